@@ -1,0 +1,46 @@
+"""Fills one step: a token for each decoding request, then prompt chunks (after Sarathi-Serve)."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+
+from scheduler.core.cost import CostModel, Work
+from scheduler.core.plan import Feed
+from scheduler.core.policy import FOREVER, View
+
+_MIN_CHUNK = 8
+# With no stream to stall, a step only has to end soon enough to notice an arrival or a cancel.
+_LONE_GAPS = 3
+
+
+def fill_step(view: View, cost: CostModel) -> tuple[list[Feed], Work]:
+    feeds = []
+    prompts = []
+    context = 0
+    for request in view.running.values():
+        if request.prefilling:
+            prompts.append(request)
+        else:
+            feeds.append(Feed(request.id, request.computed, 1, True))
+            context += request.computed
+    decodes = len(feeds)
+    if not prompts:
+        return feeds, Work(decodes, context)
+
+    gap_s = view.settings.token_gap_s
+    budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if decodes else _LONE_GAPS * gap_s
+    room = (view.settings.step_tokens or FOREVER) - decodes
+    prefill = pairs = 0
+    for request in sorted(prompts, key=attrgetter("rank")):
+        start = request.computed
+        tokens = min(request.tokens - start, room - prefill)
+        if (token_s := cost.prompt_s(1, start)) > 0:
+            affordable = int(budget_s / token_s)
+            tokens = min(tokens, max(affordable, 0 if prefill else _MIN_CHUNK))
+        if tokens <= 0:
+            break
+        feeds.append(Feed(request.id, start, tokens, start + tokens == request.tokens))
+        budget_s -= cost.prompt_s(tokens, start)
+        prefill += tokens
+        pairs += tokens * (2 * start + tokens) // 2
+    return feeds, Work(decodes, context, prefill, pairs)

@@ -1,0 +1,80 @@
+"""What a step of llama.cpp costs, in seconds."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# Step time is not linear in the batch, so it is a table over these sizes. Recordings store it.
+BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256)
+
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class Work(Struct, frozen=True, array_like=True):
+    """What a step does."""
+
+    decodes: Count = 0
+    context: Count = 0  # cells that the decoding requests attend to
+    prefill: Count = 0
+    pairs: Count = 0  # each prefilled token times the cells that it attends to
+
+
+class Measured(Struct, frozen=True, array_like=True):
+    """Steps with the same number of decodes; the rest of `work` is summed over them."""
+
+    work: Work
+    steps: Count
+    seconds: Seconds
+
+
+class CostModel(Struct, frozen=True):
+    decode_s: Annotated[tuple[Seconds, ...], Meta(min_length=15, max_length=15)]
+    context_s: Seconds = 0.0
+    prefill_base_s: Seconds = 0.0  # of a step that decodes nothing
+    prefill_s: Seconds = 0.0
+    pair_s: Seconds = 0.0
+    copy_s: Seconds = 0.0  # to move one cell to host memory, or back
+
+    def batch_s(self, decodes: int) -> float:
+        i = min(bisect_left(BATCHES, decodes), len(BATCHES) - 1)
+        if i == 0:
+            return self.decode_s[0]
+        share = (BATCHES[i] - decodes) / (BATCHES[i] - BATCHES[i - 1])
+        return self.decode_s[i] - share * (self.decode_s[i] - self.decode_s[i - 1])
+
+    def decode_step_s(self, decodes: int, context: float) -> float:
+        return self.batch_s(decodes) + self.context_s * context
+
+    def step_s(self, work: Work) -> float:
+        base = self.batch_s(work.decodes) if work.decodes else self.prefill_base_s
+        attention = self.context_s * work.context + self.pair_s * work.pairs
+        return base + self.prefill_s * work.prefill + attention
+
+    def prompt_s(self, tokens: int, start: int = 0) -> float:
+        """To prefill `tokens` after `start` cells."""
+        return tokens * (self.prefill_s + self.pair_s * (start + tokens / 2))
+
+    def scaled(self, decode: float, prefill: float) -> CostModel:
+        return CostModel(
+            tuple(seconds * decode for seconds in self.decode_s),
+            self.context_s * decode,
+            self.prefill_base_s * prefill,
+            self.prefill_s * prefill,
+            self.pair_s * prefill,
+            self.copy_s,
+        )
+
+
+UNIT = CostModel((1.0,) * len(BATCHES), prefill_base_s=1.0)
+
+# Priors, not measurements: the rough shape of an 8B model on a GPU and of a small one on a CPU.
+GPU_PRIOR = CostModel(
+    tuple(0.012 + 0.0006 * (n - 1) for n in BATCHES), 3e-7, 0.012, 2.5e-4, 1e-8, 1e-5
+)
+CPU_PRIOR = CostModel(
+    tuple(0.008 + 0.002 * (n - 1) for n in BATCHES), 3e-6, 0.008, 1.2e-3, 4e-7, 7e-6
+)

@@ -1,0 +1,234 @@
+"""Everything that happens, as frozen events. Their JSON is the recording format."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from scheduler.core.cost import CostModel, Count, Measured, Seconds
+from scheduler.core.lengths import EDGES
+from scheduler.core.settings import Settings
+
+FORMAT = 1
+
+Source = Literal["real", "simulated", "mock"]
+Outcome = Literal["completed", "rejected", "cancelled", "timed_out", "failed"]
+OUTCOMES: tuple[Outcome, ...] = ("completed", "rejected", "cancelled", "timed_out", "failed")
+Origin = Literal["api", "typed", "injected", "workload"]
+Phase = Literal["waiting", "prefill", "decode", "paused"]
+Level = Literal["info", "warning", "error"]
+Tokens = Annotated[int, Meta(ge=1, le=2**53)]
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+    """`t` is seconds since the run began. `run` and `seq` are set on publication."""
+
+    t: Seconds
+    run: str = ""
+    seq: Count = 0
+
+
+class ModelInfo(Struct, frozen=True):
+    name: str
+    device: str = "none"
+    gpu_layers: Count = 0
+    layers: Count = 0
+    context_tokens: Count = 0
+    kv_bytes_per_token: Count = 0
+    warning: str = ""
+
+
+class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
+    format: int
+    source: Source
+    started_at: Annotated[float, Meta(ge=0, le=2e11)]  # Unix time
+    model: ModelInfo
+    settings: Settings
+    cost: CostModel
+    address: str = ""
+
+
+class RunEnded(Event, frozen=True, kw_only=True, tag="run_ended"):
+    pass
+
+
+class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
+    id: Count
+    prompt_tokens: Count
+    max_tokens: Tokens  # the least of the request's own cap, the ceiling and the context
+    tenant: str = "local"
+    service_class: str = "default"
+    weight: Annotated[float, Meta(gt=0)] = 1.0
+    origin: Origin = "workload"
+    forced: bool = False  # its length was set beforehand, so it says nothing of the model
+    text: str = ""
+    private: bool = False  # its text is left out of recordings
+
+
+class Predicted(Event, frozen=True, kw_only=True, tag="predicted"):
+    id: Count
+    survival: Annotated[
+        tuple[Annotated[float, Meta(ge=1e-12, le=1)], ...],
+        Meta(min_length=2, max_length=len(EDGES)),
+    ]
+    cap: Tokens
+    by: str
+
+
+class Started(Event, frozen=True, kw_only=True, tag="started"):
+    """A request got a slot, for the first time or after a pause."""
+
+    id: Count
+    cached_tokens: Count = 0
+    decoding: bool = False
+    range_held: bool | None = None  # whether it began within the first range it was given
+
+
+class Prefilled(Event, frozen=True, kw_only=True, tag="prefilled"):
+    """A prefill ended and gave a token."""
+
+    id: Count
+
+
+class Paused(Event, frozen=True, kw_only=True, tag="paused"):
+    id: Count
+    reason: str
+    kept: Literal["host", "recompute", "restart"]
+    generated: Count
+    cost_s: Seconds  # by the cost model, to put it away and bring it back
+
+
+class Ended(Event, frozen=True, kw_only=True, tag="ended"):
+    id: Count
+    outcome: Outcome
+    reason: str
+    output_tokens: Count = 0
+    retry_after_s: Seconds = 0.0
+
+
+class Advance(Struct, frozen=True, array_like=True):
+    id: Count
+    computed: Count
+    generated: Count
+    text: str = ""  # since the last one
+    private: bool = False
+
+
+class Progress(Event, frozen=True, kw_only=True, tag="progress"):
+    rows: tuple[Advance, ...]
+
+
+class Place(Struct, frozen=True, array_like=True):
+    """A waiting request, why it stands there, and an 80% range for the `t` of its start."""
+
+    id: Count
+    reason: str
+    earliest_s: Seconds
+    latest_s: Seconds
+
+
+class Ranked(Event, frozen=True, kw_only=True, tag="ranked"):
+    places: tuple[Place, ...]
+
+
+class Sample(Event, frozen=True, kw_only=True, tag="sample"):
+    """The gauges, and the steps measured since the last sample."""
+
+    waiting: Count = 0
+    running: Count = 0
+    kv_running: Count = 0
+    kv_idle: Count = 0
+    kv_paused: Count = 0
+    oldest_reservation_s: Seconds = 0.0
+    generated: Count = 0
+    steps: tuple[Measured, ...] = ()
+    copy_s: Seconds = 0.0
+    overhead_s: Seconds = 0.0  # of those steps, outside llama.cpp
+    cost: CostModel | None = None
+    decode_slowdown: Seconds = 1.0
+    prefill_slowdown: Seconds = 1.0
+    window_s: Seconds = 0.0
+    gpu: tuple[Count, Count, Count] | None = None  # bytes used, bytes in all, percent busy
+
+
+class Controls(Event, frozen=True, kw_only=True, tag="controls"):
+    """Where the operator's controls stand, whenever one moves."""
+
+    policy: str
+    dial: Annotated[float, Meta(gt=0)]
+    held: bool = False
+    draining: bool = False
+    traffic_per_s: Seconds = 0.0
+
+
+class Mark(Event, frozen=True, kw_only=True, tag="mark"):
+    """An operator's action, or a caption."""
+
+    kind: str
+    text: str
+
+
+class Status(Event, frozen=True, kw_only=True, tag="status"):
+    """The health of a part: the worker, predictor, recording or database."""
+
+    part: str
+    ok: bool
+    text: str
+
+
+class Log(Event, frozen=True, kw_only=True, tag="log"):
+    level: Level
+    text: str
+
+
+class Record(Struct, omit_defaults=True):
+    """The history of one request: what its events add up to."""
+
+    arrival: Arrived
+    phases: Annotated[list[tuple[Seconds, Phase]], Meta(min_length=1)]
+    policy: str  # that started it, or until then the one that it arrived under
+    prediction: Predicted | None = None
+    end: Ended | None = None
+    started_s: Seconds | None = None
+    first_token_s: Seconds | None = None
+    wait_s: Seconds = 0.0  # in the phases that are over, like `service_s`
+    service_s: Seconds = 0.0
+    passed_after_s: Seconds = 0.0  # how long it had waited when a later arrival last passed it
+    cached_tokens: Count = 0
+    computed: Count = 0
+    generated: Count = 0
+    pauses: Count = 0
+    pause_cost_s: Seconds = 0.0
+    range_held: bool | None = None
+    looping: bool = False
+    answer: str = ""  # its last few lines
+
+
+class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
+    """Enough to start following the run from here."""
+
+    live: tuple[Record, ...]
+    totals: dict[str, Count]
+    controls: Controls
+    statuses: tuple[Status, ...] = ()
+
+
+AnyEvent = (
+    RunStarted
+    | RunEnded
+    | Arrived
+    | Predicted
+    | Started
+    | Prefilled
+    | Paused
+    | Ended
+    | Progress
+    | Ranked
+    | Sample
+    | Controls
+    | Mark
+    | Status
+    | Log
+    | Snapshot
+)

@@ -1,0 +1,113 @@
+"""Fits the cost model to measured steps."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from scheduler.core.cost import BATCHES, CostModel, Measured, Work
+
+_SPEED_MEMORY_S = 1.5
+_UNUSUAL = 2.0
+_NEW_NORMAL_S = 300.0
+_USUAL_AFTER_S = 3.0
+
+
+def _features(row: Measured) -> list[float]:
+    """One term for each rise in the table, so that a fit without negatives never falls."""
+    work = row.work
+    rises = [
+        row.steps * min(1.0, max(0.0, (work.decodes - low) / (high - low)))
+        for low, high in zip((0, *BATCHES), BATCHES, strict=False)
+    ]
+    return [*rises, work.context, 0 if work.decodes else row.steps, work.prefill, work.pairs]
+
+
+def fit_cost(rows: Sequence[Measured], prior: CostModel) -> CostModel:
+    """Non-negative least squares. What the rows leave open keeps the prior's shape."""
+    from scipy.optimize import nnls
+
+    design = np.array([_features(row) for row in rows])
+    seconds = np.array([row.seconds for row in rows])
+    tail = [prior.context_s, prior.prefill_base_s, prior.prefill_s, prior.pair_s]
+    guess = np.array([*np.diff(prior.decode_s, prepend=0.0), *tail])
+    guess *= seconds.sum() / (design @ guess).sum()
+    pull = 0.03 * seconds.mean()
+    factors, _ = nnls(
+        np.vstack([design * guess, pull * np.eye(len(guess))]),
+        np.concatenate([seconds, np.full(len(guess), pull)]),
+        maxiter=2000,
+    )
+    fitted = np.maximum(factors, 0.01) * guess
+    table = tuple(np.cumsum(fitted[: len(BATCHES)]).tolist())
+    context_s, base_s, prefill_s, pair_s = fitted[len(BATCHES) :].tolist()
+    return CostModel(table, context_s, base_s, prefill_s, pair_s, prior.copy_s)
+
+
+class CostFitter:
+    """A shape fitted over minutes, times two speeds that follow the last seconds."""
+
+    def __init__(self, prior: CostModel) -> None:
+        self.decode_slowdown = self.prefill_slowdown = 1.0
+        self._prior = self._usual = prior
+        self._history: deque[Measured] = deque(maxlen=400)
+        self._sums: dict[tuple[int, bool], list[float]] = {}
+        self._unusual_s = self._fitted_s = self._pending_s = 0.0
+        self._copied_cells, self._copied_s = 200.0, 200.0 * prior.copy_s
+
+    @property
+    def model(self) -> CostModel:
+        model = self._usual.scaled(self.decode_slowdown, self.prefill_slowdown)
+        return replace(model, copy_s=self._copied_s / self._copied_cells)
+
+    def observe(self, work: Work, seconds: float) -> None:
+        sums = self._sums.setdefault((work.decodes, work.prefill > 0), [0.0] * 5)
+        for i, value in enumerate((work.context, work.prefill, work.pairs, 1, seconds)):
+            sums[i] += value
+        expected = self._usual.step_s(work)
+        decode_s = self._usual.decode_step_s(work.decodes, work.context) if work.decodes else 0.0
+        if not work.prefill:
+            self.decode_slowdown = _follow(self.decode_slowdown, seconds, expected)
+        elif expected - decode_s > decode_s * self.decode_slowdown / (4 * self.prefill_slowdown):
+            # Only where the prompt is a large enough part of the step to be told from noise.
+            spent = max(seconds - decode_s * self.decode_slowdown, seconds / 10)
+            self.prefill_slowdown = _follow(self.prefill_slowdown, spent, expected - decode_s)
+
+    def observe_copy(self, cells: int, seconds: float) -> None:
+        self._copied_cells = 0.9 * self._copied_cells + cells
+        self._copied_s = 0.9 * self._copied_s + seconds
+
+    def close_period(self) -> tuple[Measured, ...]:
+        """Refit if it is due, and return the steps seen since the last call."""
+        rows = tuple(
+            Measured(Work(decodes, int(context), int(prefill), int(pairs)), int(steps), seconds)
+            for (decodes, _), (context, prefill, pairs, steps, seconds) in self._sums.items()
+        )
+        self._sums.clear()
+        busy_s = sum(row.seconds for row in rows)
+        slowdown = max(self.decode_slowdown, self.prefill_slowdown)
+        if slowdown > _UNUSUAL and self._fitted_s > _USUAL_AFTER_S:
+            # A passing slowdown must not become the yardstick that it is noticed by.
+            self._unusual_s += busy_s
+            if self._unusual_s > _NEW_NORMAL_S:
+                self._history.clear()
+                self._fitted_s = 0.0
+            return rows
+        self._unusual_s = 0.0
+        self._history.extend(rows)
+        self._pending_s += busy_s
+        if self._pending_s > min(10.0, self._fitted_s / 3):
+            self._usual = fit_cost(self._history, self._prior)
+            self._fitted_s += self._pending_s
+            self._pending_s = 0.0
+            self.decode_slowdown = self.prefill_slowdown = 1.0
+        return rows
+
+
+def _follow(slowdown: float, seconds: float, expected_s: float) -> float:
+    weight = min(0.2, seconds / _SPEED_MEMORY_S, 2 * slowdown * expected_s / _SPEED_MEMORY_S)
+    # One stalled step, as when the process was stopped, is no change of speed.
+    return slowdown + weight * (min(seconds / expected_s, 8 * slowdown) - slowdown)

@@ -1,0 +1,158 @@
+"""Gives each waiting request a reason and a range for its start."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+import numpy as np
+
+from scheduler.core import room
+from scheduler.core.events import Place
+from scheduler.core.lengths import Floats
+from scheduler.core.policy import Policy, View
+from scheduler.core.request import Request, State, Tier
+
+_DRAWS = 40
+_DRAWN_PLACES = 32
+_SHARES = (np.arange(_DRAWS) + 0.5) / _DRAWS
+_Z = 1.28
+_MISS = 0.1  # on each side
+_LEARNING_RATE = 0.1
+_NUDGE_S = 0.05
+
+
+class Forecaster:
+    """Plays the queue forward on lengths drawn from the predictions, then allows for newcomers.
+
+    Each end of the range is moved by how often it has lately been missed.
+    """
+
+    def __init__(self) -> None:
+        generator = np.random.default_rng(0)
+        self._shares = [generator.permutation(_SHARES) for _ in range(61)]
+        self._recent: deque[Request] = deque(maxlen=48)
+        self._quoted: dict[int, tuple[float, float]] = {}
+        self._log_early = self._log_late = 0.0
+
+    def arrived(self, request: Request) -> None:
+        self._recent.append(request)
+
+    def left(self, request: Request) -> None:
+        self._quoted.pop(request.id, None)
+
+    def started(self, request: Request, now: float) -> bool | None:
+        """Whether the first range that it was given held; None if it got none."""
+        if (quote := self._quoted.pop(request.id, None)) is None:
+            return None
+        early, late = now < quote[0], now > quote[1]
+        self._log_early = min(0.5, max(-4.0, self._log_early + _LEARNING_RATE * (_MISS - early)))
+        self._log_late = min(2.5, max(-0.5, self._log_late + _LEARNING_RATE * (late - _MISS)))
+        return not early and not late
+
+    def next_start_s(self, view: View) -> float:
+        """The median time until a slot is free."""
+        return float(np.median(self._slots_free_in(view).min(axis=1)))
+
+    def places(self, view: View, policy: Policy) -> tuple[Place, ...]:
+        order = list(view.queue.in_order())
+        if not order:
+            return ()
+        low, high = self._waits(order, view)
+        low, high = self._with_newcomers(low, high, order, view, policy)
+        low = np.minimum(low * math.exp(self._log_early), high)
+        high = np.maximum(high * math.exp(self._log_late), low) + _NUDGE_S
+        earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
+        latest = (np.ceil(100 * (view.now + high)) / 100).tolist()
+        yielding = view.queue.far_ahead()
+        places = []
+        for request, first, last in zip(order, earliest, latest, strict=True):
+            reason = _shared_reason(request, view, request is order[0], request.account in yielding)
+            places.append(Place(request.id, reason or policy.reason(request, view), first, last))
+            if request.state is State.WAITING and not view.held:
+                self._quoted.setdefault(request.id, (first, last))
+        return tuple(places)
+
+    def _draw_s(self, request: Request, view: View, step_s: float) -> Floats:
+        shares = self._shares[request.id % len(self._shares)]
+        tokens = request.lengths.quantiles(shares, request.generated) - request.generated
+        return tokens * step_s + view.estimates.prefill_s(request) * max(1, len(view.running))
+
+    def _slots_free_in(self, view: View) -> Floats:
+        """Draws by slots. Whatever holds the queue back, it moves when a running request ends."""
+        if not view.running:
+            return np.zeros((_DRAWS, view.settings.slots))
+        step_s = _step_s(view)
+        return np.column_stack([self._draw_s(r, view, step_s) for r in view.running.values()])
+
+    def _waits(self, order: list[Request], view: View) -> tuple[Floats, Floats]:
+        free_in = self._slots_free_in(view)
+        step_s, draws = _step_s(view), np.arange(_DRAWS)
+        starts = []
+        for request in order[:_DRAWN_PLACES]:
+            slot = free_in.argmin(axis=1)
+            starts.append(free_in[draws, slot])
+            free_in[draws, slot] += self._draw_s(request, view, step_s)
+        ordered = np.sort(starts, axis=1)
+        low, high = ordered[:, int(_MISS * _DRAWS)], ordered[:, -1 - int(_MISS * _DRAWS)]
+        # Further back the sum is near normal; each size is taken to vary by its own mean.
+        sizes = np.array([view.queue.size_s(r) for r in order[_DRAWN_PLACES - 1 : -1]])
+        middle, half = (low[-1] + high[-1]) / 2, (high[-1] - low[-1]) / 2
+        means = middle + np.cumsum(sizes)
+        spreads = np.sqrt(half**2 + _Z**2 * np.cumsum(sizes**2))
+        return np.append(low, np.maximum(means - spreads, 0)), np.append(high, means + spreads)
+
+    def _with_newcomers(
+        self, low: Floats, high: Floats, order: list[Request], view: View, policy: Policy
+    ) -> tuple[Floats, Floats]:
+        """Add the work that will overtake each request, if arrivals go on as they have."""
+        estimates = view.estimates
+        span_s = view.now - self._recent[0].arrival_s
+        # A burst is no rate: take the arrivals as a flow at no more than nine tenths of capacity.
+        copies = [_as_new(request, view.now) for request in self._recent]
+        sizes = np.array([estimates.size_s(request) for request in copies])
+        if span_s < 4 * estimates.mean_size_s:
+            return low, high
+        flow = sizes / max(span_s, sizes.sum() / 0.9)
+        keys = np.array([r.rank[1] if r.rank[0] is Tier.NORMAL else -np.inf for r in order])
+        margin = keys[:, None] - np.array([policy.key(request, estimates) for request in copies])
+        # For how long a request like each recent one would still get ahead.
+        open_s = np.maximum(margin, 0) if policy.ages else np.where(margin > 0, np.inf, 0)
+        ends = []
+        for base, z in ((low, -_Z), (high, _Z)):
+            wait = base
+            for _ in range(8):
+                exposure = np.minimum(open_s, wait[:, None])
+                work = exposure @ flow + z / 2 * np.sqrt(exposure @ (2 * flow * sizes))
+                wait = base + np.maximum(work, 0)
+            ends.append(wait)
+        return ends[0], ends[1]
+
+
+def _as_new(request: Request, now: float) -> Request:
+    return Request(
+        request.id,
+        now,
+        request.prompt_tokens,
+        request.max_tokens,
+        request.account,
+        request.lengths,
+        reusable=request.reusable,
+    )
+
+
+def _step_s(view: View) -> float:
+    context = sum(request.tokens for request in view.running.values())
+    return view.estimates.cost.decode_step_s(len(view.running) or view.settings.slots, context)
+
+
+def _shared_reason(request: Request, view: View, first: bool, yields: bool) -> str | None:
+    if view.held:
+        return "held"
+    if request.front:
+        return "front"
+    if first and len(view.running) < view.settings.slots and not room.fits(request, view, []):
+        return "memory"
+    if yields:
+        return "share"
+    return "paused" if request.state is State.PAUSED else None

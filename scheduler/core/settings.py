@@ -1,0 +1,45 @@
+"""How a scheduler is set up."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+
+
+class ServiceClass(Struct, frozen=True, forbid_unknown_fields=True):
+    weight: Positive
+    first_token_s: Positive
+
+
+CLASSES = {
+    "interactive": ServiceClass(weight=4.0, first_token_s=2.0),
+    "default": ServiceClass(weight=1.0, first_token_s=15.0),
+    "batch": ServiceClass(weight=0.25, first_token_s=600.0),
+}
+DEFAULT_DIAL = 0.35
+MIN_DIAL, MAX_DIAL = 0.01, 100.0
+MAX_SLOTS = 128
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """A limit of `None` is no limit."""
+
+    policy: str = "boost"
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4
+    kv_tokens: Annotated[int, Meta(ge=1)] = 8192
+    host_tokens: Annotated[int, Meta(ge=0)] | None = None
+    cached_prefixes: Annotated[int, Meta(ge=0)] = 0
+    dial: Positive = DEFAULT_DIAL
+    patience: Positive = 10.0  # adaptive's k
+    token_gap_s: Positive = 0.05  # what a prompt may add to the gap between others' tokens
+    step_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_queue: Annotated[int, Meta(ge=0)] | None = None
+    max_queued_work_s: Positive | None = None
+    queue_timeout_s: Positive | None = None
+    classes: dict[str, ServiceClass] = field(default_factory=CLASSES.copy)
+
+    def class_of(self, name: str) -> ServiceClass:
+        return self.classes.get(name) or CLASSES["default"]

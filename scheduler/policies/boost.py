@@ -1,0 +1,20 @@
+"""Boost (Yu and Scully, arXiv 2404.08826), with a Gittins index as the size."""
+
+from scheduler.core.estimates import Estimates
+from scheduler.core.policy import Policy, View
+from scheduler.core.request import Request
+
+
+class Boost(Policy):
+    name = "boost"
+    promise = "Short jobs get a head start, but never beyond the window; long ones may be paused."
+    pauses = True
+    ages = True
+
+    def key(self, request: Request, estimates: Estimates) -> float:
+        return request.arrival_s - estimates.boost_s(estimates.index_s(request))
+
+    def reason(self, request: Request, view: View) -> str:
+        if view.now - request.rank[1] > view.estimates.window_s:
+            return "aged"
+        return super().reason(request, view)

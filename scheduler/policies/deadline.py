@@ -1,0 +1,60 @@
+"""Boost order, but a first token that would be late moves up (after QLM, arXiv 2407.00047)."""
+
+from collections.abc import Iterator
+from itertools import islice, takewhile
+
+from scheduler.core.estimates import Estimates
+from scheduler.core.policy import View
+from scheduler.core.request import Request, Tier
+from scheduler.policies.boost import Boost
+
+# Bounds on one review. A request further back than the first is taken to be late.
+_ESTIMATED, _REVIEWED = 32, 16
+_REVIEW_STEPS = 8
+
+
+def _latest_start_s(request: Request, view: View) -> float:
+    step_s = view.estimates.token_s * view.settings.slots
+    return request.due_s - view.estimates.prefill_s(request) - step_s
+
+
+class Deadline(Boost):
+    name = "deadline"
+    promise = "As boost, but rescues first tokens that would be late; not the rest of the answer."
+
+    def key(self, request: Request, estimates: Estimates) -> float:
+        urgent = request.promoted and not request.generated
+        return request.due_s if urgent else super().key(request, estimates)
+
+    def tier(self, request: Request) -> Tier:
+        if request.promoted and request.generated:
+            # One token and then silence would meet the objective and help nobody.
+            in_time = request.generated < request.lengths.quantile(0.5)
+            return Tier.SHELTERED if in_time else Tier.NORMAL
+        return super().tier(request)
+
+    def review(self, view: View) -> Iterator[Request]:
+        estimates, queue = view.estimates, view.queue
+        sizes = [estimates.size_s(request) for request in view.running.values()]
+        start_s = view.now + min(sizes, default=0.0) * len(sizes)
+        starts = {}
+        for request in islice(queue.in_order(), _ESTIMATED):
+            starts[request.id] = start_s
+            start_s += queue.size_s(request)
+        # The estimate can be wrong, so the last moments before the deadline also count as late.
+        margin_s = 2 * _REVIEW_STEPS * estimates.token_s * view.settings.slots
+        for (_, service_class), lane in queue.lanes.items():
+            objective_s = view.settings.class_of(service_class).first_token_s
+            for request in islice(lane.since(view.now - objective_s), _REVIEWED):
+                latest_s = _latest_start_s(request, view)
+                late = starts.get(request.id, latest_s) > latest_s - margin_s
+                if late and latest_s >= view.now and not request.generated:
+                    yield request
+            overdue = takewhile(lambda r: r.rank[:2] < (Tier.PROMOTED, view.now), lane.by_rank)
+            yield from (r for r in overdue if r.rank[0] is Tier.PROMOTED)
+
+    def steady_steps(self, view: View) -> int:
+        return _REVIEW_STEPS
+
+    def reason(self, request: Request, view: View) -> str:
+        return "due" if request.rank[0] is Tier.PROMOTED else super().reason(request, view)

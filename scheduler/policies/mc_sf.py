@@ -1,0 +1,44 @@
+"""Memory-constrained shortest first (Jaillet et al., arXiv 2502.07115)."""
+
+import math
+
+from scheduler.core.estimates import Estimates
+from scheduler.core.policy import FOREVER, Policy, View
+from scheduler.core.request import Request
+
+# The paper takes its predictions as upper bounds. A pause catches the answers that pass this one.
+_UPPER = 0.7
+
+
+def _steps_left(request: Request) -> int:
+    return math.ceil(request.lengths.quantile(_UPPER, request.generated)) - request.generated
+
+
+class McSf(Policy):
+    name = "mc-sf"
+    promise = "Shortest first, started only if memory will last; a long job's wait has no bound."
+
+    def key(self, request: Request, estimates: Estimates) -> float:
+        return _steps_left(request)
+
+    def admits(self, request: Request, view: View) -> bool:
+        """Whether the cells of those still running fit at every predicted completion step."""
+        if len(view.running) >= view.settings.slots:
+            return False
+        batch = [(_steps_left(r), r.tokens) for r in (request, *view.running.values())]
+        cells_now = 0
+        for still_running, (steps, cells) in enumerate(sorted(batch, reverse=True), start=1):
+            cells_now += cells
+            if still_running > 1 and cells_now + still_running * (steps - 1) > view.pool.capacity:
+                return False
+        return True
+
+    def steady_steps(self, view: View) -> int:
+        # A start that is too early now may fit a little later.
+        blocked_by_memory = len(view.running) < view.settings.slots
+        return max(1, view.pool.capacity // 256) if blocked_by_memory else FOREVER
+
+    def reason(self, request: Request, view: View) -> str:
+        if len(view.running) < view.settings.slots and request is view.queue.head():
+            return "memory"
+        return super().reason(request, view)
