@@ -1,0 +1,125 @@
+"""Continuous batching: executes the core's plans on llama.cpp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from scheduler.backends.engine import Generated, Sampling
+from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.codec import LlamaCodec
+from scheduler.backends.llama.library import llama
+from scheduler.backends.llama.loading import Loaded
+from scheduler.backends.llama.sampler import GrammarError, Sampler
+from scheduler.backends.llama.sequences import Sequences
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
+from scheduler.core.events import Source
+from scheduler.core.plan import Drop, Plan, Restore, Save
+
+
+@dataclass(slots=True)
+class _Session:
+    tokens: list[int]
+    sampling: Sampling
+    forced_end: int | None
+    sampler: Sampler | None = None  # made at its first token, so that waiting costs little
+    retried: bool = False
+
+
+class LlamaEngine:
+    source: Source = "real"
+
+    def __init__(self, loaded: Loaded, slots: int) -> None:
+        self.info = loaded.info
+        self.codec = LlamaCodec(loaded.model)
+        self.prior = GPU_PRIOR if loaded.info.gpu_layers else CPU_PRIOR
+        self.step_tokens: int = llama.llama_n_batch(loaded.context)
+        # One sequence stays spare: a prefix is shared before its owner is evicted.
+        self.cached_prefixes = max(0, loaded.sequences - slots - 1) if loaded.trims else 0
+        self.sequences = Sequences(loaded.context, loaded.sequences)
+        self._loaded = loaded
+        self._context = loaded.context
+        self._batch = Batch(self.step_tokens, loaded.sequences)
+        self._sessions: dict[int, _Session] = {}
+        self._ends = frozenset(self.codec.ends)
+
+    def open(self, id: int, tokens: Sequence[int], sampling: Sampling) -> None:
+        end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
+        self._sessions[id] = _Session(list(tokens), sampling, end)
+
+    def forget(self, id: int) -> None:
+        if (session := self._sessions.pop(id, None)) and session.sampler:
+            session.sampler.close()
+
+    def execute(self, plan: Plan) -> Generated:
+        result = Generated()
+        for op in plan.ops:
+            began = perf_counter()
+            if not self.sequences.apply(op):
+                result.lost.add(op.id)
+            elif isinstance(op, Drop):
+                result.lost.discard(op.id)
+            elif isinstance(op, Save | Restore):
+                result.copy_s += perf_counter() - began
+        self._batch.size = 0
+        rows = {}
+        for id, start, count, samples in plan.feeds:
+            if id not in result.lost:
+                sequence = self.sequences.ids[id] if start else self.sequences.claim(id)
+                tokens = self._sessions[id].tokens[start : start + count]
+                row = self._batch.add(sequence, start, tokens, samples)
+                if samples:
+                    rows[id] = row
+        if not self._batch.size:
+            return result
+        began = perf_counter()
+        status = llama.llama_decode(self._context, self._batch.struct)
+        if self.info.gpu_layers:
+            # Wait here, without the GIL, and not inside the sampler, which holds it.
+            llama.llama_synchronize(self._context)
+        result.engine_s = perf_counter() - began
+        if status:
+            self._recover(plan, status, result)
+        else:
+            for id, row in rows.items():
+                self._sample(id, row, result)
+        return result
+
+    def _sample(self, id: int, row: int, result: Generated) -> None:
+        session = self._sessions[id]
+        if session.sampler is None:
+            session.sampler = Sampler(session.sampling, self.codec)
+        began = perf_counter()
+        try:
+            token, logprob = session.sampler.sample(self._context, row)
+        except GrammarError as error:
+            result.failed[id] = f"its grammar could not go on: {error}"[:200]
+            return
+        result.engine_s += perf_counter() - began
+        session.tokens.append(token)
+        result.tokens[id] = token
+        if logprob is not None:
+            result.logprobs[id] = logprob
+        forced = len(session.tokens) == session.forced_end
+        if token in self._ends or forced or session.sampler.complete:
+            result.finished[id] = "stop"
+
+    def _recover(self, plan: Plan, status: int, result: Generated) -> None:
+        """The requests of a failed step are computed again once; a second failure ends them."""
+        for feed in plan.feeds:
+            session = self._sessions[feed.id]
+            self.sequences.drop(feed.id)
+            if session.retried:
+                result.failed[feed.id] = f"llama_decode returned {status}"
+            else:
+                session.retried = True
+                result.lost.add(feed.id)
+
+    def close(self) -> None:
+        for id in list(self._sessions):
+            self.forget(id)
+        if self._context:
+            llama.llama_free(self._context)
+            llama.llama_model_free(self._loaded.model)
+            self._context = None

@@ -1,0 +1,45 @@
+"""The loaded library: its log, and calls that keep the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import deque
+from typing import Any
+
+import llama_cpp
+
+from scheduler.core.events import Level
+
+# The bindings' pointer types say too little to check against.
+llama: Any = llama_cpp
+_LEVELS: dict[int, Level] = {2: "info", 3: "warning", 4: "error"}
+
+messages: deque[tuple[Level, str]] = deque(maxlen=400)
+
+
+def _log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level in _LEVELS and line.strip("."):
+        messages.append((_LEVELS[level], line))
+
+
+# Left alone, llama.cpp writes to standard error, where the screen is drawn.
+_callback = llama.llama_log_callback(_log)
+llama.llama_log_set(_callback, None)
+llama.llama_backend_init()
+
+# A plain ctypes call gives up the GIL and must win it back from the screen, token after token.
+_holding_gil = ctypes.PyDLL(llama.llama_cpp._lib._name)
+sample = _holding_gil.llama_sampler_sample
+sample.argtypes, sample.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32], ctypes.c_int32
+logits_of = _holding_gil.llama_get_logits_ith
+logits_of.argtypes, logits_of.restype = [ctypes.c_void_p, ctypes.c_int32], ctypes.c_void_p
+
+
+def offloads() -> bool:
+    return bool(llama.llama_supports_gpu_offload())
+
+
+def last_error() -> str:
+    errors = [text for level, text in messages if level == "error"]
+    return errors[0] if errors else "it gave no reason"

@@ -1,0 +1,94 @@
+"""Picks one request's next token."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.backends.engine import Logprob, Sampling
+from scheduler.backends.llama import library
+from scheduler.backends.llama.codec import LlamaCodec
+from scheduler.backends.llama.library import llama
+
+_GREEDY_BELOW = 1e-3  # a lower temperature overflows the logits
+_RANDOM_SEED = 0xFFFFFFFF
+_REPEAT_WINDOW, _PENALTY_WINDOW = 64, 4096
+
+
+class GrammarError(Exception):
+    pass
+
+
+def _stages(sampling: Sampling, vocabulary: int) -> list[Any]:
+    stages = []
+    if sampling.repeat_penalty != 1:
+        penalties = (_REPEAT_WINDOW, sampling.repeat_penalty, 0.0, 0.0)
+        stages.append(llama.llama_sampler_init_penalties(vocabulary, *penalties))
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        penalties = (_PENALTY_WINDOW, 1.0, sampling.frequency_penalty, sampling.presence_penalty)
+        stages.append(llama.llama_sampler_init_penalties(vocabulary, *penalties))
+    if sampling.temperature < _GREEDY_BELOW:
+        return [*stages, llama.llama_sampler_init_greedy()]
+    seed = _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED
+    return [
+        *stages,
+        llama.llama_sampler_init_top_k(min(sampling.top_k, vocabulary)),
+        llama.llama_sampler_init_top_p(sampling.top_p, 1),
+        llama.llama_sampler_init_min_p(sampling.min_p, 1),
+        llama.llama_sampler_init_temp(sampling.temperature),
+        llama.llama_sampler_init_dist(seed),
+    ]
+
+
+class Sampler:
+    """It outlives a pause, so its random numbers, penalties and grammar go on where they were."""
+
+    def __init__(self, sampling: Sampling, codec: LlamaCodec) -> None:
+        self._vocabulary = len(codec.pieces)
+        self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        for stage in _stages(sampling, self._vocabulary):
+            llama.llama_sampler_chain_add(self._chain, stage)
+        self._matcher = sampling.grammar.deep_copy() if sampling.grammar is not None else None
+        self._top_logprobs = sampling.top_logprobs
+        bias = dict(sampling.logit_bias)
+        if (sampling.ignore_eos or sampling.forced_tokens) and self._matcher is None:
+            bias |= dict.fromkeys(codec.ends, -np.inf)
+        self._biased = np.array(list(bias), dtype=np.intp)
+        self._bias = np.array(list(bias.values()), dtype=np.float32)
+        self._plain = not bias and self._matcher is None and self._top_logprobs is None
+        self._row = ctypes.c_float * self._vocabulary
+
+    @property
+    def complete(self) -> bool:
+        """Whether its grammar allows nothing more."""
+        return self._matcher is not None and bool(self._matcher.is_stopped())
+
+    def sample(self, context: Any, row: int) -> tuple[int, Logprob | None]:
+        if self._plain:
+            return library.sample(self._chain, context, row), None
+        logits = np.frombuffer(self._row.from_address(library.logits_of(context, row)), np.float32)
+        raw = None if self._top_logprobs is None else logits.astype(np.float64)
+        logits[self._biased] += self._bias
+        if self._matcher is not None:
+            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            allowed = np.unpackbits(mask, count=self._vocabulary, bitorder="little")
+            if self._matcher.is_error() or not allowed.any():
+                raise GrammarError(self._matcher.get_error())
+            logits[allowed == 0] = -np.inf
+        token: int = library.sample(self._chain, context, row)
+        if self._matcher is not None and not self._matcher.consume_token(token):
+            raise GrammarError(self._matcher.get_error())
+        return token, None if raw is None else _logprob(raw, token, self._top_logprobs or 0)
+
+    def close(self) -> None:
+        llama.llama_sampler_free(self._chain)
+
+
+def _logprob(logits: NDArray[np.float64], token: int, top: int) -> Logprob:
+    logits -= logits.max()
+    logits -= np.log(np.exp(logits).sum())
+    best = sorted(np.argpartition(-logits, top)[:top].tolist(), key=lambda id: -logits[id])
+    return Logprob(token, float(logits[token]), [(id, float(logits[id])) for id in best])

@@ -1,0 +1,79 @@
+"""`--model mock`: the cost model on the wall clock, with filler text."""
+
+from __future__ import annotations
+
+import random
+import re
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from scheduler.backends.engine import Generated, Logprob, Message, Sampling
+from scheduler.backends.simulated import copy_s
+from scheduler.core.cost import GPU_PRIOR, CostModel
+from scheduler.core.events import ModelInfo, Source
+from scheduler.core.plan import Plan
+from scheduler.errors import RequestError
+
+_FILLER = "this is mock filler text and no model wrote it".split()  # noqa: SIM905
+_VOCABULARY = 4096
+
+
+class MockCodec:
+    pieces: Sequence[bytes] = [f"{_FILLER[i % len(_FILLER)]} ".encode() for i in range(_VOCABULARY)]
+    template = ""
+
+    def encode(self, text: str) -> list[int]:
+        words = re.findall(r"\w{1,8}|\S", text)
+        return [zlib.crc32(word.encode()) % _VOCABULARY for word in words] or [0]
+
+    def encode_chat(
+        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        turns = "".join(f"{message['role']}: {message.get('content')}\n" for message in messages)
+        return self.encode(f"{turns}assistant:")
+
+    def compile(self, lark: str) -> Any:
+        raise RequestError("The mock model writes only filler. Load a real one with --model.")
+
+
+class MockEngine:
+    source: Source = "mock"
+    step_tokens = 512
+
+    def __init__(self, kv_tokens: int, cached_prefixes: int, cost: CostModel = GPU_PRIOR) -> None:
+        self.info = ModelInfo("mock", "no model", context_tokens=kv_tokens)
+        self.codec = MockCodec()
+        self.prior = cost
+        self.cached_prefixes = cached_prefixes
+        self._open: dict[int, tuple[int, int, Sampling]] = {}
+
+    def open(self, id: int, tokens: Sequence[int], sampling: Sampling) -> None:
+        natural = 1 + round(random.Random(sum(tokens)).lognormvariate(4.3, 0.9))
+        length = sampling.forced_tokens or (1 << 30 if sampling.ignore_eos else natural)
+        self._open[id] = (len(tokens), length, sampling)
+
+    def forget(self, id: int) -> None:
+        self._open.pop(id, None)
+
+    def execute(self, plan: Plan) -> Generated:
+        result = Generated(copy_s=copy_s(plan, self.prior))
+        began = time.perf_counter()
+        if plan.feeds:
+            time.sleep(result.copy_s + self.prior.step_s(plan.work))
+            result.engine_s = time.perf_counter() - began - result.copy_s
+        for feed in plan.feeds:
+            if feed.samples:
+                prompt_tokens, length, sampling = self._open[feed.id]
+                generated = feed.start + feed.tokens - prompt_tokens
+                token = result.tokens[feed.id] = generated % (len(_FILLER) * 400)
+                if sampling.top_logprobs is not None:
+                    top = [(token, 0.0)][: sampling.top_logprobs]
+                    result.logprobs[feed.id] = Logprob(token, 0.0, top)
+                if generated + 1 >= length:
+                    result.finished[feed.id] = "stop"
+        return result
+
+    def close(self) -> None:
+        self._open.clear()

@@ -1,0 +1,39 @@
+"""Executes plans with the cost model, many steps in one jump."""
+
+from __future__ import annotations
+
+import math
+
+from scheduler.core.cost import CostModel
+from scheduler.core.plan import Plan, Restore, Save, StepResult
+
+
+def copy_s(plan: Plan, cost: CostModel) -> float:
+    return cost.copy_s * sum(op.cells for op in plan.ops if isinstance(op, Save | Restore))
+
+
+class SimulatedBackend:
+    """It alone knows the true lengths."""
+
+    def __init__(self, cost: CostModel) -> None:
+        self.last_cell: dict[int, int] = {}  # by request: how many are filled when it ends
+        self._cost = cost
+
+    def execute(self, plan: Plan, within_s: float) -> StepResult:
+        """Run until the plan lapses, a request ends, or a step has passed `within_s`."""
+        copied_s = copy_s(plan, self._cost) if plan.ops else 0.0
+        step_s = self._cost.step_s(plan.work)
+        growth_s = self._cost.context_s * plan.work.decodes
+        steps = plan.steps
+        if steps > 1:
+            steps = min(steps, *(self.last_cell[feed.id] - feed.start for feed in plan.feeds))
+            slowest_s = step_s + growth_s * steps
+            if slowest_s * steps > within_s - copied_s:
+                steps = max(1, math.floor((within_s - copied_s) / slowest_s))
+        finished = {
+            feed.id: "stop"
+            for feed in plan.feeds
+            if feed.samples and feed.start + feed.tokens * steps >= self.last_cell[feed.id]
+        }
+        seconds = steps * step_s + growth_s * steps * (steps - 1) / 2
+        return StepResult(steps, finished=finished, copy_s=copied_s, engine_s=seconds)

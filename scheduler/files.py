@@ -1,0 +1,36 @@
+"""Where things are kept, and how a file is replaced whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+
+def default_state_dir() -> Path:
+    return platformdirs.user_state_path("inferqueue")
+
+
+def model_cache() -> Path:
+    return platformdirs.user_cache_path("inferqueue") / "models"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. A reader of `path` sees the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def explain(error: OSError) -> str:
+    return error.strerror or str(error)

@@ -1,0 +1,1 @@
+"""Finds, fetches and sizes models, and the GPU that they run on."""

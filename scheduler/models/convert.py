@@ -1,0 +1,79 @@
+"""Converts a SmolLM2 starter model from safetensors to a Q8_0 GGUF."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+
+
+def convert(folder: Path, name: str, target: Path) -> None:
+    config, tokenizer, chat = (json.loads((folder / f).read_bytes()) for f in SOURCE_FILES[:3])
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_name(name)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    _add_tokenizer(writer, tokenizer, config)
+    writer.add_chat_template(chat["chat_template"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    tensors = sorted(safetensors.deserialize((folder / SOURCE_FILES[3]).read_bytes()))
+    for key, tensor in tqdm(tensors, desc="Converting to GGUF", unit="tensor"):
+        values = _floats(tensor)
+        if key.endswith(("q_proj.weight", "k_proj.weight")):
+            values = _interleave(values, heads if "q_proj" in key else kv_heads)
+        kind = gguf.GGMLQuantizationType.Q8_0 if values.ndim == 2 else gguf.GGMLQuantizationType.F32
+        gguf_name = str(names.get_name(key, try_suffixes=(".weight",)))
+        writer.add_tensor(gguf_name, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, config: Any) -> None:
+    vocabulary = tokenizer["model"]["vocab"]
+    control = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
+    merges = tokenizer["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_types(
+        [
+            gguf.TokenType.CONTROL if id in control else gguf.TokenType.NORMAL
+            for id in range(len(vocabulary))
+        ]
+    )
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+
+
+def _floats(tensor: dict[str, Any]) -> NDArray[np.float32]:
+    if tensor["dtype"] != "BF16":
+        raise ValueError(f"expected bfloat16 weights, found {tensor['dtype']}")
+    # A bfloat16 is the upper half of a float32.
+    bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
+    return bits.view(np.float32).reshape(tensor["shape"])
+
+
+def _interleave(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """llama.cpp rotates neighbouring rows of a head, where transformers rotates its two halves."""
+    return rows.reshape(heads, 2, -1, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)

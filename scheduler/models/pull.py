@@ -1,0 +1,121 @@
+"""Turns what `--model` names into the path of a GGUF file."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock
+
+from scheduler.errors import InferQueueError
+from scheduler.files import explain, model_cache, replacing
+from scheduler.models.gpu import Gpu
+from scheduler.models.shape import check_gguf
+
+STARTERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+GPU_DEFAULT = "bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M"
+_GPU_DEFAULT_BYTES = 7_500_000_000  # 4.9 GB of weights, the default pool and buffers
+_REPO_QUANT = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w.-]*)")
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+
+
+def default_model(gpu: Gpu | None, build_offloads: bool) -> str:
+    roomy = gpu is not None and build_offloads and gpu.free_bytes >= _GPU_DEFAULT_BYTES
+    return GPU_DEFAULT if roomy else STARTERS[1]
+
+
+def _starter(model: str) -> str | None:
+    return next((name for name in STARTERS if name.lower() == model.lower()), None)
+
+
+def check_name(model: str | None) -> None:
+    """What can be told without the network or llama.cpp."""
+    if model is None or model == "mock":
+        return
+    if (path := Path(model).expanduser()).is_file():
+        check_gguf(path)
+    elif not _starter(model) and not _REPO_QUANT.fullmatch(model):
+        raise InferQueueError(
+            f"No model file at {model!r}. Give the path of a .gguf file, a Hugging Face "
+            f"repo:quant such as {GPU_DEFAULT}, or a starter: {', '.join(STARTERS)}."
+        )
+
+
+def _place(model: str) -> tuple[str, str, Path]:
+    """The repository, the quantization, and the folder in the cache."""
+    starter = _starter(model)
+    repo, quant = (starter, "Q8_0") if starter else model.split(":")
+    return repo, quant, model_cache() / repo.replace("/", "--")
+
+
+def cached(model: str) -> Path | None:
+    if model == "mock":
+        raise InferQueueError("The mock model has no file. Name a real one.")
+    check_name(model)
+    if (path := Path(model).expanduser()).is_file():
+        return path.absolute()
+    _, quant, folder = _place(model)
+    names = _shards((path.name for path in folder.glob("*.gguf")), quant)
+    return folder / names[0] if names else None
+
+
+def pull(model: str) -> Path:
+    """Nothing is fetched that is already in the cache. Progress goes to standard error."""
+    if path := cached(model):
+        return path
+    repo, quant, folder = _place(model)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            return _convert(repo, folder) if _starter(model) else _fetch(repo, quant, folder)
+    except InferQueueError:
+        raise
+    except Exception as error:  # the hub's client raises many kinds
+        if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
+            cause = explain(error)
+            fix = f"Make room in {folder}, or set XDG_CACHE_HOME."
+        else:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            fix = "Check the name, the network and HF_TOKEN, then run again: a download resumes."
+        raise InferQueueError(f"Cannot fetch {model}: {cause.rstrip('.')}. {fix}") from None
+
+
+def _convert(repo: str, folder: Path) -> Path:
+    name = repo.split("/")[1]
+    target = folder / f"{name}-Q8_0.gguf"
+    if not target.exists():
+        from huggingface_hub import hf_hub_download
+
+        from scheduler.models.convert import SOURCE_FILES, convert
+
+        paths = [hf_hub_download(repo, file) for file in SOURCE_FILES]
+        with replacing(target) as draft:
+            convert(Path(paths[0]).parent, name, draft)
+    return target
+
+
+def _shards(names: Iterable[str], quant: str) -> list[str]:
+    """The files of one quantization, or none unless they are all there."""
+    ending = re.compile(rf"(?:^|[-._/]){re.escape(quant)}\.gguf$", re.IGNORECASE)
+    found = sorted(n for n in names if ending.search(_SHARD.sub("", n)) and "mmproj" not in n)
+    if whole := [name for name in found if not _SHARD.search(name)]:
+        return [min(whole, key=len)]
+    split = _SHARD.search(found[0]) if found else None
+    return found if split and int(split[1]) == len(found) else []
+
+
+def _fetch(repo: str, quant: str, folder: Path) -> Path:
+    from huggingface_hub import list_repo_files
+
+    from scheduler.models.download import download
+
+    files = [name for name in list_repo_files(repo) if name.endswith(".gguf")]
+    if not (names := _shards(files, quant)):
+        has = ", ".join(files) or "no GGUF files"
+        raise InferQueueError(f"{repo} has no {quant} file. It has: {has}.")
+    for name in names:
+        if not (target := folder / Path(name).name).exists():
+            download(repo, name, target)
+    return folder / Path(names[0]).name
