@@ -1,0 +1,1 @@
+"""Predicts how long an answer will be."""

@@ -1,0 +1,79 @@
+"""Frozen DistilBERT: a prompt's two ends go in, one vector comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from scheduler.errors import InferQueueError
+
+NAME = "distilbert/distilbert-base-uncased"
+WIDTH = 2 * 768
+_FIRST, _LAST = 80, 46
+_BATCH = 16
+_GPU_BYTES = 1_500_000_000
+
+
+def _load(kind: Any) -> Any:
+    try:
+        return kind.from_pretrained(NAME, local_files_only=True)
+    except (OSError, ValueError):
+        return kind.from_pretrained(NAME)
+
+
+class Encoder:
+    def __init__(self, threads: int | None = None) -> None:
+        try:
+            import torch
+            import transformers
+
+            transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+            transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+            model, self._tokenizer = (
+                _load(transformers.AutoModel),
+                _load(transformers.AutoTokenizer),
+            )
+        except Exception as error:  # the hub's client raises many kinds
+            cause = (str(error).splitlines() or [type(error).__name__])[0]
+            raise InferQueueError(
+                f"Cannot load {NAME}: {cause} Check the network, or use --predictor prompt-length."
+            ) from None
+        if threads:
+            torch.set_num_threads(threads)
+        roomy = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > _GPU_BYTES
+        self.device = "cuda" if roomy else "cpu"
+        # Over twice as fast where the processor has it, and far slower where it has not.
+        bfloat16 = not roomy and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        self._model = model.eval().to(self.device, torch.bfloat16 if bfloat16 else torch.float32)
+
+    def embed(self, texts: Sequence[str], progress: bool = False) -> NDArray[np.float32]:
+        """The mean of the last layer beside its first token, for each text."""
+        import torch
+
+        tokenizer = self._tokenizer
+        unique = list(dict.fromkeys(texts))
+        rows = [
+            [
+                tokenizer.cls_token_id,
+                *(ids if len(ids) <= _FIRST + _LAST else ids[:_FIRST] + ids[-_LAST:]),
+                tokenizer.sep_token_id,
+            ]
+            for ids in tokenizer(unique, add_special_tokens=False)["input_ids"]
+        ]
+        vectors = np.zeros((len(rows), WIDTH), np.float32)
+        order = sorted(range(len(rows)), key=lambda i: len(rows[i]))  # so that little is padding
+        hidden = None if progress and len(rows) > 10 * _BATCH else True
+        for start in tqdm(range(0, len(rows), _BATCH), "Reading prompts", disable=hidden):
+            chosen = order[start : start + _BATCH]
+            batch = tokenizer.pad({"input_ids": [rows[i] for i in chosen]}, return_tensors="pt")
+            with torch.inference_mode():
+                states = self._model(**batch.to(self.device)).last_hidden_state.float()
+                mask = batch["attention_mask"][..., None]
+                pooled = torch.cat([(states * mask).sum(1) / mask.sum(1), states[:, 0]], dim=1)
+            vectors[chosen] = pooled.cpu().numpy()
+        position = {text: i for i, text in enumerate(unique)}
+        return vectors[[position[text] for text in texts]]

@@ -1,0 +1,117 @@
+"""The predictor: three experts that learn from each answer, and the choice between them."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from scheduler.core.lengths import Lengths
+from scheduler.predictors.arrays import Arrays
+from scheduler.predictors.cues import Question, request_cues
+from scheduler.predictors.expert import Expert, Inputs
+from scheduler.predictors.head import Head, Singles
+from scheduler.predictors.residuals import LOGISTIC, spread_of
+
+Reading = dict[str, Inputs]  # a question as each expert sees it; it holds no text
+
+_TYPICAL = math.log(250)
+_COMPONENTS = 128
+_REQUEST_CUES = len(request_cues(Question("", 0)))
+_LOSS_MEMORY = 0.02
+_MARGIN = 0.93
+_TENANT_VARIANCE, _TEMPLATE_VARIANCE = 0.1, 0.15
+
+
+class Learner:
+    """Without a head it predicts from the prompt's length and the tenant's history alone."""
+
+    def __init__(self, head: Head | None, only: str | None = None) -> None:
+        self.head = head
+        self.answers = 0
+        self._experts: dict[str, Expert] = {}
+        if head is not None:
+            variances = [
+                [0.5, 0.05],
+                [0.1] * _REQUEST_CUES,
+                [0.015] * len(head.cue_weights),
+                [0.2] * _COMPONENTS,
+            ]
+            self._experts["distilbert"] = Expert(np.concatenate(variances), head.errors)
+        self._experts["prompt-length"] = Expert(np.array([1.0, 0.05]), LOGISTIC)
+        self._experts["tenant-history"] = Expert(np.array([1.0]), LOGISTIC)
+        self._losses = dict.fromkeys(self._experts, 1.0)
+        self._only = only
+
+    @property
+    def leader(self) -> str:
+        """The first expert, unless another has lately done clearly better."""
+        first = next(iter(self._losses))
+        best = min(self._losses, key=self._losses.__getitem__)
+        return self._only or (best if self._losses[best] < _MARGIN * self._losses[first] else first)
+
+    def read(self, questions: Sequence[Question], vectors: Singles | None) -> list[Reading]:
+        readings = []
+        for question in questions:
+            size = math.log(max(1, question.prompt_tokens or question.chars / 4) / 50)
+            tenant = (_tenant_key(question), 1.0)
+            by_length = Inputs(_TYPICAL + 0.2 * size, 1.0, np.array([1.0, size]), ())
+            by_tenant = Inputs(_TYPICAL, 1.0, np.array([1.0]), (tenant,))
+            readings.append({"prompt-length": by_length, "tenant-history": by_tenant})
+        if self.head is not None and vectors is not None:
+            features = self.head.features(questions, vectors)
+            log_tokens, log_spread = self.head.predict(features).T
+            spreads = spread_of(log_spread)
+            for i, question in enumerate(questions):
+                base = float(log_tokens[i])
+                parts = [[1.0, base - _TYPICAL], request_cues(question), features.cues[i]]
+                readings[i]["distilbert"] = Inputs(
+                    base,
+                    float(spreads[i]),
+                    np.concatenate([*parts, features.points[i, :_COMPONENTS]]),
+                    (
+                        (question.template, _TEMPLATE_VARIANCE),
+                        (_tenant_key(question), _TENANT_VARIANCE),
+                    ),
+                )
+        return readings
+
+    def predict(self, reading: Reading) -> tuple[Lengths, str]:
+        name = self.leader if self.leader in reading else "prompt-length"
+        return self._experts[name].predict(reading[name]), name
+
+    def baseline(self, reading: Reading) -> Lengths:
+        return self._experts["prompt-length"].predict(reading["prompt-length"])
+
+    def learn(self, reading: Reading, tokens: int, censored: bool) -> None:
+        self.answers += 1
+        errors = {
+            name: self._experts[name].learn(inputs, tokens, censored)
+            for name, inputs in reading.items()
+        }
+        # The experts are compared only on answers that show the error of them all.
+        if len(errors) == len(self._experts) and None not in errors.values():
+            for name, error in errors.items():
+                self._losses[name] += _LOSS_MEMORY * (
+                    min(3.0, abs(error or 0)) - self._losses[name]
+                )
+
+    def state(self) -> Arrays:
+        state = {"answers": np.array(self.answers)}
+        for name, expert in self._experts.items():
+            state[f"{name}.loss"] = np.array(self._losses[name])
+            state |= {f"{name}.{key}": value for key, value in expert.state().items()}
+        state["head"] = np.array(self.head.identity if self.head else 0)
+        return state
+
+    def restore(self, state: Arrays) -> None:
+        self.answers = int(state["answers"])
+        for name, expert in self._experts.items():
+            self._losses[name] = float(state[f"{name}.loss"])
+            expert.restore({k.split(".")[1]: v for k, v in state.items() if k.startswith(name)})
+
+
+def _tenant_key(question: Question) -> int:
+    return (1 << 32) + zlib.crc32(question.tenant.encode())

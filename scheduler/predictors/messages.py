@@ -1,0 +1,45 @@
+"""What the runtime and the predictor's process say to each other."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from scheduler.predictors.cues import Question
+
+
+class Setup(NamedTuple):
+    predictor: str
+    model: str
+    state_dir: Path | None
+
+
+class Ask(NamedTuple):
+    id: int
+    question: Question
+
+
+class Answered(NamedTuple):
+    """With no tokens, there is nothing to learn."""
+
+    id: int
+    tokens: int
+    censored: bool
+
+
+class Guess(NamedTuple):
+    id: int
+    survival: tuple[float, ...]
+    by: str
+
+
+class Health(NamedTuple):
+    ok: bool
+    text: str
+
+
+class Notice(NamedTuple):
+    text: str
+
+
+Reply = list[Guess] | Health | Notice
