@@ -1,0 +1,1 @@
+"""Serves requests: the worker thread, and what stands around it."""

@@ -1,0 +1,71 @@
+"""A job between its acceptance and its end: its text so far, and what its listener has heard."""
+
+from __future__ import annotations
+
+from scheduler.backends.engine import Logprob
+from scheduler.core.events import Advance, Ended
+from scheduler.core.request import Request
+from scheduler.runtime.answer import Answer
+from scheduler.runtime.job import Job, Result, Update
+
+# Each update wakes the HTTP thread, which takes a core from the model.
+_STREAM_EVERY_S = 0.05
+
+
+class Flight:
+    def __init__(self, job: Job, request: Request) -> None:
+        self.job, self.request = job, request
+        self.answer = Answer(job.sampling.stop)
+        self.tokens: list[int] = []
+        self.cached_tokens = 0
+        self.asked = self.looping = False
+        self._unsent = self._unshown = ""
+        self._logprobs: list[Logprob] = []
+        self._sent_tick = -1
+
+    def add(self, token: int, piece: bytes, logprob: Logprob | None, now: float) -> None:
+        self.tokens.append(token)
+        text = self.answer.add(piece)
+        self._unshown += text
+        if self.job.listener is not None:
+            self._unsent += text
+            if logprob is not None:
+                self._logprobs.append(logprob)
+            # Streams share one beat, so that they share one wake-up.
+            if (tick := int(now / _STREAM_EVERY_S)) != self._sent_tick and self.send():
+                self._sent_tick = tick
+
+    def send(self) -> bool:
+        if self.job.streams and self._unsent:
+            self._tell(None)
+            return True
+        return False
+
+    def advance(self) -> Advance:
+        text, self._unshown = self._unshown, ""
+        request = self.request
+        private = self.job.origin == "api"
+        return Advance(request.id, request.computed, request.generated, text, private)
+
+    def end(self, ended: Ended) -> None:
+        text = self.answer.finish()
+        self._unshown += text
+        self._unsent += text
+        request = self.request
+        self._tell(
+            Result(
+                ended.outcome,
+                ended.reason,
+                request.prompt_tokens,
+                ended.output_tokens,
+                self.cached_tokens,
+                wait_s=max(0.0, ended.t - request.arrival_s - request.service_s),
+                service_s=request.service_s,
+            )
+        )
+
+    def _tell(self, result: Result | None) -> None:
+        update = Update(self._unsent, self._logprobs, result)
+        self._unsent, self._logprobs = "", []
+        if self.job.listener is not None:
+            self.job.listener(update)

@@ -1,0 +1,83 @@
+"""Measures the worker's steps, and reports them as samples."""
+
+from __future__ import annotations
+
+from scheduler.backends.engine import Engine, Generated, Sampling
+from scheduler.core.cost import BATCHES, Work
+from scheduler.core.events import Sample
+from scheduler.core.fitting import CostFitter
+from scheduler.core.plan import Drop, Feed, Plan, Restore, Save
+from scheduler.core.policy import View
+from scheduler.models.gpu import find_gpu
+
+_WARM_UP_S = 2.0
+_WARM_UP_PROMPT = 48
+
+
+class Meter:
+    def __init__(self, engine: Engine) -> None:
+        self.fitter = CostFitter(engine.prior)
+        self._generated = 0
+        self._copy_s = self._overhead_s = 0.0
+
+    def step(self, plan: Plan, result: Generated, seconds: float) -> None:
+        """`seconds` runs from the end of the step before, so the cost model prices it all."""
+        if result.copy_s:
+            cells = sum(op.cells for op in plan.ops if isinstance(op, Save | Restore))
+            self.fitter.observe_copy(cells, result.copy_s)
+            self._copy_s += result.copy_s
+        if plan.feeds and not result.lost:
+            self.fitter.observe(plan.work, seconds - result.copy_s)
+            self._overhead_s += max(0.0, seconds - result.copy_s - result.engine_s)
+            self._generated += len(result.tokens)
+
+    def sample(self, view: View, now: float) -> Sample:
+        steps = self.fitter.close_period()
+        pool, gpu = view.pool, find_gpu()
+        sample = Sample(
+            t=now,
+            waiting=len(view.queue),
+            running=len(view.running),
+            kv_running=pool.capacity - pool.available,
+            kv_idle=pool.idle_cells,
+            kv_paused=pool.host_cells,
+            oldest_reservation_s=max((now - r.since_s for r in view.running.values()), default=0.0),
+            generated=self._generated,
+            steps=steps,
+            copy_s=self._copy_s,
+            overhead_s=self._overhead_s,
+            cost=self.fitter.model if steps else None,
+            decode_slowdown=round(self.fitter.decode_slowdown, 2),
+            prefill_slowdown=round(self.fitter.prefill_slowdown, 2),
+            window_s=view.estimates.window_s,
+            gpu=(gpu.used_bytes, gpu.total_bytes, gpu.busy_percent) if gpu else None,
+        )
+        self._generated, self._copy_s, self._overhead_s = 0, 0.0, 0.0
+        return sample
+
+    def warm_up(self, engine: Engine, slots: int, kv_tokens: int) -> None:
+        """Page the weights in, and time a few steps, so that the first request meets a fitted model."""
+        sampling = Sampling(temperature=0, ignore_eos=True)
+        prompt = min(_WARM_UP_PROMPT, kv_tokens // 2)
+        rounds = [(1, 1), (1, prompt), *((n, 1) for n in BATCHES if n < slots), (slots, 1)]
+        spent_s = 0.0
+        for number, (batch, tokens) in enumerate(rounds):
+            if spent_s > _WARM_UP_S or batch * (tokens + 2) > kv_tokens or not tokens:
+                break
+            ids = range(-batch, 0)
+            for id in ids:
+                engine.open(id, [0] * tokens, sampling)
+            first = [Feed(id, 0, tokens, True) for id in ids]
+            plans = [Plan([], first, Work(prefill=batch * tokens))]
+            for start in (tokens, tokens + 1):
+                feeds = [Feed(id, start, 1, True) for id in ids]
+                plans.append(Plan([], feeds, Work(batch, batch * start)))
+            for plan in plans:
+                seconds = engine.execute(plan).engine_s
+                if number:
+                    self.fitter.observe(plan.work, seconds)
+                    spent_s += seconds
+            engine.execute(Plan([Drop(id) for id in ids], [], Work()))
+            for id in ids:
+                engine.forget(id)
+        self.fitter.close_period()

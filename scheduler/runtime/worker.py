@@ -1,0 +1,192 @@
+"""The one thread that owns the engine and the scheduler: plan, execute, apply."""
+
+from __future__ import annotations
+
+import math
+import queue
+import time
+from array import array
+from collections.abc import Callable
+
+from scheduler.backends.engine import Engine, Generated
+from scheduler.core import events as ev
+from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.scheduler import Scheduler
+from scheduler.predictors import loops
+from scheduler.predictors.link import PredictorLink
+from scheduler.runtime.flight import Flight
+from scheduler.runtime.job import Job, Result, Update
+from scheduler.runtime.meter import Meter
+from scheduler.telemetry.hub import Hub
+
+_PROGRESS_S = 0.25
+_RANK_S, _RERANK_S, _RANK_S_PER_REQUEST = 0.25, 2.0, 0.001
+_SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
+_COMMANDS_A_STEP = 256
+
+Command = Callable[[], None]
+
+
+class Worker:
+    """Other threads reach it only through `inbox`."""
+
+    def __init__(self, engine: Engine, scheduler: Scheduler, meter: Meter, hub: Hub) -> None:
+        self.inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self.scheduler = scheduler
+        self.flights: dict[int, Flight] = {}
+        self.places: tuple[ev.Place, ...] = ()
+        self.predictor: PredictorLink | None = None
+        self.stepping_since: float | None = None
+        self.stopping = False
+        self._engine, self._meter, self._hub = engine, meter, hub
+        self._unasked: dict[int, Flight] = {}
+        self._progress_s = self._ranked_s = self._sampled_s = 0.0
+        self.order_changed = self._stepped = False
+
+    def run(self) -> None:
+        scheduler, now = self.scheduler, self._hub.now
+        busy, mark = False, 0.0
+        while not self.stopping:
+            self._take_commands(0.0 if busy else self._idle_s())
+            mark = mark if busy else time.perf_counter()
+            self.stepping_since = time.monotonic()
+            plan = scheduler.plan(now())
+            self.dispatch()
+            self._ask_predictor()
+            result = self._engine.execute(plan)
+            self._collect(result, now())
+            scheduler.apply(plan, result, now())
+            self.dispatch()
+            self._report(now())
+            self.stepping_since = None
+            began, mark = mark, time.perf_counter()
+            self._meter.step(plan, result, mark - began)
+            busy = bool(plan.feeds)
+            self._stepped |= busy
+
+    def _idle_s(self) -> float:
+        if self.scheduler.requests or self.order_changed:
+            return _RANK_S
+        due_s = self._sampled_s + (_SAMPLE_S if self._stepped else _IDLE_SAMPLE_S)
+        return max(0.01, due_s - self._hub.now())
+
+    def _take_commands(self, wait_s: float) -> None:
+        try:
+            for _ in range(_COMMANDS_A_STEP):
+                self.inbox.get(wait_s > 0, wait_s or None)()
+                wait_s = 0.0
+        except queue.Empty:
+            pass
+
+    def submit(self, arrival: ev.Arrived, job: Job) -> None:
+        known = job.sampling.ignore_eos and job.sampling.grammar is None and not job.sampling.stop
+        reuses = job.cache_scope is not None and self._engine.cached_prefixes > 0
+        refusal = self.scheduler.submit(
+            arrival,
+            Lengths.exactly(arrival.max_tokens) if known else PRIOR,
+            "declared" if known else "prior",
+            token_ids=array("i", job.tokens) if reuses else None,
+            cache_scope=job.cache_scope or "",
+        )
+        if refusal is None:
+            flight = self.flights[arrival.id] = Flight(job, self.scheduler.requests[arrival.id])
+            self._engine.open(arrival.id, job.tokens, job.sampling)
+            if not known and self.predictor is not None:
+                self._unasked[arrival.id] = flight
+        if job.listener is not None:
+            result = refusal and Result(
+                "rejected", refusal.reason, len(job.tokens), retry_after_s=refusal.retry_after_s
+            )
+            job.listener(Update(result=result))
+
+    def reorder(self) -> None:
+        """Show the queue's new order at once."""
+        self.order_changed, self._ranked_s = True, -math.inf
+
+    def _ask_predictor(self) -> None:
+        """A prediction takes a core, so with nobody waiting it is put off until the first token."""
+        if self._unasked and self.predictor is not None:
+            contended = bool(self.scheduler.view.queue)
+            for id, flight in list(self._unasked.items()):
+                if contended or flight.tokens:
+                    flight.asked = self.predictor.ask(id, self._unasked.pop(id).job.question)
+
+    def _collect(self, result: Generated, now: float) -> None:
+        pieces = self._engine.codec.pieces
+        for id, token in result.tokens.items():
+            flight = self.flights[id]
+            flight.add(token, pieces[token], result.logprobs.get(id), now)
+            if flight.answer.stopped:
+                result.finished[id] = "stop"
+            elif len(flight.tokens) % loops.CHECK_EVERY == 0 and not flight.job.forced:
+                self._check_for_loop(flight, now)
+
+    def _check_for_loop(self, flight: Flight, now: float) -> None:
+        if not flight.looping and self._engine.source == "real" and loops.is_looping(flight.tokens):
+            flight.looping = True
+            request = flight.request
+            self.scheduler.predict(request.id, Lengths.exactly(request.max_tokens), "looping", now)
+
+    def dispatch(self) -> None:
+        """Publish the scheduler's events, then tell the listeners of those that ended."""
+        if not (events := self.scheduler.take_events()):
+            return
+        self.order_changed = True
+        rows = []
+        landed = []
+        for event in events:
+            if isinstance(event, ev.Started | ev.Paused | ev.Ended) and event.id in self.flights:
+                flight = self.flights[event.id]
+                if isinstance(event, ev.Started):
+                    flight.cached_tokens = flight.cached_tokens or event.cached_tokens
+                    continue
+                flight.send()
+                if flight.tokens:
+                    rows.append(flight.advance())
+                if isinstance(event, ev.Ended):
+                    landed.append((self.flights.pop(event.id), event))
+        progress = [ev.Progress(t=events[0].t, rows=tuple(rows))] if rows else []
+        self._hub.publish([*progress, *events])
+        for flight, ended in landed:
+            flight.end(ended)
+            self._engine.forget(ended.id)
+            self._teach(flight, ended)
+
+    def _teach(self, flight: Flight, ended: ev.Ended) -> None:
+        unasked = self._unasked.pop(ended.id, None) is not None
+        teaches = self._engine.source == "real" and not flight.job.forced and ended.output_tokens
+        if self.predictor is None:
+            return
+        if unasked and teaches:
+            flight.asked = self.predictor.ask(ended.id, flight.job.question)
+        if flight.asked:
+            tokens = ended.output_tokens if teaches else 0
+            self.predictor.answered(ended.id, tokens, censored=ended.reason != "stop")
+
+    def _report(self, now: float) -> None:
+        scheduler, view = self.scheduler, self.scheduler.view
+        events: list[ev.AnyEvent] = []
+        if view.running and now - self._progress_s >= _PROGRESS_S:
+            self._progress_s = now
+            rows = tuple(self.flights[id].advance() for id in view.running)
+            events.append(ev.Progress(t=now, rows=rows))
+        # Ranking costs by the length of the queue, so a long one is ranked that much less often.
+        wait_s = _RANK_S if self.order_changed else _RERANK_S
+        if now - self._ranked_s >= max(wait_s, _RANK_S_PER_REQUEST * len(self.places)):
+            self.order_changed = False
+            if view.queue or self.places:
+                self._ranked_s, self.places = now, scheduler.forecast(now)
+                events.append(ev.Ranked(t=now, places=self.places))
+        active = self._stepped or scheduler.requests
+        if now - self._sampled_s >= (_SAMPLE_S if active else _IDLE_SAMPLE_S):
+            events.append(self.sample(now))
+        if events:
+            self._hub.publish(events)
+
+    def sample(self, now: float) -> ev.Sample:
+        self.scheduler.view.pool.check()
+        sample = self._meter.sample(self.scheduler.view, now)
+        if sample.cost is not None:
+            self.scheduler.set_cost(sample.cost)
+        self._sampled_s, self._stepped = now, bool(self.scheduler.view.running)
+        return sample

@@ -1,0 +1,125 @@
+"""Runs the core on a virtual clock."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scheduler.backends.simulated import SimulatedBackend
+from scheduler.core import events as ev
+from scheduler.core.cost import CostModel
+from scheduler.core.lengths import Lengths
+from scheduler.core.scheduler import Scheduler
+from scheduler.core.settings import Settings
+from scheduler.policies import find_policy
+from scheduler.telemetry.ledger import Ledger
+
+
+@dataclass(frozen=True, slots=True)
+class SimulatedRequest:
+    """With `think_s`, it arrives that long after the request before it in the list has ended."""
+
+    arrival_s: float
+    prompt_tokens: int
+    output_tokens: int
+    predicted: Lengths
+    max_tokens: int | None = None
+    cached_tokens: int = 0
+    tenant: str = "local"
+    service_class: str = "default"
+    weight: float = 1.0
+    think_s: float | None = None
+
+
+class Simulation:
+    def __init__(
+        self, requests: Sequence[SimulatedRequest], settings: Settings, cost: CostModel
+    ) -> None:
+        self.scheduler = Scheduler(settings, find_policy(settings.policy, simulated=True), cost)
+        self.ledger = Ledger()
+        self.ledger.apply(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
+        self.now = 0.0
+        self._requests, self._settings = requests, settings
+        self._backend = SimulatedBackend(cost)
+        self._due = [(r.arrival_s, i) for i, r in enumerate(requests) if not i or r.think_s is None]
+        heapq.heapify(self._due)
+        self._positions: list[int] = []  # in `requests`, by id
+
+    def run(self, until_s: float = math.inf, forecast: bool = False) -> None:
+        while self.step(until_s, forecast):
+            pass
+
+    def step(self, until_s: float = math.inf, forecast: bool = False) -> bool:
+        """Make one decision and live through it. False when nothing is left to happen."""
+        scheduler = self.scheduler
+        arrivals = self._admit()
+        plan = scheduler.plan(self.now)
+        if forecast and arrivals:
+            scheduler.forecast(self.now)
+        self._collect()
+        if self.now >= until_s:
+            return False
+        next_s = min(self._due[0][0] if self._due else math.inf, scheduler.next_expiry_s, until_s)
+        result = self._backend.execute(plan, next_s - self.now)
+        if plan.feeds:
+            self.now += result.copy_s + result.engine_s
+            scheduler.apply(plan, result, self.now)
+            self._collect()
+        elif next_s < math.inf:
+            self.now = max(self.now, next_s)
+        elif scheduler.requests and not scheduler.view.draining:
+            # Only a policy that waits for a full batch gets here. Tell it that none will come.
+            scheduler.steer(scheduler.policy, scheduler.dial, held=False, draining=True)
+        else:
+            return False
+        return True
+
+    def _admit(self) -> int:
+        count = 0
+        while self._due and self._due[0][0] <= self.now:
+            arrival_s, position = heapq.heappop(self._due)
+            request, id = self._requests[position], len(self._positions)
+            self._positions.append(position)
+            prompt_tokens = max(1, request.prompt_tokens)
+            room = max(1, self._settings.kv_tokens - prompt_tokens)
+            arrival = ev.Arrived(
+                t=arrival_s,
+                id=id,
+                prompt_tokens=prompt_tokens,
+                max_tokens=min(request.max_tokens or room, room),
+                tenant=request.tenant,
+                service_class=request.service_class,
+                weight=request.weight,
+            )
+            output_tokens = max(1, request.output_tokens)
+            self._backend.last_cell[id] = prompt_tokens + output_tokens - 1
+            oracle = self._settings.policy == "oracle-srpt"
+            lengths = Lengths.exactly(output_tokens) if oracle else request.predicted
+            self.scheduler.view.draining = False
+            reusable = min(request.cached_tokens, prompt_tokens - 1)
+            self.scheduler.submit(arrival, lengths, "simulated", reusable=reusable)
+            count += 1
+        return count
+
+    def _collect(self) -> None:
+        for event in self.scheduler.take_events():
+            self.ledger.apply(event)
+            if isinstance(event, ev.Ended):
+                position = self._positions[event.id] + 1
+                following = self._requests[position] if position < len(self._requests) else None
+                if following is not None and following.think_s is not None:
+                    heapq.heappush(self._due, (event.t + following.think_s, position))
+
+
+def simulate(
+    requests: Sequence[SimulatedRequest],
+    settings: Settings,
+    cost: CostModel,
+    forecast: bool = False,
+) -> Ledger:
+    """With `forecast`, each request is given its range of start times, and the range is scored."""
+    simulation = Simulation(requests, settings, cost)
+    simulation.run(forecast=forecast)
+    return simulation.ledger

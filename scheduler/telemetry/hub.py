@@ -1,0 +1,105 @@
+"""Numbers the events of a run and hands them to each reader, without waiting for any."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from scheduler.core import events as ev
+from scheduler.telemetry.ledger import Ledger
+
+SNAPSHOT_EVERY_S = 60.0
+HISTORY_S = 600.0
+_HISTORY_EVENTS = 10_000
+_MAX_BEHIND = 50_000
+
+
+class Feed:
+    """One reader's events. A reader that falls far behind skips ahead to a snapshot."""
+
+    def __init__(self, hub: Hub, backlog: list[ev.AnyEvent]) -> None:
+        self.events: list[ev.AnyEvent] | None = backlog
+        self._hub = hub
+
+    def take(self) -> list[ev.AnyEvent]:
+        with self._hub.lock:
+            if self.events is None:
+                self.events = [self._hub.header]
+                self._hub.snapshot()
+            events, self.events = self.events, []
+        return events
+
+    def close(self) -> None:
+        with self._hub.lock:
+            self._hub.feeds.discard(self)
+
+
+class Hub:
+    """Any thread may publish."""
+
+    def __init__(self, header: ev.RunStarted) -> None:
+        self.header = header
+        self.lock = threading.RLock()
+        self.feeds: set[Feed] = set()
+        self.ledger = Ledger(keep=0)
+        self.ledger.apply(header)
+        self._began = time.monotonic()
+        self._seq = 0
+        # Stretches of events, each but the run's first beginning with a snapshot.
+        self._history: deque[list[ev.AnyEvent]] = deque([[]])
+        self._snapshot_s = 0.0
+
+    def now(self) -> float:
+        """Seconds since the run began, on a clock that never jumps."""
+        return round(time.monotonic() - self._began, 6)
+
+    def subscribe(self) -> Feed:
+        """Begins with the header and the last minutes."""
+        with self.lock:
+            feed = Feed(self, [self.header, *(e for stretch in self._history for e in stretch)])
+            self.feeds.add(feed)
+        return feed
+
+    def publish(self, events: Iterable[ev.AnyEvent]) -> None:
+        with self.lock:
+            for event in events:
+                self._append(event)
+            due = self.ledger.now - self._snapshot_s >= SNAPSHOT_EVERY_S
+            if (due or len(self._history[-1]) > _HISTORY_EVENTS) and not self.ledger.over:
+                self.snapshot()
+
+    def log(self, level: ev.Level, text: str) -> None:
+        self.publish([ev.Log(t=self.now(), level=level, text=text)])
+
+    def status(self, part: str, ok: bool, text: str) -> None:
+        with self.lock:
+            known = self.ledger.statuses.get(part)
+            if known is None or (known.ok, known.text) != (ok, text):
+                self.publish([ev.Status(t=self.now(), part=part, ok=ok, text=text)])
+
+    def snapshot(self) -> None:
+        with self.lock:
+            self._snapshot_s = self.ledger.now
+            history = self._history
+            while len(history) > 1 and (
+                history[1][0].t < self._snapshot_s - HISTORY_S
+                or sum(map(len, history)) > 2 * _HISTORY_EVENTS
+            ):
+                history.popleft()
+            history.append([])
+            self._append(self.ledger.snapshot(self._snapshot_s))
+
+    def _append(self, event: ev.AnyEvent) -> None:
+        self._seq += 1
+        event = replace(event, run=self.header.run, seq=self._seq)
+        self.ledger.apply(event)
+        self._history[-1].append(event)
+        for feed in self.feeds:
+            if feed.events is not None:
+                feed.events.append(event)
+                if len(feed.events) > _MAX_BEHIND:
+                    feed.events = None

@@ -1,0 +1,150 @@
+"""Folds events into a record for each request."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter, deque
+
+from msgspec.structs import replace
+
+from scheduler.core import events as ev
+from scheduler.core.settings import DEFAULT_DIAL
+
+_ANSWER_CHARS = 600
+_WAITS = ("waiting", "paused")
+
+
+def _copy(record: ev.Record) -> ev.Record:
+    return replace(record, phases=list(record.phases))
+
+
+def waited_s(record: ev.Record, now: float) -> float:
+    """Queued and paused, up to `now` or its end."""
+    since_s, phase = record.phases[-1]
+    open_ended = record.end is None and phase in _WAITS
+    return record.wait_s + (max(0.0, now - since_s) if open_ended else 0.0)
+
+
+def served_s(record: ev.Record, now: float) -> float:
+    since_s, phase = record.phases[-1]
+    open_ended = record.end is None and phase not in _WAITS
+    return record.service_s + (max(0.0, now - since_s) if open_ended else 0.0)
+
+
+def is_waiting(record: ev.Record) -> bool:
+    return record.end is None and record.phases[-1][1] in _WAITS
+
+
+class Ledger:
+    """Keeps every request in flight, and the last `keep` that ended (all of them by default)."""
+
+    def __init__(self, keep: int | None = None) -> None:
+        self.header: ev.RunStarted | None = None
+        self.controls = ev.Controls(t=0.0, policy="", dial=DEFAULT_DIAL)
+        self.policies: list[str] = []  # that have been in force
+        self.statuses: dict[str, ev.Status] = {}
+        self.live: dict[int, ev.Record] = {}
+        self.ended: deque[ev.Record] = deque(maxlen=keep)
+        self.totals: Counter[str] = Counter()
+        self.now = 0.0
+        self.over = False
+        self._in_step = True  # whether every event so far has been seen
+        self._seq = 0
+        self._starts: list[tuple[int, float]] = []  # of -id and time; later means an older request
+
+    def records(self) -> list[ev.Record]:
+        for record in self.live.values():
+            self._note_passing(record)
+        return [*self.ended, *self.live.values()]
+
+    def snapshot(self, now: float) -> ev.Snapshot:
+        return ev.Snapshot(
+            t=now,
+            live=tuple(map(_copy, self.live.values())),
+            totals=dict(self.totals),
+            controls=self.controls,
+            statuses=tuple(self.statuses.values()),
+        )
+
+    def apply(self, event: ev.AnyEvent) -> None:
+        if isinstance(event, ev.RunStarted):
+            if self.header is None:
+                self.header = event
+                settings = event.settings
+                self._steer(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
+            return
+        self._in_step &= event.seq <= self._seq + 1
+        self._seq, self.now = event.seq, max(self.now, event.t)
+        match event:
+            case ev.Arrived():
+                self.totals["offered"] += 1
+                self.live[event.id] = ev.Record(event, [(event.t, "waiting")], self.controls.policy)
+            case ev.Predicted() | ev.Started() | ev.Prefilled() | ev.Paused() | ev.Ended():
+                if (record := self.live.get(event.id)) is not None:
+                    self._update(record, event)
+            case ev.Progress():
+                for row in event.rows:
+                    if (record := self.live.get(row.id)) is not None:
+                        record.computed, record.generated = row.computed, row.generated
+                        record.answer = (record.answer + row.text)[-_ANSWER_CHARS:]
+            case ev.Controls():
+                self._steer(event)
+            case ev.Status():
+                self.statuses[event.part] = event
+            case ev.Snapshot() if not self._in_step:
+                self._in_step = True
+                self.live = {record.arrival.id: _copy(record) for record in event.live}
+                self.totals = Counter(event.totals)
+                self.statuses = {status.part: status for status in event.statuses}
+                self._steer(event.controls)
+            case ev.RunEnded():
+                self.over = True
+
+    def _steer(self, controls: ev.Controls) -> None:
+        self.controls = controls
+        if controls.policy not in self.policies:
+            self.policies.append(controls.policy)
+
+    def _update(
+        self,
+        record: ev.Record,
+        event: ev.Predicted | ev.Started | ev.Prefilled | ev.Paused | ev.Ended,
+    ) -> None:
+        if isinstance(event, ev.Predicted):
+            if event.by == "looping":
+                record.looping = True
+            else:
+                record.prediction = event
+            return
+        self._note_passing(record)
+        record.wait_s, record.service_s = waited_s(record, event.t), served_s(record, event.t)
+        match event:
+            case ev.Started():
+                record.phases.append((event.t, "decode" if event.decoding else "prefill"))
+                if record.started_s is None:
+                    record.started_s, record.policy = event.t, self.controls.policy
+                    record.cached_tokens = record.computed = event.cached_tokens
+                    record.range_held = event.range_held
+                while self._starts and self._starts[-1][0] >= -event.id:
+                    self._starts.pop()
+                self._starts.append((-event.id, event.t))
+            case ev.Prefilled():
+                record.phases.append((event.t, "decode"))
+                if record.first_token_s is None:
+                    record.first_token_s = event.t
+            case ev.Paused():
+                record.phases.append((event.t, "paused"))
+                record.generated = event.generated
+                record.pauses += 1
+                record.pause_cost_s += event.cost_s
+            case ev.Ended():
+                record.end, record.generated = event, event.output_tokens
+                self.totals[event.outcome] += 1
+                self.ended.append(self.live.pop(event.id))
+
+    def _note_passing(self, record: ev.Record) -> None:
+        """If a later arrival started during this wait, note how long it had waited by then."""
+        if is_waiting(record) and (later := bisect_left(self._starts, (-record.arrival.id, 0.0))):
+            passed_s = self._starts[later - 1][1]
+            if passed_s >= record.phases[-1][0]:
+                record.passed_after_s = waited_s(record, passed_s)

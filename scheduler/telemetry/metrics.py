@@ -1,0 +1,102 @@
+"""Prometheus metrics, folded from the events."""
+
+from __future__ import annotations
+
+import threading
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from scheduler.core import events as ev
+from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.ledger import Ledger, is_waiting
+from scheduler.telemetry.summary import latency_s, ttft_s
+
+_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
+
+
+class Metrics:
+    """No label holds anything that a client chose."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._feed = hub.subscribe()
+        self._ledger = Ledger()
+        self._lock = threading.Lock()
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"inferqueue_{name}", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"inferqueue_{name}", meaning, labels, registry=registry)
+
+        self._offered = counter("offered", "Requests that arrived.")
+        self._outcomes = counter("requests", "Requests that ended.", "outcome")
+        self._tokens = counter("tokens", "Tokens of the requests that ran and ended.", "kind")
+        self._pauses = counter("pauses", "Pauses.", "kept")
+        self._busy = counter("busy_seconds", "Time spent in steps and copies.")
+        self._in_flight = gauge("in_flight", "Requests in the system.", "state")
+        self._cells = gauge("kv_tokens", "KV cells.", "state")
+        self._healthy = gauge("healthy", "Whether a part works.", "part")
+        self._info = gauge("info", "What is being served.", "source", "model", "device", "policy")
+        self._times = {
+            name: Histogram(
+                f"inferqueue_{name}_seconds",
+                f"The {name} time of completed requests.",
+                buckets=_BUCKETS,
+                registry=registry,
+            )
+            for name in ("latency", "wait", "service", "first_token")
+        }
+        for outcome in ev.OUTCOMES:
+            self._outcomes.labels(outcome)
+
+    def update(self) -> None:
+        with self._lock:
+            for event in self._feed.take():
+                self._ledger.apply(event)
+                self._count(event)
+            while self._ledger.ended:
+                self._finish(self._ledger.ended.popleft())
+
+    def render(self) -> bytes:
+        self.update()
+        with self._lock:
+            ledger = self._ledger
+            waiting = sum(map(is_waiting, ledger.live.values()))
+            self._in_flight.labels("waiting").set(waiting)
+            self._in_flight.labels("running").set(len(ledger.live) - waiting)
+            for status in ledger.statuses.values():
+                self._healthy.labels(status.part).set(status.ok)
+            if header := ledger.header:
+                self._cells.labels("capacity").set(header.settings.kv_tokens)
+                self._info.clear()
+                model = header.model
+                self._info.labels(
+                    header.source, model.name, model.device, ledger.controls.policy
+                ).set(1)
+            return generate_latest(self._registry)
+
+    def _count(self, event: ev.AnyEvent) -> None:
+        match event:
+            case ev.Arrived():
+                self._offered.inc()
+            case ev.Paused():
+                self._pauses.labels(event.kept).inc()
+            case ev.Sample():
+                self._busy.inc(event.copy_s + sum(row.seconds for row in event.steps))
+                self._cells.labels("running").set(event.kv_running)
+                self._cells.labels("idle").set(event.kv_idle)
+                self._cells.labels("paused").set(event.kv_paused)
+
+    def _finish(self, record: ev.Record) -> None:
+        assert record.end is not None
+        self._outcomes.labels(record.end.outcome).inc()
+        if record.started_s is not None:
+            self._tokens.labels("prompt").inc(record.arrival.prompt_tokens)
+            self._tokens.labels("cached").inc(record.cached_tokens)
+            self._tokens.labels("generated").inc(record.generated)
+        if record.end.outcome == "completed":
+            self._times["latency"].observe(latency_s(record))
+            self._times["wait"].observe(record.wait_s)
+            self._times["service"].observe(record.service_s)
+            self._times["first_token"].observe(ttft_s(record) or 0.0)

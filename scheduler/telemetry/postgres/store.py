@@ -1,0 +1,131 @@
+"""Writes events and the rows that follow from them, and reads a run back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from typing import Any
+
+from psycopg import sql
+
+from scheduler.core import events as ev
+from scheduler.core.lengths import Lengths
+from scheduler.errors import InferQueueError
+from scheduler.telemetry.diagnosis import busy_s
+from scheduler.telemetry.encoding import DECODE_ERRORS, decode, encode
+from scheduler.telemetry.ledger import Ledger
+from scheduler.telemetry.postgres.connection import Connection, schema_version
+from scheduler.telemetry.summary import ttft_s
+
+_BATCH = 2000
+Rows = list[tuple[Any, ...]]
+
+
+def _text(value: str) -> str:
+    """A text column cannot hold NUL. The event's own JSON keeps it."""
+    return value.replace("\0", "\ufffd")
+
+
+class RunWriter:
+    """Takes one run's events in order. Writing one twice changes nothing."""
+
+    def __init__(self, connection: Connection, header: ev.RunStarted) -> None:
+        self._connection = connection
+        self._ledger = Ledger()
+        self._run = _text(header.run)
+        self._began = datetime.fromtimestamp(header.started_at, UTC)
+        model, settings = header.model, header.settings
+        about = (header.source, _text(model.name), _text(model.device))
+        row = (self._run, self._began, None, *about, settings.slots, settings.kv_tokens)
+        self._insert("iq_runs", [row])
+        stored = connection.execute(
+            "SELECT count(*), coalesce(max(seq), -1) FROM iq_events WHERE run = %s", [self._run]
+        ).fetchall()[0]
+        # Only an unbroken stretch from the start can be skipped unseen.
+        self._stored_seq: int = stored[1] if stored[0] == stored[1] + 1 else -1
+        self._seq = -1
+
+    def write(self, events: Iterable[ev.AnyEvent]) -> int:
+        """Returns how many events were new."""
+        new = 0
+        events = iter(events)
+        while batch := list(islice(events, _BATCH)):
+            with self._connection.transaction():
+                new += self._write_batch(batch)
+        return new
+
+    def _at(self, t: float) -> datetime:
+        return self._began + timedelta(seconds=min(t, 1e10))
+
+    def _write_batch(self, batch: list[ev.AnyEvent]) -> int:
+        events: Rows = []
+        samples: Rows = []
+        requests: Rows = []
+        for event in batch:
+            if event.seq <= self._seq:
+                continue
+            self._seq = event.seq
+            self._ledger.apply(event)
+            ended = self._ledger.ended.pop() if self._ledger.ended else None
+            if event.seq <= self._stored_seq:
+                continue
+            key = (self._run, event.seq, self._at(event.t))
+            kind = event.__struct_config__.tag
+            events.append((*key, kind, getattr(event, "id", None), encode(event).decode()))
+            if ended is not None:
+                requests.append(self._request_row(ended))
+            elif isinstance(event, ev.Sample):
+                gauges = (event.waiting, event.running, event.kv_running, event.kv_idle)
+                samples.append((*key, *gauges, event.kv_paused, event.generated, busy_s([event])))
+            elif isinstance(event, ev.RunEnded):
+                self._connection.execute(
+                    "UPDATE iq_runs SET ended_at = %s WHERE run = %s", [key[2], self._run]
+                )
+        self._insert("iq_requests", requests)
+        self._insert("iq_samples", samples)
+        return self._insert("iq_events", events)
+
+    def _request_row(self, record: ev.Record) -> tuple[Any, ...]:
+        arrival, end, guess = record.arrival, record.end, record.prediction
+        assert end is not None
+        names = (arrival.tenant, arrival.service_class, arrival.origin, record.policy)
+        return (
+            *(self._run, arrival.id, self._at(arrival.t), *map(_text, names)),
+            *(end.outcome, _text(end.reason)),
+            *(arrival.prompt_tokens, record.cached_tokens, record.generated),
+            Lengths(guess.survival, guess.cap).interval()[1] if guess else None,
+            *(record.wait_s, record.service_s, ttft_s(record), record.pauses),
+        )
+
+    def _insert(self, table: str, rows: Rows) -> int:
+        if not rows:
+            return 0
+        statement = sql.SQL("INSERT INTO {} VALUES ({}) ON CONFLICT DO NOTHING").format(
+            sql.Identifier(table), sql.SQL(", ").join(sql.Placeholder() * len(rows[0]))
+        )
+        with self._connection.cursor() as cursor:
+            cursor.executemany(statement, rows)
+            return cursor.rowcount
+
+
+def read_run(connection: Connection, run: str | None) -> Iterator[ev.AnyEvent]:
+    """The latest run, unless one is named."""
+    runs = []
+    if schema_version(connection):
+        query = "SELECT run FROM iq_runs ORDER BY started_at DESC"
+        runs = [row[0] for row in connection.execute(query)]
+    if not runs:
+        raise InferQueueError("The database holds no run. Serve with --db, or import a recording.")
+    if run is not None and run not in runs:
+        raise InferQueueError(f"No run {run!r} in the database. The latest: {', '.join(runs[:5])}.")
+    with connection.transaction(), connection.cursor(name="iq_read") as cursor:
+        cursor.itersize = _BATCH
+        query = "SELECT seq, body::text FROM iq_events WHERE run = %s ORDER BY seq"
+        for seq, body in cursor.execute(query, [run or runs[0]]):
+            try:
+                yield decode(body)
+            except DECODE_ERRORS as error:
+                raise InferQueueError(
+                    f"Event {seq} of that run cannot be read ({error}). Upgrade InferQueue."
+                ) from None

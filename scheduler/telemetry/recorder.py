@@ -1,0 +1,140 @@
+"""Writes a run's events to disk from its own thread, and keeps old recordings within bounds."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from scheduler.core import events as ev
+from scheduler.errors import InferQueueError
+from scheduler.files import explain
+from scheduler.telemetry.encoding import encode, without_private_text
+from scheduler.telemetry.hub import Hub
+
+PART = re.compile(r"(\d{8}T\d{6}-[0-9a-f]{6})\.(\d{4,})\.jsonl")
+_FLUSH_S = 0.25
+_MAX_UNWRITTEN_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Retention:
+    """For the recordings that the operator did not name."""
+
+    part_bytes: int = 64 << 20
+    total_bytes: int = 2 << 30
+    days: float = 30.0
+
+
+def prune(folder: Path, retention: Retention, keep: Path) -> None:
+    """Delete the oldest parts. Only files that we named are ever touched."""
+    parts = [(path, path.stat()) for path in folder.iterdir() if PART.fullmatch(path.name)]
+    total = sum(stat.st_size for _, stat in parts)
+    for path, stat in sorted(parts, key=lambda part: part[1].st_mtime):
+        expired = time.time() - stat.st_mtime > retention.days * 86400
+        if path != keep and (expired or total + retention.part_bytes > retention.total_bytes):
+            path.unlink()
+            total -= stat.st_size
+
+
+def check_target(path: Path) -> None:
+    """Refuse a `--record` file before the model takes its time to load."""
+    if PART.fullmatch(path.name):
+        raise InferQueueError(f"{path.name} is named like the recordings that expire. Rename it.")
+    try:
+        if path.is_file() and path.stat().st_size:
+            raise InferQueueError(
+                f"{path} exists and would be lost. Move it away, or give --record another name."
+            )
+        existed = path.exists()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("ab").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise InferQueueError(
+            f"Cannot record to {path}: {explain(error)}. Give --record a file that can be written."
+        ) from None
+
+
+class Recorder:
+    """While the disk refuses, events wait in memory; past a limit a snapshot bridges the gap."""
+
+    def __init__(
+        self, hub: Hub, named: Path | None, folder: Path, keep_text: bool, retention: Retention
+    ) -> None:
+        self.path = named or folder / f"{hub.header.run}.0001.jsonl"
+        self.trouble = ""
+        self._hub, self._feed = hub, hub.subscribe()
+        self._rotates, self._keep_text, self._retention = named is None, keep_text, retention
+        self._part, self._part_bytes = 1, 0
+        self._descriptor: int | None = None
+        self._unwritten = bytearray()
+        self._pruned_s = -float("inf")
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self.flush()
+        self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(10)
+
+    def _run(self) -> None:
+        while not self._closing.wait(_FLUSH_S):
+            self.flush()
+        self.flush()
+        self._feed.close()
+        self._close_file()
+
+    def flush(self) -> None:
+        with self._lock:
+            if len(self._unwritten) < _MAX_UNWRITTEN_BYTES:
+                for event in self._feed.take():
+                    self._add(event)
+            self._write()
+            if not self._hub.ledger.over:
+                self._hub.status("recording", not self.trouble, self.trouble or self.path.name)
+
+    def _add(self, event: ev.AnyEvent) -> None:
+        full = self._rotates and self._part_bytes >= self._retention.part_bytes
+        if full and isinstance(event, ev.Snapshot) and self._write():
+            # A part begins with the header and a snapshot, so it can be read without the others.
+            self._close_file()
+            self._part, self._part_bytes = self._part + 1, 0
+            self.path = self.path.with_name(f"{event.run}.{self._part:04}.jsonl")
+            self._pruned_s = -float("inf")
+            self._add(self._hub.header)
+        line = encode(event if self._keep_text else without_private_text(event)) + b"\n"
+        self._unwritten += line
+        self._part_bytes += len(line)
+
+    def _write(self) -> bool:
+        try:
+            if self._descriptor is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            if self._rotates and time.monotonic() - self._pruned_s > 3600:
+                self._pruned_s = time.monotonic()
+                with suppress(OSError):
+                    prune(self.path.parent, self._retention, self.path)
+            while self._unwritten:
+                del self._unwritten[: os.write(self._descriptor, self._unwritten)]
+        except OSError as error:
+            self.trouble = f"{explain(error)}: cannot write {self.path}. Serving goes on."
+            return False
+        self.trouble = ""
+        return True
+
+    def _close_file(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                os.fsync(self._descriptor)
+            with suppress(OSError):
+                os.close(self._descriptor)
+            self._descriptor = None
