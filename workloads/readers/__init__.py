@@ -1,0 +1,106 @@
+"""One reader for every workload file. It knows a file by its content, not its name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+
+from scheduler.errors import InferQueueError
+from scheduler.telemetry.recording import Warn
+from scheduler.textfile import open_text
+from workloads.readers.jsonstream import MAX_ROW_CHARS, json_values
+from workloads.readers.layouts import Layouts
+from workloads.readers.recordings import recording_rows
+from workloads.readers.tables import table_records
+from workloads.readers.values import BadValueError
+from workloads.row import Row, user_turn
+
+MAX_ROWS = 2_000_000
+_SNIFF_CHARS = 1 << 16
+_TITLE_LINES = 5
+_JSON_START = re.compile(r'\s*(?:\[\s*(?:\]|[{\["]|$)|\{\s*(?:["\'}]|$))')
+_JSON_ROW = re.compile(r'\s*\[?\s*\{\s*"')
+
+
+def read_rows(path: Path, warn: Warn = lambda _: None) -> Iterator[Row]:
+    """Streams the rows. A bad one stops it with an error that names its line."""
+    count = 0
+    for count, row in enumerate(_rows(path, warn), start=1):
+        if count > MAX_ROWS:
+            raise InferQueueError(f"{path} has over {MAX_ROWS:,} requests. Use a part of it.")
+        yield row
+    if not count:
+        raise InferQueueError(f"{path} holds no requests. Add one prompt or JSON row to a line.")
+
+
+def read_workload(path: Path, warn: Warn = lambda _: None) -> list[Row]:
+    """All the rows, with the first arrival at time 0."""
+    rows = list(read_rows(path, warn))
+    times = [row.arrival_s for row in rows if row.arrival_s is not None]
+    if first_s := min(times, default=0.0):
+        for i, row in enumerate(rows):
+            if row.arrival_s is not None:
+                rows[i] = replace(row, arrival_s=round(row.arrival_s - first_s, 6))
+    return rows
+
+
+def _rows(path: Path, warn: Warn) -> Iterator[Row]:
+    with open_text(path) as file:
+        head = file.read(_SNIFF_CHARS)
+        if len(re.findall("[\0-\x08\x0e-\x1a\ufffd]", head)) > max(8, len(head) / 20):
+            raise InferQueueError(f"{path} is not a text file. Save it as CSV or JSONL.")
+        if re.match(r'\s*\{.{0,4096}?"type"\s*:\s*"run_started"', head):
+            yield from recording_rows(path, warn)
+            return
+        lines = _lines(head, iter(lambda: file.read(_SNIFF_CHARS), ""), path)
+        layouts = Layouts(path)
+        titles = _lines_before_json(head)
+        if titles is not None:
+            if head.split("\n")[:titles] != [""] * titles:
+                warn(f"{path}: what stands above line {titles + 1} is taken as a title.")
+            chunks = chain(
+                [head.split("\n", titles)[-1]], iter(lambda: file.read(_SNIFF_CHARS), "")
+            )
+            records = json_values(chunks, titles + 1, path)
+        else:
+            opening = list(islice(lines, 30))
+            table = table_records(opening, lines, path, layouts.numbers)
+            if table is None:
+                for line, text in enumerate(chain(opening, lines), start=1):
+                    if text.strip():
+                        yield Row(line=line, messages=user_turn(text.strip()))
+                return
+            records = table
+        for line, record in records:
+            try:
+                yield from layouts.rows(record, line)
+            except BadValueError as error:
+                raise InferQueueError(f"{path}, line {line}: {error}") from None
+
+
+def _lines_before_json(head: str) -> int | None:
+    """None unless the file is JSON, at most under a short title."""
+    written = [(i, line) for i, line in enumerate(head.split("\n")) if line.strip()]
+    if written and _JSON_START.match(written[0][1]):
+        return 0
+    for position, (i, line) in enumerate(written[:_TITLE_LINES]):
+        if _JSON_ROW.match(line):
+            rest = written[position:]
+            mostly = sum(bool(_JSON_ROW.match(text)) for _, text in rest) > len(rest) / 2
+            return i if mostly else None
+    return None
+
+
+def _lines(head: str, chunks: Iterator[str], path: Path) -> Iterator[str]:
+    rest, number = "", 1
+    for chunk in chain([head], chunks):
+        *whole, rest = (rest + chunk).split("\n")
+        number += len(whole)
+        yield from (f"{line}\n" for line in whole)
+        if len(rest) > MAX_ROW_CHARS:
+            raise InferQueueError(f"{path}, line {number}: over {MAX_ROW_CHARS:,} characters.")
+    if rest:
+        yield rest

@@ -1,0 +1,182 @@
+"""Turns a record of any known layout into rows."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from scheduler.backends.engine import Message
+from workloads.readers.values import BadValueError, Numbers, flag, is_missing
+from workloads.row import Row, estimate_tokens, user_turn
+
+LABELS_FORMAT = 1
+REFERENCE_MODEL = "llama-3.1-8b-instruct"
+# The public answers were generated up to 4,096 tokens of each model's own.
+PUBLIC_CAP = 4000
+_MAX_TURNS = 1000
+
+# Each field, then its names in the Azure, Vidur, BurstGPT, Mooncake, OpenAI and other layouts.
+_NAMES = {
+    "prompt": "prompts question instruction text input",
+    "messages": "conversations conversation",
+    "arrival_s": "arrival arrivaltime arrivedat timestamp time",
+    "prompt_tokens": "contexttokens numprefilltokens requesttokens inputlength inputtokens",
+    "output_tokens": "generatedtokens numdecodetokens responsetokens outputlength completiontokens",
+    "max_tokens": "maxcompletiontokens maxoutputtokens",
+    **dict.fromkeys(("censored", "predicted_tokens", "tenant", "class", "system"), ""),
+    **dict.fromkeys(("turns", "body", "lengths", "labels_format"), ""),
+}
+_FIELDS = {
+    name: field
+    for field, names in _NAMES.items()
+    for name in (field.replace("_", ""), *names.split())
+}
+_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+
+
+@lru_cache(maxsize=1024)
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def field_of(name: str) -> str | None:
+    return _FIELDS.get(_plain(name))
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, list):
+        parts = (part.get("text") or "" if isinstance(part, dict) else part for part in value)
+        return "\n".join(_text(name, None if isinstance(part, list) else part) for part in parts)
+    if isinstance(value, dict) or value is None:
+        raise BadValueError(f"{name} is not text.")
+    # JSON can spell half of a surrogate pair, which no encoder accepts.
+    return str(value).encode(errors="replace").decode()
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    if isinstance(value, str):  # JSON inside a CSV cell
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise BadValueError(f"{name} is text, where a JSON list belongs.") from None
+    if not isinstance(value, list) or not 0 < len(value) <= _MAX_TURNS:
+        raise BadValueError(f"{name} must be a list of 1 to {_MAX_TURNS} items.")
+    return value
+
+
+def _message(item: Any) -> Message:
+    fields = {_plain(key): value for key, value in item.items()} if isinstance(item, dict) else {}
+    if not isinstance(role := fields.get("role") or fields.get("from"), str):
+        raise BadValueError("each message needs a role and content.")
+    content = fields.get("content") or fields.get("value")
+    if content is None and (calls := fields.get("toolcalls") or fields.get("functioncall")):
+        content = json.dumps(calls)
+    role = _text("role", role).strip().lower()
+    return {"role": _ROLES.get(role, role), "content": _text("content", content or "")}
+
+
+class Layouts:
+    def __init__(self, path: Path) -> None:
+        self.numbers = Numbers(path)
+
+    def rows(self, record: Any, line: int) -> Iterator[Row]:
+        if isinstance(record, str) and record.strip():
+            record = {"prompt": record}
+        if not isinstance(record, dict):
+            raise BadValueError('a row must be a JSON object, such as {"prompt": "..."}.')
+        fields = self._fields(record)
+        if isinstance(body := fields.pop("body", None), dict):
+            fields |= self._fields(body)
+        if not fields.keys() & {"prompt", "messages", "turns", "prompt_tokens", "output_tokens"}:
+            lists = [v for v in record.values() if isinstance(v, list) and v]
+            if len(lists) != 1 or not all(
+                isinstance(item, dict) and self._fields(item) for item in lists[0]
+            ):
+                raise BadValueError(
+                    "this row has no prompt, messages, prompt_tokens or output_tokens "
+                    f"(it has: {', '.join(record)[:80] or 'nothing'}). Add one, or remove the row."
+                )
+            for item in lists[0]:  # rows wrapped in one object
+                yield from self.rows(item, line)
+            return
+        row = self._counts(fields, {_plain(key) for key in record}, line)
+        system = [
+            {"role": "system", "content": _text("system", s)} for s in [fields.get("system")] if s
+        ]
+        if "messages" in fields:
+            yield from _chat(row, [*system, *map(_message, _list("messages", fields["messages"]))])
+        elif "turns" in fields:
+            messages: list[Message] = [*system]
+            for number, turn in enumerate(_list("turns", fields["turns"])):
+                messages = [*messages, *user_turn(_text("turns", turn))]
+                yield replace(row, messages=messages, follows=number > 0)
+                messages = [*messages, {"role": "assistant", "content": ""}]
+        elif "prompt" in fields:
+            yield replace(row, messages=[*system, *user_turn(_text("prompt", fields["prompt"]))])
+        else:
+            yield row
+
+    def _fields(self, record: dict[str, Any]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for key, value in record.items():
+            field = field_of(key)
+            absent = value in (None, "") if field in ("prompt", "tenant") else is_missing(value)
+            if field is None or absent:
+                continue
+            if field == "prompt" and field in fields:  # an instruction and its input
+                value = f"{_text(key, fields[field])}\n\n{_text(key, value)}"
+            fields[field] = value
+        return fields
+
+    def _counts(self, fields: dict[str, Any], keys: set[str], line: int) -> Row:
+        numbers = self.numbers
+        if numbers.real("labels_format", fields.get("labels_format", 0)) > LABELS_FORMAT:
+            raise BadValueError("these labels come from a newer InferQueue. Upgrade to read them.")
+        known: dict[str, Any] = {
+            name: numbers.tokens(name, fields[name])
+            for name in ("prompt_tokens", "output_tokens", "max_tokens")
+            if name in fields
+        }
+        if "arrival_s" in fields:
+            # Mooncake counts milliseconds. Azure writes dates, which a spreadsheet may make numbers.
+            mooncake = {"timestamp", "inputlength"} <= keys
+            unit_s = 0.001 if mooncake else None if "contexttokens" in keys else 1.0
+            known["arrival_s"] = numbers.seconds("the arrival time", fields["arrival_s"], unit_s)
+        if "predicted_tokens" in fields:
+            known["predicted_tokens"] = numbers.real(
+                "predicted_tokens", fields["predicted_tokens"], True
+            )
+        if "censored" in fields:
+            known["censored"] = flag("censored", fields["censored"])
+        if "tenant" in fields:
+            known["tenant"] = _text("tenant", fields["tenant"]).strip()
+        if "class" in fields:
+            known["service_class"] = _text("class", fields["class"]).strip().lower()
+            if known["service_class"] not in ("interactive", "default", "batch"):
+                raise BadValueError(
+                    f"class is {fields['class']!r}. Write interactive, default or batch."
+                )
+        if isinstance(lengths := fields.get("lengths"), dict) and lengths:
+            answers = {
+                model: [numbers.tokens("lengths", n) for n in _list("lengths", counts)]
+                for model, counts in lengths.items()
+            }
+            tokens = (answers.get(REFERENCE_MODEL) or next(iter(answers.values())))[0]
+            known |= {"answers": answers, "output_tokens": tokens, "censored": tokens >= PUBLIC_CAP}
+        return Row(line=line, **known)
+
+
+def _chat(row: Row, messages: list[Message]) -> Iterator[Row]:
+    """A chat that ends in an answer is a transcript: one request for each answer in it."""
+    answers = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+    if messages[-1]["role"] != "assistant" or not answers or row.output_tokens is not None:
+        yield replace(row, messages=messages)
+        return
+    for number, i in enumerate(answers):
+        tokens = estimate_tokens(messages[i]["content"])
+        yield replace(row, messages=messages[:i], output_tokens=tokens, follows=number > 0)

@@ -1,0 +1,27 @@
+"""Latency against load, and where it turns upward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from workloads.arrivals import Pattern, own_times
+from workloads.row import Row
+
+
+def scalable_pattern(rows: Sequence[Row]) -> Pattern:
+    """The file's own times, stretched or squeezed, keep their bursts. Without any, Poisson."""
+    return "file" if np.ptp(own_times(rows)) > 0 else "poisson"
+
+
+def knee(loads: Sequence[float], latencies: Sequence[float | None]) -> float | None:
+    """The load with the most power (Kleinrock): load over mean latency.
+
+    None if that is the highest load tried, since the curve has then not turned.
+    """
+    powers = [
+        load / latency if latency else 0.0 for load, latency in zip(loads, latencies, strict=True)
+    ]
+    best = loads[int(np.argmax(powers))]
+    return None if best == max(loads) or not any(powers) else best
