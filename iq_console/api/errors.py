@@ -1,0 +1,72 @@
+"""Errors in OpenAI's shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from scheduler.runtime.job import Result
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def json_response(
+    body: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def retry_after(seconds: float) -> dict[str, str]:
+    return {"retry-after": str(max(1, math.ceil(seconds)))}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+        self.headers = dict(headers or {})
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(
+            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self.headers)
+
+
+def unsupported(param: str, why: str) -> ApiError:
+    return ApiError(400, f"`{param}` is not supported: {why}", "unsupported_parameter", param)
+
+
+def error_of(result: Result) -> ApiError:
+    """For a request that did not complete."""
+    if result.reason in ("draining", "shutdown"):
+        return ApiError(503, "The server is stopping.", "shutting_down", headers=retry_after(10))
+    match result.outcome:
+        case "rejected":
+            headers = retry_after(result.retry_after_s)
+            message = f"The queue is full. Try again in {headers['retry-after']} s."
+            return ApiError(429, message, "queue_full", headers=headers)
+        case "timed_out":
+            message = f"The request waited {result.wait_s:.0f} s without starting, and expired."
+            return ApiError(503, message, "queue_timeout", headers=retry_after(result.wait_s))
+        case "cancelled":
+            # Not a status that clients retry.
+            return ApiError(410, f"The request was cancelled by the {result.reason}.", "cancelled")
+    return ApiError(500, f"The request failed: {result.reason}", "server_error")

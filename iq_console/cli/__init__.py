@@ -1,0 +1,28 @@
+"""The command line. Each command imports what it needs only when it runs."""
+
+import typer
+
+from iq_console.cli import checking, learning, reporting, serving, simulating, watching
+
+cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+cli.callback(invoke_without_command=True)(serving.console)
+for _command in (
+    serving.serve,
+    watching.attach,
+    watching.stop,
+    watching.replay,
+    reporting.report,
+    simulating.compare,
+    simulating.sweep,
+    simulating.plan,
+    learning.label,
+    learning.train,
+    learning.evaluate,
+    learning.forget,
+    serving.pull,
+    serving.key,
+    checking.bench,
+    checking.doctor,
+):
+    cli.command()(_command)
+cli.command("import")(reporting.import_recordings)

@@ -1,0 +1,223 @@
+"""The commands that label, fit and score the predictor."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+from typer import Argument, Option
+
+from iq_console import words
+from iq_console.cli import options as opt
+from iq_console.cli.output import chart, print_json, show, table, tell
+from scheduler.errors import InferQueueError
+
+if TYPE_CHECKING:
+    from workloads.evaluation import Scored
+
+Files = Annotated[
+    list[Path],
+    Argument(metavar="FILE...", help="Labels, recordings, or any workload with lengths."),
+]
+_HOLD_OUT_FOLDS = 5
+
+
+def label(
+    workload: Annotated[Path | None, Argument(help="The prompts. [the built-in ones]")] = None,
+    out: Annotated[Path, Option("--out", "-o", help="An existing file is resumed.")] = Path(
+        "labels.jsonl"
+    ),
+    model: opt.Model = None,
+    repeats: Annotated[int, Option(min=1, max=100, help="Answers to each prompt.")] = 3,
+    max_tokens: Annotated[
+        int, Option(min=1, help="Longer answers are cut off, and marked censored.")
+    ] = 1024,
+    temperature: Annotated[float, Option(min=0, max=2, callback=opt.finite)] = 0.8,
+    slots: opt.Slots = 8,
+    kv_tokens: opt.KvTokens = None,
+    seed: opt.Seed = 0,
+    json: opt.Json = False,
+) -> None:
+    """Generate each prompt several times on the real model, and write down the lengths."""
+    from scheduler.core.settings import Settings
+    from scheduler.models.pull import pull
+    from scheduler.runtime.engines import EngineOptions, choose_model, open_engine
+    from scheduler.runtime.runtime import Runtime
+    from workloads import prompts
+    from workloads.labelling import Labeller, model_identity
+    from workloads.readers import read_workload
+
+    rows = read_workload(workload, tell) if workload else prompts.built_in()
+    # A later turn whose earlier answer is not in the file has no prompt yet.
+    usable = [row for row in rows if row.messages and all(m["content"] for m in row.messages)]
+    if not usable:
+        raise InferQueueError(
+            f"{workload} has no prompts, only token counts. Give a file with text."
+        )
+    if len(usable) < len(rows):
+        tell(
+            f"{len(rows) - len(usable)} rows lack text, or an earlier turn's answer, and are left out."
+        )
+    path = pull(choose_model(model))
+    labeller = Labeller(out, model_identity(path), repeats, max_tokens, temperature, seed)
+    labeller.existing()
+    engine, pool = open_engine(
+        EngineOptions(model=str(path), slots=slots, kv_tokens=kv_tokens, reuse_prefixes=False)
+    )
+    runtime = Runtime(
+        engine, Settings(policy="fifo", slots=slots, kv_tokens=pool), ceiling=max_tokens
+    )
+    try:
+        found = labeller.run(runtime, usable, tell)
+    finally:
+        runtime.close()
+    if json:
+        print_json(found)
+        return
+    show(
+        f"REAL {engine.info.name}: {found.labels} labels of {found.prompts} prompts in {out}, {found.censored} cut off"
+    )
+    show(f"Two answers to a prompt agree at Kendall tau {words.number(found.repeat_tau)}.")
+    show(
+        f"The prompt accounts for {words.share(found.explainable)} of the variance in log length; no predictor can explain more."
+    )
+
+
+def _scores(scored: "list[Scored]") -> dict[str, Any]:
+    from workloads.scoring import score
+
+    own, baseline = (score([pair[i] for pair in scored]) for i in (0, 1))
+    return msgspec.structs.asdict(own) | {"prompt_length": msgspec.structs.asdict(baseline)}
+
+
+def _show_scores(title: str, scores: dict[str, Any]) -> None:
+    forms = {
+        "kendall_tau": ("Kendall tau", lambda value: words.number(value, 3)),
+        "mae": ("mean error, in tokens", lambda value: words.number(value, 0)),
+        "coverage_80": ("80% interval held", words.share),
+        "underestimated": ("over twice the prediction", words.share),
+        "underestimate_tokens": ("  by, in tokens", lambda value: words.number(value, 0)),
+    }
+    table(
+        f"{title}: {scores['answers']} answers, {scores['censored']} cut off",
+        ("", "predictor", "prompt length"),
+        (
+            [name, form(scores[key]), form(scores["prompt_length"][key])]
+            for key, (name, form) in forms.items()
+        ),
+    )
+
+
+def train(
+    files: Files,
+    out: Annotated[Path, Option("--out", "-o", help="For --predictor.")] = Path("predictor.npz"),
+    from_scratch: Annotated[
+        bool, Option("--from-scratch", help="Do not start from the shipped head.")
+    ] = False,
+    seed: opt.Seed = 0,
+    json: opt.Json = False,
+) -> None:
+    """Fit the predictor: scored on a held-out fifth of the prompts, then fitted on them all."""
+    from scheduler.predictors.head import SHIPPED, Head
+    from workloads.evaluation import Evaluator
+    from workloads.examples import folds_of, read_examples, thin
+
+    if out.exists():
+        Head.load(out)  # only an earlier head may be replaced
+    examples = thin([example for path in files for example in read_examples(path, tell)], tell)
+    own = [example for example in examples if not example.foreign] or examples
+    folds = folds_of(own, _HOLD_OUT_FOLDS, seed)
+    base = None if from_scratch else Head.load(SHIPPED)
+    evaluator = Evaluator(examples)
+    scores = _scores(evaluator.held_out(own, folds, examples, base, only_fold=0))
+    evaluator.fit(examples, base).save(out)
+    if json:
+        print_json(scores | {"path": str(out)})
+        return
+    _show_scores("On held-out prompts", scores)
+    show(f"Use it with --predictor {out}")
+
+
+def evaluate(
+    files: Files,
+    predictor: Annotated[
+        str, Option(help="distilbert, prompt-length, or a file from `train`.")
+    ] = "distilbert",
+    online: Annotated[bool, Option("--online", help="Score each row, then learn from it.")] = False,
+    folds: Annotated[
+        int | None, Option(min=2, max=20, help="Refit from nothing, on all but each fold.")
+    ] = None,
+    leave_out: Annotated[
+        bool, Option("--leave-out", help="Refit from nothing, on all but each file.")
+    ] = False,
+    also: Annotated[
+        list[Path] | None, Option(help="A file that refits may learn from too. Repeatable.")
+    ] = None,
+    shuffle_lengths: Annotated[
+        bool, Option("--shuffle-lengths", help="Deal the lengths out among the rows, as a control.")
+    ] = False,
+    state_dir: opt.LearnedFrom = None,
+    seed: opt.Seed = 0,
+    json: opt.Json = False,
+) -> None:
+    """Score the predictor beside the prompt's length alone. It never writes learned state."""
+    from workloads.evaluation import Evaluator
+    from workloads.examples import folds_of, read_examples, shuffled, thin
+    from workloads.predictions import open_learner
+
+    refits = bool(folds) or leave_out
+    if (
+        online + bool(folds) + leave_out > 1
+        or (also and not refits)
+        or (refits and predictor != "distilbert")
+    ):
+        raise InferQueueError(
+            "Give at most one of --online, --folds and --leave-out. The last two refit from "
+            "nothing, so they take --also and no --predictor."
+        )
+    by_file = {str(path): read_examples(path, tell) for path in files}
+    examples = [example for own in by_file.values() for example in own]
+    examples = shuffled(examples, seed) if shuffle_lengths else examples
+    owners = [i for i, own in enumerate(by_file.values()) for _ in own]
+    if refits:
+        training = thin(
+            [*examples, *(e for path in also or () for e in read_examples(path, tell))], tell
+        )
+        parts = folds_of(examples, folds, seed) if folds else owners
+        scored = Evaluator([*examples, *training]).held_out(examples, parts, training)
+    else:
+        learner = open_learner(predictor, state_dir)
+        evaluator = Evaluator(examples, embed=learner.head is not None)
+        scored = (
+            evaluator.online(learner, examples, seed)
+            if online
+            else evaluator.plain(learner, examples)
+        )
+    each = {
+        name: _scores([pair for pair, owner in zip(scored, owners, strict=True) if owner == i])
+        for i, name in enumerate(by_file)
+    }
+    if json:
+        print_json(_scores(scored) | ({"files": each} if len(each) > 1 else {}))
+        return
+    for name, scores in (each | ({"All": _scores(scored)} if len(each) > 1 else {})).items():
+        _show_scores(Path(name).name, scores)
+    clouds = {
+        name: ([pair[i].median for pair in scored], [pair[i].actual for pair in scored])
+        for i, name in ((1, "prompt length"), (0, "predictor"))
+    }
+    chart("Actual tokens (up) against predicted", clouds, log_x=True, log_y=True, joined=False)
+
+
+def forget(state_dir: opt.StateDir = None) -> None:
+    """Reset what the predictor has learned while serving."""
+    from iq_console.control import occupant
+
+    state_dir = opt.state_dir_of(state_dir)
+    if holder := occupant(state_dir):
+        raise InferQueueError(
+            f"A server ({holder}) would save it again. Run `iq-console stop` first."
+        )
+    paths = list((state_dir / "predictor").glob("*.npz"))
+    for path in paths:
+        path.unlink()
+    show(f"Removed {len(paths)} files of learned state from {state_dir}.")

@@ -1,0 +1,97 @@
+"""Options that several commands share."""
+
+import inspect
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import BadParameter, Option
+
+from scheduler.core.settings import MAX_DIAL, MAX_SLOTS, MIN_DIAL
+from scheduler.files import default_state_dir
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not 1e-9 <= value <= 1e9:
+        raise BadParameter("give a number above 0, and at most 1e9.")
+    return value
+
+
+def finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise BadParameter("give a finite number.")
+    return value
+
+
+def above_zero(text: str) -> Any:
+    return Option(help=text, callback=positive)
+
+
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else on standard output.")]
+StateDir = Annotated[
+    Path | None,
+    Option(help="For recordings, what the predictor learns, and the control socket. [XDG state]"),
+]
+LearnedFrom = Annotated[Path | None, Option(help="Read what the predictor has learned from here.")]
+Model = Annotated[
+    str | None,
+    Option(help="A GGUF path, a Hugging Face repo:quant, a starter model's repo, or mock."),
+]
+Slots = Annotated[int, Option(min=1, max=MAX_SLOTS, help="Requests that decode at once.")]
+KvTokens = Annotated[int | None, Option(min=8, max=1 << 30, help="Cells in the KV pool.")]
+KvType = Annotated[Literal["f16", "q8_0", "q4_0"], Option(help="How KV cells are stored.")]
+Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds every random choice.")]
+Db = Annotated[str | None, Option(envvar="INFERQUEUE_DB", metavar="URL", help="A PostgreSQL URL.")]
+ConfigFile = Annotated[Path | None, Option("--config", help="A TOML file of keys and classes.")]
+Ascii = Annotated[bool, Option("--ascii", help="Draw without Unicode.")]
+Dial = Annotated[
+    float,
+    Option(
+        min=MIN_DIAL,
+        max=MAX_DIAL,
+        callback=finite,
+        help="boost's f: low is nearer shortest-first, high nearer FIFO.",
+    ),
+]
+MaxQueuedWork = Annotated[float | None, above_zero("Refuse past this many seconds of queued work.")]
+QueueTimeout = Annotated[
+    float | None, above_zero("Expire a request that has not started in this many seconds.")
+]
+Arrivals = Annotated[
+    Literal["file", "poisson", "bursty", "on-off"] | None,
+    Option(help="The arrival process. [file; poisson with a load or rate]"),
+]
+Rate = Annotated[float | None, above_zero("Requests a second.")]
+Speed = Annotated[float, above_zero("Run the arrival times this many times faster.")]
+Think = Annotated[float, above_zero("Mean seconds between an answer and its chat's next turn.")]
+Requests = Annotated[
+    int | None, Option(min=1, max=2_000_000, help="Resample the rows to this many.")
+]
+StarvedAfter = Annotated[
+    float, above_zero("Mean service times after which being passed is starving.")
+]
+
+
+def state_dir_of(given: Path | None) -> Path:
+    return (given or default_state_dir()).expanduser().absolute()
+
+
+def sharing(group: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the options of `group`. Its first parameter gets a function that builds it."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        shared = inspect.signature(group).parameters
+        own = list(inspect.signature(command).parameters.values())[1:]
+
+        def run(**given: Any) -> None:
+            values = {name: given.pop(name) for name in shared}
+            command(lambda **changes: group(**values | changes), **given)
+
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in parameters}
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        return run
+
+    return decorate

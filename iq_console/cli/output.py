@@ -1,0 +1,69 @@
+"""Prints tables, plots and JSON. Messages go to standard error, so that JSON stands alone."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+import msgspec
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from iq_console import words
+from iq_console.plots import COLOURS, Series, plot
+
+Cells = Sequence[str]
+
+
+def tell(text: str) -> None:
+    with suppress(OSError):  # a closed terminal or pipe must not end a server
+        print(words.harmless(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    data = msgspec.json.format(msgspec.json.encode(value))
+    sys.stdout.buffer.write(data + b"\n")
+    sys.stdout.flush()
+
+
+def show(line: str | Text = "", style: str = "") -> None:
+    text = Text(words.harmless(line), style) if isinstance(line, str) else line
+    if (sys.stdout.encoding or "").lower() != "utf-8":
+        from iq_console.screen.canvas import to_ascii
+
+        text = Text(to_ascii(text.plain))
+    Console(highlight=False).print(text, soft_wrap=True)
+
+
+def table(title: str, heading: Cells, rows: Iterable[Cells]) -> None:
+    """Never cut to the terminal's width: a figure that is missing misleads."""
+    lines = [[words.harmless(cell)[:48] for cell in row] for row in (heading, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    show()
+    show(title, "bold")
+    for y, line in enumerate(lines):
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        cells = [
+            line[0] + gaps[0],
+            *(gap + cell for cell, gap in zip(line[1:], gaps[1:], strict=True)),
+        ]
+        show("  ".join(cells), "" if y else "underline")
+
+
+def chart(
+    title: str, curves: Mapping[str, tuple[Sequence[float], Sequence[float]]], **how: bool
+) -> None:
+    """Each curve is drawn with its number."""
+    joined = how.pop("joined", True)
+    series = tuple(
+        Series(tuple(x), tuple(y), str((i + 1) % 10), COLOURS[i % len(COLOURS)], joined)
+        for i, (x, y) in enumerate(curves.values())
+    )
+    show()
+    show(title, "bold")
+    for line in plot(series, min(100, shutil.get_terminal_size().columns), 16, **how):
+        show(line)
+    show("  ".join(f"{one.marker} {name}" for name, one in zip(curves, series, strict=True)))

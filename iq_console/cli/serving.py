@@ -1,0 +1,294 @@
+"""The commands that load a model and serve it, and those that prepare for that."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Context, Option
+
+from iq_console import commands, terminal
+from iq_console.cli import options as opt
+from iq_console.cli.output import tell
+from iq_console.cli.watching import open_console
+from scheduler.core.settings import DEFAULT_DIAL, Settings
+from scheduler.errors import InferQueueError
+
+if TYPE_CHECKING:
+    from iq_console.server import Server, ServerOptions
+
+DEFAULT_PORT = 8765
+_SCREEN_GRACE_S = 3.0
+
+
+def _server_options(
+    model: opt.Model = None,
+    policy: Annotated[
+        str, Option(help="fifo, sejf, adaptive, mc-sf, boost or deadline.")
+    ] = "boost",
+    slots: opt.Slots = 4,
+    kv_tokens: opt.KvTokens = None,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="For the API; 0 picks a free one.")
+    ] = DEFAULT_PORT,
+    host: Annotated[str, Option(help="Where the API listens.")] = "127.0.0.1",
+    no_api: Annotated[bool, Option("--no-api", help="Serve no HTTP API.")] = False,
+    config_file: opt.ConfigFile = None,
+    allow_keyless: Annotated[
+        bool, Option("--allow-keyless", help="Listen beyond loopback without keys.")
+    ] = False,
+    state_dir: opt.StateDir = None,
+    record: Annotated[
+        Path | None, Option(help="Record to this new file, which is never rotated or deleted.")
+    ] = None,
+    record_text: Annotated[
+        bool, Option("--record-text", help="Store API clients' prompts and answers.")
+    ] = False,
+    keep_days: Annotated[float, opt.above_zero("Days to keep unnamed recordings.")] = 30,
+    keep_gib: Annotated[float, opt.above_zero("GiB of unnamed recordings to keep.")] = 2,
+    db: opt.Db = None,
+    workload: Annotated[
+        Path | None, Option(help="Send this file's requests once the server is ready.")
+    ] = None,
+    arrivals: opt.Arrivals = None,
+    rate: opt.Rate = None,
+    speed: opt.Speed = 1.0,
+    think: opt.Think = 5.0,
+    requests: opt.Requests = None,
+    seed: opt.Seed = 0,
+    predictor: Annotated[
+        str, Option(help="distilbert, prompt-length, or a file from `train`.")
+    ] = "distilbert",
+    dial: opt.Dial = DEFAULT_DIAL,
+    max_queue: Annotated[int, Option(min=0, help="Refuse past this many waiting requests.")] = 256,
+    max_queued_work: opt.MaxQueuedWork = None,
+    queue_timeout: opt.QueueTimeout = None,
+    max_tokens: Annotated[int, Option(min=1, help="The ceiling on any answer.")] = 4096,
+    token_gap: Annotated[
+        float, opt.above_zero("Seconds that a prompt may add between others' tokens.")
+    ] = 0.05,
+    host_memory: Annotated[
+        float,
+        Option(
+            min=0, callback=opt.finite, help="GiB for paused requests; past it they are recomputed."
+        ),
+    ] = 4,
+    kv_type: opt.KvType = "f16",
+    no_prefix_reuse: Annotated[
+        bool, Option("--no-prefix-reuse", help="Compute every prompt whole.")
+    ] = False,
+    threads: Annotated[
+        int | None, Option(min=1, max=512, help="CPU threads. [the physical cores]")
+    ] = None,
+    gpu_layers: Annotated[
+        int | None, Option(min=0, max=9999, help="Layers to offload. [as many as fit]")
+    ] = None,
+    drain: Annotated[
+        float,
+        Option(min=0, callback=opt.finite, help="Seconds that a stop gives what is in flight."),
+    ] = 30,
+) -> "ServerOptions":
+    from iq_console.config import load_config
+    from iq_console.server import ServerOptions
+    from scheduler.runtime.engines import EngineOptions
+    from scheduler.telemetry.recorder import Retention
+    from workloads.scenario import Traffic
+
+    config = load_config(config_file)
+    total_bytes = int(keep_gib * 2**30)
+    return ServerOptions(
+        state_dir=opt.state_dir_of(state_dir),
+        engine=EngineOptions(
+            model=model,
+            slots=slots,
+            kv_tokens=kv_tokens,
+            kv_type=kv_type,
+            threads=threads,
+            gpu_layers=gpu_layers,
+            reuse_prefixes=not no_prefix_reuse,
+        ),
+        settings=Settings(
+            policy=policy,
+            slots=slots,
+            dial=dial,
+            token_gap_s=token_gap,
+            max_queue=max_queue,
+            max_queued_work_s=max_queued_work,
+            queue_timeout_s=queue_timeout,
+            classes=config.service_classes(),
+        ),
+        config=config,
+        host_memory_bytes=host_memory * 2**30,
+        ceiling=max_tokens,
+        predictor=predictor,
+        host=host,
+        port=None if no_api else port,
+        allow_keyless=allow_keyless,
+        record=record,
+        record_text=record_text,
+        retention=Retention(min(Retention.part_bytes, total_bytes // 8), total_bytes, keep_days),
+        db=db,
+        workload=workload,
+        traffic=Traffic.of(arrivals, rate, speed=speed, requests=requests, think_s=think),
+        seed=seed,
+        drain_s=drain,
+    )
+
+
+def _start(options: "ServerOptions") -> "Server":
+    """From here on SIGTERM or Ctrl-C drains, and a second one stops at once."""
+    from iq_console.server import Server
+
+    server = Server(options, tell)
+    stops = iter([commands.Stop()])
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: server.send(next(stops, commands.Stop(0))))
+    return server
+
+
+def _finish(server: "Server") -> None:
+    while not server.stopped.wait(0.5):
+        pass
+    for line in server.last_words:
+        tell(line)
+    if server.failure:
+        raise InferQueueError(server.failure)
+
+
+@opt.sharing(_server_options)
+def console(
+    build: Callable[[], "ServerOptions"], context: Context, ascii: opt.Ascii = False
+) -> None:
+    """Share one GPU's LLM: predict each answer's length, schedule by it, and watch it live.
+
+    With no command, this opens the console, with its scheduler and worker.
+    """
+    if context.invoked_subcommand:
+        given = [
+            name
+            for name in context.params
+            if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+        ]
+        if given:
+            flag = given[0].replace("_", "-").removesuffix("-file")
+            raise InferQueueError(
+                f"Put --{flag} after the command: iq-console {context.invoked_subcommand} --{flag} ..."
+            )
+        return
+    options = build()
+    try:
+        terminal.require_terminal("To serve without a screen, run `iq-console serve`.")
+    except InferQueueError as error:
+        raise InferQueueError(f"{_model_problem(options)}{error}") from None
+    detach = terminal.leave_a_waiter()
+    server = _start(options)
+    closed = threading.Event()
+
+    def end_behind_a_stalled_screen() -> None:
+        server.stopped.wait()
+        if not closed.wait(_SCREEN_GRACE_S):
+            os._exit(bool(server.failure))
+
+    threading.Thread(target=end_behind_a_stalled_screen, daemon=True).start()
+    parting = open_console("owner", server, None, options.state_dir, ascii)
+    closed.set()
+    server.stop_watching()
+    if parting != "gone":
+        server.stop_when_idle = options.port is None
+        flag = f"--state-dir {options.state_dir}"
+        tell(
+            f"Serving goes on. Come back with `iq-console attach {flag}`, or end it with `iq-console stop {flag}`."
+        )
+        if parting != "hangup":
+            detach()
+    _finish(server)
+
+
+def _model_problem(options: "ServerOptions") -> str:
+    """So that someone without a terminal learns of a bad model in the same breath."""
+    from scheduler.models.pull import check_name
+
+    try:
+        check_name(options.engine.model)
+    except InferQueueError as error:
+        return f"{error} "
+    return ""
+
+
+@opt.sharing(_server_options)
+def serve(
+    build: Callable[[], "ServerOptions"],
+    stop_when_done: Annotated[
+        bool, Option("--stop-when-done", help="Stop once --workload has been served.")
+    ] = False,
+) -> None:
+    """Serve without a screen."""
+    from iq_console.screen.panes.log import describe
+    from scheduler.core import events as ev
+
+    server = _start(build())
+    signal.signal(signal.SIGHUP, lambda *_: terminal.let_go())
+    server.stop_when_idle = stop_when_done
+    header = server.runtime.hub.header
+    model = header.model
+    where = f"http://{header.address}/v1" if header.address else "no API"
+    tell(
+        f"{header.source.upper()} {model.name} on {model.device}, {model.gpu_layers}/{model.layers} layers on GPU, {where}"
+    )
+    if model.warning:
+        tell(model.warning)
+    # A reader of standard error that stalls or leaves holds up only this loop.
+    while (events := server.take()) is not None:
+        for event in events:
+            if isinstance(event, ev.Status | ev.Mark) or (
+                isinstance(event, ev.Log) and event.level != "info"
+            ):
+                tell(": ".join(describe(event)))
+        server.stopped.wait(0.5)
+    _finish(server)
+
+
+def pull(
+    model: Annotated[str | None, Argument(help="As for --model. [the default model]")] = None,
+) -> None:
+    """Fetch a model ahead of time. The last line of output is the GGUF's path."""
+    from scheduler.models import pull as models
+    from scheduler.runtime.engines import choose_model
+
+    path = models.pull(choose_model(model))
+    sys.stderr.flush()
+    print(path)
+
+
+def key(
+    tenant: Annotated[str, Argument(help="Whose key it is.")],
+    config: Annotated[Path, Option(help="The config to add it to; made if it is missing.")],
+    service_class: Annotated[
+        Literal["interactive", "default", "batch"] | None, Option("--class")
+    ] = None,
+    weight: Annotated[float | None, opt.above_zero("Its share, against 1 for others.")] = None,
+    requests_per_minute: Annotated[int | None, Option(min=1)] = None,
+    tokens_per_minute: Annotated[int | None, Option(min=1)] = None,
+    concurrency: Annotated[int | None, Option(min=1, help="Answers in flight at once.")] = None,
+    trust_user_headers: Annotated[
+        bool, Option("--trust-user-headers", help="Tell Open WebUI's users apart.")
+    ] = False,
+) -> None:
+    """Make an API key. It is printed once; the config keeps only its hash."""
+    from iq_console.config import add_key
+
+    secret = add_key(
+        config,
+        tenant=tenant,
+        weight=weight,
+        requests_per_minute=requests_per_minute,
+        tokens_per_minute=tokens_per_minute,
+        concurrency=concurrency,
+        trust_user_headers=trust_user_headers or None,
+        **{"class": service_class},
+    )
+    tell(f"Added to {config}. Start the server with --config {config}, or restart it.")
+    print(secret)

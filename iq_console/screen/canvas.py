@@ -1,0 +1,104 @@
+"""The one widget that every pane is: it paints a picture, and repaints only the lines that changed."""
+
+from __future__ import annotations
+
+from rich.cells import cell_len
+from rich.segment import Segment
+from rich.text import Text
+from textual import events
+from textual.color import Color
+from textual.content import Content
+from textual.filter import LineFilter
+from textual.geometry import Region
+from textual.message import Message
+from textual.strip import Strip
+from textual.widget import Widget
+
+from iq_console.screen.desk import Desk
+from iq_console.screen.drawing import Painter, Picture, Spot
+
+_ASCII = str.maketrans(
+    "─━│┃╭╮╰╯┌┐└┘├┤┬┴┼█▓▒░▁▂▃▄▅▆▇↑↓←→●◀▶…·▼", "--||+++++++++++++#=:.__.-=+*#^v<>*<>~.v"
+)
+
+
+def to_ascii(text: str) -> str:
+    """Each character keeps its width."""
+
+    def plain(char: str) -> str:
+        if "\u2800" <= char <= "\u28ff":
+            return " ..:::###"[(ord(char) & 0xFF).bit_count()]
+        return char if char.isascii() else " " if "▀" <= char <= "▟" else "?" * cell_len(char)
+
+    text = text.translate(_ASCII)
+    return text if text.isascii() else "".join(map(plain, text))
+
+
+class AsciiFilter(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [Segment(to_ascii(text), style, control) for text, style, control in segments]
+
+
+class Canvas(Widget):
+    ALLOW_SELECT = False
+
+    class Clicked(Message):
+        def __init__(self, spot: Spot, x: int) -> None:
+            super().__init__()
+            self.spot, self.x = spot, x
+
+    class Wheeled(Message):
+        def __init__(self, key: str) -> None:
+            super().__init__()
+            self.key = key
+
+    def __init__(self, painter: Painter, desk: Desk, id: str, grows: bool = False) -> None:
+        """One that `grows` is as high as its picture."""
+        super().__init__(id=id)
+        self.picture = Picture()
+        self._painter, self._desk, self._grows = painter, desk, grows
+        self._strips: dict[int, Strip] = {}
+
+    def repaint(self) -> None:
+        width, height = self.content_size
+        if not width:
+            return
+        old = self.picture
+        self.picture = new = self._painter(
+            self._desk, width, self.app.size.height if self._grows else height
+        )
+        if self._grows and len(new.lines) != len(old.lines):
+            self.styles.height = len(new.lines) + self.styles.gutter.height
+        if (new.title, new.note) != (old.title, old.note):
+            self.border_title, self.border_subtitle = Content(new.title), Content(new.note)
+        for y in range(max(len(new.lines), len(old.lines))):
+            if _looks(new.lines[y : y + 1]) != _looks(old.lines[y : y + 1]):
+                self._strips.pop(y, None)
+                self.refresh(Region(0, y, width, 1))
+
+    def render_line(self, y: int) -> Strip:
+        if y not in self._strips:
+            line = Text.assemble(*self.picture.lines[y : y + 1], end="")
+            line.truncate(self.content_size.width, overflow="ellipsis", pad=True)
+            self._strips[y] = Strip(line.render(self.app.console)).apply_style(self.rich_style)
+        return self._strips[y]
+
+    def on_resize(self) -> None:
+        self._strips.clear()
+        self.repaint()
+
+    def on_click(self, event: events.Click) -> None:
+        if (at := event.get_content_offset(self)) is not None:
+            for spot in self.picture.spots:
+                if spot.y == at.y and spot.left <= at.x < spot.right:
+                    self.post_message(self.Clicked(spot, at.x))
+
+    def on_mouse_scroll_down(self) -> None:
+        self.post_message(self.Wheeled("down"))
+
+    def on_mouse_scroll_up(self) -> None:
+        self.post_message(self.Wheeled("up"))
+
+
+def _looks(lines: list[Text]) -> list[object]:
+    return [(line.plain, line.style, line.spans) for line in lines]

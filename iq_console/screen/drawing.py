@@ -1,0 +1,140 @@
+"""What a pane draws, and the pieces that panes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from textwrap import wrap
+from typing import NamedTuple
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from iq_console import words
+from iq_console.plots import COLOURS
+from iq_console.screen.desk import Desk
+from scheduler.core.events import Record
+from scheduler.policies import LIVE
+
+PHASES = {
+    "waiting": ("░", "yellow"),
+    "prefill": ("▓", "cyan"),
+    "decode": ("█", "green"),
+    "paused": ("─", "magenta"),
+}
+_LEVELS = "▁▂▃▄▅▆▇█"
+
+
+class Spot(NamedTuple):
+    """A stretch of a line that answers a click: with a request, an action's key, a view or a time."""
+
+    y: int
+    left: int
+    right: int
+    kind: str
+    value: object
+
+
+@dataclass
+class Picture:
+    lines: list[Text] = field(default_factory=list)
+    title: str = ""
+    note: str = ""  # on the lower border
+    spots: list[Spot] = field(default_factory=list)
+
+    def add_request(self, line: Text, record: Record, desk: Desk, width: int) -> None:
+        self.spots.append(Spot(len(self.lines), 0, width, "request", record.arrival.id))
+        if record.arrival.id == desk.selected:
+            line = Text(line.plain, "reverse bold")
+            line.truncate(width, overflow="ellipsis", pad=True)
+        self.lines.append(line)
+
+
+Painter = Callable[[Desk, int, int], Picture]
+
+
+class Column(NamedTuple):
+    """Columns of higher `need` go first when the pane is narrow. A width of 0 takes what is left."""
+
+    name: str
+    width: int
+    need: int = 0
+    right: bool = False
+
+
+class Table:
+    def __init__(self, columns: Sequence[Column], width: int) -> None:
+        kept = list(columns)
+        while len(kept) > 1 and sum((c.width or 8) + 1 for c in kept) - 1 > width:
+            kept.remove(max(reversed(kept), key=lambda column: column.need))
+        spare = width - sum(column.width + 1 for column in kept) + 1
+        self._columns = [c._replace(width=c.width or spare) if c in kept else None for c in columns]
+        self.spare = spare
+        self.heading = self.row(*(column.name for column in columns))
+        self.heading.stylize("bold")
+
+    def row(self, *cells: str | Text) -> Text:
+        fitted = []
+        for column, cell in zip(self._columns, cells, strict=True):
+            if column is not None:
+                text = Text.assemble(cell)
+                text.truncate(column.width, overflow="ellipsis")
+                text.align("right" if column.right else "left", column.width)
+                fitted.append(text)
+        return Text(" ").join(fitted)
+
+
+def paragraph(text: str, width: int, style: str = "") -> list[Text]:
+    return [Text(line, style) for line in wrap(words.harmless(text), max(8, width))]
+
+
+def fitting(width: int, *choices: str) -> str:
+    """The first that fits, or else the last."""
+    return next((choice for choice in choices if cell_len(choice) <= width), choices[-1])
+
+
+def gauge(share: float, width: int, style: str = "green") -> Text:
+    filled = round(min(1.0, max(0.0, share)) * width)
+    return Text.assemble(("█" * filled, style), ("░" * (width - filled), "dim"))
+
+
+def levels(values: Sequence[float], top: float, width: int) -> str:
+    """A strip of bars, stretched or thinned to `width`."""
+    if not values or width < 1:
+        return ""
+    picked = (values[i * len(values) // width] for i in range(width))
+    return "".join(_LEVELS[min(7, round(7 * value / (top or 1)))] for value in picked)
+
+
+def who(record: Record) -> Text:
+    """The tenant; or, for traffic that the operator made, how it was made."""
+    arrival = record.arrival
+    if arrival.origin in ("injected", "typed") and arrival.tenant == "local":
+        return Text(arrival.origin, "italic")
+    return Text(words.harmless(arrival.tenant[:80]) + "*" * (arrival.origin == "injected"))
+
+
+def prompt_of(record: Record) -> str:
+    arrival = record.arrival
+    missing = "(text not recorded)" if arrival.private else "(filler, forced length)"
+    return words.harmless(arrival.text[:240]) or missing
+
+
+def policy_label(name: str) -> Text:
+    if name not in LIVE:
+        return Text(words.harmless(name))
+    position = list(LIVE).index(name)
+    return Text(f"{position + 1} {name}", COLOURS[position])
+
+
+def window_of(count: int, selected: int | None, height: int) -> range:
+    """The rows to draw: a page that holds the selected one."""
+    height = max(1, height)
+    first = 0 if selected is None else max(0, min(selected - height // 2, count - height))
+    return range(first, min(count, first + height))
+
+
+def position_of(id: int | None, records: Sequence[Record]) -> int | None:
+    if id is None:
+        return None
+    return next((i for i, record in enumerate(records) if record.arrival.id == id), None)

@@ -1,0 +1,111 @@
+"""How the predictions have held up."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+from rich.text import Text
+
+from iq_console import words
+from iq_console.plots import Series, plot
+from iq_console.screen.board import lengths_of
+from iq_console.screen.desk import Desk
+from iq_console.screen.drawing import Column, Picture, Table, paragraph, prompt_of
+from scheduler.core.events import Record
+from workloads.scoring import Point, rank_correlation, score
+
+_KEPT, _WINDOW = 400, 30
+_NOTHING = "No answer has ended by itself since it was predicted."
+
+
+def _scored(desk: Desk) -> list[tuple[Record, Point]]:
+    """Forced lengths say nothing of the predictor, but a mock run has no others to show."""
+    mock = desk.board.source == "MOCK"
+    records = [
+        record
+        for record in desk.board.ledger.ended
+        if record.generated
+        and record.prediction
+        and record.prediction.by not in ("prior", "declared")
+        and (mock or not record.arrival.forced)
+    ]
+    return [
+        (r, Point(*_interval(lengths_of(r)), r.generated, r.end is None or r.end.reason != "stop"))
+        for r in desk.matching(records)[-_KEPT:]
+    ]
+
+
+_interval = lru_cache(maxsize=1024)(lambda lengths: lengths.interval())
+
+
+def worst_rows(desk: Desk) -> list[Record]:
+    under = [
+        (point.actual / point.median, r)
+        for r, point in _scored(desk)
+        if point.actual > point.median
+    ]
+    return [record for _, record in sorted(under, key=lambda pair: -pair[0])][:12]
+
+
+def scatter(desk: Desk, width: int, height: int) -> Picture:
+    picture = Picture(
+        title="Actual (up) against predicted tokens", note="o ended  ^ cut off  . exact"
+    )
+    if not (points := [point for _, point in _scored(desk)]):
+        picture.lines = paragraph(_NOTHING, width, "dim")
+        return picture
+    values = [value for point in points for value in (point.median, point.actual)]
+    ends = (min(values), max(values))
+    series = [Series(ends, ends, ".")]
+    for cut, marker, colour in ((False, "o", "cyan"), (True, "^", "red")):
+        own = [point for point in points if point.censored == cut]
+        series.append(
+            Series(
+                tuple(p.median for p in own), tuple(p.actual for p in own), marker, colour, False
+            )
+        )
+    picture.lines = plot(tuple(series), width, height, log_x=True, log_y=True)
+    return picture
+
+
+def accuracy(desk: Desk, width: int, height: int) -> Picture:
+    status = desk.board.ledger.statuses.get("predictor")
+    picture = Picture(
+        paragraph(f"Predicting by {status.text}" if status else "", width), "Accuracy"
+    )
+    if not (points := [point for _, point in _scored(desk)]):
+        return picture
+    result = score(points)
+    picture.lines += [
+        Text(f"80% range held {words.share(result.coverage_80)} of {result.answers}"),
+        Text(f"Rank correlation {words.number(result.kendall_tau)} (1 is best)"),
+        Text(f"Over twice the guess: {words.share(result.underestimated)}"),
+    ]
+    ends = sorted(set(np.linspace(min(10, len(points)), len(points), 16).astype(int).tolist()))
+    windows = [points[max(0, end - _WINDOW) : end] for end in ends]
+    taus = (rank_correlation([p.median for p in w], [p.actual for p in w]) or 0.0 for w in windows)
+    if len(ends) > 1:
+        series = (
+            Series((ends[0], ends[0]), (0, 1), " ", joined=False),
+            Series(tuple(ends), tuple(taus), colour="green"),
+        )
+        picture.lines += plot(series, width, height - len(picture.lines))
+        picture.note = f"correlation over each last {_WINDOW}"
+    return picture
+
+
+def underestimates(desk: Desk, width: int, height: int) -> Picture:
+    columns = (Column("id", 6), Column("predicted", 9, right=True), Column("actual", 7, right=True))
+    table = Table((*columns, Column("times", 6, right=True), Column("prompt", 0)), width)
+    picture = Picture(
+        [table.heading], "Worst underestimates", "+ cut off, so it would have been longer"
+    )
+    for record in worst_rows(desk)[: height - 1]:
+        median = lengths_of(record).interval()[1]
+        cut = "+" * (record.end is not None and record.end.reason != "stop")
+        figures = (str(median), f"{record.generated}{cut}", f"{record.generated / median:.1f}")
+        picture.add_request(
+            table.row(f"#{record.arrival.id}", *figures, prompt_of(record)), record, desk, width
+        )
+    return picture
