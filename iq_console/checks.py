@@ -83,7 +83,10 @@ class Checks:
         room = (
             found.free_bytes if found else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         )
-        text = f"{words.size(needed)} for the model and {self.kv_tokens} KV tokens, of {words.size(room)}"
+        text = (
+            f"{words.size(needed)} for the model and {self.kv_tokens} KV tokens, of "
+            f"{words.size(room)}"
+        )
         if needed > room:
             raise InferQueueError(f"It needs {text}. Lower --kv-tokens, or choose a smaller model.")
         return text
@@ -129,7 +132,8 @@ class Checks:
         from scheduler.telemetry.postgres.connection import connect, schema_version
 
         with connect(self.db) as connection:
-            return f"PostgreSQL {connection.info.server_version // 10000}, schema {schema_version(connection)}"
+            major = connection.info.server_version // 10000
+            return f"PostgreSQL {major}, schema {schema_version(connection)}"
 
     def terminal(self) -> str:
         try:

@@ -78,6 +78,7 @@ def sparkline(values: tuple[float, ...], top: float, width: int, height: int = 1
     for axis, limit in (("x", max(1, len(values) - 1)), ("y", top or 1.0)):
         figure.ruler(axis).frequency(0)
         figure.ruler(axis).lim(0, limit)
+        figure.ruler(axis).alignment(lim="edge")
     steps = [i * (len(values) - 1) / (2 * width - 1) for i in range(2 * width)]
     x = [i * max(1, len(values) - 1) / (2 * width - 1) for i in range(2 * width)]
     figure.draw(figure.signal(x, [values[round(i)] for i in steps], marker="braille").fillx())

@@ -87,7 +87,10 @@ def headline(report: Report) -> list[str]:
     model, found = report.model, report.diagnosis
     made = f"{report.injected} injected, {report.forced} of forced length"
     return [
-        f"{report.source.upper()} run {report.run}: {model.name} on {model.device}, {report.slots} slots",
+        (
+            f"{report.source.upper()} run {report.run}: {model.name} on {model.device}, "
+            f"{report.slots} slots"
+        ),
         f"{report.total.offered} requests ({made})",
         f"Diagnosis: {found.name}: {found.evidence}. {found.advice}".strip(),
     ]

@@ -20,7 +20,8 @@ _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 def require_terminal(instead: str) -> None:
     if not (os.isatty(0) and os.isatty(1) and os.isatty(2)) or os.environ.get("TERM") == "dumb":
         raise InferQueueError(
-            f"The console needs a terminal, and there is none here (over SSH, use ssh -t). {instead}"
+            "The console needs a terminal, and there is none here (over SSH, use ssh -t). "
+            f"{instead}"
         )
 
 
@@ -69,7 +70,7 @@ def let_go() -> None:
 class HangupWatch:
     """Notices a terminal that has gone, with or without SIGHUP. Textual would spin on it."""
 
-    def __init__(self, on_hangup: Callable[[], None]) -> None:
+    def __init__(self, on_hangup: Callable[[], object]) -> None:
         self.happened = False
         self._on_hangup = on_hangup
         terminal = os.dup(0)

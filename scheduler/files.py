@@ -20,7 +20,7 @@ def model_cache() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to. A reader of `path` sees the old file or the new one, never a part."""
+    """Gives a path to write to. A reader of `path` sees the old file or the whole new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.part")
     try:

@@ -59,7 +59,11 @@ def measure(exchanges: Sequence[Exchange], source: str) -> Measurement:
     return Measurement(
         source,
         len(exchanges),
-        *(counts[name] for name in ("completed", "rejected", "cancelled", "timed_out", "failed")),
+        counts["completed"],
+        counts["rejected"],
+        counts["cancelled"],
+        counts["timed_out"],
+        counts["failed"],
         Spread.of([e.ended_s - e.due_s for e in done]),
         Spread.of([e.chunks_s[0] - e.due_s for e in done if e.chunks_s]),
         Spread.of([b - a for e in done for a, b in pairwise(e.chunks_s)]),
@@ -85,6 +89,7 @@ class Target:
     max_tokens: int | None = None
     ignore_eos: bool = False
     timeout_s: float = 600.0
+    stop: str | None = None
 
     def run(self, rows: Sequence[Row], traffic: Traffic, seed: int) -> Measurement:
         exchanges, source = anyio.run(self.exchanges, rows, traffic, seed)
@@ -137,7 +142,8 @@ class Target:
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             cause = str(error).splitlines()[0] if str(error) else type(error).__name__
             raise InferQueueError(
-                f"No OpenAI-compatible server answers at {client.base_url.copy_with(userinfo=b'')} ({cause}). "
+                "No OpenAI-compatible server answers at "
+                f"{client.base_url.copy_with(userinfo=b'')} ({cause}). "
                 "Give a URL like http://127.0.0.1:8765, and --api-key if it needs one."
             ) from None
         return model, "mock" if listing["data"] and listing["data"][0]["id"] == "mock" else "real"
@@ -151,6 +157,7 @@ class Target:
             "messages": [*history, row.messages[-1]] if history else list(row.messages or filler),
             "max_tokens": min(filter(None, caps), default=None),
             "ignore_eos": forced or self.ignore_eos or None,
+            "stop": self.stop,
             "seed": seed % 2**31,
             "stream": True,
             "stream_options": {"include_usage": True},

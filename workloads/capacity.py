@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Struct
 
 from scheduler.core.cost import CostModel
+from scheduler.core.events import Record
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.models.shape import OVERHEAD_BYTES, Shape
@@ -109,7 +110,11 @@ class Planner:
         requests = self.scenario.requests(replace(self.traffic, rate_per_s=rate_per_s), self.seed)
         records = simulate(requests, settings, self.cost).records()
         self.on_run()
-        measure = {"ttft": ttft_s, "latency": latency_s, "wait": lambda r: r.wait_s}
+        measure: dict[str, Callable[[Record], float | None]] = {
+            "ttft": ttft_s,
+            "latency": latency_s,
+            "wait": lambda r: r.wait_s,
+        }
         # A request that was refused has missed any objective.
         values = [
             measure[self.objective.measure](r) or 0.0 if r.first_token_s is not None else 1e12
@@ -118,7 +123,7 @@ class Planner:
         return self.objective.figure(values) <= self.objective.limit_s
 
     def highest_rate(self, settings: Settings, halvings: int = _HALVINGS) -> Offer:
-        """By bisection on the load, below saturation: a finite run past it would only seem to pass."""
+        """Bisects the load below saturation, past which a finite run would only seem to pass."""
         capacity = self.scenario.capacity_per_s(settings, self.cost)
         low, high = 0.0, _HIGHEST_LOAD
         for _ in range(halvings):
@@ -186,24 +191,31 @@ class Planner:
         mean, largest = scenario.mean_cells(), scenario.largest_cells()
         requests = self.traffic.requests or len(scenario.rows)
         assumptions = [
-            f"The weights take the GGUF's {shape.weight_bytes / 2**30:.2f} GiB, all on the GPU, and "
-            f"buffers {OVERHEAD_BYTES / 2**30:g} GiB, of {gpu_bytes / 2**30:g} GiB.",
+            f"The weights take the GGUF's {shape.weight_bytes / 2**30:.2f} GiB, all on the "
+            f"GPU, and buffers {OVERHEAD_BYTES / 2**30:g} GiB, of {gpu_bytes / 2**30:g} GiB.",
             f"A token takes {shape.kv_heads} KV heads over {shape.layers} layers, times "
-            f"{shape.key_width} + {shape.value_width} values, in {kv_type}. Every layer keeps every token.",
+            f"{shape.key_width} + {shape.value_width} values, in {kv_type}. Every layer "
+            "keeps every token.",
             f"A running request holds {mean:.0f} tokens on average, and the largest {largest}.",
-            f"Each rate is one simulation of {requests} requests with {self.traffic.pattern} arrivals "
-            f"(seed {self.seed}), found to 1% of capacity and never above {_HIGHEST_LOAD:.0%} of it.",
-            f"Lengths are predicted by {scenario.predictor}. A refused request misses the objective.",
+            f"Each rate is one simulation of {requests} requests with {self.traffic.pattern} "
+            f"arrivals (seed {self.seed}), found to 1% of capacity and never above "
+            f"{_HIGHEST_LOAD:.0%} of it.",
+            (
+                f"Lengths are predicted by {scenario.predictor}. A refused request misses the "
+                "objective."
+            ),
         ]
         if not slots:
             assumptions.append("The slots are the fewest within 5% of the best rate under boost.")
         if largest > shape.context_tokens > 0:
             assumptions.append(
-                f"The model's context of {shape.context_tokens} is ignored: larger requests would be refused."
+                f"The model's context of {shape.context_tokens} is ignored: larger requests "
+                "would be refused."
             )
         if demand_per_s:
             assumptions.append(
-                f"{demand_per_s:.3g} requests a second are split evenly over whole GPUs, each with its "
+                f"{demand_per_s:.3g} requests a second are split evenly over whole GPUs, "
+                "each with its "
                 f"own server. Savings are against {policies[0]}"
                 + (f", at {price:g} an hour for {HOURS_A_MONTH} hours a month." if price else ".")
             )

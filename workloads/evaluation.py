@@ -64,7 +64,7 @@ class Evaluator:
         only_fold: int | None = None,
     ) -> list[Scored]:
         """Each fold, scored by a fit on what `training` has of other prompts."""
-        scored = {}
+        scored: dict[int, Scored] = {}
         chosen = sorted(set(folds)) if only_fold is None else [only_fold]
         for fold in tqdm(chosen, "Fitting", disable=None):
             positions = [i for i, own in enumerate(folds) if own == fold]

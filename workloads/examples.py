@@ -38,9 +38,10 @@ def read_examples(path: Path, warn: Warn) -> list[Example]:
         )
     if len(usable) < len(rows):
         warn(
-            f"{path}: {len(rows) - len(usable)} rows lack text or a natural length, and are left out."
+            f"{path}: {len(rows) - len(usable)} rows lack text or a natural length, and are "
+            "left out."
         )
-    logs = defaultdict(list)
+    logs: dict[str, list[float]] = defaultdict(list)
     for row in usable:
         for model, lengths in (row.answers or {}).items():
             logs[model] += map(_log, lengths)

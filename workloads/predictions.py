@@ -63,7 +63,7 @@ def _survival(ordered: Floats, scale: float = 1.0) -> Floats:
 
 
 def _from_column(rows: Sequence[Row]) -> list[Lengths]:
-    """Each prediction times the whole file's errors. No row's own length shapes it more than that."""
+    """Each prediction times the whole file's errors."""
     recorded = any(row.predicted for row in rows)
     for row in rows:
         if row.predicted_tokens is None and not recorded:

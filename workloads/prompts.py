@@ -1,4 +1,4 @@
-"""The built-in prompts. They are model-written, and the shipped predictor was not fitted on them."""
+"""The built-in prompts: model-written, and unseen by the shipped predictor."""
 
 from __future__ import annotations
 

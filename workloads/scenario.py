@@ -51,9 +51,7 @@ def schedule(
         picks = np.random.default_rng([seed, 0]).integers(len(chats), size=traffic.requests)
         chats = [chats[pick] for pick in picks]
         gaps = np.diff(np.sort(times))
-        times = (
-            np.cumsum(np.append(0, np.resize(gaps, len(chats) - 1))) if len(gaps) else 0.0 * picks
-        )
+        times = np.cumsum(np.append(0.0, np.resize(gaps, len(chats) - 1)))
     if traffic.pattern != "file":
         rate = traffic.rate_per_s or (len(rows) / np.ptp(own_times(rows)) if np.ptp(times) else 0)
         if not rate:
@@ -92,7 +90,7 @@ class Scenario:
         shuffle_seed: int | None = None,
         warn: Warn = lambda _: None,
     ) -> Scenario:
-        """With a `shuffle_seed` the lengths are dealt out among the rows, so prediction is useless."""
+        """With a `shuffle_seed`, the lengths are dealt out among the rows."""
         has_text = any(row.messages for row in rows)
         if predictor in (None, "distilbert"):
             predictor = "distilbert" if has_text else "prompt-length"

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from scheduler.core.cost import CostModel
-from scheduler.core.events import Phase, Record
+from scheduler.core.cost import CostModel, Measured
+from scheduler.core.events import Controls, Phase, Record
+from scheduler.core.fitting import fit_cost
 from scheduler.core.lengths import PRIOR, Lengths
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
@@ -34,8 +35,9 @@ Spans = tuple[list[tuple[float, Phase]], float | None]  # a request's phases, an
 class Window:
     records: Sequence[Record]
     settings: Settings
-    dial: float
+    controls: Sequence[Controls]  # as they changed, up to those in force
     cost: CostModel
+    steps: Sequence[Measured]
     now: float
 
 
@@ -59,20 +61,19 @@ class WhatIf:
     span_s: float
     policies: dict[str, Figures]
     real: Figures
-    real_policy: str | None  # None if it changed during the window
+    as_run: Figures  # simulated under the policies that were really in force
+    in_force: str
 
     @property
-    def error(self) -> float | None:
-        """How far the simulation of the live policy is from what happened."""
-        if self.real_policy not in self.policies or not self.real.mean:
-            return None
-        return self.policies[self.real_policy].mean / self.real.mean - 1
+    def error(self) -> float:
+        """How far the simulation of what really ran is from what happened."""
+        return self.as_run.mean / self.real.mean - 1 if self.real.mean else 0.0
 
     def suggestion(self) -> tuple[str, float] | None:
-        """A policy and its gain in the mean, if that is well above the error and spares the tail."""
-        if self.error is None or self.real_policy is None or self.requests < _MIN_REQUESTS:
+        """A policy and its gain, if that is well above the error and spares the tail."""
+        if self.in_force not in self.policies or self.requests < _MIN_REQUESTS:
             return None
-        live = self.policies[self.real_policy]
+        live = self.policies[self.in_force]
         gains = {
             name: 1 - figures.mean / live.mean
             for name, figures in self.policies.items()
@@ -131,7 +132,7 @@ def _figures(records: Sequence[Record], sizes: dict[int, int], now: float) -> Fi
     latencies = waits + services
     arrivals = np.array([record.arrival.t for record in records])
     first_s, ends = arrivals.min(), arrivals + latencies
-    times = np.linspace(first_s, ends.max(), _POINTS + 1)[:-1, None]
+    times = np.linspace(first_s, ends.max(), 2 * _POINTS + 1)[1::2, None]
     size = np.searchsorted([limit for _, limit in SIZES], list(sizes.values())[: len(records)])
     limit_s = starvation_limit_s(records)
     return Figures(
@@ -155,32 +156,31 @@ def what_if(window: Window) -> WhatIf:
     records = window.records
     requests = [_request(record) for record in records]
     sizes = {r.arrival.id: q.output_tokens for r, q in zip(records, requests, strict=True)}
-    policies = {}
-    for name in LIVE:
-        # These requests were admitted, so no limit turns them away here.
-        settings = replace(
-            window.settings,
-            policy=name,
-            dial=window.dial,
-            max_queue=None,
-            max_queued_work_s=None,
-            queue_timeout_s=None,
-        )
-        simulation = Simulation(requests, settings, window.cost)
+    cost = fit_cost(window.steps, window.cost) if window.steps else window.cost
+    # These requests were admitted, so no limit turns them away here.
+    unlimited = replace(
+        window.settings, max_queue=None, max_queued_work_s=None, queue_timeout_s=None
+    )
+
+    def under(controls: Sequence[Controls]) -> Figures:
+        simulation = Simulation(requests, replace(unlimited, policy="fifo"), cost)
+        for one in controls:
+            simulation.run(until_s=one.t)
+            simulation.scheduler.steer(
+                LIVE.get(one.policy, LIVE["fifo"]), one.dial, one.held, False
+            )
         simulation.run(until_s=window.now)
         simulated = sorted(simulation.ledger.records(), key=lambda record: record.arrival.id)
         for id, request in simulation.scheduler.requests.items():
             simulated[id].generated = request.generated
-        policies[name] = _figures(simulated, sizes, window.now)
-    used = {record.policy for record in records}
+        return _figures(simulated, sizes, window.now)
+
+    last, first_s = window.controls[-1], records[0].arrival.t
+    policies = {name: under([Controls(t=0.0, policy=name, dial=last.dial)]) for name in LIVE}
+    steady = last.t <= first_s and not last.held and last.policy in policies
+    as_run = policies[last.policy] if steady else under(window.controls)
     real = _figures(records, sizes, window.now)
-    return WhatIf(
-        len(records),
-        window.now - records[0].arrival.t,
-        policies,
-        real,
-        used.pop() if len(used) == 1 else None,
-    )
+    return WhatIf(len(records), window.now - first_s, policies, real, as_run, last.policy)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ class _Api:
         return Reply(order, generation, jobs, self._active)
 
     def _check_limits(self, caller: Caller, jobs: list[Job]) -> None:
-        """With no jobs yet, only whether the key has anything left: a refusal costs no tokenizing."""
+        """With no jobs yet, only whether the key has anything left, which spares tokenizing."""
         try:
             caller.allowance.check(max(1, len(jobs)), max(1, sum(len(job.tokens) for job in jobs)))
         except ApiError:

@@ -104,7 +104,7 @@ async def read_body(request: Request) -> bytearray:
 
 
 def parse(body: bytearray, kind: type[Body], refused: dict[str, str]) -> Body:
-    """Null stands for a field's default. `refused` gives why each of those fields cannot be obeyed."""
+    """Null stands for a field's default. `refused` has the fields that cannot be obeyed."""
     too_deep = ApiError(400, f"The body nests over {MAX_DEPTH} levels deep.", "invalid_json")
     try:
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])

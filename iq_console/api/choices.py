@@ -1,4 +1,4 @@
-"""What `/v1/chat/completions` and `/v1/completions` share: a list of choices, whole or in chunks."""
+"""What both kinds of completion share: a list of choices, whole or in chunks."""
 
 from __future__ import annotations
 

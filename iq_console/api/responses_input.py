@@ -81,8 +81,10 @@ def _messages(body: ResponsesBody) -> list[ChatMessage]:
 
 def as_chat(body: ResponsesBody) -> ChatBody:
     choice, form = body.tool_choice, body.text.format
+    common: dict[str, Any] = {name: getattr(body, name) for name in Common.__struct_fields__}
+    common["n"] = 1
     return ChatBody(
-        **{name: getattr(body, name) for name in Common.__struct_fields__} | {"n": 1},
+        **common,
         messages=_messages(body),
         tools=[_tool(tool, "tools") for tool in body.tools],
         tool_choice=_tool(choice, "tool_choice") if isinstance(choice, dict) else choice,

@@ -1,5 +1,6 @@
 """The commands that label, fit and score the predictor."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -55,7 +56,8 @@ def label(
         )
     if len(usable) < len(rows):
         tell(
-            f"{len(rows) - len(usable)} rows lack text, or an earlier turn's answer, and are left out."
+            f"{len(rows) - len(usable)} rows lack text, or an earlier turn's answer, and are "
+            "left out."
         )
     path = pull(choose_model(model))
     labeller = Labeller(out, model_identity(path), repeats, max_tokens, temperature, seed)
@@ -74,11 +76,13 @@ def label(
         print_json(found)
         return
     show(
-        f"REAL {engine.info.name}: {found.labels} labels of {found.prompts} prompts in {out}, {found.censored} cut off"
+        f"REAL {engine.info.name}: {found.labels} labels of {found.prompts} prompts in "
+        f"{out}, {found.censored} cut off"
     )
     show(f"Two answers to a prompt agree at Kendall tau {words.number(found.repeat_tau)}.")
     show(
-        f"The prompt accounts for {words.share(found.explainable)} of the variance in log length; no predictor can explain more."
+        f"The prompt accounts for {words.share(found.explainable)} of the variance in log "
+        "length; no predictor can explain more."
     )
 
 
@@ -90,7 +94,7 @@ def _scores(scored: "list[Scored]") -> dict[str, Any]:
 
 
 def _show_scores(title: str, scores: dict[str, Any]) -> None:
-    forms = {
+    forms: dict[str, tuple[str, Callable[[float | None], str]]] = {
         "kendall_tau": ("Kendall tau", lambda value: words.number(value, 3)),
         "mae": ("mean error, in tokens", lambda value: words.number(value, 0)),
         "coverage_80": ("80% interval held", words.share),

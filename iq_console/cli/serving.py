@@ -175,7 +175,8 @@ def console(
         if given:
             flag = given[0].replace("_", "-").removesuffix("-file")
             raise InferQueueError(
-                f"Put --{flag} after the command: iq-console {context.invoked_subcommand} --{flag} ..."
+                f"Put --{flag} after the command: iq-console {context.invoked_subcommand} "
+                f"--{flag} ..."
             )
         return
     options = build()
@@ -200,7 +201,8 @@ def console(
         server.stop_when_idle = options.port is None
         flag = f"--state-dir {options.state_dir}"
         tell(
-            f"Serving goes on. Come back with `iq-console attach {flag}`, or end it with `iq-console stop {flag}`."
+            f"Serving goes on. Come back with `iq-console attach {flag}`, or end it with "
+            f"`iq-console stop {flag}`."
         )
         if parting != "hangup":
             detach()
@@ -236,7 +238,8 @@ def serve(
     model = header.model
     where = f"http://{header.address}/v1" if header.address else "no API"
     tell(
-        f"{header.source.upper()} {model.name} on {model.device}, {model.gpu_layers}/{model.layers} layers on GPU, {where}"
+        f"{header.source.upper()} {model.name} on {model.device}, "
+        f"{model.gpu_layers}/{model.layers} layers on GPU, {where}"
     )
     if model.warning:
         tell(model.warning)

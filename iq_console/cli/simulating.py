@@ -73,7 +73,10 @@ def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
         return UNIT, "unit (one second a step)", None
     run = Run.read(recordings.find(Path(source)), tell)
     header = run.header
-    text = f"fitted to a {header.source.upper()} run of {header.model.name} on {header.model.device} at {header.settings.slots} slots"
+    text = (
+        f"fitted to a {header.source.upper()} run of {header.model.name} on "
+        f"{header.model.device} at {header.settings.slots} slots"
+    )
     return run.cost(), text, header.settings
 
 
@@ -89,7 +92,10 @@ def _setup(
     predictor: Annotated[
         str | None,
         Option(
-            help="distilbert, prompt-length, column, oracle, or a file from `train`. [distilbert; prompt-length without text]"
+            help=(
+                "distilbert, prompt-length, column, oracle, or a file from `train`. "
+                "[distilbert; prompt-length without text]"
+            )
         ),
     ] = None,
     cost: Annotated[
@@ -361,7 +367,7 @@ def plan(
     ] = None,
     json: opt.Json = False,
 ) -> None:
-    """Size a server: what fits, the highest rate that meets an objective, and what a policy saves."""
+    """Size a server: what fits, what rate meets an objective, and what a policy saves."""
     from scheduler.models.pull import pull
     from scheduler.models.shape import read_shape
     from workloads.capacity import Objective, Planner

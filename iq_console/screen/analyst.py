@@ -33,7 +33,11 @@ class Analyst:
         if self._pending is not None:
             return self._collect()
         ledger = board.ledger
-        state = (sum(ledger.totals.values()), int(board.now) if ledger.live else None)
+        state = (
+            sum(ledger.totals.values()),
+            ledger.controls,
+            int(board.now) if ledger.live else None,
+        )
         if time.monotonic() < self._due or state == self._asked:
             return False
         self._asked = state
@@ -42,9 +46,10 @@ class Analyst:
         if len(records) > 1 and ledger.header is not None and board.cost is not None:
             # They are sent from another thread, while this one goes on folding events into them.
             records = [record if record.end else copy.copy(record) for record in records]
-            self._sidecar.send(
-                Window(records, ledger.header.settings, ledger.controls.dial, board.cost, board.now)
-            )
+            samples = (sample for sample in board.samples if sample.t >= records[0].arrival.t)
+            steps = [row for sample in samples for row in sample.steps if row.seconds]
+            settings, controls = ledger.header.settings, list(board.controls)
+            self._sidecar.send(Window(records, settings, controls, board.cost, steps, board.now))
             self._pending = board
         return False
 

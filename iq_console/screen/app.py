@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import msgspec
 from textual import events
@@ -35,8 +35,8 @@ _LISTED_RECORDINGS = 12
 
 class Console(App[Parting]):
     CSS_PATH = "console.tcss"
-    HORIZONTAL_BREAKPOINTS: ClassVar[Any] = [(0, "-narrow"), (72, "-wide")]
-    VERTICAL_BREAKPOINTS: ClassVar[Any] = [(0, "-low"), (22, "-usual"), (34, "-tall")]
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (72, "-wide")]
+    VERTICAL_BREAKPOINTS = [(0, "-low"), (22, "-usual"), (34, "-tall")]
 
     def __init__(self, desk: Desk, recordings_dir: Path | None = None, ascii: bool = False) -> None:
         self._ascii = [AsciiFilter()] if ascii else []
@@ -69,8 +69,9 @@ class Console(App[Parting]):
 
     def tick(self) -> None:
         desk = self.desk
-        for source in filter(None, (desk.live, desk.player)):
-            source.advance()
+        for source in (desk.live, desk.player):
+            if source is not None:
+                source.advance()
         if desk.live is not None and desk.live.gone:
             self.exit("gone")
             return

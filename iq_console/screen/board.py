@@ -32,6 +32,7 @@ class Board:
         self.version = 0  # rises with every event
         self.samples: deque[ev.Sample] = deque(maxlen=600)
         self.marks: deque[ev.Mark] = deque(maxlen=500)
+        self.controls: deque[ev.Controls] = deque(maxlen=200)
         self.log: deque[ev.AnyEvent] = deque(maxlen=3000)
         self.depths: dict[str, deque[float]] = {}  # by policy, like `latencies`
         self.latencies: dict[str, deque[float]] = {}
@@ -55,6 +56,8 @@ class Board:
         ledger.apply(event)
         self.version += 1
         self.now = max(self.now, event.t)
+        if not self.controls or self.controls[-1] is not ledger.controls:
+            self.controls.append(ledger.controls)
         match event:
             case ev.Progress() | ev.Predicted():
                 return
@@ -84,7 +87,7 @@ class Board:
         return by_policy.setdefault(policy, deque(maxlen=_SERIES))
 
     def _rank(self, event: ev.Ranked) -> None:
-        """A request has moved if it changed places with another, not if the whole queue advanced."""
+        """A request has moved if it changed places with another, not if all advanced."""
         before, self.places = self.places, {place.id: place for place in event.places}
         old = [id for id in before if id in self.places]
         old += sorted(id for id in self.places if id not in before)

@@ -1,4 +1,4 @@
-"""The one widget that every pane is: it paints a picture, and repaints only the lines that changed."""
+"""The one widget that every pane is: it repaints only the lines that changed."""
 
 from __future__ import annotations
 
@@ -17,9 +17,23 @@ from textual.widget import Widget
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Painter, Picture, Spot
 
-_ASCII = str.maketrans(
-    "─━│┃╭╮╰╯┌┐└┘├┤┬┴┼█▓▒░▁▂▃▄▅▆▇↑↓←→●◀▶…·▼", "--||+++++++++++++#=:.__.-=+*#^v<>*<>~.v"
-)
+_STAND_INS = {
+    "-": "─▄",
+    "=": "━▅",
+    "|": "│┃",
+    "+": "╭╮╰╯┌┐└┘├┤┬┴┼▓",
+    "#": "█▇",
+    "*": "●▆",
+    ":": "▒",
+    ".": "░▃·",
+    "_": "▁▂",
+    "^": "↑",
+    "v": "↓▼",
+    "<": "←◀",
+    ">": "→▶",
+    "~": "…",
+}
+_ASCII = {ord(char): plain for plain, chars in _STAND_INS.items() for char in chars}
 
 
 def to_ascii(text: str) -> str:

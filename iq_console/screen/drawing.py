@@ -26,7 +26,7 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 class Spot(NamedTuple):
-    """A stretch of a line that answers a click: with a request, an action's key, a view or a time."""
+    """A stretch of a line that answers a click: a request, a key, a view, a rival or a time."""
 
     y: int
     left: int
@@ -54,7 +54,7 @@ Painter = Callable[[Desk, int, int], Picture]
 
 
 class Column(NamedTuple):
-    """Columns of higher `need` go first when the pane is narrow. A width of 0 takes what is left."""
+    """A narrow pane drops the highest `need` first. A width of 0 takes what is left."""
 
     name: str
     width: int

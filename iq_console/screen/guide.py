@@ -11,8 +11,14 @@ from iq_console.screen.panes.detail import REASONS
 from scheduler.policies import LIVE
 
 _FIGURES = {
-    "REAL": "llama.cpp ran. MOCK is a cost model with filler text, SIMULATED a cost model on a virtual clock, and REPLAY a recording.",
-    "predicted": "The median length in tokens, and the range that 80% of answers should fall in. (prior) means that the predictor has not answered yet.",
+    "REAL": (
+        "llama.cpp ran. MOCK is a cost model with filler text, SIMULATED a cost model on a "
+        "virtual clock, and REPLAY a recording."
+    ),
+    "predicted": (
+        "The median length in tokens, and the range that 80% of answers should fall in. (prior) "
+        "means that the predictor has not answered yet."
+    ),
     "starts": "When it should get a slot, as a range that should hold 80% of the time.",
     "↑ ↓": "The request has just changed places with another.",
     "who": "The tenant; or injected or typed, for traffic made here. A * marks an injected tenant.",
@@ -20,9 +26,16 @@ _FIGURES = {
     "ratio": "Time waiting or paused, over time served. Above 10, the wait dwarfs the job.",
     "KV": "The share of the pool that running requests hold.",
     "load": "Work offered in the last minute, over what the box can do. Above 1, the queue grows.",
-    "outcomes": "done, rej, canc, t/o and fail: completed, rejected, cancelled, timed out and failed.",
+    "outcomes": (
+        "done, rej, canc, t/o and fail: completed, rejected, cancelled, timed out and failed."
+    ),
     "window": "Under boost, nothing that arrives this much later than a request can pass it.",
-    "what-if": "The last ten minutes (400 requests at most) under each policy, with the predictions made at the time. Unfinished requests count with their time so far, and are given their predicted median length. A switch is suggested only for a gain over 15% and three times the simulation's error, at little cost to the p99.",
+    "what-if": (
+        "The last ten minutes (400 requests at most) under each policy, with the predictions "
+        "made at the time. Unfinished requests count with their time so far, and are given "
+        "their predicted median length. A switch is suggested only for a gain over 15% and "
+        "three times the simulation's error, at little cost to the p99."
+    ),
     "starved": "Still passed by later arrivals after waiting 20 mean service times.",
 }
 

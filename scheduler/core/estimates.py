@@ -61,7 +61,7 @@ class Estimates:
 
 
 def decay_rate(sizes: Floats, load: float = _LOAD) -> float:
-    """The positive root of gamma = rate * (E[exp(gamma * S)] - 1), at the rate that gives `load`."""
+    """The positive root of gamma = rate * (E[exp(gamma * S)] - 1), at this load."""
     mean = float(sizes.mean())
     scaled = sizes / mean
     # The second-order root lies above the true one, from where Newton's method descends.

@@ -33,7 +33,8 @@ def convert(folder: Path, name: str, target: Path) -> None:
     writer.add_chat_template(chat["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    tensors = sorted(safetensors.deserialize((folder / SOURCE_FILES[3]).read_bytes()))
+    weights = (folder / SOURCE_FILES[3]).read_bytes()
+    tensors = sorted(safetensors.deserialize(weights))  # type: ignore[no-untyped-call]
     for key, tensor in tqdm(tensors, desc="Converting to GGUF", unit="tensor"):
         values = _floats(tensor)
         if key.endswith(("q_proj.weight", "k_proj.weight")):

@@ -31,8 +31,8 @@ class Encoder:
             import torch
             import transformers
 
-            transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-            transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+            transformers.logging.set_verbosity_error()
+            transformers.logging.disable_progress_bar()
             model, self._tokenizer = (
                 _load(transformers.AutoModel),
                 _load(transformers.AutoTokenizer),

@@ -48,11 +48,12 @@ def count_terms(questions: Sequence[Question]) -> Any:
 
 def likeness(a: Singles, b: Singles) -> Singles:
     """The Gaussian kernel between each row of `a` and each of `b`."""
-    kernel = a @ b.T
+    kernel: Singles = a @ b.T
     kernel *= 2 * _SHARPNESS
     kernel -= _SHARPNESS * (a * a).sum(1)[:, None]
     kernel -= _SHARPNESS * (b * b).sum(1)
-    return np.exp(kernel, out=kernel)
+    np.exp(kernel, out=kernel)
+    return kernel
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def fit_head(examples: Sequence[Example], vectors: Singles, base: Head | None = 
     features = head.features(questions, vectors)
     points = np.clip(np.round(features.points * POINT_SCALE), -127, 127).astype(np.int8)
     start = head.predict(features)[:, 0]
-    kernel = _kernel(replace(features, points=points / np.float32(POINT_SCALE)), foreign)
+    kernel = _kernel(replace(features, points=(points / POINT_SCALE).astype(np.float32)), foreign)
 
     inverse = _inverse(kernel, np.where(foreign, _FOREIGN_NOISE, _NOISE))
 
@@ -150,7 +150,7 @@ def _fit_errors(
     """Weights and a level for the log spread, and the shape of the errors in units of it."""
     rows = [
         (i, np.log(max(1, tokens)) - guesses[i], censored)
-        for i in np.flatnonzero(own)
+        for i in np.flatnonzero(own).tolist()
         for tokens, censored in examples[i].answers
     ]
     owner, error, censored = (np.array(column) for column in zip(*rows, strict=True))

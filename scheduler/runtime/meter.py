@@ -56,7 +56,7 @@ class Meter:
         return sample
 
     def warm_up(self, engine: Engine, slots: int, kv_tokens: int) -> None:
-        """Page the weights in, and time a few steps, so that the first request meets a fitted model."""
+        """Page the weights in and time a few steps, for a cost model from the start."""
         sampling = Sampling(temperature=0, ignore_eos=True)
         prompt = min(_WARM_UP_PROMPT, kv_tokens // 2)
         rounds = [(1, 1), (1, prompt), *((n, 1) for n in BATCHES if n < slots), (slots, 1)]

@@ -94,9 +94,10 @@ class Worker:
             if not known and self.predictor is not None:
                 self._unasked[arrival.id] = flight
         if job.listener is not None:
-            result = refusal and Result(
-                "rejected", refusal.reason, len(job.tokens), retry_after_s=refusal.retry_after_s
-            )
+            result = None
+            if refusal is not None:
+                retry_s = refusal.retry_after_s
+                result = Result("rejected", refusal.reason, len(job.tokens), retry_after_s=retry_s)
             job.listener(Update(result=result))
 
     def reorder(self) -> None:

@@ -103,7 +103,8 @@ def diagnose(
         return Diagnosis(
             "queue-bound",
             f"first token {trend} ({before:.1f}s to {after:.1f}s) at "
-            f"{_tokens_per_s(samples[:middle]):.0f} then {_tokens_per_s(samples[-middle:]):.0f} tok/s",
+            f"{_tokens_per_s(samples[:middle]):.0f} then "
+            f"{_tokens_per_s(samples[-middle:]):.0f} tok/s",
             "Try more --slots or the boost policy; `iq-console plan` says what a second GPU buys.",
         )
     return Diagnosis(

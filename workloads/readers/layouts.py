@@ -143,7 +143,7 @@ class Layouts:
             if name in fields
         }
         if "arrival_s" in fields:
-            # Mooncake counts milliseconds. Azure writes dates, which a spreadsheet may make numbers.
+            # Mooncake counts milliseconds. Azure writes dates, or a spreadsheet's numbers.
             mooncake = {"timestamp", "inputlength"} <= keys
             unit_s = 0.001 if mooncake else None if "contexttokens" in keys else 1.0
             known["arrival_s"] = numbers.seconds("the arrival time", fields["arrival_s"], unit_s)

@@ -45,7 +45,8 @@ def littles_law(desk: Desk, width: int, height: int) -> Picture:
     picture.lines = [
         Text("Little's law: L = rate x time", "bold"),
         Text(
-            f"{found.arrivals_per_s:.2f}/s x {words.seconds(time_s)} = {found.in_system_by_little:.1f} requests"
+            f"{found.arrivals_per_s:.2f}/s x {words.seconds(time_s)} = "
+            f"{found.in_system_by_little:.1f} requests"
         ),
         Text(f"counted in the system: {words.number(found.in_system_sampled, 1)}"),
         meter("offered load", load),

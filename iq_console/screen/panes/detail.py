@@ -66,14 +66,18 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
     if (record := board.find(desk.selected)) is None:
         return Picture([Text("That request is no longer kept.")], "Request", "esc close")
     arrival, now = record.arrival, board.now
-    spent = f"Waited {words.seconds(waited_s(record, now))}, served {words.seconds(served_s(record, now))}"
+    spent = (
+        f"Waited {words.seconds(waited_s(record, now))}, served "
+        f"{words.seconds(served_s(record, now))}"
+    )
     history = ", ".join(
         f"{phase} +{words.seconds(t - arrival.t)}" for t, phase in record.phases[-12:]
     )
     facts = (
         f"{arrival.tenant}, class {arrival.service_class}, {arrival.origin}"
         f"{', forced length' * arrival.forced}. {arrival.prompt_tokens} prompt tokens "
-        f"({record.cached_tokens} cached), {record.generated} generated of at most {arrival.max_tokens}."
+        f"({record.cached_tokens} cached), {record.generated} generated of at most "
+        f"{arrival.max_tokens}."
     )
     lines = [
         *paragraph(_standing(record, board), width, "bold"),

@@ -41,7 +41,11 @@ def _identity(desk: Desk, width: int) -> Text:
     if desk.player:
         badge = Text.assemble((" REPLAY ", "bold reverse cyan"), badge)
     device = words.harmless(model.device).removeprefix("NVIDIA ")[:22]
-    offloaded = f" {model.gpu_layers}/{model.layers} on GPU" if model.layers else ""
+    offloaded = (
+        f", {model.gpu_layers}/{model.layers} {'layers ' * (width >= 100)}on GPU"
+        if model.layers
+        else ""
+    )
     name = Text(words.harmless(model.name), "bold")
     name.truncate(
         max(8, width - 34 - len(device + offloaded) - 8 * bool(desk.player)), overflow="ellipsis"

@@ -74,12 +74,9 @@ def _verdict(desk: Desk, result: WhatIf, width: int) -> Text:
         name, gain = suggestion
         key = list(LIVE).index(name) + 1
         return Text(f"Press {key}: {name} would cut the mean {gain:.0%}", "bold green")
-    if result.error is None:
-        return Text(
-            fitting(width, "The policy changed in this window: no error yet", "mixed policies"),
-            "dim",
-        )
-    return Text(f"The simulation is off by {result.error:+.0%}", "dim")
+    simulated, real = words.seconds(result.as_run.mean), words.seconds(result.real.mean)
+    brief = f"{simulated} simulated, {real} {desk.board.source} ({result.error:+.0%})"
+    return Text(fitting(width, f"As it ran, switches and all: {brief}", brief), "dim")
 
 
 def what_if(desk: Desk, width: int, height: int) -> Picture:
@@ -96,21 +93,23 @@ def what_if(desk: Desk, width: int, height: int) -> Picture:
         times = (words.seconds(figures.mean), words.seconds(figures.percentiles[99]))
         return table.row(label, strip, *times, Text(mark, "bold"))
 
-    picture = Picture([table.heading] if height > 8 else [], title)
+    roomy = height > 8
+    picture = Picture([table.heading] * roomy, title)
     for name, figures in result.policies.items():
         picture.spots.append(Spot(len(picture.lines), 0, width, "rival", name))
         mark = "◀ live" if name == in_force else "◀ if" if name == desk.rival else ""
+        if name == in_force and not roomy:
+            mark = f"◀{words.seconds(result.real.mean):>5}"
         picture.lines.append(row(policy_label(name), figures, mark))
-        if name == in_force:
+        if name == in_force and roomy:
             picture.lines.append(row(Text(f"  {desk.board.source}", "bold"), result.real, ""))
     verdict = _verdict(desk, result, width)
     counted = f"Last {result.requests} requests; {result.real.unfinished} {UNFINISHED_NOTE}."
-    if height > 7:
+    if roomy:
         picture.lines += [verdict, *paragraph(counted, width, "dim")]
     else:
-        picture.note = (
-            verdict.plain if verdict.style != "dim" else "mean, p99; unfinished: time so far"
-        )
+        legend = f"mean, p99, ◀ live's {desk.board.source} mean"
+        picture.note = legend if verdict.style == "dim" else verdict.plain
     return picture
 
 

@@ -13,6 +13,7 @@ from iq_console.screen.board import lengths_of
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Column, Picture, Table, paragraph, prompt_of
 from scheduler.core.events import Record
+from scheduler.core.lengths import Lengths
 from workloads.scoring import Point, rank_correlation, score
 
 _KEPT, _WINDOW = 400, 30
@@ -36,7 +37,9 @@ def _scored(desk: Desk) -> list[tuple[Record, Point]]:
     ]
 
 
-_interval = lru_cache(maxsize=1024)(lambda lengths: lengths.interval())
+@lru_cache(maxsize=1024)
+def _interval(lengths: Lengths) -> tuple[int, int, int]:
+    return lengths.interval()
 
 
 def worst_rows(desk: Desk) -> list[Record]:

@@ -26,11 +26,9 @@ from scheduler.core.events import Record
 from scheduler.telemetry.ledger import served_s, waited_s
 
 _QUEUE = (
-    Column("#", 5),
-    Column("id", 5, need=5),
-    Column("who", 9, need=3),
-    Column("predicted", 14),
-    Column("waited", 6, right=True),
+    Column("who", 9, need=5),
+    Column("predicted", 15),
+    Column("wait", 5, right=True),
     Column("starts", 6, need=1, right=True),
     Column("why", 7, need=2),
     Column("prompt", 0, need=4),
@@ -71,7 +69,8 @@ def queue(desk: Desk, width: int, height: int) -> Picture:
     if not records:
         picture.lines = _welcome(desk, width)
         return picture
-    table = Table(_QUEUE, width)
+    digits = (len(str(len(everyone))), len(str(max(board.ledger.live))))
+    table = Table((Column("#", digits[0] + 1), Column("id", digits[1] + 1, need=3), *_QUEUE), width)
     picture.lines.append(table.heading)
     rows = window_of(len(records), position_of(desk.selected, records), height - 1)
     for i in rows:
@@ -98,7 +97,15 @@ def queue(desk: Desk, width: int, height: int) -> Picture:
     return picture
 
 
-def _progress(record: Record, width: int) -> Text:
+def _tail(record: Record, width: int) -> Text:
+    answer = words.harmless(record.answer)
+    tail = answer[-width:]
+    while tail and Text(tail).cell_len >= width:
+        tail = tail[1:]
+    return Text("…" * (len(tail) < len(answer)) + tail)
+
+
+def _progress(record: Record, width: int, with_text: bool) -> Text:
     phase = record.phases[-1][1]
     if phase == "prefill":
         done, whole, about = record.computed, record.arrival.prompt_tokens + record.generated, ""
@@ -106,21 +113,21 @@ def _progress(record: Record, width: int) -> Text:
         done, whole, about = record.generated, lengths_of(record).interval()[1], "~"
     style = "red" if record.looping else "yellow" if done > whole else PHASES[phase][1]
     columns = (
-        Column("id", 4),
+        Column("id", max(4, 1 + len(str(record.arrival.id)))),
         Column("who", 9, need=2),
-        Column("phase", 7, need=1),
-        Column("bar", 0),
+        Column("phase", 7, need=1 + 2 * with_text),
+        Column("bar", 4 if with_text else 0),
         Column("count", 9, right=True),
+        *[Column("text", 0)] * with_text,
     )
     table = Table(columns, width)
     return table.row(
-        Text(f"#{record.arrival.id}", "bold")
-        if record.arrival.id < 1000
-        else str(record.arrival.id),
+        Text(f"#{record.arrival.id}", "bold"),
         who(record),
         Text("looping" if record.looping else phase, style),
-        gauge(done / max(1, whole), table.spare, style),
+        gauge(done / max(1, whole), 4 if with_text else table.spare, style),
         f"{words.count(done)}/{about}{words.count(whole)}",
+        *[_tail(record, table.spare)] * with_text,
     )
 
 
@@ -135,16 +142,12 @@ def running(desk: Desk, width: int, height: int) -> Picture:
     rows = window_of(len(records), position_of(desk.selected, records), height // each)
     for position in rows:
         record = records[position]
-        picture.add_request(_progress(record, width), record, desk, width)
+        picture.add_request(_progress(record, width, with_text=each == 1), record, desk, width)
         below = [Text(prompt_of(record), "dim")] if each > 2 or not record.answer else []
-        answer = words.harmless(record.answer)
         if each - len(below) > 2:
-            below += paragraph(answer, width)[len(below) + 1 - each :]
+            below += paragraph(record.answer, width)[len(below) + 1 - each :]
         else:
-            tail = answer[1 - width :]
-            while Text(tail).cell_len >= width:
-                tail = tail[1:]
-            below.append(Text("…" * (len(tail) < len(answer)) + tail))
+            below.append(_tail(record, width))
         picture.lines += [*below, *[Text()] * each][: each - 1]
     if len(rows) < len(records):
         picture.note = f"{len(records) - len(rows)} more"

@@ -147,22 +147,25 @@ def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
     simulated = desk.what_if.policies[desk.rival_policy].spans if desk.what_if else {}
     repeated = [r.arrival.text for r in before] == [r.arrival.text for r in last]
     if not last or not (repeated or last[0].arrival.id in simulated):
-        hint = "Press b for a burst. It is shown beside its simulation under another policy (p picks which), or beside its real repeat if you switch policy and press a."
+        hint = (
+            "Press b for a burst. It is shown beside its simulation under another policy (p "
+            "picks which), or beside its real repeat if you switch policy and press a."
+        )
         picture.lines = paragraph(hint, width, "dim")
         return picture
 
     def real(records: list[Record]) -> tuple[str, list[Spans | None]]:
         policies = ", ".join(dict.fromkeys(words.harmless(record.policy) for record in records))
-        return f"{policies}  {board.source}", [spans_of(record) for record in records]
+        return f"{board.source} {policies}", [spans_of(record) for record in records]
 
-    other = (f"{desk.rival_policy}  SIMULATED", [simulated.get(r.arrival.id) for r in last])
+    other = (f"SIMULATED {desk.rival_policy}", [simulated.get(r.arrival.id) for r in last])
     sides = [real(before), real(last)] if repeated and not desk.rival else [real(last), other]
     room = (width - _LABEL - 1) // 2
     starts = [min(s[0][0][0] for s in spans if s) for _, spans in sides if any(spans)]
     latencies = [[(s[1] or board.now) - s[0][0][0] for s in spans if s] for _, spans in sides]
     span_s = max(max(side, default=0.0) for side in latencies)
     titles = (
-        f"{name}  mean {words.seconds(sum(side) / max(1, len(side)))}"[:room].ljust(room)
+        f"mean {words.seconds(sum(side) / max(1, len(side)))}  {name}"[:room].ljust(room)
         for (name, _), side in zip(sides, latencies, strict=True)
     )
     picture.lines = [

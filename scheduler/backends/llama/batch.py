@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 from scheduler.backends.llama.library import llama
 
@@ -12,9 +13,9 @@ class Batch:
     def __init__(self, capacity: int, sequences: int) -> None:
         self.size = 0
         self._capacity = capacity
-        self._tokens = (ctypes.c_int32 * capacity)()
-        self._positions = (ctypes.c_int32 * capacity)()
-        self._logits = (ctypes.c_int8 * capacity)()
+        self._tokens: Any = (ctypes.c_int32 * capacity)()
+        self._positions: Any = (ctypes.c_int32 * capacity)()
+        self._logits: Any = (ctypes.c_int8 * capacity)()
         self._sequence_ids = (ctypes.c_int32 * sequences)(*range(sequences))
         self._sequence_of = (ctypes.c_void_p * (capacity + 1))()
         self._ones = (ctypes.c_int32 * capacity)(*[1] * capacity)

@@ -27,13 +27,13 @@ class LlamaCodec:
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         pieces = []
         controls = {}
-        buffer = ctypes.create_string_buffer(4096)
+        buffer: Any = ctypes.create_string_buffer(4096)
         for id in range(llama.llama_vocab_n_tokens(vocab)):
             piece = buffer[: llama.llama_token_to_piece(vocab, id, buffer, len(buffer), 0, True)]
-            text = bytes(piece).decode(errors="replace")
+            text = piece.decode(errors="replace")
             if text and llama.llama_vocab_get_attr(vocab, id) & llama.LLAMA_TOKEN_ATTR_CONTROL:
                 controls[text] = id
-            pieces.append(b"" if controls.get(text) == id and text not in _MARKUP else bytes(piece))
+            pieces.append(b"" if controls.get(text) == id and text not in _MARKUP else piece)
         self.pieces: Sequence[bytes] = pieces
         self.ends = [id for id in range(len(pieces)) if llama.llama_vocab_is_eog(vocab, id)]
         for id in self.ends:

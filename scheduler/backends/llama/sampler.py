@@ -59,7 +59,7 @@ class Sampler:
         self._biased = np.array(list(bias), dtype=np.intp)
         self._bias = np.array(list(bias.values()), dtype=np.float32)
         self._plain = not bias and self._matcher is None and self._top_logprobs is None
-        self._row = ctypes.c_float * self._vocabulary
+        self._row: Any = ctypes.c_float * self._vocabulary
 
     @property
     def complete(self) -> bool:

@@ -43,7 +43,11 @@ def _authority(url: str) -> str:
 def connect(url: str) -> Iterator[Connection]:
     parts = check_url(url)
     # A peer that stops answering must become an error, not an endless wait.
-    patience = {"connect_timeout": 5, "tcp_user_timeout": 15000, "keepalives_idle": 15}
+    patience: dict[str, Any] = {
+        "connect_timeout": 5,
+        "tcp_user_timeout": 15000,
+        "keepalives_idle": 15,
+    }
     try:
         with psycopg.connect(**patience | parts, autocommit=True) as connection:
             yield connection
@@ -83,7 +87,8 @@ def migrate(connection: Connection) -> bool:
             connection.execute("INSERT INTO iq_migrations (version) VALUES (%s)", [number])
         # The function, not the extension's name, says that hypertables can be made.
         timescale = connection.execute(
-            "SELECT 1 FROM pg_proc WHERE proname = 'create_hypertable' AND pg_function_is_visible(oid)"
+            "SELECT 1 FROM pg_proc WHERE proname = 'create_hypertable' AND "
+            "pg_function_is_visible(oid)"
         ).fetchall()
         for table in _TIMED_TABLES if timescale else ():
             connection.execute(

@@ -1,0 +1,85 @@
+"""Starts a fresh server for a benchmark, and stops it afterwards."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from scheduler.models.pull import STARTERS
+from workloads.row import Row, user_turn
+from workloads.run import Run
+
+MODEL = STARTERS[0]
+COMMAND = (sys.executable, "-m", "iq_console")
+
+
+@dataclass(frozen=True)
+class Served:
+    url: str
+    state_dir: Path
+    pid: int
+
+    def run(self) -> Run:
+        time.sleep(1.5)  # for the last sample
+        return Run.read(next((self.state_dir / "recordings").iterdir()))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def wait_for_health(url: str) -> None:
+    for _ in range(600):
+        with suppress(httpx.HTTPError):
+            if httpx.get(f"{url}/health", trust_env=False).status_code == 200:
+                return
+        time.sleep(0.2)
+    raise TimeoutError(f"{url} did not become healthy")
+
+
+@contextmanager
+def serving(*flags: object, model: str = MODEL, screen: bool = False) -> Iterator[Served]:
+    """With `screen`, the console is open in a tmux of its own, at 140x40."""
+    with tempfile.TemporaryDirectory() as folder:
+        port = free_port()
+        where = ["--port", str(port), "--state-dir", folder, "--model", model, *map(str, flags)]
+        tmux = ["tmux", "-S", f"{folder}/tmux", "new-session", "-d", "-x", "140", "-y", "40"]
+        command = [*tmux, *COMMAND, *where] if screen else [*COMMAND, "serve", *where]
+        process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        try:
+            wait_for_health(url := f"http://127.0.0.1:{port}")
+            pid = int((Path(folder) / "lock").read_text().split()[1].rstrip(","))
+            yield Served(url, Path(folder), pid)
+        finally:
+            stop = [*COMMAND, "stop", "--drain", "0", "--state-dir", folder]
+            subprocess.run(stop, capture_output=True, check=False)
+            process.terminate()
+            process.wait()
+
+
+def asking(text: str, tokens: int | None = None, at_s: float = 0.0) -> Row:
+    return Row(messages=user_turn(text), max_tokens=tokens, arrival_s=at_s)
+
+
+def status_of(pid: int) -> dict[str, float]:
+    """Memory, threads, descriptors and processor time, from Linux's /proc."""
+    process = Path(f"/proc/{pid}")
+    fields = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    times = (process / "stat").read_text().rpartition(")")[2].split()[11:13]
+    return {
+        "rss_mib": round(int(fields["VmRSS"].split()[0]) / 1024, 1),
+        "threads": int(fields["Threads"]),
+        "descriptors": len(list((process / "fd").iterdir())),
+        "cpu_s": sum(map(int, times)) / 100,
+    }

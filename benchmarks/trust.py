@@ -1,0 +1,96 @@
+"""Fits the cost model on one real run, simulates another workload, then runs that for real."""
+
+from __future__ import annotations
+
+import json
+import random
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import COMMAND, MODEL
+from workloads.readers import read_workload
+from workloads.run import Run
+from workloads.scenario import Scenario
+
+_LOAD = 0.85
+
+
+def _write(path: Path, seed: int, count: int, rate_per_s: float) -> Path:
+    """A trace without text, so that each length is forced."""
+    draw, now, lines = random.Random(seed), 0.0, []
+    for _ in range(count):
+        # Arrivals come in clumps, so that there is a queue to get right.
+        now += draw.expovariate(rate_per_s / 6) if len(lines) % 6 == 0 and lines else 0.0
+        prompt, output = draw.randint(20, 160), min(400, 4 + int(draw.lognormvariate(3.9, 0.9)))
+        lines.append(
+            json.dumps({"arrival_s": now, "prompt_tokens": prompt, "output_tokens": output})
+        )
+    path.write_text("\n".join(lines))
+    return path
+
+
+def _json(*words: object) -> Any:
+    return json.loads(subprocess.check_output([*COMMAND, *map(str, words), "--json"]))
+
+
+def _serve(workload: Path, name: str, *flags: object) -> Path:
+    record = workload.with_name(f"{name}.jsonl")
+    where = ("--no-api", "--state-dir", workload.parent, "--record", record, "--stop-when-done")
+    words = (
+        "serve",
+        "--model",
+        MODEL,
+        "--predictor",
+        "prompt-length",
+        "--workload",
+        workload,
+        *where,
+        *flags,
+    )
+    subprocess.run([*COMMAND, *map(str, words)], check=True, capture_output=True)
+    return record
+
+
+def main(folder: Path) -> None:
+    for slots in (1, 4):
+        fit = _serve(_write(folder / "fit", 1, 18, 1.2), f"fit{slots}", "--slots", slots)
+        run = Run.read(fit)
+        scenario = Scenario.of(read_workload(_write(folder / "test", 2, 30, 1.0)))
+        rate = _LOAD * scenario.capacity_per_s(run.header.settings, run.cost())
+        test = _write(folder / "test", 2, 30, rate)
+        for policy in ("fifo", "boost"):
+            flags = ("--slots", slots)
+            records = [
+                _serve(test, f"{policy}{slots}{i}", *flags, "--policy", policy) for i in "ab"
+            ]
+            # From a recording come the arrivals, the lengths and the predictions, and no time.
+            compared = _json(
+                "compare",
+                records[0],
+                *flags,
+                "--policies",
+                policy,
+                "--cost",
+                fit,
+                "--predictor",
+                "column",
+            )
+            simulated = compared["policies"][policy]["latency"]
+            first, second = (_json("report", record)["total"]["latency"] for record in records)
+            for figure in ("mean", "p95"):
+                real = (first[figure] + second[figure]) / 2
+                print(
+                    (
+                        f"{slots} slots {policy} {figure}: simulated {simulated[figure]:.2f} s, "
+                        f"real {real:.2f} s, error {simulated[figure] / real - 1:+.1%}, between "
+                        f"real runs {abs(first[figure] - second[figure]) / real:.1%}"
+                    ),
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
