@@ -1,6 +1,4 @@
-"""The same burst of built-in prompts under three policies on the real model, in alternating
-order.
-"""
+"""The same burst under three policies on the real model, in alternating order."""
 
 from __future__ import annotations
 

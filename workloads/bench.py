@@ -108,7 +108,7 @@ class Target:
                 history: list[Any] = []
                 while True:
                     row, exchange = rows[plan[step][0]], exchanges[step]
-                    await anyio.sleep(exchange.due_s - (time.perf_counter() - began))
+                    await anyio.sleep(max(0.0, began + exchange.due_s - time.perf_counter()))
                     body = self._body(row, history, model, seed * 1_000_003 + step)
                     await self._send(client, body, exchange, began)
                     step += 1

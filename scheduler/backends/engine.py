@@ -41,6 +41,7 @@ class Logprob(NamedTuple):
 
 @dataclass(slots=True)
 class Generated(StepResult):
+    tokens: dict[int, int] = field(default_factory=dict)  # of the last step
     logprobs: dict[int, Logprob] = field(default_factory=dict)
 
 

@@ -8,9 +8,10 @@ from scheduler.core.cost import CostModel, Work
 from scheduler.core.plan import Feed
 from scheduler.core.policy import FOREVER, View
 
-_MIN_CHUNK = 8
+# On a CPU, attention over fewer than 64 new tokens takes a path half as fast.
+_MIN_CHUNK, _MIN_LONE_CHUNK = 8, 64
 # With no stream to stall, a step only has to end soon enough to notice an arrival or a cancel.
-_LONE_GAPS = 3
+_LONE_GAPS = 5
 
 
 def fill_step(view: View, cost: CostModel) -> tuple[list[Feed], Work]:
@@ -30,13 +31,14 @@ def fill_step(view: View, cost: CostModel) -> tuple[list[Feed], Work]:
     gap_s = view.settings.token_gap_s
     budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if decodes else _LONE_GAPS * gap_s
     room = (view.settings.step_tokens or FOREVER) - decodes
+    least = _MIN_CHUNK if decodes else _MIN_LONE_CHUNK
     prefill = pairs = 0
     for request in sorted(prompts, key=attrgetter("rank")):
         start = request.computed
         tokens = min(request.tokens - start, room - prefill)
         if (token_s := cost.prompt_s(1, start)) > 0:
             affordable = int(budget_s / token_s)
-            tokens = min(tokens, max(affordable, 0 if prefill else _MIN_CHUNK))
+            tokens = min(tokens, max(affordable, 0 if prefill else least))
         if tokens <= 0:
             break
         feeds.append(Feed(request.id, start, tokens, start + tokens == request.tokens))

@@ -63,11 +63,11 @@ class CostFitter:
         model = self._usual.scaled(self.decode_slowdown, self.prefill_slowdown)
         return replace(model, copy_s=self._copied_s / self._copied_cells)
 
-    def observe(self, work: Work, seconds: float) -> None:
+    def observe(self, work: Work, seconds: float, steps: int = 1) -> None:
         sums = self._sums.setdefault((work.decodes, work.prefill > 0), [0.0] * 5)
-        for i, value in enumerate((work.context, work.prefill, work.pairs, 1, seconds)):
+        for i, value in enumerate((work.context * steps, work.prefill, work.pairs, steps, seconds)):
             sums[i] += value
-        expected = self._usual.step_s(work)
+        expected = self._usual.step_s(work) * steps
         decode_s = self._usual.decode_step_s(work.decodes, work.context) if work.decodes else 0.0
         if not work.prefill:
             self.decode_slowdown = _follow(self.decode_slowdown, seconds, expected)

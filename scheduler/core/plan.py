@@ -57,7 +57,7 @@ class Plan:
 @dataclass(slots=True)
 class StepResult:
     steps: int = 1
-    tokens: dict[int, int] = field(default_factory=dict)
+    outputs: dict[int, list[int]] = field(default_factory=dict)  # tokens, for prefix reuse
     finished: dict[int, str] = field(default_factory=dict)  # to the reason
     failed: dict[int, str] = field(default_factory=dict)
     lost: set[int] = field(default_factory=set)  # not fed: their cells must be computed again

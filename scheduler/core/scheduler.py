@@ -205,7 +205,7 @@ class Scheduler:
         if result.steps > 1:
             view.pool.hold(request, request.computed)
         if request.token_ids is not None:
-            request.token_ids.append(result.tokens[request.id])
+            request.token_ids.extend(result.outputs[request.id])
         if request.id in result.finished or request.generated >= request.max_tokens:
             self.end(request.id, "completed", result.finished.get(request.id, "length"), view.now)
 

@@ -19,7 +19,7 @@ CLASSES = {
     "default": ServiceClass(weight=1.0, first_token_s=15.0),
     "batch": ServiceClass(weight=0.25, first_token_s=600.0),
 }
-DEFAULT_DIAL = 0.35
+DEFAULT_DIAL = 0.4
 MIN_DIAL, MAX_DIAL = 0.01, 100.0
 MAX_SLOTS = 128
 

@@ -8,9 +8,6 @@ from scheduler.core.request import Request
 from scheduler.runtime.answer import Answer
 from scheduler.runtime.job import Job, Result, Update
 
-# Each update wakes the HTTP thread, which takes a core from the model.
-_STREAM_EVERY_S = 0.05
-
 
 class Flight:
     def __init__(self, job: Job, request: Request) -> None:
@@ -21,9 +18,9 @@ class Flight:
         self.asked = self.looping = False
         self._unsent = self._unshown = ""
         self._logprobs: list[Logprob] = []
-        self._sent_tick = -1
+        self._sent_beat = -1
 
-    def add(self, token: int, piece: bytes, logprob: Logprob | None, now: float) -> None:
+    def add(self, token: int, piece: bytes, logprob: Logprob | None, beat: int) -> None:
         self.tokens.append(token)
         text = self.answer.add(piece)
         self._unshown += text
@@ -32,8 +29,8 @@ class Flight:
             if logprob is not None:
                 self._logprobs.append(logprob)
             # Streams share one beat, so that they share one wake-up.
-            if (tick := int(now / _STREAM_EVERY_S)) != self._sent_tick and self.send():
-                self._sent_tick = tick
+            if beat != self._sent_beat and self.send():
+                self._sent_beat = beat
 
     def send(self) -> bool:
         if self.job.streams and self._unsent:

@@ -27,9 +27,9 @@ class Meter:
             self.fitter.observe_copy(cells, result.copy_s)
             self._copy_s += result.copy_s
         if plan.feeds and not result.lost:
-            self.fitter.observe(plan.work, seconds - result.copy_s)
+            self.fitter.observe(plan.work, seconds - result.copy_s, result.steps)
             self._overhead_s += max(0.0, seconds - result.copy_s - result.engine_s)
-            self._generated += len(result.tokens)
+            self._generated += len(result.tokens) * result.steps
 
     def sample(self, view: View, now: float) -> Sample:
         steps = self.fitter.close_period()

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -52,7 +53,10 @@ class Runtime:
             settings, step_tokens=engine.step_tokens, cached_prefixes=engine.cached_prefixes
         )
         meter = Meter(engine)
-        meter.warm_up(engine, settings.slots, settings.kv_tokens)
+        # On a thread that then ends. Each thread that has decoded keeps an OpenMP team, and with
+        # more members than cores the teams sleep at every barrier: a third of the throughput.
+        with ThreadPoolExecutor(1) as warming:
+            warming.submit(meter.warm_up, engine, settings.slots, settings.kv_tokens).result()
         self.hub = Hub(
             ev.RunStarted(
                 t=0.0,

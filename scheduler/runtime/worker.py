@@ -11,6 +11,7 @@ from collections.abc import Callable
 from scheduler.backends.engine import Engine, Generated
 from scheduler.core import events as ev
 from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.plan import Feed, Plan
 from scheduler.core.scheduler import Scheduler
 from scheduler.predictors import loops
 from scheduler.predictors.link import PredictorLink
@@ -23,6 +24,9 @@ _PROGRESS_S = 0.25
 _RANK_S, _RERANK_S, _RANK_S_PER_REQUEST = 0.25, 2.0, 0.001
 _SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
 _COMMANDS_A_STEP = 256
+_STRETCH_S = 0.1
+# Each update of a stream wakes the HTTP thread, which on a CPU takes a core from the model.
+_GPU_BEAT_S, _CPU_BEAT_S = 0.02, 0.1
 
 Command = Callable[[], None]
 
@@ -53,8 +57,7 @@ class Worker:
             plan = scheduler.plan(now())
             self.dispatch()
             self._ask_predictor()
-            result = self._engine.execute(plan)
-            self._collect(result, now())
+            plan, result = self._execute(plan)
             scheduler.apply(plan, result, now())
             self.dispatch()
             self._report(now())
@@ -63,6 +66,32 @@ class Worker:
             self._meter.step(plan, result, mark - began)
             busy = bool(plan.feeds)
             self._stepped |= busy
+
+    def _execute(self, plan: Plan) -> tuple[Plan, Generated]:
+        """Take as many steps as the plan holds for, unless something ends or a command comes.
+
+        Each step empties the processor's caches, so the scheduler costs far more between two
+        steps than it does in a loop of its own.
+        """
+        until_s = self._hub.now() + _STRETCH_S
+        done = self._step(plan)
+        while (
+            done.steps < plan.steps
+            and not (done.finished or done.failed or done.lost)
+            and self.inbox.empty()
+            and self._hub.now() < until_s
+        ):
+            feeds = [Feed(feed.id, feed.start + done.steps, 1, True) for feed in plan.feeds]
+            result = self._step(following := Plan([], feeds, plan.work))
+            if result.failed or result.lost:
+                self.scheduler.apply(plan, done, self._hub.now())
+                return following, result
+            for id, token in result.tokens.items():
+                done.outputs[id].append(token)
+            done.steps += 1
+            done.engine_s += result.engine_s
+            done.finished = result.finished
+        return plan, done
 
     def _idle_s(self) -> float:
         if self.scheduler.requests or self.order_changed:
@@ -112,15 +141,19 @@ class Worker:
                 if contended or flight.tokens:
                     flight.asked = self.predictor.ask(id, self._unasked.pop(id).job.question)
 
-    def _collect(self, result: Generated, now: float) -> None:
-        pieces = self._engine.codec.pieces
+    def _step(self, plan: Plan) -> Generated:
+        result = self._engine.execute(plan)
+        pieces, now = self._engine.codec.pieces, self._hub.now()
+        beat = int(now / (_GPU_BEAT_S if self._engine.info.gpu_layers else _CPU_BEAT_S))
         for id, token in result.tokens.items():
+            result.outputs[id] = [token]
             flight = self.flights[id]
-            flight.add(token, pieces[token], result.logprobs.get(id), now)
+            flight.add(token, pieces[token], result.logprobs.get(id), beat)
             if flight.answer.stopped:
                 result.finished[id] = "stop"
             elif len(flight.tokens) % loops.CHECK_EVERY == 0 and not flight.job.forced:
                 self._check_for_loop(flight, now)
+        return result
 
     def _check_for_loop(self, flight: Flight, now: float) -> None:
         if not flight.looping and self._engine.source == "real" and loops.is_looping(flight.tokens):

@@ -1,0 +1,153 @@
+"""Makes the bundled recordings: three real runs of the small model, with captions."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import recordings
+from iq_console import commands
+from iq_console.server import Server, ServerOptions
+from scheduler.backends.engine import Sampling
+from scheduler.core.settings import Settings
+from scheduler.models.pull import STARTERS
+from scheduler.runtime.engines import EngineOptions
+from scheduler.runtime.job import Job
+from workloads import prompts
+from workloads.row import Row
+
+SHORT, MEDIUM, LONG = prompts.by_size().values()
+
+
+class Stage:
+    def __init__(self, server: Server) -> None:
+        self.server, self.runtime = server, server.runtime
+
+    def caption(self, text: str) -> None:
+        self.runtime.mark("caption", text)
+
+    def send(
+        self, rows: list[Row], cap: int, tenant: str = "local", kind: str = "default"
+    ) -> list[int]:
+        jobs = [
+            Job(
+                tokens=self.runtime.engine.codec.encode_chat(row.messages),
+                question=row.question,
+                sampling=Sampling(seed=1),
+                max_tokens=cap,
+                tenant=tenant,
+                service_class=kind,
+                origin="injected",
+                text=row.question.text,
+            )
+            for row in rows
+        ]
+        return self.runtime.submit_all(jobs)
+
+    def until(
+        self, condition: Callable[[], object], meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
+        deadline = time.monotonic() + 120
+        while not condition():
+            if time.monotonic() > deadline:
+                raise TimeoutError("The run did not go as its story says. Run the script again.")
+            meanwhile()
+            time.sleep(0.02)
+
+    def finish(self, caption: str) -> None:
+        self.until(lambda: not self.runtime.in_flight)
+        self.caption(caption)
+        time.sleep(3)
+
+
+@contextmanager
+def staged(path: Path, settings: Settings) -> Iterator[Stage]:
+    path.unlink(missing_ok=True)
+    engine = EngineOptions(model=STARTERS[0], slots=settings.slots, kv_tokens=settings.kv_tokens)
+    with tempfile.TemporaryDirectory() as state:
+        server = Server(
+            ServerOptions(state_dir=Path(state), engine=engine, settings=settings, record=path)
+        )
+        stage = Stage(server)
+        try:
+            stage.until(lambda: server.runtime.ready)
+            yield stage
+        finally:
+            server.send(commands.Stop(0))
+            server.stopped.wait()
+
+
+def blocked_fifo(path: Path) -> None:
+    with staged(path, Settings(policy="fifo", slots=1)) as stage:
+        stage.caption("One slot, under FIFO. Long jobs arrive, and short ones just behind them.")
+        rows = [*LONG[:4], *SHORT[:14]]
+        stage.runtime.mark("burst", f"burst of {len(rows)} mixed")
+        stage.send(rows, 700)
+        time.sleep(4)
+        stage.caption("Each short job needs a fraction of a second, and waits for every long one.")
+        time.sleep(4)
+        stage.caption("Switch to boost: the long job is paused, and the short ones clear.")
+        stage.server.send(commands.SetPolicy("boost"))
+        stage.until(lambda: stage.runtime.in_flight <= 4)
+        stage.caption("The long jobs go on where they stopped. Nothing was lost.")
+        stage.finish("All done. Press tab for the timeline, then s to see it beside FIFO.")
+
+
+def starved_sejf(path: Path) -> None:
+    with staged(path, Settings(policy="sejf", slots=1, dial=2.0)) as stage:
+        ledger, upcoming = stage.runtime.hub.ledger, iter(SHORT * 100)
+
+        def keep_busy() -> None:
+            if stage.runtime.in_flight < 4:
+                stage.send([next(upcoming)], 48, "chat")
+
+        def traffic_for(seconds: float) -> None:
+            end = time.monotonic() + seconds
+            stage.until(lambda: time.monotonic() > end, keep_busy)
+
+        stage.caption("Shortest first. Three clients ask short questions back to back.")
+        traffic_for(3)
+        (long,) = stage.send(LONG[1:2], 300, "chat")
+        stage.caption(
+            f"Long job #{long} arrives. There is always a shorter one, so it never starts."
+        )
+        traffic_for(12)
+        stage.server.send(commands.SetPolicy("boost"))
+        stage.caption(f"Switch to boost: #{long} has waited past the window, so it runs at once.")
+        stage.until(lambda: long not in ledger.live, keep_busy)
+        traffic_for(1)
+        (long,) = stage.send(LONG[2:3], 300, "chat")
+        window_s = stage.runtime.worker.scheduler.view.estimates.window_s
+        stage.caption(
+            f"Another, #{long}. The window is {window_s:.1f} s: nothing later can pass it."
+        )
+        stage.until(lambda: long not in ledger.live, keep_busy)
+        stage.finish(f"#{long} started within the window, while the short jobs kept coming.")
+
+
+def full_pool(path: Path) -> None:
+    with staged(path, Settings(slots=4, kv_tokens=512)) as stage:
+        stage.caption("Three tenants share a pool of only 512 tokens. The batch tenant fills it.")
+        stage.send(LONG[4:9], 220, "etl", "batch")
+        time.sleep(4)
+        stage.caption("The pool is full, so answers are paused to host memory. Nobody fails.")
+        time.sleep(2)
+        stage.caption("Interactive tenants arrive, and go first without shutting the batch out.")
+        for i in range(8):
+            stage.send([SHORT[20 + i]], 60, "ide", "interactive")
+            stage.send([MEDIUM[i]] * (i % 2), 150, "chat")
+            time.sleep(1.5)
+        stage.finish("Every request completed. The Capacity view shows each tenant's share.")
+
+
+if __name__ == "__main__":
+    for story, target in zip(
+        (blocked_fifo, starved_sejf, full_pool), recordings.bundled(), strict=True
+    ):
+        if target.stem in (sys.argv[1:] or [target.stem]):
+            story(target)
+            target.chmod(0o644)

@@ -1,0 +1,86 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.pop("INFERQUEUE_DB", None)
+
+import pytest
+from helpers import MODEL, free_port, start_server, stop_server
+
+from scheduler.models.pull import pull
+
+
+@pytest.fixture(autouse=True)
+def _own_state_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
+
+
+@pytest.fixture(scope="session")
+def gguf():
+    return pull(MODEL)
+
+
+@pytest.fixture
+def servers(tmp_path):
+    """Starts servers in this process, on the mock unless told otherwise, and stops them."""
+    started = []
+
+    def start(**options):
+        options.setdefault("state_dir", tmp_path / f"state{len(started)}")
+        started.append(start_server(**options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        stop_server(server)
+
+
+class Postgres:
+    def __init__(self, folder):
+        found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
+        assert found[-1], "PostgreSQL is missing. Run scripts/install-postgres.sh."
+        self._bin, self._folder, self._databases = Path(found[-1]).parent, folder, 0
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        self.port, self.password = free_port(), "hush-hush-9"
+        (folder / "password").write_text(self.password)
+        if self._user:
+            shutil.chown(folder, self._user)
+        self._run(
+            "initdb", "-U", "iq", "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "-N"
+        )
+
+    def _run(self, program, *words):
+        command = [self._bin / program, "-D", "data", *words]
+        subprocess.run(
+            command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL
+        )
+
+    def start(self):
+        options = f"-p {self.port} -h 127.0.0.1 -k '' -c fsync=off"
+        self._run("pg_ctl", "-w", "-l", "log", "-o", options, "start")
+
+    def stop(self):
+        self._run("pg_ctl", "-w", "-m", "fast", "stop")
+
+    def url(self, database):
+        return f"postgresql://iq:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        import psycopg
+
+        self._databases += 1
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE test{self._databases}")
+        return self.url(f"test{self._databases}")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(Path(folder))
+        server.start()
+        yield server
+        server.stop()

@@ -1,0 +1,374 @@
+"""The pure core, driven by hand on a virtual clock."""
+
+import random
+from array import array
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from scheduler.backends.simulated import SimulatedBackend
+from scheduler.core import events as ev
+from scheduler.core import room
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, UNIT, Work
+from scheduler.core.estimates import decay_rate
+from scheduler.core.fitting import CostFitter
+from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.plan import Drop, Restore, Save, Share
+from scheduler.core.scheduler import Scheduler
+from scheduler.core.settings import Settings
+from scheduler.policies import LIVE
+
+
+class Rig:
+    """Also keeps its own account of the cells that a real engine would hold."""
+
+    def __init__(self, policy="boost", cost=UNIT, **settings):
+        self.scheduler = Scheduler(Settings(policy=policy, **settings), LIVE[policy], cost)
+        self.view, self.backend = self.scheduler.view, SimulatedBackend(cost)
+        self.now, self.count, self.events = 0.0, 0, []
+        self.pool, self.host = {}, {}
+
+    def add(self, output, guess=None, prompt=10, tokens=None, scope="", **fields):
+        self.count += 1
+        prompt = len(tokens) if tokens else prompt
+        self.backend.last_cell[self.count] = prompt + output - 1
+        cap = max(1, self.view.settings.kv_tokens - prompt)
+        arrival = ev.Arrived(
+            t=self.now, id=self.count, prompt_tokens=prompt, max_tokens=cap, **fields
+        )
+        ids = array("i", tokens) if tokens else None
+        self.scheduler.submit(
+            arrival, guess or Lengths.around(output, 0.2), "test", token_ids=ids, cache_scope=scope
+        )
+        return self.count
+
+    def switch(self, policy):
+        self.scheduler.steer(LIVE[policy], self.scheduler.dial, False, False)
+
+    def step(self, after_plan=lambda: None):
+        plan = self.scheduler.plan(self.now)
+        after_plan()
+        self._mirror(plan)
+        plan.steps = 1
+        result = self.backend.execute(plan, 0)
+        result.outputs = {feed.id: [7] for feed in plan.feeds}
+        self.now += result.copy_s + result.engine_s
+        self.scheduler.apply(plan, result, self.now)
+        self.events += self.scheduler.take_events()
+        return plan
+
+    def _mirror(self, plan):
+        for op in plan.ops:
+            match op:
+                case Save(id, cells):
+                    self.host[id] = self.pool.pop(id)
+                    assert self.host[id] == cells
+                case Restore(id, cells):
+                    self.pool[id] = self.host.pop(id)
+                case Share(id, source, cells):
+                    assert cells <= self.pool[source] and id not in self.pool
+                    self.pool[id] = cells
+                case Drop(id):
+                    self.pool.pop(id, None)
+                    self.host.pop(id, None)
+        for feed in plan.feeds:
+            assert self.pool.get(feed.id, 0) == feed.start
+            self.pool[feed.id] = feed.start + feed.tokens
+        settings = self.view.settings
+        assert sum(self.pool.values()) <= settings.kv_tokens
+        assert settings.host_tokens is None or sum(self.host.values()) <= settings.host_tokens
+        self.view.pool.check()
+
+    def finish(self):
+        for _ in range(50_000):
+            self.step()
+            if not self.scheduler.requests:
+                return
+        raise AssertionError("the work never ended")
+
+    def of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def order(self):
+        return [place.id for place in self.scheduler.forecast(self.now)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
+    draw = random.Random(seed)
+    rig = Rig(
+        draw.choice(list(LIVE)),
+        draw.choice([UNIT, CPU_PRIOR]),
+        slots=draw.randint(1, 6),
+        kv_tokens=draw.randint(90, 400),
+        host_tokens=draw.choice([None, 0, 80]),
+        cached_prefixes=draw.choice([0, 3]),
+        step_tokens=draw.choice([None, 16]),
+        max_queue=draw.choice([None, 6]),
+        queue_timeout_s=draw.choice([None, 1.0, 40.0]),
+    )
+
+    def no_slot_idles():
+        head = rig.view.queue.head()
+        assert head is None or not (
+            room.fits(head, rig.view, []) and rig.scheduler.policy.admits(head, rig.view)
+        )
+
+    for _ in range(400):
+        roll = draw.random()
+        if roll < 0.2:
+            tokens = [draw.randrange(2)] * draw.randint(1, 30) + [draw.randrange(9)] * draw.randint(
+                0, 30
+            )
+            who = {
+                "tenant": draw.choice("abc"),
+                "service_class": draw.choice(["interactive", "batch"]),
+            }
+            rig.add(draw.randint(1, 80), Lengths.around(draw.randint(1, 80)), tokens=tokens, **who)
+        elif roll < 0.23:
+            rig.scheduler.end(draw.randint(0, rig.count), "cancelled", "test", rig.now)
+        elif roll < 0.25:
+            rig.switch(draw.choice(list(LIVE)))
+        elif roll < 0.26:
+            rig.scheduler.move_to_front(draw.randint(0, rig.count))
+        elif roll < 0.29:
+            rig.scheduler.predict(
+                draw.randint(0, rig.count), Lengths.around(draw.randint(1, 80)), "test", rig.now
+            )
+        elif roll < 0.31:
+            assert len(set(rig.order())) == len(rig.view.queue)
+        rig.step(no_slot_idles)
+    rig.finish()
+    rig.step()
+    assert Counter(event.id for event in rig.of(ev.Ended)) == Counter(range(1, rig.count + 1))
+    assert all(event.outcome != "failed" for event in rig.of(ev.Ended))
+    assert rig.view.pool.available == rig.view.settings.kv_tokens
+    assert sum(rig.pool.values()) == rig.view.pool.idle_cells and not rig.host
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_under_boost_nobody_is_overtaken_after_their_window(seed):
+    draw = random.Random(seed)
+    rig = Rig(slots=draw.randint(1, 3), dial=40.0, kv_tokens=draw.choice([300, 9000]))
+    windows, passes, old = {}, 0, 0
+    for _ in range(2500):
+        if draw.random() < 0.05 * rig.view.settings.slots:
+            rig.add(draw.choice([4, 8, 12, 120]))
+        if draw.random() < 0.003:
+            rig.scheduler.end(draw.randint(0, rig.count), "cancelled", "test", rig.now)
+        seen = len(rig.events)
+        rig.step()
+        arrivals = {id: request.arrival_s for id, request in rig.scheduler.requests.items()}
+        for id in arrivals:
+            windows[id] = max(windows.get(id, 0), rig.view.estimates.window_s)
+        for start in (
+            e for e in rig.events[seen:] if isinstance(e, ev.Started) and e.id in arrivals
+        ):
+            for waiting in rig.view.queue.in_order():
+                if waiting.id < start.id:
+                    passes += 1
+                    assert arrivals[start.id] - waiting.arrival_s <= windows[waiting.id]
+        old += any(rig.now - r.arrival_s > windows[r.id] for r in rig.view.queue.in_order())
+    assert passes and old, "the traffic must both overtake and outlast a window"
+
+
+def test_a_switch_sorts_the_queue_at_once_and_loses_nothing():
+    rig = Rig("fifo", slots=1)
+    rig.add(50)
+    rig.step()
+    long, short, medium = rig.add(400), rig.add(5), rig.add(60)
+    assert rig.order() == [long, short, medium]
+    rig.switch("sejf")
+    assert rig.order() == [short, medium, long]
+    rig.finish()
+    assert [(e.id, e.output_tokens) for e in rig.of(ev.Ended)] == [
+        (1, 50),
+        (short, 5),
+        (medium, 60),
+        (long, 400),
+    ]
+
+
+def test_a_short_request_takes_a_slot_from_long_ones_which_resume_whole():
+    rig = Rig(cost=CPU_PRIOR)
+    for _ in range(4):
+        rig.add(400)
+    for _ in range(50):
+        rig.step()
+    short = rig.add(8)
+    rig.step()
+    assert short in rig.view.running
+    rig.finish()
+    assert [event.output_tokens for event in rig.of(ev.Ended)] == [8, 400, 400, 400, 400]
+
+
+def test_a_swap_that_costs_more_than_it_gains_is_not_made():
+    def swaps(host_tokens):
+        rig = Rig(cost=CPU_PRIOR, slots=1, host_tokens=host_tokens)
+        rig.add(60, prompt=4000)
+        while not rig.of(ev.Prefilled):
+            rig.step()
+        rig.add(8)
+        rig.finish()
+        return len(rig.of(ev.Paused))
+
+    assert (swaps(None), swaps(0)) == (1, 0)
+
+
+@pytest.mark.parametrize(("host_tokens", "kept"), [(None, "host"), (0, "recompute")])
+def test_a_full_pool_pauses_and_fails_nobody(host_tokens, kept):
+    rig = Rig("fifo", kv_tokens=1024, host_tokens=host_tokens)
+    for _ in range(4):
+        rig.add(400, prompt=36)
+    rig.finish()
+    assert [(e.outcome, e.output_tokens) for e in rig.of(ev.Ended)] == [("completed", 400)] * 4
+    assert {(event.reason, event.kept) for event in rig.of(ev.Paused)} == {("memory", kept)}
+
+
+def test_a_long_prompt_neither_blocks_a_greeting_nor_stalls_a_stream():
+    rig = Rig(cost=CPU_PRIOR)
+    stream = rig.add(900)
+    rig.step()
+    vast = rig.add(4, prompt=3000)
+    rig.step()
+    hi = rig.add(8)
+    while vast in rig.scheduler.requests:
+        plan = rig.step()
+        assert stream in [feed.id for feed in plan.feeds]
+        assert CPU_PRIOR.step_s(plan.work) < 0.08
+    assert [event.id for event in rig.of(ev.Ended)] == [hi, vast]
+
+
+@pytest.mark.parametrize("policy", LIVE)
+def test_one_tenants_flood_does_not_hold_back_anothers_chat(policy):
+    rig = Rig(policy, slots=2)
+    for _ in range(200):
+        rig.add(16, tenant="jobs")
+    chat = rig.add(600, tenant="chat")
+    rig.finish()
+    started_s = next(event.t for event in rig.of(ev.Started) if event.id == chat)
+    ends = {event.id: event.t for event in rig.of(ev.Ended)}
+    assert sum(t <= started_s for t in ends.values()) < 40
+    assert sum(started_s < t < ends[chat] for t in ends.values()) > 25
+
+
+def test_tenants_are_served_in_proportion_to_their_weights():
+    rig = Rig("fifo", slots=1)
+    for _ in range(300):
+        rig.add(20, tenant="light")
+        rig.add(20, tenant="heavy", weight=3.0)
+    while len(rig.of(ev.Ended)) < 240:
+        rig.step()
+    heavy = sum(event.id % 2 == 0 for event in rig.of(ev.Ended))
+    assert heavy / (240 - heavy) == pytest.approx(3, rel=0.15)
+
+
+@pytest.mark.parametrize("policy", LIVE)
+def test_back_to_back_clients_delay_a_long_job_for_a_bounded_time_where_promised(policy):
+    rig = Rig(policy, slots=1, dial=2.0)
+    shorts = [rig.add(10) for _ in range(3)]
+    long = rig.add(300)
+    while long in rig.scheduler.requests and rig.now < 6000:
+        rig.step()
+        shorts = [id if id in rig.scheduler.requests else rig.add(10) for id in shorts]
+    unbounded = "no bound" in LIVE[policy].promise
+    assert (long in rig.scheduler.requests) == unbounded == (policy in ("sejf", "mc-sf"))
+
+
+def test_a_cached_prompt_counts_as_cheaper_within_its_scope_only():
+    rig = Rig("sejf", CPU_PRIOR, slots=1, kv_tokens=30000, cached_prefixes=4)
+    rig.add(2, tokens=[1] * 7950)
+    rig.finish()
+    rig.add(50)
+    rig.step()
+    cold = rig.add(20, tokens=[2] * 2000)
+    warm = rig.add(20, tokens=[1] * 7950 + [3] * 50)
+    stranger = rig.add(20, tokens=[1] * 7950 + [3] * 50, scope="other")
+    assert rig.order() == [warm, cold, stranger]
+    rig.finish()
+    assert {e.id: e.cached_tokens for e in rig.of(ev.Started) if e.cached_tokens} == {warm: 7950}
+
+
+def test_idle_prefixes_give_way_before_anyone_is_paused():
+    rig = Rig("fifo", kv_tokens=300, cached_prefixes=4)
+    rig.add(2, tokens=[1] * 200)
+    rig.finish()
+    assert rig.view.pool.idle_cells == 201
+    rig.add(100, tokens=[2] * 20)
+    rig.add(100, tokens=[3] * 20)
+    rig.finish()
+    assert not rig.of(ev.Paused)
+
+
+def test_limits_refuse_with_a_retry_time_and_the_queue_expires():
+    rig = Rig("fifo", slots=1, max_queue=1, queue_timeout_s=30)
+    for _ in range(6):
+        rig.add(100)
+    rig.step()
+    assert [event.outcome for event in rig.of(ev.Ended)] == ["rejected"] * 4
+    rig.add(100)
+    rig.finish()
+    *_, refused, expired, done = rig.of(ev.Ended)
+    assert refused.retry_after_s == pytest.approx(100, rel=0.2)
+    assert (expired.outcome, expired.t, done.outcome) == ("timed_out", 30, "completed")
+
+    rig = Rig("fifo", slots=1, max_queued_work_s=250)
+    for _ in range(5):
+        rig.add(100)
+    rig.step()
+    assert [event.reason for event in rig.of(ev.Ended)] == ["work_limit"] * 2
+
+
+def test_a_late_result_for_a_cancelled_request_changes_nothing():
+    rig = Rig()
+    id = rig.add(1)
+    rig.step(lambda: rig.scheduler.end(id, "cancelled", "test", 0.0))
+    assert [event.outcome for event in rig.of(ev.Ended)] == ["cancelled"]
+    assert rig.view.pool.free == rig.view.pool.capacity
+
+
+def test_mc_sf_waits_where_fifo_overflows():
+    def pauses(policy):
+        rig = Rig(policy, kv_tokens=100)
+        for _ in range(3):
+            rig.add(60, Lengths.exactly(60), prompt=5)
+        rig.finish()
+        return len(rig.of(ev.Paused))
+
+    assert pauses("mc-sf") == 0 < pauses("fifo")
+
+
+def test_the_index_rises_when_an_answer_outlives_its_prediction():
+    guess = Lengths.around(50, 0.5).capped(4096)
+    assert guess.gittins(600) > 4 * guess.gittins(30)
+    assert guess.remaining(600) > 4 * guess.remaining(30)
+    assert Lengths.exactly(100).gittins(40) == Lengths.exactly(100).remaining(40) == 60
+    assert PRIOR.capped(8).interval() == (8, 8, 8)
+    assert guess.quantile(0.5) == pytest.approx(50, rel=0.02)
+
+
+def test_gamma_matches_the_closed_form_for_exponential_sizes():
+    sizes = -np.log1p(-(np.arange(100_000) + 0.5) / 100_000) * 4
+    assert decay_rate(sizes) == pytest.approx((1 - 0.9) / 4, rel=0.01)
+
+
+def test_the_cost_model_is_fitted_and_follows_a_slowdown_of_either_phase():
+    fitter, draw = CostFitter(GPU_PRIOR), random.Random(0)
+
+    def run(truth, periods):
+        for _ in range(periods):
+            for _ in range(40):
+                n, prefill = draw.randint(1, 4), draw.choice([0, 0, 0, 60])
+                work = Work(n, n * draw.randint(50, 900), prefill, prefill * draw.randint(30, 2000))
+                fitter.observe(work, truth.step_s(work) * draw.uniform(0.9, 1.1))
+            fitter.close_period()
+        for work in (Work(1, 300), Work(4, 2000), Work(2, 500, 60, 60_000)):
+            assert fitter.model.step_s(work) == pytest.approx(truth.step_s(work), rel=0.15)
+
+    run(CPU_PRIOR, 60)
+    run(CPU_PRIOR.scaled(1, 5), 6)
+    assert fitter.prefill_slowdown > 4 > 1.3 > fitter.decode_slowdown
+    run(CPU_PRIOR.scaled(5, 1), 12)
+    assert fitter.decode_slowdown > 4
+    run(CPU_PRIOR, 15)
