@@ -61,6 +61,7 @@ def leave_a_waiter() -> Callable[[], None]:
 def let_go() -> None:
     """Swap the terminal for an input that stays silent and outputs that take anything."""
     silent, _kept_open = os.pipe()
+    os.set_blocking(silent, False)  # a reader that the old input has just woken must not hang
     os.dup2(silent, 0)
     with open(os.devnull, "wb") as null:  # noqa: PTH123
         os.dup2(null.fileno(), 1)

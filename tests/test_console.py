@@ -27,7 +27,7 @@ def screen(app):
 
 async def shown(pilot, condition):
     """Waits for a text on the screen, or for a condition."""
-    for _ in range(1200):
+    for _ in range(300):
         pilot.app.tick()
         await pilot.pause()
         if condition in screen(pilot.app) if isinstance(condition, str) else condition():
@@ -111,7 +111,7 @@ def test_an_operator_steers_by_key_and_mouse_and_each_action_is_recorded(servers
         await pilot.click("#queue", offset=(9, 3))
         await shown(pilot, lambda: desk.selected == 2)
         await pilot.press("a", "]", "t")
-        await shown(pilot, "traffic 1")
+        await shown(pilot, "HELD  traffic")
         await pilot.press("+", "ctrl+p", *"switch to mc-sf")
         await shown(pilot, "Switch to mc-sf")
         await pilot.press("enter")

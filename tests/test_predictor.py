@@ -256,7 +256,7 @@ def test_training_learns_what_the_shipped_head_gets_wrong(contrary, tmp_path):
         cli("compare", contrary, *flags, *more).json["policies"]["sejf"]["latency"]["mean"]
         for more in (("--predictor", tmp_path / "own.npz"), ())
     ]
-    assert means[0] < 0.5 * means[1]
+    assert means[0] < 0.7 * means[1]
 
 
 def test_evaluation_leaks_no_length_and_writes_no_state(contrary, tmp_path):

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pty
+import re
 import signal
 import stat
 import struct
@@ -53,6 +54,10 @@ class Terminal:
     def ends(self):
         until(lambda: self.see("") or self.process.poll() is not None)
         return self.process.returncode
+
+
+def children_of(pid):
+    return subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()
 
 
 class Box:
@@ -136,6 +141,7 @@ def test_serving_outlives_a_dropped_terminal_and_the_operator_comes_back(box, si
     terminal.see("sends a burst")
     os.close(terminal.master)
     until(lambda: os.readlink(f"/proc/{box.pid}/fd/1") == os.devnull)  # noqa: PTH115
+    until(lambda: len(children_of(box.pid)) == 1)  # the screen has gone, with its what-if process
     assert box.ask() == 200
     viewers = [box.terminal("attach", "--state-dir", box.state_dir) for _ in range(2)]
     for viewer in viewers:
@@ -160,7 +166,7 @@ def test_without_an_api_it_finishes_its_work_after_a_hangup_and_ends(box, tmp_pa
 def test_detaching_gives_the_shell_back(box):
     terminal = box.terminal(*box.flags, env={"NO_COLOR": "1"})
     terminal.see("sends a burst")
-    assert b"[32m" not in terminal.output and b"38;" not in terminal.output
+    assert not re.search(rb"\x1b\[(\d+;)*3[0-8](;\d+)*m", terminal.output)
     terminal.type("q")
     terminal.see("Detach")
     terminal.type("d")

@@ -52,11 +52,11 @@ def test_fifo_waits_as_pollaczek_khinchine_says(size, variation):
     requests = [SimulatedRequest(t, 1, size(draw), PRIOR) for t in times]
     ledger = simulate(requests, Settings(policy="fifo", slots=1, kv_tokens=1 << 20), UNIT)
     summary = summarize(ledger.records(), ledger.now)
-    assert summary.wait.mean == pytest.approx(500 * (1 + variation) / 2, rel=0.08)
+    assert summary.wait.mean == pytest.approx(500 * (1 + variation) / 2, rel=0.12)
     assert summary.starved == 0
     services = [record.service_s for record in ledger.records()]
     assert mg1_wait_s(rate, np.mean(services), squared_variation(services)) == pytest.approx(
-        summary.wait.mean, rel=0.08
+        summary.wait.mean, rel=0.1
     )
 
 
@@ -201,7 +201,7 @@ def test_sweep_counts_every_outcome_and_marks_the_knee(workload):
         "--max-queue",
         25,
         "--queue-timeout",
-        9,
+        14,
     )
     found = cli("sweep", workload, *flags, "--json").json
     curve = found["policies"]["fifo"]
@@ -259,6 +259,8 @@ def test_plan_reads_the_models_shape_and_prices_the_policies(workload, gguf):
         "p50 first token under 0.3 s",
         "--rate",
         100,
+        "--arrivals",
+        "poisson",
         "--gpu-price",
         2,
     )

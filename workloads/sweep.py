@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from scheduler.telemetry.summary import Summary
 from workloads.arrivals import Pattern, own_times
 from workloads.row import Row
 
@@ -15,13 +16,14 @@ def scalable_pattern(rows: Sequence[Row]) -> Pattern:
     return "file" if np.ptp(own_times(rows)) > 0 else "poisson"
 
 
-def knee(loads: Sequence[float], latencies: Sequence[float | None]) -> float | None:
-    """The load with the most power (Kleinrock): load over mean latency.
+def knee(loads: Sequence[float], summaries: Sequence[Summary]) -> float | None:
+    """The load with the most power (Kleinrock): the load that is served, over mean latency.
 
     None if that is the highest load tried, since the curve has then not turned.
     """
     powers = [
-        load / latency if latency else 0.0 for load, latency in zip(loads, latencies, strict=True)
+        min(1.0, load * s.completed / s.offered) / s.latency.mean if s.latency.mean else 0.0
+        for load, s in zip(loads, summaries, strict=True)
     ]
     best = loads[int(np.argmax(powers))]
     return None if best == max(loads) or not any(powers) else best

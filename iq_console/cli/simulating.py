@@ -303,7 +303,7 @@ def sweep(
     with _progress(seeds * len(setup.policies) * len(levels)) as bar:
         runs = [_trials(setup, setup.at_load(load), seeds, bar) for load in levels]
     curves = {name: [run[name].summary for run in runs] for name in setup.policies}
-    knees = {name: knee(levels, [s.latency.mean for s in curve]) for name, curve in curves.items()}
+    knees = {name: knee(levels, curve) for name, curve in curves.items()}
     if json:
         capacity = setup.at_load(1).rate_per_s
         print_json(

@@ -40,7 +40,7 @@ class Console(App[Parting]):
 
     def __init__(self, desk: Desk, recordings_dir: Path | None = None, ascii: bool = False) -> None:
         self._ascii = [AsciiFilter()] if ascii else []
-        super().__init__()
+        super().__init__(ansi_color=True)
         self.desk = desk
         self.analyst = Analyst()
         self.theme = "ansi-dark"  # the terminal's own sixteen colours, so a light one works too

@@ -72,5 +72,7 @@ class Desk:
             if board.ledger.header and (board.ledger.live or board.sample.steps):
                 settings = board.ledger.header.settings
                 found = slowdown(samples) or diagnose(records, samples, settings, board.now)
+            if board.ledger.controls.held:
+                found = Diagnosis("held", "nothing starts until admission is released with h")
             self._diagnosed = (key, found)
         return self._diagnosed[1]

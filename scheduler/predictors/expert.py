@@ -17,8 +17,8 @@ _GROUPS = 4096
 _WINDOW = 500
 _PRIOR_ANSWERS = 30.0
 _LEVEL_DRIFT, _GROUP_DRIFT = 2e-5, 2e-4
-_SHIFT_MEMORY, _SHIFT_ALARM = 0.08, 0.7
-_NEW_GROUP = (0.0, 0.0, 1.0)
+_SHIFT_MEMORY, _SHIFT_ALARM = 0.08, 0.6
+_OUTLIER = 2.5
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Expert:
     def __init__(self, prior_variances: Floats, prior_errors: Floats) -> None:
         self._weights = np.zeros(len(prior_variances))
         self._covariance = np.diag(prior_variances)
-        self._groups: dict[int, tuple[float, float, float]] = {}  # effect, variance, spread factor
+        self._groups: dict[int, tuple[float, float]] = {}  # effect and its variance
         self._errors: deque[tuple[float, bool]] = deque(maxlen=_WINDOW)
         self._prior_errors = prior_errors
         self._survival: Floats | None = prior_errors
@@ -44,12 +44,8 @@ class Expert:
     def center(self, inputs: Inputs) -> tuple[float, float]:
         """The log length and its spread."""
         log_tokens = inputs.base + float(self._weights @ inputs.features)
-        spread = inputs.spread
-        for key, _ in inputs.groups:
-            effect, _, factor = self._groups.get(key, _NEW_GROUP)
-            log_tokens += effect
-            spread *= factor
-        return min(12.0, max(0.0, log_tokens)), min(2.5, max(0.08, spread))
+        log_tokens += sum(self._groups[key][0] for key, _ in inputs.groups if key in self._groups)
+        return min(12.0, max(0.0, log_tokens)), inputs.spread
 
     def predict(self, inputs: Inputs) -> Lengths:
         if self._survival is None:
@@ -65,8 +61,14 @@ class Expert:
         error = math.log(max(1, tokens)) - center
         self._covariance[0, 0] += _LEVEL_DRIFT
         gain = self._covariance @ inputs.features
-        groups = [(key, *self._groups.pop(key, (0.0, prior, 1.0))) for key, prior in inputs.groups]
+        groups = [(key, *self._groups.pop(key, (0.0, prior))) for key, prior in inputs.groups]
         total = float(gain @ inputs.features) + sum(g[2] for g in groups) + spread**2
+        surprise = error / math.sqrt(total)
+        if groups and abs(surprise) > _OUTLIER and not censored:
+            # So large an error is more likely this group's own than everybody's.
+            key, effect, variance = groups[0]
+            groups[0] = (key, effect, variance + error**2)
+            total += error**2
         z, certainty = error / math.sqrt(total), 1.0
         if censored:
             # All that is known is that it was longer: take the mean and variance of that tail.
@@ -75,22 +77,19 @@ class Expert:
         step = min(3.0, max(-3.0, z)) / math.sqrt(total)
         self._weights += gain * step
         self._covariance -= np.outer(gain, gain) * (certainty / total)
-        for key, effect, variance, factor in groups:
-            if not censored and variance < spread**2 / 3 and key == groups[0][0]:
-                # A well-known template may be much steadier than prompts in general.
-                factor *= math.exp(0.1 * (min(2.5, abs(error) / spread) - 0.75))
+        for key, effect, variance in groups:
             left = variance * (1 - variance * certainty / total) + _GROUP_DRIFT
-            self._groups[key] = (effect + variance * step, left, min(2.0, max(0.1, factor)))
+            self._groups[key] = (effect + variance * step, left)
         while len(self._groups) > _GROUPS:
             del self._groups[next(iter(self._groups))]
         self._errors.append((error / spread, censored))
         self._survival = None
-        self._watch_for_shift(z)
+        self._watch_for_shift(z if censored else surprise)
         return error if error > 0 or not censored else None
 
     def _watch_for_shift(self, z: float) -> None:
         """A run of errors on one side means that the traffic changed: be quick to follow."""
-        self._shift += _SHIFT_MEMORY * (min(2.0, max(-2.0, z)) - self._shift)
+        self._shift += _SHIFT_MEMORY * (min(1.0, max(-1.0, z)) - self._shift)
         if abs(self._shift) > _SHIFT_ALARM:
             self._shift = 0.0
             self._covariance[0, 0] += 0.2
@@ -100,7 +99,7 @@ class Expert:
         return {
             "weights": self._weights,
             "covariance": self._covariance,
-            "groups": np.array([(key, *g) for key, g in self._groups.items()]).reshape(-1, 4),
+            "groups": np.array([(key, *g) for key, g in self._groups.items()]).reshape(-1, 3),
             "errors": np.array(self._errors, dtype=np.float64).reshape(-1, 2),
         }
 
@@ -111,6 +110,6 @@ class Expert:
         ):
             raise ValueError("its arrays have the wrong shapes")
         self._weights, self._covariance = state["weights"], state["covariance"]
-        self._groups = {int(key): (a, b, c) for key, a, b, c in state["groups"].tolist()}
+        self._groups = {int(key): (a, b) for key, a, b in state["groups"].tolist()}
         self._errors.extend((error, bool(cut)) for error, cut in state["errors"].tolist())
         self._survival = None

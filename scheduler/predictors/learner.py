@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,15 @@ from scheduler.predictors.cues import Question, request_cues
 from scheduler.predictors.expert import Expert, Inputs
 from scheduler.predictors.head import Head, Singles
 from scheduler.predictors.residuals import LOGISTIC, spread_of
+from scheduler.predictors.templates import Templates
 
-Reading = dict[str, Inputs]  # a question as each expert sees it; it holds no text
+
+class Reading(NamedTuple):
+    """A question as each expert sees it. It holds no text."""
+
+    template: int
+    inputs: dict[str, Inputs]
+
 
 _TYPICAL = math.log(250)
 _COMPONENTS = 128
@@ -43,6 +51,7 @@ class Learner:
         self._experts["prompt-length"] = Expert(np.array([1.0, 0.05]), LOGISTIC)
         self._experts["tenant-history"] = Expert(np.array([1.0]), LOGISTIC)
         self._losses = dict.fromkeys(self._experts, 1.0)
+        self._templates = Templates()
         self._only = only
 
     @property
@@ -59,7 +68,8 @@ class Learner:
             tenant = (_tenant_key(question), 1.0)
             by_length = Inputs(_TYPICAL + 0.2 * size, 1.0, np.array([1.0, size]), ())
             by_tenant = Inputs(_TYPICAL, 1.0, np.array([1.0]), (tenant,))
-            readings.append({"prompt-length": by_length, "tenant-history": by_tenant})
+            inputs = {"prompt-length": by_length, "tenant-history": by_tenant}
+            readings.append(Reading(question.template, inputs))
         if self.head is not None and vectors is not None:
             features = self.head.features(questions, vectors)
             log_tokens, log_spread = self.head.predict(features).T
@@ -67,7 +77,7 @@ class Learner:
             for i, question in enumerate(questions):
                 base = float(log_tokens[i])
                 parts = [[1.0, base - _TYPICAL], request_cues(question), features.cues[i]]
-                readings[i]["distilbert"] = Inputs(
+                readings[i].inputs["distilbert"] = Inputs(
                     base,
                     float(spreads[i]),
                     np.concatenate([*parts, features.points[i, :_COMPONENTS]]),
@@ -79,17 +89,29 @@ class Learner:
         return readings
 
     def predict(self, reading: Reading) -> tuple[Lengths, str]:
-        name = self.leader if self.leader in reading else "prompt-length"
-        return self._experts[name].predict(reading[name]), name
+        if self._only is None and (lengths := self._templates.predict(reading.template)):
+            return lengths, "template"
+        name = self._speaker(reading)
+        return self._experts[name].predict(reading.inputs[name]), name
+
+    def _speaker(self, reading: Reading) -> str:
+        return self.leader if self.leader in reading.inputs else "prompt-length"
 
     def baseline(self, reading: Reading) -> Lengths:
-        return self._experts["prompt-length"].predict(reading["prompt-length"])
+        return self._experts["prompt-length"].predict(reading.inputs["prompt-length"])
 
     def learn(self, reading: Reading, tokens: int, censored: bool) -> None:
         self.answers += 1
+        speaker = self._speaker(reading)
+        if self._only is None and len(reading.inputs) == len(self._experts):
+            known = self._templates.predict(reading.template) is not None
+            center, _ = self._experts[speaker].center(reading.inputs[speaker])
+            self._templates.learn(reading.template, tokens, censored, center)
+            if known:
+                return  # it would only pull the experts away from all the other prompts
         errors = {
             name: self._experts[name].learn(inputs, tokens, censored)
-            for name, inputs in reading.items()
+            for name, inputs in reading.inputs.items()
         }
         # The experts are compared only on answers that show the error of them all.
         if len(errors) == len(self._experts) and None not in errors.values():
@@ -99,7 +121,7 @@ class Learner:
                 )
 
     def state(self) -> Arrays:
-        state = {"answers": np.array(self.answers)}
+        state = {"answers": np.array(self.answers), "templates": self._templates.state()}
         for name, expert in self._experts.items():
             state[f"{name}.loss"] = np.array(self._losses[name])
             state |= {f"{name}.{key}": value for key, value in expert.state().items()}
@@ -108,6 +130,7 @@ class Learner:
 
     def restore(self, state: Arrays) -> None:
         self.answers = int(state["answers"])
+        self._templates.restore(state["templates"])
         for name, expert in self._experts.items():
             self._losses[name] = float(state[f"{name}.loss"])
             expert.restore({k.split(".")[1]: v for k, v in state.items() if k.startswith(name)})

@@ -27,7 +27,11 @@ def _map(path: Path) -> mmap.mmap | None:
     """None unless the file is as the recorder wrote it."""
     with suppress(OSError, ValueError), path.open("rb") as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if data[: len(_HEADER)] == _HEADER and b"\r{" not in data[:65536]:
+        if (
+            data[: len(_HEADER)] == _HEADER
+            and data[:65536].partition(b"\n")[0].isascii()
+            and b"\r{" not in data[:65536]
+        ):
             return data
     return None
 
