@@ -66,6 +66,7 @@ def main(peer: str | None) -> None:
             for round in range(_ROUNDS):
                 for name in ["bare", *targets][:: -1 if round % 2 else 1]:
                     rows = [_cold(next(numbers), _ANSWER) for _ in range(streams)]
+                    time.sleep(0.5)  # for the one before to settle
                     rates[name].append(
                         bare_tokens_per_s(loaded, streams)
                         if name == "bare"

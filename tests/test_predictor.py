@@ -107,7 +107,8 @@ def test_it_learns_a_template_without_unlearning_the_rest(head, read, readings):
 
 def test_cut_off_answers_are_not_taken_for_short_ones_and_intervals_calibrate(head, readings):
     learner, fresh, draw, held = Learner(head), Learner(head), random.Random(3), []
-    for reading in draw.choices(readings, k=900):
+    for number, reading in enumerate(draw.choices(readings, k=1500)):
+        reading = reading._replace(template=number)
         tokens = round(1 + median(fresh, reading) * draw.lognormvariate(0, 1.2))
         low, _, high = learner.predict(reading)[0].interval()
         held.append(low <= tokens <= high)

@@ -187,6 +187,8 @@ if __name__ == "__main__":
     from workloads import whatif  # so that its classes are pickled under their own module's name
 
     os.nice(10)
+    import scipy.optimize  # noqa: F401  now, and not in the time that a simulation is charged
+
     with parent_channel() as parent:
         while windows := parent.receive(16):
             began = time.process_time()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import os
+import math
 import time
 
 from iq_console.screen.board import Board
@@ -11,9 +11,8 @@ from scheduler.sidecar import Sidecar
 from workloads.whatif import WhatIf, Window, recent
 
 _MIN_PAUSE_S = 2.0
-_RESTART_S = 5.0
-# The pause after a simulation, in multiples of its processor time. A small box has no spare core.
-_REST = 25 if (os.cpu_count() or 1) <= 4 else 4
+_RESTART_S = 3.0
+_REST, _FRUGAL_REST = 8, 150  # the pause after a simulation, in multiples of its processor time
 
 
 class Analyst:
@@ -24,22 +23,23 @@ class Analyst:
         self._board: Board | None = None
         self._asked: tuple[object, ...] = ()
         self._pending: Board | None = None
-        self._due = 0.0
+        self._answered_at, self._spent_s = -math.inf, 0.0
 
-    def update(self, board: Board) -> bool:
-        """Returns whether there is something new to show."""
+    def update(self, board: Board, frugal: bool) -> None:
         if board is not self._board:
-            self._board, self.result, self._asked, self._due = board, None, (), 0.0
+            self._board, self.result, self._asked, self._answered_at = board, None, (), -math.inf
         if self._pending is not None:
-            return self._collect()
+            self._collect()
+            return
         ledger = board.ledger
         state = (
             sum(ledger.totals.values()),
             ledger.controls,
             int(board.now) if ledger.live else None,
         )
-        if time.monotonic() < self._due or state == self._asked:
-            return False
+        rest_s = max(_MIN_PAUSE_S, (_FRUGAL_REST if frugal else _REST) * self._spent_s)
+        if time.monotonic() < self._answered_at + rest_s or state == self._asked:
+            return
         self._asked = state
         self._sidecar = self._sidecar or Sidecar("workloads.whatif")
         records = recent(ledger.records(), board.now)
@@ -51,22 +51,20 @@ class Analyst:
             settings, controls = ledger.header.settings, list(board.controls)
             self._sidecar.send(Window(records, settings, controls, board.cost, steps, board.now))
             self._pending = board
-        return False
 
-    def _collect(self) -> bool:
+    def _collect(self) -> None:
         assert self._sidecar is not None
         replies = self._sidecar.receive(1, timeout_s=0)
         if replies is None:
             self.trouble = f"The simulation ended ({self._sidecar.close(0)}); restarting it."
-            self._sidecar, self._asked, self._due = None, (), time.monotonic() + _RESTART_S
+            self._sidecar, self._asked, self._answered_at = None, (), time.monotonic() + _RESTART_S
             self.result = None
         elif not replies:
-            return False
+            return
         elif self._pending is self._board:
-            self.result, spent_s = replies[0]
-            self.trouble, self._due = "", time.monotonic() + max(_MIN_PAUSE_S, _REST * spent_s)
+            self.result, self._spent_s = replies[0]
+            self.trouble, self._answered_at = "", time.monotonic()
         self._pending = None
-        return True
 
     def close(self) -> None:
         if self._sidecar is not None:

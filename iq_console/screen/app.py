@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -30,6 +31,7 @@ Parting = Literal["detach", "gone", "quit"]
 _TICK_S = 0.25
 _AFTER_COMMAND_S = 0.06
 _IDLE_REPAINT_S = 5.0
+_ATTENTION_S, _FRUGAL_REPAINT_S = 30.0, 2.0
 _LISTED_RECORDINGS = 12
 
 
@@ -46,6 +48,7 @@ class Console(App[Parting]):
         self.theme = "ansi-dark"  # the terminal's own sixteen colours, so a light one works too
         self._recordings_dir = recordings_dir
         self._painted: tuple[object, ...] = ()
+        self._painted_at = self._touched_at = -math.inf
 
     @property
     def player(self) -> Player:
@@ -76,7 +79,8 @@ class Console(App[Parting]):
             self.exit("gone")
             return
         board = desk.board
-        self.analyst.update(board)
+        frugal = self._is_frugal()
+        self.analyst.update(board, frugal)
         desk.what_if, desk.what_if_trouble = self.analyst.result, self.analyst.trouble
         if desk.lab_playing and desk.view == "capacity":
             desk.lab.step()
@@ -86,9 +90,19 @@ class Console(App[Parting]):
             board.now if moving else board.now // _IDLE_REPAINT_S,
             desk.notice[1] > time.monotonic(),
         )
-        if shown != self._painted:
-            self._painted = shown
+        resting = frugal and time.monotonic() - self._painted_at < _FRUGAL_REPAINT_S
+        if shown != self._painted and not resting:
+            self._painted, self._painted_at = shown, time.monotonic()
             self.repaint()
+
+    def _is_frugal(self) -> bool:
+        """A model on the CPU loses what the screen takes, so an untouched screen takes little."""
+        ledger = self.desk.board.ledger
+        on_cpu = (
+            ledger.header and ledger.header.source == "real" and not ledger.header.model.gpu_layers
+        )
+        untouched = time.monotonic() - self._touched_at > _ATTENTION_S
+        return bool(on_cpu and untouched and self.desk.player is None)
 
     def repaint(self) -> None:
         if not self.screen_stack:
@@ -101,6 +115,7 @@ class Console(App[Parting]):
 
     def press(self, key: str) -> bool:
         """Returns whether the key belongs to an action."""
+        self._touched_at = time.monotonic()
         for one in actions.available(self.desk):
             if key in one.keys:
                 one.handler(self, list(one.keys).index(key))

@@ -1,0 +1,70 @@
+"""Slows prefill, then decode, fivefold on the mock under steady traffic, and times the recovery."""
+
+from __future__ import annotations
+
+import random
+import time
+
+from scheduler.backends.engine import Sampling
+from scheduler.backends.mock import MockEngine
+from scheduler.core import events as ev
+from scheduler.core.cost import GPU_PRIOR
+from scheduler.core.settings import Settings
+from scheduler.predictors.cues import Question
+from scheduler.runtime.job import Job
+from scheduler.runtime.runtime import Runtime
+from scheduler.telemetry.diagnosis import slowdown
+from scheduler.telemetry.ledger import Ledger
+
+_RATE_PER_S, _MAX_QUEUE, _SPELL_S = 2.5, 30, 20
+
+
+def main() -> None:
+    engine, draw, ledger = MockEngine(8192, 0), random.Random(0), Ledger()
+    runtime = Runtime(engine, Settings(max_queue=_MAX_QUEUE))
+    feed = runtime.hub.subscribe()
+    samples: list[ev.Sample] = []
+
+    def serve(seconds: float, named: str | None = None) -> tuple[float | None, float | None]:
+        """When the diagnosis first had that name, and when the queue was first empty."""
+        began, seen, empty = runtime.hub.now(), None, None
+        while (elapsed := runtime.hub.now() - began) < seconds:
+            time.sleep(draw.expovariate(_RATE_PER_S))
+            sampling = Sampling(ignore_eos=True)
+            runtime.submit(
+                Job(
+                    tokens=[1] * 400,
+                    question=Question("", 0),
+                    sampling=sampling,
+                    max_tokens=draw.randint(10, 70),
+                )
+            )
+            for event in feed.take():
+                ledger.apply(event)
+                samples.extend([event] if isinstance(event, ev.Sample) else [])
+            found = slowdown(samples)
+            seen = seen or (elapsed if (found and found.name) == named else None)
+            empty = empty or (elapsed if len(ledger.live) <= 4 else None)
+        return seen, empty
+
+    serve(_SPELL_S)
+    for phase, factors in (("prefill", (1, 5)), ("decode", (5, 1))):
+        engine.prior, first = GPU_PRIOR.scaled(*factors), len(ledger.ended)
+        named_s, _ = serve(_SPELL_S, f"{phase} slowed")
+        fitted, peak = (
+            getattr(samples[-1], f"{phase}_slowdown"),
+            max(s.waiting for s in samples[-_SPELL_S:]),
+        )
+        engine.prior = GPU_PRIOR
+        cleared_s, empty_s = serve(2 * _SPELL_S)
+        held = [r.range_held for r in list(ledger.ended)[first:] if r.range_held is not None]
+        print(
+            f"MOCK {phase}: named after {named_s} s, fitted {fitted}x, queue at most {peak}, "
+            f"ranges held {sum(held)}/{len(held)}; afterwards cleared in {cleared_s} s, "
+            f"queue empty in {empty_s} s"
+        )
+    runtime.close()
+
+
+if __name__ == "__main__":
+    main()

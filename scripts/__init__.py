@@ -1,0 +1,1 @@
+"""Tooling. Run each as `python -m scripts.NAME`."""
