@@ -195,7 +195,7 @@ class Server:
                     command = self._commands.get(timeout=_CHORES_S)
                     try:
                         self._perform(command)
-                    except InferQueueError as error:
+                    except Exception as error:  # no command may end the server
                         runtime.hub.log("error", str(error))
                 runtime.watch()
                 self._metrics.update()

@@ -31,23 +31,20 @@ torch=$(grep '^torch==' constraints.txt)
 if $cuda || [ "$(uname)" != Linux ] || .venv/bin/python -m pip show torch >/dev/null 2>&1; then
     pip_install torch
 elif ! pip_install "$torch+cpu" 2>/dev/null; then
-    # The default Linux build declares gigabytes of CUDA libraries, which a CPU never loads.
-    if [ -n "${TORCH_INDEX_URL:-}" ]; then
-        pip_install --index-url "$TORCH_INDEX_URL" torch
-    else
-        echo "pip's index has no CPU-only torch, so the larger default build is used."
-        echo "To avoid that, set TORCH_INDEX_URL to the CPU index given at pytorch.org."
+    # The default Linux build brings gigabytes of CUDA libraries. uv knows where the CPU one is.
+    pip_install uv
+    .venv/bin/uv pip install --python .venv/bin/python --torch-backend cpu "$torch" || {
+        echo "No CPU-only torch could be reached, so the larger default build is used."
         pip_install torch
-    fi
+    }
 fi
 
 step "3/5 Compiling llama.cpp (CUDA: $cuda). The first time, this takes several minutes."
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
-export CMAKE_ARGS="${CMAKE_ARGS:-} -DLLAVA_BUILD=OFF"
 rebuild=()
 offloads='import llama_cpp, sys; sys.exit(not llama_cpp.llama_supports_gpu_offload())'
 if $cuda && ! .venv/bin/python -c "$offloads" 2>/dev/null; then
-    CMAKE_ARGS="$CMAKE_ARGS -DGGML_CUDA=on"
+    export CMAKE_ARGS="${CMAKE_ARGS:-} -DGGML_CUDA=on"
     rebuild=(--force-reinstall --no-cache-dir) # pip's cache may hold a CPU build
 fi
 log=.venv/llama-cpp-build.log

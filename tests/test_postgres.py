@@ -77,7 +77,8 @@ def test_hypertables_are_asked_for_where_the_function_exists(postgres):
     query(
         url,
         """CREATE TABLE asked (name text);
-        CREATE FUNCTION create_hypertable(relation regclass, time_column_name name,
+        CREATE FUNCTION by_range(column_name name) RETURNS name LANGUAGE sql AS 'SELECT $1';
+        CREATE FUNCTION create_hypertable(relation regclass, dimension name,
             if_not_exists boolean = false, migrate_data boolean = false)
         RETURNS void LANGUAGE sql AS 'INSERT INTO asked VALUES (relation::text)'""",
     )

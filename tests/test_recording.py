@@ -10,6 +10,8 @@ import pytest
 from helpers import FORMATS, cli, stop_server, submit, until
 
 import recordings
+import scheduler
+import workloads
 from iq_console import commands
 from iq_console.screen.sources import Player
 from scheduler.core import events as ev
@@ -95,6 +97,12 @@ def test_a_report_counts_a_request_under_the_policy_that_started_it(servers):
     assert counts == {"fifo": (1, 0, 1), "adaptive": (0, 0, 0), "sejf": (1, 1, 0)}
     assert found["total"]["wait"]["mean"] == pytest.approx(second.result.wait_s, abs=1e-4)
     assert "MOCK" in cli("report", server.recorder.path).out
+
+
+def test_the_python_api_gives_the_commands_report(tmp_path):
+    assert workloads.report_recording(str(V1)) == cli("report", V1, "--json").json
+    with pytest.raises(scheduler.InferQueueError):
+        workloads.report_recording(tmp_path / "missing")
 
 
 def test_what_came_before_a_tear_is_read(tmp_path):

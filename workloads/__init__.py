@@ -1,1 +1,19 @@
-"""Traffic in, evidence out."""
+"""Traffic in, evidence out. What is exported here is the public API; the rest is private."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from warnings import warn
+
+__all__ = ["report_recording"]
+
+
+def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
+    """What `iq-console report --json` prints. Damage is reported through `warnings`."""
+    from msgspec import to_builtins
+
+    from workloads.report import report
+    from workloads.run import Run
+
+    figures: dict[str, Any] = to_builtins(report(Run.read(Path(path), warn)))
+    return figures

@@ -27,10 +27,10 @@ def open_console(
     from iq_console.screen.sources import Live
 
     asked = os.environ.get("LC_ALL") or locale.getencoding()
-    ascii = ascii or "utf" not in asked.lower() or "utf" not in sys.stderr.encoding.lower()
+    ascii = ascii or "utf" not in asked.lower() or "utf" not in sys.stdout.encoding.lower()
     app = Console(Desk(role, Live(link) if link else None, player), state_dir / "recordings", ascii)
     hangup = terminal.HangupWatch(lambda: app.call_later(app.exit))
-    own_stderr, sys.__stderr__ = sys.__stderr__, terminal.Forgiving(2, "utf-8")  # type: ignore[misc,assignment]
+    own_stderr, sys.__stderr__ = sys.__stderr__, terminal.Forgiving(1, "utf-8")  # type: ignore[misc,assignment]
     try:
         parting = app.run()
     except OSError:  # the terminal went while it was being put back

@@ -153,6 +153,7 @@ class Scheduler:
 
     def forecast(self, now: float) -> tuple[Place, ...]:
         self.view.now = now
+        self._review()
         return self._forecaster.places(self.view, self.policy)
 
     @property
@@ -294,12 +295,15 @@ class Scheduler:
         for request in view.running.values():
             view.pool.hold(request, request.tokens)
 
-    def _decide(self) -> None:
-        view, policy = self.view, self.policy
-        for request in list(policy.review(view)):
-            view.queue.remove(request)
+    def _review(self) -> None:
+        for request in list(self.policy.review(self.view)):
+            self.view.queue.remove(request)
             request.promoted = not request.promoted
             self._enqueue(request)
+
+    def _decide(self) -> None:
+        view, policy = self.view, self.policy
+        self._review()
         for request in view.running.values():
             if view.queue or request.prefilling:
                 self._rank(request)

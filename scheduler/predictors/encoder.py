@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from scheduler.errors import InferQueueError
+from scheduler.models.gpu import find_gpu
 
 NAME = "distilbert/distilbert-base-uncased"
 WIDTH = 2 * 768
@@ -44,7 +45,8 @@ class Encoder:
             ) from None
         if threads:
             torch.set_num_threads(threads)
-        roomy = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > _GPU_BYTES
+        gpu = find_gpu()  # asking torch would itself take GPU memory
+        roomy = gpu is not None and gpu.free_bytes > _GPU_BYTES and torch.cuda.is_available()
         self.device = "cuda" if roomy else "cpu"
         # Over twice as fast where the processor has it, and far slower where it has not.
         bfloat16 = not roomy and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()

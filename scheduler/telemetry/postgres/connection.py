@@ -92,7 +92,7 @@ def migrate(connection: Connection) -> bool:
         ).fetchall()
         for table in _TIMED_TABLES if timescale else ():
             connection.execute(
-                "SELECT create_hypertable(%s::regclass, 'at'::name, "
+                "SELECT create_hypertable(%s::regclass, by_range('at'), "
                 "if_not_exists => true, migrate_data => true)",
                 [table],
             )
