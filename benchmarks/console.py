@@ -64,6 +64,8 @@ def live(state_dir: Path) -> None:
         link.close()
         terminal.read(25)
         print(f"MOCK, 5,000 queued: {terminal.read(8)[0] / 8000:.1f} kB/s to the terminal")
+        terminal.press(b"\x1b[6~" * 60)  # deep into the queue, where rows outlast the measurement
+        terminal.read(3)
         delays = []
         for _ in range(30):
             terminal.press(b"\x1b[B")

@@ -19,7 +19,8 @@ _LOAD = 0.85
 
 def _write(path: Path, seed: int, count: int, rate_per_s: float) -> Path:
     """A trace without text, so that each length is forced."""
-    draw, now, lines = random.Random(seed), 0.0, []
+    draw, now = random.Random(seed), 0.0
+    lines: list[str] = []
     for _ in range(count):
         # Arrivals come in clumps, so that there is a queue to get right.
         now += draw.expovariate(rate_per_s / 6) if len(lines) % 6 == 0 and lines else 0.0
@@ -53,6 +54,30 @@ def _serve(workload: Path, name: str, *flags: object) -> Path:
     return record
 
 
+def judge(slots: int, policy: str, fit: Path, records: list[Path]) -> None:
+    """A run's own costs take the machine's drift out, and leave the simulator's error."""
+
+    def simulated(record: Path, cost: Path) -> Any:
+        # From `record` come the arrivals, the lengths and the predictions, and no time.
+        flags = ("--slots", slots, "--policies", policy, "--cost", cost, "--predictor", "column")
+        return _json("compare", record, *flags)["policies"][policy]["latency"]
+
+    ahead, own = simulated(records[0], fit), [simulated(record, record) for record in records]
+    first, second = (_json("report", record)["total"]["latency"] for record in records)
+    for name in ("mean", "p95"):
+        real = (first[name] + second[name]) / 2
+        print(
+            (
+                f"{slots} slots {policy} {name}: real {real:.2f} s, error "
+                f"{ahead[name] / real - 1:+.0%}"
+            ),
+            f"between real runs {abs(first[name] - second[name]) / real:.0%}",
+            f"with own costs {(own[0][name] + own[1][name]) / 2 / real - 1:+.0%}",
+            sep=", ",
+            flush=True,
+        )
+
+
 def main(folder: Path) -> None:
     for slots in (1, 4):
         fit = _serve(_write(folder / "fit", 1, 18, 1.2), f"fit{slots}", "--slots", slots)
@@ -65,30 +90,7 @@ def main(folder: Path) -> None:
             records = [
                 _serve(test, f"{policy}{slots}{i}", *flags, "--policy", policy) for i in "ab"
             ]
-            # From a recording come the arrivals, the lengths and the predictions, and no time.
-            compared = _json(
-                "compare",
-                records[0],
-                *flags,
-                "--policies",
-                policy,
-                "--cost",
-                fit,
-                "--predictor",
-                "column",
-            )
-            simulated = compared["policies"][policy]["latency"]
-            first, second = (_json("report", record)["total"]["latency"] for record in records)
-            for figure in ("mean", "p95"):
-                real = (first[figure] + second[figure]) / 2
-                print(
-                    (
-                        f"{slots} slots {policy} {figure}: simulated {simulated[figure]:.2f} s, "
-                        f"real {real:.2f} s, error {simulated[figure] / real - 1:+.1%}, between "
-                        f"real runs {abs(first[figure] - second[figure]) / real:.1%}"
-                    ),
-                    flush=True,
-                )
+            judge(slots, policy, fit, records)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,13 @@ def test_each_encoding_gives_the_same_rows(read, clean, save):
     assert read(save(clean)) == read(clean)
 
 
+def test_empty_cells_are_pointed_out(tmp_path):
+    (tmp_path / "w").write_text("arrival_s,prompt_tokens,output_tokens\n0,5,5\nn/a,5,5\n2,,5\n")
+    warnings = []
+    assert len(read_workload(tmp_path / "w", warnings.append)) == 3
+    assert "line 3: 1 rows have no time" in warnings[0] and "line 4" in warnings[1]
+
+
 def test_chat_layouts(read):
     (batch,) = read(
         json.dumps(

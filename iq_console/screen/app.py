@@ -28,7 +28,8 @@ from iq_console.screen.sources import Player
 from scheduler.errors import InferQueueError
 
 Parting = Literal["detach", "gone", "quit"]
-_TICK_S = 0.25
+_TICK_S = 1 / 3
+_CELLS_A_SECOND = 32_000  # a larger screen is repainted less often, to spare the SSH link
 _AFTER_COMMAND_S = 0.06
 _IDLE_REPAINT_S = 5.0
 _ATTENTION_S, _FRUGAL_REPAINT_S = 30.0, 2.0
@@ -90,7 +91,8 @@ class Console(App[Parting]):
             board.now if moving else board.now // _IDLE_REPAINT_S,
             desk.notice[1] > time.monotonic(),
         )
-        resting = frugal and time.monotonic() - self._painted_at < _FRUGAL_REPAINT_S
+        rest_s = _FRUGAL_REPAINT_S if frugal else self.size.area / _CELLS_A_SECOND
+        resting = rest_s > _TICK_S and time.monotonic() - self._painted_at < rest_s
         if shown != self._painted and not resting:
             self._painted, self._painted_at = shown, time.monotonic()
             self.repaint()

@@ -47,13 +47,15 @@ class Expert:
         log_tokens += sum(self._groups[key][0] for key, _ in inputs.groups if key in self._groups)
         return min(12.0, max(0.0, log_tokens)), inputs.spread
 
-    def predict(self, inputs: Inputs) -> Lengths:
+    def predict(self, inputs: Inputs, doubt: float = 0.0) -> Lengths:
+        """`doubt` widens it by a further spread, in log length."""
         if self._survival is None:
             errors, censored = np.array(self._errors).reshape(-1, 2).T
             self._survival = error_survival(
                 errors, censored > 0, self._prior_errors, _PRIOR_ANSWERS
             )
-        return lengths_of(*self.center(inputs), self._survival)
+        log_tokens, spread = self.center(inputs)
+        return lengths_of(log_tokens, math.hypot(spread, doubt), self._survival)
 
     def learn(self, inputs: Inputs, tokens: int, censored: bool) -> float | None:
         """Returns the error made, in log length, unless the cut hides it."""

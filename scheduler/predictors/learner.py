@@ -30,6 +30,7 @@ _COMPONENTS = 128
 _REQUEST_CUES = len(request_cues(Question("", 0)))
 _LOSS_MEMORY = 0.02
 _MARGIN = 0.93
+_FIRST_DOUBT = 0.35
 _TENANT_VARIANCE, _TEMPLATE_VARIANCE = 0.1, 0.15
 
 
@@ -92,7 +93,9 @@ class Learner:
         if self._only is None and (lengths := self._templates.predict(reading.template)):
             return lengths, "template"
         name = self._speaker(reading)
-        return self._experts[name].predict(reading.inputs[name]), name
+        # The head's errors were measured on other traffic, and are too narrow for this at first.
+        doubt = _FIRST_DOUBT / (1 + self.answers / 20) if name == "distilbert" else 0.0
+        return self._experts[name].predict(reading.inputs[name], doubt), name
 
     def _speaker(self, reading: Reading) -> str:
         return self.leader if self.leader in reading.inputs else "prompt-length"

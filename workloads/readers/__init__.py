@@ -40,6 +40,17 @@ def read_workload(path: Path, warn: Warn = lambda _: None) -> list[Row]:
     """All the rows, with the first arrival at time 0."""
     rows = list(read_rows(path, warn))
     times = [row.arrival_s for row in rows if row.arrival_s is not None]
+    untimed = [row.line for row in rows if row.arrival_s is None and not row.follows]
+    if times and untimed:
+        warn(
+            f"{path}, line {untimed[0]}: {len(untimed)} rows have no time, and come with the "
+            "row before."
+        )
+    unsized = [row.line for row in rows if row.prompt_tokens is None and not row.messages]
+    if 0 < len(unsized) < len(rows):
+        warn(
+            f"{path}, line {unsized[0]}: {len(unsized)} rows have no prompt, and get a minimal one."
+        )
     if first_s := min(times, default=0.0):
         for i, row in enumerate(rows):
             if row.arrival_s is not None:

@@ -139,6 +139,7 @@ def running(desk: Desk, width: int, height: int) -> Picture:
         picture.lines = [Text("No job is running.", "dim")]
         return picture
     each = max(1, min(8, height // min(slots, max(len(records), 4))))
+    each = max(each, min(2, height // len(records)))
     rows = window_of(len(records), position_of(desk.selected, records), height // each)
     for position in rows:
         record = records[position]
