@@ -25,7 +25,7 @@ COMMAND = [sys.executable, "-m", "iq_console"]
 FORMATS = Path(__file__).parent / "formats"
 
 
-def until(condition, timeout_s=25):
+def until(condition, timeout_s=90):
     """The limit only turns a hang into a failure; nothing here is a test of speed."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

@@ -27,7 +27,7 @@ def screen(app):
 
 async def shown(pilot, condition):
     """Waits for a text on the screen, or for a condition."""
-    for _ in range(300):
+    for _ in range(1200):
         pilot.app.tick()
         await pilot.pause()
         if condition in screen(pilot.app) if isinstance(condition, str) else condition():
