@@ -43,10 +43,14 @@ def rank_correlation(a: Sequence[float], b: Sequence[float]) -> float | None:
     return float((x * y).sum() / np.sqrt(np.abs(x).sum() * np.abs(y).sum()))
 
 
+def judged(points: Sequence[Point]) -> list[Point]:
+    """An answer cut off above its interval is outside it. Cut lower, it could be either."""
+    return [point for point in points if not point.censored or point.actual > point.high]
+
+
 def score(points: Sequence[Point]) -> Score:
     """An answer that was cut off counts only where the cut still tells something."""
-    # Cut above its interval, it is known to be long and outside; cut lower, it could be anything.
-    known = [p for p in points if not p.censored or p.actual > p.high]
+    known = judged(points)
     ranked = [p for p in points if not p.censored or p.actual >= p.median]
     errors = [abs(p.actual - p.median) for p in points if not p.censored]
     under = [p.actual - p.median for p in known if p.actual > _FAR_UNDER * p.median]

@@ -14,7 +14,7 @@ from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Column, Picture, Table, paragraph, prompt_of
 from scheduler.core.events import Record
 from scheduler.core.lengths import Lengths
-from workloads.scoring import Point, rank_correlation, score
+from workloads.scoring import Point, judged, rank_correlation, score
 
 _KEPT, _WINDOW = 400, 30
 _NOTHING = "No answer has ended by itself since it was predicted."
@@ -81,7 +81,7 @@ def accuracy(desk: Desk, width: int, height: int) -> Picture:
         return picture
     result = score(points)
     picture.lines += [
-        Text(f"80% range held {words.share(result.coverage_80)} of {result.answers}"),
+        Text(f"80% range held {words.share(result.coverage_80)} of {len(judged(points))}"),
         Text(f"Rank correlation {words.number(result.kendall_tau)} (1 is best)"),
         Text(f"Over twice the guess: {words.share(result.underestimated)}"),
     ]
