@@ -67,12 +67,12 @@ def live(state_dir: Path) -> None:
         terminal.press(b"\x1b[6~" * 60)  # deep into the queue, where rows outlast the measurement
         terminal.read(3)
         delays = []
-        for _ in range(30):
+        for _ in range(60):
             terminal.press(b"\x1b[B")
             delays.append(terminal.read(2, b"\x1b[1;7")[1])
-            terminal.read(0.37)
+            terminal.read(0.27)
         delays.sort()
-        print(f"a key: median {1000 * delays[15]:.0f} ms, worst {1000 * delays[-1]:.0f} ms")
+        print(f"a key: median {1000 * delays[30]:.0f} ms, worst {1000 * delays[-1]:.0f} ms")
     finally:
         terminal.process.kill()
 

@@ -79,6 +79,7 @@ class Server:
         self._feed = self.runtime.hub.subscribe()
         # What was loaded stays for good, so a full collection need not stall a step to walk it.
         gc.freeze()
+        gc.set_threshold(20_000, 20, 100)  # and with a long queue, a full one is rare
         threading.Thread(target=self._keep, name="keeper", daemon=True).start()
 
     def take(self) -> list[AnyEvent] | None:

@@ -320,6 +320,19 @@ def test_limits_refuse_with_a_retry_time_and_the_queue_expires():
     assert [event.reason for event in rig.of(ev.Ended)] == ["work_limit"] * 2
 
 
+def test_a_range_is_judged_only_while_what_it_rested_on_stands():
+    rig = Rig("sejf", slots=1)
+    rig.add(20)
+    rig.step()
+    long, short = rig.add(300, PRIOR), rig.add(5, PRIOR)
+    rig.order()
+    for id, tokens in ((long, 300), (short, 5)):
+        rig.scheduler.predict(id, Lengths.around(tokens, 0.2), "test", rig.now)
+    rig.order()
+    rig.finish()
+    assert [(e.id, e.range_held) for e in rig.of(ev.Started)][1:] == [(short, True), (long, True)]
+
+
 def test_a_late_result_for_a_cancelled_request_changes_nothing():
     rig = Rig()
     id = rig.add(1)

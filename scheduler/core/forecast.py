@@ -38,7 +38,8 @@ class Forecaster:
     def arrived(self, request: Request) -> None:
         self._recent.append(request)
 
-    def left(self, request: Request) -> None:
+    def withdraw(self, request: Request) -> None:
+        """Its range no longer stands: it left, or what the range rested on has changed."""
         self._quoted.pop(request.id, None)
 
     def started(self, request: Request, now: float) -> bool | None:

@@ -105,6 +105,7 @@ class Scheduler:
             self.view.now = now
             request.lengths = lengths.capped(request.max_tokens)
             self._announce(request, by)
+            self._forecaster.withdraw(request)
             self._rerank(request)
 
     def end(self, id: int, outcome: Outcome, reason: str, now: float) -> None:
@@ -121,7 +122,7 @@ class Scheduler:
             self._estimates_due |= self._sizes.seen % min(64, 1 + self._sizes.seen // 8) == 0
         else:
             view.pool.drop(request)
-        self._forecaster.left(request)
+        self._forecaster.withdraw(request)
         self._steady_steps = 0
         self._events.append(
             Ended(t=now, id=id, outcome=outcome, reason=reason, output_tokens=request.generated)
@@ -145,6 +146,7 @@ class Scheduler:
             self.policy, self.dial = policy, dial
             view.estimates = self._sizes.estimate(self.cost, view.settings.slots, dial)
             for request in waiting:
+                self._forecaster.withdraw(request)
                 self._enqueue(request)
 
     def set_cost(self, cost: CostModel) -> None:
