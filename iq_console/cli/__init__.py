@@ -2,7 +2,10 @@
 
 import typer
 
-from iq_console.cli import checking, learning, reporting, serving, simulating, watching
+from iq_console.cli import checking, learning, planning, reporting, serving, simulating, watching
+from scheduler.policies import BASELINES, LIVE
+
+_POLICIES = "\n\n".join(f"{name}: {policy.promise}" for name, policy in (LIVE | BASELINES).items())
 
 cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 cli.callback(invoke_without_command=True)(serving.console)
@@ -12,9 +15,8 @@ for _command in (
     watching.stop,
     watching.replay,
     reporting.report,
-    simulating.compare,
     simulating.sweep,
-    simulating.plan,
+    planning.plan,
     learning.label,
     learning.train,
     learning.evaluate,
@@ -25,4 +27,5 @@ for _command in (
     checking.doctor,
 ):
     cli.command()(_command)
+cli.command(epilog=_POLICIES)(simulating.compare)
 cli.command("import")(reporting.import_recordings)

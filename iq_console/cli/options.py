@@ -86,7 +86,7 @@ def sharing(group: Callable[..., Any]) -> Callable[[Callable[..., None]], Callab
 
         def run(**given: Any) -> None:
             values = {name: given.pop(name) for name in shared}
-            command(lambda **changes: group(**values | changes), **given)
+            command(lambda: group(**values), **given)
 
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own)]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -35,7 +35,6 @@ class Live:
 class Player:
     def __init__(self, path: Path) -> None:
         self.tape = Tape(path)
-        self.name = path.name
         self.playing = True
         self.speed = 1.0
         self.seek(self.tape.first_arrival_s - 0.5)

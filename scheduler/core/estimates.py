@@ -23,7 +23,6 @@ class Estimates:
     """A size is seconds of the whole machine, so a full batch shares out its step."""
 
     cost: CostModel
-    slots: int
     token_s: float
     mean_size_s: float
     mean_service_s: float
@@ -94,4 +93,4 @@ class SizeHistory:
         token_s = max(cost.decode_step_s(slots, slots * context) / slots, 1e-9)
         sizes = prompt * (cost.prefill_s + cost.pair_s * prompt / 2) + output * token_s
         gamma = dial * decay_rate(sizes)
-        return Estimates(cost, slots, token_s, float(sizes.mean()), float(service_s.mean()), gamma)
+        return Estimates(cost, token_s, float(sizes.mean()), float(service_s.mean()), gamma)

@@ -42,7 +42,6 @@ class LlamaCodec:
         self._bos = bos if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else None
         names = {id: text for text, id in controls.items()}
         source = llama.llama_model_chat_template(model, None)
-        self.has_template = bool(source)
         self.template: str = source.decode(errors="replace") if source else _CHATML
         try:
             self._chat = ChatTemplate(

@@ -1,0 +1,169 @@
+"""The options that set up a simulation, shared by `compare`, `sweep` and `plan`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import recordings
+from iq_console.cli import options as opt
+from iq_console.cli.output import tell
+from scheduler.core.cost import GPU_PRIOR, UNIT, CostModel
+from scheduler.core.settings import DEFAULT_DIAL, Settings
+from scheduler.errors import InferQueueError
+from scheduler.policies import LIVE, find_policy
+
+if TYPE_CHECKING:
+    from workloads.scenario import Scenario, Traffic
+
+UNLIMITED = 1 << 30
+
+
+@dataclass(frozen=True)
+class Setup:
+    scenario: "Scenario"
+    traffic: "Traffic"
+    pattern_given: bool
+    settings: Settings
+    slots_given: bool
+    cost: CostModel
+    cost_text: str
+    policies: list[str]
+    seed: int
+
+    def at_load(self, load: float) -> "Traffic":
+        rate = load * self.scenario.capacity_per_s(self.settings, self.cost)
+        return replace(self.traffic, rate_per_s=rate, speed=1.0)
+
+    def scalable(self) -> "Setup":
+        from workloads.sweep import scalable_pattern
+
+        pattern = (
+            self.traffic.pattern if self.pattern_given else scalable_pattern(self.scenario.rows)
+        )
+        return replace(self, traffic=replace(self.traffic, pattern=pattern))
+
+    def __str__(self) -> str:
+        pool = self.settings.kv_tokens
+        return (
+            f"SIMULATED: {self.traffic.pattern} arrivals, {self.settings.slots} slots, "
+            f"{'unlimited' if pool == UNLIMITED else pool} KV tokens, predictor "
+            f"{self.scenario.predictor}, cost {self.cost_text}"
+        )
+
+
+def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
+    from workloads.run import Run
+
+    if source is None:
+        return (
+            GPU_PRIOR,
+            "assumed (an 8B model on a GPU, not measured; give --cost RECORDING)",
+            None,
+        )
+    if source == "unit":
+        return UNIT, "unit (one second a step)", None
+    run = Run.read(recordings.find(Path(source)), tell)
+    header = run.header
+    text = (
+        f"fitted to a {header.source.upper()} run of {header.model.name} on "
+        f"{header.model.device} at {header.settings.slots} slots"
+    )
+    return run.cost(), text, header.settings
+
+
+def read_setup(
+    workload: Annotated[Path, Argument(help="A workload file of any known kind, or a recording.")],
+    policies: Annotated[
+        str, Option(help="Comma-separated; also oracle-srpt, protect, static-batch.")
+    ] = ",".join(LIVE),
+    slots: Annotated[
+        int | None, Option(min=1, max=128, help="Requests that decode at once. [4]")
+    ] = None,
+    kv_tokens: opt.KvTokens = None,
+    predictor: Annotated[
+        str | None,
+        Option(
+            help=(
+                "distilbert, prompt-length, column, oracle, or a file from `train`. "
+                "[distilbert; prompt-length without text]"
+            )
+        ),
+    ] = None,
+    cost: Annotated[
+        str | None, Option(metavar="RECORDING|unit", help="What a step costs. [an assumed GPU]")
+    ] = None,
+    requests: opt.Requests = None,
+    seed: opt.Seed = 0,
+    arrivals: opt.Arrivals = None,
+    think: opt.Think = 5.0,
+    dial: opt.Dial = DEFAULT_DIAL,
+    max_queue: Annotated[
+        int | None, Option(min=0, help="Refuse past this many waiting requests.")
+    ] = None,
+    max_queued_work: opt.MaxQueuedWork = None,
+    queue_timeout: opt.QueueTimeout = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="A ceiling on any answer.")] = None,
+    config_file: opt.ConfigFile = None,
+    state_dir: opt.LearnedFrom = None,
+    shuffle_lengths: Annotated[
+        bool, Option("--shuffle-lengths", help="Deal the lengths out among the rows, as a control.")
+    ] = False,
+) -> Setup:
+    from iq_console.config import load_config
+    from workloads.readers import read_workload
+    from workloads.scenario import Scenario, Traffic
+
+    names = [find_policy(n.strip(), simulated=True).name for n in policies.split(",") if n.strip()]
+    if not names:
+        raise InferQueueError(f"--policies is empty. Choose from: {', '.join(LIVE)}.")
+    config = load_config(config_file)
+    model, cost_text, recorded = _cost(cost)
+    rows = read_workload(recordings.find(workload), tell)
+    if max_tokens or config.keys:
+        weights = {key.tenant: key.weight for key in config.keys}
+        rows = [
+            replace(
+                row,
+                max_tokens=min(filter(None, (row.max_tokens, max_tokens)), default=None),
+                weight=weights.get(row.tenant, row.weight),
+            )
+            for row in rows
+        ]
+    scenario = Scenario.of(
+        rows,
+        predictor,
+        state_dir=state_dir,
+        shuffle_seed=seed if shuffle_lengths else None,
+        warn=tell,
+    )
+    settings = Settings(
+        slots=slots or 4,
+        kv_tokens=kv_tokens or UNLIMITED,
+        dial=dial,
+        step_tokens=None if model is UNIT else 512,
+        token_gap_s=recorded.token_gap_s if recorded else Settings().token_gap_s,
+        max_queue=max_queue,
+        max_queued_work_s=max_queued_work,
+        queue_timeout_s=queue_timeout,
+        classes=config.service_classes(),
+    )
+    traffic = Traffic(pattern=arrivals or "file", requests=requests, think_s=think)
+    return Setup(
+        scenario,
+        traffic,
+        bool(arrivals),
+        settings,
+        bool(slots),
+        model,
+        cost_text,
+        list(dict.fromkeys(names)),
+        seed,
+    )
+
+
+def progress(total: int | None) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(desc="Simulating", total=total, unit="run", disable=None, leave=False)
