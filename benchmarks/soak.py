@@ -98,6 +98,8 @@ def crowd(server: Server, count: float) -> None:
         if _draw.random() < 0.3:
             clients.pop(_draw.randrange(len(clients))).close()
     _tell(server, f"{len(clients)} stalled")
+    clients += [_connect(server) for _ in range(20)]  # so that the queue is surely full
+    time.sleep(0.05)
     began = time.perf_counter()
     with _connect(server) as probe:
         print(probe.recv(30), f"after {1000 * (time.perf_counter() - began):.0f} ms")
