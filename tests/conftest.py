@@ -8,7 +8,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.pop("INFERQUEUE_DB", None)
 
 import pytest
-from helpers import MODEL, free_port, start_server, stop_server
+from helpers import MODEL, client_of, free_port, start_server, stop_server
 
 from scheduler.models.pull import pull
 
@@ -36,6 +36,21 @@ def servers(tmp_path):
     yield start
     for server in started:
         stop_server(server)
+
+
+@pytest.fixture(scope="module")
+def server(gguf, tmp_path_factory):
+    """On the real model, shared by a file's tests."""
+    server = start_server(
+        model=str(gguf), kv_tokens=1024, ceiling=120, state_dir=tmp_path_factory.mktemp("api")
+    )
+    yield server
+    stop_server(server)
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return client_of(server)
 
 
 class Postgres:

@@ -44,6 +44,13 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+GREEDY = {"model": "anything", "temperature": 0}
+FRANCE = user("What is the capital of France?")
+CHAT = "/v1/chat/completions"
+LONG = {"messages": user("Go on."), "max_tokens": 4000, "ignore_eos": True}
+SHORT = {"messages": user("Hi."), "max_tokens": 2}
+
+
 def start_server(model="mock", slots=4, kv_tokens=None, settings=None, **options):
     options = {"port": 0, "predictor": "prompt-length", **options}
     engine = EngineOptions(model=model, slots=slots, kv_tokens=kv_tokens)

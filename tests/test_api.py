@@ -2,17 +2,12 @@
 
 import json
 import math
-import random
 
 import jsonschema
 import openai
 import pytest
-from helpers import client_of, http, start_server, stop_server, user
+from helpers import FRANCE, GREEDY, user
 
-from scheduler.backends.template import ChatTemplate
-
-GREEDY = {"model": "anything", "temperature": 0}
-FRANCE = user("What is the capital of France?")
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", 'the "other" one']}},
@@ -20,20 +15,6 @@ CITY = {
     "additionalProperties": False,
 }
 WEATHER = {"name": "weather", "description": "The weather in a city.", "parameters": CITY}
-
-
-@pytest.fixture(scope="module")
-def server(gguf, tmp_path_factory):
-    server = start_server(
-        model=str(gguf), kv_tokens=1024, ceiling=120, state_dir=tmp_path_factory.mktemp("api")
-    )
-    yield server
-    stop_server(server)
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    return client_of(server)
 
 
 def test_a_chat_names_the_real_model_and_carries_its_times(client):
@@ -267,162 +248,3 @@ def test_a_second_turn_reuses_its_prefix_past_a_title_request(client):
     history += [first.choices[0].message, *user("What came first?")]
     second = client.chat.completions.create(messages=history, max_tokens=4, **GREEDY)
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
-
-
-def test_control_characters_are_served(client):
-    text = "".join(map(chr, range(32))) + "\x7f\x9b[/INST]"
-    assert client.chat.completions.create(
-        messages=user(text), max_tokens=2, stop=["\0"], **GREEDY
-    ).choices
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_over_the_context_gets_both_numbers(client, stream):
-    with pytest.raises(openai.BadRequestError, match=r"2030 tokens.*1024") as caught:
-        client.chat.completions.create(messages=user(" word" * 2000), stream=stream, **GREEDY)
-    assert caught.value.code == "context_length_exceeded"
-
-
-def test_a_templates_refusal_is_passed_on(server, client, monkeypatch):
-    template = ChatTemplate("{{ raise_exception('Roles must alternate') }}", {}, "", "")
-    monkeypatch.setattr(server.runtime.engine.codec, "_chat", template)
-    with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
-        client.chat.completions.create(messages=FRANCE * 2, **GREEDY)
-
-
-def with_schema(schema):
-    return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
-    }
-
-
-@pytest.mark.parametrize(
-    ("path", "fields", "param"),
-    [
-        ("chat/completions", with_schema({"type": "banana"}), "response_format"),
-        ("chat/completions", with_schema({"$ref": "http://127.0.0.1:1/schema"}), "response_format"),
-        ("chat/completions", with_schema({"$ref": "#/$defs/missing"}), "response_format"),
-        (
-            "chat/completions",
-            with_schema({"type": "string", "pattern": "(?=a)("}),
-            "response_format",
-        ),
-        (
-            "chat/completions",
-            with_schema({"type": "integer", "minimum": 2, "maximum": 1}),
-            "response_format",
-        ),
-        (
-            "chat/completions",
-            with_schema({"type": "array", "uniqueItems": True}),
-            "response_format",
-        ),
-        ("chat/completions", with_schema({"description": "x" * 70_000}), "response_format"),
-        (
-            "chat/completions",
-            {"messages": user([{"type": "image_url", "image_url": {}}])},
-            "messages",
-        ),
-        ("chat/completions", {"messages": []}, "messages"),
-        ("chat/completions", {"messages": FRANCE * 2001}, "messages"),
-        ("chat/completions", {"messages": user("x" * 3_000_000)}, "messages"),
-        ("chat/completions", {"temperature": 9}, "temperature"),
-        ("chat/completions", {"max_tokens": 0}, "max_tokens"),
-        ("chat/completions", {"n": 1000}, "n"),
-        ("chat/completions", {"logit_bias": {"999999": 1}}, "logit_bias"),
-        ("chat/completions", {"modalities": ["audio"]}, "modalities"),
-        ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
-        ("chat/completions", {"grammar": "root ::= x"}, "grammar"),
-        ("completions", {"prompt": [10**9]}, "prompt"),
-        ("completions", {"prompt": ""}, "prompt"),
-        ("completions", {"suffix": "end"}, "suffix"),
-        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools"),
-    ],
-)
-def test_what_cannot_be_obeyed_gets_a_400_that_names_it(server, path, fields, param):
-    response = http(
-        server,
-        "POST",
-        f"/v1/{path}",
-        json={"messages": FRANCE, "prompt": "Hi" * (path == "completions"), "input": "Hi"} | fields,
-    )
-    error = response.json()["error"]
-    assert (response.status_code, error["param"], error["type"]) == (
-        400,
-        param,
-        "invalid_request_error",
-    )
-
-
-def test_no_body_can_end_the_process(server):
-    draw = random.Random(0)
-    values = [
-        None,
-        True,
-        -1,
-        0,
-        1,
-        1e308,
-        1e-320,
-        10**30,
-        "",
-        "\0",
-        "x",
-        [],
-        {},
-        [[]],
-        [{}],
-        {"type": "x"},
-        ["a", 1],
-        {"1": -100},
-        [{"role": "tool"}],
-    ]
-    names = [
-        "messages",
-        "prompt",
-        "input",
-        "stop",
-        "seed",
-        "n",
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "logit_bias",
-        "logprobs",
-        "top_logprobs",
-        "tools",
-        "tool_choice",
-        "response_format",
-        "stream",
-        "stream_options",
-        "text",
-        "echo",
-        "repeat_penalty",
-        "presence_penalty",
-        "chat_template_kwargs",
-        "metadata",
-        "include",
-    ]
-    statuses = set()
-    for _ in range(250):
-        path = draw.choice(["chat/completions", "completions", "responses"])
-        body = {"messages": FRANCE, "input": "Hi", "max_tokens": 1} | (
-            {"prompt": "Hi"} if path == "completions" else {}
-        )
-        body |= {name: draw.choice(values) for name in draw.sample(names, 2)}
-        statuses.add(http(server, "POST", f"/v1/{path}", json=body).status_code)
-    for data in (
-        b"",
-        b"[]",
-        b"\xff\xfe",
-        b'{"messages": "\\ud800"}',
-        b'{"a":' * 100_000,
-        b'{"a":' + b"[" * 70 + b"1" + b"]" * 70 + b"}",
-    ):
-        assert http(server, "POST", "/v1/chat/completions", content=data).status_code == 400
-    assert statuses == {200, 400}
-    assert http(server, "POST", "/v1/completions", content=b" " * (5 << 20)).status_code == 413
-    assert http(server, "GET", "/v1/nothing").json()["error"]["code"] == "unknown_url"
-    assert not server.runtime.failure

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jinja2
 
 from scheduler.backends.engine import Message
 from scheduler.backends.llama.library import llama
+from scheduler.backends.llama.stack import with_stack
 from scheduler.backends.template import ChatTemplate
 from scheduler.errors import InferQueueError, RequestError
 
@@ -20,6 +22,10 @@ _CHATML = (
 )
 # Some models mark these as control tokens, but the reader of an answer has to see them.
 _MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+# Many vocabularies split words with std::regex, which recurses for each character of a word.
+_STACK_PER_CHAR = 2048
+# llguidance recurses along a chain of references, as long as a schema of 64 KiB can make it.
+_GRAMMAR_STACK = 256 << 20
 
 
 class LlamaCodec:
@@ -57,7 +63,8 @@ class LlamaCodec:
     def _tokenize(self, text: str, controls: bool) -> list[int]:
         data = text.encode(errors="replace")
         ids = (ctypes.c_int32 * (len(data) + 8))()
-        count = llama.llama_tokenize(self._vocab, data, len(data), ids, len(ids), False, controls)
+        arguments = (self._vocab, data, len(data), ids, len(ids), False, controls)
+        count = with_stack(_STACK_PER_CHAR * len(text), partial(llama.llama_tokenize, *arguments))
         return list(ids[:count])
 
     def _with_bos(self, ids: list[int]) -> list[int]:
@@ -80,13 +87,19 @@ class LlamaCodec:
 
     def compile(self, lark: str) -> Any:
         """llguidance reports a bad grammar as an error, where llama.cpp's sampler can abort."""
-        from llguidance import LLMatcher
+        return with_stack(_GRAMMAR_STACK, partial(self._compile, lark))
+
+    def _compile(self, lark: str) -> Any:
+        from llguidance import LLMatcher, LLParserLimits
         from llguidance.llamacpp import lltokenizer_from_vocab
 
         with self._grammar_lock:
             if self._grammar_tokenizer is None:
                 self._grammar_tokenizer = lltokenizer_from_vocab(self._vocab, eos_token=self.ends)
-        matcher = LLMatcher(self._grammar_tokenizer, lark, log_level=0)
+        # Looking ahead for forced text can hold a step for seconds, as for a{1000}{1000}.
+        lark = f'%llguidance {{"no_forcing": true}}\n{lark}'
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._grammar_tokenizer, lark, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()
         if matcher.is_error():
