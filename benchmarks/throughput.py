@@ -29,9 +29,7 @@ def bare_tokens_per_s(loaded: Loaded, streams: int) -> float:
     batch = Batch(512, _SLOTS)
     began = time.perf_counter()
     for start, count in ((0, _PROMPT), *((_PROMPT + i, 1) for i in range(_ANSWER - 1))):
-        batch.size = 0
-        for sequence in range(streams):
-            batch.add(sequence, start, [1000 + sequence + start] * count, logits=True)
+        batch.fill([(id, start, [1000 + id + start] * count, True) for id in range(streams)])
         if llama.llama_decode(loaded.context, batch.struct):
             raise RuntimeError("llama_decode failed")
     llama.llama_synchronize(loaded.context)

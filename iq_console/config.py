@@ -40,7 +40,7 @@ class ClassChange(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Config(Struct, frozen=True, forbid_unknown_fields=True):
-    version: int = FORMAT
+    version: Annotated[int, Meta(ge=1)] = FORMAT
     share_cache: bool = False
     keys: tuple[Key, ...] = ()
     classes: dict[ClassName, ClassChange] = {}
@@ -76,7 +76,8 @@ def _parse(text: str, path: Path) -> Config:
         config = msgspec.convert(table, Config)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InferQueueError(
-            f"{path} is not a valid config: {error}. `iq-console key TENANT` writes a good entry."
+            f"{path} is not a valid config: {str(error)[:300]}. "
+            "`iq-console key TENANT` writes a good entry."
         ) from None
     if any(count > 1 for count in Counter(key.sha256 for key in config.keys).values()):
         raise InferQueueError(f"{path} lists one key twice. Remove one of the entries.")

@@ -71,10 +71,14 @@ class Simulation:
             self.now = max(self.now, next_s)
         elif scheduler.requests and not scheduler.view.draining:
             # Only a policy that waits for a full batch gets here. Tell it that none will come.
-            scheduler.steer(scheduler.policy, scheduler.dial, held=False, draining=True)
+            self._set_draining(True)
         else:
             return False
         return True
+
+    def _set_draining(self, draining: bool) -> None:
+        scheduler = self.scheduler
+        scheduler.steer(scheduler.policy, scheduler.dial, held=False, draining=draining)
 
     def _admit(self) -> int:
         count = 0
@@ -97,7 +101,8 @@ class Simulation:
             self._backend.last_cell[id] = prompt_tokens + output_tokens - 1
             oracle = self._settings.policy == "oracle-srpt"
             lengths = Lengths.exactly(output_tokens) if oracle else request.predicted
-            self.scheduler.view.draining = False
+            if self.scheduler.view.draining:  # a chat's next turn has come after all
+                self._set_draining(False)
             reusable = min(request.cached_tokens, prompt_tokens - 1)
             self.scheduler.submit(arrival, lengths, "simulated", reusable=reusable)
             count += 1

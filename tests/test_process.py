@@ -11,6 +11,7 @@ import subprocess
 import sys
 import termios
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -58,6 +59,11 @@ class Terminal:
 
 def children_of(pid):
     return subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True).stdout
+    return state[:1] not in (b"", b"Z")
 
 
 class Box:
@@ -196,15 +202,23 @@ def test_sigterm_drains_and_a_second_start_says_what_is_there(box, tmp_path, pos
 
 
 def test_after_sigkill_the_recording_holds_what_had_finished_and_the_next_start_is_clean(box):
-    process = box.serve()
-    assert [box.ask() for _ in range(5)] == [200] * 5
-    until(lambda: box.report()["total"]["completed"] == 5)
-    process.kill()
-    process.wait()
-    assert box.report()["total"]["completed"] == 5
-    assert "No InferQueue is running" in cli("stop", "--state-dir", box.state_dir).err
-    box.serve()
-    assert box.ask() == 200
+    def outcomes():
+        total = box.report()["total"]
+        return total["completed"], total["unfinished"]
+
+    for count in (2, 5, 11):
+        process = box.serve()
+        (predictor,) = until(lambda process=process: children_of(process.pid))
+        with ThreadPoolExecutor(2) as pool:
+            cut_off = [pool.submit(box.ask, 4000) for _ in range(2)]
+            assert [box.ask() for _ in range(count)] == [200] * count
+            until(lambda count=count: outcomes() == (count, 2))
+            process.kill()
+            assert all(isinstance(asked.exception(), httpx.HTTPError) for asked in cut_off)
+        process.wait()
+        assert outcomes() == (count, 2)
+        assert "No InferQueue is running" in cli("stop", "--state-dir", box.state_dir).err
+        until(lambda pid=predictor: not is_running(pid))
 
 
 def test_without_a_terminal_the_console_says_so():

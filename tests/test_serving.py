@@ -1,18 +1,19 @@
-"""Queueing, keys and faults over HTTP. The mock keeps the timing out of it."""
+"""Queueing and keys over HTTP. The mock keeps the timing out of it."""
 
 import json
-import os
+import math
 import random
-import signal
-import socket
-import threading
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 from helpers import (
+    CHAT,
     FORMATS,
+    LONG,
+    SHORT,
     cli,
     client_of,
     http,
@@ -29,14 +30,10 @@ from helpers import (
 from prometheus_client.parser import text_string_to_metric_families
 
 from iq_console import commands
-from iq_console.api import listener
 from iq_console.config import load_config
+from iq_console.screen.sources import Live
 from scheduler.core.events import OUTCOMES
 from scheduler.errors import InferQueueError
-
-CHAT = "/v1/chat/completions"
-LONG = {"messages": user("Go on."), "max_tokens": 4000, "ignore_eos": True}
-SHORT = {"messages": user("Hi."), "max_tokens": 2}
 
 
 @pytest.fixture
@@ -94,6 +91,27 @@ def test_a_waiting_stream_gets_headers_then_comments_then_its_expiry(servers):
         lines[0].startswith(":") and json.loads(lines[-2][5:])["error"]["code"] == "queue_timeout"
     )
     assert totals(server)["timed_out"] == 1
+
+
+def test_a_long_queue_keeps_its_order_on_the_screen_and_every_position_in_the_api(servers):
+    server = servers(settings={"policy": "sejf"})
+    server.send(commands.Hold(True))
+    until(lambda: server.runtime.hub.ledger.controls.held)
+    screen, feed = Live(server), server.runtime.hub.subscribe()
+    ids = [submit(server.runtime, "Go.", 900 - i, {"ignore_eos": True}).id for i in range(400)]
+
+    def shown():
+        screen.advance()
+        return [record.arrival.id for record in screen.board.queue()]
+
+    until(lambda: shown() == ids[::-1])
+    feed.take()
+    ids += [submit(server.runtime, "Go.", 2, {"ignore_eos": True}).id]
+    until(lambda: shown() == ids[::-1])
+    assert any(getattr(event, "head_only", False) for event in feed.take())
+    with raw_request(server, LONG):
+        until(lambda: len(live(server)) == 402)
+        until(lambda: http(server, "GET", "/v1/queue").json()["data"][0]["position"] == 402)
 
 
 def test_a_tenant_sees_and_cancels_only_its_own_requests(keyed):
@@ -228,6 +246,29 @@ def test_config_version_1_loads_and_mistakes_are_named(tmp_path):
         assert ran.status == 1 and named in ran.err
 
 
+def test_a_config_damaged_at_random_loads_or_gives_a_message(tmp_path):
+    draw, path = random.Random(0), tmp_path / "c.toml"
+    good = (FORMATS / "config-1.toml").read_bytes()
+    values = [b"nan", b"inf", b"-1", b"0", b"1e999", b"true", b'""', b"[]", b"{}", b"1979-05-27"]
+    values += [b"9" * 5000, b"[" * 5000, b"{a=" * 5000, b'"\\ud800"', b"\0", b"\xff", b"\n[keys]"]
+    loaded = 0
+    for _ in range(1500):
+        at = draw.choice([found.end() for found in re.finditer(rb"= ", good)])
+        at, end = draw.choice(
+            [(at, good.index(b"\n", at)), sorted(draw.sample(range(len(good)), 2))]
+        )
+        path.write_bytes(good[:at] + draw.choice([*values, b"", draw.randbytes(3)]) + good[end:])
+        try:
+            config = load_config(path)
+        except InferQueueError as error:
+            assert str(path) in str(error) and len(str(error)) < 600
+        else:
+            loaded += 1
+            assert config.version == 1
+            assert all(0 < one.weight < math.inf for one in config.service_classes().values())
+    assert 0 < loaded < 1500
+
+
 def test_metrics_parse_and_count_the_outcomes(servers):
     server = servers()
     http(server, "POST", CHAT, json=SHORT)
@@ -243,92 +284,6 @@ def test_metrics_parse_and_count_the_outcomes(servers):
         0,
     ]
     assert samples[("inferqueue_latency_seconds_count",)] == 1
-
-
-def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers, monkeypatch):
-    monkeypatch.setattr(listener, "STALL_S", 1.0)
-    server, draw = servers(settings={"max_queue": 20}), random.Random(0)
-    host, port = server.runtime.hub.header.address.split(":")
-    silent = socket.create_connection((host, int(port)), timeout=30)
-    silent.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: local")
-    stalled = [raw_request(server, LONG | {"stream": True}) for _ in range(4)]
-    until(lambda: len(live(server)) == 4)
-    assert http(server, "POST", CHAT, json=SHORT).status_code == 200
-    crowd = [raw_request(server, LONG | {"stream": draw.random() < 0.5}) for _ in range(150)]
-    until(lambda: totals(server)["rejected"] == 130)
-    for connection in draw.sample(crowd + stalled, 154):
-        connection.close()
-    until(lambda: not live(server))
-    assert totals(server)["offered"] == sum(totals(server)[outcome] for outcome in OUTCOMES) == 155
-    with silent, pytest.raises((ConnectionResetError, EOFError)):
-        raise EOFError if silent.recv(1) == b"" else AssertionError
-
-
-def test_a_client_that_stops_reading_is_dropped(servers, monkeypatch):
-    monkeypatch.setattr(listener, "STALL_S", 0.5)
-    server = servers()
-    monkeypatch.setattr(server.runtime.engine.codec, "pieces", [b"x" * 100_000] * 4096)
-    with raw_request(server, LONG | {"stream": True}):
-        until(lambda: totals(server)["cancelled"] == 1)
-
-
-@pytest.mark.parametrize("fault", ["dead", "stuck"])
-def test_a_lost_worker_turns_health_red_and_ends_every_client(servers, monkeypatch, fault):
-    server, released = servers(slots=1), threading.Event()
-    until(lambda: http(server, "GET", "/health").status_code == 200)
-
-    def execute(plan):
-        if fault == "stuck":
-            released.wait(60)
-        raise RuntimeError("injected")
-
-    with ThreadPoolExecutor(2) as pool:
-        asked = [pool.submit(http, server, "POST", CHAT, json=LONG) for _ in range(2)]
-        until(lambda: len(live(server)) == 2)
-        monkeypatch.setattr(server.runtime, "_stuck_after_s", 0.5)
-        monkeypatch.setattr(server.runtime.engine, "execute", execute)
-        assert [future.result().status_code for future in asked] == [500, 500]
-    released.set()
-    assert http(server, "GET", "/health").json()["status"] == "failed"
-    assert http(server, "POST", CHAT, json=SHORT).status_code == 500
-    assert totals(server)["offered"] == totals(server)["failed"] == 3
-
-
-def test_a_dead_predictor_is_said_and_restarted_while_serving_goes_on(servers):
-    server = servers()
-    until(lambda: server.runtime.ready)
-    statuses = server.runtime.hub.ledger.statuses
-    os.kill(server.runtime.worker.predictor.pid, signal.SIGKILL)
-    until(lambda: "prior" in statuses["predictor"].text and not statuses["predictor"].ok)
-    assert http(server, "POST", CHAT, json=SHORT).status_code == 200
-    until(lambda: statuses["predictor"].ok)
-
-
-def test_a_slow_predictor_is_said_and_never_waited_for(servers, monkeypatch):
-    monkeypatch.setattr("scheduler.predictors.link._SLOW_S", 0.2)
-    server = servers()
-    until(lambda: server.runtime.ready)
-    statuses, pid = server.runtime.hub.ledger.statuses, server.runtime.worker.predictor.pid
-    os.kill(pid, signal.SIGSTOP)
-    assert http(server, "POST", CHAT, json=SHORT).status_code == 200
-    until(lambda: "slow" in statuses["predictor"].text)
-    os.kill(pid, signal.SIGCONT)
-    until(lambda: statuses["predictor"].ok)
-
-
-def test_a_full_disk_an_unwritable_state_and_a_clock_jump_do_not_stop_serving(
-    servers, tmp_path, monkeypatch
-):
-    (tmp_path / "file").touch()
-    server = servers(state_dir=tmp_path / "file" / "state", record=type(tmp_path)("/dev/full"))
-    monkeypatch.setattr("time.time", lambda: 1e9)
-    reply = http(server, "POST", CHAT, json=SHORT).json()
-    assert 0 <= reply["inferqueue"]["wait_s"] < 60
-    statuses = server.runtime.hub.ledger.statuses
-    assert (
-        "No space left" in statuses["recording"].text
-        and "Not a directory" in statuses["state"].text
-    )
 
 
 def test_a_stop_refuses_new_work_and_lets_the_rest_finish(servers):

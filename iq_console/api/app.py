@@ -23,6 +23,7 @@ from iq_console.api.generation import Generation
 from iq_console.api.reply import Json, Order, Reply
 from iq_console.config import Config
 from scheduler.backends.engine import Codec
+from scheduler.core.events import Place
 from scheduler.errors import RequestError
 from scheduler.predictors.cues import Question
 from scheduler.runtime.job import Job
@@ -119,13 +120,14 @@ class _Api:
         about = {"policy": runtime.controls.policy, "waiting": len(places)}
         return json_response({"object": "list", **about, "data": rows})
 
-    async def _places(self) -> Any:
+    async def _places(self) -> tuple[Place, ...]:
         """The order is published a few times a second; wait for one that holds the last arrival."""
-        worker = self._runtime.worker
-        with anyio.move_on_after(0.5):
-            while worker.order_changed:
+        ranking = self._runtime.worker.ranking
+        with anyio.move_on_after(0.6):
+            while ranking.stale:
+                ranking.asked = True
                 await anyio.sleep(0.02)
-        return worker.places
+        return ranking.places
 
     async def cancel(self, request: Request) -> Response:
         tenant = self._gate.caller(request.headers).tenant

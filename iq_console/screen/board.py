@@ -89,6 +89,12 @@ class Board:
     def _rank(self, event: ev.Ranked) -> None:
         """A request has moved if it changed places with another, not if all advanced."""
         before, self.places = self.places, {place.id: place for place in event.places}
+        if event.head_only:
+            self.places |= {
+                id: place
+                for id, place in before.items()
+                if id not in self.places and id in self.ledger.live
+            }
         old = [id for id in before if id in self.places]
         old += sorted(id for id in self.places if id not in before)
         was = {id: position for position, id in enumerate(old)}

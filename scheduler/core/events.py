@@ -129,7 +129,10 @@ class Place(Struct, frozen=True, array_like=True):
 
 
 class Ranked(Event, frozen=True, kw_only=True, tag="ranked"):
+    """With `head_only`, the other waiting requests stand behind these, as they were."""
+
     places: tuple[Place, ...]
+    head_only: bool = False
 
 
 class Sample(Event, frozen=True, kw_only=True, tag="sample"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from itertools import islice
 
 import numpy as np
 
@@ -55,8 +56,8 @@ class Forecaster:
         """The median time until a slot is free."""
         return float(np.median(self._slots_free_in(view).min(axis=1)))
 
-    def places(self, view: View, policy: Policy) -> tuple[Place, ...]:
-        order = list(view.queue.in_order())
+    def places(self, view: View, policy: Policy, most: int | None) -> tuple[Place, ...]:
+        order = list(islice(view.queue.in_order(), most))
         if not order:
             return ()
         low, high = self._waits(order, view)

@@ -38,6 +38,10 @@ class KvPool:
     def available(self) -> int:
         return self.free + self.idle_cells
 
+    @property
+    def idle_prefixes(self) -> int:
+        return len(self._idle)
+
     def held_by(self, request: Request) -> int:
         return self._held[request.id]
 

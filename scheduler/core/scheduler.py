@@ -34,6 +34,7 @@ _SLACK_SIZES = 2.0
 _MIN_RERANK_STEPS = 8
 _SHARE_REVIEW_STEPS = 16
 _REPRICED = 16
+_LONG_QUEUE = 256
 
 
 class Scheduler:
@@ -153,10 +154,10 @@ class Scheduler:
         self.cost = cost
         self._estimates_due = True
 
-    def forecast(self, now: float) -> tuple[Place, ...]:
+    def forecast(self, now: float, most: int | None = None) -> tuple[Place, ...]:
         self.view.now = now
         self._review()
-        return self._forecaster.places(self.view, self.policy)
+        return self._forecaster.places(self.view, self.policy, most)
 
     @property
     def next_expiry_s(self) -> float:
@@ -266,7 +267,8 @@ class Scheduler:
     def _refresh_estimates(self) -> None:
         view = self.view
         # Sorting costs by the length of the queue, so a long one is sorted that much less often.
-        if not self._estimates_due or self._steps_since_sort < len(view.queue) // 16:
+        rest = max(len(view.queue) // 16, 2 * (len(view.queue) - _LONG_QUEUE))
+        if not self._estimates_due or self._steps_since_sort < rest:
             return
         self._estimates_due = False
         estimates = self._sizes.estimate(self.cost, view.settings.slots, self.dial)

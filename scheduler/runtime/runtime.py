@@ -32,6 +32,7 @@ from scheduler.telemetry.hub import Hub
 
 DEFAULT_CEILING = 4096
 STUCK_AFTER_S = 60.0
+_FROZEN_S = 5.0
 
 
 class Runtime:
@@ -42,13 +43,12 @@ class Runtime:
         *,
         ceiling: int = DEFAULT_CEILING,
         address: str = "",
-        stuck_after_s: float = STUCK_AFTER_S,
     ) -> None:
         # The worker wins the GIL back this soon after each call into llama.cpp.
         sys.setswitchinterval(0.0002)
         self.engine = engine
         self.failure = ""
-        self._ceiling, self._stuck_after_s = ceiling, stuck_after_s
+        self._ceiling = ceiling
         settings = replace(
             settings, step_tokens=engine.step_tokens, cached_prefixes=engine.cached_prefixes
         )
@@ -73,6 +73,7 @@ class Runtime:
         self.controls = self.hub.ledger.controls
         scheduler = Scheduler(settings, find_policy(settings.policy), meter.fitter.model)
         self.worker = Worker(engine, scheduler, meter, self.hub)
+        self._watched_at = self._thawed_at = time.monotonic()
         self._ids = itertools.count(1)
         self._lock = threading.RLock()  # ids rise with arrival times, and none slips past a failure
         self._queued: dict[int, Job] = {}  # submitted, and not yet seen by the worker
@@ -135,7 +136,7 @@ class Runtime:
 
     def move_to_front(self, id: int) -> None:
         self.worker.inbox.put(partial(self.worker.scheduler.move_to_front, id))
-        self.worker.inbox.put(self.worker.reorder)
+        self.worker.inbox.put(self.worker.ranking.hurry)
 
     def steer(self, **changes: Any) -> None:
         """Move any of the fields of `Controls`."""
@@ -148,7 +149,7 @@ class Runtime:
                 self.worker.dispatch()
                 self.worker.scheduler.steer(policy, controls.dial, controls.held, controls.draining)
                 self.hub.publish([replace(controls, t=self.hub.now())])
-                self.worker.reorder()
+                self.worker.ranking.hurry()
 
             self.worker.inbox.put(apply)
 
@@ -157,9 +158,13 @@ class Runtime:
 
     def watch(self) -> None:
         """Call every second or so, from any other thread: notices a worker that is stuck."""
-        since = self.worker.stepping_since
-        if since is not None and time.monotonic() - since > self._stuck_after_s:
-            self._fail(f"one step has taken over {self._stuck_after_s:g} s")
+        now = time.monotonic()
+        if now - self._watched_at > _FROZEN_S:
+            # The whole process or machine stood still, which is no fault of the worker's.
+            self._thawed_at = now
+        self._watched_at = now
+        if now - max(self.worker.turned_at, self._thawed_at) > STUCK_AFTER_S:
+            self._fail(f"one step has taken over {STUCK_AFTER_S:g} s")
 
     def close(self) -> None:
         """Cancel what is left, and end the run."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import queue
 import time
 from array import array
@@ -18,10 +17,10 @@ from scheduler.predictors.link import PredictorLink
 from scheduler.runtime.flight import Flight
 from scheduler.runtime.job import Job, Result, Update
 from scheduler.runtime.meter import Meter
+from scheduler.runtime.ranking import CHANGED_S, Ranking
 from scheduler.telemetry.hub import Hub
 
 _PROGRESS_S = 0.25
-_RANK_S, _RERANK_S, _RANK_S_PER_REQUEST = 0.25, 2.0, 0.001
 _SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
 _COMMANDS_A_STEP = 256
 _STRETCH_S = 0.1
@@ -38,14 +37,14 @@ class Worker:
         self.inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self.scheduler = scheduler
         self.flights: dict[int, Flight] = {}
-        self.places: tuple[ev.Place, ...] = ()
+        self.ranking = Ranking(scheduler)
         self.predictor: PredictorLink | None = None
-        self.stepping_since: float | None = None
+        self.turned_at = time.monotonic()  # even an idle loop turns every few seconds
         self.stopping = False
         self._engine, self._meter, self._hub = engine, meter, hub
         self._unasked: dict[int, Flight] = {}
-        self._progress_s = self._ranked_s = self._sampled_s = 0.0
-        self.order_changed = self._stepped = False
+        self._progress_s = self._sampled_s = 0.0
+        self._stepped = False
 
     def run(self) -> None:
         scheduler, now = self.scheduler, self._hub.now
@@ -53,7 +52,7 @@ class Worker:
         while not self.stopping:
             self._take_commands(0.0 if busy else self._idle_s())
             mark = mark if busy else time.perf_counter()
-            self.stepping_since = time.monotonic()
+            self.turned_at = time.monotonic()
             plan = scheduler.plan(now())
             self.dispatch()
             self._ask_predictor()
@@ -61,7 +60,6 @@ class Worker:
             scheduler.apply(plan, result, now())
             self.dispatch()
             self._report(now())
-            self.stepping_since = None
             began, mark = mark, time.perf_counter()
             self._meter.step(plan, result, mark - began)
             busy = bool(plan.feeds)
@@ -94,8 +92,8 @@ class Worker:
         return plan, done
 
     def _idle_s(self) -> float:
-        if self.scheduler.requests or self.order_changed:
-            return _RANK_S
+        if self.scheduler.requests or self.ranking.stale:
+            return CHANGED_S
         due_s = self._sampled_s + (_SAMPLE_S if self._stepped else _IDLE_SAMPLE_S)
         return max(0.01, due_s - self._hub.now())
 
@@ -129,10 +127,6 @@ class Worker:
                 result = Result("rejected", refusal.reason, len(job.tokens), retry_after_s=retry_s)
             job.listener(Update(result=result))
 
-    def reorder(self) -> None:
-        """Show the queue's new order at once."""
-        self.order_changed, self._ranked_s = True, -math.inf
-
     def _ask_predictor(self) -> None:
         """A prediction takes a core, so with nobody waiting it is put off until the first token."""
         if self._unasked and self.predictor is not None:
@@ -165,7 +159,7 @@ class Worker:
         """Publish the scheduler's events, then tell the listeners of those that ended."""
         if not (events := self.scheduler.take_events()):
             return
-        self.order_changed = True
+        self.ranking.note_change()
         rows = []
         landed = []
         for event in events:
@@ -204,13 +198,8 @@ class Worker:
             self._progress_s = now
             rows = tuple(self.flights[id].advance() for id in view.running)
             events.append(ev.Progress(t=now, rows=rows))
-        # Ranking costs by the length of the queue, so a long one is ranked that much less often.
-        wait_s = _RANK_S if self.order_changed else _RERANK_S
-        if now - self._ranked_s >= max(wait_s, _RANK_S_PER_REQUEST * len(self.places)):
-            self.order_changed = False
-            if view.queue or self.places:
-                self._ranked_s, self.places = now, scheduler.forecast(now)
-                events.append(ev.Ranked(t=now, places=self.places))
+        if (ranked := self.ranking.due(now)) is not None:
+            events.append(ranked)
         active = self._stepped or scheduler.requests
         if now - self._sampled_s >= (_SAMPLE_S if active else _IDLE_SAMPLE_S):
             events.append(self.sample(now))

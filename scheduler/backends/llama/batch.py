@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from scheduler.backends.llama.library import llama
@@ -11,7 +11,6 @@ from scheduler.backends.llama.library import llama
 
 class Batch:
     def __init__(self, capacity: int, sequences: int) -> None:
-        self.size = 0
         self._capacity = capacity
         self._tokens: Any = (ctypes.c_int32 * capacity)()
         self._positions: Any = (ctypes.c_int32 * capacity)()
@@ -27,15 +26,17 @@ class Batch:
             logits=self._logits,
         )
 
-    def add(self, sequence: int, start: int, tokens: Sequence[int], logits: bool) -> int:
-        """Returns the row of the last token."""
-        first, count = self.size, len(tokens)
-        end = first + count
-        if end > self._capacity:  # llama.cpp would abort the process
-            raise AssertionError(f"a batch of {end} tokens is over {self._capacity}")
-        self._tokens[first:end] = tokens
-        self._positions[first:end] = range(start, start + count)
-        self._sequence_of[first:end] = [ctypes.addressof(self._sequence_ids) + 4 * sequence] * count
-        self._logits[first:end] = [0] * (count - 1) + [logits]
-        self.size = self.struct.n_tokens = end
-        return end - 1
+    def fill(self, runs: Iterable[tuple[int, int, Sequence[int], bool]]) -> None:
+        """Each run is a sequence, a position, its tokens, and whether the last needs logits."""
+        first = ctypes.addressof(self._sequence_ids)
+        rows = [
+            (token, start + i, first + 4 * sequence, logits and i == len(tokens) - 1)
+            for sequence, start, tokens, logits in runs
+            for i, token in enumerate(tokens)
+        ]
+        if (size := len(rows)) > self._capacity:  # llama.cpp would abort the process
+            raise AssertionError(f"a batch of {size} tokens is over {self._capacity}")
+        arrays = (self._tokens, self._positions, self._sequence_of, self._logits)
+        for array, column in zip(arrays, zip(*rows, strict=True), strict=True):
+            array[:size] = column
+        self.struct.n_tokens = size

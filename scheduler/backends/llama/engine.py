@@ -62,17 +62,18 @@ class LlamaEngine:
                 result.lost.discard(op.id)
             elif isinstance(op, Save | Restore):
                 result.copy_s += perf_counter() - began
-        self._batch.size = 0
-        rows = {}
+        runs, rows, size = [], {}, 0
         for id, start, count, samples in plan.feeds:
             if id not in result.lost:
                 sequence = self.sequences.ids[id] if start else self.sequences.claim(id)
                 tokens = self._sessions[id].tokens[start : start + count]
-                row = self._batch.add(sequence, start, tokens, samples)
+                runs.append((sequence, start, tokens, samples))
+                size += count
                 if samples:
-                    rows[id] = row
-        if not self._batch.size:
+                    rows[id] = size - 1
+        if not runs:
             return result
+        self._batch.fill(runs)
         began = perf_counter()
         status = llama.llama_decode(self._context, self._batch.struct)
         if self.info.gpu_layers:
