@@ -1,7 +1,7 @@
 """Serves with cancels, switches and pauses for a long time, and checks that nothing leaks.
 
 `real MINUTES` goes over HTTP to the small model. `mock COUNT` sends that many requests to a mock
-whose steps take no time. `crowd` sends 1,000 clients that stall or leave, far over capacity.
+whose steps take no time. `crowd COUNT` sends the mock clients that stall or leave.
 """
 
 from __future__ import annotations
@@ -12,7 +12,9 @@ import random
 import socket
 import sys
 import tempfile
+import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import MODEL, status_of
@@ -20,91 +22,108 @@ from iq_console import commands
 from iq_console.server import Server, ServerOptions
 from scheduler.backends.engine import Sampling
 from scheduler.core.cost import GPU_PRIOR
-from scheduler.core.events import OUTCOMES
+from scheduler.core.events import OUTCOMES, Mark, Paused
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
 from scheduler.runtime.engines import EngineOptions
 from scheduler.runtime.job import Job
 from workloads import prompts
 
-_draw = random.Random(0)
 _ROWS = prompts.built_in()
+_REPORTS = 10
 
 
-def _connect(server: Server) -> socket.socket:
-    host, port = server.runtime.hub.header.address.split(":")
-    fields = {
-        "messages": _draw.choice(_ROWS).messages,
-        "max_tokens": 200,
-        "stream": _draw.random() < 0.7,
-    }
-    body = json.dumps(fields).encode()
-    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
-    connection = socket.create_connection((host, int(port)))
-    connection.sendall(head % len(body) + body)
-    return connection
+class Soak:
+    def __init__(self, server: Server) -> None:
+        self._server, self._runtime = server, server.runtime
+        self._draw = random.Random(0)
+        self._seen: Counter[str] = Counter()
 
+    def tell(self, label: str) -> None:
+        assert self._runtime.worker.predictor is not None
+        predictor_mib = status_of(self._runtime.worker.predictor.pid)["rss_mib"]
+        counts = dict(self._runtime.hub.ledger.totals + self._seen)
+        print(label, status_of(os.getpid()), f"predictor {predictor_mib} MiB", counts, flush=True)
 
-def _tell(server: Server, label: str) -> None:
-    print(label, status_of(os.getpid()), dict(server.runtime.hub.ledger.totals), flush=True)
+    def held(self) -> dict[str, int]:
+        """What must be the same before and after."""
+        runtime = self._runtime
+        view, totals = runtime.worker.scheduler.view, runtime.hub.ledger.totals
+        # anyio keeps its few threads for the next request.
+        pooled = sum("AnyIO" in thread.name for thread in threading.enumerate())
+        return {
+            "cells": view.pool.capacity - view.pool.available + view.pool.host_cells,
+            "slots": len(view.running) + runtime.in_flight,
+            "sequences": len(getattr(runtime.engine, "sequences", ())) - view.pool.idle_prefixes,
+            "uncounted": totals["offered"] - sum(totals[outcome] for outcome in OUTCOMES),
+            "threads": threading.active_count() - pooled,
+            "descriptors": int(status_of(os.getpid())["descriptors"]),
+        }
 
+    def _switch(self) -> None:
+        self._server.send(commands.SetPolicy(self._draw.choice(list(LIVE))))
+        for event in self._server.take() or ():
+            if isinstance(event, Paused | Mark):
+                self._seen["pauses" if isinstance(event, Paused) else "switches"] += 1
 
-def real(server: Server, minutes: float) -> None:
-    clients: list[socket.socket] = []
-    for sixth in range(1, 7):
-        end = time.monotonic() + 10 * minutes
-        while time.monotonic() < end:
-            time.sleep(0.1)
-            if server.runtime.in_flight < 10:
-                clients.append(_connect(server))
-            if len(clients) > 40 or (clients and _draw.random() < 0.03):
-                clients.pop(0 if len(clients) > 40 else _draw.randrange(len(clients))).close()
-            if _draw.random() < 0.02:
-                server.send(commands.SetPolicy(_draw.choice(list(LIVE))))
-        _tell(server, f"{sixth * minutes / 6:g} min")
-    for client in clients:
-        client.close()
+    def _connect(self) -> socket.socket:
+        host, port = self._runtime.hub.header.address.split(":")
+        row, stream = self._draw.choice(_ROWS), self._draw.random() < 0.7
+        body = json.dumps({"messages": row.messages, "max_tokens": 200, "stream": stream}).encode()
+        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n"
+        connection = socket.create_connection((host, int(port)))
+        connection.sendall(head % len(body) + b"\r\n" + body)
+        return connection
 
+    def real(self, minutes: float) -> None:
+        clients: list[socket.socket] = []
+        for part in range(1, _REPORTS + 1):
+            end = time.monotonic() + 60 * minutes / _REPORTS
+            while time.monotonic() < end:
+                time.sleep(0.1)
+                if self._runtime.in_flight < 10:
+                    clients.append(self._connect())
+                if len(clients) > 40:
+                    clients.pop(0).close()
+                if clients and self._draw.random() < 0.03:
+                    clients.pop(self._draw.randrange(len(clients))).close()
+                if self._draw.random() < 0.02:
+                    self._switch()
+            self.tell(f"{part * minutes / _REPORTS:g} min")
+        for client in clients:
+            client.close()
 
-def mock(server: Server, count: float) -> None:
-    runtime = server.runtime
-    runtime.engine.prior = GPU_PRIOR.scaled(0.001, 0.001)
-    for sent in range(1, int(count) + 1):
-        while runtime.in_flight > 60:
-            time.sleep(0.002)
-        row, sampling = _draw.choice(_ROWS), Sampling(forced_tokens=_draw.randint(1, 40))
-        tokens = runtime.engine.codec.encode_chat(row.messages)
-        id = runtime.submit(
-            Job(
-                tokens=tokens,
+    def mock(self, count: float) -> None:
+        runtime, draw = self._runtime, self._draw
+        runtime.engine.prior = GPU_PRIOR.scaled(0.001, 0.001)
+        for sent in range(1, int(count) + 1):
+            while runtime.in_flight > 60:
+                time.sleep(0.002)
+            row = draw.choice(_ROWS)
+            job = Job(
+                tokens=runtime.engine.codec.encode_chat(row.messages),
                 question=row.question,
-                sampling=sampling,
-                tenant=f"t{_draw.randrange(5)}",
+                sampling=Sampling(forced_tokens=draw.randint(1, 40)),
+                tenant=f"t{draw.randrange(5)}",
             )
-        )
-        if _draw.random() < 0.1:
-            runtime.cancel(id - _draw.randrange(30), "operator")
-        if sent % 500 == 0:
-            server.send(commands.SetPolicy(_draw.choice(list(LIVE))))
-        if sent % (count // 5) == 0:
-            _tell(server, f"{sent} sent")
+            id = runtime.submit(job)
+            if draw.random() < 0.1:
+                runtime.cancel(id - draw.randrange(30), "operator")
+            if sent % 500 == 0:
+                self._switch()
+            if sent % (count // _REPORTS) == 0:
+                self.tell(f"{sent} sent")
 
-
-def crowd(server: Server, count: float) -> None:
-    clients = []
-    for _ in range(int(count)):
-        clients.append(_connect(server))
-        time.sleep(0.01)
-        if _draw.random() < 0.3:
-            clients.pop(_draw.randrange(len(clients))).close()
-    _tell(server, f"{len(clients)} stalled")
-    clients += [_connect(server) for _ in range(20)]  # so that the queue is surely full
-    time.sleep(0.05)
-    began = time.perf_counter()
-    with _connect(server) as probe:
-        print(probe.recv(30), f"after {1000 * (time.perf_counter() - began):.0f} ms")
-    for client in clients:
-        client.close()
+    def crowd(self, count: float) -> None:
+        clients = []
+        for _ in range(int(count)):
+            clients.append(self._connect())
+            time.sleep(0.01)
+            if self._draw.random() < 0.3:
+                clients.pop(self._draw.randrange(len(clients))).close()
+        self.tell(f"{len(clients)} stalled")
+        for client in clients:
+            client.close()
 
 
 def main(kind: str, amount: float, state_dir: Path) -> None:
@@ -116,24 +135,21 @@ def main(kind: str, amount: float, state_dir: Path) -> None:
         port=0,
     )
     server = Server(options)
-    server.stop_watching()
-    time.sleep(10)
-    _tell(server, "start")
-    {"real": real, "mock": mock, "crowd": crowd}[kind](server, amount)
+    soak = Soak(server)
+    while not server.runtime.ready:
+        time.sleep(0.5)
+    before = soak.held()
+    soak.tell("start")
+    {"real": soak.real, "mock": soak.mock, "crowd": soak.crowd}[kind](amount)
     time.sleep(15)
-    _tell(server, "idle again")
-    view, totals = server.runtime.worker.scheduler.view, server.runtime.hub.ledger.totals
-    leaks = {
-        "cells": view.pool.capacity - view.pool.available + view.pool.host_cells,
-        "slots": len(view.running) + server.runtime.in_flight,
-        "uncounted requests": totals["offered"] - sum(totals[outcome] for outcome in OUTCOMES),
-    }
+    soak.tell("idle again")
+    leaks = {name: count - before[name] for name, count in soak.held().items()}
     server.send(commands.Stop(0))
     server.stopped.wait()
-    print(leaks, server.failure)
+    print("leaked:", leaks, server.failure)
     sys.exit(any(leaks.values()) or bool(server.failure))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1], float(sys.argv[2]) if len(sys.argv) > 2 else 1000, Path(scratch))
+        main(sys.argv[1], float(sys.argv[2]), Path(scratch))

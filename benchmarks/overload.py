@@ -1,0 +1,46 @@
+"""Offers the small model ten times what it can serve, for two minutes."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import Counter
+
+import anyio
+
+from benchmarks.common import serving, status_of
+from scheduler.core.events import OUTCOMES
+from scheduler.telemetry.summary import Spread
+from workloads import prompts
+from workloads.bench import Target, measure
+from workloads.scenario import Traffic
+
+_TIMES, _SPELL_S, _MAX_TOKENS = 10, 60, 64
+
+
+def main() -> None:
+    draw = random.Random(0)
+    with serving("--max-queue", 32, "--queue-timeout", 20) as served:
+        target = Target(served.url, max_tokens=_MAX_TOKENS)
+        full = target.run(prompts.draw(24, "mixed", draw), Traffic(), 0)
+        rate = _TIMES * full.completed / full.last_answer_s
+        print(
+            f"capacity {rate / _TIMES:.1f}/s, {full.tokens_per_s:.0f} tok/s", status_of(served.pid)
+        )
+        seen = Counter({"completed": full.completed})
+        for seed in (1, 2):
+            rows = prompts.draw(round(rate * _SPELL_S), "mixed", draw)
+            exchanges, source = anyio.run(target.exchanges, rows, Traffic.of(None, rate), seed)
+            seen.update(exchange.outcome for exchange in exchanges)
+            refusals = Spread.of(
+                [e.ended_s - e.due_s for e in exchanges if e.outcome == "rejected"]
+            )
+            tokens_per_s = measure(exchanges, source).tokens_per_s
+            print(f"refusals {refusals}, {tokens_per_s:.0f} tok/s", status_of(served.pid))
+        totals = served.run().ledger.totals
+    print("the clients saw", dict(seen), "and the recording has", dict(totals))
+    sys.exit(totals["offered"] != seen.total() or any(totals[o] != seen[o] for o in OUTCOMES))
+
+
+if __name__ == "__main__":
+    main()
