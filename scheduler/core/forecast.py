@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from functools import lru_cache
 from itertools import islice
 
 import numpy as np
 
 from scheduler.core import room
+from scheduler.core.estimates import Estimates
 from scheduler.core.events import Place
-from scheduler.core.lengths import Floats
+from scheduler.core.lengths import Floats, Lengths
 from scheduler.core.policy import Policy, View
 from scheduler.core.request import Request, State, Tier
 
 _DRAWS = 40
 _DRAWN_PLACES = 32
-_SHARES = (np.arange(_DRAWS) + 0.5) / _DRAWS
+_SHUFFLED = np.random.default_rng(0).permuted(
+    np.tile((np.arange(_DRAWS) + 0.5) / _DRAWS, (61, 1)), axis=1
+)
+_SOLVED_PLACES = 128
 _Z = 1.28
+_SIDES = np.array([[-_Z / 2], [_Z / 2]])
 _MISS = 0.1  # on each side
 _LEARNING_RATE = 0.1
 _NUDGE_S = 0.05
@@ -30,8 +36,6 @@ class Forecaster:
     """
 
     def __init__(self) -> None:
-        generator = np.random.default_rng(0)
-        self._shares = [generator.permutation(_SHARES) for _ in range(61)]
         self._recent: deque[Request] = deque(maxlen=48)
         self._quoted: dict[int, tuple[float, float]] = {}
         self._log_early = self._log_late = 0.0
@@ -76,8 +80,7 @@ class Forecaster:
         return tuple(places)
 
     def _draw_s(self, request: Request, view: View, step_s: float) -> Floats:
-        shares = self._shares[request.id % len(self._shares)]
-        tokens = request.lengths.quantiles(shares, request.generated) - request.generated
+        tokens = _drawn_tokens(request.lengths, request.generated, request.id % len(_SHUFFLED))
         return tokens * step_s + view.estimates.prefill_s(request) * max(1, len(view.running))
 
     def _slots_free_in(self, view: View) -> Floats:
@@ -110,37 +113,45 @@ class Forecaster:
         """Add the work that will overtake each request, if arrivals go on as they have."""
         estimates = view.estimates
         span_s = view.now - self._recent[0].arrival_s
-        # A burst is no rate: take the arrivals as a flow at no more than nine tenths of capacity.
-        copies = [_as_new(request, view.now) for request in self._recent]
-        sizes = np.array([estimates.size_s(request) for request in copies])
         if span_s < 4 * estimates.mean_size_s:
             return low, high
+        sizes, new_keys = np.array(
+            [
+                _as_new(r.lengths, r.prompt_tokens, r.reusable, policy, estimates)
+                for r in self._recent
+            ]
+        ).T
+        # A burst is no rate: take the arrivals as a flow at no more than nine tenths of capacity.
         flow = sizes / max(span_s, sizes.sum() / 0.9)
-        keys = np.array([r.rank[1] if r.rank[0] is Tier.NORMAL else -np.inf for r in order])
-        margin = keys[:, None] - np.array([policy.key(request, estimates) for request in copies])
+        # Far back in a long queue, the places between those solved are interpolated.
+        every = np.arange(len(order))
+        stride = 1 + len(order) // _SOLVED_PLACES
+        solved = np.concatenate([every[:_DRAWN_PLACES], every[_DRAWN_PLACES::stride]])
+        ranks = [order[i].rank for i in solved.tolist()]
+        keys = np.array([key if tier is Tier.NORMAL else -np.inf for tier, key, _ in ranks])
+        margin = keys[:, None] - new_keys - view.now * policy.ages
         # For how long a request like each recent one would still get ahead.
         open_s = np.maximum(margin, 0) if policy.ages else np.where(margin > 0, np.inf, 0)
-        ends = []
-        for base, z in ((low, -_Z), (high, _Z)):
-            wait = base
-            for _ in range(8):
-                exposure = np.minimum(open_s, wait[:, None])
-                work = exposure @ flow + z / 2 * np.sqrt(exposure @ (2 * flow * sizes))
-                wait = base + np.maximum(work, 0)
-            ends.append(wait)
-        return ends[0], ends[1]
+        base, spread = np.stack([low[solved], high[solved]]), 2 * flow * sizes
+        added = np.zeros_like(base)
+        for _ in range(8):
+            exposure = np.minimum(open_s, (base + added)[..., None])
+            added = np.maximum(exposure @ flow + _SIDES * np.sqrt(exposure @ spread), 0)
+        return low + np.interp(every, solved, added[0]), high + np.interp(every, solved, added[1])
 
 
-def _as_new(request: Request, now: float) -> Request:
-    return Request(
-        request.id,
-        now,
-        request.prompt_tokens,
-        request.max_tokens,
-        request.account,
-        request.lengths,
-        reusable=request.reusable,
-    )
+@lru_cache(maxsize=256)
+def _drawn_tokens(lengths: Lengths, generated: int, shuffle: int) -> Floats:
+    return lengths.quantiles(_SHUFFLED[shuffle], generated) - generated
+
+
+@lru_cache(maxsize=256)
+def _as_new(
+    lengths: Lengths, prompt_tokens: int, reusable: int, policy: Policy, estimates: Estimates
+) -> tuple[float, float]:
+    """The size and key of such a request, arriving at time 0."""
+    request = Request(0, 0.0, prompt_tokens, lengths.cap, ("", ""), lengths, reusable=reusable)
+    return estimates.size_s(request), policy.key(request, estimates)
 
 
 def _step_s(view: View) -> float:

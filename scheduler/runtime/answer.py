@@ -22,12 +22,14 @@ class Answer:
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
         self._stops = [stop for stop in stops if stop]
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._cut = b""  # the start of a character
         self._held = ""
 
     def add(self, piece: bytes) -> str:
         """Returns the text that is now safe to send."""
-        text = self._held + self._decoder.decode(piece)
+        data = self._cut + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        text, self._cut = self._held + text, data[used:]
         if not self._stops:
             return text
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

@@ -7,10 +7,10 @@ import math
 from scheduler.core.events import Place, Ranked
 from scheduler.core.scheduler import Scheduler
 
-CHANGED_S, _UNCHANGED_S = 0.25, 2.0
+SOONEST_S, _CHANGED_S, _UNCHANGED_S = 0.25, 0.5, 2.0
 _HEAD = 64  # more than a screen shows
 # Seconds between rankings of the whole queue, for each request in it.
-_UNASKED_S, _ASKED_S = 0.005, 0.001
+_UNASKED_S, _ASKED_S = 0.01, 0.001
 
 
 class Ranking:
@@ -31,7 +31,8 @@ class Ranking:
         self._head_s = self._whole_s = -math.inf
 
     def due(self, now: float) -> Ranked | None:
-        if now - self._head_s < (CHANGED_S if self._changed or self.asked else _UNCHANGED_S):
+        pause_s = SOONEST_S if self.asked else _CHANGED_S if self._changed else _UNCHANGED_S
+        if now - self._head_s < pause_s:
             return None
         waiting = len(self._scheduler.view.queue)
         if not waiting and not self._shown:

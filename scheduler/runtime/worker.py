@@ -17,13 +17,12 @@ from scheduler.predictors.link import PredictorLink
 from scheduler.runtime.flight import Flight
 from scheduler.runtime.job import Job, Result, Update
 from scheduler.runtime.meter import Meter
-from scheduler.runtime.ranking import CHANGED_S, Ranking
+from scheduler.runtime.ranking import SOONEST_S, Ranking
 from scheduler.telemetry.hub import Hub
 
 _PROGRESS_S = 0.25
 _SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
 _COMMANDS_A_STEP = 256
-_STRETCH_S = 0.1
 # Each update of a stream wakes the HTTP thread, which on a CPU takes a core from the model.
 _GPU_BEAT_S, _CPU_BEAT_S = 0.02, 0.1
 
@@ -71,7 +70,7 @@ class Worker:
         Each step empties the processor's caches, so the scheduler costs far more between two
         steps than it does in a loop of its own.
         """
-        until_s = self._hub.now() + _STRETCH_S
+        until_s = self._progress_s + _PROGRESS_S
         done = self._step(plan)
         while (
             done.steps < plan.steps
@@ -93,7 +92,7 @@ class Worker:
 
     def _idle_s(self) -> float:
         if self.scheduler.requests or self.ranking.stale:
-            return CHANGED_S
+            return SOONEST_S
         due_s = self._sampled_s + (_SAMPLE_S if self._stepped else _IDLE_SAMPLE_S)
         return max(0.01, due_s - self._hub.now())
 
