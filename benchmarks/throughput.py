@@ -5,6 +5,8 @@ Give a llama-server's URL (8 slots, a pool of 8,192) to measure it in the same r
 
 from __future__ import annotations
 
+import math
+import random
 import statistics
 import sys
 import time
@@ -17,10 +19,12 @@ from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
 from scheduler.models.pull import pull
 from workloads.bench import Target
+from workloads.compare import interval
 from workloads.row import Row
 from workloads.scenario import Traffic
 
-_PROMPT, _ANSWER, _SLOTS, _ROUNDS = 36, 150, 8, 5
+_PROMPT, _ANSWER, _SLOTS = 36, 150, 8
+_ROUNDS = {1: 40, 4: 16, 8: 12}  # by streams: about five minutes of each
 
 
 def bare_tokens_per_s(loaded: Loaded, streams: int) -> float:
@@ -48,6 +52,13 @@ def _target(url: str) -> Target:
     return Target(url, ignore_eos=True, stop="<never>")
 
 
+def _ratio(rates: list[float], others: list[float]) -> str:
+    """The geometric mean over the rounds, and its 95% interval."""
+    logs = [math.log(a / b) for a, b in zip(rates, others, strict=True)]
+    low, high = map(math.exp, interval(logs) or ())
+    return f"{math.exp(statistics.fmean(logs)):.3f} ({low:.3f}-{high:.3f})"
+
+
 def main(peer: str | None) -> None:
     loaded = load(pull(MODEL), sequences=_SLOTS, kv_tokens=8192)
     bare_tokens_per_s(loaded, 1)
@@ -59,25 +70,23 @@ def main(peer: str | None) -> None:
         targets = {name: _target(url) for name, url in urls.items()}
         targets |= {"llama-server": _target(peer)} if peer else {}
         numbers = iter(range(1, 10007))
-        for streams in (1, 4, 8):
+        draw = random.Random(0)
+        for target in targets.values():
+            target.run([_cold(next(numbers), _ANSWER) for _ in range(2)], Traffic(), 0)
+        for streams, rounds in _ROUNDS.items():
             rates = defaultdict(list)
-            for round in range(_ROUNDS):
-                for name in ["bare", *targets][:: -1 if round % 2 else 1]:
+            for round in range(rounds):
+                for name in draw.sample(["bare", *targets], 1 + len(targets)):
                     rows = [_cold(next(numbers), _ANSWER) for _ in range(streams)]
-                    time.sleep(0.5)  # for the one before to settle
+                    time.sleep(0.3)  # for the one before to settle
                     rates[name].append(
                         bare_tokens_per_s(loaded, streams)
                         if name == "bare"
                         else targets[name].run(rows, Traffic(), round).tokens_per_s
                     )
-            print(f"{streams} streams: bare {statistics.median(rates['bare']):.0f} tok/s", end="")
-            for name in targets:
-                each = [a / b for a, b in zip(rates[name], rates["bare"], strict=True)]
-                print(
-                    f"; {name} {statistics.median(each):.3f} ({min(each):.2f}-{max(each):.2f})",
-                    end="",
-                )
-            print(flush=True)
+            print(f"{streams} streams: bare {statistics.median(rates['bare']):.0f} tok/s")
+            for name, other in (*((name, "bare") for name in targets), ("console", "serve")):
+                print(f"  {name} over {other}: {_ratio(rates[name], rates[other])}", flush=True)
         firsts = defaultdict(list)
         for round in range(21):
             for name, target in targets.items():

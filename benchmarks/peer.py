@@ -1,0 +1,51 @@
+"""Latency against a llama-server (4 slots, a pool of 8,192): bursts, then steady traffic.
+
+Each round has a fresh InferQueue, whose predictor has met none of the prompts.
+"""
+
+from __future__ import annotations
+
+import random
+import statistics
+import sys
+
+from benchmarks.common import serving
+from workloads import prompts
+from workloads.bench import Measurement, Target, headline_figures, ratios
+from workloads.scenario import Traffic
+
+_REQUESTS, _MAX_TOKENS = 40, 1024
+_BURST_SEEDS, _STEADY_SEEDS = range(5), range(3)
+
+
+def compare(peer: str, label: str, rates: dict[int, float | None]) -> list[Measurement]:
+    """`rates` has each seed's requests a second, or None for a burst. Returns the peer's rounds."""
+    rounds: dict[str, list[Measurement]] = {"own": [], "peer": []}
+    for seed, rate in rates.items():
+        rows = prompts.draw(_REQUESTS, "mixed", random.Random(seed))
+        with serving() as served:
+            for name, url in [("own", served.url), ("peer", peer)][:: -1 if seed % 2 else 1]:
+                target = Target(url, max_tokens=_MAX_TOKENS)
+                rounds[name].append(target.run(rows, Traffic.of(None, rate), seed))
+    done = {name: sum(one.completed for one in own) for name, own in rounds.items()}
+    print(f"{label}: completed {done} of {_REQUESTS * len(rates)}")
+    for figure, ratio in ratios(rounds["own"], rounds["peer"]).items():
+        own, other = (
+            statistics.fmean(headline_figures(one)[figure] or 0 for one in side)
+            for side in rounds.values()
+        )
+        spread = "{ratio:.2f} ({min:.2f}-{max:.2f})".format(**ratio)
+        print(f"  {figure}: {own:.3f} against {other:.3f}, {spread}", flush=True)
+    return rounds["peer"]
+
+
+def main(peer: str) -> None:
+    bursts = compare(peer, "burst", dict.fromkeys(_BURST_SEEDS))
+    for load in (0.9, 0.5):
+        # Capacity is the pace at which the peer cleared the same prompts as a burst.
+        rates = {seed: load * _REQUESTS / bursts[seed].last_answer_s for seed in _STEADY_SEEDS}
+        compare(peer, f"load {load}", dict(rates))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
