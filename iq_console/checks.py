@@ -18,7 +18,7 @@ from scheduler.files import explain
 from scheduler.models import pull
 from scheduler.models.gpu import REBUILD, build_warning, find_gpu
 from scheduler.models.shape import OVERHEAD_BYTES, read_shape
-from scheduler.runtime.engines import choose_model
+from scheduler.runtime.engines import choose_model, default_pool
 
 _MIN_DISK_BYTES = 256 << 20
 
@@ -26,7 +26,7 @@ _MIN_DISK_BYTES = 256 << 20
 @dataclass(frozen=True)
 class Checks:
     model_name: str | None
-    kv_tokens: int
+    kv_tokens: int | None
     host: str
     port_number: int
     db: str | None
@@ -79,14 +79,12 @@ class Checks:
         if self.model_name == "mock":
             return "the mock needs none"
         shape, found = read_shape(self._model_path()), find_gpu()
-        needed = shape.weight_bytes + self.kv_tokens * shape.kv_bytes_per_token() + OVERHEAD_BYTES
+        pool = self.kv_tokens or default_pool()
+        needed = shape.weight_bytes + pool * shape.kv_bytes_per_token() + OVERHEAD_BYTES
         room = (
             found.free_bytes if found else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         )
-        text = (
-            f"{words.size(needed)} for the model and {self.kv_tokens} KV tokens, of "
-            f"{words.size(room)}"
-        )
+        text = f"{words.size(needed)} for the model and {pool} KV tokens, of {words.size(room)}"
         if needed > room:
             raise InferQueueError(f"It needs {text}. Lower --kv-tokens, or choose a smaller model.")
         return text
@@ -102,7 +100,7 @@ class Checks:
         return f"{NAME} is " + ("cached" if fetched else "fetched at the first start (270 MB)")
 
     def port(self) -> str:
-        if f":{self.port_number}" in (holder := occupant(self.state_dir) or ""):
+        if (holder := occupant(self.state_dir) or "").endswith(f":{self.port_number}"):
             return f"in use by this state directory's server ({holder})"
         bind(self.host, self.port_number).close()
         return f"{self.host}:{self.port_number} is free"

@@ -56,6 +56,8 @@ def order(raw: bytearray, codec: Codec, context: int) -> Order:
         question = Question.of([{"role": "user", "content": text}], max_tokens=body.cap)
         prompts.append(Prompt(tokens, question, sampling))
         texts += [text] * body.n
+        if len(tokens) > context:
+            break  # the request will be refused, so the rest need no tokenizing
     return Order(body, prompts, "cmpl-", partial(_Completions, body, texts))
 
 

@@ -2,7 +2,17 @@
 
 import typer
 
-from iq_console.cli import checking, learning, planning, reporting, serving, simulating, watching
+from iq_console.cli import (
+    benching,
+    checking,
+    learning,
+    planning,
+    preparing,
+    reporting,
+    serving,
+    simulating,
+    watching,
+)
 from scheduler.policies import BASELINES, LIVE
 
 _POLICIES = "\n\n".join(f"{name}: {policy.promise}" for name, policy in (LIVE | BASELINES).items())
@@ -21,9 +31,9 @@ for _command in (
     learning.train,
     learning.evaluate,
     learning.forget,
-    serving.pull,
-    serving.key,
-    checking.bench,
+    preparing.pull,
+    preparing.key,
+    benching.bench,
     checking.doctor,
 ):
     cli.command()(_command)

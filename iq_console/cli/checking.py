@@ -1,101 +1,13 @@
-"""The commands that measure a server and check an installation."""
+"""The command that checks an installation."""
 
-import random
-from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-from iq_console import words
 from iq_console.cli import options as opt
-from iq_console.cli.output import print_json, show, table, tell
+from iq_console.cli.output import print_json, show
 from iq_console.cli.serving import DEFAULT_PORT
-from scheduler.core.events import OUTCOMES
 from scheduler.errors import InferQueueError
-
-_BURST = 40
-
-
-def bench(
-    url: Annotated[
-        str, Argument(help="An OpenAI-compatible server.")
-    ] = f"http://127.0.0.1:{DEFAULT_PORT}",
-    against: Annotated[
-        str | None, Option(metavar="URL", help="A second server, for the same requests.")
-    ] = None,
-    workload: Annotated[Path | None, Option(help="The requests. [built-in prompts, mixed]")] = None,
-    requests: opt.Requests = None,
-    rate: opt.Rate = None,
-    arrivals: opt.Arrivals = None,
-    speed: opt.Speed = 1.0,
-    think: opt.Think = 5.0,
-    max_tokens: Annotated[int | None, Option(min=1, help="Cap each answer.")] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Run each answer to its cap.")] = False,
-    seed: opt.Seed = 0,
-    seeds: Annotated[
-        int, Option(min=1, max=100, help="Rounds, with seeds counting up from --seed.")
-    ] = 1,
-    model: Annotated[
-        str | None, Option(help="The model's name. [the first that the server lists]")
-    ] = None,
-    api_key: Annotated[
-        str | None, Option(envvar="INFERQUEUE_API_KEY", help="Sent to the first server only.")
-    ] = None,
-    timeout: Annotated[
-        float, opt.above_zero("Seconds after which a request counts as timed out.")
-    ] = 600,
-    json: opt.Json = False,
-) -> None:
-    """Measure a server with seeded, open-loop traffic: by default, a burst of 40."""
-    from iq_console.sections import figure
-    from workloads import prompts
-    from workloads.bench import Measurement, Target, headline_figures, ratios
-    from workloads.readers import read_workload
-    from workloads.scenario import Traffic
-
-    rows = read_workload(workload, tell) if workload else []
-    traffic = Traffic.of(
-        arrivals, rate, speed=speed, think_s=think, requests=requests if rows else None
-    )
-    first = Target(url, api_key, model, max_tokens, ignore_eos, timeout)
-    targets = {"server": first} | (
-        {"against": replace(first, url=against, api_key=None)} if against else {}
-    )
-    rounds: dict[str, list[Measurement]] = {name: [] for name in targets}
-    for number, own_seed in enumerate(range(seed, seed + seeds)):
-        own_rows = rows or prompts.draw(requests or _BURST, "mixed", random.Random(own_seed))
-        # They take turns at going first, so that a drifting machine favours neither.
-        for name in list(targets)[:: -1 if number % 2 else 1]:
-            tell(f"Seed {own_seed}: {name}...")
-            rounds[name].append(targets[name].run(own_rows, traffic, own_seed))
-    compared = ratios(rounds["server"], rounds["against"]) if against else {}
-    source = "mock" if any(m.source == "mock" for own in rounds.values() for m in own) else "real"
-    if json:
-        print_json({"source": source, **rounds} | ({"ratios": compared} if against else {}))
-        return
-    counts = (
-        [name, *(str(sum(getattr(m, key) for m in own)) for key in ("offered", *OUTCOMES))]
-        for name, own in rounds.items()
-    )
-    table(f"Outcomes  {source.upper()}", ("", "offered", *OUTCOMES), counts)
-    lines = []
-    for key in headline_figures(rounds["server"][0]):
-        values = (
-            [v for m in own if (v := headline_figures(m)[key]) is not None]
-            for own in rounds.values()
-        )
-        line = [key, *(figure(sum(own) / len(own) if own else None) for own in values)]
-        lines.append(
-            line
-            + [
-                words.number(compared.get(key, {}).get(part))
-                for part in ("ratio", "min", "max")
-                if against
-            ]
-        )
-    heading = ("", *rounds, *(("ratio", "least", "most") if against else ()))
-    table(f"Means over {seeds} rounds; times in seconds  {source.upper()}", heading, lines)
 
 
 def doctor(
@@ -111,9 +23,7 @@ def doctor(
     """Check the installation, and give the fix for each problem."""
     from iq_console.checks import NAMES, Checks
 
-    checks = Checks(
-        model, kv_tokens or 8192, host, port, db, opt.state_dir_of(state_dir), config_file
-    )
+    checks = Checks(model, kv_tokens, host, port, db, opt.state_dir_of(state_dir), config_file)
     found = {}
     for name in NAMES:
         try:

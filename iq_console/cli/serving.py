@@ -1,14 +1,13 @@
-"""The commands that load a model and serve it, and those that prepare for that."""
+"""The commands that load a model and serve it."""
 
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context, Option
+from typer import Context, Option
 
 from iq_console import commands, terminal
 from iq_console.cli import options as opt
@@ -252,46 +251,3 @@ def serve(
                 tell(": ".join(describe(event)))
         server.stopped.wait(0.5)
     _finish(server)
-
-
-def pull(
-    model: Annotated[str | None, Argument(help="As for --model. [the default model]")] = None,
-) -> None:
-    """Fetch a model ahead of time. The last line of output is the GGUF's path."""
-    from scheduler.models import pull as models
-    from scheduler.runtime.engines import choose_model
-
-    path = models.pull(choose_model(model))
-    sys.stderr.flush()
-    print(path)
-
-
-def key(
-    tenant: Annotated[str, Argument(help="Whose key it is.")],
-    config: Annotated[Path, Option(help="The config to add it to; made if it is missing.")],
-    service_class: Annotated[
-        Literal["interactive", "default", "batch"] | None, Option("--class")
-    ] = None,
-    weight: Annotated[float | None, opt.above_zero("Its share, against 1 for others.")] = None,
-    requests_per_minute: Annotated[int | None, Option(min=1)] = None,
-    tokens_per_minute: Annotated[int | None, Option(min=1)] = None,
-    concurrency: Annotated[int | None, Option(min=1, help="Answers in flight at once.")] = None,
-    trust_user_headers: Annotated[
-        bool, Option("--trust-user-headers", help="Tell Open WebUI's users apart.")
-    ] = False,
-) -> None:
-    """Make an API key. It is printed once; the config keeps only its hash."""
-    from iq_console.config import add_key
-
-    secret = add_key(
-        config,
-        tenant=tenant,
-        weight=weight,
-        requests_per_minute=requests_per_minute,
-        tokens_per_minute=tokens_per_minute,
-        concurrency=concurrency,
-        trust_user_headers=trust_user_headers or None,
-        **{"class": service_class},
-    )
-    tell(f"Added to {config}. Start the server with --config {config}, or restart it.")
-    print(secret)

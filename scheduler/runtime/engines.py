@@ -33,6 +33,12 @@ def choose_model(model: str | None) -> str:
     return default_model(find_gpu(), offloads())
 
 
+def default_pool() -> int:
+    from scheduler.backends.llama.library import offloads
+
+    return _GPU_POOL if offloads() and find_gpu() else _CPU_POOL
+
+
 def open_engine(options: EngineOptions) -> tuple[Engine, int]:
     """The engine, and the size of its pool."""
     prefixes = _CACHED_PREFIXES if options.reuse_prefixes else 0
@@ -42,10 +48,9 @@ def open_engine(options: EngineOptions) -> tuple[Engine, int]:
     path = pull(choose_model(options.model))
 
     from scheduler.backends.llama.engine import LlamaEngine
-    from scheduler.backends.llama.library import offloads
     from scheduler.backends.llama.loading import load
 
-    kv_tokens = options.kv_tokens or (_GPU_POOL if offloads() and find_gpu() else _CPU_POOL)
+    kv_tokens = options.kv_tokens or default_pool()
     loaded = load(
         path,
         sequences=options.slots + prefixes + 1,
