@@ -240,6 +240,20 @@ def test_a_long_prompt_neither_blocks_a_greeting_nor_stalls_a_stream():
     assert [event.id for event in rig.of(ev.Ended)] == [hi, vast]
 
 
+def test_short_prompts_that_come_just_behind_a_first_token_are_read_in_one_step():
+    def prefilled(steps_before, prompt):
+        rig = Rig(cost=CPU_PRIOR)
+        rig.add(100)
+        for _ in range(steps_before):
+            rig.step()
+        for _ in range(3):
+            rig.add(100, prompt=prompt)
+        return rig.step().work.prefill
+
+    assert prefilled(1, 36) == 3 * 36
+    assert max(prefilled(2, 36), prefilled(1, 1000)) <= 0.05 / CPU_PRIOR.prefill_s
+
+
 @pytest.mark.parametrize("policy", LIVE)
 def test_one_tenants_flood_does_not_hold_back_anothers_chat(policy):
     rig = Rig(policy, slots=2)

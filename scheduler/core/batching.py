@@ -29,9 +29,17 @@ def fill_step(view: View, cost: CostModel) -> tuple[list[Feed], Work]:
         return feeds, Work(decodes, context)
 
     gap_s = view.settings.token_gap_s
-    budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if decodes else _LONE_GAPS * gap_s
+    lone_s = _LONE_GAPS * gap_s
+    # Short prompts that came together are best read together: one token is not yet a stream.
+    streaming = decodes and any(
+        cost.prompt_s(r.tokens - r.computed, r.computed) > lone_s
+        if r.prefilling
+        else r.generated > 1
+        for r in view.running.values()
+    )
+    budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if streaming else lone_s
     room = (view.settings.step_tokens or FOREVER) - decodes
-    least = _MIN_CHUNK if decodes else _MIN_LONE_CHUNK
+    least = _MIN_CHUNK if streaming else _MIN_LONE_CHUNK
     prefill = pairs = 0
     for request in sorted(prompts, key=attrgetter("rank")):
         start = request.computed
