@@ -35,7 +35,8 @@ def kill_once(folder: Path, draw: random.Random) -> tuple[int, list[float], str]
     """How many had finished, how long before the kill each lost one had, and any complaint."""
     port, before = free_port(), set(folder.glob("recordings/*"))
     flags = ("--model", MODEL, "--port", str(port), "--state-dir", str(folder), "--record-text")
-    process = subprocess.Popen([*COMMAND, "serve", *flags], stderr=subprocess.PIPE, text=True)
+    command = [*COMMAND, "serve", "--threads", "1", *flags]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     answered_at: dict[str, float] = {}
     clients = []
     try:

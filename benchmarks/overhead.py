@@ -1,4 +1,4 @@
-"""The time that a step spends outside llama.cpp at 16 slots, with a short and a long queue."""
+"""The time that a step spends outside llama.cpp at 16 slots, queued and streaming."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import MODEL
+from benchmarks.common import MODEL, asking, serving
 from iq_console.commands import Stop
 from iq_console.server import Server, ServerOptions
 from scheduler.backends.engine import Sampling
@@ -16,11 +16,13 @@ from scheduler.core.settings import Settings
 from scheduler.predictors.cues import Question
 from scheduler.runtime.engines import EngineOptions
 from scheduler.runtime.job import Job
+from workloads.bench import Target
+from workloads.scenario import Traffic
 
 _SLOTS, _SETTLING_S, _MEASURED_S = 16, 8, 60
 
 
-def overhead_ms(queued: int, state_dir: Path) -> tuple[float, int]:
+def with_a_queue(queued: int, state_dir: Path) -> list[Sample]:
     """Over a minute, so that it takes in a snapshot and a ranking of the whole queue."""
     options = ServerOptions(
         state_dir=state_dir,
@@ -44,15 +46,27 @@ def overhead_ms(queued: int, state_dir: Path) -> tuple[float, int]:
         samples += [e for e in server.take() or () if isinstance(e, Sample) and now > _SETTLING_S]
     server.send(Stop(0))
     server.stopped.wait()
+    return samples
+
+
+def with_streams() -> list[Sample]:
+    with serving("--slots", _SLOTS) as served:
+        rows = [asking(f"Tell story {number}.", 300) for number in range(_SLOTS)]
+        Target(served.url, ignore_eos=True).run(rows, Traffic(), 0)
+        return served.run().samples
+
+
+def _tell(label: str, samples: list[Sample]) -> None:
     steps = sum(row.steps for sample in samples for row in sample.steps)
-    return 1000 * sum(sample.overhead_s for sample in samples) / steps, steps
+    spent_ms = 1000 * sum(sample.overhead_s for sample in samples) / steps
+    print(f"{label}: {spent_ms:.2f} ms a step, over {steps} steps", flush=True)
 
 
 def main() -> None:
     for queued in (10, 10_000, 10_000, 10):
         with tempfile.TemporaryDirectory() as scratch:
-            spent_ms, steps = overhead_ms(queued, Path(scratch))
-        print(f"{queued} queued: {spent_ms:.2f} ms a step, over {steps} steps", flush=True)
+            _tell(f"{queued} queued", with_a_queue(queued, Path(scratch)))
+    _tell(f"{_SLOTS} streams over HTTP", with_streams())
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from workloads.bench import Measurement, Target, headline_figures, ratios
 from workloads.scenario import Traffic
 
 _REQUESTS, _MAX_TOKENS = 40, 1024
-_BURST_SEEDS, _STEADY_SEEDS = range(5), range(3)
+_BURST_SEEDS, _STEADY_SEEDS = range(5), range(2)
 
 
 def compare(peer: str, label: str, rates: dict[int, float | None]) -> list[Measurement]:

@@ -24,6 +24,8 @@ from helpers import (
 
 from iq_console.api import listener
 from scheduler.core.events import OUTCOMES
+from scheduler.predictors.cues import Question
+from scheduler.runtime.job import Job
 
 
 def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers, monkeypatch):
@@ -92,6 +94,14 @@ def test_a_machine_that_stood_still_for_an_hour_is_no_stuck_worker(servers, monk
     server.runtime.watch()
     released.set()
     assert asked.wait().outcome == "completed"
+
+
+def test_a_listener_that_fails_is_logged_and_the_others_still_hear(servers):
+    server = servers()
+    feed = server.runtime.hub.subscribe()
+    server.runtime.submit(Job(tokens=[1], question=Question("", 0), listener=lambda _: 1 / 0))
+    assert submit(server.runtime, "Hi.", 2).wait().outcome == "completed"
+    assert any("ZeroDivisionError" in getattr(event, "text", "") for event in feed.take())
 
 
 def test_a_dead_predictor_is_said_and_restarted_while_serving_goes_on(servers):

@@ -1,4 +1,4 @@
-"""The answers to one HTTP request, carried from the worker's thread to the event loop."""
+"""The answers to one HTTP request, carried from the runtime to the event loop."""
 
 from __future__ import annotations
 

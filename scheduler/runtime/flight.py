@@ -6,12 +6,13 @@ from scheduler.backends.engine import Logprob
 from scheduler.core.events import Advance, Ended
 from scheduler.core.request import Request
 from scheduler.runtime.answer import Answer
+from scheduler.runtime.courier import Courier
 from scheduler.runtime.job import Job, Result, Update
 
 
 class Flight:
-    def __init__(self, job: Job, request: Request) -> None:
-        self.job, self.request = job, request
+    def __init__(self, job: Job, request: Request, courier: Courier) -> None:
+        self.job, self.request, self._courier = job, request, courier
         self.answer = Answer(job.sampling.stop)
         self.tokens: list[int] = []
         self.cached_tokens = 0
@@ -62,7 +63,5 @@ class Flight:
         )
 
     def _tell(self, result: Result | None) -> None:
-        update = Update(self._unsent, self._logprobs, result)
+        self._courier.post(self.job, Update(self._unsent, self._logprobs, result))
         self._unsent, self._logprobs = "", []
-        if self.job.listener is not None:
-            self.job.listener(update)

@@ -33,7 +33,7 @@ class Update:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
-    """`listener` is called on the worker's thread, so it must not wait."""
+    """One thread calls every `listener`, so it must not wait."""
 
     tokens: Sequence[int]
     question: Question

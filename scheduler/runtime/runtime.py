@@ -25,6 +25,7 @@ from scheduler.errors import RequestError
 from scheduler.policies import find_policy
 from scheduler.predictors.link import PredictorLink
 from scheduler.predictors.messages import Guess, Health, Notice, Reply, Setup
+from scheduler.runtime.courier import Courier
 from scheduler.runtime.job import Job, Result, Update
 from scheduler.runtime.meter import Meter
 from scheduler.runtime.worker import Worker
@@ -72,7 +73,10 @@ class Runtime:
         )
         self.controls = self.hub.ledger.controls
         scheduler = Scheduler(settings, find_policy(settings.policy), meter.fitter.model)
-        self.worker = Worker(engine, scheduler, meter, self.hub)
+        self._courier = Courier(
+            lambda error: self.hub.log("error", f"A listener failed: {type(error).__name__}")
+        )
+        self.worker = Worker(engine, scheduler, meter, self.hub, self._courier)
         self._watched_at = self._thawed_at = time.monotonic()
         self._ids = itertools.count(1)
         self._lock = threading.RLock()  # ids rise with arrival times, and none slips past a failure
@@ -179,6 +183,7 @@ class Runtime:
             self.failure = self.failure or "stopped"
             for id in list(self._queued):
                 self._abandon(id, self._queued.pop(id))
+        self._courier.close()
         self.hub.publish([ev.RunEnded(t=self.hub.now())])
         if not self._thread.is_alive():
             self.engine.close()
@@ -242,6 +247,7 @@ class Runtime:
             for id, job in (jobs | self._queued).items():
                 self._abandon(id, job)
             self._queued.clear()
+            self._courier.flush()
             with suppress(queue.Empty):
                 while True:
                     self.worker.inbox.get_nowait()
@@ -249,5 +255,5 @@ class Runtime:
     def _abandon(self, id: int, job: Job) -> None:
         if not self.hub.ledger.over:
             self.hub.publish([ev.Ended(t=self.hub.now(), id=id, outcome="failed", reason="worker")])
-        if job.listener is not None:
-            job.listener(Update(result=Result("failed", self.failure, len(job.tokens))))
+        self._courier.post(job, Update(result=Result("failed", self.failure, len(job.tokens))))
+        self._courier.flush()

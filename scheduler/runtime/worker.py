@@ -14,6 +14,7 @@ from scheduler.core.plan import Feed, Plan
 from scheduler.core.scheduler import Scheduler
 from scheduler.predictors import loops
 from scheduler.predictors.link import PredictorLink
+from scheduler.runtime.courier import Courier
 from scheduler.runtime.flight import Flight
 from scheduler.runtime.job import Job, Result, Update
 from scheduler.runtime.meter import Meter
@@ -32,7 +33,9 @@ Command = Callable[[], None]
 class Worker:
     """Other threads reach it only through `inbox`."""
 
-    def __init__(self, engine: Engine, scheduler: Scheduler, meter: Meter, hub: Hub) -> None:
+    def __init__(
+        self, engine: Engine, scheduler: Scheduler, meter: Meter, hub: Hub, courier: Courier
+    ) -> None:
         self.inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self.scheduler = scheduler
         self.flights: dict[int, Flight] = {}
@@ -40,7 +43,7 @@ class Worker:
         self.predictor: PredictorLink | None = None
         self.turned_at = time.monotonic()  # even an idle loop turns every few seconds
         self.stopping = False
-        self._engine, self._meter, self._hub = engine, meter, hub
+        self._engine, self._meter, self._hub, self._courier = engine, meter, hub, courier
         self._unasked: dict[int, Flight] = {}
         self._progress_s = self._sampled_s = 0.0
         self._stepped = False
@@ -63,6 +66,8 @@ class Worker:
             self._meter.step(plan, result, mark - began)
             busy = bool(plan.feeds)
             self._stepped |= busy
+            if not busy:
+                self._courier.flush()
 
     def _execute(self, plan: Plan) -> tuple[Plan, Generated]:
         """Take as many steps as the plan holds for, unless something ends or a command comes.
@@ -115,16 +120,16 @@ class Worker:
             cache_scope=job.cache_scope or "",
         )
         if refusal is None:
-            flight = self.flights[arrival.id] = Flight(job, self.scheduler.requests[arrival.id])
+            request = self.scheduler.requests[arrival.id]
+            flight = self.flights[arrival.id] = Flight(job, request, self._courier)
             self._engine.open(arrival.id, job.tokens, job.sampling)
             if not known and self.predictor is not None:
                 self._unasked[arrival.id] = flight
-        if job.listener is not None:
-            result = None
-            if refusal is not None:
-                retry_s = refusal.retry_after_s
-                result = Result("rejected", refusal.reason, len(job.tokens), retry_after_s=retry_s)
-            job.listener(Update(result=result))
+            self._courier.post(job, Update())
+        else:
+            retry_s = refusal.retry_after_s
+            result = Result("rejected", refusal.reason, len(job.tokens), retry_after_s=retry_s)
+            self._courier.post(job, Update(result=result))
 
     def _ask_predictor(self) -> None:
         """A prediction takes a core, so with nobody waiting it is put off until the first token."""
@@ -135,6 +140,7 @@ class Worker:
                     flight.asked = self.predictor.ask(id, self._unasked.pop(id).job.question)
 
     def _step(self, plan: Plan) -> Generated:
+        self._courier.flush()
         result = self._engine.execute(plan)
         pieces, now = self._engine.codec.pieces, self._hub.now()
         beat = int(now / (_GPU_BEAT_S if self._engine.info.gpu_layers else _CPU_BEAT_S))
