@@ -1,0 +1,46 @@
+"""The estimates that the policies rest on: lengths, the boost's rate and the cost of a step."""
+
+import random
+
+import numpy as np
+import pytest
+
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, Work
+from scheduler.core.estimates import decay_rate
+from scheduler.core.fitting import CostFitter
+from scheduler.core.lengths import PRIOR, Lengths
+
+
+def test_the_index_rises_when_an_answer_outlives_its_prediction():
+    guess = Lengths.around(50, 0.5).capped(4096)
+    assert guess.gittins(600) > 4 * guess.gittins(30)
+    assert guess.remaining(600) > 4 * guess.remaining(30)
+    assert Lengths.exactly(100).gittins(40) == Lengths.exactly(100).remaining(40) == 60
+    assert PRIOR.capped(8).interval() == (8, 8, 8)
+    assert guess.quantile(0.5) == pytest.approx(50, rel=0.02)
+
+
+def test_gamma_matches_the_closed_form_for_exponential_sizes():
+    sizes = -np.log1p(-(np.arange(100_000) + 0.5) / 100_000) * 4
+    assert decay_rate(sizes) == pytest.approx((1 - 0.9) / 4, rel=0.01)
+
+
+def test_the_cost_model_is_fitted_and_follows_a_slowdown_of_either_phase():
+    fitter, draw = CostFitter(GPU_PRIOR), random.Random(0)
+
+    def run(truth, periods):
+        for _ in range(periods):
+            for _ in range(40):
+                n, prefill = draw.randint(1, 4), draw.choice([0, 0, 0, 60])
+                work = Work(n, n * draw.randint(50, 900), prefill, prefill * draw.randint(30, 2000))
+                fitter.observe(work, truth.step_s(work) * draw.uniform(0.9, 1.1))
+            fitter.close_period()
+        for work in (Work(1, 300), Work(4, 2000), Work(2, 500, 60, 60_000)):
+            assert fitter.model.step_s(work) == pytest.approx(truth.step_s(work), rel=0.15)
+
+    run(CPU_PRIOR, 60)
+    run(CPU_PRIOR.scaled(1, 5), 6)
+    assert fitter.prefill_slowdown > 4 > 1.3 > fitter.decode_slowdown
+    run(CPU_PRIOR.scaled(5, 1), 12)
+    assert fitter.decode_slowdown > 4
+    run(CPU_PRIOR, 15)
