@@ -88,7 +88,7 @@ def main(peer: str | None) -> None:
             for name, other in (*((name, "bare") for name in targets), ("console", "serve")):
                 print(f"  {name} over {other}: {_ratio(rates[name], rates[other])}", flush=True)
         firsts = defaultdict(list)
-        for round in range(21):
+        for round in range(81):
             for name, target in targets.items():
                 time.sleep(0.1)
                 alone = target.run([_cold(next(numbers), 2)], Traffic(), round)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import COMMAND, FORMATS, cli, stop_server, submit, until, user, write_rows
 
+from scheduler.backends.engine import Sampling
 from scheduler.core import events as ev
 from scheduler.predictors.cues import Question
 from scheduler.predictors.encoder import Encoder
@@ -17,6 +18,7 @@ from scheduler.predictors.head import SHIPPED, Head
 from scheduler.predictors.learner import Learner
 from scheduler.predictors.loops import is_looping
 from scheduler.predictors.state import load_learner, save_learner
+from scheduler.runtime.job import Job
 from workloads import prompts
 from workloads.scoring import rank_correlation
 
@@ -182,6 +184,32 @@ def test_serving_predicts_learns_and_sets_damaged_state_aside(servers, gguf, tmp
     assert "stop" in cli("forget", "--state-dir", tmp_path / "state").err
     stop_server(server)
     assert cli("forget", "--state-dir", tmp_path / "state").status == 0 and not path.exists()
+
+
+@pytest.mark.parametrize(("words", "waits"), [(200, True), (3000, False)])
+def test_a_prediction_that_can_wait_does_so_for_a_short_prompt_only(servers, words, waits):
+    runtime = servers(settings={"token_gap_s": 0.001}).runtime
+    until(lambda: runtime.ready)
+    worker, all_read = runtime.worker, []
+    ask = worker.predictor.ask
+
+    def watched(id, question):
+        all_read.append(all(flight.tokens for flight in worker.flights.values()))
+        return ask(id, question)
+
+    worker.predictor.ask = watched
+    runtime.submit_all(
+        [
+            Job(
+                tokens=runtime.engine.codec.encode_chat(user(text)),
+                question=Question.of(user(text)),
+                sampling=Sampling(ignore_eos=True, stop=("<never>",)),
+            )
+            for text in ("Hi.", "word " * words)
+        ]
+    )
+    until(lambda: len(all_read) == 2)
+    assert all_read == [waits, waits]
 
 
 def test_a_mock_run_teaches_nothing(servers):

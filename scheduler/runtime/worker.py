@@ -24,6 +24,7 @@ from scheduler.telemetry.hub import Hub
 _PROGRESS_S = 0.25
 _SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
 _COMMANDS_A_STEP = 256
+_UNPREDICTED_TOKENS = 32
 # Each update of a stream wakes the HTTP thread, which on a CPU takes a core from the model.
 _GPU_BEAT_S, _CPU_BEAT_S = 0.02, 0.1
 
@@ -132,12 +133,19 @@ class Worker:
             self._courier.post(job, Update(result=result))
 
     def _ask_predictor(self) -> None:
-        """A prediction takes a core, so with nobody waiting it is put off until the first token."""
-        if self._unasked and self.predictor is not None:
-            contended = bool(self.scheduler.view.queue)
-            for id, flight in list(self._unasked.items()):
-                if contended or flight.tokens:
-                    flight.asked = self.predictor.ask(id, self._unasked.pop(id).job.question)
+        """A prediction takes a core, and eight together take as long as two apart.
+
+        So with nobody waiting, they are put off until all have a first token, or one is well on.
+        """
+        if not self._unasked or self.predictor is None:
+            return
+        if not self.scheduler.view.queue:
+            counts = [len(flight.tokens) for flight in self._unasked.values()]
+            if min(counts) == 0 and max(counts) < _UNPREDICTED_TOKENS:
+                return
+        for id, flight in self._unasked.items():
+            flight.asked = self.predictor.ask(id, flight.job.question)
+        self._unasked.clear()
 
     def _step(self, plan: Plan) -> Generated:
         self._courier.flush()
