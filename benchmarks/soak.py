@@ -21,6 +21,7 @@ from benchmarks.common import MODEL, status_of
 from iq_console import commands
 from iq_console.server import Server, ServerOptions
 from scheduler.backends.engine import Sampling
+from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import OUTCOMES, Mark, Paused
 from scheduler.core.settings import Settings
@@ -51,14 +52,16 @@ class Soak:
         view, totals = runtime.worker.scheduler.view, runtime.hub.ledger.totals
         # anyio keeps its few threads for the next request.
         pooled = sum("AnyIO" in thread.name for thread in threading.enumerate())
-        return {
+        held = {
             "cells": view.pool.capacity - view.pool.available + view.pool.host_cells,
             "slots": len(view.running) + runtime.in_flight,
-            "sequences": len(getattr(runtime.engine, "sequences", ())) - view.pool.idle_prefixes,
             "uncounted": totals["offered"] - sum(totals[outcome] for outcome in OUTCOMES),
             "threads": threading.active_count() - pooled,
             "descriptors": int(status_of(os.getpid())["descriptors"]),
         }
+        if isinstance(runtime.engine, LlamaEngine):  # the mock has no sequences to hold
+            held["sequences"] = len(runtime.engine.sequences) - view.pool.idle_prefixes
+        return held
 
     def _switch(self) -> None:
         self._server.send(commands.SetPolicy(self._draw.choice(list(LIVE))))
