@@ -14,21 +14,21 @@ from workloads import prompts
 from workloads.bench import Measurement, Target, headline_figures, ratios
 from workloads.scenario import Traffic
 
-_REQUESTS, _MAX_TOKENS = 40, 1024
-_BURST_SEEDS, _STEADY_SEEDS = range(5), range(2)
+REQUESTS, MAX_TOKENS = 40, 1024
+BURST_SEEDS, _STEADY_SEEDS = range(5), range(2)
 
 
 def compare(peer: str, label: str, rates: dict[int, float | None]) -> list[Measurement]:
     """`rates` has each seed's requests a second, or None for a burst. Returns the peer's rounds."""
     rounds: dict[str, list[Measurement]] = {"own": [], "peer": []}
     for seed, rate in rates.items():
-        rows = prompts.draw(_REQUESTS, "mixed", random.Random(seed))
+        rows = prompts.draw(REQUESTS, "mixed", random.Random(seed))
         with serving() as served:
             for name, url in [("own", served.url), ("peer", peer)][:: -1 if seed % 2 else 1]:
-                target = Target(url, max_tokens=_MAX_TOKENS)
+                target = Target(url, max_tokens=MAX_TOKENS)
                 rounds[name].append(target.run(rows, Traffic.of(None, rate), seed))
     done = {name: sum(one.completed for one in own) for name, own in rounds.items()}
-    print(f"{label}: completed {done} of {_REQUESTS * len(rates)}")
+    print(f"{label}: completed {done} of {REQUESTS * len(rates)}")
     for figure, ratio in ratios(rounds["own"], rounds["peer"]).items():
         own, other = (
             statistics.fmean(headline_figures(one)[figure] or 0 for one in side)
@@ -40,10 +40,10 @@ def compare(peer: str, label: str, rates: dict[int, float | None]) -> list[Measu
 
 
 def main(peer: str) -> None:
-    bursts = compare(peer, "burst", dict.fromkeys(_BURST_SEEDS))
+    bursts = compare(peer, "burst", dict.fromkeys(BURST_SEEDS))
     for load in (0.9, 0.5):
         # Capacity is the pace at which the peer cleared the same prompts as a burst.
-        rates = {seed: load * _REQUESTS / bursts[seed].last_answer_s for seed in _STEADY_SEEDS}
+        rates = {seed: load * REQUESTS / bursts[seed].last_answer_s for seed in _STEADY_SEEDS}
         compare(peer, f"load {load}", dict(rates))
 
 
