@@ -28,9 +28,13 @@ class Served:
     state_dir: Path
     pid: int
 
+    @property
+    def recording(self) -> Path:
+        return next((self.state_dir / "recordings").iterdir())
+
     def run(self) -> Run:
         time.sleep(1.5)  # for the last sample
-        return Run.read(next((self.state_dir / "recordings").iterdir()))
+        return Run.read(self.recording)
 
 
 def free_port() -> int:

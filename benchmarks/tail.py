@@ -26,7 +26,7 @@ def main() -> None:
         with serving("--slots", _SLOTS) as served:
             burst = Target(served.url, max_tokens=MAX_TOKENS).run(rows, Traffic(), seed)
             run = served.run()
-            (recording,) = map(str, (served.state_dir / "recordings").iterdir())
+            recording = str(served.recording)
             flags = ["--cost", recording, "--predictor", "column", "--policies", "fifo,boost"]
             printed = subprocess.check_output([*COMMAND, "compare", recording, *flags, "--json"])
             simulated = json.loads(printed)["policies"]
