@@ -61,5 +61,7 @@ class StepResult:
     finished: dict[int, str] = field(default_factory=dict)  # to the reason
     failed: dict[int, str] = field(default_factory=dict)
     lost: set[int] = field(default_factory=set)  # not fed: their cells must be computed again
+    # A sliding window forgets: of these requests' cells, no shorter prefix can be reused.
+    shortest_prefixes: dict[int, int] = field(default_factory=dict)
     copy_s: float = 0.0
     engine_s: float = 0.0  # inside the engine, copies apart

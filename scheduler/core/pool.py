@@ -28,6 +28,7 @@ class KvPool:
     def __init__(self, settings: Settings) -> None:
         self.capacity = self.free = settings.kv_tokens
         self.idle_cells = self.host_cells = 0
+        self.shortest_prefixes: dict[int, int] = {}  # as the backend last reported them
         self._settings = settings
         self._held: dict[int, int] = {}
         self._idle: dict[int, Request] = {}  # least recently used first
@@ -69,7 +70,7 @@ class KvPool:
                     limit = min(other.computed, request.tokens - 1)
                     if limit > best[1]:
                         cells = _common(request.token_ids, other.token_ids, limit)
-                        if cells > best[1]:
+                        if cells > best[1] and cells >= self.shortest_prefixes.get(other.id, 0):
                             best = (other.id, cells)
         return best
 

@@ -183,6 +183,7 @@ class Scheduler:
         view.now = now
         self._steady_steps -= result.steps
         self._steps_since_sort += result.steps
+        view.pool.shortest_prefixes = result.shortest_prefixes
         for id, why in result.failed.items():
             self.end(id, "failed", why, now)
         for id in result.lost:

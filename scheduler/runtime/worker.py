@@ -93,7 +93,7 @@ class Worker:
                 done.outputs[id].append(token)
             done.steps += 1
             done.engine_s += result.engine_s
-            done.finished = result.finished
+            done.finished, done.shortest_prefixes = result.finished, result.shortest_prefixes
         return plan, done
 
     def _idle_s(self) -> float:
@@ -181,6 +181,8 @@ class Worker:
                 if isinstance(event, ev.Started):
                     flight.cached_tokens = flight.cached_tokens or event.cached_tokens
                     continue
+                if isinstance(event, ev.Paused) and event.reason == "lost" and not flight.tokens:
+                    flight.cached_tokens = 0
                 flight.send()
                 if flight.tokens:
                     rows.append(flight.advance())

@@ -37,7 +37,8 @@ class LlamaEngine:
         self.step_tokens: int = llama.llama_n_batch(loaded.context)
         # One sequence stays spare: a prefix is shared before its owner is evicted.
         self.cached_prefixes = max(0, loaded.sequences - slots - 1) if loaded.trims else 0
-        self.sequences = Sequences(loaded.context, loaded.sequences)
+        window_tokens = llama.llama_model_n_swa(loaded.model)
+        self.sequences = Sequences(loaded.context, loaded.sequences, window_tokens)
         self._loaded = loaded
         self._context = loaded.context
         self._batch = Batch(self.step_tokens, loaded.sequences)
@@ -62,6 +63,11 @@ class LlamaEngine:
                 result.lost.discard(op.id)
             elif isinstance(op, Save | Restore):
                 result.copy_s += perf_counter() - began
+        self._step(plan, result)
+        result.shortest_prefixes = self.sequences.shortest_prefixes()
+        return result
+
+    def _step(self, plan: Plan, result: Generated) -> None:
         runs, rows, size = [], {}, 0
         for id, start, count, samples in plan.feeds:
             if id not in result.lost:
@@ -72,7 +78,7 @@ class LlamaEngine:
                 if samples:
                     rows[id] = size - 1
         if not runs:
-            return result
+            return
         self._batch.fill(runs)
         began = perf_counter()
         status = llama.llama_decode(self._context, self._batch.struct)
@@ -85,7 +91,6 @@ class LlamaEngine:
         else:
             for id, row in rows.items():
                 self._sample(id, row, result)
-        return result
 
     def _sample(self, id: int, row: int, result: Generated) -> None:
         session = self._sessions[id]

@@ -10,9 +10,9 @@ from scheduler.core.plan import Drop, Op, Restore, Save, Share
 
 
 class Sequences:
-    def __init__(self, context: Any, count: int) -> None:
+    def __init__(self, context: Any, count: int, window_tokens: int) -> None:
         self.ids: dict[int, int] = {}  # from a request's to its sequence's
-        self._context = context
+        self._context, self._window_tokens = context, window_tokens
         self._memory = llama.llama_get_memory(context)
         self._free = list(reversed(range(count)))
         self._saved: dict[int, ctypes.Array[ctypes.c_uint8]] = {}
@@ -40,10 +40,26 @@ class Sequences:
             case Restore():
                 return self._restore(op.id)
             case Share():
-                if (source := self.ids.get(op.source)) is None:
+                source = self.ids.get(op.source)
+                if source is None or op.cells < self._shortest_prefix(source):
                     return False
                 llama.llama_memory_seq_cp(self._memory, source, self.claim(op.id), 0, op.cells)
         return True
+
+    def shortest_prefixes(self) -> dict[int, int]:
+        if not self._window_tokens:
+            return {}
+        return {
+            id: n for id, sequence in self.ids.items() if (n := self._shortest_prefix(sequence))
+        }
+
+    def _shortest_prefix(self, sequence: int) -> int:
+        """Cells that have left a sliding window may be overwritten, and are never saved.
+
+        A prefix is sound only if the whole window before its end is still there.
+        """
+        first: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
+        return first + self._window_tokens if first > 0 else 0
 
     def _save(self, id: int) -> bool:
         if (sequence := self.ids.get(id)) is None:
