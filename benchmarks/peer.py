@@ -23,7 +23,7 @@ def compare(peer: str, label: str, rates: dict[int, float | None]) -> list[Measu
     rounds: dict[str, list[Measurement]] = {"own": [], "peer": []}
     for seed, rate in rates.items():
         rows = prompts.draw(REQUESTS, "mixed", random.Random(seed))
-        with serving() as served:
+        with serving("--kv-tokens", 8192) as served:
             for name, url in [("own", served.url), ("peer", peer)][:: -1 if seed % 2 else 1]:
                 target = Target(url, max_tokens=MAX_TOKENS)
                 rounds[name].append(target.run(rows, Traffic.of(None, rate), seed))

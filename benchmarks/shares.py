@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import asking, serving
-from scheduler.backends.llama.loading import default_threads
+from scheduler.backends.llama.opening import default_threads
 from workloads.bench import Target
 from workloads.scenario import Traffic
 

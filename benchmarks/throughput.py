@@ -17,6 +17,7 @@ from benchmarks.common import MODEL, asking, serving
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
+from scheduler.models.fit import Wishes
 from scheduler.models.pull import pull
 from workloads.bench import Target
 from workloads.compare import interval
@@ -60,12 +61,13 @@ def _ratio(rates: list[float], others: list[float]) -> str:
 
 
 def main(peer: str | None) -> None:
-    loaded = load(pull(MODEL), sequences=_SLOTS, kv_tokens=8192)
+    loaded = load(pull(MODEL), Wishes(slots=_SLOTS, kv_tokens=8192, reuse_prefixes=False))
     bare_tokens_per_s(loaded, 1)
+    flags = ("--slots", _SLOTS, "--kv-tokens", 8192)
     with ExitStack() as stack:
         urls = {
-            "serve": stack.enter_context(serving("--slots", _SLOTS)).url,
-            "console": stack.enter_context(serving("--slots", _SLOTS, screen=True)).url,
+            "serve": stack.enter_context(serving(*flags)).url,
+            "console": stack.enter_context(serving(*flags, screen=True)).url,
         }
         targets = {name: _target(url) for name, url in urls.items()}
         targets |= {"llama-server": _target(peer)} if peer else {}

@@ -1,4 +1,7 @@
-"""What `doctor` looks at. Each check returns what it found, or raises what is wrong and its fix."""
+"""What `doctor` looks at. Each check returns what it found, or raises what is wrong and its fix.
+
+A check may return figures for `--json` beside its text.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,12 @@ import locale
 import os
 import shutil
 import tempfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from iq_console import terminal, words
 from iq_console.api.listener import bind
@@ -15,18 +22,17 @@ from iq_console.config import load_config
 from iq_console.control import occupant
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
-from scheduler.models import pull
-from scheduler.models.gpu import REBUILD, build_warning, find_gpu
-from scheduler.models.shape import OVERHEAD_BYTES, read_shape
-from scheduler.runtime.engines import choose_model, default_pool
+from scheduler.models import footprints, pull
+from scheduler.models.chat.template import read_template
+from scheduler.models.gpu import REBUILD, unused_card_warning
+from scheduler.runtime.engines import EngineOptions, choose_model
 
 _MIN_DISK_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class Checks:
-    model_name: str | None
-    kv_tokens: int | None
+    engine: EngineOptions
     host: str
     port_number: int
     db: str | None
@@ -35,59 +41,83 @@ class Checks:
 
     def gpu(self) -> str:
         try:
-            from scheduler.backends.llama.library import offloads
+            from scheduler.backends.llama.devices import gpus
         except (ImportError, OSError, RuntimeError) as error:
             raise InferQueueError(
                 f"llama.cpp does not load ({error}). Install it again: {REBUILD}"
             ) from None
-        found = find_gpu()
-        if warning := build_warning(found, offloads()):
+        if found := gpus():
+            return "; ".join(
+                f"{one.name} ({one.description}), {words.size(one.free_bytes)} free"
+                for one in found
+            )
+        if warning := unused_card_warning():
             raise InferQueueError(warning)
-        if found is None and shutil.which("nvidia-smi"):
+        if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
             raise InferQueueError(
                 "nvidia-smi is installed, but the driver shows no GPU. Run it to see why."
             )
-        if found is None:
-            return "no NVIDIA GPU; llama.cpp " + (
-                "can offload" if offloads() else "runs on the CPU"
-            )
-        return f"{found.name}, {words.size(found.free_bytes)} free; llama.cpp can offload"
+        return "llama.cpp sees no GPU, and runs on the CPU"
 
     def _model_path(self) -> Path:
-        name = choose_model(self.model_name)
+        name = choose_model(self.engine.model)
         if (path := pull.cached(name)) is None:
             raise InferQueueError(f"{name} is not fetched yet. Run `iq-console pull {name}`.")
         return path
 
     def model(self) -> str:
-        if self.model_name == "mock":
+        if self.engine.model == "mock":
             return "MOCK: no model is loaded"
-        from scheduler.backends.llama.library import llama
-        from scheduler.backends.llama.loading import open_model
+        from scheduler.backends.llama.codec import own_template
+        from scheduler.backends.llama.memory import Sizer
 
         path = self._model_path()
-        model = open_model(path)
-        templated = bool(llama.llama_model_chat_template(model, None))
-        llama.llama_model_free(model)
-        if not templated:
-            raise InferQueueError(
-                f"{path} has no chat template, so ChatML stands in. Use an instruct model."
-            )
+        with closing(Sizer(path, (), "f16")) as sizer:
+            if own_template(sizer.model) is None and self.engine.chat_template is None:
+                raise InferQueueError(
+                    f"{path} has no chat template, so ChatML stands in. Use an instruct model, "
+                    "or give --chat-template."
+                )
         return f"{path} loads"
 
-    def memory(self) -> str:
-        if self.model_name == "mock":
+    def format(self) -> str:
+        if self.engine.model == "mock":
+            return "the mock writes only filler"
+        from scheduler.backends.llama.codec import LlamaCodec
+        from scheduler.backends.llama.library import llama
+        from scheduler.backends.llama.opening import open_model
+
+        template = read_template(self.engine.chat_template)
+        model = open_model(self._model_path(), weights=False)
+        try:
+            chat = LlamaCodec(model, template).chat
+        finally:
+            llama.llama_model_free(model)
+        if chat.fault:
+            raise InferQueueError(chat.fault)
+        return chat.account
+
+    def memory(self) -> str | tuple[str, dict[str, Any]]:
+        if self.engine.model == "mock":
             return "the mock needs none"
-        shape, found = read_shape(self._model_path()), find_gpu()
-        pool = self.kv_tokens or default_pool()
-        needed = shape.weight_bytes + pool * shape.kv_bytes_per_token() + OVERHEAD_BYTES
-        room = (
-            found.free_bytes if found else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        )
-        text = f"{words.size(needed)} for the model and {pool} KV tokens, of {words.size(room)}"
-        if needed > room:
-            raise InferQueueError(f"It needs {text}. Lower --kv-tokens, or choose a smaller model.")
-        return text
+        from scheduler.backends.llama import sizing
+        from scheduler.backends.llama.devices import gpus
+        from scheduler.backends.llama.memory import Sizer
+
+        wishes = self.engine
+        with closing(Sizer(self._model_path(), gpus(), wishes.kv_type)) as sizer:
+            layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
+            places = sizer.measure(layout, wishes)
+            text = footprints.describe(layout.kv_tokens, outline.kv_bytes_per_token, places)
+            text = f"{text}. {sizing.expert_notice(outline, layout)}".strip()
+            if warning := sizing.fit_warning(sizer, wishes, layout, places):
+                raise InferQueueError(f"{warning} {text}")
+        return text, {
+            "kv_tokens": layout.kv_tokens,
+            "kv_bytes_per_token": outline.kv_bytes_per_token,
+            "total_bytes": sum(place.total_bytes for place in places),
+            "places": msgspec.to_builtins(places),
+        }
 
     def predictor(self) -> str:
         from huggingface_hub import try_to_load_from_cache
@@ -146,4 +176,15 @@ class Checks:
         return f"{columns}x{lines}, {os.environ.get('TERM')}, {locale.getencoding()}"
 
 
-NAMES = ("gpu", "model", "memory", "predictor", "port", "state", "config", "database", "terminal")
+NAMES = (
+    "gpu",
+    "model",
+    "format",
+    "memory",
+    "predictor",
+    "port",
+    "state",
+    "config",
+    "database",
+    "terminal",
+)

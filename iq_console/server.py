@@ -25,7 +25,7 @@ from scheduler.errors import InferQueueError
 from scheduler.files import explain
 from scheduler.policies import find_policy
 from scheduler.predictors.messages import Setup
-from scheduler.runtime.engines import EngineOptions, engine_messages, open_engine
+from scheduler.runtime.engines import EngineOptions, engine_messages, open_engine, spare_gpu_bytes
 from scheduler.runtime.runtime import DEFAULT_CEILING, Runtime
 from scheduler.telemetry.metrics import Metrics
 from scheduler.telemetry.recorder import Recorder, Retention, check_target
@@ -132,8 +132,8 @@ class Server:
             listener = parts.enter_context(bind(options.host, options.port))
         tell(f"Loading {options.engine.model or 'the default model'}...")
         engine, kv_tokens = open_engine(options.engine)
-        cell_bytes = engine.info.kv_bytes_per_token
-        host_tokens = int(options.host_memory_bytes / cell_bytes) if cell_bytes else None
+        pause = engine.pause
+        host_tokens = int(options.host_memory_bytes / pause.unit_bytes) if pause else None
         self.runtime = runtime = Runtime(
             engine,
             replace(options.settings, kv_tokens=kv_tokens, host_tokens=host_tokens),
@@ -163,8 +163,9 @@ class Server:
             parts.callback(HttpServer(app, listener, hub).close)
         parts.callback(runtime.close)
         learns = engine.source == "real" and lock is not None
+        learned_in = state_dir if learns else None
         runtime.start_predictor(
-            Setup(options.predictor, engine.info.name, state_dir if learns else None)
+            Setup(options.predictor, engine.info.name, learned_in, spare_gpu_bytes(engine))
         )
         self.driver = Driver(runtime, options.seed)
         parts.callback(self.driver.close)

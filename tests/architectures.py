@@ -71,6 +71,7 @@ def gemma_4():
     }
     for name, size in (("length", 512), ("length_swa", 256)):
         keys |= {f".attention.key_{name}": size, f".attention.value_{name}": size}
+        keys[f".rope.dimension_count{name.removeprefix('length')}"] = size
     return "gemma4", keys, [_attention(8, *pair) | _gemma_norms(pair[1]) | MLP for pair in heads]
 
 

@@ -10,8 +10,8 @@ from helpers import FRANCE, GREEDY, http, user
 
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.loading import open_model
-from scheduler.backends.template import ChatTemplate
+from scheduler.backends.llama.opening import open_model
+from scheduler.models.chat.format import ChatFormat, Vocabulary
 
 
 def test_control_characters_are_served(client):
@@ -29,8 +29,8 @@ def test_a_prompt_over_the_context_gets_both_numbers(client, stream):
 
 
 def test_a_templates_refusal_is_passed_on(server, client, monkeypatch):
-    template = ChatTemplate("{{ raise_exception('Roles must alternate') }}", {}, "", "")
-    monkeypatch.setattr(server.runtime.engine.codec, "_chat", template)
+    chat = ChatFormat("{{ raise_exception('Roles must alternate') }}", Vocabulary())
+    monkeypatch.setattr(server.runtime.engine.codec, "chat", chat)
     with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
         client.chat.completions.create(messages=FRANCE * 2, **GREEDY)
 

@@ -9,12 +9,11 @@ from tokenizers import Tokenizer
 
 from scheduler.backends.engine import Sampling
 from scheduler.backends.llama.library import llama
-from scheduler.backends.template import ChatTemplate
 from scheduler.core import events as ev
 from scheduler.core.cost import Work
 from scheduler.core.plan import Drop, Feed, Plan, Restore, Save
 from scheduler.core.settings import Settings
-from scheduler.errors import RequestError
+from scheduler.models.chat.format import ChatFormat, Vocabulary
 from scheduler.runtime.answer import Answer
 from scheduler.runtime.engines import EngineOptions, open_engine
 from scheduler.runtime.runtime import Runtime
@@ -101,18 +100,13 @@ def test_chats_get_the_reference_tokenizers_ids_and_markers_stay_text(engine):
 
 def test_there_is_one_bos_whoever_adds_it(engine, monkeypatch):
     monkeypatch.setattr(engine.codec, "_bos", 0)
-    for source in ("{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}"):
-        template = ChatTemplate(source, {"<|endoftext|>": 0}, "<|endoftext|>", "")
-        monkeypatch.setattr(engine.codec, "_chat", template)
+    for start in ("{{ bos_token }}", ""):
+        vocabulary = Vocabulary({"<|endoftext|>": 0}, start="<|endoftext|>")
+        chat = ChatFormat(start + "{{ messages[0].content }}", vocabulary)
+        monkeypatch.setattr(engine.codec, "chat", chat)
         for text in ("hi", "hi <|endoftext|>"):
             ids = engine.codec.encode_chat(user(text))
             assert ids[0] == 0 and ids.count(0) == 1
-
-
-def test_a_template_cannot_leave_its_sandbox():
-    template = ChatTemplate("{{ messages.__class__.__mro__[1].__subclasses__() }}", {}, "", "")
-    with pytest.raises(RequestError, match="unsafe"):
-        template.render(user("hi"), {})
 
 
 @pytest.mark.parametrize("seed", range(20))

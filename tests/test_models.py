@@ -8,21 +8,21 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import architectures
 import pytest
-from helpers import COMMAND, MODEL, cli, until
-
-from scheduler.backends.llama import loading
-from scheduler.models import gpu, pull
-from scheduler.models.shape import Shape
+from helpers import COMMAND, FRANCE, GREEDY, MODEL, cli, client_of, until
 
 DATA = b"GGUF" + bytes(range(256)) * 8000
 FILES = (
     "m-Q4_K_M.gguf",
     "m-IQ4_K_M.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-UD-Q5_K_XL.gguf",
+    "mtp-Q4_K_M.gguf",
+    "mtp-m-Q8_0.gguf",
     "Q8_0/m-Q8_0-00001-of-00002.gguf",
     "Q8_0/m-Q8_0-00002-of-00002.gguf",
 )
-BIG_GPU = gpu.Gpu("NVIDIA Test", 1 << 30, 24 << 30, 0)
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -105,6 +105,14 @@ def test_shards_are_all_fetched_and_a_wrong_name_is_explained(hub):
     )
 
 
+def test_a_quant_names_the_model_and_not_its_neighbours(hub):
+    hub.stall.set()
+    for _ in range(2):  # the second time, from the cache
+        for quant in ("UD-Q4_K_M", "Q4_K_M"):
+            assert Path(hub.pull(f"acme/m:{quant}").stdout.strip()).name == f"m-{quant}.gguf"
+    assert hub.pull("acme/m:Q5_K_XL").stdout.strip().endswith("m-UD-Q5_K_XL.gguf")
+
+
 def test_pull_prints_a_starters_path(gguf):
     assert cli("pull", MODEL).out.splitlines()[-1] == str(gguf)
 
@@ -121,35 +129,13 @@ def test_a_missing_or_corrupt_model_is_named(gguf, tmp_path):
         assert ran.status == 1 and cause in ran.err and name in ran.err
 
 
-def test_the_default_model_needs_a_gpu_with_room_and_a_build_that_uses_it():
-    small = gpu.Gpu("NVIDIA Test", 0, 4 << 30, 0)
-    cases = ((BIG_GPU, True), (BIG_GPU, False), (small, True), (None, False))
-    assert [pull.default_model(*case) for case in cases] == [pull.GPU_DEFAULT] + [
-        pull.STARTERS[1]
-    ] * 3
-
-
-def test_a_gpu_that_the_build_cannot_use_is_said_loudly(gguf, monkeypatch):
-    monkeypatch.setattr(loading, "find_gpu", lambda: BIG_GPU)
-    monkeypatch.setattr(loading.library, "offloads", lambda: False)
-    info = loading.load(gguf, sequences=1, kv_tokens=256).info
-    assert (info.device, info.gpu_layers) == ("CPU", 0)
-    assert "GPU NOT USED" in info.warning and "GGML_CUDA=on" in info.warning
-
-
-def test_llama_8b_takes_128_kib_a_token_and_is_offloaded_as_far_as_it_fits():
-    keys = {
-        "block_count": 32,
-        "attention.head_count": 32,
-        "attention.head_count_kv": 8,
-        "embedding_length": 4096,
-    }
-    shape = Shape.of(
-        ({f"llama.{k}": v for k, v in keys.items()} | {"general.architecture": "llama"}).get,
-        4_900_000_000,
-    )
-    assert shape.kv_bytes_per_token() == 128 << 10
-    assert [shape.layers_that_fit(gib << 30, 16384, "f16") for gib in (1, 4, 24)] == [0, 15, 33]
+def test_a_model_that_is_overwritten_in_place_goes_on_serving(tmp_path, servers):
+    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    client = client_of(servers(model=str(path), threads=1))
+    request = {"messages": FRANCE, "max_tokens": 8, **GREEDY}
+    before = client.chat.completions.create(**request).choices
+    path.write_bytes(b"")
+    assert client.chat.completions.create(**request).choices == before
 
 
 def test_doctor_passes_a_good_installation_and_gives_fixes(gguf, tmp_path):

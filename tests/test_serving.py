@@ -272,7 +272,7 @@ def test_a_config_damaged_at_random_loads_or_gives_a_message(tmp_path):
 def test_metrics_parse_and_count_the_outcomes(servers):
     server = servers()
     http(server, "POST", CHAT, json=SHORT)
-    http(server, "POST", CHAT, json={"messages": user("word " * 9000)})
+    http(server, "POST", CHAT, json={"messages": user("word " * 17000)})
     until(lambda: totals(server)["rejected"])
     families = text_string_to_metric_families(http(server, "GET", "/metrics").text)
     samples = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}

@@ -266,7 +266,9 @@ def test_plan_reads_the_models_shape_and_prices_the_policies(workload, gguf):
     )
     found = cli("plan", workload, *flags, *priced, "--json").json
     assert found["kv_bytes_per_token"] == 30 * 3 * 64 * 2 * 2
-    assert found["pool_tokens_that_fit"] == (2**30 - gguf.stat().st_size) // 23040 // 256 * 256
+    beside_weights = (2 * 2**30 * 7 // 8 - found["memory"]["weights_bytes"]) // 23040
+    assert 0.9 * beside_weights < found["pool_tokens_that_fit"] < beside_weights
+    assert found["memory"]["weights_bytes"] == pytest.approx(gguf.stat().st_size, rel=0.02)
     fifo, boost = found["policies"].values()
     assert boost["rate_per_s"] > fifo["rate_per_s"] > 0
     assert boost["monthly_saving"] == (fifo["gpus"] - boost["gpus"]) * 2 * 730 > 0

@@ -10,10 +10,10 @@ __all__ = ["report_recording"]
 
 def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
     """What `iq-console report --json` prints. Damage is reported through `warnings`."""
-    from msgspec import to_builtins
+    from msgspec import json
 
     from workloads.report import report
     from workloads.run import Run
 
-    figures: dict[str, Any] = to_builtins(report(Run.read(Path(path), warn)))
+    figures: dict[str, Any] = json.decode(json.encode(report(Run.read(Path(path), warn))))
     return figures

@@ -12,10 +12,10 @@ import numpy as np
 from msgspec import Struct
 
 from scheduler.core.cost import CostModel
-from scheduler.core.events import Record
+from scheduler.core.events import Footprint, Record
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.models.shape import OVERHEAD_BYTES, Shape
+from scheduler.models.fit import Outline
 from scheduler.simulation import simulate
 from scheduler.telemetry.summary import latency_s, ttft_s
 from workloads.arrivals import own_times
@@ -83,17 +83,17 @@ class Plan(Struct, frozen=True):
     demand_per_s: float | None
     policies: dict[str, Offer]
     assumptions: list[str]
+    memory: Footprint  # with those slots and that pool
 
 
-def pool_that_fits(shape: Shape, gpu_bytes: float, kv_type: str) -> int:
-    tokens = (gpu_bytes - shape.weight_bytes - OVERHEAD_BYTES) / shape.kv_bytes_per_token(kv_type)
-    if tokens < 256:
-        needed = (shape.weight_bytes + OVERHEAD_BYTES) / 2**30
-        raise InferQueueError(
-            f"The weights and buffers take {needed:.1f} GiB, which leaves no room for a KV pool in "
-            f"{gpu_bytes / 2**30:.1f} GiB. Choose a smaller quantization or a larger GPU."
-        )
-    return int(tokens) // 256 * 256
+@dataclass(frozen=True)
+class Room:
+    """A model on one GPU. A recurrent state takes its memory by the slot, so slots count too."""
+
+    outline: Outline
+    pool_tokens: Callable[[int], int]  # the most that fit, by slots
+    footprint: Callable[[int, int], Footprint]  # by slots and pool
+    assumption: str
 
 
 @dataclass(frozen=True)
@@ -137,10 +137,14 @@ class Planner:
         kv_tokens = min(pool_tokens, 256 * math.ceil(wanted / 256))
         return msgspec.structs.replace(self.settings, slots=slots, kv_tokens=kv_tokens)
 
-    def best_settings(self, pool_tokens: int) -> Settings:
+    def best_settings(self, pool_tokens: Callable[[int], int]) -> Settings:
         """The fewest slots that come within 5% of the best rate, under the default policy."""
-        most = pool_tokens / self.scenario.mean_cells()
-        choices = [self.settings_for(n, pool_tokens) for n in _SLOT_CHOICES if n <= max(1, most)]
+        mean = self.scenario.mean_cells()
+        choices = [
+            self.settings_for(n, pool_tokens(n))
+            for n in _SLOT_CHOICES
+            if n == 1 or n * mean <= pool_tokens(n)
+        ]
         rates = [self.highest_rate(settings, halvings=5).rate_per_s for settings in choices]
         return next(s for s, rate in zip(choices, rates, strict=True) if rate >= 0.95 * max(rates))
 
@@ -168,9 +172,7 @@ class Planner:
 
     def plan(
         self,
-        shape: Shape,
-        gpu_bytes: float,
-        kv_type: str,
+        room: Room,
         policies: Sequence[str],
         *,
         slots: int | None = None,
@@ -178,12 +180,15 @@ class Planner:
         demand_per_s: float | None = None,
         price: float | None = None,
     ) -> Plan:
-        scenario = self.scenario
-        fits = pool_that_fits(shape, gpu_bytes, kv_type)
-        pool = min(fits, kv_tokens or fits)
-        settings = self.settings_for(slots, pool) if slots else self.best_settings(pool)
+        scenario, outline = self.scenario, room.outline
+
+        def pool(slots: int) -> int:
+            return min(room.pool_tokens(slots), kv_tokens or room.pool_tokens(slots))
+
+        settings = self.settings_for(slots, pool(slots)) if slots else self.best_settings(pool)
         if kv_tokens:
-            settings = msgspec.structs.replace(settings, kv_tokens=pool)
+            settings = msgspec.structs.replace(settings, kv_tokens=pool(settings.slots))
+        fits = room.pool_tokens(settings.slots)
         span_s = float(np.ptp(own_times(scenario.rows)))
         demand_per_s = demand_per_s or (len(scenario.rows) / span_s if span_s else None)
         if price and not demand_per_s:
@@ -191,11 +196,7 @@ class Planner:
         mean, largest = scenario.mean_cells(), scenario.largest_cells()
         requests = self.traffic.requests or len(scenario.rows)
         assumptions = [
-            f"The weights take the GGUF's {shape.weight_bytes / 2**30:.2f} GiB, all on the "
-            f"GPU, and buffers {OVERHEAD_BYTES / 2**30:g} GiB, of {gpu_bytes / 2**30:g} GiB.",
-            f"A token takes {shape.kv_heads} KV heads over {shape.layers} layers, times "
-            f"{shape.key_width} + {shape.value_width} values, in {kv_type}. Every layer "
-            "keeps every token.",
+            room.assumption,
             f"A running request holds {mean:.0f} tokens on average, and the largest {largest}.",
             f"Each rate is one simulation of {requests} requests with {self.traffic.pattern} "
             f"arrivals (seed {self.seed}), found to 1% of capacity and never above "
@@ -207,9 +208,9 @@ class Planner:
         ]
         if not slots:
             assumptions.append("The slots are the fewest within 5% of the best rate under boost.")
-        if largest > shape.context_tokens > 0:
+        if largest > outline.context_tokens > 0:
             assumptions.append(
-                f"The model's context of {shape.context_tokens} is ignored: larger requests "
+                f"The model's context of {outline.context_tokens} is ignored: larger requests "
                 "would be refused."
             )
         if demand_per_s:
@@ -222,7 +223,7 @@ class Planner:
         return Plan(
             "simulated",
             str(self.objective),
-            shape.kv_bytes_per_token(kv_type),
+            outline.kv_bytes_per_token,
             fits,
             mean,
             int(fits / mean),
@@ -232,4 +233,5 @@ class Planner:
             demand_per_s,
             self.offers(settings, policies, demand_per_s, price),
             assumptions,
+            room.footprint(settings.slots, settings.kv_tokens),
         )

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from scheduler.backends.engine import Sampling
 from scheduler.core.events import Origin
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.runtime.job import Job, Update
@@ -139,7 +138,9 @@ class Driver:
             job = Job(
                 tokens=tokens,
                 question=replace(question, prompt_tokens=len(tokens)),
-                sampling=Sampling(seed=self._random.getrandbits(31), forced_tokens=forced),
+                sampling=replace(
+                    codec.defaults, seed=self._random.getrandbits(31), forced_tokens=forced
+                ),
                 max_tokens=row.max_tokens,
                 tenant=row.tenant,
                 service_class=row.service_class,

@@ -117,7 +117,9 @@ def _memory(run: Run) -> Memory:
     size = run.header.model.kv_bytes_per_token
     samples = [sample for sample in run.samples if sample.steps] or [ev.Sample(t=0.0)]
 
-    def held(cells: list[int]) -> Held:
+    pause = run.header.settings.pause
+
+    def held(cells: list[int], size: int = size) -> Held:
         mean = float(np.mean(cells))
         return Held(mean, max(cells), mean * size, max(cells) * size)
 
@@ -125,7 +127,7 @@ def _memory(run: Run) -> Memory:
         run.header.settings.kv_tokens,
         size,
         held([sample.kv_running for sample in samples]),
-        held([sample.kv_paused for sample in samples]),
+        held([sample.kv_paused for sample in samples], pause.unit_bytes if pause else size),
         held([sample.kv_idle for sample in samples]),
         max(sample.oldest_reservation_s for sample in samples),
     )

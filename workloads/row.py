@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from scheduler.backends.engine import Message
 from scheduler.core.lengths import Lengths
+from scheduler.models.chat.history import Message
 from scheduler.predictors.cues import Question
 
 _CHARS_A_TOKEN = 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 import anyio
@@ -11,7 +12,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 
 from iq_console.api.errors import ApiError, unsupported
-from scheduler.backends.engine import Sampling
+from scheduler.backends.engine import Codec, Sampling
 
 MAX_BODY_BYTES = 4 << 20
 MAX_DEPTH = 64
@@ -44,15 +45,15 @@ class Common(Struct, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=-1)] = -1  # llama-server's "no limit"
     max_completion_tokens: Tokens | None = None
     max_output_tokens: Tokens | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] = Sampling.temperature
-    top_p: Share = Sampling.top_p
-    top_k: Annotated[int, Meta(ge=-1)] = Sampling.top_k
-    min_p: Share = Sampling.min_p
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Share | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=32)] = []
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] = 1.0
+    repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] | None = None
     logit_bias: Annotated[
         dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)
     ] = {}
@@ -68,24 +69,27 @@ class Common(Struct, kw_only=True):
             self.max_output_tokens or self.max_completion_tokens or max(0, self.max_tokens) or None
         )
 
-    def sampling(self, vocabulary: int, top_logprobs: int | None, grammar: Any = None) -> Sampling:
+    def sampling(self, codec: Codec, top_logprobs: int | None) -> Sampling:
+        """What the request leaves out is as the model's makers set it."""
+        vocabulary = len(codec.pieces)
         if not all(0 <= token < vocabulary for token in self.logit_bias):
             message = f"`logit_bias` names a token outside 0 to {vocabulary - 1}."
             raise ApiError(400, message, "invalid_value", "logit_bias")
-        return Sampling(
-            temperature=self.temperature,
-            top_k=max(0, self.top_k),
-            top_p=self.top_p,
-            min_p=self.min_p,
+        given: dict[str, Any] = {
+            name: max(0, value)
+            for name in ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
+            if (value := getattr(self, name)) is not None
+        }
+        return replace(
+            codec.defaults,
+            **given,
             seed=None if self.seed == -1 else self.seed,
-            repeat_penalty=self.repeat_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             logit_bias=self.logit_bias,
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
             ignore_eos=self.ignore_eos,
             top_logprobs=top_logprobs,
-            grammar=grammar,
         )
 
 

@@ -10,9 +10,9 @@ from iq_console.api.bodies import parse
 from iq_console.api.choices import Choices, joined
 from iq_console.api.conversation import ChatBody, chat_prompt
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.markup import Call
 from iq_console.api.reply import Json, Order
 from scheduler.backends.engine import Codec, Logprob
+from scheduler.models.chat.parts import Arguments, CallStart
 
 _REFUSED = {
     "audio": "only text is generated.",
@@ -51,14 +51,24 @@ class _Chat(Choices):
         self._begun: set[int] = set()
         self._calls: Counter[int] = Counter()
 
-    def choice(self, delta: Delta, streamed: bool) -> Json:
-        calls = []
+    def _calls_of(self, delta: Delta, streamed: bool) -> list[Json]:
+        """In a stream, only a call's first piece has its id and name."""
+        calls: list[Json] = []
         for part in delta.parts:
-            if isinstance(part, Call):
-                function = {"name": part.name, "arguments": part.arguments_json}
+            if isinstance(part, CallStart):
                 position = {"index": self._calls[delta.index]} if streamed else {}
+                function = {"name": part.name, "arguments": ""}
                 calls.append(position | {"id": part.id, "type": "function", "function": function})
                 self._calls[delta.index] += 1
+            elif isinstance(part, Arguments):
+                if not calls:
+                    index = self._calls[delta.index] - 1
+                    calls.append({"index": index, "function": {"arguments": ""}})
+                calls[-1]["function"]["arguments"] += part.text
+        return calls
+
+    def choice(self, delta: Delta, streamed: bool) -> Json:
+        calls = self._calls_of(delta, streamed)
         fields = {
             "content": joined(delta.parts, "content"),
             "reasoning_content": joined(delta.parts, "reasoning"),

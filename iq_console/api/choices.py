@@ -8,8 +8,8 @@ from typing import ClassVar
 from iq_console.api.bodies import Common
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.markup import Part, Text
 from iq_console.api.reply import Json, sse
+from scheduler.models.chat.parts import Part, Text
 
 
 def joined(parts: Sequence[Part], kind: str) -> str:

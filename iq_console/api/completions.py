@@ -43,7 +43,7 @@ def order(raw: bytearray, codec: Codec, context: int) -> Order:
         raise _invalid("it mixes tokens with prompts")
     if not 0 < len(inputs) * body.n <= MAX_ANSWERS:
         raise _invalid(f"prompts times `n` must be from 1 to {MAX_ANSWERS}")
-    sampling = body.sampling(len(codec.pieces), body.logprobs)
+    sampling = body.sampling(codec, body.logprobs)
     prompts, texts = [], []
     for item in inputs:
         refuse_if_vast(len(item), context, "prompt")

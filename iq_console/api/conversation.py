@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
-from iq_console.api.bodies import MAX_MESSAGES, Common, TopLogprobs
+from iq_console.api.bodies import MAX_MESSAGES, TopLogprobs
 from iq_console.api.errors import ApiError, unsupported
-from iq_console.api.grammar import Schema, check_schema, compile_answer
-from scheduler.backends.engine import Codec, Sampling
+from iq_console.api.schemas import check_schema
+from iq_console.api.thinking import Thinking
+from scheduler.backends.engine import Budget, Codec, Sampling
+from scheduler.errors import RequestError
+from scheduler.models.chat.enforcing import answer_grammar
+from scheduler.models.chat.family import JSON
+from scheduler.models.chat.reader import Stage
+from scheduler.models.chat.schemas import Schema
 from scheduler.predictors.cues import Question
 
 _MAX_TOOLS = 128
 _CHARS_A_TOKEN_AT_MOST = 16
 _ALWAYS_TOKENIZED = 500_000
-_TOOL_PROMPT = (
-    "You can call these functions:\n{tools}\n\nTo call one, reply with "
-    '<tool_call>{{"name": "...", "arguments": {{...}}}}</tool_call>'
-)
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 class ContentPart(Struct):
@@ -31,7 +35,7 @@ class ContentPart(Struct):
 
 class FunctionCall(Struct):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Struct):
@@ -46,6 +50,7 @@ class ChatMessage(Struct):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # the same, as vLLM, Ollama and OpenRouter name it
 
 
 class Function(Struct):
@@ -70,7 +75,7 @@ class ResponseFormat(Struct):
     schema: dict[str, Any] | None = None  # llama-server's spelling, and the Responses API's
 
 
-class ChatBody(Common, kw_only=True):
+class ChatBody(Thinking, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[Tool], Meta(max_length=_MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
@@ -79,7 +84,6 @@ class ChatBody(Common, kw_only=True):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: list[Literal["text"]] = []
-    chat_template_kwargs: dict[str, bool | str] = {}
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,7 @@ class Prompt:
     tokens: list[int]
     question: Question
     sampling: Sampling
-    markup: bool = False  # whether reasoning and calls are picked out of it
-    thinking: bool = False  # the template has already opened a <think>
+    stage: Stage | None = None  # with none it is raw text, and no fields are picked out of it
     tools: dict[str, Schema] = field(default_factory=dict)
     strict: frozenset[str] = frozenset()
     one_call: bool = False
@@ -112,38 +115,14 @@ def _text(content: str | list[ContentPart] | None) -> str:
     return "\n".join(part.text or part.refusal for part in content)
 
 
-def _arguments(call: FunctionCall) -> Any:
-    """Templates expect an object, where the API carries its JSON."""
-    try:
-        return json.loads(call.arguments) if isinstance(call.arguments, str) else call.arguments
-    except (ValueError, RecursionError):
-        return call.arguments
-
-
-def _message(message: ChatMessage, native_tools: bool) -> dict[str, Any]:
-    role = "system" if message.role == "developer" else message.role
-    turn: dict[str, Any] = {"role": role, "content": _text(message.content)}
-    calls = [
-        (call.id, {"name": call.function.name, "arguments": _arguments(call.function)})
-        for call in message.tool_calls or ()
-    ]
-    if not native_tools:
-        turn["content"] += "".join(f"<tool_call>{json.dumps(c)}</tool_call>" for _, c in calls)
-        if role == "tool":
-            return {"role": "user", "content": f"<tool_response>{turn['content']}</tool_response>"}
-    elif calls:
-        turn["tool_calls"] = [{"id": id, "type": "function", "function": c} for id, c in calls]
-    extras = ("name", "tool_call_id", "reasoning_content")
-    return turn | {name: value for name in extras if (value := getattr(message, name))}
-
-
-def _one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Llama 3's template refuses a turn with several calls, though the model can write one."""
-    return [
-        {**message, "tool_calls": [call]} if call else message
-        for message in messages
-        for call in message.get("tool_calls", [None])
-    ]
+def _message(message: ChatMessage) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(message)
+    thought = message.reasoning_content or message.reasoning
+    return fields | {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": _text(message.content),
+        "reasoning_content": thought if isinstance(thought, str) else None,
+    }
 
 
 def _offered(body: ChatBody) -> list[Function]:
@@ -171,43 +150,48 @@ def _answer_schema(form: ResponseFormat | None, param: str) -> Schema | None:
     return {"type": "object"} if schema is None else schema
 
 
+def _described(function: Function) -> dict[str, Any]:
+    return {
+        "name": function.name,
+        "description": function.description or "",
+        "parameters": function.parameters or _NO_PARAMETERS,
+    }
+
+
 def chat_prompt(body: ChatBody, codec: Codec, context: int, format_param: str) -> Prompt:
     functions = _offered(body)
     tools = {function.name: function.parameters or {} for function in functions}
-    native_tools = "tools" in codec.template
-    messages = [_message(message, native_tools) for message in body.messages]
-    variables: dict[str, Any] = dict(body.chat_template_kwargs)
-    described = [
-        {"name": f.name, "description": f.description or "", "parameters": tools[f.name]}
-        for f in functions
-    ]
-    refuse_if_vast(len(str(messages)) + len(str(described)), context, "messages")
+    messages = [_message(message) for message in body.messages]
+    # The model is shown every tool even when one is forced, so that the prompt's start stays.
+    described = [_described(tool.function) for tool in body.tools] if functions else []
+    said = [[value for value in message.values() if value] for message in messages]
+    refuse_if_vast(len(str(said)) + len(str(described)), context, "messages")
     forced = bool(functions) and body.tool_choice != "auto"
     schema = None if forced else _answer_schema(body.response_format, format_param)
     question = Question.of(messages, max_tokens=body.cap, structured=forced or schema is not None)
-    if described and native_tools:
-        variables["tools"] = [{"type": "function", "function": tool} for tool in described]
-    elif described:
-        lead = _TOOL_PROMPT.format(tools="\n".join(map(json.dumps, described)))
-        own = f"{messages.pop(0)['content']}\n\n" if messages[0]["role"] == "system" else ""
-        messages.insert(0, {"role": "system", "content": own + lead})
-    if "<|start_header_id|>" in codec.template:
-        messages = _one_call_a_turn(messages)
 
-    grammar = None
+    written = codec.chat.write(messages, described, body.chat_template_kwargs, body.effort)
+    sampling = body.sampling(codec, body.top_logprobs if body.logprobs else None)
+    if (budget := body.budget_tokens) is not None:
+        sampling = replace(sampling, budget=Budget(budget, written.stage))
     if question.structured:
-        grammar = compile_answer(codec, schema, tools, "tools" if forced else format_param)
-        variables["enable_thinking"] = False
-    tokens = codec.encode_chat(messages, variables)
-    ending = b"".join(codec.pieces[token] for token in tokens[-6:]).rstrip()
-    top_logprobs = body.top_logprobs if body.logprobs else None
+        param = "tools" if forced else format_param
+        several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
+        try:
+            lark = answer_grammar(codec.chat, written.stage, schema, tools, several)
+            sampling = replace(sampling, grammar=codec.compile(lark))
+        except RequestError as error:
+            raise ApiError(400, f"Invalid `{param}`. {error}", "invalid_schema", param) from None
+    elif body.tools and not functions:
+        banned = dict.fromkeys(codec.chat.call_tokens(), -math.inf)
+        sampling = replace(sampling, logit_bias={**sampling.logit_bias, **banned})
+    enforced = question.structured and codec.chat.family.calls[0].arguments == JSON
     return Prompt(
-        tokens,
+        codec.encode_spans(written.spans),
         question,
-        body.sampling(len(codec.pieces), top_logprobs, grammar),
-        markup=True,
-        thinking=grammar is None and ending.endswith(b"<think>"),
-        tools=tools,
-        strict=frozenset(f.name for f in functions if f.strict and grammar is None),
+        sampling,
+        written.stage,
+        tools,
+        strict=frozenset(f.name for f in functions if f.strict and not enforced),
         one_call=not body.parallel_tool_calls,
     )

@@ -12,14 +12,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import anyio
-
 from iq_console.api.access import Caller
 from iq_console.api.conversation import Prompt
-from iq_console.api.errors import ApiError, error_of
-from iq_console.api.grammar import violation
-from iq_console.api.markup import Call, Markup, Part, Text
+from iq_console.api.errors import error_of
+from iq_console.api.reading import Reading
 from scheduler.backends.engine import Logprob
+from scheduler.models.chat.parts import Part
 from scheduler.runtime.job import Job, Result, Update
 from scheduler.runtime.runtime import Runtime
 
@@ -49,8 +47,7 @@ class Generation:
         self.request_ids: list[int] = []
         self.results: dict[int, Result] = {}
         self._runtime, self._n = runtime, n
-        self._markup = [Markup(p.tools, p.thinking) if p.markup else None for p in self.prompts]
-        self._calls = [0] * len(self.prompts)
+        self._readings = [Reading(p, runtime.engine.codec.chat) for p in self.prompts]
         self._loop = asyncio.get_running_loop()
         self._updates: deque[tuple[int, Update]] = deque()
         self._arrived = asyncio.Event()
@@ -76,6 +73,7 @@ class Generation:
                     origin="api",
                     text=prompt.question.text,
                     streams=streams,
+                    marked=prompt.stage is not None,
                     listener=partial(self._from_worker, index),
                 )
             )
@@ -123,32 +121,13 @@ class Generation:
             result, finish = update.result, None
             if result is not None and result.outcome != "completed":
                 raise error_of(result)
-            parts = await self._parts(index, update.text, last=result is not None)
+            reading = self._readings[index]
+            parts = await reading.parts(update.text, result.reason if result else None)
             if result is not None:
-                called = self._calls[index] and result.reason == "stop"
+                called = reading.calls and result.reason == "stop"
                 finish = "tool_calls" if called else result.reason
             if parts or update.logprobs or finish:
                 yield Delta(index, parts, update.logprobs, finish)
-
-    async def _parts(self, index: int, text: str, last: bool) -> list[Part]:
-        prompt, markup = self.prompts[index], self._markup[index]
-        if markup is None:
-            return [Text("content", text)] if text else []
-        parts = []
-        for part in markup.feed(text, last):
-            if isinstance(part, Call):
-                self._calls[index] += 1
-                if prompt.one_call and self._calls[index] > 1:
-                    continue
-                if part.name in prompt.strict:
-                    schema = prompt.tools[part.name]
-                    if why := await anyio.to_thread.run_sync(violation, part.arguments, schema):
-                        message = (
-                            f"The model's call of {part.name} breaks its strict schema: {why}."
-                        )
-                        raise ApiError(500, message, "invalid_tool_call", "tools")
-            parts.append(part)
-        return parts
 
     def counts(self) -> tuple[int, int, int]:
         """Prompt, cached and output tokens. A prompt counts once, however many answers it has."""

@@ -11,10 +11,10 @@ from iq_console.api.chat import token_logprobs
 from iq_console.api.conversation import chat_prompt
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Generation
-from iq_console.api.markup import Call, Text
 from iq_console.api.reply import Json, Order, sse
 from iq_console.api.responses_input import REFUSED, ResponsesBody, as_chat
 from scheduler.backends.engine import Codec
+from scheduler.models.chat.parts import Arguments, CallStart, Part, Text
 
 # For each kind of text: its item's type and id prefix, and its part's type.
 _KINDS = {
@@ -36,7 +36,7 @@ class _Responses:
     def __init__(self, body: ResponsesBody, generation: Generation) -> None:
         self._generation = generation
         self._output: list[Json] = []
-        self._open: str | None = None  # the kind of text in the last item, while it grows
+        self._open: str | None = None  # "call", or a kind of text, while the last item grows
         self._logprobs: list[Json] = []
         self._response: Json = {
             "id": generation.id,
@@ -50,8 +50,8 @@ class _Responses:
             "max_output_tokens": body.cap,
             "metadata": body.metadata if isinstance(body.metadata, dict) else {},
             "parallel_tool_calls": body.parallel_tool_calls,
-            "temperature": body.temperature,
-            "top_p": body.top_p,
+            "temperature": generation.prompts[0].sampling.temperature,
+            "top_p": generation.prompts[0].sampling.top_p,
             "text": {"format": body.text.format or {"type": "text"}},
             "tool_choice": body.tool_choice,
             "tools": [{"parameters": None, "strict": None} | tool for tool in body.tools],
@@ -86,7 +86,7 @@ class _Responses:
             status = "incomplete" if delta.finish == "length" else status
             empty = delta.finish and not delta.parts and not self._output
             for part in [Text("content", "")] if empty else delta.parts:
-                for event in self._call(part) if isinstance(part, Call) else self._text(part):
+                for event in self._part(part):
                     yield event
         for event in self._close(status):
             yield event
@@ -115,18 +115,18 @@ class _Responses:
     def _place(self) -> Json:
         return {"output_index": len(self._output) - 1, "item_id": self._output[-1]["id"]}
 
-    def _call(self, call: Call) -> Iterator[tuple[str, Json]]:
-        yield from self._add(
-            "function_call", "fc", {"call_id": call.id, "name": call.name, "arguments": ""}
-        )
-        arguments = call.arguments_json
-        self._output[-1] |= {"arguments": arguments, "status": "completed"}
-        yield "function_call_arguments.delta", self._place() | {"delta": arguments}
-        yield (
-            "function_call_arguments.done",
-            self._place() | {"name": call.name, "arguments": arguments},
-        )
-        yield "output_item.done", self._item()
+    def _part(self, part: Part) -> Iterator[tuple[str, Json]]:
+        if isinstance(part, Text):
+            yield from self._text(part)
+        elif isinstance(part, CallStart):
+            fields = {"call_id": part.id, "name": part.name, "arguments": ""}
+            yield from self._add("function_call", "fc", fields)
+            self._open = "call"
+        elif isinstance(part, Arguments):
+            self._output[-1]["arguments"] += part.text
+            yield "function_call_arguments.delta", self._place() | {"delta": part.text}
+        else:
+            yield from self._close("completed")
 
     def _text(self, text: Text) -> Iterator[tuple[str, Json]]:
         item_type, prefix, part_type = _KINDS[text.kind]
@@ -151,11 +151,15 @@ class _Responses:
     def _close(self, status: str) -> Iterator[tuple[str, Json]]:
         if self._open is None:
             return
-        self._open = None
-        part = self._output[-1]["content"][0]
-        place = self._place() | {"content_index": 0}
-        done = {name: part[name] for name in ("text", "logprobs") if name in part}
-        yield f"{part['type']}.done", place | done
-        yield "content_part.done", place | {"part": part}
-        self._output[-1]["status"] = status
+        item = self._output[-1]
+        if self._open == "call":
+            done = {name: item[name] for name in ("name", "arguments")}
+            yield "function_call_arguments.done", self._place() | done
+        else:
+            part = item["content"][0]
+            place = self._place() | {"content_index": 0}
+            done = {name: part[name] for name in ("text", "logprobs") if name in part}
+            yield f"{part['type']}.done", place | done
+            yield "content_part.done", place | {"part": part}
+        self._open, item["status"] = None, status
         yield "output_item.done", self._item()

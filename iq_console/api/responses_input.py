@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from iq_console.api.bodies import MAX_MESSAGES, Common, TopLogprobs, convert
+from iq_console.api.bodies import MAX_MESSAGES, TopLogprobs, convert
 from iq_console.api.conversation import (
     ChatBody,
     ChatMessage,
@@ -18,6 +18,7 @@ from iq_console.api.conversation import (
     ToolCall,
 )
 from iq_console.api.errors import ApiError, unsupported
+from iq_console.api.thinking import Thinking
 
 _STATELESS = "nothing is stored here, so send the whole conversation in `input`."
 REFUSED = {
@@ -36,13 +37,14 @@ class _Item(Struct):
     name: str | None = None
     arguments: str = "{}"
     output: str | list[ContentPart] = ""
+    summary: list[ContentPart] | None = None
 
 
 class _TextOptions(Struct):
     format: dict[str, Any] | None = None
 
 
-class ResponsesBody(Common, kw_only=True):
+class ResponsesBody(Thinking, kw_only=True):
     input: str | Annotated[list[_Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     tools: Annotated[list[dict[str, Any]], Meta(max_length=128)] = []
@@ -62,18 +64,31 @@ def _tool(fields: dict[str, Any], param: str) -> Tool:
 
 def _messages(body: ResponsesBody) -> list[ChatMessage]:
     messages = [ChatMessage("system", body.instructions)] if body.instructions else []
+
+    def assistant() -> ChatMessage:
+        """A turn's thought, text and calls come as separate items."""
+        if not messages or messages[-1].role != "assistant":
+            messages.append(ChatMessage("assistant"))
+        return messages[-1]
+
     for item in [_Item(content=body.input)] if isinstance(body.input, str) else body.input:
         if item.type == "message":
-            messages.append(ChatMessage(item.role, item.content))
+            if item.role == "assistant" and assistant().content is None:
+                assistant().content = item.content
+            else:
+                messages.append(ChatMessage(item.role, item.content))
         elif item.type == "function_call":
-            if not messages or messages[-1].role != "assistant":
-                messages.append(ChatMessage("assistant"))
             call = ToolCall(FunctionCall(item.name or "", item.arguments), item.call_id)
-            messages[-1].tool_calls = [*(messages[-1].tool_calls or ()), call]
+            assistant().tool_calls = [*(assistant().tool_calls or ()), call]
         elif item.type == "function_call_output":
             messages.append(ChatMessage("tool", item.output, tool_call_id=item.call_id))
         elif item.type != "reasoning":
             raise unsupported("input", f"an item of type {item.type[:40]!r}.")
+        elif thought := item.content or item.summary:
+            text = thought if isinstance(thought, str) else "\n".join(p.text for p in thought)
+            assistant().reasoning_content = (assistant().reasoning_content or "") + text
+    # A thought that led to nothing, as when the cap cut it short, is no turn.
+    messages = [m for m in messages if m.role != "assistant" or m.content or m.tool_calls]
     if not messages:
         raise ApiError(400, "`input` holds no message.", "invalid_value", "input")
     return messages
@@ -81,7 +96,7 @@ def _messages(body: ResponsesBody) -> list[ChatMessage]:
 
 def as_chat(body: ResponsesBody) -> ChatBody:
     choice, form = body.tool_choice, body.text.format
-    common: dict[str, Any] = {name: getattr(body, name) for name in Common.__struct_fields__}
+    common: dict[str, Any] = {name: getattr(body, name) for name in Thinking.__struct_fields__}
     common["n"] = 1
     return ChatBody(
         **common,

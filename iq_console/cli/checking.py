@@ -12,7 +12,12 @@ from scheduler.errors import InferQueueError
 
 def doctor(
     model: opt.Model = None,
+    slots: opt.Slots = 4,
     kv_tokens: opt.KvTokens = None,
+    kv_type: opt.KvType = "f16",
+    gpu_layers: opt.GpuLayers = None,
+    no_prefix_reuse: opt.NoPrefixReuse = False,
+    chat_template: opt.ChatTemplate = None,
     host: Annotated[str, Option()] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = DEFAULT_PORT,
     db: opt.Db = None,
@@ -22,12 +27,24 @@ def doctor(
 ) -> None:
     """Check the installation, and give the fix for each problem."""
     from iq_console.checks import NAMES, Checks
+    from scheduler.runtime.engines import EngineOptions
 
-    checks = Checks(model, kv_tokens, host, port, db, opt.state_dir_of(state_dir), config_file)
+    engine = EngineOptions(
+        model=model,
+        slots=slots,
+        kv_tokens=kv_tokens,
+        kv_type=kv_type,
+        gpu_layers=gpu_layers,
+        reuse_prefixes=not no_prefix_reuse,
+        chat_template=chat_template,
+    )
+    checks = Checks(engine, host, port, db, opt.state_dir_of(state_dir), config_file)
     found = {}
     for name in NAMES:
         try:
-            found[name] = {"ok": True, "text": getattr(checks, name)()}
+            said = getattr(checks, name)()
+            text, figures = (said, {}) if isinstance(said, str) else said
+            found[name] = {"ok": True, "text": text, **figures}
         except (InferQueueError, ImportError, OSError, RuntimeError) as error:
             found[name] = {"ok": False, "text": str(error)}
         if not json:

@@ -41,6 +41,13 @@ Model = Annotated[
 Slots = Annotated[int, Option(min=1, max=MAX_SLOTS, help="Requests that decode at once.")]
 KvTokens = Annotated[int | None, Option(min=8, max=1 << 30, help="Cells in the KV pool.")]
 KvType = Annotated[Literal["f16", "q8_0", "q4_0"], Option(help="How KV cells are stored.")]
+GpuLayers = Annotated[
+    int | None, Option(min=0, max=9999, help="Layers to offload. [as many as fit]")
+]
+NoPrefixReuse = Annotated[bool, Option("--no-prefix-reuse", help="Compute every prompt whole.")]
+ChatTemplate = Annotated[
+    Path | None, Option(metavar="FILE", help="A Jinja chat template, in place of the model's own.")
+]
 Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds every random choice.")]
 Db = Annotated[str | None, Option(envvar="INFERQUEUE_DB", metavar="URL", help="A PostgreSQL URL.")]
 ConfigFile = Annotated[Path | None, Option("--config", help="A TOML file of keys and classes.")]

@@ -1,9 +1,12 @@
 """The command that sizes a server."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Annotated
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -13,6 +16,10 @@ from iq_console.cli.output import print_json, show, table
 from iq_console.cli.setup import UNLIMITED, Setup, progress, read_setup
 from scheduler.errors import InferQueueError
 
+if TYPE_CHECKING:
+    from scheduler.core.events import Footprint
+    from workloads.capacity import Room
+
 _PLAN_REQUESTS = 1000
 
 
@@ -21,6 +28,37 @@ def _gibibytes(text: str) -> float:
     if found is None:
         raise InferQueueError(f"Cannot read --gpu-memory {text!r}. Write GiB, like 24 or 24GiB.")
     return float(found[1]) / (1024 if found[2] == "m" else 1)
+
+
+@contextmanager
+def _room(path: Path, gpu_bytes: int, kv_type: str, fewest_slots: int) -> Iterator["Room"]:
+    from scheduler.backends.llama import devices, sizing
+    from scheduler.backends.llama.memory import Sizer
+    from scheduler.models.fit import POOL_STEP, Wishes, room_bytes
+    from workloads.capacity import Room
+
+    usable = room_bytes(gpu_bytes, gpu_bytes)
+    with closing(Sizer(path, devices.gpus()[:1], kv_type)) as sizer:
+
+        @cache
+        def pool_tokens(slots: int) -> int:
+            return sizing.pool_within(sizer, Wishes(slots=slots), usable)
+
+        def footprint(slots: int, kv_tokens: int) -> "Footprint":
+            return sizing.whole_on_one_gpu(sizer, Wishes(slots=slots), kv_tokens)
+
+        within = f"{words.size(usable)} of the GPU's {words.size(gpu_bytes)}"
+        if not pool_tokens(fewest_slots):
+            needed = words.size(footprint(fewest_slots, POOL_STEP).total_bytes)
+            raise InferQueueError(
+                f"The weights and buffers take {needed}, which leaves no room for a KV pool in "
+                f"{within}. Choose a smaller quantization, fewer slots or a larger GPU."
+            )
+        assumption = (
+            f"The whole model is on the GPU, with a pool in {kv_type}, within {within}. Sizes "
+            f"are llama.cpp's own, as it lays the model out on {devices.describe(sizer.devices)}."
+        )
+        yield Room(sizer.outline, pool_tokens, footprint, assumption)
 
 
 @opt.sharing(read_setup)
@@ -40,11 +78,10 @@ def plan(
 ) -> None:
     """Size a server: what fits, what rate meets an objective, and what a policy saves."""
     from scheduler.models.pull import pull
-    from scheduler.models.shape import read_shape
     from workloads.capacity import Objective, Planner
 
-    goal, gpu_bytes = Objective.parse(objective), _gibibytes(gpu_memory) * 2**30
-    shape = read_shape(pull(str(model)))
+    goal, gpu_bytes = Objective.parse(objective), int(_gibibytes(gpu_memory) * 2**30)
+    path = pull(str(model))
     setup = build().scalable()
     rows = len(setup.scenario.rows)
     traffic = replace(
@@ -53,16 +90,15 @@ def plan(
         or (None if _PLAN_REQUESTS / 2 <= rows <= _PLAN_REQUESTS else _PLAN_REQUESTS),
     )
     pool = setup.settings.kv_tokens
-    with progress(None) as bar:
+    slots = setup.settings.slots if setup.slots_given else None
+    with _room(path, gpu_bytes, kv_type, slots or 1) as room, progress(None) as bar:
         planner = Planner(
             setup.scenario, traffic, setup.settings, setup.cost, goal, setup.seed, bar.update
         )
         found = planner.plan(
-            shape,
-            gpu_bytes,
-            kv_type,
+            room,
             setup.policies,
-            slots=setup.settings.slots if setup.slots_given else None,
+            slots=slots,
             kv_tokens=None if pool == UNLIMITED else pool,
             demand_per_s=rate,
             price=gpu_price,
@@ -76,6 +112,9 @@ def plan(
     show(f"SIMULATED plan for {found.objective}", "bold")
     facts = [
         ["KV bytes a token", f"{found.kv_bytes_per_token:,}"],
+        ["weights", words.size(found.memory.weights_bytes)],
+        ["suggested pool", words.size(found.memory.pool_bytes)],
+        ["buffers", words.size(found.memory.buffer_bytes)],
         ["pool that fits, in tokens", f"{found.pool_tokens_that_fit:,}"],
         ["requests at once, of the mean size", f"{found.max_concurrent:,}"],
         ["requests at once, of the largest size", f"{found.max_concurrent_at_largest:,}"],

@@ -76,15 +76,12 @@ def _server_options(
         ),
     ] = 4,
     kv_type: opt.KvType = "f16",
-    no_prefix_reuse: Annotated[
-        bool, Option("--no-prefix-reuse", help="Compute every prompt whole.")
-    ] = False,
+    chat_template: opt.ChatTemplate = None,
+    no_prefix_reuse: opt.NoPrefixReuse = False,
     threads: Annotated[
         int | None, Option(min=1, max=512, help="CPU threads. [the physical cores]")
     ] = None,
-    gpu_layers: Annotated[
-        int | None, Option(min=0, max=9999, help="Layers to offload. [as many as fit]")
-    ] = None,
+    gpu_layers: opt.GpuLayers = None,
     drain: Annotated[
         float,
         Option(min=0, callback=opt.finite, help="Seconds that a stop gives what is in flight."),
@@ -108,6 +105,7 @@ def _server_options(
             threads=threads,
             gpu_layers=gpu_layers,
             reuse_prefixes=not no_prefix_reuse,
+            chat_template=chat_template,
         ),
         settings=Settings(
             policy=policy,
@@ -229,6 +227,7 @@ def serve(
     """Serve without a screen."""
     from iq_console.screen.panes.log import describe
     from scheduler.core import events as ev
+    from scheduler.models import footprints
 
     server = _start(build())
     signal.signal(signal.SIGHUP, lambda *_: terminal.let_go())
@@ -240,8 +239,11 @@ def serve(
         f"{header.source.upper()} {model.name} on {model.device}, "
         f"{model.gpu_layers}/{model.layers} layers on GPU, {where}"
     )
-    if model.warning:
-        tell(model.warning)
+    if model.memory:
+        tell(footprints.describe(header.settings.kv_tokens, model.kv_bytes_per_token, model.memory))
+        tell(f"Chat format: {model.chat_format}")
+    for line in filter(None, (model.warning, *model.notices)):
+        tell(line)
     # A reader of standard error that stalls or leaves holds up only this loop.
     while (events := server.take()) is not None:
         for event in events:

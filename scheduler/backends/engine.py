@@ -9,13 +9,22 @@ from typing import Any, NamedTuple, Protocol
 from scheduler.core.cost import CostModel
 from scheduler.core.events import ModelInfo, Source
 from scheduler.core.plan import Plan, StepResult
+from scheduler.core.settings import PauseSize
+from scheduler.models.chat.format import ChatFormat
+from scheduler.models.chat.history import Message
+from scheduler.models.chat.reader import Stage
 
-Message = Mapping[str, Any]
+
+class Budget(NamedTuple):
+    """For thinking."""
+
+    tokens: int
+    stage: Stage
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """The defaults are llama-server's."""
+    """The defaults are llama-server's, for a model that names none."""
 
     temperature: float = 0.8
     top_k: int = 40
@@ -23,13 +32,21 @@ class Sampling:
     min_p: float = 0.05
     seed: int | None = None
     repeat_penalty: float = 1.0
+    repeat_window: int = 64
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    order: tuple[str, ...] = ("top_k", "top_p", "min_p", "xtc", "temperature")
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_logprobs: int | None = None
     grammar: Any = None  # from `Codec.compile`
+    budget: Budget | None = None
     forced_tokens: int | None = None  # an exact length that the scheduler is not told
 
 
@@ -49,9 +66,12 @@ class Codec(Protocol):
     """Between text and tokens. Safe to call from any thread."""
 
     pieces: Sequence[bytes]  # each token's text; nothing for a control token
-    template: str
+    chat: ChatFormat
+    defaults: Sampling
 
     def encode(self, text: str) -> list[int]: ...
+
+    def encode_spans(self, spans: Sequence[str]) -> list[int]: ...
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
@@ -68,6 +88,7 @@ class Engine(Protocol):
     prior: CostModel
     step_tokens: int
     cached_prefixes: int
+    pause: PauseSize | None
 
     @property
     def codec(self) -> Codec: ...
@@ -78,5 +99,8 @@ class Engine(Protocol):
         """Its cells stay until a plan drops them."""
 
     def execute(self, plan: Plan) -> Generated: ...
+
+    def gpu_use(self) -> tuple[int, int, int] | None:
+        """Bytes used, bytes in all and percent busy, over the devices that hold the model."""
 
     def close(self) -> None: ...

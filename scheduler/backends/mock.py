@@ -9,30 +9,39 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scheduler.backends.engine import Generated, Logprob, Message, Sampling
+from scheduler.backends.engine import Generated, Logprob, Sampling
 from scheduler.backends.simulated import copy_s
 from scheduler.core.cost import GPU_PRIOR, CostModel
 from scheduler.core.events import ModelInfo, Source
 from scheduler.core.plan import Plan
+from scheduler.core.settings import PauseSize
 from scheduler.errors import RequestError
+from scheduler.models.chat.format import ChatFormat, Vocabulary
+from scheduler.models.chat.history import Message
 
 _FILLER = "this is mock filler text and no model wrote it".split()  # noqa: SIM905
 _VOCABULARY = 4096
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
 class MockCodec:
     pieces: Sequence[bytes] = [f"{_FILLER[i % len(_FILLER)]} ".encode() for i in range(_VOCABULARY)]
-    template = ""
+    defaults = Sampling()
+
+    def __init__(self) -> None:
+        self.chat = ChatFormat(_TEMPLATE, Vocabulary())
 
     def encode(self, text: str) -> list[int]:
         words = re.findall(r"\w{1,8}|\S", text)
         return [zlib.crc32(word.encode()) % _VOCABULARY for word in words] or [0]
 
+    def encode_spans(self, spans: Sequence[str]) -> list[int]:
+        return self.encode("".join(spans))
+
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        turns = "".join(f"{message['role']}: {message.get('content')}\n" for message in messages)
-        return self.encode(f"{turns}assistant:")
+        return self.encode_spans(self.chat.write(messages).spans)
 
     def compile(self, lark: str) -> Any:
         raise RequestError("The mock model writes only filler. Load a real one with --model.")
@@ -41,6 +50,7 @@ class MockCodec:
 class MockEngine:
     source: Source = "mock"
     step_tokens = 512
+    pause: PauseSize | None = None
 
     def __init__(self, kv_tokens: int, cached_prefixes: int, cost: CostModel = GPU_PRIOR) -> None:
         self.info = ModelInfo("mock", "no model", context_tokens=kv_tokens)
@@ -74,6 +84,9 @@ class MockEngine:
                 if generated + 1 >= length:
                     result.finished[feed.id] = "stop"
         return result
+
+    def gpu_use(self) -> None:
+        return None
 
     def close(self) -> None:
         self._open.clear()

@@ -29,6 +29,20 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="ty
     seq: Count = 0
 
 
+class Footprint(Struct, frozen=True):
+    """What a model takes on one device, or in host memory."""
+
+    place: str
+    layers: Count = 0
+    weights_bytes: Count = 0
+    pool_bytes: Count = 0  # cells, and each sequence's recurrent state
+    buffer_bytes: Count = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.pool_bytes + self.buffer_bytes
+
+
 class ModelInfo(Struct, frozen=True):
     name: str
     device: str = "none"
@@ -37,6 +51,9 @@ class ModelInfo(Struct, frozen=True):
     context_tokens: Count = 0
     kv_bytes_per_token: Count = 0
     warning: str = ""
+    memory: tuple[Footprint, ...] = ()
+    chat_format: str = ""
+    notices: tuple[str, ...] = ()  # worth knowing, though serving works
 
 
 class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
@@ -142,7 +159,7 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     running: Count = 0
     kv_running: Count = 0
     kv_idle: Count = 0
-    kv_paused: Count = 0
+    kv_paused: Count = 0  # in cells' worth of host memory
     oldest_reservation_s: Seconds = 0.0
     generated: Count = 0
     steps: tuple[Measured, ...] = ()

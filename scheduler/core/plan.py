@@ -9,7 +9,7 @@ from scheduler.core.cost import Work
 
 
 class Save(NamedTuple):
-    """Move a request's cells to host memory."""
+    """Move a request to host memory, where it takes this many cells' worth."""
 
     id: int
     cells: int

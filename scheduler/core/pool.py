@@ -78,8 +78,9 @@ class KvPool:
         """Reserve a request's cells, and fill what host memory or a prefix can fill."""
         if request.id in self._host:
             self.hold(request, request.tokens)
-            self.host_cells -= self._host.pop(request.id)
-            self._ops.append(Restore(request.id, request.computed))
+            cells = self._host.pop(request.id)
+            self.host_cells -= cells
+            self._ops.append(Restore(request.id, cells))
             return
         if request.token_ids is not None:
             source, request.reusable = self.best_prefix(request, running)
@@ -91,17 +92,22 @@ class KvPool:
         request.computed = request.reusable
         self.hold(request, request.tokens)
 
+    def saved_cells(self, request: Request) -> int:
+        """The cells' worth of host memory that a pause of it takes."""
+        size = self._settings.pause
+        return size.cells_worth(request.computed) if size else request.computed
+
     def can_save(self, request: Request) -> bool:
         budget = self._settings.host_tokens
         return request.computed > 0 and (
-            budget is None or self.host_cells + request.computed <= budget
+            budget is None or self.host_cells + self.saved_cells(request) <= budget
         )
 
     def save(self, request: Request) -> None:
         self.free += self._held.pop(request.id)
-        self._host[request.id] = request.computed
-        self.host_cells += request.computed
-        self._ops.append(Save(request.id, request.computed))
+        cells = self._host[request.id] = self.saved_cells(request)
+        self.host_cells += cells
+        self._ops.append(Save(request.id, cells))
 
     def drop(self, request: Request) -> None:
         if request.id in self._held or request.id in self._host:

@@ -11,7 +11,7 @@ _PAYBACK = 2.0
 def pause_cost_s(request: Request, view: View) -> float:
     cost = view.estimates.cost
     if view.pool.can_save(request):
-        return 2 * cost.copy_s * request.computed
+        return 2 * cost.copy_s * view.pool.saved_cells(request)
     return cost.prompt_s(request.computed)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
+Size = Annotated[int, Meta(ge=0, le=2**53)]
 
 
 class ServiceClass(Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,6 +25,20 @@ MIN_DIAL, MAX_DIAL = 0.01, 100.0
 MAX_SLOTS = 128
 
 
+class PauseSize(Struct, frozen=True, kw_only=True):
+    """What a paused request takes in host memory."""
+
+    unit_bytes: Annotated[int, Meta(ge=1)]  # what counts as one cell
+    state_bytes: Size = 0  # whatever its length
+    cell_bytes: Size = 0
+    window_bytes: Size = 0  # more, for each of its last `window_tokens` cells
+    window_tokens: Size = 0
+
+    def cells_worth(self, cells: int) -> int:
+        windowed = min(cells, self.window_tokens) * self.window_bytes
+        return -(-(self.state_bytes + cells * self.cell_bytes + windowed) // self.unit_bytes)
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     """A limit of `None` is no limit."""
 
@@ -31,6 +46,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4
     kv_tokens: Annotated[int, Meta(ge=1)] = 8192
     host_tokens: Annotated[int, Meta(ge=0)] | None = None
+    pause: PauseSize | None = None  # with none, a pause takes just its cells
     cached_prefixes: Annotated[int, Meta(ge=0)] = 0
     dial: Positive = DEFAULT_DIAL
     patience: Positive = 10.0  # adaptive's k

@@ -1,10 +1,12 @@
-"""What NVIDIA's driver says of the GPUs."""
+"""What only NVIDIA's driver can say: that a card is there though unused, and how busy one is.
+
+Which devices are used, and their memory, are llama.cpp's to say.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
 from functools import cache
-from typing import Any
 
 import pynvml
 
@@ -14,45 +16,31 @@ REBUILD = (
 )
 
 
-@dataclass(frozen=True)
-class Gpu:
-    """All the GPUs together, since llama.cpp spreads a model over them."""
-
-    name: str
-    used_bytes: int
-    total_bytes: int
-    busy_percent: int
-
-    @property
-    def free_bytes(self) -> int:
-        return self.total_bytes - self.used_bytes
-
-
 @cache
-def _handles() -> list[Any]:
+def _cards() -> int:
     try:
         pynvml.nvmlInit()
-        return [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        return int(pynvml.nvmlDeviceGetCount())
     except pynvml.NVMLError:
-        return []
+        return 0
 
 
-def find_gpu() -> Gpu | None:
-    if not (handles := _handles()):
-        return None
+def busy_percent(bus_id: str) -> int:
+    """0 where the driver does not say, as for another maker's card or a partitioned one."""
+    if not bus_id or not _cards():
+        return 0
     try:
-        memory = [pynvml.nvmlDeviceGetMemoryInfo(handle) for handle in handles]
-        name = pynvml.nvmlDeviceGetName(handles[0])
+        card = pynvml.nvmlDeviceGetHandleByPciBusId(bus_id)
+        return int(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
     except pynvml.NVMLError:
-        return None
-    try:
-        busy = max(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles)
-    except pynvml.NVMLError:  # a partitioned GPU does not report it
-        busy = 0
-    return Gpu(name, sum(m.used for m in memory), sum(m.total for m in memory), busy)
+        return 0
 
 
-def build_warning(gpu: Gpu | None, build_offloads: bool) -> str:
-    if gpu is None or build_offloads:
+def unused_card_warning() -> str:
+    """For when llama.cpp sees no device."""
+    if not _cards() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return ""
-    return f"GPU NOT USED: {gpu.name} is here, but llama.cpp was built without CUDA. Fix: {REBUILD}"
+    return (
+        "GPU NOT USED: an NVIDIA card is here, but llama.cpp sees none. If it was built without "
+        f"CUDA, fix that with: {REBUILD}"
+    )

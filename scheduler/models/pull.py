@@ -5,25 +5,37 @@ from __future__ import annotations
 import errno
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
 from scheduler.errors import InferQueueError
 from scheduler.files import explain, model_cache, replacing
-from scheduler.models.gpu import Gpu
-from scheduler.models.shape import check_gguf
 
-STARTERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+STARTERS = tuple(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 GPU_DEFAULT = "bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M"
 _GPU_DEFAULT_BYTES = 7_500_000_000  # 4.9 GB of weights, the default pool and buffers
 _REPO_QUANT = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w.-]*)")
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+# Files that go with a model and are none: projectors, drafters and importance matrices.
+_COMPANION = re.compile(r"mmproj|(?:^|[-._])(?:mtp|dflash|eagle3|dspark)-|^imatrix")
 
 
-def default_model(gpu: Gpu | None, build_offloads: bool) -> str:
-    roomy = gpu is not None and build_offloads and gpu.free_bytes >= _GPU_DEFAULT_BYTES
-    return GPU_DEFAULT if roomy else STARTERS[1]
+def default_model(free_gpu_bytes: int) -> str:
+    return GPU_DEFAULT if free_gpu_bytes >= _GPU_DEFAULT_BYTES else STARTERS[1]
+
+
+def check_gguf(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise InferQueueError(f"Cannot read the model {path}: {explain(error)}.") from None
+    if magic != b"GGUF":
+        raise InferQueueError(
+            f"{path} is not a GGUF model: it is corrupt or of another format. "
+            "Download it again, or give --model a .gguf file."
+        )
 
 
 def _starter(model: str) -> str | None:
@@ -58,7 +70,15 @@ def cached(model: str) -> Path | None:
         return path.absolute()
     _, quant, folder = _place(model)
     names = _shards((path.name for path in folder.glob("*.gguf")), quant)
-    return folder / names[0] if names else None
+    # Unsloth's dynamic file ends as the plain one does, and stands for it only where there is none.
+    dynamic = names and f"-ud-{quant}".lower() in names[0].lower()
+    if not names or (dynamic and not _fetched_mark(folder, quant).exists()):
+        return None
+    return folder / names[0]
+
+
+def _fetched_mark(folder: Path, quant: str) -> Path:
+    return folder / f".fetched-{quant.lower()}"
 
 
 def pull(model: str) -> Path:
@@ -97,13 +117,23 @@ def _convert(repo: str, folder: Path) -> Path:
 
 
 def _shards(names: Iterable[str], quant: str) -> list[str]:
-    """The files of one quantization, or none unless they are all there."""
-    ending = re.compile(rf"(?:^|[-._/]){re.escape(quant)}\.gguf$", re.IGNORECASE)
-    found = sorted(n for n in names if ending.search(_SHARD.sub("", n)) and "mmproj" not in n)
-    if whole := [name for name in found if not _SHARD.search(name)]:
-        return [min(whole, key=len)]
-    split = _SHARD.search(found[0]) if found else None
-    return found if split and int(split[1]) == len(found) else []
+    """The files of one quantization, or none unless they are all there.
+
+    Of several that end so, such as `m-Q4_K_M` and `m-UD-Q4_K_M`, the shortest name is the one.
+    """
+    ending = re.compile(rf"(?:^|[-._]){re.escape(quant)}\.gguf$", re.IGNORECASE)
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        whole = PurePosixPath(_SHARD.sub("", name)).name
+        if ending.search(whole) and not _COMPANION.search(whole):
+            models.setdefault(_SHARD.sub("-", name), []).append(name)
+    files = min(models.values(), key=lambda files: _plainness(files[0]), default=[])
+    split = _SHARD.search(files[0]) if files else None
+    return [] if split and int(split[1]) != len(files) else files
+
+
+def _plainness(name: str) -> tuple[int, int]:
+    return len(PurePosixPath(_SHARD.sub("", name)).name), len(name)
 
 
 def _fetch(repo: str, quant: str, folder: Path) -> Path:
@@ -118,4 +148,5 @@ def _fetch(repo: str, quant: str, folder: Path) -> Path:
     for name in names:
         if not (target := folder / Path(name).name).exists():
             download(repo, name, target)
+    _fetched_mark(folder, quant).touch()
     return folder / Path(names[0]).name

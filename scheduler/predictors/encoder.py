@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from scheduler.errors import InferQueueError
-from scheduler.models.gpu import find_gpu
 
 NAME = "distilbert/distilbert-base-uncased"
 WIDTH = 2 * 768
@@ -27,7 +26,8 @@ def _load(kind: Any) -> Any:
 
 
 class Encoder:
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, gpu_bytes: int | None = None) -> None:
+        """`gpu_bytes` is what a server can spare. Asking torch would itself take GPU memory."""
         try:
             import torch
             import transformers
@@ -45,8 +45,8 @@ class Encoder:
             ) from None
         if threads:
             torch.set_num_threads(threads)
-        gpu = find_gpu()  # asking torch would itself take GPU memory
-        roomy = gpu is not None and gpu.free_bytes > _GPU_BYTES and torch.cuda.is_available()
+        roomy = (gpu_bytes is None or gpu_bytes > _GPU_BYTES) and torch.cuda.is_available()
+        roomy = roomy and torch.cuda.mem_get_info()[0] > _GPU_BYTES
         self.device = "cuda" if roomy else "cpu"
         # Over twice as fast where the processor has it, and far slower where it has not.
         bfloat16 = not roomy and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()

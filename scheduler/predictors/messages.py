@@ -12,6 +12,7 @@ class Setup(NamedTuple):
     predictor: str
     model: str
     state_dir: Path | None
+    spare_gpu_bytes: int = 0
 
 
 class Ask(NamedTuple):

@@ -30,7 +30,7 @@ class _Service:
                 head = Head.load(
                     SHIPPED if setup.predictor == "distilbert" else Path(setup.predictor)
                 )
-                self._encoder = Encoder(threads=1)
+                self._encoder = Encoder(1, setup.spare_gpu_bytes)
                 self._encoder.embed(["The first call is slow."])
             except InferQueueError as error:
                 self._trouble = str(error)

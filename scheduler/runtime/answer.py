@@ -6,7 +6,7 @@ import codecs
 from collections.abc import Sequence
 
 
-def held_back(text: str, markers: Sequence[str]) -> int:
+def _held_back(text: str, markers: Sequence[str]) -> int:
     """How many characters at the end of `text` could be the start of a marker."""
     longest = 0
     for marker in markers:
@@ -25,17 +25,17 @@ class Answer:
         self._cut = b""  # the start of a character
         self._held = ""
 
-    def add(self, piece: bytes) -> str:
-        """Returns the text that is now safe to send."""
-        data = self._cut + piece
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        text, self._cut = self._held + text, data[used:]
+    def add(self, piece: bytes, mark: str = "") -> str:
+        """Returns the text that is now safe to send. A special token comes as its `mark`."""
+        data = self._cut + (b"" if mark else piece)
+        text, used = codecs.utf_8_decode(data, "replace", bool(mark))
+        text, self._cut = self._held + text + mark, data[used:]
         if not self._stops:
             return text
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        safe = len(text) - held_back(text, self._stops)
+        safe = len(text) - _held_back(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 

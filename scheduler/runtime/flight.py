@@ -5,15 +5,18 @@ from __future__ import annotations
 from scheduler.backends.engine import Logprob
 from scheduler.core.events import Advance, Ended
 from scheduler.core.request import Request
+from scheduler.models.chat.format import ChatFormat
 from scheduler.runtime.answer import Answer
 from scheduler.runtime.courier import Courier
 from scheduler.runtime.job import Job, Result, Update
 
 
 class Flight:
-    def __init__(self, job: Job, request: Request, courier: Courier) -> None:
+    def __init__(self, job: Job, request: Request, courier: Courier, chat: ChatFormat) -> None:
         self.job, self.request, self._courier = job, request, courier
-        self.answer = Answer(job.sampling.stop)
+        self._marks = chat.marks if job.marked else chat.controls
+        stops = job.sampling.stop
+        self.answer = Answer([*{*stops, *map(self._marks.mark, stops)}])
         self.tokens: list[int] = []
         self.cached_tokens = 0
         self.asked = self.looping = False
@@ -23,7 +26,7 @@ class Flight:
 
     def add(self, token: int, piece: bytes, logprob: Logprob | None, beat: int) -> None:
         self.tokens.append(token)
-        text = self.answer.add(piece)
+        text = self.answer.add(piece, self._marks.of_token.get(token, ""))
         self._unshown += text
         if self.job.listener is not None:
             self._unsent += text
@@ -40,10 +43,10 @@ class Flight:
         return False
 
     def advance(self) -> Advance:
-        text, self._unshown = self._unshown, ""
+        shown, self._unshown = self._marks.plain(self._unshown), ""
         request = self.request
         private = self.job.origin == "api"
-        return Advance(request.id, request.computed, request.generated, text, private)
+        return Advance(request.id, request.computed, request.generated, shown, private)
 
     def end(self, ended: Ended) -> None:
         text = self.answer.finish()
@@ -63,5 +66,6 @@ class Flight:
         )
 
     def _tell(self, result: Result | None) -> None:
-        self._courier.post(self.job, Update(self._unsent, self._logprobs, result))
+        text = self._unsent if self.job.marked else self._marks.plain(self._unsent)
+        self._courier.post(self.job, Update(text, self._logprobs, result))
         self._unsent, self._logprobs = "", []

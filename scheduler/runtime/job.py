@@ -46,6 +46,7 @@ class Job:
     origin: Origin = "typed"
     text: str = ""
     streams: bool = False
+    marked: bool = False  # the listener reads a chat format, so special tokens reach it as marks
     listener: Callable[[Update], None] | None = None
 
     @property

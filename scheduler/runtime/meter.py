@@ -8,7 +8,6 @@ from scheduler.core.events import Sample
 from scheduler.core.fitting import CostFitter
 from scheduler.core.plan import Drop, Feed, Plan, Restore, Save
 from scheduler.core.policy import View
-from scheduler.models.gpu import find_gpu
 
 _WARM_UP_S = 2.0
 _WARM_UP_PROMPT = 48
@@ -17,6 +16,7 @@ _WARM_UP_PROMPT = 48
 class Meter:
     def __init__(self, engine: Engine) -> None:
         self.fitter = CostFitter(engine.prior)
+        self._gpu_use = engine.gpu_use
         self._generated = 0
         self._copy_s = self._overhead_s = 0.0
 
@@ -33,7 +33,7 @@ class Meter:
 
     def sample(self, view: View, now: float) -> Sample:
         steps = self.fitter.close_period()
-        pool, gpu = view.pool, find_gpu()
+        pool = view.pool
         sample = Sample(
             t=now,
             waiting=len(view.queue),
@@ -50,7 +50,7 @@ class Meter:
             decode_slowdown=round(self.fitter.decode_slowdown, 2),
             prefill_slowdown=round(self.fitter.prefill_slowdown, 2),
             window_s=view.estimates.window_s,
-            gpu=(gpu.used_bytes, gpu.total_bytes, gpu.busy_percent) if gpu else None,
+            gpu=self._gpu_use(),
         )
         self._generated, self._copy_s, self._overhead_s = 0, 0.0, 0.0
         return sample

@@ -51,7 +51,10 @@ class Runtime:
         self.failure = ""
         self._ceiling = ceiling
         settings = replace(
-            settings, step_tokens=engine.step_tokens, cached_prefixes=engine.cached_prefixes
+            settings,
+            step_tokens=engine.step_tokens,
+            cached_prefixes=engine.cached_prefixes,
+            pause=engine.pause,
         )
         meter = Meter(engine)
         # On a thread that then ends. Each thread that has decoded keeps an OpenMP team, and with

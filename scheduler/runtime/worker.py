@@ -122,7 +122,8 @@ class Worker:
         )
         if refusal is None:
             request = self.scheduler.requests[arrival.id]
-            flight = self.flights[arrival.id] = Flight(job, request, self._courier)
+            flight = Flight(job, request, self._courier, self._engine.codec.chat)
+            self.flights[arrival.id] = flight
             self._engine.open(arrival.id, job.tokens, job.sampling)
             if not known and self.predictor is not None:
                 self._unasked[arrival.id] = flight

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from scheduler.backends.engine import Message
+from scheduler.models.chat.history import Message
 from workloads.readers.values import BadValueError, Numbers, flag, is_missing
 from workloads.row import Row, estimate_tokens, user_turn
 

@@ -111,6 +111,7 @@ def _tabs(desk: Desk, picture: Picture, width: int) -> None:
     board = desk.board
     controls, gpu = board.ledger.controls, board.sample.gpu
     predictor = board.ledger.statuses.get("predictor")
+    busy = f" {gpu[2]}%" if gpu and gpu[2] else ""  # only NVIDIA's driver says
     flags = [
         (0, Text(f"/{words.harmless(desk.filter)[:20]}" * bool(desk.filter), "bold yellow")),
         (0, Text("HELD" * controls.held + "STOPPING" * controls.draining, "bold reverse red")),
@@ -120,7 +121,7 @@ def _tabs(desk: Desk, picture: Picture, width: int) -> None:
                 f"traffic {controls.traffic_per_s:.2g}/s" * bool(controls.traffic_per_s), "yellow"
             ),
         ),
-        (2, Text(f"GPU {gpu[0] / 2**30:.1f}/{gpu[1] / 2**30:.0f} GiB {gpu[2]}%" if gpu else "")),
+        (2, Text(f"GPU {gpu[0] / 2**30:.1f}/{gpu[1] / 2**30:.0f} GiB{busy}" if gpu else "")),
         (
             3,
             Text(
@@ -180,6 +181,8 @@ def header(desk: Desk, width: int, height: int) -> Picture:
     alerts += [ledger.header.model.warning, desk.player.tape.problem if desk.player else ""]
     for alert in filter(None, alerts):
         picture.lines += paragraph(alert, width, "bold reverse red")[: 3 if height >= 24 else 1]
+    for notice in ledger.header.model.notices:
+        picture.lines += paragraph(notice, width, "yellow")[: 2 if height >= 24 else 1]
     if desk.player:
         _scrub_bar(desk.player, picture, width)
     _tabs(desk, picture, width)

@@ -1,4 +1,4 @@
-"""A model's vocabulary, chat template and grammars."""
+"""A model's vocabulary, chat format and grammars."""
 
 from __future__ import annotations
 
@@ -8,82 +8,95 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import jinja2
-
-from scheduler.backends.engine import Message
+from scheduler.backends.llama.defaults import own_sampling, suppressed_tokens
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.stack import with_stack
-from scheduler.backends.template import ChatTemplate
 from scheduler.errors import InferQueueError, RequestError
+from scheduler.models.chat.format import ChatFormat, Vocabulary
+from scheduler.models.chat.history import Message
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
 )
-# Some models mark these as control tokens, but the reader of an answer has to see them.
-_MARKUP = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 # Many vocabularies split words with std::regex, which recurses for each character of a word.
 _STACK_PER_CHAR = 2048
 # llguidance recurses along a chain of references, as long as a schema of 64 KiB can make it.
 _GRAMMAR_STACK = 256 << 20
 
 
+def own_template(model: Any, name: bytes | None = None) -> str | None:
+    source = llama.llama_model_chat_template(model, name)
+    return source.decode(errors="replace") if source else None
+
+
 class LlamaCodec:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, template: str | None = None) -> None:
+        """`template` takes the place of the model's own."""
         self._vocab = vocab = llama.llama_model_get_vocab(model)
-        pieces = []
-        controls = {}
+        self._spellings: list[bytes] = []
+        controls, defined = {}, {}
         buffer: Any = ctypes.create_string_buffer(4096)
         for id in range(llama.llama_vocab_n_tokens(vocab)):
             piece = buffer[: llama.llama_token_to_piece(vocab, id, buffer, len(buffer), 0, True)]
-            text = piece.decode(errors="replace")
-            if text and llama.llama_vocab_get_attr(vocab, id) & llama.LLAMA_TOKEN_ATTR_CONTROL:
-                controls[text] = id
-            pieces.append(b"" if controls.get(text) == id and text not in _MARKUP else piece)
-        self.pieces: Sequence[bytes] = pieces
-        self.ends = [id for id in range(len(pieces)) if llama.llama_vocab_is_eog(vocab, id)]
-        for id in self.ends:
-            pieces[id] = b""
+            self._spellings.append(piece)
+            kind = llama.llama_vocab_get_attr(vocab, id) if piece else 0
+            if kind & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN):
+                controls[piece.decode(errors="replace")] = id
+            elif kind & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
+                defined[piece.decode(errors="replace")] = id
         bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
         self._bos = bos if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else None
-        names = {id: text for text, id in controls.items()}
-        source = llama.llama_model_chat_template(model, None)
-        self.template: str = source.decode(errors="replace") if source else _CHATML
-        try:
-            self._chat = ChatTemplate(
-                self.template, controls, names.get(bos, ""), names.get(eos, "")
-            )
-        except jinja2.TemplateError as error:
-            raise InferQueueError(
-                f"The model's chat template does not parse: {error}. Use another GGUF of it."
-            ) from None
+        names = {id: text for text, id in (controls | defined).items()}
+        self.ends = [
+            id for id in range(len(self._spellings)) if llama.llama_vocab_is_eog(vocab, id)
+        ]
+        # SentencePiece puts a space before a text, which a span that continues one must not get.
+        newline = self._tokenize("\n")
+        self._lead = newline if b"".join(self._spellings[id] for id in newline) == b" \n" else []
+        start, end = names.get(bos, ""), names.get(eos, "")
+        self.chat = ChatFormat(
+            template or own_template(model) or _CHATML,
+            Vocabulary(controls, defined, start, end, self.ends, spaced=bool(self._lead)),
+            None if template else own_template(model, b"tool_use"),
+        )
+        if template and self.chat.fault:
+            raise InferQueueError(self.chat.fault)
+        shown = {special.token for special in self.chat.marks.specials.values() if special.shown}
+        hidden = {*controls.values()} - shown | {*self.ends}
+        self.pieces: Sequence[bytes] = [
+            b"" if id in hidden else piece for id, piece in enumerate(self._spellings)
+        ]
+        self.defaults = own_sampling(model)
+        self.suppressed = suppressed_tokens(vocab)
         self._grammar_tokenizer: Any = None
         self._grammar_lock = threading.Lock()
 
-    def _tokenize(self, text: str, controls: bool) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         data = text.encode(errors="replace")
-        ids = (ctypes.c_int32 * (len(data) + 8))()
-        arguments = (self._vocab, data, len(data), ids, len(ids), False, controls)
+        ids = (ctypes.c_int32 * (3 * len(data) + 8))()  # at worst, a space is three bytes
+        arguments = (self._vocab, data, len(data), ids, len(ids), False, True)
         count = with_stack(_STACK_PER_CHAR * len(text), partial(llama.llama_tokenize, *arguments))
         return list(ids[:count])
 
-    def _with_bos(self, ids: list[int]) -> list[int]:
-        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+    def continuing(self, text: str) -> list[int]:
+        """The tokens of text that follows other text."""
+        return self._tokenize("\n" * bool(self._lead) + text)[len(self._lead) :]
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt. Its writer does the templating, so its control strings are tokens."""
-        return self._with_bos(self._tokenize(text, controls=True))
+        return self.encode_spans([text])
+
+    def encode_spans(self, spans: Sequence[str]) -> list[int]:
+        ids = self._tokenize(spans[0])
+        for span in spans[1:]:
+            ids += self.continuing(span)
+        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        prompt = self._chat.render(messages, variables or {})
-        if isinstance(prompt, str):
-            return self.encode(prompt)
-        ids: list[int] = []
-        for span in prompt:
-            ids += [span] if isinstance(span, int) else self._tokenize(span, controls=False)
-        return self._with_bos(ids)
+        return self.encode_spans(self.chat.write(messages, (), variables).spans)
 
     def compile(self, lark: str) -> Any:
         """llguidance reports a bad grammar as an error, where llama.cpp's sampler can abort."""
@@ -91,11 +104,10 @@ class LlamaCodec:
 
     def _compile(self, lark: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits
-        from llguidance.llamacpp import lltokenizer_from_vocab
 
         with self._grammar_lock:
             if self._grammar_tokenizer is None:
-                self._grammar_tokenizer = lltokenizer_from_vocab(self._vocab, eos_token=self.ends)
+                self._grammar_tokenizer = self._tokenizer_for_grammars()
         # Looking ahead for forced text can hold a step for seconds, as for a{1000}{1000}.
         lark = f'%llguidance {{"no_forcing": true}}\n{lark}'
         limits = LLParserLimits(verbose_errors=False)
@@ -106,3 +118,22 @@ class LlamaCodec:
             cause = matcher.get_error().strip().splitlines()[0][:300]
             raise RequestError(f"It cannot become a grammar: {cause}")
         return matcher
+
+    def _tokenizer_for_grammars(self) -> Any:
+        """It must take for special the same tokens as the reader. A first byte of 255 says so."""
+        from llguidance import LLTokenizer
+
+        marked = self.chat.marks.of_token
+        tokens = [
+            b"\xff" + spelling if spelling and (id in marked or not self.pieces[id]) else spelling
+            for id, spelling in enumerate(self._spellings)
+        ]
+        tokenize = ctypes.cast(llama.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value
+        make: Any = getattr(LLTokenizer, "from_llamacpp")  # noqa: B009  (its stubs lack it)
+        return make(
+            tokens=tokens,
+            vocab_ptr=self._vocab,
+            tokenize_fptr=tokenize,
+            eos_token=self.ends,
+            slices=None,
+        )

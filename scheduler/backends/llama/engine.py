@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
+from msgspec.structs import replace
+
 from scheduler.backends.engine import Generated, Sampling
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.codec import LlamaCodec
+from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded
 from scheduler.backends.llama.sampler import GrammarError, Sampler
@@ -16,6 +19,8 @@ from scheduler.backends.llama.sequences import Sequences
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.events import Source
 from scheduler.core.plan import Drop, Plan, Restore, Save
+from scheduler.core.settings import PauseSize
+from scheduler.models.gpu import busy_percent
 
 
 @dataclass(slots=True)
@@ -30,15 +35,16 @@ class _Session:
 class LlamaEngine:
     source: Source = "real"
 
-    def __init__(self, loaded: Loaded, slots: int) -> None:
-        self.info = loaded.info
-        self.codec = LlamaCodec(loaded.model)
+    def __init__(self, loaded: Loaded, slots: int, template: str | None = None) -> None:
+        self.codec = LlamaCodec(loaded.model, template)
+        chat, info = self.codec.chat, loaded.info
+        notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice)))
+        self.info = replace(info, chat_format=chat.family.name, notices=notices)
         self.prior = GPU_PRIOR if loaded.info.gpu_layers else CPU_PRIOR
         self.step_tokens: int = llama.llama_n_batch(loaded.context)
-        # One sequence stays spare: a prefix is shared before its owner is evicted.
-        self.cached_prefixes = max(0, loaded.sequences - slots - 1) if loaded.trims else 0
-        window_tokens = llama.llama_model_n_swa(loaded.model)
-        self.sequences = Sequences(loaded.context, loaded.sequences, window_tokens)
+        self.cached_prefixes = max(0, loaded.sequences - slots - 1)
+        self.pause: PauseSize | None = loaded.pause
+        self.sequences = Sequences(loaded.context, loaded.sequences, loaded.pause.window_tokens)
         self._loaded = loaded
         self._context = loaded.context
         self._batch = Batch(self.step_tokens, loaded.sequences)
@@ -122,10 +128,16 @@ class LlamaEngine:
                 session.retried = True
                 result.lost.add(feed.id)
 
+    def gpu_use(self) -> tuple[int, int, int] | None:
+        if not (now := [Device.read(device.handle) for device in self._loaded.devices]):
+            return None
+        total = sum(device.total_bytes for device in now)
+        used = max(0, total - sum(device.free_bytes for device in now))
+        return used, total, max(busy_percent(device.bus_id) for device in now)
+
     def close(self) -> None:
         for id in list(self._sessions):
             self.forget(id)
         if self._context:
-            llama.llama_free(self._context)
-            llama.llama_model_free(self._loaded.model)
+            self._loaded.close()
             self._context = None

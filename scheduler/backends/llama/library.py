@@ -1,8 +1,9 @@
-"""The loaded library: its log, and calls that keep the GIL."""
+"""The loaded library: its log, calls that keep the GIL, and those that the bindings lack."""
 
 from __future__ import annotations
 
 import ctypes
+import re
 from collections import deque
 from typing import Any
 
@@ -13,6 +14,8 @@ from scheduler.core.events import Level
 # The bindings' pointer types say too little to check against.
 llama: Any = llama_cpp
 _LEVELS: dict[int, Level] = {2: "info", 3: "warning", 4: "error"}
+_NO_MEMORY = re.compile(r"to alloc|bad_alloc|out of memory|outofdevicememory", re.IGNORECASE)
+POINTER = ctypes.c_void_p
 
 messages: deque[tuple[Level, str]] = deque(maxlen=400)
 
@@ -36,8 +39,13 @@ logits_of = _holding_gil.llama_get_logits_ith
 logits_of.argtypes, logits_of.restype = [ctypes.c_void_p, ctypes.c_int32], ctypes.c_void_p
 
 
-def offloads() -> bool:
-    return bool(llama.llama_supports_gpu_offload())
+def native(name: str, returns: Any, *takes: Any) -> Any:
+    """A function of llama.cpp, or of a library that it links, which the bindings leave out."""
+    return ctypes.CFUNCTYPE(returns, *takes)((name, llama.llama_cpp._lib))
+
+
+def ran_out_of_memory() -> bool:
+    return any(level == "error" and _NO_MEMORY.search(text) for level, text in messages)
 
 
 def last_error() -> str:

@@ -1,24 +1,34 @@
-"""Loads a GGUF, on the GPU as far as it fits, and makes its context."""
+"""Loads a GGUF, on the devices as far as it fits, and steps down if memory runs out."""
 
 from __future__ import annotations
 
-import ctypes
-import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from scheduler.backends.llama import library
+from scheduler.backends.llama import devices, sizing
+from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import llama
+from scheduler.backends.llama.memory import Sizer, footprints, sequences_for
+from scheduler.backends.llama.opening import (
+    OutOfMemoryError,
+    default_threads,
+    failure,
+    open_context,
+)
 from scheduler.core.events import ModelInfo
+from scheduler.core.settings import PauseSize
 from scheduler.errors import InferQueueError
-from scheduler.models.gpu import build_warning, find_gpu
-from scheduler.models.shape import Shape, check_gguf, weight_bytes
+from scheduler.models.fit import Layout, Wishes
+from scheduler.models.gpu import unused_card_warning
 
-_STEP_TOKENS = 512
-_ALL_LAYERS = 9999
-_GGML_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}
+# Of what the devices held when memory ran out, try after try.
+_SHARES = (0.9, 0.8, 0.75, 0.75, 0.7, 0.7, 0.5, 0.5)
+_STATE_UNITS = 1024  # where a model has no cells, its state counts as this many
 
 
 @dataclass(frozen=True)
@@ -26,103 +36,94 @@ class Loaded:
     model: Any
     context: Any
     info: ModelInfo
+    kv_tokens: int
     sequences: int
-    trims: bool  # whether a sequence can be cut back to a prefix
+    pause: PauseSize
+    devices: tuple[Device, ...]
+
+    def close(self) -> None:
+        llama.llama_free(self.context)
+        llama.llama_model_free(self.model)
 
 
-def default_threads() -> int:
-    """The physical cores that this process may use: a second thread on a core only slows it."""
-    if not hasattr(os, "sched_getaffinity"):
-        return max(1, (os.cpu_count() or 2) // 2)
-    cpus = os.sched_getaffinity(0)
-    siblings = [Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings") for n in cpus]
-    return min(16, len({path.read_text() for path in siblings if path.exists()}) or len(cpus))
+def load(path: Path, wishes: Wishes, threads: int | None = None) -> Loaded:
+    with closing(Sizer(path, devices.gpus(), wishes.kv_type)) as sizer:
+        first = layout = sizing.lay_out(sizer, wishes)
+        shares, eased = iter(_SHARES), wishes
+        while True:
+            try:
+                return _load(sizer, wishes, layout, first, threads or default_threads())
+            except OutOfMemoryError as error:
+                if (lower := sizing.step_down(sizer, eased, layout, next(shares, 0.0))) is None:
+                    raise InferQueueError(
+                        f"{error} Free some, lower --slots, or choose a smaller model."
+                    ) from None
+                eased, layout = lower
 
 
-def open_model(path: Path, gpu_layers: int = 0, vocab_only: bool = False) -> Any:
-    check_gguf(path)
-    params = llama.llama_model_default_params()
-    params.n_gpu_layers, params.vocab_only = gpu_layers, vocab_only
-    library.messages.clear()
-    if model := llama.llama_model_load_from_file(os.fsencode(path), params):
-        return model
-    raise InferQueueError(
-        f"llama.cpp cannot load {path}: {library.last_error().rstrip('.')}. If the file is corrupt "
-        "or cut short, download it again; if memory ran out, lower --gpu-layers."
-    )
-
-
-def _shape(model: Any, path: Path) -> Shape:
-    def get(key: str) -> str | None:
-        buffer = ctypes.create_string_buffer(256)
-        found = llama.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer)) >= 0
-        return buffer.value.decode(errors="replace") if found else None
-
-    return Shape.of(get, weight_bytes(path))
-
-
-def _layers_for_gpu(path: Path, kv_tokens: int, kv_type: str) -> int:
-    if (gpu := find_gpu()) is None:
-        return _ALL_LAYERS
-    model = open_model(path, vocab_only=True)
-    shape = _shape(model, path)
-    llama.llama_model_free(model)
-    return shape.layers_that_fit(gpu.free_bytes, kv_tokens, kv_type)
-
-
-def load(
-    path: Path,
-    *,
-    sequences: int,
-    kv_tokens: int,
-    kv_type: str = "f16",
-    threads: int | None = None,
-    gpu_layers: int | None = None,
-) -> Loaded:
-    if gpu_layers is None:
-        gpu_layers = _layers_for_gpu(path, kv_tokens, kv_type) if library.offloads() else 0
-    model = open_model(path, gpu_layers)
-    shape = _shape(model, path)
-    # The log says what was offloaded, not what was asked for.
-    counts = re.search(r"offloaded (\d+)/\d+ layers", "\n".join(t for _, t in library.messages))
-    offloaded = int(counts[1]) if counts else min(gpu_layers, shape.layers + 1)
-    offloaded = offloaded if library.offloads() else 0
-    if llama.llama_model_has_encoder(model) or not llama.llama_model_has_decoder(model):
-        llama.llama_model_free(model)
-        raise InferQueueError(f"{path} is not a model that generates text. Choose a chat model.")
-    recurrent = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
-
-    params = llama.llama_context_default_params()
-    params.n_ctx, params.n_seq_max = kv_tokens, sequences
-    params.n_batch = params.n_ubatch = _STEP_TOKENS
-    params.n_threads = params.n_threads_batch = threads or default_threads()
-    params.type_k = params.type_v = _GGML_TYPES[kv_type]
-    params.kv_unified = params.swa_full = True
-    params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
-    # A small context would cap the batch below the number of sequences.
-    params.n_ctx = max(params.n_ctx, 256)
-    if not (context := llama.llama_init_from_model(model, params)):
-        llama.llama_model_free(model)
-        needed = kv_tokens * shape.kv_bytes_per_token(kv_type) / 1e9
-        raise InferQueueError(
-            f"llama.cpp cannot make a pool of {kv_tokens} tokens ({needed:.1f} GB): "
-            f"{library.last_error().rstrip('.')}. Lower --kv-tokens or --slots."
+def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: int) -> Loaded:
+    outline, sequences = sizer.outline, sequences_for(sizer.outline, wishes)
+    with ExitStack() as undo:
+        model = sizer.open(layout, weights=True)
+        undo.callback(llama.llama_model_free, model)
+        context = open_context(
+            model, layout.kv_tokens, sequences, wishes.kv_type, len(layout.layers), threads
         )
-
-    gpu = find_gpu()
-    warning = build_warning(gpu, library.offloads())
-    if gpu and library.offloads() and offloaded <= shape.layers:
-        warning = (
-            f"Only {offloaded} of {shape.layers + 1} layers are on the GPU, so answers are slow. "
-            "Free GPU memory, or lower --kv-tokens."
-        )
+        undo.callback(llama.llama_free, context)
+        places = footprints(context, sizer.devices, layout)
+        # On a thread that then ends, since one that has decoded keeps an OpenMP team.
+        with ThreadPoolExecutor(1) as thread:
+            pause = thread.submit(_pause_size, model, context, outline.kv_bytes_per_token).result()
+        undo.pop_all()
+    used = tuple(device for device, n in zip(sizer.devices, layout.layers, strict=False) if n)
+    notices = (_stepped_down(first, layout), sizing.expert_notice(outline, layout))
+    warning = sizing.fit_warning(sizer, wishes, layout, places)
     info = ModelInfo(
-        name=re.sub(r"(-00001-of-\d+)?\.gguf$", "", path.name),
-        device=(gpu.name if gpu else "GPU") if offloaded else "CPU",
-        gpu_layers=offloaded,
-        layers=shape.layers + 1,
-        context_tokens=min(shape.context_tokens or kv_tokens, kv_tokens),
-        kv_bytes_per_token=shape.kv_bytes_per_token(kv_type),
-        warning=warning,
+        name=re.sub(r"(-00001-of-\d+)?\.gguf$", "", sizer.path.name),
+        device=devices.describe(used),
+        gpu_layers=sum(layout.layers),
+        layers=outline.layers,
+        context_tokens=min(outline.context_tokens or layout.kv_tokens, layout.kv_tokens),
+        kv_bytes_per_token=outline.kv_bytes_per_token,
+        warning=warning if sizer.devices else unused_card_warning(),
+        memory=places,
+        notices=tuple(filter(None, notices)),
     )
-    return Loaded(model, context, info, sequences, trims=not recurrent)
+    return Loaded(model, context, info, layout.kv_tokens, sequences, pause, used)
+
+
+def _stepped_down(first: Layout, layout: Layout) -> str:
+    if layout == first:
+        return ""
+    changes = (
+        ("KV tokens", first.kv_tokens, layout.kv_tokens),
+        ("layers on GPU", sum(first.layers), sum(layout.layers)),
+        ("layers' experts on CPU", first.host_experts, layout.host_experts),
+    )
+    said = [f"{what} from {old} to {new}" for what, old, new in changes if old != new]
+    return f"Memory ran out, so loading stepped down: {', '.join(said) or 'another split'}."
+
+
+def _pause_size(model: Any, context: Any, kv_bytes_per_token: int) -> PauseSize:
+    """From the size of a real sequence's state, after one token and after two."""
+    batch, sizes = Batch(1, 1), []
+    for position in range(2):
+        batch.fill([(0, position, [0], True)])
+        if llama.llama_decode(context, batch.struct):
+            raise failure("run the model", "Try another GGUF of it.")
+        sizes += [
+            llama.llama_state_seq_get_size_ext(context, 0, flags)
+            for flags in (0, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+        ]
+    llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, -1, -1)
+    one, one_windowed, two, two_windowed = sizes
+    window_tokens = llama.llama_model_n_swa(model)
+    cell_bytes = max(0, two - one)
+    window_bytes = max(0, two_windowed - one_windowed) if window_tokens else 0
+    return PauseSize(
+        unit_bytes=kv_bytes_per_token or max(1, one // _STATE_UNITS),
+        state_bytes=max(0, one - cell_bytes),
+        cell_bytes=cell_bytes - window_bytes,
+        window_bytes=window_bytes,
+        window_tokens=window_tokens,
+    )

@@ -1,0 +1,159 @@
+"""Checks the GPU path, with no network: offloading, pauses, throughput, and a burst.
+
+The model is random weights in the shape of Llama 3.1 8B at 4 bits, which take as long as real
+ones. Where llama.cpp sees no GPU, or with --small, it is a small shape. A failed check ends it
+with status 1.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.common import asking, serving
+from benchmarks.throughput import bare_tokens_per_s
+from benchmarks.weights import LlamaShape, write_quantized
+from scheduler.backends.engine import Sampling
+from scheduler.backends.llama.devices import gpus
+from scheduler.backends.llama.engine import LlamaEngine
+from scheduler.backends.llama.library import llama
+from scheduler.backends.llama.loading import Loaded, load
+from scheduler.core.cost import Work
+from scheduler.core.plan import Drop, Feed, Op, Plan, Restore, Save
+from scheduler.models.fit import Wishes
+from scheduler.models.footprints import describe, size_of
+from workloads.bench import Target
+from workloads.scenario import Traffic
+
+_LLAMA_8B = LlamaShape(32, 4096, 32, 8, 14336, 128256, 131072)
+_SMALL = LlamaShape(4, 256, 4, 2, 768, 4096, 8192)
+_POOL, _SLOTS, _ROUNDS = 8192, 8, 3
+_PAUSED_TOKENS, _ANSWER_TOKENS = 2048, 150
+_LEAST_CORRELATION = 0.98  # devices round differently, but a misplaced layer leaves almost none
+
+Check = tuple[bool | None, str]  # None is a figure, with nothing to pass
+
+
+def _logits(loaded: Loaded) -> NDArray[np.float32]:
+    with closing(LlamaEngine(loaded, 1)) as engine:
+        engine.open(1, range(300, 332), Sampling())
+        engine.execute(Plan([], [Feed(1, 0, 32, True)], Work()))
+        row = llama.llama_get_logits_ith(loaded.context, -1)
+        return np.array(np.ctypeslib.as_array(row, (len(engine.codec.pieces),)))
+
+
+def offloading(path: Path) -> Iterator[Check]:
+    free = sum(device.free_bytes for device in gpus())
+    loaded = load(path, Wishes(slots=_SLOTS))
+    info, taken = loaded.info, free - sum(device.free_bytes for device in gpus())
+    yield None, f"{info.device}: {describe(loaded.kv_tokens, info.kv_bytes_per_token, info.memory)}"
+    logits = _logits(loaded)
+    yield bool(np.isfinite(logits).all() and logits.std() > 0), "the logits are sound"
+    if not gpus():
+        yield None, "llama.cpp sees no GPU, so nothing is offloaded"
+        return
+    yield info.gpu_layers == info.layers, f"{info.gpu_layers} of {info.layers} layers are offloaded"
+    said = sum(place.total_bytes for place in info.memory[:-1])
+    yield abs(taken - said) <= 0.05 * taken, f"{size_of(said)} reported, {size_of(taken)} taken"
+    for layers in (info.layers // 2, 0):
+        other = _logits(load(path, Wishes(kv_tokens=512, gpu_layers=layers)))
+        alike = float(np.corrcoef(logits, other)[0, 1])
+        yield alike >= _LEAST_CORRELATION, f"with {layers} layers, logits correlate at {alike:.4f}"
+
+
+def pauses(path: Path) -> Iterator[Check]:
+    prompt = random.Random(0).choices(range(300, 4000), k=_PAUSED_TOKENS)
+    answers = []
+    with closing(LlamaEngine(load(path, Wishes(slots=2, kv_tokens=_POOL)), 2)) as engine:
+        for id, paused in enumerate((False, True)):
+            engine.open(id, prompt, Sampling(temperature=0, top_logprobs=5))
+            began, last = time.perf_counter(), _PAUSED_TOKENS - 1
+            for start in range(0, last, engine.step_tokens):
+                count = min(engine.step_tokens, last - start)
+                engine.execute(Plan([], [Feed(id, start, count, False)], Work()))
+            prefill_s = time.perf_counter() - began
+            ops: list[Op] = [Save(id, last), Restore(id, last)] if paused else []
+            result = engine.execute(Plan(ops, [Feed(id, last, 1, True)], Work()))
+            answers.append([logprob for _, logprob in result.logprobs[id].top])
+            engine.execute(Plan([Drop(id)], [], Work()))
+    moved = float(np.abs(np.subtract(answers[0], answers[1])).max())
+    yield moved < 0.01, f"a pause moved the next log-probabilities by {moved:.5f}"
+    times = f"{1000 * result.copy_s:.0f} ms, and computing them {1000 * prefill_s:.0f} ms"
+    yield None, f"pausing and resuming {_PAUSED_TOKENS} tokens took {times}"
+
+
+def _flags(*more: object) -> tuple[object, ...]:
+    return ("--kv-tokens", _POOL, "--predictor", "prompt-length", *more)
+
+
+def throughput(path: Path) -> Iterator[Check]:
+    wishes, draw = Wishes(slots=_SLOTS, kv_tokens=_POOL, reuse_prefixes=False), random.Random(0)
+    with (
+        closing(load(path, wishes)) as loaded,
+        serving(*_flags("--slots", _SLOTS), model=str(path)) as served,
+    ):
+        target = Target(served.url, ignore_eos=True)
+        for streams in (1, _SLOTS):
+            bare, rounds = [], []
+            for seed in range(1 + _ROUNDS):
+                rows = [asking(f"{draw.random():.15f}", _ANSWER_TOKENS) for _ in range(streams)]
+                bare.append(bare_tokens_per_s(loaded, streams))
+                rounds.append(target.run(rows, Traffic(), seed))
+            # The first round warms both up.
+            loop = statistics.median(bare[1:])
+            http = statistics.median(one.tokens_per_s for one in rounds[1:])
+            yield (
+                all(one.tokens == streams * _ANSWER_TOKENS for one in rounds),
+                f"{streams} streams: {http:.0f} tok/s over HTTP, {loop:.0f} in the bare loop "
+                f"({http / loop:.2f})",
+            )
+
+
+def burst(path: Path) -> Iterator[Check]:
+    """Each request declares its length, so this tests the scheduling and not the predictor."""
+    lengths = [600] * 4 + [30] * 20
+    rows = [asking(f"{n} Go on.", tokens, at_s=0.002 * n) for n, tokens in enumerate(lengths)]
+    means = {}
+    for policy in ("fifo", "boost"):
+        with serving(*_flags("--slots", 4, "--policy", policy), model=str(path)) as served:
+            found = Target(served.url, ignore_eos=True).run(rows, Traffic(), 0)
+        means[policy] = found.latency.mean or 0.0
+        yield (
+            found.tokens == sum(lengths),
+            f"{policy}: {found.completed} of {len(rows)} answered, mean latency "
+            f"{means[policy]:.2f} s, the last at {found.last_answer_s:.2f} s",
+        )
+    yield None, f"mean latency under boost is {means['boost'] / means['fifo']:.2f} of fifo's"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="use the small shape even on a GPU")
+    shape = _SMALL if parser.parse_args().small or not gpus() else _LLAMA_8B
+    began, failed = time.monotonic(), False
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_quantized(Path(folder) / "random.gguf", shape)
+        print(f"Random weights, {size_of(path.stat().st_size)}: {shape}")
+        for part in (offloading, pauses, throughput, burst):
+            for passed, text in part(path):
+                failed |= passed is False
+                verdict = {None: "", True: "ok", False: "FAILED"}[passed]
+                print(f"{part.__name__:<11}{verdict:<7}{text}", flush=True)
+    print(
+        f"{'Some checks failed' if failed else 'All passed'}, in {time.monotonic() - began:.0f} s"
+    )
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The devices that llama.cpp sees, on any back end."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scheduler.backends.llama.library import POINTER, native
+from scheduler.models.fit import room_bytes
+
+_CPU, _GPU, _INTEGRATED_GPU = range(3)
+
+
+class _Properties(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("description", ctypes.c_char_p),
+        ("free", ctypes.c_size_t),
+        ("total", ctypes.c_size_t),
+        ("type", ctypes.c_int),
+        ("bus_id", ctypes.c_char_p),
+        ("abilities", ctypes.c_bool * 32),
+    )
+
+
+_count = native("ggml_backend_dev_count", ctypes.c_size_t)
+_get = native("ggml_backend_dev_get", POINTER, ctypes.c_size_t)
+_type = native("ggml_backend_dev_type", ctypes.c_int, POINTER)
+_back_end = native("ggml_backend_dev_backend_reg", POINTER, POINTER)
+_properties = native("ggml_backend_dev_get_props", None, POINTER, POINTER)
+
+
+@dataclass(frozen=True)
+class Device:
+    handle: int
+    name: str
+    description: str
+    bus_id: str
+    free_bytes: int
+    total_bytes: int
+
+    @classmethod
+    def read(cls, handle: int) -> Device:
+        found = _Properties()
+        _properties(handle, ctypes.byref(found))
+        name, description, bus_id = (
+            (text or b"").decode(errors="replace")
+            for text in (found.name, found.description, found.bus_id)
+        )
+        return cls(handle, name, description, bus_id, found.free, found.total)
+
+    @property
+    def room_bytes(self) -> int:
+        return room_bytes(self.free_bytes, self.total_bytes)
+
+
+def _handles(kind: int) -> list[int]:
+    return [handle for handle in map(_get, range(_count())) if _type(handle) == kind]
+
+
+def host_bytes() -> int:
+    return Device.read(_handles(_CPU)[0]).total_bytes
+
+
+def gpus() -> list[Device]:
+    """As llama.cpp chooses: a card that two back ends offer once, and a built-in GPU last."""
+    handles = _handles(_GPU)
+    if not handles:
+        built_in = _handles(_INTEGRATED_GPU)
+        handles = [handle for handle in built_in if _back_end(handle) == _back_end(built_in[0])]
+    found: dict[str | int, Device] = {}
+    for device in map(Device.read, handles):
+        found.setdefault(device.bus_id or device.handle, device)
+    return list(found.values())
+
+
+def describe(devices: Sequence[Device]) -> str:
+    counts = Counter(device.description or device.name for device in devices)
+    return " + ".join(f"{n} x {name}" if n > 1 else name for name, n in counts.items()) or "CPU"

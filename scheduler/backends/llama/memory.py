@@ -1,0 +1,128 @@
+"""Asks llama.cpp what a model takes on each device, with or without allocating it."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from scheduler.backends.llama.devices import Device
+from scheduler.backends.llama.library import POINTER, llama, native
+from scheduler.backends.llama.opening import metadata, open_context, open_model
+from scheduler.core.events import Footprint
+from scheduler.errors import InferQueueError
+from scheduler.models.fit import Layout, Outline, Wishes, layers_of_host_experts
+
+HOST = "host"
+_CACHED_PREFIXES = 32
+_PROBED_TOKENS = 4096
+_LOGIT_BYTES = 4
+
+
+class _Map(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_size_t * 6),)
+
+
+# The one call that gives sizes by device returns a C++ std::map, which has no C interface. Both
+# standard libraries make it a tree with each entry 4 words into its node; the links differ.
+_ROOT, _CHILDREN = (1, slice(0, 2)) if sys.platform == "darwin" else (2, slice(2, 4))
+_breakdown = native("_Z26llama_get_memory_breakdownPK13llama_context", _Map, POINTER)
+_delete = native("_ZdlPv", None, POINTER)
+_experts = native("_Z20llama_model_n_expertPK11llama_model", ctypes.c_int32, POINTER)
+_is_host = native("ggml_backend_buft_is_host", ctypes.c_bool, POINTER)
+_device_of = native("ggml_backend_buft_get_device", POINTER, POINTER)
+
+
+def _entries(context: Any) -> Iterator[list[int]]:
+    """A type of buffer, and its bytes of weights, of the pool, and for computing."""
+    nodes = [_breakdown(context).words[_ROOT]]
+    for node in filter(None, nodes):
+        words = list((ctypes.c_size_t * 8).from_address(node))
+        _delete(node)
+        nodes += words[_CHILDREN]
+        yield words[4:]
+
+
+def footprints(context: Any, devices: Sequence[Device], layout: Layout) -> tuple[Footprint, ...]:
+    """Each device's, and last the host's."""
+    vocab = llama.llama_model_get_vocab(llama.llama_get_model(context))
+    logits = llama.llama_vocab_n_tokens(vocab) * llama.llama_n_seq_max(context) * _LOGIT_BYTES
+    used = list(zip(devices, layout.layers, strict=False))
+    sizes: dict[int, list[list[int]]] = {device.handle: [[0, 0, 0]] for device, _ in used}
+    host = [[0, 0, logits]]
+    for kind, *own in _entries(context):
+        (host if _is_host(kind) else sizes.get(_device_of(kind), host)).append(own)
+    places = [(device.name, layers, sizes[device.handle]) for device, layers in used]
+    return tuple(
+        Footprint(name, layers, *map(sum, zip(*rows, strict=True)))
+        for name, layers, rows in (*places, (HOST, 0, host))
+    )
+
+
+def sequences_for(outline: Outline, wishes: Wishes) -> int:
+    """A state cannot be cut back to a prefix, and each sequence costs one, used or not.
+
+    Otherwise one stays spare, since a prefix is shared before its owner is evicted.
+    """
+    reuses = wishes.reuse_prefixes and not outline.state_bytes
+    return wishes.slots + (_CACHED_PREFIXES + 1) * reuses
+
+
+class Sizer:
+    """Lays a model out as serving would, but reads no weights and allocates nothing."""
+
+    def __init__(self, path: Path, devices: Sequence[Device], kv_type: str) -> None:
+        self.path, self.devices, self._kv_type = path, devices, kv_type
+        self.model, self._laid_out = open_model(path, weights=False), Layout(0)
+        try:
+            self.outline = self._outline()
+        except InferQueueError:
+            self.close()
+            raise
+
+    def _outline(self) -> Outline:
+        model = self.model
+        causal = metadata(model, f"{metadata(model, 'general.architecture')}.attention.causal")
+        decodes = llama.llama_model_has_decoder(model) and not llama.llama_model_has_encoder(model)
+        if not decodes or causal == "false":
+            raise InferQueueError(
+                f"{self.path} is not a model that generates text. Choose a chat model."
+            )
+        usual, longer, wider = (
+            self._footprints(Layout(times * _PROBED_TOKENS), sequences)[-1].pool_bytes
+            for times, sequences in ((1, 1), (2, 1), (1, 2))
+        )
+        return Outline(
+            layers=llama.llama_model_n_layer(model) + llama.llama_model_n_layer_nextn(model) + 1,
+            context_tokens=llama.llama_model_n_ctx_train(model),
+            has_experts=_experts(model) > 1,
+            kv_bytes_per_token=round((longer - usual) / _PROBED_TOKENS),
+            state_bytes=wider - usual,
+        )
+
+    def open(self, layout: Layout, weights: bool) -> Any:
+        layers = list(zip(self.devices, layout.layers, strict=False))
+        experts = layers_of_host_experts(self.outline, layout)
+        return open_model(self.path, layers, experts, weights=weights)
+
+    def measure(self, layout: Layout, wishes: Wishes) -> tuple[Footprint, ...]:
+        return self._footprints(layout, sequences_for(self.outline, wishes))
+
+    def _footprints(self, layout: Layout, sequences: int) -> tuple[Footprint, ...]:
+        if (placed := replace(layout, kv_tokens=0)) != self._laid_out:
+            self.close()
+            self.model, self._laid_out = self.open(layout, weights=False), placed
+        devices = len(layout.layers)
+        context = open_context(self.model, layout.kv_tokens, sequences, self._kv_type, devices)
+        try:
+            return footprints(context, self.devices, layout)
+        finally:
+            llama.llama_free(context)
+
+    def close(self) -> None:
+        if self.model:
+            llama.llama_model_free(self.model)
+            self.model = None

@@ -1,0 +1,91 @@
+"""The one account of memory that serving, `doctor` and `plan` share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from scheduler.backends.llama.devices import host_bytes
+from scheduler.backends.llama.memory import Sizer
+from scheduler.core.events import Footprint
+from scheduler.errors import InferQueueError
+from scheduler.models.fit import POOL_STEP, Layout, Outline, Wishes, fit, largest_pool
+from scheduler.models.footprints import size_of
+
+# llama.cpp keeps books on each cell even of a pool that it only measures.
+_MOST_TOKENS = 1 << 24
+
+
+def lay_out(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) -> Layout:
+    """Raises where the host's part cannot fit: that would end in the kernel's killing us."""
+    outline, memory = sizer.outline, host_bytes()
+    rooms = [device.room_bytes for device in sizer.devices] if rooms is None else rooms
+    asked = wishes.kv_tokens or 0
+    if asked > _MOST_TOKENS or asked * outline.kv_bytes_per_token > memory + sum(rooms):
+        raise InferQueueError(
+            f"A pool of {asked} tokens takes {size_of(asked * outline.kv_bytes_per_token)}, of "
+            f"{size_of(memory + sum(rooms))}, and none can be over {_MOST_TOKENS} tokens. "
+            "Lower --kv-tokens."
+        )
+    layout = fit(
+        outline, wishes, rooms, lambda one: [f.total_bytes for f in sizer.measure(one, wishes)[:-1]]
+    )
+    if (needed := sizer.measure(layout, wishes)[-1].total_bytes) > memory:
+        raise InferQueueError(
+            f"{sizer.path.name} needs {size_of(needed)} of host memory with {layout.kv_tokens} KV "
+            f"tokens, of {size_of(memory)}. Lower --kv-tokens or --slots, or choose a smaller "
+            "model."
+        )
+    return layout
+
+
+def whole_on_one_gpu(sizer: Sizer, wishes: Wishes, kv_tokens: int) -> Footprint:
+    """Measured on this machine's first GPU. Where it has none, the CPU's layout stands in."""
+    layers = (sizer.outline.layers,) if sizer.devices else ()
+    return sizer.measure(Layout(kv_tokens, layers), wishes)[0]
+
+
+def pool_within(sizer: Sizer, wishes: Wishes, room_bytes: int) -> int:
+    """The largest pool beside the whole model on one GPU; 0 if there is no room for any."""
+    outline = sizer.outline
+    each = outline.kv_bytes_per_token
+    most = room_bytes // each if each else wishes.slots * outline.context_tokens
+    return largest_pool(
+        0,
+        min(most, _MOST_TOKENS),
+        lambda tokens: whole_on_one_gpu(sizer, wishes, tokens).total_bytes <= room_bytes,
+    )
+
+
+def step_down(
+    sizer: Sizer, wishes: Wishes, failed: Layout, share: float
+) -> tuple[Wishes, Layout] | None:
+    """What to try when memory ran out: `share` of what the devices held, or else half the pool."""
+    if failed.layers:
+        rooms = [int(share * one.total_bytes) for one in sizer.measure(failed, wishes)[:-1]]
+        wishes = replace(wishes, gpu_layers=None)
+        return wishes, lay_out(sizer, wishes, rooms)
+    if failed.kv_tokens <= POOL_STEP:
+        return None
+    return wishes, Layout(max(POOL_STEP, failed.kv_tokens // 2))
+
+
+def expert_notice(outline: Outline, layout: Layout) -> str:
+    if not layout.host_experts:
+        return ""
+    layers = f"{layout.host_experts} of {outline.layers - 1} layers"
+    return f"To fit, the experts in {layers} are on the CPU."
+
+
+def fit_warning(sizer: Sizer, wishes: Wishes, layout: Layout, places: Sequence[Footprint]) -> str:
+    """Layers on the CPU are no fault where the operator asked for that."""
+    for device, place in zip(sizer.devices, places[:-1], strict=False):
+        if place.total_bytes > device.free_bytes:
+            return f"{device.name} has only {size_of(device.free_bytes)} free. Lower --gpu-layers."
+    offloaded, layers = sum(layout.layers), sizer.outline.layers
+    if not sizer.devices or offloaded in (layers, wishes.gpu_layers):
+        return ""
+    return (
+        f"Only {offloaded} of {layers} layers are on the GPU, so answers are slow. "
+        "Free GPU memory, lower --kv-tokens, or use --kv-type q8_0."
+    )

@@ -1,0 +1,171 @@
+"""Splits a model's answer into thoughts, text and calls, as it streams."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from enum import Enum, auto
+from functools import partial
+
+from scheduler.models.chat.calls import CallReader
+from scheduler.models.chat.cursor import Cursor, Waiting
+from scheduler.models.chat.family import Calls, Family
+from scheduler.models.chat.marks import Marks
+from scheduler.models.chat.parts import Arguments, CallStart, Kind, Part, Text
+from scheduler.models.chat.schemas import Schema
+
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+_CHANNEL_CALL = Calls("", "", closer="<|end|>")
+
+
+class Stage(Enum):
+    """Where the prompt leaves off."""
+
+    OPEN = auto()  # the model may begin a thought
+    THINKING = auto()
+    THOUGHT = auto()  # a thought has been closed
+    ANSWERING = auto()  # inside the family's `answer`
+
+
+class Reader:
+    """However the text is cut into pieces, the parts add up to the same."""
+
+    def __init__(
+        self, family: Family, marks: Marks, tools: Mapping[str, Schema], stage: Stage, spaced: bool
+    ) -> None:
+        self.thinking = stage is Stage.THINKING
+        self._family, self._marks = family, marks
+        self._cursor = Cursor(marks)
+        self._calls = CallReader(self._cursor, tools, self._add)
+        self._syntaxes = family.calls if tools else ()
+        self._openers = [calls.opener for calls in self._syntaxes if calls.opener]
+        self._parts: list[Part] = []
+        # Whitespace next to markup belongs to the markup.
+        self._space, self._after_markup = "", stage is not Stage.OPEN
+        self._steps = self._channels() if family.channels else self._turn(stage, spaced)
+
+    def feed(self, text: str, last: bool = False, cut: bool = False) -> list[Part]:
+        """`text` has marks. `cut` says that the cap ended it, and not the model."""
+        self._cursor.text += text
+        next(self._steps, None)
+        if last:
+            self._cursor.ended, self._calls.cut = True, cut
+            next(self._steps, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _add(self, part: Part) -> None:
+        if isinstance(part, CallStart):
+            self._markup()
+        before = self._parts[-1] if self._parts else None
+        if isinstance(part, Arguments) and isinstance(before, Arguments):
+            self._parts[-1] = Arguments(before.text + part.text)
+        elif isinstance(part, Text) and isinstance(before, Text) and before.kind == part.kind:
+            self._parts[-1] = Text(part.kind, before.text + part.text)
+        else:
+            self._parts.append(part)
+
+    def _markup(self) -> None:
+        self._space, self._after_markup = "", True
+
+    def _say(self, kind: Kind, text: str, hold_space: bool = True) -> None:
+        text = self._space + self._marks.plain(text)
+        if self._after_markup:
+            text = text.lstrip()
+            self._after_markup = not text
+        shown = text.rstrip() if hold_space else text
+        self._space = text[len(shown) :]
+        if shown:
+            self._add(Text(kind, shown))
+
+    def _skip(self, form: str) -> Waiting[bool]:
+        if found := (yield from self._cursor.skip(form)):
+            self._markup()
+        return found
+
+    def _turn(self, stage: Stage, spaced: bool) -> Waiting[None]:
+        family = self._family
+        if spaced:
+            yield from self._cursor.take(" ")
+        while True:
+            if self.thinking or (yield from self._skip(family.thought.open)):
+                yield from self._thought()
+            elif not (yield from self._skip(family.thought.close)):
+                break
+        closers = [family.ending]
+        if family.answer and (
+            stage is Stage.ANSWERING or (yield from self._skip(family.answer.open))
+        ):
+            closers.append(family.answer.close)
+        for calls in self._syntaxes:
+            if not calls.opener and (yield from self._calls.run(calls)):
+                break
+        yield from self._content(closers)
+
+    def _thought(self) -> Waiting[None]:
+        """Some models go from a thought straight to a call. If it is closed later, that was a
+        draft."""
+        cursor, close = self._cursor, self._family.thought.close
+        say = partial(self._say, "reasoning")
+        self.thinking = True
+        while character := (yield from cursor.until(cursor.first(close, *self._openers), say)):
+            if (yield from self._skip(close)):
+                break
+            if (yield from cursor.sees(*self._openers)):
+                start = cursor.at
+                closed = yield from cursor.through(close, lambda _: None)
+                cursor.at, cursor.ran_out = start, False
+                if not closed and not self._calls.cut and (yield from self._run_of_calls()):
+                    break
+            cursor.at += 1
+            say(character)
+        self.thinking = False
+        self._markup()
+
+    def _run_of_calls(self) -> Waiting[bool]:
+        for calls in self._syntaxes:
+            if calls.opener and (yield from self._calls.run(calls)):
+                self._markup()
+                return True
+        return False
+
+    def _content(self, closers: list[str]) -> Waiting[None]:
+        cursor = self._cursor
+        starts = cursor.first(*closers, *self._openers)
+        say = partial(self._say, "content", hold_space=bool(starts))
+        while character := (yield from cursor.until(starts, say)):
+            for closer in closers:
+                if (yield from self._skip(closer)):
+                    break
+            else:
+                if not (yield from self._run_of_calls()):
+                    cursor.at += 1
+                    say(character)
+        self._say("content", "", hold_space=False)
+
+    def _channels(self) -> Waiting[None]:
+        """Each message has a header, which names its channel and perhaps a tool."""
+        cursor, spoken = self._cursor, set[Kind]()
+        while (yield from cursor.spaces()):
+            header: list[str] = []
+            if (yield from cursor.sees("<|start|>", "<|channel|>", "<|constrain|>", "to=")):
+                yield from cursor.through("<|message|>", header.append)
+            heading = self._marks.spelled("".join(header))
+            recipient = _RECIPIENT.search(heading)
+            if recipient and self._syntaxes and (yield from self._named(recipient[1])):
+                continue
+            kind: Kind = "reasoning" if "<|channel|>analysis" in heading else "content"
+            self.thinking = kind == "reasoning" and not recipient
+            self._space, self._after_markup = "\n\n" * (kind in spoken), False
+            spoken.add(kind)
+            if not (yield from cursor.through("<|end|>", partial(self._say, kind))):
+                self._say(kind, "", hold_space=False)
+            self.thinking = False
+
+    def _named(self, name: str) -> Waiting[bool]:
+        cursor = self._cursor
+        if not (yield from cursor.spaces()):
+            return False
+        called = yield from self._calls.named(name, _CHANNEL_CALL)
+        yield from cursor.skip("<|end|>")
+        return called

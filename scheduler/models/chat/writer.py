@@ -1,0 +1,176 @@
+"""Writes a conversation through one template, and makes sure that all of it gets through.
+
+What a template needs is found by trying it. It is given a skeleton of the conversation, with a
+unique word for each text, under more and more remedies, until every word comes out.
+"""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from scheduler.models.chat.family import Family, Remedy
+from scheduler.models.chat.history import PastCall, Turn
+from scheduler.models.chat.remedies import Tool, arrange, as_messages
+from scheduler.models.chat.template import Template, TemplateError
+
+_WORD = re.compile(r"qz\d+zq")
+_FOR_ODD_CHATS = Remedy.MERGE_SYSTEM | Remedy.ALTERNATE | Remedy.FOLD_SYSTEM
+
+
+class Shape(NamedTuple):
+    """Of a turn."""
+
+    role: str
+    text: bool = True
+    thought: bool = False
+    results: tuple[bool, ...] = ()  # whether each call has one
+
+
+_SYSTEM, _USER, _ASSISTANT = Shape("system"), Shape("user"), Shape("assistant")
+_PLAIN_CHAT = (_SYSTEM, _USER, _ASSISTANT, _USER)
+_TOOL_CHAT = (
+    *(_SYSTEM, _USER, Shape("assistant", True, True, (True, True)), _ASSISTANT),
+    *(_USER, Shape("assistant", True, True, (True,))),
+)
+
+
+def _subsets(remedies: Remedy) -> Iterator[Remedy]:
+    """The mildest first."""
+    return (Remedy(bits) for bits in range(remedies.value + 1) if not bits & ~remedies.value)
+
+
+class Writer:
+    def __init__(self, source: str, family: Family, constants: Mapping[str, Any]) -> None:
+        self._template = Template(source, family.repairs)
+        self._family, self._constants = family, constants
+        self._inline_thoughts = family.inline_thoughts and family.thought.close in source
+        self._tag = f"a{secrets.token_hex(8)}"
+        self._choose = lru_cache(256)(self._search)
+        # Learned once, so that a chat is written the same way from one turn to the next.
+        self.habits = {False: self._learn(_PLAIN_CHAT, False, Remedy(0))}
+        knows_tools = re.search(r"""\btools\b|['"]tool['"]""", source)
+        least = family.remedies | (Remedy(0) if knows_tools else Remedy.QUOTE_RESULTS)
+        self.habits[True] = self._learn(_TOOL_CHAT, True, least)
+
+    def write(
+        self, turns: Sequence[Turn], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> str:
+        shapes = tuple(
+            Shape(
+                t.role, bool(t.text), bool(t.thought), tuple(c.result is not None for c in t.calls)
+            )
+            for t in turns
+        )
+        remedies = self._choose(shapes, bool(tools))
+        if isinstance(remedies, str):
+            raise TemplateError(remedies)
+        try:
+            return self._render(turns, tools, variables, remedies)
+        except TemplateError:
+            if not tools:
+                raise
+        # Those that print a schema in a notation of their own fail on parts of JSON Schema.
+        return self._render(turns, tools, variables, remedies | Remedy.DESCRIBE_TOOLS)
+
+    def _learn(self, shapes: Sequence[Shape], tools: bool, least: Remedy) -> Remedy:
+        if self._loss(shapes, tools, least) and self._loss(shapes, tools, ~Remedy(0)):
+            return least
+        choices = (least | more for more in _subsets(~least))
+        return next(choice for choice in choices if not self._loss(shapes, tools, choice))
+
+    def _search(self, shapes: tuple[Shape, ...], tools: bool) -> Remedy | str:
+        """The remedies for a chat of this shape, or why none will do."""
+        habits = self.habits[tools or any(shape.results for shape in shapes)]
+        losses = []
+        for remedies in (
+            *(habits | more for more in _subsets(_FOR_ODD_CHATS & ~habits)),
+            ~Remedy(0),
+        ):
+            losses.append(self._loss(shapes, tools, remedies))
+            if not losses[-1]:
+                return remedies
+        return losses[0]
+
+    def _loss(self, shapes: Sequence[Shape], tools: bool, remedies: Remedy) -> str:
+        """What goes wrong with a chat of this shape, if anything."""
+        meanings: dict[str, str] = {}
+
+        def word(meaning: str) -> str:
+            meanings[new := f"qz{len(meanings)}zq"] = meaning
+            return new
+
+        turns = []
+        for shape in shapes:
+            turn = Turn(shape.role, thought="Hm." * shape.thought)
+            turn.text = word(f"the text of a message from the {shape.role}") if shape.text else ""
+            for answered in shape.results:
+                call = PastCall("", word("a past call"), {"a": word("a past call's arguments")})
+                call.result = word("a tool's result") if answered else None
+                turn.calls.append(call)
+            turns.append(turn)
+        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}}
+        offered = [
+            {"name": word("the tools"), "description": "A tool", "parameters": parameters}
+            for _ in range(tools)
+        ]
+        try:
+            found = _WORD.findall(self._render(turns, offered, {}, remedies))
+        except TemplateError as error:
+            return str(error)
+        places = {word: place for place, word in enumerate(found)}
+        if lost := [meaning for word, meaning in meanings.items() if word not in places]:
+            return f"it would leave out {lost[0]}"
+        for turn in turns:
+            if (
+                turn.text
+                and turn.calls
+                and places[turn.text] > places[turn.calls[0].arguments["a"]]
+            ):
+                return "it would put the assistant's text after its calls"
+        return ""
+
+    def _render(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        remedies: Remedy,
+    ) -> str:
+        family = self._family
+        turns = arrange(turns, tools, family, remedies)
+        if self._inline_thoughts:
+            opener, closer = family.thought
+            turns = [
+                replace(t, text=f"{opener}{t.thought}{closer}{t.text}") if t.thought else t
+                for t in turns
+            ]
+        asides: list[str] = []
+        if family.aside and Remedy.MOVE_ASIDE in remedies and Remedy.WRITE_CALLS not in remedies:
+            for turn in turns:
+                if turn.text and turn.calls:
+                    turn.calls[0].name += f"{self._tag}{len(asides)}x"
+                    asides.append(turn.text)
+                    turn.text = ""
+        given = {"messages": as_messages(turns, family, remedies), "add_generation_prompt": True}
+        if tools and Remedy.DESCRIBE_TOOLS not in remedies:
+            given["tools"] = [{"type": "function", "function": dict(tool)} for tool in tools]
+        text = self._template.render({**self._constants, **variables, **given})
+        return self._with_asides(text, asides) if asides else text
+
+    def _with_asides(self, text: str, asides: list[str]) -> str:
+        """Each goes before the call whose name was tagged for it."""
+        assert self._family.aside
+        form, anchor = self._family.aside
+        pieces = re.split(rf"{self._tag}(\d+)x", text)
+        for at in range(1, len(pieces), 2):
+            number = int(pieces[at])
+            before, found, after = pieces[at - 1].rpartition(anchor)
+            if found and asides[number]:  # a result may repeat the name
+                pieces[at - 1] = before + form.replace("$text", asides[number]) + found + after
+                asides[number] = ""
+        return "".join(pieces[::2])

@@ -1,0 +1,119 @@
+"""Chooses a pool's size, and what of a model goes on which device. Every size is measured."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+USUAL_POOL = 16384  # a CPU's, and the least that a GPU is given
+POOL_STEP = 256  # llama.cpp rounds a pool up to this
+_MARGIN_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """What the operator asked for. `None` leaves the choice to `fit`."""
+
+    slots: int = 4
+    kv_tokens: int | None = None
+    kv_type: str = "f16"
+    gpu_layers: int | None = None
+    reuse_prefixes: bool = True
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model, as llama.cpp describes it."""
+
+    layers: int  # the output layer among them
+    context_tokens: int
+    has_experts: bool
+    kv_bytes_per_token: int = 0
+    state_bytes: int = 0  # for each sequence, whatever its length
+
+
+@dataclass(frozen=True)
+class Layout:
+    kv_tokens: int
+    layers: tuple[int, ...] = ()  # how many on each device; none at all on a CPU
+    host_experts: int = 0  # in this many layers, the experts stay in host memory
+
+
+Measure = Callable[[Layout], Sequence[int]]  # the bytes on each device
+
+
+def room_bytes(free_bytes: int, total_bytes: int) -> int:
+    """A back end takes scratch memory as it runs, which it does not report beforehand."""
+    return max(0, free_bytes - min(_MARGIN_BYTES, total_bytes // 8))
+
+
+def largest_pool(least: int, most: int, fits: Callable[[int], bool]) -> int:
+    """`least`, if nothing above it fits."""
+    sizes = range((least // POOL_STEP + 1) * POOL_STEP, most + 1, POOL_STEP)
+    if sizes and fits(sizes[-1]):
+        return sizes[-1]
+    fitting = bisect_left(sizes, True, key=lambda size: not fits(size))
+    return sizes[fitting - 1] if fitting else least
+
+
+def fit(outline: Outline, wishes: Wishes, rooms: Sequence[int], measure: Measure) -> Layout:
+    """The pool gives way first, down to the usual one; then experts; then whole layers."""
+    if not any(rooms) or wishes.gpu_layers == 0:
+        return Layout(wishes.kv_tokens or USUAL_POOL)
+    usable = wishes.slots * (outline.context_tokens or USUAL_POOL)
+    pool = wishes.kv_tokens or min(USUAL_POOL, usable)
+    layers = min(wishes.gpu_layers or outline.layers, outline.layers)
+    experts = outline.layers - 1 if outline.has_experts else 0
+
+    @cache
+    def spread(layers: int, host_experts: int) -> Layout | None:
+        return _balanced(Layout(pool, _divide(layers, rooms), host_experts), rooms, measure)
+
+    if spread(layers, 0):
+        experts = 0
+    elif spread(layers, experts):
+        experts = bisect_left(range(experts), True, key=lambda n: bool(spread(layers, n)))
+    elif wishes.gpu_layers:
+        return Layout(pool, _divide(layers, rooms), experts)
+    else:
+        layers = bisect_left(range(1, layers), True, key=lambda n: not spread(n, experts))
+    if not layers or (layout := spread(layers, experts)) is None:
+        return Layout(pool)
+    if wishes.kv_tokens or layers < outline.layers:
+        return layout
+
+    def holds(kv_tokens: int) -> bool:
+        needs = measure(replace(layout, kv_tokens=kv_tokens))
+        return all(need <= room for need, room in zip(needs, rooms, strict=True))
+
+    return replace(layout, kv_tokens=largest_pool(pool, usable, holds))
+
+
+def _divide(layers: int, rooms: Sequence[int]) -> tuple[int, ...]:
+    ends = [round(layers * sum(rooms[:i]) / sum(rooms)) for i in range(len(rooms) + 1)]
+    return tuple(ends[i + 1] - ends[i] for i in range(len(rooms)))
+
+
+def _balanced(layout: Layout, rooms: Sequence[int], measure: Measure) -> Layout | None:
+    """Layers differ in size, so they move from the fullest device to the emptiest until all fit."""
+    tried = set()
+    while layout not in tried:
+        tried.add(layout)
+        spare = [room - need for need, room in zip(measure(layout), rooms, strict=True)]
+        if min(spare) >= 0:
+            return layout
+        layers, fullest = list(layout.layers), spare.index(min(spare))
+        if sum(spare) < 0 or not layers[fullest]:
+            break
+        layers[fullest] -= 1
+        layers[spare.index(max(spare))] += 1
+        layout = replace(layout, layers=tuple(layers))
+    return None
+
+
+def layers_of_host_experts(outline: Outline, layout: Layout) -> list[int]:
+    """Evenly spaced, so that every device is relieved alike."""
+    blocks = outline.layers - 1
+    return [(i + 1) * blocks // layout.host_experts - 1 for i in range(layout.host_experts)]
