@@ -15,8 +15,8 @@ from pathlib import Path
 import httpx
 
 from scheduler.models.pull import STARTERS
+from workloads.analysis.run import Run
 from workloads.row import Row, user_turn
-from workloads.run import Run
 
 MODEL = STARTERS[0]
 COMMAND = (sys.executable, "-m", "iq_console")

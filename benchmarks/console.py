@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 import recordings
 from benchmarks.common import COMMAND, status_of
-from iq_console import commands
-from iq_console.control import SocketLink, occupant
 from iq_console.screen.sources import Player
+from iq_console.server import commands
+from iq_console.server.control import SocketLink, occupant
 from scheduler.core import events as ev
 from scheduler.telemetry.encoding import encode
 from scheduler.telemetry.hub import Hub

@@ -5,9 +5,9 @@ from __future__ import annotations
 import anyio
 
 from benchmarks.common import asking, serving
-from workloads.bench import Exchange, Target
 from workloads.row import Row
-from workloads.scenario import Traffic
+from workloads.traffic.bench import Exchange, Target
+from workloads.traffic.schedule import Traffic
 
 
 def _play(rows: list[Row], *flags: object) -> list[Exchange]:

@@ -32,8 +32,8 @@ from scheduler.core.cost import Work
 from scheduler.core.plan import Drop, Feed, Op, Plan, Restore, Save
 from scheduler.models.fit import Wishes
 from scheduler.models.footprints import describe, size_of
-from workloads.bench import Target
-from workloads.scenario import Traffic
+from workloads.traffic.bench import Target
+from workloads.traffic.schedule import Traffic
 
 _LLAMA_8B = LlamaShape(32, 4096, 32, 8, 14336, 128256, 131072)
 _SMALL = LlamaShape(4, 256, 4, 2, 768, 4096, 8192)

@@ -15,8 +15,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.common import COMMAND, MODEL, free_port, wait_for_health
+from workloads.analysis.run import Run
 from workloads.row import user_turn
-from workloads.run import Run
 
 _CLIENTS = 6
 _TROUBLE = ("Traceback", "Error", "Learning anew", "cannot")

@@ -6,9 +6,10 @@ import random
 
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.settings import Settings
-from workloads.compare import compare
+from workloads.analysis.compare import compare
+from workloads.analysis.scenario import Scenario
 from workloads.row import Row
-from workloads.scenario import Scenario, Traffic
+from workloads.traffic.schedule import Traffic
 
 _LOAD, _INTERACTIVE_SHARE = 0.85, 0.6
 

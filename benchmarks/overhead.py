@@ -8,16 +8,16 @@ import time
 from pathlib import Path
 
 from benchmarks.common import MODEL, asking, serving
-from iq_console.commands import Stop
-from iq_console.server import Server, ServerOptions
+from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.commands import Stop
 from scheduler.backends.engine import Sampling
+from scheduler.backends.engines import EngineOptions
 from scheduler.core.events import Sample
 from scheduler.core.settings import Settings
 from scheduler.predictors.cues import Question
-from scheduler.runtime.engines import EngineOptions
-from scheduler.runtime.job import Job
-from workloads.bench import Target
-from workloads.scenario import Traffic
+from scheduler.serving.job import Job
+from workloads.traffic.bench import Target
+from workloads.traffic.schedule import Traffic
 
 _SLOTS, _SETTLING_S, _MEASURED_S = 16, 8, 60
 

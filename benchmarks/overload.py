@@ -11,9 +11,9 @@ import anyio
 from benchmarks.common import serving, status_of
 from scheduler.core.events import OUTCOMES
 from scheduler.telemetry.summary import Spread
-from workloads import prompts
-from workloads.bench import Target, measure
-from workloads.scenario import Traffic
+from workloads.traffic import prompts
+from workloads.traffic.bench import Target, measure
+from workloads.traffic.schedule import Traffic
 
 _TIMES, _SPELL_S, _MAX_TOKENS = 10, 60, 64
 

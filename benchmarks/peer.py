@@ -10,9 +10,9 @@ import statistics
 import sys
 
 from benchmarks.common import serving
-from workloads import prompts
-from workloads.bench import Measurement, Target, headline_figures, ratios
-from workloads.scenario import Traffic
+from workloads.traffic import prompts
+from workloads.traffic.bench import Measurement, Target, headline_figures, ratios
+from workloads.traffic.schedule import Traffic
 
 REQUESTS, MAX_TOKENS = 40, 1024
 BURST_SEEDS, _STEADY_SEEDS = range(5), range(2)

@@ -9,7 +9,7 @@ from scheduler.predictors.cues import Question
 from scheduler.predictors.encoder import Encoder
 from scheduler.predictors.head import SHIPPED, Head
 from scheduler.predictors.learner import Learner
-from workloads import prompts
+from workloads.traffic import prompts
 
 
 def main() -> None:

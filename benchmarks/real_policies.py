@@ -6,9 +6,9 @@ import random
 from collections import defaultdict
 
 from benchmarks.common import serving
-from workloads import prompts
-from workloads.bench import Target, ratios
-from workloads.scenario import Traffic
+from workloads.traffic import prompts
+from workloads.traffic.bench import Target, ratios
+from workloads.traffic.schedule import Traffic
 
 _POLICIES = ("fifo", "sejf", "boost")
 

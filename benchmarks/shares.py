@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.common import asking, serving
 from scheduler.backends.llama.opening import default_threads
-from workloads.bench import Target
-from workloads.scenario import Traffic
+from workloads.traffic.bench import Target
+from workloads.traffic.schedule import Traffic
 
 _STREAMS, _ANSWER, _ROUNDS = 8, 150, 5
 

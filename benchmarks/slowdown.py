@@ -11,8 +11,8 @@ from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.settings import Settings
 from scheduler.predictors.cues import Question
-from scheduler.runtime.job import Job
-from scheduler.runtime.runtime import Runtime
+from scheduler.serving.job import Job
+from scheduler.serving.runtime import Runtime
 from scheduler.telemetry.diagnosis import slowdown
 from scheduler.telemetry.ledger import Ledger
 

@@ -18,17 +18,17 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import MODEL, status_of
-from iq_console import commands
-from iq_console.server import Server, ServerOptions
+from iq_console.server import commands
+from iq_console.server.assembly import Server, ServerOptions
 from scheduler.backends.engine import Sampling
+from scheduler.backends.engines import EngineOptions
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import OUTCOMES, Mark, Paused
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
-from scheduler.runtime.engines import EngineOptions
-from scheduler.runtime.job import Job
-from workloads import prompts
+from scheduler.serving.job import Job
+from workloads.traffic import prompts
 
 _ROWS = prompts.built_in()
 _REPORTS = 10

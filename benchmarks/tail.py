@@ -12,9 +12,9 @@ from collections import defaultdict
 
 from benchmarks.common import COMMAND, serving
 from benchmarks.peer import BURST_SEEDS, MAX_TOKENS, REQUESTS
-from workloads import prompts
-from workloads.bench import Target
-from workloads.scenario import Traffic
+from workloads.traffic import prompts
+from workloads.traffic.bench import Target
+from workloads.traffic.schedule import Traffic
 
 _SLOTS = 4
 

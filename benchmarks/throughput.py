@@ -19,10 +19,10 @@ from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
 from scheduler.models.fit import Wishes
 from scheduler.models.pull import pull
-from workloads.bench import Target
-from workloads.compare import interval
+from workloads.analysis.compare import interval
 from workloads.row import Row
-from workloads.scenario import Traffic
+from workloads.traffic.bench import Target
+from workloads.traffic.schedule import Traffic
 
 _PROMPT, _ANSWER, _SLOTS = 36, 150, 8
 _ROUNDS = {1: 40, 4: 16, 8: 12}  # by streams: about five minutes of each

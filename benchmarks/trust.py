@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import COMMAND, MODEL
+from workloads.analysis.run import Run
+from workloads.analysis.scenario import Scenario
 from workloads.readers import read_workload
-from workloads.run import Run
-from workloads.scenario import Scenario
 
 _LOAD = 0.85
 

@@ -10,15 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import recordings
-from iq_console import commands
-from iq_console.server import Server, ServerOptions
+from iq_console.server import commands
+from iq_console.server.assembly import Server, ServerOptions
 from scheduler.backends.engine import Sampling
+from scheduler.backends.engines import EngineOptions
 from scheduler.core.settings import Settings
 from scheduler.models.pull import STARTERS
-from scheduler.runtime.engines import EngineOptions
-from scheduler.runtime.job import Job
-from workloads import prompts
+from scheduler.serving.job import Job
 from workloads.row import Row
+from workloads.traffic import prompts
 
 SHORT, MEDIUM, LONG = prompts.by_size().values()
 

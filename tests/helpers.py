@@ -12,13 +12,13 @@ import httpx
 import openai
 
 from iq_console.__main__ import main
-from iq_console.commands import Stop
-from iq_console.server import Server, ServerOptions
+from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.commands import Stop
 from scheduler.backends.engine import Sampling
+from scheduler.backends.engines import EngineOptions
 from scheduler.core.settings import Settings
 from scheduler.predictors.cues import Question
-from scheduler.runtime.engines import EngineOptions
-from scheduler.runtime.job import Job
+from scheduler.serving.job import Job
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "iq_console"]

@@ -17,7 +17,7 @@ from stand_in import devices, doctor
 from scheduler.backends.llama.loading import load
 from scheduler.models import gpu
 from scheduler.models.fit import Wishes
-from workloads.run import Run
+from workloads.analysis.run import Run
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_a_load_that_runs_out_of_memory_steps_down_and_says_so(tmp_path, dense):
 
 
 def test_the_default_model_goes_by_the_devices_that_llama_cpp_sees(tmp_path):
-    code = "from scheduler.runtime.engines import choose_model; print(choose_model(None))"
+    code = "from scheduler.backends.engines import choose_model; print(choose_model(None))"
     for sizes, name in (((5000, 5000), "8B"), ((5000,), "360M")):
         with devices(tmp_path, *sizes) as environment:
             assert name in subprocess.check_output(

@@ -8,15 +8,15 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from scheduler.backends.engine import Sampling
+from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.backends.llama.library import llama
 from scheduler.core import events as ev
 from scheduler.core.cost import Work
 from scheduler.core.plan import Drop, Feed, Plan, Restore, Save
 from scheduler.core.settings import Settings
 from scheduler.models.chat.format import ChatFormat, Vocabulary
-from scheduler.runtime.answer import Answer
-from scheduler.runtime.engines import EngineOptions, open_engine
-from scheduler.runtime.runtime import Runtime
+from scheduler.serving.answer import Answer
+from scheduler.serving.runtime import Runtime
 
 FORCED = {"ignore_eos": True}
 

@@ -11,7 +11,7 @@ from helpers import cli, client_of, start_server, stop_server, user
 from reciting import Cues, special_tokens, write_reciter
 
 from benchmarks.weights import CHATML
-from scheduler.runtime.engines import EngineOptions, open_engine
+from scheduler.backends.engines import EngineOptions, open_engine
 
 OFFERED = [{"type": "function", "function": tool} for tool in TOOLS]
 QUESTION = user("Weather in Zürich?")

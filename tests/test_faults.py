@@ -25,7 +25,7 @@ from helpers import (
 from iq_console.api import listener
 from scheduler.core.events import OUTCOMES
 from scheduler.predictors.cues import Question
-from scheduler.runtime.job import Job
+from scheduler.serving.job import Job
 
 
 def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers, monkeypatch):
@@ -68,7 +68,7 @@ def test_a_lost_worker_turns_health_red_and_ends_every_client(servers, monkeypat
     with ThreadPoolExecutor(2) as pool:
         asked = [pool.submit(http, server, "POST", CHAT, json=LONG) for _ in range(2)]
         until(lambda: len(live(server)) == 2)
-        monkeypatch.setattr("scheduler.runtime.runtime.STUCK_AFTER_S", 0.5)
+        monkeypatch.setattr("scheduler.serving.runtime.STUCK_AFTER_S", 0.5)
         monkeypatch.setattr(server.runtime.engine, "execute", execute)
         assert [future.result().status_code for future in asked] == [500, 500]
     released.set()
@@ -90,7 +90,7 @@ def test_a_machine_that_stood_still_for_an_hour_is_no_stuck_worker(servers, monk
     asked = submit(server.runtime, "Hi.", 2)
     assert stepping.wait(60)
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
-    monkeypatch.setattr("scheduler.runtime.runtime.time", later)
+    monkeypatch.setattr("scheduler.serving.runtime.time", later)
     server.runtime.watch()
     released.set()
     assert asked.wait().outcome == "completed"

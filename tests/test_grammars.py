@@ -18,7 +18,7 @@ from scheduler.backends.llama.opening import open_model
 from scheduler.errors import RequestError
 from scheduler.models.chat.enforcing import answer_grammar
 from scheduler.models.chat.parts import Arguments, CallStart, Text
-from scheduler.runtime.answer import Answer
+from scheduler.serving.answer import Answer
 
 NODE = {
     "type": "object",

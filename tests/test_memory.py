@@ -12,11 +12,11 @@ from helpers import cli, write_rows
 from stand_in import devices, doctor
 
 from scheduler.backends.engine import Sampling
+from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.core.cost import Work
 from scheduler.core.events import Footprint
 from scheduler.core.plan import Feed, Plan, Save
 from scheduler.models.fit import USUAL_POOL, Outline, Wishes, fit
-from scheduler.runtime.engines import EngineOptions, open_engine
 
 MIB = 1 << 20
 
@@ -32,7 +32,7 @@ def engine_of(path, **wishes):
 _LOAD = """
 import json, sys
 from scheduler.backends.llama.devices import gpus
-from scheduler.runtime.engines import EngineOptions, open_engine
+from scheduler.backends.engines import EngineOptions, open_engine
 free = gpus()[0].free_bytes
 engine, _ = open_engine(EngineOptions(model=sys.argv[1], kv_tokens=int(sys.argv[2]), threads=1))
 print(json.dumps([engine.info.memory[0].total_bytes, free - gpus()[0].free_bytes]))

@@ -18,9 +18,9 @@ from scheduler.predictors.head import SHIPPED, Head
 from scheduler.predictors.learner import Learner
 from scheduler.predictors.loops import is_looping
 from scheduler.predictors.state import load_learner, save_learner
-from scheduler.runtime.job import Job
-from workloads import prompts
-from workloads.scoring import rank_correlation
+from scheduler.serving.job import Job
+from workloads.labels.scoring import rank_correlation
+from workloads.traffic import prompts
 
 TITLE = "### Task: Write a long, detailed and thorough heading for the chat below.\n{}\n### End"
 

@@ -17,7 +17,7 @@ import httpx
 import pytest
 from helpers import COMMAND, FORMATS, cli, free_port, until, user
 
-from iq_console.control import SocketLink, occupant
+from iq_console.server.control import SocketLink, occupant
 
 
 class Terminal:

@@ -9,10 +9,10 @@ import pytest
 from helpers import FORMATS, live, stop_server, user
 
 from scheduler.errors import InferQueueError
-from workloads import prompts
+from workloads.analysis.run import Run
 from workloads.readers import read_workload
-from workloads.run import Run
-from workloads.scenario import Traffic
+from workloads.traffic import prompts
+from workloads.traffic.schedule import Traffic
 
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-14 23:59:59.5000000,1200,44\n2024-03-15 "

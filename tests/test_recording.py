@@ -12,8 +12,8 @@ from helpers import FORMATS, cli, stop_server, submit, until
 import recordings
 import scheduler
 import workloads
-from iq_console import commands
 from iq_console.screen.sources import Player
+from iq_console.server import commands
 from scheduler.core import events as ev
 from scheduler.core.cost import CPU_PRIOR, Measured, Work
 from scheduler.core.settings import Settings
@@ -23,7 +23,7 @@ from scheduler.telemetry.diagnosis import diagnose, slowdown
 from scheduler.telemetry.hub import Hub
 from scheduler.telemetry.ledger import Ledger
 from scheduler.telemetry.recorder import Recorder, Retention, prune
-from workloads.run import Run
+from workloads.analysis.run import Run
 
 V1 = FORMATS / "recording-1.jsonl"
 

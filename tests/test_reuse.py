@@ -8,14 +8,14 @@ import pytest
 from helpers import until
 
 from scheduler.backends.engine import Sampling
+from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.core import events as ev
 from scheduler.core.cost import Work
 from scheduler.core.plan import Feed, Plan, Restore, Save, Share
 from scheduler.core.settings import Settings
 from scheduler.predictors.cues import Question
-from scheduler.runtime.engines import EngineOptions, open_engine
-from scheduler.runtime.job import Job
-from scheduler.runtime.runtime import Runtime
+from scheduler.serving.job import Job
+from scheduler.serving.runtime import Runtime
 
 TOLERANCE = 0.005  # an unsound prefix is off by tenths
 

@@ -29,9 +29,9 @@ from helpers import (
 )
 from prometheus_client.parser import text_string_to_metric_families
 
-from iq_console import commands
-from iq_console.config import load_config
+from iq_console.api.config import load_config
 from iq_console.screen.sources import Live
+from iq_console.server import commands
 from scheduler.core.events import OUTCOMES
 from scheduler.errors import InferQueueError
 

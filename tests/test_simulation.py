@@ -11,10 +11,11 @@ from scheduler.core.lengths import PRIOR, Lengths
 from scheduler.core.settings import Settings
 from scheduler.simulation import SimulatedRequest, Simulation, simulate
 from scheduler.telemetry.summary import summarize
-from workloads.arrivals import draw_times
+from workloads.analysis.scenario import Scenario
+from workloads.analysis.theory import QueueLab, mg1_wait_s, squared_variation
 from workloads.readers import read_workload
-from workloads.scenario import Scenario, Traffic
-from workloads.theory import QueueLab, mg1_wait_s, squared_variation
+from workloads.traffic.arrivals import draw_times
+from workloads.traffic.schedule import Traffic
 
 OUTCOMES = ("completed", "rejected", "cancelled", "timed_out", "failed", "unfinished")
 UNIT_FLAGS = ("--predictor", "column", "--slots", 1, "--cost", "unit")

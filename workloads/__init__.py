@@ -12,8 +12,8 @@ def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
     """What `iq-console report --json` prints. Damage is reported through `warnings`."""
     from msgspec import json
 
-    from workloads.report import report
-    from workloads.run import Run
+    from workloads.analysis.report import report
+    from workloads.analysis.run import Run
 
     figures: dict[str, Any] = json.decode(json.encode(report(Run.read(Path(path), warn))))
     return figures

@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 
+from iq_console.api.config import Config, Key, digest
 from iq_console.api.errors import ApiError, retry_after
-from iq_console.config import Config, Key, digest
 
 _USER_HEADERS = ("x-openwebui-user-email", "x-openwebui-user-id", "x-openwebui-user-name")
 _LOCAL_NAMES = ("localhost", "host.docker.internal")

@@ -15,19 +15,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from iq_console.api import chat, completions, responses
 from iq_console.api.access import Caller, Gate
 from iq_console.api.bodies import read_body
+from iq_console.api.config import Config
+from iq_console.api.dialects.openai import chat, completions, responses
 from iq_console.api.errors import ApiError, json_response
 from iq_console.api.generation import Generation
 from iq_console.api.reply import Json, Order, Reply
-from iq_console.config import Config
 from scheduler.backends.engine import Codec
 from scheduler.core.events import Place
 from scheduler.errors import RequestError
 from scheduler.predictors.cues import Question
-from scheduler.runtime.job import Job
-from scheduler.runtime.runtime import Runtime
+from scheduler.serving.job import Job
+from scheduler.serving.runtime import Runtime
 from scheduler.telemetry.ledger import waited_s
 from scheduler.telemetry.metrics import Metrics
 

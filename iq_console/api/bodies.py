@@ -20,11 +20,11 @@ MAX_MESSAGES = 2000
 MAX_ANSWERS = 16
 _UPLOAD_S = 30.0
 
-Tokens = Annotated[int, Meta(ge=1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Cap = Annotated[int, Meta(ge=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
-Stop = Annotated[str, Meta(max_length=256)]
+StopString = Annotated[str, Meta(max_length=256)]
 Body = TypeVar("Body", bound=Struct)
 
 # Other servers' ways to constrain an answer. Ignoring one would return what was not asked for.
@@ -43,14 +43,14 @@ class Common(Struct, kw_only=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     n: Annotated[int, Meta(ge=1, le=MAX_ANSWERS)] = 1
     max_tokens: Annotated[int, Meta(ge=-1)] = -1  # llama-server's "no limit"
-    max_completion_tokens: Tokens | None = None
-    max_output_tokens: Tokens | None = None
+    max_completion_tokens: Cap | None = None
+    max_output_tokens: Cap | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Share | None = None
+    top_p: Fraction | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    min_p: Share | None = None
+    min_p: Fraction | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=32)] = []
+    stop: StopString | Annotated[list[StopString], Meta(max_length=32)] = []
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] | None = None

@@ -13,13 +13,13 @@ from functools import partial
 from typing import Any
 
 from iq_console.api.access import Caller
-from iq_console.api.conversation import Prompt
+from iq_console.api.dialects.openai.conversation import Prompt
 from iq_console.api.errors import error_of
-from iq_console.api.reading import Reading
+from iq_console.api.reading import Listening
 from scheduler.backends.engine import Logprob
 from scheduler.models.chat.parts import Part
-from scheduler.runtime.job import Job, Result, Update
-from scheduler.runtime.runtime import Runtime
+from scheduler.serving.job import Job, Result, Update
+from scheduler.serving.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Generation:
         self.request_ids: list[int] = []
         self.results: dict[int, Result] = {}
         self._runtime, self._n = runtime, n
-        self._readings = [Reading(p, runtime.engine.codec.chat) for p in self.prompts]
+        self._readings = [Listening(p, runtime.engine.codec.chat) for p in self.prompts]
         self._loop = asyncio.get_running_loop()
         self._updates: deque[tuple[int, Update]] = deque()
         self._arrived = asyncio.Event()

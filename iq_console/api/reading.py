@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import anyio
 
-from iq_console.api.conversation import Prompt
+from iq_console.api.dialects.openai.conversation import Prompt
 from iq_console.api.errors import ApiError
 from iq_console.api.schemas import violation
 from scheduler.models.chat.format import ChatFormat
 from scheduler.models.chat.parts import Arguments, CallEnd, CallStart, Part, Text
 
 
-class Reading:
+class Listening:
     def __init__(self, prompt: Prompt, chat: ChatFormat) -> None:
         self.calls = 0
         self._prompt = prompt

@@ -11,10 +11,10 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from iq_console.api.bodies import Common
-from iq_console.api.conversation import Prompt
+from iq_console.api.dialects.openai.conversation import Prompt
 from iq_console.api.errors import ApiError, json_response
 from iq_console.api.generation import Generation
-from scheduler.runtime.job import Job
+from scheduler.serving.job import Job
 
 KEEP_ALIVE_S = 2.0
 Json = dict[str, Any]

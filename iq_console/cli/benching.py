@@ -7,10 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from iq_console import words
 from iq_console.cli import options as opt
 from iq_console.cli.output import print_json, table, tell
 from iq_console.cli.serving import DEFAULT_PORT
+from iq_console.reports import words
 from scheduler.core.events import OUTCOMES
 
 _BURST = 40
@@ -44,14 +44,14 @@ def bench(
     timeout: Annotated[
         float, opt.above_zero("Seconds after which a request counts as timed out.")
     ] = 600,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Measure a server with seeded, open-loop traffic: by default, a burst of 40."""
-    from iq_console.sections import figure
-    from workloads import prompts
-    from workloads.bench import Measurement, Target, headline_figures, ratios
+    from iq_console.reports.sections import figure
     from workloads.readers import read_workload
-    from workloads.scenario import Traffic
+    from workloads.traffic import prompts
+    from workloads.traffic.bench import Measurement, Target, headline_figures, ratios
+    from workloads.traffic.schedule import Traffic
 
     rows = read_workload(workload, tell) if workload else []
     traffic = Traffic.of(

@@ -23,11 +23,11 @@ def doctor(
     db: opt.Db = None,
     config_file: opt.ConfigFile = None,
     state_dir: opt.StateDir = None,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Check the installation, and give the fix for each problem."""
-    from iq_console.checks import NAMES, Checks
-    from scheduler.runtime.engines import EngineOptions
+    from iq_console.cli.checks import NAMES, Checks
+    from scheduler.backends.engines import EngineOptions
 
     engine = EngineOptions(
         model=model,

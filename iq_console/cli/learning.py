@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 from typer import Argument, Option
 
-from iq_console import words
 from iq_console.cli import options as opt
 from iq_console.cli.output import chart, print_json, show, table, tell
+from iq_console.reports import words
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from workloads.evaluation import Scored
+    from workloads.labels.evaluation import Scored
 
 Files = Annotated[
     list[Path],
@@ -36,16 +36,16 @@ def label(
     slots: opt.Slots = 8,
     kv_tokens: opt.KvTokens = None,
     seed: opt.Seed = 0,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Generate each prompt several times on the real model, and write down the lengths."""
+    from scheduler.backends.engines import EngineOptions, choose_model, open_engine
     from scheduler.core.settings import Settings
     from scheduler.models.pull import pull
-    from scheduler.runtime.engines import EngineOptions, choose_model, open_engine
-    from scheduler.runtime.runtime import Runtime
-    from workloads import prompts
-    from workloads.labelling import Labeller, model_identity
+    from scheduler.serving.runtime import Runtime
+    from workloads.labels.labelling import Labeller, model_identity
     from workloads.readers import read_workload
+    from workloads.traffic import prompts
 
     rows = read_workload(workload, tell) if workload else prompts.built_in()
     # A later turn whose earlier answer is not in the file has no prompt yet.
@@ -87,7 +87,7 @@ def label(
 
 
 def _scores(scored: "list[Scored]") -> dict[str, Any]:
-    from workloads.scoring import score
+    from workloads.labels.scoring import score
 
     own, baseline = (score([pair[i] for pair in scored]) for i in (0, 1))
     return msgspec.structs.asdict(own) | {"prompt_length": msgspec.structs.asdict(baseline)}
@@ -118,12 +118,12 @@ def train(
         bool, Option("--from-scratch", help="Do not start from the shipped head.")
     ] = False,
     seed: opt.Seed = 0,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Fit the predictor: scored on a held-out fifth of the prompts, then fitted on them all."""
     from scheduler.predictors.head import SHIPPED, Head
-    from workloads.evaluation import Evaluator
-    from workloads.examples import folds_of, read_examples, thin
+    from workloads.labels.evaluation import Evaluator
+    from workloads.labels.examples import folds_of, read_examples, thin
 
     if out.exists():
         Head.load(out)  # only an earlier head may be replaced
@@ -161,12 +161,12 @@ def evaluate(
     ] = False,
     state_dir: opt.LearnedFrom = None,
     seed: opt.Seed = 0,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Score the predictor beside the prompt's length alone. It never writes learned state."""
-    from workloads.evaluation import Evaluator
-    from workloads.examples import folds_of, read_examples, shuffled, thin
-    from workloads.predictions import open_learner
+    from workloads.analysis.predictions import open_learner
+    from workloads.labels.evaluation import Evaluator
+    from workloads.labels.examples import folds_of, read_examples, shuffled, thin
 
     refits = bool(folds) or leave_out
     if (
@@ -214,7 +214,7 @@ def evaluate(
 
 def forget(state_dir: opt.StateDir = None) -> None:
     """Reset what the predictor has learned while serving."""
-    from iq_console.control import occupant
+    from iq_console.server.control import occupant
 
     state_dir = opt.state_dir_of(state_dir)
     if holder := occupant(state_dir):

@@ -28,7 +28,7 @@ def above_zero(text: str) -> Any:
     return Option(help=text, callback=positive)
 
 
-Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else on standard output.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else on standard output.")]
 StateDir = Annotated[
     Path | None,
     Option(help="For recordings, what the predictor learns, and the control socket. [XDG state]"),

@@ -12,8 +12,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from iq_console import words
-from iq_console.plots import COLOURS, Series, plot
+from iq_console.reports import words
+from iq_console.reports.plots import COLOURS, Series, plot
 
 Cells = Sequence[str]
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from iq_console import words
 from iq_console.cli import options as opt
 from iq_console.cli.output import print_json, show, table
 from iq_console.cli.setup import UNLIMITED, Setup, progress, read_setup
+from iq_console.reports import words
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
     from scheduler.core.events import Footprint
-    from workloads.capacity import Room
+    from workloads.analysis.capacity import Room
 
 _PLAN_REQUESTS = 1000
 
@@ -35,7 +35,7 @@ def _room(path: Path, gpu_bytes: int, kv_type: str, fewest_slots: int) -> Iterat
     from scheduler.backends.llama import devices, sizing
     from scheduler.backends.llama.memory import Sizer
     from scheduler.models.fit import POOL_STEP, Wishes, room_bytes
-    from workloads.capacity import Room
+    from workloads.analysis.capacity import Room
 
     usable = room_bytes(gpu_bytes, gpu_bytes)
     with closing(Sizer(path, devices.gpus()[:1], kv_type)) as sizer:
@@ -74,11 +74,11 @@ def plan(
     rate: Annotated[
         float | None, opt.above_zero("Requests a second to provide for. [the file's own]")
     ] = None,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Size a server: what fits, what rate meets an objective, and what a policy saves."""
     from scheduler.models.pull import pull
-    from workloads.capacity import Objective, Planner
+    from workloads.analysis.capacity import Objective, Planner
 
     goal, gpu_bytes = Objective.parse(objective), int(_gibibytes(gpu_memory) * 2**30)
     path = pull(str(model))

@@ -14,8 +14,8 @@ def pull(
     model: Annotated[str | None, Argument(help="As for --model. [the default model]")] = None,
 ) -> None:
     """Fetch a model ahead of time. The last line of output is the GGUF's path."""
+    from scheduler.backends.engines import choose_model
     from scheduler.models import pull as models
-    from scheduler.runtime.engines import choose_model
 
     path = models.pull(choose_model(model))
     sys.stderr.flush()
@@ -37,7 +37,7 @@ def key(
     ] = False,
 ) -> None:
     """Make an API key. It is printed once; the config keeps only its hash."""
-    from iq_console.config import add_key
+    from iq_console.api.config import add_key
 
     secret = add_key(
         config,

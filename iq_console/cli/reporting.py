@@ -12,11 +12,11 @@ from scheduler.errors import InferQueueError
 from scheduler.telemetry.summary import STARVED_AFTER
 
 if TYPE_CHECKING:
-    from workloads.run import Run
+    from workloads.analysis.run import Run
 
 
 def _read(recording: Path | None, db: str | None, run: str | None) -> "Run":
-    from workloads.run import Run
+    from workloads.analysis.run import Run
 
     if recording is not None and (not db or recording.exists()):
         return Run.read(recordings.find(recording), tell)
@@ -33,15 +33,15 @@ def report(
     recording: Annotated[Path | None, Argument(help="A recording; with --db, a run's id.")] = None,
     db: opt.Db = None,
     run: Annotated[str | None, Option(help="The run in the database. [the latest]")] = None,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
     csv: Annotated[Path | None, Option(help="Also write a row for each request here.")] = None,
     html: Annotated[Path | None, Option(help="Also write a self-contained page here.")] = None,
     starved_after: opt.StarvedAfter = STARVED_AFTER,
 ) -> None:
     """Summarise a run, and say what limited it."""
-    from iq_console import exports
-    from iq_console.sections import headline, sections
-    from workloads.report import report as make_report
+    from iq_console.reports import exports
+    from iq_console.reports.sections import headline, sections
+    from workloads.analysis.report import report as make_report
 
     for target in filter(None, (csv, html)):
         if recording and target.exists() and recording.exists() and target.samefile(recording):
@@ -66,7 +66,7 @@ def report(
 def import_recordings(
     paths: Annotated[list[Path], Argument(metavar="RECORDING...")],
     db: opt.Db = None,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Copy recordings into PostgreSQL. Importing one twice adds nothing."""
     from itertools import chain

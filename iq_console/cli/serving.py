@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
-from iq_console import commands, terminal
 from iq_console.cli import options as opt
 from iq_console.cli.output import tell
 from iq_console.cli.watching import open_console
+from iq_console.server import commands, terminal
 from scheduler.core.settings import DEFAULT_DIAL, Settings
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from iq_console.server import Server, ServerOptions
+    from iq_console.server.assembly import Server, ServerOptions
 
 DEFAULT_PORT = 8765
 _SCREEN_GRACE_S = 3.0
@@ -87,11 +87,11 @@ def _server_options(
         Option(min=0, callback=opt.finite, help="Seconds that a stop gives what is in flight."),
     ] = 30,
 ) -> "ServerOptions":
-    from iq_console.config import load_config
-    from iq_console.server import ServerOptions
-    from scheduler.runtime.engines import EngineOptions
+    from iq_console.api.config import load_config
+    from iq_console.server.assembly import ServerOptions
+    from scheduler.backends.engines import EngineOptions
     from scheduler.telemetry.recorder import Retention
-    from workloads.scenario import Traffic
+    from workloads.traffic.schedule import Traffic
 
     config = load_config(config_file)
     total_bytes = int(keep_gib * 2**30)
@@ -137,7 +137,7 @@ def _server_options(
 
 def _start(options: "ServerOptions") -> "Server":
     """From here on SIGTERM or Ctrl-C drains, and a second one stops at once."""
-    from iq_console.server import Server
+    from iq_console.server.assembly import Server
 
     server = Server(options, tell)
     stops = iter([commands.Stop()])

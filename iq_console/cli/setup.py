@@ -15,7 +15,8 @@ from scheduler.errors import InferQueueError
 from scheduler.policies import LIVE, find_policy
 
 if TYPE_CHECKING:
-    from workloads.scenario import Scenario, Traffic
+    from workloads.analysis.scenario import Scenario
+    from workloads.traffic.schedule import Traffic
 
 UNLIMITED = 1 << 30
 
@@ -37,7 +38,7 @@ class Setup:
         return replace(self.traffic, rate_per_s=rate, speed=1.0)
 
     def scalable(self) -> "Setup":
-        from workloads.sweep import scalable_pattern
+        from workloads.analysis.sweep import scalable_pattern
 
         pattern = (
             self.traffic.pattern if self.pattern_given else scalable_pattern(self.scenario.rows)
@@ -54,7 +55,7 @@ class Setup:
 
 
 def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
-    from workloads.run import Run
+    from workloads.analysis.run import Run
 
     if source is None:
         return (
@@ -111,9 +112,10 @@ def read_setup(
         bool, Option("--shuffle-lengths", help="Deal the lengths out among the rows, as a control.")
     ] = False,
 ) -> Setup:
-    from iq_console.config import load_config
+    from iq_console.api.config import load_config
+    from workloads.analysis.scenario import Scenario
     from workloads.readers import read_workload
-    from workloads.scenario import Scenario, Traffic
+    from workloads.traffic.schedule import Traffic
 
     names = [find_policy(n.strip(), simulated=True).name for n in policies.split(",") if n.strip()]
     if not names:

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from iq_console import words
 from iq_console.cli import options as opt
 from iq_console.cli.output import chart, print_json, show, table
 from iq_console.cli.setup import Setup, progress, read_setup
+from iq_console.reports import words
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.summary import STARVED_AFTER
 
 if TYPE_CHECKING:
-    from workloads.compare import Trial
-    from workloads.scenario import Traffic
+    from workloads.analysis.compare import Trial
+    from workloads.traffic.schedule import Traffic
 
 Seeds = Annotated[int, Option(min=1, max=1000, help="Runs, with seeds counting up from --seed.")]
 
@@ -23,7 +23,7 @@ Seeds = Annotated[int, Option(min=1, max=1000, help="Runs, with seeds counting u
 def _trials(
     setup: Setup, traffic: "Traffic", seeds: int, bar: Any, **how: Any
 ) -> dict[str, "Trial"]:
-    from workloads.compare import compare
+    from workloads.analysis.compare import compare
 
     each = range(setup.seed, setup.seed + seeds)
     return compare(
@@ -52,11 +52,11 @@ def compare(
     score_ranges: Annotated[
         bool, Option("--score-ranges", help="Also measure how often start ranges hold. Slower.")
     ] = False,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Simulate policies on the same requests."""
-    from iq_console.sections import figure, summary_sections
-    from workloads.compare import PERCENTILES
+    from iq_console.reports.sections import figure, summary_sections
+    from workloads.analysis.compare import PERCENTILES
 
     if load and rate:
         raise InferQueueError("--load and --rate both set the pace. Give one of them.")
@@ -136,11 +136,11 @@ def sweep(
         str, Option(help="Shares of capacity, comma-separated.")
     ] = "0.3,0.5,0.6,0.7,0.8,0.9,0.95,1.1",
     seeds: Seeds = 1,
-    json: opt.Json = False,
+    json: opt.AsJson = False,
 ) -> None:
     """Simulate latency and outcomes against load, keeping the shape of the arrivals."""
-    from iq_console.sections import OUTCOME_HEADING, figure, outcome_cells
-    from workloads.sweep import knee
+    from iq_console.reports.sections import OUTCOME_HEADING, figure, outcome_cells
+    from workloads.analysis.sweep import knee
 
     levels = _loads(loads)
     setup = build().scalable()

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import recordings
-from iq_console import commands, terminal
 from iq_console.cli import options as opt
 from iq_console.cli.output import tell
+from iq_console.server import commands, terminal
 
 if TYPE_CHECKING:
     from iq_console.screen.desk import Role
@@ -43,7 +43,7 @@ def open_console(
 
 def attach(state_dir: opt.StateDir = None, ascii: opt.Ascii = False) -> None:
     """Open the console on a running server. Here q only detaches."""
-    from iq_console.control import SocketLink
+    from iq_console.server.control import SocketLink
 
     state_dir = opt.state_dir_of(state_dir)
     link = SocketLink(state_dir)
@@ -62,7 +62,7 @@ def stop(
     ] = None,
 ) -> None:
     """Drain a running server, and wait until it has ended."""
-    from iq_console.control import SocketLink, wait_until_free
+    from iq_console.server.control import SocketLink, wait_until_free
 
     state_dir = opt.state_dir_of(state_dir)
     link = SocketLink(state_dir)

@@ -5,21 +5,19 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from iq_console import commands as cmd
 from iq_console.screen.desk import VIEWS, Desk
-from iq_console.screen.drawing import position_of
+from iq_console.screen.drawing import POLICY_KEYS, POLICY_RANGE, position_of
+from iq_console.screen.operated import Operated
 from iq_console.screen.panes import predictor, timeline
 from iq_console.screen.panes.capacity import KNOBS
+from iq_console.server import commands as cmd
 from scheduler.core.events import Record
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
 from scheduler.policies import LIVE
 
-if TYPE_CHECKING:
-    from iq_console.screen.app import Console
-
-Handler = Callable[["Console", int], None]  # given which of the action's keys was pressed
+Handler = Callable[[Operated, int], None]  # given which of the action's keys was pressed
 _LISTS = ("live", "timeline", "predictor")
 _NOTICE_S = 4.0
 _TRAFFIC_LOAD = 0.8
@@ -86,26 +84,25 @@ def _in_flight(desk: Desk) -> int | None:
     return desk.selected
 
 
-_POLICY_KEYS = {str(key): name for key, name in enumerate(LIVE, start=1)}
-
-
-@action("1-6", "policy", {key: f"Switch to {name}" for key, name in _POLICY_KEYS.items()}, "live")
-def _switch_policy(app: Console, which: int) -> None:
+@action(
+    POLICY_RANGE, "policy", {key: f"Switch to {name}" for key, name in POLICY_KEYS.items()}, "live"
+)
+def _switch_policy(app: Operated, which: int) -> None:
     app.send(cmd.SetPolicy(list(LIVE)[which]))
 
 
 @action(
-    "1-6",
+    POLICY_RANGE,
     "what if",
-    {key: f"Show the what-if for {name}" for key, name in _POLICY_KEYS.items()},
+    {key: f"Show the what-if for {name}" for key, name in POLICY_KEYS.items()},
     "replay",
 )
-def _show_policy(app: Console, which: int) -> None:
+def _show_policy(app: Operated, which: int) -> None:
     app.desk.rival = list(LIVE)[which]
 
 
 @action("b", "burst", {"b": f"Inject {cmd.BURST_SIZE} mixed prompts at once"}, "live")
-def _burst(app: Console, _: int) -> None:
+def _burst(app: Operated, _: int) -> None:
     app.send(cmd.Burst())
 
 
@@ -116,7 +113,7 @@ def _burst(app: Console, _: int) -> None:
     "live",
     ("live", "timeline"),
 )
-def _custom_burst(app: Console, _: int) -> None:
+def _custom_burst(app: Operated, _: int) -> None:
     app.ask_for_burst()
 
 
@@ -127,7 +124,7 @@ def _custom_burst(app: Console, _: int) -> None:
     "live",
     ("live", "timeline"),
 )
-def _repeat_burst(app: Console, _: int) -> None:
+def _repeat_burst(app: Operated, _: int) -> None:
     app.send(cmd.Burst(again=True))
 
 
@@ -142,7 +139,7 @@ def _comfortable_rate(desk: Desk) -> float:
 
 
 @action("t", "traffic", {"t": "Start or stop steady traffic"}, "live")
-def _traffic(app: Console, _: int) -> None:
+def _traffic(app: Operated, _: int) -> None:
     flowing = app.desk.board.ledger.controls.traffic_per_s
     app.send(cmd.SetTraffic(0.0 if flowing else _comfortable_rate(app.desk)))
 
@@ -154,7 +151,7 @@ def _traffic(app: Console, _: int) -> None:
     "live",
     ("live",),
 )
-def _traffic_rate(app: Console, which: int) -> None:
+def _traffic_rate(app: Operated, which: int) -> None:
     rate = app.desk.board.ledger.controls.traffic_per_s or _comfortable_rate(app.desk)
     app.send(cmd.SetTraffic(min(cmd.MAX_TRAFFIC_PER_S, max(0.01, rate * (0.8, 1.25)[which]))))
 
@@ -166,7 +163,7 @@ def _traffic_rate(app: Console, which: int) -> None:
     "live",
     ("live", "compare"),
 )
-def _dial(app: Console, which: int) -> None:
+def _dial(app: Operated, which: int) -> None:
     dial = float(f"{app.desk.board.ledger.controls.dial * (1 / 1.4, 1.4)[which]:.2g}")
     app.send(cmd.SetDial(min(MAX_DIAL, max(MIN_DIAL, dial))))
     say(app.desk, f"boost's dial is at {dial:g}: lower favours short jobs, higher is nearer FIFO.")
@@ -175,39 +172,39 @@ def _dial(app: Console, which: int) -> None:
 @action(
     "h", "hold", {"h": "Hold or release admission: while held, nothing starts"}, "live", ("live",)
 )
-def _hold(app: Console, _: int) -> None:
+def _hold(app: Operated, _: int) -> None:
     app.send(cmd.Hold(not app.desk.board.ledger.controls.held))
 
 
 @action("n", "prompt", {"n": "Type a prompt"}, "live", ("live", "timeline"))
-def _prompt(app: Console, _: int) -> None:
+def _prompt(app: Operated, _: int) -> None:
     app.ask_for_prompt()
 
 
 @action("space", "pause", {"space": "Pause or play"}, "replay")
-def _pause(app: Console, _: int) -> None:
+def _pause(app: Operated, _: int) -> None:
     app.player.toggle()
 
 
 @action(".", "step", {".": "Step to the next event"}, "replay")
-def _step(app: Console, _: int) -> None:
+def _step(app: Operated, _: int) -> None:
     app.player.step()
 
 
 @action("-/+", "speed", {"-": "Play slower", "+": "Play faster"}, "replay")
-def _speed(app: Console, which: int) -> None:
+def _speed(app: Operated, which: int) -> None:
     app.player.change_speed((-1, 1)[which])
 
 
 @action("[/]", "marks", {"[": "Jump to the mark before", "]": "Jump to the next mark"}, "replay")
-def _jump(app: Console, which: int) -> None:
+def _jump(app: Operated, which: int) -> None:
     app.player.jump(forward=bool(which))
 
 
 @action(
     "←/→", "pan", {"left": "Pan back in time", "right": "Pan forward in time"}, views=("timeline",)
 )
-def _pan(app: Console, which: int) -> None:
+def _pan(app: Operated, which: int) -> None:
     desk = app.desk
     start_s, end_s = timeline.bounds(desk)
     desk.timeline_span_s = end_s - start_s
@@ -221,7 +218,7 @@ def _pan(app: Console, which: int) -> None:
     {"i": "Zoom in", "o": "Zoom out", "0": "Fit the timeline, and follow the present"},
     views=("timeline",),
 )
-def _zoom(app: Console, which: int) -> None:
+def _zoom(app: Operated, which: int) -> None:
     desk = app.desk
     start_s, end_s = timeline.bounds(desk)
     if which == 2:
@@ -236,12 +233,12 @@ def _zoom(app: Console, which: int) -> None:
     {"s": "Put the last burst under two policies side by side"},
     views=("timeline",),
 )
-def _side_by_side(app: Console, _: int) -> None:
+def _side_by_side(app: Operated, _: int) -> None:
     app.desk.side_by_side = not app.desk.side_by_side
 
 
 @action("p", "rival", {"p": "Pick out the next policy's what-if"}, views=("timeline", "compare"))
-def _rival(app: Console, _: int) -> None:
+def _rival(app: Operated, _: int) -> None:
     choices = [None, *LIVE]
     app.desk.rival = choices[(choices.index(app.desk.rival) + 1) % len(choices)]
 
@@ -252,7 +249,7 @@ def _rival(app: Console, _: int) -> None:
     {"up": "Choose the lab's knob above", "down": "Choose the lab's knob below"},
     views=("capacity",),
 )
-def _choose_knob(app: Console, which: int) -> None:
+def _choose_knob(app: Operated, which: int) -> None:
     app.desk.lab_knob = (app.desk.lab_knob + (-1, 1)[which]) % len(KNOBS)
 
 
@@ -262,30 +259,30 @@ def _choose_knob(app: Console, which: int) -> None:
     {"left": "Turn the lab's knob down", "right": "Turn the lab's knob up"},
     views=("capacity",),
 )
-def _turn_knob(app: Console, which: int) -> None:
+def _turn_knob(app: Operated, which: int) -> None:
     name, _, step, least, most = KNOBS[app.desk.lab_knob]
     value = getattr(app.desk.lab, name) + (-step, step)[which]
     setattr(app.desk.lab, name, min(most, max(least, value)))
 
 
 @action("g", "play", {"g": "Play or pause the queue lab"}, views=("capacity",))
-def _play_lab(app: Console, _: int) -> None:
+def _play_lab(app: Operated, _: int) -> None:
     app.desk.lab_playing = not app.desk.lab_playing
 
 
 @action("e", "step", {"e": "Step the queue lab by a second"}, views=("capacity",))
-def _step_lab(app: Console, _: int) -> None:
+def _step_lab(app: Operated, _: int) -> None:
     app.desk.lab_playing = False
     app.desk.lab.step()
 
 
 @action("0", "reset", {"0": "Reset the queue lab"}, views=("capacity",))
-def _reset_lab(app: Console, _: int) -> None:
+def _reset_lab(app: Operated, _: int) -> None:
     app.desk.lab, app.desk.lab_playing = app.desk.lab.reset(), False
 
 
 @action("←/→", "seek", {"left": "Seek back", "right": "Seek forward"}, "replay")
-def _seek(app: Console, which: int) -> None:
+def _seek(app: Operated, which: int) -> None:
     player = app.player
     stride_s = max(2.0, (player.tape.end_s - player.tape.start_s) / 50)
     player.seek(player.board.now + (-stride_s, stride_s)[which])
@@ -301,7 +298,7 @@ _MOVE_HELP = ("one up", "one down", "a page up", "a page down", "to the top", "t
     {key: f"Move {text}" for key, text in zip(_MOVES, _MOVE_HELP, strict=True)},
     views=(*_LISTS, "log"),
 )
-def _select(app: Console, which: int) -> None:
+def _select(app: Operated, which: int) -> None:
     desk, rows = app.desk, list(_MOVES.values())[which]
     if desk.view == "log":
         desk.log_back = min(len(desk.board.log), max(0, desk.log_back - rows))
@@ -313,7 +310,7 @@ def _select(app: Console, which: int) -> None:
 
 
 @action("enter", "open", {"enter": "Open the selected request"}, views=_LISTS)
-def _open(app: Console, _: int) -> None:
+def _open(app: Operated, _: int) -> None:
     if app.desk.board.find(app.desk.selected) is None:
         _select(app, 1)
     if app.desk.selected is not None:
@@ -321,13 +318,13 @@ def _open(app: Console, _: int) -> None:
 
 
 @action("x", "cancel", {"x": "Cancel the selected request"}, "live", ("live", "timeline"))
-def _cancel(app: Console, _: int) -> None:
+def _cancel(app: Operated, _: int) -> None:
     if (id := _in_flight(app.desk)) is not None:
         app.send(cmd.Cancel(id))
 
 
 @action("f", "front", {"f": "Move the selected request to the front"}, "live", ("live",))
-def _front(app: Console, _: int) -> None:
+def _front(app: Operated, _: int) -> None:
     if (id := _in_flight(app.desk)) is not None:
         app.send(cmd.MoveToFront(id))
 
@@ -340,7 +337,7 @@ def _front(app: Console, _: int) -> None:
         "escape": "Clear the filter and the selection",
     },
 )
-def _filter(app: Console, which: int) -> None:
+def _filter(app: Operated, which: int) -> None:
     if which:
         app.desk.filter, app.desk.selected, app.desk.rival = "", None, None
     else:
@@ -348,20 +345,20 @@ def _filter(app: Console, which: int) -> None:
 
 
 @action("r", "replay", {"r": "Pick a recording to replay; serving goes on"})
-def _replay(app: Console, _: int) -> None:
+def _replay(app: Operated, _: int) -> None:
     app.ask_for_recording()
 
 
 @action("tab", "view", {"tab": "Next view", "shift+tab": "Previous view"})
-def _view(app: Console, which: int) -> None:
+def _view(app: Operated, which: int) -> None:
     app.desk.view = VIEWS[(VIEWS.index(app.desk.view) + (1, -1)[which]) % len(VIEWS)]
 
 
 @action("?", "help", {"?": "Explain the keys, the figures and the policies"})
-def _help(app: Console, _: int) -> None:
+def _help(app: Operated, _: int) -> None:
     app.open_help()
 
 
 @action("q", "quit", {"q": "Quit, detach, or come back from a replay"})
-def _quit(app: Console, _: int) -> None:
+def _quit(app: Operated, _: int) -> None:
     app.leave()

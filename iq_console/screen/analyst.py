@@ -8,7 +8,7 @@ import time
 
 from iq_console.screen.board import Board
 from scheduler.sidecar import Sidecar
-from workloads.whatif import WhatIf, Window, recent
+from workloads.analysis.whatif import WhatIf, Window, recent
 
 _MIN_PAUSE_S = 2.0
 _RESTART_S = 3.0
@@ -41,7 +41,7 @@ class Analyst:
         if time.monotonic() < self._answered_at + rest_s or state == self._asked:
             return
         self._asked = state
-        self._sidecar = self._sidecar or Sidecar("workloads.whatif")
+        self._sidecar = self._sidecar or Sidecar("workloads.analysis.whatif")
         records = recent(ledger.records(), board.now)
         if len(records) > 1 and ledger.header is not None and board.cost is not None:
             # They are sent from another thread, while this one goes on folding events into them.

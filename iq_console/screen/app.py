@@ -17,7 +17,6 @@ from textual.screen import Screen
 from textual.widgets import ContentSwitcher
 
 import recordings
-from iq_console import commands as cmd
 from iq_console.screen import actions
 from iq_console.screen.analyst import Analyst
 from iq_console.screen.canvas import AsciiFilter, Canvas
@@ -25,6 +24,7 @@ from iq_console.screen.desk import Desk
 from iq_console.screen.dialogs import Detail, Form, Help, Menu
 from iq_console.screen.layout import compose_views
 from iq_console.screen.sources import Player
+from iq_console.server import commands as cmd
 from scheduler.errors import InferQueueError
 
 Parting = Literal["detach", "gone", "quit"]

@@ -10,8 +10,8 @@ from iq_console.screen.sources import Live, Player
 from scheduler.core.events import Record
 from scheduler.policies import LIVE
 from scheduler.telemetry.diagnosis import Diagnosis, diagnose, slowdown
-from workloads.theory import QueueLab
-from workloads.whatif import WhatIf
+from workloads.analysis.theory import QueueLab
+from workloads.analysis.whatif import WhatIf
 
 VIEWS = ("live", "timeline", "compare", "predictor", "capacity", "log")
 RECENT_S = 60.0

@@ -13,17 +13,17 @@ from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
+from iq_console.reports.words import harmless
 from iq_console.screen.canvas import Canvas
 from iq_console.screen.desk import Desk
 from iq_console.screen.guide import help_text
 from iq_console.screen.panes.detail import detail
-from iq_console.words import harmless
 from scheduler.errors import InferQueueError
 
-Answer = TypeVar("Answer")
+Choice = TypeVar("Choice")
 
 
-class Dialog(ModalScreen[Answer]):
+class Dialog(ModalScreen[Choice]):
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
-from iq_console import words
-from iq_console.plots import COLOURS
+from iq_console.reports import words
+from iq_console.reports.plots import COLOURS
 from iq_console.screen.desk import Desk
 from scheduler.core.events import Record
 from scheduler.policies import LIVE
@@ -22,6 +22,8 @@ PHASES = {
     "decode": ("█", "green"),
     "paused": ("─", "magenta"),
 }
+POLICY_KEYS = dict(zip("1234567890", LIVE, strict=False))
+POLICY_RANGE = f"1-{list(POLICY_KEYS)[-1]}"
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
@@ -120,11 +122,18 @@ def prompt_of(record: Record) -> str:
     return words.harmless(arrival.text[:240]) or missing
 
 
+def key_of(policy: str) -> str:
+    return next((key for key, name in POLICY_KEYS.items() if name == policy), " ")
+
+
+def colour_of(policy: str) -> str:
+    return COLOURS[list(LIVE).index(policy) % len(COLOURS)]
+
+
 def policy_label(name: str) -> Text:
     if name not in LIVE:
         return Text(words.harmless(name))
-    position = list(LIVE).index(name)
-    return Text(f"{position + 1} {name}", COLOURS[position])
+    return Text(f"{key_of(name)} {name}", colour_of(name))
 
 
 def window_of(count: int, selected: int | None, height: int) -> range:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from iq_console.commands import Link
 from iq_console.screen.board import Board
+from iq_console.server.commands import Link
 from scheduler.core import events as ev
 from scheduler.telemetry.hub import HISTORY_S
 from scheduler.telemetry.tape import Tape

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from scheduler.predictors.cues import Question
-from scheduler.predictors.messages import Answered, Ask, Health, Notice, Reply, Setup
+from scheduler.predictors.messages import Answered, Ask, Brief, Finding, Health, Notice
 from scheduler.sidecar import Sidecar
 
 _SLOW_S = 5.0
@@ -18,7 +18,7 @@ _MAX_UNANSWERED = 2000
 class PredictorLink:
     """Restarts the process when it dies. Until a prediction comes, a request keeps the prior."""
 
-    def __init__(self, setup: Setup, on_reply: Callable[[Reply], None]) -> None:
+    def __init__(self, setup: Brief, on_reply: Callable[[Finding], None]) -> None:
         self.settled = threading.Event()  # it has come up, or failed to, at least once
         self._setup, self._on_reply = setup, on_reply
         self._unanswered = 0
@@ -79,7 +79,7 @@ class PredictorLink:
                     return
                 self._sidecar, self._unanswered = self._spawn(), 0
 
-    def _hear(self, reply: Reply) -> None:
+    def _hear(self, reply: Finding) -> None:
         with self._lock:
             self._heard_s = time.monotonic()
             self._unanswered -= len(reply) if isinstance(reply, list) else 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from scheduler.predictors.cues import Question
 
 
-class Setup(NamedTuple):
+class Brief(NamedTuple):
     predictor: str
     model: str
     state_dir: Path | None
@@ -43,4 +43,4 @@ class Notice(NamedTuple):
     text: str
 
 
-Reply = list[Guess] | Health | Notice
+Finding = list[Guess] | Health | Notice

@@ -10,7 +10,7 @@ from scheduler.files import explain
 from scheduler.predictors.encoder import Encoder
 from scheduler.predictors.head import SHIPPED, Head
 from scheduler.predictors.learner import Learner, Reading
-from scheduler.predictors.messages import Answered, Ask, Guess, Health, Notice, Reply, Setup
+from scheduler.predictors.messages import Answered, Ask, Brief, Finding, Guess, Health, Notice
 from scheduler.predictors.state import load_learner, save_learner, set_aside, state_path
 from scheduler.sidecar import Channel, parent_channel
 
@@ -19,7 +19,7 @@ _SAVE_EVERY_S = 10.0
 
 
 class _Service:
-    def __init__(self, setup: Setup, channel: Channel) -> None:
+    def __init__(self, setup: Brief, channel: Channel) -> None:
         self._channel = channel
         self._readings: dict[int, Reading] = {}
         self._encoder: Encoder | None = None
@@ -53,7 +53,7 @@ class _Service:
                 self._path = None
         return Learner(head)
 
-    def _send(self, reply: Reply) -> None:
+    def _send(self, reply: Finding) -> None:
         self._channel.send(reply)
 
     def _tell_health(self) -> None:

@@ -30,7 +30,7 @@ _TERM_SHARE, _CUE_SHARE = 0.3, 0.1
 _NOISE, _FOREIGN_NOISE, _SPREAD_NOISE = 0.45, 2.5, 12.0
 _OUTLIER = 0.8  # a looping answer says little about its prompt
 
-Answer = tuple[int, bool]  # its tokens, and whether it was cut off
+Observed = tuple[int, bool]  # its tokens, and whether it was cut off
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Example:
     """`answers` are the target model's. `hints` are other models' log lengths, on its scale."""
 
     question: Question
-    answers: tuple[Answer, ...]
+    answers: tuple[Observed, ...]
     hints: tuple[float, ...] = ()
     foreign: bool = False  # answered by people, whose lengths rank like a model's but run shorter
 

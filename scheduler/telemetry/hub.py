@@ -18,7 +18,7 @@ _HISTORY_EVENTS = 10_000
 _MAX_BEHIND = 50_000
 
 
-class Feed:
+class Subscription:
     """One reader's events. A reader that falls far behind skips ahead to a snapshot."""
 
     def __init__(self, hub: Hub, backlog: list[ev.AnyEvent]) -> None:
@@ -44,7 +44,7 @@ class Hub:
     def __init__(self, header: ev.RunStarted) -> None:
         self.header = header
         self.lock = threading.RLock()
-        self.feeds: set[Feed] = set()
+        self.feeds: set[Subscription] = set()
         self.ledger = Ledger(keep=0)
         self.ledger.apply(header)
         self._began = time.monotonic()
@@ -57,10 +57,12 @@ class Hub:
         """Seconds since the run began, on a clock that never jumps."""
         return round(time.monotonic() - self._began, 6)
 
-    def subscribe(self) -> Feed:
+    def subscribe(self) -> Subscription:
         """Begins with the header and the last minutes."""
         with self.lock:
-            feed = Feed(self, [self.header, *(e for stretch in self._history for e in stretch)])
+            feed = Subscription(
+                self, [self.header, *(e for stretch in self._history for e in stretch)]
+            )
             self.feeds.add(feed)
         return feed
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from iq_console import words
-from iq_console.plots import Series, plot
+from iq_console.reports import words
+from iq_console.reports.plots import Series, plot
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Column, Picture, Table, gauge, paragraph
 from scheduler.telemetry.ledger import served_s, waited_s
-from workloads.report import grouped, queueing
-from workloads.theory import offered_load
+from workloads.analysis.report import grouped, queueing
+from workloads.analysis.theory import offered_load
 
 _SPAN_S = 300.0
 # The field, its label, its step and its limits.

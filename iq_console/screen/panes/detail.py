@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from rich.text import Text
 
-from iq_console import words
+from iq_console.reports import words
 from iq_console.screen.board import Board, lengths_of
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Picture, levels, paragraph, position_of, prompt_of
@@ -13,7 +13,7 @@ from iq_console.screen.panes.timeline import strip
 from scheduler.core.events import Record
 from scheduler.core.lengths import EDGES
 from scheduler.telemetry.ledger import is_waiting, served_s, waited_s
-from workloads.whatif import spans_of
+from workloads.analysis.whatif import spans_of
 
 REASONS = {
     "in turn": "it is served in order of arrival",

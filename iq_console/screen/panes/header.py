@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from iq_console import words
+from iq_console.reports import words
 from iq_console.screen.desk import RECENT_S, VIEWS, Desk
 from iq_console.screen.drawing import Picture, Spot, gauge, levels, paragraph
 from iq_console.screen.sources import Player
 from scheduler.core.events import OUTCOMES
 from scheduler.telemetry.diagnosis import busy_s
-from workloads.theory import offered_load
+from workloads.analysis.theory import offered_load
 
 _BADGES = {"REAL": "bold reverse green", "MOCK": "bold reverse yellow"}
 _SHORT_OUTCOMES = ("done", "rej", "canc", "t/o", "fail")

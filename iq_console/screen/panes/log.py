@@ -6,7 +6,7 @@ from itertools import islice
 
 from rich.text import Text
 
-from iq_console import words
+from iq_console.reports import words
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Picture, paragraph
 from scheduler.core import events as ev

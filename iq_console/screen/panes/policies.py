@@ -6,22 +6,24 @@ from statistics import fmean
 
 from rich.text import Text
 
-from iq_console import words
-from iq_console.plots import COLOURS, Series, plot, sparkline
+from iq_console.reports import words
+from iq_console.reports.plots import Series, plot, sparkline
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import (
     Column,
     Picture,
     Spot,
     Table,
+    colour_of,
     fitting,
     gauge,
+    key_of,
     levels,
     paragraph,
     policy_label,
 )
 from scheduler.policies import LIVE
-from workloads.whatif import SIZES, UNFINISHED_NOTE, Figures, WhatIf
+from workloads.analysis.whatif import SIZES, UNFINISHED_NOTE, Figures, WhatIf
 
 
 def this_run(desk: Desk, width: int, height: int) -> Picture:
@@ -59,9 +61,7 @@ def this_run(desk: Desk, width: int, height: int) -> Picture:
 
 
 def _not_yet(desk: Desk, title: str, width: int) -> Picture:
-    why = (
-        "Once a few requests have come, the same traffic is simulated here under all six policies."
-    )
+    why = "Once a few requests have come, the same traffic is simulated here under every policy."
     return Picture(paragraph(desk.what_if_trouble or why, width, "dim"), title)
 
 
@@ -72,7 +72,7 @@ def _verdict(desk: Desk, result: WhatIf, width: int) -> Text:
         return Text(f"Under {desk.rival} the mean would move {change:+.0%}", "bold")
     if suggestion := result.suggestion():
         name, gain = suggestion
-        key = list(LIVE).index(name) + 1
+        key = key_of(name)
         return Text(f"Press {key}: {name} would cut the mean {gain:.0%}", "bold green")
     simulated, real = words.seconds(result.as_run.mean), words.seconds(result.real.mean)
     brief = f"{simulated} simulated, {real} {desk.board.source} ({result.error:+.0%})"
@@ -119,9 +119,8 @@ def latency_curves(desk: Desk, width: int, height: int) -> Picture:
         return _not_yet(desk, title, width)
     order = sorted(LIVE, key=lambda name: name in (desk.rival, desk.board.ledger.controls.policy))
     series = tuple(
-        Series(tuple(range(101)), result.policies[name].percentiles, str(i + 1), COLOURS[i])
+        Series(tuple(range(101)), result.policies[name].percentiles, key_of(name), colour_of(name))
         for name in order
-        for i in [list(LIVE).index(name)]
     )
     return Picture(plot(series, width, height), title, "each curve is drawn with its policy's key")
 

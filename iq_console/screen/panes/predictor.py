@@ -7,14 +7,14 @@ from functools import lru_cache
 import numpy as np
 from rich.text import Text
 
-from iq_console import words
-from iq_console.plots import Series, plot
+from iq_console.reports import words
+from iq_console.reports.plots import Series, plot
 from iq_console.screen.board import lengths_of
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Column, Picture, Table, paragraph, prompt_of
 from scheduler.core.events import Record
 from scheduler.core.lengths import Lengths
-from workloads.scoring import Point, judged, rank_correlation, score
+from workloads.labels.scoring import Point, judged, rank_correlation, score
 
 _KEPT, _WINDOW = 400, 30
 _NOTHING = "No answer has ended by itself since it was predicted."

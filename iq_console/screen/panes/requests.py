@@ -6,11 +6,12 @@ from itertools import islice
 
 from rich.text import Text
 
-from iq_console import words
+from iq_console.reports import words
 from iq_console.screen.board import lengths_of
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import (
     PHASES,
+    POLICY_RANGE,
     Column,
     Picture,
     Table,
@@ -51,7 +52,7 @@ def _welcome(desk: Desk, width: int) -> list[Text]:
         ]
     tips = (
         ("b", "sends a burst of prompts"),
-        ("1-6", "then switch the policy"),
+        (POLICY_RANGE, "then switch the policy"),
         ("n", "types a prompt of your own"),
         ("?", "explains everything here"),
     )

@@ -8,11 +8,11 @@ from itertools import groupby
 
 from rich.text import Text
 
-from iq_console import words
+from iq_console.reports import words
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import PHASES, Picture, paragraph, position_of, who, window_of
 from scheduler.core.events import Record
-from workloads.whatif import Spans, spans_of
+from workloads.analysis.whatif import Spans, spans_of
 
 _LABEL = 16
 _LEGEND = "  ".join(f"{glyph} {phase}" for phase, (glyph, _) in PHASES.items()) + "  x ended early"

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from scheduler.errors import RequestError
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 _SPARE_BYTES = 2 << 20  # of any thread's own stack
 _sizing = threading.Lock()
 
 
-def with_stack(size_bytes: int, call: Callable[[], Result]) -> Result:
+def with_stack(size_bytes: int, call: Callable[[], Returned]) -> Returned:
     """Only the part that is used takes memory, and it is given back with the thread."""
     if size_bytes <= _SPARE_BYTES:
         return call()

@@ -14,7 +14,7 @@ from scheduler.models.chat.family import EFFORTS
 from scheduler.models.chat.history import Message, Turn, turns_of
 from scheduler.models.chat.marks import Marks, Special, any_of
 from scheduler.models.chat.reader import Reader, Stage
-from scheduler.models.chat.remedies import Tool
+from scheduler.models.chat.remedies import Offered
 from scheduler.models.chat.schemas import Schema
 from scheduler.models.chat.template import TemplateError
 from scheduler.models.chat.writer import Writer
@@ -110,7 +110,7 @@ class ChatFormat:
     def write(
         self,
         messages: Sequence[Message],
-        tools: Sequence[Tool] = (),
+        tools: Sequence[Offered] = (),
         variables: Mapping[str, Any] | None = None,
         effort: str | None = None,
     ) -> Written:

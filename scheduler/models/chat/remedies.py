@@ -11,7 +11,7 @@ from scheduler.models.chat.families import UNKNOWN
 from scheduler.models.chat.family import Calls, Family, Literal, Remedy
 from scheduler.models.chat.history import PastCall, Turn, joined, quoted_result
 
-Tool = dict[str, Any]  # a name, a description and parameters
+Offered = dict[str, Any]  # a name, a description and parameters
 _FILLER = " "  # some templates refuse a turn with no text at all
 _TOOL_PROMPT = (
     "You have these tools:\n<tools>{tools}</tools>\n\n"
@@ -44,7 +44,7 @@ def written(family: Family, calls: Sequence[PastCall]) -> str:
 
 
 def arrange(
-    turns: Sequence[Turn], tools: Sequence[Tool], family: Family, remedies: Remedy
+    turns: Sequence[Turn], tools: Sequence[Offered], family: Family, remedies: Remedy
 ) -> list[Turn]:
     """Changes nothing that it is given."""
     turns = _with_ids(turns, family)
@@ -68,7 +68,9 @@ def _with_ids(turns: Sequence[Turn], family: Family) -> list[Turn]:
     return copies
 
 
-def _with_tools_described(turns: list[Turn], tools: Sequence[Tool], family: Family) -> list[Turn]:
+def _with_tools_described(
+    turns: list[Turn], tools: Sequence[Offered], family: Family
+) -> list[Turn]:
     listed = [{"type": "function", "function": tool} for tool in tools]
     example = written(family, [PastCall("0", "tool_name", {"argument_name": "value"})])
     lead = _TOOL_PROMPT.format(tools=json.dumps(listed, ensure_ascii=False), example=example)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from scheduler.models.chat.family import Family, Remedy
 from scheduler.models.chat.history import PastCall, Turn
-from scheduler.models.chat.remedies import Tool, arrange, as_messages
+from scheduler.models.chat.remedies import Offered, arrange, as_messages
 from scheduler.models.chat.template import Template, TemplateError
 
 _WORD = re.compile(r"qz\d+zq")
@@ -58,7 +58,7 @@ class Writer:
         self.habits[True] = self._learn(_TOOL_CHAT, True, least)
 
     def write(
-        self, turns: Sequence[Turn], tools: Sequence[Tool], variables: Mapping[str, Any]
+        self, turns: Sequence[Turn], tools: Sequence[Offered], variables: Mapping[str, Any]
     ) -> str:
         shapes = tuple(
             Shape(
@@ -137,7 +137,7 @@ class Writer:
     def _render(
         self,
         turns: Sequence[Turn],
-        tools: Sequence[Tool],
+        tools: Sequence[Offered],
         variables: Mapping[str, Any],
         remedies: Remedy,
     ) -> str:

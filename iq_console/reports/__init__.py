@@ -1,0 +1,1 @@
+"""Words, tables, plots and files in which figures are shown."""

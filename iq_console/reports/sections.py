@@ -1,0 +1,140 @@
+"""A report's figures as tables of text, for the terminal and for the HTML page."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import astuple
+
+from iq_console.reports import words
+from scheduler.telemetry.summary import Summary
+from workloads.analysis.report import BATCHING_NOTE, Group, Report
+
+OUTCOME_HEADING = (
+    "offered",
+    "completed",
+    "rejected",
+    "cancelled",
+    "timed out",
+    "failed",
+    "unfinished",
+)
+
+
+class Section(NamedTuple):
+    title: str
+    heading: Sequence[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def figure(value: float | None) -> str:
+    return words.number(value, 2 if value is None or value < 100 else 0)
+
+
+def outcome_cells(summary: Summary) -> list[str]:
+    return [str(getattr(summary, name.replace(" ", "_"))) for name in OUTCOME_HEADING]
+
+
+def _outcomes(title: str, by_name: Mapping[str, Summary]) -> Section:
+    return Section(
+        title, ("", *OUTCOME_HEADING), [[n, *outcome_cells(s)] for n, s in by_name.items()]
+    )
+
+
+def summary_sections(label: str, by_name: Mapping[str, Summary]) -> list[Section]:
+    latency, parts = [], []
+    for name, s in by_name.items():
+        counts = (figure(s.tokens_per_s), str(s.starved), str(s.pauses))
+        latency.append([name, *map(figure, astuple(s.latency)), *counts])
+        spreads = (s.wait, s.service, s.ttft, s.wait_to_service)
+        parts.append([name, *(figure(value) for one in spreads for value in (one.mean, one.p95))])
+    return [
+        _outcomes(f"Outcomes  {label}", by_name),
+        Section(
+            f"Latency of completed requests, in seconds  {label}",
+            ("", "mean", "p50", "p95", "p99", "max", "tok/s", "starved", "pauses"),
+            latency,
+        ),
+        Section(
+            f"Where the time went, as mean and p95  {label}",
+            ("", "wait", "p95", "service", "p95", "first token", "p95", "wait/service", "p95"),
+            parts,
+        ),
+    ]
+
+
+def _groups(kind: str, groups: Mapping[str, Group]) -> list[Section]:
+    rows = [
+        [
+            name,
+            *map(figure, (g.service.mean, g.service.p50, g.service.p95, g.service_scv)),
+            *map(figure, (g.wait.mean, g.wait.p95)),
+            *map(words.share, (g.prefix_reuse, g.objectives_met)),
+        ]
+        for name, g in groups.items()
+    ]
+    heading = ("", "service", "p50", "p95", "SCV", "wait", "p95", "reused", "on time")
+    note = "SCV: variance over squared mean. Reused: of prompt tokens. On time: first tokens."
+    return [
+        _outcomes(f"Outcomes by {kind}", groups),
+        Section(f"Seconds by {kind}", heading, rows, note),
+    ]
+
+
+def headline(report: Report) -> list[str]:
+    model, found = report.model, report.diagnosis
+    made = f"{report.injected} injected, {report.forced} of forced length"
+    return [
+        (
+            f"{report.source.upper()} run {report.run}: {model.name} on {model.device}, "
+            f"{report.slots} slots"
+        ),
+        f"{report.total.offered} requests ({made})",
+        f"Diagnosis: {found.name}: {found.evidence}. {found.advice}".strip(),
+    ]
+
+
+def sections(report: Report) -> list[Section]:
+    queueing, kv, total = report.queueing, report.kv, report.total
+    checks = [
+        ["arrivals a second", figure(queueing.arrivals_per_s)],
+        ["utilisation (a step was running)", words.share(queueing.utilisation)],
+        ["slots in use", words.share(queueing.slot_utilisation)],
+        ["in the system, by Little's law", figure(queueing.in_system_by_little)],
+        ["in the system, as sampled", figure(queueing.in_system_sampled)],
+        ["mean wait, measured (s)", figure(total.wait.mean)],
+        [
+            "mean wait, M/G/1 (s)",
+            "no steady state" if queueing.mg1_wait_s is None else figure(queueing.mg1_wait_s),
+        ],
+        ["start ranges that held", words.share(total.start_range_held)],
+        ["cost of pauses (s)", figure(total.pause_cost_s)],
+    ]
+    memory = [
+        [
+            name,
+            f"{h.mean_tokens:.0f}",
+            str(h.peak_tokens),
+            words.size(h.mean_bytes),
+            words.size(h.peak_bytes),
+        ]
+        for name, h in (
+            ("running", kv.running),
+            ("paused (host)", kv.paused),
+            ("idle cached", kv.idle),
+        )
+    ]
+    return [
+        *summary_sections(report.source.upper(), {**report.policies, "total": total}),
+        *_groups("class", report.classes),
+        *_groups("tenant", report.tenants),
+        Section("Queueing", ("", "value"), checks, BATCHING_NOTE),
+        Section(
+            f"KV held while busy, of a pool of {kv.pool_tokens} tokens",
+            ("", "mean tokens", "peak", "mean bytes", "peak"),
+            memory,
+            f"The oldest reservation reached {words.seconds(kv.oldest_reservation_s)}.",
+        ),
+    ]

@@ -1,0 +1,1 @@
+"""Puts a server together, and lets an operator reach it."""

@@ -1,1 +1,0 @@
-"""Serves requests: the worker thread, and what stands around it."""

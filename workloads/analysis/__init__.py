@@ -1,0 +1,1 @@
+"""Turns workloads and recordings into figures, by simulation or by summary."""

@@ -1,0 +1,116 @@
+"""A workload made ready to simulate: its lengths, predictions and arrival times."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from scheduler.core.cost import CostModel
+from scheduler.core.lengths import Floats, Lengths
+from scheduler.core.settings import Settings
+from scheduler.simulation import SimulatedRequest
+from scheduler.telemetry.recording import Warn
+from workloads.analysis.predictions import predict_rows
+from workloads.row import Row
+from workloads.traffic.schedule import Traffic, schedule
+
+_DRAWN_CAP = 4096
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Every row has a length."""
+
+    rows: Sequence[Row]
+    predicted: Sequence[Lengths]
+    predictor: str
+
+    @classmethod
+    def of(
+        cls,
+        rows: Sequence[Row],
+        predictor: str | None = None,
+        *,
+        state_dir: Path | None = None,
+        shuffle_seed: int | None = None,
+        warn: Warn = lambda _: None,
+    ) -> Scenario:
+        """With a `shuffle_seed`, the lengths are dealt out among the rows."""
+        has_text = any(row.messages for row in rows)
+        if predictor in (None, "distilbert"):
+            predictor = "distilbert" if has_text else "prompt-length"
+        assert predictor is not None
+        if shuffle_seed is not None:
+            dealt = (rows[i] for i in np.random.default_rng(shuffle_seed).permutation(len(rows)))
+            rows = [
+                replace(row, output_tokens=other.output_tokens, censored=other.censored)
+                for row, other in zip(rows, dealt, strict=True)
+            ]
+        if unknown := sum(row.output_tokens is None for row in rows):
+            warn(
+                f"{unknown} of {len(rows)} rows have no output_tokens. Theirs are drawn from the "
+                "predictions, which flatters the predictor; `iq-console label` measures real ones."
+            )
+        guesser = "prompt-length" if predictor == "oracle" else predictor
+        predicted = predict_rows(rows, guesser, state_dir)
+        shares = np.random.default_rng(0).random(len(rows))
+        filled = [
+            replace(row, output_tokens=round(guess.capped(_DRAWN_CAP).quantile(share)))
+            if row.output_tokens is None
+            else row
+            for row, guess, share in zip(rows, predicted, shares, strict=True)
+        ]
+        if predictor == "oracle":
+            predicted = predict_rows(filled, predictor, None)
+        return cls(filled, predicted, predictor)
+
+    def _tokens(self) -> tuple[Floats, Floats, Floats]:
+        rows = self.rows
+        prompt = np.array([row.prompt_size for row in rows], dtype=np.float64)
+        output = np.array([min(r.output_tokens or 1, r.max_tokens or np.inf) for r in rows])
+        return prompt, np.array([row.cached_tokens for row in rows], dtype=np.float64), output
+
+    def mean_cells(self) -> float:
+        """What a running request holds, averaged over the time that it runs."""
+        prompt, _, output = self._tokens()
+        return float(np.average(prompt + output / 2, weights=output))
+
+    def largest_cells(self) -> int:
+        return max(r.prompt_tokens + r.output_tokens for r in self.requests(Traffic(), seed=0))
+
+    def capacity_per_s(self, settings: Settings, cost: CostModel) -> float:
+        """Requests a second with the slots, or the pool, always full."""
+        prompt, cached, output = self._tokens()
+        cells = self.mean_cells()
+        batch = max(1, min(settings.slots, int(settings.kv_tokens / cells)))
+        token_s = cost.decode_step_s(batch, batch * cells) / batch
+        prefill_s = (prompt - cached) * (cost.prefill_s + cost.pair_s * (prompt + cached) / 2)
+        return 1 / float((prefill_s + output * token_s).mean())
+
+    def requests(self, traffic: Traffic, seed: int) -> list[SimulatedRequest]:
+        requests: list[SimulatedRequest] = []
+        for position, arrival_s, think_s in schedule(self.rows, traffic, seed):
+            row = self.rows[position]
+            prompt_tokens, cached_tokens = row.prompt_size, row.cached_tokens
+            if think_s is not None:
+                # A later turn holds the one before it and its answer, and finds them cached.
+                cached_tokens = requests[-1].prompt_tokens + requests[-1].output_tokens
+                prompt_tokens = cached_tokens + replace(row, messages=row.messages[-1:]).prompt_size
+            requests.append(
+                SimulatedRequest(
+                    arrival_s,
+                    prompt_tokens,
+                    row.output_tokens or 1,
+                    self.predicted[position],
+                    row.max_tokens,
+                    cached_tokens,
+                    row.tenant,
+                    row.service_class,
+                    row.weight,
+                    think_s,
+                )
+            )
+        return requests

@@ -1,0 +1,29 @@
+"""Latency against load, and where it turns upward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from scheduler.telemetry.summary import Summary
+from workloads.row import Row
+from workloads.traffic.arrivals import Pattern, own_times
+
+
+def scalable_pattern(rows: Sequence[Row]) -> Pattern:
+    """The file's own times, stretched or squeezed, keep their bursts. Without any, Poisson."""
+    return "file" if np.ptp(own_times(rows)) > 0 else "poisson"
+
+
+def knee(loads: Sequence[float], summaries: Sequence[Summary]) -> float | None:
+    """The load with the most power (Kleinrock): the load that is served, over mean latency.
+
+    None if that is the highest load tried, since the curve has then not turned.
+    """
+    powers = [
+        min(1.0, load * s.completed / s.offered) / s.latency.mean if s.latency.mean else 0.0
+        for load, s in zip(loads, summaries, strict=True)
+    ]
+    best = loads[int(np.argmax(powers))]
+    return None if best == max(loads) or not any(powers) else best

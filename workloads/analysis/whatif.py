@@ -1,0 +1,197 @@
+"""Simulates recent traffic under every policy, in a process of low priority."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from scheduler.core.cost import CostModel, Measured
+from scheduler.core.events import Controls, Phase, Record
+from scheduler.core.fitting import fit_cost
+from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.settings import Settings
+from scheduler.policies import LIVE
+from scheduler.sidecar import parent_channel
+from scheduler.simulation import SimulatedRequest, Simulation
+from scheduler.telemetry.ledger import served_s, waited_s
+from scheduler.telemetry.summary import starvation_limit_s
+
+MAX_REQUESTS = 400
+SIZES = (("short", 50), ("medium", 250), ("long", 1 << 30))  # by tokens in the answer
+UNFINISHED_NOTE = "unfinished requests count with their time so far"
+_POINTS = 40
+_MIN_REQUESTS = 12
+_MIN_GAIN = 0.15
+
+Spans = tuple[list[tuple[float, Phase]], float | None]  # a request's phases, and its end
+
+
+@dataclass(frozen=True)
+class Window:
+    records: Sequence[Record]
+    settings: Settings
+    controls: Sequence[Controls]  # as they changed, up to those in force
+    cost: CostModel
+    steps: Sequence[Measured]
+    now: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Latencies in seconds. A request that is not finished counts with its time so far."""
+
+    mean: float
+    percentiles: tuple[float, ...]  # 0 to 100
+    unfinished: int
+    tokens_per_s: float
+    starved: int
+    in_system: tuple[float, ...]  # over the window
+    wait_to_service: tuple[float | None, ...]  # by `SIZES`
+    spans: dict[int, Spans]  # by the real request's id, on the real run's clock
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    requests: int
+    span_s: float
+    policies: dict[str, Figures]
+    real: Figures
+    as_run: Figures  # simulated under the policies that were really in force
+    in_force: str
+
+    @property
+    def error(self) -> float:
+        """How far the simulation of what really ran is from what happened."""
+        return self.as_run.mean / self.real.mean - 1 if self.real.mean else 0.0
+
+    def suggestion(self) -> tuple[str, float] | None:
+        """A policy and its gain, if that is well above the error and spares the tail."""
+        if self.in_force not in self.policies or self.requests < _MIN_REQUESTS:
+            return None
+        live = self.policies[self.in_force]
+        gains = {
+            name: 1 - figures.mean / live.mean
+            for name, figures in self.policies.items()
+            if live.mean
+            and figures.percentiles[99] <= 1.25 * live.percentiles[99]
+            and figures.starved <= live.starved
+        }
+        best = max(gains, key=gains.__getitem__, default=None)
+        if best is None or gains[best] <= max(_MIN_GAIN, 3 * abs(self.error)):
+            return None
+        return best, gains[best]
+
+
+def recent(records: Sequence[Record], now: float, span_s: float = 600.0) -> list[Record]:
+    """The trailing window, begun where the server was empty if there is such a moment."""
+    ordered = sorted((r for r in records if r.generated or not r.end), key=lambda r: r.arrival.id)
+    first = next((i for i, r in enumerate(ordered) if r.arrival.t >= now - span_s), len(ordered))
+    # Under a very long queue, keep to its older part: the newest have not been served at all.
+    last = max((i for i, r in enumerate(ordered) if r.end), default=0) + MAX_REQUESTS // 2
+    ordered = ordered[: max(last, first + MAX_REQUESTS)]
+    first = max(first, len(ordered) - MAX_REQUESTS)
+    busy_until_s = 0.0
+    for i, record in enumerate(ordered[: (first + len(ordered)) // 2 + 1]):
+        if i >= first and record.arrival.t >= busy_until_s:
+            return ordered[i:]
+        busy_until_s = max(busy_until_s, record.end.t if record.end else now)
+    return ordered[first:]
+
+
+def _request(record: Record) -> SimulatedRequest:
+    arrival, guess = record.arrival, record.prediction
+    lengths = Lengths(guess.survival, guess.cap) if guess else PRIOR
+    # Where an unfinished answer will end is unknown: take the median, given its tokens so far.
+    tokens = record.generated if record.end else round(lengths.quantile(0.5, record.generated))
+    return SimulatedRequest(
+        arrival.t,
+        arrival.prompt_tokens,
+        tokens,
+        lengths,
+        arrival.max_tokens,
+        record.cached_tokens,
+        arrival.tenant,
+        arrival.service_class,
+        arrival.weight,
+    )
+
+
+def spans_of(record: Record) -> Spans:
+    return record.phases, record.end.t if record.end else None
+
+
+def _figures(records: Sequence[Record], sizes: dict[int, int], now: float) -> Figures:
+    """`sizes` has each real request's id and tokens, in the order of `records`."""
+    waits = np.array([waited_s(record, now) for record in records])
+    services = np.array([served_s(record, now) for record in records])
+    latencies = waits + services
+    arrivals = np.array([record.arrival.t for record in records])
+    first_s, ends = arrivals.min(), arrivals + latencies
+    times = np.linspace(first_s, ends.max(), 2 * _POINTS + 1)[1::2, None]
+    size = np.searchsorted([limit for _, limit in SIZES], list(sizes.values())[: len(records)])
+    limit_s = starvation_limit_s(records)
+    return Figures(
+        float(latencies.mean()),
+        tuple(np.percentile(latencies, range(101)).tolist()),
+        sum(record.end is None for record in records),
+        sum(record.generated for record in records) / max(ends.max() - first_s, 1e-9),
+        sum(record.passed_after_s > limit_s for record in records),
+        tuple(((arrivals <= times) & (times < ends)).sum(axis=1).tolist()),
+        tuple(
+            float(waits[size == i].sum() / served)
+            if (served := services[size == i].sum())
+            else None
+            for i in range(len(SIZES))
+        ),
+        dict(zip(sizes, map(spans_of, records), strict=False)),
+    )
+
+
+def what_if(window: Window) -> WhatIf:
+    records = window.records
+    requests = [_request(record) for record in records]
+    sizes = {r.arrival.id: q.output_tokens for r, q in zip(records, requests, strict=True)}
+    cost = fit_cost(window.steps, window.cost) if window.steps else window.cost
+    # These requests were admitted, so no limit turns them away here.
+    unlimited = replace(
+        window.settings, max_queue=None, max_queued_work_s=None, queue_timeout_s=None
+    )
+
+    def under(controls: Sequence[Controls]) -> Figures:
+        simulation = Simulation(requests, replace(unlimited, policy="fifo"), cost)
+        for one in controls:
+            simulation.run(until_s=one.t)
+            simulation.scheduler.steer(
+                LIVE.get(one.policy, LIVE["fifo"]), one.dial, one.held, False
+            )
+        simulation.run(until_s=window.now)
+        simulated = sorted(simulation.ledger.records(), key=lambda record: record.arrival.id)
+        for id, request in simulation.scheduler.requests.items():
+            simulated[id].generated = request.generated
+        return _figures(simulated, sizes, window.now)
+
+    last, first_s = window.controls[-1], records[0].arrival.t
+    policies = {name: under([Controls(t=0.0, policy=name, dial=last.dial)]) for name in LIVE}
+    steady = last.t <= first_s and not last.held and last.policy in policies
+    as_run = policies[last.policy] if steady else under(window.controls)
+    real = _figures(records, sizes, window.now)
+    return WhatIf(len(records), window.now - first_s, policies, real, as_run, last.policy)
+
+
+if __name__ == "__main__":
+    from workloads.analysis import (
+        whatif,  # so that its classes are pickled under their own module's name
+    )
+
+    os.nice(10)
+    import scipy.optimize  # noqa: F401  now, and not in the time that a simulation is charged
+
+    with parent_channel() as parent:
+        while windows := parent.receive(16):
+            began = time.process_time()
+            parent.send((whatif.what_if(windows[-1]), time.process_time() - began))

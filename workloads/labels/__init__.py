@@ -1,0 +1,1 @@
+"""Makes labels for the predictor, and scores it on them."""

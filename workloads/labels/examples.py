@@ -1,0 +1,106 @@
+"""Turns labelled rows into examples to fit or score the predictor on."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from scheduler.errors import InferQueueError
+from scheduler.predictors.training import MAX_EXAMPLES, Example
+from scheduler.telemetry.recording import Warn
+from workloads.readers import read_rows
+from workloads.readers.layouts import PUBLIC_CAP, REFERENCE_MODEL
+from workloads.row import Row
+
+# Model-written prompts, with model-estimated lengths of a typical assistant's answer.
+EVERYDAY = Path(__file__).parents[1] / "data" / "everyday.jsonl"
+_FOREIGN_EXAMPLES = 4000
+
+
+def _log(tokens: int) -> float:
+    return math.log(min(max(1, tokens), PUBLIC_CAP))
+
+
+def read_examples(path: Path, warn: Warn) -> list[Example]:
+    """One example for each row that has a prompt and a length that a model chose."""
+    rows = list(read_rows(path, warn))
+    usable = [row for row in rows if row.messages and row.output_tokens and not row.forced]
+    if not usable:
+        raise InferQueueError(
+            f"{path} has no row with both a prompt and a real answer's length. Make labels with "
+            "`iq-console label`, or record a real run with --record-text."
+        )
+    if len(usable) < len(rows):
+        warn(
+            f"{path}: {len(rows) - len(usable)} rows lack text or a natural length, and are "
+            "left out."
+        )
+    logs: dict[str, list[float]] = defaultdict(list)
+    for row in usable:
+        for model, lengths in (row.answers or {}).items():
+            logs[model] += map(_log, lengths)
+    levels = {model: float(np.mean(values)) for model, values in logs.items()}
+    return [_example(row, levels) for row in usable]
+
+
+def _example(row: Row, levels: dict[str, float]) -> Example:
+    if not row.answers:
+        return Example(row.question, ((row.output_tokens or 1, row.censored),))
+    target = REFERENCE_MODEL if REFERENCE_MODEL in row.answers else next(iter(row.answers))
+    hints = tuple(
+        _log(tokens) - levels[model] + levels[target]
+        for model, lengths in row.answers.items()
+        if model != target
+        for tokens in lengths
+    )
+    answers = tuple((tokens, tokens >= PUBLIC_CAP) for tokens in row.answers[target])
+    return Example(row.question, answers, hints, foreign=target == "human")
+
+
+def merge(examples: Sequence[Example]) -> list[Example]:
+    """One example for each prompt, so that holding out by example holds out by prompt."""
+    merged: dict[str, Example] = {}
+    for example in examples:
+        if (known := merged.get(example.question.text)) is not None:
+            # A file that quotes another's answer beside its peers' adds no second answer.
+            repeats = [a for a in known.answers if not (example.hints and a in example.answers)]
+            example = replace(
+                known, answers=(*repeats, *example.answers), hints=known.hints or example.hints
+            )
+        merged[example.question.text] = example
+    return list(merged.values())
+
+
+def thin(examples: Sequence[Example], warn: Warn) -> list[Example]:
+    """A seeded sample that a fit can hold. People's answers give way first."""
+    draw = random.Random(0)
+    own = [example for example in examples if not example.foreign]
+    if len(own) > MAX_EXAMPLES:
+        warn(f"Fitting on a sample of {MAX_EXAMPLES:,} of the {len(own):,} prompts.")
+        own = draw.sample(own, MAX_EXAMPLES)
+    foreign = [example for example in examples if example.foreign]
+    return own + draw.sample(foreign, min(len(foreign), _FOREIGN_EXAMPLES, MAX_EXAMPLES - len(own)))
+
+
+def folds_of(examples: Sequence[Example], folds: int, seed: int) -> list[int]:
+    """Equal prompts get the same fold."""
+    prompts = sorted({example.question.text for example in examples})
+    if len(prompts) < 2 * folds:
+        raise InferQueueError(f"{len(prompts)} prompts are too few for {folds} folds. Add labels.")
+    random.Random(seed).shuffle(prompts)
+    fold = {prompt: i % folds for i, prompt in enumerate(prompts)}
+    return [fold[example.question.text] for example in examples]
+
+
+def shuffled(examples: Sequence[Example], seed: int) -> list[Example]:
+    """With the answers dealt out among the prompts, so that nothing can be predicted."""
+    dealt = random.Random(seed).sample(examples, len(examples))
+    return [
+        replace(other, question=own.question) for own, other in zip(examples, dealt, strict=True)
+    ]

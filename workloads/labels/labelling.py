@@ -1,0 +1,181 @@
+"""Generates each prompt several times on the real model, and writes down the lengths."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import queue
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from tqdm import tqdm
+
+from scheduler.backends.engine import Sampling
+from scheduler.errors import InferQueueError, RequestError
+from scheduler.files import explain
+from scheduler.serving.job import Job, Update
+from scheduler.serving.runtime import Runtime
+from scheduler.telemetry.recording import Warn
+from workloads.labels.scoring import rank_correlation
+from workloads.readers.layouts import LABELS_FORMAT
+from workloads.row import Row
+
+_FINGERPRINT_BYTES = 16 << 20
+Label = dict[str, Any]
+
+
+class Agreement(Struct, frozen=True):
+    source: str
+    prompts: int
+    labels: int
+    censored: int
+    repeat_tau: float | None  # between two answers to the same prompts
+    explainable: float | None  # the share of variance in log length that lies between prompts
+
+
+def model_identity(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        digest = hashlib.sha256(file.read(_FINGERPRINT_BYTES)).hexdigest()
+    return {"name": path.stem, "bytes": path.stat().st_size, "sha256_first_16_mib": digest}
+
+
+def _key(label: Label) -> str:
+    return json.dumps(label["messages"], sort_keys=True)
+
+
+@dataclass(frozen=True)
+class Labeller:
+    path: Path
+    model: dict[str, Any]
+    repeats: int
+    max_tokens: int
+    temperature: float
+    seed: int
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        usual = Sampling()
+        return {
+            "temperature": self.temperature,
+            "top_k": usual.top_k,
+            "top_p": usual.top_p,
+            "min_p": usual.min_p,
+            "max_tokens": self.max_tokens,
+            "seed": self.seed,
+        }
+
+    def existing(self) -> list[Label]:
+        """The labels of an earlier run. A line that a kill cut short is removed."""
+        try:
+            data = self.path.read_bytes() if self.path.exists() else b""
+            whole = data[: data.rfind(b"\n") + 1]
+            labels = [json.loads(line) for line in whole.splitlines() if line.strip()]
+            alike = all(
+                (label["labels_format"], label["model"], label["sampling"])
+                == (LABELS_FORMAT, self.model, self._settings)
+                for label in labels
+            )
+            if not labels and not b'{"labels_format"'.startswith(data[:16]):
+                raise ValueError
+        except (ValueError, KeyError, TypeError):
+            raise InferQueueError(
+                f"{self.path} holds something other than labels. Give another --out."
+            ) from None
+        except OSError as error:
+            raise InferQueueError(f"Cannot read {self.path}: {explain(error)}.") from None
+        if not alike:
+            raise InferQueueError(
+                f"{self.path} holds labels of another model or other sampling settings. "
+                "Repeat those settings to resume it, or give another --out."
+            )
+        if whole != data:
+            with self.path.open("r+b") as file:
+                file.truncate(len(whole))
+        return labels
+
+    def run(self, runtime: Runtime, rows: Sequence[Row], warn: Warn) -> Agreement:
+        labels = self.existing()
+        done = {(_key(label), label["repeat"]) for label in labels}
+        prompts = {_key({"messages": row.messages}): row for row in rows}
+        todo = [
+            (row, repeat, zlib.crc32(f"{self.seed} {repeat} {key}".encode()))
+            for repeat in range(self.repeats)
+            for key, row in prompts.items()
+            if (key, repeat) not in done
+        ]
+        total = len(prompts) * self.repeats
+        ended: queue.SimpleQueue[tuple[Row, int, Update]] = queue.SimpleQueue()
+
+        def listen(row: Row, repeat: int, update: Update) -> None:
+            if update.result is not None:
+                ended.put((row, repeat, update))
+
+        todo.reverse()
+        running = 0
+        with (
+            self.path.open("a") as file,
+            tqdm(desc="Labelling", total=total, initial=total - len(todo)) as bar,
+        ):
+            while todo or running:
+                if todo and running < 2 * runtime.hub.header.settings.slots:
+                    row, repeat, seed = todo.pop()
+                    try:
+                        runtime.submit(self._job(runtime, row, seed, partial(listen, row, repeat)))
+                        running += 1
+                    except RequestError as error:
+                        warn(f"Line {row.line} is not labelled: {error}")
+                        bar.update()
+                    continue
+                labels.append(self._label(*ended.get()))
+                print(json.dumps(labels[-1]), file=file, flush=True)
+                running -= 1
+                bar.update()
+        return agreement(labels)
+
+    def _job(self, runtime: Runtime, row: Row, seed: int, listener: Any) -> Job:
+        return Job(
+            tokens=runtime.engine.codec.encode_chat(row.messages),
+            question=row.question,
+            sampling=Sampling(temperature=self.temperature, seed=seed),
+            max_tokens=self.max_tokens,
+            cache_scope=None,  # reuse changes how a prompt is chunked, and so the answer
+            origin="workload",
+            listener=listener,
+        )
+
+    def _label(self, row: Row, repeat: int, update: Update) -> Label:
+        result = update.result
+        assert result is not None
+        if result.outcome != "completed":
+            raise InferQueueError(f"Line {row.line} failed: {result.reason}. Run again to resume.")
+        return {
+            "labels_format": LABELS_FORMAT,
+            "messages": row.messages,
+            "repeat": repeat,
+            "prompt_tokens": result.prompt_tokens,
+            "output_tokens": result.output_tokens,
+            "censored": result.reason != "stop",
+            "model": self.model,
+            "sampling": self._settings,
+        }
+
+
+def agreement(labels: Sequence[Label]) -> Agreement:
+    lengths = defaultdict(list)
+    for label in sorted(labels, key=lambda label: label["repeat"]):
+        lengths[_key(label)].append(np.log(label["output_tokens"]))
+    repeated = [logs for logs in lengths.values() if len(logs) > 1]
+    explainable = None
+    if len(repeated) > 1 and (total := np.var(np.concatenate(repeated), ddof=1)) > 0:
+        within = np.mean([np.var(logs, ddof=1) for logs in repeated])
+        explainable = max(0.0, float(1 - within / total))
+    tau = rank_correlation([logs[0] for logs in repeated], [logs[1] for logs in repeated])
+    censored = sum(label["censored"] for label in labels)
+    return Agreement("real", len(lengths), len(labels), censored, tau, explainable)

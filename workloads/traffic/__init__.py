@@ -1,0 +1,1 @@
+"""Makes traffic: arrival times, built-in prompts, and the senders of both."""

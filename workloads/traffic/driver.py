@@ -1,0 +1,180 @@
+"""Sends rows to a live runtime: a burst, steady traffic, or a workload at its own times."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from scheduler.core.events import Origin
+from scheduler.errors import InferQueueError, RequestError
+from scheduler.serving.job import Job, Update
+from scheduler.serving.runtime import Runtime
+from workloads.row import Row, user_turn
+from workloads.traffic import prompts
+from workloads.traffic.schedule import Traffic, schedule
+
+_FILLER = "Filler text stands in for a prompt that the trace does not hold, one word after another."
+_FILLER_PROMPT_TOKENS = 32
+_MOCK_TOKENS = {"short": 10, "medium": 110, "long": 420}
+
+
+class Driver:
+    """Its own thread tokenizes and keeps time, so neither the screen nor the worker does."""
+
+    def __init__(self, runtime: Runtime, seed: int = 0) -> None:
+        self._pending = 0  # requests of a workload that have yet to be sent
+        self._last_burst: list[Job] = []
+        self._runtime = runtime
+        self._random = random.Random(seed)
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+        self._changed = threading.Condition()
+        self._steady_epoch = 0
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="driver", daemon=True)
+        self._thread.start()
+
+    @property
+    def idle(self) -> bool:
+        """Whether its workload has all been sent."""
+        return not self._pending
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join(5)
+
+    def type(self, text: str) -> None:
+        self._after(0, lambda: self._send([Row(messages=user_turn(text))], "typed"))
+
+    def burst(self, count: int, mix: prompts.Mix = "mixed", rows: Sequence[Row] = ()) -> None:
+        """From `rows` if there are any, and otherwise from the built-in prompts."""
+
+        def send() -> None:
+            own = self._random.sample(rows, len(rows))
+            chosen = list(itertools.islice(itertools.cycle(own), count))
+            chosen = chosen or prompts.draw(count, mix, self._random)
+            self._last_burst = self._send(chosen, "injected")
+
+        self._after(0, send)
+
+    def repeat_burst(self) -> int:
+        """The same prompts with the same seeds. Returns how many."""
+        if not self._last_burst:
+            raise InferQueueError("There has been no burst to repeat. Press b first.")
+        return len(self._runtime.submit_all(self._last_burst))
+
+    def steady(self, rate_per_s: float) -> None:
+        """Poisson arrivals of built-in prompts, until the next call. A rate of 0 stops them."""
+        self._steady_epoch = epoch = self._steady_epoch + 1
+
+        def arrive() -> None:
+            if epoch == self._steady_epoch:
+                self._send(prompts.draw(1, "mixed", self._random), "injected")
+                self._after(self._random.expovariate(rate_per_s), arrive)
+
+        if rate_per_s > 0:
+            self._after(0, arrive)
+
+    def play(self, rows: Sequence[Row], traffic: Traffic, seed: int) -> None:
+        plan = schedule(rows, traffic, seed)
+        self._pending += len(plan)
+
+        def send(steps: list[int], first: Row | None = None) -> None:
+            jobs = []
+            for step in steps:
+                row = first or rows[plan[step][0]]
+                continues = step + 1 < len(plan) and plan[step + 1][2] is not None
+                listener = partial(answered, step, row) if continues else None
+                if job := self._job(row, "workload", listener):
+                    jobs.append(job)
+                elif continues:
+                    follow(step, row, "")
+            self._runtime.submit_all(jobs)
+            self._pending -= len(steps)
+
+        def answered(step: int, row: Row, update: Update) -> None:
+            if update.result is not None:
+                follow(step, row, update.text)
+
+        def follow(step: int, row: Row, answer: str) -> None:
+            position, _, think_s = plan[step + 1]
+            following = rows[position]
+            history = [*row.messages, {"role": "assistant", "content": answer}]
+            following = replace(following, messages=[*history, following.messages[-1]])
+            self._after(think_s or 0.0, partial(send, [step + 1], following))
+
+        firsts = sorted(
+            (at_s, step) for step, (_, at_s, think_s) in enumerate(plan) if think_s is None
+        )
+        for at_s, together in itertools.groupby(firsts, key=lambda first: first[0]):
+            self._after(at_s, partial(send, [step for _, step in together]))
+
+    def _send(self, rows: Sequence[Row], origin: Origin) -> list[Job]:
+        jobs = [job for row in rows if (job := self._job(row, origin))]
+        self._runtime.submit_all(jobs)
+        return jobs
+
+    def _job(
+        self, row: Row, origin: Origin, listener: Callable[[Update], None] | None = None
+    ) -> Job | None:
+        codec, question = self._runtime.engine.codec, row.question
+        forced = None if row.messages else max(1, row.output_tokens or 1)
+        if self._runtime.engine.source == "mock":
+            forced = forced or row.output_tokens or self._mock_tokens(row)
+        try:
+            if row.messages:
+                tokens = codec.encode_chat(row.messages)
+            else:
+                count = max(1, row.prompt_tokens or _FILLER_PROMPT_TOKENS)
+                tokens = self._random.choices(codec.encode(_FILLER), k=count)
+            job = Job(
+                tokens=tokens,
+                question=replace(question, prompt_tokens=len(tokens)),
+                sampling=replace(
+                    codec.defaults, seed=self._random.getrandbits(31), forced_tokens=forced
+                ),
+                max_tokens=row.max_tokens,
+                tenant=row.tenant,
+                service_class=row.service_class,
+                weight=row.weight,
+                origin=origin,
+                text=question.text,
+                listener=listener,
+            )
+            self._runtime.check(job)
+        except RequestError as error:
+            self._runtime.hub.log("error", f"Line {row.line}: {error}" if row.line else str(error))
+            return None
+        return job
+
+    def _mock_tokens(self, row: Row) -> int | None:
+        """So that a built-in prompt's mock answer is about as long as the prompt asks."""
+        for size, rows in prompts.by_size().items():
+            if row in rows:
+                return 1 + round(_MOCK_TOKENS[size] * self._random.lognormvariate(0, 0.4))
+        return None
+
+    def _after(self, delay_s: float, action: Callable[[], object]) -> None:
+        with self._changed:
+            heapq.heappush(self._timers, (time.monotonic() + delay_s, next(self._order), action))
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                wait_s = self._timers[0][0] - time.monotonic() if self._timers else 3600.0
+                if self._closed:
+                    return
+                if wait_s > 0:
+                    self._changed.wait(min(wait_s, 3600.0))
+                    continue
+                action = heapq.heappop(self._timers)[2]
+            action()
