@@ -28,6 +28,7 @@ from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
+from scheduler.backends.llama.opening import default_threads
 from scheduler.core.cost import Work
 from scheduler.core.plan import Drop, Feed, Op, Plan, Restore, Save
 from scheduler.models.fit import Wishes
@@ -44,6 +45,15 @@ _LEAST_CORRELATION = 0.98  # devices round differently, but a misplaced layer le
 Check = tuple[bool | None, str]  # None is a figure, with nothing to pass
 
 
+def _threads() -> int:
+    """A second thread gains the small shape nothing, and on a busy machine costs it much."""
+    return default_threads() if gpus() else 1
+
+
+def _load(path: Path, wishes: Wishes) -> Loaded:
+    return load(path, wishes, _threads())
+
+
 def _logits(loaded: Loaded) -> NDArray[np.float32]:
     with closing(LlamaEngine(loaded, 1)) as engine:
         engine.open(1, range(300, 332), Sampling())
@@ -54,7 +64,7 @@ def _logits(loaded: Loaded) -> NDArray[np.float32]:
 
 def offloading(path: Path) -> Iterator[Check]:
     free = sum(device.free_bytes for device in gpus())
-    loaded = load(path, Wishes(slots=_SLOTS))
+    loaded = _load(path, Wishes(slots=_SLOTS))
     info, taken = loaded.info, free - sum(device.free_bytes for device in gpus())
     yield None, f"{info.device}: {describe(loaded.kv_tokens, info.kv_bytes_per_token, info.memory)}"
     logits = _logits(loaded)
@@ -66,7 +76,7 @@ def offloading(path: Path) -> Iterator[Check]:
     said = sum(place.total_bytes for place in info.memory[:-1])
     yield abs(taken - said) <= 0.05 * taken, f"{size_of(said)} reported, {size_of(taken)} taken"
     for layers in (info.layers // 2, 0):
-        other = _logits(load(path, Wishes(kv_tokens=512, gpu_layers=layers)))
+        other = _logits(_load(path, Wishes(kv_tokens=512, gpu_layers=layers)))
         alike = float(np.corrcoef(logits, other)[0, 1])
         yield alike >= _LEAST_CORRELATION, f"with {layers} layers, logits correlate at {alike:.4f}"
 
@@ -74,7 +84,7 @@ def offloading(path: Path) -> Iterator[Check]:
 def pauses(path: Path) -> Iterator[Check]:
     prompt = random.Random(0).choices(range(300, 4000), k=_PAUSED_TOKENS)
     answers = []
-    with closing(LlamaEngine(load(path, Wishes(slots=2, kv_tokens=_POOL)), 2)) as engine:
+    with closing(LlamaEngine(_load(path, Wishes(slots=2, kv_tokens=_POOL)), 2)) as engine:
         for id, paused in enumerate((False, True)):
             engine.open(id, prompt, Sampling(temperature=0, top_logprobs=5))
             began, last = time.perf_counter(), _PAUSED_TOKENS - 1
@@ -93,13 +103,13 @@ def pauses(path: Path) -> Iterator[Check]:
 
 
 def _flags(*more: object) -> tuple[object, ...]:
-    return ("--kv-tokens", _POOL, "--predictor", "prompt-length", *more)
+    return ("--kv-tokens", _POOL, "--predictor", "prompt-length", "--threads", _threads(), *more)
 
 
 def throughput(path: Path) -> Iterator[Check]:
     wishes, draw = Wishes(slots=_SLOTS, kv_tokens=_POOL, reuse_prefixes=False), random.Random(0)
     with (
-        closing(load(path, wishes)) as loaded,
+        closing(_load(path, wishes)) as loaded,
         serving(*_flags("--slots", _SLOTS), model=str(path)) as served,
     ):
         target = Target(served.url, ignore_eos=True)
@@ -112,8 +122,10 @@ def throughput(path: Path) -> Iterator[Check]:
             # The first round warms both up.
             loop = statistics.median(bare[1:])
             http = statistics.median(one.tokens_per_s for one in rounds[1:])
+            whole = all(one.tokens == streams * _ANSWER_TOKENS for one in rounds)
+            yield whole, f"{streams} streams: every token arrived"
             yield (
-                all(one.tokens == streams * _ANSWER_TOKENS for one in rounds),
+                None,
                 f"{streams} streams: {http:.0f} tok/s over HTTP, {loop:.0f} in the bare loop "
                 f"({http / loop:.2f})",
             )

@@ -159,6 +159,19 @@ def test_the_limits_that_a_request_puts_on_calls(tmp_path):
             create(**request)
 
 
+def test_a_budget_does_not_cut_a_call_and_any_word_for_effort_is_taken(tmp_path):
+    name = "Qwen3.5-4B"
+    with reciting(tmp_path, name, {"call": f"Hm.\n{SAMPLES[name].one}"}, 3000) as (client, cue):
+        for more in (
+            {"thinking_budget_tokens": 30},
+            {"reasoning_effort": "High"},
+            {"reasoning": 5},
+        ):
+            request = cue("call", QUESTION, tools=OFFERED, extra_body=more)
+            reply = fields(client.chat.completions.create(**request))
+            assert reply == ("Hm.", "", [("weather", ARGUMENTS)], "tool_calls")
+
+
 def test_a_special_token_can_be_a_stop_string(tmp_path):
     name, scripts = "Qwen-Qwen3-0.6B", {"a": "One<|im_start|>Two <tool_call>Three"}
     with reciting(tmp_path, name, scripts, first=200) as (client, cue):

@@ -17,7 +17,9 @@ from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.opening import open_model
 from scheduler.errors import RequestError
 from scheduler.models.chat.enforcing import answer_grammar
+from scheduler.models.chat.family import JSON
 from scheduler.models.chat.parts import Arguments, CallStart, Text
+from scheduler.models.chat.reader import Stage
 from scheduler.serving.answer import Answer
 
 NODE = {
@@ -106,7 +108,49 @@ def test_what_a_notation_cannot_enforce_is_refused_by_name(name, tmp_path):
             ({"type": "string"}, "must be an object"),
         ):
             with pytest.raises(RequestError, match=cause):
-                codec.compile(answer_grammar(codec.chat, stage, None, {"f": schema}, False))
+                codec.compile(answer_grammar(codec.chat, stage, None, {"f": schema}, False, ["f"]))
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_ordinary_schemas_compile_and_allow_the_templates_own_call(name, tmp_path):
+    named = {
+        "limit": {"type": "integer"},
+        "on": {"type": "boolean"},
+        "path": {"type": "string", "format": "path"},
+        "tags": {"type": "array", "items": {"type": "string"}, "uniqueItems": True},
+        "pair": {"type": "array", "prefixItems": [{"type": "integer"}] * 2},
+        "sizes": {"type": "object", "propertyNames": {"type": "string"}},
+    }
+    named["sizes"]["additionalProperties"] = {"type": "integer"}
+    schema = {"type": "object", "properties": named, "required": ["path"]}
+    other = {
+        "properties": {"a": {"type": "string", "pattern": "^(?!-)"}, "b": {"oneOf": [NODE] * 2}}
+    }
+    arguments = {"limit": 1, "on": False, "path": "p", "tags": ["a"], "pair": [1, 2]}
+    arguments["sizes"] = {"src/a.py": 1}
+    with family_codec(tmp_path, name) as codec:
+        chat = codec.chat
+        if chat.family.calls[0].arguments != JSON:
+            arguments = dict(reversed(arguments.items()))
+        call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+        text = "".join(
+            chat.write(
+                [*user("ASK"), {"role": "assistant", "tool_calls": [call]}, *user("GO")]
+            ).spans
+        )
+        opener = chat.family.calls[0].opener.strip() or (
+            " to=" if chat.family.channels else '{"name'
+        )
+        tools = {"f": schema, "g": other | {"$defs": {"node": NODE}}}
+        matcher = codec.compile(answer_grammar(chat, Stage.THOUGHT, None, tools, several=False))
+        runs = chat.marks.split(chat.marks.mark(text[text.index(opener, text.index("ASK")) :]))
+        for token in (
+            t for r in runs for t in ([r] if type(r) is int else [3 + b for b in r.encode()])
+        ):
+            # Nemo's template adds an id of its own, and LFM's quotes strings as JSON does not.
+            if matcher.is_stopped() or "Nemo-" in name or "LFM2.5" in name:
+                break
+            assert matcher.consume_token(token), matcher.get_error()
 
 
 def test_on_gemma_4s_own_vocabulary():

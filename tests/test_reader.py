@@ -170,6 +170,9 @@ def xml(value, key="v"):
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "nullable", "nullable"),
         ({"type": "string"}, "null", "null"),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({"anyOf": [{"enum": ["None", "low"]}, {"type": "null"}]}, "None", "None"),
+        ({"type": "boolean"}, "TRUE", True),
         ({"type": "string"}, "  indented\n\n", "  indented\n\n"),
         ({"type": "string"}, "", ""),
         ({"type": "string"}, "a\n</parameter>\nb", "a\n</parameter>\nb"),
@@ -206,12 +209,32 @@ def test_a_tagged_value_is_typed_by_its_schema(schema, written, value):
         (QWEN, '<tool_call>{"name": "made_up", "arguments": {}}</tool_call>', "", [("made_up", {})]),
         (LFM, "<|tool_call_start|>[weather(city='it's', zip=None)]<|tool_call_end|>Done.", "Done.", [("weather", {"city": "it's", "zip": None})]),
         (GEMMA, '<|tool_call>call:weather{city:<|"|>a}\\n"<|"|>}<tool_call|>', "", [("weather", {"city": 'a}\\n"'})]),
+        (GEMMA, "<|channel><|channel>thought\n<channel|>Hello<channel|>", "Hello", []),
+        (XML, "<tool_call>\n<function=weather>\n<parameter=city>\nx\n</parameter>\n</tool_call>", "", [("weather", {"city": "x"})]),
+        (QWEN, f"<tool_call>\n{CALL}}}\n</tool_call>", "", [CLOCK]),
+        (QWEN, "<think><think></think>Yes.", "Yes.", []),
+        ("Kimi-K2-Instruct", "<|tool_call_begin|>functions.clock:0<|tool_call_argument_begin|>{}", "", [CLOCK]),
         (M3, "</mm:think>Yes.", "Yes.", []),
         ("ibm-granite-granite-3.3-2B-Instruct", "<think></think><response>Yes.</response>", "Yes.", []),
     ],
 )  # fmt: skip
 def test_what_models_are_known_to_do(name, text, content, calls):
     assert parsed(format_of(name), text) == ("", content, calls)
+
+
+def test_a_later_thought_is_still_a_thought():
+    said = "Wait.<|channel>thought\nHm.<channel|>Done."
+    assert read(format_of(GEMMA), said) == ("Hm.", "Wait.Done.", [])
+    said = "<tool_call>clock</tool_call><think>Hm.</think><tool_call>clock</tool_call>"
+    assert parsed(format_of("GLM-4.7-Flash"), said) == ("Hm.", "", [CLOCK] * 2)
+    for tool, offered in (("functions.clock", {}), ("python", SCHEMAS)):
+        said = f"<|channel|>commentary to={tool}<|message|>1"
+        assert read(format_of(OSS), said, tools=offered) == ("1", "", [])
+
+
+def test_a_thought_goes_on_streaming_after_it_drafts_a_call():
+    chat, said = format_of(QWEN), f"Say <tool_call>{CALL}</tool_call> or not"
+    assert summed(chat.reader(SCHEMAS, Stage.THINKING).feed(chat.marks.mark(said)))[0] == said
 
 
 def test_text_that_only_spells_a_token_is_text():

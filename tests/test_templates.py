@@ -91,11 +91,39 @@ def test_any_arguments_and_any_schema_can_be_sent(name):
     odd = {"a": {"enum": [1, 2], "default": 1}, "b": {"type": ["string", "null"]}, "c": True}
     odd |= {"description": {"type": "string", "description": "Wnamed"}}
     tool = WEATHER | {"parameters": {"type": "object", "properties": odd}}
-    for arguments, shown in (("", ""), (None, ""), ('{"city": "Wcut', "Wcut"), ("[7]", "7")):
+    for arguments, shown in (
+        ("", ""),
+        (None, ""),
+        ('{"city": "Wcut', "Wcut"),
+        ("[7]", "7"),
+        ('{"a":' * 500 + "7" + "}" * 500, "7"),
+    ):
         call = {"id": "", "function": {"name": "weather", "arguments": arguments}}
         messages = [*user("Hi"), said("assistant", None, tool_calls=[call]), said("tool", "Wsun")]
         text = prompt(name, messages, [tool])
         assert shown in text and "Wsun" in text and "Wnamed" in text
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_model_is_shown_all_of_a_nested_schema(name):
+    item = {"type": "object", "properties": {"Wsku": {"type": "string", "description": "Wcode"}}}
+    item["properties"]["part"] = {"$ref": "#/$defs/Item"}
+    named = {
+        "items": {"type": "array", "items": {"$ref": "#/$defs/Item"}},
+        "mode": {"anyOf": [{"type": "string", "enum": ["Wair"]}, {"type": "null"}]},
+        "size": {"anyOf": [{"const": "Wbig"}, {"type": "integer", "maximum": 4711}]},
+    }
+    tool = WEATHER | {
+        "parameters": {"type": "object", "properties": named, "$defs": {"Item": item}}
+    }
+    text = prompt(name, user("Hi"), [tool])
+    assert [word for word in ("Wsku", "Wcode", "Wair", "Wbig", "4711") if word not in text] == []
+
+
+def test_only_a_format_that_is_not_known_is_said_to_be():
+    names = ("unsloth-Apriel-1.5", "llama-cpp-rwkv-world", "google-gemma-2-2b-it", "Qwen3-Coder")
+    notices = [bool(ChatFormat(template(name), Vocabulary()).notice) for name in names]
+    assert notices == [True, True, False, False]
 
 
 def test_each_family_gets_its_own_ids_and_its_results_in_order():

@@ -20,6 +20,7 @@ class Budget(NamedTuple):
 
     tokens: int
     stage: Stage
+    tools: tuple[str, ...] = ()  # a call of one is never cut short
 
 
 @dataclass(frozen=True, kw_only=True)

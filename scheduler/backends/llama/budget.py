@@ -14,7 +14,7 @@ class Thoughts:
 
     def __init__(self, budget: Budget, codec: LlamaCodec) -> None:
         self._codec, self._left = codec, budget.tokens
-        self._reader = codec.chat.reader({}, budget.stage)
+        self._reader = codec.chat.reader({name: {} for name in budget.tools}, budget.stage)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._closer = codec.chat.marks.mark(codec.chat.family.thought.close)
         self._latest = ""

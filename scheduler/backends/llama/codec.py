@@ -115,7 +115,7 @@ class LlamaCodec:
         if not matcher.is_error():
             matcher.compute_bitmask()
         if matcher.is_error():
-            cause = matcher.get_error().strip().splitlines()[0][:300]
+            cause = matcher.get_error().strip().splitlines()[0][:300].partition(" Enable ")[0]
             raise RequestError(f"It cannot become a grammar: {cause}")
         return matcher
 

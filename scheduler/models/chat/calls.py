@@ -41,7 +41,8 @@ class CallReader:
         marked = bool(MARK.search(cursor.text, start, cursor.at))
         if opened and (yield from self._call(calls, marked)):
             yield from self._further(calls, marked)
-            yield from cursor.skip(calls.closer)
+            if not (yield from cursor.skip(calls.closer)) and calls.closer:
+                yield from cursor.skip("} " + calls.closer)  # one brace too many
         elif not (opened and calls.opener.endswith("[") and (yield from cursor.skip(calls.closer))):
             begun = calls.opener and (opened or len(cursor.text[start:]) > _COULD_BE_TEXT)
             if not (begun and self._cut_short):

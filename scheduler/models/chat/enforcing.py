@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from scheduler.models.chat.easing import for_grammar
 from scheduler.models.chat.family import JSON, Calls
 from scheduler.models.chat.format import ChatFormat
 from scheduler.models.chat.lark import NOTHING, Grammar, either
@@ -20,8 +21,12 @@ def answer_grammar(
     schema: Schema | None,
     tools: Mapping[str, Schema],
     several: bool,
+    strict: Collection[str] = (),
 ) -> str:
-    """The answer is JSON of `schema`, or calls of `tools`: one, unless `several`."""
+    """The answer is JSON of `schema`, or calls of `tools`: one, unless `several`.
+
+    What a grammar cannot hold of a tool's schema is let go, unless the tool is among the `strict`.
+    """
     family, grammar = chat.family, Grammar(chat.marks)
     thought = NOTHING
     if stage is Stage.THINKING:
@@ -41,20 +46,30 @@ def answer_grammar(
     elif family.answer:
         opener = NOTHING if stage is Stage.ANSWERING else grammar.form(family.answer.open)
         opened, closed = f"({opener})?", f"({opener} {grammar.form(family.answer.close)})?"
-    choices = [] if schema is None else [f"{opened} {grammar.json(schema)}"]
+    choices = (
+        [] if schema is None else [f"{opened} {grammar.json(for_grammar(schema, strict=True))}"]
+    )
     # A header may name its channel first, or its tool.
     for calls in family.calls[: None if family.channels else 1] if tools else ():
-        choices.append(f"{closed} {_run(grammar, calls, tools, several and family.parallel)}")
+        run = _run(grammar, calls, tools, several and family.parallel, strict)
+        choices.append(f"{closed} {run}")
     return grammar.lark(f"{thought} {either(*choices)}")
 
 
-def _run(grammar: Grammar, calls: Calls, tools: Mapping[str, Schema], several: bool) -> str:
+def _run(
+    grammar: Grammar,
+    calls: Calls,
+    tools: Mapping[str, Schema],
+    several: bool,
+    strict: Collection[str],
+) -> str:
     choices = []
-    for name, schema in tools.items():
+    for name, given in tools.items():
+        schema = for_grammar(given, name in strict)
         if calls.arguments == JSON:
             arguments = grammar.json({"type": "object", **schema})
         else:
-            arguments = ArgumentRules(grammar, calls.arguments, schema).all()
+            arguments = ArgumentRules(grammar, calls.arguments, schema, name in strict).all()
         choices.append(f"{grammar.form(calls.head, {'name': name})} {arguments}")
     call = grammar.rule(f"{either(*choices)} {grammar.form(calls.tail)}")
     more = f"({grammar.form(calls.between)} {call})*" * several

@@ -99,6 +99,7 @@ FAMILIES = (
         aside=Pair(
             "<|start|>assistant<|channel|>commentary<|message|>$text<|end|>", "<|start|>assistant"
         ),
+        schema_levels=0,
         remedies=Remedy.MOVE_ASIDE,  # the template would take the text for a thought
     ),
     Family(
@@ -114,7 +115,9 @@ FAMILIES = (
             ),
         ),
         thought=Pair("<|channel>thought\n", "<channel|>"),
+        thinks_anywhere=True,
         aside=Pair("$text", "<|tool_call>"),
+        schema_levels=8,
         # It would hide from the model any parameter named "description" or "type".
         repairs={r"if key not in standard_keys": r"\g<0> or value is mapping"},
     ),
@@ -142,6 +145,12 @@ FAMILIES = (
             Calls(
                 "<|tool_calls_section_begin|>",
                 "<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>",
+                tail="<|tool_call_end|>",
+                closer="<|tool_calls_section_end|>",
+            ),
+            Calls(  # it is known to leave out the section
+                "<|tool_call_begin|>",
+                "functions.$name:$id<|tool_call_argument_begin|>",
                 tail="<|tool_call_end|>",
                 closer="<|tool_calls_section_end|>",
             ),
@@ -214,7 +223,12 @@ FAMILIES = (
         ("<tool_call>", "<function=", "<parameter="),
         (_XML, _LOOSE_XML, _HERMES, _BARE),
     ),
-    Family("Hermes, Qwen 2.5 and 3, Granite 4", ("<tool_call>", "arguments"), _COMMON),
+    Family(
+        "Hermes, Qwen 2.5 and 3, Granite 4",
+        ("<tool_call>", "arguments"),
+        _COMMON,
+        lacks="<tool_calls>",
+    ),
     Family(
         "Granite 3",
         ("<|start_of_role|>", "<|tool_call|>"),
@@ -241,11 +255,14 @@ FAMILIES = (
 
 # A template that knows nothing of tools has them described, in the form that most models know.
 PLAIN = Family("plain chat", (), (_LISTED, _HERMES, _XML, _BARE), parallel=False)
+_PLAIN_SIGNS = ("<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end|>", "[INST]")
 UNKNOWN = Family("unknown", (), _COMMON, parallel=False)
 
 
 def recognise(source: str) -> Family:
     for family in FAMILIES:
-        if all(sign in source for sign in family.signs):
+        foreign = family.lacks is not None and family.lacks in source
+        if not foreign and all(sign in source for sign in family.signs):
             return family
-    return UNKNOWN if "tool" in source or "function" in source else PLAIN
+    plain = any(sign in source for sign in _PLAIN_SIGNS)
+    return PLAIN if plain and "tool" not in source and "function" not in source else UNKNOWN

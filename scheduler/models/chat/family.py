@@ -37,7 +37,9 @@ class Literal:
         if self != PYTHON:
             return json.dumps(arguments, ensure_ascii=False)
         values = {
-            key: json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+            key: repr(value)
+            if value is None or type(value) is bool
+            else json.dumps(value, ensure_ascii=False)
             for key, value in arguments.items()
         }
         return f"({', '.join(f'{key}={value}' for key, value in values.items())})"
@@ -93,11 +95,13 @@ class Family:
     name: str
     signs: tuple[str, ...]  # all of them are in its templates
     calls: tuple[Calls, ...]  # each is read; the first is written and enforced
+    lacks: str | None = None  # what only another family's templates have
     parallel: bool = True  # whether a forced answer may hold several calls
 
     thought: Pair = THINK
     answer: Pair | None = None  # around the text
     ending: str = ""  # before the token that ends a turn
+    thinks_anywhere: bool = False  # and not only before its text, or between calls
     channels: bool = False  # each part of an answer has a header, as in OpenAI's Harmony
 
     thinks: bool = False  # even though its template shows no thought
@@ -109,4 +113,5 @@ class Family:
     call_id: Callable[[str, int], str] | None = None  # from a tool's name and a call's number
     aside: Pair | None = None  # the form of `$text` beside calls, and what it goes before
     inline_thoughts: bool = False  # a past thought belongs in the message's text
+    schema_levels: int | None = None  # of objects, where it shows tools in a notation of its own
     repairs: Mapping[str, str] = field(default_factory=dict)  # of the template, by pattern

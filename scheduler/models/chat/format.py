@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 from scheduler.errors import RequestError
+from scheduler.models.chat.easing import for_notation
 from scheduler.models.chat.families import PLAIN, UNKNOWN, recognise
 from scheduler.models.chat.family import EFFORTS
 from scheduler.models.chat.history import Message, Turn, turns_of
@@ -117,6 +118,8 @@ class ChatFormat:
         """`effort` is "none" or one of `EFFORTS`. `variables` go to the template, and prevail."""
         if not self._writers:
             raise RequestError(self.fault, "messages")
+        if (levels := self.family.schema_levels) is not None:
+            tools = [t | {"parameters": for_notation(t["parameters"], levels)} for t in tools]
         turns = self._guard(turns_of(messages, self.family.thought))
         writer = self._writers[bool(tools) or any(turn.calls for turn in turns)]
         variables = self._thinking(effort) | self._guard(variables or {})

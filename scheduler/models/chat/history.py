@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler.models.chat.family import THINK, Pair
+from scheduler.models.chat.literals import MAX_DEPTH
 
 Message = Mapping[str, Any]
 
@@ -37,13 +38,21 @@ def joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def _is_shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        inner = (c for node in level for c in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in inner if isinstance(child, dict | list)]
+    return not level
+
+
 def _arguments(given: Any) -> dict[str, Any]:
     """Templates expect an object, where the API carries JSON that a model may have broken."""
     try:
         value = json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):
         value = given.strip() or None
-    if isinstance(value, dict):
+    if isinstance(value, dict) and _is_shallow(value):
         return value
     return {} if value is None else {"unparsed_arguments": given}
 

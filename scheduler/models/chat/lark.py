@@ -14,7 +14,7 @@ NOTHING = '""'
 # Free whitespace lets a small model pad for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _HOLE = re.compile(r"\$(name|key|type|id)")
-_UNFILLED = {"id": "/[a-zA-Z0-9]{1,9}/", "key": "/[a-zA-Z_][a-zA-Z0-9_-]{0,63}/"}
+_UNFILLED = {"id": "/[a-zA-Z0-9]{1,9}/", "key": r"/[\w.][\w.\/-]{0,127}/"}
 
 
 def literal(text: str) -> str:

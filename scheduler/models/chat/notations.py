@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from scheduler.errors import RequestError
@@ -20,13 +21,19 @@ _UNENFORCED = {
     "": ("allOf", "not", "if", "$dynamicRef"),
 }
 _MOST_ITEMS = 1000
-_PYTHON_WORDS = {True: '"True"', False: '"False"', None: '"None"'}
+_ANY_ORDER = 6  # each subset of the keys takes a rule
+_PYTHON_WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
-def _check(variant: Schema) -> None:
-    for word in (*_UNENFORCED[""], *_UNENFORCED.get(variant["type"], ())):
-        if variant.get(word):
-            raise RequestError(f"`{word}` cannot be enforced in this model's syntax for calls.")
+def _python_words(variant: Schema) -> list[str]:
+    words = _PYTHON_WORDS.get(variant["type"], [])
+    return [literal(str(word)) for word in variant.get("enum", words) if words]
+
+
+def _item(variant: Schema) -> Any:
+    """A tuple's items are all allowed in each place."""
+    listed = variant.get("prefixItems")
+    return {"anyOf": listed} if isinstance(listed, list) and listed else variant.get("items")
 
 
 def _count(variant: Schema, word: str) -> int | None:
@@ -52,7 +59,10 @@ def _text(variant: Schema) -> str:
 
 
 class ArgumentRules:
-    def __init__(self, grammar: Grammar, notation: Literal | Tagged, schema: Schema) -> None:
+    def __init__(
+        self, grammar: Grammar, notation: Literal | Tagged, schema: Schema, strict: bool
+    ) -> None:
+        self._strict = strict
         self._grammar, self._notation, self._schemas = grammar, notation, Schemas(schema)
         self._rules: dict[tuple[int, str | None], str] = {}
 
@@ -66,9 +76,14 @@ class ArgumentRules:
             return members
         return f"{literal(notation.brackets[0])} {members} {literal(notation.brackets[1])}"
 
+    def _check(self, variant: Schema) -> None:
+        for word in (*_UNENFORCED[""], *_UNENFORCED.get(variant["type"], ())):
+            if self._strict and variant.get(word):
+                raise RequestError(f"`{word}` cannot be enforced in this model's syntax for calls.")
+
     def _members(self, variant: Schema, others: Any) -> str:
-        """The named ones, in the order in which the model was shown them."""
-        _check(variant)
+        """A few named ones may come in any order; more, in that in which the model saw them."""
+        self._check(variant)
         grammar, notation = self._grammar, self._notation
         comma = literal(notation.comma) if isinstance(notation, Literal) else NOTHING
         required = variant.get("required")
@@ -78,6 +93,19 @@ class ArgumentRules:
             member = self._member(None, others)
             return f"({member} ({comma} {member})*)?"
         keys = list(properties(variant) | named)
+        if len(keys) <= _ANY_ORDER:
+            members = {key: self._member(key, named[key]) for key in keys}
+
+            @cache
+            def rest_of(left: tuple[str, ...], lead: str) -> str:
+                ways = [
+                    f"{lead} {members[key]} {rest_of(tuple(k for k in left if k != key), comma)}"
+                    for key in left
+                ]
+                done = not any(key in required for key in left)
+                return grammar.rule(" | ".join(ways + [NOTHING] * done))
+
+            return rest_of(tuple(keys), NOTHING)
         raw = isinstance(notation, Literal) and notation != PYTHON  # Gemma's template sorts them
         first = rest = NOTHING
         for key in reversed(sorted(keys, key=str.lower) if raw else keys):
@@ -101,20 +129,26 @@ class ArgumentRules:
         holes = {} if key is None else {"key": key}
         if isinstance(notation, Tagged):
             return self._memo(schema, key, lambda variant: self._tag(notation, variant, holes))
-        return f"{self._grammar.form('$key' + notation.assign, holes)} {self._value(schema)}"
+        name = self._grammar.form("$key" + notation.assign, holes)
+        if key is None and notation != PYTHON:
+            quote, assign = notation.quote, literal(notation.assign)
+            name = either(
+                name, f"{self._grammar.form(quote)} {self._grammar.until(quote)} {assign}"
+            )
+        return f"{name} {self._value(schema)}"
 
     def _tag(self, tagged: Tagged, variant: Schema, holes: Mapping[str, str]) -> str:
         grammar, kind = self._grammar, variant["type"]
         head = grammar.form(tagged.head, {**holes, "type": tagged.types.get(kind, "")})
         if kind == "string":
-            _check(variant)
+            self._check(variant)
             return f"{head} {grammar.until(tagged.tail, _text(variant), holes)}"
         if tagged.nested and kind == "object":
             value = self._members(variant, variant.get("additionalProperties", ANYTHING))
         elif tagged.nested and kind == "array":
-            value = self._items(variant, self._member("item", variant.get("items")), NOTHING)
-        else:
-            value = self._json(variant)
+            value = self._items(variant, self._member("item", _item(variant)), NOTHING)
+        else:  # some templates write Python's words, so their models do
+            value = either(self._json(variant), *_python_words(variant))
         return f"{head} {value} {grammar.form(tagged.tail, holes)}"
 
     def _value(self, schema: Any) -> str:
@@ -124,24 +158,21 @@ class ArgumentRules:
         notation, kind = self._notation, variant["type"]
         assert isinstance(notation, Literal)
         if notation == PYTHON:  # JSON's strings and numbers are Python's too
-            words = {"boolean": [True, False], "null": [None]}.get(kind)
-            if words is None:
-                return self._json(variant)
-            return either(*(_PYTHON_WORDS[word] for word in variant.get("enum", words)))
+            return either(self._json(variant), *_python_words(variant))
         if kind == "string":
-            _check(variant)
+            self._check(variant)
             quote = notation.quote
             return f"{self._grammar.form(quote)} {self._grammar.until(quote, _text(variant))}"
         if kind == "object":
             members = self._members(variant, variant.get("additionalProperties", ANYTHING))
             return f'"{{" {members} "}}"'
         if kind == "array":
-            item = self._value(variant.get("items"))
+            item = self._value(_item(variant))
             return f'"[" {self._items(variant, item, literal(notation.comma))} "]"'
         return self._json(variant)
 
     def _items(self, variant: Schema, item: str, comma: str) -> str:
-        _check(variant)
+        self._check(variant)
         least, most = _count(variant, "minItems") or 0, _count(variant, "maxItems")
         if least > _MOST_ITEMS or (most is not None and most < least):
             raise RequestError(f"`minItems` is over `maxItems`, or over {_MOST_ITEMS}.")

@@ -14,7 +14,7 @@ from scheduler.models.chat.marks import Marks
 from scheduler.models.chat.parts import Arguments, CallStart, Kind, Part, Text
 from scheduler.models.chat.schemas import Schema
 
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+_RECIPIENT = re.compile(r"to=(functions\.)?([^\s<]+)")
 _CHANNEL_CALL = Calls("", "", closer="<|end|>")
 
 
@@ -37,6 +37,8 @@ class Reader:
         self._family, self._marks = family, marks
         self._cursor = Cursor(marks)
         self._calls = CallReader(self._cursor, tools, self._add)
+        self._drafts = CallReader(self._cursor, tools, lambda _: None)
+        self._tools = tools
         self._syntaxes = family.calls if tools else ()
         self._openers = [calls.opener for calls in self._syntaxes if calls.opener]
         self._parts: list[Part] = []
@@ -103,24 +105,33 @@ class Reader:
         yield from self._content(closers)
 
     def _thought(self) -> Waiting[None]:
-        """Some models go from a thought straight to a call. If it is closed later, that was a
-        draft."""
-        cursor, close = self._cursor, self._family.thought.close
+        cursor, (opener, closer) = self._cursor, self._family.thought
         say = partial(self._say, "reasoning")
         self.thinking = True
-        while character := (yield from cursor.until(cursor.first(close, *self._openers), say)):
-            if (yield from self._skip(close)):
+        yield from cursor.skip(opener)  # a model may repeat the one that its template wrote
+        while character := (yield from cursor.until(cursor.first(closer, *self._openers), say)):
+            if (yield from self._skip(closer)):
                 break
-            if (yield from cursor.sees(*self._openers)):
-                start = cursor.at
-                closed = yield from cursor.through(close, lambda _: None)
-                cursor.at, cursor.ran_out = start, False
-                if not closed and not self._calls.cut and (yield from self._run_of_calls()):
-                    break
+            if (yield from self._ends_in_calls()) and (yield from self._run_of_calls()):
+                break
             cursor.at += 1
             say(character)
         self.thinking = False
         self._markup()
+
+    def _ends_in_calls(self) -> Waiting[bool]:
+        """Some models go from a thought straight to their calls. Calls that more follows were a
+        draft."""
+        cursor, start, ends = self._cursor, self._cursor.at, False
+        if not (yield from cursor.sees(*self._openers)):
+            return False
+        self.thinking = False
+        for calls in self._syntaxes:
+            if calls.opener and (yield from self._drafts.run(calls)):
+                ends = not (yield from cursor.spaces()) and not self._calls.cut
+                break
+        cursor.at, cursor.ran_out, self.thinking = start, False, not ends
+        return ends
 
     def _run_of_calls(self) -> Waiting[bool]:
         for calls in self._syntaxes:
@@ -130,10 +141,16 @@ class Reader:
         return False
 
     def _content(self, closers: list[str]) -> Waiting[None]:
-        cursor = self._cursor
+        cursor, family = self._cursor, self._family
+        opener = family.thought.open
+        if family.thinks_anywhere:  # then a stray half of a thought's markup is no text either
+            closers = [*closers, family.thought.close, opener[: opener.index(">") + 1]]
         starts = cursor.first(*closers, *self._openers)
         say = partial(self._say, "content", hold_space=bool(starts))
         while character := (yield from cursor.until(starts, say)):
+            if family.thinks_anywhere and (yield from self._skip(opener)):
+                yield from self._thought()
+                continue
             for closer in closers:
                 if (yield from self._skip(closer)):
                     break
@@ -141,6 +158,8 @@ class Reader:
                 if not (yield from self._run_of_calls()):
                     cursor.at += 1
                     say(character)
+                elif (yield from self._skip(opener)):
+                    yield from self._thought()
         self._say("content", "", hold_space=False)
 
     def _channels(self) -> Waiting[None]:
@@ -152,9 +171,13 @@ class Reader:
                 yield from cursor.through("<|message|>", header.append)
             heading = self._marks.spelled("".join(header))
             recipient = _RECIPIENT.search(heading)
-            if recipient and self._syntaxes and (yield from self._named(recipient[1])):
+            name = recipient[2] if recipient else ""
+            ours = name in self._tools or (self._tools and recipient and recipient[1])
+            if ours and (yield from self._named(name)):
                 continue
-            kind: Kind = "reasoning" if "<|channel|>analysis" in heading else "content"
+            # What it says to a tool that nobody offered is not for the user.
+            aside = "<|channel|>analysis" in heading or name not in ("", "assistant", "user")
+            kind: Kind = "reasoning" if aside else "content"
             self.thinking = kind == "reasoning" and not recipient
             self._space, self._after_markup = "\n\n" * (kind in spoken), False
             spoken.add(kind)

@@ -6,6 +6,7 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,7 +21,8 @@ _KINDS: dict[type, str] = {
     list: "array",
     dict: "object",
 }
-_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_WORDS = {word: word for word in ("true", "false", "null")}
+_WORDS |= {"True": "true", "False": "false", "None": "null"}
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _MOST_BRANCHES = 2000
 
@@ -62,13 +64,13 @@ class Schemas:
 
     def _branches(self, node: Schema) -> list[Schema] | None:
         for word in ("$ref", "allOf", "anyOf", "oneOf"):
-            branches = [self._target(node[word])] if word == "$ref" in node else node.get(word)
+            branches = [self.target(node[word])] if word == "$ref" in node else node.get(word)
             if isinstance(branches, list) and (word != "allOf" or len(branches) == 1):
                 rest = {key: value for key, value in node.items() if key != word}
                 return [_merged(rest, b if isinstance(b, dict) else ANYTHING) for b in branches]
         return None
 
-    def _target(self, reference: Any) -> Any:
+    def target(self, reference: Any) -> Any:
         node: Any = self.root
         for step in unquote(str(reference)).split("/")[1:]:
             if isinstance(node, list):
@@ -79,6 +81,11 @@ class Schemas:
 
     def kinds(self, schema: Any) -> set[str]:
         return {variant["type"] for variant in self.variants(schema)}
+
+    def choices(self, schema: Any) -> list[str]:
+        """The strings that it names."""
+        strings = (variant for variant in self.variants(schema) if variant["type"] == "string")
+        return [value for variant in strings for value in variant.get("enum", ())]
 
     def member(self, schema: Any, key: str) -> Any:
         objects = [variant for variant in self.variants(schema) if variant["type"] == "object"]
@@ -117,7 +124,7 @@ def quoted(text: str) -> str:
 
 def _as_json(text: str) -> tuple[str, str] | None:
     """The JSON and the type of a value that is written as in JSON or Python, but not a string."""
-    if word := _WORDS.get(text.lower()):
+    if word := _WORDS.get(text):
         return word, "null" if word == "null" else "boolean"
     if number := _NUMBER.fullmatch(text):
         return text, "number" if any(number.groups()) else "integer"
@@ -132,9 +139,12 @@ def _as_json(text: str) -> tuple[str, str] | None:
     return None
 
 
-def typed(text: str, kinds: set[str]) -> str:
+def typed(text: str, kinds: set[str], choices: Collection[str] = ()) -> str:
     """The JSON of a value whose notation does not say what type it is."""
-    parsed = _as_json(text.strip())
+    if text in choices:
+        return quoted(text)
+    word = text.strip()
+    parsed = _as_json(word) or (None if "string" in kinds else _as_json(word.lower()))
     if parsed and (_fits(parsed[1], kinds) or "string" not in kinds):
         return parsed[0]
     return quoted(text)

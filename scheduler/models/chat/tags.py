@@ -18,22 +18,22 @@ class Tags:
         self, cursor: Cursor, schemas: Schemas, emit: Emit, calls: Calls, tagged: Tagged
     ) -> None:
         self._cursor, self._schemas, self._emit, self._tagged = cursor, schemas, emit, tagged
-        self._call_end = calls.tail or calls.closer
+        self._call_ends = (calls.tail, calls.closer)  # a model may leave out the first
         self._run_end = calls.tail + calls.closer
 
     def members(self, schema: Any, end: str = "", depth: int = 0) -> Waiting[None]:
         self._emit("{")
         comma = ""
-        while holes := (yield from self._head(end or self._call_end)):
+        while holes := (yield from self._head(*([end] if end else self._call_ends))):
             self._emit(f"{comma}{quoted(holes['key'])}: ")
             yield from self._value(self._schemas.member(schema, holes["key"]), holes, depth)
             comma = ", "
         self._emit("}")
 
-    def _head(self, end: str) -> Waiting[dict[str, str] | None]:
-        """The next argument's tag, or None once `end` is next."""
+    def _head(self, *ends: str) -> Waiting[dict[str, str] | None]:
+        """The next argument's tag, or None once one of `ends` is next."""
         cursor = self._cursor
-        if (yield from cursor.sees(end)):
+        if (yield from cursor.sees(*ends)):
             return None
         holes = yield from cursor.form(self._tagged.head)
         if holes is None or holes["key"].startswith("/"):
@@ -56,7 +56,7 @@ class Tags:
         elif "string" not in kinds and (yield from cursor.sees("[", "{")):
             yield from Literals(cursor, self._schemas, self._emit).value(schema, depth)
         else:
-            yield from self._text(kinds, tail)
+            yield from self._text(kinds, self._schemas.choices(schema), tail)
         yield from cursor.skip(tail)
 
     def _has_children(self, tail: str, kinds: set[str]) -> Waiting[bool]:
@@ -79,7 +79,7 @@ class Tags:
             comma = ", "
         self._emit("]")
 
-    def _text(self, kinds: set[str], tail: str) -> Waiting[None]:
+    def _text(self, kinds: set[str], choices: list[str], tail: str) -> Waiting[None]:
         """It is held back only while it could still turn out not to be a string."""
         cursor, emit = self._cursor, self._emit
         newline = "\n" * self._tagged.tail.startswith("\n")
@@ -98,7 +98,7 @@ class Tags:
 
         while character := (yield from cursor.until(cursor.first(tail, self._run_end), add)):
             if (yield from self._ends_here(tail)):
-                emit('"' if flowing else typed(held.removesuffix(newline), kinds))
+                emit('"' if flowing else typed(held.removesuffix(newline), kinds, choices))
                 return
             cursor.at += 1
             add(character)
@@ -110,7 +110,7 @@ class Tags:
         cursor, start = self._cursor, self._cursor.at
         if not (yield from cursor.skip(tail)):
             return (yield from cursor.sees(self._run_end))  # the model left the tag out
-        ends = (yield from cursor.sees(self._tagged.head, self._call_end)) or not (
+        ends = (yield from cursor.sees(self._tagged.head, *self._call_ends)) or not (
             yield from cursor.spaces()
         )
         cursor.at = start

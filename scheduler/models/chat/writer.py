@@ -44,6 +44,21 @@ def _subsets(remedies: Remedy) -> Iterator[Remedy]:
     return (Remedy(bits) for bits in range(remedies.value + 1) if not bits & ~remedies.value)
 
 
+def _without_repeats(shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+    """Leaves out each loop that shows no new run of three turns, so a long chat is tried short."""
+    kept: list[Shape] = []
+    seen: set[tuple[Shape, ...]] = set()
+    fixed = 0
+    for shape in shapes:
+        kept.append(shape)
+        if (run := tuple(kept[-3:])) not in seen:
+            seen.add(run)
+            fixed = len(kept)
+        elif ends := [n for n in range(fixed, len(kept)) if tuple(kept[n - 3 : n]) == run]:
+            del kept[ends[0] :]
+    return tuple(kept)
+
+
 class Writer:
     def __init__(self, source: str, family: Family, constants: Mapping[str, Any]) -> None:
         self._template = Template(source, family.repairs)
@@ -66,7 +81,7 @@ class Writer:
             )
             for t in turns
         )
-        remedies = self._choose(shapes, bool(tools))
+        remedies = self._choose(_without_repeats(shapes), bool(tools))
         if isinstance(remedies, str):
             raise TemplateError(remedies)
         try:

@@ -170,15 +170,16 @@ def chat_prompt(body: ChatBody, codec: Codec, context: int, format_param: str) -
     schema = None if forced else _answer_schema(body.response_format, format_param)
     question = Question.of(messages, max_tokens=body.cap, structured=forced or schema is not None)
 
+    strict = frozenset(function.name for function in functions if function.strict)
     written = codec.chat.write(messages, described, body.chat_template_kwargs, body.effort)
     sampling = body.sampling(codec, body.top_logprobs if body.logprobs else None)
     if (budget := body.budget_tokens) is not None:
-        sampling = replace(sampling, budget=Budget(budget, written.stage))
+        sampling = replace(sampling, budget=Budget(budget, written.stage, tuple(tools)))
     if question.structured:
         param = "tools" if forced else format_param
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
         try:
-            lark = answer_grammar(codec.chat, written.stage, schema, tools, several)
+            lark = answer_grammar(codec.chat, written.stage, schema, tools, several, strict)
             sampling = replace(sampling, grammar=codec.compile(lark))
         except RequestError as error:
             raise ApiError(400, f"Invalid `{param}`. {error}", "invalid_schema", param) from None
@@ -192,6 +193,6 @@ def chat_prompt(body: ChatBody, codec: Codec, context: int, format_param: str) -
         sampling,
         written.stage,
         tools,
-        strict=frozenset(f.name for f in functions if f.strict and not enforced),
+        strict=frozenset() if enforced else strict,
         one_call=not body.parallel_tool_calls,
     )

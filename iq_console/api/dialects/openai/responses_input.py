@@ -37,7 +37,7 @@ class _Item(Struct):
     name: str | None = None
     arguments: str = "{}"
     output: str | list[ContentPart] = ""
-    summary: list[ContentPart] | None = None
+    summary: list[ContentPart | str] | str | None = None
 
 
 class _TextOptions(Struct):
@@ -85,10 +85,11 @@ def _messages(body: ResponsesBody) -> list[ChatMessage]:
         elif item.type != "reasoning":
             raise unsupported("input", f"an item of type {item.type[:40]!r}.")
         elif thought := item.content or item.summary:
-            text = thought if isinstance(thought, str) else "\n".join(p.text for p in thought)
+            parts = [thought] if isinstance(thought, str) else thought
+            text = "\n".join(part if isinstance(part, str) else part.text for part in parts)
             assistant().reasoning_content = (assistant().reasoning_content or "") + text
     # A thought that led to nothing, as when the cap cut it short, is no turn.
-    messages = [m for m in messages if m.role != "assistant" or m.content or m.tool_calls]
+    messages = [m for m in messages if not m.reasoning_content or m.content or m.tool_calls]
     if not messages:
         raise ApiError(400, "`input` holds no message.", "invalid_value", "input")
     return messages

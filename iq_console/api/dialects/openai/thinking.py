@@ -2,45 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from iq_console.api.bodies import Common
+from scheduler.models.chat.family import EFFORTS
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default", "auto", ""]
+_OFF = ("none", "off", "disable", "disabled", "false")
 BudgetTokens = Annotated[int, Meta(ge=-1)]  # -1 is no limit
 
 
-class Reasoning(Struct):
-    effort: Effort | None = None
-    max_tokens: BudgetTokens | None = None
-    enabled: bool | None = None
-
-
 class Thinking(Common, kw_only=True):
-    chat_template_kwargs: dict[str, bool | str] = {}
-    reasoning_effort: Effort | None = None
-    reasoning: Reasoning | bool | Effort = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Any = None
+    reasoning: Any = None
     reasoning_budget_tokens: BudgetTokens | None = None
     thinking_budget_tokens: BudgetTokens | None = None
     thinking_token_budget: BudgetTokens | None = None
 
     @property
-    def _options(self) -> Reasoning:
-        if isinstance(self.reasoning, bool):
-            return Reasoning(enabled=self.reasoning)
-        return Reasoning(self.reasoning) if isinstance(self.reasoning, str) else self.reasoning
+    def _options(self) -> dict[str, Any]:
+        return self.reasoning if isinstance(self.reasoning, dict) else {"effort": self.reasoning}
 
     @property
     def effort(self) -> str | None:
-        """None leaves it to the model."""
-        switch = self.chat_template_kwargs.get("enable_thinking", self._options.enabled)
-        effort = self.reasoning_effort or self._options.effort
-        if switch is False:
+        """None leaves it to the model, as does any word that names no level."""
+        switch = self.chat_template_kwargs.get("enable_thinking", self._options.get("enabled"))
+        word = str(self.reasoning_effort or self._options.get("effort", "")).lower()
+        asked = self.reasoning_effort or self._options.get("effort") is not None
+        if switch is False or (asked and word in _OFF and not switch):
             return "none"
-        overruled = effort == "none" and "enable_thinking" in self.chat_template_kwargs
-        return None if overruled or effort in ("default", "auto", "") else effort
+        return word if word in EFFORTS else None
 
     @property
     def budget_tokens(self) -> int | None:
@@ -50,6 +43,8 @@ class Thinking(Common, kw_only=True):
             self.reasoning_budget_tokens,
             self.thinking_budget_tokens,
             self.thinking_token_budget,
-            self._options.max_tokens,
+            self._options.get("max_tokens"),
         )
-        return min((tokens for tokens in given if tokens is not None and tokens >= 0), default=None)
+        return min(
+            (tokens for tokens in given if type(tokens) is int and tokens >= 0), default=None
+        )

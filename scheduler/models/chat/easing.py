@@ -1,0 +1,111 @@
+"""Rewrites a client's schema for what reads less of JSON Schema: a grammar, or a template."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from scheduler.models.chat.schemas import Schema, Schemas, properties
+
+_ONE = ("items", "additionalProperties", "propertyNames", "not", "contains", "if", "then", "else")
+_SEVERAL = ("anyOf", "oneOf", "allOf", "prefixItems")
+_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_BEYOND_A_GRAMMAR = (
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+    *("propertyNames", "patternProperties", "minProperties", "maxProperties"),
+    *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+    *("not", "if", "then", "else"),
+)
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+_MOST_INLINED = 500
+_SHOWN = ("type", "description", "title", "default", "nullable", "required")
+
+
+def _each_inside(schema: Schema, change: Callable[[Any], Any]) -> Schema:
+    out = dict(schema)
+    for word, value in schema.items():
+        if word in _ONE:
+            out[word] = change(value)
+        elif word in _SEVERAL and isinstance(value, list):
+            out[word] = [change(item) for item in value]
+        elif word in _NAMED and isinstance(value, dict):
+            out[word] = {name: change(item) for name, item in value.items()}
+    return out
+
+
+def for_grammar(schema: Any, strict: bool) -> Any:
+    """Without what constrains nothing; and unless `strict`, without what no grammar can hold."""
+    if not isinstance(schema, dict):
+        return schema
+    out = _each_inside(schema, lambda inner: for_grammar(inner, strict))
+    if out.get("format") not in (*_FORMATS, "uri"):
+        out.pop("format", None)
+    if out.get("propertyNames") == {"type": "string"}:
+        del out["propertyNames"]
+    if strict:
+        return out
+    if "patternProperties" in out:
+        out.pop("additionalProperties", None)
+    if _NOT_REGULAR.search(str(out.get("pattern", ""))):
+        del out["pattern"]
+    if "oneOf" in out:
+        out.setdefault("anyOf", out.pop("oneOf"))
+    return {word: value for word, value in out.items() if word not in _BEYOND_A_GRAMMAR}
+
+
+def for_notation(schema: Schema, levels: int) -> Schema:
+    """For a template that shows only plain types, and objects only so many `levels` down.
+
+    References are inlined, and whatever it would still leave out goes into the description.
+    """
+    schemas, budget = Schemas(schema), _MOST_INLINED
+
+    def inline(node: Any, within: tuple[str, ...] = ()) -> Any:
+        nonlocal budget
+        if not isinstance(node, dict):
+            return node
+        if (reference := node.get("$ref")) is not None:
+            budget -= 1
+            rest = {word: value for word, value in node.items() if word != "$ref"}
+            target = schemas.target(reference)
+            if reference in within or budget < 0 or not isinstance(target, dict):
+                return {"type": "object", "description": f"As {reference}"} | rest
+            return inline(target | rest, (*within, reference))
+        kept = {word: value for word, value in node.items() if word not in ("$defs", "definitions")}
+        out = _each_inside(kept, lambda inner: inline(inner, within))
+        for word in ("anyOf", "oneOf", "allOf"):
+            branches = out[word] if isinstance(out.get(word), list) else []
+            real = [branch for branch in branches if branch != {"type": "null"}]
+            if len(real) == 1 and isinstance(real[0], dict):
+                del out[word]
+                out = real[0] | out | ({"nullable": True} if len(branches) > 1 else {})
+        return out
+
+    whole: Schema = inline(schema)
+    named = {name: _described(one, levels) for name, one in properties(whole).items()}
+    return whole | {"properties": named}
+
+
+def _described(schema: Any, levels: int) -> Any:
+    if not isinstance(schema, dict) or _is_shown(schema, levels):
+        return schema
+    rest = {word: value for word, value in schema.items() if word != "description"}
+    text = f"{schema.get('description', '')} JSON Schema: {json.dumps(rest, ensure_ascii=False)}"
+    return schema | {"description": text.strip()}
+
+
+def _is_shown(schema: Any, levels: int) -> bool:
+    if not isinstance(schema, dict) or not isinstance(schema.get("type"), str):
+        return False
+    inner = {"items": [schema.get("items")], "properties": list(properties(schema).values())}
+    return all(
+        word in _SHOWN
+        or (word == "enum" and schema["type"] == "string")
+        or (word == "additionalProperties" and isinstance(value, bool))
+        or (word == "items" and value in ({"type": kind} for kind in ("string", "number")))
+        or (word in inner and levels > 0 and all(_is_shown(one, levels - 1) for one in inner[word]))
+        for word, value in schema.items()
+    )
