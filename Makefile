@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install
+.PHONY: run test quick lint install
 
 run: install  ## Open the console. Pass flags as ARGS="--slots 8".
 	$(BIN)/iq-console $(ARGS)
@@ -9,6 +9,9 @@ run: install  ## Open the console. Pass flags as ARGS="--slots 8".
 test: install
 	scripts/install-postgres.sh
 	$(BIN)/pytest $(ARGS)
+
+quick: install  ## The tests that need no model, database or terminal.
+	$(BIN)/pytest -m "not (model or postgres or terminal or slow)" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,9 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import httpx
 
+from scheduler.backends.engine import Codec, Engine
+from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.models.pull import STARTERS
 from workloads.analysis.run import Run
 from workloads.row import Row, user_turn
@@ -70,6 +73,20 @@ def serving(*flags: object, model: str = MODEL, screen: bool = False) -> Iterato
             subprocess.run(stop, capture_output=True, check=False)
             process.terminate()
             process.wait()
+
+
+@contextmanager
+def opened_engines() -> Iterator[list[Engine]]:
+    """Collects those that replicas open meanwhile, which only a test has reason to touch."""
+    engines: list[Engine] = []
+
+    def opening(options: EngineOptions, codec: Codec) -> tuple[Engine, int]:
+        engine, kv_tokens = open_engine(options, codec)
+        engines.append(engine)
+        return engine, kv_tokens
+
+    with mock.patch("scheduler.serving.replica.open_engine", opening):
+        yield engines
 
 
 def asking(text: str, tokens: int | None = None, at_s: float = 0.0) -> Row:

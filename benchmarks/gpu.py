@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from benchmarks.common import asking, serving
 from benchmarks.throughput import bare_tokens_per_s
 from benchmarks.weights import LlamaShape, write_quantized
-from scheduler.backends.engine import Sampling
+from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.llama.library import llama
@@ -33,6 +33,7 @@ from scheduler.core.cost import Work
 from scheduler.core.plan import Drop, Feed, Op, Plan, Restore, Save
 from scheduler.models.fit import Wishes
 from scheduler.models.footprints import describe, size_of
+from scheduler.task import Sampling, Task
 from workloads.traffic.bench import Target
 from workloads.traffic.schedule import Traffic
 
@@ -54,9 +55,9 @@ def _load(path: Path, wishes: Wishes) -> Loaded:
     return load(path, wishes, _threads())
 
 
-def _logits(loaded: Loaded) -> NDArray[np.float32]:
-    with closing(LlamaEngine(loaded, 1)) as engine:
-        engine.open(1, range(300, 332), Sampling())
+def _logits(loaded: Loaded, codec: LlamaCodec) -> NDArray[np.float32]:
+    with closing(LlamaEngine(loaded, 1, codec)) as engine:
+        engine.open(1, Task(tokens=list(range(300, 332))))
         engine.execute(Plan([], [Feed(1, 0, 32, True)], Work()))
         row = llama.llama_get_logits_ith(loaded.context, -1)
         return np.array(np.ctypeslib.as_array(row, (len(engine.codec.pieces),)))
@@ -67,7 +68,7 @@ def offloading(path: Path) -> Iterator[Check]:
     loaded = _load(path, Wishes(slots=_SLOTS))
     info, taken = loaded.info, free - sum(device.free_bytes for device in gpus())
     yield None, f"{info.device}: {describe(loaded.kv_tokens, info.kv_bytes_per_token, info.memory)}"
-    logits = _logits(loaded)
+    logits = _logits(loaded, codec := LlamaCodec(path))
     yield bool(np.isfinite(logits).all() and logits.std() > 0), "the logits are sound"
     if not gpus():
         yield None, "llama.cpp sees no GPU, so nothing is offloaded"
@@ -76,7 +77,7 @@ def offloading(path: Path) -> Iterator[Check]:
     said = sum(place.total_bytes for place in info.memory[:-1])
     yield abs(taken - said) <= 0.05 * taken, f"{size_of(said)} reported, {size_of(taken)} taken"
     for layers in (info.layers // 2, 0):
-        other = _logits(_load(path, Wishes(kv_tokens=512, gpu_layers=layers)))
+        other = _logits(_load(path, Wishes(kv_tokens=512, gpu_layers=layers)), codec)
         alike = float(np.corrcoef(logits, other)[0, 1])
         yield alike >= _LEAST_CORRELATION, f"with {layers} layers, logits correlate at {alike:.4f}"
 
@@ -84,9 +85,11 @@ def offloading(path: Path) -> Iterator[Check]:
 def pauses(path: Path) -> Iterator[Check]:
     prompt = random.Random(0).choices(range(300, 4000), k=_PAUSED_TOKENS)
     answers = []
-    with closing(LlamaEngine(_load(path, Wishes(slots=2, kv_tokens=_POOL)), 2)) as engine:
+    with closing(
+        LlamaEngine(_load(path, Wishes(slots=2, kv_tokens=_POOL)), 2, LlamaCodec(path))
+    ) as engine:
         for id, paused in enumerate((False, True)):
-            engine.open(id, prompt, Sampling(temperature=0, top_logprobs=5))
+            engine.open(id, Task(tokens=prompt, sampling=Sampling(temperature=0, top_logprobs=5)))
             began, last = time.perf_counter(), _PAUSED_TOKENS - 1
             for start in range(0, last, engine.step_tokens):
                 count = min(engine.step_tokens, last - start)
@@ -94,7 +97,7 @@ def pauses(path: Path) -> Iterator[Check]:
             prefill_s = time.perf_counter() - began
             ops: list[Op] = [Save(id, last), Restore(id, last)] if paused else []
             result = engine.execute(Plan(ops, [Feed(id, last, 1, True)], Work()))
-            answers.append([logprob for _, logprob in result.logprobs[id].top])
+            answers.append([logprob for _, logprob in result.requests[id].logprobs[0].top])
             engine.execute(Plan([Drop(id)], [], Work()))
     moved = float(np.abs(np.subtract(answers[0], answers[1])).max())
     yield moved < 0.01, f"a pause moved the next log-probabilities by {moved:.5f}"

@@ -10,12 +10,10 @@ from pathlib import Path
 from benchmarks.common import MODEL, asking, serving
 from iq_console.server.assembly import Server, ServerOptions
 from iq_console.server.commands import Stop
-from scheduler.backends.engine import Sampling
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.events import Sample
 from scheduler.core.settings import Settings
-from scheduler.predictors.cues import Question
-from scheduler.serving.job import Job
+from scheduler.task import Sampling, Task
 from workloads.traffic.bench import Target
 from workloads.traffic.schedule import Traffic
 
@@ -31,17 +29,15 @@ def with_a_queue(queued: int, state_dir: Path) -> list[Sample]:
         predictor="prompt-length",
     )
     server, draw = Server(options), random.Random(0)
-    runtime = server.runtime
-    tokens = runtime.engine.codec.encode_chat([{"role": "user", "content": "Tell me a story."}])
+    server.start()
+    service = server.service
+    tokens = service.catalog.find().codec.encode_chat(
+        [{"role": "user", "content": "Tell me a story."}]
+    )
     samples = []
-    while (now := runtime.hub.now()) < _SETTLING_S + _MEASURED_S:
-        lengths = (draw.randint(50, 250) for _ in range(queued + _SLOTS - runtime.in_flight))
-        runtime.submit_all(
-            [
-                Job(tokens=tokens, question=Question("", 0), sampling=Sampling(forced_tokens=n))
-                for n in lengths
-            ]
-        )
+    while (now := service.hub.now()) < _SETTLING_S + _MEASURED_S:
+        lengths = (draw.randint(50, 250) for _ in range(queued + _SLOTS - service.in_flight))
+        service.submit([Task(tokens=tokens, sampling=Sampling(forced_tokens=n)) for n in lengths])
         time.sleep(0.5)
         samples += [e for e in server.take() or () if isinstance(e, Sample) and now > _SETTLING_S]
     server.send(Stop(0))

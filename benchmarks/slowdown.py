@@ -5,14 +5,13 @@ from __future__ import annotations
 import random
 import time
 
-from scheduler.backends.engine import Sampling
-from scheduler.backends.mock import MockEngine
+from benchmarks.common import opened_engines
+from scheduler.backends.engines import EngineOptions
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.settings import Settings
-from scheduler.predictors.cues import Question
-from scheduler.serving.job import Job
-from scheduler.serving.runtime import Runtime
+from scheduler.serving.local import serve_locally
+from scheduler.task import Sampling, Task
 from scheduler.telemetry.diagnosis import slowdown
 from scheduler.telemetry.ledger import Ledger
 
@@ -20,24 +19,22 @@ _RATE_PER_S, _MAX_QUEUE, _SPELL_S = 2.5, 30, 20
 
 
 def main() -> None:
-    engine, draw, ledger = MockEngine(8192, 0), random.Random(0), Ledger()
-    runtime = Runtime(engine, Settings(max_queue=_MAX_QUEUE))
-    feed = runtime.hub.subscribe()
+    options = EngineOptions(model="mock", kv_tokens=8192, reuse_prefixes=False)
+    with opened_engines() as engines:
+        service = serve_locally(options, Settings(max_queue=_MAX_QUEUE))
+    engine, draw, ledger = engines[0], random.Random(0), Ledger()
+    feed = service.hub.subscribe()
     samples: list[ev.Sample] = []
 
     def serve(seconds: float, named: str | None = None) -> tuple[float | None, float | None]:
         """When the diagnosis first had that name, and when the queue was first empty."""
-        began, seen, empty = runtime.hub.now(), None, None
-        while (elapsed := runtime.hub.now() - began) < seconds:
+        began, seen, empty = service.hub.now(), None, None
+        while (elapsed := service.hub.now() - began) < seconds:
             time.sleep(draw.expovariate(_RATE_PER_S))
             sampling = Sampling(ignore_eos=True)
-            runtime.submit(
-                Job(
-                    tokens=[1] * 400,
-                    question=Question("", 0),
-                    sampling=sampling,
-                    max_tokens=draw.randint(10, 70),
-                )
+            cap = draw.randint(10, 70)
+            service.submit(
+                [Task(tokens=[1] * 400, sampling=sampling, max_tokens=cap, streams=True)]
             )
             for event in feed.take():
                 ledger.apply(event)
@@ -63,7 +60,7 @@ def main() -> None:
             f"ranges held {sum(held)}/{len(held)}; afterwards cleared in {cleared_s} s, "
             f"queue empty in {empty_s} s"
         )
-    runtime.close()
+    service.close()
 
 
 if __name__ == "__main__":

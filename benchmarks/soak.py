@@ -15,19 +15,20 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
-from benchmarks.common import MODEL, status_of
+from benchmarks.common import MODEL, opened_engines, status_of
 from iq_console.server import commands
 from iq_console.server.assembly import Server, ServerOptions
-from scheduler.backends.engine import Sampling
+from scheduler.backends.engine import Engine
 from scheduler.backends.engines import EngineOptions
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.core.cost import GPU_PRIOR
-from scheduler.core.events import OUTCOMES, Mark, Paused
+from scheduler.core.events import OUTCOMES, Mark, Paused, Sample
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
-from scheduler.serving.job import Job
+from scheduler.task import Caller, Sampling, Task
 from workloads.traffic import prompts
 
 _ROWS = prompts.built_in()
@@ -35,32 +36,36 @@ _REPORTS = 10
 
 
 class Soak:
-    def __init__(self, server: Server) -> None:
-        self._server, self._runtime = server, server.runtime
+    def __init__(self, server: Server, engine: Engine) -> None:
+        self._engine = engine
+        self._server, self._service = server, server.service
         self._draw = random.Random(0)
         self._seen: Counter[str] = Counter()
 
     def tell(self, label: str) -> None:
-        assert self._runtime.worker.predictor is not None
-        predictor_mib = status_of(self._runtime.worker.predictor.pid)["rss_mib"]
-        counts = dict(self._runtime.hub.ledger.totals + self._seen)
+        assert self._service.predictor is not None
+        predictor_mib = status_of(self._service.predictor.pid)["rss_mib"]
+        counts = dict(self._service.hub.ledger.totals + self._seen)
         print(label, status_of(os.getpid()), f"predictor {predictor_mib} MiB", counts, flush=True)
 
     def held(self) -> dict[str, int]:
         """What must be the same before and after."""
-        runtime = self._runtime
-        view, totals = runtime.worker.scheduler.view, runtime.hub.ledger.totals
+        service = self._service
+        totals = service.hub.ledger.totals
+        with closing(service.hub.subscribe()) as feed:
+            samples = [event for event in feed.take() if isinstance(event, Sample)]
+        last = samples[-1] if samples else Sample(t=0.0)
         # anyio keeps its few threads for the next request.
         pooled = sum("AnyIO" in thread.name for thread in threading.enumerate())
         held = {
-            "cells": view.pool.capacity - view.pool.available + view.pool.host_cells,
-            "slots": len(view.running) + runtime.in_flight,
+            "cells": last.kv_running + last.kv_paused,
+            "slots": last.running + service.in_flight,
             "uncounted": totals["offered"] - sum(totals[outcome] for outcome in OUTCOMES),
             "threads": threading.active_count() - pooled,
             "descriptors": int(status_of(os.getpid())["descriptors"]),
         }
-        if isinstance(runtime.engine, LlamaEngine):  # the mock has no sequences to hold
-            held["sequences"] = len(runtime.engine.sequences) - view.pool.idle_prefixes
+        if isinstance(self._engine, LlamaEngine):  # the mock has no sequences to hold
+            held["sequences"] = max(0, len(self._engine.sequences) - self._engine.cached_prefixes)
         return held
 
     def _switch(self) -> None:
@@ -70,7 +75,7 @@ class Soak:
                 self._seen["pauses" if isinstance(event, Paused) else "switches"] += 1
 
     def _connect(self) -> socket.socket:
-        host, port = self._runtime.hub.header.address.split(":")
+        host, port = self._service.hub.header.address.split(":")
         row, stream = self._draw.choice(_ROWS), self._draw.random() < 0.7
         body = json.dumps({"messages": row.messages, "max_tokens": 200, "stream": stream}).encode()
         head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n"
@@ -84,7 +89,7 @@ class Soak:
             end = time.monotonic() + 60 * minutes / _REPORTS
             while time.monotonic() < end:
                 time.sleep(0.1)
-                if self._runtime.in_flight < 10:
+                if self._service.in_flight < 10:
                     clients.append(self._connect())
                 if len(clients) > 40:
                     clients.pop(0).close()
@@ -97,21 +102,21 @@ class Soak:
             client.close()
 
     def mock(self, count: float) -> None:
-        runtime, draw = self._runtime, self._draw
-        runtime.engine.prior = GPU_PRIOR.scaled(0.001, 0.001)
+        service, draw = self._service, self._draw
+        self._engine.prior = GPU_PRIOR.scaled(0.001, 0.001)
         for sent in range(1, int(count) + 1):
-            while runtime.in_flight > 60:
+            while service.in_flight > 60:
                 time.sleep(0.002)
             row = draw.choice(_ROWS)
-            job = Job(
-                tokens=runtime.engine.codec.encode_chat(row.messages),
+            task = Task(
+                tokens=service.catalog.find().codec.encode_chat(row.messages),
                 question=row.question,
                 sampling=Sampling(forced_tokens=draw.randint(1, 40)),
-                tenant=f"t{draw.randrange(5)}",
+                caller=Caller(tenant=f"t{draw.randrange(5)}"),
             )
-            id = runtime.submit(job)
+            (id,) = service.submit([task])
             if draw.random() < 0.1:
-                runtime.cancel(id - draw.randrange(30), "operator")
+                service.cancel(id - draw.randrange(30), "operator")
             if sent % 500 == 0:
                 self._switch()
             if sent % (count // _REPORTS) == 0:
@@ -138,8 +143,10 @@ def main(kind: str, amount: float, state_dir: Path) -> None:
         port=0,
     )
     server = Server(options)
-    soak = Soak(server)
-    while not server.runtime.ready:
+    with opened_engines() as engines:
+        server.start()
+    soak = Soak(server, engines[0])
+    while not server.service.ready:
         time.sleep(0.5)
     before = soak.held()
     soak.tell("start")

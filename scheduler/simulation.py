@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from scheduler.backends.simulated import SimulatedBackend
 from scheduler.core import events as ev
 from scheduler.core.cost import CostModel
+from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
 from scheduler.core.scheduler import Scheduler
-from scheduler.core.settings import Settings
-from scheduler.policies import find_policy
+from scheduler.core.settings import DEFAULT_CROWD, Settings
+from scheduler.policies import BASELINES, LIVE, find_policy
 from scheduler.telemetry.ledger import Ledger
+
+_REPLICA = "1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +34,18 @@ class SimulatedRequest:
     service_class: str = "default"
     weight: float = 1.0
     think_s: float | None = None
+    crowd: float = DEFAULT_CROWD
+    streams: bool = True
+    predicted_by: str = "simulated"
 
 
 class Simulation:
     def __init__(
         self, requests: Sequence[SimulatedRequest], settings: Settings, cost: CostModel
     ) -> None:
-        self.scheduler = Scheduler(settings, find_policy(settings.policy, simulated=True), cost)
+        self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
+        self.dispatcher.add_replica(_REPLICA, settings.kv_tokens)
+        self.scheduler = Scheduler(_REPLICA, settings, LIVE | BASELINES, cost)
         self.ledger = Ledger()
         self.ledger.apply(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
         self.now = 0.0
@@ -53,23 +61,25 @@ class Simulation:
 
     def step(self, until_s: float = math.inf, forecast: bool = False) -> bool:
         """Make one decision and live through it. False when nothing is left to happen."""
-        scheduler = self.scheduler
+        dispatcher, scheduler = self.dispatcher, self.scheduler
         arrivals = self._admit()
+        for order in dispatcher.decide(self.now).get(_REPLICA, ()):
+            scheduler.obey(order, self.now)
         plan = scheduler.plan(self.now)
-        if forecast and arrivals:
-            scheduler.forecast(self.now)
         self._collect()
+        if forecast and arrivals:
+            dispatcher.forecast(self.now, None, quoted=True)
         if self.now >= until_s:
             return False
-        next_s = min(self._due[0][0] if self._due else math.inf, scheduler.next_expiry_s, until_s)
+        next_s = min(self._due[0][0] if self._due else math.inf, dispatcher.next_expiry_s, until_s)
         result = self._backend.execute(plan, next_s - self.now)
         if plan.feeds:
             self.now += result.copy_s + result.engine_s
-            scheduler.apply(plan, result, self.now)
+            scheduler.apply(result, self.now)
             self._collect()
         elif next_s < math.inf:
             self.now = max(self.now, next_s)
-        elif scheduler.requests and not scheduler.view.draining:
+        elif dispatcher.requests and not dispatcher.view.draining:
             # Only a policy that waits for a full batch gets here. Tell it that none will come.
             self._set_draining(True)
         else:
@@ -77,8 +87,7 @@ class Simulation:
         return True
 
     def _set_draining(self, draining: bool) -> None:
-        scheduler = self.scheduler
-        scheduler.steer(scheduler.policy, scheduler.dial, held=False, draining=draining)
+        self.dispatcher.steer(self.dispatcher.view.policy, self._settings.dial, False, draining)
 
     def _admit(self) -> int:
         count = 0
@@ -96,20 +105,25 @@ class Simulation:
                 tenant=request.tenant,
                 service_class=request.service_class,
                 weight=request.weight,
+                crowd=request.crowd,
+                streams=request.streams,
             )
             output_tokens = max(1, request.output_tokens)
             self._backend.last_cell[id] = prompt_tokens + output_tokens - 1
             oracle = self._settings.policy == "oracle-srpt"
             lengths = Lengths.exactly(output_tokens) if oracle else request.predicted
-            if self.scheduler.view.draining:  # a chat's next turn has come after all
+            if self.dispatcher.view.draining:  # a chat's next turn has come after all
                 self._set_draining(False)
             reusable = min(request.cached_tokens, prompt_tokens - 1)
-            self.scheduler.submit(arrival, lengths, "simulated", reusable=reusable)
+            self.dispatcher.submit(
+                arrival, lengths, "oracle" if oracle else request.predicted_by, reusable
+            )
             count += 1
         return count
 
     def _collect(self) -> None:
-        for event in self.scheduler.take_events():
+        self.dispatcher.hear(_REPLICA, self.scheduler.take_tally())
+        for event in self.dispatcher.take_events():
             self.ledger.apply(event)
             if isinstance(event, ev.Ended):
                 position = self._positions[event.id] + 1

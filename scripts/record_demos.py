@@ -12,11 +12,11 @@ from pathlib import Path
 import recordings
 from iq_console.server import commands
 from iq_console.server.assembly import Server, ServerOptions
-from scheduler.backends.engine import Sampling
 from scheduler.backends.engines import EngineOptions
+from scheduler.core.events import Sample
 from scheduler.core.settings import Settings
 from scheduler.models.pull import STARTERS
-from scheduler.serving.job import Job
+from scheduler.task import Caller, Sampling, Task
 from workloads.row import Row
 from workloads.traffic import prompts
 
@@ -25,28 +25,25 @@ SHORT, MEDIUM, LONG = prompts.by_size().values()
 
 class Stage:
     def __init__(self, server: Server) -> None:
-        self.server, self.runtime = server, server.runtime
+        self.server, self.service = server, server.service
 
     def caption(self, text: str) -> None:
-        self.runtime.mark("caption", text)
+        self.service.mark("caption", text)
 
     def send(
         self, rows: list[Row], cap: int, tenant: str = "local", kind: str = "default"
     ) -> list[int]:
         jobs = [
-            Job(
-                tokens=self.runtime.engine.codec.encode_chat(row.messages),
+            Task(
+                tokens=self.service.catalog.find().codec.encode_chat(row.messages),
                 question=row.question,
                 sampling=Sampling(seed=1),
                 max_tokens=cap,
-                tenant=tenant,
-                service_class=kind,
-                origin="injected",
-                text=row.question.text,
+                caller=Caller(tenant=tenant, service_class=kind, origin="injected"),
             )
             for row in rows
         ]
-        return self.runtime.submit_all(jobs)
+        return self.service.submit(jobs)
 
     def until(
         self, condition: Callable[[], object], meanwhile: Callable[[], object] = lambda: None
@@ -59,7 +56,7 @@ class Stage:
             time.sleep(0.02)
 
     def finish(self, caption: str) -> None:
-        self.until(lambda: not self.runtime.in_flight)
+        self.until(lambda: not self.service.in_flight)
         self.caption(caption)
         time.sleep(3)
 
@@ -72,9 +69,10 @@ def staged(path: Path, settings: Settings) -> Iterator[Stage]:
         server = Server(
             ServerOptions(state_dir=Path(state), engine=engine, settings=settings, record=path)
         )
+        server.start()
         stage = Stage(server)
         try:
-            stage.until(lambda: server.runtime.ready)
+            stage.until(lambda: server.service.ready)
             yield stage
         finally:
             server.send(commands.Stop(0))
@@ -85,24 +83,24 @@ def blocked_fifo(path: Path) -> None:
     with staged(path, Settings(policy="fifo", slots=1)) as stage:
         stage.caption("One slot, under FIFO. Long jobs arrive, and short ones just behind them.")
         rows = [*LONG[:4], *SHORT[:14]]
-        stage.runtime.mark("burst", f"burst of {len(rows)} mixed")
+        stage.service.mark("burst", f"burst of {len(rows)} mixed")
         stage.send(rows, 700)
         time.sleep(4)
         stage.caption("Each short job needs a fraction of a second, and waits for every long one.")
         time.sleep(4)
         stage.caption("Switch to boost: the long job is paused, and the short ones clear.")
         stage.server.send(commands.SetPolicy("boost"))
-        stage.until(lambda: stage.runtime.in_flight <= 4)
+        stage.until(lambda: stage.service.in_flight <= 4)
         stage.caption("The long jobs go on where they stopped. Nothing was lost.")
         stage.finish("All done. Press tab for the timeline, then s to see it beside FIFO.")
 
 
 def starved_sejf(path: Path) -> None:
     with staged(path, Settings(policy="sejf", slots=1, dial=2.0)) as stage:
-        ledger, upcoming = stage.runtime.hub.ledger, iter(SHORT * 100)
+        ledger, upcoming = stage.service.hub.ledger, iter(SHORT * 100)
 
         def keep_busy() -> None:
-            if stage.runtime.in_flight < 4:
+            if stage.service.in_flight < 4:
                 stage.send([next(upcoming)], 48, "chat")
 
         def traffic_for(seconds: float) -> None:
@@ -121,7 +119,7 @@ def starved_sejf(path: Path) -> None:
         stage.until(lambda: long not in ledger.live, keep_busy)
         traffic_for(1)
         (long,) = stage.send(LONG[2:3], 300, "chat")
-        window_s = stage.runtime.worker.scheduler.view.estimates.window_s
+        window_s = [e.window_s for e in stage.server.take() or () if isinstance(e, Sample)][-1]
         stage.caption(
             f"Another, #{long}. The window is {window_s:.1f} s: nothing later can pass it."
         )

@@ -8,9 +8,17 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.pop("INFERQUEUE_DB", None)
 
 import pytest
-from helpers import MODEL, client_of, free_port, start_server, stop_server
+from helpers import MODEL, cli, client_of, free_port, start_server, start_service, stop_server
 
+from iq_console.api.config import load_config
 from scheduler.models.pull import pull
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for fixture, marker in (("gguf", "model"), ("postgres", "postgres")):
+            if fixture in item.fixturenames:
+                item.add_marker(marker)
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +44,35 @@ def servers(tmp_path):
     yield start
     for server in started:
         stop_server(server)
+
+
+@pytest.fixture
+def services():
+    """Starts services, without a server around them, and closes them."""
+    started = []
+
+    def start(model, **options):
+        started.append(start_service(model, **options))
+        return started[-1]
+
+    yield start
+    for service in started:
+        service.close()
+
+
+@pytest.fixture
+def keyed(tmp_path, servers):
+    """Starts a server with keys, and returns it with their secrets."""
+
+    def start(keys, extra="", **options):
+        path = tmp_path / "config.toml"
+        path.write_text(extra)
+        secrets = [
+            cli("key", tenant, "--config", path, *flags).out.strip() for tenant, *flags in keys
+        ]
+        return servers(config=load_config(path), **options), *secrets
+
+    return start
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from scheduler.core.lengths import Lengths
+from scheduler.core.settings import DEFAULT_CROWD
 from scheduler.models.chat.history import Message
 from scheduler.predictors.cues import Question
 
@@ -33,6 +34,8 @@ class Row:
     forced: bool = False  # no model chose its length
     cached_tokens: int = 0
     weight: float = 1.0
+    crowd: float = DEFAULT_CROWD
+    streams: bool = True
     predicted: Lengths | None = None  # as recorded
     answers: Mapping[str, Sequence[int]] | None = None  # lengths, by who answered
 

@@ -1,95 +1,27 @@
-"""Who is calling, and whether their limits let them."""
+"""Who is calling."""
 
 from __future__ import annotations
 
 import ipaddress
-import math
-import time
-from dataclasses import dataclass
 from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 
 from iq_console.api.config import Config, Key, digest
-from iq_console.api.errors import ApiError, retry_after
+from iq_console.api.errors import ApiError
+from iq_console.api.intake import Intake
+from iq_console.api.limits import Allowance
+from scheduler.task import Caller
 
 _USER_HEADERS = ("x-openwebui-user-email", "x-openwebui-user-id", "x-openwebui-user-name")
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
-class _Bucket:
-    """Refills evenly over a minute."""
-
-    def __init__(self, per_minute: int) -> None:
-        self.limit = per_minute
-        self._level, self._at = float(per_minute), time.monotonic()
-
-    def level(self) -> float:
-        now = time.monotonic()
-        self._level = min(self.limit, self._level + (now - self._at) * self.limit / 60)
-        self._at = now
-        return self._level
-
-    def take(self, amount: float) -> None:
-        self._level = self.level() - amount
-
-    def wait_s(self, amount: float) -> float:
-        return max(0.0, min(amount, self.limit) - self.level()) * 60 / self.limit
-
-
-class Allowance:
-    """One key's limits. Prompts are charged on arrival and answers when they end."""
+class Booth:
+    """What is one key's own, in front of the queue."""
 
     def __init__(self, key: Key | None) -> None:
-        self._running = 0
-        self._concurrency = key.concurrency if key else None
-        limits = (
-            {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute} if key else {}
-        )
-        self._buckets = {name: _Bucket(limit) for name, limit in limits.items() if limit}
-
-    def headers(self) -> dict[str, str]:
-        headers = {}
-        for name, bucket in self._buckets.items():
-            headers[f"x-ratelimit-limit-{name}"] = str(bucket.limit)
-            headers[f"x-ratelimit-remaining-{name}"] = str(max(0, math.floor(bucket.level())))
-            headers[f"x-ratelimit-reset-{name}"] = f"{math.ceil(bucket.wait_s(bucket.limit))}s"
-        return headers
-
-    def check(self, answers: int, tokens: int) -> None:
-        for name, amount in (("requests", 1), ("tokens", tokens)):
-            if (bucket := self._buckets.get(name)) and (wait_s := bucket.wait_s(amount)):
-                raise self._over(f"{bucket.limit} {name} a minute", wait_s)
-        if self._concurrency and self._running + answers > self._concurrency:
-            raise self._over(f"{self._concurrency} answers at once", 1)
-
-    def begin(self, answers: int, tokens: int) -> None:
-        self._running += answers
-        self._charge(requests=1, tokens=tokens)
-
-    def end(self, tokens: int) -> None:
-        """Once for each answer. Negative `tokens` give back a prompt that was never served."""
-        self._running -= 1
-        self._charge(tokens=tokens)
-
-    def _charge(self, **amounts: int) -> None:
-        for name, amount in amounts.items():
-            if name in self._buckets:
-                self._buckets[name].take(amount)
-
-    def _over(self, limit: str, wait_s: float) -> ApiError:
-        headers = self.headers() | retry_after(wait_s)
-        message = f"This key may use {limit}. Try again in {headers['retry-after']} s."
-        return ApiError(429, message, "rate_limit_exceeded", headers=headers)
-
-
-@dataclass(frozen=True)
-class Caller:
-    tenant: str
-    service_class: str
-    weight: float
-    cache_scope: str
-    allowance: Allowance
+        self.key, self.allowance, self.intake = key, Allowance(key), Intake()
 
 
 def is_loopback(host: str) -> bool:
@@ -101,31 +33,43 @@ def is_loopback(host: str) -> bool:
 
 class Gate:
     def __init__(self, config: Config, loopback: bool) -> None:
-        self._keys = {key.sha256: (key, Allowance(key)) for key in config.keys}
+        self._keys = {key.sha256: Booth(key) for key in config.keys}
         self._share_cache, self._loopback = config.share_cache, loopback
-        self._anyone = Caller("local", "default", 1.0, "", Allowance(None))
+        self._anyone = Booth(None)
 
-    def caller(self, headers: Headers) -> Caller:
+    def rivals(self, booth: Booth) -> int:
+        """How many other keys have anything in flight."""
+        return sum(bool(b.allowance.tenants) for b in self._keys.values() if b is not booth)
+
+    def admit(self, headers: Headers) -> tuple[Caller, Booth]:
         if not self._keys:
             self._refuse_browsers(headers)
-            return self._anyone
+            return Caller(origin="api"), self._anyone
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         found = self._keys.get(digest(secret.strip())) if scheme.lower() == "bearer" else None
-        if found is None:
+        if found is None or found.key is None:
             raise ApiError(
                 401,
                 "Send a valid API key as `Authorization: Bearer KEY`.",
                 "invalid_api_key",
                 headers={"www-authenticate": "Bearer"},
             )
-        key, allowance = found
+        key = found.key
         tenant = key.tenant
         if key.trust_user_headers and (
             user := next(filter(None, map(headers.get, _USER_HEADERS)), "")
         ):
             tenant += f"/{unquote(user)[:254]}"
         scope = "" if self._share_cache else tenant
-        return Caller(tenant, key.service_class, key.weight, scope, allowance)
+        caller = Caller(
+            tenant=tenant,
+            service_class=key.service_class,
+            weight=key.weight,
+            crowd=key.crowd,
+            cache_scope=scope,
+            origin="api",
+        )
+        return caller, found
 
     def _refuse_browsers(self, headers: Headers) -> None:
         """A page can post to loopback, or point a name of its own at it."""

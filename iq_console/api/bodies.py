@@ -1,30 +1,21 @@
-"""Reads a request's body within the limits, and the fields that every endpoint shares."""
+"""Decodes a request's JSON, within the limits on what it may hold."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-import anyio
 import msgspec
-from msgspec import Meta, Struct
-from starlette.requests import Request
+from msgspec import Struct
 
 from iq_console.api.errors import ApiError, unsupported
-from scheduler.backends.engine import Codec, Sampling
 
-MAX_BODY_BYTES = 4 << 20
 MAX_DEPTH = 64
 MAX_MESSAGES = 2000
 MAX_ANSWERS = 16
-_UPLOAD_S = 30.0
+_CHARS_A_TOKEN_AT_MOST = 16
+_ALWAYS_TOKENIZED = 500_000
 
-Cap = Annotated[int, Meta(ge=1)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
-StopString = Annotated[str, Meta(max_length=256)]
 Body = TypeVar("Body", bound=Struct)
 
 # Other servers' ways to constrain an answer. Ignoring one would return what was not asked for.
@@ -34,80 +25,14 @@ _CONSTRAINTS = (
 )
 
 
-class StreamOptions(Struct):
-    include_usage: bool | None = None
+def refuse_if_vast(chars: int, context: int, param: str) -> None:
+    """Tokenizing megabytes only to refuse them would take seconds."""
+    if chars > max(_ALWAYS_TOKENIZED, _CHARS_A_TOKEN_AT_MOST * context):
+        message = f"The prompt has about {chars // 4} tokens, and the context holds {context}."
+        raise ApiError(400, message, "context_length_exceeded", param)
 
 
-class Common(Struct, kw_only=True):
-    stream: bool = False
-    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    n: Annotated[int, Meta(ge=1, le=MAX_ANSWERS)] = 1
-    max_tokens: Annotated[int, Meta(ge=-1)] = -1  # llama-server's "no limit"
-    max_completion_tokens: Cap | None = None
-    max_output_tokens: Cap | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Fraction | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
-    min_p: Fraction | None = None
-    seed: int | None = None
-    stop: StopString | Annotated[list[StopString], Meta(max_length=32)] = []
-    frequency_penalty: Penalty = 0.0
-    presence_penalty: Penalty = 0.0
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] | None = None
-    logit_bias: Annotated[
-        dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)
-    ] = {}
-    ignore_eos: bool = False
-
-    def __post_init__(self) -> None:
-        if self.max_tokens == 0:
-            raise ApiError(400, "`max_tokens` must be at least 1.", "invalid_value", "max_tokens")
-
-    @property
-    def cap(self) -> int | None:
-        return (
-            self.max_output_tokens or self.max_completion_tokens or max(0, self.max_tokens) or None
-        )
-
-    def sampling(self, codec: Codec, top_logprobs: int | None) -> Sampling:
-        """What the request leaves out is as the model's makers set it."""
-        vocabulary = len(codec.pieces)
-        if not all(0 <= token < vocabulary for token in self.logit_bias):
-            message = f"`logit_bias` names a token outside 0 to {vocabulary - 1}."
-            raise ApiError(400, message, "invalid_value", "logit_bias")
-        given: dict[str, Any] = {
-            name: max(0, value)
-            for name in ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
-            if (value := getattr(self, name)) is not None
-        }
-        return replace(
-            codec.defaults,
-            **given,
-            seed=None if self.seed == -1 else self.seed,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            logit_bias=self.logit_bias,
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
-            ignore_eos=self.ignore_eos,
-            top_logprobs=top_logprobs,
-        )
-
-
-async def read_body(request: Request) -> bytearray:
-    too_large = ApiError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    with anyio.move_on_after(_UPLOAD_S):
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-        return body
-    raise ApiError(408, f"The body took over {_UPLOAD_S:g} s to arrive.", "timeout")
-
-
-def parse(body: bytearray, kind: type[Body], refused: dict[str, str]) -> Body:
+def decode(body: bytearray, kind: type[Body], refused: dict[str, str]) -> Body:
     """Null stands for a field's default. `refused` has the fields that cannot be obeyed."""
     too_deep = ApiError(400, f"The body nests over {MAX_DEPTH} levels deep.", "invalid_json")
     try:

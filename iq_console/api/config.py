@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from scheduler.core.settings import CLASSES, Positive, ServiceClass
+from scheduler.core.settings import CLASSES, DEFAULT_CROWD, Positive, ServiceClass
 from scheduler.errors import InferQueueError
 from scheduler.files import explain, replacing
 from scheduler.textfile import open_text
@@ -32,6 +32,7 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     tokens_per_minute: Limit | None = None
     concurrency: Limit | None = None
     trust_user_headers: bool = False
+    crowd: Annotated[float, Meta(ge=1, le=1e6)] = DEFAULT_CROWD
 
 
 class ClassChange(Struct, frozen=True, forbid_unknown_fields=True):

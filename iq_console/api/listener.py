@@ -8,6 +8,7 @@ import logging
 import resource
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +18,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
-from scheduler.telemetry.hub import Hub
 
 STALL_S = 60.0
 _MAX_CONNECTIONS = 4096
@@ -33,6 +33,7 @@ def bind(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             listener.bind(address)
+            listener.listen()  # two may bind one port, and only this shuts the second out
         except OSError:
             listener.close()
             raise
@@ -109,30 +110,30 @@ class _Impatient(HttpToolsProtocol):
         super().connection_lost(exc)
 
 
-class _ToHub(logging.Handler):
+class _Errors(logging.Handler):
     """Only the kind of an error and its place are logged: its text could quote a client."""
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, log: Callable[[str], None]) -> None:
         super().__init__(logging.ERROR)
-        self._hub = hub
+        self._log = log
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and (trace := record.exc_info[2]):
             while trace.tb_next:
                 trace = trace.tb_next
             place = f"{trace.tb_frame.f_globals.get('__name__')}:{trace.tb_lineno}"
-            self._hub.log("error", f"HTTP: {type(record.exc_info[1]).__name__} at {place}")
+            self._log(f"HTTP: {type(record.exc_info[1]).__name__} at {place}")
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, listener: socket.socket, hub: Hub) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, log: Callable[[str], None]) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
             soft = max(soft, min(hard, 2 * _MAX_CONNECTIONS))
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         for name in ("uvicorn", "asyncio"):
             logger = logging.getLogger(name)
-            logger.handlers, logger.propagate = [_ToHub(hub)], False
+            logger.handlers, logger.propagate = [_Errors(log)], False
         config = uvicorn.Config(
             app,
             http=_Impatient,

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import anyio
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from iq_console.api.bodies import Common
-from iq_console.api.dialects.openai.conversation import Prompt
 from iq_console.api.errors import ApiError, json_response
-from iq_console.api.generation import Generation
-from scheduler.serving.job import Job
+from iq_console.api.generation import Generation, Wanted
+from scheduler.serving.catalog import Catalog
+from scheduler.task import Caller
 
 KEEP_ALIVE_S = 2.0
 Json = dict[str, Any]
@@ -28,14 +26,9 @@ class Wording(Protocol):
     def stream(self) -> AsyncIterator[bytes]: ...
 
 
-@dataclass(frozen=True)
-class Order:
-    """A request that has passed validation."""
-
-    body: Common
-    prompts: list[Prompt]
-    id_prefix: str
-    wording: Callable[[Generation], Wording]
+# A dialect's reading of a body: what is wanted, and how the reply to it is worded.
+Parsed = tuple[Wanted, Callable[[Generation], Wording]]
+Parse = Callable[[bytearray, Catalog, Caller], Parsed]
 
 
 def sse(data: Json, event: str | None = None) -> bytes:
@@ -47,9 +40,9 @@ class Reply:
     """An ASGI application. While it runs, its generation stands in `active`."""
 
     def __init__(
-        self, order: Order, generation: Generation, jobs: list[Job], active: dict[str, Generation]
+        self, generation: Generation, wording: Wording, active: dict[str, Generation]
     ) -> None:
-        self._order, self._generation, self._jobs, self._active = order, generation, jobs, active
+        self._generation, self._wording, self._active = generation, wording, active
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
@@ -64,11 +57,10 @@ class Reply:
             del self._active[generation.id]
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._generation
-        wording = self._order.wording(generation)
+        generation, wording = self._generation, self._wording
         try:
-            await generation.start(self._jobs)
-            body = None if self._order.body.stream else await wording.whole()
+            await generation.accepted()
+            body = None if generation.tasks[0].streams else await wording.whole()
         except ApiError as error:
             error.headers |= self._headers()
             await error.response()(scope, receive, send)
@@ -81,7 +73,7 @@ class Reply:
         await json_response(body, headers=self._headers() | times)(scope, receive, send)
 
     def _headers(self) -> dict[str, str]:
-        return {"x-request-id": self._generation.id, **self._generation.caller.allowance.headers()}
+        return {"x-request-id": self._generation.id, **self._generation.permit.allowance.headers()}
 
     async def _stream(self, wording: Wording, send: Send) -> None:
         headers = self._headers() | {

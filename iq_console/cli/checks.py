@@ -85,15 +85,8 @@ class Checks:
         if self.engine.model == "mock":
             return "the mock writes only filler"
         from scheduler.backends.llama.codec import LlamaCodec
-        from scheduler.backends.llama.library import llama
-        from scheduler.backends.llama.opening import open_model
 
-        template = read_template(self.engine.chat_template)
-        model = open_model(self._model_path(), weights=False)
-        try:
-            chat = LlamaCodec(model, template).chat
-        finally:
-            llama.llama_model_free(model)
+        chat = LlamaCodec(self._model_path(), read_template(self.engine.chat_template)).chat
         if chat.fault:
             raise InferQueueError(chat.fault)
         return chat.account

@@ -39,10 +39,10 @@ def label(
     json: opt.AsJson = False,
 ) -> None:
     """Generate each prompt several times on the real model, and write down the lengths."""
-    from scheduler.backends.engines import EngineOptions, choose_model, open_engine
+    from scheduler.backends.engines import EngineOptions, choose_model
     from scheduler.core.settings import Settings
     from scheduler.models.pull import pull
-    from scheduler.serving.runtime import Runtime
+    from scheduler.serving.local import serve_locally
     from workloads.labels.labelling import Labeller, model_identity
     from workloads.readers import read_workload
     from workloads.traffic import prompts
@@ -62,22 +62,23 @@ def label(
     path = pull(choose_model(model))
     labeller = Labeller(out, model_identity(path), repeats, max_tokens, temperature, seed)
     labeller.existing()
-    engine, pool = open_engine(
-        EngineOptions(model=str(path), slots=slots, kv_tokens=kv_tokens, reuse_prefixes=False)
+    engine = EngineOptions(
+        model=str(path),
+        slots=slots,
+        kv_tokens=kv_tokens,
+        reuse_prefixes=False,
     )
-    runtime = Runtime(
-        engine, Settings(policy="fifo", slots=slots, kv_tokens=pool), ceiling=max_tokens
-    )
+    service = serve_locally(engine, Settings(policy="fifo", slots=slots), ceiling=max_tokens)
     try:
-        found = labeller.run(runtime, usable, tell)
+        found = labeller.run(service, usable, tell)
     finally:
-        runtime.close()
+        service.close()
     if json:
         print_json(found)
         return
     show(
-        f"REAL {engine.info.name}: {found.labels} labels of {found.prompts} prompts in "
-        f"{out}, {found.censored} cut off"
+        f"REAL {service.hub.header.model.name}: {found.labels} labels of {found.prompts} prompts "
+        f"in {out}, {found.censored} cut off"
     )
     show(f"Two answers to a prompt agree at Kendall tau {words.number(found.repeat_tau)}.")
     show(

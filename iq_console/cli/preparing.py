@@ -35,6 +35,10 @@ def key(
     trust_user_headers: Annotated[
         bool, Option("--trust-user-headers", help="Tell Open WebUI's users apart.")
     ] = False,
+    crowd: Annotated[
+        float | None,
+        Option(min=1, callback=opt.finite, help="The most weights that its users get in all. [4]"),
+    ] = None,
 ) -> None:
     """Make an API key. It is printed once; the config keeps only its hash."""
     from iq_console.api.config import add_key
@@ -47,6 +51,7 @@ def key(
         tokens_per_minute=tokens_per_minute,
         concurrency=concurrency,
         trust_user_headers=trust_user_headers or None,
+        crowd=crowd,
         **{"class": service_class},
     )
     tell(f"Added to {config}. Start the server with --config {config}, or restart it.")

@@ -13,7 +13,7 @@ from iq_console.cli import options as opt
 from iq_console.cli.output import tell
 from iq_console.cli.watching import open_console
 from iq_console.server import commands, terminal
-from scheduler.core.settings import DEFAULT_DIAL, Settings
+from scheduler.core.settings import DEFAULT_DIAL, DEFAULT_MAX_STALL_S, Settings
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
@@ -65,6 +65,9 @@ def _server_options(
     max_queue: Annotated[int, Option(min=0, help="Refuse past this many waiting requests.")] = 256,
     max_queued_work: opt.MaxQueuedWork = None,
     queue_timeout: opt.QueueTimeout = None,
+    max_stall: Annotated[
+        float, opt.above_zero("Seconds that a begun answer may stand still.")
+    ] = DEFAULT_MAX_STALL_S,
     max_tokens: Annotated[int, Option(min=1, help="The ceiling on any answer.")] = 4096,
     token_gap: Annotated[
         float, opt.above_zero("Seconds that a prompt may add between others' tokens.")
@@ -115,6 +118,7 @@ def _server_options(
             max_queue=max_queue,
             max_queued_work_s=max_queued_work,
             queue_timeout_s=queue_timeout,
+            max_stall_s=max_stall,
             classes=config.service_classes(),
         ),
         config=config,
@@ -139,10 +143,13 @@ def _start(options: "ServerOptions") -> "Server":
     """From here on SIGTERM or Ctrl-C drains, and a second one stops at once."""
     from iq_console.server.assembly import Server
 
-    server = Server(options, tell)
+    server = Server(options)
     stops = iter([commands.Stop()])
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: server.send(next(stops, commands.Stop(0))))
+    if not server.start(tell):
+        tell("Stopped while loading.")
+        os._exit(0)  # a load cannot be called back, and must not see the interpreter end under it
     return server
 
 
@@ -232,7 +239,7 @@ def serve(
     server = _start(build())
     signal.signal(signal.SIGHUP, lambda *_: terminal.let_go())
     server.stop_when_idle = stop_when_done
-    header = server.runtime.hub.header
+    header = server.service.hub.header
     model = header.model
     where = f"http://{header.address}/v1" if header.address else "no API"
     tell(

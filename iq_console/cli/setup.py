@@ -105,6 +105,9 @@ def read_setup(
     ] = None,
     max_queued_work: opt.MaxQueuedWork = None,
     queue_timeout: opt.QueueTimeout = None,
+    max_stall: Annotated[
+        float | None, opt.above_zero("Seconds that a begun answer may stand still. [no limit]")
+    ] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="A ceiling on any answer.")] = None,
     config_file: opt.ConfigFile = None,
     state_dir: opt.LearnedFrom = None,
@@ -123,16 +126,15 @@ def read_setup(
     config = load_config(config_file)
     model, cost_text, recorded = _cost(cost)
     rows = read_workload(recordings.find(workload), tell)
-    if max_tokens or config.keys:
-        weights = {key.tenant: key.weight for key in config.keys}
-        rows = [
-            replace(
-                row,
-                max_tokens=min(filter(None, (row.max_tokens, max_tokens)), default=None),
-                weight=weights.get(row.tenant, row.weight),
-            )
-            for row in rows
-        ]
+    if max_tokens:
+        rows = [replace(r, max_tokens=min(r.max_tokens or max_tokens, max_tokens)) for r in rows]
+    keys = {key.tenant: key for key in config.keys}
+    rows = [
+        replace(row, weight=key.weight, crowd=key.crowd)
+        if (key := keys.get(row.tenant.partition("/")[0]))
+        else row
+        for row in rows
+    ]
     scenario = Scenario.of(
         rows,
         predictor,
@@ -149,6 +151,7 @@ def read_setup(
         max_queue=max_queue,
         max_queued_work_s=max_queued_work,
         queue_timeout_s=queue_timeout,
+        max_stall_s=max_stall,
         classes=config.service_classes(),
     )
     traffic = Traffic(pattern=arrivals or "file", requests=requests, think_s=think)

@@ -46,7 +46,7 @@ def _outcomes(title: str, by_name: Mapping[str, Summary]) -> Section:
 def summary_sections(label: str, by_name: Mapping[str, Summary]) -> list[Section]:
     latency, parts = [], []
     for name, s in by_name.items():
-        counts = (figure(s.tokens_per_s), str(s.starved), str(s.pauses))
+        counts = (figure(s.tokens_per_s), str(s.starved), str(s.pauses), figure(s.stall.max))
         latency.append([name, *map(figure, astuple(s.latency)), *counts])
         spreads = (s.wait, s.service, s.ttft, s.wait_to_service)
         parts.append([name, *(figure(value) for one in spreads for value in (one.mean, one.p95))])
@@ -54,8 +54,9 @@ def summary_sections(label: str, by_name: Mapping[str, Summary]) -> list[Section
         _outcomes(f"Outcomes  {label}", by_name),
         Section(
             f"Latency of completed requests, in seconds  {label}",
-            ("", "mean", "p50", "p95", "p99", "max", "tok/s", "starved", "pauses"),
+            ("", "mean", "p50", "p95", "p99", "max", "tok/s", "starved", "pauses", "stall"),
             latency,
+            "Stall: the longest that a begun answer stood still.",
         ),
         Section(
             f"Where the time went, as mean and p95  {label}",

@@ -7,32 +7,35 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from msgspec.structs import replace
+from typing import TYPE_CHECKING
 
 from iq_console.api.access import is_loopback
-from iq_console.api.app import make_app
+from iq_console.api.app import Doorway, make_app
 from iq_console.api.config import Config
 from iq_console.api.listener import HttpServer, address_of, bind
 from iq_console.server import commands as cmd
-from iq_console.server.control import ControlSocket, StateLock
-from scheduler.backends.engines import EngineOptions, engine_messages, open_engine, spare_gpu_bytes
+from iq_console.server.state import StateFolder
+from scheduler.backends.engines import EngineOptions
 from scheduler.core.events import AnyEvent
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
 from scheduler.policies import find_policy
 from scheduler.predictors.messages import Brief
-from scheduler.serving.runtime import DEFAULT_CEILING, Runtime
+from scheduler.serving.local import serve_locally
+from scheduler.serving.service import DEFAULT_CEILING, Service
 from scheduler.telemetry.metrics import Metrics
 from scheduler.telemetry.recorder import Recorder, Retention, check_target
 from workloads.readers import read_workload
 from workloads.row import Row
 from workloads.traffic.driver import Driver
 from workloads.traffic.schedule import Traffic, schedule
+
+if TYPE_CHECKING:
+    from scheduler.telemetry.postgres.mirror import Mirror
 
 _CHORES_S = 0.25
 
@@ -62,25 +65,29 @@ class ServerOptions:
 class Server:
     """It is also the link for a screen in its own process."""
 
-    def __init__(
-        self, options: ServerOptions, tell: Callable[[str], None] = lambda _: None
-    ) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self.options = options
         self.stop_when_idle = False
-        self.failure = ""  # of the worker
+        self.failure = ""  # why it had to end
         self.stopped = threading.Event()
         self.last_words: list[str] = []
         self._commands: queue.SimpleQueue[cmd.Command] = queue.SimpleQueue()
         self._stop_by: float | None = None
+        self._mirror: Mirror | None = None
+
+    def start(self, tell: Callable[[str], None] = lambda _: None) -> bool:
+        """False if it was told to stop while loading. The load goes on until the process ends."""
         self._rows = self._check(tell)
         with ExitStack() as parts:
-            self._open(parts, tell)
+            if not self._open(parts, tell):
+                return False
             self._parts = parts.pop_all()
-        self._feed = self.runtime.hub.subscribe()
+        self._feed = self.service.hub.subscribe()
         # What was loaded stays for good, so a full collection need not stall a step to walk it.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)  # and with a long queue, a full one is rare
         threading.Thread(target=self._keep, name="keeper", daemon=True).start()
+        return True
 
     def take(self) -> list[AnyEvent] | None:
         gone = self.stopped.is_set()
@@ -116,64 +123,77 @@ class Server:
             schedule(rows, options.traffic, options.seed)
         return rows
 
-    def _open(self, parts: ExitStack, tell: Callable[[str], None]) -> None:
-        """The parts close in the reverse of this order."""
-        options, state_dir = self.options, self.options.state_dir
-        lock, unwritable = None, ""
-        try:
-            lock = StateLock(state_dir)
-            parts.callback(lock.close)
-        except OSError as error:
-            unwritable = explain(error)
+    def _open(self, parts: ExitStack, tell: Callable[[str], None]) -> bool:
+        """The parts close in the reverse of this order. Those that others can reach come first."""
+        options = self.options
+        self._state = parts.enter_context(closing(StateFolder(options.state_dir, self.send)))
         if options.record:
             check_target(options.record)
-        listener = None
+        stores = parts.enter_context(ExitStack())
+        doorway, address = Doorway("mock" if options.engine.model == "mock" else "real"), ""
         if options.port is not None:
             listener = parts.enter_context(bind(options.host, options.port))
+            parts.callback(HttpServer(doorway, listener, self._log_error).close)
+            address = address_of(listener)
         tell(f"Loading {options.engine.model or 'the default model'}...")
-        engine, kv_tokens = open_engine(options.engine)
-        pause = engine.pause
-        host_tokens = int(options.host_memory_bytes / pause.unit_bytes) if pause else None
-        self.runtime = runtime = Runtime(
-            engine,
-            replace(options.settings, kv_tokens=kv_tokens, host_tokens=host_tokens),
-            ceiling=options.ceiling,
-            address=address_of(listener) if listener else "",
-        )
-        hub = runtime.hub
-        if lock is not None:
-            lock.describe(f"{engine.info.name} on {hub.header.address or 'no port'}")
-            try:
-                parts.callback(ControlSocket(state_dir, hub, self.send).close)
-            except OSError as error:
-                unwritable = explain(error)
-        if unwritable:
-            text = f"{unwritable}: cannot use {state_dir}, so attach and stop will not work."
-            hub.status("state", False, text)
-        folder = state_dir / "recordings"
+        if (service := self._load(address)) is None:
+            return False
+        parts.callback(service.close)
+        self.service, hub = service, service.hub
+        self._state.follow(hub)
+        folder = options.state_dir / "recordings"
         self.recorder = Recorder(
             hub, options.record, folder, options.record_text, options.retention
         )
-        parts.callback(self._close_recorder)
+        stores.callback(self._close_recorder)
         if options.db:
-            self._open_mirror(parts, options.db)
+            self._open_mirror(stores, options.db)
         self._metrics = Metrics(hub)
-        if listener is not None:
-            app = make_app(runtime, options.config, self._metrics, is_loopback(options.host))
-            parts.callback(HttpServer(app, listener, hub).close)
-        parts.callback(runtime.close)
-        learns = engine.source == "real" and lock is not None
-        learned_in = state_dir if learns else None
-        runtime.start_predictor(
-            Brief(options.predictor, engine.info.name, learned_in, spare_gpu_bytes(engine))
-        )
-        self.driver = Driver(runtime, options.seed)
-        parts.callback(self.driver.close)
+        learns = hub.header.source == "real" and self._state.writable
+        learned_in, name = options.state_dir if learns else None, hub.header.model.name
+        service.start_predictor(Brief(options.predictor, name, learned_in, service.spare_gpu_bytes))
+        self.driver = parts.enter_context(closing(Driver(service, options.seed)))
+        doorway.app = make_app(service, options.config, self._metrics, is_loopback(options.host))
+        return True
+
+    def _load(self, address: str) -> Service | None:
+        """On another thread, so that this one can hear a stop. Other commands wait."""
+        options, loaded = self.options, Future[Service]()
+
+        def load() -> None:
+            try:
+                service = serve_locally(
+                    options.engine,
+                    options.settings,
+                    host_memory_bytes=options.host_memory_bytes,
+                    ceiling=options.ceiling,
+                    address=address,
+                )
+                loaded.set_result(service)
+            except Exception as error:  # raised again by the thread that waits
+                loaded.set_exception(error)
+
+        threading.Thread(target=load, name="loader", daemon=True).start()
+        later = []
+        while not wait([loaded], _CHORES_S / 5).done:
+            while not self._commands.empty():
+                later.append(self._commands.get())
+                if isinstance(later[-1], cmd.Stop):
+                    return None
+        for command in later:
+            self.send(command)
+        return loaded.result()
+
+    def _log_error(self, text: str) -> None:
+        if hasattr(self, "service"):
+            self.service.hub.log("error", text)
 
     def _open_mirror(self, parts: ExitStack, url: str) -> None:
         from scheduler.telemetry.postgres.mirror import Mirror
 
-        mirror = Mirror(url, self.runtime.hub, self.recorder, self.options.record_text)
+        self._mirror = mirror = Mirror(
+            url, self.service.hub, self.recorder, self.options.record_text
+        )
 
         def close() -> None:
             mirror.close()
@@ -190,73 +210,73 @@ class Server:
         self.last_words.append(self.recorder.trouble or f"Recorded to {self.recorder.path}")
 
     def _keep(self) -> None:
-        runtime = self.runtime
+        service = self.service
         try:
-            while not self._is_done():
+            while not (service.failure or self._is_done()):
                 with suppress(queue.Empty):
                     command = self._commands.get(timeout=_CHORES_S)
                     try:
                         self._perform(command)
                     except Exception as error:  # no command may end the server
-                        runtime.hub.log("error", str(error))
-                runtime.watch()
+                        service.hub.log("error", str(error))
+                self._state.mend()
+                if self._mirror is not None:
+                    self._mirror.watch()
                 self._metrics.update()
-                for level, text in engine_messages(runtime.engine):
-                    runtime.hub.log("info" if level == "warning" else level, f"llama.cpp: {text}")
-                if self._rows and runtime.ready and self._stop_by is None:
+                if self._rows and service.ready and self._stop_by is None:
                     self.driver.play(self._rows, self.options.traffic, self.options.seed)
                     self._rows = []
         finally:
             try:
-                self.failure = runtime.failure
+                self.failure = service.failure
                 self._parts.close()
             finally:
                 self.stopped.set()
 
     def _is_done(self) -> bool:
-        idle = not self.runtime.in_flight
+        idle = not self.service.in_flight
         if self._stop_by is not None:
             return idle or time.monotonic() >= self._stop_by
         return (
             self.stop_when_idle
             and not self._rows
             and self.driver.idle
-            and not self.runtime.in_flight
+            and not self.service.in_flight
         )
 
     def _perform(self, command: cmd.Command) -> None:
-        runtime, driver = self.runtime, self.driver
+        service, driver = self.service, self.driver
         match command:
             case cmd.SetPolicy(policy):
-                runtime.steer(policy=policy)
-                runtime.mark("policy", f"policy {policy}")
+                service.steer(policy=policy)
+                service.mark("policy", f"policy {policy}")
             case cmd.SetDial(dial):
-                runtime.steer(dial=dial)
-                runtime.mark("dial", f"boost's dial at {dial:g}")
+                service.steer(dial=dial)
+                service.mark("dial", f"boost's dial at {dial:g}")
             case cmd.Hold(held):
-                runtime.steer(held=held)
-                runtime.mark("hold", "admission held" if held else "admission released")
+                service.steer(held=held)
+                service.mark("hold", "admission held" if held else "admission released")
             case cmd.SetTraffic(per_s):
                 driver.steady(per_s)
-                runtime.steer(traffic_per_s=per_s)
-                runtime.mark(
+                service.steer(traffic_per_s=per_s)
+                service.mark(
                     "traffic", f"steady traffic at {per_s:.2g}/s" if per_s else "traffic off"
                 )
             case cmd.Burst(again=True):
-                runtime.mark("burst", f"burst of {driver.repeat_burst()}, again")
+                service.mark("burst", f"burst of {driver.repeat_burst()}, again")
             case cmd.Burst(size, mix, workload):
                 rows = read_workload(Path(workload).expanduser()) if workload else []
-                runtime.mark("burst", f"burst of {size} {'from a file' if rows else mix}")
+                service.mark("burst", f"burst of {size} {'from a file' if rows else mix}")
                 driver.burst(size, mix, rows)
             case cmd.Prompt(text):
-                runtime.mark("prompt", "a typed prompt")
+                service.mark("prompt", "a typed prompt")
                 driver.type(text)
             case cmd.Cancel(id):
-                runtime.cancel(id, "operator")
-                runtime.mark("cancel", f"cancel #{id}")
+                service.cancel(id, "operator")
+                service.mark("cancel", f"cancel #{id}")
             case cmd.MoveToFront(id):
-                runtime.move_to_front(id)
-                runtime.mark("front", f"#{id} to the front")
+                service.move_to_front(id)
+                service.mark("front", f"#{id} to the front")
             case cmd.Stop(drain_s):
                 self._stop(self.options.drain_s if drain_s is None else drain_s)
 
@@ -264,5 +284,5 @@ class Server:
         by = time.monotonic() + drain_s
         self._stop_by = min(by, self._stop_by or by)
         self.driver.close()
-        self.runtime.steer(draining=True, held=False, traffic_per_s=0.0)
-        self.runtime.mark("stop", f"stopping; what is in flight has {drain_s:g} s")
+        self.service.steer(draining=True, held=False, traffic_per_s=0.0)
+        self.service.mark("stop", f"stopping; what is in flight has {drain_s:g} s")

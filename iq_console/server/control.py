@@ -56,7 +56,8 @@ class StateLock:
 
     def __init__(self, state_dir: Path) -> None:
         state_dir.mkdir(0o700, parents=True, exist_ok=True)
-        self._file = (state_dir / _LOCK).open("a+b", buffering=0)
+        self._path = state_dir / _LOCK
+        self._file = self._path.open("a+b", buffering=0)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -67,6 +68,13 @@ class StateLock:
                 f"--state-dir {state_dir}`, or give another --state-dir and --port."
             ) from None
         self.describe("starting")
+
+    @property
+    def stands(self) -> bool:
+        """Whether its file is still the one at its path."""
+        with suppress(OSError):
+            return os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
+        return False
 
     def describe(self, text: str) -> None:
         with suppress(OSError):
@@ -87,16 +95,24 @@ def _is_owner(connection: socket.socket) -> bool:
 class ControlSocket:
     """Events go out and commands come in, each as a line of JSON."""
 
-    def __init__(self, state_dir: Path, hub: Hub, perform: Callable[[Command], None]) -> None:
-        self._path, self._hub, self._perform = state_dir / _SOCKET, hub, perform
+    def __init__(self, state_dir: Path, perform: Callable[[Command], None]) -> None:
+        self.hub: Hub | None = None  # until there is one, only commands pass
+        self._path, self._perform = state_dir / _SOCKET, perform
         self._closing = threading.Event()
         self._path.unlink(missing_ok=True)
         self._socket = socket.socket(socket.AF_UNIX)
         with _socket_path(state_dir) as path:
             self._socket.bind(path)
         self._path.chmod(0o600)  # nobody can connect before it listens
+        self._made = self._path.stat()
         self._socket.listen()
         threading.Thread(target=self._accept, name="control", daemon=True).start()
+
+    @property
+    def stands(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(self._path.stat(), self._made)
+        return False
 
     def close(self) -> None:
         self._closing.set()
@@ -104,7 +120,8 @@ class ControlSocket:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
         with suppress(OSError):
-            self._path.unlink()
+            if self.stands:
+                self._path.unlink()
 
     def _accept(self) -> None:
         while not self._closing.is_set():
@@ -121,7 +138,7 @@ class ControlSocket:
                 connection.close()
 
     def _tell(self, connection: socket.socket) -> None:
-        feed = self._hub.subscribe()
+        feed = None
         listening = threading.Thread(
             target=self._listen, args=[connection], name="viewer", daemon=True
         )
@@ -129,11 +146,13 @@ class ControlSocket:
         with connection, suppress(OSError):
             while listening.is_alive():
                 last = self._closing.is_set()
-                connection.sendall(b"".join(encode(event) + b"\n" for event in feed.take()))
+                if feed := feed or (self.hub and self.hub.subscribe()):
+                    connection.sendall(b"".join(encode(event) + b"\n" for event in feed.take()))
                 if last:
                     connection.shutdown(socket.SHUT_RDWR)
                 self._closing.wait(_SEND_EVERY_S)
-        feed.close()
+        if feed:
+            feed.close()
 
     def _listen(self, connection: socket.socket) -> None:
         with suppress(OSError, *DECODE_ERRORS), connection.makefile("rb") as lines:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from scheduler.backends.engine import Engine
-from scheduler.backends.mock import MockEngine
-from scheduler.core.events import Level
+from scheduler.backends.engine import Codec, Engine
+from scheduler.backends.mock import MockCodec, MockEngine
+from scheduler.core.events import Log
 from scheduler.errors import InferQueueError
 from scheduler.models.chat.template import read_template
 from scheduler.models.fit import USUAL_POOL, Wishes, room_bytes
@@ -31,20 +32,34 @@ def choose_model(model: str | None) -> str:
     return default_model(sum(device.free_bytes for device in gpus()))
 
 
-def open_engine(options: EngineOptions) -> tuple[Engine, int]:
-    """The engine, and the size of its pool."""
+def open_codec(options: EngineOptions) -> tuple[Codec, EngineOptions]:
+    """It fetches the model if need be. The options come back naming its file."""
     if options.model == "mock":
-        kv_tokens = options.kv_tokens or USUAL_POOL
-        return MockEngine(kv_tokens, _MOCK_PREFIXES * options.reuse_prefixes), kv_tokens
+        return MockCodec(), options
     template = read_template(options.chat_template)
     path = pull(choose_model(options.model))
 
+    from scheduler.backends.llama.codec import LlamaCodec
+
+    return LlamaCodec(path, template), replace(options, model=str(path))
+
+
+def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Engine, int]:
+    """The engine, and the size of its pool. A `codec` comes with the options from `open_codec`."""
+    if codec is None:
+        codec, options = open_codec(options)
+    if options.model == "mock":
+        kv_tokens = options.kv_tokens or USUAL_POOL
+        return MockEngine(codec, kv_tokens, _MOCK_PREFIXES * options.reuse_prefixes), kv_tokens
+
+    from scheduler.backends.llama.codec import LlamaCodec
     from scheduler.backends.llama.engine import LlamaEngine
     from scheduler.backends.llama.loading import load
 
-    loaded = load(path, options, options.threads)
+    assert isinstance(codec, LlamaCodec) and options.model
+    loaded = load(Path(options.model), options, options.threads)
     try:
-        return LlamaEngine(loaded, options.slots, template), loaded.kv_tokens
+        return LlamaEngine(loaded, options.slots, codec), loaded.kv_tokens
     except InferQueueError:
         loaded.close()
         raise
@@ -56,10 +71,16 @@ def spare_gpu_bytes(engine: Engine) -> int:
     return room_bytes(total - used, total)
 
 
-def engine_messages(engine: Engine) -> list[tuple[Level, str]]:
+def engine_messages(engine: Engine, now: float) -> list[Log]:
     """What llama.cpp has logged since the last call."""
     if engine.source != "real":
         return []
     from scheduler.backends.llama.library import messages
 
-    return [messages.popleft() for _ in range(len(messages))]
+    logged = []
+    with suppress(IndexError):
+        while True:
+            level, text = messages.popleft()
+            level = "info" if level == "warning" else level  # it warns of much that is in order
+            logged.append(Log(t=now, level=level, text=f"llama.cpp: {text}"))
+    return logged

@@ -9,15 +9,16 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scheduler.backends.engine import Generated, Logprob, Sampling
+from scheduler.backends.engine import Codec, Compiled
 from scheduler.backends.simulated import copy_s
-from scheduler.core.cost import GPU_PRIOR, CostModel
+from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import ModelInfo, Source
-from scheduler.core.plan import Plan
+from scheduler.core.plan import Logprob, Plan, Stepped, StepResult
 from scheduler.core.settings import PauseSize
 from scheduler.errors import RequestError
 from scheduler.models.chat.format import ChatFormat, Vocabulary
 from scheduler.models.chat.history import Message
+from scheduler.task import Sampling, Task
 
 _FILLER = "this is mock filler text and no model wrote it".split()  # noqa: SIM905
 _VOCABULARY = 4096
@@ -43,7 +44,7 @@ class MockCodec:
     ) -> list[int]:
         return self.encode_spans(self.chat.write(messages).spans)
 
-    def compile(self, lark: str) -> Any:
+    def compile(self, lark: str) -> Compiled:
         raise RequestError("The mock model writes only filler. Load a real one with --model.")
 
 
@@ -52,14 +53,15 @@ class MockEngine:
     step_tokens = 512
     pause: PauseSize | None = None
 
-    def __init__(self, kv_tokens: int, cached_prefixes: int, cost: CostModel = GPU_PRIOR) -> None:
+    def __init__(self, codec: Codec, kv_tokens: int, cached_prefixes: int) -> None:
         self.info = ModelInfo("mock", "no model", context_tokens=kv_tokens)
-        self.codec = MockCodec()
-        self.prior = cost
+        self.codec = codec
+        self.prior = GPU_PRIOR
         self.cached_prefixes = cached_prefixes
         self._open: dict[int, tuple[int, int, Sampling]] = {}
 
-    def open(self, id: int, tokens: Sequence[int], sampling: Sampling) -> None:
+    def open(self, id: int, task: Task) -> None:
+        tokens, sampling = task.tokens, task.sampling
         natural = 1 + round(random.Random(sum(tokens)).lognormvariate(4.3, 0.9))
         length = sampling.forced_tokens or (1 << 30 if sampling.ignore_eos else natural)
         self._open[id] = (len(tokens), length, sampling)
@@ -67,22 +69,23 @@ class MockEngine:
     def forget(self, id: int) -> None:
         self._open.pop(id, None)
 
-    def execute(self, plan: Plan) -> Generated:
-        result = Generated(copy_s=copy_s(plan, self.prior))
+    def execute(self, plan: Plan) -> StepResult:
+        result = StepResult(copy_s=copy_s(plan, self.prior))
         began = time.perf_counter()
         if plan.feeds:
             time.sleep(result.copy_s + self.prior.step_s(plan.work))
             result.engine_s = time.perf_counter() - began - result.copy_s
         for feed in plan.feeds:
+            stepped = result.requests[feed.id] = Stepped(feed.start + feed.tokens)
             if feed.samples:
                 prompt_tokens, length, sampling = self._open[feed.id]
-                generated = feed.start + feed.tokens - prompt_tokens
-                token = result.tokens[feed.id] = generated % (len(_FILLER) * 400)
+                generated = stepped.cells - prompt_tokens
+                token = generated % (len(_FILLER) * 400)
+                stepped.generated, stepped.tokens = 1, [token]
+                stepped.stopped = generated + 1 >= length
                 if sampling.top_logprobs is not None:
                     top = [(token, 0.0)][: sampling.top_logprobs]
-                    result.logprobs[feed.id] = Logprob(token, 0.0, top)
-                if generated + 1 >= length:
-                    result.finished[feed.id] = "stop"
+                    stepped.logprobs = [Logprob(token, 0.0, top)]
         return result
 
     def gpu_use(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from scheduler.core.cost import CostModel
-from scheduler.core.plan import Plan, Restore, Save, StepResult
+from scheduler.core.plan import Plan, Restore, Save, Stepped, StepResult
 
 
 def copy_s(plan: Plan, cost: CostModel) -> float:
@@ -30,10 +30,10 @@ class SimulatedBackend:
             slowest_s = step_s + growth_s * steps
             if slowest_s * steps > within_s - copied_s:
                 steps = max(1, math.floor((within_s - copied_s) / slowest_s))
-        finished = {
-            feed.id: "stop"
-            for feed in plan.feeds
-            if feed.samples and feed.start + feed.tokens * steps >= self.last_cell[feed.id]
-        }
+        requests = {}
+        for id, start, tokens, samples in plan.feeds:
+            cells = start + tokens * steps
+            stopped = samples and cells >= self.last_cell[id]
+            requests[id] = Stepped(cells, steps * samples, stopped=stopped)
         seconds = steps * step_s + growth_s * steps * (steps - 1) / 2
-        return StepResult(steps, finished=finished, copy_s=copied_s, engine_s=seconds)
+        return StepResult(requests, steps, copy_s=copied_s, engine_s=seconds)

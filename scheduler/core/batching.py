@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from scheduler.core.cost import CostModel, Work
 from scheduler.core.plan import Feed
-from scheduler.core.policy import FOREVER, View
+from scheduler.core.policy import FOREVER, Floor
 
 # On a CPU, attention over fewer than 64 new tokens takes a path half as fast.
 _MIN_CHUNK, _MIN_LONE_CHUNK = 8, 64
@@ -14,11 +14,11 @@ _MIN_CHUNK, _MIN_LONE_CHUNK = 8, 64
 _LONE_GAPS = 5
 
 
-def fill_step(view: View, cost: CostModel) -> tuple[list[Feed], Work]:
+def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
     feeds = []
     prompts = []
     context = 0
-    for request in view.running.values():
+    for request in floor.running.values():
         if request.prefilling:
             prompts.append(request)
         else:
@@ -28,17 +28,17 @@ def fill_step(view: View, cost: CostModel) -> tuple[list[Feed], Work]:
     if not prompts:
         return feeds, Work(decodes, context)
 
-    gap_s = view.settings.token_gap_s
+    gap_s = floor.settings.token_gap_s
     lone_s = _LONE_GAPS * gap_s
     # Short prompts that came together are best read together: one token is not yet a stream.
     streaming = decodes and any(
         cost.prompt_s(r.tokens - r.computed, r.computed) > lone_s
         if r.prefilling
         else r.generated > 1
-        for r in view.running.values()
+        for r in floor.running.values()
     )
     budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if streaming else lone_s
-    room = (view.settings.step_tokens or FOREVER) - decodes
+    room = (floor.settings.step_tokens or FOREVER) - decodes
     least = _MIN_CHUNK if streaming else _MIN_LONE_CHUNK
     prefill = pairs = 0
     for request in sorted(prompts, key=attrgetter("rank")):

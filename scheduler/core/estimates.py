@@ -16,6 +16,7 @@ _LOAD = 0.9
 _INDEX_FLOOR_TOKENS = 8
 _PRIOR_TOKENS = PRIOR.quantiles((np.arange(8) + 0.5) / 8)
 _PRIOR_UNTIL = 32
+_SLACK_SIZES = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,11 @@ class Estimates:
     def window_s(self) -> float:
         """The largest boost: nothing that arrives this much later can overtake a request."""
         return self.boost_s(self.token_s * _INDEX_FLOOR_TOKENS)
+
+    @property
+    def slack_s(self) -> float:
+        """How far ahead of another that waits an account may get."""
+        return _SLACK_SIZES * self.mean_size_s
 
     def near(self, other: Estimates) -> bool:
         pairs = (

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from scheduler.core.cost import CostModel, Count, Measured, Seconds
 from scheduler.core.lengths import EDGES
-from scheduler.core.settings import Settings
+from scheduler.core.settings import DEFAULT_CROWD, Settings
 
 FORMAT = 1
 
@@ -81,6 +81,13 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     forced: bool = False  # its length was set beforehand, so it says nothing of the model
     text: str = ""
     private: bool = False  # its text is left out of recordings
+    model: str = ""
+    crowd: Annotated[float, Meta(ge=1)] = (
+        DEFAULT_CROWD  # the most weights that its key's people get
+    )
+    streams: bool = True
+    before_s: Seconds = 0.0  # since its first byte, which counts as waiting
+    prepared_s: Seconds = 0.0  # of that, the work of making it a task
 
 
 class Predicted(Event, frozen=True, kw_only=True, tag="predicted"):
@@ -100,6 +107,7 @@ class Started(Event, frozen=True, kw_only=True, tag="started"):
     cached_tokens: Count = 0
     decoding: bool = False
     range_held: bool | None = None  # whether it began within the first range it was given
+    replica: str = ""
 
 
 class Prefilled(Event, frozen=True, kw_only=True, tag="prefilled"):
@@ -114,6 +122,7 @@ class Paused(Event, frozen=True, kw_only=True, tag="paused"):
     kept: Literal["host", "recompute", "restart"]
     generated: Count
     cost_s: Seconds  # by the cost model, to put it away and bring it back
+    replica: str = ""
 
 
 class Ended(Event, frozen=True, kw_only=True, tag="ended"):
@@ -122,6 +131,7 @@ class Ended(Event, frozen=True, kw_only=True, tag="ended"):
     reason: str
     output_tokens: Count = 0
     retry_after_s: Seconds = 0.0
+    replica: str = ""  # none, if it never started
 
 
 class Advance(Struct, frozen=True, array_like=True):
@@ -170,6 +180,8 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     prefill_slowdown: Seconds = 1.0
     window_s: Seconds = 0.0
     gpu: tuple[Count, Count, Count] | None = None  # bytes used, bytes in all, percent busy
+    model: str = ""
+    replica: str = ""
 
 
 class Controls(Event, frozen=True, kw_only=True, tag="controls"):

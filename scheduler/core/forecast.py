@@ -9,12 +9,13 @@ from itertools import islice
 
 import numpy as np
 
-from scheduler.core import room
 from scheduler.core.estimates import Estimates
 from scheduler.core.events import Place
 from scheduler.core.lengths import Floats, Lengths
+from scheduler.core.placement import Seat
 from scheduler.core.policy import Policy, View
-from scheduler.core.request import Request, State, Tier
+from scheduler.core.request import Account, Request, State, Ticket, Tier
+from scheduler.core.room import headroom
 
 _DRAWS = 40
 _DRAWN_PLACES = 32
@@ -60,7 +61,10 @@ class Forecaster:
         """The median time until a slot is free."""
         return float(np.median(self._slots_free_in(view).min(axis=1)))
 
-    def places(self, view: View, policy: Policy, most: int | None) -> tuple[Place, ...]:
+    def places(
+        self, view: View, seats: list[Seat], most: int | None, quoted: bool
+    ) -> tuple[Place, ...]:
+        policy = view.policy
         order = list(islice(view.queue.in_order(), most))
         if not order:
             return ()
@@ -73,9 +77,10 @@ class Forecaster:
         yielding = view.queue.far_ahead()
         places = []
         for request, first, last in zip(order, earliest, latest, strict=True):
-            reason = _shared_reason(request, view, request is order[0], request.account in yielding)
+            cramped = request is order[0] and _lacks_only_memory(request, seats)
+            reason = _shared_reason(request, view, cramped, request.account in yielding)
             places.append(Place(request.id, reason or policy.reason(request, view), first, last))
-            if request.state is State.WAITING and not view.held:
+            if quoted and request.state is State.WAITING and not view.held:
                 self._quoted.setdefault(request.id, (first, last))
         return tuple(places)
 
@@ -150,21 +155,31 @@ def _as_new(
     lengths: Lengths, prompt_tokens: int, reusable: int, policy: Policy, estimates: Estimates
 ) -> tuple[float, float]:
     """The size and key of such a request, arriving at time 0."""
-    request = Request(0, 0.0, prompt_tokens, lengths.cap, ("", ""), lengths, reusable=reusable)
+    request = Request.of(
+        Ticket(0, 0.0, prompt_tokens, lengths.cap, Account("", ""), reusable=reusable), lengths
+    )
     return estimates.size_s(request), policy.key(request, estimates)
 
 
 def _step_s(view: View) -> float:
     context = sum(request.tokens for request in view.running.values())
-    return view.estimates.cost.decode_step_s(len(view.running) or view.settings.slots, context)
+    batch = min(len(view.running), view.settings.slots) or view.settings.slots
+    return view.estimates.cost.decode_step_s(batch, context * batch / max(batch, len(view.running)))
 
 
-def _shared_reason(request: Request, view: View, first: bool, yields: bool) -> str | None:
+def _lacks_only_memory(request: Request, seats: list[Seat]) -> bool:
+    free = [seat for seat in seats if seat.running < seat.slots]
+    return bool(free) and all(
+        request.tokens + headroom(seat.running, seat.kv_tokens) > seat.free_cells for seat in free
+    )
+
+
+def _shared_reason(request: Request, view: View, cramped: bool, yields: bool) -> str | None:
     if view.held:
         return "held"
     if request.front:
         return "front"
-    if first and len(view.running) < view.settings.slots and not room.fits(request, view, []):
+    if cramped:
         return "memory"
     if yields:
         return "share"

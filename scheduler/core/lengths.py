@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,7 +44,7 @@ class Lengths:
         return cls((1.0,) * len(EDGES), max(1, tokens))
 
     def capped(self, cap: int) -> Lengths:
-        return self if cap >= self.cap else Lengths(self.survival, cap)
+        return self if cap >= self.cap else shared_lengths(self.survival, cap)
 
     @cached_property
     def _curve(self) -> tuple[Floats, Floats, Floats]:
@@ -105,6 +105,12 @@ class Lengths:
             if not upfront:
                 self._indexes[i] = index
         return min(index, upfront + max(1, self.cap - generated))
+
+
+@lru_cache(4096)
+def shared_lengths(survival: tuple[float, ...], cap: int) -> Lengths:
+    """Equal distributions are one object, so what is worked out from them is worked out once."""
+    return Lengths(survival, cap)
 
 
 def tokens_to_next_edge(generated: int) -> int:

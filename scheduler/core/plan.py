@@ -54,14 +54,41 @@ class Plan:
     steps: int = 1
 
 
+class Logprob(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class Stepped:
+    """What came of one request in a plan."""
+
+    cells: int = 0  # that are filled now
+    generated: int = 0  # none, one or several
+    tokens: list[int] = field(default_factory=list)  # a simulation has only their number
+    logprobs: list[Logprob] = field(default_factory=list)
+    stopped: bool = False  # the answer is complete
+    lost: bool = False  # its cells must be computed again
+    failure: str = ""
+
+
 @dataclass(slots=True)
 class StepResult:
-    steps: int = 1
-    outputs: dict[int, list[int]] = field(default_factory=dict)  # tokens, for prefix reuse
-    finished: dict[int, str] = field(default_factory=dict)  # to the reason
-    failed: dict[int, str] = field(default_factory=dict)
-    lost: set[int] = field(default_factory=set)  # not fed: their cells must be computed again
+    requests: dict[int, Stepped] = field(default_factory=dict)
+    steps: int = 1  # for timing alone
     # A sliding window forgets: of these requests' cells, no shorter prefix can be reused.
     shortest_prefixes: dict[int, int] = field(default_factory=dict)
     copy_s: float = 0.0
     engine_s: float = 0.0  # inside the engine, copies apart
+
+    def extend(self, later: StepResult) -> None:
+        """Take in a further step of the same requests."""
+        for id, new in later.requests.items():
+            old = self.requests[id]
+            old.cells, old.generated = new.cells or old.cells, old.generated + new.generated
+            old.tokens += new.tokens
+            old.stopped, old.lost, old.failure = new.stopped, new.lost, new.failure
+        self.steps += later.steps
+        self.engine_s += later.engine_s
+        self.shortest_prefixes = later.shortest_prefixes

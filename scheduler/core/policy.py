@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from scheduler.core.estimates import Estimates
@@ -17,16 +17,35 @@ FOREVER = 1 << 30
 
 @dataclass(slots=True)
 class View:
-    """The scheduler's state. Policies only read it."""
+    """The requests that wait and run: all of them at the dispatcher. Policies only read it."""
 
     settings: Settings
+    policy: Policy
     estimates: Estimates
-    pool: KvPool
     queue: Queue = field(default_factory=Queue)
     running: dict[int, Request] = field(default_factory=dict)
     now: float = 0.0
     draining: bool = False  # nothing more will arrive
     held: bool = False  # the operator lets nothing start
+
+    def at(self, now: float) -> View:
+        return replace(self, now=now)
+
+    def rank(self, request: Request) -> None:
+        tier = Tier.FRONT if request.front else self.policy.tier(request)
+        request.rank = (tier, self.policy.key(request, self.estimates), request.id)
+
+    def enqueue(self, request: Request) -> None:
+        self.rank(request)
+        self.queue.add(request, self.estimates.size_s(request))
+
+
+@dataclass(slots=True, kw_only=True)
+class Floor(View):
+    """One replica's own requests, and its memory."""
+
+    pool: KvPool
+    stalled: dict[int, Request] = field(default_factory=dict)  # paused after their first token
 
 
 class Policy:
@@ -45,7 +64,7 @@ class Policy:
     def tier(self, request: Request) -> Tier:
         return Tier.PROMOTED if request.promoted else Tier.NORMAL
 
-    def admits(self, request: Request, view: View) -> bool:
+    def admits(self, request: Request, floor: Floor) -> bool:
         """Whether the head of the queue may start now, given room for it."""
         return True
 
@@ -53,7 +72,7 @@ class Policy:
         """Waiting requests to promote, or to demote if they are promoted."""
         return ()
 
-    def steady_steps(self, view: View) -> int:
+    def steady_steps(self, floor: Floor) -> int:
         """For how many steps these answers hold while something waits and nothing else happens."""
         return FOREVER
 

@@ -5,9 +5,15 @@ from __future__ import annotations
 from array import array
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from scheduler.core.events import Arrived
 from scheduler.core.lengths import Lengths
+from scheduler.core.settings import Settings
 
 
 class State(Enum):
@@ -35,27 +41,76 @@ class Tier(IntEnum):
 
 
 Rank = tuple[Tier, float, int]
-Account = tuple[str, str]
 
 
-@dataclass(slots=True, eq=False)
-class Request:
-    """Ids rise with arrival."""
+class Account(NamedTuple):
+    """A person behind a trusted key is the tenant "key's tenant/person"."""
+
+    tenant: str
+    service_class: str
+
+    @property
+    def key(self) -> Account:
+        return _key_of(self)
+
+
+@lru_cache(8192)
+def _key_of(account: Account) -> Account:
+    return Account(account.tenant.partition("/")[0], account.service_class)
+
+
+class Ticket(Struct, frozen=True):
+    """What is known of a request when it is admitted, and never changes."""
 
     id: int
     arrival_s: float
     prompt_tokens: int
     max_tokens: int
     account: Account
-    lengths: Lengths
     weight: float = 1.0
-    due_s: float = 0.0  # for its first token
-    token_ids: array[int] | None = None  # None where prefixes are not reused
-    cache_scope: str = ""
+    crowd: float = 1.0
+    due_s: float = 0.0
+    streams: bool = True
+    reusable: int = 0
+
+    @classmethod
+    def of(cls, arrival: Arrived, settings: Settings, reusable: int) -> Ticket:
+        service_class = settings.class_of(arrival.service_class)
+        return cls(
+            arrival.id,
+            arrival.t,
+            arrival.prompt_tokens,
+            arrival.max_tokens,
+            Account(arrival.tenant, arrival.service_class),
+            arrival.weight * service_class.weight,
+            arrival.crowd,
+            arrival.t - arrival.before_s + service_class.first_token_s,
+            arrival.streams,
+            reusable,
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """Ids rise with arrival. The dispatcher has one of these, and so has the replica."""
+
+    # The ticket's fields, in its order.
+    id: int
+    arrival_s: float
+    prompt_tokens: int
+    max_tokens: int
+    account: Account
+    weight: float
+    crowd: float  # its key's people together weigh at most this many times `weight`
+    due_s: float  # for its first token
+    streams: bool
+    reusable: int  # prompt tokens that it expects to find cached
+
+    ticket: Ticket
+    lengths: Lengths
     state: State = State.WAITING
     generated: int = 0
     computed: int = 0  # tokens whose cells are filled, in the pool or in host memory
-    reusable: int = 0  # prompt tokens that it expects to find cached
     promoted: bool = False
     front: bool = False
     rank: Rank = (Tier.NORMAL, 0.0, 0)
@@ -63,16 +118,23 @@ class Request:
     service_s: float = 0.0
     prefilling: bool = True
 
+    replica: str = ""  # that holds it, as the dispatcher knows
+
+    # Only a replica knows these.
+    token_ids: array[int] | None = None  # None where prefixes are not reused
+    cache_scope: str = ""
+    first_token_s: float = 0.0
+    last_token_s: float = 0.0
+    turn_ends_s: float | None = None  # while it runs on a slot that was lent, to end a stall
+    spared_others: bool = False  # it was paused in the place of one that ranks worse
+
     @classmethod
-    def of(cls, arrival: Arrived, lengths: Lengths) -> Request:
-        return cls(
-            arrival.id,
-            arrival.t,
-            arrival.prompt_tokens,
-            arrival.max_tokens,
-            (arrival.tenant, arrival.service_class),
-            lengths.capped(arrival.max_tokens),
-        )
+    def of(cls, ticket: Ticket, lengths: Lengths) -> Request:
+        fields: tuple[Any, ...] = (*astuple(ticket), ticket, lengths.capped(ticket.max_tokens))
+        return cls(*fields)
+
+    def in_turn(self, now: float) -> bool:
+        return self.turn_ends_s is not None and (now < self.turn_ends_s or self.prefilling)
 
     @property
     def tokens(self) -> int:

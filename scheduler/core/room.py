@@ -2,65 +2,113 @@
 
 from __future__ import annotations
 
-from scheduler.core.policy import View
+from collections.abc import Iterable
+
+from scheduler.core.policy import Floor
 from scheduler.core.request import Request, Tier
 
-_PAYBACK = 2.0
+PAYBACK = 2.0
+_READER_TOKENS_PER_S = 10.0
 
 
-def pause_cost_s(request: Request, view: View) -> float:
-    cost = view.estimates.cost
-    if view.pool.can_save(request):
-        return 2 * cost.copy_s * view.pool.saved_cells(request)
+def pause_cost_s(request: Request, floor: Floor) -> float:
+    cost = floor.estimates.cost
+    if floor.pool.can_save(request):
+        return 2 * cost.copy_s * floor.pool.saved_cells(request)
     return cost.prompt_s(request.computed)
 
 
-def fits(request: Request, view: View, without: list[Request]) -> bool:
-    staying = len(view.running) - len(without)
-    # Room for everyone to grow a little, or a start would be undone a step later.
-    headroom = (staying + 1) * min(16, view.pool.capacity // 128) if staying else 0
-    cells = view.pool.available + sum(map(view.pool.held_by, without))
-    return staying < view.settings.slots and request.tokens + headroom <= cells
+def headroom(running: int, kv_tokens: int) -> int:
+    """Cells for everyone to grow a little, or a start would be undone a step later."""
+    return (running + 1) * min(16, kv_tokens // 128) if running else 0
 
 
-def worst_first(view: View) -> list[Request]:
+def fits(request: Request, floor: Floor, without: list[Request]) -> bool:
+    staying = len(floor.running) - len(without)
+    cells = floor.pool.available + sum(map(floor.pool.held_by, without))
+    needed = request.tokens + headroom(staying, floor.pool.capacity)
+    return staying < floor.settings.slots and needed <= cells
+
+
+def _comfort(request: Request, floor: Floor) -> tuple[bool, float]:
+    """How little a pause would be felt (after Andes): not streamed, or far ahead of its reader."""
+    if floor.settings.max_stall_s is None:
+        return False, 0.0
+    if not request.streams:
+        return True, 0.0
+    read = (floor.now - request.first_token_s) * _READER_TOKENS_PER_S if request.generated else 0
+    return False, max(0.0, request.generated - read)
+
+
+def worst_first(floor: Floor) -> list[Request]:
     """The running requests, from the first to give way. Their ranks must be fresh."""
+    shares = floor.queue.shares
     ahead = {
         request.account
-        for request in view.running.values()
-        for waiting in view.queue.lanes
-        if view.queue.lead_s(request.account, waiting) > view.queue.slack_s
+        for request in floor.running.values()
+        for waiting in floor.queue.lanes
+        if shares.lead_s(request.account, waiting) > shares.slack_s
     }
     return sorted(
-        view.running.values(),
-        key=lambda r: (r.account in ahead and not r.front, r.rank),
+        floor.running.values(),
+        key=lambda r: (not r.in_turn(floor.now), not r.front, r.account in ahead, r.rank),
         reverse=True,
     )
 
 
-def _gives_way(running: Request, waiting: Request, view: View) -> bool:
+def _gives_way(running: Request, waiting: Request, floor: Floor) -> bool:
     if running.front or waiting.front:
         return not running.front
     # Between half the slack and the whole, neither unseats the other; so they cannot take turns.
-    lead_s = view.queue.lead_s(running.account, waiting.account)
-    unfair = lead_s > view.queue.slack_s
-    if not unfair and (waiting.rank > running.rank or lead_s < -view.queue.slack_s / 2):
+    shares = floor.queue.shares
+    lead_s = shares.lead_s(running.account, waiting.account)
+    unfair = lead_s > shares.slack_s
+    if not unfair and (waiting.rank > running.rank or lead_s < -shares.slack_s / 2):
         return False
-    gain_s = view.estimates.index_s(running) * view.settings.slots
-    if not unfair and waiting.rank[0] is running.rank[0]:
+    gain_s = floor.estimates.index_s(running) * floor.settings.slots
+    if not unfair and waiting.rank[0] is running.rank[0] and running.turn_ends_s is None:
         gain_s = min(gain_s, running.rank[1] - waiting.rank[1])
         if waiting.rank[0] is Tier.PROMOTED:
             return False
+        # It was paused as the one who would feel it least, and that still holds.
+        if waiting.spared_others and _comfort(waiting, floor) > _comfort(running, floor):
+            return False
     # A copy stalls every running request.
-    return gain_s > _PAYBACK * pause_cost_s(running, view) * len(view.running)
+    return gain_s > PAYBACK * pause_cost_s(running, floor) * len(floor.running)
 
 
-def displaced_by(waiting: Request, view: View, spared: set[int]) -> list[Request] | None:
-    """Whom to pause for this request, or None if no swap is both enough and worth its cost."""
+def _enough(waiting: Request, floor: Floor, choices: Iterable[Request]) -> list[Request] | None:
     victims: list[Request] = []
-    for running in worst_first(view):
-        if running.id not in spared and _gives_way(running, waiting, view):
-            victims.append(running)
-            if fits(waiting, view, victims):
-                return victims
+    for running in choices:
+        victims.append(running)
+        if fits(waiting, floor, victims):
+            return victims
     return None
+
+
+def displaced_by(
+    waiting: Request, floor: Floor, spared: set[int], pauses: bool
+) -> list[Request] | None:
+    """Whom to pause for this request, or None if no swap is both enough and worth its cost.
+
+    Under a policy that `pauses` nobody, only a slot that was lent for a turn is taken back.
+    """
+    choices = [
+        running
+        for running in worst_first(floor)
+        if running.id not in spared
+        and not running.in_turn(floor.now)
+        and (pauses or running.turn_ends_s is not None)
+        and _gives_way(running, waiting, floor)
+    ]
+    # Shares come before comfort, so it decides only within the account that is first to give way.
+    own = [running for running in choices if running.account == choices[0].account]
+    own.sort(key=lambda r: (r.turn_ends_s is not None, _comfort(r, floor)), reverse=True)
+    return _enough(waiting, floor, dict.fromkeys((*own, *choices)))
+
+
+def lenders_to(stalled: Request, floor: Floor) -> list[Request] | None:
+    """Whom to pause for a stalled answer's turn, or None while others' turns are in the way."""
+    if fits(stalled, floor, []):
+        return []
+    return _enough(stalled, floor, (r for r in worst_first(floor) if not r.in_turn(floor.now)))

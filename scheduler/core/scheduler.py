@@ -1,391 +1,334 @@
-"""The scheduler: requests and results go in, plans and events come out."""
+"""One replica's scheduler: orders and results go in, plans and tallies come out."""
 
 from __future__ import annotations
 
 import math
 from array import array
-from collections import deque
+from collections.abc import Mapping
 from typing import Literal
 
-from scheduler.core import room
+from scheduler.core import room, stalls
 from scheduler.core.batching import fill_step
 from scheduler.core.cost import CostModel
 from scheduler.core.estimates import SizeHistory
-from scheduler.core.events import (
-    AnyEvent,
-    Arrived,
-    Ended,
-    Outcome,
-    Paused,
-    Place,
-    Predicted,
-    Prefilled,
-    Started,
-)
-from scheduler.core.forecast import Forecaster
-from scheduler.core.lengths import Lengths, tokens_to_next_edge
-from scheduler.core.plan import Plan, StepResult
-from scheduler.core.policy import FOREVER, Policy, View
+from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
+from scheduler.core.lengths import shared_lengths, tokens_to_next_edge
+from scheduler.core.orders import Amend, End, Gain, Offer, Order, Recall, Standings, Steer, Tally
+from scheduler.core.plan import Plan, Stepped, StepResult
+from scheduler.core.policy import FOREVER, Floor, Policy
 from scheduler.core.pool import KvPool
-from scheduler.core.request import Request, State, Tier
+from scheduler.core.request import Request, State
 from scheduler.core.settings import Settings
+from scheduler.core.shares import Shares
 
-_SLACK_SIZES = 2.0
 _MIN_RERANK_STEPS = 8
 _SHARE_REVIEW_STEPS = 16
 _REPRICED = 16
-_LONG_QUEUE = 256
 
 
 class Scheduler:
-    """Call `plan`, have a backend execute it, and `apply` the result. Other calls go between."""
+    """Call `plan`, have a backend execute it, and `apply` the result. Orders go between.
 
-    def __init__(self, settings: Settings, policy: Policy, cost: CostModel) -> None:
-        self.policy = policy
-        self.dial = settings.dial
+    It holds only a few of the waiting requests, but ranks them as the dispatcher does. So it
+    starts and pauses between two steps, without asking.
+    """
+
+    def __init__(
+        self, name: str, settings: Settings, policies: Mapping[str, Policy], cost: CostModel
+    ) -> None:
         self.cost = cost
         self.requests: dict[int, Request] = {}
-        self._sizes = SizeHistory()
-        estimates = self._sizes.estimate(cost, settings.slots, self.dial)
-        self.view = View(settings, estimates, KvPool(settings))
-        self.view.queue.slack_s = _SLACK_SIZES * estimates.mean_size_s
-        self._forecaster = Forecaster()
-        self._events: list[AnyEvent] = []
-        self._expiries: deque[tuple[float, int]] = deque()
+        estimates = SizeHistory().estimate(cost, settings.slots, settings.dial)
+        self.floor = Floor(settings, policies[settings.policy], estimates, pool=KvPool(settings))
+        self._name, self._policies = name, policies
+        self._tally = Tally(0)
+        self._gains: dict[int, Gain] = {}
         self._steady_steps = 0  # until who runs is decided again
-        self._estimates_due = False
-        self._steps_since_sort = 0
+        self._steady_until_s = math.inf  # or a stalled answer's turn begins or ends
 
-    def take_events(self) -> list[AnyEvent]:
-        events, self._events = self._events, []
-        return events
-
-    def submit(
-        self,
-        arrival: Arrived,
-        lengths: Lengths,
-        by: str,
-        *,
-        token_ids: array[int] | None = None,
-        cache_scope: str = "",
-        reusable: int = 0,
-    ) -> Ended | None:
-        """Queue a request, or return its rejection.
-
-        `reusable` stands in for `token_ids` in a simulation.
-        """
-        view = self.view
-        view.now = max(view.now, arrival.t)
-        request = Request.of(arrival, lengths)
-        service_class = view.settings.class_of(arrival.service_class)
-        request.weight = arrival.weight * service_class.weight
-        request.due_s = arrival.t + service_class.first_token_s
-        request.token_ids, request.cache_scope, request.reusable = token_ids, cache_scope, reusable
-        self._events.append(arrival)
-        if refusal := self._refusal(request):
-            self._events.append(refusal)
-            return refusal
-        self.requests[request.id] = request
-        self._announce(request, by)
-        self._forecaster.arrived(request)
-        view.queue.join(request.account, view.running.values())
-        self._enqueue(request, reprice=True)
-        if view.settings.queue_timeout_s is not None:
-            self._expiries.append((arrival.t + view.settings.queue_timeout_s, request.id))
-        return None
-
-    def refuse(self, arrival: Arrived, reason: str) -> None:
-        """Count a request that a limit outside the scheduler turned away."""
-        self._events += [
-            arrival,
-            Ended(t=arrival.t, id=arrival.id, outcome="rejected", reason=reason),
-        ]
-
-    def predict(self, id: int, lengths: Lengths, by: str, now: float) -> None:
-        if (request := self.requests.get(id)) is not None:
-            self.view.now = now
-            request.lengths = lengths.capped(request.max_tokens)
-            self._announce(request, by)
-            self._forecaster.withdraw(request)
-            self._rerank(request)
-
-    def end(self, id: int, outcome: Outcome, reason: str, now: float) -> None:
-        """End a request and release all that it holds. An ended one is left as it is."""
-        if (request := self.requests.pop(id, None)) is None:
-            return
-        view = self.view
-        if view.running.pop(id, None) is None:
-            view.queue.remove(request)
-        request.move(State.ENDED, now)
-        if outcome == "completed":
-            view.pool.retire(request)
-            self._sizes.add(request)
-            self._estimates_due |= self._sizes.seen % min(64, 1 + self._sizes.seen // 8) == 0
-        else:
-            view.pool.drop(request)
-        self._forecaster.withdraw(request)
-        self._steady_steps = 0
-        self._events.append(
-            Ended(t=now, id=id, outcome=outcome, reason=reason, output_tokens=request.generated)
-        )
-
-    def move_to_front(self, id: int) -> None:
-        if (request := self.requests.get(id)) is not None:
-            request.front = True
-            self._rerank(request)
-
-    def steer(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
-        """Take the operator's controls. The queue is in its new order when this returns."""
-        view = self.view
-        view.held, view.draining = held, draining
-        self._steady_steps = 0
-        if policy is not self.policy or dial != self.dial:
-            waiting = view.queue.clear()
-            if policy is not self.policy:
-                for request in self.requests.values():
-                    request.promoted = False
-            self.policy, self.dial = policy, dial
-            view.estimates = self._sizes.estimate(self.cost, view.settings.slots, dial)
-            for request in waiting:
-                self._forecaster.withdraw(request)
-                self._enqueue(request)
-
-    def set_cost(self, cost: CostModel) -> None:
-        self.cost = cost
-        self._estimates_due = True
-
-    def forecast(self, now: float, most: int | None = None) -> tuple[Place, ...]:
-        self.view.now = now
-        self._review()
-        return self._forecaster.places(self.view, self.policy, most)
+    def take_tally(self) -> Tally:
+        tally, self._tally = self._tally, Tally(0)
+        tally.free_cells, tally.gains = self.floor.pool.available, list(self._gains.values())
+        self._gains.clear()
+        return tally
 
     @property
-    def next_expiry_s(self) -> float:
-        return self._expiries[0][0] if self._expiries else math.inf
+    def has_news(self) -> bool:
+        """Whether the next tally holds more than progress."""
+        return bool(self._tally.events or self._tally.prices or self._tally.returned)
+
+    def obey(
+        self, order: Order, now: float, token_ids: array[int] | None = None, cache_scope: str = ""
+    ) -> None:
+        """An offer comes with its tokens, where prefixes are reused."""
+        self.floor.now, self._steady_steps = now, 0
+        match order:
+            case Offer(ticket, terms):
+                request = Request.of(ticket, shared_lengths(terms.survival, terms.cap))
+                request.promoted, request.front = terms.promoted, terms.front
+                request.token_ids, request.cache_scope = token_ids, cache_scope
+                self.requests[request.id] = request
+                self._enqueue(request, reprice=True)
+            case Amend(id) if id in self.requests:
+                self._amend(self.requests[id], order)
+            case Recall(id) if id in self.requests and self.requests[id].state is State.WAITING:
+                self.floor.queue.remove(self.requests.pop(id))
+                self._tally.returned.append(id)
+            case End(id, outcome, reason):
+                self._end(id, outcome, reason)
+            case Steer():
+                self._steer(order)
+            case Standings(rows):
+                shares = self.floor.queue.shares = Shares.of(rows, self.floor.estimates.slack_s)
+                for gain in self._gains.values():  # the dispatcher has yet to hear of these
+                    if gain.id in self.requests:
+                        shares.charge(self.requests[gain.id], gain.work_s)
 
     def plan(self, now: float) -> Plan:
-        view = self.view
-        view.now = now
-        self._expire()
+        floor = self.floor
+        floor.now = now
         self._grow()
-        if self._steady_steps <= 0 or not view.running:
-            self._refresh_estimates()
+        if self._steady_steps <= 0 or not floor.running or now >= self._steady_until_s:
             self._decide()
-        feeds, work = fill_step(view, self.cost)
+        feeds, work = fill_step(floor, self.cost)
         steps = 1
         if feeds and not work.prefill:
-            to_cap = min(r.max_tokens - r.generated for r in view.running.values())
-            steps = min(self._steady_steps, to_cap, view.pool.free // len(feeds) + 1)
-        return Plan(view.pool.take_ops(), feeds, work, steps)
+            to_cap = min(r.max_tokens - r.generated for r in floor.running.values())
+            steps = min(self._steady_steps, to_cap, floor.pool.free // len(feeds) + 1)
+            if self._steady_until_s < math.inf:
+                in_time = (self._steady_until_s - now) / max(self.cost.step_s(work), 1e-9)
+                steps = max(1, min(steps, int(0.9 * in_time)))
+        return Plan(floor.pool.take_ops(), feeds, work, steps)
 
-    def apply(self, plan: Plan, result: StepResult, now: float) -> None:
-        view = self.view
-        view.now = now
+    def apply(self, result: StepResult, now: float) -> None:
+        floor = self.floor
+        floor.now = now
         self._steady_steps -= result.steps
-        self._steps_since_sort += result.steps
-        view.pool.shortest_prefixes = result.shortest_prefixes
-        for id, why in result.failed.items():
-            self.end(id, "failed", why, now)
-        for id in result.lost:
-            if (request := self.requests.get(id)) is not None:
-                self._lose(request)
-        for feed in plan.feeds:
-            request = view.running.get(feed.id)
-            if request is None or feed.id in result.lost:
+        self._tally.steps += result.steps
+        floor.pool.shortest_prefixes = result.shortest_prefixes
+        for id, stepped in result.requests.items():
+            if (request := self.requests.get(id)) is None:
                 continue
-            if request.prefilling:
-                view.queue.charge(request, self.cost.prompt_s(feed.tokens, feed.start))
-            request.computed += feed.tokens * result.steps
-            if feed.samples:
-                self._advance(request, result)
+            if stepped.cells and request.state is State.RUNNING:
+                self._advance(request, stepped)
+            if stepped.failure:
+                self._end(id, "failed", stepped.failure)
+            elif stepped.lost and id in self.requests:
+                self._lose(request)
 
-    def _advance(self, request: Request, result: StepResult) -> None:
-        view = self.view
+    def _advance(self, request: Request, stepped: Stepped) -> None:
+        floor = self.floor
+        work_s = floor.estimates.token_s * stepped.generated
         if request.prefilling:
-            request.prefilling = False
-            self._steady_steps = 0
-            self._events.append(Prefilled(t=view.now, id=request.id))
-        request.generated += result.steps
-        view.queue.charge(request, view.estimates.token_s * result.steps)
-        if result.steps > 1:
-            view.pool.hold(request, request.computed)
-        if request.token_ids is not None:
-            request.token_ids.extend(result.outputs[request.id])
-        if request.id in result.finished or request.generated >= request.max_tokens:
-            self.end(request.id, "completed", result.finished.get(request.id, "length"), view.now)
+            work_s += self.cost.prompt_s(stepped.cells - request.computed, request.computed)
+        floor.queue.shares.charge(request, work_s)
+        if stepped.generated:
+            if request.prefilling:
+                request.prefilling, self._steady_steps = False, 0
+                self._tally.events.append(Prefilled(t=floor.now, id=request.id))
+            request.first_token_s = request.first_token_s if request.generated else floor.now
+            request.last_token_s = floor.now
+            floor.pool.hold(request, stepped.cells)
+            if request.token_ids is not None:
+                request.token_ids.extend(stepped.tokens)
+        request.computed = stepped.cells
+        request.generated += stepped.generated
+        if before := self._gains.get(request.id):
+            work_s += before.work_s
+        self._gains[request.id] = Gain(request.id, request.computed, request.generated, work_s)
+        if stepped.stopped or request.generated >= request.max_tokens:
+            self._end(request.id, "completed", "stop" if stepped.stopped else "length")
+
+    def _end(self, id: int, outcome: Outcome, reason: str) -> None:
+        if (request := self.requests.pop(id, None)) is None:
+            return
+        floor = self.floor
+        if floor.running.pop(id, None) is None:
+            floor.queue.remove(request)
+            floor.stalled.pop(id, None)
+        request.move(State.ENDED, floor.now)
+        if outcome == "completed":
+            floor.pool.retire(request)
+        else:
+            floor.pool.drop(request)
+        self._steady_steps = 0
+        self._tally.events.append(
+            Ended(
+                t=floor.now,
+                id=id,
+                outcome=outcome,
+                reason=reason,
+                output_tokens=request.generated,
+                replica=self._name,
+            )
+        )
+
+    def _amend(self, request: Request, terms: Amend) -> None:
+        if waits := request.state is not State.RUNNING:
+            self.floor.queue.remove(request)
+        request.lengths = shared_lengths(terms.survival, terms.cap)
+        request.promoted, request.front = terms.promoted, terms.front
+        if waits:
+            self._enqueue(request)
+
+    def _steer(self, order: Steer) -> None:
+        floor, policy = self.floor, self._policies[order.policy]
+        waiting = floor.queue.clear()
+        if policy is not floor.policy:
+            for request in self.requests.values():
+                request.promoted = False
+        floor.policy, floor.held, floor.draining = policy, order.held, order.draining
+        floor.estimates, floor.queue.shares.slack_s = order.estimates, order.estimates.slack_s
+        for request in waiting:
+            self._enqueue(request)
 
     def _lose(self, request: Request) -> None:
         """Its cells did not come back, so it is queued to compute them again."""
         if request.state is State.RUNNING:
             self._pause(request, "lost", keep=False)
         else:
-            self.view.pool.drop(request)
+            self.floor.queue.remove(request)
+            self.floor.pool.drop(request)
             request.prefilling = True
-            self._rerank(request)
-
-    def _refusal(self, request: Request) -> Ended | None:
-        view, settings = self.view, self.view.settings
-        queued = len(self.requests) - settings.slots
-        excess_s = view.queue.work_s - (settings.max_queued_work_s or math.inf)
-        if request.prompt_tokens > settings.kv_tokens:
-            reason, retry_s = "context", 0.0
-        elif view.draining:
-            reason, retry_s = "draining", 0.0
-        elif settings.max_queue is not None and queued >= settings.max_queue:
-            reason, retry_s = "queue_full", self._forecaster.next_start_s(view)
-        elif queued >= 0 and excess_s > 0:
-            reason, retry_s = "work_limit", self._forecaster.next_start_s(view) + excess_s
-        else:
-            return None
-        return Ended(
-            t=view.now, id=request.id, outcome="rejected", reason=reason, retry_after_s=retry_s
-        )
-
-    def _announce(self, request: Request, by: str) -> None:
-        survival, cap = request.lengths.survival, request.lengths.cap
-        self._events.append(
-            Predicted(t=self.view.now, id=request.id, survival=survival, cap=cap, by=by)
-        )
-
-    def _rank(self, request: Request) -> None:
-        tier = Tier.FRONT if request.front else self.policy.tier(request)
-        request.rank = (tier, self.policy.key(request, self.view.estimates), request.id)
-
-    def _enqueue(self, request: Request, reprice: bool = False) -> None:
-        view = self.view
-        if reprice and request.token_ids is not None:
-            request.reusable = view.pool.best_prefix(request, view.running.values())[1]
-        self._rank(request)
-        view.queue.add(request, view.estimates.size_s(request))
-        self._steady_steps = 0
-
-    def _rerank(self, request: Request) -> None:
-        self._steady_steps = 0
-        if request.state is not State.RUNNING:
-            self.view.queue.remove(request)
             self._enqueue(request)
 
-    def _refresh_estimates(self) -> None:
-        view = self.view
-        # Sorting costs by the length of the queue, so a long one is sorted that much less often.
-        rest = max(len(view.queue) // 16, 2 * (len(view.queue) - _LONG_QUEUE))
-        if not self._estimates_due or self._steps_since_sort < rest:
-            return
-        self._estimates_due = False
-        estimates = self._sizes.estimate(self.cost, view.settings.slots, self.dial)
-        if not estimates.near(view.estimates):
-            view.estimates = estimates
-            view.queue.slack_s = _SLACK_SIZES * estimates.mean_size_s
-            self._steps_since_sort = 0
-            for request in view.queue.clear():
-                self._enqueue(request)
-
-    def _expire(self) -> None:
-        while self._expiries:
-            due_s, id = self._expiries[0]
-            request = self.requests.get(id)
-            if request is not None and request.state is State.WAITING:
-                if due_s > self.view.now:
-                    return
-                self.end(id, "timed_out", "queue_timeout", self.view.now)
-            self._expiries.popleft()
+    def _enqueue(self, request: Request, reprice: bool = False) -> None:
+        floor = self.floor
+        if reprice and request.token_ids is not None:
+            request.reusable = floor.pool.best_prefix(request, floor.running.values())[1]
+            self._tally.prices.append((request.id, request.reusable))
+        floor.enqueue(request)
+        self._steady_steps = 0
 
     def _grow(self) -> None:
         """Give each running request the cell for its next token, pausing the worst to find it."""
-        view = self.view
-        while view.pool.available < sum(not r.prefilling for r in view.running.values()):
-            for request in view.running.values():
-                self._rank(request)
-            self._pause(room.worst_first(view)[0], "memory")
-        for request in view.running.values():
-            view.pool.hold(request, request.tokens)
-
-    def _review(self) -> None:
-        for request in list(self.policy.review(self.view)):
-            self.view.queue.remove(request)
-            request.promoted = not request.promoted
-            self._enqueue(request)
+        floor = self.floor
+        while floor.pool.available < sum(not r.prefilling for r in floor.running.values()):
+            for request in floor.running.values():
+                floor.rank(request)
+            self._pause(room.worst_first(floor)[0], "memory")
+        for request in floor.running.values():
+            floor.pool.hold(request, request.tokens)
 
     def _decide(self) -> None:
-        view, policy = self.view, self.policy
-        self._review()
-        for request in view.running.values():
-            if view.queue or request.prefilling:
-                self._rank(request)
+        floor, policy = self.floor, self.floor.policy
+        for request in floor.running.values():
+            if floor.queue or request.prefilling:
+                floor.rank(request)
+        self._give_turns()
         started: set[int] = set()
-        while not view.held and (head := view.queue.head()) and policy.admits(head, view):
+        while not floor.held and (head := floor.queue.head()) and policy.admits(head, floor):
             if self._prefix_is_gone(head):
                 continue
-            if not room.fits(head, view, []):
-                victims = room.displaced_by(head, view, started) if policy.pauses else None
-                if victims is None:
-                    break
-                for victim in victims:
-                    self._pause(victim, "policy")
+            if not room.fits(head, floor, []) and not self._make_room(head, started):
+                break
             self._start(head)
             started.add(head.id)
-        self._steady_steps = self._steps_until_review() if view.queue else FOREVER
+        self._steady_steps = self._steps_until_review() if floor.queue else FOREVER
+        turns = (r.turn_ends_s or 0.0 for r in floor.running.values() if floor.queue)
+        moments = (stalls.next_due(floor)[0], *turns)
+        self._steady_until_s = min((t for t in moments if t > floor.now), default=math.inf)
+
+    def _make_room(self, head: Request, spared: set[int]) -> bool:
+        floor = self.floor
+        lent = any(request.turn_ends_s is not None for request in floor.running.values())
+        if not floor.policy.pauses and not lent:
+            return False
+        victims = room.displaced_by(head, floor, spared, floor.policy.pauses)
+        if victims is None or not (head.front or stalls.can_afford(victims, floor)):
+            return False
+        worst = max(floor.running.values(), key=lambda request: request.rank)
+        for victim in victims:
+            self._pause(victim, "policy")
+            victim.spared_others = worst not in victims
+        return True
+
+    def _give_turns(self) -> None:
+        floor = self.floor
+        while True:
+            due_s, stalled = stalls.next_due(floor)
+            if stalled is None or due_s > floor.now:
+                return
+            if (lenders := room.lenders_to(stalled, floor)) is None:
+                return
+            for lender in lenders:
+                self._pause(lender, "stall")
+            ends_s = floor.now + stalls.turn_s(stalled, floor)
+            self._start(stalled)
+            stalled.turn_ends_s = ends_s
 
     def _prefix_is_gone(self, request: Request) -> bool:
         """Rank a request again if the prefix that made it cheap was evicted while it waited."""
-        view = self.view
+        floor = self.floor
         if request.token_ids is None or request.computed or request.reusable < _REPRICED:
             return False
-        if view.pool.best_prefix(request, view.running.values())[1] >= request.reusable:
+        if floor.pool.best_prefix(request, floor.running.values())[1] >= request.reusable:
             return False
-        view.queue.remove(request)
+        floor.queue.remove(request)
         self._enqueue(request, reprice=True)
         return True
 
     def _steps_until_review(self) -> int:
-        view = self.view
-        steps = self.policy.steady_steps(view)
-        if self.policy.pauses:
-            for request in view.running.values():
+        floor = self.floor
+        steps = floor.policy.steady_steps(floor)
+        heads = (lane.by_rank[0] for lane in floor.queue.lanes.values())
+        if (
+            len(floor.queue.lanes) > 1
+            and not floor.held
+            and any(room.fits(r, floor, []) for r in heads)
+        ):
+            return 1  # the next token may make it the turn of one that fits
+        if floor.policy.pauses:
+            for request in floor.running.values():
                 edge = max(_MIN_RERANK_STEPS, tokens_to_next_edge(request.generated))
-                shared = len(view.queue.lanes) > 1 or request.account not in view.queue.lanes
+                shared = len(floor.queue.lanes) > 1 or request.account not in floor.queue.lanes
                 steps = min(steps, edge, _SHARE_REVIEW_STEPS if shared else FOREVER)
         return steps
 
     def _start(self, request: Request) -> None:
-        view = self.view
-        view.queue.remove(request)
+        floor = self.floor
+        floor.queue.remove(request)
+        floor.stalled.pop(request.id, None)
         first = request.state is State.WAITING
-        view.pool.admit(request, view.running.values())
-        request.move(State.RUNNING, view.now)
-        view.running[request.id] = request
-        self._events.append(
+        floor.pool.admit(request, floor.running.values())
+        request.move(State.RUNNING, floor.now)
+        floor.running[request.id] = request
+        self._tally.events.append(
             Started(
-                t=view.now,
+                t=floor.now,
                 id=request.id,
                 cached_tokens=request.computed if first else 0,
                 decoding=not request.prefilling,
-                range_held=self._forecaster.started(request, view.now),
+                replica=self._name,
             )
         )
 
     def _pause(self, request: Request, reason: str, keep: bool = True) -> None:
-        view = self.view
-        cost_s = room.pause_cost_s(request, view)
+        floor = self.floor
+        cost_s = room.pause_cost_s(request, floor)
         kept: Literal["host", "recompute", "restart"] = "host"
-        if keep and not self.policy.restarts and view.pool.can_save(request):
-            view.pool.save(request)
+        if keep and not floor.policy.restarts and floor.pool.can_save(request):
+            floor.pool.save(request)
         else:
-            kept = "restart" if self.policy.restarts else "recompute"
-            view.pool.drop(request)
+            kept = "restart" if floor.policy.restarts else "recompute"
+            floor.pool.drop(request)
             request.prefilling = True
-            if self.policy.restarts:
+            if floor.policy.restarts:
                 request.generated = 0
-        del view.running[request.id]
-        request.move(State.PAUSED, view.now)
+        del floor.running[request.id]
+        request.move(State.PAUSED, floor.now)
+        request.turn_ends_s, request.spared_others = None, False
+        if request.generated:
+            floor.stalled[request.id] = request
         self._enqueue(request, reprice=kept != "host")
-        self._events.append(
+        self._tally.events.append(
             Paused(
-                t=view.now,
+                t=floor.now,
                 id=request.id,
                 reason=reason,
                 kept=kept,
                 generated=request.generated,
                 cost_s=cost_s,
+                replica=self._name,
             )
         )

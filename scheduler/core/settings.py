@@ -23,6 +23,8 @@ CLASSES = {
 DEFAULT_DIAL = 0.4
 MIN_DIAL, MAX_DIAL = 0.01, 100.0
 MAX_SLOTS = 128
+DEFAULT_CROWD = 4.0
+DEFAULT_MAX_STALL_S = 30.0
 
 
 class PauseSize(Struct, frozen=True, kw_only=True):
@@ -55,6 +57,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_queue: Annotated[int, Meta(ge=0)] | None = None
     max_queued_work_s: Positive | None = None
     queue_timeout_s: Positive | None = None
+    max_stall_s: Positive | None = None
     classes: dict[str, ServiceClass] = field(default_factory=CLASSES.copy)
 
     def class_of(self, name: str) -> ServiceClass:

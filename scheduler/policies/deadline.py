@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 
 from scheduler.core.estimates import Estimates
-from scheduler.core.policy import View
+from scheduler.core.policy import Floor, View
 from scheduler.core.request import Request, Tier
 from scheduler.policies.boost import Boost
 
@@ -53,7 +53,7 @@ class Deadline(Boost):
             overdue = takewhile(lambda r: r.rank[:2] < (Tier.PROMOTED, view.now), lane.by_rank)
             yield from (r for r in overdue if r.rank[0] is Tier.PROMOTED)
 
-    def steady_steps(self, view: View) -> int:
+    def steady_steps(self, floor: Floor) -> int:
         return _REVIEW_STEPS
 
     def reason(self, request: Request, view: View) -> str:

@@ -3,7 +3,7 @@
 import math
 
 from scheduler.core.estimates import Estimates
-from scheduler.core.policy import FOREVER, Policy, View
+from scheduler.core.policy import FOREVER, Floor, Policy, View
 from scheduler.core.request import Request
 
 # The paper takes its predictions as upper bounds. A pause catches the answers that pass this one.
@@ -21,22 +21,22 @@ class McSf(Policy):
     def key(self, request: Request, estimates: Estimates) -> float:
         return _steps_left(request)
 
-    def admits(self, request: Request, view: View) -> bool:
+    def admits(self, request: Request, floor: Floor) -> bool:
         """Whether the cells of those still running fit at every predicted completion step."""
-        if len(view.running) >= view.settings.slots:
+        if len(floor.running) >= floor.settings.slots:
             return False
-        batch = [(_steps_left(r), r.tokens) for r in (request, *view.running.values())]
+        batch = [(_steps_left(r), r.tokens) for r in (request, *floor.running.values())]
         cells_now = 0
         for still_running, (steps, cells) in enumerate(sorted(batch, reverse=True), start=1):
             cells_now += cells
-            if still_running > 1 and cells_now + still_running * (steps - 1) > view.pool.capacity:
+            if still_running > 1 and cells_now + still_running * (steps - 1) > floor.pool.capacity:
                 return False
         return True
 
-    def steady_steps(self, view: View) -> int:
+    def steady_steps(self, floor: Floor) -> int:
         # A start that is too early now may fit a little later.
-        blocked_by_memory = len(view.running) < view.settings.slots
-        return max(1, view.pool.capacity // 256) if blocked_by_memory else FOREVER
+        blocked_by_memory = len(floor.running) < floor.settings.slots
+        return max(1, floor.pool.capacity // 256) if blocked_by_memory else FOREVER
 
     def reason(self, request: Request, view: View) -> str:
         if len(view.running) < view.settings.slots and request is view.queue.head():

@@ -6,7 +6,7 @@ import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _KEPT_CHARS = 1200  # of each end: more than DistilBERT reads
@@ -44,6 +44,9 @@ class Question:
             last_answer_chars=len("".join(texts("assistant")[-1:])),
             **known,
         )
+
+    def asked(self, prompt_tokens: int, tenant: str) -> Question:
+        return replace(self, prompt_tokens=prompt_tokens, tenant=tenant)
 
     @property
     def template(self) -> int:

@@ -1,4 +1,4 @@
-"""The runtime's side of the predictor. No call here waits for it."""
+"""The service's side of the predictor. No call here waits for it."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class PredictorLink:
         self._thread.join(2)
 
     def _spawn(self) -> Sidecar:
-        sidecar = Sidecar("scheduler.predictors.service")
+        sidecar = Sidecar("scheduler.predictors.process")
         sidecar.send(self._setup)
         return sidecar
 

@@ -1,4 +1,4 @@
-"""What the runtime and the predictor's process say to each other."""
+"""What the service and the predictor's process say to each other."""
 
 from __future__ import annotations
 

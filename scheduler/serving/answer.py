@@ -5,6 +5,9 @@ from __future__ import annotations
 import codecs
 from collections.abc import Sequence
 
+from scheduler.backends.engine import Codec
+from scheduler.task import Task
+
 
 def _held_back(text: str, markers: Sequence[str]) -> int:
     """How many characters at the end of `text` could be the start of a marker."""
@@ -19,15 +22,23 @@ def _held_back(text: str, markers: Sequence[str]) -> int:
 
 
 class Answer:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, task: Task, codec: Codec) -> None:
         self.stopped = False
-        self._stops = [stop for stop in stops if stop]
+        self._pieces = codec.pieces
+        self._marks = codec.chat.marks if task.marked else codec.chat.controls
+        self.plain = self._marks.plain
+        stops = task.sampling.stop
+        self._stops = [*{*stops, *map(self._marks.mark, stops)} - {""}]
         self._cut = b""  # the start of a character
         self._held = ""
 
-    def add(self, piece: bytes, mark: str = "") -> str:
-        """Returns the text that is now safe to send. A special token comes as its `mark`."""
-        data = self._cut + (b"" if mark else piece)
+    def add(self, tokens: Sequence[int]) -> str:
+        """Returns the text that is now safe to send. A special token comes as its mark."""
+        return "".join(self._add(token) for token in tokens if not self.stopped)
+
+    def _add(self, token: int) -> str:
+        mark = self._marks.of_token.get(token, "")
+        data = self._cut + (b"" if mark else self._pieces[token])
         text, used = codecs.utf_8_decode(data, "replace", bool(mark))
         text, self._cut = self._held + text + mark, data[used:]
         if not self._stops:

@@ -2,46 +2,51 @@
 
 from __future__ import annotations
 
-from scheduler.backends.engine import Engine, Generated, Sampling
+from scheduler.backends.engine import Engine
 from scheduler.core.cost import BATCHES, Work
 from scheduler.core.events import Sample
 from scheduler.core.fitting import CostFitter
-from scheduler.core.plan import Drop, Feed, Plan, Restore, Save
-from scheduler.core.policy import View
+from scheduler.core.plan import Drop, Feed, Plan, Restore, Save, StepResult
+from scheduler.core.policy import Floor
+from scheduler.task import Sampling, Task
 
 _WARM_UP_S = 2.0
 _WARM_UP_PROMPT = 48
 
 
 class Meter:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, replica: str) -> None:
+        self._model, self._replica = engine.info.name, replica
         self.fitter = CostFitter(engine.prior)
         self._gpu_use = engine.gpu_use
         self._generated = 0
         self._copy_s = self._overhead_s = 0.0
 
-    def step(self, plan: Plan, result: Generated, seconds: float) -> None:
+    def step(self, plan: Plan, result: StepResult, seconds: float) -> None:
         """`seconds` runs from the end of the step before, so the cost model prices it all."""
         if result.copy_s:
             cells = sum(op.cells for op in plan.ops if isinstance(op, Save | Restore))
             self.fitter.observe_copy(cells, result.copy_s)
             self._copy_s += result.copy_s
-        if plan.feeds and not result.lost:
+        if plan.feeds and not any(one.lost for one in result.requests.values()):
             self.fitter.observe(plan.work, seconds - result.copy_s, result.steps)
             self._overhead_s += max(0.0, seconds - result.copy_s - result.engine_s)
-            self._generated += len(result.tokens) * result.steps
+            self._generated += sum(one.generated for one in result.requests.values())
 
-    def sample(self, view: View, now: float) -> Sample:
+    def sample(self, floor: Floor, now: float) -> Sample:
         steps = self.fitter.close_period()
-        pool = view.pool
+        pool = floor.pool
         sample = Sample(
             t=now,
-            waiting=len(view.queue),
-            running=len(view.running),
+            model=self._model,
+            replica=self._replica,
+            running=len(floor.running),
             kv_running=pool.capacity - pool.available,
             kv_idle=pool.idle_cells,
             kv_paused=pool.host_cells,
-            oldest_reservation_s=max((now - r.since_s for r in view.running.values()), default=0.0),
+            oldest_reservation_s=max(
+                (now - r.since_s for r in floor.running.values()), default=0.0
+            ),
             generated=self._generated,
             steps=steps,
             copy_s=self._copy_s,
@@ -49,7 +54,7 @@ class Meter:
             cost=self.fitter.model if steps else None,
             decode_slowdown=round(self.fitter.decode_slowdown, 2),
             prefill_slowdown=round(self.fitter.prefill_slowdown, 2),
-            window_s=view.estimates.window_s,
+            window_s=floor.estimates.window_s,
             gpu=self._gpu_use(),
         )
         self._generated, self._copy_s, self._overhead_s = 0, 0.0, 0.0
@@ -66,7 +71,7 @@ class Meter:
                 break
             ids = range(-batch, 0)
             for id in ids:
-                engine.open(id, [0] * tokens, sampling)
+                engine.open(id, Task(tokens=[0] * tokens, sampling=sampling))
             first = [Feed(id, 0, tokens, True) for id in ids]
             plans = [Plan([], first, Work(prefill=batch * tokens))]
             for start in (tokens, tokens + 1):

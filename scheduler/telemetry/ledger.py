@@ -78,7 +78,9 @@ class Ledger:
         match event:
             case ev.Arrived():
                 self.totals["offered"] += 1
-                self.live[event.id] = ev.Record(event, [(event.t, "waiting")], self.controls.policy)
+                self.live[event.id] = ev.Record(
+                    event, [(event.t, "waiting")], self.controls.policy, wait_s=event.before_s
+                )
             case ev.Predicted() | ev.Started() | ev.Prefilled() | ev.Paused() | ev.Ended():
                 if (record := self.live.get(event.id)) is not None:
                     self._update(record, event)

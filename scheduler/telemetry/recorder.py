@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import threading
 import time
 from contextlib import suppress
@@ -117,8 +118,9 @@ class Recorder:
     def _write(self) -> bool:
         try:
             if self._descriptor is None:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                self._descriptor = self._open()
+            elif not os.fstat(self._descriptor).st_nlink:
+                self._write_again(self._descriptor)
             if self._rotates and time.monotonic() - self._pruned_s > 3600:
                 self._pruned_s = time.monotonic()
                 with suppress(OSError):
@@ -130,6 +132,22 @@ class Recorder:
             return False
         self.trouble = ""
         return True
+
+    def _open(self) -> int:
+        if self._rotates:  # its folder's own is the state directory, which is private
+            self.path.parents[1].mkdir(0o700, parents=True, exist_ok=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        return os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+
+    def _write_again(self, removed: int) -> None:
+        """A file that was removed can still be read through its descriptor."""
+        with os.fdopen(removed, "rb", closefd=False) as old, os.fdopen(self._open(), "ab") as new:
+            new.truncate(0)
+            old.seek(0)
+            shutil.copyfileobj(old, new)
+        self._descriptor = self._open()
+        os.close(removed)
+        self._hub.log("warning", f"{self.path} was removed, and has been written again.")
 
     def _close_file(self) -> None:
         if self._descriptor is not None:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
@@ -44,8 +48,7 @@ def parse_header(line: str | bytes, path: Path) -> ev.RunStarted:
 
 def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
     """The header once, then each event that can be read. What cannot is told to `warn`."""
-    header = None
-    seq = warnings = 0
+    warnings = 0
 
     def note(problem: str) -> None:
         nonlocal warnings
@@ -53,6 +56,41 @@ def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
         if warnings <= _MAX_WARNINGS:
             warn(problem)
 
+    seq, lines = 0, _lines(path, note)
+    yield next(lines).event
+    for line, following in pairwise(chain(lines, [None])):
+        assert line is not None
+        event = line.event
+        # Its neighbours leave just one place, so that is its own, whatever it says.
+        if event.seq != seq + 1 and following and following.event.seq == seq + 2:
+            note(f"{line.where}: its seq is {event.seq}, and is read as {seq + 1}.")
+            event = replace(event, seq=seq + 1)
+        elif following and seq < following.event.seq < event.seq:
+            note(f"{line.where}: its seq, {event.seq}, is out of order; the rest is read.")
+            continue
+        if event.seq > seq:
+            if event.seq > seq + 1 and not line.after_damage:
+                note(f"{line.where}: {event.seq - seq - 1} events are missing.")
+            seq = event.seq
+            yield event
+    if warnings > _MAX_WARNINGS:
+        warn(f"{path}: {warnings - _MAX_WARNINGS} more such problems.")
+
+
+class _Line(NamedTuple):
+    event: ev.AnyEvent
+    part: Path
+    number: int
+    after_damage: bool
+
+    @property
+    def where(self) -> str:
+        return f"{self.part}, line {self.number}"
+
+
+def _lines(path: Path, note: Warn) -> Iterator[_Line]:
+    """Those of the first run, its header once."""
+    header = None
     for part in parts_of(path):
         with open_text(part) as file:
             torn = False
@@ -60,7 +98,7 @@ def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
                 if not line.strip():
                     continue
                 if header is None:
-                    yield (header := parse_header(line, part))
+                    yield _Line(header := parse_header(line, part), part, number, torn)
                     continue
                 try:
                     event = decode(line)
@@ -68,15 +106,14 @@ def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
                     note(f"{part} is torn or damaged at line {number} ({error}); the rest is read.")
                     torn = True
                     continue
-                if event.run != header.run:
+                if isinstance(event, ev.RunStarted) and event.run != header.run:
                     note(f"{part}, line {number}: another run begins; only the first is read.")
                     return
-                if event.seq > seq:
-                    if event.seq > seq + 1 and not torn:
-                        note(f"{part}, line {number}: {event.seq - seq - 1} events are missing.")
-                    seq, torn = event.seq, False
-                    yield event
+                if event.run != header.run:
+                    note(f"{part}, line {number}: it is of another run; the rest is read.")
+                    torn = True
+                elif not isinstance(event, ev.RunStarted):
+                    yield _Line(event, part, number, torn)
+                    torn = False
     if header is None:
         raise InferQueueError(f"{path} is empty. Give a file that --record wrote.")
-    if warnings > _MAX_WARNINGS:
-        warn(f"{path}: {warnings - _MAX_WARNINGS} more such problems.")

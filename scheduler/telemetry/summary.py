@@ -44,6 +44,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     service: Spread
     ttft: Spread
     wait_to_service: Spread
+    stall: Spread  # each answer's longest pause after its first token
     tokens_per_s: float
     starved: int
     pauses: int
@@ -60,7 +61,21 @@ def latency_s(record: Record) -> float:
 
 
 def ttft_s(record: Record) -> float | None:
-    return None if record.first_token_s is None else record.first_token_s - record.arrival.t
+    if record.first_token_s is None:
+        return None
+    return record.first_token_s - record.arrival.t + record.arrival.before_s
+
+
+def stall_s(record: Record) -> float:
+    """From leaving off decoding to taking it up again, at the longest."""
+    longest_s, left_s, decoding = 0.0, None, False
+    for t, phase in record.phases:
+        if phase == "decode" and left_s is not None:
+            longest_s, left_s = max(longest_s, t - left_s), None
+        elif phase != "decode" and decoding:
+            left_s = t
+        decoding = phase == "decode"
+    return longest_s
 
 
 def span_s(records: Sequence[Record], now: float) -> float:
@@ -94,6 +109,7 @@ def summarize(records: Sequence[Record], now: float, limit_s: float | None = Non
         service=Spread.of([r.service_s for r in done]),
         ttft=Spread.of([seconds for r in done if (seconds := ttft_s(r)) is not None]),
         wait_to_service=Spread.of([r.wait_s / r.service_s for r in done if r.service_s > 0]),
+        stall=Spread.of([stall_s(r) for r in done]),
         tokens_per_s=sum(r.generated for r in records) / span if span > 0 else 0.0,
         starved=sum(r.passed_after_s > limit_s for r in records),
         pauses=sum(r.pauses for r in records),

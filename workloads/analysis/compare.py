@@ -59,7 +59,7 @@ class Trial:
                 figure: interval([getattr(getattr(s, name), figure) for s in self.summaries])
                 for figure in Spread.__struct_fields__
             }
-            for name in ("latency", "wait", "service", "ttft", "wait_to_service")
+            for name in ("latency", "wait", "service", "ttft", "wait_to_service", "stall")
         }
 
 

@@ -92,6 +92,9 @@ class Scenario:
 
     def requests(self, traffic: Traffic, seed: int) -> list[SimulatedRequest]:
         requests: list[SimulatedRequest] = []
+        # The others are fitted to this very file, or were calibrated when they were recorded.
+        foreign = self.predictor not in ("column", "oracle", "prompt-length")
+        by = "distilbert" if foreign else "simulated"
         for position, arrival_s, think_s in schedule(self.rows, traffic, seed):
             row = self.rows[position]
             prompt_tokens, cached_tokens = row.prompt_size, row.cached_tokens
@@ -111,6 +114,9 @@ class Scenario:
                     row.service_class,
                     row.weight,
                     think_s,
+                    row.crowd,
+                    row.streams,
+                    by,
                 )
             )
         return requests

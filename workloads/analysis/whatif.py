@@ -118,6 +118,8 @@ def _request(record: Record) -> SimulatedRequest:
         arrival.tenant,
         arrival.service_class,
         arrival.weight,
+        crowd=arrival.crowd,
+        streams=arrival.streams,
     )
 
 
@@ -166,12 +168,12 @@ def what_if(window: Window) -> WhatIf:
         simulation = Simulation(requests, replace(unlimited, policy="fifo"), cost)
         for one in controls:
             simulation.run(until_s=one.t)
-            simulation.scheduler.steer(
+            simulation.dispatcher.steer(
                 LIVE.get(one.policy, LIVE["fifo"]), one.dial, one.held, False
             )
         simulation.run(until_s=window.now)
         simulated = sorted(simulation.ledger.records(), key=lambda record: record.arrival.id)
-        for id, request in simulation.scheduler.requests.items():
+        for id, request in simulation.dispatcher.requests.items():
             simulated[id].generated = request.generated
         return _figures(simulated, sizes, window.now)
 

@@ -17,11 +17,11 @@ import numpy as np
 from msgspec import Struct
 from tqdm import tqdm
 
-from scheduler.backends.engine import Sampling
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.files import explain
-from scheduler.serving.job import Job, Update
-from scheduler.serving.runtime import Runtime
+from scheduler.serving.flight import Update
+from scheduler.serving.service import Service
+from scheduler.task import Caller, Sampling, Task
 from scheduler.telemetry.recording import Warn
 from workloads.labels.scoring import rank_correlation
 from workloads.readers.layouts import LABELS_FORMAT
@@ -100,7 +100,7 @@ class Labeller:
                 file.truncate(len(whole))
         return labels
 
-    def run(self, runtime: Runtime, rows: Sequence[Row], warn: Warn) -> Agreement:
+    def run(self, service: Service, rows: Sequence[Row], warn: Warn) -> Agreement:
         labels = self.existing()
         done = {(_key(label), label["repeat"]) for label in labels}
         prompts = {_key({"messages": row.messages}): row for row in rows}
@@ -113,7 +113,7 @@ class Labeller:
         total = len(prompts) * self.repeats
         ended: queue.SimpleQueue[tuple[Row, int, Update]] = queue.SimpleQueue()
 
-        def listen(row: Row, repeat: int, update: Update) -> None:
+        def listen(row: Row, repeat: int, _: int, update: Update) -> None:
             if update.result is not None:
                 ended.put((row, repeat, update))
 
@@ -124,10 +124,12 @@ class Labeller:
             tqdm(desc="Labelling", total=total, initial=total - len(todo)) as bar,
         ):
             while todo or running:
-                if todo and running < 2 * runtime.hub.header.settings.slots:
+                if todo and running < 2 * service.hub.header.settings.slots:
                     row, repeat, seed = todo.pop()
                     try:
-                        runtime.submit(self._job(runtime, row, seed, partial(listen, row, repeat)))
+                        service.submit(
+                            [self._task(service, row, seed)], partial(listen, row, repeat)
+                        )
                         running += 1
                     except RequestError as error:
                         warn(f"Line {row.line} is not labelled: {error}")
@@ -139,15 +141,14 @@ class Labeller:
                 bar.update()
         return agreement(labels)
 
-    def _job(self, runtime: Runtime, row: Row, seed: int, listener: Any) -> Job:
-        return Job(
-            tokens=runtime.engine.codec.encode_chat(row.messages),
+    def _task(self, service: Service, row: Row, seed: int) -> Task:
+        return Task(
+            tokens=service.catalog.find().codec.encode_chat(row.messages),
             question=row.question,
             sampling=Sampling(temperature=self.temperature, seed=seed),
             max_tokens=self.max_tokens,
-            cache_scope=None,  # reuse changes how a prompt is chunked, and so the answer
-            origin="workload",
-            listener=listener,
+            # Reuse changes how a prompt is chunked, and so the answer.
+            caller=Caller(cache_scope=None, origin="workload"),
         )
 
     def _label(self, row: Row, repeat: int, update: Update) -> Label:

@@ -1,4 +1,4 @@
-"""Sends rows to a live runtime: a burst, steady traffic, or a workload at its own times."""
+"""Sends rows to a live service: a burst, steady traffic, or a workload at its own times."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import msgspec
+
 from scheduler.core.events import Origin
 from scheduler.errors import InferQueueError, RequestError
-from scheduler.serving.job import Job, Update
-from scheduler.serving.runtime import Runtime
+from scheduler.serving.flight import Update
+from scheduler.serving.service import Service
+from scheduler.task import Caller, Task
 from workloads.row import Row, user_turn
 from workloads.traffic import prompts
 from workloads.traffic.schedule import Traffic, schedule
@@ -27,10 +30,10 @@ _MOCK_TOKENS = {"short": 10, "medium": 110, "long": 420}
 class Driver:
     """Its own thread tokenizes and keeps time, so neither the screen nor the worker does."""
 
-    def __init__(self, runtime: Runtime, seed: int = 0) -> None:
+    def __init__(self, service: Service, seed: int = 0) -> None:
         self._pending = 0  # requests of a workload that have yet to be sent
-        self._last_burst: list[Job] = []
-        self._runtime = runtime
+        self._last_burst: list[Task] = []
+        self._service = service
         self._random = random.Random(seed)
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
@@ -69,7 +72,7 @@ class Driver:
         """The same prompts with the same seeds. Returns how many."""
         if not self._last_burst:
             raise InferQueueError("There has been no burst to repeat. Press b first.")
-        return len(self._runtime.submit_all(self._last_burst))
+        return len(self._service.submit(self._last_burst))
 
     def steady(self, rate_per_s: float) -> None:
         """Poisson arrivals of built-in prompts, until the next call. A rate of 0 stops them."""
@@ -88,21 +91,23 @@ class Driver:
         self._pending += len(plan)
 
         def send(steps: list[int], first: Row | None = None) -> None:
-            jobs = []
+            tasks: list[Task] = []
+            chats = {}
             for step in steps:
                 row = first or rows[plan[step][0]]
                 continues = step + 1 < len(plan) and plan[step + 1][2] is not None
-                listener = partial(answered, step, row) if continues else None
-                if job := self._job(row, "workload", listener):
-                    jobs.append(job)
+                if task := self._task(row, "workload"):
+                    if continues:
+                        chats[len(tasks)] = step, row
+                    tasks.append(task)
                 elif continues:
                     follow(step, row, "")
-            self._runtime.submit_all(jobs)
+            self._service.submit(tasks, partial(answered, chats))
             self._pending -= len(steps)
 
-        def answered(step: int, row: Row, update: Update) -> None:
-            if update.result is not None:
-                follow(step, row, update.text)
+        def answered(chats: dict[int, tuple[int, Row]], index: int, update: Update) -> None:
+            if update.result is not None and index in chats:
+                follow(*chats[index], update.text)
 
         def follow(step: int, row: Row, answer: str) -> None:
             position, _, think_s = plan[step + 1]
@@ -117,17 +122,15 @@ class Driver:
         for at_s, together in itertools.groupby(firsts, key=lambda first: first[0]):
             self._after(at_s, partial(send, [step for _, step in together]))
 
-    def _send(self, rows: Sequence[Row], origin: Origin) -> list[Job]:
-        jobs = [job for row in rows if (job := self._job(row, origin))]
-        self._runtime.submit_all(jobs)
-        return jobs
+    def _send(self, rows: Sequence[Row], origin: Origin) -> list[Task]:
+        tasks = [task for row in rows if (task := self._task(row, origin))]
+        self._service.submit(tasks)
+        return tasks
 
-    def _job(
-        self, row: Row, origin: Origin, listener: Callable[[Update], None] | None = None
-    ) -> Job | None:
-        codec, question = self._runtime.engine.codec, row.question
+    def _task(self, row: Row, origin: Origin) -> Task | None:
+        codec, question = self._service.catalog.find().codec, row.question
         forced = None if row.messages else max(1, row.output_tokens or 1)
-        if self._runtime.engine.source == "mock":
+        if self._service.hub.header.source == "mock":
             forced = forced or row.output_tokens or self._mock_tokens(row)
         try:
             if row.messages:
@@ -135,25 +138,25 @@ class Driver:
             else:
                 count = max(1, row.prompt_tokens or _FILLER_PROMPT_TOKENS)
                 tokens = self._random.choices(codec.encode(_FILLER), k=count)
-            job = Job(
+            task = Task(
                 tokens=tokens,
                 question=replace(question, prompt_tokens=len(tokens)),
-                sampling=replace(
+                sampling=msgspec.structs.replace(
                     codec.defaults, seed=self._random.getrandbits(31), forced_tokens=forced
                 ),
                 max_tokens=row.max_tokens,
-                tenant=row.tenant,
-                service_class=row.service_class,
-                weight=row.weight,
-                origin=origin,
-                text=question.text,
-                listener=listener,
+                caller=Caller(
+                    tenant=row.tenant,
+                    service_class=row.service_class,
+                    weight=row.weight,
+                    origin=origin,
+                ),
             )
-            self._runtime.check(job)
+            self._service.check(task)
         except RequestError as error:
-            self._runtime.hub.log("error", f"Line {row.line}: {error}" if row.line else str(error))
+            self._service.hub.log("error", f"Line {row.line}: {error}" if row.line else str(error))
             return None
-        return job
+        return task
 
     def _mock_tokens(self, row: Row) -> int | None:
         """So that a built-in prompt's mock answer is about as long as the prompt asks."""

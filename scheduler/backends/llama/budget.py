@@ -5,8 +5,8 @@ from __future__ import annotations
 import codecs
 from collections import deque
 
-from scheduler.backends.engine import Budget
 from scheduler.backends.llama.codec import LlamaCodec
+from scheduler.task import Budget
 
 
 class Thoughts:

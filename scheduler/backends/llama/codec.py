@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+from scheduler.backends.engine import Compiled
 from scheduler.backends.llama.defaults import own_sampling, suppressed_tokens
 from scheduler.backends.llama.library import llama
+from scheduler.backends.llama.opening import open_model
 from scheduler.backends.llama.stack import with_stack
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.models.chat.format import ChatFormat, Vocabulary
 from scheduler.models.chat.history import Message
+from scheduler.models.chat.marks import any_of
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -21,6 +28,7 @@ _CHATML = (
 )
 # Many vocabularies split words with std::regex, which recurses for each character of a word.
 _STACK_PER_CHAR = 2048
+_CONTROLS_AT_ONCE = 200
 # llguidance recurses along a chain of references, as long as a schema of 64 KiB can make it.
 _GRAMMAR_STACK = 256 << 20
 
@@ -31,8 +39,10 @@ def own_template(model: Any, name: bytes | None = None) -> str | None:
 
 
 class LlamaCodec:
-    def __init__(self, model: Any, template: str | None = None) -> None:
-        """`template` takes the place of the model's own."""
+    def __init__(self, path: Path, template: str | None = None) -> None:
+        """It loads only the vocabulary. `template` takes the place of the model's own."""
+        model = open_model(path, vocab_only=True)
+        weakref.finalize(self, llama.llama_model_free, model).atexit = False
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         self._spellings: list[bytes] = []
         controls, defined = {}, {}
@@ -45,6 +55,7 @@ class LlamaCodec:
                 controls[piece.decode(errors="replace")] = id
             elif kind & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
                 defined[piece.decode(errors="replace")] = id
+        self._control = re.compile(any_of([*controls, *filter(str.strip, defined)]))
         bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
         self._bos = bos if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else None
         names = {id: text for text, id in (controls | defined).items()}
@@ -70,9 +81,17 @@ class LlamaCodec:
         self.defaults = own_sampling(model)
         self.suppressed = suppressed_tokens(vocab)
         self._grammar_tokenizer: Any = None
+        self._compiled: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
         self._grammar_lock = threading.Lock()
 
     def _tokenize(self, text: str) -> list[int]:
+        """llama.cpp's time goes by the square of the control tokens, so it gets a few at once."""
+        starts = (found.start() for found in self._control.finditer(text))
+        cuts = list(starts)[_CONTROLS_AT_ONCE::_CONTROLS_AT_ONCE]
+        parts = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        return [id for part in parts for id in self._tokenize_part(part)]
+
+    def _tokenize_part(self, text: str) -> list[int]:
         data = text.encode(errors="replace")
         ids = (ctypes.c_int32 * (3 * len(data) + 8))()  # at worst, a space is three bytes
         arguments = (self._vocab, data, len(data), ids, len(ids), False, True)
@@ -98,9 +117,12 @@ class LlamaCodec:
     ) -> list[int]:
         return self.encode_spans(self.chat.write(messages, (), variables).spans)
 
-    def compile(self, lark: str) -> Any:
+    def compile(self, lark: str) -> Compiled:
         """llguidance reports a bad grammar as an error, where llama.cpp's sampler can abort."""
-        return with_stack(_GRAMMAR_STACK, partial(self._compile, lark))
+        if (compiled := self._compiled.get(lark)) is None:
+            matcher = with_stack(_GRAMMAR_STACK, partial(self._compile, lark))
+            compiled = self._compiled[lark] = Compiled(matcher)
+        return compiled
 
     def _compile(self, lark: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits

@@ -7,9 +7,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from scheduler.backends.engine import Sampling
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.opening import metadata
+from scheduler.task import Sampling
 
 # Under `general.sampling`: the field of `Sampling`, and the range outside which a value is ignored.
 _KEYS: dict[str, tuple[str, float, float]] = {

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
 from msgspec.structs import replace
 
-from scheduler.backends.engine import Generated, Sampling
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.devices import Device
@@ -18,9 +16,11 @@ from scheduler.backends.llama.sampler import GrammarError, Sampler
 from scheduler.backends.llama.sequences import Sequences
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.events import Source
-from scheduler.core.plan import Drop, Plan, Restore, Save
+from scheduler.core.plan import Drop, Feed, Plan, Restore, Save, Stepped, StepResult
 from scheduler.core.settings import PauseSize
+from scheduler.errors import InferQueueError
 from scheduler.models.gpu import busy_percent
+from scheduler.task import Sampling, Task
 
 
 @dataclass(slots=True)
@@ -35,8 +35,11 @@ class _Session:
 class LlamaEngine:
     source: Source = "real"
 
-    def __init__(self, loaded: Loaded, slots: int, template: str | None = None) -> None:
-        self.codec = LlamaCodec(loaded.model, template)
+    def __init__(self, loaded: Loaded, slots: int, codec: LlamaCodec) -> None:
+        vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded.model))
+        if vocabulary != len(codec.pieces):
+            raise InferQueueError("The model's file has become another's. Restart the server.")
+        self.codec = codec
         chat, info = self.codec.chat, loaded.info
         notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice)))
         self.info = replace(info, chat_format=chat.family.name, notices=notices)
@@ -51,7 +54,8 @@ class LlamaEngine:
         self._sessions: dict[int, _Session] = {}
         self._ends = frozenset(self.codec.ends)
 
-    def open(self, id: int, tokens: Sequence[int], sampling: Sampling) -> None:
+    def open(self, id: int, task: Task) -> None:
+        tokens, sampling = task.tokens, task.sampling
         end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
         self._sessions[id] = _Session(list(tokens), sampling, end)
 
@@ -59,32 +63,28 @@ class LlamaEngine:
         if (session := self._sessions.pop(id, None)) and session.sampler:
             session.sampler.close()
 
-    def execute(self, plan: Plan) -> Generated:
-        result = Generated()
+    def execute(self, plan: Plan) -> StepResult:
+        result, lost = StepResult(), set[int]()
         for op in plan.ops:
             began = perf_counter()
             if not self.sequences.apply(op):
-                result.lost.add(op.id)
+                lost.add(op.id)
             elif isinstance(op, Drop):
-                result.lost.discard(op.id)
+                lost.discard(op.id)
             elif isinstance(op, Save | Restore):
                 result.copy_s += perf_counter() - began
-        self._step(plan, result)
+        result.requests = {id: Stepped(lost=True) for id in lost}
+        if feeds := [feed for feed in plan.feeds if feed.id not in lost]:
+            self._step(feeds, result)
         result.shortest_prefixes = self.sequences.shortest_prefixes()
         return result
 
-    def _step(self, plan: Plan, result: Generated) -> None:
-        runs, rows, size = [], {}, 0
-        for id, start, count, samples in plan.feeds:
-            if id not in result.lost:
-                sequence = self.sequences.ids[id] if start else self.sequences.claim(id)
-                tokens = self._sessions[id].tokens[start : start + count]
-                runs.append((sequence, start, tokens, samples))
-                size += count
-                if samples:
-                    rows[id] = size - 1
-        if not runs:
-            return
+    def _step(self, feeds: list[Feed], result: StepResult) -> None:
+        runs = []
+        for id, start, count, samples in feeds:
+            sequence = self.sequences.ids[id] if start else self.sequences.claim(id)
+            tokens = self._sessions[id].tokens[start : start + count]
+            runs.append((sequence, start, tokens, samples))
         self._batch.fill(runs)
         began = perf_counter()
         status = llama.llama_decode(self._context, self._batch.struct)
@@ -92,41 +92,41 @@ class LlamaEngine:
             # Wait here, without the GIL, and not inside the sampler, which holds it.
             llama.llama_synchronize(self._context)
         result.engine_s = perf_counter() - began
-        if status:
-            self._recover(plan, status, result)
-        else:
-            for id, row in rows.items():
-                self._sample(id, row, result)
+        row = -1
+        for id, start, count, samples in feeds:
+            row += count
+            stepped = self._recover(id, status) if status else Stepped(start + count)
+            result.requests[id] = stepped
+            if samples and not status:
+                result.engine_s += self._sample(self._sessions[id], row, stepped)
 
-    def _sample(self, id: int, row: int, result: Generated) -> None:
-        session = self._sessions[id]
+    def _sample(self, session: _Session, row: int, stepped: Stepped) -> float:
+        """Returns the time spent in the sampler."""
         if session.sampler is None:
             session.sampler = Sampler(session.sampling, self.codec)
         began = perf_counter()
         try:
             token, logprob = session.sampler.sample(self._context, row)
         except GrammarError as error:
-            result.failed[id] = f"its grammar could not go on: {error}"[:200]
-            return
-        result.engine_s += perf_counter() - began
+            stepped.failure = f"its grammar could not go on: {error}"[:200]
+            return 0.0
+        spent_s = perf_counter() - began
         session.tokens.append(token)
-        result.tokens[id] = token
+        stepped.generated, stepped.tokens = 1, [token]
         if logprob is not None:
-            result.logprobs[id] = logprob
+            stepped.logprobs = [logprob]
         forced = len(session.tokens) == session.forced_end
-        if token in self._ends or forced or session.sampler.complete:
-            result.finished[id] = "stop"
+        stepped.stopped = token in self._ends or forced or session.sampler.complete
+        return spent_s
 
-    def _recover(self, plan: Plan, status: int, result: Generated) -> None:
+    def _recover(self, id: int, status: int) -> Stepped:
         """The requests of a failed step are computed again once; a second failure ends them."""
-        for feed in plan.feeds:
-            session = self._sessions[feed.id]
-            self.sequences.drop(feed.id)
-            if session.retried:
-                result.failed[feed.id] = f"llama_decode returned {status}"
-            else:
-                session.retried = True
-                result.lost.add(feed.id)
+        session = self._sessions[id]
+        self.sequences.drop(id)
+        if session.retried:
+            return Stepped(failure=f"llama_decode returned {status}")
+        session.retried = True
+        return Stepped(lost=True)
 
     def gpu_use(self) -> tuple[int, int, int] | None:
         if not (now := [Device.read(device.handle) for device in self._loaded.devices]):

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.backends.engine import Logprob, Sampling
 from scheduler.backends.llama import library
 from scheduler.backends.llama.budget import Thoughts
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.library import llama
+from scheduler.core.plan import Logprob
+from scheduler.task import Sampling
 
 _GREEDY_BELOW = 1e-3  # a lower temperature overflows the logits
 _RANDOM_SEED = 0xFFFFFFFF
@@ -67,7 +68,9 @@ class Sampler:
         self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         for stage in _stages(sampling, self._vocabulary):
             llama.llama_sampler_chain_add(self._chain, stage)
-        self._matcher = sampling.grammar.deep_copy() if sampling.grammar is not None else None
+        self._matcher = (
+            codec.compile(sampling.grammar).matcher.deep_copy() if sampling.grammar else None
+        )
         self._top_logprobs = sampling.top_logprobs
         self._thoughts = Thoughts(sampling.budget, codec) if sampling.budget else None
         bias = {**sampling.logit_bias, **dict.fromkeys(codec.suppressed, -np.inf)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from contextlib import suppress
 
 from scheduler.core import events as ev
@@ -16,6 +17,7 @@ from scheduler.telemetry.recording import read_recording
 
 _BATCH_S = 1.0
 _LAST_BATCH_S = 15.0
+_SILENT_S = 5.0
 
 
 class Mirror:
@@ -23,6 +25,7 @@ class Mirror:
         self.trouble = "the last batch took too long"
         self._url, self._hub, self._recorder, self._keep_text = url, hub, recorder, keep_text
         self._closing = threading.Event()
+        self._busy_since_s: float | None = None
         self._thread = threading.Thread(target=self._run, name="database", daemon=True)
         self._thread.start()
 
@@ -30,6 +33,12 @@ class Mirror:
         """Write the last batch. `trouble` is empty afterwards if the whole run is stored."""
         self._closing.set()
         self._thread.join(_LAST_BATCH_S)
+
+    def watch(self) -> None:
+        """A server that is frozen still takes what is sent to it, so only the silence shows it."""
+        since_s = self._busy_since_s
+        if since_s is not None and time.monotonic() - since_s > _SILENT_S:
+            self._tell(False, f"has not answered for {_SILENT_S:g} s; it will catch up.")
 
     def _run(self) -> None:
         while True:
@@ -65,11 +74,15 @@ class Mirror:
                 self._tell(True, tables)
                 while True:
                     last = self._closing.is_set()
+                    self._busy_since_s = time.monotonic()
                     writer.write(map(self._stored_form, feed.take()))
+                    self._busy_since_s = None
+                    self._tell(True, tables)
                     if last:
                         return
                     self._closing.wait(_BATCH_S)
             finally:
+                self._busy_since_s = None
                 feed.close()
 
     def _stored_form(self, event: ev.AnyEvent) -> ev.AnyEvent:

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from iq_console.api.bodies import parse
+from iq_console.api.bodies import decode
 from iq_console.api.dialects.openai.choices import Choices, joined
-from iq_console.api.dialects.openai.conversation import ChatBody, chat_prompt
+from iq_console.api.dialects.openai.conversation import ChatBody, chat_tasks
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.reply import Json, Order
-from scheduler.backends.engine import Codec, Logprob
+from iq_console.api.reply import Json, Parsed
+from scheduler.core.plan import Logprob
 from scheduler.models.chat.parts import Arguments, CallStart
+from scheduler.serving.catalog import Catalog
+from scheduler.task import Caller
 
 _REFUSED = {
     "audio": "only text is generated.",
@@ -22,10 +24,9 @@ _REFUSED = {
 }
 
 
-def order(raw: bytearray, codec: Codec, context: int) -> Order:
-    body = parse(raw, ChatBody, _REFUSED)
-    prompt = chat_prompt(body, codec, context, "response_format")
-    return Order(body, [prompt], "chatcmpl-", partial(_Chat, body))
+def parse(raw: bytearray, catalog: Catalog, caller: Caller) -> Parsed:
+    body = decode(raw, ChatBody, _REFUSED)
+    return chat_tasks(body, catalog, caller, "chatcmpl-", "response_format"), partial(_Chat, body)
 
 
 def token_logprobs(logprobs: Sequence[Logprob], pieces: Sequence[bytes]) -> list[Json]:

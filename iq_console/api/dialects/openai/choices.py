@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Sequence
 from typing import ClassVar
 
-from iq_console.api.bodies import Common
+from iq_console.api.dialects.openai.common import Common
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.reply import Json, sse
@@ -27,6 +27,15 @@ class Choices:
     def choice(self, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
 
+    def _usage(self) -> Json:
+        prompt, cached, output = self.generation.counts()
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         generation = self.generation
         head = {"id": generation.id, "object": kind, "created": generation.created}
@@ -34,7 +43,7 @@ class Choices:
 
     async def whole(self) -> Json:
         generation = self.generation
-        deltas: list[list[Delta]] = [[] for _ in generation.prompts]
+        deltas: list[list[Delta]] = [[] for _ in generation.tasks]
         async for delta in generation.deltas():
             deltas[delta.index].append(delta)
         merged = (
@@ -47,11 +56,11 @@ class Choices:
             for index, own in enumerate(deltas)
         )
         body = self._envelope(self.whole_object, [self.choice(delta, False) for delta in merged])
-        return body | {"usage": generation.usage(), "inferqueue": generation.timing()}
+        return body | {"usage": self._usage(), "inferqueue": generation.timing()}
 
     async def stream(self) -> AsyncIterator[bytes]:
         generation = self.generation
-        unfinished = len(generation.prompts)
+        unfinished = len(generation.tasks)
         usage: Json = {"usage": None} if self._include_usage else {}
         try:
             async for delta in generation.deltas():
@@ -70,5 +79,5 @@ class Choices:
         except ApiError as error:
             yield sse(error.body)
             return
-        last = self._envelope(self.chunk_object, []) | {"usage": generation.usage()}
+        last = self._envelope(self.chunk_object, []) | {"usage": self._usage()}
         yield (sse(last) if self._include_usage else b"") + b"data: [DONE]\n\n"

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from functools import partial
 
-from iq_console.api.bodies import MAX_ANSWERS, Common, TopLogprobs, parse
+from iq_console.api.bodies import MAX_ANSWERS, decode, refuse_if_vast
 from iq_console.api.dialects.openai.choices import Choices, joined
-from iq_console.api.dialects.openai.conversation import Prompt, refuse_if_vast
+from iq_console.api.dialects.openai.common import Common, TopLogprobs
 from iq_console.api.errors import ApiError, unsupported
-from iq_console.api.generation import Delta, Generation
-from iq_console.api.reply import Json, Order
-from scheduler.backends.engine import Codec
+from iq_console.api.generation import Delta, Generation, Wanted
+from iq_console.api.reply import Json, Parsed
 from scheduler.predictors.cues import Question
+from scheduler.serving.catalog import Catalog
+from scheduler.task import Caller, Task
 
 _REFUSED = {
     "suffix": "write the model's own fill-in-the-middle markers into `prompt`.",
@@ -30,8 +31,10 @@ def _invalid(problem: str) -> ApiError:
     return ApiError(400, f"Invalid `prompt`: {problem}.", "invalid_value", "prompt")
 
 
-def order(raw: bytearray, codec: Codec, context: int) -> Order:
-    body = parse(raw, _Body, _REFUSED)
+def parse(raw: bytearray, catalog: Catalog, caller: Caller) -> Parsed:
+    body = decode(raw, _Body, _REFUSED)
+    listing = catalog.find(body.model)
+    codec, context = listing.codec, listing.context_tokens
     if body.best_of > body.n:
         raise unsupported("best_of", "ask for `n` answers and choose among them.")
     if body.echo and body.logprobs is not None:
@@ -44,7 +47,7 @@ def order(raw: bytearray, codec: Codec, context: int) -> Order:
     if not 0 < len(inputs) * body.n <= MAX_ANSWERS:
         raise _invalid(f"prompts times `n` must be from 1 to {MAX_ANSWERS}")
     sampling = body.sampling(codec, body.logprobs)
-    prompts, texts = [], []
+    tasks, texts = [], []
     for item in inputs:
         refuse_if_vast(len(item), context, "prompt")
         if isinstance(item, str):
@@ -54,11 +57,20 @@ def order(raw: bytearray, codec: Codec, context: int) -> Order:
         else:
             raise _invalid(f"it has a token outside 0 to {len(codec.pieces) - 1}")
         question = Question.of([{"role": "user", "content": text}], max_tokens=body.cap)
-        prompts.append(Prompt(tokens, question, sampling))
+        question = question.asked(len(tokens), caller.tenant)
+        tasks += body.answers(
+            Task(
+                model=listing.name,
+                caller=caller,
+                tokens=tokens,
+                question=question,
+                sampling=sampling,
+            )
+        )
         texts += [text] * body.n
         if len(tokens) > context:
             break  # the request will be refused, so the rest need no tokenizing
-    return Order(body, prompts, "cmpl-", partial(_Completions, body, texts))
+    return Wanted(tasks, "cmpl-", body.n), partial(_Completions, body, texts)
 
 
 class _Completions(Choices):

@@ -1,29 +1,30 @@
-"""A chat request's messages and tools, made into the prompt and the grammar."""
+"""A chat request's messages and tools, made into tasks."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from iq_console.api.bodies import MAX_MESSAGES, TopLogprobs
+from iq_console.api.answers import Expected
+from iq_console.api.bodies import MAX_MESSAGES, refuse_if_vast
+from iq_console.api.dialects.openai.common import TopLogprobs
 from iq_console.api.dialects.openai.thinking import Thinking
 from iq_console.api.errors import ApiError, unsupported
+from iq_console.api.generation import Wanted
 from iq_console.api.schemas import check_schema
-from scheduler.backends.engine import Budget, Codec, Sampling
 from scheduler.errors import RequestError
 from scheduler.models.chat.enforcing import answer_grammar
 from scheduler.models.chat.family import JSON
-from scheduler.models.chat.reader import Stage
 from scheduler.models.chat.schemas import Schema
 from scheduler.predictors.cues import Question
+from scheduler.serving.catalog import Catalog
+from scheduler.task import Budget, Caller, Task
 
 _MAX_TOOLS = 128
-_CHARS_A_TOKEN_AT_MOST = 16
-_ALWAYS_TOKENIZED = 500_000
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -86,26 +87,6 @@ class ChatBody(Thinking, kw_only=True):
     modalities: list[Literal["text"]] = []
 
 
-@dataclass(frozen=True)
-class Prompt:
-    """What one answer is generated from, and how its text is to be read."""
-
-    tokens: list[int]
-    question: Question
-    sampling: Sampling
-    stage: Stage | None = None  # with none it is raw text, and no fields are picked out of it
-    tools: dict[str, Schema] = field(default_factory=dict)
-    strict: frozenset[str] = frozenset()
-    one_call: bool = False
-
-
-def refuse_if_vast(chars: int, context: int, param: str) -> None:
-    """Tokenizing megabytes only to refuse them would take seconds."""
-    if chars > max(_ALWAYS_TOKENIZED, _CHARS_A_TOKEN_AT_MOST * context):
-        message = f"The prompt has about {chars // 4} tokens, and the context holds {context}."
-        raise ApiError(400, message, "context_length_exceeded", param)
-
-
 def _text(content: str | list[ContentPart] | None) -> str:
     if not isinstance(content, list):
         return content or ""
@@ -158,7 +139,11 @@ def _described(function: Function) -> dict[str, Any]:
     }
 
 
-def chat_prompt(body: ChatBody, codec: Codec, context: int, format_param: str) -> Prompt:
+def chat_tasks(
+    body: ChatBody, catalog: Catalog, caller: Caller, id_prefix: str, format_param: str
+) -> Wanted:
+    listing = catalog.find(body.model)
+    codec, context, grammar = listing.codec, listing.context_tokens, None
     functions = _offered(body)
     tools = {function.name: function.parameters or {} for function in functions}
     messages = [_message(message) for message in body.messages]
@@ -180,19 +165,22 @@ def chat_prompt(body: ChatBody, codec: Codec, context: int, format_param: str) -
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
         try:
             lark = answer_grammar(codec.chat, written.stage, schema, tools, several, strict)
-            sampling = replace(sampling, grammar=codec.compile(lark))
+            sampling, grammar = replace(sampling, grammar=lark), codec.compile(lark)
         except RequestError as error:
             raise ApiError(400, f"Invalid `{param}`. {error}", "invalid_schema", param) from None
     elif body.tools and not functions:
         banned = dict.fromkeys(codec.chat.call_tokens(), -math.inf)
         sampling = replace(sampling, logit_bias={**sampling.logit_bias, **banned})
     enforced = question.structured and codec.chat.family.calls[0].arguments == JSON
-    return Prompt(
-        codec.encode_spans(written.spans),
-        question,
-        sampling,
-        written.stage,
-        tools,
-        strict=frozenset() if enforced else strict,
-        one_call=not body.parallel_tool_calls,
+    tokens = codec.encode_spans(written.spans)
+    task = Task(
+        model=listing.name,
+        caller=caller,
+        tokens=tokens,
+        question=question.asked(len(tokens), caller.tenant),
+        sampling=sampling,
+        marked=True,
     )
+    checked = frozenset() if enforced else strict
+    expected = Expected(written.stage, tools, checked, one_call=not body.parallel_tool_calls)
+    return Wanted(body.answers(task), id_prefix, body.n, expected, grammar)

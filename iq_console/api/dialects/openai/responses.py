@@ -6,15 +6,16 @@ import itertools
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
-from iq_console.api.bodies import parse
+from iq_console.api.bodies import decode
 from iq_console.api.dialects.openai.chat import token_logprobs
-from iq_console.api.dialects.openai.conversation import chat_prompt
+from iq_console.api.dialects.openai.conversation import chat_tasks
 from iq_console.api.dialects.openai.responses_input import REFUSED, ResponsesBody, as_chat
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Generation
-from iq_console.api.reply import Json, Order, sse
-from scheduler.backends.engine import Codec
+from iq_console.api.reply import Json, Parsed, sse
 from scheduler.models.chat.parts import Arguments, CallStart, Part, Text
+from scheduler.serving.catalog import Catalog
+from scheduler.task import Caller
 
 # For each kind of text: its item's type and id prefix, and its part's type.
 _KINDS = {
@@ -23,11 +24,10 @@ _KINDS = {
 }
 
 
-def order(raw: bytearray, codec: Codec, context: int) -> Order:
-    body = parse(raw, ResponsesBody, REFUSED)
-    chat = as_chat(body)
-    prompt = chat_prompt(chat, codec, context, "text.format")
-    return Order(chat, [prompt], "resp_", partial(_Responses, body))
+def parse(raw: bytearray, catalog: Catalog, caller: Caller) -> Parsed:
+    body = decode(raw, ResponsesBody, REFUSED)
+    wanted = chat_tasks(as_chat(body), catalog, caller, "resp_", "text.format")
+    return wanted, partial(_Responses, body)
 
 
 class _Responses:
@@ -50,8 +50,8 @@ class _Responses:
             "max_output_tokens": body.cap,
             "metadata": body.metadata if isinstance(body.metadata, dict) else {},
             "parallel_tool_calls": body.parallel_tool_calls,
-            "temperature": generation.prompts[0].sampling.temperature,
-            "top_p": generation.prompts[0].sampling.top_p,
+            "temperature": generation.tasks[0].sampling.temperature,
+            "top_p": generation.tasks[0].sampling.top_p,
             "text": {"format": body.text.format or {"type": "text"}},
             "tool_choice": body.tool_choice,
             "tools": [{"parameters": None, "strict": None} | tool for tool in body.tools],

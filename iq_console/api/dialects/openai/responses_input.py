@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from iq_console.api.bodies import MAX_MESSAGES, TopLogprobs, convert
+from iq_console.api.bodies import MAX_MESSAGES, convert
+from iq_console.api.dialects.openai.common import TopLogprobs
 from iq_console.api.dialects.openai.conversation import (
     ChatBody,
     ChatMessage,

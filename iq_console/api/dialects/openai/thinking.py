@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from iq_console.api.bodies import Common
+from iq_console.api.dialects.openai.common import Common
 from scheduler.models.chat.family import EFFORTS
 
 _OFF = ("none", "off", "disable", "disabled", "false")

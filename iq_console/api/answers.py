@@ -1,0 +1,56 @@
+"""Reads one answer as its request asked: as raw text, or as thoughts, text and checked calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import anyio
+
+from iq_console.api.errors import ApiError
+from iq_console.api.schemas import violation
+from scheduler.models.chat.format import ChatFormat
+from scheduler.models.chat.parts import Arguments, CallEnd, CallStart, Part, Text
+from scheduler.models.chat.reader import Stage
+from scheduler.models.chat.schemas import Schema
+
+
+@dataclass(frozen=True)
+class Expected:
+    """How an answer's text is to be read."""
+
+    stage: Stage | None = None  # with none it is raw text, and no fields are picked out of it
+    tools: dict[str, Schema] = field(default_factory=dict)
+    strict: frozenset[str] = frozenset()
+    one_call: bool = False
+
+
+class AnswerReader:
+    def __init__(self, expected: Expected, chat: ChatFormat) -> None:
+        self.calls = 0
+        self._expected = expected
+        self._reader = expected.stage and chat.reader(expected.tools, expected.stage)
+        self._name = self._arguments = ""
+
+    async def parts(self, text: str, reason: str | None) -> list[Part]:
+        """The last text comes with the `reason` why the answer ended."""
+        if self._reader is None:
+            return [Text("content", text)] if text else []
+        parts = []
+        for part in self._reader.feed(text, last=reason is not None, cut=reason == "length"):
+            if isinstance(part, CallStart):
+                self.calls += 1
+                self._name, self._arguments = part.name, ""
+            if self._expected.one_call and self.calls > 1 and not isinstance(part, Text):
+                continue
+            if isinstance(part, Arguments):
+                self._arguments += part.text
+            elif isinstance(part, CallEnd) and self._name in self._expected.strict:
+                await self._check()
+            parts.append(part)
+        return parts
+
+    async def _check(self) -> None:
+        schema = self._expected.tools[self._name]
+        if why := await anyio.to_thread.run_sync(violation, self._arguments, schema):
+            message = f"The model's call of {self._name} breaks its strict schema: {why}."
+            raise ApiError(500, message, "invalid_tool_call", "tools")

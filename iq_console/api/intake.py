@@ -1,0 +1,132 @@
+"""Shares out the work before the queue: holding bodies, tokenizing, and compiling grammars.
+
+Each key has its own places and its own two threads, so nobody waits behind another key's work.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TypeVar
+
+import anyio
+from starlette.requests import ClientDisconnect, Request
+
+from iq_console.api.errors import ApiError, retry_after
+
+MAX_BODY_BYTES = 4 << 20
+SMALL_BYTES = 32 << 10
+LARGE_BODIES = 8
+_UPLOAD_S, _PLACE_WAIT_S = 30.0, 60.0
+_FREE_WORK_S = 0.05  # no rest follows less than this
+_REMEMBERED = 4096
+
+Made = TypeVar("Made")
+
+
+class _Bench:
+    """One piece of work at a time. Whoever has had least of its time goes next."""
+
+    def __init__(self) -> None:
+        self.thread = anyio.CapacityLimiter(1)
+        self.rests_until_s = 0.0
+        self._spent_s: defaultdict[str, float] = defaultdict(float)
+        self._waiting: list[tuple[str, anyio.Event]] = []
+        self._busy = False
+
+    @asynccontextmanager
+    async def turn(self, tenant: str) -> AsyncIterator[None]:
+        place = (tenant, anyio.Event())
+        self._waiting.append(place)
+        self._call_next()
+        began = time.monotonic()
+        try:
+            await place[1].wait()
+            began = time.monotonic()
+            yield
+        finally:
+            if place[1].is_set():
+                self._spent_s[tenant] += time.monotonic() - began
+                self._busy = False
+            else:
+                self._waiting.remove(place)
+            self._call_next()
+
+    def _call_next(self) -> None:
+        if self._busy:
+            return
+        if not self._waiting or len(self._spent_s) > _REMEMBERED:
+            self._spent_s.clear()
+        if self._waiting:
+            place = min(self._waiting, key=lambda place: self._spent_s[place[0]])
+            self._waiting.remove(place)
+            self._busy = True
+            place[1].set()
+
+
+class Intake:
+    """One key's. Only the event loop calls it."""
+
+    def __init__(self) -> None:
+        self._large_bodies = anyio.Semaphore(LARGE_BODIES)
+        self._benches = {False: _Bench(), True: _Bench()}  # by whether the body is large
+
+    async def take(
+        self,
+        request: Request,
+        tenant: str,
+        prepare: Callable[[bytearray], Made],
+        rivals: Callable[[], int],
+    ) -> tuple[Made, float]:
+        """What `prepare` makes of the body, and the seconds that it took.
+
+        The work takes a core and the GIL from the model. So after it the key rests as long, for
+        each of the `rivals`: the other keys that have anything in flight.
+        """
+        async with AsyncExitStack() as held:
+            body = await self._read(request, held)
+            bench = self._benches[len(body) > SMALL_BYTES]
+            waited_from = time.monotonic()
+            async with bench.turn(tenant):
+                while rivals() and (rest_s := bench.rests_until_s - time.monotonic()) > 0:
+                    await anyio.sleep(min(rest_s, 0.1))
+                began = time.monotonic()
+                if began - waited_from > _FREE_WORK_S and await request.is_disconnected():
+                    raise ClientDisconnect
+                try:
+                    made = await anyio.to_thread.run_sync(prepare, body, limiter=bench.thread)
+                finally:
+                    spent_s = time.monotonic() - began
+                    if spent_s > _FREE_WORK_S:
+                        bench.rests_until_s = time.monotonic() + spent_s * max(1, rivals())
+        return made, spent_s
+
+    async def _read(self, request: Request, held: AsyncExitStack) -> bytearray:
+        too_large = ApiError(
+            413, f"The body is over {MAX_BODY_BYTES >> 20} MiB.", "request_too_large"
+        )
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        with anyio.move_on_after(_UPLOAD_S) as upload:
+            async for chunk in request.stream():
+                grows_large = len(body) <= SMALL_BYTES < len(body) + len(chunk)
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+                if grows_large:
+                    left_s, upload.deadline = upload.deadline - anyio.current_time(), float("inf")
+                    await self._hold_a_large_body(held)
+                    upload.deadline = anyio.current_time() + left_s
+            return body
+        raise ApiError(408, f"The body took over {_UPLOAD_S:g} s to arrive.", "timeout")
+
+    async def _hold_a_large_body(self, held: AsyncExitStack) -> None:
+        """Until there is a place, the rest of it is left unread."""
+        with anyio.move_on_after(_PLACE_WAIT_S):
+            await held.enter_async_context(self._large_bodies)
+            return
+        message = f"This key may send {LARGE_BODIES} large bodies at once. Try again in 1 s."
+        raise ApiError(429, message, "rate_limit_exceeded", headers=retry_after(1))

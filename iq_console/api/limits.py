@@ -1,0 +1,141 @@
+"""One key's limits. They apply from a request's first byte."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+import anyio
+
+from iq_console.api.config import Key
+from iq_console.api.errors import ApiError, retry_after
+
+MAX_UNQUEUED = 512  # a key's requests that are being read or prepared
+_RESERVED_WAIT_S = 60.0
+
+
+class _Bucket:
+    """Refills evenly over a minute."""
+
+    def __init__(self, per_minute: int) -> None:
+        self.limit = per_minute
+        self._level, self._at = float(per_minute), time.monotonic()
+
+    def level(self) -> float:
+        now = time.monotonic()
+        self._level = min(self.limit, self._level + (now - self._at) * self.limit / 60)
+        self._at = now
+        return self._level
+
+    def take(self, amount: float) -> None:
+        self._level = self.level() - amount
+
+    def wait_s(self, amount: float) -> float:
+        return max(0.0, min(amount, self.limit) - self.level()) * 60 / self.limit
+
+
+class Allowance:
+    """Only the event loop calls it."""
+
+    def __init__(self, key: Key | None) -> None:
+        self.tenants: Counter[str] = Counter()  # answers in flight, by who asked
+        self.unqueued = 0
+        self.reserved = 0  # tokens that answers in flight may yet use
+        self.changed = anyio.Event()
+        self._key = key
+        limits = (
+            {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute} if key else {}
+        )
+        self._buckets = {name: _Bucket(limit) for name, limit in limits.items() if limit}
+
+    def headers(self) -> dict[str, str]:
+        headers = {}
+        for name, bucket in self._buckets.items():
+            headers[f"x-ratelimit-limit-{name}"] = str(bucket.limit)
+            headers[f"x-ratelimit-remaining-{name}"] = str(max(0, math.floor(bucket.level())))
+            headers[f"x-ratelimit-reset-{name}"] = f"{math.ceil(bucket.wait_s(bucket.limit))}s"
+        return headers
+
+    def enter(self, tenant: str) -> Permit:
+        """Raises, with nothing charged, if the key has nothing left."""
+        self.check("requests", 1)
+        self.check("tokens", 1)
+        self.check_answers(1)
+        if self._key and self.unqueued >= MAX_UNQUEUED:
+            raise self.over(f"{MAX_UNQUEUED} requests that are not yet queued", 1)
+        self.charge("requests", 1)
+        return Permit(self, tenant)
+
+    def check(self, name: str, amount: int) -> None:
+        if (bucket := self._buckets.get(name)) and (wait_s := bucket.wait_s(amount)):
+            raise self.over(f"{bucket.limit} {name} a minute", wait_s)
+
+    def check_answers(self, more: int) -> None:
+        most = self._key.concurrency if self._key else None
+        if most and self.tenants.total() + more > most:
+            raise self.over(f"{most} answers at once", 1)
+
+    def has_tokens_beside_reserved(self, amount: int) -> bool:
+        bucket = self._buckets.get("tokens")
+        return not bucket or not self.reserved or bucket.level() - self.reserved >= amount
+
+    def charge(self, name: str, amount: int) -> None:
+        if name in self._buckets:
+            self._buckets[name].take(amount)
+
+    def over(self, limit: str, wait_s: float) -> ApiError:
+        headers = self.headers() | retry_after(wait_s)
+        message = f"This key may use {limit}. Try again in {headers['retry-after']} s."
+        return ApiError(429, message, "rate_limit_exceeded", headers=headers)
+
+
+class Permit:
+    """One request's hold on its key's limits."""
+
+    def __init__(self, allowance: Allowance, tenant: str) -> None:
+        self.allowance, self._tenant = allowance, tenant
+        self._caps: dict[int, int] | None = None  # of the answers in flight, once it is queued
+        allowance.tenants[tenant] += 1
+        allowance.unqueued += 1
+
+    async def begin(self, prompt_tokens: int, caps: Sequence[int]) -> None:
+        """Charges the prompts, and sets each answer's cap aside until its length is known.
+
+        Where only what others have set aside is in the way, it waits to see what they use.
+        """
+        allowance = self.allowance
+        allowance.check_answers(len(caps) - 1)
+        allowance.check("tokens", prompt_tokens)
+        until_s = time.monotonic() + _RESERVED_WAIT_S
+        while not allowance.has_tokens_beside_reserved(prompt_tokens):
+            if time.monotonic() > until_s:
+                raise allowance.over("only the tokens that its answers in flight may need", 1)
+            with anyio.move_on_after(1.0):  # the bucket refills meanwhile
+                await allowance.changed.wait()
+            allowance.check("tokens", prompt_tokens)
+        allowance.check_answers(len(caps) - 1)
+        allowance.charge("tokens", prompt_tokens)
+        allowance.reserved += sum(caps)
+        allowance.tenants[self._tenant] += len(caps) - 1
+        allowance.unqueued -= 1
+        self._caps = dict(enumerate(caps))
+
+    def end(self, index: int, tokens: int) -> None:
+        """Once for each answer. Negative `tokens` give back a prompt that was never served."""
+        assert self._caps is not None
+        self.allowance.reserved -= self._caps.pop(index)
+        self.allowance.charge("tokens", tokens)
+        self._leave()
+
+    def abandon(self) -> None:
+        """For a request that never reached the queue."""
+        self.allowance.unqueued -= 1
+        self._leave()
+
+    def _leave(self) -> None:
+        allowance = self.allowance
+        allowance.tenants -= Counter({self._tenant: 1})
+        allowance.changed.set()
+        allowance.changed = anyio.Event()

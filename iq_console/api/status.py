@@ -1,0 +1,81 @@
+"""The routes that are this server's own: its health, its metrics, and a caller's place in line."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from iq_console.api.access import Gate
+from iq_console.api.errors import ApiError, json_response
+from iq_console.api.generation import Generation
+from scheduler.core.events import Place, Record
+from scheduler.serving.service import Service
+from scheduler.telemetry.ledger import waited_s
+from scheduler.telemetry.metrics import Metrics
+
+_PLACES_WAIT_S = 3.0
+
+
+def _row(record: Record, place: tuple[int, Place] | None, now: float) -> dict[str, Any]:
+    row: dict[str, Any] = {
+        "state": record.phases[-1][1],
+        "waited_s": round(waited_s(record, now), 2),
+    }
+    row |= {"generated": record.generated, "position": None, "reason": None, "starts_in_s": None}
+    if place is None or row["state"] not in ("waiting", "paused"):
+        return row
+    position, found = place
+    starts = [round(max(0.0, t - now), 2) for t in (found.earliest_s, found.latest_s)]
+    return row | {"position": position, "reason": found.reason, "starts_in_s": starts}
+
+
+def status_routes(
+    service: Service, gate: Gate, metrics: Metrics, active: Mapping[str, Generation]
+) -> list[Route]:
+    async def health(request: Request) -> Response:
+        status = "draining" if service.controls.draining else "ok" if service.ready else "loading"
+        status = "failed" if service.failure or not service.has_replica else status
+        body = {"status": status, "source": service.hub.header.source}
+        return json_response(body, 200 if status == "ok" else 503)
+
+    async def figures(request: Request) -> Response:
+        gate.admit(request.headers)
+        return Response(metrics.render(), media_type="text/plain; version=0.0.4")
+
+    async def queue(request: Request) -> Response:
+        tenant = gate.admit(request.headers)[0].tenant
+        own = [generation for generation in active.values() if generation.tenant == tenant]
+        order: tuple[Place, ...] = ()
+        with anyio.move_on_after(_PLACES_WAIT_S):
+            order = await asyncio.wrap_future(service.places())
+        places = {place.id: (i, place) for i, place in enumerate(order, start=1)}
+        rows = [
+            {"id": generation.id, "index": index} | _row(record, places.get(id), service.hub.now())
+            for generation in own
+            for index, id in enumerate(generation.request_ids)
+            if (record := service.hub.ledger.live.get(id)) is not None
+        ]
+        about = {"policy": service.controls.policy, "waiting": len(places)}
+        return json_response({"object": "list", **about, "data": rows})
+
+    async def cancel(request: Request) -> Response:
+        tenant = gate.admit(request.headers)[0].tenant
+        generation = active.get(request.path_params["id"])
+        if generation is None or generation.tenant != tenant:
+            raise ApiError(404, "You have no request with that id in flight.", "not_found")
+        generation.cancel("client")
+        return json_response({"id": generation.id, "cancelled": True})
+
+    return [
+        Route("/health", health),
+        Route("/v1/health", health),
+        Route("/metrics", figures),
+        Route("/v1/queue", queue),
+        Route("/v1/queue/{id}", cancel, methods=["DELETE"]),
+    ]

@@ -1,0 +1,86 @@
+"""Decides whether the queue has room for a newcomer, and who gives up a place so that it does."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from scheduler.core.placement import Seat
+from scheduler.core.policy import View
+from scheduler.core.request import Account, Request, State
+from scheduler.core.room import headroom
+
+
+def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | None:
+    """The limit that it would break by waiting, if any."""
+    settings, queue = view.settings, view.queue
+    most = math.inf if settings.max_queue is None else settings.max_queue
+    overworked = queue.work_s > (settings.max_queued_work_s or math.inf)
+    if len(queue) < most and not overworked:
+        return None
+    waiting = len(queue) + 1 - _starting(newcomer, view, seats)
+    if waiting > most:
+        return "queue_full"
+    return "work_limit" if waiting and overworked else None
+
+
+def _starting(newcomer: Request, view: View, seats: Sequence[Seat]) -> int:
+    """How many of the queue, and the newcomer, have both a slot and cells to start on."""
+    running = {seat: seat.running for seat in seats}
+    cells = {seat: seat.free_cells for seat in seats}
+    free = 0 if view.held else sum(seat.slots - seat.running for seat in seats)
+    started = 0
+    for request in [*islice(view.queue.in_order(), free), newcomer][:free]:
+        for seat in seats:
+            needed = request.tokens + headroom(running[seat], seat.kv_tokens)
+            if running[seat] < seat.slots and needed <= cells[seat]:
+                running[seat] += 1
+                cells[seat] -= request.tokens
+                started += 1
+                break
+        else:
+            break
+    return started
+
+
+def gives_up_its_place(newcomer: Request, view: View, limit: str) -> Request | None:
+    """The newest request of whoever is furthest over their share of what has run out.
+
+    Keys are compared first, and then the people behind the newcomer's own key.
+    """
+    queue, shares, own = view.queue, view.queue.shares, newcomer.account
+    holdings: dict[Account, float] = dict(shares.in_flight)
+    asked = 1.0
+    if limit == "work_limit":
+        holdings = {account: lane.work_s for account, lane in queue.lanes.items()}
+        asked = view.estimates.size_s(newcomer)
+    weights = {account: lane.by_rank[0].weight for account, lane in queue.lanes.items()}
+
+    def over(
+        accounts: list[Account], party: Callable[[Account], Account], heads: bool
+    ) -> Request | None:
+        held, flying = defaultdict[Account, float](float), defaultdict[Account, int](int)
+        for account, count in shares.in_flight.items():
+            held[party(account)] += holdings.get(account, 0.0)
+            flying[party(account)] += count
+
+        def share(account: Account, change: float = 0.0) -> float:
+            weight: float = weights.get(account, newcomer.weight) * (
+                shares.heads(account) if heads else 1
+            )
+            return (held[party(account)] + change) / weight
+
+        for account in sorted(accounts, key=lambda a: (share(a), holdings[a]), reverse=True):
+            unstarted = (r for r in queue.lanes[account].by_rank if r.state is State.WAITING)
+            if (newest := max(unstarted, key=lambda r: r.id, default=None)) is not None:
+                size = queue.size_s(newest) if limit == "work_limit" else 1.0
+                # However small a share, it is at least one request.
+                first = not flying[party(own)] and flying[party(account)] > 1
+                return newest if first or share(account, -size) >= share(own, asked) else None
+        return None
+
+    strangers = [account for account in queue.lanes if account.key != own.key]
+    fellows = [account for account in queue.lanes if account.key == own.key and account != own]
+    return over(strangers, lambda a: a.key, True) or over(fellows, lambda a: a, False)

@@ -1,0 +1,328 @@
+"""The dispatcher: it admits, keeps the shares, ranks the one queue, and feeds the replicas.
+
+It alone says that a request has ended. Whatever a replica says of one afterwards is ignored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+
+from msgspec.structs import replace
+
+from scheduler.core import admission
+from scheduler.core import events as ev
+from scheduler.core.calibration import Calibration
+from scheduler.core.cost import CostModel
+from scheduler.core.estimates import Estimates, SizeHistory
+from scheduler.core.forecast import Forecaster
+from scheduler.core.lengths import Lengths
+from scheduler.core.orders import Amend, End, Offer, Order, Recall, Standings, Steer, Tally
+from scheduler.core.placement import Seat, place
+from scheduler.core.policy import Policy, View
+from scheduler.core.request import Request, State, Ticket
+from scheduler.core.settings import Settings
+
+_LONG_QUEUE = 256
+
+
+def _terms(request: Request) -> Amend:
+    lengths = request.lengths
+    return Amend(request.id, lengths.survival, lengths.cap, request.promoted, request.front)
+
+
+class Dispatcher:
+    """Tell it what has happened, then call `decide` and deliver the orders, each in its order."""
+
+    def __init__(self, settings: Settings, policy: Policy, cost: CostModel) -> None:
+        self.requests: dict[int, Request] = {}
+        self.seats: dict[str, Seat] = {}
+        self._dial, self._cost, self._sizes = settings.dial, cost, SizeHistory()
+        self.view = View(settings, policy, self._sizes.estimate(cost, settings.slots, self._dial))
+        self.view.queue.shares.slack_s = self.view.estimates.slack_s
+        self._forecaster, self._calibration = Forecaster(), Calibration()
+        self._events: list[ev.AnyEvent] = []
+        self._orders: defaultdict[str, list[Order]] = defaultdict(list)
+        self._unpriced: dict[int, Request] = {}
+        self._expiries: deque[tuple[float, int]] = deque()
+        self._queue_moved = self._shares_moved = self._estimates_due = False
+        self._steps_since_sort = 0
+
+    def take_events(self) -> list[ev.AnyEvent]:
+        events, self._events = self._events, []
+        return events
+
+    def add_replica(self, name: str, kv_tokens: int) -> None:
+        self.seats[name] = Seat(name, self.view.settings.slots, kv_tokens, kv_tokens)
+        self._tell_all(self._steering())
+        self._queue_moved = True
+
+    def lose_replica(self, name: str, reason: str, now: float) -> None:
+        """Its candidates go back to the queue, and what it had begun fails."""
+        for request in [r for r in self.requests.values() if r.replica == name]:
+            if request.state is State.WAITING:
+                self._release(request)
+            else:
+                self._close(self._ending(request, "failed", reason, now))
+        self.seats.pop(name, None)
+        self._orders.pop(name, None)
+
+    def submit(
+        self, arrival: ev.Arrived, lengths: Lengths, by: str, reusable: int | None = 0
+    ) -> ev.Ended | None:
+        """Queue a request, or return its rejection. With no `reusable`, a replica is asked."""
+        view = self.view
+        view.now = max(view.now, arrival.t)
+        request = Request.of(Ticket.of(arrival, view.settings, reusable or 0), lengths)
+        self._events.append(arrival)
+        if refusal := self._refusal(request):
+            self._events.append(refusal)
+            return refusal
+        self.requests[request.id] = request
+        self._expect(request, lengths, by)
+        self._forecaster.arrived(request)
+        view.queue.shares.enter(request, view.queue.lanes)
+        view.queue.shares.charge(request, arrival.prepared_s)
+        view.enqueue(request)
+        self._queue_moved = self._shares_moved = True
+        if reusable is None:
+            self._unpriced[request.id] = request
+        if view.settings.queue_timeout_s is not None:
+            self._expiries.append((arrival.t + view.settings.queue_timeout_s, request.id))
+        return None
+
+    def refuse(self, arrival: ev.Arrived, reason: str) -> None:
+        """Count a request that was turned away before it reached the queue."""
+        ended = ev.Ended(t=arrival.t, id=arrival.id, outcome="rejected", reason=reason)
+        self._events += [arrival, ended]
+
+    def predict(self, id: int, lengths: Lengths, by: str, now: float) -> None:
+        if (request := self.requests.get(id)) is not None:
+            self.view.now = now
+            self._expect(request, lengths, by)
+            self._forecaster.withdraw(request)
+            self._amend(request)
+
+    def end(self, id: int, outcome: ev.Outcome, reason: str, now: float) -> None:
+        """One that has begun ends once its replica has said how far it got."""
+        if (request := self.requests.get(id)) is not None:
+            if request.replica:
+                self._orders[request.replica].append(End(id, outcome, reason))
+            if request.state is State.WAITING:
+                self._close(self._ending(request, outcome, reason, now))
+
+    def move_to_front(self, id: int) -> None:
+        if (request := self.requests.get(id)) is not None:
+            request.front = True
+            self._amend(request)
+
+    def steer(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
+        """Take the operator's controls. The queue is in its new order when this returns."""
+        view = self.view
+        view.held, view.draining = held, draining
+        if policy is not view.policy or dial != self._dial:
+            waiting = view.queue.clear()
+            for request in self.requests.values():
+                request.promoted &= policy is view.policy
+                self._forecaster.withdraw(request)
+            view.policy, self._dial = policy, dial
+            self._adopt(self._sizes.estimate(self._cost, view.settings.slots, dial), waiting)
+        self._tell_all(self._steering())
+
+    def set_cost(self, cost: CostModel) -> None:
+        self._cost, self._estimates_due = cost, True
+
+    def forecast(self, now: float, most: int | None, quoted: bool) -> tuple[ev.Place, ...]:
+        """Unless the ranges are `quoted`, to be judged when they start, it changes nothing."""
+        view = self.view.at(now)
+        return self._forecaster.places(view, list(self.seats.values()), most, quoted)
+
+    @property
+    def next_expiry_s(self) -> float:
+        return self._expiries[0][0] if self._expiries else math.inf
+
+    def hear(self, name: str, tally: Tally) -> None:
+        if (seat := self.seats.get(name)) is None:
+            return
+        seat.free_cells = tally.free_cells
+        self._steps_since_sort += tally.steps
+        view = self.view
+        for id, computed, generated, work_s in tally.gains:
+            if (request := self.requests.get(id)) is not None:
+                request.computed, request.generated = computed, generated
+                view.queue.shares.charge(request, work_s)
+        if tally.gains and len(view.queue.shares.in_flight) > 1:
+            self._queue_moved |= len(view.queue.lanes) > 1
+            self._shares_moved |= len(self.seats) > 1
+        for id, reusable in tally.prices:
+            if (request := self.requests.get(id)) is not None and request.reusable != reusable:
+                request.reusable = reusable
+                self._requeue(request)
+        for event in tally.events:
+            if (request := self.requests.get(event.id)) is not None:
+                self._follow(request, seat, event)
+        for id in tally.returned:
+            if (request := self.requests.get(id)) is not None:
+                self._release(request)
+
+    def decide(self, now: float) -> dict[str, list[Order]]:
+        """The orders for each replica."""
+        view = self.view
+        view.now = now
+        self._expire()
+        self._refresh_estimates()
+        for request in list(view.policy.review(view)):
+            view.queue.remove(request)
+            request.promoted = not request.promoted
+            view.enqueue(request)
+            self._amend(request)
+        if self._queue_moved and self.seats:
+            self._place()
+        if self._shares_moved:
+            self._tell_all(Standings(view.queue.shares.standings(view.queue.shares.in_flight)))
+            self._shares_moved = False
+        orders, self._orders = self._orders, defaultdict(list)
+        return orders
+
+    def _place(self) -> None:
+        seats = list(self.seats.values())
+        offers, recalls = place(self.view.queue, seats, self._unpriced.values())
+        for request in recalls:
+            self.seats[request.replica].recalled.add(request.id)
+            self._orders[request.replica].append(Recall(request.id))
+        for request, seat in offers:
+            request.replica, seat.waiting[request.id] = seat.name, request
+            self._orders[seat.name].append(Offer(request.ticket, _terms(request)))
+        self._unpriced.clear()
+        self._queue_moved = False
+
+    def _follow(
+        self, request: Request, seat: Seat, event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended
+    ) -> None:
+        view = self.view
+        if isinstance(event, ev.Ended):
+            self._close(event)
+            return
+        if isinstance(event, ev.Started):
+            view.queue.remove(request)
+            view.running[request.id] = seat.waiting.pop(request.id)
+            seat.running += 1
+            seat.recalled.discard(request.id)
+            request.move(State.RUNNING, event.t)
+            event = replace(event, range_held=self._forecaster.started(request, event.t))
+        elif isinstance(event, ev.Paused):
+            seat.waiting[request.id] = view.running.pop(request.id)
+            seat.running -= 1
+            request.move(State.PAUSED, event.t)
+            request.generated = event.generated
+            if event.kept != "host":
+                request.computed, request.prefilling = 0, True
+            view.enqueue(request)
+        else:
+            request.prefilling = False
+        self._queue_moved |= not isinstance(event, ev.Prefilled)
+        self._events.append(event)
+
+    def _ending(self, request: Request, outcome: ev.Outcome, reason: str, now: float) -> ev.Ended:
+        t, tokens = max(now, request.since_s), request.generated
+        return ev.Ended(t=t, id=request.id, outcome=outcome, reason=reason, output_tokens=tokens)
+
+    def _close(self, ended: ev.Ended) -> None:
+        view, request = self.view, self.requests.pop(ended.id)
+        if view.running.pop(request.id, None) is None:
+            view.queue.remove(request)
+        else:
+            self.seats[request.replica].running -= 1
+        self._release(request)
+        request.move(State.ENDED, ended.t)
+        view.queue.shares.leave(request)
+        self._shares_moved |= request.account not in view.queue.shares.in_flight
+        self._unpriced.pop(request.id, None)
+        self._forecaster.withdraw(request)
+        self._calibration.settle(request.id, ended)
+        if ended.outcome == "completed":
+            self._sizes.add(request)
+            self._estimates_due |= self._sizes.seen % min(64, 1 + self._sizes.seen // 8) == 0
+        self._events.append(ended)
+
+    def _release(self, request: Request) -> None:
+        if (seat := self.seats.get(request.replica)) is not None:
+            seat.waiting.pop(request.id, None)
+            seat.recalled.discard(request.id)
+        request.replica, self._queue_moved = "", True
+
+    def _refusal(self, request: Request) -> ev.Ended | None:
+        view, seats = self.view, list(self.seats.values())
+        if request.prompt_tokens > view.settings.kv_tokens or view.draining:
+            reason = "draining" if view.draining else "context"
+            return self._ending(request, "rejected", reason, view.now)
+        made_room = False
+        while limit := admission.limit_met(request, view, seats):
+            excess_s = view.queue.work_s - (view.settings.max_queued_work_s or math.inf)
+            retry_s = self._forecaster.next_start_s(view) + max(0.0, excess_s)
+            loser = admission.gives_up_its_place(request, view, limit)
+            if loser is None and made_room:
+                break
+            ended = self._ending(loser or request, "rejected", limit, view.now)
+            if loser is None:
+                return replace(ended, retry_after_s=retry_s)
+            if loser.replica:
+                self._orders[loser.replica].append(End(loser.id, "rejected", limit))
+            self._close(replace(ended, retry_after_s=retry_s))
+            made_room = True
+            if limit == "queue_full":
+                break
+        return None
+
+    def _expect(self, request: Request, lengths: Lengths, by: str) -> None:
+        lengths = self._calibration.correct(request.id, lengths, by).capped(request.max_tokens)
+        request.lengths, now = lengths, self.view.now
+        self._events.append(
+            ev.Predicted(t=now, id=request.id, survival=lengths.survival, cap=lengths.cap, by=by)
+        )
+
+    def _requeue(self, request: Request) -> None:
+        if request.state is not State.RUNNING:
+            self.view.queue.remove(request)
+            self.view.enqueue(request)
+            self._queue_moved = True
+
+    def _amend(self, request: Request) -> None:
+        self._requeue(request)
+        if request.replica:
+            self._orders[request.replica].append(_terms(request))
+
+    def _steering(self) -> Steer:
+        view = self.view
+        return Steer(view.policy.name, view.estimates, view.held, view.draining)
+
+    def _tell_all(self, order: Order) -> None:
+        for name in self.seats:
+            self._orders[name].append(order)
+
+    def _adopt(self, estimates: Estimates, waiting: list[Request]) -> None:
+        view = self.view
+        view.estimates, view.queue.shares.slack_s = estimates, estimates.slack_s
+        for request in waiting:
+            view.enqueue(request)
+        self._steps_since_sort, self._queue_moved = 0, True
+
+    def _refresh_estimates(self) -> None:
+        view = self.view
+        # Sorting costs by the length of the queue, so a long one is sorted that much less often.
+        rest = max(len(view.queue) // 16, 2 * (len(view.queue) - _LONG_QUEUE))
+        if self._estimates_due and self._steps_since_sort >= rest:
+            self._estimates_due = False
+            estimates = self._sizes.estimate(self._cost, view.settings.slots, self._dial)
+            if not estimates.near(view.estimates):
+                self._adopt(estimates, view.queue.clear())
+                self._tell_all(self._steering())
+
+    def _expire(self) -> None:
+        while self._expiries:
+            due_s, id = self._expiries[0]
+            if id in self.requests and self.requests[id].state is State.WAITING:
+                if due_s > self.view.now:
+                    return
+                self.end(id, "timed_out", "queue_timeout", self.view.now)
+            self._expiries.popleft()

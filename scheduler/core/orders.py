@@ -1,0 +1,75 @@
+"""What the dispatcher tells a replica's scheduler, and what it hears back. All is plain data."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from scheduler.core.estimates import Estimates
+from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
+from scheduler.core.request import Ticket
+from scheduler.core.shares import Standing
+
+
+class Amend(Struct, frozen=True, tag=True):
+    """All that can change a request's rank from outside."""
+
+    id: int
+    survival: tuple[float, ...]
+    cap: int
+    promoted: bool = False
+    front: bool = False
+
+
+class Offer(Struct, frozen=True, tag=True):
+    """A candidate, to start when its turn comes."""
+
+    ticket: Ticket
+    terms: Amend
+
+
+class Recall(Struct, frozen=True, tag=True):
+    """Give a candidate back, unless it has started."""
+
+    id: int
+
+
+class End(Struct, frozen=True, tag=True):
+    id: int
+    outcome: Outcome
+    reason: str
+
+
+class Steer(Struct, frozen=True, tag=True):
+    policy: str
+    estimates: Estimates
+    held: bool = False
+    draining: bool = False
+
+
+class Standings(Struct, frozen=True, tag=True):
+    rows: list[Standing]
+
+
+Order = Offer | Amend | Recall | End | Steer | Standings
+
+
+class Gain(NamedTuple):
+    """Where a request has got to, and the work done for it since the last tally."""
+
+    id: int
+    computed: int
+    generated: int
+    work_s: float
+
+
+class Tally(Struct):
+    """What a scheduler has done since its last one."""
+
+    free_cells: int
+    steps: int = 0
+    gains: list[Gain] = []
+    events: list[Started | Prefilled | Paused | Ended] = []
+    prices: list[tuple[int, int]] = []  # a candidate, and the tokens that it would find cached
+    returned: list[int] = []

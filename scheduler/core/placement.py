@@ -1,0 +1,82 @@
+"""Decides which waiting requests each replica holds as its candidates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from scheduler.core.queue import Queue
+from scheduler.core.request import Request, State
+
+_SPARE = 2  # candidates beyond those that would fill every slot at once
+_KEPT = 8  # more may stay, since giving one back and offering it again costs messages
+
+
+@dataclass(eq=False)
+class Seat:
+    """The dispatcher's picture of one replica."""
+
+    name: str
+    slots: int
+    kv_tokens: int
+    free_cells: int
+    running: int = 0
+    waiting: dict[int, Request] = field(default_factory=dict)  # its candidates, and those paused
+    recalled: set[int] = field(default_factory=set)
+
+    @property
+    def idle_slots(self) -> int:
+        """Below zero, that many of its requests wait for a slot."""
+        return self.slots - self.running - len(self.waiting) + len(self.recalled)
+
+
+def place(
+    queue: Queue, seats: Sequence[Seat], unpriced: Iterable[Request]
+) -> tuple[list[tuple[Request, Seat]], list[Request]]:
+    """The requests to offer, each with its replica, and those to recall. It changes nothing.
+
+    An `unpriced` request is offered whatever its rank, since only a replica knows what is cached.
+    """
+    if not queue or not seats:
+        return [], []
+    wanted = list(islice(queue.in_order(), sum(seat.slots + _SPARE for seat in seats)))
+    if len(queue.lanes) > 1:  # a replica must see whom the others are ahead of
+        wanted.append(queue.lanes[queue.shares.neediest(queue.lanes)].by_rank[0])
+    idle = {seat: seat.idle_slots for seat in seats}
+    offers = []
+    for request in dict.fromkeys((*wanted, *unpriced)):
+        if not request.replica and (roomy := [s for s in seats if request.tokens <= s.kv_tokens]):
+            seat = max(roomy, key=lambda seat: idle[seat] / seat.slots)
+            idle[seat] -= 1
+            offers.append((request, seat))
+    recalls = _for_idle_slots(wanted, idle) if len(seats) > 1 else []
+    for seat in seats:
+        if len(seat.waiting) - len(seat.recalled) > len(wanted) + _KEPT:
+            keep = set(wanted)
+            recalls += [r for r in seat.waiting.values() if r not in keep and _movable(r, seat)]
+    return offers, recalls
+
+
+def _movable(request: Request, seat: Seat) -> bool:
+    return request.state is State.WAITING and request.id not in seat.recalled
+
+
+def _for_idle_slots(wanted: Sequence[Request], idle: dict[Seat, int]) -> list[Request]:
+    """Candidates that would wait where they are, while another replica has a slot for them."""
+    named = {seat.name: seat for seat in idle}
+    recalls = []
+    on_their_way = sum(len(seat.recalled) for seat in idle)
+    for request in dict.fromkeys(wanted):
+        home, roomiest = named.get(request.replica), max(idle, key=idle.__getitem__)
+        stuck = home is not None and idle[home] < 0 and _movable(request, home)
+        if (
+            home
+            and stuck
+            and idle[roomiest] > on_their_way
+            and request.tokens <= roomiest.kv_tokens
+        ):
+            idle[home] += 1
+            idle[roomiest] -= 1
+            recalls.append(request)
+    return recalls

@@ -1,0 +1,111 @@
+"""Fair shares (after VTC): between keys, and between the people behind one key."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from scheduler.core.request import Account, Request
+
+_MAX_ACCOUNTS = 4096
+
+
+class Standing(NamedTuple):
+    """What a replica must know of an account, to judge as the dispatcher would."""
+
+    account: Account
+    own_s: float
+    key_s: float
+    heads: float
+
+
+class Shares:
+    """Work is charged twice, over its weight: to the person's account, and to the key's.
+
+    So a new name changes nothing between keys. A key weighs as much as its people with requests
+    in flight, up to its `crowd`.
+    """
+
+    def __init__(self) -> None:
+        self.slack_s = 0.0  # how far ahead of the least served an account may get
+        self.in_flight: Counter[Account] = Counter()
+        self._own: defaultdict[Account, float] = defaultdict(float)
+        self._keys: defaultdict[Account, float] = defaultdict(float)
+        self._people: Counter[Account] = Counter()
+        self._heads: dict[Account, float] = {}
+
+    def heads(self, account: Account) -> float:
+        """How many times its weight the account's key counts now."""
+        return self._heads.get(account.key, 1.0)
+
+    def enter(self, request: Request, waiting: Collection[Account]) -> None:
+        """Lift a returning account to those that wait, so that time away earns no credit."""
+        account, key = request.account, request.account.key
+        if not waiting:  # nobody is owed anything, so the accounts start level again
+            self._own.clear()
+            self._keys.clear()
+        elif account not in waiting:
+            if len(self._own) > _MAX_ACCOUNTS:
+                self._own = defaultdict(float, {a: self._own[a] for a in self.in_flight})
+            if fellows := [self._own[other] for other in waiting if other.key == key]:
+                self._own[account] = max(self._own[account], min(fellows))
+            else:
+                self._keys[key] = max(self._keys[key], min(self._keys[a.key] for a in waiting))
+                busy = (self._own[other] for other in self.in_flight if other.key == key)
+                self._own[account] = max(self._own[account], min(busy, default=0.0))
+        self._count(request, 1)
+
+    def leave(self, request: Request) -> None:
+        self._count(request, -1)
+
+    def _count(self, request: Request, change: int) -> None:
+        account, key = request.account, request.account.key
+        before = self.in_flight[account]
+        self.in_flight[account] += change
+        self._people[key] += bool(before + change) - bool(before)
+        self._heads[key] = min(self._people[key], request.crowd)
+        if not self.in_flight[account]:
+            del self.in_flight[account]
+        if not self._people[key]:
+            del self._people[key], self._heads[key]
+
+    def charge(self, request: Request, work_s: float) -> None:
+        account = request.account
+        self._own[account] += work_s / request.weight
+        self._keys[account.key] += work_s / (request.weight * self.heads(account))
+
+    def lead_s(self, account: Account, over: Account) -> float:
+        if account.key == over.key:
+            return self._own[account] - self._own[over]
+        return self._keys[account.key] - self._keys[over.key]
+
+    def far_ahead(self, waiting: Collection[Account]) -> set[Account]:
+        """Those of them that must yield. One at least need not."""
+        if len(waiting) < 2:
+            return set()
+        least: dict[Account, float] = {}
+        for account in waiting:
+            least[account.key] = min(self._own[account], least.get(account.key, float("inf")))
+        key_limit = min(self._keys[key] for key in least) + self.slack_s
+        return {
+            account
+            for account in waiting
+            if self._keys[account.key] > key_limit
+            or self._own[account] > least[account.key] + self.slack_s
+        }
+
+    def neediest(self, waiting: Iterable[Account]) -> Account:
+        return min(waiting, key=lambda account: (self._keys[account.key], self._own[account]))
+
+    def standings(self, accounts: Iterable[Account]) -> list[Standing]:
+        return [Standing(a, self._own[a], self._keys[a.key], self.heads(a)) for a in accounts]
+
+    @classmethod
+    def of(cls, standings: Iterable[Standing], slack_s: float) -> Shares:
+        shares = cls()
+        shares.slack_s = slack_s
+        for account, own_s, key_s, heads in standings:
+            shares._own[account], shares._keys[account.key] = own_s, key_s
+            shares._heads[account.key] = heads
+        return shares

@@ -1,0 +1,57 @@
+"""Keeps a begun answer from standing still for longer than `max_stall_s`.
+
+Before that it gets a turn: a slot that nobody may take, for long enough to be worth the copy.
+"""
+
+from __future__ import annotations
+
+import math
+
+from scheduler.core.policy import Floor
+from scheduler.core.request import Request
+from scheduler.core.room import PAYBACK, pause_cost_s
+
+_TURNS = 30  # that a slot can give within the limit, where copies are cheap
+_CHUNKED = 3.0  # a prompt is read that much slower beside running answers
+
+
+def _return_s(request: Request, floor: Floor) -> float:
+    """From getting a slot to its next token."""
+    cost = floor.estimates.cost
+    step_s = floor.estimates.token_s * floor.settings.slots + floor.settings.token_gap_s
+    if request.prefilling:
+        return _CHUNKED * cost.prompt_s(request.tokens) + step_s
+    return 2 * cost.copy_s * floor.pool.saved_cells(request) + step_s
+
+
+def turn_s(request: Request, floor: Floor) -> float:
+    limit_s = floor.settings.max_stall_s or 0.0
+    worth_s = PAYBACK * _return_s(request, floor)
+    return max(limit_s / _TURNS, min(worth_s, limit_s / 4), _return_s(request, floor))
+
+
+def next_due(floor: Floor) -> tuple[float, Request | None]:
+    """When the longest stalled must get its turn, so that each of those behind it still can."""
+    limit_s = floor.settings.max_stall_s
+    if limit_s is None or not floor.stalled:
+        return math.inf, None
+    stalled = sorted(floor.stalled.values(), key=lambda request: request.last_token_s)
+    due_s, ahead_s = math.inf, 0.0
+    # Memory may hold fewer than the slots do.
+    lanes = max(1, min(floor.settings.slots, floor.pool.capacity // max(r.tokens for r in stalled)))
+    for request in stalled:
+        own_s = turn_s(request, floor)
+        latest_s = request.last_token_s + limit_s - _return_s(request, floor)
+        due_s = min(due_s, latest_s - own_s - ahead_s)
+        ahead_s += own_s / lanes
+    return due_s, stalled[0]
+
+
+def can_afford(victims: list[Request], floor: Floor) -> bool:
+    """Whether these may be paused by choice: their turns, with the others', must fit the limit."""
+    if (limit_s := floor.settings.max_stall_s) is None:
+        return True
+    begun = [request for request in victims if request.generated]
+    turns_s = sum(turn_s(request, floor) for request in (*floor.stalled.values(), *begun))
+    back_in_time = all(_CHUNKED * pause_cost_s(r, floor) < limit_s / 2 for r in begun)
+    return not begun or (back_in_time and turns_s <= floor.settings.slots * limit_s / 2)

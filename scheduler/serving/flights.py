@@ -1,0 +1,118 @@
+"""Carries what happens to each task to its listener, and to the run's events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from scheduler.core import events as ev
+from scheduler.core.dispatcher import Dispatcher
+from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.predictors import loops
+from scheduler.serving.catalog import Catalog
+from scheduler.serving.flight import Flight, Result, Update
+from scheduler.serving.guessing import Guessing
+from scheduler.serving.messages import Output
+from scheduler.task import Task
+from scheduler.telemetry.hub import Hub
+
+_PROGRESS_S = 0.2
+
+
+class Flights:
+    """Only the service's thread calls it."""
+
+    def __init__(self, dispatcher: Dispatcher, catalog: Catalog, hub: Hub) -> None:
+        self.live: dict[int, Flight] = {}
+        self.guessing: Guessing | None = None
+        self._dispatcher, self._catalog, self._hub = dispatcher, catalog, hub
+        self._listeners: dict[int, Callable[[Update], None]] = {}
+        self._updates: list[tuple[Callable[[Update], None], Update]] = []
+        self._progress_s = 0.0
+
+    def submit(self, arrival: ev.Arrived, task: Task, listener: Callable[[Update], None]) -> None:
+        sampling, dispatcher = task.sampling, self._dispatcher
+        known = sampling.ignore_eos and sampling.grammar is None and not sampling.stop
+        reuses = task.caller.cache_scope is not None and self._hub.header.settings.cached_prefixes
+        lengths, by = (
+            (Lengths.exactly(arrival.max_tokens), "declared") if known else (PRIOR, "prior")
+        )
+        if refusal := dispatcher.submit(arrival, lengths, by, None if reuses else 0):
+            retry_s = refusal.retry_after_s
+            result = Result("rejected", refusal.reason, len(task.tokens), retry_after_s=retry_s)
+            self._updates.append((listener, Update(result=result)))
+            return
+        codec = self._catalog.find(task.model).codec
+        flight = self.live[arrival.id] = Flight(
+            task, arrival, dispatcher.requests[arrival.id], codec
+        )
+        self._listeners[arrival.id] = listener
+        self._updates.append((listener, Update()))
+        if self.guessing and not known:
+            self.guessing.want(flight)
+
+    def add(self, output: Output) -> None:
+        if (flight := self.live.get(output.id)) is None:
+            return
+        checks = len(flight.tokens) // loops.CHECK_EVERY
+        if update := flight.add(output):
+            self._updates.append((self._listeners[output.id], update))
+        natural = self._hub.header.source == "real" and not flight.task.forced
+        due = len(flight.tokens) // loops.CHECK_EVERY > checks and not flight.looping
+        if natural and due and loops.is_looping(flight.tokens):
+            flight.looping = True
+            endless = Lengths.exactly(flight.request.max_tokens)
+            self._dispatcher.predict(output.id, endless, "looping", self._hub.now())
+
+    def publish(self) -> bool:
+        """Publish the dispatcher's events, with progress. False if it had none."""
+        events, now = self._dispatcher.take_events(), self._hub.now()
+        moved: dict[int, Flight] = {}
+        if self._dispatcher.view.running and now - self._progress_s >= _PROGRESS_S:
+            self._progress_s = now
+            moved = {id: self.live[id] for id in self._dispatcher.view.running}
+        ends = []
+        for event in events:
+            if isinstance(event, ev.Started | ev.Paused | ev.Ended) and event.id in self.live:
+                flight = self.live[event.id]
+                if isinstance(event, ev.Started):
+                    flight.cached_tokens = flight.cached_tokens or event.cached_tokens
+                    moved.pop(event.id, None)
+                elif flight.tokens:
+                    moved[event.id] = flight
+                elif isinstance(event, ev.Paused) and event.reason == "lost":
+                    flight.cached_tokens = 0
+                if isinstance(event, ev.Ended):
+                    ends.append(event)
+        for ended in ends:
+            flight = self.live.pop(ended.id)
+            self._updates.append((self._listeners.pop(ended.id), flight.end(ended)))
+            if self.guessing:
+                self.guessing.settle(flight, ended)
+        rows = tuple(flight.advance() for flight in moved.values())
+        progress = [ev.Progress(t=events[0].t if events else now, rows=rows)] if rows else []
+        self._hub.publish([*progress, *events])
+        return bool(events)
+
+    def turn_away(self, arrival: ev.Arrived, listener: Callable[[Update], None]) -> None:
+        """One that came as the service ended."""
+        ended = ev.Ended(t=arrival.t, id=arrival.id, outcome="rejected", reason="shutdown")
+        self._hub.publish([arrival, ended])
+        result = Result(ended.outcome, ended.reason, arrival.prompt_tokens)
+        self._updates.append((listener, Update(result=result)))
+
+    def abandon(self, reason: str) -> None:
+        """End whatever is left, without the dispatcher, which may be what broke."""
+        self._hub.publish(self._dispatcher.take_events())
+        for id in list(self.live):
+            ended = ev.Ended(t=self._hub.now(), id=id, outcome="failed", reason=reason)
+            if id in self._hub.ledger.live:
+                self._hub.publish([ended])
+            self._updates.append((self._listeners.pop(id), self.live.pop(id).end(ended)))
+
+    def tell_listeners(self) -> None:
+        updates, self._updates = self._updates, []
+        for listener, update in updates:
+            try:
+                listener(update)
+            except Exception as error:  # the other listeners must still hear
+                self._hub.log("error", f"A listener failed: {type(error).__name__}")

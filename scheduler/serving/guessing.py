@@ -1,0 +1,64 @@
+"""Decides which requests the predictor is asked about, and when, and teaches it their lengths."""
+
+from __future__ import annotations
+
+from scheduler.core.events import Ended
+from scheduler.core.request import Account
+from scheduler.predictors.link import PredictorLink
+from scheduler.serving.flight import Flight
+
+_UNPREDICTED_TOKENS = 32
+_AT_ONCE = 64  # so that a flood puts another key's prediction off by one batch at most
+
+
+class Guessing:
+    def __init__(self, link: PredictorLink, teaches: bool) -> None:
+        self.link, self._teaches = link, teaches
+        self._unasked: dict[Account, dict[int, Flight]] = {}  # by key
+        self._awaited: dict[int, Flight] = {}
+        self._asked: set[int] = set()
+
+    def want(self, flight: Flight) -> None:
+        self._unasked.setdefault(flight.request.account.key, {})[flight.request.id] = flight
+
+    def heard(self, id: int) -> None:
+        self._awaited.pop(id, None)
+
+    def start_over(self) -> None:
+        """The predictor is back, and may have lost what it was asked."""
+        for flight in self._awaited.values():
+            self.want(flight)
+        self._awaited.clear()
+
+    def ask(self, anyone_waits: bool) -> None:
+        """A prediction takes a core, and eight together take as long as two apart.
+
+        So with nobody waiting, they are put off until all have a first token, or one is well on.
+        """
+        if self._unasked and not anyone_waits:
+            counts = [len(f.tokens) for own in self._unasked.values() for f in own.values()]
+            if min(counts) == 0 and max(counts) < _UNPREDICTED_TOKENS:
+                return
+        while self._unasked and len(self._awaited) < _AT_ONCE:
+            key = next(iter(self._unasked))
+            own = self._unasked.pop(key)
+            id = next(iter(own))
+            if self.link.ask(id, own[id].task.question):
+                self._awaited[id] = own.pop(id)
+                self._asked.add(id)
+            if own:
+                self._unasked[key] = own  # and so to the back
+            if id in own:
+                return
+
+    def settle(self, flight: Flight, ended: Ended) -> None:
+        id, key = ended.id, flight.request.account.key
+        teaches = self._teaches and not flight.task.forced and ended.output_tokens
+        unasked = self._unasked.get(key, {}).pop(id, None)
+        if not self._unasked.get(key, True):
+            del self._unasked[key]
+        self._awaited.pop(id, None)
+        if id in self._asked or (unasked and teaches and self.link.ask(id, flight.task.question)):
+            self._asked.discard(id)
+            tokens = ended.output_tokens if teaches else 0
+            self.link.answered(id, tokens, censored=ended.reason != "stop")

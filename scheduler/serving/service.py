@@ -1,0 +1,335 @@
+"""The dispatcher, live: tasks and controls go in from any thread, and events come out.
+
+One thread does the work. It takes what has come, lets the dispatcher decide, sends each replica
+its orders, and tells the listeners.
+"""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from scheduler.backends.engine import Codec
+from scheduler.core import events as ev
+from scheduler.core.dispatcher import Dispatcher
+from scheduler.core.lengths import Lengths
+from scheduler.core.orders import Offer
+from scheduler.errors import InferQueueError, RequestError
+from scheduler.policies import find_policy
+from scheduler.predictors.link import PredictorLink
+from scheduler.predictors.messages import Brief, Finding, Health, Notice
+from scheduler.serving.catalog import Catalog, Listing
+from scheduler.serving.fleet import Fleet, Heard
+from scheduler.serving.flight import Listener, Result, Update
+from scheduler.serving.flights import Flights
+from scheduler.serving.guessing import Guessing
+from scheduler.serving.messages import Bulletin, Errand, Gone, Ready, StartReplica
+from scheduler.serving.ranking import SOONEST_S, Ranking
+from scheduler.task import Task
+from scheduler.telemetry.hub import Hub
+
+DEFAULT_CEILING = 4096
+_CHORES_A_TURN = 256
+_IDLE_S = 1.0
+_Chore = Heard | Callable[[], object]
+
+
+class Service:
+    def __init__(
+        self,
+        codec: Codec,
+        start_replica: StartReplica,
+        *,
+        replicas: int = 1,
+        ceiling: int = DEFAULT_CEILING,
+        address: str = "",
+    ) -> None:
+        """Returns once a replica is ready, and raises if the first to answer could not load."""
+        # A worker wins the GIL back this soon after each call into llama.cpp.
+        sys.setswitchinterval(0.0002)
+        self.failure = ""  # why it can serve no more
+        self._ceiling = ceiling
+        self._inbox: queue.SimpleQueue[_Chore] = queue.SimpleQueue()
+        self._fleet = Fleet(replicas, start_replica, self._inbox.put)
+        first = self._inbox.get()
+        assert isinstance(first, Heard)
+        if not isinstance(ready := first.news, Ready):
+            self._fleet.close(0.0)
+            raise InferQueueError(ready.cause if isinstance(ready, Gone) else "It did not load.")
+        info = ready.info
+        self.catalog = Catalog((Listing(info.name, ready.source, codec, info.context_tokens),))
+        self.spare_gpu_bytes = ready.spare_gpu_bytes
+        self.hub = Hub(_header(ready, address))
+        self.controls = self.hub.ledger.controls
+        self._dispatcher = Dispatcher(ready.settings, find_policy(self.controls.policy), ready.cost)
+        self._flights = Flights(self._dispatcher, self.catalog, self.hub)
+        self._ranking = Ranking(self._dispatcher)
+        self._ids = itertools.count(1)
+        self._lock = threading.RLock()  # ids rise with arrival times, and none slips past the end
+        self._unseen: set[int] = set()  # submitted, and not yet taken by the thread
+        self._closing = self._closed = False
+        self._hear(first)
+        self._thread = threading.Thread(target=self._run, name="service", daemon=True)
+        self._thread.start()
+
+    def start_predictor(self, brief: Brief) -> None:
+        self.hub.status("predictor", True, "loading; the prior stands in")
+        link = PredictorLink(brief, lambda found: self._inbox.put(partial(self._learn, found)))
+        self._flights.guessing = Guessing(link, teaches=self.hub.header.source == "real")
+
+    @property
+    def predictor(self) -> PredictorLink | None:
+        return self._flights.guessing.link if self._flights.guessing else None
+
+    @property
+    def ready(self) -> bool:
+        return self.predictor is None or self.predictor.settled.is_set()
+
+    @property
+    def has_replica(self) -> bool:
+        return bool(self._dispatcher.seats)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._unseen) + len(self._flights.live)
+
+    def cap(self, task: Task) -> int:
+        """The most tokens that its answer can have."""
+        room = self.catalog.find(task.model).context_tokens - len(task.tokens)
+        return max(1, min(task.max_tokens or room, room, self._ceiling))
+
+    def check(self, task: Task) -> None:
+        """A prompt over the context is counted as rejected, and raises RequestError."""
+        context = self.catalog.find(task.model).context_tokens
+        if not task.tokens:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(task.tokens) > context:
+            self.refuse(task, "context")
+            raise RequestError(
+                f"The prompt has {len(task.tokens)} tokens, and the context holds {context}. "
+                "Shorten it, or raise --kv-tokens if the model allows more.",
+                "messages",
+                "context_length_exceeded",
+            )
+
+    def submit(
+        self,
+        tasks: Sequence[Task],
+        listener: Listener = lambda *_: None,
+        before_s: float = 0.0,
+        prepared_s: float = 0.0,
+    ) -> list[int]:
+        """They arrive together. The service's thread calls `listener`, so it must not wait.
+
+        `before_s` has passed since their first byte, and `prepared_s` of that was work.
+        """
+        for task in tasks:
+            self.check(task)
+        with self._lock:
+            arrivals = [self._arrival(t, before_s, prepared_s / len(tasks)) for t in tasks]
+            if self._closed:
+                for index, task in enumerate(tasks):
+                    listener(index, Update(result=Result("rejected", "shutdown", len(task.tokens))))
+            else:
+                self._unseen.update(arrival.id for arrival in arrivals)
+                self._inbox.put(partial(self._accept, arrivals, tasks, listener))
+        return [arrival.id for arrival in arrivals]
+
+    def refuse(self, task: Task, reason: str) -> None:
+        """Count one that was turned away before the queue."""
+        with self._lock:
+            self._inbox.put(partial(self._dispatcher.refuse, self._arrival(task, 0, 0), reason))
+
+    def cancel(self, id: int, reason: str) -> None:
+        self._inbox.put(lambda: self._dispatcher.end(id, "cancelled", reason, self.hub.now()))
+
+    def move_to_front(self, id: int) -> None:
+        self._inbox.put(partial(self._dispatcher.move_to_front, id))
+        self._inbox.put(self._ranking.hurry)
+
+    def steer(self, **changes: Any) -> None:
+        """Move any of the fields of `Controls`."""
+        with self._lock:
+            controls = replace(self.controls, **changes)
+            find_policy(controls.policy)
+            self.controls = controls
+            self._inbox.put(partial(self._steer, controls))
+
+    def mark(self, kind: str, text: str) -> None:
+        self.hub.publish([ev.Mark(t=self.hub.now(), kind=kind, text=text)])
+
+    def places(self) -> Future[tuple[ev.Place, ...]]:
+        """The whole queue in order, soon. Asking changes nothing: it does not even wake it."""
+        return self._ranking.ask()
+
+    def close(self) -> None:
+        """Cancel what is left, and end the run."""
+        self.steer(draining=True)
+        self._inbox.put(self._shut_down)
+        self._thread.join()
+        if self.predictor is not None:
+            self.predictor.close()
+        self.hub.publish([ev.RunEnded(t=self.hub.now())])
+
+    def _arrival(self, task: Task, before_s: float, prepared_s: float) -> ev.Arrived:
+        caller = task.caller
+        return ev.Arrived(
+            t=self.hub.now(),
+            id=next(self._ids),
+            model=self.catalog.find(task.model).name,
+            prompt_tokens=len(task.tokens),
+            max_tokens=self.cap(task),
+            tenant=caller.tenant,
+            service_class=caller.service_class,
+            weight=caller.weight,
+            crowd=caller.crowd,
+            origin=caller.origin,
+            forced=task.forced,
+            streams=task.streams,
+            text=task.question.text,
+            private=caller.origin == "api",
+            before_s=round(before_s, 6),
+            prepared_s=round(prepared_s, 6),
+        )
+
+    # The rest runs on the service's thread.
+
+    def _run(self) -> None:
+        try:
+            while not (self._closing and self._fleet.gone):
+                self._turn()
+        except Exception as error:  # whatever it was, no client may be left waiting
+            self._fail(f"The dispatcher stopped ({type(error).__name__}: {error}).")
+            self._fleet.close(self.hub.now())
+        with self._lock:
+            self._closed = True
+        self._flights.abandon(self.failure or "shutdown")
+        while not self._inbox.empty():
+            chore = self._inbox.get()
+            if isinstance(chore, partial) and chore.func == self._accept:
+                chore()
+        self._flights.tell_listeners()
+
+    def _turn(self) -> None:
+        dispatcher, flights = self._dispatcher, self._flights
+        wait_s = SOONEST_S if dispatcher.requests or self._ranking.wanted else _IDLE_S
+        wait_s = max(0.001, min(wait_s, dispatcher.next_expiry_s - self.hub.now()))
+        with suppress(queue.Empty):
+            for count in range(_CHORES_A_TURN):
+                chore = self._inbox.get(not count, None if count else wait_s)
+                self._hear(chore) if isinstance(chore, Heard) else chore()
+        self._send_orders()
+        if flights.publish():
+            self._ranking.note_change()
+        flights.tell_listeners()
+        if flights.guessing:
+            idle_slots = sum(seat.slots - seat.running for seat in dispatcher.seats.values())
+            flights.guessing.ask(anyone_waits=len(dispatcher.view.queue) > idle_slots)
+        if ranked := self._ranking.due(self.hub.now()):
+            self.hub.publish([ranked])
+        self._fleet.watch()
+
+    def _send_orders(self) -> None:
+        now = self.hub.now()
+        for name, orders in self._dispatcher.decide(now).items():
+            ids = (order.ticket.id for order in orders if isinstance(order, Offer))
+            tasks = {id: self._flights.live[id].task for id in ids}
+            self._fleet.send(name, Errand(now, orders, tasks))
+
+    def _accept(self, arrivals: list[ev.Arrived], tasks: Sequence[Task], hear: Listener) -> None:
+        for index, (arrival, task) in enumerate(zip(arrivals, tasks, strict=True)):
+            if self._closed:
+                self._flights.turn_away(arrival, partial(hear, index))
+            else:
+                self._flights.submit(arrival, task, partial(hear, index))
+            self._unseen.discard(arrival.id)
+
+    def _hear(self, heard: Heard) -> None:
+        dispatcher, name = self._dispatcher, heard.name
+        match self._fleet.believe(heard):
+            case Bulletin(outputs, tally, events):
+                for output in outputs:
+                    self._flights.add(output)
+                dispatcher.hear(name, tally)
+                self.hub.publish([self._noted(event) for event in events])
+            case Ready(settings=settings):
+                dispatcher.add_replica(name, settings.kv_tokens)
+                if heard.life:
+                    self.hub.status("worker", True, f"replica {name} was restarted")
+            case Gone(cause):
+                dispatcher.lose_replica(name, "worker", self.hub.now())
+                if self._fleet.hopeless and not self._closing:
+                    self._fail(f"The worker keeps stopping ({cause.rstrip('.')}).")
+                    self._shut_down()
+                elif cause:
+                    self.hub.status(
+                        "worker", False, f"replica {name} stopped ({cause}); restarting"
+                    )
+
+    def _noted(self, event: ev.Sample | ev.Log) -> ev.Sample | ev.Log:
+        if isinstance(event, ev.Log):
+            return event
+        if event.cost is not None:
+            self._dispatcher.set_cost(event.cost)
+        return replace(event, waiting=len(self._dispatcher.view.queue))
+
+    def _steer(self, controls: ev.Controls) -> None:
+        self._flights.publish()
+        policy = find_policy(controls.policy)
+        self._dispatcher.steer(policy, controls.dial, controls.held, controls.draining)
+        self.hub.publish([replace(controls, t=self.hub.now())])
+        self._ranking.hurry()
+
+    def _learn(self, finding: Finding) -> None:
+        guessing = self._flights.guessing
+        if isinstance(finding, Health):
+            was = self.hub.ledger.statuses.get("predictor")
+            if guessing and was and finding.ok and not was.ok:
+                guessing.start_over()
+            self.hub.status("predictor", finding.ok, finding.text)
+        elif isinstance(finding, Notice):
+            self.hub.log("warning", finding.text)
+        elif guessing:
+            for id, survival, by in finding:
+                guessing.heard(id)
+                if (flight := self._flights.live.get(id)) is not None and not flight.looping:
+                    self._dispatcher.predict(id, Lengths(survival), by, self.hub.now())
+
+    def _fail(self, failure: str) -> None:
+        self.failure = failure
+        self.hub.status("worker", False, failure)
+
+    def _shut_down(self) -> None:
+        self._closing = True
+        for id in list(self._dispatcher.requests):
+            if self.failure:
+                self._dispatcher.end(id, "failed", "worker", self.hub.now())
+            else:
+                self._dispatcher.end(id, "cancelled", "shutdown", self.hub.now())
+        self._send_orders()
+        self._fleet.close(self.hub.now())
+
+
+def _header(ready: Ready, address: str) -> ev.RunStarted:
+    return ev.RunStarted(
+        t=0.0,
+        run=f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(3)}",
+        format=ev.FORMAT,
+        source=ready.source,
+        started_at=time.time(),
+        model=ready.info,
+        settings=ready.settings,
+        cost=ready.cost,
+        address=address,
+    )

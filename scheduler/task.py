@@ -1,0 +1,72 @@
+"""A request as plain data: the same from the dialect that reads it to the engine that runs it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from scheduler.core.events import Origin
+from scheduler.core.settings import DEFAULT_CROWD
+from scheduler.models.chat.reader import Stage
+from scheduler.predictors.cues import Question
+
+
+class Budget(NamedTuple):
+    """For thinking."""
+
+    tokens: int
+    stage: Stage
+    tools: tuple[str, ...] = ()  # a call of one is never cut short
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """The defaults are llama-server's, for a model that names none."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    seed: int | None = None
+    repeat_penalty: float = 1.0
+    repeat_window: int = 64
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    order: tuple[str, ...] = ("top_k", "top_p", "min_p", "xtc", "temperature")
+    logit_bias: dict[int, float] = {}
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    grammar: str | None = None  # its source, for `Codec.compile`
+    budget: Budget | None = None
+    forced_tokens: int | None = None  # an exact length that the scheduler is not told
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    tenant: str = "local"
+    service_class: str = "default"
+    weight: float = 1.0
+    crowd: float = DEFAULT_CROWD
+    cache_scope: str | None = ""  # prefixes are shared within one; None turns reuse off
+    origin: Origin = "typed"
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    tokens: list[int]
+    question: Question = Question("", 0)  # what its length is predicted from
+    model: str = ""  # with none, the catalog's first
+    caller: Caller = Caller()
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None
+    streams: bool = False
+    marked: bool = False  # its text is read as a chat format, so special tokens stay, as marks
+
+    @property
+    def forced(self) -> bool:
+        """Whether its length was set beforehand."""
+        return self.sampling.ignore_eos or self.sampling.forced_tokens is not None

@@ -1,0 +1,254 @@
+"""The API on the real model, through the real openai client."""
+
+import json
+import math
+
+import jsonschema
+import openai
+import pytest
+from helpers import FRANCE, GREEDY, user
+
+from scheduler.task import Sampling, Task
+
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", 'the "other" one']}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"name": "weather", "description": "The weather in a city.", "parameters": CITY}
+
+
+def test_a_chat_names_the_real_model_and_carries_its_times(client):
+    raw = client.chat.completions.with_raw_response.create(
+        messages=user([{"type": "text", "text": FRANCE[0]["content"]}]),
+        store=True,
+        metadata={"a": "b"},
+        service_tier="flex",
+        extra_body={"unheard_of": 1},
+        **GREEDY,
+    )
+    reply = raw.parse()
+    assert "Paris" in reply.choices[0].message.content and reply.choices[0].finish_reason == "stop"
+    assert (
+        reply.model
+        == client.models.list().data[0].id
+        == client.models.retrieve("x/y").id
+        == "SmolLM2-135M-Instruct-Q8_0"
+    )
+    assert reply.usage.total_tokens == reply.usage.prompt_tokens + reply.usage.completion_tokens
+    assert raw.headers["x-request-id"] == reply.id == reply.inferqueue["request_id"]
+    assert float(raw.headers["x-service-seconds"]) == reply.inferqueue["service_s"] > 0
+
+
+@pytest.mark.parametrize("include_usage", [True, False])
+def test_a_stream_joins_to_the_whole_text_and_stops_before_the_stop(client, include_usage):
+    request = {"messages": FRANCE, "stop": ["ce is P"], **GREEDY}
+    whole = client.chat.completions.create(**request).choices[0].message.content
+    chunks = list(
+        client.chat.completions.create(
+            stream=True, stream_options={"include_usage": include_usage}, **request
+        )
+    )
+    if include_usage:
+        last = chunks.pop()
+        assert last.choices == [] and last.usage.completion_tokens > 0
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        == whole
+        == "The capital of Fran"
+    )
+    assert not any(chunk.usage for chunk in chunks)
+    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
+        "assistant",
+        "stop",
+    )
+
+
+def test_an_emoji_that_spans_tokens_arrives_whole(client):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": "🦔🧭"}}}
+    chunks = client.chat.completions.create(
+        messages=FRANCE, response_format=form, stream=True, **GREEDY
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == '"🦔🧭"'
+
+
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+def test_both_caps_work_with_ignore_eos(client, field):
+    reply = client.chat.completions.create(
+        messages=FRANCE, extra_body={"ignore_eos": True, field: 20}, **GREEDY
+    )
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (20, "length")
+
+
+def test_seeds_repeat_and_n_answers_differ(client):
+    def texts(**more):
+        reply = client.chat.completions.create(
+            model="m", messages=user("Write a poem."), max_tokens=12, temperature=1.5, **more
+        )
+        return [choice.message.content for choice in reply.choices]
+
+    texts(seed=1)  # so that the next two find the same prefix cached
+    assert texts(seed=7) == texts(seed=7) != texts(seed=8)
+    assert len(set(texts(seed=1, n=3, top_p=0.99, frequency_penalty=1, presence_penalty=1))) == 3
+
+
+def test_logprobs_spell_the_answer(client):
+    choice = client.chat.completions.create(
+        messages=FRANCE, logprobs=True, top_logprobs=3, **GREEDY
+    ).choices[0]
+    assert (
+        b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode()
+        == choice.message.content
+    )
+    for entry in choice.logprobs.content:
+        assert entry.token == entry.top_logprobs[0].token
+        assert 0.2 < sum(math.exp(top.logprob) for top in entry.top_logprobs) <= 1
+
+
+def test_raw_completions(server, client):
+    reply = client.completions.create(
+        prompt=["one, two, three,", "a, b, c,"], max_tokens=2, logprobs=1, **GREEDY
+    )
+    assert [choice.text for choice in reply.choices] == [" four,", " d,"]
+    assert reply.choices[0].logprobs.tokens == [" four", ","]
+    ids = server.service.catalog.find().codec.encode("one, two, three,")
+    # The specification has no null for this finish_reason, though OpenAI's streams send one.
+    lenient = openai.OpenAI(base_url=client.base_url, api_key="x")
+    chunks = lenient.completions.create(prompt=ids, max_tokens=2, echo=True, stream=True, **GREEDY)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "one, two, three, four,"
+
+
+def test_responses_whole_and_streamed(client):
+    request = {"input": FRANCE[0]["content"], "instructions": "Be brief.", **GREEDY}
+    whole = client.responses.create(**request)
+    assert (
+        "Paris" in whole.output_text and whole.status == "completed" and whole.usage.output_tokens
+    )
+    with client.responses.stream(**request) as stream:
+        events = list(stream)
+    assert (
+        "".join(e.delta for e in events if e.type == "response.output_text.delta")
+        == whole.output_text
+    )
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert events[-1].response.output_text == whole.output_text
+    assert (
+        client.responses.create(max_output_tokens=2, **request).incomplete_details.reason
+        == "max_output_tokens"
+    )
+
+
+def test_responses_call_tools_take_their_results_and_follow_schemas(client):
+    tools = [{"type": "function", "strict": True, **WEATHER}]
+    with client.responses.stream(
+        input="Weather?", tools=tools, tool_choice="required", **GREEDY
+    ) as stream:
+        call = stream.get_final_response().output[0]
+    jsonschema.validate(json.loads(call.arguments), CITY)
+    history = [
+        *user("Weather?"),
+        {
+            "type": "function_call",
+            "call_id": call.call_id,
+            "name": call.name,
+            "arguments": call.arguments,
+        },
+        {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"},
+    ]
+    form = {"format": {"type": "json_schema", "name": "city", "schema": CITY}}
+    jsonschema.validate(
+        json.loads(client.responses.create(input=history, text=form, **GREEDY).output_text), CITY
+    )
+
+
+def test_schemas_are_obeyed(client):
+    schema = {
+        "type": "object",
+        "properties": {
+            "age": {"type": "integer", "minimum": 90, "maximum": 95},
+            "code": {"type": "string", "pattern": r"^\d{3}-\w$"},
+            "home": {"$ref": "#/$defs/city"},
+        },
+        "required": ["age", "code", "home"],
+        "additionalProperties": False,
+        "$defs": {"city": CITY},
+    }
+    form = {"type": "json_schema", "json_schema": {"name": "person", "schema": schema}}
+    reply = client.chat.completions.create(
+        model="m", messages=user("Invent a person."), response_format=form, n=2, seed=1
+    )
+    for choice in reply.choices:
+        jsonschema.validate(json.loads(choice.message.content), schema)
+    reply = client.chat.completions.create(
+        messages=user("Give France's capital as JSON."),
+        response_format={"type": "json_object"},
+        **GREEDY,
+    )
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+def test_a_forced_tool_call_is_not_content(client):
+    request = {
+        "messages": user("Weather?"),
+        "tools": [{"type": "function", "function": WEATHER}],
+        **GREEDY,
+    }
+    choice = client.chat.completions.create(
+        tool_choice={"type": "function", "function": {"name": "weather"}}, **request
+    ).choices[0]
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), CITY)
+
+
+@pytest.mark.parametrize(
+    ("said", "reasoning", "content"),
+    [
+        (
+            '<think>\nHmm.\n</think>\n\nOne moment.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>',
+            "Hmm.",
+            "One moment.",
+        ),
+        ('{"name": "weather", "parameters": {"city": "Paris"}}', None, None),
+    ],
+    ids=["Qwen", "Llama 3"],
+)
+def test_a_models_own_markup_becomes_calls_and_reasoning(
+    server, client, monkeypatch, said, reasoning, content
+):
+    """The small model knows neither format, so a grammar makes it write each."""
+    engine, open_session = server.engine, server.engine.open
+    script = f"start: {json.dumps(said)}"
+    monkeypatch.setattr(
+        engine,
+        "open",
+        lambda id, task: open_session(
+            id, Task(tokens=task.tokens, sampling=Sampling(grammar=script))
+        ),
+    )
+    request = {
+        "messages": user("Weather?"),
+        "tools": [{"type": "function", "function": WEATHER | {"strict": True}}],
+        **GREEDY,
+    }
+    with client.chat.completions.stream(**request) as stream:
+        streamed = stream.get_final_completion()
+    for reply in (client.chat.completions.create(**request), streamed):
+        message = reply.choices[0].message
+        assert (getattr(message, "reasoning_content", None), message.content) == (
+            reasoning,
+            content,
+        )
+        assert json.loads(message.tool_calls[0].function.arguments) == {"city": "Paris"}
+    request["tools"][0]["function"] |= {"parameters": {**CITY, "required": ["day"]}}
+    with pytest.raises(openai.InternalServerError, match="strict"):
+        client.chat.completions.create(**request)
+
+
+def test_a_second_turn_reuses_its_prefix_past_a_title_request(client):
+    history = user("Remember this list: " + "apples, pears, plums, " * 15)
+    first = client.chat.completions.create(messages=history, max_tokens=8, **GREEDY)
+    client.chat.completions.create(messages=user("Give this chat a title."), max_tokens=4, **GREEDY)
+    history += [first.choices[0].message, *user("What came first?")]
+    second = client.chat.completions.create(messages=history, max_tokens=4, **GREEDY)
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens

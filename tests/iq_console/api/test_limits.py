@@ -1,0 +1,115 @@
+"""Whatever a key makes the server spend counts against that key alone, from its first byte."""
+
+import random
+import socket
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import architectures
+import pytest
+from helpers import CHAT, LONG, SHORT, http, live, stop_server, totals, until, url_of, user
+
+from benchmarks.misdeeds import MISDEEDS, Rogue, chat, misbehaving
+from iq_console.api import intake
+from workloads.analysis.run import Run
+
+
+def unfinished(server, key, sent, length=4_000_000):
+    host, port = server.service.hub.header.address.split(":")
+    connection = socket.create_connection((host, int(port)), timeout=60)
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\n"
+    connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode() + sent)
+    return connection
+
+
+@pytest.mark.model
+def test_one_key_does_every_misdeed_at_once_and_another_still_gets_its_share(keyed, tmp_path):
+    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    keys = [("rogue", "--trust-user-headers", "--tokens-per-minute", 10**7), ("own",)]
+    server, bad, own = keyed(keys, model=str(path), threads=1, settings={"max_queue": 32})
+    rogue = Rogue(url_of(server), bad, random.Random(0))
+
+    def ask(number):
+        body = chat(f"{number} Hi.", 60, ignore_eos=True)
+        return http(server, "POST", CHAT, own, json=body).status_code
+
+    with misbehaving(rogue, *MISDEEDS), ThreadPoolExecutor(4) as pool:
+        until(lambda: rogue.statuses[429] and rogue.statuses[400])
+        assert Counter(pool.map(ask, range(80))) == {200: 80}
+    stop_server(server)
+    run = Run.read(server.recorder.path)
+    ours = [record for record in run.records if record.arrival.tenant == "own"]
+    began_s, ended_s = ours[0].arrival.t, max(record.end.t for record in ours)
+    meanwhile = sum(r.generated for r in run.records if began_s < r.end.t <= ended_s)
+    # Its share is one in five, against a key with four people or more.
+    assert 80 * 60 / meanwhile > 0.18 and meanwhile > 80 * 60
+
+
+def test_sixty_at_once_go_about_one_request_over_a_limit_on_tokens(keyed):
+    server, key = keyed([("a", "--tokens-per-minute", 500)])
+    body = LONG | {"max_tokens": 250}
+    with ThreadPoolExecutor(60) as pool:
+        replies = list(pool.map(lambda _: http(server, "POST", CHAT, key, json=body), range(60)))
+    served = sum(reply.json()["usage"]["total_tokens"] for reply in replies if reply.is_success)
+    assert 500 <= served <= 500 + 260 and {r.status_code for r in replies} == {200, 429}
+
+
+def test_caps_that_go_unused_refuse_nobody(keyed):
+    server, key = keyed([("a", "--tokens-per-minute", 4000)])
+    body = {"messages": user("Hi."), "stop": "filler"}
+    with ThreadPoolExecutor(6) as pool:
+        replies = pool.map(lambda _: http(server, "POST", CHAT, key, json=body), range(6))
+        assert {reply.status_code for reply in replies} == {200}
+
+
+def test_a_body_counts_from_its_first_byte_and_its_time_as_waiting(keyed):
+    server, key = keyed([("a", "--concurrency", 1, "--requests-per-minute", 100)])
+    body = b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}'
+    with unfinished(server, key, body[:9], len(body)) as slow:
+        until(lambda: http(server, "POST", CHAT, key, content=b"?").status_code == 429)
+        first_s = server.service.hub.now()
+        until(lambda: server.service.hub.now() > first_s + 0.3)
+        slow.sendall(body[9:])
+        assert b" 200 " in slow.recv(100)
+    until(lambda: totals(server)["completed"])
+    left = [http(server, "POST", CHAT, key, content=b"?").status_code for _ in range(110)]
+    assert left[0] == 400 and left[-1] == 429
+    stop_server(server)
+    (record,) = (r for r in Run.read(server.recorder.path).records if r.generated)
+    assert record.wait_s > 0.3
+
+
+def test_a_keys_large_bodies_wait_for_their_places_and_small_ones_do_not(keyed, monkeypatch):
+    monkeypatch.setattr(intake, "_PLACE_WAIT_S", 0.3)
+    server, ann, bob = keyed([("ann",), ("bob",)])
+    large = SHORT | {"padding": "x" * 100_000}
+    with ExitStack() as held:
+        for _ in range(intake.LARGE_BODIES):
+            held.enter_context(unfinished(server, ann, b" " * 100_000))
+        until(lambda: http(server, "POST", CHAT, ann, json=large).status_code == 429)
+        assert http(server, "POST", CHAT, ann, json=SHORT).status_code == 200
+        assert http(server, "POST", CHAT, bob, json=large).status_code == 200
+    until(lambda: http(server, "POST", CHAT, ann, json=large).status_code == 200)
+
+
+def test_nobody_waits_for_another_keys_tokenizing(keyed, monkeypatch):
+    server, ann, bob = keyed([("ann",), ("bob",)])
+    codec, stuck, released = server.engine.codec, threading.Event(), threading.Event()
+    encode = codec.encode
+
+    def slow(text):
+        if "slow" in text:
+            stuck.set()
+            released.wait(60)
+        return encode(text)
+
+    monkeypatch.setattr(codec, "encode", slow)
+    with ThreadPoolExecutor(8) as pool:
+        body = SHORT | {"messages": user("slow")}
+        asked = [pool.submit(http, server, "POST", CHAT, ann, json=body) for _ in range(8)]
+        assert stuck.wait(60) and http(server, "POST", CHAT, bob, json=SHORT).status_code == 200
+        assert not live(server) and not any(future.done() for future in asked)
+        released.set()
+        assert {future.result().status_code for future in asked} == {200}

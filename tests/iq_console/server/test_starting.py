@@ -1,0 +1,49 @@
+"""A server that is still loading: it answers, shuts out a second one, and can be stopped."""
+
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+from helpers import CHAT, SHORT, cli, free_port, until
+
+# The real entry point, with a model that never finishes loading.
+NEVER_LOADS = """
+import threading
+from iq_console.__main__ import main
+from scheduler.serving import replica
+replica.open_engine = lambda *_: threading.Event().wait()
+main()
+"""
+
+
+def answers(port):
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
+    except httpx.ConnectError:
+        return None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["stop", signal.SIGINT, signal.SIGTERM])
+def test_while_it_loads(tmp_path, way):
+    port = free_port()
+    flags = ["--model", "mock", "--port", str(port)]
+    command = [sys.executable, "-c", NEVER_LOADS, "serve", *flags, "--state-dir", tmp_path / "a"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            health = until(lambda: answers(port))
+            assert (health.status_code, health.json()["status"]) == (503, "loading")
+            early = httpx.post(f"http://127.0.0.1:{port}{CHAT}", json=SHORT, trust_env=False)
+            assert (early.status_code, "retry-after" in early.headers) == (503, True)
+            second = subprocess.run([*command[:-1], tmp_path / "b"], capture_output=True, text=True)
+            assert second.returncode == 1 and "already serving on port" in second.stderr
+            if way == "stop":
+                assert cli("stop", "--state-dir", tmp_path / "a").status == 0
+            else:
+                process.send_signal(way)
+            said = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 0 and "Stopped while loading" in said

@@ -1,0 +1,160 @@
+"""Offloading, on two stand-in devices. Each server is a process of its own, which sees them."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import architectures
+import httpx
+import numpy as np
+import pynvml
+import pytest
+from helpers import COMMAND, free_port, until, url_of, user
+from stand_in import devices, doctor
+
+from scheduler.backends.llama.loading import load
+from scheduler.models import gpu
+from scheduler.models.fit import Wishes
+from workloads.analysis.run import Run
+
+pytestmark = pytest.mark.model
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    """Eight layers of 12 MiB."""
+    path = tmp_path_factory.mktemp("dense") / "m.gguf"
+    return architectures.write_random(path, architectures.full(8, 16384))
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """Eight layers, each with 24 MiB of experts."""
+    path = tmp_path_factory.mktemp("mixture") / "m.gguf"
+    return architectures.write_random(path, architectures.experts(8, 4096))
+
+
+@contextmanager
+def serving(folder, environment, model, *flags):
+    """Its URL, and what it printed as it started."""
+    port, log = free_port(), folder / "log"
+    words = ["--model", model, "--port", port, "--state-dir", folder / "state", "--threads", 1]
+    command = [*COMMAND, "serve", "--predictor", "prompt-length", *map(str, (*words, *flags))]
+    with log.open("w") as file, subprocess.Popen(command, env=environment, stderr=file) as process:
+        try:
+            until(lambda: "Chat format" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+def recorded(folder):
+    return Run.read(next((folder / "state/recordings").iterdir()))
+
+
+def logprobs(url, text, tokens):
+    body = {"messages": user(text), "max_tokens": tokens, "temperature": 0, "logprobs": True}
+    body |= {"logit_bias": {"100": 100}, "top_logprobs": 3}
+    reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=90, trust_env=False).json()
+    entries = reply["choices"][0]["logprobs"]["content"]
+    return [[top["logprob"] for top in entry["top_logprobs"]] for entry in entries]
+
+
+@pytest.mark.parametrize("design", ["windowed", "hybrid"])
+def test_requests_paused_on_two_devices_match_a_cpu(tmp_path, servers, design):
+    path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
+    texts = [f"{n} " + "abc" * 60 for n in range(4)]
+    with (
+        devices(tmp_path, 100, 100) as environment,
+        serving(tmp_path, environment, path, "--kv-tokens", 1024) as url,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        found = list(threads.map(lambda text: logprobs(url, text, 200), texts))
+    cpu = url_of(servers(model=str(path), threads=1, state_dir=tmp_path / "cpu"))
+    right = [logprobs(cpu, text, 200) for text in texts]
+    np.testing.assert_allclose(found, right, atol=0.005)
+    lines = next((tmp_path / "state/recordings").iterdir()).read_text().splitlines()
+    paused = [event for event in map(json.loads, lines) if event["type"] == "paused"]
+    assert paused and all(event["kept"] == "host" for event in paused)
+    model = recorded(tmp_path).header.model
+    assert model.gpu_layers == model.layers and all(place.layers for place in model.memory[:2])
+
+
+def test_the_pool_is_as_large_as_fits_or_as_the_slots_can_use(tmp_path, dense):
+    with devices(tmp_path, 400, 300) as environment:
+        checks = doctor(environment, "--model", dense)
+        with serving(tmp_path, environment, dense):
+            pass
+    header, memory = recorded(tmp_path).header, checks["memory"]
+    assert checks["gpu"]["text"].count("free") == 2
+    assert header.settings.kv_tokens == pytest.approx(memory["kv_tokens"], abs=256)
+    rooms = [size * 7 / 8 * 2**20 for size in (400, 300)]
+    shares = [p.total_bytes / room for p, room in zip(header.model.memory, rooms, strict=False)]
+    assert header.settings.kv_tokens > 16384 and 0.97 < max(shares) <= 1
+    with devices(tmp_path, 4000, 4000) as environment:
+        assert doctor(environment, "--model", dense, "--slots", 2)["memory"]["kv_tokens"] == 65536
+
+
+@pytest.mark.parametrize(("size_mib", "whole"), [(200, True), (40, False)])
+def test_experts_give_way_before_layers(tmp_path, servers, mixture, size_mib, whole):
+    with (
+        devices(tmp_path, size_mib, size_mib) as environment,
+        serving(tmp_path, environment, mixture) as url,
+    ):
+        found = logprobs(url, "Hi", 3)
+    cpu = url_of(servers(model=str(mixture), threads=1, state_dir=tmp_path / "cpu"))
+    np.testing.assert_allclose(found, logprobs(cpu, "Hi", 3), atol=0.005)
+    model, said = recorded(tmp_path).header.model, (tmp_path / "log").read_text()
+    assert (model.gpu_layers == model.layers, "experts in 8 of 8" in said) == (whole, not whole)
+    assert "layers are on the CPU" in said and "RPC0" in said and "RPC1" in said and "host" in said
+
+
+def test_a_load_that_runs_out_of_memory_steps_down_and_says_so(tmp_path, dense):
+    with (
+        devices(tmp_path, (400, 200), 400) as environment,
+        serving(tmp_path, environment, dense) as url,
+    ):
+        assert len(logprobs(url, "Hi", 2)) == 2
+    assert "Memory ran out, so loading stepped down: KV tokens" in (tmp_path / "log").read_text()
+
+
+def test_the_default_model_goes_by_the_devices_that_llama_cpp_sees(tmp_path):
+    code = "from scheduler.backends.engines import choose_model; print(choose_model(None))"
+    for sizes, name in (((5000, 5000), "8B"), ((5000,), "360M")):
+        with devices(tmp_path, *sizes) as environment:
+            assert name in subprocess.check_output(
+                [sys.executable, "-c", code], env=environment, text=True
+            )
+
+
+def test_the_gpu_benchmarks_checks_pass(tmp_path):
+    with devices(tmp_path, 1500, 1500) as environment:
+        command = [sys.executable, "-c", "from benchmarks.gpu import *\n" + _OFFLOADING]
+        ran = subprocess.run([*command, tmp_path / "m.gguf"], env=environment, capture_output=True)
+    assert ran.stdout.split() == [b"True"] * 6, ran.stderr
+
+
+_OFFLOADING = """
+from benchmarks.gpu import _SMALL
+path = write_quantized(Path(sys.argv[1]), _SMALL)
+print(*(passed for passed, _ in (*offloading(path), *pauses(path)) if passed is not None))
+"""
+
+
+def test_a_card_that_only_nvml_sees_is_said_loudly(dense, monkeypatch):
+    """And whatever else NVML refuses to say, nothing depends on it."""
+
+    def refuse(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+
+    monkeypatch.setattr(gpu, "_cards", lambda: 2)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByPciBusId", refuse)
+    loaded = load(dense, Wishes(kv_tokens=256), 1)
+    loaded.close()
+    assert (loaded.info.device, loaded.info.gpu_layers, gpu.busy_percent("0:1")) == ("CPU", 0, 0)
+    assert "GPU NOT USED" in loaded.info.warning and "GGML_CUDA=on" in loaded.info.warning
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not gpu.unused_card_warning()

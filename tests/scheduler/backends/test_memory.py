@@ -1,0 +1,113 @@
+"""The one figure for memory, against what is really allocated; and the choice of a layout."""
+
+import json
+import random
+import subprocess
+import sys
+from contextlib import closing
+
+import architectures
+import pytest
+from helpers import cli, write_rows
+from stand_in import devices, doctor
+
+from scheduler.backends.engines import EngineOptions, open_engine
+from scheduler.core.cost import Work
+from scheduler.core.events import Footprint
+from scheduler.core.plan import Feed, Plan, Save
+from scheduler.models.fit import USUAL_POOL, Outline, Wishes, fit
+from scheduler.task import Sampling, Task
+
+pytestmark = pytest.mark.model
+
+MIB = 1 << 20
+
+
+def written(folder, design):
+    return architectures.write_random(folder / "m.gguf", getattr(architectures, design)())
+
+
+def engine_of(path, **wishes):
+    return closing(open_engine(EngineOptions(model=str(path), threads=1, **wishes))[0])
+
+
+_LOAD = """
+import json, sys
+from scheduler.backends.llama.devices import gpus
+from scheduler.backends.engines import EngineOptions, open_engine
+free = gpus()[0].free_bytes
+engine, _ = open_engine(EngineOptions(model=sys.argv[1], kv_tokens=int(sys.argv[2]), threads=1))
+print(json.dumps([engine.info.memory[0].total_bytes, free - gpus()[0].free_bytes]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("design", "kv_tokens"),
+    [
+        *(("full", 32768), ("experts", 32768), ("windowed", 32768), ("mla", 16384)),
+        *(("gemma_4", 512), ("qwen_35_9b", 1024)),
+    ],
+)
+def test_serving_and_doctor_give_what_a_device_allocates(tmp_path, design, kv_tokens):
+    """The device is another process, which counts what it has taken from the C library."""
+    path = written(tmp_path, design)
+    with devices(tmp_path, 4000) as environment:
+        command = [sys.executable, "-c", _LOAD, path, str(kv_tokens)]
+        said, allocated = json.loads(subprocess.check_output(command, env=environment))
+        memory = doctor(environment, "--model", path, "--kv-tokens", kv_tokens)["memory"]
+    assert said == pytest.approx(allocated, rel=0.05)
+    assert Footprint(**memory["places"][0]).total_bytes == pytest.approx(allocated, rel=0.05)
+
+
+def test_gemma_4_takes_225280_bytes_a_token_in_plan_too(tmp_path):
+    path = written(tmp_path, "gemma_4")
+    rows = [{"prompt_tokens": 50, "output_tokens": 20, "arrival_s": n} for n in range(20)]
+    workload = write_rows(tmp_path / "w.jsonl", rows)
+    flags = ("--model", path, "--slots", 2, "--json")
+    plan = cli("plan", workload, "--gpu-memory", 2, *flags).json
+    checks = cli("doctor", "--kv-tokens", plan["kv_tokens"], "--port", 0, *flags).json["checks"]
+    memory = checks["memory"]
+    assert plan["kv_bytes_per_token"] == memory["kv_bytes_per_token"] == 225_280
+    assert plan["memory"] == memory["places"][0]
+
+
+def test_qwen_35_keeps_a_state_only_for_each_slot(tmp_path):
+    with engine_of(written(tmp_path, "qwen_35_9b")) as engine:
+        assert engine.info.kv_bytes_per_token * USUAL_POOL == 512 * MIB
+        assert engine.info.memory[0].pool_bytes / MIB == pytest.approx(512 + 4 * 50.25)
+
+
+@pytest.mark.parametrize("design", ["full", "windowed", "hybrid", "mla", "recurrent", "qwen_35_9b"])
+def test_a_pause_is_charged_its_real_size(tmp_path, design):
+    with engine_of(written(tmp_path, design), kv_tokens=1024) as engine:
+        for id, cells in enumerate((30, 400)):
+            engine.open(id, Task(tokens=[50] * cells, sampling=Sampling()))
+            engine.execute(Plan([], [Feed(id, 0, cells, False)], Work()))
+            engine.execute(Plan([Save(id, cells)], [], Work()))
+            charged = engine.pause.cells_worth(cells) * engine.pause.unit_bytes
+            assert charged == pytest.approx(len(engine.sequences._saved[id]), rel=0.05)
+
+
+def test_a_layout_fits_and_gives_things_up_in_order():
+    draw = random.Random(0)
+    for _ in range(300):
+        outline = Outline(draw.randint(2, 40), draw.choice((4096, 131072)), draw.random() < 0.5)
+        wishes = Wishes(slots=draw.choice((1, 4)))
+        dense, experts, cell = draw.randint(10, 99) * 1000, 400_000 * outline.has_experts, 2
+
+        def measure(layout, dense=dense, experts=experts, cell=cell, outline=outline):
+            resident = experts * (1 - layout.host_experts / (outline.layers - 1))
+            return [n * (dense + resident + cell * layout.kv_tokens) for n in layout.layers]
+
+        rooms = [int(2 ** draw.uniform(15, 26)) for _ in range(draw.randint(1, 3))]
+        layout = fit(outline, wishes, rooms, measure)
+        assert all(need <= room for need, room in zip(measure(layout), rooms, strict=False))
+        usable = wishes.slots * outline.context_tokens
+        assert min(usable, USUAL_POOL) <= layout.kv_tokens <= usable
+        if 0 < sum(layout.layers) < outline.layers:
+            assert layout.host_experts == (outline.layers - 1) * outline.has_experts
+            assert layout.kv_tokens <= USUAL_POOL
+        elif layout.layers and layout.kv_tokens < usable:
+            larger = type(layout)(layout.kv_tokens + 256, layout.layers, layout.host_experts)
+            assert any(need > room for need, room in zip(measure(larger), rooms, strict=True))
+    assert fit(outline, Wishes(), [], measure).kv_tokens == 16384

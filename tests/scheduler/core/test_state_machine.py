@@ -1,0 +1,125 @@
+"""The dispatcher and two replicas, with any events in any order, and messages that come late."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from rig import Rig
+
+from scheduler.core import events as ev
+from scheduler.core.cost import CPU_PRIOR, UNIT
+from scheduler.core.lengths import Lengths
+from scheduler.core.plan import Stepped
+from scheduler.policies import LIVE
+
+NAMES = st.sampled_from("12")
+POLICIES = st.sampled_from(list(LIVE))
+LENGTHS = st.integers(1, 40)
+RECENT = st.integers(0, 12)
+
+
+class Core(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(
+        policy=POLICIES,
+        cost=st.sampled_from([UNIT, CPU_PRIOR]),
+        slots=st.integers(1, 3),
+        kv_tokens=st.integers(70, 200),
+        host_tokens=st.sampled_from([None, 0, 60]),
+        cached_prefixes=st.sampled_from([0, 3]),
+        step_tokens=st.sampled_from([None, 16]),
+        max_queue=st.sampled_from([None, 4]),
+        max_queued_work_s=st.sampled_from([None, 60.0]),
+        queue_timeout_s=st.sampled_from([None, 20.0]),
+        max_stall_s=st.sampled_from([None, 0.1, 10.0]),
+    )
+    def start(self, **options):
+        self.rig = Rig(replicas=2, **options)
+
+    @rule(
+        batch=st.lists(st.tuples(LENGTHS, LENGTHS, st.integers(0, 1), LENGTHS), max_size=8),
+        tenant=st.sampled_from(["a", "b", "b/ann", "b/bob"]),
+        streams=st.booleans(),
+    )
+    def arrive(self, batch, tenant, streams):
+        for output, guess, topic, prompt in batch:
+            tokens = [topic] * prompt
+            self.rig.add(
+                output, Lengths.around(guess), tokens=tokens, tenant=tenant, streams=streams
+            )
+
+    @rule(back=RECENT)
+    def cancel(self, back):
+        self.rig.cancel(self.rig.count - back)
+
+    @rule(back=RECENT)
+    def move_to_front(self, back):
+        self.rig.dispatcher.move_to_front(self.rig.count - back)
+
+    @rule(back=RECENT, guess=LENGTHS)
+    def predict(self, back, guess):
+        self.rig.dispatcher.predict(self.rig.count - back, Lengths.around(guess), "a", self.rig.now)
+
+    @rule(policy=POLICIES, held=st.booleans())
+    def switch(self, policy, held):
+        self.rig.switch(policy, held)
+
+    @rule(steps=st.integers(1, 12))
+    def everything_moves(self, steps):
+        for _ in range(steps):
+            self.rig.step()
+
+    @rule(name=NAMES)
+    def orders_arrive(self, name):
+        self.rig.decide()
+        self.rig.deliver(self.rig.machines[name])
+
+    @rule(name=NAMES, fault=st.sampled_from([None, None, Stepped(lost=True), Stepped(failure="x")]))
+    def a_replica_steps_unheard(self, name, fault):
+        def spoil(result):
+            if fault and result.requests:
+                result.requests[min(result.requests)] = fault
+
+        self.rig.now += self.rig.work(self.rig.machines[name], spoil=spoil)[1]
+
+    @rule(name=NAMES)
+    def tallies_arrive(self, name):
+        self.rig.hear(name)
+
+    @rule(name=NAMES)
+    def a_replica_dies(self, name):
+        self.rig.dispatcher.lose_replica(name, "worker", self.rig.now)
+        self.rig.start(name)
+
+    @invariant()
+    def cells_add_up_and_each_request_is_in_one_place(self):
+        rig, dispatcher = self.rig, self.rig.dispatcher
+        for machine in rig.machines.values():
+            machine.floor.pool.check()
+            assert len(machine.floor.running) <= rig.settings.slots
+        waiting = [request.id for request in rig.view.queue.in_order()]
+        assert sorted([*waiting, *rig.view.running]) == sorted(dispatcher.requests)
+        assert sum(seat.running for seat in dispatcher.seats.values()) == len(rig.view.running)
+        assert rig.view.queue.shares.in_flight.total() == len(dispatcher.requests)
+        held = Counter(id for m in rig.machines.values() for id in m.scheduler.requests)
+        assert max(held.values(), default=1) == 1
+
+    def teardown(self):
+        if (rig := self.rig) is None:
+            return
+        rig.switch("boost")
+        rig.finish()
+        rig.step()
+        assert Counter(end.id for end in rig.of(ev.Ended)) == Counter(range(1, rig.count + 1))
+        for machine in rig.machines.values():
+            assert machine.floor.pool.available == rig.settings.kv_tokens
+            assert sum(machine.pool.values()) == machine.floor.pool.idle_cells
+            assert not (machine.host or machine.scheduler.requests or machine.floor.stalled)
+
+
+Core.TestCase.settings = settings(
+    max_examples=120, stateful_step_count=40, deadline=None, derandomize=True, database=None
+)
+TestCore = Core.TestCase

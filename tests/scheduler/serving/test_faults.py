@@ -1,0 +1,195 @@
+"""Faults, injected into a server. The mock keeps the timing out of it."""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from helpers import (
+    CHAT,
+    LONG,
+    SHORT,
+    cli,
+    events_of,
+    http,
+    live,
+    raw_request,
+    stop_server,
+    submit,
+    task,
+    totals,
+    until,
+)
+
+from iq_console.api import listener
+from scheduler.backends.mock import MockEngine
+from scheduler.core.events import OUTCOMES, Ended, Predicted, Status
+from scheduler.serving import fleet
+from scheduler.task import Task
+
+
+def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers, monkeypatch):
+    monkeypatch.setattr(listener, "STALL_S", 1.0)
+    server, draw = servers(settings={"max_queue": 20}), random.Random(0)
+    host, port = server.service.hub.header.address.split(":")
+    silent = socket.create_connection((host, int(port)), timeout=30)
+    silent.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: local")
+    stalled = [raw_request(server, LONG | {"stream": True}) for _ in range(4)]
+    until(lambda: len(live(server)) == 4)
+    assert http(server, "POST", CHAT, json=SHORT).status_code == 200
+    crowd = [raw_request(server, LONG | {"stream": draw.random() < 0.5}) for _ in range(150)]
+    until(lambda: totals(server)["rejected"] == 130)
+    for connection in draw.sample(crowd + stalled, 154):
+        connection.close()
+    until(lambda: not live(server))
+    assert totals(server)["offered"] == sum(totals(server)[outcome] for outcome in OUTCOMES) == 155
+    with silent, pytest.raises((ConnectionResetError, EOFError)):
+        raise EOFError if silent.recv(1) == b"" else AssertionError
+
+
+def test_a_client_that_stops_reading_is_dropped(servers, monkeypatch):
+    monkeypatch.setattr(listener, "STALL_S", 0.5)
+    server = servers()
+    monkeypatch.setattr(server.service.catalog.find().codec, "pieces", [b"x" * 100_000] * 4096)
+    with raw_request(server, LONG | {"stream": True}):
+        until(lambda: totals(server)["cancelled"] == 1)
+
+
+@pytest.mark.parametrize("fault", ["dead", "stuck"])
+def test_a_lost_worker_is_replaced_and_only_what_it_had_begun_fails(servers, monkeypatch, fault):
+    server, released = servers(slots=1, settings={"policy": "fifo"}), threading.Event()
+    execute = server.engine.execute
+
+    def broken(plan):
+        if fault == "dead":
+            raise RuntimeError("injected")
+        released.wait(60)
+        return execute(plan)
+
+    begun = submit(server.service, "Go.", 4000, {"ignore_eos": True})
+    until(lambda: begun.text)
+    waiting = submit(server.service, "Hi.", 2)
+    until(lambda: len(live(server)) == 2)
+    monkeypatch.setattr(fleet, "STUCK_AFTER_S", 0.6)
+    monkeypatch.setattr(server.engine, "execute", broken)
+    assert begun.wait().outcome == "failed"
+    monkeypatch.setattr(fleet, "STUCK_AFTER_S", 60)
+    released.set()  # and so the step that was given up for stuck returns
+    assert waiting.wait().outcome == "completed"
+    until(lambda: http(server, "GET", "/health").status_code == 200)
+    stop_server(server)
+    assert [end.id for end in events_of(server.service, Ended)] == [begun.id, waiting.id]
+    said = [status for status in events_of(server.service, Status) if status.part == "worker"]
+    assert [status.ok for status in said] == [False, True] and not server.failure
+
+
+def test_a_worker_that_keeps_dying_ends_the_server_and_every_client(servers, monkeypatch):
+    server = servers(slots=1)
+    monkeypatch.setattr(fleet, "_RESTART_AFTER_S", 0.01)
+    with ThreadPoolExecutor(2) as pool:
+        asked = [pool.submit(http, server, "POST", CHAT, json=LONG) for _ in range(2)]
+        until(lambda: len(live(server)) == 2)
+        monkeypatch.setattr(MockEngine, "execute", lambda *_: 1 / 0)
+        assert [future.result().status_code for future in asked] == [500, 500]
+    assert server.stopped.wait(60) and "keeps stopping (ZeroDivisionError" in server.failure
+    assert totals(server)["offered"] == totals(server)["failed"] == 2
+
+
+def test_a_machine_that_stood_still_for_an_hour_is_no_stuck_worker(servers, monkeypatch):
+    server, stepping, released = servers(), threading.Event(), threading.Event()
+    execute = server.engine.execute
+
+    def interrupted(plan):
+        stepping.set()
+        released.wait(60)
+        return execute(plan)
+
+    monkeypatch.setattr(server.engine, "execute", interrupted)
+    asked = submit(server.service, "Hi.", 2)
+    assert stepping.wait(60)
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+    monkeypatch.setattr(fleet, "time", later)
+    server.service.places().result(60)  # by then the service has looked at its replicas
+    released.set()
+    assert asked.wait().outcome == "completed"
+
+
+def test_a_listener_that_fails_is_logged_and_the_others_still_hear(servers):
+    server = servers()
+    feed = server.service.hub.subscribe()
+    server.service.submit([Task(tokens=[1])], lambda *_: 1 / 0)
+    assert submit(server.service, "Hi.", 2).wait().outcome == "completed"
+    assert any("ZeroDivisionError" in getattr(event, "text", "") for event in feed.take())
+
+
+def test_a_dead_predictor_is_said_and_restarted_while_serving_goes_on(servers):
+    server = servers()
+    until(lambda: server.service.ready)
+    statuses = server.service.hub.ledger.statuses
+    os.kill(server.service.predictor.pid, signal.SIGKILL)
+    until(lambda: "prior" in statuses["predictor"].text and not statuses["predictor"].ok)
+    assert http(server, "POST", CHAT, json=SHORT).status_code == 200
+    until(lambda: statuses["predictor"].ok)
+
+
+def test_a_slow_predictor_is_said_and_never_waited_for(servers, monkeypatch):
+    monkeypatch.setattr("scheduler.predictors.link._SLOW_S", 0.2)
+    server = servers()
+    until(lambda: server.service.ready)
+    statuses, pid = server.service.hub.ledger.statuses, server.service.predictor.pid
+    os.kill(pid, signal.SIGSTOP)
+    assert http(server, "POST", CHAT, json=SHORT).status_code == 200
+    until(lambda: "slow" in statuses["predictor"].text)
+    os.kill(pid, signal.SIGCONT)
+    until(lambda: statuses["predictor"].ok)
+
+
+def test_every_waiting_request_gets_its_prediction_and_a_flood_delays_no_other_keys(servers):
+    service = servers().service
+    until(lambda: service.ready)
+    service.steer(held=True)
+    feed, predicted = service.hub.subscribe(), []
+    flood = [task(service, "Go.", None, tenant="flood")] * 2300
+    *_, other = service.submit([*flood, task(service, "Hi.", None, tenant="other")])
+
+    def all_predicted():
+        predicted.extend(e.id for e in feed.take() if isinstance(e, Predicted) and e.by != "prior")
+        return len(predicted) == 2301
+
+    until(all_predicted)
+    assert predicted.index(other) < 100
+
+
+def test_a_state_directory_that_is_removed_is_made_again_with_the_whole_recording(servers):
+    server = servers()
+    submit(server.service, "Before.", 2).wait()
+    shutil.rmtree(server.options.state_dir)
+    statuses = server.service.hub.ledger.statuses
+    until(lambda: "state" in statuses and "made again" in statuses["state"].text)
+    assert not statuses["state"].ok
+    submit(server.service, "After.", 2).wait()
+    assert cli("stop", "--state-dir", server.options.state_dir).status == 0
+    assert server.stopped.wait(60)
+    ran = cli("report", server.recorder.path, "--json")
+    assert (ran.json["total"]["completed"], ran.err) == (2, "")
+
+
+def test_a_full_disk_an_unwritable_state_and_a_clock_jump_do_not_stop_serving(
+    servers, tmp_path, monkeypatch
+):
+    (tmp_path / "file").touch()
+    server = servers(state_dir=tmp_path / "file" / "state", record=type(tmp_path)("/dev/full"))
+    monkeypatch.setattr("time.time", lambda: 1e9)
+    reply = http(server, "POST", CHAT, json=SHORT).json()
+    assert 0 <= reply["inferqueue"]["wait_s"] < 60
+    statuses = server.service.hub.ledger.statuses
+    assert (
+        "No space left" in statuses["recording"].text
+        and "Not a directory" in statuses["state"].text
+    )

@@ -1,0 +1,199 @@
+import contextlib
+import io
+import json
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import httpx
+import openai
+
+from benchmarks.common import opened_engines
+from iq_console.__main__ import main
+from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.commands import Stop
+from scheduler.backends.engines import EngineOptions
+from scheduler.core.settings import Settings
+from scheduler.predictors.cues import Question
+from scheduler.serving.local import serve_locally
+from scheduler.task import Caller, Sampling, Task
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMAND = [sys.executable, "-m", "iq_console"]
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+def until(condition, timeout_s=90):
+    """The limit only turns a hang into a failure; nothing here is a test of speed."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+GREEDY = {"model": "anything", "temperature": 0}
+FRANCE = user("What is the capital of France?")
+CHAT = "/v1/chat/completions"
+LONG = {"messages": user("Go on."), "max_tokens": 4000, "ignore_eos": True}
+SHORT = {"messages": user("Hi."), "max_tokens": 2}
+
+
+def start_server(model="mock", slots=4, kv_tokens=None, settings=None, threads=None, **options):
+    options = {"port": 0, "predictor": "prompt-length", **options}
+    engine = EngineOptions(model=model, slots=slots, kv_tokens=kv_tokens, threads=threads)
+    server = Server(
+        ServerOptions(engine=engine, settings=Settings(slots=slots, **settings or {}), **options)
+    )
+    with opened_engines() as engines:
+        assert server.start()
+    server.engine = engines[0]
+    return server
+
+
+def start_service(model, ceiling=4096, reuse=False, threads=None, kv_type="f16", **settings):
+    settings = Settings(**settings)
+    options = EngineOptions(
+        model=str(model),
+        slots=settings.slots,
+        kv_tokens=settings.kv_tokens,
+        reuse_prefixes=reuse,
+        threads=threads,
+        kv_type=kv_type,
+    )
+    with opened_engines() as engines:
+        service = serve_locally(options, settings, ceiling=ceiling)
+    service.engine = engines[0]
+    return service
+
+
+def stop_server(server, drain_s=0):
+    server.send(Stop(drain_s))
+    assert server.stopped.wait(60)
+
+
+def url_of(server):
+    return f"http://{server.service.hub.header.address}"
+
+
+def client_of(server, key="none", **options):
+    """It checks every response against the models generated from OpenAI's specification."""
+    return openai.OpenAI(
+        base_url=f"{url_of(server)}/v1",
+        api_key=key,
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+        _strict_response_validation=True,
+        **options,
+    )
+
+
+def http(server, method, path, key=None, headers=None, **options):
+    headers = (headers or {}) | ({"authorization": f"Bearer {key}"} if key else {})
+    return httpx.request(
+        method, url_of(server) + path, headers=headers, trust_env=False, timeout=90, **options
+    )
+
+
+def raw_request(server, body, key=None):
+    """A socket that has sent a chat request and reads nothing."""
+    host, port = server.service.hub.header.address.split(":")
+    data = json.dumps(body).encode()
+    head = (
+        f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
+    )
+    connection = socket.create_connection((host, int(port)))
+    connection.sendall(f"{head}Authorization: Bearer {key}\r\n\r\n".encode() + data)
+    return connection
+
+
+def live(server):
+    with server.service.hub.lock:
+        return list(server.service.hub.ledger.live.values())
+
+
+def phases(server):
+    return [record.phases[-1][1] for record in live(server)]
+
+
+def totals(server):
+    return server.service.hub.ledger.totals
+
+
+class Listener:
+    def __init__(self):
+        self.text, self.result = "", None
+
+    def __call__(self, _, update):
+        self.text += update.text
+        self.result = update.result
+
+    def wait(self):
+        return until(lambda: self.result)
+
+
+def task(service, text, max_tokens, sampling=None, **caller):
+    return Task(
+        tokens=service.catalog.find().codec.encode_chat(user(text)),
+        question=Question.of(user(text)),
+        sampling=Sampling(**{"temperature": 0, **(sampling or {})}),
+        max_tokens=max_tokens,
+        streams=True,
+        caller=Caller(**caller),
+    )
+
+
+def submit(service, *what, **caller):
+    listener = Listener()
+    (listener.id,) = service.submit([task(service, *what, **caller)], listener)
+    return listener
+
+
+def events_of(service, kind):
+    return [event for event in service.hub.subscribe().take() if isinstance(event, kind)]
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+def cli(*words):
+    """Runs the real entry point in this process. A traceback would fail the test."""
+    out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
+    status = 0
+    with (
+        mock.patch.object(sys, "argv", ["iq-console", *map(str, words)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as exit:
+            status = exit.code or 0
+    return Ran(status, out.buffer.getvalue().decode(), err.getvalue())
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

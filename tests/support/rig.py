@@ -1,0 +1,144 @@
+"""The pure core, driven by hand on a virtual clock."""
+
+from array import array
+from collections import deque
+
+from scheduler.backends.simulated import SimulatedBackend
+from scheduler.core import events as ev
+from scheduler.core.cost import UNIT
+from scheduler.core.dispatcher import Dispatcher
+from scheduler.core.lengths import Lengths
+from scheduler.core.orders import Offer
+from scheduler.core.plan import Drop, Restore, Save, Share
+from scheduler.core.scheduler import Scheduler
+from scheduler.core.settings import Settings
+from scheduler.policies import LIVE
+
+
+class Machine:
+    """A replica. It keeps its own account of the cells that a real engine would hold."""
+
+    def __init__(self, name, settings, cost):
+        self.scheduler = Scheduler(name, settings, LIVE, cost)
+        self.floor = self.scheduler.floor
+        self.pool, self.host = {}, {}
+        self.orders, self.tallies = deque(), deque()  # on their way
+
+    def mirror(self, plan):
+        for op in plan.ops:
+            match op:
+                case Save(id, cells):
+                    self.host[id] = self.pool.pop(id)
+                    assert self.host[id] == cells
+                case Restore(id, cells):
+                    self.pool[id] = self.host.pop(id)
+                case Share(id, source, cells):
+                    assert cells <= self.pool[source] and id not in self.pool
+                    self.pool[id] = cells
+                case Drop(id):
+                    self.pool.pop(id, None)
+                    self.host.pop(id, None)
+        for feed in plan.feeds:
+            assert self.pool.get(feed.id, 0) == feed.start
+            self.pool[feed.id] = feed.start + feed.tokens
+        settings = self.floor.settings
+        assert sum(self.pool.values()) <= settings.kv_tokens
+        assert settings.host_tokens is None or sum(self.host.values()) <= settings.host_tokens
+        self.floor.pool.check()
+
+
+class Rig:
+    def __init__(self, policy="boost", cost=UNIT, replicas=1, **settings):
+        self.settings, self.cost = Settings(policy=policy, **settings), cost
+        self.dispatcher = Dispatcher(self.settings, LIVE[policy], cost)
+        self.view, self.backend = self.dispatcher.view, SimulatedBackend(cost)
+        self.now, self.count, self.events = 0.0, 0, []
+        self.machines, self._prompts = {}, {}
+        for number in range(1, replicas + 1):
+            self.start(str(number))
+        self.machine = self.machines["1"]
+        self.floor = self.machine.floor
+
+    def start(self, name):
+        self.machines[name] = Machine(name, self.settings, self.cost)
+        self.dispatcher.add_replica(name, self.settings.kv_tokens)
+
+    def add(self, output, guess=None, prompt=10, tokens=None, scope="", by="test", **fields):
+        self.count += 1
+        prompt = len(tokens) if tokens else prompt
+        self.backend.last_cell[self.count] = prompt + output - 1
+        cap = max(1, self.settings.kv_tokens - prompt)
+        arrival = ev.Arrived(
+            t=self.now, id=self.count, prompt_tokens=prompt, max_tokens=cap, **fields
+        )
+        self._prompts[self.count] = tokens, scope
+        guess = guess or Lengths.around(output, 0.2)
+        self.dispatcher.submit(arrival, guess, by, None if tokens else 0)
+        return self.count
+
+    def switch(self, policy, held=False):
+        self.dispatcher.steer(LIVE[policy], self.settings.dial, held, False)
+
+    def cancel(self, id):
+        self.dispatcher.end(id, "cancelled", "test", self.now)
+
+    def decide(self):
+        for name, orders in self.dispatcher.decide(self.now).items():
+            self.machines[name].orders += orders
+        self.events += self.dispatcher.take_events()
+
+    def deliver(self, machine):
+        while machine.orders:
+            order = machine.orders.popleft()
+            tokens, scope = self._prompts[order.ticket.id] if type(order) is Offer else (None, "")
+            machine.scheduler.obey(order, self.now, tokens and array("i", tokens), scope)
+
+    def work(self, machine, after_plan=lambda: None, spoil=lambda result: None):
+        """One step. Returns its plan, and how long it took."""
+        plan = machine.scheduler.plan(self.now)
+        after_plan()
+        machine.mirror(plan)
+        plan.steps = 1
+        result = self.backend.execute(plan, 0)
+        for stepped in result.requests.values():
+            stepped.tokens = [7] * stepped.generated
+        spoil(result)
+        took_s = result.copy_s + result.engine_s
+        machine.scheduler.apply(result, self.now + took_s)
+        machine.tallies.append(machine.scheduler.take_tally())
+        return plan, took_s
+
+    def hear(self, name):
+        while self.machines[name].tallies:
+            self.dispatcher.hear(name, self.machines[name].tallies.popleft())
+        self.events += self.dispatcher.take_events()
+
+    def step(self, after_plan=lambda: None):
+        """Every message arrives at once. Returns the first replica's plan."""
+        self.decide()
+        done = []
+        for name, machine in self.machines.items():
+            self.deliver(machine)
+            done.append(self.work(machine, after_plan))
+            self.hear(name)
+        self.now += max(took_s for _, took_s in done)
+        return done[0][0]
+
+    def finish(self):
+        for _ in range(50_000):
+            self.step()
+            if not self.dispatcher.requests:
+                return
+        raise AssertionError("the work never ended")
+
+    def of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def order(self):
+        """Once the replicas have priced the newcomers."""
+        self.decide()
+        for name, machine in self.machines.items():
+            self.deliver(machine)
+            machine.tallies.append(machine.scheduler.take_tally())
+            self.hear(name)
+        return [place.id for place in self.dispatcher.forecast(self.now, None, quoted=True)]
