@@ -1,63 +1,79 @@
-"""Corrects how sure the predictions are, by how the answers that have ended fell among them.
+"""Corrects how sure the predictions are, by the answers that have ended.
 
 A prediction that is too sure gives a long answer a head start that it keeps too long, and the
-tail pays. Only where each length fell in its own prediction is kept, and nothing of a prompt.
+tail pays. So only its median is believed, and the spread around that is the one seen here. What
+is kept is pairs of lengths, and nothing of a prompt.
 """
 
 from __future__ import annotations
 
-from collections import deque
+import math
+from collections import defaultdict, deque
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.core.events import Ended
-from scheduler.core.lengths import GRID, Floats, Lengths
+from scheduler.core.lengths import GRID, LOG_GRID, Floats, Lengths
 
-# These say what is known, or stand in until a prediction comes.
-_TAKEN_AS_GIVEN = ("prior", "declared", "looping", "oracle", "simulated")
+# These say what is known, stand in until a prediction comes, or are made of this traffic already.
+_TAKEN_AS_GIVEN = ("prior", "declared", "looping", "oracle", "simulated", "template")
 _WINDOW, _PRIOR_ANSWERS = 1000, 8.0
-_PLACES: Floats = np.linspace(-12, 12, 121)  # log odds that an answer is shorter than a length
-_CALIBRATED: Floats = 1 / (1 + np.exp(_PLACES))
+_LOGS: Floats = np.linspace(-8, 8, 161)
+_LOGISTIC: Floats = 1 / (1 + np.exp(_LOGS / 0.55))
+# The chances that a median says nothing, and that the answer is as long as any.
+_BLIND, _UNIFORM = 0.15, 0.02
 _SMOOTHING = np.exp(-0.5 * (np.arange(-4, 5) / 1.2) ** 2)
 
 
-def _places(survival: Floats) -> Floats:
-    longer = np.clip(survival, 1e-9, 1 - 1e-9)
-    return np.asarray(np.log((1 - longer) / longer))
+class _Errors:
+    """Of one way of predicting."""
+
+    def __init__(self) -> None:
+        self._answers: deque[tuple[float, float, bool]] = deque(maxlen=_WINDOW)
+        self._seen = self._fitted_at = 0
+        self._shift, self._around, self._regardless = 0.0, _LOGISTIC, np.zeros(len(GRID))
+
+    def add(self, log_median: float, tokens: int, censored: bool) -> None:
+        self._answers.append((log_median, math.log(tokens), censored))
+        self._seen += 1
+
+    def correct(self, lengths: Lengths, log_median: float) -> Lengths:
+        if self._seen - self._fitted_at > min(64, self._fitted_at // 8):
+            self._fit()
+        if not self._fitted_at:
+            return lengths
+        around = np.interp(LOG_GRID - log_median - self._shift, _LOGS, self._around, 1, 0)
+        seen = (1 - _BLIND - _UNIFORM) * around + self._regardless
+        trust = self._fitted_at / (self._fitted_at + _PRIOR_ANSWERS)
+        return Lengths.from_survival(trust * seen + (1 - trust) * np.array(lengths.survival))
+
+    def _fit(self) -> None:
+        medians, logs, cut = np.array(self._answers).T
+
+        def spread(values: Floats) -> Floats:
+            return kaplan_meier(_LOGS, values - values.mean(), cut > 0, _LOGISTIC, _PRIOR_ANSWERS)
+
+        self._shift, self._around = float((logs - medians).mean()), spread(logs - medians)
+        blind = np.interp(LOG_GRID - logs.mean(), _LOGS, spread(logs), 1, 0)
+        self._regardless = _BLIND * blind + _UNIFORM * np.clip(1 - GRID / np.exp(logs.max()), 0, 1)
+        self._fitted_at = self._seen
 
 
 class Calibration:
     def __init__(self) -> None:
-        self._predicted: dict[int, Lengths] = {}  # as they came, of those in flight
-        self._answers: deque[tuple[float, bool]] = deque(maxlen=_WINDOW)  # a place; if cut off
-        self._seen = self._fitted_at = 0
-        self._survival = _CALIBRATED
-        self._corrected: dict[Lengths, Lengths] = {}
+        self._errors: defaultdict[str, _Errors] = defaultdict(_Errors)
+        self._predicted: dict[int, tuple[_Errors, float]] = {}  # of those in flight
 
     def correct(self, id: int, lengths: Lengths, by: str) -> Lengths:
-        if by in _TAKEN_AS_GIVEN:
+        if by in _TAKEN_AS_GIVEN or len(lengths.survival) < len(GRID):
             return lengths
-        self._predicted[id] = lengths
-        if self._seen - self._fitted_at > min(64, self._fitted_at // 8):
-            self._fit()
-        if not self._fitted_at or len(lengths.survival) < len(GRID):
-            return lengths
-        survival = np.interp(_places(np.array(lengths.survival)), _PLACES, self._survival)
-        return Lengths.from_survival(survival)
+        errors, log_median = self._predicted[id] = self._errors[by], math.log(lengths.quantile(0.5))
+        return errors.correct(lengths, log_median)
 
     def settle(self, id: int, ended: Ended) -> None:
-        lengths = self._predicted.pop(id, None)
-        if lengths is not None and ended.output_tokens:
-            edges = GRID[: len(lengths.survival)]
-            place = np.interp(ended.output_tokens, edges, _places(np.array(lengths.survival)))
-            self._answers.append((float(place), ended.reason != "stop"))
-            self._seen += 1
-
-    def _fit(self) -> None:
-        places, cut = np.array(self._answers).T
-        self._survival = kaplan_meier(_PLACES, places, cut > 0, _CALIBRATED, _PRIOR_ANSWERS)
-        self._fitted_at = self._seen
+        if (predicted := self._predicted.pop(id, None)) and ended.output_tokens:
+            predicted[0].add(predicted[1], ended.output_tokens, ended.reason != "stop")
 
 
 def kaplan_meier(

@@ -58,7 +58,9 @@ class Forecaster:
         return not early and not late
 
     def next_start_s(self, view: View) -> float:
-        """The median time until a slot is free."""
+        """The median time until a slot is free, past those that are about to be taken."""
+        if not view.running and (head := view.queue.head()):
+            return float(np.median(self._draw_s(head, view, _step_s(view))))
         return float(np.median(self._slots_free_in(view).min(axis=1)))
 
     def places(

@@ -63,7 +63,7 @@ class Rig:
         self.machines[name] = Machine(name, self.settings, self.cost)
         self.dispatcher.add_replica(name, self.settings.kv_tokens)
 
-    def add(self, output, guess=None, prompt=10, tokens=None, scope="", by="test", **fields):
+    def add(self, output, guess=None, prompt=10, tokens=None, scope="", by="simulated", **fields):
         self.count += 1
         prompt = len(tokens) if tokens else prompt
         self.backend.last_cell[self.count] = prompt + output - 1

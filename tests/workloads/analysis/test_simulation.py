@@ -71,7 +71,7 @@ def test_summaries_obey_littles_law(workload, policy):
     while simulation.ledger.totals["completed"] < len(requests):
         moment = 20.0 * len(counts)
         simulation.run(until_s=moment)
-        counts.append(len(simulation.scheduler.requests))
+        counts.append(len(simulation.dispatcher.requests))
     summary = summarize(simulation.ledger.records(), simulation.now)
     assert np.mean(counts) == pytest.approx(len(requests) / moment * summary.latency.mean, rel=0.03)
 
