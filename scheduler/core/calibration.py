@@ -21,8 +21,7 @@ _TAKEN_AS_GIVEN = ("prior", "declared", "looping", "oracle", "simulated", "templ
 _WINDOW, _PRIOR_ANSWERS = 1000, 8.0
 _LOGS: Floats = np.linspace(-8, 8, 161)
 _LOGISTIC: Floats = 1 / (1 + np.exp(_LOGS / 0.55))
-# The chances that a median says nothing, and that the answer is as long as any.
-_BLIND, _UNIFORM = 0.15, 0.02
+_UNIFORM = 0.02  # the chance that the answer has any length, up to the longest seen
 _SMOOTHING = np.exp(-0.5 * (np.arange(-4, 5) / 1.2) ** 2)
 
 
@@ -32,7 +31,7 @@ class _Errors:
     def __init__(self) -> None:
         self._answers: deque[tuple[float, float, bool]] = deque(maxlen=_WINDOW)
         self._seen = self._fitted_at = 0
-        self._shift, self._around, self._regardless = 0.0, _LOGISTIC, np.zeros(len(GRID))
+        self._shift, self._around, self._uniform = 0.0, _LOGISTIC, np.zeros(len(GRID))
 
     def add(self, log_median: float, tokens: int, censored: bool) -> None:
         self._answers.append((log_median, math.log(tokens), censored))
@@ -44,19 +43,16 @@ class _Errors:
         if not self._fitted_at:
             return lengths
         around = np.interp(LOG_GRID - log_median - self._shift, _LOGS, self._around, 1, 0)
-        seen = (1 - _BLIND - _UNIFORM) * around + self._regardless
+        seen = (1 - _UNIFORM) * around + _UNIFORM * self._uniform
         trust = self._fitted_at / (self._fitted_at + _PRIOR_ANSWERS)
         return Lengths.from_survival(trust * seen + (1 - trust) * np.array(lengths.survival))
 
     def _fit(self) -> None:
         medians, logs, cut = np.array(self._answers).T
-
-        def spread(values: Floats) -> Floats:
-            return kaplan_meier(_LOGS, values - values.mean(), cut > 0, _LOGISTIC, _PRIOR_ANSWERS)
-
-        self._shift, self._around = float((logs - medians).mean()), spread(logs - medians)
-        blind = np.interp(LOG_GRID - logs.mean(), _LOGS, spread(logs), 1, 0)
-        self._regardless = _BLIND * blind + _UNIFORM * np.clip(1 - GRID / np.exp(logs.max()), 0, 1)
+        self._shift = float((logs - medians).mean())
+        errors = logs - medians - self._shift
+        self._around = kaplan_meier(_LOGS, errors, cut > 0, _LOGISTIC, _PRIOR_ANSWERS)
+        self._uniform = np.clip(1 - GRID / np.exp(logs.max()), 0, 1)
         self._fitted_at = self._seen
 
 
