@@ -79,7 +79,7 @@ def live(state_dir: Path) -> None:
 
 def write_day(path: Path) -> None:
     """A bundled run over and over. The figures in it mean nothing; only its size does."""
-    header, *events = read_recording(list(recordings.bundled())[-1], print)
+    header, *events = read_recording(recordings.find(Path("full-pool")), print)
     assert isinstance(header, ev.RunStarted)
     hub, period_s = Hub(header), events[-1].t
     feed = hub.subscribe()

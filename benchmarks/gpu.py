@@ -30,7 +30,7 @@ from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
 from scheduler.backends.llama.opening import default_threads
 from scheduler.core.cost import Work
-from scheduler.core.plan import Drop, Feed, Op, Plan, Restore, Save
+from scheduler.core.plan import Bind, Drop, Feed, Op, Plan, Restore, Save
 from scheduler.models.fit import Wishes
 from scheduler.models.footprints import describe, size_of
 from scheduler.task import Sampling, Task
@@ -90,13 +90,14 @@ def pauses(path: Path) -> Iterator[Check]:
     ) as engine:
         for id, paused in enumerate((False, True)):
             engine.open(id, Task(tokens=prompt, sampling=Sampling(temperature=0, top_logprobs=5)))
+            engine.execute(Plan([Bind(id, id)], [], Work()))
             began, last = time.perf_counter(), _PAUSED_TOKENS - 1
             for start in range(0, last, engine.step_tokens):
                 count = min(engine.step_tokens, last - start)
                 engine.execute(Plan([], [Feed(id, start, count, False)], Work()))
             prefill_s = time.perf_counter() - began
-            ops: list[Op] = [Save(id, last), Restore(id, last)] if paused else []
-            result = engine.execute(Plan(ops, [Feed(id, last, 1, True)], Work()))
+            ops: list[Op] = [Save(0, id, 0, last, last), Drop(id), Restore(0, id, last)]
+            result = engine.execute(Plan(ops * paused, [Feed(id, last, 1, True)], Work()))
             answers.append([logprob for _, logprob in result.requests[id].logprobs[0].top])
             engine.execute(Plan([Drop(id)], [], Work()))
     moved = float(np.abs(np.subtract(answers[0], answers[1])).max())

@@ -65,7 +65,7 @@ class Soak:
             "descriptors": int(status_of(os.getpid())["descriptors"]),
         }
         if isinstance(self._engine, LlamaEngine):  # the mock has no sequences to hold
-            held["sequences"] = max(0, len(self._engine.sequences) - self._engine.cached_prefixes)
+            held["sequences"] = len(self._engine.sequences.spoiled)
         return held
 
     def _switch(self) -> None:

@@ -6,6 +6,7 @@ _STORIES = {
     "blocked-fifo": "A long job blocks FIFO, and a switch clears the queue",
     "starved-sejf": "Shortest-first holds a long job back; boost starts it within its window",
     "full-pool": "Three tenants share a full KV pool, and nobody fails",
+    "agents": "Six agents outgrow the pool, and keep their cache",
 }
 
 

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import heapq
 import math
+from array import array
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from scheduler.backends.simulated import SimulatedBackend
 from scheduler.core import events as ev
+from scheduler.core.cache.lineage import Clues, hashes_of
 from scheduler.core.cost import CostModel
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
+from scheduler.core.orders import Offer
+from scheduler.core.request import Prompt, Ticket
 from scheduler.core.scheduler import Scheduler
 from scheduler.core.settings import DEFAULT_CROWD, Settings
 from scheduler.policies import BASELINES, LIVE, find_policy
@@ -20,9 +29,28 @@ from scheduler.telemetry.ledger import Ledger
 _REPLICA = "1"
 
 
+class Blocks(NamedTuple):
+    """The shape of a text. Texts agree for as long as their blocks' ids do."""
+
+    ids: NDArray[np.intc]
+    ends: NDArray[np.intc]  # in tokens
+
+    def scaled(self, factor: float) -> Blocks:
+        return Blocks(self.ids, np.round(self.ends * factor).astype(np.intc))
+
+    def tokens(self, count: int, rest: int) -> NDArray[np.intc]:
+        """Those past its last block are all `rest`."""
+        ends = np.minimum(np.append(self.ends, count), count)
+        return np.repeat(np.append(self.ids, np.intc(rest)), np.diff(ends, prepend=0))
+
+
 @dataclass(frozen=True, slots=True)
 class SimulatedRequest:
-    """With `think_s`, it arrives that long after the request before it in the list has ended."""
+    """With `think_s`, it arrives that long after the request before it in the list has ended.
+
+    At an `arrival_s` of infinity, it arrives when a conversation ends. With `blocks`, of its
+    prompt and perhaps its answer, the cache is simulated; without, `cached_tokens` is believed.
+    """
 
     arrival_s: float
     prompt_tokens: int
@@ -37,6 +65,10 @@ class SimulatedRequest:
     crowd: float = DEFAULT_CROWD
     streams: bool = True
     predicted_by: str = "simulated"
+    blocks: Blocks | None = None
+    scope: str = ""
+    conversation: str = ""  # the client's key
+    calls: bool = False  # its answer calls a tool
 
 
 class Simulation:
@@ -51,7 +83,9 @@ class Simulation:
         self.now = 0.0
         self._requests, self._settings = requests, settings
         self._backend = SimulatedBackend(cost)
-        self._due = [(r.arrival_s, i) for i, r in enumerate(requests) if not i or r.think_s is None]
+        firsts = [(r.arrival_s, i) for i, r in enumerate(requests) if not i or r.think_s is None]
+        self._due = [first for first in firsts if first[0] < math.inf]
+        self._later = deque(position for arrival_s, position in firsts if arrival_s == math.inf)
         heapq.heapify(self._due)
         self._positions: list[int] = []  # in `requests`, by id
 
@@ -64,7 +98,8 @@ class Simulation:
         dispatcher, scheduler = self.dispatcher, self.scheduler
         arrivals = self._admit()
         for order in dispatcher.decide(self.now).get(_REPLICA, ()):
-            scheduler.obey(order, self.now)
+            prompt = self._prompt(order.ticket) if isinstance(order, Offer) else None
+            scheduler.obey(order, self.now, prompt)
         plan = scheduler.plan(self.now)
         self._collect()
         if forecast and arrivals:
@@ -85,6 +120,12 @@ class Simulation:
         else:
             return False
         return True
+
+    def _prompt(self, ticket: Ticket) -> Prompt | None:
+        if (text := self._backend.texts.get(ticket.id)) is None:
+            return None
+        scope = self._requests[self._positions[ticket.id]].scope
+        return Prompt(array("i", text[: ticket.prompt_tokens].tobytes()), scope)
 
     def _set_draining(self, draining: bool) -> None:
         self.dispatcher.steer(self.dispatcher.view.policy, self._settings.dial, False, draining)
@@ -114,9 +155,15 @@ class Simulation:
             lengths = Lengths.exactly(output_tokens) if oracle else request.predicted
             if self.dispatcher.view.draining:  # a chat's next turn has come after all
                 self._set_draining(False)
-            reusable = min(request.cached_tokens, prompt_tokens - 1)
+            cached: int | Clues = min(request.cached_tokens, prompt_tokens - 1)
+            if request.blocks is not None:
+                text = request.blocks.tokens(prompt_tokens + output_tokens, rest=-1 - id)
+                self._backend.texts[id] = text
+                cached = Clues(request.scope, hashes_of(text[:prompt_tokens]), request.conversation)
+            if request.calls:
+                self._backend.calls.add(id)
             self.dispatcher.submit(
-                arrival, lengths, "oracle" if oracle else request.predicted_by, reusable
+                arrival, lengths, "oracle" if oracle else request.predicted_by, cached
             )
             count += 1
         return count
@@ -130,6 +177,9 @@ class Simulation:
                 following = self._requests[position] if position < len(self._requests) else None
                 if following is not None and following.think_s is not None:
                     heapq.heappush(self._due, (event.t + following.think_s, position))
+                elif self._later:
+                    heapq.heappush(self._due, (event.t, self._later.popleft()))
+                self._backend.texts.pop(event.id, None)
 
 
 def simulate(

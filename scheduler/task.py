@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -56,8 +57,16 @@ class Caller(Struct, frozen=True, kw_only=True):
     origin: Origin = "typed"
 
 
+class Conversation(Struct, frozen=True, kw_only=True):
+    """What tells one from another, beyond the prompt's prefix."""
+
+    key: str = ""  # the client's own
+    opening: int = 0  # a hash of a chat's first user message
+    continues: bool = False  # the chat holds an earlier answer
+
+
 class Task(Struct, frozen=True, kw_only=True):
-    tokens: list[int]
+    tokens: Sequence[int]  # an array, where it may be long
     question: Question = Question("", 0)  # what its length is predicted from
     model: str = ""  # with none, the catalog's first
     caller: Caller = Caller()
@@ -65,6 +74,9 @@ class Task(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     streams: bool = False
     marked: bool = False  # its text is read as a chat format, so special tokens stay, as marks
+    has_tools: bool = False
+    settled: int = 0  # the tokens up to the end of a chat's last message
+    conversation: Conversation = Conversation()
 
     @property
     def forced(self) -> bool:

@@ -1,12 +1,15 @@
-"""Makes the bundled recordings: three real runs of the small model, with captions."""
+"""Makes the bundled recordings: real runs of the small model, with captions."""
 
 from __future__ import annotations
 
+import queue
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import recordings
@@ -15,11 +18,16 @@ from iq_console.server.assembly import Server, ServerOptions
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.events import Sample
 from scheduler.core.settings import Settings
+from scheduler.models.chat.history import Message
 from scheduler.models.pull import STARTERS
-from scheduler.task import Caller, Sampling, Task
+from scheduler.predictors.cues import Question
+from scheduler.serving.flight import Update
+from scheduler.task import Caller, Conversation, Sampling, Task
 from workloads.row import Row
 from workloads.traffic import prompts
+from workloads.traffic.agents import Crew
 
+_AGENTS = ("lint", "tests", "docs", "review", "deps", "triage")
 SHORT, MEDIUM, LONG = prompts.by_size().values()
 
 
@@ -142,9 +150,50 @@ def full_pool(path: Path) -> None:
         stage.finish("Every request completed. The Capacity view shows each tenant's share.")
 
 
+def agents(path: Path) -> None:
+    with staged(path, Settings(slots=4, kv_tokens=2048)) as stage:
+        codec, ledger = stage.service.catalog.find().codec, stage.service.hub.ledger
+        rows = Crew(len(_AGENTS), 5, system_tokens=500, task_tokens=300, result_tokens=80).rows(0)
+
+        def work(name: str, turns: list[Row]) -> None:
+            messages: list[Message] = []
+            for number, row in enumerate(turns):
+                messages += row.messages
+                if name == _AGENTS[0] and number == 3:
+                    stage.caption(f"{name} rewrites an early message, and the miss says where.")
+                    messages[2] = {"role": "assistant", "content": "(summarized)"}
+                task = Task(
+                    tokens=codec.encode_chat(messages),
+                    question=Question.of(messages),
+                    sampling=Sampling(seed=1, ignore_eos=True),
+                    max_tokens=row.max_tokens,
+                    caller=Caller(tenant=name, origin="injected"),
+                    conversation=Conversation(key=name),
+                )
+                updates = queue.SimpleQueue[Update]()
+                stage.service.submit([task], partial(_pass_on, updates))
+                while (update := updates.get(timeout=120)).result is None:
+                    pass
+                messages.append({"role": "assistant", "content": update.text})
+                time.sleep(1)
+
+        stage.caption("Six agents share a system prompt, which is read once. See the Cache view.")
+        with ThreadPoolExecutor(len(_AGENTS)) as pool:
+            done = [pool.submit(work, n, rows[5 * i : 5 * i + 5]) for i, n in enumerate(_AGENTS)]
+            stage.until(lambda: ledger.totals["completed"] >= 8)
+            stage.caption("They outgrow the pool. What leaves goes to host memory, and comes back.")
+        for one in done:
+            one.result()
+        stage.finish("Each turn read only what was new, but for the one that was rewritten.")
+
+
+def _pass_on(updates: queue.SimpleQueue[Update], _: int, update: Update) -> None:
+    updates.put(update)
+
+
 if __name__ == "__main__":
     for story, target in zip(
-        (blocked_fifo, starved_sejf, full_pool), recordings.bundled(), strict=True
+        (blocked_fifo, starved_sejf, full_pool, agents), recordings.bundled(), strict=True
     ):
         if target.stem in (sys.argv[1:] or [target.stem]):
             story(target)

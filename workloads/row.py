@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scheduler.core.lengths import Lengths
 from scheduler.core.settings import DEFAULT_CROWD
 from scheduler.models.chat.history import Message
 from scheduler.predictors.cues import Question
+from scheduler.simulation import Blocks
 
-_CHARS_A_TOKEN = 4
+MAX_THINK_S = 300.0
+CHARS_A_TOKEN = 4
 _TOKENS_A_TURN = 5
 
 
 def estimate_tokens(text: str) -> int:
-    return max(1, round(len(text) / _CHARS_A_TOKEN))
+    return max(1, round(len(text) / CHARS_A_TOKEN))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +40,12 @@ class Row:
     streams: bool = True
     predicted: Lengths | None = None  # as recorded
     answers: Mapping[str, Sequence[int]] | None = None  # lengths, by who answered
+    # Of a trace that says what is reused. Its prompt is whole, even where it `follows` another.
+    blocks: Blocks | None = None
+    scope: str = ""  # blocks are shared only within one
+    conversation: str = ""
+    think_s: float | None = None  # since the answer that it follows
+    calls: bool = False  # its answer calls a tool
 
     @property
     def prompt_size(self) -> int:
@@ -54,6 +62,15 @@ class Row:
             prompt_tokens=self.prompt_size,
             tenant=self.tenant,
             max_tokens=self.max_tokens,
+        )
+
+    def scaled(self, factor: float) -> Row:
+        """With a prompt that many times as long."""
+        return replace(
+            self,
+            prompt_tokens=max(1, round(self.prompt_size * factor)),
+            cached_tokens=int(self.cached_tokens * factor),
+            blocks=self.blocks and self.blocks.scaled(factor),
         )
 
 

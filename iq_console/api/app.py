@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from functools import partial
 
+from msgspec.structs import replace
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -20,6 +21,7 @@ from iq_console.api.errors import ApiError, json_response, retry_after
 from iq_console.api.generation import Generation
 from iq_console.api.reply import Parse, Reply
 from iq_console.api.status import status_routes
+from iq_console.api.threads import header_key
 from scheduler.errors import RequestError
 from scheduler.serving.service import Service
 from scheduler.task import Task
@@ -44,9 +46,12 @@ class _Api:
                 partial(self._gate.rivals, booth),
             )
             tasks = wanted.tasks
+            if key := header_key(request.headers):
+                tasks[:] = [task if task.conversation.key else _keyed(task, key) for task in tasks]
             for task in tasks:
                 service.check(task)
-            await permit.begin(sum(len(t.tokens) for t in tasks), [service.cap(t) for t in tasks])
+            answers = [(service.cap(task), task.forced) for task in tasks]
+            permit.begin(sum(len(task.tokens) for task in tasks), answers)
         except BaseException as error:
             if permit is not None:
                 permit.abandon()
@@ -57,6 +62,10 @@ class _Api:
         generation = Generation(service, wanted, permit)
         generation.submit(time.monotonic() - came_s, prepared_s)
         return Reply(generation, wording(generation), self.active)
+
+
+def _keyed(task: Task, key: str) -> Task:
+    return replace(task, conversation=replace(task.conversation, key=key))
 
 
 async def _explain(request: Request, error: Exception) -> Response:

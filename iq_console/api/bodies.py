@@ -11,7 +11,7 @@ from msgspec import Struct
 from iq_console.api.errors import ApiError, unsupported
 
 MAX_DEPTH = 64
-MAX_MESSAGES = 2000
+MAX_MESSAGES = 20_000
 MAX_ANSWERS = 16
 _CHARS_A_TOKEN_AT_MOST = 16
 _ALWAYS_TOKENIZED = 500_000

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
@@ -18,7 +19,7 @@ from iq_console.api.errors import ApiError, retry_after
 
 MAX_BODY_BYTES = 4 << 20
 SMALL_BYTES = 32 << 10
-LARGE_BODIES = 8
+LARGE_BODIES, _A_PERSON = 8, 2
 _UPLOAD_S, _PLACE_WAIT_S = 30.0, 60.0
 _FREE_WORK_S = 0.05  # no rest follows less than this
 _REMEMBERED = 4096
@@ -71,6 +72,7 @@ class Intake:
 
     def __init__(self) -> None:
         self._large_bodies = anyio.Semaphore(LARGE_BODIES)
+        self._persons: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
         self._benches = {False: _Bench(), True: _Bench()}  # by whether the body is large
 
     async def take(
@@ -86,7 +88,7 @@ class Intake:
         each of the `rivals`: the other keys that have anything in flight.
         """
         async with AsyncExitStack() as held:
-            body = await self._read(request, held)
+            body = await self._read(request, tenant, held)
             bench = self._benches[len(body) > SMALL_BYTES]
             waited_from = time.monotonic()
             async with bench.turn(tenant):
@@ -103,7 +105,7 @@ class Intake:
                         bench.rests_until_s = time.monotonic() + spent_s * max(1, rivals())
         return made, spent_s
 
-    async def _read(self, request: Request, held: AsyncExitStack) -> bytearray:
+    async def _read(self, request: Request, tenant: str, held: AsyncExitStack) -> bytearray:
         too_large = ApiError(
             413, f"The body is over {MAX_BODY_BYTES >> 20} MiB.", "request_too_large"
         )
@@ -118,14 +120,17 @@ class Intake:
                     raise too_large
                 if grows_large:
                     left_s, upload.deadline = upload.deadline - anyio.current_time(), float("inf")
-                    await self._hold_a_large_body(held)
+                    await self._hold_a_large_body(tenant, held)
                     upload.deadline = anyio.current_time() + left_s
             return body
         raise ApiError(408, f"The body took over {_UPLOAD_S:g} s to arrive.", "timeout")
 
-    async def _hold_a_large_body(self, held: AsyncExitStack) -> None:
+    async def _hold_a_large_body(self, tenant: str, held: AsyncExitStack) -> None:
         """Until there is a place, the rest of it is left unread."""
         with anyio.move_on_after(_PLACE_WAIT_S):
+            if "/" in tenant:  # one of a key's people
+                own = self._persons.setdefault(tenant, anyio.Semaphore(_A_PERSON))
+                await held.enter_async_context(own)
             await held.enter_async_context(self._large_bodies)
             return
         message = f"This key may send {LARGE_BODIES} large bodies at once. Try again in 1 s."

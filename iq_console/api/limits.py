@@ -7,13 +7,12 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-import anyio
-
 from iq_console.api.config import Key
 from iq_console.api.errors import ApiError, retry_after
 
 MAX_UNQUEUED = 512  # a key's requests that are being read or prepared
-_RESERVED_WAIT_S = 60.0
+_PERSONS_SHARE = 4  # one person behind a key gets that many times fewer
+_USUAL_ANSWER = 256
 
 
 class _Bucket:
@@ -41,14 +40,18 @@ class Allowance:
 
     def __init__(self, key: Key | None) -> None:
         self.tenants: Counter[str] = Counter()  # answers in flight, by who asked
-        self.unqueued = 0
+        self.unqueued: Counter[str] = Counter()
         self.reserved = 0  # tokens that answers in flight may yet use
-        self.changed = anyio.Event()
+        self.mean_answer = 0.0  # lately
         self._key = key
         limits = (
             {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute} if key else {}
         )
         self._buckets = {name: _Bucket(limit) for name, limit in limits.items() if limit}
+
+    @property
+    def usual_answer(self) -> int:
+        return max(_USUAL_ANSWER, round(self.mean_answer))
 
     def headers(self) -> dict[str, str]:
         headers = {}
@@ -63,8 +66,10 @@ class Allowance:
         self.check("requests", 1)
         self.check("tokens", 1)
         self.check_answers(1)
-        if self._key and self.unqueued >= MAX_UNQUEUED:
+        if self._key and self.unqueued.total() >= MAX_UNQUEUED:
             raise self.over(f"{MAX_UNQUEUED} requests that are not yet queued", 1)
+        if "/" in tenant and self.unqueued[tenant] >= (own := MAX_UNQUEUED // _PERSONS_SHARE):
+            raise self.over(f"{own} requests that are not yet queued, for each person", 1)
         self.charge("requests", 1)
         return Permit(self, tenant)
 
@@ -98,28 +103,23 @@ class Permit:
         self.allowance, self._tenant = allowance, tenant
         self._caps: dict[int, int] | None = None  # of the answers in flight, once it is queued
         allowance.tenants[tenant] += 1
-        allowance.unqueued += 1
+        allowance.unqueued[tenant] += 1
 
-    async def begin(self, prompt_tokens: int, caps: Sequence[int]) -> None:
-        """Charges the prompts, and sets each answer's cap aside until its length is known.
+    def begin(self, prompt_tokens: int, answers: Sequence[tuple[int, bool]]) -> None:
+        """Charges the prompts, and sets tokens aside for each answer until its length is known.
 
-        Where only what others have set aside is in the way, it waits to see what they use.
+        An answer is its cap, and whether it is sure to run that far.
         """
         allowance = self.allowance
+        caps = [cap if sure else min(cap, allowance.usual_answer) for cap, sure in answers]
         allowance.check_answers(len(caps) - 1)
-        allowance.check("tokens", prompt_tokens)
-        until_s = time.monotonic() + _RESERVED_WAIT_S
-        while not allowance.has_tokens_beside_reserved(prompt_tokens):
-            if time.monotonic() > until_s:
-                raise allowance.over("only the tokens that its answers in flight may need", 1)
-            with anyio.move_on_after(1.0):  # the bucket refills meanwhile
-                await allowance.changed.wait()
-            allowance.check("tokens", prompt_tokens)
-        allowance.check_answers(len(caps) - 1)
+        allowance.check("tokens", prompt_tokens + sum(caps[1:]))
+        if not allowance.has_tokens_beside_reserved(prompt_tokens + sum(caps[1:])):
+            raise allowance.over("only the tokens that its answers in flight may need", 1)
         allowance.charge("tokens", prompt_tokens)
         allowance.reserved += sum(caps)
         allowance.tenants[self._tenant] += len(caps) - 1
-        allowance.unqueued -= 1
+        allowance.unqueued -= Counter({self._tenant: 1})
         self._caps = dict(enumerate(caps))
 
     def end(self, index: int, tokens: int) -> None:
@@ -127,15 +127,14 @@ class Permit:
         assert self._caps is not None
         self.allowance.reserved -= self._caps.pop(index)
         self.allowance.charge("tokens", tokens)
+        if tokens > 0:
+            self.allowance.mean_answer += (tokens - self.allowance.mean_answer) / 4
         self._leave()
 
     def abandon(self) -> None:
         """For a request that never reached the queue."""
-        self.allowance.unqueued -= 1
+        self.allowance.unqueued -= Counter({self._tenant: 1})
         self._leave()
 
     def _leave(self) -> None:
-        allowance = self.allowance
-        allowance.tenants -= Counter({self._tenant: 1})
-        allowance.changed.set()
-        allowance.changed = anyio.Event()
+        self.allowance.tenants -= Counter({self._tenant: 1})

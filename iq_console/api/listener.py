@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import errno
 import logging
+import math
 import resource
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,7 +23,9 @@ from scheduler.files import explain
 
 STALL_S = 60.0
 _MAX_CONNECTIONS = 4096
+_CROWDED = 0.9
 _MAX_HEAD_BYTES = 64 << 10
+_spares: WeakKeyDictionary[object, dict[_Impatient, None]] = WeakKeyDictionary()  # by server
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -66,7 +70,11 @@ def address_of(listener: socket.socket) -> str:
 
 
 class _Impatient(HttpToolsProtocol):
-    """Drops a client that never finishes its headers, or that stops reading."""
+    """Drops a client that never finishes its headers, or that stops reading.
+
+    Near the limit on connections, the oldest that has no request in hand gives way. So those that
+    were refused, or that only sit there, shut nobody out.
+    """
 
     _timer: asyncio.TimerHandle | None = None
     _head_bytes: int | None = 0  # None while a body is being read
@@ -79,6 +87,21 @@ class _Impatient(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._watch(True)
+        spare = self._spare
+        if spare and len(self.connections) > _CROWDED * (self.limit_concurrency or math.inf):
+            del spare[oldest := next(iter(spare))]
+            self.connections.discard(oldest)
+            oldest.transport.abort()
+        spare[self] = None
+
+    @property
+    def _spare(self) -> dict[_Impatient, None]:
+        return _spares.setdefault(self.server_state, {})
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline and not self.transport.is_closing():
+            self._spare[self] = None
+        super().on_response_complete()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -95,6 +118,7 @@ class _Impatient(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         self._watch(False)
+        self._spare.pop(self, None)
         super().on_headers_complete()
 
     def pause_writing(self) -> None:
@@ -107,6 +131,7 @@ class _Impatient(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watch(False)
+        self._spare.pop(self, None)
         super().connection_lost(exc)
 
 

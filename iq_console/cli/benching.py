@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,8 +12,13 @@ from iq_console.cli.output import print_json, table, tell
 from iq_console.cli.serving import DEFAULT_PORT
 from iq_console.reports import words
 from scheduler.core.events import OUTCOMES
+from scheduler.errors import InferQueueError
 
 _BURST = 40
+
+
+def _of_agents(what: str) -> Any:
+    return Option(min=1, max=1_000_000, help=f"{what} made-up agent.")
 
 
 def bench(
@@ -28,7 +33,18 @@ def bench(
     rate: opt.Rate = None,
     arrivals: opt.Arrivals = None,
     speed: opt.Speed = 1.0,
-    think: opt.Think = 5.0,
+    think: Annotated[
+        float | None, opt.above_zero("Seconds before a chat's next turn. [5 on average; agents, 1]")
+    ] = None,
+    agents: Annotated[
+        int | None,
+        Option(min=1, max=10_000, help="Conversations at once: the workload's, or made-up agents."),
+    ] = None,
+    turns: Annotated[int, _of_agents("Turns of each")] = 4,
+    system_tokens: Annotated[int, _of_agents("The system prompt of every")] = 1000,
+    task_tokens: Annotated[int, _of_agents("The task of each")] = 600,
+    result_tokens: Annotated[int, _of_agents("A tool's result for each")] = 120,
+    scale: opt.Scale = 1.0,
     max_tokens: Annotated[int | None, Option(min=1, help="Cap each answer.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Run each answer to its cap.")] = False,
     seed: opt.Seed = 0,
@@ -50,20 +66,34 @@ def bench(
     from iq_console.reports.sections import figure
     from workloads.readers import read_workload
     from workloads.traffic import prompts
+    from workloads.traffic.agents import Crew
     from workloads.traffic.bench import Measurement, Target, headline_figures, ratios
     from workloads.traffic.schedule import Traffic
 
+    if agents and (rate or arrivals):
+        raise InferQueueError("--agents sets the pace itself. Leave out --rate and --arrivals.")
     rows = read_workload(workload, tell) if workload else []
+    rows = rows if scale == 1 else [row.scaled(scale) for row in rows]
     traffic = Traffic.of(
-        arrivals, rate, speed=speed, think_s=think, requests=requests if rows else None
+        arrivals,
+        rate,
+        speed=speed,
+        think_s=think or 5.0,
+        requests=requests if rows else None,
+        agents=agents,
     )
-    first = Target(url, api_key, model, max_tokens, ignore_eos, timeout)
+    crew = None
+    if agents and not rows:
+        sizes = (system_tokens, task_tokens, result_tokens, max_tokens or Crew.answer_tokens)
+        crew = Crew(agents, turns, *sizes, think or Crew.think_s)
+    first = Target(url, api_key, model, max_tokens, ignore_eos or bool(crew), timeout)
     targets = {"server": first} | (
         {"against": replace(first, url=against, api_key=None)} if against else {}
     )
     rounds: dict[str, list[Measurement]] = {name: [] for name in targets}
     for number, own_seed in enumerate(range(seed, seed + seeds)):
-        own_rows = rows or prompts.draw(requests or _BURST, "mixed", random.Random(own_seed))
+        own_rows = crew.rows(own_seed) if crew else rows
+        own_rows = own_rows or prompts.draw(requests or _BURST, "mixed", random.Random(own_seed))
         # They take turns at going first, so that a drifting machine favours neither.
         for name in list(targets)[:: -1 if number % 2 else 1]:
             tell(f"Seed {own_seed}: {name}...")

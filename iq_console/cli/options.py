@@ -75,6 +75,14 @@ Think = Annotated[float, above_zero("Mean seconds between an answer and its chat
 Requests = Annotated[
     int | None, Option(min=1, max=2_000_000, help="Resample the rows to this many.")
 ]
+Agents = Annotated[
+    int | None,
+    Option(min=1, max=10_000, help="Conversations at once; the next starts as one ends."),
+]
+Scale = Annotated[
+    float,
+    Option(min=0.001, max=100, callback=finite, help="Make the prompts this many times as long."),
+]
 StarvedAfter = Annotated[
     float, above_zero("Mean service times after which being passed is starving.")
 ]

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 from typer import Option
 
 from iq_console.cli import options as opt
@@ -74,9 +75,15 @@ def plan(
     rate: Annotated[
         float | None, opt.above_zero("Requests a second to provide for. [the file's own]")
     ] = None,
+    agents: Annotated[
+        int | None, Option(min=1, max=1_000_000, help="Agents to provide for, all at once.")
+    ] = None,
+    host_memory: Annotated[
+        float, Option(min=0, max=1e6, callback=opt.finite, help="GiB for agents' prefixes.")
+    ] = 4.0,
     json: opt.AsJson = False,
 ) -> None:
-    """Size a server: what fits, what rate meets an objective, and what a policy saves."""
+    """Size a server: what fits, what rate or how many agents it carries, and what is saved."""
     from scheduler.models.pull import pull
     from workloads.analysis.capacity import Objective, Planner
 
@@ -89,11 +96,20 @@ def plan(
         requests=setup.traffic.requests
         or (None if _PLAN_REQUESTS / 2 <= rows <= _PLAN_REQUESTS else _PLAN_REQUESTS),
     )
-    pool = setup.settings.kv_tokens
+    if agents and rate:
+        raise InferQueueError("--agents and --rate both say what to provide for. Give one of them.")
+    follows = sum(row.think_s is not None and row.follows for row in setup.scenario.rows)
+    if agents or (not rate and follows > rows / 2):
+        traffic = replace(setup.traffic, agents=agents or 0)
+    settings = setup.settings
+    pool = settings.kv_tokens
     slots = setup.settings.slots if setup.slots_given else None
     with _room(path, gpu_bytes, kv_type, slots or 1) as room, progress(None) as bar:
+        if traffic.agents is not None and settings.host_tokens is None:
+            tokens = int(host_memory * 2**30 / max(1, room.outline.kv_bytes_per_token))
+            settings = msgspec.structs.replace(settings, host_tokens=tokens)
         planner = Planner(
-            setup.scenario, traffic, setup.settings, setup.cost, goal, setup.seed, bar.update
+            setup.scenario, traffic, settings, setup.cost, goal, setup.seed, bar.update
         )
         found = planner.plan(
             room,
@@ -120,12 +136,15 @@ def plan(
         ["requests at once, of the largest size", f"{found.max_concurrent_at_largest:,}"],
     ]
     table("Memory", ("", "value"), facts)
+    of_agents = traffic.agents is not None
+    best = "most agents that meet" if of_agents else "highest rate that meets"
     table(
-        "The highest rate that meets the objective  SIMULATED",
-        ("", "requests/s", "load", "GPUs", "saved", "a month", "saved"),
+        f"The {best} the objective  SIMULATED",
+        ("", *["agents"] * of_agents, "requests/s", "load", "GPUs", "saved", "a month", "saved"),
         (
             [
                 name,
+                *[str(o.agents)] * of_agents,
                 f"{o.rate_per_s:.3g}" if o.rate_per_s else "none",
                 words.number(o.load),
                 *(

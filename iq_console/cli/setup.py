@@ -10,7 +10,7 @@ import recordings
 from iq_console.cli import options as opt
 from iq_console.cli.output import tell
 from scheduler.core.cost import GPU_PRIOR, UNIT, CostModel
-from scheduler.core.settings import DEFAULT_DIAL, Settings
+from scheduler.core.settings import CACHED_PREFIXES, DEFAULT_DIAL, Settings
 from scheduler.errors import InferQueueError
 from scheduler.policies import LIVE, find_policy
 
@@ -47,8 +47,10 @@ class Setup:
 
     def __str__(self) -> str:
         pool = self.settings.kv_tokens
+        agents = self.traffic.agents
+        pace = f"{agents} agents at once" if agents else f"{self.traffic.pattern} arrivals"
         return (
-            f"SIMULATED: {self.traffic.pattern} arrivals, {self.settings.slots} slots, "
+            f"SIMULATED: {pace}, {self.settings.slots} slots, "
             f"{'unlimited' if pool == UNLIMITED else pool} KV tokens, predictor "
             f"{self.scenario.predictor}, cost {self.cost_text}"
         )
@@ -75,14 +77,19 @@ def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
 
 
 def read_setup(
-    workload: Annotated[Path, Argument(help="A workload file of any known kind, or a recording.")],
+    workload: Annotated[Path, Argument(help="A workload file, a folder of them, or a recording.")],
     policies: Annotated[
-        str, Option(help="Comma-separated; also oracle-srpt, protect, static-batch.")
+        str, Option(help="Comma-separated; also fifo-lru, oracle-srpt, protect, static-batch.")
     ] = ",".join(LIVE),
     slots: Annotated[
         int | None, Option(min=1, max=128, help="Requests that decode at once. [4]")
     ] = None,
     kv_tokens: opt.KvTokens = None,
+    host_tokens: Annotated[
+        int | None,
+        Option(min=0, max=1 << 40, help="Tokens that host memory keeps. [pauses, and four pools]"),
+    ] = None,
+    scale: opt.Scale = 1.0,
     predictor: Annotated[
         str | None,
         Option(
@@ -126,6 +133,7 @@ def read_setup(
     config = load_config(config_file)
     model, cost_text, recorded = _cost(cost)
     rows = read_workload(recordings.find(workload), tell)
+    rows = rows if scale == 1 else [row.scaled(scale) for row in rows]
     if max_tokens:
         rows = [replace(r, max_tokens=min(r.max_tokens or max_tokens, max_tokens)) for r in rows]
     keys = {key.tenant: key for key in config.keys}
@@ -145,6 +153,8 @@ def read_setup(
     settings = Settings(
         slots=slots or 4,
         kv_tokens=kv_tokens or UNLIMITED,
+        host_tokens=host_tokens,
+        cached_prefixes=CACHED_PREFIXES * any(row.blocks for row in rows),
         dial=dial,
         step_tokens=None if model is UNIT else 512,
         token_gap_s=recorded.token_gap_s if recorded else Settings().token_gap_s,

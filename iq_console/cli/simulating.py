@@ -47,6 +47,7 @@ def compare(
     ] = None,
     rate: opt.Rate = None,
     speed: opt.Speed = 1.0,
+    agents: opt.Agents = None,
     seeds: Seeds = 1,
     starved_after: opt.StarvedAfter = STARVED_AFTER,
     score_ranges: Annotated[
@@ -60,7 +61,10 @@ def compare(
 
     if load and rate:
         raise InferQueueError("--load and --rate both set the pace. Give one of them.")
+    if agents and (load or rate):
+        raise InferQueueError("--agents sets the pace itself. Leave out --load and --rate.")
     setup = build()
+    setup = replace(setup, traffic=replace(setup.traffic, agents=agents))
     if (load or rate) and not setup.pattern_given:
         setup = replace(setup, traffic=replace(setup.traffic, pattern="poisson"))
     traffic = setup.at_load(load) if load else replace(setup.traffic, rate_per_s=rate, speed=speed)

@@ -43,6 +43,20 @@ def _outcomes(title: str, by_name: Mapping[str, Summary]) -> Section:
     )
 
 
+def _cache(label: str, by_name: Mapping[str, Summary]) -> list[Section]:
+    if not any(s.cached_tokens for s in by_name.values()):
+        return []
+    rows = [
+        [
+            name,
+            *(f"{count:,}" for count in (s.prompt_tokens, s.prompt_tokens - s.cached_tokens)),
+            words.share(s.cached_tokens / s.prompt_tokens if s.prompt_tokens else None),
+        ]
+        for name, s in by_name.items()
+    ]
+    return [Section(f"Prompt tokens  {label}", ("", "sent", "read", "cached"), rows)]
+
+
 def summary_sections(label: str, by_name: Mapping[str, Summary]) -> list[Section]:
     latency, parts = [], []
     for name, s in by_name.items():
@@ -63,6 +77,7 @@ def summary_sections(label: str, by_name: Mapping[str, Summary]) -> list[Section
             ("", "wait", "p95", "service", "p95", "first token", "p95", "wait/service", "p95"),
             parts,
         ),
+        *_cache(label, by_name),
     ]
 
 

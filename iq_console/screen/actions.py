@@ -10,7 +10,7 @@ from typing import Literal
 from iq_console.screen.desk import VIEWS, Desk
 from iq_console.screen.drawing import POLICY_KEYS, POLICY_RANGE, position_of
 from iq_console.screen.operated import Operated
-from iq_console.screen.panes import predictor, timeline
+from iq_console.screen.panes import cache, predictor, timeline
 from iq_console.screen.panes.capacity import KNOBS
 from iq_console.server import commands as cmd
 from scheduler.core.events import Record
@@ -18,7 +18,7 @@ from scheduler.core.settings import MAX_DIAL, MIN_DIAL
 from scheduler.policies import LIVE
 
 Handler = Callable[[Operated, int], None]  # given which of the action's keys was pressed
-_LISTS = ("live", "timeline", "predictor")
+_LISTS = ("live", "timeline", "predictor", "cache")
 _NOTICE_S = 4.0
 _TRAFFIC_LOAD = 0.8
 
@@ -74,6 +74,8 @@ def selectable(desk: Desk) -> list[Record]:
         return timeline.rows(desk)
     if desk.view == "predictor":
         return predictor.worst_rows(desk)
+    if desk.view == "cache":
+        return cache.missed(desk)
     return desk.matching([*desk.board.queue(), *desk.board.running()])
 
 

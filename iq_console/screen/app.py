@@ -172,7 +172,7 @@ class Console(App[Parting]):
     def ask_for_prompt(self) -> None:
         def submit(text: str) -> None:
             if text:
-                self.send(cmd.Prompt(text))
+                self.send(cmd.TypePrompt(text))
 
         self.push_screen(Form("New prompt", {"What should the model answer?": ""}, submit))
 

@@ -38,6 +38,7 @@ class Board:
         self.latencies: dict[str, deque[float]] = {}
         self.places: dict[int, ev.Place] = {}
         self.cost: CostModel | None = None
+        self.cache: ev.CacheUse | None = None
         self.error: ev.Log | None = None  # the latest
         self._moves: dict[int, tuple[int, float]] = {}
         self._queue: list[ev.Record] | None = None
@@ -63,7 +64,7 @@ class Board:
                 return
             case ev.Sample():
                 self.samples.append(event)
-                self.cost = event.cost or self.cost
+                self.cost, self.cache = event.cost or self.cost, event.cache or self.cache
                 if event.running or event.waiting:
                     self._series(self.depths, ledger.controls.policy).append(event.waiting)
                 return

@@ -13,7 +13,7 @@ from scheduler.telemetry.diagnosis import Diagnosis, diagnose, slowdown
 from workloads.analysis.theory import QueueLab
 from workloads.analysis.whatif import WhatIf
 
-VIEWS = ("live", "timeline", "compare", "predictor", "capacity", "log")
+VIEWS = ("live", "timeline", "compare", "predictor", "capacity", "cache", "log")
 RECENT_S = 60.0
 Role = Literal["owner", "attached", "replay"]
 

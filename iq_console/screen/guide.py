@@ -36,6 +36,11 @@ _FIGURES = {
         "their predicted median length. A switch is suggested only for a gain over 15% and "
         "three times the simulation's error, at little cost to the p99."
     ),
+    "misses": (
+        "new: a conversation's first turn. evicted: its cells had left both the pool and host "
+        "memory. changed: its prompt differs from its last turn's, from that token on."
+    ),
+    "tool 4s": "In the Cache view: its last answer called a tool that long ago.",
     "starved": "Still passed by later arrivals after waiting 20 mean service times.",
 }
 

@@ -9,7 +9,16 @@ from textual.widgets import ContentSwitcher
 from iq_console.screen.canvas import Canvas
 from iq_console.screen.desk import Desk
 from iq_console.screen.guide import footer
-from iq_console.screen.panes import capacity, header, log, policies, predictor, requests, timeline
+from iq_console.screen.panes import (
+    cache,
+    capacity,
+    header,
+    log,
+    policies,
+    predictor,
+    requests,
+    timeline,
+)
 
 
 def compose_views(desk: Desk) -> ComposeResult:
@@ -38,5 +47,10 @@ def compose_views(desk: Desk) -> ComposeResult:
                 yield Canvas(capacity.littles_law, desk, "littles-law")
                 yield Canvas(capacity.tenants, desk, "tenants")
             yield Canvas(capacity.lab, desk, "lab")
+        with Vertical(id="cache"):
+            yield Canvas(cache.totals, desk, "cache-totals")
+            with Horizontal(id="cache-lists"):
+                yield Canvas(cache.conversations, desk, "conversations")
+                yield Canvas(cache.misses, desk, "misses")
         yield Canvas(log.log, desk, "log")
     yield Canvas(footer, desk, "footer", grows=True)

@@ -268,7 +268,7 @@ class Server:
                 rows = read_workload(Path(workload).expanduser()) if workload else []
                 service.mark("burst", f"burst of {size} {'from a file' if rows else mix}")
                 driver.burst(size, mix, rows)
-            case cmd.Prompt(text):
+            case cmd.TypePrompt(text):
                 service.mark("prompt", "a typed prompt")
                 driver.type(text)
             case cmd.Cancel(id):

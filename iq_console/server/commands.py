@@ -41,7 +41,7 @@ class Burst(_Command, frozen=True):
     again: bool = False  # the very requests of the last burst
 
 
-class Prompt(_Command, frozen=True):
+class TypePrompt(_Command, frozen=True):
     text: str
 
 
@@ -57,7 +57,7 @@ class Stop(_Command, frozen=True):
     drain_s: Annotated[float, Meta(ge=0)] | None = None  # None: as the server was told at its start
 
 
-Command = SetPolicy | SetDial | Hold | SetTraffic | Burst | Prompt | Cancel | MoveToFront | Stop
+Command = SetPolicy | SetDial | Hold | SetTraffic | Burst | TypePrompt | Cancel | MoveToFront | Stop
 
 
 class Link(Protocol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -30,7 +31,8 @@ class Codec(Protocol):
 
     def encode(self, text: str) -> list[int]: ...
 
-    def encode_spans(self, spans: Sequence[str]) -> list[int]: ...
+    def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
+        """Within a `scope`, what an earlier prompt held need not be tokenized again."""
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None

@@ -9,12 +9,11 @@ from pathlib import Path
 from scheduler.backends.engine import Codec, Engine
 from scheduler.backends.mock import MockCodec, MockEngine
 from scheduler.core.events import Log
+from scheduler.core.settings import CACHED_PREFIXES
 from scheduler.errors import InferQueueError
 from scheduler.models.chat.template import read_template
 from scheduler.models.fit import USUAL_POOL, Wishes, room_bytes
 from scheduler.models.pull import default_model, pull
-
-_MOCK_PREFIXES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,7 @@ def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Eng
         codec, options = open_codec(options)
     if options.model == "mock":
         kv_tokens = options.kv_tokens or USUAL_POOL
-        return MockEngine(codec, kv_tokens, _MOCK_PREFIXES * options.reuse_prefixes), kv_tokens
+        return MockEngine(codec, kv_tokens, CACHED_PREFIXES * options.reuse_prefixes), kv_tokens
 
     from scheduler.backends.llama.codec import LlamaCodec
     from scheduler.backends.llama.engine import LlamaEngine

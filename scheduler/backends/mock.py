@@ -6,11 +6,11 @@ import random
 import re
 import time
 import zlib
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scheduler.backends.engine import Codec, Compiled
-from scheduler.backends.simulated import copy_s
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import ModelInfo, Source
 from scheduler.core.plan import Logprob, Plan, Stepped, StepResult
@@ -36,13 +36,13 @@ class MockCodec:
         words = re.findall(r"\w{1,8}|\S", text)
         return [zlib.crc32(word.encode()) % _VOCABULARY for word in words] or [0]
 
-    def encode_spans(self, spans: Sequence[str]) -> list[int]:
-        return self.encode("".join(spans))
+    def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
+        return array("i", self.encode("".join(spans)))
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        return self.encode_spans(self.chat.write(messages).spans)
+        return self.encode_spans(self.chat.write(messages).spans).tolist()
 
     def compile(self, lark: str) -> Compiled:
         raise RequestError("The mock model writes only filler. Load a real one with --model.")
@@ -70,7 +70,7 @@ class MockEngine:
         self._open.pop(id, None)
 
     def execute(self, plan: Plan) -> StepResult:
-        result = StepResult(copy_s=copy_s(plan, self.prior))
+        result = StepResult(copy_s=self.prior.copy_s * plan.copied_cells)
         began = time.perf_counter()
         if plan.feeds:
             time.sleep(result.copy_s + self.prior.step_s(plan.work))

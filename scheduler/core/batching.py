@@ -7,11 +7,28 @@ from operator import attrgetter
 from scheduler.core.cost import CostModel, Work
 from scheduler.core.plan import Feed
 from scheduler.core.policy import FOREVER, Floor
+from scheduler.core.request import Request
 
 # On a CPU, attention over fewer than 64 new tokens takes a path half as fast.
 _MIN_CHUNK, _MIN_LONE_CHUNK = 8, 64
 # With no stream to stall, a step only has to end soon enough to notice an arrival or a cancel.
 _LONE_GAPS = 5
+
+
+def _had_better_wait(
+    prompt: Request, floor: Floor, cost: CostModel, budget_s: float, work: Work
+) -> bool:
+    """Whether it is read sooner by letting the streams end, and then in large chunks."""
+    if not floor.settings.small_chunks_dear or prompt.generated:
+        return False
+    tokens = prompt.tokens - prompt.computed
+    reading_s = cost.prompt_s(tokens, prompt.computed)
+    chunk = max(_MIN_CHUNK, tokens * budget_s / max(reading_s, 1e-9))
+    if chunk >= min(tokens, _MIN_LONE_CHUNK):
+        return False
+    streams = (r for r in floor.running.values() if not r.prefilling)
+    steps = max(r.lengths.remaining(r.generated) for r in streams)
+    return (steps - tokens / chunk) * cost.step_s(work) < reading_s
 
 
 def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
@@ -38,12 +55,15 @@ def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
         for r in floor.running.values()
     )
     budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if streaming else lone_s
+    prompts.sort(key=attrgetter("rank"))
+    if streaming and _had_better_wait(prompts[0], floor, cost, budget_s, Work(decodes, context)):
+        return feeds, Work(decodes, context)
     room = (floor.settings.step_tokens or FOREVER) - decodes
     least = _MIN_CHUNK if streaming else _MIN_LONE_CHUNK
     prefill = pairs = 0
-    for request in sorted(prompts, key=attrgetter("rank")):
+    for request in prompts:
         start = request.computed
-        tokens = min(request.tokens - start, room - prefill)
+        tokens = min(min(request.tokens, floor.pool.next_stop(request)) - start, room - prefill)
         if (token_s := cost.prompt_s(1, start)) > 0:
             affordable = int(budget_s / token_s)
             tokens = min(tokens, max(affordable, 0 if prefill else least))

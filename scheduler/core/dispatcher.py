@@ -12,12 +12,14 @@ from msgspec.structs import replace
 
 from scheduler.core import admission
 from scheduler.core import events as ev
+from scheduler.core.cache.lineage import Clues, Lineage
+from scheduler.core.cache.returns import FIRST
 from scheduler.core.calibration import Calibration
 from scheduler.core.cost import CostModel
 from scheduler.core.estimates import Estimates, SizeHistory
 from scheduler.core.forecast import Forecaster
 from scheduler.core.lengths import Lengths
-from scheduler.core.orders import Amend, End, Offer, Order, Recall, Standings, Steer, Tally
+from scheduler.core.orders import Amend, End, Expect, Offer, Order, Recall, Standings, Steer, Tally
 from scheduler.core.placement import Seat, place
 from scheduler.core.policy import Policy, View
 from scheduler.core.request import Request, State, Ticket
@@ -41,6 +43,7 @@ class Dispatcher:
         self.view = View(settings, policy, self._sizes.estimate(cost, settings.slots, self._dial))
         self.view.queue.shares.slack_s = self.view.estimates.slack_s
         self._forecaster, self._calibration = Forecaster(), Calibration()
+        self._lineage = Lineage()
         self._events: list[ev.AnyEvent] = []
         self._orders: defaultdict[str, list[Order]] = defaultdict(list)
         self._unpriced: dict[int, Request] = {}
@@ -63,19 +66,23 @@ class Dispatcher:
             if request.state is State.WAITING:
                 self._release(request)
             else:
-                self._close(self._ending(request, "failed", reason, now))
+                self._close(replace(self._ending(request, "failed", reason, now), replica=name))
         self.seats.pop(name, None)
         self._orders.pop(name, None)
 
     def submit(
-        self, arrival: ev.Arrived, lengths: Lengths, by: str, reusable: int | None = 0
+        self, arrival: ev.Arrived, lengths: Lengths, by: str, cached: int | Clues = 0
     ) -> ev.Ended | None:
-        """Queue a request, or return its rejection. With no `reusable`, a replica is asked."""
+        """Queue a request, or return its rejection. With `Clues`, a replica says what is cached."""
         view = self.view
         view.now = max(view.now, arrival.t)
-        request = Request.of(Ticket.of(arrival, view.settings, reusable or 0), lengths)
+        reusable, pace = cached if isinstance(cached, int) else 0, FIRST
+        if isinstance(cached, Clues):
+            arrival, pace = self._lineage.trace(arrival, cached)
+        request = Request.of(Ticket.of(arrival, view.settings, reusable, pace), lengths)
         self._events.append(arrival)
         if refusal := self._refusal(request):
+            self._lineage.end(refusal)
             self._events.append(refusal)
             return refusal
         self.requests[request.id] = request
@@ -85,7 +92,7 @@ class Dispatcher:
         view.queue.shares.charge(request, arrival.prepared_s)
         view.enqueue(request)
         self._queue_moved = self._shares_moved = True
-        if reusable is None:
+        if isinstance(cached, Clues):
             self._unpriced[request.id] = request
         if view.settings.queue_timeout_s is not None:
             self._expiries.append((arrival.t + view.settings.queue_timeout_s, request.id))
@@ -154,13 +161,13 @@ class Dispatcher:
         if tally.gains and len(view.queue.shares.in_flight) > 1:
             self._queue_moved |= len(view.queue.lanes) > 1
             self._shares_moved |= len(self.seats) > 1
-        for id, reusable in tally.prices:
-            if (request := self.requests.get(id)) is not None and request.reusable != reusable:
-                request.reusable = reusable
-                self._requeue(request)
         for event in tally.events:
             if (request := self.requests.get(event.id)) is not None:
                 self._follow(request, seat, event)
+        for id, price in tally.prices.items():
+            if (request := self.requests.get(id)) is not None and id not in view.running:
+                request.price(*price)
+                self._requeue(request)
         for id in tally.returned:
             if (request := self.requests.get(id)) is not None:
                 self._release(request)
@@ -171,6 +178,8 @@ class Dispatcher:
         view.now = now
         self._expire()
         self._refresh_estimates()
+        if (outlook := self._lineage.returns.revised(now)) is not None:
+            self._tell_all(Expect(outlook))
         for request in list(view.policy.review(view)):
             view.queue.remove(request)
             request.promoted = not request.promoted
@@ -208,6 +217,10 @@ class Dispatcher:
             view.running[request.id] = seat.waiting.pop(request.id)
             seat.running += 1
             seat.recalled.discard(request.id)
+            if request.state is State.WAITING:
+                request.cached = request.reusable = event.cached_tokens
+                event, request.reread = self._lineage.explain(event)
+            request.hosted, request.prefilling = 0, not event.decoding
             request.move(State.RUNNING, event.t)
             event = replace(event, range_held=self._forecaster.started(request, event.t))
         elif isinstance(event, ev.Paused):
@@ -215,8 +228,6 @@ class Dispatcher:
             seat.running -= 1
             request.move(State.PAUSED, event.t)
             request.generated = event.generated
-            if event.kept != "host":
-                request.computed, request.prefilling = 0, True
             view.enqueue(request)
         else:
             request.prefilling = False
@@ -240,6 +251,7 @@ class Dispatcher:
         self._unpriced.pop(request.id, None)
         self._forecaster.withdraw(request)
         self._calibration.settle(request.id, ended)
+        self._lineage.end(ended)
         if ended.outcome == "completed":
             self._sizes.add(request)
             self._estimates_due |= self._sizes.seen % min(64, 1 + self._sizes.seen // 8) == 0

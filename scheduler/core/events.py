@@ -17,6 +17,7 @@ Outcome = Literal["completed", "rejected", "cancelled", "timed_out", "failed"]
 OUTCOMES: tuple[Outcome, ...] = ("completed", "rejected", "cancelled", "timed_out", "failed")
 Origin = Literal["api", "typed", "injected", "workload"]
 Phase = Literal["waiting", "prefill", "decode", "paused"]
+Miss = Literal["new", "evicted", "changed"]
 Level = Literal["info", "warning", "error"]
 Tokens = Annotated[int, Meta(ge=1, le=2**53)]
 
@@ -88,6 +89,10 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     streams: bool = True
     before_s: Seconds = 0.0  # since its first byte, which counts as waiting
     prepared_s: Seconds = 0.0  # of that, the work of making it a task
+    # The shape of reuse, with nothing of the text. A conversation has the id of its first request.
+    conversation: Count | None = None
+    earlier: Count | None = None  # the request whose prompt begins most like this one
+    common_tokens: Count = 0  # of the two, to a multiple of 16
 
 
 class Predicted(Event, frozen=True, kw_only=True, tag="predicted"):
@@ -108,12 +113,16 @@ class Started(Event, frozen=True, kw_only=True, tag="started"):
     decoding: bool = False
     range_held: bool | None = None  # whether it began within the first range it was given
     replica: str = ""
+    restored_tokens: Count = 0  # of the cached, those that came from host memory
+    miss: Miss | None = None  # why more was not cached; none for a conversation's turn that was
+    changed_at: Count | None = None  # the first token that differs from its last turn
 
 
 class Prefilled(Event, frozen=True, kw_only=True, tag="prefilled"):
     """A prefill ended and gave a token."""
 
     id: Count
+    replica: str = ""
 
 
 class Paused(Event, frozen=True, kw_only=True, tag="paused"):
@@ -132,6 +141,7 @@ class Ended(Event, frozen=True, kw_only=True, tag="ended"):
     output_tokens: Count = 0
     retry_after_s: Seconds = 0.0
     replica: str = ""  # none, if it never started
+    called: bool = False  # its answer calls a tool
 
 
 class Advance(Struct, frozen=True, array_like=True):
@@ -162,6 +172,23 @@ class Ranked(Event, frozen=True, kw_only=True, tag="ranked"):
     head_only: bool = False
 
 
+class Holding(Struct, frozen=True, array_like=True):
+    """The cells that are one conversation's alone."""
+
+    conversation: Count
+    pool: Count
+    host: Count
+    running: bool
+
+
+class CacheUse(Struct, frozen=True):
+    largest: tuple[Holding, ...]
+    conversations: Count
+    shared_pool: Count
+    shared_host: Count
+    host: Count  # in all
+
+
 class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     """The gauges, and the steps measured since the last sample."""
 
@@ -169,7 +196,7 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     running: Count = 0
     kv_running: Count = 0
     kv_idle: Count = 0
-    kv_paused: Count = 0  # in cells' worth of host memory
+    kv_paused: Count = 0  # in cells' worth of host memory, which they take once the pool is full
     oldest_reservation_s: Seconds = 0.0
     generated: Count = 0
     steps: tuple[Measured, ...] = ()
@@ -180,6 +207,7 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     prefill_slowdown: Seconds = 1.0
     window_s: Seconds = 0.0
     gpu: tuple[Count, Count, Count] | None = None  # bytes used, bytes in all, percent busy
+    cache: CacheUse | None = None  # when it has changed, and now and then
     model: str = ""
     replica: str = ""
 
@@ -235,6 +263,9 @@ class Record(Struct, omit_defaults=True):
     range_held: bool | None = None
     looping: bool = False
     answer: str = ""  # its last few lines
+    restored_tokens: Count = 0
+    miss: Miss | None = None
+    changed_at: Count | None = None
 
 
 class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from scheduler.core.cache.returns import Outlook
 from scheduler.core.estimates import Estimates
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
 from scheduler.core.request import Ticket
@@ -52,7 +53,13 @@ class Standings(Struct, frozen=True, tag=True):
     rows: list[Standing]
 
 
-Order = Offer | Amend | Recall | End | Steer | Standings
+class Expect(Struct, frozen=True, tag=True):
+    """How soon conversations come back."""
+
+    outlook: Outlook
+
+
+Order = Offer | Amend | Recall | End | Steer | Standings | Expect
 
 
 class Gain(NamedTuple):
@@ -71,5 +78,6 @@ class Tally(Struct):
     steps: int = 0
     gains: list[Gain] = []
     events: list[Started | Prefilled | Paused | Ended] = []
-    prices: list[tuple[int, int]] = []  # a candidate, and the tokens that it would find cached
+    # For a waiting request: the tokens that it would find cached, and those of them in host memory.
+    prices: dict[int, tuple[int, int]] = {}
     returned: list[int] = []

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 
 from scheduler.core.queue import Queue
 from scheduler.core.request import Request, State
 
 _SPARE = 2  # candidates beyond those that would fill every slot at once
 _KEPT = 8  # more may stay, since giving one back and offering it again costs messages
+# A replica keeps the prefix of a request that it holds, so it holds these past their turn.
+_KEPT_WARM, _WARM_TOKENS = 256, 256
 
 
 @dataclass(eq=False)
@@ -53,7 +57,8 @@ def place(
     recalls = _for_idle_slots(wanted, idle) if len(seats) > 1 else []
     for seat in seats:
         if len(seat.waiting) - len(seat.recalled) > len(wanted) + _KEPT:
-            keep = set(wanted)
+            warm = (r for r in seat.waiting.values() if r.reusable >= _WARM_TOKENS)
+            keep = {*wanted, *heapq.nsmallest(_KEPT_WARM, warm, attrgetter("rank"))}
             recalls += [r for r in seat.waiting.values() if r not in keep and _movable(r, seat)]
     return offers, recalls
 

@@ -7,34 +7,80 @@ from typing import NamedTuple
 
 from scheduler.core.cost import Work
 
-
-class Save(NamedTuple):
-    """Move a request to host memory, where it takes this many cells' worth."""
-
-    id: int
-    cells: int
-
-
-class Restore(NamedTuple):
-    id: int
-    cells: int
+# A line is one of the engine's sequences, and a page is a piece of host memory. `worth` is the
+# size of a copy, in cells.
 
 
 class Share(NamedTuple):
-    """Start a request from the first `cells` of another's."""
+    """Begin a line with the first `cells` of another."""
 
-    id: int
+    line: int
     source: int
     cells: int
 
 
-class Drop(NamedTuple):
-    """Free a request's cells, wherever they are."""
+class Bind(NamedTuple):
+    """A request goes on from the end of this line."""
 
     id: int
+    line: int
 
 
-Op = Save | Restore | Share | Drop
+class Trim(NamedTuple):
+    line: int
+    cells: int
+
+
+class Drop(NamedTuple):
+    line: int
+
+
+class Save(NamedTuple):
+    """Copy some of a line's cells to a new page."""
+
+    page: int
+    line: int
+    start: int
+    end: int
+    worth: int
+
+
+class Restore(NamedTuple):
+    """Move a page to the end of a line."""
+
+    page: int
+    line: int
+    worth: int
+
+
+class Discard(NamedTuple):
+    page: int
+
+
+class Checkpoint(NamedTuple):
+    """Copy a line's recurrent state, or its sliding window, to a new page."""
+
+    page: int
+    line: int
+    worth: int
+
+
+class Resume(NamedTuple):
+    """Give a line the state of a checkpoint, which stays."""
+
+    page: int
+    line: int
+    worth: int
+
+
+class Rest(NamedTuple):
+    """Take a line's state away, and leave its cells."""
+
+    line: int
+
+
+Copy = Save | Restore | Checkpoint | Resume
+Op = Share | Bind | Trim | Drop | Discard | Rest | Copy
 
 
 class Feed(NamedTuple):
@@ -53,6 +99,10 @@ class Plan:
     work: Work
     steps: int = 1
 
+    @property
+    def copied_cells(self) -> int:
+        return sum(op.worth for op in self.ops if isinstance(op, Copy))
+
 
 class Logprob(NamedTuple):
     token: int
@@ -66,9 +116,10 @@ class Stepped:
 
     cells: int = 0  # that are filled now
     generated: int = 0  # none, one or several
-    tokens: list[int] = field(default_factory=list)  # a simulation has only their number
+    tokens: list[int] = field(default_factory=list)  # a simulation may have only their number
     logprobs: list[Logprob] = field(default_factory=list)
     stopped: bool = False  # the answer is complete
+    called: bool = False  # and it calls a tool
     lost: bool = False  # its cells must be computed again
     failure: str = ""
 
@@ -77,8 +128,6 @@ class Stepped:
 class StepResult:
     requests: dict[int, Stepped] = field(default_factory=dict)
     steps: int = 1  # for timing alone
-    # A sliding window forgets: of these requests' cells, no shorter prefix can be reused.
-    shortest_prefixes: dict[int, int] = field(default_factory=dict)
     copy_s: float = 0.0
     engine_s: float = 0.0  # inside the engine, copies apart
 
@@ -88,7 +137,7 @@ class StepResult:
             old = self.requests[id]
             old.cells, old.generated = new.cells or old.cells, old.generated + new.generated
             old.tokens += new.tokens
-            old.stopped, old.lost, old.failure = new.stopped, new.lost, new.failure
+            old.stopped, old.called = new.stopped, new.called
+            old.lost, old.failure = new.lost, new.failure
         self.steps += later.steps
         self.engine_s += later.engine_s
-        self.shortest_prefixes = later.shortest_prefixes

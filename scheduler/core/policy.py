@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from scheduler.core.cache.pool import KvPool
 from scheduler.core.estimates import Estimates
-from scheduler.core.pool import KvPool
 from scheduler.core.queue import Queue
 from scheduler.core.request import Request, Tier
 from scheduler.core.settings import Settings
@@ -56,6 +56,7 @@ class Policy:
     pauses: ClassVar[bool] = False  # a running request, for a better one
     ages: ClassVar[bool] = False  # its key is an arrival time, less some head start
     restarts: ClassVar[bool] = False  # what overflows the pool, in place of a pause
+    evicts_by_age: ClassVar[bool] = False  # the least recently used, whoever is about to need it
 
     def key(self, request: Request, estimates: Estimates) -> float:
         """The smallest goes first."""

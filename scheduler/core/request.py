@@ -72,9 +72,11 @@ class Ticket(Struct, frozen=True):
     due_s: float = 0.0
     streams: bool = True
     reusable: int = 0
+    conversation: int = 0
+    pace: int = 0  # of that conversation
 
     @classmethod
-    def of(cls, arrival: Arrived, settings: Settings, reusable: int) -> Ticket:
+    def of(cls, arrival: Arrived, settings: Settings, reusable: int, pace: int) -> Ticket:
         service_class = settings.class_of(arrival.service_class)
         return cls(
             arrival.id,
@@ -87,7 +89,17 @@ class Ticket(Struct, frozen=True):
             arrival.t - arrival.before_s + service_class.first_token_s,
             arrival.streams,
             reusable,
+            arrival.id if arrival.conversation is None else arrival.conversation,
+            pace,
         )
+
+
+class Prompt(NamedTuple):
+    """What a replica needs of a request, to reuse prefixes."""
+
+    tokens: array[int]
+    scope: str  # prefixes are shared within one
+    settled: int = 0  # where a chat's last message ends; its next turn may write the rest anew
 
 
 @dataclass(slots=True, eq=False)
@@ -105,12 +117,17 @@ class Request:
     due_s: float  # for its first token
     streams: bool
     reusable: int  # prompt tokens that it expects to find cached
+    conversation: int
+    pace: int
 
     ticket: Ticket
     lengths: Lengths
     state: State = State.WAITING
     generated: int = 0
     computed: int = 0  # tokens whose cells are filled, in the pool or in host memory
+    hosted: int = 0  # of the reusable, those in host memory
+    cached: int = 0  # tokens that it did find, when it first started
+    reread: int = 0  # and those that it would have, had they not been evicted
     promoted: bool = False
     front: bool = False
     rank: Rank = (Tier.NORMAL, 0.0, 0)
@@ -123,6 +140,7 @@ class Request:
     # Only a replica knows these.
     token_ids: array[int] | None = None  # None where prefixes are not reused
     cache_scope: str = ""
+    settled: int = 0
     first_token_s: float = 0.0
     last_token_s: float = 0.0
     turn_ends_s: float | None = None  # while it runs on a slot that was lent, to end a stall
@@ -140,6 +158,13 @@ class Request:
     def tokens(self) -> int:
         """The cells that its next token needs."""
         return self.prompt_tokens + self.generated
+
+    def price(self, reusable: int, hosted: int) -> None:
+        """Take note of what the cache has for it, while it waits."""
+        self.reusable, self.hosted = reusable, hosted
+        if self.state is State.PAUSED:
+            self.computed = reusable
+            self.prefilling = not self.generated or reusable < self.tokens - 1
 
     def move(self, state: State, now: float) -> None:
         if state not in _LEGAL[self.state]:

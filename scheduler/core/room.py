@@ -14,7 +14,7 @@ _READER_TOKENS_PER_S = 10.0
 def pause_cost_s(request: Request, floor: Floor) -> float:
     cost = floor.estimates.cost
     if floor.pool.can_save(request):
-        return 2 * cost.copy_s * floor.pool.saved_cells(request)
+        return 2 * cost.copy_s * floor.pool.pause_worth(request)
     return cost.prompt_s(request.computed)
 
 
@@ -25,9 +25,9 @@ def headroom(running: int, kv_tokens: int) -> int:
 
 def fits(request: Request, floor: Floor, without: list[Request]) -> bool:
     staying = len(floor.running) - len(without)
-    cells = floor.pool.available + sum(map(floor.pool.held_by, without))
-    needed = request.tokens + headroom(staying, floor.pool.capacity)
-    return staying < floor.settings.slots and needed <= cells
+    if staying >= floor.settings.slots:
+        return False
+    return floor.pool.room_after(request, without) >= headroom(staying, floor.pool.capacity)
 
 
 def _comfort(request: Request, floor: Floor) -> tuple[bool, float]:
@@ -77,6 +77,15 @@ def _gives_way(running: Request, waiting: Request, floor: Floor) -> bool:
     return gain_s > PAYBACK * pause_cost_s(running, floor) * len(floor.running)
 
 
+def _keeps_its_turn(running: Request, waiting: Request, floor: Floor) -> bool:
+    """Another key waits only until the turn has given a token, and been worth its copy."""
+    if not running.in_turn(floor.now):
+        return False
+    if running.account.key == waiting.account.key:
+        return True
+    return running.last_token_s - running.since_s <= PAYBACK * pause_cost_s(running, floor)
+
+
 def _enough(waiting: Request, floor: Floor, choices: Iterable[Request]) -> list[Request] | None:
     victims: list[Request] = []
     for running in choices:
@@ -97,7 +106,7 @@ def displaced_by(
         running
         for running in worst_first(floor)
         if running.id not in spared
-        and not running.in_turn(floor.now)
+        and not _keeps_its_turn(running, waiting, floor)
         and (pauses or running.turn_ends_s is not None)
         and _gives_way(running, waiting, floor)
     ]

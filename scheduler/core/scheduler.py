@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Mapping
 from typing import Literal
 
 from scheduler.core import room, stalls
 from scheduler.core.batching import fill_step
+from scheduler.core.cache.pool import KvPool
+from scheduler.core.cache.returns import kind_of
 from scheduler.core.cost import CostModel
 from scheduler.core.estimates import SizeHistory
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
 from scheduler.core.lengths import shared_lengths, tokens_to_next_edge
-from scheduler.core.orders import Amend, End, Gain, Offer, Order, Recall, Standings, Steer, Tally
+from scheduler.core.orders import (
+    Amend,
+    End,
+    Expect,
+    Gain,
+    Offer,
+    Order,
+    Recall,
+    Standings,
+    Steer,
+    Tally,
+)
 from scheduler.core.plan import Plan, Stepped, StepResult
 from scheduler.core.policy import FOREVER, Floor, Policy
-from scheduler.core.pool import KvPool
-from scheduler.core.request import Request, State
+from scheduler.core.request import Prompt, Request, State
 from scheduler.core.settings import Settings
 from scheduler.core.shares import Shares
 
 _MIN_RERANK_STEPS = 8
 _SHARE_REVIEW_STEPS = 16
-_REPRICED = 16
 
 
 class Scheduler:
@@ -39,7 +49,8 @@ class Scheduler:
         self.cost = cost
         self.requests: dict[int, Request] = {}
         estimates = SizeHistory().estimate(cost, settings.slots, settings.dial)
-        self.floor = Floor(settings, policies[settings.policy], estimates, pool=KvPool(settings))
+        pool = KvPool(settings, cost)
+        self.floor = Floor(settings, policies[settings.policy], estimates, pool=pool)
         self._name, self._policies = name, policies
         self._tally = Tally(0)
         self._gains: dict[int, Gain] = {}
@@ -57,27 +68,30 @@ class Scheduler:
         """Whether the next tally holds more than progress."""
         return bool(self._tally.events or self._tally.prices or self._tally.returned)
 
-    def obey(
-        self, order: Order, now: float, token_ids: array[int] | None = None, cache_scope: str = ""
-    ) -> None:
-        """An offer comes with its tokens, where prefixes are reused."""
-        self.floor.now, self._steady_steps = now, 0
+    def obey(self, order: Order, now: float, prompt: Prompt | None = None) -> None:
+        """An offer comes with its prompt, where prefixes are reused."""
+        self._set_clock(now)
+        self._steady_steps = 0
         match order:
             case Offer(ticket, terms):
                 request = Request.of(ticket, shared_lengths(terms.survival, terms.cap))
                 request.promoted, request.front = terms.promoted, terms.front
-                request.token_ids, request.cache_scope = token_ids, cache_scope
+                if prompt is not None:
+                    request.token_ids, request.cache_scope, request.settled = prompt
                 self.requests[request.id] = request
                 self._enqueue(request, reprice=True)
             case Amend(id) if id in self.requests:
                 self._amend(self.requests[id], order)
             case Recall(id) if id in self.requests and self.requests[id].state is State.WAITING:
-                self.floor.queue.remove(self.requests.pop(id))
+                self.floor.queue.remove(self.requests[id])
+                self.floor.pool.release(self.requests.pop(id), 0)
                 self._tally.returned.append(id)
             case End(id, outcome, reason):
                 self._end(id, outcome, reason)
             case Steer():
                 self._steer(order)
+            case Expect(outlook):
+                self.floor.pool.appraiser.outlook = outlook
             case Standings(rows):
                 shares = self.floor.queue.shares = Shares.of(rows, self.floor.estimates.slack_s)
                 for gain in self._gains.values():  # the dispatcher has yet to hear of these
@@ -86,8 +100,9 @@ class Scheduler:
 
     def plan(self, now: float) -> Plan:
         floor = self.floor
-        floor.now = now
+        self._set_clock(now)
         self._grow()
+        self._reprice()
         if self._steady_steps <= 0 or not floor.running or now >= self._steady_until_s:
             self._decide()
         feeds, work = fill_step(floor, self.cost)
@@ -95,26 +110,31 @@ class Scheduler:
         if feeds and not work.prefill:
             to_cap = min(r.max_tokens - r.generated for r in floor.running.values())
             steps = min(self._steady_steps, to_cap, floor.pool.free // len(feeds) + 1)
+            if len(feeds) < len(floor.running):  # a prompt waits for these to end, but not for ever
+                steps = min(steps, _MIN_RERANK_STEPS)
             if self._steady_until_s < math.inf:
                 in_time = (self._steady_until_s - now) / max(self.cost.step_s(work), 1e-9)
                 steps = max(1, min(steps, int(0.9 * in_time)))
-        return Plan(floor.pool.take_ops(), feeds, work, steps)
+        return Plan(floor.pool.store.take_ops(), feeds, work, steps)
 
     def apply(self, result: StepResult, now: float) -> None:
-        floor = self.floor
-        floor.now = now
+        self._set_clock(now)
         self._steady_steps -= result.steps
         self._tally.steps += result.steps
-        floor.pool.shortest_prefixes = result.shortest_prefixes
         for id, stepped in result.requests.items():
             if (request := self.requests.get(id)) is None:
                 continue
             if stepped.cells and request.state is State.RUNNING:
                 self._advance(request, stepped)
+            if stepped.lost and request.state is State.RUNNING:
+                self._pause(request, "lost")
             if stepped.failure:
                 self._end(id, "failed", stepped.failure)
-            elif stepped.lost and id in self.requests:
-                self._lose(request)
+
+    def _set_clock(self, now: float) -> None:
+        appraiser = self.floor.pool.appraiser
+        self.floor.now = appraiser.now = now
+        appraiser.cost, appraiser.by_age = self.cost, self.floor.policy.evicts_by_age
 
     def _advance(self, request: Request, stepped: Stepped) -> None:
         floor = self.floor
@@ -125,21 +145,22 @@ class Scheduler:
         if stepped.generated:
             if request.prefilling:
                 request.prefilling, self._steady_steps = False, 0
-                self._tally.events.append(Prefilled(t=floor.now, id=request.id))
+                self._tally.events.append(Prefilled(t=floor.now, id=request.id, replica=self._name))
             request.first_token_s = request.first_token_s if request.generated else floor.now
             request.last_token_s = floor.now
-            floor.pool.hold(request, stepped.cells)
             if request.token_ids is not None:
                 request.token_ids.extend(stepped.tokens)
+        floor.pool.advance(request, stepped.cells, stepped.tokens)
         request.computed = stepped.cells
         request.generated += stepped.generated
         if before := self._gains.get(request.id):
             work_s += before.work_s
         self._gains[request.id] = Gain(request.id, request.computed, request.generated, work_s)
         if stepped.stopped or request.generated >= request.max_tokens:
-            self._end(request.id, "completed", "stop" if stepped.stopped else "length")
+            reason = "stop" if stepped.stopped else "length"
+            self._end(request.id, "completed", reason, stepped.called)
 
-    def _end(self, id: int, outcome: Outcome, reason: str) -> None:
+    def _end(self, id: int, outcome: Outcome, reason: str, called: bool = False) -> None:
         if (request := self.requests.pop(id, None)) is None:
             return
         floor = self.floor
@@ -147,10 +168,7 @@ class Scheduler:
             floor.queue.remove(request)
             floor.stalled.pop(id, None)
         request.move(State.ENDED, floor.now)
-        if outcome == "completed":
-            floor.pool.retire(request)
-        else:
-            floor.pool.drop(request)
+        floor.pool.release(request, kind_of(request.pace, called))
         self._steady_steps = 0
         self._tally.events.append(
             Ended(
@@ -159,6 +177,7 @@ class Scheduler:
                 outcome=outcome,
                 reason=reason,
                 output_tokens=request.generated,
+                called=called,
                 replica=self._name,
             )
         )
@@ -182,23 +201,19 @@ class Scheduler:
         for request in waiting:
             self._enqueue(request)
 
-    def _lose(self, request: Request) -> None:
-        """Its cells did not come back, so it is queued to compute them again."""
-        if request.state is State.RUNNING:
-            self._pause(request, "lost", keep=False)
-        else:
-            self.floor.queue.remove(request)
-            self.floor.pool.drop(request)
-            request.prefilling = True
-            self._enqueue(request)
-
     def _enqueue(self, request: Request, reprice: bool = False) -> None:
-        floor = self.floor
-        if reprice and request.token_ids is not None:
-            request.reusable = floor.pool.best_prefix(request, floor.running.values())[1]
-            self._tally.prices.append((request.id, request.reusable))
-        floor.enqueue(request)
+        if reprice:
+            self.floor.pool.claim(request)
+            if request.token_ids is not None or request.state is State.PAUSED:
+                self._tally.prices[request.id] = request.reusable, request.hosted
+        self.floor.enqueue(request)
         self._steady_steps = 0
+
+    def _reprice(self) -> None:
+        """Rank again those for whom the cache has changed."""
+        for request in list(self.floor.pool.unsettled):
+            self.floor.queue.remove(request)
+            self._enqueue(request, reprice=True)
 
     def _grow(self) -> None:
         """Give each running request the cell for its next token, pausing the worst to find it."""
@@ -208,7 +223,7 @@ class Scheduler:
                 floor.rank(request)
             self._pause(room.worst_first(floor)[0], "memory")
         for request in floor.running.values():
-            floor.pool.hold(request, request.tokens)
+            floor.pool.grow(request, request.tokens)
 
     def _decide(self) -> None:
         floor, policy = self.floor, self.floor.policy
@@ -218,12 +233,15 @@ class Scheduler:
         self._give_turns()
         started: set[int] = set()
         while not floor.held and (head := floor.queue.head()) and policy.admits(head, floor):
-            if self._prefix_is_gone(head):
-                continue
-            if not room.fits(head, floor, []) and not self._make_room(head, started):
+            if floor.pool.follows(head):
                 break
-            self._start(head)
-            started.add(head.id)
+            if room.fits(head, floor, []):
+                head = stalls.in_its_place(head, floor)
+            elif not self._make_room(head, started):
+                break
+            if room.fits(head, floor, []):  # the pauses may have cost it a checkpoint
+                self._start(head)
+                started.add(head.id)
         self._steady_steps = self._steps_until_review() if floor.queue else FOREVER
         turns = (r.turn_ends_s or 0.0 for r in floor.running.values() if floor.queue)
         moments = (stalls.next_due(floor)[0], *turns)
@@ -235,7 +253,7 @@ class Scheduler:
         if not floor.policy.pauses and not lent:
             return False
         victims = room.displaced_by(head, floor, spared, floor.policy.pauses)
-        if victims is None or not (head.front or stalls.can_afford(victims, floor)):
+        if victims is None or not (head.front or stalls.can_afford(victims, head, floor)):
             return False
         worst = max(floor.running.values(), key=lambda request: request.rank)
         for victim in victims:
@@ -253,20 +271,10 @@ class Scheduler:
                 return
             for lender in lenders:
                 self._pause(lender, "stall")
-            ends_s = floor.now + stalls.turn_s(stalled, floor)
-            self._start(stalled)
-            stalled.turn_ends_s = ends_s
-
-    def _prefix_is_gone(self, request: Request) -> bool:
-        """Rank a request again if the prefix that made it cheap was evicted while it waited."""
-        floor = self.floor
-        if request.token_ids is None or request.computed or request.reusable < _REPRICED:
-            return False
-        if floor.pool.best_prefix(request, floor.running.values())[1] >= request.reusable:
-            return False
-        floor.queue.remove(request)
-        self._enqueue(request, reprice=True)
-        return True
+            if room.fits(stalled, floor, []):
+                ends_s = floor.now + stalls.turn_s(stalled, floor)
+                self._start(stalled)
+                stalled.turn_ends_s = ends_s
 
     def _steps_until_review(self) -> int:
         floor = self.floor
@@ -290,7 +298,8 @@ class Scheduler:
         floor.queue.remove(request)
         floor.stalled.pop(request.id, None)
         first = request.state is State.WAITING
-        floor.pool.admit(request, floor.running.values())
+        restored, common = request.hosted, floor.pool.common_tokens(request)
+        floor.pool.admit(request)
         request.move(State.RUNNING, floor.now)
         floor.running[request.id] = request
         self._tally.events.append(
@@ -300,27 +309,32 @@ class Scheduler:
                 cached_tokens=request.computed if first else 0,
                 decoding=not request.prefilling,
                 replica=self._name,
+                restored_tokens=min(restored, request.computed) if first else 0,
+                changed_at=common if first else None,
             )
         )
+        self._reprice()
 
-    def _pause(self, request: Request, reason: str, keep: bool = True) -> None:
+    def _pause(self, request: Request, reason: str) -> None:
         floor = self.floor
         cost_s = room.pause_cost_s(request, floor)
-        kept: Literal["host", "recompute", "restart"] = "host"
-        if keep and not floor.policy.restarts and floor.pool.can_save(request):
-            floor.pool.save(request)
+        kept: Literal["host", "recompute", "restart"] = "recompute"
+        if reason == "lost" or floor.policy.restarts:
+            floor.pool.discard(request, doubted=reason == "lost")
         else:
-            kept = "restart" if floor.policy.restarts else "recompute"
-            floor.pool.drop(request)
-            request.prefilling = True
-            if floor.policy.restarts:
-                request.generated = 0
+            kept = "host" if floor.pool.can_save(request) else kept
+            floor.pool.pause(request)
+        if floor.policy.restarts:
+            kept, request.generated = "restart", 0
+            if request.token_ids is not None:
+                del request.token_ids[request.prompt_tokens :]
         del floor.running[request.id]
         request.move(State.PAUSED, floor.now)
         request.turn_ends_s, request.spared_others = None, False
         if request.generated:
             floor.stalled[request.id] = request
-        self._enqueue(request, reprice=kept != "host")
+        self._enqueue(request, reprice=True)
+        self._reprice()
         self._tally.events.append(
             Paused(
                 t=floor.now,

@@ -23,22 +23,27 @@ CLASSES = {
 DEFAULT_DIAL = 0.4
 MIN_DIAL, MAX_DIAL = 0.01, 100.0
 MAX_SLOTS = 128
+CACHED_PREFIXES = 32
 DEFAULT_CROWD = 4.0
 DEFAULT_MAX_STALL_S = 30.0
 
 
 class PauseSize(Struct, frozen=True, kw_only=True):
-    """What a paused request takes in host memory."""
+    """What a prefix takes in host memory."""
 
     unit_bytes: Annotated[int, Meta(ge=1)]  # what counts as one cell
     state_bytes: Size = 0  # whatever its length
     cell_bytes: Size = 0
     window_bytes: Size = 0  # more, for each of its last `window_tokens` cells
     window_tokens: Size = 0
+    checkpoints: bool = False  # the model can go on only from a state that was kept
 
-    def cells_worth(self, cells: int) -> int:
+    def page_worth(self, cells: int) -> int:
+        return max(1, -(-cells * self.cell_bytes // self.unit_bytes))
+
+    def checkpoint_worth(self, cells: int) -> int:
         windowed = min(cells, self.window_tokens) * self.window_bytes
-        return -(-(self.state_bytes + cells * self.cell_bytes + windowed) // self.unit_bytes)
+        return -(-(self.state_bytes + windowed) // self.unit_bytes)
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -49,11 +54,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     kv_tokens: Annotated[int, Meta(ge=1)] = 8192
     host_tokens: Annotated[int, Meta(ge=0)] | None = None
     pause: PauseSize | None = None  # with none, a pause takes just its cells
-    cached_prefixes: Annotated[int, Meta(ge=0)] = 0
+    cached_prefixes: Annotated[int, Meta(ge=0)] = 0  # in the pool, beyond one for each slot
     dial: Positive = DEFAULT_DIAL
     patience: Positive = 10.0  # adaptive's k
     token_gap_s: Positive = 0.05  # what a prompt may add to the gap between others' tokens
     step_tokens: Annotated[int, Meta(ge=1)] | None = None
+    small_chunks_dear: bool = False  # as on a CPU
     max_queue: Annotated[int, Meta(ge=0)] | None = None
     max_queued_work_s: Positive | None = None
     queue_timeout_s: Positive | None = None

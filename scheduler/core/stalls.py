@@ -6,13 +6,18 @@ Before that it gets a turn: a slot that nobody may take, for long enough to be w
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from operator import attrgetter
 
 from scheduler.core.policy import Floor
 from scheduler.core.request import Request
-from scheduler.core.room import PAYBACK, pause_cost_s
+from scheduler.core.room import PAYBACK, fits, pause_cost_s
 
 _TURNS = 30  # that a slot can give within the limit, where copies are cheap
 _CHUNKED = 3.0  # a prompt is read that much slower beside running answers
+# The turns may take so much of the slots' time, by whom a pause is for. So a key's own pauses
+# never use up what another key needs.
+_OWN_LOAD, _FELLOWS_LOAD, _STRANGERS_LOAD = 0.5, 0.6, 0.75
 
 
 def _return_s(request: Request, floor: Floor) -> float:
@@ -20,8 +25,8 @@ def _return_s(request: Request, floor: Floor) -> float:
     cost = floor.estimates.cost
     step_s = floor.estimates.token_s * floor.settings.slots + floor.settings.token_gap_s
     if request.prefilling:
-        return _CHUNKED * cost.prompt_s(request.tokens) + step_s
-    return 2 * cost.copy_s * floor.pool.saved_cells(request) + step_s
+        return _CHUNKED * floor.estimates.prefill_s(request) + step_s
+    return 2 * cost.copy_s * floor.pool.pause_worth(request) + step_s
 
 
 def turn_s(request: Request, floor: Floor) -> float:
@@ -47,11 +52,31 @@ def next_due(floor: Floor) -> tuple[float, Request | None]:
     return due_s, stalled[0]
 
 
-def can_afford(victims: list[Request], floor: Floor) -> bool:
+def _load(floor: Floor, more: Sequence[Request] = ()) -> float:
+    """The share of the slots' time that the stalled need for their turns."""
+    turns_s = sum(turn_s(request, floor) for request in (*floor.stalled.values(), *more))
+    return turns_s / (floor.settings.slots * (floor.settings.max_stall_s or math.inf))
+
+
+def _allowed_load(paused: Request, waiting: Request) -> float:
+    if paused.account == waiting.account:
+        return _OWN_LOAD
+    return _FELLOWS_LOAD if paused.account.key == waiting.account.key else _STRANGERS_LOAD
+
+
+def can_afford(victims: list[Request], waiting: Request, floor: Floor) -> bool:
     """Whether these may be paused by choice: their turns, with the others', must fit the limit."""
-    if (limit_s := floor.settings.max_stall_s) is None:
-        return True
     begun = [request for request in victims if request.generated]
-    turns_s = sum(turn_s(request, floor) for request in (*floor.stalled.values(), *begun))
+    if (limit_s := floor.settings.max_stall_s) is None or not begun:
+        return True
     back_in_time = all(_CHUNKED * pause_cost_s(r, floor) < limit_s / 2 for r in begun)
-    return not begun or (back_in_time and turns_s <= floor.settings.slots * limit_s / 2)
+    return back_in_time and _load(floor, begun) <= min(_allowed_load(r, waiting) for r in begun)
+
+
+def in_its_place(head: Request, floor: Floor) -> Request:
+    """Whoever has too many answers paused goes on with one of those, and begins no other."""
+    if head.generated or head.front or (load := _load(floor)) <= _OWN_LOAD:
+        return head
+    own = (r for r in floor.stalled.values() if r.account.key == head.account.key)
+    owed = [r for r in own if load > _allowed_load(r, head) and fits(r, floor, [])]
+    return min(owed, key=attrgetter("rank"), default=head)

@@ -6,6 +6,7 @@ from scheduler.policies.adaptive import Adaptive
 from scheduler.policies.boost import Boost
 from scheduler.policies.deadline import Deadline
 from scheduler.policies.fifo import Fifo
+from scheduler.policies.fifo_lru import FifoLru
 from scheduler.policies.mc_sf import McSf
 from scheduler.policies.oracle_srpt import OracleSrpt
 from scheduler.policies.protect import Protect
@@ -17,7 +18,7 @@ LIVE: dict[str, Policy] = {
     policy.name: policy for policy in (Fifo(), Sejf(), Adaptive(), McSf(), Boost(), Deadline())
 }
 BASELINES: dict[str, Policy] = {
-    policy.name: policy for policy in (OracleSrpt(), Protect(), StaticBatch())
+    policy.name: policy for policy in (OracleSrpt(), Protect(), StaticBatch(), FifoLru())
 }
 
 

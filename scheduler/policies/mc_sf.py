@@ -26,10 +26,12 @@ class McSf(Policy):
         if len(floor.running) >= floor.settings.slots:
             return False
         batch = [(_steps_left(r), r.tokens) for r in (request, *floor.running.values())]
-        cells_now = 0
+        pool = floor.pool
+        twice = sum(r.tokens for r in floor.running.values()) - pool.held
+        cells_now = -twice - pool.shared_with_running(request)  # what is shared counts once
         for still_running, (steps, cells) in enumerate(sorted(batch, reverse=True), start=1):
             cells_now += cells
-            if still_running > 1 and cells_now + still_running * (steps - 1) > floor.pool.capacity:
+            if still_running > 1 and cells_now + still_running * (steps - 1) > pool.capacity:
                 return False
         return True
 

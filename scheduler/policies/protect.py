@@ -13,5 +13,5 @@ class Protect(Fifo):
     restarts = True
 
     def admits(self, request: Request, floor: Floor) -> bool:
-        left = floor.pool.available - request.tokens
+        left = floor.pool.room_after(request)
         return not floor.running or left >= _KEPT_FREE * floor.pool.capacity

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from scheduler.backends.engine import Codec
 from scheduler.task import Task
 
+_SIGN_CHARS = 64
+
 
 def _held_back(text: str, markers: Sequence[str]) -> int:
     """How many characters at the end of `text` could be the start of a marker."""
@@ -24,6 +26,9 @@ def _held_back(text: str, markers: Sequence[str]) -> int:
 class Answer:
     def __init__(self, task: Task, codec: Codec) -> None:
         self.stopped = False
+        self.called = False  # it seems to call a tool; only the reader can say for sure
+        self._call_signs = codec.chat.call_signs if task.has_tools else ()
+        self._recent = ""
         self._pieces = codec.pieces
         self._marks = codec.chat.marks if task.marked else codec.chat.controls
         self.plain = self._marks.plain
@@ -34,7 +39,11 @@ class Answer:
 
     def add(self, tokens: Sequence[int]) -> str:
         """Returns the text that is now safe to send. A special token comes as its mark."""
-        return "".join(self._add(token) for token in tokens if not self.stopped)
+        text = "".join(self._add(token) for token in tokens if not self.stopped)
+        if self._call_signs and not self.called:
+            self._recent = self._recent[-_SIGN_CHARS:] + text
+            self.called = any(sign in self._recent for sign in self._call_signs)
+        return text
 
     def _add(self, token: int) -> str:
         mark = self._marks.of_token.get(token, "")

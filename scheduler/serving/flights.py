@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from scheduler.core import events as ev
+from scheduler.core.cache.lineage import Clues, hashes_of
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import PRIOR, Lengths
 from scheduler.predictors import loops
@@ -32,11 +33,14 @@ class Flights:
     def submit(self, arrival: ev.Arrived, task: Task, listener: Callable[[Update], None]) -> None:
         sampling, dispatcher = task.sampling, self._dispatcher
         known = sampling.ignore_eos and sampling.grammar is None and not sampling.stop
-        reuses = task.caller.cache_scope is not None and self._hub.header.settings.cached_prefixes
+        scope, talk = task.caller.cache_scope, task.conversation
+        cached: Clues | int = 0
+        if scope is not None and self._hub.header.settings.cached_prefixes:
+            cached = Clues(scope, hashes_of(task.tokens), talk.key, talk.opening, talk.continues)
         lengths, by = (
             (Lengths.exactly(arrival.max_tokens), "declared") if known else (PRIOR, "prior")
         )
-        if refusal := dispatcher.submit(arrival, lengths, by, None if reuses else 0):
+        if refusal := dispatcher.submit(arrival, lengths, by, cached):
             retry_s = refusal.retry_after_s
             result = Result("rejected", refusal.reason, len(task.tokens), retry_after_s=retry_s)
             self._updates.append((listener, Update(result=result)))

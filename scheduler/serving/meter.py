@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from scheduler.backends.engine import Engine
+from scheduler.core.cache.census import census
 from scheduler.core.cost import BATCHES, Work
-from scheduler.core.events import Sample
+from scheduler.core.events import CacheUse, Sample
 from scheduler.core.fitting import CostFitter
-from scheduler.core.plan import Drop, Feed, Plan, Restore, Save, StepResult
+from scheduler.core.plan import Bind, Drop, Feed, Plan, StepResult
 from scheduler.core.policy import Floor
 from scheduler.task import Sampling, Task
 
+_CACHE_RETOLD_S = 60.0
 _WARM_UP_S = 2.0
 _WARM_UP_PROMPT = 48
 
@@ -20,13 +22,14 @@ class Meter:
         self.fitter = CostFitter(engine.prior)
         self._gpu_use = engine.gpu_use
         self._generated = 0
+        self._cache: CacheUse | None = None
+        self._cache_s = 0.0
         self._copy_s = self._overhead_s = 0.0
 
     def step(self, plan: Plan, result: StepResult, seconds: float) -> None:
         """`seconds` runs from the end of the step before, so the cost model prices it all."""
         if result.copy_s:
-            cells = sum(op.cells for op in plan.ops if isinstance(op, Save | Restore))
-            self.fitter.observe_copy(cells, result.copy_s)
+            self.fitter.observe_copy(plan.copied_cells, result.copy_s)
             self._copy_s += result.copy_s
         if plan.feeds and not any(one.lost for one in result.requests.values()):
             self.fitter.observe(plan.work, seconds - result.copy_s, result.steps)
@@ -36,14 +39,17 @@ class Meter:
     def sample(self, floor: Floor, now: float) -> Sample:
         steps = self.fitter.close_period()
         pool = floor.pool
+        cache = census(pool)
+        if told := cache != self._cache or now - self._cache_s >= _CACHE_RETOLD_S:
+            self._cache, self._cache_s = cache, now
         sample = Sample(
             t=now,
             model=self._model,
             replica=self._replica,
             running=len(floor.running),
-            kv_running=pool.capacity - pool.available,
+            kv_running=pool.held,
             kv_idle=pool.idle_cells,
-            kv_paused=pool.host_cells,
+            kv_paused=sum(pool.appraiser.promised.values()),
             oldest_reservation_s=max(
                 (now - r.since_s for r in floor.running.values()), default=0.0
             ),
@@ -56,6 +62,7 @@ class Meter:
             prefill_slowdown=round(self.fitter.prefill_slowdown, 2),
             window_s=floor.estimates.window_s,
             gpu=self._gpu_use(),
+            cache=cache if told else None,
         )
         self._generated, self._copy_s, self._overhead_s = 0, 0.0, 0.0
         return sample
@@ -73,7 +80,7 @@ class Meter:
             for id in ids:
                 engine.open(id, Task(tokens=[0] * tokens, sampling=sampling))
             first = [Feed(id, 0, tokens, True) for id in ids]
-            plans = [Plan([], first, Work(prefill=batch * tokens))]
+            plans = [Plan([Bind(id, id) for id in ids], first, Work(prefill=batch * tokens))]
             for start in (tokens, tokens + 1):
                 feeds = [Feed(id, start, 1, True) for id in ids]
                 plans.append(Plan([], feeds, Work(batch, batch * start)))

@@ -66,6 +66,7 @@ class LocalReplica:
                 kv_tokens=kv_tokens,
                 host_tokens=host_tokens,
                 step_tokens=engine.step_tokens,
+                small_chunks_dear=engine.source == "real" and not engine.info.gpu_layers,
                 cached_prefixes=engine.cached_prefixes,
                 pause=pause,
             )

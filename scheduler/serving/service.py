@@ -171,6 +171,9 @@ class Service:
 
     def places(self) -> Future[tuple[ev.Place, ...]]:
         """The whole queue in order, soon. Asking changes nothing: it does not even wake it."""
+        if not self.in_flight:
+            (nobody := Future[tuple[ev.Place, ...]]()).set_result(())
+            return nobody
         return self._ranking.ask()
 
     def close(self) -> None:

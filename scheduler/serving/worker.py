@@ -14,6 +14,7 @@ from scheduler.backends.engines import engine_messages
 from scheduler.core import events as ev
 from scheduler.core.orders import Offer
 from scheduler.core.plan import Feed, Plan, StepResult
+from scheduler.core.request import Prompt
 from scheduler.core.scheduler import Scheduler
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
@@ -43,7 +44,7 @@ class Worker:
         self._scheduler = Scheduler(name, settings, LIVE, meter.fitter.model)
         self._beat_s = _GPU_BEAT_S if engine.info.gpu_layers else _CPU_BEAT_S
         self._tasks: dict[int, Task] = {}
-        self._answers: dict[int, Answer] = {}  # of those with stop strings
+        self._answers: dict[int, Answer] = {}  # of those with stop strings or tools
         self._outputs: dict[int, Output] = {}
         self._clock_s = -math.inf  # the run's time, less this machine's
         self._told_s = self._sampled_s = 0.0
@@ -93,11 +94,11 @@ class Worker:
     def _accept(self, offer: Offer, task: Task) -> None:
         id, scope = offer.ticket.id, task.caller.cache_scope
         reuses = scope is not None and self._engine.cached_prefixes > 0
-        token_ids = array("i", task.tokens) if reuses else None
-        self._scheduler.obey(offer, self._now(), token_ids, scope or "")
+        prompt = Prompt(array("i", task.tokens), scope or "", task.settled) if reuses else None
+        self._scheduler.obey(offer, self._now(), prompt)
         self._engine.open(id, task)
         self._tasks[id] = task
-        if task.sampling.stop:
+        if task.sampling.stop or task.has_tools:
             self._answers[id] = Answer(task, self._engine.codec)
 
     def _execute(self, plan: Plan) -> tuple[Plan, StepResult]:
@@ -131,6 +132,7 @@ class Worker:
             if answer := self._answers.get(id):
                 answer.add(stepped.tokens)
                 stepped.stopped |= answer.stopped
+                stepped.called = answer.called
             if self._tasks[id].streams:
                 self._due_s = self._told_s + self._beat_s
         return result
@@ -156,7 +158,6 @@ class Worker:
 
     def _sample(self, now: float) -> ev.Sample:
         floor = self._scheduler.floor
-        floor.pool.check()
         sample = self._meter.sample(floor, now)
         self._scheduler.cost = sample.cost or self._scheduler.cost
         self._sampled_s, self._stepped = now, bool(floor.running)

@@ -126,7 +126,9 @@ class Ledger:
                 if record.started_s is None:
                     record.started_s, record.policy = event.t, self.controls.policy
                     record.cached_tokens = record.computed = event.cached_tokens
-                    record.range_held = event.range_held
+                    record.range_held, record.miss = event.range_held, event.miss
+                    record.restored_tokens = event.restored_tokens
+                    record.changed_at = event.changed_at
                 while self._starts and self._starts[-1][0] >= -event.id:
                     self._starts.pop()
                 self._starts.append((-event.id, event.t))

@@ -33,6 +33,7 @@ class Metrics:
         self._outcomes = counter("requests", "Requests that ended.", "outcome")
         self._tokens = counter("tokens", "Tokens of the requests that ran and ended.", "kind")
         self._pauses = counter("pauses", "Pauses.", "kept")
+        self._misses = counter("cache_misses", "Prompts that were not all cached.", "reason")
         self._busy = counter("busy_seconds", "Time spent in steps and copies.")
         self._in_flight = gauge("in_flight", "Requests in the system.", "state")
         self._cells = gauge("kv_tokens", "KV cells.", "state")
@@ -82,11 +83,15 @@ class Metrics:
                 self._offered.inc()
             case ev.Paused():
                 self._pauses.labels(event.kept).inc()
+            case ev.Started(miss=str(reason)):
+                self._misses.labels(reason).inc()
             case ev.Sample():
                 self._busy.inc(event.copy_s + sum(row.seconds for row in event.steps))
                 self._cells.labels("running").set(event.kv_running)
                 self._cells.labels("idle").set(event.kv_idle)
                 self._cells.labels("paused").set(event.kv_paused)
+                if event.cache is not None:
+                    self._cells.labels("host").set(event.cache.host)
 
     def _finish(self, record: ev.Record) -> None:
         assert record.end is not None
@@ -94,6 +99,7 @@ class Metrics:
         if record.started_s is not None:
             self._tokens.labels("prompt").inc(record.arrival.prompt_tokens)
             self._tokens.labels("cached").inc(record.cached_tokens)
+            self._tokens.labels("restored").inc(record.restored_tokens)
             self._tokens.labels("generated").inc(record.generated)
         if record.end.outcome == "completed":
             self._times["latency"].observe(latency_s(record))

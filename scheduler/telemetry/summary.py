@@ -50,6 +50,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     pauses: int
     pause_cost_s: float
     start_range_held: float | None
+    prompt_tokens: int  # of those that started
+    cached_tokens: int
 
 
 def completed(records: Sequence[Record]) -> list[Record]:
@@ -115,6 +117,8 @@ def summarize(records: Sequence[Record], now: float, limit_s: float | None = Non
         pauses=sum(r.pauses for r in records),
         pause_cost_s=float(sum(r.pause_cost_s for r in records)),
         start_range_held=sum(ranges) / len(ranges) if ranges else None,
+        prompt_tokens=sum(r.arrival.prompt_tokens for r in records if r.started_s is not None),
+        cached_tokens=sum(r.cached_tokens for r in records),
     )
 
 

@@ -52,9 +52,13 @@ LONG = {"messages": user("Go on."), "max_tokens": 4000, "ignore_eos": True}
 SHORT = {"messages": user("Hi."), "max_tokens": 2}
 
 
-def start_server(model="mock", slots=4, kv_tokens=None, settings=None, threads=None, **options):
+def start_server(
+    model="mock", slots=4, kv_tokens=None, settings=None, threads=None, reuse=True, **options
+):
     options = {"port": 0, "predictor": "prompt-length", **options}
-    engine = EngineOptions(model=model, slots=slots, kv_tokens=kv_tokens, threads=threads)
+    engine = EngineOptions(
+        model=model, slots=slots, kv_tokens=kv_tokens, threads=threads, reuse_prefixes=reuse
+    )
     server = Server(
         ServerOptions(engine=engine, settings=Settings(slots=slots, **settings or {}), **options)
     )

@@ -3,57 +3,39 @@
 from array import array
 from collections import deque
 
+from model_engine import ModelEngine
+
 from scheduler.backends.simulated import SimulatedBackend
 from scheduler.core import events as ev
+from scheduler.core.cache.census import census
+from scheduler.core.cache.lineage import Clues, hashes_of
 from scheduler.core.cost import UNIT
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Offer
-from scheduler.core.plan import Drop, Restore, Save, Share
+from scheduler.core.request import Prompt
 from scheduler.core.scheduler import Scheduler
 from scheduler.core.settings import Settings
-from scheduler.policies import LIVE
+from scheduler.policies import BASELINES, LIVE
 
 
 class Machine:
     """A replica. It keeps its own account of the cells that a real engine would hold."""
 
     def __init__(self, name, settings, cost):
-        self.scheduler = Scheduler(name, settings, LIVE, cost)
+        self.scheduler = Scheduler(name, settings, LIVE | BASELINES, cost)
         self.floor = self.scheduler.floor
-        self.pool, self.host = {}, {}
+        self.engine = ModelEngine(settings)
         self.orders, self.tallies = deque(), deque()  # on their way
-
-    def mirror(self, plan):
-        for op in plan.ops:
-            match op:
-                case Save(id, cells):
-                    self.host[id] = self.pool.pop(id)
-                    assert self.host[id] == cells
-                case Restore(id, cells):
-                    self.pool[id] = self.host.pop(id)
-                case Share(id, source, cells):
-                    assert cells <= self.pool[source] and id not in self.pool
-                    self.pool[id] = cells
-                case Drop(id):
-                    self.pool.pop(id, None)
-                    self.host.pop(id, None)
-        for feed in plan.feeds:
-            assert self.pool.get(feed.id, 0) == feed.start
-            self.pool[feed.id] = feed.start + feed.tokens
-        settings = self.floor.settings
-        assert sum(self.pool.values()) <= settings.kv_tokens
-        assert settings.host_tokens is None or sum(self.host.values()) <= settings.host_tokens
-        self.floor.pool.check()
 
 
 class Rig:
     def __init__(self, policy="boost", cost=UNIT, replicas=1, **settings):
         self.settings, self.cost = Settings(policy=policy, **settings), cost
-        self.dispatcher = Dispatcher(self.settings, LIVE[policy], cost)
+        self.dispatcher = Dispatcher(self.settings, (LIVE | BASELINES)[policy], cost)
         self.view, self.backend = self.dispatcher.view, SimulatedBackend(cost)
         self.now, self.count, self.events = 0.0, 0, []
-        self.machines, self._prompts = {}, {}
+        self.machines, self._prompts, self._calls = {}, {}, set()
         for number in range(1, replicas + 1):
             self.start(str(number))
         self.machine = self.machines["1"]
@@ -63,17 +45,22 @@ class Rig:
         self.machines[name] = Machine(name, self.settings, self.cost)
         self.dispatcher.add_replica(name, self.settings.kv_tokens)
 
-    def add(self, output, guess=None, prompt=10, tokens=None, scope="", by="simulated", **fields):
+    def add(self, output, guess=None, prompt=10, tokens=None, scope="", **fields):
+        """Every answer is of sevens. `fields` are an arrival's, or `key`, `settled` or `calls`."""
         self.count += 1
+        key, settled = fields.pop("key", ""), fields.pop("settled", 0)
+        if fields.pop("calls", False):
+            self._calls.add(self.count)
         prompt = len(tokens) if tokens else prompt
         self.backend.last_cell[self.count] = prompt + output - 1
         cap = max(1, self.settings.kv_tokens - prompt)
         arrival = ev.Arrived(
             t=self.now, id=self.count, prompt_tokens=prompt, max_tokens=cap, **fields
         )
-        self._prompts[self.count] = tokens, scope
+        self._prompts[self.count] = tokens, scope, settled
+        cached = Clues(scope, hashes_of(tokens), key) if tokens else 0
         guess = guess or Lengths.around(output, 0.2)
-        self.dispatcher.submit(arrival, guess, by, None if tokens else 0)
+        self.dispatcher.submit(arrival, guess, "simulated", cached)
         return self.count
 
     def switch(self, policy, held=False):
@@ -90,18 +77,24 @@ class Rig:
     def deliver(self, machine):
         while machine.orders:
             order = machine.orders.popleft()
-            tokens, scope = self._prompts[order.ticket.id] if type(order) is Offer else (None, "")
-            machine.scheduler.obey(order, self.now, tokens and array("i", tokens), scope)
+            tokens, *rest = self._prompts[order.ticket.id] if type(order) is Offer else [None]
+            machine.scheduler.obey(order, self.now, tokens and Prompt(array("i", tokens), *rest))
+
+    def _text(self, id):
+        tokens, scope, _ = self._prompts[id]
+        sevens = [7] * (self.backend.last_cell[id] - len(tokens or ()))
+        return (scope, tokens + sevens) if tokens else (id, sevens)
 
     def work(self, machine, after_plan=lambda: None, spoil=lambda result: None):
         """One step. Returns its plan, and how long it took."""
         plan = machine.scheduler.plan(self.now)
         after_plan()
-        machine.mirror(plan)
+        machine.engine.execute(plan, self._text)
+        census(machine.floor.pool)
         plan.steps = 1
         result = self.backend.execute(plan, 0)
-        for stepped in result.requests.values():
-            stepped.tokens = [7] * stepped.generated
+        for id, stepped in result.requests.items():
+            stepped.tokens, stepped.called = [7] * stepped.generated, id in self._calls
         spoil(result)
         took_s = result.copy_s + result.engine_s
         machine.scheduler.apply(result, self.now + took_s)
@@ -133,6 +126,9 @@ class Rig:
 
     def of(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
+
+    def start_of(self, id):
+        return next(start for start in self.of(ev.Started) if start.id == id)
 
     def order(self):
         """Once the replicas have priced the newcomers."""

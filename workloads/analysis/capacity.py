@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,13 +18,14 @@ from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.models.fit import Outline
 from scheduler.simulation import simulate
-from scheduler.telemetry.summary import latency_s, ttft_s
+from scheduler.telemetry.summary import latency_s, span_s, ttft_s
 from workloads.analysis.scenario import Scenario
-from workloads.traffic.arrivals import own_times
+from workloads.traffic.arrivals import conversations, own_times
 from workloads.traffic.schedule import Traffic
 
 HOURS_A_MONTH = 730
 _SLOT_CHOICES = (1, 2, 4, 8, 16, 32, 64)
+_AGENT_SLOTS, _MOST_AGENTS = _SLOT_CHOICES.index(16), 512
 _HIGHEST_LOAD, _LOWEST_LOAD, _HALVINGS = 0.98, 0.01, 7
 _OBJECTIVE = re.compile(
     r"(?:(?P<a>mean|max|p\d\d?(?:\.\d+)?)\W*)?(?P<what>ttft|first.?token|latency|wait)\W*?"
@@ -69,6 +71,7 @@ class Capacity(Struct, frozen=True):
     gpus_saved: int | None = None  # against the first policy
     monthly_cost: float | None = None
     monthly_saving: float | None = None
+    agents: int | None = None  # the most at once, where the workload is of agents
 
 
 class Sizing(Struct, frozen=True):
@@ -107,10 +110,17 @@ class Planner:
     seed: int = 0
     on_run: Callable[[], object] = lambda: None
 
-    def _meets(self, settings: Settings, rate_per_s: float) -> bool:
-        requests = self.scenario.requests(replace(self.traffic, rate_per_s=rate_per_s), self.seed)
-        records = simulate(requests, settings, self.cost).records()
+    @property
+    def of_agents(self) -> bool:
+        """Whether the workload is conversations that set their own pace."""
+        return self.traffic.agents is not None
+
+    def _records(self, settings: Settings, **traffic: Any) -> list[Record]:
+        requests = self.scenario.requests(replace(self.traffic, **traffic), self.seed)
         self.on_run()
+        return simulate(requests, settings, self.cost).records()
+
+    def _meets(self, records: Sequence[Record]) -> bool:
         measure: dict[str, Callable[[Record], float | None]] = {
             "ttft": ttft_s,
             "latency": latency_s,
@@ -129,14 +139,34 @@ class Planner:
         low, high = 0.0, _HIGHEST_LOAD
         for _ in range(halvings):
             load = max(_LOWEST_LOAD, (low + high) / 2)
-            low, high = (load, high) if self._meets(settings, load * capacity) else (low, load)
+            met = self._meets(self._records(settings, rate_per_s=load * capacity))
+            low, high = (load, high) if met else (low, load)
         return Capacity(low * capacity, low)
+
+    def most_agents(self, settings: Settings) -> Capacity:
+        """Doubles, and then bisects. The first turns, which all come at once, are not judged."""
+        rows, best = self.scenario.rows, Capacity(0.0, 0.0, agents=0)
+        turns = len(rows) / len(conversations(rows))
+        low, high = 0, math.inf
+        while low < _MOST_AGENTS and high - low > max(1, low // 16):
+            agents = max(1, 2 * low) if high == math.inf else int(low + high) // 2
+            requests = max(self.traffic.requests or len(rows), round(2 * agents * turns))
+            records = self._records(settings, agents=agents, requests=requests)
+            last_s = max(record.arrival.t for record in records)
+            if self._meets([r for r in records if r.arrival.t or not last_s]):
+                rate = len(records) / span_s(records, 0.0)
+                load = rate / self.scenario.capacity_per_s(settings, self.cost)
+                low, best = agents, Capacity(rate, load, agents=agents)
+            else:
+                high = agents
+        return best
 
     def settings_for(self, slots: int, pool_tokens: int) -> Settings:
         """Room for the largest request, and for twice what the slots hold on average."""
         wanted = self.scenario.largest_cells() + 2 * slots * self.scenario.mean_cells()
-        kv_tokens = min(pool_tokens, 256 * math.ceil(wanted / 256))
-        return msgspec.structs.replace(self.settings, slots=slots, kv_tokens=kv_tokens)
+        # Agents' prefixes can use all that there is.
+        kv_tokens = min(pool_tokens, math.inf if self.of_agents else 256 * math.ceil(wanted / 256))
+        return msgspec.structs.replace(self.settings, slots=slots, kv_tokens=int(kv_tokens))
 
     def best_settings(self, pool_tokens: Callable[[int], int]) -> Settings:
         """The fewest slots that come within 5% of the best rate, under the default policy."""
@@ -146,6 +176,8 @@ class Planner:
             for n in _SLOT_CHOICES
             if n == 1 or n * mean <= pool_tokens(n)
         ]
+        if self.of_agents:  # slots cost little, and the pool is what they share
+            return choices[min(_AGENT_SLOTS, len(choices) - 1)]
         rates = [self.highest_rate(settings, halvings=5).rate_per_s for settings in choices]
         return next(s for s, rate in zip(choices, rates, strict=True) if rate >= 0.95 * max(rates))
 
@@ -158,15 +190,23 @@ class Planner:
     ) -> dict[str, Capacity]:
         offers: dict[str, Capacity] = {}
         for name in policies:
-            offer = self.highest_rate(msgspec.structs.replace(settings, policy=name))
-            if demand_per_s and offer.rate_per_s:
-                gpus = math.ceil(demand_per_s / offer.rate_per_s)
+            under = msgspec.structs.replace(settings, policy=name)
+            offer = self.most_agents(under) if self.of_agents else self.highest_rate(under)
+            demand = self.traffic.agents if self.of_agents else demand_per_s
+            if demand and offer.rate_per_s:
+                gpus = math.ceil(demand / (offer.agents or offer.rate_per_s))
                 first = next(iter(offers.values())).gpus if offers else gpus
                 saved = None if first is None else first - gpus
                 month = None if price is None else price * HOURS_A_MONTH
                 saving = None if month is None or saved is None else month * saved
                 offer = Capacity(
-                    offer.rate_per_s, offer.load, gpus, saved, month and month * gpus, saving
+                    offer.rate_per_s,
+                    offer.load,
+                    gpus,
+                    saved,
+                    month and month * gpus,
+                    saving,
+                    offer.agents,
                 )
             offers[name] = offer
         return offers
@@ -190,9 +230,11 @@ class Planner:
         if kv_tokens:
             settings = msgspec.structs.replace(settings, kv_tokens=pool(settings.slots))
         fits = room.pool_tokens(settings.slots)
-        span_s = float(np.ptp(own_times(scenario.rows)))
-        demand_per_s = demand_per_s or (len(scenario.rows) / span_s if span_s else None)
-        if price and not demand_per_s:
+        file_s = 0.0 if self.of_agents else float(np.ptp(own_times(scenario.rows)))
+        demand_per_s = demand_per_s or (len(scenario.rows) / file_s if file_s else None)
+        if price and self.traffic.agents == 0:
+            raise InferQueueError("--gpu-price needs --agents, the number to provide for.")
+        if price and not demand_per_s and not self.of_agents:
             raise InferQueueError("The file has no arrival times, so --gpu-price needs a --rate.")
         mean, largest = scenario.mean_cells(), scenario.largest_cells()
         requests = self.traffic.requests or len(scenario.rows)
@@ -207,7 +249,14 @@ class Planner:
                 "objective."
             ),
         ]
-        if not slots:
+        if self.of_agents:
+            assumptions[2] = (
+                f"Each count is one simulation (seed {self.seed}) of that many conversations at "
+                f"once, the next starting as one ends, found to 6% and never above {_MOST_AGENTS}. "
+                f"Host memory keeps {settings.host_tokens:,} tokens. The first turns, which all "
+                "come at once, are not judged."
+            )
+        elif not slots:
             assumptions.append("The slots are the fewest within 5% of the best rate under boost.")
         if largest > outline.context_tokens > 0:
             assumptions.append(

@@ -15,7 +15,7 @@ from scheduler.simulation import SimulatedRequest
 from scheduler.telemetry.recording import Warn
 from workloads.analysis.predictions import predict_rows
 from workloads.row import Row
-from workloads.traffic.schedule import Traffic, schedule
+from workloads.traffic.schedule import Traffic, plays_of, schedule
 
 _DRAWN_CAP = 4096
 
@@ -95,10 +95,11 @@ class Scenario:
         # The others are fitted to this very file, or were calibrated when they were recorded.
         foreign = self.predictor not in ("column", "oracle", "prompt-length")
         by = "distilbert" if foreign else "simulated"
-        for position, arrival_s, think_s in schedule(self.rows, traffic, seed):
+        plan = schedule(self.rows, traffic, seed)
+        for (position, arrival_s, think_s), play in zip(plan, plays_of(plan), strict=True):
             row = self.rows[position]
             prompt_tokens, cached_tokens = row.prompt_size, row.cached_tokens
-            if think_s is not None:
+            if think_s is not None and row.blocks is None:
                 # A later turn holds the one before it and its answer, and finds them cached.
                 cached_tokens = requests[-1].prompt_tokens + requests[-1].output_tokens
                 prompt_tokens = cached_tokens + replace(row, messages=row.messages[-1:]).prompt_size
@@ -117,6 +118,10 @@ class Scenario:
                     row.crowd,
                     row.streams,
                     by,
+                    row.blocks,
+                    f"{play} {row.scope}",  # a row that comes again must not find itself cached
+                    row.conversation,
+                    row.calls,
                 )
             )
         return requests

@@ -28,7 +28,8 @@ _JSON_ROW = re.compile(r'\s*\[?\s*\{\s*"')
 def read_rows(path: Path, warn: Warn = lambda _: None) -> Iterator[Row]:
     """Streams the rows. A bad one stops it with an error that names its line."""
     count = 0
-    for count, row in enumerate(_rows(path, warn), start=1):
+    rows = (row for file in _files(path) for row in _rows(file, warn))
+    for count, row in enumerate(rows, start=1):
         if count > MAX_ROWS:
             raise InferQueueError(f"{path} has over {MAX_ROWS:,} requests. Use a part of it.")
         yield row
@@ -56,6 +57,15 @@ def read_workload(path: Path, warn: Warn = lambda _: None) -> list[Row]:
             if row.arrival_s is not None:
                 rows[i] = replace(row, arrival_s=round(row.arrival_s - first_s, 6))
     return rows
+
+
+def _files(path: Path) -> list[Path]:
+    """A folder stands for its JSON files, in the order of their names."""
+    if not path.is_dir():
+        return [path]
+    if files := sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in (".json", ".jsonl")):
+        return files
+    raise InferQueueError(f"{path} is a folder with no .json or .jsonl file. Name a workload file.")
 
 
 def _rows(path: Path, warn: Warn) -> Iterator[Row]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler.models.chat.history import Message
+from workloads.readers.agents import MOONCAKE_BLOCK, Reuse, in_seconds, is_logged_call
 from workloads.readers.values import BadValueError, Numbers, flag, is_missing
 from workloads.row import Row, estimate_tokens, user_turn
 
@@ -83,12 +84,25 @@ def _message(item: Any) -> Message:
 class Layouts:
     def __init__(self, path: Path) -> None:
         self.numbers = Numbers(path)
+        self._reuse = Reuse(self.numbers, path.name)
 
     def rows(self, record: Any, line: int) -> Iterator[Row]:
         if isinstance(record, str) and record.strip():
             record = {"prompt": record}
         if not isinstance(record, dict):
             raise BadValueError('a row must be a JSON object, such as {"prompt": "..."}.')
+        if {"block_size", "requests"} <= record.keys():
+            yield from self._reuse.claude_code(record, line)
+        elif is_logged_call(record):
+            rows = self._plain_rows(in_seconds(record), line)
+            yield from (self._reuse.logged_call(row, record) for row in rows)
+        elif isinstance(hashes := record.get("hash_ids"), list):
+            rows = self._plain_rows(record, line)
+            yield from (self._reuse.with_blocks(row, hashes, MOONCAKE_BLOCK) for row in rows)
+        else:
+            yield from self._plain_rows(record, line)
+
+    def _plain_rows(self, record: dict[str, Any], line: int) -> Iterator[Row]:
         fields = self._fields(record)
         if isinstance(body := fields.pop("body", None), dict):
             fields |= self._fields(body)

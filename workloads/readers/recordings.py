@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from scheduler.core.events import Record
+import numpy as np
+
+from scheduler.core.events import Arrived, Record
 from scheduler.core.lengths import Lengths
+from scheduler.simulation import Blocks
 from scheduler.telemetry.ledger import Ledger
 from scheduler.telemetry.recording import Warn, read_recording
-from workloads.row import Row, user_turn
+from workloads.row import MAX_THINK_S, Row, user_turn
 
 
 def row_of(record: Record, real: bool = True) -> Row:
@@ -33,13 +39,59 @@ def row_of(record: Record, real: bool = True) -> Row:
     )
 
 
+class _Turn(NamedTuple):
+    arrival: Arrived
+    ended_s: float
+    row: Row
+
+
 def recording_rows(path: Path, warn: Warn) -> Iterator[Row]:
-    """In the order in which the requests ended."""
+    """Those that cannot reuse, in the order in which they ended, and then the conversations."""
+    turns = []
+    for record, real in _records(path, warn):
+        row, end = row_of(record, real), record.end
+        if record.arrival.conversation is None:
+            yield row
+        else:
+            row = replace(row, calls=end is not None and end.called)
+            turns.append(_Turn(record.arrival, end.t if end else math.inf, row))
+    yield from _conversations(sorted(turns, key=lambda turn: turn.arrival.id))
+
+
+def _records(path: Path, warn: Warn) -> Iterator[tuple[Record, bool]]:
     ledger = Ledger()
     real = True
     for event in read_recording(path, warn):
         ledger.apply(event)
         real = ledger.header is not None and ledger.header.source == "real"
         while ledger.ended:
-            yield row_of(ledger.ended.pop(), real)
-    yield from (row_of(record, real) for record in ledger.live.values())
+            yield ledger.ended.pop(), real
+    yield from ((record, real) for record in ledger.live.values())
+
+
+def _conversations(turns: list[_Turn]) -> Iterator[Row]:
+    """A turn that came after its conversation's last answer follows that answer."""
+    shapes: dict[int | None, Blocks] = {}
+    chains: list[list[Row]] = []
+    latest: dict[int | None, tuple[list[Row], float]] = {}
+    for number, (arrival, ended_s, row) in enumerate(turns):
+        # What it found cached beyond the earlier prompt was that one's answer.
+        common = min(max(arrival.common_tokens, row.cached_tokens), arrival.prompt_tokens)
+        total = arrival.prompt_tokens + (row.output_tokens or 0)
+        blocks = shapes[arrival.id] = _sequel(shapes.get(arrival.earlier), common, number, total)
+        row = replace(row, blocks=blocks, conversation=str(arrival.conversation))
+        chain, answered_s = latest.get(arrival.conversation, ([], math.inf))
+        if answered_s <= arrival.t:
+            row = replace(row, follows=True, think_s=min(arrival.t - answered_s, MAX_THINK_S))
+        else:
+            chains.append(chain := [])
+        chain.append(row)
+        latest[arrival.conversation] = chain, ended_s
+    return (row for chain in chains for row in chain)
+
+
+def _sequel(earlier: Blocks | None, common: int, id: int, total: int) -> Blocks:
+    ids, ends = earlier or (np.empty(0, np.intc), np.empty(0, np.intc))
+    kept = int(np.searchsorted(ends, common)) + 1 if common else 0
+    ends = np.append(np.minimum(ends[:kept], common), np.intc(min(total, 1 << 30)))
+    return Blocks(np.append(ids[:kept], np.intc(id)), ends)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -18,7 +19,8 @@ from scheduler.core.events import Outcome
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.summary import Spread
 from workloads.row import Row, user_turn
-from workloads.traffic.schedule import Traffic, schedule
+from workloads.traffic.agents import text_of
+from workloads.traffic.schedule import Traffic, plays_of, schedule
 
 
 @dataclass
@@ -31,6 +33,9 @@ class Exchange:
     chunks_s: list[float] = field(default_factory=list)
     tokens: int = 0
     text: str = ""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    follows: bool = False  # it is the next turn of the one before it
 
 
 class Measurement(Struct, frozen=True):
@@ -49,6 +54,9 @@ class Measurement(Struct, frozen=True):
     last_answer_s: float
     tokens: int
     tokens_per_s: float
+    conversation: Spread  # from a first turn's being due to the last one's end, of whole ones
+    prompt_tokens: int  # these two as the server says
+    cached_tokens: int
 
 
 def measure(exchanges: Sequence[Exchange], source: str) -> Measurement:
@@ -56,6 +64,9 @@ def measure(exchanges: Sequence[Exchange], source: str) -> Measurement:
     done = [exchange for exchange in exchanges if exchange.outcome == "completed"]
     last_s = max(e.ended_s for e in exchanges) - min(e.due_s for e in exchanges)
     tokens = sum(exchange.tokens for exchange in done)
+    firsts = [i for i, exchange in enumerate(exchanges) if not exchange.follows]
+    chats = (exchanges[a:b] for a, b in pairwise([*firsts, len(exchanges)]))
+    whole = [chat for chat in chats if all(e.outcome == "completed" for e in chat)]
     return Measurement(
         source,
         len(exchanges),
@@ -70,6 +81,9 @@ def measure(exchanges: Sequence[Exchange], source: str) -> Measurement:
         last_s,
         tokens,
         tokens / last_s if last_s > 0 else 0.0,
+        Spread.of([chat[-1].ended_s - chat[0].due_s for chat in whole]),
+        sum(exchange.prompt_tokens for exchange in done),
+        sum(exchange.cached_tokens for exchange in done),
     )
 
 
@@ -99,7 +113,10 @@ class Target:
         self, rows: Sequence[Row], traffic: Traffic, seed: int
     ) -> tuple[list[Exchange], str]:
         plan = schedule(rows, traffic, seed)
-        exchanges = [Exchange(at_s) for _, at_s, _ in plan]
+        exchanges = [Exchange(at_s, follows=think_s is not None) for _, at_s, think_s in plan]
+        firsts = [step for step, exchange in enumerate(exchanges) if not exchange.follows]
+        later = deque(step for step in firsts if plan[step][1] == math.inf)
+        plays = plays_of(plan)
         async with self._client() as client:
             model, source = await self._identify(client)
             began = time.perf_counter()
@@ -109,17 +126,20 @@ class Target:
                 while True:
                     row, exchange = rows[plan[step][0]], exchanges[step]
                     await anyio.sleep(max(0.0, began + exchange.due_s - time.perf_counter()))
-                    body = self._body(row, history, model, seed * 1_000_003 + step)
+                    salt = seed, plays[step]  # a row that comes again must not find itself cached
+                    body = self._body(row, history, model, seed * 1_000_003 + step, salt)
                     await self._send(client, body, exchange, began)
                     step += 1
-                    if step == len(plan) or (think_s := plan[step][2]) is None:
-                        return
                     history = [*body["messages"], {"role": "assistant", "content": exchange.text}]
+                    if step == len(plan) or (think_s := plan[step][2]) is None:
+                        if not later:
+                            return
+                        step, history, think_s = later.popleft(), [], 0.0
                     exchanges[step].due_s = exchange.ended_s + think_s
 
             async with anyio.create_task_group() as tasks:
-                for step, (_, _, think_s) in enumerate(plan):
-                    if think_s is None:
+                for step in firsts:
+                    if plan[step][1] < math.inf:
                         tasks.start_soon(chat, step)
         return exchanges, source
 
@@ -148,13 +168,22 @@ class Target:
             ) from None
         return model, "mock" if listing["data"] and listing["data"][0]["id"] == "mock" else "real"
 
-    def _body(self, row: Row, history: list[Any], model: str, seed: int) -> dict[str, Any]:
+    def _body(
+        self, row: Row, history: list[Any], model: str, seed: int, salt: object
+    ) -> dict[str, Any]:
         forced = not row.messages
-        filler = user_turn(f"{seed}" + " word" * (row.prompt_tokens or 1))
+        if row.blocks is not None:  # its prompt is whole
+            messages = list(row.messages) if row.messages else user_turn(text_of(row, salt))
+        elif history:
+            messages = [*history, row.messages[-1]]
+        else:
+            messages = list(
+                row.messages or user_turn(f"{seed}" + " word" * (row.prompt_tokens or 1))
+            )
         caps = (self.max_tokens, row.max_tokens, max(1, row.output_tokens or 1) if forced else None)
         body = {
             "model": model,
-            "messages": [*history, row.messages[-1]] if history else list(row.messages or filler),
+            "messages": messages,
             "max_tokens": min(filter(None, caps), default=None),
             "ignore_eos": forced or self.ignore_eos or None,
             "stop": self.stop,
@@ -196,8 +225,11 @@ def _note(exchange: Exchange, data: str, now: float) -> None:
             exchange.tokens += 1  # until usage says better
         if choice.get("finish_reason"):
             exchange.outcome = "completed"
-    if chunk.get("usage"):
-        exchange.tokens = int(chunk["usage"]["completion_tokens"])
+    if usage := chunk.get("usage"):
+        exchange.tokens = int(usage["completion_tokens"])
+        exchange.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+        details = usage.get("prompt_tokens_details") or {}
+        exchange.cached_tokens = int(details.get("cached_tokens") or 0)
 
 
 def headline_figures(measurement: Measurement) -> dict[str, float | None]:
@@ -212,6 +244,8 @@ def headline_figures(measurement: Measurement) -> dict[str, float | None]:
         "last_answer_s": m.last_answer_s,
         "tokens": m.tokens,
         "tokens_per_s": m.tokens_per_s,
+        "conversation_mean": m.conversation.mean,
+        "prompt_tokens_read": m.prompt_tokens - m.cached_tokens,
     }
 
 

@@ -17,9 +17,10 @@ from scheduler.core.events import Origin
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.serving.flight import Update
 from scheduler.serving.service import Service
-from scheduler.task import Caller, Task
+from scheduler.task import Caller, Conversation, Task
 from workloads.row import Row, user_turn
 from workloads.traffic import prompts
+from workloads.traffic.agents import text_of
 from workloads.traffic.schedule import Traffic, schedule
 
 _FILLER = "Filler text stands in for a prompt that the trace does not hold, one word after another."
@@ -113,7 +114,8 @@ class Driver:
             position, _, think_s = plan[step + 1]
             following = rows[position]
             history = [*row.messages, {"role": "assistant", "content": answer}]
-            following = replace(following, messages=[*history, following.messages[-1]])
+            if following.blocks is None:
+                following = replace(following, messages=[*history, following.messages[-1]])
             self._after(think_s or 0.0, partial(send, [step + 1], following))
 
         firsts = sorted(
@@ -135,6 +137,8 @@ class Driver:
         try:
             if row.messages:
                 tokens = codec.encode_chat(row.messages)
+            elif row.blocks is not None:
+                tokens = codec.encode(text_of(row, salt=0))[: row.prompt_size]
             else:
                 count = max(1, row.prompt_tokens or _FILLER_PROMPT_TOKENS)
                 tokens = self._random.choices(codec.encode(_FILLER), k=count)
@@ -145,6 +149,9 @@ class Driver:
                     codec.defaults, seed=self._random.getrandbits(31), forced_tokens=forced
                 ),
                 max_tokens=row.max_tokens,
+                conversation=Conversation(
+                    key=row.conversation and f"{row.scope} {row.conversation}"
+                ),
                 caller=Caller(
                     tenant=row.tenant,
                     service_class=row.service_class,

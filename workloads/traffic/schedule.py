@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, cycle
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,7 @@ class Traffic:
     speed: float = 1.0
     requests: int | None = None
     think_s: float = 5.0
+    agents: int | None = None  # so many conversations at once, the next starting as one ends
 
     @classmethod
     def of(cls, pattern: Pattern | None, rate_per_s: float | None, **rest: Any) -> Traffic:
@@ -34,8 +38,15 @@ class Traffic:
 def schedule(
     rows: Sequence[Row], traffic: Traffic, seed: int
 ) -> list[tuple[int, float, float | None]]:
-    """For each request: its row's position, its arrival, and its think time if it follows one."""
+    """For each request: its row's position, its arrival, and its think time if it follows one.
+
+    A conversation that starts when another ends arrives at infinity.
+    """
     chats = conversations(rows)
+    if traffic.agents is not None:
+        chats = _in_turn(chats, traffic.agents, traffic.requests or len(rows), seed)
+        starts = [0.0 if i < traffic.agents else math.inf for i in range(len(chats))]
+        return _plan(rows, chats, starts, traffic, seed)
     times = own_times(rows)[[chat[0] for chat in chats]]
     turns_a_chat = len(rows) / len(chats)
     if traffic.requests is not None:
@@ -54,10 +65,39 @@ def schedule(
         if not np.ptp(times):
             raise InferQueueError("The file has no arrival times to scale. Use --arrivals poisson.")
         times = times * (len(chats) * turns_a_chat / traffic.rate_per_s / np.ptp(times))
-    thinks = iter(think_times(sum(map(len, chats)), traffic.think_s, seed).tolist())
-    plan = [
-        (position, arrival_s / traffic.speed, next(thinks) if position != chat[0] else None)
-        for chat, arrival_s in zip(chats, times.tolist(), strict=True)
+    return _plan(rows, chats, times.tolist(), traffic, seed)[: traffic.requests]
+
+
+def plays_of(plan: Sequence[tuple[int, float, float | None]]) -> list[int]:
+    """For each request, how often its row has come before."""
+    counts = defaultdict[int, Iterator[int]](count)
+    return [next(counts[position]) for position, _, _ in plan]
+
+
+def _in_turn(chats: list[range], agents: int, requests: int, seed: int) -> list[range]:
+    """In a seeded order, and over again until every agent has one and there are enough requests."""
+    order = cycle(np.random.default_rng([seed, 3]).permutation(len(chats)).tolist())
+    chosen: list[range] = []
+    while len(chosen) < agents or requests > 0:
+        chosen.append(chats[next(order)])
+        requests -= len(chosen[-1])
+    return chosen
+
+
+def _plan(
+    rows: Sequence[Row], chats: list[range], starts: list[float], traffic: Traffic, seed: int
+) -> list[tuple[int, float, float | None]]:
+    drawn = iter(think_times(sum(map(len, chats)), traffic.think_s, seed).tolist())
+
+    def think_s(row: Row) -> float:
+        return next(drawn) if row.think_s is None else row.think_s
+
+    return [
+        (
+            position,
+            start_s / traffic.speed,
+            think_s(rows[position]) if position != chat[0] else None,
+        )
+        for chat, start_s in zip(chats, starts, strict=True)
         for position in chat
     ]
-    return plan[: traffic.requests]

@@ -9,6 +9,7 @@ from iq_console.reports import words
 from iq_console.screen.board import Board, lengths_of
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Picture, levels, paragraph, position_of, prompt_of
+from iq_console.screen.panes.cache import why_missed
 from iq_console.screen.panes.timeline import strip
 from scheduler.core.events import Record
 from scheduler.core.lengths import EDGES
@@ -76,8 +77,8 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
     facts = (
         f"{arrival.tenant}, class {arrival.service_class}, {arrival.origin}"
         f"{', forced length' * arrival.forced}. {arrival.prompt_tokens} prompt tokens "
-        f"({record.cached_tokens} cached), {record.generated} generated of at most "
-        f"{arrival.max_tokens}."
+        f"({record.cached_tokens} cached{'; ' * bool(record.miss)}{why_missed(record)}), "
+        f"{record.generated} generated of at most {arrival.max_tokens}."
     )
     lines = [
         *paragraph(_standing(record, board), width, "bold"),

@@ -22,6 +22,10 @@ def describe(event: ev.AnyEvent) -> tuple[str, str]:
             return "arrived", f"#{event.id} from {sender} with {event.prompt_tokens} prompt tokens"
         case ev.Started():
             cached = f" with {event.cached_tokens} tokens cached" * bool(event.cached_tokens)
+            if event.miss in ("evicted", "changed"):
+                cached += (
+                    f" ({event.miss}{f' at token {event.changed_at}' * (event.miss == 'changed')})"
+                )
             return "resumed" if event.decoding else "started", f"#{event.id}{cached}"
         case ev.Paused():
             kept = "to host memory" if event.kept == "host" else f"to {event.kept}"

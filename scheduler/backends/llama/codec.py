@@ -6,6 +6,7 @@ import ctypes
 import re
 import threading
 import weakref
+from array import array
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -15,6 +16,7 @@ from typing import Any
 from scheduler.backends.engine import Compiled
 from scheduler.backends.llama.defaults import own_sampling, suppressed_tokens
 from scheduler.backends.llama.library import llama
+from scheduler.backends.llama.memo import TokenMemo
 from scheduler.backends.llama.opening import open_model
 from scheduler.backends.llama.stack import with_stack
 from scheduler.errors import InferQueueError, RequestError
@@ -28,7 +30,7 @@ _CHATML = (
 )
 # Many vocabularies split words with std::regex, which recurses for each character of a word.
 _STACK_PER_CHAR = 2048
-_CONTROLS_AT_ONCE = 200
+_PART_CHARS = 1024
 # llguidance recurses along a chain of references, as long as a schema of 64 KiB can make it.
 _GRAMMAR_STACK = 256 << 20
 
@@ -46,16 +48,20 @@ class LlamaCodec:
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         self._spellings: list[bytes] = []
         controls, defined = {}, {}
+        greedy = set()  # these take the spaces before them, so no part may begin with one
         buffer: Any = ctypes.create_string_buffer(4096)
         for id in range(llama.llama_vocab_n_tokens(vocab)):
             piece = buffer[: llama.llama_token_to_piece(vocab, id, buffer, len(buffer), 0, True)]
             self._spellings.append(piece)
             kind = llama.llama_vocab_get_attr(vocab, id) if piece else 0
+            if kind & llama.LLAMA_TOKEN_ATTR_LSTRIP:
+                greedy.add(piece.decode(errors="replace"))
             if kind & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN):
                 controls[piece.decode(errors="replace")] = id
             elif kind & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
                 defined[piece.decode(errors="replace")] = id
-        self._control = re.compile(any_of([*controls, *filter(str.strip, defined)]))
+        self._control = re.compile(any_of({*controls, *filter(str.strip, defined)} - greedy))
+        self._memo = TokenMemo(self._tokenize_part)
         bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
         self._bos = bos if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else None
         names = {id: text for text, id in (controls | defined).items()}
@@ -63,7 +69,7 @@ class LlamaCodec:
             id for id in range(len(self._spellings)) if llama.llama_vocab_is_eog(vocab, id)
         ]
         # SentencePiece puts a space before a text, which a span that continues one must not get.
-        newline = self._tokenize("\n")
+        newline = self._tokenize("\n").tolist()
         self._lead = newline if b"".join(self._spellings[id] for id in newline) == b" \n" else []
         start, end = names.get(bos, ""), names.get(eos, "")
         self.chat = ChatFormat(
@@ -84,38 +90,50 @@ class LlamaCodec:
         self._compiled: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
         self._grammar_lock = threading.Lock()
 
-    def _tokenize(self, text: str) -> list[int]:
-        """llama.cpp's time goes by the square of the control tokens, so it gets a few at once."""
-        starts = (found.start() for found in self._control.finditer(text))
-        cuts = list(starts)[_CONTROLS_AT_ONCE::_CONTROLS_AT_ONCE]
-        parts = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
-        return [id for part in parts for id in self._tokenize_part(part)]
+    def _tokenize(self, text: str, scope: str | None = None) -> array[int]:
+        """In parts that begin at control tokens, and are the same from one turn to the next.
 
-    def _tokenize_part(self, text: str) -> list[int]:
-        data = text.encode(errors="replace")
+        That also spares llama.cpp, whose time goes by the square of the control tokens.
+        """
+        cuts = [0]
+        for found in self._control.finditer(text):
+            if found.start() - cuts[-1] >= _PART_CHARS:
+                cuts.append(found.start())
+        ids = array("i")
+        for start, end in pairwise([*cuts, len(text)]):
+            data = text[start:end].encode(errors="replace")
+            if scope is None or len(data) < _PART_CHARS:
+                ids += self._tokenize_part(data)
+            else:
+                ids += self._memo.tokens(data, scope)
+        return ids
+
+    def _tokenize_part(self, data: bytes) -> array[int]:
         ids = (ctypes.c_int32 * (3 * len(data) + 8))()  # at worst, a space is three bytes
         arguments = (self._vocab, data, len(data), ids, len(ids), False, True)
-        count = with_stack(_STACK_PER_CHAR * len(text), partial(llama.llama_tokenize, *arguments))
-        return list(ids[:count])
+        count = with_stack(_STACK_PER_CHAR * len(data), partial(llama.llama_tokenize, *arguments))
+        return array("i", ctypes.string_at(ids, count * ctypes.sizeof(ctypes.c_int32)))
 
-    def continuing(self, text: str) -> list[int]:
+    def continuing(self, text: str, scope: str | None = None) -> array[int]:
         """The tokens of text that follows other text."""
-        return self._tokenize("\n" * bool(self._lead) + text)[len(self._lead) :]
+        return self._tokenize("\n" * bool(self._lead) + text, scope)[len(self._lead) :]
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt. Its writer does the templating, so its control strings are tokens."""
-        return self.encode_spans([text])
+        return self.encode_spans([text]).tolist()
 
-    def encode_spans(self, spans: Sequence[str]) -> list[int]:
-        ids = self._tokenize(spans[0])
+    def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
+        ids = self._tokenize(spans[0], scope)
         for span in spans[1:]:
-            ids += self.continuing(span)
-        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+            ids += self.continuing(span, scope)
+        if self._bos is not None and self._bos not in ids[:1]:
+            ids.insert(0, self._bos)
+        return ids
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        return self.encode_spans(self.chat.write(messages, (), variables).spans)
+        return self.encode_spans(self.chat.write(messages, (), variables).spans).tolist()
 
     def compile(self, lark: str) -> Compiled:
         """llguidance reports a bad grammar as an error, where llama.cpp's sampler can abort."""

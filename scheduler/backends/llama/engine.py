@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -16,7 +17,7 @@ from scheduler.backends.llama.sampler import GrammarError, Sampler
 from scheduler.backends.llama.sequences import Sequences
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.events import Source
-from scheduler.core.plan import Drop, Feed, Plan, Restore, Save, Stepped, StepResult
+from scheduler.core.plan import Bind, Copy, Feed, Plan, Stepped, StepResult
 from scheduler.core.settings import PauseSize
 from scheduler.errors import InferQueueError
 from scheduler.models.gpu import busy_percent
@@ -25,10 +26,11 @@ from scheduler.task import Sampling, Task
 
 @dataclass(slots=True)
 class _Session:
-    tokens: list[int]
+    tokens: array[int]
     sampling: Sampling
     forced_end: int | None
     sampler: Sampler | None = None  # made at its first token, so that waiting costs little
+    line: int = 0
     retried: bool = False
 
 
@@ -47,7 +49,7 @@ class LlamaEngine:
         self.step_tokens: int = llama.llama_n_batch(loaded.context)
         self.cached_prefixes = max(0, loaded.sequences - slots - 1)
         self.pause: PauseSize | None = loaded.pause
-        self.sequences = Sequences(loaded.context, loaded.sequences, loaded.pause.window_tokens)
+        self.sequences = Sequences(loaded.context, loaded.sequences, loaded.pause, loaded.whole)
         self._loaded = loaded
         self._context = loaded.context
         self._batch = Batch(self.step_tokens, loaded.sequences)
@@ -57,34 +59,36 @@ class LlamaEngine:
     def open(self, id: int, task: Task) -> None:
         tokens, sampling = task.tokens, task.sampling
         end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
-        self._sessions[id] = _Session(list(tokens), sampling, end)
+        self._sessions[id] = _Session(array("i", tokens), sampling, end)
 
     def forget(self, id: int) -> None:
         if (session := self._sessions.pop(id, None)) and session.sampler:
             session.sampler.close()
 
     def execute(self, plan: Plan) -> StepResult:
-        result, lost = StepResult(), set[int]()
+        result = StepResult()
         for op in plan.ops:
             began = perf_counter()
-            if not self.sequences.apply(op):
-                lost.add(op.id)
-            elif isinstance(op, Drop):
-                lost.discard(op.id)
-            elif isinstance(op, Save | Restore):
+            if isinstance(op, Bind):
+                if op.id in self._sessions:
+                    self._sessions[op.id].line = op.line
+            else:
+                self.sequences.apply(op)
+            if isinstance(op, Copy):
                 result.copy_s += perf_counter() - began
-        result.requests = {id: Stepped(lost=True) for id in lost}
-        if feeds := [feed for feed in plan.feeds if feed.id not in lost]:
+        for feed in plan.feeds:
+            if self._sessions[feed.id].line in self.sequences.spoiled:
+                result.requests[feed.id] = Stepped(lost=True)
+        if feeds := [feed for feed in plan.feeds if feed.id not in result.requests]:
             self._step(feeds, result)
-        result.shortest_prefixes = self.sequences.shortest_prefixes()
         return result
 
     def _step(self, feeds: list[Feed], result: StepResult) -> None:
         runs = []
         for id, start, count, samples in feeds:
-            sequence = self.sequences.ids[id] if start else self.sequences.claim(id)
-            tokens = self._sessions[id].tokens[start : start + count]
-            runs.append((sequence, start, tokens, samples))
+            session = self._sessions[id]
+            tokens = session.tokens[start : start + count]
+            runs.append((self.sequences.of(session.line), start, tokens, samples))
         self._batch.fill(runs)
         began = perf_counter()
         status = llama.llama_decode(self._context, self._batch.struct)
@@ -122,9 +126,9 @@ class LlamaEngine:
     def _recover(self, id: int, status: int) -> Stepped:
         """The requests of a failed step are computed again once; a second failure ends them."""
         session = self._sessions[id]
-        self.sequences.drop(id)
+        self.sequences.spoiled.add(session.line)
         if session.retried:
-            return Stepped(failure=f"llama_decode returned {status}")
+            return Stepped(lost=True, failure=f"llama_decode returned {status}")
         session.retried = True
         return Stepped(lost=True)
 

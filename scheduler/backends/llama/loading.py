@@ -18,17 +18,20 @@ from scheduler.backends.llama.opening import (
     OutOfMemoryError,
     default_threads,
     failure,
+    metadata,
     open_context,
 )
 from scheduler.core.events import ModelInfo
 from scheduler.core.settings import PauseSize
 from scheduler.errors import InferQueueError
-from scheduler.models.fit import Layout, Wishes
+from scheduler.models.fit import Layout, Outline, Wishes
 from scheduler.models.gpu import unused_card_warning
 
 # Of what the devices held when memory ran out, try after try.
 _SHARES = (0.9, 0.8, 0.75, 0.75, 0.7, 0.7, 0.5, 0.5)
 _STATE_UNITS = 1024  # where a model has no cells, its state counts as this many
+# llama.cpp ends the process if a part of a sequence of these is copied.
+_COPIED_WHOLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Loaded:
     sequences: int
     pause: PauseSize
     devices: tuple[Device, ...]
+    whole: bool
 
     def close(self) -> None:
         llama.llama_free(self.context)
@@ -71,9 +75,10 @@ def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: 
         )
         undo.callback(llama.llama_free, context)
         places = footprints(context, sizer.devices, layout)
+        whole = metadata(model, "general.architecture") in _COPIED_WHOLE
         # On a thread that then ends, since one that has decoded keeps an OpenMP team.
         with ThreadPoolExecutor(1) as thread:
-            pause = thread.submit(_pause_size, model, context, outline.kv_bytes_per_token).result()
+            pause = thread.submit(_pause_size, model, context, outline, whole).result()
         undo.pop_all()
     used = tuple(device for device, n in zip(sizer.devices, layout.layers, strict=False) if n)
     notices = (_stepped_down(first, layout), sizing.expert_notice(outline, layout))
@@ -89,7 +94,7 @@ def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: 
         memory=places,
         notices=tuple(filter(None, notices)),
     )
-    return Loaded(model, context, info, layout.kv_tokens, sequences, pause, used)
+    return Loaded(model, context, info, layout.kv_tokens, sequences, pause, used, whole)
 
 
 def _stepped_down(first: Layout, layout: Layout) -> str:
@@ -104,7 +109,7 @@ def _stepped_down(first: Layout, layout: Layout) -> str:
     return f"Memory ran out, so loading stepped down: {', '.join(said) or 'another split'}."
 
 
-def _pause_size(model: Any, context: Any, kv_bytes_per_token: int) -> PauseSize:
+def _pause_size(model: Any, context: Any, outline: Outline, whole: bool) -> PauseSize:
     """From the size of a real sequence's state, after one token and after two."""
     batch, sizes = Batch(1, 1), []
     for position in range(2):
@@ -120,10 +125,13 @@ def _pause_size(model: Any, context: Any, kv_bytes_per_token: int) -> PauseSize:
     window_tokens = llama.llama_model_n_swa(model)
     cell_bytes = max(0, two - one)
     window_bytes = max(0, two_windowed - one_windowed) if window_tokens else 0
+    if whole:
+        window_tokens, window_bytes = llama.llama_n_ctx(context), cell_bytes
     return PauseSize(
-        unit_bytes=kv_bytes_per_token or max(1, one // _STATE_UNITS),
+        unit_bytes=outline.kv_bytes_per_token or max(1, one // _STATE_UNITS),
         state_bytes=max(0, one - cell_bytes),
         cell_bytes=cell_bytes - window_bytes,
         window_bytes=window_bytes,
         window_tokens=window_tokens,
+        checkpoints=bool(window_tokens or outline.state_bytes),
     )

@@ -13,11 +13,12 @@ from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import POINTER, llama, native
 from scheduler.backends.llama.opening import metadata, open_context, open_model
 from scheduler.core.events import Footprint
+from scheduler.core.settings import CACHED_PREFIXES
 from scheduler.errors import InferQueueError
 from scheduler.models.fit import Layout, Outline, Wishes, layers_of_host_experts
 
 HOST = "host"
-_CACHED_PREFIXES = 32
+_CACHED_STATES = 3
 _PROBED_TOKENS = 4096
 _LOGIT_BYTES = 4
 
@@ -63,12 +64,9 @@ def footprints(context: Any, devices: Sequence[Device], layout: Layout) -> tuple
 
 
 def sequences_for(outline: Outline, wishes: Wishes) -> int:
-    """A state cannot be cut back to a prefix, and each sequence costs one, used or not.
-
-    Otherwise one stays spare, since a prefix is shared before its owner is evicted.
-    """
-    reuses = wishes.reuse_prefixes and not outline.state_bytes
-    return wishes.slots + (_CACHED_PREFIXES + 1) * reuses
+    """Copies go by way of a spare one. Each costs a recurrent state, used or not."""
+    idle = _CACHED_STATES if outline.state_bytes else CACHED_PREFIXES
+    return wishes.slots + idle * wishes.reuse_prefixes + 1
 
 
 class Sizer:

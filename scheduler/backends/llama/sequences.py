@@ -1,83 +1,145 @@
-"""Carries out the core's operations on llama.cpp's sequences."""
+"""Carries out the core's operations on llama.cpp's sequences.
+
+A line that an operation failed on is spoiled, and so is whatever is made from it. The core hears
+of that when a request would go on from such a line, so no answer ever does.
+"""
 
 from __future__ import annotations
 
 import ctypes
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.library import llama
-from scheduler.core.plan import Drop, Op, Restore, Save, Share
+from scheduler.core import plan as ops
+from scheduler.core.settings import PauseSize
+
+_STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_FAR = 1 << 25  # a position that no pool reaches
+_Blob = NDArray[np.uint8]
 
 
 class Sequences:
-    def __init__(self, context: Any, count: int, window_tokens: int) -> None:
-        self.ids: dict[int, int] = {}  # from a request's to its sequence's
-        self._context, self._window_tokens = context, window_tokens
+    """With `whole`, llama.cpp cannot copy a part of a sequence, so all of it is the state."""
+
+    def __init__(self, context: Any, count: int, size: PauseSize, whole: bool) -> None:
+        self.ids: dict[int, int] = {}  # from a line to its sequence
+        self.pages: dict[int, _Blob] = {}
+        self.spoiled: set[int] = set()
+        self._context, self._stateful, self._whole = context, size.checkpoints, whole
         self._memory = llama.llama_get_memory(context)
-        self._free = list(reversed(range(count)))
-        self._saved: dict[int, ctypes.Array[ctypes.c_uint8]] = {}
+        self._scratch, *self._free = reversed(range(count))
+        self._far_window = self._one_far_cell() if size.window_tokens and not whole else None
 
     def __len__(self) -> int:
-        return len(self.ids) + len(self._saved)
+        return len(self.ids)
 
-    def claim(self, id: int) -> int:
-        self.ids[id] = self._free.pop()
-        return self.ids[id]
+    def of(self, line: int) -> int:
+        if line not in self.ids:
+            self.ids[line] = self._free.pop()
+        return self.ids[line]
 
-    def drop(self, id: int) -> None:
-        self._saved.pop(id, None)
-        if (sequence := self.ids.pop(id, None)) is not None:
-            llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
-            self._free.append(sequence)
-
-    def apply(self, op: Op) -> bool:
-        """False if the request's cells were lost."""
+    def apply(self, op: ops.Op) -> None:
         match op:
-            case Drop():
-                self.drop(op.id)
-            case Save():
-                return self._save(op.id)
-            case Restore():
-                return self._restore(op.id)
-            case Share():
-                source = self.ids.get(op.source)
-                if source is None or op.cells < self._shortest_prefix(source):
-                    return False
-                llama.llama_memory_seq_cp(self._memory, source, self.claim(op.id), 0, op.cells)
+            case ops.Discard(page):
+                self.pages.pop(page, None)
+            case ops.Drop(line):
+                self._clear(self.of(line))
+                self._free.append(self.ids.pop(line))
+                self.spoiled.discard(line)
+            case ops.Save(page, line) | ops.Checkpoint(page, line):
+                if line not in self.spoiled and (blob := self._copy_out(op)) is not None:
+                    self.pages[page] = blob
+            case _:
+                if not self._change(op):
+                    self.spoiled.add(op.line)
+
+    def _copy_out(self, op: ops.Save | ops.Checkpoint) -> _Blob | None:
+        sequence = self.of(op.line)
+        if isinstance(op, ops.Checkpoint):
+            return self._read(sequence, 0 if self._whole else _STATE_ONLY)
+        if self._whole:
+            return np.empty(0, np.uint8)
+        llama.llama_memory_seq_cp(self._memory, sequence, self._scratch, op.start, op.end)
+        blob = self._read(self._scratch, 0)
+        self._clear(self._scratch)
+        return blob
+
+    def _change(self, op: ops.Op) -> bool:
+        match op:
+            case ops.Share(line, source, cells):
+                sequence = self.of(line)
+                if not self._whole:
+                    llama.llama_memory_seq_cp(self._memory, self.of(source), sequence, 0, cells)
+                return self._strip(sequence) and source not in self.spoiled
+            case ops.Trim(line, cells) if not self._whole:
+                return bool(llama.llama_memory_seq_rm(self._memory, self.of(line), cells, -1))
+            case ops.Restore(page, line):
+                return self._append(self.pages.pop(page, None), self.of(line))
+            case ops.Resume(page, line):
+                flags = 0 if self._whole else _STATE_ONLY
+                return self._write(self.pages.get(page), self.of(line), flags)
+            case ops.Rest(line):
+                return self._strip(self.of(line))
         return True
 
-    def shortest_prefixes(self) -> dict[int, int]:
-        if not self._window_tokens:
-            return {}
-        return {
-            id: n for id, sequence in self.ids.items() if (n := self._shortest_prefix(sequence))
-        }
+    def _append(self, blob: _Blob | None, sequence: int) -> bool:
+        """A restore wipes its destination, so it goes by way of the scratch sequence."""
+        if self._whole:
+            return blob is not None
+        if restored := self._write(blob, self._scratch, 0):
+            llama.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
+        self._clear(self._scratch)
+        return restored
 
-    def _shortest_prefix(self, sequence: int) -> int:
-        """Cells that have left a sliding window may be overwritten, and are never saved.
+    def _strip(self, sequence: int) -> bool:
+        """Leave a sequence only the cells that can be shared, cut and saved in parts.
 
-        A prefix is sound only if the whole window before its end is still there.
+        llama.cpp has no call for that. Restoring a window replaces the one that was there, and
+        copying from an empty sequence takes a recurrent state away.
         """
-        first: int = llama.llama_memory_seq_pos_min(self._memory, sequence)
-        return first + self._window_tokens if first > 0 else 0
-
-    def _save(self, id: int) -> bool:
-        if (sequence := self.ids.get(id)) is None:
-            return False
-        try:
-            state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, sequence))()
-            saved = llama.llama_state_seq_get_data(self._context, state, len(state), sequence)
-        except MemoryError:
-            saved = 0
-        self.drop(id)
-        if saved:
-            self._saved[id] = state
-        return bool(saved)
-
-    def _restore(self, id: int) -> bool:
-        if (state := self._saved.pop(id, None)) is None:
-            return False
-        if llama.llama_state_seq_set_data(self._context, state, len(state), self.claim(id)):
+        if not self._stateful:
             return True
-        self.drop(id)
-        return False
+        if self._whole:
+            self._clear(sequence)
+            return True
+        window = self._far_window
+        if window is not None and llama.llama_memory_seq_pos_min(self._memory, sequence) < 0:
+            window = None
+        replaced = window is None or self._write(window, sequence, _STATE_ONLY)
+        llama.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
+        return replaced and bool(llama.llama_memory_seq_rm(self._memory, sequence, _FAR, -1))
+
+    def _one_far_cell(self) -> _Blob | None:
+        batch = Batch(1, self._scratch + 1)
+        batch.fill([(self._scratch, _FAR, [0], True)])
+        llama.llama_decode(self._context, batch.struct)
+        blob = self._read(self._scratch, _STATE_ONLY)
+        self._clear(self._scratch)
+        return blob
+
+    def _clear(self, sequence: int) -> None:
+        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+
+    def _read(self, sequence: int, flags: int) -> _Blob | None:
+        size = llama.llama_state_seq_get_size_ext(self._context, sequence, flags)
+        try:
+            blob = np.empty(size, np.uint8)
+        except MemoryError:
+            return None
+        arguments = (self._context, _address(blob), size, sequence, flags)
+        return blob if llama.llama_state_seq_get_data_ext(*arguments) else None
+
+    def _write(self, blob: _Blob | None, sequence: int, flags: int) -> bool:
+        return blob is not None and bool(
+            llama.llama_state_seq_set_data_ext(
+                self._context, _address(blob), len(blob), sequence, flags
+            )
+        )
+
+
+def _address(blob: _Blob) -> Any:
+    return blob.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -1,6 +1,6 @@
 """Every family of models that is known: what its template needs, and how its output is read.
 
-To add one, declare it in `FAMILIES`, and give it a line in tests/families.py.
+To add one, declare it in `FAMILIES`, and give it a line in tests/support/families.py.
 """
 
 from __future__ import annotations

@@ -79,7 +79,7 @@ class Calls:
 class Remedy(Flag):
     """A change to a conversation, for a template that would refuse it or drop a part."""
 
-    MERGE_SYSTEM = auto()  # later system messages join the first
+    MERGE_SYSTEM = auto()  # later system messages join the first, or become the user's
     ALTERNATE = auto()  # user and assistant take turns
     EMPTY_THOUGHTS = auto()  # every assistant's turn has a thought
     MOVE_ASIDE = auto()  # text beside calls goes before them

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,7 @@ class Written:
 
     spans: list[str]
     stage: Stage
+    tail: str = ""  # what follows the last message, and opens the answer
 
 
 class ChatFormat:
@@ -56,6 +58,8 @@ class ChatFormat:
         # A template may cut a message at the end of a thought, even where that is no token.
         guarded = [special.spelling for special in specials] + [closer] * (closer in both)
         self._spelling = re.compile(f"(?={any_of(guarded)}).", re.DOTALL)
+        signs = (calls.opener or calls.head.partition("$")[0] for calls in family.calls)
+        self.call_signs = tuple(self.marks.mark(sign.strip()) for sign in signs if sign.strip())
         self._spaced = vocabulary.spaced
         self._gap = f"g{secrets.token_hex(8)}"
         self._writers: dict[bool, Writer] = {}
@@ -125,11 +129,13 @@ class ChatFormat:
         variables = self._thinking(effort) | self._guard(variables or {})
         try:
             text = writer.write(turns, self._guard(tools), variables)
+            ending = writer.write([Turn("user", self._gap)], (), variables).rpartition(self._gap)[2]
         except TemplateError as error:
             cause = str(error).replace(self._gap, "").rstrip(".")
             message = f"The model's chat template refused these messages: {cause}."
             raise RequestError(message, "messages") from None
-        return Written(text.split(self._gap), self._stage(text[-200:].rstrip()))
+        tail = os.path.commonprefix([text[: -len(ending) - 1 : -1], ending[::-1]])[::-1]  # noqa: RUF071
+        return Written(text.split(self._gap), self._stage(text[-200:].rstrip()), tail)
 
     def _guard(self, value: Any) -> Any:
         """A copy, with a gap after the first character of whatever spells a special token."""

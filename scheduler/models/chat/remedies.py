@@ -48,9 +48,8 @@ def arrange(
 ) -> list[Turn]:
     """Changes nothing that it is given."""
     turns = _with_ids(turns, family)
-    if Remedy.MERGE_SYSTEM in remedies and (systems := [t for t in turns if t.role == "system"]):
-        first = replace(systems[0], text=joined(*(turn.text for turn in systems)))
-        turns = [first, *(turn for turn in turns if turn.role != "system")]
+    if Remedy.MERGE_SYSTEM in remedies:
+        turns = _with_one_system(turns)
     if Remedy.DESCRIBE_TOOLS in remedies and tools:
         turns = _with_tools_described(turns, tools, family)
     turns = [new for turn in turns for new in _split(turn, family, remedies)]
@@ -59,6 +58,15 @@ def arrange(
         first = turns.pop(0) if turns and turns[0].role == "user" else Turn("user")
         turns.insert(0, replace(first, text=joined(system.text, first.text)))
     return _alternating(turns) if Remedy.ALTERNATE in remedies else turns
+
+
+def _with_one_system(turns: list[Turn]) -> list[Turn]:
+    """One that comes after an answer stays in its place, as the user's, so the prefix holds."""
+    answered = next((i for i, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
+    early = [turn for turn in turns[:answered] if turn.role != "system"]
+    if systems := [turn for turn in turns[:answered] if turn.role == "system"]:
+        early.insert(0, replace(systems[0], text=joined(*(turn.text for turn in systems))))
+    return early + [replace(t, role="user") if t.role == "system" else t for t in turns[answered:]]
 
 
 def _with_ids(turns: Sequence[Turn], family: Family) -> list[Turn]:

@@ -6,20 +6,35 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import architectures
 import pytest
-from helpers import CHAT, LONG, SHORT, http, live, stop_server, totals, until, url_of, user
+from helpers import (
+    CHAT,
+    LONG,
+    SHORT,
+    http,
+    live,
+    raw_request,
+    stop_server,
+    totals,
+    until,
+    url_of,
+    user,
+)
+from msgspec.structs import replace
 
 from benchmarks.misdeeds import MISDEEDS, Rogue, chat, misbehaving
-from iq_console.api import intake
+from iq_console.api import intake, listener
 from workloads.analysis.run import Run
 
 
-def unfinished(server, key, sent, length=4_000_000):
+def unfinished(server, key, sent, length=4_000_000, person=""):
     host, port = server.service.hub.header.address.split(":")
     connection = socket.create_connection((host, int(port)), timeout=60)
     head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\n"
+    head += f"X-OpenWebUI-User-Name: {person}\r\n" * bool(person)
     connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode() + sent)
     return connection
 
@@ -62,6 +77,41 @@ def test_caps_that_go_unused_refuse_nobody(keyed):
     with ThreadPoolExecutor(6) as pool:
         replies = pool.map(lambda _: http(server, "POST", CHAT, key, json=body), range(6))
         assert {reply.status_code for reply in replies} == {200}
+
+
+def test_one_persons_long_answer_and_unfinished_bodies_hold_up_no_other(keyed):
+    server, key = keyed([("web", "--trust-user-headers", "--tokens-per-minute", 4000)])
+    bob, large = {"X-OpenWebUI-User-Name": "bob"}, SHORT | {"padding": "x" * 100_000}
+    with ExitStack() as held:
+        for _ in range(20):
+            held.enter_context(unfinished(server, key, b" " * 100_000, person="ann"))
+        server.engine.open = partial(endless, server.engine.open)
+        held.enter_context(raw_request(server, {"messages": user("Go on.")}, key))
+        until(lambda: live(server))
+        assert http(server, "POST", CHAT, key, bob, json=large).status_code == 200
+        assert len(live(server)) == 1
+
+
+def endless(open, id, task):
+    open(id, replace(task, sampling=replace(task.sampling, ignore_eos=True)))
+
+
+def test_many_answers_to_one_request_must_fit_the_limit_too(keyed):
+    server, key = keyed([("a", "--tokens-per-minute", 1000)])
+    assert http(server, "POST", CHAT, key, json=LONG | {"max_tokens": 50}).status_code == 200
+    body = LONG | {"max_tokens": 100, "n": 16}
+    assert http(server, "POST", CHAT, key, json=body).status_code == 429
+
+
+def test_connections_that_were_refused_shut_nobody_out(keyed, monkeypatch):
+    monkeypatch.setattr(listener, "_MAX_CONNECTIONS", 40)
+    server, ann, bob = keyed([("ann", "--concurrency", 1), ("bob",)])
+    with ExitStack() as held:
+        held.enter_context(unfinished(server, ann, b"{"))
+        until(lambda: http(server, "POST", CHAT, ann, json=SHORT).status_code == 429)
+        for _ in range(60):
+            assert b" 429 " in held.enter_context(unfinished(server, ann, b"{")).recv(100)
+        assert http(server, "POST", CHAT, bob, json=SHORT).status_code == 200
 
 
 def test_a_body_counts_from_its_first_byte_and_its_time_as_waiting(keyed):

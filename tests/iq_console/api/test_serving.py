@@ -52,7 +52,7 @@ def test_of_six_at_once_two_are_accepted_and_four_told_when_to_retry(servers):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["waiting", "prefill", "decode", "paused"])
 def test_a_client_that_leaves_is_cancelled_and_its_memory_freed(servers, phase, stream):
-    server = servers(slots=1, kv_tokens=100_000)
+    server = servers(slots=1, kv_tokens=100_000, reuse=False)
     if phase == "waiting":
         server.send(commands.Hold(True))
         until(lambda: server.service.hub.ledger.controls.held)

@@ -19,7 +19,7 @@ from scheduler.core.events import Mark
 pytestmark = pytest.mark.terminal
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
-STORY, _, POOL = recordings.bundled()
+STORY, _, POOL, AGENTS = recordings.bundled()
 NASTY = "[/INST] [bold]x\x1b[31m\x1b]0;title\x07 日本語😀\u202e\0"
 
 
@@ -244,7 +244,7 @@ def test_replay_controls():
 def test_replay_without_a_file_offers_the_bundled_ones():
     async def script(pilot):
         await shown(pilot, "blocks FIFO")
-        await pilot.press("4", *"nowhere", "enter")
+        await pilot.press("5", *"nowhere", "enter")
         await shown(pilot, "No such file")
         pilot.app.focused.value = str(FORMATS / "recording-1.jsonl")
         await pilot.press("enter")
@@ -267,6 +267,7 @@ def test_snapshots_of_every_view(size):
             ["tab"],
             ["tab", "right", "right", *"eeeee"],
             ["tab"],
+            ["tab"],
         ):
             await pilot.press(*keys)
             await pilot.pause()
@@ -277,6 +278,17 @@ def test_snapshots_of_every_view(size):
     if os.environ.get("IQ_UPDATE_SNAPSHOTS"):
         path.write_text("\n".join(pictures))
     assert "\n".join(pictures) == path.read_text()
+
+
+def test_the_cache_view_says_who_holds_what_and_why_a_prompt_missed():
+    desk = paused(AGENTS, 1.0)
+    desk.view = "cache"
+
+    async def script(pilot):
+        await shown(pilot, "changed at token")
+        assert all(text in screen(pilot.app) for text in ("shared", "from host", "triage", "new"))
+
+    drive(desk, script, (80, 24))
 
 
 def test_the_same_burst_stands_side_by_side_and_ascii_is_only_ascii():

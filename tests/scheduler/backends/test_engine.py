@@ -12,7 +12,7 @@ from scheduler.backends.llama.library import llama
 from scheduler.backends.mock import MockCodec
 from scheduler.core import events as ev
 from scheduler.core.cost import Work
-from scheduler.core.plan import Drop, Feed, Plan, Restore, Save
+from scheduler.core.plan import Bind, Drop, Feed, Plan, Restore, Save
 from scheduler.models.chat.format import ChatFormat, Vocabulary
 from scheduler.serving.answer import Answer
 from scheduler.task import Sampling, Task
@@ -38,13 +38,15 @@ def test_a_paused_greedy_answer_equals_the_unpaused_one(engine):
     def generate(pause_at):
         engine.open(1, Task(tokens=prompt, sampling=Sampling(temperature=0, ignore_eos=True)))
         tokens = [
-            engine.execute(Plan([], [Feed(1, 0, len(prompt), True)], Work())).requests[1].tokens
+            engine.execute(Plan([Bind(1, 1)], [Feed(1, 0, len(prompt), True)], Work()))
+            .requests[1]
+            .tokens
         ]
         for cells in range(len(prompt), len(prompt) + 40):
             if len(tokens) in pause_at:
-                engine.execute(Plan([Save(1, cells)], [], Work()))
+                engine.execute(Plan([Save(9, 1, 0, cells, cells), Drop(1)], [], Work()))
                 assert not engine.sequences.ids
-            ops = [Restore(1, cells)] * (len(tokens) in pause_at)
+            ops = [Restore(9, 1, cells)] * (len(tokens) in pause_at)
             tokens.append(
                 engine.execute(Plan(ops, [Feed(1, cells, 1, True)], Work())).requests[1].tokens
             )
@@ -164,7 +166,7 @@ def test_a_failed_decode_touches_only_its_own_requests(serving, monkeypatch, fai
 
 def test_a_failed_restore_is_recomputed(serving, monkeypatch):
     service = serving(slots=1)
-    monkeypatch.setattr(llama, "llama_state_seq_set_data", lambda *_: 0)
+    monkeypatch.setattr(llama, "llama_state_seq_set_data_ext", lambda *_: 0)
     long = submit(service, "Tell a story.", 150, FORCED)
     until(lambda: long.text)
     assert submit(service, "Hi", 2, FORCED).wait().outcome == "completed"

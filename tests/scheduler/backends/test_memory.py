@@ -14,7 +14,7 @@ from stand_in import devices, doctor
 from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.core.cost import Work
 from scheduler.core.events import Footprint
-from scheduler.core.plan import Feed, Plan, Save
+from scheduler.core.plan import Bind, Checkpoint, Feed, Plan, Rest, Save
 from scheduler.models.fit import USUAL_POOL, Outline, Wishes, fit
 from scheduler.task import Sampling, Task
 
@@ -71,10 +71,10 @@ def test_gemma_4_takes_225280_bytes_a_token_in_plan_too(tmp_path):
     assert plan["memory"] == memory["places"][0]
 
 
-def test_qwen_35_keeps_a_state_only_for_each_slot(tmp_path):
+def test_qwen_35_keeps_a_state_for_each_slot_and_four_more(tmp_path):
     with engine_of(written(tmp_path, "qwen_35_9b")) as engine:
         assert engine.info.kv_bytes_per_token * USUAL_POOL == 512 * MIB
-        assert engine.info.memory[0].pool_bytes / MIB == pytest.approx(512 + 4 * 50.25)
+        assert engine.info.memory[0].pool_bytes / MIB == pytest.approx(512 + (4 + 4) * 50.25)
 
 
 @pytest.mark.parametrize("design", ["full", "windowed", "hybrid", "mla", "recurrent", "qwen_35_9b"])
@@ -82,10 +82,12 @@ def test_a_pause_is_charged_its_real_size(tmp_path, design):
     with engine_of(written(tmp_path, design), kv_tokens=1024) as engine:
         for id, cells in enumerate((30, 400)):
             engine.open(id, Task(tokens=[50] * cells, sampling=Sampling()))
-            engine.execute(Plan([], [Feed(id, 0, cells, False)], Work()))
-            engine.execute(Plan([Save(id, cells)], [], Work()))
-            charged = engine.pause.cells_worth(cells) * engine.pause.unit_bytes
-            assert charged == pytest.approx(len(engine.sequences._saved[id]), rel=0.05)
+            engine.execute(Plan([Bind(id, id)], [Feed(id, 0, cells, False)], Work()))
+            size, pages = engine.pause, engine.sequences.pages
+            state = [Checkpoint(0, id, 0), Rest(id)] * size.checkpoints
+            engine.execute(Plan([*state, Save(1, id, 0, cells, 0)], [], Work()))
+            worth = size.page_worth(cells) + size.checkpoints * size.checkpoint_worth(cells)
+            assert worth * size.unit_bytes == pytest.approx(sum(map(len, pages.values())), rel=0.05)
 
 
 def test_a_layout_fits_and_gives_things_up_in_order():

@@ -1,17 +1,20 @@
 """Reusing a prefix, or resuming, never changes an answer, whatever the model keeps."""
 
 import random
+import threading
+from dataclasses import replace
 
 import architectures
 import numpy as np
 import pytest
-from helpers import until
+from helpers import events_of, until
 
-from scheduler.backends.engines import EngineOptions, open_engine
+from scheduler.backends.llama import loading
 from scheduler.core import events as ev
-from scheduler.core.cost import Work
-from scheduler.core.plan import Feed, Plan, Restore, Save, Share
-from scheduler.task import Sampling, Task
+from scheduler.core.cost import GPU_PRIOR
+from scheduler.core.fitting import CostFitter
+from scheduler.serving import worker
+from scheduler.task import Caller, Sampling, Task
 
 pytestmark = pytest.mark.model
 
@@ -19,18 +22,37 @@ TOLERANCE = 0.005  # an unsound prefix is off by tenths
 
 
 @pytest.fixture
-def serving(services):
+def serving(services, monkeypatch):
+    # These models are so small that, measured, no copy and no pause would be worth making.
+    monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
+    monkeypatch.setattr(worker, "_CPU_BEAT_S", 0.0)
     return lambda path, kv_tokens, **options: services(
         path, kv_tokens=kv_tokens, threads=1, **options
     )
 
 
-def ask(service, prompts, length):
+def ask(service, prompts, length, jostled=False):
     """Each prompt's last update. Every answer is the same token, so that they can be compared."""
     sampling = Sampling(temperature=0, top_logprobs=5, logit_bias={100: 100})
     lasts = {}
-    tasks = [Task(tokens=tokens, sampling=sampling, max_tokens=length) for tokens in prompts]
-    service.submit(tasks, lambda index, update: update.result and lasts.update({index: update}))
+    tasks = [
+        Task(tokens=tokens, sampling=sampling, max_tokens=length, streams=True)
+        for tokens in prompts
+    ]
+    begun, logprobs = threading.Event(), [[] for _ in prompts]
+
+    def hear(index, update):
+        logprobs[index] += update.logprobs
+        if update.logprobs:
+            begun.set()
+        if update.result:
+            lasts[index] = replace(update, logprobs=logprobs[index])
+
+    service.submit(tasks, hear)
+    if jostled:  # a stranger that needs most of the pool goes first
+        begun.wait(90)
+        stranger = Task(tokens=[50] * 600, max_tokens=1, caller=Caller(cache_scope=None))
+        service.move_to_front(*service.submit([stranger]))
     until(lambda: len(lasts) == len(prompts))
     return [lasts[index] for index in range(len(prompts))]
 
@@ -79,14 +101,47 @@ def test_crowds_that_are_paused_match_a_cold_server(serving, tmp_path, design):
     assert any(isinstance(event, ev.Paused) for event in warm.hub.subscribe().take())
 
 
-def test_the_engine_refuses_a_prefix_that_has_left_the_window(tmp_path):
-    """A restore can take the window from a source after the core has chosen it."""
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.windowed())
-    engine, _ = open_engine(EngineOptions(model=str(path), kv_tokens=1024, threads=1))
-    engine.open(1, Task(tokens=[50] * 400, sampling=Sampling()))
-    assert engine.execute(Plan([], [Feed(1, 0, 400, False)], Work())).shortest_prefixes == {}
-    ops = [Save(1, 400), Restore(1, 400), Share(2, 1, 399), Share(3, 1, 400)]
-    result = engine.execute(Plan(ops, [], Work()))
-    engine.close()
-    lost = {id for id, stepped in result.requests.items() if stepped.lost}
-    assert (lost, result.shortest_prefixes) == ({2}, {1: 400, 3: 400})
+def turns_at_random(draw, count):
+    """Rounds of prompts that extend, repeat or leave earlier ones, with their answers' lengths."""
+    texts = [draw.choices(range(40, 120), k=length) for length in (60, 200)]
+    for _ in range(count):
+        prompts, length = [], draw.choice([2, 8, 60])
+        for _ in range(draw.choice([1, 2, 5])):
+            text = draw.choice(texts[:2] + texts[-10:])
+            text = text[: draw.choice([500, 500, 500, draw.randint(20, 500)])]
+            prompts.append(text + draw.choices(range(40, 120), k=draw.choice([0, 5, 70])))
+        texts += [prompt + [100] * length for prompt in prompts]
+        yield prompts, length
+
+
+@pytest.mark.parametrize(
+    "design", ["full", "windowed", "gpt_oss", "hybrid", "recurrent", "mla", "whole"]
+)
+def test_random_turns_pauses_and_evictions_match_a_cold_server(
+    serving, tmp_path, monkeypatch, design
+):
+    if design == "whole":  # as for the architectures whose sequences cannot be cut
+        monkeypatch.setattr(loading, "_COPIED_WHOLE", ("qwen35",))
+    shape = getattr(architectures, "hybrid" if design == "whole" else design)()
+    path = architectures.write_random(tmp_path / "m.gguf", shape)
+    warm = serving(path, 768, reuse=True, slots=3, host_tokens=8000 if design != "full" else 900)
+    cold = serving(path, 768, reuse=False, slots=1)
+    for prompts, length in turns_at_random(random.Random(design), 20):
+        found, right = ask(warm, prompts, length, jostled=True), ask(cold, prompts, length)
+        for one, other in zip(found, right, strict=True):
+            np.testing.assert_allclose(figures(one), figures(other), atol=TOLERANCE)
+    starts, pauses = events_of(warm, ev.Started), events_of(warm, ev.Paused)
+    assert sum(start.cached_tokens > 100 for start in starts) > 10
+    assert any(start.restored_tokens for start in starts)
+    assert pauses and "lost" not in {pause.reason for pause in pauses}
+
+
+def test_a_page_that_cannot_come_back_costs_a_reading_and_no_wrong_answer(serving, tmp_path):
+    path = architectures.write_random(tmp_path / "m.gguf", architectures.hybrid())
+    warm, draw = serving(path, 512, reuse=True, host_tokens=100_000), random.Random(0)
+    first, second = (draw.choices(range(40, 120), k=400) for _ in range(2))
+    (right,), _ = ask(warm, [first], 3), ask(warm, [second], 3)
+    warm.engine.sequences.pages.clear()
+    for found in ask(warm, [first, first], 3):
+        np.testing.assert_allclose(figures(found), figures(right), atol=TOLERANCE)
+    assert "lost" in {pause.reason for pause in events_of(warm, ev.Paused)}

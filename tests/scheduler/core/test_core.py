@@ -32,7 +32,9 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
         head = rig.floor.queue.head()
         assert head or len(rig.view.queue) <= len(rig.floor.running)
         assert head is None or not (
-            room.fits(head, rig.floor, []) and rig.floor.policy.admits(head, rig.floor)
+            room.fits(head, rig.floor, [])
+            and rig.floor.policy.admits(head, rig.floor)
+            and not rig.floor.pool.follows(head)
         )
 
     for _ in range(400):
@@ -64,7 +66,7 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
     assert Counter(event.id for event in rig.of(ev.Ended)) == Counter(range(1, rig.count + 1))
     assert all(event.outcome != "failed" for event in rig.of(ev.Ended))
     assert rig.floor.pool.available == rig.view.settings.kv_tokens
-    assert sum(rig.machine.pool.values()) == rig.floor.pool.idle_cells and not rig.machine.host
+    assert rig.machine.engine.cells == rig.floor.pool.idle_cells
 
 
 @pytest.mark.parametrize("seed", range(12))

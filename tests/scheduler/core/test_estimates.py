@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from rig import Rig
 
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, Work
 from scheduler.core.estimates import decay_rate
@@ -44,3 +45,18 @@ def test_the_cost_model_is_fitted_and_follows_a_slowdown_of_either_phase():
     run(CPU_PRIOR.scaled(5, 1), 12)
     assert fitter.decode_slowdown > 4
     run(CPU_PRIOR, 15)
+
+
+@pytest.mark.parametrize(
+    ("dear", "answer", "mixed"), [(True, 20, False), (True, 2000, True), (False, 20, True)]
+)
+def test_a_prompt_waits_only_for_short_answers_and_only_where_small_chunks_are_dear(
+    dear, answer, mixed
+):
+    rig = Rig(cost=CPU_PRIOR, small_chunks_dear=dear)
+    rig.add(answer)
+    for _ in range(3):
+        rig.step()
+    rig.add(5, prompt=600)
+    assert bool(rig.step().work.prefill) == mixed
+    rig.finish()

@@ -118,6 +118,21 @@ def test_a_begun_answer_never_stands_still_past_the_limit(policy, memory):
         assert longest(None) > 6.0
 
 
+@pytest.mark.parametrize("name", ["bad", "bad/{}"])
+def test_a_keys_own_pauses_never_use_up_what_another_key_needs(name):
+    rig, waits = Rig(cost=GPU_PRIOR, slots=2, max_stall_s=3.0), []
+    for number in range(80):
+        rig.add(3000, Lengths.around(10), tenant=name.format(number))
+    for _ in range(60):
+        for _ in range(40):
+            rig.step()
+        small, sent_s = rig.add(1, tenant="good"), rig.now
+        while small in rig.dispatcher.requests:
+            rig.step()
+        waits.append(rig.now - sent_s)
+    assert len(rig.floor.stalled) > 15 and max(waits) < 0.3 and max(stalls(rig)) <= 3.0
+
+
 def test_the_answer_that_is_paused_is_one_that_nobody_is_watching():
     rig = Rig(cost=GPU_PRIOR, slots=2, max_stall_s=30)
     watched, unwatched = rig.add(900), rig.add(600, streams=False)

@@ -8,9 +8,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from rig import Rig
 
 from scheduler.core import events as ev
+from scheduler.core.cache.census import census
 from scheduler.core.cost import CPU_PRIOR, UNIT
 from scheduler.core.lengths import Lengths
 from scheduler.core.plan import Stepped
+from scheduler.core.settings import PauseSize
 from scheduler.policies import LIVE
 
 NAMES = st.sampled_from("12")
@@ -30,6 +32,9 @@ class Core(RuleBasedStateMachine):
         host_tokens=st.sampled_from([None, 0, 60]),
         cached_prefixes=st.sampled_from([0, 3]),
         step_tokens=st.sampled_from([None, 16]),
+        pause=st.sampled_from(
+            [None, PauseSize(unit_bytes=1, cell_bytes=1, state_bytes=9, checkpoints=True)]
+        ),
         max_queue=st.sampled_from([None, 4]),
         max_queued_work_s=st.sampled_from([None, 60.0]),
         queue_timeout_s=st.sampled_from([None, 20.0]),
@@ -76,7 +81,10 @@ class Core(RuleBasedStateMachine):
         self.rig.decide()
         self.rig.deliver(self.rig.machines[name])
 
-    @rule(name=NAMES, fault=st.sampled_from([None, None, Stepped(lost=True), Stepped(failure="x")]))
+    @rule(
+        name=NAMES,
+        fault=st.sampled_from([None, None, Stepped(lost=True), Stepped(lost=True, failure="x")]),
+    )
     def a_replica_steps_unheard(self, name, fault):
         def spoil(result):
             if fault and result.requests:
@@ -97,7 +105,7 @@ class Core(RuleBasedStateMachine):
     def cells_add_up_and_each_request_is_in_one_place(self):
         rig, dispatcher = self.rig, self.rig.dispatcher
         for machine in rig.machines.values():
-            machine.floor.pool.check()
+            census(machine.floor.pool)
             assert len(machine.floor.running) <= rig.settings.slots
         waiting = [request.id for request in rig.view.queue.in_order()]
         assert sorted([*waiting, *rig.view.running]) == sorted(dispatcher.requests)
@@ -115,8 +123,9 @@ class Core(RuleBasedStateMachine):
         assert Counter(end.id for end in rig.of(ev.Ended)) == Counter(range(1, rig.count + 1))
         for machine in rig.machines.values():
             assert machine.floor.pool.available == rig.settings.kv_tokens
-            assert sum(machine.pool.values()) == machine.floor.pool.idle_cells
-            assert not (machine.host or machine.scheduler.requests or machine.floor.stalled)
+            assert machine.engine.cells == machine.floor.pool.idle_cells
+            assert not (machine.scheduler.requests or machine.floor.stalled)
+            assert not machine.floor.pool.appraiser.promised
 
 
 Core.TestCase.settings = settings(

@@ -45,6 +45,7 @@ class Common(Struct, kw_only=True):
         dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)
     ] = {}
     ignore_eos: bool = False
+    prompt_cache_key: Any = None
 
     def __post_init__(self) -> None:
         if self.max_tokens == 0:

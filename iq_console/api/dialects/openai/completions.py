@@ -10,9 +10,10 @@ from iq_console.api.dialects.openai.common import Common, TopLogprobs
 from iq_console.api.errors import ApiError, unsupported
 from iq_console.api.generation import Delta, Generation, Wanted
 from iq_console.api.reply import Json, Parsed
+from iq_console.api.threads import key_of
 from scheduler.predictors.cues import Question
 from scheduler.serving.catalog import Catalog
-from scheduler.task import Caller, Task
+from scheduler.task import Caller, Conversation, Task
 
 _REFUSED = {
     "suffix": "write the model's own fill-in-the-middle markers into `prompt`.",
@@ -65,6 +66,7 @@ def parse(raw: bytearray, catalog: Catalog, caller: Caller) -> Parsed:
                 tokens=tokens,
                 question=question,
                 sampling=sampling,
+                conversation=Conversation(key=key_of(body.prompt_cache_key)),
             )
         )
         texts += [text] * body.n

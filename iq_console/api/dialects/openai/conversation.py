@@ -16,6 +16,7 @@ from iq_console.api.dialects.openai.thinking import Thinking
 from iq_console.api.errors import ApiError, unsupported
 from iq_console.api.generation import Wanted
 from iq_console.api.schemas import check_schema
+from iq_console.api.threads import conversation_of, without_boilerplate
 from scheduler.errors import RequestError
 from scheduler.models.chat.enforcing import answer_grammar
 from scheduler.models.chat.family import JSON
@@ -99,9 +100,10 @@ def _text(content: str | list[ContentPart] | None) -> str:
 def _message(message: ChatMessage) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(message)
     thought = message.reasoning_content or message.reasoning
+    role, text = "system" if message.role == "developer" else message.role, _text(message.content)
     return fields | {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": _text(message.content),
+        "role": role,
+        "content": without_boilerplate(text) if role == "system" else text,
         "reasoning_content": thought if isinstance(thought, str) else None,
     }
 
@@ -172,7 +174,7 @@ def chat_tasks(
         banned = dict.fromkeys(codec.chat.call_tokens(), -math.inf)
         sampling = replace(sampling, logit_bias={**sampling.logit_bias, **banned})
     enforced = question.structured and codec.chat.family.calls[0].arguments == JSON
-    tokens = codec.encode_spans(written.spans)
+    tokens = codec.encode_spans(written.spans, caller.cache_scope)
     task = Task(
         model=listing.name,
         caller=caller,
@@ -180,6 +182,9 @@ def chat_tasks(
         question=question.asked(len(tokens), caller.tenant),
         sampling=sampling,
         marked=True,
+        has_tools=bool(tools),
+        settled=max(0, len(tokens) - len(codec.encode_spans([written.tail]))),
+        conversation=conversation_of(messages, body.prompt_cache_key),
     )
     checked = frozenset() if enforced else strict
     expected = Expected(written.stage, tools, checked, one_call=not body.parallel_tool_calls)

@@ -233,3 +233,11 @@ def test_a_bad_template_file_is_explained(tmp_path, text, cause):
     (tmp_path / "t.jinja").write_text(text)
     with pytest.raises(InferQueueError, match=cause):
         read_template(tmp_path / "t.jinja")
+
+
+def test_a_late_system_message_leaves_the_earlier_turns_as_they_were():
+    chat = CHATS["a late system message"]
+    for name in ("Qwen3.5-4B", "google-gemma-2-2b-it"):
+        writer = ChatFormat(template(name), Vocabulary())
+        before, after = prompt(writer, chat[:2]), prompt(writer, chat)
+        assert after.startswith(before[: before.index("Wask")]) and "Wtwo" in after

@@ -1,0 +1,90 @@
+"""Agents at a real server: six that outgrow the pool, and eight that come together.
+
+Give the path of a llama-server, to run it on the same agents in the same rounds.
+"""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from benchmarks.common import MODEL, free_port, serving, wait_for_health
+from scheduler.models.pull import pull
+from workloads.traffic.agents import Crew
+from workloads.traffic.bench import Measurement, Target
+from workloads.traffic.schedule import Traffic
+
+_SIX = Crew(6)
+_EIGHT = Crew(8, turns=1, system_tokens=1500, task_tokens=30, answer_tokens=60)
+_POOL = 4096
+# A pool of 4,096 holds one such conversation in each of one or two slots, or any in one pool.
+_PEER_SETTINGS = ("-np 1", "-np 2 -kvu", "-np 4 -kvu")
+
+
+@contextmanager
+def llama_server(program: str, settings: str) -> Iterator[str]:
+    port = free_port()
+    where = ["-m", str(pull(MODEL)), "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    command = [program, *where, "-c", str(_POOL), "-t", "2", "-fa", "on", *settings.split()]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for_health(url := f"http://127.0.0.1:{port}")
+            yield url
+        finally:
+            process.terminate()
+
+
+def play(url: str, crew: Crew, seed: int) -> Measurement:
+    return Target(url, ignore_eos=True).run(crew.rows(seed), Traffic(agents=crew.agents), seed)
+
+
+def _said(found: Measurement) -> str:
+    mean = (
+        "none was whole" if found.conversation.mean is None else f"{found.conversation.mean:.1f} s"
+    )
+    read = found.prompt_tokens - found.cached_tokens
+    return f"{found.completed} of {found.offered} turns, read {read}, a conversation: {mean}"
+
+
+def six_agents(peer: str | None, seeds: int) -> None:
+    ratios = []
+    for seed in range(seeds):
+        with serving("--slots", 4, "--kv-tokens", _POOL) as served:
+            own = play(served.url, _SIX, seed)
+            run = served.run()
+        # What each conversation ends with, less its answers, and the system prompt only once.
+        lasts = {
+            r.arrival.conversation: r.arrival.prompt_tokens
+            for r in sorted(run.records, key=lambda r: r.arrival.id)
+        }
+        answers = _SIX.agents * (_SIX.turns - 1) * _SIX.answer_tokens
+        least = sum(lasts.values()) - answers - (_SIX.agents - 1) * _SIX.system_tokens
+        times = (own.prompt_tokens - own.cached_tokens) / least
+        print(f"seed {seed}: {_said(own)}; {times:.3f} of the least, {least}", flush=True)
+        best = []
+        for settings in _PEER_SETTINGS if peer else ():
+            with llama_server(peer or "", settings) as url:
+                other = play(url, _SIX, seed)
+            print(f"  llama-server {settings}: {_said(other)}", flush=True)
+            best += [other.conversation.mean or 0.0] * (other.completed == other.offered)
+        if best:
+            ratios.append((own.conversation.mean or 0.0) / min(best))
+    if ratios:
+        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        print(f"of llama-server's time at its best: {statistics.fmean(ratios):.2f} ({each})")
+
+
+def eight_together() -> None:
+    with serving("--slots", 8, "--kv-tokens", 2560) as served:
+        found = play(served.url, _EIGHT, 0)
+        run = served.run()
+    together = max(row.work.decodes for sample in run.samples for row in sample.steps)
+    print(f"eight together: {_said(found)}; {together} decoded in one step")
+
+
+if __name__ == "__main__":
+    eight_together()
+    six_agents(sys.argv[1] if len(sys.argv) > 1 else None, seeds=2)

@@ -1,0 +1,160 @@
+"""A thousand conversations of 100,000 tokens: the scheduler's time, and a stream beside a turn.
+
+The first part is the core alone, on the wall clock, with SIMULATED steps. The second is a server
+with the 135M model's tokenizer and template, and the MOCK's steps, which stand in for a GPU's.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import httpx
+import numpy as np
+
+from benchmarks.common import MODEL
+from iq_console.server import commands
+from iq_console.server.assembly import Server, ServerOptions
+from scheduler.backends import engines
+from scheduler.backends import mock as mock_engine
+from scheduler.backends.llama.codec import LlamaCodec
+from scheduler.core.cache.census import census
+from scheduler.core.cost import GPU_PRIOR, CostModel
+from scheduler.core.lengths import PRIOR
+from scheduler.core.settings import CACHED_PREFIXES, Settings
+from scheduler.models.pull import pull
+from scheduler.simulation import Blocks, SimulatedRequest, Simulation
+from workloads.traffic.agents import filler
+
+_CONVERSATIONS, _TOKENS, _SYSTEM, _TURNS = 1000, 100_000, 10_000, 3
+_POOL = 1 << 20
+
+
+def _turns(agent: int) -> list[SimulatedRequest]:
+    blocks = Blocks(np.array([0, 1 + agent], np.intc), np.array([_SYSTEM, 2 * _TOKENS], np.intc))
+    return [
+        SimulatedRequest(
+            agent * 0.01,
+            _TOKENS + 500 * turn,
+            50,
+            PRIOR,
+            think_s=10.0 if turn else None,
+            blocks=blocks,
+            calls=True,
+        )
+        for turn in range(_TURNS)
+    ]
+
+
+def steps(host_tokens: int) -> None:
+    """A step's time is that of all the calls into the replica's scheduler since the step before."""
+    settings = Settings(
+        slots=8,
+        kv_tokens=_POOL,
+        host_tokens=host_tokens,
+        cached_prefixes=CACHED_PREFIXES,
+        step_tokens=2048,
+    )
+    # Prompts are read quickly, so that the steps which only read, and cost least, are few.
+    cost = CostModel(GPU_PRIOR.decode_s, prefill_s=1e-5, copy_s=1e-6)
+    simulation = Simulation([r for a in range(_CONVERSATIONS) for r in _turns(a)], settings, cost)
+    scheduler, spent = simulation.scheduler, [0.0]
+
+    def timed(call: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.perf_counter()
+        result = call(*arguments)
+        spent[-1] += time.perf_counter() - began
+        return result
+
+    for name in ("obey", "plan", "apply", "take_tally"):
+        setattr(scheduler, name, partial(timed, getattr(scheduler, name)))
+    while simulation.ledger.totals["completed"] < _CONVERSATIONS * _TURNS:
+        busy = bool(simulation.ledger.live)
+        simulation.step(simulation.now + 1e-9 if busy else math.inf)  # one step at a time
+        spent += [0.0] * busy
+    spent.append(0.0)
+    timed(census, scheduler.floor.pool)
+    mean, p99, most = 1000 * np.array([np.mean(spent[:-1]), *np.percentile(spent[:-1], [99, 100])])
+    records = simulation.ledger.records()
+    hits = sum(r.cached_tokens for r in records) / sum(r.arrival.prompt_tokens for r in records)
+    print(
+        f"host memory of {host_tokens:,} tokens, {len(records)} turns, {hits:.0%} cached: "
+        f"a step takes {mean:.3f} ms, {p99:.2f} at p99, {most:.0f} at most; "
+        f"each second's census {1000 * spent[-1]:.1f} ms",
+        flush=True,
+    )
+
+
+def _watch(url: str, times: list[float], over: threading.Event) -> None:
+    body = {"prompt": "Go on.", "ignore_eos": True, "stream": True, "logit_bias": {}}
+    with httpx.stream("POST", f"{url}/v1/completions", json=body, trust_env=False) as response:
+        for line in response.iter_lines():
+            if over.is_set():
+                return
+            if line.startswith("data:"):
+                times.append(time.perf_counter())
+
+
+def stream_beside_turns() -> None:
+    codec = LlamaCodec(pull(MODEL))
+    codec.pieces = [b"x"] * len(codec.pieces)
+    free_prompts = CostModel(GPU_PRIOR.decode_s)  # so that only preparing a turn can delay a token
+    with (
+        tempfile.TemporaryDirectory() as state,
+        mock.patch.object(engines, "MockCodec", lambda: codec),
+        mock.patch.object(mock_engine, "GPU_PRIOR", free_prompts),
+        mock.patch.object(mock_engine.MockEngine, "step_tokens", _POOL),
+        mock.patch("scheduler.serving.worker._CPU_BEAT_S", 0.0),
+    ):
+        engine = engines.EngineOptions(model="mock", kv_tokens=_POOL)
+        server = Server(
+            ServerOptions(state_dir=Path(state), engine=engine, port=0, predictor="prompt-length")
+        )
+        server.start()
+        url, times, over = f"http://{server.service.hub.header.address}", [0.0], threading.Event()
+        roles = ("user", "assistant")
+        chat = [{"role": roles[n % 2], "content": filler(n, 245)} for n in range(441)]
+        bodies = [json.dumps({"messages": chat[:n], "max_tokens": 1}) for n in range(401, 442, 2)]
+        watcher = threading.Thread(target=_watch, args=(url, times, over))
+        with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+            watcher.start()
+            time.sleep(3)
+            spans = []
+            for body in bodies:
+                began = time.perf_counter()
+                usage = client.post("/v1/chat/completions", content=body).json()["usage"]
+                spans.append((began, time.perf_counter()))
+                time.sleep(0.5)
+        over.set()
+        watcher.join()
+        server.send(commands.Stop(0))
+        server.stopped.wait()
+
+    def longest_gap_ms(start: float, end: float) -> float:
+        return 1000 * max(b - a for a, b in pairwise(times) if a and b > start and a < end)
+
+    quiet = [longest_gap_ms(end + 0.2, end + 0.3) for _, end in spans]
+    first, *later = (longest_gap_ms(*span) for span in spans)
+    took = [1000 * (end - start) for start, end in spans]
+    print(
+        f"turns of {usage['prompt_tokens']:,} tokens take {took[0]:.0f} ms at first, and then "
+        f"{statistics.median(took[1:]):.0f}. The stream's longest gap is {first:.0f} ms in the "
+        f"first, {statistics.median(later):.0f} in a later one ({max(later):.0f} at worst), and "
+        f"{statistics.median(quiet):.0f} between them ({max(quiet):.0f} at worst)."
+    )
+
+
+if __name__ == "__main__":
+    for host_tokens in (128 << 20, 16 << 20):
+        steps(host_tokens)
+    stream_beside_turns()

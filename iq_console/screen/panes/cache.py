@@ -1,0 +1,155 @@
+"""What the cache holds for whom, how often it is hit, and why it was last missed."""
+
+from __future__ import annotations
+
+from rich.text import Text
+
+from iq_console.reports import words
+from iq_console.screen.board import Board
+from iq_console.screen.desk import Desk
+from iq_console.screen.drawing import (
+    Column,
+    Picture,
+    Table,
+    gauge,
+    paragraph,
+    position_of,
+    who,
+    window_of,
+)
+from scheduler.core.events import Record
+
+_SPAN_S = 300.0
+
+
+def why_missed(record: Record) -> str:
+    if record.miss == "changed":
+        return f"changed at token {record.changed_at or 0:,}"
+    return record.miss or ""
+
+
+def _started(board: Board) -> list[Record]:
+    """Oldest first."""
+    records = (*board.ledger.ended, *board.ledger.live.values())
+    return sorted((r for r in records if r.started_s is not None), key=lambda r: r.started_s or 0)
+
+
+def _bar(parts: list[tuple[float, str, str]], whole: float, width: int) -> Text:
+    bar, so_far = Text(), 0.0
+    for cells, char, style in parts:
+        so_far += cells
+        bar.append(char * (min(width, round(so_far / whole * width)) - len(bar)), style)
+    return bar
+
+
+def totals(desk: Desk, width: int, height: int) -> Picture:
+    board = desk.board
+    picture = Picture(title=f"Cache  {board.source}", note="█ running  ▓ idle  ▒ in host memory")
+    if (header := board.ledger.header) is None:
+        return picture
+    if (use := board.cache) is None or not header.settings.cached_prefixes:
+        why = "Prefixes are not reused." if use else "This run says nothing of its cache."
+        picture.lines = paragraph(why, width, "dim")
+        return picture
+    settings, sample, room = header.settings, board.sample, max(4, min(40, width - 52))
+
+    def meter(label: str, parts: list[tuple[float, str, str]], whole: int, shared: int) -> Text:
+        used = sum(part[0] for part in parts)
+        bar = _bar([*parts, (whole, "░", "dim")], max(1, whole), room)
+        counts = f" {words.count(used)} of {words.count(whole)} tokens"
+        return Text.assemble(f"{label:<6}", bar, f"{counts}, {words.count(shared)} shared")
+
+    lately = [r for r in _started(board) if (r.started_s or 0) >= board.now - _SPAN_S]
+    sent = sum(record.arrival.prompt_tokens for record in lately)
+    hit = sum(record.cached_tokens for record in lately) / (sent or 1)
+    back = sum(record.restored_tokens for record in lately) / (sent or 1)
+    rate = f" {hit:.0%} of {words.count(sent)} in 5 min, {back:.0%} from host"
+    pooled = [(sample.kv_running * 1.0, "█", "green"), (sample.kv_idle, "▓", "cyan")]
+    limit = use.host if settings.host_tokens is None else settings.host_tokens
+    picture.lines = [
+        meter("pool", pooled, settings.kv_tokens, use.shared_pool),
+        meter("host", [(use.host, "▒", "blue")], limit, use.shared_host),
+        Text.assemble("hits  ", gauge(hit, room), rate if sent else " no prompts lately"),
+    ]
+    return picture
+
+
+def conversations(desk: Desk, width: int, height: int) -> Picture:
+    board = desk.board
+    table = Table(
+        (
+            Column("began", 6, 1),
+            Column("who", 9),
+            Column("pool", 5, 0, True),
+            Column("host", 5, 0, True),
+            Column("now", 11, 2),
+            Column("", 0, 3),
+        ),
+        width,
+    )
+    picture = Picture([table.heading], "By conversation")
+    if (use := board.cache) is None:
+        return picture
+    records = sorted((*board.ledger.ended, *board.ledger.live.values()), key=lambda r: r.arrival.id)
+    latest = {r.arrival.conversation or r.arrival.id: r for r in records}
+    most = max((one.pool + one.host for one in use.largest), default=0)
+    most = max(1, most, use.shared_pool + use.shared_host)
+
+    def add(name: str, tenant: Text, pool: int, host: int, now: str, running: bool) -> None:
+        parts = [(pool * 1.0, *(("█", "green") if running else ("▓", "cyan"))), (host, "▒", "blue")]
+        bar = _bar(parts, most, max(0, table.spare))
+        picture.lines.append(
+            table.row(name, tenant, words.count(pool), words.count(host), now, bar)
+        )
+
+    if use.shared_pool or use.shared_host:
+        add("shared", Text("several", "italic"), use.shared_pool, use.shared_host, "", False)
+    shown = 0
+    for one in use.largest:
+        record = latest.get(one.conversation)
+        if len(picture.lines) >= height or (
+            desk.filter and not (record and desk.matching([record]))
+        ):
+            continue
+        now = "idle"
+        if record is not None and record.end is None:
+            now = record.phases[-1][1]
+        elif record is not None and record.end is not None:
+            now = f"{'tool' if record.end.called else now} "
+            now += words.seconds(board.now - record.end.t)
+        tenant = who(record) if record else Text("-")
+        add(f"#{one.conversation}", tenant, one.pool, one.host, now, one.running)
+        shown += 1
+    picture.note = f"{shown} of {use.conversations}; tokens that are its alone"
+    return picture
+
+
+def missed(desk: Desk) -> list[Record]:
+    """Newest first."""
+    return desk.matching([record for record in reversed(_started(desk.board)) if record.miss])
+
+
+def misses(desk: Desk, width: int, height: int) -> Picture:
+    table = Table(
+        (
+            Column("#", 5, 2),
+            Column("ago", 5, 3, True),
+            Column("who", 9),
+            Column("read", 5, 1, True),
+            Column("why", 24),
+        ),
+        width,
+    )
+    picture = Picture([table.heading], "Last misses", "read: prompt tokens that were not cached")
+    records = missed(desk)
+    for position in window_of(len(records), position_of(desk.selected, records), height - 1):
+        record = records[position]
+        line = table.row(
+            str(record.arrival.id),
+            words.seconds(desk.board.now - (record.started_s or 0)),
+            who(record),
+            words.count(record.arrival.prompt_tokens - record.cached_tokens),
+            Text(why_missed(record), "" if record.miss == "new" else "yellow"),
+        )
+        picture.add_request(line, record, desk, width)
+    return picture

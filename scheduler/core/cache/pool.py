@@ -1,0 +1,340 @@
+"""Requests' handles on the cache: a claim while one waits, and a hold while it runs.
+
+A cell that several requests share is counted once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from scheduler.core.cache.store import Store
+from scheduler.core.cache.tree import SHARED, Match, Node, find
+from scheduler.core.cache.worth import PROMISED, WANTED, Appraiser, Worth
+from scheduler.core.cost import CostModel
+from scheduler.core.plan import Bind, Rest, Resume
+from scheduler.core.request import Request, State
+from scheduler.core.settings import Settings
+
+_WORTH_A_WAIT = 32  # tokens; also the least that is worth a checkpoint where prompts part
+_CHECKPOINTS_A_NODE = 6
+_SCOPES = 16384  # past so many, those that eviction has emptied are forgotten
+_PASSED_OVER_SHARE = 0.25  # a longer tail is more likely a conversation beside this one
+
+
+@dataclass(slots=True)
+class _Claim:
+    match: Match
+    nodes: list[Node]
+
+
+@dataclass(slots=True)
+class _Hold:
+    leaf: Node
+    stops: list[int] = field(default_factory=list)  # where its prompt gets a checkpoint
+
+
+class KvPool:
+    """After any change, each of the `unsettled` must `claim` again before another starts."""
+
+    def __init__(self, settings: Settings, cost: CostModel) -> None:
+        self.capacity = settings.kv_tokens
+        self.held = 0  # cells of running requests
+        self.stateful = settings.pause is not None and settings.pause.checkpoints
+        self.appraiser = Appraiser(cost, self.stateful)
+        self.store = Store(settings, self.appraiser)
+        self.unsettled = self.store.unsettled
+        self.roots: dict[str | int, Node] = {}  # by scope, or by the id of one that shares nothing
+        self._claims: dict[Request, _Claim] = {}
+        self._holds: dict[Request, _Hold] = {}
+        # Windows are never shared, and have a pool of their own that is no larger.
+        window = self.store.size.window_tokens if self.stateful else 0
+        self._window = window and window + (settings.step_tokens or self.capacity)
+
+    @property
+    def available(self) -> int:
+        return self.capacity - max(self.held, self._windows())
+
+    @property
+    def free(self) -> int:
+        """Cells that can be had without evicting any."""
+        return min(self.store.free, self.available)
+
+    @property
+    def idle_cells(self) -> int:
+        return self.capacity - self.held - self.store.free
+
+    def _windows(self, without: Sequence[Request] = ()) -> int:
+        if not self._window:
+            return 0
+        return sum(
+            min(h.leaf.end, self._window) for r, h in self._holds.items() if r not in without
+        )
+
+    def claim(self, request: Request) -> None:
+        """Find what a waiting request can start from, set its price, and mark that as wanted."""
+        self._unclaim(request)
+        if request.token_ids is None and request.state is State.WAITING:
+            return
+        root = self._root(request)
+        for hosted in (True, False):
+            match = find(root, request.token_ids, request.tokens - 1, self.stateful, hosted)
+            nodes = match.node.path()
+            away = sum(p.end - p.start for n in nodes for p in n.pages if p.end <= match.edge)
+            cost, reread = self.appraiser.cost, away - (match.edge - match.cells)
+            copy_s = cost.copy_s * self.store.size.page_worth(away)
+            if not away or copy_s <= cost.prompt_s(reread, match.cells - reread):
+                break
+        gain = match.awaited - match.cells
+        if match.leader and gain >= min(_WORTH_A_WAIT, request.tokens - 1 - match.cells):
+            nodes += match.leader.path()
+        else:
+            match = match._replace(leader=None, awaited=0)
+        for node in (claim := _Claim(match, [root, *nodes])).nodes:
+            node.claims[request] = max(match.cells, match.awaited)
+        self._claims[request] = claim
+        request.price(match.cells, away)
+
+    def follows(self, request: Request) -> bool:
+        """Whether a running request is reading a part of its prompt, so that it had better wait."""
+        return request in self._claims and self._claims[request].match.leader is not None
+
+    def common_tokens(self, request: Request) -> int:
+        return self._claims[request].match.common if request in self._claims else 0
+
+    def shared_with_running(self, request: Request, leaving: Counter[Node] | None = None) -> int:
+        if (claim := self._claims.get(request)) is None:
+            return 0
+        cells = claim.match.cells
+        return sum(
+            max(0, min(cells, node.end) - node.start)
+            for node in claim.match.node.path()
+            if node.holders > (leaving[node] if leaving else 0)
+        )
+
+    def room_after(self, request: Request, without: Sequence[Request] = ()) -> int:
+        """The cells that would be left if these were paused and it started."""
+        held, leaving = self.held, None
+        if without:
+            leaving = Counter(node for r in without for node in self._holds[r].leaf.path())
+            held -= sum(n.end - n.start for n, count in leaving.items() if count == n.holders)
+        claim = self._claims.get(request)
+        held += max(request.tokens, claim.match.edge if claim else 0)
+        held -= self.shared_with_running(request, leaving)
+        return self.capacity - max(held, self._windows(without) + min(request.tokens, self._window))
+
+    def admit(self, request: Request) -> None:
+        """Bring back what it claimed, and reserve the rest of its cells."""
+        assert request not in self.unsettled
+        store, claim, root = self.store, self._claims.get(request), self._root(request)
+        match = claim.match if claim else Match(root, 0, 0, 0)
+        parent = self._pin(match)
+        state = parent.checkpoints.pop(match.cells, None)  # out of eviction's reach, until used
+        parent = self._bring_back(parent, match.cells)
+        self._note_passed_over(parent, request)
+        self._unclaim(request)
+        leaf = Node(parent, match.cells, match.cells, request.tokens, reader=request, holders=1)
+        leaf.conversation, ids = request.conversation, request.token_ids
+        leaf.tokens = None if ids is None else ids[leaf.start :]
+        store.take(leaf.end - leaf.start)
+        self.held += leaf.end - leaf.start
+        store.branch(leaf)
+        parent.adopt(leaf)
+        store.ops.append(Bind(request.id, leaf.line))
+        if state is not None:
+            store.ops.append(Resume(state.id, leaf.line, state.worth))
+            store.keep_unsent(state)
+            parent.checkpoints[match.cells], store.hosted[parent] = state, None
+        hold = self._holds[request] = _Hold(leaf)
+        self.appraiser.promised.pop(request, None)
+        request.computed, request.hosted = match.cells, 0
+        if ids is None:
+            # A simulated request without tokens is taken at its word on what it finds cached.
+            request.computed = leaf.resident = max(match.cells, request.ticket.reusable)
+            return
+        if self.stateful and store.host_limit != 0:
+            parting = match.common if match.common - match.cells >= _WORTH_A_WAIT else 0
+            hold.stops = [parting, request.settled, request.prompt_tokens - 1]
+        for other in parent.claims:
+            if other.token_ids and leaf.first in other.token_ids[leaf.start : leaf.start + 1]:
+                self.unsettled[other] = None
+
+    def _pin(self, match: Match) -> Node:
+        """Hold the path up to the match's edge, and return its last node."""
+        node = match.node
+        while node.parent is not None and match.cells <= node.start:
+            node = node.parent
+        if match.edge < node.end:
+            node = self._split(node, match.edge)
+        for part in node.path():
+            self._count_holder(part, 1)
+        return node
+
+    def _bring_back(self, node: Node, cells: int) -> Node:
+        """Returns the node that ends at `cells`. The rest of its last page is let go again."""
+        for part in reversed(node.path()):
+            if part.pages:
+                self.store.bring_back(part)
+        if cells == node.end:
+            return node
+        upper = self._split(node, cells)
+        self._count_holder(node, -1)
+        return upper
+
+    def _split(self, node: Node, at: int) -> Node:
+        upper = self.store.split(node, at)
+        for request in upper.claims:
+            self._claims[request].nodes.append(upper)
+        return upper
+
+    def _count_holder(self, node: Node, change: int) -> None:
+        was_held = node.holders > 0
+        node.holders += change
+        self.held += ((node.holders > 0) - was_held) * (node.end - node.start)
+
+    def _note_passed_over(self, parent: Node, request: Request) -> None:
+        for child in parent.pooled:
+            if child.conversation == request.conversation and not child.holders:
+                tail = list(child.subtree())
+                if max(node.end for node in tail) <= (1 + _PASSED_OVER_SHARE) * parent.end:
+                    for node in tail:
+                        node.passed_over = True
+
+    def grow(self, request: Request, cells: int) -> None:
+        leaf = self._holds[request].leaf
+        if (more := cells - leaf.end) > 0:
+            self.store.take(more)
+            self.held += more
+            leaf.end = cells
+
+    def next_stop(self, request: Request) -> int:
+        """Where a step must end, since a state can be kept only between steps."""
+        if not self.stateful:
+            return self.capacity + 1
+        hold = self._holds[request]
+        stops = (*hold.stops, *hold.leaf.claims.values())
+        return min((stop for stop in stops if stop > request.computed), default=self.capacity + 1)
+
+    def advance(self, request: Request, cells: int, tokens: Sequence[int]) -> None:
+        """Its cells are now filled this far. Call it before the request's own count moves."""
+        self.grow(request, cells)
+        leaf = self._holds[request].leaf
+        at_stop = cells == self.next_stop(request)
+        for other, reach in leaf.claims.items():
+            if leaf.resident < reach <= cells:
+                self.unsettled[other] = None
+        leaf.resident = cells
+        if leaf.tokens is not None:
+            leaf.tokens.extend(tokens)
+        if at_stop:
+            self.store.checkpoint(leaf, (WANTED, math.inf))
+
+    def pause_worth(self, request: Request) -> int:
+        """The host memory that a pause of it takes, once the pool needs its cells."""
+        size = self.store.size
+        if (hold := self._holds.get(request)) is None:
+            cells = request.computed
+        else:
+            cells = sum(n.resident - n.start for n in hold.leaf.path() if n.holders == 1)
+        return size.page_worth(cells) + self.stateful * size.checkpoint_worth(request.computed)
+
+    def can_save(self, request: Request) -> bool:
+        limit, promised = self.store.host_limit, self.appraiser.promised
+        return request.computed > 0 and (
+            limit is None or sum(promised.values()) + self.pause_worth(request) <= limit
+        )
+
+    def pause(self, request: Request) -> None:
+        """Its cells stay where they are until others need the room. It must `claim` them next."""
+        if saved := self.can_save(request):
+            self.appraiser.promised[request] = self.pause_worth(request)
+        self._let_go(request, None, (PROMISED, 0.0) if saved else (WANTED, math.inf))
+
+    def release(self, request: Request, kind: int) -> None:
+        """It is leaving, after that `kind` of turn. Its cells stay, if another can use them."""
+        self.appraiser.promised.pop(request, None)
+        self._unclaim(request)
+        if request in self._holds:
+            self._let_go(request, kind, (WANTED, math.inf) if request.token_ids else None)
+        root = self._root(request)
+        if request.token_ids is None:
+            self._clear(root)
+        if not root.children and not root.claims:
+            del self.roots[self._scope(request)]
+
+    def discard(self, request: Request, doubted: bool) -> None:
+        """Forget its own cells. Where the engine `doubted` them, every idle one goes too."""
+        hold = self._holds.get(request)
+        if hold is not None:
+            self._let_go(request, None, None)
+        if doubted:
+            for root in self.roots.values():
+                self._clear(root)
+        elif hold is not None and hold.leaf.end > hold.leaf.start:
+            self.store.cut(hold.leaf, hold.leaf.start)
+
+    def _clear(self, root: Node) -> None:
+        nodes = root.each_child()
+        for node in nodes:
+            if node.holders:
+                nodes += node.each_child()
+                for position in list(node.checkpoints):
+                    self.store.drop_checkpoint(node, position)
+            else:
+                self.store.cut(node, node.start)
+
+    def _let_go(self, request: Request, kind: int | None, state: Worth | None) -> None:
+        """`state` is what a checkpoint of it is worth, if it is to have one."""
+        store, leaf = self.store, self._holds.pop(request).leaf
+        if self.stateful:
+            if state is not None and leaf.resident > leaf.start:
+                store.checkpoint(leaf, state)
+            store.ops.append(Rest(leaf.line))
+        path = leaf.path()
+        for node in path:
+            self._count_holder(node, -1)
+            node.used_s, node.passed_over = self.appraiser.now, False
+            node.kind = node.kind if kind is None else kind
+            if node.conversation != request.conversation:
+                node.conversation = SHARED
+        store.free += leaf.end - leaf.resident
+        leaf.reader, leaf.end = None, leaf.resident
+        store.cut(leaf, leaf.resident)
+        if state is not None:
+            self._tidy([node for node in path if node.end > node.start])
+
+    def _tidy(self, path: list[Node]) -> None:
+        """Join what no longer branches, and keep a few of its checkpoints: the first and last."""
+        kept = path[:1]
+        for node in path[1:]:
+            below = kept[-1]
+            alike = (node.holders, node.conversation) == (below.holders, below.conversation)
+            if alike and len(node.children) == 1 and len(node.children[below.first]) == 1:
+                self.store.merge(below)
+                self.store.unsettle(below)
+                for request in below.claims:
+                    self._claims[request].nodes.append(below)
+            else:
+                kept.append(node)
+        for node in kept:
+            for position in sorted(node.checkpoints)[1 : 1 - _CHECKPOINTS_A_NODE]:
+                self.store.drop_checkpoint(node, position)
+
+    def _scope(self, request: Request) -> str | int:
+        return request.id if request.token_ids is None else request.cache_scope
+
+    def _root(self, request: Request) -> Node:
+        scope = self._scope(request)
+        if scope not in self.roots:
+            if len(self.roots) >= _SCOPES:
+                self.roots = {name: r for name, r in self.roots.items() if r.children or r.claims}
+            self.roots[scope] = Node(None)
+        return self.roots[scope]
+
+    def _unclaim(self, request: Request) -> None:
+        self.unsettled.pop(request, None)
+        if (claim := self._claims.pop(request, None)) is not None:
+            for node in claim.nodes:
+                node.claims.pop(request, None)

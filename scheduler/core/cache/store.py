@@ -1,0 +1,259 @@
+"""Where the tree's cells are: in the pool, or in host memory, and never in both.
+
+Cells leave from the end of a prefix, a page at a time. Each change is also an order to the engine.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+
+from scheduler.core.cache.tree import Node, Page
+from scheduler.core.cache.worth import PROMISED, Appraiser, Worth
+from scheduler.core.plan import Checkpoint, Discard, Drop, Op, Restore, Save, Share, Trim
+from scheduler.core.request import Request
+from scheduler.core.settings import PauseSize, Settings
+
+_PAGE_CELLS, _PAGES_A_POOL = 1024, 32
+_POOLS_OF_IDLE_PREFIXES = 4  # that host memory keeps, where it has no limit
+_HOSTED_NODES = 4096
+_REAPPRAISED_S = 1.0
+
+
+class Store:
+    def __init__(self, settings: Settings, appraiser: Appraiser) -> None:
+        self.free = settings.kv_tokens
+        self.host_cells = 0
+        self.host_limit = settings.host_tokens
+        self.size = settings.pause or PauseSize(unit_bytes=1, cell_bytes=1)
+        self.tips: dict[Node, None] = {}  # the nodes that have a line
+        self.hosted: dict[Node, None] = {}  # those that have pages or checkpoints
+        self.unsettled: dict[Request, None] = {}  # waiting requests whose match may have changed
+        self.ops: list[Op] = []
+        self._appraiser = appraiser
+        self._most_lines = settings.slots + settings.cached_prefixes
+        self._page = max(1, min(_PAGE_CELLS, settings.kv_tokens // _PAGES_A_POOL))
+        self._usual_limit = _POOLS_OF_IDLE_PREFIXES * settings.kv_tokens
+        self._ids = itertools.count(1)
+        self._unsent: dict[int, Op] = {}  # saves that the engine has yet to hear of, by page
+        self._cheapest: list[tuple[Worth, int, Node]] = []  # a heap of the hosted
+        self._appraised_s = -math.inf
+
+    def take_ops(self) -> list[Op]:
+        ops, self.ops = self.ops, []
+        self._unsent.clear()
+        return ops
+
+    def unsettle(self, node: Node) -> None:
+        self.unsettled.update(dict.fromkeys(node.claims))
+
+    def split(self, node: Node, at: int) -> Node:
+        upper = node.split(at)
+        for part in (node, upper):
+            self._file(part)
+        return upper
+
+    def merge(self, node: Node) -> None:
+        upper = node.absorb_parent()
+        self.hosted.pop(upper, None)
+        self._file(node)
+
+    def take(self, cells: int) -> None:
+        """Cells for a request. Idle prefixes give way."""
+        while self.free < cells:
+            self._evict(cells)
+        self.free -= cells
+
+    def branch(self, node: Node) -> None:
+        """Give a line to a node that has none of its own cells in the pool yet."""
+        parent = node.parent
+        assert parent is not None
+        while not parent.line and len(self.tips) >= self._most_lines:
+            self._evict(math.inf)
+        if parent.line:
+            node.line, parent.line = parent.line, 0
+            del self.tips[parent]
+        else:
+            node.line = next(self._ids)
+            if node.start:
+                source = parent
+                while not source.line:
+                    source = source.pooled[0]
+                self.ops.append(Share(node.line, source.line, node.start))
+        self.tips[node] = None
+        parent.pooled.append(node)
+
+    def bring_back(self, node: Node) -> None:
+        """Page by page, so that what it pushes out can take its place in host memory."""
+        while node.pages:
+            page = node.pages[0]
+            self.take(page.end - page.start)
+            if not node.line:
+                self.branch(node)
+            self.ops.append(Restore(page.id, node.line, page.worth))
+            self._unsent.pop(page.id, None)
+            self.host_cells -= node.pages.pop(0).worth
+            node.resident = page.end
+        self._file(node)
+        self.unsettle(node)
+
+    def checkpoint(self, node: Node, worth: Worth) -> None:
+        """Keep the state of its line, if host memory has room."""
+        position, size = node.resident, self.size.checkpoint_worth(node.resident)
+        if position not in node.checkpoints and self._host_room(size, worth):
+            page = node.checkpoints[position] = self._new_page(position, position, size)
+            self._save(Checkpoint(page.id, node.line, size), node)
+
+    def drop_checkpoint(self, node: Node, position: int) -> None:
+        self._discard(node.checkpoints.pop(position))
+        self._file(node)
+        self.unsettle(node)
+
+    def keep_unsent(self, page: Page) -> None:
+        """A later order reads it, so its saving cannot be called off."""
+        self._unsent.pop(page.id, None)
+
+    def cut(self, node: Node, end: int) -> None:
+        """Forget its cells from `end` on, and all that follow them. Nobody may hold those."""
+        for below in reversed(list(node.subtree())):
+            self._shorten(below, end if below is node else below.start)
+
+    def _shorten(self, node: Node, end: int) -> None:
+        parent = node.parent
+        assert parent is not None and not node.children
+        self.unsettle(node)
+        while node.pages and node.pages[-1].start >= end:
+            self._discard(node.pages.pop())
+        for position in [p for p in node.checkpoints if p > end]:
+            self._discard(node.checkpoints.pop(position))
+        if node.line and (end < node.resident or end == node.start):
+            self._vacate(node, end)
+        node.end = end
+        if node.tokens is not None:
+            del node.tokens[end - node.start :]
+        self._file(node)
+        if end == node.start:
+            parent.disown(node)
+            self._offer_up(parent)
+
+    def _vacate(self, node: Node, resident: int) -> None:
+        """Take a line's last cells out of the pool."""
+        line, parent = node.line, node.parent
+        assert parent is not None
+        self.free += node.resident - resident
+        node.resident = resident
+        if resident == node.start:
+            node.line = 0
+            del self.tips[node]
+            parent.pooled.remove(node)
+            if parent.parent is None or parent.pooled:
+                self.ops.append(Drop(line))
+                return
+            parent.line, self.tips[parent] = line, None
+        if self.ops and isinstance(self.ops[-1], Trim) and self.ops[-1].line == line:
+            self.ops.pop()
+        self.ops.append(Trim(line, resident))
+
+    def _evict(self, wanted: float) -> None:
+        """From the end of the idle line that is worth least, until that is no longer so."""
+
+        def last_page(node: Node) -> int:
+            return max(node.start, node.resident - self._page)
+
+        appraise = self._appraiser.worth
+        idle = [(appraise(node, last_page(node)), node) for node in self.tips if not node.holders]
+        if not idle:
+            raise AssertionError(f"{wanted} cells are needed, and only {self.free} can be had")
+        worth, node = min(idle, key=lambda pair: pair[0])
+        self.unsettle(node)
+        while node.line and self.free < wanted and appraise(node, last_page(node))[0] == worth[0]:
+            start = last_page(node)
+            size = self.size.page_worth(node.resident - start)
+            repays = node.pages or self._appraiser.repays_a_copy(node, start, worth, size)
+            if repays and self._host_room(size, worth):
+                page = self._new_page(start, node.resident, size)
+                node.pages.insert(0, page)
+                self._save(Save(page.id, node.line, start, node.resident, size), node)
+                self._vacate(node, start)
+            else:
+                self.cut(node, start)
+
+    def _host_room(self, size: int, worth: Worth) -> bool:
+        """Make room for something, out of what is worth no more."""
+        limit = self.host_limit
+        if limit is None:
+            if worth[0] == PROMISED:
+                return True
+            limit = self._usual_limit
+        if size > limit:
+            return False
+        while self.host_cells + size > limit or len(self.hosted) >= _HOSTED_NODES:
+            cheapest = self._cheapest_hosted()
+            if cheapest is None or cheapest[0] > worth or cheapest[0][0] == PROMISED:
+                return False
+            node = cheapest[1]
+            if _sheds_a_page(node):
+                self._shorten(node, node.pages[-1].start)
+            else:
+                self.drop_checkpoint(node, min(node.checkpoints))
+        return True
+
+    def _cheapest_hosted(self) -> tuple[Worth, Node] | None:
+        heap, now = self._cheapest, self._appraiser.now
+        if now - self._appraised_s >= _REAPPRAISED_S:
+            self._appraised_s = now
+            sheddable = (node for node in self.hosted if node.checkpoints or _sheds_a_page(node))
+            heap[:] = [(self._hosted_worth(node), next(self._ids), node) for node in sheddable]
+            heapq.heapify(heap)
+        while heap:
+            was, order, node = heap[0]
+            if node not in self.hosted or not (node.checkpoints or _sheds_a_page(node)):
+                heapq.heappop(heap)
+            elif (worth := self._hosted_worth(node)) > was:
+                heapq.heapreplace(heap, (worth, order, node))
+            else:
+                return worth, node
+        return None
+
+    def _hosted_worth(self, node: Node) -> Worth:
+        start = node.pages[-1].start if _sheds_a_page(node) else min(node.checkpoints) - 1
+        return self._appraiser.worth(node, start)
+
+    def _offer_up(self, node: Node) -> None:
+        if len(self._cheapest) > 2 * _HOSTED_NODES:
+            self._cheapest.clear()
+            self._appraised_s = -math.inf
+        if node.checkpoints or _sheds_a_page(node):
+            heapq.heappush(self._cheapest, (self._hosted_worth(node), next(self._ids), node))
+
+    def _new_page(self, start: int, end: int, size: int) -> Page:
+        self.host_cells += size
+        return Page(next(self._ids), start, end, size)
+
+    def _save(self, op: Save | Checkpoint, node: Node) -> None:
+        self.ops.append(op)
+        self._unsent[op.page] = op
+        self.hosted[node] = None
+        self._offer_up(node)
+
+    def _discard(self, page: Page) -> None:
+        self.host_cells -= page.worth
+        if (save := self._unsent.pop(page.id, None)) is not None:
+            self.ops = [op for op in self.ops if op is not save]
+        else:
+            self.ops.append(Discard(page.id))
+
+    def _file(self, node: Node) -> None:
+        for files, belongs in (
+            (self.tips, node.line),
+            (self.hosted, node.pages or node.checkpoints),
+        ):
+            if belongs:
+                files[node] = None
+            else:
+                files.pop(node, None)
+
+
+def _sheds_a_page(node: Node) -> bool:
+    return bool(node.pages) and not node.children and not node.holders

@@ -1,0 +1,87 @@
+"""Carries out a plan's operations on cells that remember what they were computed from."""
+
+from scheduler.core import plan as ops
+
+
+class Cell:
+    def __init__(self, prefix):
+        self.prefix = prefix  # a hash of the scope and every token up to its own
+
+
+def chained(prefix, token):
+    return hash((prefix, token))
+
+
+class ModelEngine:
+    """It fails where llama.cpp would give a wrong answer, or run out of room."""
+
+    def __init__(self, settings):
+        self.lines, self.states, self.pages, self.bound = {}, {}, {}, {}
+        self.stateful = bool(settings.pause and settings.pause.checkpoints)
+        self._settings = settings
+        self._checked = set()  # requests whose line has been read whole since it was bound
+
+    @property
+    def cells(self):
+        return len({cell for line in self.lines.values() for cell in line})
+
+    def execute(self, plan, text_of):
+        """`text_of` gives a request's scope, and all its tokens."""
+        for op in plan.ops:
+            self._apply(op)
+            if isinstance(op, ops.Restore | ops.Save | ops.Checkpoint | ops.Share):
+                self._check_room()
+        for feed in plan.feeds:
+            line = self.lines[name := self.bound[feed.id]]
+            prefix, tokens = text_of(feed.id)
+            assert len(line) == feed.start
+            assert not (self.stateful and line) or self.states[name] == line[-1].prefix
+            first = feed.start if feed.id in self._checked else 0
+            self._checked.add(feed.id)
+            prefix = line[first - 1].prefix if first else prefix
+            for position, token in enumerate(tokens[first : feed.start + feed.tokens], first):
+                prefix = chained(prefix, token)
+                if position >= feed.start:
+                    line.append(Cell(prefix))
+                assert line[position].prefix == prefix
+            self.states[name] = prefix
+        if sum(map(len, self.lines.values())) > self._settings.kv_tokens or plan.ops:
+            self._check_room()
+
+    def _apply(self, op):
+        lines = self.lines
+        match op:
+            case ops.Share(line, source, cells):
+                assert line not in lines and len(lines[source]) >= cells
+                lines[line] = lines[source][:cells]
+            case ops.Bind(id, line):
+                self.bound[id] = line
+                self._checked.discard(id)
+                lines.setdefault(line, [])
+            case ops.Trim(line, cells):
+                assert not (self.stateful and line in self.states) and cells <= len(lines[line])
+                del lines[line][cells:]
+            case ops.Drop(line):
+                del lines[line]
+            case ops.Save(page, line, start, end, worth):
+                assert not (self.stateful and line in self.states) and end <= len(lines[line])
+                self.pages[page] = worth, start, [cell.prefix for cell in lines[line][start:end]]
+            case ops.Restore(page, line):
+                _, start, prefixes = self.pages.pop(page)
+                assert len(lines.setdefault(line, [])) == start
+                lines[line] += map(Cell, prefixes)
+            case ops.Discard(page):
+                del self.pages[page]
+            case ops.Checkpoint(page, line, worth):
+                self.pages[page] = worth, self.states[line]
+            case ops.Resume(page, line):
+                self.states[line] = self.pages[page][1]
+            case ops.Rest(line):
+                self.states.pop(line, None)
+
+    def _check_room(self):
+        settings = self._settings
+        assert self.cells <= settings.kv_tokens
+        assert len(self.lines) <= settings.slots + settings.cached_prefixes
+        hosted = sum(page[0] for page in self.pages.values())
+        assert settings.host_tokens is None or hosted <= settings.host_tokens
