@@ -24,7 +24,8 @@ import numpy as np
 
 from benchmarks.common import MODEL
 from iq_console.server import commands
-from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.assembly import Server
+from iq_console.server.options import ServerOptions
 from scheduler.backends import engines
 from scheduler.backends import mock as mock_engine
 from scheduler.backends.llama.codec import LlamaCodec

@@ -22,7 +22,7 @@ from typing import Any
 import httpx
 
 from benchmarks.common import serving, status_of
-from iq_console.api.config import add_key
+from iq_console.server.keyring import add_key
 
 _CHAT = "/v1/chat/completions"
 _ROUNDS = 3

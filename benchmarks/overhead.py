@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 from benchmarks.common import MODEL, asking, serving
-from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.assembly import Server
 from iq_console.server.commands import Stop
+from iq_console.server.options import ServerOptions
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.events import Sample
 from scheduler.core.settings import Settings

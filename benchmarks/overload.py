@@ -10,7 +10,7 @@ import anyio
 
 from benchmarks.common import serving, status_of
 from scheduler.core.events import OUTCOMES
-from scheduler.telemetry.summary import Spread
+from scheduler.telemetry.spread import Spread
 from workloads.traffic import prompts
 from workloads.traffic.bench import Target, measure
 from workloads.traffic.schedule import Traffic

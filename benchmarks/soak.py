@@ -20,7 +20,8 @@ from pathlib import Path
 
 from benchmarks.common import MODEL, opened_engines, status_of
 from iq_console.server import commands
-from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.assembly import Server
+from iq_console.server.options import ServerOptions
 from scheduler.backends.engine import Engine
 from scheduler.backends.engines import EngineOptions
 from scheduler.backends.llama.engine import LlamaEngine

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -20,13 +20,19 @@ def model_cache() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to. A reader of `path` sees the old file or the whole new one."""
+    """Gives a path to write to. A reader of `path` sees the old file or the whole new one.
+
+    It keeps the old one's owner, as far as this user may give it away.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.part")
     try:
         yield draft
         with draft.open("rb") as file:
             os.fsync(file.fileno())
+        with suppress(FileNotFoundError, PermissionError):
+            os.chown(draft, -1, path.stat().st_gid)
+            os.chown(draft, path.stat().st_uid, -1)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

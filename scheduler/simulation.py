@@ -44,6 +44,14 @@ class Blocks(NamedTuple):
         return np.repeat(np.append(self.ids, np.intc(rest)), np.diff(ends, prepend=0))
 
 
+class Leaving(NamedTuple):
+    """An end that no policy had a say in. One that is rejected never reaches the queue."""
+
+    after_s: float
+    outcome: ev.Outcome
+    reason: str
+
+
 @dataclass(frozen=True, slots=True)
 class SimulatedRequest:
     """With `think_s`, it arrives that long after the request before it in the list has ended.
@@ -69,6 +77,7 @@ class SimulatedRequest:
     scope: str = ""
     conversation: str = ""  # the client's key
     calls: bool = False  # its answer calls a tool
+    leaving: Leaving | None = None
 
 
 class Simulation:
@@ -87,6 +96,7 @@ class Simulation:
         self._due = [first for first in firsts if first[0] < math.inf]
         self._later = deque(position for arrival_s, position in firsts if arrival_s == math.inf)
         heapq.heapify(self._due)
+        self._leaving: list[tuple[float, int, Leaving]] = []
         self._positions: list[int] = []  # in `requests`, by id
 
     def run(self, until_s: float = math.inf, forecast: bool = False) -> None:
@@ -97,6 +107,9 @@ class Simulation:
         """Make one decision and live through it. False when nothing is left to happen."""
         dispatcher, scheduler = self.dispatcher, self.scheduler
         arrivals = self._admit()
+        while self._leaving and self._leaving[0][0] <= self.now:
+            _, id, leaving = heapq.heappop(self._leaving)
+            dispatcher.end(id, leaving.outcome, leaving.reason, self.now)
         for order in dispatcher.decide(self.now).get(_REPLICA, ()):
             prompt = self._prompt(order.ticket) if isinstance(order, Offer) else None
             scheduler.obey(order, self.now, prompt)
@@ -106,7 +119,8 @@ class Simulation:
             dispatcher.forecast(self.now, None, quoted=True)
         if self.now >= until_s:
             return False
-        next_s = min(self._due[0][0] if self._due else math.inf, dispatcher.next_expiry_s, until_s)
+        coming = (heap[0][0] for heap in (self._due, self._leaving) if heap)
+        next_s = min(*coming, dispatcher.next_expiry_s, until_s)
         result = self._backend.execute(plan, next_s - self.now)
         if plan.feeds:
             self.now += result.copy_s + result.engine_s
@@ -124,8 +138,10 @@ class Simulation:
     def _prompt(self, ticket: Ticket) -> Prompt | None:
         if (text := self._backend.texts.get(ticket.id)) is None:
             return None
-        scope = self._requests[self._positions[ticket.id]].scope
-        return Prompt(array("i", text[: ticket.prompt_tokens].tobytes()), scope)
+        request = self._requests[self._positions[ticket.id]]
+        ends = request.blocks.ends if request.blocks else np.zeros(0)
+        settled = int(ends[ends <= ticket.prompt_tokens].max(initial=0))
+        return Prompt(array("i", text[: ticket.prompt_tokens].tobytes()), request.scope, settled)
 
     def _set_draining(self, draining: bool) -> None:
         self.dispatcher.steer(self.dispatcher.view.policy, self._settings.dial, False, draining)
@@ -149,7 +165,13 @@ class Simulation:
                 crowd=request.crowd,
                 streams=request.streams,
             )
-            output_tokens = max(1, request.output_tokens)
+            if (leaving := request.leaving) is not None:
+                if leaving.outcome == "rejected":
+                    self.dispatcher.refuse(arrival, leaving.reason)
+                    continue
+                heapq.heappush(self._leaving, (arrival_s + leaving.after_s, id, leaving))
+            # How long it would have gone on is unknown, so it goes on until it leaves.
+            output_tokens = arrival.max_tokens if leaving else max(1, request.output_tokens)
             self._backend.last_cell[id] = prompt_tokens + output_tokens - 1
             oracle = self._settings.policy == "oracle-srpt"
             lengths = Lengths.exactly(output_tokens) if oracle else request.predicted

@@ -77,6 +77,7 @@ class Task(Struct, frozen=True, kw_only=True):
     has_tools: bool = False
     settled: int = 0  # the tokens up to the end of a chat's last message
     conversation: Conversation = Conversation()
+    request_id: str = ""  # as its client is told
 
     @property
     def forced(self) -> bool:

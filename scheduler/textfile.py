@@ -2,59 +2,67 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+from charset_normalizer import from_bytes
 
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
 
-_SNIFF_BYTES = 1 << 16
+MAX_BYTES = 2 << 30
+_MIN_EXPANDED_BYTES, _EXPANSION = 256 << 20, 20
 _BINARY = {b"PK\x03\x04": "a zip archive or a workbook", b"PAR1": "Parquet", b"GGUF": "a model"}
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return bytes(error.object[error.start : error.end]).decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("windows-1252", _as_windows_1252)
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+# By preference, each with the most mess that its text may show. Nearly any bytes decode as one of
+# the last three, and so those must read like a language.
+_ENCODINGS = {"utf_8": 3.0, "utf_16": 3.0, "cp1252": 1.1, "utf_16_le": 0.2, "utf_16_be": 0.2}
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Every kind of line ending reads as a newline."""
+def reading(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        with ExitStack() as stack:
-            raw: Any = stack.enter_context(path.open("rb", buffering=_SNIFF_BYTES))
-            if raw.peek(2).startswith(b"\x1f\x8b"):
-                raw = io.BufferedReader(stack.enter_context(gzip.open(raw)), _SNIFF_BYTES)
-            head = raw.peek(_SNIFF_BYTES)
-            if kind := _BINARY.get(head[:4]):
-                raise InferQueueError(f"{path} is {kind}, not text. Save it as CSV or JSONL.")
-            encoding = _encoding(head)
-            errors = "windows-1252" if encoding == "utf-8-sig" else "replace"
-            yield stack.enter_context(io.TextIOWrapper(raw, encoding, errors))
+        with path.open("rb") as file:
+            yield file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InferQueueError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise InferQueueError(f"Cannot read {path}: {explain(error)}. Check the path.") from None
+
+
+def open_text(path: Path, limit: int = MAX_BYTES) -> IO[str]:
+    with reading(path) as file:
+        return text_of(file, path, limit)
+
+
+def text_of(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> IO[str]:
+    """It is held in memory. Every kind of line ending reads as a newline."""
+    head, size = file.peek(4)[:4], path.stat().st_size
+    if kind := _BINARY.get(head):
+        raise InferQueueError(f"{path} is {kind}, not text. Save it as CSV or JSONL.")
+    limit, packed = min(limit, max(_MIN_EXPANDED_BYTES, _EXPANSION * size)), head[:2] == b"\x1f\x8b"
+    with gzip.open(file) if packed else file as source:
+        data = source.read(limit + 1) if size <= limit else b""
+    if max(size, len(data)) > limit:
+        raise InferQueueError(
+            f"{path} {'expands to' if packed else 'is'} over the limit of {limit >> 20:,} MiB. "
+            f"Use a part of it{', or unpack it first' * packed}."
+        )
+    found = from_bytes(
+        data, steps=20, threshold=3.0, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
+    )
+    mess = {name: match.chaos for match in found for name in match.could_be_from_charset}
+    for encoding, most in _ENCODINGS.items():
+        if encoding in mess and mess[encoding] <= most:
+            return io.TextIOWrapper(io.BytesIO(data), encoding.replace("utf_8", "utf_8_sig"))
+    raise InferQueueError(
+        f"{path} is not a text file, or its encoding is not UTF-8, UTF-16 or Windows-1252. "
+        "Save it as UTF-8."
+    )
 
 
 def numbered_lines(file: IO[str], path: Path, limit: int) -> Iterator[tuple[int, str]]:

@@ -12,9 +12,10 @@ from scheduler.models.pull import STARTERS
 from scripts.terminal_image import capture, draw
 
 _SERVER, _SESSION = "inferqueue-film", "console"
-_FRAME_S = 0.7
+_FRAME_S, _HASTE, _MOST_FRAMES = 0.7, 3, 60
 # The key to press, and how many frames to take after it.
-_SCRIPT = (("", 2), ("b", 11), ("5", 22), ("Tab", 4), ("s", 5), ("Tab", 5))
+# The same burst runs to its end under each policy, from an empty server: None waits for that.
+_SCRIPT = (("", 1), ("b", None), ("5", 2), ("a", None), ("Tab Tab s", 8), ("Tab", 4))
 _DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -23,7 +24,9 @@ def _tmux(*words: str) -> None:
 
 
 def main(state_dir: str) -> None:
-    flags = ("--model", STARTERS[0], "--policy", "fifo", "--state-dir", state_dir)
+    flags: tuple[str, ...] = ("--model", STARTERS[0], "--policy", "fifo", "--state-dir", state_dir)
+    # The second burst must not find the first one's prompts cached, or meet an endless answer.
+    flags += ("--no-prefix-reuse", "--max-tokens", "400")
     _tmux(
         "new-session",
         "-d",
@@ -38,16 +41,21 @@ def main(state_dir: str) -> None:
         "iq_console",
         *flags,
     )
-    screens = []
+    screens: list[str] = []
+    busy = 0
     try:
         _tmux("set", "status", "off")
         while "predictor: distilbert" not in capture(_SESSION, _SERVER):
             time.sleep(0.5)
         for key, frames in _SCRIPT:
-            _tmux("send-keys", "-t", _SESSION, key)
-            for _ in range(frames):
-                time.sleep(_FRAME_S)
+            _tmux("send-keys", "-t", _SESSION, *key.split())
+            busy = len(screens) + 1 if key == "a" else busy
+            for frame in range(frames or _MOST_FRAMES):
+                time.sleep(_FRAME_S if frames else _HASTE * _FRAME_S)
+                _tmux("send-keys", "-t", _SESSION, "F12")  # an untouched screen repaints less
                 screens.append(capture(_SESSION, _SERVER))
+                if not frames and frame and "Idle" in screens[-1]:
+                    break
     finally:
         stop = [
             sys.executable,
@@ -60,12 +68,12 @@ def main(state_dir: str) -> None:
             state_dir,
         ]
         subprocess.run(stop, check=False)
-    first, *rest = (draw(screen).quantize(48) for screen in screens)
+    images = [draw(screen).quantize(48) for screen in screens]
     # A viewer that does not animate shows the first frame, so a busy one goes there.
-    rest[14].save(
+    images[busy].save(
         _DOCS / "console.gif",
         save_all=True,
-        append_images=[first, *rest],
+        append_images=images,
         duration=1000 * _FRAME_S,
         loop=0,
     )

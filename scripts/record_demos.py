@@ -14,7 +14,8 @@ from pathlib import Path
 
 import recordings
 from iq_console.server import commands
-from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.assembly import Server
+from iq_console.server.options import ServerOptions
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.events import Sample
 from scheduler.core.settings import Settings
@@ -100,7 +101,7 @@ def blocked_fifo(path: Path) -> None:
         stage.server.send(commands.SetPolicy("boost"))
         stage.until(lambda: stage.service.in_flight <= 4)
         stage.caption("The long jobs go on where they stopped. Nothing was lost.")
-        stage.finish("All done. Press tab for the timeline, then s to see it beside FIFO.")
+        stage.finish("All done. In the Timeline view, s sets it beside FIFO.")
 
 
 def starved_sejf(path: Path) -> None:
@@ -147,7 +148,7 @@ def full_pool(path: Path) -> None:
             stage.send([SHORT[20 + i]], 60, "ide", "interactive")
             stage.send([MEDIUM[i]] * (i % 2), 150, "chat")
             time.sleep(1.5)
-        stage.finish("Every request completed. The Capacity view shows each tenant's share.")
+        stage.finish("Every request completed. The People view shows each tenant's share.")
 
 
 def agents(path: Path) -> None:

@@ -9,7 +9,7 @@ from scheduler.core.lengths import Lengths
 from scheduler.core.settings import DEFAULT_CROWD
 from scheduler.models.chat.history import Message
 from scheduler.predictors.cues import Question
-from scheduler.simulation import Blocks
+from scheduler.simulation import Blocks, Leaving
 
 MAX_THINK_S = 300.0
 CHARS_A_TOKEN = 4
@@ -46,6 +46,7 @@ class Row:
     conversation: str = ""
     think_s: float | None = None  # since the answer that it follows
     calls: bool = False  # its answer calls a tool
+    leaving: Leaving | None = None
 
     @property
     def prompt_size(self) -> int:

@@ -21,7 +21,7 @@ class Booth:
     """What is one key's own, in front of the queue."""
 
     def __init__(self, key: Key | None) -> None:
-        self.key, self.allowance, self.intake = key, Allowance(key), Intake()
+        self.allowance, self.intake = Allowance(key), Intake()
 
 
 def is_loopback(host: str) -> bool:
@@ -32,35 +32,67 @@ def is_loopback(host: str) -> bool:
 
 
 class Gate:
-    def __init__(self, config: Config, loopback: bool) -> None:
-        self._keys = {key.sha256: Booth(key) for key in config.keys}
-        self._share_cache, self._loopback = config.share_cache, loopback
-        self._anyone = Booth(None)
+    """Once it has had a key it never opens again, even with no key left."""
+
+    def __init__(self, config: Config, loopback: bool, keyed: bool = False) -> None:
+        self.keyed, self._loopback = keyed, loopback
+        self._keys: dict[str, Booth] = {}
+        self._anyone, self._guards_metrics = Booth(None), False
+        self._config = self._wanted = config
+        self._adopt()
+
+    def follow(self, config: Config) -> None:
+        """The one call that any thread may make. The next request is judged by it."""
+        self.keyed |= bool(config.client_keys)
+        self._wanted = config
+
+    def _adopt(self) -> None:
+        config = self._config = self._wanted
+        self.keyed |= bool(config.client_keys)
+        self._guards_metrics |= any(key.metrics for key in config.keys)
+        self._keys = {key.sha256: self._keys.get(key.sha256) or Booth(key) for key in config.keys}
+        for key in config.keys:
+            self._keys[key.sha256].allowance.follow(key)
 
     def rivals(self, booth: Booth) -> int:
         """How many other keys have anything in flight."""
         return sum(bool(b.allowance.tenants) for b in self._keys.values() if b is not booth)
 
-    def admit(self, headers: Headers) -> tuple[Caller, Booth]:
-        if not self._keys:
-            self._refuse_browsers(headers)
-            return Caller(origin="api"), self._anyone
+    def _booth(self, headers: Headers) -> tuple[Booth, Key]:
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         found = self._keys.get(digest(secret.strip())) if scheme.lower() == "bearer" else None
-        if found is None or found.key is None:
+        if found is None or found.allowance.key is None:
             raise ApiError(
                 401,
                 "Send a valid API key as `Authorization: Bearer KEY`.",
                 "invalid_api_key",
                 headers={"www-authenticate": "Bearer"},
             )
-        key = found.key
+        return found, found.allowance.key
+
+    def admit_to_metrics(self, headers: Headers) -> None:
+        if self._config is not self._wanted:
+            self._adopt()
+        if not self._guards_metrics:
+            self.admit(headers)
+        elif not self._booth(headers)[1].metrics:
+            raise ApiError(403, "Only a key made with --metrics may read these.", "wrong_key")
+
+    def admit(self, headers: Headers) -> tuple[Caller, Booth]:
+        if self._config is not self._wanted:
+            self._adopt()
+        if not self.keyed:
+            self._refuse_browsers(headers)
+            return Caller(origin="api"), self._anyone
+        found, key = self._booth(headers)
+        if key.metrics:
+            raise ApiError(403, "This key was made only to read /metrics.", "wrong_key")
         tenant = key.tenant
         if key.trust_user_headers and (
             user := next(filter(None, map(headers.get, _USER_HEADERS)), "")
         ):
             tenant += f"/{unquote(user)[:254]}"
-        scope = "" if self._share_cache else tenant
+        scope = "" if self._config.share_cache else tenant
         caller = Caller(
             tenant=tenant,
             service_class=key.service_class,

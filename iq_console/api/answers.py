@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import anyio
@@ -25,9 +26,9 @@ class Expected:
 
 
 class AnswerReader:
-    def __init__(self, expected: Expected, chat: ChatFormat) -> None:
+    def __init__(self, expected: Expected, chat: ChatFormat, call_ids: Iterator[str]) -> None:
         self.calls = 0
-        self._expected = expected
+        self._expected, self._call_ids = expected, call_ids
         self._reader = expected.stage and chat.reader(expected.tools, expected.stage)
         self._name = self._arguments = ""
 
@@ -39,6 +40,7 @@ class AnswerReader:
         for part in self._reader.feed(text, last=reason is not None, cut=reason == "length"):
             if isinstance(part, CallStart):
                 self.calls += 1
+                part = CallStart(part.name, next(self._call_ids))
                 self._name, self._arguments = part.name, ""
             if self._expected.one_call and self.calls > 1 and not isinstance(part, Text):
                 continue

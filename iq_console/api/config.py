@@ -1,24 +1,23 @@
-"""The TOML config: API keys, what each may do, and the classes."""
+"""The TOML config: API keys, what each may do, the classes, and serving flags."""
 
 from __future__ import annotations
 
 import hashlib
-import secrets
 import tomllib
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from scheduler.core.events import Grant
 from scheduler.core.settings import CLASSES, DEFAULT_CROWD, Positive, ServiceClass
 from scheduler.errors import InferQueueError
-from scheduler.files import explain, replacing
 from scheduler.textfile import open_text
 
 FORMAT = 1
-_MAX_CHARS = 1 << 20
+_MAX_BYTES = 1 << 20
 ClassName = Literal["interactive", "default", "batch"]
 Limit = Annotated[int, Meta(ge=1, le=10**12)]
 
@@ -33,6 +32,11 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     concurrency: Limit | None = None
     trust_user_headers: bool = False
     crowd: Annotated[float, Meta(ge=1, le=1e6)] = DEFAULT_CROWD
+    metrics: bool = False  # it reads /metrics and nothing else, and then only such keys do
+
+    @property
+    def grant(self) -> Grant:
+        return Grant(**{name: getattr(self, name) for name in Grant.__struct_fields__})
 
 
 class ClassChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -45,6 +49,11 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     share_cache: bool = False
     keys: tuple[Key, ...] = ()
     classes: dict[ClassName, ClassChange] = {}
+    server: dict[str, Any] = {}  # flags, which the command line checks
+
+    @property
+    def client_keys(self) -> list[Key]:
+        return [key for key in self.keys if not key.metrics]
 
     def service_classes(self) -> dict[str, ServiceClass]:
         classes = dict(CLASSES)
@@ -61,15 +70,11 @@ def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def _read(path: Path) -> str:
-    with open_text(path) as file:
-        text = file.read(_MAX_CHARS + 1)
-    if len(text) > _MAX_CHARS:
-        raise InferQueueError(f"{path} is over the limit of 1 MiB for a config.")
-    return text
+def read_config_text(path: Path) -> str:
+    return open_text(path, _MAX_BYTES).read()
 
 
-def _parse(text: str, path: Path) -> Config:
+def parse_config(text: str, path: Path) -> Config:
     try:
         table = tomllib.loads(text)
         if isinstance(version := table.get("version"), int) and version > FORMAT:
@@ -77,8 +82,7 @@ def _parse(text: str, path: Path) -> Config:
         config = msgspec.convert(table, Config)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InferQueueError(
-            f"{path} is not a valid config: {str(error)[:300]}. "
-            "`iq-console key TENANT` writes a good entry."
+            f"{path} is not a valid config: {str(error)[:300]}. Mend that part."
         ) from None
     if any(count > 1 for count in Counter(key.sha256 for key in config.keys).values()):
         raise InferQueueError(f"{path} lists one key twice. Remove one of the entries.")
@@ -86,29 +90,4 @@ def _parse(text: str, path: Path) -> Config:
 
 
 def load_config(path: Path | None) -> Config:
-    return Config() if path is None else _parse(_read(path), path)
-
-
-def add_key(path: Path, **fields: object) -> str:
-    """Append a new key's hash to the config, leaving the rest as it is. Returns the key."""
-    secret = f"iq-{secrets.token_urlsafe(32)}"
-    text = _read(path) if path.exists() else f"version = {FORMAT}\n"
-    _parse(text, path)
-    given = {name: value for name, value in fields.items() if value is not None}
-    entry = {"tenant": given.pop("tenant"), "sha256": digest(secret), **given}
-    try:
-        msgspec.convert(entry, Key)
-    except msgspec.ValidationError as error:
-        raise InferQueueError(f"Cannot make that key: {error}.") from None
-    lines = (f"{name} = {msgspec.json.encode(value).decode()}\n" for name, value in entry.items())
-    text = f"{text.rstrip()}\n\n[[keys]]\n{''.join(lines)}"
-    _parse(text, path)
-    try:
-        mode = path.stat().st_mode if path.exists() else 0o600
-        with replacing(path.resolve()) as draft:
-            draft.touch(0o600)
-            draft.write_text(text, "utf-8")
-            draft.chmod(mode)
-    except OSError as error:
-        raise InferQueueError(f"Cannot write {path}: {explain(error)}.") from None
-    return secret
+    return Config() if path is None else parse_config(read_config_text(path), path)

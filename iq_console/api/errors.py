@@ -36,6 +36,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
         self.headers = dict(headers or {})
+        self.counted = False  # as a rejected request, by the service
 
     @property
     def body(self) -> dict[str, Any]:
@@ -61,7 +62,12 @@ def error_of(result: Result) -> ApiError:
     match result.outcome:
         case "rejected":
             headers = retry_after(result.retry_after_s)
-            message = f"The queue is full. Try again in {headers['retry-after']} s."
+            full = (
+                "The operator holds your requests"
+                if result.reason == "held"
+                else "The queue is full"
+            )
+            message = f"{full}. Try again in {headers['retry-after']} s."
             return ApiError(429, message, "queue_full", headers=headers)
         case "timed_out":
             message = f"The request waited {result.wait_s:.0f} s without starting, and expired."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
+import itertools
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -49,14 +49,19 @@ class Generation:
     def __init__(self, service: Service, wanted: Wanted, permit: Permit) -> None:
         self.tasks = wanted.tasks
         listing = service.catalog.find(self.tasks[0].model)
-        self.id = wanted.id_prefix + secrets.token_hex(12)
+        self.id = self.tasks[0].request_id
         self.created = int(time.time())
         self.model, self.pieces, self._source = listing.name, listing.codec.pieces, listing.source
         self.tenant, self.permit = self.tasks[0].caller.tenant, permit
         self.request_ids: list[int] = []
         self.results: dict[int, Result] = {}
         self._service, self._wanted = service, wanted
-        self._readings = [AnswerReader(wanted.expected, listing.codec.chat) for _ in self.tasks]
+        # Every id that a client gets holds its request's, so that `explain` takes any of them.
+        self.token = self.id.removeprefix(wanted.id_prefix)
+        call_ids = (f"call_{self.token}{number}" for number in itertools.count())
+        self._readings = [
+            AnswerReader(wanted.expected, listing.codec.chat, call_ids) for _ in self.tasks
+        ]
         self._loop = asyncio.get_running_loop()
         self._updates: deque[tuple[int, Update]] = deque()
         self._arrived = asyncio.Event()

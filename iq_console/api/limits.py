@@ -43,11 +43,22 @@ class Allowance:
         self.unqueued: Counter[str] = Counter()
         self.reserved = 0  # tokens that answers in flight may yet use
         self.mean_answer = 0.0  # lately
-        self._key = key
+        self._buckets: dict[str, _Bucket] = {}
+        self.follow(key)
+
+    def follow(self, key: Key | None) -> None:
+        """What has been used still counts, under the new limits."""
+        self.key, old = key, self._buckets
         limits = (
             {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute} if key else {}
         )
         self._buckets = {name: _Bucket(limit) for name, limit in limits.items() if limit}
+        for name in old.keys() & self._buckets.keys():
+            if old[name].limit == self._buckets[name].limit:
+                self._buckets[name] = old[name]
+            else:
+                used = old[name].limit - old[name].level()
+                self.charge(name, min(used, self._buckets[name].limit))
 
     @property
     def usual_answer(self) -> int:
@@ -66,7 +77,7 @@ class Allowance:
         self.check("requests", 1)
         self.check("tokens", 1)
         self.check_answers(1)
-        if self._key and self.unqueued.total() >= MAX_UNQUEUED:
+        if self.key and self.unqueued.total() >= MAX_UNQUEUED:
             raise self.over(f"{MAX_UNQUEUED} requests that are not yet queued", 1)
         if "/" in tenant and self.unqueued[tenant] >= (own := MAX_UNQUEUED // _PERSONS_SHARE):
             raise self.over(f"{own} requests that are not yet queued, for each person", 1)
@@ -78,7 +89,7 @@ class Allowance:
             raise self.over(f"{bucket.limit} {name} a minute", wait_s)
 
     def check_answers(self, more: int) -> None:
-        most = self._key.concurrency if self._key else None
+        most = self.key.concurrency if self.key else None
         if most and self.tenants.total() + more > most:
             raise self.over(f"{most} answers at once", 1)
 
@@ -86,7 +97,7 @@ class Allowance:
         bucket = self._buckets.get("tokens")
         return not bucket or not self.reserved or bucket.level() - self.reserved >= amount
 
-    def charge(self, name: str, amount: int) -> None:
+    def charge(self, name: str, amount: float) -> None:
         if name in self._buckets:
             self._buckets[name].take(amount)
 

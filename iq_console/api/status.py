@@ -45,7 +45,7 @@ def status_routes(
         return json_response(body, 200 if status == "ok" else 503)
 
     async def figures(request: Request) -> Response:
-        gate.admit(request.headers)
+        gate.admit_to_metrics(request.headers)
         return Response(metrics.render(), media_type="text/plain; version=0.0.4")
 
     async def queue(request: Request) -> Response:

@@ -3,14 +3,17 @@
 import typer
 
 from iq_console.cli import (
+    asking,
     benching,
     checking,
+    keys,
     learning,
     planning,
     preparing,
     reporting,
     serving,
     simulating,
+    status,
     watching,
 )
 from scheduler.policies import BASELINES, LIVE
@@ -22,8 +25,11 @@ cli.callback(invoke_without_command=True)(serving.console)
 for _command in (
     serving.serve,
     watching.attach,
+    status.status,
     watching.stop,
     watching.replay,
+    asking.explain,
+    asking.usage,
     reporting.report,
     simulating.sweep,
     planning.plan,
@@ -32,7 +38,8 @@ for _command in (
     learning.evaluate,
     learning.forget,
     preparing.pull,
-    preparing.key,
+    keys.key,
+    keys.keys,
     benching.bench,
     checking.doctor,
 ):

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from iq_console.cli import options as opt
+from iq_console.cli.configuring import given_flags
 from iq_console.cli.output import print_json, table, tell
 from iq_console.cli.serving import DEFAULT_PORT
 from iq_console.reports import words
@@ -22,6 +23,7 @@ def _of_agents(what: str) -> Any:
 
 
 def bench(
+    context: Context,
     url: Annotated[
         str, Argument(help="An OpenAI-compatible server.")
     ] = f"http://127.0.0.1:{DEFAULT_PORT}",
@@ -72,6 +74,10 @@ def bench(
 
     if agents and (rate or arrivals):
         raise InferQueueError("--agents sets the pace itself. Leave out --rate and --arrivals.")
+    sized = given_flags(context) & {"turns", "system_tokens", "task_tokens", "result_tokens"}
+    if sized and (workload or not agents):
+        flag = min(sized).replace("_", "-")
+        raise InferQueueError(f"--{flag} is for made-up agents. Give --agents, and no --workload.")
     rows = read_workload(workload, tell) if workload else []
     rows = rows if scale == 1 else [row.scaled(scale) for row in rows]
     traffic = Traffic.of(

@@ -1,16 +1,22 @@
 """The command that checks an installation."""
 
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
 from iq_console.cli import options as opt
+from iq_console.cli.configuring import config_flags
 from iq_console.cli.output import print_json, show
 from iq_console.cli.serving import DEFAULT_PORT
 from scheduler.errors import InferQueueError
 
+if TYPE_CHECKING:
+    from iq_console.cli.checks import Checks
 
-def doctor(
+
+def _checks(
     model: opt.Model = None,
     slots: opt.Slots = 4,
     kv_tokens: opt.KvTokens = None,
@@ -23,10 +29,8 @@ def doctor(
     db: opt.Db = None,
     config_file: opt.ConfigFile = None,
     state_dir: opt.StateDir = None,
-    json: opt.AsJson = False,
-) -> None:
-    """Check the installation, and give the fix for each problem."""
-    from iq_console.cli.checks import NAMES, Checks
+) -> "Checks":
+    from iq_console.cli.checks import Checks
     from scheduler.backends.engines import EngineOptions
 
     engine = EngineOptions(
@@ -38,7 +42,20 @@ def doctor(
         reuse_prefixes=not no_prefix_reuse,
         chat_template=chat_template,
     )
-    checks = Checks(engine, host, port, db, opt.state_dir_of(state_dir), config_file)
+    return Checks(engine, host, port, db, opt.state_dir_of(state_dir), config_file)
+
+
+@opt.sharing(_checks)
+def doctor(build: Callable[..., "Checks"], context: Context, json: opt.AsJson = False) -> None:
+    """Check the installation, and give the fix for each problem."""
+    from iq_console.api.config import load_config
+    from iq_console.cli.checks import NAMES
+
+    checks = build()
+    try:
+        checks = build(**config_flags(load_config(checks.config_file), checks.config_file, context))
+    except InferQueueError as error:
+        checks = replace(checks, config_problem=str(error))
     found = {}
     for name in NAMES:
         try:

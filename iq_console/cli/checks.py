@@ -39,6 +39,7 @@ class Checks:
     db: str | None
     state_dir: Path
     config_file: Path | None
+    config_problem: str = ""
 
     def gpu(self) -> str:
         try:
@@ -144,18 +145,25 @@ class Checks:
         return f"{self.state_dir}, {words.size(free)} free"
 
     def config(self) -> str:
-        return (
-            f"{len(load_config(self.config_file).keys)} keys" if self.config_file else "none given"
-        )
+        if self.config_problem:
+            raise InferQueueError(self.config_problem)
+        if self.config_file is None:
+            return "none given"
+        count = len(load_config(self.config_file).client_keys)
+        return f"{count} keys" if count else "no keys: `iq-console key` makes one"
 
     def database(self) -> str:
         if not self.db:
             return "none given; recordings are the store"
-        from scheduler.telemetry.postgres.connection import connect, schema_version
+        from scheduler.telemetry.postgres.connection import connect, migrate, schema_version
 
         with connect(self.db) as connection:
             major = connection.info.server_version // 10000
-            return f"PostgreSQL {major}, schema {schema_version(connection)}"
+            version = schema_version(connection)
+            if not version:
+                with connection.transaction(force_rollback=True):
+                    migrate(connection)  # to see that it may
+            return f"PostgreSQL {major}, schema {version}"
 
     def terminal(self) -> str:
         try:

@@ -50,7 +50,9 @@ ChatTemplate = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds every random choice.")]
 Db = Annotated[str | None, Option(envvar="INFERQUEUE_DB", metavar="URL", help="A PostgreSQL URL.")]
-ConfigFile = Annotated[Path | None, Option("--config", help="A TOML file of keys and classes.")]
+ConfigFile = Annotated[
+    Path | None, Option("--config", help="A TOML file of keys, classes and serving flags.")
+]
 Ascii = Annotated[bool, Option("--ascii", help="Draw without Unicode.")]
 Dial = Annotated[
     float,
@@ -101,7 +103,7 @@ def sharing(group: Callable[..., Any]) -> Callable[[Callable[..., None]], Callab
 
         def run(**given: Any) -> None:
             values = {name: given.pop(name) for name in shared}
-            command(lambda: group(**values), **given)
+            command(lambda **changes: group(**values | changes), **given)
 
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own)]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

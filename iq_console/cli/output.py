@@ -56,7 +56,7 @@ def table(title: str, heading: Cells, rows: Iterable[Cells]) -> None:
 def chart(
     title: str, curves: Mapping[str, tuple[Sequence[float], Sequence[float]]], **how: bool
 ) -> None:
-    """Each curve is drawn with its number."""
+    """Each curve is labelled with its number."""
     joined = how.pop("joined", True)
     series = tuple(
         Series(tuple(x), tuple(y), str((i + 1) % 10), COLOURS[i % len(COLOURS)], joined)

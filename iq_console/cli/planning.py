@@ -15,6 +15,7 @@ from iq_console.cli import options as opt
 from iq_console.cli.output import print_json, show, table
 from iq_console.cli.setup import UNLIMITED, Setup, progress, read_setup
 from iq_console.reports import words
+from scheduler.core.settings import PauseSize
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def plan(
 ) -> None:
     """Size a server: what fits, what rate or how many agents it carries, and what is saved."""
     from scheduler.models.pull import pull
-    from workloads.analysis.capacity import Objective, Planner
+    from workloads.analysis.capacity import REFUSED_S, Objective, Planner
 
     goal, gpu_bytes = Objective.parse(objective), int(_gibibytes(gpu_memory) * 2**30)
     path = pull(str(model))
@@ -106,8 +107,13 @@ def plan(
     slots = setup.settings.slots if setup.slots_given else None
     with _room(path, gpu_bytes, kv_type, slots or 1) as room, progress(None) as bar:
         if traffic.agents is not None and settings.host_tokens is None:
-            tokens = int(host_memory * 2**30 / max(1, room.outline.kv_bytes_per_token))
-            settings = msgspec.structs.replace(settings, host_tokens=tokens)
+            cell, state = room.outline.kv_bytes_per_token, room.outline.state_bytes
+            unit = max(1, cell or state >> 10)
+            pause = PauseSize(
+                unit_bytes=unit, cell_bytes=cell, state_bytes=state, checkpoints=bool(state)
+            )
+            tokens = int(host_memory * 2**30 / unit)
+            settings = msgspec.structs.replace(settings, host_tokens=tokens, pause=pause)
         planner = Planner(
             setup.scenario, traffic, settings, setup.cost, goal, setup.seed, bar.update
         )
@@ -145,7 +151,7 @@ def plan(
             [
                 name,
                 *[str(o.agents)] * of_agents,
-                f"{o.rate_per_s:.3g}" if o.rate_per_s else "none",
+                f"{o.rate_per_s:.3g}" if o.rate_per_s else "out of reach",
                 words.number(o.load),
                 *(
                     words.number(v, 0)
@@ -156,7 +162,16 @@ def plan(
         ),
     )
     show()
-    show(f"Suggested: --slots {found.slots} --kv-tokens {found.kv_tokens}", "bold")
+    if any(offer.rate_per_s for offer in found.policies.values()):
+        show(f"Suggested: --slots {found.slots} --kv-tokens {found.kv_tokens}", "bold")
+    elif (best_s := min(o.best_s or 0.0 for o in found.policies.values())) > REFUSED_S / 1e6:
+        show("The objective is out of reach: too many requests do not fit the pool.", "bold")
+    else:
+        show(
+            f"The objective is out of reach, even almost idle: the best is {goal.statistic} "
+            f"{goal.measure} {best_s:.3g} s. Loosen it, or take a smaller model or a faster GPU.",
+            "bold",
+        )
     show("Assumptions:")
     for assumption in found.assumptions:
         show(f"- {assumption}")

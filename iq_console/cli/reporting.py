@@ -1,5 +1,6 @@
 """The commands that read finished runs."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,30 +8,46 @@ from typer import Argument, Option
 
 import recordings
 from iq_console.cli import options as opt
+from iq_console.cli.asking import Since, Until, archive_of, period_of
 from iq_console.cli.output import print_json, show, table, tell
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.summary import STARVED_AFTER
+from scheduler.telemetry.summary import MOST_EXACT, STARVED_AFTER
 
 if TYPE_CHECKING:
+    from scheduler.telemetry.history import Fact, Period
+
+
+def _facts(
+    recording: Path | None, db: str | None, run: str | None, period: "Period | None"
+) -> Iterator["Fact"]:
+    """With a period they are streamed, and otherwise one run is read whole."""
+    from scheduler.telemetry.history import BULK, facts_of
     from workloads.analysis.run import Run
 
+    in_files = recording is not None and (not db or recording.exists())
+    if period is not None:
+        path = recordings.find(recording) if recording else None
+        with archive_of(path, None if in_files else db) as archive:
+            yield from facts_of(archive.runs(period, BULK), period)
+    elif recording is not None and in_files:
+        yield from Run.read(recordings.find(recording), tell).facts()
+    elif db:
+        from scheduler.telemetry.postgres.connection import connect
+        from scheduler.telemetry.postgres.reading import Database
 
-def _read(recording: Path | None, db: str | None, run: str | None) -> "Run":
-    from workloads.analysis.run import Run
-
-    if recording is not None and (not db or recording.exists()):
-        return Run.read(recordings.find(recording), tell)
-    if not db:
-        raise InferQueueError("Name a recording, or a database with --db URL.")
-    from scheduler.telemetry.postgres.connection import connect
-    from scheduler.telemetry.postgres.store import read_run
-
-    with connect(db) as connection:
-        return Run.of(read_run(connection, run or (str(recording) if recording else None)))
+        with connect(db) as connection:
+            whole = Run.of(Database(connection).run(run or (str(recording) if recording else None)))
+        yield from whole.facts()
 
 
 def report(
-    recording: Annotated[Path | None, Argument(help="A recording; with --db, a run's id.")] = None,
+    recording: Annotated[
+        Path | None,
+        Argument(help="A recording or a state directory; with --db, a run's id. [XDG state]"),
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    state_dir: opt.StateDir = None,
     db: opt.Db = None,
     run: Annotated[str | None, Option(help="The run in the database. [the latest]")] = None,
     json: opt.AsJson = False,
@@ -38,20 +55,31 @@ def report(
     html: Annotated[Path | None, Option(help="Also write a self-contained page here.")] = None,
     starved_after: opt.StarvedAfter = STARVED_AFTER,
 ) -> None:
-    """Summarise a run, and say what limited it."""
+    """Summarise a run, or all the runs of a period, and say what limited them."""
     from iq_console.reports import exports
     from iq_console.reports.sections import headline, sections
-    from workloads.analysis.report import report as make_report
+    from workloads.analysis.report import Digest
 
+    recording = recording or state_dir
     for target in filter(None, (csv, html)):
         if recording and target.exists() and recording.exists() and target.samefile(recording):
             raise InferQueueError(f"{target} is the recording itself. Choose another name.")
-    whole = _read(recording, db, run)
-    found = make_report(whole, starved_after)
-    if csv:
-        exports.write_csv(whole, csv)
+    many = since or until or (recording.is_dir() if recording else not db)
+    if many and run:
+        fix = "Leave out --since and --until." if since or until else "Give its recording's path."
+        raise InferQueueError(f"--run names one run in a database. {fix}")
+    facts = _facts(recording, db, run, period_of(since, until) if many else None)
+    digest, curves = Digest(MOST_EXACT) if many else Digest(), exports.Curves()
+    facts = exports.writing_csv(facts, csv) if csv else facts
+    for fact in curves.following(facts) if html else facts:
+        digest.add(fact)
+    if not digest.runs:
+        raise InferQueueError(
+            f"Nothing ran in that period. Widen it, by {'--since' if since else '--until'}."
+        )
+    found = digest.report(starved_after)
     if html:
-        exports.write_html(whole, found, html)
+        exports.write_html(found, digest, curves, html)
     if json:
         print_json(found)
         return

@@ -1,15 +1,20 @@
 """The commands that load a model and serve it."""
 
+import inspect
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Context, Option
+import msgspec
+from typer import Context, Exit, Option
 
 from iq_console.cli import options as opt
+from iq_console.cli.configuring import config_flags, given_flags
 from iq_console.cli.output import tell
 from iq_console.cli.watching import open_console
 from iq_console.server import commands, terminal
@@ -17,7 +22,8 @@ from scheduler.core.settings import DEFAULT_DIAL, DEFAULT_MAX_STALL_S, Settings
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from iq_console.server.assembly import Server, ServerOptions
+    from iq_console.server.assembly import Server
+    from iq_console.server.options import ServerOptions
 
 DEFAULT_PORT = 8765
 _SCREEN_GRACE_S = 3.0
@@ -74,9 +80,7 @@ def _server_options(
     ] = 0.05,
     host_memory: Annotated[
         float,
-        Option(
-            min=0, callback=opt.finite, help="GiB for paused requests; past it they are recomputed."
-        ),
+        Option(min=0, callback=opt.finite, help="GiB for paused requests and cached prefixes."),
     ] = 4,
     kv_type: opt.KvType = "f16",
     chat_template: opt.ChatTemplate = None,
@@ -90,13 +94,11 @@ def _server_options(
         Option(min=0, callback=opt.finite, help="Seconds that a stop gives what is in flight."),
     ] = 30,
 ) -> "ServerOptions":
-    from iq_console.api.config import load_config
-    from iq_console.server.assembly import ServerOptions
+    from iq_console.server.options import ServerOptions
     from scheduler.backends.engines import EngineOptions
     from scheduler.telemetry.recorder import Retention
     from workloads.traffic.schedule import Traffic
 
-    config = load_config(config_file)
     total_bytes = int(keep_gib * 2**30)
     return ServerOptions(
         state_dir=opt.state_dir_of(state_dir),
@@ -119,9 +121,8 @@ def _server_options(
             max_queued_work_s=max_queued_work,
             queue_timeout_s=queue_timeout,
             max_stall_s=max_stall,
-            classes=config.service_classes(),
         ),
-        config=config,
+        config_file=config_file and config_file.absolute(),
         host_memory_bytes=host_memory * 2**30,
         ceiling=max_tokens,
         predictor=predictor,
@@ -137,6 +138,34 @@ def _server_options(
         seed=seed,
         drain_s=drain,
     )
+
+
+def _configured(build: Callable[..., "ServerOptions"], context: Context) -> "ServerOptions":
+    """The command's own flags, such as `ascii`, are left in the context."""
+    from iq_console.api.config import Config, load_config
+
+    path, shared = build().config_file, inspect.signature(_server_options).parameters
+
+    def under(config: Config) -> "ServerOptions":
+        flags = config_flags(config, path, context)
+        context.params |= {name: value for name, value in flags.items() if name not in shared}
+        options = build(**{name: value for name, value in flags.items() if name in shared})
+        settings = msgspec.structs.replace(options.settings, classes=config.service_classes())
+        given = given_flags(context)
+        return replace(options, config=config, settings=settings, flags=given, under=under)
+
+    return under(load_config(path))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        from scheduler.backends.llama.library import commit
+
+        print(f"iq-console {version('inferqueue')}")
+        print(f"llama.cpp {commit()}, from llama-cpp-python {version('llama-cpp-python')}")
+        raise Exit
 
 
 def _start(options: "ServerOptions") -> "Server":
@@ -164,26 +193,27 @@ def _finish(server: "Server") -> None:
 
 @opt.sharing(_server_options)
 def console(
-    build: Callable[[], "ServerOptions"], context: Context, ascii: opt.Ascii = False
+    build: Callable[..., "ServerOptions"],
+    context: Context,
+    ascii: opt.Ascii = False,
+    version: Annotated[
+        bool,
+        Option("--version", callback=_print_version, is_eager=True, help="Ours and llama.cpp's."),
+    ] = False,
 ) -> None:
     """Share one GPU's LLM: predict each answer's length, schedule by it, and watch it live.
 
     With no command, this opens the console, with its scheduler and worker.
     """
     if context.invoked_subcommand:
-        given = [
-            name
-            for name in context.params
-            if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
-        ]
-        if given:
+        if given := sorted(given_flags(context)):
             flag = given[0].replace("_", "-").removesuffix("-file")
             raise InferQueueError(
                 f"Put --{flag} after the command: iq-console {context.invoked_subcommand} "
                 f"--{flag} ..."
             )
         return
-    options = build()
+    options = _configured(build, context)
     try:
         terminal.require_terminal("To serve without a screen, run `iq-console serve`.")
     except InferQueueError as error:
@@ -198,7 +228,7 @@ def console(
             os._exit(bool(server.failure))
 
     threading.Thread(target=end_behind_a_stalled_screen, daemon=True).start()
-    parting = open_console("owner", server, None, options.state_dir, ascii)
+    parting = open_console("owner", server, None, options.state_dir, context.params["ascii"])
     closed.set()
     server.stop_watching()
     if parting != "gone":
@@ -226,19 +256,18 @@ def _model_problem(options: "ServerOptions") -> str:
 
 @opt.sharing(_server_options)
 def serve(
-    build: Callable[[], "ServerOptions"],
+    build: Callable[..., "ServerOptions"],
+    context: Context,
     stop_when_done: Annotated[
         bool, Option("--stop-when-done", help="Stop once --workload has been served.")
     ] = False,
 ) -> None:
     """Serve without a screen."""
-    from iq_console.screen.panes.log import describe
-    from scheduler.core import events as ev
     from scheduler.models import footprints
 
-    server = _start(build())
+    server = _start(_configured(build, context))
     signal.signal(signal.SIGHUP, lambda *_: terminal.let_go())
-    server.stop_when_idle = stop_when_done
+    server.stop_when_idle = context.params["stop_when_done"]
     header = server.service.hub.header
     model = header.model
     where = f"http://{header.address}/v1" if header.address else "no API"
@@ -251,12 +280,25 @@ def serve(
         tell(f"Chat format: {model.chat_format}")
     for line in filter(None, (model.warning, *model.notices)):
         tell(line)
-    # A reader of standard error that stalls or leaves holds up only this loop.
+    _log(server)
+    _finish(server)
+
+
+def _log(server: "Server") -> None:
+    """Until it has gone. A reader of standard error that stalls or leaves holds up only this."""
+    from iq_console.reports.journal import describe, request_line
+    from scheduler.core import events as ev
+    from scheduler.telemetry.ledger import Ledger
+
+    ledger = Ledger()
     while (events := server.take()) is not None:
+        now = time.strftime("%Y-%m-%d %H:%M:%S")
         for event in events:
-            if isinstance(event, ev.Status | ev.Mark) or (
+            ledger.apply(event)
+            if ledger.ended:
+                tell(f"{now} {request_line(ledger.ended.pop())}")
+            elif isinstance(event, ev.Status | ev.Mark | ev.Declined) or (
                 isinstance(event, ev.Log) and event.level != "info"
             ):
-                tell(": ".join(describe(event)))
+                tell(f"{now} {': '.join(describe(event))}")
         server.stopped.wait(0.5)
-    _finish(server)

@@ -1,5 +1,6 @@
 """The options that set up a simulation, shared by `compare`, `sweep` and `plan`."""
 
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -181,4 +182,7 @@ def read_setup(
 def progress(total: int | None) -> Any:
     from tqdm import tqdm
 
-    return tqdm(desc="Simulating", total=total, unit="run", disable=None, leave=False)
+    if sys.stderr.isatty():
+        return tqdm(desc="Simulating", total=total, unit="run", leave=False)
+    lines = "Simulating: {n} runs in {elapsed}\n"
+    return tqdm(total=total, bar_format=lines, delay=5, mininterval=5, maxinterval=5, miniters=1)

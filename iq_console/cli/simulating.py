@@ -64,6 +64,8 @@ def compare(
     if agents and (load or rate):
         raise InferQueueError("--agents sets the pace itself. Leave out --load and --rate.")
     setup = build()
+    if agents and setup.pattern_given:
+        raise InferQueueError("--agents sets the pace itself. Leave out --arrivals.")
     setup = replace(setup, traffic=replace(setup.traffic, agents=agents))
     if (load or rate) and not setup.pattern_given:
         setup = replace(setup, traffic=replace(setup.traffic, pattern="poisson"))

@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 
 
 def open_console(
-    role: "Role", link: commands.Link | None, player: "Player | None", state_dir: Path, ascii: bool
+    role: "Role",
+    link: commands.Link | None,
+    player: "Player | None",
+    state_dir: Path,
+    ascii: bool,
+    read_only: bool = False,
 ) -> str:
     """Returns how it ended: detach, gone, quit, hangup or crash."""
     from iq_console.screen.app import Console
@@ -28,7 +33,8 @@ def open_console(
 
     asked = os.environ.get("LC_ALL") or locale.getencoding()
     ascii = ascii or "utf" not in asked.lower() or "utf" not in sys.stdout.encoding.lower()
-    app = Console(Desk(role, Live(link) if link else None, player), state_dir / "recordings", ascii)
+    live = Live(link, hides_text=read_only) if link else None
+    app = Console(Desk(role, live, player, read_only, state_dir / "recordings"), ascii)
     hangup = terminal.HangupWatch(lambda: app.call_later(app.exit))
     own_stderr, sys.__stderr__ = sys.__stderr__, terminal.Forgiving(1, "utf-8")  # type: ignore[misc,assignment]
     try:
@@ -41,14 +47,20 @@ def open_console(
     return "hangup" if hangup.happened else parting or "crash"
 
 
-def attach(state_dir: opt.StateDir = None, ascii: opt.Ascii = False) -> None:
+def attach(
+    state_dir: opt.StateDir = None,
+    ascii: opt.Ascii = False,
+    read_only: Annotated[
+        bool, Option("--read-only", help="For a screen that others see: no controls and no text.")
+    ] = False,
+) -> None:
     """Open the console on a running server. Here q only detaches."""
     from iq_console.server.control import SocketLink
 
     state_dir = opt.state_dir_of(state_dir)
     link = SocketLink(state_dir)
     terminal.require_terminal("`iq-console report` summarises a recording without one.")
-    parting = open_console("attached", link, None, state_dir, ascii)
+    parting = open_console("attached", link, None, state_dir, ascii, read_only)
     tell("The server has stopped." if parting == "gone" else "Detached. Serving goes on.")
 
 

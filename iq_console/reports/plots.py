@@ -13,11 +13,11 @@ COLOURS = ("red", "yellow", "magenta", "blue", "green", "cyan")
 
 
 class Series(NamedTuple):
-    """Its marker tells it from the others where there is no colour."""
+    """A `joined` one is a line, and its marker then stands on it here and there, as a label."""
 
     x: tuple[float, ...]
     y: tuple[float, ...]
-    marker: str = "braille"
+    marker: str = ""
     colour: str | None = None
     joined: bool = True
 
@@ -60,26 +60,15 @@ def plot(
     figure = _figure(width, height)
     for x, y, one in drawn:
         pixel = plotext.pixel(foreground=one.colour) if one.colour else None
-        signal = figure.signal(x, y, marker=plotext.marker(one.marker, pixel=pixel))
-        figure.draw(signal.lines() if one.joined else signal)
+        if one.joined:
+            figure.draw(figure.signal(x, y, marker=plotext.marker("braille", pixel=pixel)).lines())
+    for i, (x, y, one) in enumerate(drawn):
+        pixel = plotext.pixel(foreground=one.colour) if one.colour else None
+        stride = max(1, len(x) // 2) if one.joined else 1
+        # Each line's labels stand at other places, so that none hides another.
+        at = slice(stride * (i + 1) // (len(drawn) + 1), None, stride)
+        if one.marker:
+            figure.draw(figure.signal(x[at], y[at], marker=plotext.marker(one.marker, pixel=pixel)))
     _scale(figure, "x", [v for x, _, _ in drawn for v in x], log_x, max(2, min(5, width // 12)))
     _scale(figure, "y", [v for _, y, _ in drawn for v in y], log_y, max(2, min(5, height // 3)))
     return list(Text.from_ansi(figure.build().string().rstrip("\n")).split("\n"))
-
-
-@lru_cache(maxsize=128)
-def sparkline(values: tuple[float, ...], top: float, width: int, height: int = 1) -> list[str]:
-    """The last values that fit, two to a column, filled from 0 up on a scale that ends at `top`."""
-    values = values[-2 * width :]
-    if not values or width < 2:
-        return [" " * width] * height
-    figure = _figure(width, height)
-    figure.axes(False)
-    for axis, limit in (("x", max(1, len(values) - 1)), ("y", top or 1.0)):
-        figure.ruler(axis).frequency(0)
-        figure.ruler(axis).lim(0, limit)
-        figure.ruler(axis).alignment(lim="edge")
-    steps = [i * (len(values) - 1) / (2 * width - 1) for i in range(2 * width)]
-    x = [i * max(1, len(values) - 1) / (2 * width - 1) for i in range(2 * width)]
-    figure.draw(figure.signal(x, [values[round(i)] for i in steps], marker="braille").fillx())
-    return Text.from_ansi(figure.build().string()).plain.split("\n")[:height]

@@ -11,6 +11,7 @@ from iq_console.reports import words
 from scheduler.telemetry.summary import Summary
 from workloads.analysis.report import BATCHING_NOTE, Group, Report
 
+_LISTED = 12
 OUTCOME_HEADING = (
     "offered",
     "completed",
@@ -82,6 +83,11 @@ def summary_sections(label: str, by_name: Mapping[str, Summary]) -> list[Section
 
 
 def _groups(kind: str, groups: Mapping[str, Group]) -> list[Section]:
+    """Of many, only those with the most requests."""
+    title = f"by {kind}" + f", the {_LISTED} busiest of {len(groups):,}" * (len(groups) > _LISTED)
+    groups = dict(
+        sorted(sorted(groups.items(), key=lambda p: -p[1].offered)[:_LISTED], key=lambda p: p[0])
+    )
     rows = [
         [
             name,
@@ -94,21 +100,29 @@ def _groups(kind: str, groups: Mapping[str, Group]) -> list[Section]:
     heading = ("", "service", "p50", "p95", "SCV", "wait", "p95", "reused", "on time")
     note = "SCV: variance over squared mean. Reused: of prompt tokens. On time: first tokens."
     return [
-        _outcomes(f"Outcomes by {kind}", groups),
-        Section(f"Seconds by {kind}", heading, rows, note),
+        _outcomes(f"Outcomes {title}", groups),
+        Section(f"Seconds {title}", heading, rows, note),
     ]
 
 
 def headline(report: Report) -> list[str]:
     model, found = report.model, report.diagnosis
     made = f"{report.injected} injected, {report.forced} of forced length"
+    runs = f"{report.runs} runs, the last of them" if report.runs > 1 else "run"
+    # A policy that takes over inherits the queue of the one before.
+    inherited = f", and {report.carried_over} requests count under one that inherited them"
+    apart = (
+        f"The policies served different traffic{inherited * bool(report.carried_over)}. "
+        "`iq-console compare` runs each on the same."
+    )
     return [
         (
-            f"{report.source.upper()} run {report.run}: {model.name} on {model.device}, "
+            f"{report.source.upper()} {runs} {report.run}: {model.name} on {model.device}, "
             f"{report.slots} slots"
         ),
         f"{report.total.offered} requests ({made})",
         f"Diagnosis: {found.name}: {found.evidence}. {found.advice}".strip(),
+        *[apart] * (sum(summary.offered > 0 for summary in report.policies.values()) > 1),
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 import unicodedata
 
 _WHITESPACE = re.compile(r"[\t\n\r\u2028\u2029]+")
@@ -42,6 +43,8 @@ def seconds_range(low: float, high: float) -> str:
 def count(value: float) -> str:
     if value < 1000:
         return f"{value:.0f}"
+    if value >= 999_500:
+        return f"{value / 1e6:.1f}M" if value < 9.95e6 else f"{value / 1e6:.0f}M"
     return f"{value / 1000:.1f}k" if value < 9950 else f"{value / 1000:.0f}k"
 
 
@@ -59,6 +62,10 @@ def share(value: float | None) -> str:
 
 def number(value: float | None, digits: int = 2) -> str:
     return "-" if value is None else f"{value:,.{digits}f}"
+
+
+def time_of_day(unix_s: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(min(unix_s, 2e11)))
 
 
 def clock(value: float) -> str:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import math
 import time
+from itertools import takewhile
 
 from iq_console.screen.board import Board
+from scheduler.core.request import is_among
 from scheduler.sidecar import Sidecar
 from workloads.analysis.whatif import WhatIf, Window, recent
 
 _MIN_PAUSE_S = 2.0
-_RESTART_S = 3.0
+_RESTART_S, _HELD_S = 3.0, 600.0
 _REST, _FRUGAL_REST = 8, 150  # the pause after a simulation, in multiples of its processor time
 
 
@@ -42,8 +44,15 @@ class Analyst:
             return
         self._asked = state
         self._sidecar = self._sidecar or Sidecar("workloads.analysis.whatif")
-        records = recent(ledger.records(), board.now)
-        if len(records) > 1 and ledger.header is not None and board.cost is not None:
+        # How long they were held is no policy's doing.
+        lately = takewhile(lambda one: one.t > board.now - _HELD_S, reversed(board.controls))
+        changes = list(board.controls)[-1 - len(list(lately)) :]
+        held = {tenant for one in changes for tenant in one.held_tenants}
+        free = [r for r in ledger.records() if not is_among(r.arrival.tenant, held)]
+        records = recent(free, board.now)
+        if len(records) < 2:
+            self.result = None
+        elif ledger.header is not None and board.cost is not None:
             # They are sent from another thread, while this one goes on folding events into them.
             records = [record if record.end else copy.copy(record) for record in records]
             samples = (sample for sample in board.samples if sample.t >= records[0].arrival.t)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from functools import lru_cache
+from itertools import takewhile
 
+from iq_console.screen.people import Person, Tab, Tabs
 from scheduler.core import events as ev
 from scheduler.core.cost import CostModel
 from scheduler.core.lengths import PRIOR, Lengths
 from scheduler.telemetry.ledger import Ledger, is_waiting
-from scheduler.telemetry.summary import latency_s
 
 _MOVE_SHOWN_S = 4.0
-_SERIES = 240
+_PEAK_S = 5.0
 
 
 @lru_cache(maxsize=4096)
@@ -33,9 +34,7 @@ class Board:
         self.samples: deque[ev.Sample] = deque(maxlen=600)
         self.marks: deque[ev.Mark] = deque(maxlen=500)
         self.controls: deque[ev.Controls] = deque(maxlen=200)
-        self.log: deque[ev.AnyEvent] = deque(maxlen=3000)
-        self.depths: dict[str, deque[float]] = {}  # by policy, like `latencies`
-        self.latencies: dict[str, deque[float]] = {}
+        self.log: deque[tuple[ev.AnyEvent, str]] = deque(maxlen=3000)  # with a request's tenant
         self.places: dict[int, ev.Place] = {}
         self.cost: CostModel | None = None
         self.cache: ev.CacheUse | None = None
@@ -43,6 +42,8 @@ class Board:
         self._moves: dict[int, tuple[int, float]] = {}
         self._queue: list[ev.Record] | None = None
         self._running: list[ev.Record] = []
+        self._tabs = Tabs()
+        self._people: tuple[int, list[Person]] | None = None  # and the second that it is of
 
     @property
     def source(self) -> str:
@@ -54,6 +55,8 @@ class Board:
 
     def apply(self, event: ev.AnyEvent) -> None:
         ledger = self.ledger
+        own = isinstance(event, ev.Started | ev.Paused | ev.Ended)
+        record = ledger.live.get(getattr(event, "id", -1)) if own else None
         ledger.apply(event)
         self.version += 1
         self.now = max(self.now, event.t)
@@ -65,8 +68,6 @@ class Board:
             case ev.Sample():
                 self.samples.append(event)
                 self.cost, self.cache = event.cost or self.cost, event.cache or self.cache
-                if event.running or event.waiting:
-                    self._series(self.depths, ledger.controls.policy).append(event.waiting)
                 return
             case ev.Ranked():
                 self._rank(event)
@@ -76,16 +77,37 @@ class Board:
                 self.marks.append(event)
             case ev.Log(level="error"):
                 self.error = event
-            case ev.Ended(outcome="completed") if ledger.ended and ledger.ended[-1].end is event:
-                record = ledger.ended[-1]
-                self._series(self.latencies, record.policy).append(latency_s(record))
-        self._queue = None
-        if not isinstance(event, ev.Ranked | ev.Snapshot | ev.Prefilled | ev.Controls):
-            self.log.append(event)
+            case ev.Arrived():
+                self._tabs.arrived(event)
+            case ev.Declined(tenant=tenant) if tenant:
+                self._tabs.add(tenant, Tab(asked=1, refused=1), event.t)
+            case ev.Started():
+                self.places.pop(event.id, None)
+            case ev.Ended() if record is not None:
+                self._tabs.add(record.arrival.tenant, Tab.of(record, event.t), event.t)
+        self._queue = self._people = None
+        if not isinstance(
+            event, ev.Ranked | ev.Snapshot | ev.Prefilled | ev.Controls | ev.Configured
+        ):
+            self.log.append((event, record.arrival.tenant if record else ""))
 
-    @staticmethod
-    def _series(by_policy: dict[str, deque[float]], policy: str) -> deque[float]:
-        return by_policy.setdefault(policy, deque(maxlen=_SERIES))
+    def people(self) -> list[Person]:
+        if self._people is None or self._people[0] != int(self.now):
+            found = self._tabs.people(self.ledger, self.now) if self.ledger.header else []
+            self._people = int(self.now), found
+        return self._people[1]
+
+    def peaks(self) -> tuple[int, int]:
+        """The most that waited and ran in the last seconds, so that panes do not jump in size."""
+        lately = list(takewhile(lambda s: s.t > self.now - _PEAK_S, reversed(self.samples)))
+        waiting = max([len(self.queue()), *(sample.waiting for sample in lately)])
+        return waiting, max([len(self.running()), *(sample.running for sample in lately)])
+
+    def hit_rate(self, span_s: float) -> float | None:
+        """Of the prompt tokens of the requests that started lately."""
+        started = [r for r in self.since(span_s)[0] if r.started_s is not None]
+        sent = sum(record.arrival.prompt_tokens for record in started)
+        return sum(record.cached_tokens for record in started) / sent if sent else None
 
     def _rank(self, event: ev.Ranked) -> None:
         """A request has moved if it changed places with another, not if all advanced."""
@@ -112,11 +134,12 @@ class Board:
         return places if self.now - at_s < _MOVE_SHOWN_S else 0
 
     def queue(self) -> list[ev.Record]:
-        """In service order. Those too new to have been ranked stand last."""
+        """In service order. Of those not yet ranked, the paused stand first and newcomers last."""
         if self._queue is None:
             waiting = {id: record for id, record in self.ledger.live.items() if is_waiting(record)}
             ranked = [waiting.pop(id) for id in self.places if id in waiting]
-            self._queue = [*ranked, *waiting.values()]
+            paused = [waiting.pop(id) for id, record in list(waiting.items()) if record.pauses]
+            self._queue = [*paused, *ranked, *waiting.values()]
             self._running = [r for r in self.ledger.live.values() if not is_waiting(r)]
         return self._queue
 

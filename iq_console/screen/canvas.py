@@ -14,8 +14,7 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Painter, Picture, Spot
+from iq_console.screen.drawing import Picture, Spot
 
 _STAND_INS = {
     "-": "─▄",
@@ -27,7 +26,7 @@ _STAND_INS = {
     ":": "▒",
     ".": "░▃·",
     "_": "▁▂",
-    "^": "↑",
+    "^": "↑▲",
     "v": "↓▼",
     "<": "←◀",
     ">": "→▶",
@@ -66,25 +65,25 @@ class Canvas(Widget):
             super().__init__()
             self.key = key
 
-    def __init__(self, painter: Painter, desk: Desk, id: str, grows: bool = False) -> None:
-        """One that `grows` is as high as its picture."""
+    def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
         self.picture = Picture()
-        self._painter, self._desk, self._grows = painter, desk, grows
+        self._region = Region()
         self._strips: dict[int, Strip] = {}
 
-    def repaint(self) -> None:
-        width, height = self.content_size
-        if not width:
-            return
-        old = self.picture
-        self.picture = new = self._painter(
-            self._desk, width, self.app.size.height if self._grows else height
-        )
-        if self._grows and len(new.lines) != len(old.lines):
-            self.styles.height = len(new.lines) + self.styles.gutter.height
+    def show(self, new: Picture, region: Region) -> None:
+        """An empty region hides it."""
+        if region != self._region:
+            self._region, self.display = region, bool(region)
+            self.styles.offset = region.offset
+            self.styles.width, self.styles.height = region.size
+        old, self.picture, width = self.picture, new, region.width
         if (new.title, new.note) != (old.title, old.note):
-            self.border_title, self.border_subtitle = Content(new.title), Content(new.note)
+            signs = (f"{word} " for word in new.note.split(" "))
+            note = Content.assemble(
+                *((s, f"ansi_{new.inks.get(s[:-1], 'default')}") for s in signs)
+            )
+            self.border_title, self.border_subtitle = Content(new.title), note.rstrip()
         for y in range(max(len(new.lines), len(old.lines))):
             if _looks(new.lines[y : y + 1]) != _looks(old.lines[y : y + 1]):
                 self._strips.pop(y, None)
@@ -99,7 +98,6 @@ class Canvas(Widget):
 
     def on_resize(self) -> None:
         self._strips.clear()
-        self.repaint()
 
     def on_click(self, event: events.Click) -> None:
         if (at := event.get_content_offset(self)) is not None:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 from iq_console.screen.board import Board
 from iq_console.screen.sources import Live, Player
 from scheduler.core.events import Record
 from scheduler.policies import LIVE
-from scheduler.telemetry.diagnosis import Diagnosis, diagnose, slowdown
+from scheduler.telemetry.diagnosis import Diagnosis, diagnose
 from workloads.analysis.theory import QueueLab
 from workloads.analysis.whatif import WhatIf
 
-VIEWS = ("live", "timeline", "compare", "predictor", "capacity", "cache", "log")
+VIEWS = ("live", "people", "timeline", "compare", "predictor", "capacity", "cache", "log")
 RECENT_S = 60.0
 Role = Literal["owner", "attached", "replay"]
+_NOTICE_S = 4.0
+Item = TypeVar("Item")
+Orders = Mapping[str, Callable[[Item], Any]]  # a table's ways to sort; the first is its own
 
 
 @dataclass
@@ -23,7 +29,11 @@ class Desk:
     role: Role  # how the console was started
     live: Live | None = None
     player: Player | None = None  # shown in place of the live run while there is one
+    read_only: bool = False
+    recordings_dir: Path | None = None
     view: str = "live"
+    person: str | None = None  # selected in the People view
+    sorts: dict[str, tuple[int, bool]] = field(default_factory=dict)  # by view: turns, reversed
     selected: int | None = None
     filter: str = ""
     what_if: WhatIf | None = None
@@ -49,6 +59,26 @@ class Desk:
         in_force = self.board.ledger.controls.policy
         return self.rival if self.rival in LIVE else "fifo" if in_force == "boost" else "boost"
 
+    @property
+    def steers(self) -> bool:
+        return self.live is not None and self.player is None and not self.read_only
+
+    def say(self, text: str) -> None:
+        self.notice = (text, time.monotonic() + _NOTICE_S)
+
+    def _order(self, orders: Orders[Any]) -> tuple[str, bool]:
+        turns, reverse = self.sorts.get(self.view, (0, False))
+        return list(orders)[turns % len(orders)], reverse
+
+    def sorted(self, items: Sequence[Item], orders: Orders[Item]) -> list[Item]:
+        name, reverse = self._order(orders)
+        return sorted(items, key=orders[name])[:: -1 if reverse else 1]
+
+    def sorted_by(self, orders: Orders[Any]) -> str:
+        """For a title."""
+        name, reverse = self._order(orders)
+        return f", by {name}" * bool(name) + ", reversed" * reverse
+
     def matching(self, records: list[Record]) -> list[Record]:
         if not self.filter:
             return records
@@ -58,6 +88,7 @@ class Desk:
             arrival = record.arrival
             state = record.end.outcome if record.end else record.phases[-1][1]
             about = f"#{arrival.id} {arrival.tenant} {arrival.service_class} {arrival.origin}"
+            about += f" {arrival.request_id}" * (len(wanted) > 8)
             return f"{about} {state} {arrival.text}".casefold()
 
         return [record for record in records if wanted in words(record)]
@@ -71,8 +102,6 @@ class Desk:
             found = Diagnosis("idle", "nothing is in flight")
             if board.ledger.header and (board.ledger.live or board.sample.steps):
                 settings = board.ledger.header.settings
-                found = slowdown(samples) or diagnose(records, samples, settings, board.now)
-            if board.ledger.controls.held:
-                found = Diagnosis("held", "nothing starts until admission is released with h")
+                found = diagnose(records, samples, settings, board.now, board.controls)
             self._diagnosed = (key, found)
         return self._diagnosed[1]

@@ -1,111 +1,185 @@
-"""The small screens that open over the console."""
+"""The boxes that open over the console.
+
+Each takes its keys at once and in order, so a fast run of them does what slow typing would.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, TypeVar
+from typing import Protocol
 
+from rich.cells import cell_len
 from rich.text import Text
-from textual import events
-from textual.app import ComposeResult
-from textual.binding import BindingType
-from textual.containers import Vertical, VerticalScroll
-from textual.screen import ModalScreen
-from textual.widgets import Input, OptionList, Static
 
 from iq_console.reports.words import harmless
-from iq_console.screen.canvas import Canvas
 from iq_console.screen.desk import Desk
-from iq_console.screen.guide import help_text
+from iq_console.screen.drawing import MOVES, Picture, Spot, paragraph, window_of
 from iq_console.screen.panes.detail import detail
 from scheduler.errors import InferQueueError
 
-Choice = TypeVar("Choice")
+_MOST_CHARS = 100_000
 
 
-class Dialog(ModalScreen[Choice]):
-    BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
+class Dialog(Protocol):
+    width: int
+
+    def press(self, key: str, text: str) -> bool:
+        """`text` is what was typed or pasted, if anything. False closes it, as escape does."""
+
+    def paint(self, desk: Desk, width: int, height: int) -> Picture: ...
 
 
-def _box(box: Vertical | VerticalScroll, title: str, note: str) -> Vertical | VerticalScroll:
-    box.border_title, box.border_subtitle = title, note
-    return box.add_class("box")
+class _Field:
+    def __init__(self, text: str) -> None:
+        self.text, self._at = text, len(text)
+
+    def press(self, key: str, text: str) -> None:
+        before, after = self.text[: self._at], self.text[self._at :]
+        match key:
+            case "backspace":
+                before = before[:-1]
+            case "delete":
+                after = after[1:]
+            case "ctrl+w":
+                before = before[: before.rstrip().rfind(" ") + 1]
+            case "ctrl+u":
+                before = ""
+            case "left":
+                before, after = before[:-1], before[-1:] + after
+            case "right":
+                before, after = before + after[:1], after[1:]
+            case "home" | "ctrl+a":
+                before, after = "", self.text
+            case "end" | "ctrl+e":
+                before, after = self.text, ""
+            case _:
+                before += harmless(text)[: _MOST_CHARS - len(self.text)]
+        self.text, self._at = before + after, len(before)
+
+    def line(self, width: int, focused: bool) -> Text:
+        before = self.text[: self._at][-width:]
+        while before and cell_len(before) >= width:
+            before = before[1:]
+        after = self.text[self._at :][:width].ljust(width)
+        line = Text.assemble(before, (after[:1], "reverse" * focused), after[1:], style="underline")
+        line.truncate(width)
+        return line
 
 
-class Form(Dialog[None]):
+class Form:
     """`submit` gets the fields' text. If it raises, the form stays open with the message."""
 
+    width = 76
+
     def __init__(self, title: str, fields: dict[str, str], submit: Callable[..., None]) -> None:
-        super().__init__()
-        self._heading, self._fields, self._submit = title, fields, submit
+        self._title, self._labels, self._submit = title, list(fields), submit
+        self._fields = [_Field(text) for text in fields.values()]
+        self._focus, self._problem, self._untouched = 0, "", True
 
-    def compose(self) -> ComposeResult:
+    def press(self, key: str, text: str) -> bool:
+        field = self._fields[self._focus]
+        if key == "enter":
+            try:
+                self._submit(*(field.text.strip() for field in self._fields))
+            except InferQueueError as error:
+                self._problem = str(error)
+                return True
+            return False
+        if step := {"tab": 1, "down": 1, "shift+tab": -1, "up": -1}.get(key):
+            self._focus, self._untouched = (self._focus + step) % len(self._fields), True
+            return True
+        if self._untouched and (text or key == "backspace"):  # it takes the suggestion's place
+            field.press("end", "")
+            field.press("ctrl+u", "")
+        self._untouched = False
+        field.press(key, text)
+        return True
+
+    def paint(self, desk: Desk, width: int, height: int) -> Picture:
+        lines = []
+        for i, (label, field) in enumerate(zip(self._labels, self._fields, strict=True)):
+            lines += [Text(label), field.line(width, i == self._focus)]
         note = "enter accept  " + "tab next  " * (len(self._fields) > 1) + "esc close"
-        with _box(Vertical(), self._heading, note):
-            for label, value in self._fields.items():
-                yield Static(Text(label))
-                yield Input(value, compact=True)
-            yield Static(id="problem")
-
-    def on_input_changed(self, event: Input.Changed) -> None:
-        if event.value != harmless(event.value):  # pasted control characters
-            event.input.value = harmless(event.value)
-
-    def on_input_submitted(self) -> None:
-        try:
-            self._submit(*(field.value.strip() for field in self.query(Input)))
-        except InferQueueError as error:
-            self.query_one("#problem", Static).update(Text(harmless(str(error)), "bold red"))
-        else:
-            self.dismiss()
+        return Picture(lines + paragraph(self._problem, width, "bold red"), self._title, note)
 
 
-class Menu(Dialog[int]):
-    """Answers with the position of the choice. Each has a key, if `keys` is given."""
-
-    def __init__(self, title: str, lead: str, choices: Sequence[str], keys: str = "") -> None:
-        super().__init__()
-        self._heading, self._lead, self._choices, self._keys = title, lead, choices, keys
-
-    def compose(self) -> ComposeResult:
-        with _box(Vertical(), self._heading, "enter choose  esc close"):
-            yield Static(Text(self._lead))
-            options = (
-                Text.assemble((f"{self._keys[i : i + 1]:<2}", "bold"), harmless(choice))
-                for i, choice in enumerate(self._choices)
-            )
-            yield OptionList(*options, compact=True)
-
-    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        self.dismiss(event.option_index)
-
-    def on_key(self, event: events.Key) -> None:
-        if event.character and event.character in self._keys[: len(self._choices)]:
-            event.stop()
-            self.dismiss(self._keys.index(event.character))
+Choice = tuple[str, str, Callable[[], object]]  # its key, its words, and what it does
 
 
-class Help(Dialog[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [("q,question_mark", "dismiss")]
+class Menu:
+    """Without a `lead`, typing narrows the choices, and their keys are only shown."""
 
-    def compose(self) -> ComposeResult:
-        with _box(VerticalScroll(id="help"), "Help", "↑/↓ scroll  esc close"):
-            yield Static()
+    width = 76
 
-    def on_resize(self, event: events.Resize) -> None:
-        self.query_one(Static).update(help_text(min(event.size.width, 110) - 6))
+    def __init__(self, title: str, lead: str, choices: Sequence[Choice]) -> None:
+        self._title, self._lead, self._choices = title, lead, choices
+        self._search, self._position = _Field(""), 0
+
+    def _shown(self) -> list[Choice]:
+        words = self._search.text.casefold().split()
+        return [c for c in self._choices if all(word in c[1].casefold() for word in words)]
+
+    def press(self, key: str, text: str) -> bool:
+        shown = self._shown()
+        chosen = [choice for choice in shown if self._lead and text and choice[0] == text]
+        if key in ("enter", "click"):
+            chosen = shown[int(text) if key == "click" else self._position :]
+        if chosen:
+            chosen[0][2]()
+            return False
+        if key in MOVES:
+            self._position = max(0, min(len(shown) - 1, self._position + MOVES[key]))
+        elif not self._lead:
+            self._search.press(key, text)
+            self._position = 0
+        return True
+
+    def paint(self, desk: Desk, width: int, height: int) -> Picture:
+        top = paragraph(self._lead, width) or [self._search.line(width, True)]
+        picture, shown = (
+            Picture([*top, Text()], self._title, "enter choose  esc close"),
+            self._shown(),
+        )
+        room = max((len(key) for key, _, _ in self._choices), default=0) + 1
+        for i in window_of(len(shown), self._position, min(16, height - len(picture.lines))):
+            line = Text.assemble((shown[i][0].ljust(room), "bold"), harmless(shown[i][1]))
+            line.stylize("reverse" * (i == self._position))
+            picture.spots.append(Spot(len(picture.lines), 0, width, "choice", i))
+            picture.lines.append(line)
+        return picture
 
 
-class Detail(Dialog[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [("q,enter", "dismiss")]
+def confirming(title: str, question: str, act: Callable[[], object]) -> Menu:
+    return Menu(title, question, [("n", "No", lambda: None), ("y", "Yes", act)])
 
-    def __init__(self, desk: Desk, press: Callable[[str], bool]) -> None:
-        super().__init__()
-        self._desk, self._press = desk, press
 
-    def compose(self) -> ComposeResult:
-        yield Canvas(detail, self._desk, "detail", grows=True).add_class("box")
+class Pager:
+    width = 110
 
-    def on_key(self, event: events.Key) -> None:
-        if event.key in ("x", "f", "up", "down", "space"):
-            self._press(event.key)
+    def __init__(self, title: str, lines: Callable[[int], list[Text]]) -> None:
+        self._title, self._lines, self._top = title, lines, 0
+
+    def press(self, key: str, text: str) -> bool:
+        self._top = max(0, self._top + MOVES.get(key, 0))
+        return text not in ("q", "?")
+
+    def paint(self, desk: Desk, width: int, height: int) -> Picture:
+        lines = self._lines(width)
+        top = self._top = max(0, min(self._top, len(lines) - height))
+        note = f"↑/↓ scroll  esc close  {min(len(lines), top + height)}/{len(lines)}"
+        return Picture(lines[top : top + height], self._title, note)
+
+
+class Detail:
+    width = 100
+
+    def __init__(self, press: Callable[[str], object]) -> None:
+        self._press = press
+
+    def press(self, key: str, text: str) -> bool:
+        if key in ("x", "f", "up", "down", "space"):
+            self._press(key)
+        return key not in ("q", "enter")
+
+    def paint(self, desk: Desk, width: int, height: int) -> Picture:
+        return detail(desk, width, height)

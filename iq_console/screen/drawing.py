@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from textwrap import wrap
 from typing import NamedTuple
@@ -22,13 +22,15 @@ PHASES = {
     "decode": ("█", "green"),
     "paused": ("─", "magenta"),
 }
+PHASE_INKS = dict(PHASES.values())
 POLICY_KEYS = dict(zip("1234567890", LIVE, strict=False))
 POLICY_RANGE = f"1-{list(POLICY_KEYS)[-1]}"
+MOVES = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10, "home": -(10**9), "end": 10**9}
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 class Spot(NamedTuple):
-    """A stretch of a line that answers a click: a request, a key, a view, a rival or a time."""
+    """A stretch of a line that answers a click: `kind` says what it stands for."""
 
     y: int
     left: int
@@ -42,17 +44,30 @@ class Picture:
     lines: list[Text] = field(default_factory=list)
     title: str = ""
     note: str = ""  # on the lower border
+    inks: dict[str, str] = field(default_factory=dict)  # for the signs in the note
     spots: list[Spot] = field(default_factory=list)
 
     def add_request(self, line: Text, record: Record, desk: Desk, width: int) -> None:
-        self.spots.append(Spot(len(self.lines), 0, width, "request", record.arrival.id))
-        if record.arrival.id == desk.selected:
+        self.add_row(line, "request", record.arrival.id, record.arrival.id == desk.selected, width)
+
+    def add_row(self, line: Text, kind: str, value: object, selected: bool, width: int) -> None:
+        self.spots.append(Spot(len(self.lines), 0, width, kind, value))
+        if selected:
             line = Text(line.plain, "reverse bold")
             line.truncate(width, overflow="ellipsis", pad=True)
         self.lines.append(line)
 
 
 Painter = Callable[[Desk, int, int], Picture]
+
+
+class Need(NamedTuple):
+    """Rows, inside a pane's border. What nobody needs goes to the highest `stretch`."""
+
+    least: int
+    fair: int
+    most: int
+    stretch: int = 0
 
 
 class Column(NamedTuple):
@@ -62,12 +77,13 @@ class Column(NamedTuple):
     width: int
     need: int = 0
     right: bool = False
+    least: int = 8  # for one that takes what is left
 
 
 class Table:
     def __init__(self, columns: Sequence[Column], width: int) -> None:
         kept = list(columns)
-        while len(kept) > 1 and sum((c.width or 8) + 1 for c in kept) - 1 > width:
+        while len(kept) > 1 and sum((c.width or c.least) + 1 for c in kept) - 1 > width:
             kept.remove(max(reversed(kept), key=lambda column: column.need))
         spare = width - sum(column.width + 1 for column in kept) + 1
         self._columns = [c._replace(width=c.width or spare) if c in kept else None for c in columns]
@@ -75,12 +91,15 @@ class Table:
         self.heading = self.row(*(column.name for column in columns))
         self.heading.stylize("bold")
 
+    def has(self, name: str) -> bool:
+        return any(column and column.name == name for column in self._columns)
+
     def row(self, *cells: str | Text) -> Text:
         fitted = []
         for column, cell in zip(self._columns, cells, strict=True):
             if column is not None:
                 text = Text.assemble(cell)
-                text.truncate(column.width, overflow="ellipsis")
+                text.truncate(max(1, column.width), overflow="ellipsis")
                 text.align("right" if column.right else "left", column.width)
                 fitted.append(text)
         return Text(" ").join(fitted)
@@ -108,17 +127,29 @@ def levels(values: Sequence[float], top: float, width: int) -> str:
     return "".join(_LEVELS[min(7, round(7 * value / (top or 1)))] for value in picked)
 
 
-def who(record: Record) -> Text:
+def name_of(record: Record) -> str:
     """The tenant; or, for traffic that the operator made, how it was made."""
     arrival = record.arrival
-    if arrival.origin in ("injected", "typed") and arrival.tenant == "local":
-        return Text(arrival.origin, "italic")
-    return Text(words.harmless(arrival.tenant[:80]) + "*" * (arrival.origin == "injected"))
+    made = arrival.origin in ("injected", "typed") and arrival.tenant == "local"
+    return arrival.origin if made else arrival.tenant
+
+
+def who(record: Record, width: int = 24) -> Text:
+    """Where there is no room for both, a person is named and not their key."""
+    name, arrival = name_of(record), record.arrival
+    if name != arrival.tenant:
+        return Text(name, "italic")
+    name = name.partition("/")[2] or name if len(name) > width else name
+    return Text(words.harmless(name[:80]) + "*" * (arrival.origin == "injected"))
+
+
+def who_width(records: Iterable[Record], most: int) -> int:
+    return max(3, min(most, max((who(record, most).cell_len for record in records), default=0)))
 
 
 def prompt_of(record: Record) -> str:
     arrival = record.arrival
-    missing = "(text not recorded)" if arrival.private else "(filler, forced length)"
+    missing = "(private)" if arrival.private else "(filler, forced length)"
     return words.harmless(arrival.text[:240]) or missing
 
 

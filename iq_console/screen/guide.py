@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from rich.text import Text
 
+from iq_console.reports.reasons import REASONS
 from iq_console.screen.actions import ACTIONS, available
 from iq_console.screen.desk import VIEWS, Desk
-from iq_console.screen.drawing import Picture, Spot, paragraph
-from iq_console.screen.panes.detail import REASONS
+from iq_console.screen.drawing import POLICY_RANGE, Picture, Spot, paragraph
 from scheduler.policies import LIVE
 
 _FIGURES = {
@@ -25,7 +27,14 @@ _FIGURES = {
     "212/~340": "Tokens generated, against the predicted median. In prefill: prompt tokens read.",
     "ratio": "Time waiting or paused, over time served. Above 10, the wait dwarfs the job.",
     "KV": "The share of the pool that running requests hold.",
-    "load": "Work offered in the last minute, over what the box can do. Above 1, the queue grows.",
+    "cached": "The share of the last five minutes' prompt tokens that did not have to be read.",
+    "backlog": "How long the last in the queue is expected to wait.",
+    "CPU, mem": "Of the whole box that the server runs on.",
+    "load": "Work offered, over what the box can do. Above 1, the queue grows.",
+    "share, due": (
+        "A tenant's part of the last five minutes' time in slots, and its part by weight among "
+        "those who asked. It may use more than is due while nobody else waits."
+    ),
     "outcomes": (
         "done, rej, canc, t/o and fail: completed, rejected, cancelled, timed out and failed."
     ),
@@ -45,34 +54,35 @@ _FIGURES = {
 }
 
 
-def footer(desk: Desk, width: int, height: int) -> Picture:
-    """As many lines as its actions need. A low screen gets only the way to the rest."""
-    actions = available(desk)
-    picture = Picture([Text()])
-    for one in actions if height >= 20 else actions[-3:]:
-        back = one.shown == "q" and desk.player is not None and desk.live is not None
-        entry = Text.assemble((one.shown, "bold cyan"), " ", "back" if back else one.label)
-        if picture.lines[-1].cell_len + entry.cell_len > width:
-            picture.lines.append(Text())
-        line = picture.lines[-1]
-        keys = list(one.keys)[: 1 if len(one.shown) == 1 or one.shown.isalpha() else 3]
-        for i, key in enumerate(keys):
-            left = line.cell_len + (2 * i if "/" in one.shown else 0)
+def footer(desk: Desk, width: int) -> Picture:
+    """One line. Help and the palette have what it has no room for."""
+    back = desk.player is not None and desk.live is not None
+    entries = [(one, "back" if back and one.shown == "q" else one.label) for one in available(desk)]
+    while (
+        len(entries) > 1 and sum(len(one.shown + label) + 3 for one, label in entries) > width + 2
+    ):
+        entries.remove(max(reversed(entries), key=lambda entry: entry[0].need))
+    picture = Picture([line := Text()])
+    for one, label in entries:
+        entry = Text.assemble((one.shown, "bold cyan"), " ", label)
+        several = len(one.shown) > 1 and "/" in one.shown
+        keys = list(one.keys)[: one.shown.count("/") + 1 if several else 1]
+        for i, key in enumerate(keys if one.shown != POLICY_RANGE else ()):
+            left = line.cell_len + 2 * i
             right = line.cell_len + entry.cell_len if i == len(keys) - 1 else left + 2
-            if "/" in one.shown or len(keys) == 1:
-                picture.spots.append(Spot(len(picture.lines) - 1, left, right, "key", key))
-        line.append_text(entry).append(" " if width < 100 else "  ")
-    for line in picture.lines:
-        line.rstrip()
+            picture.spots.append(Spot(0, left, right, "key", key))
+        line.append_text(entry).append("  ")
+    line.rstrip()
     return picture
 
 
-def help_text(width: int) -> Text:
+@lru_cache(maxsize=4)
+def help_lines(width: int) -> list[Text]:
     def section(title: str, entries: list[tuple[str, str]]) -> list[Text]:
         lines = [Text(title, "bold underline")]
         for name, text in entries:
-            for i, line in enumerate(paragraph(text, width - 12)):
-                lines.append(Text.assemble((f"{name * (not i):<12}", "bold cyan"), line))
+            for i, line in enumerate(paragraph(text, width - 14)):
+                lines.append(Text.assemble((f"{name * (not i):<14}", "bold cyan"), line))
         return [*lines, Text()]
 
     def keys(when: str) -> list[tuple[str, str]]:
@@ -87,16 +97,13 @@ def help_text(width: int) -> Text:
         return entries
 
     policies = [(f"{key} {name}", p.promise) for key, (name, p) in enumerate(LIVE.items(), start=1)]
-    palette = ("ctrl+p", "Find any action by name. The mouse selects, opens, scrolls and seeks.")
-    return Text("\n").join(
-        [
-            *section("Policies", policies),
-            *section("Keys while serving", keys("live")),
-            *section("Keys everywhere", [*keys("always"), palette]),
-            *section("Keys in a replay", keys("replay")),
-            *section("Figures", list(_FIGURES.items())),
-            *section(
-                "Why a request waits", [(k, f"{v[0].upper()}{v[1:]}.") for k, v in REASONS.items()]
-            ),
-        ]
-    )
+    mouse = ("mouse", "Selects, opens, scrolls and seeks.")
+    why = [(brief, f"{text[0].upper()}{text[1:]}.") for brief, text in REASONS.values()]
+    return [
+        *section("Policies", policies),
+        *section("Keys while serving", keys("live")),
+        *section("Keys everywhere", [*keys("always"), *keys("private"), mouse]),
+        *section("Keys in a replay", keys("replay")),
+        *section("Figures", list(_FIGURES.items())),
+        *section("Why a request waits", why),
+    ]

@@ -1,56 +1,103 @@
-"""Where each pane stands."""
+"""Where each pane stands. Panes take rows by need, so an empty one costs a full one little."""
 
 from __future__ import annotations
 
-from textual.app import ComposeResult
-from textual.containers import Horizontal, Vertical
-from textual.widgets import ContentSwitcher
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from iq_console.screen.canvas import Canvas
+from textual.geometry import Region
+
 from iq_console.screen.desk import Desk
-from iq_console.screen.guide import footer
+from iq_console.screen.drawing import Need, Painter
 from iq_console.screen.panes import (
     cache,
     capacity,
-    header,
     log,
+    people,
     policies,
     predictor,
     requests,
     timeline,
 )
 
+_BORDER = 2
+_NARROW, _WIDE = 72, 120
+_ANY = Need(1, 1, 1000)
 
-def compose_views(desk: Desk) -> ComposeResult:
-    yield Canvas(header.header, desk, "header", grows=True)
-    with ContentSwitcher(id="views", initial=desk.view):
-        with Vertical(id="live"):
-            with Horizontal(id="upper"):
-                yield Canvas(requests.queue, desk, "queue")
-                yield Canvas(requests.running, desk, "running")
-            with Horizontal(id="lower"):
-                with Vertical(id="lower-left"):
-                    yield Canvas(requests.waits, desk, "waits")
-                    yield Canvas(policies.this_run, desk, "this-run", grows=True)
-                yield Canvas(policies.what_if, desk, "what-if")
-        yield Canvas(timeline.timeline, desk, "timeline")
-        with Vertical(id="compare"):
-            yield Canvas(policies.outcomes, desk, "outcomes")
-            yield Canvas(policies.latency_curves, desk, "latency-curves")
-        with Vertical(id="predictor"):
-            with Horizontal():
-                yield Canvas(predictor.scatter, desk, "scatter")
-                yield Canvas(predictor.accuracy, desk, "accuracy")
-            yield Canvas(predictor.underestimates, desk, "underestimates")
-        with Horizontal(id="capacity"):
-            with Vertical(id="figures"):
-                yield Canvas(capacity.littles_law, desk, "littles-law")
-                yield Canvas(capacity.tenants, desk, "tenants")
-            yield Canvas(capacity.lab, desk, "lab")
-        with Vertical(id="cache"):
-            yield Canvas(cache.totals, desk, "cache-totals")
-            with Horizontal(id="cache-lists"):
-                yield Canvas(cache.conversations, desk, "conversations")
-                yield Canvas(cache.misses, desk, "misses")
-        yield Canvas(log.log, desk, "log")
-    yield Canvas(footer, desk, "footer", grows=True)
+
+@dataclass(frozen=True)
+class Pane:
+    painter: Painter
+    need: Callable[[Desk], Need] | Need = _ANY
+    weight: int = 1  # for the width, beside others
+
+
+Band = tuple[Pane, ...]
+
+
+def _rows(view: str, width: int) -> list[Band]:
+    """From the top. On a low screen the last are left out."""
+
+    def beside(*panes: Pane, from_width: int = _NARROW) -> list[Band]:
+        return [panes] if width >= from_width else [(pane,) for pane in panes]
+
+    match view:
+        case "live":
+            queue = Pane(requests.queue, requests.queue_need, 3)
+            running = Pane(requests.running, requests.running_need, 2)
+            waits = Pane(requests.waits, requests.waits_need)
+            return [
+                *beside(queue, running, from_width=_WIDE),
+                *beside(waits, Pane(policies.what_if, policies.what_if_need)),
+                (Pane(policies.this_run, Need(3, 3, 3)),),
+            ]
+        case "people":
+            return [(Pane(people.people),), (Pane(people.person, Need(2, 2, 2)),)]
+        case "compare":
+            outcomes = Pane(policies.outcomes, policies.outcomes_need)
+            return [(outcomes,), (Pane(policies.latency_curves, Need(5, 5, 1000)),)]
+        case "predictor":
+            scatter, accuracy = Pane(predictor.scatter, _ANY, 5), Pane(predictor.accuracy, _ANY, 4)
+            worst = Pane(predictor.underestimates, predictor.underestimates_need)
+            return [(scatter, accuracy) if width >= _NARROW else (accuracy,), (worst,)]
+        case "capacity":
+            return beside(Pane(capacity.littles_law, Need(7, 7, 7)), Pane(capacity.lab))
+        case "cache":
+            lists = beside(Pane(cache.conversations, _ANY, 5), Pane(cache.misses, _ANY, 4))
+            return [(Pane(cache.totals, Need(3, 3, 3)),), *lists]
+    return [(Pane(timeline.timeline if view == "timeline" else log.log),)]
+
+
+def share_rows(needs: list[Need], height: int) -> list[int]:
+    """Each gets its least, then in turn what is fair, and then they grow alike to their most."""
+    heights: list[int] = []
+    for need in needs:
+        spare = height - sum(heights)
+        if spare < need.least + _BORDER and heights:
+            break
+        heights.append(min(spare, need.least + _BORDER))
+    for i in range(len(heights)):
+        heights[i] = max(
+            heights[i], min(needs[i].fair + _BORDER, heights[i] + height - sum(heights))
+        )
+    while sum(heights) < height:
+        hungry = [i for i, own in enumerate(heights) if own < needs[i].most + _BORDER]
+        roomy = hungry or [max(range(len(heights)), key=lambda i: needs[i].stretch)]
+        heights[min(roomy, key=heights.__getitem__)] += 1
+    return heights
+
+
+def arrange(desk: Desk, area: Region) -> Iterator[tuple[Painter, Region]]:
+    rows, y = _rows(desk.view, area.width), area.y
+
+    def need_of(row: Band) -> Need:
+        own = (pane.need if isinstance(pane.need, Need) else pane.need(desk) for pane in row)
+        return Need(*map(max, zip(*own, strict=True)))
+
+    for row, height in zip(rows, share_rows(list(map(need_of, rows)), area.height), strict=False):
+        x, weights = 0, sum(pane.weight for pane in row)
+        for pane in row:
+            width = (area.width - x) * pane.weight // weights
+            yield pane.painter, Region(x, y, width, height)
+            x, weights = x + width, weights - pane.weight
+        y += height

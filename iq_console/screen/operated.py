@@ -1,32 +1,70 @@
-"""What an action may ask of the app."""
+"""Actions, and what one may ask of the app."""
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import VIEWS, Desk
+from iq_console.screen.dialogs import Dialog
 from iq_console.screen.sources import Player
 from iq_console.server.commands import Command
+
+Parting = Literal["detach", "gone", "quit"]
+# Live ones change the server. A read-only screen has neither those nor the private ones.
+When = Literal["always", "private", "live", "replay"]
 
 
 class Operated(Protocol):
     desk: Desk
+    dialog: Dialog | None
 
     @property
     def player(self) -> Player: ...
 
     def send(self, command: Command) -> None: ...
 
+    def press(self, key: str) -> bool: ...
+
     def open_help(self) -> None: ...
 
-    def open_request(self) -> None: ...
+    def open_palette(self) -> None: ...
 
-    def ask_for_prompt(self) -> None: ...
+    def leave(self, parting: Parting) -> None: ...
 
-    def ask_for_filter(self) -> None: ...
 
-    def ask_for_burst(self) -> None: ...
+Handler = Callable[[Operated, int], None]  # given which of the action's keys was pressed
 
-    def ask_for_recording(self) -> None: ...
 
-    def leave(self) -> None: ...
+@dataclass(frozen=True)
+class Action:
+    keys: dict[str, str]  # what each does
+    shown: str  # its keys, as the footer writes them
+    label: str
+    when: When
+    views: tuple[str, ...]
+    need: int  # the higher, the sooner the footer leaves it out
+    handler: Handler
+
+    def applies(self, desk: Desk) -> bool:
+        mode = "live" if desk.player is None and desk.live else "replay" if desk.player else ""
+        allowed = ("always",) if desk.read_only else ("always", "private", mode)
+        return self.when in allowed and desk.view in self.views
+
+
+class Actions(list[Action]):
+    def declare(
+        self,
+        shown: str,
+        label: str,
+        keys: dict[str, str],
+        when: When = "always",
+        views: tuple[str, ...] = VIEWS,
+        need: int = 2,
+    ) -> Callable[[Handler], Handler]:
+        def add(handler: Handler) -> Handler:
+            self.append(Action(keys, shown, label, when, views, need, handler))
+            return handler
+
+        return add

@@ -8,6 +8,7 @@ from pathlib import Path
 from iq_console.screen.board import Board
 from iq_console.server.commands import Link
 from scheduler.core import events as ev
+from scheduler.telemetry.encoding import without_any_text
 from scheduler.telemetry.hub import HISTORY_S
 from scheduler.telemetry.tape import Tape
 
@@ -16,9 +17,9 @@ _STEPS = (ev.Arrived, ev.Started, ev.Paused, ev.Ended, ev.Mark)
 
 
 class Live:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, hides_text: bool = False) -> None:
         self.board = Board()
-        self.link = link
+        self.link, self._hides_text = link, hides_text
         self.gone = False
         self._began = float("inf")  # when the run began, on this process's clock
 
@@ -26,7 +27,7 @@ class Live:
         events = self.link.take()
         self.gone = events is None
         for event in events or ():
-            self.board.apply(event)
+            self.board.apply(without_any_text(event) if self._hides_text else event)
         if events:
             self._began = min(self._began, time.monotonic() - self.board.ledger.now)
         self.board.now = max(self.board.now, time.monotonic() - self._began)

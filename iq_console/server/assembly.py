@@ -9,57 +9,36 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from iq_console.api.access import is_loopback
+import msgspec
+
+from iq_console.api.access import Gate, is_loopback
 from iq_console.api.app import Doorway, make_app
-from iq_console.api.config import Config
 from iq_console.api.listener import HttpServer, address_of, bind
 from iq_console.server import commands as cmd
+from iq_console.server.choices import Remembered
+from iq_console.server.following import Following
+from iq_console.server.options import ServerOptions
 from iq_console.server.state import StateFolder
-from scheduler.backends.engines import EngineOptions
 from scheduler.core.events import AnyEvent
-from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.policies import find_policy
 from scheduler.predictors.messages import Brief
 from scheduler.serving.local import serve_locally
-from scheduler.serving.service import DEFAULT_CEILING, Service
+from scheduler.serving.service import Service
 from scheduler.telemetry.metrics import Metrics
-from scheduler.telemetry.recorder import Recorder, Retention, check_target
+from scheduler.telemetry.recorder import Recorder, check_target
 from workloads.readers import read_workload
 from workloads.row import Row
 from workloads.traffic.driver import Driver
-from workloads.traffic.schedule import Traffic, schedule
+from workloads.traffic.schedule import schedule
 
 if TYPE_CHECKING:
     from scheduler.telemetry.postgres.mirror import Mirror
 
 _CHORES_S = 0.25
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerOptions:
-    state_dir: Path
-    engine: EngineOptions = field(default_factory=EngineOptions)
-    settings: Settings = field(default_factory=Settings)
-    config: Config = field(default_factory=Config)
-    host_memory_bytes: float = 4 * 2**30
-    ceiling: int = DEFAULT_CEILING
-    predictor: str = "distilbert"
-    host: str = "127.0.0.1"
-    port: int | None = None  # None: no API
-    allow_keyless: bool = False
-    record: Path | None = None
-    record_text: bool = False
-    retention: Retention = field(default_factory=Retention)
-    db: str | None = None
-    workload: Path | None = None
-    traffic: Traffic = field(default_factory=Traffic)
-    seed: int = 0
-    drain_s: float = 30.0
 
 
 class Server:
@@ -104,8 +83,25 @@ class Server:
         """Whatever can be refused before the model takes its time to load."""
         options = self.options
         find_policy(options.settings.policy)
+        self._remembered = Remembered(options.state_dir)
+        was_keyed = self._remembered.choices.keyed_config == str(
+            options.config_file and options.config_file.resolve()
+        )
+        opened = "allow_keyless" in options.flags  # only a flag opens what once had keys
+        self._gate = Gate(options.config, is_loopback(options.host), was_keyed and not opened)
+        if self._remembered.trouble:
+            tell(f"Warning: {self._remembered.trouble}")
+        if options.config_file and not options.config.client_keys:
+            tell(
+                f"Warning: {options.config_file} has no keys, so "
+                + (
+                    "everyone is refused. Make one with `iq-console key`, or pass --allow-keyless."
+                    if self._gate.keyed
+                    else "anyone who can reach the server may use it. `iq-console key` makes one."
+                )
+            )
         exposed = options.port is not None and not is_loopback(options.host)
-        if exposed and not options.config.keys and not options.allow_keyless:
+        if exposed and not self._gate.keyed and not options.allow_keyless:
             raise InferQueueError(
                 f"Anyone who can reach {options.host} could use this server, since it has no keys. "
                 "Make one with `iq-console key`, or pass --allow-keyless."
@@ -153,7 +149,14 @@ class Server:
         learned_in, name = options.state_dir if learns else None, hub.header.model.name
         service.start_predictor(Brief(options.predictor, name, learned_in, service.spare_gpu_bytes))
         self.driver = parts.enter_context(closing(Driver(service, options.seed)))
-        doorway.app = make_app(service, options.config, self._metrics, is_loopback(options.host))
+        self._following = Following(options, service, self._gate, self._remembered)
+        if kept := self._remembered.steering(options):
+            said = " and ".join(f"{name} {value}" for name, value in kept.items())
+            tell(f"Keeping {said}, as chosen on the screen. A flag overrides that.")
+        if held := self._remembered.choices.held_tenants:
+            service.steer(held_tenants=held)
+            tell(f"Still holding {', '.join(held)}. The People view releases them.")
+        doorway.app = make_app(service, self._gate, self._metrics)
         return True
 
     def _load(self, address: str) -> Service | None:
@@ -164,7 +167,7 @@ class Server:
             try:
                 service = serve_locally(
                     options.engine,
-                    options.settings,
+                    msgspec.structs.replace(options.settings, **self._remembered.steering(options)),
                     host_memory_bytes=options.host_memory_bytes,
                     ceiling=options.ceiling,
                     address=address,
@@ -220,6 +223,7 @@ class Server:
                     except Exception as error:  # no command may end the server
                         service.hub.log("error", str(error))
                 self._state.mend()
+                self._following.check()
                 if self._mirror is not None:
                     self._mirror.watch()
                 self._metrics.update()
@@ -250,9 +254,19 @@ class Server:
             case cmd.SetPolicy(policy):
                 service.steer(policy=policy)
                 service.mark("policy", f"policy {policy}")
+                self._remembered.choose("policy", policy, self._following.options)
             case cmd.SetDial(dial):
                 service.steer(dial=dial)
                 service.mark("dial", f"boost's dial at {dial:g}")
+                self._remembered.choose("dial", dial, self._following.options)
+            case cmd.HoldTenant(tenant, held):
+                others = [name for name in service.controls.held_tenants if name != tenant]
+                service.steer(held_tenants=(*others, *[tenant] * held))
+                service.mark("hold", f"{tenant} {'held' if held else 'released'}")
+                self._remembered.keep(held_tenants=service.controls.held_tenants)
+            case cmd.CancelTenant(tenant):
+                service.cancel_tenant(tenant, "operator")
+                service.mark("cancel", f"cancel all of {tenant}")
             case cmd.Hold(held):
                 service.steer(held=held)
                 service.mark("hold", "admission held" if held else "admission released")
@@ -278,7 +292,7 @@ class Server:
                 service.move_to_front(id)
                 service.mark("front", f"#{id} to the front")
             case cmd.Stop(drain_s):
-                self._stop(self.options.drain_s if drain_s is None else drain_s)
+                self._stop(self._following.options.drain_s if drain_s is None else drain_s)
 
     def _stop(self, drain_s: float) -> None:
         by = time.monotonic() + drain_s

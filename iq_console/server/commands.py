@@ -49,6 +49,15 @@ class Cancel(_Command, frozen=True):
     id: int
 
 
+class HoldTenant(_Command, frozen=True):
+    tenant: str
+    held: bool
+
+
+class CancelTenant(_Command, frozen=True):
+    tenant: str
+
+
 class MoveToFront(_Command, frozen=True):
     id: int
 
@@ -57,7 +66,19 @@ class Stop(_Command, frozen=True):
     drain_s: Annotated[float, Meta(ge=0)] | None = None  # None: as the server was told at its start
 
 
-Command = SetPolicy | SetDial | Hold | SetTraffic | Burst | TypePrompt | Cancel | MoveToFront | Stop
+Command = (
+    SetPolicy
+    | SetDial
+    | Hold
+    | HoldTenant
+    | SetTraffic
+    | Burst
+    | TypePrompt
+    | Cancel
+    | CancelTenant
+    | MoveToFront
+    | Stop
+)
 
 
 class Link(Protocol):

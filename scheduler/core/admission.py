@@ -17,6 +17,8 @@ def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | Non
     """The limit that it would break by waiting, if any."""
     settings, queue = view.settings, view.queue
     most = math.inf if settings.max_queue is None else settings.max_queue
+    if queue.parks(newcomer):  # they have places of their own, so holding one shuts nobody out
+        return "held" if len(queue.parked) >= most else None
     overworked = queue.work_s > (settings.max_queued_work_s or math.inf)
     if len(queue) < most and not overworked:
         return None
@@ -50,6 +52,8 @@ def gives_up_its_place(newcomer: Request, view: View, limit: str) -> Request | N
 
     Keys are compared first, and then the people behind the newcomer's own key.
     """
+    if limit == "held":
+        return None
     queue, shares, own = view.queue, view.queue.shares, newcomer.account
     holdings: dict[Account, float] = dict(shares.in_flight)
     asked = 1.0

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
-
 from scheduler.core.cost import CostModel, Work
 from scheduler.core.plan import Feed
 from scheduler.core.policy import FOREVER, Floor
@@ -55,7 +53,7 @@ def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
         for r in floor.running.values()
     )
     budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if streaming else lone_s
-    prompts.sort(key=attrgetter("rank"))
+    prompts.sort(key=floor.pool.reading_rank)
     if streaming and _had_better_wait(prompts[0], floor, cost, budget_s, Work(decodes, context)):
         return feeds, Work(decodes, context)
     room = (floor.settings.step_tokens or FOREVER) - decodes

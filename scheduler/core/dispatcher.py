@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -22,15 +23,15 @@ from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Amend, End, Expect, Offer, Order, Recall, Standings, Steer, Tally
 from scheduler.core.placement import Seat, place
 from scheduler.core.policy import Policy, View
-from scheduler.core.request import Request, State, Ticket
+from scheduler.core.request import Account, Request, State, Ticket
 from scheduler.core.settings import Settings
 
 _LONG_QUEUE = 256
 
 
 def _terms(request: Request) -> Amend:
-    lengths = request.lengths
-    return Amend(request.id, lengths.survival, lengths.cap, request.promoted, request.front)
+    lengths, marks = request.lengths, (request.promoted, request.front, request.weight)
+    return Amend(request.id, lengths.survival, lengths.cap, *marks)
 
 
 class Dispatcher:
@@ -136,6 +137,35 @@ class Dispatcher:
             self._adopt(self._sizes.estimate(self._cost, view.settings.slots, dial), waiting)
         self._tell_all(self._steering())
 
+    def hold(self, tenants: Iterable[str]) -> None:
+        """Nothing of these tenants' begins, and those held before are released."""
+        queue = self.view.queue
+        if (tenants := frozenset(tenants)) != frozenset(queue.held_tenants):
+            parked = {request.account: request for request in queue.parked.values()}
+            waiting = list(queue.lanes)
+            requests, queue.held_tenants = queue.clear(), tenants
+            for request in parked.values():  # time held earns no credit
+                queue.shares.lift(request.account, waiting)
+            self._adopt(self.view.estimates, requests)
+            self._shares_moved = True
+            self._tell_all(self._steering())
+
+    def configure(self, configured: ev.Configured) -> None:
+        """New limits, classes and weights. They hold for the requests in flight too."""
+        settings = self.view.settings = configured.settings
+        grants = {Account(g.tenant, g.service_class): g for g in configured.grants}
+        for request in self.requests.values():
+            if grant := grants.get(request.account.key):
+                weight = grant.weight * settings.class_of(grant.service_class).weight
+                if (weight, grant.crowd) != (request.weight, request.crowd):
+                    request.weight, request.crowd = weight, grant.crowd
+                    self._amend(request)
+        self._expiries.clear()
+        if (timeout_s := settings.queue_timeout_s) is not None:
+            self._expiries += ((r.arrival_s + timeout_s, id) for id, r in self.requests.items())
+        self._events.append(configured)
+        self._tell_all(self._steering())
+
     def set_cost(self, cost: CostModel) -> None:
         self._cost, self._estimates_due = cost, True
 
@@ -151,7 +181,7 @@ class Dispatcher:
     def hear(self, name: str, tally: Tally) -> None:
         if (seat := self.seats.get(name)) is None:
             return
-        seat.free_cells = tally.free_cells
+        seat.free_cells, seat.obstacle = tally.free_cells, tally.obstacle
         self._steps_since_sort += tally.steps
         view = self.view
         for id, computed, generated, work_s in tally.gains:
@@ -305,8 +335,10 @@ class Dispatcher:
             self._orders[request.replica].append(_terms(request))
 
     def _steering(self) -> Steer:
-        view = self.view
-        return Steer(view.policy.name, view.estimates, view.held, view.draining)
+        view, settings = self.view, self.view.settings
+        holds = (view.held, view.draining, frozenset(view.queue.held_tenants))
+        limits = (settings.max_stall_s, settings.token_gap_s)
+        return Steer(view.policy.name, view.estimates, *holds, *limits)
 
     def _tell_all(self, order: Order) -> None:
         for name in self.seats:

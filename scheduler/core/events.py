@@ -93,6 +93,16 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     conversation: Count | None = None
     earlier: Count | None = None  # the request whose prompt begins most like this one
     common_tokens: Count = 0  # of the two, to a multiple of 16
+    request_id: str = ""  # as its client was told
+
+
+class Declined(Event, frozen=True, kw_only=True, tag="declined"):
+    """An HTTP request that never became a task: it had no valid key, or no valid body."""
+
+    request_id: str
+    status: Count
+    code: str
+    tenant: str = ""
 
 
 class Predicted(Event, frozen=True, kw_only=True, tag="predicted"):
@@ -132,6 +142,7 @@ class Paused(Event, frozen=True, kw_only=True, tag="paused"):
     generated: Count
     cost_s: Seconds  # by the cost model, to put it away and bring it back
     replica: str = ""
+    gave_way_to: Count | None = None  # a request
 
 
 class Ended(Event, frozen=True, kw_only=True, tag="ended"):
@@ -189,6 +200,14 @@ class CacheUse(Struct, frozen=True):
     host: Count  # in all
 
 
+class Host(Struct, frozen=True, array_like=True):
+    """The box that the server runs on."""
+
+    cpu_percent: Seconds
+    used_bytes: Count
+    total_bytes: Count
+
+
 class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     """The gauges, and the steps measured since the last sample."""
 
@@ -210,6 +229,7 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     cache: CacheUse | None = None  # when it has changed, and now and then
     model: str = ""
     replica: str = ""
+    host: Host | None = None
 
 
 class Controls(Event, frozen=True, kw_only=True, tag="controls"):
@@ -220,6 +240,26 @@ class Controls(Event, frozen=True, kw_only=True, tag="controls"):
     held: bool = False
     draining: bool = False
     traffic_per_s: Seconds = 0.0
+    held_tenants: tuple[str, ...] = ()
+
+
+class Grant(Struct, frozen=True, omit_defaults=True):
+    """What one key may do. It holds nothing of the key."""
+
+    tenant: str
+    weight: Annotated[float, Meta(gt=0)] = 1.0
+    service_class: str = "default"
+    crowd: Annotated[float, Meta(ge=1)] = DEFAULT_CROWD
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    concurrency: Count | None = None
+
+
+class Configured(Event, frozen=True, kw_only=True, tag="configured"):
+    """The config in force: at the start, and after each edit."""
+
+    settings: Settings
+    grants: tuple[Grant, ...] = ()
 
 
 class Mark(Event, frozen=True, kw_only=True, tag="mark"):
@@ -266,6 +306,8 @@ class Record(Struct, omit_defaults=True):
     restored_tokens: Count = 0
     miss: Miss | None = None
     changed_at: Count | None = None
+    paused_for: str = ""  # at its last pause: a tenant, or with none the pause's reason
+    gave_way_to: Count | None = None
 
 
 class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
@@ -275,12 +317,15 @@ class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
     totals: dict[str, Count]
     controls: Controls
     statuses: tuple[Status, ...] = ()
+    configured: Configured | None = None
 
 
 AnyEvent = (
     RunStarted
     | RunEnded
     | Arrived
+    | Declined
+    | Configured
     | Predicted
     | Started
     | Prefilled

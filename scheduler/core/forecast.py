@@ -14,8 +14,8 @@ from scheduler.core.events import Place
 from scheduler.core.lengths import Floats, Lengths
 from scheduler.core.placement import Seat
 from scheduler.core.policy import Policy, View
+from scheduler.core.reasons import reasons
 from scheduler.core.request import Account, Request, State, Ticket, Tier
-from scheduler.core.room import headroom
 
 _DRAWS = 40
 _DRAWN_PLACES = 32
@@ -68,23 +68,22 @@ class Forecaster:
     ) -> tuple[Place, ...]:
         policy = view.policy
         order = list(islice(view.queue.in_order(), most))
+        parked = sorted(view.queue.parked)[: most and max(0, most - len(order))]
+        held = tuple(Place(id, "held", view.now, view.now) for id in parked)
         if not order:
-            return ()
+            return held
         low, high = self._waits(order, view)
         low, high = self._with_newcomers(low, high, order, view, policy)
         low = np.minimum(low * math.exp(self._log_early), high)
         high = np.maximum(high * math.exp(self._log_late), low) + _NUDGE_S
         earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
         latest = (np.ceil(100 * (view.now + high)) / 100).tolist()
-        yielding = view.queue.far_ahead()
-        places = []
-        for request, first, last in zip(order, earliest, latest, strict=True):
-            cramped = request is order[0] and _lacks_only_memory(request, seats)
-            reason = _shared_reason(request, view, cramped, request.account in yielding)
-            places.append(Place(request.id, reason or policy.reason(request, view), first, last))
+        places, why = [], reasons(order, view, seats)
+        for request, reason, first, last in zip(order, why, earliest, latest, strict=True):
+            places.append(Place(request.id, reason, first, last))
             if quoted and request.state is State.WAITING and not view.held:
                 self._quoted.setdefault(request.id, (first, last))
-        return tuple(places)
+        return (*places, *held)
 
     def _draw_s(self, request: Request, view: View, step_s: float) -> Floats:
         tokens = _drawn_tokens(request.lengths, request.generated, request.id % len(_SHUFFLED))
@@ -167,22 +166,3 @@ def _step_s(view: View) -> float:
     context = sum(request.tokens for request in view.running.values())
     batch = min(len(view.running), view.settings.slots) or view.settings.slots
     return view.estimates.cost.decode_step_s(batch, context * batch / max(batch, len(view.running)))
-
-
-def _lacks_only_memory(request: Request, seats: list[Seat]) -> bool:
-    free = [seat for seat in seats if seat.running < seat.slots]
-    return bool(free) and all(
-        request.tokens + headroom(seat.running, seat.kv_tokens) > seat.free_cells for seat in free
-    )
-
-
-def _shared_reason(request: Request, view: View, cramped: bool, yields: bool) -> str | None:
-    if view.held:
-        return "held"
-    if request.front:
-        return "front"
-    if cramped:
-        return "memory"
-    if yields:
-        return "share"
-    return "paused" if request.state is State.PAUSED else None

@@ -21,6 +21,7 @@ class Amend(Struct, frozen=True, tag=True):
     cap: int
     promoted: bool = False
     front: bool = False
+    weight: float = 1.0
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -45,8 +46,11 @@ class End(Struct, frozen=True, tag=True):
 class Steer(Struct, frozen=True, tag=True):
     policy: str
     estimates: Estimates
-    held: bool = False
-    draining: bool = False
+    held: bool
+    draining: bool
+    held_tenants: frozenset[str]
+    max_stall_s: float | None
+    token_gap_s: float
 
 
 class Standings(Struct, frozen=True, tag=True):
@@ -81,3 +85,4 @@ class Tally(Struct):
     # For a waiting request: the tokens that it would find cached, and those of them in host memory.
     prices: dict[int, tuple[int, int]] = {}
     returned: list[int] = []
+    obstacle: str = ""  # to its next request, where a slot is free: memory, or prefix

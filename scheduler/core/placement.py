@@ -26,6 +26,7 @@ class Seat:
     kv_tokens: int
     free_cells: int
     running: int = 0
+    obstacle: str = ""
     waiting: dict[int, Request] = field(default_factory=dict)  # its candidates, and those paused
     recalled: set[int] = field(default_factory=set)
 

@@ -78,5 +78,5 @@ class Policy:
         return FOREVER
 
     def reason(self, request: Request, view: View) -> str:
-        """Why a waiting request stands where it does, in a word."""
-        return "short" if view.queue.size_s(request) < view.estimates.mean_size_s else "long"
+        """Why a waiting request stands where it does, in a word, if not for its size."""
+        return ""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from operator import attrgetter
 
 from sortedcontainers import SortedKeyList
 
-from scheduler.core.request import Account, Request, Tier
+from scheduler.core.request import Account, Request, State, Tier, is_among
 from scheduler.core.shares import Shares
 
 _RANK = attrgetter("rank")
@@ -31,12 +31,17 @@ class Lane:
 
 
 class Queue:
-    """A request's rank and promotion must not change while it is in here."""
+    """A request's rank and promotion must not change while it is in here.
+
+    A held tenant's requests that have not begun are `parked`, and count in nothing else.
+    """
 
     def __init__(self) -> None:
         self.lanes: dict[Account, Lane] = {}
         self.shares = Shares()
         self.work_s = 0.0
+        self.held_tenants: Collection[str] = ()  # to be changed only while it is empty
+        self.parked: dict[int, Request] = {}
         self._sizes: dict[int, float] = {}
 
     def __len__(self) -> int:
@@ -45,7 +50,15 @@ class Queue:
     def size_s(self, request: Request) -> float:
         return self._sizes[request.id]
 
+    def parks(self, request: Request) -> bool:
+        if not self.held_tenants or request.state is not State.WAITING or request.front:
+            return False
+        return is_among(request.account.tenant, self.held_tenants)
+
     def add(self, request: Request, size_s: float) -> None:
+        if self.parks(request):
+            self.parked[request.id] = request
+            return
         lane = self.lanes.get(request.account)
         if lane is None:
             lane = self.lanes[request.account] = Lane()
@@ -57,6 +70,8 @@ class Queue:
         self.work_s += size_s
 
     def remove(self, request: Request) -> None:
+        if self.parked.pop(request.id, None):
+            return
         lane, size_s = self.lanes[request.account], self._sizes.pop(request.id)
         lane.by_rank.remove(request)
         if not request.promoted:
@@ -69,6 +84,8 @@ class Queue:
     def clear(self) -> list[Request]:
         """Take out every request, leaving the shares as they are."""
         requests = [request for lane in self.lanes.values() for request in lane.by_rank]
+        requests += self.parked.values()
+        self.parked.clear()
         self.lanes.clear()
         self._sizes.clear()
         self.work_s = 0.0

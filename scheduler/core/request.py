@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from functools import lru_cache
@@ -52,6 +53,11 @@ class Account(NamedTuple):
     @property
     def key(self) -> Account:
         return _key_of(self)
+
+
+def is_among(tenant: str, names: Collection[str]) -> bool:
+    """Naming a key's tenant names all its people."""
+    return tenant in names or tenant.partition("/")[0] in names
 
 
 @lru_cache(8192)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import islice
 
 from scheduler.core.policy import Floor
 from scheduler.core.request import Request, Tier
@@ -28,6 +29,13 @@ def fits(request: Request, floor: Floor, without: list[Request]) -> bool:
     if staying >= floor.settings.slots:
         return False
     return floor.pool.room_after(request, without) >= headroom(staying, floor.pool.capacity)
+
+
+def behind_followers(floor: Floor) -> Request | None:
+    """The next that can start, while each ahead of it waits for a prefix and has a slot kept."""
+    nearest = islice(floor.queue.in_order(), max(0, floor.settings.slots - len(floor.running)))
+    other = next((request for request in nearest if not floor.pool.follows(request)), None)
+    return other if other and floor.policy.admits(other, floor) and fits(other, floor, []) else None
 
 
 def _comfort(request: Request, floor: Floor) -> tuple[bool, float]:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
+from msgspec.structs import replace
+
 from scheduler.core import room, stalls
 from scheduler.core.batching import fill_step
 from scheduler.core.cache.pool import KvPool
@@ -36,6 +38,10 @@ _MIN_RERANK_STEPS = 8
 _SHARE_REVIEW_STEPS = 16
 
 
+def _take_terms(request: Request, terms: Amend) -> None:
+    request.promoted, request.front, request.weight = terms.promoted, terms.front, terms.weight
+
+
 class Scheduler:
     """Call `plan`, have a backend execute it, and `apply` the result. Orders go between.
 
@@ -54,12 +60,14 @@ class Scheduler:
         self._name, self._policies = name, policies
         self._tally = Tally(0)
         self._gains: dict[int, Gain] = {}
+        self._obstacle = ""
         self._steady_steps = 0  # until who runs is decided again
         self._steady_until_s = math.inf  # or a stalled answer's turn begins or ends
 
     def take_tally(self) -> Tally:
         tally, self._tally = self._tally, Tally(0)
         tally.free_cells, tally.gains = self.floor.pool.available, list(self._gains.values())
+        tally.obstacle = self._obstacle
         self._gains.clear()
         return tally
 
@@ -75,7 +83,7 @@ class Scheduler:
         match order:
             case Offer(ticket, terms):
                 request = Request.of(ticket, shared_lengths(terms.survival, terms.cap))
-                request.promoted, request.front = terms.promoted, terms.front
+                _take_terms(request, terms)
                 if prompt is not None:
                     request.token_ids, request.cache_scope, request.settled = prompt
                 self.requests[request.id] = request
@@ -186,7 +194,7 @@ class Scheduler:
         if waits := request.state is not State.RUNNING:
             self.floor.queue.remove(request)
         request.lengths = shared_lengths(terms.survival, terms.cap)
-        request.promoted, request.front = terms.promoted, terms.front
+        _take_terms(request, terms)
         if waits:
             self._enqueue(request)
 
@@ -197,6 +205,10 @@ class Scheduler:
             for request in self.requests.values():
                 request.promoted = False
         floor.policy, floor.held, floor.draining = policy, order.held, order.draining
+        floor.queue.held_tenants = order.held_tenants
+        floor.settings = replace(
+            floor.settings, max_stall_s=order.max_stall_s, token_gap_s=order.token_gap_s
+        )
         floor.estimates, floor.queue.shares.slack_s = order.estimates, order.estimates.slack_s
         for request in waiting:
             self._enqueue(request)
@@ -234,7 +246,11 @@ class Scheduler:
         started: set[int] = set()
         while not floor.held and (head := floor.queue.head()) and policy.admits(head, floor):
             if floor.pool.follows(head):
-                break
+                if (other := room.behind_followers(floor)) is None:
+                    break
+                self._start(other)
+                started.add(other.id)
+                continue
             if room.fits(head, floor, []):
                 head = stalls.in_its_place(head, floor)
             elif not self._make_room(head, started):
@@ -242,6 +258,9 @@ class Scheduler:
             if room.fits(head, floor, []):  # the pauses may have cost it a checkpoint
                 self._start(head)
                 started.add(head.id)
+        self._obstacle = ""
+        if len(floor.running) < floor.settings.slots and (head := floor.queue.head()):
+            self._obstacle = "prefix" if floor.pool.follows(head) else "memory"
         self._steady_steps = self._steps_until_review() if floor.queue else FOREVER
         turns = (r.turn_ends_s or 0.0 for r in floor.running.values() if floor.queue)
         moments = (stalls.next_due(floor)[0], *turns)
@@ -257,7 +276,7 @@ class Scheduler:
             return False
         worst = max(floor.running.values(), key=lambda request: request.rank)
         for victim in victims:
-            self._pause(victim, "policy")
+            self._pause(victim, "policy", head)
             victim.spared_others = worst not in victims
         return True
 
@@ -270,7 +289,7 @@ class Scheduler:
             if (lenders := room.lenders_to(stalled, floor)) is None:
                 return
             for lender in lenders:
-                self._pause(lender, "stall")
+                self._pause(lender, "stall", stalled)
             if room.fits(stalled, floor, []):
                 ends_s = floor.now + stalls.turn_s(stalled, floor)
                 self._start(stalled)
@@ -315,7 +334,7 @@ class Scheduler:
         )
         self._reprice()
 
-    def _pause(self, request: Request, reason: str) -> None:
+    def _pause(self, request: Request, reason: str, taker: Request | None = None) -> None:
         floor = self.floor
         cost_s = room.pause_cost_s(request, floor)
         kept: Literal["host", "recompute", "restart"] = "recompute"
@@ -343,6 +362,7 @@ class Scheduler:
                 kept=kept,
                 generated=request.generated,
                 cost_s=cost_s,
+                gave_way_to=taker.id if taker else None,
                 replica=self._name,
             )
         )

@@ -40,8 +40,12 @@ class Shares:
         return self._heads.get(account.key, 1.0)
 
     def enter(self, request: Request, waiting: Collection[Account]) -> None:
+        self.lift(request.account, waiting)
+        self._count(request, 1)
+
+    def lift(self, account: Account, waiting: Collection[Account]) -> None:
         """Lift a returning account to those that wait, so that time away earns no credit."""
-        account, key = request.account, request.account.key
+        key = account.key
         if not waiting:  # nobody is owed anything, so the accounts start level again
             self._own.clear()
             self._keys.clear()
@@ -54,7 +58,6 @@ class Shares:
                 self._keys[key] = max(self._keys[key], min(self._keys[a.key] for a in waiting))
                 busy = (self._own[other] for other in self.in_flight if other.key == key)
                 self._own[account] = max(self._own[account], min(busy, default=0.0))
-        self._count(request, 1)
 
     def leave(self, request: Request) -> None:
         self._count(request, -1)

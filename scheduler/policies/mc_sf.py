@@ -3,7 +3,7 @@
 import math
 
 from scheduler.core.estimates import Estimates
-from scheduler.core.policy import FOREVER, Floor, Policy, View
+from scheduler.core.policy import FOREVER, Floor, Policy
 from scheduler.core.request import Request
 
 # The paper takes its predictions as upper bounds. A pause catches the answers that pass this one.
@@ -39,8 +39,3 @@ class McSf(Policy):
         # A start that is too early now may fit a little later.
         blocked_by_memory = len(floor.running) < floor.settings.slots
         return max(1, floor.pool.capacity // 256) if blocked_by_memory else FOREVER
-
-    def reason(self, request: Request, view: View) -> str:
-        if len(view.running) < view.settings.slots and request is view.queue.head():
-            return "memory"
-        return super().reason(request, view)

@@ -43,7 +43,7 @@ class Ranking:
         self._head_s = self._whole_s = -math.inf
 
     def due(self, now: float) -> Ranked | None:
-        waiting = len(self._dispatcher.view.queue)
+        waiting = len(self._dispatcher.requests) - len(self._dispatcher.view.running)
         self._answer_askers(now, waiting)
         if now - self._head_s < (_CHANGED_S if self._changed else _UNCHANGED_S):
             return None

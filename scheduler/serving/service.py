@@ -18,6 +18,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import psutil
 from msgspec.structs import replace
 
 from scheduler.backends.engine import Codec
@@ -25,6 +26,8 @@ from scheduler.core import events as ev
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Offer
+from scheduler.core.request import is_among
+from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.policies import find_policy
 from scheduler.predictors.link import PredictorLink
@@ -42,6 +45,10 @@ from scheduler.telemetry.hub import Hub
 DEFAULT_CEILING = 4096
 _CHORES_A_TURN = 256
 _IDLE_S = 1.0
+_LIVE_SETTINGS = (
+    *("classes", "max_queue", "max_queued_work_s", "queue_timeout_s"),
+    *("max_stall_s", "token_gap_s"),
+)
 _Chore = Heard | Callable[[], object]
 
 
@@ -59,7 +66,7 @@ class Service:
         # A worker wins the GIL back this soon after each call into llama.cpp.
         sys.setswitchinterval(0.0002)
         self.failure = ""  # why it can serve no more
-        self._ceiling = ceiling
+        self.ceiling = ceiling
         self._inbox: queue.SimpleQueue[_Chore] = queue.SimpleQueue()
         self._fleet = Fleet(replicas, start_replica, self._inbox.put)
         first = self._inbox.get()
@@ -107,7 +114,7 @@ class Service:
     def cap(self, task: Task) -> int:
         """The most tokens that its answer can have."""
         room = self.catalog.find(task.model).context_tokens - len(task.tokens)
-        return max(1, min(task.max_tokens or room, room, self._ceiling))
+        return max(1, min(task.max_tokens or room, room, self.ceiling))
 
     def check(self, task: Task) -> None:
         """A prompt over the context is counted as rejected, and raises RequestError."""
@@ -166,6 +173,23 @@ class Service:
             self.controls = controls
             self._inbox.put(partial(self._steer, controls))
 
+    def cancel_tenant(self, tenant: str, reason: str) -> None:
+        """All that it has in flight, and all that its people have."""
+
+        def cancel() -> None:
+            for id, request in list(self._dispatcher.requests.items()):
+                if is_among(request.account.tenant, [tenant]):
+                    self._dispatcher.end(id, "cancelled", reason, self.hub.now())
+
+        self._inbox.put(cancel)
+
+    def configure(self, wanted: Settings, grants: Sequence[ev.Grant]) -> None:
+        """Of the settings, it takes those that can change while serving."""
+        changes = {name: getattr(wanted, name) for name in _LIVE_SETTINGS}
+        settings = replace(self.hub.header.settings, **changes)
+        configured = partial(ev.Configured, settings=settings, grants=tuple(grants))
+        self._inbox.put(lambda: self._dispatcher.configure(configured(t=self.hub.now())))
+
     def mark(self, kind: str, text: str) -> None:
         self.hub.publish([ev.Mark(t=self.hub.now(), kind=kind, text=text)])
 
@@ -204,6 +228,7 @@ class Service:
             private=caller.origin == "api",
             before_s=round(before_s, 6),
             prepared_s=round(prepared_s, 6),
+            request_id=task.request_id,
         )
 
     # The rest runs on the service's thread.
@@ -285,13 +310,18 @@ class Service:
             return event
         if event.cost is not None:
             self._dispatcher.set_cost(event.cost)
-        return replace(event, waiting=len(self._dispatcher.view.queue))
+        waiting, memory = self._dispatcher.view.queue, psutil.virtual_memory()
+        host = ev.Host(psutil.cpu_percent(), memory.total - memory.available, memory.total)
+        return replace(event, waiting=len(waiting) + len(waiting.parked), host=host)
 
     def _steer(self, controls: ev.Controls) -> None:
         self._flights.publish()
         policy = find_policy(controls.policy)
         self._dispatcher.steer(policy, controls.dial, controls.held, controls.draining)
+        self._dispatcher.hold(controls.held_tenants)
         self.hub.publish([replace(controls, t=self.hub.now())])
+        for id in list(self._dispatcher.view.queue.parked) if controls.draining else ():
+            self._dispatcher.end(id, "cancelled", "shutdown", self.hub.now())
         self._ranking.hurry()
 
     def _learn(self, finding: Finding) -> None:

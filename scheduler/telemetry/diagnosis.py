@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 
-import numpy as np
 from msgspec import Struct
 
-from scheduler.core.events import Record, Sample
+from scheduler.core.events import Controls, Record, Sample
 from scheduler.core.settings import Settings
-from scheduler.telemetry.ledger import waited_s
+from scheduler.telemetry.ledger import served_s, waited_s
 from scheduler.telemetry.summary import ttft_s
 
 _SLOWED = 2.5
@@ -37,10 +38,6 @@ def _prefill_s(sample: Sample) -> float:
     return seconds
 
 
-def _tokens_per_s(samples: Sequence[Sample]) -> float:
-    return sum(sample.generated for sample in samples) / max(busy_s(samples), 1e-9)
-
-
 def slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
     """Whether steps have lately run far slower than this run's own usual."""
     recent = [sample for sample in samples[-20:] if sample.steps][-3:]
@@ -57,60 +54,112 @@ def slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
     return None
 
 
+class Symptoms:
+    """Gathers the evidence, a request and a sample at a time."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Sample] = deque(maxlen=3)
+        self._samples = self._cramped = self._requests = self._ended = self._pauses = 0
+        self._busy_s = self._prefill_s = self._copy_s = self._pause_cost_s = 0.0
+        self._wait_s = self._service_s = self._first_s = 0.0
+        self._evicted = self._boosted = 0
+        self._tenants: defaultdict[str, float] = defaultdict(float)
+        self.held_until_s: dict[str, float] = {}
+
+    def note_holds(self, controls: Controls) -> None:
+        """A wait that the operator chose is no symptom."""
+        self.held_until_s = {name: min(t, controls.t) for name, t in self.held_until_s.items()}
+        self.held_until_s |= dict.fromkeys(controls.held_tenants, math.inf)
+
+    def add_sample(self, sample: Sample, settings: Settings) -> None:
+        """One in which steps ran."""
+        self._recent.append(sample)
+        self._samples += 1
+        self._busy_s += busy_s([sample])
+        self._prefill_s += _prefill_s(sample)
+        self._copy_s += sample.copy_s
+        if sample.waiting and sample.running < settings.slots:
+            self._cramped += sample.kv_running > settings.kv_tokens / 2
+
+    def add_record(self, record: Record, now: float) -> None:
+        tenant, came_s = record.arrival.tenant, record.arrival.t
+        held = any(
+            came_s < self.held_until_s.get(n, 0.0) for n in (tenant, tenant.partition("/")[0])
+        )
+        if held or (record.started_s is None and record.end):
+            return
+        self._requests += 1
+        self._wait_s += (wait_s := waited_s(record, now))
+        self._first_s += ttft_s(record) or wait_s
+        self._pauses += record.pauses
+        self._pause_cost_s += record.pause_cost_s
+        self._evicted += record.miss == "evicted"
+        self._boosted += record.policy in ("boost", "deadline")
+        self._tenants[record.arrival.tenant] += served_s(record, now)
+        if record.end:
+            self._ended += 1
+            self._service_s += record.service_s
+
+    def diagnosis(self) -> Diagnosis:
+        if slowed := slowdown(list(self._recent)):
+            return slowed
+        if not self._samples or not self._requests:
+            return Diagnosis("idle", "no work was measured")
+        busy = self._busy_s or 1e-9
+        # The model's price for recomputing, or the measured copies, whichever is more.
+        if (lost := max(self._pause_cost_s, self._copy_s) / busy) > 0.15 and self._pauses >= 5:
+            return Diagnosis(
+                "thrashing",
+                f"{self._pauses} pauses cost {min(1.0, lost):.0%} of the busy time",
+                "Raise --kv-tokens and --host-memory, or lower --slots.",
+            )
+        if (share := self._cramped / self._samples) > 0.25:
+            return Diagnosis(
+                "memory-bound",
+                f"slots stood empty for want of KV cells {share:.0%} of the busy time",
+                "Raise --kv-tokens; --kv-type q8_0 nearly halves what a cell takes.",
+            )
+        wait_s = self._wait_s / self._requests
+        service_s = self._service_s / self._ended if self._ended else busy
+        queueing, prefill = wait_s > 0.5 * service_s, self._prefill_s / busy
+        if prefill > 0.5 and (queueing or self._first_s > self._requests):
+            return Diagnosis(
+                "prefill-bound",
+                f"prompts took {prefill:.0%} of the busy time",
+                "Raise --host-memory: prompts are being evicted, and read again."
+                if self._evicted > self._requests / 20
+                else "Shorten prompts, or keep what they share at their start, to be reused.",
+            )
+        evidence = f"mean wait {wait_s:.1f}s against {service_s:.1f}s of service"
+        if queueing:
+            return Diagnosis("queue-bound", evidence, self._for_a_queue())
+        return Diagnosis("healthy", evidence)
+
+    def _for_a_queue(self) -> str:
+        advice = "Try more --slots; `iq-console plan` says what a second GPU buys."
+        if self._boosted < self._requests / 2:
+            advice = "Try the boost policy, or more --slots."
+        tenant, most_s = max(self._tenants.items(), key=lambda pair: pair[1])
+        if len(self._tenants) > 1 and (share := most_s / (sum(self._tenants.values()) or 1)) > 0.6:
+            return (
+                f"{tenant[:64]} had {share:.0%} of the service, which a limit would curb. {advice}"
+            )
+        return advice
+
+
 def diagnose(
-    records: Sequence[Record], samples: Sequence[Sample], settings: Settings, now: float
+    records: Sequence[Record],
+    samples: Sequence[Sample],
+    settings: Settings,
+    now: float,
+    controls: Iterable[Controls] = (),
 ) -> Diagnosis:
-    samples = [sample for sample in samples if sample.steps]
-    records = sorted((r for r in records if r.started_s is not None or not r.end), key=_arrival)
-    if not samples or not records:
-        return Diagnosis("idle", "no work was measured")
-    busy = busy_s(samples) or 1e-9
-    pauses = sum(record.pauses for record in records)
-    # The model's price for recomputing, or the measured copies, whichever is more.
-    lost = max(sum(r.pause_cost_s for r in records), sum(s.copy_s for s in samples)) / busy
-    if lost > 0.15 and pauses >= 5:
-        return Diagnosis(
-            "thrashing",
-            f"{pauses} pauses cost {min(1.0, lost):.0%} of the busy time",
-            "Raise --kv-tokens and --host-memory, or lower --slots.",
-        )
-    starved_of_cells = [
-        s
-        for s in samples
-        if s.waiting and s.running < settings.slots and s.kv_running > settings.kv_tokens / 2
-    ]
-    if (share := len(starved_of_cells) / len(samples)) > 0.25:
-        return Diagnosis(
-            "memory-bound",
-            f"slots stood empty for want of KV cells {share:.0%} of the busy time",
-            "Raise --kv-tokens; --kv-type q8_0 nearly halves what a cell takes.",
-        )
-    waits = [waited_s(record, now) for record in records]
-    services = [record.service_s for record in records if record.end] or [busy]
-    queueing = np.mean(waits) > 0.5 * np.mean(services)
-    firsts = [ttft_s(record) or wait for record, wait in zip(records, waits, strict=True)]
-    prefill = sum(map(_prefill_s, samples)) / busy
-    if prefill > 0.5 and (queueing or np.mean(firsts) > 1.0):
-        return Diagnosis(
-            "prefill-bound",
-            f"prompts took {prefill:.0%} of the busy time",
-            "Shorten prompts, or keep what they share at their start so that it is reused.",
-        )
-    if queueing:
-        half, middle = max(1, len(firsts) // 2), max(1, len(samples) // 2)
-        before, after = np.mean(firsts[:half]), np.mean(firsts[-half:])
-        trend = "rising" if after > 1.2 * before else "high"
-        return Diagnosis(
-            "queue-bound",
-            f"first token {trend} ({before:.1f}s to {after:.1f}s) at "
-            f"{_tokens_per_s(samples[:middle]):.0f} then "
-            f"{_tokens_per_s(samples[-middle:]):.0f} tok/s",
-            "Try more --slots or the boost policy; `iq-console plan` says what a second GPU buys.",
-        )
-    return Diagnosis(
-        "healthy", f"mean wait {np.mean(waits):.1f}s against {np.mean(services):.1f}s of service"
-    )
-
-
-def _arrival(record: Record) -> float:
-    return record.arrival.t
+    symptoms = Symptoms()
+    for one in controls:
+        symptoms.note_holds(one)
+    for sample in samples:
+        if sample.steps:
+            symptoms.add_sample(sample, settings)
+    for record in records:
+        symptoms.add_record(record, now)
+    return symptoms.diagnosis()

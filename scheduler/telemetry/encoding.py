@@ -12,19 +12,28 @@ decode = msgspec.json.Decoder(ev.AnyEvent).decode
 DECODE_ERRORS = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 
 
-def without_private_text(event: ev.AnyEvent) -> ev.AnyEvent:
+def without_private_text(event: ev.AnyEvent, everyones: bool = False) -> ev.AnyEvent:
     match event:
-        case ev.Arrived(private=True):
-            return replace(event, text="")
+        case ev.Arrived() if event.private or everyones:
+            return replace(event, text="", private=True)
         case ev.Progress():
-            rows = tuple(replace(row, text="") if row.private else row for row in event.rows)
-            return replace(event, rows=rows)
+            rows = (
+                replace(row, text="") if row.private or everyones else row for row in event.rows
+            )
+            return replace(event, rows=tuple(rows))
         case ev.Snapshot():
             live = tuple(
-                replace(r, arrival=replace(r.arrival, text=""), answer="")
-                if r.arrival.private
+                replace(r, arrival=replace(r.arrival, text="", private=True), answer="")
+                if r.arrival.private or everyones
                 else r
                 for r in event.live
             )
             return replace(event, live=live)
     return event
+
+
+def without_any_text(event: ev.AnyEvent) -> ev.AnyEvent:
+    """A failure's own words go too, since they may quote a schema."""
+    if isinstance(event, ev.Ended) and event.outcome == "failed":
+        return replace(event, reason="error")
+    return without_private_text(event, everyones=True)

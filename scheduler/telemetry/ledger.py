@@ -41,6 +41,7 @@ class Ledger:
     def __init__(self, keep: int | None = None) -> None:
         self.header: ev.RunStarted | None = None
         self.controls = ev.Controls(t=0.0, policy="", dial=DEFAULT_DIAL)
+        self.configured: ev.Configured | None = None
         self.policies: list[str] = []  # that have been in force
         self.statuses: dict[str, ev.Status] = {}
         self.live: dict[int, ev.Record] = {}
@@ -64,6 +65,7 @@ class Ledger:
             totals=dict(self.totals),
             controls=self.controls,
             statuses=tuple(self.statuses.values()),
+            configured=self.configured,
         )
 
     def apply(self, event: ev.AnyEvent) -> None:
@@ -91,6 +93,8 @@ class Ledger:
                         record.answer = (record.answer + row.text)[-_ANSWER_CHARS:]
             case ev.Controls():
                 self._steer(event)
+            case ev.Configured():
+                self._configure(event)
             case ev.Status():
                 self.statuses[event.part] = event
             case ev.Snapshot() if not self._in_step:
@@ -99,8 +103,14 @@ class Ledger:
                 self.totals = Counter(event.totals)
                 self.statuses = {status.part: status for status in event.statuses}
                 self._steer(event.controls)
+                self._configure(event.configured)
             case ev.RunEnded():
                 self.over = True
+
+    def _configure(self, configured: ev.Configured | None) -> None:
+        if configured is not None and self.header is not None:
+            self.configured = configured
+            self.header = replace(self.header, settings=configured.settings)
 
     def _steer(self, controls: ev.Controls) -> None:
         self.controls = controls
@@ -139,6 +149,9 @@ class Ledger:
             case ev.Paused():
                 record.phases.append((event.t, "paused"))
                 record.generated = event.generated
+                other = None if event.gave_way_to is None else self.live.get(event.gave_way_to)
+                record.gave_way_to = other.arrival.id if other else None
+                record.paused_for = other.arrival.tenant if other else event.reason
                 record.pauses += 1
                 record.pause_cost_s += event.cost_s
             case ev.Ended():

@@ -12,6 +12,7 @@ from scheduler.telemetry.ledger import Ledger, is_waiting
 from scheduler.telemetry.summary import latency_s, ttft_s
 
 _BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
+_SOURCES = ("computed", "pool", "host")
 
 
 class Metrics:
@@ -20,6 +21,7 @@ class Metrics:
     def __init__(self, hub: Hub) -> None:
         self._feed = hub.subscribe()
         self._ledger = Ledger()
+        self._counted: dict[int, int] = {}  # output tokens, of those in flight
         self._lock = threading.Lock()
         self._registry = registry = CollectorRegistry()
 
@@ -32,6 +34,10 @@ class Metrics:
         self._offered = counter("offered", "Requests that arrived.")
         self._outcomes = counter("requests", "Requests that ended.", "outcome")
         self._tokens = counter("tokens", "Tokens of the requests that ran and ended.", "kind")
+        self._prompt = counter("prompt_tokens", "Prompt tokens, as requests start.", "source")
+        self._output = counter("output_tokens", "Tokens generated, as they are.")
+        self._capacity = gauge("kv_capacity_tokens", "The cells that there are.", "tier")
+        self._used = gauge("kv_used_tokens", "The cells in use.", "tier", "state")
         self._pauses = counter("pauses", "Pauses.", "kept")
         self._misses = counter("cache_misses", "Prompts that were not all cached.", "reason")
         self._busy = counter("busy_seconds", "Time spent in steps and copies.")
@@ -50,10 +56,13 @@ class Metrics:
         }
         for outcome in ev.OUTCOMES:
             self._outcomes.labels(outcome)
+        for source in _SOURCES:
+            self._prompt.labels(source)
 
     def update(self) -> None:
         with self._lock:
             for event in self._feed.take():
+                self._count_tokens(event)
                 self._ledger.apply(event)
                 self._count(event)
             while self._ledger.ended:
@@ -70,12 +79,36 @@ class Metrics:
                 self._healthy.labels(status.part).set(status.ok)
             if header := ledger.header:
                 self._cells.labels("capacity").set(header.settings.kv_tokens)
+                self._capacity.labels("pool").set(header.settings.kv_tokens)
+                if header.settings.host_tokens is not None:
+                    self._capacity.labels("host").set(header.settings.host_tokens)
                 self._info.clear()
                 model = header.model
                 self._info.labels(
                     header.source, model.name, model.device, ledger.controls.policy
                 ).set(1)
             return generate_latest(self._registry)
+
+    def _count_tokens(self, event: ev.AnyEvent) -> None:
+        """What the event adds to the ledger, which has yet to see it."""
+        live = self._ledger.live
+        gains: list[tuple[int, int]] = []
+        match event:
+            case ev.Started(id=id) if id in live and live[id].started_s is None:
+                cached, restored = event.cached_tokens, event.restored_tokens
+                parts = (live[id].arrival.prompt_tokens - cached, cached - restored, restored)
+                for source, tokens in zip(_SOURCES, parts, strict=True):
+                    self._prompt.labels(source).inc(max(0, tokens))
+            case ev.Progress():
+                gains = [(row.id, row.generated) for row in event.rows]
+            case ev.Paused():
+                gains = [(event.id, event.generated)]
+            case ev.Ended():
+                gains = [(event.id, event.output_tokens)]
+        for id, generated in gains:
+            if id in live and (more := generated - self._counted.get(id, 0)) > 0:
+                self._counted[id] = generated
+                self._output.inc(more)
 
     def _count(self, event: ev.AnyEvent) -> None:
         match event:
@@ -90,16 +123,18 @@ class Metrics:
                 self._cells.labels("running").set(event.kv_running)
                 self._cells.labels("idle").set(event.kv_idle)
                 self._cells.labels("paused").set(event.kv_paused)
+                self._used.labels("pool", "running").set(event.kv_running)
+                self._used.labels("pool", "idle").set(event.kv_idle)
                 if event.cache is not None:
-                    self._cells.labels("host").set(event.cache.host)
+                    self._used.labels("host", "idle").set(event.cache.host)
 
     def _finish(self, record: ev.Record) -> None:
         assert record.end is not None
+        self._counted.pop(record.arrival.id, None)
         self._outcomes.labels(record.end.outcome).inc()
         if record.started_s is not None:
             self._tokens.labels("prompt").inc(record.arrival.prompt_tokens)
             self._tokens.labels("cached").inc(record.cached_tokens)
-            self._tokens.labels("restored").inc(record.restored_tokens)
             self._tokens.labels("generated").inc(record.generated)
         if record.end.outcome == "completed":
             self._times["latency"].observe(latency_s(record))

@@ -18,6 +18,7 @@ from scheduler.telemetry.encoding import encode, without_private_text
 from scheduler.telemetry.hub import Hub
 
 PART = re.compile(r"(\d{8}T\d{6}-[0-9a-f]{6})\.(\d{4,})\.jsonl")
+LINK = ".link"
 _FLUSH_S = 0.25
 _MAX_UNWRITTEN_BYTES = 16 << 20
 
@@ -79,6 +80,10 @@ class Recorder:
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self.flush()
+        if named is not None:  # so that the state directory knows every run
+            with suppress(OSError):
+                folder.mkdir(exist_ok=True)
+                (folder / f"{hub.header.run}{LINK}").symlink_to(named.absolute())
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,12 +16,20 @@ from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.encoding import DECODE_ERRORS, decode
 from scheduler.telemetry.recorder import PART
-from scheduler.textfile import numbered_lines, open_text
+from scheduler.textfile import numbered_lines, reading, text_of
 
 _MAX_LINE = 256 << 20  # a snapshot holds the whole queue
 _MAX_WARNINGS = 5
 
 Warn = Callable[[str], None]
+
+
+@contextmanager
+def open_recording(path: Path) -> Iterator[IO[str]]:
+    """One that is as the recorder wrote it is streamed: it has any size, and may be torn."""
+    with reading(path) as file:
+        own = file.peek().startswith((b'{"type":"run_started"', b'{"type": "run_started"'))
+        yield io.TextIOWrapper(file, "utf-8", "replace") if own else text_of(file, path)
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -92,7 +102,7 @@ def _lines(path: Path, note: Warn) -> Iterator[_Line]:
     """Those of the first run, its header once."""
     header = None
     for part in parts_of(path):
-        with open_text(part) as file:
+        with open_recording(part) as file:
             torn = False
             for number, line in numbered_lines(file, part, _MAX_LINE):
                 if not line.strip():

@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from operator import add
+from statistics import fmean
+from typing import NamedTuple
 
-import numpy as np
 from msgspec import Struct
 
-from scheduler.core.events import Record
+from scheduler.core.events import OUTCOMES, Record
+from scheduler.telemetry.spread import Columns, Spread
 
 STARVED_AFTER = 20.0
-
-
-class Spread(Struct, frozen=True):
-    """All None where there is nothing to measure."""
-
-    mean: float | None = None
-    p50: float | None = None
-    p95: float | None = None
-    p99: float | None = None
-    max: float | None = None
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> Spread:
-        if not values:
-            return cls()
-        return cls(float(np.mean(values)), *np.percentile(values, [50, 95, 99, 100]).tolist())
+MOST_EXACT = 4096  # requests, in a summary that must not grow
+_LATENCY, _SERVICE, _PASSED = 0, 2, 6  # among an entry's times
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -86,42 +76,114 @@ def span_s(records: Sequence[Record], now: float) -> float:
     return max(ends, default=0.0) - min((record.arrival.t for record in records), default=0.0)
 
 
-def starvation_limit_s(run: Sequence[Record], starved_after: float = STARVED_AFTER) -> float:
+def starvation_limit_s(run: Sequence[Record]) -> float:
     services = [record.service_s for record in completed(run)]
-    return starved_after * float(np.mean(services)) if services else float("inf")
-
-
-def summarize(records: Sequence[Record], now: float, limit_s: float | None = None) -> Summary:
-    """`limit_s` is the whole run's starvation limit, where these records are only part of it."""
-    limit_s = starvation_limit_s(records) if limit_s is None else limit_s
-    counts = Counter(record.end.outcome if record.end else "unfinished" for record in records)
-    done = completed(records)
-    ranges = [record.range_held for record in records if record.range_held is not None]
-    span = span_s(records, now)
-    return Summary(
-        offered=len(records),
-        completed=counts["completed"],
-        rejected=counts["rejected"],
-        cancelled=counts["cancelled"],
-        timed_out=counts["timed_out"],
-        failed=counts["failed"],
-        unfinished=counts["unfinished"],
-        latency=Spread.of([latency_s(r) for r in done]),
-        wait=Spread.of([r.wait_s for r in done]),
-        service=Spread.of([r.service_s for r in done]),
-        ttft=Spread.of([seconds for r in done if (seconds := ttft_s(r)) is not None]),
-        wait_to_service=Spread.of([r.wait_s / r.service_s for r in done if r.service_s > 0]),
-        stall=Spread.of([stall_s(r) for r in done]),
-        tokens_per_s=sum(r.generated for r in records) / span if span > 0 else 0.0,
-        starved=sum(r.passed_after_s > limit_s for r in records),
-        pauses=sum(r.pauses for r in records),
-        pause_cost_s=float(sum(r.pause_cost_s for r in records)),
-        start_range_held=sum(ranges) / len(ranges) if ranges else None,
-        prompt_tokens=sum(r.arrival.prompt_tokens for r in records if r.started_s is not None),
-        cached_tokens=sum(r.cached_tokens for r in records),
-    )
+    return STARVED_AFTER * fmean(services) if services else math.inf
 
 
 def meets_objective(record: Record, objective_s: float) -> bool:
     seconds = ttft_s(record)
     return seconds is not None and seconds <= objective_s
+
+
+class Entry(NamedTuple):
+    """What a summary takes from one request."""
+
+    outcome: str
+    arrived_s: float
+    ended_s: float
+    times: tuple[float, ...]
+    counts: tuple[float, ...]
+
+
+def entry_of(record: Record, now: float, objective_s: float = math.inf) -> Entry:
+    end, first_s, times = record.end, ttft_s(record), (math.nan,) * 6
+    if end is not None and end.outcome == "completed":
+        wait_s, service_s = record.wait_s, record.service_s
+        times = (
+            *(wait_s + service_s, wait_s, service_s),
+            math.nan if first_s is None else first_s,
+            wait_s / service_s if service_s > 0 else math.nan,
+            stall_s(record),
+        )
+    counts = (
+        *(record.generated, record.pauses, record.pause_cost_s),
+        *(record.range_held is not None, bool(record.range_held)),
+        record.arrival.prompt_tokens * (record.started_s is not None),
+        record.cached_tokens,
+        first_s is not None and first_s <= objective_s,
+    )
+    outcome, ended_s = (end.outcome, end.t) if end else ("unfinished", now)
+    return Entry(outcome, record.arrival.t, ended_s, (*times, record.passed_after_s), counts)
+
+
+class Summing:
+    """Adds requests up, one at a time."""
+
+    def __init__(self, most_exact: float = math.inf) -> None:
+        self._outcomes: Counter[str] = Counter()
+        self._times = Columns(7, most_exact)
+        self._counts: list[float] = [0] * 8
+        self._run, self._earlier_s = 0, 0.0
+        self._first_s, self._last_s = math.inf, -math.inf
+
+    def add(self, entry: Entry, run: int = 0) -> None:
+        """Each run has a clock of its own."""
+        if run != self._run:
+            self._run, self._earlier_s = run, self._span_s
+            self._first_s, self._last_s = math.inf, -math.inf
+        self._outcomes[entry.outcome] += 1
+        self._first_s = min(self._first_s, entry.arrived_s)
+        self._last_s = max(self._last_s, entry.ended_s)
+        self._times.add(entry.times)
+        self._counts = list(map(add, self._counts, entry.counts))
+
+    @property
+    def _span_s(self) -> float:
+        return self._earlier_s + max(0.0, self._last_s - self._first_s)
+
+    @property
+    def on_time(self) -> float:
+        return self._counts[-1]
+
+    @property
+    def service_variation(self) -> float | None:
+        return self._times.variation(_SERVICE)
+
+    def latencies(self, percents: Sequence[float]) -> list[float]:
+        return self._times.percentiles(_LATENCY, percents)
+
+    def starvation_limit_s(self, starved_after: float) -> float:
+        mean_s = self._times.spread(_SERVICE).mean
+        return math.inf if mean_s is None else starved_after * mean_s
+
+    def summary(self, limit_s: float) -> Summary:
+        """`limit_s` is the whole's starvation limit, where these are only a part."""
+        generated, pauses, pause_cost_s, ranges, held, prompt, cached, _ = self._counts
+        latency, wait, service, ttft, ratio, stall = map(self._times.spread, range(_PASSED))
+        return Summary(
+            offered=self._outcomes.total(),
+            **{name: self._outcomes[name] for name in (*OUTCOMES, "unfinished")},
+            latency=latency,
+            wait=wait,
+            service=service,
+            ttft=ttft,
+            wait_to_service=ratio,
+            stall=stall,
+            tokens_per_s=generated / self._span_s if self._span_s > 0 else 0.0,
+            starved=self._times.count_above(_PASSED, limit_s),
+            pauses=int(pauses),
+            pause_cost_s=float(pause_cost_s),
+            start_range_held=held / ranges if ranges else None,
+            prompt_tokens=int(prompt),
+            cached_tokens=int(cached),
+        )
+
+
+def summarize(
+    records: Sequence[Record], now: float, starved_after: float = STARVED_AFTER
+) -> Summary:
+    summing = Summing()
+    for record in records:
+        summing.add(entry_of(record, now))
+    return summing.summary(summing.starvation_limit_s(starved_after))

@@ -13,8 +13,9 @@ import openai
 
 from benchmarks.common import opened_engines
 from iq_console.__main__ import main
-from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.assembly import Server
 from iq_console.server.commands import Stop
+from iq_console.server.options import ServerOptions
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.settings import Settings
 from scheduler.predictors.cues import Question

@@ -27,6 +27,7 @@ HOURS_A_MONTH = 730
 _SLOT_CHOICES = (1, 2, 4, 8, 16, 32, 64)
 _AGENT_SLOTS, _MOST_AGENTS = _SLOT_CHOICES.index(16), 512
 _HIGHEST_LOAD, _LOWEST_LOAD, _HALVINGS = 0.98, 0.01, 7
+REFUSED_S = 1e12
 _OBJECTIVE = re.compile(
     r"(?:(?P<a>mean|max|p\d\d?(?:\.\d+)?)\W*)?(?P<what>ttft|first.?token|latency|wait)\W*?"
     r"(?P<b>mean|max|p\d\d?(?:\.\d+)?)?\s*(?:<=?|=|:|under)\s*(?P<limit>\d*\.?\d+)\s*(?P<unit>m?s)?"
@@ -72,6 +73,7 @@ class Capacity(Struct, frozen=True):
     monthly_cost: float | None = None
     monthly_saving: float | None = None
     agents: int | None = None  # the most at once, where the workload is of agents
+    best_s: float | None = None  # the objective's figure when almost idle, where even that misses
 
 
 class Sizing(Struct, frozen=True):
@@ -120,7 +122,7 @@ class Planner:
         self.on_run()
         return simulate(requests, settings, self.cost).records()
 
-    def _meets(self, records: Sequence[Record]) -> bool:
+    def _figure(self, records: Sequence[Record]) -> float:
         measure: dict[str, Callable[[Record], float | None]] = {
             "ttft": ttft_s,
             "latency": latency_s,
@@ -128,19 +130,22 @@ class Planner:
         }
         # A request that was refused has missed any objective.
         values = [
-            measure[self.objective.measure](r) or 0.0 if r.first_token_s is not None else 1e12
+            measure[self.objective.measure](r) or 0.0 if r.first_token_s is not None else REFUSED_S
             for r in records
         ]
-        return self.objective.figure(values) <= self.objective.limit_s
+        return self.objective.figure(values)
 
     def highest_rate(self, settings: Settings, halvings: int = _HALVINGS) -> Capacity:
         """Bisects the load below saturation, past which a finite run would only seem to pass."""
         capacity = self.scenario.capacity_per_s(settings, self.cost)
-        low, high = 0.0, _HIGHEST_LOAD
+        low, high = _LOWEST_LOAD, _HIGHEST_LOAD
+        best_s = self._figure(self._records(settings, rate_per_s=low * capacity))
+        if best_s > self.objective.limit_s:
+            return Capacity(0.0, 0.0, best_s=best_s)
         for _ in range(halvings):
-            load = max(_LOWEST_LOAD, (low + high) / 2)
-            met = self._meets(self._records(settings, rate_per_s=load * capacity))
-            low, high = (load, high) if met else (low, load)
+            load = (low + high) / 2
+            figure_s = self._figure(self._records(settings, rate_per_s=load * capacity))
+            low, high = (load, high) if figure_s <= self.objective.limit_s else (low, load)
         return Capacity(low * capacity, low)
 
     def most_agents(self, settings: Settings) -> Capacity:
@@ -153,12 +158,13 @@ class Planner:
             requests = max(self.traffic.requests or len(rows), round(2 * agents * turns))
             records = self._records(settings, agents=agents, requests=requests)
             last_s = max(record.arrival.t for record in records)
-            if self._meets([r for r in records if r.arrival.t or not last_s]):
+            figure_s = self._figure([r for r in records if r.arrival.t or not last_s])
+            if figure_s <= self.objective.limit_s:
                 rate = len(records) / span_s(records, 0.0)
                 load = rate / self.scenario.capacity_per_s(settings, self.cost)
                 low, best = agents, Capacity(rate, load, agents=agents)
             else:
-                high = agents
+                high, best = agents, best if low else Capacity(0.0, 0.0, agents=0, best_s=figure_s)
         return best
 
     def settings_for(self, slots: int, pool_tokens: int) -> Settings:
@@ -178,6 +184,8 @@ class Planner:
         ]
         if self.of_agents:  # slots cost little, and the pool is what they share
             return choices[min(_AGENT_SLOTS, len(choices) - 1)]
+        if not self.highest_rate(choices[-1], halvings=0).rate_per_s:
+            return choices[-1]  # so idle a server gains nothing by other slots
         rates = [self.highest_rate(settings, halvings=5).rate_per_s for settings in choices]
         return next(s for s, rate in zip(choices, rates, strict=True) if rate >= 0.95 * max(rates))
 
@@ -254,7 +262,7 @@ class Planner:
                 f"Each count is one simulation (seed {self.seed}) of that many conversations at "
                 f"once, the next starting as one ends, found to 6% and never above {_MOST_AGENTS}. "
                 f"Host memory keeps {settings.host_tokens:,} tokens. The first turns, which all "
-                "come at once, are not judged."
+                "come at once, are not judged. A sliding window counts as full attention."
             )
         elif not slots:
             assumptions.append("The slots are the fewest within 5% of the best rate under boost.")

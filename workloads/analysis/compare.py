@@ -13,14 +13,13 @@ from msgspec.structs import replace
 from scheduler.core.cost import CostModel
 from scheduler.core.settings import Settings
 from scheduler.simulation import simulate
+from scheduler.telemetry.spread import Spread
 from scheduler.telemetry.summary import (
     STARVED_AFTER,
-    Spread,
     Summary,
     completed,
     latency_s,
     meets_objective,
-    starvation_limit_s,
     summarize,
 )
 from workloads.analysis.scenario import Scenario
@@ -101,7 +100,7 @@ def compare(
                 for r in records
             )
             latencies = [latency_s(record) for record in completed(records)] or [0.0]
-            summary = summarize(records, ledger.now, starvation_limit_s(records, starved_after))
+            summary = summarize(records, ledger.now, starved_after)
             results.append(
                 (summary, met / len(records), np.percentile(latencies, PERCENTILES).tolist())
             )

@@ -1,27 +1,20 @@
-"""What `report` says of a run."""
+"""What `report` says of a run, or of many."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter, defaultdict
+from functools import partial
 
-import numpy as np
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from scheduler.core import events as ev
-from scheduler.telemetry.diagnosis import Diagnosis, busy_s, diagnose, slowdown
-from scheduler.telemetry.ledger import served_s, waited_s
-from scheduler.telemetry.summary import (
-    STARVED_AFTER,
-    Summary,
-    completed,
-    meets_objective,
-    span_s,
-    starvation_limit_s,
-    summarize,
-)
+from scheduler.telemetry.diagnosis import Diagnosis, Symptoms
+from scheduler.telemetry.history import Fact
+from scheduler.telemetry.summary import STARVED_AFTER, Summary, Summing, entry_of
+from workloads.analysis.flow import Flow, Queueing
 from workloads.analysis.run import Run
-from workloads.analysis.theory import mg1_wait_s, squared_variation
 
 BATCHING_NOTE = (
     "M/G/1 serves one request at a time, in order, from Poisson arrivals. Batching serves several "
@@ -33,16 +26,6 @@ class Group(Summary, frozen=True, kw_only=True):
     service_scv: float | None
     prefix_reuse: float | None  # the share of prompt tokens that were found cached
     objectives_met: float | None
-
-
-class Queueing(Struct, frozen=True):
-    span_s: float
-    arrivals_per_s: float
-    utilisation: float  # the share of the time in which a step ran
-    slot_utilisation: float
-    in_system_sampled: float | None  # Little's L, from the gauges
-    in_system_by_little: float  # the arrival rate times the mean time in the system
-    mg1_wait_s: float | None
 
 
 class Held(Struct, frozen=True):
@@ -75,101 +58,133 @@ class Report(Struct, frozen=True):
     queueing: Queueing
     kv: Memory
     diagnosis: Diagnosis
+    runs: int
+    carried_over: int  # requests that arrived under one policy, and started under another
 
 
-def grouped(
-    records: Sequence[ev.Record], key: Callable[[ev.Record], str]
-) -> dict[str, list[ev.Record]]:
-    groups = defaultdict(list)
-    for record in records:
-        groups[key(record)].append(record)
-    return dict(sorted(groups.items()))
+class _Gauge:
+    def __init__(self) -> None:
+        self.count = self.total = self.peak = 0
 
-
-def queueing(
-    records: Sequence[ev.Record], samples: Sequence[ev.Sample], slots: int, now: float
-) -> Queueing:
-    admitted = [r for r in records if r.end is None or r.end.outcome != "rejected"]
-    span = span_s(admitted, now)
-    if span <= 0:
-        return Queueing(0.0, 0.0, 0.0, 0.0, None, 0.0, None)
-    first_s = min(record.arrival.t for record in admitted)
-    served = sum(served_s(record, now) for record in admitted)
-    waited = sum(waited_s(record, now) for record in admitted)
-    within = [sample for sample in samples if first_s <= sample.t <= first_s + span]
-    # An idle run is sampled less often, so each sample counts for the time until the next.
-    weights = np.diff([sample.t for sample in within], append=first_s + span)
-    counts = [sample.waiting + sample.running for sample in within]
-    services = [record.service_s / slots for record in completed(admitted)]
-    rate, variation = len(admitted) / span, squared_variation(services)
-    return Queueing(
-        span,
-        rate,
-        min(1.0, busy_s([sample for sample in samples if sample.t > first_s]) / span),
-        served / (span * slots),
-        float(np.average(counts, weights=weights)) if weights.sum() > 0 else None,
-        (served + waited) / span,
-        None if variation is None else mg1_wait_s(rate, float(np.mean(services)), variation),
-    )
-
-
-def _memory(run: Run) -> Memory:
-    size = run.header.model.kv_bytes_per_token
-    samples = [sample for sample in run.samples if sample.steps] or [ev.Sample(t=0.0)]
-
-    pause = run.header.settings.pause
-
-    def held(cells: list[int], size: int = size) -> Held:
-        mean = float(np.mean(cells))
-        return Held(mean, max(cells), mean * size, max(cells) * size)
-
-    return Memory(
-        run.header.settings.kv_tokens,
-        size,
-        held([sample.kv_running for sample in samples]),
-        held([sample.kv_paused for sample in samples], pause.unit_bytes if pause else size),
-        held([sample.kv_idle for sample in samples]),
-        max(sample.oldest_reservation_s for sample in samples),
-    )
-
-
-def report(run: Run, starved_after: float = STARVED_AFTER) -> Report:
-    records, now, settings = run.records, run.ledger.now, run.header.settings
-    limit_s = starvation_limit_s(records, starved_after)
-
-    def group(members: list[ev.Record]) -> Group:
-        summary = summarize(members, now, limit_s)
-        started = [record for record in members if record.started_s is not None]
-        prompts = sum(record.arrival.prompt_tokens for record in started)
-        met = [
-            meets_objective(r, settings.class_of(r.arrival.service_class).first_token_s)
-            for r in members
-        ]
-        return Group(
-            **{name: getattr(summary, name) for name in Summary.__struct_fields__},
-            service_scv=squared_variation([record.service_s for record in completed(members)]),
-            prefix_reuse=sum(r.cached_tokens for r in started) / prompts if prompts else None,
-            objectives_met=sum(met) / len(met),
+    def add(self, cells: int) -> None:
+        self.count, self.total, self.peak = (
+            self.count + 1,
+            self.total + cells,
+            max(self.peak, cells),
         )
 
-    by_policy = grouped(records, lambda record: record.policy)
-    classes = grouped(records, lambda record: record.arrival.service_class)
-    tenants = grouped(records, lambda record: record.arrival.tenant)
-    return Report(
-        run.header.source,
-        {
-            name: summarize(by_policy.get(name, []), now, limit_s)
-            for name in dict.fromkeys([*run.ledger.policies, *by_policy])
-        },
-        summarize(records, now, limit_s),
-        run.header.run,
-        run.header.model,
-        settings.slots,
-        sum(record.arrival.origin == "injected" for record in records),
-        sum(record.arrival.forced for record in records),
-        {name: group(members) for name, members in classes.items()},
-        {name: group(members) for name, members in tenants.items()},
-        queueing(records, run.samples, settings.slots, now),
-        _memory(run),
-        slowdown(run.samples) or diagnose(records, run.samples, settings, now),
+    def held(self, size: int) -> Held:
+        mean = self.total / (self.count or 1)
+        return Held(mean, self.peak, mean * size, self.peak * size)
+
+
+class Digest:
+    """Takes the facts of any number of runs. With `most_exact`, its memory is bounded."""
+
+    def __init__(self, most_exact: float = math.inf) -> None:
+        self.runs: list[ev.RunStarted] = []
+        self.total, self.flow, self._symptoms = Summing(most_exact), Flow(), Symptoms()
+        groups = (defaultdict[str, Summing](partial(Summing, most_exact)) for _ in range(3))
+        self.policies, self._classes, self._tenants = groups
+        self._running, self._paused, self._idle = _Gauge(), _Gauge(), _Gauge()
+        self._origins = Counter[str]()
+        self._now = self._oldest_s = self._switched_s = 0.0
+        self._policy = ""
+
+    def add(self, fact: Fact) -> None:
+        if isinstance(fact, ev.Sample):
+            self._add_sample(fact)
+        elif isinstance(fact, ev.Record):
+            self._add_record(fact)
+        elif isinstance(fact, ev.RunStarted):
+            self.runs.append(fact)
+            self.flow.next_run()
+            self._symptoms.held_until_s = {}
+            self._steer(fact.settings.policy, 0.0)
+        elif isinstance(fact, ev.Configured):
+            self.runs[-1] = replace(self.runs[-1], settings=fact.settings)
+        elif isinstance(fact, ev.Controls):
+            self._symptoms.note_holds(fact)
+            if fact.policy != self._policy:
+                self._steer(fact.policy, fact.t)
+        else:
+            self._now = fact.t
+
+    def _steer(self, policy: str, t: float) -> None:
+        """A policy is listed even if it started nothing."""
+        self._policy, self._switched_s = policy, t
+        self.policies[policy] = self.policies[policy]
+
+    def _add_sample(self, sample: ev.Sample) -> None:
+        self.flow.add_sample(sample)
+        if sample.steps:
+            self._symptoms.add_sample(sample, self.runs[-1].settings)
+            self._running.add(sample.kv_running)
+            self._paused.add(sample.kv_paused)
+            self._idle.add(sample.kv_idle)
+            self._oldest_s = max(self._oldest_s, sample.oldest_reservation_s)
+
+    def _add_record(self, record: ev.Record) -> None:
+        arrival, header, now = record.arrival, self.runs[-1], self._now
+        objective_s = header.settings.class_of(arrival.service_class).first_token_s
+        entry = entry_of(record, now, objective_s)
+        groups = self._classes[arrival.service_class], self._tenants[arrival.tenant]
+        for summing in (self.total, self.policies[record.policy], *groups):
+            summing.add(entry, len(self.runs))
+        self.flow.add_record(record, now, header.settings.slots)
+        self._symptoms.add_record(record, now)
+        self._origins[arrival.origin] += 1
+        self._origins["forced"] += arrival.forced
+        self._origins["carried"] += arrival.t < self._switched_s <= (record.started_s or -1.0)
+
+    def report(self, starved_after: float = STARVED_AFTER) -> Report:
+        """The model, the slots and the pool are the last run's."""
+        header, limit_s = self.runs[-1], self.total.starvation_limit_s(starved_after)
+        settings, size = header.settings, header.model.kv_bytes_per_token
+
+        def groups(summings: dict[str, Summing]) -> dict[str, Group]:
+            return {name: _group(summings[name], limit_s) for name in sorted(summings)}
+
+        return Report(
+            "mock" if any(run.source == "mock" for run in self.runs) else header.source,
+            {name: summing.summary(limit_s) for name, summing in self.policies.items()},
+            self.total.summary(limit_s),
+            header.run,
+            header.model,
+            settings.slots,
+            self._origins["injected"],
+            self._origins["forced"],
+            groups(self._classes),
+            groups(self._tenants),
+            self.flow.queueing(),
+            Memory(
+                settings.kv_tokens,
+                size,
+                self._running.held(size),
+                self._paused.held(settings.pause.unit_bytes if settings.pause else size),
+                self._idle.held(size),
+                self._oldest_s,
+            ),
+            self._symptoms.diagnosis(),
+            len(self.runs),
+            self._origins["carried"],
+        )
+
+
+def _group(summing: Summing, limit_s: float) -> Group:
+    summary = summing.summary(limit_s)
+    return Group(
+        **asdict(summary),
+        service_scv=summing.service_variation,
+        prefix_reuse=summary.cached_tokens / summary.prompt_tokens
+        if summary.prompt_tokens
+        else None,
+        objectives_met=summing.on_time / summary.offered,
     )
+
+
+def report(run: Run) -> Report:
+    digest = Digest()
+    for fact in run.facts():
+        digest.add(fact)
+    return digest.report()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from scheduler.core import events as ev
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, CostModel
 from scheduler.core.fitting import fit_cost
 from scheduler.errors import InferQueueError
+from scheduler.telemetry.history import Fact
 from scheduler.telemetry.ledger import Ledger
 from scheduler.telemetry.recording import Warn, read_recording
 
@@ -22,24 +23,39 @@ class Run:
     ledger: Ledger
     records: list[ev.Record]
     samples: list[ev.Sample]
+    controls: list[ev.Controls]
 
     @classmethod
     def of(cls, events: Iterable[ev.AnyEvent]) -> Run:
         ledger = Ledger()
-        samples = []
+        samples, controls = [], []
         for event in events:
             ledger.apply(event)
             if isinstance(event, ev.Sample):
                 samples.append(event)
+            elif isinstance(event, ev.Controls | ev.Snapshot):
+                controls.append(ledger.controls)
             elif isinstance(event, ev.Ended) and ledger.ended:
                 ledger.ended[-1].answer = ""  # a month of them would not fit in memory
         if ledger.header is None:
             raise InferQueueError("That run has lost its first event. Import its recording again.")
-        return cls(ledger.header, ledger, ledger.records(), samples)
+        return cls(ledger.header, ledger, ledger.records(), samples, controls)
 
     @classmethod
     def read(cls, path: Path, warn: Warn = lambda _: None) -> Run:
         return cls.of(read_recording(path, warn))
+
+    def facts(self) -> Iterator[Fact]:
+        """Its requests come by arrival, each after the controls that it started under."""
+        yield self.header
+        yield ev.RunEnded(t=self.ledger.now)
+        yield from self.samples
+        controls = self.controls[::-1]
+        for record in sorted(self.records, key=lambda record: record.arrival.id):
+            while controls and controls[-1].t <= (record.started_s or 0.0):
+                yield controls.pop()
+            yield record
+        yield from reversed(controls)
 
     def cost(self) -> CostModel:
         """Fitted to every step of the run."""

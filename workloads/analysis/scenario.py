@@ -49,7 +49,7 @@ class Scenario:
                 replace(row, output_tokens=other.output_tokens, censored=other.censored)
                 for row, other in zip(rows, dealt, strict=True)
             ]
-        if unknown := sum(row.output_tokens is None for row in rows):
+        if unknown := sum(row.output_tokens is None and not row.leaving for row in rows):
             warn(
                 f"{unknown} of {len(rows)} rows have no output_tokens. Theirs are drawn from the "
                 "predictions, which flatters the predictor; `iq-console label` measures real ones."
@@ -122,6 +122,7 @@ class Scenario:
                     f"{play} {row.scope}",  # a row that comes again must not find itself cached
                     row.conversation,
                     row.calls,
+                    row.leaving,
                 )
             )
         return requests

@@ -30,11 +30,12 @@ def mg1_wait_s(rate_per_s: float, service_s: float, variation: float) -> float |
 def offered_load(
     records: Sequence[Record], settings: Settings, cost: CostModel, now: float, span_s: float
 ) -> float:
-    """The work that arrived lately, over what the box does in that time with every slot full.
+    """The work that arrived lately, over what the box does since its start, every slot full.
 
     A request that has not finished is taken to be as long as those that have.
     """
-    arrived = [record for record in records if record.arrival.t >= now - span_s]
+    admitted = (r for r in records if r.end is None or r.end.reason != "rate_limit")
+    arrived = [r for r in admitted if r.arrival.t >= now - span_s or r.end is None]
     if not arrived:
         return 0.0
     lengths = [r.generated for r in records if r.end is not None and r.end.outcome == "completed"]
@@ -44,7 +45,7 @@ def offered_load(
     uncached = prompt - sum(r.cached_tokens for r in arrived) / len(arrived)
     step_s = cost.decode_step_s(settings.slots, settings.slots * (prompt + usual / 2))
     work_s = tokens * step_s / settings.slots + len(arrived) * cost.prompt_s(round(uncached))
-    return work_s / max(1.0, min(span_s, now))
+    return work_s / max(1.0, now - min(record.arrival.t for record in arrived))
 
 
 @dataclass

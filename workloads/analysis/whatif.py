@@ -26,7 +26,7 @@ SIZES = (("short", 50), ("medium", 250), ("long", 1 << 30))  # by tokens in the 
 UNFINISHED_NOTE = "unfinished requests count with their time so far"
 _POINTS = 40
 _MIN_REQUESTS = 12
-_MIN_GAIN = 0.15
+_MIN_GAIN, _MIN_WAITING = 0.15, 0.05
 
 Spans = tuple[list[tuple[float, Phase]], float | None]  # a request's phases, and its end
 
@@ -46,6 +46,7 @@ class Figures:
     """Latencies in seconds. A request that is not finished counts with its time so far."""
 
     mean: float
+    wait: float
     percentiles: tuple[float, ...]  # 0 to 100
     unfinished: int
     tokens_per_s: float
@@ -63,6 +64,13 @@ class WhatIf:
     real: Figures
     as_run: Figures  # simulated under the policies that were really in force
     in_force: str
+    steady: bool = True  # no other policy had any of this traffic
+
+    @property
+    def telling(self) -> bool:
+        """Whether there were enough requests, and enough waiting, to judge a policy by."""
+        fifo = self.policies["fifo"]
+        return self.requests >= _MIN_REQUESTS and fifo.wait > _MIN_WAITING * fifo.mean
 
     @property
     def error(self) -> float:
@@ -139,6 +147,7 @@ def _figures(records: Sequence[Record], sizes: dict[int, int], now: float) -> Fi
     limit_s = starvation_limit_s(records)
     return Figures(
         float(latencies.mean()),
+        float(waits.mean()),
         tuple(np.percentile(latencies, range(101)).tolist()),
         sum(record.end is None for record in records),
         sum(record.generated for record in records) / max(ends.max() - first_s, 1e-9),
@@ -179,10 +188,12 @@ def what_if(window: Window) -> WhatIf:
 
     last, first_s = window.controls[-1], records[0].arrival.t
     policies = {name: under([Controls(t=0.0, policy=name, dial=last.dial)]) for name in LIVE}
-    steady = last.t <= first_s and not last.held and last.policy in policies
+    before = [one for one in window.controls if one.t <= first_s][-1:]
+    steered = {(c.policy, c.dial, c.held) for c in window.controls if c.t > first_s or c in before}
+    steady = steered == {(last.policy, last.dial, False)} and last.policy in policies
     as_run = policies[last.policy] if steady else under(window.controls)
     real = _figures(records, sizes, window.now)
-    return WhatIf(len(records), window.now - first_s, policies, real, as_run, last.policy)
+    return WhatIf(len(records), window.now - first_s, policies, real, as_run, last.policy, steady)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import IO
 
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.recording import Warn
-from scheduler.textfile import open_text
-from workloads.readers.jsonstream import MAX_ROW_CHARS, json_values
+from scheduler.telemetry.recording import Warn, open_recording
+from scheduler.textfile import numbered_lines
+from workloads.readers.jsonrows import MAX_ROW_CHARS, json_values
 from workloads.readers.layouts import Layouts
 from workloads.readers.recordings import recording_rows
 from workloads.readers.tables import table_records
@@ -19,6 +20,7 @@ from workloads.readers.values import BadValueError
 from workloads.row import Row, user_turn
 
 MAX_ROWS = 2_000_000
+_MAX_LINES = 4 * MAX_ROWS
 _SNIFF_CHARS = 1 << 16
 _TITLE_LINES = 5
 _JSON_START = re.compile(r'\s*(?:\[\s*(?:\]|[{\["]|$)|\{\s*(?:["\'}]|$))')
@@ -26,7 +28,7 @@ _JSON_ROW = re.compile(r'\s*\[?\s*\{\s*"')
 
 
 def read_rows(path: Path, warn: Warn = lambda _: None) -> Iterator[Row]:
-    """Streams the rows. A bad one stops it with an error that names its line."""
+    """A bad row stops it with an error that names its line."""
     count = 0
     rows = (row for file in _files(path) for row in _rows(file, warn))
     for count, row in enumerate(rows, start=1):
@@ -69,24 +71,22 @@ def _files(path: Path) -> list[Path]:
 
 
 def _rows(path: Path, warn: Warn) -> Iterator[Row]:
-    with open_text(path) as file:
+    with open_recording(path) as file:
         head = file.read(_SNIFF_CHARS)
         if len(re.findall("[\0-\x08\x0e-\x1a\ufffd]", head)) > max(8, len(head) / 20):
             raise InferQueueError(f"{path} is not a text file. Save it as CSV or JSONL.")
         if re.match(r'\s*\{.{0,4096}?"type"\s*:\s*"run_started"', head):
             yield from recording_rows(path, warn)
             return
-        lines = _lines(head, iter(lambda: file.read(_SNIFF_CHARS), ""), path)
         layouts = Layouts(path)
-        titles = _lines_before_json(head)
-        if titles is not None:
-            if head.split("\n")[:titles] != [""] * titles:
+        file.seek(0)
+        if (titles := _lines_before_json(head)) is not None:
+            above = head.split("\n")[:titles]
+            if any(above):
                 warn(f"{path}: what stands above line {titles + 1} is taken as a title.")
-            chunks = chain(
-                [head.split("\n", titles)[-1]], iter(lambda: file.read(_SNIFF_CHARS), "")
-            )
-            records = json_values(chunks, titles + 1, path)
+            records = json_values(file.read(), sum(map(len, above)) + titles, path)
         else:
+            lines = _lines(file, path)
             opening = list(islice(lines, 30))
             table = table_records(opening, lines, path, layouts.numbers)
             if table is None:
@@ -100,6 +100,10 @@ def _rows(path: Path, warn: Warn) -> Iterator[Row]:
                 yield from layouts.rows(record, line)
             except BadValueError as error:
                 raise InferQueueError(f"{path}, line {line}: {error}") from None
+        yield from layouts.sessions.rows()
+        for remark, places in layouts.remarks.items():
+            more = f" and {len(places) - 1:,} more" * (len(places) > 1)
+            warn(f"{path}, line {places[0]}{more}: {remark}")
 
 
 def _lines_before_json(head: str) -> int | None:
@@ -111,17 +115,13 @@ def _lines_before_json(head: str) -> int | None:
         if _JSON_ROW.match(line):
             rest = written[position:]
             mostly = sum(bool(_JSON_ROW.match(text)) for _, text in rest) > len(rest) / 2
+            mostly |= written[0][1].startswith("```")
             return i if mostly else None
     return None
 
 
-def _lines(head: str, chunks: Iterator[str], path: Path) -> Iterator[str]:
-    rest, number = "", 1
-    for chunk in chain([head], chunks):
-        *whole, rest = (rest + chunk).split("\n")
-        number += len(whole)
-        yield from (f"{line}\n" for line in whole)
-        if len(rest) > MAX_ROW_CHARS:
-            raise InferQueueError(f"{path}, line {number}: over {MAX_ROW_CHARS:,} characters.")
-    if rest:
-        yield rest
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in numbered_lines(file, path, MAX_ROW_CHARS):
+        if number > _MAX_LINES:
+            raise InferQueueError(f"{path} has over {_MAX_LINES:,} lines. Use a part of it.")
+        yield line

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from scheduler.models.chat.history import Message
+from workloads.readers import aiperf
 from workloads.readers.agents import MOONCAKE_BLOCK, Reuse, in_seconds, is_logged_call
 from workloads.readers.values import BadValueError, Numbers, flag, is_missing
 from workloads.row import Row, estimate_tokens, user_turn
@@ -20,17 +22,26 @@ REFERENCE_MODEL = "llama-3.1-8b-instruct"
 # The public answers were generated up to 4,096 tokens of each model's own.
 PUBLIC_CAP = 4000
 _MAX_TURNS = 1000
+_BAILIAN_BLOCK = 16
+_UNIX_FROM = 1e9
+_DOUBT = (
+    "`timestamp` beside `text` is read as {}, though it could be seconds or aiperf's milliseconds. "
+    "To be sure, name it `arrival_s` for seconds, or name the text `text_input` for milliseconds."
+)
 
-# Each field, then its names in the Azure, Vidur, BurstGPT, Mooncake, OpenAI and other layouts.
+# Each field, then its names in the Azure, Vidur, BurstGPT, Mooncake, guidellm and other layouts.
 _NAMES = {
-    "prompt": "prompts question instruction text input",
-    "messages": "conversations conversation",
+    "prompt": "prompts question instruction text input textinput",
+    "messages": "conversations conversation chatmessages",
     "arrival_s": "arrival arrivaltime arrivedat timestamp time",
-    "prompt_tokens": "contexttokens numprefilltokens requesttokens inputlength inputtokens",
-    "output_tokens": "generatedtokens numdecodetokens responsetokens outputlength completiontokens",
+    "prompt_tokens": "contexttokens numprefilltokens requesttokens inputlength inputtokens "
+    "prompttokenscount inputtokenscount",
+    "output_tokens": "generatedtokens numdecodetokens responsetokens outputlength completiontokens "
+    "outputtokenscount completiontokenscount",
     "max_tokens": "maxcompletiontokens maxoutputtokens",
-    **dict.fromkeys(("censored", "predicted_tokens", "tenant", "class", "system"), ""),
-    **dict.fromkeys(("turns", "body", "lengths", "labels_format"), ""),
+    **dict.fromkeys(("censored", "predicted_tokens", "tenant", "class"), ""),
+    "system": "systemprompt",
+    **dict.fromkeys(("turns", "payloads", "body", "lengths", "labels_format"), ""),
 }
 _FIELDS = {
     name: field
@@ -81,10 +92,23 @@ def _message(item: Any) -> Message:
     return {"role": _ROLES.get(role, role), "content": _text("content", content or "")}
 
 
+def _are_objects(turns: Any) -> bool:
+    return isinstance(turns, list) and bool(turns) and all(isinstance(t, dict) for t in turns)
+
+
+def _is_bare_time(value: Any) -> bool:
+    """A number that does not show its own unit, as Unix time does."""
+    if isinstance(value, str) and value.isascii() and value.replace(".", "", 1).isdigit():
+        value = float(value)
+    return isinstance(value, int | float) and 0 < value < _UNIX_FROM
+
+
 class Layouts:
     def __init__(self, path: Path) -> None:
         self.numbers = Numbers(path)
         self._reuse = Reuse(self.numbers, path.name)
+        self.sessions = aiperf.Sessions()
+        self.remarks: defaultdict[str, list[int]] = defaultdict(list)  # and their lines
 
     def rows(self, record: Any, line: int) -> Iterator[Row]:
         if isinstance(record, str) and record.strip():
@@ -96,13 +120,53 @@ class Layouts:
         elif is_logged_call(record):
             rows = self._plain_rows(in_seconds(record), line)
             yield from (self._reuse.logged_call(row, record) for row in rows)
-        elif isinstance(hashes := record.get("hash_ids"), list):
-            rows = self._plain_rows(record, line)
-            yield from (self._reuse.with_blocks(row, hashes, MOONCAKE_BLOCK) for row in rows)
+        elif "parent_chat_id" in record:  # Alibaba's Bailian traces
+            yield from self._shaped_rows(record, line, 1.0, _BAILIAN_BLOCK)
+        elif any(_are_objects(turns := record.get(name)) for name in ("turns", "payloads")):
+            session = object()
+            for turn in _list("turns", turns):
+                yield from self._turn(turn, line, session)
+        elif aiperf.is_turn(record):
+            yield from self._turn(record, line, record.get("session_id"))
         else:
-            yield from self._plain_rows(record, line)
+            if _is_bare_time(record.get("timestamp")) and aiperf.is_doubtful(record):
+                self.remarks[_DOUBT.format("seconds")].append(line)
+            yield from self._shaped_rows(record, line, None, MOONCAKE_BLOCK)
 
-    def _plain_rows(self, record: dict[str, Any], line: int) -> Iterator[Row]:
+    def _turn(self, record: dict[str, Any], line: int, session: object) -> Iterator[Row]:
+        """A session's are kept back."""
+        if record.keys() & aiperf.MEDIA:
+            self.remarks["images, audio and video are left out."].append(line)
+            if not record.keys() & {"text", "texts"}:
+                return
+        bare = _is_bare_time(record.get("timestamp"))
+        if bare and aiperf.is_doubtful(record) and session is None:
+            self.remarks[_DOUBT.format("milliseconds")].append(line)
+        delay = record.get("delay")
+        delay_s = None if is_missing(delay) else self.numbers.real("delay", delay) / 1000
+        if not isinstance(session, Hashable):
+            raise BadValueError("session_id must be text.")
+        record = aiperf.flattened(record)
+        for row in self._shaped_rows(record, line, 0.001 if bare else None, MOONCAKE_BLOCK):
+            if isinstance(role := record.get("role"), str) and len(row.messages) == 1:
+                row = replace(row, messages=[_message({**row.messages[0], "role": role})])
+            if is_missing(session):
+                yield self.sessions.alone(row, delay_s)
+            elif self.sessions.turns(session) >= _MAX_TURNS:
+                raise BadValueError(f"a session may have {_MAX_TURNS} turns.")
+            else:
+                self.sessions.add(session, row, delay_s)
+
+    def _shaped_rows(
+        self, record: dict[str, Any], line: int, unit_s: float | None, block: int
+    ) -> Iterator[Row]:
+        hashes = record.get("hash_ids")
+        for row in self._plain_rows(record, line, unit_s):
+            yield self._reuse.with_blocks(row, hashes, block) if isinstance(hashes, list) else row
+
+    def _plain_rows(
+        self, record: dict[str, Any], line: int, unit_s: float | None = None
+    ) -> Iterator[Row]:
         fields = self._fields(record)
         if isinstance(body := fields.pop("body", None), dict):
             fields |= self._fields(body)
@@ -118,11 +182,13 @@ class Layouts:
             for item in lists[0]:  # rows wrapped in one object
                 yield from self.rows(item, line)
             return
-        row = self._counts(fields, {_plain(key) for key in record}, line)
+        row = self._counts(fields, {_plain(key) for key in record}, line, unit_s)
         system = [
             {"role": "system", "content": _text("system", s)} for s in [fields.get("system")] if s
         ]
-        if "messages" in fields:
+        if fields.get("messages") == []:
+            self.remarks["an empty chat is skipped."].append(line)
+        elif "messages" in fields:
             yield from _chat(row, [*system, *map(_message, _list("messages", fields["messages"]))])
         elif "turns" in fields:
             messages: list[Message] = [*system]
@@ -147,7 +213,9 @@ class Layouts:
             fields[field] = value
         return fields
 
-    def _counts(self, fields: dict[str, Any], keys: set[str], line: int) -> Row:
+    def _counts(
+        self, fields: dict[str, Any], keys: set[str], line: int, unit_s: float | None
+    ) -> Row:
         numbers = self.numbers
         if numbers.real("labels_format", fields.get("labels_format", 0)) > LABELS_FORMAT:
             raise BadValueError("these labels come from a newer InferQueue. Upgrade to read them.")
@@ -159,7 +227,7 @@ class Layouts:
         if "arrival_s" in fields:
             # Mooncake counts milliseconds. Azure writes dates, or a spreadsheet's numbers.
             mooncake = {"timestamp", "inputlength"} <= keys
-            unit_s = 0.001 if mooncake else None if "contexttokens" in keys else 1.0
+            unit_s = unit_s or (0.001 if mooncake else None if "contexttokens" in keys else 1.0)
             known["arrival_s"] = numbers.seconds("the arrival time", fields["arrival_s"], unit_s)
         if "predicted_tokens" in fields:
             known["predicted_tokens"] = numbers.real(

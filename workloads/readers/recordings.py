@@ -12,10 +12,20 @@ import numpy as np
 
 from scheduler.core.events import Arrived, Record
 from scheduler.core.lengths import Lengths
-from scheduler.simulation import Blocks
+from scheduler.simulation import Blocks, Leaving
 from scheduler.telemetry.ledger import Ledger
 from scheduler.telemetry.recording import Warn, read_recording
 from workloads.row import MAX_THINK_S, Row, user_turn
+
+
+def _leaving(record: Record) -> Leaving | None:
+    """A full queue and a timeout are left to the simulation, whose limits may be others."""
+    end = record.end
+    if end is None or end.outcome in ("completed", "timed_out"):
+        return None
+    if end.reason in ("queue_full", "work_limit"):
+        return None
+    return Leaving(max(0.0, end.t - record.arrival.t), end.outcome, end.reason)
 
 
 def row_of(record: Record, real: bool = True) -> Row:
@@ -36,6 +46,7 @@ def row_of(record: Record, real: bool = True) -> Row:
         forced=arrival.forced or not real,
         cached_tokens=record.cached_tokens,
         predicted=Lengths(guess.survival, guess.cap) if guess else None,
+        leaving=_leaving(record),
     )
 
 

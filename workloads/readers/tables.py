@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler.errors import InferQueueError
-from workloads.readers.jsonstream import MAX_ROW_CHARS
+from workloads.readers.jsonrows import MAX_ROW_CHARS
 from workloads.readers.layouts import field_of
 from workloads.readers.values import Numbers
 

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from scheduler.core.events import Outcome
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.summary import Spread
+from scheduler.telemetry.spread import Spread
 from workloads.row import Row, user_turn
 from workloads.traffic.agents import text_of
 from workloads.traffic.schedule import Traffic, plays_of, schedule

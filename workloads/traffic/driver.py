@@ -93,17 +93,22 @@ class Driver:
 
         def send(steps: list[int], first: Row | None = None) -> None:
             tasks: list[Task] = []
-            chats = {}
+            chats, leaving = {}, {}
             for step in steps:
                 row = first or rows[plan[step][0]]
                 continues = step + 1 < len(plan) and plan[step + 1][2] is not None
-                if task := self._task(row, "workload"):
+                refused = row.leaving is not None and row.leaving.outcome == "rejected"
+                if not refused and (task := self._task(row, "workload")):
+                    if row.leaving is not None:
+                        leaving[len(tasks)] = row.leaving.after_s
                     if continues:
                         chats[len(tasks)] = step, row
                     tasks.append(task)
                 elif continues:
                     follow(step, row, "")
-            self._service.submit(tasks, partial(answered, chats))
+            ids = self._service.submit(tasks, partial(answered, chats))
+            for index, after_s in leaving.items():
+                self._after(after_s, partial(self._service.cancel, ids[index], "client"))
             self._pending -= len(steps)
 
         def answered(chats: dict[int, tuple[int, Row]], index: int, update: Update) -> None:

@@ -90,7 +90,7 @@ def _plan(
     drawn = iter(think_times(sum(map(len, chats)), traffic.think_s, seed).tolist())
 
     def think_s(row: Row) -> float:
-        return next(drawn) if row.think_s is None else row.think_s
+        return next(drawn) if row.think_s is None else row.think_s / traffic.speed
 
     return [
         (

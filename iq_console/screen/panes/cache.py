@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from iq_console.reports import words
+from iq_console.reports import reasons, words
 from iq_console.screen.board import Board
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import Desk, Orders
 from iq_console.screen.drawing import (
     Column,
     Picture,
@@ -15,17 +15,25 @@ from iq_console.screen.drawing import (
     paragraph,
     position_of,
     who,
+    who_width,
     window_of,
 )
-from scheduler.core.events import Record
+from scheduler.core.cache.store import POOLS_OF_IDLE_PREFIXES
+from scheduler.core.events import Holding, Record
 
 _SPAN_S = 300.0
-
-
-def why_missed(record: Record) -> str:
-    if record.miss == "changed":
-        return f"changed at token {record.changed_at or 0:,}"
-    return record.miss or ""
+_HOLDINGS: Orders[Holding] = {
+    "": lambda _: 0,
+    "pool": lambda one: -one.pool,
+    "host": lambda one: -one.host,
+    "age": lambda one: one.conversation,
+}
+_MISSES: Orders[Record] = {
+    "": lambda _: 0,
+    "read": lambda r: r.cached_tokens - r.arrival.prompt_tokens,
+    "tenant": lambda r: r.arrival.tenant,
+    "reason": lambda r: r.miss,
+}
 
 
 def _started(board: Board) -> list[Record]:
@@ -45,6 +53,7 @@ def _bar(parts: list[tuple[float, str, str]], whole: float, width: int) -> Text:
 def totals(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     picture = Picture(title=f"Cache  {board.source}", note="█ running  ▓ idle  ▒ in host memory")
+    picture.inks = {"█": "green", "▓": "cyan", "▒": "blue"}
     if (header := board.ledger.header) is None:
         return picture
     if (use := board.cache) is None or not header.settings.cached_prefixes:
@@ -65,7 +74,8 @@ def totals(desk: Desk, width: int, height: int) -> Picture:
     back = sum(record.restored_tokens for record in lately) / (sent or 1)
     rate = f" {hit:.0%} of {words.count(sent)} in 5 min, {back:.0%} from host"
     pooled = [(sample.kv_running * 1.0, "█", "green"), (sample.kv_idle, "▓", "cyan")]
-    limit = use.host if settings.host_tokens is None else settings.host_tokens
+    limit = settings.host_tokens
+    limit = max(use.host, POOLS_OF_IDLE_PREFIXES * settings.kv_tokens) if limit is None else limit
     picture.lines = [
         meter("pool", pooled, settings.kv_tokens, use.shared_pool),
         meter("host", [(use.host, "▒", "blue")], limit, use.shared_host),
@@ -87,7 +97,7 @@ def conversations(desk: Desk, width: int, height: int) -> Picture:
         ),
         width,
     )
-    picture = Picture([table.heading], "By conversation")
+    picture = Picture([table.heading], f"By conversation{desk.sorted_by(_HOLDINGS)}")
     if (use := board.cache) is None:
         return picture
     records = sorted((*board.ledger.ended, *board.ledger.live.values()), key=lambda r: r.arrival.id)
@@ -105,7 +115,7 @@ def conversations(desk: Desk, width: int, height: int) -> Picture:
     if use.shared_pool or use.shared_host:
         add("shared", Text("several", "italic"), use.shared_pool, use.shared_host, "", False)
     shown = 0
-    for one in use.largest:
+    for one in desk.sorted(use.largest, _HOLDINGS):
         record = latest.get(one.conversation)
         if len(picture.lines) >= height or (
             desk.filter and not (record and desk.matching([record]))
@@ -117,7 +127,7 @@ def conversations(desk: Desk, width: int, height: int) -> Picture:
         elif record is not None and record.end is not None:
             now = f"{'tool' if record.end.called else now} "
             now += words.seconds(board.now - record.end.t)
-        tenant = who(record) if record else Text("-")
+        tenant = who(record, 9) if record else Text("-")
         add(f"#{one.conversation}", tenant, one.pool, one.host, now, one.running)
         shown += 1
     picture.note = f"{shown} of {use.conversations}; tokens that are its alone"
@@ -125,31 +135,36 @@ def conversations(desk: Desk, width: int, height: int) -> Picture:
 
 
 def missed(desk: Desk) -> list[Record]:
-    """Newest first."""
-    return desk.matching([record for record in reversed(_started(desk.board)) if record.miss])
+    newest_first = [record for record in reversed(_started(desk.board)) if record.miss]
+    return desk.sorted(desk.matching(newest_first), _MISSES)
 
 
 def misses(desk: Desk, width: int, height: int) -> Picture:
+    records = missed(desk)
+    names = who_width(records[:200], max(8, width // 5))
     table = Table(
         (
             Column("#", 5, 2),
             Column("ago", 5, 3, True),
-            Column("who", 9),
+            Column("who", names),
             Column("read", 5, 1, True),
-            Column("why", 24),
+            Column("why", 0, least=min(22, width - 10)),
         ),
         width,
     )
-    picture = Picture([table.heading], "Last misses", "read: prompt tokens that were not cached")
-    records = missed(desk)
+    picture = Picture([table.heading], f"Last misses{desk.sorted_by(_MISSES)}")
+    picture.note = "read: tokens not cached" * table.has("read")
     for position in window_of(len(records), position_of(desk.selected, records), height - 1):
         record = records[position]
         line = table.row(
             str(record.arrival.id),
             words.seconds(desk.board.now - (record.started_s or 0)),
-            who(record),
+            who(record, names),
             words.count(record.arrival.prompt_tokens - record.cached_tokens),
-            Text(why_missed(record), "" if record.miss == "new" else "yellow"),
+            Text(
+                reasons.why_missed(record.miss, record.changed_at),
+                "" if record.miss == "new" else "yellow",
+            ),
         )
         picture.add_request(line, record, desk, width)
     return picture

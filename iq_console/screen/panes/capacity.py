@@ -1,4 +1,4 @@
-"""How much more the box can take, who uses it, and a queue to play with."""
+"""How much more the box can take, and a queue to play with."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from rich.text import Text
 from iq_console.reports import words
 from iq_console.reports.plots import Series, plot
 from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Column, Picture, Table, gauge, paragraph
-from scheduler.telemetry.ledger import served_s, waited_s
-from workloads.analysis.report import grouped, queueing
+from iq_console.screen.drawing import Picture, gauge, paragraph
+from workloads.analysis.flow import Flow
 from workloads.analysis.theory import offered_load
 
 _SPAN_S = 300.0
@@ -24,12 +23,17 @@ KNOBS = (
 def littles_law(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     picture = Picture(title=f"Last 5 minutes  {board.source}")
-    records, _ = board.since(_SPAN_S)
+    records, samples = board.since(_SPAN_S)
     if not records or board.ledger.header is None or board.cost is None:
         picture.lines = [Text("No traffic lately.", "dim")]
         return picture
     settings = board.ledger.header.settings
-    found = queueing(records, list(board.samples), settings.slots, board.now)
+    flow = Flow()
+    for record in records:
+        flow.add_record(record, board.now, settings.slots)
+    for sample in samples:
+        flow.add_sample(sample)
+    found = flow.queueing()
     load = offered_load(records, settings, board.cost, board.now, _SPAN_S)
     time_s = found.in_system_by_little / (found.arrivals_per_s or 1)
     room = max(4, min(30, width - 22))
@@ -42,6 +46,8 @@ def littles_law(desk: Desk, width: int, height: int) -> Picture:
     headroom = (
         f"{1 / load:.1f} times this traffic" if 0 < load < 1 else "none" if load else "all of it"
     )
+    if (waiting := len(board.queue())) and load < 1:
+        headroom = f"none now; {waiting} waiting"
     picture.lines = [
         Text("Little's law: L = rate x time", "bold"),
         Text(
@@ -57,37 +63,9 @@ def littles_law(desk: Desk, width: int, height: int) -> Picture:
     return picture
 
 
-def tenants(desk: Desk, width: int, height: int) -> Picture:
-    board = desk.board
-    groups = grouped(desk.matching(board.since(_SPAN_S)[0]), lambda record: record.arrival.tenant)
-    served = {name: sum(served_s(r, board.now) for r in group) for name, group in groups.items()}
-    figures = (
-        Column("asked", 5, 2, True),
-        Column("tokens", 6, 3, True),
-        Column("wait", 5, 1, True),
-    )
-    table = Table(
-        (Column("tenant", 10), *figures, Column("share", 5, right=True), Column("", 0, 4)), width
-    )
-    picture = Picture([table.heading], "Use by tenant", "mean wait; share of slot time")
-    for name in sorted(groups, key=lambda name: -served[name])[: height - 1]:
-        group, share = groups[name], served[name] / (sum(served.values()) or 1)
-        picture.lines.append(
-            table.row(
-                words.harmless(name[:80]),
-                str(len(group)),
-                words.count(sum(record.generated for record in group)),
-                words.seconds(sum(waited_s(record, board.now) for record in group) / len(group)),
-                words.share(share),
-                gauge(share, max(0, table.spare)),
-            )
-        )
-    return picture
-
-
 def lab(desk: Desk, width: int, height: int) -> Picture:
     queue = desk.lab
-    picture = Picture(title="Queue lab  SIMULATED", note="backlog, second by second")
+    picture = Picture(title="Queue lab  SIMULATED")
     for i, (name, label, *_) in enumerate(KNOBS):
         chosen = i == desk.lab_knob
         line = f"{'▶' if chosen else ' '} {label:<18}{getattr(queue, name):>6g}"
@@ -106,6 +84,7 @@ def lab(desk: Desk, width: int, height: int) -> Picture:
     picture.lines.append(
         Text(f"At {queue.now:.0f} s: backlog {backlog[-1]}, mean {words.seconds(queue.measured_s)}")
     )
+    picture.note = "backlog, second by second"
     times = tuple(queue.now - len(backlog) + 1 + i for i in range(len(backlog)))
     picture.lines += plot(
         (Series(times, tuple(backlog), colour="yellow"),), width, height - len(picture.lines)

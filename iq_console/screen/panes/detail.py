@@ -5,29 +5,31 @@ from __future__ import annotations
 import numpy as np
 from rich.text import Text
 
-from iq_console.reports import words
+from iq_console.reports import reasons, words
 from iq_console.screen.board import Board, lengths_of
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Picture, levels, paragraph, position_of, prompt_of
-from iq_console.screen.panes.cache import why_missed
 from iq_console.screen.panes.timeline import strip
 from scheduler.core.events import Record
 from scheduler.core.lengths import EDGES
+from scheduler.core.request import is_among
 from scheduler.telemetry.ledger import is_waiting, served_s, waited_s
 from workloads.analysis.whatif import spans_of
 
-REASONS = {
-    "in turn": "it is served in order of arrival",
-    "short": "it looks smaller than the average job, so it goes before larger ones",
-    "long": "it looks larger than the average job, so smaller ones may pass it",
-    "aged": "it has waited long enough that no newcomer of its tenant and class can pass it",
-    "due": "its first token would be late, so it was moved up",
-    "paused": "it gave up its slot or its cells, and will go on where it stopped",
-    "memory": "a slot is free, but the KV pool has too little room for it",
-    "share": "its tenant has had more than its share, and yields to the others",
-    "front": "the operator moved it to the front",
-    "held": "the operator is holding admission",
-}
+_BEYOND_A_PAUSE = ("held", "front")
+
+
+def why_waiting(record: Record, board: Board) -> str:
+    """In a few words. A pause is known before the queue is ranked again."""
+    place = board.places.get(record.arrival.id)
+    if record.phases[-1][1] == "paused" and (place is None or place.reason not in _BEYOND_A_PAUSE):
+        whom = record.paused_for.rpartition("/")[2]
+        return words.harmless(reasons.paused_for(whom[:40], record.gave_way_to is not None))
+    if place is None:
+        controls = board.ledger.controls
+        held = controls.held or is_among(record.arrival.tenant, controls.held_tenants)
+        return "held" if held else "just came"
+    return words.harmless(reasons.brief(place.reason))
 
 
 def _standing(record: Record, board: Board) -> str:
@@ -37,10 +39,11 @@ def _standing(record: Record, board: Board) -> str:
         return f"Running: it was started under {record.policy}."
     position = (position_of(record.arrival.id, board.queue()) or 0) + 1
     if (place := board.places.get(record.arrival.id)) is None:
-        return "It has just joined the queue."
+        return f"In the queue: {why_waiting(record, board)}."
     starts = words.seconds_range(place.earliest_s - board.now, place.latest_s - board.now)
-    why = REASONS.get(place.reason, place.reason)
-    return f"Number {position} in the queue: {why}. Likely to start in {starts}."
+    why = f"{why_waiting(record, board)}: {reasons.in_full(place.reason)}"
+    likely = f" Likely to start in {starts}." * (place.reason != "held")
+    return f"Number {position} in the queue, {why}.{likely}"
 
 
 def _prediction(record: Record, width: int) -> list[Text]:
@@ -74,10 +77,11 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
     history = ", ".join(
         f"{phase} +{words.seconds(t - arrival.t)}" for t, phase in record.phases[-12:]
     )
+    miss = reasons.why_missed(record.miss, record.changed_at)
     facts = (
         f"{arrival.tenant}, class {arrival.service_class}, {arrival.origin}"
         f"{', forced length' * arrival.forced}. {arrival.prompt_tokens} prompt tokens "
-        f"({record.cached_tokens} cached{'; ' * bool(record.miss)}{why_missed(record)}), "
+        f"({record.cached_tokens} cached{'; ' * bool(miss)}{miss}), "
         f"{record.generated} generated of at most {arrival.max_tokens}."
     )
     lines = [
@@ -91,6 +95,7 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
         Text(),
         *paragraph(prompt_of(record), width, "dim")[:2],
     ]
-    lines += paragraph(record.answer, width)[-max(1, height - 4 - len(lines)) :]
-    keys = "x cancel  f to the front  " * (desk.player is None and record.end is None)
-    return Picture(lines, f"Request #{arrival.id}", f"{keys}esc close")
+    lines += paragraph(record.answer, width)[-max(1, height - 2 - len(lines)) :]
+    keys = "x cancel  f to the front  " * (desk.steers and record.end is None)
+    title = f"Request #{arrival.id}  {words.harmless(arrival.request_id[:60])}".rstrip()
+    return Picture(lines, title, f"{keys}esc close")

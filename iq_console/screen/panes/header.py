@@ -8,26 +8,27 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from iq_console.reports import words
-from iq_console.screen.desk import RECENT_S, VIEWS, Desk
-from iq_console.screen.drawing import Picture, Spot, gauge, levels, paragraph
+from iq_console.screen.board import Board
+from iq_console.screen.desk import VIEWS, Desk
+from iq_console.screen.drawing import Picture, Spot, gauge, paragraph
 from iq_console.screen.sources import Player
+from iq_console.screen.verdict import verdict
 from scheduler.core.events import OUTCOMES
 from scheduler.telemetry.diagnosis import busy_s
-from workloads.analysis.theory import offered_load
 
 _BADGES = {"REAL": "bold reverse green", "MOCK": "bold reverse yellow"}
 _SHORT_OUTCOMES = ("done", "rej", "canc", "t/o", "fail")
-_ERROR_SHOWN_S = 12.0
+_ERROR_SHOWN_S, _HITS_S = 12.0, 300.0
 Piece = tuple[int, Text]  # the higher its number, the sooner it is left out
 
 
 def _line(left: Sequence[Piece], right: Sequence[Piece], width: int) -> Text:
-    for most in range(5, -1, -1):
-        a, b = (
-            Text("  ").join(t for need, t in side if need <= most and t) for side in (left, right)
-        )
-        if a.cell_len + b.cell_len + 2 <= width:
+    pieces = [(need, side, t) for side, own in enumerate((left, right)) for need, t in own if t]
+    while sum(text.cell_len + 2 for *_, text in pieces) - 2 > width:
+        if not (dearest := max(reversed(pieces), key=lambda piece: piece[0]))[0]:
             break
+        pieces = [piece for piece in pieces if piece is not dearest]
+    a, b = (Text("  ").join(text for _, own, text in pieces if own == side) for side in (0, 1))
     a.truncate(max(0, width - b.cell_len - 1), overflow="ellipsis", pad=True)
     return Text.assemble(a, " ", b)
 
@@ -41,15 +42,11 @@ def _identity(desk: Desk, width: int) -> Text:
     if desk.player:
         badge = Text.assemble((" REPLAY ", "bold reverse cyan"), badge)
     device = words.harmless(model.device).removeprefix("NVIDIA ")[:22]
-    offloaded = (
-        f", {model.gpu_layers}/{model.layers} {'layers ' * (width >= 100)}on GPU"
-        if model.layers
-        else ""
-    )
+    offloaded = f"{model.gpu_layers}/{model.layers} layers on GPU" * bool(model.layers)
     name = Text(words.harmless(model.name), "bold")
-    name.truncate(
-        max(8, width - 34 - len(device + offloaded) - 8 * bool(desk.player)), overflow="ellipsis"
-    )
+    name.truncate(max(8, width - 48 - len(device) - 8 * bool(desk.player)), overflow="ellipsis")
+    now = header.started_at + board.now if desk.player else time.time()
+    role = "read-only" if desk.read_only else "attached" * (desk.role == "attached")
     policy = Text.assemble("policy ", (words.harmless(controls.policy), "bold cyan"))
     boosts = controls.policy in ("boost", "deadline")
     dial = f"dial {controls.dial:g}, window {words.seconds(board.sample.window_s)}"
@@ -62,77 +59,87 @@ def _identity(desk: Desk, width: int) -> Text:
         [
             (0, badge),
             (0, name),
-            (0, Text(device + offloaded)),
+            (0, Text(device)),
+            (1 if 0 < model.gpu_layers < model.layers else 3, Text(offloaded)),
             (2, Text(words.harmless(header.address) * (desk.player is None), "dim")),
-            (4, Text("attached" * (desk.role == "attached"), "dim")),
+            (1 if desk.read_only else 4, Text(role, "dim")),
         ],
-        [(0, policy), (3, Text(dial * boosts)), (1, Text(" ").join(lights))],
+        [
+            (0, policy),
+            (4, Text(dial * boosts)),
+            (0, Text(words.time_of_day(now))),
+            (1, Text(" ").join(lights)),
+        ],
         width,
     )
 
 
-def _gauges(desk: Desk, width: int) -> Text:
-    board = desk.board
-    assert board.ledger.header is not None and board.cost is not None
+def gauges(board: Board, width: int) -> Text:
+    assert board.ledger.header is not None
     settings, sample, totals = board.ledger.header.settings, board.sample, board.ledger.totals
-    depths = [s.waiting for s in list(board.samples)[-12:]]
-    used = sample.kv_running / settings.kv_tokens
+    used, host, gpu = sample.kv_running / settings.kv_tokens, sample.host, sample.gpu
     lately = [s for s in list(board.samples)[-3:] if s.t > board.now - 4]
     rate = sum(s.generated for s in lately) / (busy_s(lately) or 1)
-    load = offered_load(board.since(RECENT_S)[0], settings, board.cost, board.now, RECENT_S)
-    names = [name.replace("_", " ") for name in OUTCOMES] if width >= 132 else _SHORT_OUTCOMES
-    outcomes = Text(" " if width < 100 else "  ").join(
-        Text(f"{words.count(totals[outcome])} {name}", "red" if totals[outcome] and i else "")
+    places = (board.places.get(record.arrival.id) for record in reversed(board.queue()))
+    last = next((place for place in places if place and place.reason != "held"), None)
+    backlog_s = max(0.0, (last.earliest_s + last.latest_s) / 2 - board.now) if last else 0.0
+    hits = board.hit_rate(_HITS_S)
+    names = [name.replace("_", " ") for name in OUTCOMES] if width >= 160 else _SHORT_OUTCOMES
+    outcomes = [
+        (
+            1 if totals[outcome] else 5,
+            Text(f"{words.count(totals[outcome])} {name}", "red" if totals[outcome] and i else ""),
+        )
         for i, (outcome, name) in enumerate(zip(OUTCOMES, names, strict=True))
+    ]
+    machine = (
+        f"CPU {host.cpu_percent:.0f}%  mem {_of(host.used_bytes, host.total_bytes)}" if host else ""
     )
+    busy = f" {gpu[2]}%" if gpu and gpu[2] else ""  # only NVIDIA's driver says
     return _line(
         [
-            (0, Text.assemble("queue ", (str(len(board.queue())), "bold"))),
-            (3, Text(levels(depths, max(depths, default=0), len(depths)), "yellow")),
-            (0, Text(f"KV {used:.0%}")),
-            (2, gauge(used, 10, "red" if used > 0.9 else "green")),
             (0, Text(f"{rate:.0f} tok/s")),
-            (1, Text(f"load {load:.2f}", "red" if load > 1 else "")),
+            (2, Text(f"backlog {words.seconds(backlog_s)}" * bool(last), "yellow")),
+            (0, Text(f"KV {used:.0%}", "red" * (used > 0.9))),
+            (4, gauge(used, 10, "red" if used > 0.9 else "green")),
+            (3, Text("" if hits is None else f"cached {hits:.0%}")),
+            (0, Text(f"GPU {_of(gpu[0], gpu[1])}{busy}" if gpu else "")),
+            (0, Text(machine)),
         ],
-        [(0, outcomes)],
+        outcomes,
         width,
     )
+
+
+def _of(used_bytes: int, total_bytes: int) -> str:
+    return f"{used_bytes / 2**30:.1f}/{total_bytes / 2**30:.0f}G"
 
 
 def _tabs(desk: Desk, picture: Picture, width: int) -> None:
     tabs = Text()
     for view in VIEWS:
-        chosen = view == desk.view
-        left = tabs.cell_len
-        tabs.append(
-            f"[{view.title()}]" if chosen else f" {view.title()} ", "bold reverse" if chosen else ""
-        )
+        chosen, left = view == desk.view, tabs.cell_len
+        name = view.title()[: None if chosen or width >= 72 else 3]
+        tabs.append(f"[{name}]" if chosen else f" {name} ", "bold reverse" if chosen else "")
         picture.spots.append(Spot(len(picture.lines), left, tabs.cell_len, "view", view))
-    board = desk.board
-    controls, gpu = board.ledger.controls, board.sample.gpu
-    predictor = board.ledger.statuses.get("predictor")
-    busy = f" {gpu[2]}%" if gpu and gpu[2] else ""  # only NVIDIA's driver says
-    flags = [
-        (0, Text(f"/{words.harmless(desk.filter)[:20]}" * bool(desk.filter), "bold yellow")),
-        (0, Text("HELD" * controls.held + "STOPPING" * controls.draining, "bold reverse red")),
-        (
-            1,
-            Text(
-                f"traffic {controls.traffic_per_s:.2g}/s" * bool(controls.traffic_per_s), "yellow"
-            ),
-        ),
-        (2, Text(f"GPU {gpu[0] / 2**30:.1f}/{gpu[1] / 2**30:.0f} GiB{busy}" if gpu else "")),
-        (
-            3,
-            Text(
-                f"predictor: {words.harmless(predictor.text)}"
-                if predictor and predictor.ok
-                else "",
-                "dim",
-            ),
-        ),
-    ]
-    picture.lines.append(_line([(0, tabs)], flags, width))
+    predictor = desk.board.ledger.statuses.get("predictor")
+    by = f"predictor: {words.harmless(predictor.text)}" if predictor and predictor.ok else ""
+    picture.lines.append(_line([(0, tabs)], [(3, Text(by, "dim"))], width))
+
+
+def _flags(desk: Desk) -> list[Text]:
+    """What the operator has left in an unusual state."""
+    controls = desk.board.ledger.controls
+    held = ", ".join(controls.held_tenants[:8]) + ", ..." * (len(controls.held_tenants) > 8)
+    flags = (
+        ("STOPPING" * controls.draining, "bold reverse red"),
+        ("ADMISSION HELD" * controls.held, "bold reverse red"),
+        (f"HELD: {held}" * bool(held), "bold reverse red"),
+        (f"injecting {controls.traffic_per_s:.2g}/s" * bool(controls.traffic_per_s), "yellow"),
+        (f"filter: {desk.filter[:40]} (esc clears)" * bool(desk.filter), "bold yellow"),
+    )
+    shown = [Text(words.harmless(text), style) for text, style in flags if text]
+    return [Text("  ").join(shown)] if shown else []
 
 
 def _scrub_bar(player: Player, picture: Picture, width: int) -> None:
@@ -155,19 +162,13 @@ def _scrub_bar(player: Player, picture: Picture, width: int) -> None:
 
 
 def _message(desk: Desk, width: int) -> list[Text]:
+    """For a few seconds, one takes the gauges' place."""
     board = desk.board
     if desk.notice[1] > time.monotonic():
         return paragraph(desk.notice[0], width, "bold yellow")[:2]
     if board.error is not None and board.now - board.error.t < _ERROR_SHOWN_S:
         return paragraph(board.error.text, width, "bold red")[:2]
-    if caption := next((mark for mark in reversed(board.marks) if mark.kind == "caption"), None):
-        return paragraph(caption.text, width, "bold")[:2]
-    found = desk.diagnosis()
-    style = "green" if found.name in ("healthy", "idle") else "yellow"
-    line = Text.assemble((found.name, f"bold {style}"), f": {found.evidence}")
-    if line.cell_len + len(found.advice) + 2 <= width:
-        line.append(f". {found.advice}" * bool(found.advice), "dim")
-    return [line]
+    return [gauges(board, width)]
 
 
 def header(desk: Desk, width: int, height: int) -> Picture:
@@ -176,7 +177,10 @@ def header(desk: Desk, width: int, height: int) -> Picture:
         return Picture(
             [Text("Waiting for the server..." if desk.live else "No recording is open.")]
         )
-    picture = Picture([_identity(desk, width), _gauges(desk, width), *_message(desk, width)])
+    said = Text(verdict(desk, width), "bold yellow" if desk.board.queue() else "bold green")
+    picture = Picture([_identity(desk, width), said, *_message(desk, width), *_flags(desk)])
+    if caption := next((m for m in reversed(desk.board.marks) if m.kind == "caption"), None):
+        picture.lines += paragraph(caption.text, width, "bold")[:2]
     alerts = [f"{s.part}: {s.text}" for s in ledger.statuses.values() if not s.ok]
     alerts += [ledger.header.model.warning, desk.player.tape.problem if desk.player else ""]
     for alert in filter(None, alerts):

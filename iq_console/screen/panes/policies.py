@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from statistics import fmean
+from itertools import groupby
 
 from rich.text import Text
 
 from iq_console.reports import words
-from iq_console.reports.plots import Series, plot, sparkline
+from iq_console.reports.plots import Series, plot
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import (
+    POLICY_KEYS,
     Column,
+    Need,
     Picture,
     Spot,
     Table,
@@ -23,41 +25,56 @@ from iq_console.screen.drawing import (
     policy_label,
 )
 from scheduler.policies import LIVE
+from scheduler.telemetry.ledger import waited_s
 from workloads.analysis.whatif import SIZES, UNFINISHED_NOTE, Figures, WhatIf
+
+_RUN_S, _LABEL = 300.0, 8
 
 
 def this_run(desk: Desk, width: int, height: int) -> Picture:
-    """`height` is the screen's: the pane grows with the number of policies used."""
-    board = desk.board
-    in_force = board.ledger.controls.policy
-    used = [
-        name for name in board.ledger.policies if name in board.depths or name in board.latencies
-    ]
-    used = [*(name for name in used if name != in_force), in_force][-(3 if height < 34 else 6) :]
-    rows = 2 if height >= 34 and len(used) <= 3 else 1
-    room = max(2, (width - 22) // 2)
-    picture = Picture(title=f"This run  {board.source}")
-    picture.note = fitting(
-        width - 2, "latency and its mean | queue depth and its peak", "latency | queue"
-    )
-    for name in used:
-        lines = [Text() for _ in range(rows)]
-        label = Text.assemble(policy_label(name))
-        label.truncate(10, pad=True)
-        for y, line in enumerate(lines):
-            line.append(label if y == rows - 1 else " " * 10)
-        for series, style in ((board.latencies, "cyan"), (board.depths, "yellow")):
-            values = tuple(series.get(name, ()))
-            top = max((max(other) for other in series.values()), default=1.0)
-            figure = words.count(max(values, default=0))
-            if series is board.latencies:
-                figure = words.seconds(fmean(values) if values else None)
-            for y, (line, dots) in enumerate(
-                zip(lines, sparkline(values, top, room, rows), strict=True)
-            ):
-                line.append(" ").append(dots, style).append(f"{figure * (y == rows - 1):>5}")
-        picture.lines += lines
+    """Over time, and with no figure by policy: one that takes over inherits the other's queue."""
+    board, room = desk.board, max(1, width - _LABEL - 11)
+    records, samples = board.since(_RUN_S)
+    records = [r for r in records if r.end is None or r.end.outcome != "rejected"]
+    first_s = max(board.now - _RUN_S, min((r.arrival.t for r in records), default=board.now))
+    span_s = max(board.now - first_s, 1.0)
+    picture = Picture(title=f"The last {words.seconds(span_s)}  {board.source}")
+    picture.note = "each wait stands where its request arrived"
+
+    def column(t: float) -> int:
+        return max(0, min(room - 1, int((t - first_s) / span_s * room)))
+
+    depths, waits = [0.0] * room, [0.0] * room
+    for sample, until_s in zip(samples, [*(s.t for s in samples[1:]), board.now], strict=False):
+        for x in range(column(sample.t), column(until_s) + 1):
+            depths[x] = max(depths[x], sample.waiting)
+    for record in records:
+        x = column(record.arrival.t)
+        waits[x] = max(waits[x], waited_s(record, board.now))
+    for label, values, figure, style in (
+        ("queue", depths, words.count, "yellow"),
+        ("wait", waits, words.seconds, "cyan"),
+    ):
+        strip = (levels(values, max(values), room), style)
+        picture.lines.append(
+            Text.assemble(label.ljust(_LABEL), strip, f" peak {figure(max(values))}")
+        )
+    band = Text("policy".ljust(_LABEL))
+    switches = [next(run) for _, run in groupby(board.controls, lambda one: one.policy)]
+    for controls, end in zip(switches, [*(column(c.t) for c in switches[1:]), room], strict=False):
+        cells = end - column(controls.t)
+        name = words.harmless(controls.policy)
+        band.append(name[:cells].ljust(cells, "─"), policy_label(controls.policy).style)
+    picture.lines.append(band)
     return picture
+
+
+def what_if_need(desk: Desk) -> Need:
+    return Need(3, 3, len(LIVE) + 4) if desk.what_if else Need(1, 3, 3)
+
+
+def outcomes_need(desk: Desk) -> Need:
+    return Need(*[len(LIVE) + 2 if desk.what_if else 1] * 3)
 
 
 def _not_yet(desk: Desk, title: str, width: int) -> Picture:
@@ -67,13 +84,15 @@ def _not_yet(desk: Desk, title: str, width: int) -> Picture:
 
 def _verdict(desk: Desk, result: WhatIf, width: int) -> Text:
     live = result.policies.get(desk.board.ledger.controls.policy)
-    if desk.rival and live and live.mean:
-        change = result.policies[desk.rival].mean / live.mean - 1
+    if desk.rival in result.policies and live and live.mean:
+        change = result.policies[desk.rival or ""].mean / live.mean - 1
         return Text(f"Under {desk.rival} the mean would move {change:+.0%}", "bold")
     if suggestion := result.suggestion():
         name, gain = suggestion
         key = key_of(name)
-        return Text(f"Press {key}: {name} would cut the mean {gain:.0%}", "bold green")
+        return Text(
+            f"{f'Press {key}: ' * desk.steers}{name} would cut the mean {gain:.0%}", "bold green"
+        )
     simulated, real = words.seconds(result.as_run.mean), words.seconds(result.real.mean)
     brief = f"{simulated} simulated, {real} {desk.board.source} ({result.error:+.0%})"
     return Text(fitting(width, f"As it ran, switches and all: {brief}", brief), "dim")
@@ -83,7 +102,11 @@ def what_if(desk: Desk, width: int, height: int) -> Picture:
     title = fitting(width - 2, "Same traffic under each policy  SIMULATED", "What if  SIMULATED")
     if (result := desk.what_if) is None:
         return _not_yet(desk, title, width)
-    columns = (Column("policy", 10), Column("in the system", 0), Column("mean", 5, right=True))
+    columns = (
+        Column("policy", 10),
+        Column("in the system", 0, 1, least=4),
+        Column("mean", 5, right=True),
+    )
     table = Table((*columns, Column("p99", 5, right=True), Column("", 6)), width)
     top = max(max(figures.in_system) for figures in (*result.policies.values(), result.real))
     in_force = desk.board.ledger.controls.policy
@@ -93,36 +116,44 @@ def what_if(desk: Desk, width: int, height: int) -> Picture:
         times = (words.seconds(figures.mean), words.seconds(figures.percentiles[99]))
         return table.row(label, strip, *times, Text(mark, "bold"))
 
-    roomy = height > 8
+    roomy = height >= len(LIVE) + 3
+    # With room for only some: the one in force, the one picked out, FIFO, and then the best.
+    first = (in_force, desk.rival, "fifo")
+    shown = sorted(result.policies, key=lambda n: (n not in first, result.policies[n].mean))[
+        :height
+    ]
     picture = Picture([table.heading] * roomy, title)
-    for name, figures in result.policies.items():
+    for name in (name for name in LIVE if name in shown):
         picture.spots.append(Spot(len(picture.lines), 0, width, "rival", name))
         mark = "◀ live" if name == in_force else "◀ if" if name == desk.rival else ""
-        if name == in_force and not roomy:
-            mark = f"◀{words.seconds(result.real.mean):>5}"
-        picture.lines.append(row(policy_label(name), figures, mark))
+        picture.lines.append(row(policy_label(name), result.policies[name], mark))
         if name == in_force and roomy:
             picture.lines.append(row(Text(f"  {desk.board.source}", "bold"), result.real, ""))
-    verdict = _verdict(desk, result, width)
-    counted = f"Last {result.requests} requests; {result.real.unfinished} {UNFINISHED_NOTE}."
     if roomy:
-        picture.lines += [verdict, *paragraph(counted, width, "dim")]
+        counted = f"Last {result.requests} requests; {result.real.unfinished} {UNFINISHED_NOTE}."
+        picture.lines += [_verdict(desk, result, width), *paragraph(counted, width, "dim")]
     else:
-        legend = f"mean, p99, ◀ live's {desk.board.source} mean"
-        picture.note = legend if verdict.style == "dim" else verdict.plain
+        picture.note = "in the system  " * table.has("in the system") + "mean  p99"
     return picture
 
 
 def latency_curves(desk: Desk, width: int, height: int) -> Picture:
+    """More than three lines could not be told apart."""
     title = "Latency (s) by percentile  SIMULATED"
     if (result := desk.what_if) is None:
         return _not_yet(desk, title, width)
-    order = sorted(LIVE, key=lambda name: name in (desk.rival, desk.board.ledger.controls.policy))
+    wanted = ("fifo", desk.rival_policy, desk.board.ledger.controls.policy)
     series = tuple(
         Series(tuple(range(101)), result.policies[name].percentiles, key_of(name), colour_of(name))
-        for name in order
+        for name in dict.fromkeys(wanted)
+        if name in result.policies
     )
-    return Picture(plot(series, width, height), title, "each curve is drawn with its policy's key")
+    names = (
+        Text.assemble((f"─{s.marker}─", s.colour or ""), f" {POLICY_KEYS.get(s.marker, '')}")
+        for s in series
+    )
+    lines = [*plot(series, width, height - 1), Text("  ").join(names)]
+    return Picture(lines, title, "p picks another policy")
 
 
 def outcomes(desk: Desk, width: int, height: int) -> Picture:

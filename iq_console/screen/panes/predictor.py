@@ -10,12 +10,26 @@ from rich.text import Text
 from iq_console.reports import words
 from iq_console.reports.plots import Series, plot
 from iq_console.screen.board import lengths_of
-from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Column, Picture, Table, paragraph, prompt_of
+from iq_console.screen.desk import Desk, Orders
+from iq_console.screen.drawing import (
+    Column,
+    Need,
+    Picture,
+    Table,
+    paragraph,
+    prompt_of,
+    who,
+    who_width,
+)
 from scheduler.core.events import Record
 from scheduler.core.lengths import Lengths
 from workloads.labels.scoring import Point, judged, rank_correlation, score
 
+_ORDERS: Orders[Record] = {
+    "": lambda _: 0,
+    "length": lambda r: -r.generated,
+    "tenant": lambda r: r.arrival.tenant,
+}
 _KEPT, _WINDOW = 400, 30
 _NOTHING = "No answer has ended by itself since it was predicted."
 
@@ -48,19 +62,25 @@ def worst_rows(desk: Desk) -> list[Record]:
         for r, point in _scored(desk)
         if point.actual > point.median
     ]
-    return [record for _, record in sorted(under, key=lambda pair: -pair[0])][:12]
+    worst = [record for _, record in sorted(under, key=lambda pair: -pair[0])][:12]
+    return desk.sorted(worst, _ORDERS)
+
+
+def underestimates_need(desk: Desk) -> Need:
+    rows = 1 + len(worst_rows(desk))
+    return Need(min(rows, 3), min(rows, 4), rows)
 
 
 def scatter(desk: Desk, width: int, height: int) -> Picture:
-    picture = Picture(
-        title="Actual (up) against predicted tokens", note="o ended  ^ cut off  . exact"
-    )
+    picture = Picture(title="Actual (up) against predicted tokens")
     if not (points := [point for _, point in _scored(desk)]):
         picture.lines = paragraph(_NOTHING, width, "dim")
         return picture
     values = [value for point in points for value in (point.median, point.actual)]
     ends = (min(values), max(values))
-    series = [Series(ends, ends, ".")]
+    series = [Series(ends, ends)]
+    picture.note = "o ended  ^ cut off  line: exact"
+    picture.inks = {"o": "cyan", "^": "red"}
     for cut, marker, colour in ((False, "o", "cyan"), (True, "^", "red")):
         own = [point for point in points if point.censored == cut]
         series.append(
@@ -93,21 +113,28 @@ def accuracy(desk: Desk, width: int, height: int) -> Picture:
             Series((ends[0], ends[0]), (0, 1), " ", joined=False),
             Series(tuple(ends), tuple(taus), colour="green"),
         )
-        picture.lines += plot(series, width, height - len(picture.lines))
-        picture.note = f"correlation over each last {_WINDOW}"
+        picture.lines += (drawn := plot(series, width, height - len(picture.lines)))
+        picture.note = f"correlation over each last {_WINDOW}" * bool(drawn)
     return picture
 
 
 def underestimates(desk: Desk, width: int, height: int) -> Picture:
-    columns = (Column("id", 6), Column("predicted", 9, right=True), Column("actual", 7, right=True))
-    table = Table((*columns, Column("times", 6, right=True), Column("prompt", 0)), width)
-    picture = Picture(
-        [table.heading], "Worst underestimates", "+ cut off, so it would have been longer"
-    )
-    for record in worst_rows(desk)[: height - 1]:
+    records = worst_rows(desk)[: height - 1]
+    names = who_width(records, max(8, width // 5))
+    sizes = (Column("predicted", 9, right=True), Column("actual", 7, right=True))
+    columns = (Column("id", 6), Column("who", names), *sizes)
+    table = Table((*columns, Column("times", 6, right=True), Column("prompt", 0, 1)), width)
+    picture = Picture([table.heading], f"Worst underestimates{desk.sorted_by(_ORDERS)}")
+    for record in records:
         median = lengths_of(record).interval()[1]
         cut = "+" * (record.end is not None and record.end.reason != "stop")
-        figures = (str(median), f"{record.generated}{cut}", f"{record.generated / median:.1f}")
+        picture.note = picture.note or "+ cut off, so it would have been longer" * bool(cut)
+        figures = (
+            who(record, names),
+            str(median),
+            f"{record.generated}{cut}",
+            f"{record.generated / median:.1f}",
+        )
         picture.add_request(
             table.row(f"#{record.arrival.id}", *figures, prompt_of(record)), record, desk, width
         )

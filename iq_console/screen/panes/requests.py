@@ -2,38 +2,62 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from itertools import islice
 
 from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.screen.board import lengths_of
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import Desk, Orders
 from iq_console.screen.drawing import (
+    PHASE_INKS,
     PHASES,
-    POLICY_RANGE,
     Column,
+    Need,
     Picture,
     Table,
     fitting,
     gauge,
+    name_of,
     paragraph,
     position_of,
     prompt_of,
     who,
+    who_width,
     window_of,
 )
+from iq_console.screen.panes.detail import why_waiting
 from scheduler.core.events import Record
 from scheduler.telemetry.ledger import served_s, waited_s
 
-_QUEUE = (
-    Column("who", 9, need=5),
-    Column("predicted", 15),
-    Column("wait", 5, right=True),
-    Column("starts", 6, need=1, right=True),
-    Column("why", 7, need=2),
-    Column("prompt", 0, need=4),
-)
+_ORDERS: Orders[Record] = {
+    "": lambda _: 0,
+    "wait": lambda r: r.arrival.t + r.service_s,
+    "tenant": name_of,
+    "predicted length": lambda r: -lengths_of(r).interval()[1],
+    "prompt length": lambda r: -r.arrival.prompt_tokens,
+}
+
+
+def listed(desk: Desk, records: list[Record]) -> list[Record]:
+    found = desk.matching(records)
+    return desk.sorted(found, _ORDERS) if desk.view in desk.sorts else found
+
+
+def queue_need(desk: Desk) -> Need:
+    rows = 1 + desk.board.peaks()[0]
+    return Need(min(rows, 4), min(rows, 8), rows, stretch=int(rows > 1))
+
+
+def running_need(desk: Desk) -> Need:
+    count = desk.board.peaks()[1]
+    return Need(max(1, min(count, 4)), min(count, 8), 4 * count)
+
+
+def waits_need(desk: Desk) -> Need:
+    count = len(desk.board.ledger.ended) + len(desk.board.running())
+    return Need(max(1, min(count, 3)), min(count, 3), min(count, 12), stretch=2)
 
 
 def _predicted(record: Record) -> Text:
@@ -46,67 +70,73 @@ def _predicted(record: Record) -> Text:
 
 
 def _welcome(desk: Desk, width: int) -> list[Text]:
-    if desk.player or desk.filter:
-        return [
-            Text("Nothing waits that matches." if desk.filter else "Nothing is waiting.", "dim")
-        ]
-    tips = (
-        ("b", "sends a burst of prompts"),
-        (POLICY_RANGE, "then switch the policy"),
-        ("n", "types a prompt of your own"),
-        ("?", "explains everything here"),
-    )
-    lines = [Text.assemble((f"{key:>4} ", "bold cyan"), tip) for key, tip in tips]
     header = desk.board.ledger.header
-    url = f"OpenAI clients: http://{header.address}/v1" if header and header.address else ""
-    return [Text("Nothing is waiting. Press:"), *lines, *paragraph(url, width, "dim")]
+    if desk.filter or not desk.steers or header is None or desk.board.ledger.totals:
+        return [Text("Nothing that matches waits." if desk.filter else "Nothing waits.", "dim")]
+    tips = "b sends a burst, n types a prompt, ? explains"
+    url = f". Clients: http://{header.address}/v1" * bool(header.address)
+    return [Text(words.harmless(fitting(width, tips + url, tips)), "dim")]
 
 
 def queue(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     everyone = board.queue()
-    records = desk.matching(everyone)
-    picture = Picture(title=f"Queue {len(records)}" + f" of {len(everyone)}" * bool(desk.filter))
+    records = listed(desk, everyone)
+    count = f"{len(records)}" + f" of {len(everyone)}" * bool(desk.filter)
+    picture = Picture(title=f"Queue {count}{desk.sorted_by(_ORDERS)}")
     if not records:
         picture.lines = _welcome(desk, width)
         return picture
-    digits = (len(str(len(everyone))), len(str(max(board.ledger.live))))
-    table = Table((Column("#", digits[0] + 1), Column("id", digits[1] + 1, need=3), *_QUEUE), width)
-    picture.lines.append(table.heading)
     rows = window_of(len(records), position_of(desk.selected, records), height - 1)
-    for i in rows:
-        record = records[i]
+    shown = [records[i] for i in rows]
+    whys, names = [why_waiting(r, board) for r in shown], who_width(shown, max(8, width // 5))
+    columns = (
+        Column("#", len(str(len(everyone))) + 1),
+        Column("id", len(str(max(board.ledger.live))) + 1, need=3),
+        Column("who", names),
+        Column("predicted", 15, need=1),
+        Column("wait", 5, right=True),
+        Column("starts", 6, need=2, right=True),
+        Column("why", max(10, min(width // 4, max(map(len, whys))))),
+        Column("prompt", 0, need=4),
+    )
+    table = Table(columns, width)
+    picture.lines.append(table.heading)
+    for i, record, why in zip(rows, shown, whys, strict=True):
         id = record.arrival.id
-        position = (position_of(id, everyone) or 0) if desk.filter else i
+        position = i if records is everyone else position_of(id, everyone) or 0
         place, moved = board.places.get(id), board.moved(id)
         arrow = Text("↑", "bold green") if moved > 0 else Text("↓" * (moved < 0), "bold red")
         line = table.row(
             Text.assemble(str(position + 1), arrow),
             f"#{id}",
-            who(record),
+            who(record, names),
             _predicted(record),
             words.seconds(waited_s(record, board.now)),
             words.seconds_range(place.earliest_s - board.now, place.latest_s - board.now)
             if place and place.reason != "held"
             else "",
-            words.harmless(place.reason) if place else "new",
-            prompt_of(record),
+            why,
+            Text(prompt_of(record), "dim"),
         )
         picture.add_request(line, record, desk, width)
     if len(rows) < len(records):
-        picture.note = f"{rows.start + 1}-{rows.stop} of {len(records)}"
+        tenants = Counter(map(name_of, records)).most_common(3)
+        whose = words.harmless(", ".join(f"{name[:20]} {count}" for name, count in tenants))
+        page = f"{rows.start + 1}-{rows.stop} of {len(records)}"
+        picture.note = fitting(width - 2, f"{page}: {whose}", page)
     return picture
 
 
 def _tail(record: Record, width: int) -> Text:
     answer = words.harmless(record.answer)
-    tail = answer[-width:]
+    tail = answer[-max(1, width) :]
     while tail and Text(tail).cell_len >= width:
         tail = tail[1:]
     return Text("…" * (len(tail) < len(answer)) + tail)
 
 
-def _progress(record: Record, width: int, with_text: bool) -> Text:
+def _progress(record: Record, width: int, names: int, with_text: bool) -> Text:
     phase = record.phases[-1][1]
     if phase == "prefill":
         done, whole, about = record.computed, record.arrival.prompt_tokens + record.generated, ""
@@ -115,18 +145,18 @@ def _progress(record: Record, width: int, with_text: bool) -> Text:
     style = "red" if record.looping else "yellow" if done > whole else PHASES[phase][1]
     columns = (
         Column("id", max(4, 1 + len(str(record.arrival.id)))),
-        Column("who", 9, need=2),
+        Column("who", names),
         Column("phase", 7, need=1 + 2 * with_text),
-        Column("bar", 4 if with_text else 0),
+        Column("bar", 8 if with_text else 0, need=2),
         Column("count", 9, right=True),
-        *[Column("text", 0)] * with_text,
+        *[Column("text", 0, need=4, least=16)] * with_text,
     )
     table = Table(columns, width)
     return table.row(
         Text(f"#{record.arrival.id}", "bold"),
-        who(record),
+        who(record, names),
         Text("looping" if record.looping else phase, style),
-        gauge(done / max(1, whole), 4 if with_text else table.spare, style),
+        gauge(done / max(1, whole), 8 if with_text else table.spare, style),
         f"{words.count(done)}/{about}{words.count(whole)}",
         *[_tail(record, table.spare)] * with_text,
     )
@@ -136,15 +166,15 @@ def running(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     slots = board.ledger.header.settings.slots if board.ledger.header else 0
     picture = Picture(title=f"Running {len(board.running())}/{slots}")
-    if not (records := desk.matching(board.running())):
+    if not (records := listed(desk, board.running())):
         picture.lines = [Text("No job is running.", "dim")]
         return picture
-    each = max(1, min(8, height // min(slots, max(len(records), 4))))
-    each = max(each, min(2, height // len(records)))
+    each = max(1, min(8, height // max(len(records), min(height, board.peaks()[1]))))
+    names = who_width(records, max(8, width // 5))
     rows = window_of(len(records), position_of(desk.selected, records), height // each)
     for position in rows:
         record = records[position]
-        picture.add_request(_progress(record, width, with_text=each == 1), record, desk, width)
+        picture.add_request(_progress(record, width, names, each == 1), record, desk, width)
         below = [Text(prompt_of(record), "dim")] if each > 2 or not record.answer else []
         if each - len(below) > 2:
             below += paragraph(record.answer, width)[len(below) + 1 - each :]
@@ -161,19 +191,21 @@ def waits(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     served = (record for record in reversed(board.ledger.ended) if record.started_s is not None)
     records = desk.matching([*board.running(), *islice(served, 200)])[:height]
-    picture = Picture(title="Wait / service")
-    picture.note = fitting(width - 2, "░ wait  █ service  ratio", "░ wait █ service")
+    picture = Picture(title="Wait / service", inks=PHASE_INKS)
     times = [(waited_s(record, board.now), served_s(record, board.now)) for record in records]
     longest = max((wait + service for wait, service in times), default=0.0) or 1.0
-    columns = (Column("id", 5), Column("who", 9, need=2), Column("bar", 0))
-    table = Table((*columns, Column("times", 11, 1, True), Column("ratio", 5, right=True)), width)
+    names = who_width(records, max(8, width // 5))
+    digits = max((len(str(record.arrival.id)) for record in records), default=0)
+    columns = (Column("id", digits + 1, need=2), Column("who", names), Column("bar", 0, least=6))
+    table = Table((*columns, Column("times", 11, 1, True), Column("ratio", 5, 3, True)), width)
+    picture.note = ("░ wait  █ service" + "  ratio" * table.has("ratio")) * bool(records)
     for record, (wait, service) in zip(records, times, strict=True):
         waiting = min(table.spare - 1, round(wait / longest * table.spare))
         serving = max(1, min(table.spare - waiting, round(service / longest * table.spare)))
         ratio = wait / service if service else 0.0
         line = table.row(
             f"#{record.arrival.id}",
-            who(record),
+            who(record, names),
             Text.assemble(("░" * waiting, "yellow"), ("█" * serving, "green")),
             f"{words.seconds(wait)}/{words.seconds(service)}",
             Text(

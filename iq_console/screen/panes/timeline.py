@@ -10,12 +10,21 @@ from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import PHASES, Picture, paragraph, position_of, who, window_of
+from iq_console.screen.drawing import (
+    PHASE_INKS,
+    PHASES,
+    Picture,
+    paragraph,
+    position_of,
+    who,
+    window_of,
+)
 from scheduler.core.events import Record
 from workloads.analysis.whatif import Spans, spans_of
 
 _LABEL = 16
 _LEGEND = "  ".join(f"{glyph} {phase}" for phase, (glyph, _) in PHASES.items()) + "  x ended early"
+_INKS = PHASE_INKS | {"x": "red"}
 _MARKED = ("burst", "policy", "hold", "dial", "traffic")
 _MAX_FITTED_S = 300.0
 
@@ -33,14 +42,16 @@ def bounds(desk: Desk) -> tuple[float, float]:
 
 
 def rows(desk: Desk) -> list[Record]:
-    """The requests on show, by arrival."""
+    """By arrival. Those refused on the spot would crowd out the rest, and take a filter to see."""
     if desk.side_by_side:
         return _burst(desk, -1)
     ledger, (start_s, end_s) = desk.board.ledger, bounds(desk)
     records = [
         record
         for record in (*ledger.ended, *ledger.live.values())
-        if record.arrival.t <= end_s and (record.end is None or record.end.t >= start_s)
+        if record.arrival.t <= end_s
+        and (record.end is None or record.end.t >= start_s)
+        and (desk.filter or record.end is None or record.end.t > record.arrival.t)
     ]
     return sorted(desk.matching(records), key=lambda record: record.arrival.id)
 
@@ -66,7 +77,7 @@ def strip(spans: Spans, start_s: float, end_s: float, now: float, width: int) ->
 
 def _label(record: Record) -> Text:
     early = record.end is not None and record.end.outcome != "completed"
-    label = Text.assemble(f"#{record.arrival.id}", ("x" * early, "bold red"), " ", who(record))
+    label = Text.assemble(f"#{record.arrival.id}", ("x" * early, "bold red"), " ", who(record, 9))
     label.truncate(_LABEL - 1, overflow="ellipsis", pad=True)
     return label.append(" ")
 
@@ -116,6 +127,7 @@ def timeline(desk: Desk, width: int, height: int) -> Picture:
         ],
         f"Timeline  {board.source}  {words.seconds(end_s - start_s)}, {shown}",
         _LEGEND,
+        _INKS,
     )
     for record in (records[i] for i in page):
         line = _label(record) + strip(spans_of(record), start_s, end_s, board.now, room)
@@ -143,7 +155,7 @@ def _burst(desk: Desk, which: int) -> list[Record]:
 
 def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
     board, last, before = desk.board, _burst(desk, -1), _burst(desk, -2)
-    picture = Picture(title="The same burst under two policies", note=_LEGEND)
+    picture = Picture(title="The same burst under two policies", note=_LEGEND, inks=_INKS)
     simulated = desk.what_if.policies[desk.rival_policy].spans if desk.what_if else {}
     repeated = [r.arrival.text for r in before] == [r.arrival.text for r in last]
     if not last or not (repeated or last[0].arrival.id in simulated):

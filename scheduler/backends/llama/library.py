@@ -51,3 +51,7 @@ def ran_out_of_memory() -> bool:
 def last_error() -> str:
     errors = [text for level, text in messages if level == "error"]
     return errors[0] if errors else "it gave no reason"
+
+
+def commit() -> str:
+    return str(native("ggml_commit", ctypes.c_char_p)().decode()).removesuffix("-dirty")

@@ -118,7 +118,8 @@ class Lineage:
         if changed > _REWRITTEN and (changed >= evicted or (started.changed_at or 0) >= common):
             return replace(started, miss="changed", changed_at=common), 0
         lost = evicted > _REWRITTEN and (turn.before or (started.changed_at or 0) < common)
-        miss: ev.Miss | None = "evicted" if lost else None if turn.before else "new"
+        known = turn.before or started.cached_tokens >= turn.strand.tokens - 1
+        miss: ev.Miss | None = "evicted" if lost else None if known else "new"
         return replace(started, miss=miss, changed_at=None), evicted if lost else 0
 
     def end(self, ended: ev.Ended) -> None:

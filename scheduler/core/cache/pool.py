@@ -15,7 +15,7 @@ from scheduler.core.cache.tree import SHARED, Match, Node, find
 from scheduler.core.cache.worth import PROMISED, WANTED, Appraiser, Worth
 from scheduler.core.cost import CostModel
 from scheduler.core.plan import Bind, Rest, Resume
-from scheduler.core.request import Request, State
+from scheduler.core.request import Rank, Request, State
 from scheduler.core.settings import Settings
 
 _WORTH_A_WAIT = 32  # tokens; also the least that is worth a checkpoint where prompts part
@@ -100,6 +100,12 @@ class KvPool:
     def follows(self, request: Request) -> bool:
         """Whether a running request is reading a part of its prompt, so that it had better wait."""
         return request in self._claims and self._claims[request].match.leader is not None
+
+    def reading_rank(self, request: Request) -> Rank:
+        """A running request's, or that of a better one which waits for what it has yet to read."""
+        leaf = self._holds[request].leaf
+        followers = (other.rank for other, reach in leaf.claims.items() if reach > leaf.resident)
+        return min((request.rank, *followers))
 
     def common_tokens(self, request: Request) -> int:
         return self._claims[request].match.common if request in self._claims else 0

@@ -16,7 +16,7 @@ from scheduler.core.request import Request
 from scheduler.core.settings import PauseSize, Settings
 
 _PAGE_CELLS, _PAGES_A_POOL = 1024, 32
-_POOLS_OF_IDLE_PREFIXES = 4  # that host memory keeps, where it has no limit
+POOLS_OF_IDLE_PREFIXES = 4  # that host memory keeps, where it has no limit
 _HOSTED_NODES = 4096
 _REAPPRAISED_S = 1.0
 
@@ -34,7 +34,7 @@ class Store:
         self._appraiser = appraiser
         self._most_lines = settings.slots + settings.cached_prefixes
         self._page = max(1, min(_PAGE_CELLS, settings.kv_tokens // _PAGES_A_POOL))
-        self._usual_limit = _POOLS_OF_IDLE_PREFIXES * settings.kv_tokens
+        self._usual_limit = POOLS_OF_IDLE_PREFIXES * settings.kv_tokens
         self._ids = itertools.count(1)
         self._unsent: dict[int, Op] = {}  # saves that the engine has yet to hear of, by page
         self._cheapest: list[tuple[Worth, int, Node]] = []  # a heap of the hosted

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["content", "reasoning"]
@@ -18,7 +17,7 @@ class Text:
 @dataclass(frozen=True)
 class CallStart:
     name: str
-    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+    id: str = ""  # given by whoever sends it on
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,16 @@ Connection = psycopg.Connection[Any]
 _MIGRATIONS = sorted((Path(__file__).parent / "migrations").glob("*.sql"))
 _LOCK = 0x1F_E4_00_01  # any number that is ours
 _TIMED_TABLES = ("iq_events", "iq_requests", "iq_samples")
+_NO_RIGHTS = (
+    "Its user needs rights: as the database's owner, run `GRANT USAGE, CREATE ON SCHEMA public TO "
+    "USER` and `GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA public TO USER`."
+)
+_ADVICE = {
+    "42501": _NO_RIGHTS,
+    "3F000": _NO_RIGHTS,  # it may use no schema on its search path
+    "25006": "That server is read-only. Give --db the primary.",
+    "53100": "Its disk is full. Delete old runs, or give it room.",
+}
 
 
 def check_url(url: str) -> dict[str, Any]:
@@ -48,17 +58,23 @@ def connect(url: str) -> Iterator[Connection]:
         "tcp_user_timeout": 15000,
         "keepalives_idle": 15,
     }
+    settings: dict[str, Any] = patience | parts | {"client_encoding": "UTF8"}
     try:
-        with psycopg.connect(**patience | parts, autocommit=True) as connection:
+        with psycopg.connect(**settings, autocommit=True) as connection:
             yield connection
     except psycopg.Error as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         for secret in (str(parts.get(key) or "") for key in ("password", "sslpassword")):
             for form in {secret, unquote(secret)} - {""}:
                 cause = cause.replace(form, "***")
-        raise InferQueueError(
-            f"PostgreSQL: {cause}. Check --db, and that the server runs."
-        ) from None
+        advice = _ADVICE.get(error.sqlstate or "", "Check --db, and that the server runs.")
+        raise InferQueueError(f"PostgreSQL: {cause}. {advice}") from None
+
+
+def stored_encoding(connection: Connection) -> str:
+    """What is safe to store, by Python's name for it."""
+    own = connection.info.parameter_status("server_encoding") or ""
+    return {"UTF8": "utf-8", "SQL_ASCII": "utf-8", "LATIN1": "latin-1"}.get(own, "ascii")
 
 
 def schema_version(connection: Connection) -> int:
@@ -85,15 +101,20 @@ def migrate(connection: Connection) -> bool:
         for number, path in enumerate(_MIGRATIONS[version:], start=version + 1):
             connection.execute(path.read_bytes())
             connection.execute("INSERT INTO iq_migrations (version) VALUES (%s)", [number])
-        # The function, not the extension's name, says that hypertables can be made.
-        timescale = connection.execute(
-            "SELECT 1 FROM pg_proc WHERE proname = 'create_hypertable' AND "
-            "pg_function_is_visible(oid)"
-        ).fetchall()
-        for table in _TIMED_TABLES if timescale else ():
+    # The functions, not the extension's name, say that hypertables can be made. TimescaleDB has
+    # had `by_range` since 2.13.
+    (functions,) = connection.execute(
+        "SELECT count(DISTINCT proname) FROM pg_proc "
+        "WHERE proname IN ('create_hypertable', 'by_range') AND pg_function_is_visible(oid)"
+    ).fetchall()[0]
+    if functions < 2:
+        return False
+    with connection.transaction():
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
+        for table in _TIMED_TABLES:
             connection.execute(
                 "SELECT create_hypertable(%s::regclass, by_range('at'), "
                 "if_not_exists => true, migrate_data => true)",
                 [table],
             )
-    return bool(timescale)
+    return True

@@ -1,8 +1,9 @@
-"""Writes events and the rows that follow from them, and reads a run back."""
+"""Writes events and the rows that follow from them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Any
@@ -11,32 +12,26 @@ from psycopg import sql
 
 from scheduler.core import events as ev
 from scheduler.core.lengths import Lengths
-from scheduler.errors import InferQueueError
 from scheduler.telemetry.diagnosis import busy_s
-from scheduler.telemetry.encoding import DECODE_ERRORS, decode, encode
+from scheduler.telemetry.encoding import encode
 from scheduler.telemetry.ledger import Ledger
-from scheduler.telemetry.postgres.connection import Connection, schema_version
+from scheduler.telemetry.postgres.connection import Connection, stored_encoding
 from scheduler.telemetry.summary import ttft_s
 
 _BATCH = 2000
 Rows = list[tuple[Any, ...]]
 
 
-def _text(value: str) -> str:
-    """A text column cannot hold NUL. The event's own JSON keeps it."""
-    return value.replace("\0", "\ufffd")
-
-
 class RunWriter:
     """Takes one run's events in order. Writing one twice changes nothing."""
 
     def __init__(self, connection: Connection, header: ev.RunStarted) -> None:
-        self._connection = connection
+        self._connection, self._encoding = connection, stored_encoding(connection)
         self._ledger = Ledger()
-        self._run = _text(header.run)
+        self._run = self._text(header.run)
         self._began = datetime.fromtimestamp(header.started_at, UTC)
         model, settings = header.model, header.settings
-        about = (header.source, _text(model.name), _text(model.device))
+        about = (header.source, self._text(model.name), self._text(model.device))
         row = (self._run, self._began, None, *about, settings.slots, settings.kv_tokens)
         self._insert("iq_runs", [row])
         stored = connection.execute(
@@ -55,6 +50,17 @@ class RunWriter:
                 new += self._write_batch(batch)
         return new
 
+    def _text(self, value: str) -> str:
+        """A text column holds no NUL, and only what its encoding has. The event's JSON has all."""
+        kept = value.replace("\0", "\ufffd").encode(self._encoding, "backslashreplace")
+        return kept.decode(self._encoding)
+
+    def _json(self, event: ev.AnyEvent) -> str:
+        body = encode(event).decode()
+        if self._encoding == "utf-8" or body.isascii():
+            return body
+        return json.dumps(json.loads(body), separators=(",", ":"))
+
     def _at(self, t: float) -> datetime:
         return self._began + timedelta(seconds=min(t, 1e10))
 
@@ -72,7 +78,7 @@ class RunWriter:
                 continue
             key = (self._run, event.seq, self._at(event.t))
             kind = event.__struct_config__.tag
-            events.append((*key, kind, getattr(event, "id", None), encode(event).decode()))
+            events.append((*key, kind, getattr(event, "id", None), self._json(event)))
             if ended is not None:
                 requests.append(self._request_row(ended))
             elif isinstance(event, ev.Sample):
@@ -91,8 +97,8 @@ class RunWriter:
         assert end is not None
         names = (arrival.tenant, arrival.service_class, arrival.origin, record.policy)
         return (
-            *(self._run, arrival.id, self._at(arrival.t), *map(_text, names)),
-            *(end.outcome, _text(end.reason)),
+            *(self._run, arrival.id, self._at(arrival.t), *map(self._text, names)),
+            *(end.outcome, self._text(end.reason)),
             *(arrival.prompt_tokens, record.cached_tokens, record.generated),
             Lengths(guess.survival, guess.cap).interval()[1] if guess else None,
             *(record.wait_s, record.service_s, ttft_s(record), record.pauses),
@@ -107,25 +113,3 @@ class RunWriter:
         with self._connection.cursor() as cursor:
             cursor.executemany(statement, rows)
             return cursor.rowcount
-
-
-def read_run(connection: Connection, run: str | None) -> Iterator[ev.AnyEvent]:
-    """The latest run, unless one is named."""
-    runs = []
-    if schema_version(connection):
-        query = "SELECT run FROM iq_runs ORDER BY started_at DESC"
-        runs = [row[0] for row in connection.execute(query)]
-    if not runs:
-        raise InferQueueError("The database holds no run. Serve with --db, or import a recording.")
-    if run is not None and run not in runs:
-        raise InferQueueError(f"No run {run!r} in the database. The latest: {', '.join(runs[:5])}.")
-    with connection.transaction(), connection.cursor(name="iq_read") as cursor:
-        cursor.itersize = _BATCH
-        query = "SELECT seq, body::text FROM iq_events WHERE run = %s ORDER BY seq"
-        for seq, body in cursor.execute(query, [run or runs[0]]):
-            try:
-                yield decode(body)
-            except DECODE_ERRORS as error:
-                raise InferQueueError(
-                    f"Event {seq} of that run cannot be read ({error}). Upgrade InferQueue."
-                ) from None

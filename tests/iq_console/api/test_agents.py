@@ -55,6 +55,13 @@ def test_a_clients_key_names_the_conversation_and_a_miss_says_where_it_changed(s
     assert 'misses_total{reason="changed"} 1' in http(server, "GET", "/metrics").text
 
 
+def test_the_answers_to_one_request_are_one_conversation_and_one_miss(servers):
+    ask(server := servers(), user(RULES), n=3)
+    until(lambda: len(events_of(server.service, ev.Ended)) == 3)
+    assert {arrival.conversation for arrival in events_of(server.service, ev.Arrived)} == {1}
+    assert [start.miss for start in events_of(server.service, ev.Started)] == ["new", None, None]
+
+
 @pytest.mark.model
 def test_three_chats_in_turn_on_a_hybrid_model_reuse_their_earlier_turns(servers, tmp_path):
     path = architectures.write_random(tmp_path / "m.gguf", architectures.hybrid())

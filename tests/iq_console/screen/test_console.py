@@ -3,16 +3,18 @@
 import asyncio
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
 from helpers import FORMATS, live, submit, totals
+from screens import drive, paused, screen, shown
+from textual.events import Paste
 
 import recordings
 from iq_console.screen import actions
-from iq_console.screen.app import Console
 from iq_console.screen.desk import VIEWS, Desk
-from iq_console.screen.guide import help_text
+from iq_console.screen.guide import help_lines
 from iq_console.screen.sources import Live, Player
 from scheduler.core.events import Mark
 
@@ -21,39 +23,6 @@ pytestmark = pytest.mark.terminal
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 STORY, _, POOL, AGENTS = recordings.bundled()
 NASTY = "[/INST] [bold]x\x1b[31m\x1b]0;title\x07 日本語😀\u202e\0"
-
-
-def screen(app):
-    return "\n".join(strip.text.rstrip() for strip in app.screen._compositor.render_strips())
-
-
-async def shown(pilot, condition):
-    """Waits for a text on the screen, or for a condition."""
-    for _ in range(1200):
-        pilot.app.tick()
-        await pilot.pause()
-        if condition in screen(pilot.app) if isinstance(condition, str) else condition():
-            return
-        await asyncio.sleep(0.03)
-    raise AssertionError(f"never saw {condition}:\n{screen(pilot.app)}")
-
-
-def drive(desk, script, size=(140, 40), **options):
-    async def run():
-        app = Console(desk, **options)
-        async with app.run_test(size=size) as pilot:
-            await pilot.pause()
-            await script(pilot)
-        return app
-
-    return asyncio.run(run())
-
-
-def paused(path, share):
-    player = Player(path)
-    player.playing = False
-    player.seek(round(share * player.tape.end_s))
-    return Desk("replay", player=player)
 
 
 def test_a_burst_streams_real_tokens_and_a_policy_key_reorders_the_queue(servers, gguf):
@@ -65,7 +34,7 @@ def test_a_burst_streams_real_tokens_and_a_policy_key_reorders_the_queue(servers
 
     async def script(pilot):
         await shown(pilot, "sends a burst")
-        assert all(text in screen(pilot.app) for text in ("REAL", "CPU, 0/31 layers on GPU"))
+        assert all(text in screen(pilot.app) for text in ("REAL", "CPU  0/31 layers on GPU"))
         await pilot.press("b")
         await shown(
             pilot,
@@ -107,13 +76,13 @@ def test_an_operator_steers_by_key_and_mouse_and_each_action_is_recorded(servers
         await pilot.press("/", *"ZEB", "enter", "down", "f", "/", "backspace", "enter")
         await shown(pilot, lambda: desk.board.queue()[0].arrival.id == desk.selected == 7)
         await pilot.press("enter")
-        await shown(pilot, "the operator is holding admission")
+        await shown(pilot, "the operator is holding it")
         await pilot.press("x", "escape")
-        await shown(pilot, "1 cancelled")
-        await pilot.click("#queue", offset=(9, 3))
+        await shown(pilot, "1 canc")
+        await pilot.click(offset=(9, 8))
         await shown(pilot, lambda: desk.selected == 2)
         await pilot.press("a", "]", "t")
-        await shown(pilot, "HELD  traffic")
+        await shown(pilot, "HELD  injecting")
         await pilot.press("+", "ctrl+p", *"switch to mc-sf")
         await shown(pilot, "Switch to mc-sf")
         await pilot.press("enter")
@@ -157,7 +126,7 @@ def test_hostile_text_is_harmless_in_every_view_and_at_any_size(servers):
     async def script(pilot):
         await shown(pilot, "[/INST] [bold]x·[31m")
         await pilot.press("n")
-        pilot.app.focused.value = "word " * 600
+        pilot.app.post_message(Paste("word " * 600))
         await pilot.press("enter")
         await shown(pilot, "the context holds 512")
         for size in ((200, 50), (80, 24), (50, 14), (12, 5)):
@@ -246,7 +215,8 @@ def test_replay_without_a_file_offers_the_bundled_ones():
         await shown(pilot, "blocks FIFO")
         await pilot.press("5", *"nowhere", "enter")
         await shown(pilot, "No such file")
-        pilot.app.focused.value = str(FORMATS / "recording-1.jsonl")
+        await pilot.press("ctrl+u")
+        pilot.app.post_message(Paste(str(FORMATS / "recording-1.jsonl")))
         await pilot.press("enter")
         await shown(pilot, "REPLAY")
 
@@ -254,7 +224,8 @@ def test_replay_without_a_file_offers_the_bundled_ones():
 
 
 @pytest.mark.parametrize("size", [(80, 24), (140, 40)], ids=lambda size: f"{size[0]}x{size[1]}")
-def test_snapshots_of_every_view(size):
+def test_snapshots_of_every_view(size, monkeypatch):
+    monkeypatch.setattr("time.localtime", time.gmtime)
     desk, pictures = paused(POOL, 0.6), []
 
     async def script(pilot):
@@ -262,7 +233,8 @@ def test_snapshots_of_every_view(size):
         for keys in (
             ["down"],
             ["enter"],
-            ["escape", "tab", "i", "left"],
+            ["escape", "tab", "down"],
+            ["tab", "i", "left"],
             ["tab", "1"],
             ["tab"],
             ["tab", "right", "right", *"eeeee"],
@@ -296,7 +268,7 @@ def test_the_same_burst_stands_side_by_side_and_ascii_is_only_ascii():
 
     async def script(pilot):
         await shown(pilot, lambda: desk.what_if)
-        await pilot.press("tab", "s")
+        await pilot.press("tab", "tab", "s")
         await shown(pilot, "SIMULATED fifo")
         for _ in VIEWS:
             await pilot.press("tab")
@@ -306,7 +278,7 @@ def test_the_same_burst_stands_side_by_side_and_ascii_is_only_ascii():
 
 
 def test_every_action_is_in_help_and_in_the_footer_of_some_view():
-    text = " ".join(help_text(400).plain.split())
+    text = " ".join(line.plain for line in help_lines(400))
     offered = [
         one
         for view in VIEWS

@@ -14,7 +14,8 @@ LIVE["seventh"] = type("Seventh", (Fifo,), {"name": "seventh"})()
 from iq_console.screen.app import Console
 from iq_console.screen.desk import VIEWS, Desk
 from iq_console.screen.sources import Live
-from iq_console.server.assembly import Server, ServerOptions
+from iq_console.server.assembly import Server
+from iq_console.server.options import ServerOptions
 from scheduler.backends.engines import EngineOptions
 
 mock = EngineOptions(model="mock")

@@ -153,7 +153,7 @@ def test_serving_outlives_a_dropped_terminal_and_the_operator_comes_back(box, si
     assert box.ask() == 200
     viewers = [box.terminal("attach", "--state-dir", box.state_dir) for _ in range(2)]
     for viewer in viewers:
-        viewer.see("1 completed")
+        viewer.see("1 done")
     viewers[0].type("2")
     viewers[1].see("sejf")
     viewers[0].type("q")

@@ -93,6 +93,19 @@ def test_the_answers_to_one_short_prompt_read_it_once(pause):
     assert [start.cached_tokens for start in rig.of(ev.Started)] == [0, 19, 19, 19]
 
 
+def test_a_follower_waits_for_its_prefix_alone_and_holds_nobody_up():
+    rig = Rig(slots=8, cached_prefixes=8, step_tokens=50, cost=GPU_PRIOR)
+    prefix = [1] * 100
+    long, _ = rig.add(2, tokens=[2] * 2000), rig.add(2, tokens=prefix + [3] * 3000)
+    rig.step()
+    follower, bystander = rig.add(2, tokens=[*prefix, 4]), rig.add(2, tokens=[5] * 150)
+    rig.step()
+    assert bystander in rig.floor.running and follower not in rig.floor.running
+    rig.finish()
+    assert [ended.id for ended in rig.of(ev.Ended)][:3] == [follower, bystander, long]
+    assert rig.start_of(follower).cached_tokens == 100
+
+
 def test_a_follower_reads_for_itself_when_its_leader_is_cancelled():
     rig = cached()
     leader, follower = (rig.add(5, tokens=[*words(0, 900), n]) for n in range(2))

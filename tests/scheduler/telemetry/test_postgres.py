@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import psycopg
+import pytest
 from helpers import FORMATS, cli, free_port, stop_server, submit, until
 
 V1 = FORMATS / "recording-1.jsonl"
@@ -126,3 +127,32 @@ def test_a_frozen_database_is_said_and_caught_up_with(servers, postgres, monkeyp
     finally:
         os.kill(pid, signal.SIGCONT)
     until(lambda: statuses["database"].ok and query(url, "SELECT 1 FROM iq_requests"))
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_a_database_in_another_encoding_keeps_every_name(servers, postgres, encoding):
+    made = f"CREATE DATABASE {encoding} TEMPLATE template0 ENCODING '{encoding}' LOCALE 'C'"
+    query(postgres.url("postgres"), made)
+    server = servers(db=(url := postgres.url(encoding.lower())))
+    submit(server.service, "日本語😀", 3, tenant="zoë日本😀").wait()
+    stop_server(server)
+    assert list(cli("usage", "--db", url, "--json").json["tenants"]) == ["zoë日本😀"]
+    assert cli("explain", "#1", "--db", url, "--json").json["outcome"] == "completed"
+
+
+def test_a_user_without_rights_is_told_what_to_grant(postgres):
+    url = postgres.new_database()
+    query(url, f"CREATE ROLE guest LOGIN PASSWORD '{postgres.password}'")
+    guest = url.replace("//iq:", "//guest:")
+    for rights in ("CREATE", "ALL"):
+        query(url, f"REVOKE {rights} ON SCHEMA public FROM PUBLIC")
+        assert "GRANT USAGE, CREATE ON SCHEMA" in cli("import", V1, "--db", guest).err
+    query(url, "GRANT USAGE, CREATE ON SCHEMA public TO guest")
+    assert cli("import", V1, "--db", guest).status == 0
+
+
+def test_an_older_timescaledb_gets_plain_tables(postgres):
+    url = postgres.new_database()
+    query(url, "CREATE FUNCTION create_hypertable(regclass, name) RETURNS int RETURN 1 / 0")
+    assert cli("import", V1, "--db", url).status == 0
+    assert query(url, "SELECT count(*) FROM iq_requests") == [(4,)]

@@ -277,6 +277,14 @@ def test_plan_reads_the_models_shape_and_prices_the_policies(workload, gguf):
     assert "12,240" in out and "Suggested: --slots" in out and "Assumptions" in out
 
 
+def test_plan_says_when_an_objective_is_out_of_reach_and_what_the_best_is(workload, gguf):
+    flags = ("--model", gguf, "--gpu-memory", 2, "--objective", "p95 latency < 1ms")
+    flags += ("--predictor", "column", "--policies", "boost", "--requests", 100)
+    out = cli("plan", workload, *flags).out
+    best_s = cli("plan", workload, *flags, "--json").json["policies"]["boost"]["best_s"]
+    assert f"the best is p95 latency {best_s:.3g} s" in out and "Suggested" not in out
+
+
 def test_the_queue_lab_gives_the_textbook_times():
     assert [QueueLab(rate, 3).expected_s for rate in (2, 2.5, 3, 4)] == pytest.approx(
         [1, 2, None, None]

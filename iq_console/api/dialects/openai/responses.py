@@ -105,7 +105,7 @@ class _Responses:
 
     def _add(self, kind: str, prefix: str, fields: Json) -> Iterator[tuple[str, Json]]:
         yield from self._close("completed")
-        id = f"{prefix}_{self._generation.id.removeprefix('resp_')}{len(self._output)}"
+        id = f"{prefix}_{self._generation.token}{len(self._output)}"
         self._output.append({"id": id, "type": kind, "status": "in_progress", **fields})
         yield "output_item.added", self._item()
 

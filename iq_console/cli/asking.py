@@ -1,0 +1,150 @@
+"""The commands that ask about the past, over all runs."""
+
+import os
+import re
+import shutil
+import sys
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from iq_console.cli import options as opt
+from iq_console.cli.output import print_json, show, table, tell
+from iq_console.reports import words
+from scheduler.errors import InferQueueError
+
+if TYPE_CHECKING:
+    from scheduler.telemetry.history import Archive, Period
+
+Since = Annotated[
+    str | None, Option(metavar="WHEN", help="As 90m, 12h, 1d, 2w, or a local date and time.")
+]
+Until = Annotated[str | None, Option(metavar="WHEN", help="As for --since. [now]")]
+_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_LISTED_TENANTS = 40
+
+
+def period_of(since: str | None, until: str | None) -> "Period":
+    from scheduler.telemetry.history import Period
+
+    def moment(flag: str, text: str) -> float:
+        if ago := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower()):
+            return time.time() - float(ago[1]) * _UNITS_S[ago[2]]
+        try:
+            return datetime.fromisoformat(text.strip()).timestamp()
+        except (ValueError, OverflowError):
+            raise InferQueueError(
+                f"--{flag} is {text[:60]!r}. Write how long ago, as 90m, 12h, 1d or 2w, or a time "
+                "like '2026-01-31 15:00'."
+            ) from None
+
+    given = {"since": since, "until": until}
+    period = Period(**{flag: moment(flag, t) for flag, t in given.items() if t is not None})
+    if period.since >= period.until:
+        raise InferQueueError("--since must be earlier than --until.")
+    return period
+
+
+@contextmanager
+def archive_of(path: Path | None, db: str | None) -> Iterator["Archive"]:
+    """A path beats a database that only the environment names."""
+    from scheduler.telemetry.history import Folder
+
+    if not db or (path is not None and db == os.environ.get("INFERQUEUE_DB")):
+        yield Folder(opt.state_dir_of(path), tell)
+        return
+    from scheduler.telemetry.postgres.connection import connect
+    from scheduler.telemetry.postgres.reading import Database
+
+    with connect(db) as connection:
+        yield Database(connection)
+
+
+def explain(
+    id: Annotated[str, Argument(help="Any id that its client was given, or '#12'.")],
+    state_dir: opt.StateDir = None,
+    db: opt.Db = None,
+    run: Annotated[str | None, Option(help="For '#12'. [the latest run that has one]")] = None,
+    json: opt.AsJson = False,
+) -> None:
+    """Tell one request's story: who it waited for and why, its pauses, and its cache."""
+    from iq_console.reports.telling import paragraphs
+    from workloads.analysis.story import sought_by, story_of
+
+    sought = sought_by(id, run)
+    with archive_of(state_dir, db) as archive:
+        events = archive.around(sought)
+        story = story_of(events, sought) if events else None
+    if story is None:
+        raise InferQueueError(
+            f"No request {id[:80]} is on record. Check {'--run, and ' * bool(run)}--state-dir or "
+            "--db; recordings are deleted after --keep-days."
+        )
+    if json:
+        print_json(story)
+        return
+    names = dict.fromkeys((story.id, *[f"#{story.number}"] * (story.number is not None)))
+    show(f"{' '.join(names)}, of {story.source.upper()} run {story.run}", "bold")
+    for paragraph in paragraphs(story):
+        show()
+        for line in textwrap.wrap(paragraph, min(100, shutil.get_terminal_size().columns)):
+            show(line)
+
+
+def usage(
+    since: Since = None,
+    until: Until = None,
+    state_dir: opt.StateDir = None,
+    db: opt.Db = None,
+    json: opt.AsJson = False,
+    csv: Annotated[
+        Path | None, Option(help="Also write a row for each tenant here; - prints only that.")
+    ] = None,
+) -> None:
+    """Total each tenant's requests, tokens, waits and refusals, over all runs."""
+    from iq_console.reports.exports import write_usage
+    from scheduler.telemetry.history import BULK, facts_of
+    from workloads.analysis.usage import usage as total
+
+    if json and str(csv) == "-":
+        raise InferQueueError(
+            "--json and --csv - both print to standard output. Give --csv a file."
+        )
+    period = period_of(since, until)
+    with archive_of(state_dir, db) as archive:
+        found = total(facts_of(archive.runs(period, BULK | {"sample"}), period))
+    if csv is not None:
+        write_usage(found, sys.stdout if str(csv) == "-" else csv)
+    if json:
+        print_json(found)
+    if json or str(csv) == "-":
+        return
+    uses = [*list(found.tenants.items())[:_LISTED_TENANTS], ("total", found.total)]
+    title = f"Use since {since or 'the first recording'}{f', until {until}' * bool(until)}"
+    table(
+        f"{title}, in {found.runs} run{'s' * (found.runs != 1)}  "
+        + found.source.upper() * bool(found.runs),
+        ("", "requests", "refused", "lost", "prompt", "cached", "output", "service", "wait", "p95"),
+        (
+            [
+                name,
+                *(f"{count:,}" for count in (use.requests, use.rejected)),
+                f"{use.timed_out + use.cancelled + use.failed:,}",
+                f"{use.prompt_tokens:,}",
+                words.share(use.cached_tokens / use.prompt_tokens if use.prompt_tokens else None),
+                f"{use.output_tokens:,}",
+                *map(words.seconds, (use.service_s, use.wait.mean, use.wait.p95)),
+            ]
+            for name, use in uses
+        ),
+    )
+    show("Lost: timed out, cancelled or failed. Prompt and output: tokens.", "dim")
+    show("Service: time in a slot. Wait: the mean, of those that completed.", "dim")
+    if (more := len(found.tenants) - _LISTED_TENANTS) > 0:
+        show(f"{more:,} more tenants used less. --csv and --json have them all.", "dim")

@@ -1,0 +1,52 @@
+"""The scheduler's reasons, in an operator's words."""
+
+from __future__ import annotations
+
+# Why a request waits: in a column, and in full.
+REASONS = {
+    "in turn": ("in turn", "it stands where it arrived, and waits for a slot"),
+    "short": ("short job", "it looks smaller than some that came earlier, so it goes before them"),
+    "long": ("long job", "some that came later look smaller, and have passed it"),
+    "aged": ("waited long", "it has waited so long that no newcomer of its tenant can pass it"),
+    "due": ("due", "its first token would be late, so it was moved up"),
+    "paused": ("paused", "it gave up its slot or its cells, and goes on where it stopped"),
+    "memory": ("needs memory", "a slot is free, but the KV pool has too little room for it"),
+    "prefix": ("same prompt", "another request is reading the prompt that they share"),
+    "share": ("over share", "its tenant has had more than its share, and yields to the others"),
+    "front": ("put first", "the operator moved it to the front"),
+    "held": ("held", "the operator is holding it"),
+}
+ENDINGS = {
+    "stop": "the model ended its answer",
+    "length": "it reached its cap",
+    "rate_limit": "its key was over a limit",
+    "queue_full": "the queue was full",
+    "work_limit": "the queue held too much work",
+    "held": "its tenant was held, and had too many waiting",
+    "context": "its prompt was over the context",
+    "queue_timeout": "it did not start within --queue-timeout",
+    "client": "its client left, or cancelled it",
+    "operator": "the operator cancelled it",
+    "draining": "the server was stopping",
+    "shutdown": "the server stopped",
+    "worker": "the worker died",
+}
+
+
+def brief(reason: str) -> str:
+    return REASONS[reason][0] if reason in REASONS else reason
+
+
+def in_full(reason: str) -> str:
+    return REASONS[reason][1] if reason in REASONS else reason
+
+
+def paused_for(whom: str, is_tenant: bool) -> str:
+    """From a tenant, or else from the pause's own reason."""
+    if is_tenant or whom == "memory":
+        return f"paused for {whom}"
+    return "paused by a fault" if whom == "lost" else "paused"
+
+
+def why_missed(miss: str | None, changed_at: int | None) -> str:
+    return f"changed at token {changed_at or 0:,}" if miss == "changed" else miss or ""

@@ -1,0 +1,139 @@
+"""Each tenant's last minutes: its share against its due, its waits, its use and its refusals."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from scheduler.core import events as ev
+from scheduler.core.request import is_among
+from scheduler.telemetry.ledger import Ledger, is_waiting, served_s, waited_s
+
+SPAN_S = 300.0
+_BUCKET_S, _MINUTE_S = 5.0, 60.0
+
+
+@dataclass(slots=True)
+class Tab:
+    """Sums over some requests."""
+
+    asked: int = 0
+    refused: int = 0
+    tokens: int = 0  # of prompts and answers, as a limit counts them
+    service_s: float = 0.0
+    wait_s: float = 0.0
+    longest_wait_s: float = 0.0
+
+    def add(self, other: Tab) -> None:
+        self.asked += other.asked
+        self.refused += other.refused
+        self.tokens += other.tokens
+        self.service_s += other.service_s
+        self.wait_s += other.wait_s
+        self.longest_wait_s = max(self.longest_wait_s, other.longest_wait_s)
+
+    @classmethod
+    def of(cls, record: ev.Record, now: float) -> Tab:
+        if record.end is not None and record.end.outcome == "rejected":
+            return cls(1, 1)
+        tokens = record.arrival.prompt_tokens * (record.started_s is not None) + record.generated
+        wait_s = waited_s(record, now)
+        return cls(1, 0, tokens, served_s(record, now), wait_s, wait_s)
+
+    @property
+    def mean_wait_s(self) -> float | None:
+        return self.wait_s / (self.asked - self.refused) if self.asked > self.refused else None
+
+
+@dataclass(slots=True)
+class Person:
+    """A key's tenant, or one of the `people` behind it."""
+
+    name: str
+    lately: Tab = field(default_factory=Tab)
+    minute: Tab = field(default_factory=Tab)
+    running: int = 0
+    waiting: int = 0
+    share: float = 0.0  # of the time in slots
+    due: float | None = None  # by weight, among those who asked lately
+    held: bool = False
+    grant: ev.Grant | None = None
+    people: list[Person] = field(default_factory=list)
+
+
+class Tabs:
+    """Those of the requests that ended, so that a flood of them costs no memory."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[int, defaultdict[str, Tab]] = {}
+        self._grants: dict[str, ev.Grant] = {}  # as arrivals tell, for tenants without a key
+
+    def add(self, tenant: str, tab: Tab, now: float) -> None:
+        if (bucket := int(now / _BUCKET_S)) not in self._buckets:
+            oldest = bucket - SPAN_S / _BUCKET_S
+            self._buckets = {b: tabs for b, tabs in self._buckets.items() if b > oldest}
+            self._buckets[bucket] = defaultdict(Tab)
+        self._buckets[bucket][tenant].add(tab)
+
+    def arrived(self, arrival: ev.Arrived) -> None:
+        key = arrival.tenant.partition("/")[0]
+        self._grants[key] = ev.Grant(key, arrival.weight, arrival.service_class, arrival.crowd)
+
+    def people(self, ledger: Ledger, now: float) -> list[Person]:
+        """One for each key's tenant."""
+        everyone: dict[str, Person] = {}
+
+        def persons(tenant: str) -> list[Person]:
+            key = tenant.partition("/")[0]
+            everyone.setdefault(key, Person(key, grant=self._grants.get(key)))
+            if tenant not in everyone:
+                everyone[key].people.append(everyone.setdefault(tenant, Person(tenant)))
+            return [everyone[name] for name in {key, tenant}]
+
+        for grant in ledger.configured.grants if ledger.configured else ():
+            persons(grant.tenant)[0].grant = grant
+        for name in ledger.controls.held_tenants:
+            persons(name)
+        for bucket, tabs in self._buckets.items():
+            age_s = now - (bucket + 1) * _BUCKET_S
+            for tenant, tab in tabs.items() if age_s < SPAN_S else ():
+                for person in persons(tenant):
+                    person.lately.add(tab)
+                    if age_s < _MINUTE_S:
+                        person.minute.add(tab)
+        for record in ledger.live.values():
+            tab, waits = Tab.of(record, now), is_waiting(record)
+            for person in persons(record.arrival.tenant):
+                person.lately.add(tab)
+                if now - record.arrival.t < _MINUTE_S:
+                    person.minute.add(tab)
+                person.waiting, person.running = (
+                    person.waiting + waits,
+                    person.running + (not waits),
+                )
+        keys = [person for name, person in everyone.items() if "/" not in name]
+        served_s = sum(key.lately.service_s for key in keys) or 1.0
+        for name, person in everyone.items():
+            person.share = person.lately.service_s / served_s
+            person.held = is_among(name, ledger.controls.held_tenants)
+        _divide(keys, ledger)
+        return keys
+
+
+def _divide(keys: list[Person], ledger: Ledger) -> None:
+    """As the shares do, among those who have had any request admitted lately."""
+    assert ledger.header is not None
+    weights = {}
+    for key in keys:
+        if key.lately.asked > key.lately.refused:
+            grant = key.grant or ev.Grant(key.name)
+            weight = grant.weight * ledger.header.settings.class_of(grant.service_class).weight
+            heads = sum(one.lately.asked > one.lately.refused for one in key.people)
+            weights[key.name] = weight * min(max(1, heads), grant.crowd), heads
+    whole = sum(weight for weight, _ in weights.values())
+    for key in keys:
+        if key.name in weights:
+            weight, heads = weights[key.name]
+            key.due = weight / whole
+            for one in key.people:
+                one.due = key.due / heads if one.lately.asked > one.lately.refused else None

@@ -1,0 +1,39 @@
+"""All that a server is told at its start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from iq_console.api.config import Config
+from scheduler.backends.engines import EngineOptions
+from scheduler.core.settings import Settings
+from scheduler.serving.service import DEFAULT_CEILING
+from scheduler.telemetry.recorder import Retention
+from workloads.traffic.schedule import Traffic
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    state_dir: Path
+    engine: EngineOptions = field(default_factory=EngineOptions)
+    settings: Settings = field(default_factory=Settings)
+    config: Config = field(default_factory=Config)
+    host_memory_bytes: float = 4 * 2**30
+    ceiling: int = DEFAULT_CEILING
+    predictor: str = "distilbert"
+    host: str = "127.0.0.1"
+    port: int | None = None  # None: no API
+    allow_keyless: bool = False
+    record: Path | None = None
+    record_text: bool = False
+    retention: Retention = field(default_factory=Retention)
+    db: str | None = None
+    workload: Path | None = None
+    traffic: Traffic = field(default_factory=Traffic)
+    seed: int = 0
+    drain_s: float = 30.0
+    config_file: Path | None = None
+    flags: frozenset[str] = frozenset()  # given on the command line, and so not the config's to set
+    under: Callable[[Config], ServerOptions] | None = None  # the same flags, with another config

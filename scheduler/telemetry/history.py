@@ -1,0 +1,180 @@
+"""The past, over all the runs in a folder of recordings, read without being held."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from scheduler.core import events as ev
+from scheduler.errors import InferQueueError
+from scheduler.telemetry.encoding import DECODE_ERRORS, decode
+from scheduler.telemetry.ledger import Ledger
+from scheduler.telemetry.recorder import LINK
+from scheduler.telemetry.recording import Warn, open_recording, parse_header, parts_of
+
+Events = Iterator[ev.AnyEvent]
+# Each run gives its header first. `RunEnded` has its last time, and only the unfinished follow it.
+Fact = ev.RunStarted | ev.Configured | ev.Controls | ev.Sample | ev.Record | ev.RunEnded
+BULK = frozenset({"progress", "ranked", "predicted", "log", "mark", "status", "declined"})
+_CHUNK_CHARS = 1 << 20
+_MOST_LEAD_CHARS = 32 << 20
+_TIME = re.compile(r'"t": ?(\d+(?:\.\d+)?)[,}]')
+
+
+class Period(NamedTuple):
+    """In Unix time. A request belongs to the period in which it arrived."""
+
+    since: float = -math.inf
+    until: float = math.inf
+
+
+class Sought(NamedTuple):
+    """A request: by the random part of its id, or by its number."""
+
+    token: str = ""
+    number: int = 0
+    run: str | None = None
+
+    @property
+    def pattern(self) -> str:
+        """In its event's JSON. It means the same to Python and to PostgreSQL."""
+        if self.token:
+            return f'"request_id": ?"[a-z_-]*{self.token}"'
+        return f'"id": ?{self.number}, ?"prompt_tokens"'
+
+
+class Archive(Protocol):
+    def runs(self, period: Period, skipped: frozenset[str]) -> Iterator[Events]:
+        """Oldest first: the header, and then the events from a snapshot before the period."""
+
+    def around(self, sought: Sought) -> Events | None:
+        """Likewise from before a request came, in the latest run that has it."""
+
+
+def facts_of(runs: Iterable[Events], period: Period) -> Iterator[Fact]:
+    for events in runs:
+        ledger, header = Ledger(), next(events)
+        assert isinstance(header, ev.RunStarted)
+        ledger.apply(header)
+        since_s, until_s = (limit - header.started_at for limit in period)
+        yield header
+        for event in events:
+            ledger.apply(event)
+            if ledger.ended:
+                if since_s <= (record := ledger.ended.pop()).arrival.t < until_s:
+                    yield record
+            elif isinstance(event, ev.Sample):
+                if since_s <= event.t < until_s:
+                    yield event
+            elif isinstance(event, ev.Configured | ev.Controls) and event.t < until_s:
+                yield event
+            if event.t >= until_s and all(r.arrival.t >= until_s for r in ledger.live.values()):
+                break
+        yield ev.RunEnded(t=ledger.now)
+        yield from (r for r in ledger.records() if since_s <= r.arrival.t < until_s)
+
+
+class _Part(NamedTuple):
+    path: Path
+    header: ev.RunStarted
+    begins_at: float
+
+
+class Folder:
+    """A state directory, a folder of recordings, or one recording."""
+
+    def __init__(self, path: Path, warn: Warn) -> None:
+        self._warn = warn
+        folder = path / "recordings" if (path / "recordings").is_dir() else path
+        files = parts_of(path) if path.is_file() else sorted(folder.glob("[!.]*"))
+        runs: defaultdict[str, dict[float, _Part]] = defaultdict(dict)
+        for file in files:
+            if path.is_file() or {".jsonl", LINK} & set(file.suffixes):
+                try:
+                    part = _part(file)
+                    runs[part.header.run].setdefault(part.begins_at, part)  # a copy counts once
+                except InferQueueError as error:
+                    if path.is_file():
+                        raise
+                    warn(f"{error} It is left out.")
+        if not runs:
+            raise InferQueueError(
+                f"{path} holds no recordings. Give the --state-dir that the server had."
+            )
+        ordered = ([parts[at] for at in sorted(parts)] for parts in runs.values())
+        self._runs = sorted(ordered, key=lambda parts: parts[0].header.started_at)
+
+    def runs(self, period: Period, skipped: frozenset[str]) -> Iterator[Events]:
+        for parts in self._runs:
+            first = max(0, sum(part.begins_at < period.since for part in parts) - 1)
+            if parts[0].begins_at < period.until and _ends_at(parts[-1]) >= period.since:
+                yield self._events(parts[0].header, _lines(parts[first:]), skipped)
+
+    def around(self, sought: Sought) -> Events | None:
+        pattern = re.compile(sought.pattern)
+        for parts in reversed(self._runs):
+            for i, part in enumerate(parts if sought.run in (None, parts[0].header.run) else ()):
+                lines = _lines_around(part.path, pattern, sought.token)
+                if (first := next(lines, None)) is not None:
+                    rest = chain([first], lines, _lines(parts[i + 1 :]))
+                    return self._events(part.header, rest, frozenset({"progress", "sample"}))
+        return None
+
+    def _events(
+        self, header: ev.RunStarted, lines: Iterator[str], skipped: frozenset[str]
+    ) -> Events:
+        yield header
+        passed = tuple(f'{{"type":{gap}"{kind}"' for gap in ("", " ") for kind in sorted(skipped))
+        seq, damaged = 0, False
+        for line in lines:
+            if line.startswith(passed) or line.isspace():
+                continue
+            try:
+                event = decode(line)
+            except DECODE_ERRORS:
+                if not damaged and line.endswith("\n"):  # or else it is still being written
+                    self._warn(f"The recording of run {header.run} is damaged; the rest is read.")
+                    damaged = True
+                continue
+            if event.run == header.run and event.seq not in (0, seq):
+                seq = event.seq
+                yield event
+
+
+def _part(path: Path) -> _Part:
+    with open_recording(path) as file:
+        header = parse_header(file.readline(_CHUNK_CHARS), path)
+        first = _TIME.search(file.readline(256))
+    return _Part(path, header, header.started_at + (float(first[1]) if first else 0.0))
+
+
+def _ends_at(part: _Part) -> float:
+    with part.path.open("rb") as file:
+        file.seek(max(0, part.path.stat().st_size - (1 << 16)))
+        times = _TIME.findall(file.read().decode(errors="replace"))
+    return part.header.started_at + max(map(float, times), default=math.inf)
+
+
+def _lines(parts: list[_Part]) -> Iterator[str]:
+    for part in parts:
+        with open_recording(part.path) as file:
+            yield from file
+
+
+def _lines_around(path: Path, pattern: re.Pattern[str], token: str) -> Iterator[str]:
+    """From the last snapshot before the first match, or nothing if there is none."""
+    lead: list[str] = []
+    with open_recording(path) as file:
+        while chunk := file.read(_CHUNK_CHARS) + file.readline():
+            found = pattern.search(chunk) if token in chunk else None
+            at = chunk.rfind('{"type":"snapshot"', 0, found.end() if found else None)
+            lead = [chunk[at:]] if at >= 0 else [*lead, chunk][-_MOST_LEAD_CHARS // _CHUNK_CHARS :]
+            if found:
+                yield from (f"{line}\n" for text in lead for line in text.split("\n"))
+                yield from file
+                return

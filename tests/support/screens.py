@@ -1,0 +1,46 @@
+"""The console, through Textual's pilot."""
+
+import asyncio
+
+from iq_console.screen.app import Console
+from iq_console.screen.desk import Desk
+from iq_console.screen.sources import Player
+
+
+def screen(app):
+    return "\n".join(strip.text.rstrip() for strip in app.screen._compositor.render_strips())
+
+
+async def shown(pilot, condition):
+    """Waits for a text on the screen, or for a condition."""
+    for _ in range(1200):
+        pilot.app.tick()
+        await pilot.pause()
+        if condition in screen(pilot.app) if isinstance(condition, str) else condition():
+            return
+        await asyncio.sleep(0.03)
+    raise AssertionError(f"never saw {condition}:\n{screen(pilot.app)}")
+
+
+def drive(desk, script, size=(140, 40), **options):
+    async def run():
+        app = Console(desk, **options)
+        async with app.run_test(size=size) as pilot:
+            await pilot.pause()
+            await script(pilot)
+        return app
+
+    return asyncio.run(run())
+
+
+def paused(path, share):
+    player = Player(path)
+    player.playing = False
+    player.seek(min(player.tape.end_s, round(share * player.tape.end_s + 0.4)))
+    return Desk("replay", player=player)
+
+
+def pane(app, title):
+    """The lines of the one whose title starts so."""
+    (found,) = (c.picture for c in app.query("Canvas") if c.picture.title.startswith(title))
+    return [line.plain for line in found.lines]
