@@ -12,3 +12,17 @@ class RequestError(InferQueueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class ContextError(RequestError):
+    """Clients know it by its wording, and then shorten their chat."""
+
+    def __init__(self, tokens: int, context: int, param: str, exact: bool = True) -> None:
+        super().__init__(
+            f"The prompt has {'' if exact else 'about '}{tokens} tokens, which exceeds the context "
+            f"window. This model's maximum context length is {context} tokens. "
+            "Shorten the prompt, or raise --kv-tokens if the model allows more.",
+            param,
+            "context_length_exceeded",
+        )
+        self.tokens, self.context = tokens, context

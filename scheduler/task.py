@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -11,6 +11,27 @@ from scheduler.core.events import Origin
 from scheduler.core.settings import DEFAULT_CROWD
 from scheduler.models.chat.reader import Stage
 from scheduler.predictors.cues import Question
+
+PENALTY_WINDOW = 4096  # the most tokens that a penalty looks back
+SAMPLERS = ("dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+_SAMPLER_ALIASES = {"temp": "temperature", "nucleus": "top_p", "topk": "top_k", "topp": "top_p"}
+_SAMPLER_ALIASES |= {"minp": "min_p", "typ": "typ_p", "typical": "typ_p", "typical_p": "typ_p"}
+
+
+def sampler_order(names: Iterable[str]) -> tuple[str, ...]:
+    """From any of llama.cpp's spellings."""
+    plain = (name.lower().replace("-", "_") for name in names)
+    return tuple(_SAMPLER_ALIASES.get(name, name) for name in plain)
+
+
+class Dry(NamedTuple):
+    """A penalty on going on with a run of tokens that has been written before."""
+
+    multiplier: float
+    base: float
+    allowed_length: int
+    window: int
+    breakers: tuple[str, ...]
 
 
 class Budget(NamedTuple):
@@ -38,12 +59,21 @@ class Sampling(Struct, frozen=True, kw_only=True):
     mirostat: int = 0
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
-    order: tuple[str, ...] = ("top_k", "top_p", "min_p", "xtc", "temperature")
+    typical_p: float = 1.0
+    top_n_sigma: float = -1.0
+    min_keep: int = 0
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    dry: Dry | None = None
+    order: tuple[str, ...] = SAMPLERS
     logit_bias: dict[int, float] = {}
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_logprobs: int | None = None
+    post_sampling: bool = False  # logprobs are of what the samplers left, and not the model's own
     grammar: str | None = None  # its source, for `Codec.compile`
+    min_indent: int = 0  # a line that is indented less ends the answer
+    last_line_s: float = 0.0  # so long after its first token, the end of a line does
     budget: Budget | None = None
     forced_tokens: int | None = None  # an exact length that the scheduler is not told
 
@@ -51,6 +81,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 class Caller(Struct, frozen=True, kw_only=True):
     tenant: str = "local"
     service_class: str = "default"
+    key_class: str = ""  # its key's own, if it asked for a lower one
     weight: float = 1.0
     crowd: float = DEFAULT_CROWD
     cache_scope: str | None = ""  # prefixes are shared within one; None turns reuse off

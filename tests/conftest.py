@@ -16,7 +16,7 @@ from scheduler.models.pull import pull
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        for fixture, marker in (("gguf", "model"), ("postgres", "postgres")):
+        for fixture, marker in (("gguf", "model"), ("scripted", "model"), ("postgres", "postgres")):
             if fixture in item.fixturenames:
                 item.add_marker(marker)
 
@@ -88,6 +88,17 @@ def server(gguf, tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(server):
     return client_of(server)
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    from scripted import write_scripted
+
+    folder = tmp_path_factory.mktemp("scripted")
+    model = write_scripted(folder / "scripted.gguf")
+    server = start_server(model=str(model), threads=1, state_dir=folder / "state")
+    yield server
+    stop_server(server)
 
 
 class Postgres:

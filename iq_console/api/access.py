@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import ipaddress
-from urllib.parse import unquote
+from collections.abc import Sequence
 
+import anyio
+from msgspec.structs import replace
 from starlette.datastructures import Headers
 
 from iq_console.api.config import Config, Key, digest
+from iq_console.api.credentials import Credential, api_key, bearer, person
 from iq_console.api.errors import ApiError
 from iq_console.api.intake import Intake
 from iq_console.api.limits import Allowance
 from scheduler.task import Caller
 
-_USER_HEADERS = ("x-openwebui-user-email", "x-openwebui-user-id", "x-openwebui-user-name")
+_OWN_CREDENTIALS = (bearer, api_key)
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
@@ -58,9 +61,15 @@ class Gate:
         """How many other keys have anything in flight."""
         return sum(bool(b.allowance.tenants) for b in self._keys.values() if b is not booth)
 
-    def _booth(self, headers: Headers) -> tuple[Booth, Key]:
-        scheme, _, secret = headers.get("authorization", "").partition(" ")
-        found = self._keys.get(digest(secret.strip())) if scheme.lower() == "bearer" else None
+    async def slow_a_flood(self, booth: Booth) -> None:
+        """Before a refusal. Even those take time from the model, if they come by the hundred."""
+        if delay_s := booth.allowance.refusal_delay_s(bool(self.rivals(booth))):
+            await anyio.sleep(delay_s)
+
+    def _booth(self, headers: Headers, credentials: Sequence[Credential]) -> tuple[Booth, Key]:
+        """A client may send a placeholder in one header, and its key in another."""
+        secrets = filter(None, (credential(headers) for credential in credentials))
+        found = next(filter(None, (self._keys.get(digest(secret)) for secret in secrets)), None)
         if found is None or found.allowance.key is None:
             raise ApiError(
                 401,
@@ -75,23 +84,23 @@ class Gate:
             self._adopt()
         if not self._guards_metrics:
             self.admit(headers)
-        elif not self._booth(headers)[1].metrics:
+        elif not self._booth(headers, _OWN_CREDENTIALS)[1].metrics:
             raise ApiError(403, "Only a key made with --metrics may read these.", "wrong_key")
 
-    def admit(self, headers: Headers) -> tuple[Caller, Booth]:
+    def admit(
+        self, headers: Headers, credentials: Sequence[Credential] = _OWN_CREDENTIALS
+    ) -> tuple[Caller, Booth]:
         if self._config is not self._wanted:
             self._adopt()
         if not self.keyed:
             self._refuse_browsers(headers)
             return Caller(origin="api"), self._anyone
-        found, key = self._booth(headers)
+        found, key = self._booth(headers, credentials)
         if key.metrics:
             raise ApiError(403, "This key was made only to read /metrics.", "wrong_key")
         tenant = key.tenant
-        if key.trust_user_headers and (
-            user := next(filter(None, map(headers.get, _USER_HEADERS)), "")
-        ):
-            tenant += f"/{unquote(user)[:254]}"
+        if key.trust_user_headers and (user := person(headers)):
+            tenant += f"/{user[:254]}"
         scope = "" if self._config.share_cache else tenant
         caller = Caller(
             tenant=tenant,
@@ -102,6 +111,20 @@ class Gate:
             origin="api",
         )
         return caller, found
+
+    def lowered(self, caller: Caller, asked: str) -> Caller:
+        """In the class that it asks for, if that is below its key's."""
+        if not asked:
+            return caller
+        classes, own = self._config.service_classes(), caller.service_class
+        if asked not in classes:
+            message = f"X-InferQueue-Class must be one of {', '.join(classes)}."
+            raise ApiError(400, message, "invalid_value")
+        order = list(classes)
+        lower = (
+            order.index(asked) > order.index(own) and classes[asked].weight <= classes[own].weight
+        )
+        return replace(caller, service_class=asked, key_class=own) if lower else caller
 
     def _refuse_browsers(self, headers: Headers) -> None:
         """A page can post to loopback, or point a name of its own at it."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
+import msgspec
 
+from iq_console.api.bodies import json_object
 from iq_console.api.errors import ApiError
 from iq_console.api.schemas import violation
 from scheduler.models.chat.format import ChatFormat
-from scheduler.models.chat.parts import Arguments, CallEnd, CallStart, Part, Text
+from scheduler.models.chat.parts import Arguments, CallEnd, CallStart, Kind, Part, Text
 from scheduler.models.chat.reader import Stage
 from scheduler.models.chat.schemas import Schema
 
@@ -23,20 +26,41 @@ class Expected:
     tools: dict[str, Schema] = field(default_factory=dict)
     strict: frozenset[str] = frozenset()
     one_call: bool = False
+    echo: str = ""  # text that goes before it
+
+
+def joined(parts: Sequence[Part], kind: Kind) -> str:
+    return "".join(part.text for part in parts if isinstance(part, Text) and part.kind == kind)
+
+
+def as_object(arguments: str) -> dict[str, Any]:
+    """For protocols that carry a call's arguments parsed, though a model may garble them."""
+    try:
+        return json_object(arguments.encode() or b"{}")
+    except (msgspec.MsgspecError, RecursionError):
+        return {"unparsed_arguments": arguments}
 
 
 class AnswerReader:
     def __init__(self, expected: Expected, chat: ChatFormat, call_ids: Iterator[str]) -> None:
-        self.calls = 0
+        self.calls = self.thought_tokens = 0
         self._expected, self._call_ids = expected, call_ids
         self._reader = expected.stage and chat.reader(expected.tools, expected.stage)
         self._name = self._arguments = ""
+        self._echo, self._may_think = expected.echo, chat.thinks
 
-    async def parts(self, text: str, reason: str | None) -> list[Part]:
-        """The last text comes with the `reason` why the answer ended."""
+    async def parts(self, texts: Sequence[str], reason: str | None) -> list[Part]:
+        """`texts` has each token's. The last come with the `reason` why the answer ended."""
+        parts: list[Part] = [Text("content", self._echo)] if self._echo else []
+        text, self._echo = "".join(texts), ""
         if self._reader is None:
-            return [Text("content", text)] if text else []
-        parts = []
+            return [*parts, Text("content", text)] if text else parts
+        if self._may_think:
+            for piece in texts:
+                thought = self._reader.thinking
+                self._reader.advance(piece)
+                self.thought_tokens += thought or self._reader.thinking
+            text = ""
         for part in self._reader.feed(text, last=reason is not None, cut=reason == "length"):
             if isinstance(part, CallStart):
                 self.calls += 1

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from iq_console.api.errors import ApiError, unsupported
+from scheduler.errors import ContextError
 
 MAX_DEPTH = 64
 MAX_MESSAGES = 20_000
+MAX_TOOLS = 512
 MAX_ANSWERS = 16
 _CHARS_A_TOKEN_AT_MOST = 16
 _ALWAYS_TOKENIZED = 500_000
@@ -19,24 +22,35 @@ _ALWAYS_TOKENIZED = 500_000
 Body = TypeVar("Body", bound=Struct)
 
 # Other servers' ways to constrain an answer. Ignoring one would return what was not asked for.
-_CONSTRAINTS = (
-    *("grammar", "json_schema", "structured_outputs"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+_CONSTRAINTS = dict.fromkeys(
+    ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    "use `response_format`, `json_schema` or `grammar`.",
+)
+_HALF_A_PAIR = re.compile(
+    rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE
 )
 
 
 def refuse_if_vast(chars: int, context: int, param: str) -> None:
     """Tokenizing megabytes only to refuse them would take seconds."""
     if chars > max(_ALWAYS_TOKENIZED, _CHARS_A_TOKEN_AT_MOST * context):
-        message = f"The prompt has about {chars // 4} tokens, and the context holds {context}."
-        raise ApiError(400, message, "context_length_exceeded", param)
+        raise ContextError(chars // 4, context, param, exact=False)
 
 
-def decode(body: bytearray, kind: type[Body], refused: dict[str, str]) -> Body:
+def json_object(data: bytes | bytearray) -> dict[str, Any]:
+    """Half an emoji, as JavaScript leaves where it cuts a string, becomes U+FFFD."""
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except msgspec.DecodeError:
+        mended = _HALF_A_PAIR.sub(lambda found: found[1] or rb"\ufffd", data)
+        return msgspec.json.decode(mended, type=dict[str, Any])
+
+
+def decode(body: bytearray, kind: type[Body], refused: Mapping[str, str] | None = None) -> Body:
     """Null stands for a field's default. `refused` has the fields that cannot be obeyed."""
     too_deep = ApiError(400, f"The body nests over {MAX_DEPTH} levels deep.", "invalid_json")
     try:
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        fields = json_object(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise ApiError(400, f"The body is not a JSON object: {error}.", "invalid_json") from None
     except RecursionError:
@@ -49,13 +63,24 @@ def decode(body: bytearray, kind: type[Body], refused: dict[str, str]) -> Body:
         level = [child for child in children if child and isinstance(child, dict | list)]
     if level:
         raise too_deep
-    for name, why in (dict.fromkeys(_CONSTRAINTS, "use `response_format`.") | refused).items():
+    for name, why in {**_CONSTRAINTS, **(refused or {})}.items():
         if fields.get(name):
             raise unsupported(name, why)
-    return convert({name: value for name, value in fields.items() if value is not None}, kind)
+    return convert(fields, kind)
+
+
+def _whole(value: Any) -> Any:
+    """Some languages write every number with a point."""
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        else value
+    )
 
 
 def convert(value: Any, kind: type[Body], param: str | None = None) -> Body:
+    if isinstance(value, dict):
+        value = {name: _whole(item) for name, item in value.items() if item is not None}
     try:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, before a dialect has given them its shape."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ import msgspec
 from starlette.responses import Response
 
 from scheduler.serving.flight import Result
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def json_response(
@@ -36,19 +34,16 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
         self.headers = dict(headers or {})
-        self.counted = False  # as a rejected request, by the service
+        self.overflow: tuple[int, int] | None = None  # the prompt's tokens, and the context's
 
     @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(
-            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
-        )
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+    def overloaded(self) -> bool:
+        """The server cannot take it now, through no fault of its key's."""
+        return self.code == "queue_full" or self.status == 503
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"Invalid `{param}`: {problem}.", "invalid_value", param)
 
 
 def unsupported(param: str, why: str) -> ApiError:

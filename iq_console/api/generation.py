@@ -6,13 +6,13 @@ import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iq_console.api.answers import AnswerReader, Expected
-from iq_console.api.errors import error_of
+from iq_console.api.errors import ApiError, error_of
 from iq_console.api.limits import Permit
 from scheduler.backends.engine import Compiled
 from scheduler.core.plan import Logprob
@@ -30,7 +30,11 @@ class Wanted:
     id_prefix: str
     answers_each: int = 1  # so many tasks in a row have the same prompt
     expected: Expected = field(default_factory=Expected)
-    grammar: Compiled | None = None  # held, so that a replica in this process need not compile it
+    held: Sequence[Compiled] = ()  # so that a replica in this process need not make them again
+    silent: bool = False  # it wants no token, but only its prompt read
+    service_class: str = ""  # that it asks for
+    prompt_param: str = "prompt"
+    call_prefix: str = "call_"
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,18 @@ class Delta:
     parts: Sequence[Part]
     logprobs: Sequence[Logprob]
     finish: str | None
+    tokens: Sequence[int] = ()
+    texts: Sequence[str] = ()  # each token's, where the answer is raw text
+
+
+@dataclass
+class Gains:
+    """Of one answer, so far."""
+
+    tokens: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+    prompt_s: float = 0.0
+    answer_s: float = 0.0
 
 
 class Generation:
@@ -52,13 +68,16 @@ class Generation:
         self.id = self.tasks[0].request_id
         self.created = int(time.time())
         self.model, self.pieces, self._source = listing.name, listing.codec.pieces, listing.source
+        self.context_tokens = listing.context_tokens
+        self.caps = [0 if wanted.silent else service.cap(task) for task in self.tasks]
+        self.gains = [Gains() for _ in self.tasks]
         self.tenant, self.permit = self.tasks[0].caller.tenant, permit
         self.request_ids: list[int] = []
         self.results: dict[int, Result] = {}
         self._service, self._wanted = service, wanted
         # Every id that a client gets holds its request's, so that `explain` takes any of them.
         self.token = self.id.removeprefix(wanted.id_prefix)
-        call_ids = (f"call_{self.token}{number}" for number in itertools.count())
+        call_ids = (f"{wanted.call_prefix}{self.token}{number}" for number in itertools.count())
         self._readings = [
             AnswerReader(wanted.expected, listing.codec.chat, call_ids) for _ in self.tasks
         ]
@@ -109,13 +128,52 @@ class Generation:
             result, finish = update.result, None
             if result is not None and result.outcome != "completed":
                 raise error_of(result)
+            if self._wanted.silent:
+                update = replace(update, texts=(), tokens=(), logprobs=())
+            gains = self.gains[index]
+            gains.tokens += update.tokens
+            gains.cached_tokens = update.cached_tokens
+            gains.prompt_s, gains.answer_s = update.prompt_s, update.answer_s
             reading = self._readings[index]
-            parts = await reading.parts(update.text, result.reason if result else None)
+            parts = await reading.parts(update.texts, result.reason if result else None)
             if result is not None:
                 called = reading.calls and result.reason == "stop"
                 finish = "tool_calls" if called else result.reason
             if parts or update.logprobs or finish:
-                yield Delta(index, parts, update.logprobs, finish)
+                yield Delta(index, parts, update.logprobs, finish, update.tokens, update.texts)
+
+    async def wholes(self) -> list[Delta]:
+        """Each answer as one delta."""
+        deltas: list[list[Delta]] = [[] for _ in self.tasks]
+        async for delta in self.deltas():
+            deltas[delta.index].append(delta)
+        return [
+            Delta(
+                index,
+                [part for delta in own for part in delta.parts],
+                [logprob for delta in own for logprob in delta.logprobs],
+                own[-1].finish,
+                self.gains[index].tokens,
+            )
+            for index, own in enumerate(deltas)
+        ]
+
+    def token_logprobs(self, logprobs: Sequence[Logprob]) -> list[dict[str, Any]]:
+        """The token that ends an answer has no text, and is left out."""
+
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            text = (piece := self.pieces[token]).decode(errors="replace")
+            return {"token": text, "logprob": logprob, "bytes": list(piece)}
+
+        return [
+            entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]}
+            for token, logprob, top in logprobs
+            if self.pieces[token]
+        ]
+
+    @property
+    def thought_tokens(self) -> int:
+        return sum(reading.thought_tokens for reading in self._readings)
 
     def counts(self) -> tuple[int, int, int]:
         """Prompt, cached and output tokens. A prompt counts once, however many answers it has."""
@@ -124,8 +182,27 @@ class Generation:
         return (
             sum(result.prompt_tokens for result in firsts),
             sum(result.cached_tokens for result in firsts),
-            sum(result.output_tokens for result in self.results.values()),
+            sum(len(gains.tokens) for gains in self.gains),
         )
+
+    def speeds(self, index: int = 0) -> dict[str, float]:
+        """Of one answer so far, as llama-server's `timings`. Waiting counts in none of them."""
+        gains = self.gains[index]
+        read = len(self.tasks[index].tokens) - gains.cached_tokens
+        figures: dict[str, float] = {"cache_n": gains.cached_tokens}
+        # An answer's first token comes with its prompt.
+        for name, tokens, timed, seconds in (
+            ("prompt", read, read, gains.prompt_s),
+            ("predicted", len(gains.tokens), len(gains.tokens) - 1, gains.answer_s),
+        ):
+            known = timed > 0 and seconds > 0
+            figures |= {
+                f"{name}_n": tokens,
+                f"{name}_ms": round(1000 * seconds, 3),
+                f"{name}_per_token_ms": round(1000 * seconds / timed, 3) if known else 0.0,
+                f"{name}_per_second": round(timed / seconds, 3) if known else 0.0,
+            }
+        return figures
 
     def timing(self) -> dict[str, Any]:
         """Of the answer that ended last."""
@@ -136,3 +213,10 @@ class Generation:
             "wait_s": round(result.wait_s, 4),
             "service_s": round(result.service_s, 4),
         }
+
+
+def own_generation(active: Mapping[str, Generation], id: str, tenant: str) -> Generation:
+    generation = active.get(id)
+    if generation is None or generation.tenant != tenant:
+        raise ApiError(404, "You have no request with that id in flight.", "not_found")
+    return generation

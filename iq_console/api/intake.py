@@ -6,9 +6,10 @@ Each key has its own places and its own two threads, so nobody waits behind anot
 from __future__ import annotations
 
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -25,6 +26,34 @@ _FREE_WORK_S = 0.05  # no rest follows less than this
 _REMEMBERED = 4096
 
 Made = TypeVar("Made")
+
+
+def _too_large() -> ApiError:
+    return ApiError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
+
+
+async def _expanded(request: Request) -> AsyncIterator[bytes]:
+    """A little at a time, so that a compressed body meets every limit as a plain one does."""
+    encoding = request.headers.get("content-encoding", "").strip().lower()
+    if encoding in ("", "identity"):
+        async for chunk in request.stream():
+            yield chunk
+        return
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        message = f"Content-Encoding {encoding[:20]!r} is not read. Send gzip, or a plain body."
+        raise ApiError(415, message, "unsupported_encoding", headers={"accept-encoding": "gzip"})
+    inflater, sent = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
+    with suppress(zlib.error):
+        async for chunk in request.stream():
+            if (sent := sent + len(chunk)) > MAX_BODY_BYTES:
+                raise _too_large()
+            rest = chunk
+            while more := inflater.decompress(rest, SMALL_BYTES):
+                rest = inflater.unconsumed_tail
+                yield more
+        if inflater.eof and not inflater.unused_data:
+            return
+    raise ApiError(400, f"The body is not one whole stream of {encoding}.", "invalid_encoding")
 
 
 class _Bench:
@@ -106,18 +135,15 @@ class Intake:
         return made, spent_s
 
     async def _read(self, request: Request, tenant: str, held: AsyncExitStack) -> bytearray:
-        too_large = ApiError(
-            413, f"The body is over {MAX_BODY_BYTES >> 20} MiB.", "request_too_large"
-        )
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
+            raise _too_large()
         body = bytearray()
         with anyio.move_on_after(_UPLOAD_S) as upload:
-            async for chunk in request.stream():
+            async for chunk in _expanded(request):
                 grows_large = len(body) <= SMALL_BYTES < len(body) + len(chunk)
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
-                    raise too_large
+                    raise _too_large()
                 if grows_large:
                     left_s, upload.deadline = upload.deadline - anyio.current_time(), float("inf")
                     await self._hold_a_large_body(tenant, held)

@@ -13,6 +13,7 @@ from iq_console.api.errors import ApiError, retry_after
 MAX_UNQUEUED = 512  # a key's requests that are being read or prepared
 _PERSONS_SHARE = 4  # one person behind a key gets that many times fewer
 _USUAL_ANSWER = 256
+_REFUSALS_A_MINUTE, _LONGEST_REFUSAL_S = 600, 50.0
 
 
 class _Bucket:
@@ -44,6 +45,7 @@ class Allowance:
         self.reserved = 0  # tokens that answers in flight may yet use
         self.mean_answer = 0.0  # lately
         self._buckets: dict[str, _Bucket] = {}
+        self._refusals = _Bucket(_REFUSALS_A_MINUTE)
         self.follow(key)
 
     def follow(self, key: Key | None) -> None:
@@ -100,6 +102,16 @@ class Allowance:
     def charge(self, name: str, amount: float) -> None:
         if name in self._buckets:
             self._buckets[name].take(amount)
+
+    def refusal_delay_s(self, others_busy: bool) -> float:
+        """How long to hold a refusal back, so that a key that retries in a loop is slowed.
+
+        Past the longest delay it is sent at once, so that few connections are ever held.
+        """
+        if (wait_s := self._refusals.wait_s(1)) > _LONGEST_REFUSAL_S * others_busy:
+            return 0.0
+        self._refusals.take(1)
+        return wait_s
 
     def over(self, limit: str, wait_s: float) -> ApiError:
         headers = self.headers() | retry_after(wait_s)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -104,11 +105,38 @@ class _Impatient(HttpToolsProtocol):
         super().on_response_complete()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._head_bytes is not None and self._timer is not None:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.transport.abort()
+
+    def _parse(self, data: bytes) -> None:
+        """The parser drops the body of a request that offers an upgrade, as Java's all do.
+
+        So such a request is parsed again without its offer.
+        """
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                method, version = self.parser.get_method(), self.parser.get_http_version()
+                kept = [b"%s: %s\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
+                if len(kept) == len(self.headers):
+                    break
+                line = b"%s %s HTTP/%s\r\n" % (method, self.url, version.encode())
+                data = b"".join((line, *kept, b"\r\n", data[upgrade.args[0] :]))
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        self.send_400_response("Invalid HTTP request received.")
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -116,6 +144,8 @@ class _Impatient(HttpToolsProtocol):
         self._watch(True)
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._head_bytes = None
         self._watch(False)
         self._spare.pop(self, None)

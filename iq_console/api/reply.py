@@ -1,48 +1,32 @@
-"""Sends a generation, whole or as server-sent events, and cancels it if the client leaves."""
+"""Sends a generation, whole or as a stream, and cancels it if the client leaves."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
 
 import anyio
-import msgspec
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from iq_console.api.dialect import Wording
 from iq_console.api.errors import ApiError, json_response
-from iq_console.api.generation import Generation, Wanted
-from scheduler.serving.catalog import Catalog
-from scheduler.task import Caller
+from iq_console.api.generation import Generation
 
 KEEP_ALIVE_S = 2.0
-Json = dict[str, Any]
-
-
-class Wording(Protocol):
-    """How one endpoint words a generation."""
-
-    async def whole(self) -> Json: ...
-
-    def stream(self) -> AsyncIterator[bytes]: ...
-
-
-# A dialect's reading of a body: what is wanted, and how the reply to it is worded.
-Parsed = tuple[Wanted, Callable[[Generation], Wording]]
-Parse = Callable[[bytearray, Catalog, Caller], Parsed]
-
-
-def sse(data: Json, event: str | None = None) -> bytes:
-    name = f"event: {event}\n".encode() if event else b""
-    return b"%sdata: %s\n\n" % (name, msgspec.json.encode(data))
 
 
 class Reply:
     """An ASGI application. While it runs, its generation stands in `active`."""
 
     def __init__(
-        self, generation: Generation, wording: Wording, active: dict[str, Generation]
+        self,
+        generation: Generation,
+        wording: Wording,
+        refuse: Callable[[ApiError], Awaitable[Response]],
+        active: dict[str, Generation],
     ) -> None:
         self._generation, self._wording, self._active = generation, wording, active
+        self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
@@ -63,7 +47,7 @@ class Reply:
             body = None if generation.tasks[0].streams else await wording.whole()
         except ApiError as error:
             error.headers |= self._headers()
-            await error.response()(scope, receive, send)
+            await (await self._refuse(error))(scope, receive, send)
             return
         if body is None:
             await self._stream(wording, send)
@@ -73,11 +57,15 @@ class Reply:
         await json_response(body, headers=self._headers() | times)(scope, receive, send)
 
     def _headers(self) -> dict[str, str]:
-        return {"x-request-id": self._generation.id, **self._generation.permit.allowance.headers()}
+        generation = self._generation
+        return generation.permit.allowance.headers() | {
+            **dict.fromkeys(("x-request-id", "request-id"), generation.id),
+            "x-inferqueue-class": generation.tasks[0].caller.service_class,
+        }
 
     async def _stream(self, wording: Wording, send: Send) -> None:
         headers = self._headers() | {
-            "content-type": "text/event-stream; charset=utf-8",
+            "content-type": wording.stream_type,
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
         }
@@ -92,7 +80,7 @@ class Reply:
                 await anyio.sleep(KEEP_ALIVE_S / 2)
                 if quiet:
                     await send(
-                        {"type": "http.response.body", "body": b": waiting\n\n", "more_body": True}
+                        {"type": "http.response.body", "body": wording.ping(), "more_body": True}
                     )
 
         async with anyio.create_task_group() as tasks:

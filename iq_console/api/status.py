@@ -8,12 +8,12 @@ from typing import Any
 
 import anyio
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from iq_console.api.access import Gate
-from iq_console.api.errors import ApiError, json_response
-from iq_console.api.generation import Generation
+from iq_console.api.errors import json_response
+from iq_console.api.generation import Generation, own_generation
 from scheduler.core.events import Place, Record
 from scheduler.serving.service import Service
 from scheduler.telemetry.ledger import waited_s
@@ -44,6 +44,9 @@ def status_routes(
         body = {"status": status, "source": service.hub.header.source}
         return json_response(body, 200 if status == "ok" else 503)
 
+    async def root(request: Request) -> Response:
+        return PlainTextResponse("InferQueue is here. For clients that ask: Ollama is running")
+
     async def figures(request: Request) -> Response:
         gate.admit_to_metrics(request.headers)
         return Response(metrics.render(), media_type="text/plain; version=0.0.4")
@@ -65,14 +68,13 @@ def status_routes(
         return json_response({"object": "list", **about, "data": rows})
 
     async def cancel(request: Request) -> Response:
-        tenant = gate.admit(request.headers)[0].tenant
-        generation = active.get(request.path_params["id"])
-        if generation is None or generation.tenant != tenant:
-            raise ApiError(404, "You have no request with that id in flight.", "not_found")
-        generation.cancel("client")
-        return json_response({"id": generation.id, "cancelled": True})
+        tenant, id = gate.admit(request.headers)[0].tenant, request.path_params["id"]
+        own_generation(active, id, tenant).cancel("client")
+        return json_response({"id": id, "cancelled": True})
 
     return [
+        Route("/", root),
+        Route("/v1", root),
         Route("/health", health),
         Route("/v1/health", health),
         Route("/metrics", figures),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from scheduler.core.cost import CostModel
 from scheduler.core.events import ModelInfo, Source
@@ -16,20 +16,52 @@ from scheduler.task import Sampling, Task
 
 
 class Compiled:
-    """A grammar, ready to sample with. Its codec finds it again for as long as anyone holds it."""
+    """A part of a sampler that is slow to make. Its codec finds it again while anyone holds it."""
 
-    def __init__(self, matcher: Any) -> None:
-        self.matcher = matcher
+    def __init__(self, made: Any) -> None:
+        self.made = made
+
+
+class Card(NamedTuple):
+    """What a client may be told of a model."""
+
+    file: str = ""  # without its folder
+    size_bytes: int = 0
+    modified_at: float = 0.0
+    architecture: str = "mock"
+    size_label: str = ""
+    quantization: str = ""
+    template: str = ""
+    start: str = ""
+    end: str = ""
+    system: str = ""  # for a chat that brings none
+
+
+class Fim(NamedTuple):
+    """The tokens of fill-in-the-middle. With no `middle`, the suffix comes first."""
+
+    prefix: int
+    suffix: int
+    middle: int | None
+    repo: int | None = None
+    file: int | None = None
 
 
 class Codec(Protocol):
     """Between text and tokens. Safe to call from any thread."""
 
     pieces: Sequence[bytes]  # each token's text; nothing for a control token
+    spellings: Sequence[bytes]  # the same, with control tokens spelled out
+    start: Sequence[int]  # what a prompt begins with
     chat: ChatFormat
     defaults: Sampling
+    card: Card
+    fim: Fim | None
 
     def encode(self, text: str) -> list[int]: ...
+
+    def encode_part(self, text: str, controls: bool) -> array[int]:
+        """With no `start`. Without `controls`, what spells a special token stays text."""
 
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
         """Within a `scope`, what an earlier prompt held need not be tokenized again."""
@@ -39,6 +71,9 @@ class Codec(Protocol):
     ) -> list[int]: ...
 
     def compile(self, lark: str) -> Compiled: ...
+
+    def prepare(self, sampling: Sampling) -> list[Compiled]:
+        """Makes its slow parts on this thread, so that the worker need not."""
 
 
 class Engine(Protocol):

@@ -11,6 +11,7 @@ from scheduler.backends.mock import MockCodec, MockEngine
 from scheduler.core.events import Log
 from scheduler.core.settings import CACHED_PREFIXES
 from scheduler.errors import InferQueueError
+from scheduler.models import ollama
 from scheduler.models.chat.template import read_template
 from scheduler.models.fit import USUAL_POOL, Wishes, room_bytes
 from scheduler.models.pull import default_model, pull
@@ -39,8 +40,14 @@ def open_codec(options: EngineOptions) -> tuple[Codec, EngineOptions]:
     path = pull(choose_model(options.model))
 
     from scheduler.backends.llama.codec import LlamaCodec
+    from scheduler.backends.llama.defaults import with_ollamas
 
-    return LlamaCodec(path, template), replace(options, model=str(path))
+    codec = LlamaCodec(path, template)
+    if stored := ollama.find(options.model or ""):
+        stored.check_template(codec.has_template)
+        codec.card = codec.card._replace(system=stored.system)
+        codec.defaults = with_ollamas(codec.defaults, stored.parameters)
+    return codec, replace(options, model=str(path))
 
 
 def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Engine, int]:

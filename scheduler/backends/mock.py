@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scheduler.backends.engine import Codec, Compiled
+from scheduler.backends.engine import Card, Codec, Compiled, Fim
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import ModelInfo, Source
 from scheduler.core.plan import Logprob, Plan, Stepped, StepResult
@@ -27,7 +27,11 @@ _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}a
 
 class MockCodec:
     pieces: Sequence[bytes] = [f"{_FILLER[i % len(_FILLER)]} ".encode() for i in range(_VOCABULARY)]
+    spellings = pieces
+    start: Sequence[int] = ()
     defaults = Sampling()
+    card = Card(template=_TEMPLATE)
+    fim: Fim | None = None
 
     def __init__(self) -> None:
         self.chat = ChatFormat(_TEMPLATE, Vocabulary())
@@ -35,6 +39,9 @@ class MockCodec:
     def encode(self, text: str) -> list[int]:
         words = re.findall(r"\w{1,8}|\S", text)
         return [zlib.crc32(word.encode()) % _VOCABULARY for word in words] or [0]
+
+    def encode_part(self, text: str, controls: bool) -> array[int]:
+        return array("i", self.encode(text) if text else ())
 
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
         return array("i", self.encode("".join(spans)))
@@ -46,6 +53,9 @@ class MockCodec:
 
     def compile(self, lark: str) -> Compiled:
         raise RequestError("The mock model writes only filler. Load a real one with --model.")
+
+    def prepare(self, sampling: Sampling) -> list[Compiled]:
+        return [self.compile(sampling.grammar)] if sampling.grammar else []
 
 
 class MockEngine:

@@ -30,6 +30,9 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="ty
     seq: Count = 0
 
 
+HOST = "host"  # the place that is no device
+
+
 class Footprint(Struct, frozen=True):
     """What a model takes on one device, or in host memory."""
 
@@ -94,6 +97,7 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     earlier: Count | None = None  # the request whose prompt begins most like this one
     common_tokens: Count = 0  # of the two, to a multiple of 16
     request_id: str = ""  # as its client was told
+    key_class: str = ""  # its key's own, if it asked for a lower one
 
 
 class Declined(Event, frozen=True, kw_only=True, tag="declined"):

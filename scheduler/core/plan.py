@@ -118,6 +118,7 @@ class Stepped:
     generated: int = 0  # none, one or several
     tokens: list[int] = field(default_factory=list)  # a simulation may have only their number
     logprobs: list[Logprob] = field(default_factory=list)
+    own_s: float = 0.0  # spent on it alone, beyond what a token costs
     stopped: bool = False  # the answer is complete
     called: bool = False  # and it calls a tool
     lost: bool = False  # its cells must be computed again
@@ -137,6 +138,7 @@ class StepResult:
             old = self.requests[id]
             old.cells, old.generated = new.cells or old.cells, old.generated + new.generated
             old.tokens += new.tokens
+            old.own_s += new.own_s
             old.stopped, old.called = new.stopped, new.called
             old.lost, old.failure = new.lost, new.failure
         self.steps += later.steps

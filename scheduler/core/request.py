@@ -80,10 +80,15 @@ class Ticket(Struct, frozen=True):
     reusable: int = 0
     conversation: int = 0
     pace: int = 0  # of that conversation
+    payer: tuple[Account, float] | None = None  # its key and weight, if it asked for a lower class
 
     @classmethod
     def of(cls, arrival: Arrived, settings: Settings, reusable: int, pace: int) -> Ticket:
         service_class = settings.class_of(arrival.service_class)
+        payer = None
+        if arrival.key_class:
+            weight = arrival.weight * settings.class_of(arrival.key_class).weight
+            payer = Account(arrival.tenant, arrival.key_class).key, weight
         return cls(
             arrival.id,
             arrival.t,
@@ -97,6 +102,7 @@ class Ticket(Struct, frozen=True):
             reusable,
             arrival.id if arrival.conversation is None else arrival.conversation,
             pace,
+            payer,
         )
 
 
@@ -125,6 +131,7 @@ class Request:
     reusable: int  # prompt tokens that it expects to find cached
     conversation: int
     pace: int
+    payer: tuple[Account, float] | None
 
     ticket: Ticket
     lengths: Lengths

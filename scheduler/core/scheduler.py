@@ -146,7 +146,7 @@ class Scheduler:
 
     def _advance(self, request: Request, stepped: Stepped) -> None:
         floor = self.floor
-        work_s = floor.estimates.token_s * stepped.generated
+        work_s = floor.estimates.token_s * stepped.generated + stepped.own_s
         if request.prefilling:
             work_s += self.cost.prompt_s(stepped.cells - request.computed, request.computed)
         floor.queue.shares.charge(request, work_s)

@@ -77,6 +77,9 @@ class Shares:
         account = request.account
         self._own[account] += work_s / request.weight
         self._keys[account.key] += work_s / (request.weight * self.heads(account))
+        if request.payer:  # or asking for a lower class would add a share to the key's own
+            key, weight = request.payer
+            self._keys[key] += work_s / (weight * max(self.heads(key), self.heads(account)))
 
     def lead_s(self, account: Account, over: Account) -> float:
         if account.key == over.key:

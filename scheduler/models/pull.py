@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from scheduler.errors import InferQueueError
 from scheduler.files import explain, model_cache, replacing
+from scheduler.models import ollama
 
 STARTERS = tuple(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 GPU_DEFAULT = "bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M"
@@ -48,10 +49,11 @@ def check_name(model: str | None) -> None:
         return
     if (path := Path(model).expanduser()).is_file():
         check_gguf(path)
-    elif not _starter(model) and not _REPO_QUANT.fullmatch(model):
+    elif not (_starter(model) or ollama.find(model) or _REPO_QUANT.fullmatch(model)):
         raise InferQueueError(
             f"No model file at {model!r}. Give the path of a .gguf file, a Hugging Face "
-            f"repo:quant such as {GPU_DEFAULT}, or a starter: {', '.join(STARTERS)}."
+            f"repo:quant such as {GPU_DEFAULT}, a starter ({', '.join(STARTERS)}), "
+            f"or ollama:NAME for one that Ollama has pulled{ollama.listed()}."
         )
 
 
@@ -68,6 +70,8 @@ def cached(model: str) -> Path | None:
     check_name(model)
     if (path := Path(model).expanduser()).is_file():
         return path.absolute()
+    if stored := ollama.find(model):
+        return stored.link()
     _, quant, folder = _place(model)
     names = _shards((path.name for path in folder.glob("*.gguf")), quant)
     # Unsloth's dynamic file ends as the plain one does, and stands for it only where there is none.

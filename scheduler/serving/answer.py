@@ -26,6 +26,9 @@ def _held_back(text: str, markers: Sequence[str]) -> int:
 class Answer:
     def __init__(self, task: Task, codec: Codec) -> None:
         self.stopped = False
+        self.stop = ""  # the stop string that ended it
+        self._min_indent = task.sampling.min_indent
+        self._indent: int | None = None  # of a later line, while it has only spaces
         self.called = False  # it seems to call a tool; only the reader can say for sure
         self._call_signs = codec.chat.call_signs if task.has_tools else ()
         self._recent = ""
@@ -49,15 +52,29 @@ class Answer:
         mark = self._marks.of_token.get(token, "")
         data = self._cut + (b"" if mark else self._pieces[token])
         text, used = codecs.utf_8_decode(data, "replace", bool(mark))
+        if self._min_indent:
+            text = self._while_indented(text)
         text, self._cut = self._held + text + mark, data[used:]
         if not self._stops:
             return text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            at, stop = min(found)
+            self.stopped, self.stop, self._held = True, self._marks.spelled(stop), ""
+            return text[:at]
         safe = len(text) - _held_back(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+    def _while_indented(self, text: str) -> str:
+        for at, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self._min_indent:
+                self.stopped = True
+                return text[:at]
+            else:
+                self._indent = 0 if character == "\n" else None
+        return text
 
     def finish(self) -> str:
         """What was held back for a stop string that never came. A cut character is dropped."""

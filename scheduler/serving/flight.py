@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -24,15 +25,25 @@ class Result:
     wait_s: float = 0.0
     service_s: float = 0.0
     retry_after_s: float = 0.0
+    stop: str = ""  # the stop string that ended it
 
 
 @dataclass(frozen=True, slots=True)
 class Update:
     """The first is empty and says that the task was accepted. The last has the result."""
 
-    text: str = ""
+    texts: Sequence[str] = ()  # what each token set free, and last of all what was held back
+    tokens: Sequence[int] = ()
     logprobs: Sequence[Logprob] = ()
     result: Result | None = None
+    # So far:
+    cached_tokens: int = 0
+    prompt_s: float = 0.0
+    answer_s: float = 0.0
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
 
 
 Listener = Callable[[int, Update], None]  # by the task's place among those submitted with it
@@ -46,15 +57,35 @@ class Flight:
         self.looping = False
         self._came_s = arrival.t - arrival.before_s
         self._answer = Answer(task, codec)
-        self._unsent = self._unshown = ""
+        self._unsent: list[str] = []
+        self._unshown = ""
+        self._sent = 0  # tokens
+        self._served_s, self._runs_since_s = 0.0, math.inf
+        self._prompt_s: float | None = None
         self._logprobs: list[Logprob] = []
 
-    def add(self, output: Output) -> Update | None:
-        """What a stream should hear now."""
+    def add(self, output: Output) -> None:
         self.tokens += output.tokens
         self._logprobs += output.logprobs
-        self._grow(self._answer.add(output.tokens))
-        return self._update(None) if self.task.streams and self._unsent else None
+        self._grow([self._answer.add((token,)) for token in output.tokens])
+
+    def news(self, now: float) -> Update | None:
+        """What a stream should hear now."""
+        return self._update(now, None) if any(self._unsent) else None
+
+    def note(self, event: ev.Started | ev.Prefilled | ev.Paused) -> None:
+        if isinstance(event, ev.Started):
+            self.cached_tokens = self.cached_tokens or event.cached_tokens
+            self._runs_since_s = event.t
+        elif isinstance(event, ev.Paused):
+            self._served_s, self._runs_since_s = self._service_s(event.t), math.inf
+            if event.reason == "lost" and not self.tokens:
+                self.cached_tokens = 0
+        elif self._prompt_s is None:
+            self._prompt_s = self._service_s(event.t)
+
+    def _service_s(self, now: float) -> float:
+        return self._served_s + max(0.0, now - self._runs_since_s)
 
     def advance(self) -> ev.Advance:
         shown, self._unshown = self._answer.plain(self._unshown), ""
@@ -65,9 +96,11 @@ class Flight:
         return ev.Advance(self.request.id, computed, generated, shown, private)
 
     def end(self, ended: ev.Ended) -> Update:
-        self._grow(self._answer.finish())
+        if held := self._answer.finish():
+            self._grow([held])
         request = self.request
         return self._update(
+            ended.t,
             Result(
                 ended.outcome,
                 ended.reason,
@@ -77,15 +110,18 @@ class Flight:
                 wait_s=max(0.0, ended.t - self._came_s - request.service_s),
                 service_s=request.service_s,
                 retry_after_s=ended.retry_after_s,
-            )
+                stop=self._answer.stop,
+            ),
         )
 
-    def _grow(self, text: str) -> None:
-        self._unshown += text
-        self._unsent += text
+    def _grow(self, texts: list[str]) -> None:
+        self._unshown += "".join(texts)
+        self._unsent += texts if self.task.marked else map(self._answer.plain, texts)
 
-    def _update(self, result: Result | None) -> Update:
-        text = self._unsent if self.task.marked else self._answer.plain(self._unsent)
-        update = Update(text, self._logprobs, result)
-        self._unsent, self._logprobs = "", []
+    def _update(self, now: float, result: Result | None) -> Update:
+        service_s = self._service_s(now)
+        prompt_s = service_s if self._prompt_s is None else self._prompt_s
+        so_far = (self.cached_tokens, prompt_s, max(0.0, service_s - prompt_s))
+        update = Update(self._unsent, self.tokens[self._sent :], self._logprobs, result, *so_far)
+        self._unsent, self._logprobs, self._sent = [], [], len(self.tokens)
         return update

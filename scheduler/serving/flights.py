@@ -28,6 +28,7 @@ class Flights:
         self._dispatcher, self._catalog, self._hub = dispatcher, catalog, hub
         self._listeners: dict[int, Callable[[Update], None]] = {}
         self._updates: list[tuple[Callable[[Update], None], Update]] = []
+        self._grown: dict[int, Flight] = {}
         self._progress_s = 0.0
 
     def submit(self, arrival: ev.Arrived, task: Task, listener: Callable[[Update], None]) -> None:
@@ -58,8 +59,9 @@ class Flights:
         if (flight := self.live.get(output.id)) is None:
             return
         checks = len(flight.tokens) // loops.CHECK_EVERY
-        if update := flight.add(output):
-            self._updates.append((self._listeners[output.id], update))
+        flight.add(output)
+        if flight.task.streams:
+            self._grown[output.id] = flight
         natural = self._hub.header.source == "real" and not flight.task.forced
         due = len(flight.tokens) // loops.CHECK_EVERY > checks and not flight.looping
         if natural and due and loops.is_looping(flight.tokens):
@@ -76,22 +78,27 @@ class Flights:
             moved = {id: self.live[id] for id in self._dispatcher.view.running}
         ends = []
         for event in events:
-            if isinstance(event, ev.Started | ev.Paused | ev.Ended) and event.id in self.live:
-                flight = self.live[event.id]
-                if isinstance(event, ev.Started):
-                    flight.cached_tokens = flight.cached_tokens or event.cached_tokens
-                    moved.pop(event.id, None)
-                elif flight.tokens:
-                    moved[event.id] = flight
-                elif isinstance(event, ev.Paused) and event.reason == "lost":
-                    flight.cached_tokens = 0
-                if isinstance(event, ev.Ended):
-                    ends.append(event)
+            if not isinstance(event, ev.Started | ev.Prefilled | ev.Paused | ev.Ended):
+                continue
+            if (flight := self.live.get(event.id)) is None:
+                continue
+            if isinstance(event, ev.Ended):
+                ends.append(event)
+            else:
+                flight.note(event)
+            if isinstance(event, ev.Started):
+                moved.pop(event.id, None)
+            elif flight.tokens and not isinstance(event, ev.Prefilled):
+                moved[event.id] = flight
         for ended in ends:
             flight = self.live.pop(ended.id)
             self._updates.append((self._listeners.pop(ended.id), flight.end(ended)))
             if self.guessing:
                 self.guessing.settle(flight, ended)
+        for id, flight in self._grown.items():
+            if id in self.live and (update := flight.news(now)):
+                self._updates.append((self._listeners[id], update))
+        self._grown.clear()
         rows = tuple(flight.advance() for flight in moved.values())
         progress = [ev.Progress(t=events[0].t if events else now, rows=rows)] if rows else []
         self._hub.publish([*progress, *events])

@@ -28,7 +28,7 @@ from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Offer
 from scheduler.core.request import is_among
 from scheduler.core.settings import Settings
-from scheduler.errors import InferQueueError, RequestError
+from scheduler.errors import ContextError, InferQueueError, RequestError
 from scheduler.policies import find_policy
 from scheduler.predictors.link import PredictorLink
 from scheduler.predictors.messages import Brief, Finding, Health, Notice
@@ -108,6 +108,10 @@ class Service:
         return bool(self._dispatcher.seats)
 
     @property
+    def running(self) -> int:
+        return len(self._dispatcher.view.running)
+
+    @property
     def in_flight(self) -> int:
         return len(self._unseen) + len(self._flights.live)
 
@@ -116,19 +120,14 @@ class Service:
         room = self.catalog.find(task.model).context_tokens - len(task.tokens)
         return max(1, min(task.max_tokens or room, room, self.ceiling))
 
-    def check(self, task: Task) -> None:
+    def check(self, task: Task, param: str = "prompt") -> None:
         """A prompt over the context is counted as rejected, and raises RequestError."""
         context = self.catalog.find(task.model).context_tokens
         if not task.tokens:
-            raise RequestError("The prompt is empty.", "prompt")
+            raise RequestError("The prompt is empty.", param)
         if len(task.tokens) > context:
             self.refuse(task, "context")
-            raise RequestError(
-                f"The prompt has {len(task.tokens)} tokens, and the context holds {context}. "
-                "Shorten it, or raise --kv-tokens if the model allows more.",
-                "messages",
-                "context_length_exceeded",
-            )
+            raise ContextError(len(task.tokens), context, param)
 
     def submit(
         self,
@@ -219,6 +218,7 @@ class Service:
             max_tokens=self.cap(task),
             tenant=caller.tenant,
             service_class=caller.service_class,
+            key_class=caller.key_class,
             weight=caller.weight,
             crowd=caller.crowd,
             origin=caller.origin,

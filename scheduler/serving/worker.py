@@ -44,7 +44,7 @@ class Worker:
         self._scheduler = Scheduler(name, settings, LIVE, meter.fitter.model)
         self._beat_s = _GPU_BEAT_S if engine.info.gpu_layers else _CPU_BEAT_S
         self._tasks: dict[int, Task] = {}
-        self._answers: dict[int, Answer] = {}  # of those with stop strings or tools
+        self._answers: dict[int, Answer] = {}  # of those whose text must be watched
         self._outputs: dict[int, Output] = {}
         self._clock_s = -math.inf  # the run's time, less this machine's
         self._told_s = self._sampled_s = 0.0
@@ -98,7 +98,8 @@ class Worker:
         self._scheduler.obey(offer, self._now(), prompt)
         self._engine.open(id, task)
         self._tasks[id] = task
-        if task.sampling.stop or task.has_tools:
+        sampling = task.sampling
+        if sampling.stop or sampling.min_indent or sampling.last_line_s or task.has_tools:
             self._answers[id] = Answer(task, self._engine.codec)
 
     def _execute(self, plan: Plan) -> tuple[Plan, StepResult]:
@@ -130,12 +131,16 @@ class Worker:
             output.tokens.extend(stepped.tokens)
             output.logprobs.extend(stepped.logprobs)
             if answer := self._answers.get(id):
-                answer.add(stepped.tokens)
-                stepped.stopped |= answer.stopped
+                ends_a_line = "\n" in answer.add(stepped.tokens)
+                stepped.stopped |= answer.stopped or (ends_a_line and self._is_late(id))
                 stepped.called = answer.called
             if self._tasks[id].streams:
                 self._due_s = self._told_s + self._beat_s
         return result
+
+    def _is_late(self, id: int) -> bool:
+        limit_s, request = self._tasks[id].sampling.last_line_s, self._scheduler.requests[id]
+        return bool(limit_s and request.generated) and self._now() - request.first_token_s > limit_s
 
     def _report(self, last: bool = False) -> None:
         scheduler, now = self._scheduler, self._now()

@@ -1,7 +1,6 @@
 """A real model that recites scripts, through the real template, control tokens and sampler.
 
-It is a GPT-2 whose layer does nothing, so all that it knows is its position, and each position
-names the next token. A test pads its prompt to end where a script begins.
+Each position names the next token. A test pads its prompt to end where a script begins.
 """
 
 import re
@@ -9,10 +8,10 @@ import re
 import gguf
 import numpy as np
 
-from benchmarks.weights import byte_vocabulary, write_gguf
+from benchmarks.follower import write_follower
+from benchmarks.weights import byte_vocabulary
 from scheduler.models.chat.marks import any_of
 
-_WIDTH = 64
 SCRIPT_TOKENS = 450
 
 
@@ -36,29 +35,7 @@ def write_reciter(path, vocabulary, template, scripts=(), first=0, keys=None):
         assert len(tokens) < SCRIPT_TOKENS
         start = first + number * SCRIPT_TOKENS - 1
         following[start : start + len(tokens)] = tokens
-    codes = np.random.default_rng(0).choice(np.float32([-1, 1]), (len(vocabulary), _WIDTH))
-    tensors = {
-        "token_embd.weight": np.zeros_like(codes),
-        "position_embd.weight": codes[following],
-        "output.weight": codes,
-    }
-    layer = {"attn_qkv": 3 * _WIDTH, "attn_output": _WIDTH, "ffn_up": _WIDTH, "ffn_down": _WIDTH}
-    for name, rows in layer.items():
-        tensors[f"blk.0.{name}.weight"] = np.zeros((rows, _WIDTH), np.float32)
-        tensors[f"blk.0.{name}.bias"] = np.zeros(rows, np.float32)
-    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
-        tensors[f"{name}.weight"] = np.ones(_WIDTH, np.float32)
-        tensors[f"{name}.bias"] = np.zeros(_WIDTH, np.float32)
-    design = {
-        ".block_count": 1,
-        ".context_length": len(following),
-        ".embedding_length": _WIDTH,
-        ".feed_forward_length": _WIDTH,
-        ".attention.head_count": 1,
-        ".attention.layer_norm_epsilon": 1e-5,
-        "tokenizer.chat_template": template,
-    }
-    return write_gguf(path, "gpt2", design | (keys or {}), tensors, vocabulary)
+    return write_follower(path, vocabulary, template, following, keys=keys)
 
 
 class Cues:

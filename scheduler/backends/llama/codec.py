@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler.backends.engine import Compiled
+from scheduler.backends.llama.card import card_of, fim_of
 from scheduler.backends.llama.defaults import own_sampling, suppressed_tokens
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.memo import TokenMemo
@@ -23,6 +24,7 @@ from scheduler.errors import InferQueueError, RequestError
 from scheduler.models.chat.format import ChatFormat, Vocabulary
 from scheduler.models.chat.history import Message
 from scheduler.models.chat.marks import any_of
+from scheduler.task import Dry, Sampling
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -46,13 +48,14 @@ class LlamaCodec:
         model = open_model(path, vocab_only=True)
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
         self._vocab = vocab = llama.llama_model_get_vocab(model)
-        self._spellings: list[bytes] = []
+        spellings: list[bytes] = []
+        self.spellings: Sequence[bytes] = spellings
         controls, defined = {}, {}
         greedy = set()  # these take the spaces before them, so no part may begin with one
         buffer: Any = ctypes.create_string_buffer(4096)
         for id in range(llama.llama_vocab_n_tokens(vocab)):
             piece = buffer[: llama.llama_token_to_piece(vocab, id, buffer, len(buffer), 0, True)]
-            self._spellings.append(piece)
+            spellings.append(piece)
             kind = llama.llama_vocab_get_attr(vocab, id) if piece else 0
             if kind & llama.LLAMA_TOKEN_ATTR_LSTRIP:
                 greedy.add(piece.decode(errors="replace"))
@@ -63,17 +66,20 @@ class LlamaCodec:
         self._control = re.compile(any_of({*controls, *filter(str.strip, defined)} - greedy))
         self._memo = TokenMemo(self._tokenize_part)
         bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
-        self._bos = bos if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else None
+        adds_bos = llama.llama_vocab_get_add_bos(vocab) and bos >= 0
+        self.start: Sequence[int] = [bos] if adds_bos else []
         names = {id: text for text, id in (controls | defined).items()}
-        self.ends = [
-            id for id in range(len(self._spellings)) if llama.llama_vocab_is_eog(vocab, id)
-        ]
+        self.ends = [id for id in range(len(self.spellings)) if llama.llama_vocab_is_eog(vocab, id)]
         # SentencePiece puts a space before a text, which a span that continues one must not get.
         newline = self._tokenize("\n").tolist()
-        self._lead = newline if b"".join(self._spellings[id] for id in newline) == b" \n" else []
+        self._lead = newline if b"".join(self.spellings[id] for id in newline) == b" \n" else []
         start, end = names.get(bos, ""), names.get(eos, "")
+        self.has_template = bool(template or own_template(model))
+        source = template or own_template(model) or _CHATML
+        self.card = card_of(path, model)._replace(template=source, start=start, end=end)
+        self.fim = fim_of(vocab, controls)
         self.chat = ChatFormat(
-            template or own_template(model) or _CHATML,
+            source,
             Vocabulary(controls, defined, start, end, self.ends, spaced=bool(self._lead)),
             None if template else own_template(model, b"tool_use"),
         )
@@ -82,12 +88,12 @@ class LlamaCodec:
         shown = {special.token for special in self.chat.marks.specials.values() if special.shown}
         hidden = {*controls.values()} - shown | {*self.ends}
         self.pieces: Sequence[bytes] = [
-            b"" if id in hidden else piece for id, piece in enumerate(self._spellings)
+            b"" if id in hidden else piece for id, piece in enumerate(self.spellings)
         ]
         self.defaults = own_sampling(model)
         self.suppressed = suppressed_tokens(vocab)
         self._grammar_tokenizer: Any = None
-        self._compiled: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
+        self._compiled = weakref.WeakValueDictionary[str | Dry, Compiled]()
         self._grammar_lock = threading.Lock()
 
     def _tokenize(self, text: str, scope: str | None = None) -> array[int]:
@@ -122,18 +128,40 @@ class LlamaCodec:
         """A raw prompt. Its writer does the templating, so its control strings are tokens."""
         return self.encode_spans([text]).tolist()
 
+    def encode_part(self, text: str, controls: bool) -> array[int]:
+        return self._joined([text] if controls else self.chat.as_text(text), None)
+
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
+        ids = self._joined(spans, scope)
+        if self.start and self.start[0] not in ids[:1]:
+            ids.insert(0, self.start[0])
+        return ids
+
+    def _joined(self, spans: Sequence[str], scope: str | None) -> array[int]:
         ids = self._tokenize(spans[0], scope)
         for span in spans[1:]:
             ids += self.continuing(span, scope)
-        if self._bos is not None and self._bos not in ids[:1]:
-            ids.insert(0, self._bos)
         return ids
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
         return self.encode_spans(self.chat.write(messages, (), variables).spans).tolist()
+
+    def prepare(self, sampling: Sampling) -> list[Compiled]:
+        held = [self.dry_sampler(sampling.dry)] if sampling.dry else []
+        if sampling.grammar:
+            held.append(self.compile(sampling.grammar))
+        return held
+
+    def dry_sampler(self, dry: Dry) -> Compiled:
+        """One to clone. Making it looks through the whole vocabulary for each breaker."""
+        if (compiled := self._compiled.get(dry)) is None:
+            breakers = (ctypes.c_char_p * len(dry.breakers))(*map(str.encode, dry.breakers))
+            made = llama.llama_sampler_init_dry(self._vocab, *dry[:4], breakers, len(breakers))
+            compiled = self._compiled[dry] = Compiled(made)
+            weakref.finalize(compiled, llama.llama_sampler_free, made).atexit = False
+        return compiled
 
     def compile(self, lark: str) -> Compiled:
         """llguidance reports a bad grammar as an error, where llama.cpp's sampler can abort."""
@@ -166,7 +194,7 @@ class LlamaCodec:
         marked = self.chat.marks.of_token
         tokens = [
             b"\xff" + spelling if spelling and (id in marked or not self.pieces[id]) else spelling
-            for id, spelling in enumerate(self._spellings)
+            for id, spelling in enumerate(self.spellings)
         ]
         tokenize = ctypes.cast(llama.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value
         make: Any = getattr(LLTokenizer, "from_llamacpp")  # noqa: B009  (its stubs lack it)

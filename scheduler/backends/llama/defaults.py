@@ -7,9 +7,12 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import asdict, replace
+
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.opening import metadata
-from scheduler.task import Sampling
+from scheduler.models.ollama import Parameters
+from scheduler.task import Sampling, sampler_order
 
 # Under `general.sampling`: the field of `Sampling`, and the range outside which a value is ignored.
 _KEYS: dict[str, tuple[str, float, float]] = {
@@ -25,8 +28,6 @@ _KEYS: dict[str, tuple[str, float, float]] = {
     "mirostat_tau": ("mirostat_tau", 0, 100),
     "mirostat_eta": ("mirostat_eta", 0, 100),
 }
-_ALIASES = {"temp": "temperature", "nucleus": "top_p", "topk": "top_k", "topp": "top_p"}
-_ALIASES |= {"minp": "min_p"}
 
 
 def own_sampling(model: Any) -> Sampling:
@@ -36,10 +37,16 @@ def own_sampling(model: Any) -> Sampling:
             value = float(metadata(model, f"general.sampling.{key}") or "")
             if least <= value <= most:
                 fields[name] = type(getattr(usual, name))(value)
-    names = re.findall(r"[\w-]+", (metadata(model, "general.sampling.sequence") or "").lower())
+    names = re.findall(r"[\w-]+", metadata(model, "general.sampling.sequence") or "")
     if names:
-        fields["order"] = tuple(_ALIASES.get(name, name.replace("-", "_")) for name in names)
+        fields["order"] = sampler_order(names)
     return Sampling(**fields)
+
+
+def with_ollamas(usual: Sampling, parameters: Parameters) -> Sampling:
+    """Those of a Modelfile prevail over the GGUF's."""
+    given = {name: value for name, value in asdict(parameters).items() if value is not None}
+    return replace(usual, **given)
 
 
 def suppressed_tokens(vocab: Any) -> list[int]:

@@ -107,7 +107,7 @@ class LlamaEngine:
     def _sample(self, session: _Session, row: int, stepped: Stepped) -> float:
         """Returns the time spent in the sampler."""
         if session.sampler is None:
-            session.sampler = Sampler(session.sampling, self.codec)
+            session.sampler = Sampler(session.sampling, self.codec, session.tokens)
         began = perf_counter()
         try:
             token, logprob = session.sampler.sample(self._context, row)
@@ -116,7 +116,7 @@ class LlamaEngine:
             return 0.0
         spent_s = perf_counter() - began
         session.tokens.append(token)
-        stepped.generated, stepped.tokens = 1, [token]
+        stepped.generated, stepped.tokens, stepped.own_s = 1, [token], session.sampler.grammar_s
         if logprob is not None:
             stepped.logprobs = [logprob]
         forced = len(session.tokens) == session.forced_end

@@ -12,12 +12,11 @@ from typing import Any
 from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import POINTER, llama, native
 from scheduler.backends.llama.opening import metadata, open_context, open_model
-from scheduler.core.events import Footprint
+from scheduler.core.events import HOST, Footprint
 from scheduler.core.settings import CACHED_PREFIXES
 from scheduler.errors import InferQueueError
 from scheduler.models.fit import Layout, Outline, Wishes, layers_of_host_experts
 
-HOST = "host"
 _CACHED_STATES = 3
 _PROBED_TOKENS = 4096
 _LOGIT_BYTES = 4

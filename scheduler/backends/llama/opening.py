@@ -12,6 +12,7 @@ from scheduler.backends.llama import library
 from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import POINTER, llama, native
 from scheduler.errors import InferQueueError
+from scheduler.models import ollama
 from scheduler.models.fit import POOL_STEP
 from scheduler.models.pull import check_gguf
 
@@ -67,7 +68,8 @@ def open_model(
     library.messages.clear()
     if model := llama.llama_model_load_from_file(os.fsencode(path), params):
         return model
-    raise failure(f"load {path}", "If the file is corrupt or cut short, download it again.")
+    fix = "If the file is corrupt or cut short, download it again."
+    raise failure(f"load {path}", ollama.UNLOADABLE if ollama.is_link(path) else fix)
 
 
 def open_context(

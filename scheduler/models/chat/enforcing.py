@@ -8,11 +8,18 @@ from scheduler.models.chat.easing import for_grammar
 from scheduler.models.chat.family import JSON, Calls
 from scheduler.models.chat.format import ChatFormat
 from scheduler.models.chat.lark import NOTHING, Grammar, either
+from scheduler.models.chat.marks import Marks
 from scheduler.models.chat.notations import ArgumentRules
 from scheduler.models.chat.reader import Stage
 from scheduler.models.chat.schemas import Schema
 
 _GAP = r"/\n{1,2}/?"
+
+
+def json_grammar(schema: Schema) -> str:
+    """For a raw prompt, whose answer has no thought."""
+    grammar = Grammar(Marks())
+    return grammar.lark(grammar.json(for_grammar(schema, strict=True)))
 
 
 def answer_grammar(

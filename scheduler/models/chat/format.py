@@ -7,12 +7,13 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 from scheduler.errors import RequestError
 from scheduler.models.chat.easing import for_notation
 from scheduler.models.chat.families import PLAIN, UNKNOWN, recognise
-from scheduler.models.chat.family import EFFORTS
+from scheduler.models.chat.family import EFFORTS, THINK, Pair
 from scheduler.models.chat.history import Message, Turn, turns_of
 from scheduler.models.chat.marks import Marks, Special, any_of
 from scheduler.models.chat.reader import Reader, Stage
@@ -44,6 +45,28 @@ class Written:
     spans: list[str]
     stage: Stage
     tail: str = ""  # what follows the last message, and opens the answer
+
+
+class Ending(Enum):
+    """Of a prompt."""
+
+    OPENS = auto()  # a new answer
+    CONTINUES = auto()  # the last message, which is the assistant's
+    CLOSES = auto()  # with the last message
+
+
+@dataclass(frozen=True)
+class _Begun:
+    thought: str
+    text: str
+    thinking: bool  # it breaks off within its thought
+
+
+def _begun(turn: Turn, thought: Pair) -> _Begun:
+    for opener in (thought.open.strip(), THINK.open.strip()):
+        if turn.text.lstrip().startswith(opener):
+            return _Begun(turn.text.lstrip().removeprefix(opener), "", True)
+    return _Begun(turn.thought, turn.text, bool(turn.thought) and not turn.text)
 
 
 class ChatFormat:
@@ -118,24 +141,61 @@ class ChatFormat:
         tools: Sequence[Offered] = (),
         variables: Mapping[str, Any] | None = None,
         effort: str | None = None,
+        ending: Ending = Ending.OPENS,
     ) -> Written:
         """`effort` is "none" or one of `EFFORTS`. `variables` go to the template, and prevail."""
         if not self._writers:
             raise RequestError(self.fault, "messages")
         if (levels := self.family.schema_levels) is not None:
             tools = [t | {"parameters": for_notation(t["parameters"], levels)} for t in tools]
-        turns = self._guard(turns_of(messages, self.family.thought))
+        turns, begun = turns_of(messages, self.family.thought), None
+        if ending is Ending.CONTINUES:
+            begun = self._guard(_begun(turns.pop(), self.family.thought))
+            effort = effort if begun.thought or begun.thinking else "none"
+        turns = self._guard(turns or [Turn("user")])
         writer = self._writers[bool(tools) or any(turn.calls for turn in turns)]
         variables = self._thinking(effort) | self._guard(variables or {})
+        variables["add_generation_prompt"] = ending is not Ending.CLOSES
         try:
             text = writer.write(turns, self._guard(tools), variables)
-            ending = writer.write([Turn("user", self._gap)], (), variables).rpartition(self._gap)[2]
+            last = writer.write([Turn("user", self._gap)], (), variables).rpartition(self._gap)[2]
+            stage, more = self._stage(text[-200:].rstrip()), ""
+            if begun is not None:
+                more, stage = self._opening(begun, stage, self._lead(writer, variables, last))
         except TemplateError as error:
             cause = str(error).replace(self._gap, "").rstrip(".")
             message = f"The model's chat template refused these messages: {cause}."
             raise RequestError(message, "messages") from None
-        tail = os.path.commonprefix([text[: -len(ending) - 1 : -1], ending[::-1]])[::-1]  # noqa: RUF071
-        return Written(text.split(self._gap), self._stage(text[-200:].rstrip()), tail)
+        tail = os.path.commonprefix([text[: -len(last) - 1 : -1], last[::-1]])[::-1]  # noqa: RUF071
+        return Written((text + more).split(self._gap), stage, tail + more.replace(self._gap, ""))
+
+    def _lead(self, writer: Writer, variables: Mapping[str, Any], opening: str) -> str:
+        """The space that the template puts between what opens an answer and its text."""
+        turns = [Turn("user", self._gap), Turn("assistant", self._gap), Turn("user", "Hello")]
+        between = writer.write(turns, (), variables).split(self._gap)[-2]
+        lead = between.removeprefix(opening)
+        return lead if lead.isspace() else ""
+
+    def _opening(self, begun: _Begun, stage: Stage, lead: str) -> tuple[str, Stage]:
+        """An answer's start as the model would have written it, and where that leaves off."""
+        (opener, closer), answer = self.family.thought, self.family.answer
+        text = lead * (stage is Stage.OPEN)
+        if (begun.thought or begun.thinking) and stage in (Stage.OPEN, Stage.THINKING):
+            text += opener * (stage is Stage.OPEN) + begun.thought
+            stage = Stage.THINKING
+        if stage is Stage.THINKING:
+            if begun.thinking:
+                return text, stage
+            text += closer + "\n\n" * (closer == THINK.close)
+        if answer and stage is not Stage.ANSWERING:
+            text += answer.open
+        unthought = begun.thought * begun.thinking  # where the template lets it open no thought
+        return text + unthought + begun.text, Stage.CONTINUING
+
+    def as_text(self, text: str) -> list[str]:
+        """Spans in which nothing spells a special token."""
+        spans: list[str] = self._guard(text).split(self._gap)
+        return spans
 
     def _guard(self, value: Any) -> Any:
         """A copy, with a gap after the first character of whatever spells a special token."""

@@ -25,6 +25,7 @@ class Stage(Enum):
     THINKING = auto()
     THOUGHT = auto()  # a thought has been closed
     ANSWERING = auto()  # inside the family's `answer`
+    CONTINUING = auto()  # in the middle of the answer's text
 
 
 class Reader:
@@ -43,13 +44,17 @@ class Reader:
         self._openers = [calls.opener for calls in self._syntaxes if calls.opener]
         self._parts: list[Part] = []
         # Whitespace next to markup belongs to the markup.
-        self._space, self._after_markup = "", stage is not Stage.OPEN
-        self._steps = self._channels() if family.channels else self._turn(stage, spaced)
+        self._space, self._after_markup = "", stage not in (Stage.OPEN, Stage.CONTINUING)
+        self._steps = self._channels(stage) if family.channels else self._turn(stage, spaced)
 
-    def feed(self, text: str, last: bool = False, cut: bool = False) -> list[Part]:
-        """`text` has marks. `cut` says that the cap ended it, and not the model."""
+    def advance(self, text: str) -> None:
+        """`text` has marks. Its parts come with the next `feed`."""
         self._cursor.text += text
         next(self._steps, None)
+
+    def feed(self, text: str, last: bool = False, cut: bool = False) -> list[Part]:
+        """`cut` says that the cap ended it, and not the model."""
+        self.advance(text)
         if last:
             self._cursor.ended, self._calls.cut = True, cut
             next(self._steps, None)
@@ -87,6 +92,9 @@ class Reader:
 
     def _turn(self, stage: Stage, spaced: bool) -> Waiting[None]:
         family = self._family
+        if stage is Stage.CONTINUING:
+            yield from self._content([family.ending, *(family.answer or ())[1:]])
+            return
         if spaced:
             yield from self._cursor.take(" ")
         while True:
@@ -162,9 +170,13 @@ class Reader:
                     yield from self._thought()
         self._say("content", "", hold_space=False)
 
-    def _channels(self) -> Waiting[None]:
+    def _channels(self, stage: Stage) -> Waiting[None]:
         """Each message has a header, which names its channel and perhaps a tool."""
         cursor, spoken = self._cursor, set[Kind]()
+        if stage in (Stage.THINKING, Stage.CONTINUING):
+            begun: Kind = "reasoning" if self.thinking else "content"
+            spoken.add(begun)
+            yield from self._message(begun)
         while (yield from cursor.spaces()):
             header: list[str] = []
             if (yield from cursor.sees("<|start|>", "<|channel|>", "<|constrain|>", "to=")):
@@ -181,9 +193,12 @@ class Reader:
             self.thinking = kind == "reasoning" and not recipient
             self._space, self._after_markup = "\n\n" * (kind in spoken), False
             spoken.add(kind)
-            if not (yield from cursor.through("<|end|>", partial(self._say, kind))):
-                self._say(kind, "", hold_space=False)
-            self.thinking = False
+            yield from self._message(kind)
+
+    def _message(self, kind: Kind) -> Waiting[None]:
+        if not (yield from self._cursor.through("<|end|>", partial(self._say, kind))):
+            self._say(kind, "", hold_space=False)
+        self.thinking = False
 
     def _named(self, name: str) -> Waiting[bool]:
         cursor = self._cursor

@@ -171,10 +171,12 @@ class Writer:
                     turn.calls[0].name += f"{self._tag}{len(asides)}x"
                     asides.append(turn.text)
                     turn.text = ""
-        given = {"messages": as_messages(turns, family, remedies), "add_generation_prompt": True}
+        given = {"messages": as_messages(turns, family, remedies)}
         if tools and Remedy.DESCRIBE_TOOLS not in remedies:
             given["tools"] = [{"type": "function", "function": dict(tool)} for tool in tools]
-        text = self._template.render({**self._constants, **variables, **given})
+        text = self._template.render(
+            {"add_generation_prompt": True, **self._constants, **variables, **given}
+        )
         return self._with_asides(text, asides) if asides else text
 
     def _with_asides(self, text: str, asides: list[str]) -> str:

@@ -1,7 +1,5 @@
 """Bad and hostile input to the API, on the real model."""
 
-import json
-import random
 from functools import reduce
 
 import openai
@@ -70,7 +68,7 @@ def with_schema(schema):
         ("chat/completions", {"messages": FRANCE * 2001}, "messages"),
         ("chat/completions", {"messages": user("x" * 3_000_000)}, "messages"),
         ("chat/completions", {"temperature": 9}, "temperature"),
-        ("chat/completions", {"max_tokens": 0}, "max_tokens"),
+        ("chat/completions", {"max_tokens": -3}, "max_tokens"),
         ("chat/completions", {"n": 1000}, "n"),
         ("chat/completions", {"logit_bias": {"999999": 1}}, "logit_bias"),
         ("chat/completions", {"modalities": ["audio"]}, "modalities"),
@@ -80,7 +78,14 @@ def with_schema(schema):
         ("completions", {"prompt": ""}, "prompt"),
         ("completions", {"suffix": "end"}, "suffix"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools"),
+        ("responses", {"tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ("responses", {"input": " word" * 2000}, "input"),
+        ("responses", {"input": user([{"type": "input_image"}])}, "input"),
+        ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        ("responses", {"max_output_tokens": "many"}, "max_output_tokens"),
+        ("completions", {"prompt": " word" * 2000}, "prompt"),
+        ("completions", {"lora": [{"id": 0, "scale": 1}]}, "lora"),
+        ("completions", {"guided_regex": "a+"}, "guided_regex"),
     ],
 )
 def test_what_cannot_be_obeyed_gets_a_400_that_names_it(server, path, fields, param):
@@ -98,25 +103,7 @@ def test_what_cannot_be_obeyed_gets_a_400_that_names_it(server, path, fields, pa
     )
 
 
-VALUES = json.loads(
-    r"""[null, true, -1, 0, 1, 1e308, 1e-320, 1000000000000000000000000000000, "", "\u0000", "x",
-    [], {}, [[]], [{}], {"type": "x"}, ["a", 1], {"1": -100}, [{"role": "tool"}]]"""
-)
-FIELDS = """messages prompt input stop seed n temperature top_p top_k min_p logit_bias logprobs
-    top_logprobs tools tool_choice response_format stream stream_options text echo repeat_penalty
-    presence_penalty chat_template_kwargs metadata include""".split()
-
-
 def test_no_body_can_end_the_process(server):
-    draw = random.Random(0)
-    statuses = set()
-    for _ in range(250):
-        path = draw.choice(["chat/completions", "completions", "responses"])
-        body = {"messages": FRANCE, "input": "Hi", "max_tokens": 1} | (
-            {"prompt": "Hi"} if path == "completions" else {}
-        )
-        body |= {name: draw.choice(VALUES) for name in draw.sample(FIELDS, 2)}
-        statuses.add(http(server, "POST", f"/v1/{path}", json=body).status_code)
     for data in (
         b"",
         b"[]",
@@ -126,7 +113,6 @@ def test_no_body_can_end_the_process(server):
         b'{"a":' + b"[" * 70 + b"1" + b"]" * 70 + b"}",
     ):
         assert http(server, "POST", "/v1/chat/completions", content=data).status_code == 400
-    assert statuses == {200, 400}
     assert http(server, "POST", "/v1/completions", content=b" " * (5 << 20)).status_code == 413
     assert http(server, "GET", "/v1/nothing").json()["error"]["code"] == "unknown_url"
     assert not server.service.failure

@@ -26,7 +26,7 @@ from helpers import (
 from msgspec.structs import replace
 
 from benchmarks.misdeeds import MISDEEDS, Rogue, chat, misbehaving
-from iq_console.api import intake, listener
+from iq_console.api import intake, limits, listener
 from workloads.analysis.run import Run
 
 
@@ -124,8 +124,8 @@ def test_a_body_counts_from_its_first_byte_and_its_time_as_waiting(keyed):
         slow.sendall(body[9:])
         assert b" 200 " in slow.recv(100)
     until(lambda: totals(server)["completed"])
-    left = [http(server, "POST", CHAT, key, content=b"?").status_code for _ in range(110)]
-    assert left[0] == 400 and left[-1] == 429
+    left = [http(server, "POST", CHAT, key, content=b"?").status_code for _ in range(150)]
+    assert left[:80] == [400] * 80 and 429 in left[80:]
     stop_server(server)
     (record,) = (r for r in Run.read(server.recorder.path).records if r.generated)
     assert record.wait_s > 0.3
@@ -163,3 +163,11 @@ def test_nobody_waits_for_another_keys_tokenizing(keyed, monkeypatch):
         assert not live(server) and not any(future.done() for future in asked)
         released.set()
         assert {future.result().status_code for future in asked} == {200}
+
+
+def test_a_flood_of_refusals_is_slowed_only_while_others_are_busy(monkeypatch):
+    monkeypatch.setattr(limits.time, "monotonic", lambda: 0.0)
+    allowance = limits.Allowance(None)
+    assert not any(allowance.refusal_delay_s(others_busy=False) for _ in range(2000))
+    delays = [allowance.refusal_delay_s(others_busy=True) for _ in range(600)]
+    assert delays == pytest.approx([n / 10 for n in range(1, 501)] + [0] * 100)

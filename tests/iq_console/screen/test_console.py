@@ -128,7 +128,7 @@ def test_hostile_text_is_harmless_in_every_view_and_at_any_size(servers):
         await pilot.press("n")
         pilot.app.post_message(Paste("word " * 600))
         await pilot.press("enter")
-        await shown(pilot, "the context holds 512")
+        await shown(pilot, "maximum context length is 512")
         for size in ((200, 50), (80, 24), (50, 14), (12, 5)):
             await pilot.resize_terminal(*size)
             for keys in (["down", "enter"], ["escape"], ["?"], ["escape"], *[["tab"]] * len(VIEWS)):

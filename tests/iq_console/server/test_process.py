@@ -243,6 +243,6 @@ def test_replay_loads_no_model_and_no_torch(box):
     terminal = Terminal([sys.executable, "-c", script, "replay", FORMATS / "recording-1.jsonl"])
     box.processes.append(terminal.process)
     terminal.see("REPLAY")
-    terminal.see("4 completed")
+    terminal.see("4 done")
     terminal.type("q")
     assert terminal.ends() == 0

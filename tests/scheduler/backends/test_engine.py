@@ -87,7 +87,7 @@ def test_chats_get_the_reference_tokenizers_ids_and_markers_stay_text(engine):
 
 
 def test_there_is_one_bos_whoever_adds_it(engine, monkeypatch):
-    monkeypatch.setattr(engine.codec, "_bos", 0)
+    monkeypatch.setattr(engine.codec, "start", [0])
     for start in ("{{ bos_token }}", ""):
         vocabulary = Vocabulary({"<|endoftext|>": 0}, start="<|endoftext|>")
         chat = ChatFormat(start + "{{ messages[0].content }}", vocabulary)

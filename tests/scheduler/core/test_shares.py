@@ -165,3 +165,19 @@ def test_an_idle_replica_takes_what_waits_at_another():
     rig.finish()
     assert max(end.t for end in rig.of(ev.Ended) if end.id > 1) < 40
     assert {start.replica for start in rig.of(ev.Started) if start.id > 1} == {"2"}
+
+
+@pytest.mark.parametrize(
+    ("classes", "share"), [(["batch"], 0.25 / 4.25), (["interactive", "default", "batch"], 0.5)]
+)
+def test_asking_for_a_lower_class_gives_way_and_buys_nothing(classes, share):
+    rig = Rig("fifo", slots=1)
+    for _ in range(400):
+        rig.add(10, tenant="plain", service_class="interactive")
+        for name in classes:
+            lowered = "interactive" * (name != "interactive")
+            rig.add(10, tenant="sly", service_class=name, key_class=lowered)
+    while len(rig.of(ev.Ended)) < 400:
+        rig.step()
+    served = tokens_by_tenant(rig)
+    assert served["sly"] / served.total() == pytest.approx(share, abs=0.025)

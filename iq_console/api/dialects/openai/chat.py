@@ -3,44 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 
-from iq_console.api.bodies import decode
-from iq_console.api.dialects.openai.choices import Choices, joined
-from iq_console.api.dialects.openai.conversation import ChatBody, chat_tasks
+from starlette.responses import Response
+
+from iq_console.api.answers import joined
+from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.dialects.openai.choices import Choices
+from iq_console.api.dialects.openai.conversation import ChatBody, read_chat
+from iq_console.api.errors import json_response
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.reply import Json, Parsed
-from scheduler.core.plan import Logprob
+from iq_console.api.prompts.chat import chat_wanted, tokens_of
 from scheduler.models.chat.parts import Arguments, CallStart
-from scheduler.serving.catalog import Catalog
-from scheduler.task import Caller
-
-_REFUSED = {
-    "audio": "only text is generated.",
-    "functions": "use `tools`.",
-    "function_call": "use `tool_choice`.",
-    "web_search_options": "this server does not search the web.",
-}
 
 
-def parse(raw: bytearray, catalog: Catalog, caller: Caller) -> Parsed:
-    body = decode(raw, ChatBody, _REFUSED)
-    return chat_tasks(body, catalog, caller, "chatcmpl-", "response_format"), partial(_Chat, body)
+def create(asked: Asked) -> Parsed:
+    body, chat = read_chat(asked.body)
+    wanted = chat_wanted(chat, body, asked.service.catalog.find(body.model), asked.caller)
+    return Parsed(wanted, partial(_Chat, body))
 
 
-def token_logprobs(logprobs: Sequence[Logprob], pieces: Sequence[bytes]) -> list[Json]:
-    """The token that ends an answer has no text, and is left out."""
-
-    def entry(token: int, logprob: float) -> Json:
-        piece = pieces[token]
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
-
-    return [
-        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]}
-        for token, logprob, top in logprobs
-        if pieces[token]
-    ]
+def count(asked: Asked) -> Response:
+    body, chat = read_chat(asked.body)
+    _, tokens = tokens_of(chat, asked.service.catalog.find(body.model), asked.caller)
+    return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
 
 class _Chat(Choices):
@@ -85,7 +71,7 @@ class _Chat(Choices):
             } | message
         logprobs = None
         if self._logprobs and (delta.logprobs or not streamed):
-            content = token_logprobs(delta.logprobs, self.generation.pieces)
+            content = self.generation.token_logprobs(delta.logprobs)
             logprobs = {"content": content, "refusal": None}
         return {
             "index": delta.index,

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import ClassVar
 
-from iq_console.api.dialects.openai.common import Common
+from msgspec import Struct, field
+
+from iq_console.api.dialect import Json, Wording, sse
+from iq_console.api.dialects.openai.errors import error_body
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.reply import Json, sse
-from scheduler.models.chat.parts import Part, Text
+from iq_console.api.prompts.thinking import Thinking
 
 
-def joined(parts: Sequence[Part], kind: str) -> str:
-    return "".join(part.text for part in parts if isinstance(part, Text) and part.kind == kind)
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
 
 
-class Choices:
+class ChoicesBody(Thinking, kw_only=True):
+    stream_options: _StreamOptions = field(default_factory=_StreamOptions)
+    timings_per_token: bool = False
+
+
+class Choices(Wording):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Common, generation: Generation) -> None:
+    def __init__(self, body: ChoicesBody, generation: Generation) -> None:
         self.generation = generation
         self._include_usage = bool(body.stream_options.include_usage)
+        self._always_timed = body.timings_per_token
 
     def choice(self, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
@@ -34,29 +42,19 @@ class Choices:
             "completion_tokens": output,
             "total_tokens": prompt + output,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": self.generation.thought_tokens},
         }
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
         generation = self.generation
         head = {"id": generation.id, "object": kind, "created": generation.created}
         return head | {"model": generation.model, "choices": choices}
 
     async def whole(self) -> Json:
         generation = self.generation
-        deltas: list[list[Delta]] = [[] for _ in generation.tasks]
-        async for delta in generation.deltas():
-            deltas[delta.index].append(delta)
-        merged = (
-            Delta(
-                index,
-                [part for delta in own for part in delta.parts],
-                [logprob for delta in own for logprob in delta.logprobs],
-                own[-1].finish,
-            )
-            for index, own in enumerate(deltas)
-        )
-        body = self._envelope(self.whole_object, [self.choice(delta, False) for delta in merged])
-        return body | {"usage": self._usage(), "inferqueue": generation.timing()}
+        choices = [self.choice(delta, False) for delta in await generation.wholes()]
+        figures = {"timings": generation.speeds(), "inferqueue": generation.timing()}
+        return self.envelope(self.whole_object, choices) | {"usage": self._usage(), **figures}
 
     async def stream(self) -> AsyncIterator[bytes]:
         generation = self.generation
@@ -71,13 +69,16 @@ class Choices:
                     steps.append(Delta(delta.index, (), (), delta.finish))
                     unfinished -= 1
                 chunks = [
-                    self._envelope(self.chunk_object, [self.choice(s, True)]) | usage for s in steps
+                    self.envelope(self.chunk_object, [self.choice(s, True)]) | usage for s in steps
                 ]
+                if self._always_timed or not unfinished:
+                    chunks[-1]["timings"] = generation.speeds(delta.index)
                 if not unfinished:
                     chunks[-1]["inferqueue"] = generation.timing()
                 yield b"".join(map(sse, chunks))
         except ApiError as error:
-            yield sse(error.body)
+            yield sse(error_body(error))
             return
-        last = self._envelope(self.chunk_object, []) | {"usage": self._usage()}
+        last = self.envelope(self.chunk_object, [])
+        last |= {"usage": self._usage(), "timings": generation.speeds()}
         yield (sse(last) if self._include_usage else b"") + b"data: [DONE]\n\n"

@@ -4,85 +4,75 @@ from __future__ import annotations
 
 from functools import partial
 
-from iq_console.api.bodies import MAX_ANSWERS, decode, refuse_if_vast
-from iq_console.api.dialects.openai.choices import Choices, joined
-from iq_console.api.dialects.openai.common import Common, TopLogprobs
-from iq_console.api.errors import ApiError, unsupported
-from iq_console.api.generation import Delta, Generation, Wanted
-from iq_console.api.reply import Json, Parsed
-from iq_console.api.threads import key_of
-from scheduler.predictors.cues import Question
-from scheduler.serving.catalog import Catalog
-from scheduler.task import Caller, Conversation, Task
+from iq_console.api.answers import joined
+from iq_console.api.bodies import decode
+from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.dialects.openai.choices import Choices, ChoicesBody
+from iq_console.api.errors import invalid, unsupported
+from iq_console.api.generation import Delta, Generation
+from iq_console.api.prompts.knobs import TopLogprobs
+from iq_console.api.prompts.raw import Hole, Mixed, infill, raw_prompts, raw_wanted
 
-_REFUSED = {
-    "suffix": "write the model's own fill-in-the-middle markers into `prompt`.",
-    "response_format": "use /v1/chat/completions.",
-}
+_REFUSED = {"response_format": "use `json_schema`, or /v1/chat/completions."}
 
 
-class _Body(Common, kw_only=True):
+class _Body(ChoicesBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
+    suffix: str = ""
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: int = 1
 
 
-def _invalid(problem: str) -> ApiError:
-    return ApiError(400, f"Invalid `prompt`: {problem}.", "invalid_value", "prompt")
+def _prompts(given: str | list[str | int | list[int]]) -> list[Mixed]:
+    items = [given] if isinstance(given, str) else given
+    ids = [item for item in items if isinstance(item, int)]
+    if ids and len(ids) < len(items):
+        raise invalid("prompt", "it mixes tokens with prompts")
+    return [ids] if ids else [item for item in items if not isinstance(item, int)]
 
 
-def parse(raw: bytearray, catalog: Catalog, caller: Caller) -> Parsed:
-    body = decode(raw, _Body, _REFUSED)
-    listing = catalog.find(body.model)
-    codec, context = listing.codec, listing.context_tokens
+def create(asked: Asked) -> Parsed:
+    body = decode(asked.body, _Body, _REFUSED)
+    body.json_schema = body.json_schema or None
+    listing, given = asked.service.catalog.find(body.model), _prompts(body.prompt)
     if body.best_of > body.n:
         raise unsupported("best_of", "ask for `n` answers and choose among them.")
     if body.echo and body.logprobs is not None:
         raise unsupported("echo", "the prompt's own logprobs are not computed.")
-    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    ids = [item for item in items if isinstance(item, int)]
-    inputs = [ids] if ids else [item for item in items if not isinstance(item, int)]
-    if ids and len(ids) < len(items):
-        raise _invalid("it mixes tokens with prompts")
-    if not 0 < len(inputs) * body.n <= MAX_ANSWERS:
-        raise _invalid(f"prompts times `n` must be from 1 to {MAX_ANSWERS}")
-    sampling = body.sampling(codec, body.logprobs)
-    tasks, texts = [], []
-    for item in inputs:
-        refuse_if_vast(len(item), context, "prompt")
-        if isinstance(item, str):
-            text, tokens = item, codec.encode(item)
-        elif all(0 <= token < len(codec.pieces) for token in item):
-            text, tokens = b"".join(codec.pieces[t] for t in item).decode(errors="replace"), item
-        else:
-            raise _invalid(f"it has a token outside 0 to {len(codec.pieces) - 1}")
-        question = Question.of([{"role": "user", "content": text}], max_tokens=body.cap)
-        question = question.asked(len(tokens), caller.tenant)
-        tasks += body.answers(
-            Task(
-                model=listing.name,
-                caller=caller,
-                tokens=tokens,
-                question=question,
-                sampling=sampling,
-                conversation=Conversation(key=key_of(body.prompt_cache_key)),
-            )
-        )
-        texts += [text] * body.n
-        if len(tokens) > context:
-            break  # the request will be refused, so the rest need no tokenizing
-    return Wanted(tasks, "cmpl-", body.n), partial(_Completions, body, texts)
+    if body.suffix and len(given) != 1:
+        raise invalid("suffix", "it goes with one prompt")
+    prompts = (
+        [infill(Hole(given[0], body.suffix), listing, "suffix")]
+        if body.suffix
+        else raw_prompts(given, body.n, listing)
+    )
+    sampling = body.sampling(listing.codec, body.logprobs)
+    wanted = raw_wanted(prompts, body, sampling, listing, asked.caller, "cmpl-")
+    texts = [prompt.text for prompt in prompts for _ in range(body.n)]
+    return Parsed(
+        wanted, partial(_Completions, body, texts, not asked.request.url.path.startswith("/v1"))
+    )
 
 
 class _Completions(Choices):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: _Body, prompts: list[str], generation: Generation) -> None:
+    def __init__(
+        self, body: _Body, prompts: list[str], native_too: bool, generation: Generation
+    ) -> None:
         super().__init__(body, generation)
         self._logprobs = body.logprobs is not None
+        self._native_too = native_too
         self._echoes = dict(enumerate(prompts)) if body.echo else {}
         self._offsets = [len(prompt) for prompt in prompts]
+
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
+        """Without /v1 it is llama-server's native route, so it has that one's main fields too."""
+        fields = super().envelope(kind, choices)
+        if self._native_too and choices:
+            fields |= {"content": choices[0]["text"], "stop": bool(choices[0]["finish_reason"])}
+        return fields
 
     def choice(self, delta: Delta, streamed: bool) -> Json:
         return {
@@ -104,6 +94,8 @@ class _Completions(Choices):
         return {
             "tokens": [text(entry.token) for entry in shown],
             "token_logprobs": [entry.logprob for entry in shown],
-            "top_logprobs": [{text(token): value for token, value in e.top} for e in shown],
+            "top_logprobs": [
+                {text(token): value for token, value in (*entry.top, entry[:2])} for entry in shown
+            ],
             "text_offset": offsets,
         }

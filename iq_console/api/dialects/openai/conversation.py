@@ -1,32 +1,29 @@
-"""A chat request's messages and tools, made into tasks."""
+"""Reads the body of a chat completion."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
-from iq_console.api.answers import Expected
-from iq_console.api.bodies import MAX_MESSAGES, refuse_if_vast
-from iq_console.api.dialects.openai.common import TopLogprobs
-from iq_console.api.dialects.openai.thinking import Thinking
-from iq_console.api.errors import ApiError, unsupported
-from iq_console.api.generation import Wanted
-from iq_console.api.schemas import check_schema
-from iq_console.api.threads import conversation_of, without_boilerplate
-from scheduler.errors import RequestError
-from scheduler.models.chat.enforcing import answer_grammar
-from scheduler.models.chat.family import JSON
+from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, decode
+from iq_console.api.dialects.openai.choices import ChoicesBody
+from iq_console.api.errors import ApiError, invalid, unsupported
+from iq_console.api.prompts.chat import Chat, Function, Names
+from iq_console.api.prompts.knobs import TopLogprobs
+from iq_console.api.threads import without_boilerplate
+from scheduler.models.chat.format import Ending
 from scheduler.models.chat.schemas import Schema
-from scheduler.predictors.cues import Question
-from scheduler.serving.catalog import Catalog
-from scheduler.task import Budget, Caller, Task
 
-_MAX_TOOLS = 128
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+_NAMES = Names("chatcmpl-")
+_REFUSED = {
+    "audio": "only text is generated.",
+    "functions": "use `tools`.",
+    "function_call": "use `tool_choice`.",
+    "web_search_options": "this server does not search the web.",
+}
 
 
 class ContentPart(Struct):
@@ -35,157 +32,135 @@ class ContentPart(Struct):
     refusal: str = ""
 
 
-class FunctionCall(Struct):
+class _FunctionCall(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(Struct):
-    function: FunctionCall
+class _ToolCall(Struct):
+    function: _FunctionCall
     id: str = ""
 
 
-class ChatMessage(Struct):
+class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None  # the same, as vLLM, Ollama and OpenRouter name it
 
 
-class Function(Struct):
-    name: Annotated[str, Meta(min_length=1, max_length=128)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class Tool(Struct):
+class _Tool(Struct):
     type: Literal["function"]
     function: Function
 
 
-class JsonSchema(Struct):
+class _Allowed(Struct):
+    tools: list[_Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: _Allowed | None = None
+
+
+class _JsonSchema(Struct):
     schema: dict[str, Any] = {}
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema | None = None
+    json_schema: _JsonSchema | None = None
     schema: dict[str, Any] | None = None  # llama-server's spelling, and the Responses API's
 
 
-class ChatBody(Thinking, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[list[Tool], Meta(max_length=_MAX_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+class ChatBody(ChoicesBody, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: list[Literal["text"]] = []
+    continue_final_message: bool | str | None = None
+    add_generation_prompt: bool | None = None
+    echo: bool = False
 
 
-def _text(content: str | list[ContentPart] | None) -> str:
-    if not isinstance(content, list):
+def text_of(content: str | Sequence[ContentPart] | None, param: str) -> str:
+    if content is None or isinstance(content, str):
         return content or ""
     for part in content:
         if part.type not in ("text", "input_text", "output_text", "refusal"):
-            raise unsupported("messages", f"a content part of type {part.type[:40]!r}. Send text.")
+            raise unsupported(param, f"a content part of type {part.type[:40]!r}. Send text.")
     return "\n".join(part.text or part.refusal for part in content)
 
 
-def _message(message: ChatMessage) -> dict[str, Any]:
-    fields: dict[str, Any] = msgspec.to_builtins(message)
-    thought = message.reasoning_content or message.reasoning
-    role, text = "system" if message.role == "developer" else message.role, _text(message.content)
-    return fields | {
-        "role": role,
-        "content": without_boilerplate(text) if role == "system" else text,
-        "reasoning_content": thought if isinstance(thought, str) else None,
-    }
+def said(role: str, text: str) -> dict[str, Any]:
+    if role in ("system", "developer"):
+        return {"role": "system", "content": without_boilerplate(text)}
+    return {"role": role, "content": text}
 
 
-def _offered(body: ChatBody) -> list[Function]:
-    functions = [tool.function for tool in body.tools]
-    for function in functions:
-        check_schema(function.parameters or {}, "tools")
-    if isinstance(body.tool_choice, Tool):
-        functions = [f for f in functions if f.name == body.tool_choice.function.name]
-    if not functions and body.tool_choice not in ("none", "auto"):
-        raise ApiError(
-            400, "`tool_choice` asks for a tool that `tools` lacks.", None, "tool_choice"
-        )
-    return [] if body.tool_choice == "none" else functions
-
-
-def _answer_schema(form: ResponseFormat | None, param: str) -> Schema | None:
+def answer_schema(form: ResponseFormat | None, param: str) -> Schema | None:
     if form is None or form.type == "text":
         return None
     schema = form.json_schema.schema if form.json_schema else form.schema
     if schema is None and form.type == "json_schema":
-        raise ApiError(
-            400, f"`{param}` of type json_schema needs a schema.", "invalid_schema", param
-        )
-    check_schema(schema or {}, param)
+        message = f"`{param}` of type json_schema needs a schema."
+        raise ApiError(400, message, "invalid_schema", param)
     return {"type": "object"} if schema is None else schema
 
 
-def _described(function: Function) -> dict[str, Any]:
-    return {
-        "name": function.name,
-        "description": function.description or "",
-        "parameters": function.parameters or _NO_PARAMETERS,
-    }
+def _message(message: _Message) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(message)
+    thought = message.reasoning_content or message.reasoning
+    fields["reasoning_content"] = thought if isinstance(thought, str) else None
+    return fields | said(message.role, text_of(message.content, "messages"))
 
 
-def chat_tasks(
-    body: ChatBody, catalog: Catalog, caller: Caller, id_prefix: str, format_param: str
-) -> Wanted:
-    listing = catalog.find(body.model)
-    codec, context, grammar = listing.codec, listing.context_tokens, None
-    functions = _offered(body)
-    tools = {function.name: function.parameters or {} for function in functions}
-    messages = [_message(message) for message in body.messages]
-    # The model is shown every tool even when one is forced, so that the prompt's start stays.
-    described = [_described(tool.function) for tool in body.tools] if functions else []
-    said = [[value for value in message.values() if value] for message in messages]
-    refuse_if_vast(len(str(said)) + len(str(described)), context, "messages")
-    forced = bool(functions) and body.tool_choice != "auto"
-    schema = None if forced else _answer_schema(body.response_format, format_param)
-    question = Question.of(messages, max_tokens=body.cap, structured=forced or schema is not None)
+def _choice(body: ChatBody) -> tuple[list[str] | None, bool, bool]:
+    """The tools that may be called, whether one must be, and whether several may."""
+    choice, several = body.tool_choice, body.parallel_tool_calls
+    if isinstance(choice, str):
+        return [] if choice == "none" else None, choice == "required", several
+    if choice.type == "function" and choice.function:
+        return [choice.function.name], True, False
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        return [tool.function.name for tool in allowed.tools], allowed.mode == "required", several
+    raise invalid("tool_choice", f"it lacks `{choice.type}`")
 
-    strict = frozenset(function.name for function in functions if function.strict)
-    written = codec.chat.write(messages, described, body.chat_template_kwargs, body.effort)
-    sampling = body.sampling(codec, body.top_logprobs if body.logprobs else None)
-    if (budget := body.budget_tokens) is not None:
-        sampling = replace(sampling, budget=Budget(budget, written.stage, tuple(tools)))
-    if question.structured:
-        param = "tools" if forced else format_param
-        several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
-        try:
-            lark = answer_grammar(codec.chat, written.stage, schema, tools, several, strict)
-            sampling, grammar = replace(sampling, grammar=lark), codec.compile(lark)
-        except RequestError as error:
-            raise ApiError(400, f"Invalid `{param}`. {error}", "invalid_schema", param) from None
-    elif body.tools and not functions:
-        banned = dict.fromkeys(codec.chat.call_tokens(), -math.inf)
-        sampling = replace(sampling, logit_bias={**sampling.logit_bias, **banned})
-    enforced = question.structured and codec.chat.family.calls[0].arguments == JSON
-    tokens = codec.encode_spans(written.spans, caller.cache_scope)
-    task = Task(
-        model=listing.name,
-        caller=caller,
-        tokens=tokens,
-        question=question.asked(len(tokens), caller.tenant),
-        sampling=sampling,
-        marked=True,
-        has_tools=bool(tools),
-        settled=max(0, len(tokens) - len(codec.encode_spans([written.tail]))),
-        conversation=conversation_of(messages, body.prompt_cache_key),
+
+def _ending(body: ChatBody) -> Ending | None:
+    """vLLM's two flags."""
+    if body.continue_final_message and body.add_generation_prompt:
+        raise invalid("continue_final_message", "it cannot stand beside `add_generation_prompt`")
+    if body.continue_final_message:
+        return Ending.CONTINUES
+    opens = body.add_generation_prompt or body.continue_final_message is False
+    return Ending.OPENS if opens else None
+
+
+def read_chat(raw: bytearray) -> tuple[ChatBody, Chat]:
+    body = decode(raw, ChatBody, _REFUSED)
+    allowed, forced, several = _choice(body)
+    return body, Chat(
+        names=_NAMES,
+        messages=[_message(message) for message in body.messages],
+        tools=[tool.function for tool in body.tools],
+        allowed=allowed,
+        forced=forced,
+        several=several,
+        schema=answer_schema(body.response_format, _NAMES.schema),
+        effort=body.effort,
+        budget_tokens=body.budget_tokens,
+        variables=body.chat_template_kwargs,
+        ending=_ending(body),
+        echo=body.echo,
+        top_logprobs=body.top_logprobs if body.logprobs else None,
     )
-    checked = frozenset() if enforced else strict
-    expected = Expected(written.stage, tools, checked, one_call=not body.parallel_tool_calls)
-    return Wanted(body.answers(task), id_prefix, body.n, expected, grammar)

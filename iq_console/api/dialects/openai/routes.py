@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
-from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from iq_console.api.access import Gate
-from iq_console.api.dialects.openai import chat, completions, responses
+from iq_console.api.credentials import api_key, bearer, in_url
+from iq_console.api.dialect import Asked, Dialect, Endpoint, Json
+from iq_console.api.dialects.openai import chat, completions
+from iq_console.api.dialects.openai.errors import refuse
+from iq_console.api.dialects.openai.responses.routes import Responses
 from iq_console.api.errors import json_response
-from iq_console.api.reply import Json, Parse
 from scheduler.serving.catalog import Listing
-from scheduler.serving.service import Service
-
-_BASES = ("/v1", "")
-PARSERS: dict[str, Parse] = {
-    f"{base}/{path}": parse
-    for base in _BASES
-    for path, parse in (
-        ("chat/completions", chat.parse),
-        ("completions", completions.parse),
-        ("responses", responses.parse),
-    )
-}
 
 
-def model_routes(service: Service, gate: Gate) -> list[Route]:
+def _models(asked: Asked) -> Response:
     def entry(listing: Listing) -> Json:
-        about = {"created": int(service.hub.header.started_at), "owned_by": "inferqueue"}
+        about = {"created": int(asked.service.hub.header.started_at), "owned_by": "inferqueue"}
         context = {"context_length": listing.context_tokens}
         return {"id": listing.name, "object": "model", **about, **context}
 
-    async def models(request: Request) -> Response:
-        gate.admit(request.headers)
-        if name := request.path_params.get("name"):
-            return json_response(entry(service.catalog.find(name)))
-        return json_response({"object": "list", "data": list(map(entry, service.catalog.listings))})
+    catalog = asked.service.catalog
+    if name := asked.request.path_params.get("name"):
+        return json_response(entry(catalog.find(name)))
+    return json_response({"object": "list", "data": list(map(entry, catalog.listings))})
 
-    paths = ("models", "models/{name:path}")
-    return [Route(f"{base}/{path}", models) for base in _BASES for path in paths]
+
+def _endpoints() -> list[Endpoint]:
+    endpoints = [
+        Endpoint("POST", "/chat/completions", chat.create),
+        Endpoint("POST", "/chat/completions/input_tokens", chat.count),
+        Endpoint("POST", "/completions", completions.create),
+        *Responses().endpoints(),
+        Endpoint("GET", "/models", _models, light=True),
+        Endpoint("GET", "/models/{name:path}", _models, light=True),
+    ]
+    return [one._replace(path=base + one.path) for base in ("/v1", "") for one in endpoints]
+
+
+OPENAI = Dialect(
+    claims=lambda *_: True,
+    endpoints=_endpoints,
+    credentials=(bearer, api_key, in_url),
+    refuse=refuse,
+    unknown_route="The API is under /v1, as in POST /v1/chat/completions.",
+)

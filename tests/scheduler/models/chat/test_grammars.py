@@ -73,7 +73,7 @@ def test_every_forced_call_fits_its_schema(name, tmp_path):
     chat.thinks = False  # babble would never close a thought that ends in text
     stage = chat.write(user("Hi"), TOOLS, effort="none").stage
     stage = type(stage).THOUGHT if stage.name == "THINKING" else stage
-    matcher = codec.compile(answer_grammar(chat, stage, None, tools, several=True)).matcher
+    matcher = codec.compile(answer_grammar(chat, stage, None, tools, several=True)).made
     for _ in range(15):
         text = babble(codec, matcher.deep_copy(), draw)
         parts = chat.reader(tools, stage).feed(text, last=True)
@@ -127,7 +127,7 @@ def test_ordinary_schemas_compile_and_allow_the_templates_own_call(name, tmp_pat
     )
     opener = chat.family.calls[0].opener.strip() or (" to=" if chat.family.channels else '{"name')
     tools = {"f": schema, "g": other | {"$defs": {"node": NODE}}}
-    matcher = codec.compile(answer_grammar(chat, Stage.THOUGHT, None, tools, several=False)).matcher
+    matcher = codec.compile(answer_grammar(chat, Stage.THOUGHT, None, tools, several=False)).made
     runs = chat.marks.split(chat.marks.mark(text[text.index(opener, text.index("ASK")) :]))
     for token in (
         t for r in runs for t in ([r] if type(r) is int else [3 + b for b in r.encode()])
@@ -150,7 +150,7 @@ def test_on_gemma_4s_own_vocabulary():
 
     schemas = {tool["name"]: tool["parameters"] for tool in TOOLS}
     stage = codec.chat.write(user("Hi"), TOOLS).stage
-    matcher = codec.compile(answer_grammar(codec.chat, stage, None, schemas, several=True)).matcher
+    matcher = codec.compile(answer_grammar(codec.chat, stage, None, schemas, several=True)).made
     said = SAMPLES[GEMMA].thinking() + SAMPLES[GEMMA].two.replace("Zürich", "<b>Zürich</b>")
     assert matcher.consume_tokens(codec.continuing(said)) and matcher.is_accepting()
 

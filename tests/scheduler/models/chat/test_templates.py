@@ -10,7 +10,7 @@ from families import SAMPLES, TOOLS, WEATHER, format_of
 from helpers import user
 
 from scheduler.errors import InferQueueError, RequestError
-from scheduler.models.chat.format import ChatFormat, Vocabulary
+from scheduler.models.chat.format import ChatFormat, Ending, Vocabulary
 from scheduler.models.chat.reader import Stage
 from scheduler.models.chat.template import read_template
 
@@ -241,3 +241,22 @@ def test_a_late_system_message_leaves_the_earlier_turns_as_they_were():
         writer = ChatFormat(template(name), Vocabulary())
         before, after = prompt(writer, chat[:2]), prompt(writer, chat)
         assert after.startswith(before[: before.index("Wask")]) and "Wtwo" in after
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_begun_answer_is_taken_up_where_it_breaks_off(name):
+    chat, sample = format_of(name), SAMPLES[name]
+
+    def going_on(last, text):
+        written = chat.write([*user("Wask"), last], ending=Ending.CONTINUES)
+        parts = chat.reader({}, written.stage).feed(chat.marks.mark(text), last=True)
+        return "".join(written.spans), [(part.kind, part.text) for part in parts]
+
+    written, parts = going_on(said("assistant", "Wso far "), " and on")
+    assert written.endswith("Wso far ") and "Wask" in written
+    assert parts == [("content", " and on")]
+    if sample.thought:
+        rest = "on" + sample.thought.partition("{}")[2] + sample.text.format("Warm.")
+        written, parts = going_on(said("assistant", "", reasoning_content="Wthinking "), rest)
+        assert written.endswith("Wthinking ")
+        assert parts == [("reasoning", "on"), ("content", "Warm.")]

@@ -1,43 +1,46 @@
-"""`/v1/responses`."""
+"""Builds a response event by event. The unstreamed form is where the events end up."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import AsyncIterator, Iterator
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
-from iq_console.api.bodies import decode
-from iq_console.api.dialects.openai.chat import token_logprobs
-from iq_console.api.dialects.openai.conversation import chat_tasks
-from iq_console.api.dialects.openai.responses_input import REFUSED, ResponsesBody, as_chat
+from iq_console.api.answers import as_object
+from iq_console.api.dialect import Json, Wording, sse
+from iq_console.api.dialects.openai.errors import failure
+from iq_console.api.dialects.openai.responses.tools import ToolOrigin
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Generation
-from iq_console.api.reply import Json, Parsed, sse
 from scheduler.models.chat.parts import Arguments, CallStart, Part, Text
-from scheduler.serving.catalog import Catalog
-from scheduler.task import Caller
 
 # For each kind of text: its item's type and id prefix, and its part's type.
 _KINDS = {
     "content": ("message", "msg", "output_text"),
     "reasoning": ("reasoning", "rs", "reasoning_text"),
 }
+_CALLS: dict[str, tuple[str, str, Json]] = {
+    "function": ("function_call", "fc", {"arguments": ""}),
+    "custom": ("custom_tool_call", "ctc", {"input": ""}),
+    "tool_search": ("tool_search_call", "tsc", {"arguments": {}, "execution": "client"}),
+}
 
 
-def parse(raw: bytearray, catalog: Catalog, caller: Caller) -> Parsed:
-    body = decode(raw, ResponsesBody, REFUSED)
-    wanted = chat_tasks(as_chat(body), catalog, caller, "resp_", "text.format")
-    return wanted, partial(_Responses, body)
-
-
-class _Responses:
-    """Builds the response event by event. The unstreamed form is where the events end up."""
-
-    def __init__(self, body: ResponsesBody, generation: Generation) -> None:
-        self._generation = generation
+class ResponseWording(Wording):
+    def __init__(
+        self,
+        settings: Json,
+        origins: Mapping[str, ToolOrigin],
+        keep: Callable[[Json], None],
+        for_codex: bool,
+        generation: Generation,
+    ) -> None:
+        self._generation, self._origins, self._keep = generation, origins, keep
+        self._for_codex = for_codex
         self._output: list[Json] = []
-        self._open: str | None = None  # "call", or a kind of text, while the last item grows
+        self._open: str | None = None  # a kind of call or of text, while the last grows
+        self._arguments = ""  # of a call that is sent whole
         self._logprobs: list[Json] = []
+        self._numbers = itertools.count()
         self._response: Json = {
             "id": generation.id,
             "object": "response",
@@ -46,15 +49,9 @@ class _Responses:
             "status": "in_progress",
             "output": self._output,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            "instructions": body.instructions,
-            "max_output_tokens": body.cap,
-            "metadata": body.metadata if isinstance(body.metadata, dict) else {},
-            "parallel_tool_calls": body.parallel_tool_calls,
             "temperature": generation.tasks[0].sampling.temperature,
             "top_p": generation.tasks[0].sampling.top_p,
-            "text": {"format": body.text.format or {"type": "text"}},
-            "tool_choice": body.tool_choice,
-            "tools": [{"parameters": None, "strict": None} | tool for tool in body.tools],
+            **settings,
         }
 
     async def whole(self) -> Json:
@@ -62,19 +59,38 @@ class _Responses:
             pass
         return self._response
 
+    def _line(self, kind: str, fields: Json) -> bytes:
+        kind = f"response.{kind}"
+        return sse({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+
+    def ping(self) -> bytes:
+        """Codex counts only events. An agent's instructions and tools are too long to repeat."""
+        brief: Json = {"instructions": None, "tools": [], "output": [], "metadata": {}, "text": {}}
+        return self._line("in_progress", {"response": self._response | brief})
+
     async def stream(self) -> AsyncIterator[bytes]:
-        numbers = itertools.count()
-
-        def line(kind: str, fields: Json) -> bytes:
-            kind = f"response.{kind}"
-            return sse({"type": kind, "sequence_number": next(numbers), **fields}, kind)
-
         try:
             async for kind, fields in self._events():
-                yield line(kind, fields)
+                yield self._line(kind, fields)
         except ApiError as error:
-            failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-            yield line("failed", {"response": self._response | failure})
+            yield b"".join(self._line(*event) for event in self._broken_off(error))
+
+    def _broken_off(self, error: ApiError) -> Iterator[tuple[str, Json]]:
+        """The last item is not said to be done, or an agent would act on half a call."""
+        response, cancelled = self._response, error.code == "cancelled"
+        if self._open:
+            self._output[-1]["status"] = "incomplete"
+        if cancelled and not self._for_codex:
+            response["status"] = "cancelled"
+            self._keep(response)
+            yield "incomplete", {"response": response}
+            return
+        # Codex asks again after any ending but this one.
+        final = {"code": "invalid_prompt"} if cancelled else {}
+        yield (
+            "failed",
+            {"response": response | {"status": "failed", "error": failure(error) | final}},
+        )
 
     async def _events(self) -> AsyncIterator[tuple[str, Json]]:
         generation, response = self._generation, self._response
@@ -82,7 +98,7 @@ class _Responses:
         yield "in_progress", {"response": response}
         status = "completed"
         async for delta in generation.deltas():
-            self._logprobs += token_logprobs(delta.logprobs, generation.pieces)
+            self._logprobs += generation.token_logprobs(delta.logprobs)
             status = "incomplete" if delta.finish == "length" else status
             empty = delta.finish and not delta.parts and not self._output
             for part in [Text("content", "")] if empty else delta.parts:
@@ -95,13 +111,14 @@ class _Responses:
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": output,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": generation.thought_tokens},
             "total_tokens": prompt + output,
         }
         response |= {"status": status, "inferqueue": generation.timing()}
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-        yield status, {"response": response}
+        self._keep(response)
+        yield status, {"response": response, "timings": generation.speeds()}
 
     def _add(self, kind: str, prefix: str, fields: Json) -> Iterator[tuple[str, Json]]:
         yield from self._close("completed")
@@ -119,9 +136,15 @@ class _Responses:
         if isinstance(part, Text):
             yield from self._text(part)
         elif isinstance(part, CallStart):
-            fields = {"call_id": part.id, "name": part.name, "arguments": ""}
-            yield from self._add("function_call", "fc", fields)
-            self._open = "call"
+            name, namespace, kind = self._origins.get(part.name) or ToolOrigin(part.name)
+            item_type, prefix, empty = _CALLS[kind]
+            fields = {"call_id": part.id, "name": name, **empty}
+            yield from self._add(
+                item_type, prefix, fields | ({"namespace": namespace} if namespace else {})
+            )
+            self._open, self._arguments = kind, ""
+        elif isinstance(part, Arguments) and self._open != "function":
+            self._arguments += part.text
         elif isinstance(part, Arguments):
             self._output[-1]["arguments"] += part.text
             yield "function_call_arguments.delta", self._place() | {"delta": part.text}
@@ -152,9 +175,17 @@ class _Responses:
         if self._open is None:
             return
         item = self._output[-1]
-        if self._open == "call":
+        if self._open == "function":
             done = {name: item[name] for name in ("name", "arguments")}
             yield "function_call_arguments.done", self._place() | done
+        elif self._open == "tool_search":
+            item["arguments"] = as_object(self._arguments)
+        elif self._open == "custom":
+            values = list(as_object(self._arguments).values())  # a model may misname the one
+            lone = len(values) == 1 and isinstance(values[0], str)
+            text = item["input"] = values[0] if lone else self._arguments
+            yield "custom_tool_call_input.delta", self._place() | {"delta": text}
+            yield "custom_tool_call_input.done", self._place() | {"input": text}
         else:
             part = item["content"][0]
             place = self._place() | {"content_index": 0}

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from iq_console.api.dialects.openai.common import Common
+from iq_console.api.prompts.knobs import Knobs
 from scheduler.models.chat.family import EFFORTS
 
 _OFF = ("none", "off", "disable", "disabled", "false")
 BudgetTokens = Annotated[int, Meta(ge=-1)]  # -1 is no limit
 
 
-class Thinking(Common, kw_only=True):
+class Thinking(Knobs, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Any = None
     reasoning: Any = None

@@ -1,0 +1,173 @@
+"""Reads a Messages request as the chat that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, convert, decode
+from iq_console.api.dialect import Json
+from iq_console.api.errors import invalid, unsupported
+from iq_console.api.prompts.chat import Chat, Function, Names, past_call
+from iq_console.api.prompts.knobs import Knobs, Stops
+from iq_console.api.threads import without_boilerplate
+from scheduler.models.chat.family import EFFORTS
+from scheduler.models.chat.history import joined
+
+_NAMES = Names("msg_", schema="output_config.format", call_prefix="toolu_")
+_REFUSED = {
+    "mcp_servers": "this server calls no tools itself. Offer them in `tools`.",
+    "container": "this server runs no code.",
+}
+
+
+class _Block(Struct):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    tool_name: str = ""
+    content: Any = None
+    is_error: bool | None = None
+    title: str | None = None
+    source: Any = None
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=128)] = "unnamed"
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: str = "disabled"
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class _Output(Struct):
+    effort: Any = None
+    format: _Format | None = None
+
+
+class MessagesBody(Knobs, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | list[_Block] = ""
+    stop_sequences: Stops | None = None
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
+    thinking: _Thinking = field(default_factory=_Thinking)
+    output_config: _Output = field(default_factory=_Output)
+    output_format: _Format | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def thinks(self) -> bool:
+        """Only when asked to: other clients take the first block for the text."""
+        asked = self.chat_template_kwargs.get("enable_thinking")
+        return self.thinking.type != "disabled" if asked is None else bool(asked)
+
+
+def _blocks(content: Any) -> Sequence[_Block]:
+    if not isinstance(content, str | list | None):
+        raise invalid("messages", "a block's content must be text or a list of blocks")
+    if content is None or isinstance(content, str):
+        return [_Block("text", content or "")]
+    return [b if isinstance(b, _Block) else convert(b, _Block, "messages") for b in content]
+
+
+def _text(block: _Block) -> str:
+    source = block.source if isinstance(block.source, dict) else {}
+    if block.type == "text":
+        return block.text
+    if block.type == "tool_reference":
+        return f"The tool {block.tool_name} can be called."
+    if block.type == "search_result":
+        return joined(block.title or "", _all_text(block.content))
+    if block.type == "document" and source.get("type") in ("text", "content"):
+        return joined(block.title or "", _all_text(source.get("data") or source.get("content")))
+    raise unsupported("messages", f"a block of type {block.type[:40]!r}. Send text.")
+
+
+def _all_text(content: Any) -> str:
+    return joined(*map(_text, _blocks(content)))
+
+
+def _system(content: Any) -> Iterator[Json]:
+    if text := joined(*(without_boilerplate(_text(block)) for block in _blocks(content))):
+        yield {"role": "system", "content": text}
+
+
+def _user(blocks: Sequence[_Block]) -> Iterator[Json]:
+    """The results come first, as they must follow their calls."""
+    for block in blocks:
+        if block.type == "tool_result":
+            text = _all_text(block.content)
+            text = f"Error: {text}" if block.is_error and "error" not in text[:40].lower() else text
+            yield {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
+    if rest := [block for block in blocks if block.type != "tool_result"]:
+        yield {"role": "user", "content": _all_text(rest)}
+
+
+def _assistant(blocks: Sequence[_Block]) -> Iterator[Json]:
+    others = ("thinking", "redacted_thinking", "tool_use")
+    yield {
+        "role": "assistant",
+        "content": _all_text([block for block in blocks if block.type not in others]),
+        "reasoning_content": joined(*(block.thinking for block in blocks)),
+        "tool_calls": [past_call(b.id, b.name, b.input) for b in blocks if b.type == "tool_use"],
+    }
+
+
+def _function(tool: _Tool) -> Function:
+    if tool.type not in (None, "custom"):
+        raise unsupported("tools", f"{tool.type!r:.60} is one that only Anthropic's models know.")
+    return Function(tool.name, tool.description, tool.input_schema, tool.strict)
+
+
+def read_messages(raw: bytearray) -> tuple[MessagesBody, Chat]:
+    body = decode(raw, MessagesBody, _REFUSED)
+    body.n, body.stop = 1, body.stop_sequences or body.stop
+    messages = list(_system(body.system))
+    readers = {"system": _system, "user": _user, "assistant": _assistant}
+    for role, run in groupby(body.messages, lambda message: message.role):  # a run is one turn
+        messages += readers[role]([block for message in run for block in _blocks(message.content)])
+    if not messages:
+        raise invalid("messages", "they hold no text")
+    choice, effort = body.tool_choice, body.output_config.effort
+    form = body.output_config.format or body.output_format
+    return body, Chat(
+        names=_NAMES,
+        messages=messages,
+        tools=[_function(tool) for tool in body.tools],
+        allowed={"none": [], "tool": [choice.name]}.get(choice.type),
+        forced=choice.type in ("any", "tool"),
+        several=choice.type != "tool" and not choice.disable_parallel_tool_use,
+        schema=form.schema if form else None,
+        effort=(effort if effort in EFFORTS else None) if body.thinks else "none",
+        budget_tokens=body.thinking.budget_tokens if body.thinks else 0,
+        variables=body.chat_template_kwargs,
+    )

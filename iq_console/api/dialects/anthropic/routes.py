@@ -1,0 +1,64 @@
+"""Anthropic's routes."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from iq_console.api.credentials import api_key, bearer
+from iq_console.api.dialect import Asked, Dialect, Endpoint, Json, Parsed, timestamp
+from iq_console.api.dialects.anthropic.blocks import read_messages
+from iq_console.api.dialects.anthropic.errors import refuse
+from iq_console.api.dialects.anthropic.message import MessageWording
+from iq_console.api.errors import json_response
+from iq_console.api.prompts.chat import chat_wanted, tokens_of
+from scheduler.serving.catalog import Listing
+
+
+def _create(asked: Asked) -> Parsed:
+    body, chat = read_messages(asked.body)
+    wanted = chat_wanted(chat, body, asked.service.catalog.find(body.model), asked.caller)
+    return Parsed(wanted, partial(MessageWording, body.thinks))
+
+
+def _count(asked: Asked) -> Response:
+    body, chat = read_messages(asked.body)
+    _, tokens = tokens_of(chat, asked.service.catalog.find(body.model), asked.caller)
+    return json_response({"input_tokens": len(tokens)})
+
+
+def _models(asked: Asked) -> Response:
+    service = asked.service
+
+    def entry(listing: Listing) -> Json:
+        names = {"id": listing.name, "type": "model", "display_name": listing.name}
+        limits = {"max_input_tokens": listing.context_tokens, "max_tokens": service.ceiling}
+        about = {"created_at": timestamp(service.hub.header.started_at), "lifecycle": "active"}
+        return {**names, **about, **limits}
+
+    if name := asked.request.path_params.get("name"):
+        return json_response(entry(service.catalog.find(name)))
+    data = list(map(entry, service.catalog.listings))
+    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]}
+    return json_response({"data": data, "has_more": False, **ends})
+
+
+def _claims(path: str, headers: Headers) -> bool:
+    lists_models = path.startswith("/v1/models") and "anthropic-version" in headers
+    return lists_models or path.startswith("/v1/messages")
+
+
+ANTHROPIC = Dialect(
+    claims=_claims,
+    endpoints=lambda: [
+        Endpoint("POST", "/v1/messages", _create),
+        Endpoint("POST", "/v1/messages/count_tokens", _count),
+        Endpoint("GET", "/v1/models", _models, light=True),
+        Endpoint("GET", "/v1/models/{name:path}", _models, light=True),
+    ],
+    credentials=(api_key, bearer),
+    refuse=refuse,
+    unknown_route="POST to /v1/messages. For a batch, send each with X-InferQueue-Class: batch.",
+)

@@ -1,0 +1,195 @@
+"""`/completion` and `/infill`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
+
+from iq_console.api.answers import joined
+from iq_console.api.bodies import decode
+from iq_console.api.dialect import Asked, Json, Parsed, Wording, sse
+from iq_console.api.dialects.llama.errors import error_body
+from iq_console.api.errors import ApiError, unsupported
+from iq_console.api.generation import Delta, Generation
+from iq_console.api.prompts.knobs import Knobs
+from iq_console.api.prompts.raw import Hole, Mixed, Raw, infill, raw_prompts, raw_wanted, text_of
+from scheduler.core.plan import Logprob
+from scheduler.serving.catalog import Listing
+from scheduler.task import Sampling
+
+_NO_SEED = 0xFFFFFFFF
+_SETTINGS = (
+    *("temperature", "dynatemp_range", "dynatemp_exponent", "top_k", "top_p", "min_p"),
+    *("top_n_sigma", "xtc_probability", "xtc_threshold", "typical_p", "repeat_penalty"),
+    *("presence_penalty", "frequency_penalty", "mirostat", "mirostat_tau", "mirostat_eta"),
+    *("stop", "ignore_eos", "min_keep"),
+)
+
+
+class _Body(Knobs, kw_only=True):
+    temperature: Annotated[float, Meta(le=100)] | None = None
+    n_probs: Annotated[int, Meta(ge=0, le=100)] = 0
+    post_sampling_probs: bool = False
+    return_tokens: bool = False
+    timings_per_token: bool = False
+    response_fields: Annotated[list[str], Meta(max_length=64)] = []
+
+
+class _Media(Struct):
+    prompt_string: str
+    multimodal_data: Any = None
+
+
+class _Completion(_Body, kw_only=True):
+    prompt: str | _Media | list[str | int | _Media | list[str | int]]
+
+
+class _File(Struct):
+    text: str
+    filename: str = "tmp"
+
+
+class _Infill(_Body, kw_only=True):
+    input_prefix: str | list[str | int]
+    input_suffix: str | list[str | int]
+    input_extra: Annotated[list[_File], Meta(max_length=1024)] = []
+    prompt: str = ""  # the last of the prefix
+
+
+def _prompts(body: _Completion) -> list[Mixed]:
+    """A list with a token in it is one prompt."""
+    items = body.prompt if isinstance(body.prompt, list) else [body.prompt]
+    if any(isinstance(item, _Media) and item.multimodal_data for item in items):
+        raise unsupported("multimodal_data", "this model reads only text.")
+    plain = [item.prompt_string if isinstance(item, _Media) else item for item in items]
+    if not any(isinstance(item, int) for item in plain):
+        return [item for item in plain if not isinstance(item, int)]
+    return [[part for item in plain for part in (item if isinstance(item, list) else [item])]]
+
+
+def _parsed(prompts: Sequence[Raw], body: _Body, listing: Listing, asked: Asked) -> Parsed:
+    sampling = body.sampling(listing.codec, body.n_probs or None)
+    sampling = replace(sampling, post_sampling=bool(body.n_probs) and body.post_sampling_probs)
+    wanted = raw_wanted(prompts, body, sampling, listing, asked.caller, "cmpl-")
+    return Parsed(wanted, partial(_Completions, body, listing.codec.spellings))
+
+
+def complete(asked: Asked) -> Parsed:
+    body = decode(asked.body, _Completion)
+    listing = asked.service.catalog.find(body.model)
+    return _parsed(raw_prompts(_prompts(body), body.n, listing), body, listing, asked)
+
+
+def fill_in(asked: Asked) -> Parsed:
+    """An editor sends all that it has, and counts on the server to cut it."""
+    body = decode(asked.body, _Infill)
+    listing, prefix = asked.service.catalog.find(body.model), body.input_prefix
+    before = prefix + body.prompt if isinstance(prefix, str) else [*prefix, body.prompt]
+    gap = Hole(before, body.input_suffix, [(file.filename, file.text) for file in body.input_extra])
+    context = listing.context_tokens
+    room = context - min(body.cap or context, context // 4)
+    return _parsed([infill(gap, listing, "input_suffix", room)], body, listing, asked)
+
+
+def settings_of(sampling: Sampling, cap: int) -> Json:
+    fields = asdict(sampling)
+    return {name: fields[name] for name in _SETTINGS} | {
+        **dict.fromkeys(("n_predict", "max_tokens"), cap),
+        "seed": _NO_SEED if sampling.seed is None else sampling.seed % _NO_SEED,
+        "repeat_last_n": sampling.repeat_window,
+        "dry_multiplier": sampling.dry.multiplier if sampling.dry else 0.0,
+        "n_probs": sampling.top_logprobs or 0,
+        "samplers": sampling.order,
+    }
+
+
+class _Completions(Wording):
+    def __init__(self, body: _Body, spellings: Sequence[bytes], generation: Generation) -> None:
+        self._body, self._spellings, self._generation = body, spellings, generation
+        self._new_lines: set[int] = set()
+
+    async def whole(self) -> Json | list[Json]:
+        answers = [self._last(delta) for delta in await self._generation.wholes()]
+        return answers if len(answers) > 1 else answers[0]
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        try:
+            async for delta in self._generation.deltas():
+                chunks = list(self._pieces(delta))
+                if delta.finish:
+                    chunks.append(self._last(Delta(delta.index, (), (), delta.finish)))
+                yield b"".join(map(sse, chunks))
+        except ApiError as error:
+            yield sse(error_body(error))
+
+    def _common(self, index: int, text: str, logprobs: Sequence[Logprob]) -> Json:
+        generation = self._generation
+        if "\n" in text:
+            self._new_lines.add(index)
+        return {
+            "index": index,
+            "content": text,
+            "id_slot": -1,  # a request has no slot of its own
+            "tokens_predicted": len(generation.gains[index].tokens),
+            "tokens_evaluated": len(generation.tasks[index].tokens),
+        } | ({"completion_probabilities": list(map(self._odds, logprobs))} if logprobs else {})
+
+    def _odds(self, logprob: Logprob) -> Json:
+        name = "prob" if self._body.post_sampling_probs else "logprob"
+
+        def entry(token: int, value: float) -> Json:
+            text = (piece := self._generation.pieces[token]).decode(errors="replace")
+            odds = math.exp(value) if name == "prob" else value
+            return {"id": token, "token": text, "bytes": list(piece), name: odds}
+
+        return entry(*logprob[:2]) | {f"top_{name}s": [entry(*other) for other in logprob.top]}
+
+    def _pieces(self, delta: Delta) -> Iterator[Json]:
+        """With probabilities, each token has a chunk, so that a client can colour its text."""
+        count = len(delta.tokens)
+        starts = range(count) if delta.logprobs else range(bool(delta.tokens or delta.parts))
+        for start in starts:
+            own = slice(start, None if start == starts[-1] else start + 1)
+            chunk = self._common(delta.index, "".join(delta.texts[own]), delta.logprobs[own])
+            chunk |= {"tokens": delta.tokens[own], "stop": False}
+            if self._body.timings_per_token:
+                chunk["timings"] = self._generation.speeds(delta.index)
+            yield chunk
+
+    def _last(self, delta: Delta) -> Json:
+        generation, index = self._generation, delta.index
+        task, result = generation.tasks[index], generation.results[index]
+        tokens, sampling = generation.gains[index].tokens, task.sampling
+        by_line = (sampling.min_indent or sampling.last_line_s) and generation.pieces[tokens[-1]]
+        limit = result.reason == "length" or by_line
+        fields = self._common(index, joined(delta.parts, "content"), delta.logprobs) | {
+            "tokens": delta.tokens if self._body.return_tokens else [],
+            "stop": True,
+            "model": generation.model,
+            "generation_settings": settings_of(sampling, generation.caps[index]),
+            "prompt": text_of(task.tokens, self._spellings),
+            "has_new_line": index in self._new_lines,
+            "truncated": len(task.tokens) + len(tokens) >= generation.context_tokens,
+            "stop_type": "word" if result.stop else "limit" if limit else "eos",
+            "stopping_word": result.stop,
+            "tokens_cached": len(task.tokens) + max(0, len(tokens) - 1),
+            "timings": generation.speeds(index),
+            "inferqueue": generation.timing(),
+        }
+        return _only(self._body.response_fields, fields) if self._body.response_fields else fields
+
+
+def _only(paths: Sequence[str], fields: Json) -> Json:
+    found = {}
+    for path in paths:
+        value: Any = fields
+        for name in path.split("/"):
+            value = value.get(name) if isinstance(value, dict) else None
+        if value is not None:
+            found[path] = value
+    return found

@@ -1,0 +1,115 @@
+"""llama-server's own routes, and those of them that generate nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from msgspec import Struct
+from starlette.responses import Response
+
+from iq_console.api.bodies import decode
+from iq_console.api.credentials import api_key, bearer, in_url
+from iq_console.api.dialect import Asked, Dialect, Endpoint
+from iq_console.api.dialects.llama import completion
+from iq_console.api.dialects.llama.errors import refuse
+from iq_console.api.dialects.openai.conversation import read_chat
+from iq_console.api.errors import json_response
+from iq_console.api.prompts.chat import write
+from iq_console.api.prompts.raw import check_tokens, encoded, text_of
+from scheduler.models.chat.format import Ending
+
+
+class _Tokenize(Struct):
+    model: Any = ""
+    content: str | list[str | int] = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class _Detokenize(Struct):
+    model: Any = ""
+    tokens: list[int] = []
+
+
+def _piece(spelling: bytes) -> str | list[int]:
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return list(spelling)
+
+
+def _tokenize(asked: Asked) -> Response:
+    body = decode(asked.body, _Tokenize)
+    codec = asked.service.catalog.find(body.model).codec
+    tokens = [*codec.start] * body.add_special
+    tokens += encoded(body.content, codec, "content", body.parse_special)
+    if not body.with_pieces:
+        return json_response({"tokens": tokens})
+    pieces = {id: {"id": id, "piece": _piece(codec.spellings[id])} for id in {*tokens}}
+    return json_response({"tokens": [pieces[id] for id in tokens]})
+
+
+def _detokenize(asked: Asked) -> Response:
+    body = decode(asked.body, _Detokenize)
+    codec = asked.service.catalog.find(body.model).codec
+    check_tokens(body.tokens, codec, "tokens")
+    return json_response({"content": text_of(body.tokens, codec.spellings)})
+
+
+def _apply_template(asked: Asked) -> Response:
+    body, chat = read_chat(asked.body)
+    if body.add_generation_prompt is False and not body.continue_final_message:
+        chat = dataclasses.replace(chat, ending=Ending.CLOSES)
+    written = write(chat, asked.service.catalog.find(body.model))
+    return json_response({"prompt": "".join(written.spans)})
+
+
+def _props(asked: Asked) -> Response:
+    service = asked.service
+    listing = service.catalog.find(asked.request.query_params.get("model", ""))
+    card = listing.codec.card
+    usual = completion.settings_of(listing.codec.defaults, service.ceiling)
+    return json_response(
+        {
+            "default_generation_settings": {"n_ctx": listing.context_tokens, "params": usual},
+            "total_slots": service.hub.header.settings.slots,
+            "model_alias": listing.name,
+            "model_path": card.file,
+            "chat_template": card.template,
+            "bos_token": card.start,
+            "eos_token": card.end,
+            "modalities": {"vision": False, "audio": False},
+            "build_info": "inferqueue",
+            "is_sleeping": False,
+        }
+    )
+
+
+def _slots(asked: Asked) -> Response:
+    """For load balancers. It says how many are busy, and nothing of whom for."""
+    service = asked.service
+    context, busy = service.catalog.find().context_tokens, service.running
+    slots = range(max(busy, service.hub.header.settings.slots))
+    return json_response([{"id": n, "n_ctx": context, "is_processing": n < busy} for n in slots])
+
+
+_ENDPOINTS = (
+    Endpoint("POST", "/completion", completion.complete),
+    Endpoint("POST", "/infill", completion.fill_in),
+    Endpoint("POST", "/tokenize", _tokenize),
+    Endpoint("POST", "/detokenize", _detokenize),
+    Endpoint("POST", "/apply-template", _apply_template),
+    Endpoint("GET", "/props", _props, light=True),
+    Endpoint("GET", "/slots", _slots, light=True),
+)
+_PATHS = frozenset(endpoint.path for endpoint in _ENDPOINTS)
+
+LLAMA = Dialect(
+    claims=lambda path, _: path in _PATHS or path.startswith(("/slots/", "/lora-adapters")),
+    endpoints=lambda: _ENDPOINTS,
+    credentials=(bearer, api_key, in_url),
+    refuse=refuse,
+    unknown_route=f"Of llama-server's own routes, there are {', '.join(sorted(_PATHS))}.",
+)

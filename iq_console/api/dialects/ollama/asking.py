@@ -1,0 +1,196 @@
+"""Reads the bodies of `/api/chat` and `/api/generate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from starlette.responses import Response
+
+from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, convert, decode, refuse_if_vast
+from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.dialects.ollama.lines import ChatLines, GenerateLines, head
+from iq_console.api.errors import invalid, json_response, unsupported
+from iq_console.api.generation import Wanted
+from iq_console.api.prompts.chat import Chat, Function, Names, chat_wanted, past_call
+from iq_console.api.prompts.knobs import Knobs, TopLogprobs
+from iq_console.api.prompts.raw import Hole, check_tokens, infill, raw_prompts, raw_wanted
+from iq_console.api.threads import without_boilerplate
+from scheduler.models.chat.family import EFFORTS
+from scheduler.models.chat.schemas import Schema
+from scheduler.serving.catalog import Listing
+
+_NAMES = Names("ollama-", schema="format")
+_Penalty = Annotated[float, Meta(ge=-10, le=10)]
+_NO_IMAGES = "this model reads only text."
+_BARE_TEMPLATE = re.compile(r"\{\{-? *\.Prompt *-?\}\}")
+
+
+class _Options(Knobs, kw_only=True):
+    temperature: Annotated[float, Meta(le=100)] | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    num_predict: int = -1
+
+
+class _Body(Struct, kw_only=True):
+    model: Any = ""
+    stream: bool = True
+    options: dict[str, Any] = {}
+    format: Literal["", "json"] | dict[str, Any] = ""
+    think: bool | str | None = None
+    truncate: bool = False
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    keep_alive: Any = None
+
+    @property
+    def schema(self) -> Schema | None:
+        if isinstance(self.format, dict):
+            return self.format
+        return {"type": "object"} if self.format else None
+
+    def knobs(self) -> Knobs:
+        off = {"repeat_penalty": 1.0} if self.options.get("repeat_penalty") == 0 else {}
+        options = convert(self.options | off, _Options, "options")
+        cap = options.num_predict if options.num_predict > 0 else None
+        return replace(options, n=1, n_cmpl=None, stream=self.stream, max_tokens=cap)
+
+    def chat(self, messages: list[Json], **more: Any) -> Chat:
+        off = self.think in (False, "false", "none")
+        return Chat(
+            names=more.pop("names", _NAMES),
+            messages=messages,
+            schema=self.schema,
+            effort="none" if off else str(self.think) if self.think in EFFORTS else None,
+            budget_tokens=0 if off else None,
+            truncates=self.truncate,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            **more,
+        )
+
+    def loaded(self, listing: Listing, nothing: Json) -> Response:
+        """A request with no prompt only loads its model, or with no `keep_alive` unloads it."""
+        if re.fullmatch(r"0+(\.0*)?[a-z]*", str(self.keep_alive)):
+            raise unsupported("keep_alive", "the model stays loaded until `iq-console stop`.")
+        return json_response(head(listing.name) | nothing | {"done": True, "done_reason": "load"})
+
+
+class _FunctionCall(Struct):
+    name: str
+    arguments: dict[str, Any] | str | None = None
+
+
+class _ToolCall(Struct):
+    function: _FunctionCall
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: str
+    content: str | None = None
+    thinking: str | None = None
+    images: list[Any] | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+
+class _Tool(Struct):
+    function: Function
+
+
+class _ChatBody(_Body, kw_only=True):
+    messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)] = []
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
+
+
+class _GenerateBody(_Body, kw_only=True):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    template: str = ""
+    context: list[int] = []
+    raw: bool = False
+
+
+def _messages(given: list[_Message]) -> Iterator[Json]:
+    """A result may name only its tool, and then answers the first such call that has none."""
+    unanswered: dict[str, list[str]] = {}
+    for number, message in enumerate(given):
+        role, text = message.role.lower(), message.content or ""
+        if role not in ("system", "user", "assistant", "tool"):
+            raise invalid("messages", f"{role[:40]!r} is no role")
+        if message.images:
+            raise unsupported("images", _NO_IMAGES)
+        fields: Json = {
+            "role": role,
+            "content": without_boilerplate(text) if role == "system" else text,
+        }
+        if role == "assistant":
+            fields |= {"reasoning_content": message.thinking, "tool_calls": []}
+            unanswered = {}
+            for at, call in enumerate(message.tool_calls or ()):
+                id, function = call.id or f"call_{number}_{at}", call.function
+                fields["tool_calls"].append(past_call(id, function.name, function.arguments))
+                unanswered.setdefault(function.name, []).append(id)
+        elif role == "tool":
+            ids = unanswered.get(message.tool_name or "") or [""]
+            fields["tool_call_id"] = message.tool_call_id or ids.pop(0)
+        yield fields
+
+
+def chat(asked: Asked) -> Parsed | Response:
+    body = decode(asked.body, _ChatBody)
+    listing = asked.service.catalog.find(body.model)
+    if not body.messages:
+        return body.loaded(listing, {"message": {"role": "assistant", "content": ""}})
+    read = body.chat(list(_messages(body.messages)), tools=[tool.function for tool in body.tools])
+    return Parsed(chat_wanted(read, body.knobs(), listing, asked.caller), ChatLines)
+
+
+def _after(context: list[int], truncates: bool, wanted: Wanted, listing: Listing) -> Wanted:
+    """`context` is an earlier prompt and its answer, as tokens."""
+    if truncates:  # a quarter at a time, so that the next turns find their prefix cached
+        stride = max(1, listing.context_tokens // 4)
+        over = len(context) + len(wanted.tasks[0].tokens) + stride // 2 - listing.context_tokens
+        context = (
+            [*listing.codec.start, *context[-(-over // stride) * stride :]] if over > 0 else context
+        )
+    refuse_if_vast(len(context), listing.context_tokens, "context")
+    check_tokens(context, listing.codec, "context")
+    [task], skipped = wanted.tasks, len(listing.codec.start)
+    tokens, settled = [*context, *task.tokens[skipped:]], task.settled + len(context) - skipped
+    return dataclasses.replace(wanted, tasks=[replace(task, tokens=tokens, settled=settled)])
+
+
+def generate(asked: Asked) -> Parsed | Response:
+    body = decode(asked.body, _GenerateBody, {"images": _NO_IMAGES})
+    listing, knobs = asked.service.catalog.find(body.model), body.knobs()
+    if not body.prompt and not body.suffix:
+        return body.loaded(listing, {"response": ""})
+    if body.template and not _BARE_TEMPLATE.fullmatch(body.template.strip()):
+        raise unsupported("template", "apply it yourself, and send the prompt with `raw`.")
+    if body.raw and (body.system or body.context):
+        raise invalid("raw", "it cannot stand beside `system` or `context`")
+    if not (body.raw or body.template or body.suffix):
+        system = [{"role": "system", "content": body.system}] if body.system else []
+        messages = [*system, {"role": "user", "content": body.prompt}]
+        read = body.chat(messages, names=_NAMES._replace(messages="prompt"))
+        wanted = chat_wanted(read, knobs, listing, asked.caller)
+        wanted = _after(body.context, body.truncate, wanted, listing) if body.context else wanted
+        return Parsed(wanted, partial(GenerateLines, gives_context=True))
+    prompts = (
+        [infill(Hole(body.prompt, body.suffix), listing, "suffix")]
+        if body.suffix
+        else raw_prompts([body.prompt], 1, listing)
+    )
+    knobs.json_schema = body.schema
+    sampling = knobs.sampling(listing.codec, body.top_logprobs if body.logprobs else None)
+    wanted = raw_wanted(prompts, knobs, sampling, listing, asked.caller, _NAMES.id_prefix, "format")
+    return Parsed(wanted, GenerateLines)

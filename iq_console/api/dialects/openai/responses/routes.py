@@ -1,0 +1,219 @@
+"""The routes of Responses, and what one server remembers between them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct, field
+from starlette.responses import Response
+
+from iq_console.api.bodies import MAX_MESSAGES, convert, decode
+from iq_console.api.dialect import Asked, Endpoint, Json, Parsed
+from iq_console.api.dialects.openai.conversation import ResponseFormat, answer_schema
+from iq_console.api.dialects.openai.errors import is_codex
+from iq_console.api.dialects.openai.responses import items
+from iq_console.api.dialects.openai.responses.events import ResponseWording
+from iq_console.api.dialects.openai.responses.store import Shelves, Stored
+from iq_console.api.dialects.openai.responses.tools import Toolbox
+from iq_console.api.errors import invalid, json_response, unsupported
+from iq_console.api.generation import own_generation
+from iq_console.api.prompts.chat import Chat, Names, chat_wanted, tokens_of
+from iq_console.api.prompts.knobs import TopLogprobs
+from iq_console.api.prompts.thinking import Thinking
+from scheduler.errors import ContextError
+from scheduler.models.chat.format import Ending
+
+_NAMES = Names("resp_", "input", "text.format")
+_REFUSED = {
+    "conversation": "use `previous_response_id`, or send the whole conversation in `input`.",
+    "prompt": "stored prompts do not exist here; use `instructions`.",
+    "background": "hold the connection open, or stream.",
+}
+_NOTED = 256
+
+
+class _TextOptions(Struct):
+    format: dict[str, Any] | None = None
+
+
+class _Body(Thinking, kw_only=True):
+    input: str | Annotated[list[dict[str, Any]], Meta(max_length=MAX_MESSAGES)] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    text: _TextOptions = field(default_factory=_TextOptions)
+    top_logprobs: TopLogprobs = 0
+    include: list[str] = []
+    metadata: Any = None
+
+
+class _Read(NamedTuple):
+    body: _Body
+    chat: Chat
+    toolbox: Toolbox
+    inputs: Sequence[bytes]
+
+
+class Responses:
+    def __init__(self) -> None:
+        self._store = Shelves()
+        self._noted: set[tuple[str, str]] = set()
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint("POST", "/responses", self._create),
+            Endpoint("POST", "/responses/input_tokens", self._count),
+            Endpoint("POST", "/responses/compact", _compact),
+            Endpoint("GET", "/responses/{id}", self._retrieve),
+            Endpoint("GET", "/responses/{id}/input_items", self._input_items),
+            Endpoint("DELETE", "/responses/{id}", self._delete, light=True),
+            Endpoint("POST", "/responses/{id}/cancel", _cancel, light=True),
+        ]
+
+    def _inputs(self, body: _Body, asked: Asked) -> Sequence[bytes]:
+        find, earlier = partial(self._store.get, asked.caller.tenant), list[bytes]()
+        if id := body.previous_response_id:
+            if (previous := find(id)) is None:
+                what = f"Previous response with id {id[:80]!r}"
+                raise items.not_stored(what, "previous_response_id", 400)
+            earlier = [*previous.inputs, *previous.outputs]
+        given = body.input
+        given = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        kept = items.latest(whole := earlier + items.resolved(given, find))
+        if len(kept) < len(whole) and body.truncation != "auto":
+            context = asked.service.catalog.find(body.model).context_tokens
+            raise ContextError(sum(map(len, whole)) // 4, context, "input", exact=False)
+        return kept
+
+    def _read(self, asked: Asked) -> _Read:
+        body = decode(asked.body, _Body, _REFUSED)
+        body.n, inputs = 1, self._inputs(body, asked)
+        read = items.read(inputs)
+        toolbox = Toolbox([*body.tools, *(tool for item in read for tool in item.tools)])
+        allowed, forced, several = toolbox.choice(body.tool_choice, body.parallel_tool_calls)
+        form = body.text.format and convert(body.text.format, ResponseFormat, _NAMES.schema)
+        unfinished = read and read[-1].status in ("incomplete", "in_progress")
+        chat = Chat(
+            names=_NAMES,
+            messages=items.messages_of(body.instructions, read, toolbox),
+            tools=toolbox.functions,
+            allowed=allowed,
+            forced=forced,
+            several=several,
+            schema=answer_schema(form or None, _NAMES.schema),
+            effort=body.effort,
+            budget_tokens=body.budget_tokens,
+            variables=body.chat_template_kwargs,
+            ending=None if unfinished else Ending.OPENS,
+            truncates=body.truncation == "auto",
+            top_logprobs=body.top_logprobs
+            if body.top_logprobs or "message.output_text.logprobs" in body.include
+            else None,
+        )
+        return _Read(body, chat, toolbox, inputs)
+
+    def _create(self, asked: Asked) -> Parsed:
+        body, chat, toolbox, inputs = self._read(asked)
+        wanted = chat_wanted(chat, body, asked.service.catalog.find(body.model), asked.caller)
+        self._note(toolbox, asked)
+        settings = {
+            "instructions": body.instructions,
+            "max_output_tokens": body.cap,
+            "metadata": body.metadata if isinstance(body.metadata, dict) else {},
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "previous_response_id": body.previous_response_id,
+            "store": body.store,
+            "text": {"format": body.text.format or {"type": "text"}},
+            "tool_choice": body.tool_choice,
+            "tools": [
+                {"parameters": None, "strict": None} | tool if tool["type"] == "function" else tool
+                for tool in toolbox.offered
+            ],
+            "truncation": body.truncation,
+        }
+        tenant, codex = asked.caller.tenant, is_codex(asked.request.headers)
+
+        def keep(response: Json) -> None:
+            if settings["store"]:
+                outputs = list(map(msgspec.json.encode, response["output"]))
+                stored = Stored(msgspec.json.encode(response), inputs, outputs)
+                self._store.put(tenant, response["id"], stored)
+
+        return Parsed(wanted, partial(ResponseWording, settings, toolbox.origins, keep, codex))
+
+    def _note(self, toolbox: Toolbox, asked: Asked) -> None:
+        """Once for each key and kind."""
+        key = asked.caller.tenant.partition("/")[0]
+        for kind in sorted(toolbox.left_out)[:8]:
+            shown = kind if re.fullmatch(r"[a-z0-9_]{1,40}", kind) else "unknown"
+            if (key, shown) not in self._noted and len(self._noted) < _NOTED:
+                self._noted.add((key, shown))
+                text = f"{key} offers a hosted tool, {shown}. It cannot run here, and is left out."
+                asked.service.hub.log("warning", text)
+
+    def _count(self, asked: Asked) -> Response:
+        body, chat, *_ = self._read(asked)
+        _, tokens = tokens_of(chat, asked.service.catalog.find(body.model), asked.caller)
+        return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
+
+    def _stored(self, asked: Asked) -> Stored:
+        id = asked.request.path_params["id"]
+        if (stored := self._store.get(asked.caller.tenant, id)) is None:
+            raise items.not_stored(f"Response with id {id[:80]!r}", None)
+        return stored
+
+    def _retrieve(self, asked: Asked) -> Response:
+        if asked.request.query_params.get("stream") == "true":
+            raise unsupported("stream", "a stored response is given whole.")
+        return Response(self._stored(asked).response, media_type="application/json")
+
+    def _input_items(self, asked: Asked) -> Response:
+        query = asked.request.query_params
+        token = asked.request.path_params["id"].removeprefix(_NAMES.id_prefix)
+        inputs = enumerate(map(msgspec.json.decode, self._stored(asked).inputs))
+        listed = [_listed(item, f"in_{token}i{number}") for number, item in inputs]
+        listed = listed[:: 1 if query.get("order") == "asc" else -1]
+        if not re.fullmatch(r"[1-9][0-9]?|100", limit := query.get("limit", "20")):
+            raise invalid("limit", "it must be from 1 to 100")
+        after = (n + 1 for n, item in enumerate(listed) if item["id"] == query.get("after"))
+        page = (rest := listed[max(after, default=0) :])[: int(limit)]
+        ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {}
+        more = len(rest) > len(page)
+        return json_response({"object": "list", "data": page, "has_more": more, **ends})
+
+    def _delete(self, asked: Asked) -> Response:
+        if not self._store.delete(asked.caller.tenant, id := asked.request.path_params["id"]):
+            raise items.not_stored(f"Response with id {id[:80]!r}", None)
+        return json_response({"id": id, "object": "response", "deleted": True})
+
+
+def _listed(item: Json, id: str) -> Json:
+    """With what a client may leave out of its own."""
+    item = {"type": "message", "status": "completed"} | item | {"id": item.get("id") or id}
+    if isinstance(text := item.get("content"), str):
+        spoken = item.get("role") == "assistant"
+        part = {"type": "output_text", "annotations": []} if spoken else {"type": "input_text"}
+        item["content"] = [{**part, "text": text}]
+    return item
+
+
+def _cancel(asked: Asked) -> Response:
+    id = asked.request.path_params["id"]
+    (generation := own_generation(asked.active, id, asked.caller.tenant)).cancel("client")
+    about = {"id": id, "object": "response", "created_at": generation.created}
+    tools: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    return json_response(
+        {**about, "model": generation.model, "status": "cancelled", "output": [], **tools}
+    )
+
+
+def _compact(asked: Asked) -> Response:
+    raise unsupported("compact", 'ask the model for a summary, or send `truncation: "auto"`.')

@@ -1,0 +1,224 @@
+"""How long an answer may be and how it is sampled: OpenAI's fields, and llama-server's."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from iq_console.api.answers import Expected
+from iq_console.api.bodies import MAX_ANSWERS
+from iq_console.api.errors import ApiError, invalid, unsupported
+from iq_console.api.generation import Wanted
+from scheduler.backends.engine import Codec
+from scheduler.errors import RequestError
+from scheduler.models.chat import gbnf
+from scheduler.task import PENALTY_WINDOW, SAMPLERS, Dry, Sampling, Task, sampler_order
+
+Cap = Annotated[int, Meta(ge=-2)]  # below 0 is no limit
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Modest = Annotated[float, Meta(ge=0, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Reach = Annotated[int, Meta(ge=-1)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+Short = Annotated[str, Meta(max_length=256)]
+Stops = Annotated[list[Short], Meta(max_length=32)]
+Breakers = Annotated[list[Annotated[str, Meta(max_length=40)]], Meta(max_length=64)]
+
+_MAX_BIASES = 1024
+_BAN = -1000.0  # finite, so that a request that bans every token still gets one
+_LETTERS = dict(zip("dskypmxtaei", (*SAMPLERS, "adaptive_p", "penalties", "infill"), strict=True))
+_AS_NAMED = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "top_n_sigma", "min_keep"),
+    *("repeat_penalty", "frequency_penalty", "presence_penalty"),
+    *("dynatemp_range", "dynatemp_exponent", "xtc_probability", "xtc_threshold"),
+    *("mirostat_tau", "mirostat_eta"),
+)
+
+
+class Knobs(Struct, kw_only=True):
+    model: Any = ""
+    stream: bool = False
+    n: Annotated[int, Meta(ge=1, le=MAX_ANSWERS)] = 1
+    n_cmpl: Annotated[int, Meta(ge=1, le=MAX_ANSWERS)] | None = None
+    max_tokens: Cap | None = None
+    max_completion_tokens: Cap | None = None
+    max_output_tokens: Cap | None = None
+    n_predict: Cap | None = None
+    stop: Short | Stops | None = None
+    ignore_eos: bool = False
+    n_indent: Annotated[int, Meta(ge=0, le=1 << 20)] = 0
+    t_max_predict_ms: Annotated[float, Meta(le=1e12)] = 0.0
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    top_k: Reach | None = None
+    min_p: Fraction | None = None
+    typical_p: Modest | None = None
+    top_n_sigma: Annotated[float, Meta(ge=-1, le=100)] | None = None
+    min_keep: Annotated[int, Meta(ge=0)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] | None = None
+    repeat_last_n: Reach | None = None
+    dynatemp_range: Modest | None = None
+    dynatemp_exponent: Modest | None = None
+    xtc_probability: Modest | None = None
+    xtc_threshold: Modest | None = None
+    mirostat: Annotated[int, Meta(ge=0, le=2)] | bool | None = None
+    mirostat_tau: Modest | None = None
+    mirostat_eta: Modest | None = None
+    dry_multiplier: Modest = 0.0
+    dry_base: Modest = 1.75
+    dry_allowed_length: Annotated[int, Meta(ge=0, le=1 << 20)] = 2
+    dry_penalty_last_n: Reach = 64
+    dry_sequence_breakers: Breakers | Short = '["\\n", ":", "\\"", "*"]'  # some send JSON in JSON
+    samplers: Annotated[list[Short], Meta(max_length=32)] | Short | None = None
+    adaptive_target: float = -1.0
+    logit_bias: (
+        Annotated[
+            dict[Short, Annotated[float, Meta(ge=-100, le=100)] | bool],
+            Meta(max_length=_MAX_BIASES),
+        ]
+        | Annotated[list[tuple[int | Short, float | bool]], Meta(max_length=_MAX_BIASES)]
+    ) = {}
+    grammar: Any = ""
+    grammar_lazy: Any = False
+    json_schema: Any = None
+    lora: Any = None
+    cache_prompt: bool | int = True
+    prompt_cache_key: Any = None
+    service_tier: Any = None
+
+    def __post_init__(self) -> None:
+        self.n = self.n_cmpl or self.n
+        if not isinstance(self.json_schema, dict | None):
+            if self.json_schema:
+                raise invalid("json_schema", "it must be an object")
+            self.json_schema = None
+
+    @property
+    def cap(self) -> int | None:
+        caps = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
+        return next((cap for cap in caps if cap is not None and cap >= 0), None)
+
+    def sampling(self, codec: Codec, top_logprobs: int | None) -> Sampling:
+        """What the request leaves out is as the model's makers set it."""
+        adapters = self.lora if isinstance(self.lora, list) else [self.lora] * bool(self.lora)
+        if any(not isinstance(one, dict) or one.get("scale") for one in adapters):
+            raise unsupported("lora", "merge the adapter into a GGUF, and serve that.")
+        given = {name: value for name in _AS_NAMED if (value := getattr(self, name)) is not None}
+        given |= {name: max(0, given[name]) for name in ("temperature", "top_k") if name in given}
+        given |= {"mirostat": int(self.mirostat)} if self.mirostat is not None else {}
+        if self.repeat_last_n is not None:
+            given["repeat_window"] = min(self.repeat_last_n, PENALTY_WINDOW)
+        if self.stop is not None:
+            given["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        if self.samplers is not None:
+            given["order"] = self._order(self.samplers)
+        if self.grammar:
+            given["grammar"] = self._lark(codec)
+        return replace(
+            codec.defaults,
+            **given,
+            seed=None if self.seed == -1 else self.seed,
+            logit_bias=self._biases(codec),
+            dry=self._dry(),
+            ignore_eos=self.ignore_eos,
+            min_indent=self.n_indent,
+            last_line_s=max(0.0, self.t_max_predict_ms / 1000),
+            top_logprobs=top_logprobs,
+        )
+
+    def _order(self, names: list[str] | str) -> tuple[str, ...]:
+        if isinstance(names, str):
+            lettered = {*names} <= _LETTERS.keys() and names not in SAMPLERS
+            names = [_LETTERS[letter] for letter in names] if lettered else names.split(";")
+        order = sampler_order(names)
+        if "adaptive_p" in order and self.adaptive_target >= 0:
+            raise unsupported("adaptive_target", "use `min_p` and `temperature`.")
+        return order
+
+    def _lark(self, codec: Codec) -> str:
+        if self.json_schema:
+            raise invalid("grammar", "it cannot stand beside `json_schema`")
+        if self.grammar_lazy:
+            raise unsupported("grammar_lazy", "a grammar holds from the first token. Use `tools`.")
+        tokenize = partial(codec.encode_part, controls=True)
+        try:
+            return gbnf.translate(str(self.grammar), tokenize, len(codec.pieces))
+        except RequestError as error:
+            raise bad_grammar("grammar", error) from None
+
+    def _dry(self) -> Dry | None:
+        if not self.dry_multiplier:
+            return None
+        breakers, window = self.dry_sequence_breakers, self.dry_penalty_last_n
+        try:
+            if isinstance(breakers, str):
+                breakers = msgspec.json.decode(breakers, type=Breakers)
+        except msgspec.MsgspecError:
+            raise invalid("dry_sequence_breakers", "give a list of up to 64 strings") from None
+        return Dry(
+            self.dry_multiplier,
+            self.dry_base if self.dry_base >= 1 else 1.75,
+            self.dry_allowed_length,
+            PENALTY_WINDOW if window < 0 else min(window, PENALTY_WINDOW),
+            tuple(dict.fromkeys(filter(None, breakers))),
+        )
+
+    def _biases(self, codec: Codec) -> dict[int, float]:
+        """A token is named by its number, or by text, whose every token is then meant."""
+        biases, given = {}, self.logit_bias
+        if isinstance(given, dict):
+            numbered = (name.removeprefix("-").isdecimal() for name in given)
+            names: list[int | str] = [
+                int(name) if is_id else name for name, is_id in zip(given, numbered, strict=True)
+            ]
+            given = list(zip(names, given.values(), strict=True))
+        for name, bias in given:
+            for token in [name] if isinstance(name, int) else codec.encode_part(name, False):
+                if not 0 <= token < len(codec.pieces):
+                    raise invalid("logit_bias", f"a token is outside 0 to {len(codec.pieces) - 1}")
+                biases[token] = _BAN if bias is False else max(_BAN, min(float(bias), -_BAN))
+        return biases
+
+    def wanted(
+        self, tasks: list[Task], codec: Codec, expected: Expected, grammar_param: str, **more: Any
+    ) -> Wanted:
+        """Each task once for each of `n`. Seeded answers must not all be the same."""
+        sampling = tasks[0].sampling
+        try:
+            held = codec.prepare(sampling)
+        except RequestError as error:
+            raise bad_grammar("grammar" if self.grammar else grammar_param, error) from None
+        if silent := self.cap == 0:  # a step that reads a prompt always gives a token
+            sampling = Sampling(ignore_eos=True)
+        seeds = [None if sampling.seed is None else sampling.seed + n for n in range(self.n)]
+        answers = [
+            replace(
+                task,
+                sampling=replace(sampling, seed=seed),
+                max_tokens=1 if silent else self.cap,
+                streams=self.stream,
+                caller=task.caller if self.cache_prompt else replace(task.caller, cache_scope=None),
+            )
+            for task in tasks
+            for seed in seeds
+        ]
+        return Wanted(
+            answers,
+            answers_each=self.n,
+            expected=expected,
+            held=held,
+            silent=silent,
+            service_class="batch" if self.service_tier in ("flex", "batch") else "",
+            **more,
+        )
+
+
+def bad_grammar(param: str, error: RequestError) -> ApiError:
+    return ApiError(400, f"Invalid `{param}`. {error}", "invalid_schema", param)

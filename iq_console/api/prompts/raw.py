@@ -1,0 +1,160 @@
+"""Prompts that go through no chat template: text, tokens, and the two sides of a gap in code."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from iq_console.api.answers import Expected
+from iq_console.api.bodies import MAX_ANSWERS, refuse_if_vast
+from iq_console.api.errors import invalid, unsupported
+from iq_console.api.generation import Wanted
+from iq_console.api.prompts.knobs import Knobs, bad_grammar
+from iq_console.api.schemas import check_schema
+from iq_console.api.threads import key_of
+from scheduler.backends.engine import Codec, Fim
+from scheduler.errors import RequestError
+from scheduler.models.chat.enforcing import json_grammar
+from scheduler.predictors.cues import Question
+from scheduler.serving.catalog import Listing
+from scheduler.task import Caller, Conversation, Sampling, Task
+
+_MAX_TEXTS = 4096
+_CHARS_A_TOKEN_AT_MOST = 5  # of code, as far as cutting it beforehand goes
+Mixed = str | Sequence[int | str]  # text, tokens, or both in turn
+
+
+class Raw(NamedTuple):
+    text: str
+    tokens: list[int]
+
+
+def check_tokens(tokens: Sequence[int], codec: Codec, param: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < len(codec.pieces):
+        raise invalid(param, f"it has a token outside 0 to {len(codec.pieces) - 1}")
+
+
+def text_of(tokens: Sequence[int], pieces: Sequence[bytes]) -> str:
+    return b"".join(pieces[token] for token in tokens).decode(errors="replace")
+
+
+def encoded(given: Mixed, codec: Codec, param: str, controls: bool = True) -> list[int]:
+    if not isinstance(given, str) and sum(isinstance(item, str) for item in given) > _MAX_TEXTS:
+        raise invalid(param, f"it is in over {_MAX_TEXTS} pieces of text")
+    tokens: list[int] = []
+    for item in [given] if isinstance(given, str) else given:
+        tokens += codec.encode_part(item, controls) if isinstance(item, str) else [item]
+    check_tokens(tokens, codec, param)
+    return tokens
+
+
+def _size(given: Mixed) -> int:
+    return len(given) if isinstance(given, str) else sum(len(str(item)) for item in given)
+
+
+def raw_prompts(prompts: Sequence[Mixed], n: int, listing: Listing) -> list[Raw]:
+    """Their writer does the templating, so a control token's spelling is that token."""
+    if not 0 < len(prompts) * n <= MAX_ANSWERS:
+        raise invalid("prompt", f"prompts times `n` must be from 1 to {MAX_ANSWERS}")
+    codec, made = listing.codec, []
+    for prompt in prompts:
+        refuse_if_vast(_size(prompt), listing.context_tokens, "prompt")
+        if isinstance(prompt, str):
+            made.append(Raw(prompt, codec.encode(prompt)))
+        else:
+            opening = prompt[0] if prompt and isinstance(prompt[0], str) else None
+            tokens = [] if opening is None else codec.encode(opening)
+            tokens += encoded(prompt[opening is not None :], codec, "prompt")
+            made.append(Raw(text_of(tokens, codec.pieces), tokens))
+        if len(made[-1].tokens) > listing.context_tokens:
+            break  # the request will be refused, so the rest need no tokenizing
+    return made
+
+
+class Hole(NamedTuple):
+    """All of it is text, even where the code spells a control token."""
+
+    prefix: Mixed
+    suffix: Mixed
+    files: Sequence[tuple[str, str]] = ()  # others that may help, by name
+
+
+def _fim(codec: Codec, param: str) -> Fim:
+    if codec.fim is None:
+        why = "this model has no tokens for fill-in-the-middle. Serve one such as Qwen2.5-Coder."
+        raise unsupported(param, why)
+    return codec.fim
+
+
+def _files(gap: Hole, fim: Fim, codec: Codec) -> list[int]:
+    """After Qwen2.5-Coder (arXiv 2409.12186), where the model has the tokens for it."""
+    if not gap.files:
+        return []
+    items: list[int | str] = [] if fim.repo is None else [fim.repo, "project\n"]
+    for name, text in (*gap.files, ("current", "")):
+        items += [text + "\n\n" * bool(text)] if fim.file is None else [fim.file, f"{name}\n{text}"]
+    return encoded(items, codec, "input_extra", False)
+
+
+def _near(gap: Hole, chars: int) -> Hole:
+    """Without what cannot fit anyway, and so need not be tokenized."""
+    sizes = list(accumulate(len(name) + len(text) for name, text in reversed(gap.files)))
+    kept = gap.files[max(0, len(sizes) - bisect_right(sizes, chars) - 1) :]
+    files = [(name[:256], text[-chars // 2 :]) for name, text in kept]
+    return Hole(gap.prefix[-chars:], gap.suffix[: chars // 2], files)
+
+
+def infill(gap: Hole, listing: Listing, param: str, room: int | None = None) -> Raw:
+    """To fit a `room`, other files are cut first, and then what is furthest from the gap."""
+    codec, fim = listing.codec, _fim(listing.codec, param)
+    if room is not None:
+        gap = _near(gap, _CHARS_A_TOKEN_AT_MOST * listing.context_tokens)
+    chars = _size(gap.prefix) + _size(gap.suffix) + _size([*map("".join, gap.files)])
+    refuse_if_vast(chars, listing.context_tokens, param)
+    prefix, suffix = (encoded(side, codec, param, False) for side in gap[:2])
+    files = _files(gap, fim, codec)
+    if room is not None:
+        room = max(1, room - len(codec.start) - 3)
+        suffix = suffix[: max(room // 4, room - len(prefix))]
+        prefix = prefix[max(0, len(prefix) + len(suffix) - room) :]
+        files = files[max(0, len(files) + len(prefix) + len(suffix) - room) :]
+    before, after = [fim.prefix, *prefix], [fim.suffix, *suffix]
+    sides = [*after, *before] if fim.middle is None else [*before, *after, fim.middle]
+    return Raw(text_of(prefix, codec.pieces), [*codec.start, *files, *sides])
+
+
+def raw_wanted(
+    prompts: Sequence[Raw],
+    knobs: Knobs,
+    sampling: Sampling,
+    listing: Listing,
+    caller: Caller,
+    id_prefix: str,
+    schema_param: str = "json_schema",
+) -> Wanted:
+    if knobs.json_schema is not None and not knobs.grammar:
+        check_schema(knobs.json_schema, schema_param)
+        try:
+            sampling = replace(sampling, grammar=json_grammar(knobs.json_schema))
+        except RequestError as error:
+            raise bad_grammar(schema_param, error) from None
+    tasks = [
+        Task(
+            model=listing.name,
+            caller=caller,
+            tokens=tokens,
+            question=Question.of(
+                [{"role": "user", "content": text}],
+                max_tokens=knobs.cap or None,
+                structured=bool(sampling.grammar),
+            ).asked(len(tokens), caller.tenant),
+            sampling=sampling,
+            conversation=Conversation(key=key_of(knobs.prompt_cache_key)),
+        )
+        for text, tokens in prompts
+    ]
+    return knobs.wanted(tasks, listing.codec, Expected(), schema_param, id_prefix=id_prefix)

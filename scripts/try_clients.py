@@ -1,0 +1,134 @@
+"""Runs real clients against the server, in a network namespace that has loopback alone.
+
+    scripts/install-clients.sh FOLDER && python -m scripts.try_clients FOLDER [CLIENT...]
+
+Small models cannot drive an agent, so a made one stands in. It calls the client's tool to read a
+file, and gives its last answer only once the file's text has come back.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from benchmarks.common import Served, serving
+from benchmarks.follower import write_follower
+from benchmarks.weights import byte_vocabulary
+from iq_console.server.keyring import add_key
+from scripts.clients import CLIENTS, DONE, PROOF, Client, Trial
+
+_CONTEXT = 1 << 17  # each byte is a token
+_SET_FLAGS, _UP_AND_RUNNING = 0x8914, 0x41
+# Hermes' format, and then a cue that tells the model which of its three answers is due.
+_TEMPLATE = """
+{%- if tools %}<|im_start|>system
+<tools>{{ tools | tojson }}</tools><|im_end|>
+{% endif %}
+{%- for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}
+{%- for call in m.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>
+{%- endfor %}<|im_end|>
+{% endfor %}<|im_start|>assistant
+{% set results = messages | selectattr("role", "eq", "tool") | map(attribute="content") | list %}
+{%- if "PROOF" in results | join %}<|done|>
+{%- elif tools and not results %}<|call|>
+{%- else %}<|other|>
+{%- endif %}""".replace("PROOF", PROOF)
+
+
+def write_model(path: Path, tool: str, arguments: dict[str, str]) -> Path:
+    kinds = gguf.TokenType
+    call = f"\n{json.dumps({'name': tool, 'arguments': arguments})}\n"
+    chains = (
+        ("<|call|>", "<tool_call>", call, "</tool_call>"),
+        ("<|done|>", DONE),
+        ("<|other|>", "Nothing-was-read."),
+    )
+    more = [(text, kinds.CONTROL) for text in ("<|im_start|>", *(chain[0] for chain in chains))]
+    more += [(text, kinds.USER_DEFINED) for text in ("<tool_call>", "</tool_call>")]
+    more += [(text, kinds.NORMAL) for text in (call, DONE, chains[2][1])]
+    vocabulary = byte_vocabulary(more)
+    ids = {text: id for id, (text, _) in enumerate(vocabulary)}
+    following = {ids[a]: ids[b] for chain in chains for a, b in pairwise(chain)}
+    return write_follower(path, vocabulary, _TEMPLATE, np.full(_CONTEXT, 2), following)
+
+
+def _second_turns(served: Served) -> list[tuple[str, int, int]]:
+    """Of each turn after a call: its tenant, its cached tokens, and the first turn's prompt."""
+    records = sorted(served.run().records, key=lambda record: record.arrival.id)
+    by_id = {record.arrival.id: record for record in records}
+    return [
+        (record.arrival.tenant, record.cached_tokens, earlier.arrival.prompt_tokens)
+        for record in records
+        if (earlier := by_id.get(record.arrival.earlier or 0))
+        and earlier.end
+        and earlier.end.called
+        and record.end
+        and not record.end.called
+        and record.arrival.prompt_tokens > earlier.arrival.prompt_tokens
+    ]
+
+
+def try_one(name: str, client: Client, installed: Path, folder: Path) -> bool:
+    (work := folder / "work").mkdir()
+    (proof := work / "proof.txt").write_text(f"{PROOF}\n")
+    arguments = {key: value.format(file=proof) for key, value in client.arguments.items()}
+    model = write_model(folder / "made.gguf", client.tool, arguments)
+    key = add_key(config := folder / "keys.toml", tenant=name, trust_user_headers=True)
+    flags = ("--config", config, "--kv-tokens", _CONTEXT, "--predictor", "prompt-length")
+    with serving(*flags, model=str(model)) as served:
+        try:
+            version, said = client.run(Trial(installed, folder, work, served.url, key, _CONTEXT))
+        except (OSError, subprocess.SubprocessError, RuntimeError) as error:
+            print(f"{name}: FAILED. {error}", flush=True)
+            return False
+        turns = _second_turns(served)
+    finished = said.count(DONE) >= client.loops
+    cached = len(turns) >= client.loops and all(found >= 0.95 * of for _, found, of in turns)
+    print(f"{name} {version}: {'ok' if finished and cached else 'FAILED'}", flush=True)
+    for tenant, found, of in turns:
+        print(f"  {tenant}: the second turn found {found:,} of the first's {of:,} tokens cached")
+    if not finished:
+        print(said[-3000:])
+    return finished and cached
+
+
+def main(installed: str, *names: str) -> int:
+    if [name for _, name in socket.if_nameindex()] != ["lo"] or "TRYING_CLIENTS" not in os.environ:
+        if "TRYING_CLIENTS" in os.environ:
+            raise SystemExit("The namespace has an interface beside loopback, so nothing was run.")
+        command = [
+            "unshare",
+            "--map-root-user",
+            "--net",
+            sys.executable,
+            "-m",
+            "scripts.try_clients",
+        ]
+        return subprocess.call(
+            [*command, installed, *names], env=os.environ | {"TRYING_CLIENTS": ""}
+        )
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))
+    passed = []
+    for name in names or CLIENTS:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            passed.append(try_one(name, CLIENTS[name], Path(installed).absolute(), Path(folder)))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,131 @@
+"""Ollama's API, through the real `ollama` package."""
+
+import json
+
+import ollama
+import pytest
+from families import ARGUMENTS, THOUGHT, TOOLS
+from helpers import http, user
+from scripted import cued, ollama_of
+
+OFFERED = [{"type": "function", "function": tool} for tool in TOOLS]
+
+
+@pytest.fixture(scope="module")
+def llamas(scripted):
+    return ollama_of(scripted)
+
+
+def asking(call, script, make):
+    def count(request):
+        return call(**request | {"options": {"num_predict": 1}}).prompt_eval_count
+
+    return cued(script, lambda pad: {"model": "qwen3:8b", **make(pad)}, count)
+
+
+def calls_of(messages):
+    calls = (call.function for message in messages for call in message.tool_calls or ())
+    return [(call.name, call.arguments) for call in calls]
+
+
+def test_a_chat_thinks_calls_and_goes_on(llamas):
+    request = asking(
+        llamas.chat, "thought_calls", lambda p: {"messages": user(p), "tools": OFFERED}
+    )
+    whole, pieces = llamas.chat(**request), list(llamas.chat(**request, stream=True))
+    for replies in ([whole], pieces):
+        messages = [reply.message for reply in replies]
+        assert "".join(message.thinking or "" for message in messages) == THOUGHT
+        assert calls_of(messages) == [("weather", ARGUMENTS), ("clock", {})]
+        assert [reply.done for reply in replies] == [False] * (len(replies) - 1) + [True]
+        last = replies[-1]
+        assert last.done_reason == "stop" and last.eval_count > 100
+        assert last.total_duration >= last.prompt_eval_duration + last.eval_duration - 1e4
+        assert min(last.prompt_eval_duration, last.eval_duration) > 0
+
+    def going_on(pad):
+        results = [("clock", pad), ("weather", "Warm")]
+        answers = [{"role": "tool", "tool_name": name, "content": text} for name, text in results]
+        return request | {"messages": [*request["messages"], whole.message, *answers]}
+
+    assert llamas.chat(**asking(llamas.chat, "thought_answer", going_on)).message.content == "Warm."
+
+
+def test_results_go_with_their_tools_by_name():
+    from iq_console.api.bodies import convert
+    from iq_console.api.dialects.ollama.asking import _ChatBody, _messages
+    from scheduler.models.chat.family import THINK
+    from scheduler.models.chat.history import turns_of
+
+    calls = [{"function": {"name": name}} for name in "aba"]
+    results = [{"role": "tool", "tool_name": n[0], "content": n} for n in ("b", "a1", "a2")]
+    body = convert({"messages": [{"role": "assistant", "tool_calls": calls}, *results]}, _ChatBody)
+    [turn] = turns_of(list(_messages(body.messages)), THINK)
+    assert [call.result for call in turn.calls] == ["a1", "b", "a2"]
+
+
+def test_it_streams_unless_told_not_to(scripted):
+    body = {"messages": user("Hi"), "options": {"num_predict": 2}}
+    response = http(scripted, "POST", "/api/chat", content=json.dumps(body))
+    assert response.headers["content-type"] == "application/x-ndjson"
+    assert json.loads(response.text.splitlines()[-1])["done"] is True
+
+
+def test_options_format_and_think(llamas):
+    request = asking(llamas.chat, "answer", lambda pad: {"messages": user(pad), "think": False})
+    reply = llamas.chat(**request, options={"stop": [" END"], "num_ctx": 2048, "seed": 1})
+    assert (reply.message.content, reply.message.thinking) == ("It is warm.", None)
+    reply = llamas.chat(**request, options={"num_predict": 5})
+    assert (reply.message.content, reply.done_reason) == ("It is", "length")
+    schema = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"]}
+    reply = llamas.chat(**request, format=schema | {"additionalProperties": False})
+    assert json.loads(reply.message.content) == {"a": 7}
+
+
+def test_generate_templated_raw_and_with_a_suffix(llamas):
+    request = asking(llamas.generate, "thought_answer", lambda p: {"prompt": p, "system": "Be"})
+    reply = llamas.generate(**request)
+    assert (reply.thinking, reply.response) == (THOUGHT, "Warm.")
+    assert len(reply.context) == reply.prompt_eval_count + reply.eval_count
+    again = asking(llamas.generate, "rest", lambda p: {"prompt": p, "context": reply.context})
+    assert "so on" in llamas.generate(**again).response
+    for more in ({"raw": True}, {"suffix": "end"}):
+        request = asking(llamas.generate, "rest", lambda pad, more=more: {"prompt": pad, **more})
+        pieces = llamas.generate(**request, stream=True)
+        assert "".join(piece.response for piece in pieces) == " and so on."
+    assert llamas.generate(model="any").done_reason == "load"
+
+
+def test_overflow_is_an_error_unless_truncation_is_asked_for(llamas, scripted):
+    messages = [*user("x" * 3000), {"role": "assistant", "content": "y"}] * 4 + user("Hi")
+    with pytest.raises(ollama.ResponseError, match="exceeds the context length") as caught:
+        llamas.chat(model="any", messages=messages)
+    assert caught.value.status_code == 400
+    body = {"messages": messages, "truncate": True, "stream": False, "options": {"num_predict": 1}}
+    assert 3000 < http(scripted, "POST", "/api/chat", json=body).json()["prompt_eval_count"] < 6900
+
+
+def test_what_it_says_of_the_model(llamas, scripted):
+    [listed], [running], shown = llamas.list().models, llamas.ps().models, llamas.show("any")
+    assert listed.model == running.model == "scripted" and listed.size > 1 << 20
+    assert running.size > running.size_vram == 0 and running.expires_at.year > 2300
+    assert shown.capabilities == ["completion", "tools", "thinking", "insert"]
+    context = shown.modelinfo[f"{shown.details.family}.context_length"]
+    assert context == running.context_length == scripted.service.catalog.find().context_tokens
+    assert http(scripted, "GET", "/api/version").json()["version"].count(".") == 2
+
+
+@pytest.mark.parametrize(
+    ("act", "advice"),
+    [
+        (lambda client: client.pull("qwen3"), "iq-console pull"),
+        (lambda client: client.create("mine", from_="qwen3"), "ollama create"),
+        (lambda client: client.delete("qwen3"), "operator"),
+        (lambda client: client.generate("any", "Hi", images=[b"PNG"]), "images"),
+        (lambda client: client.generate("any", "Hi", template="{{ .System }}"), "`raw`"),
+        (lambda client: client.generate("any", "Hi", options={"top_p": 7}), "top_p"),
+    ],
+)
+def test_what_is_not_offered_says_what_to_do(llamas, act, advice):
+    with pytest.raises(ollama.ResponseError, match=advice):
+        act(llamas)
