@@ -82,9 +82,11 @@ class Shares:
             self._keys[key] += work_s / (weight * max(self.heads(key), self.heads(account)))
 
     def lead_s(self, account: Account, over: Account) -> float:
+        """In the leader's own work, so that a crowd may get no further ahead than one person."""
         if account.key == over.key:
             return self._own[account] - self._own[over]
-        return self._keys[account.key] - self._keys[over.key]
+        lead_s = self._keys[account.key] - self._keys[over.key]
+        return lead_s * self.heads(account if lead_s > 0 else over)
 
     def far_ahead(self, waiting: Collection[Account]) -> set[Account]:
         """Those of them that must yield. One at least need not."""
@@ -93,11 +95,11 @@ class Shares:
         least: dict[Account, float] = {}
         for account in waiting:
             least[account.key] = min(self._own[account], least.get(account.key, float("inf")))
-        key_limit = min(self._keys[key] for key in least) + self.slack_s
+        neediest_s = min(self._keys[key] for key in least)
         return {
             account
             for account in waiting
-            if self._keys[account.key] > key_limit
+            if (self._keys[account.key] - neediest_s) * self.heads(account) > self.slack_s
             or self._own[account] > least[account.key] + self.slack_s
         }
 

@@ -82,6 +82,21 @@ def test_new_names_buy_a_key_no_more_than_its_crowd(policy, crowd, replicas):
     assert (served.total() - served["ide"]) / served["ide"] == pytest.approx(crowd, rel=0.25)
 
 
+def test_a_newcomer_waits_no_longer_behind_a_crowd_than_behind_one_person():
+    def passed_by(name_of):
+        rig = Rig("fifo", slots=1)
+        for number in range(400):
+            rig.add(10, tenant=name_of(number))
+        while len(rig.of(ev.Ended)) < 200:
+            rig.step()
+        own = rig.add(10, tenant="ide")
+        while own not in (ended := [end.id for end in rig.of(ev.Ended)]):
+            rig.step()
+        return len(ended) - 201
+
+    assert 0 < passed_by(lambda number: f"web/{number}") <= passed_by(lambda _: "web") + 1
+
+
 def test_a_keys_people_share_alike_however_much_one_sends():
     rig = Rig("fifo", slots=1)
     for tenant, count in (("web/ann", 300), ("web/bob", 60), ("ide", 100)):
