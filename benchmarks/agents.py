@@ -6,13 +6,9 @@ Give the path of a llama-server, to run it on the same agents in the same rounds
 from __future__ import annotations
 
 import statistics
-import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from benchmarks.common import MODEL, free_port, serving, wait_for_health
-from scheduler.models.pull import pull
+from benchmarks.common import llama_server, serving
 from workloads.traffic.agents import Crew
 from workloads.traffic.bench import Measurement, Target
 from workloads.traffic.schedule import Traffic
@@ -22,19 +18,6 @@ _EIGHT = Crew(8, turns=1, system_tokens=1500, task_tokens=30, answer_tokens=60)
 _POOL = 4096
 # A pool of 4,096 holds one such conversation in each of one or two slots, or any in one pool.
 _PEER_SETTINGS = ("-np 1", "-np 2 -kvu", "-np 4 -kvu")
-
-
-@contextmanager
-def llama_server(program: str, settings: str) -> Iterator[str]:
-    port = free_port()
-    where = ["-m", str(pull(MODEL)), "--host", "127.0.0.1", "--port", str(port), "--offline"]
-    command = [program, *where, "-c", str(_POOL), "-t", "2", "-fa", "on", *settings.split()]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            wait_for_health(url := f"http://127.0.0.1:{port}")
-            yield url
-        finally:
-            process.terminate()
 
 
 def play(url: str, crew: Crew, seed: int) -> Measurement:
@@ -66,7 +49,7 @@ def six_agents(peer: str | None, seeds: int) -> None:
         print(f"seed {seed}: {_said(own)}; {times:.3f} of the least, {least}", flush=True)
         best = []
         for settings in _PEER_SETTINGS if peer else ():
-            with llama_server(peer or "", settings) as url:
+            with llama_server(peer or "", f"-c {_POOL} -fa on {settings}") as url:
                 other = play(url, _SIX, seed)
             print(f"  llama-server {settings}: {_said(other)}", flush=True)
             best += [other.conversation.mean or 0.0] * (other.completed == other.offered)

@@ -17,7 +17,7 @@ import httpx
 
 from scheduler.backends.engine import Codec, Engine
 from scheduler.backends.engines import EngineOptions, open_engine
-from scheduler.models.pull import STARTERS
+from scheduler.models.pull import STARTERS, pull
 from workloads.analysis.run import Run
 from workloads.row import Row, user_turn
 
@@ -76,6 +76,19 @@ def serving(*flags: object, model: str = MODEL, screen: bool = False) -> Iterato
 
 
 @contextmanager
+def llama_server(program: str, settings: str, model: str = MODEL) -> Iterator[str]:
+    port = free_port()
+    where = ["-m", str(pull(model)), "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    command = [program, *where, "-t", "2", *settings.split()]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for_health(url := f"http://127.0.0.1:{port}")
+            yield url
+        finally:
+            process.terminate()
+
+
+@contextmanager
 def opened_engines() -> Iterator[list[Engine]]:
     """Collects those that replicas open meanwhile, which only a test has reason to touch."""
     engines: list[Engine] = []
@@ -85,7 +98,7 @@ def opened_engines() -> Iterator[list[Engine]]:
         engines.append(engine)
         return engine, kv_tokens
 
-    with mock.patch("scheduler.serving.replica.open_engine", opening):
+    with mock.patch("scheduler.serving.berth.open_engine", opening):
         yield engines
 
 

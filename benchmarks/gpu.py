@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +24,12 @@ from numpy.typing import NDArray
 from benchmarks.common import asking, serving
 from benchmarks.throughput import bare_tokens_per_s
 from benchmarks.weights import LlamaShape, write_quantized
+from scheduler.backends.engine import EngineOptions
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.loading import Loaded, load
+from scheduler.backends.llama.loading import load
 from scheduler.backends.llama.opening import default_threads
 from scheduler.core.cost import Work
 from scheduler.core.plan import Bind, Drop, Feed, Op, Plan, Restore, Save
@@ -51,24 +53,24 @@ def _threads() -> int:
     return default_threads() if gpus() else 1
 
 
-def _load(path: Path, wishes: Wishes) -> Loaded:
-    return load(path, wishes, _threads())
+def _load(path: Path, codec: LlamaCodec, **wishes: Any) -> LlamaEngine:
+    return LlamaEngine(EngineOptions(model=str(path), threads=_threads(), **wishes), codec)
 
 
-def _logits(loaded: Loaded, codec: LlamaCodec) -> NDArray[np.float32]:
-    with closing(LlamaEngine(loaded, 1, codec)) as engine:
+def _logits(engine: LlamaEngine) -> NDArray[np.float32]:
+    with closing(engine):
         engine.open(1, Task(tokens=list(range(300, 332))))
         engine.execute(Plan([], [Feed(1, 0, 32, True)], Work()))
-        row = llama.llama_get_logits_ith(loaded.context, -1)
+        row = llama.llama_get_logits_ith(engine.context, -1)
         return np.array(np.ctypeslib.as_array(row, (len(engine.codec.pieces),)))
 
 
 def offloading(path: Path) -> Iterator[Check]:
     free = sum(device.free_bytes for device in gpus())
-    loaded = _load(path, Wishes(slots=_SLOTS))
+    loaded = _load(path, codec := LlamaCodec(path), slots=_SLOTS)
     info, taken = loaded.info, free - sum(device.free_bytes for device in gpus())
     yield None, f"{info.device}: {describe(loaded.kv_tokens, info.kv_bytes_per_token, info.memory)}"
-    logits = _logits(loaded, codec := LlamaCodec(path))
+    logits = _logits(loaded)
     yield bool(np.isfinite(logits).all() and logits.std() > 0), "the logits are sound"
     if not gpus():
         yield None, "llama.cpp sees no GPU, so nothing is offloaded"
@@ -77,7 +79,7 @@ def offloading(path: Path) -> Iterator[Check]:
     said = sum(place.total_bytes for place in info.memory[:-1])
     yield abs(taken - said) <= 0.05 * taken, f"{size_of(said)} reported, {size_of(taken)} taken"
     for layers in (info.layers // 2, 0):
-        other = _logits(_load(path, Wishes(kv_tokens=512, gpu_layers=layers)), codec)
+        other = _logits(_load(path, codec, kv_tokens=512, gpu_layers=layers))
         alike = float(np.corrcoef(logits, other)[0, 1])
         yield alike >= _LEAST_CORRELATION, f"with {layers} layers, logits correlate at {alike:.4f}"
 
@@ -85,9 +87,7 @@ def offloading(path: Path) -> Iterator[Check]:
 def pauses(path: Path) -> Iterator[Check]:
     prompt = random.Random(0).choices(range(300, 4000), k=_PAUSED_TOKENS)
     answers = []
-    with closing(
-        LlamaEngine(_load(path, Wishes(slots=2, kv_tokens=_POOL)), 2, LlamaCodec(path))
-    ) as engine:
+    with closing(_load(path, LlamaCodec(path), slots=2, kv_tokens=_POOL)) as engine:
         for id, paused in enumerate((False, True)):
             engine.open(id, Task(tokens=prompt, sampling=Sampling(temperature=0, top_logprobs=5)))
             engine.execute(Plan([Bind(id, id)], [], Work()))
@@ -113,7 +113,7 @@ def _flags(*more: object) -> tuple[object, ...]:
 def throughput(path: Path) -> Iterator[Check]:
     wishes, draw = Wishes(slots=_SLOTS, kv_tokens=_POOL, reuse_prefixes=False), random.Random(0)
     with (
-        closing(_load(path, wishes)) as loaded,
+        closing(load(path, wishes, _threads())) as loaded,
         serving(*_flags("--slots", _SLOTS), model=str(path)) as served,
     ):
         target = Target(served.url, ignore_eos=True)

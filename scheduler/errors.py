@@ -5,6 +5,10 @@ class InferQueueError(Exception):
     """Bad input or a bad environment. The message names the cause and the fix."""
 
 
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, InferQueueError) else f"{type(error).__name__}: {error}"
+
+
 class RequestError(InferQueueError):
     """A request that cannot be served as it was sent."""
 
@@ -26,3 +30,18 @@ class ContextError(RequestError):
             "context_length_exceeded",
         )
         self.tokens, self.context = tokens, context
+
+
+class ModelError(RequestError):
+    """The model that a request names cannot serve it."""
+
+    def __init__(self, message: str, status: int, code: str = "model_not_found") -> None:
+        super().__init__(message, "model", code)
+        self.status = status
+
+    @classmethod
+    def unready(cls, name: str, failed: bool) -> "ModelError":
+        if failed:
+            message = f"The model {name} cannot be loaded. The server's log has the cause."
+            return cls(message, 500, "model_failed")
+        return cls(f"The model {name} is being changed.", 503, "loading")

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from scheduler.backends.simulated import SimulatedBackend
+from scheduler.backends.simulated import SimulatedReplica
 from scheduler.core import events as ev
 from scheduler.core.cache.lineage import Clues, hashes_of
 from scheduler.core.cost import CostModel
@@ -21,9 +22,9 @@ from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Offer
 from scheduler.core.request import Prompt, Ticket
-from scheduler.core.scheduler import Scheduler
+from scheduler.core.seats import seat_name
 from scheduler.core.settings import DEFAULT_CROWD, Settings
-from scheduler.policies import BASELINES, LIVE, find_policy
+from scheduler.policies import find_policy
 from scheduler.telemetry.ledger import Ledger
 
 _REPLICA = "1"
@@ -78,20 +79,28 @@ class SimulatedRequest:
     conversation: str = ""  # the client's key
     calls: bool = False  # its answer calls a tool
     leaving: Leaving | None = None
+    model: str = ""  # one of the settings', or else their first
+    image_tokens: int = 0
+    inputs: int = 0  # that it embeds or reranks, taken to be of one length
 
 
 class Simulation:
     def __init__(
         self, requests: Sequence[SimulatedRequest], settings: Settings, cost: CostModel
     ) -> None:
+        if len(settings.models) == 1 and settings.models[0].kind == "generates":
+            settings = replace(settings, models=())  # so that the settings' own sizes hold
         self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
-        self.dispatcher.add_replica(_REPLICA, settings.kv_tokens)
-        self.scheduler = Scheduler(_REPLICA, settings, LIVE | BASELINES, cost)
+        self._terms = dict(self.dispatcher.roster.terms)
+        self.dispatcher.add_replica(_REPLICA, next(iter(self._terms.values())).kv_tokens)
+        self.replica = SimulatedReplica(
+            _REPLICA, self._terms, self.dispatcher.roster.costs, settings
+        )
         self.ledger = Ledger()
         self.ledger.apply(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
         self.now = 0.0
         self._requests, self._settings = requests, settings
-        self._backend = SimulatedBackend(cost)
+        self._answers = self.replica.answers
         firsts = [(r.arrival_s, i) for i, r in enumerate(requests) if not i or r.think_s is None]
         self._due = [first for first in firsts if first[0] < math.inf]
         self._later = deque(position for arrival_s, position in firsts if arrival_s == math.inf)
@@ -105,26 +114,27 @@ class Simulation:
 
     def step(self, until_s: float = math.inf, forecast: bool = False) -> bool:
         """Make one decision and live through it. False when nothing is left to happen."""
-        dispatcher, scheduler = self.dispatcher, self.scheduler
+        dispatcher, replica = self.dispatcher, self.replica
         arrivals = self._admit()
         while self._leaving and self._leaving[0][0] <= self.now:
             _, id, leaving = heapq.heappop(self._leaving)
             dispatcher.end(id, leaving.outcome, leaving.reason, self.now)
-        for order in dispatcher.decide(self.now).get(_REPLICA, ()):
-            prompt = self._prompt(order.ticket) if isinstance(order, Offer) else None
-            scheduler.obey(order, self.now, prompt)
-        plan = scheduler.plan(self.now)
+        if (loaded := replica.finish_loading(self.now)) is not None:
+            dispatcher.loaded(seat_name(_REPLICA, loaded[0]), loaded[1], self.now)
+        for name, orders in dispatcher.decide(self.now).items():
+            for order in orders:
+                prompt = self._prompt(order.ticket) if isinstance(order, Offer) else None
+                replica.obey(name.partition("/")[2], order, self.now, prompt)
+        steps = replica.plan(self.now)
         self._collect()
         if forecast and arrivals:
             dispatcher.forecast(self.now, None, quoted=True)
         if self.now >= until_s:
             return False
         coming = (heap[0][0] for heap in (self._due, self._leaving) if heap)
-        next_s = min(*coming, dispatcher.next_expiry_s, until_s)
-        result = self._backend.execute(plan, next_s - self.now)
-        if plan.feeds:
-            self.now += result.copy_s + result.engine_s
-            scheduler.apply(result, self.now)
+        next_s = min(*coming, dispatcher.next_due_s, replica.loaded_at_s, until_s)
+        if steps:
+            self.now = replica.work(self.now, next_s)
             self._collect()
         elif next_s < math.inf:
             self.now = max(self.now, next_s)
@@ -136,7 +146,7 @@ class Simulation:
         return True
 
     def _prompt(self, ticket: Ticket) -> Prompt | None:
-        if (text := self._backend.texts.get(ticket.id)) is None:
+        if (text := self._answers.texts.get(ticket.id)) is None:
             return None
         request = self._requests[self._positions[ticket.id]]
         ends = request.blocks.ends if request.blocks else np.zeros(0)
@@ -153,7 +163,9 @@ class Simulation:
             request, id = self._requests[position], len(self._positions)
             self._positions.append(position)
             prompt_tokens = max(1, request.prompt_tokens)
-            room = max(1, self._settings.kv_tokens - prompt_tokens)
+            terms = self._terms.get(request.model) or next(iter(self._terms.values()))
+            generates = terms.kind == "generates"
+            room = max(1, terms.kv_tokens - prompt_tokens) if generates else 1
             arrival = ev.Arrived(
                 t=arrival_s,
                 id=id,
@@ -164,6 +176,8 @@ class Simulation:
                 weight=request.weight,
                 crowd=request.crowd,
                 streams=request.streams,
+                model=terms.name,
+                image_tokens=request.image_tokens,
             )
             if (leaving := request.leaving) is not None:
                 if leaving.outcome == "rejected":
@@ -172,7 +186,11 @@ class Simulation:
                 heapq.heappush(self._leaving, (arrival_s + leaving.after_s, id, leaving))
             # How long it would have gone on is unknown, so it goes on until it leaves.
             output_tokens = arrival.max_tokens if leaving else max(1, request.output_tokens)
-            self._backend.last_cell[id] = prompt_tokens + output_tokens - 1
+            self._answers.last_cell[id] = prompt_tokens + output_tokens - 1
+            if not generates:
+                self._answers.inputs[id] = min(prompt_tokens, max(1, request.inputs))
+            if request.image_tokens:
+                self._answers.unseen[id] = request.image_tokens
             oracle = self._settings.policy == "oracle-srpt"
             lengths = Lengths.exactly(output_tokens) if oracle else request.predicted
             if self.dispatcher.view.draining:  # a chat's next turn has come after all
@@ -180,10 +198,14 @@ class Simulation:
             cached: int | Clues = min(request.cached_tokens, prompt_tokens - 1)
             if request.blocks is not None:
                 text = request.blocks.tokens(prompt_tokens + output_tokens, rest=-1 - id)
-                self._backend.texts[id] = text
-                cached = Clues(request.scope, hashes_of(text[:prompt_tokens]), request.conversation)
+                self._answers.texts[id] = text
+                cached = Clues(
+                    terms.name + request.scope,
+                    hashes_of(text[:prompt_tokens]),
+                    request.conversation,
+                )
             if request.calls:
-                self._backend.calls.add(id)
+                self._answers.calls.add(id)
             self.dispatcher.submit(
                 arrival, lengths, "oracle" if oracle else request.predicted_by, cached
             )
@@ -191,7 +213,8 @@ class Simulation:
         return count
 
     def _collect(self) -> None:
-        self.dispatcher.hear(_REPLICA, self.scheduler.take_tally())
+        for model, scheduler in self.replica.schedulers.items():
+            self.dispatcher.hear(seat_name(_REPLICA, model), scheduler.take_tally())
         for event in self.dispatcher.take_events():
             self.ledger.apply(event)
             if isinstance(event, ev.Ended):
@@ -201,7 +224,7 @@ class Simulation:
                     heapq.heappush(self._due, (event.t + following.think_s, position))
                 elif self._later:
                     heapq.heappush(self._due, (event.t, self._later.popleft()))
-                self._backend.texts.pop(event.id, None)
+                self._answers.texts.pop(event.id, None)
 
 
 def simulate(

@@ -96,10 +96,19 @@ class Conversation(Struct, frozen=True, kw_only=True):
     continues: bool = False  # the chat holds an earlier answer
 
 
+class Attachment(NamedTuple):
+    start: int  # its first token, in the prompt
+    data: bytes  # as its client sent it
+
+
 class Task(Struct, frozen=True, kw_only=True):
     tokens: Sequence[int]  # an array, where it may be long
     question: Question = Question("", 0)  # what its length is predicted from
     model: str = ""  # with none, the catalog's first
+    edition: int = 0  # of the model's listing, whose codec made the tokens
+    ends: Sequence[int] = ()  # where each input ends, if it embeds or reranks and has no answer
+    pictures: tuple[Attachment, ...] = ()
+    image_tokens: int = 0
     caller: Caller = Caller()
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
@@ -113,4 +122,5 @@ class Task(Struct, frozen=True, kw_only=True):
     @property
     def forced(self) -> bool:
         """Whether its length was set beforehand."""
-        return self.sampling.ignore_eos or self.sampling.forced_tokens is not None
+        sampling = self.sampling
+        return bool(self.ends) or sampling.ignore_eos or sampling.forced_tokens is not None

@@ -47,6 +47,10 @@ class Row:
     think_s: float | None = None  # since the answer that it follows
     calls: bool = False  # its answer calls a tool
     leaving: Leaving | None = None
+    model: str = ""
+    load_s: float | None = None  # of its model, as recorded
+    image_tokens: int = 0
+    inputs: int = 0  # that it embeds or reranks
 
     @property
     def prompt_size(self) -> int:

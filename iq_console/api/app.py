@@ -28,7 +28,7 @@ from iq_console.api.reply import Reply
 from iq_console.api.status import status_routes
 from iq_console.api.threads import header_key
 from scheduler.core.events import Declined
-from scheduler.errors import ContextError, RequestError
+from scheduler.errors import ContextError, ModelError, RequestError
 from scheduler.serving.service import Service
 from scheduler.task import Caller, Task
 from scheduler.telemetry.metrics import Metrics
@@ -61,6 +61,7 @@ class _Api:
                 caller.tenant,
                 lambda body: endpoint.handle(Asked(request, body, caller, service, self.active)),
                 partial(self._gate.rivals, booth),
+                service.catalog.sees,
             )
             if isinstance(made, Response):
                 permit.abandon()
@@ -75,7 +76,9 @@ class _Api:
             for task in tasks:
                 service.check(task, wanted.prompt_param)
             answers = [(service.cap(task), task.forced) for task in tasks]
+            generation = Generation(service, wanted, permit)
             permit.begin(sum(len(task.tokens) for task in tasks), answers)
+            generation.submit(time.monotonic() - came_s, prepared_s)
         except BaseException as error:
             if permit is not None:
                 permit.abandon()
@@ -85,8 +88,6 @@ class _Api:
             if booth is not None and refusal.status == 429:
                 await self._gate.slow_a_flood(booth)
             raise refusal from None
-        generation = Generation(service, wanted, permit)
-        generation.submit(time.monotonic() - came_s, prepared_s)
 
         async def refuse(error: ApiError) -> Response:
             if error.status == 429:
@@ -119,6 +120,9 @@ class _Api:
 
 
 def _as_api_error(error: Exception, dialect: Dialect) -> ApiError:
+    if isinstance(error, ModelError):
+        headers = retry_after(5) if error.status == 503 else {}
+        return ApiError(error.status, str(error), error.code, error.param, headers)
     if isinstance(error, RequestError):
         found = ApiError(400, str(error), error.code, error.param)
         found.overflow = (error.tokens, error.context) if isinstance(error, ContextError) else None

@@ -1,4 +1,4 @@
-"""The TOML config: API keys, what each may do, the classes, and serving flags."""
+"""The TOML config: API keys, what each may do, the classes, the models, and serving flags."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from scheduler.core.events import Grant
-from scheduler.core.settings import CLASSES, DEFAULT_CROWD, Positive, ServiceClass
+from scheduler.core.settings import CLASSES, DEFAULT_CROWD, MAX_SLOTS, Positive, ServiceClass
 from scheduler.errors import InferQueueError
 from scheduler.textfile import open_text
 
 FORMAT = 1
 _MAX_BYTES = 1 << 20
+MAX_MODELS = 64
+MODEL_NAME = r"^\w[\w.:/@+-]{0,127}\Z"
+_Alias = Annotated[str, Meta(pattern=rf"^\*\Z|{MODEL_NAME}")]
+_Path = Annotated[str, Meta(pattern=r"^[^\x00]{1,4096}\Z")]
 ClassName = Literal["interactive", "default", "batch"]
 Limit = Annotated[int, Meta(ge=1, le=10**12)]
 
@@ -44,12 +48,24 @@ class ClassChange(Struct, frozen=True, forbid_unknown_fields=True):
     first_token_s: Positive | None = None
 
 
+class ModelEntry(Struct, frozen=True, forbid_unknown_fields=True):
+    source: _Path | None = None
+    aliases: Annotated[tuple[_Alias, ...], Meta(max_length=64)] = ()
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
+    kv_tokens: Annotated[int, Meta(ge=8, le=1 << 30)] | None = None
+    mmproj: _Path | None = None
+    chat_template: _Path | None = None
+    keep_alive_s: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    pinned: bool = False
+
+
 class Config(Struct, frozen=True, forbid_unknown_fields=True):
     version: Annotated[int, Meta(ge=1)] = FORMAT
     share_cache: bool = False
     keys: tuple[Key, ...] = ()
     classes: dict[ClassName, ClassChange] = {}
     server: dict[str, Any] = {}  # flags, which the command line checks
+    models: dict[Annotated[str, Meta(pattern=MODEL_NAME)], ModelEntry] = {}
 
     @property
     def client_keys(self) -> list[Key]:

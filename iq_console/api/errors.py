@@ -50,10 +50,16 @@ def unsupported(param: str, why: str) -> ApiError:
     return ApiError(400, f"`{param}` is not supported: {why}", "unsupported_parameter", param)
 
 
-def error_of(result: Result) -> ApiError:
+def error_of(result: Result, model: str) -> ApiError:
     """For a request that did not complete."""
     if result.reason in ("draining", "shutdown"):
         return ApiError(503, "The server is stopping.", "shutting_down", headers=retry_after(10))
+    if result.reason == "unlisted":
+        return ApiError(404, f"The operator has removed {model}.", "model_not_found", "model")
+    if result.reason == "model":
+        causes = "its file has a fault, or there is no room for it beside the pinned models"
+        message = f"The model {model} cannot be loaded: {causes}. The server's log says which."
+        return ApiError(500, message, "model_failed", "model")
     match result.outcome:
         case "rejected":
             headers = retry_after(result.retry_after_s)

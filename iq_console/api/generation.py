@@ -64,7 +64,7 @@ class Generation:
 
     def __init__(self, service: Service, wanted: Wanted, permit: Permit) -> None:
         self.tasks = wanted.tasks
-        listing = service.catalog.find(self.tasks[0].model)
+        listing = service.catalog.of(self.tasks[0])
         self.id = self.tasks[0].request_id
         self.created = int(time.time())
         self.model, self.pieces, self._source = listing.name, listing.codec.pieces, listing.source
@@ -94,7 +94,7 @@ class Generation:
             await self._wait()
         for result in self.results.values():
             if result.outcome != "completed":
-                raise error_of(result)
+                raise error_of(result, self.model)
 
     def cancel(self, reason: str) -> None:
         for index, id in enumerate(self.request_ids):
@@ -127,7 +127,7 @@ class Generation:
             index, update = self._updates.popleft()
             result, finish = update.result, None
             if result is not None and result.outcome != "completed":
-                raise error_of(result)
+                raise error_of(result, self.model)
             if self._wanted.silent:
                 update = replace(update, texts=(), tokens=(), logprobs=())
             gains = self.gains[index]

@@ -5,6 +5,7 @@ Each key has its own places and its own two threads, so nobody waits behind anot
 
 from __future__ import annotations
 
+import string
 import time
 import zlib
 from collections import defaultdict
@@ -19,6 +20,8 @@ from starlette.requests import ClientDisconnect, Request
 from iq_console.api.errors import ApiError, retry_after
 
 MAX_BODY_BYTES = 4 << 20
+_WITH_IMAGES = 8  # times as much, where a model sees
+_BASE64 = (string.ascii_letters + string.digits + "+/=").encode()
 SMALL_BYTES = 32 << 10
 LARGE_BODIES, _A_PERSON = 8, 2
 _UPLOAD_S, _PLACE_WAIT_S = 30.0, 60.0
@@ -28,11 +31,19 @@ _REMEMBERED = 4096
 Made = TypeVar("Made")
 
 
-def _too_large() -> ApiError:
-    return ApiError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
+def _too_large(limit: int) -> ApiError:
+    with_images = f", or {limit >> 20} MiB with images" * (limit > MAX_BODY_BYTES)
+    message = f"The body is over {MAX_BODY_BYTES >> 20} MiB{with_images}."
+    return ApiError(413, message, "request_too_large")
 
 
-async def _expanded(request: Request) -> AsyncIterator[bytes]:
+def weight(data: bytes | bytearray) -> int:
+    """The size of JSON that holds images. Base64 counts for little, since it parses at once."""
+    others = len(data.translate(None, _BASE64))
+    return min(len(data), max(len(data) // _WITH_IMAGES, 4 * others))
+
+
+async def _expanded(request: Request, limit: int) -> AsyncIterator[bytes]:
     """A little at a time, so that a compressed body meets every limit as a plain one does."""
     encoding = request.headers.get("content-encoding", "").strip().lower()
     if encoding in ("", "identity"):
@@ -45,8 +56,8 @@ async def _expanded(request: Request) -> AsyncIterator[bytes]:
     inflater, sent = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
     with suppress(zlib.error):
         async for chunk in request.stream():
-            if (sent := sent + len(chunk)) > MAX_BODY_BYTES:
-                raise _too_large()
+            if (sent := sent + len(chunk)) > limit:
+                raise _too_large(limit)
             rest = chunk
             while more := inflater.decompress(rest, SMALL_BYTES):
                 rest = inflater.unconsumed_tail
@@ -110,6 +121,7 @@ class Intake:
         tenant: str,
         prepare: Callable[[bytearray], Made],
         rivals: Callable[[], int],
+        images: bool = False,
     ) -> tuple[Made, float]:
         """What `prepare` makes of the body, and the seconds that it took.
 
@@ -117,7 +129,7 @@ class Intake:
         each of the `rivals`: the other keys that have anything in flight.
         """
         async with AsyncExitStack() as held:
-            body = await self._read(request, tenant, held)
+            body = await self._read(request, tenant, held, images)
             bench = self._benches[len(body) > SMALL_BYTES]
             waited_from = time.monotonic()
             async with bench.turn(tenant):
@@ -134,20 +146,25 @@ class Intake:
                         bench.rests_until_s = time.monotonic() + spent_s * max(1, rivals())
         return made, spent_s
 
-    async def _read(self, request: Request, tenant: str, held: AsyncExitStack) -> bytearray:
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise _too_large()
+    async def _read(
+        self, request: Request, tenant: str, held: AsyncExitStack, images: bool
+    ) -> bytearray:
+        limit = MAX_BODY_BYTES * (_WITH_IMAGES if images else 1)
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise _too_large(limit)
         body = bytearray()
         with anyio.move_on_after(_UPLOAD_S) as upload:
-            async for chunk in _expanded(request):
+            async for chunk in _expanded(request, limit):
                 grows_large = len(body) <= SMALL_BYTES < len(body) + len(chunk)
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise _too_large()
+                if len(body) > limit:
+                    raise _too_large(limit)
                 if grows_large:
                     left_s, upload.deadline = upload.deadline - anyio.current_time(), float("inf")
                     await self._hold_a_large_body(tenant, held)
                     upload.deadline = anyio.current_time() + left_s
+            if len(body) > MAX_BODY_BYTES < weight(body):
+                raise _too_large(limit)
             return body
         raise ApiError(408, f"The body took over {_UPLOAD_S:g} s to arrive.", "timeout")
 

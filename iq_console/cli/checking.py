@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Exit, Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.configuring import config_flags
+from iq_console.cli.configuring import config_flags, given_flags
 from iq_console.cli.output import print_json, show
 from iq_console.cli.serving import DEFAULT_PORT
 from scheduler.errors import InferQueueError
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 def _checks(
-    model: opt.Model = None,
+    model: opt.Models = None,
+    max_loaded: opt.MaxLoaded = None,
+    mmproj: opt.Mmproj = None,
     slots: opt.Slots = 4,
     kv_tokens: opt.KvTokens = None,
     kv_type: opt.KvType = "f16",
@@ -34,7 +36,7 @@ def _checks(
     from scheduler.backends.engines import EngineOptions
 
     engine = EngineOptions(
-        model=model,
+        mmproj=mmproj,
         slots=slots,
         kv_tokens=kv_tokens,
         kv_type=kv_type,
@@ -42,20 +44,23 @@ def _checks(
         reuse_prefixes=not no_prefix_reuse,
         chat_template=chat_template,
     )
-    return Checks(engine, host, port, db, opt.state_dir_of(state_dir), config_file)
+    folder = opt.state_dir_of(state_dir)
+    return Checks(engine, model or (), max_loaded, host, port, db, folder, config_file)
 
 
 @opt.sharing(_checks)
 def doctor(build: Callable[..., "Checks"], context: Context, json: opt.AsJson = False) -> None:
     """Check the installation, and give the fix for each problem."""
-    from iq_console.api.config import load_config
+    from iq_console.api.config import Config, load_config
     from iq_console.cli.checks import NAMES
 
     checks = build()
     try:
-        checks = build(**config_flags(load_config(checks.config_file), checks.config_file, context))
+        config = load_config(checks.config_file)
+        checks = build(**config_flags(config, checks.config_file, context))
+        checks = checks.of(config, given_flags(context))
     except InferQueueError as error:
-        checks = replace(checks, config_problem=str(error))
+        checks = replace(checks, config_problem=str(error), given=checks.given[:1]).of(Config(), ())
     found = {}
     for name in NAMES:
         try:

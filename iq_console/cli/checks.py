@@ -9,24 +9,30 @@ import locale
 import os
 import shutil
 import tempfile
+from collections.abc import Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from iq_console.api.config import load_config
+from iq_console.api.config import Config, load_config
 from iq_console.api.listener import bind
 from iq_console.reports import words
 from iq_console.server import terminal
 from iq_console.server.control import occupant
+from iq_console.server.listing import wishes_of
 from scheduler.backends.engines import EngineOptions, choose_model
+from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
 from scheduler.models import footprints, pull
 from scheduler.models.chat.template import read_template
 from scheduler.models.gpu import REBUILD, unused_card_warning
+from scheduler.serving.catalog import Wish
+from scheduler.serving.library import Library
 
 _MIN_DISK_BYTES = 256 << 20
 
@@ -34,12 +40,20 @@ _MIN_DISK_BYTES = 256 << 20
 @dataclass(frozen=True)
 class Checks:
     engine: EngineOptions
+    given: Sequence[str]  # by `--model`
+    max_loaded: int | None
     host: str
     port_number: int
     db: str | None
     state_dir: Path
     config_file: Path | None
     config_problem: str = ""
+    wishes: Sequence[Wish] = ()
+
+    def of(self, config: Config, flags: Collection[str]) -> Checks:
+        """With the models listed. Most checks are of the first."""
+        wishes = wishes_of(self.given, self.engine, config, self.config_file, flags)
+        return replace(self, engine=wishes[0].engine, wishes=wishes)
 
     def gpu(self) -> str:
         try:
@@ -61,11 +75,34 @@ class Checks:
             )
         return "llama.cpp sees no GPU, and runs on the CPU"
 
-    def _model_path(self) -> Path:
-        name = choose_model(self.engine.model)
+    def _model_path(self, engine: EngineOptions | None = None) -> Path:
+        name = choose_model((engine or self.engine).model)
         if (path := pull.cached(name)) is None:
             raise InferQueueError(f"{name} is not fetched yet. Run `iq-console pull {name}`.")
         return path
+
+    @cached_property
+    def _kind(self) -> ModelKind:
+        from scheduler.backends.llama.codec import LlamaCodec
+
+        return LlamaCodec(self._model_path()).kind
+
+    def models(self) -> str:
+        if len(self.wishes) == 1 and not self.engine.mmproj:
+            return "one is listed"
+        for wish in self.wishes if self.engine.model != "mock" else ():
+            try:
+                self._model_path(wish.engine)
+            except InferQueueError as error:
+                raise InferQueueError(f"{wish.label}: {error}") from None
+        catalog = Library().catalog(self.wishes, self.max_loaded)
+        for terms, trouble, _ in catalog.unready:
+            raise InferQueueError(f"{terms.name}: {trouble}")
+        listed = [listing.terms for listing in catalog.listings]
+        each = "; ".join(f"{one.name} {one.kind}, {words.size(one.size_bytes)}" for one in listed)
+        fit = sum(one.size_bytes for one in listed) <= (catalog.room_bytes or 0)
+        together = fit and len(listed) <= (self.max_loaded or len(listed))
+        return f"{each}. They {'fit together' if together else 'will take turns'}"
 
     def model(self) -> str:
         if self.engine.model == "mock":
@@ -74,6 +111,8 @@ class Checks:
         from scheduler.backends.llama.memory import Sizer
 
         path = self._model_path()
+        if self._kind != "generates":
+            return f"{path} {self._kind}"
         with closing(Sizer(path, (), "f16")) as sizer:
             if own_template(sizer.model) is None and self.engine.chat_template is None:
                 raise InferQueueError(
@@ -87,6 +126,8 @@ class Checks:
             return "the mock writes only filler"
         from scheduler.backends.llama.codec import LlamaCodec
 
+        if self._kind != "generates":
+            return f"none is needed: it {self._kind}"
         chat = LlamaCodec(self._model_path(), read_template(self.engine.chat_template)).chat
         if chat.fault:
             raise InferQueueError(chat.fault)
@@ -99,6 +140,11 @@ class Checks:
         from scheduler.backends.llama.devices import gpus
         from scheduler.backends.llama.memory import Sizer
 
+        if self._kind != "generates":
+            [only] = Library().catalog(self.wishes[:1], None).listings
+            return (
+                f"{words.size(only.terms.size_bytes)}, for inputs of {only.context_tokens} tokens"
+            )
         wishes = self.engine
         with closing(Sizer(self._model_path(), gpus(), wishes.kv_type)) as sizer:
             layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
@@ -183,6 +229,7 @@ NAMES = (
     "model",
     "format",
     "memory",
+    "models",
     "predictor",
     "port",
     "state",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,8 @@ def given_flags(context: Context) -> frozenset[str]:
 
 def config_flags(config: Config, path: Path | None, context: Context) -> dict[str, Any]:
     """Those that the command line and the environment leave open. Paths start at the config."""
+    from iq_console.server.listing import beside, source_beside, split_name
+
     if path is None:
         return {}
     root: Any = context.find_root().command
@@ -36,15 +37,18 @@ def config_flags(config: Config, path: Path | None, context: Context) -> dict[st
             near = difflib.get_close_matches(name[:60], known, 1)
             fix = f"Did you mean `{near[0]}`?" if near else "`iq-console serve --help` lists them."
             raise InferQueueError(f"{where} is no serving flag. {fix}")
-        if not isinstance(value, str | int | float) or "\0" in str(value):
+        items = value if option.multiple and isinstance(value, list) else [value]
+        if not all(isinstance(item, str | int | float) and "\0" not in str(item) for item in items):
             raise InferQueueError(f"{where} must be one text, number, or true or false.")
         try:
-            value = option.process_value(context, str(value))
+            value = option.process_value(context, items if option.multiple else str(value))
         except BadParameter as error:
             raise InferQueueError(f"{where} is wrong: {error.message[:200]}") from None
-        if isinstance(value, Path) or (name == "model" and value.lower().endswith(".gguf")):
-            found = path.parent / os.path.expanduser(value)  # noqa: PTH111  (it never raises)
-            value = str(found) if name == "model" else found
+        if isinstance(value, Path):
+            value = beside(path, str(value))
+        elif name == "model":
+            pairs = (split_name(str(item)) for item in items)
+            value = [f"{own}=" * bool(own) + source_beside(path, source) for own, source in pairs]
         source = context.get_parameter_source(name)
         if source is not None and source.name == "DEFAULT":
             values[name] = value

@@ -38,6 +38,18 @@ Model = Annotated[
     str | None,
     Option(help="A GGUF path, a Hugging Face repo:quant, a starter model's repo, or mock."),
 ]
+Models = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[NAME=]SOURCE",
+        help="A GGUF path, a Hugging Face repo:quant, a starter model's repo, or mock. Repeat it "
+        "for several; the first is the default.",
+    ),
+]
+MaxLoaded = Annotated[int | None, Option(min=1, help="Models in memory at once. [as many as fit]")]
+Mmproj = Annotated[
+    Path | None, Option(metavar="FILE", help="The first model's projector, for images.")
+]
 Slots = Annotated[int, Option(min=1, max=MAX_SLOTS, help="Requests that decode at once.")]
 KvTokens = Annotated[int | None, Option(min=8, max=1 << 30, help="Cells in the KV pool.")]
 KvType = Annotated[Literal["f16", "q8_0", "q4_0"], Option(help="How KV cells are stored.")]

@@ -1,5 +1,6 @@
 """The command that sizes a server."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -87,6 +88,7 @@ def plan(
     """Size a server: what fits, what rate or how many agents it carries, and what is saved."""
     from scheduler.models.pull import pull
     from workloads.analysis.capacity import REFUSED_S, Objective, Planner
+    from workloads.analysis.models import described
 
     goal, gpu_bytes = Objective.parse(objective), int(_gibibytes(gpu_memory) * 2**30)
     path = pull(str(model))
@@ -105,6 +107,10 @@ def plan(
     settings = setup.settings
     pool = settings.kv_tokens
     slots = setup.settings.slots if setup.slots_given else None
+    together = min(
+        settings.max_loaded or math.inf, sum(m.kind == "generates" for m in settings.models)
+    )
+    gpu_bytes //= max(1, int(together))
     with _room(path, gpu_bytes, kv_type, slots or 1) as room, progress(None) as bar:
         if traffic.agents is not None and settings.host_tokens is None:
             cell, state = room.outline.kv_bytes_per_token, room.outline.state_bytes
@@ -128,6 +134,9 @@ def plan(
     found.assumptions.insert(
         0, f"Step times: {setup.cost_text}. Other batch sizes are extrapolated."
     )
+    if models := described(settings):
+        alike = "Each that generates is as large as --model, and has an equal part of the GPU."
+        found.assumptions.insert(1, f"{models}. {alike}")
     if json:
         print_json(found)
         return

@@ -30,7 +30,9 @@ _SCREEN_GRACE_S = 3.0
 
 
 def _server_options(
-    model: opt.Model = None,
+    model: opt.Models = None,
+    max_loaded: opt.MaxLoaded = None,
+    mmproj: opt.Mmproj = None,
     policy: Annotated[
         str, Option(help="fifo, sejf, adaptive, mc-sf, boost or deadline.")
     ] = "boost",
@@ -102,8 +104,9 @@ def _server_options(
     total_bytes = int(keep_gib * 2**30)
     return ServerOptions(
         state_dir=opt.state_dir_of(state_dir),
+        models=tuple(model or ()),
         engine=EngineOptions(
-            model=model,
+            mmproj=mmproj,
             slots=slots,
             kv_tokens=kv_tokens,
             kv_type=kv_type,
@@ -121,6 +124,7 @@ def _server_options(
             max_queued_work_s=max_queued_work,
             queue_timeout_s=queue_timeout,
             max_stall_s=max_stall,
+            max_loaded=max_loaded,
         ),
         config_file=config_file and config_file.absolute(),
         host_memory_bytes=host_memory * 2**30,
@@ -248,7 +252,8 @@ def _model_problem(options: "ServerOptions") -> str:
     from scheduler.models.pull import check_name
 
     try:
-        check_name(options.engine.model)
+        for wish in options.wishes:
+            check_name(wish.engine.model)
     except InferQueueError as error:
         return f"{error} "
     return ""
@@ -275,9 +280,11 @@ def serve(
         f"{header.source.upper()} {model.name} on {model.device}, "
         f"{model.gpu_layers}/{model.layers} layers on GPU, {where}"
     )
-    if model.memory:
+    if model.memory and model.chat_format:
         tell(footprints.describe(header.settings.kv_tokens, model.kv_bytes_per_token, model.memory))
         tell(f"Chat format: {model.chat_format}")
+    if others := [f"{terms.name} ({terms.kind})" for terms in header.settings.models[1:]]:
+        tell(f"Also listed: {', '.join(others)}")
     for line in filter(None, (model.warning, *model.notices)):
         tell(line)
     _log(server)
@@ -297,7 +304,7 @@ def _log(server: "Server") -> None:
             ledger.apply(event)
             if ledger.ended:
                 tell(f"{now} {request_line(ledger.ended.pop())}")
-            elif isinstance(event, ev.Status | ev.Mark | ev.Declined) or (
+            elif isinstance(event, ev.Status | ev.Mark | ev.Declined | ev.ModelMoved) or (
                 isinstance(event, ev.Log) and event.level != "info"
             ):
                 tell(f"{now} {': '.join(describe(event))}")

@@ -47,11 +47,13 @@ class Setup:
         return replace(self, traffic=replace(self.traffic, pattern=pattern))
 
     def __str__(self) -> str:
-        pool = self.settings.kv_tokens
+        from workloads.analysis.models import described
+
+        pool, models = self.settings.kv_tokens, described(self.settings)
         agents = self.traffic.agents
         pace = f"{agents} agents at once" if agents else f"{self.traffic.pattern} arrivals"
         return (
-            f"SIMULATED: {pace}, {self.settings.slots} slots, "
+            f"SIMULATED: {pace}, {f'{models}, ' * bool(models)}{self.settings.slots} slots, "
             f"{'unlimited' if pool == UNLIMITED else pool} KV tokens, predictor "
             f"{self.scenario.predictor}, cost {self.cost_text}"
         )
@@ -74,7 +76,7 @@ def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
         f"fitted to a {header.source.upper()} run of {header.model.name} on "
         f"{header.model.device} at {header.settings.slots} slots"
     )
-    return run.cost(), text, header.settings
+    return run.cost(), text, run.settings()
 
 
 def read_setup(
@@ -89,6 +91,12 @@ def read_setup(
     host_tokens: Annotated[
         int | None,
         Option(min=0, max=1 << 40, help="Tokens that host memory keeps. [pauses, and four pools]"),
+    ] = None,
+    max_loaded: Annotated[
+        int | None, Option(min=1, help="Of the rows' models, so many fit at once. [1, with --swap]")
+    ] = None,
+    swap: Annotated[
+        float | None, opt.above_zero("Seconds that loading a model takes. [as recorded, or 8]")
     ] = None,
     scale: opt.Scale = 1.0,
     predictor: Annotated[
@@ -124,6 +132,7 @@ def read_setup(
     ] = False,
 ) -> Setup:
     from iq_console.api.config import load_config
+    from workloads.analysis.models import with_models
     from workloads.analysis.scenario import Scenario
     from workloads.readers import read_workload
     from workloads.traffic.schedule import Traffic
@@ -165,6 +174,7 @@ def read_setup(
         max_stall_s=max_stall,
         classes=config.service_classes(),
     )
+    settings = with_models(settings, rows, model, recorded, max_loaded, swap)
     traffic = Traffic(pattern=arrivals or "file", requests=requests, think_s=think)
     return Setup(
         scenario,

@@ -50,6 +50,9 @@ def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
     show("  ".join(filter(None, map(str.strip, header.gauges(board, 200).plain.split("  ")))))
     for one in board.ledger.statuses.values():
         show(f"{'ok' if one.ok else 'PROBLEM'}: {one.part}: {one.text}", "bold red" * (not one.ok))
+    for terms, state, moved in board.models() if len(board.models()) > 1 else ():
+        why = f": {moved.why}" * (state == "failed")
+        show(f"{terms.name} is {state}{why}", "bold red" * bool(why))
     for line in filter(None, (model.warning, *model.notices)):
         show(line, "yellow")
     table(
@@ -75,6 +78,7 @@ def _figures(board: "Board", everyone: list["Person"]) -> dict[str, Any]:
         "source": run.source,
         "run": run.run,
         "model": run.model.name,
+        "models": {one.terms.name: one.state for one in board.models()},
         "address": run.address,
         "up_s": board.now,
         "policy": ledger.controls.policy,

@@ -42,6 +42,12 @@ def describe(event: ev.AnyEvent, tenant: str = "") -> tuple[str, str]:
         case ev.Ended():
             after = f"after {event.output_tokens} tokens ({event.reason})"
             return event.outcome, f"#{event.id} {tenant} {after}"
+        case ev.ModelMoved():
+            took = f" in {seconds(event.load_s)}" * (event.state == "loaded")
+            return (
+                "model",
+                f"{event.model} {event.state}{took}{f' ({event.why})' * bool(event.why)}",
+            )
         case ev.Mark():
             return "caption" if event.kind == "caption" else "action", event.text
         case ev.Status():

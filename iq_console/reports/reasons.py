@@ -13,6 +13,7 @@ REASONS = {
     "memory": ("needs memory", "a slot is free, but the KV pool has too little room for it"),
     "prefix": ("same prompt", "another request is reading the prompt that they share"),
     "share": ("over share", "its tenant has had more than its share, and yields to the others"),
+    "model": ("for its model", "its model is not loaded, or is making way for another"),
     "front": ("put first", "the operator moved it to the front"),
     "held": ("held", "the operator is holding it"),
 }
@@ -29,6 +30,8 @@ ENDINGS = {
     "operator": "the operator cancelled it",
     "draining": "the server was stopping",
     "shutdown": "the server stopped",
+    "model": "its model could not be loaded",
+    "unlisted": "its model is no longer listed",
     "worker": "the worker died",
 }
 
@@ -45,7 +48,7 @@ def paused_for(whom: str, is_tenant: bool) -> str:
     """From a tenant, or else from the pause's own reason."""
     if is_tenant or whom == "memory":
         return f"paused for {whom}"
-    return "paused by a fault" if whom == "lost" else "paused"
+    return {"lost": "paused by a fault", "swap": "paused for a swap"}.get(whom, "paused")
 
 
 def why_missed(miss: str | None, changed_at: int | None) -> str:

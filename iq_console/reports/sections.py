@@ -108,6 +108,7 @@ def _groups(kind: str, groups: Mapping[str, Group]) -> list[Section]:
 def headline(report: Report) -> list[str]:
     model, found = report.model, report.diagnosis
     made = f"{report.injected} injected, {report.forced} of forced length"
+    served = f"{len(report.models)} models" if len(report.models) > 1 else model.name
     runs = f"{report.runs} runs, the last of them" if report.runs > 1 else "run"
     # A policy that takes over inherits the queue of the one before.
     inherited = f", and {report.carried_over} requests count under one that inherited them"
@@ -117,10 +118,11 @@ def headline(report: Report) -> list[str]:
     )
     return [
         (
-            f"{report.source.upper()} {runs} {report.run}: {model.name} on {model.device}, "
+            f"{report.source.upper()} {runs} {report.run}: {served} on {model.device}, "
             f"{report.slots} slots"
         ),
-        f"{report.total.offered} requests ({made})",
+        f"{report.total.offered} requests ({made})"
+        + f", {report.model_loads} loads of models" * (report.model_loads > report.runs),
         f"Diagnosis: {found.name}: {found.evidence}. {found.advice}".strip(),
         *[apart] * (sum(summary.offered > 0 for summary in report.policies.values()) > 1),
     ]
@@ -160,6 +162,7 @@ def sections(report: Report) -> list[Section]:
         *summary_sections(report.source.upper(), {**report.policies, "total": total}),
         *_groups("class", report.classes),
         *_groups("tenant", report.tenants),
+        *(_groups("model", report.models) if len(report.models) > 1 else ()),
         Section("Queueing", ("", "value"), checks, BATCHING_NOTE),
         Section(
             f"KV held while busy, of a pool of {kv.pool_tokens} tokens",

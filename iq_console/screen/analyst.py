@@ -7,14 +7,28 @@ import math
 import time
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from iq_console.screen.board import Board
 from scheduler.core.request import is_among
+from scheduler.core.settings import Settings
 from scheduler.sidecar import Sidecar
 from workloads.analysis.whatif import WhatIf, Window, recent
 
 _MIN_PAUSE_S = 2.0
 _RESTART_S, _HELD_S = 3.0, 600.0
 _REST, _FRUGAL_REST = 8, 150  # the pause after a simulation, in multiples of its processor time
+
+
+def _as_measured(board: Board, settings: Settings) -> Settings:
+    """The first model that generates is left to the cost that the simulation is given."""
+    load_s = {one.terms.name: one.moved.load_s for one in board.models()}
+    costs = {t.name: board.costs.get(t.name, t.cost) for t in settings.models}
+    costs[board.first_model] = None
+    models = (
+        replace(t, cost=costs[t.name], load_s=load_s[t.name] or t.load_s) for t in settings.models
+    )
+    return replace(settings, models=tuple(models))
 
 
 class Analyst:
@@ -56,8 +70,9 @@ class Analyst:
             # They are sent from another thread, while this one goes on folding events into them.
             records = [record if record.end else copy.copy(record) for record in records]
             samples = (sample for sample in board.samples if sample.t >= records[0].arrival.t)
-            steps = [row for sample in samples for row in sample.steps if row.seconds]
-            settings, controls = ledger.header.settings, list(board.controls)
+            own = (sample for sample in samples if sample.model in ("", board.first_model))
+            steps = [row for sample in own for row in sample.steps if row.seconds]
+            settings, controls = _as_measured(board, ledger.header.settings), list(board.controls)
             self._sidecar.send(Window(records, settings, controls, board.cost, steps, board.now))
             self._pending = board
 

@@ -186,6 +186,8 @@ class Console(App[Parting]):
                 desk.selected = id
             case "person", str(name):
                 desk.person = name
+            case "model", str(name):
+                desk.model = name
             case "key", str(key):
                 self.press(key)
             case "view", str(view):

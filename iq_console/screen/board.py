@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import takewhile
+from operator import add
+
+from msgspec.structs import astuple
 
 from iq_console.screen.people import Person, Tab, Tabs
+from iq_console.screen.roster import Listed, listed_in
 from scheduler.core import events as ev
 from scheduler.core.cost import CostModel
 from scheduler.core.lengths import PRIOR, Lengths
@@ -36,8 +40,10 @@ class Board:
         self.controls: deque[ev.Controls] = deque(maxlen=200)
         self.log: deque[tuple[ev.AnyEvent, str]] = deque(maxlen=3000)  # with a request's tenant
         self.places: dict[int, ev.Place] = {}
-        self.cost: CostModel | None = None
-        self.cache: ev.CacheUse | None = None
+        self.costs: dict[str, CostModel] = {}  # by model
+        self.moves: deque[ev.ModelMoved] = deque(maxlen=200)
+        self._caches: dict[str, ev.CacheUse] = {}
+        self._models: list[Listed] | None = None
         self.error: ev.Log | None = None  # the latest
         self._moves: dict[int, tuple[int, float]] = {}
         self._queue: list[ev.Record] | None = None
@@ -53,6 +59,45 @@ class Board:
     def sample(self) -> ev.Sample:
         return self.samples[-1] if self.samples else ev.Sample(t=0.0)
 
+    @property
+    def first_model(self) -> str:
+        """That generates, if any does."""
+        listed = [one.terms for one in self.models()]
+        return min(listed, key=lambda terms: terms.kind != "generates").name if listed else ""
+
+    @property
+    def cost(self) -> CostModel | None:
+        header = self.ledger.header
+        return self.costs.get(self.first_model) or (header.cost if header else None)
+
+    @property
+    def cache(self) -> ev.CacheUse | None:
+        """Of all the models together."""
+        if len(self._caches) < 2:
+            return next(iter(self._caches.values()), None)
+        fields = zip(*map(astuple, self._caches.values()), strict=True)
+        return ev.CacheUse(*(reduce(add, own) for own in fields))
+
+    @property
+    def slots(self) -> int:
+        """Of the loaded models. Beside others, one that only reads counts those in use."""
+        listed = self.models()
+        if len(listed) == 1:
+            return listed[0].terms.slots
+        generating = (one for one in listed if one.terms.kind == "generates")
+        reading = sum(bool(record.arrival.inputs) for record in self.running())
+        return reading + sum(one.terms.slots for one in generating if one.state == "loaded")
+
+    @property
+    def pool_tokens(self) -> int:
+        header = self.ledger.header
+        return self.sample.kv_tokens or (header.settings.kv_tokens if header else 1)
+
+    def models(self) -> list[Listed]:
+        if self._models is None:
+            self._models = listed_in(self.ledger)
+        return self._models
+
     def apply(self, event: ev.AnyEvent) -> None:
         ledger = self.ledger
         own = isinstance(event, ev.Started | ev.Paused | ev.Ended)
@@ -67,12 +112,20 @@ class Board:
                 return
             case ev.Sample():
                 self.samples.append(event)
-                self.cost, self.cache = event.cost or self.cost, event.cache or self.cache
+                if event.cost:
+                    self.costs[event.model or self.first_model] = event.cost
+                if event.cache:
+                    self._caches[event.model] = event.cache
                 return
             case ev.Ranked():
                 self._rank(event)
-            case ev.RunStarted():
-                self.cost = self.cost or event.cost
+            case ev.RunStarted() | ev.Configured() | ev.Snapshot():
+                self._models = None
+            case ev.ModelMoved():
+                self._models = None
+                self.moves.append(event)
+                if event.state == "unloaded":
+                    self._caches.pop(event.model, None)
             case ev.Mark():
                 self.marks.append(event)
             case ev.Log(level="error"):

@@ -12,7 +12,7 @@ from iq_console.screen.desk import VIEWS, Desk
 from iq_console.screen.dialogs import Choice, Detail, Form, Menu
 from iq_console.screen.drawing import MOVES, POLICY_KEYS, POLICY_RANGE
 from iq_console.screen.operated import Actions, Operated
-from iq_console.screen.panes import cache, people, predictor, requests, timeline
+from iq_console.screen.panes import cache, models, people, predictor, requests, timeline
 from iq_console.screen.panes.capacity import KNOBS
 from iq_console.screen.sources import Player
 from iq_console.server import commands as cmd
@@ -174,12 +174,14 @@ def _moved(names: list[Name], selected: Name | None, rows: int) -> Name | None:
     "↑/↓",
     "select",
     {key: f"Move {text}" for key, text in zip(MOVES, _MOVE_HELP, strict=True)},
-    views=(*_LISTS, "people", "log"),
+    views=(*_LISTS, "people", "models", "log"),
 )
 def _select(app: Operated, which: int) -> None:
     desk, rows = app.desk, list(MOVES.values())[which]
     if desk.view == "log":
         desk.log_back = min(len(desk.board.log), max(0, desk.log_back - rows))
+    elif desk.view == "models":
+        desk.model = _moved([one.terms.name for one in models.rows(desk)], desk.model, rows)
     elif desk.view == "people":
         desk.person = _moved([one.name for one in people.rows(desk)], desk.person, rows)
     else:
@@ -215,7 +217,7 @@ def _sort(app: Operated, which: int) -> None:
     "/",
     "filter",
     {
-        "/": "Filter by id, tenant, class, state or text",
+        "/": "Filter by id, tenant, class, model, state or text",
         "escape": "Clear the filter and the selection",
     },
     need=3,
@@ -224,6 +226,7 @@ def _filter(app: Operated, which: int) -> None:
     desk = app.desk
     if which:
         desk.filter, desk.selected, desk.person, desk.rival = "", None, None, None
+        desk.model = None
     else:
         fields = {"Show only what holds this text (empty shows all)": desk.filter}
         app.dialog = Form("Filter", fields, partial(setattr, desk, "filter"))

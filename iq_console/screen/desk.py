@@ -16,7 +16,10 @@ from scheduler.telemetry.diagnosis import Diagnosis, diagnose
 from workloads.analysis.theory import QueueLab
 from workloads.analysis.whatif import WhatIf
 
-VIEWS = ("live", "people", "timeline", "compare", "predictor", "capacity", "cache", "log")
+VIEWS = (
+    *("live", "people", "timeline", "compare", "predictor"),
+    *("capacity", "cache", "models", "log"),
+)
 RECENT_S = 60.0
 Role = Literal["owner", "attached", "replay"]
 _NOTICE_S = 4.0
@@ -33,6 +36,7 @@ class Desk:
     recordings_dir: Path | None = None
     view: str = "live"
     person: str | None = None  # selected in the People view
+    model: str | None = None  # and in the Models view
     sorts: dict[str, tuple[int, bool]] = field(default_factory=dict)  # by view: turns, reversed
     selected: int | None = None
     filter: str = ""
@@ -88,6 +92,7 @@ class Desk:
             arrival = record.arrival
             state = record.end.outcome if record.end else record.phases[-1][1]
             about = f"#{arrival.id} {arrival.tenant} {arrival.service_class} {arrival.origin}"
+            about += f" {arrival.model}" * (len(self.board.models()) > 1)
             about += f" {arrival.request_id}" * (len(wanted) > 8)
             return f"{about} {state} {arrival.text}".casefold()
 
@@ -102,6 +107,7 @@ class Desk:
             found = Diagnosis("idle", "nothing is in flight")
             if board.ledger.header and (board.ledger.live or board.sample.steps):
                 settings = board.ledger.header.settings
-                found = diagnose(records, samples, settings, board.now, board.controls)
+                moves = [move for move in board.moves if move.t > board.now - RECENT_S]
+                found = diagnose(records, samples, settings, board.now, board.controls, moves)
             self._diagnosed = (key, found)
         return self._diagnosed[1]

@@ -13,6 +13,7 @@ from iq_console.screen.panes import (
     cache,
     capacity,
     log,
+    models,
     people,
     policies,
     predictor,
@@ -62,6 +63,12 @@ def _rows(view: str, width: int) -> list[Band]:
             return [(scatter, accuracy) if width >= _NARROW else (accuracy,), (worst,)]
         case "capacity":
             return beside(Pane(capacity.littles_law, Need(7, 7, 7)), Pane(capacity.lab))
+        case "models":
+            listed, chosen = (
+                Pane(models.models, models.models_need),
+                Pane(models.model, models.model_need),
+            )
+            return [(listed,), (chosen,), (Pane(models.loads, Need(1, 1, 1000, stretch=1)),)]
         case "cache":
             lists = beside(Pane(cache.conversations, _ANY, 5), Pane(cache.misses, _ANY, 4))
             return [(Pane(cache.totals, Need(3, 3, 3)),), *lists]

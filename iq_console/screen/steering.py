@@ -11,6 +11,7 @@ from iq_console.screen.desk import Desk
 from iq_console.screen.dialogs import Form, confirming
 from iq_console.screen.drawing import POLICY_KEYS, POLICY_RANGE
 from iq_console.screen.operated import Actions, Operated
+from iq_console.screen.roster import Listed
 from iq_console.server import commands as cmd
 from scheduler.core.request import is_among
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
@@ -66,6 +67,31 @@ def _cancel_person(app: Operated, _: int) -> None:
         count = sum(is_among(record.arrival.tenant, [name]) for record in live)
         question = f"Cancel all that {name} has in flight? That is {count} now."
         app.dialog = confirming("Cancel", question, partial(app.send, cmd.CancelTenant(name)))
+
+
+def _model(desk: Desk) -> Listed | None:
+    found = next((one for one in desk.board.models() if one.terms.name == desk.model), None)
+    if found is None:
+        desk.say("Select a model first, with the arrow keys or the mouse.")
+    return found
+
+
+@action("l", "load", {"l": "Load the selected model"}, views=("models",), need=0)
+def _load(app: Operated, _: int) -> None:
+    if one := _model(app.desk):
+        app.send(cmd.LoadModel(one.terms.name))
+
+
+@action("u", "unload", {"u": "Unload the selected model, once idle"}, views=("models",), need=0)
+def _unload(app: Operated, _: int) -> None:
+    if one := _model(app.desk):
+        app.send(cmd.LoadModel(one.terms.name, loaded=False))
+
+
+@action("p", "pin", {"p": "Pin or unpin the selected model"}, views=("models",), need=0)
+def _pin(app: Operated, _: int) -> None:
+    if one := _model(app.desk):
+        app.send(cmd.PinModel(one.terms.name, not one.terms.pinned))
 
 
 @action(POLICY_RANGE, "policy", _SWITCHES, need=1)

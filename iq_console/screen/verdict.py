@@ -10,7 +10,7 @@ from iq_console.screen.board import Board
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import fitting, key_of, name_of
 
-_TOLD_REASONS = ("share", "held", "memory")
+_TOLD_REASONS = ("share", "held", "memory", "model")
 _LEAST_GAIN = 0.05
 
 
@@ -18,7 +18,9 @@ def _standing(board: Board) -> list[str]:
     """From the fullest wording to the briefest."""
     assert board.ledger.header is not None
     queue, busy = board.queue(), len(board.running())
-    slots = f"{busy} of {board.ledger.header.settings.slots} slots busy"
+    slots = f"{busy} of {max(busy, board.slots)} slots busy"
+    if loading := next((one.terms.name for one in board.models() if one.state == "loading"), ""):
+        slots = f"{slots}, " * bool(busy) + f"loading {harmless(loading[:24])}"
     if not queue:
         return [f"Nobody waits, {slots}", "Nobody waits"] if busy else ["Idle"]
     waiting = f"{len(queue)} waiting"

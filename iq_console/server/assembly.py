@@ -83,6 +83,7 @@ class Server:
         """Whatever can be refused before the model takes its time to load."""
         options = self.options
         find_policy(options.settings.policy)
+        self._wishes = options.wishes
         self._remembered = Remembered(options.state_dir)
         was_keyed = self._remembered.choices.keyed_config == str(
             options.config_file and options.config_file.resolve()
@@ -126,12 +127,13 @@ class Server:
         if options.record:
             check_target(options.record)
         stores = parts.enter_context(ExitStack())
-        doorway, address = Doorway("mock" if options.engine.model == "mock" else "real"), ""
+        first = self._wishes[0].engine.model
+        doorway, address = Doorway("mock" if first == "mock" else "real"), ""
         if options.port is not None:
             listener = parts.enter_context(bind(options.host, options.port))
             parts.callback(HttpServer(doorway, listener, self._log_error).close)
             address = address_of(listener)
-        tell(f"Loading {options.engine.model or 'the default model'}...")
+        tell(f"Loading {first or 'the default model'}...")
         if (service := self._load(address)) is None:
             return False
         parts.callback(service.close)
@@ -146,7 +148,8 @@ class Server:
             self._open_mirror(stores, options.db)
         self._metrics = Metrics(hub)
         learns = hub.header.source == "real" and self._state.writable
-        learned_in, name = options.state_dir if learns else None, hub.header.model.name
+        learned_in = options.state_dir if learns else None
+        name = service.catalog.listings[0].codec.card.name
         service.start_predictor(Brief(options.predictor, name, learned_in, service.spare_gpu_bytes))
         self.driver = parts.enter_context(closing(Driver(service, options.seed)))
         self._following = Following(options, service, self._gate, self._remembered)
@@ -166,7 +169,7 @@ class Server:
         def load() -> None:
             try:
                 service = serve_locally(
-                    options.engine,
+                    self._wishes,
                     msgspec.structs.replace(options.settings, **self._remembered.steering(options)),
                     host_memory_bytes=options.host_memory_bytes,
                     ceiling=options.ceiling,
@@ -291,6 +294,12 @@ class Server:
             case cmd.MoveToFront(id):
                 service.move_to_front(id)
                 service.mark("front", f"#{id} to the front")
+            case cmd.LoadModel(model, loaded):
+                service.load(model, loaded)
+                service.mark("model", f"{'load' if loaded else 'unload'} {model}")
+            case cmd.PinModel(model, pinned):
+                service.pin(model, pinned)
+                service.mark("model", f"{'pin' if pinned else 'unpin'} {model}")
             case cmd.Stop(drain_s):
                 self._stop(self._following.options.drain_s if drain_s is None else drain_s)
 

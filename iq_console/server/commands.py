@@ -62,6 +62,16 @@ class MoveToFront(_Command, frozen=True):
     id: int
 
 
+class LoadModel(_Command, frozen=True):
+    model: str
+    loaded: bool = True  # or unloaded, once it has no work
+
+
+class PinModel(_Command, frozen=True):
+    model: str
+    pinned: bool
+
+
 class Stop(_Command, frozen=True):
     drain_s: Annotated[float, Meta(ge=0)] | None = None  # None: as the server was told at its start
 
@@ -77,6 +87,8 @@ Command = (
     | Cancel
     | CancelTenant
     | MoveToFront
+    | LoadModel
+    | PinModel
     | Stop
 )
 

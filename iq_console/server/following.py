@@ -14,12 +14,13 @@ from iq_console.server.choices import Remembered
 from iq_console.server.options import ServerOptions
 from scheduler.errors import InferQueueError
 from scheduler.policies import find_policy
+from scheduler.serving.catalog import Wish
 from scheduler.serving.service import Service
 
 _EVERY_S = 0.5
 LIVE_FLAGS = frozenset(
     {"policy", "dial", "max_queue", "max_queued_work", "queue_timeout"}
-    | {"max_stall", "max_tokens", "token_gap", "drain"}
+    | {"max_stall", "max_tokens", "token_gap", "drain", "max_loaded"}
 )
 
 
@@ -52,6 +53,7 @@ class Following:
             config = parse_config(read_config_text(path), path)
             new = old.under(config) if old.under else replace(old, config=config)
             find_policy(new.settings.policy)
+            wishes = self._wishes(config)
         except Exception as error:  # no edit may end the server
             but = ", but for the keys that it lacks" * self._revoke_as(config)
             self._service.hub.status("config", False, f"{error} The last good config holds{but}.")
@@ -62,10 +64,24 @@ class Following:
             self._say()
             return
         self._apply(new)
+        self._service.relist(wishes, new.settings.max_loaded)
         for name in ("policy", "dial"):
             if getattr(new.settings, name) != getattr(old.settings, name):
                 self._service.steer(**{name: getattr(new.settings, name)})
         self._service.mark("config", f"{path.name} was edited: {_change(old, new)}")
+
+    def _wishes(self, config: Config) -> list[Wish]:
+        """No edit brings in the default model, or takes it away."""
+        first = self._first
+        given = first.models or first.engine.model
+        if not given and not first.config.models:
+            first = replace(first, models=(None,))
+        elif not given and not config.models:
+            raise InferQueueError(f"{first.config_file} lists no model. List one.")
+        wishes = replace(first, config=config).wishes
+        if (wishes[0].engine.model == "mock") != (self._service.hub.header.source == "mock"):
+            raise InferQueueError("A change between the mock and real models takes a restart.")
+        return wishes
 
     def _revoke_as(self, bad: Config | None) -> bool:
         """A typo in a flag must not keep a revoked key alive."""
@@ -118,4 +134,5 @@ def _change(old: ServerOptions, new: ServerOptions) -> str:
     parts = (
         f"{verb} {', '.join(k.tenant for k in keys[:8])}" for verb, keys in groups.items() if keys
     )
-    return "; ".join(parts) or "its settings changed"
+    models = "its models changed" * (old.config.models != new.config.models)
+    return "; ".join(filter(None, (*parts, models))) or "its settings changed"

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from iq_console.api.config import Config
+from iq_console.server.listing import wishes_of
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.settings import Settings
+from scheduler.serving.catalog import Wish
 from scheduler.serving.service import DEFAULT_CEILING
 from scheduler.telemetry.recorder import Retention
 from workloads.traffic.schedule import Traffic
@@ -18,6 +20,7 @@ from workloads.traffic.schedule import Traffic
 class ServerOptions:
     state_dir: Path
     engine: EngineOptions = field(default_factory=EngineOptions)
+    models: tuple[str | None, ...] = ()  # each as `--model` gives it; with none, the engine's
     settings: Settings = field(default_factory=Settings)
     config: Config = field(default_factory=Config)
     host_memory_bytes: float = 4 * 2**30
@@ -37,3 +40,8 @@ class ServerOptions:
     config_file: Path | None = None
     flags: frozenset[str] = frozenset()  # given on the command line, and so not the config's to set
     under: Callable[[Config], ServerOptions] | None = None  # the same flags, with another config
+
+    @property
+    def wishes(self) -> list[Wish]:
+        given = self.models or [self.engine.model] * bool(self.engine.model)
+        return wishes_of(given, self.engine, self.config, self.config_file, self.flags)

@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from scheduler.core.cost import CostModel
 from scheduler.core.events import ModelInfo, Source
 from scheduler.core.plan import Plan, StepResult
-from scheduler.core.settings import PauseSize
+from scheduler.core.settings import ModelKind, PauseSize
 from scheduler.models.chat.format import ChatFormat
 from scheduler.models.chat.history import Message
+from scheduler.models.fit import Wishes
+from scheduler.models.images import Image
 from scheduler.task import Sampling, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Wishes):
+    model: str | None = None
+    name: str = ""  # with none, its file's
+    threads: int | None = None
+    chat_template: Path | None = None
+    mmproj: Path | None = None
 
 
 class Compiled:
@@ -35,6 +49,11 @@ class Card(NamedTuple):
     start: str = ""
     end: str = ""
     system: str = ""  # for a chat that brings none
+    dimensions: int = 0  # of its vectors
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(-00001-of-\d+)?\.gguf$", "", self.file) or "mock"
 
 
 class Fim(NamedTuple):
@@ -57,6 +76,10 @@ class Codec(Protocol):
     defaults: Sampling
     card: Card
     fim: Fim | None
+    kind: ModelKind
+    sees: bool  # it has a projector for images
+    around_text: tuple[Sequence[int], Sequence[int]]  # of an input that it embeds
+    around_pair: Sequence[Sequence[int]]  # before, between and after a query and a document
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -65,6 +88,11 @@ class Codec(Protocol):
 
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
         """Within a `scope`, what an earlier prompt held need not be tokenized again."""
+
+    def encode_image(self, image: Image) -> array[int]: ...
+
+    def continuing(self, text: str, scope: str | None = None) -> array[int]:
+        """The tokens of text that follows other text."""
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
@@ -77,7 +105,7 @@ class Codec(Protocol):
 
 
 class Engine(Protocol):
-    """Only one thread may call it."""
+    """Only one thread may call it at a time."""
 
     source: Source
     info: ModelInfo
@@ -98,5 +126,10 @@ class Engine(Protocol):
 
     def gpu_use(self) -> tuple[int, int, int] | None:
         """Bytes used, bytes in all and percent busy, over the devices that hold the model."""
+
+    def unload(self) -> None:
+        """Free the model. It keeps its requests, and its pages in host memory."""
+
+    def reload(self) -> None: ...
 
     def close(self) -> None: ...

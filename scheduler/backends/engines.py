@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from scheduler.backends.engine import Codec, Engine
+from scheduler.backends.engine import Codec, Engine, EngineOptions
 from scheduler.backends.mock import MockCodec, MockEngine
 from scheduler.core.events import Log
-from scheduler.core.settings import CACHED_PREFIXES
+from scheduler.core.settings import CACHED_PREFIXES, NO_POOL
 from scheduler.errors import InferQueueError
 from scheduler.models import ollama
 from scheduler.models.chat.template import read_template
-from scheduler.models.fit import USUAL_POOL, Wishes, room_bytes
-from scheduler.models.pull import default_model, pull
+from scheduler.models.fit import USUAL_POOL, room_bytes
+from scheduler.models.pull import check_gguf, default_model, pull
 
-
-@dataclass(frozen=True, kw_only=True)
-class EngineOptions(Wishes):
-    model: str | None = None
-    threads: int | None = None
-    chat_template: Path | None = None
+__all__ = ["EngineOptions", "choose_model", "engine_messages", "open_codec", "open_engine"]
+_PROJECTOR_BUFFER_BYTES = 512 << 20
 
 
 def choose_model(model: str | None) -> str:
@@ -42,12 +37,21 @@ def open_codec(options: EngineOptions) -> tuple[Codec, EngineOptions]:
     from scheduler.backends.llama.codec import LlamaCodec
     from scheduler.backends.llama.defaults import with_ollamas
 
-    codec = LlamaCodec(path, template)
-    if stored := ollama.find(options.model or ""):
+    stored = ollama.find(options.model or "")
+    mmproj = options.mmproj or (stored.blobs.get("projector") if stored else None)
+    if mmproj is not None:
+        check_gguf(mmproj := mmproj.expanduser().absolute())
+        options = replace(options, reserved_bytes=mmproj.stat().st_size + _PROJECTOR_BUFFER_BYTES)
+    codec = LlamaCodec(path, template, mmproj)
+    if mmproj is not None and codec.kind != "generates":
+        raise InferQueueError(
+            f"{path.name} {codec.kind}, and takes no projector. Leave out mmproj."
+        )
+    if stored:
         stored.check_template(codec.has_template)
         codec.card = codec.card._replace(system=stored.system)
         codec.defaults = with_ollamas(codec.defaults, stored.parameters)
-    return codec, replace(options, model=str(path))
+    return codec, replace(options, model=str(path), mmproj=mmproj)
 
 
 def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Engine, int]:
@@ -55,20 +59,21 @@ def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Eng
     if codec is None:
         codec, options = open_codec(options)
     if options.model == "mock":
-        kv_tokens = options.kv_tokens or USUAL_POOL
-        return MockEngine(codec, kv_tokens, CACHED_PREFIXES * options.reuse_prefixes), kv_tokens
+        kv_tokens, prefixes = (
+            options.kv_tokens or USUAL_POOL,
+            CACHED_PREFIXES * options.reuse_prefixes,
+        )
+        return MockEngine(codec, kv_tokens, prefixes, options.name), kv_tokens
 
     from scheduler.backends.llama.codec import LlamaCodec
+    from scheduler.backends.llama.embedder import Embedder
     from scheduler.backends.llama.engine import LlamaEngine
-    from scheduler.backends.llama.loading import load
 
-    assert isinstance(codec, LlamaCodec) and options.model
-    loaded = load(Path(options.model), options, options.threads)
-    try:
-        return LlamaEngine(loaded, options.slots, codec), loaded.kv_tokens
-    except InferQueueError:
-        loaded.close()
-        raise
+    assert isinstance(codec, LlamaCodec)
+    if codec.kind != "generates":
+        return Embedder(options, codec), NO_POOL
+    engine = LlamaEngine(options, codec)
+    return engine, engine.kv_tokens
 
 
 def spare_gpu_bytes(engine: Engine) -> int:

@@ -14,14 +14,16 @@ from scheduler.backends.engine import Card, Codec, Compiled, Fim
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import ModelInfo, Source
 from scheduler.core.plan import Logprob, Plan, Stepped, StepResult
-from scheduler.core.settings import PauseSize
+from scheduler.core.settings import ModelKind, PauseSize
 from scheduler.errors import RequestError
 from scheduler.models.chat.format import ChatFormat, Vocabulary
 from scheduler.models.chat.history import Message
+from scheduler.models.images import Image
 from scheduler.task import Sampling, Task
 
 _FILLER = "this is mock filler text and no model wrote it".split()  # noqa: SIM905
 _VOCABULARY = 4096
+_LOAD_S = 0.2
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
@@ -32,6 +34,10 @@ class MockCodec:
     defaults = Sampling()
     card = Card(template=_TEMPLATE)
     fim: Fim | None = None
+    kind: ModelKind = "generates"
+    sees = False
+    around_text: tuple[Sequence[int], Sequence[int]] = ((), ())
+    around_pair: Sequence[Sequence[int]] = ((), (), ())
 
     def __init__(self) -> None:
         self.chat = ChatFormat(_TEMPLATE, Vocabulary())
@@ -45,6 +51,12 @@ class MockCodec:
 
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
         return array("i", self.encode("".join(spans)))
+
+    def encode_image(self, image: Image) -> array[int]:
+        raise RequestError("The mock model reads no images.")
+
+    def continuing(self, text: str, scope: str | None = None) -> array[int]:
+        return self.encode_part(text, True)
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
@@ -63,8 +75,8 @@ class MockEngine:
     step_tokens = 512
     pause: PauseSize | None = None
 
-    def __init__(self, codec: Codec, kv_tokens: int, cached_prefixes: int) -> None:
-        self.info = ModelInfo("mock", "no model", context_tokens=kv_tokens)
+    def __init__(self, codec: Codec, kv_tokens: int, cached_prefixes: int, name: str = "") -> None:
+        self.info = ModelInfo(name or "mock", "no model", context_tokens=kv_tokens)
         self.codec = codec
         self.prior = GPU_PRIOR
         self.cached_prefixes = cached_prefixes
@@ -100,6 +112,12 @@ class MockEngine:
 
     def gpu_use(self) -> None:
         return None
+
+    def unload(self) -> None:
+        """It holds nothing."""
+
+    def reload(self) -> None:
+        time.sleep(_LOAD_S)
 
     def close(self) -> None:
         self._open.clear()

@@ -3,22 +3,40 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from scheduler.core.batcher import Batcher
 from scheduler.core.cost import CostModel
+from scheduler.core.orders import Load, Offer, Order, Unload
 from scheduler.core.plan import Plan, Stepped, StepResult
+from scheduler.core.request import Prompt
+from scheduler.core.rota import Rota
+from scheduler.core.scheduler import Scheduler
+from scheduler.core.settings import ModelTerms, Settings
+from scheduler.policies import BASELINES, LIVE
+
+
+@dataclass
+class Answers:
+    """What no scheduler may know, by request."""
+
+    last_cell: dict[int, int] = field(default_factory=dict)  # how many are filled when it ends
+    # Prompt and answer, if the cache is simulated.
+    texts: dict[int, NDArray[np.intc]] = field(default_factory=dict)
+    calls: set[int] = field(default_factory=set)  # whose answer calls a tool
+    inputs: dict[int, int] = field(default_factory=dict)  # of those that have no answer
+    unseen: dict[int, int] = field(default_factory=dict)  # cells of images, yet to be made
 
 
 class SimulatedBackend:
-    """It alone knows the true lengths."""
-
-    def __init__(self, cost: CostModel) -> None:
-        self.last_cell: dict[int, int] = {}  # by request: how many are filled when it ends
-        self.texts: dict[int, NDArray[np.intc]] = {}  # prompt and answer, if the cache is simulated
-        self.calls: set[int] = set()  # whose answer calls a tool
-        self._cost = cost
+    def __init__(self, cost: CostModel, answers: Answers | None = None) -> None:
+        self._cost, self._answers = cost, answers or Answers()
+        self.last_cell, self.texts = self._answers.last_cell, self._answers.texts
 
     def execute(self, plan: Plan, within_s: float) -> StepResult:
         """Run until the plan lapses, a request ends, or a step has passed `within_s`."""
@@ -34,10 +52,85 @@ class SimulatedBackend:
         requests = {}
         for id, start, tokens, samples in plan.feeds:
             cells = start + tokens * steps
+            if id in self._answers.inputs:
+                requests[id] = Stepped(cells, stopped=samples)
+                continue
+            if self._answers.unseen:
+                step_s += self._cost.image_s * self._answers.unseen.pop(id, 0)
             stopped = samples and cells >= self.last_cell[id]
             stepped = requests[id] = Stepped(cells, steps * samples, stopped=stopped)
             if samples and id in self.texts:
                 stepped.tokens = self.texts[id][cells + 1 - steps : cells + 1].tolist()
-                stepped.called = stopped and id in self.calls
+                stepped.called = stopped and id in self._answers.calls
         seconds = steps * step_s + growth_s * steps * (steps - 1) / 2
         return StepResult(requests, steps, copy_s=copied_s, engine_s=seconds)
+
+
+class SimulatedReplica:
+    """It begins with the first of its models loaded."""
+
+    def __init__(
+        self,
+        name: str,
+        models: Mapping[str, ModelTerms],
+        costs: Mapping[str, CostModel],
+        settings: Settings,
+    ) -> None:
+        self.answers, self._rota, self._models = Answers(), Rota(), models
+        self.schedulers = self._rota.schedulers
+        self.loaded_at_s = math.inf  # of the load that is under way
+        self._loading: tuple[str, float] | None = None
+        self._planned: tuple[str, Plan] | None = None
+        self._backends = {model: SimulatedBackend(costs[model], self.answers) for model in models}
+        caching = max(1, sum(terms.kind == "generates" for terms in models.values()))
+        host_tokens = settings.host_tokens and settings.host_tokens // caching
+        for model, terms in models.items():
+            own = replace(
+                settings, slots=terms.slots, kv_tokens=terms.kv_tokens, host_tokens=host_tokens
+            )
+            kind = Scheduler if terms.kind == "generates" else Batcher
+            scheduler = kind(name, own, LIVE | BASELINES, costs[model])
+            scheduler.loaded, self.schedulers[model] = not self.schedulers, scheduler
+
+    def obey(self, model: str, order: Order, now: float, prompt: Prompt | None) -> None:
+        scheduler = self.schedulers[model]
+        if isinstance(order, Load):
+            leaving_s = sum(self._put_away(name, now) for name in order.in_place_of)
+            self._loading = model, leaving_s + self._models[model].load_s
+            self.loaded_at_s = now + self._loading[1]
+        elif isinstance(order, Unload):
+            self._put_away(model, now)
+        else:
+            if isinstance(order, Offer) and isinstance(scheduler, Batcher):
+                id, tokens = order.ticket.id, order.ticket.prompt_tokens
+                count = self.answers.inputs[id]
+                scheduler.ends[id] = [tokens * (n + 1) // count for n in range(count)]
+            scheduler.obey(order, now, prompt)
+
+    def _put_away(self, model: str, now: float) -> float:
+        (scheduler := self.schedulers[model]).put_away(now)
+        return scheduler.cost.copy_s * scheduler.plan(now).copied_cells
+
+    def finish_loading(self, now: float) -> tuple[str, float] | None:
+        """The model that has come, and how long it took."""
+        if now < self.loaded_at_s or (loaded := self._loading) is None:
+            return None
+        self.schedulers[loaded[0]].loaded, self._loading, self.loaded_at_s = True, None, math.inf
+        return loaded
+
+    def plan(self, now: float) -> bool:
+        """Whether there is a step to take."""
+        self._planned = None
+        for model, plan in self._rota.plans(now):
+            self._planned = (model, plan) if plan.feeds else None
+        return self._planned is not None
+
+    def work(self, now: float, until_s: float) -> float:
+        """Returns the time when it has done."""
+        assert self._planned is not None
+        model, plan = self._planned
+        result = self._backends[model].execute(plan, until_s - now)
+        seconds = result.copy_s + result.engine_s
+        self.schedulers[model].apply(result, now + seconds)
+        self._rota.spent(model, seconds)
+        return now + seconds

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from scheduler.core.placement import Seat
 from scheduler.core.policy import View
 from scheduler.core.request import Account, Request, State
 from scheduler.core.room import headroom
+from scheduler.core.seats import Seat, by_model
 
 
 def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | None:
@@ -22,7 +22,8 @@ def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | Non
     overworked = queue.work_s > (settings.max_queued_work_s or math.inf)
     if len(queue) < most and not overworked:
         return None
-    waiting = len(queue) + 1 - _starting(newcomer, view, seats)
+    starting = (_starting(newcomer, view, own) for own in by_model(seats).values())
+    waiting = len(queue) + 1 - sum(starting)
     if waiting > most:
         return "queue_full"
     return "work_limit" if waiting and overworked else None
@@ -34,7 +35,9 @@ def _starting(newcomer: Request, view: View, seats: Sequence[Seat]) -> int:
     cells = {seat: seat.free_cells for seat in seats}
     free = 0 if view.held else sum(seat.slots - seat.running for seat in seats)
     started = 0
-    for request in [*islice(view.queue.in_order(), free), newcomer][:free]:
+    model = seats[0].model
+    waiting = islice(view.queue.of(model).in_order(), free)
+    for request in [*waiting, *[newcomer] * (newcomer.model == model)][:free]:
         for seat in seats:
             needed = request.tokens + headroom(running[seat], seat.kv_tokens)
             if running[seat] < seat.slots and needed <= cells[seat]:
@@ -59,7 +62,7 @@ def gives_up_its_place(newcomer: Request, view: View, limit: str) -> Request | N
     asked = 1.0
     if limit == "work_limit":
         holdings = {account: lane.work_s for account, lane in queue.lanes.items()}
-        asked = view.estimates.size_s(newcomer)
+        asked = view.estimates_of(newcomer.model).size_s(newcomer)
     weights = {account: lane.by_rank[0].weight for account, lane in queue.lanes.items()}
 
     def over(

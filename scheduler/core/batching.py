@@ -5,7 +5,7 @@ from __future__ import annotations
 from scheduler.core.cost import CostModel, Work
 from scheduler.core.plan import Feed
 from scheduler.core.policy import FOREVER, Floor
-from scheduler.core.request import Request
+from scheduler.core.request import Request, is_mid_image
 
 # On a CPU, attention over fewer than 64 new tokens takes a path half as fast.
 _MIN_CHUNK, _MIN_LONE_CHUNK = 8, 64
@@ -29,6 +29,22 @@ def _had_better_wait(
     return (steps - tokens / chunk) * cost.step_s(work) < reading_s
 
 
+def image_cells(request: Request, tokens: int) -> int:
+    """Of its next `tokens`."""
+    ids = request.token_ids
+    return tokens if request.image_tokens and ids and ids[request.computed] < 0 else 0
+
+
+def _around_images(request: Request, tokens: int) -> int:
+    """A chunk is text up to the next image, or one whole image."""
+    ids, start = request.token_ids, request.computed
+    if ids is None:
+        return tokens
+    if ids[start] >= 0:
+        return next((n for n in range(tokens) if ids[start + n] < 0), tokens)
+    return next(n for n in range(1, len(ids) - start) if not is_mid_image(ids[start + n]))
+
+
 def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
     feeds = []
     prompts = []
@@ -46,15 +62,22 @@ def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
     gap_s = floor.settings.token_gap_s
     lone_s = _LONE_GAPS * gap_s
     # Short prompts that came together are best read together: one token is not yet a stream.
-    streaming = decodes and any(
-        cost.prompt_s(r.tokens - r.computed, r.computed) > lone_s
-        if r.prefilling
-        else r.generated > 1
-        for r in floor.running.values()
+    streaming = floor.shared or (
+        decodes
+        and any(
+            cost.prompt_s(r.tokens - r.computed, r.computed) > lone_s
+            if r.prefilling
+            else r.generated > 1
+            for r in floor.running.values()
+        )
     )
     budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if streaming else lone_s
     prompts.sort(key=floor.pool.reading_rank)
-    if streaming and _had_better_wait(prompts[0], floor, cost, budget_s, Work(decodes, context)):
+    if (
+        streaming
+        and not floor.shared
+        and _had_better_wait(prompts[0], floor, cost, budget_s, Work(decodes, context))
+    ):
         return feeds, Work(decodes, context)
     room = (floor.settings.step_tokens or FOREVER) - decodes
     least = _MIN_CHUNK if streaming else _MIN_LONE_CHUNK
@@ -67,8 +90,10 @@ def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
             tokens = min(tokens, max(affordable, 0 if prefill else least))
         if tokens <= 0:
             break
+        if request.image_tokens:
+            tokens = _around_images(request, tokens)
         feeds.append(Feed(request.id, start, tokens, start + tokens == request.tokens))
-        budget_s -= cost.prompt_s(tokens, start)
+        budget_s -= cost.prompt_s(tokens, start) + cost.image_s * image_cells(request, tokens)
         prefill += tokens
         pairs += tokens * (2 * start + tokens) // 2
     return feeds, Work(decodes, context, prefill, pairs)

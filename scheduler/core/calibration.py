@@ -58,13 +58,16 @@ class _Errors:
 
 class Calibration:
     def __init__(self) -> None:
-        self._errors: defaultdict[str, _Errors] = defaultdict(_Errors)
+        self._errors: defaultdict[tuple[str, str], _Errors] = defaultdict(_Errors)
         self._predicted: dict[int, tuple[_Errors, float]] = {}  # of those in flight
 
-    def correct(self, id: int, lengths: Lengths, by: str) -> Lengths:
+    def correct(self, id: int, lengths: Lengths, by: str, model: str = "") -> Lengths:
         if by in _TAKEN_AS_GIVEN or len(lengths.survival) < len(GRID):
             return lengths
-        errors, log_median = self._predicted[id] = self._errors[by], math.log(lengths.quantile(0.5))
+        errors, log_median = self._predicted[id] = (
+            self._errors[model, by],
+            math.log(lengths.quantile(0.5)),
+        )
         return errors.correct(lengths, log_median)
 
     def settle(self, id: int, ended: Ended) -> None:

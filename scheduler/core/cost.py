@@ -38,6 +38,7 @@ class CostModel(Struct, frozen=True):
     prefill_s: Seconds = 0.0
     pair_s: Seconds = 0.0
     copy_s: Seconds = 0.0  # to move one cell to host memory, or back
+    image_s: Seconds = 0.0  # to make one cell of an image, before it is read
 
     def batch_s(self, decodes: int) -> float:
         i = min(bisect_left(BATCHES, decodes), len(BATCHES) - 1)
@@ -66,15 +67,21 @@ class CostModel(Struct, frozen=True):
             self.prefill_s * prefill,
             self.pair_s * prefill,
             self.copy_s,
+            self.image_s,
         )
+
+
+def for_inputs(cost: CostModel) -> CostModel:
+    """Of a model that reads each input by itself, and keeps nothing."""
+    return CostModel(cost.decode_s, 0.0, cost.prefill_base_s / 4, cost.prefill_s / 4)
 
 
 UNIT = CostModel((1.0,) * len(BATCHES), prefill_base_s=1.0)
 
 # Priors, not measurements: the rough shape of an 8B model on a GPU and of a small one on a CPU.
 GPU_PRIOR = CostModel(
-    tuple(0.012 + 0.0006 * (n - 1) for n in BATCHES), 3e-7, 0.012, 2.5e-4, 1e-8, 1e-5
+    tuple(0.012 + 0.0006 * (n - 1) for n in BATCHES), 3e-7, 0.012, 2.5e-4, 1e-8, 1e-5, 5e-4
 )
 CPU_PRIOR = CostModel(
-    tuple(0.008 + 0.002 * (n - 1) for n in BATCHES), 3e-6, 0.008, 1.2e-3, 4e-7, 7e-6
+    tuple(0.008 + 0.002 * (n - 1) for n in BATCHES), 3e-6, 0.008, 1.2e-3, 4e-7, 7e-6, 0.03
 )

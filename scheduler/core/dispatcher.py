@@ -6,7 +6,7 @@ It alone says that a request has ended. Whatever a replica says of one afterward
 from __future__ import annotations
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -17,21 +17,18 @@ from scheduler.core.cache.lineage import Clues, Lineage
 from scheduler.core.cache.returns import FIRST
 from scheduler.core.calibration import Calibration
 from scheduler.core.cost import CostModel
-from scheduler.core.estimates import Estimates, SizeHistory
-from scheduler.core.forecast import Forecaster
+from scheduler.core.estimates import Estimates
+from scheduler.core.forecasts import Forecasts
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Amend, End, Expect, Offer, Order, Recall, Standings, Steer, Tally
-from scheduler.core.placement import Seat, place
+from scheduler.core.placement import place
 from scheduler.core.policy import Policy, View
 from scheduler.core.request import Account, Request, State, Ticket
+from scheduler.core.roster import Roster
+from scheduler.core.seats import Seat, by_model
 from scheduler.core.settings import Settings
 
 _LONG_QUEUE = 256
-
-
-def _terms(request: Request) -> Amend:
-    lengths, marks = request.lengths, (request.promoted, request.front, request.weight)
-    return Amend(request.id, lengths.survival, lengths.cap, *marks)
 
 
 class Dispatcher:
@@ -39,37 +36,44 @@ class Dispatcher:
 
     def __init__(self, settings: Settings, policy: Policy, cost: CostModel) -> None:
         self.requests: dict[int, Request] = {}
-        self.seats: dict[str, Seat] = {}
-        self._dial, self._cost, self._sizes = settings.dial, cost, SizeHistory()
-        self.view = View(settings, policy, self._sizes.estimate(cost, settings.slots, self._dial))
-        self.view.queue.shares.slack_s = self.view.estimates.slack_s
-        self._forecaster, self._calibration = Forecaster(), Calibration()
+        self.roster = roster = Roster(settings, cost)
+        self.seats, self._orders, self._events = roster.seats, roster.orders, roster.events
+        self._dial = settings.dial
+        estimates = roster.estimates(self._dial)
+        self.view = View(settings, policy, next(iter(estimates.values())))
+        self._forecasts, self._calibration = Forecasts(), Calibration()
         self._lineage = Lineage()
-        self._events: list[ev.AnyEvent] = []
-        self._orders: defaultdict[str, list[Order]] = defaultdict(list)
         self._unpriced: dict[int, Request] = {}
         self._expiries: deque[tuple[float, int]] = deque()
         self._queue_moved = self._shares_moved = self._estimates_due = False
         self._steps_since_sort = 0
+        self._adopt([])
 
     def take_events(self) -> list[ev.AnyEvent]:
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
-    def add_replica(self, name: str, kv_tokens: int) -> None:
-        self.seats[name] = Seat(name, self.view.settings.slots, kv_tokens, kv_tokens)
-        self._tell_all(self._steering())
-        self._queue_moved = True
+    def add_replica(self, name: str, kv_tokens: int, model: str | None = None) -> None:
+        self.roster.add_replica(name, kv_tokens, model, self.view.now)
+        self._steer_all()
 
     def lose_replica(self, name: str, reason: str, now: float) -> None:
         """Its candidates go back to the queue, and what it had begun fails."""
-        for request in [r for r in self.requests.values() if r.replica == name]:
+        own = {seat.name for seat in self.seats.values() if seat.replica == name}
+        for request in [r for r in self.requests.values() if r.replica in own]:
             if request.state is State.WAITING:
                 self._release(request)
             else:
-                self._close(replace(self._ending(request, "failed", reason, now), replica=name))
-        self.seats.pop(name, None)
-        self._orders.pop(name, None)
+                self._close(replace(request.ending("failed", reason, now), replica=name))
+        self.roster.lose_replica(name)
+
+    def loaded(self, name: str, took_s: float, now: float) -> None:
+        """A seat's model has come into memory."""
+        self.roster.loaded(self.seats[name], took_s, now)
+        self._steer_all()
+        self._orders[name].append(Expect(self._lineage.returns.outlook))
+        self._shares_moved = True
 
     def submit(
         self, arrival: ev.Arrived, lengths: Lengths, by: str, cached: int | Clues = 0
@@ -88,7 +92,9 @@ class Dispatcher:
             return refusal
         self.requests[request.id] = request
         self._expect(request, lengths, by)
-        self._forecaster.arrived(request)
+        self._forecasts.of(request).arrived(request)
+        for seat in self.roster.of(request.model):
+            seat.arrivals.append(arrival.t)
         view.queue.shares.enter(request, view.queue.lanes)
         view.queue.shares.charge(request, arrival.prepared_s)
         view.enqueue(request)
@@ -108,7 +114,7 @@ class Dispatcher:
         if (request := self.requests.get(id)) is not None:
             self.view.now = now
             self._expect(request, lengths, by)
-            self._forecaster.withdraw(request)
+            self._forecasts.of(request).withdraw(request)
             self._amend(request)
 
     def end(self, id: int, outcome: ev.Outcome, reason: str, now: float) -> None:
@@ -117,7 +123,7 @@ class Dispatcher:
             if request.replica:
                 self._orders[request.replica].append(End(id, outcome, reason))
             if request.state is State.WAITING:
-                self._close(self._ending(request, outcome, reason, now))
+                self._close(request.ending(outcome, reason, now))
 
     def move_to_front(self, id: int) -> None:
         if (request := self.requests.get(id)) is not None:
@@ -132,10 +138,10 @@ class Dispatcher:
             waiting = view.queue.clear()
             for request in self.requests.values():
                 request.promoted &= policy is view.policy
-                self._forecaster.withdraw(request)
+                self._forecasts.of(request).withdraw(request)
             view.policy, self._dial = policy, dial
-            self._adopt(self._sizes.estimate(self._cost, view.settings.slots, dial), waiting)
-        self._tell_all(self._steering())
+            self._adopt(waiting)
+        self._steer_all()
 
     def hold(self, tenants: Iterable[str]) -> None:
         """Nothing of these tenants' begins, and those held before are released."""
@@ -146,13 +152,17 @@ class Dispatcher:
             requests, queue.held_tenants = queue.clear(), tenants
             for request in parked.values():  # time held earns no credit
                 queue.shares.lift(request.account, waiting)
-            self._adopt(self.view.estimates, requests)
+            self._adopt(requests, self.view.by_model)
             self._shares_moved = True
-            self._tell_all(self._steering())
+            self._steer_all()
 
     def configure(self, configured: ev.Configured) -> None:
         """New limits, classes and weights. They hold for the requests in flight too."""
-        settings = self.view.settings = configured.settings
+        models, settings = self.view.settings.models, configured.settings
+        self.view.settings = settings
+        if settings.models != models:
+            self.roster.follow(settings, configured.t)
+            self._adopt(self.view.queue.clear())
         grants = {Account(g.tenant, g.service_class): g for g in configured.grants}
         for request in self.requests.values():
             if grant := grants.get(request.account.key):
@@ -164,19 +174,21 @@ class Dispatcher:
         if (timeout_s := settings.queue_timeout_s) is not None:
             self._expiries += ((r.arrival_s + timeout_s, id) for id, r in self.requests.items())
         self._events.append(configured)
-        self._tell_all(self._steering())
+        self._steer_all()
 
-    def set_cost(self, cost: CostModel) -> None:
-        self._cost, self._estimates_due = cost, True
+    def set_cost(self, model: str, cost: CostModel) -> None:
+        if model in self.roster.costs:
+            self.roster.costs[model], self._estimates_due = cost, True
 
     def forecast(self, now: float, most: int | None, quoted: bool) -> tuple[ev.Place, ...]:
         """Unless the ranges are `quoted`, to be judged when they start, it changes nothing."""
-        view = self.view.at(now)
-        return self._forecaster.places(view, list(self.seats.values()), most, quoted)
+        return self._forecasts.places(self.view.at(now), self.roster, most, quoted)
 
     @property
-    def next_expiry_s(self) -> float:
-        return self._expiries[0][0] if self._expiries else math.inf
+    def next_due_s(self) -> float:
+        """When `decide` must be called, even if nothing has happened."""
+        expiry_s = self._expiries[0][0] if self._expiries else math.inf
+        return min(expiry_s, self.roster.next_review_s(self.view))
 
     def hear(self, name: str, tally: Tally) -> None:
         if (seat := self.seats.get(name)) is None:
@@ -215,25 +227,30 @@ class Dispatcher:
             request.promoted = not request.promoted
             view.enqueue(request)
             self._amend(request)
-        if self._queue_moved and self.seats:
+        for model in self.roster.review(view):
+            for request in [r for r in self.requests.values() if r.model == model]:
+                self.end(request.id, "failed", "model", now)
+        if (self._queue_moved or self.roster.changed) and self.seats:
             self._place()
         if self._shares_moved:
             self._tell_all(Standings(view.queue.shares.standings(view.queue.shares.in_flight)))
             self._shares_moved = False
-        orders, self._orders = self._orders, defaultdict(list)
+        orders = dict(self._orders)
+        self._orders.clear()
         return orders
 
     def _place(self) -> None:
-        seats = list(self.seats.values())
-        offers, recalls = place(self.view.queue, seats, self._unpriced.values())
-        for request in recalls:
-            self.seats[request.replica].recalled.add(request.id)
-            self._orders[request.replica].append(Recall(request.id))
-        for request, seat in offers:
-            request.replica, seat.waiting[request.id] = seat.name, request
-            self._orders[seat.name].append(Offer(request.ticket, _terms(request)))
+        for model, seats in by_model(self.seats.values()).items():
+            unpriced = [r for r in self._unpriced.values() if r.model == model]
+            offers, recalls = place(self.view.queue.of(model), seats, unpriced)
+            for request in recalls:
+                self.seats[request.replica].recalled.add(request.id)
+                self._orders[request.replica].append(Recall(request.id))
+            for request, seat in offers:
+                request.replica, seat.waiting[request.id] = seat.name, request
+                self._orders[seat.name].append(Offer(request.ticket, Amend.of(request)))
         self._unpriced.clear()
-        self._queue_moved = False
+        self._queue_moved = self.roster.changed = False
 
     def _follow(
         self, request: Request, seat: Seat, event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended
@@ -246,13 +263,14 @@ class Dispatcher:
             view.queue.remove(request)
             view.running[request.id] = seat.waiting.pop(request.id)
             seat.running += 1
+            seat.used_s = max(event.t, math.nextafter(seat.since_s, math.inf))
             seat.recalled.discard(request.id)
             if request.state is State.WAITING:
                 request.cached = request.reusable = event.cached_tokens
                 event, request.reread = self._lineage.explain(event)
             request.hosted, request.prefilling = 0, not event.decoding
             request.move(State.RUNNING, event.t)
-            event = replace(event, range_held=self._forecaster.started(request, event.t))
+            event = replace(event, range_held=self._forecasts.of(request).started(request, event.t))
         elif isinstance(event, ev.Paused):
             seat.waiting[request.id] = view.running.pop(request.id)
             seat.running -= 1
@@ -264,27 +282,24 @@ class Dispatcher:
         self._queue_moved |= not isinstance(event, ev.Prefilled)
         self._events.append(event)
 
-    def _ending(self, request: Request, outcome: ev.Outcome, reason: str, now: float) -> ev.Ended:
-        t, tokens = max(now, request.since_s), request.generated
-        return ev.Ended(t=t, id=request.id, outcome=outcome, reason=reason, output_tokens=tokens)
-
     def _close(self, ended: ev.Ended) -> None:
         view, request = self.view, self.requests.pop(ended.id)
         if view.running.pop(request.id, None) is None:
             view.queue.remove(request)
         else:
             self.seats[request.replica].running -= 1
+            self.seats[request.replica].used_s = ended.t
         self._release(request)
         request.move(State.ENDED, ended.t)
         view.queue.shares.leave(request)
         self._shares_moved |= request.account not in view.queue.shares.in_flight
         self._unpriced.pop(request.id, None)
-        self._forecaster.withdraw(request)
+        self._forecasts.of(request).withdraw(request)
         self._calibration.settle(request.id, ended)
         self._lineage.end(ended)
         if ended.outcome == "completed":
-            self._sizes.add(request)
-            self._estimates_due |= self._sizes.seen % min(64, 1 + self._sizes.seen // 8) == 0
+            (sizes := self.roster.sizes).add(request)
+            self._estimates_due |= sizes.seen % min(64, 1 + sizes.seen // 8) == 0
         self._events.append(ended)
 
     def _release(self, request: Request) -> None:
@@ -295,17 +310,20 @@ class Dispatcher:
 
     def _refusal(self, request: Request) -> ev.Ended | None:
         view, seats = self.view, list(self.seats.values())
-        if request.prompt_tokens > view.settings.kv_tokens or view.draining:
-            reason = "draining" if view.draining else "context"
-            return self._ending(request, "rejected", reason, view.now)
+        terms = self.roster.terms.get(request.model)
+        if view.draining or terms is None or request.prompt_tokens > terms.kv_tokens:
+            reason = "draining" if view.draining else "context" if terms else "unlisted"
+            return request.ending("rejected", reason, view.now)
         made_room = False
         while limit := admission.limit_met(request, view, seats):
             excess_s = view.queue.work_s - (view.settings.max_queued_work_s or math.inf)
-            retry_s = self._forecaster.next_start_s(view) + max(0.0, excess_s)
+            retry_s = self._forecasts.of(request).next_start_s(
+                view.of(terms.name, terms.slots)
+            ) + max(0.0, excess_s)
             loser = admission.gives_up_its_place(request, view, limit)
             if loser is None and made_room:
                 break
-            ended = self._ending(loser or request, "rejected", limit, view.now)
+            ended = (loser or request).ending("rejected", limit, view.now)
             if loser is None:
                 return replace(ended, retry_after_s=retry_s)
             if loser.replica:
@@ -317,7 +335,8 @@ class Dispatcher:
         return None
 
     def _expect(self, request: Request, lengths: Lengths, by: str) -> None:
-        lengths = self._calibration.correct(request.id, lengths, by).capped(request.max_tokens)
+        lengths = self._calibration.correct(request.id, lengths, by, request.model)
+        lengths = lengths.capped(request.max_tokens)
         request.lengths, now = lengths, self.view.now
         self._events.append(
             ev.Predicted(t=now, id=request.id, survival=lengths.survival, cap=lengths.cap, by=by)
@@ -332,21 +351,27 @@ class Dispatcher:
     def _amend(self, request: Request) -> None:
         self._requeue(request)
         if request.replica:
-            self._orders[request.replica].append(_terms(request))
+            self._orders[request.replica].append(Amend.of(request))
 
-    def _steering(self) -> Steer:
+    def _steer_all(self) -> None:
         view, settings = self.view, self.view.settings
         holds = (view.held, view.draining, frozenset(view.queue.held_tenants))
         limits = (settings.max_stall_s, settings.token_gap_s)
-        return Steer(view.policy.name, view.estimates, *holds, *limits)
+        for name, seat in self.seats.items():
+            steer = Steer(view.policy.name, view.estimates_of(seat.model), *holds, *limits)
+            self._orders[name].append(steer)
 
     def _tell_all(self, order: Order) -> None:
-        for name in self.seats:
-            self._orders[name].append(order)
+        for name, seat in self.seats.items():
+            if seat.state == "loaded":
+                self._orders[name].append(order)
 
-    def _adopt(self, estimates: Estimates, waiting: list[Request]) -> None:
+    def _adopt(self, waiting: list[Request], estimates: dict[str, Estimates] | None = None) -> None:
         view = self.view
-        view.estimates, view.queue.shares.slack_s = estimates, estimates.slack_s
+        view.by_model = estimates or self.roster.estimates(self._dial)
+        view.estimates = next(iter(view.by_model.values()))
+        view.queue.shares.slack_s = view.estimates.slack_s
+        view.queue.split |= len(view.by_model) > 1
         for request in waiting:
             view.enqueue(request)
         self._steps_since_sort, self._queue_moved = 0, True
@@ -357,10 +382,10 @@ class Dispatcher:
         rest = max(len(view.queue) // 16, 2 * (len(view.queue) - _LONG_QUEUE))
         if self._estimates_due and self._steps_since_sort >= rest:
             self._estimates_due = False
-            estimates = self._sizes.estimate(self._cost, view.settings.slots, self._dial)
-            if not estimates.near(view.estimates):
-                self._adopt(estimates, view.queue.clear())
-                self._tell_all(self._steering())
+            estimates = self.roster.estimates(self._dial)
+            if not all(new.near(view.estimates_of(name)) for name, new in estimates.items()):
+                self._adopt(view.queue.clear(), estimates)
+                self._steer_all()
 
     def _expire(self) -> None:
         while self._expiries:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from scheduler.core.cost import CostModel
 from scheduler.core.lengths import PRIOR, Floats
 from scheduler.core.request import Request
+from scheduler.core.settings import ModelTerms
 
 _LOAD = 0.9
 _INDEX_FLOOR_TOKENS = 8
@@ -38,7 +40,9 @@ class Estimates:
         if not request.prefilling:
             return 0.0
         done = request.computed or request.reusable
-        return self.cost.prompt_s(request.tokens - done, done) + self.cost.copy_s * request.hosted
+        cost, left = self.cost, request.tokens - done
+        images_s = cost.image_s * min(left, request.image_tokens)
+        return cost.prompt_s(left, done) + cost.copy_s * request.hosted + images_s
 
     def size_s(self, request: Request) -> float:
         """Its expected remaining work."""
@@ -94,28 +98,61 @@ def decay_rate(sizes: Floats, load: float = _LOAD) -> float:
 
 
 class SizeHistory:
-    """The last few thousand completed requests. A prior stands in for the first few."""
+    """Each model's last few thousand completed requests. A prior stands in for the first few."""
 
     def __init__(self) -> None:
         self.seen = 0
-        self._rows: deque[tuple[int, int, float, int]] = deque(maxlen=2000)
+        self._rows = defaultdict[str, deque[tuple[int, int, float, int]]](
+            lambda: deque(maxlen=2000)
+        )
 
     def add(self, request: Request) -> None:
         self.seen += 1
         uncached = request.prompt_tokens - request.cached
-        self._rows.append((uncached, request.generated, request.service_s, request.reread))
+        row = (uncached, request.generated, request.service_s, request.reread)
+        self._rows[request.model].append(row)
 
     def estimate(self, cost: CostModel, slots: int, dial: float) -> Estimates:
-        rows = np.array(self._rows, dtype=np.float64).reshape(-1, 4)
-        if len(rows) < _PRIOR_UNTIL:
-            step_s = cost.batch_s(slots)
-            rows = np.vstack([rows, [(50, tokens, tokens * step_s, 0) for tokens in _PRIOR_TOKENS]])
-        prompt, output, service_s, reread = rows.T
-        context = float(np.average(prompt + output / 2, weights=output))
-        token_s = max(cost.decode_step_s(slots, slots * context) / slots, 1e-9)
-        sizes = prompt * (cost.prefill_s + cost.pair_s * prompt / 2) + output * token_s
-        gamma = dial * decay_rate(sizes)
-        crowding = float(reread[-_CROWDING_TURNS:].sum() / max(1, prompt[-_CROWDING_TURNS:].sum()))
-        return Estimates(
-            cost, token_s, float(sizes.mean()), float(service_s.mean()), gamma, crowding
+        return self.estimates([(ModelTerms(name="", slots=slots), cost)], dial)[""]
+
+    def estimates(
+        self, models: Sequence[tuple[ModelTerms, CostModel]], dial: float
+    ) -> dict[str, Estimates]:
+        """All have one mean size and one gamma, so that ranks and shares compare across models.
+
+        Those are of the models that generate, if any do: an index's many small requests would
+        leave no window.
+        """
+        generating = [terms.name for terms, _ in models if terms.kind == "generates"]
+        counted = generating or [terms.name for terms, _ in models]
+        few = sum(len(self._rows[name]) for name in counted) < _PRIOR_UNTIL
+        own, sizes, services = {}, [], []
+        for terms, cost in models:
+            rows = np.array(self._rows[terms.name], dtype=np.float64).reshape(-1, 4)
+            slots, seen = terms.slots, len(rows)
+            if seen < _PRIOR_UNTIL:
+                step_s = cost.batch_s(slots)
+                rows = np.vstack([rows, [(50, n, n * step_s, 0) for n in _PRIOR_TOKENS]])
+            prompt, output, service_s, reread = rows.T
+            context = float(np.average(prompt + output / 2, weights=np.maximum(output, 1)))
+            token_s = max(cost.decode_step_s(slots, slots * context) / slots, 1e-9)
+            lately = slice(-_CROWDING_TURNS, None)
+            own[terms.name] = (
+                cost,
+                token_s,
+                float(reread[lately].sum() / max(1, prompt[lately].sum())),
+            )
+            if terms.name in counted:
+                size = prompt * (cost.prefill_s + cost.pair_s * prompt / 2) + output * token_s
+                sizes.append(size[: None if few else seen])
+                services.append(service_s[: None if few else seen])
+        every = np.maximum(np.concatenate(sizes), 1e-9)
+        common = (
+            float(every.mean()),
+            float(np.concatenate(services).mean()),
+            dial * decay_rate(every),
         )
+        return {
+            name: Estimates(cost, token_s, *common, crowding)
+            for name, (cost, token_s, crowding) in own.items()
+        }

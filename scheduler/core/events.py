@@ -17,6 +17,7 @@ Outcome = Literal["completed", "rejected", "cancelled", "timed_out", "failed"]
 OUTCOMES: tuple[Outcome, ...] = ("completed", "rejected", "cancelled", "timed_out", "failed")
 Origin = Literal["api", "typed", "injected", "workload"]
 Phase = Literal["waiting", "prefill", "decode", "paused"]
+Residence = Literal["unloaded", "loading", "loaded", "failed"]
 Miss = Literal["new", "evicted", "changed"]
 Level = Literal["info", "warning", "error"]
 Tokens = Annotated[int, Meta(ge=1, le=2**53)]
@@ -98,6 +99,8 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     common_tokens: Count = 0  # of the two, to a multiple of 16
     request_id: str = ""  # as its client was told
     key_class: str = ""  # its key's own, if it asked for a lower one
+    image_tokens: Count = 0  # of the prompt's
+    inputs: Count = 0  # that it embeds or reranks
 
 
 class Declined(Event, frozen=True, kw_only=True, tag="declined"):
@@ -234,6 +237,7 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     model: str = ""
     replica: str = ""
     host: Host | None = None
+    kv_tokens: Count = 0  # with several models, the cells above are of all their pools, this many
 
 
 class Controls(Event, frozen=True, kw_only=True, tag="controls"):
@@ -264,6 +268,17 @@ class Configured(Event, frozen=True, kw_only=True, tag="configured"):
 
     settings: Settings
     grants: tuple[Grant, ...] = ()
+
+
+class ModelMoved(Event, frozen=True, kw_only=True, tag="model_moved"):
+    """Into memory, or out."""
+
+    model: str
+    state: Residence
+    replica: str = ""
+    why: str = ""  # a word, or the cause of a failure
+    load_s: Seconds = 0.0  # as last measured, with putting away what made room
+    loads: Count = 0  # of this model, so far
 
 
 class Mark(Event, frozen=True, kw_only=True, tag="mark"):
@@ -322,6 +337,7 @@ class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
     controls: Controls
     statuses: tuple[Status, ...] = ()
     configured: Configured | None = None
+    models: tuple[ModelMoved, ...] = ()
 
 
 AnyEvent = (
@@ -339,6 +355,7 @@ AnyEvent = (
     | Ranked
     | Sample
     | Controls
+    | ModelMoved
     | Mark
     | Status
     | Log

@@ -44,7 +44,7 @@ def fit_cost(rows: Sequence[Measured], prior: CostModel) -> CostModel:
     fitted = np.maximum(factors, 0.01) * guess
     table = tuple(np.cumsum(fitted[: len(BATCHES)]).tolist())
     context_s, base_s, prefill_s, pair_s = fitted[len(BATCHES) :].tolist()
-    return CostModel(table, context_s, base_s, prefill_s, pair_s, prior.copy_s)
+    return CostModel(table, context_s, base_s, prefill_s, pair_s, prior.copy_s, prior.image_s)
 
 
 class CostFitter:
@@ -57,11 +57,13 @@ class CostFitter:
         self._sums: dict[tuple[int, bool], list[float]] = {}
         self._unusual_s = self._fitted_s = self._pending_s = 0.0
         self._copied_cells, self._copied_s = 200.0, 200.0 * prior.copy_s
+        self._image_cells, self._image_s = 1.0, prior.image_s
 
     @property
     def model(self) -> CostModel:
         model = self._usual.scaled(self.decode_slowdown, self.prefill_slowdown)
-        return replace(model, copy_s=self._copied_s / self._copied_cells)
+        copy_s, image_s = self._copied_s / self._copied_cells, self._image_s / self._image_cells
+        return replace(model, copy_s=copy_s, image_s=image_s)
 
     def observe(self, work: Work, seconds: float, steps: int = 1) -> None:
         sums = self._sums.setdefault((work.decodes, work.prefill > 0), [0.0] * 5)
@@ -79,6 +81,10 @@ class CostFitter:
     def observe_copy(self, cells: int, seconds: float) -> None:
         self._copied_cells = 0.9 * self._copied_cells + cells
         self._copied_s = 0.9 * self._copied_s + seconds
+
+    def observe_image(self, cells: int, seconds: float) -> None:
+        self._image_cells = 0.9 * self._image_cells + cells
+        self._image_s = 0.9 * self._image_s + seconds
 
     def close_period(self) -> tuple[Measured, ...]:
         """Refit if it is due, and return the steps seen since the last call."""

@@ -12,10 +12,10 @@ import numpy as np
 from scheduler.core.estimates import Estimates
 from scheduler.core.events import Place
 from scheduler.core.lengths import Floats, Lengths
-from scheduler.core.placement import Seat
 from scheduler.core.policy import Policy, View
 from scheduler.core.reasons import reasons
 from scheduler.core.request import Account, Request, State, Ticket, Tier
+from scheduler.core.seats import Seat
 
 _DRAWS = 40
 _DRAWN_PLACES = 32
@@ -64,18 +64,24 @@ class Forecaster:
         return float(np.median(self._slots_free_in(view).min(axis=1)))
 
     def places(
-        self, view: View, seats: list[Seat], most: int | None, quoted: bool
+        self, view: View, seats: list[Seat], most: int | None, quoted: bool, others_s: float = 0.0
     ) -> tuple[Place, ...]:
+        """Of one model's. If that is not loaded, it may wait for `others_s` of others' work."""
         policy = view.policy
         order = list(islice(view.queue.in_order(), most))
-        parked = sorted(view.queue.parked)[: most and max(0, most - len(order))]
-        held = tuple(Place(id, "held", view.now, view.now) for id in parked)
         if not order:
-            return held
+            return ()
         low, high = self._waits(order, view)
         low, high = self._with_newcomers(low, high, order, view, policy)
         low = np.minimum(low * math.exp(self._log_early), high)
         high = np.maximum(high * math.exp(self._log_late), low) + _NUDGE_S
+        if seats and all(seat.state != "loaded" for seat in seats):
+            loading = [seat for seat in seats if seat.state == "loading"]
+            left_s = (
+                max(0.0, loading[0].since_s - view.now + loading[0].load_s) if loading else None
+            )
+            low = low + (seats[0].load_s if left_s is None else left_s / 2)
+            high = high + (others_s + seats[0].load_s if left_s is None else 2 * left_s)
         earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
         latest = (np.ceil(100 * (view.now + high)) / 100).tolist()
         places, why = [], reasons(order, view, seats)
@@ -83,7 +89,7 @@ class Forecaster:
             places.append(Place(request.id, reason, first, last))
             if quoted and request.state is State.WAITING and not view.held:
                 self._quoted.setdefault(request.id, (first, last))
-        return (*places, *held)
+        return tuple(places)
 
     def _draw_s(self, request: Request, view: View, step_s: float) -> Floats:
         tokens = _drawn_tokens(request.lengths, request.generated, request.id % len(_SHUFFLED))

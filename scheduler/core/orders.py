@@ -9,7 +9,7 @@ from msgspec import Struct
 from scheduler.core.cache.returns import Outlook
 from scheduler.core.estimates import Estimates
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
-from scheduler.core.request import Ticket
+from scheduler.core.request import Request, Ticket
 from scheduler.core.shares import Standing
 
 
@@ -22,6 +22,11 @@ class Amend(Struct, frozen=True, tag=True):
     promoted: bool = False
     front: bool = False
     weight: float = 1.0
+
+    @classmethod
+    def of(cls, request: Request) -> Amend:
+        lengths, marks = request.lengths, (request.promoted, request.front, request.weight)
+        return cls(request.id, lengths.survival, lengths.cap, *marks)
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -63,7 +68,17 @@ class Expect(Struct, frozen=True, tag=True):
     outlook: Outlook
 
 
-Order = Offer | Amend | Recall | End | Steer | Standings | Expect
+class Load(Struct, frozen=True, tag=True):
+    """Bring this model into memory, once those have left."""
+
+    in_place_of: tuple[str, ...] = ()
+
+
+class Unload(Struct, frozen=True, tag=True):
+    for_good: bool = False  # what it has cached goes too
+
+
+Order = Offer | Amend | Recall | End | Steer | Standings | Expect | Load | Unload
 
 
 class Gain(NamedTuple):

@@ -121,6 +121,7 @@ class Stepped:
     own_s: float = 0.0  # spent on it alone, beyond what a token costs
     stopped: bool = False  # the answer is complete
     called: bool = False  # and it calls a tool
+    vectors: list[bytes] = field(default_factory=list)  # of float32, one for each input
     lost: bool = False  # its cells must be computed again
     failure: str = ""
 
@@ -130,7 +131,9 @@ class StepResult:
     requests: dict[int, Stepped] = field(default_factory=dict)
     steps: int = 1  # for timing alone
     copy_s: float = 0.0
-    engine_s: float = 0.0  # inside the engine, copies apart
+    engine_s: float = 0.0  # inside the engine, copies and the making of images apart
+    image_s: float = 0.0
+    image_cells: int = 0
 
     def extend(self, later: StepResult) -> None:
         """Take in a further step of the same requests."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
+
+import msgspec
 
 from scheduler.core.cache.pool import KvPool
 from scheduler.core.estimates import Estimates
@@ -27,17 +30,37 @@ class View:
     now: float = 0.0
     draining: bool = False  # nothing more will arrive
     held: bool = False  # the operator lets nothing start
+    by_model: dict[str, Estimates] = field(default_factory=dict)  # `estimates` are the first's
 
     def at(self, now: float) -> View:
         return replace(self, now=now)
 
+    def estimates_of(self, model: str) -> Estimates:
+        return self.by_model.get(model, self.estimates)
+
+    def of(self, model: str, slots: int) -> View:
+        """The part that is one model's."""
+        if not self.queue.split:
+            return self
+        return replace(
+            self,
+            settings=msgspec.structs.replace(self.settings, slots=slots),
+            estimates=self.estimates_of(model),
+            queue=self.queue.of(model),
+            running={id: r for id, r in self.running.items() if r.model == model},
+        )
+
     def rank(self, request: Request) -> None:
         tier = Tier.FRONT if request.front else self.policy.tier(request)
-        request.rank = (tier, self.policy.key(request, self.estimates), request.id)
+        request.rank = (
+            tier,
+            self.policy.key(request, self.estimates_of(request.model)),
+            request.id,
+        )
 
     def enqueue(self, request: Request) -> None:
         self.rank(request)
-        self.queue.add(request, self.estimates.size_s(request))
+        self.queue.add(request, self.estimates_of(request.model).size_s(request))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -46,6 +69,7 @@ class Floor(View):
 
     pool: KvPool
     stalled: dict[int, Request] = field(default_factory=dict)  # paused after their first token
+    shared: bool = False  # another model has work on the same device
 
 
 class Policy:
@@ -72,6 +96,10 @@ class Policy:
     def review(self, view: View) -> Iterable[Request]:
         """Waiting requests to promote, or to demote if they are promoted."""
         return ()
+
+    def bars_from_s(self, request: Request, estimates: Estimates) -> float:
+        """What arrives after this may not start before it, even to spare a swap of models."""
+        return request.arrival_s if request.promoted else math.inf
 
     def steady_steps(self, floor: Floor) -> int:
         """For how many steps these answers hold while something waits and nothing else happens."""

@@ -36,9 +36,11 @@ class Queue:
     A held tenant's requests that have not begun are `parked`, and count in nothing else.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shares: Shares | None = None) -> None:
         self.lanes: dict[Account, Lane] = {}
-        self.shares = Shares()
+        self.shares = shares or Shares()
+        self.split = False  # by model; to be changed only while it is empty
+        self._parts: dict[str, Queue] = {}
         self.work_s = 0.0
         self.held_tenants: Collection[str] = ()  # to be changed only while it is empty
         self.parked: dict[int, Request] = {}
@@ -46,6 +48,12 @@ class Queue:
 
     def __len__(self) -> int:
         return len(self._sizes)
+
+    def of(self, model: str) -> Queue:
+        """Those that wait for one model, in the same order."""
+        if self.split and model not in self._parts:
+            self._parts[model] = Queue(self.shares)
+        return self._parts[model] if self.split else self
 
     def size_s(self, request: Request) -> float:
         return self._sizes[request.id]
@@ -68,6 +76,8 @@ class Queue:
         self._sizes[request.id] = size_s
         lane.work_s += size_s
         self.work_s += size_s
+        if self.split:
+            self.of(request.model).add(request, size_s)
 
     def remove(self, request: Request) -> None:
         if self.parked.pop(request.id, None):
@@ -80,6 +90,8 @@ class Queue:
             del self.lanes[request.account]
         lane.work_s -= size_s
         self.work_s -= size_s
+        if self.split:
+            self._parts[request.model].remove(request)
 
     def clear(self) -> list[Request]:
         """Take out every request, leaving the shares as they are."""
@@ -87,6 +99,7 @@ class Queue:
         requests += self.parked.values()
         self.parked.clear()
         self.lanes.clear()
+        self._parts.clear()
         self._sizes.clear()
         self.work_s = 0.0
         return requests

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 
-from scheduler.core.placement import Seat
 from scheduler.core.policy import View
 from scheduler.core.request import Account, Request, State
+from scheduler.core.seats import Seat
 
 
 def reasons(order: Sequence[Request], view: View, seats: Sequence[Seat]) -> Iterator[str]:
@@ -32,6 +32,8 @@ def reasons(order: Sequence[Request], view: View, seats: Sequence[Seat]) -> Iter
         passed, worst = request.rank < worst, max(worst, request.rank)
         if view.held:
             yield "held"
+        elif seats and not any(seat.is_open_to(request) for seat in seats):
+            yield "model"
         elif request.front:
             yield "front"
         elif position < len(obstacles):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from scheduler.core.events import Arrived
+from scheduler.core.events import Arrived, Ended, Outcome
 from scheduler.core.lengths import Lengths
 from scheduler.core.settings import Settings
 
@@ -81,6 +81,8 @@ class Ticket(Struct, frozen=True):
     conversation: int = 0
     pace: int = 0  # of that conversation
     payer: tuple[Account, float] | None = None  # its key and weight, if it asked for a lower class
+    model: str = ""
+    image_tokens: int = 0
 
     @classmethod
     def of(cls, arrival: Arrived, settings: Settings, reusable: int, pace: int) -> Ticket:
@@ -103,6 +105,8 @@ class Ticket(Struct, frozen=True):
             arrival.id if arrival.conversation is None else arrival.conversation,
             pace,
             payer,
+            arrival.model if settings.models else "",
+            arrival.image_tokens,
         )
 
 
@@ -112,6 +116,14 @@ class Prompt(NamedTuple):
     tokens: array[int]
     scope: str  # prefixes are shared within one
     settled: int = 0  # where a chat's last message ends; its next turn may write the rest anew
+
+
+def is_mid_image(token: int) -> bool:
+    """An image's cells have negative tokens: its first an even one, and the others odd ones.
+
+    It is read, saved and dropped whole, since its cells may see each other, or share a position.
+    """
+    return token < 0 and token % 2 == 1
 
 
 @dataclass(slots=True, eq=False)
@@ -132,6 +144,8 @@ class Request:
     conversation: int
     pace: int
     payer: tuple[Account, float] | None
+    model: str
+    image_tokens: int
 
     ticket: Ticket
     lengths: Lengths
@@ -178,6 +192,10 @@ class Request:
         if self.state is State.PAUSED:
             self.computed = reusable
             self.prefilling = not self.generated or reusable < self.tokens - 1
+
+    def ending(self, outcome: Outcome, reason: str, now: float) -> Ended:
+        t, tokens = max(now, self.since_s), self.generated
+        return Ended(t=t, id=self.id, outcome=outcome, reason=reason, output_tokens=tokens)
 
     def move(self, state: State, now: float) -> None:
         if state not in _LEGAL[self.state]:

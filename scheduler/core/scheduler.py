@@ -9,13 +9,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from scheduler.core import room, stalls
-from scheduler.core.batching import fill_step
+from scheduler.core.batching import fill_step, image_cells
 from scheduler.core.cache.pool import KvPool
 from scheduler.core.cache.returns import kind_of
-from scheduler.core.cost import CostModel
+from scheduler.core.cost import CostModel, Work
 from scheduler.core.estimates import SizeHistory
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
-from scheduler.core.lengths import shared_lengths, tokens_to_next_edge
+from scheduler.core.lengths import shared_lengths
 from scheduler.core.orders import (
     Amend,
     End,
@@ -28,14 +28,12 @@ from scheduler.core.orders import (
     Steer,
     Tally,
 )
-from scheduler.core.plan import Plan, Stepped, StepResult
+from scheduler.core.plan import Feed, Plan, Stepped, StepResult
 from scheduler.core.policy import FOREVER, Floor, Policy
 from scheduler.core.request import Prompt, Request, State
+from scheduler.core.reviews import MIN_RERANK_STEPS, steps_until_review
 from scheduler.core.settings import Settings
 from scheduler.core.shares import Shares
-
-_MIN_RERANK_STEPS = 8
-_SHARE_REVIEW_STEPS = 16
 
 
 def _take_terms(request: Request, terms: Amend) -> None:
@@ -57,6 +55,7 @@ class Scheduler:
         estimates = SizeHistory().estimate(cost, settings.slots, settings.dial)
         pool = KvPool(settings, cost)
         self.floor = Floor(settings, policies[settings.policy], estimates, pool=pool)
+        self.loaded = True
         self._name, self._policies = name, policies
         self._tally = Tally(0)
         self._gains: dict[int, Gain] = {}
@@ -76,6 +75,11 @@ class Scheduler:
         """Whether the next tally holds more than progress."""
         return bool(self._tally.events or self._tally.prices or self._tally.returned)
 
+    @property
+    def is_untidy(self) -> bool:
+        """Whether its next plan would do something, even with nothing to run."""
+        return bool(self.floor.pool.store.ops or self.floor.pool.unsettled)
+
     def obey(self, order: Order, now: float, prompt: Prompt | None = None) -> None:
         """An offer comes with its prompt, where prefixes are reused."""
         self._set_clock(now)
@@ -91,9 +95,7 @@ class Scheduler:
             case Amend(id) if id in self.requests:
                 self._amend(self.requests[id], order)
             case Recall(id) if id in self.requests and self.requests[id].state is State.WAITING:
-                self.floor.queue.remove(self.requests[id])
-                self.floor.pool.release(self.requests.pop(id), 0)
-                self._tally.returned.append(id)
+                self._give_back(self.requests[id])
             case End(id, outcome, reason):
                 self._end(id, outcome, reason)
             case Steer():
@@ -111,19 +113,43 @@ class Scheduler:
         self._set_clock(now)
         self._grow()
         self._reprice()
+        if not self.loaded:
+            return Plan(floor.pool.store.take_ops(), [], Work())
         if self._steady_steps <= 0 or not floor.running or now >= self._steady_until_s:
             self._decide()
-        feeds, work = fill_step(floor, self.cost)
+        feeds, work = self._fill()
         steps = 1
         if feeds and not work.prefill:
             to_cap = min(r.max_tokens - r.generated for r in floor.running.values())
             steps = min(self._steady_steps, to_cap, floor.pool.free // len(feeds) + 1)
             if len(feeds) < len(floor.running):  # a prompt waits for these to end, but not for ever
-                steps = min(steps, _MIN_RERANK_STEPS)
+                steps = min(steps, MIN_RERANK_STEPS)
             if self._steady_until_s < math.inf:
                 in_time = (self._steady_until_s - now) / max(self.cost.step_s(work), 1e-9)
                 steps = max(1, min(steps, int(0.9 * in_time)))
         return Plan(floor.pool.store.take_ops(), feeds, work, steps)
+
+    def _fill(self) -> tuple[list[Feed], Work]:
+        return fill_step(self.floor, self.cost)
+
+    def put_away(self, now: float) -> None:
+        """Its model is leaving. The next plan moves what is worth keeping to host memory."""
+        self._set_clock(now)
+        self.loaded, self._obstacle = False, ""
+        for request in list(self.requests.values()):
+            if request.state is State.WAITING:
+                self._give_back(request)
+            elif request.state is State.RUNNING:
+                self._pause(request, "swap")
+        self._empty_pool()
+
+    def _empty_pool(self) -> None:
+        self.floor.pool.store.empty()
+
+    def _give_back(self, request: Request) -> None:
+        self.floor.queue.remove(request)
+        self.floor.pool.release(self.requests.pop(request.id), 0)
+        self._tally.returned.append(request.id)
 
     def apply(self, result: StepResult, now: float) -> None:
         self._set_clock(now)
@@ -148,9 +174,11 @@ class Scheduler:
         floor = self.floor
         work_s = floor.estimates.token_s * stepped.generated + stepped.own_s
         if request.prefilling:
-            work_s += self.cost.prompt_s(stepped.cells - request.computed, request.computed)
+            read = stepped.cells - request.computed
+            work_s += self.cost.prompt_s(read, request.computed)
+            work_s += self.cost.image_s * image_cells(request, read)
         floor.queue.shares.charge(request, work_s)
-        if stepped.generated:
+        if stepped.generated or stepped.stopped:
             if request.prefilling:
                 request.prefilling, self._steady_steps = False, 0
                 self._tally.events.append(Prefilled(t=floor.now, id=request.id, replica=self._name))
@@ -261,7 +289,7 @@ class Scheduler:
         self._obstacle = ""
         if len(floor.running) < floor.settings.slots and (head := floor.queue.head()):
             self._obstacle = "prefix" if floor.pool.follows(head) else "memory"
-        self._steady_steps = self._steps_until_review() if floor.queue else FOREVER
+        self._steady_steps = steps_until_review(floor) if floor.queue else FOREVER
         turns = (r.turn_ends_s or 0.0 for r in floor.running.values() if floor.queue)
         moments = (stalls.next_due(floor)[0], *turns)
         self._steady_until_s = min((t for t in moments if t > floor.now), default=math.inf)
@@ -294,23 +322,6 @@ class Scheduler:
                 ends_s = floor.now + stalls.turn_s(stalled, floor)
                 self._start(stalled)
                 stalled.turn_ends_s = ends_s
-
-    def _steps_until_review(self) -> int:
-        floor = self.floor
-        steps = floor.policy.steady_steps(floor)
-        heads = (lane.by_rank[0] for lane in floor.queue.lanes.values())
-        if (
-            len(floor.queue.lanes) > 1
-            and not floor.held
-            and any(room.fits(r, floor, []) for r in heads)
-        ):
-            return 1  # the next token may make it the turn of one that fits
-        if floor.policy.pauses:
-            for request in floor.running.values():
-                edge = max(_MIN_RERANK_STEPS, tokens_to_next_edge(request.generated))
-                shared = len(floor.queue.lanes) > 1 or request.account not in floor.queue.lanes
-                steps = min(steps, edge, _SHARE_REVIEW_STEPS if shared else FOREVER)
-        return steps
 
     def _start(self, request: Request) -> None:
         floor = self.floor

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from scheduler.core.cost import CostModel, Seconds
+
+ModelKind = Literal["generates", "embeds", "reranks"]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Size = Annotated[int, Meta(ge=0, le=2**53)]
 
@@ -24,6 +27,7 @@ DEFAULT_DIAL = 0.4
 MIN_DIAL, MAX_DIAL = 0.01, 100.0
 MAX_SLOTS = 128
 CACHED_PREFIXES = 32
+NO_POOL = 1 << 40  # the `kv_tokens` of a model that keeps nothing
 DEFAULT_CROWD = 4.0
 DEFAULT_MAX_STALL_S = 30.0
 
@@ -46,6 +50,21 @@ class PauseSize(Struct, frozen=True, kw_only=True):
         return -(-(self.state_bytes + windowed) // self.unit_bytes)
 
 
+class ModelTerms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What scheduling must know of one of the models."""
+
+    name: str
+    kind: ModelKind = "generates"
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4
+    kv_tokens: Annotated[int, Meta(ge=1)] = 8192
+    size_bytes: Size = 0  # of `room_bytes`, while it is loaded
+    load_s: Seconds = 0.0  # until one has been measured
+    cost: CostModel | None = None
+    pinned: bool = False
+    keep_alive_s: Seconds | None = None  # with none, it stays until it is crowded out
+    aliases: tuple[str, ...] = ()
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     """A limit of `None` is no limit."""
 
@@ -65,6 +84,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     queue_timeout_s: Positive | None = None
     max_stall_s: Positive | None = None
     classes: dict[str, ServiceClass] = field(default_factory=CLASSES.copy)
+    models: tuple[ModelTerms, ...] = ()  # with none, there is one, of the sizes above
+    max_loaded: Annotated[int, Meta(ge=1)] | None = None
+    room_bytes: Size | None = None  # for the models that are loaded
+
+    @property
+    def pool_tokens(self) -> int:
+        """Of the first model, as people are told."""
+        return 0 if self.kv_tokens == NO_POOL else self.kv_tokens
 
     def class_of(self, name: str) -> ServiceClass:
         return self.classes.get(name) or CLASSES["default"]

@@ -21,6 +21,7 @@ class Wishes:
     kv_type: str = "f16"
     gpu_layers: int | None = None
     reuse_prefixes: bool = True
+    reserved_bytes: int = 0  # on the first device, for a projector
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,10 @@ from scheduler.files import explain, model_cache, replacing
 from scheduler.models import ollama
 
 STARTERS = tuple(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+EMBEDDER, RERANKER = _BERTS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+)
 GPU_DEFAULT = "bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M"
 _GPU_DEFAULT_BYTES = 7_500_000_000  # 4.9 GB of weights, the default pool and buffers
 _REPO_QUANT = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w.-]*)")
@@ -40,7 +44,7 @@ def check_gguf(path: Path) -> None:
 
 
 def _starter(model: str) -> str | None:
-    return next((name for name in STARTERS if name.lower() == model.lower()), None)
+    return next((name for name in (*STARTERS, *_BERTS) if name.lower() == model.lower()), None)
 
 
 def check_name(model: str | None) -> None:
@@ -52,7 +56,7 @@ def check_name(model: str | None) -> None:
     elif not (_starter(model) or ollama.find(model) or _REPO_QUANT.fullmatch(model)):
         raise InferQueueError(
             f"No model file at {model!r}. Give the path of a .gguf file, a Hugging Face "
-            f"repo:quant such as {GPU_DEFAULT}, a starter ({', '.join(STARTERS)}), "
+            f"repo:quant such as {GPU_DEFAULT}, a starter ({', '.join((*STARTERS, *_BERTS))}), "
             f"or ollama:NAME for one that Ollama has pulled{ollama.listed()}."
         )
 
@@ -60,7 +64,7 @@ def check_name(model: str | None) -> None:
 def _place(model: str) -> tuple[str, str, Path]:
     """The repository, the quantization, and the folder in the cache."""
     starter = _starter(model)
-    repo, quant = (starter, "Q8_0") if starter else model.split(":")
+    repo, quant = (starter, "F16" if starter in _BERTS else "Q8_0") if starter else model.split(":")
     return repo, quant, model_cache() / repo.replace("/", "--")
 
 
@@ -93,7 +97,7 @@ def pull(model: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
-            return _convert(repo, folder) if _starter(model) else _fetch(repo, quant, folder)
+            return _convert(repo, quant, folder) if _starter(model) else _fetch(repo, quant, folder)
     except InferQueueError:
         raise
     except Exception as error:  # the hub's client raises many kinds
@@ -106,17 +110,18 @@ def pull(model: str) -> Path:
         raise InferQueueError(f"Cannot fetch {model}: {cause.rstrip('.')}. {fix}") from None
 
 
-def _convert(repo: str, folder: Path) -> Path:
+def _convert(repo: str, quant: str, folder: Path) -> Path:
     name = repo.split("/")[1]
-    target = folder / f"{name}-Q8_0.gguf"
+    target = folder / f"{name}-{quant}.gguf"
     if not target.exists():
         from huggingface_hub import hf_hub_download
 
-        from scheduler.models.convert import SOURCE_FILES, convert
+        from scheduler.models import bert, convert
 
-        paths = [hf_hub_download(repo, file) for file in SOURCE_FILES]
+        converter = bert if repo in _BERTS else convert
+        paths = [hf_hub_download(repo, file) for file in converter.SOURCE_FILES]
         with replacing(target) as draft:
-            convert(Path(paths[0]).parent, name, draft)
+            converter.convert(Path(paths[0]).parent, name, draft)
     return target
 
 

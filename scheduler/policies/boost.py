@@ -14,6 +14,9 @@ class Boost(Policy):
     def key(self, request: Request, estimates: Estimates) -> float:
         return request.arrival_s - estimates.boost_s(estimates.index_s(request))
 
+    def bars_from_s(self, request: Request, estimates: Estimates) -> float:
+        return min(super().bars_from_s(request, estimates), request.arrival_s + estimates.window_s)
+
     def reason(self, request: Request, view: View) -> str:
         if view.now - request.rank[1] > view.estimates.window_s:
             return "aged"

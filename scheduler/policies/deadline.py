@@ -15,7 +15,7 @@ _REVIEW_STEPS = 8
 
 def _latest_start_s(request: Request, view: View) -> float:
     step_s = view.estimates.token_s * view.settings.slots
-    return request.due_s - view.estimates.prefill_s(request) - step_s
+    return request.due_s - view.estimates_of(request.model).prefill_s(request) - step_s
 
 
 class Deadline(Boost):
@@ -35,7 +35,7 @@ class Deadline(Boost):
 
     def review(self, view: View) -> Iterator[Request]:
         estimates, queue = view.estimates, view.queue
-        sizes = [estimates.size_s(request) for request in view.running.values()]
+        sizes = [view.estimates_of(r.model).size_s(r) for r in view.running.values()]
         start_s = view.now + min(sizes, default=0.0) * len(sizes)
         starts = {}
         for request in islice(queue.in_order(), _ESTIMATED):

@@ -13,5 +13,8 @@ class Fifo(Policy):
     def key(self, request: Request, estimates: Estimates) -> float:
         return request.arrival_s
 
+    def bars_from_s(self, request: Request, estimates: Estimates) -> float:
+        return request.arrival_s
+
     def reason(self, request: Request, view: View) -> str:
         return "in turn"

@@ -35,14 +35,14 @@ class PredictorLink:
     def pid(self) -> int:
         return self._sidecar.pid
 
-    def ask(self, id: int, question: Question) -> bool:
+    def ask(self, id: int, question: Question, model: str = "") -> bool:
         with self._lock:
             if self._unanswered >= _MAX_UNANSWERED:
                 return False
             if not self._unanswered:
                 self._heard_s = time.monotonic()
             self._unanswered += 1
-            self._sidecar.send(Ask(id, question))
+            self._sidecar.send(Ask(id, question, model))
         return True
 
     def answered(self, id: int, tokens: int, censored: bool) -> None:

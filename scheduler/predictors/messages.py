@@ -18,6 +18,7 @@ class Brief(NamedTuple):
 class Ask(NamedTuple):
     id: int
     question: Question
+    model: str = ""  # with none, the brief's
 
 
 class Answered(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from scheduler.errors import InferQueueError
@@ -18,10 +19,19 @@ _BATCH = 48
 _SAVE_EVERY_S = 10.0
 
 
+@dataclass
+class _Pupil:
+    """What is learned of one model."""
+
+    learner: Learner
+    path: Path | None
+    saved_answers: int
+
+
 class _Predictor:
     def __init__(self, setup: Brief, channel: Channel) -> None:
         self._channel = channel
-        self._readings: dict[int, Reading] = {}
+        self._readings: dict[int, tuple[Learner, Reading]] = {}
         self._encoder: Encoder | None = None
         self._trouble = ""
         head = None
@@ -34,30 +44,37 @@ class _Predictor:
                 self._encoder.embed(["The first call is slow."])
             except InferQueueError as error:
                 self._trouble = str(error)
-        self._path = state_path(setup.state_dir, setup.model, head) if setup.state_dir else None
-        self._learner = self._load(head)
-        self._saved = (self._learner.answers, time.monotonic())
+        self._setup, self._head, self._pupils = setup, head, dict[str, _Pupil]()
+        self._first = self._learner(setup.model)
+        self._saved_s = time.monotonic()
         self._told = ""
         self._tell_health()
 
-    def _load(self, head: Head | None) -> Learner:
-        if self._path is not None:
+    def _learner(self, model: str) -> Learner:
+        if (model := model or self._setup.model) not in self._pupils:
+            folder = self._setup.state_dir
+            learner, path = self._load(state_path(folder, model, self._head) if folder else None)
+            self._pupils[model] = _Pupil(learner, path, learner.answers)
+        return self._pupils[model].learner
+
+    def _load(self, path: Path | None) -> tuple[Learner, Path | None]:
+        if path is not None:
             try:
                 try:
-                    return load_learner(head, self._path)
+                    return load_learner(self._head, path), path
                 except ValueError as error:
-                    kept = set_aside(self._path)
+                    kept = set_aside(path)
                     self._send(Notice(f"Learning anew: {error}. The old state is kept at {kept}."))
             except (InferQueueError, OSError) as error:
                 self._send(Notice(f"{error} What is learned in this run will not be saved."))
-                self._path = None
-        return Learner(head)
+                path = None
+        return Learner(self._head), path
 
     def _send(self, reply: Finding) -> None:
         self._channel.send(reply)
 
     def _tell_health(self) -> None:
-        text = self._learner.leader
+        text = self._first.leader
         if self._trouble:
             text = f"prompt-length. {self._trouble}"
         elif self._encoder and text != "distilbert":
@@ -68,35 +85,38 @@ class _Predictor:
 
     def serve(self) -> None:
         while (messages := self._channel.receive(_BATCH, _SAVE_EVERY_S)) is not None:
-            if asks := [message for message in messages if isinstance(message, Ask)]:
-                self._predict(asks)
+            asks = [message for message in messages if isinstance(message, Ask)]
+            for model in dict.fromkeys(ask.model for ask in asks):
+                self._predict([ask for ask in asks if ask.model == model], self._learner(model))
             for message in messages:
                 if isinstance(message, Answered):
-                    reading = self._readings.pop(message.id, None)
-                    if reading is not None and message.tokens:
-                        self._learner.learn(reading, message.tokens, message.censored)
+                    asked = self._readings.pop(message.id, None)
+                    if asked is not None and message.tokens:
+                        asked[0].learn(asked[1], message.tokens, message.censored)
             self._tell_health()
-            if time.monotonic() - self._saved[1] >= _SAVE_EVERY_S:
+            if time.monotonic() - self._saved_s >= _SAVE_EVERY_S:
                 self._save()
         self._save()
 
-    def _predict(self, asks: list[Ask]) -> None:
+    def _predict(self, asks: list[Ask], learner: Learner) -> None:
         questions = [ask.question for ask in asks]
         vectors = self._encoder.embed([q.text for q in questions]) if self._encoder else None
         guesses = []
-        for ask, reading in zip(asks, self._learner.read(questions, vectors), strict=True):
-            self._readings[ask.id] = reading
-            lengths, by = self._learner.predict(reading)
+        for ask, reading in zip(asks, learner.read(questions, vectors), strict=True):
+            self._readings[ask.id] = learner, reading
+            lengths, by = learner.predict(reading)
             guesses.append(Guess(ask.id, lengths.survival, by))
         self._send(guesses)
 
     def _save(self) -> None:
-        if self._path is not None and self._learner.answers != self._saved[0]:
-            try:
-                save_learner(self._learner, self._path)
-            except OSError as error:
-                self._send(Notice(f"Cannot save {self._path}: {explain(error)}."))
-        self._saved = (self._learner.answers, time.monotonic())
+        for pupil in self._pupils.values():
+            if pupil.path is not None and pupil.learner.answers != pupil.saved_answers:
+                try:
+                    save_learner(pupil.learner, pupil.path)
+                except OSError as error:
+                    self._send(Notice(f"Cannot save {pupil.path}: {explain(error)}."))
+            pupil.saved_answers = pupil.learner.answers
+        self._saved_s = time.monotonic()
 
 
 if __name__ == "__main__":

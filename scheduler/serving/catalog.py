@@ -2,24 +2,120 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-from scheduler.backends.engine import Codec
+from scheduler.backends.engine import Codec, EngineOptions
 from scheduler.core.events import Source
+from scheduler.core.settings import ModelKind, ModelTerms
+from scheduler.errors import ModelError
+from scheduler.task import Task
+
+_VERBS = {"generates": "generate text", "embeds": "make embeddings", "reranks": "rerank"}
+
+
+@dataclass(frozen=True)
+class Wish:
+    """One model, as the operator lists it."""
+
+    engine: EngineOptions
+    aliases: tuple[str, ...] = ()
+    keep_alive_s: float | None = None
+    pinned: bool = False
+
+    @property
+    def label(self) -> str:
+        """Its name, as far as that is known before it is opened."""
+        return self.engine.name or Path(self.engine.model or "default").name.removesuffix(".gguf")
 
 
 @dataclass(frozen=True)
 class Listing:
-    name: str
+    terms: ModelTerms
     source: Source
     codec: Codec
     context_tokens: int
+    options: EngineOptions
+    edition: int = 0  # another file, or other sizes, under the same name has another
+
+    @property
+    def name(self) -> str:
+        return self.terms.name
+
+
+class Unready(NamedTuple):
+    """A model that is listed, but is being changed, or could not be opened."""
+
+    terms: ModelTerms
+    trouble: str
+    codec: Codec | None  # the last that it had
+
+
+def plain_name(name: object) -> str:
+    """Ollama's clients add a tag to a name that has none."""
+    return name.casefold().removesuffix(":latest") if isinstance(name, str) else ""
+
+
+def _answers_to(name: str, terms: ModelTerms) -> bool:
+    return name in map(plain_name, (terms.name, *terms.aliases))
 
 
 @dataclass(frozen=True)
 class Catalog:
     listings: tuple[Listing, ...]
+    unready: Sequence[Unready]
+    order: Sequence[str]  # of both, as the operator lists them
+    room_bytes: int | None = None
+    max_loaded: int | None = None
 
-    def find(self, name: str = "") -> Listing:
-        """The first serves any name that is not listed."""
-        return next((one for one in self.listings if one.name == name), self.listings[0])
+    def find(
+        self,
+        name: object = "",
+        kind: ModelKind | None = "generates",
+        able: Callable[[Codec], object] = lambda _: True,
+    ) -> Listing:
+        """While only one can do what is asked, it serves any name but another model's."""
+        wanted = plain_name(name)
+        # One that is not ready keeps its place, or its requests would go to another model.
+        everyone: list[Listing | Unready] = [*self.listings, *self.unready]
+        everyone.sort(key=lambda one: self.order.index(one.terms.name))
+        fitting = [one for one in everyone if one.codec and kind in (None, one.codec.kind)]
+        verb, names = _VERBS[kind or "generates"], ", ".join(one.terms.name for one in fitting)
+        found = next((one for one in everyone if _answers_to(wanted, one.terms)), None)
+        if found and found.codec and kind not in (None, found.codec.kind):
+            cannot = f"{found.terms.name} {found.codec.kind}, and cannot {verb}."
+            raise ModelError(cannot + f" Choose among: {names}." * bool(names), 400)
+        fitting = [one for one in fitting if one.codec and able(one.codec)] or fitting
+        unknown = [one for one in everyone if one.codec is None]
+        if found is None and fitting and not wanted:
+            found = fitting[0]
+        found = found or next((one for one in fitting + unknown if "*" in one.terms.aliases), None)
+        if found is None and len(only := fitting or unknown) == 1:
+            found = only[0]
+        if isinstance(found, Unready):
+            raise ModelError.unready(found.terms.name, failed=bool(found.trouble))
+        if found is not None:
+            return found
+        if not fitting:
+            kinds = ", ".join(f"{one.name} {one.terms.kind}" for one in self.listings)
+            raise ModelError(f"No model here can {verb}: {kinds}.", 400)
+        task = f" that can {verb}" if kind else ""
+        raise ModelError(f"There is no model {str(name)[:80]!r}{task}. Choose among: {names}.", 404)
+
+    def lists(self, name: str) -> bool:
+        return any(_answers_to(plain_name(name), one.terms) for one in self.listings)
+
+    @property
+    def sees(self) -> bool:
+        return any(listing.codec.sees for listing in self.listings)
+
+    def of(self, task: Task) -> Listing:
+        """The one whose codec made its tokens."""
+        if not task.model:
+            return self.find()
+        for listing in self.listings:
+            if (task.model, task.edition) == (listing.name, listing.edition):
+                return listing
+        raise ModelError.unready(task.model, failed=False)

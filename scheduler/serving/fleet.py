@@ -53,8 +53,7 @@ class Fleet:
     def _launch(self, name: str) -> None:
         member = self._members[name]
         life = member.life
-        kv_tokens = member.first.settings.kv_tokens if member.first else None
-        member.replica = self._start(name, kv_tokens, lambda n: self._post(Heard(name, life, n)))
+        member.replica = self._start(name, lambda n: self._post(Heard(name, life, n)))
 
     def send(self, name: str, errand: Errand) -> None:
         if (replica := self._members[name].replica) is not None:
@@ -65,8 +64,9 @@ class Fleet:
         if heard.life != member.life:
             return None
         member.heard_s = time.monotonic()
-        if isinstance(news, Ready):
-            first = member.first = member.first or news
+        if isinstance(news, Ready) and not member.up:
+            same = member.first is not None and member.first.info.name == news.info.name
+            first = member.first = member.first if member.first and same else news
             member.up = True
             if news.settings.kv_tokens < first.settings.kv_tokens or (
                 news.info.gpu_layers < first.info.gpu_layers

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from scheduler.backends.engine import Codec
 from scheduler.core import events as ev
 from scheduler.core.plan import Logprob
 from scheduler.core.request import Request
 from scheduler.serving.answer import Answer
+from scheduler.serving.catalog import Listing
 from scheduler.serving.messages import Output
 from scheduler.task import Task
 
@@ -26,6 +26,7 @@ class Result:
     service_s: float = 0.0
     retry_after_s: float = 0.0
     stop: str = ""  # the stop string that ended it
+    vectors: Sequence[bytes] = ()  # of float32, one for each input
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,15 +51,16 @@ Listener = Callable[[int, Update], None]  # by the task's place among those subm
 
 
 class Flight:
-    def __init__(self, task: Task, arrival: ev.Arrived, request: Request, codec: Codec) -> None:
-        self.task, self.request = task, request
+    def __init__(self, task: Task, arrival: ev.Arrived, request: Request, listing: Listing) -> None:
+        self.task, self.request, self.listing = task, request, listing
         self.tokens: list[int] = []
         self.cached_tokens = 0
         self.looping = False
         self._came_s = arrival.t - arrival.before_s
-        self._answer = Answer(task, codec)
+        self._answer = Answer(task, listing.codec)
         self._unsent: list[str] = []
         self._unshown = ""
+        self._vectors: list[bytes] = []
         self._sent = 0  # tokens
         self._served_s, self._runs_since_s = 0.0, math.inf
         self._prompt_s: float | None = None
@@ -67,6 +69,7 @@ class Flight:
     def add(self, output: Output) -> None:
         self.tokens += output.tokens
         self._logprobs += output.logprobs
+        self._vectors += output.vectors
         self._grow([self._answer.add((token,)) for token in output.tokens])
 
     def news(self, now: float) -> Update | None:
@@ -111,6 +114,7 @@ class Flight:
                 service_s=request.service_s,
                 retry_after_s=ended.retry_after_s,
                 stop=self._answer.stop,
+                vectors=self._vectors,
             ),
         )
 

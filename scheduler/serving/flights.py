@@ -8,10 +8,11 @@ from scheduler.core import events as ev
 from scheduler.core.cache.lineage import Clues, hashes_of
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.errors import ModelError
 from scheduler.predictors import loops
-from scheduler.serving.catalog import Catalog
 from scheduler.serving.flight import Flight, Result, Update
 from scheduler.serving.guessing import Guessing
+from scheduler.serving.listings import Listings
 from scheduler.serving.messages import Output
 from scheduler.task import Task
 from scheduler.telemetry.hub import Hub
@@ -22,10 +23,10 @@ _PROGRESS_S = 0.2
 class Flights:
     """Only the service's thread calls it."""
 
-    def __init__(self, dispatcher: Dispatcher, catalog: Catalog, hub: Hub) -> None:
+    def __init__(self, dispatcher: Dispatcher, listings: Listings, hub: Hub) -> None:
         self.live: dict[int, Flight] = {}
         self.guessing: Guessing | None = None
-        self._dispatcher, self._catalog, self._hub = dispatcher, catalog, hub
+        self._dispatcher, self._listings, self._hub = dispatcher, listings, hub
         self._listeners: dict[int, Callable[[Update], None]] = {}
         self._updates: list[tuple[Callable[[Update], None], Update]] = []
         self._grown: dict[int, Flight] = {}
@@ -33,10 +34,19 @@ class Flights:
 
     def submit(self, arrival: ev.Arrived, task: Task, listener: Callable[[Update], None]) -> None:
         sampling, dispatcher = task.sampling, self._dispatcher
-        known = sampling.ignore_eos and sampling.grammar is None and not sampling.stop
+        try:
+            listing = self._listings.catalog.of(task)
+        except ModelError:  # since its tokens were made
+            dispatcher.refuse(arrival, "unlisted")
+            self._updates.append((listener, Update(result=Result("rejected", "unlisted", 0))))
+            return
+        known = task.ends or (
+            sampling.ignore_eos and sampling.grammar is None and not sampling.stop
+        )
         scope, talk = task.caller.cache_scope, task.conversation
         cached: Clues | int = 0
-        if scope is not None and self._hub.header.settings.cached_prefixes:
+        if scope is not None and listing.options.reuse_prefixes and not task.ends:
+            scope = f"{listing.edition} {scope}"
             cached = Clues(scope, hashes_of(task.tokens), talk.key, talk.opening, talk.continues)
         lengths, by = (
             (Lengths.exactly(arrival.max_tokens), "declared") if known else (PRIOR, "prior")
@@ -46,9 +56,8 @@ class Flights:
             result = Result("rejected", refusal.reason, len(task.tokens), retry_after_s=retry_s)
             self._updates.append((listener, Update(result=result)))
             return
-        codec = self._catalog.find(task.model).codec
         flight = self.live[arrival.id] = Flight(
-            task, arrival, dispatcher.requests[arrival.id], codec
+            task, arrival, dispatcher.requests[arrival.id], listing
         )
         self._listeners[arrival.id] = listener
         self._updates.append((listener, Update()))
@@ -62,7 +71,7 @@ class Flights:
         flight.add(output)
         if flight.task.streams:
             self._grown[output.id] = flight
-        natural = self._hub.header.source == "real" and not flight.task.forced
+        natural = flight.listing.source == "real" and not flight.task.forced
         due = len(flight.tokens) // loops.CHECK_EVERY > checks and not flight.looping
         if natural and due and loops.is_looping(flight.tokens):
             flight.looping = True

@@ -12,8 +12,8 @@ _AT_ONCE = 64  # so that a flood puts another key's prediction off by one batch 
 
 
 class Guessing:
-    def __init__(self, link: PredictorLink, teaches: bool) -> None:
-        self.link, self._teaches = link, teaches
+    def __init__(self, link: PredictorLink) -> None:
+        self.link = link
         self._unasked: dict[Account, dict[int, Flight]] = {}  # by key
         self._awaited: dict[int, Flight] = {}
         self._asked: set[int] = set()
@@ -43,7 +43,7 @@ class Guessing:
             key = next(iter(self._unasked))
             own = self._unasked.pop(key)
             id = next(iter(own))
-            if self.link.ask(id, own[id].task.question):
+            if self._ask(own[id]):
                 self._awaited[id] = own.pop(id)
                 self._asked.add(id)
             if own:
@@ -51,14 +51,20 @@ class Guessing:
             if id in own:
                 return
 
+    def _ask(self, flight: Flight) -> bool:
+        """What is learned belongs to a model's file, whatever it is named."""
+        return self.link.ask(
+            flight.request.id, flight.task.question, flight.listing.codec.card.name
+        )
+
     def settle(self, flight: Flight, ended: Ended) -> None:
         id, key = ended.id, flight.request.account.key
-        teaches = self._teaches and not flight.task.forced and ended.output_tokens
+        teaches = flight.listing.source == "real" and not flight.task.forced and ended.output_tokens
         unasked = self._unasked.get(key, {}).pop(id, None)
         if not self._unasked.get(key, True):
             del self._unasked[key]
         self._awaited.pop(id, None)
-        if id in self._asked or (unasked and teaches and self.link.ask(id, flight.task.question)):
+        if id in self._asked or (unasked and teaches and self._ask(flight)):
             self._asked.discard(id)
             tokens = ended.output_tokens if teaches else 0
             self.link.answered(id, tokens, censored=ended.reason != "stop")

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
-from scheduler.backends.engines import EngineOptions, open_codec
+from scheduler.backends.engines import EngineOptions
 from scheduler.core.settings import Settings
-from scheduler.serving.replica import LocalReplica, Recipe
+from scheduler.serving.catalog import Wish
+from scheduler.serving.library import Library
+from scheduler.serving.listings import Listings
+from scheduler.serving.replica import LocalReplica
 from scheduler.serving.service import DEFAULT_CEILING, Service
+from scheduler.serving.worker import Recipe
 
 
 def serve_locally(
-    engine: EngineOptions,
+    models: EngineOptions | Sequence[Wish],
     settings: Settings,
     *,
     host_memory_bytes: float | None = None,
     ceiling: int = DEFAULT_CEILING,
     address: str = "",
 ) -> Service:
-    codec, engine = open_codec(engine)
-    start = partial(LocalReplica, Recipe(engine, codec, settings, host_memory_bytes))
-    return Service(codec, start, ceiling=ceiling, address=address)
+    wishes = [Wish(models)] if isinstance(models, EngineOptions) else models
+    listings = Listings(Library(host_memory_bytes or 0.0), wishes, settings.max_loaded)
+    start = partial(LocalReplica, Recipe(listings.find, settings, host_memory_bytes))
+    return Service(listings, start, ceiling=ceiling, address=address)

@@ -21,21 +21,31 @@ class Errand(Struct, frozen=True):
     t: float  # on the run's clock, which the replica follows
     orders: list[Order] = []
     tasks: dict[int, Task] = {}  # of the offers
-    last: bool = False  # report, free the model, and end
+    last: bool = False  # report, free the models, and end
+    model: str = ""  # whose orders they are
 
 
 class Ready(Struct, frozen=True, tag=True):
+    """A model has been loaded. A replica's first says that it is up."""
+
     source: ev.Source
     info: ev.ModelInfo
     settings: Settings  # with what only the loaded model can say
     cost: CostModel
     spare_gpu_bytes: int
+    took_s: float
+
+
+class NotLoaded(Struct, frozen=True, tag=True):
+    model: str
+    cause: str
 
 
 class Output(NamedTuple):
     id: int
     tokens: list[int]
     logprobs: list[Logprob]
+    vectors: list[bytes]
 
 
 class Bulletin(Struct, frozen=True, tag=True):
@@ -44,6 +54,7 @@ class Bulletin(Struct, frozen=True, tag=True):
     outputs: list[Output]
     tally: Tally
     events: list[ev.Sample | ev.Log] = []
+    model: str = ""
 
 
 class Gone(Struct, frozen=True, tag=True):
@@ -52,15 +63,15 @@ class Gone(Struct, frozen=True, tag=True):
     cause: str = ""  # none, if it was told to go
 
 
-News = Ready | Bulletin | Gone
+News = Ready | NotLoaded | Bulletin | Gone
 
 
 class Replica(Protocol):
-    """One model on one set of devices."""
+    """The models on one set of devices."""
 
     def send(self, errand: Errand) -> None:
         """Never waits."""
 
 
-# From its name, the pool that it must have (or None, for what fits), and where its news goes.
-StartReplica = Callable[[str, int | None, Callable[[News], None]], Replica]
+# From its name, and where its news goes.
+StartReplica = Callable[[str, Callable[[News], None]], Replica]

@@ -31,7 +31,10 @@ class Meter:
         if result.copy_s:
             self.fitter.observe_copy(plan.copied_cells, result.copy_s)
             self._copy_s += result.copy_s
-        if plan.feeds and not any(one.lost for one in result.requests.values()):
+        if result.image_cells:
+            self.fitter.observe_image(result.image_cells, result.image_s)
+            seconds -= result.image_s
+        if plan.feeds and not any(one.lost or one.failure for one in result.requests.values()):
             self.fitter.observe(plan.work, seconds - result.copy_s, result.steps)
             self._overhead_s += max(0.0, seconds - result.copy_s - result.engine_s)
             self._generated += sum(one.generated for one in result.requests.values())
@@ -46,9 +49,6 @@ class Meter:
             t=now,
             model=self._model,
             replica=self._replica,
-            running=len(floor.running),
-            kv_running=pool.held,
-            kv_idle=pool.idle_cells,
             kv_paused=sum(pool.appraiser.promised.values()),
             oldest_reservation_s=max(
                 (now - r.since_s for r in floor.running.values()), default=0.0
@@ -66,6 +66,18 @@ class Meter:
         )
         self._generated, self._copy_s, self._overhead_s = 0, 0.0, 0.0
         return sample
+
+    def warm_up_on_inputs(self, engine: Engine) -> None:
+        length = min(_WARM_UP_PROMPT, engine.info.context_tokens)
+        for number, inputs in enumerate((1, 1, 4, 8)):
+            tokens = inputs * length
+            engine.open(-1, Task(tokens=[0] * tokens, ends=range(length, tokens + 1, length)))
+            plan = Plan([], [Feed(-1, 0, tokens, True)], Work(prefill=tokens))
+            seconds = engine.execute(plan).engine_s
+            if number:
+                self.fitter.observe(plan.work, seconds)
+        engine.forget(-1)
+        self.fitter.close_period()
 
     def warm_up(self, engine: Engine, slots: int, kv_tokens: int) -> None:
         """Page the weights in and time a few steps, for a cost model from the start."""

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import itertools
 import queue
-import secrets
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -21,24 +19,27 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
-from scheduler.backends.engine import Codec
 from scheduler.core import events as ev
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Offer
 from scheduler.core.request import is_among
+from scheduler.core.seats import Seat, seat_name
 from scheduler.core.settings import Settings
 from scheduler.errors import ContextError, InferQueueError, RequestError
 from scheduler.policies import find_policy
 from scheduler.predictors.link import PredictorLink
 from scheduler.predictors.messages import Brief, Finding, Health, Notice
-from scheduler.serving.catalog import Catalog, Listing
+from scheduler.serving.announcing import arrival_of, header_of
+from scheduler.serving.catalog import Catalog, Wish
 from scheduler.serving.fleet import Fleet, Heard
 from scheduler.serving.flight import Listener, Result, Update
 from scheduler.serving.flights import Flights
 from scheduler.serving.guessing import Guessing
-from scheduler.serving.messages import Bulletin, Errand, Gone, Ready, StartReplica
+from scheduler.serving.listings import Listings
+from scheduler.serving.messages import Bulletin, Errand, Gone, NotLoaded, Ready, StartReplica
 from scheduler.serving.ranking import SOONEST_S, Ranking
+from scheduler.serving.steward import Steward
 from scheduler.task import Task
 from scheduler.telemetry.hub import Hub
 
@@ -55,7 +56,7 @@ _Chore = Heard | Callable[[], object]
 class Service:
     def __init__(
         self,
-        codec: Codec,
+        listings: Listings,
         start_replica: StartReplica,
         *,
         replicas: int = 1,
@@ -74,13 +75,14 @@ class Service:
         if not isinstance(ready := first.news, Ready):
             self._fleet.close(0.0)
             raise InferQueueError(ready.cause if isinstance(ready, Gone) else "It did not load.")
-        info = ready.info
-        self.catalog = Catalog((Listing(info.name, ready.source, codec, info.context_tokens),))
+        listings.note_first(ready)
+        self._listings, settings = listings, listings.settings(ready.settings)
         self.spare_gpu_bytes = ready.spare_gpu_bytes
-        self.hub = Hub(_header(ready, address))
+        self.hub = Hub(header_of(ready, settings, address))
         self.controls = self.hub.ledger.controls
-        self._dispatcher = Dispatcher(ready.settings, find_policy(self.controls.policy), ready.cost)
-        self._flights = Flights(self._dispatcher, self.catalog, self.hub)
+        self._dispatcher = Dispatcher(settings, find_policy(self.controls.policy), ready.cost)
+        self._flights = Flights(self._dispatcher, listings, self.hub)
+        self._steward = Steward(listings, self._dispatcher, self.hub, self._inbox.put)
         self._ranking = Ranking(self._dispatcher)
         self._ids = itertools.count(1)
         self._lock = threading.RLock()  # ids rise with arrival times, and none slips past the end
@@ -93,7 +95,11 @@ class Service:
     def start_predictor(self, brief: Brief) -> None:
         self.hub.status("predictor", True, "loading; the prior stands in")
         link = PredictorLink(brief, lambda found: self._inbox.put(partial(self._learn, found)))
-        self._flights.guessing = Guessing(link, teaches=self.hub.header.source == "real")
+        self._flights.guessing = Guessing(link)
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._listings.catalog
 
     @property
     def predictor(self) -> PredictorLink | None:
@@ -107,9 +113,9 @@ class Service:
     def has_replica(self) -> bool:
         return bool(self._dispatcher.seats)
 
-    @property
-    def running(self) -> int:
-        return len(self._dispatcher.view.running)
+    def seats(self) -> list[Seat]:
+        """To read, and only their state and counts."""
+        return list(self._dispatcher.seats.values())
 
     @property
     def in_flight(self) -> int:
@@ -117,15 +123,15 @@ class Service:
 
     def cap(self, task: Task) -> int:
         """The most tokens that its answer can have."""
-        room = self.catalog.find(task.model).context_tokens - len(task.tokens)
+        room = 1 if task.ends else self.catalog.of(task).context_tokens - len(task.tokens)
         return max(1, min(task.max_tokens or room, room, self.ceiling))
 
     def check(self, task: Task, param: str = "prompt") -> None:
         """A prompt over the context is counted as rejected, and raises RequestError."""
-        context = self.catalog.find(task.model).context_tokens
+        context = self.catalog.of(task).context_tokens
         if not task.tokens:
             raise RequestError("The prompt is empty.", param)
-        if len(task.tokens) > context:
+        if len(task.tokens) > context and not task.ends:
             self.refuse(task, "context")
             raise ContextError(len(task.tokens), context, param)
 
@@ -186,8 +192,17 @@ class Service:
         """Of the settings, it takes those that can change while serving."""
         changes = {name: getattr(wanted, name) for name in _LIVE_SETTINGS}
         settings = replace(self.hub.header.settings, **changes)
-        configured = partial(ev.Configured, settings=settings, grants=tuple(grants))
-        self._inbox.put(lambda: self._dispatcher.configure(configured(t=self.hub.now())))
+        self._inbox.put(partial(self._steward.configure, settings, grants))
+
+    def relist(self, wishes: Sequence[Wish], max_loaded: int | None) -> None:
+        self._inbox.put(partial(self._steward.relist, wishes, max_loaded))
+
+    def load(self, model: str, loaded: bool = True) -> None:
+        """Or unload it, once it has no work."""
+        self._inbox.put(partial(self._steward.wish, model, loaded))
+
+    def pin(self, model: str, pinned: bool) -> None:
+        self._inbox.put(partial(self._steward.pin, model, pinned))
 
     def mark(self, kind: str, text: str) -> None:
         self.hub.publish([ev.Mark(t=self.hub.now(), kind=kind, text=text)])
@@ -204,32 +219,17 @@ class Service:
         self.steer(draining=True)
         self._inbox.put(self._shut_down)
         self._thread.join()
+        self._listings.close()
         if self.predictor is not None:
             self.predictor.close()
         self.hub.publish([ev.RunEnded(t=self.hub.now())])
 
     def _arrival(self, task: Task, before_s: float, prepared_s: float) -> ev.Arrived:
-        caller = task.caller
-        return ev.Arrived(
-            t=self.hub.now(),
-            id=next(self._ids),
-            model=self.catalog.find(task.model).name,
-            prompt_tokens=len(task.tokens),
-            max_tokens=self.cap(task),
-            tenant=caller.tenant,
-            service_class=caller.service_class,
-            key_class=caller.key_class,
-            weight=caller.weight,
-            crowd=caller.crowd,
-            origin=caller.origin,
-            forced=task.forced,
-            streams=task.streams,
-            text=task.question.text,
-            private=caller.origin == "api",
-            before_s=round(before_s, 6),
-            prepared_s=round(prepared_s, 6),
-            request_id=task.request_id,
-        )
+        model, cap = task.model, 1
+        with suppress(RequestError):  # one that is refused may have no model
+            model, cap = self.catalog.of(task).name, self.cap(task)
+        times = {"before_s": round(before_s, 6), "prepared_s": round(prepared_s, 6)}
+        return replace(arrival_of(task, self.hub.now(), next(self._ids), model, cap), **times)
 
     # The rest runs on the service's thread.
 
@@ -252,17 +252,19 @@ class Service:
     def _turn(self) -> None:
         dispatcher, flights = self._dispatcher, self._flights
         wait_s = SOONEST_S if dispatcher.requests or self._ranking.wanted else _IDLE_S
-        wait_s = max(0.001, min(wait_s, dispatcher.next_expiry_s - self.hub.now()))
+        wait_s = max(0.001, min(wait_s, dispatcher.next_due_s - self.hub.now()))
         with suppress(queue.Empty):
             for count in range(_CHORES_A_TURN):
                 chore = self._inbox.get(not count, None if count else wait_s)
                 self._hear(chore) if isinstance(chore, Heard) else chore()
         self._send_orders()
+        self._steward.watch()
         if flights.publish():
             self._ranking.note_change()
         flights.tell_listeners()
         if flights.guessing:
-            idle_slots = sum(seat.slots - seat.running for seat in dispatcher.seats.values())
+            seats = dispatcher.seats.values()
+            idle_slots = sum(seat.slots - seat.running for seat in seats if seat.generates_now)
             flights.guessing.ask(anyone_waits=len(dispatcher.view.queue) > idle_slots)
         if ranked := self._ranking.due(self.hub.now()):
             self.hub.publish([ranked])
@@ -273,7 +275,8 @@ class Service:
         for name, orders in self._dispatcher.decide(now).items():
             ids = (order.ticket.id for order in orders if isinstance(order, Offer))
             tasks = {id: self._flights.live[id].task for id in ids}
-            self._fleet.send(name, Errand(now, orders, tasks))
+            replica, _, model = name.partition("/")
+            self._fleet.send(replica, Errand(now, orders, tasks, model=model))
 
     def _accept(self, arrivals: list[ev.Arrived], tasks: Sequence[Task], hear: Listener) -> None:
         for index, (arrival, task) in enumerate(zip(arrivals, tasks, strict=True)):
@@ -285,14 +288,17 @@ class Service:
 
     def _hear(self, heard: Heard) -> None:
         dispatcher, name = self._dispatcher, heard.name
-        match self._fleet.believe(heard):
-            case Bulletin(outputs, tally, events):
+        up = any(seat.replica == name for seat in dispatcher.seats.values())
+        match news := self._fleet.believe(heard):
+            case Bulletin(outputs, tally, events, model):
                 for output in outputs:
                     self._flights.add(output)
-                dispatcher.hear(name, tally)
+                dispatcher.hear(seat_name(name, model), tally)
                 self.hub.publish([self._noted(event) for event in events])
-            case Ready(settings=settings):
-                dispatcher.add_replica(name, settings.kv_tokens)
+            case Ready() | NotLoaded() if up:
+                self._steward.hear(name, news)
+            case Ready(info=info, settings=settings):
+                dispatcher.add_replica(name, settings.kv_tokens, info.name)
                 if heard.life:
                     self.hub.status("worker", True, f"replica {name} was restarted")
             case Gone(cause):
@@ -309,7 +315,7 @@ class Service:
         if isinstance(event, ev.Log):
             return event
         if event.cost is not None:
-            self._dispatcher.set_cost(event.cost)
+            self._dispatcher.set_cost(event.model, event.cost)
         waiting, memory = self._dispatcher.view.queue, psutil.virtual_memory()
         host = ev.Host(psutil.cpu_percent(), memory.total - memory.available, memory.total)
         return replace(event, waiting=len(waiting) + len(waiting.parked), host=host)
@@ -352,17 +358,3 @@ class Service:
                 self._dispatcher.end(id, "cancelled", "shutdown", self.hub.now())
         self._send_orders()
         self._fleet.close(self.hub.now())
-
-
-def _header(ready: Ready, address: str) -> ev.RunStarted:
-    return ev.RunStarted(
-        t=0.0,
-        run=f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(3)}",
-        format=ev.FORMAT,
-        source=ready.source,
-        started_at=time.time(),
-        model=ready.info,
-        settings=ready.settings,
-        cost=ready.cost,
-        address=address,
-    )

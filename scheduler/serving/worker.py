@@ -4,76 +4,102 @@ from __future__ import annotations
 
 import math
 import queue
+import threading
 import time
-from array import array
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
-from scheduler.backends.engine import Engine
+from msgspec.structs import replace
+
 from scheduler.backends.engines import engine_messages
 from scheduler.core import events as ev
-from scheduler.core.orders import Offer
+from scheduler.core.orders import Load, Offer, Order, Tally, Unload
 from scheduler.core.plan import Feed, Plan, StepResult
-from scheduler.core.request import Prompt
-from scheduler.core.scheduler import Scheduler
-from scheduler.core.settings import Settings
-from scheduler.policies import LIVE
-from scheduler.serving.answer import Answer
-from scheduler.serving.messages import Bulletin, Errand, News, Output
-from scheduler.serving.meter import Meter
-from scheduler.task import Task
+from scheduler.core.rota import Rota
+from scheduler.core.settings import NO_POOL, Settings
+from scheduler.errors import InferQueueError, cause_of
+from scheduler.serving.berth import Berth
+from scheduler.serving.catalog import Listing
+from scheduler.serving.messages import Bulletin, Errand, News, NotLoaded
 
 PROGRESS_S = 0.25
 _SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
 _ERRANDS_A_STEP = 256
 # Each bulletin wakes other threads, which on a CPU take a core from the model.
 _GPU_BEAT_S, _CPU_BEAT_S = 0.02, 0.1
+Inbox = queue.SimpleQueue[Errand | Callable[[], None]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a replica is made from. A codec only answers questions, so one can serve several."""
+
+    find: Callable[[str], Listing]  # with no name, the first
+    settings: Settings
+    host_memory_bytes: float | None = None  # with none, the settings say
 
 
 class Worker:
+    """All its models step on one thread. Each thread that has decoded keeps an OpenMP team, and
+    two teams sleep at every barrier: a third of the throughput. So one that loads a model ends."""
+
     def __init__(
-        self,
-        name: str,
-        engine: Engine,
-        settings: Settings,
-        meter: Meter,
-        inbox: queue.SimpleQueue[Errand],
-        tell: Callable[[News], None],
+        self, name: str, recipe: Recipe, inbox: Inbox, tell: Callable[[News], None]
     ) -> None:
-        self._engine, self._meter, self._inbox, self._tell = engine, meter, inbox, tell
-        self._scheduler = Scheduler(name, settings, LIVE, meter.fitter.model)
-        self._beat_s = _GPU_BEAT_S if engine.info.gpu_layers else _CPU_BEAT_S
-        self._tasks: dict[int, Task] = {}
-        self._answers: dict[int, Answer] = {}  # of those whose text must be watched
-        self._outputs: dict[int, Output] = {}
+        self._name, self._recipe, self._inbox, self._tell = name, recipe, inbox, tell
+        self._berths: dict[str, Berth] = {}
+        self._rota = Rota()
+        self._loader: threading.Thread | None = None
+        self._beat_s = _CPU_BEAT_S
         self._clock_s = -math.inf  # the run's time, less this machine's
         self._told_s = self._sampled_s = 0.0
         self._due_s = math.inf  # of the next bulletin, for a stream's sake
-        self._stepped = self._last = False
+        self._last = False
 
-    def run(self) -> None:
-        scheduler, busy, mark = self._scheduler, False, 0.0
-        self._obey(self._inbox.get())
+    def run(self, first: Listing) -> None:
+        try:
+            berth, took_s = self._bring(first, None)
+            self._arrive(first.name, berth, took_s)
+            self._obey(self._inbox.get())
+            self._work()
+        finally:
+            if self._loader is not None:
+                self._loader.join()
+            for berth in self._berths.values():
+                berth.engine.close()
+
+    def _work(self) -> None:
+        busy, mark = False, 0.0
         while not self._last:
-            plan = scheduler.plan(self._now())
-            mark = mark if busy else time.perf_counter()
-            plan, result = self._execute(plan)
-            scheduler.apply(result, self._now())
-            began, mark = mark, time.perf_counter()
-            self._meter.step(plan, result, mark - began)
-            busy = bool(plan.feeds or scheduler.floor.running)
-            self._stepped |= busy
-            self._take_errands(0.0 if busy or scheduler.has_news else self._idle_s())
+            was_busy, busy = busy, False
+            for model, planned in self._rota.plans(self._now()):
+                berth = self._berths[model]
+                mark = mark if was_busy else time.perf_counter()
+                plan, result = self._execute(berth, planned)
+                berth.scheduler.apply(result, self._now())
+                began, mark = mark, time.perf_counter()
+                berth.meter.step(plan, result, mark - began)
+                self._rota.spent(model, mark - began)
+                busy |= bool(plan.feeds or berth.scheduler.floor.running)
+                berth.stepped |= busy
+            if not busy:
+                self._report()
+            self._take_errands(0.0 if busy else self._idle_s())
         self._report(last=True)
 
     def _now(self) -> float:
         return round(time.monotonic() + self._clock_s, 6)
 
+    def _sample_due_s(self) -> float:
+        active = any(berth.stepped or berth.scheduler.requests for berth in self._berths.values())
+        return self._sampled_s + (_SAMPLE_S if active else _IDLE_SAMPLE_S)
+
     def _idle_s(self) -> float:
-        if self._scheduler.requests:
+        if any(berth.scheduler.requests for berth in self._berths.values()):
             return PROGRESS_S
-        due_s = self._sampled_s + (_SAMPLE_S if self._stepped else _IDLE_SAMPLE_S)
-        return max(0.01, due_s - self._now())
+        return max(0.01, self._sample_due_s() - self._now())
 
     def _take_errands(self, wait_s: float) -> None:
         with suppress(queue.Empty):
@@ -81,35 +107,89 @@ class Worker:
                 self._obey(self._inbox.get(wait_s > 0, wait_s or None))
                 wait_s = 0.0
 
-    def _obey(self, errand: Errand) -> None:
+    def _obey(self, errand: Errand | Callable[[], None]) -> None:
+        if not isinstance(errand, Errand):
+            errand()
+            return
         # The errand that took least time to come gives the best reading of the run's clock.
         self._clock_s = max(self._clock_s, errand.t - time.monotonic())
         self._last |= errand.last
         for order in errand.orders:
-            if isinstance(order, Offer):
-                self._accept(order, errand.tasks[order.ticket.id])
-            else:
-                self._scheduler.obey(order, self._now())
+            self._carry_out(order, errand)
 
-    def _accept(self, offer: Offer, task: Task) -> None:
-        id, scope = offer.ticket.id, task.caller.cache_scope
-        reuses = scope is not None and self._engine.cached_prefixes > 0
-        prompt = Prompt(array("i", task.tokens), scope or "", task.settled) if reuses else None
-        self._scheduler.obey(offer, self._now(), prompt)
-        self._engine.open(id, task)
-        self._tasks[id] = task
-        sampling = task.sampling
-        if sampling.stop or sampling.min_indent or sampling.last_line_s or task.has_tools:
-            self._answers[id] = Answer(task, self._engine.codec)
+    def _carry_out(self, order: Order, errand: Errand) -> None:
+        if isinstance(order, Load):
+            self._load(errand.model, order)
+        elif (berth := self._berths.get(errand.model)) is None:
+            return
+        elif isinstance(order, Unload):
+            berth.put_away(self._now())
+            if order.for_good:
+                del self._rota.schedulers[errand.model]
+                self._berths.pop(errand.model).engine.close()
+                self._divide_host_memory()
+        elif isinstance(order, Offer):
+            berth.accept(order, errand.tasks, self._now())
+        else:
+            berth.scheduler.obey(order, self._now())
 
-    def _execute(self, plan: Plan) -> tuple[Plan, StepResult]:
+    def _bring(self, listing: Listing, berth: Berth | None) -> tuple[Berth, float]:
+        """Into memory. The time leaves out warming up, which happens only once."""
+        began = time.perf_counter()
+        if berth is not None:
+            berth.engine.reload()
+            return berth, time.perf_counter() - began
+        berth = Berth(self._name, listing, self._recipe.settings)
+        took_s = time.perf_counter() - began
+        try:
+            berth.warm_up()
+        except BaseException:
+            berth.engine.close()
+            raise
+        return berth, took_s
+
+    def _load(self, model: str, order: Load) -> None:
+        """The models that stay go on meanwhile."""
+        began = time.perf_counter()
+        for name in order.in_place_of:
+            self._berths[name].put_away(self._now())
+        leaving_s, old = time.perf_counter() - began, self._berths.get(model)
+
+        def load() -> None:
+            try:
+                listing = self._recipe.find(model)
+                berth, took_s = self._bring(listing, old)
+                if berth.settings.kv_tokens < listing.terms.kv_tokens:
+                    berth.engine.close()
+                    raise InferQueueError("There is no memory for its pool. Lower its kv_tokens.")
+                self._inbox.put(partial(self._arrive, model, berth, leaving_s + took_s))
+            except Exception as error:  # it fails only its own requests
+                self._tell(NotLoaded(model, cause_of(error)))
+
+        self._loader = threading.Thread(target=load, name="loader", daemon=True)
+        self._loader.start()
+
+    def _arrive(self, model: str, berth: Berth, took_s: float) -> None:
+        self._berths[model], self._rota.schedulers[model] = berth, berth.scheduler
+        berth.scheduler.loaded = True
+        self._divide_host_memory()
+        if berth.engine.info.gpu_layers:
+            self._beat_s = _GPU_BEAT_S
+        self._tell(berth.ready(took_s))
+
+    def _divide_host_memory(self) -> None:
+        caching = [berth for berth in self._berths.values() if berth.engine.pause]
+        for berth in caching if self._recipe.host_memory_bytes is not None else ():
+            berth.allow_host((self._recipe.host_memory_bytes or 0.0) / len(caching))
+
+    def _execute(self, berth: Berth, plan: Plan) -> tuple[Plan, StepResult]:
         """Take as many steps as the plan holds for, unless something ends or an errand comes.
 
         Each step empties the processor's caches, so the scheduler costs far more between two
         steps than it does in a loop of its own.
         """
         until_s = self._now() + PROGRESS_S
-        done = latest = self._step(plan)
+        done = latest = self._step(berth, plan)
         while (
             done.steps < plan.steps
             and not any(one.stopped or one.lost or one.failure for one in latest.requests.values())
@@ -117,53 +197,62 @@ class Worker:
             and self._now() < until_s
         ):
             feeds = [Feed(id, one.cells, 1, True) for id, one in done.requests.items()]
-            latest = self._step(Plan([], feeds, plan.work))
+            latest = self._step(berth, Plan([], feeds, plan.work))
             done.extend(latest)
         return plan, done
 
-    def _step(self, plan: Plan) -> StepResult:
+    def _step(self, berth: Berth, plan: Plan) -> StepResult:
         self._report()  # here, so that others' work overlaps the engine's, which needs no GIL
-        result = self._engine.execute(plan)
-        for id, stepped in result.requests.items():
-            if not stepped.tokens:
-                continue
-            output = self._outputs.get(id) or self._outputs.setdefault(id, Output(id, [], []))
-            output.tokens.extend(stepped.tokens)
-            output.logprobs.extend(stepped.logprobs)
-            if answer := self._answers.get(id):
-                ends_a_line = "\n" in answer.add(stepped.tokens)
-                stepped.stopped |= answer.stopped or (ends_a_line and self._is_late(id))
-                stepped.called = answer.called
-            if self._tasks[id].streams:
-                self._due_s = self._told_s + self._beat_s
+        result, streamed = berth.step(plan, self._now())
+        if streamed:
+            self._due_s = self._told_s + self._beat_s
         return result
 
-    def _is_late(self, id: int) -> bool:
-        limit_s, request = self._tasks[id].sampling.last_line_s, self._scheduler.requests[id]
-        return bool(limit_s and request.generated) and self._now() - request.first_token_s > limit_s
-
     def _report(self, last: bool = False) -> None:
-        scheduler, now = self._scheduler, self._now()
-        active = self._stepped or scheduler.requests
-        samples = last or now - self._sampled_s >= (_SAMPLE_S if active else _IDLE_SAMPLE_S)
-        progresses = scheduler.floor.running and now - self._told_s >= PROGRESS_S
-        if not (samples or progresses or scheduler.has_news or now >= self._due_s):
-            return
-        events: list[ev.Sample | ev.Log] = []
-        if samples:
-            events += [self._sample(now), *engine_messages(self._engine, now)]
-        tally, outputs = scheduler.take_tally(), list(self._outputs.values())
-        self._outputs, self._told_s, self._due_s = {}, now, math.inf
-        self._tell(Bulletin(outputs, tally, events))
-        for id in (*tally.returned, *(e.id for e in tally.events if isinstance(e, ev.Ended))):
-            if id not in scheduler.requests:  # it may have been given back, and offered again
-                self._engine.forget(id)
-                self._tasks.pop(id, None)
-                self._answers.pop(id, None)
+        now, berths = self._now(), self._berths
+        samples = self._samples(now) if last or now >= self._sample_due_s() else None
+        beats = now >= min(self._due_s, self._told_s + PROGRESS_S)
+        for model, berth in berths.items():
+            scheduler, events = berth.scheduler, (samples or {}).pop(model, [])
+            if events or scheduler.has_news or (beats and scheduler.floor.running):
+                self._tell(Bulletin(*berth.take_news(), events, model))
+                beats |= len(berths) == 1
+        for events in (samples or {}).values():  # with no model at all, it is still alive
+            self._tell(Bulletin([], Tally(0), events))
+        if beats:
+            self._told_s, self._due_s = now, math.inf
 
-    def _sample(self, now: float) -> ev.Sample:
-        floor = self._scheduler.floor
-        sample = self._meter.sample(floor, now)
-        self._scheduler.cost = sample.cost or self._scheduler.cost
-        self._sampled_s, self._stepped = now, bool(floor.running)
-        return sample
+    def _samples(self, now: float) -> dict[str, list[ev.Sample | ev.Log]]:
+        """One for each model that has stepped, or else for the first. The gauges are of all."""
+        self._sampled_s = now
+        loaded = {model: b for model, b in self._berths.items() if b.scheduler.loaded}
+        sampled = {m: b for m, b in self._berths.items() if b.stepped} or dict(
+            [*loaded.items()][:1]
+        )
+        if not sampled:
+            return {"": [ev.Sample(t=now, replica=self._name)]}
+        pools = [b.scheduler.floor.pool for b in loaded.values() if b.settings.kv_tokens < NO_POOL]
+        gauges = {
+            "running": sum(len(berth.scheduler.floor.running) for berth in loaded.values()),
+            "kv_running": sum(pool.held for pool in pools),
+            "kv_idle": sum(pool.idle_cells for pool in pools),
+            "kv_tokens": sum(pool.capacity for pool in pools) * (len(self._berths) > 1),
+        }
+        found: dict[str, list[ev.Sample | ev.Log]] = {}
+        for model, berth in sampled.items():
+            scheduler = berth.scheduler
+            sample = replace(berth.meter.sample(scheduler.floor, now), **gauges)
+            scheduler.cost, berth.stepped = (
+                sample.cost or scheduler.cost,
+                bool(scheduler.floor.running),
+            )
+            logs = [] if self._is_loading else engine_messages(berth.engine, now)
+            # Each load says the same again, at length.
+            kept = (log for log in logs if log.level != "info" or len(self._berths) == 1)
+            found[model] = [sample, *kept]
+        return found
+
+    @property
+    def _is_loading(self) -> bool:
+        """Then llama.cpp's log is the loader's, to find the cause of a failure in."""
+        return self._loader is not None and self._loader.is_alive()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from scheduler.core.events import Controls, Record, Sample
+from scheduler.core.events import Controls, ModelMoved, Record, Sample
 from scheduler.core.settings import Settings
 from scheduler.telemetry.ledger import served_s, waited_s
 from scheduler.telemetry.summary import ttft_s
@@ -62,7 +62,8 @@ class Symptoms:
         self._samples = self._cramped = self._requests = self._ended = self._pauses = 0
         self._busy_s = self._prefill_s = self._copy_s = self._pause_cost_s = 0.0
         self._wait_s = self._service_s = self._first_s = 0.0
-        self._evicted = self._boosted = 0
+        self._evicted = self._boosted = self._reloads = 0
+        self._loading_s = 0.0
         self._tenants: defaultdict[str, float] = defaultdict(float)
         self.held_until_s: dict[str, float] = {}
 
@@ -79,7 +80,11 @@ class Symptoms:
         self._prefill_s += _prefill_s(sample)
         self._copy_s += sample.copy_s
         if sample.waiting and sample.running < settings.slots:
-            self._cramped += sample.kv_running > settings.kv_tokens / 2
+            self._cramped += sample.kv_running > (sample.kv_tokens or settings.kv_tokens) / 2
+
+    def add_move(self, move: ModelMoved) -> None:
+        if move.state == "loaded" and move.loads > 1:
+            self._reloads, self._loading_s = self._reloads + 1, self._loading_s + move.load_s
 
     def add_record(self, record: Record, now: float) -> None:
         tenant, came_s = record.arrival.tenant, record.arrival.t
@@ -106,6 +111,12 @@ class Symptoms:
         if not self._samples or not self._requests:
             return Diagnosis("idle", "no work was measured")
         busy = self._busy_s or 1e-9
+        if (loading := self._loading_s / (self._loading_s + busy)) > 0.2 and self._reloads >= 3:
+            return Diagnosis(
+                "swap-bound",
+                f"{self._reloads} loads of models took {loading:.0%} of the busy time",
+                "Let them fit together: raise --max-loaded, or give them smaller pools or files.",
+            )
         # The model's price for recomputing, or the measured copies, whichever is more.
         if (lost := max(self._pause_cost_s, self._copy_s) / busy) > 0.15 and self._pauses >= 5:
             return Diagnosis(
@@ -153,10 +164,13 @@ def diagnose(
     settings: Settings,
     now: float,
     controls: Iterable[Controls] = (),
+    moves: Iterable[ModelMoved] = (),
 ) -> Diagnosis:
     symptoms = Symptoms()
     for one in controls:
         symptoms.note_holds(one)
+    for move in moves:
+        symptoms.add_move(move)
     for sample in samples:
         if sample.steps:
             symptoms.add_sample(sample, settings)

@@ -19,7 +19,15 @@ from scheduler.telemetry.recording import Warn, open_recording, parse_header, pa
 
 Events = Iterator[ev.AnyEvent]
 # Each run gives its header first. `RunEnded` has its last time, and only the unfinished follow it.
-Fact = ev.RunStarted | ev.Configured | ev.Controls | ev.Sample | ev.Record | ev.RunEnded
+Fact = (
+    ev.RunStarted
+    | ev.Configured
+    | ev.Controls
+    | ev.Sample
+    | ev.ModelMoved
+    | ev.Record
+    | ev.RunEnded
+)
 BULK = frozenset({"progress", "ranked", "predicted", "log", "mark", "status", "declined"})
 _CHUNK_CHARS = 1 << 20
 _MOST_LEAD_CHARS = 32 << 20
@@ -68,7 +76,7 @@ def facts_of(runs: Iterable[Events], period: Period) -> Iterator[Fact]:
             if ledger.ended:
                 if since_s <= (record := ledger.ended.pop()).arrival.t < until_s:
                     yield record
-            elif isinstance(event, ev.Sample):
+            elif isinstance(event, ev.Sample | ev.ModelMoved):
                 if since_s <= event.t < until_s:
                     yield event
             elif isinstance(event, ev.Configured | ev.Controls) and event.t < until_s:

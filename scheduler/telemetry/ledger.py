@@ -44,6 +44,7 @@ class Ledger:
         self.configured: ev.Configured | None = None
         self.policies: list[str] = []  # that have been in force
         self.statuses: dict[str, ev.Status] = {}
+        self.models: dict[tuple[str, str], ev.ModelMoved] = {}  # the last, by model and replica
         self.live: dict[int, ev.Record] = {}
         self.ended: deque[ev.Record] = deque(maxlen=keep)
         self.totals: Counter[str] = Counter()
@@ -66,6 +67,7 @@ class Ledger:
             controls=self.controls,
             statuses=tuple(self.statuses.values()),
             configured=self.configured,
+            models=tuple(self.models.values()),
         )
 
     def apply(self, event: ev.AnyEvent) -> None:
@@ -95,6 +97,10 @@ class Ledger:
                 self._steer(event)
             case ev.Configured():
                 self._configure(event)
+            case ev.ModelMoved(why="unlisted"):
+                self.models.pop((event.model, event.replica), None)
+            case ev.ModelMoved():
+                self.models[event.model, event.replica] = event
             case ev.Status():
                 self.statuses[event.part] = event
             case ev.Snapshot() if not self._in_step:
@@ -102,6 +108,7 @@ class Ledger:
                 self.live = {record.arrival.id: _copy(record) for record in event.live}
                 self.totals = Counter(event.totals)
                 self.statuses = {status.part: status for status in event.statuses}
+                self.models = {(moved.model, moved.replica): moved for moved in event.models}
                 self._steer(event.controls)
                 self._configure(event.configured)
             case ev.RunEnded():

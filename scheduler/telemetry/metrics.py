@@ -78,8 +78,8 @@ class Metrics:
             for status in ledger.statuses.values():
                 self._healthy.labels(status.part).set(status.ok)
             if header := ledger.header:
-                self._cells.labels("capacity").set(header.settings.kv_tokens)
-                self._capacity.labels("pool").set(header.settings.kv_tokens)
+                self._cells.labels("capacity").set(header.settings.pool_tokens)
+                self._capacity.labels("pool").set(header.settings.pool_tokens)
                 if header.settings.host_tokens is not None:
                     self._capacity.labels("host").set(header.settings.host_tokens)
                 self._info.clear()

@@ -57,8 +57,9 @@ def start_server(
     model="mock", slots=4, kv_tokens=None, settings=None, threads=None, reuse=True, **options
 ):
     options = {"port": 0, "predictor": "prompt-length", **options}
+    sizes = {"slots": slots, "kv_tokens": kv_tokens, "threads": threads}
     engine = EngineOptions(
-        model=model, slots=slots, kv_tokens=kv_tokens, threads=threads, reuse_prefixes=reuse
+        model=model, reuse_prefixes=reuse, mmproj=options.pop("mmproj", None), **sizes
     )
     server = Server(
         ServerOptions(engine=engine, settings=Settings(slots=slots, **settings or {}), **options)

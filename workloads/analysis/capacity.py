@@ -19,6 +19,7 @@ from scheduler.errors import InferQueueError
 from scheduler.models.fit import Outline
 from scheduler.simulation import simulate
 from scheduler.telemetry.summary import latency_s, span_s, ttft_s
+from workloads.analysis.models import sized_alike
 from workloads.analysis.scenario import Scenario
 from workloads.traffic.arrivals import conversations, own_times
 from workloads.traffic.schedule import Traffic
@@ -120,7 +121,7 @@ class Planner:
     def _records(self, settings: Settings, **traffic: Any) -> list[Record]:
         requests = self.scenario.requests(replace(self.traffic, **traffic), self.seed)
         self.on_run()
-        return simulate(requests, settings, self.cost).records()
+        return simulate(requests, sized_alike(settings), self.cost).records()
 
     def _figure(self, records: Sequence[Record]) -> float:
         measure: dict[str, Callable[[Record], float | None]] = {

@@ -60,6 +60,8 @@ class Report(Struct, frozen=True):
     diagnosis: Diagnosis
     runs: int
     carried_over: int  # requests that arrived under one policy, and started under another
+    model_loads: int  # the first among them
+    models: dict[str, Group]
 
 
 class _Gauge:
@@ -84,12 +86,12 @@ class Digest:
     def __init__(self, most_exact: float = math.inf) -> None:
         self.runs: list[ev.RunStarted] = []
         self.total, self.flow, self._symptoms = Summing(most_exact), Flow(), Symptoms()
-        groups = (defaultdict[str, Summing](partial(Summing, most_exact)) for _ in range(3))
-        self.policies, self._classes, self._tenants = groups
+        groups = (defaultdict[str, Summing](partial(Summing, most_exact)) for _ in range(4))
+        self.policies, self._classes, self._tenants, self._models = groups
         self._running, self._paused, self._idle = _Gauge(), _Gauge(), _Gauge()
         self._origins = Counter[str]()
         self._now = self._oldest_s = self._switched_s = 0.0
-        self._policy = ""
+        self._policy, self._loads = "", 0
 
     def add(self, fact: Fact) -> None:
         if isinstance(fact, ev.Sample):
@@ -98,9 +100,13 @@ class Digest:
             self._add_record(fact)
         elif isinstance(fact, ev.RunStarted):
             self.runs.append(fact)
+            self._loads += not fact.settings.models  # an older recording tells of no loads
             self.flow.next_run()
             self._symptoms.held_until_s = {}
             self._steer(fact.settings.policy, 0.0)
+        elif isinstance(fact, ev.ModelMoved):
+            self._loads += fact.state == "loaded"
+            self._symptoms.add_move(fact)
         elif isinstance(fact, ev.Configured):
             self.runs[-1] = replace(self.runs[-1], settings=fact.settings)
         elif isinstance(fact, ev.Controls):
@@ -129,7 +135,8 @@ class Digest:
         objective_s = header.settings.class_of(arrival.service_class).first_token_s
         entry = entry_of(record, now, objective_s)
         groups = self._classes[arrival.service_class], self._tenants[arrival.tenant]
-        for summing in (self.total, self.policies[record.policy], *groups):
+        own = [self._models[model]] if (model := arrival.model) else []
+        for summing in (self.total, self.policies[record.policy], *groups, *own):
             summing.add(entry, len(self.runs))
         self.flow.add_record(record, now, header.settings.slots)
         self._symptoms.add_record(record, now)
@@ -158,7 +165,7 @@ class Digest:
             groups(self._tenants),
             self.flow.queueing(),
             Memory(
-                settings.kv_tokens,
+                settings.pool_tokens,
                 size,
                 self._running.held(size),
                 self._paused.held(settings.pause.unit_bytes if settings.pause else size),
@@ -168,6 +175,8 @@ class Digest:
             self._symptoms.diagnosis(),
             len(self.runs),
             self._origins["carried"],
+            self._loads,
+            groups(self._models),
         )
 
 

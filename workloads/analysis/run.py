@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
-from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, CostModel
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, CostModel, for_inputs
 from scheduler.core.fitting import fit_cost
+from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.history import Fact
 from scheduler.telemetry.ledger import Ledger
@@ -24,22 +25,25 @@ class Run:
     records: list[ev.Record]
     samples: list[ev.Sample]
     controls: list[ev.Controls]
+    moves: list[ev.ModelMoved] = field(default_factory=list)
 
     @classmethod
     def of(cls, events: Iterable[ev.AnyEvent]) -> Run:
         ledger = Ledger()
-        samples, controls = [], []
+        samples, controls, moves = [], [], []
         for event in events:
             ledger.apply(event)
             if isinstance(event, ev.Sample):
                 samples.append(event)
+            elif isinstance(event, ev.ModelMoved):
+                moves.append(event)
             elif isinstance(event, ev.Controls | ev.Snapshot):
                 controls.append(ledger.controls)
             elif isinstance(event, ev.Ended) and ledger.ended:
                 ledger.ended[-1].answer = ""  # a month of them would not fit in memory
         if ledger.header is None:
             raise InferQueueError("That run has lost its first event. Import its recording again.")
-        return cls(ledger.header, ledger, ledger.records(), samples, controls)
+        return cls(ledger.header, ledger, ledger.records(), samples, controls, moves)
 
     @classmethod
     def read(cls, path: Path, warn: Warn = lambda _: None) -> Run:
@@ -50,6 +54,7 @@ class Run:
         yield self.header
         yield ev.RunEnded(t=self.ledger.now)
         yield from self.samples
+        yield from self.moves
         controls = self.controls[::-1]
         for record in sorted(self.records, key=lambda record: record.arrival.id):
             while controls and controls[-1].t <= (record.started_s or 0.0):
@@ -57,11 +62,24 @@ class Run:
             yield record
         yield from reversed(controls)
 
-    def cost(self) -> CostModel:
-        """Fitted to every step of the run."""
-        rows = [row for sample in self.samples for row in sample.steps if row.steps and row.seconds]
+    def cost(self, model: str | None = None) -> CostModel:
+        """Fitted to every step of one of the run's models: by default, the first."""
+        header = self.header
+        name = model or header.model.name
+        terms = next((one for one in header.settings.models if one.name == name), None)
+        samples = [sample for sample in self.samples if sample.model in ("", name)]
+        last = next((s.cost for s in reversed(samples) if s.cost), None)
+        usual = header.cost if name == header.model.name else (terms and terms.cost) or header.cost
+        rows = [row for sample in samples for row in sample.steps if row.steps and row.seconds]
         if not rows:
-            return self.header.cost
-        on_cpu = self.header.source == "real" and not self.header.model.gpu_layers
-        copy_s = next((s.cost for s in reversed(self.samples) if s.cost), self.header.cost).copy_s
-        return replace(fit_cost(rows, CPU_PRIOR if on_cpu else GPU_PRIOR), copy_s=copy_s)
+            return usual
+        prior = CPU_PRIOR if header.source == "real" and not header.model.gpu_layers else GPU_PRIOR
+        prior = for_inputs(prior) if terms and terms.kind != "generates" else prior
+        last = last or usual
+        return replace(fit_cost(rows, prior), copy_s=last.copy_s, image_s=last.image_s)
+
+    def settings(self) -> Settings:
+        """With each model's own costs."""
+        settings = self.header.settings
+        models = (replace(terms, cost=self.cost(terms.name)) for terms in settings.models)
+        return replace(settings, models=tuple(models))

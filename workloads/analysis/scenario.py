@@ -123,6 +123,9 @@ class Scenario:
                     row.conversation,
                     row.calls,
                     row.leaving,
+                    row.model,
+                    row.image_tokens,
+                    row.inputs,
                 )
             )
         return requests

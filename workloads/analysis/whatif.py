@@ -97,7 +97,8 @@ class WhatIf:
 
 def recent(records: Sequence[Record], now: float, span_s: float = 600.0) -> list[Record]:
     """The trailing window, begun where the server was empty if there is such a moment."""
-    ordered = sorted((r for r in records if r.generated or not r.end), key=lambda r: r.arrival.id)
+    served = (r for r in records if r.generated or not r.end or (r.arrival.inputs and r.service_s))
+    ordered = sorted(served, key=lambda r: r.arrival.id)
     first = next((i for i, r in enumerate(ordered) if r.arrival.t >= now - span_s), len(ordered))
     # Under a very long queue, keep to its older part: the newest have not been served at all.
     last = max((i for i, r in enumerate(ordered) if r.end), default=0) + MAX_REQUESTS // 2
@@ -128,6 +129,9 @@ def _request(record: Record) -> SimulatedRequest:
         arrival.weight,
         crowd=arrival.crowd,
         streams=arrival.streams,
+        model=arrival.model,
+        image_tokens=arrival.image_tokens,
+        inputs=arrival.inputs,
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -39,7 +40,7 @@ _NAMES = {
     "output_tokens": "generatedtokens numdecodetokens responsetokens outputlength completiontokens "
     "outputtokenscount completiontokenscount",
     "max_tokens": "maxcompletiontokens maxoutputtokens",
-    **dict.fromkeys(("censored", "predicted_tokens", "tenant", "class"), ""),
+    **dict.fromkeys(("censored", "predicted_tokens", "tenant", "class", "model"), ""),
     "system": "systemprompt",
     **dict.fromkeys(("turns", "payloads", "body", "lengths", "labels_format"), ""),
 }
@@ -237,6 +238,8 @@ class Layouts:
             known["censored"] = flag("censored", fields["censored"])
         if "tenant" in fields:
             known["tenant"] = _text("tenant", fields["tenant"]).strip()
+        if isinstance(model := fields.get("model"), str):
+            known["model"] = sys.intern(model.strip()[:128])
         if "class" in fields:
             known["service_class"] = _text("class", fields["class"]).strip().lower()
             if known["service_class"] not in ("interactive", "default", "batch"):

@@ -35,7 +35,7 @@ def row_of(record: Record, real: bool = True) -> Row:
         messages=user_turn(arrival.text) if arrival.text else (),
         arrival_s=arrival.t,
         prompt_tokens=arrival.prompt_tokens,
-        output_tokens=record.generated or None,
+        output_tokens=1 if arrival.inputs else record.generated or None,
         censored=record.end is None or record.end.reason != "stop",
         max_tokens=arrival.max_tokens,
         tenant=arrival.tenant,
@@ -47,6 +47,9 @@ def row_of(record: Record, real: bool = True) -> Row:
         cached_tokens=record.cached_tokens,
         predicted=Lengths(guess.survival, guess.cap) if guess else None,
         leaving=_leaving(record),
+        model=arrival.model,
+        image_tokens=arrival.image_tokens,
+        inputs=arrival.inputs,
     )
 
 
@@ -59,8 +62,11 @@ class _Turn(NamedTuple):
 def recording_rows(path: Path, warn: Warn) -> Iterator[Row]:
     """Those that cannot reuse, in the order in which they ended, and then the conversations."""
     turns = []
-    for record, real in _records(path, warn):
-        row, end = row_of(record, real), record.end
+    ledger = Ledger()
+    for record in _records(ledger, path, warn):
+        real = ledger.header is not None and ledger.header.source == "real"
+        loads = (m.load_s for m in ledger.models.values() if m.model == record.arrival.model)
+        row, end = replace(row_of(record, real), load_s=max(loads, default=None)), record.end
         if record.arrival.conversation is None:
             yield row
         else:
@@ -69,15 +75,12 @@ def recording_rows(path: Path, warn: Warn) -> Iterator[Row]:
     yield from _conversations(sorted(turns, key=lambda turn: turn.arrival.id))
 
 
-def _records(path: Path, warn: Warn) -> Iterator[tuple[Record, bool]]:
-    ledger = Ledger()
-    real = True
+def _records(ledger: Ledger, path: Path, warn: Warn) -> Iterator[Record]:
     for event in read_recording(path, warn):
         ledger.apply(event)
-        real = ledger.header is not None and ledger.header.source == "real"
         while ledger.ended:
-            yield ledger.ended.pop(), real
-    yield from ((record, real) for record in ledger.live.values())
+            yield ledger.ended.pop()
+    yield from ledger.live.values()
 
 
 def _conversations(turns: list[_Turn]) -> Iterator[Row]:

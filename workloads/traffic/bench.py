@@ -158,7 +158,8 @@ class Target:
     async def _identify(self, client: httpx.AsyncClient) -> tuple[str, str]:
         try:
             listing = (await client.get("/v1/models", timeout=10)).raise_for_status().json()
-            model = self.model or listing["data"][0]["id"]
+            generating = [m for m in listing["data"] if m.get("kind") not in ("embeds", "reranks")]
+            model = self.model or generating[0]["id"]
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             cause = str(error).splitlines()[0] if str(error) else type(error).__name__
             raise InferQueueError(

@@ -135,11 +135,16 @@ class Driver:
         return tasks
 
     def _task(self, row: Row, origin: Origin) -> Task | None:
-        codec, question = self._service.catalog.find().codec, row.question
+        if row.inputs:
+            return None  # a recording keeps none of their text
+        catalog, question = self._service.catalog, row.question
         forced = None if row.messages else max(1, row.output_tokens or 1)
         if self._service.hub.header.source == "mock":
             forced = forced or row.output_tokens or self._mock_tokens(row)
         try:
+            # A file may name models of another server's.
+            listing = catalog.find(row.model if catalog.lists(row.model) else "")
+            codec = listing.codec
             if row.messages:
                 tokens = codec.encode_chat(row.messages)
             elif row.blocks is not None:
@@ -148,6 +153,8 @@ class Driver:
                 count = max(1, row.prompt_tokens or _FILLER_PROMPT_TOKENS)
                 tokens = self._random.choices(codec.encode(_FILLER), k=count)
             task = Task(
+                model=listing.name,
+                edition=listing.edition,
                 tokens=tokens,
                 question=replace(question, prompt_tokens=len(tokens)),
                 sampling=msgspec.structs.replace(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from iq_console.api.bodies import refuse_if_vast
 from iq_console.api.errors import ApiError, invalid
 from iq_console.api.generation import Wanted
 from iq_console.api.prompts.knobs import Knobs, bad_grammar
+from iq_console.api.prompts.pictures import Album, Tokenized, unmarked
 from iq_console.api.schemas import check_schema
 from iq_console.api.threads import conversation_of
 from scheduler.errors import ContextError, RequestError
@@ -28,7 +28,7 @@ from scheduler.models.chat.format import Ending, Written
 from scheduler.models.chat.history import Message
 from scheduler.models.chat.schemas import Schema
 from scheduler.predictors.cues import Question
-from scheduler.serving.catalog import Listing
+from scheduler.serving.catalog import Catalog, Listing
 from scheduler.task import Budget, Caller, Task
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
@@ -54,6 +54,7 @@ class Names(NamedTuple):
 class Chat:
     names: Names
     messages: Sequence[Message]
+    album: Album  # of the images that the messages mark
     tools: Sequence[Function] = ()
     allowed: Collection[str] | None = None  # the tools that may be called, unless all may
     forced: bool = False  # one must be
@@ -91,7 +92,12 @@ def _chars(message: Message) -> int:
     return len(str([value for value in message.values() if value]))
 
 
+def listing_for(chat: Chat, name: object, catalog: Catalog) -> Listing:
+    return catalog.find(name, able=lambda codec: codec.sees or not chat.album)
+
+
 def write(chat: Chat, listing: Listing) -> Written:
+    chat.album.check_seen_by(listing)
     messages, codec = list(chat.messages), listing.codec
     if codec.card.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": codec.card.system})
@@ -118,11 +124,11 @@ def write(chat: Chat, listing: Listing) -> Written:
 
 def tokens_of(
     chat: Chat, listing: Listing, caller: Caller, cap: int | None = None
-) -> tuple[Written, array[int]]:
+) -> tuple[Written, Tokenized]:
     if chat.truncates:
         chat = _truncated(dataclasses.replace(chat, truncates=False), listing, caller, cap)
     written = write(chat, listing)
-    return written, listing.codec.encode_spans(written.spans, caller.cache_scope)
+    return written, chat.album.prompt(written.spans, listing, caller.cache_scope)
 
 
 def _truncated(chat: Chat, listing: Listing, caller: Caller, cap: int | None) -> Chat:
@@ -148,7 +154,7 @@ def _truncated(chat: Chat, listing: Listing, caller: Caller, cap: int | None) ->
 
     def fits(cut: int) -> bool:
         try:
-            return len(tokens_of(from_on(cut), listing, caller)[1]) <= room
+            return len(tokens_of(from_on(cut), listing, caller)[1].tokens) <= room
         except ContextError:
             return False
 
@@ -186,7 +192,7 @@ def _checked(chat: Chat, knobs: Knobs) -> Chat:
 def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Wanted:
     conversation = conversation_of(chat.messages, knobs.prompt_cache_key)
     chat, codec = _checked(chat, knobs), listing.codec
-    written, tokens = tokens_of(chat, listing, caller, knobs.cap)
+    written, (tokens, pictures, image_tokens) = tokens_of(chat, listing, caller, knobs.cap)
     closed = _NO_PARAMETERS | {"additionalProperties": False}
     tools = {t.name: closed if t.parameters is None else t.parameters for t in chat.callable}
     strict = frozenset(tool.name for tool in chat.callable if tool.strict)
@@ -206,11 +212,15 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
     elif chat.tools and not tools and not knobs.grammar:
         banned = dict.fromkeys(codec.chat.call_tokens(), -math.inf)
         sampling = replace(sampling, logit_bias={**sampling.logit_bias, **banned})
-    question = Question.of(
-        chat.messages, max_tokens=knobs.cap or None, structured=bool(sampling.grammar)
-    )
+    plain = chat.messages
+    if chat.album:
+        plain = [{**m, "content": unmarked(m.get("content") or "")} for m in plain]
+    question = Question.of(plain, max_tokens=knobs.cap or None, structured=bool(sampling.grammar))
     task = Task(
         model=listing.name,
+        edition=listing.edition,
+        pictures=pictures,
+        image_tokens=image_tokens,
         caller=caller,
         tokens=tokens,
         question=question.asked(len(tokens), caller.tenant),
@@ -227,7 +237,7 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
         tools,
         frozenset() if enforced else strict,
         one_call=not chat.several,
-        echo=chat.messages[-1]["content"] if repeats else "",
+        echo=plain[-1]["content"] if repeats else "",
     )
     id_prefix, prompt_param, _, call_prefix = chat.names
     return knobs.wanted(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from iq_console.api.bodies import MAX_ANSWERS, refuse_if_vast
 from iq_console.api.errors import invalid, unsupported
 from iq_console.api.generation import Wanted
 from iq_console.api.prompts.knobs import Knobs, bad_grammar
+from iq_console.api.prompts.pictures import MEDIA, Album
 from iq_console.api.schemas import check_schema
 from iq_console.api.threads import key_of
 from scheduler.backends.engine import Codec, Fim
@@ -21,7 +23,7 @@ from scheduler.errors import RequestError
 from scheduler.models.chat.enforcing import json_grammar
 from scheduler.predictors.cues import Question
 from scheduler.serving.catalog import Listing
-from scheduler.task import Caller, Conversation, Sampling, Task
+from scheduler.task import Attachment, Caller, Conversation, Sampling, Task
 
 _MAX_TEXTS = 4096
 _CHARS_A_TOKEN_AT_MOST = 5  # of code, as far as cutting it beforehand goes
@@ -30,7 +32,9 @@ Mixed = str | Sequence[int | str]  # text, tokens, or both in turn
 
 class Raw(NamedTuple):
     text: str
-    tokens: list[int]
+    tokens: Sequence[int]
+    pictures: tuple[Attachment, ...] = ()
+    image_tokens: int = 0
 
 
 def check_tokens(tokens: Sequence[int], codec: Codec, param: str) -> None:
@@ -39,7 +43,8 @@ def check_tokens(tokens: Sequence[int], codec: Codec, param: str) -> None:
 
 
 def text_of(tokens: Sequence[int], pieces: Sequence[bytes]) -> str:
-    return b"".join(pieces[token] for token in tokens).decode(errors="replace")
+    """An image's cells have none."""
+    return b"".join(pieces[token] for token in tokens if token >= 0).decode(errors="replace")
 
 
 def encoded(given: Mixed, codec: Codec, param: str, controls: bool = True) -> list[int]:
@@ -73,6 +78,17 @@ def raw_prompts(prompts: Sequence[Mixed], n: int, listing: Listing) -> list[Raw]
         if len(made[-1].tokens) > listing.context_tokens:
             break  # the request will be refused, so the rest need no tokenizing
     return made
+
+
+def illustrated(text: str, given: Sequence[object], listing: Listing, param: str) -> Raw:
+    """An image goes where the text has MEDIA, and those left over go first."""
+    album, (first, *rest) = Album(param), text.split(MEDIA)
+    marks = [album.add(image) for image in given]
+    if (spare := len(marks) - len(rest)) < 0:
+        raise invalid(param, f"the prompt has {len(rest)} of {MEDIA}, but {len(marks)} images")
+    refuse_if_vast(len(text), listing.context_tokens, "prompt")
+    marked = "".join([*marks[:spare], first, *map(add, marks[spare:], rest)])
+    return Raw(text, *album.prompt([marked], listing, None))
 
 
 class Hole(NamedTuple):
@@ -145,6 +161,9 @@ def raw_wanted(
     tasks = [
         Task(
             model=listing.name,
+            edition=listing.edition,
+            pictures=pictures,
+            image_tokens=image_tokens,
             caller=caller,
             tokens=tokens,
             question=Question.of(
@@ -155,6 +174,6 @@ def raw_wanted(
             sampling=sampling,
             conversation=Conversation(key=key_of(knobs.prompt_cache_key)),
         )
-        for text, tokens in prompts
+        for text, tokens, pictures, image_tokens in prompts
     ]
     return knobs.wanted(tasks, listing.codec, Expected(), schema_param, id_prefix=id_prefix)

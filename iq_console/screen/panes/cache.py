@@ -56,7 +56,8 @@ def totals(desk: Desk, width: int, height: int) -> Picture:
     picture.inks = {"█": "green", "▓": "cyan", "▒": "blue"}
     if (header := board.ledger.header) is None:
         return picture
-    if (use := board.cache) is None or not header.settings.cached_prefixes:
+    reuses = header.settings.cached_prefixes or len(board.models()) > 1
+    if (use := board.cache) is None or not reuses:
         why = "Prefixes are not reused." if use else "This run says nothing of its cache."
         picture.lines = paragraph(why, width, "dim")
         return picture
@@ -75,9 +76,9 @@ def totals(desk: Desk, width: int, height: int) -> Picture:
     rate = f" {hit:.0%} of {words.count(sent)} in 5 min, {back:.0%} from host"
     pooled = [(sample.kv_running * 1.0, "█", "green"), (sample.kv_idle, "▓", "cyan")]
     limit = settings.host_tokens
-    limit = max(use.host, POOLS_OF_IDLE_PREFIXES * settings.kv_tokens) if limit is None else limit
+    limit = max(use.host, POOLS_OF_IDLE_PREFIXES * board.pool_tokens) if limit is None else limit
     picture.lines = [
-        meter("pool", pooled, settings.kv_tokens, use.shared_pool),
+        meter("pool", pooled, board.pool_tokens, use.shared_pool),
         meter("host", [(use.host, "▒", "blue")], limit, use.shared_host),
         Text.assemble("hits  ", gauge(hit, room), rate if sent else " no prompts lately"),
     ]

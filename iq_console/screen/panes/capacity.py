@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from iq_console.reports import words
@@ -34,7 +35,11 @@ def littles_law(desk: Desk, width: int, height: int) -> Picture:
     for sample in samples:
         flow.add_sample(sample)
     found = flow.queueing()
-    load = offered_load(records, settings, board.cost, board.now, _SPAN_S)
+    load = 0.0
+    for terms, *_ in board.models():
+        own = [r for r in records if (r.arrival.model or board.first_model) == terms.name]
+        cost = board.costs.get(terms.name) or terms.cost or board.cost
+        load += offered_load(own, replace(settings, slots=terms.slots), cost, board.now, _SPAN_S)
     time_s = found.in_system_by_little / (found.arrivals_per_s or 1)
     room = max(4, min(30, width - 22))
 
@@ -57,7 +62,7 @@ def littles_law(desk: Desk, width: int, height: int) -> Picture:
         Text(f"counted in the system: {words.number(found.in_system_sampled, 1)}"),
         meter("offered load", load),
         meter("slots in use", found.slot_utilisation),
-        meter("KV pool now", board.sample.kv_running / settings.kv_tokens),
+        meter("KV pool now", board.sample.kv_running / board.pool_tokens),
         Text.assemble("Headroom: ", (headroom, "bold")),
     ]
     return picture

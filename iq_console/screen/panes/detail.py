@@ -22,6 +22,8 @@ _BEYOND_A_PAUSE = ("held", "front")
 def why_waiting(record: Record, board: Board) -> str:
     """In a few words. A pause is known before the queue is ranked again."""
     place = board.places.get(record.arrival.id)
+    if place is not None and place.reason == "model":
+        return words.harmless(f"for {record.arrival.model[:40]}")
     if record.phases[-1][1] == "paused" and (place is None or place.reason not in _BEYOND_A_PAUSE):
         whom = record.paused_for.rpartition("/")[2]
         return words.harmless(reasons.paused_for(whom[:40], record.gave_way_to is not None))

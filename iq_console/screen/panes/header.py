@@ -11,6 +11,7 @@ from iq_console.reports import words
 from iq_console.screen.board import Board
 from iq_console.screen.desk import VIEWS, Desk
 from iq_console.screen.drawing import Picture, Spot, gauge, paragraph
+from iq_console.screen.roster import LIGHTS
 from iq_console.screen.sources import Player
 from iq_console.screen.verdict import verdict
 from scheduler.core.events import OUTCOMES
@@ -33,6 +34,19 @@ def _line(left: Sequence[Piece], right: Sequence[Piece], width: int) -> Text:
     return Text.assemble(a, " ", b)
 
 
+def _names(board: Board, width: int) -> Text:
+    """With several, each has a light for its state. If they do not fit, they are counted."""
+    listed = board.models()
+    if len(listed) == 1 and listed[0].state == "loaded":
+        name = Text(words.harmless(listed[0].terms.name), "bold")
+        name.truncate(width, overflow="ellipsis")
+        return name
+    lights = [Text(*LIGHTS[one.state]) for one in listed]
+    names = (Text(words.harmless(one.terms.name), "bold") for one in listed)
+    each = Text("  ").join(name + " " + light for name, light in zip(names, lights, strict=True))
+    return each if each.cell_len <= width else Text.assemble(f"{len(listed)} models ", *lights[:8])
+
+
 def _identity(desk: Desk, width: int) -> Text:
     board = desk.board
     header, controls, statuses = board.ledger.header, board.ledger.controls, board.ledger.statuses
@@ -43,8 +57,7 @@ def _identity(desk: Desk, width: int) -> Text:
         badge = Text.assemble((" REPLAY ", "bold reverse cyan"), badge)
     device = words.harmless(model.device).removeprefix("NVIDIA ")[:22]
     offloaded = f"{model.gpu_layers}/{model.layers} layers on GPU" * bool(model.layers)
-    name = Text(words.harmless(model.name), "bold")
-    name.truncate(max(8, width - 48 - len(device) - 8 * bool(desk.player)), overflow="ellipsis")
+    name = _names(board, max(8, width - 48 - len(device) - 8 * bool(desk.player)))
     now = header.started_at + board.now if desk.player else time.time()
     role = "read-only" if desk.read_only else "attached" * (desk.role == "attached")
     policy = Text.assemble("policy ", (words.harmless(controls.policy), "bold cyan"))
@@ -76,9 +89,9 @@ def _identity(desk: Desk, width: int) -> Text:
 
 def gauges(board: Board, width: int) -> Text:
     assert board.ledger.header is not None
-    settings, sample, totals = board.ledger.header.settings, board.sample, board.ledger.totals
-    used, host, gpu = sample.kv_running / settings.kv_tokens, sample.host, sample.gpu
-    lately = [s for s in list(board.samples)[-3:] if s.t > board.now - 4]
+    sample, totals = board.sample, board.ledger.totals
+    used, host, gpu = sample.kv_running / board.pool_tokens, sample.host, sample.gpu
+    lately = [s for s in list(board.samples)[-3 * len(board.models()) :] if s.t > board.now - 4]
     rate = sum(s.generated for s in lately) / (busy_s(lately) or 1)
     places = (board.places.get(record.arrival.id) for record in reversed(board.queue()))
     last = next((place for place in places if place and place.reason != "held"), None)
@@ -119,7 +132,7 @@ def _tabs(desk: Desk, picture: Picture, width: int) -> None:
     tabs = Text()
     for view in VIEWS:
         chosen, left = view == desk.view, tabs.cell_len
-        name = view.title()[: None if chosen or width >= 72 else 3]
+        name = view.title()[: None if chosen or width >= 76 else 3]
         tabs.append(f"[{name}]" if chosen else f" {name} ", "bold reverse" if chosen else "")
         picture.spots.append(Spot(len(picture.lines), left, tabs.cell_len, "view", view))
     predictor = desk.board.ledger.statuses.get("predictor")
@@ -183,6 +196,8 @@ def header(desk: Desk, width: int, height: int) -> Picture:
         picture.lines += paragraph(caption.text, width, "bold")[:2]
     alerts = [f"{s.part}: {s.text}" for s in ledger.statuses.values() if not s.ok]
     alerts += [ledger.header.model.warning, desk.player.tape.problem if desk.player else ""]
+    if failed := [one.terms.name[:24] for one in desk.board.models() if one.state == "failed"]:
+        alerts.append(f"{', '.join(failed)} cannot be loaded. The Models view has the cause.")
     for alert in filter(None, alerts):
         picture.lines += paragraph(alert, width, "bold reverse red")[: 3 if height >= 24 else 1]
     for notice in ledger.header.model.notices:

@@ -62,6 +62,8 @@ def waits_need(desk: Desk) -> Need:
 
 def _predicted(record: Record) -> Text:
     low, median, high = map(words.count, lengths_of(record).interval(record.generated))
+    if inputs := record.arrival.inputs:
+        return Text(f"{words.count(inputs):>4} to read", "dim")
     if record.looping:
         return Text("looping", "red")
     if record.prediction is not None and record.prediction.by == "prior":
@@ -164,7 +166,7 @@ def _progress(record: Record, width: int, names: int, with_text: bool) -> Text:
 
 def running(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
-    slots = board.ledger.header.settings.slots if board.ledger.header else 0
+    slots = board.slots
     picture = Picture(title=f"Running {len(board.running())}/{slots}")
     if not (records := listed(desk, board.running())):
         picture.lines = [Text("No job is running.", "dim")]

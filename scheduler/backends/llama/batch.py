@@ -26,11 +26,13 @@ class Batch:
             logits=self._logits,
         )
 
-    def fill(self, runs: Iterable[tuple[int, int, Sequence[int], bool]]) -> None:
+    def fill(
+        self, runs: Iterable[tuple[int, int, Sequence[int], bool]], every_row: bool = False
+    ) -> None:
         """Each run is a sequence, a position, its tokens, and whether the last needs logits."""
         first = ctypes.addressof(self._sequence_ids)
         rows = [
-            (token, start + i, first + 4 * sequence, logits and i == len(tokens) - 1)
+            (token, start + i, first + 4 * sequence, every_row or (logits and i == len(tokens) - 1))
             for sequence, start, tokens, logits in runs
             for i, token in enumerate(tokens)
         ]

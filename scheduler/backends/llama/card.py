@@ -19,6 +19,8 @@ def card_of(path: Path, model: Any) -> Card:
     with suppress(ValueError):
         kind = LlamaFileType(int(metadata(model, "general.file_type") or ""))
         quantization = kind.name.partition("_")[2]
+    architecture = metadata(model, "general.architecture") or ""
+    widths = (metadata(model, f"{architecture}.embedding_length{end}") for end in ("_out", ""))
     shards = [path]
     if "-00001-of-" in path.name:
         before, _, after = path.name.rpartition("-00001-of-")
@@ -31,9 +33,10 @@ def card_of(path: Path, model: Any) -> Card:
         file=path.name,
         size_bytes=sum(shard.stat().st_size for shard in shards),
         modified_at=path.stat().st_mtime,
-        architecture=metadata(model, "general.architecture") or "",
+        architecture=architecture,
         size_label=metadata(model, "general.size_label") or "",
         quantization=quantization,
+        dimensions=int(next(filter(None, widths), 0)),
     )
 
 

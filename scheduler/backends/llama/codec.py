@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scheduler.backends.engine import Compiled
 from scheduler.backends.llama.card import card_of, fim_of
@@ -19,12 +19,19 @@ from scheduler.backends.llama.defaults import own_sampling, suppressed_tokens
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.memo import TokenMemo
 from scheduler.backends.llama.opening import open_model
+from scheduler.backends.llama.pooling import Framing
 from scheduler.backends.llama.stack import with_stack
+from scheduler.backends.llama.tensors import purpose_of
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.models.chat.format import ChatFormat, Vocabulary
 from scheduler.models.chat.history import Message
 from scheduler.models.chat.marks import any_of
+from scheduler.models.images import Image
+from scheduler.models.pull import check_gguf
 from scheduler.task import Dry, Sampling
+
+if TYPE_CHECKING:
+    from scheduler.backends.llama.projector import Projector
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -43,7 +50,7 @@ def own_template(model: Any, name: bytes | None = None) -> str | None:
 
 
 class LlamaCodec:
-    def __init__(self, path: Path, template: str | None = None) -> None:
+    def __init__(self, path: Path, template: str | None = None, mmproj: Path | None = None) -> None:
         """It loads only the vocabulary. `template` takes the place of the model's own."""
         model = open_model(path, vocab_only=True)
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
@@ -78,6 +85,10 @@ class LlamaCodec:
         source = template or own_template(model) or _CHATML
         self.card = card_of(path, model)._replace(template=source, start=start, end=end)
         self.fim = fim_of(vocab, controls)
+        self.purpose = purpose_of(path, model)
+        self.kind, self.sees = self.purpose.kind, mmproj is not None
+        self._path, self._model, self._mmproj = path, model, mmproj
+        self._projector: Projector | None = None
         self.chat = ChatFormat(
             source,
             Vocabulary(controls, defined, start, end, self.ends, spaced=bool(self._lead)),
@@ -90,11 +101,13 @@ class LlamaCodec:
         self.pieces: Sequence[bytes] = [
             b"" if id in hidden else piece for id, piece in enumerate(self.spellings)
         ]
+        framing = Framing(vocab, own_template(model, b"rerank"), self.encode_part)
+        self.around_text, self.around_pair = framing.around_text, framing.around_pair
         self.defaults = own_sampling(model)
         self.suppressed = suppressed_tokens(vocab)
         self._grammar_tokenizer: Any = None
         self._compiled = weakref.WeakValueDictionary[str | Dry, Compiled]()
-        self._grammar_lock = threading.Lock()
+        self._making = threading.Lock()
 
     def _tokenize(self, text: str, scope: str | None = None) -> array[int]:
         """In parts that begin at control tokens, and are the same from one turn to the next.
@@ -143,6 +156,24 @@ class LlamaCodec:
             ids += self.continuing(span, scope)
         return ids
 
+    def encode_image(self, image: Image) -> array[int]:
+        """Its own projector stays on the host, to price images while the model is away."""
+        from scheduler.backends.llama.projector import Projector
+
+        assert self._mmproj is not None
+        with self._making:
+            self._projector = self._projector or Projector(self._mmproj, self._model, False, 1)
+        return self._projector.tokens(image)
+
+    def check_unchanged(self) -> None:
+        """Cells that were saved are of no use to other weights, and llama.cpp cannot tell."""
+        check_gguf(self._path)
+        now = card_of(self._path, self._model)
+        if (now.size_bytes, now.modified_at) != (self.card.size_bytes, self.card.modified_at):
+            raise InferQueueError(
+                f"{self._path} has changed since it was listed. Load it from the Models view."
+            )
+
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
@@ -173,7 +204,7 @@ class LlamaCodec:
     def _compile(self, lark: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
-        with self._grammar_lock:
+        with self._making:
             if self._grammar_tokenizer is None:
                 self._grammar_tokenizer = self._tokenizer_for_grammars()
         # Looking ahead for forced text can hold a step for seconds, as for a{1000}{1000}.

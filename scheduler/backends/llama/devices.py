@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from scheduler.backends.llama.library import POINTER, native
 from scheduler.models.fit import room_bytes
+from scheduler.models.gpu import busy_percent
 
 _CPU, _GPU, _INTEGRATED_GPU = range(3)
 
@@ -74,6 +75,15 @@ def gpus() -> list[Device]:
     for device in map(Device.read, handles):
         found.setdefault(device.bus_id or device.handle, device)
     return list(found.values())
+
+
+def use_of(devices: Sequence[Device]) -> tuple[int, int, int] | None:
+    """Bytes used, bytes in all and percent busy."""
+    if not (now := [Device.read(device.handle) for device in devices]):
+        return None
+    total = sum(device.total_bytes for device in now)
+    used = max(0, total - sum(device.free_bytes for device in now))
+    return used, total, max(busy_percent(device.bus_id) for device in now)
 
 
 def describe(devices: Sequence[Device]) -> str:

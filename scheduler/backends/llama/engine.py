@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 from array import array
 from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from scheduler.backends.engine import EngineOptions
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.codec import LlamaCodec
-from scheduler.backends.llama.devices import Device
+from scheduler.backends.llama.devices import use_of
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.loading import Loaded
+from scheduler.backends.llama.loading import Loaded, load
+from scheduler.backends.llama.opening import default_threads
 from scheduler.backends.llama.sampler import GrammarError, Sampler
-from scheduler.backends.llama.sequences import Sequences
+from scheduler.backends.llama.sequences import Sequences, Shelf
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.events import Source
 from scheduler.core.plan import Bind, Copy, Feed, Plan, Stepped, StepResult
 from scheduler.core.settings import PauseSize
-from scheduler.errors import InferQueueError
-from scheduler.models.gpu import busy_percent
-from scheduler.task import Sampling, Task
+from scheduler.errors import InferQueueError, RequestError
+from scheduler.task import Attachment, Sampling, Task
+
+if TYPE_CHECKING:
+    from scheduler.backends.llama.projector import Chunks, Projector
 
 
 @dataclass(slots=True)
@@ -29,6 +36,8 @@ class _Session:
     tokens: array[int]
     sampling: Sampling
     forced_end: int | None
+    pictures: tuple[Attachment, ...]
+    seen: tuple[int, Chunks] | None = None  # the picture that is being read, by its start
     sampler: Sampler | None = None  # made at its first token, so that waiting costs little
     line: int = 0
     retried: bool = False
@@ -37,29 +46,62 @@ class _Session:
 class LlamaEngine:
     source: Source = "real"
 
-    def __init__(self, loaded: Loaded, slots: int, codec: LlamaCodec) -> None:
-        vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded.model))
-        if vocabulary != len(codec.pieces):
-            raise InferQueueError("The model's file has become another's. Restart the server.")
-        self.codec = codec
-        chat, info = self.codec.chat, loaded.info
-        notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice)))
-        self.info = replace(info, chat_format=chat.family.name, notices=notices)
-        self.prior = GPU_PRIOR if loaded.info.gpu_layers else CPU_PRIOR
-        self.step_tokens: int = llama.llama_n_batch(loaded.context)
-        self.cached_prefixes = max(0, loaded.sequences - slots - 1)
-        self.pause: PauseSize | None = loaded.pause
-        self.sequences = Sequences(loaded.context, loaded.sequences, loaded.pause, loaded.whole)
-        self._loaded = loaded
-        self._context = loaded.context
-        self._batch = Batch(self.step_tokens, loaded.sequences)
+    def __init__(self, options: EngineOptions, codec: LlamaCodec) -> None:
+        self.codec, self._options, self._shelf = codec, options, Shelf()
         self._sessions: dict[int, _Session] = {}
-        self._ends = frozenset(self.codec.ends)
+        self._ends = frozenset(codec.ends)
+        self._projector: Projector | None = None
+        loaded = self._load(options)
+        chat, info = codec.chat, loaded.info
+        notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice)))
+        name = options.name or info.name
+        self.info = replace(info, name=name, chat_format=chat.family.name, notices=notices)
+        self.kv_tokens = loaded.kv_tokens
+        self.prior = GPU_PRIOR if info.gpu_layers else CPU_PRIOR
+        self.step_tokens: int = llama.llama_n_batch(loaded.context)
+        self.cached_prefixes = max(0, loaded.sequences - options.slots - 1)
+        self.pause: PauseSize | None = loaded.pause
+        self._batch = Batch(self.step_tokens, loaded.sequences)
+
+    def _load(self, options: EngineOptions) -> Loaded:
+        self.codec.check_unchanged()
+        loaded = load(Path(options.model or ""), options, options.threads)
+        try:
+            if options.mmproj is not None:
+                from scheduler.backends.llama.projector import Projector
+
+                on_gpu, threads = bool(loaded.devices), options.threads or default_threads()
+                self._projector = Projector(options.mmproj, loaded.model, on_gpu, threads)
+        except InferQueueError:
+            loaded.close()
+            raise
+        self._loaded, self.context = loaded, loaded.context
+        shape = (loaded.sequences, loaded.pause, loaded.whole)
+        self.sequences = Sequences(loaded.context, *shape, self._shelf)
+        return loaded
+
+    def unload(self) -> None:
+        if self._projector is not None:
+            self._projector.close()
+        if self.context:
+            self._loaded.close()
+        self.context = self._projector = None
+
+    def reload(self) -> None:
+        loaded = self._load(dataclasses.replace(self._options, kv_tokens=self.kv_tokens))
+        if (
+            loaded.kv_tokens < self.kv_tokens
+            or llama.llama_n_batch(loaded.context) < self.step_tokens
+        ):
+            self.unload()
+            raise InferQueueError(
+                "It has less memory now than when it was first loaded. Free some."
+            )
 
     def open(self, id: int, task: Task) -> None:
         tokens, sampling = task.tokens, task.sampling
         end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
-        self._sessions[id] = _Session(array("i", tokens), sampling, end)
+        self._sessions[id] = _Session(array("i", tokens), sampling, end, task.pictures)
 
     def forget(self, id: int) -> None:
         if (session := self._sessions.pop(id, None)) and session.sampler:
@@ -77,25 +119,54 @@ class LlamaEngine:
             if isinstance(op, Copy):
                 result.copy_s += perf_counter() - began
         for feed in plan.feeds:
-            if self._sessions[feed.id].line in self.sequences.spoiled:
+            if (session := self._sessions[feed.id]).line in self.sequences.spoiled:
                 result.requests[feed.id] = Stepped(lost=True)
+            elif session.pictures and session.tokens[feed.start] < 0:
+                result.requests[feed.id] = self._look(session, feed, result)
         if feeds := [feed for feed in plan.feeds if feed.id not in result.requests]:
             self._step(feeds, result)
         return result
+
+    def _look(self, session: _Session, feed: Feed, result: StepResult) -> Stepped:
+        """Reads one tile of an image."""
+        projector, began = self._projector, perf_counter()
+        assert projector is not None
+        start, data = max(picture for picture in session.pictures if picture.start <= feed.start)
+        try:
+            if session.seen is None or session.seen[0] != start:
+                session.seen = start, projector.chunks(data)
+        except RequestError as error:
+            return Stepped(failure=str(error))
+        chunks, end = session.seen[1], feed.start + feed.tokens
+        tile = chunks.tiles.get(feed.start - start)
+        if tile is None or feed.tokens not in chunks.runs or projector.encode(tile):
+            return Stepped(failure="an image could not be encoded")
+        encoded = perf_counter()
+        where = self.sequences.position(session.line, feed.start), self.sequences.of(session.line)
+        if (after := projector.read(tile, self.context, *where)) is None:
+            return self._recover(feed.id, -1)
+        self.sequences.note_position(session.line, end, after)
+        if feed.start - start == max(chunks.tiles):
+            session.seen = None
+        result.image_s += encoded - began
+        result.image_cells += feed.tokens
+        result.engine_s += perf_counter() - encoded
+        return Stepped(end)
 
     def _step(self, feeds: list[Feed], result: StepResult) -> None:
         runs = []
         for id, start, count, samples in feeds:
             session = self._sessions[id]
             tokens = session.tokens[start : start + count]
-            runs.append((self.sequences.of(session.line), start, tokens, samples))
+            position = self.sequences.position(session.line, start)
+            runs.append((self.sequences.of(session.line), position, tokens, samples))
         self._batch.fill(runs)
         began = perf_counter()
-        status = llama.llama_decode(self._context, self._batch.struct)
+        status = llama.llama_decode(self.context, self._batch.struct)
         if self.info.gpu_layers:
             # Wait here, without the GIL, and not inside the sampler, which holds it.
-            llama.llama_synchronize(self._context)
-        result.engine_s = perf_counter() - began
+            llama.llama_synchronize(self.context)
+        result.engine_s += perf_counter() - began
         row = -1
         for id, start, count, samples in feeds:
             row += count
@@ -110,7 +181,7 @@ class LlamaEngine:
             session.sampler = Sampler(session.sampling, self.codec, session.tokens)
         began = perf_counter()
         try:
-            token, logprob = session.sampler.sample(self._context, row)
+            token, logprob = session.sampler.sample(self.context, row)
         except GrammarError as error:
             stepped.failure = f"its grammar could not go on: {error}"[:200]
             return 0.0
@@ -133,15 +204,9 @@ class LlamaEngine:
         return Stepped(lost=True)
 
     def gpu_use(self) -> tuple[int, int, int] | None:
-        if not (now := [Device.read(device.handle) for device in self._loaded.devices]):
-            return None
-        total = sum(device.total_bytes for device in now)
-        used = max(0, total - sum(device.free_bytes for device in now))
-        return used, total, max(busy_percent(device.bus_id) for device in now)
+        return use_of(self._loaded.devices)
 
     def close(self) -> None:
         for id in list(self._sessions):
             self.forget(id)
-        if self._context:
-            self._loaded.close()
-            self._context = None
+        self.unload()

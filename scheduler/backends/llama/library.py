@@ -27,8 +27,8 @@ def _log(level: int, text: bytes, _: object) -> None:
 
 
 # Left alone, llama.cpp writes to standard error, where the screen is drawn.
-_callback = llama.llama_log_callback(_log)
-llama.llama_log_set(_callback, None)
+callback = llama.llama_log_callback(_log)
+llama.llama_log_set(callback, None)
 llama.llama_backend_init()
 
 # A plain ctypes call gives up the GIL and must win it back from the screen, token after token.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scheduler.backends.engine import Card
 from scheduler.backends.llama import devices, sizing
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.devices import Device
@@ -84,7 +84,7 @@ def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: 
     notices = (_stepped_down(first, layout), sizing.expert_notice(outline, layout))
     warning = sizing.fit_warning(sizer, wishes, layout, places)
     info = ModelInfo(
-        name=re.sub(r"(-00001-of-\d+)?\.gguf$", "", sizer.path.name),
+        name=Card(sizer.path.name).name,
         device=devices.describe(used),
         gpu_layers=sum(layout.layers),
         layers=outline.layers,

@@ -34,7 +34,8 @@ class GrammarError(Exception):
 def _primed(stage: Any, tokens: Sequence[int], window: int) -> Any:
     """As on llama-server, a repetition may be one of the prompt."""
     for token in tokens[max(0, len(tokens) - window) :]:
-        llama.llama_sampler_accept(stage, token)
+        if token >= 0:
+            llama.llama_sampler_accept(stage, token)
     return stage
 
 

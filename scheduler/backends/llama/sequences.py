@@ -7,6 +7,7 @@ of that when a request would go on from such a line, so no answer ever does.
 from __future__ import annotations
 
 import ctypes
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,27 @@ from scheduler.core.settings import PauseSize
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _FAR = 1 << 25  # a position that no pool reaches
 _Blob = NDArray[np.uint8]
+# Under M-RoPE an image has fewer positions than cells. From each of these cells on, so many fewer.
+_Lags = tuple[tuple[int, int], ...]
+
+
+@dataclass
+class Shelf:
+    """Host memory, which outlasts the model's stay on its devices."""
+
+    pages: dict[int, _Blob] = field(default_factory=dict)
+    lags: dict[int, _Lags] = field(default_factory=dict)  # by page
 
 
 class Sequences:
     """With `whole`, llama.cpp cannot copy a part of a sequence, so all of it is the state."""
 
-    def __init__(self, context: Any, count: int, size: PauseSize, whole: bool) -> None:
+    def __init__(
+        self, context: Any, count: int, size: PauseSize, whole: bool, shelf: Shelf
+    ) -> None:
         self.ids: dict[int, int] = {}  # from a line to its sequence
-        self.pages: dict[int, _Blob] = {}
+        self.pages, self._page_lags = shelf.pages, shelf.lags
+        self._lags: dict[int, _Lags] = {}  # by line
         self.spoiled: set[int] = set()
         self._context, self._stateful, self._whole = context, size.checkpoints, whole
         self._memory = llama.llama_get_memory(context)
@@ -42,7 +56,36 @@ class Sequences:
             self.ids[line] = self._free.pop()
         return self.ids[line]
 
+    def position(self, line: int, cell: int) -> int:
+        return cell - lags[-1][1] if (lags := self._lags_to(line, cell)) else cell
+
+    def note_position(self, line: int, cell: int, position: int) -> None:
+        """After an image."""
+        if position != self.position(line, cell):
+            self._lags[line] = (*self._lags.get(line, ()), (cell, cell - position))
+
+    def _lags_to(self, line: int, cell: int) -> _Lags:
+        return (
+            tuple(lag for lag in self._lags[line] if lag[0] <= cell) if line in self._lags else ()
+        )
+
+    def _follow_lags(self, op: ops.Op) -> None:
+        match op:
+            case ops.Share(line, source, cells) if source in self._lags:
+                self._lags[line] = self._lags_to(source, cells)
+            case ops.Trim(line, cells) if line in self._lags:
+                self._lags[line] = self._lags_to(line, cells)
+            case ops.Save(page, line, _, end) if line in self._lags:
+                self._page_lags[page] = self._lags_to(line, end)
+            case ops.Restore(page, line) if page in self._page_lags:
+                self._lags[line] = self._page_lags.pop(page)
+            case ops.Discard(page):
+                self._page_lags.pop(page, None)
+            case ops.Drop(line):
+                self._lags.pop(line, None)
+
     def apply(self, op: ops.Op) -> None:
+        self._follow_lags(op)
         match op:
             case ops.Discard(page):
                 self.pages.pop(page, None)
@@ -63,7 +106,8 @@ class Sequences:
             return self._read(sequence, 0 if self._whole else _STATE_ONLY)
         if self._whole:
             return np.empty(0, np.uint8)
-        llama.llama_memory_seq_cp(self._memory, sequence, self._scratch, op.start, op.end)
+        start, end = self.position(op.line, op.start), self.position(op.line, op.end)
+        llama.llama_memory_seq_cp(self._memory, sequence, self._scratch, start, end)
         blob = self._read(self._scratch, 0)
         self._clear(self._scratch)
         return blob
@@ -73,10 +117,12 @@ class Sequences:
             case ops.Share(line, source, cells):
                 sequence = self.of(line)
                 if not self._whole:
-                    llama.llama_memory_seq_cp(self._memory, self.of(source), sequence, 0, cells)
+                    end = self.position(line, cells)
+                    llama.llama_memory_seq_cp(self._memory, self.of(source), sequence, 0, end)
                 return self._strip(sequence) and source not in self.spoiled
             case ops.Trim(line, cells) if not self._whole:
-                return bool(llama.llama_memory_seq_rm(self._memory, self.of(line), cells, -1))
+                end = self.position(line, cells)
+                return bool(llama.llama_memory_seq_rm(self._memory, self.of(line), end, -1))
             case ops.Restore(page, line):
                 return self._append(self.pages.pop(page, None), self.of(line))
             case ops.Resume(page, line):

@@ -19,7 +19,9 @@ _MOST_TOKENS = 1 << 24
 def lay_out(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) -> Layout:
     """Raises where the host's part cannot fit: that would end in the kernel's killing us."""
     outline, memory = sizer.outline, host_bytes()
-    rooms = [device.room_bytes for device in sizer.devices] if rooms is None else rooms
+    if rooms is None:
+        rooms = [device.room_bytes for device in sizer.devices]
+        rooms[:1] = [max(0, room - wishes.reserved_bytes) for room in rooms[:1]]
     asked = wishes.kv_tokens or 0
     if asked > _MOST_TOKENS or asked * outline.kv_bytes_per_token > memory + sum(rooms):
         raise InferQueueError(

@@ -80,6 +80,7 @@ class Returns:
     def __init__(self) -> None:
         self._gaps: deque[Gap] = deque(maxlen=_TURNS)
         self._seen = self._fitted_at = 0
+        self.outlook = PRIOR_OUTLOOK
 
     def ended(self, kind: int, now: float) -> Gap:
         self._gaps.append(gap := Gap(kind, now))
@@ -104,4 +105,5 @@ class Returns:
             at_risk = watched[returned_s[own] == math.inf].sum(axis=0) + back[::-1].cumsum()[::-1]
             hazard = (back - _PRIOR_TURNS * np.diff(prior)) / (at_risk + _PRIOR_TURNS * prior[:-1])
             survivals.append(np.append(1.0, np.cumprod(1 - hazard)))
-        return Outlook.of(survivals)
+        self.outlook = Outlook.of(survivals)
+        return self.outlook

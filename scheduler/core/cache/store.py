@@ -12,7 +12,7 @@ import math
 from scheduler.core.cache.tree import Node, Page
 from scheduler.core.cache.worth import PROMISED, Appraiser, Worth
 from scheduler.core.plan import Checkpoint, Discard, Drop, Op, Restore, Save, Share, Trim
-from scheduler.core.request import Request
+from scheduler.core.request import Request, is_mid_image
 from scheduler.core.settings import PauseSize, Settings
 
 _PAGE_CELLS, _PAGES_A_POOL = 1024, 32
@@ -64,6 +64,11 @@ class Store:
         while self.free < cells:
             self._evict(cells)
         self.free -= cells
+
+    def empty(self) -> None:
+        """Nobody may hold anything. What is worth its copy goes to host memory."""
+        while self.tips:
+            self._evict(math.inf)
 
     def branch(self, node: Node) -> None:
         """Give a line to a node that has none of its own cells in the pool yet."""
@@ -159,7 +164,12 @@ class Store:
         """From the end of the idle line that is worth least, until that is no longer so."""
 
         def last_page(node: Node) -> int:
-            return max(node.start, node.resident - self._page)
+            start = max(node.start, node.resident - self._page)
+            while (
+                node.tokens and start > node.start and is_mid_image(node.tokens[start - node.start])
+            ):
+                start -= 1
+            return start
 
         appraise = self._appraiser.worth
         idle = [(appraise(node, last_page(node)), node) for node in self.tips if not node.holders]

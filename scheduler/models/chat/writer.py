@@ -66,6 +66,10 @@ class Writer:
         self._inline_thoughts = family.inline_thoughts and family.thought.close in source
         self._tag = f"a{secrets.token_hex(8)}"
         self._choose = lru_cache(256)(self._search)
+        self._in_parts = False  # some templates for images take text only as a list of parts
+        if self._loss(_PLAIN_CHAT, False, ~Remedy(0)):
+            self._in_parts = True
+            self._in_parts = not self._loss(_PLAIN_CHAT, False, ~Remedy(0))
         # Learned once, so that a chat is written the same way from one turn to the next.
         self.habits = {False: self._learn(_PLAIN_CHAT, False, Remedy(0))}
         knows_tools = re.search(r"""\btools\b|['"]tool['"]""", source)
@@ -172,6 +176,8 @@ class Writer:
                     asides.append(turn.text)
                     turn.text = ""
         given = {"messages": as_messages(turns, family, remedies)}
+        for message in given["messages"] if self._in_parts else ():
+            message["content"] = [{"type": "text", "text": message["content"]}]
         if tools and Remedy.DESCRIBE_TOOLS not in remedies:
             given["tools"] = [{"type": "function", "function": dict(tool)} for tool in tools]
         text = self._template.render(

@@ -32,7 +32,7 @@ class RunWriter:
         self._began = datetime.fromtimestamp(header.started_at, UTC)
         model, settings = header.model, header.settings
         about = (header.source, self._text(model.name), self._text(model.device))
-        row = (self._run, self._began, None, *about, settings.slots, settings.kv_tokens)
+        row = (self._run, self._began, None, *about, settings.slots, settings.pool_tokens)
         self._insert("iq_runs", [row])
         stored = connection.execute(
             "SELECT count(*), coalesce(max(seq), -1) FROM iq_events WHERE run = %s", [self._run]

@@ -12,8 +12,8 @@ from helpers import CHAT, SHORT, cli, free_port, until
 NEVER_LOADS = """
 import threading
 from iq_console.__main__ import main
-from scheduler.serving import replica
-replica.open_engine = lambda *_: threading.Event().wait()
+from scheduler.serving import berth
+berth.open_engine = lambda *_: threading.Event().wait()
 main()
 """
 

@@ -190,9 +190,9 @@ def test_a_prediction_that_can_wait_does_so_for_a_short_prompt_only(servers, wor
     until(lambda: service.ready)
     ask, all_read = service.predictor.ask, []
 
-    def watched(id, question):
+    def watched(*asked):
         all_read.append(all(record.first_token_s for record in service.hub.ledger.live.values()))
-        return ask(id, question)
+        return ask(*asked)
 
     service.predictor.ask = watched
     endless = {"ignore_eos": True, "stop": ("<never>",)}

@@ -1,33 +1,39 @@
 """One dispatcher feeds two replicas, and nothing passes between them but bytes."""
 
 from collections import Counter
+from functools import partial
 
 import architectures
 import msgspec
 import pytest
 from helpers import events_of, submit, until
 
-from scheduler.backends.engines import EngineOptions, open_codec
+from scheduler.backends.engines import EngineOptions
 from scheduler.core import events as ev
 from scheduler.core.settings import Settings
+from scheduler.serving.catalog import Wish
+from scheduler.serving.library import Library
+from scheduler.serving.listings import Listings
 from scheduler.serving.messages import Errand, News
-from scheduler.serving.replica import LocalReplica, Recipe
+from scheduler.serving.replica import LocalReplica
 from scheduler.serving.service import Service
+from scheduler.serving.worker import Recipe
 
 
 def over_the_wire(message, kind):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=kind)
 
 
+def listed(options):
+    return Listings(Library(), [Wish(options)], None)
+
+
 class Remote:
     """It shares nothing with the service, not even the codec."""
 
-    def __init__(self, options, settings, name, kv_tokens, tell):
-        codec, options = open_codec(options)
-        recipe = Recipe(options, codec, settings)
-        self._replica = LocalReplica(
-            recipe, name, kv_tokens, lambda n: tell(over_the_wire(n, News))
-        )
+    def __init__(self, options, settings, name, tell):
+        recipe = Recipe(listed(options).find, settings)
+        self._replica = LocalReplica(recipe, name, lambda n: tell(over_the_wire(n, News)))
 
     def send(self, errand):
         self._replica.send(over_the_wire(errand, Errand))
@@ -40,8 +46,7 @@ def pair():
     def start(model, **settings):
         settings = Settings(slots=1, **settings)
         options = EngineOptions(model=str(model), slots=1, kv_tokens=4096, threads=1)
-        codec, _ = open_codec(options)
-        started.append(Service(codec, lambda *args: Remote(options, settings, *args), replicas=2))
+        started.append(Service(listed(options), partial(Remote, options, settings), replicas=2))
         return started[-1]
 
     yield start

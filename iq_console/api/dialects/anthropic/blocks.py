@@ -13,6 +13,7 @@ from iq_console.api.dialect import Json
 from iq_console.api.errors import invalid, unsupported
 from iq_console.api.prompts.chat import Chat, Function, Names, past_call
 from iq_console.api.prompts.knobs import Knobs, Stops
+from iq_console.api.prompts.pictures import Album
 from iq_console.api.threads import without_boilerplate
 from scheduler.models.chat.family import EFFORTS
 from scheduler.models.chat.history import joined
@@ -99,44 +100,48 @@ def _blocks(content: Any) -> Sequence[_Block]:
     return [b if isinstance(b, _Block) else convert(b, _Block, "messages") for b in content]
 
 
-def _text(block: _Block) -> str:
+def _text(block: _Block, album: Album) -> str:
     source = block.source if isinstance(block.source, dict) else {}
     if block.type == "text":
         return block.text
+    if block.type == "image":
+        return album.add(source.get("data") or source.get("url"))
     if block.type == "tool_reference":
         return f"The tool {block.tool_name} can be called."
     if block.type == "search_result":
-        return joined(block.title or "", _all_text(block.content))
+        return joined(block.title or "", _all_text(block.content, album))
     if block.type == "document" and source.get("type") in ("text", "content"):
-        return joined(block.title or "", _all_text(source.get("data") or source.get("content")))
-    raise unsupported("messages", f"a block of type {block.type[:40]!r}. Send text.")
+        return joined(
+            block.title or "", _all_text(source.get("data") or source.get("content"), album)
+        )
+    raise unsupported("messages", f"a block of type {block.type[:40]!r}. Send text or images.")
 
 
-def _all_text(content: Any) -> str:
-    return joined(*map(_text, _blocks(content)))
+def _all_text(content: Any, album: Album) -> str:
+    return joined(*(_text(block, album) for block in _blocks(content)))
 
 
-def _system(content: Any) -> Iterator[Json]:
-    if text := joined(*(without_boilerplate(_text(block)) for block in _blocks(content))):
+def _system(content: Any, album: Album) -> Iterator[Json]:
+    if text := joined(*(without_boilerplate(_text(block, album)) for block in _blocks(content))):
         yield {"role": "system", "content": text}
 
 
-def _user(blocks: Sequence[_Block]) -> Iterator[Json]:
+def _user(blocks: Sequence[_Block], album: Album) -> Iterator[Json]:
     """The results come first, as they must follow their calls."""
     for block in blocks:
         if block.type == "tool_result":
-            text = _all_text(block.content)
+            text = _all_text(block.content, album)
             text = f"Error: {text}" if block.is_error and "error" not in text[:40].lower() else text
             yield {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
     if rest := [block for block in blocks if block.type != "tool_result"]:
-        yield {"role": "user", "content": _all_text(rest)}
+        yield {"role": "user", "content": _all_text(rest, album)}
 
 
-def _assistant(blocks: Sequence[_Block]) -> Iterator[Json]:
+def _assistant(blocks: Sequence[_Block], album: Album) -> Iterator[Json]:
     others = ("thinking", "redacted_thinking", "tool_use")
     yield {
         "role": "assistant",
-        "content": _all_text([block for block in blocks if block.type not in others]),
+        "content": _all_text([block for block in blocks if block.type not in others], album),
         "reasoning_content": joined(*(block.thinking for block in blocks)),
         "tool_calls": [past_call(b.id, b.name, b.input) for b in blocks if b.type == "tool_use"],
     }
@@ -151,10 +156,12 @@ def _function(tool: _Tool) -> Function:
 def read_messages(raw: bytearray) -> tuple[MessagesBody, Chat]:
     body = decode(raw, MessagesBody, _REFUSED)
     body.n, body.stop = 1, body.stop_sequences or body.stop
-    messages = list(_system(body.system))
+    album = Album(_NAMES.messages)
+    messages = list(_system(body.system, album))
     readers = {"system": _system, "user": _user, "assistant": _assistant}
     for role, run in groupby(body.messages, lambda message: message.role):  # a run is one turn
-        messages += readers[role]([block for message in run for block in _blocks(message.content)])
+        blocks = [block for message in run for block in _blocks(message.content)]
+        messages += readers[role](blocks, album)
     if not messages:
         raise invalid("messages", "they hold no text")
     choice, effort = body.tool_choice, body.output_config.effort
@@ -162,6 +169,7 @@ def read_messages(raw: bytearray) -> tuple[MessagesBody, Chat]:
     return body, Chat(
         names=_NAMES,
         messages=messages,
+        album=album,
         tools=[_function(tool) for tool in body.tools],
         allowed={"none": [], "tool": [choice.name]}.get(choice.type),
         forced=choice.type in ("any", "tool"),

@@ -13,20 +13,22 @@ from iq_console.api.dialects.anthropic.blocks import read_messages
 from iq_console.api.dialects.anthropic.errors import refuse
 from iq_console.api.dialects.anthropic.message import MessageWording
 from iq_console.api.errors import json_response
-from iq_console.api.prompts.chat import chat_wanted, tokens_of
+from iq_console.api.prompts.chat import chat_wanted, listing_for, tokens_of
 from scheduler.serving.catalog import Listing
 
 
 def _create(asked: Asked) -> Parsed:
     body, chat = read_messages(asked.body)
-    wanted = chat_wanted(chat, body, asked.service.catalog.find(body.model), asked.caller)
+    wanted = chat_wanted(
+        chat, body, listing_for(chat, body.model, asked.service.catalog), asked.caller
+    )
     return Parsed(wanted, partial(MessageWording, body.thinks))
 
 
 def _count(asked: Asked) -> Response:
     body, chat = read_messages(asked.body)
-    _, tokens = tokens_of(chat, asked.service.catalog.find(body.model), asked.caller)
-    return json_response({"input_tokens": len(tokens)})
+    _, prompt = tokens_of(chat, listing_for(chat, body.model, asked.service.catalog), asked.caller)
+    return json_response({"input_tokens": len(prompt.tokens)})
 
 
 def _models(asked: Asked) -> Response:
@@ -40,8 +42,9 @@ def _models(asked: Asked) -> Response:
 
     if name := asked.request.path_params.get("name"):
         return json_response(entry(service.catalog.find(name)))
-    data = list(map(entry, service.catalog.listings))
-    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]}
+    data = [entry(one) for one in service.catalog.listings if one.terms.kind == "generates"]
+    ids = [one["id"] for one in data] or [None]
+    ends = {"first_id": ids[0], "last_id": ids[-1]}
     return json_response({"data": data, "has_more": False, **ends})
 
 

@@ -17,7 +17,16 @@ from iq_console.api.dialects.llama.errors import error_body
 from iq_console.api.errors import ApiError, unsupported
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.prompts.knobs import Knobs
-from iq_console.api.prompts.raw import Hole, Mixed, Raw, infill, raw_prompts, raw_wanted, text_of
+from iq_console.api.prompts.raw import (
+    Hole,
+    Mixed,
+    Raw,
+    illustrated,
+    infill,
+    raw_prompts,
+    raw_wanted,
+    text_of,
+)
 from scheduler.core.plan import Logprob
 from scheduler.serving.catalog import Listing
 from scheduler.task import Sampling
@@ -42,7 +51,7 @@ class _Body(Knobs, kw_only=True):
 
 class _Media(Struct):
     prompt_string: str
-    multimodal_data: Any = None
+    multimodal_data: list[Any] | None = None
 
 
 class _Completion(_Body, kw_only=True):
@@ -64,8 +73,6 @@ class _Infill(_Body, kw_only=True):
 def _prompts(body: _Completion) -> list[Mixed]:
     """A list with a token in it is one prompt."""
     items = body.prompt if isinstance(body.prompt, list) else [body.prompt]
-    if any(isinstance(item, _Media) and item.multimodal_data for item in items):
-        raise unsupported("multimodal_data", "this model reads only text.")
     plain = [item.prompt_string if isinstance(item, _Media) else item for item in items]
     if not any(isinstance(item, int) for item in plain):
         return [item for item in plain if not isinstance(item, int)]
@@ -81,6 +88,14 @@ def _parsed(prompts: Sequence[Raw], body: _Body, listing: Listing, asked: Asked)
 
 def complete(asked: Asked) -> Parsed:
     body = decode(asked.body, _Completion)
+    items = body.prompt if isinstance(body.prompt, list) else [body.prompt]
+    if media := [item for item in items if isinstance(item, _Media) and item.multimodal_data]:
+        if len(items) > 1:
+            raise unsupported("multimodal_data", "beside other prompts. Send it by itself.")
+        listing = asked.service.catalog.find(body.model, able=lambda codec: codec.sees)
+        text, images = media[0].prompt_string, media[0].multimodal_data or ()
+        prompt = illustrated(text, images, listing, "multimodal_data")
+        return _parsed([prompt], body, listing, asked)
     listing = asked.service.catalog.find(body.model)
     return _parsed(raw_prompts(_prompts(body), body.n, listing), body, listing, asked)
 
@@ -88,7 +103,8 @@ def complete(asked: Asked) -> Parsed:
 def fill_in(asked: Asked) -> Parsed:
     """An editor sends all that it has, and counts on the server to cut it."""
     body = decode(asked.body, _Infill)
-    listing, prefix = asked.service.catalog.find(body.model), body.input_prefix
+    listing = asked.service.catalog.find(body.model, able=lambda codec: codec.fim)
+    prefix = body.input_prefix
     before = prefix + body.prompt if isinstance(prefix, str) else [*prefix, body.prompt]
     gap = Hole(before, body.input_suffix, [(file.filename, file.text) for file in body.input_extra])
     context = listing.context_tokens

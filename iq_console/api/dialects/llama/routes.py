@@ -11,13 +11,16 @@ from starlette.responses import Response
 from iq_console.api.bodies import decode
 from iq_console.api.credentials import api_key, bearer, in_url
 from iq_console.api.dialect import Asked, Dialect, Endpoint
-from iq_console.api.dialects.llama import completion
+from iq_console.api.dialects.llama import completion, embedding
 from iq_console.api.dialects.llama.errors import refuse
 from iq_console.api.dialects.openai.conversation import read_chat
-from iq_console.api.errors import json_response
-from iq_console.api.prompts.chat import write
+from iq_console.api.errors import invalid, json_response
+from iq_console.api.intake import MAX_BODY_BYTES
+from iq_console.api.prompts.chat import listing_for, write
+from iq_console.api.prompts.pictures import MEDIA, unmarked
 from iq_console.api.prompts.raw import check_tokens, encoded, text_of
 from scheduler.models.chat.format import Ending
+from scheduler.serving.catalog import Listing
 
 
 class _Tokenize(Struct):
@@ -40,9 +43,16 @@ def _piece(spelling: bytes) -> str | list[int]:
         return list(spelling)
 
 
+def _any_kind(asked: Asked, name: object) -> Listing:
+    if len(asked.body) > MAX_BODY_BYTES:
+        raise invalid("content", f"it is over {MAX_BODY_BYTES >> 20} MiB")
+    catalog = asked.service.catalog
+    return catalog.find(name, None, able=lambda codec: codec.kind == "generates")
+
+
 def _tokenize(asked: Asked) -> Response:
     body = decode(asked.body, _Tokenize)
-    codec = asked.service.catalog.find(body.model).codec
+    codec = _any_kind(asked, body.model).codec
     tokens = [*codec.start] * body.add_special
     tokens += encoded(body.content, codec, "content", body.parse_special)
     if not body.with_pieces:
@@ -53,7 +63,7 @@ def _tokenize(asked: Asked) -> Response:
 
 def _detokenize(asked: Asked) -> Response:
     body = decode(asked.body, _Detokenize)
-    codec = asked.service.catalog.find(body.model).codec
+    codec = _any_kind(asked, body.model).codec
     check_tokens(body.tokens, codec, "tokens")
     return json_response({"content": text_of(body.tokens, codec.spellings)})
 
@@ -62,25 +72,26 @@ def _apply_template(asked: Asked) -> Response:
     body, chat = read_chat(asked.body)
     if body.add_generation_prompt is False and not body.continue_final_message:
         chat = dataclasses.replace(chat, ending=Ending.CLOSES)
-    written = write(chat, asked.service.catalog.find(body.model))
-    return json_response({"prompt": "".join(written.spans)})
+    written = write(chat, listing_for(chat, body.model, asked.service.catalog))
+    return json_response({"prompt": unmarked("".join(written.spans), MEDIA)})
 
 
 def _props(asked: Asked) -> Response:
     service = asked.service
-    listing = service.catalog.find(asked.request.query_params.get("model", ""))
+    listing = _any_kind(asked, asked.request.query_params.get("model", ""))
     card = listing.codec.card
     usual = completion.settings_of(listing.codec.defaults, service.ceiling)
     return json_response(
         {
             "default_generation_settings": {"n_ctx": listing.context_tokens, "params": usual},
-            "total_slots": service.hub.header.settings.slots,
+            "total_slots": listing.terms.slots,
             "model_alias": listing.name,
             "model_path": card.file,
             "chat_template": card.template,
             "bos_token": card.start,
             "eos_token": card.end,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": listing.codec.sees, "audio": False},
+            "media_marker": MEDIA,
             "build_info": "inferqueue",
             "is_sleeping": False,
         }
@@ -89,15 +100,16 @@ def _props(asked: Asked) -> Response:
 
 def _slots(asked: Asked) -> Response:
     """For load balancers. It says how many are busy, and nothing of whom for."""
-    service = asked.service
-    context, busy = service.catalog.find().context_tokens, service.running
-    slots = range(max(busy, service.hub.header.settings.slots))
+    listing = _any_kind(asked, asked.request.query_params.get("model", ""))
+    busy = sum(seat.running for seat in asked.service.seats() if seat.model == listing.name)
+    context, slots = listing.context_tokens, range(max(busy, listing.terms.slots))
     return json_response([{"id": n, "n_ctx": context, "is_processing": n < busy} for n in slots])
 
 
 _ENDPOINTS = (
     Endpoint("POST", "/completion", completion.complete),
     Endpoint("POST", "/infill", completion.fill_in),
+    Endpoint("POST", "/embedding", embedding.embed),
     Endpoint("POST", "/tokenize", _tokenize),
     Endpoint("POST", "/detokenize", _detokenize),
     Endpoint("POST", "/apply-template", _apply_template),

@@ -6,6 +6,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -17,9 +18,17 @@ from iq_console.api.dialect import Asked, Json, Parsed
 from iq_console.api.dialects.ollama.lines import ChatLines, GenerateLines, head
 from iq_console.api.errors import invalid, json_response, unsupported
 from iq_console.api.generation import Wanted
-from iq_console.api.prompts.chat import Chat, Function, Names, chat_wanted, past_call
+from iq_console.api.prompts.chat import Chat, Function, Names, chat_wanted, listing_for, past_call
 from iq_console.api.prompts.knobs import Knobs, TopLogprobs
-from iq_console.api.prompts.raw import Hole, check_tokens, infill, raw_prompts, raw_wanted
+from iq_console.api.prompts.pictures import MEDIA, Album
+from iq_console.api.prompts.raw import (
+    Hole,
+    check_tokens,
+    illustrated,
+    infill,
+    raw_prompts,
+    raw_wanted,
+)
 from iq_console.api.threads import without_boilerplate
 from scheduler.models.chat.family import EFFORTS
 from scheduler.models.chat.schemas import Schema
@@ -27,7 +36,7 @@ from scheduler.serving.catalog import Listing
 
 _NAMES = Names("ollama-", schema="format")
 _Penalty = Annotated[float, Meta(ge=-10, le=10)]
-_NO_IMAGES = "this model reads only text."
+_IMAGE_TAG = re.compile(r"\[img-\d+\]")
 _BARE_TEMPLATE = re.compile(r"\{\{-? *\.Prompt *-?\}\}")
 
 
@@ -61,11 +70,12 @@ class _Body(Struct, kw_only=True):
         cap = options.num_predict if options.num_predict > 0 else None
         return replace(options, n=1, n_cmpl=None, stream=self.stream, max_tokens=cap)
 
-    def chat(self, messages: list[Json], **more: Any) -> Chat:
+    def chat(self, messages: list[Json], album: Album, **more: Any) -> Chat:
         off = self.think in (False, "false", "none")
         return Chat(
             names=more.pop("names", _NAMES),
             messages=messages,
+            album=album,
             schema=self.schema,
             effort="none" if off else str(self.think) if self.think in EFFORTS else None,
             budget_tokens=0 if off else None,
@@ -75,9 +85,9 @@ class _Body(Struct, kw_only=True):
         )
 
     def loaded(self, listing: Listing, nothing: Json) -> Response:
-        """A request with no prompt only loads its model, or with no `keep_alive` unloads it."""
+        """Ollama would load or unload the model. Here it is loaded once it has work."""
         if re.fullmatch(r"0+(\.0*)?[a-z]*", str(self.keep_alive)):
-            raise unsupported("keep_alive", "the model stays loaded until `iq-console stop`.")
+            raise unsupported("keep_alive", "only the operator unloads a model.")
         return json_response(head(listing.name) | nothing | {"done": True, "done_reason": "load"})
 
 
@@ -117,17 +127,17 @@ class _GenerateBody(_Body, kw_only=True):
     template: str = ""
     context: list[int] = []
     raw: bool = False
+    images: list[Any] = []
 
 
-def _messages(given: list[_Message]) -> Iterator[Json]:
+def _messages(given: list[_Message], album: Album) -> Iterator[Json]:
     """A result may name only its tool, and then answers the first such call that has none."""
     unanswered: dict[str, list[str]] = {}
     for number, message in enumerate(given):
         role, text = message.role.lower(), message.content or ""
         if role not in ("system", "user", "assistant", "tool"):
             raise invalid("messages", f"{role[:40]!r} is no role")
-        if message.images:
-            raise unsupported("images", _NO_IMAGES)
+        text = "".join([*map(album.add, message.images or ()), text])
         fields: Json = {
             "role": role,
             "content": without_boilerplate(text) if role == "system" else text,
@@ -147,10 +157,13 @@ def _messages(given: list[_Message]) -> Iterator[Json]:
 
 def chat(asked: Asked) -> Parsed | Response:
     body = decode(asked.body, _ChatBody)
-    listing = asked.service.catalog.find(body.model)
+    catalog, album = asked.service.catalog, Album("images")
     if not body.messages:
-        return body.loaded(listing, {"message": {"role": "assistant", "content": ""}})
-    read = body.chat(list(_messages(body.messages)), tools=[tool.function for tool in body.tools])
+        nothing = {"message": {"role": "assistant", "content": ""}}
+        return body.loaded(catalog.find(body.model, None), nothing)
+    tools = [tool.function for tool in body.tools]
+    read = body.chat(list(_messages(body.messages, album)), album, tools=tools)
+    listing = listing_for(read, body.model, catalog)
     return Parsed(chat_wanted(read, body.knobs(), listing, asked.caller), ChatLines)
 
 
@@ -166,28 +179,37 @@ def _after(context: list[int], truncates: bool, wanted: Wanted, listing: Listing
     check_tokens(context, listing.codec, "context")
     [task], skipped = wanted.tasks, len(listing.codec.start)
     tokens, settled = [*context, *task.tokens[skipped:]], task.settled + len(context) - skipped
-    return dataclasses.replace(wanted, tasks=[replace(task, tokens=tokens, settled=settled)])
+    pictures = tuple(p._replace(start=p.start + len(context) - skipped) for p in task.pictures)
+    task = replace(task, tokens=tokens, settled=settled, pictures=pictures)
+    return dataclasses.replace(wanted, tasks=[task])
 
 
 def generate(asked: Asked) -> Parsed | Response:
-    body = decode(asked.body, _GenerateBody, {"images": _NO_IMAGES})
-    listing, knobs = asked.service.catalog.find(body.model), body.knobs()
-    if not body.prompt and not body.suffix:
-        return body.loaded(listing, {"response": ""})
+    body, catalog = decode(asked.body, _GenerateBody), asked.service.catalog
+    if not (body.prompt or body.suffix or body.images):
+        return body.loaded(catalog.find(body.model, None), {"response": ""})
+    if body.suffix and body.images:
+        raise invalid("images", "they cannot stand beside `suffix`")
+    able = attrgetter("sees" if body.images else "fim" if body.suffix else "kind")
+    listing, knobs = catalog.find(body.model, able=able), body.knobs()
     if body.template and not _BARE_TEMPLATE.fullmatch(body.template.strip()):
         raise unsupported("template", "apply it yourself, and send the prompt with `raw`.")
     if body.raw and (body.system or body.context):
         raise invalid("raw", "it cannot stand beside `system` or `context`")
     if not (body.raw or body.template or body.suffix):
         system = [{"role": "system", "content": body.system}] if body.system else []
-        messages = [*system, {"role": "user", "content": body.prompt}]
-        read = body.chat(messages, names=_NAMES._replace(messages="prompt"))
+        album = Album("images")
+        text = "".join([*map(album.add, body.images), body.prompt])
+        messages = [*system, {"role": "user", "content": text}]
+        read = body.chat(messages, album, names=_NAMES._replace(messages="prompt"))
         wanted = chat_wanted(read, knobs, listing, asked.caller)
         wanted = _after(body.context, body.truncate, wanted, listing) if body.context else wanted
         return Parsed(wanted, partial(GenerateLines, gives_context=True))
     prompts = (
         [infill(Hole(body.prompt, body.suffix), listing, "suffix")]
         if body.suffix
+        else [illustrated(_IMAGE_TAG.sub(MEDIA, body.prompt), body.images, listing, "images")]
+        if body.images
         else raw_prompts([body.prompt], 1, listing)
     )
     knobs.json_schema = body.schema

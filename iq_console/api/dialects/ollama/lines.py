@@ -118,4 +118,4 @@ class GenerateLines(_Lines):
         if not self._gives_context:
             return super().ending()
         tokens = [*self.generation.tasks[0].tokens, *self.generation.gains[0].tokens]
-        return super().ending() | {"context": tokens}
+        return super().ending() | {"context": [token for token in tokens if token >= 0]}

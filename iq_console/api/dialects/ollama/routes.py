@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from importlib.metadata import version
 from typing import Any
 
@@ -13,7 +14,7 @@ from starlette.responses import Response
 from iq_console.api.bodies import decode
 from iq_console.api.credentials import api_key, bearer, in_url
 from iq_console.api.dialect import Asked, Dialect, Endpoint, Json, timestamp
-from iq_console.api.dialects.ollama import asking
+from iq_console.api.dialects.ollama import asking, embedding
 from iq_console.api.dialects.ollama.lines import error_body
 from iq_console.api.errors import ApiError, json_response
 from scheduler.core.events import HOST
@@ -26,11 +27,9 @@ _INSTEAD = {
     "pull": f"This server fetches no model for a client. {_BY_THE_OPERATOR}",
     "create": f"Run `ollama create` against Ollama, then serve it here. {_BY_THE_OPERATOR}",
     "blobs/{digest}": f"This server takes no uploads. {_BY_THE_OPERATOR}",
-    "copy": "There is no need to copy a model: any name is served by the one that is loaded.",
+    "copy": "Its operator gives a model another name, with `aliases` in the config.",
     "push": "This server publishes no models. Run `ollama push` against Ollama itself.",
     "delete": "This server deletes no models. Its operator can remove the file.",
-    "embed": "This server makes no embeddings. Keep Ollama or llama-server for those.",
-    "embeddings": "This server makes no embeddings. Keep Ollama or llama-server for those.",
 }
 
 
@@ -48,7 +47,10 @@ def _details(listing: Listing) -> Json:
 
 def _capabilities(listing: Listing) -> list[str]:
     codec = listing.codec
-    return ["completion", "tools", *["thinking"] * codec.chat.thinks, *["insert"] * bool(codec.fim)]
+    if codec.kind != "generates":
+        return ["embedding" if codec.kind == "embeds" else "reranking"]
+    able = {"thinking": codec.chat.thinks, "insert": codec.fim, "vision": codec.sees}
+    return ["completion", "tools", *filter(able.get, able)]
 
 
 def _entry(listing: Listing) -> Json:
@@ -70,14 +72,24 @@ def _tags(asked: Asked) -> Response:
 
 
 def _running(asked: Asked) -> Response:
-    info, listing = asked.service.hub.header.model, asked.service.catalog.find()
-    taken = {
-        one.place: one.weights_bytes + one.pool_bytes + one.buffer_bytes for one in info.memory
-    }
-    on_gpus = sum(size for place, size in taken.items() if place != HOST)
-    memory = {"size": sum(taken.values()), "size_vram": on_gpus}
-    about = {"expires_at": _NEVER, "context_length": listing.context_tokens}
-    return json_response({"models": [_entry(listing) | memory | about]})
+    service, entries = asked.service, []
+    first, now = service.hub.header.model, service.hub.now()
+    loaded = {seat.model: seat for seat in service.seats() if seat.state == "loaded"}
+    for listing in service.catalog.listings:
+        if (seat := loaded.get(listing.name)) is None:
+            continue
+        terms = seat.terms
+        taken = {"" if first.gpu_layers else HOST: terms.size_bytes}
+        if listing.name == first.name:
+            taken = {m.place: m.weights_bytes + m.pool_bytes + m.buffer_bytes for m in first.memory}
+        on_gpus = sum(size for place, size in taken.items() if place != HOST)
+        expires_at = _NEVER
+        if terms.keep_alive_s is not None and not terms.pinned:
+            expires_at = timestamp(time.time() + min(seat.used_s + terms.keep_alive_s - now, 1e9))
+        memory = {"size": sum(taken.values()), "size_vram": on_gpus}
+        about = {"expires_at": expires_at, "context_length": listing.context_tokens}
+        entries.append(_entry(listing) | memory | about)
+    return json_response({"models": entries})
 
 
 class _Show(Struct):
@@ -87,7 +99,7 @@ class _Show(Struct):
 
 def _show(asked: Asked) -> Response:
     body = decode(asked.body, _Show)
-    listing = asked.service.catalog.find(body.model or body.name)
+    listing = asked.service.catalog.find(body.model or body.name, None)
     card, usual = listing.codec.card, listing.codec.defaults
     parameters = {"num_ctx": listing.context_tokens} | {
         name: getattr(usual, name) for name in ("temperature", "top_k", "top_p", "min_p")
@@ -103,6 +115,7 @@ def _show(asked: Asked) -> Response:
                 "general.architecture": card.architecture,
                 "general.basename": listing.name,
                 f"{card.architecture}.context_length": listing.context_tokens,
+                f"{card.architecture}.embedding_length": card.dimensions,
             },
             "capabilities": _capabilities(listing),
             "modified_at": timestamp(card.modified_at),
@@ -132,6 +145,8 @@ OLLAMA = Dialect(
     endpoints=lambda: [
         Endpoint("POST", "/api/chat", asking.chat),
         Endpoint("POST", "/api/generate", asking.generate),
+        Endpoint("POST", "/api/embed", embedding.embed),
+        Endpoint("POST", "/api/embeddings", embedding.embed_one),
         Endpoint("POST", "/api/show", _show),
         Endpoint("GET", "/api/tags", _tags, light=True),
         Endpoint("GET", "/api/ps", _running, light=True),
@@ -140,5 +155,5 @@ OLLAMA = Dialect(
     ],
     credentials=(bearer, api_key, in_url),
     refuse=_refuse,
-    unknown_route="Of Ollama's routes, there are chat, generate, show, tags, ps and version.",
+    unknown_route="Of Ollama's, there are chat, generate, embed, show, tags, ps and version.",
 )

@@ -13,20 +13,22 @@ from iq_console.api.dialects.openai.choices import Choices
 from iq_console.api.dialects.openai.conversation import ChatBody, read_chat
 from iq_console.api.errors import json_response
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.prompts.chat import chat_wanted, tokens_of
+from iq_console.api.prompts.chat import chat_wanted, listing_for, tokens_of
 from scheduler.models.chat.parts import Arguments, CallStart
 
 
 def create(asked: Asked) -> Parsed:
     body, chat = read_chat(asked.body)
-    wanted = chat_wanted(chat, body, asked.service.catalog.find(body.model), asked.caller)
+    wanted = chat_wanted(
+        chat, body, listing_for(chat, body.model, asked.service.catalog), asked.caller
+    )
     return Parsed(wanted, partial(_Chat, body))
 
 
 def count(asked: Asked) -> Response:
     body, chat = read_chat(asked.body)
-    _, tokens = tokens_of(chat, asked.service.catalog.find(body.model), asked.caller)
-    return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
+    _, prompt = tokens_of(chat, listing_for(chat, body.model, asked.service.catalog), asked.caller)
+    return json_response({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
 
 class _Chat(Choices):

@@ -8,34 +8,28 @@ from iq_console.api.answers import joined
 from iq_console.api.bodies import decode
 from iq_console.api.dialect import Asked, Json, Parsed
 from iq_console.api.dialects.openai.choices import Choices, ChoicesBody
+from iq_console.api.dialects.openai.embeddings import TextsOrTokens, inputs_of
 from iq_console.api.errors import invalid, unsupported
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.prompts.knobs import TopLogprobs
-from iq_console.api.prompts.raw import Hole, Mixed, infill, raw_prompts, raw_wanted
+from iq_console.api.prompts.raw import Hole, infill, raw_prompts, raw_wanted
 
 _REFUSED = {"response_format": "use `json_schema`, or /v1/chat/completions."}
 
 
 class _Body(ChoicesBody, kw_only=True):
-    prompt: str | list[str | int | list[int]]
+    prompt: TextsOrTokens
     suffix: str = ""
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: int = 1
 
 
-def _prompts(given: str | list[str | int | list[int]]) -> list[Mixed]:
-    items = [given] if isinstance(given, str) else given
-    ids = [item for item in items if isinstance(item, int)]
-    if ids and len(ids) < len(items):
-        raise invalid("prompt", "it mixes tokens with prompts")
-    return [ids] if ids else [item for item in items if not isinstance(item, int)]
-
-
 def create(asked: Asked) -> Parsed:
     body = decode(asked.body, _Body, _REFUSED)
     body.json_schema = body.json_schema or None
-    listing, given = asked.service.catalog.find(body.model), _prompts(body.prompt)
+    listing = asked.service.catalog.find(body.model, able=lambda one: one.fim or not body.suffix)
+    given = inputs_of(body.prompt, "prompt")
     if body.best_of > body.n:
         raise unsupported("best_of", "ask for `n` answers and choose among them.")
     if body.echo and body.logprobs is not None:

@@ -13,6 +13,7 @@ from iq_console.api.dialects.openai.choices import ChoicesBody
 from iq_console.api.errors import ApiError, invalid, unsupported
 from iq_console.api.prompts.chat import Chat, Function, Names
 from iq_console.api.prompts.knobs import TopLogprobs
+from iq_console.api.prompts.pictures import Album
 from iq_console.api.threads import without_boilerplate
 from scheduler.models.chat.format import Ending
 from scheduler.models.chat.schemas import Schema
@@ -30,6 +31,7 @@ class ContentPart(Struct):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: Any = None
 
 
 class _FunctionCall(Struct):
@@ -92,13 +94,19 @@ class ChatBody(ChoicesBody, kw_only=True):
     echo: bool = False
 
 
-def text_of(content: str | Sequence[ContentPart] | None, param: str) -> str:
+def _text(part: ContentPart, param: str, album: Album) -> str:
+    if part.type in ("image_url", "input_image"):
+        given = part.image_url
+        return album.add(given.get("url") if isinstance(given, dict) else given)
+    if part.type not in ("text", "input_text", "output_text", "refusal"):
+        raise unsupported(param, f"a content part of type {part.type[:40]!r}. Send text or images.")
+    return part.text or part.refusal
+
+
+def text_of(content: str | Sequence[ContentPart] | None, param: str, album: Album) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    for part in content:
-        if part.type not in ("text", "input_text", "output_text", "refusal"):
-            raise unsupported(param, f"a content part of type {part.type[:40]!r}. Send text.")
-    return "\n".join(part.text or part.refusal for part in content)
+    return "\n".join(_text(part, param, album) for part in content)
 
 
 def said(role: str, text: str) -> dict[str, Any]:
@@ -117,11 +125,11 @@ def answer_schema(form: ResponseFormat | None, param: str) -> Schema | None:
     return {"type": "object"} if schema is None else schema
 
 
-def _message(message: _Message) -> dict[str, Any]:
+def _message(message: _Message, album: Album) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(message)
     thought = message.reasoning_content or message.reasoning
     fields["reasoning_content"] = thought if isinstance(thought, str) else None
-    return fields | said(message.role, text_of(message.content, "messages"))
+    return fields | said(message.role, text_of(message.content, "messages", album))
 
 
 def _choice(body: ChatBody) -> tuple[list[str] | None, bool, bool]:
@@ -149,9 +157,11 @@ def _ending(body: ChatBody) -> Ending | None:
 def read_chat(raw: bytearray) -> tuple[ChatBody, Chat]:
     body = decode(raw, ChatBody, _REFUSED)
     allowed, forced, several = _choice(body)
+    album = Album(_NAMES.messages)
     return body, Chat(
         names=_NAMES,
-        messages=[_message(message) for message in body.messages],
+        messages=[_message(message, album) for message in body.messages],
+        album=album,
         tools=[tool.function for tool in body.tools],
         allowed=allowed,
         forced=forced,

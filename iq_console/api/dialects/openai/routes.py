@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from iq_console.api.credentials import api_key, bearer, in_url
 from iq_console.api.dialect import Asked, Dialect, Endpoint, Json
-from iq_console.api.dialects.openai import chat, completions
+from iq_console.api.dialects.openai import chat, completions, embeddings, rerank
 from iq_console.api.dialects.openai.errors import refuse
 from iq_console.api.dialects.openai.responses.routes import Responses
 from iq_console.api.errors import json_response
@@ -16,12 +16,13 @@ from scheduler.serving.catalog import Listing
 def _models(asked: Asked) -> Response:
     def entry(listing: Listing) -> Json:
         about = {"created": int(asked.service.hub.header.started_at), "owned_by": "inferqueue"}
-        context = {"context_length": listing.context_tokens}
-        return {"id": listing.name, "object": "model", **about, **context}
+        ours = {"context_length": listing.context_tokens, "kind": listing.terms.kind}
+        aliases = [alias for alias in listing.terms.aliases if alias != "*"]
+        return {"id": listing.name, "object": "model", **about, **ours, "aliases": aliases}
 
     catalog = asked.service.catalog
     if name := asked.request.path_params.get("name"):
-        return json_response(entry(catalog.find(name)))
+        return json_response(entry(catalog.find(name, None)))
     return json_response({"object": "list", "data": list(map(entry, catalog.listings))})
 
 
@@ -30,6 +31,9 @@ def _endpoints() -> list[Endpoint]:
         Endpoint("POST", "/chat/completions", chat.create),
         Endpoint("POST", "/chat/completions/input_tokens", chat.count),
         Endpoint("POST", "/completions", completions.create),
+        Endpoint("POST", "/embeddings", embeddings.create),
+        Endpoint("POST", "/rerank", rerank.create),
+        Endpoint("POST", "/reranking", rerank.create),
         *Responses().endpoints(),
         Endpoint("GET", "/models", _models, light=True),
         Endpoint("GET", "/models/{name:path}", _models, light=True),

@@ -15,8 +15,9 @@ from iq_console.api.dialects.openai.conversation import ContentPart, said, text_
 from iq_console.api.dialects.openai.responses.store import Stored
 from iq_console.api.dialects.openai.responses.tools import Toolbox
 from iq_console.api.errors import ApiError, invalid, unsupported
-from iq_console.api.intake import MAX_BODY_BYTES
+from iq_console.api.intake import MAX_BODY_BYTES, weight
 from iq_console.api.prompts.chat import past_call
+from iq_console.api.prompts.pictures import Album
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})(\d{1,6})", re.ASCII)
 MAX_CHAIN_BYTES = 2 * MAX_BODY_BYTES
@@ -46,6 +47,10 @@ def not_stored(what: str, param: str | None, status: int = 404) -> ApiError:
     return ApiError(status, message, code, param)
 
 
+def _size(item: bytes) -> int:
+    return weight(item) if b'"input_image"' in item else len(item)
+
+
 def resolved(given: Sequence[Json], find: Callable[[str], Stored | None]) -> list[bytes]:
     """Each item as JSON, with a stored one in the place of each reference."""
     items, size = [], 0
@@ -59,7 +64,7 @@ def resolved(given: Sequence[Json], find: Callable[[str], Stored | None]) -> lis
             items.append(stored.outputs[int(named[2])])
         else:
             items.append(msgspec.json.encode(fields))
-        if (size := size + len(items[-1])) > MAX_CHAIN_BYTES:
+        if (size := size + _size(items[-1])) > MAX_CHAIN_BYTES:
             raise invalid("input", f"its items come to over {MAX_CHAIN_BYTES >> 20} MiB")
     return items
 
@@ -68,7 +73,7 @@ def latest(items: Sequence[bytes]) -> Sequence[bytes]:
     """As many as a conversation may hold."""
     size = 0
     for count, item in enumerate(reversed(items)):
-        if (size := size + len(item)) > MAX_CHAIN_BYTES or count == MAX_MESSAGES:
+        if (size := size + _size(item)) > MAX_CHAIN_BYTES or count == MAX_MESSAGES:
             return items[-count:]
     return items
 
@@ -78,7 +83,7 @@ def read(items: Sequence[bytes]) -> list[InputItem]:
 
 
 def messages_of(
-    instructions: str | None, items: Sequence[InputItem], toolbox: Toolbox
+    instructions: str | None, items: Sequence[InputItem], toolbox: Toolbox, album: Album
 ) -> list[Json]:
     messages = [said("system", instructions)] if instructions else []
 
@@ -90,7 +95,7 @@ def messages_of(
 
     for item in items:
         if item.type == "message":
-            text = text_of(item.content, "input")
+            text = text_of(item.content, "input", album)
             if item.role == "assistant" and "content" not in assistant():
                 assistant()["content"] = text
             else:
@@ -100,7 +105,7 @@ def messages_of(
             call = past_call(item.call_id, toolbox.name_of(item.name, item.namespace), arguments)
             assistant().setdefault("tool_calls", []).append(call)
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append(said("tool", text_of(item.output, "input")))
+            messages.append(said("tool", text_of(item.output, "input", album)))
             messages[-1]["tool_call_id"] = item.call_id
         elif item.type == "tool_search_call":
             call = past_call(item.call_id, "tool_search", item.arguments)

@@ -21,8 +21,9 @@ from iq_console.api.dialects.openai.responses.store import Shelves, Stored
 from iq_console.api.dialects.openai.responses.tools import Toolbox
 from iq_console.api.errors import invalid, json_response, unsupported
 from iq_console.api.generation import own_generation
-from iq_console.api.prompts.chat import Chat, Names, chat_wanted, tokens_of
+from iq_console.api.prompts.chat import Chat, Names, chat_wanted, listing_for, tokens_of
 from iq_console.api.prompts.knobs import TopLogprobs
+from iq_console.api.prompts.pictures import Album
 from iq_console.api.prompts.thinking import Thinking
 from scheduler.errors import ContextError
 from scheduler.models.chat.format import Ending
@@ -96,14 +97,15 @@ class Responses:
     def _read(self, asked: Asked) -> _Read:
         body = decode(asked.body, _Body, _REFUSED)
         body.n, inputs = 1, self._inputs(body, asked)
-        read = items.read(inputs)
+        read, album = items.read(inputs), Album(_NAMES.messages)
         toolbox = Toolbox([*body.tools, *(tool for item in read for tool in item.tools)])
         allowed, forced, several = toolbox.choice(body.tool_choice, body.parallel_tool_calls)
         form = body.text.format and convert(body.text.format, ResponseFormat, _NAMES.schema)
         unfinished = read and read[-1].status in ("incomplete", "in_progress")
         chat = Chat(
             names=_NAMES,
-            messages=items.messages_of(body.instructions, read, toolbox),
+            messages=items.messages_of(body.instructions, read, toolbox, album),
+            album=album,
             tools=toolbox.functions,
             allowed=allowed,
             forced=forced,
@@ -122,7 +124,9 @@ class Responses:
 
     def _create(self, asked: Asked) -> Parsed:
         body, chat, toolbox, inputs = self._read(asked)
-        wanted = chat_wanted(chat, body, asked.service.catalog.find(body.model), asked.caller)
+        wanted = chat_wanted(
+            chat, body, listing_for(chat, body.model, asked.service.catalog), asked.caller
+        )
         self._note(toolbox, asked)
         settings = {
             "instructions": body.instructions,
@@ -161,8 +165,12 @@ class Responses:
 
     def _count(self, asked: Asked) -> Response:
         body, chat, *_ = self._read(asked)
-        _, tokens = tokens_of(chat, asked.service.catalog.find(body.model), asked.caller)
-        return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
+        _, prompt = tokens_of(
+            chat, listing_for(chat, body.model, asked.service.catalog), asked.caller
+        )
+        return json_response(
+            {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+        )
 
     def _stored(self, asked: Asked) -> Stored:
         id = asked.request.path_params["id"]

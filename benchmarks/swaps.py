@@ -1,0 +1,110 @@
+"""Two models that do not fit together: simulated, in a real burst, and over 200 real swaps."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+
+from benchmarks.common import MODEL, Served, serving, status_of
+from scheduler.core.cost import GPU_PRIOR
+from scheduler.core.lengths import PRIOR
+from scheduler.core.settings import DEFAULT_MAX_STALL_S, ModelTerms, Settings
+from scheduler.models.pull import STARTERS
+from scheduler.simulation import SimulatedRequest, simulate
+from scheduler.telemetry.summary import latency_s
+from workloads.analysis.report import report
+
+_NAMES = ("small", "large")
+_SWAP_S, _RARE, _REQUESTS, _SEEDS = 8.0, 0.2, 1000, 3
+
+
+def _traffic(per_s: float, seed: int) -> Iterator[SimulatedRequest]:
+    """Nothing is known of an answer's length but the prior."""
+    draw, t = random.Random(seed), 0.0
+    for _ in range(_REQUESTS):
+        t += draw.expovariate(per_s)
+        tokens, model = 1 + int(draw.lognormvariate(5, 0.9)), _NAMES[draw.random() < _RARE]
+        yield SimulatedRequest(t, draw.randint(50, 500), min(tokens, 4096), PRIOR, model=model)
+
+
+def simulated() -> None:
+    models = tuple(ModelTerms(name=name, kv_tokens=32_768, load_s=_SWAP_S) for name in _NAMES)
+    for per_s in (0.05, 0.1, 0.15, 0.2, 0.3, 0.5):
+        means, longest = {}, {}
+        for policy in ("fifo", "boost"):
+            settings = Settings(
+                policy=policy, models=models, max_loaded=1, max_stall_s=DEFAULT_MAX_STALL_S
+            )
+            runs = (
+                simulate([*_traffic(per_s, seed)], settings, GPU_PRIOR) for seed in range(_SEEDS)
+            )
+            records = [record for run in runs for record in run.records()]
+            means[policy] = statistics.fmean(map(latency_s, records))
+            longest[policy] = max(r.wait_s for r in records if r.arrival.model == _NAMES[1])
+        ratio = means["boost"] / means["fifo"]
+        print(
+            f"SIMULATED {per_s}/s: mean {means['boost']:.1f} s, {ratio:.2f} "
+            f"of fifo's; the rarer waits {longest['boost']:.0f} s at most, and under fifo "
+            f"{longest['fifo']:.0f} s",
+            flush=True,
+        )
+
+
+@contextmanager
+def _two(*flags: object) -> Iterator[Served]:
+    large = ("--model", f"{_NAMES[1]}={STARTERS[1]}", "--max-loaded", 1, "--kv-tokens", 2048)
+    with serving(*large, *flags, model=f"{_NAMES[0]}={MODEL}") as served:
+        yield served
+
+
+def _ask(url: str, model: str, tokens: int) -> float:
+    """The odds of its first token, which tell the two models apart."""
+    body = {"model": model, "prompt": "The sea is", "max_tokens": tokens, "ignore_eos": True}
+    body |= {"temperature": 0, "logprobs": 1}
+    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=300, trust_env=False)
+    [choice] = reply.raise_for_status().json()["choices"]
+    return float(choice["logprobs"]["token_logprobs"][0])
+
+
+def alternating() -> None:
+    for policy in ("boost", "fifo"):
+        with _two("--policy", policy) as served, ThreadPoolExecutor(24) as pool:
+            asked = []
+            for number in range(24):
+                asked.append(pool.submit(_ask, served.url, _NAMES[number % 2], 16))
+                time.sleep(0.1)
+            odds = [one.result() for one in asked]
+            found = report(served.run())
+            own = [_ask(served.url, name, 1) for name in _NAMES]
+        nearer = [min((0, 1), key=lambda i: abs(own[i] - one)) for one in odds]
+        right = sum(which == number % 2 for number, which in enumerate(nearer))
+        print(
+            f"REAL {policy}: {found.model_loads} loads, mean {found.total.latency.mean:.1f} s; "
+            f"{right} of 24 have their own model's odds ({own[0]:.2f} and {own[1]:.2f})",
+            flush=True,
+        )
+
+
+def many(swaps: int = 200) -> None:
+    with _two("--policy", "fifo") as served, ThreadPoolExecutor(3) as pool:
+        loads = asked = 0
+        while loads <= swaps:
+            list(pool.map(lambda number: _ask(served.url, _NAMES[number % 2], 3), range(60)))
+            found, asked = report(served.run()), asked + 60
+            loads = found.model_loads
+            print(
+                f"REAL {loads} loads, {found.total.completed} of {asked}: {status_of(served.pid)}"
+            )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (simulated, alternating, many)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

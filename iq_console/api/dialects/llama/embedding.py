@@ -1,0 +1,34 @@
+"""`/embedding`, which has one row for each input, since vectors are always pooled."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from iq_console.api.bodies import decode
+from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.dialects.openai.embeddings import TextsOrTokens, inputs_of
+from iq_console.api.generation import Generation
+from iq_console.api.prompts.inputs import to_embed
+from iq_console.api.vectors import VectorForm, Vectors
+
+
+class _Body(Struct):
+    content: TextsOrTokens = []
+    input: TextsOrTokens = []
+    model: Any = ""
+    embd_normalize: Literal[-1, 2] = 2
+
+
+def _answer(vectors: list[Any], _: Generation) -> list[Json]:
+    return [{"index": n, "embedding": [one]} for n, one in enumerate(vectors)]
+
+
+def embed(asked: Asked) -> Parsed:
+    body = decode(asked.body, _Body)
+    listing = asked.service.catalog.find(body.model, "embeds")
+    inputs = inputs_of(body.input or body.content, "content")
+    wanted = to_embed(inputs, listing, asked.caller, "content")
+    return Parsed(wanted, partial(Vectors, VectorForm(unit=body.embd_normalize == 2).of, _answer))

@@ -1,0 +1,44 @@
+"""Where each model stands, as the events tell it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from scheduler.core.events import ModelMoved, Residence
+from scheduler.core.settings import ModelTerms
+from scheduler.telemetry.ledger import Ledger
+
+# From the nearest to serving.
+LIGHTS: dict[Residence, tuple[str, str]] = {
+    "loaded": ("●", "green"),
+    "loading": ("▶", "yellow"),
+    "unloaded": ("○", "dim"),
+    "failed": ("!", "bold red"),
+}
+
+
+class Listed(NamedTuple):
+    terms: ModelTerms
+    state: Residence
+    moved: ModelMoved  # its last, on the replica where it is nearest to serving
+
+
+def listed_in(ledger: Ledger) -> list[Listed]:
+    """An older recording lists none, and has one."""
+    if (header := ledger.header) is None:
+        return []
+    settings, info = header.settings, header.model
+    if not settings.models:
+        size = sum(place.total_bytes for place in info.memory)
+        only = ModelTerms(
+            name=info.name, slots=settings.slots, kv_tokens=settings.kv_tokens, size_bytes=size
+        )
+        return [Listed(only, "loaded", ModelMoved(t=0.0, model=info.name, state="loaded", loads=1))]
+    terms = {one.name: one for one in settings.models}
+    moves = {name: ModelMoved(t=0.0, model=name, state="unloaded") for name in terms}
+    nearness = list(LIGHTS).index
+    for move in sorted(ledger.models.values(), key=lambda move: -nearness(move.state)):
+        moves[move.model] = move
+    return [
+        Listed(terms.get(name) or ModelTerms(name=name), m.state, m) for name, m in moves.items()
+    ]

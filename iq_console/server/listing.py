@@ -1,0 +1,76 @@
+"""Which models are served, from the flags and the config together."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from iq_console.api.config import MAX_MODELS, MODEL_NAME, Config, ModelEntry
+from scheduler.backends.engine import EngineOptions
+from scheduler.errors import InferQueueError
+from scheduler.serving.catalog import Wish, plain_name
+
+
+def split_name(given: str) -> tuple[str, str]:
+    """`NAME=SOURCE`, unless all of it names a file."""
+    name, _, source = given.partition("=")
+    named = source and re.match(MODEL_NAME, name) and not os.path.isfile(given)  # noqa: PTH113
+    return (name, source) if named else ("", given)
+
+
+def beside(config_file: Path, path: str) -> Path:
+    return config_file.parent / os.path.expanduser(path)  # noqa: PTH111  (it never raises)
+
+
+def source_beside(config_file: Path, source: str) -> str:
+    return str(beside(config_file, source)) if source.lower().endswith(".gguf") else source
+
+
+def wishes_of(
+    given: Sequence[str | None],
+    engine: EngineOptions,
+    config: Config,
+    config_file: Path | None,
+    flags: Collection[str],
+) -> list[Wish]:
+    """Those `given` come first. A projector and a template in `engine` are the first one's."""
+    file, entries = config_file or Path("config"), dict(config.models)
+    listed: list[tuple[str, str | None, ModelEntry]] = []
+    for one in given or [None] * (not entries):
+        name, source = split_name(one) if one else ("", None)
+        if source in config.models:
+            name, source = name or source, None
+        listed.append((name, source, entries.pop(name, ModelEntry())))
+    listed += [(name, None, entry) for name, entry in entries.items()]
+    wishes = list[Wish]()
+    for name, source, entry in listed:
+        if name and not (source or entry.source):
+            raise InferQueueError(f"{file}: [models.{name}] has no `source`. Give it one.")
+        own = {
+            "slots": entry.slots,
+            "kv_tokens": entry.kv_tokens,
+            "mmproj": entry.mmproj and beside(file, entry.mmproj),
+            "chat_template": entry.chat_template and beside(file, entry.chat_template),
+        }
+        usual = replace(engine, mmproj=None, chat_template=None) if wishes else engine
+        changes = {k: v for k, v in own.items() if v and not (k in flags and getattr(usual, k))}
+        source = source or (entry.source and source_beside(file, entry.source))
+        options = replace(usual, name=name, model=source, **changes)  # type: ignore[arg-type]
+        wishes.append(Wish(options, entry.aliases, entry.keep_alive_s, entry.pinned))
+    _check_names(wishes)
+    return wishes
+
+
+def _check_names(wishes: Sequence[Wish]) -> None:
+    if len(wishes) > MAX_MODELS:
+        raise InferQueueError(f"{len(wishes)} models are listed. List at most {MAX_MODELS}.")
+    owners: dict[str, int] = {}
+    for number, wish in enumerate(wishes):
+        for name in filter(None, (wish.engine.name, *wish.aliases)):
+            if owners.setdefault(plain_name(name), number) != number and name != "*":
+                raise InferQueueError(f"Two models are named {name}. Give one another name.")
+    if len({wish.engine.model == "mock" for wish in wishes}) > 1:
+        raise InferQueueError("The mock cannot be served beside a real model. Leave one out.")

@@ -1,0 +1,72 @@
+"""Reads what a model is for from its GGUF, without loading it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.backends.llama.library import POINTER, llama, native
+from scheduler.backends.llama.opening import metadata
+from scheduler.core.settings import ModelKind
+from scheduler.errors import InferQueueError
+
+_F32 = 0
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("context", POINTER))
+
+
+_open = native("gguf_init_from_file", POINTER, ctypes.c_char_p, _Params)
+_free = native("gguf_free", None, POINTER)
+_find = native("gguf_find_tensor", ctypes.c_int64, POINTER, ctypes.c_char_p)
+_data_offset = native("gguf_get_data_offset", ctypes.c_size_t, POINTER)
+_offset = native("gguf_get_tensor_offset", ctypes.c_size_t, POINTER, ctypes.c_int64)
+_size = native("gguf_get_tensor_size", ctypes.c_size_t, POINTER, ctypes.c_int64)
+_type = native("gguf_get_tensor_type", ctypes.c_int, POINTER, ctypes.c_int64)
+
+
+class Purpose(NamedTuple):
+    kind: ModelKind = "generates"
+    pooling: int = llama.LLAMA_POOLING_TYPE_NONE
+    # What BERT adds to each token of a pair's second text. llama.cpp itself adds nothing.
+    second_text: NDArray[np.float32] | None = None
+    notice: str = ""
+
+
+def purpose_of(path: Path, model: Any) -> Purpose:
+    architecture = metadata(model, "general.architecture")
+    pooling = int(metadata(model, f"{architecture}.pooling_type") or 0)
+    if pooling <= 0 and metadata(model, f"{architecture}.attention.causal") != "false":
+        return Purpose()
+    if not (file := _open(os.fsencode(path), _Params(True, None))):
+        raise InferQueueError(f"Cannot read {path}. If it is cut short, download it again.")
+    try:
+        pooler, head = (_find(file, name) >= 0 for name in (b"cls.weight", b"cls.output.weight"))
+        if pooling != llama.LLAMA_POOLING_TYPE_RANK and not (pooler or head):
+            return Purpose("embeds", pooling if pooling > 0 else llama.LLAMA_POOLING_TYPE_MEAN)
+        second = _second_text(file, path, metadata(model, "tokenizer.ggml.token_type_count"))
+    finally:
+        _free(file)
+    notice = ""
+    if architecture == "bert" and not pooler:
+        notice = (
+            f"{path.name} has no pooler, which llama.cpp's converter drops from BERT. If the model "
+            "had one, its scores are not the original's, and its order may differ."
+        )
+    return Purpose("reranks", llama.LLAMA_POOLING_TYPE_RANK, second, notice)
+
+
+def _second_text(file: int, path: Path, types: str | None) -> NDArray[np.float32] | None:
+    if types != "2" or (id := _find(file, b"token_types.weight")) < 0 or _type(file, id) != _F32:
+        return None
+    count, start = _size(file, id) // 4, _data_offset(file) + _offset(file, id)
+    if len(values := np.fromfile(path, np.float32, count, offset=start)) < count:
+        return None  # loading it will say that it is cut short
+    first, second = values.reshape(2, -1)
+    return np.asarray(second - first)

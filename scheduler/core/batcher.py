@@ -1,0 +1,53 @@
+"""Schedules a model that embeds or reranks. A request is many inputs, read a few in each step."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from scheduler.core.cost import CostModel, Work
+from scheduler.core.plan import Feed
+from scheduler.core.policy import FOREVER, Policy
+from scheduler.core.scheduler import Scheduler
+from scheduler.core.settings import NO_POOL, Settings
+
+MOST_INPUTS = 64  # in a step
+
+
+class Batcher(Scheduler):
+    """It keeps nothing between steps, so a pause is free, and its pool is only a count."""
+
+    def __init__(
+        self, name: str, settings: Settings, policies: Mapping[str, Policy], cost: CostModel
+    ) -> None:
+        unbounded = replace(
+            settings, kv_tokens=NO_POOL, host_tokens=None, cached_prefixes=FOREVER, pause=None
+        )
+        super().__init__(name, unbounded, policies, cost)
+        self.ends: dict[int, Sequence[int]] = {}  # of each request's inputs, set before its offer
+
+    def _empty_pool(self) -> None:
+        """What has been read stays read."""
+
+    def _fill(self) -> tuple[list[Feed], Work]:
+        """Whole inputs, for no longer than a gap between another model's tokens."""
+        floor, running = self.floor, self.floor.running.values()
+        self.ends = {id: ends for id, ends in self.ends.items() if id in self.requests}
+        yielding = floor.queue.shares.far_ahead({request.account for request in running})
+        for request in running:
+            floor.rank(request)
+        affordable = int(floor.settings.token_gap_s / max(self.cost.prefill_s, 1e-12))
+        room, places = min(affordable, floor.settings.step_tokens or FOREVER), MOST_INPUTS
+        feeds: list[Feed] = []
+        for request in sorted(running, key=lambda r: (not r.front, r.account in yielding, r.rank)):
+            ends, start = self.ends[request.id], request.computed
+            first = bisect_right(ends, start)
+            fitting = min(bisect_right(ends, start + room), first + places)
+            last = max(fitting, first + (not feeds))
+            if last == first:
+                break
+            feeds.append(Feed(request.id, start, ends[last - 1] - start, last == len(ends)))
+            room, places = room - feeds[-1].tokens, places - (last - first)
+        return feeds, Work(prefill=sum(feed.tokens for feed in feeds))

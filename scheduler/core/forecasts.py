@@ -1,0 +1,37 @@
+"""Puts the forecasts for each model together, as one queue."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from itertools import islice
+
+from scheduler.core.events import Place
+from scheduler.core.forecast import Forecaster
+from scheduler.core.policy import View
+from scheduler.core.request import Request
+from scheduler.core.roster import Roster
+
+
+class Forecasts:
+    def __init__(self) -> None:
+        self._forecasters = defaultdict[str, Forecaster](Forecaster)
+
+    def of(self, request: Request) -> Forecaster:
+        return self._forecasters[request.model]
+
+    def places(
+        self, view: View, roster: Roster, most: int | None, quoted: bool
+    ) -> tuple[Place, ...]:
+        """Those of held tenants come last."""
+        running_s = sum(view.estimates_of(r.model).size_s(r) for r in view.running.values())
+        each = []
+        for model, terms in roster.terms.items():
+            own = view.of(model, terms.slots)
+            others_s = running_s + view.queue.work_s - own.queue.work_s
+            each.append(
+                self._forecasters[model].places(own, roster.of(model), most, quoted, others_s)
+            )
+        held = (Place(id, "held", view.now, view.now) for id in sorted(view.queue.parked))
+        merged = heapq.merge(*each, key=lambda place: place.earliest_s)
+        return tuple(islice((*merged, *held), most))

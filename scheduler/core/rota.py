@@ -1,0 +1,61 @@
+"""Shares one device among the models that are loaded on it, step by step."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from scheduler.core.plan import Plan
+from scheduler.core.request import Account
+from scheduler.core.scheduler import Scheduler
+
+_CREDIT_S = 0.25  # that an idle model may save up, so that a keystroke's completion runs at once
+_TURN_S = 0.02
+
+
+class Rota:
+    """A model's part of the time is the weight of those it serves. A key that uses several
+    divides its weight among them, so more models buy it nothing."""
+
+    def __init__(self) -> None:
+        self.schedulers: dict[str, Scheduler] = {}
+        self._had_s = defaultdict[str, float](float)  # over its weight
+        self._weights: dict[str, float] = {}
+
+    def plans(self, now: float) -> Iterator[tuple[str, Plan]]:
+        """Carry out each before asking for the next. Only the last can hold a step."""
+        busy = [name for name, own in self.schedulers.items() if own.requests and own.loaded]
+        if len(self.schedulers) > 1:
+            self._weigh(busy)
+            busy.sort(key=self._had_s.__getitem__)
+        idle = (n for n, own in self.schedulers.items() if n not in busy and own.is_untidy)
+        for name in (*idle, *busy):
+            scheduler = self.schedulers[name]
+            scheduler.floor.shared = len(busy) > 1
+            plan = scheduler.plan(now)
+            if len(busy) > 1:
+                turn = int(_TURN_S / max(scheduler.cost.step_s(plan.work), 1e-9))
+                plan.steps = max(1, min(plan.steps, turn))
+            yield name, plan
+            if plan.feeds:
+                return
+            self._weights.pop(name, None)  # it had nothing to run, and so saves up no time
+
+    def spent(self, name: str, seconds: float) -> None:
+        self._had_s[name] += seconds / self._weights.get(name, 1.0)
+
+    def _weigh(self, busy: list[str]) -> None:
+        keys: dict[str, dict[Account, float]] = {}
+        for name in busy:
+            own = self.schedulers[name]
+            heads = own.floor.queue.shares.heads
+            served = (own.floor.running or own.requests).values()
+            keys[name] = {r.account.key: r.weight * heads(r.account) for r in served}
+        uses = Counter(key for own in keys.values() for key in own)
+        weights = {name: sum(w / uses[key] for key, w in own.items()) for name, own in keys.items()}
+        clock_s = min((self._had_s[n] for n in busy if n in self._weights), default=None)
+        for name in weights.keys() - self._weights.keys():
+            floor_s = max(self._had_s.values(), default=0.0) if clock_s is None else clock_s
+            credit_s = _CREDIT_S / weights[name] * (clock_s is not None)
+            self._had_s[name] = max(self._had_s[name], floor_s - credit_s)
+        self._weights = weights

@@ -1,0 +1,118 @@
+"""One model at a replica: its engine, its scheduler, and its requests' output."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from scheduler.backends.engines import open_engine, spare_gpu_bytes
+from scheduler.core import events as ev
+from scheduler.core.batcher import Batcher
+from scheduler.core.orders import Offer, Tally
+from scheduler.core.plan import Plan, StepResult
+from scheduler.core.request import Prompt
+from scheduler.core.scheduler import Scheduler
+from scheduler.core.settings import Settings
+from scheduler.policies import LIVE
+from scheduler.serving.answer import Answer
+from scheduler.serving.catalog import Listing
+from scheduler.serving.messages import Output, Ready
+from scheduler.serving.meter import Meter
+from scheduler.task import Task
+
+
+class Berth:
+    """Making one loads its model, and times a few steps."""
+
+    def __init__(self, replica: str, listing: Listing, settings: Settings) -> None:
+        self.engine, kv_tokens = open_engine(listing.options, listing.codec)
+        engine, generates = self.engine, listing.terms.kind == "generates"
+        self.settings = replace(
+            settings,
+            slots=listing.terms.slots,
+            kv_tokens=kv_tokens,
+            step_tokens=engine.step_tokens,
+            small_chunks_dear=engine.source == "real" and not engine.info.gpu_layers,
+            cached_prefixes=engine.cached_prefixes,
+            pause=engine.pause,
+        )
+        self.meter = Meter(engine, replica)
+        self._replica, self._generates = replica, generates
+        self.outputs: dict[int, Output] = {}
+        self.stepped = False  # since its last sample
+        self._tasks: dict[int, Task] = {}
+        self._answers: dict[int, Answer] = {}  # of those whose text must be watched
+
+    def warm_up(self) -> None:
+        settings, kind = self.settings, Scheduler if self._generates else Batcher
+        if self._generates:
+            self.meter.warm_up(self.engine, settings.slots, settings.kv_tokens)
+        else:
+            self.meter.warm_up_on_inputs(self.engine)
+        self.scheduler = kind(self._replica, settings, LIVE, self.meter.fitter.model)
+
+    def allow_host(self, size_bytes: float) -> None:
+        if (pause := self.engine.pause) is not None:
+            cells = self.scheduler.floor.pool.store.host_limit = int(size_bytes / pause.unit_bytes)
+            self.settings = replace(self.settings, host_tokens=cells)
+
+    def ready(self, took_s: float) -> Ready:
+        engine, cost = self.engine, self.meter.fitter.model
+        return Ready(
+            engine.source, engine.info, self.settings, cost, spare_gpu_bytes(engine), took_s
+        )
+
+    def accept(self, offer: Offer, tasks: Mapping[int, Task], now: float) -> None:
+        id = offer.ticket.id
+        task = self._tasks[id] = tasks[id]
+        scope = task.caller.cache_scope if self.engine.cached_prefixes else None
+        if scope is None and task.pictures:  # the core must see where its images lie
+            scope = f"\0{id}"
+        prompt = None if scope is None else Prompt(array("i", task.tokens), scope, task.settled)
+        if isinstance(self.scheduler, Batcher):
+            self.scheduler.ends[id] = task.ends
+        self.scheduler.obey(offer, now, prompt)
+        self.engine.open(id, task)
+        sampling = task.sampling
+        if sampling.stop or sampling.min_indent or sampling.last_line_s or task.has_tools:
+            self._answers[id] = Answer(task, self.engine.codec)
+
+    def step(self, plan: Plan, now: float) -> tuple[StepResult, bool]:
+        """And whether a stream has gained by it."""
+        result, streamed = self.engine.execute(plan), False
+        for id, stepped in result.requests.items():
+            if not (stepped.tokens or stepped.vectors):
+                continue
+            output = self.outputs.get(id) or self.outputs.setdefault(id, Output(id, [], [], []))
+            output.tokens.extend(stepped.tokens)
+            output.logprobs.extend(stepped.logprobs)
+            output.vectors.extend(stepped.vectors)
+            if answer := self._answers.get(id):
+                ends_a_line = "\n" in answer.add(stepped.tokens)
+                stepped.stopped |= answer.stopped or (ends_a_line and self._is_late(id, now))
+                stepped.called = answer.called
+            streamed |= self._tasks[id].streams
+        return result, streamed
+
+    def _is_late(self, id: int, now: float) -> bool:
+        limit_s, request = self._tasks[id].sampling.last_line_s, self.scheduler.requests[id]
+        return bool(limit_s and request.generated) and now - request.first_token_s > limit_s
+
+    def take_news(self) -> tuple[list[Output], Tally]:
+        tally, outputs = self.scheduler.take_tally(), list(self.outputs.values())
+        self.outputs = {}
+        for id in (*tally.returned, *(e.id for e in tally.events if isinstance(e, ev.Ended))):
+            if id not in self.scheduler.requests:  # it may have been given back, and offered again
+                self.engine.forget(id)
+                self._tasks.pop(id, None)
+                self._answers.pop(id, None)
+        return outputs, tally
+
+    def put_away(self, now: float) -> None:
+        if self.scheduler.loaded:
+            self.scheduler.put_away(now)
+            plan = self.scheduler.plan(now)
+            self.meter.step(plan, self.engine.execute(plan), 0.0)
+            self.engine.unload()

@@ -1,0 +1,130 @@
+"""Makes a catalog of the models that the operator lists: it fetches, opens and sizes each."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from scheduler.backends.engine import Codec, EngineOptions
+from scheduler.backends.engines import open_codec
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, for_inputs
+from scheduler.core.settings import NO_POOL, ModelTerms
+from scheduler.errors import InferQueueError
+from scheduler.models.fit import USUAL_POOL
+from scheduler.models.pools import Appetite, divide
+from scheduler.serving.catalog import Catalog, Listing, Unready, Wish
+
+KEEP_ALIVE_S = 900.0
+_INPUT_SLOTS = 32
+_LOAD_BASE_S, _LOAD_BYTES_PER_S = 0.3, 1e9  # until a load has been measured
+
+
+class _Opened(NamedTuple):
+    codec: Codec
+    options: EngineOptions
+    edition: int
+    appetite: Appetite
+    context_tokens: int
+
+
+class Library:
+    """One thread calls it at a time. A model that is listed as before keeps its pool."""
+
+    def __init__(self, host_memory_bytes: float = 0.0) -> None:
+        self._host_memory_bytes = host_memory_bytes
+        self._opened: dict[EngineOptions, _Opened] = {}
+        self._codecs: dict[str, Codec] = {}
+        self._editions = itertools.count()
+        self._room_bytes: int | None = None
+        self._on_gpu = False
+
+    def keep_pool(self, name: str, kv_tokens: int, context_tokens: int) -> None:
+        """What loading made of a model that was left to choose."""
+        for wished, one in self._opened.items():
+            if one.options.name == name and one.codec.kind == "generates":
+                appetite = one.appetite._replace(most_tokens=kv_tokens, fixed=True)
+                self._opened[wished] = one._replace(
+                    appetite=appetite, context_tokens=context_tokens
+                )
+
+    def catalog(
+        self, wishes: Sequence[Wish], max_loaded: int | None, anew: Collection[str] = ()
+    ) -> Catalog:
+        """Raises only if none can be opened. Those named in `anew` are opened again."""
+        opened: dict[Wish, _Opened] = {}
+        unready, order = [], []
+        for wish in wishes:
+            try:
+                old = self._opened.get(wish.engine)
+                one = self._open(wish) if old is None or old.options.name in anew else old
+                if any(other.options.name == one.options.name for other in opened.values()):
+                    raise InferQueueError(
+                        f"Two models are named {one.options.name}. Name one: NAME=SOURCE."
+                    )
+                opened[wish], self._codecs[one.options.name] = one, one.codec
+                order.append(one.options.name)
+            except InferQueueError as error:
+                terms = ModelTerms(name=wish.label, aliases=wish.aliases)
+                unready.append(Unready(terms, str(error), self._codecs.get(wish.label)))
+                order.append(wish.label)
+        if not opened:
+            raise InferQueueError(unready[0].trouble)
+        self._codecs = {name: codec for name, codec in self._codecs.items() if name in order}
+        if len(opened) > 1:
+            opened = self._divided(opened, max_loaded)
+        self._opened = {wish.engine: one for wish, one in opened.items()}
+        listings = (self._listing(*pair, n == 0) for n, pair in enumerate(opened.items()))
+        return Catalog(tuple(listings), unready, order, self._room_bytes, max_loaded)
+
+    def _open(self, wish: Wish) -> _Opened:
+        codec, options = open_codec(wish.engine)
+        options = dataclasses.replace(options, name=options.name or codec.card.name)
+        if options.model == "mock":
+            pool = options.kv_tokens or USUAL_POOL
+            return _Opened(codec, options, next(self._editions), Appetite(0, 0, pool), pool)
+
+        from scheduler.backends.llama import appetites, devices
+        from scheduler.backends.llama.codec import LlamaCodec
+
+        assert isinstance(codec, LlamaCodec)
+        if self._room_bytes is None:  # before any model has taken its part
+            self._room_bytes = appetites.room_bytes(self._host_memory_bytes)
+            self._on_gpu = bool(devices.gpus())
+        return _Opened(codec, options, next(self._editions), *appetites.appetite(options, codec))
+
+    def _divided(self, opened: dict[Wish, _Opened], max_loaded: int | None) -> dict[Wish, _Opened]:
+        appetites = [one.appetite._replace(pinned=wish.pinned) for wish, one in opened.items()]
+        pools = divide(appetites, self._room_bytes or 0, max_loaded)
+        return {
+            wish: one._replace(
+                appetite=one.appetite._replace(most_tokens=pool, fixed=True),
+                options=dataclasses.replace(one.options, kv_tokens=pool or one.options.kv_tokens),
+            )
+            for (wish, one), pool in zip(opened.items(), pools, strict=True)
+        }
+
+    def _listing(self, wish: Wish, one: _Opened, first: bool) -> Listing:
+        codec, options, pool = one.codec, one.options, one.appetite.most_tokens
+        mock = options.model == "mock"
+        cost = GPU_PRIOR if mock or self._on_gpu else CPU_PRIOR
+        usual_keep_s = None if first else KEEP_ALIVE_S
+        terms = ModelTerms(
+            name=options.name,
+            kind=codec.kind,
+            slots=options.slots,
+            kv_tokens=pool or NO_POOL,
+            size_bytes=one.appetite.size_bytes(pool),
+            load_s=_LOAD_BASE_S + codec.card.size_bytes / _LOAD_BYTES_PER_S,
+            cost=cost,
+            pinned=wish.pinned,
+            keep_alive_s=usual_keep_s if wish.keep_alive_s is None else wish.keep_alive_s,
+            aliases=wish.aliases,
+        )
+        if codec.kind != "generates":
+            terms = replace(terms, slots=_INPUT_SLOTS, cost=for_inputs(cost))
+        context = min(one.context_tokens, terms.kv_tokens)
+        return Listing(terms, "mock" if mock else "real", codec, context, options, one.edition)

@@ -1,0 +1,100 @@
+"""Keeps the catalog as the operator lists it, while serving."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from scheduler.core.settings import ModelTerms, Settings
+from scheduler.errors import InferQueueError
+from scheduler.serving.catalog import Catalog, Listing, Unready, Wish
+from scheduler.serving.messages import Ready
+
+
+class Opener(Protocol):
+    """The library, as far as the service may know it."""
+
+    def catalog(
+        self, wishes: Sequence[Wish], max_loaded: int | None, anew: Collection[str] = ()
+    ) -> Catalog: ...
+
+    def keep_pool(self, name: str, kv_tokens: int, context_tokens: int) -> None: ...
+
+
+class Listings:
+    """Any thread may read `catalog`, and call `find` and `relist`. The service's does the rest."""
+
+    def __init__(self, library: Opener, wishes: Sequence[Wish], max_loaded: int | None) -> None:
+        self._library, self._wishes, self._max_loaded = library, wishes, max_loaded
+        self.catalog = self._wanted = library.catalog(wishes, max_loaded)
+        for terms, trouble, _ in self.catalog.unready:
+            if terms.name == wishes[0].label:  # or another would silently be the default
+                raise InferQueueError(trouble)
+        self.pins: dict[str, bool] = {}  # the operator's, over the config's
+        self._in_use = {listing.name: listing for listing in self.catalog.listings}
+        self._opener: ThreadPoolExecutor | None = None
+
+    def find(self, name: str) -> Listing:
+        """For a replica. One that is no longer listed stays until its requests have ended."""
+        return self._in_use[name] if name else self.catalog.listings[0]
+
+    def note_first(self, ready: Ready) -> None:
+        """Loading may have chosen its pool, or stepped down."""
+        first, *others = self.catalog.listings
+        kv_tokens, context = ready.settings.kv_tokens, ready.info.context_tokens
+        self._library.keep_pool(first.name, kv_tokens, context)
+        options = first.options
+        if first.terms.kind == "generates":
+            options = dataclasses.replace(options, kv_tokens=kv_tokens)
+        terms = replace(first.terms, kv_tokens=kv_tokens, cost=ready.cost, load_s=ready.took_s)
+        first = dataclasses.replace(first, terms=terms, context_tokens=context, options=options)
+        self.catalog = self._wanted = dataclasses.replace(self.catalog, listings=(first, *others))
+        self._in_use[first.name] = first
+
+    def relist(
+        self,
+        done: Callable[[Future[Catalog]], None],
+        wanted: tuple[Sequence[Wish], int | None] | None = None,
+        anew: Collection[str] = (),
+    ) -> None:
+        """On a thread of its own, since a new model may have to be fetched."""
+        if wanted == (self._wishes, self._max_loaded) and not anew:
+            return
+        self._wishes, self._max_loaded = wanted or (self._wishes, self._max_loaded)
+        self._opener = self._opener or ThreadPoolExecutor(1, "library")
+        opening = self._opener.submit(self._library.catalog, self._wishes, self._max_loaded, anew)
+        opening.add_done_callback(done)
+
+    @property
+    def changing(self) -> bool:
+        return len(self.catalog.listings) < len(self._wanted.listings)
+
+    def adopt(self, seated: Collection[str], wanted: Catalog | None = None) -> None:
+        """A new edition waits until the old one is no longer among the `seated`."""
+        self._wanted = wanted = wanted or self._wanted
+        in_use = {name: listing for name, listing in self._in_use.items() if name in seated}
+        ready, unready = [], list(wanted.unready)
+        for listing in wanted.listings:
+            old = in_use.get(listing.name, listing)
+            if old.edition != listing.edition:
+                unready.append(Unready(listing.terms, "", listing.codec))
+                continue
+            pinned = self.pins.get(listing.name, listing.terms.pinned)
+            kept = {"kv_tokens": old.terms.kv_tokens, "cost": old.terms.cost, "pinned": pinned}
+            ready.append(dataclasses.replace(old, terms=replace(listing.terms, **kept)))
+        self._in_use = in_use | {listing.name: listing for listing in ready}
+        self.catalog = dataclasses.replace(wanted, listings=tuple(ready), unready=unready)
+
+    def settings(self, others: Settings) -> Settings:
+        catalog = self.catalog
+        models: tuple[ModelTerms, ...] = tuple(listing.terms for listing in catalog.listings)
+        room = {"max_loaded": catalog.max_loaded, "room_bytes": catalog.room_bytes}
+        return replace(others, models=models, **room)
+
+    def close(self) -> None:
+        if self._opener is not None:
+            self._opener.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,148 @@
+"""Embedding and reranking, against `transformers` on the same weights."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import architectures
+import numpy as np
+import ollama
+import openai
+import pytest
+from helpers import CHAT, SHORT, cli, client_of, http, live, start_server, stop_server, until
+from scripted import ollama_of
+
+from benchmarks.references import reference_scores, reference_vectors
+from scheduler.models.pull import EMBEDDER, RERANKER
+
+pytestmark = pytest.mark.model
+TEXTS = [
+    "The cat sat on the mat.",
+    "def add(a, b):\n\treturn a + b",
+    "Où est la bibliothèque? 図書館はどこですか",
+    "Paris is the capital of France. " * 40,
+    "France is in Europe, and Lyon is one of its cities.",
+    "x",
+]
+TOO_LONG = "word " * 600
+
+
+@pytest.fixture(scope="module")
+def box(gguf, tmp_path_factory):
+    models = (f"chat={gguf}", f"embed={EMBEDDER}", f"rank={RERANKER}")
+    server = start_server(models=models, kv_tokens=1024, state_dir=tmp_path_factory.mktemp("box"))
+    yield server
+    stop_server(server)
+
+
+def embedded(server, given, **more):
+    """The package asks for base64, which its own strict check does not know."""
+    client = client_of(server)
+    client._strict_response_validation = "encoding_format" in more
+    reply = client.embeddings.create(model="text-embedding-3-small", input=given, **more)
+    assert [one.index for one in reply.data] == list(range(len(reply.data)))
+    return np.array([one.embedding for one in reply.data])
+
+
+def test_vectors_are_the_references_in_every_dialect_and_form(box):
+    vectors = embedded(box, TEXTS)
+    assert (vectors * reference_vectors(TEXTS)).sum(axis=1).min() > 0.999
+    same = pytest.approx(vectors, abs=2e-3)
+    assert np.vstack([embedded(box, text, encoding_format="float") for text in TEXTS]) == same
+    assert np.array(ollama_of(box).embed("embed:latest", TEXTS).embeddings) == same
+    native = http(box, "POST", "/embedding", json={"content": TEXTS}).json()
+    assert np.array([one["embedding"][0] for one in native]) == same
+    old = np.array(ollama_of(box).embeddings("embed", TEXTS[0]).embedding)
+    assert np.linalg.norm(old) > 2
+    assert old / np.linalg.norm(old) == pytest.approx(vectors[0], abs=2e-3)
+    ids = http(box, "POST", "/tokenize", json={"model": "embed", "content": TEXTS[0]}).json()
+    for tokens in (ids["tokens"], [[101, *ids["tokens"], 102]]):
+        assert embedded(box, tokens)[0] == pytest.approx(vectors[0], abs=2e-3)
+    short = vectors[:, :64] / np.linalg.norm(vectors[:, :64], axis=1, keepdims=True)
+    assert embedded(box, TEXTS, dimensions=64) == pytest.approx(short, abs=2e-3)
+
+
+def test_a_reranker_scores_as_its_reference(box):
+    body = {"query": (query := "What is the capital of France?"), "documents": TEXTS}
+    results = http(box, "POST", "/v1/rerank", json=body).json()["results"]
+    logits = reference_scores(query, TEXTS)
+    assert [one["index"] for one in results] == np.argsort(-logits).tolist()
+    chances = np.array([one["relevance_score"] for one in results])
+    assert np.log(chances / (1 - chances)) == pytest.approx(-np.sort(-logits), abs=0.05)
+    few = body | {"top_n": 1, "return_documents": True, "documents": [{"text": t} for t in TEXTS]}
+    [best] = http(box, "POST", "/rerank", json=few).json()["results"]
+    assert best["document"]["text"] == TEXTS[results[0]["index"]]
+    texts = http(box, "POST", "/rerank", json={"query": query, "texts": TEXTS}).json()
+    assert [one["index"] for one in texts] == [one["index"] for one in results]
+
+
+def test_what_is_too_long_is_treated_as_each_protocol_says(box):
+    with pytest.raises(openai.BadRequestError, match=r"Item 1 .* length is 512"):
+        embedded(box, ["fine", TOO_LONG])
+    cut = ollama_of(box).embed("embed", TOO_LONG)
+    assert cut.prompt_eval_count == 512
+    assert cut.embeddings[0] == pytest.approx(embedded(box, "word " * 510)[0], abs=2e-3)
+    with pytest.raises(ollama.ResponseError, match="exceeds the context length"):
+        ollama_of(box).embed("embed", TOO_LONG, truncate=False)
+    body = {"query": TOO_LONG, "documents": [TOO_LONG]}
+    assert http(box, "POST", "/v1/rerank", json=body).json()["usage"]["total_tokens"] == 512
+    assert http(box, "POST", "/v1/rerank", json=body | {"truncate": False}).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/v1/embeddings", {"input": []}, "has 0 items"),
+        ("/v1/embeddings", {"input": ["a"] * 16_385}, "1 to 16,384"),
+        ("/v1/embeddings", {"input": [10**6]}, "token outside"),
+        ("/v1/embeddings", {"input": [1, "a"]}, "mixes tokens"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 385}, "1 to 384"),
+        ("/v1/embeddings", {"input": "a", "model": "chat"}, "chat generates, and cannot"),
+        ("/v1/embeddings", {"input": ["a", ""]}, "item 1 is empty"),
+        ("/v1/rerank", {"query": "a"}, "has 0 items"),
+        (CHAT, SHORT | {"model": "embed"}, "Choose among: chat"),
+    ],
+)
+def test_a_bad_request_names_its_cause(box, path, body, cause):
+    reply = http(box, "POST", path, json=body)
+    assert reply.status_code == 400 and cause in reply.text
+
+
+def test_a_chat_and_a_query_pass_the_indexing_of_a_repository(box):
+    passages = [f"Passage {n}: {TEXTS[n % 3]} {TEXTS[4]}" for n in range(600)]
+    with ThreadPoolExecutor(1) as pool:
+        indexing = pool.submit(embedded, box, passages)
+        until(lambda: any(record.computed for record in live(box)))
+        assert http(box, "POST", CHAT, json=SHORT).is_success
+        query = embedded(box, passages[377])
+        assert [record.arrival.inputs for record in live(box)] == [600]
+        assert (indexing.result() @ query[0]).argmax() == 377
+
+
+def test_inputs_are_charged_to_their_key(keyed):
+    server, key = keyed([("ann", "--tokens-per-minute", 1000)], model=EMBEDDER)
+    replies = [http(server, "POST", "/v1/embeddings", key, json={"input": TEXTS}) for _ in range(5)]
+    assert [reply.status_code for reply in replies][::4] == [200, 429]
+
+
+def test_an_embedder_can_be_the_only_model(servers):
+    server = servers(model=EMBEDDER)
+    assert embedded(server, TEXTS).shape == (6, 384)
+    assert "No model here can generate" in http(server, "POST", CHAT, json=SHORT).text
+    assert ollama_of(server).show("any").capabilities == ["embedding"]
+    assert all(http(server, "GET", path).is_success for path in ("/props", "/slots", "/metrics"))
+    assert cli("status", "--state-dir", server.options.state_dir).status == 0
+    stop_server(server)
+    assert cli("report", server.recorder.path, "--json").json["total"]["completed"] == 1
+    checks = cli("doctor", "--model", EMBEDDER, "--port", 0, "--json").json["checks"]
+    assert "inputs of 512" in checks["memory"]["text"]
+
+
+def test_a_causal_embedder_reads_a_long_input_in_chunks(servers, tmp_path):
+    path = architectures.write_random(
+        tmp_path / "e.gguf", architectures.full(), {".pooling_type": 3}
+    )
+    server, long = servers(model=str(path), threads=1), "abcdefg " * 200
+    together = embedded(server, ["one", long, "two", f"z{long[1:]}"])
+    assert np.vstack([embedded(server, one) for one in ("one", long, "two")]) == pytest.approx(
+        together[:3], abs=2e-3
+    )
+    assert np.abs(together[1] - together[3]).max() > 1e-5  # its first chunk counts

@@ -1,0 +1,121 @@
+"""Models that take turns, on a virtual clock."""
+
+import random
+
+import pytest
+from helpers import cli, write_rows
+
+from scheduler.core import events as ev
+from scheduler.core.cost import GPU_PRIOR, Measured, Work
+from scheduler.core.lengths import Lengths
+from scheduler.core.settings import NO_POOL, ModelTerms, Settings
+from scheduler.models.pools import Appetite, divide
+from scheduler.policies import LIVE
+from scheduler.simulation import SimulatedRequest, Simulation
+from scheduler.telemetry.diagnosis import diagnose
+from scheduler.telemetry.summary import latency_s, summarize
+
+
+def terms(name, **more):
+    return ModelTerms(**{"name": name, "kv_tokens": 8192, "load_s": 8.0} | more)
+
+
+def request(t, model, tokens=100, **more):
+    return SimulatedRequest(t, 50, tokens, Lengths.exactly(tokens), model=model, **more)
+
+
+def run(requests, models, **settings):
+    """The records, and the moves."""
+    simulation = Simulation(requests, Settings(models=tuple(models), **settings), GPU_PRIOR)
+    moves, apply = [], simulation.ledger.apply
+    simulation.ledger.apply = lambda event: (moves.append(event), apply(event))
+    simulation.run()
+    records = sorted(simulation.ledger.records(), key=lambda record: record.arrival.id)
+    assert [record.end.outcome for record in records] == ["completed"] * len(requests)
+    return records, [event for event in moves if isinstance(event, ev.ModelMoved)]
+
+
+@pytest.mark.parametrize("policy", LIVE)
+@pytest.mark.parametrize("seed", range(4))
+def test_all_is_served_within_the_room_and_the_limit_on_stalls(policy, seed):
+    draw, t, requests = random.Random(seed), 0.0, []
+    sizes = {name: draw.randint(3, 6) for name in "abc"}
+    models = [
+        terms(name, size_bytes=size, load_s=draw.uniform(1, 6)) for name, size in sizes.items()
+    ]
+    models.append(terms("e", kind="embeds", kv_tokens=NO_POOL, size_bytes=1, load_s=1.0))
+    for _ in range(60):
+        t += draw.expovariate(0.3)
+        tokens, tenant = draw.choice([5, 50, 300, 2500]), draw.choice("xyz")
+        requests.append(request(t, draw.choice("aaabbce"), tokens, tenant=tenant))
+    records, moves = run(requests, models, policy=policy, room_bytes=8, max_stall_s=30.0)
+    held = {}
+    for move in moves:
+        held[move.model] = sizes.get(move.model, 1) * (move.state != "unloaded")
+        assert sum(held.values()) <= 8
+    assert summarize(records, records[-1].end.t).stall.max <= 30
+
+
+def test_requests_that_alternate_are_served_model_by_model_but_not_by_fifo():
+    requests = [request(n / 10, "ab"[n % 2], 30) for n in range(24)]
+    loads = {}
+    for policy in ("boost", "fifo"):
+        _, moves = run(requests, map(terms, "ab"), policy=policy, max_loaded=1)
+        loads[policy] = sum(move.state == "loaded" for move in moves)
+    assert loads["boost"] <= 3 and loads["fifo"] > 20
+
+
+@pytest.mark.parametrize("policy", LIVE)
+def test_the_rarer_model_is_not_starved_by_a_stream_that_never_ends(policy):
+    def waited_s(count):
+        requests = [request(n * 0.5, "a") for n in range(count)] + [request(20.0, "b")]
+        records, _ = run(requests, map(terms, "ab"), policy=policy, max_loaded=1)
+        return next(record.wait_s for record in records if record.arrival.model == "b")
+
+    assert waited_s(900) == waited_s(1200) < 300
+
+
+def test_a_keystroke_does_not_wait_for_long_answers_or_indexing():
+    models = [terms("small"), terms("chat", load_s=0.1)]
+    models.append(terms("embed", kind="embeds", kv_tokens=NO_POOL, load_s=0.1))
+    short = request(5.0, "small", 10, tenant="ide")
+    [alone], _ = run([short], models)
+    indexing = SimulatedRequest(0.0, 10**6, 1, Lengths.exactly(1), model="embed", inputs=10_000)
+    for others in ([request(0.0, "chat", 3000)] * 8, [indexing]):
+        records, _ = run([*others, short], models)
+        assert latency_s(records[-1]) < 3 * latency_s(alone) and records[0].end.t > 10
+
+
+def test_time_lost_to_swaps_is_named_by_the_diagnosis():
+    requests = [request(n * 30.0, "ab"[n % 2]) for n in range(8)]
+    sample = ev.Sample(t=1.0, steps=(Measured(Work(1, 100), 800, 16.0),))
+    for most in (1, 2):
+        records, moves = run(requests, map(terms, "ab"), max_loaded=most)
+        found = diagnose(records, [sample], Settings(), 300.0, moves=moves)
+        assert (found.name == "swap-bound") == (most == 1)
+
+
+def test_pools_are_divided_so_that_the_models_fit_together_where_they_can():
+    hungry = [Appetite(1000, 1, 100_000, False), Appetite(1000, 2, 100_000, False)]
+    assert divide(hungry, 10**6, None) == [100_000] * 2
+    pools = divide(hungry, 100_000, None)
+    assert 90_000 < sum(one.size_bytes(p) for one, p in zip(hungry, pools, strict=True)) <= 100_000
+    assert min(divide(hungry, 100_000, 1)) > max(pools)
+
+
+def test_compare_keeps_a_files_models_apart_only_when_asked(tmp_path):
+    rows = [
+        {"arrival_s": n / 10, "prompt_tokens": 9, "output_tokens": 20, "model": "ab"[n % 2]}
+        for n in range(20)
+    ]
+    command = ("compare", write_rows(tmp_path / "w.jsonl", rows), "--policies", "fifo,boost")
+    means = [
+        [
+            one["latency"]["mean"]
+            for one in cli(*command, *flags, "--json").json["policies"].values()
+        ]
+        for flags in ([], ["--swap", 8])
+    ]
+    assert max(means[0]) < 2 < means[1][1] < means[1][0] / 4
+    one_model = write_rows(tmp_path / "one.jsonl", rows[::2])
+    assert "two models or more" in cli("compare", one_model, "--swap", 8).err
