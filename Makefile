@@ -8,10 +8,10 @@ run: install  ## Open the console. Pass flags as ARGS="--slots 8".
 
 test: install
 	scripts/install-postgres.sh
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 quick: install  ## The tests that need no model, database or terminal.
-	$(BIN)/pytest -m "not (model or postgres or terminal or slow)" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not (model or postgres or terminal or slow)" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

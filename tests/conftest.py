@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # two files of tests share the cores
 os.environ.pop("INFERQUEUE_DB", None)
 
 import pytest

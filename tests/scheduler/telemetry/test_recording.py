@@ -127,7 +127,7 @@ def test_what_came_before_a_tear_is_read(tmp_path):
 def test_a_recording_saved_another_way_reads_the_same(tmp_path):
     path = tmp_path / "saved"
     for data in (
-        gzip.compress(V1.read_bytes()),
+        gzip.compress(V1.read_bytes(), mtime=0),
         V1.read_text().replace("\n", "\r\n").encode("utf-16"),
     ):
         path.write_bytes(data)

@@ -153,7 +153,7 @@ def test_our_own_formats_of_version_1_are_workloads():
         ("a,b\n1,2\n3,4\n", "header"),
         (" \n", "no requests"),
         (b"PK\x03\x04", "workbook"),
-        (gzip.compress(AZURE.encode())[:-12], "gzip"),
+        (gzip.compress(AZURE.encode(), mtime=0)[:-12], "gzip"),
         (bytes(range(32)) * 50, "not a text file"),
     ],
     ids=lambda value: str(value)[:24],
