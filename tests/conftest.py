@@ -14,10 +14,18 @@ from helpers import MODEL, cli, client_of, free_port, start_server, start_servic
 from iq_console.api.config import load_config
 from scheduler.models.pull import pull
 
+_MARKERS = {"gguf": "model", "scripted": "model", "postgres": "postgres", "servers": "slow"}
+_SLOW_FILES = {
+    *("test_predictor", "test_models", "test_shares", "test_swaps"),
+    *("test_state_machine", "test_simulation", "test_agents", "test_history"),
+}
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        for fixture, marker in (("gguf", "model"), ("scripted", "model"), ("postgres", "postgres")):
+        if item.path.stem in _SLOW_FILES:
+            item.add_marker("slow")
+        for fixture, marker in _MARKERS.items():
             if fixture in item.fixturenames:
                 item.add_marker(marker)
 
