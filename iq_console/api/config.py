@@ -18,7 +18,6 @@ from scheduler.textfile import open_text
 
 FORMAT = 1
 _MAX_BYTES = 1 << 20
-MAX_MODELS = 64
 MODEL_NAME = r"^\w[\w.:/@+-]{0,127}\Z"
 _Alias = Annotated[str, Meta(pattern=rf"^\*\Z|{MODEL_NAME}")]
 _Path = Annotated[str, Meta(pattern=r"^[^\x00]{1,4096}\Z")]

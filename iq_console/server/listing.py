@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from iq_console.api.config import MAX_MODELS, MODEL_NAME, Config, ModelEntry
+from iq_console.api.config import MODEL_NAME, Config, ModelEntry
 from scheduler.backends.engine import EngineOptions
+from scheduler.core.settings import MAX_MODELS
 from scheduler.errors import InferQueueError
 from scheduler.serving.catalog import Wish, plain_name
 

@@ -26,6 +26,7 @@ CLASSES = {
 DEFAULT_DIAL = 0.4
 MIN_DIAL, MAX_DIAL = 0.01, 100.0
 MAX_SLOTS = 128
+MAX_MODELS = 64
 CACHED_PREFIXES = 32
 NO_POOL = 1 << 40  # the `kv_tokens` of a model that keeps nothing
 DEFAULT_CROWD = 4.0

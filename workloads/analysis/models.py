@@ -8,12 +8,11 @@ from msgspec.structs import replace
 
 from scheduler.core.batcher import MOST_INPUTS
 from scheduler.core.cost import CostModel, for_inputs
-from scheduler.core.settings import NO_POOL, ModelTerms, Settings
+from scheduler.core.settings import MAX_MODELS, NO_POOL, ModelTerms, Settings
 from scheduler.errors import InferQueueError
 from workloads.row import Row
 
 ASSUMED_SWAP_S = 8.0
-_MOST_MODELS = 64
 
 
 def with_models(
@@ -33,8 +32,8 @@ def with_models(
     of_recording = any(row.load_s is not None for row in firsts.values())
     if not (asked or (of_recording and (len(names) > 1 or rows[0].inputs))):
         return settings
-    if len(names) > _MOST_MODELS:
-        raise InferQueueError(f"The rows name {len(names)} models. At most {_MOST_MODELS} can be.")
+    if len(names) > MAX_MODELS:
+        raise InferQueueError(f"The rows name {len(names)} models. At most {MAX_MODELS} can be.")
     known = {terms.name: terms for terms in recorded.models} if recorded else {}
     models = []
     for name in names:
