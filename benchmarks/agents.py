@@ -61,7 +61,7 @@ def six_agents(peer: str | None, seeds: int) -> None:
 
 
 def eight_together() -> None:
-    with serving("--slots", 8, "--kv-tokens", 2560) as served:
+    with serving("--slots", 8, "--kv-tokens", 2560, "--speculation", "off") as served:
         found = play(served.url, _EIGHT, 0)
         run = served.run()
     together = max(row.work.decodes for sample in run.samples for row in sample.steps)

@@ -14,11 +14,13 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from scheduler.backends.foresight import Foresight
 from scheduler.backends.simulated import SimulatedReplica
 from scheduler.core import events as ev
 from scheduler.core.cache.lineage import Clues, hashes_of
 from scheduler.core.cost import CostModel
 from scheduler.core.dispatcher import Dispatcher
+from scheduler.core.drafts.choosing import draft_rows
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Offer
 from scheduler.core.request import Prompt, Ticket
@@ -82,6 +84,8 @@ class SimulatedRequest:
     model: str = ""  # one of the settings', or else their first
     image_tokens: int = 0
     inputs: int = 0  # that it embeds or reranks, taken to be of one length
+    foresight: tuple[int, int] = (0, 0)  # likely guesses at its answer: those right, and wrong
+    has_prediction: bool = False
 
 
 class Simulation:
@@ -90,6 +94,8 @@ class Simulation:
     ) -> None:
         if len(settings.models) == 1 and settings.models[0].kind == "generates":
             settings = replace(settings, models=())  # so that the settings' own sizes hold
+        speculates = any(request.foresight[0] for request in requests)
+        settings = replace(settings, draft_rows=draft_rows(settings.slots) * speculates)
         self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
         self._terms = dict(self.dispatcher.roster.terms)
         self.dispatcher.add_replica(_REPLICA, next(iter(self._terms.values())).kv_tokens)
@@ -178,6 +184,7 @@ class Simulation:
                 streams=request.streams,
                 model=terms.name,
                 image_tokens=request.image_tokens,
+                has_prediction=request.has_prediction,
             )
             if (leaving := request.leaving) is not None:
                 if leaving.outcome == "rejected":
@@ -191,6 +198,9 @@ class Simulation:
                 self._answers.inputs[id] = min(prompt_tokens, max(1, request.inputs))
             if request.image_tokens:
                 self._answers.unseen[id] = request.image_tokens
+            if request.foresight[0]:
+                foresight = Foresight.of(prompt_tokens, output_tokens, *request.foresight)
+                self._answers.foresights[id] = foresight
             oracle = self._settings.policy == "oracle-srpt"
             lengths = Lengths.exactly(output_tokens) if oracle else request.predicted
             if self.dispatcher.view.draining:  # a chat's next turn has come after all
@@ -225,6 +235,7 @@ class Simulation:
                 elif self._later:
                     heapq.heappush(self._due, (event.t, self._later.popleft()))
                 self._answers.texts.pop(event.id, None)
+                self._answers.foresights.pop(event.id, None)
 
 
 def simulate(

@@ -118,6 +118,7 @@ class Task(Struct, frozen=True, kw_only=True):
     settled: int = 0  # the tokens up to the end of a chat's last message
     conversation: Conversation = Conversation()
     request_id: str = ""  # as its client is told
+    prediction: Sequence[int] = ()  # what its client expects the answer to be
 
     @property
     def forced(self) -> bool:

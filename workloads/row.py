@@ -51,6 +51,8 @@ class Row:
     load_s: float | None = None  # of its model, as recorded
     image_tokens: int = 0
     inputs: int = 0  # that it embeds or reranks
+    foresight: tuple[int, int] = (0, 0)  # likely guesses at its answer: those right, and wrong
+    has_prediction: bool = False
 
     @property
     def prompt_size(self) -> int:

@@ -53,6 +53,7 @@ class ModelEntry(Struct, frozen=True, forbid_unknown_fields=True):
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
     kv_tokens: Annotated[int, Meta(ge=8, le=1 << 30)] | None = None
     mmproj: _Path | None = None
+    draft: _Path | None = None
     chat_template: _Path | None = None
     keep_alive_s: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     pinned: bool = False

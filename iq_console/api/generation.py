@@ -202,6 +202,11 @@ class Generation:
                 f"{name}_per_token_ms": round(1000 * seconds / timed, 3) if known else 0.0,
                 f"{name}_per_second": round(timed / seconds, 3) if known else 0.0,
             }
+        if (result := self.results.get(index)) and result.drafts.drafted:
+            figures |= {
+                "draft_n": result.drafts.drafted,
+                "draft_n_accepted": result.drafts.accepted,
+            }
         return figures
 
     def timing(self) -> dict[str, Any]:

@@ -20,6 +20,8 @@ def _checks(
     model: opt.Models = None,
     max_loaded: opt.MaxLoaded = None,
     mmproj: opt.Mmproj = None,
+    draft: opt.Draft = None,
+    speculation: opt.Speculation = "auto",
     slots: opt.Slots = 4,
     kv_tokens: opt.KvTokens = None,
     kv_type: opt.KvType = "f16",
@@ -37,6 +39,8 @@ def _checks(
 
     engine = EngineOptions(
         mmproj=mmproj,
+        draft=draft,
+        speculates=speculation == "auto",
         slots=slots,
         kv_tokens=kv_tokens,
         kv_type=kv_type,

@@ -24,7 +24,7 @@ from iq_console.reports import words
 from iq_console.server import terminal
 from iq_console.server.control import occupant
 from iq_console.server.listing import wishes_of
-from scheduler.backends.engines import EngineOptions, choose_model
+from scheduler.backends.engines import EngineOptions, choose_model, open_codec
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
@@ -133,6 +133,31 @@ class Checks:
             raise InferQueueError(chat.fault)
         return chat.account
 
+    def drafts(self) -> str:
+        engine = self.engine
+        if engine.model == "mock" or self._kind != "generates":
+            return "none are needed"
+        if not engine.speculates:
+            return "speculation is off, by --speculation"
+        from scheduler.backends.llama.memory import Sizer, takes_back
+
+        with closing(Sizer(path := self._model_path(), (), "f16")) as sizer:
+            if not takes_back(sizer.outline):
+                unused = " Its draft model is not used." * bool(engine.draft)
+                return f"speculation is off, since {path.name} cannot take tokens back.{unused}"
+        sources = "a request's own text, its prediction, and its tenant's recent answers"
+        model = f"{Path(self._with_draft.draft or '').name}, " * bool(engine.draft)
+        return f"speculation is on, from {model}{sources}"
+
+    @cached_property
+    def _with_draft(self) -> EngineOptions:
+        """With the memory that its draft model takes. Raises if that cannot draft for it."""
+        if self.engine.draft is None or not self.engine.speculates:
+            return self.engine
+        for name in (self.engine.model, self.engine.draft):
+            self._model_path(replace(self.engine, model=name))
+        return open_codec(self.engine)[1]
+
     def memory(self) -> str | tuple[str, dict[str, Any]]:
         if self.engine.model == "mock":
             return "the mock needs none"
@@ -145,7 +170,7 @@ class Checks:
             return (
                 f"{words.size(only.terms.size_bytes)}, for inputs of {only.context_tokens} tokens"
             )
-        wishes = self.engine
+        wishes = self._with_draft
         with closing(Sizer(self._model_path(), gpus(), wishes.kv_type)) as sizer:
             layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
             places = sizer.measure(layout, wishes)
@@ -228,6 +253,7 @@ NAMES = (
     "gpu",
     "model",
     "format",
+    "drafts",
     "memory",
     "models",
     "predictor",

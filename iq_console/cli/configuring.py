@@ -46,6 +46,8 @@ def config_flags(config: Config, path: Path | None, context: Context) -> dict[st
             raise InferQueueError(f"{where} is wrong: {error.message[:200]}") from None
         if isinstance(value, Path):
             value = beside(path, str(value))
+        elif name == "draft":
+            value = source_beside(path, value)
         elif name == "model":
             pairs = (split_name(str(item)) for item in items)
             value = [f"{own}=" * bool(own) + source_beside(path, source) for own, source in pairs]

@@ -50,6 +50,13 @@ MaxLoaded = Annotated[int | None, Option(min=1, help="Models in memory at once. 
 Mmproj = Annotated[
     Path | None, Option(metavar="FILE", help="The first model's projector, for images.")
 ]
+Draft = Annotated[
+    str | None,
+    Option(metavar="MODEL", help="A small model of the first one's vocabulary, to draft for it."),
+]
+Speculation = Annotated[
+    Literal["auto", "off"], Option(help="Check guessed tokens in the same step, where that pays.")
+]
 Slots = Annotated[int, Option(min=1, max=MAX_SLOTS, help="Requests that decode at once.")]
 KvTokens = Annotated[int | None, Option(min=8, max=1 << 30, help="Cells in the KV pool.")]
 KvType = Annotated[Literal["f16", "q8_0", "q4_0"], Option(help="How KV cells are stored.")]

@@ -33,6 +33,8 @@ def _server_options(
     model: opt.Models = None,
     max_loaded: opt.MaxLoaded = None,
     mmproj: opt.Mmproj = None,
+    draft: opt.Draft = None,
+    speculation: opt.Speculation = "auto",
     policy: Annotated[
         str, Option(help="fifo, sejf, adaptive, mc-sf, boost or deadline.")
     ] = "boost",
@@ -107,6 +109,8 @@ def _server_options(
         models=tuple(model or ()),
         engine=EngineOptions(
             mmproj=mmproj,
+            draft=draft,
+            speculates=speculation == "auto",
             slots=slots,
             kv_tokens=kv_tokens,
             kv_type=kv_type,
@@ -283,6 +287,8 @@ def serve(
     if model.memory and model.chat_format:
         tell(footprints.describe(header.settings.kv_tokens, model.kv_bytes_per_token, model.memory))
         tell(f"Chat format: {model.chat_format}")
+    if model.draft:
+        tell(f"Draft model: {model.draft}")
     if others := [f"{terms.name} ({terms.kind})" for terms in header.settings.models[1:]]:
         tell(f"Also listed: {', '.join(others)}")
     for line in filter(None, (model.warning, *model.notices)):

@@ -22,6 +22,7 @@ PHASES = {
     "decode": ("█", "green"),
     "paused": ("─", "magenta"),
 }
+DRAFT_INK = "cyan"
 PHASE_INKS = dict(PHASES.values())
 POLICY_KEYS = dict(zip("1234567890", LIVE, strict=False))
 POLICY_RANGE = f"1-{list(POLICY_KEYS)[-1]}"
@@ -107,6 +108,24 @@ class Table:
 
 def paragraph(text: str, width: int, style: str = "") -> list[Text]:
     return [Text(line, style) for line in wrap(words.harmless(text), max(8, width))]
+
+
+def answer_of(record: Record) -> Text:
+    """On one line, with its accepted drafts in their own ink."""
+    answer, text, start = record.answer, Text(), 0
+    for first, end in record.drafted:
+        text.append(words.harmless(answer[start:first]))
+        text.append(words.harmless(answer[max(start, first) : end]), DRAFT_INK)
+        start = max(start, end)
+    return text.append(words.harmless(answer[start:]))
+
+
+def answer_lines(record: Record, width: int) -> list[Text]:
+    whole, lines, start = answer_of(record), [], 0
+    for line in wrap(whole.plain, max(8, width)):
+        start = whole.plain.index(line, start)
+        lines.append(whole[start : (start := start + len(line))])
+    return lines
 
 
 def fitting(width: int, *choices: str) -> str:

@@ -26,6 +26,10 @@ _FIGURES = {
     "who": "The tenant; or injected or typed, for traffic made here. A * marks an injected tenant.",
     "212/~340": "Tokens generated, against the predicted median. In prefill: prompt tokens read.",
     "ratio": "Time waiting or paused, over time served. Above 10, the wait dwarfs the job.",
+    "2.4/step": (
+        "Tokens that an answer gains in a step. Above 1, drafts are being accepted: they stand "
+        "out in the running text."
+    ),
     "KV": "The share of the pool that running requests hold.",
     "cached": "The share of the last five minutes' prompt tokens that did not have to be read.",
     "backlog": "How long the last in the queue is expected to wait.",

@@ -37,7 +37,7 @@ def wishes_of(
     config_file: Path | None,
     flags: Collection[str],
 ) -> list[Wish]:
-    """Those `given` come first. A projector and a template in `engine` are the first one's."""
+    """Those `given` come first. The projector, draft and template in `engine` are the first's."""
     file, entries = config_file or Path("config"), dict(config.models)
     listed: list[tuple[str, str | None, ModelEntry]] = []
     for one in given or [None] * (not entries):
@@ -54,9 +54,10 @@ def wishes_of(
             "slots": entry.slots,
             "kv_tokens": entry.kv_tokens,
             "mmproj": entry.mmproj and beside(file, entry.mmproj),
+            "draft": entry.draft and source_beside(file, entry.draft),
             "chat_template": entry.chat_template and beside(file, entry.chat_template),
         }
-        usual = replace(engine, mmproj=None, chat_template=None) if wishes else engine
+        usual = replace(engine, mmproj=None, draft=None, chat_template=None) if wishes else engine
         changes = {k: v for k, v in own.items() if v and not (k in flags and getattr(usual, k))}
         source = source or (entry.source and source_beside(file, entry.source))
         options = replace(usual, name=name, model=source, **changes)  # type: ignore[arg-type]

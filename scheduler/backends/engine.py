@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from scheduler.core.cost import CostModel
 from scheduler.core.events import ModelInfo, Source
@@ -27,6 +27,7 @@ class EngineOptions(Wishes):
     threads: int | None = None
     chat_template: Path | None = None
     mmproj: Path | None = None
+    draft: str | None = None  # named as a model is
 
 
 class Compiled:
@@ -133,3 +134,41 @@ class Engine(Protocol):
     def reload(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+Texts = Mapping[int, tuple[Sequence[int], str | None]]  # requests' tokens, and their cache scopes
+
+
+class Drafter(Protocol):
+    """A draft model."""
+
+    cost: CostModel
+
+    def warm_up(self) -> None: ...
+
+    def follow(self, texts: Texts) -> dict[int, int]:
+        """Begins a step. For each that it has room for, the tokens that it has yet to read."""
+
+    def read(self, id: int, most: int) -> None: ...
+
+    def guess(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
+        """The token after each of this step's drafts so far, and how sure it is of that."""
+
+
+@runtime_checkable
+class Speculating(Protocol):
+    """An engine that checks a plan's drafts. With no `draft_rows` it must be given none."""
+
+    draft_rows: int
+
+    @property
+    def drafter(self) -> Drafter | None: ...
+
+    def texts(self, ids: Iterable[int]) -> Texts:
+        """Of those without images."""
+
+    def knows(self, tokens: Sequence[int]) -> bool:
+        """Whether all are in its vocabulary."""
+
+    def take_back(self, id: int, cells: int) -> None:
+        """Leave a request only so many cells."""

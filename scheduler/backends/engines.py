@@ -30,6 +30,8 @@ def choose_model(model: str | None) -> str:
 def open_codec(options: EngineOptions) -> tuple[Codec, EngineOptions]:
     """It fetches the model if need be. The options come back naming its file."""
     if options.model == "mock":
+        if options.draft is not None:
+            raise InferQueueError("The mock takes no draft model. Load a real one with --model.")
         return MockCodec(), options
     template = read_template(options.chat_template)
     path = pull(choose_model(options.model))
@@ -47,6 +49,12 @@ def open_codec(options: EngineOptions) -> tuple[Codec, EngineOptions]:
         raise InferQueueError(
             f"{path.name} {codec.kind}, and takes no projector. Leave out mmproj."
         )
+    if options.draft is not None and options.speculates:
+        from scheduler.backends.llama.drafter import check_draft
+
+        draft = pull(options.draft)
+        reserved_bytes = options.reserved_bytes + check_draft(draft, codec, options)
+        options = replace(options, draft=str(draft), reserved_bytes=reserved_bytes)
     if stored:
         stored.check_template(codec.has_template)
         codec.card = codec.card._replace(system=stored.system)

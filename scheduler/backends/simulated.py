@@ -10,8 +10,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from scheduler.backends.foresight import Foresight, Stride, strides
 from scheduler.core.batcher import Batcher
-from scheduler.core.cost import CostModel
+from scheduler.core.cost import CostModel, Work
 from scheduler.core.orders import Load, Offer, Order, Unload
 from scheduler.core.plan import Plan, Stepped, StepResult
 from scheduler.core.request import Prompt
@@ -31,6 +32,7 @@ class Answers:
     calls: set[int] = field(default_factory=set)  # whose answer calls a tool
     inputs: dict[int, int] = field(default_factory=dict)  # of those that have no answer
     unseen: dict[int, int] = field(default_factory=dict)  # cells of images, yet to be made
+    foresights: dict[int, Foresight] = field(default_factory=dict)
 
 
 class SimulatedBackend:
@@ -41,11 +43,16 @@ class SimulatedBackend:
     def execute(self, plan: Plan, within_s: float) -> StepResult:
         """Run until the plan lapses, a request ends, or a step has passed `within_s`."""
         copied_s = self._cost.copy_s * plan.copied_cells if plan.ops else 0.0
-        step_s = self._cost.step_s(plan.work)
-        growth_s = self._cost.context_s * plan.work.decodes
+        work, paces = strides(plan, self._answers.foresights, self._cost)
+        step_s = self._cost.step_s(work)
+        growth_s = self._cost.context_s * work.decodes
         steps = plan.steps
         if steps > 1:
             steps = min(steps, *(self.last_cell[feed.id] - feed.start for feed in plan.feeds))
+            for id, start, _, _ in plan.feeds if paces else ():
+                if pace := paces.get(id):
+                    tokens = min(plan.steps, pace.holds_for, self.last_cell[id] - start)
+                    steps = max(1, min(steps, int(tokens / pace.tokens)))
             slowest_s = step_s + growth_s * steps
             if slowest_s * steps > within_s - copied_s:
                 steps = max(1, math.floor((within_s - copied_s) / slowest_s))
@@ -57,13 +64,25 @@ class SimulatedBackend:
                 continue
             if self._answers.unseen:
                 step_s += self._cost.image_s * self._answers.unseen.pop(id, 0)
-            stopped = samples and cells >= self.last_cell[id]
-            stepped = requests[id] = Stepped(cells, steps * samples, stopped=stopped)
+            stepped = requests[id] = Stepped(cells, steps * samples)
+            if id in paces and paces[id].drafted:
+                self._accept(id, stepped, paces[id], plan, work)
+            stepped.stopped = samples and stepped.cells >= self.last_cell[id]
             if samples and id in self.texts:
-                stepped.tokens = self.texts[id][cells + 1 - steps : cells + 1].tolist()
-                stepped.called = stopped and id in self._answers.calls
+                end = stepped.cells + 1
+                stepped.tokens = self.texts[id][end - stepped.generated : end].tolist()
+                stepped.called = stepped.stopped and id in self._answers.calls
         seconds = steps * step_s + growth_s * steps * (steps - 1) / 2
         return StepResult(requests, steps, copy_s=copied_s, engine_s=seconds)
+
+    def _accept(self, id: int, stepped: Stepped, pace: Stride, plan: Plan, work: Work) -> None:
+        own, steps = self._answers.foresights[id], stepped.generated
+        earned, own.part = divmod(own.part + steps * (pace.tokens - 1), 1)
+        stepped.accepted = min(int(earned), self.last_cell[id] - stepped.cells)
+        stepped.cells += stepped.accepted
+        stepped.generated += stepped.accepted
+        added_s = steps * (self._cost.step_s(work) - self._cost.step_s(plan.work))
+        stepped.drafts_s = added_s * pace.drafted / (work.decodes - plan.work.decodes)
 
 
 class SimulatedReplica:

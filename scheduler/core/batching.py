@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from scheduler.core.cost import CostModel, Work
-from scheduler.core.plan import Feed
+from scheduler.core.plan import Feed, Leeway
 from scheduler.core.policy import FOREVER, Floor
 from scheduler.core.request import Request, is_mid_image
 
@@ -43,6 +43,19 @@ def _around_images(request: Request, tokens: int) -> int:
     if ids[start] >= 0:
         return next((n for n in range(tokens) if ids[start + n] < 0), tokens)
     return next(n for n in range(1, len(ids) - start) if not is_mid_image(ids[start + n]))
+
+
+def leeway_for(feeds: list[Feed], floor: Floor, step_s: float) -> Leeway:
+    """Drafts hold up the other streams no longer than a prompt may."""
+    settings, running = floor.settings, floor.running
+    alone = len(running) == 1 and not floor.shared
+    return Leeway(
+        min(settings.draft_rows, (settings.step_tokens or FOREVER) - len(feeds)),
+        max(step_s, settings.token_gap_s * (_LONE_GAPS if alone else 1)),
+        floor.pool.free + sum(feed.start + 1 for feed in feeds),
+        {id: running[id].prompt_tokens + running[id].max_tokens - 1 for id, *_ in feeds},
+        settings.small_chunks_dear,
+    )
 
 
 def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:

@@ -6,7 +6,6 @@ It alone says that a request has ended. Whatever a replica says of one afterward
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from scheduler.core.cache.returns import FIRST
 from scheduler.core.calibration import Calibration
 from scheduler.core.cost import CostModel
 from scheduler.core.estimates import Estimates
+from scheduler.core.expiries import Expiries
 from scheduler.core.forecasts import Forecasts
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Amend, End, Expect, Offer, Order, Recall, Standings, Steer, Tally
@@ -44,7 +44,7 @@ class Dispatcher:
         self._forecasts, self._calibration = Forecasts(), Calibration()
         self._lineage = Lineage()
         self._unpriced: dict[int, Request] = {}
-        self._expiries: deque[tuple[float, int]] = deque()
+        self._expiries = Expiries()
         self._queue_moved = self._shares_moved = self._estimates_due = False
         self._steps_since_sort = 0
         self._adopt([])
@@ -84,7 +84,9 @@ class Dispatcher:
         reusable, pace = cached if isinstance(cached, int) else 0, FIRST
         if isinstance(cached, Clues):
             arrival, pace = self._lineage.trace(arrival, cached)
-        request = Request.of(Ticket.of(arrival, view.settings, reusable, pace), lengths)
+        model = arrival.model if view.settings.models else ""
+        share = self.roster.sizes.savings.token_share(arrival, model)
+        request = Request.of(Ticket.of(arrival, view.settings, reusable, pace, share), lengths)
         self._events.append(arrival)
         if refusal := self._refusal(request):
             self._lineage.end(refusal)
@@ -101,8 +103,7 @@ class Dispatcher:
         self._queue_moved = self._shares_moved = True
         if isinstance(cached, Clues):
             self._unpriced[request.id] = request
-        if view.settings.queue_timeout_s is not None:
-            self._expiries.append((arrival.t + view.settings.queue_timeout_s, request.id))
+        self._expiries.add([request], view.settings)
         return None
 
     def refuse(self, arrival: ev.Arrived, reason: str) -> None:
@@ -170,9 +171,8 @@ class Dispatcher:
                 if (weight, grant.crowd) != (request.weight, request.crowd):
                     request.weight, request.crowd = weight, grant.crowd
                     self._amend(request)
-        self._expiries.clear()
-        if (timeout_s := settings.queue_timeout_s) is not None:
-            self._expiries += ((r.arrival_s + timeout_s, id) for id, r in self.requests.items())
+        self._expiries = Expiries()
+        self._expiries.add(self.requests.values(), settings)
         self._events.append(configured)
         self._steer_all()
 
@@ -187,8 +187,7 @@ class Dispatcher:
     @property
     def next_due_s(self) -> float:
         """When `decide` must be called, even if nothing has happened."""
-        expiry_s = self._expiries[0][0] if self._expiries else math.inf
-        return min(expiry_s, self.roster.next_review_s(self.view))
+        return min(self._expiries.next_s, self.roster.next_review_s(self.view))
 
     def hear(self, name: str, tally: Tally) -> None:
         if (seat := self.seats.get(name)) is None:
@@ -196,9 +195,9 @@ class Dispatcher:
         seat.free_cells, seat.obstacle = tally.free_cells, tally.obstacle
         self._steps_since_sort += tally.steps
         view = self.view
-        for id, computed, generated, work_s in tally.gains:
+        for id, computed, generated, work_s, saved in tally.gains:
             if (request := self.requests.get(id)) is not None:
-                request.computed, request.generated = computed, generated
+                request.computed, request.generated, request.saved = computed, generated, saved
                 view.queue.shares.charge(request, work_s)
         if tally.gains and len(view.queue.shares.in_flight) > 1:
             self._queue_moved |= len(view.queue.lanes) > 1
@@ -218,7 +217,8 @@ class Dispatcher:
         """The orders for each replica."""
         view = self.view
         view.now = now
-        self._expire()
+        for request in self._expiries.due(now):
+            self.end(request.id, "timed_out", "queue_timeout", now)
         self._refresh_estimates()
         if (outlook := self._lineage.returns.revised(now)) is not None:
             self._tell_all(Expect(outlook))
@@ -386,12 +386,3 @@ class Dispatcher:
             if not all(new.near(view.estimates_of(name)) for name, new in estimates.items()):
                 self._adopt(view.queue.clear(), estimates)
                 self._steer_all()
-
-    def _expire(self) -> None:
-        while self._expiries:
-            due_s, id = self._expiries[0]
-            if id in self.requests and self.requests[id].state is State.WAITING:
-                if due_s > self.view.now:
-                    return
-                self.end(id, "timed_out", "queue_timeout", self.view.now)
-            self._expiries.popleft()

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from scheduler.core.cost import CostModel
+from scheduler.core.drafts.savings import Savings
 from scheduler.core.lengths import PRIOR, Floats
-from scheduler.core.request import Request
+from scheduler.core.request import LEAST_TOKEN_SHARE, Request
 from scheduler.core.settings import ModelTerms
 
 _LOAD = 0.9
@@ -46,7 +47,8 @@ class Estimates:
 
     def size_s(self, request: Request) -> float:
         """Its expected remaining work."""
-        return self.prefill_s(request) + self.token_s * request.lengths.remaining(request.generated)
+        tokens = request.lengths.remaining(request.generated)
+        return self.prefill_s(request) + self.token_s * request.token_share * tokens
 
     def index_s(self, request: Request) -> float:
         """Its Gittins index.
@@ -58,7 +60,10 @@ class Estimates:
             cold = 1 - (request.computed or request.reusable) / request.tokens
             sizes = _COLD_SIZES * min(1.0, self.crowding / _CROWDED) * cold**2
             upfront_s += sizes * self.mean_size_s
-        tokens = request.lengths.gittins(request.generated, upfront_s / self.token_s)
+        share = request.token_share
+        tokens = share * request.lengths.gittins(
+            request.generated, upfront_s / (share * self.token_s)
+        )
         return self.token_s * max(tokens, _INDEX_FLOOR_TOKENS)
 
     def boost_s(self, index_s: float) -> float:
@@ -101,15 +106,16 @@ class SizeHistory:
     """Each model's last few thousand completed requests. A prior stands in for the first few."""
 
     def __init__(self) -> None:
-        self.seen = 0
-        self._rows = defaultdict[str, deque[tuple[int, int, float, int]]](
+        self.seen, self.savings = 0, Savings()
+        self._rows = defaultdict[str, deque[tuple[int, int, float, int, float]]](
             lambda: deque(maxlen=2000)
         )
 
     def add(self, request: Request) -> None:
         self.seen += 1
         uncached = request.prompt_tokens - request.cached
-        row = (uncached, request.generated, request.service_s, request.reread)
+        row = (uncached, request.generated, request.service_s, request.reread, request.saved)
+        self.savings.add(request)
         self._rows[request.model].append(row)
 
     def estimate(self, cost: CostModel, slots: int, dial: float) -> Estimates:
@@ -128,12 +134,12 @@ class SizeHistory:
         few = sum(len(self._rows[name]) for name in counted) < _PRIOR_UNTIL
         own, sizes, services = {}, [], []
         for terms, cost in models:
-            rows = np.array(self._rows[terms.name], dtype=np.float64).reshape(-1, 4)
+            rows = np.array(self._rows[terms.name], dtype=np.float64).reshape(-1, 5)
             slots, seen = terms.slots, len(rows)
             if seen < _PRIOR_UNTIL:
                 step_s = cost.batch_s(slots)
-                rows = np.vstack([rows, [(50, n, n * step_s, 0) for n in _PRIOR_TOKENS]])
-            prompt, output, service_s, reread = rows.T
+                rows = np.vstack([rows, [(50, n, n * step_s, 0, 0) for n in _PRIOR_TOKENS]])
+            prompt, output, service_s, reread, saved = rows.T
             context = float(np.average(prompt + output / 2, weights=np.maximum(output, 1)))
             token_s = max(cost.decode_step_s(slots, slots * context) / slots, 1e-9)
             lately = slice(-_CROWDING_TURNS, None)
@@ -143,7 +149,8 @@ class SizeHistory:
                 float(reread[lately].sum() / max(1, prompt[lately].sum())),
             )
             if terms.name in counted:
-                size = prompt * (cost.prefill_s + cost.pair_s * prompt / 2) + output * token_s
+                size = prompt * (cost.prefill_s + cost.pair_s * prompt / 2)
+                size += np.clip(output - saved, LEAST_TOKEN_SHARE * output, output) * token_s
                 sizes.append(size[: None if few else seen])
                 services.append(service_s[: None if few else seen])
         every = np.maximum(np.concatenate(sizes), 1e-9)

@@ -59,6 +59,7 @@ class ModelInfo(Struct, frozen=True):
     memory: tuple[Footprint, ...] = ()
     chat_format: str = ""
     notices: tuple[str, ...] = ()  # worth knowing, though serving works
+    draft: str = ""  # the model that drafts for it
 
 
 class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
@@ -101,6 +102,7 @@ class Arrived(Event, frozen=True, kw_only=True, tag="arrived"):
     key_class: str = ""  # its key's own, if it asked for a lower one
     image_tokens: Count = 0  # of the prompt's
     inputs: Count = 0  # that it embeds or reranks
+    has_prediction: bool = False  # its client said what it expects the answer to be
 
 
 class Declined(Event, frozen=True, kw_only=True, tag="declined"):
@@ -152,6 +154,17 @@ class Paused(Event, frozen=True, kw_only=True, tag="paused"):
     gave_way_to: Count | None = None  # a request
 
 
+class Drafts(Struct, frozen=True, omit_defaults=True):
+    """What speculation did for one answer, in tokens."""
+
+    drafted: Count = 0
+    accepted: Count = 0
+    from_prediction: tuple[Count, Count] = (0, 0)  # the same two
+    # Likely guesses from known text, whether they were drafted or not. A simulation goes by these.
+    foreseen: Count = 0
+    missed: Count = 0
+
+
 class Ended(Event, frozen=True, kw_only=True, tag="ended"):
     id: Count
     outcome: Outcome
@@ -160,6 +173,7 @@ class Ended(Event, frozen=True, kw_only=True, tag="ended"):
     retry_after_s: Seconds = 0.0
     replica: str = ""  # none, if it never started
     called: bool = False  # its answer calls a tool
+    drafts: Drafts | None = None
 
 
 class Advance(Struct, frozen=True, array_like=True):
@@ -170,8 +184,12 @@ class Advance(Struct, frozen=True, array_like=True):
     private: bool = False
 
 
+Stretches = tuple[tuple[Count, Count], ...]  # of a text, from one character up to another
+
+
 class Progress(Event, frozen=True, kw_only=True, tag="progress"):
     rows: tuple[Advance, ...]
+    drafted: dict[int, Stretches] = {}  # by id: where its row's text came of accepted drafts
 
 
 class Place(Struct, frozen=True, array_like=True):
@@ -227,7 +245,10 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     generated: Count = 0
     steps: tuple[Measured, ...] = ()
     copy_s: Seconds = 0.0
-    overhead_s: Seconds = 0.0  # of those steps, outside llama.cpp
+    overhead_s: Seconds = 0.0  # of those steps, outside `llama_decode`
+    drafted: Count = 0  # they count among the steps' decodes
+    accepted: Count = 0  # and these among the generated
+    drafting_s: Seconds = 0.0  # in a draft model, beside the steps
     cost: CostModel | None = None
     decode_slowdown: Seconds = 1.0
     prefill_slowdown: Seconds = 1.0
@@ -327,6 +348,7 @@ class Record(Struct, omit_defaults=True):
     changed_at: Count | None = None
     paused_for: str = ""  # at its last pause: a tenant, or with none the pause's reason
     gave_way_to: Count | None = None
+    drafted: Stretches = ()  # of `answer`
 
 
 class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):

@@ -93,7 +93,8 @@ class Forecaster:
 
     def _draw_s(self, request: Request, view: View, step_s: float) -> Floats:
         tokens = _drawn_tokens(request.lengths, request.generated, request.id % len(_SHUFFLED))
-        return tokens * step_s + view.estimates.prefill_s(request) * max(1, len(view.running))
+        reading_s = view.estimates.prefill_s(request) * max(1, len(view.running))
+        return tokens * (step_s * request.token_share) + reading_s
 
     def _slots_free_in(self, view: View) -> Floats:
         """Draws by slots. Whatever holds the queue back, it moves when a running request ends."""
@@ -129,7 +130,9 @@ class Forecaster:
             return low, high
         sizes, new_keys = np.array(
             [
-                _as_new(r.lengths, r.prompt_tokens, r.reusable, policy, estimates)
+                _as_new(
+                    r.lengths, r.prompt_tokens, r.reusable, r.usual_token_share, policy, estimates
+                )
                 for r in self._recent
             ]
         ).T
@@ -159,12 +162,11 @@ def _drawn_tokens(lengths: Lengths, generated: int, shuffle: int) -> Floats:
 
 @lru_cache(maxsize=256)
 def _as_new(
-    lengths: Lengths, prompt_tokens: int, reusable: int, policy: Policy, estimates: Estimates
+    lengths: Lengths, prompt: int, reusable: int, share: float, policy: Policy, estimates: Estimates
 ) -> tuple[float, float]:
     """The size and key of such a request, arriving at time 0."""
-    request = Request.of(
-        Ticket(0, 0.0, prompt_tokens, lengths.cap, Account("", ""), reusable=reusable), lengths
-    )
+    request = Request.of(Ticket(0, 0.0, prompt, lengths.cap, Account("", "")), lengths)
+    request.reusable, request.usual_token_share = reusable, share
     return estimates.size_s(request), policy.key(request, estimates)
 
 

@@ -88,6 +88,7 @@ class Gain(NamedTuple):
     computed: int
     generated: int
     work_s: float
+    saved: float = 0.0
 
 
 class Tally(Struct):

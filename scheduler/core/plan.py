@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from scheduler.core.cost import Work
+from scheduler.core.events import Drafts
 
 # A line is one of the engine's sequences, and a page is a piece of host memory. `worth` is the
 # size of a copy, in cells.
@@ -90,14 +91,32 @@ class Feed(NamedTuple):
     samples: bool
 
 
+class Leeway(NamedTuple):
+    """What drafts may take, for as long as a plan holds."""
+
+    rows: int  # in one step
+    added_s: float  # to one step
+    cells: int  # of all its requests together
+    last_cells: dict[int, int]  # of each
+    dear_context: bool  # each draft attends to its context anew, as on a CPU
+
+    def rows_beside(self, feeds: list[Feed]) -> int:
+        return min(self.rows, self.cells - sum(feed.start + 1 for feed in feeds))
+
+
 @dataclass(slots=True)
 class Plan:
-    """The operations in order, then one step. A plan of decodes alone holds for `steps` steps."""
+    """The operations in order, then one step.
+
+    A plan of decodes alone holds until one of its requests has generated `steps` tokens.
+    """
 
     ops: list[Op]
     feeds: list[Feed]
     work: Work
     steps: int = 1
+    leeway: Leeway | None = None
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # to follow these requests' feeds
 
     @property
     def copied_cells(self) -> int:
@@ -124,6 +143,9 @@ class Stepped:
     vectors: list[bytes] = field(default_factory=list)  # of float32, one for each input
     lost: bool = False  # its cells must be computed again
     failure: str = ""
+    accepted: int = 0  # of the generated, the drafts
+    drafts_s: float = 0.0  # what its drafts added to the steps
+    drafts: Drafts | None = None  # of its whole answer so far
 
 
 @dataclass(slots=True)
@@ -131,9 +153,15 @@ class StepResult:
     requests: dict[int, Stepped] = field(default_factory=dict)
     steps: int = 1  # for timing alone
     copy_s: float = 0.0
-    engine_s: float = 0.0  # inside the engine, copies and the making of images apart
+    engine_s: float = 0.0  # running the model: not copies, samplers or the making of images
     image_s: float = 0.0
     image_cells: int = 0
+    drafted: list[tuple[Work, float]] = field(default_factory=list)  # such steps, and their time
+    drafting_s: float = 0.0  # in a draft model
+
+    @property
+    def most_generated(self) -> int:
+        return max((one.generated for one in self.requests.values()), default=0)
 
     def extend(self, later: StepResult) -> None:
         """Take in a further step of the same requests."""
@@ -144,5 +172,9 @@ class StepResult:
             old.own_s += new.own_s
             old.stopped, old.called = new.stopped, new.called
             old.lost, old.failure = new.lost, new.failure
+            old.accepted += new.accepted
+            old.drafts_s += new.drafts_s
+        self.drafted += later.drafted
+        self.drafting_s += later.drafting_s
         self.steps += later.steps
         self.engine_s += later.engine_s

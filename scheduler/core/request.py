@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from scheduler.core.events import Arrived, Ended, Outcome
+from scheduler.core.events import Arrived, Drafts, Ended, Outcome
 from scheduler.core.lengths import Lengths
 from scheduler.core.settings import Settings
 
@@ -42,6 +42,8 @@ class Tier(IntEnum):
 
 
 Rank = tuple[Tier, float, int]
+LEAST_TOKEN_SHARE = 0.1
+_USUAL_TOKENS = 32  # what is usual counts as so many of an answer's own
 
 
 class Account(NamedTuple):
@@ -83,9 +85,13 @@ class Ticket(Struct, frozen=True):
     payer: tuple[Account, float] | None = None  # its key and weight, if it asked for a lower class
     model: str = ""
     image_tokens: int = 0
+    has_prediction: bool = False
+    usual_token_share: float = 1.0  # of its tenant's requests
 
     @classmethod
-    def of(cls, arrival: Arrived, settings: Settings, reusable: int, pace: int) -> Ticket:
+    def of(
+        cls, arrival: Arrived, settings: Settings, reusable: int, pace: int, share: float = 1.0
+    ) -> Ticket:
         service_class = settings.class_of(arrival.service_class)
         payer = None
         if arrival.key_class:
@@ -107,6 +113,8 @@ class Ticket(Struct, frozen=True):
             payer,
             arrival.model if settings.models else "",
             arrival.image_tokens,
+            arrival.has_prediction,
+            share,
         )
 
 
@@ -146,6 +154,8 @@ class Request:
     payer: tuple[Account, float] | None
     model: str
     image_tokens: int
+    has_prediction: bool
+    usual_token_share: float
 
     ticket: Ticket
     lengths: Lengths
@@ -161,6 +171,7 @@ class Request:
     since_s: float = 0.0
     service_s: float = 0.0
     prefilling: bool = True
+    saved: float = 0.0  # tokens' worth of work, by its drafts, less what they cost
 
     replica: str = ""  # that holds it, as the dispatcher knows
 
@@ -172,6 +183,7 @@ class Request:
     last_token_s: float = 0.0
     turn_ends_s: float | None = None  # while it runs on a slot that was lent, to end a stall
     spared_others: bool = False  # it was paused in the place of one that ranks worse
+    drafts: Drafts | None = None
 
     @classmethod
     def of(cls, ticket: Ticket, lengths: Lengths) -> Request:
@@ -185,6 +197,14 @@ class Request:
     def tokens(self) -> int:
         """The cells that its next token needs."""
         return self.prompt_tokens + self.generated
+
+    @property
+    def token_share(self) -> float:
+        """What its next tokens should cost, as a share of what they would without drafts."""
+        if not self.generated:
+            return self.usual_token_share
+        spent = self.usual_token_share * _USUAL_TOKENS + self.generated - self.saved
+        return min(1.0, max(LEAST_TOKEN_SHARE, spent / (_USUAL_TOKENS + self.generated)))
 
     def price(self, reusable: int, hosted: int) -> None:
         """Take note of what the cache has for it, while it waits."""

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from scheduler.core import room, stalls
-from scheduler.core.batching import fill_step, image_cells
+from scheduler.core.batching import fill_step, image_cells, leeway_for
 from scheduler.core.cache.pool import KvPool
 from scheduler.core.cache.returns import kind_of
 from scheduler.core.cost import CostModel, Work
@@ -118,8 +118,10 @@ class Scheduler:
         if self._steady_steps <= 0 or not floor.running or now >= self._steady_until_s:
             self._decide()
         feeds, work = self._fill()
-        steps = 1
+        steps, leeway = 1, None
         if feeds and not work.prefill:
+            if floor.settings.draft_rows:
+                leeway = leeway_for(feeds, floor, self.cost.step_s(work))
             to_cap = min(r.max_tokens - r.generated for r in floor.running.values())
             steps = min(self._steady_steps, to_cap, floor.pool.free // len(feeds) + 1)
             if len(feeds) < len(floor.running):  # a prompt waits for these to end, but not for ever
@@ -127,7 +129,7 @@ class Scheduler:
             if self._steady_until_s < math.inf:
                 in_time = (self._steady_until_s - now) / max(self.cost.step_s(work), 1e-9)
                 steps = max(1, min(steps, int(0.9 * in_time)))
-        return Plan(floor.pool.store.take_ops(), feeds, work, steps)
+        return Plan(floor.pool.store.take_ops(), feeds, work, steps, leeway)
 
     def _fill(self) -> tuple[list[Feed], Work]:
         return fill_step(self.floor, self.cost)
@@ -153,7 +155,7 @@ class Scheduler:
 
     def apply(self, result: StepResult, now: float) -> None:
         self._set_clock(now)
-        self._steady_steps -= result.steps
+        self._steady_steps -= max(result.steps, result.most_generated)
         self._tally.steps += result.steps
         for id, stepped in result.requests.items():
             if (request := self.requests.get(id)) is None:
@@ -172,7 +174,9 @@ class Scheduler:
 
     def _advance(self, request: Request, stepped: Stepped) -> None:
         floor = self.floor
-        work_s = floor.estimates.token_s * stepped.generated + stepped.own_s
+        saved = stepped.accepted - stepped.drafts_s / floor.estimates.token_s
+        work_s = floor.estimates.token_s * (stepped.generated - saved) + stepped.own_s
+        request.saved, request.drafts = request.saved + saved, stepped.drafts or request.drafts
         if request.prefilling:
             read = stepped.cells - request.computed
             work_s += self.cost.prompt_s(read, request.computed)
@@ -191,7 +195,8 @@ class Scheduler:
         request.generated += stepped.generated
         if before := self._gains.get(request.id):
             work_s += before.work_s
-        self._gains[request.id] = Gain(request.id, request.computed, request.generated, work_s)
+        progress = (request.computed, request.generated, work_s, request.saved)
+        self._gains[request.id] = Gain(request.id, *progress)
         if stepped.stopped or request.generated >= request.max_tokens:
             reason = "stop" if stepped.stopped else "length"
             self._end(request.id, "completed", reason, stepped.called)
@@ -214,6 +219,7 @@ class Scheduler:
                 reason=reason,
                 output_tokens=request.generated,
                 called=called,
+                drafts=request.drafts,
                 replica=self._name,
             )
         )
@@ -264,6 +270,8 @@ class Scheduler:
             self._pause(room.worst_first(floor)[0], "memory")
         for request in floor.running.values():
             floor.pool.grow(request, request.tokens)
+        if floor.running and floor.settings.draft_rows:
+            floor.pool.keep_free(min(floor.settings.draft_rows, floor.pool.capacity // 16))
 
     def _decide(self) -> None:
         floor, policy = self.floor, self.floor.policy

@@ -80,6 +80,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     token_gap_s: Positive = 0.05  # what a prompt may add to the gap between others' tokens
     step_tokens: Annotated[int, Meta(ge=1)] | None = None
     small_chunks_dear: bool = False  # as on a CPU
+    draft_rows: Annotated[int, Meta(ge=0)] = 0  # in a step; with none, it does not speculate
     max_queue: Annotated[int, Meta(ge=0)] | None = None
     max_queued_work_s: Positive | None = None
     queue_timeout_s: Positive | None = None

@@ -21,7 +21,8 @@ class Wishes:
     kv_type: str = "f16"
     gpu_layers: int | None = None
     reuse_prefixes: bool = True
-    reserved_bytes: int = 0  # on the first device, for a projector
+    speculates: bool = True
+    reserved_bytes: int = 0  # on the first device, for a projector and a draft model
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Outline:
     has_experts: bool
     kv_bytes_per_token: int = 0
     state_bytes: int = 0  # for each sequence, whatever its length
+    whole: bool = False  # a part of a sequence cannot be copied, or removed
 
 
 @dataclass(frozen=True)

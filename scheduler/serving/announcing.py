@@ -46,4 +46,5 @@ def arrival_of(task: Task, t: float, id: int, model: str, cap: int) -> ev.Arrive
         request_id=task.request_id,
         image_tokens=task.image_tokens,
         inputs=len(task.ends),
+        has_prediction=bool(task.prediction),
     )

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from scheduler.backends.engine import Speculating
 from scheduler.backends.engines import open_engine, spare_gpu_bytes
 from scheduler.core import events as ev
 from scheduler.core.batcher import Batcher
 from scheduler.core.orders import Offer, Tally
-from scheduler.core.plan import Plan, StepResult
+from scheduler.core.plan import Plan, Stepped, StepResult
 from scheduler.core.request import Prompt
 from scheduler.core.scheduler import Scheduler
 from scheduler.core.settings import Settings
@@ -20,6 +21,7 @@ from scheduler.serving.answer import Answer
 from scheduler.serving.catalog import Listing
 from scheduler.serving.messages import Output, Ready
 from scheduler.serving.meter import Meter
+from scheduler.serving.speculator import Speculator
 from scheduler.task import Task
 
 
@@ -37,9 +39,11 @@ class Berth:
             small_chunks_dear=engine.source == "real" and not engine.info.gpu_layers,
             cached_prefixes=engine.cached_prefixes,
             pause=engine.pause,
+            draft_rows=engine.draft_rows if isinstance(engine, Speculating) else 0,
         )
         self.meter = Meter(engine, replica)
         self._replica, self._generates = replica, generates
+        self.speculator: Speculator | None = None
         self.outputs: dict[int, Output] = {}
         self.stepped = False  # since its last sample
         self._tasks: dict[int, Task] = {}
@@ -48,10 +52,14 @@ class Berth:
     def warm_up(self) -> None:
         settings, kind = self.settings, Scheduler if self._generates else Batcher
         if self._generates:
-            self.meter.warm_up(self.engine, settings.slots, settings.kv_tokens)
+            self.meter.warm_up(self.engine, settings)
         else:
             self.meter.warm_up_on_inputs(self.engine)
         self.scheduler = kind(self._replica, settings, LIVE, self.meter.fitter.model)
+        if isinstance(self.engine, Speculating) and settings.draft_rows:
+            self.speculator = Speculator(self.engine, self.scheduler, self._tasks)
+            if self.engine.drafter is not None:
+                self.engine.drafter.warm_up()
 
     def allow_host(self, size_bytes: float) -> None:
         if (pause := self.engine.pause) is not None:
@@ -81,20 +89,39 @@ class Berth:
 
     def step(self, plan: Plan, now: float) -> tuple[StepResult, bool]:
         """And whether a stream has gained by it."""
+        if self.speculator is not None:
+            plan = self.speculator.draft(plan)
         result, streamed = self.engine.execute(plan), False
         for id, stepped in result.requests.items():
             if not (stepped.tokens or stepped.vectors):
                 continue
-            output = self.outputs.get(id) or self.outputs.setdefault(id, Output(id, [], [], []))
+            if answer := self._answers.get(id):
+                self._watch(id, answer, stepped, now)
+            if (output := self.outputs.get(id)) is None:
+                output = self.outputs[id] = Output(id, [], [], [], [])
+            if stepped.generated > 1:
+                output.drafted.extend(len(output.tokens) + n for n in range(stepped.generated - 1))
             output.tokens.extend(stepped.tokens)
             output.logprobs.extend(stepped.logprobs)
             output.vectors.extend(stepped.vectors)
-            if answer := self._answers.get(id):
-                ends_a_line = "\n" in answer.add(stepped.tokens)
-                stepped.stopped |= answer.stopped or (ends_a_line and self._is_late(id, now))
-                stepped.called = answer.called
             streamed |= self._tasks[id].streams
+        if self.speculator is not None:
+            self.speculator.note(plan, result)
         return result, streamed
+
+    def _watch(self, id: int, answer: Answer, stepped: Stepped, now: float) -> None:
+        """What a step wrote past the answer's end is taken back."""
+        for count, token in enumerate(stepped.tokens, start=1):
+            ends_a_line = "\n" in answer.add((token,))
+            if answer.stopped or (ends_a_line and self._is_late(id, now)):
+                stepped.stopped, stepped.failure = True, ""
+                if count < stepped.generated and isinstance(self.engine, Speculating):
+                    stepped.cells -= stepped.generated - count
+                    stepped.generated = count
+                    del stepped.tokens[count:], stepped.logprobs[count:]
+                    self.engine.take_back(id, stepped.cells)
+                break
+        stepped.called = answer.called
 
     def _is_late(self, id: int, now: float) -> bool:
         limit_s, request = self._tasks[id].sampling.last_line_s, self.scheduler.requests[id]
@@ -108,6 +135,8 @@ class Berth:
                 self.engine.forget(id)
                 self._tasks.pop(id, None)
                 self._answers.pop(id, None)
+                if self.speculator is not None:
+                    self.speculator.forget(id)
         return outputs, tally
 
     def put_away(self, now: float) -> None:

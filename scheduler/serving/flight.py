@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from scheduler.core import events as ev
@@ -13,6 +13,8 @@ from scheduler.serving.answer import Answer
 from scheduler.serving.catalog import Listing
 from scheduler.serving.messages import Output
 from scheduler.task import Task
+
+_NO_DRAFTS = ev.Drafts()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,7 @@ class Result:
     retry_after_s: float = 0.0
     stop: str = ""  # the stop string that ended it
     vectors: Sequence[bytes] = ()  # of float32, one for each input
+    drafts: ev.Drafts = _NO_DRAFTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,7 @@ class Flight:
         self._answer = Answer(task, listing.codec)
         self._unsent: list[str] = []
         self._unshown = ""
+        self._drafted: list[tuple[int, int]] = []  # stretches of that
         self._vectors: list[bytes] = []
         self._sent = 0  # tokens
         self._served_s, self._runs_since_s = 0.0, math.inf
@@ -70,7 +74,7 @@ class Flight:
         self.tokens += output.tokens
         self._logprobs += output.logprobs
         self._vectors += output.vectors
-        self._grow([self._answer.add((token,)) for token in output.tokens])
+        self._grow([self._answer.add((token,)) for token in output.tokens], {*output.drafted})
 
     def news(self, now: float) -> Update | None:
         """What a stream should hear now."""
@@ -90,13 +94,14 @@ class Flight:
     def _service_s(self, now: float) -> float:
         return self._served_s + max(0.0, now - self._runs_since_s)
 
-    def advance(self) -> ev.Advance:
-        shown, self._unshown = self._answer.plain(self._unshown), ""
+    def advance(self) -> tuple[ev.Advance, ev.Stretches]:
+        shown, drafted = self._unshown, tuple(self._drafted)
+        self._unshown, self._drafted = "", []
         private = self.task.caller.origin == "api"
         generated = len(self.tokens)
         # Tokens come more often than tallies do.
         computed = self.request.computed + max(0, generated - self.request.generated)
-        return ev.Advance(self.request.id, computed, generated, shown, private)
+        return ev.Advance(self.request.id, computed, generated, shown, private), drafted
 
     def end(self, ended: ev.Ended) -> Update:
         if held := self._answer.finish():
@@ -115,12 +120,19 @@ class Flight:
                 retry_after_s=ended.retry_after_s,
                 stop=self._answer.stop,
                 vectors=self._vectors,
+                drafts=ended.drafts or _NO_DRAFTS,
             ),
         )
 
-    def _grow(self, texts: list[str]) -> None:
-        self._unshown += "".join(texts)
-        self._unsent += texts if self.task.marked else map(self._answer.plain, texts)
+    def _grow(self, texts: list[str], drafted: Container[int] = ()) -> None:
+        for place, text in enumerate(texts):
+            plain, start = self._answer.plain(text), len(self._unshown)
+            self._unshown += plain
+            self._unsent.append(text if self.task.marked else plain)
+            if place in drafted and plain:
+                if self._drafted and self._drafted[-1][1] == start:
+                    start = self._drafted.pop()[0]
+                self._drafted.append((start, len(self._unshown)))
 
     def _update(self, now: float, result: Result | None) -> Update:
         service_s = self._service_s(now)

@@ -20,6 +20,13 @@ from scheduler.telemetry.hub import Hub
 _PROGRESS_S = 0.2
 
 
+def _progress(moved: dict[int, Flight], t: float) -> list[ev.Progress]:
+    advances = [flight.advance() for flight in moved.values()]
+    drafted = {row.id: stretches for row, stretches in advances if stretches}
+    rows = tuple(row for row, _ in advances)
+    return [ev.Progress(t=t, rows=rows, drafted=drafted)] if rows else []
+
+
 class Flights:
     """Only the service's thread calls it."""
 
@@ -108,9 +115,7 @@ class Flights:
             if id in self.live and (update := flight.news(now)):
                 self._updates.append((self._listeners[id], update))
         self._grown.clear()
-        rows = tuple(flight.advance() for flight in moved.values())
-        progress = [ev.Progress(t=events[0].t if events else now, rows=rows)] if rows else []
-        self._hub.publish([*progress, *events])
+        self._hub.publish([*_progress(moved, events[0].t if events else now), *events])
         return bool(events)
 
     def turn_away(self, arrival: ev.Arrived, listener: Callable[[Update], None]) -> None:

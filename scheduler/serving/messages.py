@@ -46,6 +46,7 @@ class Output(NamedTuple):
     tokens: list[int]
     logprobs: list[Logprob]
     vectors: list[bytes]
+    drafted: list[int]  # the places among `tokens` of accepted drafts
 
 
 class Bulletin(Struct, frozen=True, tag=True):

@@ -9,11 +9,13 @@ from scheduler.core.events import CacheUse, Sample
 from scheduler.core.fitting import CostFitter
 from scheduler.core.plan import Bind, Drop, Feed, Plan, StepResult
 from scheduler.core.policy import Floor
+from scheduler.core.settings import Settings
 from scheduler.task import Sampling, Task
 
 _CACHE_RETOLD_S = 60.0
 _WARM_UP_S = 2.0
 _WARM_UP_PROMPT = 48
+_WARM_UP_ROWS = (8, 2, 4, 16, 3, 6, 12, 32)
 
 
 class Meter:
@@ -21,10 +23,10 @@ class Meter:
         self._model, self._replica = engine.info.name, replica
         self.fitter = CostFitter(engine.prior)
         self._gpu_use = engine.gpu_use
-        self._generated = 0
+        self._generated = self._drafted = self._accepted = 0
         self._cache: CacheUse | None = None
         self._cache_s = 0.0
-        self._copy_s = self._overhead_s = 0.0
+        self._copy_s = self._overhead_s = self._drafting_s = 0.0
 
     def step(self, plan: Plan, result: StepResult, seconds: float) -> None:
         """`seconds` runs from the end of the step before, so the cost model prices it all."""
@@ -35,9 +37,21 @@ class Meter:
             self.fitter.observe_image(result.image_cells, result.image_s)
             seconds -= result.image_s
         if plan.feeds and not any(one.lost or one.failure for one in result.requests.values()):
-            self.fitter.observe(plan.work, seconds - result.copy_s, result.steps)
-            self._overhead_s += max(0.0, seconds - result.copy_s - result.engine_s)
-            self._generated += sum(one.generated for one in result.requests.values())
+            self._observe(plan, result, seconds - result.copy_s - result.drafting_s)
+
+    def _observe(self, plan: Plan, result: StepResult, seconds: float) -> None:
+        overhead_s = max(0.0, seconds - result.engine_s)
+        for work, engine_s in result.drafted:
+            self.fitter.observe(work, step_s := engine_s + overhead_s / result.steps)
+            self._drafted += work.decodes - plan.work.decodes
+            seconds -= step_s
+        if plain_steps := result.steps - len(result.drafted):
+            self.fitter.observe(plan.work, max(seconds, 1e-9), plain_steps)
+        self._overhead_s += overhead_s
+        self._drafting_s += result.drafting_s
+        for stepped in result.requests.values():
+            self._generated += stepped.generated
+            self._accepted += stepped.accepted
 
     def sample(self, floor: Floor, now: float) -> Sample:
         steps = self.fitter.close_period()
@@ -57,6 +71,9 @@ class Meter:
             steps=steps,
             copy_s=self._copy_s,
             overhead_s=self._overhead_s,
+            drafted=self._drafted,
+            accepted=self._accepted,
+            drafting_s=self._drafting_s,
             cost=self.fitter.model if steps else None,
             decode_slowdown=round(self.fitter.decode_slowdown, 2),
             prefill_slowdown=round(self.fitter.prefill_slowdown, 2),
@@ -64,7 +81,8 @@ class Meter:
             gpu=self._gpu_use(),
             cache=cache if told else None,
         )
-        self._generated, self._copy_s, self._overhead_s = 0, 0.0, 0.0
+        self._generated = self._drafted = self._accepted = 0
+        self._copy_s = self._overhead_s = self._drafting_s = 0.0
         return sample
 
     def warm_up_on_inputs(self, engine: Engine) -> None:
@@ -79,8 +97,9 @@ class Meter:
         engine.forget(-1)
         self.fitter.close_period()
 
-    def warm_up(self, engine: Engine, slots: int, kv_tokens: int) -> None:
+    def warm_up(self, engine: Engine, settings: Settings) -> None:
         """Page the weights in and time a few steps, for a cost model from the start."""
+        slots, kv_tokens = settings.slots, settings.kv_tokens
         sampling = Sampling(temperature=0, ignore_eos=True)
         prompt = min(_WARM_UP_PROMPT, kv_tokens // 2)
         rounds = [(1, 1), (1, prompt), *((n, 1) for n in BATCHES if n < slots), (slots, 1)]
@@ -97,11 +116,28 @@ class Meter:
                 feeds = [Feed(id, start, 1, True) for id in ids]
                 plans.append(Plan([], feeds, Work(batch, batch * start)))
             for plan in plans:
-                seconds = engine.execute(plan).engine_s
-                if number:
-                    self.fitter.observe(plan.work, seconds)
-                    spent_s += seconds
+                spent_s += self._time(engine, plan, counts=number > 0)
             engine.execute(Plan([Drop(id) for id in ids], [], Work()))
             for id in ids:
                 engine.forget(id)
+        if settings.draft_rows:
+            self._time_drafts(engine, [n for n in _WARM_UP_ROWS if n < kv_tokens])
         self.fitter.close_period()
+
+    def _time_drafts(self, engine: Engine, sizes: list[int]) -> None:
+        """A step that seems dear is never tried, so what it costs must be known beforehand."""
+        spent_s = 0.0
+        for rows in sizes:
+            if spent_s < _WARM_UP_S:
+                engine.open(-1, Task(tokens=[0], sampling=Sampling(temperature=0)))
+                plan = Plan([Bind(-1, -1)], [Feed(-1, 0, 1, True)], Work(rows))
+                plan.drafts[-1] = [0] * (rows - 1)
+                spent_s += self._time(engine, plan)
+                engine.execute(Plan([Drop(-1)], [], Work()))
+                engine.forget(-1)
+
+    def _time(self, engine: Engine, plan: Plan, counts: bool = True) -> float:
+        seconds = engine.execute(plan).engine_s
+        if counts:
+            self.fitter.observe(plan.work, seconds)
+        return seconds * counts

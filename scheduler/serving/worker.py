@@ -192,13 +192,16 @@ class Worker:
         done = latest = self._step(berth, plan)
         while (
             done.steps < plan.steps
+            and done.most_generated < plan.steps
             and not any(one.stopped or one.lost or one.failure for one in latest.requests.values())
             and self._inbox.empty()
             and self._now() < until_s
         ):
             feeds = [Feed(id, one.cells, 1, True) for id, one in done.requests.items()]
-            latest = self._step(berth, Plan([], feeds, plan.work))
+            latest = self._step(berth, Plan([], feeds, plan.work, leeway=plan.leeway))
             done.extend(latest)
+        if berth.speculator is not None:
+            berth.speculator.sum_up(done)
         return plan, done
 
     def _step(self, berth: Berth, plan: Plan) -> StepResult:

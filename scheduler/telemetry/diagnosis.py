@@ -23,7 +23,7 @@ class Diagnosis(Struct, frozen=True):
 
 
 def busy_s(samples: Sequence[Sample]) -> float:
-    return sum(s.copy_s + sum(row.seconds for row in s.steps) for s in samples)
+    return sum(s.copy_s + s.drafting_s + sum(row.seconds for row in s.steps) for s in samples)
 
 
 def _prefill_s(sample: Sample) -> float:

@@ -20,10 +20,12 @@ def without_private_text(event: ev.AnyEvent, everyones: bool = False) -> ev.AnyE
             rows = (
                 replace(row, text="") if row.private or everyones else row for row in event.rows
             )
-            return replace(event, rows=tuple(rows))
+            public = {row.id for row in event.rows if not (row.private or everyones)}
+            drafted = {id: stretches for id, stretches in event.drafted.items() if id in public}
+            return replace(event, rows=tuple(rows), drafted=drafted)
         case ev.Snapshot():
             live = tuple(
-                replace(r, arrival=replace(r.arrival, text="", private=True), answer="")
+                replace(r, arrival=replace(r.arrival, text="", private=True), answer="", drafted=())
                 if r.arrival.private or everyones
                 else r
                 for r in event.live

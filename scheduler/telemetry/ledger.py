@@ -18,6 +18,15 @@ def _copy(record: ev.Record) -> ev.Record:
     return replace(record, phases=list(record.phases))
 
 
+def _add_text(record: ev.Record, text: str, drafted: ev.Stretches) -> None:
+    had = len(record.answer)
+    record.answer = (record.answer + text)[-_ANSWER_CHARS:]
+    if drafted or record.drafted:
+        cut = had + len(text) - len(record.answer)
+        every = (*record.drafted, *((had + a, had + min(b, len(text))) for a, b in drafted))
+        record.drafted = tuple((max(0, a - cut), b - cut) for a, b in every if b > max(a, cut))
+
+
 def waited_s(record: ev.Record, now: float) -> float:
     """Queued and paused, up to `now` or its end."""
     since_s, phase = record.phases[-1]
@@ -29,6 +38,11 @@ def served_s(record: ev.Record, now: float) -> float:
     since_s, phase = record.phases[-1]
     open_ended = record.end is None and phase not in _WAITS
     return record.service_s + (max(0.0, now - since_s) if open_ended else 0.0)
+
+
+def foresight_of(record: ev.Record) -> tuple[int, int]:
+    drafts = record.end.drafts if record.end else None
+    return (drafts.foreseen, drafts.missed) if drafts else (0, 0)
 
 
 def is_waiting(record: ev.Record) -> bool:
@@ -92,7 +106,7 @@ class Ledger:
                 for row in event.rows:
                     if (record := self.live.get(row.id)) is not None:
                         record.computed, record.generated = row.computed, row.generated
-                        record.answer = (record.answer + row.text)[-_ANSWER_CHARS:]
+                        _add_text(record, row.text, event.drafted.get(row.id, ()))
             case ev.Controls():
                 self._steer(event)
             case ev.Configured():

@@ -7,6 +7,7 @@ import threading
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from scheduler.core import events as ev
+from scheduler.telemetry.diagnosis import busy_s
 from scheduler.telemetry.hub import Hub
 from scheduler.telemetry.ledger import Ledger, is_waiting
 from scheduler.telemetry.summary import latency_s, ttft_s
@@ -36,6 +37,7 @@ class Metrics:
         self._tokens = counter("tokens", "Tokens of the requests that ran and ended.", "kind")
         self._prompt = counter("prompt_tokens", "Prompt tokens, as requests start.", "source")
         self._output = counter("output_tokens", "Tokens generated, as they are.")
+        self._drafts = counter("draft_tokens", "Drafts that steps have checked.", "outcome")
         self._capacity = gauge("kv_capacity_tokens", "The cells that there are.", "tier")
         self._used = gauge("kv_used_tokens", "The cells in use.", "tier", "state")
         self._pauses = counter("pauses", "Pauses.", "kept")
@@ -119,7 +121,9 @@ class Metrics:
             case ev.Started(miss=str(reason)):
                 self._misses.labels(reason).inc()
             case ev.Sample():
-                self._busy.inc(event.copy_s + sum(row.seconds for row in event.steps))
+                self._busy.inc(busy_s([event]))
+                self._drafts.labels("accepted").inc(event.accepted)
+                self._drafts.labels("rejected").inc(max(0, event.drafted - event.accepted))
                 self._cells.labels("running").set(event.kv_running)
                 self._cells.labels("idle").set(event.kv_idle)
                 self._cells.labels("paused").set(event.kv_paused)

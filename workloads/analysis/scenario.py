@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from scheduler.core.cost import CostModel
+from scheduler.backends.foresight import Foresight
+from scheduler.core.cost import CostModel, Work
 from scheduler.core.lengths import Floats, Lengths
 from scheduler.core.settings import Settings
 from scheduler.simulation import SimulatedRequest
@@ -88,7 +89,12 @@ class Scenario:
         batch = max(1, min(settings.slots, int(settings.kv_tokens / cells)))
         token_s = cost.decode_step_s(batch, batch * cells) / batch
         prefill_s = (prompt - cached) * (cost.prefill_s + cost.pair_s * (prompt + cached) / 2)
-        return 1 / float((prefill_s + output * token_s).mean())
+        work, gains = Work(batch, int(batch * cells)), np.ones(len(self.rows))
+        for place, row in enumerate(self.rows):
+            if row.foresight[0]:
+                own = Foresight.of(row.prompt_size, int(output[place]), *row.foresight)
+                gains[place] = own.gain(work, cost, settings)
+        return 1 / float((prefill_s + output * token_s / gains).mean())
 
     def requests(self, traffic: Traffic, seed: int) -> list[SimulatedRequest]:
         requests: list[SimulatedRequest] = []
@@ -126,6 +132,8 @@ class Scenario:
                     row.model,
                     row.image_tokens,
                     row.inputs,
+                    row.foresight,
+                    row.has_prediction,
                 )
             )
         return requests

@@ -18,7 +18,7 @@ from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
 from scheduler.sidecar import parent_channel
 from scheduler.simulation import SimulatedRequest, Simulation
-from scheduler.telemetry.ledger import served_s, waited_s
+from scheduler.telemetry.ledger import foresight_of, served_s, waited_s
 from scheduler.telemetry.summary import starvation_limit_s
 
 MAX_REQUESTS = 400
@@ -132,6 +132,8 @@ def _request(record: Record) -> SimulatedRequest:
         model=arrival.model,
         image_tokens=arrival.image_tokens,
         inputs=arrival.inputs,
+        foresight=foresight_of(record),
+        has_prediction=arrival.has_prediction,
     )
 
 

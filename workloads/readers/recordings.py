@@ -13,7 +13,7 @@ import numpy as np
 from scheduler.core.events import Arrived, Record
 from scheduler.core.lengths import Lengths
 from scheduler.simulation import Blocks, Leaving
-from scheduler.telemetry.ledger import Ledger
+from scheduler.telemetry.ledger import Ledger, foresight_of
 from scheduler.telemetry.recording import Warn, read_recording
 from workloads.row import MAX_THINK_S, Row, user_turn
 
@@ -50,6 +50,8 @@ def row_of(record: Record, real: bool = True) -> Row:
         model=arrival.model,
         image_tokens=arrival.image_tokens,
         inputs=arrival.inputs,
+        foresight=foresight_of(record),
+        has_prediction=arrival.has_prediction,
     )
 
 

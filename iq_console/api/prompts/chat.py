@@ -32,6 +32,7 @@ from scheduler.serving.catalog import Catalog, Listing
 from scheduler.task import Budget, Caller, Task
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+_PREDICTED_CHARS_A_TOKEN = 6
 
 
 class Function(Struct):
@@ -67,6 +68,7 @@ class Chat:
     echo: bool = False  # and the answer repeats it
     truncates: bool = False  # its oldest messages may be dropped, to fit
     top_logprobs: int | None = None
+    prediction: str = ""  # of the answer
 
     @property
     def callable(self) -> list[Function]:
@@ -189,6 +191,12 @@ def _checked(chat: Chat, knobs: Knobs) -> Chat:
     return dataclasses.replace(chat, messages=messages, ending=Ending.CONTINUES)
 
 
+def _prediction(chat: Chat, listing: Listing) -> Sequence[int]:
+    """It is only a hint, so what no answer could reach is dropped and not refused."""
+    text = chat.prediction[: _PREDICTED_CHARS_A_TOKEN * listing.context_tokens]
+    return listing.codec.encode_part(text, False) if text else ()
+
+
 def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Wanted:
     conversation = conversation_of(chat.messages, knobs.prompt_cache_key)
     chat, codec = _checked(chat, knobs), listing.codec
@@ -229,6 +237,7 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
         has_tools=bool(tools),
         settled=max(0, len(tokens) - len(codec.encode_spans([written.tail]))),
         conversation=conversation,
+        prediction=_prediction(chat, listing),
     )
     enforced = structured and codec.chat.family.calls[0].arguments == JSON
     repeats = chat.echo and _ending(chat) is Ending.CONTINUES

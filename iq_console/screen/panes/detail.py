@@ -8,7 +8,14 @@ from rich.text import Text
 from iq_console.reports import reasons, words
 from iq_console.screen.board import Board, lengths_of
 from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Picture, levels, paragraph, position_of, prompt_of
+from iq_console.screen.drawing import (
+    Picture,
+    answer_lines,
+    levels,
+    paragraph,
+    position_of,
+    prompt_of,
+)
 from iq_console.screen.panes.timeline import strip
 from scheduler.core.events import Record
 from scheduler.core.lengths import EDGES
@@ -86,6 +93,8 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
         f"({record.cached_tokens} cached{'; ' * bool(miss)}{miss}), "
         f"{record.generated} generated of at most {arrival.max_tokens}."
     )
+    if record.end and (drafts := record.end.drafts) and drafts.drafted:
+        facts += f" Of {drafts.drafted} drafts, {drafts.accepted} were accepted."
     lines = [
         *paragraph(_standing(record, board), width, "bold"),
         *paragraph(facts, width),
@@ -97,7 +106,7 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
         Text(),
         *paragraph(prompt_of(record), width, "dim")[:2],
     ]
-    lines += paragraph(record.answer, width)[-max(1, height - 2 - len(lines)) :]
+    lines += answer_lines(record, width)[-max(1, height - 2 - len(lines)) :]
     keys = "x cancel  f to the front  " * (desk.steers and record.end is None)
     title = f"Request #{arrival.id}  {words.harmless(arrival.request_id[:60])}".rstrip()
     return Picture(lines, title, f"{keys}esc close")

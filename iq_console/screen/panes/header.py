@@ -10,7 +10,7 @@ from rich.text import Text
 from iq_console.reports import words
 from iq_console.screen.board import Board
 from iq_console.screen.desk import VIEWS, Desk
-from iq_console.screen.drawing import Picture, Spot, gauge, paragraph
+from iq_console.screen.drawing import DRAFT_INK, Picture, Spot, gauge, paragraph
 from iq_console.screen.roster import LIGHTS
 from iq_console.screen.sources import Player
 from iq_console.screen.verdict import verdict
@@ -92,7 +92,9 @@ def gauges(board: Board, width: int) -> Text:
     sample, totals = board.sample, board.ledger.totals
     used, host, gpu = sample.kv_running / board.pool_tokens, sample.host, sample.gpu
     lately = [s for s in list(board.samples)[-3 * len(board.models()) :] if s.t > board.now - 4]
-    rate = sum(s.generated for s in lately) / (busy_s(lately) or 1)
+    generated, accepted = sum(s.generated for s in lately), sum(s.accepted for s in lately)
+    rate, stride = generated / (busy_s(lately) or 1), generated / max(1, generated - accepted)
+    speculates = generated and (accepted or board.ledger.header.settings.draft_rows)
     places = (board.places.get(record.arrival.id) for record in reversed(board.queue()))
     last = next((place for place in places if place and place.reason != "held"), None)
     backlog_s = max(0.0, (last.earliest_s + last.latest_s) / 2 - board.now) if last else 0.0
@@ -112,6 +114,10 @@ def gauges(board: Board, width: int) -> Text:
     return _line(
         [
             (0, Text(f"{rate:.0f} tok/s")),
+            (
+                1 if accepted else 4,
+                Text(f"{stride:.1f}/step" * bool(speculates), DRAFT_INK * (accepted > 0)),
+            ),
             (2, Text(f"backlog {words.seconds(backlog_s)}" * bool(last), "yellow")),
             (0, Text(f"KV {used:.0%}", "red" * (used > 0.9))),
             (4, gauge(used, 10, "red" if used > 0.9 else "green")),

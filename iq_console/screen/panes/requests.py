@@ -5,22 +5,25 @@ from __future__ import annotations
 from collections import Counter
 from itertools import islice
 
+from rich.cells import cell_len
 from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.screen.board import lengths_of
 from iq_console.screen.desk import Desk, Orders
 from iq_console.screen.drawing import (
+    DRAFT_INK,
     PHASE_INKS,
     PHASES,
     Column,
     Need,
     Picture,
     Table,
+    answer_lines,
+    answer_of,
     fitting,
     gauge,
     name_of,
-    paragraph,
     position_of,
     prompt_of,
     who,
@@ -131,11 +134,11 @@ def queue(desk: Desk, width: int, height: int) -> Picture:
 
 
 def _tail(record: Record, width: int) -> Text:
-    answer = words.harmless(record.answer)
-    tail = answer[-max(1, width) :]
-    while tail and Text(tail).cell_len >= width:
-        tail = tail[1:]
-    return Text("…" * (len(tail) < len(answer)) + tail)
+    answer = answer_of(record)
+    start = max(0, len(answer) - max(1, width))
+    while start < len(answer) and cell_len(answer.plain[start:]) >= width:
+        start += 1
+    return Text("…" * (start > 0)) + answer[start:]
 
 
 def _progress(record: Record, width: int, names: int, with_text: bool) -> Text:
@@ -179,12 +182,14 @@ def running(desk: Desk, width: int, height: int) -> Picture:
         picture.add_request(_progress(record, width, names, each == 1), record, desk, width)
         below = [Text(prompt_of(record), "dim")] if each > 2 or not record.answer else []
         if each - len(below) > 2:
-            below += paragraph(record.answer, width)[len(below) + 1 - each :]
+            below += answer_lines(record, width)[len(below) + 1 - each :]
         else:
             below.append(_tail(record, width))
         picture.lines += [*below, *[Text()] * each][: each - 1]
     if len(rows) < len(records):
         picture.note = f"{len(records) - len(rows)} more"
+    elif any(record.drafted for record in records):
+        picture.note, picture.inks = "█ accepted drafts", {"█": DRAFT_INK}
     return picture
 
 

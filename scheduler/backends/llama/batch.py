@@ -27,12 +27,12 @@ class Batch:
         )
 
     def fill(
-        self, runs: Iterable[tuple[int, int, Sequence[int], bool]], every_row: bool = False
+        self, runs: Iterable[tuple[int, int, Sequence[int], int]], every_row: bool = False
     ) -> None:
-        """Each run is a sequence, a position, its tokens, and whether the last needs logits."""
+        """Each run is a sequence, a position, its tokens, and how many of the last need logits."""
         first = ctypes.addressof(self._sequence_ids)
         rows = [
-            (token, start + i, first + 4 * sequence, every_row or (logits and i == len(tokens) - 1))
+            (token, start + i, first + 4 * sequence, every_row or i >= len(tokens) - logits)
             for sequence, start, tokens, logits in runs
             for i, token in enumerate(tokens)
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -11,15 +12,17 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from scheduler.backends.engine import EngineOptions
+from scheduler.backends.engine import EngineOptions, Texts
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.devices import use_of
+from scheduler.backends.llama.drafter import LlamaDrafter
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
 from scheduler.backends.llama.opening import default_threads
-from scheduler.backends.llama.sampler import GrammarError, Sampler
+from scheduler.backends.llama.sampler import Sampler, logits_of, sample
 from scheduler.backends.llama.sequences import Sequences, Shelf
+from scheduler.backends.llama.shortlists import Logits
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.events import Source
 from scheduler.core.plan import Bind, Copy, Feed, Plan, Stepped, StepResult
@@ -37,6 +40,7 @@ class _Session:
     sampling: Sampling
     forced_end: int | None
     pictures: tuple[Attachment, ...]
+    scope: str | None
     seen: tuple[int, Chunks] | None = None  # the picture that is being read, by its start
     sampler: Sampler | None = None  # made at its first token, so that waiting costs little
     line: int = 0
@@ -51,12 +55,17 @@ class LlamaEngine:
         self._sessions: dict[int, _Session] = {}
         self._ends = frozenset(codec.ends)
         self._projector: Projector | None = None
+        self.drafter: LlamaDrafter | None = None
         loaded = self._load(options)
         chat, info = codec.chat, loaded.info
-        notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice)))
+        unused = options.draft and options.speculates and not loaded.draft_rows
+        draft = "This model cannot take tokens back, so its draft model is not used." * bool(unused)
+        notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice, draft)))
         name = options.name or info.name
         self.info = replace(info, name=name, chat_format=chat.family.name, notices=notices)
-        self.kv_tokens = loaded.kv_tokens
+        if self.drafter is not None:
+            self.info = replace(self.info, draft=self.drafter.info.name)
+        self.kv_tokens, self.draft_rows = loaded.kv_tokens, loaded.draft_rows
         self.prior = GPU_PRIOR if info.gpu_layers else CPU_PRIOR
         self.step_tokens: int = llama.llama_n_batch(loaded.context)
         self.cached_prefixes = max(0, loaded.sequences - options.slots - 1)
@@ -72,7 +81,11 @@ class LlamaEngine:
 
                 on_gpu, threads = bool(loaded.devices), options.threads or default_threads()
                 self._projector = Projector(options.mmproj, loaded.model, on_gpu, threads)
+            if options.draft is not None and loaded.draft_rows:
+                draft = Path(options.draft)
+                self.drafter = LlamaDrafter(draft, options, loaded.kv_tokens, options.threads)
         except InferQueueError:
+            self._close_companions()
             loaded.close()
             raise
         self._loaded, self.context = loaded, loaded.context
@@ -80,12 +93,17 @@ class LlamaEngine:
         self.sequences = Sequences(loaded.context, *shape, self._shelf)
         return loaded
 
+    def _close_companions(self) -> None:
+        for companion in (self._projector, self.drafter):
+            if companion is not None:
+                companion.close()
+        self._projector = self.drafter = None
+
     def unload(self) -> None:
-        if self._projector is not None:
-            self._projector.close()
+        self._close_companions()
         if self.context:
             self._loaded.close()
-        self.context = self._projector = None
+        self.context = None
 
     def reload(self) -> None:
         loaded = self._load(dataclasses.replace(self._options, kv_tokens=self.kv_tokens))
@@ -97,11 +115,14 @@ class LlamaEngine:
             raise InferQueueError(
                 "It has less memory now than when it was first loaded. Free some."
             )
+        if self.drafter is not None:
+            self.drafter.warm_up()
 
     def open(self, id: int, task: Task) -> None:
         tokens, sampling = task.tokens, task.sampling
         end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
-        self._sessions[id] = _Session(array("i", tokens), sampling, end, task.pictures)
+        scope = task.caller.cache_scope if self._options.reuse_prefixes else None
+        self._sessions[id] = _Session(array("i", tokens), sampling, end, task.pictures, scope)
 
     def forget(self, id: int) -> None:
         if (session := self._sessions.pop(id, None)) and session.sampler:
@@ -124,7 +145,7 @@ class LlamaEngine:
             elif session.pictures and session.tokens[feed.start] < 0:
                 result.requests[feed.id] = self._look(session, feed, result)
         if feeds := [feed for feed in plan.feeds if feed.id not in result.requests]:
-            self._step(feeds, result)
+            self._step(feeds, plan.drafts, result)
         return result
 
     def _look(self, session: _Session, feed: Feed, result: StepResult) -> Stepped:
@@ -153,13 +174,16 @@ class LlamaEngine:
         result.engine_s += perf_counter() - encoded
         return Stepped(end)
 
-    def _step(self, feeds: list[Feed], result: StepResult) -> None:
-        runs = []
+    def _step(self, feeds: list[Feed], drafts: Mapping[int, list[int]], result: StepResult) -> None:
+        runs, firsts, rows = [], {}, 0
         for id, start, count, samples in feeds:
-            session = self._sessions[id]
+            session, draft = self._sessions[id], drafts.get(id, ())
             tokens = session.tokens[start : start + count]
+            tokens.extend(draft)
             position = self.sequences.position(session.line, start)
-            runs.append((self.sequences.of(session.line), position, tokens, samples))
+            runs.append((self.sequences.of(session.line), position, tokens, samples + len(draft)))
+            if samples:
+                firsts[id], rows = rows, rows + 1 + len(draft)
         self._batch.fill(runs)
         began = perf_counter()
         status = llama.llama_decode(self.context, self._batch.struct)
@@ -167,32 +191,69 @@ class LlamaEngine:
             # Wait here, without the GIL, and not inside the sampler, which holds it.
             llama.llama_synchronize(self.context)
         result.engine_s += perf_counter() - began
-        row = -1
-        for id, start, count, samples in feeds:
-            row += count
-            stepped = self._recover(id, status) if status else Stepped(start + count)
-            result.requests[id] = stepped
-            if samples and not status:
-                result.engine_s += self._sample(self._sessions[id], row, stepped)
+        for id, start, count, _ in feeds:
+            result.requests[id] = self._recover(id, status) if status else Stepped(start + count)
+        if rows and not status:
+            self._sample(
+                logits_of(self.context, rows, len(self.codec.pieces)), firsts, drafts, result
+            )
 
-    def _sample(self, session: _Session, row: int, stepped: Stepped) -> float:
-        """Returns the time spent in the sampler."""
+    def _sample(
+        self,
+        logits: Logits,
+        rows: Mapping[int, int],
+        drafts: Mapping[int, list[int]],
+        result: StepResult,
+    ) -> None:
+        """Each position is sampled as if there were no draft. The next row is used only if the
+        sample is the token that it was computed from, so the distribution stays exact."""
+        sampled = rows
+        while rows:
+            samplers = {row: self._sampler_of(self._sessions[id]) for id, row in rows.items()}
+            sample(logits, samplers)
+            following = {}
+            for id, row in rows.items():
+                stepped, sampler, draft = result.requests[id], samplers[row], drafts.get(id, ())
+                self._take(self._sessions[id], sampler, stepped)
+                goes_on = stepped.generated <= len(draft) and not (
+                    stepped.stopped or stepped.failure
+                )
+                if goes_on and sampler.token == draft[stepped.generated - 1]:
+                    following[id] = row + 1
+            rows = following
+        for id in drafts.keys() & sampled.keys():
+            stepped = result.requests[id]
+            stepped.cells += max(0, stepped.generated - 1)
+            if stepped.generated <= len(drafts[id]):
+                self.take_back(id, stepped.cells)
+
+    def _sampler_of(self, session: _Session) -> Sampler:
         if session.sampler is None:
             session.sampler = Sampler(session.sampling, self.codec, session.tokens)
-        began = perf_counter()
-        try:
-            token, logprob = session.sampler.sample(self.context, row)
-        except GrammarError as error:
-            stepped.failure = f"its grammar could not go on: {error}"[:200]
-            return 0.0
-        spent_s = perf_counter() - began
-        session.tokens.append(token)
-        stepped.generated, stepped.tokens, stepped.own_s = 1, [token], session.sampler.grammar_s
-        if logprob is not None:
-            stepped.logprobs = [logprob]
+        return session.sampler
+
+    def _take(self, session: _Session, sampler: Sampler, stepped: Stepped) -> None:
+        if sampler.failure:
+            stepped.failure = sampler.failure
+            return
+        session.tokens.append(token := sampler.token)
+        stepped.tokens.append(token)
+        stepped.generated += 1
+        stepped.own_s += sampler.grammar_s
+        if sampler.logprob is not None:
+            stepped.logprobs.append(sampler.logprob)
         forced = len(session.tokens) == session.forced_end
-        stepped.stopped = token in self._ends or forced or session.sampler.complete
-        return spent_s
+        stepped.stopped = token in self._ends or forced or sampler.complete
+
+    def take_back(self, id: int, cells: int) -> None:
+        self.sequences.take_back(self._sessions[id].line, cells)
+
+    def texts(self, ids: Iterable[int]) -> Texts:
+        sessions = ((id, self._sessions[id]) for id in ids)
+        return {id: (one.tokens, one.scope) for id, one in sessions if not one.pictures}
+
+    def knows(self, tokens: Sequence[int]) -> bool:
+        return 0 <= max(tokens, default=-1) < len(self.codec.pieces)
 
     def _recover(self, id: int, status: int) -> Stepped:
         """The requests of a failed step are computed again once; a second failure ends them."""

@@ -33,10 +33,13 @@ llama.llama_backend_init()
 
 # A plain ctypes call gives up the GIL and must win it back from the screen, token after token.
 _holding_gil = ctypes.PyDLL(llama.llama_cpp._lib._name)
-sample = _holding_gil.llama_sampler_sample
-sample.argtypes, sample.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32], ctypes.c_int32
-logits_of = _holding_gil.llama_get_logits_ith
-logits_of.argtypes, logits_of.restype = [ctypes.c_void_p, ctypes.c_int32], ctypes.c_void_p
+logits_of = _holding_gil.llama_get_logits
+logits_of.argtypes, logits_of.restype = [POINTER], POINTER
+apply, accept = _holding_gil.llama_sampler_apply, _holding_gil.llama_sampler_accept
+apply.argtypes, apply.restype = [POINTER, POINTER], None
+accept.argtypes, accept.restype = [POINTER, ctypes.c_int32], None
+remove = _holding_gil.llama_memory_seq_rm
+remove.argtypes, remove.restype = [POINTER, *[ctypes.c_int32] * 3], ctypes.c_bool
 
 
 def native(name: str, returns: Any, *takes: Any) -> Any:

@@ -13,12 +13,11 @@ from scheduler.backends.llama import devices, sizing
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.memory import Sizer, footprints, sequences_for
+from scheduler.backends.llama.memory import Sizer, counts_for, footprints, rows_for_drafts
 from scheduler.backends.llama.opening import (
     OutOfMemoryError,
     default_threads,
     failure,
-    metadata,
     open_context,
 )
 from scheduler.core.events import ModelInfo
@@ -30,8 +29,6 @@ from scheduler.models.gpu import unused_card_warning
 # Of what the devices held when memory ran out, try after try.
 _SHARES = (0.9, 0.8, 0.75, 0.75, 0.7, 0.7, 0.5, 0.5)
 _STATE_UNITS = 1024  # where a model has no cells, its state counts as this many
-# llama.cpp ends the process if a part of a sequence of these is copied.
-_COPIED_WHOLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,7 @@ class Loaded:
     pause: PauseSize
     devices: tuple[Device, ...]
     whole: bool
+    draft_rows: int
 
     def close(self) -> None:
         llama.llama_free(self.context)
@@ -66,19 +64,18 @@ def load(path: Path, wishes: Wishes, threads: int | None = None) -> Loaded:
 
 
 def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: int) -> Loaded:
-    outline, sequences = sizer.outline, sequences_for(sizer.outline, wishes)
+    outline, counts = sizer.outline, counts_for(sizer.outline, wishes)
     with ExitStack() as undo:
         model = sizer.open(layout, weights=True)
         undo.callback(llama.llama_model_free, model)
         context = open_context(
-            model, layout.kv_tokens, sequences, wishes.kv_type, len(layout.layers), threads
+            model, layout.kv_tokens, counts, wishes.kv_type, len(layout.layers), threads
         )
         undo.callback(llama.llama_free, context)
-        places = footprints(context, sizer.devices, layout)
-        whole = metadata(model, "general.architecture") in _COPIED_WHOLE
+        places = footprints(context, sizer.devices, layout, counts.rows)
         # On a thread that then ends, since one that has decoded keeps an OpenMP team.
         with ThreadPoolExecutor(1) as thread:
-            pause = thread.submit(_pause_size, model, context, outline, whole).result()
+            pause = thread.submit(_pause_size, model, context, outline).result()
         undo.pop_all()
     used = tuple(device for device, n in zip(sizer.devices, layout.layers, strict=False) if n)
     notices = (_stepped_down(first, layout), sizing.expert_notice(outline, layout))
@@ -94,7 +91,8 @@ def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: 
         memory=places,
         notices=tuple(filter(None, notices)),
     )
-    return Loaded(model, context, info, layout.kv_tokens, sequences, pause, used, whole)
+    sizes, rows = (layout.kv_tokens, counts.sequences, pause), rows_for_drafts(outline, wishes)
+    return Loaded(model, context, info, *sizes, used, outline.whole, rows)
 
 
 def _stepped_down(first: Layout, layout: Layout) -> str:
@@ -109,7 +107,7 @@ def _stepped_down(first: Layout, layout: Layout) -> str:
     return f"Memory ran out, so loading stepped down: {', '.join(said) or 'another split'}."
 
 
-def _pause_size(model: Any, context: Any, outline: Outline, whole: bool) -> PauseSize:
+def _pause_size(model: Any, context: Any, outline: Outline) -> PauseSize:
     """From the size of a real sequence's state, after one token and after two."""
     batch, sizes = Batch(1, 1), []
     for position in range(2):
@@ -125,7 +123,7 @@ def _pause_size(model: Any, context: Any, outline: Outline, whole: bool) -> Paus
     window_tokens = llama.llama_model_n_swa(model)
     cell_bytes = max(0, two - one)
     window_bytes = max(0, two_windowed - one_windowed) if window_tokens else 0
-    if whole:
+    if outline.whole:
         window_tokens, window_bytes = llama.llama_n_ctx(context), cell_bytes
     return PauseSize(
         unit_bytes=outline.kv_bytes_per_token or max(1, one // _STATE_UNITS),

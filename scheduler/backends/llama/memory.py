@@ -11,7 +11,8 @@ from typing import Any
 
 from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import POINTER, llama, native
-from scheduler.backends.llama.opening import metadata, open_context, open_model
+from scheduler.backends.llama.opening import Counts, metadata, open_context, open_model
+from scheduler.core.drafts.choosing import draft_rows
 from scheduler.core.events import HOST, Footprint
 from scheduler.core.settings import CACHED_PREFIXES
 from scheduler.errors import InferQueueError
@@ -20,6 +21,8 @@ from scheduler.models.fit import Layout, Outline, Wishes, layers_of_host_experts
 _CACHED_STATES = 3
 _PROBED_TOKENS = 4096
 _LOGIT_BYTES = 4
+# llama.cpp ends the process if a part of a sequence of these is copied.
+_COPIED_WHOLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
 
 
 class _Map(ctypes.Structure):
@@ -46,10 +49,14 @@ def _entries(context: Any) -> Iterator[list[int]]:
         yield words[4:]
 
 
-def footprints(context: Any, devices: Sequence[Device], layout: Layout) -> tuple[Footprint, ...]:
+def footprints(
+    context: Any, devices: Sequence[Device], layout: Layout, rows: int = 0
+) -> tuple[Footprint, ...]:
     """Each device's, and last the host's."""
     vocab = llama.llama_model_get_vocab(llama.llama_get_model(context))
-    logits = llama.llama_vocab_n_tokens(vocab) * llama.llama_n_seq_max(context) * _LOGIT_BYTES
+    logits = (
+        llama.llama_vocab_n_tokens(vocab) * (rows or llama.llama_n_seq_max(context)) * _LOGIT_BYTES
+    )
     used = list(zip(devices, layout.layers, strict=False))
     sizes: dict[int, list[list[int]]] = {device.handle: [[0, 0, 0]] for device, _ in used}
     host = [[0, 0, logits]]
@@ -62,10 +69,20 @@ def footprints(context: Any, devices: Sequence[Device], layout: Layout) -> tuple
     )
 
 
-def sequences_for(outline: Outline, wishes: Wishes) -> int:
-    """Copies go by way of a spare one. Each costs a recurrent state, used or not."""
+def takes_back(outline: Outline) -> bool:
+    """A recurrent state keeps something of every token that it has met."""
+    return not (outline.state_bytes or outline.whole)
+
+
+def rows_for_drafts(outline: Outline, wishes: Wishes) -> int:
+    return draft_rows(wishes.slots) if wishes.speculates and takes_back(outline) else 0
+
+
+def counts_for(outline: Outline, wishes: Wishes) -> Counts:
+    """Copies go by way of a spare sequence. Each costs a recurrent state, used or not."""
     idle = _CACHED_STATES if outline.state_bytes else CACHED_PREFIXES
-    return wishes.slots + idle * wishes.reuse_prefixes + 1
+    sequences = wishes.slots + idle * wishes.reuse_prefixes + 1
+    return Counts(sequences, max(sequences, wishes.slots + rows_for_drafts(outline, wishes)))
 
 
 class Sizer:
@@ -82,15 +99,16 @@ class Sizer:
 
     def _outline(self) -> Outline:
         model = self.model
-        causal = metadata(model, f"{metadata(model, 'general.architecture')}.attention.causal")
+        architecture = metadata(model, "general.architecture")
+        causal = metadata(model, f"{architecture}.attention.causal")
         decodes = llama.llama_model_has_decoder(model) and not llama.llama_model_has_encoder(model)
         if not decodes or causal == "false":
             raise InferQueueError(
                 f"{self.path} is not a model that generates text. Choose a chat model."
             )
         usual, longer, wider = (
-            self._footprints(Layout(times * _PROBED_TOKENS), sequences)[-1].pool_bytes
-            for times, sequences in ((1, 1), (2, 1), (1, 2))
+            self._footprints(Layout(times * _PROBED_TOKENS), Counts(n, n))[-1].pool_bytes
+            for times, n in ((1, 1), (2, 1), (1, 2))
         )
         return Outline(
             layers=llama.llama_model_n_layer(model) + llama.llama_model_n_layer_nextn(model) + 1,
@@ -98,6 +116,7 @@ class Sizer:
             has_experts=_experts(model) > 1,
             kv_bytes_per_token=round((longer - usual) / _PROBED_TOKENS),
             state_bytes=wider - usual,
+            whole=architecture in _COPIED_WHOLE,
         )
 
     def open(self, layout: Layout, weights: bool) -> Any:
@@ -106,16 +125,16 @@ class Sizer:
         return open_model(self.path, layers, experts, weights=weights)
 
     def measure(self, layout: Layout, wishes: Wishes) -> tuple[Footprint, ...]:
-        return self._footprints(layout, sequences_for(self.outline, wishes))
+        return self._footprints(layout, counts_for(self.outline, wishes))
 
-    def _footprints(self, layout: Layout, sequences: int) -> tuple[Footprint, ...]:
+    def _footprints(self, layout: Layout, counts: Counts) -> tuple[Footprint, ...]:
         if (placed := replace(layout, kv_tokens=0)) != self._laid_out:
             self.close()
             self.model, self._laid_out = self.open(layout, weights=False), placed
         devices = len(layout.layers)
-        context = open_context(self.model, layout.kv_tokens, sequences, self._kv_type, devices)
+        context = open_context(self.model, layout.kv_tokens, counts, self._kv_type, devices)
         try:
-            return footprints(context, self.devices, layout)
+            return footprints(context, self.devices, layout, counts.rows)
         finally:
             llama.llama_free(context)
 

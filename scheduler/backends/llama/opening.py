@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scheduler.backends.llama import library
 from scheduler.backends.llama.devices import Device
@@ -20,6 +20,11 @@ _STEP_TOKENS = 512
 _OVERLAPPED_STEPS = 4  # several devices work on the parts of a larger step at once
 _GGML_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}
 _host_buffers = native("ggml_backend_cpu_buffer_type", POINTER)
+
+
+class Counts(NamedTuple):
+    sequences: int
+    rows: int  # of logits, in one step
 
 
 class OutOfMemoryError(InferQueueError):
@@ -73,12 +78,12 @@ def open_model(
 
 
 def open_context(
-    model: Any, kv_tokens: int, sequences: int, kv_type: str, devices: int, threads: int = 1
+    model: Any, kv_tokens: int, counts: Counts, kv_type: str, devices: int, threads: int = 1
 ) -> Any:
     params = llama.llama_context_default_params()
     # A smaller context would cap the batch below the number of sequences.
     params.n_ctx = max(kv_tokens, POOL_STEP)
-    params.n_seq_max = params.n_outputs_max = sequences
+    params.n_seq_max, params.n_outputs_max = counts
     params.n_ubatch = _STEP_TOKENS
     params.n_batch = _STEP_TOKENS * (_OVERLAPPED_STEPS if devices > 1 else 1)
     params.n_threads = params.n_threads_batch = threads

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scheduler.backends.llama import library
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.library import llama
 from scheduler.core import plan as ops
@@ -58,6 +59,10 @@ class Sequences:
 
     def position(self, line: int, cell: int) -> int:
         return cell - lags[-1][1] if (lags := self._lags_to(line, cell)) else cell
+
+    def take_back(self, line: int, cells: int) -> None:
+        if not library.remove(self._memory, self.of(line), self.position(line, cells), -1):
+            self.spoiled.add(line)
 
     def note_position(self, line: int, cell: int, position: int) -> None:
         """After an image."""

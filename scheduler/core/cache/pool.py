@@ -215,6 +215,11 @@ class KvPool:
             self.held += more
             leaf.end = cells
 
+    def keep_free(self, cells: int) -> None:
+        """As far as idle prefixes can give them."""
+        self.store.take(cells := min(cells, self.available))
+        self.store.free += cells
+
     def next_stop(self, request: Request) -> int:
         """Where a step must end, since a state can be kept only between steps."""
         if not self.stateful:

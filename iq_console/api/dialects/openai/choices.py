@@ -37,12 +37,18 @@ class Choices(Wording):
 
     def _usage(self) -> Json:
         prompt, cached, output = self.generation.counts()
+        details = {"reasoning_tokens": self.generation.thought_tokens}
+        if self.generation.tasks[0].prediction:
+            own = [result.drafts.from_prediction for result in self.generation.results.values()]
+            drafted, accepted = map(sum, zip(*own, strict=True))
+            details["accepted_prediction_tokens"] = accepted
+            details["rejected_prediction_tokens"] = drafted - accepted
         return {
             "prompt_tokens": prompt,
             "completion_tokens": output,
             "total_tokens": prompt + output,
             "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": self.generation.thought_tokens},
+            "completion_tokens_details": details,
         }
 
     def envelope(self, kind: str, choices: list[Json]) -> Json:

@@ -80,6 +80,11 @@ class ResponseFormat(Struct):
     schema: dict[str, Any] | None = None  # llama-server's spelling, and the Responses API's
 
 
+class _Prediction(Struct):
+    type: Literal["content"]
+    content: str | list[ContentPart]
+
+
 class ChatBody(ChoicesBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
@@ -92,6 +97,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     continue_final_message: bool | str | None = None
     add_generation_prompt: bool | None = None
     echo: bool = False
+    prediction: _Prediction | None = None
 
 
 def _text(part: ContentPart, param: str, album: Album) -> str:
@@ -154,6 +160,15 @@ def _ending(body: ChatBody) -> Ending | None:
     return Ending.OPENS if opens else None
 
 
+def _predicted(prediction: _Prediction | None) -> str:
+    content = prediction.content if prediction else ""
+    if isinstance(content, str):
+        return content
+    if any(part.type != "text" for part in content):
+        raise unsupported("prediction", "a content part that is not text.")
+    return "".join(part.text for part in content)
+
+
 def read_chat(raw: bytearray) -> tuple[ChatBody, Chat]:
     body = decode(raw, ChatBody, _REFUSED)
     allowed, forced, several = _choice(body)
@@ -172,5 +187,6 @@ def read_chat(raw: bytearray) -> tuple[ChatBody, Chat]:
         variables=body.chat_template_kwargs,
         ending=_ending(body),
         echo=body.echo,
+        prediction=_predicted(body.prediction),
         top_logprobs=body.top_logprobs if body.logprobs else None,
     )

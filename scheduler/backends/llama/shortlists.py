@@ -1,0 +1,66 @@
+"""Finds the few tokens that a sampler could pick, for all of a step's rows at once.
+
+llama.cpp's samplers go through the whole vocabulary, row after row. Given only these tokens they
+pick the same, since their first cut would have dropped the others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+Logits = NDArray[np.float32]
+Candidates = NDArray[np.void]
+_BLOCK = 128
+_LOWEST = np.finfo(np.float32).min
+
+
+class Cut(NamedTuple):
+    """It keeps the best so many, and any within a margin of the very best."""
+
+    best: int
+    margin: float = -math.inf
+
+
+def candidates_of(ids: NDArray[np.intp], logits: Logits) -> Candidates:
+    found = np.zeros(len(ids), CANDIDATE)
+    found["id"], found["logit"] = ids, logits
+    return found
+
+
+def shortlists(
+    logits: Logits, rows: Sequence[int], cuts: Sequence[Cut]
+) -> tuple[Candidates, list[int]]:
+    """Each row's in the order of their ids, and where each row's begin and the last's end.
+
+    A row with no finite logit has none, and so has one with a NaN. The rows must rise.
+    """
+    width = logits.shape[1]
+    size = min(_BLOCK, width)
+    starts, each = np.arange(0, width, size), np.arange(len(rows))
+    if rows[-1] - rows[0] == len(rows) - 1:
+        tops = np.maximum.reduceat(logits[rows[0] : rows[-1] + 1], starts, axis=1)
+    else:
+        tops = np.array([np.maximum.reduceat(logits[row], starts) for row in rows])
+    # The k-th best of the blocks' maxima is at most the k-th best logit.
+    ranked = np.sort(tops, axis=1)
+    best, margins = np.array([cut.best for cut in cuts]), np.array([cut.margin for cut in cuts])
+    floors = np.where(best > len(starts), -np.inf, ranked[each, -np.minimum(best, len(starts))])
+    with np.errstate(invalid="ignore"):
+        floors = np.maximum(np.minimum(floors, ranked[:, -1] - margins), _LOWEST).astype(np.float32)
+    owners, blocks = np.nonzero(tops >= floors[:, None])
+    # The last block may be short, so it is read with the end of the one before it.
+    firsts = np.minimum(starts[blocks], width - size)
+    windows = np.ndarray((logits.size - size + 1, size), np.float32, logits, 0, (4, 4))
+    values = windows[np.array(rows)[owners] * width + firsts]
+    found = np.flatnonzero(values >= floors[owners, None])
+    which, offsets = np.divmod(found, size)
+    ids = firsts[which] + offsets
+    own = ids >= starts[blocks][which]
+    bounds = np.searchsorted(owners[which][own], np.arange(len(rows) + 1))
+    return candidates_of(ids[own], values.ravel()[found[own]]), bounds.tolist()

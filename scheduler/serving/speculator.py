@@ -1,0 +1,141 @@
+"""Adds drafts to one model's steps, and learns from what comes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import perf_counter
+
+from scheduler.backends.engine import Speculating
+from scheduler.core.cost import Work
+from scheduler.core.drafts.choosing import MOST_DRAFTED, Prospect, choose, least_chance
+from scheduler.core.drafts.odds import Odds
+from scheduler.core.drafts.seeker import PRIORS, Seeker
+from scheduler.core.drafts.texts import RecentAnswers
+from scheduler.core.events import Drafts
+from scheduler.core.plan import Leeway, Plan, StepResult
+from scheduler.core.scheduler import Scheduler
+from scheduler.serving.modelled import Guess, Modelled
+from scheduler.task import Task
+
+
+@dataclass(slots=True)
+class _Followed:
+    seeker: Seeker
+    tenant: str | None  # whose recent answers it reads and joins
+    drafted: int = 0
+    accepted: int = 0
+    predicted: tuple[int, int] = (0, 0)  # the same two
+    follows_prediction: bool = False  # in this step
+
+
+class Speculator:
+    """Call `draft`, execute the plan that it returns, and `note` the result."""
+
+    def __init__(
+        self, engine: Speculating, scheduler: Scheduler, tasks: Mapping[int, Task]
+    ) -> None:
+        self._engine, self._scheduler, self._tasks = engine, scheduler, tasks
+        self._recent, self._odds, self._modelled = RecentAnswers(), Odds(PRIORS), Modelled()
+        self._followed: dict[int, _Followed] = {}
+        self._added_s = self._drafting_s = 0.0  # in this step
+
+    def draft(self, plan: Plan) -> Plan:
+        self._added_s = self._drafting_s = 0.0
+        if (leeway := plan.leeway) is None or (rows := leeway.rows_beside(plan.feeds)) <= 0:
+            return plan
+        cost, starts = self._scheduler.cost, {feed.id: feed.start for feed in plan.feeds}
+        work = Work(len(starts), sum(starts.values()))
+        least = least_chance(work, cost)
+        most = {id: min(MOST_DRAFTED, leeway.last_cells[id] - at - 1) for id, at in starts.items()}
+        guesses = {id: self._followed[id].seeker.guess(most[id], least) for id in starts}
+        contexts = {id: start * leeway.dear_context for id, start in starts.items()}
+        written = self._write(guesses, most, contexts, work, leeway._replace(rows=rows))
+        guesses |= written
+        prospects = {id: Prospect(own, contexts[id]) for id, (_, own) in guesses.items() if own}
+        if not prospects:
+            return plan
+        choice = choose(prospects, work, cost, rows, leeway.added_s)
+        if not choice.lengths:
+            return plan
+        drafts = {id: guesses[id][0][:length] for id, length in choice.lengths.items()}
+        for id in drafts:
+            followed = self._followed[id]
+            followed.follows_prediction = followed.seeker.follows_prediction and id not in written
+        self._added_s = cost.step_s(choice.work) - cost.step_s(work)
+        return Plan(plan.ops, plan.feeds, choice.work, plan.steps, leeway, drafts)
+
+    def _write(
+        self,
+        found: Mapping[int, Guess],
+        most: Mapping[int, int],
+        contexts: Mapping[int, int],
+        work: Work,
+        leeway: Leeway,
+    ) -> dict[int, Guess]:
+        """The draft model's, for the answers where it is likelier to be right than known text."""
+        if (drafter := self._engine.drafter) is None:
+            return {}
+        began, modelled, cost = perf_counter(), self._modelled, self._scheduler.cost
+        unread = {
+            id: tokens
+            for id, tokens in drafter.follow(self._engine.texts(found)).items()
+            if modelled.chance(id) > max(found[id][1], default=0.0)
+        }
+        prospects = {id: Prospect(chances, contexts[id]) for id, (_, chances) in found.items()}
+        prospects |= {id: modelled.prospect(id, most[id], contexts[id]) for id in unread}
+        choice = choose(prospects, work, cost, leeway.rows, leeway.added_s, drafter.cost)
+        saved_s = cost.step_s(work) * (1 - 1 / choice.gain) / max(1, len(choice.lengths))
+
+        def worth_s(id: int) -> float:
+            request = self._scheduler.requests[id]
+            return saved_s * request.lengths.remaining(request.generated)
+
+        written = modelled.write(drafter, choice, unread, most, worth_s, leeway.added_s)
+        self._drafting_s = perf_counter() - began
+        return {id: guess for id, guess in written.items() if self._engine.knows(guess[0])}
+
+    def note(self, plan: Plan, result: StepResult) -> None:
+        for id, stepped in result.requests.items():
+            if stepped.tokens:
+                add = (self._followed.get(id) or self._follow(id)).seeker.add
+                for token in stepped.tokens:
+                    add(token)
+            if self._drafting_s:
+                self._modelled.note(id, stepped.tokens)
+                stepped.drafts_s = self._drafting_s / len(result.requests)
+        result.drafting_s = self._drafting_s
+        if not plan.drafts:
+            return
+        rows = sum(map(len, plan.drafts.values()))
+        result.drafted.append((plan.work, result.engine_s))
+        for id, draft in plan.drafts.items():
+            stepped, followed = result.requests[id], self._followed[id]
+            accepted = stepped.accepted = max(0, stepped.generated - 1)
+            stepped.drafts_s += self._added_s * len(draft) / rows
+            followed.drafted += len(draft)
+            followed.accepted += accepted
+            if followed.follows_prediction:
+                before = followed.predicted
+                followed.predicted = before[0] + len(draft), before[1] + accepted
+
+    def _follow(self, id: int) -> _Followed:
+        task = self._tasks[id]
+        scope = task.caller.cache_scope
+        tenant = None if scope is None else f"{scope}\0{task.caller.tenant}"
+        recent = self._recent.of(tenant) if tenant else None
+        self._followed[id] = _Followed(
+            Seeker(task.tokens, task.prediction, recent, self._odds), tenant
+        )
+        return self._followed[id]
+
+    def sum_up(self, result: StepResult) -> None:
+        for id, stepped in result.requests.items():
+            if (own := self._followed.get(id)) and (own.drafted or own.seeker.foreseen):
+                guesses = (own.seeker.foreseen, own.seeker.missed)
+                stepped.drafts = Drafts(own.drafted, own.accepted, own.predicted, *guesses)
+
+    def forget(self, id: int) -> None:
+        self._modelled.forget(id)
+        if (followed := self._followed.pop(id, None)) and followed.tenant:
+            self._recent.add(followed.tenant, followed.seeker.answer)
