@@ -1,69 +1,133 @@
-"""The time that a step spends outside llama.cpp at 16 slots, queued and streaming."""
+"""The time that a step spends outside `llama_decode`, with 32 streams over HTTP.
+
+The model is one layer of random weights with a vocabulary of 128,256, on one thread. So the other
+core is free, as it is beside a GPU.
+"""
 
 from __future__ import annotations
 
+import json
+import multiprocessing
 import random
+import selectors
+import socket
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
-from benchmarks.common import MODEL, asking, serving
+from benchmarks.weights import LlamaShape, write_quantized
 from iq_console.server.assembly import Server
 from iq_console.server.commands import Stop
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engines import EngineOptions
-from scheduler.core.events import Sample
+from scheduler.backends.llama.library import llama
 from scheduler.core.settings import Settings
-from scheduler.task import Sampling, Task
-from workloads.traffic.bench import Target
-from workloads.traffic.schedule import Traffic
+from scheduler.task import Caller, Sampling, Task
 
-_SLOTS, _SETTLING_S, _MEASURED_S = 16, 8, 60
+_SHAPE = LlamaShape(1, 256, 4, 2, 256, 128256, 131072)
+_STREAMS, _ANSWER_TOKENS, _SETTLING_S = 32, 4000, 3
 
 
-def with_a_queue(queued: int, state_dir: Path) -> list[Sample]:
-    """Over a minute, so that it takes in a snapshot and a ranking of the whole queue."""
+@dataclass(frozen=True)
+class Case:
+    label: str
+    prompt_tokens: int = 50
+    queued: int = 0
+    seconds: float = 15
+    knobs: tuple[tuple[str, object], ...] = ()
+
+
+CASES = (
+    Case("Default sampling"),
+    Case("Prompts of 2,000 tokens", prompt_tokens=2000),
+    # Long enough for a snapshot, and a ranking of the whole queue.
+    Case("10,000 queued", queued=10_000, seconds=60),
+    Case("Penalties", knobs=(("repeat_penalty", 1.1), ("presence_penalty", 1.5))),
+    Case("Five log-probabilities", knobs=(("logprobs", True), ("top_logprobs", 5))),
+)
+
+
+def _read_streams(address: str, case: Case) -> None:
+    """It parses nothing, so that it takes little of the cores."""
+    host, _, port = address.partition(":")
+    selector, draw = selectors.DefaultSelector(), random.Random(0)
+    for _ in range(_STREAMS):
+        text = "".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=case.prompt_tokens))
+        fields = {"max_tokens": _ANSWER_TOKENS, "ignore_eos": True, "stream": True}
+        messages = [{"role": "user", "content": text}]
+        body = json.dumps({"messages": messages, **fields, **dict(case.knobs)})
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: {address}\r\n"
+        head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+        connection = socket.create_connection((host, int(port)))
+        connection.sendall((head + body).encode())
+        selector.register(connection, selectors.EVENT_READ, connection)
+    while all(key.data.recv(1 << 16) for key, _ in selector.select()):
+        time.sleep(0.005)
+
+
+class _Decodes:
+    """Stands in for `llama_decode`, and adds up the processor time of the real one."""
+
+    def __init__(self) -> None:
+        self._real, self.count, self.seconds = llama.llama_decode, 0, 0.0
+        self.latest = (0.0, 0.0, 0.0, 0.0)
+
+    def __call__(self, context: Any, batch: Any) -> int:
+        self.latest = (self.count, self.seconds, time.perf_counter(), time.process_time())
+        began = time.thread_time()
+        status: int = self._real(context, batch)
+        self.count, self.seconds = self.count + 1, self.seconds + time.thread_time() - began
+        return status
+
+
+def measure(model: Path, case: Case, state_dir: Path) -> str:
+    pool = _STREAMS * (case.prompt_tokens + _ANSWER_TOKENS + 50)
+    engine = EngineOptions(model=str(model), slots=_STREAMS, kv_tokens=pool, threads=1)
+    settings = Settings(slots=_STREAMS)
     options = ServerOptions(
-        state_dir=state_dir,
-        engine=EngineOptions(model=MODEL, slots=_SLOTS),
-        settings=Settings(slots=_SLOTS),
-        predictor="prompt-length",
+        state_dir=state_dir, engine=engine, settings=settings, port=0, predictor="prompt-length"
     )
-    server, draw = Server(options), random.Random(0)
-    server.start()
-    service = server.service
-    tokens = service.catalog.find().codec.encode_chat(
-        [{"role": "user", "content": "Tell me a story."}]
+    with mock.patch.object(llama, "llama_decode", decodes := _Decodes()):
+        (server := Server(options)).start()
+        service = server.service
+        client = multiprocessing.get_context("spawn").Process(
+            target=_read_streams, args=(service.hub.header.address, case), daemon=True
+        )
+        client.start()
+        live = service.hub.ledger.live
+        while sum(record.generated > 0 for record in list(live.values())) < _STREAMS:
+            time.sleep(0.2)
+        # They declare a length beyond the streams', so none takes a stream's slot.
+        sampling, tokens = Sampling(ignore_eos=True), list(range(300, 350))
+        waiting = Task(tokens=tokens, sampling=sampling, caller=Caller(origin="api"))
+        service.submit([waiting] * case.queued)
+        while len(live) < _STREAMS + case.queued:
+            time.sleep(0.2)
+        time.sleep(_SETTLING_S)
+        before = decodes.latest
+        time.sleep(case.seconds)
+        steps, decode_s, wall_s, cpu_s = (b - a for a, b in zip(before, decodes.latest, strict=True))
+        streaming = sum(record.generated > 0 for record in list(live.values()))
+        client.kill()
+        server.send(Stop(0))
+        server.stopped.wait()
+    if streaming != _STREAMS:
+        raise RuntimeError(f"{streaming} requests had begun, and not {_STREAMS}")
+    return (
+        f"{case.label}: {1000 * (wall_s - decode_s) / steps:.2f} ms between steps, "
+        f"{1000 * (cpu_s - decode_s) / steps:.2f} ms of all threads' processor time, "
+        f"beside {1000 * decode_s / steps:.1f} ms in llama_decode, over {steps:.0f} steps"
     )
-    samples = []
-    while (now := service.hub.now()) < _SETTLING_S + _MEASURED_S:
-        lengths = (draw.randint(50, 250) for _ in range(queued + _SLOTS - service.in_flight))
-        service.submit([Task(tokens=tokens, sampling=Sampling(forced_tokens=n)) for n in lengths])
-        time.sleep(0.5)
-        samples += [e for e in server.take() or () if isinstance(e, Sample) and now > _SETTLING_S]
-    server.send(Stop(0))
-    server.stopped.wait()
-    return samples
-
-
-def with_streams() -> list[Sample]:
-    with serving("--slots", _SLOTS) as served:
-        rows = [asking(f"Tell story {number}.", 300) for number in range(_SLOTS)]
-        Target(served.url, ignore_eos=True).run(rows, Traffic(), 0)
-        return served.run().samples
-
-
-def _tell(label: str, samples: list[Sample]) -> None:
-    steps = sum(row.steps for sample in samples for row in sample.steps)
-    spent_ms = 1000 * sum(sample.overhead_s for sample in samples) / steps
-    print(f"{label}: {spent_ms:.2f} ms a step, over {steps} steps", flush=True)
 
 
 def main() -> None:
-    for queued in (10, 10_000, 10_000, 10):
-        with tempfile.TemporaryDirectory() as scratch:
-            _tell(f"{queued} queued", with_a_queue(queued, Path(scratch)))
-    _tell(f"{_SLOTS} streams over HTTP", with_streams())
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_quantized(Path(folder) / "tiny.gguf", _SHAPE)
+        for number, case in enumerate(CASES):
+            print(measure(model, case, Path(folder) / str(number)), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ import itertools
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iq_console.api.answers import AnswerReader, Expected
 from iq_console.api.errors import ApiError, error_of
 from iq_console.api.limits import Permit
+from iq_console.api.mailbox import running_mailbox
 from scheduler.backends.engine import Compiled
 from scheduler.core.plan import Logprob
 from scheduler.models.chat.parts import Part
@@ -81,7 +81,7 @@ class Generation:
         self._readings = [
             AnswerReader(wanted.expected, listing.codec.chat, call_ids) for _ in self.tasks
         ]
-        self._loop = asyncio.get_running_loop()
+        self._mailbox = running_mailbox()
         self._updates: deque[tuple[int, Update]] = deque()
         self._arrived = asyncio.Event()
 
@@ -102,8 +102,7 @@ class Generation:
                 self._service.cancel(id, reason)
 
     def _hear(self, index: int, update: Update) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._receive, index, update)
+        self._mailbox.post(self._receive, index, update)
 
     def _receive(self, index: int, update: Update) -> None:
         if index in self.results:

@@ -45,6 +45,8 @@ class Berth:
         self._replica, self._generates = replica, generates
         self.speculator: Speculator | None = None
         self.outputs: dict[int, Output] = {}
+        self.streamed = False  # some of those are a stream's
+        self.streams_again_s = 0.0
         self.stepped = False  # since its last sample
         self._tasks: dict[int, Task] = {}
         self._answers: dict[int, Answer] = {}  # of those whose text must be watched
@@ -87,11 +89,10 @@ class Berth:
         if sampling.stop or sampling.min_indent or sampling.last_line_s or task.has_tools:
             self._answers[id] = Answer(task, self.engine.codec)
 
-    def step(self, plan: Plan, now: float) -> tuple[StepResult, bool]:
-        """And whether a stream has gained by it."""
+    def step(self, plan: Plan, now: float) -> StepResult:
         if self.speculator is not None:
             plan = self.speculator.draft(plan)
-        result, streamed = self.engine.execute(plan), False
+        result = self.engine.execute(plan)
         for id, stepped in result.requests.items():
             if not (stepped.tokens or stepped.vectors):
                 continue
@@ -104,10 +105,10 @@ class Berth:
             output.tokens.extend(stepped.tokens)
             output.logprobs.extend(stepped.logprobs)
             output.vectors.extend(stepped.vectors)
-            streamed |= self._tasks[id].streams
+            self.streamed |= self._tasks[id].streams
         if self.speculator is not None:
             self.speculator.note(plan, result)
-        return result, streamed
+        return result
 
     def _watch(self, id: int, answer: Answer, stepped: Stepped, now: float) -> None:
         """What a step wrote past the answer's end is taken back."""
@@ -127,9 +128,12 @@ class Berth:
         limit_s, request = self._tasks[id].sampling.last_line_s, self.scheduler.requests[id]
         return bool(limit_s and request.generated) and now - request.first_token_s > limit_s
 
+    def take_outputs(self) -> list[Output]:
+        outputs, self.outputs, self.streamed = list(self.outputs.values()), {}, False
+        return outputs
+
     def take_news(self) -> tuple[list[Output], Tally]:
-        tally, outputs = self.scheduler.take_tally(), list(self.outputs.values())
-        self.outputs = {}
+        tally, outputs = self.scheduler.take_tally(), self.take_outputs()
         for id in (*tally.returned, *(e.id for e in tally.events if isinstance(e, ev.Ended))):
             if id not in self.scheduler.requests:  # it may have been given back, and offered again
                 self.engine.forget(id)

@@ -111,10 +111,6 @@ class Flights:
             self._updates.append((self._listeners.pop(ended.id), flight.end(ended)))
             if self.guessing:
                 self.guessing.settle(flight, ended)
-        for id, flight in self._grown.items():
-            if id in self.live and (update := flight.news(now)):
-                self._updates.append((self._listeners[id], update))
-        self._grown.clear()
         self._hub.publish([*_progress(moved, events[0].t if events else now), *events])
         return bool(events)
 
@@ -135,7 +131,11 @@ class Flights:
             self._updates.append((self._listeners.pop(id), self.live.pop(id).end(ended)))
 
     def tell_listeners(self) -> None:
-        updates, self._updates = self._updates, []
+        updates, self._updates, now = self._updates, [], self._hub.now()
+        for id, flight in self._grown.items():
+            if id in self.live and (update := flight.news(now)):
+                updates.append((self._listeners[id], update))
+        self._grown.clear()
         for listener, update in updates:
             try:
                 listener(update)

@@ -49,6 +49,12 @@ class Output(NamedTuple):
     drafted: list[int]  # the places among `tokens` of accepted drafts
 
 
+class Gained(Struct, frozen=True, tag=True):
+    """Between bulletins, for the streams' sake. The dispatcher need not hear of it."""
+
+    outputs: list[Output]
+
+
 class Bulletin(Struct, frozen=True, tag=True):
     """One comes every few seconds, even from a replica that is idle."""
 
@@ -64,7 +70,7 @@ class Gone(Struct, frozen=True, tag=True):
     cause: str = ""  # none, if it was told to go
 
 
-News = Ready | NotLoaded | Bulletin | Gone
+News = Ready | NotLoaded | Gained | Bulletin | Gone
 
 
 class Replica(Protocol):

@@ -37,7 +37,7 @@ from scheduler.serving.flight import Listener, Result, Update
 from scheduler.serving.flights import Flights
 from scheduler.serving.guessing import Guessing
 from scheduler.serving.listings import Listings
-from scheduler.serving.messages import Bulletin, Errand, Gone, NotLoaded, Ready, StartReplica
+from scheduler.serving.messages import Bulletin, Errand, Gained, Gone, NotLoaded, Ready, StartReplica
 from scheduler.serving.ranking import SOONEST_S, Ranking
 from scheduler.serving.steward import Steward
 from scheduler.task import Task
@@ -254,9 +254,11 @@ class Service:
         wait_s = SOONEST_S if dispatcher.requests or self._ranking.wanted else _IDLE_S
         wait_s = max(0.001, min(wait_s, dispatcher.next_due_s - self.hub.now()))
         with suppress(queue.Empty):
-            for count in range(_CHORES_A_TURN):
-                chore = self._inbox.get(not count, None if count else wait_s)
+            chore = self._stream_until_a_chore(self.hub.now() + wait_s)
+            for _ in range(_CHORES_A_TURN):
                 self._hear(chore) if isinstance(chore, Heard) else chore()
+                chore = self._inbox.get_nowait()
+            self._hear(chore) if isinstance(chore, Heard) else chore()
         self._send_orders()
         self._steward.watch()
         if flights.publish():
@@ -269,6 +271,17 @@ class Service:
         if ranked := self._ranking.due(self.hub.now()):
             self.hub.publish([ranked])
         self._fleet.watch()
+
+    def _stream_until_a_chore(self, until_s: float) -> _Chore:
+        """Tokens come at every step, and on a CPU whatever is done for them holds up the model."""
+        while True:
+            chore = self._inbox.get(timeout=max(0.0, until_s - self.hub.now()))
+            gained = isinstance(chore, Heard) and isinstance(chore.news, Gained)
+            if not (gained and isinstance(chore, Heard) and self.hub.now() < until_s):
+                return chore
+            self._hear(chore)
+            if self._inbox.empty():
+                self._flights.tell_listeners()
 
     def _send_orders(self) -> None:
         now = self.hub.now()
@@ -290,6 +303,9 @@ class Service:
         dispatcher, name = self._dispatcher, heard.name
         up = any(seat.replica == name for seat in dispatcher.seats.values())
         match news := self._fleet.believe(heard):
+            case Gained(outputs):
+                for output in outputs:
+                    self._flights.add(output)
             case Bulletin(outputs, tally, events, model):
                 for output in outputs:
                     self._flights.add(output)

@@ -22,13 +22,13 @@ from scheduler.core.settings import NO_POOL, Settings
 from scheduler.errors import InferQueueError, cause_of
 from scheduler.serving.berth import Berth
 from scheduler.serving.catalog import Listing
-from scheduler.serving.messages import Bulletin, Errand, News, NotLoaded
+from scheduler.serving.messages import Bulletin, Errand, Gained, News, NotLoaded
 
 PROGRESS_S = 0.25
 _SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
 _ERRANDS_A_STEP = 256
-# Each bulletin wakes other threads, which on a CPU take a core from the model.
-_GPU_BEAT_S, _CPU_BEAT_S = 0.02, 0.1
+# Streams hear of every step, unless sending would then take most of the interpreter's time.
+_BEAT_S, _BEAT_S_A_STREAM = 0.002, 0.0003
 Inbox = queue.SimpleQueue[Errand | Callable[[], None]]
 
 
@@ -52,10 +52,8 @@ class Worker:
         self._berths: dict[str, Berth] = {}
         self._rota = Rota()
         self._loader: threading.Thread | None = None
-        self._beat_s = _CPU_BEAT_S
         self._clock_s = -math.inf  # the run's time, less this machine's
         self._told_s = self._sampled_s = 0.0
-        self._due_s = math.inf  # of the next bulletin, for a stream's sake
         self._last = False
 
     def run(self, first: Listing) -> None:
@@ -173,8 +171,6 @@ class Worker:
         self._berths[model], self._rota.schedulers[model] = berth, berth.scheduler
         berth.scheduler.loaded = True
         self._divide_host_memory()
-        if berth.engine.info.gpu_layers:
-            self._beat_s = _GPU_BEAT_S
         self._tell(berth.ready(took_s))
 
     def _divide_host_memory(self) -> None:
@@ -206,24 +202,24 @@ class Worker:
 
     def _step(self, berth: Berth, plan: Plan) -> StepResult:
         self._report()  # here, so that others' work overlaps the engine's, which needs no GIL
-        result, streamed = berth.step(plan, self._now())
-        if streamed:
-            self._due_s = self._told_s + self._beat_s
-        return result
+        return berth.step(plan, self._now())
 
     def _report(self, last: bool = False) -> None:
         now, berths = self._now(), self._berths
         samples = self._samples(now) if last or now >= self._sample_due_s() else None
-        beats = now >= min(self._due_s, self._told_s + PROGRESS_S)
+        beats = now >= self._told_s + PROGRESS_S
         for model, berth in berths.items():
             scheduler, events = berth.scheduler, (samples or {}).pop(model, [])
             if events or scheduler.has_news or (beats and scheduler.floor.running):
                 self._tell(Bulletin(*berth.take_news(), events, model))
                 beats |= len(berths) == 1
+            elif berth.streamed and now >= berth.streams_again_s:
+                berth.streams_again_s = now + _BEAT_S + _BEAT_S_A_STREAM * len(berth.outputs)
+                self._tell(Gained(berth.take_outputs()))
         for events in (samples or {}).values():  # with no model at all, it is still alive
             self._tell(Bulletin([], Tally(0), events))
         if beats:
-            self._told_s, self._due_s = now, math.inf
+            self._told_s = now
 
     def _samples(self, now: float) -> dict[str, list[ev.Sample | ev.Log]]:
         """One for each model that has stepped, or else for the first. The gauges are of all."""
