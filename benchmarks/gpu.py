@@ -1,4 +1,4 @@
-"""Checks the GPU path, with no network: offloading, pauses, throughput, and a burst.
+"""Checks the GPU path, with no network: offloading, pauses, throughput, drafts and a burst.
 
 The model is random weights in the shape of Llama 3.1 8B at 4 bits, which take as long as real
 ones. Where llama.cpp sees no GPU, or with --small, it is a small shape. A failed check ends it
@@ -14,13 +14,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import httpx
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks import overhead
 from benchmarks.common import asking, serving
 from benchmarks.throughput import bare_tokens_per_s
 from benchmarks.weights import LlamaShape, write_quantized
@@ -106,8 +109,9 @@ def pauses(path: Path) -> Iterator[Check]:
     yield None, f"pausing and resuming {_PAUSED_TOKENS} tokens took {times}"
 
 
-def _flags(*more: object) -> tuple[object, ...]:
-    return ("--kv-tokens", _POOL, "--predictor", "prompt-length", "--threads", _threads(), *more)
+def _flags(*more: object, speculation: str = "off") -> tuple[object, ...]:
+    sizes = ("--kv-tokens", _POOL, "--threads", _threads())
+    return (*sizes, "--predictor", "prompt-length", "--speculation", speculation, *more)
 
 
 def throughput(path: Path) -> Iterator[Check]:
@@ -124,15 +128,57 @@ def throughput(path: Path) -> Iterator[Check]:
                 bare.append(bare_tokens_per_s(loaded, streams))
                 rounds.append(target.run(rows, Traffic(), seed))
             # The first round warms both up.
-            loop = statistics.median(bare[1:])
+            alone = statistics.median(bare[1:])
             http = statistics.median(one.tokens_per_s for one in rounds[1:])
             whole = all(one.tokens == streams * _ANSWER_TOKENS for one in rounds)
             yield whole, f"{streams} streams: every token arrived"
             yield (
                 None,
-                f"{streams} streams: {http:.0f} tok/s over HTTP, {loop:.0f} in the bare loop "
-                f"({http / loop:.2f})",
+                f"{streams} streams: {http:.0f} tok/s over HTTP, {alone:.0f} in the bare loop "
+                f"({http / alone:.2f})",
             )
+
+
+def _at_once(url: str, streams: int, knobs: dict[str, Any]) -> tuple[float, list[Any]]:
+    """Tokens a second, and the answers."""
+
+    def ask(number: int) -> Any:
+        body = {"prompt": [300 + number], "max_tokens": _ANSWER_TOKENS, "ignore_eos": True}
+        return client.post("/v1/completions", json=body | knobs).raise_for_status().json()
+
+    with httpx.Client(base_url=url, trust_env=False, timeout=600) as client:
+        began = time.perf_counter()
+        with ThreadPoolExecutor(streams) as pool:
+            answers = list(pool.map(ask, range(streams)))
+        return streams * _ANSWER_TOKENS / (time.perf_counter() - began), answers
+
+
+def speculation(path: Path) -> Iterator[Check]:
+    """Real answers lie between one that is never foreseen and one that always is."""
+    texts: dict[str, dict[str, Any]] = {"new": {}, "repeated": {"logit_bias": {"400": 100}}}
+    cases = [(name, streams) for name in texts for streams in (1, _SLOTS)]
+    found = {}
+    for mode in ("off", "auto"):
+        with serving(*_flags("--slots", _SLOTS, speculation=mode), model=str(path)) as served:
+            for name, streams in cases:
+                rounds = [_at_once(served.url, streams, texts[name]) for _ in range(_ROUNDS)]
+                found[mode, name, streams] = sorted(rounds, key=lambda one: one[0])[_ROUNDS // 2]
+    for name, streams in cases:
+        (off, right), (rate, answers) = (found[mode, name, streams] for mode in ("off", "auto"))
+        accepted = sum(answer["timings"].get("draft_n_accepted", 0) for answer in answers)
+        whole = all(answer["usage"]["completion_tokens"] == _ANSWER_TOKENS for answer in answers)
+        same = name == "new" or answers[0]["choices"] == right[0]["choices"]
+        yield (
+            whole and same,
+            f"{name} text, {streams} streams: {rate:.0f} tok/s, {rate / off:.2f} of that without "
+            f"drafts; {accepted} were accepted",
+        )
+
+
+def loop(path: Path) -> Iterator[Check]:
+    """Where there is a GPU, with a full-sized vocabulary."""
+    model = write_quantized(path.with_name("loop.gguf"), overhead.SHAPE) if gpus() else path
+    yield None, overhead.measure(model, overhead.CASES[0], path.with_name("state"))
 
 
 def burst(path: Path) -> Iterator[Check]:
@@ -160,11 +206,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = write_quantized(Path(folder) / "random.gguf", shape)
         print(f"Random weights, {size_of(path.stat().st_size)}: {shape}")
-        for part in (offloading, pauses, throughput, burst):
+        for part in (offloading, pauses, throughput, speculation, loop, burst):
             for passed, text in part(path):
                 failed |= passed is False
                 verdict = {None: "", True: "ok", False: "FAILED"}[passed]
-                print(f"{part.__name__:<11}{verdict:<7}{text}", flush=True)
+                print(f"{part.__name__:<12}{verdict:<7}{text}", flush=True)
     print(
         f"{'Some checks failed' if failed else 'All passed'}, in {time.monotonic() - began:.0f} s"
     )

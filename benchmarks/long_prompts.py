@@ -115,7 +115,6 @@ def stream_beside_turns() -> None:
         mock.patch.object(engines, "MockCodec", lambda: codec),
         mock.patch.object(mock_engine, "GPU_PRIOR", free_prompts),
         mock.patch.object(mock_engine.MockEngine, "step_tokens", _POOL),
-        mock.patch("scheduler.serving.worker._CPU_BEAT_S", 0.0),
     ):
         engine = engines.EngineOptions(model="mock", kv_tokens=_POOL)
         server = Server(

@@ -23,12 +23,13 @@ from iq_console.server.assembly import Server
 from iq_console.server.commands import Stop
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engines import EngineOptions
+from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.library import llama
 from scheduler.core.settings import Settings
 from scheduler.task import Caller, Sampling, Task
 
-_SHAPE = LlamaShape(1, 256, 4, 2, 256, 128256, 131072)
-_STREAMS, _ANSWER_TOKENS, _SETTLING_S = 32, 4000, 3
+SHAPE = LlamaShape(1, 256, 4, 2, 256, 128256, 131072)
+_STREAMS, _ANSWER_TOKENS, _SETTLING_STEPS = 32, 4000, 40
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Case:
     label: str
     prompt_tokens: int = 50
     queued: int = 0
-    seconds: float = 15
+    steps: int = 200
     knobs: tuple[tuple[str, object], ...] = ()
 
 
@@ -44,7 +45,7 @@ CASES = (
     Case("Default sampling"),
     Case("Prompts of 2,000 tokens", prompt_tokens=2000),
     # Long enough for a snapshot, and a ranking of the whole queue.
-    Case("10,000 queued", queued=10_000, seconds=60),
+    Case("10,000 queued", queued=10_000, steps=1000),
     Case("Penalties", knobs=(("repeat_penalty", 1.1), ("presence_penalty", 1.5))),
     Case("Five log-probabilities", knobs=(("logprobs", True), ("top_logprobs", 5))),
 )
@@ -73,14 +74,25 @@ class _Decodes:
 
     def __init__(self) -> None:
         self._real, self.count, self.seconds = llama.llama_decode, 0, 0.0
-        self.latest = (0.0, 0.0, 0.0, 0.0)
+        self.latest, self._on_gpu = (0.0, 0.0, 0.0, 0.0), bool(gpus())
 
     def __call__(self, context: Any, batch: Any) -> int:
         self.latest = (self.count, self.seconds, time.perf_counter(), time.process_time())
         began = time.thread_time()
         status: int = self._real(context, batch)
         self.count, self.seconds = self.count + 1, self.seconds + time.thread_time() - began
+        if self._on_gpu:
+            began = time.perf_counter()
+            llama.llama_synchronize(context)
+            self.seconds += time.perf_counter() - began
         return status
+
+    def after(self, steps: int) -> tuple[float, ...]:
+        until, seen = self.count + steps, -1
+        while seen != self.count < until:  # it stands still once the streams have ended
+            seen = self.count
+            time.sleep(0.5)
+        return self.latest
 
 
 def measure(model: Path, case: Case, state_dir: Path) -> str:
@@ -106,10 +118,8 @@ def measure(model: Path, case: Case, state_dir: Path) -> str:
         service.submit([waiting] * case.queued)
         while len(live) < _STREAMS + case.queued:
             time.sleep(0.2)
-        time.sleep(_SETTLING_S)
-        before = decodes.latest
-        time.sleep(case.seconds)
-        steps, decode_s, wall_s, cpu_s = (b - a for a, b in zip(before, decodes.latest, strict=True))
+        before, after = decodes.after(_SETTLING_STEPS), decodes.after(case.steps)
+        steps, decode_s, wall_s, cpu_s = (b - a for a, b in zip(before, after, strict=True))
         streaming = sum(record.generated > 0 for record in list(live.values()))
         client.kill()
         server.send(Stop(0))
@@ -125,7 +135,7 @@ def measure(model: Path, case: Case, state_dir: Path) -> str:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        model = write_quantized(Path(folder) / "tiny.gguf", _SHAPE)
+        model = write_quantized(Path(folder) / "tiny.gguf", SHAPE)
         for number, case in enumerate(CASES):
             print(measure(model, case, Path(folder) / str(number)), flush=True)
 

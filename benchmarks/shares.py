@@ -21,7 +21,7 @@ def _cpu_ns(pid: int) -> Counter[Path]:
 
 
 def main() -> None:
-    with serving("--slots", _STREAMS) as served:
+    with serving("--slots", _STREAMS, "--speculation", "off") as served:
         target = Target(served.url, ignore_eos=True, stop="<never>")
         target.run([asking("Hello.", 20)], Traffic(), 0)
         children = Path(f"/proc/{served.pid}/task").glob("*/children")

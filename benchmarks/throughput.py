@@ -63,7 +63,7 @@ def _ratio(rates: list[float], others: list[float]) -> str:
 def main(peer: str | None) -> None:
     loaded = load(pull(MODEL), Wishes(slots=_SLOTS, kv_tokens=8192, reuse_prefixes=False))
     bare_tokens_per_s(loaded, 1)
-    flags = ("--slots", _SLOTS, "--kv-tokens", 8192)
+    flags = ("--slots", _SLOTS, "--kv-tokens", 8192, "--speculation", "off")
     with ExitStack() as stack:
         urls = {
             "serve": stack.enter_context(serving(*flags)).url,

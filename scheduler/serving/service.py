@@ -37,7 +37,15 @@ from scheduler.serving.flight import Listener, Result, Update
 from scheduler.serving.flights import Flights
 from scheduler.serving.guessing import Guessing
 from scheduler.serving.listings import Listings
-from scheduler.serving.messages import Bulletin, Errand, Gained, Gone, NotLoaded, Ready, StartReplica
+from scheduler.serving.messages import (
+    Bulletin,
+    Errand,
+    Gained,
+    Gone,
+    NotLoaded,
+    Ready,
+    StartReplica,
+)
 from scheduler.serving.ranking import SOONEST_S, Ranking
 from scheduler.serving.steward import Steward
 from scheduler.task import Task

@@ -58,9 +58,8 @@ def start_server(
 ):
     options = {"port": 0, "predictor": "prompt-length", **options}
     sizes = {"slots": slots, "kv_tokens": kv_tokens, "threads": threads}
-    engine = EngineOptions(
-        model=model, reuse_prefixes=reuse, mmproj=options.pop("mmproj", None), **sizes
-    )
+    own = {name: options.pop(name) for name in ("mmproj", "draft", "speculates") if name in options}
+    engine = EngineOptions(model=model, reuse_prefixes=reuse, **own, **sizes)
     server = Server(
         ServerOptions(engine=engine, settings=Settings(slots=slots, **settings or {}), **options)
     )
@@ -71,6 +70,7 @@ def start_server(
 
 
 def start_service(model, ceiling=4096, reuse=False, threads=None, kv_type="f16", **settings):
+    drafts = {name: settings.pop(name) for name in ("draft", "speculates") if name in settings}
     settings = Settings(**settings)
     options = EngineOptions(
         model=str(model),
@@ -79,6 +79,7 @@ def start_service(model, ceiling=4096, reuse=False, threads=None, kv_type="f16",
         reuse_prefixes=reuse,
         threads=threads,
         kv_type=kv_type,
+        **drafts,
     )
     with opened_engines() as engines:
         service = serve_locally(options, settings, ceiling=ceiling)

@@ -3,6 +3,7 @@
 import random
 import re
 
+import architectures
 import pytest
 from helpers import LONG, events_of, live, raw_request, submit, totals, until, user
 from hypothesis import given, settings
@@ -13,10 +14,12 @@ from textual import events
 import recordings
 from iq_console.screen import actions
 from iq_console.screen.desk import VIEWS, Desk
-from iq_console.screen.drawing import MOVES, Need
+from iq_console.screen.drawing import DRAFT_INK, MOVES, Need
 from iq_console.screen.layout import share_rows
 from iq_console.screen.sources import Live
+from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import Mark
+from scheduler.core.fitting import CostFitter
 
 pytestmark = pytest.mark.terminal
 
@@ -27,6 +30,24 @@ def run_of_keys(app, keys):
     """As they come in one write: all are there before any is drawn."""
     for key in keys:
         app.post_message(events.Key(key, key if len(key) == 1 else None))
+
+
+def test_accepted_drafts_stand_out_in_the_running_text(servers, tmp_path, monkeypatch):
+    monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
+    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    server = servers(model=str(path), threads=1, kv_tokens=32768, ceiling=32000)
+
+    def drafted(app):
+        strips = app.screen._compositor.render_strips()
+        inks = {s.style.color.name for line in strips for s in line if "aaaa" in s.text and s.style}
+        return DRAFT_INK in inks
+
+    async def script(pilot):
+        submit(server.service, "Go.", 32000, {"logit_bias": {3 + ord("a"): 100}})
+        await shown(pilot, lambda: drafted(pilot.app))
+        await shown(pilot, lambda: re.search(r"\d\d\.\d/step", screen(pilot.app)))
+
+    drive(Desk("attached", Live(server)), script)
 
 
 def test_at_80x24_it_says_who_waits_and_the_real_reason(servers):

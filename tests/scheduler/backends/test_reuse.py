@@ -13,7 +13,6 @@ from scheduler.backends.llama import loading
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.fitting import CostFitter
-from scheduler.serving import worker
 from scheduler.task import Caller, Sampling, Task
 
 pytestmark = pytest.mark.model
@@ -25,7 +24,6 @@ TOLERANCE = 0.005  # an unsound prefix is off by tenths
 def serving(services, monkeypatch):
     # These models are so small that, measured, no copy and no pause would be worth making.
     monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
-    monkeypatch.setattr(worker, "_CPU_BEAT_S", 0.0)
     return lambda path, kv_tokens, **options: services(
         path, kv_tokens=kv_tokens, threads=1, **options
     )

@@ -1,0 +1,109 @@
+"""Guessing, choosing draft lengths, and what the gain does to the queue."""
+
+import itertools
+import random
+
+import pytest
+
+from scheduler.core.cost import BATCHES, GPU_PRIOR, CostModel, Work
+from scheduler.core.drafts.choosing import Prospect, choose
+from scheduler.core.drafts.odds import Odds
+from scheduler.core.drafts.seeker import PRIORS, Seeker
+from scheduler.core.drafts.texts import RecentAnswers
+from scheduler.core.lengths import Lengths
+from scheduler.core.settings import Settings
+from scheduler.simulation import SimulatedRequest, simulate
+
+LINEAR = CostModel(tuple(0.01 * n for n in BATCHES))  # a draft costs what a token does
+
+
+def rate(prospects, lengths, work, cost):
+    tokens = work.decodes + sum(sum(prospects[id].chances[:n]) for id, n in lengths.items())
+    return tokens / cost.batch_s(work.decodes + sum(lengths.values()))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_other_lengths_give_more_tokens_for_the_steps_cost(seed):
+    draw = random.Random(seed)
+    rises = (draw.random() ** 3 * 0.01 for _ in BATCHES[1:])
+    cost, work = CostModel(tuple(itertools.accumulate(rises, initial=0.01))), Work(3, 0)
+    prospects = {}
+    for id in range(3):
+        odds = (draw.random() ** 0.3 for _ in range(draw.randint(0, 5)))
+        prospects[id] = Prospect(list(itertools.accumulate(odds, float.__mul__)), 0)
+    rows, added_s = draw.randint(0, 12), draw.choice([0.002, 0.01, 1.0])
+
+    def allowed(lengths):
+        count = sum(lengths.values())
+        return count <= rows and cost.batch_s(3 + count) - cost.batch_s(3) <= added_s
+
+    every = itertools.product(*(range(len(own.chances) + 1) for own in prospects.values()))
+    best = max(rate(prospects, e, work, cost) for n in every if allowed(e := dict(enumerate(n))))
+    choice, plain = choose(prospects, work, cost, rows, added_s), rate(prospects, {}, work, cost)
+    assert allowed(choice.lengths) and choice.work.decodes == 3 + sum(choice.lengths.values())
+    found = rate(prospects, choice.lengths, work, cost)
+    assert found == pytest.approx(best if best > 1.03 * plain else plain)
+    assert choice.gain == pytest.approx(found / plain)
+
+
+def test_nothing_is_drafted_where_rows_or_a_draft_model_cost_what_they_save():
+    sure, work = {1: Prospect([0.99**n for n in range(1, 9)], 0, modelled=True)}, Work(1, 0)
+    assert not choose(sure, work, LINEAR, 64, 1.0).lengths
+    assert not choose(sure, work, GPU_PRIOR, 64, 1.0, drafter=GPU_PRIOR).lengths
+    assert choose(sure, work, GPU_PRIOR, 64, 1.0, GPU_PRIOR.scaled(0.1, 0.1)).lengths == {1: 8}
+
+
+def foreseen(seeker, answer):
+    right = 0
+    for token in answer:
+        right += seeker.guess(1, 0.0)[0] == [token]
+        seeker.add(token)
+    return right
+
+
+@pytest.mark.parametrize("source", ["prompt", "prediction", "recent"])
+def test_an_edit_of_known_text_is_foreseen_but_for_its_changes(source):
+    draw = random.Random(source)
+    text = draw.choices(range(1000), k=600)
+    edited = [token if at % 60 else 2000 + at for at, token in enumerate(text, 30)]
+    (recent := RecentAnswers()).add("ann", text if source == "recent" else [1])
+    prompt, prediction = (text if source == own else [] for own in ("prompt", "prediction"))
+    assert foreseen(Seeker(prompt, prediction, recent.of("ann"), Odds(PRIORS)), edited) >= 570
+    assert foreseen(Seeker([], [], recent.of("bob"), Odds(PRIORS)), edited) < 5
+
+
+def test_guesses_that_keep_failing_lose_their_chance():
+    draw, usual = random.Random(0), Odds(PRIORS)
+    seeker = Seeker([], [], None, usual)
+    for _ in range(300):  # the same three tokens, and then any other
+        for token in (1, 2, 3, draw.randrange(10, 10_000)):
+            seeker.add(token)
+    fresh = Seeker([1, 2, 3, 4, 5], [], None, usual)
+    for token in (9, 1, 2, 3):
+        fresh.add(token)
+    tokens, chances = fresh.guess(1, 0.0)
+    assert tokens == [4] and chances[0] < 0.05
+
+
+def request(arrival_s, tokens, tenant="local", **fields):
+    return SimulatedRequest(arrival_s, 20, tokens, Lengths.exactly(tokens), tenant=tenant, **fields)
+
+
+def ends(requests, cost, **settings):
+    ledger = simulate(requests, Settings(slots=1, **settings), cost)
+    return {record.arrival.id: record.end.t for record in ledger.ended}
+
+
+def test_the_simulator_drafts_only_where_it_pays():
+    plain, edit = [request(0, 1000)], [request(0, 1000, foresight=(950, 25))]
+    assert ends(edit, GPU_PRIOR)[0] < 0.3 * ends(plain, GPU_PRIOR)[0]
+    assert ends(edit, LINEAR)[0] == pytest.approx(ends(plain, LINEAR)[0])
+
+
+@pytest.mark.parametrize(("foresight", "first"), [((0, 0), 17), ((570, 15), 16)])
+def test_a_longer_answer_goes_first_once_its_like_have_proved_quick(foresight, first):
+    edits = [request(20 * n, 600, foresight=foresight, has_prediction=True) for n in range(10)]
+    prose = [request(20 * n + 10, 300) for n in range(5)]
+    crowd = [request(300, 50), request(300.1, 600, foresight=foresight, has_prediction=True)]
+    found = ends([*edits, *prose, *crowd, request(300.1, 300)], GPU_PRIOR, policy="sejf")
+    assert min((16, 17), key=found.get) == first
