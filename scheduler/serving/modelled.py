@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from scheduler.backends.engine import Drafter
-from scheduler.core.drafts.choosing import Choice, Prospect
+from scheduler.core.drafts.choosing import Allotment, Prospect
 from scheduler.core.drafts.odds import Odds
 
 # A kind of guess is how sure the draft model was, in fifths. The last is any, before it is made.
@@ -14,7 +14,7 @@ _DEEPEST = 12
 _READ_IN_PASSING = 4  # tokens, with the first guess
 _KEPT = 0.97  # of the usual odds, at each answer's end
 
-Guess = tuple[list[int], list[float]]  # tokens, and each one's chance with all before it
+Draft = tuple[list[int], list[float]]  # tokens, and each one's chance with all before it
 
 
 class Modelled:
@@ -35,12 +35,12 @@ class Modelled:
     def write(
         self,
         drafter: Drafter,
-        choice: Choice,
+        choice: Allotment,
         unread: Mapping[int, int],
         most: Mapping[int, int],
         worth_s: Callable[[int], float],
         within_s: float,
-    ) -> dict[int, Guess]:
+    ) -> dict[int, Draft]:
         """For those in `unread` that the `choice` gave a draft. One that the model is behind with
         is read instead, if the rest of its answer is `worth_s` the reading."""
         chosen = [id for id in choice.lengths if id in unread]
@@ -48,7 +48,7 @@ class Modelled:
         if repaying := [id for id in behind if drafter.cost.prompt_s(unread[id]) < worth_s(id)]:
             affordable = int(within_s / max(drafter.cost.prefill_s, 1e-9))
             drafter.read(min(repaying, key=unread.__getitem__), max(_READ_IN_PASSING, affordable))
-        guesses: dict[int, Guess] = {id: ([], []) for id in chosen if id not in behind}
+        guesses: dict[int, Draft] = {id: ([], []) for id in chosen if id not in behind}
         drafts = {id: tokens for id, (tokens, _) in guesses.items()}
         while drafts:
             found, drafts = drafter.guess(drafts), {}

@@ -15,7 +15,7 @@ from scheduler.core.drafts.texts import RecentAnswers
 from scheduler.core.events import Drafts
 from scheduler.core.plan import Leeway, Plan, StepResult
 from scheduler.core.scheduler import Scheduler
-from scheduler.serving.modelled import Guess, Modelled
+from scheduler.serving.modelled import Draft, Modelled
 from scheduler.task import Task
 
 
@@ -67,12 +67,12 @@ class Speculator:
 
     def _write(
         self,
-        found: Mapping[int, Guess],
+        found: Mapping[int, Draft],
         most: Mapping[int, int],
         contexts: Mapping[int, int],
         work: Work,
         leeway: Leeway,
-    ) -> dict[int, Guess]:
+    ) -> dict[int, Draft]:
         """The draft model's, for the answers where it is likelier to be right than known text."""
         if (drafter := self._engine.drafter) is None:
             return {}

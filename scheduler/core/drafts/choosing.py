@@ -27,7 +27,7 @@ class Prospect(NamedTuple):
     modelled: bool = False  # a draft model has yet to write them
 
 
-class Choice(NamedTuple):
+class Allotment(NamedTuple):
     lengths: dict[int, int]
     work: Work  # of the step, with its drafts
     gain: float = 1.0  # in tokens a second, over the step without them
@@ -47,7 +47,7 @@ def choose(
     rows: int,
     added_s: float,
     drafter: CostModel | None = None,
-) -> Choice:
+) -> Allotment:
     """`work` is the step's without drafts. They may add so many `rows`, and so much time."""
     likeliest = sorted(
         (-chance, depth, id)
@@ -70,6 +70,6 @@ def choose(
         if (gain := tokens / work.decodes * plain_s / max(step_s, 1e-12)) > best_gain:
             best_gain, best_count, best_context = gain, count, context
     if not best_count:
-        return Choice({}, work)
+        return Allotment({}, work)
     lengths = Counter(id for _, _, id in likeliest[:best_count])
-    return Choice(dict(lengths), Work(work.decodes + best_count, best_context), best_gain)
+    return Allotment(dict(lengths), Work(work.decodes + best_count, best_context), best_gain)

@@ -76,7 +76,7 @@ class Seeker:
             self._seek()
 
     def _seek(self) -> None:
-        """The longest match wins, and of equals the one that is met first."""
+        """The likeliest match wins, and of equals the one that is met first."""
         text = self._own.tokens
         if self._left is not None and not self._place:
             corpus, place, when = self._left
@@ -87,10 +87,12 @@ class Seeker:
                     self._matched = corpus.matched(place, text, _COMPARED)
             if len(text) - when >= _DETOUR_TOKENS:
                 self._left = None
+        chances = self._odds.chances
+        best = chances[self._kind(0)] if self._place else 0.0
         for corpus, source in self._sources:
             place, matched = corpus.find(self._keys, text, _COMPARED)
-            if matched > self._matched:
-                self._corpus, self._source = corpus, source
+            if place and (chance := chances[source * len(_MATCHES) + _BANDS[matched]]) > best:
+                self._corpus, self._source, best = corpus, source, chance
                 self._place, self._matched = place, matched
 
     def guess(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:

@@ -155,7 +155,7 @@ def test_flags_stand_in_the_config_and_serve_logs_each_request_without_its_text(
             assert until(state)["slots"] == 3 and "has no keys" in log.read_text()
             id = (answer := ask()).headers["x-request-id"]
             assert answer.json()["usage"]["completion_tokens"] == 5
-            config.write_text(text.replace("= 5", '= 7\npolicy = "sejf"\nkv_tokens = 999'))
+            config.write_text(text.replace("s = 5", 's = 7\npolicy = "sejf"\nkv_tokens = 999'))
             until(lambda: state()["policy"] == "sejf")
             assert ask().json()["usage"]["completion_tokens"] == 7
             assert "kv_tokens: restart" in state()["problems"]["config"]

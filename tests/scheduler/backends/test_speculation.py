@@ -65,7 +65,7 @@ def follower(path, tokens):
 def test_answers_come_with_the_chances_that_the_model_gives_them(serving, tmp_path, monkeypatch):
     monkeypatch.setattr(CostFitter, "model", UNIT)  # rows are free, so even poor guesses are tried
     path = architectures.write_random(tmp_path / "m.gguf", architectures.full(layers=2))
-    plain, drafting = serving(path, speculates=False), serving(path, slots=2)
+    plain, drafting = serving(path, speculates=False), serving(path, slots=1)
     letters, prompt, length = ids("abc"), ids("abcabcaabbcc" * 3), 4
     narrow = {"temperature": 1.5, "top_p": 1, "min_p": 0, "top_k": 3}
     narrow["logit_bias"] = dict.fromkeys(letters, 100)
