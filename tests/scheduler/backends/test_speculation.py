@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import CHAT, cli, client_of, events_of, http, until, user
 from reciting import write_reciter
-from scipy.stats import chisquare
+from scipy.stats import binomtest, chisquare
 
 from benchmarks.follower import write_follower
 from benchmarks.weights import CHATML, byte_vocabulary
@@ -97,7 +97,8 @@ def test_answers_come_with_the_chances_that_the_model_gives_them(serving, tmp_pa
         counts = Counter(samples)
         seen, due = np.array([counts[a] for a in answers]), count * chances / chances.sum()
         rare = due < 5
-        return chisquare(*([*c[~rare], c[rare].sum()] if rare.any() else c for c in (seen, due)))[1]
+        every = chisquare(*([*c[~rare], c[rare].sum()] if rare.any() else c for c in (seen, due)))
+        return min(every.pvalue, binomtest(counts[likeliest], count, chances.max()).pvalue)
 
     samples = [tuple(one.tokens) for one in found]
     assert fit(samples) > 0.001
