@@ -21,6 +21,6 @@ lint: install
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt scripts/install.sh
+.venv/.installed: pyproject.toml constraints.txt scripts/install.sh scheduler/backends/llama/shortlists.c
 	PYTHON=$(PYTHON) scripts/install.sh
 	touch $@

@@ -39,6 +39,7 @@ def _json(*words: object) -> Any:
 def _serve(workload: Path, name: str, *flags: object) -> Path:
     record = workload.with_name(f"{name}.jsonl")
     where = ("--no-api", "--state-dir", workload.parent, "--record", record, "--stop-when-done")
+    flags = (*flags, "--speculation", "off")  # the trace does not say how well it can be guessed
     words = (
         "serve",
         "--model",

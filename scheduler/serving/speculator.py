@@ -49,6 +49,8 @@ class Speculator:
         least = least_chance(work, cost)
         most = {id: min(MOST_DRAFTED, leeway.last_cells[id] - at - 1) for id, at in starts.items()}
         guesses = {id: self._followed[id].seeker.guess(most[id], least) for id in starts}
+        if self._engine.drafter is None and not any(tokens for tokens, _ in guesses.values()):
+            return plan
         contexts = {id: start * leeway.dear_context for id, start in starts.items()}
         written = self._write(guesses, most, contexts, work, leeway._replace(rows=rows))
         guesses |= written

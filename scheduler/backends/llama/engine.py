@@ -22,7 +22,7 @@ from scheduler.backends.llama.loading import Loaded, load
 from scheduler.backends.llama.opening import default_threads
 from scheduler.backends.llama.sampler import Sampler, logits_of, sample
 from scheduler.backends.llama.sequences import Sequences, Shelf
-from scheduler.backends.llama.shortlists import Logits
+from scheduler.backends.llama.shortlists import UNBUILT, Drawer, Logits
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.events import Source
 from scheduler.core.plan import Bind, Copy, Feed, Plan, Stepped, StepResult
@@ -60,7 +60,7 @@ class LlamaEngine:
         chat, info = codec.chat, loaded.info
         unused = options.draft and options.speculates and not loaded.draft_rows
         draft = "This model cannot take tokens back, so its draft model is not used." * bool(unused)
-        notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice, draft)))
+        notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice, draft, UNBUILT)))
         name = options.name or info.name
         self.info = replace(info, name=name, chat_format=chat.family.name, notices=notices)
         if self.drafter is not None:
@@ -70,6 +70,9 @@ class LlamaEngine:
         self.step_tokens: int = llama.llama_n_batch(loaded.context)
         self.cached_prefixes = max(0, loaded.sequences - options.slots - 1)
         self.pause: PauseSize | None = loaded.pause
+        cores = default_threads()
+        taken = 1 if info.gpu_layers >= info.layers > 0 else options.threads or cores
+        self._drawer = Drawer(len(codec.pieces), cores - taken)
         self._batch = Batch(self.step_tokens, loaded.sequences)
 
     def _load(self, options: EngineOptions) -> Loaded:
@@ -210,7 +213,7 @@ class LlamaEngine:
         sampled = rows
         while rows:
             samplers = {row: self._sampler_of(self._sessions[id]) for id, row in rows.items()}
-            sample(logits, samplers)
+            sample(logits, samplers, self._drawer)
             following = {}
             for id, row in rows.items():
                 stepped, sampler, draft = result.requests[id], samplers[row], drafts.get(id, ())

@@ -6,7 +6,6 @@ import ctypes
 import math
 from array import array
 from collections.abc import Sequence
-from itertools import pairwise
 from time import thread_time
 from typing import Any
 
@@ -20,17 +19,19 @@ from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.shortlists import (
     CANDIDATE,
     Candidates,
-    Cut,
+    Drawer,
     Logits,
     candidates_of,
-    shortlists,
+    job,
 )
 from scheduler.core.plan import Logprob
 from scheduler.task import Sampling
 
 # Every answer waits while one's grammar is applied. It may take so long, and more for each token.
 _MASK_ALLOWANCE_S, _MASK_S_A_TOKEN = 1.0, 0.015
+_FEW_BIASES = 8  # so many are quicker one by one
 _SIZE = CANDIDATE.itemsize
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 class _Array(ctypes.Structure):
@@ -50,24 +51,19 @@ def logits_of(context: Any, rows: int, vocabulary: int) -> Logits:
     return np.frombuffer(memory, np.float32).reshape(rows, vocabulary)
 
 
-def sample(logits: Logits, samplers: dict[int, Sampler]) -> None:
-    """Each draws from its row, which it may change. The rows must rise."""
+def sample(logits: Logits, samplers: dict[int, Sampler], drawer: Drawer) -> None:
+    """Each draws from its row, which it may change."""
+    address, stride, jobs = logits.ctypes.data, logits.strides[0], {}
     for row, sampler in samplers.items():
         if sampler.edits:
             sampler.edit(logits[row])
-    cuts = {row: sampler.cut for row, sampler in samplers.items() if sampler.cut is not None}
-    stretches = {}
-    if cuts:
-        found, bounds = shortlists(logits, [*cuts], [*cuts.values()])
-        stretches, address = dict(zip(cuts, pairwise(bounds), strict=True)), found.ctypes.data
+        if sampler.cut is not None and not sampler.failure:
+            jobs[row] = sampler.job(address + row * stride)
+    drawn = dict(zip(jobs, drawer.draw([*jobs.values()]), strict=True))
     for row, sampler in samplers.items():
-        start, end = stretches.get(row, (0, 0))
-        if sampler.failure:
-            continue
-        if start < end and sampler.aside is None:
-            sampler.pick(address + start * _SIZE, end - start)
-        else:
-            sampler.pick_among(found[start:end] if start < end else None, logits[row])
+        if not sampler.failure:
+            token = drawn.get(row, -1)
+            sampler.follow(token if token >= 0 else sampler.draw_among_all(logits[row]))
 
 
 class Sampler:
@@ -95,10 +91,12 @@ class Sampler:
             bias |= dict.fromkeys(codec.ends, -np.inf)
         self._biased = np.array(list(bias), dtype=np.intp)
         self._bias = np.array(list(bias.values()), dtype=np.float32)
+        few = len(bias) <= _FEW_BIASES and all(one == -np.inf for one in bias.values())
+        self._barred = list(bias) if few else None
 
         # A penalty changes a token's rank, so all that may have one go past the shortlist.
-        self.cut = first_cut(sampling)
-        self.aside: Candidates | None = None
+        self.cut = None if sampling.post_sampling else first_cut(sampling)
+        self._aside: Candidates | None = None
         self._penalizes = self.cut is not None and bool(
             sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         )
@@ -116,8 +114,10 @@ class Sampler:
     def edit(self, logits: Logits) -> None:
         if self._top_logprobs is not None and not self._post_sampling:
             self._raw = logits.copy()
-        if len(self._biased):
+        if self._barred is None:
             logits[self._biased] += self._bias
+        for token in self._barred or ():
+            logits[token] = -math.inf
         if self._thoughts and (forced := self._thoughts.forced()) is not None:
             logits[:] = -np.inf
             logits[forced] = 0
@@ -125,7 +125,7 @@ class Sampler:
             self._mask(logits)
         if self._penalized and self._penalizes:
             ids = np.array(self._penalized, np.intp)
-            self.aside = candidates_of(ids, logits[ids])
+            self._aside = candidates_of(ids, logits[ids])
             logits[ids] = -np.inf
 
     def _mask(self, logits: Logits) -> None:
@@ -145,25 +145,26 @@ class Sampler:
     def _fail(self, cause: str) -> None:
         self.failure = f"its grammar could not go on: {cause}"[:200]
 
-    def pick_among(self, shortlist: Candidates | None, logits: Logits) -> None:
-        """With none, among the whole vocabulary."""
-        if shortlist is None:
-            if self.aside is not None:
-                logits[self.aside["id"]] = self.aside["logit"]
-            candidates = candidates_of(np.arange(self._vocabulary), logits)
-        else:
-            assert self.aside is not None
-            joined = np.concatenate([shortlist.view(np.int32), self.aside.view(np.int32)])
-            candidates = joined.view(CANDIDATE)
-        self.pick(candidates.ctypes.data, len(candidates))
+    def job(self, logits: int) -> bytes:
+        assert self.cut is not None
+        aside = (0, 0) if self._aside is None else (self._aside.ctypes.data, len(self._aside))
+        return job(self._address, *self.cut, logits, *aside)
 
-    def pick(self, address: int, count: int) -> None:
-        left = _Array(address, count, -1, False)
+    def draw_among_all(self, logits: Logits) -> int:
+        if self._aside is not None:
+            logits[self._aside["id"]] = self._aside["logit"]
+        candidates = candidates_of(np.arange(self._vocabulary), logits)
+        left = _Array(candidates.ctypes.data, len(candidates), -1, False)
         library.apply(self._address, ctypes.addressof(left))
-        token = self.token = ctypes.c_int32.from_address(left.data + left.selected * _SIZE).value
+        token = ctypes.c_int32.from_address(left.data + left.selected * _SIZE).value
         if self._post_sampling:
             self.logprob = _as_sampled(left, self._top_logprobs)
         library.accept(self._address, token)
+        return token
+
+    def follow(self, token: int) -> None:
+        """One that its chain has accepted."""
+        self.token = token
         if not self.edits:
             return
         if self._raw is not None:
@@ -193,9 +194,11 @@ def _as_sampled(found: _Array, top: int | None) -> Logprob:
 
 def _logprob(logits: Logits, token: int, top: int) -> Logprob:
     """It spoils the logits."""
-    found, _ = shortlists(logits[None], [0], [Cut(max(1, top))])
-    best = found[np.argsort(-found["logit"], kind="stable")[:top]].tolist()
-    own, highest = float(logits[token]), float(found["logit"].max(initial=-np.inf))
+    count = min(max(1, top), len(logits))
+    ids = np.flatnonzero(logits >= max(np.partition(logits, -count)[-count], _LOWEST))
+    ids = ids[np.argsort(-logits[ids], kind="stable")[:top]]
+    best = list(zip(ids.tolist(), logits[ids].tolist(), strict=True))
+    own, highest = float(logits[token]), float(logits.max())
     logits -= highest
     total = highest + math.log(np.exp(logits, out=logits).sum())
-    return Logprob(token, own - total, [(id, logit - total) for id, logit, _ in best])
+    return Logprob(token, own - total, [(id, logit - total) for id, logit in best])

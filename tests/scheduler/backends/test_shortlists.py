@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from scheduler.backends.llama import sampler
+from scheduler.backends.llama import sampler, shortlists
 from scheduler.task import Sampling
 
 pytestmark = pytest.mark.model
@@ -23,28 +23,31 @@ SETTINGS = [
     {"presence_penalty": -2.0, "frequency_penalty": 0.5, "top_k": 4},
     {"temperature": 0, "frequency_penalty": 2.0},
     {"logit_bias": {7: 9.0, 8: -np.inf}, "ignore_eos": True},
+    {"top_k": 2**31 - 1, "top_p": 1},
     {"top_logprobs": 4},
 ]
 
 
-@pytest.mark.parametrize(("width", "level"), [(90, 0), (1000, -30), (5000, 0), (4096, -6)])
+@pytest.mark.parametrize(("width", "level"), [(90, 0), (1000, -30), (5000, 0), (4096, -6), (9, 0)])
 def test_rows_of_mixed_settings_pick_as_the_whole_chain_does(monkeypatch, width, level):
     codec = SimpleNamespace(pieces=[b""] * width, suppressed=(), ends=(2,))
 
     def samplers():
         return {  # with rows between that nobody samples
-            number + number // 5: sampler.Sampler(Sampling(**own, seed=number), codec, range(20))
+            number + number // 5: sampler.Sampler(Sampling(**own, seed=number), codec, range(9))
             for number, own in enumerate(SETTINGS)
         }
 
-    short = samplers()
+    monkeypatch.setattr(shortlists, "_WORTH_HELP", 0)
+    assert not shortlists.UNBUILT
+    short, drawer = samplers(), shortlists.Drawer(width, spare_cores=width % 3)
     monkeypatch.setattr(sampler, "first_cut", lambda _: None)
     whole, draw = samplers(), np.random.default_rng(width)
     leaning = 2 * draw.standard_normal(width)  # so that tokens repeat, and penalties matter
     for _ in range(60):
         logits = (level + leaning + draw.standard_normal((max(short) + 1, width))).astype("f")
-        sampler.sample(logits.copy(), short)
-        sampler.sample(logits.copy(), whole)
+        sampler.sample(logits.copy(), short, drawer)
+        sampler.sample(logits.copy(), whole, drawer)
         assert [one.token for one in short.values()] == [one.token for one in whole.values()]
         told, row = short[max(short)].logprob, logits[-1].astype(float)
         row -= np.logaddexp.reduce(row)
