@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ from iq_console.reports import words
 from iq_console.server import terminal
 from iq_console.server.control import occupant
 from iq_console.server.listing import wishes_of
+from scheduler.backends.engine import Codec
 from scheduler.backends.engines import EngineOptions, choose_model, open_codec
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
@@ -134,29 +135,34 @@ class Checks:
         return chat.account
 
     def drafts(self) -> str:
-        engine = self.engine
-        if engine.model == "mock" or self._kind != "generates":
-            return "none are needed"
-        if not engine.speculates:
+        if not self.engine.speculates:
             return "speculation is off, by --speculation"
-        from scheduler.backends.llama.memory import Sizer, takes_back
+        if self.engine.model == "mock":
+            open_codec(self.engine)
+            return "none are needed"
+        said = [self._drafts_of(wish.engine) for wish in self.wishes]
+        if len(said) == 1:
+            return said[0]
+        return "; ".join(f"{w.label}: {text}" for w, text in zip(self.wishes, said, strict=True))
 
-        with closing(Sizer(path := self._model_path(), (), "f16")) as sizer:
-            if not takes_back(sizer.outline):
-                unused = " Its draft model is not used." * bool(engine.draft)
-                return f"speculation is off, since {path.name} cannot take tokens back.{unused}"
+    def _drafts_of(self, engine: EngineOptions) -> str:
+        from scheduler.backends.llama.drafter import can_speculate
+
+        codec, options = self._opened(engine)
+        if codec.kind != "generates":
+            return "none are needed"
+        if not can_speculate(path := self._model_path(engine)):
+            unused = ", and its draft model is not used" * bool(engine.draft)
+            return f"speculation is off, since {path.name} cannot take tokens back{unused}"
         sources = "a request's own text, its prediction, and its tenant's recent answers"
-        model = f"{Path(self._with_draft.draft or '').name}, " * bool(engine.draft)
+        model = f"{Path(options.draft or '').name}, " * bool(engine.draft)
         return f"speculation is on, from {model}{sources}"
 
-    @cached_property
-    def _with_draft(self) -> EngineOptions:
-        """With the memory that its draft model takes. Raises if that cannot draft for it."""
-        if self.engine.draft is None or not self.engine.speculates:
-            return self.engine
-        for name in (self.engine.model, self.engine.draft):
-            self._model_path(replace(self.engine, model=name))
-        return open_codec(self.engine)[1]
+    def _opened(self, engine: EngineOptions) -> tuple[Codec, EngineOptions]:
+        """It fetches nothing."""
+        for name in (engine.model, *[engine.draft] * bool(engine.draft and engine.speculates)):
+            self._model_path(replace(engine, model=name))
+        return open_codec(engine)
 
     def memory(self) -> str | tuple[str, dict[str, Any]]:
         if self.engine.model == "mock":
@@ -170,11 +176,15 @@ class Checks:
             return (
                 f"{words.size(only.terms.size_bytes)}, for inputs of {only.context_tokens} tokens"
             )
-        wishes = self._with_draft
+        wishes = self.engine
+        with suppress(InferQueueError):  # another check says what is wrong with its companions
+            wishes = self._opened(wishes)[1] if wishes.draft or wishes.mmproj else wishes
         with closing(Sizer(self._model_path(), gpus(), wishes.kv_type)) as sizer:
             layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
             places = sizer.measure(layout, wishes)
             text = footprints.describe(layout.kv_tokens, outline.kv_bytes_per_token, places)
+            if wishes.reserved_bytes:
+                text += f", and {words.size(wishes.reserved_bytes)} for its draft or projector"
             text = f"{text}. {sizing.expert_notice(outline, layout)}".strip()
             if warning := sizing.fit_warning(sizer, wishes, layout, places):
                 raise InferQueueError(f"{warning} {text}")

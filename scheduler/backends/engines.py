@@ -50,11 +50,12 @@ def open_codec(options: EngineOptions) -> tuple[Codec, EngineOptions]:
             f"{path.name} {codec.kind}, and takes no projector. Leave out mmproj."
         )
     if options.draft is not None and options.speculates:
-        from scheduler.backends.llama.drafter import check_draft
+        from scheduler.backends.llama.drafter import can_speculate, check_draft
 
-        draft = pull(options.draft)
-        reserved_bytes = options.reserved_bytes + check_draft(draft, codec, options)
-        options = replace(options, draft=str(draft), reserved_bytes=reserved_bytes)
+        if codec.kind != "generates" or can_speculate(path):
+            draft = pull(options.draft)
+            reserved_bytes = options.reserved_bytes + check_draft(draft, codec, options)
+            options = replace(options, draft=str(draft), reserved_bytes=reserved_bytes)
     if stored:
         stored.check_template(codec.has_template)
         codec.card = codec.card._replace(system=stored.system)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from time import perf_counter
 
 from scheduler.backends.engine import Drafter
 from scheduler.core.drafts.choosing import Allotment, Prospect
@@ -22,6 +23,7 @@ class Modelled:
         self._usual = Odds(_PRIORS)
         self._odds: dict[int, Odds] = {}
         self._guessed: dict[int, list[tuple[int, int]]] = {}  # in this step, each with its kind
+        self.spent_s: dict[int, float] = {}  # on each, in this step
 
     def chance(self, id: int) -> float:
         if id not in self._odds:
@@ -45,9 +47,13 @@ class Modelled:
         is read instead, if the rest of its answer is `worth_s` the reading."""
         chosen = [id for id in choice.lengths if id in unread]
         behind = [id for id in chosen if unread[id] > _READ_IN_PASSING]
+        began = perf_counter()
         if repaying := [id for id in behind if drafter.cost.prompt_s(unread[id]) < worth_s(id)]:
             affordable = int(within_s / max(drafter.cost.prefill_s, 1e-9))
-            drafter.read(min(repaying, key=unread.__getitem__), max(_READ_IN_PASSING, affordable))
+            nearest = min(repaying, key=unread.__getitem__)
+            drafter.read(nearest, max(_READ_IN_PASSING, affordable))
+            self.spent_s = {nearest: perf_counter() - began}
+            return {}  # that has taken the step's allowance
         guesses: dict[int, Draft] = {id: ([], []) for id in chosen if id not in behind}
         drafts = {id: tokens for id, (tokens, _) in guesses.items()}
         while drafts:
@@ -62,6 +68,7 @@ class Modelled:
                 planned = self.chance(id) ** (choice.lengths[id] - 1)
                 if chances[-1] >= 0.9 * planned and len(tokens) < min(most[id], _DEEPEST):
                     drafts[id] = tokens
+        self.spent_s = {id: (perf_counter() - began) / len(guesses) for id in guesses}
         return guesses
 
     def note(self, id: int, tokens: list[int]) -> None:

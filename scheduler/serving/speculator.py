@@ -57,7 +57,7 @@ class Speculator:
         prospects = {id: Prospect(own, contexts[id]) for id, (_, own) in guesses.items() if own}
         if not prospects:
             return plan
-        choice = choose(prospects, work, cost, rows, leeway.added_s)
+        choice = choose(prospects, work, cost, rows, leeway.added_s - self._drafting_s)
         if not choice.lengths:
             return plan
         drafts = {id: guesses[id][0][:length] for id, length in choice.lengths.items()}
@@ -105,7 +105,7 @@ class Speculator:
                     add(token)
             if self._drafting_s:
                 self._modelled.note(id, stepped.tokens)
-                stepped.drafts_s = self._drafting_s / len(result.requests)
+                stepped.drafts_s = self._modelled.spent_s.pop(id, 0.0)
         result.drafting_s = self._drafting_s
         if not plan.drafts:
             return

@@ -194,7 +194,7 @@ def _checked(chat: Chat, knobs: Knobs) -> Chat:
 def _prediction(chat: Chat, listing: Listing) -> Sequence[int]:
     """It is only a hint, so what no answer could reach is dropped and not refused."""
     text = chat.prediction[: _PREDICTED_CHARS_A_TOKEN * listing.context_tokens]
-    return listing.codec.encode_part(text, False) if text else ()
+    return listing.codec.encode_part(text, False)[: listing.context_tokens] if text else ()
 
 
 def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Wanted:

@@ -79,7 +79,7 @@ def stages_of(sampling: Sampling, codec: LlamaCodec, prompt: Sequence[int]) -> l
     ]
 
 
-def first_cut(sampling: Sampling) -> Cut | None:
+def first_cut(sampling: Sampling, vocabulary: int) -> Cut | None:
     """What the chain keeps after its penalties. None, if it may need the whole vocabulary."""
     if sampling.dry and "dry" in sampling.order:
         return None
@@ -96,9 +96,10 @@ def first_cut(sampling: Sampling) -> Cut | None:
     }
     match [name for name in sampling.order if acts.get(name) and not sampling.mirostat]:
         case ["top_k", *_]:
-            return Cut(sampling.top_k)
+            return Cut(min(sampling.top_k, vocabulary))
         case ["temperature", "top_k", *_] if not sampling.dynatemp_range:
-            return Cut(sampling.top_k)
+            return Cut(min(sampling.top_k, vocabulary))
         case ["min_p", *_]:
-            return Cut(max(1, sampling.min_keep), _ROUNDING - math.log(sampling.min_p))
+            keep = min(max(1, sampling.min_keep), vocabulary)
+            return Cut(keep, _ROUNDING - math.log(sampling.min_p))
     return None

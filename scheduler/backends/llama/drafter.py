@@ -40,6 +40,11 @@ def _own_wishes(wishes: Wishes, kv_tokens: int) -> Wishes:
     )
 
 
+def can_speculate(path: Path) -> bool:
+    with closing(Sizer(path, (), "f16")) as sizer:
+        return takes_back(sizer.outline)
+
+
 def check_draft(path: Path, target: LlamaCodec, wishes: Wishes) -> int:
     """Raises unless it can draft for the target. Returns the bytes that it will take."""
     draft, fix = LlamaCodec(path), "Choose a smaller model of the same family as its draft."

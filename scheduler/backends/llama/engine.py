@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from scheduler.backends.engine import EngineOptions, Texts
+from scheduler.backends.llama import library
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.devices import use_of
-from scheduler.backends.llama.drafter import LlamaDrafter
+from scheduler.backends.llama.drafter import LlamaDrafter, check_draft
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
 from scheduler.backends.llama.opening import default_threads
@@ -28,6 +30,7 @@ from scheduler.core.events import Source
 from scheduler.core.plan import Bind, Copy, Feed, Plan, Stepped, StepResult
 from scheduler.core.settings import PauseSize
 from scheduler.errors import InferQueueError, RequestError
+from scheduler.models.pull import check_gguf
 from scheduler.task import Attachment, Sampling, Task
 
 if TYPE_CHECKING:
@@ -85,8 +88,7 @@ class LlamaEngine:
                 on_gpu, threads = bool(loaded.devices), options.threads or default_threads()
                 self._projector = Projector(options.mmproj, loaded.model, on_gpu, threads)
             if options.draft is not None and loaded.draft_rows:
-                draft = Path(options.draft)
-                self.drafter = LlamaDrafter(draft, options, loaded.kv_tokens, options.threads)
+                self._load_drafter(Path(options.draft), options, loaded.kv_tokens)
         except InferQueueError:
             self._close_companions()
             loaded.close()
@@ -95,6 +97,16 @@ class LlamaEngine:
         shape = (loaded.sequences, loaded.pause, loaded.whole)
         self.sequences = Sequences(loaded.context, *shape, self._shelf)
         return loaded
+
+    def _load_drafter(self, path: Path, options: EngineOptions, kv_tokens: int) -> None:
+        """Its file was checked when it was listed, and may have changed since."""
+        try:
+            check_gguf(path)
+            check_draft(path, self.codec, options)
+        except InferQueueError as error:
+            library.messages.append(("error", f"The draft model is left out. {error}"))
+        else:
+            self.drafter = LlamaDrafter(path, options, kv_tokens, options.threads)
 
     def _close_companions(self) -> None:
         for companion in (self._projector, self.drafter):
@@ -148,7 +160,7 @@ class LlamaEngine:
             elif session.pictures and session.tokens[feed.start] < 0:
                 result.requests[feed.id] = self._look(session, feed, result)
         if feeds := [feed for feed in plan.feeds if feed.id not in result.requests]:
-            self._step(feeds, plan.drafts, result)
+            self._step(feeds, plan, result)
         return result
 
     def _look(self, session: _Session, feed: Feed, result: StepResult) -> Stepped:
@@ -177,10 +189,10 @@ class LlamaEngine:
         result.engine_s += perf_counter() - encoded
         return Stepped(end)
 
-    def _step(self, feeds: list[Feed], drafts: Mapping[int, list[int]], result: StepResult) -> None:
+    def _step(self, feeds: list[Feed], plan: Plan, result: StepResult) -> None:
         runs, firsts, rows = [], {}, 0
         for id, start, count, samples in feeds:
-            session, draft = self._sessions[id], drafts.get(id, ())
+            session, draft = self._sessions[id], plan.drafts.get(id, ())
             tokens = session.tokens[start : start + count]
             tokens.extend(draft)
             position = self.sequences.position(session.line, start)
@@ -198,19 +210,21 @@ class LlamaEngine:
             result.requests[id] = self._recover(id, status) if status else Stepped(start + count)
         if rows and not status:
             self._sample(
-                logits_of(self.context, rows, len(self.codec.pieces)), firsts, drafts, result
+                logits_of(self.context, rows, len(self.codec.pieces)), firsts, plan, result
             )
 
     def _sample(
         self,
         logits: Logits,
         rows: Mapping[int, int],
-        drafts: Mapping[int, list[int]],
+        plan: Plan,
         result: StepResult,
     ) -> None:
         """Each position is sampled as if there were no draft. The next row is used only if the
         sample is the token that it was computed from, so the distribution stays exact."""
-        sampled = rows
+        sampled, drafts = rows, plan.drafts
+        # A slow grammar would hold the other streams up for each draft in turn.
+        until_s = thread_time() + (plan.leeway.added_s if plan.leeway else math.inf)
         while rows:
             samplers = {row: self._sampler_of(self._sessions[id]) for id, row in rows.items()}
             sample(logits, samplers, self._drawer)
@@ -223,7 +237,7 @@ class LlamaEngine:
                 )
                 if goes_on and sampler.token == draft[stepped.generated - 1]:
                     following[id] = row + 1
-            rows = following
+            rows = following if following and thread_time() < until_s else {}
         for id in drafts.keys() & sampled.keys():
             stepped = result.requests[id]
             stepped.cells += max(0, stepped.generated - 1)

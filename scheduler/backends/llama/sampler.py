@@ -95,7 +95,7 @@ class Sampler:
         self._barred = list(bias) if few else None
 
         # A penalty changes a token's rank, so all that may have one go past the shortlist.
-        self.cut = None if sampling.post_sampling else first_cut(sampling)
+        self.cut = None if sampling.post_sampling else first_cut(sampling, self._vocabulary)
         self._aside: Candidates | None = None
         self._penalizes = self.cut is not None and bool(
             sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty

@@ -32,7 +32,8 @@ def lay_out(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) ->
     layout = fit(
         outline, wishes, rooms, lambda one: [f.total_bytes for f in sizer.measure(one, wishes)[:-1]]
     )
-    if (needed := sizer.measure(layout, wishes)[-1].total_bytes) > memory:
+    beside = 0 if sizer.devices else wishes.reserved_bytes
+    if (needed := sizer.measure(layout, wishes)[-1].total_bytes + beside) > memory:
         raise InferQueueError(
             f"{sizer.path.name} needs {size_of(needed)} of host memory with {layout.kv_tokens} KV "
             f"tokens, of {size_of(memory)}. Lower --kv-tokens or --slots, or choose a smaller "

@@ -23,7 +23,8 @@ SETTINGS = [
     {"presence_penalty": -2.0, "frequency_penalty": 0.5, "top_k": 4},
     {"temperature": 0, "frequency_penalty": 2.0},
     {"logit_bias": {7: 9.0, 8: -np.inf}, "ignore_eos": True},
-    {"top_k": 2**31 - 1, "top_p": 1},
+    {"top_k": 2**63, "top_p": 1},
+    {"top_k": 0, "top_p": 1, "min_keep": 10**30},
     {"top_logprobs": 4},
 ]
 
@@ -41,7 +42,7 @@ def test_rows_of_mixed_settings_pick_as_the_whole_chain_does(monkeypatch, width,
     monkeypatch.setattr(shortlists, "_WORTH_HELP", 0)
     assert not shortlists.UNBUILT
     short, drawer = samplers(), shortlists.Drawer(width, spare_cores=width % 3)
-    monkeypatch.setattr(sampler, "first_cut", lambda _: None)
+    monkeypatch.setattr(sampler, "first_cut", lambda *_: None)
     whole, draw = samplers(), np.random.default_rng(width)
     leaning = 2 * draw.standard_normal(width)  # so that tokens repeat, and penalties matter
     for _ in range(60):

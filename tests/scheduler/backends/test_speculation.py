@@ -14,6 +14,7 @@ from scipy.stats import binomtest, chisquare
 
 from benchmarks.follower import write_follower
 from benchmarks.weights import CHATML, byte_vocabulary
+from scheduler.backends.engines import EngineOptions, engine_messages, open_engine
 from scheduler.backends.llama.drafter import LlamaDrafter
 from scheduler.backends.llama.library import llama
 from scheduler.core import events as ev
@@ -221,11 +222,25 @@ def test_a_draft_model_of_another_vocabulary_is_refused_at_the_start(serving, tm
         assert ran.status and "49152 tokens against 261" in ran.out + ran.err
 
 
+def test_a_model_comes_back_without_a_draft_model_that_has_gone(tmp_path):
+    path, draft = (architectures.write_random(tmp_path / n, architectures.full()) for n in "ab")
+    engine, _ = open_engine(EngineOptions(model=str(path), draft=str(draft), threads=1))
+    assert engine.drafter is not None
+    engine.unload()
+    draft.unlink()
+    engine.reload()
+    said = [log.text for log in engine_messages(engine, 0.0) if log.level == "error"]
+    assert engine.drafter is None and "The draft model is left out" in said[-1]
+    engine.close()
+
+
 @pytest.mark.parametrize("design", ["hybrid", "recurrent"])
 def test_a_model_that_cannot_take_tokens_back_gets_no_drafts(serving, tmp_path, design):
     path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
     same = Sampling(temperature=0, logit_bias={100: 100})
-    (found,) = ask(serving(path), Task(tokens=[100] * 30, sampling=same, max_tokens=50))
+    service = serving(path, draft=str(path))
+    assert "draft model is not used" in " ".join(service.hub.header.model.notices)
+    (found,) = ask(service, Task(tokens=[100] * 30, sampling=same, max_tokens=50))
     assert found.result.output_tokens == 50 and not found.result.drafts.drafted
     said = " ".join(cli("doctor", "--model", path, "--port", 0).out.split())
     assert "speculation is off, since m.gguf cannot take tokens back" in said
