@@ -29,7 +29,7 @@ from scheduler.core.settings import Settings
 from scheduler.task import Caller, Sampling, Task
 
 SHAPE = LlamaShape(1, 256, 4, 2, 256, 128256, 131072)
-_STREAMS, _ANSWER_TOKENS, _SETTLING_STEPS = 32, 4000, 40
+_STREAMS, _ANSWER_TOKENS, _SETTLING_STEPS, _LOT = 32, 4000, 40, 50
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Decodes:
         until, seen = self.count + steps, -1
         while seen != self.count < until:  # it stands still once the streams have ended
             seen = self.count
-            time.sleep(0.5)
+            time.sleep(2.0)
         return self.latest
 
 
@@ -115,7 +115,9 @@ def measure(model: Path, case: Case, state_dir: Path) -> str:
         # They declare a length beyond the streams', so none takes a stream's slot.
         sampling, tokens = Sampling(ignore_eos=True), list(range(300, 350))
         waiting = Task(tokens=tokens, sampling=sampling, caller=Caller(origin="api"))
-        service.submit([waiting] * case.queued)
+        for _ in range(0, case.queued, _LOT):
+            service.submit([waiting] * _LOT)
+            time.sleep(0.05)
         while len(live) < _STREAMS + case.queued:
             time.sleep(0.2)
         before, after = decodes.after(_SETTLING_STEPS), decodes.after(case.steps)

@@ -1,4 +1,4 @@
-"""Latency against a llama-server (4 slots, a pool of 8,192): bursts, then steady traffic.
+"""Latency against a llama-server (4 slots, a pool of 8,192): bursts, then any loads given.
 
 Each round has a fresh InferQueue, whose predictor has met none of the prompts.
 """
@@ -39,13 +39,13 @@ def compare(peer: str, label: str, rates: dict[int, float | None]) -> list[Measu
     return rounds["peer"]
 
 
-def main(peer: str) -> None:
+def main(peer: str, loads: list[float]) -> None:
     bursts = compare(peer, "burst", dict.fromkeys(BURST_SEEDS))
-    for load in (0.9, 0.5):
+    for load in loads:
         # Capacity is the pace at which the peer cleared the same prompts as a burst.
         rates = {seed: load * REQUESTS / bursts[seed].last_answer_s for seed in _STEADY_SEEDS}
         compare(peer, f"load {load}", dict(rates))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], [*map(float, sys.argv[2:])])

@@ -76,17 +76,12 @@ class Seeker:
             self._seek()
 
     def _seek(self) -> None:
-        """The likeliest match wins, and of equals the one that is met first."""
+        """A long match is taken up again if it can be. Otherwise the likeliest wins."""
         text = self._own.tokens
-        if self._left is not None and not self._place:
-            corpus, place, when = self._left
-            with suppress(ValueError):
-                place = 1 + corpus.tokens.index(text[-1], place, place + _DETOUR_TOKENS)
-                if place < len(corpus.tokens):
-                    self._corpus, self._source, self._place = corpus, _RESUMED, place
-                    self._matched = corpus.matched(place, text, _COMPARED)
-            if len(text) - when >= _DETOUR_TOKENS:
-                self._left = None
+        if self._left is not None and not (self._place and self._source in (_PREDICTED, _RESUMED)):
+            self._resume(*self._left)
+        if self._place and self._source == _RESUMED:
+            return
         chances = self._odds.chances
         best = chances[self._kind(0)] if self._place else 0.0
         for corpus, source in self._sources:
@@ -94,6 +89,18 @@ class Seeker:
             if place and (chance := chances[source * len(_MATCHES) + _BANDS[matched]]) > best:
                 self._corpus, self._source, best = corpus, source, chance
                 self._place, self._matched = place, matched
+
+    def _resume(self, corpus: Corpus, left: int, when: int) -> None:
+        """At first as if one token had been replaced, and later after the last one written."""
+        text = self._own.tokens
+        place = left + 1 if when == len(text) else 0
+        if len(text) - when >= _DETOUR_TOKENS:
+            self._left = None
+        with suppress(ValueError):
+            place = place or 1 + corpus.tokens.index(text[-1], left, left + _DETOUR_TOKENS)
+        if 0 < place < len(corpus.tokens):
+            self._corpus, self._source, self._place = corpus, _RESUMED, place
+            self._matched = corpus.matched(place, text, _COMPARED)
 
     def guess(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
         """The next tokens, each with the chance that it and all before it are right."""
