@@ -10,8 +10,8 @@ test: install
 	scripts/install-postgres.sh
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-quick: install  ## The tests that need no model, database or terminal.
-	$(BIN)/pytest -n 2 --dist loadfile -m "not (model or postgres or terminal or slow)" $(ARGS)
+quick: install  ## The tests that need no model, database, terminal or Ray.
+	$(BIN)/pytest -n 2 --dist loadfile -m "not (model or postgres or terminal or cluster or slow)" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

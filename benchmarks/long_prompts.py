@@ -69,7 +69,7 @@ def steps(host_tokens: int) -> None:
     # Prompts are read quickly, so that the steps which only read, and cost least, are few.
     cost = CostModel(GPU_PRIOR.decode_s, prefill_s=1e-5, copy_s=1e-6)
     simulation = Simulation([r for a in range(_CONVERSATIONS) for r in _turns(a)], settings, cost)
-    scheduler, spent = simulation.replica.schedulers[""], [0.0]
+    scheduler, spent = simulation.replicas["1"].schedulers[""], [0.0]
 
     def timed(call: Callable[..., Any], *arguments: Any) -> Any:
         began = time.perf_counter()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+
+_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
 def default_state_dir() -> Path:
@@ -36,6 +39,17 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sampled_digest(path: Path) -> str:
+    """Tells a model's file from another model's, without reading gigabytes."""
+    size = path.stat().st_size
+    digest = hashlib.blake2b(size.to_bytes(8), digest_size=16)
+    with path.open("rb", buffering=0) as file:
+        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def explain(error: OSError) -> str:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,6 +21,15 @@ class Channel:
 
     def send(self, message: object) -> None:
         self._connection.send(message)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def __iter__(self) -> Iterator[Any]:
+        """Each as it comes, until the other side has finished."""
+        with suppress(EOFError, OSError):
+            while True:
+                yield self._connection.recv()
 
     def receive(self, most: int, timeout_s: float | None = None) -> list[Any] | None:
         """What has arrived, waiting only for the first. None once the other side has finished."""
@@ -42,7 +51,7 @@ def parent_channel() -> Iterator[Channel]:
 class Sidecar(Channel):
     """`send` never blocks."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, environment: Mapping[str, str] = os.environ) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -53,7 +62,7 @@ class Sidecar(Channel):
                 stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # out of reach of the terminal's signals
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
+                env={**environment, "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
             )
         super().__init__(os.dup(self._socket.fileno()))
         self.pid = self._process.pid

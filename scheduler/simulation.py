@@ -6,7 +6,7 @@ import heapq
 import math
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from scheduler.backends.foresight import Foresight
-from scheduler.backends.simulated import SimulatedReplica
+from scheduler.backends.simulated import Answers, SimulatedReplica
 from scheduler.core import events as ev
 from scheduler.core.cache.lineage import Clues, hashes_of
 from scheduler.core.cost import CostModel
@@ -23,13 +23,16 @@ from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.drafts.choosing import draft_rows
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import Offer
-from scheduler.core.request import Prompt, Ticket
-from scheduler.core.seats import seat_name
+from scheduler.core.policy import FOREVER
+from scheduler.core.request import Prompt
+from scheduler.core.seats import Fittings, seat_name
 from scheduler.core.settings import DEFAULT_CROWD, Settings
 from scheduler.policies import find_policy
 from scheduler.telemetry.ledger import Ledger
 
-_REPLICA = "1"
+# With several replicas:
+_UNHEARD_STEPS = 64  # the most that one takes between two reports
+_MESSAGE_S = 0.001  # until the dispatcher acts on what a plan has brought about
 
 
 class Blocks(NamedTuple):
@@ -98,15 +101,18 @@ class Simulation:
         settings = replace(settings, draft_rows=draft_rows(settings.slots) * speculates)
         self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
         self._terms = dict(self.dispatcher.roster.terms)
-        self.dispatcher.add_replica(_REPLICA, next(iter(self._terms.values())).kv_tokens)
-        self.replica = SimulatedReplica(
-            _REPLICA, self._terms, self.dispatcher.roster.costs, settings
-        )
+        self._answers, costs = Answers(), self.dispatcher.roster.costs
+        self.replicas: dict[str, SimulatedReplica] = {}
+        for name in map(str, range(1, settings.replicas + 1)):
+            self.dispatcher.add_replica(name, Fittings(pause=settings.pause))
+            self.replicas[name] = SimulatedReplica(
+                name, self._terms, costs, settings, self._answers
+            )
+        self._stirred = dict(self.replicas)  # something has happened there since its last plan
         self.ledger = Ledger()
         self.ledger.apply(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
         self.now = 0.0
         self._requests, self._settings = requests, settings
-        self._answers = self.replica.answers
         firsts = [(r.arrival_s, i) for i, r in enumerate(requests) if not i or r.think_s is None]
         self._due = [first for first in firsts if first[0] < math.inf]
         self._later = deque(position for arrival_s, position in firsts if arrival_s == math.inf)
@@ -120,30 +126,28 @@ class Simulation:
 
     def step(self, until_s: float = math.inf, forecast: bool = False) -> bool:
         """Make one decision and live through it. False when nothing is left to happen."""
-        dispatcher, replica = self.dispatcher, self.replica
-        arrivals = self._admit()
-        while self._leaving and self._leaving[0][0] <= self.now:
-            _, id, leaving = heapq.heappop(self._leaving)
-            dispatcher.end(id, leaving.outcome, leaving.reason, self.now)
-        if (loaded := replica.finish_loading(self.now)) is not None:
-            dispatcher.loaded(seat_name(_REPLICA, loaded[0]), loaded[1], self.now)
-        for name, orders in dispatcher.decide(self.now).items():
-            for order in orders:
-                prompt = self._prompt(order.ticket) if isinstance(order, Offer) else None
-                replica.obey(name.partition("/")[2], order, self.now, prompt)
-        steps = replica.plan(self.now)
-        self._collect()
+        dispatcher, replicas = self.dispatcher, self.replicas.values()
+        alone, arrivals = len(replicas) == 1, self._admit()
+        self._decide()
+        awake = [r for r in (replicas if alone else self._stirred.values()) if not r.is_busy]
+        stepping = [replica for replica in awake if replica.plan(self.now)]
+        news = self._collect(awake)
+        self._stirred.clear()
         if forecast and arrivals:
             dispatcher.forecast(self.now, None, quoted=True)
         if self.now >= until_s:
             return False
         coming = (heap[0][0] for heap in (self._due, self._leaving) if heap)
-        next_s = min(*coming, dispatcher.next_due_s, replica.loaded_at_s, until_s)
-        if steps:
-            self.now = replica.work(self.now, next_s)
-            self._collect()
-        elif next_s < math.inf:
-            self.now = max(self.now, next_s)
+        next_s = min(*coming, dispatcher.next_due_s, until_s, *(r.loaded_at_s for r in replicas))
+        for replica in stepping:
+            replica.begin(self.now, *(next_s, FOREVER) if alone else (math.inf, _UNHEARD_STEPS))
+        done_s = min(replica.busy_until_s for replica in replicas)
+        if alone:  # nothing is decided in the middle of its step
+            next_s = done_s if stepping else next_s
+        else:
+            next_s = min(next_s, done_s, self.now + _MESSAGE_S if news else math.inf)
+        if next_s < math.inf:
+            self._live_until(max(self.now, next_s))
         elif dispatcher.requests and not dispatcher.view.draining:
             # Only a policy that waits for a full batch gets here. Tell it that none will come.
             self._set_draining(True)
@@ -151,13 +155,39 @@ class Simulation:
             return False
         return True
 
-    def _prompt(self, ticket: Ticket) -> Prompt | None:
+    def _decide(self) -> None:
+        dispatcher, now = self.dispatcher, self.now
+        while self._leaving and self._leaving[0][0] <= now:
+            _, id, leaving = heapq.heappop(self._leaving)
+            dispatcher.end(id, leaving.outcome, leaving.reason, now)
+        for name, replica in self.replicas.items():
+            if (loaded := replica.finish_loading(now)) is not None:
+                fittings = Fittings(pause=self._settings.pause)
+                dispatcher.loaded(seat_name(name, loaded[0]), fittings, loaded[1], now)
+        for seat, orders in dispatcher.decide(now).items():
+            name, _, model = seat.partition("/")
+            replica = self._stirred[name] = self.replicas[name]
+            for order in orders:
+                prompt = self._prompt(order) if isinstance(order, Offer) else None
+                replica.post(model, order, now, prompt)
+
+    def _live_until(self, then_s: float) -> None:
+        self.now = then_s
+        done = {name: r for name, r in self.replicas.items() if r.busy_until_s <= then_s}
+        for replica in done.values():
+            replica.finish()
+        self._stirred |= done
+        self._collect(done.values())
+
+    def _prompt(self, offer: Offer) -> Prompt | None:
+        ticket = offer.ticket
         if (text := self._answers.texts.get(ticket.id)) is None:
             return None
         request = self._requests[self._positions[ticket.id]]
         ends = request.blocks.ends if request.blocks else np.zeros(0)
         settled = int(ends[ends <= ticket.prompt_tokens].max(initial=0))
-        return Prompt(array("i", text[: ticket.prompt_tokens].tobytes()), request.scope, settled)
+        known = ticket.prompt_tokens + (offer.resumption.generated if offer.resumption else 0)
+        return Prompt(array("i", text[:known].tobytes()), request.scope, settled)
 
     def _set_draining(self, draining: bool) -> None:
         self.dispatcher.steer(self.dispatcher.view.policy, self._settings.dial, False, draining)
@@ -222,9 +252,13 @@ class Simulation:
             count += 1
         return count
 
-    def _collect(self) -> None:
-        for model, scheduler in self.replica.schedulers.items():
-            self.dispatcher.hear(seat_name(_REPLICA, model), scheduler.take_tally())
+    def _collect(self, replicas: Iterable[SimulatedReplica]) -> bool:
+        """Whether they had more than progress to tell."""
+        news = False
+        for replica in replicas:
+            for model, scheduler in replica.schedulers.items():
+                news |= scheduler.has_news
+                self.dispatcher.hear(seat_name(replica.name, model), scheduler.take_tally())
         for event in self.dispatcher.take_events():
             self.ledger.apply(event)
             if isinstance(event, ev.Ended):
@@ -236,6 +270,7 @@ class Simulation:
                     heapq.heappush(self._due, (event.t, self._later.popleft()))
                 self._answers.texts.pop(event.id, None)
                 self._answers.foresights.pop(event.id, None)
+        return news
 
 
 def simulate(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from scheduler.core.events import Origin
+from scheduler.core.plan import Parcel
 from scheduler.core.settings import DEFAULT_CROWD
 from scheduler.models.chat.reader import Stage
 from scheduler.predictors.cues import Question
@@ -119,6 +120,9 @@ class Task(Struct, frozen=True, kw_only=True):
     conversation: Conversation = Conversation()
     request_id: str = ""  # as its client is told
     prediction: Sequence[int] = ()  # what its client expects the answer to be
+    # Where it goes on from another replica:
+    written: Sequence[int] = ()
+    parcel: Parcel | None = None
 
     @property
     def forced(self) -> bool:

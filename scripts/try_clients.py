@@ -8,11 +8,7 @@ file, and gives its last answer only once the file's text has come back.
 
 from __future__ import annotations
 
-import fcntl
 import json
-import os
-import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -24,12 +20,12 @@ import numpy as np
 
 from benchmarks.common import Served, serving
 from benchmarks.follower import write_follower
+from benchmarks.namespaces import isolate
 from benchmarks.weights import byte_vocabulary
 from iq_console.server.keyring import add_key
 from scripts.clients import CLIENTS, DONE, PROOF, Client, Trial
 
 _CONTEXT = 1 << 17  # each byte is a token
-_SET_FLAGS, _UP_AND_RUNNING = 0x8914, 0x41
 # Hermes' format, and then a cue that tells the model which of its three answers is due.
 _TEMPLATE = """
 {%- if tools %}<|im_start|>system
@@ -107,22 +103,7 @@ def try_one(name: str, client: Client, installed: Path, folder: Path) -> bool:
 
 
 def main(installed: str, *names: str) -> int:
-    if [name for _, name in socket.if_nameindex()] != ["lo"] or "TRYING_CLIENTS" not in os.environ:
-        if "TRYING_CLIENTS" in os.environ:
-            raise SystemExit("The namespace has an interface beside loopback, so nothing was run.")
-        command = [
-            "unshare",
-            "--map-root-user",
-            "--net",
-            sys.executable,
-            "-m",
-            "scripts.try_clients",
-        ]
-        return subprocess.call(
-            [*command, installed, *names], env=os.environ | {"TRYING_CLIENTS": ""}
-        )
-    with socket.socket() as control:
-        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))
+    isolate()
     passed = []
     for name in names or CLIENTS:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ os.environ.pop("INFERQUEUE_DB", None)
 import pytest
 from helpers import MODEL, cli, client_of, free_port, start_server, start_service, stop_server
 
+from benchmarks import namespaces
 from iq_console.api.config import load_config
 from scheduler.models.pull import pull
 
@@ -28,6 +30,29 @@ def pytest_collection_modifyitems(items):
         for fixture, marker in _MARKERS.items():
             if fixture in item.fixturenames:
                 item.add_marker(marker)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that starts Ray is run again, by itself, in a namespace with no route out."""
+    if not pyfuncitem.get_closest_marker("cluster") or namespaces.is_isolated():
+        return None
+    assert namespaces.MARK not in os.environ, "the namespace has more than loopback"
+    if why := namespaces.obstacle():
+        (pytest.fail if "CI" in os.environ else pytest.skip)(f"No network namespace: {why}")
+    again = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid]
+    with tempfile.TemporaryDirectory() as folder:
+        own = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+        ran = subprocess.run(
+            [*namespaces.ISOLATED, *again],
+            cwd=pyfuncitem.config.rootpath,
+            env=own | {"TMPDIR": folder},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    assert ran.returncode == 0 and "1 passed" in ran.stdout, ran.stdout + ran.stderr
+    return True
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from iq_console.cli import options as opt
 from iq_console.cli.configuring import config_flags, given_flags
 from iq_console.cli.output import print_json, show
 from iq_console.cli.serving import DEFAULT_PORT
+from scheduler.cluster.options import ClusterOptions
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ def _checks(
     gpu_layers: opt.GpuLayers = None,
     no_prefix_reuse: opt.NoPrefixReuse = False,
     chat_template: opt.ChatTemplate = None,
+    replicas: opt.Replicas = None,
+    ray: opt.Ray = None,
+    allow_tokenless: opt.AllowTokenless = False,
     host: Annotated[str, Option()] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = DEFAULT_PORT,
     db: opt.Db = None,
@@ -49,7 +53,8 @@ def _checks(
         chat_template=chat_template,
     )
     folder = opt.state_dir_of(state_dir)
-    return Checks(engine, model or (), max_loaded, host, port, db, folder, config_file)
+    cluster = ClusterOptions.of(ray, replicas, allow_tokenless)
+    return Checks(engine, model or (), max_loaded, host, port, db, folder, config_file, cluster)
 
 
 @opt.sharing(_checks)

@@ -26,6 +26,9 @@ from iq_console.server.control import occupant
 from iq_console.server.listing import wishes_of
 from scheduler.backends.engine import Codec
 from scheduler.backends.engines import EngineOptions, choose_model, open_codec
+from scheduler.cluster.link import Cluster
+from scheduler.cluster.options import ClusterOptions
+from scheduler.cluster.starting import joining_for
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
@@ -48,6 +51,7 @@ class Checks:
     db: str | None
     state_dir: Path
     config_file: Path | None
+    cluster: ClusterOptions | None
     config_problem: str = ""
     wishes: Sequence[Wish] = ()
 
@@ -179,7 +183,8 @@ class Checks:
         wishes = self.engine
         with suppress(InferQueueError):  # another check says what is wrong with its companions
             wishes = self._opened(wishes)[1] if wishes.draft or wishes.mmproj else wishes
-        with closing(Sizer(self._model_path(), gpus(), wishes.kv_type)) as sizer:
+        own = gpus()[: 1 if self.cluster else None]
+        with closing(Sizer(self._model_path(), own, wishes.kv_type)) as sizer:
             layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
             places = sizer.measure(layout, wishes)
             text = footprints.describe(layout.kv_tokens, outline.kv_bytes_per_token, places)
@@ -194,6 +199,20 @@ class Checks:
             "total_bytes": sum(place.total_bytes for place in places),
             "places": msgspec.to_builtins(places),
         }
+
+    def replicas(self) -> str | tuple[str, dict[str, Any]]:
+        if self.cluster is None:
+            return "one, in the server's own process"
+        with closing(Cluster(joining_for(self.cluster, self.engine))) as cluster:
+            boxes, count, on_gpus, *_ = cluster.joined
+        if on_gpus and count > (gpus := sum(box.gpus for box in boxes)):
+            raise InferQueueError(
+                f"The cluster has {gpus} GPUs, so {count - gpus} replicas would wait for one. "
+                "Lower --replicas, or add a box."
+            )
+        each = "; ".join(f"{box.name} has {box.gpus} GPUs and {box.cores} cores" for box in boxes)
+        text = f"{count}, {'each on a GPU' if on_gpus else 'on the cores'}. {each}"
+        return text, {"replicas": count, "boxes": [box._asdict() for box in boxes]}
 
     def predictor(self) -> str:
         from huggingface_hub import try_to_load_from_cache
@@ -266,6 +285,7 @@ NAMES = (
     "drafts",
     "memory",
     "models",
+    "replicas",
     "predictor",
     "port",
     "state",

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
-from scheduler.core.settings import MAX_DIAL, MAX_SLOTS, MIN_DIAL
+from scheduler.core.settings import MAX_DIAL, MAX_REPLICAS, MAX_SLOTS, MIN_DIAL
 from scheduler.files import default_state_dir
 
 
@@ -66,6 +66,22 @@ GpuLayers = Annotated[
 NoPrefixReuse = Annotated[bool, Option("--no-prefix-reuse", help="Compute every prompt whole.")]
 ChatTemplate = Annotated[
     Path | None, Option(metavar="FILE", help="A Jinja chat template, in place of the model's own.")
+]
+Replicas = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=MAX_REPLICAS,
+        help="Behind the one queue, each with these slots, pool and threads. [1; with --ray, one "
+        "for each GPU]",
+    ),
+]
+Ray = Annotated[
+    str | None,
+    Option(metavar="local|HOST:PORT", help="Run the replicas on this box, or on a Ray cluster."),
+]
+AllowTokenless = Annotated[
+    bool, Option("--allow-tokenless", help="Join a cluster that asks for no token.")
 ]
 Seed = Annotated[int, Option(min=0, max=2**32, help="Seeds every random choice.")]
 Db = Annotated[str | None, Option(envvar="INFERQUEUE_DB", metavar="URL", help="A PostgreSQL URL.")]

@@ -21,7 +21,7 @@ from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
     from scheduler.core.events import Footprint
-    from workloads.analysis.capacity import Room
+    from workloads.analysis.capacity import Room, Sizing
 
 _PLAN_REQUESTS = 1000
 
@@ -62,6 +62,22 @@ def _room(path: Path, gpu_bytes: int, kv_type: str, fewest_slots: int) -> Iterat
             f"are llama.cpp's own, as it lays the model out on {devices.describe(sizer.devices)}."
         )
         yield Room(sizer.outline, pool_tokens, footprint, assumption)
+
+
+def _one_more(found: "Sizing") -> str:
+    more = found.one_more_gpu
+    lead = f"One more GPU (--replicas {more.replicas}, under {more.policy})"
+    if not more.rate_per_s:
+        return f"{lead} would not bring the objective within reach."
+    carried = f"{more.agents} agents" if more.agents else f"{more.rate_per_s:.3g} requests a second"
+    text = f"{lead} would carry {carried}"
+    text += f", {more.times:.2f} times as many." if more.times else "."
+    if more.figure_s is not None and more.figure_without_s is not None:
+        text += (
+            f" At {found.demand_per_s:.3g} a second, the {found.objective.partition(' <')[0]} "
+            f"would go from {more.figure_without_s:.3g} s to {more.figure_s:.3g} s."
+        )
+    return text
 
 
 @opt.sharing(read_setup)
@@ -172,7 +188,8 @@ def plan(
     )
     show()
     if any(offer.rate_per_s for offer in found.policies.values()):
-        show(f"Suggested: --slots {found.slots} --kv-tokens {found.kv_tokens}", "bold")
+        replicas = f" --replicas {found.replicas}" * (found.replicas > 1)
+        show(f"Suggested: --slots {found.slots} --kv-tokens {found.kv_tokens}{replicas}", "bold")
     elif (best_s := min(o.best_s or 0.0 for o in found.policies.values())) > REFUSED_S / 1e6:
         show("The objective is out of reach: too many requests do not fit the pool.", "bold")
     else:
@@ -181,6 +198,7 @@ def plan(
             f"{goal.measure} {best_s:.3g} s. Loosen it, or take a smaller model or a faster GPU.",
             "bold",
         )
+    show(_one_more(found))
     show("Assumptions:")
     for assumption in found.assumptions:
         show(f"- {assumption}")

@@ -18,6 +18,7 @@ from iq_console.cli.configuring import config_flags, given_flags
 from iq_console.cli.output import tell
 from iq_console.cli.watching import open_console
 from iq_console.server import commands, terminal
+from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import DEFAULT_DIAL, DEFAULT_MAX_STALL_S, Settings
 from scheduler.errors import InferQueueError
 
@@ -93,6 +94,9 @@ def _server_options(
         int | None, Option(min=1, max=512, help="CPU threads. [the physical cores]")
     ] = None,
     gpu_layers: opt.GpuLayers = None,
+    replicas: opt.Replicas = None,
+    ray: opt.Ray = None,
+    allow_tokenless: opt.AllowTokenless = False,
     drain: Annotated[
         float,
         Option(min=0, callback=opt.finite, help="Seconds that a stop gives what is in flight."),
@@ -130,6 +134,7 @@ def _server_options(
             max_stall_s=max_stall,
             max_loaded=max_loaded,
         ),
+        cluster=ClusterOptions.of(ray, replicas, allow_tokenless),
         config_file=config_file and config_file.absolute(),
         host_memory_bytes=host_memory * 2**30,
         ceiling=max_tokens,
@@ -303,15 +308,14 @@ def _log(server: "Server") -> None:
     from scheduler.core import events as ev
     from scheduler.telemetry.ledger import Ledger
 
-    ledger = Ledger()
+    ledger, clustered = Ledger(), server.options.cluster is not None
+    told = (ev.Status, ev.Mark, ev.Declined, ev.ModelMoved, ev.ReplicaChanged)
     while (events := server.take()) is not None:
         now = time.strftime("%Y-%m-%d %H:%M:%S")
         for event in events:
             ledger.apply(event)
             if ledger.ended:
                 tell(f"{now} {request_line(ledger.ended.pop())}")
-            elif isinstance(event, ev.Status | ev.Mark | ev.Declined | ev.ModelMoved) or (
-                isinstance(event, ev.Log) and event.level != "info"
-            ):
-                tell(f"{now} {': '.join(describe(event))}")
+            elif isinstance(event, told) or (isinstance(event, ev.Log) and event.level != "info"):
+                tell(f"{now} {': '.join(describe(event, clustered=clustered))}")
         server.stopped.wait(0.5)

@@ -11,7 +11,7 @@ import recordings
 from iq_console.cli import options as opt
 from iq_console.cli.output import tell
 from scheduler.core.cost import GPU_PRIOR, UNIT, CostModel
-from scheduler.core.settings import CACHED_PREFIXES, DEFAULT_DIAL, Settings
+from scheduler.core.settings import CACHED_PREFIXES, DEFAULT_DIAL, MAX_REPLICAS, Placement, Settings
 from scheduler.errors import InferQueueError
 from scheduler.policies import LIVE, find_policy
 
@@ -52,8 +52,11 @@ class Setup:
         pool, models = self.settings.kv_tokens, described(self.settings)
         agents = self.traffic.agents
         pace = f"{agents} agents at once" if agents else f"{self.traffic.pattern} arrivals"
+        pace += ","
+        if (replicas := self.settings.replicas) > 1:
+            pace += f" {replicas} replicas placed {self.settings.placement}, each with"
         return (
-            f"SIMULATED: {pace}, {f'{models}, ' * bool(models)}{self.settings.slots} slots, "
+            f"SIMULATED: {pace} {f'{models}, ' * bool(models)}{self.settings.slots} slots, "
             f"{'unlimited' if pool == UNLIMITED else pool} KV tokens, predictor "
             f"{self.scenario.predictor}, cost {self.cost_text}"
         )
@@ -92,6 +95,12 @@ def read_setup(
         int | None,
         Option(min=0, max=1 << 40, help="Tokens that host memory keeps. [pauses, and four pools]"),
     ] = None,
+    replicas: Annotated[
+        int, Option(min=1, max=MAX_REPLICAS, help="Behind the one queue, each of those sizes.")
+    ] = 1,
+    placement: Annotated[
+        Placement, Option(help="Among replicas. The others are a proxy's, as baselines.")
+    ] = "soonest",
     max_loaded: Annotated[
         int | None, Option(min=1, help="Of the rows' models, so many fit at once. [1, with --swap]")
     ] = None,
@@ -173,6 +182,8 @@ def read_setup(
         queue_timeout_s=queue_timeout,
         max_stall_s=max_stall,
         classes=config.service_classes(),
+        replicas=replicas,
+        placement=placement,
     )
     settings = with_models(settings, rows, model, recorded, max_loaded, swap)
     traffic = Traffic(pattern=arrivals or "file", requests=requests, think_s=think)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from iq_console.cli import options as opt
 from iq_console.cli.output import print_json, show, table
 from iq_console.reports import words
+from iq_console.reports.journal import describe
 from scheduler.core.events import OUTCOMES
 from scheduler.errors import InferQueueError
 
@@ -50,9 +51,11 @@ def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
     show("  ".join(filter(None, map(str.strip, header.gauges(board, 200).plain.split("  ")))))
     for one in board.ledger.statuses.values():
         show(f"{'ok' if one.ok else 'PROBLEM'}: {one.part}: {one.text}", "bold red" * (not one.ok))
-    for terms, state, moved in board.models() if len(board.models()) > 1 else ():
+    for terms, state, moved, _ in board.models() if len(board.models()) > 1 else ():
         why = f": {moved.why}" * (state == "failed")
         show(f"{terms.name} is {state}{why}", "bold red" * bool(why))
+    for replica in board.ledger.replicas.values():
+        show(describe(replica)[1], "bold red" * (replica.state == "lost"))
     for line in filter(None, (model.warning, *model.notices)):
         show(line, "yellow")
     table(
@@ -79,6 +82,7 @@ def _figures(board: "Board", everyone: list["Person"]) -> dict[str, Any]:
         "run": run.run,
         "model": run.model.name,
         "models": {one.terms.name: one.state for one in board.models()},
+        "replicas": {name: one.state for name, one in ledger.replicas.items()},
         "address": run.address,
         "up_s": board.now,
         "policy": ledger.controls.policy,

@@ -18,11 +18,14 @@ def request_line(record: ev.Record) -> str:
         f"({reason}) prompt={arrival.prompt_tokens} cached={record.cached_tokens} "
         f"output={record.generated} wait={seconds(record.wait_s)} "
         f"first_token={seconds(ttft_s(record))} service={seconds(record.service_s)}"
+        + f" replica={','.join(record.replicas[-8:])}"
+        * bool(record.replicas)
     )
 
 
-def describe(event: ev.AnyEvent, tenant: str = "") -> tuple[str, str]:
+def describe(event: ev.AnyEvent, tenant: str = "", clustered: bool = False) -> tuple[str, str]:
     """Its kind, and what happened. An event of a request's comes with its tenant."""
+    where = f" on replica {name}" if clustered and (name := getattr(event, "replica", "")) else ""
     match event:
         case ev.Arrived():
             about = f"({event.service_class}, {event.origin}) with {event.prompt_tokens}"
@@ -34,7 +37,10 @@ def describe(event: ev.AnyEvent, tenant: str = "") -> tuple[str, str]:
             cached = f" with {event.cached_tokens} tokens cached" * bool(event.cached_tokens)
             if event.miss in ("evicted", "changed"):
                 cached += f" ({reasons.why_missed(event.miss, event.changed_at)})"
-            return "resumed" if event.decoding else "started", f"#{event.id} {tenant}{cached}"
+            return (
+                "resumed" if event.decoding else "started",
+                f"#{event.id} {tenant}{where}{cached}",
+            )
         case ev.Paused():
             kept = "to host memory" if event.kept == "host" else f"to {event.kept}"
             why = event.reason if event.gave_way_to is None else f"#{event.gave_way_to}"
@@ -46,8 +52,12 @@ def describe(event: ev.AnyEvent, tenant: str = "") -> tuple[str, str]:
             took = f" in {seconds(event.load_s)}" * (event.state == "loaded")
             return (
                 "model",
-                f"{event.model} {event.state}{took}{f' ({event.why})' * bool(event.why)}",
+                f"{event.model} {event.state}{where}{took}{f' ({event.why})' * bool(event.why)}",
             )
+        case ev.ReplicaChanged():
+            box = f" on {event.box}" * (bool(event.box) and event.state != "waiting")
+            why = f" ({event.why.rstrip('.')})" * (event.state == "lost")
+            return "replica", f"replica {event.replica} {event.state}{box}{why}"
         case ev.Mark():
             return "caption" if event.kind == "caption" else "action", event.text
         case ev.Status():

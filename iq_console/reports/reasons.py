@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 # Why a request waits: in a column, and in full.
 REASONS = {
     "in turn": ("in turn", "it stands where it arrived, and waits for a slot"),
@@ -34,6 +36,11 @@ ENDINGS = {
     "unlisted": "its model is no longer listed",
     "worker": "the worker died",
 }
+_PAUSES = {
+    "lost": "paused by a fault",
+    "swap": "paused for a swap",
+    "replica": "paused by its replica's loss",
+}
 
 
 def brief(reason: str) -> str:
@@ -48,7 +55,11 @@ def paused_for(whom: str, is_tenant: bool) -> str:
     """From a tenant, or else from the pause's own reason."""
     if is_tenant or whom == "memory":
         return f"paused for {whom}"
-    return {"lost": "paused by a fault", "swap": "paused for a swap"}.get(whom, "paused")
+    return _PAUSES.get(whom, "paused")
+
+
+def ran_on(replicas: Sequence[str]) -> str:
+    return f"It ran on replica {', and then on '.join(replicas[-8:])}."
 
 
 def why_missed(miss: str | None, changed_at: int | None) -> str:

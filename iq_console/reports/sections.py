@@ -120,6 +120,8 @@ def headline(report: Report) -> list[str]:
         (
             f"{report.source.upper()} {runs} {report.run}: {served} on {model.device}, "
             f"{report.slots} slots"
+            + f" on each of {len(report.replicas)} replicas"
+            * (len(report.replicas) > 1)
         ),
         f"{report.total.offered} requests ({made})"
         + f", {report.model_loads} loads of models" * (report.model_loads > report.runs),
@@ -163,6 +165,7 @@ def sections(report: Report) -> list[Section]:
         *_groups("class", report.classes),
         *_groups("tenant", report.tenants),
         *(_groups("model", report.models) if len(report.models) > 1 else ()),
+        *(_groups("replica", report.replicas) if len(report.replicas) > 1 else ()),
         Section("Queueing", ("", "value"), checks, BATCHING_NOTE),
         Section(
             f"KV held while busy, of a pool of {kv.pool_tokens} tokens",

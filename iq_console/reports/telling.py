@@ -34,6 +34,8 @@ def paragraphs(story: Story) -> Iterator[str]:
         yield f"Its answer was predicted at {guess.median:,} tokens{spread} ({guess.by})."
     if story.outcome != "rejected" or story.wait_reasons:
         yield " ".join(_waiting(story))
+    if story.replicas:
+        yield reasons.ran_on(story.replicas)
     if story.pauses:
         yield " ".join(_pausing(story))
     if story.started_after_s is not None:
@@ -76,6 +78,8 @@ def _caching(story: Story) -> str:
     text += f", {story.restored_tokens:,} of them in host memory" * bool(story.restored_tokens)
     if story.miss == "changed":
         return f"{text}. Its prompt had {reasons.why_missed(story.miss, story.changed_at)}."
+    if story.miss == "evicted" and story.replicas:
+        return f"{text}. More had been cached, and was evicted or is on another replica."
     return f"{text}. {_MISSES.get(story.miss or '', '')}".strip()
 
 

@@ -28,7 +28,7 @@ def _as_measured(board: Board, settings: Settings) -> Settings:
     models = (
         replace(t, cost=costs[t.name], load_s=load_s[t.name] or t.load_s) for t in settings.models
     )
-    return replace(settings, models=tuple(models))
+    return replace(settings, models=tuple(models), replicas=board.ledger.serving)
 
 
 class Analyst:

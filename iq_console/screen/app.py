@@ -188,6 +188,8 @@ class Console(App[Parting]):
                 desk.person = name
             case "model", str(name):
                 desk.model = name
+            case "replica", str(name):
+                desk.replica = name
             case "key", str(key):
                 self.press(key)
             case "view", str(view):

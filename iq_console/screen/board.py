@@ -17,7 +17,8 @@ from scheduler.core.lengths import PRIOR, Lengths
 from scheduler.telemetry.ledger import Ledger, is_waiting
 
 _MOVE_SHOWN_S = 4.0
-_PEAK_S = 5.0
+_PEAK_S, _LATELY_S = 5.0, 4.0
+_SAMPLES, _MOST_SAMPLES = 600, 9600  # for each replica, and in all
 
 
 @lru_cache(maxsize=4096)
@@ -35,13 +36,15 @@ class Board:
         self.ledger = Ledger(keep=2000)
         self.now = 0.0
         self.version = 0  # rises with every event
-        self.samples: deque[ev.Sample] = deque(maxlen=600)
+        self.samples: deque[ev.Sample] = deque(maxlen=_SAMPLES)
         self.marks: deque[ev.Mark] = deque(maxlen=500)
         self.controls: deque[ev.Controls] = deque(maxlen=200)
         self.log: deque[tuple[ev.AnyEvent, str]] = deque(maxlen=3000)  # with a request's tenant
         self.places: dict[int, ev.Place] = {}
         self.costs: dict[str, CostModel] = {}  # by model
         self.moves: deque[ev.ModelMoved] = deque(maxlen=200)
+        self.changes: deque[ev.ReplicaChanged] = deque(maxlen=200)
+        self.gauges: dict[str, ev.Gauges] = {}  # by replica, on a cluster
         self._caches: dict[str, ev.CacheUse] = {}
         self._models: list[Listed] | None = None
         self.error: ev.Log | None = None  # the latest
@@ -83,10 +86,10 @@ class Board:
         """Of the loaded models. Beside others, one that only reads counts those in use."""
         listed = self.models()
         if len(listed) == 1:
-            return listed[0].terms.slots
+            return listed[0].terms.slots * self.ledger.serving
         generating = (one for one in listed if one.terms.kind == "generates")
         reading = sum(bool(record.arrival.inputs) for record in self.running())
-        return reading + sum(one.terms.slots for one in generating if one.state == "loaded")
+        return reading + sum(one.terms.slots * one.copies for one in generating)
 
     @property
     def pool_tokens(self) -> int:
@@ -112,6 +115,8 @@ class Board:
                 return
             case ev.Sample():
                 self.samples.append(event)
+                if event.own:
+                    self.gauges[event.replica] = event.own
                 if event.cost:
                     self.costs[event.model or self.first_model] = event.cost
                 if event.cache:
@@ -126,6 +131,12 @@ class Board:
                 self.moves.append(event)
                 if event.state == "unloaded":
                     self._caches.pop(event.model, None)
+            case ev.ReplicaChanged():
+                self._models = None
+                self.changes.append(event)
+                self.gauges.pop(event.replica, None)
+                kept = min(_MOST_SAMPLES, _SAMPLES * len(ledger.replicas))
+                self.samples = deque(self.samples, kept)
             case ev.Mark():
                 self.marks.append(event)
             case ev.Log(level="error"):
@@ -155,6 +166,14 @@ class Board:
         lately = list(takewhile(lambda s: s.t > self.now - _PEAK_S, reversed(self.samples)))
         waiting = max([len(self.queue()), *(sample.waiting for sample in lately)])
         return waiting, max([len(self.running()), *(sample.running for sample in lately)])
+
+    def lately(self) -> dict[str, list[ev.Sample]]:
+        """Each replica's last few samples."""
+        found: dict[str, list[ev.Sample]] = {}
+        for sample in takewhile(lambda s: s.t > self.now - _LATELY_S, reversed(self.samples)):
+            if len(own := found.setdefault(sample.replica, [])) < 3 * len(self.models()):
+                own.append(sample)
+        return found
 
     def hit_rate(self, span_s: float) -> float | None:
         """Of the prompt tokens of the requests that started lately."""

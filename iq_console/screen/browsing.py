@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import recordings
-from iq_console.screen.desk import VIEWS, Desk
+from iq_console.screen.desk import Desk
 from iq_console.screen.dialogs import Choice, Detail, Form, Menu
 from iq_console.screen.drawing import MOVES, POLICY_KEYS, POLICY_RANGE
 from iq_console.screen.operated import Actions, Operated
-from iq_console.screen.panes import cache, models, people, predictor, requests, timeline
+from iq_console.screen.panes import cache, models, people, predictor, replicas, requests, timeline
 from iq_console.screen.panes.capacity import KNOBS
 from iq_console.screen.sources import Player
 from iq_console.server import commands as cmd
@@ -174,7 +174,7 @@ def _moved(names: list[Name], selected: Name | None, rows: int) -> Name | None:
     "↑/↓",
     "select",
     {key: f"Move {text}" for key, text in zip(MOVES, _MOVE_HELP, strict=True)},
-    views=(*_LISTS, "people", "models", "log"),
+    views=(*_LISTS, "people", "models", "replicas", "log"),
 )
 def _select(app: Operated, which: int) -> None:
     desk, rows = app.desk, list(MOVES.values())[which]
@@ -182,6 +182,8 @@ def _select(app: Operated, which: int) -> None:
         desk.log_back = min(len(desk.board.log), max(0, desk.log_back - rows))
     elif desk.view == "models":
         desk.model = _moved([one.terms.name for one in models.rows(desk)], desk.model, rows)
+    elif desk.view == "replicas":
+        desk.replica = _moved([one.replica for one in replicas.rows(desk)], desk.replica, rows)
     elif desk.view == "people":
         desk.person = _moved([one.name for one in people.rows(desk)], desk.person, rows)
     else:
@@ -226,7 +228,7 @@ def _filter(app: Operated, which: int) -> None:
     desk = app.desk
     if which:
         desk.filter, desk.selected, desk.person, desk.rival = "", None, None, None
-        desk.model = None
+        desk.model = desk.replica = None
     else:
         fields = {"Show only what holds this text (empty shows all)": desk.filter}
         app.dialog = Form("Filter", fields, partial(setattr, desk, "filter"))
@@ -266,7 +268,8 @@ def _palette(app: Operated, _: int) -> None:
 
 @action("tab", "view", {"tab": "Next view", "shift+tab": "Previous view"}, need=0)
 def _view(app: Operated, which: int) -> None:
-    app.desk.view = VIEWS[(VIEWS.index(app.desk.view) + (1, -1)[which]) % len(VIEWS)]
+    views = app.desk.views
+    app.desk.view = views[(views.index(app.desk.view) + (1, -1)[which]) % len(views)]
 
 
 @action("?", "help", {"?": "Explain the keys, the figures and the policies"}, need=-1)

@@ -18,7 +18,7 @@ from workloads.analysis.whatif import WhatIf
 
 VIEWS = (
     *("live", "people", "timeline", "compare", "predictor"),
-    *("capacity", "cache", "models", "log"),
+    *("capacity", "cache", "models", "replicas", "log"),
 )
 RECENT_S = 60.0
 Role = Literal["owner", "attached", "replay"]
@@ -37,6 +37,7 @@ class Desk:
     view: str = "live"
     person: str | None = None  # selected in the People view
     model: str | None = None  # and in the Models view
+    replica: str | None = None  # and in the Replicas view
     sorts: dict[str, tuple[int, bool]] = field(default_factory=dict)  # by view: turns, reversed
     selected: int | None = None
     filter: str = ""
@@ -62,6 +63,11 @@ class Desk:
     def rival_policy(self) -> str:
         in_force = self.board.ledger.controls.policy
         return self.rival if self.rival in LIVE else "fifo" if in_force == "boost" else "boost"
+
+    @property
+    def views(self) -> list[str]:
+        shown = self.board.ledger.replicas or self.view == "replicas"
+        return [view for view in VIEWS if shown or view != "replicas"]
 
     @property
     def steers(self) -> bool:

@@ -17,6 +17,7 @@ from iq_console.screen.panes import (
     people,
     policies,
     predictor,
+    replicas,
     requests,
     timeline,
 )
@@ -69,6 +70,12 @@ def _rows(view: str, width: int) -> list[Band]:
                 Pane(models.model, models.model_need),
             )
             return [(listed,), (chosen,), (Pane(models.loads, Need(1, 1, 1000, stretch=1)),)]
+        case "replicas":
+            return [
+                (Pane(replicas.replicas, replicas.replicas_need),),
+                (Pane(replicas.replica, Need(2, 3, 3)),),
+                (Pane(replicas.changes, Need(1, 1, 1000, stretch=1)),),
+            ]
         case "cache":
             lists = beside(Pane(cache.conversations, _ANY, 5), Pane(cache.misses, _ANY, 4))
             return [(Pane(cache.totals, Need(3, 3, 3)),), *lists]

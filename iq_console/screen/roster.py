@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 from scheduler.core.events import ModelMoved, Residence
@@ -21,6 +22,7 @@ class Listed(NamedTuple):
     terms: ModelTerms
     state: Residence
     moved: ModelMoved  # its last, on the replica where it is nearest to serving
+    copies: int  # that are loaded
 
 
 def listed_in(ledger: Ledger) -> list[Listed]:
@@ -33,12 +35,15 @@ def listed_in(ledger: Ledger) -> list[Listed]:
         only = ModelTerms(
             name=info.name, slots=settings.slots, kv_tokens=settings.kv_tokens, size_bytes=size
         )
-        return [Listed(only, "loaded", ModelMoved(t=0.0, model=info.name, state="loaded", loads=1))]
+        loaded = ModelMoved(t=0.0, model=info.name, state="loaded", loads=1)
+        return [Listed(only, "loaded", loaded, 1)]
     terms = {one.name: one for one in settings.models}
     moves = {name: ModelMoved(t=0.0, model=name, state="unloaded") for name in terms}
     nearness = list(LIGHTS).index
     for move in sorted(ledger.models.values(), key=lambda move: -nearness(move.state)):
         moves[move.model] = move
+    copies = Counter(move.model for move in ledger.models.values() if move.state == "loaded")
     return [
-        Listed(terms.get(name) or ModelTerms(name=name), m.state, m) for name, m in moves.items()
+        Listed(terms.get(name) or ModelTerms(name=name), m.state, m, copies[name])
+        for name, m in moves.items()
     ]

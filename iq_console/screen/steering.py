@@ -94,6 +94,32 @@ def _pin(app: Operated, _: int) -> None:
         app.send(cmd.PinModel(one.terms.name, not one.terms.pinned))
 
 
+def _replica(desk: Desk) -> str | None:
+    if desk.replica not in desk.board.ledger.replicas:
+        desk.say("Select a replica first, with the arrow keys or the mouse.")
+        return None
+    return desk.replica
+
+
+@action(
+    "d", "drain", {"d": "Drain the selected replica, and free its GPU"}, views=("replicas",), need=0
+)
+def _drain(app: Operated, _: int) -> None:
+    if name := _replica(app.desk):
+        app.send(cmd.DrainReplica(name))
+
+
+@action("s", "start", {"s": "Put the selected replica back to work"}, views=("replicas",), need=0)
+def _start(app: Operated, _: int) -> None:
+    if name := _replica(app.desk):
+        app.send(cmd.DrainReplica(name, draining=False))
+
+
+@action("n", "new", {"n": "Add a replica"}, views=("replicas",), need=0)
+def _add(app: Operated, _: int) -> None:
+    app.send(cmd.AddReplica())
+
+
 @action(POLICY_RANGE, "policy", _SWITCHES, need=1)
 def _switch_policy(app: Operated, which: int) -> None:
     app.send(cmd.SetPolicy(list(LIVE)[which]))
@@ -141,6 +167,7 @@ def _comfortable_rate(desk: Desk) -> float:
         return 1.0
     slots = header.settings.slots
     size_s = 150 * cost.decode_step_s(slots, 200 * slots) / slots + cost.prompt_s(20)
+    size_s /= desk.board.ledger.serving
     return min(cmd.MAX_TRAFFIC_PER_S, float(f"{_TRAFFIC_LOAD / max(size_s, 1e-3):.2g}"))
 
 

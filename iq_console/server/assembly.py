@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ from iq_console.server.choices import Remembered
 from iq_console.server.following import Following
 from iq_console.server.options import ServerOptions
 from iq_console.server.state import StateFolder
+from scheduler.cluster.starting import serve_on_cluster
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError
 from scheduler.policies import find_policy
@@ -83,6 +85,8 @@ class Server:
         """Whatever can be refused before the model takes its time to load."""
         options = self.options
         find_policy(options.settings.policy)
+        if options.cluster:
+            options.cluster.check()
         self._wishes = options.wishes
         self._remembered = Remembered(options.state_dir)
         was_keyed = self._remembered.choices.keyed_config == str(
@@ -165,10 +169,12 @@ class Server:
     def _load(self, address: str) -> Service | None:
         """On another thread, so that this one can hear a stop. Other commands wait."""
         options, loaded = self.options, Future[Service]()
+        cluster = options.cluster
+        serve = partial(serve_on_cluster, cluster) if cluster else serve_locally
 
         def load() -> None:
             try:
-                service = serve_locally(
+                service = serve(
                     self._wishes,
                     msgspec.structs.replace(options.settings, **self._remembered.steering(options)),
                     host_memory_bytes=options.host_memory_bytes,
@@ -300,6 +306,12 @@ class Server:
             case cmd.PinModel(model, pinned):
                 service.pin(model, pinned)
                 service.mark("model", f"{'pin' if pinned else 'unpin'} {model}")
+            case cmd.DrainReplica(replica, draining):
+                service.mark("replica", f"{'drain' if draining else 'start'} replica {replica}")
+                service.drain(replica, draining)
+            case cmd.AddReplica():
+                service.mark("replica", "add a replica")
+                service.add_replica()
             case cmd.Stop(drain_s):
                 self._stop(self._following.options.drain_s if drain_s is None else drain_s)
 

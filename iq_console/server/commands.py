@@ -72,6 +72,15 @@ class PinModel(_Command, frozen=True):
     pinned: bool
 
 
+class DrainReplica(_Command, frozen=True):
+    replica: str
+    draining: bool = True  # or put back to work
+
+
+class AddReplica(_Command, frozen=True):
+    pass
+
+
 class Stop(_Command, frozen=True):
     drain_s: Annotated[float, Meta(ge=0)] | None = None  # None: as the server was told at its start
 
@@ -89,6 +98,8 @@ Command = (
     | MoveToFront
     | LoadModel
     | PinModel
+    | DrainReplica
+    | AddReplica
     | Stop
 )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from iq_console.api.config import Config
 from iq_console.server.listing import wishes_of
 from scheduler.backends.engines import EngineOptions
+from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import Settings
 from scheduler.serving.catalog import Wish
 from scheduler.serving.service import DEFAULT_CEILING
@@ -22,6 +23,7 @@ class ServerOptions:
     engine: EngineOptions = field(default_factory=EngineOptions)
     models: tuple[str | None, ...] = ()  # each as `--model` gives it; with none, the engine's
     settings: Settings = field(default_factory=Settings)
+    cluster: ClusterOptions | None = None  # None: one process
     config: Config = field(default_factory=Config)
     host_memory_bytes: float = 4 * 2**30
     ceiling: int = DEFAULT_CEILING

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from scheduler.backends.engine import Codec, Engine, EngineOptions
 from scheduler.backends.mock import MockCodec, MockEngine
 from scheduler.core.events import Log
 from scheduler.core.settings import CACHED_PREFIXES, NO_POOL
 from scheduler.errors import InferQueueError
+from scheduler.files import sampled_digest
 from scheduler.models import ollama
 from scheduler.models.chat.template import read_template
 from scheduler.models.fit import USUAL_POOL, room_bytes
@@ -27,13 +29,13 @@ def choose_model(model: str | None) -> str:
     return default_model(sum(device.free_bytes for device in gpus()))
 
 
-def open_codec(options: EngineOptions) -> tuple[Codec, EngineOptions]:
+def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Codec, EngineOptions]:
     """It fetches the model if need be. The options come back naming its file."""
     if options.model == "mock":
         if options.draft is not None:
             raise InferQueueError("The mock takes no draft model. Load a real one with --model.")
         return MockCodec(), options
-    template = read_template(options.chat_template)
+    template = template or read_template(options.chat_template)
     path = pull(choose_model(options.model))
 
     from scheduler.backends.llama.codec import LlamaCodec
@@ -83,6 +85,23 @@ def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Eng
         return Embedder(options, codec), NO_POOL
     engine = LlamaEngine(options, codec)
     return engine, engine.kv_tokens
+
+
+def fingerprint(options: EngineOptions) -> str:
+    """Of the files that `open_codec` found."""
+    if options.model == "mock":
+        return "mock"
+    return " ".join(sampled_digest(Path(path)) for path in (options.model, options.mmproj) if path)
+
+
+def stamp_of(engine: Engine, files: str, kv_type: str) -> str:
+    """Engines with the same one can go on from each other's state."""
+    if engine.source != "real":
+        return engine.source
+    from scheduler.backends.llama.library import commit
+
+    # Cells are laid out for the kind of attention that the device has.
+    return f"{files} {kv_type} {commit()} {bool(engine.info.gpu_layers)}"
 
 
 def spare_gpu_bytes(engine: Engine) -> int:

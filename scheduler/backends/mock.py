@@ -13,7 +13,7 @@ from typing import Any
 from scheduler.backends.engine import Card, Codec, Compiled, Fim
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import ModelInfo, Source
-from scheduler.core.plan import Logprob, Plan, Stepped, StepResult
+from scheduler.core.plan import Logprob, Pack, Parcel, Plan, Stepped, StepResult
 from scheduler.core.settings import ModelKind, PauseSize
 from scheduler.errors import RequestError
 from scheduler.models.chat.format import ChatFormat, Vocabulary
@@ -93,6 +93,7 @@ class MockEngine:
 
     def execute(self, plan: Plan) -> StepResult:
         result = StepResult(copy_s=self.prior.copy_s * plan.copied_cells)
+        result.parcels = {op.id: Parcel(()) for op in plan.ops if isinstance(op, Pack)}
         began = time.perf_counter()
         if plan.feeds:
             time.sleep(result.copy_s + self.prior.step_s(plan.work))

@@ -35,13 +35,43 @@ class Answers:
     foresights: dict[int, Foresight] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class Jump:
+    """Steps that are under way."""
+
+    plan: Plan
+    work: Work  # of each, with its drafts
+    paces: dict[int, Stride]
+    steps: int
+    copied_s: float
+    step_s: float
+    growth_s: float  # from each step to the next
+
+    @property
+    def engine_s(self) -> float:
+        return self.steps * self.step_s + self.growth_s * self.steps * (self.steps - 1) / 2
+
+    @property
+    def seconds(self) -> float:
+        return self.copied_s + self.engine_s
+
+    def cut(self, after_s: float) -> None:
+        """It ends with the step that is then under way."""
+        if self.steps > 1:
+            begun = math.ceil((after_s - self.copied_s) / self.step_s)
+            self.steps = max(1, min(self.steps, begun))
+
+
 class SimulatedBackend:
     def __init__(self, cost: CostModel, answers: Answers | None = None) -> None:
         self._cost, self._answers = cost, answers or Answers()
         self.last_cell, self.texts = self._answers.last_cell, self._answers.texts
 
     def execute(self, plan: Plan, within_s: float) -> StepResult:
-        """Run until the plan lapses, a request ends, or a step has passed `within_s`."""
+        return self.finish(self.begin(plan, within_s))
+
+    def begin(self, plan: Plan, within_s: float) -> Jump:
+        """It lasts until the plan lapses, a request ends, or a step has passed `within_s`."""
         copied_s = self._cost.copy_s * plan.copied_cells if plan.ops else 0.0
         work, paces = strides(plan, self._answers.foresights, self._cost)
         step_s = self._cost.step_s(work)
@@ -56,14 +86,18 @@ class SimulatedBackend:
             slowest_s = step_s + growth_s * steps
             if slowest_s * steps > within_s - copied_s:
                 steps = max(1, math.floor((within_s - copied_s) / slowest_s))
+        for feed in plan.feeds if self._answers.unseen else ():
+            step_s += self._cost.image_s * self._answers.unseen.pop(feed.id, 0)
+        return Jump(plan, work, paces, steps, copied_s, step_s, growth_s)
+
+    def finish(self, jump: Jump) -> StepResult:
+        plan, work, paces, steps = jump.plan, jump.work, jump.paces, jump.steps
         requests = {}
         for id, start, tokens, samples in plan.feeds:
             cells = start + tokens * steps
             if id in self._answers.inputs:
                 requests[id] = Stepped(cells, stopped=samples)
                 continue
-            if self._answers.unseen:
-                step_s += self._cost.image_s * self._answers.unseen.pop(id, 0)
             stepped = requests[id] = Stepped(cells, steps * samples)
             if id in paces and paces[id].drafted:
                 self._accept(id, stepped, paces[id], plan, work)
@@ -72,8 +106,7 @@ class SimulatedBackend:
                 end = stepped.cells + 1
                 stepped.tokens = self.texts[id][end - stepped.generated : end].tolist()
                 stepped.called = stepped.stopped and id in self._answers.calls
-        seconds = steps * step_s + growth_s * steps * (steps - 1) / 2
-        return StepResult(requests, steps, copy_s=copied_s, engine_s=seconds)
+        return StepResult(requests, steps, copy_s=jump.copied_s, engine_s=jump.engine_s)
 
     def _accept(self, id: int, stepped: Stepped, pace: Stride, plan: Plan, work: Work) -> None:
         own, steps = self._answers.foresights[id], stepped.generated
@@ -94,8 +127,12 @@ class SimulatedReplica:
         models: Mapping[str, ModelTerms],
         costs: Mapping[str, CostModel],
         settings: Settings,
+        answers: Answers,
     ) -> None:
-        self.answers, self._rota, self._models = Answers(), Rota(), models
+        self.name, self.answers, self._rota, self._models = name, answers, Rota(), models
+        self.busy_until_s = math.inf  # while it is in a jump
+        self._jump: tuple[str, Jump, float] | None = None  # with its model, and its start
+        self._inbox: list[tuple[str, Order, Prompt | None]] = []
         self.schedulers = self._rota.schedulers
         self.loaded_at_s = math.inf  # of the load that is under way
         self._loading: tuple[str, float] | None = None
@@ -111,7 +148,19 @@ class SimulatedReplica:
             scheduler = kind(name, own, LIVE | BASELINES, costs[model])
             scheduler.loaded, self.schedulers[model] = not self.schedulers, scheduler
 
-    def obey(self, model: str, order: Order, now: float, prompt: Prompt | None) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return self._jump is not None
+
+    def post(self, model: str, order: Order, now: float, prompt: Prompt | None) -> None:
+        """It is obeyed between two steps."""
+        self._inbox.append((model, order, prompt))
+        if self._jump is not None:
+            _, jump, began_s = self._jump
+            jump.cut(now - began_s)
+            self.busy_until_s = max(now, began_s + jump.seconds)
+
+    def _obey(self, model: str, order: Order, now: float, prompt: Prompt | None) -> None:
         scheduler = self.schedulers[model]
         if isinstance(order, Load):
             leaving_s = sum(self._put_away(name, now) for name in order.in_place_of)
@@ -139,17 +188,23 @@ class SimulatedReplica:
 
     def plan(self, now: float) -> bool:
         """Whether there is a step to take."""
-        self._planned = None
+        for model, order, prompt in self._inbox:
+            self._obey(model, order, now, prompt)
+        self._inbox, self._planned = [], None
         for model, plan in self._rota.plans(now):
             self._planned = (model, plan) if plan.feeds else None
         return self._planned is not None
 
-    def work(self, now: float, until_s: float) -> float:
-        """Returns the time when it has done."""
+    def begin(self, now: float, until_s: float, most_steps: int) -> None:
         assert self._planned is not None
         model, plan = self._planned
-        result = self._backends[model].execute(plan, until_s - now)
-        seconds = result.copy_s + result.engine_s
-        self.schedulers[model].apply(result, now + seconds)
-        self._rota.spent(model, seconds)
-        return now + seconds
+        plan.steps = min(plan.steps, most_steps)
+        jump = self._backends[model].begin(plan, until_s - now)
+        self._jump, self.busy_until_s = (model, jump, now), now + jump.seconds
+
+    def finish(self) -> None:
+        assert self._jump is not None
+        model, jump, _ = self._jump
+        self.schedulers[model].apply(self._backends[model].finish(jump), self.busy_until_s)
+        self._rota.spent(model, jump.seconds)
+        self._jump, self.busy_until_s = None, math.inf

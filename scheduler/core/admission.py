@@ -13,16 +13,23 @@ from scheduler.core.room import headroom
 from scheduler.core.seats import Seat, by_model
 
 
+def excess_s(view: View) -> float:
+    """How far the waiting work, shared among the replicas, is over its limit."""
+    limit_s = view.settings.max_queued_work_s or math.inf
+    return max(0.0, view.queue.work_s / view.replicas - limit_s)
+
+
 def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | None:
     """The limit that it would break by waiting, if any."""
     settings, queue = view.settings, view.queue
     most = math.inf if settings.max_queue is None else settings.max_queue
     if queue.parks(newcomer):  # they have places of their own, so holding one shuts nobody out
         return "held" if len(queue.parked) >= most else None
-    overworked = queue.work_s > (settings.max_queued_work_s or math.inf)
+    overworked = excess_s(view) > 0
     if len(queue) < most and not overworked:
         return None
-    starting = (_starting(newcomer, view, own) for own in by_model(seats).values())
+    serving = by_model(seat for seat in seats if not seat.draining)
+    starting = (_starting(newcomer, view, own) for own in serving.values())
     waiting = len(queue) + 1 - sum(starting)
     if waiting > most:
         return "queue_full"

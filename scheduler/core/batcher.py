@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from scheduler.core.cost import CostModel, Work
 from scheduler.core.plan import Feed
 from scheduler.core.policy import FOREVER, Policy
+from scheduler.core.request import Request
 from scheduler.core.scheduler import Scheduler
 from scheduler.core.settings import NO_POOL, Settings
 
@@ -30,6 +31,10 @@ class Batcher(Scheduler):
 
     def _empty_pool(self) -> None:
         """What has been read stays read."""
+
+    def _give_back(self, request: Request, with_state: bool = False) -> None:
+        """It has no state to send."""
+        super()._give_back(request)
 
     def _fill(self) -> tuple[list[Feed], Work]:
         """Whole inputs, for no longer than a gap between another model's tokens."""

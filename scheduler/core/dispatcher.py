@@ -20,15 +20,18 @@ from scheduler.core.estimates import Estimates
 from scheduler.core.expiries import Expiries
 from scheduler.core.forecasts import Forecasts
 from scheduler.core.lengths import Lengths
-from scheduler.core.orders import Amend, End, Expect, Offer, Order, Recall, Standings, Steer, Tally
-from scheduler.core.placement import place
+from scheduler.core.orders import End, Expect, Order, Standings, Tally
+from scheduler.core.placement.usher import Usher
+from scheduler.core.plan import Luggage
 from scheduler.core.policy import Policy, View
 from scheduler.core.request import Account, Request, State, Ticket
 from scheduler.core.roster import Roster
-from scheduler.core.seats import Seat, by_model
+from scheduler.core.seats import Fittings, Seat
 from scheduler.core.settings import Settings
 
 _LONG_QUEUE = 256
+_MOST_LOSSES = 2  # one that outlives so many replicas may be what ends them
+_STANDINGS_S = 0.25  # with several replicas, each hears of the shares at least so often
 
 
 class Dispatcher:
@@ -43,9 +46,11 @@ class Dispatcher:
         self.view = View(settings, policy, next(iter(estimates.values())))
         self._forecasts, self._calibration = Forecasts(), Calibration()
         self._lineage = Lineage()
-        self._unpriced: dict[int, Request] = {}
+        self._usher = Usher(roster, self._lineage)
+        self._endings: dict[int, tuple[ev.Outcome, str]] = {}  # that a replica has been told of
         self._expiries = Expiries()
-        self._queue_moved = self._shares_moved = self._estimates_due = False
+        self._shares_moved = self._estimates_due = False
+        self._untold, self._told_s = set[str](), -math.inf  # the seats with old standings
         self._steps_since_sort = 0
         self._adopt([])
 
@@ -54,25 +59,34 @@ class Dispatcher:
         self._events.clear()
         return events
 
-    def add_replica(self, name: str, kv_tokens: int, model: str | None = None) -> None:
-        self.roster.add_replica(name, kv_tokens, model, self.view.now)
-        self._steer_all()
+    def add_replica(self, name: str, fittings: Fittings, model: str | None = None) -> None:
+        self.roster.add_replica(name, fittings, model, self.view.now)
+        self._brief(self.roster.at(name))
 
-    def lose_replica(self, name: str, reason: str, now: float) -> None:
-        """Its candidates go back to the queue, and what it had begun fails."""
-        own = {seat.name for seat in self.seats.values() if seat.replica == name}
-        for request in [r for r in self.requests.values() if r.replica in own]:
-            if request.state is State.WAITING:
-                self._release(request)
-            else:
-                self._close(replace(request.ending("failed", reason, now), replica=name))
+    def lose_replica(self, name: str, reason: str, now: float, resumes: bool = False) -> None:
+        """Its candidates go back to the queue. What it had begun `resumes` elsewhere, or fails."""
+        self.view.now = max(self.view.now, now)
+        for seat in self.roster.at(name):
+            for request in [*seat.begun.values(), *seat.waiting.values()]:
+                request.losses += (runs := request.state is State.RUNNING)
+                begun = request.state is not State.WAITING
+                if begun and (not resumes or request.losses > _MOST_LOSSES):
+                    self._close(replace(request.ending("failed", reason, now), replica=name))
+                    continue
+                if runs:
+                    cost_s = seat.cost.prompt_s(request.computed)
+                    self._follow(request, seat, request.interrupted(cost_s, now))
+                self._take_back(request)
         self.roster.lose_replica(name)
 
-    def loaded(self, name: str, took_s: float, now: float) -> None:
+    def loaded(self, name: str, fittings: Fittings, took_s: float, now: float) -> None:
         """A seat's model has come into memory."""
-        self.roster.loaded(self.seats[name], took_s, now)
-        self._steer_all()
-        self._orders[name].append(Expect(self._lineage.returns.outlook))
+        self.roster.loaded(self.seats[name], fittings, took_s, now)
+        self._brief([self.seats[name]])
+
+    def _brief(self, seats: list[Seat]) -> None:
+        self.roster.steer(self.view, seats)
+        self.roster.tell((seat.name for seat in seats), Expect(self._lineage.returns.outlook))
         self._shares_moved = True
 
     def submit(
@@ -100,9 +114,9 @@ class Dispatcher:
         view.queue.shares.enter(request, view.queue.lanes)
         view.queue.shares.charge(request, arrival.prepared_s)
         view.enqueue(request)
-        self._queue_moved = self._shares_moved = True
+        self._usher.due = self._shares_moved = True
         if isinstance(cached, Clues):
-            self._unpriced[request.id] = request
+            self._usher.welcome(request)
         self._expiries.add([request], view.settings)
         return None
 
@@ -123,7 +137,8 @@ class Dispatcher:
         if (request := self.requests.get(id)) is not None:
             if request.replica:
                 self._orders[request.replica].append(End(id, outcome, reason))
-            if request.state is State.WAITING:
+                self._endings.setdefault(id, (outcome, reason))
+            if request.state is State.WAITING or not request.replica:
                 self._close(request.ending(outcome, reason, now))
 
     def move_to_front(self, id: int) -> None:
@@ -142,7 +157,7 @@ class Dispatcher:
                 self._forecasts.of(request).withdraw(request)
             view.policy, self._dial = policy, dial
             self._adopt(waiting)
-        self._steer_all()
+        self.roster.steer(self.view)
 
     def hold(self, tenants: Iterable[str]) -> None:
         """Nothing of these tenants' begins, and those held before are released."""
@@ -155,7 +170,7 @@ class Dispatcher:
                 queue.shares.lift(request.account, waiting)
             self._adopt(requests, self.view.by_model)
             self._shares_moved = True
-            self._steer_all()
+            self.roster.steer(self.view)
 
     def configure(self, configured: ev.Configured) -> None:
         """New limits, classes and weights. They hold for the requests in flight too."""
@@ -174,11 +189,11 @@ class Dispatcher:
         self._expiries = Expiries()
         self._expiries.add(self.requests.values(), settings)
         self._events.append(configured)
-        self._steer_all()
+        self.roster.steer(self.view)
 
-    def set_cost(self, model: str, cost: CostModel) -> None:
-        if model in self.roster.costs:
-            self.roster.costs[model], self._estimates_due = cost, True
+    def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
+        self.roster.set_cost(replica, model, cost)
+        self._estimates_due = True
 
     def forecast(self, now: float, most: int | None, quoted: bool) -> tuple[ev.Place, ...]:
         """Unless the ranges are `quoted`, to be judged when they start, it changes nothing."""
@@ -199,19 +214,20 @@ class Dispatcher:
             if (request := self.requests.get(id)) is not None:
                 request.computed, request.generated, request.saved = computed, generated, saved
                 view.queue.shares.charge(request, work_s)
-        if tally.gains and len(view.queue.shares.in_flight) > 1:
-            self._queue_moved |= len(view.queue.lanes) > 1
-            self._shares_moved |= len(self.seats) > 1
+        shared = bool(tally.gains) and len(view.queue.shares.in_flight) > 1
+        self._usher.heard_from(seat, reorders=shared and len(view.queue.lanes) > 1)
+        self._shares_moved |= shared and len(self.seats) > 1
         for event in tally.events:
             if (request := self.requests.get(event.id)) is not None:
                 self._follow(request, seat, event)
         for id, price in tally.prices.items():
             if (request := self.requests.get(id)) is not None and id not in view.running:
                 request.price(*price)
+                self._lineage.priced(request, seat)
                 self._requeue(request)
         for id in tally.returned:
             if (request := self.requests.get(id)) is not None:
-                self._release(request)
+                self._take_back(request, tally.luggage.get(id))
 
     def decide(self, now: float) -> dict[str, list[Order]]:
         """The orders for each replica."""
@@ -221,7 +237,7 @@ class Dispatcher:
             self.end(request.id, "timed_out", "queue_timeout", now)
         self._refresh_estimates()
         if (outlook := self._lineage.returns.revised(now)) is not None:
-            self._tell_all(Expect(outlook))
+            self.roster.tell(self.seats, Expect(outlook))
         for request in list(view.policy.review(view)):
             view.queue.remove(request)
             request.promoted = not request.promoted
@@ -230,27 +246,25 @@ class Dispatcher:
         for model in self.roster.review(view):
             for request in [r for r in self.requests.values() if r.model == model]:
                 self.end(request.id, "failed", "model", now)
-        if (self._queue_moved or self.roster.changed) and self.seats:
-            self._place()
-        if self._shares_moved:
-            self._tell_all(Standings(view.queue.shares.standings(view.queue.shares.in_flight)))
-            self._shares_moved = False
+        if self.roster.changed:
+            view.replicas = max(1, len(self.roster.serving))
+        self._usher.place(view)
+        self._tell_standings()
         orders = dict(self._orders)
         self._orders.clear()
         return orders
 
-    def _place(self) -> None:
-        for model, seats in by_model(self.seats.values()).items():
-            unpriced = [r for r in self._unpriced.values() if r.model == model]
-            offers, recalls = place(self.view.queue.of(model), seats, unpriced)
-            for request in recalls:
-                self.seats[request.replica].recalled.add(request.id)
-                self._orders[request.replica].append(Recall(request.id))
-            for request, seat in offers:
-                request.replica, seat.waiting[request.id] = seat.name, request
-                self._orders[seat.name].append(Offer(request.ticket, Amend.of(request)))
-        self._unpriced.clear()
-        self._queue_moved = self.roster.changed = False
+    def _tell_standings(self) -> None:
+        if self._shares_moved:
+            self._untold, self._shares_moved = set(self.seats), False
+        now, shares, told = self.view.now, self.view.queue.shares, self._untold
+        if len(self.roster.replicas) > 1 and now < self._told_s + _STANDINGS_S:
+            told = told & self._orders.keys()
+        else:
+            self._told_s = now
+        if told:
+            self.roster.tell(sorted(told), Standings(shares.standings(shares.in_flight)))
+            self._untold = self._untold - told
 
     def _follow(
         self, request: Request, seat: Seat, event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended
@@ -261,10 +275,9 @@ class Dispatcher:
             return
         if isinstance(event, ev.Started):
             view.queue.remove(request)
-            view.running[request.id] = seat.waiting.pop(request.id)
-            seat.running += 1
+            view.running[request.id] = request
+            self._usher.started(request, seat)
             seat.used_s = max(event.t, math.nextafter(seat.since_s, math.inf))
-            seat.recalled.discard(request.id)
             if request.state is State.WAITING:
                 request.cached = request.reusable = event.cached_tokens
                 event, request.reread = self._lineage.explain(event)
@@ -272,14 +285,13 @@ class Dispatcher:
             request.move(State.RUNNING, event.t)
             event = replace(event, range_held=self._forecasts.of(request).started(request, event.t))
         elif isinstance(event, ev.Paused):
-            seat.waiting[request.id] = view.running.pop(request.id)
-            seat.running -= 1
+            self._usher.paused(view.running.pop(request.id), seat)
             request.move(State.PAUSED, event.t)
             request.generated = event.generated
             view.enqueue(request)
         else:
             request.prefilling = False
-        self._queue_moved |= not isinstance(event, ev.Prefilled)
+        self._usher.due |= not isinstance(event, ev.Prefilled)
         self._events.append(event)
 
     def _close(self, ended: ev.Ended) -> None:
@@ -287,13 +299,12 @@ class Dispatcher:
         if view.running.pop(request.id, None) is None:
             view.queue.remove(request)
         else:
-            self.seats[request.replica].running -= 1
             self.seats[request.replica].used_s = ended.t
-        self._release(request)
+        self._usher.forget(request)
         request.move(State.ENDED, ended.t)
         view.queue.shares.leave(request)
         self._shares_moved |= request.account not in view.queue.shares.in_flight
-        self._unpriced.pop(request.id, None)
+        self._endings.pop(request.id, None)
         self._forecasts.of(request).withdraw(request)
         self._calibration.settle(request.id, ended)
         self._lineage.end(ended)
@@ -302,11 +313,15 @@ class Dispatcher:
             self._estimates_due |= sizes.seen % min(64, 1 + sizes.seen // 8) == 0
         self._events.append(ended)
 
-    def _release(self, request: Request) -> None:
-        if (seat := self.seats.get(request.replica)) is not None:
-            seat.waiting.pop(request.id, None)
-            seat.recalled.discard(request.id)
-        request.replica, self._queue_moved = "", True
+    def _take_back(self, request: Request, luggage: Luggage | None = None) -> None:
+        if ending := self._endings.get(request.id):
+            self._close(request.ending(*ending, self.view.now))
+        elif request.state is State.WAITING and len(self.roster.replicas) == 1:
+            self._usher.forget(request)  # its price still holds
+        else:
+            self.view.queue.remove(request)
+            self._usher.take_back(request, luggage)
+            self.view.enqueue(request)
 
     def _refusal(self, request: Request) -> ev.Ended | None:
         view, seats = self.view, list(self.seats.values())
@@ -316,10 +331,8 @@ class Dispatcher:
             return request.ending("rejected", reason, view.now)
         made_room = False
         while limit := admission.limit_met(request, view, seats):
-            excess_s = view.queue.work_s - (view.settings.max_queued_work_s or math.inf)
-            retry_s = self._forecasts.of(request).next_start_s(
-                view.of(terms.name, terms.slots)
-            ) + max(0.0, excess_s)
+            retry_s = self._forecasts.of(request).next_start_s(view.of(terms.name, terms.slots))
+            retry_s += admission.excess_s(view)
             loser = admission.gives_up_its_place(request, view, limit)
             if loser is None and made_room:
                 break
@@ -346,25 +359,11 @@ class Dispatcher:
         if request.state is not State.RUNNING:
             self.view.queue.remove(request)
             self.view.enqueue(request)
-            self._queue_moved = True
+            self._usher.due = True
 
     def _amend(self, request: Request) -> None:
         self._requeue(request)
-        if request.replica:
-            self._orders[request.replica].append(Amend.of(request))
-
-    def _steer_all(self) -> None:
-        view, settings = self.view, self.view.settings
-        holds = (view.held, view.draining, frozenset(view.queue.held_tenants))
-        limits = (settings.max_stall_s, settings.token_gap_s)
-        for name, seat in self.seats.items():
-            steer = Steer(view.policy.name, view.estimates_of(seat.model), *holds, *limits)
-            self._orders[name].append(steer)
-
-    def _tell_all(self, order: Order) -> None:
-        for name, seat in self.seats.items():
-            if seat.state == "loaded":
-                self._orders[name].append(order)
+        self._usher.amend(request)
 
     def _adopt(self, waiting: list[Request], estimates: dict[str, Estimates] | None = None) -> None:
         view = self.view
@@ -374,7 +373,7 @@ class Dispatcher:
         view.queue.split |= len(view.by_model) > 1
         for request in waiting:
             view.enqueue(request)
-        self._steps_since_sort, self._queue_moved = 0, True
+        self._steps_since_sort, self._usher.due = 0, True
 
     def _refresh_estimates(self) -> None:
         view = self.view
@@ -385,4 +384,4 @@ class Dispatcher:
             estimates = self.roster.estimates(self._dial)
             if not all(new.near(view.estimates_of(name)) for name, new in estimates.items()):
                 self._adopt(view.queue.clear(), estimates)
-                self._steer_all()
+                self.roster.steer(self.view)

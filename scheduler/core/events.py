@@ -18,6 +18,7 @@ OUTCOMES: tuple[Outcome, ...] = ("completed", "rejected", "cancelled", "timed_ou
 Origin = Literal["api", "typed", "injected", "workload"]
 Phase = Literal["waiting", "prefill", "decode", "paused"]
 Residence = Literal["unloaded", "loading", "loaded", "failed"]
+Duty = Literal["waiting", "loading", "serving", "draining", "drained", "lost"]
 Miss = Literal["new", "evicted", "changed"]
 Level = Literal["info", "warning", "error"]
 Tokens = Annotated[int, Meta(ge=1, le=2**53)]
@@ -233,6 +234,16 @@ class Host(Struct, frozen=True, array_like=True):
     total_bytes: Count
 
 
+class Gauges(Struct, frozen=True, array_like=True):
+    """One replica's own."""
+
+    running: Count
+    kv_running: Count
+    kv_idle: Count
+    kv_tokens: Count
+    gpu: tuple[Count, Count, Count] | None
+
+
 class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     """The gauges, and the steps measured since the last sample."""
 
@@ -258,7 +269,9 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     model: str = ""
     replica: str = ""
     host: Host | None = None
-    kv_tokens: Count = 0  # with several models, the cells above are of all their pools, this many
+    kv_tokens: Count = 0  # with several pools, the cells above are of them all, this many
+    own: Gauges | None = None  # on a cluster, where the others are of all replicas
+    replicas: Tokens = 1
 
 
 class Controls(Event, frozen=True, kw_only=True, tag="controls"):
@@ -300,6 +313,20 @@ class ModelMoved(Event, frozen=True, kw_only=True, tag="model_moved"):
     why: str = ""  # a word, or the cause of a failure
     load_s: Seconds = 0.0  # as last measured, with putting away what made room
     loads: Count = 0  # of this model, so far
+
+
+class ReplicaChanged(Event, frozen=True, kw_only=True, tag="replica_changed"):
+    """Only on a cluster. One that is `waiting` has no GPU or box yet."""
+
+    replica: str
+    state: Duty
+    box: str = ""
+    device: str = ""
+    why: str = ""  # the cause of its last loss, until it serves again
+
+    @property
+    def works(self) -> bool:
+        return self.state in ("serving", "draining")
 
 
 class Mark(Event, frozen=True, kw_only=True, tag="mark"):
@@ -349,6 +376,7 @@ class Record(Struct, omit_defaults=True):
     paused_for: str = ""  # at its last pause: a tenant, or with none the pause's reason
     gave_way_to: Count | None = None
     drafted: Stretches = ()  # of `answer`
+    replicas: tuple[str, ...] = ()  # that it ran on in turn, on a cluster
 
 
 class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
@@ -360,6 +388,7 @@ class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
     statuses: tuple[Status, ...] = ()
     configured: Configured | None = None
     models: tuple[ModelMoved, ...] = ()
+    replicas: tuple[ReplicaChanged, ...] = ()
 
 
 AnyEvent = (
@@ -378,6 +407,7 @@ AnyEvent = (
     | Sample
     | Controls
     | ModelMoved
+    | ReplicaChanged
     | Mark
     | Status
     | Log

@@ -93,13 +93,13 @@ class Forecaster:
 
     def _draw_s(self, request: Request, view: View, step_s: float) -> Floats:
         tokens = _drawn_tokens(request.lengths, request.generated, request.id % len(_SHUFFLED))
-        reading_s = view.estimates.prefill_s(request) * max(1, len(view.running))
+        reading_s = view.estimates.prefill_s(request) * max(1, len(view.running) / view.replicas)
         return tokens * (step_s * request.token_share) + reading_s
 
     def _slots_free_in(self, view: View) -> Floats:
         """Draws by slots. Whatever holds the queue back, it moves when a running request ends."""
         if not view.running:
-            return np.zeros((_DRAWS, view.settings.slots))
+            return np.zeros((_DRAWS, view.settings.slots * view.replicas))
         step_s = _step_s(view)
         return np.column_stack([self._draw_s(r, view, step_s) for r in view.running.values()])
 
@@ -115,6 +115,7 @@ class Forecaster:
         low, high = ordered[:, int(_MISS * _DRAWS)], ordered[:, -1 - int(_MISS * _DRAWS)]
         # Further back the sum is near normal; each size is taken to vary by its own mean.
         sizes = np.array([view.queue.size_s(r) for r in order[_DRAWN_PLACES - 1 : -1]])
+        sizes = sizes / view.replicas
         middle, half = (low[-1] + high[-1]) / 2, (high[-1] - low[-1]) / 2
         means = middle + np.cumsum(sizes)
         spreads = np.sqrt(half**2 + _Z**2 * np.cumsum(sizes**2))
@@ -126,7 +127,7 @@ class Forecaster:
         """Add the work that will overtake each request, if arrivals go on as they have."""
         estimates = view.estimates
         span_s = view.now - self._recent[0].arrival_s
-        if span_s < 4 * estimates.mean_size_s:
+        if span_s < 4 * estimates.mean_size_s / view.replicas:
             return low, high
         sizes, new_keys = np.array(
             [
@@ -136,6 +137,7 @@ class Forecaster:
                 for r in self._recent
             ]
         ).T
+        sizes = sizes / view.replicas
         # A burst is no rate: take the arrivals as a flow at no more than nine tenths of capacity.
         flow = sizes / max(span_s, sizes.sum() / 0.9)
         # Far back in a long queue, the places between those solved are interpolated.
@@ -172,5 +174,8 @@ def _as_new(
 
 def _step_s(view: View) -> float:
     context = sum(request.tokens for request in view.running.values())
-    batch = min(len(view.running), view.settings.slots) or view.settings.slots
+    batch = (
+        min(math.ceil(len(view.running) / view.replicas), view.settings.slots)
+        or view.settings.slots
+    )
     return view.estimates.cost.decode_step_s(batch, context * batch / max(batch, len(view.running)))

@@ -9,7 +9,9 @@ from msgspec import Struct
 from scheduler.core.cache.returns import Outlook
 from scheduler.core.estimates import Estimates
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
-from scheduler.core.request import Request, Ticket
+from scheduler.core.lengths import shared_lengths
+from scheduler.core.plan import Luggage
+from scheduler.core.request import Prompt, Request, State, Ticket
 from scheduler.core.shares import Standing
 
 
@@ -22,11 +24,26 @@ class Amend(Struct, frozen=True, tag=True):
     promoted: bool = False
     front: bool = False
     weight: float = 1.0
+    standby: bool = False  # it keeps its prefix there, and may not start yet
 
     @classmethod
-    def of(cls, request: Request) -> Amend:
+    def of(cls, request: Request, standby: bool = False) -> Amend:
         lengths, marks = request.lengths, (request.promoted, request.front, request.weight)
-        return cls(request.id, lengths.survival, lengths.cap, *marks)
+        return cls(request.id, lengths.survival, lengths.cap, *marks, standby)
+
+    def apply_to(self, request: Request) -> None:
+        request.lengths = shared_lengths(self.survival, self.cap)
+        request.promoted, request.front = self.promoted, self.front
+        request.weight, request.standby = self.weight, self.standby
+
+
+class Resumption(NamedTuple):
+    """How far a request got on another replica."""
+
+    generated: int
+    saved: float
+    since_s: float
+    luggage: Luggage | None
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -34,12 +51,32 @@ class Offer(Struct, frozen=True, tag=True):
 
     ticket: Ticket
     terms: Amend
+    resumption: Resumption | None = None
+
+    def request(self, prompt: Prompt | None) -> Request:
+        """The replica's own copy."""
+        request = Request.of(self.ticket, shared_lengths(self.terms.survival, self.terms.cap))
+        self.terms.apply_to(request)
+        if prompt is not None:
+            request.token_ids, request.cache_scope, request.settled = prompt
+        if self.resumption is not None:
+            request.generated, request.saved, since_s, _ = self.resumption
+            request.state, request.since_s = State.PAUSED, since_s
+            request.first_token_s = request.last_token_s = since_s
+        return request
 
 
 class Recall(Struct, frozen=True, tag=True):
     """Give a candidate back, unless it has started."""
 
     id: int
+
+
+class Move(Struct, frozen=True, tag=True):
+    """Give a paused answer back, unless it is running again."""
+
+    id: int
+    with_state: bool
 
 
 class End(Struct, frozen=True, tag=True):
@@ -78,7 +115,7 @@ class Unload(Struct, frozen=True, tag=True):
     for_good: bool = False  # what it has cached goes too
 
 
-Order = Offer | Amend | Recall | End | Steer | Standings | Expect | Load | Unload
+Order = Offer | Amend | Recall | Move | End | Steer | Standings | Expect | Load | Unload
 
 
 class Gain(NamedTuple):
@@ -101,4 +138,5 @@ class Tally(Struct):
     # For a waiting request: the tokens that it would find cached, and those of them in host memory.
     prices: dict[int, tuple[int, int]] = {}
     returned: list[int] = []
+    luggage: dict[int, Luggage] = {}  # of some of those
     obstacle: str = ""  # to its next request, where a slot is free: memory, or prefix

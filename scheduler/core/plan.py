@@ -80,8 +80,47 @@ class Rest(NamedTuple):
     line: int
 
 
-Copy = Save | Restore | Checkpoint | Resume
-Op = Share | Bind | Trim | Drop | Discard | Rest | Copy
+class Luggage(NamedTuple):
+    """The shape of a paused answer's cells. Their bytes travel beside the orders."""
+
+    pages: tuple[tuple[int, int], ...]  # where each ends, and its worth
+    state: int | None  # the worth of the checkpoint after them
+
+    @property
+    def cells(self) -> int:
+        return self.pages[-1][0]
+
+    @property
+    def worth(self) -> int:
+        return sum(worth for _, worth in self.pages) + (self.state or 0)
+
+
+class Pack(NamedTuple):
+    """Copy a line's first cells, if any, and then these pages, for a request that is leaving."""
+
+    id: int
+    line: int
+    cells: int
+    pages: tuple[int, ...]
+    worth: int
+
+
+class Unpack(NamedTuple):
+    """Make these pages of what a request has brought along."""
+
+    id: int
+    pages: tuple[int, ...]
+
+
+Copy = Save | Restore | Checkpoint | Resume | Pack
+Op = Share | Bind | Trim | Drop | Discard | Rest | Unpack | Copy
+
+
+class Parcel(NamedTuple):
+    """A paused answer's pages. Only an engine with the same stamp may read them."""
+
+    pages: tuple[bytes, ...]
+    lags: tuple[tuple[tuple[int, int], ...], ...] = ()  # of each one's positions, after images
 
 
 class Feed(NamedTuple):
@@ -158,6 +197,7 @@ class StepResult:
     image_cells: int = 0
     drafted: list[tuple[Work, float]] = field(default_factory=list)  # such steps, and their time
     drafting_s: float = 0.0  # in a draft model
+    parcels: dict[int, Parcel] = field(default_factory=dict)  # that were packed, by request
 
     @property
     def most_generated(self) -> int:

@@ -12,7 +12,7 @@ import msgspec
 from scheduler.core.cache.pool import KvPool
 from scheduler.core.estimates import Estimates
 from scheduler.core.queue import Queue
-from scheduler.core.request import Request, Tier
+from scheduler.core.request import Rank, Request, Tier
 from scheduler.core.settings import Settings
 
 FOREVER = 1 << 30
@@ -31,6 +31,7 @@ class View:
     draining: bool = False  # nothing more will arrive
     held: bool = False  # the operator lets nothing start
     by_model: dict[str, Estimates] = field(default_factory=dict)  # `estimates` are the first's
+    replicas: int = 1  # that take requests
 
     def at(self, now: float) -> View:
         return replace(self, now=now)
@@ -50,13 +51,12 @@ class View:
             running={id: r for id, r in self.running.items() if r.model == model},
         )
 
-    def rank(self, request: Request) -> None:
+    def rank_of(self, request: Request) -> Rank:
         tier = Tier.FRONT if request.front else self.policy.tier(request)
-        request.rank = (
-            tier,
-            self.policy.key(request, self.estimates_of(request.model)),
-            request.id,
-        )
+        return tier, self.policy.key(request, self.estimates_of(request.model)), request.id
+
+    def rank(self, request: Request) -> None:
+        request.rank = self.rank_of(request)
 
     def enqueue(self, request: Request) -> None:
         self.rank(request)

@@ -33,7 +33,8 @@ class Lane:
 class Queue:
     """A request's rank and promotion must not change while it is in here.
 
-    A held tenant's requests that have not begun are `parked`, and count in nothing else.
+    A held tenant's requests that have not begun are `parked`, and count in nothing else. So
+    are those on standby at a replica.
     """
 
     def __init__(self, shares: Shares | None = None) -> None:
@@ -59,8 +60,10 @@ class Queue:
         return self._sizes[request.id]
 
     def parks(self, request: Request) -> bool:
-        if not self.held_tenants or request.state is not State.WAITING or request.front:
+        if request.state is not State.WAITING:
             return False
+        if request.standby or not self.held_tenants or request.front:
+            return request.standby
         return is_among(request.account.tenant, self.held_tenants)
 
     def add(self, request: Request, size_s: float) -> None:

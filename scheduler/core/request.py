@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from scheduler.core.events import Arrived, Drafts, Ended, Outcome
+from scheduler.core.events import Arrived, Drafts, Ended, Outcome, Paused
 from scheduler.core.lengths import Lengths
 from scheduler.core.settings import Settings
 
@@ -174,8 +174,10 @@ class Request:
     saved: float = 0.0  # tokens' worth of work, by its drafts, less what they cost
 
     replica: str = ""  # that holds it, as the dispatcher knows
+    losses: int = 0  # replicas that were lost while it ran on them
 
     # Only a replica knows these.
+    standby: bool = False
     token_ids: array[int] | None = None  # None where prefixes are not reused
     cache_scope: str = ""
     settled: int = 0
@@ -216,6 +218,18 @@ class Request:
     def ending(self, outcome: Outcome, reason: str, now: float) -> Ended:
         t, tokens = max(now, self.since_s), self.generated
         return Ended(t=t, id=self.id, outcome=outcome, reason=reason, output_tokens=tokens)
+
+    def interrupted(self, cost_s: float, now: float) -> Paused:
+        """By the loss of its replica."""
+        return Paused(
+            t=max(now, self.since_s),
+            id=self.id,
+            reason="replica",
+            kept="recompute",
+            generated=self.generated,
+            cost_s=cost_s,
+            replica=self.replica.partition("/")[0],
+        )
 
     def move(self, state: State, now: float) -> None:
         if state not in _LEGAL[self.state]:

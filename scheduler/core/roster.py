@@ -1,9 +1,10 @@
-"""The dispatcher's books on the models: their seats, their costs, and what is in memory where."""
+"""The dispatcher's books on replicas and models: seats, costs, and what is in memory where."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -11,12 +12,20 @@ from scheduler.core import events as ev
 from scheduler.core import swaps
 from scheduler.core.cost import CostModel
 from scheduler.core.estimates import Estimates, SizeHistory
-from scheduler.core.orders import Load, Order, Unload
+from scheduler.core.orders import Load, Order, Steer, Unload
 from scheduler.core.policy import View
-from scheduler.core.seats import Seat, by_model, seat_name
+from scheduler.core.seats import Fittings, Seat, by_model
 from scheduler.core.settings import ModelTerms, Settings
 
 REVIEW_S = 0.25  # while a model is waited for
+
+
+def _is_present(seat: Seat) -> bool:
+    return seat.state in ("loaded", "loading") and not seat.draining
+
+
+def _reluctance(own: list[Seat]) -> tuple[bool, int]:
+    return all(s.open_until_s == math.inf for s in own), sum(seat.running for seat in own)
 
 
 class Roster:
@@ -28,18 +37,19 @@ class Roster:
         self.terms: dict[str, ModelTerms] = {}  # the retired among them
         self.costs: dict[str, CostModel] = {}
         self.changed = False  # who may start where
-        self._usual_cost, self._replicas = cost, dict[str, None]()
+        self.replicas: dict[str, dict[str, Seat]] = {}  # and their seats, by model
+        self._usual_cost = cost
         self.follow(settings, 0.0)
 
     def follow(self, settings: Settings, now: float) -> None:
         one = ModelTerms(name="", slots=settings.slots, kv_tokens=settings.kv_tokens)
         models = settings.models or [one] * (not any(self.terms))
-        listed = {terms.name: terms for terms in models}
+        listed = self._listed = {terms.name: terms for terms in models}
         self.terms = listed | {name: t for name, t in self.terms.items() if name not in listed}
         for name, terms in listed.items():
             self.costs.setdefault(name, terms.cost or self._usual_cost)
-            for replica in self._replicas:
-                if (seat := self.seats.get(seat_name(replica, name))) is None:
+            for replica, own in self.replicas.items():
+                if (seat := own.get(name)) is None:
                     self._add(replica, terms, now)
                 elif name:
                     seat.terms = terms
@@ -49,26 +59,61 @@ class Roster:
                 self._move(seat, "unloaded", "", now)
         self.changed = True
 
-    def _add(self, replica: str, terms: ModelTerms, now: float) -> Seat:
-        seat = Seat(replica, terms, terms.kv_tokens, "unloaded", load_s=terms.load_s, since_s=now)
-        self.seats[seat.name] = seat
-        return seat
+    def _add(self, replica: str, terms: ModelTerms, now: float) -> None:
+        own = self.replicas[replica]
+        seat = Seat(replica, terms, self.costs[terms.name], terms.kv_tokens, "unloaded")
+        seat.load_s, seat.since_s = terms.load_s, now
+        seat.retired = terms.name not in self._listed
+        seat.draining = any(other.draining for other in own.values())
+        self.seats[seat.name] = own[terms.name] = seat
 
-    def add_replica(self, replica: str, kv_tokens: int, model: str | None, now: float) -> None:
+    def add_replica(self, replica: str, fittings: Fittings, model: str | None, now: float) -> None:
         """It comes with one model loaded: the first, unless another is named."""
-        self._replicas[replica] = None
-        model = next(iter(self.terms)) if model is None else model
+        own = self.replicas[replica] = {}
         for terms in self.terms.values():
             self._add(replica, terms, now)
-        if (seat := self.seats.get(seat_name(replica, model))) is not None:
-            seat.terms, seat.free_cells = replace(seat.terms, kv_tokens=kv_tokens), kv_tokens
-            self.loaded(seat, seat.load_s, now)
+        if (seat := own.get(next(iter(self.terms)) if model is None else model)) is not None:
+            self.loaded(seat, fittings, seat.load_s, now)
 
     def lose_replica(self, replica: str) -> None:
-        self._replicas.pop(replica, None)
-        for seat in [seat for seat in self.seats.values() if seat.replica == replica]:
+        for seat in self.replicas.pop(replica, {}).values():
             del self.seats[seat.name]
             self.orders.pop(seat.name, None)
+        self.changed = True
+
+    def drain(self, replica: str, draining: bool) -> None:
+        """Nothing more starts there, and what is paused there leaves."""
+        for seat in self.at(replica):
+            seat.draining = draining
+        self.changed = True
+
+    def at(self, replica: str) -> list[Seat]:
+        return list(self.replicas.get(replica, {}).values())
+
+    @property
+    def serving(self) -> list[str]:
+        return [*dict.fromkeys(s.replica for s in self.seats.values() if not s.draining)]
+
+    def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
+        """Ranks and shares go by the replica of middling speed."""
+        if (seat := self.replicas.get(replica, {}).get(model)) is not None:
+            seat.cost = cost
+            costs = [one.cost for one in self.of(model) if one.loads or one is seat]
+            costs.sort(key=lambda one: one.batch_s(seat.slots))
+            self.costs[model] = costs[len(costs) // 2]
+
+    def steer(self, view: View, seats: Iterable[Seat] | None = None) -> None:
+        """Tells them how things stand: by default, all."""
+        holds = (view.held, view.draining, frozenset(view.queue.held_tenants))
+        limits = (view.settings.max_stall_s, view.settings.token_gap_s)
+        for seat in self.seats.values() if seats is None else seats:
+            steer = Steer(view.policy.name, view.estimates_of(seat.model), *holds, *limits)
+            self.orders[seat.name].append(steer)
+
+    def tell(self, names: Iterable[str], order: Order) -> None:
+        for name in names:
+            if name in self.seats and self.seats[name].state == "loaded":
+                self.orders[name].append(order)
 
     def of(self, model: str) -> list[Seat]:
         return [seat for seat in self.seats.values() if seat.model == model]
@@ -76,7 +121,9 @@ class Roster:
     def estimates(self, dial: float) -> dict[str, Estimates]:
         return self.sizes.estimates([(t, self.costs[name]) for name, t in self.terms.items()], dial)
 
-    def loaded(self, seat: Seat, took_s: float, now: float) -> None:
+    def loaded(self, seat: Seat, fittings: Fittings, took_s: float, now: float) -> None:
+        seat.fittings = fittings
+        seat.free_cells = seat.free_cells if seat.loads else seat.kv_tokens
         seat.load_s, seat.loads, seat.failures = took_s, seat.loads + 1, 0
         seat.used_s, seat.wish = now, seat.wish and None
         self._move(seat, "loaded", "", now)
@@ -99,18 +146,36 @@ class Roster:
 
     def review(self, view: View) -> list[str]:
         """Orders loads and unloads. Returns the models whose requests cannot be served."""
-        hopeless = []
         self._drop_retired(view)
-        for replica in self._replicas:
-            own = [seat for seat in self.seats.values() if seat.replica == replica]
-            if all(s.state == "loaded" and self._stays(s) for s in own):
-                continue
-            away = (s for s in self.seats.values() if s.replica != replica)
-            elsewhere = {seat.model for seat in away if seat.state in ("loaded", "loading")}
+        if not (due := [own for own in self.replicas.values() if not self._is_settled(own)]):
+            return []
+        hopeless, promised = Counter[str](), set[str]()
+        present = Counter(s.model for s in self.seats.values() if _is_present(s))
+        # One replica makes room for a model: the one that has begun to, or else the least busy.
+        for own in sorted((list(own.values()) for own in due), key=_reluctance):
+            present.subtract(seat.model for seat in own if _is_present(seat))
+            elsewhere = promised | set(+present)
+            if own[0].draining:
+                elsewhere = set(self.terms)
+            elif not any(seat.running or seat.waiting for seat in own):
+                elsewhere = {m for m in elsewhere if not self._needs_help(m, own, view)}
             moves = swaps.moves(own, elsewhere, view)
-            hopeless += [seat.model for seat in moves.hopeless if seat.model not in elsewhere]
+            hopeless.update(seat.model for seat in moves.hopeless if not seat.draining)
             self._carry_out(moves, own, view.now)
-        return hopeless
+            present.update(seat.model for seat in own if _is_present(seat))
+            if moves.open_until_s:
+                promised |= {seat.model for seat in own if seat.state == "unloaded"}
+        return [model for model, count in hopeless.items() if count >= len(self.serving)]
+
+    def _needs_help(self, model: str, idle: list[Seat], view: View) -> bool:
+        """Whether its queue would outlast a load here, and another back."""
+        seats = [seat for seat in self.of(model) if _is_present(seat)]
+        loads_s = 2 * max(seat.load_s for seat in idle)
+        coming = not seats or any(seat.state == "loading" for seat in seats)
+        return not coming and view.queue.of(model).work_s > loads_s * len(seats)
+
+    def _is_settled(self, own: dict[str, Seat]) -> bool:
+        return all(seat.state == "loaded" and self._stays(seat) for seat in own.values())
 
     def _stays(self, seat: Seat) -> bool:
         return (
@@ -142,6 +207,7 @@ class Roster:
             if not (busy or parked or view.queue.of(model)):
                 del self.terms[model], self.costs[model]
                 for seat in seats:
+                    del self.replicas[seat.replica][model]
                     self._move(self.seats.pop(seat.name), "unloaded", "unlisted", view.now)
                     self.orders[seat.name].append(Unload(for_good=True))
 

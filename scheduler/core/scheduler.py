@@ -8,36 +8,20 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from scheduler.core import room, stalls
+from scheduler.core import orders, reviews, room, stalls
 from scheduler.core.batching import fill_step, image_cells, leeway_for
+from scheduler.core.cache.luggage import pack, unpack
 from scheduler.core.cache.pool import KvPool
 from scheduler.core.cache.returns import kind_of
 from scheduler.core.cost import CostModel, Work
 from scheduler.core.estimates import SizeHistory
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
-from scheduler.core.lengths import shared_lengths
-from scheduler.core.orders import (
-    Amend,
-    End,
-    Expect,
-    Gain,
-    Offer,
-    Order,
-    Recall,
-    Standings,
-    Steer,
-    Tally,
-)
-from scheduler.core.plan import Feed, Plan, Stepped, StepResult
-from scheduler.core.policy import FOREVER, Floor, Policy
+from scheduler.core.orders import Amend, Gain, Offer, Order, Steer, Tally
+from scheduler.core.plan import Feed, Luggage, Plan, Stepped, StepResult
+from scheduler.core.policy import Floor, Policy
 from scheduler.core.request import Prompt, Request, State
-from scheduler.core.reviews import MIN_RERANK_STEPS, steps_until_review
 from scheduler.core.settings import Settings
 from scheduler.core.shares import Shares
-
-
-def _take_terms(request: Request, terms: Amend) -> None:
-    request.promoted, request.front, request.weight = terms.promoted, terms.front, terms.weight
 
 
 class Scheduler:
@@ -81,32 +65,40 @@ class Scheduler:
         return bool(self.floor.pool.store.ops or self.floor.pool.unsettled)
 
     def obey(self, order: Order, now: float, prompt: Prompt | None = None) -> None:
-        """An offer comes with its prompt, where prefixes are reused."""
+        """An offer comes with its prompt and any answer so far, where prefixes are reused."""
         self._set_clock(now)
         self._steady_steps = 0
         match order:
-            case Offer(ticket, terms):
-                request = Request.of(ticket, shared_lengths(terms.survival, terms.cap))
-                _take_terms(request, terms)
-                if prompt is not None:
-                    request.token_ids, request.cache_scope, request.settled = prompt
-                self.requests[request.id] = request
-                self._enqueue(request, reprice=True)
+            case Offer():
+                self._accept(order.request(prompt), order.resumption and order.resumption.luggage)
             case Amend(id) if id in self.requests:
                 self._amend(self.requests[id], order)
-            case Recall(id) if id in self.requests and self.requests[id].state is State.WAITING:
+            case orders.Recall(id) if self._is(id, State.WAITING):
                 self._give_back(self.requests[id])
-            case End(id, outcome, reason):
+            case orders.Move(id, with_state) if self._is(id, State.PAUSED):
+                self._give_back(self.requests[id], with_state)
+            case orders.End(id, outcome, reason):
                 self._end(id, outcome, reason)
             case Steer():
                 self._steer(order)
-            case Expect(outlook):
+            case orders.Expect(outlook):
                 self.floor.pool.appraiser.outlook = outlook
-            case Standings(rows):
+            case orders.Standings(rows):
                 shares = self.floor.queue.shares = Shares.of(rows, self.floor.estimates.slack_s)
                 for gain in self._gains.values():  # the dispatcher has yet to hear of these
                     if gain.id in self.requests:
                         shares.charge(self.requests[gain.id], gain.work_s)
+
+    def _is(self, id: int, state: State) -> bool:
+        return id in self.requests and self.requests[id].state is state
+
+    def _accept(self, request: Request, luggage: Luggage | None) -> None:
+        self.requests[request.id] = request
+        if request.generated:
+            self.floor.stalled[request.id] = request
+        if luggage is not None:
+            unpack(self.floor.pool, request, luggage)
+        self._enqueue(request, reprice=True)
 
     def plan(self, now: float) -> Plan:
         floor = self.floor
@@ -120,15 +112,10 @@ class Scheduler:
         feeds, work = self._fill()
         steps, leeway = 1, None
         if feeds and not work.prefill:
-            if floor.settings.draft_rows:
-                leeway = leeway_for(feeds, floor, self.cost.step_s(work))
-            to_cap = min(r.max_tokens - r.generated for r in floor.running.values())
-            steps = min(self._steady_steps, to_cap, floor.pool.free // len(feeds) + 1)
-            if len(feeds) < len(floor.running):  # a prompt waits for these to end, but not for ever
-                steps = min(steps, MIN_RERANK_STEPS)
-            if self._steady_until_s < math.inf:
-                in_time = (self._steady_until_s - now) / max(self.cost.step_s(work), 1e-9)
-                steps = max(1, min(steps, int(0.9 * in_time)))
+            step_s = self.cost.step_s(work)
+            leeway = leeway_for(feeds, floor, step_s) if floor.settings.draft_rows else None
+            in_time = (self._steady_until_s - now) / max(step_s, 1e-9)
+            steps = reviews.steps_that_hold(floor, len(feeds), self._steady_steps, in_time)
         return Plan(floor.pool.store.take_ops(), feeds, work, steps, leeway)
 
     def _fill(self) -> tuple[list[Feed], Work]:
@@ -148,8 +135,11 @@ class Scheduler:
     def _empty_pool(self) -> None:
         self.floor.pool.store.empty()
 
-    def _give_back(self, request: Request) -> None:
+    def _give_back(self, request: Request, with_state: bool = False) -> None:
         self.floor.queue.remove(request)
+        self.floor.stalled.pop(request.id, None)
+        if with_state and (luggage := pack(self.floor.pool, request)):
+            self._tally.luggage[request.id] = luggage
         self.floor.pool.release(self.requests.pop(request.id), 0)
         self._tally.returned.append(request.id)
 
@@ -227,8 +217,7 @@ class Scheduler:
     def _amend(self, request: Request, terms: Amend) -> None:
         if waits := request.state is not State.RUNNING:
             self.floor.queue.remove(request)
-        request.lengths = shared_lengths(terms.survival, terms.cap)
-        _take_terms(request, terms)
+        terms.apply_to(request)
         if waits:
             self._enqueue(request)
 
@@ -297,10 +286,8 @@ class Scheduler:
         self._obstacle = ""
         if len(floor.running) < floor.settings.slots and (head := floor.queue.head()):
             self._obstacle = "prefix" if floor.pool.follows(head) else "memory"
-        self._steady_steps = steps_until_review(floor) if floor.queue else FOREVER
-        turns = (r.turn_ends_s or 0.0 for r in floor.running.values() if floor.queue)
-        moments = (stalls.next_due(floor)[0], *turns)
-        self._steady_until_s = min((t for t in moments if t > floor.now), default=math.inf)
+        self._steady_steps = reviews.steps_until_review(floor)
+        self._steady_until_s = reviews.next_review_s(floor)
 
     def _make_room(self, head: Request, spared: set[int]) -> bool:
         floor = self.floor

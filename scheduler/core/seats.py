@@ -6,10 +6,22 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from scheduler.core.cost import CostModel
 from scheduler.core.events import Residence
 from scheduler.core.request import Request, State
-from scheduler.core.settings import ModelTerms
+from scheduler.core.settings import ModelTerms, PauseSize
+
+_ASSUMED = PauseSize(unit_bytes=128 << 10, cell_bytes=128 << 10)  # an 8B model's
+
+
+class Fittings(NamedTuple):
+    """What only a replica that has loaded the model can say of it."""
+
+    kv_tokens: int = 0  # with none, its terms say
+    pause: PauseSize | None = None
+    stamp: str = ""  # state moves only between seats with the same
 
 
 def seat_name(replica: str, model: str) -> str:
@@ -20,12 +32,16 @@ def seat_name(replica: str, model: str) -> str:
 class Seat:
     replica: str
     terms: ModelTerms
+    cost: CostModel
     free_cells: int
     state: Residence = "loaded"
-    running: int = 0
+    fittings: Fittings = Fittings()  # noqa: RUF009
+    draining: bool = False
     obstacle: str = ""
+    begun: dict[int, Request] = field(default_factory=dict)  # that run now
     waiting: dict[int, Request] = field(default_factory=dict)  # its candidates, and those paused
     recalled: set[int] = field(default_factory=set)
+    standby: set[int] = field(default_factory=set)
 
     load_s: float = 0.0
     loads: int = 0
@@ -51,23 +67,36 @@ class Seat:
 
     @property
     def kv_tokens(self) -> int:
-        return self.terms.kv_tokens
+        return self.fittings.kv_tokens or self.terms.kv_tokens
 
     @property
-    def idle_slots(self) -> int:
-        """Below zero, that many of its requests wait for a slot."""
-        return self.slots - self.running - len(self.waiting) + len(self.recalled)
+    def stamp(self) -> str:
+        return self.fittings.stamp
+
+    @property
+    def running(self) -> int:
+        return len(self.begun)
+
+    @property
+    def is_open(self) -> bool:
+        return self.state == "loaded" and not self.draining
 
     @property
     def generates_now(self) -> bool:
         return self.state == "loaded" and self.terms.kind == "generates"
 
+    def state_bytes(self, cells: int) -> int:
+        size = self.fittings.pause or _ASSUMED
+        return size.unit_bytes * (size.page_worth(cells) + size.checkpoint_worth(cells))
+
     def takes(self, request: Request) -> bool:
-        in_time = request.arrival_s <= self.open_until_s or request.front
-        return in_time and request.tokens <= self.kv_tokens
+        """A pool that is smaller than the others must hold its longest answer too."""
+        urged = request.front or request.state is State.PAUSED
+        longest = min(request.prompt_tokens + request.max_tokens, self.terms.kv_tokens)
+        return (urged or request.arrival_s <= self.open_until_s) and longest <= self.kv_tokens
 
     def is_open_to(self, request: Request) -> bool:
-        return self.state == "loaded" and (request.state is State.PAUSED or self.takes(request))
+        return self.is_open and self.takes(request)
 
 
 def by_model(seats: Iterable[Seat]) -> dict[str, list[Seat]]:

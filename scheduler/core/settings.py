@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 from scheduler.core.cost import CostModel, Seconds
 
 ModelKind = Literal["generates", "embeds", "reranks"]
+Placement = Literal["soonest", "round-robin", "sticky"]  # the last two are baselines
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Size = Annotated[int, Meta(ge=0, le=2**53)]
 
@@ -26,7 +27,7 @@ CLASSES = {
 DEFAULT_DIAL = 0.4
 MIN_DIAL, MAX_DIAL = 0.01, 100.0
 MAX_SLOTS = 128
-MAX_MODELS = 64
+MAX_MODELS = MAX_REPLICAS = 64
 CACHED_PREFIXES = 32
 NO_POOL = 1 << 40  # the `kv_tokens` of a model that keeps nothing
 DEFAULT_CROWD = 4.0
@@ -89,6 +90,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     models: tuple[ModelTerms, ...] = ()  # with none, there is one, of the sizes above
     max_loaded: Annotated[int, Meta(ge=1)] | None = None
     room_bytes: Size | None = None  # for the models that are loaded
+    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1  # the sizes above are each one's
+    placement: Placement = "soonest"
 
     @property
     def pool_tokens(self) -> int:

@@ -46,7 +46,7 @@ class _Side(NamedTuple):
 def _side(seat: Seat, view: View) -> _Side:
     queue, estimates = view.queue.of(seat.model), view.estimates_of(seat.model)
     paused = [r for r in seat.waiting.values() if r.state is State.PAUSED]
-    running = [r for r in view.running.values() if r.replica == seat.name]
+    running = list(seat.begun.values())
     voices: list[Request] = []
     for lane in () if view.held else queue.lanes.values():
         own = dict.fromkeys((*lane.unpromoted[:1], *lane.by_rank[: seat.slots]))

@@ -36,11 +36,11 @@ class Deadline(Boost):
     def review(self, view: View) -> Iterator[Request]:
         estimates, queue = view.estimates, view.queue
         sizes = [view.estimates_of(r.model).size_s(r) for r in view.running.values()]
-        start_s = view.now + min(sizes, default=0.0) * len(sizes)
+        start_s = view.now + min(sizes, default=0.0) * len(sizes) / view.replicas
         starts = {}
         for request in islice(queue.in_order(), _ESTIMATED):
             starts[request.id] = start_s
-            start_s += queue.size_s(request)
+            start_s += queue.size_s(request) / view.replicas
         # The estimate can be wrong, so the last moments before the deadline also count as late.
         margin_s = 2 * _REVIEW_STEPS * estimates.token_s * view.settings.slots
         for (_, service_class), lane in queue.lanes.items():

@@ -8,18 +8,19 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from scheduler.backends.engine import Speculating
-from scheduler.backends.engines import open_engine, spare_gpu_bytes
+from scheduler.backends.engines import open_engine, spare_gpu_bytes, stamp_of
 from scheduler.core import events as ev
 from scheduler.core.batcher import Batcher
-from scheduler.core.orders import Offer, Tally
-from scheduler.core.plan import Plan, Stepped, StepResult
+from scheduler.core.cost import Work
+from scheduler.core.orders import Move, Offer
+from scheduler.core.plan import Parcel, Plan, Stepped, StepResult
 from scheduler.core.request import Prompt
 from scheduler.core.scheduler import Scheduler
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
 from scheduler.serving.answer import Answer
 from scheduler.serving.catalog import Listing
-from scheduler.serving.messages import Output, Ready
+from scheduler.serving.messages import Bulletin, Output, Ready
 from scheduler.serving.meter import Meter
 from scheduler.serving.speculator import Speculator
 from scheduler.task import Task
@@ -41,6 +42,9 @@ class Berth:
             pause=engine.pause,
             draft_rows=engine.draft_rows if isinstance(engine, Speculating) else 0,
         )
+        self._stamp = stamp_of(engine, listing.provenance.fingerprint, listing.options.kv_type)
+        self._edition = listing.edition
+        self._parcels: dict[int, Parcel] = {}
         self.meter = Meter(engine, replica)
         self._replica, self._generates = replica, generates
         self.speculator: Speculator | None = None
@@ -70,17 +74,21 @@ class Berth:
 
     def ready(self, took_s: float) -> Ready:
         engine, cost = self.engine, self.meter.fitter.model
-        return Ready(
-            engine.source, engine.info, self.settings, cost, spare_gpu_bytes(engine), took_s
-        )
+        facts = (spare_gpu_bytes(engine), took_s, self._stamp, self._edition)
+        return Ready(engine.source, engine.info, self.settings, cost, *facts)
 
     def accept(self, offer: Offer, tasks: Mapping[int, Task], now: float) -> None:
         id = offer.ticket.id
-        task = self._tasks[id] = tasks[id]
+        task = tasks[id]
+        self._tasks[id] = replace(task, parcel=None)
+        if offer.resumption is not None and task.parcel is None:  # it could not be packed
+            offer = replace(offer, resumption=offer.resumption._replace(luggage=None))
         scope = task.caller.cache_scope if self.engine.cached_prefixes else None
         if scope is None and task.pictures:  # the core must see where its images lie
             scope = f"\0{id}"
         prompt = None if scope is None else Prompt(array("i", task.tokens), scope, task.settled)
+        if prompt is not None:
+            prompt.tokens.extend(task.written)
         if isinstance(self.scheduler, Batcher):
             self.scheduler.ends[id] = task.ends
         self.scheduler.obey(offer, now, prompt)
@@ -88,6 +96,19 @@ class Berth:
         sampling = task.sampling
         if sampling.stop or sampling.min_indent or sampling.last_line_s or task.has_tools:
             self._answers[id] = Answer(task, self.engine.codec)
+            self._answers[id].add(task.written)
+        if task.parcel is not None:
+            self._copy()
+
+    def give_up(self, move: Move, now: float) -> None:
+        self.scheduler.obey(move, now)
+        self._copy()
+
+    def _copy(self) -> None:
+        """At once, so that a request and its parcel never part."""
+        plan = Plan(self.scheduler.floor.pool.store.take_ops(), [], Work())
+        self.meter.step(plan, result := self.engine.execute(plan), 0.0)
+        self._parcels |= result.parcels
 
     def step(self, plan: Plan, now: float) -> StepResult:
         if self.speculator is not None:
@@ -132,7 +153,7 @@ class Berth:
         outputs, self.outputs, self.streamed = list(self.outputs.values()), {}, False
         return outputs
 
-    def take_news(self) -> tuple[list[Output], Tally]:
+    def take_news(self, events: list[ev.Sample | ev.Log], model: str) -> Bulletin:
         tally, outputs = self.scheduler.take_tally(), self.take_outputs()
         for id in (*tally.returned, *(e.id for e in tally.events if isinstance(e, ev.Ended))):
             if id not in self.scheduler.requests:  # it may have been given back, and offered again
@@ -141,7 +162,8 @@ class Berth:
                 self._answers.pop(id, None)
                 if self.speculator is not None:
                     self.speculator.forget(id)
-        return outputs, tally
+        parcels, self._parcels = self._parcels, {}
+        return Bulletin(outputs, tally, events, model, parcels)
 
     def put_away(self, now: float) -> None:
         if self.scheduler.loaded:

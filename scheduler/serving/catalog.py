@@ -31,6 +31,14 @@ class Wish:
         return self.engine.name or Path(self.engine.model or "default").name.removesuffix(".gguf")
 
 
+class Provenance(NamedTuple):
+    """What another box needs, to open the same model."""
+
+    wished: EngineOptions
+    template: str | None
+    fingerprint: str
+
+
 @dataclass(frozen=True)
 class Listing:
     terms: ModelTerms
@@ -38,6 +46,7 @@ class Listing:
     codec: Codec
     context_tokens: int
     options: EngineOptions
+    provenance: Provenance
     edition: int = 0  # another file, or other sizes, under the same name has another
 
     @property

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from scheduler.serving.messages import Errand, Gone, News, Ready, Replica, StartReplica
+from scheduler.core.events import Duty
+from scheduler.core.settings import MAX_REPLICAS
+from scheduler.errors import InferQueueError
+from scheduler.serving.messages import Errand, Gone, Landed, News, Ready, Replica, StartReplica
 
 STUCK_AFTER_S = 60.0
 _FROZEN_S = 5.0
@@ -22,87 +25,150 @@ class Heard(NamedTuple):
 
 
 @dataclass
-class _Member:
+class Member:
+    state: Duty = "waiting"
+    box: str = ""
+    device: str = ""
+    why: str = ""
     replica: Replica | None = None
     life: int = 0
     first: Ready | None = None
-    up: bool = False
+    leaving: bool = False  # it has been told to go, for good
     heard_s: float = 0.0
     failures_s: list[float] = field(default_factory=list)
 
+    @property
+    def up(self) -> bool:
+        return self.state in ("serving", "draining")
+
+    @property
+    def given_up(self) -> bool:
+        return self.state == "lost" and len(self.failures_s) >= _MOST_FAILURES
+
 
 class Fleet:
-    """Only the service's thread calls it. What a lost replica still says is never believed."""
+    """Only the service's thread calls it. What a lost replica still says is never believed.
 
-    def __init__(self, count: int, start: StartReplica, post: Callable[[Heard], None]) -> None:
+    On a cluster, a replica may come back on other hardware, and others carry its requests on.
+    """
+
+    def __init__(
+        self, count: int, start: StartReplica, post: Callable[[Heard], None], clustered: bool
+    ) -> None:
+        self.members: dict[str, Member] = {}
+        self.clustered = clustered
         self._start, self._post = start, post
-        self._members = {str(number): _Member() for number in range(1, count + 1)}
         self._watched_s = time.monotonic()
         self._closing = False
-        for name in self._members:
-            self._launch(name)
+        self.grow_to(count)
 
     @property
     def gone(self) -> bool:
-        return all(member.replica is None for member in self._members.values())
+        return all(member.replica is None for member in self.members.values())
 
     @property
     def hopeless(self) -> bool:
-        return all(len(m.failures_s) >= _MOST_FAILURES for m in self._members.values())
+        return all(m.given_up or m.state == "drained" for m in self.members.values())
+
+    def grow_to(self, count: int) -> None:
+        for number in range(len(self.members), 0 if self._closing else min(count, MAX_REPLICAS)):
+            self.members[str(number + 1)] = Member()
+            self._launch(str(number + 1))
+
+    def add(self) -> None:
+        self._refuse_unless_clustered()
+        if len(self.members) >= MAX_REPLICAS:
+            raise InferQueueError(f"There can be at most {MAX_REPLICAS} replicas.")
+        self.grow_to(len(self.members) + 1)
+
+    def drain(self, name: str, draining: bool) -> None:
+        """Or put it back to work, whatever has become of it."""
+        self._refuse_unless_clustered()
+        if (member := self.members.get(name)) is None:
+            raise InferQueueError(f"There is no replica {name}.")
+        others = (m for m in self.members.values() if m is not member)
+        if draining and member.up and all(other.state != "serving" for other in others):
+            raise InferQueueError(f"Replica {name} is the last that serves. Add another first.")
+        if member.up and not member.leaving:
+            member.state = "draining" if draining else "serving"
+        elif draining and not member.up:
+            self._let_go(member)
+            member.state = "drained"
+        elif member.replica is None and not self._closing:
+            member.failures_s.clear()
+            self._launch(name)
+
+    def dismiss(self, name: str, t: float) -> None:
+        if not (member := self.members[name]).leaving:
+            member.leaving = True
+            self.send(name, Errand(t, last=True))
+
+    def _refuse_unless_clustered(self) -> None:
+        if not self.clustered:
+            raise InferQueueError("This server is one process. Start it with --ray for replicas.")
 
     def _launch(self, name: str) -> None:
-        member = self._members[name]
-        life = member.life
+        member = self.members[name]
+        life, member.state, member.leaving = member.life, "waiting", False
         member.replica = self._start(name, lambda n: self._post(Heard(name, life, n)))
 
     def send(self, name: str, errand: Errand) -> None:
-        if (replica := self._members[name].replica) is not None:
+        if (replica := self.members[name].replica) is not None:
             replica.send(errand)
 
     def believe(self, heard: Heard) -> News | None:
-        member, news = self._members[heard.name], heard.news
+        member, news = self.members[heard.name], heard.news
         if heard.life != member.life:
             return None
         member.heard_s = time.monotonic()
+        if isinstance(news, Landed):
+            member.state, member.box = "loading", news.box
         if isinstance(news, Ready) and not member.up:
             same = member.first is not None and member.first.info.name == news.info.name
-            first = member.first = member.first if member.first and same else news
-            member.up = True
+            first = member.first if member.first and same and not self.clustered else news
+            member.first, member.state, member.why = first, "serving", ""
+            member.device = news.info.device
             if news.settings.kv_tokens < first.settings.kv_tokens or (
                 news.info.gpu_layers < first.info.gpu_layers
             ):
                 news = Gone("it came back with less memory than it had")
         if isinstance(news, Gone):
-            self._lose(member)
+            self._lose(member, news.cause)
         return news
 
-    def _lose(self, member: _Member) -> None:
+    def _lose(self, member: Member, cause: str) -> None:
         now = time.monotonic()
+        self._let_go(member)
+        if member.state == "draining" or self._closing:
+            member.state = "drained"
+            return
+        member.state, member.why = "lost", cause
+        member.failures_s = [*(t for t in member.failures_s if now - t < _FAILURES_WITHIN_S), now]
+
+    def _let_go(self, member: Member) -> None:
         if member.replica is not None:
             member.replica.send(Errand(0.0, last=True))  # in case it comes back to its senses
-        member.replica, member.up, member.life = None, False, member.life + 1
-        member.failures_s = [*(t for t in member.failures_s if now - t < _FAILURES_WITHIN_S), now]
+        member.replica, member.life = None, member.life + 1
 
     def watch(self) -> None:
         """Call every second or so."""
         now = time.monotonic()
         # Where the whole process or machine stood still, that is no fault of a replica's.
         frozen, self._watched_s = now - self._watched_s > _FROZEN_S, now
-        for name, member in self._members.items():
+        for name, member in self.members.items():
             member.heard_s = now if frozen else member.heard_s
             if member.up and now - member.heard_s > STUCK_AFTER_S:
                 cause = f"one step has taken over {STUCK_AFTER_S:g} s"
                 self._post(Heard(name, member.life, Gone(cause)))
-                member.up = False
-            failures = member.failures_s
-            lost = member.replica is None and not self._closing and len(failures) < _MOST_FAILURES
-            if lost and now - failures[-1] >= _RESTART_AFTER_S * len(failures):
+                member.heard_s = now
+            lost = member.state == "lost" and not (member.given_up or self._closing)
+            if lost and now - member.failures_s[-1] >= _RESTART_AFTER_S * len(member.failures_s):
                 self._launch(name)
 
     def close(self, t: float) -> None:
         """One that is still loading is not waited for."""
         self._closing = True
-        for name, member in self._members.items():
-            self.send(name, Errand(t, last=True))
+        for name, member in self.members.items():
+            self.dismiss(name, t)
             if not member.up:
-                self._lose(member)
+                self._lose(member, "")

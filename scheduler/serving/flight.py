@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from scheduler.core import events as ev
-from scheduler.core.plan import Logprob
+from scheduler.core.plan import Logprob, Parcel
 from scheduler.core.request import Request
 from scheduler.serving.answer import Answer
 from scheduler.serving.catalog import Listing
@@ -59,6 +61,7 @@ class Flight:
         self.tokens: list[int] = []
         self.cached_tokens = 0
         self.looping = False
+        self.parcel: Parcel | None = None  # while it moves
         self._came_s = arrival.t - arrival.before_s
         self._answer = Answer(task, listing.codec)
         self._unsent: list[str] = []
@@ -76,6 +79,11 @@ class Flight:
         self._vectors += output.vectors
         self._grow([self._answer.add((token,)) for token in output.tokens], {*output.drafted})
 
+    def resumed(self, with_state: bool) -> Task:
+        """For another replica. Inputs that it embeds are all read again."""
+        parcel, self.parcel, self._vectors = self.parcel, None, []
+        return replace(self.task, written=tuple(self.tokens), parcel=parcel if with_state else None)
+
     def news(self, now: float) -> Update | None:
         """What a stream should hear now."""
         return self._update(now, None) if any(self._unsent) else None
@@ -86,7 +94,7 @@ class Flight:
             self._runs_since_s = event.t
         elif isinstance(event, ev.Paused):
             self._served_s, self._runs_since_s = self._service_s(event.t), math.inf
-            if event.reason == "lost" and not self.tokens:
+            if event.reason in ("lost", "replica") and not self.tokens:
                 self.cached_tokens = 0
         elif self._prompt_s is None:
             self._prompt_s = self._service_s(event.t)

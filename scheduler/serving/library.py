@@ -10,22 +10,46 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from scheduler.backends.engine import Codec, EngineOptions
-from scheduler.backends.engines import open_codec
+from scheduler.backends.engines import fingerprint, open_codec
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, for_inputs
 from scheduler.core.settings import NO_POOL, ModelTerms
 from scheduler.errors import InferQueueError
+from scheduler.models.chat.template import read_template
 from scheduler.models.fit import USUAL_POOL
 from scheduler.models.pools import Appetite, divide
-from scheduler.serving.catalog import Catalog, Listing, Unready, Wish
+from scheduler.models.pull import default_model
+from scheduler.serving.catalog import Catalog, Listing, Provenance, Unready, Wish
 
 KEEP_ALIVE_S = 900.0
 _INPUT_SLOTS = 32
 _LOAD_BASE_S, _LOAD_BYTES_PER_S = 0.3, 1e9  # until a load has been measured
 
 
+class Survey(NamedTuple):
+    """What a replica has for its models, before any is loaded."""
+
+    room_bytes: int
+    free_gpu_bytes: int | None  # none, on a CPU
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.free_gpu_bytes is not None
+
+
+def survey_here(host_memory_bytes: float, sharing: int = 1) -> Survey:
+    """So many replicas are `sharing` this box's memory."""
+    from scheduler.backends.llama import appetites, devices
+
+    room_bytes = appetites.room_bytes(host_memory_bytes * sharing)
+    if gpus := devices.gpus():
+        return Survey(room_bytes, sum(device.free_bytes for device in gpus))
+    return Survey(room_bytes // sharing, None)
+
+
 class _Opened(NamedTuple):
     codec: Codec
     options: EngineOptions
+    provenance: Provenance
     edition: int
     appetite: Appetite
     context_tokens: int
@@ -34,13 +58,16 @@ class _Opened(NamedTuple):
 class Library:
     """One thread calls it at a time. A model that is listed as before keeps its pool."""
 
-    def __init__(self, host_memory_bytes: float = 0.0) -> None:
-        self._host_memory_bytes = host_memory_bytes
+    def __init__(self, host_memory_bytes: float = 0.0, survey: Survey | None = None) -> None:
+        """With no `survey`, the models are for this process."""
+        self._host_memory_bytes, self._survey = host_memory_bytes, survey
         self._opened: dict[EngineOptions, _Opened] = {}
         self._codecs: dict[str, Codec] = {}
         self._editions = itertools.count()
-        self._room_bytes: int | None = None
-        self._on_gpu = False
+
+    @property
+    def _room_bytes(self) -> int | None:
+        return self._survey.room_bytes if self._survey else None
 
     def keep_pool(self, name: str, kv_tokens: int, context_tokens: int) -> None:
         """What loading made of a model that was left to choose."""
@@ -81,20 +108,25 @@ class Library:
         return Catalog(tuple(listings), unready, order, self._room_bytes, max_loaded)
 
     def _open(self, wish: Wish) -> _Opened:
-        codec, options = open_codec(wish.engine)
+        wished, template = wish.engine, None
+        if wished.model != "mock":
+            template = read_template(wished.chat_template)
+            self._survey = self._survey or survey_here(self._host_memory_bytes)
+            if wished.model is None:
+                usual = default_model(self._survey.free_gpu_bytes or 0)
+                wished = dataclasses.replace(wished, model=usual)
+        codec, options = open_codec(wished, template)
         options = dataclasses.replace(options, name=options.name or codec.card.name)
+        known = (codec, options, Provenance(wished, template, fingerprint(options)))
         if options.model == "mock":
             pool = options.kv_tokens or USUAL_POOL
-            return _Opened(codec, options, next(self._editions), Appetite(0, 0, pool), pool)
+            return _Opened(*known, next(self._editions), Appetite(0, 0, pool), pool)
 
-        from scheduler.backends.llama import appetites, devices
+        from scheduler.backends.llama.appetites import appetite
         from scheduler.backends.llama.codec import LlamaCodec
 
-        assert isinstance(codec, LlamaCodec)
-        if self._room_bytes is None:  # before any model has taken its part
-            self._room_bytes = appetites.room_bytes(self._host_memory_bytes)
-            self._on_gpu = bool(devices.gpus())
-        return _Opened(codec, options, next(self._editions), *appetites.appetite(options, codec))
+        assert isinstance(codec, LlamaCodec) and self._survey is not None
+        return _Opened(*known, next(self._editions), *appetite(options, codec, self._survey.on_gpu))
 
     def _divided(self, opened: dict[Wish, _Opened], max_loaded: int | None) -> dict[Wish, _Opened]:
         appetites = [one.appetite._replace(pinned=wish.pinned) for wish, one in opened.items()]
@@ -110,7 +142,7 @@ class Library:
     def _listing(self, wish: Wish, one: _Opened, first: bool) -> Listing:
         codec, options, pool = one.codec, one.options, one.appetite.most_tokens
         mock = options.model == "mock"
-        cost = GPU_PRIOR if mock or self._on_gpu else CPU_PRIOR
+        cost = GPU_PRIOR if mock or (self._survey and self._survey.on_gpu) else CPU_PRIOR
         usual_keep_s = None if first else KEEP_ALIVE_S
         terms = ModelTerms(
             name=options.name,
@@ -127,4 +159,5 @@ class Library:
         if codec.kind != "generates":
             terms = replace(terms, slots=_INPUT_SLOTS, cost=for_inputs(cost))
         context = min(one.context_tokens, terms.kv_tokens)
-        return Listing(terms, "mock" if mock else "real", codec, context, options, one.edition)
+        known = (context, options, one.provenance, one.edition)
+        return Listing(terms, "mock" if mock else "real", codec, *known)

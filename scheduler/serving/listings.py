@@ -40,7 +40,12 @@ class Listings:
 
     def find(self, name: str) -> Listing:
         """For a replica. One that is no longer listed stays until its requests have ended."""
-        return self._in_use[name] if name else self.catalog.listings[0]
+        return self._in_use[name] if name else (*self.catalog.listings, *self._in_use.values())[0]
+
+    def is_current(self, ready: Ready) -> bool:
+        """It may have been changed or dropped while a replica loaded it."""
+        listed = ((listing.name, listing.edition) for listing in self.catalog.listings)
+        return (ready.info.name, ready.edition) in listed
 
     def note_first(self, ready: Ready) -> None:
         """Loading may have chosen its pool, or stepped down."""

@@ -10,7 +10,8 @@ from msgspec import Struct
 from scheduler.core import events as ev
 from scheduler.core.cost import CostModel
 from scheduler.core.orders import Order, Tally
-from scheduler.core.plan import Logprob
+from scheduler.core.plan import Logprob, Parcel
+from scheduler.core.seats import Fittings
 from scheduler.core.settings import Settings
 from scheduler.task import Task
 
@@ -25,6 +26,12 @@ class Errand(Struct, frozen=True):
     model: str = ""  # whose orders they are
 
 
+class Landed(Struct, frozen=True, tag=True):
+    """A cluster has found it a place, where it is loading."""
+
+    box: str
+
+
 class Ready(Struct, frozen=True, tag=True):
     """A model has been loaded. A replica's first says that it is up."""
 
@@ -34,6 +41,12 @@ class Ready(Struct, frozen=True, tag=True):
     cost: CostModel
     spare_gpu_bytes: int
     took_s: float
+    stamp: str = ""
+    edition: int = 0
+
+    @property
+    def fittings(self) -> Fittings:
+        return Fittings(self.settings.kv_tokens, self.settings.pause, self.stamp)
 
 
 class NotLoaded(Struct, frozen=True, tag=True):
@@ -62,6 +75,7 @@ class Bulletin(Struct, frozen=True, tag=True):
     tally: Tally
     events: list[ev.Sample | ev.Log] = []
     model: str = ""
+    parcels: dict[int, Parcel] = {}  # of the tally's luggage
 
 
 class Gone(Struct, frozen=True, tag=True):
@@ -70,7 +84,7 @@ class Gone(Struct, frozen=True, tag=True):
     cause: str = ""  # none, if it was told to go
 
 
-News = Ready | NotLoaded | Gained | Bulletin | Gone
+News = Landed | Ready | NotLoaded | Gained | Bulletin | Gone
 
 
 class Replica(Protocol):

@@ -12,19 +12,17 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-import psutil
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
-from scheduler.core.orders import Offer
 from scheduler.core.request import is_among
-from scheduler.core.seats import Seat, seat_name
+from scheduler.core.seats import Seat
 from scheduler.core.settings import Settings
 from scheduler.errors import ContextError, InferQueueError, RequestError
 from scheduler.policies import find_policy
@@ -36,16 +34,9 @@ from scheduler.serving.fleet import Fleet, Heard
 from scheduler.serving.flight import Listener, Result, Update
 from scheduler.serving.flights import Flights
 from scheduler.serving.guessing import Guessing
+from scheduler.serving.liaison import Liaison
 from scheduler.serving.listings import Listings
-from scheduler.serving.messages import (
-    Bulletin,
-    Errand,
-    Gained,
-    Gone,
-    NotLoaded,
-    Ready,
-    StartReplica,
-)
+from scheduler.serving.messages import Gained, Gone, Ready, StartReplica
 from scheduler.serving.ranking import SOONEST_S, Ranking
 from scheduler.serving.steward import Steward
 from scheduler.task import Task
@@ -54,6 +45,7 @@ from scheduler.telemetry.hub import Hub
 DEFAULT_CEILING = 4096
 _CHORES_A_TURN = 256
 _IDLE_S = 1.0
+_STRAGGLERS_S = 30.0  # that it is not ready for, after the first replica is
 _LIVE_SETTINGS = (
     *("classes", "max_queue", "max_queued_work_s", "queue_timeout_s"),
     *("max_stall_s", "token_gap_s"),
@@ -68,21 +60,19 @@ class Service:
         start_replica: StartReplica,
         *,
         replicas: int = 1,
+        clustered: bool = False,
         ceiling: int = DEFAULT_CEILING,
         address: str = "",
     ) -> None:
-        """Returns once a replica is ready, and raises if the first to answer could not load."""
+        """Returns once a replica is ready, and raises if none could load."""
         # A worker wins the GIL back this soon after each call into llama.cpp.
         sys.setswitchinterval(0.0002)
         self.failure = ""  # why it can serve no more
         self.ceiling = ceiling
+        self.on_close = ExitStack()  # once its replicas have gone
         self._inbox: queue.SimpleQueue[_Chore] = queue.SimpleQueue()
-        self._fleet = Fleet(replicas, start_replica, self._inbox.put)
-        first = self._inbox.get()
-        assert isinstance(first, Heard)
-        if not isinstance(ready := first.news, Ready):
-            self._fleet.close(0.0)
-            raise InferQueueError(ready.cause if isinstance(ready, Gone) else "It did not load.")
+        self._fleet = Fleet(replicas, start_replica, self._inbox.put, clustered)
+        ready, earlier = self._first_ready()
         listings.note_first(ready)
         self._listings, settings = listings, listings.settings(ready.settings)
         self.spare_gpu_bytes = ready.spare_gpu_bytes
@@ -91,14 +81,31 @@ class Service:
         self._dispatcher = Dispatcher(settings, find_policy(self.controls.policy), ready.cost)
         self._flights = Flights(self._dispatcher, listings, self.hub)
         self._steward = Steward(listings, self._dispatcher, self.hub, self._inbox.put)
+        parts = (self._dispatcher, self._flights, self._steward, self.hub)
+        self._liaison = Liaison(self._fleet, *parts)
         self._ranking = Ranking(self._dispatcher)
         self._ids = itertools.count(1)
         self._lock = threading.RLock()  # ids rise with arrival times, and none slips past the end
         self._unseen: set[int] = set()  # submitted, and not yet taken by the thread
         self._closing = self._closed = False
-        self._hear(first)
+        for heard in earlier:
+            self._hear(heard)
         self._thread = threading.Thread(target=self._run, name="service", daemon=True)
         self._thread.start()
+
+    def _first_ready(self) -> tuple[Ready, list[Heard]]:
+        """And all that was heard up to it."""
+        earlier, causes = list[Heard](), list[str]()
+        while not causes or len(causes) < len({heard.name for heard in earlier}):
+            heard = self._inbox.get()
+            assert isinstance(heard, Heard)
+            earlier.append(heard)
+            if isinstance(heard.news, Ready):
+                return heard.news, earlier
+            if isinstance(heard.news, Gone):
+                causes.append(heard.news.cause)
+        self._fleet.close(0.0)
+        raise InferQueueError(causes[0])
 
     def start_predictor(self, brief: Brief) -> None:
         self.hub.status("predictor", True, "loading; the prior stands in")
@@ -115,6 +122,9 @@ class Service:
 
     @property
     def ready(self) -> bool:
+        loading = (m.state == "loading" and not m.life for m in list(self._fleet.members.values()))
+        if self.hub.now() < _STRAGGLERS_S and any(loading):
+            return False
         return self.predictor is None or self.predictor.settled.is_set()
 
     @property
@@ -212,6 +222,16 @@ class Service:
     def pin(self, model: str, pinned: bool) -> None:
         self._inbox.put(partial(self._steward.pin, model, pinned))
 
+    def drain(self, replica: str, draining: bool) -> None:
+        """Or put it back to work."""
+        self._inbox.put(partial(self._liaison.drain, replica, draining))
+
+    def add_replica(self) -> None:
+        self._inbox.put(partial(self._liaison.drain, None, False))
+
+    def grow_to(self, replicas: int) -> None:
+        self._inbox.put(partial(self._fleet.grow_to, replicas))
+
     def mark(self, kind: str, text: str) -> None:
         self.hub.publish([ev.Mark(t=self.hub.now(), kind=kind, text=text)])
 
@@ -227,6 +247,7 @@ class Service:
         self.steer(draining=True)
         self._inbox.put(self._shut_down)
         self._thread.join()
+        self.on_close.close()
         self._listings.close()
         if self.predictor is not None:
             self.predictor.close()
@@ -267,7 +288,7 @@ class Service:
                 self._hear(chore) if isinstance(chore, Heard) else chore()
                 chore = self._inbox.get_nowait()
             self._hear(chore) if isinstance(chore, Heard) else chore()
-        self._send_orders()
+        self._liaison.send_orders()
         self._steward.watch()
         if flights.publish():
             self._ranking.note_change()
@@ -278,7 +299,7 @@ class Service:
             flights.guessing.ask(anyone_waits=len(dispatcher.view.queue) > idle_slots)
         if ranked := self._ranking.due(self.hub.now()):
             self.hub.publish([ranked])
-        self._fleet.watch()
+        self._liaison.watch()
 
     def _stream_until_a_chore(self, until_s: float) -> _Chore:
         """Tokens come at every step, and on a CPU whatever is done for them holds up the model."""
@@ -291,14 +312,6 @@ class Service:
             if self._inbox.empty():
                 self._flights.tell_listeners()
 
-    def _send_orders(self) -> None:
-        now = self.hub.now()
-        for name, orders in self._dispatcher.decide(now).items():
-            ids = (order.ticket.id for order in orders if isinstance(order, Offer))
-            tasks = {id: self._flights.live[id].task for id in ids}
-            replica, _, model = name.partition("/")
-            self._fleet.send(replica, Errand(now, orders, tasks, model=model))
-
     def _accept(self, arrivals: list[ev.Arrived], tasks: Sequence[Task], hear: Listener) -> None:
         for index, (arrival, task) in enumerate(zip(arrivals, tasks, strict=True)):
             if self._closed:
@@ -308,41 +321,11 @@ class Service:
             self._unseen.discard(arrival.id)
 
     def _hear(self, heard: Heard) -> None:
-        dispatcher, name = self._dispatcher, heard.name
-        up = any(seat.replica == name for seat in dispatcher.seats.values())
-        match news := self._fleet.believe(heard):
-            case Gained(outputs):
-                for output in outputs:
-                    self._flights.add(output)
-            case Bulletin(outputs, tally, events, model):
-                for output in outputs:
-                    self._flights.add(output)
-                dispatcher.hear(seat_name(name, model), tally)
-                self.hub.publish([self._noted(event) for event in events])
-            case Ready() | NotLoaded() if up:
-                self._steward.hear(name, news)
-            case Ready(info=info, settings=settings):
-                dispatcher.add_replica(name, settings.kv_tokens, info.name)
-                if heard.life:
-                    self.hub.status("worker", True, f"replica {name} was restarted")
-            case Gone(cause):
-                dispatcher.lose_replica(name, "worker", self.hub.now())
-                if self._fleet.hopeless and not self._closing:
-                    self._fail(f"The worker keeps stopping ({cause.rstrip('.')}).")
-                    self._shut_down()
-                elif cause:
-                    self.hub.status(
-                        "worker", False, f"replica {name} stopped ({cause}); restarting"
-                    )
-
-    def _noted(self, event: ev.Sample | ev.Log) -> ev.Sample | ev.Log:
-        if isinstance(event, ev.Log):
-            return event
-        if event.cost is not None:
-            self._dispatcher.set_cost(event.model, event.cost)
-        waiting, memory = self._dispatcher.view.queue, psutil.virtual_memory()
-        host = ev.Host(psutil.cpu_percent(), memory.total - memory.available, memory.total)
-        return replace(event, waiting=len(waiting) + len(waiting.parked), host=host)
+        self._liaison.hear(heard)
+        if isinstance(heard.news, Gone | Ready) and self._fleet.hopeless and not self._closing:
+            cause = next((m.why for m in self._fleet.members.values() if m.given_up), "")
+            self._fail(f"The worker keeps stopping ({cause.rstrip('.')}).")
+            self._shut_down()
 
     def _steer(self, controls: ev.Controls) -> None:
         self._flights.publish()
@@ -380,5 +363,5 @@ class Service:
                 self._dispatcher.end(id, "failed", "worker", self.hub.now())
             else:
                 self._dispatcher.end(id, "cancelled", "shutdown", self.hub.now())
-        self._send_orders()
+        self._liaison.send_orders()
         self._fleet.close(self.hub.now())

@@ -48,7 +48,7 @@ class Speculator:
         work = Work(len(starts), sum(starts.values()))
         least = least_chance(work, cost)
         most = {id: min(MOST_DRAFTED, leeway.last_cells[id] - at - 1) for id, at in starts.items()}
-        guesses = {id: self._followed[id].seeker.guess(most[id], least) for id in starts}
+        guesses = {id: self._follow(id).seeker.guess(most[id], least) for id in starts}
         if self._engine.drafter is None and not any(tokens for tokens, _ in guesses.values()):
             return plan
         contexts = {id: start * leeway.dear_context for id, start in starts.items()}
@@ -100,7 +100,7 @@ class Speculator:
     def note(self, plan: Plan, result: StepResult) -> None:
         for id, stepped in result.requests.items():
             if stepped.tokens:
-                add = (self._followed.get(id) or self._follow(id)).seeker.add
+                add = self._follow(id).seeker.add
                 for token in stepped.tokens:
                     add(token)
             if self._drafting_s:
@@ -122,13 +122,16 @@ class Speculator:
                 followed.predicted = before[0] + len(draft), before[1] + accepted
 
     def _follow(self, id: int) -> _Followed:
+        if id in self._followed:
+            return self._followed[id]
         task = self._tasks[id]
         scope = task.caller.cache_scope
         tenant = None if scope is None else f"{scope}\0{task.caller.tenant}"
         recent = self._recent.of(tenant) if tenant else None
-        self._followed[id] = _Followed(
-            Seeker(task.tokens, task.prediction, recent, self._odds), tenant
-        )
+        seeker = Seeker(task.tokens, task.prediction, recent, self._odds)
+        for token in task.written:
+            seeker.add(token)
+        self._followed[id] = _Followed(seeker, tenant)
         return self._followed[id]
 
     def sum_up(self, result: StepResult) -> None:

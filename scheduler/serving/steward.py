@@ -69,6 +69,9 @@ class Steward:
         if self._listings.changing:
             self._adopt()
 
+    def is_current(self, ready: Ready) -> bool:
+        return self._listings.is_current(ready)
+
     def hear(self, replica: str, news: Ready | NotLoaded) -> None:
         dispatcher, now = self._dispatcher, self._hub.now()
         if isinstance(news, NotLoaded):
@@ -80,8 +83,8 @@ class Steward:
         seat = dispatcher.seats[seat_name(replica, info.name)]
         for notice in filter(None, (info.warning, *info.notices)) if not seat.loads else ():
             self._hub.log("warning", f"{info.name}: {notice}")
-        dispatcher.set_cost(info.name, news.cost)
-        dispatcher.loaded(seat.name, news.took_s, now)
+        dispatcher.set_cost(replica, info.name, news.cost)
+        dispatcher.loaded(seat.name, news.fittings, news.took_s, now)
 
     def wish(self, model: str, loaded: bool) -> None:
         """One that has failed is opened anew, since its file may have been mended."""

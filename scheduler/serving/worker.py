@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from scheduler.backends.engines import engine_messages
 from scheduler.core import events as ev
-from scheduler.core.orders import Load, Offer, Order, Tally, Unload
+from scheduler.core.orders import Load, Move, Offer, Order, Tally, Unload
 from scheduler.core.plan import Feed, Plan, StepResult
 from scheduler.core.rota import Rota
 from scheduler.core.settings import NO_POOL, Settings
@@ -39,6 +39,7 @@ class Recipe:
     find: Callable[[str], Listing]  # with no name, the first
     settings: Settings
     host_memory_bytes: float | None = None  # with none, the settings say
+    pace: float = 1.0  # of its clock. Another box's runs a little slow, so that it is never ahead
 
 
 class Worker:
@@ -88,7 +89,7 @@ class Worker:
         self._report(last=True)
 
     def _now(self) -> float:
-        return round(time.monotonic() + self._clock_s, 6)
+        return round(self._recipe.pace * time.monotonic() + self._clock_s, 6)
 
     def _sample_due_s(self) -> float:
         active = any(berth.stepped or berth.scheduler.requests for berth in self._berths.values())
@@ -110,7 +111,7 @@ class Worker:
             errand()
             return
         # The errand that took least time to come gives the best reading of the run's clock.
-        self._clock_s = max(self._clock_s, errand.t - time.monotonic())
+        self._clock_s = max(self._clock_s, errand.t - self._recipe.pace * time.monotonic())
         self._last |= errand.last
         for order in errand.orders:
             self._carry_out(order, errand)
@@ -128,6 +129,8 @@ class Worker:
                 self._divide_host_memory()
         elif isinstance(order, Offer):
             berth.accept(order, errand.tasks, self._now())
+        elif isinstance(order, Move):
+            berth.give_up(order, self._now())
         else:
             berth.scheduler.obey(order, self._now())
 
@@ -211,7 +214,7 @@ class Worker:
         for model, berth in berths.items():
             scheduler, events = berth.scheduler, (samples or {}).pop(model, [])
             if events or scheduler.has_news or (beats and scheduler.floor.running):
-                self._tell(Bulletin(*berth.take_news(), events, model))
+                self._tell(berth.take_news(events, model))
                 beats |= len(berths) == 1
             elif berth.streamed and now >= berth.streams_again_s:
                 berth.streams_again_s = now + _BEAT_S + _BEAT_S_A_STREAM * len(berth.outputs)
@@ -235,7 +238,7 @@ class Worker:
             "running": sum(len(berth.scheduler.floor.running) for berth in loaded.values()),
             "kv_running": sum(pool.held for pool in pools),
             "kv_idle": sum(pool.idle_cells for pool in pools),
-            "kv_tokens": sum(pool.capacity for pool in pools) * (len(self._berths) > 1),
+            "kv_tokens": sum(pool.capacity for pool in pools),
         }
         found: dict[str, list[ev.Sample | ev.Log]] = {}
         for model, berth in sampled.items():

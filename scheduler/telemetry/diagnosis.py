@@ -26,6 +26,11 @@ def busy_s(samples: Sequence[Sample]) -> float:
     return sum(s.copy_s + s.drafting_s + sum(row.seconds for row in s.steps) for s in samples)
 
 
+def tokens_per_s(samples: Sequence[Sample]) -> float:
+    """Of one replica, while it was busy."""
+    return sum(sample.generated for sample in samples) / (busy_s(samples) or 1)
+
+
 def _prefill_s(sample: Sample) -> float:
     """The part of its steps that the cost model puts down to prompts."""
     seconds = 0.0
@@ -41,6 +46,7 @@ def _prefill_s(sample: Sample) -> float:
 def slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
     """Whether steps have lately run far slower than this run's own usual."""
     recent = [sample for sample in samples[-20:] if sample.steps][-3:]
+    where = f" on replica {recent[-1].replica}" if recent and recent[-1].own else ""
     for phase, factors in (
         ("decode", [sample.decode_slowdown for sample in recent]),
         ("prefill", [sample.prefill_slowdown for sample in recent]),
@@ -48,7 +54,7 @@ def slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
         if len(factors) == 3 and min(factors) > _SLOWED:
             return Diagnosis(
                 f"{phase} slowed",
-                f"{phase} takes {factors[-1]:.1f} times its usual time",
+                f"{phase} takes {factors[-1]:.1f} times its usual time{where}",
                 "Look for another process on the GPU or the cores, or for throttling.",
             )
     return None
@@ -58,7 +64,7 @@ class Symptoms:
     """Gathers the evidence, a request and a sample at a time."""
 
     def __init__(self) -> None:
-        self._recent: deque[Sample] = deque(maxlen=3)
+        self._recent = defaultdict[str, deque[Sample]](lambda: deque(maxlen=3))  # by replica
         self._samples = self._cramped = self._requests = self._ended = self._pauses = 0
         self._busy_s = self._prefill_s = self._copy_s = self._pause_cost_s = 0.0
         self._wait_s = self._service_s = self._first_s = 0.0
@@ -74,13 +80,14 @@ class Symptoms:
 
     def add_sample(self, sample: Sample, settings: Settings) -> None:
         """One in which steps ran."""
-        self._recent.append(sample)
+        self._recent[sample.replica].append(sample)
         self._samples += 1
         self._busy_s += busy_s([sample])
         self._prefill_s += _prefill_s(sample)
         self._copy_s += sample.copy_s
-        if sample.waiting and sample.running < settings.slots:
-            self._cramped += sample.kv_running > (sample.kv_tokens or settings.kv_tokens) / 2
+        own = sample.own or sample
+        if sample.waiting and own.running < settings.slots:
+            self._cramped += own.kv_running > (own.kv_tokens or settings.kv_tokens) / 2
 
     def add_move(self, move: ModelMoved) -> None:
         if move.state == "loaded" and move.loads > 1:
@@ -106,8 +113,9 @@ class Symptoms:
             self._service_s += record.service_s
 
     def diagnosis(self) -> Diagnosis:
-        if slowed := slowdown(list(self._recent)):
-            return slowed
+        for recent in self._recent.values():
+            if slowed := slowdown(list(recent)):
+                return slowed
         if not self._samples or not self._requests:
             return Diagnosis("idle", "no work was measured")
         busy = self._busy_s or 1e-9
@@ -147,7 +155,7 @@ class Symptoms:
         return Diagnosis("healthy", evidence)
 
     def _for_a_queue(self) -> str:
-        advice = "Try more --slots; `iq-console plan` says what a second GPU buys."
+        advice = "Try more --slots; `iq-console plan` says what one more GPU buys."
         if self._boosted < self._requests / 2:
             advice = "Try the boost policy, or more --slots."
         tenant, most_s = max(self._tenants.items(), key=lambda pair: pair[1])

@@ -59,6 +59,7 @@ class Ledger:
         self.policies: list[str] = []  # that have been in force
         self.statuses: dict[str, ev.Status] = {}
         self.models: dict[tuple[str, str], ev.ModelMoved] = {}  # the last, by model and replica
+        self.replicas: dict[str, ev.ReplicaChanged] = {}  # none, in one process
         self.live: dict[int, ev.Record] = {}
         self.ended: deque[ev.Record] = deque(maxlen=keep)
         self.totals: Counter[str] = Counter()
@@ -67,6 +68,11 @@ class Ledger:
         self._in_step = True  # whether every event so far has been seen
         self._seq = 0
         self._starts: list[tuple[int, float]] = []  # of -id and time; later means an older request
+
+    @property
+    def serving(self) -> int:
+        """How many replicas work now, or 1 if none does."""
+        return sum(one.works for one in self.replicas.values()) or 1
 
     def records(self) -> list[ev.Record]:
         for record in self.live.values():
@@ -82,6 +88,7 @@ class Ledger:
             statuses=tuple(self.statuses.values()),
             configured=self.configured,
             models=tuple(self.models.values()),
+            replicas=tuple(self.replicas.values()),
         )
 
     def apply(self, event: ev.AnyEvent) -> None:
@@ -115,6 +122,10 @@ class Ledger:
                 self.models.pop((event.model, event.replica), None)
             case ev.ModelMoved():
                 self.models[event.model, event.replica] = event
+            case ev.ReplicaChanged():
+                self.replicas[event.replica] = event
+                if event.state in ("drained", "lost"):
+                    self.models = {k: m for k, m in self.models.items() if k[1] != event.replica}
             case ev.Status():
                 self.statuses[event.part] = event
             case ev.Snapshot() if not self._in_step:
@@ -123,6 +134,7 @@ class Ledger:
                 self.totals = Counter(event.totals)
                 self.statuses = {status.part: status for status in event.statuses}
                 self.models = {(moved.model, moved.replica): moved for moved in event.models}
+                self.replicas = {one.replica: one for one in event.replicas}
                 self._steer(event.controls)
                 self._configure(event.configured)
             case ev.RunEnded():
@@ -160,6 +172,8 @@ class Ledger:
                     record.range_held, record.miss = event.range_held, event.miss
                     record.restored_tokens = event.restored_tokens
                     record.changed_at = event.changed_at
+                if self.replicas and record.replicas[-1:] != (event.replica,):
+                    record.replicas += (event.replica,)
                 while self._starts and self._starts[-1][0] >= -event.id:
                     self._starts.pop()
                 self._starts.append((-event.id, event.t))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -47,6 +48,13 @@ class Metrics:
         self._cells = gauge("kv_tokens", "KV cells.", "state")
         self._healthy = gauge("healthy", "Whether a part works.", "part")
         self._info = gauge("info", "What is being served.", "source", "model", "device", "policy")
+        self._replicas = gauge("replicas", "Replicas on a cluster.", "state")
+        self._up = gauge("replica_up", "Whether a replica works.", "replica")
+        self._running = gauge("replica_running", "Requests in a replica's slots.", "replica")
+        self._held = gauge("replica_kv_used_tokens", "The cells that those hold.", "replica")
+        self._own_output = counter("replica_output_tokens", "Tokens generated there.", "replica")
+        self._own_busy = counter("replica_busy_seconds", "Its time in steps and copies.", "replica")
+        self._pooled_tokens = 0  # on a cluster
         self._times = {
             name: Histogram(
                 f"inferqueue_{name}_seconds",
@@ -79,17 +87,29 @@ class Metrics:
             self._in_flight.labels("running").set(len(ledger.live) - waiting)
             for status in ledger.statuses.values():
                 self._healthy.labels(status.part).set(status.ok)
+            self._count_replicas()
             if header := ledger.header:
-                self._cells.labels("capacity").set(header.settings.pool_tokens)
-                self._capacity.labels("pool").set(header.settings.pool_tokens)
+                pool_tokens = self._pooled_tokens or header.settings.pool_tokens
+                self._cells.labels("capacity").set(pool_tokens)
+                self._capacity.labels("pool").set(pool_tokens)
                 if header.settings.host_tokens is not None:
-                    self._capacity.labels("host").set(header.settings.host_tokens)
+                    self._capacity.labels("host").set(header.settings.host_tokens * ledger.serving)
                 self._info.clear()
                 model = header.model
                 self._info.labels(
                     header.source, model.name, model.device, ledger.controls.policy
                 ).set(1)
             return generate_latest(self._registry)
+
+    def _count_replicas(self) -> None:
+        replicas = self._ledger.replicas
+        for state in get_args(ev.Duty) if replicas else ():
+            self._replicas.labels(state).set(sum(one.state == state for one in replicas.values()))
+        for name, one in replicas.items():
+            self._up.labels(name).set(one.works)
+            if not one.works:
+                self._running.labels(name).set(0)
+                self._held.labels(name).set(0)
 
     def _count_tokens(self, event: ev.AnyEvent) -> None:
         """What the event adds to the ledger, which has yet to see it."""
@@ -131,6 +151,12 @@ class Metrics:
                 self._used.labels("pool", "idle").set(event.kv_idle)
                 if event.cache is not None:
                     self._used.labels("host", "idle").set(event.cache.host)
+                if event.own is not None:
+                    self._pooled_tokens = event.kv_tokens
+                    self._running.labels(event.replica).set(event.own.running)
+                    self._held.labels(event.replica).set(event.own.kv_running)
+                    self._own_output.labels(event.replica).inc(event.generated)
+                    self._own_busy.labels(event.replica).inc(busy_s([event]))
 
     def _finish(self, record: ev.Record) -> None:
         assert record.end is not None

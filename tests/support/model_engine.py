@@ -19,6 +19,7 @@ class ModelEngine:
         self.lines, self.states, self.pages, self.bound = {}, {}, {}, {}
         self.stateful = bool(settings.pause and settings.pause.checkpoints)
         self._settings = settings
+        self.parcels = {}  # on their way, by request
         self._checked = set()  # requests whose line has been read whole since it was bound
 
     @property
@@ -29,7 +30,7 @@ class ModelEngine:
         """`text_of` gives a request's scope, and all its tokens."""
         for op in plan.ops:
             self._apply(op)
-            if isinstance(op, ops.Restore | ops.Save | ops.Checkpoint | ops.Share):
+            if isinstance(op, ops.Restore | ops.Save | ops.Checkpoint | ops.Share | ops.Unpack):
                 self._check_room()
         for feed in plan.feeds:
             line = self.lines[name := self.bound[feed.id]]
@@ -78,6 +79,12 @@ class ModelEngine:
                 self.states[line] = self.pages[page][1]
             case ops.Rest(line):
                 self.states.pop(line, None)
+            case ops.Pack(id, line, cells, pages, worth):
+                assert not (cells and self.stateful and line in self.states)
+                pooled = [(worth, 0, [c.prefix for c in lines[line][:cells]])] if cells else []
+                self.parcels[id] = pooled + [self.pages[page] for page in pages]
+            case ops.Unpack(id, pages):
+                self.pages |= zip(pages, self.parcels.pop(id), strict=True)
 
     def _check_room(self):
         settings = self._settings

@@ -4,17 +4,20 @@ from array import array
 from collections import deque
 
 from model_engine import ModelEngine
+from msgspec.structs import replace
 
-from scheduler.backends.simulated import SimulatedBackend
+from scheduler.backends.simulated import Answers, SimulatedBackend
 from scheduler.core import events as ev
 from scheduler.core.cache.census import census
 from scheduler.core.cache.lineage import Clues, hashes_of
-from scheduler.core.cost import UNIT
+from scheduler.core.cost import UNIT, Work
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
-from scheduler.core.orders import Offer
+from scheduler.core.orders import Move, Offer
+from scheduler.core.plan import Plan
 from scheduler.core.request import Prompt
 from scheduler.core.scheduler import Scheduler
+from scheduler.core.seats import Fittings
 from scheduler.core.settings import Settings
 from scheduler.policies import BASELINES, LIVE
 
@@ -22,7 +25,8 @@ from scheduler.policies import BASELINES, LIVE
 class Machine:
     """A replica. It keeps its own account of the cells that a real engine would hold."""
 
-    def __init__(self, name, settings, cost):
+    def __init__(self, name, settings, cost, answers):
+        self.backend = SimulatedBackend(cost, answers)
         self.scheduler = Scheduler(name, settings, LIVE | BASELINES, cost)
         self.floor = self.scheduler.floor
         self.engine = ModelEngine(settings)
@@ -33,17 +37,20 @@ class Rig:
     def __init__(self, policy="boost", cost=UNIT, replicas=1, **settings):
         self.settings, self.cost = Settings(policy=policy, **settings), cost
         self.dispatcher = Dispatcher(self.settings, (LIVE | BASELINES)[policy], cost)
-        self.view, self.backend = self.dispatcher.view, SimulatedBackend(cost)
+        self.view, self._answers = self.dispatcher.view, Answers()
         self.now, self.count, self.events = 0.0, 0, []
-        self.machines, self._prompts, self._calls = {}, {}, set()
+        self.machines, self._prompts, self._calls, self._parcels = {}, {}, set(), {}
         for number in range(1, replicas + 1):
             self.start(str(number))
         self.machine = self.machines["1"]
-        self.floor = self.machine.floor
+        self.floor, self.backend = self.machine.floor, self.machine.backend
 
-    def start(self, name):
-        self.machines[name] = Machine(name, self.settings, self.cost)
-        self.dispatcher.add_replica(name, self.settings.kv_tokens)
+    def start(self, name, cost=None, stamp="", **sizes):
+        settings = replace(self.settings, **sizes)
+        self.machines[name] = Machine(name, settings, cost or self.cost, self._answers)
+        self.dispatcher.add_replica(name, Fittings(settings.kv_tokens, settings.pause, stamp))
+        if cost:
+            self.dispatcher.set_cost(name, "", cost)
 
     def add(self, output, guess=None, prompt=10, tokens=None, scope="", **fields):
         """Every answer is of sevens. `fields` are an arrival's, or `key`, `settled` or `calls`."""
@@ -78,7 +85,14 @@ class Rig:
         while machine.orders:
             order = machine.orders.popleft()
             tokens, *rest = self._prompts[order.ticket.id] if type(order) is Offer else [None]
+            if type(order) is Offer and order.resumption:
+                tokens = tokens and tokens + [7] * order.resumption.generated
+                machine.engine.parcels[order.ticket.id] = self._parcels.pop(order.ticket.id, None)
             machine.scheduler.obey(order, self.now, tokens and Prompt(array("i", tokens), *rest))
+            if type(order) is Move or (type(order) is Offer and order.resumption):
+                machine.engine.execute(Plan(machine.floor.pool.store.take_ops(), [], Work()), None)
+                self._parcels |= machine.engine.parcels
+                machine.engine.parcels.clear()
 
     def _text(self, id):
         tokens, scope, _ = self._prompts[id]
@@ -92,7 +106,7 @@ class Rig:
         machine.engine.execute(plan, self._text)
         census(machine.floor.pool)
         plan.steps = 1
-        result = self.backend.execute(plan, 0)
+        result = machine.backend.execute(plan, 0)
         for id, stepped in result.requests.items():
             stepped.tokens, stepped.called = [7] * stepped.generated, id in self._calls
         spoil(result)

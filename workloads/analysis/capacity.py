@@ -77,6 +77,19 @@ class Capacity(Struct, frozen=True):
     best_s: float | None = None  # the objective's figure when almost idle, where even that misses
 
 
+class Upgrade(Struct, frozen=True):
+    """What one more GPU behind the same queue would buy."""
+
+    policy: str
+    replicas: int  # with it
+    rate_per_s: float
+    agents: int | None
+    times: float | None  # what is carried without it, if anything is
+    # The objective's figure at the load that is provided for:
+    figure_s: float | None
+    figure_without_s: float | None
+
+
 class Sizing(Struct, frozen=True):
     source: str
     objective: str
@@ -91,6 +104,8 @@ class Sizing(Struct, frozen=True):
     policies: dict[str, Capacity]
     assumptions: list[str]
     memory: Footprint  # with those slots and that pool
+    replicas: int
+    one_more_gpu: Upgrade
 
 
 @dataclass(frozen=True)
@@ -203,7 +218,7 @@ class Planner:
             offer = self.most_agents(under) if self.of_agents else self.highest_rate(under)
             demand = self.traffic.agents if self.of_agents else demand_per_s
             if demand and offer.rate_per_s:
-                gpus = math.ceil(demand / (offer.agents or offer.rate_per_s))
+                gpus = math.ceil(demand * settings.replicas / (offer.agents or offer.rate_per_s))
                 first = next(iter(offers.values())).gpus if offers else gpus
                 saved = None if first is None else first - gpus
                 month = None if price is None else price * HOURS_A_MONTH
@@ -219,6 +234,26 @@ class Planner:
                 )
             offers[name] = offer
         return offers
+
+    def upgrade(
+        self, settings: Settings, offers: dict[str, Capacity], demand_per_s: float | None
+    ) -> Upgrade:
+        """Under the default policy, or else the last."""
+        name = settings.policy if settings.policy in offers else [*offers][-1]
+        without = msgspec.structs.replace(settings, policy=name)
+        more = msgspec.structs.replace(without, replicas=settings.replicas + 1)
+        was, offer = offers[name], self.offers(more, [name], None, None)[name]
+        carried = was.agents or was.rate_per_s
+        times = (offer.agents or offer.rate_per_s) / carried if carried else None
+
+        def figure_s(under: Settings) -> float | None:
+            if self.of_agents or not demand_per_s:
+                return None
+            found_s = self._figure(self._records(under, rate_per_s=demand_per_s))
+            return found_s if found_s < REFUSED_S / 1e6 else None
+
+        carries = (offer.rate_per_s, offer.agents, times)
+        return Upgrade(name, more.replicas, *carries, figure_s(more), figure_s(without))
 
     def plan(
         self,
@@ -273,12 +308,15 @@ class Planner:
                 "would be refused."
             )
         if demand_per_s:
+            apart = "each with its own server"
+            if settings.replicas > 1:
+                apart = f"each carrying what one of {settings.replicas} replicas does"
             assumptions.append(
                 f"{demand_per_s:.3g} requests a second are split evenly over whole GPUs, "
-                "each with its "
-                f"own server. Savings are against {policies[0]}"
+                f"{apart}. Savings are against {policies[0]}"
                 + (f", at {price:g} an hour for {HOURS_A_MONTH} hours a month." if price else ".")
             )
+        offers = self.offers(settings, policies, demand_per_s, price)
         return Sizing(
             "simulated",
             str(self.objective),
@@ -290,7 +328,9 @@ class Planner:
             settings.slots,
             settings.kv_tokens,
             demand_per_s,
-            self.offers(settings, policies, demand_per_s, price),
+            offers,
             assumptions,
             room.footprint(settings.slots, settings.kv_tokens),
+            settings.replicas,
+            self.upgrade(settings, offers, demand_per_s),
         )

@@ -31,6 +31,7 @@ class Flow:
         self._sizes_s = self._squares = 0.0
         self._first_s, self._last_s = math.inf, -math.inf
         self._sample: Sample | None = None
+        self._shared_busy_s = 0.0  # over the replicas that there were
 
     @property
     def _span_s(self) -> float:
@@ -60,20 +61,22 @@ class Flow:
             self._sampled += (last.waiting + last.running) * max(0.0, sample.t - last.t)
         self._sample = sample
         if sample.steps:
-            self._busy_s += busy_s([sample])
+            self._busy_s += (seconds := busy_s([sample]))
+            self._shared_busy_s += seconds / sample.replicas
 
     def queueing(self) -> Queueing:
         if (span_s := self._span_s) <= 0:
             return Queueing(0.0, 0.0, 0.0, 0.0, None, 0.0, None)
         rate, wait_s = self._admitted / span_s, None
+        replicas = self._busy_s / self._shared_busy_s if self._shared_busy_s else 1.0
         if square := self._sizes_s * self._sizes_s:
             variation = self._completed * self._squares / square - 1
-            wait_s = mg1_wait_s(rate, self._sizes_s / self._completed, variation)
+            wait_s = mg1_wait_s(rate, self._sizes_s / self._completed / replicas, variation)
         return Queueing(
             span_s,
             rate,
-            min(1.0, self._busy_s / span_s),
-            self._slot_s / span_s,
+            min(1.0, self._shared_busy_s / span_s),
+            self._slot_s / span_s / replicas,
             self._sampled / span_s if self._sampled or self._sample else None,
             self._in_system_s / span_s,
             wait_s,

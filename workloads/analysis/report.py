@@ -62,6 +62,7 @@ class Report(Struct, frozen=True):
     carried_over: int  # requests that arrived under one policy, and started under another
     model_loads: int  # the first among them
     models: dict[str, Group]
+    replicas: dict[str, Group]  # on a cluster, by the one where each request ran last
 
 
 class _Gauge:
@@ -86,12 +87,12 @@ class Digest:
     def __init__(self, most_exact: float = math.inf) -> None:
         self.runs: list[ev.RunStarted] = []
         self.total, self.flow, self._symptoms = Summing(most_exact), Flow(), Symptoms()
-        groups = (defaultdict[str, Summing](partial(Summing, most_exact)) for _ in range(4))
-        self.policies, self._classes, self._tenants, self._models = groups
+        groups = (defaultdict[str, Summing](partial(Summing, most_exact)) for _ in range(5))
+        self.policies, self._classes, self._tenants, self._models, self._replicas = groups
         self._running, self._paused, self._idle = _Gauge(), _Gauge(), _Gauge()
         self._origins = Counter[str]()
         self._now = self._oldest_s = self._switched_s = 0.0
-        self._policy, self._loads = "", 0
+        self._policy, self._loads, self._pooled_tokens = "", 0, 0
 
     def add(self, fact: Fact) -> None:
         if isinstance(fact, ev.Sample):
@@ -102,6 +103,7 @@ class Digest:
             self.runs.append(fact)
             self._loads += not fact.settings.models  # an older recording tells of no loads
             self.flow.next_run()
+            self._pooled_tokens = 0
             self._symptoms.held_until_s = {}
             self._steer(fact.settings.policy, 0.0)
         elif isinstance(fact, ev.ModelMoved):
@@ -123,6 +125,8 @@ class Digest:
 
     def _add_sample(self, sample: ev.Sample) -> None:
         self.flow.add_sample(sample)
+        if sample.own is not None:
+            self._pooled_tokens = max(self._pooled_tokens, sample.kv_tokens)
         if sample.steps:
             self._symptoms.add_sample(sample, self.runs[-1].settings)
             self._running.add(sample.kv_running)
@@ -136,6 +140,7 @@ class Digest:
         entry = entry_of(record, now, objective_s)
         groups = self._classes[arrival.service_class], self._tenants[arrival.tenant]
         own = [self._models[model]] if (model := arrival.model) else []
+        own += [self._replicas[name] for name in record.replicas[-1:]]
         for summing in (self.total, self.policies[record.policy], *groups, *own):
             summing.add(entry, len(self.runs))
         self.flow.add_record(record, now, header.settings.slots)
@@ -165,7 +170,7 @@ class Digest:
             groups(self._tenants),
             self.flow.queueing(),
             Memory(
-                settings.pool_tokens,
+                self._pooled_tokens or settings.pool_tokens,
                 size,
                 self._running.held(size),
                 self._paused.held(settings.pause.unit_bytes if settings.pause else size),
@@ -177,6 +182,7 @@ class Digest:
             self._origins["carried"],
             self._loads,
             groups(self._models),
+            groups(self._replicas),
         )
 
 

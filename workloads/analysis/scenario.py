@@ -94,7 +94,7 @@ class Scenario:
             if row.foresight[0]:
                 own = Foresight.of(row.prompt_size, int(output[place]), *row.foresight)
                 gains[place] = own.gain(work, cost, settings)
-        return 1 / float((prefill_s + output * token_s / gains).mean())
+        return settings.replicas / float((prefill_s + output * token_s / gains).mean())
 
     def requests(self, traffic: Traffic, seed: int) -> list[SimulatedRequest]:
         requests: list[SimulatedRequest] = []

@@ -76,6 +76,7 @@ class Story(Struct, frozen=True, kw_only=True, rename={"service_class": "class"}
     restored_tokens: int = 0
     miss: ev.Miss | None = None
     changed_at: int | None = None
+    replicas: tuple[str, ...] = ()  # that it ran on in turn, on a cluster
 
 
 def sought_by(id: str, run: str | None) -> Sought:
@@ -222,4 +223,5 @@ def _told(watch: _Watch, ledger: Ledger) -> Story:
         restored_tokens=record.restored_tokens,
         miss=record.miss,
         changed_at=record.changed_at,
+        replicas=record.replicas,
     )

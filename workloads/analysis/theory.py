@@ -45,7 +45,7 @@ def offered_load(
     uncached = prompt - sum(r.cached_tokens for r in arrived) / len(arrived)
     step_s = cost.decode_step_s(settings.slots, settings.slots * (prompt + usual / 2))
     work_s = tokens * step_s / settings.slots + len(arrived) * cost.prompt_s(round(uncached))
-    return work_s / max(1.0, now - min(record.arrival.t for record in arrived))
+    return work_s / settings.replicas / max(1.0, now - min(record.arrival.t for record in arrived))
 
 
 @dataclass

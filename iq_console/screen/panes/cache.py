@@ -75,7 +75,7 @@ def totals(desk: Desk, width: int, height: int) -> Picture:
     back = sum(record.restored_tokens for record in lately) / (sent or 1)
     rate = f" {hit:.0%} of {words.count(sent)} in 5 min, {back:.0%} from host"
     pooled = [(sample.kv_running * 1.0, "█", "green"), (sample.kv_idle, "▓", "cyan")]
-    limit = settings.host_tokens
+    limit = settings.host_tokens and settings.host_tokens * board.ledger.serving
     limit = max(use.host, POOLS_OF_IDLE_PREFIXES * board.pool_tokens) if limit is None else limit
     picture.lines = [
         meter("pool", pooled, board.pool_tokens, use.shared_pool),

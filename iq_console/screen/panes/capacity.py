@@ -39,7 +39,8 @@ def littles_law(desk: Desk, width: int, height: int) -> Picture:
     for terms, *_ in board.models():
         own = [r for r in records if (r.arrival.model or board.first_model) == terms.name]
         cost = board.costs.get(terms.name) or terms.cost or board.cost
-        load += offered_load(own, replace(settings, slots=terms.slots), cost, board.now, _SPAN_S)
+        sized = replace(settings, slots=terms.slots, replicas=board.ledger.serving)
+        load += offered_load(own, sized, cost, board.now, _SPAN_S)
     time_s = found.in_system_by_little / (found.arrivals_per_s or 1)
     room = max(4, min(30, width - 22))
 

@@ -95,6 +95,8 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
     )
     if record.end and (drafts := record.end.drafts) and drafts.drafted:
         facts += f" Of {drafts.drafted} drafts, {drafts.accepted} were accepted."
+    if record.replicas:
+        facts += f" {reasons.ran_on(record.replicas)}"
     lines = [
         *paragraph(_standing(record, board), width, "bold"),
         *paragraph(facts, width),

@@ -9,13 +9,13 @@ from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.screen.board import Board
-from iq_console.screen.desk import VIEWS, Desk
+from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import DRAFT_INK, Picture, Spot, gauge, paragraph
 from iq_console.screen.roster import LIGHTS
 from iq_console.screen.sources import Player
 from iq_console.screen.verdict import verdict
 from scheduler.core.events import OUTCOMES
-from scheduler.telemetry.diagnosis import busy_s
+from scheduler.telemetry.diagnosis import tokens_per_s
 
 _BADGES = {"REAL": "bold reverse green", "MOCK": "bold reverse yellow"}
 _SHORT_OUTCOMES = ("done", "rej", "canc", "t/o", "fail")
@@ -56,6 +56,8 @@ def _identity(desk: Desk, width: int) -> Text:
     if desk.player:
         badge = Text.assemble((" REPLAY ", "bold reverse cyan"), badge)
     device = words.harmless(model.device).removeprefix("NVIDIA ")[:22]
+    if replicas := board.ledger.replicas.values():
+        device = f"{sum(one.works for one in replicas)} x {device}"
     offloaded = f"{model.gpu_layers}/{model.layers} layers on GPU" * bool(model.layers)
     name = _names(board, max(8, width - 48 - len(device) - 8 * bool(desk.player)))
     now = header.started_at + board.now if desk.player else time.time()
@@ -91,9 +93,10 @@ def gauges(board: Board, width: int) -> Text:
     assert board.ledger.header is not None
     sample, totals = board.sample, board.ledger.totals
     used, host, gpu = sample.kv_running / board.pool_tokens, sample.host, sample.gpu
-    lately = [s for s in list(board.samples)[-3 * len(board.models()) :] if s.t > board.now - 4]
+    each = board.lately().values()
+    lately = [sample for own in each for sample in own]
     generated, accepted = sum(s.generated for s in lately), sum(s.accepted for s in lately)
-    rate, stride = generated / (busy_s(lately) or 1), generated / max(1, generated - accepted)
+    rate, stride = sum(map(tokens_per_s, each)), generated / max(1, generated - accepted)
     speculates = generated and (accepted or board.ledger.header.settings.draft_rows)
     places = (board.places.get(record.arrival.id) for record in reversed(board.queue()))
     last = next((place for place in places if place and place.reason != "held"), None)
@@ -135,11 +138,13 @@ def _of(used_bytes: int, total_bytes: int) -> str:
 
 
 def _tabs(desk: Desk, picture: Picture, width: int) -> None:
-    tabs = Text()
-    for view in VIEWS:
+    tabs, views = Text(), desk.views
+    whole = width >= 76
+    gap = "" if whole and width < sum(len(view) + 2 for view in views) + 2 else " "
+    for view in views:
         chosen, left = view == desk.view, tabs.cell_len
-        name = view.title()[: None if chosen or width >= 76 else 3]
-        tabs.append(f"[{name}]" if chosen else f" {name} ", "bold reverse" if chosen else "")
+        name = view.title()[: None if chosen or whole else 3]
+        tabs.append(f"[{name}]" if chosen else f"{gap}{name} ", "bold reverse" if chosen else "")
         picture.spots.append(Spot(len(picture.lines), left, tabs.cell_len, "view", view))
     predictor = desk.board.ledger.statuses.get("predictor")
     by = f"predictor: {words.harmless(predictor.text)}" if predictor and predictor.ok else ""

@@ -16,7 +16,8 @@ _STYLES = {"error": "bold red", "warning": "yellow", "action": "bold cyan", "pau
 
 def log(desk: Desk, width: int, height: int) -> Picture:
     wanted = desk.filter.casefold()
-    described = ((event.t, *describe(event, who)) for event, who in reversed(desk.board.log))
+    clustered, events = bool(desk.board.ledger.replicas), reversed(desk.board.log)
+    described = ((event.t, *describe(event, who, clustered)) for event, who in events)
     found = (entry for entry in described if wanted in f"{entry[1]} {entry[2]}".casefold())
     entries = list(islice(found, desk.log_back + height))
     desk.log_back = max(0, min(desk.log_back, len(entries) - height))

@@ -36,6 +36,8 @@ def _room(desk: Desk) -> str:
         return ""
     held = [one.terms for one in desk.board.models() if one.state in ("loaded", "loading")]
     room, most = header.settings.room_bytes, header.settings.max_loaded
+    if desk.board.ledger.replicas:
+        return f"{len(held)} loaded" + (f", {words.size(room)} on each replica" if room else "")
     count = f"{len(held)} loaded" + f" of at most {most}" * bool(most)
     taken = words.size(sum(terms.size_bytes for terms in held))
     return f"{count}, {taken} of {words.size(room)}" if room else count
@@ -54,19 +56,22 @@ def models(desk: Desk, width: int, height: int) -> Picture:
     columns = (
         Column("model", 0, least=min(names, 14)),
         Column("kind", 9, 2),
-        Column("state", 10),
+        Column("state", 12 if board.ledger.replicas else 10),
         *(Column(*column, right=True) for column in (*figures, ("loads", 5, 0), ("takes", 5, 1))),
     )
     table = Table(columns, width)
     picture = Picture([table.heading], title, "takes: the time of its last load")
     position = next((i for i, one in enumerate(listed) if one.terms.name == desk.model), None)
-    for terms, state, moved in (listed[i] for i in window_of(len(listed), position, height - 1)):
+    for terms, state, moved, copies in (
+        listed[i] for i in window_of(len(listed), position, height - 1)
+    ):
         light, style = LIGHTS[state]
+        said = "pinned" if terms.pinned and state == "loaded" else state
         known = bool(terms.size_bytes)
         line = table.row(
             words.harmless(terms.name),
             terms.kind if known or state != "failed" else "",
-            Text(f"{light} {'pinned' if terms.pinned and state == 'loaded' else state}", style),
+            Text(f"{light} {said}" + f" x{copies}" * (copies > 1), style),
             Text(words.size(terms.size_bytes) if known else "-", "dim" * (state != "loaded")),
             words.count(terms.kv_tokens) if known and terms.kv_tokens < NO_POOL else "-",
             *(
@@ -103,7 +108,9 @@ def loads(desk: Desk, width: int, height: int) -> Picture:
     moves: list[ModelMoved] = [move for move in board.moves if move.state != "loading"]
     lines = [
         Text.assemble(
-            (words.time_of_day(began + move.t), "dim"), " ", words.harmless(describe(move)[1])
+            (words.time_of_day(began + move.t), "dim"),
+            " ",
+            words.harmless(describe(move, "", bool(board.ledger.replicas))[1]),
         )
         for move in moves[::-1][:height]
     ]

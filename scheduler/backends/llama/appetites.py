@@ -31,18 +31,19 @@ def _in_the_room(memory: Sequence[Footprint]) -> int:
     return sum(place.total_bytes for place in (memory[:-1] if devices.gpus() else memory))
 
 
-def appetite(options: EngineOptions, codec: LlamaCodec) -> tuple[Appetite, int]:
+def appetite(options: EngineOptions, codec: LlamaCodec, on_gpu: bool) -> tuple[Appetite, int]:
     """And the longest context that it can have."""
     if codec.kind != "generates":
         context, memory = embedder.measure(options, codec)
         return Appetite(_in_the_room(memory)), context
-    gpus = devices.gpus()
-    with closing(Sizer(Path(options.model or ""), gpus, options.kv_type)) as sizer:
+    with closing(Sizer(Path(options.model or ""), devices.gpus(), options.kv_type)) as sizer:
         small, large = (whole_on_one_gpu(sizer, options, n).total_bytes for n in _PROBES)
         context = sizer.outline.context_tokens or USUAL_POOL
         layers = sizer.outline.layers
-    share = min(1.0, options.gpu_layers / layers) if gpus and options.gpu_layers is not None else 1
+    share = (
+        min(1.0, options.gpu_layers / layers) if on_gpu and options.gpu_layers is not None else 1
+    )
     each = -(-max(0, large - small) // (_PROBES[1] - _PROBES[0]))
     base = small - each * _PROBES[0] + options.reserved_bytes
-    most = options.kv_tokens or (options.slots * context if gpus and share else USUAL_POOL)
+    most = options.kv_tokens or (options.slots * context if on_gpu and share else USUAL_POOL)
     return Appetite(int(share * base), int(share * each), most, bool(options.kv_tokens)), context

@@ -27,7 +27,18 @@ from scheduler.backends.llama.sequences import Sequences, Shelf
 from scheduler.backends.llama.shortlists import UNBUILT, Drawer, Logits
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.events import Source
-from scheduler.core.plan import Bind, Copy, Feed, Plan, Stepped, StepResult
+from scheduler.core.plan import (
+    Bind,
+    Copy,
+    Feed,
+    Op,
+    Pack,
+    Parcel,
+    Plan,
+    Stepped,
+    StepResult,
+    Unpack,
+)
 from scheduler.core.settings import PauseSize
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.models.pull import check_gguf
@@ -44,6 +55,8 @@ class _Session:
     forced_end: int | None
     pictures: tuple[Attachment, ...]
     scope: str | None
+    written: int  # of its tokens, the last ones that another replica wrote
+    parcel: Parcel | None
     seen: tuple[int, Chunks] | None = None  # the picture that is being read, by its start
     sampler: Sampler | None = None  # made at its first token, so that waiting costs little
     line: int = 0
@@ -137,7 +150,9 @@ class LlamaEngine:
         tokens, sampling = task.tokens, task.sampling
         end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
         scope = task.caller.cache_scope if self._options.reuse_prefixes else None
-        self._sessions[id] = _Session(array("i", tokens), sampling, end, task.pictures, scope)
+        (known := array("i", tokens)).extend(task.written)
+        brought = len(task.written), task.parcel
+        self._sessions[id] = _Session(known, sampling, end, task.pictures, scope, *brought)
 
     def forget(self, id: int) -> None:
         if (session := self._sessions.pop(id, None)) and session.sampler:
@@ -147,11 +162,7 @@ class LlamaEngine:
         result = StepResult()
         for op in plan.ops:
             began = perf_counter()
-            if isinstance(op, Bind):
-                if op.id in self._sessions:
-                    self._sessions[op.id].line = op.line
-            else:
-                self.sequences.apply(op)
+            self._apply(op, result)
             if isinstance(op, Copy):
                 result.copy_s += perf_counter() - began
         for feed in plan.feeds:
@@ -162,6 +173,17 @@ class LlamaEngine:
         if feeds := [feed for feed in plan.feeds if feed.id not in result.requests]:
             self._step(feeds, plan, result)
         return result
+
+    def _apply(self, op: Op, result: StepResult) -> None:
+        match op:
+            case Bind(id, line) if id in self._sessions:
+                self._sessions[id].line, self._sessions[id].parcel = line, None
+            case Pack(id) if parcel := self.sequences.pack(op):
+                result.parcels[id] = parcel
+            case Unpack(id) if parcel := self._sessions[id].parcel:
+                self.sequences.unpack(op, parcel)
+            case _:
+                self.sequences.apply(op)
 
     def _look(self, session: _Session, feed: Feed, result: StepResult) -> Stepped:
         """Reads one tile of an image."""
@@ -246,7 +268,8 @@ class LlamaEngine:
 
     def _sampler_of(self, session: _Session) -> Sampler:
         if session.sampler is None:
-            session.sampler = Sampler(session.sampling, self.codec, session.tokens)
+            tokens, end = session.tokens, len(session.tokens) - session.written
+            session.sampler = Sampler(session.sampling, self.codec, tokens[:end], tokens[end:])
         return session.sampler
 
     def _take(self, session: _Session, sampler: Sampler, stepped: Stepped) -> None:

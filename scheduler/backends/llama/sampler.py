@@ -10,6 +10,7 @@ from time import thread_time
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from scheduler.backends.llama import library
 from scheduler.backends.llama.budget import Thoughts
@@ -69,7 +70,16 @@ def sample(logits: Logits, samplers: dict[int, Sampler], drawer: Drawer) -> None
 class Sampler:
     """It outlives a pause, so its random numbers, penalties and grammar go on where they were."""
 
-    def __init__(self, sampling: Sampling, codec: LlamaCodec, prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        codec: LlamaCodec,
+        prompt: Sequence[int] = (),
+        written: Sequence[int] = (),
+    ) -> None:
+        """It goes on after what was `written`, with random numbers that are not those again."""
+        if written and sampling.seed is not None:
+            sampling = replace(sampling, seed=sampling.seed + len(written))
         # Of the last token:
         self.token, self.grammar_s, self.failure = 0, 0.0, ""
         self.logprob: Logprob | None = None
@@ -105,6 +115,11 @@ class Sampler:
         self.edits = bool(bias or self._penalizes) or any(
             part is not None for part in (self._matcher, self._top_logprobs, self._thoughts)
         )
+        for token in written:
+            if self._thoughts:
+                self._thoughts.forced()
+            library.accept(self._address, token)
+            self.follow(token)
 
     @property
     def complete(self) -> bool:

@@ -89,6 +89,22 @@ class Sequences:
             case ops.Drop(line):
                 self._lags.pop(line, None)
 
+    def pack(self, op: ops.Pack) -> ops.Parcel | None:
+        blobs = [self.pages.get(page) for page in op.pages]
+        lags = [self._page_lags.get(page, ()) for page in op.pages]
+        if op.cells:
+            pooled = ops.Save(0, op.line, 0, op.cells, op.worth)
+            blobs.insert(0, None if op.line in self.spoiled else self._copy_out(pooled))
+            lags.insert(0, self._lags_to(op.line, op.cells))
+        pages = tuple(blob.tobytes() for blob in blobs if blob is not None)
+        return ops.Parcel(pages, tuple(lags)) if len(pages) == len(blobs) else None
+
+    def unpack(self, op: ops.Unpack, parcel: ops.Parcel) -> None:
+        for page, data, lags in zip(op.pages, parcel.pages, parcel.lags, strict=True):
+            self.pages[page] = np.frombuffer(data, np.uint8)
+            if lags:
+                self._page_lags[page] = lags
+
     def apply(self, op: ops.Op) -> None:
         self._follow_lags(op)
         match op:
@@ -101,7 +117,7 @@ class Sequences:
             case ops.Save(page, line) | ops.Checkpoint(page, line):
                 if line not in self.spoiled and (blob := self._copy_out(op)) is not None:
                     self.pages[page] = blob
-            case _:
+            case ops.Share() | ops.Trim() | ops.Restore() | ops.Resume() | ops.Rest():
                 if not self._change(op):
                     self.spoiled.add(op.line)
 

@@ -9,7 +9,7 @@ from scheduler.core.cache.pool import KvPool
 from scheduler.core.cache.tree import SHARED, Node
 from scheduler.core.events import CacheUse, Holding
 
-_LISTED = 24
+LISTED = 24
 
 
 def _pooled(pool: KvPool) -> dict[Node, None]:
@@ -42,6 +42,6 @@ def census(pool: KvPool) -> CacheUse:
         for state in node.checkpoints.values():
             own[1] += state.worth
     shared_pool, shared_host, _ = cells.pop(SHARED, (0, 0, 0))
-    largest = heapq.nlargest(_LISTED, cells.items(), lambda item: item[1][0] + item[1][1])
+    largest = heapq.nlargest(LISTED, cells.items(), lambda item: item[1][0] + item[1][1])
     holdings = tuple(Holding(id, own[0], own[1], own[2] > 0) for id, own in largest)
     return CacheUse(holdings, len(cells), shared_pool, shared_host, pool.store.host_cells)

@@ -1,12 +1,13 @@
 """Tells which conversation a prompt belongs to, and why it was not found in the cache.
 
 It remembers prompts as hashes, long after their cells have gone. The client's key names a
-conversation where there is one, and otherwise the prefix does.
+conversation where there is one, and otherwise the prefix does. It also remembers which
+replica read each, and so is likely to have it.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from scheduler.core import events as ev
 from scheduler.core.cache.returns import FIRST, Gap, Returns, kind_of, pace_of
+from scheduler.core.request import Request, State
+from scheduler.core.seats import Seat
 
 _BLOCK = 16
 _REWRITTEN = 3 * _BLOCK  # tokens at a prompt's end that a template may write anew in the next turn
@@ -42,6 +45,11 @@ def hashes_of(tokens: ArrayLike) -> Hashes:
     return np.cumsum(mixed ^ (mixed >> np.uint64(29)), dtype=np.uint64)
 
 
+class _Home(NamedTuple):
+    tokens: int  # of a strand's
+    reader: Request
+
+
 @dataclass(slots=True, eq=False)
 class _Strand:
     """A prompt, which each prompt that extends it replaces."""
@@ -53,6 +61,7 @@ class _Strand:
     first_tokens: int  # of its conversation's first prompt
     names: list[tuple[str, str | int]]
     gap: Gap | None = None
+    homes: dict[Seat, _Home] = field(default_factory=dict)
 
 
 class _Turn(NamedTuple):
@@ -60,6 +69,8 @@ class _Turn(NamedTuple):
     pace: int
     common: int
     before: int  # the tokens of its conversation's last prompt, if it had one
+    kin: list[tuple[_Strand, int]]  # and the tokens in common, from the most
+    prices: dict[Seat, int]  # what replicas have said that they have of it
 
 
 class Lineage:
@@ -73,7 +84,8 @@ class Lineage:
 
     def trace(self, arrival: ev.Arrived, clues: Clues) -> tuple[ev.Arrived, int]:
         """The arrival with its place among the others, and its pace."""
-        closest, blocks = self._closest(clues)
+        chain = self._chain(clues)
+        closest, blocks = chain[-1] if chain else (None, 0)
         common = blocks * _BLOCK
         last = self._last_turn(clues, closest, common)
         pace = FIRST
@@ -88,8 +100,11 @@ class Lineage:
             last.first_tokens if last else arrival.prompt_tokens,
             [],
         )
-        self._turns[arrival.id] = _Turn(strand, pace, common, last.tokens if last else 0)
+        kin = [(one, reach * _BLOCK) for one, reach in reversed(chain)]
+        self._turns[arrival.id] = _Turn(strand, pace, common, last.tokens if last else 0, kin, {})
         if closest is not None and closest is last and _covers(common, closest.tokens):
+            homes = closest.homes.items()
+            strand.homes = {seat: _Home(min(common, had), by) for seat, (had, by) in homes}
             for name in self._forget(closest):
                 self._name(strand, name)
         elif blocks < len(clues.hashes):
@@ -126,9 +141,46 @@ class Lineage:
         if (turn := self._turns.pop(ended.id, None)) is not None and ended.output_tokens:
             turn.strand.gap = self.returns.ended(kind_of(turn.pace, ended.called), ended.t)
 
-    def _closest(self, clues: Clues) -> tuple[_Strand | None, int]:
-        """The prompt with the most blocks in common, and how many."""
-        hashes, chain, blocks = clues.hashes, list[_Strand](), 0
+    def settle(self, request: Request, seat: Seat) -> None:
+        """It has started there, and its conversation has left wherever it was."""
+        if (turn := self._turns.get(request.id)) is None:
+            return
+        turn.prices.clear()
+        homes = turn.strand.homes
+        for old in [
+            s for s, home in homes.items() if home.reader.conversation == request.conversation
+        ]:
+            del homes[old]
+        homes[seat] = _Home(request.prompt_tokens, request)
+        for strand, tokens in turn.kin:
+            if seat not in strand.homes or strand.homes[seat].tokens < tokens:
+                strand.homes[seat] = _Home(tokens, request)
+
+    def priced(self, request: Request, seat: Seat) -> None:
+        if (turn := self._turns.get(request.id)) is not None:
+            turn.prices[seat] = request.reusable
+
+    def cached_at(self, request: Request, seat: Seat) -> int:
+        """The tokens of its prompt that a replica has, or is reading, as far as is known."""
+        if (turn := self._turns.get(request.id)) is None:
+            return 0
+        cached = turn.prices.get(seat, 0)
+        for strand, tokens in turn.kin:
+            if (home := strand.homes.get(seat)) is not None:
+                reading = home.reader.prefilling and home.reader.state is State.RUNNING
+                if reading or seat not in turn.prices:
+                    cached = max(cached, min(tokens, home.tokens))
+        return cached
+
+    def home_of(self, request: Request) -> Seat | None:
+        """The replica that has read most of its prompt."""
+        turn = self._turns.get(request.id)
+        homes = next((strand.homes for strand, _ in turn.kin if strand.homes), {}) if turn else {}
+        return max(reversed(homes), key=lambda seat: homes[seat].tokens, default=None)
+
+    def _chain(self, clues: Clues) -> list[tuple[_Strand, int]]:
+        """Prompts with ever more blocks in common, and how many."""
+        hashes, chain, blocks = clues.hashes, list[tuple[_Strand, int]](), 0
         while blocks < len(hashes):
             if (strand := self._named.get((clues.scope, int(hashes[blocks])))) is None:
                 break
@@ -136,11 +188,11 @@ class Lineage:
             differs = hashes[:count] != strand.hashes[:count]
             if (reach := int(differs.argmax()) if differs.any() else count) <= blocks:
                 break
-            chain.append(strand)
+            chain.append((strand, reach))
             blocks = reach
-        for strand in reversed(chain):  # so that none is forgotten before those found through it
+        for strand, _ in reversed(chain):  # none may be forgotten before those found through it
             self._strands[strand] = self._strands.pop(strand)
-        return chain[-1] if chain else None, blocks
+        return chain
 
     def _last_turn(self, clues: Clues, closest: _Strand | None, common: int) -> _Strand | None:
         named = self._named.get((clues.scope, clues.key or -clues.opening))

@@ -78,7 +78,7 @@ class KvPool:
         self._unclaim(request)
         if request.token_ids is None and request.state is State.WAITING:
             return
-        root = self._root(request)
+        root = self.root_of(request)
         for hosted in (True, False):
             match = find(root, request.token_ids, request.tokens - 1, self.stateful, hosted)
             nodes = match.node.path()
@@ -96,6 +96,9 @@ class KvPool:
             node.claims[request] = max(match.cells, match.awaited)
         self._claims[request] = claim
         request.price(match.cells, away)
+
+    def match_of(self, request: Request) -> Match:
+        return self._claims[request].match
 
     def follows(self, request: Request) -> bool:
         """Whether a running request is reading a part of its prompt, so that it had better wait."""
@@ -134,7 +137,7 @@ class KvPool:
     def admit(self, request: Request) -> None:
         """Bring back what it claimed, and reserve the rest of its cells."""
         assert request not in self.unsettled
-        store, claim, root = self.store, self._claims.get(request), self._root(request)
+        store, claim, root = self.store, self._claims.get(request), self.root_of(request)
         match = claim.match if claim else Match(root, 0, 0, 0)
         parent = self._pin(match)
         state = parent.checkpoints.pop(match.cells, None)  # out of eviction's reach, until used
@@ -269,7 +272,7 @@ class KvPool:
         self._unclaim(request)
         if request in self._holds:
             self._let_go(request, kind, (WANTED, math.inf) if request.token_ids else None)
-        root = self._root(request)
+        root = self.root_of(request)
         if request.token_ids is None:
             self._clear(root)
         if not root.children and not root.claims:
@@ -336,7 +339,7 @@ class KvPool:
     def _scope(self, request: Request) -> str | int:
         return request.id if request.token_ids is None else request.cache_scope
 
-    def _root(self, request: Request) -> Node:
+    def root_of(self, request: Request) -> Node:
         scope = self._scope(request)
         if scope not in self.roots:
             if len(self.roots) >= _SCOPES:

@@ -11,7 +11,18 @@ import math
 
 from scheduler.core.cache.tree import Node, Page
 from scheduler.core.cache.worth import PROMISED, Appraiser, Worth
-from scheduler.core.plan import Checkpoint, Discard, Drop, Op, Restore, Save, Share, Trim
+from scheduler.core.plan import (
+    Checkpoint,
+    Discard,
+    Drop,
+    Luggage,
+    Op,
+    Restore,
+    Save,
+    Share,
+    Trim,
+    Unpack,
+)
 from scheduler.core.request import Request, is_mid_image
 from scheduler.core.settings import PauseSize, Settings
 
@@ -109,6 +120,21 @@ class Store:
         if position not in node.checkpoints and self._host_room(size, worth):
             page = node.checkpoints[position] = self._new_page(position, position, size)
             self._save(Checkpoint(page.id, node.line, size), node)
+
+    def lodge(self, id: int, node: Node, luggage: Luggage) -> bool:
+        """Put a new node into the tree, with a request's luggage as its pages."""
+        assert node.parent is not None
+        if not self._host_room(luggage.worth, (PROMISED, 0.0)):
+            return False
+        for end, worth in luggage.pages:
+            node.pages.append(self._new_page(node.pages[-1].end if node.pages else 0, end, worth))
+        if luggage.state is not None:
+            node.checkpoints[node.end] = self._new_page(node.end, node.end, luggage.state)
+        node.parent.adopt(node)
+        self.ops.append(Unpack(id, tuple(p.id for p in (*node.pages, *node.checkpoints.values()))))
+        self._file(node)
+        self._offer_up(node)
+        return True
 
     def drop_checkpoint(self, node: Node, position: int) -> None:
         self._discard(node.checkpoints.pop(position))

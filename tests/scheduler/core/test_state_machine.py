@@ -96,10 +96,15 @@ class Core(RuleBasedStateMachine):
     def tallies_arrive(self, name):
         self.rig.hear(name)
 
-    @rule(name=NAMES)
-    def a_replica_dies(self, name):
-        self.rig.dispatcher.lose_replica(name, "worker", self.rig.now)
-        self.rig.start(name)
+    @rule(name=NAMES, resumes=st.sampled_from([True, True, False]), stamp=st.sampled_from("aab"))
+    def a_replica_dies(self, name, resumes, stamp):
+        self.rig.dispatcher.lose_replica(name, "worker", self.rig.now, resumes)
+        self.rig.start(name, stamp=stamp.strip("a"))
+
+    @rule(name=st.sampled_from("123"))
+    def at_most_one_drains(self, name):
+        for other in self.rig.machines:
+            self.rig.dispatcher.roster.drain(other, other == name)
 
     @invariant()
     def cells_add_up_and_each_request_is_in_one_place(self):
@@ -121,6 +126,10 @@ class Core(RuleBasedStateMachine):
         rig.finish()
         rig.step()
         assert Counter(end.id for end in rig.of(ev.Ended)) == Counter(range(1, rig.count + 1))
+        prompts = {arrival.id: arrival.prompt_tokens for arrival in rig.of(ev.Arrived)}
+        for end in rig.of(ev.Ended):
+            whole = prompts[end.id] + end.output_tokens - 1 == rig.backend.last_cell[end.id]
+            assert whole or end.reason != "stop"
         for machine in rig.machines.values():
             assert machine.floor.pool.available == rig.settings.kv_tokens
             assert machine.engine.cells == machine.floor.pool.idle_cells

@@ -115,3 +115,14 @@ def test_plan_finds_more_agents_where_host_memory_keeps_them(traces, gguf):
         return found["agents"]
 
     assert 1 <= agents(0) < agents(4)
+
+
+def test_replicas_keep_agents_with_their_caches_where_a_round_robin_does_not(traces):
+    def summary(placement):
+        flags = ("--replicas", 4, "--agents", 7, "--placement", placement)
+        return cli("compare", traces, *POOL, *flags).json["policies"]["boost"]
+
+    soonest, in_turn = summary("soonest"), summary("round-robin")
+    assert soonest["completed"] == in_turn["completed"] == 80
+    assert soonest["cached_tokens"] > 1.2 * in_turn["cached_tokens"]
+    assert soonest["latency"]["mean"] < in_turn["latency"]["mean"]

@@ -273,7 +273,10 @@ def test_plan_reads_the_models_shape_and_prices_the_policies(workload, gguf):
     fifo, boost = found["policies"].values()
     assert boost["rate_per_s"] > fifo["rate_per_s"] > 0
     assert boost["monthly_saving"] == (fifo["gpus"] - boost["gpus"]) * 2 * 730 > 0
+    more = found["one_more_gpu"]
+    assert more["replicas"] == 2 and more["rate_per_s"] > 1.5 * boost["rate_per_s"]
     out = cli("plan", workload, *flags[:-1], 40, "--kv-type", "q8_0").out
+    assert "One more GPU (--replicas 2" in out
     assert "12,240" in out and "Suggested: --slots" in out and "Assumptions" in out
 
 

@@ -76,6 +76,11 @@ def _apply_template(asked: Asked) -> Response:
     return json_response({"prompt": unmarked("".join(written.spans), MEDIA)})
 
 
+def _total_slots(asked: Asked, listing: Listing) -> int:
+    seats = (seat for seat in asked.service.seats() if seat.model == listing.name)
+    return sum(seat.slots for seat in seats if seat.is_open) or listing.terms.slots
+
+
 def _props(asked: Asked) -> Response:
     service = asked.service
     listing = _any_kind(asked, asked.request.query_params.get("model", ""))
@@ -84,7 +89,7 @@ def _props(asked: Asked) -> Response:
     return json_response(
         {
             "default_generation_settings": {"n_ctx": listing.context_tokens, "params": usual},
-            "total_slots": listing.terms.slots,
+            "total_slots": _total_slots(asked, listing),
             "model_alias": listing.name,
             "model_path": card.file,
             "chat_template": card.template,
@@ -102,7 +107,7 @@ def _slots(asked: Asked) -> Response:
     """For load balancers. It says how many are busy, and nothing of whom for."""
     listing = _any_kind(asked, asked.request.query_params.get("model", ""))
     busy = sum(seat.running for seat in asked.service.seats() if seat.model == listing.name)
-    context, slots = listing.context_tokens, range(max(busy, listing.terms.slots))
+    context, slots = listing.context_tokens, range(max(busy, _total_slots(asked, listing)))
     return json_response([{"id": n, "n_ctx": context, "is_processing": n < busy} for n in slots])
 
 

@@ -1,0 +1,96 @@
+"""Replicas on Ray: what a second one gains, what a fault costs, and what one dispatcher carries.
+
+It runs in a network namespace of its own, so the model must have been pulled.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import random
+import statistics
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+
+from benchmarks import carrying, outages
+from benchmarks.common import MODEL, asking, serving
+from benchmarks.namespaces import isolate
+from scheduler.models.pull import pull
+from workloads.analysis.compare import interval
+from workloads.traffic.bench import Target
+from workloads.traffic.schedule import Traffic
+
+_SLOTS, _REQUESTS, _ANSWER_TOKENS, _ROUNDS = 4, 12, 150, 6
+_EACH = ("--threads", 1, "--slots", _SLOTS, "--kv-tokens", 4096, "--speculation", "off")
+# The flags of each server, and its replicas.
+_LAYOUTS: dict[str, tuple[list[tuple[object, ...]], int]] = {
+    "one local": ([()], 1),
+    "one remote": ([("--ray", "local", "--replicas", 1)], 1),
+    "two remote": ([("--ray", "local", "--replicas", 2)], 2),
+    "two servers": ([(), ()], 1),
+}
+
+
+def _tokens_per_s(urls: list[str], requests: int, seed: int) -> float:
+    def send(url: str) -> int:
+        texts = (f"{seed * 1000 + n} Write a story about a ship." for n in range(requests))
+        rows = [asking(text, _ANSWER_TOKENS) for text in texts]
+        found = Target(url, ignore_eos=True).run(rows, Traffic(), seed)
+        if found.completed != requests:
+            raise RuntimeError(f"{found.completed} of {requests} completed")
+        return found.tokens
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(len(urls)) as pool:
+        return sum(pool.map(send, urls)) / (time.perf_counter() - began)
+
+
+def scaling() -> None:
+    """Each layout is up alone, since even an idle Ray takes from the cores."""
+    rates, model = defaultdict(list), str(pull(MODEL))
+    for seed in range(_ROUNDS):
+        for name in random.Random(seed).sample(list(_LAYOUTS), len(_LAYOUTS)):
+            servers, replicas = _LAYOUTS[name]
+            with ExitStack() as stack:
+                flags = ((*_EACH, "--predictor", "prompt-length", *own) for own in servers)
+                urls = [stack.enter_context(serving(*own, model=model)).url for own in flags]
+                _tokens_per_s(urls, _SLOTS * replicas, 100 + seed)
+                while psutil.cpu_percent(0.5) > 25:  # Ray goes on starting for a while
+                    pass
+                rates[name].append(_tokens_per_s(urls, _REQUESTS * replicas, seed))
+        print({name: round(own[-1]) for name, own in rates.items()}, flush=True)
+    for name, own in rates.items():
+        logs = [math.log(a / b) for a, b in zip(own, rates["one local"], strict=True)]
+        low, high = map(math.exp, interval(logs) or (1, 1))
+        print(
+            f"{name}: {statistics.geometric_mean(own):.0f} tok/s, "
+            f"{math.exp(statistics.fmean(logs)):.2f} ({low:.2f}-{high:.2f}) of one local"
+        )
+
+
+def faults() -> None:
+    with outages.two_boxes(str(pull(MODEL))) as boxes:
+        for fault in outages.FAULTS * 3:
+            print(fault, outages.suffer(boxes, fault, streams=8, tokens=400), flush=True)
+
+
+def dispatcher() -> None:
+    for replicas in (2, 4, 8, 16, 32, 64):
+        print(carrying.measure(replicas), flush=True)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (scaling, faults, dispatcher)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    part = parts[parser.parse_args().part]
+    isolate()
+    part()
+
+
+if __name__ == "__main__":
+    main()

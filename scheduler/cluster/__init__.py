@@ -1,0 +1,1 @@
+"""Replicas as Ray actors. Only the relay's process and the actors' import Ray."""

@@ -1,0 +1,211 @@
+"""Starts a cluster on loopback or joins one, and works out what each replica takes of it."""
+
+from __future__ import annotations
+
+import math
+import os
+import secrets
+import site
+import socket
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scheduler.cluster import boxes
+from scheduler.cluster.options import ClusterOptions
+from scheduler.cluster.wire import Box, Joined, Joining
+from scheduler.core.settings import MAX_REPLICAS
+from scheduler.errors import InferQueueError
+from scheduler.files import explain
+from scheduler.serving.library import Survey, survey_here
+
+_OBJECT_STORE_BYTES = 768 << 20  # a few paused answers on their way. Ray's own is 30% of memory
+_CONNECT_S, _FREED_S, _ANSWER_S = 5.0, 15.0, 120.0
+_TOKENLESS = "--allow-tokenless"
+OTHER_BUILD = "has another InferQueue than the server's, or none. Install the same one there"
+
+
+class Reservation(NamedTuple):
+    """What Ray sets aside for each replica."""
+
+    gpus: int
+    cores: float
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_gpus": self.gpus, "num_cpus": self.cores, "scheduling_strategy": "SPREAD"}
+
+    def places(self, found: tuple[Box, ...]) -> int:
+        """Without `--replicas`: one for each GPU, or else for each box."""
+        each = (box.gpus if self.gpus else box.cores >= self.cores for box in found)
+        return min(MAX_REPLICAS, sum(each))
+
+
+def prepare(options: ClusterOptions, folder: Path) -> None:
+    """Before Ray is imported, since it reads its settings then."""
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
+    if options.is_local:
+        # With this file in its home, Ray asks no cloud's metadata service what box it is on.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
+        os.environ |= {
+            "PYTHONUSERBASE": site.getuserbase(),
+            "HOME": str(folder),
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it listens beyond loopback
+            "RAY_worker_niceness": "0",
+        }
+    elif not _has_token():
+        if not options.allow_tokenless:
+            raise InferQueueError(
+                f"There is no token for the cluster at {options.address}. Put it in "
+                f"~/.ray/auth_token or RAY_AUTH_TOKEN. If it has none, pass {_TOKENLESS}."
+            )
+        os.environ["RAY_AUTH_MODE"] = "disabled"
+    os.chdir(folder)  # Ray puts this folder on its actors' path
+
+
+def _has_token() -> bool:
+    if path := os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(path).absolute())
+    return (
+        bool(os.environ.get("RAY_AUTH_TOKEN"))
+        or Path(path or Path.home() / ".ray" / "auth_token").is_file()
+    )
+
+
+def join(joining: Joining, folder: Path) -> tuple[Joined, Reservation]:
+    options = joining.options
+    if options.is_local:
+        _start(folder)
+    else:
+        _connect(options)
+        _inspect(options)
+    found = boxes_now()
+    reservation, sharing = reserve(joining, found)
+    replicas = options.replicas or reservation.places(found)
+    if options.is_local and reservation.gpus and replicas > found[0].gpus:
+        raise InferQueueError(
+            f"--replicas {replicas} needs as many GPUs, and this box has {found[0].gpus}."
+        )
+    if not reservation.places(found):
+        raise InferQueueError(
+            f"No box of the cluster has {reservation.cores:g} cores for a replica. Lower "
+            "--threads, or add a box."
+        )
+    survey = None
+    if joining.host_memory_bytes is not None and not joining.weightless:
+        survey = _survey(reservation, joining.host_memory_bytes, sharing)
+    return Joined(found, replicas, bool(reservation.gpus), sharing, survey), reservation
+
+
+def reserve(joining: Joining, found: tuple[Box, ...]) -> tuple[Reservation, int]:
+    """And how many replicas share a box."""
+    options, most_gpus = joining.options, max(box.gpus for box in found)
+    if most_gpus and joining.wants_gpus and not joining.weightless:
+        return Reservation(1, 0), min(most_gpus, options.replicas or most_gpus)
+    cores = [box.cores for box in found if box.cores] or [1]
+    sharing = math.ceil((options.replicas or 1) / len(cores))
+    if options.is_local or joining.weightless:
+        return Reservation(0, 0), sharing
+    part = min(cores) // sharing or math.floor(1e4 * min(cores) / sharing) / 1e4
+    return Reservation(0, joining.threads or part), sharing
+
+
+def _start(folder: Path) -> None:
+    import ray
+
+    ray.init(
+        "local",
+        include_dashboard=False,
+        log_to_driver=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        resources={"TPU": 0},  # or it asks Google's metadata service
+        _temp_dir=str(folder),
+    )
+
+
+def _connect(options: ClusterOptions) -> None:
+    import ray
+
+    try:
+        socket.create_connection(options.head, _CONNECT_S).close()  # Ray would try for minutes
+    except OSError as error:
+        raise InferQueueError(
+            f"Cannot reach a cluster at {options.address}: {explain(error)}. Start its head with "
+            "`ray start --head`, or give --ray local."
+        ) from None
+    try:
+        ray.init(options.address, log_to_driver=False)
+    except ray.exceptions.AuthenticationError:
+        raise InferQueueError(
+            f"The cluster at {options.address} does not take this token. Put its own in "
+            "~/.ray/auth_token or RAY_AUTH_TOKEN."
+        ) from None
+    except Exception as error:  # Ray raises many kinds
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise InferQueueError(
+            f"Cannot join the cluster at {options.address}: {cause}. This box must be one of its "
+            f"own, with the same Ray and Python: run `ray start --address {options.address}` here."
+        ) from None
+
+
+def _nodes() -> dict[str, Box]:
+    import ray
+
+    return {
+        node["NodeID"]: Box(
+            node["NodeManagerAddress"],
+            *(int(node["Resources"].get(kind, 0)) for kind in ("GPU", "CPU")),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+
+
+def boxes_now() -> tuple[Box, ...]:
+    return tuple(sorted(_nodes().values()))
+
+
+def _inspect(options: ClusterOptions) -> None:
+    """A cluster without a token takes any, so only its own boxes can say that it has none."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
+
+    task, own = ray.remote(num_cpus=0, max_retries=0)(boxes.introduce), boxes.build()
+    asked = [
+        (box, task.options(scheduling_strategy=On(id, soft=False)).remote())
+        for id, box in _nodes().items()
+        if box.gpus or box.cores
+    ]
+    for box, answer in asked:
+        try:
+            build, has_token = ray.get(answer, timeout=_ANSWER_S)
+        except ray.exceptions.RayTaskError:
+            build, has_token = "", True
+        except ray.exceptions.RayError:
+            continue  # it has just gone, and Ray has yet to notice
+        if not (has_token or options.allow_tokenless):
+            raise InferQueueError(
+                f"The cluster at {options.address} asks for no token, so anyone who can reach it "
+                f"can run code there. Start it with RAY_AUTH_MODE=token, or pass {_TOKENLESS}."
+            )
+        if build != own:
+            raise InferQueueError(f"The box {box.name} {OTHER_BUILD}.")
+
+
+def _survey(reservation: Reservation, host_memory_bytes: float, sharing: int) -> Survey:
+    import ray
+
+    kind, wanted = ("GPU", 1) if reservation.gpus else ("CPU", reservation.cores)
+    until_s = time.monotonic() + _FREED_S  # a server that has just ended may still hold them
+    while ray.available_resources().get(kind, 0) < wanted:
+        if time.monotonic() > until_s:
+            raise InferQueueError(
+                f"Others hold the cluster's {kind}s, and none is free for a replica. `ray status` "
+                "shows what is in use."
+            )
+        time.sleep(0.5)
+    task = ray.remote(**reservation.options, max_calls=1)(survey_here)
+    found: Survey = ray.get(task.remote(host_memory_bytes, sharing), timeout=_ANSWER_S)
+    return found

@@ -1,0 +1,126 @@
+"""The server's end of the relay, and a replica that lies beyond it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from scheduler.cluster import wire
+from scheduler.cluster.lodger import Lease
+from scheduler.cluster.manifest import Manifest
+from scheduler.core.orders import Load
+from scheduler.core.settings import Settings
+from scheduler.errors import InferQueueError
+from scheduler.serving.messages import Errand, Gone, Landed, News
+from scheduler.sidecar import Sidecar
+
+_LAST_WORDS_S, _CLOSING_S = 10.0, 15.0
+
+
+class Outfit(NamedTuple):
+    """What every replica is made from."""
+
+    find: Callable[[str], Manifest]  # with no name, the first
+    settings: Settings
+    host_memory_bytes: float | None
+
+
+class RemoteReplica:
+    def __init__(
+        self, key: int, name: str, outfit: Outfit, relay: Sidecar, tell: Callable[[News], None]
+    ) -> None:
+        self._key, self._name, self._outfit, self._relay = key, name, outfit, relay
+        self.tell = tell
+        self._landed = False
+        relay.send(wire.Launch(key))
+
+    def land(self, box: str, sharing: int) -> None:
+        find, settings, host_memory_bytes = self._outfit
+        self._post([Lease(self._name, settings, host_memory_bytes, sharing, find(""))])
+        self._landed = True
+        self.tell(Landed(box))
+
+    def send(self, errand: Errand) -> None:
+        if landed := self._landed:
+            loads = any(isinstance(order, Load) for order in errand.orders)
+            self._post([self._outfit.find(errand.model), errand] if loads else [errand])
+        if errand.last:
+            self._relay.send(wire.Dismissal(self._key, _LAST_WORDS_S * landed))
+
+    def _post(self, messages: list[Lease | Manifest | Errand]) -> None:
+        self._relay.send(wire.Packet(self._key, pickle.dumps(messages)))
+
+
+class Cluster:
+    """Making one joins it, or raises. A relay that is lost is replaced with the next replica."""
+
+    def __init__(self, joining: wire.Joining) -> None:
+        joining.options.check()
+        self.on_growth: Callable[[int], object] = lambda _: None
+        self._joining, self._environment = joining, dict(os.environ)
+        self._keys, self._lock = itertools.count(), threading.Lock()
+        self._replicas: dict[int, RemoteReplica] = {}
+        relay = self._spawn(joining)
+        [first] = relay.receive(1) or [None]
+        if not isinstance(first, wire.Joined):
+            ending = relay.close(_CLOSING_S)
+            raise InferQueueError(first.cause if first else f"Ray did not start: {ending}")
+        self.joined: wire.Joined = first
+        self._relay: Sidecar | None = self._attend(relay)
+
+    def start(self, outfit: Outfit, name: str, tell: Callable[[News], None]) -> RemoteReplica:
+        with self._lock:
+            again = self._joining._replace(host_memory_bytes=None)
+            self._relay = self._relay or self._attend(self._spawn(again))
+            key = next(self._keys)
+            replica = self._replicas[key] = RemoteReplica(key, name, outfit, self._relay, tell)
+        return replica
+
+    def close(self) -> None:
+        if (relay := self._relay) is not None:
+            relay.close(_CLOSING_S)
+
+    def _spawn(self, joining: wire.Joining) -> Sidecar:
+        relay = Sidecar("scheduler.cluster.relay", self._environment)
+        relay.send(joining)
+        return relay
+
+    def _attend(self, relay: Sidecar) -> Sidecar:
+        threading.Thread(target=self._listen, args=[relay], name="relay", daemon=True).start()
+        return relay
+
+    def _listen(self, relay: Sidecar) -> None:
+        cause = "the link to Ray was lost"
+        for message in relay:
+            if isinstance(message, wire.NotJoined):
+                cause = message.cause
+            elif isinstance(message, wire.Grown):
+                self.on_growth(message.replicas)
+            elif not isinstance(message, wire.Joined):
+                self._hear(message)
+        with self._lock:
+            lost, self._replicas, self._relay = self._replicas, {}, None
+        for replica in lost.values():
+            replica.tell(Gone(cause))
+        relay.close(_CLOSING_S)
+
+    def _hear(self, message: wire.Placed | wire.Packet | wire.Severed) -> None:
+        with self._lock:
+            replica = self._replicas.get(message.key)
+            if isinstance(message, wire.Severed):
+                self._replicas.pop(message.key, None)
+        if replica is None:
+            return
+        if isinstance(message, wire.Placed):
+            replica.land(message.box, self.joined.sharing)
+        elif isinstance(message, wire.Severed):
+            replica.tell(Gone(message.cause))
+        else:
+            for news in pickle.loads(message.data):
+                if isinstance(news, Gone) and self._relay is not None:
+                    self._relay.send(wire.Dismissal(message.key, 0.0))
+                replica.tell(news)

@@ -1,0 +1,47 @@
+"""Packs a paused answer's cells for another replica, and lodges them in that one's host memory."""
+
+from __future__ import annotations
+
+from scheduler.core.cache.pool import KvPool
+from scheduler.core.cache.tree import Node
+from scheduler.core.plan import Luggage, Pack
+from scheduler.core.request import Request
+
+
+def pack(pool: KvPool, request: Request) -> Luggage | None:
+    """The cache keeps what it had. None, if nothing can be copied out."""
+    pool.claim(request)
+    match, store = pool.match_of(request), pool.store
+    if not match.cells or match.edge != match.cells:
+        return None
+    nodes = [node for node in reversed(match.node.path()) if node.start < match.cells]
+    pages = [page for node in nodes for page in node.pages if page.end <= match.cells]
+    resident = pages[0].start if pages else match.cells
+    stretches, line = [(page.end, page.worth) for page in pages], 0
+    if resident:
+        tip = next(node for node in reversed(nodes) if node.start < resident)
+        while not tip.line:
+            tip = tip.pooled[0]
+        if pool.stateful and tip.holders:  # a copy of its line would hold another's state
+            return None
+        stretches.insert(0, (resident, store.size.page_worth(resident)))
+        line = tip.line
+    if pool.stateful:
+        pages.append(nodes[-1].checkpoints[match.cells])
+    for page in pages:
+        store.keep_unsent(page)
+    worth = stretches[0][1] if resident else 0
+    store.ops.append(Pack(request.id, line, resident, tuple(page.id for page in pages), worth))
+    return Luggage(tuple(stretches), pages[-1].worth if pool.stateful else None)
+
+
+def unpack(pool: KvPool, request: Request, luggage: Luggage) -> None:
+    """Before its first claim. Where host memory has no room, it is computed again."""
+    promised, limit, cells = pool.appraiser.promised, pool.store.host_limit, luggage.cells
+    if limit is not None and sum(promised.values()) + luggage.worth > limit:
+        return
+    ids, root = request.token_ids, pool.root_of(request)
+    node = Node(root, end=cells, tokens=None if ids is None else ids[:cells])
+    node.conversation, node.used_s = request.conversation, pool.appraiser.now
+    if pool.store.lodge(request.id, node, luggage):
+        promised[request] = luggage.worth

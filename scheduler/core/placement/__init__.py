@@ -1,0 +1,1 @@
+"""Which replica holds which request, and when it may start there."""

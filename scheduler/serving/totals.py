@@ -1,0 +1,48 @@
+"""Makes one replica's sample speak for the whole server, as its readers expect."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from scheduler.core import events as ev
+from scheduler.core.cache.census import LISTED
+
+_SUMMED = ("running", "kv_running", "kv_idle", "kv_paused", "kv_tokens")
+
+
+class Totals:
+    def __init__(self) -> None:
+        self._latest: dict[str, ev.Sample] = {}
+        self._caches: dict[str, dict[str, ev.CacheUse]] = {}  # by model, and then replica
+
+    def forget(self, replica: str) -> None:
+        self._latest.pop(replica, None)
+        for caches in self._caches.values():
+            caches.pop(replica, None)
+
+    def add(self, sample: ev.Sample) -> ev.Sample:
+        """Its steps, tokens and costs stay its own."""
+        self._latest[sample.replica] = sample
+        if sample.cache is not None:
+            self._caches.setdefault(sample.model, {})[sample.replica] = sample.cache
+        every = self._latest.values()
+        gpus = [one.gpu for one in every if one.gpu]
+        used, total, busy = (sum(gpu[n] for gpu in gpus) for n in range(3))
+        own = (sample.running, sample.kv_running, sample.kv_idle, sample.kv_tokens, sample.gpu)
+        return replace(
+            sample,
+            **{name: sum(getattr(one, name) for one in every) for name in _SUMMED},
+            oldest_reservation_s=max(one.oldest_reservation_s for one in every),
+            gpu=(used, total, busy // len(gpus)) if gpus else None,
+            cache=sample.cache and _together(self._caches[sample.model].values()),
+            own=ev.Gauges(*own),
+            replicas=len(every),
+        )
+
+
+def _together(caches: Collection[ev.CacheUse]) -> ev.CacheUse:
+    holdings = sorted((h for one in caches for h in one.largest), key=lambda h: -h.pool - h.host)
+    counts = ((one.conversations, one.shared_pool, one.shared_host, one.host) for one in caches)
+    return ev.CacheUse(tuple(holdings[:LISTED]), *map(sum, zip(*counts, strict=True)))

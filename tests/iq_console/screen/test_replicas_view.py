@@ -1,0 +1,80 @@
+"""What the operator sees of replicas, and does to them. They are threads here, without Ray."""
+
+import threading
+
+import pytest
+from helpers import CHAT, LONG, SHORT, cli, http, live, stop_server, until
+from remotes import Remotes
+from screens import drive, pane, paused, shown
+
+from iq_console.screen.desk import Desk
+from iq_console.screen.sources import Live
+from iq_console.server import assembly
+from iq_console.server.commands import CancelTenant
+from scheduler.cluster.options import ClusterOptions
+
+
+@pytest.fixture
+def server(servers, monkeypatch):
+    def serve(options, wishes, settings, host_memory_bytes, **more):
+        return Remotes(wishes[0].engine, settings).serve(options.replicas, **more)
+
+    monkeypatch.setattr(assembly, "serve_on_cluster", serve)
+    server = servers(slots=1, cluster=ClusterOptions(replicas=2))
+    until(lambda: server.service.hub.ledger.serving == 2)
+    return server
+
+
+def ask(server, body):
+    threading.Thread(target=http, args=(server, "POST", CHAT), kwargs={"json": body}).start()
+
+
+def test_the_operator_drains_a_replica_puts_it_back_and_adds_another(server):
+    def states(app):
+        return [line.split()[2] for line in pane(app, "Replicas")[1:]]
+
+    async def script(pilot):
+        app = pilot.app
+        ask(server, LONG)
+        ask(server, LONG)
+        until(lambda: sum(bool(record.first_token_s) for record in live(server)) == 2)
+        await pilot.press("shift+tab", "shift+tab")
+        await shown(pilot, "Replicas: 2 of 2 work")
+        await pilot.press("down", "d")
+        await shown(pilot, lambda: states(app) == ["draining", "serving"])
+        await pilot.press("down", "d")
+        await shown(pilot, "Replica 2 is the last that serves")
+        server.send(CancelTenant("local"))
+        await shown(pilot, lambda: states(app) == ["drained", "serving"])
+        await pilot.press("up", "s", "n")
+        await shown(pilot, lambda: states(app) == ["serving"] * 3)
+
+    drive(Desk("attached", Live(server)), script, size=(80, 24))
+
+
+def test_a_loss_is_in_the_metrics_explain_the_report_and_the_replay(server):
+    service, where = server.service, ("--state-dir", server.options.state_dir)
+    ask(server, LONG | {"max_tokens": 150})
+    (first,) = until(lambda: [r.replicas[0] for r in live(server) if r.generated > 5])
+    service.remotes.named[first].lose()
+    until(lambda: not live(server) and service.hub.ledger.serving == 2)
+    assert http(server, "POST", CHAT, json=SHORT).status_code == 200
+    metrics = http(server, "GET", "/metrics").text
+    assert 'inferqueue_replicas{state="serving"} 2.0' in metrics
+    assert f'inferqueue_replica_up{{replica="{first}"}} 1.0' in metrics
+    assert len(http(server, "GET", "/slots").json()) == 2
+    stop_server(server)
+    other = {"1": "2", "2": "1"}[first]
+    assert cli("explain", 1, *where, "--json").json["replicas"] == [first, other]
+    assert f"replica {first}, and then on {other}" in " ".join(
+        cli("explain", 1, *where).out.split()
+    )
+    (recording,) = (server.options.state_dir / "recordings").iterdir()
+    groups = cli("report", recording, "--json").json["replicas"]
+    assert other in groups and sum(group["completed"] for group in groups.values()) == 2
+
+    async def script(pilot):
+        await pilot.press("shift+tab", "shift+tab")
+        await shown(pilot, "box-2")
+
+    drive(paused(recording, 1.0), script)
