@@ -127,6 +127,7 @@ def _start(folder: Path) -> None:
 
 def _connect(options: ClusterOptions) -> None:
     import ray
+    from ray._raylet import GcsClient
 
     try:
         socket.create_connection(options.head, _CONNECT_S).close()  # Ray would try for minutes
@@ -136,10 +137,11 @@ def _connect(options: ClusterOptions) -> None:
             "`ray start --head`, or give --ray local."
         ) from None
     try:
+        GcsClient(options.address)  # `init` would try a wrong token for 20 s, and then hide why
         ray.init(options.address, log_to_driver=False)
     except ray.exceptions.AuthenticationError:
         raise InferQueueError(
-            f"The cluster at {options.address} does not take this token. Put its own in "
+            f"The cluster at {options.address} was not given its token. Put that in "
             "~/.ray/auth_token or RAY_AUTH_TOKEN."
         ) from None
     except Exception as error:  # Ray raises many kinds

@@ -22,6 +22,8 @@ _LINK_BYTES_PER_S = 100e6  # assumed, by way of the dispatcher
 _WEIGHED = 4  # of the replicas that hold nothing of a request's, those that look best
 _FURTHEST, _PASSED_OVER = 256, 4  # in the queue; and once no slot is left
 _RECALL_S = 0.05
+# In a crowded cache, what is read anew pushes out others' prefixes, which push out more in turn.
+_EVICTIONS = 100  # more gains little on Claude Code's traces
 
 
 class Spot(NamedTuple):
@@ -132,17 +134,9 @@ def _options(
             opening.ended and not (paused or put_off) and own.gives_way(request, view)
         ) and (work_s < wait_s)
         cost_s = max(work_s if displaces else wait_s, own.reading_s) + work_s
-        cost_s += (reading_s - least_s) * (opening.beside + _evictions(view))
+        cost_s += (reading_s - least_s) * (opening.beside + _EVICTIONS * view.estimates.crowding)
         options.append(_Option(cost_s, own, opening, reading_s, with_state, displaces))
     return options
-
-
-def _evictions(view: View) -> float:
-    """In a crowded cache, what is read anew pushes out others' prefixes, to be read again."""
-    return _CROWDING * view.estimates.crowding
-
-
-_CROWDING = 0.0
 
 
 def _reading(

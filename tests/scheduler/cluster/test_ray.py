@@ -83,7 +83,7 @@ def test_joining_takes_the_token_and_a_new_box_brings_a_replica(monkeypatch):
     with neighbour() as other, operator_of_ray(), box(FIRST):
         with monkeypatch.context() as patch:
             patch.setenv("RAY_AUTH_TOKEN", "0" * 64)
-            assert "does not take this token" in refusal("--ray", HEAD)
+            assert "was not given its token" in refusal("--ray", HEAD)
         with serving("--ray", HEAD, *LIGHT, model="mock") as served:
             assert states(served) == ["serving"]
             with box(SECOND, other.prefix):
