@@ -21,7 +21,7 @@ def _checks(
     model: opt.Models = None,
     max_loaded: opt.MaxLoaded = None,
     mmproj: opt.Mmproj = None,
-    draft: opt.Draft = None,
+    draft: opt.DraftModel = None,
     speculation: opt.Speculation = "auto",
     slots: opt.Slots = 4,
     kv_tokens: opt.KvTokens = None,

@@ -50,7 +50,7 @@ MaxLoaded = Annotated[int | None, Option(min=1, help="Models in memory at once. 
 Mmproj = Annotated[
     Path | None, Option(metavar="FILE", help="The first model's projector, for images.")
 ]
-Draft = Annotated[
+DraftModel = Annotated[
     str | None,
     Option(metavar="MODEL", help="A small model of the first one's vocabulary, to draft for it."),
 ]

@@ -34,7 +34,7 @@ def _server_options(
     model: opt.Models = None,
     max_loaded: opt.MaxLoaded = None,
     mmproj: opt.Mmproj = None,
-    draft: opt.Draft = None,
+    draft: opt.DraftModel = None,
     speculation: opt.Speculation = "auto",
     policy: Annotated[
         str, Option(help="fifo, sejf, adaptive, mc-sf, boost or deadline.")

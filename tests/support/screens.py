@@ -2,6 +2,8 @@
 
 import asyncio
 
+from textual import events
+
 from iq_console.screen.app import Console
 from iq_console.screen.desk import Desk
 from iq_console.screen.sources import Player
@@ -20,6 +22,12 @@ async def shown(pilot, condition):
             return
         await asyncio.sleep(0.03)
     raise AssertionError(f"never saw {condition}:\n{screen(pilot.app)}")
+
+
+def run_of_keys(app, keys):
+    """As they come in one write: all are there before any is drawn."""
+    for key in keys:
+        app.post_message(events.Key(key, key if len(key) == 1 else None))
 
 
 def drive(desk, script, size=(140, 40), **options):

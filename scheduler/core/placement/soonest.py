@@ -26,7 +26,7 @@ _RECALL_S = 0.05
 _EVICTIONS = 100  # more gains little on Claude Code's traces
 
 
-class Spot(NamedTuple):
+class Placing(NamedTuple):
     request: Request
     seat: Seat
     with_state: bool  # its cells are sent there, and not computed again
@@ -51,7 +51,7 @@ def soonest(
     lineage: Lineage,
     homeless: Iterable[Request],
     was_put_off: Callable[[Request], bool],
-) -> Iterator[Spot]:
+) -> Iterator[Placing]:
     """Those that may start, and where. `view` is of one model, and the `backlogs` are used up.
 
     One that `was_put_off` has been free to start for a while, so no pause is counted on for it.
@@ -81,7 +81,7 @@ def soonest(
         is_next = not own.blocked and (own.has_a_slot or own.paused or own.gives_way(request, view))
         stays = own is holder or not request.replica
         if best.is_now or (stays and (is_next or paused)):
-            yield Spot(request, own.seat, best.with_state)
+            yield Placing(request, own.seat, best.with_state)
         else:
             passed += not free
         own.add(request, best.opening, best.reading_s)

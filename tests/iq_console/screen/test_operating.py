@@ -8,12 +8,11 @@ import pytest
 from helpers import LONG, events_of, live, raw_request, submit, totals, until, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from screens import drive, pane, paused, screen, shown
-from textual import events
+from screens import drive, pane, paused, run_of_keys, screen, shown
 
 import recordings
 from iq_console.screen import actions
-from iq_console.screen.desk import VIEWS, Desk
+from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import DRAFT_INK, MOVES, Need
 from iq_console.screen.layout import share_rows
 from iq_console.screen.sources import Live
@@ -24,12 +23,6 @@ from scheduler.core.fitting import CostFitter
 pytestmark = pytest.mark.terminal
 
 ENDLESS = (4000, {"ignore_eos": True})
-
-
-def run_of_keys(app, keys):
-    """As they come in one write: all are there before any is drawn."""
-    for key in keys:
-        app.post_message(events.Key(key, key if len(key) == 1 else None))
 
 
 def test_accepted_drafts_stand_out_in_the_running_text(servers, tmp_path, monkeypatch):
@@ -138,14 +131,14 @@ def test_injecting_beside_clients_asks_first(servers):
 
 
 def test_a_read_only_screen_changes_nothing_and_shows_no_text(servers):
-    server = servers(slots=1)
+    server = servers(slots=1, ceiling=16000)
     desk = Desk("attached", Live(server, hides_text=True), read_only=True)
     every_key = [key for one in actions.ACTIONS for key in one.keys if key != "q"]
 
     async def script(pilot):
         await shown(pilot, lambda: live(server) and live(server)[0].answer)
         await shown(pilot, "read-only")
-        for view in VIEWS:
+        for view in desk.views:
             for key in every_key:
                 desk.view, desk.filter = view, ""
                 run_of_keys(pilot.app, ["down", key, "y", "enter", "escape"])
@@ -156,7 +149,9 @@ def test_a_read_only_screen_changes_nothing_and_shows_no_text(servers):
         (record,) = desk.board.ledger.live.values()
         assert "zebra" not in screen(pilot.app) and not record.answer and desk.player is None
 
-    with raw_request(server, LONG | {"messages": user("zebra"), "stream": True}):
+    with raw_request(
+        server, LONG | {"messages": user("zebra"), "stream": True, "max_tokens": 16000}
+    ):
         drive(desk, script)
     assert not events_of(server.service, Mark)
 
@@ -206,7 +201,7 @@ def test_10000_random_keys_in_fast_runs_never_crash_it(servers):
         assert pilot.app.is_running
 
     drive(desk, script)
-    assert seen >= {*VIEWS, "Form", "Menu", "Pager", "Detail"} and not server.failure
+    assert seen >= {*desk.views, "Form", "Menu", "Pager", "Detail"} and not server.failure
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

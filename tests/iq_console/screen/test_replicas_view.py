@@ -3,15 +3,16 @@
 import threading
 
 import pytest
-from helpers import CHAT, LONG, SHORT, cli, http, live, stop_server, until
+from helpers import CHAT, LONG, SHORT, cli, events_of, http, live, stop_server, until
 from remotes import Remotes
-from screens import drive, pane, paused, shown
+from screens import drive, pane, paused, run_of_keys, shown
 
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import VIEWS, Desk
 from iq_console.screen.sources import Live
 from iq_console.server import assembly
 from iq_console.server.commands import CancelTenant
 from scheduler.cluster.options import ClusterOptions
+from scheduler.core.events import Mark
 
 
 @pytest.fixture
@@ -50,6 +51,19 @@ def test_the_operator_drains_a_replica_puts_it_back_and_adds_another(server):
         await shown(pilot, lambda: states(app) == ["serving"] * 3)
 
     drive(Desk("attached", Live(server)), script, size=(80, 24))
+
+
+def test_a_read_only_screen_shows_the_replicas_and_cannot_touch_them(server):
+    desk = Desk("attached", Live(server, hides_text=True), read_only=True)
+
+    async def script(pilot):
+        await pilot.press("shift+tab", "shift+tab")
+        await shown(pilot, "Replicas: 2 of 2 work")
+        run_of_keys(pilot.app, ["down", "d", "n", "s"])
+        await shown(pilot, "It takes requests.")
+
+    drive(desk, script)
+    assert set(desk.views) == set(VIEWS) and not events_of(server.service, Mark)
 
 
 def test_a_loss_is_in_the_metrics_explain_the_report_and_the_replay(server):

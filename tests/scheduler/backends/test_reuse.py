@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import events_of, until
 
-from scheduler.backends.llama import loading
+from scheduler.backends.llama import memory
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.fitting import CostFitter
@@ -93,7 +93,7 @@ def test_crowds_that_are_paused_match_a_cold_server(serving, tmp_path, design):
     path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
     warm, cold = serving(path, 1280, reuse=True), serving(path, 1024, reuse=False, slots=1)
     prompts = chats(warm.catalog.find().codec, random.Random(1), 16)
-    for prompt, found in zip(prompts, ask(warm, prompts, 100), strict=True):
+    for prompt, found in zip(prompts, ask(warm, prompts, 100, jostled=True), strict=True):
         (right,) = ask(cold, [prompt], 100)
         np.testing.assert_allclose(figures(found), figures(right), atol=TOLERANCE)
     assert any(isinstance(event, ev.Paused) for event in warm.hub.subscribe().take())
@@ -119,7 +119,7 @@ def test_random_turns_pauses_and_evictions_match_a_cold_server(
     serving, tmp_path, monkeypatch, design
 ):
     if design == "whole":  # as for the architectures whose sequences cannot be cut
-        monkeypatch.setattr(loading, "_COPIED_WHOLE", ("qwen35",))
+        monkeypatch.setattr(memory, "_COPIED_WHOLE", ("qwen35",))
     shape = getattr(architectures, "hybrid" if design == "whole" else design)()
     path = architectures.write_random(tmp_path / "m.gguf", shape)
     warm = serving(path, 768, reuse=True, slots=3, host_tokens=8000 if design != "full" else 900)
