@@ -27,6 +27,7 @@ def operator_of_ray(token: bool = True) -> Iterator[None]:
         own = {
             "HOME": home,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",
         }
         if token:

@@ -27,6 +27,7 @@ def _checks(
     kv_tokens: opt.KvTokens = None,
     kv_type: opt.KvType = "f16",
     gpu_layers: opt.GpuLayers = None,
+    threads: opt.Threads = None,
     no_prefix_reuse: opt.NoPrefixReuse = False,
     chat_template: opt.ChatTemplate = None,
     replicas: opt.Replicas = None,
@@ -49,6 +50,7 @@ def _checks(
         kv_tokens=kv_tokens,
         kv_type=kv_type,
         gpu_layers=gpu_layers,
+        threads=threads,
         reuse_prefixes=not no_prefix_reuse,
         chat_template=chat_template,
     )

@@ -25,7 +25,7 @@ from iq_console.server import terminal
 from iq_console.server.control import occupant
 from iq_console.server.listing import wishes_of
 from scheduler.backends.engine import Codec
-from scheduler.backends.engines import EngineOptions, choose_model, open_codec
+from scheduler.backends.engines import EngineOptions, open_codec
 from scheduler.cluster.link import Cluster
 from scheduler.cluster.options import ClusterOptions
 from scheduler.cluster.starting import joining_for
@@ -36,7 +36,7 @@ from scheduler.models import footprints, pull
 from scheduler.models.chat.template import read_template
 from scheduler.models.gpu import REBUILD, unused_card_warning
 from scheduler.serving.catalog import Wish
-from scheduler.serving.library import Library
+from scheduler.serving.library import Library, Survey, survey_here
 
 _MIN_DISK_BYTES = 256 << 20
 
@@ -80,8 +80,18 @@ class Checks:
             )
         return "llama.cpp sees no GPU, and runs on the CPU"
 
+    @cached_property
+    def _survey(self) -> Survey:
+        """A replica has one GPU, which is taken to be like this box's."""
+        from scheduler.backends.llama.devices import gpus
+
+        whole, parts = survey_here(0.0), max(1, len(gpus())) if self.cluster else 1
+        free_bytes = whole.free_gpu_bytes and whole.free_gpu_bytes // parts
+        return Survey(whole.room_bytes // parts, free_bytes)
+
     def _model_path(self, engine: EngineOptions | None = None) -> Path:
-        name = choose_model((engine or self.engine).model)
+        name = (engine or self.engine).model
+        name = pull.default_model(self._survey.free_gpu_bytes or 0) if name is None else name
         if (path := pull.cached(name)) is None:
             raise InferQueueError(f"{name} is not fetched yet. Run `iq-console pull {name}`.")
         return path
@@ -100,7 +110,8 @@ class Checks:
                 self._model_path(wish.engine)
             except InferQueueError as error:
                 raise InferQueueError(f"{wish.label}: {error}") from None
-        catalog = Library().catalog(self.wishes, self.max_loaded)
+        survey = self._survey if self.engine.model != "mock" else None
+        catalog = Library(survey=survey).catalog(self.wishes, self.max_loaded)
         for terms, trouble, _ in catalog.unready:
             raise InferQueueError(f"{terms.name}: {trouble}")
         listed = [listing.terms for listing in catalog.listings]

@@ -67,6 +67,7 @@ NoPrefixReuse = Annotated[bool, Option("--no-prefix-reuse", help="Compute every 
 ChatTemplate = Annotated[
     Path | None, Option(metavar="FILE", help="A Jinja chat template, in place of the model's own.")
 ]
+Threads = Annotated[int | None, Option(min=1, max=512, help="CPU threads. [the physical cores]")]
 Replicas = Annotated[
     int | None,
     Option(

@@ -90,9 +90,7 @@ def _server_options(
     kv_type: opt.KvType = "f16",
     chat_template: opt.ChatTemplate = None,
     no_prefix_reuse: opt.NoPrefixReuse = False,
-    threads: Annotated[
-        int | None, Option(min=1, max=512, help="CPU threads. [the physical cores]")
-    ] = None,
+    threads: opt.Threads = None,
     gpu_layers: opt.GpuLayers = None,
     replicas: opt.Replicas = None,
     ray: opt.Ray = None,

@@ -127,7 +127,7 @@ def _start(folder: Path) -> None:
 
 def _connect(options: ClusterOptions) -> None:
     import ray
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     try:
         socket.create_connection(options.head, _CONNECT_S).close()  # Ray would try for minutes

@@ -60,7 +60,7 @@ class Cluster:
 
     def __init__(self, joining: wire.Joining) -> None:
         joining.options.check()
-        self.on_growth: Callable[[int], object] = lambda _: None
+        self.on_growth: Callable[[int, str], object] = lambda *_: None
         self._joining, self._environment = joining, dict(os.environ)
         self._keys, self._lock = itertools.count(), threading.Lock()
         self._replicas: dict[int, RemoteReplica] = {}
@@ -99,7 +99,7 @@ class Cluster:
             if isinstance(message, wire.NotJoined):
                 cause = message.cause
             elif isinstance(message, wire.Grown):
-                self.on_growth(message.replicas)
+                self.on_growth(*message)
             elif not isinstance(message, wire.Joined):
                 self._hear(message)
         with self._lock:

@@ -9,19 +9,22 @@ from __future__ import annotations
 import asyncio
 import os
 import select
+import shutil
 import signal
 import sys
 import tempfile
 import threading
 from pathlib import Path
 
-from scheduler.cluster.joining import Reservation, boxes_now, join, prepare
+from scheduler.cluster.joining import Reservation, boxes_now, join, prepare, reserve
 from scheduler.cluster.wire import Dismissal, Grown, Joining, Launch, NotJoined, Packet, ToRelay
 from scheduler.errors import InferQueueError
 from scheduler.sidecar import Channel, parent_channel
 
 _LOOK_S = 2.0
 _LEAVING_S = 10.0
+_LONGEST_TEMP = 30  # Ray's sockets lie 75 bytes below it, and a socket's path may have 107
+_OUTGROWN = "A box with GPUs has joined a cluster that had none. Restart the server to use them."
 
 
 async def _carry(parent: Channel, joining: Joining, reservation: Reservation) -> None:
@@ -50,7 +53,9 @@ async def _carry(parent: Channel, joining: Joining, reservation: Reservation) ->
     async def follow_growth() -> None:
         while joining.options.replicas is None and not joining.options.is_local:
             await asyncio.sleep(_LOOK_S)
-            parent.send(Grown(reservation.places(await asyncio.to_thread(boxes_now))))
+            found = await asyncio.to_thread(boxes_now)
+            outgrown = found and reserve(joining, found)[0].gpus > reservation.gpus
+            parent.send(Grown(reservation.places(found), _OUTGROWN if outgrown else ""))
 
     loop.add_reader(parent.fileno(), read)
     following = asyncio.create_task(follow_growth())
@@ -58,12 +63,13 @@ async def _carry(parent: Channel, joining: Joining, reservation: Reservation) ->
     following.cancel()
 
 
-def _end_with(parent: Channel) -> None:
+def _end_with(parent: Channel, folder: str) -> None:
     """Even while Ray waits for a head that never answers."""
     poller = select.poll()
     poller.register(parent.fileno(), select.POLLRDHUP)
     poller.poll()
     threading.Event().wait(_LEAVING_S)
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # a sidecar leads a group of its own
 
 
@@ -81,8 +87,9 @@ def _serve(parent: Channel, joining: Joining, folder: Path) -> None:
 
 
 def main() -> None:
-    with parent_channel() as parent, tempfile.TemporaryDirectory(prefix="iq") as folder:
-        threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    under = "/tmp" if len(tempfile.gettempdirb()) > _LONGEST_TEMP else None
+    with parent_channel() as parent, tempfile.TemporaryDirectory(prefix="iq", dir=under) as folder:
+        threading.Thread(target=_end_with, args=[parent, folder], daemon=True).start()
         for joining in parent.receive(1) or ():
             try:
                 _serve(parent, joining, Path(folder))

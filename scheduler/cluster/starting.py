@@ -52,6 +52,6 @@ def serve_on_cluster(
             ceiling=ceiling,
             address=address,
         )
-        cluster.on_growth = service.grow_to
+        cluster.on_growth = service.follow_cluster
         service.on_close.push(unless_served.pop_all())
     return service

@@ -40,6 +40,7 @@ class Grown(NamedTuple):
     """The cluster now has places for so many."""
 
     replicas: int
+    trouble: str
 
 
 class Launch(NamedTuple):

@@ -89,11 +89,14 @@ class Seat:
         size = self.fittings.pause or _ASSUMED
         return size.unit_bytes * (size.page_worth(cells) + size.checkpoint_worth(cells))
 
-    def takes(self, request: Request) -> bool:
+    def holds(self, request: Request) -> bool:
         """A pool that is smaller than the others must hold its longest answer too."""
-        urged = request.front or request.state is State.PAUSED
         longest = min(request.prompt_tokens + request.max_tokens, self.terms.kv_tokens)
-        return (urged or request.arrival_s <= self.open_until_s) and longest <= self.kv_tokens
+        return longest <= self.kv_tokens
+
+    def takes(self, request: Request) -> bool:
+        urged = request.front or request.state is State.PAUSED
+        return (urged or request.arrival_s <= self.open_until_s) and self.holds(request)
 
     def is_open_to(self, request: Request) -> bool:
         return self.is_open and self.takes(request)

@@ -45,6 +45,10 @@ class Member:
     def given_up(self) -> bool:
         return self.state == "lost" and len(self.failures_s) >= _MOST_FAILURES
 
+    @property
+    def retired(self) -> bool:
+        return self.given_up or self.state == "drained"
+
 
 class Fleet:
     """Only the service's thread calls it. What a lost replica still says is never believed.
@@ -60,7 +64,8 @@ class Fleet:
         self._start, self._post = start, post
         self._watched_s = time.monotonic()
         self._closing = False
-        self.grow_to(count)
+        self._places = count
+        self._grow_to(count)
 
     @property
     def gone(self) -> bool:
@@ -68,9 +73,15 @@ class Fleet:
 
     @property
     def hopeless(self) -> bool:
-        return all(m.given_up or m.state == "drained" for m in self.members.values())
+        return all(member.retired for member in self.members.values())
 
-    def grow_to(self, count: int) -> None:
+    def follow(self, places: int) -> None:
+        """A place that is new to the cluster gets a replica, unless one already waits for it."""
+        active = sum(not member.retired for member in self.members.values())
+        more, self._places = places - max(self._places, active), places
+        self._grow_to(len(self.members) + more)
+
+    def _grow_to(self, count: int) -> None:
         for number in range(len(self.members), 0 if self._closing else min(count, MAX_REPLICAS)):
             self.members[str(number + 1)] = Member()
             self._launch(str(number + 1))
@@ -79,7 +90,7 @@ class Fleet:
         self._refuse_unless_clustered()
         if len(self.members) >= MAX_REPLICAS:
             raise InferQueueError(f"There can be at most {MAX_REPLICAS} replicas.")
-        self.grow_to(len(self.members) + 1)
+        self._grow_to(len(self.members) + 1)
 
     def drain(self, name: str, draining: bool) -> None:
         """Or put it back to work, whatever has become of it."""
@@ -87,11 +98,13 @@ class Fleet:
         if (member := self.members.get(name)) is None:
             raise InferQueueError(f"There is no replica {name}.")
         others = (m for m in self.members.values() if m is not member)
-        if draining and member.up and all(other.state != "serving" for other in others):
-            raise InferQueueError(f"Replica {name} is the last that serves. Add another first.")
-        if member.up and not member.leaving:
+        if draining and not member.retired and all(other.state != "serving" for other in others):
+            raise InferQueueError(f"No replica but {name} serves. Wait for another, or add one.")
+        if member.up and member.leaving:
+            raise InferQueueError(f"Replica {name} is still leaving. Try again in a moment.")
+        if member.up:
             member.state = "draining" if draining else "serving"
-        elif draining and not member.up:
+        elif draining:
             self._let_go(member)
             member.state = "drained"
         elif member.replica is None and not self._closing:

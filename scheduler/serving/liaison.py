@@ -9,7 +9,7 @@ from scheduler.core import events as ev
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.orders import Offer
 from scheduler.core.request import State
-from scheduler.core.seats import seat_name
+from scheduler.core.seats import by_model, seat_name
 from scheduler.errors import InferQueueError
 from scheduler.serving.fleet import Fleet, Heard
 from scheduler.serving.flights import Flights
@@ -20,6 +20,7 @@ from scheduler.task import Task
 from scheduler.telemetry.hub import Hub
 
 _CLOCKS_S = 30.0  # an idle replica's would drift
+_STRANDED_S = 60.0  # time for a larger replica to come back
 
 
 class Liaison:
@@ -31,10 +32,13 @@ class Liaison:
         self._fleet, self._dispatcher, self._flights = fleet, dispatcher, flights
         self._steward, self._hub, self._totals = steward, hub, Totals()
         self._clocks_set_s = 0.0
+        self._cramped_s: dict[str, float] = {}  # since when a model has had only smaller pools
 
     def send_orders(self) -> None:
         now = self._hub.now()
-        for name, orders in self._dispatcher.decide(now).items():
+        for name, due in self._dispatcher.decide(now).items():
+            live = self._flights.live  # one may have ended since it was offered
+            orders = [o for o in due if not isinstance(o, Offer) or o.ticket.id in live]
             tasks = {o.ticket.id: self._task(o) for o in orders if isinstance(o, Offer)}
             replica, _, model = name.partition("/")
             self._fleet.send(replica, Errand(now, orders, tasks, model=model))
@@ -113,7 +117,22 @@ class Liaison:
                 roster.drain(name, draining)
             elif draining and not any(s.begun or s.waiting or s.state == "loading" for s in seats):
                 fleet.dismiss(name, now)
+        self._end_the_stranded(now)
         self._tell_changes()
+
+    def _end_the_stranded(self, now: float) -> None:
+        dispatcher, was, self._cramped_s = self._dispatcher, self._cramped_s, {}
+        staying = (seat for seat in dispatcher.seats.values() if not seat.draining)
+        for model, seats in by_model(staying).items():
+            largest = max(seats, key=lambda seat: seat.kv_tokens)
+            if largest.kv_tokens >= largest.terms.kv_tokens:
+                continue
+            self._cramped_s[model] = was.get(model, now)
+            if now - self._cramped_s[model] >= _STRANDED_S:
+                why = f"the replicas that are left hold only {largest.kv_tokens} tokens"
+                for request in list(dispatcher.requests.values()):
+                    if request.model == model and not (request.replica or largest.holds(request)):
+                        dispatcher.end(request.id, "failed", why, now)
 
     def _tell_changes(self) -> None:
         hub, members = self._hub, self._fleet.members if self._fleet.clustered else {}

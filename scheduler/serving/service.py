@@ -46,6 +46,7 @@ DEFAULT_CEILING = 4096
 _CHORES_A_TURN = 256
 _IDLE_S = 1.0
 _STRAGGLERS_S = 30.0  # that it is not ready for, after the first replica is
+_UNPLACED_S = 10.0  # that it waits for others to find a place, when all that had one have failed
 _LIVE_SETTINGS = (
     *("classes", "max_queue", "max_queued_work_s", "queue_timeout_s"),
     *("max_stall_s", "token_gap_s"),
@@ -95,17 +96,19 @@ class Service:
 
     def _first_ready(self) -> tuple[Ready, list[Heard]]:
         """And all that was heard up to it."""
-        earlier, causes = list[Heard](), list[str]()
-        while not causes or len(causes) < len({heard.name for heard in earlier}):
-            heard = self._inbox.get()
-            assert isinstance(heard, Heard)
-            earlier.append(heard)
-            if isinstance(heard.news, Ready):
-                return heard.news, earlier
-            if isinstance(heard.news, Gone):
-                causes.append(heard.news.cause)
+        earlier, causes = list[Heard](), dict[str, str]()
+        with suppress(queue.Empty):
+            while len(causes) < len(self._fleet.members):
+                all_failed = causes and causes.keys() == {heard.name for heard in earlier}
+                heard = self._inbox.get(timeout=_UNPLACED_S if all_failed else None)
+                assert isinstance(heard, Heard)
+                earlier.append(heard)
+                if isinstance(heard.news, Ready):
+                    return heard.news, earlier
+                if isinstance(heard.news, Gone):
+                    causes.setdefault(heard.name, heard.news.cause)
         self._fleet.close(0.0)
-        raise InferQueueError(causes[0])
+        raise InferQueueError(next(iter(causes.values())))
 
     def start_predictor(self, brief: Brief) -> None:
         self.hub.status("predictor", True, "loading; the prior stands in")
@@ -229,8 +232,10 @@ class Service:
     def add_replica(self) -> None:
         self._inbox.put(partial(self._liaison.drain, None, False))
 
-    def grow_to(self, replicas: int) -> None:
-        self._inbox.put(partial(self._fleet.grow_to, replicas))
+    def follow_cluster(self, places: int, trouble: str) -> None:
+        self._inbox.put(partial(self._fleet.follow, places))
+        if trouble and "cluster" not in self.hub.ledger.statuses:
+            self.hub.status("cluster", False, trouble)
 
     def mark(self, kind: str, text: str) -> None:
         self.hub.publish([ev.Mark(t=self.hub.now(), kind=kind, text=text)])

@@ -1,6 +1,7 @@
 """Replicas with only bytes between them and the service, as on a cluster, and a link to cut."""
 
 import pickle
+from functools import cache
 
 from scheduler.serving.catalog import Wish
 from scheduler.serving.library import Library
@@ -25,8 +26,13 @@ class Remote:
     def __init__(self, options, settings, name, tell):
         self._tell, self.errands, self._deaf = tell, [], False
         tell(Landed(f"box-{name}"))
-        recipe = Recipe(listed(options).find, settings)
-        self._replica = LocalReplica(recipe, name, lambda n: tell(over_the_wire(n)))
+        recipe = Recipe(cache(lambda _: listed(options).find("")), settings)
+        self._replica = LocalReplica(recipe, name, self._pass_on)
+
+    def _pass_on(self, news):
+        self._tell(over_the_wire(news))
+        if isinstance(news, Gone):  # as the relay does, once it has ended the actor
+            self._tell(Gone("it was told to go"))
 
     def send(self, errand):
         self.errands.append(errand)

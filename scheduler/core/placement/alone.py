@@ -25,7 +25,7 @@ def candidates(
 
     A newcomer is offered whatever its rank, since only the replica knows what is cached.
     """
-    wanted = list(islice(queue.in_order(), seat.slots + _SPARE))
+    wanted = list(islice(filter(seat.holds, queue.in_order()), seat.slots + _SPARE))
     if seat.open_until_s < math.inf:  # the first may be among the barred
         oldest = (lane.unpromoted.islice(stop=seat.slots) for lane in queue.lanes.values())
         wanted += chain.from_iterable(oldest)

@@ -44,7 +44,7 @@ def test_the_operator_drains_a_replica_puts_it_back_and_adds_another(server):
         await pilot.press("down", "d")
         await shown(pilot, lambda: states(app) == ["draining", "serving"])
         await pilot.press("down", "d")
-        await shown(pilot, "Replica 2 is the last that serves")
+        await shown(pilot, "No replica but 2 serves")
         server.send(CancelTenant("local"))
         await shown(pilot, lambda: states(app) == ["drained", "serving"])
         await pilot.press("up", "s", "n")

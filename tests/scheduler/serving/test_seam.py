@@ -1,7 +1,9 @@
 """One dispatcher feeds two replicas, and nothing passes between them but bytes."""
 
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import architectures
 import pytest
@@ -11,6 +13,9 @@ from remotes import Remotes
 from scheduler.backends.engines import EngineOptions
 from scheduler.core import events as ev
 from scheduler.core.settings import Settings
+from scheduler.errors import InferQueueError
+from scheduler.serving import liaison
+from scheduler.serving.fleet import Fleet
 
 
 @pytest.fixture
@@ -73,6 +78,46 @@ def test_a_lost_replicas_answer_goes_on_elsewhere_and_nothing_that_it_still_says
     assert broken.wait().output_tokens == whole.wait().output_tokens == 150
     assert broken.text == whole.text and len(replicas_of(service, broken)) > 1
     assert Counter(end.id for end in events_of(service, ev.Ended)) == {1: 1, 2: 1}
+
+
+@pytest.mark.model
+def test_one_replica_that_cannot_load_does_not_stop_the_start(tmp_path):
+    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    good = EngineOptions(model=str(path), threads=1)
+    bad = replace(good, model=str(tmp_path / "missing.gguf"))
+    with closing(Remotes(good, Settings(), r1=bad).serve(2)) as service:
+        assert submit(service, "abc", 2).wait().outcome == "completed"
+        assert "missing.gguf" in service.hub.ledger.replicas["1"].why
+    with pytest.raises(InferQueueError, match=r"missing\.gguf"):
+        Remotes(good, Settings(), r1=bad, r2=bad).serve(2)
+
+
+def test_a_request_too_long_for_the_pools_that_are_left_holds_up_nobody_and_then_fails(
+    pair, monkeypatch
+):
+    service = pair("mock", replicas=1, second={"kv_tokens": 256})
+    service.add_replica()
+    until(lambda: service.hub.ledger.serving == 2)
+    service.drain("1", True)
+    until(lambda: service.hub.ledger.replicas["1"].state == "drained")
+    longs = [submit(service, "word " * 300, 1) for _ in range(6)]
+    shorts = [submit(service, "Hi.", 9, {"ignore_eos": True}) for _ in range(20)]
+    assert {one.wait().outcome for one in shorts} == {"completed"} and not longs[0].result
+    monkeypatch.setattr(liaison, "_STRANDED_S", 0.0)
+    assert all("hold only 256 tokens" in one.wait().reason for one in longs)
+
+
+def test_a_box_that_replaces_another_gets_a_replica_and_the_last_hope_is_not_drained():
+    fleet = Fleet(2, lambda *_: mock.Mock(), print, clustered=True)
+    with pytest.raises(InferQueueError, match="No replica but 1 serves"):
+        fleet.drain("1", True)
+    fleet.members["1"].state = "serving"
+    for places in (1, 2):  # the second box goes and comes back, and its replica has waited
+        fleet.follow(places)
+    fleet.drain("2", True)
+    for places in (2, 1, 2, 2):
+        fleet.follow(places)
+    assert [one.state for one in fleet.members.values()] == ["serving", "drained", "waiting"]
 
 
 @pytest.mark.model
