@@ -24,7 +24,7 @@ from workloads.analysis.compare import interval
 from workloads.traffic.bench import Target
 from workloads.traffic.schedule import Traffic
 
-_SLOTS, _REQUESTS, _ANSWER_TOKENS, _ROUNDS = 4, 12, 150, 6
+_SLOTS, _REQUESTS, _ANSWER_TOKENS, _ROUNDS = 4, 8, 120, 6
 _EACH = ("--threads", 1, "--slots", _SLOTS, "--kv-tokens", 4096, "--speculation", "off")
 # The flags of each server, and its replicas.
 _LAYOUTS: dict[str, tuple[list[tuple[object, ...]], int]] = {
@@ -35,10 +35,10 @@ _LAYOUTS: dict[str, tuple[list[tuple[object, ...]], int]] = {
 }
 
 
-def _tokens_per_s(urls: list[str], requests: int, seed: int) -> float:
+def _tokens_per_s(urls: list[str], requests: int, tokens: int, seed: int) -> float:
     def send(url: str) -> int:
         texts = (f"{seed * 1000 + n} Write a story about a ship." for n in range(requests))
-        rows = [asking(text, _ANSWER_TOKENS) for text in texts]
+        rows = [asking(text, tokens) for text in texts]
         found = Target(url, ignore_eos=True).run(rows, Traffic(), seed)
         if found.completed != requests:
             raise RuntimeError(f"{found.completed} of {requests} completed")
@@ -58,10 +58,10 @@ def scaling() -> None:
             with ExitStack() as stack:
                 flags = ((*_EACH, "--predictor", "prompt-length", *own) for own in servers)
                 urls = [stack.enter_context(serving(*own, model=model)).url for own in flags]
-                _tokens_per_s(urls, _SLOTS * replicas, 100 + seed)
+                _tokens_per_s(urls, _SLOTS * replicas, 10, 100 + seed)
                 while psutil.cpu_percent(0.5) > 25:  # Ray goes on starting for a while
                     pass
-                rates[name].append(_tokens_per_s(urls, _REQUESTS * replicas, seed))
+                rates[name].append(_tokens_per_s(urls, _REQUESTS * replicas, _ANSWER_TOKENS, seed))
         print({name: round(own[-1]) for name, own in rates.items()}, flush=True)
     for name, own in rates.items():
         logs = [math.log(a / b) for a, b in zip(own, rates["one local"], strict=True)]

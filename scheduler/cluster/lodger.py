@@ -18,13 +18,14 @@ from scheduler.cluster.manifest import Manifest
 from scheduler.core.settings import Settings
 from scheduler.errors import RequestError
 from scheduler.serving.catalog import Listing
-from scheduler.serving.messages import Errand, News, Ready
+from scheduler.serving.messages import Bulletin, Errand, Gained, News, Ready
 from scheduler.serving.replica import LocalReplica
 from scheduler.serving.worker import Recipe
 
 _ORPHANED_S = 15
 _PACE = 1 - 1e-4  # more than clocks differ by
 _COMPILED_KEPT = 256
+_CPU_BEAT_S = 0.2  # a call through Ray takes milliseconds of the cores that the model needs
 
 
 class Lease(NamedTuple):
@@ -47,6 +48,7 @@ class Lodger:
         self._listings: dict[str, Listing] = {}
         self._compiled: deque[Compiled] = deque(maxlen=_COMPILED_KEPT)
         self._unheard_s, self._up = 0, False
+        self._beat_s, self._urgent = 0.0, threading.Event()
         threading.Thread(target=self._end_once_orphaned, daemon=True).start()
 
     def _end_once_orphaned(self) -> None:
@@ -72,8 +74,11 @@ class Lodger:
                 self._start(message)
 
     def take(self) -> bytes:
-        """All the news, once there is any."""
+        """All the news, once there is any. More of the same waits for the beat."""
+        due_s = time.monotonic() + self._beat_s
         news = [self._news.get()]
+        self._urgent.wait(due_s - time.monotonic())
+        self._urgent.clear()
         while not self._news.empty():
             news.append(self._news.get())
         return pickle.dumps(news)
@@ -100,5 +105,14 @@ class Lodger:
     def _tell(self, news: News) -> None:
         if isinstance(news, Ready) and not self._up:
             self._up = True
+            self._beat_s = _CPU_BEAT_S * (news.source == "real" and not news.info.gpu_layers)
             gc.freeze()  # so that no collection walks what was loaded, between two steps
         self._news.put(news)
+        if not _is_progress(news):
+            self._urgent.set()
+
+
+def _is_progress(news: News) -> bool:
+    if isinstance(news, Bulletin):
+        return not (news.tally.events or news.tally.returned or news.tally.prices)
+    return isinstance(news, Gained)
