@@ -74,7 +74,7 @@ def scaling() -> None:
 
 def faults() -> None:
     with outages.two_boxes(str(pull(MODEL))) as boxes:
-        for fault in outages.FAULTS * 3:
+        for fault in outages.FAULTS:
             print(fault, outages.suffer(boxes, fault, streams=8, tokens=400), flush=True)
 
 

@@ -22,7 +22,7 @@ from benchmarks.namespaces import FIRST, SECOND, Neighbour, neighbour
 from scheduler.core.events import Record
 
 FAULTS = ("kill", "cut")
-_SLOTS, _BEGUN_TOKENS, _PATIENCE_S = 4, 10, 120
+_SLOTS, _BEGUN_TOKENS, _PATIENCE_S = 8, 10, 120
 
 
 class TwoBoxes(NamedTuple):
