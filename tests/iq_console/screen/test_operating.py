@@ -142,7 +142,7 @@ def test_a_read_only_screen_changes_nothing_and_shows_no_text(servers):
             for key in every_key:
                 desk.view, desk.filter = view, ""
                 run_of_keys(pilot.app, ["down", key, "y", "enter", "escape"])
-                await pilot.pause()
+                await pilot.pause(0)
         desk.view = "live"
         await pilot.press("down", "enter")
         await shown(pilot, "Request #1")

@@ -49,7 +49,8 @@ def ask(service, prompts, length, jostled=False):
     service.submit(tasks, hear)
     if jostled:  # a stranger that needs most of the pool goes first
         begun.wait(90)
-        stranger = Task(tokens=[50] * 600, max_tokens=1, caller=Caller(cache_scope=None))
+        most = service.hub.header.settings.kv_tokens - 168
+        stranger = Task(tokens=[50] * most, max_tokens=1, caller=Caller(cache_scope=None))
         service.move_to_front(*service.submit([stranger]))
     until(lambda: len(lasts) == len(prompts))
     return [lasts[index] for index in range(len(prompts))]
