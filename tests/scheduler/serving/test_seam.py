@@ -70,6 +70,7 @@ def test_real_replicas_give_what_one_alone_does(pair, services, tmp_path):
     assert {start.replica for start in events_of(two, ev.Started)} == {"1", "2"}
 
 
+@pytest.mark.slow
 def test_a_lost_replicas_answer_goes_on_elsewhere_and_nothing_that_it_still_says_is_heard(pair):
     service, forced = pair("mock"), {"ignore_eos": True}
     whole, broken = (submit(service, "Go on.", 150, forced) for _ in range(2))
@@ -92,6 +93,7 @@ def test_one_replica_that_cannot_load_does_not_stop_the_start(tmp_path):
         Remotes(good, Settings(), r1=bad, r2=bad).serve(2)
 
 
+@pytest.mark.slow
 def test_a_request_too_long_for_the_pools_that_are_left_holds_up_nobody_and_then_fails(
     pair, monkeypatch
 ):
