@@ -8,7 +8,7 @@ run: install  ## Open the console. Pass flags as ARGS="--slots 8".
 
 test: install
 	scripts/install-postgres.sh
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 quick: install  ## The tests that need no model, database, terminal or Ray.
 	$(BIN)/pytest -n 2 --dist loadfile -m "not (model or postgres or terminal or cluster or slow)" $(ARGS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -88,11 +89,14 @@ class Sidecar(Channel):
             self._last_words.extend(lines)
 
     def close(self, wait_s: float) -> str:
-        """Let it finish for so long, then kill it. Returns how it ended."""
-        self._closed = True
+        """Let it finish for so long, then kill it and all that it started. Returns how it ended."""
+        first, self._closed = not self._closed, True
         self._outbox.put(None)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(wait_s)
+        if first:  # later, its number may be another's
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
         self._process.kill()
         words = b"".join(self._last_words).decode(errors="replace").strip()[:300]
         return f"status {self._process.wait()}. {words}".strip()

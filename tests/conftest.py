@@ -1,12 +1,14 @@
 import os
 import shutil
+import ssl
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # two files of tests share the cores
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # several files of tests share the cores
 os.environ.pop("INFERQUEUE_DB", None)
 
 import pytest
@@ -15,6 +17,9 @@ from helpers import MODEL, cli, client_of, free_port, start_server, start_servic
 from benchmarks import namespaces
 from iq_console.api.config import load_config
 from scheduler.models.pull import pull
+
+# Each httpx client would read every certificate again, which takes longer than most requests.
+ssl.create_default_context = cache(ssl.create_default_context)
 
 _MARKERS = {"gguf": "model", "scripted": "model", "postgres": "postgres", "servers": "slow"}
 _SLOW_FILES = {

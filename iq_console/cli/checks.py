@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -37,6 +37,9 @@ from scheduler.models.chat.template import read_template
 from scheduler.models.gpu import REBUILD, unused_card_warning
 from scheduler.serving.catalog import Wish
 from scheduler.serving.library import Library, Survey, survey_here
+
+if TYPE_CHECKING:
+    from scheduler.backends.llama.devices import Device
 
 _MIN_DISK_BYTES = 256 << 20
 
@@ -81,17 +84,19 @@ class Checks:
         return "llama.cpp sees no GPU, and runs on the CPU"
 
     @cached_property
-    def _survey(self) -> Survey:
-        """A replica has one GPU, which is taken to be like this box's."""
+    def _gpus(self) -> list[Device]:
+        """A replica has one, which is taken to be like this box's first."""
         from scheduler.backends.llama.devices import gpus
 
-        whole, parts = survey_here(0.0), max(1, len(gpus())) if self.cluster else 1
-        free_bytes = whole.free_gpu_bytes and whole.free_gpu_bytes // parts
-        return Survey(whole.room_bytes // parts, free_bytes)
+        return gpus()[: 1 if self.cluster else None]
+
+    @cached_property
+    def _survey(self) -> Survey:
+        return Survey.of(self._gpus) if self._gpus else survey_here(0.0)
 
     def _model_path(self, engine: EngineOptions | None = None) -> Path:
         name = (engine or self.engine).model
-        name = pull.default_model(self._survey.free_gpu_bytes or 0) if name is None else name
+        name = self._survey.usual_model if name is None else name
         if (path := pull.cached(name)) is None:
             raise InferQueueError(f"{name} is not fetched yet. Run `iq-console pull {name}`.")
         return path
@@ -183,19 +188,17 @@ class Checks:
         if self.engine.model == "mock":
             return "the mock needs none"
         from scheduler.backends.llama import sizing
-        from scheduler.backends.llama.devices import gpus
         from scheduler.backends.llama.memory import Sizer
 
         if self._kind != "generates":
-            [only] = Library().catalog(self.wishes[:1], None).listings
+            [only] = Library(survey=self._survey).catalog(self.wishes[:1], None).listings
             return (
                 f"{words.size(only.terms.size_bytes)}, for inputs of {only.context_tokens} tokens"
             )
         wishes = self.engine
         with suppress(InferQueueError):  # another check says what is wrong with its companions
             wishes = self._opened(wishes)[1] if wishes.draft or wishes.mmproj else wishes
-        own = gpus()[: 1 if self.cluster else None]
-        with closing(Sizer(self._model_path(), own, wishes.kv_type)) as sizer:
+        with closing(Sizer(self._model_path(), self._gpus, wishes.kv_type)) as sizer:
             layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
             places = sizer.measure(layout, wishes)
             text = footprints.describe(layout.kv_tokens, outline.kv_bytes_per_token, places)
@@ -204,6 +207,7 @@ class Checks:
             text = f"{text}. {sizing.expert_notice(outline, layout)}".strip()
             if warning := sizing.fit_warning(sizer, wishes, layout, places):
                 raise InferQueueError(f"{warning} {text}")
+        self._check_host(places[-1].total_bytes)
         return text, {
             "kv_tokens": layout.kv_tokens,
             "kv_bytes_per_token": outline.kv_bytes_per_token,
@@ -211,17 +215,29 @@ class Checks:
             "places": msgspec.to_builtins(places),
         }
 
+    def _check_host(self, each_bytes: int) -> None:
+        """For the replicas on this box."""
+        from scheduler.backends.llama.devices import host_bytes
+
+        count = (self.cluster.replicas or 1) if self.cluster and self.cluster.is_local else 1
+        if count > 1 and count * each_bytes > host_bytes():
+            raise InferQueueError(
+                f"{count} replicas of {words.size(each_bytes)} each do not fit this box's "
+                f"{words.size(host_bytes())}. Lower --replicas or --kv-tokens."
+            )
+
     def replicas(self) -> str | tuple[str, dict[str, Any]]:
         if self.cluster is None:
             return "one, in the server's own process"
         with closing(Cluster(joining_for(self.cluster, self.engine))) as cluster:
-            boxes, count, on_gpus, *_ = cluster.joined
-        if on_gpus and count > (gpus := sum(box.gpus for box in boxes)):
+            boxes, count, reservation, *_ = cluster.joined
+        on_gpus, places = reservation.gpus, reservation.most(boxes)
+        each = "; ".join(f"{box.name} (GPUs: {box.gpus}, cores: {box.cores})" for box in boxes)
+        if count > places:
             raise InferQueueError(
-                f"The cluster has {gpus} GPUs, so {count - gpus} replicas would wait for one. "
-                "Lower --replicas, or add a box."
+                f"Only {places} of {count} replicas have a place, on {each}. Lower --replicas"
+                f"{' or --threads' * (not on_gpus)}, or add a box."
             )
-        each = "; ".join(f"{box.name} has {box.gpus} GPUs and {box.cores} cores" for box in boxes)
         text = f"{count}, {'each on a GPU' if on_gpus else 'on the cores'}. {each}"
         return text, {"replicas": count, "boxes": [box._asdict() for box in boxes]}
 

@@ -45,7 +45,9 @@ def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
         return
     model, controls = run.model, board.ledger.controls
     where = f"http://{run.address}/v1" if run.address else "no API"
-    show(f"{board.source} {model.name} on {model.device}, {where}", "bold")
+    listed = [one.terms.name for one in board.models()]
+    name = model.name if model.name in listed else board.first_model
+    show(f"{board.source} {name} on {model.device}, {where}", "bold")
     show(f"Up {words.seconds(board.now)} as run {run.run}, policy {controls.policy}")
     show(verdict(desk, _WIDTH) + ", and stopping" * controls.draining, "bold")
     show("  ".join(filter(None, map(str.strip, header.gauges(board, 200).plain.split("  ")))))

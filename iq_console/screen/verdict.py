@@ -21,6 +21,8 @@ def _standing(board: Board) -> list[str]:
     slots = f"{busy} of {max(busy, board.slots)} slots busy"
     if loading := next((one.terms.name for one in board.models() if one.state == "loading"), ""):
         slots = f"{slots}, " * bool(busy) + f"loading {harmless(loading[:24])}"
+    if board.ledger.is_down:
+        return [f"{len(queue)} waiting, and no replica works", "No replica works"][not queue :]
     if not queue:
         return [f"Nobody waits, {slots}", "Nobody waits"] if busy else ["Idle"]
     waiting = f"{len(queue)} waiting"

@@ -67,9 +67,6 @@ class SimulatedBackend:
         self._cost, self._answers = cost, answers or Answers()
         self.last_cell, self.texts = self._answers.last_cell, self._answers.texts
 
-    def execute(self, plan: Plan, within_s: float) -> StepResult:
-        return self.finish(self.begin(plan, within_s))
-
     def begin(self, plan: Plan, within_s: float) -> Jump:
         """It lasts until the plan lapses, a request ends, or a step has passed `within_s`."""
         copied_s = self._cost.copy_s * plan.copied_cells if plan.ops else 0.0

@@ -9,12 +9,10 @@ import site
 import socket
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from scheduler.cluster import boxes
 from scheduler.cluster.options import ClusterOptions
-from scheduler.cluster.wire import Box, Joined, Joining
-from scheduler.core.settings import MAX_REPLICAS
+from scheduler.cluster.wire import Box, Joined, Joining, Reservation
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
 from scheduler.serving.library import Survey, survey_here
@@ -23,22 +21,6 @@ _OBJECT_STORE_BYTES = 768 << 20  # a few paused answers on their way. Ray's own 
 _CONNECT_S, _FREED_S, _ANSWER_S = 5.0, 15.0, 120.0
 _TOKENLESS = "--allow-tokenless"
 OTHER_BUILD = "has another InferQueue than the server's, or none. Install the same one there"
-
-
-class Reservation(NamedTuple):
-    """What Ray sets aside for each replica."""
-
-    gpus: int
-    cores: float
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"num_gpus": self.gpus, "num_cpus": self.cores, "scheduling_strategy": "SPREAD"}
-
-    def places(self, found: tuple[Box, ...]) -> int:
-        """Without `--replicas`: one for each GPU, or else for each box."""
-        each = (box.gpus if self.gpus else box.cores >= self.cores for box in found)
-        return min(MAX_REPLICAS, sum(each))
 
 
 def prepare(options: ClusterOptions, folder: Path) -> None:
@@ -74,14 +56,16 @@ def _has_token() -> bool:
     )
 
 
-def join(joining: Joining, folder: Path) -> tuple[Joined, Reservation]:
+def join(joining: Joining, folder: Path) -> Joined:
     options = joining.options
     if options.is_local:
         _start(folder)
     else:
         _connect(options)
         _inspect(options)
-    found = boxes_now()
+    found = tuple(sorted(nodes().values()))
+    if joining.earlier is not None:
+        return joining.earlier._replace(boxes=found)
     reservation, sharing = reserve(joining, found)
     replicas = options.replicas or reservation.places(found)
     if options.is_local and reservation.gpus and replicas > found[0].gpus:
@@ -96,7 +80,7 @@ def join(joining: Joining, folder: Path) -> tuple[Joined, Reservation]:
     survey = None
     if joining.host_memory_bytes is not None and not joining.weightless:
         survey = _survey(reservation, joining.host_memory_bytes, sharing)
-    return Joined(found, replicas, bool(reservation.gpus), sharing, survey), reservation
+    return Joined(found, replicas, reservation, sharing, survey)
 
 
 def reserve(joining: Joining, found: tuple[Box, ...]) -> tuple[Reservation, int]:
@@ -152,7 +136,7 @@ def _connect(options: ClusterOptions) -> None:
         ) from None
 
 
-def _nodes() -> dict[str, Box]:
+def nodes() -> dict[str, Box]:
     import ray
 
     return {
@@ -165,8 +149,10 @@ def _nodes() -> dict[str, Box]:
     }
 
 
-def boxes_now() -> tuple[Box, ...]:
-    return tuple(sorted(_nodes().values()))
+def own_node() -> str:
+    import ray
+
+    return str(ray.get_runtime_context().get_node_id())
 
 
 def _inspect(options: ClusterOptions) -> None:
@@ -177,7 +163,7 @@ def _inspect(options: ClusterOptions) -> None:
     task, own = ray.remote(num_cpus=0, max_retries=0)(boxes.introduce), boxes.build()
     asked = [
         (box, task.options(scheduling_strategy=On(id, soft=False)).remote())
-        for id, box in _nodes().items()
+        for id, box in nodes().items()
         if box.gpus or box.cores
     ]
     for box, answer in asked:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 import pickle
+import shutil
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from scheduler.cluster import wire
@@ -19,6 +22,22 @@ from scheduler.serving.messages import Errand, Gone, Landed, News
 from scheduler.sidecar import Sidecar
 
 _LAST_WORDS_S, _CLOSING_S = 10.0, 15.0
+_LONGEST_TEMP = 30  # Ray's sockets lie 75 bytes below it, and a socket's path may have 107
+
+
+class _Relay(Sidecar):
+    """Either side removes its folder, since the other may have been killed."""
+
+    def __init__(self, joining: wire.Joining, environment: Mapping[str, str]) -> None:
+        super().__init__("scheduler.cluster.relay", environment)
+        under = "/tmp" if len(tempfile.gettempdirb()) > _LONGEST_TEMP else None
+        self._folder = Path(tempfile.mkdtemp(prefix="iq", dir=under))
+        self.send((joining, self._folder))
+
+    def close(self, wait_s: float) -> str:
+        ending = super().close(wait_s)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return ending
 
 
 class Outfit(NamedTuple):
@@ -60,11 +79,11 @@ class Cluster:
 
     def __init__(self, joining: wire.Joining) -> None:
         joining.options.check()
-        self.on_growth: Callable[[int, str], object] = lambda *_: None
+        self.on_sighting: Callable[[int | None, str], object] = lambda *_: None
         self._joining, self._environment = joining, dict(os.environ)
         self._keys, self._lock = itertools.count(), threading.Lock()
         self._replicas: dict[int, RemoteReplica] = {}
-        relay = self._spawn(joining)
+        relay = _Relay(joining, self._environment)
         [first] = relay.receive(1) or [None]
         if not isinstance(first, wire.Joined):
             ending = relay.close(_CLOSING_S)
@@ -74,8 +93,8 @@ class Cluster:
 
     def start(self, outfit: Outfit, name: str, tell: Callable[[News], None]) -> RemoteReplica:
         with self._lock:
-            again = self._joining._replace(host_memory_bytes=None)
-            self._relay = self._relay or self._attend(self._spawn(again))
+            again = self._joining._replace(earlier=self.joined)
+            self._relay = self._relay or self._attend(_Relay(again, self._environment))
             key = next(self._keys)
             replica = self._replicas[key] = RemoteReplica(key, name, outfit, self._relay, tell)
         return replica
@@ -83,11 +102,6 @@ class Cluster:
     def close(self) -> None:
         if (relay := self._relay) is not None:
             relay.close(_CLOSING_S)
-
-    def _spawn(self, joining: wire.Joining) -> Sidecar:
-        relay = Sidecar("scheduler.cluster.relay", self._environment)
-        relay.send(joining)
-        return relay
 
     def _attend(self, relay: Sidecar) -> Sidecar:
         threading.Thread(target=self._listen, args=[relay], name="relay", daemon=True).start()
@@ -98,8 +112,9 @@ class Cluster:
         for message in relay:
             if isinstance(message, wire.NotJoined):
                 cause = message.cause
-            elif isinstance(message, wire.Grown):
-                self.on_growth(*message)
+                break
+            if isinstance(message, wire.Sighting):
+                self.on_sighting(*message)
             elif not isinstance(message, wire.Joined):
                 self._hear(message)
         with self._lock:

@@ -12,19 +12,24 @@ import select
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 from pathlib import Path
 
-from scheduler.cluster.joining import Reservation, boxes_now, join, prepare, reserve
-from scheduler.cluster.wire import Dismissal, Grown, Joining, Launch, NotJoined, Packet, ToRelay
+from scheduler.cluster.joining import join, prepare
+from scheduler.cluster.lookout import watch
+from scheduler.cluster.wire import (
+    Dismissal,
+    Joining,
+    Launch,
+    NotJoined,
+    Packet,
+    Reservation,
+    ToRelay,
+)
 from scheduler.errors import InferQueueError
 from scheduler.sidecar import Channel, parent_channel
 
-_LOOK_S = 2.0
 _LEAVING_S = 10.0
-_LONGEST_TEMP = 30  # Ray's sockets lie 75 bytes below it, and a socket's path may have 107
-_OUTGROWN = "A box with GPUs has joined a cluster that had none. Restart the server to use them."
 
 
 async def _carry(parent: Channel, joining: Joining, reservation: Reservation) -> None:
@@ -50,20 +55,13 @@ async def _carry(parent: Channel, joining: Joining, reservation: Reservation) ->
         for message in messages or ():
             obey(message)
 
-    async def follow_growth() -> None:
-        while joining.options.replicas is None and not joining.options.is_local:
-            await asyncio.sleep(_LOOK_S)
-            found = await asyncio.to_thread(boxes_now)
-            outgrown = found and reserve(joining, found)[0].gpus > reservation.gpus
-            parent.send(Grown(reservation.places(found), _OUTGROWN if outgrown else ""))
-
     loop.add_reader(parent.fileno(), read)
-    following = asyncio.create_task(follow_growth())
+    watching = asyncio.create_task(watch(joining, reservation, parent.send))
     await ended.wait()
-    following.cancel()
+    watching.cancel()
 
 
-def _end_with(parent: Channel, folder: str) -> None:
+def _end_with(parent: Channel, folder: Path) -> None:
     """Even while Ray waits for a head that never answers."""
     poller = select.poll()
     poller.register(parent.fileno(), select.POLLRDHUP)
@@ -76,26 +74,26 @@ def _end_with(parent: Channel, folder: str) -> None:
 def _serve(parent: Channel, joining: Joining, folder: Path) -> None:
     try:
         prepare(joining.options, folder)
-        joined, reservation = join(joining, folder)
+        joined = join(joining, folder)
     except Exception as error:  # Ray raises many kinds
         cause = " ".join(str(error).split())
         known = isinstance(error, InferQueueError)
         parent.send(NotJoined(cause if known else f"Ray did not start: {cause[:400]}"))
         return
     parent.send(joined)
-    asyncio.run(_carry(parent, joining, reservation))
+    asyncio.run(_carry(parent, joining, joined.reservation))
 
 
 def main() -> None:
-    under = "/tmp" if len(tempfile.gettempdirb()) > _LONGEST_TEMP else None
-    with parent_channel() as parent, tempfile.TemporaryDirectory(prefix="iq", dir=under) as folder:
-        threading.Thread(target=_end_with, args=[parent, folder], daemon=True).start()
-        for joining in parent.receive(1) or ():
+    with parent_channel() as parent:
+        for joining, folder in parent.receive(1) or ():
+            threading.Thread(target=_end_with, args=[parent, folder], daemon=True).start()
             try:
-                _serve(parent, joining, Path(folder))
+                _serve(parent, joining, folder)
             finally:
                 if "ray" in sys.modules:
                     sys.modules["ray"].shutdown()
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from scheduler.cluster.manifest import Manifest
 from scheduler.cluster.options import ClusterOptions
 from scheduler.cluster.wire import Joining
 from scheduler.core.settings import Settings
+from scheduler.models.pull import check_name
 from scheduler.serving.catalog import Wish
 from scheduler.serving.library import Library
 from scheduler.serving.listings import Listings
@@ -32,6 +33,8 @@ def serve_on_cluster(
     ceiling: int = DEFAULT_CEILING,
     address: str = "",
 ) -> Service:
+    if len(wishes) == 1:  # before Ray takes its time to start
+        check_name(wishes[0].engine.model)
     joining = joining_for(options, wishes[0].engine)
     cluster = Cluster(joining._replace(host_memory_bytes=host_memory_bytes or 0.0))
     with ExitStack() as unless_served:
@@ -52,6 +55,6 @@ def serve_on_cluster(
             ceiling=ceiling,
             address=address,
         )
-        cluster.on_growth = service.follow_cluster
+        cluster.on_sighting = service.follow_cluster
         service.on_close.push(unless_served.pop_all())
     return service

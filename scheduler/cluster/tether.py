@@ -9,9 +9,9 @@ from typing import Any
 import ray
 
 from scheduler.cluster import boxes
-from scheduler.cluster.joining import OTHER_BUILD, Reservation
+from scheduler.cluster.joining import OTHER_BUILD
 from scheduler.cluster.lodger import Lodger
-from scheduler.cluster.wire import FromRelay, Packet, Placed, Severed
+from scheduler.cluster.wire import FromRelay, Packet, Placed, Reservation, Severed
 from scheduler.errors import InferQueueError, cause_of
 
 CUT_OFF_S, _LOADING_CUT_OFF_S = 6, 60

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scheduler.cluster.options import ClusterOptions
+from scheduler.core.settings import MAX_REPLICAS
 from scheduler.serving.library import Survey
 
 
 class Joining(NamedTuple):
-    """The server's first."""
+    """The server's first, beside a folder for Ray's files."""
 
     options: ClusterOptions
     wants_gpus: bool = True
     threads: int | None = None
     weightless: bool = False  # as the mock is: it takes no GPU and no cores
     host_memory_bytes: float | None = None  # with none, a replica's room is not surveyed
+    earlier: Joined | None = None  # its terms hold, though the boxes with GPUs may not be back yet
 
 
 class Box(NamedTuple):
@@ -24,22 +26,45 @@ class Box(NamedTuple):
     cores: int
 
 
+class Reservation(NamedTuple):
+    """What Ray sets aside for each replica."""
+
+    gpus: int
+    cores: float
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_gpus": self.gpus, "num_cpus": self.cores, "scheduling_strategy": "SPREAD"}
+
+    def most(self, found: tuple[Box, ...]) -> int:
+        if not (self.gpus or self.cores):
+            return MAX_REPLICAS
+        return sum(box.gpus if self.gpus else int(box.cores / self.cores) for box in found)
+
+    def places(self, found: tuple[Box, ...]) -> int:
+        """Without `--replicas`: one for each GPU, or else for each box."""
+        each = (box.gpus if self.gpus else box.cores >= self.cores for box in found)
+        return min(MAX_REPLICAS, sum(each))
+
+
 class Joined(NamedTuple):
     boxes: tuple[Box, ...]
     replicas: int
-    on_gpus: bool
+    reservation: Reservation
     sharing: int  # replicas on a box, among which its cores are divided
     survey: Survey | None
 
 
 class NotJoined(NamedTuple):
+    """Or no longer."""
+
     cause: str
 
 
-class Grown(NamedTuple):
-    """The cluster now has places for so many."""
+class Sighting(NamedTuple):
+    """How the cluster stands, every few seconds."""
 
-    replicas: int
+    replicas: int | None  # that there should be, if that follows its boxes
     trouble: str
 
 
@@ -72,4 +97,4 @@ class Severed(NamedTuple):
 
 
 ToRelay = Launch | Packet | Dismissal
-FromRelay = Joined | NotJoined | Grown | Placed | Packet | Severed
+FromRelay = Joined | NotJoined | Sighting | Placed | Packet | Severed

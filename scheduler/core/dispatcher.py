@@ -21,6 +21,7 @@ from scheduler.core.expiries import Expiries
 from scheduler.core.forecasts import Forecasts
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import End, Expect, Order, Standings, Tally
+from scheduler.core.placement.stranded import Stranded
 from scheduler.core.placement.usher import Usher
 from scheduler.core.plan import Luggage
 from scheduler.core.policy import Policy, View
@@ -48,7 +49,7 @@ class Dispatcher:
         self._lineage = Lineage()
         self._usher = Usher(roster, self._lineage)
         self._endings: dict[int, tuple[ev.Outcome, str]] = {}  # that a replica has been told of
-        self._expiries = Expiries()
+        self._expiries, self._stranded = Expiries(), Stranded()
         self._shares_moved = self._estimates_due = False
         self._untold, self._told_s = set[str](), -math.inf  # the seats with old standings
         self._steps_since_sort = 0
@@ -63,8 +64,10 @@ class Dispatcher:
         self.roster.add_replica(name, fittings, model, self.view.now)
         self._brief(self.roster.at(name))
 
-    def lose_replica(self, name: str, reason: str, now: float, resumes: bool = False) -> None:
-        """Its candidates go back to the queue. What it had begun `resumes` elsewhere, or fails."""
+    def lose_replica(
+        self, name: str, reason: str, now: float, resumes: bool = False, silent_s: float = 0.0
+    ) -> None:
+        """What it had begun `resumes` elsewhere, as paused since it fell silent, or fails."""
         self.view.now = max(self.view.now, now)
         for seat in self.roster.at(name):
             for request in [*seat.begun.values(), *seat.waiting.values()]:
@@ -75,7 +78,7 @@ class Dispatcher:
                     continue
                 if runs:
                     cost_s = seat.cost.prompt_s(request.computed)
-                    self._follow(request, seat, request.interrupted(cost_s, now))
+                    self._follow(request, seat, request.interrupted(name, cost_s, now - silent_s))
                 self._take_back(request)
         self.roster.lose_replica(name)
 
@@ -235,6 +238,12 @@ class Dispatcher:
         view.now = now
         for request in self._expiries.due(now):
             self.end(request.id, "timed_out", "queue_timeout", now)
+        if self.roster.changed:
+            view.replicas = max(1, len(self.roster.serving))
+            self._estimates_due |= view.replicas != view.estimates.replicas
+            self._stranded.follow(self.roster, now)
+        for request, why in self._stranded.due(self.requests.values(), now):
+            self.end(request.id, "failed", why, now)
         self._refresh_estimates()
         if (outlook := self._lineage.returns.revised(now)) is not None:
             self.roster.tell(self.seats, Expect(outlook))
@@ -246,8 +255,6 @@ class Dispatcher:
         for model in self.roster.review(view):
             for request in [r for r in self.requests.values() if r.model == model]:
                 self.end(request.id, "failed", "model", now)
-        if self.roster.changed:
-            view.replicas = max(1, len(self.roster.serving))
         self._usher.place(view)
         self._tell_standings()
         orders = dict(self._orders)
@@ -298,6 +305,7 @@ class Dispatcher:
         view, request = self.view, self.requests.pop(ended.id)
         if view.running.pop(request.id, None) is None:
             view.queue.remove(request)
+            self.roster.withdraw(request.replica, request.id)
         else:
             self.seats[request.replica].used_s = ended.t
         self._usher.forget(request)

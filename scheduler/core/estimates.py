@@ -35,6 +35,7 @@ class Estimates:
     mean_service_s: float
     gamma: float
     crowding: float = 0.0  # of the prompt tokens lately read, the share that had been evicted
+    replicas: int = 1  # together they are a machine so many times as fast, and boosts shrink alike
 
     def prefill_s(self, request: Request) -> float:
         """To read what is not cached, and to bring back what is in host memory."""
@@ -67,7 +68,7 @@ class Estimates:
         return self.token_s * max(tokens, _INDEX_FLOOR_TOKENS)
 
     def boost_s(self, index_s: float) -> float:
-        return -math.log(-math.expm1(-self.gamma * index_s)) / self.gamma
+        return -math.log(-math.expm1(-self.gamma * index_s)) / (self.gamma * self.replicas)
 
     @property
     def window_s(self) -> float:
@@ -86,8 +87,8 @@ class Estimates:
             (self.mean_service_s, other.mean_service_s),
             (self.cost.prompt_s(256), other.cost.prompt_s(256)),
         )
-        as_crowded = abs(self.crowding - other.crowding) < 0.05
-        return as_crowded and all(math.isclose(a, b, rel_tol=0.1) for a, b in pairs)
+        alike = abs(self.crowding - other.crowding) < 0.05 and self.replicas == other.replicas
+        return alike and all(math.isclose(a, b, rel_tol=0.1) for a, b in pairs)
 
 
 def decay_rate(sizes: Floats, load: float = _LOAD) -> float:
@@ -122,7 +123,7 @@ class SizeHistory:
         return self.estimates([(ModelTerms(name="", slots=slots), cost)], dial)[""]
 
     def estimates(
-        self, models: Sequence[tuple[ModelTerms, CostModel]], dial: float
+        self, models: Sequence[tuple[ModelTerms, CostModel]], dial: float, replicas: int = 1
     ) -> dict[str, Estimates]:
         """All have one mean size and one gamma, so that ranks and shares compare across models.
 
@@ -160,6 +161,6 @@ class SizeHistory:
             dial * decay_rate(every),
         )
         return {
-            name: Estimates(cost, token_s, *common, crowding)
+            name: Estimates(cost, token_s, *common, crowding, replicas)
             for name, (cost, token_s, crowding) in own.items()
         }

@@ -377,6 +377,7 @@ class Record(Struct, omit_defaults=True):
     gave_way_to: Count | None = None
     drafted: Stretches = ()  # of `answer`
     replicas: tuple[str, ...] = ()  # that it ran on in turn, on a cluster
+    losses: Count = 0  # of its pauses, those by the loss of its replica
 
 
 class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):

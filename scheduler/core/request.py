@@ -219,7 +219,7 @@ class Request:
         t, tokens = max(now, self.since_s), self.generated
         return Ended(t=t, id=self.id, outcome=outcome, reason=reason, output_tokens=tokens)
 
-    def interrupted(self, cost_s: float, now: float) -> Paused:
+    def interrupted(self, replica: str, cost_s: float, now: float) -> Paused:
         """By the loss of its replica."""
         return Paused(
             t=max(now, self.since_s),
@@ -228,7 +228,7 @@ class Request:
             kept="recompute",
             generated=self.generated,
             cost_s=cost_s,
-            replica=self.replica.partition("/")[0],
+            replica=replica,
         )
 
     def move(self, state: State, now: float) -> None:

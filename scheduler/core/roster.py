@@ -12,7 +12,7 @@ from scheduler.core import events as ev
 from scheduler.core import swaps
 from scheduler.core.cost import CostModel
 from scheduler.core.estimates import Estimates, SizeHistory
-from scheduler.core.orders import Load, Order, Steer, Unload
+from scheduler.core.orders import Load, Offer, Order, Steer, Unload
 from scheduler.core.policy import View
 from scheduler.core.seats import Fittings, Seat, by_model
 from scheduler.core.settings import ModelTerms, Settings
@@ -115,11 +115,17 @@ class Roster:
             if name in self.seats and self.seats[name].state == "loaded":
                 self.orders[name].append(order)
 
+    def withdraw(self, name: str, id: int) -> None:
+        """An offer that has not yet left."""
+        if orders := self.orders.get(name):
+            orders[:] = [o for o in orders if not (isinstance(o, Offer) and o.ticket.id == id)]
+
     def of(self, model: str) -> list[Seat]:
         return [seat for seat in self.seats.values() if seat.model == model]
 
     def estimates(self, dial: float) -> dict[str, Estimates]:
-        return self.sizes.estimates([(t, self.costs[name]) for name, t in self.terms.items()], dial)
+        models = [(terms, self.costs[name]) for name, terms in self.terms.items()]
+        return self.sizes.estimates(models, dial, max(1, len(self.serving)))
 
     def loaded(self, seat: Seat, fittings: Fittings, took_s: float, now: float) -> None:
         seat.fittings = fittings

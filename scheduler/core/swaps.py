@@ -7,8 +7,9 @@ once the waiting on the other side has cost more than the swap would cost its ow
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from scheduler.core.policy import View
@@ -91,10 +92,22 @@ def _may_retry(seat: Seat, now: float) -> bool:
     return seat.state != "failed" or now >= seat.since_s + rest_s
 
 
-def _back_by_s(side: _Side, view: View) -> float:
-    """When its load must begin, for its paused answers to keep the limit on stalls."""
+def _visit_s(seat: Seat) -> float:
+    return _SLOWER * seat.load_s + _TURN_S
+
+
+def _back_by_s(sides: Iterable[_Side], view: View) -> float:
+    """When their loads must begin, one after another, to keep the limit on stalls."""
     limit_s = view.settings.max_stall_s or math.inf
-    return side.stalled_since_s + limit_s - _SLOWER * side.seat.load_s - _TURN_S
+    due_s, ahead_s = math.inf, 0.0
+    for side in sorted(sides, key=attrgetter("stalled_since_s")):
+        ahead_s += _visit_s(side.seat)
+        due_s = min(due_s, side.stalled_since_s + limit_s - ahead_s)
+    return due_s
+
+
+def _had_their_turn(rivals: Sequence[_Side], view: View) -> bool:
+    return all(view.now >= side.seat.since_s + _TURN_S for side in rivals)
 
 
 def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
@@ -120,12 +133,14 @@ def _may_pause(wanted: _Side, rivals: Sequence[_Side], others: Sequence[_Side], 
         return False
     if wanted.seat.terms.pinned:  # it would not leave again
         return False
+    if not _had_their_turn(rivals, view):
+        return False
     sizes = [view.estimates_of(r.model).size_s(r) for r in begun]
-    back_s = min(
-        _back_by_s(side._replace(stalled_since_s=min(now, side.stalled_since_s)), view)
-        for side in rivals
+    stalled = (
+        side._replace(stalled_since_s=min(now, side.stalled_since_s))
+        for side in filter(_has_begun, rivals)
     )
-    stay_s = back_s - now - _SLOWER * wanted.seat.load_s
+    stay_s = _back_by_s(stalled, view) - now - _SLOWER * wanted.seat.load_s
     waited_s = now - max(wanted.since_s, *(side.seat.since_s for side in rivals))
     # If they must come back before the other's work is done, that takes two swaps more.
     swaps_s = wanted.seat.load_s + max(side.seat.load_s for side in rivals)
@@ -140,10 +155,6 @@ def _has_begun(side: _Side) -> bool:
 def _swap(wanted: _Side, rivals: list[_Side], others: list[_Side], view: View) -> Moves:
     seat, estimates = wanted.seat, view.estimates_of(wanted.seat.model)
     leaving = [side.seat for side in rivals]
-    if view.now >= _back_by_s(wanted, view) and all(
-        view.now >= side.seat.since_s + _TURN_S for side in rivals
-    ):
-        return Moves(seat, leaving, "stall")
     bars = (view.policy.bars_from_s(request, estimates) for request in wanted.voices)
     bar_s = min(bars, default=math.inf)
     owed = any(
@@ -160,6 +171,30 @@ def _swap(wanted: _Side, rivals: list[_Side], others: list[_Side], view: View) -
     if any(map(_has_begun, rivals)) and not _may_pause(wanted, rivals, others, view):
         return Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
     return Moves(seat, leaving, "crowded")
+
+
+def _next(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
+    for side in away:
+        if not _rivals(side.seat, loaded, view):
+            return Moves(side.seat)
+    wanted, *others = away
+    return _swap(wanted, _rivals(wanted.seat, loaded, view) or [], others, view)
+
+
+def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
+    """No load begins that would keep a paused answer away for too long."""
+    now, is_due = view.now, view.now >= _back_by_s(away, view)
+    if not is_due:
+        decided = _next(away, loaded, view)
+        others = (side for side in away if side.seat is not decided.load)
+        if decided.load is None or now + _visit_s(decided.load) <= _back_by_s(others, view):
+            return decided
+    first = min(away, key=attrgetter("stalled_since_s")).seat
+    rivals = _rivals(first, loaded, view) or []
+    leaving, busy = [side.seat for side in rivals], list(filter(_has_begun, rivals))
+    if not busy or (is_due and _had_their_turn(busy, view)):
+        return Moves(first, leaving, "stall")
+    return Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
 
 
 def moves(seats: Sequence[Seat], elsewhere: set[str], view: View) -> Moves:
@@ -192,11 +227,7 @@ def moves(seats: Sequence[Seat], elsewhere: set[str], view: View) -> Moves:
     away = [side for side in away if side.seat not in hopeless]
     if not away or any(seat.state == "loading" for seat in seats):
         return Moves(hopeless=hopeless)
-    away.sort(key=lambda side: (_back_by_s(side, view) > now, not side.seat.wish, side.since_s))
-    for side in away:
-        if not _rivals(side.seat, loaded, view):
-            return Moves(side.seat, hopeless=hopeless)
-    wanted, *others = away
-    decided = _swap(wanted, _rivals(wanted.seat, loaded, view) or [], others, view)
+    away.sort(key=lambda side: (not side.seat.wish, side.since_s))
+    decided = _next_in_time(away, loaded, view)
     decided.hopeless = hopeless
     return decided

@@ -15,7 +15,7 @@ from scheduler.serving.messages import Errand, Gone, Landed, News, Ready, Replic
 STUCK_AFTER_S = 60.0
 _FROZEN_S = 5.0
 _MOST_FAILURES, _FAILURES_WITHIN_S = 3, 600.0
-_RESTART_AFTER_S = 0.5
+_RESTART_AFTER_S, _SLOWEST_RETRY_S = 0.5, 20.0
 
 
 class Heard(NamedTuple):
@@ -36,6 +36,12 @@ class Member:
     leaving: bool = False  # it has been told to go, for good
     heard_s: float = 0.0
     failures_s: list[float] = field(default_factory=list)
+    misses: int = 0  # launches in a row that found no place
+    again_s: float = 0.0  # when it is launched again, once it is lost
+
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self.heard_s
 
     @property
     def up(self) -> bool:
@@ -133,9 +139,10 @@ class Fleet:
         member, news = self.members[heard.name], heard.news
         if heard.life != member.life:
             return None
-        member.heard_s = time.monotonic()
+        if not isinstance(news, Gone):
+            member.heard_s = time.monotonic()
         if isinstance(news, Landed):
-            member.state, member.box = "loading", news.box
+            member.state, member.box, member.misses = "loading", news.box, 0
         if isinstance(news, Ready) and not member.up:
             same = member.first is not None and member.first.info.name == news.info.name
             first = member.first if member.first and same and not self.clustered else news
@@ -155,8 +162,14 @@ class Fleet:
         if member.state == "draining" or self._closing:
             member.state = "drained"
             return
+        if self.clustered and member.state == "waiting":  # the cluster's fault, which may pass
+            member.misses += 1
+            member.again_s = now + min(_SLOWEST_RETRY_S, 2 * member.misses)
+        else:
+            lately = (t for t in member.failures_s if now - t < _FAILURES_WITHIN_S)
+            member.failures_s = [*lately, now]
+            member.again_s = now + _RESTART_AFTER_S * len(member.failures_s)
         member.state, member.why = "lost", cause
-        member.failures_s = [*(t for t in member.failures_s if now - t < _FAILURES_WITHIN_S), now]
 
     def _let_go(self, member: Member) -> None:
         if member.replica is not None:
@@ -173,9 +186,8 @@ class Fleet:
             if member.up and now - member.heard_s > STUCK_AFTER_S:
                 cause = f"one step has taken over {STUCK_AFTER_S:g} s"
                 self._post(Heard(name, member.life, Gone(cause)))
-                member.heard_s = now
             lost = member.state == "lost" and not (member.given_up or self._closing)
-            if lost and now - member.failures_s[-1] >= _RESTART_AFTER_S * len(member.failures_s):
+            if lost and now >= member.again_s:
                 self._launch(name)
 
     def close(self, t: float) -> None:
@@ -184,4 +196,5 @@ class Fleet:
         for name, member in self.members.items():
             self.dismiss(name, t)
             if not member.up:
-                self._lose(member, "")
+                self._let_go(member)
+                member.state = "lost" if member.why and member.state != "drained" else "drained"

@@ -9,7 +9,7 @@ from scheduler.core import events as ev
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.orders import Offer
 from scheduler.core.request import State
-from scheduler.core.seats import by_model, seat_name
+from scheduler.core.seats import seat_name
 from scheduler.errors import InferQueueError
 from scheduler.serving.fleet import Fleet, Heard
 from scheduler.serving.flights import Flights
@@ -20,7 +20,6 @@ from scheduler.task import Task
 from scheduler.telemetry.hub import Hub
 
 _CLOCKS_S = 30.0  # an idle replica's would drift
-_STRANDED_S = 60.0  # time for a larger replica to come back
 
 
 class Liaison:
@@ -32,13 +31,10 @@ class Liaison:
         self._fleet, self._dispatcher, self._flights = fleet, dispatcher, flights
         self._steward, self._hub, self._totals = steward, hub, Totals()
         self._clocks_set_s = 0.0
-        self._cramped_s: dict[str, float] = {}  # since when a model has had only smaller pools
 
     def send_orders(self) -> None:
         now = self._hub.now()
-        for name, due in self._dispatcher.decide(now).items():
-            live = self._flights.live  # one may have ended since it was offered
-            orders = [o for o in due if not isinstance(o, Offer) or o.ticket.id in live]
+        for name, orders in self._dispatcher.decide(now).items():
             tasks = {o.ticket.id: self._task(o) for o in orders if isinstance(o, Offer)}
             replica, _, model = name.partition("/")
             self._fleet.send(replica, Errand(now, orders, tasks, model=model))
@@ -89,7 +85,8 @@ class Liaison:
             for request in (*seat.begun.values(), *seat.waiting.values()):
                 if request.state is not State.WAITING:  # tokens come more often than tallies
                     request.generated = len(self._flights.live[request.id].tokens)
-        dispatcher.lose_replica(name, "worker", self._hub.now(), resumes=fleet.clustered)
+        now, silent_s = self._hub.now(), fleet.members[name].silent_s
+        dispatcher.lose_replica(name, "worker", now, fleet.clustered, silent_s)
         self._totals.forget(name)
         if cause and not (fleet.clustered or fleet.hopeless):
             self._hub.status("worker", False, f"replica {name} stopped ({cause}); restarting")
@@ -100,6 +97,11 @@ class Liaison:
             self._fleet.add() if name is None else self._fleet.drain(name, draining)
         except InferQueueError as error:
             self._hub.log("error", str(error))
+
+    def follow(self, places: int | None, trouble: str) -> None:
+        if places is not None:
+            self._fleet.follow(places)
+        self._tell_trouble("cluster", trouble, "Ray is in order")
 
     def watch(self) -> None:
         """Call after each decision."""
@@ -117,22 +119,7 @@ class Liaison:
                 roster.drain(name, draining)
             elif draining and not any(s.begun or s.waiting or s.state == "loading" for s in seats):
                 fleet.dismiss(name, now)
-        self._end_the_stranded(now)
         self._tell_changes()
-
-    def _end_the_stranded(self, now: float) -> None:
-        dispatcher, was, self._cramped_s = self._dispatcher, self._cramped_s, {}
-        staying = (seat for seat in dispatcher.seats.values() if not seat.draining)
-        for model, seats in by_model(staying).items():
-            largest = max(seats, key=lambda seat: seat.kv_tokens)
-            if largest.kv_tokens >= largest.terms.kv_tokens:
-                continue
-            self._cramped_s[model] = was.get(model, now)
-            if now - self._cramped_s[model] >= _STRANDED_S:
-                why = f"the replicas that are left hold only {largest.kv_tokens} tokens"
-                for request in list(dispatcher.requests.values()):
-                    if request.model == model and not (request.replica or largest.holds(request)):
-                        dispatcher.end(request.id, "failed", why, now)
 
     def _tell_changes(self) -> None:
         hub, members = self._hub, self._fleet.members if self._fleet.clustered else {}
@@ -147,13 +134,22 @@ class Liaison:
             return
         self._flights.publish()
         hub.publish(changes)
-        troubled = [(name, m.why) for name, m in members.items() if m.why and m.state != "drained"]
-        text = "; ".join(f"replica {name} stopped ({why.rstrip('.')})" for name, why in troubled)
-        was = hub.ledger.statuses.get("worker")
-        if (text or was) and not self._fleet.hopeless:
-            text = text or "the replicas are in order"
-            if was is None or was.text != text:
-                hub.status("worker", not troubled, text)
+        troubled: dict[str, list[str]] = {}
+        for name, member in members.items():
+            if member.why and member.state != "drained":
+                troubled.setdefault(member.why.rstrip("."), []).append(name)
+        text = "; ".join(
+            f"replica{'s' * (len(names) > 1)} {', '.join(names)} stopped ({why})"
+            for why, names in troubled.items()
+        )
+        if not self._fleet.hopeless:
+            self._tell_trouble("worker", text, "the replicas are in order")
+
+    def _tell_trouble(self, part: str, trouble: str, otherwise: str) -> None:
+        """Only of a change. A part that has never had any is not spoken of."""
+        was = self._hub.ledger.statuses.get(part)
+        if (was.text if was else otherwise) != (trouble or otherwise):
+            self._hub.status(part, not trouble, trouble or otherwise)
 
     def _noted(self, event: ev.Sample | ev.Log) -> ev.Sample | ev.Log:
         if isinstance(event, ev.Log):
@@ -161,7 +157,7 @@ class Liaison:
         if event.cost is not None:
             self._dispatcher.set_cost(event.replica, event.model, event.cost)
         if self._fleet.clustered:
-            event = self._totals.add(event)
+            event = self._totals.add(event, len(self._dispatcher.roster.replicas))
         waiting, memory = self._dispatcher.view.queue, psutil.virtual_memory()
         host = ev.Host(psutil.cpu_percent(), memory.total - memory.available, memory.total)
         return replace(event, waiting=len(waiting) + len(waiting.parked), host=host)

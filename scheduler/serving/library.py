@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,6 +20,9 @@ from scheduler.models.pools import Appetite, divide
 from scheduler.models.pull import default_model
 from scheduler.serving.catalog import Catalog, Listing, Provenance, Unready, Wish
 
+if TYPE_CHECKING:
+    from scheduler.backends.llama.devices import Device
+
 KEEP_ALIVE_S = 900.0
 _INPUT_SLOTS = 32
 _LOAD_BASE_S, _LOAD_BYTES_PER_S = 0.3, 1e9  # until a load has been measured
@@ -31,6 +34,14 @@ class Survey(NamedTuple):
     room_bytes: int
     free_gpu_bytes: int | None  # none, on a CPU
 
+    @classmethod
+    def of(cls, gpus: Sequence[Device]) -> Survey:
+        return cls(sum(one.room_bytes for one in gpus), sum(one.free_bytes for one in gpus))
+
+    @property
+    def usual_model(self) -> str:
+        return default_model(self.free_gpu_bytes or 0)
+
     @property
     def on_gpu(self) -> bool:
         return self.free_gpu_bytes is not None
@@ -40,10 +51,9 @@ def survey_here(host_memory_bytes: float, sharing: int = 1) -> Survey:
     """So many replicas are `sharing` this box's memory."""
     from scheduler.backends.llama import appetites, devices
 
-    room_bytes = appetites.room_bytes(host_memory_bytes * sharing)
     if gpus := devices.gpus():
-        return Survey(room_bytes, sum(device.free_bytes for device in gpus))
-    return Survey(room_bytes // sharing, None)
+        return Survey.of(gpus)
+    return Survey(appetites.host_room_bytes(host_memory_bytes * sharing) // sharing, None)
 
 
 class _Opened(NamedTuple):
@@ -113,8 +123,7 @@ class Library:
             template = read_template(wished.chat_template)
             self._survey = self._survey or survey_here(self._host_memory_bytes)
             if wished.model is None:
-                usual = default_model(self._survey.free_gpu_bytes or 0)
-                wished = dataclasses.replace(wished, model=usual)
+                wished = dataclasses.replace(wished, model=self._survey.usual_model)
         codec, options = open_codec(wished, template)
         options = dataclasses.replace(options, name=options.name or codec.card.name)
         known = (codec, options, Provenance(wished, template, fingerprint(options)))

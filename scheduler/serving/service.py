@@ -232,10 +232,8 @@ class Service:
     def add_replica(self) -> None:
         self._inbox.put(partial(self._liaison.drain, None, False))
 
-    def follow_cluster(self, places: int, trouble: str) -> None:
-        self._inbox.put(partial(self._fleet.follow, places))
-        if trouble and "cluster" not in self.hub.ledger.statuses:
-            self.hub.status("cluster", False, trouble)
+    def follow_cluster(self, places: int | None, trouble: str) -> None:
+        self._inbox.put(partial(self._liaison.follow, places, trouble))
 
     def mark(self, kind: str, text: str) -> None:
         self.hub.publish([ev.Mark(t=self.hub.now(), kind=kind, text=text)])

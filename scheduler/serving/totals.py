@@ -22,7 +22,7 @@ class Totals:
         for caches in self._caches.values():
             caches.pop(replica, None)
 
-    def add(self, sample: ev.Sample) -> ev.Sample:
+    def add(self, sample: ev.Sample, replicas: int) -> ev.Sample:
         """Its steps, tokens and costs stay its own."""
         self._latest[sample.replica] = sample
         if sample.cache is not None:
@@ -38,7 +38,7 @@ class Totals:
             gpu=(used, total, busy // len(gpus)) if gpus else None,
             cache=sample.cache and _together(self._caches[sample.model].values()),
             own=ev.Gauges(*own),
-            replicas=len(every),
+            replicas=replicas,
         )
 
 

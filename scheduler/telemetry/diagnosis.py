@@ -68,7 +68,7 @@ class Symptoms:
         self._samples = self._cramped = self._requests = self._ended = self._pauses = 0
         self._busy_s = self._prefill_s = self._copy_s = self._pause_cost_s = 0.0
         self._wait_s = self._service_s = self._first_s = 0.0
-        self._evicted = self._boosted = self._reloads = 0
+        self._evicted = self._boosted = self._reloads = self._interrupted = 0
         self._loading_s = 0.0
         self._tenants: defaultdict[str, float] = defaultdict(float)
         self.held_until_s: dict[str, float] = {}
@@ -103,8 +103,9 @@ class Symptoms:
         self._requests += 1
         self._wait_s += (wait_s := waited_s(record, now))
         self._first_s += ttft_s(record) or wait_s
-        self._pauses += record.pauses
-        self._pause_cost_s += record.pause_cost_s
+        self._pauses += record.pauses - record.losses
+        self._interrupted += record.losses > 0
+        self._pause_cost_s += record.pause_cost_s * (not record.losses)
         self._evicted += record.miss == "evicted"
         self._boosted += record.policy in ("boost", "deadline")
         self._tenants[record.arrival.tenant] += served_s(record, now)
@@ -119,6 +120,12 @@ class Symptoms:
         if not self._samples or not self._requests:
             return Diagnosis("idle", "no work was measured")
         busy = self._busy_s or 1e-9
+        if self._interrupted > self._requests / 5:
+            return Diagnosis(
+                "interrupted",
+                f"{self._interrupted} of {self._requests} requests lost their replica",
+                "The server's log, and the Replicas view, say why it stopped.",
+            )
         if (loading := self._loading_s / (self._loading_s + busy)) > 0.2 and self._reloads >= 3:
             return Diagnosis(
                 "swap-bound",

@@ -74,6 +74,10 @@ class Ledger:
         """How many replicas work now, or 1 if none does."""
         return sum(one.works for one in self.replicas.values()) or 1
 
+    @property
+    def is_down(self) -> bool:
+        return bool(self.replicas) and not any(one.works for one in self.replicas.values())
+
     def records(self) -> list[ev.Record]:
         for record in self.live.values():
             self._note_passing(record)
@@ -188,6 +192,7 @@ class Ledger:
                 record.gave_way_to = other.arrival.id if other else None
                 record.paused_for = other.arrival.tenant if other else event.reason
                 record.pauses += 1
+                record.losses += event.reason == "replica"
                 record.pause_cost_s += event.cost_s
             case ev.Ended():
                 record.end, record.generated = event, event.output_tokens

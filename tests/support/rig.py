@@ -39,6 +39,7 @@ class Rig:
         self.dispatcher = Dispatcher(self.settings, (LIVE | BASELINES)[policy], cost)
         self.view, self._answers = self.dispatcher.view, Answers()
         self.now, self.count, self.events = 0.0, 0, []
+        self._found = {}
         self.machines, self._prompts, self._calls, self._parcels = {}, {}, set(), {}
         for number in range(1, replicas + 1):
             self.start(str(number))
@@ -106,7 +107,7 @@ class Rig:
         machine.engine.execute(plan, self._text)
         census(machine.floor.pool)
         plan.steps = 1
-        result = machine.backend.execute(plan, 0)
+        result = machine.backend.finish(machine.backend.begin(plan, 0))
         for id, stepped in result.requests.items():
             stepped.tokens, stepped.called = [7] * stepped.generated, id in self._calls
         spoil(result)
@@ -139,7 +140,10 @@ class Rig:
         raise AssertionError("the work never ended")
 
     def of(self, kind):
-        return [event for event in self.events if isinstance(event, kind)]
+        seen, found = self._found.get(kind, (0, []))
+        found = found + [event for event in self.events[seen:] if isinstance(event, kind)]
+        self._found[kind] = len(self.events), found
+        return found
 
     def start_of(self, id):
         return next(start for start in self.of(ev.Started) if start.id == id)

@@ -308,12 +308,11 @@ class Planner:
                 "would be refused."
             )
         if demand_per_s:
-            apart = "each with its own server"
+            spread = "are split evenly over whole GPUs, each with its own server"
             if settings.replicas > 1:
-                apart = f"each carrying what one of {settings.replicas} replicas does"
+                spread = f"take whole GPUs, at the rate of {settings.replicas} behind one queue"
             assumptions.append(
-                f"{demand_per_s:.3g} requests a second are split evenly over whole GPUs, "
-                f"{apart}. Savings are against {policies[0]}"
+                f"{demand_per_s:.3g} requests a second {spread}. Savings are against {policies[0]}"
                 + (f", at {price:g} an hour for {HOURS_A_MONTH} hours a month." if price else ".")
             )
         offers = self.offers(settings, policies, demand_per_s, price)

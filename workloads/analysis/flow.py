@@ -76,7 +76,9 @@ class Flow:
             span_s,
             rate,
             min(1.0, self._shared_busy_s / span_s),
-            self._slot_s / span_s / replicas,
+            min(
+                1.0, self._slot_s / span_s / replicas
+            ),  # a lost replica takes its last sample along
             self._sampled / span_s if self._sampled or self._sample else None,
             self._in_system_s / span_s,
             wait_s,

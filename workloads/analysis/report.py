@@ -127,6 +127,7 @@ class Digest:
         self.flow.add_sample(sample)
         if sample.own is not None:
             self._pooled_tokens = max(self._pooled_tokens, sample.kv_tokens)
+            self._replicas[sample.replica] = self._replicas[sample.replica]  # even an idle one
         if sample.steps:
             self._symptoms.add_sample(sample, self.runs[-1].settings)
             self._running.add(sample.kv_running)
@@ -194,7 +195,7 @@ def _group(summing: Summing, limit_s: float) -> Group:
         prefix_reuse=summary.cached_tokens / summary.prompt_tokens
         if summary.prompt_tokens
         else None,
-        objectives_met=summing.on_time / summary.offered,
+        objectives_met=summing.on_time / summary.offered if summary.offered else None,
     )
 
 

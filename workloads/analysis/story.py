@@ -140,6 +140,9 @@ class _Watch:
                 Pause(event.t - own.t, event.generated, event.reason, event.kept, *whom)
             )
             self._reason = "paused"
+            if event.reason == "replica":  # it dates from when its replica fell silent
+                self.pauses[-1].lasted_s = silent_s = max(0.0, self._t - event.t)
+                self.reasons["paused"] += silent_s
         elif isinstance(event, ev.Paused | ev.Ended):
             self.running.pop(event.id, None)
 

@@ -18,8 +18,6 @@ from workloads.readers import read_rows
 from workloads.readers.layouts import PUBLIC_CAP, REFERENCE_MODEL
 from workloads.row import Row
 
-# Model-written prompts, with model-estimated lengths of a typical assistant's answer.
-EVERYDAY = Path(__file__).parents[1] / "data" / "everyday.jsonl"
 _FOREIGN_EXAMPLES = 4000
 
 

@@ -93,6 +93,7 @@ def gauges(board: Board, width: int) -> Text:
     assert board.ledger.header is not None
     sample, totals = board.sample, board.ledger.totals
     used, host, gpu = sample.kv_running / board.pool_tokens, sample.host, sample.gpu
+    used *= (up := not board.ledger.is_down)
     each = board.lately().values()
     lately = [sample for own in each for sample in own]
     generated, accepted = sum(s.generated for s in lately), sum(s.accepted for s in lately)
@@ -121,7 +122,7 @@ def gauges(board: Board, width: int) -> Text:
                 1 if accepted else 4,
                 Text(f"{stride:.1f}/step" * bool(speculates), DRAFT_INK * (accepted > 0)),
             ),
-            (2, Text(f"backlog {words.seconds(backlog_s)}" * bool(last), "yellow")),
+            (2, Text(f"backlog {words.seconds(backlog_s)}" * bool(last and up), "yellow")),
             (0, Text(f"KV {used:.0%}", "red" * (used > 0.9))),
             (4, gauge(used, 10, "red" if used > 0.9 else "green")),
             (3, Text("" if hits is None else f"cached {hits:.0%}")),
@@ -146,6 +147,7 @@ def _tabs(desk: Desk, picture: Picture, width: int) -> None:
         name = view.title()[: None if chosen or whole else 3]
         tabs.append(f"[{name}]" if chosen else f"{gap}{name} ", "bold reverse" if chosen else "")
         picture.spots.append(Spot(len(picture.lines), left, tabs.cell_len, "view", view))
+        tabs.append(" " * (chosen and not gap))
     predictor = desk.board.ledger.statuses.get("predictor")
     by = f"predictor: {words.harmless(predictor.text)}" if predictor and predictor.ok else ""
     picture.lines.append(_line([(0, tabs)], [(3, Text(by, "dim"))], width))

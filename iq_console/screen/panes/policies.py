@@ -119,9 +119,9 @@ def what_if(desk: Desk, width: int, height: int) -> Picture:
     roomy = height >= len(LIVE) + 3
     # With room for only some: the one in force, the one picked out, FIFO, and then the best.
     first = (in_force, desk.rival, "fifo")
-    shown = sorted(result.policies, key=lambda n: (n not in first, result.policies[n].mean))[
-        :height
-    ]
+    # Policies often tie but for a float's last bit, which must not pick the rows.
+    means = {name: round(figures.mean, 6) for name, figures in result.policies.items()}
+    shown = sorted(means, key=lambda name: (name not in first, means[name]))[:height]
     picture = Picture([table.heading] * roomy, title)
     for name in (name for name in LIVE if name in shown):
         picture.spots.append(Spot(len(picture.lines), 0, width, "rival", name))

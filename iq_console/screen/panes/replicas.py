@@ -8,7 +8,7 @@ from iq_console.reports import words
 from iq_console.reports.journal import describe
 from iq_console.screen.board import Board
 from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Column, Need, Picture, Table, paragraph, window_of
+from iq_console.screen.drawing import Column, Need, Picture, Table, name_of, paragraph, window_of
 from scheduler.core.events import Duty, Record, ReplicaChanged
 from scheduler.telemetry.diagnosis import tokens_per_s
 
@@ -19,7 +19,7 @@ _DUTIES: dict[Duty, tuple[str, str, str]] = {
     "loading": ("▶", "yellow", "It is fetching or loading its model."),
     "waiting": ("○", "yellow", "It starts as soon as the cluster has a GPU or cores for it."),
     "drained": ("○", "dim", "It holds nothing, until it is put back to work."),
-    "lost": ("!", "bold red", "It is started again, but not after a third loss in ten minutes."),
+    "lost": ("!", "bold red", "It restarts, unless lost thrice in ten minutes: then s does it."),
 }
 
 
@@ -87,7 +87,7 @@ def replica(desk: Desk, width: int, height: int) -> Picture:
         return Picture(paragraph(f"↑/↓ selects a replica.{keys}", width, "dim"), "Selected")
     text = f"It stopped: {one.why.rstrip('.')}. " * bool(one.why) + _DUTIES[one.state][2]
     if running := _running(desk.board, one.replica):
-        text += f" Running: {', '.join(f'#{r.arrival.id} {r.arrival.tenant}' for r in running)}."
+        text += f" Running: {', '.join(f'#{r.arrival.id} {name_of(r)}' for r in running)}."
     title = f"Replica {words.harmless(one.replica)}"
     return Picture(paragraph(text, width, "red" * bool(one.why))[:height], title)
 

@@ -19,10 +19,8 @@ _PROBES = (4096, 8192)
 _HOST_SHARE = 0.8
 
 
-def room_bytes(host_memory_bytes: float) -> int:
-    """For all models: on the GPUs, or with none in what the cache leaves of the host's memory."""
-    if gpus := devices.gpus():
-        return sum(device.room_bytes for device in gpus)
+def host_room_bytes(host_memory_bytes: float) -> int:
+    """For all models, where there is no GPU: what the cache leaves of the host's memory."""
     total = devices.host_bytes()
     return int(max(total / 4, _HOST_SHARE * total - host_memory_bytes))
 

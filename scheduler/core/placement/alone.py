@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import islice
 from operator import attrgetter
 
 from scheduler.core.queue import Queue
@@ -18,6 +18,14 @@ _KEPT = 8  # more may stay, since giving one back and offering it again costs me
 KEPT_WARM, WARM_TOKENS = 256, 256
 
 
+def owed(queue: Queue, seat: Seat) -> list[Request]:
+    """What a model must serve before it makes way. All that rank before them may be barred."""
+    if seat.open_until_s == math.inf:
+        return []
+    orders = (own for lane in queue.lanes.values() for own in (lane.unpromoted, lane.by_rank))
+    return [r for own in orders for r in own.islice(stop=max(2, seat.slots)) if seat.takes(r)]
+
+
 def candidates(
     queue: Queue, seat: Seat, newcomers: Iterable[Request]
 ) -> tuple[list[Request], list[Request]]:
@@ -26,9 +34,7 @@ def candidates(
     A newcomer is offered whatever its rank, since only the replica knows what is cached.
     """
     wanted = list(islice(filter(seat.holds, queue.in_order()), seat.slots + _SPARE))
-    if seat.open_until_s < math.inf:  # the first may be among the barred
-        oldest = (lane.unpromoted.islice(stop=seat.slots) for lane in queue.lanes.values())
-        wanted += chain.from_iterable(oldest)
+    wanted += owed(queue, seat)
     if len(queue.lanes) > 1:  # a replica must see whom the others are ahead of
         wanted.append(queue.lanes[queue.shares.neediest(queue.lanes)].by_rank[0])
     offers = [r for r in dict.fromkeys((*wanted, *newcomers)) if not r.replica and seat.takes(r)]

@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from scheduler.core.cache.lineage import Lineage
+from scheduler.core.placement.alone import owed
 from scheduler.core.placement.backlog import Backlog, Opening, tokens_left
 from scheduler.core.policy import View
 from scheduler.core.request import Request, State
@@ -66,7 +67,7 @@ def soonest(
                 return
             yield request
 
-    for request in chain(head(), homeless):
+    for request in chain(head(), homeless, *(owed(view.queue, seat) for seat in backlogs)):
         holder = named.get(request.replica)
         if request in planned or (request.replica and not _is_settled(request, holder)):
             continue

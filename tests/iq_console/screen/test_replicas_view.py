@@ -1,6 +1,7 @@
 """What the operator sees of replicas, and does to them. They are threads here, without Ray."""
 
 import threading
+from unittest import mock
 
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, events_of, http, live, stop_server, until
@@ -64,6 +65,22 @@ def test_a_read_only_screen_shows_the_replicas_and_cannot_touch_them(server):
 
     drive(desk, script)
     assert set(desk.views) == set(VIEWS) and not events_of(server.service, Mark)
+
+
+@pytest.mark.slow
+def test_with_no_replica_left_status_says_so_and_a_stop_does_not_call_them_drained(server):
+    service = server.service
+    with mock.patch("scheduler.serving.fleet._RESTART_AFTER_S", 600):
+        for remote in list(service.remotes.named.values()):
+            remote.lose()
+        until(lambda: service.hub.ledger.is_down)
+    ask(server, SHORT)
+    until(lambda: live(server))
+    said = cli("status", "--state-dir", server.options.state_dir).out
+    assert "1 waiting, and no replica works" in said and "backlog" not in said
+    assert "replicas 1, 2 stopped (its process ended)" in said
+    stop_server(server)
+    assert {one.state for one in service.hub.ledger.replicas.values()} == {"lost"}
 
 
 def test_a_loss_is_in_the_metrics_explain_the_report_and_the_replay(server):

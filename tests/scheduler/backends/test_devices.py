@@ -130,6 +130,16 @@ def test_the_default_model_goes_by_the_devices_that_llama_cpp_sees(tmp_path):
             )
 
 
+def test_doctor_sizes_a_replica_for_one_gpu_of_the_box(tmp_path, dense):
+    """The cluster is one that cannot be joined, so no Ray is started."""
+    with devices(tmp_path, 400, 400) as environment:
+        whole, one = (
+            doctor(environment, "--model", dense, *flags)["memory"]["places"]
+            for flags in ((), ("--ray", f"127.0.0.1:{free_port()}"))
+        )
+    assert (len(whole), len(one)) == (3, 2)  # the host is the last
+
+
 def test_the_gpu_benchmarks_checks_pass(tmp_path):
     with devices(tmp_path, 1500, 1500) as environment:
         command = [sys.executable, "-c", "from benchmarks.gpu import *\n" + _OFFLOADING]

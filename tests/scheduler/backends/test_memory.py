@@ -64,7 +64,7 @@ def test_gemma_4_takes_225280_bytes_a_token_in_plan_too(tmp_path):
     rows = [{"prompt_tokens": 50, "output_tokens": 20, "arrival_s": n} for n in range(20)]
     workload = write_rows(tmp_path / "w.jsonl", rows)
     flags = ("--model", path, "--slots", 2, "--json")
-    plan = cli("plan", workload, "--gpu-memory", 2, *flags).json
+    plan = cli("plan", workload, "--gpu-memory", 2, "--requests", 20, *flags).json
     checks = cli("doctor", "--kv-tokens", plan["kv_tokens"], "--port", 0, *flags).json["checks"]
     memory = checks["memory"]
     assert plan["kv_bytes_per_token"] == memory["kv_bytes_per_token"] == 225_280

@@ -1,11 +1,15 @@
 """Real Ray, and real processes. Each test that starts it runs in a namespace with no route out."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
+from unittest import mock
 
 import httpx
 import psutil
@@ -16,6 +20,10 @@ from benchmarks import outages
 from benchmarks.boxes import HEAD, box, operator_of_ray, replicas_under
 from benchmarks.common import serving
 from benchmarks.namespaces import FIRST, SECOND, attempts_to_leave, neighbour
+from scheduler.cluster.joining import join, reserve
+from scheduler.cluster.lookout import sighting
+from scheduler.cluster.options import ClusterOptions
+from scheduler.cluster.wire import Box, Joining
 
 LIGHT = ("--predictor", "prompt-length")
 
@@ -37,7 +45,9 @@ def alive(processes):
 
 
 @pytest.mark.cluster
-def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_server():
+def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_server(monkeypatch, tmp_path):
+    (deep := tmp_path / ("too-long-for-a-socket" * 4)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(deep))
     with serving("--replicas", 2, "--ray", "local", "--slots", 1, *LIGHT, model="mock") as served:
         until(lambda: states(served) == ["serving"] * 2)
         body = SHORT | {"max_tokens": 80, "ignore_eos": True}
@@ -79,6 +89,21 @@ def refusal(*flags):
 
 
 @pytest.mark.cluster
+def test_a_local_ray_that_dies_is_started_again_and_leaves_nothing_behind(monkeypatch):
+    for name, value in (("initial_delay_ms", 0), ("period_ms", 300), ("failure_threshold", 3)):
+        monkeypatch.setenv(f"RAY_health_check_{name}", str(value))
+    folders = Path(tempfile.gettempdir()).glob
+    with serving("--ray", "local", *LIGHT, model="mock") as served:
+        first = psutil.Process(served.pid).children(recursive=True)
+        (raylet,) = (one for one in first if one.name() == "raylet")
+        assert len(list(folders("iq*"))) == 1
+        raylet.kill()
+        until(lambda: not served.replicas_serving)
+        assert ask(served).status_code == 200
+    until(lambda: not alive(first) and not list(folders("iq*")))
+
+
+@pytest.mark.cluster
 def test_joining_takes_the_token_and_a_new_box_brings_a_replica(monkeypatch):
     with neighbour() as other, operator_of_ray(), box(FIRST):
         with monkeypatch.context() as patch:
@@ -101,7 +126,50 @@ def test_a_cluster_without_a_token_needs_the_flag(monkeypatch):
                 patch.setenv("RAY_AUTH_TOKEN", "0" * 64)
                 assert "asks for no token" in refusal("--ray", HEAD)
             ran = cli("doctor", "--model", "mock", "--ray", HEAD, "--allow-tokenless", "--json")
-            assert f"{FIRST} has 0 GPUs and 1 cores" in ran.out
+            assert f"{FIRST} (GPUs: 0, cores: 1)" in ran.out
+
+
+def test_gpus_that_come_late_are_not_taken_for_cores_and_the_operator_is_told(services):
+    joining = Joining(ClusterOptions("head:6379", None, False))
+    cpu, gpus = Box("a", gpus=0, cores=8), Box("b", gpus=2, cores=8)
+    on_cores, on_gpus = (reserve(joining, (first,))[0] for first in (cpu, gpus))
+    assert sighting(joining, on_gpus, (cpu, gpus, gpus)) == (4, "")
+    assert sighting(joining, on_cores, (cpu, cpu)) == (2, "")
+    service = services("mock")
+    service.follow_cluster(1, sighting(joining, on_cores, (cpu, gpus)).trouble)
+    statuses = service.hub.ledger.statuses
+    assert "Restart the server" in until(lambda: statuses.get("cluster")).text
+    service.follow_cluster(*sighting(joining, on_cores, (cpu,)))
+    until(lambda: statuses["cluster"].ok)
+
+
+def test_rejoining_keeps_to_gpus_though_only_a_head_without_any_is_back(monkeypatch, tmp_path):
+    for step in ("_connect", "_inspect"):
+        monkeypatch.setattr(f"scheduler.cluster.joining.{step}", lambda _: None)
+    found = {"head": Box("a", gpus=0, cores=8), "other": Box("b", gpus=2, cores=8)}
+    monkeypatch.setattr("scheduler.cluster.joining.nodes", lambda: found)
+    first = join(joining := Joining(ClusterOptions("head:6379")), tmp_path)
+    del found["other"]
+    again = join(joining._replace(earlier=first), tmp_path)
+    assert again.reservation.gpus == 1 and again.reservation.most(again.boxes) == 0
+    assert join(joining, tmp_path).reservation.gpus == 0
+
+
+@pytest.mark.cluster
+def test_doctor_counts_the_places_and_the_memory_that_replicas_need(gguf, monkeypatch):
+    def cluster(joining):
+        found = (Box("a", gpus=0, cores=1), Box("b", gpus=0, cores=1))
+        return mock.Mock(joined=(found, joining.options.replicas, *reserve(joining, found)))
+
+    def check(name, *flags):
+        ran = cli("doctor", "--model", gguf, "--port", 0, "--json", *flags)
+        return json.loads(ran.out)["checks"][name]
+
+    monkeypatch.setattr("iq_console.cli.checks.Cluster", cluster)
+    monkeypatch.setattr("scheduler.backends.llama.devices.host_bytes", lambda: 4 << 30)
+    three = check("replicas", "--ray", HEAD, "--replicas", 3, "--threads", 1)
+    assert not three["ok"] and "Only 2 of 3 replicas have a place" in three["text"]
+    assert [check("memory", "--replicas", count)["ok"] for count in (2, 16)] == [True, False]
 
 
 @pytest.mark.parametrize("address", ["", "auto", "ray://head:10001", "head:0", "a b:1"])

@@ -7,9 +7,13 @@ import pytest
 from rig import Rig
 
 from scheduler.core import events as ev
-from scheduler.core.cost import GPU_PRIOR
+from scheduler.core.cost import GPU_PRIOR, Measured, Work
 from scheduler.core.lengths import Lengths
+from scheduler.core.orders import Offer
 from scheduler.core.settings import PauseSize
+from scheduler.telemetry.diagnosis import diagnose
+from workloads.analysis.run import Run
+from workloads.analysis.story import Sought, story_of
 
 COPIES = PauseSize(unit_bytes=1000, cell_bytes=1000)
 
@@ -112,6 +116,56 @@ def test_a_request_that_outlives_three_replicas_is_failed_and_not_tried_on_a_fou
         rig.start(name)
     rig.finish()
     assert [(end.outcome, end.reason) for end in rig.of(ev.Ended)] == [("failed", "worker")]
+
+
+def test_the_time_that_a_replica_was_silent_counts_as_a_pause_and_is_not_blamed_on_memory():
+    rig = pair("fifo", slots=4)
+    ids = [rig.add(300, prompt=1500) for _ in range(8)]
+    run_until(rig, lambda: all(rig.dispatcher.requests[id].generated for id in ids))
+    rig.now += 7
+    rig.dispatcher.lose_replica("1", "worker", rig.now, True, silent_s=7)
+    del rig.machines["1"]
+    rig.finish()
+    about = {"run": "r", "format": 1, "source": "simulated", "model": ev.ModelInfo("m")}
+    header = ev.RunStarted(t=0, started_at=0, settings=rig.settings, cost=GPU_PRIOR, **about)
+    moved = rig.of(ev.Paused)[0]
+    events = [header, *rig.events]
+    events.insert(events.index(moved), ev.Sample(t=moved.t + 7))  # of the other replica
+    story = story_of(events, Sought(number=moved.id))
+    resumed_s = starts(rig, moved.id)[1].t
+    assert story.pauses[0].lasted_s == pytest.approx(resumed_s - moved.t) and story.wait_s > 7
+    step = ev.Sample(t=0, steps=(Measured(Work(1, 9), 1, 0.1),))
+    found = diagnose(Run.of(events).records, [step], rig.settings, rig.now)
+    assert (found.name, found.evidence) == ("interrupted", "4 of 8 requests lost their replica")
+
+
+def test_no_offer_leaves_for_a_request_that_ended_after_its_replica_gave_it_back():
+    rig = pair(replicas=1)
+    long = rig.add(3000, tokens=words(1, 2000))
+    run_until(rig, lambda: rig.dispatcher.requests[long].generated > 20)
+    rig.dispatcher.move_to_front(rig.add(300))
+    waiting = rig.add(5)
+    run_until(rig, lambda: rig.of(ev.Paused))
+    rig.start("2")
+    unsent = rig.dispatcher.roster.orders
+    run_until(rig, lambda: any(isinstance(order, Offer) for order in unsent.get("2", ())))
+    rig.cancel(waiting)
+    orders = rig.dispatcher.decide(rig.now)["2"]
+    assert waiting not in [order.ticket.id for order in orders if isinstance(order, Offer)]
+
+
+def test_the_window_for_overtaking_shrinks_as_replicas_come_and_grows_as_they_go():
+    rig = pair(replicas=1)
+    alone_s = rig.view.estimates.window_s
+    for name in "234":
+        rig.start(name)
+    rig.step()
+    windows_s = [one.floor.estimates.window_s for one in rig.machines.values()]
+    assert [rig.view.estimates.window_s, *windows_s] == pytest.approx([alone_s / 4] * 5)
+    for name in "34":
+        rig.dispatcher.roster.drain(name, True)
+    rig.step()
+    assert rig.view.estimates.window_s == pytest.approx(alone_s / 2)
 
 
 def test_tenants_share_all_the_replicas_as_one():

@@ -1,6 +1,7 @@
 """Models that take turns, on a virtual clock."""
 
 import random
+from itertools import product
 
 import pytest
 from helpers import cli, write_rows
@@ -35,10 +36,13 @@ def run(requests, models, **settings):
     return records, [event for event in moves if isinstance(event, ev.ModelMoved)]
 
 
-@pytest.mark.parametrize("policy", LIVE)
-@pytest.mark.parametrize("seed", range(4))
+# In these, two models are due back at once, or a third one's load would be in the way.
+TIGHT = [("boost", 7), ("boost", 13), ("deadline", 7)]
+
+
+@pytest.mark.parametrize(("policy", "seed"), [*product(LIVE, range(2)), *TIGHT])
 def test_all_is_served_within_the_room_and_the_limit_on_stalls(policy, seed):
-    draw, t, requests = random.Random(seed), 0.0, []
+    draw, t, requests = random.Random(f"{policy} {seed}"), 0.0, []
     sizes = {name: draw.randint(3, 6) for name in "abc"}
     models = [
         terms(name, size_bytes=size, load_s=draw.uniform(1, 6)) for name, size in sizes.items()

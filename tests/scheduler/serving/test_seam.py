@@ -12,10 +12,11 @@ from remotes import Remotes
 
 from scheduler.backends.engines import EngineOptions
 from scheduler.core import events as ev
+from scheduler.core.placement import stranded
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.serving import liaison
-from scheduler.serving.fleet import Fleet
+from scheduler.serving.fleet import Fleet, Heard
+from scheduler.serving.messages import Gone, Landed
 
 
 @pytest.fixture
@@ -105,8 +106,23 @@ def test_a_request_too_long_for_the_pools_that_are_left_holds_up_nobody_and_then
     longs = [submit(service, "word " * 300, 1) for _ in range(6)]
     shorts = [submit(service, "Hi.", 9, {"ignore_eos": True}) for _ in range(20)]
     assert {one.wait().outcome for one in shorts} == {"completed"} and not longs[0].result
-    monkeypatch.setattr(liaison, "_STRANDED_S", 0.0)
+    monkeypatch.setattr(stranded, "PATIENCE_S", 0.0)
     assert all("hold only 256 tokens" in one.wait().reason for one in longs)
+
+
+def test_only_a_replica_that_found_a_place_can_be_given_up(monkeypatch):
+    clock = mock.Mock(monotonic=lambda: clock.now, now=0.0)
+    monkeypatch.setattr("scheduler.serving.fleet.time", clock)
+    fleet = Fleet(1, lambda *_: mock.Mock(), print, clustered=True)
+    (member,) = fleet.members.values()
+    for news in [[Gone("no head")]] * 20 + [[Landed("box"), Gone("it crashed")]] * 3:
+        assert member.state == "waiting" and not fleet.hopeless
+        for one in news:
+            fleet.believe(Heard("1", member.life, one))
+        clock.now += 20
+        fleet.watch()
+    fleet.close(0.0)
+    assert fleet.hopeless and member.state == "lost"
 
 
 def test_a_box_that_replaces_another_gets_a_replica_and_the_last_hope_is_not_drained():
@@ -135,8 +151,9 @@ def test_a_box_that_replaces_another_gets_a_replica_and_the_last_hope_is_not_dra
 def test_a_paused_answer_moves_with_its_state_only_between_like_replicas(
     pair, tmp_path, design, second, with_state
 ):
+    """Only the drain moves it. `soonest` would go by measured times, and may rather read again."""
     path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
-    service = pair(path, replicas=1, second=second)
+    service = pair(path, replicas=1, second=second, placement="sticky")
     sampling = {"grammar": "start: /[a-z]{1500}/", "repeat_penalty": 1.3}
     alone = submit(service, "abc " * 100, None, sampling, cache_scope=None)
     alone.wait()

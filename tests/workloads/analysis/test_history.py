@@ -139,6 +139,20 @@ def test_old_damaged_and_stray_files_cost_only_themselves(state):
     )
 
 
+def test_a_recording_of_version_1_in_which_a_replica_was_killed_opens_whole(tmp_path):
+    path = FORMATS / "recording-1-replicas.jsonl"
+    ran = cli("report", path, "--json")
+    assert {name: own["completed"] for name, own in ran.json["replicas"].items()} == {
+        "1": 0,
+        "2": 2,
+    }
+    assert not ran.err and ran.json["queueing"]["slot_utilisation"] <= 1
+    assert "on each of 2 replicas" in cli("report", path, "--html", tmp_path / "r.html").out
+    (tmp_path / "recordings").mkdir()
+    (tmp_path / "recordings/old.jsonl").write_bytes(path.read_bytes())
+    assert cli("explain", 2, "--state-dir", tmp_path, "--json").json["replicas"] == ["1", "2"]
+
+
 def test_a_report_advises_what_has_not_been_tried_lists_the_top_few_and_is_private(tmp_path):
     for policy in ("fifo", "boost"):
         write_run(
