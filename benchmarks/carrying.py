@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import json
-import re
 import time
 from typing import NamedTuple
 
-import httpx
 import psutil
 
 from benchmarks.common import Served, serving
@@ -24,18 +22,13 @@ class _Reading(NamedTuple):
     relay_s: float
 
 
-def _metric(served: Served, pattern: str) -> float:
-    text = httpx.get(f"{served.url}/metrics", trust_env=False, timeout=60).text
-    return sum(map(float, re.findall(rf"(?m)^inferqueue_{pattern} (\S+)$", text)))
-
-
 def _read(served: Served) -> _Reading:
     server = psutil.Process(served.pid)
     (relay,) = (one for one in server.children() if "scheduler.cluster.relay" in one.cmdline())
     return _Reading(
         time.perf_counter(),
-        _metric(served, r'requests_total{[^}]*outcome="completed"[^}]*}'),
-        _metric(served, r"replica_output_tokens_total{[^}]*}"),
+        served.metric(r'requests_total{[^}]*outcome="completed"[^}]*}'),
+        served.metric(r"replica_output_tokens_total{[^}]*}"),
         *(sum(process.cpu_times()[:2]) for process in (server, relay)),
     )
 
@@ -72,7 +65,7 @@ async def _load(served: Served, clients: int, tokens: int) -> _Reading:
 def measure(replicas: int) -> str:
     flags = ("--ray", "local", "--replicas", replicas, "--slots", _SLOTS)
     with serving(*flags, "--predictor", "prompt-length", model="mock") as served:
-        while _metric(served, 'replicas{state="serving"}') < replicas:
+        while served.replicas_serving < replicas:
             time.sleep(1)
         clients = replicas * (_SLOTS + 2)
         short, long = (asyncio.run(_load(served, clients, tokens)) for tokens in (1, 1000))

@@ -6,7 +6,6 @@ It runs in a network namespace of its own, so the model must have been pulled.
 from __future__ import annotations
 
 import argparse
-import math
 import random
 import statistics
 import time
@@ -17,10 +16,9 @@ from contextlib import ExitStack
 import psutil
 
 from benchmarks import carrying, outages
-from benchmarks.common import MODEL, asking, serving
+from benchmarks.common import MODEL, asking, ratio, serving
 from benchmarks.namespaces import isolate
 from scheduler.models.pull import pull
-from workloads.analysis.compare import interval
 from workloads.traffic.bench import Target
 from workloads.traffic.schedule import Traffic
 
@@ -64,12 +62,8 @@ def scaling() -> None:
                 rates[name].append(_tokens_per_s(urls, _REQUESTS * replicas, _ANSWER_TOKENS, seed))
         print({name: round(own[-1]) for name, own in rates.items()}, flush=True)
     for name, own in rates.items():
-        logs = [math.log(a / b) for a, b in zip(own, rates["one local"], strict=True)]
-        low, high = map(math.exp, interval(logs) or (1, 1))
-        print(
-            f"{name}: {statistics.geometric_mean(own):.0f} tok/s, "
-            f"{math.exp(statistics.fmean(logs)):.2f} ({low:.2f}-{high:.2f}) of one local"
-        )
+        mean, gain = statistics.geometric_mean(own), ratio(own, rates["one local"])
+        print(f"{name}: {mean:.0f} tok/s, {gain} of one local")
 
 
 def faults() -> None:

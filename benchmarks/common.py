@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import re
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +21,7 @@ import httpx
 from scheduler.backends.engine import Codec, Engine
 from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.models.pull import STARTERS, pull
+from workloads.analysis.compare import interval
 from workloads.analysis.run import Run
 from workloads.row import Row, user_turn
 
@@ -34,6 +38,15 @@ class Served:
     @property
     def recording(self) -> Path:
         return next((self.state_dir / "recordings").iterdir())
+
+    def metric(self, pattern: str) -> float:
+        """The sum of the series that match."""
+        text = httpx.get(f"{self.url}/metrics", trust_env=False, timeout=60).text
+        return sum(map(float, re.findall(rf"(?m)^inferqueue_{pattern} (\S+)$", text)))
+
+    @property
+    def replicas_serving(self) -> float:
+        return self.metric('replicas{state="serving"}')
 
     def run(self) -> Run:
         time.sleep(1.5)  # for the last sample
@@ -104,6 +117,13 @@ def opened_engines() -> Iterator[list[Engine]]:
 
 def asking(text: str, tokens: int | None = None, at_s: float = 0.0) -> Row:
     return Row(messages=user_turn(text), max_tokens=tokens, arrival_s=at_s)
+
+
+def ratio(rates: Sequence[float], others: Sequence[float]) -> str:
+    """The geometric mean over the rounds, and its 95% interval."""
+    logs = [math.log(a / b) for a, b in zip(rates, others, strict=True)]
+    low, high = map(math.exp, interval(logs) or (math.nan, math.nan))
+    return f"{math.exp(statistics.fmean(logs)):.2f} ({low:.2f}-{high:.2f})"
 
 
 def status_of(pid: int) -> dict[str, float]:

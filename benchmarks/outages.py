@@ -101,13 +101,7 @@ def suffer(boxes: TwoBoxes, fault: str, streams: int, tokens: int) -> Aftermath:
         httpx.Client(base_url=served.url, trust_env=False, timeout=_PATIENCE_S) as client,
         ThreadPoolExecutor(streams) as pool,
     ):
-
-        def serving_now(count: int) -> bool:
-            return (
-                f'inferqueue_replicas{{state="serving"}} {count}.0' in client.get("/metrics").text
-            )
-
-        _until("two replicas", lambda: serving_now(2))
+        _until("two replicas", lambda: served.replicas_serving == 2)
         before = {record.arrival.id for record in served.run().records}
         reading = [pool.submit(stream.read, client) for stream in asked]
         _until("the streams begin", lambda: all(len(s.written) >= _BEGUN_TOKENS for s in asked))
@@ -115,7 +109,7 @@ def suffer(boxes: TwoBoxes, fault: str, streams: int, tokens: int) -> Aftermath:
             replicas_under(boxes.its_ray)[0].kill()
         else:
             boxes.other.plug(False)
-            _until("the loss", lambda: serving_now(1))
+            _until("the loss", lambda: served.replicas_serving == 1)
             boxes.other.plug(True)
         for one in reading:
             one.result()

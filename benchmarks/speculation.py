@@ -7,19 +7,17 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 
-from benchmarks.common import MODEL, asking, llama_server, serving
-from workloads.analysis.compare import interval
+from benchmarks.common import MODEL, asking, llama_server, ratio, serving
 from workloads.traffic.bench import Target
 from workloads.traffic.schedule import Traffic
 
@@ -70,13 +68,6 @@ def _write(url: str, body: dict[str, object]) -> tuple[float, str]:
     return answer["usage"]["completion_tokens"] / took_s, answer["choices"][0]["message"]["content"]
 
 
-def _ratio(rates: Sequence[float], others: Sequence[float]) -> str:
-    """The geometric mean over the rounds, and its 95% interval."""
-    logs = [math.log(a / b) for a, b in zip(rates, others, strict=True)]
-    low, high = map(math.exp, interval(logs) or (math.nan, math.nan))
-    return f"{math.exp(statistics.fmean(logs)):.2f} ({low:.2f}-{high:.2f})"
-
-
 def edit(program: str) -> None:
     with ExitStack() as stack:
         urls = {"default": stack.enter_context(serving(*_OWN)).url}
@@ -91,8 +82,8 @@ def edit(program: str) -> None:
                 if name == "default" and not seed:
                     print(text)
     for name, own in rates.items():
-        mean, ratio = statistics.geometric_mean(own), _ratio(rates["default"], own)
-        print(f"{name}: {mean:.0f} tok/s. The default over that: {ratio}")
+        mean, gain = statistics.geometric_mean(own), ratio(rates["default"], own)
+        print(f"{name}: {mean:.0f} tok/s. The default over that: {gain}")
 
 
 def _prompts(spec_bench: Path, agents: Path | None) -> dict[str, list[str]]:
@@ -136,7 +127,7 @@ def _compare(
 
 
 def _report(label: str, rates: Mapping[str, list[float]]) -> None:
-    gains = (f"{name} {_ratio(own, rates['off'])}" for name, own in rates.items() if name != "off")
+    gains = (f"{name} {ratio(own, rates['off'])}" for name, own in rates.items() if name != "off")
     off = statistics.geometric_mean(rates["off"])
     print(f"{label}: off {off:.1f} tok/s, {', '.join(gains)}", flush=True)
 

@@ -5,7 +5,6 @@ Give a llama-server's URL (8 slots, a pool of 8,192) to measure it in the same r
 
 from __future__ import annotations
 
-import math
 import random
 import statistics
 import sys
@@ -13,13 +12,12 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 
-from benchmarks.common import MODEL, asking, serving
+from benchmarks.common import MODEL, asking, ratio, serving
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
 from scheduler.models.fit import Wishes
 from scheduler.models.pull import pull
-from workloads.analysis.compare import interval
 from workloads.row import Row
 from workloads.traffic.bench import Target
 from workloads.traffic.schedule import Traffic
@@ -53,13 +51,6 @@ def _target(url: str) -> Target:
     return Target(url, ignore_eos=True, stop="<never>")
 
 
-def _ratio(rates: list[float], others: list[float]) -> str:
-    """The geometric mean over the rounds, and its 95% interval."""
-    logs = [math.log(a / b) for a, b in zip(rates, others, strict=True)]
-    low, high = map(math.exp, interval(logs) or ())
-    return f"{math.exp(statistics.fmean(logs)):.3f} ({low:.3f}-{high:.3f})"
-
-
 def main(peer: str | None) -> None:
     loaded = load(pull(MODEL), Wishes(slots=_SLOTS, kv_tokens=8192, reuse_prefixes=False))
     bare_tokens_per_s(loaded, 1)
@@ -88,7 +79,7 @@ def main(peer: str | None) -> None:
                     )
             print(f"{streams} streams: bare {statistics.median(rates['bare']):.0f} tok/s")
             for name, other in (*((name, "bare") for name in targets), ("console", "serve")):
-                print(f"  {name} over {other}: {_ratio(rates[name], rates[other])}", flush=True)
+                print(f"  {name} over {other}: {ratio(rates[name], rates[other])}", flush=True)
         firsts = defaultdict(list)
         for round in range(81):
             for name, target in targets.items():
