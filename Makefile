@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Without bytecode, each process that a test starts compiles the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test quick lint install
 
 run: install  ## Open the console. Pass flags as ARGS="--slots 8".

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import ssl
@@ -10,6 +11,7 @@ from pathlib import Path
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # several files of tests share the cores
 os.environ.pop("INFERQUEUE_DB", None)
+gc.set_threshold(20_000, 20, 100)  # as a server has them
 
 import pytest
 from helpers import MODEL, cli, client_of, free_port, start_server, start_service, stop_server
