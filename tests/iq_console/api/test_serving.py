@@ -235,6 +235,7 @@ def test_config_version_1_loads_and_mistakes_are_named(tmp_path):
         assert ran.status == 1 and named in ran.err
 
 
+@pytest.mark.slow
 def test_a_config_damaged_at_random_loads_or_gives_a_message(tmp_path):
     draw, path = random.Random(0), tmp_path / "c.toml"
     good = (FORMATS / "config-1.toml").read_bytes()

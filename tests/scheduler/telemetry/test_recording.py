@@ -135,6 +135,7 @@ def test_a_recording_saved_another_way_reads_the_same(tmp_path):
         assert Player(path).tape.end_s == Player(V1).tape.end_s
 
 
+@pytest.mark.slow
 def test_damage_at_random_gives_a_report_or_a_message(tmp_path):
     draw, data, path = random.Random(0), V1.read_bytes(), tmp_path / "fuzzed"
     statuses = set()
