@@ -239,7 +239,7 @@ class Dispatcher:
         for request in self._expiries.due(now):
             self.end(request.id, "timed_out", "queue_timeout", now)
         if self.roster.changed:
-            view.replicas = max(1, len(self.roster.serving))
+            view.replicas = self.roster.breadth
             self._estimates_due |= view.replicas != view.estimates.replicas
             self._stranded.follow(self.roster, now)
         for request, why in self._stranded.due(self.requests.values(), now):

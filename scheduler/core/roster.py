@@ -94,6 +94,11 @@ class Roster:
     def serving(self) -> list[str]:
         return [*dict.fromkeys(s.replica for s in self.seats.values() if not s.draining)]
 
+    @property
+    def breadth(self) -> int:
+        """How many replicas serve, or 1 if none does."""
+        return max(1, len(self.serving))
+
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
         """Ranks and shares go by the replica of middling speed."""
         if (seat := self.replicas.get(replica, {}).get(model)) is not None:
@@ -125,7 +130,7 @@ class Roster:
 
     def estimates(self, dial: float) -> dict[str, Estimates]:
         models = [(terms, self.costs[name]) for name, terms in self.terms.items()]
-        return self.sizes.estimates(models, dial, max(1, len(self.serving)))
+        return self.sizes.estimates(models, dial, self.breadth)
 
     def loaded(self, seat: Seat, fittings: Fittings, took_s: float, now: float) -> None:
         seat.fittings = fittings

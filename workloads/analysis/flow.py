@@ -76,9 +76,8 @@ class Flow:
             span_s,
             rate,
             min(1.0, self._shared_busy_s / span_s),
-            min(
-                1.0, self._slot_s / span_s / replicas
-            ),  # a lost replica takes its last sample along
+            # A lost replica takes its last sample along, so this could pass 1.
+            min(1.0, self._slot_s / span_s / replicas),
             self._sampled / span_s if self._sampled or self._sample else None,
             self._in_system_s / span_s,
             wait_s,

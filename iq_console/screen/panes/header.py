@@ -92,8 +92,8 @@ def _identity(desk: Desk, width: int) -> Text:
 def gauges(board: Board, width: int) -> Text:
     assert board.ledger.header is not None
     sample, totals = board.sample, board.ledger.totals
-    used, host, gpu = sample.kv_running / board.pool_tokens, sample.host, sample.gpu
-    used *= (up := not board.ledger.is_down)
+    host, gpu, up = sample.host, sample.gpu, not board.ledger.is_down
+    used = sample.kv_running / board.pool_tokens if up else 0.0
     each = board.lately().values()
     lately = [sample for own in each for sample in own]
     generated, accepted = sum(s.generated for s in lately), sum(s.accepted for s in lately)
