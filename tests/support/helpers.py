@@ -1,6 +1,8 @@
 import contextlib
 import io
+import itertools
 import json
+import os
 import socket
 import sys
 import time
@@ -36,10 +38,31 @@ def until(condition, timeout_s=90):
     return value
 
 
+# A port that the kernel picks may go to another worker's connection before our server binds it.
+# So each worker has a range of its own, below the kernel's.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = itertools.cycle(range(20_000 + 500 * _WORKER, 20_500 + 500 * _WORKER))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 500):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
+
+
+def health_at(port):
+    """The reply of a server in another process, or None before it listens."""
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
+    except httpx.TransportError:
+        return None
+
+
+def is_ready(port):
+    """A server listens, and answers `status`, while it is still loading. It then gives 503."""
+    return (reply := health_at(port)) is not None and reply.is_success
 
 
 def user(text):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import httpx
 import pytest
-from helpers import (
+from helpers import is_ready, (
     CHAT,
     COMMAND,
     FORMATS,
@@ -152,6 +152,7 @@ def test_flags_stand_in_the_config_and_serve_logs_each_request_without_its_text(
     command = [*COMMAND, "serve", "--config", config, "--slots", "3"]
     with log.open("w") as file, subprocess.Popen(command, stderr=file) as process:
         try:
+            until(lambda: is_ready(port) and "has no keys" in log.read_text())
             assert until(state)["slots"] == 3 and "has no keys" in log.read_text()
             id = (answer := ask()).headers["x-request-id"]
             assert answer.json()["usage"]["completion_tokens"] == 5

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from helpers import COMMAND, FORMATS, cli, free_port, until, user
+from helpers import COMMAND, FORMATS, cli, free_port, is_ready, until, user
 
 from iq_console.server.control import SocketLink, occupant
 
@@ -93,14 +93,8 @@ class Box:
                 [*COMMAND, "serve", *self.flags, *map(str, flags)], stderr=subprocess.DEVNULL
             )
         )
-        until(lambda: "mock on" in (occupant(self.state_dir) or "") and self.listens())
+        until(lambda: "mock on" in (occupant(self.state_dir) or "") and is_ready(self.port))
         return self.processes[-1]
-
-    def listens(self):
-        try:
-            return httpx.get(f"http://127.0.0.1:{self.port}/health", trust_env=False).status_code
-        except httpx.HTTPError:
-            return None
 
     def ask(self, tokens=3):
         body = {"messages": user("Hi"), "max_tokens": tokens, "ignore_eos": True}
@@ -166,7 +160,7 @@ def test_serving_outlives_a_dropped_terminal_and_the_operator_comes_back(box, si
 def test_without_an_api_it_finishes_its_work_after_a_hangup_and_ends(box, tmp_path):
     (tmp_path / "w.csv").write_text("prompt_tokens,output_tokens\n5,200\n")
     terminal = box.terminal(*box.flags, "--no-api", "--workload", tmp_path / "w.csv")
-    terminal.see("Running 1/4")
+    terminal.see("Running 1/128")
     os.close(terminal.master)
     assert terminal.process.wait(60) == 0 and box.report()["total"]["completed"] == 1
 

@@ -6,7 +6,7 @@ import sys
 
 import httpx
 import pytest
-from helpers import CHAT, SHORT, cli, free_port, until
+from helpers import CHAT, SHORT, cli, free_port, health_at, until
 
 # The real entry point, with a model that never finishes loading.
 NEVER_LOADS = """
@@ -18,13 +18,6 @@ main()
 """
 
 
-def answers(port):
-    try:
-        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
-    except httpx.ConnectError:
-        return None
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["stop", signal.SIGINT, signal.SIGTERM])
 def test_while_it_loads(tmp_path, way):
@@ -33,7 +26,7 @@ def test_while_it_loads(tmp_path, way):
     command = [sys.executable, "-c", NEVER_LOADS, "serve", *flags, "--state-dir", tmp_path / "a"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            health = until(lambda: answers(port))
+            health = until(lambda: health_at(port))
             assert (health.status_code, health.json()["status"]) == (503, "loading")
             early = httpx.post(f"http://127.0.0.1:{port}{CHAT}", json=SHORT, trust_env=False)
             assert (early.status_code, "retry-after" in early.headers) == (503, True)
