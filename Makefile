@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# llama.cpp's back end: auto, cuda, rocm, vulkan or cpu. The last one installed is remembered.
+BACKEND ?= $(or $(patsubst .venv/.installed-%,%,$(wildcard .venv/.installed-*)),auto)
 
 # Without bytecode, each process that a test starts compiles the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick lint install
+.PHONY: run test test-device quick lint install
 
-run: install  ## Open the console. Pass flags as ARGS="--slots 8".
+run: install  ## Open the console. Pass flags as ARGS="--model FILE".
 	$(BIN)/iq-console $(ARGS)
 
 test: install
 	scripts/install-postgres.sh
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+test-device: install  ## The tests that need a device: this box's GPU, or else Mesa's lavapipe.
+	$(BIN)/python -m scripts.install.lavapipe $(BIN)/pytest tests/device $(ARGS)
 
 quick: install  ## The tests that need no model, database, terminal or Ray.
 	$(BIN)/pytest -n 2 --dist loadfile -m "not (model or postgres or terminal or cluster or slow)" $(ARGS)
@@ -22,8 +27,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: .venv/.installed
+install: .venv/.installed-$(BACKEND)
 
-.venv/.installed: pyproject.toml constraints.txt scripts/install.sh scheduler/backends/llama/shortlists.c
-	PYTHON=$(PYTHON) scripts/install.sh
+.venv/.installed-%: pyproject.toml constraints.txt $(wildcard scripts/install/*.py) scheduler/backends/llama/shortlists.c
+	rm -f .venv/.installed*
+	$(PYTHON) -m scripts.install $*
 	touch $@

@@ -1,0 +1,141 @@
+"""Finds or fetches the compilers for each back end, and gives the environment that uses them."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from scripts.install import InstallError, conda_forge, hardware
+from scripts.install.hardware import NvidiaDriver, Version, output_of, versions_in
+
+HERE = Path(__file__).resolve().parent
+TOOLKITS = Path("/usr/local")
+VULKAN_PACKAGES = ["shaderc", "libvulkan-headers", "libvulkan-loader", "spirv-headers"]
+# Every CUDA 12 and 13 accepts GCC 12, and its code runs on Ubuntu 22.04's libstdc++.
+_GCC = f"gxx_linux-{'aarch64' if platform.machine() == 'aarch64' else '64'}=12"
+_CUDA_PACKAGES = [
+    "cuda-nvcc",
+    "cuda-cudart-dev",
+    "cuda-driver-dev",
+    "cuda-nvml-dev",
+    "libcublas-dev",
+]
+_TURING, _BLACKWELL = (7, 5), (10, 0)
+_BYTES_A_JOB = 2 << 30
+
+Environment = dict[str, str]
+
+
+def _gcc_in(prefix: Path) -> Environment:
+    stem = f"{prefix}/bin/{platform.machine()}-conda-linux-gnu"
+    return {"CC": f"{stem}-gcc", "CXX": f"{stem}-g++"}
+
+
+def host_compiler() -> Environment:
+    """Nothing is set where the box has a C++ compiler, or CXX names one."""
+    if os.environ.get("CXX") or shutil.which("c++"):
+        return {}
+    return _gcc_in(conda_forge.fetch("gcc", [_GCC]))
+
+
+def jobs() -> int:
+    """One compiler for each core, as far as free memory and a container's limit allow."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    memory = [int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        limit = Path("/sys/fs/cgroup", name)
+        if limit.exists() and limit.read_text().strip().isdigit():
+            memory.append(int(limit.read_text()))
+    return max(1, min(len(os.sched_getaffinity(0)), min(memory) // _BYTES_A_JOB))
+
+
+def for_backend(backend: str) -> tuple[list[str], Environment]:
+    """CMake's arguments, and the variables to build with."""
+    if backend == "cuda":
+        return _cuda(hardware.nvidia_driver() or NvidiaDriver(None, ()))
+    if backend == "rocm":
+        return _rocm()
+    if backend == "vulkan":
+        return vulkan(conda_forge.fetch("vulkan", VULKAN_PACKAGES))
+    return [], {}
+
+
+def cuda_versions(driver: NvidiaDriver) -> tuple[Version, Version]:
+    """The oldest and the newest toolkit that suit this driver and its cards."""
+    oldest, newest = (12, 0), driver.cuda or (12, 9)
+    if any(card >= _BLACKWELL for card in driver.capabilities):
+        oldest = (12, 8)
+    if any(card < _TURING for card in driver.capabilities):
+        newest = min(newest, (12, 9))  # CUDA 13 dropped these cards.
+    if newest < oldest:
+        raise InstallError(
+            f"NVIDIA's driver runs CUDA {_dotted(newest)}, and llama.cpp needs {_dotted(oldest)} "
+            "for this card. Update the driver, or add BACKEND=vulkan to this command."
+        )
+    return oldest, newest
+
+
+def _dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def installed_nvcc(oldest: Version, newest: Version) -> Path | None:
+    """The newest one within those versions that accepts this box's C++ compiler."""
+    folders = [Path(folder) for folder in os.get_exec_path()]
+    folders += [*TOOLKITS.glob("cuda*/bin"), Path(os.environ.get("CUDA_HOME", "/opt/cuda"), "bin")]
+    suitable = []
+    for folder in folders:
+        for version in versions_in(output_of(str(folder / "nvcc"), "--version"), "release "):
+            if oldest <= version <= newest:
+                suitable.append((version, folder / "nvcc"))
+    return next((nvcc for _, nvcc in sorted(suitable, reverse=True) if _compiles(nvcc)), None)
+
+
+def _compiles(nvcc: Path) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "probe.cu").write_text("#include <cublas_v2.h>\n#include <nvml.h>\n")
+        probe = subprocess.run([nvcc, "-c", "probe.cu"], cwd=folder, capture_output=True)
+    return probe.returncode == 0
+
+
+def _cuda(driver: NvidiaDriver) -> tuple[list[str], Environment]:
+    # Only these cards' code is built. Where no card is known, llama.cpp has a list of its own.
+    cards = ";".join(f"{major}{minor}-real" for major, minor in driver.capabilities)
+    arguments = ["-DGGML_CUDA=on"]
+    arguments.append(f"-DCMAKE_CUDA_ARCHITECTURES={cards}" if cards else "-DGGML_NATIVE=off")
+    if named := os.environ.get("CUDACXX"):
+        if not shutil.which(named):
+            raise InstallError(f"CUDACXX names {named}, which is not a program. Name an nvcc.")
+        return arguments, {}
+    oldest, newest = cuda_versions(driver)
+    if nvcc := installed_nvcc(oldest, newest):
+        return arguments, {"CUDACXX": str(nvcc)}
+    version = f"cuda-version>={_dotted(oldest)},<={_dotted(newest)}"
+    prefix = conda_forge.fetch("cuda", [version, *_CUDA_PACKAGES, _GCC])
+    gcc = _gcc_in(prefix)
+    variables = {"CUDACXX": f"{prefix}/bin/nvcc", "CUDAHOSTCXX": gcc["CXX"]}
+    arguments.append(f"-DCUDAToolkit_ROOT={next(prefix.glob('targets/*'))}")
+    return arguments, gcc | variables | _links_from(prefix)
+
+
+def _rocm() -> tuple[list[str], Environment]:
+    if (hipconfig := hardware.hipconfig()) is None:
+        raise InstallError("ROCm's hipconfig is not on PATH. Install ROCm, or use BACKEND=vulkan.")
+    compilers, root = (output_of(hipconfig, flag).strip() for flag in ("-l", "-R"))
+    compiler = os.environ.get("HIPCXX", f"{compilers}/clang")
+    return ["-DGGML_HIP=on"], {"HIPCXX": compiler, "HIP_PATH": root}
+
+
+def vulkan(prefix: Path) -> tuple[list[str], Environment]:
+    """The distributions' shader compilers are often too old, so conda-forge's is always used."""
+    arguments = ["-DGGML_VULKAN=on", f"-DVulkan_GLSLC_EXECUTABLE={HERE / 'glslc.sh'}"]
+    return arguments, {"VULKAN_SDK": str(prefix)} | _links_from(prefix)
+
+
+def _links_from(prefix: Path) -> Environment:
+    return {"LDFLAGS": f"{os.environ.get('LDFLAGS', '')} -Wl,-rpath,{prefix}/lib".strip()}
