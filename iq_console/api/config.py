@@ -50,7 +50,7 @@ class ClassChange(Struct, frozen=True, forbid_unknown_fields=True):
 class ModelEntry(Struct, frozen=True, forbid_unknown_fields=True):
     source: _Path | None = None
     aliases: Annotated[tuple[_Alias, ...], Meta(max_length=64)] = ()
-    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | None = None
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | Literal["auto"] | None = None
     kv_tokens: Annotated[int, Meta(ge=8, le=1 << 30)] | None = None
     mmproj: _Path | None = None
     draft: _Path | None = None

@@ -23,7 +23,7 @@ def _checks(
     mmproj: opt.Mmproj = None,
     draft: opt.DraftModel = None,
     speculation: opt.Speculation = "auto",
-    slots: opt.Slots = 4,
+    slots: opt.Slots = "auto",
     kv_tokens: opt.KvTokens = None,
     kv_type: opt.KvType = "f16",
     gpu_layers: opt.GpuLayers = None,
@@ -42,11 +42,13 @@ def _checks(
     from iq_console.cli.checks import Checks
     from scheduler.backends.engines import EngineOptions
 
+    cap, auto_slots = opt.slots_of(slots)
     engine = EngineOptions(
         mmproj=mmproj,
         draft=draft,
         speculates=speculation == "auto",
-        slots=slots,
+        slots=cap,
+        auto_slots=auto_slots,
         kv_tokens=kv_tokens,
         kv_type=kv_type,
         gpu_layers=gpu_layers,

@@ -32,8 +32,9 @@ from scheduler.cluster.starting import joining_for
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
-from scheduler.models import footprints, pull
+from scheduler.models import footprints, host, pull
 from scheduler.models.chat.template import read_template
+from scheduler.models.fit import POOL_STEP, Layout, Wishes
 from scheduler.models.gpu import REBUILD, unused_card_warning
 from scheduler.serving.catalog import Wish
 from scheduler.serving.library import Library, Survey, survey_here
@@ -92,7 +93,7 @@ class Checks:
 
     @cached_property
     def _survey(self) -> Survey:
-        return Survey.of(self._gpus) if self._gpus else survey_here(0.0)
+        return Survey.of(self._gpus) if self._gpus else survey_here(host.HostMemory())
 
     def _model_path(self, engine: EngineOptions | None = None) -> Path:
         name = (engine or self.engine).model
@@ -199,31 +200,55 @@ class Checks:
         with suppress(InferQueueError):  # another check says what is wrong with its companions
             wishes = self._opened(wishes)[1] if wishes.draft or wishes.mmproj else wishes
         with closing(Sizer(self._model_path(), self._gpus, wishes.kv_type)) as sizer:
+            wishes = replace(
+                wishes, slots=sizing.cap_within(sizer, wishes, self._survey.room_bytes)
+            )
             layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
             places = sizer.measure(layout, wishes)
             text = footprints.describe(layout.kv_tokens, outline.kv_bytes_per_token, places)
             if wishes.reserved_bytes:
                 text += f", and {words.size(wishes.reserved_bytes)} for its draft or projector"
-            text = f"{text}. {sizing.expert_notice(outline, layout)}".strip()
+            text += (
+                f". Up to {wishes.slots} slots. {sizing.expert_notice(outline, layout)}".rstrip()
+            )
             if warning := sizing.fit_warning(sizer, wishes, layout, places):
                 raise InferQueueError(f"{warning} {text}")
         self._check_host(places[-1].total_bytes)
         return text, {
+            "slots": wishes.slots,
             "kv_tokens": layout.kv_tokens,
             "kv_bytes_per_token": outline.kv_bytes_per_token,
             "total_bytes": sum(place.total_bytes for place in places),
             "places": msgspec.to_builtins(places),
         }
 
+    def attention(self) -> str:
+        """What this back end does at each step, beyond attending to the running requests."""
+        if self.engine.model == "mock" or self._kind != "generates":
+            return "no KV cache is kept"
+        from scheduler.backends.llama import library, sizing
+        from scheduler.backends.llama.memory import Sizer
+
+        with closing(Sizer(self._model_path(), self._gpus, self.engine.kv_type)) as sizer:
+            layers = (sizer.outline.layers,) if self._gpus and self.engine.gpu_layers != 0 else ()
+            library.messages.clear()
+            sizer.measure(layout := Layout(POOL_STEP, layers), Wishes())
+        if slow := sizing.quantized_pool_notice(self.engine, layout):
+            return slow
+        if library.has_kv_rows():
+            return "each request reads only its own cells"
+        return (
+            "on this back end every step goes over the whole used pool, so idle prefixes are moved "
+            "to host memory where that is quicker"
+        )
+
     def _check_host(self, each_bytes: int) -> None:
         """For the replicas on this box."""
-        from scheduler.backends.llama.devices import host_bytes
-
         count = (self.cluster.replicas or 1) if self.cluster and self.cluster.is_local else 1
-        if count > 1 and count * each_bytes > host_bytes():
+        if count > 1 and count * each_bytes > host.total_bytes():
             raise InferQueueError(
                 f"{count} replicas of {words.size(each_bytes)} each do not fit this box's "
-                f"{words.size(host_bytes())}. Lower --replicas or --kv-tokens."
+                f"{words.size(host.total_bytes())}. Lower --replicas or --kv-tokens."
             )
 
     def replicas(self) -> str | tuple[str, dict[str, Any]]:
@@ -311,6 +336,7 @@ NAMES = (
     "format",
     "drafts",
     "memory",
+    "attention",
     "models",
     "replicas",
     "predictor",

@@ -33,7 +33,7 @@ def label(
         int, Option(min=1, help="Longer answers are cut off, and marked censored.")
     ] = 1024,
     temperature: Annotated[float, Option(min=0, max=2, callback=opt.finite)] = 0.8,
-    slots: opt.Slots = 8,
+    slots: opt.Slots = "8",
     kv_tokens: opt.KvTokens = None,
     seed: opt.Seed = 0,
     json: opt.AsJson = False,
@@ -62,13 +62,15 @@ def label(
     path = pull(choose_model(model))
     labeller = Labeller(out, model_identity(path), repeats, max_tokens, temperature, seed)
     labeller.existing()
+    cap, auto_slots = opt.slots_of(slots)
     engine = EngineOptions(
         model=str(path),
-        slots=slots,
+        slots=cap,
+        auto_slots=auto_slots,
         kv_tokens=kv_tokens,
         reuse_prefixes=False,
     )
-    service = serve_locally(engine, Settings(policy="fifo", slots=slots), ceiling=max_tokens)
+    service = serve_locally(engine, Settings(policy="fifo"), ceiling=max_tokens)
     try:
         found = labeller.run(service, usable, tell)
     finally:

@@ -24,6 +24,17 @@ def finite(value: float | None) -> float | None:
     return value
 
 
+def check_slots(value: str | None) -> str | None:
+    if value not in (None, "auto", *map(str, range(1, MAX_SLOTS + 1))):
+        raise BadParameter(f"give auto, or a whole number from 1 to {MAX_SLOTS}.")
+    return value
+
+
+def slots_of(value: str) -> tuple[int, bool]:
+    """The most that run at once, and whether the scheduler chooses how many do."""
+    return (MAX_SLOTS, True) if value == "auto" else (int(value), False)
+
+
 def above_zero(text: str) -> Any:
     return Option(help=text, callback=positive)
 
@@ -57,7 +68,23 @@ DraftModel = Annotated[
 Speculation = Annotated[
     Literal["auto", "off"], Option(help="Check guessed tokens in the same step, where that pays.")
 ]
-Slots = Annotated[int, Option(min=1, max=MAX_SLOTS, help="Requests that decode at once.")]
+Slots = Annotated[
+    str,
+    Option(
+        metavar="auto|N",
+        callback=check_slots,
+        help="Requests that decode at once. With auto, the scheduler chooses as it goes.",
+    ),
+]
+HostMemoryGib = Annotated[
+    float | None,
+    Option(
+        min=0,
+        max=1e6,
+        callback=finite,
+        help="GiB for paused requests and cached prefixes. [half of what this box has free]",
+    ),
+]
 KvTokens = Annotated[int | None, Option(min=8, max=1 << 30, help="Cells in the KV pool.")]
 KvType = Annotated[Literal["f16", "q8_0", "q4_0"], Option(help="How KV cells are stored.")]
 GpuLayers = Annotated[

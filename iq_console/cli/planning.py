@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,7 +15,7 @@ from iq_console.cli import options as opt
 from iq_console.cli.output import print_json, show, table
 from iq_console.cli.setup import UNLIMITED, Setup, progress, read_setup
 from iq_console.reports import words
-from scheduler.core.settings import PauseSize
+from scheduler.core.settings import PauseSize, Settings
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def _gibibytes(text: str) -> float:
 
 
 @contextmanager
-def _room(path: Path, gpu_bytes: int, kv_type: str, fewest_slots: int) -> Iterator["Room"]:
+def _room(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) -> Iterator["Room"]:
     from scheduler.backends.llama import devices, sizing
     from scheduler.backends.llama.memory import Sizer
     from scheduler.models.fit import POOL_STEP, Wishes, room_bytes
@@ -42,17 +41,16 @@ def _room(path: Path, gpu_bytes: int, kv_type: str, fewest_slots: int) -> Iterat
 
     usable = room_bytes(gpu_bytes, gpu_bytes)
     with closing(Sizer(path, devices.gpus()[:1], kv_type)) as sizer:
+        wishes = Wishes(slots=settings.slots, auto_slots=settings.auto_slots)
+        wishes = replace(wishes, slots=sizing.cap_within(sizer, wishes, usable))
+        pool_tokens = sizing.pool_within(sizer, wishes, usable)
 
-        @cache
-        def pool_tokens(slots: int) -> int:
-            return sizing.pool_within(sizer, Wishes(slots=slots), usable)
-
-        def footprint(slots: int, kv_tokens: int) -> "Footprint":
-            return sizing.whole_on_one_gpu(sizer, Wishes(slots=slots), kv_tokens)
+        def footprint(kv_tokens: int) -> "Footprint":
+            return sizing.whole_on_one_gpu(sizer, wishes, kv_tokens)
 
         within = f"{words.size(usable)} of the GPU's {words.size(gpu_bytes)}"
-        if not pool_tokens(fewest_slots):
-            needed = words.size(footprint(fewest_slots, POOL_STEP).total_bytes)
+        if not pool_tokens:
+            needed = words.size(footprint(POOL_STEP).total_bytes)
             raise InferQueueError(
                 f"The weights and buffers take {needed}, which leaves no room for a KV pool in "
                 f"{within}. Choose a smaller quantization, fewer slots or a larger GPU."
@@ -61,7 +59,7 @@ def _room(path: Path, gpu_bytes: int, kv_type: str, fewest_slots: int) -> Iterat
             f"The whole model is on the GPU, with a pool in {kv_type}, within {within}. Sizes "
             f"are llama.cpp's own, as it lays the model out on {devices.describe(sizer.devices)}."
         )
-        yield Room(sizer.outline, pool_tokens, footprint, assumption)
+        yield Room(sizer.outline, wishes.slots, pool_tokens, footprint, assumption)
 
 
 def _one_more(found: "Sizing") -> str:
@@ -96,12 +94,11 @@ def plan(
     agents: Annotated[
         int | None, Option(min=1, max=1_000_000, help="Agents to provide for, all at once.")
     ] = None,
-    host_memory: Annotated[
-        float, Option(min=0, max=1e6, callback=opt.finite, help="GiB for agents' prefixes.")
-    ] = 4.0,
+    host_memory: opt.HostMemoryGib = None,
     json: opt.AsJson = False,
 ) -> None:
     """Size a server: what fits, what rate or how many agents it carries, and what is saved."""
+    from scheduler.models.host import HostMemory
     from scheduler.models.pull import pull
     from workloads.analysis.capacity import REFUSED_S, Objective, Planner
     from workloads.analysis.models import described
@@ -122,19 +119,19 @@ def plan(
         traffic = replace(setup.traffic, agents=agents or 0)
     settings = setup.settings
     pool = settings.kv_tokens
-    slots = setup.settings.slots if setup.slots_given else None
     together = min(
         settings.max_loaded or math.inf, sum(m.kind == "generates" for m in settings.models)
     )
     gpu_bytes //= max(1, int(together))
-    with _room(path, gpu_bytes, kv_type, slots or 1) as room, progress(None) as bar:
+    with _room(path, gpu_bytes, kv_type, settings) as room, progress(None) as bar:
         if traffic.agents is not None and settings.host_tokens is None:
-            cell, state = room.outline.kv_bytes_per_token, room.outline.state_bytes
+            outline = room.outline
+            cell, state = outline.kv_bytes_per_token, outline.state_bytes + outline.window_bytes
             unit = max(1, cell or state >> 10)
             pause = PauseSize(
                 unit_bytes=unit, cell_bytes=cell, state_bytes=state, checkpoints=bool(state)
             )
-            tokens = int(host_memory * 2**30 / unit)
+            tokens = int(HostMemory(host_memory and host_memory * 2**30).for_cache() / unit)
             settings = msgspec.structs.replace(settings, host_tokens=tokens, pause=pause)
         planner = Planner(
             setup.scenario, traffic, settings, setup.cost, goal, setup.seed, bar.update
@@ -142,7 +139,6 @@ def plan(
         found = planner.plan(
             room,
             setup.policies,
-            slots=slots,
             kv_tokens=None if pool == UNLIMITED else pool,
             demand_per_s=rate,
             price=gpu_price,
@@ -189,7 +185,8 @@ def plan(
     show()
     if any(offer.rate_per_s for offer in found.policies.values()):
         replicas = f" --replicas {found.replicas}" * (found.replicas > 1)
-        show(f"Suggested: --slots {found.slots} --kv-tokens {found.kv_tokens}{replicas}", "bold")
+        slots = "auto" if settings.auto_slots else found.slots
+        show(f"Suggested: --slots {slots} --kv-tokens {found.kv_tokens}{replicas}", "bold")
     elif (best_s := min(o.best_s or 0.0 for o in found.policies.values())) > REFUSED_S / 1e6:
         show("The objective is out of reach: too many requests do not fit the pool.", "bold")
     else:

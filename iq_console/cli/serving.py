@@ -39,7 +39,7 @@ def _server_options(
     policy: Annotated[
         str, Option(help="fifo, sejf, adaptive, mc-sf, boost or deadline.")
     ] = "boost",
-    slots: opt.Slots = 4,
+    slots: opt.Slots = "auto",
     kv_tokens: opt.KvTokens = None,
     port: Annotated[
         int, Option(min=0, max=65535, help="For the API; 0 picks a free one.")
@@ -83,10 +83,7 @@ def _server_options(
     token_gap: Annotated[
         float, opt.above_zero("Seconds that a prompt may add between others' tokens.")
     ] = 0.05,
-    host_memory: Annotated[
-        float,
-        Option(min=0, callback=opt.finite, help="GiB for paused requests and cached prefixes."),
-    ] = 4,
+    host_memory: opt.HostMemoryGib = None,
     kv_type: opt.KvType = "f16",
     chat_template: opt.ChatTemplate = None,
     no_prefix_reuse: opt.NoPrefixReuse = False,
@@ -105,6 +102,7 @@ def _server_options(
     from scheduler.telemetry.recorder import Retention
     from workloads.traffic.schedule import Traffic
 
+    cap, auto_slots = opt.slots_of(slots)
     total_bytes = int(keep_gib * 2**30)
     return ServerOptions(
         state_dir=opt.state_dir_of(state_dir),
@@ -113,7 +111,8 @@ def _server_options(
             mmproj=mmproj,
             draft=draft,
             speculates=speculation == "auto",
-            slots=slots,
+            slots=cap,
+            auto_slots=auto_slots,
             kv_tokens=kv_tokens,
             kv_type=kv_type,
             threads=threads,
@@ -123,7 +122,6 @@ def _server_options(
         ),
         settings=Settings(
             policy=policy,
-            slots=slots,
             dial=dial,
             token_gap_s=token_gap,
             max_queue=max_queue,
@@ -134,7 +132,7 @@ def _server_options(
         ),
         cluster=ClusterOptions.of(ray, replicas, allow_tokenless),
         config_file=config_file and config_file.absolute(),
-        host_memory_bytes=host_memory * 2**30,
+        host_memory_bytes=host_memory and host_memory * 2**30,
         ceiling=max_tokens,
         predictor=predictor,
         host=host,
@@ -290,6 +288,7 @@ def serve(
     if model.memory and model.chat_format:
         tell(footprints.describe(header.settings.kv_tokens, model.kv_bytes_per_token, model.memory))
         tell(f"Chat format: {model.chat_format}")
+    tell(_sizes(header.settings))
     if model.draft:
         tell(f"Draft model: {model.draft}")
     if others := [f"{terms.name} ({terms.kind})" for terms in header.settings.models[1:]]:
@@ -298,6 +297,16 @@ def serve(
         tell(line)
     _log(server)
     _finish(server)
+
+
+def _sizes(settings: Settings) -> str:
+    from scheduler.models.footprints import size_of
+
+    text = f"Slots: {settings.slots_text}"
+    if settings.pause and settings.host_tokens is not None:
+        host_bytes = settings.host_tokens * settings.pause.unit_bytes
+        text += f"; host memory for the cache: {size_of(host_bytes)}"
+    return text
 
 
 def _log(server: "Server") -> None:

@@ -28,7 +28,6 @@ class Setup:
     traffic: "Traffic"
     pattern_given: bool
     settings: Settings
-    slots_given: bool
     cost: CostModel
     cost_text: str
     policies: list[str]
@@ -56,10 +55,16 @@ class Setup:
         if (replicas := self.settings.replicas) > 1:
             pace += f" {replicas} replicas placed {self.settings.placement}, each with"
         return (
-            f"SIMULATED: {pace} {f'{models}, ' * bool(models)}{self.settings.slots} slots, "
+            f"SIMULATED: {pace} {f'{models}, ' * bool(models)}{_slots(self.settings)}, "
             f"{'unlimited' if pool == UNLIMITED else pool} KV tokens, predictor "
             f"{self.scenario.predictor}, cost {self.cost_text}"
         )
+
+
+def _slots(settings: Settings) -> str:
+    return (
+        f"auto slots (up to {settings.slots})" if settings.auto_slots else f"{settings.slots} slots"
+    )
 
 
 def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
@@ -77,7 +82,7 @@ def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
     header = run.header
     text = (
         f"fitted to a {header.source.upper()} run of {header.model.name} on "
-        f"{header.model.device} at {header.settings.slots} slots"
+        f"{header.model.device} at {_slots(header.settings)}"
     )
     return run.cost(), text, run.settings()
 
@@ -88,7 +93,12 @@ def read_setup(
         str, Option(help="Comma-separated; also fifo-lru, oracle-srpt, protect, static-batch.")
     ] = ",".join(LIVE),
     slots: Annotated[
-        int | None, Option(min=1, max=128, help="Requests that decode at once. [4]")
+        str | None,
+        Option(
+            metavar="auto|N",
+            callback=opt.check_slots,
+            help="Requests that decode at once. [auto; 4 with --cost unit]",
+        ),
     ] = None,
     kv_tokens: opt.KvTokens = None,
     host_tokens: Annotated[
@@ -169,8 +179,11 @@ def read_setup(
         shuffle_seed=seed if shuffle_lengths else None,
         warn=tell,
     )
+    # At unit cost a row is free, so the widest batch would always be chosen.
+    cap, auto_slots = opt.slots_of(slots or ("4" if model is UNIT else "auto"))
     settings = Settings(
-        slots=slots or 4,
+        slots=cap,
+        auto_slots=auto_slots,
         kv_tokens=kv_tokens or UNLIMITED,
         host_tokens=host_tokens,
         cached_prefixes=CACHED_PREFIXES * any(row.blocks for row in rows),
@@ -192,7 +205,6 @@ def read_setup(
         traffic,
         bool(arrivals),
         settings,
-        bool(slots),
         model,
         cost_text,
         list(dict.fromkeys(names)),

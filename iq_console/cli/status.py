@@ -90,6 +90,7 @@ def _figures(board: "Board", everyone: list["Person"]) -> dict[str, Any]:
         "policy": ledger.controls.policy,
         "dial": ledger.controls.dial,
         "slots": run.settings.slots,
+        "batch_limit": board.batch_limit,
         "running": len(board.running()),
         "waiting": len(board.queue()),
         "totals": {name: ledger.totals[name] for name in ("offered", *OUTCOMES)},

@@ -19,6 +19,7 @@ REASONS = {
     "front": ("put first", "the operator moved it to the front"),
     "held": ("held", "the operator is holding it"),
 }
+BATCH_LIMITS = {"compute": "compute", "memory": "memory", "cap": "the cap"}
 ENDINGS = {
     "stop": "the model ended its answer",
     "length": "it reached its cap",
@@ -37,6 +38,7 @@ ENDINGS = {
     "worker": "the worker died",
 }
 _PAUSES = {
+    "batch": "paused to narrow the batch",
     "lost": "paused by a fault",
     "swap": "paused for a swap",
     "replica": "paused by its replica's loss",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from functools import lru_cache, reduce
 from itertools import takewhile
 from operator import add
@@ -14,6 +14,7 @@ from iq_console.screen.roster import Listed, listed_in
 from scheduler.core import events as ev
 from scheduler.core.cost import CostModel
 from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.settings import BatchLimit
 from scheduler.telemetry.ledger import Ledger, is_waiting
 
 _MOVE_SHOWN_S = 4.0
@@ -90,6 +91,17 @@ class Board:
         generating = (one for one in listed if one.terms.kind == "generates")
         reading = sum(bool(record.arrival.inputs) for record in self.running())
         return reading + sum(one.terms.slots * one.copies for one in generating)
+
+    @property
+    def batch_limit(self) -> BatchLimit | None:
+        """Under `--slots auto`, what limits the batch now, on most of the replicas."""
+        if not any(one.terms.auto_slots for one in self.models()):
+            return None
+        latest = {
+            (s.model, s.replica): s.width for own in self.lately().values() for s in own[::-1]
+        }
+        limits = Counter(width.limit for width in latest.values() if width)
+        return limits.most_common(1)[0][0] if limits else "cap"
 
     @property
     def pool_tokens(self) -> int:

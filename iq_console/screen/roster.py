@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from scheduler.core.events import ModelMoved, Residence
 from scheduler.core.settings import ModelTerms
 from scheduler.telemetry.ledger import Ledger
@@ -32,9 +34,7 @@ def listed_in(ledger: Ledger) -> list[Listed]:
     settings, info = header.settings, header.model
     if not settings.models:
         size = sum(place.total_bytes for place in info.memory)
-        only = ModelTerms(
-            name=info.name, slots=settings.slots, kv_tokens=settings.kv_tokens, size_bytes=size
-        )
+        only = replace(settings.only_model, name=info.name, size_bytes=size)
         loaded = ModelMoved(t=0.0, model=info.name, state="loaded", loads=1)
         return [Listed(only, "loaded", loaded, 1)]
     terms = {one.name: one for one in settings.models}

@@ -17,6 +17,7 @@ from scheduler.core.request import is_among
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
 from scheduler.errors import InferQueueError
 from scheduler.policies import LIVE
+from workloads.analysis.theory import full_batch
 
 STEERING = Actions()
 action = partial(STEERING.declare, when="live")
@@ -165,7 +166,7 @@ def _comfortable_rate(desk: Desk) -> float:
     header, cost = desk.board.ledger.header, desk.board.cost
     if header is None or cost is None:
         return 1.0
-    slots = header.settings.slots
+    slots = full_batch(header.settings, cost, 200)
     size_s = 150 * cost.decode_step_s(slots, 200 * slots) / slots + cost.prompt_s(20)
     size_s /= desk.board.ledger.serving
     return min(cmd.MAX_TRAFFIC_PER_S, float(f"{_TRAFFIC_LOAD / max(size_s, 1e-3):.2g}"))

@@ -19,6 +19,10 @@ def _standing(board: Board) -> list[str]:
     assert board.ledger.header is not None
     queue, busy = board.queue(), len(board.running())
     slots = f"{busy} of {max(busy, board.slots)} slots busy"
+    if limit := board.batch_limit:
+        slots = f"{busy} running" + (
+            f", batch limited by {reasons.BATCH_LIMITS[limit]}" if queue else ""
+        )
     if loading := next((one.terms.name for one in board.models() if one.state == "loading"), ""):
         slots = f"{slots}, " * bool(busy) + f"loading {harmless(loading[:24])}"
     if board.ledger.is_down:

@@ -26,6 +26,7 @@ from iq_console.server.state import StateFolder
 from scheduler.cluster.starting import serve_on_cluster
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError
+from scheduler.models.host import HostMemory
 from scheduler.policies import find_policy
 from scheduler.predictors.messages import Brief
 from scheduler.serving.local import serve_locally
@@ -151,10 +152,15 @@ class Server:
         if options.db:
             self._open_mirror(stores, options.db)
         self._metrics = Metrics(hub)
+        if hub.header.source == "real" and not options.cluster:
+            from scheduler.backends.llama.library import on_abort
+
+            on_abort.append(self._record_abort)
+            stores.callback(on_abort.remove, self._record_abort)
         learns = hub.header.source == "real" and self._state.writable
         learned_in = options.state_dir if learns else None
         name = service.catalog.listings[0].codec.card.name
-        service.start_predictor(Brief(options.predictor, name, learned_in, service.spare_gpu_bytes))
+        service.start_predictor(Brief(options.predictor, name, learned_in))
         self.driver = parts.enter_context(closing(Driver(service, options.seed)))
         self._following = Following(options, service, self._gate, self._remembered)
         if kept := self._remembered.steering(options):
@@ -177,7 +183,7 @@ class Server:
                 service = serve(
                     self._wishes,
                     msgspec.structs.replace(options.settings, **self._remembered.steering(options)),
-                    host_memory_bytes=options.host_memory_bytes,
+                    host_memory=HostMemory(options.host_memory_bytes),
                     ceiling=options.ceiling,
                     address=address,
                 )
@@ -199,6 +205,11 @@ class Server:
     def _log_error(self, text: str) -> None:
         if hasattr(self, "service"):
             self.service.hub.log("error", text)
+
+    def _record_abort(self, cause: str) -> None:
+        """The process ends as soon as this returns."""
+        self.service.hub.log("error", cause)
+        self.recorder.flush()
 
     def _open_mirror(self, parts: ExitStack, url: str) -> None:
         from scheduler.telemetry.postgres.mirror import Mirror

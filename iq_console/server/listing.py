@@ -10,7 +10,7 @@ from pathlib import Path
 
 from iq_console.api.config import MODEL_NAME, Config, ModelEntry
 from scheduler.backends.engine import EngineOptions
-from scheduler.core.settings import MAX_MODELS
+from scheduler.core.settings import MAX_MODELS, MAX_SLOTS
 from scheduler.errors import InferQueueError
 from scheduler.serving.catalog import Wish, plain_name
 
@@ -51,7 +51,7 @@ def wishes_of(
         if name and not (source or entry.source):
             raise InferQueueError(f"{file}: [models.{name}] has no `source`. Give it one.")
         own = {
-            "slots": entry.slots,
+            "slots": MAX_SLOTS if entry.slots == "auto" else entry.slots,
             "kv_tokens": entry.kv_tokens,
             "mmproj": entry.mmproj and beside(file, entry.mmproj),
             "draft": entry.draft and source_beside(file, entry.draft),
@@ -59,6 +59,8 @@ def wishes_of(
         }
         usual = replace(engine, mmproj=None, draft=None, chat_template=None) if wishes else engine
         changes = {k: v for k, v in own.items() if v and not (k in flags and getattr(usual, k))}
+        if "slots" in changes:
+            changes["auto_slots"] = entry.slots == "auto"
         source = source or (entry.source and source_beside(file, entry.source))
         options = replace(usual, name=name, model=source, **changes)  # type: ignore[arg-type]
         wishes.append(Wish(options, entry.aliases, entry.keep_alive_s, entry.pinned))

@@ -25,7 +25,7 @@ class ServerOptions:
     settings: Settings = field(default_factory=Settings)
     cluster: ClusterOptions | None = None  # None: one process
     config: Config = field(default_factory=Config)
-    host_memory_bytes: float = 4 * 2**30
+    host_memory_bytes: float | None = None  # None: by what the box has free
     ceiling: int = DEFAULT_CEILING
     predictor: str = "distilbert"
     host: str = "127.0.0.1"

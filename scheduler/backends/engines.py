@@ -14,7 +14,7 @@ from scheduler.errors import InferQueueError
 from scheduler.files import sampled_digest
 from scheduler.models import ollama
 from scheduler.models.chat.template import read_template
-from scheduler.models.fit import USUAL_POOL, room_bytes
+from scheduler.models.fit import USUAL_POOL
 from scheduler.models.pull import check_gguf, default_model, pull
 
 __all__ = ["EngineOptions", "choose_model", "engine_messages", "open_codec", "open_engine"]
@@ -102,12 +102,6 @@ def stamp_of(engine: Engine, files: str, kv_type: str) -> str:
 
     # Cells are laid out for the kind of attention that the device has.
     return f"{files} {kv_type} {commit()} {bool(engine.info.gpu_layers)}"
-
-
-def spare_gpu_bytes(engine: Engine) -> int:
-    """What the model has left free on its GPU, beyond the margin that it needs itself."""
-    used, total, _ = engine.gpu_use() or (0, 0, 0)
-    return room_bytes(total - used, total)
 
 
 def engine_messages(engine: Engine, now: float) -> list[Log]:

@@ -62,9 +62,10 @@ def strides(
     for id, start, _, _ in plan.feeds:
         if (own := foresights.get(id)) is not None:
             guessed, holds[id] = own.stretch(start)
-            most = guessed * min(MOST_DRAFTED, holds[id], leeway.last_cells[id] - start - 1)
+            room = min(MOST_DRAFTED, leeway.last_cells[id] - start - 1)
+            most = guessed * min(room, holds[id])
             chances = [own.chance**depth for depth in range(1, most + 1)]
-            prospects[id] = Prospect(chances, start * leeway.dear_context)
+            prospects[id] = Prospect(chances, start * leeway.dear_context, room=room)
     lengths, work, _ = choose(
         prospects, plan.work, cost, leeway.rows_beside(plan.feeds), leeway.added_s
     )

@@ -138,9 +138,7 @@ class SimulatedReplica:
         caching = max(1, sum(terms.kind == "generates" for terms in models.values()))
         host_tokens = settings.host_tokens and settings.host_tokens // caching
         for model, terms in models.items():
-            own = replace(
-                settings, slots=terms.slots, kv_tokens=terms.kv_tokens, host_tokens=host_tokens
-            )
+            own = replace(settings.for_model(terms), host_tokens=host_tokens)
             kind = Scheduler if terms.kind == "generates" else Batcher
             scheduler = kind(name, own, LIVE | BASELINES, costs[model])
             scheduler.loaded, self.schedulers[model] = not self.schedulers, scheduler

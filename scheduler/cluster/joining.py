@@ -15,6 +15,7 @@ from scheduler.cluster.options import ClusterOptions
 from scheduler.cluster.wire import Box, Joined, Joining, Reservation
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
+from scheduler.models.host import HostMemory
 from scheduler.serving.library import Survey, survey_here
 
 _OBJECT_STORE_BYTES = 768 << 20  # a few paused answers on their way. Ray's own is 30% of memory
@@ -78,8 +79,8 @@ def join(joining: Joining, folder: Path) -> Joined:
             "--threads, or add a box."
         )
     survey = None
-    if joining.host_memory_bytes is not None and not joining.weightless:
-        survey = _survey(reservation, joining.host_memory_bytes, sharing)
+    if joining.host_memory is not None and not joining.weightless:
+        survey = _survey(reservation, joining.host_memory, sharing)
     return Joined(found, replicas, reservation, sharing, survey)
 
 
@@ -182,7 +183,7 @@ def _inspect(options: ClusterOptions) -> None:
             raise InferQueueError(f"The box {box.name} {OTHER_BUILD}.")
 
 
-def _survey(reservation: Reservation, host_memory_bytes: float, sharing: int) -> Survey:
+def _survey(reservation: Reservation, host_memory: HostMemory, sharing: int) -> Survey:
     import ray
 
     kind, wanted = ("GPU", 1) if reservation.gpus else ("CPU", reservation.cores)
@@ -195,5 +196,5 @@ def _survey(reservation: Reservation, host_memory_bytes: float, sharing: int) ->
             )
         time.sleep(0.5)
     task = ray.remote(**reservation.options, max_calls=1)(survey_here)
-    found: Survey = ray.get(task.remote(host_memory_bytes, sharing), timeout=_ANSWER_S)
+    found: Survey = ray.get(task.remote(host_memory, sharing), timeout=_ANSWER_S)
     return found

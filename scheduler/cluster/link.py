@@ -18,6 +18,7 @@ from scheduler.cluster.manifest import Manifest
 from scheduler.core.orders import Load
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
+from scheduler.models.host import HostMemory
 from scheduler.serving.messages import Errand, Gone, Landed, News
 from scheduler.sidecar import Sidecar
 
@@ -45,7 +46,7 @@ class Outfit(NamedTuple):
 
     find: Callable[[str], Manifest]  # with no name, the first
     settings: Settings
-    host_memory_bytes: float | None
+    host_memory: HostMemory | None
 
 
 class RemoteReplica:
@@ -58,8 +59,8 @@ class RemoteReplica:
         relay.send(wire.Launch(key))
 
     def land(self, box: str, sharing: int) -> None:
-        find, settings, host_memory_bytes = self._outfit
-        self._post([Lease(self._name, settings, host_memory_bytes, sharing, find(""))])
+        find, settings, host_memory = self._outfit
+        self._post([Lease(self._name, settings, host_memory, sharing, find(""))])
         self._landed = True
         self.tell(Landed(box))
 

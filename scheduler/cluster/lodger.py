@@ -17,6 +17,7 @@ from scheduler.backends.engine import Compiled
 from scheduler.cluster.manifest import Manifest
 from scheduler.core.settings import Settings
 from scheduler.errors import RequestError
+from scheduler.models.host import HostMemory
 from scheduler.serving.catalog import Listing
 from scheduler.serving.messages import Bulletin, Errand, Gained, News, Ready
 from scheduler.serving.replica import LocalReplica
@@ -33,7 +34,7 @@ class Lease(NamedTuple):
 
     name: str
     settings: Settings
-    host_memory_bytes: float | None
+    host_memory: HostMemory | None
     sharing: int
     first: Manifest
 
@@ -85,7 +86,7 @@ class Lodger:
 
     def _start(self, lease: Lease) -> None:
         self._lease, self._manifests[lease.first.terms.name] = lease, lease.first
-        recipe = Recipe(self._find, lease.settings, lease.host_memory_bytes, _PACE)
+        recipe = Recipe(self._find, lease.settings, lease.host_memory, _PACE, lease.sharing)
         self._replica = LocalReplica(recipe, lease.name, self._tell)
 
     def _find(self, name: str) -> Listing:

@@ -13,6 +13,7 @@ from scheduler.cluster.manifest import Manifest
 from scheduler.cluster.options import ClusterOptions
 from scheduler.cluster.wire import Joining
 from scheduler.core.settings import Settings
+from scheduler.models.host import HostMemory
 from scheduler.models.pull import check_name
 from scheduler.serving.catalog import Wish
 from scheduler.serving.library import Library
@@ -29,19 +30,19 @@ def serve_on_cluster(
     wishes: Sequence[Wish],
     settings: Settings,
     *,
-    host_memory_bytes: float | None = None,
+    host_memory: HostMemory | None = None,
     ceiling: int = DEFAULT_CEILING,
     address: str = "",
 ) -> Service:
     if len(wishes) == 1:  # before Ray takes its time to start
         check_name(wishes[0].engine.model)
     joining = joining_for(options, wishes[0].engine)
-    cluster = Cluster(joining._replace(host_memory_bytes=host_memory_bytes or 0.0))
+    cluster = Cluster(joining._replace(host_memory=host_memory or HostMemory()))
     with ExitStack() as unless_served:
         unless_served.callback(cluster.close)
         # The GPUs are the replicas'. Only to look at one takes some of its memory.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        library = Library(host_memory_bytes or 0.0, cluster.joined.survey)
+        library = Library(host_memory, cluster.joined.survey)
         listings = Listings(library, wishes, settings.max_loaded)
 
         def find(name: str) -> Manifest:
@@ -49,7 +50,7 @@ def serve_on_cluster(
 
         service = Service(
             listings,
-            partial(cluster.start, Outfit(find, settings, host_memory_bytes)),
+            partial(cluster.start, Outfit(find, settings, host_memory)),
             replicas=cluster.joined.replicas,
             clustered=True,
             ceiling=ceiling,

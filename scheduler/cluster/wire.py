@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import MAX_REPLICAS
+from scheduler.models.host import HostMemory
 from scheduler.serving.library import Survey
 
 
@@ -16,7 +17,7 @@ class Joining(NamedTuple):
     wants_gpus: bool = True
     threads: int | None = None
     weightless: bool = False  # as the mock is: it takes no GPU and no cores
-    host_memory_bytes: float | None = None  # with none, a replica's room is not surveyed
+    host_memory: HostMemory | None = None  # with none, a replica's room is not surveyed
     earlier: Joined | None = None  # its terms hold, though the boxes with GPUs may not be back yet
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from scheduler.core.cost import CostModel, Work
-from scheduler.core.plan import Feed
+from scheduler.core.plan import Feed, Plan
 from scheduler.core.policy import FOREVER, Policy
 from scheduler.core.request import Request
 from scheduler.core.scheduler import Scheduler
@@ -36,7 +36,7 @@ class Batcher(Scheduler):
         """It has no state to send."""
         super()._give_back(request)
 
-    def _fill(self) -> tuple[list[Feed], Work]:
+    def _fill(self) -> Plan:
         """Whole inputs, for no longer than a gap between another model's tokens."""
         floor, running = self.floor, self.floor.running.values()
         self.ends = {id: ends for id, ends in self.ends.items() if id in self.requests}
@@ -55,4 +55,4 @@ class Batcher(Scheduler):
                 break
             feeds.append(Feed(request.id, start, ends[last - 1] - start, last == len(ends)))
             room, places = room - feeds[-1].tokens, places - (last - first)
-        return feeds, Work(prefill=sum(feed.tokens for feed in feeds))
+        return Plan([], feeds, Work(prefill=sum(feed.tokens for feed in feeds)))

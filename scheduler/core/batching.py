@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from scheduler.core.cost import CostModel, Work
-from scheduler.core.plan import Feed, Leeway
+from scheduler.core.passes import divide
+from scheduler.core.plan import Feed, Leeway, Plan
 from scheduler.core.policy import FOREVER, Floor
 from scheduler.core.request import Request, is_mid_image
 
@@ -11,6 +12,8 @@ from scheduler.core.request import Request, is_mid_image
 _MIN_CHUNK, _MIN_LONE_CHUNK = 8, 64
 # With no stream to stall, a step only has to end soon enough to notice an arrival or a cancel.
 _LONE_GAPS = 5
+# A step that uploads weights reads for this many times as long, or it would do little else.
+_READING_AN_UPLOAD = 4
 
 
 def _had_better_wait(
@@ -58,20 +61,22 @@ def leeway_for(feeds: list[Feed], floor: Floor, step_s: float) -> Leeway:
     )
 
 
-def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
-    feeds = []
-    prompts = []
-    context = 0
-    for request in floor.running.values():
-        if request.prefilling:
-            prompts.append(request)
-        else:
-            feeds.append(Feed(request.id, request.computed, 1, True))
-            context += request.computed
-    decodes = len(feeds)
-    if not prompts:
-        return feeds, Work(decodes, context)
+def decodes_only(floor: Floor, cost: CostModel, without: int | None = None) -> Plan:
+    feeds = [
+        Feed(request.id, request.computed, 1, True)
+        for request in floor.running.values()
+        if not request.prefilling and request.id != without
+    ]
+    return Plan([], feeds, divide(feeds, (), cost, floor.pool.used)[0])
 
+
+def fill_step(floor: Floor, cost: CostModel) -> Plan:
+    plain = decodes_only(floor, cost)
+    prompts = [request for request in floor.running.values() if request.prefilling]
+    if not prompts:
+        return plain
+
+    decodes, context = plain.work.decodes, plain.work.context
     gap_s = floor.settings.token_gap_s
     lone_s = _LONE_GAPS * gap_s
     # Short prompts that came together are best read together: one token is not yet a stream.
@@ -89,24 +94,38 @@ def fill_step(floor: Floor, cost: CostModel) -> tuple[list[Feed], Work]:
     if (
         streaming
         and not floor.shared
-        and _had_better_wait(prompts[0], floor, cost, budget_s, Work(decodes, context))
+        and _had_better_wait(prompts[0], floor, cost, budget_s, plain.work)
     ):
-        return feeds, Work(decodes, context)
-    room = (floor.settings.step_tokens or FOREVER) - decodes
-    least = _MIN_CHUNK if streaming else _MIN_LONE_CHUNK
-    prefill = pairs = 0
+        return plain
+    budget_s = max(budget_s, _READING_AN_UPLOAD * cost.upload_s)
+    limits = (
+        (floor.settings.step_tokens or FOREVER) - decodes,
+        _MIN_CHUNK if streaming else _MIN_LONE_CHUNK,
+    )
+    chunks = _chunks(prompts, floor, cost, budget_s, *limits)
+    work, splits = divide(plain.feeds, chunks, cost, floor.pool.used)
+    # Further passes and masked attention come out of the same budget, up to half of it.
+    added_s = cost.prefill_base_s * work.passes + cost.masked_s * (work.masked - plain.work.masked)
+    if streaming and added_s > 0:
+        chunks = _chunks(prompts, floor, cost, max(budget_s / 2, budget_s - added_s), *limits)
+        work, splits = divide(plain.feeds, chunks, cost, floor.pool.used)
+    return Plan([], plain.feeds + chunks, work, splits=splits)
+
+
+def _chunks(
+    prompts: list[Request], floor: Floor, cost: CostModel, budget_s: float, room: int, least: int
+) -> list[Feed]:
+    chunks: list[Feed] = []
     for request in prompts:
         start = request.computed
-        tokens = min(min(request.tokens, floor.pool.next_stop(request)) - start, room - prefill)
+        tokens = min(min(request.tokens, floor.pool.next_stop(request)) - start, room)
         if (token_s := cost.prompt_s(1, start)) > 0:
-            affordable = int(budget_s / token_s)
-            tokens = min(tokens, max(affordable, 0 if prefill else least))
+            tokens = min(tokens, max(int(budget_s / token_s), 0 if chunks else least))
         if tokens <= 0:
             break
         if request.image_tokens:
             tokens = _around_images(request, tokens)
-        feeds.append(Feed(request.id, start, tokens, start + tokens == request.tokens))
+        chunks.append(Feed(request.id, start, tokens, start + tokens == request.tokens))
         budget_s -= cost.prompt_s(tokens, start) + cost.image_s * image_cells(request, tokens)
-        prefill += tokens
-        pairs += tokens * (2 * start + tokens) // 2
-    return feeds, Work(decodes, context, prefill, pairs)
+        room -= tokens
+    return chunks

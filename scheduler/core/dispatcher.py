@@ -255,6 +255,7 @@ class Dispatcher:
         for model in self.roster.review(view):
             for request in [r for r in self.requests.values() if r.model == model]:
                 self.end(request.id, "failed", "model", now)
+        self._usher.resize(view)
         self._usher.place(view)
         self._tell_standings()
         orders = dict(self._orders)

@@ -14,11 +14,13 @@ from scheduler.core.drafts.savings import Savings
 from scheduler.core.lengths import PRIOR, Floats
 from scheduler.core.request import LEAST_TOKEN_SHARE, Request
 from scheduler.core.settings import ModelTerms
+from scheduler.core.width import fullest_batch
 
 _LOAD = 0.9
 _INDEX_FLOOR_TOKENS = 8
 _PRIOR_TOKENS = PRIOR.quantiles((np.arange(8) + 0.5) / 8)
 _PRIOR_UNTIL = 32
+_LEAST_SHARE = 0.1
 _CROWDING_TURNS = 256
 _SLACK_SIZES = 2.0
 _CROWDED = 0.3
@@ -36,6 +38,15 @@ class Estimates:
     gamma: float
     crowding: float = 0.0  # of the prompt tokens lately read, the share that had been evicted
     replicas: int = 1  # together they are a machine so many times as fast, and boosts shrink alike
+    batch: int = 1  # the rows of a full step
+    # Under `--slots auto`, a token costs `cell_s` more for each cell that its request holds beyond
+    # the usual `cells`: in attention, and in the room that it takes from other rows.
+    cells: float = 0.0
+    cell_s: float = 0.0
+
+    @property
+    def step_s(self) -> float:
+        return self.token_s * self.batch
 
     def prefill_s(self, request: Request) -> float:
         """To read what is not cached, and to bring back what is in host memory."""
@@ -62,6 +73,10 @@ class Estimates:
             sizes = _COLD_SIZES * min(1.0, self.crowding / _CROWDED) * cold**2
             upfront_s += sizes * self.mean_size_s
         share = request.token_share
+        if self.cell_s:
+            share *= max(
+                _LEAST_SHARE, 1 + self.cell_s * (request.tokens - self.cells) / self.token_s
+            )
         tokens = share * request.lengths.gittins(
             request.generated, upfront_s / (share * self.token_s)
         )
@@ -103,6 +118,11 @@ def decay_rate(sizes: Floats, load: float = _LOAD) -> float:
     return float(x) / mean
 
 
+def _cell_s(cost: CostModel, terms: ModelTerms) -> float:
+    """A step's fixed cost is shared out over the pool, since a full pool takes no more rows."""
+    return cost.context_s + cost.batch_s(1) / terms.kv_tokens
+
+
 class SizeHistory:
     """Each model's last few thousand completed requests. A prior stands in for the first few."""
 
@@ -118,9 +138,6 @@ class SizeHistory:
         row = (uncached, request.generated, request.service_s, request.reread, request.saved)
         self.savings.add(request)
         self._rows[request.model].append(row)
-
-    def estimate(self, cost: CostModel, slots: int, dial: float) -> Estimates:
-        return self.estimates([(ModelTerms(name="", slots=slots), cost)], dial)[""]
 
     def estimates(
         self, models: Sequence[tuple[ModelTerms, CostModel]], dial: float, replicas: int = 1
@@ -138,16 +155,19 @@ class SizeHistory:
             rows = np.array(self._rows[terms.name], dtype=np.float64).reshape(-1, 5)
             slots, seen = terms.slots, len(rows)
             if seen < _PRIOR_UNTIL:
-                step_s = cost.batch_s(slots)
+                step_s = cost.batch_s(1 if terms.auto_slots else slots)
                 rows = np.vstack([rows, [(50, n, n * step_s, 0, 0) for n in _PRIOR_TOKENS]])
             prompt, output, service_s, reread, saved = rows.T
             context = float(np.average(prompt + output / 2, weights=np.maximum(output, 1)))
+            if terms.auto_slots:
+                slots = fullest_batch(cost, slots, terms.kv_tokens, context)
             token_s = max(cost.decode_step_s(slots, slots * context) / slots, 1e-9)
             lately = slice(-_CROWDING_TURNS, None)
             own[terms.name] = (
                 cost,
                 token_s,
                 float(reread[lately].sum() / max(1, prompt[lately].sum())),
+                (slots, context, _cell_s(cost, terms) if terms.auto_slots else 0.0),
             )
             if terms.name in counted:
                 size = prompt * (cost.prefill_s + cost.pair_s * prompt / 2)
@@ -161,6 +181,6 @@ class SizeHistory:
             dial * decay_rate(every),
         )
         return {
-            name: Estimates(cost, token_s, *common, crowding, replicas)
-            for name, (cost, token_s, crowding) in own.items()
+            name: Estimates(cost, token_s, *common, crowding, replicas, *batch)
+            for name, (cost, token_s, crowding, batch) in own.items()
         }

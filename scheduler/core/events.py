@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from scheduler.core.cost import CostModel, Count, Measured, Seconds
 from scheduler.core.lengths import EDGES
 from scheduler.core.settings import DEFAULT_CROWD, Settings
+from scheduler.core.width import Width
 
 FORMAT = 1
 
@@ -272,6 +273,7 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     kv_tokens: Count = 0  # with several pools, the cells above are of them all, this many
     own: Gauges | None = None  # on a cluster, where the others are of all replicas
     replicas: Tokens = 1
+    width: Width | None = None  # under `--slots auto`, of this model on this replica
 
 
 class Controls(Event, frozen=True, kw_only=True, tag="controls"):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from scheduler.core.cost import BATCHES, CostModel, Measured, Work
 
@@ -14,16 +14,22 @@ _SPEED_MEMORY_S = 1.5
 _UNUSUAL = 2.0
 _NEW_NORMAL_S = 300.0
 _USUAL_AFTER_S = 3.0
+_TERMS = (
+    *("context_s", "prefill_base_s", "prefill_s", "pair_s"),
+    *("masked_s", "pool_s", "upload_s", "reshape_s"),
+)
 
 
 def _features(row: Measured) -> list[float]:
-    """One term for each rise in the table, so that a fit without negatives never falls."""
+    """One for each rise in the table, so that a fit without negatives never falls; then terms."""
     work = row.work
     rises = [
         row.steps * min(1.0, max(0.0, (work.decodes - low) / (high - low)))
         for low, high in zip((0, *BATCHES), BATCHES, strict=False)
     ]
-    return [*rises, work.context, 0 if work.decodes else row.steps, work.prefill, work.pairs]
+    bases = work.passes + (0 if work.decodes else row.steps)
+    backend = (work.masked, work.pool, work.uploads, work.reshapes)
+    return [*rises, work.context, bases, work.prefill, work.pairs, *backend]
 
 
 def fit_cost(rows: Sequence[Measured], prior: CostModel) -> CostModel:
@@ -32,8 +38,8 @@ def fit_cost(rows: Sequence[Measured], prior: CostModel) -> CostModel:
 
     design = np.array([_features(row) for row in rows])
     seconds = np.array([row.seconds for row in rows])
-    tail = [prior.context_s, prior.prefill_base_s, prior.prefill_s, prior.pair_s]
-    guess = np.array([*np.diff(prior.decode_s, prepend=0.0), *tail])
+    terms = [getattr(prior, name) for name in _TERMS]
+    guess = np.array([*np.diff(prior.decode_s, prepend=0.0), *terms])
     guess *= seconds.sum() / (design @ guess).sum()
     pull = 0.03 * seconds.mean()
     factors, _ = nnls(
@@ -43,8 +49,24 @@ def fit_cost(rows: Sequence[Measured], prior: CostModel) -> CostModel:
     )
     fitted = np.maximum(factors, 0.01) * guess
     table = tuple(np.cumsum(fitted[: len(BATCHES)]).tolist())
-    context_s, base_s, prefill_s, pair_s = fitted[len(BATCHES) :].tolist()
-    return CostModel(table, context_s, base_s, prefill_s, pair_s, prior.copy_s, prior.image_s)
+    terms = fitted[len(BATCHES) :].tolist()
+    return replace(prior, decode_s=table, **dict(zip(_TERMS, terms, strict=True)))
+
+
+def _hopeful(cost: CostModel, widest: int) -> CostModel:
+    """Rows beyond the `widest` measured step are taken to cost no more than those within it.
+
+    A width that seemed dear would never be tried. This way it is tried, and then measured.
+    """
+    if widest < 2:
+        return cost
+    widest_s = cost.batch_s(widest)
+    row_s = (widest_s - cost.batch_s(1)) / (widest - 1)
+    table = (
+        min(seconds, widest_s + row_s * (rows - widest)) if rows > widest else seconds
+        for rows, seconds in zip(BATCHES, cost.decode_s, strict=True)
+    )
+    return replace(cost, decode_s=tuple(table))
 
 
 class CostFitter:
@@ -66,10 +88,13 @@ class CostFitter:
         return replace(model, copy_s=copy_s, image_s=image_s)
 
     def observe(self, work: Work, seconds: float, steps: int = 1) -> None:
-        sums = self._sums.setdefault((work.decodes, work.prefill > 0), [0.0] * 5)
-        for i, value in enumerate((work.context * steps, work.prefill, work.pairs, steps, seconds)):
+        """`work` is that of each step, but for `reshapes`, which counts those of them all."""
+        *each, reshapes = astuple(work)[1:]
+        totals = (*(count * steps for count in each), reshapes, steps, seconds)
+        sums = self._sums.setdefault((work.decodes, work.prefill > 0), [0.0] * len(totals))
+        for i, value in enumerate(totals):
             sums[i] += value
-        expected = self._usual.step_s(work) * steps
+        expected = self._usual.step_s(work) * steps - self._usual.reshape_s * reshapes * (steps - 1)
         decode_s = self._usual.decode_step_s(work.decodes, work.context) if work.decodes else 0.0
         if not work.prefill:
             self.decode_slowdown = _follow(self.decode_slowdown, seconds, expected)
@@ -89,8 +114,8 @@ class CostFitter:
     def close_period(self) -> tuple[Measured, ...]:
         """Refit if it is due, and return the steps seen since the last call."""
         rows = tuple(
-            Measured(Work(decodes, int(context), int(prefill), int(pairs)), int(steps), seconds)
-            for (decodes, _), (context, prefill, pairs, steps, seconds) in self._sums.items()
+            Measured(Work(decodes, *map(int, counts)), int(steps), seconds)
+            for (decodes, _), (*counts, steps, seconds) in self._sums.items()
         )
         self._sums.clear()
         busy_s = sum(row.seconds for row in rows)
@@ -106,7 +131,8 @@ class CostFitter:
         self._history.extend(rows)
         self._pending_s += busy_s
         if self._pending_s > min(10.0, self._fitted_s / 3):
-            self._usual = fit_cost(self._history, self._prior)
+            widest = max(row.work.decodes for row in self._history)
+            self._usual = _hopeful(fit_cost(self._history, self._prior), widest)
             self._fitted_s += self._pending_s
             self._pending_s = 0.0
             self.decode_slowdown = self.prefill_slowdown = 1.0

@@ -13,6 +13,7 @@ from scheduler.core.lengths import shared_lengths
 from scheduler.core.plan import Luggage
 from scheduler.core.request import Prompt, Request, State, Ticket
 from scheduler.core.shares import Standing
+from scheduler.core.width import Width
 
 
 class Amend(Struct, frozen=True, tag=True):
@@ -95,6 +96,12 @@ class Steer(Struct, frozen=True, tag=True):
     token_gap_s: float
 
 
+class Resize(Struct, frozen=True, tag=True):
+    """Run at most this many at once."""
+
+    width: Width
+
+
 class Standings(Struct, frozen=True, tag=True):
     rows: list[Standing]
 
@@ -115,7 +122,7 @@ class Unload(Struct, frozen=True, tag=True):
     for_good: bool = False  # what it has cached goes too
 
 
-Order = Offer | Amend | Recall | Move | End | Steer | Standings | Expect | Load | Unload
+Order = Offer | Amend | Recall | Move | End | Steer | Resize | Standings | Expect | Load | Unload
 
 
 class Gain(NamedTuple):

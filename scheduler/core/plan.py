@@ -156,6 +156,7 @@ class Plan:
     steps: int = 1
     leeway: Leeway | None = None
     drafts: dict[int, list[int]] = field(default_factory=dict)  # to follow these requests' feeds
+    splits: frozenset[int] = frozenset()  # these requests' feeds each begin a further pass
 
     @property
     def copied_cells(self) -> int:
@@ -197,6 +198,7 @@ class StepResult:
     image_cells: int = 0
     drafted: list[tuple[Work, float]] = field(default_factory=list)  # such steps, and their time
     drafting_s: float = 0.0  # in a draft model
+    reshapes: int = 0  # of the steps without drafts, those of another shape than the one before
     parcels: dict[int, Parcel] = field(default_factory=dict)  # that were packed, by request
 
     @property
@@ -217,4 +219,5 @@ class StepResult:
         self.drafted += later.drafted
         self.drafting_s += later.drafting_s
         self.steps += later.steps
+        self.reshapes += later.reshapes
         self.engine_s += later.engine_s

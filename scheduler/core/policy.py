@@ -14,6 +14,7 @@ from scheduler.core.estimates import Estimates
 from scheduler.core.queue import Queue
 from scheduler.core.request import Rank, Request, Tier
 from scheduler.core.settings import Settings
+from scheduler.core.width import Width
 
 FOREVER = 1 << 30
 
@@ -70,6 +71,17 @@ class Floor(View):
     pool: KvPool
     stalled: dict[int, Request] = field(default_factory=dict)  # paused after their first token
     shared: bool = False  # another model has work on the same device
+    width: Width | None = None  # under `--slots auto`, as the dispatcher last chose it
+
+    @property
+    def slots(self) -> int:
+        """How many may run at once now."""
+        return self.width.rows if self.width else self.settings.slots
+
+    @property
+    def batch(self) -> int:
+        """How many share the machine while others wait."""
+        return max(1, len(self.running)) if self.settings.auto_slots else self.settings.slots
 
 
 class Policy:

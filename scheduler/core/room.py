@@ -10,6 +10,7 @@ from scheduler.core.request import Request, Tier
 
 PAYBACK = 2.0
 _READER_TOKENS_PER_S = 10.0
+_WIDTH_SLACK = 1.25  # A batch that is up to this much too wide is left to narrow as answers end.
 
 
 def pause_cost_s(request: Request, floor: Floor) -> float:
@@ -26,14 +27,59 @@ def headroom(running: int, kv_tokens: int) -> int:
 
 def fits(request: Request, floor: Floor, without: list[Request]) -> bool:
     staying = len(floor.running) - len(without)
-    if staying >= floor.settings.slots:
+    # One that takes another's place makes the batch no wider, even where it is too wide already.
+    if staying >= floor.slots and not without:
         return False
-    return floor.pool.room_after(request, without) >= headroom(staying, floor.pool.capacity)
+    left = floor.pool.room_after(request, without)
+    if left < headroom(staying, floor.pool.capacity):
+        return False
+    return bool(without) or not floor.settings.auto_slots or _lasts(request, floor, left)
+
+
+def _lasts(request: Request, floor: Floor, left: int) -> bool:
+    """Whether `left` cells last until its start has gained more than a pause for memory costs."""
+    if not floor.running:
+        return True
+    cost, batch = floor.estimates.cost, (request, *floor.running.values())
+    if floor.pool.has_host_room(request.tokens):
+        pause_s = 2 * cost.copy_s * request.tokens
+    else:
+        pause_s = cost.prompt_s(request.tokens)
+    # At each step, its row saves about its share of a step's fixed cost.
+    steps = pause_s * len(batch) / max(cost.batch_s(1), 1e-9)
+    if steps * len(batch) <= left:
+        return True
+    growth = sum(steps if r.lengths.remaining(r.generated) > steps else -r.tokens for r in batch)
+    return growth <= left
+
+
+def should_offload_idle(request: Request, floor: Floor) -> bool:
+    """Whether idle prefixes would slow its steps by more than copying them out and back takes."""
+    cost = floor.estimates.cost
+    if not (cell_s := cost.idle_cell_s(len(floor.running) + 1)):
+        return False
+    reading_s = cost.dense * cost.masked_s * max(0, request.tokens - request.reusable)
+    return cell_s * request.lengths.remaining(request.generated) + reading_s > 2 * cost.copy_s
+
+
+def surplus(floor: Floor) -> list[Request]:
+    """Whom to pause, where the batch has become much wider than it should be."""
+    if not floor.policy.pauses or len(floor.running) <= _WIDTH_SLACK * floor.slots + 1:
+        return []
+    for request in floor.running.values():
+        floor.rank(request)
+    worst = worst_first(floor)[: len(floor.running) - floor.slots]
+    return [
+        request
+        for request in worst
+        if not (request.front or request.in_turn(floor.now))
+        and floor.estimates.index_s(request) > PAYBACK * pause_cost_s(request, floor)
+    ]
 
 
 def behind_followers(floor: Floor) -> Request | None:
     """The next that can start, while each ahead of it waits for a prefix and has a slot kept."""
-    nearest = islice(floor.queue.in_order(), max(0, floor.settings.slots - len(floor.running)))
+    nearest = islice(floor.queue.in_order(), max(0, floor.slots - len(floor.running)))
     other = next((request for request in nearest if not floor.pool.follows(request)), None)
     return other if other and floor.policy.admits(other, floor) and fits(other, floor, []) else None
 
@@ -73,7 +119,7 @@ def _gives_way(running: Request, waiting: Request, floor: Floor) -> bool:
     unfair = lead_s > shares.slack_s
     if not unfair and (waiting.rank > running.rank or lead_s < -shares.slack_s / 2):
         return False
-    gain_s = floor.estimates.index_s(running) * floor.settings.slots
+    gain_s = floor.estimates.index_s(running) * floor.batch
     if not unfair and waiting.rank[0] is running.rank[0] and running.turn_ends_s is None:
         gain_s = min(gain_s, running.rank[1] - waiting.rank[1])
         if waiting.rank[0] is Tier.PROMOTED:

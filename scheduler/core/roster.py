@@ -42,8 +42,7 @@ class Roster:
         self.follow(settings, 0.0)
 
     def follow(self, settings: Settings, now: float) -> None:
-        one = ModelTerms(name="", slots=settings.slots, kv_tokens=settings.kv_tokens)
-        models = settings.models or [one] * (not any(self.terms))
+        models = settings.models or [settings.only_model] * (not any(self.terms))
         listed = self._listed = {terms.name: terms for terms in models}
         self.terms = listed | {name: t for name, t in self.terms.items() if name not in listed}
         for name, terms in listed.items():
@@ -104,7 +103,7 @@ class Roster:
         if (seat := self.replicas.get(replica, {}).get(model)) is not None:
             seat.cost = cost
             costs = [one.cost for one in self.of(model) if one.loads or one is seat]
-            costs.sort(key=lambda one: one.batch_s(seat.slots))
+            costs.sort(key=lambda one: one.batch_s(seat.terms.slots))
             self.costs[model] = costs[len(costs) // 2]
 
     def steer(self, view: View, seats: Iterable[Seat] | None = None) -> None:
@@ -133,7 +132,7 @@ class Roster:
         return self.sizes.estimates(models, dial, self.breadth)
 
     def loaded(self, seat: Seat, fittings: Fittings, took_s: float, now: float) -> None:
-        seat.fittings = fittings
+        seat.fittings, seat.width = fittings, None
         seat.free_cells = seat.free_cells if seat.loads else seat.kv_tokens
         seat.load_s, seat.loads, seat.failures = took_s, seat.loads + 1, 0
         seat.used_s, seat.wish = now, seat.wish and None

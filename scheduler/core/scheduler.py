@@ -9,19 +9,21 @@ from typing import Literal
 from msgspec.structs import replace
 
 from scheduler.core import orders, reviews, room, stalls
-from scheduler.core.batching import fill_step, image_cells, leeway_for
+from scheduler.core.batching import decodes_only, fill_step, image_cells, leeway_for
 from scheduler.core.cache.luggage import pack, unpack
 from scheduler.core.cache.pool import KvPool
 from scheduler.core.cache.returns import kind_of
+from scheduler.core.cache.transfers import Transfer
 from scheduler.core.cost import CostModel, Work
 from scheduler.core.estimates import SizeHistory
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
 from scheduler.core.orders import Amend, Gain, Offer, Order, Steer, Tally
-from scheduler.core.plan import Feed, Luggage, Plan, Stepped, StepResult
+from scheduler.core.plan import Luggage, Op, Plan, Stepped, StepResult
 from scheduler.core.policy import Floor, Policy
 from scheduler.core.request import Prompt, Request, State
 from scheduler.core.settings import Settings
 from scheduler.core.shares import Shares
+from scheduler.core.width import Width
 
 
 class Scheduler:
@@ -36,7 +38,7 @@ class Scheduler:
     ) -> None:
         self.cost = cost
         self.requests: dict[int, Request] = {}
-        estimates = SizeHistory().estimate(cost, settings.slots, settings.dial)
+        estimates = SizeHistory().estimates([(settings.only_model, cost)], settings.dial)[""]
         pool = KvPool(settings, cost)
         self.floor = Floor(settings, policies[settings.policy], estimates, pool=pool)
         self.loaded = True
@@ -44,6 +46,7 @@ class Scheduler:
         self._tally = Tally(0)
         self._gains: dict[int, Gain] = {}
         self._obstacle = ""
+        self._transfer: Transfer | None = None  # Nothing else starts until it is done.
         self._steady_steps = 0  # until who runs is decided again
         self._steady_until_s = math.inf  # or a stalled answer's turn begins or ends
 
@@ -55,6 +58,13 @@ class Scheduler:
         return tally
 
     @property
+    def width(self) -> Width | None:
+        """Under `--slots auto`: how many may run now, and what keeps more from running."""
+        if self.floor.width and self._obstacle == "memory":
+            return Width(len(self.floor.running), "memory")
+        return self.floor.width
+
+    @property
     def has_news(self) -> bool:
         """Whether the next tally holds more than progress."""
         return bool(self._tally.events or self._tally.prices or self._tally.returned)
@@ -62,7 +72,7 @@ class Scheduler:
     @property
     def is_untidy(self) -> bool:
         """Whether its next plan would do something, even with nothing to run."""
-        return bool(self.floor.pool.store.ops or self.floor.pool.unsettled)
+        return bool(self._transfer or self.floor.pool.store.ops or self.floor.pool.unsettled)
 
     def obey(self, order: Order, now: float, prompt: Prompt | None = None) -> None:
         """An offer comes with its prompt and any answer so far, where prefixes are reused."""
@@ -81,6 +91,8 @@ class Scheduler:
                 self._end(id, outcome, reason)
             case Steer():
                 self._steer(order)
+            case orders.Resize(width):
+                self.floor.width = width
             case orders.Expect(outlook):
                 self.floor.pool.appraiser.outlook = outlook
             case orders.Standings(rows):
@@ -106,20 +118,46 @@ class Scheduler:
         self._grow()
         self._reprice()
         if not self.loaded:
-            return Plan(floor.pool.store.take_ops(), [], Work())
-        if self._steady_steps <= 0 or not floor.running or now >= self._steady_until_s:
+            return Plan(self.take_ops(), [], Work())
+        due = self._steady_steps <= 0 or not floor.running or now >= self._steady_until_s
+        if due and self._transfer is None:
             self._decide()
-        feeds, work = self._fill()
-        steps, leeway = 1, None
-        if feeds and not work.prefill:
-            step_s = self.cost.step_s(work)
-            leeway = leeway_for(feeds, floor, step_s) if floor.settings.draft_rows else None
+        if self._transfer is not None:
+            return self._beside(self._transfer)
+        plan = self._fill()
+        if plan.feeds and not plan.work.prefill:
+            step_s = self.cost.step_s(plan.work)
+            if floor.settings.draft_rows:
+                plan.leeway = leeway_for(plan.feeds, floor, step_s)
             in_time = (self._steady_until_s - now) / max(step_s, 1e-9)
-            steps = reviews.steps_that_hold(floor, len(feeds), self._steady_steps, in_time)
-        return Plan(floor.pool.store.take_ops(), feeds, work, steps, leeway)
+            plan.steps = reviews.steps_that_hold(
+                floor, len(plan.feeds), self._steady_steps, in_time
+            )
+        plan.ops = self.take_ops()
+        return plan
 
-    def _fill(self) -> tuple[list[Feed], Work]:
+    def _fill(self) -> Plan:
         return fill_step(self.floor, self.cost)
+
+    def _beside(self, transfer: Transfer) -> Plan:
+        """Copies take the place of prompts in this step, and have their budget."""
+        floor = self.floor
+        plan = decodes_only(floor, self.cost, without=transfer.id)
+        budget_s = max(floor.settings.token_gap_s, self.cost.step_s(plan.work))
+        copied_cells = budget_s / max(self.cost.copy_s, 1e-12)
+        ops = transfer.take(floor.pool.store.take_ops(), len(plan.feeds), copied_cells)
+        if transfer.is_done:
+            self._transfer, self._steady_steps = None, 0
+        if not plan.feeds:
+            plan = self._fill()
+        plan.ops = ops
+        return plan
+
+    def take_ops(self) -> list[Op]:
+        """All that the engine has yet to carry out."""
+        transfer, self._transfer = self._transfer, None
+        ops = self.floor.pool.store.take_ops()
+        return transfer.take_all(ops) if transfer else ops
 
     def put_away(self, now: float) -> None:
         """Its model is leaving. The next plan moves what is worth keeping to host memory."""
@@ -267,9 +305,14 @@ class Scheduler:
         for request in floor.running.values():
             if floor.queue or request.prefilling:
                 floor.rank(request)
+        for request in room.surplus(floor):
+            if stalls.can_afford([request], request, floor):
+                self._pause(request, "batch")
         self._give_turns()
         started: set[int] = set()
         while not floor.held and (head := floor.queue.head()) and policy.admits(head, floor):
+            if self._transfer is not None:
+                break
             if floor.pool.follows(head):
                 if (other := room.behind_followers(floor)) is None:
                     break
@@ -284,7 +327,7 @@ class Scheduler:
                 self._start(head)
                 started.add(head.id)
         self._obstacle = ""
-        if len(floor.running) < floor.settings.slots and (head := floor.queue.head()):
+        if not self._transfer and len(floor.running) < floor.slots and (head := floor.queue.head()):
             self._obstacle = "prefix" if floor.pool.follows(head) else "memory"
         self._steady_steps = reviews.steps_until_review(floor)
         self._steady_until_s = reviews.next_review_s(floor)
@@ -305,7 +348,7 @@ class Scheduler:
 
     def _give_turns(self) -> None:
         floor = self.floor
-        while True:
+        while self._transfer is None:
             due_s, stalled = stalls.next_due(floor)
             if stalled is None or due_s > floor.now:
                 return
@@ -324,7 +367,7 @@ class Scheduler:
         floor.stalled.pop(request.id, None)
         first = request.state is State.WAITING
         restored, common = request.hosted, floor.pool.common_tokens(request)
-        floor.pool.admit(request)
+        self._admit(request)
         request.move(State.RUNNING, floor.now)
         floor.running[request.id] = request
         self._tally.events.append(
@@ -339,6 +382,19 @@ class Scheduler:
             )
         )
         self._reprice()
+
+    def _admit(self, request: Request) -> None:
+        floor, pool, cost = self.floor, self.floor.pool, self.cost
+        offloads = room.should_offload_idle(request, floor)
+        streams = sum(not other.prefilling for other in floor.running.values())
+        wanted = request.tokens - request.reusable + request.hosted
+        evicted = pool.idle_cells if offloads else min(pool.idle_cells, max(0, wanted - pool.free))
+        steps = cost.copy_s * (request.hosted + evicted) / floor.settings.token_gap_s
+        if not streams or steps <= 1:
+            pool.admit(request, offloads)
+            return
+        spare = max(0, min(streams * (2 * math.ceil(steps) + 1), pool.room_after(request)))
+        self._transfer = Transfer(request.id, pool.admit(request, offloads, spare), spare)
 
     def _pause(self, request: Request, reason: str, taker: Request | None = None) -> None:
         floor = self.floor

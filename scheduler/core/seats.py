@@ -12,6 +12,7 @@ from scheduler.core.cost import CostModel
 from scheduler.core.events import Residence
 from scheduler.core.request import Request, State
 from scheduler.core.settings import ModelTerms, PauseSize
+from scheduler.core.width import Width
 
 _ASSUMED = PauseSize(unit_bytes=128 << 10, cell_bytes=128 << 10)  # an 8B model's
 
@@ -38,6 +39,7 @@ class Seat:
     fittings: Fittings = Fittings()  # noqa: RUF009
     draining: bool = False
     obstacle: str = ""
+    width: Width | None = None  # under `--slots auto`, once it has been chosen
     begun: dict[int, Request] = field(default_factory=dict)  # that run now
     waiting: dict[int, Request] = field(default_factory=dict)  # its candidates, and those paused
     recalled: set[int] = field(default_factory=set)
@@ -63,7 +65,8 @@ class Seat:
 
     @property
     def slots(self) -> int:
-        return self.terms.slots
+        """How many may run at once now."""
+        return self.width.rows if self.width else self.terms.slots
 
     @property
     def kv_tokens(self) -> int:

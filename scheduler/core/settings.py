@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from scheduler.core.cost import CostModel, Seconds
 
 ModelKind = Literal["generates", "embeds", "reranks"]
 Placement = Literal["soonest", "round-robin", "sticky"]  # the last two are baselines
+BatchLimit = Literal["compute", "memory", "cap"]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Size = Annotated[int, Meta(ge=0, le=2**53)]
 
@@ -58,6 +60,7 @@ class ModelTerms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     kind: ModelKind = "generates"
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4
+    auto_slots: bool = False
     kv_tokens: Annotated[int, Meta(ge=1)] = 8192
     size_bytes: Size = 0  # of `room_bytes`, while it is loaded
     load_s: Seconds = 0.0  # until one has been measured
@@ -72,6 +75,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     policy: str = "boost"
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4
+    auto_slots: bool = False  # The scheduler chooses how many run at once, up to `slots`.
     kv_tokens: Annotated[int, Meta(ge=1)] = 8192
     host_tokens: Annotated[int, Meta(ge=0)] | None = None
     pause: PauseSize | None = None  # with none, a pause takes just its cells
@@ -97,6 +101,22 @@ class Settings(Struct, frozen=True, kw_only=True):
     def pool_tokens(self) -> int:
         """Of the first model, as people are told."""
         return 0 if self.kv_tokens == NO_POOL else self.kv_tokens
+
+    @property
+    def slots_text(self) -> str:
+        return f"auto, up to {self.slots}" if self.auto_slots else str(self.slots)
+
+    @property
+    def only_model(self) -> ModelTerms:
+        """The terms of the one model that there is where none is listed."""
+        return ModelTerms(
+            name="", slots=self.slots, auto_slots=self.auto_slots, kv_tokens=self.kv_tokens
+        )
+
+    def for_model(self, terms: ModelTerms) -> Settings:
+        return replace(
+            self, slots=terms.slots, auto_slots=terms.auto_slots, kv_tokens=terms.kv_tokens
+        )
 
     def class_of(self, name: str) -> ServiceClass:
         return self.classes.get(name) or CLASSES["default"]

@@ -23,10 +23,12 @@ _OWN_LOAD, _FELLOWS_LOAD, _STRANGERS_LOAD = 0.5, 0.6, 0.75
 def _return_s(request: Request, floor: Floor) -> float:
     """From getting a slot to its next token."""
     cost = floor.estimates.cost
-    step_s = floor.estimates.token_s * floor.settings.slots + floor.settings.token_gap_s
+    step_s = floor.estimates.step_s + floor.settings.token_gap_s
     if request.prefilling:
         return _CHUNKED * floor.estimates.prefill_s(request) + step_s
-    return 2 * cost.copy_s * floor.pool.pause_worth(request) + step_s
+    copy_s = 2 * cost.copy_s * floor.pool.pause_worth(request)
+    # Copies longer than a gap are spread over steps, which may then take as long again.
+    return (2 * copy_s if copy_s > floor.settings.token_gap_s else copy_s) + step_s
 
 
 def turn_s(request: Request, floor: Floor) -> float:
@@ -43,7 +45,7 @@ def next_due(floor: Floor) -> tuple[float, Request | None]:
     stalled = sorted(floor.stalled.values(), key=lambda request: request.last_token_s)
     due_s, ahead_s = math.inf, 0.0
     # Memory may hold fewer than the slots do.
-    lanes = max(1, min(floor.settings.slots, floor.pool.capacity // max(r.tokens for r in stalled)))
+    lanes = max(1, min(floor.batch, floor.pool.capacity // max(r.tokens for r in stalled)))
     for request in stalled:
         own_s = turn_s(request, floor)
         latest_s = request.last_token_s + limit_s - _return_s(request, floor)
@@ -55,7 +57,7 @@ def next_due(floor: Floor) -> tuple[float, Request | None]:
 def _load(floor: Floor, more: Sequence[Request] = ()) -> float:
     """The share of the slots' time that the stalled need for their turns."""
     turns_s = sum(turn_s(request, floor) for request in (*floor.stalled.values(), *more))
-    return turns_s / (floor.settings.slots * (floor.settings.max_stall_s or math.inf))
+    return turns_s / (floor.batch * (floor.settings.max_stall_s or math.inf))
 
 
 def _allowed_load(paused: Request, waiting: Request) -> float:

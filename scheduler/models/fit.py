@@ -10,6 +10,9 @@ from functools import cache
 USUAL_POOL = 16384  # a CPU's, and the least that a GPU is given
 POOL_STEP = 256  # llama.cpp rounds a pool up to this
 _MARGIN_BYTES = 1 << 30
+_AUTO_CONTEXTS = 16
+_LEAST_CAP = 4
+_STATES_SHARE = 0.25  # of the memory beside the weights, for what each slot takes used or not
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +20,20 @@ class Wishes:
     """What the operator asked for. `None` leaves the choice to `fit`."""
 
     slots: int = 4
+    auto_slots: bool = False  # `slots` is then the most that the scheduler may choose
     kv_tokens: int | None = None
     kv_type: str = "f16"
     gpu_layers: int | None = None
     reuse_prefixes: bool = True
     speculates: bool = True
     reserved_bytes: int = 0  # on the first device, for a projector and a draft model
+    budgeted: bool = False  # `kv_tokens` was fitted by us, so a margin has been left already
+    rewinds: bool = False  # A draft model goes back by any number of tokens, past any window.
+
+    @property
+    def full_contexts(self) -> int:
+        """A pool is no larger than this many of the model's contexts."""
+        return min(self.slots, _AUTO_CONTEXTS) if self.auto_slots else self.slots
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,8 @@ class Outline:
     has_experts: bool
     kv_bytes_per_token: int = 0
     state_bytes: int = 0  # for each sequence, whatever its length
+    window_tokens: int = 0  # Its sliding-window layers keep so many cells of each sequence,
+    window_bytes: int = 0  # which take this much.
     whole: bool = False  # a part of a sequence cannot be copied, or removed
 
 
@@ -52,6 +65,13 @@ def room_bytes(free_bytes: int, total_bytes: int) -> int:
     return max(0, free_bytes - min(_MARGIN_BYTES, total_bytes // 8))
 
 
+def slots_cap(outline: Outline, most: int, spare_bytes: int) -> int:
+    """Each slot has a recurrent state, or a sliding window, set aside for it."""
+    if not (slot_bytes := outline.state_bytes + outline.window_bytes):
+        return most
+    return min(most, max(_LEAST_CAP, int(_STATES_SHARE * spare_bytes / slot_bytes)))
+
+
 def largest_pool(least: int, most: int, fits: Callable[[int], bool]) -> int:
     """`least`, if nothing above it fits."""
     sizes = range((least // POOL_STEP + 1) * POOL_STEP, most + 1, POOL_STEP)
@@ -65,7 +85,7 @@ def fit(outline: Outline, wishes: Wishes, rooms: Sequence[int], measure: Measure
     """The pool gives way first, down to the usual one; then experts; then whole layers."""
     if not any(rooms) or wishes.gpu_layers == 0:
         return Layout(wishes.kv_tokens or USUAL_POOL)
-    usable = wishes.slots * (outline.context_tokens or USUAL_POOL)
+    usable = wishes.full_contexts * (outline.context_tokens or USUAL_POOL)
     pool = wishes.kv_tokens or min(USUAL_POOL, usable)
     layers = min(wishes.gpu_layers or outline.layers, outline.layers)
     experts = outline.layers - 1 if outline.has_experts else 0

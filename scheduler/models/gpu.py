@@ -42,5 +42,5 @@ def unused_card_warning() -> str:
         return ""
     return (
         "GPU NOT USED: an NVIDIA card is here, but llama.cpp sees none. If it was built without "
-        f"CUDA, fix that with: {REBUILD}"
+        f"CUDA, run `make install BACKEND=cuda` in a clone, or else: {REBUILD}"
     )

@@ -14,7 +14,7 @@ _REVIEW_STEPS = 8
 
 
 def _latest_start_s(request: Request, view: View) -> float:
-    step_s = view.estimates.token_s * view.settings.slots
+    step_s = view.estimates.step_s
     return request.due_s - view.estimates_of(request.model).prefill_s(request) - step_s
 
 
@@ -42,7 +42,7 @@ class Deadline(Boost):
             starts[request.id] = start_s
             start_s += queue.size_s(request) / view.replicas
         # The estimate can be wrong, so the last moments before the deadline also count as late.
-        margin_s = 2 * _REVIEW_STEPS * estimates.token_s * view.settings.slots
+        margin_s = 2 * _REVIEW_STEPS * estimates.step_s
         for (_, service_class), lane in queue.lanes.items():
             objective_s = view.settings.class_of(service_class).first_token_s
             for request in islice(lane.since(view.now - objective_s), _REVIEWED):

@@ -23,7 +23,7 @@ class McSf(Policy):
 
     def admits(self, request: Request, floor: Floor) -> bool:
         """Whether the cells of those still running fit at every predicted completion step."""
-        if len(floor.running) >= floor.settings.slots:
+        if len(floor.running) >= floor.slots:
             return False
         batch = [(_steps_left(r), r.tokens) for r in (request, *floor.running.values())]
         pool = floor.pool
@@ -37,5 +37,5 @@ class McSf(Policy):
 
     def steady_steps(self, floor: Floor) -> int:
         # A start that is too early now may fit a little later.
-        blocked_by_memory = len(floor.running) < floor.settings.slots
+        blocked_by_memory = len(floor.running) < floor.slots
         return max(1, floor.pool.capacity // 256) if blocked_by_memory else FOREVER

@@ -12,4 +12,4 @@ class StaticBatch(Fifo):
     def admits(self, request: Request, floor: Floor) -> bool:
         if floor.running:
             return all(running.since_s == floor.now for running in floor.running.values())
-        return floor.draining or len(floor.queue) >= floor.settings.slots
+        return floor.draining or len(floor.queue) >= min(floor.slots, floor.estimates.batch)

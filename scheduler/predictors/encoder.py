@@ -15,7 +15,6 @@ NAME = "distilbert/distilbert-base-uncased"
 WIDTH = 2 * 768
 _FIRST, _LAST = 80, 46
 _BATCH = 16
-_GPU_BYTES = 1_500_000_000
 
 
 def _load(kind: Any) -> Any:
@@ -26,8 +25,8 @@ def _load(kind: Any) -> Any:
 
 
 class Encoder:
-    def __init__(self, threads: int | None = None, gpu_bytes: int | None = None) -> None:
-        """`gpu_bytes` is what a server can spare. Asking torch would itself take GPU memory."""
+    def __init__(self, threads: int | None = None) -> None:
+        """It runs on the CPU, since all of a GPU's memory is planned for the models."""
         try:
             import torch
             import transformers
@@ -45,12 +44,9 @@ class Encoder:
             ) from None
         if threads:
             torch.set_num_threads(threads)
-        roomy = (gpu_bytes is None or gpu_bytes > _GPU_BYTES) and torch.cuda.is_available()
-        roomy = roomy and torch.cuda.mem_get_info()[0] > _GPU_BYTES
-        self.device = "cuda" if roomy else "cpu"
         # Over twice as fast where the processor has it, and far slower where it has not.
-        bfloat16 = not roomy and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-        self._model = model.eval().to(self.device, torch.bfloat16 if bfloat16 else torch.float32)
+        bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        self._model = model.eval().to(torch.bfloat16 if bfloat16 else torch.float32)
 
     def embed(self, texts: Sequence[str], progress: bool = False) -> NDArray[np.float32]:
         """The mean of the last layer beside its first token, for each text."""
@@ -73,9 +69,9 @@ class Encoder:
             chosen = order[start : start + _BATCH]
             batch = tokenizer.pad({"input_ids": [rows[i] for i in chosen]}, return_tensors="pt")
             with torch.inference_mode():
-                states = self._model(**batch.to(self.device)).last_hidden_state.float()
+                states = self._model(**batch).last_hidden_state.float()
                 mask = batch["attention_mask"][..., None]
                 pooled = torch.cat([(states * mask).sum(1) / mask.sum(1), states[:, 0]], dim=1)
-            vectors[chosen] = pooled.cpu().numpy()
+            vectors[chosen] = pooled.numpy()
         position = {text: i for i, text in enumerate(unique)}
         return vectors[[position[text] for text in texts]]

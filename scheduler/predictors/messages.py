@@ -12,7 +12,6 @@ class Brief(NamedTuple):
     predictor: str
     model: str
     state_dir: Path | None
-    spare_gpu_bytes: int = 0
 
 
 class Ask(NamedTuple):

@@ -40,7 +40,7 @@ class _Predictor:
                 head = Head.load(
                     SHIPPED if setup.predictor == "distilbert" else Path(setup.predictor)
                 )
-                self._encoder = Encoder(1, setup.spare_gpu_bytes)
+                self._encoder = Encoder(1)
                 self._encoder.embed(["The first call is slow."])
             except InferQueueError as error:
                 self._trouble = str(error)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from scheduler.backends.engine import Speculating
-from scheduler.backends.engines import open_engine, spare_gpu_bytes, stamp_of
+from scheduler.backends.engines import open_engine, stamp_of
 from scheduler.core import events as ev
 from scheduler.core.batcher import Batcher
 from scheduler.core.cost import Work
@@ -33,8 +33,7 @@ class Berth:
         self.engine, kv_tokens = open_engine(listing.options, listing.codec)
         engine, generates = self.engine, listing.terms.kind == "generates"
         self.settings = replace(
-            settings,
-            slots=listing.terms.slots,
+            settings.for_model(listing.terms),
             kv_tokens=kv_tokens,
             step_tokens=engine.step_tokens,
             small_chunks_dear=engine.source == "real" and not engine.info.gpu_layers,
@@ -52,6 +51,7 @@ class Berth:
         self.streamed = False  # some of those are a stream's
         self.streams_again_s = 0.0
         self.stepped = False  # since its last sample
+        self._last_rows = 0  # of the last step, if it only decoded
         self._tasks: dict[int, Task] = {}
         self._answers: dict[int, Answer] = {}  # of those whose text must be watched
 
@@ -67,6 +67,11 @@ class Berth:
             if self.engine.drafter is not None:
                 self.engine.drafter.warm_up()
 
+    @property
+    def host_bytes(self) -> int:
+        pause = self.engine.pause
+        return self.scheduler.floor.pool.store.host_cells * pause.unit_bytes if pause else 0
+
     def allow_host(self, size_bytes: float) -> None:
         if (pause := self.engine.pause) is not None:
             cells = self.scheduler.floor.pool.store.host_limit = int(size_bytes / pause.unit_bytes)
@@ -74,7 +79,7 @@ class Berth:
 
     def ready(self, took_s: float) -> Ready:
         engine, cost = self.engine, self.meter.fitter.model
-        facts = (spare_gpu_bytes(engine), took_s, self._stamp, self._edition)
+        facts = (took_s, self._stamp, self._edition)
         return Ready(engine.source, engine.info, self.settings, cost, *facts)
 
     def accept(self, offer: Offer, tasks: Mapping[int, Task], now: float) -> None:
@@ -106,14 +111,18 @@ class Berth:
 
     def _copy(self) -> None:
         """At once, so that a request and its parcel never part."""
-        plan = Plan(self.scheduler.floor.pool.store.take_ops(), [], Work())
+        plan = Plan(self.scheduler.take_ops(), [], Work())
         self.meter.step(plan, result := self.engine.execute(plan), 0.0)
         self._parcels |= result.parcels
 
     def step(self, plan: Plan, now: float) -> StepResult:
         if self.speculator is not None:
-            plan = self.speculator.draft(plan)
+            plan = self.speculator.draft(plan, self._last_rows)
         result = self.engine.execute(plan)
+        rows = 0 if plan.work.prefill else plan.work.decodes
+        if rows and not plan.drafts and self.engine.prior.reshape_s:
+            result.reshapes = int(rows != self._last_rows)
+        self._last_rows = rows
         for id, stepped in result.requests.items():
             if not (stepped.tokens or stepped.vectors):
                 continue

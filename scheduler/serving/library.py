@@ -16,6 +16,7 @@ from scheduler.core.settings import NO_POOL, ModelTerms
 from scheduler.errors import InferQueueError
 from scheduler.models.chat.template import read_template
 from scheduler.models.fit import USUAL_POOL
+from scheduler.models.host import HostMemory
 from scheduler.models.pools import Appetite, divide
 from scheduler.models.pull import default_model
 from scheduler.serving.catalog import Catalog, Listing, Provenance, Unready, Wish
@@ -47,13 +48,13 @@ class Survey(NamedTuple):
         return self.free_gpu_bytes is not None
 
 
-def survey_here(host_memory_bytes: float, sharing: int = 1) -> Survey:
+def survey_here(host_memory: HostMemory, sharing: int = 1) -> Survey:
     """So many replicas are `sharing` this box's memory."""
-    from scheduler.backends.llama import appetites, devices
+    from scheduler.backends.llama import devices
 
     if gpus := devices.gpus():
         return Survey.of(gpus)
-    return Survey(appetites.host_room_bytes(host_memory_bytes * sharing) // sharing, None)
+    return Survey(host_memory.room_for_models(sharing), None)
 
 
 class _Opened(NamedTuple):
@@ -68,9 +69,9 @@ class _Opened(NamedTuple):
 class Library:
     """One thread calls it at a time. A model that is listed as before keeps its pool."""
 
-    def __init__(self, host_memory_bytes: float = 0.0, survey: Survey | None = None) -> None:
+    def __init__(self, host_memory: HostMemory | None = None, survey: Survey | None = None) -> None:
         """With no `survey`, the models are for this process."""
-        self._host_memory_bytes, self._survey = host_memory_bytes, survey
+        self._host_memory, self._survey = host_memory or HostMemory(), survey
         self._opened: dict[EngineOptions, _Opened] = {}
         self._codecs: dict[str, Codec] = {}
         self._editions = itertools.count()
@@ -97,7 +98,11 @@ class Library:
         for wish in wishes:
             try:
                 old = self._opened.get(wish.engine)
-                one = self._open(wish) if old is None or old.options.name in anew else old
+                one = (
+                    self._open(wish, len(wishes))
+                    if old is None or old.options.name in anew
+                    else old
+                )
                 if any(other.options.name == one.options.name for other in opened.values()):
                     raise InferQueueError(
                         f"Two models are named {one.options.name}. Name one: NAME=SOURCE."
@@ -117,25 +122,29 @@ class Library:
         listings = (self._listing(*pair, n == 0) for n, pair in enumerate(opened.items()))
         return Catalog(tuple(listings), unready, order, self._room_bytes, max_loaded)
 
-    def _open(self, wish: Wish) -> _Opened:
+    def _open(self, wish: Wish, models: int) -> _Opened:
+        """So many `models` are listed, and its slots' states are sized for its part of the room."""
         wished, template = wish.engine, None
         if wished.model != "mock":
             template = read_template(wished.chat_template)
-            self._survey = self._survey or survey_here(self._host_memory_bytes)
+            self._survey = self._survey or survey_here(self._host_memory)
             if wished.model is None:
                 wished = dataclasses.replace(wished, model=self._survey.usual_model)
         codec, options = open_codec(wished, template)
         options = dataclasses.replace(options, name=options.name or codec.card.name)
-        known = (codec, options, Provenance(wished, template, fingerprint(options)))
+        known = (Provenance(wished, template, fingerprint(options)), next(self._editions))
         if options.model == "mock":
             pool = options.kv_tokens or USUAL_POOL
-            return _Opened(*known, next(self._editions), Appetite(0, 0, pool), pool)
+            return _Opened(codec, options, *known, Appetite(0, 0, pool), pool)
 
         from scheduler.backends.llama.appetites import appetite
         from scheduler.backends.llama.codec import LlamaCodec
 
         assert isinstance(codec, LlamaCodec) and self._survey is not None
-        return _Opened(*known, next(self._editions), *appetite(options, codec, self._survey.on_gpu))
+        needs, context, slots = appetite(
+            options, codec, self._survey.on_gpu, self._survey.room_bytes // models
+        )
+        return _Opened(codec, dataclasses.replace(options, slots=slots), *known, needs, context)
 
     def _divided(self, opened: dict[Wish, _Opened], max_loaded: int | None) -> dict[Wish, _Opened]:
         appetites = [one.appetite._replace(pinned=wish.pinned) for wish, one in opened.items()]
@@ -143,7 +152,9 @@ class Library:
         return {
             wish: one._replace(
                 appetite=one.appetite._replace(most_tokens=pool, fixed=True),
-                options=dataclasses.replace(one.options, kv_tokens=pool or one.options.kv_tokens),
+                options=dataclasses.replace(
+                    one.options, kv_tokens=pool or one.options.kv_tokens, budgeted=True
+                ),
             )
             for (wish, one), pool in zip(opened.items(), pools, strict=True)
         }
@@ -157,6 +168,7 @@ class Library:
             name=options.name,
             kind=codec.kind,
             slots=options.slots,
+            auto_slots=options.auto_slots,
             kv_tokens=pool or NO_POOL,
             size_bytes=one.appetite.size_bytes(pool),
             load_s=_LOAD_BASE_S + codec.card.size_bytes / _LOAD_BYTES_PER_S,
@@ -166,7 +178,7 @@ class Library:
             aliases=wish.aliases,
         )
         if codec.kind != "generates":
-            terms = replace(terms, slots=_INPUT_SLOTS, cost=for_inputs(cost))
+            terms = replace(terms, slots=_INPUT_SLOTS, auto_slots=False, cost=for_inputs(cost))
         context = min(one.context_tokens, terms.kv_tokens)
         known = (context, options, one.provenance, one.edition)
         return Listing(terms, "mock" if mock else "real", codec, *known)

@@ -7,6 +7,7 @@ from functools import partial
 
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.settings import Settings
+from scheduler.models.host import HostMemory
 from scheduler.serving.catalog import Wish
 from scheduler.serving.library import Library
 from scheduler.serving.listings import Listings
@@ -19,11 +20,11 @@ def serve_locally(
     models: EngineOptions | Sequence[Wish],
     settings: Settings,
     *,
-    host_memory_bytes: float | None = None,
+    host_memory: HostMemory | None = None,
     ceiling: int = DEFAULT_CEILING,
     address: str = "",
 ) -> Service:
     wishes = [Wish(models)] if isinstance(models, EngineOptions) else models
-    listings = Listings(Library(host_memory_bytes or 0.0), wishes, settings.max_loaded)
-    start = partial(LocalReplica, Recipe(listings.find, settings, host_memory_bytes))
+    listings = Listings(Library(host_memory), wishes, settings.max_loaded)
+    start = partial(LocalReplica, Recipe(listings.find, settings, host_memory))
     return Service(listings, start, ceiling=ceiling, address=address)

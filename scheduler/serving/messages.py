@@ -39,7 +39,6 @@ class Ready(Struct, frozen=True, tag=True):
     info: ev.ModelInfo
     settings: Settings  # with what only the loaded model can say
     cost: CostModel
-    spare_gpu_bytes: int
     took_s: float
     stamp: str = ""
     edition: int = 0

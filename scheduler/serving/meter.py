@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from scheduler.backends.engine import Engine
 from scheduler.core.cache.census import census
-from scheduler.core.cost import BATCHES, Work
+from scheduler.core.cost import UPLOAD_ROWS, CostModel, Work
 from scheduler.core.events import CacheUse, Sample
 from scheduler.core.fitting import CostFitter
+from scheduler.core.passes import divide
 from scheduler.core.plan import Bind, Drop, Feed, Plan, StepResult
-from scheduler.core.policy import Floor
+from scheduler.core.scheduler import Scheduler
 from scheduler.core.settings import Settings
 from scheduler.task import Sampling, Task
 
@@ -16,6 +19,9 @@ _CACHE_RETOLD_S = 60.0
 _WARM_UP_S = 2.0
 _WARM_UP_PROMPT = 48
 _WARM_UP_ROWS = (8, 2, 4, 16, 3, 6, 12, 32)
+_WARM_UP_BATCHES = (*_WARM_UP_ROWS, 5, 7, 24, 64, 128)  # The most telling come first.
+# CUDA runs a shape once as it is, and captures its graph the second time. Later steps replay it.
+_STEPS_TO_REPLAY = 2
 
 
 class Meter:
@@ -46,16 +52,17 @@ class Meter:
             self._drafted += work.decodes - plan.work.decodes
             seconds -= step_s
         if plain_steps := result.steps - len(result.drafted):
-            self.fitter.observe(plan.work, max(seconds, 1e-9), plain_steps)
+            work = replace(plan.work, reshapes=result.reshapes)
+            self.fitter.observe(work, max(seconds, 1e-9), plain_steps)
         self._overhead_s += overhead_s
         self._drafting_s += result.drafting_s
         for stepped in result.requests.values():
             self._generated += stepped.generated
             self._accepted += stepped.accepted
 
-    def sample(self, floor: Floor, now: float) -> Sample:
+    def sample(self, scheduler: Scheduler, now: float) -> Sample:
         steps = self.fitter.close_period()
-        pool = floor.pool
+        floor, pool = scheduler.floor, scheduler.floor.pool
         cache = census(pool)
         if told := cache != self._cache or now - self._cache_s >= _CACHE_RETOLD_S:
             self._cache, self._cache_s = cache, now
@@ -78,6 +85,7 @@ class Meter:
             decode_slowdown=round(self.fitter.decode_slowdown, 2),
             prefill_slowdown=round(self.fitter.prefill_slowdown, 2),
             window_s=floor.estimates.window_s,
+            width=scheduler.width,
             gpu=self._gpu_use(),
             cache=cache if told else None,
         )
@@ -100,37 +108,48 @@ class Meter:
     def warm_up(self, engine: Engine, settings: Settings) -> None:
         """Page the weights in and time a few steps, for a cost model from the start."""
         slots, kv_tokens = settings.slots, settings.kv_tokens
-        sampling = Sampling(temperature=0, ignore_eos=True)
         prompt = min(_WARM_UP_PROMPT, kv_tokens // 2)
-        rounds = [(1, 1), (1, prompt), *((n, 1) for n in BATCHES if n < slots), (slots, 1)]
+        batches = dict.fromkeys(min(batch, slots) for batch in _WARM_UP_BATCHES)
+        self._time_batch(engine, 1, 1, counts=False)
         spent_s = 0.0
-        for number, (batch, tokens) in enumerate(rounds):
-            if spent_s > _WARM_UP_S or batch * (tokens + 2) > kv_tokens or not tokens:
-                break
-            ids = range(-batch, 0)
-            for id in ids:
-                engine.open(id, Task(tokens=[0] * tokens, sampling=sampling))
-            first = [Feed(id, 0, tokens, True) for id in ids]
-            plans = [Plan([Bind(id, id) for id in ids], first, Work(prefill=batch * tokens))]
-            for start in (tokens, tokens + 1):
-                feeds = [Feed(id, start, 1, True) for id in ids]
-                plans.append(Plan([], feeds, Work(batch, batch * start)))
-            for plan in plans:
-                spent_s += self._time(engine, plan, counts=number > 0)
-            engine.execute(Plan([Drop(id) for id in ids], [], Work()))
-            for id in ids:
-                engine.forget(id)
+        for batch, tokens in ((1, prompt), *((batch, 1) for batch in batches)):
+            if spent_s < _WARM_UP_S and tokens and batch * (tokens + 4) <= kv_tokens:
+                spent_s += self._time_batch(engine, batch, tokens)
         if settings.draft_rows:
-            self._time_drafts(engine, [n for n in _WARM_UP_ROWS if n < kv_tokens])
+            self._time_drafts(engine, [n for n in _WARM_UP_ROWS if slots < n < kv_tokens])
         self.fitter.close_period()
+
+    def _time_batch(self, engine: Engine, batch: int, tokens: int, counts: bool = True) -> float:
+        """A prompt of so many `tokens` for each sequence, and then a few steps."""
+        ids, prior = range(-batch, 0), engine.prior
+        for id in ids:
+            engine.open(
+                id, Task(tokens=[0] * tokens, sampling=Sampling(temperature=0, ignore_eos=True))
+            )
+        chunks = [Feed(id, 0, tokens, True) for id in ids]
+        first = Plan(
+            [Bind(id, id) for id in ids], chunks, divide((), chunks, prior, batch * tokens)[0]
+        )
+        spent_s = self._time(engine, first, counts)
+        for step in range(2 + _STEPS_TO_REPLAY * bool(prior.reshape_s)):
+            feeds = [Feed(id, tokens + step, 1, True) for id in ids]
+            work = divide(feeds, (), prior, batch * (tokens + step))[0]
+            spent_s += self._time(engine, Plan([], feeds, _at_step(work, step, prior)), counts)
+        engine.execute(Plan([Drop(id) for id in ids], [], Work()))
+        for id in ids:
+            engine.forget(id)
+        return spent_s
 
     def _time_drafts(self, engine: Engine, sizes: list[int]) -> None:
         """A step that seems dear is never tried, so what it costs must be known beforehand."""
-        spent_s = 0.0
+        spent_s, prior = 0.0, engine.prior
         for rows in sizes:
-            if spent_s < _WARM_UP_S:
+            if spent_s > _WARM_UP_S:
+                break
+            for step in range(1 + _STEPS_TO_REPLAY * bool(prior.reshape_s)):
                 engine.open(-1, Task(tokens=[0], sampling=Sampling(temperature=0)))
-                plan = Plan([Bind(-1, -1)], [Feed(-1, 0, 1, True)], Work(rows))
+                work = Work(rows, uploads=int(bool(prior.upload_s) and rows >= UPLOAD_ROWS))
+                plan = Plan([Bind(-1, -1)], [Feed(-1, 0, 1, True)], _at_step(work, step, prior))
                 plan.drafts[-1] = [0] * (rows - 1)
                 spent_s += self._time(engine, plan)
                 engine.execute(Plan([Drop(-1)], [], Work()))
@@ -140,4 +159,9 @@ class Meter:
         seconds = engine.execute(plan).engine_s
         if counts:
             self.fitter.observe(plan.work, seconds)
-        return seconds * counts
+        return seconds
+
+
+def _at_step(work: Work, step: int, prior: CostModel) -> Work:
+    """A shape's first steps are told apart, so that the table holds the time of a replay."""
+    return replace(work, reshapes=int(bool(prior.reshape_s) and step < _STEPS_TO_REPLAY))

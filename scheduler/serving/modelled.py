@@ -32,7 +32,8 @@ class Modelled:
 
     def prospect(self, id: int, most: int, context: int) -> Prospect:
         chance = self.chance(id)
-        return Prospect([chance**n for n in range(1, 1 + min(most, _DEEPEST))], context, True)
+        chances = [chance**n for n in range(1, 1 + min(most, _DEEPEST))]
+        return Prospect(chances, context, modelled=True, room=most)
 
     def write(
         self,

@@ -76,7 +76,6 @@ class Service:
         ready, earlier = self._first_ready()
         listings.note_first(ready)
         self._listings, settings = listings, listings.settings(ready.settings)
-        self.spare_gpu_bytes = ready.spare_gpu_bytes
         self.hub = Hub(header_of(ready, settings, address))
         self.controls = self.hub.ledger.controls
         self._dispatcher = Dispatcher(settings, find_policy(self.controls.policy), ready.cost)

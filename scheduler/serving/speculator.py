@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
+from msgspec.structs import replace
+
 from scheduler.backends.engine import Speculating
 from scheduler.core.cost import Work
 from scheduler.core.drafts.choosing import MOST_DRAFTED, Prospect, choose, least_chance
@@ -17,6 +19,14 @@ from scheduler.core.plan import Leeway, Plan, StepResult
 from scheduler.core.scheduler import Scheduler
 from scheduler.serving.modelled import Draft, Modelled
 from scheduler.task import Task
+
+_PADDING = 0  # Any token will do, since it is checked as any other draft is.
+
+
+def _prospects(
+    guesses: Mapping[int, Draft], contexts: Mapping[int, int], most: Mapping[int, int]
+) -> dict[int, Prospect]:
+    return {id: Prospect(own, contexts[id], room=most[id]) for id, (_, own) in guesses.items()}
 
 
 @dataclass(slots=True)
@@ -40,12 +50,13 @@ class Speculator:
         self._followed: dict[int, _Followed] = {}
         self._added_s = self._drafting_s = 0.0  # in this step
 
-    def draft(self, plan: Plan) -> Plan:
+    def draft(self, plan: Plan, last_rows: int) -> Plan:
+        """`last_rows` are those of the step before."""
         self._added_s = self._drafting_s = 0.0
         if (leeway := plan.leeway) is None or (rows := leeway.rows_beside(plan.feeds)) <= 0:
             return plan
         cost, starts = self._scheduler.cost, {feed.id: feed.start for feed in plan.feeds}
-        work = Work(len(starts), sum(starts.values()))
+        work = replace(plan.work, context=sum(starts.values()))
         least = least_chance(work, cost)
         most = {id: min(MOST_DRAFTED, leeway.last_cells[id] - at - 1) for id, at in starts.items()}
         guesses = {id: self._follow(id).seeker.guess(most[id], least) for id in starts}
@@ -54,17 +65,18 @@ class Speculator:
         contexts = {id: start * leeway.dear_context for id, start in starts.items()}
         written = self._write(guesses, most, contexts, work, leeway._replace(rows=rows))
         guesses |= written
-        prospects = {id: Prospect(own, contexts[id]) for id, (_, own) in guesses.items() if own}
-        if not prospects:
+        if not any(chances for _, chances in guesses.values()):
             return plan
-        choice = choose(prospects, work, cost, rows, leeway.added_s - self._drafting_s)
+        prospects = _prospects(guesses, contexts, most)
+        added_s = leeway.added_s - self._drafting_s
+        choice = choose(prospects, work, cost, rows, added_s, last_rows=last_rows)
         if not choice.lengths:
             return plan
-        drafts = {id: guesses[id][0][:length] for id, length in choice.lengths.items()}
+        drafts = {id: [*guesses[id][0], *[_PADDING] * n][:n] for id, n in choice.lengths.items()}
         for id in drafts:
             followed = self._followed[id]
             followed.follows_prediction = followed.seeker.follows_prediction and id not in written
-        self._added_s = cost.step_s(choice.work) - cost.step_s(work)
+        self._added_s = max(0.0, cost.step_s(choice.work) - cost.step_s(work))
         return Plan(plan.ops, plan.feeds, choice.work, plan.steps, leeway, drafts)
 
     def _write(
@@ -84,7 +96,7 @@ class Speculator:
             for id, tokens in drafter.follow(self._engine.texts(found)).items()
             if modelled.chance(id) > max(found[id][1], default=0.0)
         }
-        prospects = {id: Prospect(chances, contexts[id]) for id, (_, chances) in found.items()}
+        prospects = _prospects(found, contexts, most)
         prospects |= {id: modelled.prospect(id, most[id], contexts[id]) for id in unread}
         choice = choose(prospects, work, cost, leeway.rows, leeway.added_s, drafter.cost)
         saved_s = cost.step_s(work) * (1 - 1 / choice.gain) / max(1, len(choice.lengths))

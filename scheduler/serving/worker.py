@@ -20,6 +20,7 @@ from scheduler.core.plan import Feed, Plan, StepResult
 from scheduler.core.rota import Rota
 from scheduler.core.settings import NO_POOL, Settings
 from scheduler.errors import InferQueueError, cause_of
+from scheduler.models.host import HostMemory
 from scheduler.serving.berth import Berth
 from scheduler.serving.catalog import Listing
 from scheduler.serving.messages import Bulletin, Errand, Gained, News, NotLoaded
@@ -38,8 +39,9 @@ class Recipe:
 
     find: Callable[[str], Listing]  # with no name, the first
     settings: Settings
-    host_memory_bytes: float | None = None  # with none, the settings say
+    host_memory: HostMemory | None = None  # with none, the settings say
     pace: float = 1.0  # of its clock. Another box's runs a little slow, so that it is never ahead
+    sharing: int = 1  # So many replicas share the box.
 
 
 class Worker:
@@ -178,8 +180,11 @@ class Worker:
 
     def _divide_host_memory(self) -> None:
         caching = [berth for berth in self._berths.values() if berth.engine.pause]
-        for berth in caching if self._recipe.host_memory_bytes is not None else ():
-            berth.allow_host((self._recipe.host_memory_bytes or 0.0) / len(caching))
+        if self._recipe.host_memory is not None and caching:
+            held_bytes = sum(berth.host_bytes for berth in caching)
+            limit = self._recipe.host_memory.for_cache(self._recipe.sharing, held_bytes)
+            for berth in caching:
+                berth.allow_host(limit / len(caching))
 
     def _execute(self, berth: Berth, plan: Plan) -> tuple[Plan, StepResult]:
         """Take as many steps as the plan holds for, unless something ends or an errand comes.
@@ -243,7 +248,7 @@ class Worker:
         found: dict[str, list[ev.Sample | ev.Log]] = {}
         for model, berth in sampled.items():
             scheduler = berth.scheduler
-            sample = replace(berth.meter.sample(scheduler.floor, now), **gauges)
+            sample = replace(berth.meter.sample(scheduler, now), **gauges)
             scheduler.cost, berth.stepped = (
                 sample.cost or scheduler.cost,
                 bool(scheduler.floor.running),

@@ -68,7 +68,7 @@ class Symptoms:
         self._samples = self._cramped = self._requests = self._ended = self._pauses = 0
         self._busy_s = self._prefill_s = self._copy_s = self._pause_cost_s = 0.0
         self._wait_s = self._service_s = self._first_s = 0.0
-        self._evicted = self._boosted = self._reloads = self._interrupted = 0
+        self._evicted = self._boosted = self._reloads = self._interrupted = self._chosen = 0
         self._loading_s = 0.0
         self._tenants: defaultdict[str, float] = defaultdict(float)
         self.held_until_s: dict[str, float] = {}
@@ -86,7 +86,10 @@ class Symptoms:
         self._prefill_s += _prefill_s(sample)
         self._copy_s += sample.copy_s
         own = sample.own or sample
-        if sample.waiting and own.running < settings.slots:
+        if sample.width is not None:
+            self._cramped += sample.width.limit == "memory"
+            self._chosen += 1
+        elif sample.waiting and own.running < settings.slots:
             self._cramped += own.kv_running > (own.kv_tokens or settings.kv_tokens) / 2
 
     def add_move(self, move: ModelMoved) -> None:
@@ -137,13 +140,14 @@ class Symptoms:
             return Diagnosis(
                 "thrashing",
                 f"{self._pauses} pauses cost {min(1.0, lost):.0%} of the busy time",
-                "Raise --kv-tokens and --host-memory, or lower --slots.",
+                "Raise --kv-tokens and --host-memory"
+                + ("." if self._chosen else ", or lower --slots."),
             )
         if (share := self._cramped / self._samples) > 0.25:
             return Diagnosis(
                 "memory-bound",
                 f"slots stood empty for want of KV cells {share:.0%} of the busy time",
-                "Raise --kv-tokens; --kv-type q8_0 nearly halves what a cell takes.",
+                "Raise --kv-tokens, or make room for it with a smaller quantization of the model.",
             )
         wait_s = self._wait_s / self._requests
         service_s = self._service_s / self._ended if self._ended else busy
@@ -162,9 +166,12 @@ class Symptoms:
         return Diagnosis("healthy", evidence)
 
     def _for_a_queue(self) -> str:
-        advice = "Try more --slots; `iq-console plan` says what one more GPU buys."
-        if self._boosted < self._requests / 2:
-            advice = "Try the boost policy, or more --slots."
+        options = ["the boost policy"] if self._boosted < self._requests / 2 else []
+        if not self._chosen:
+            options.append("--slots auto")
+        advice = "`iq-console plan` says what one more GPU buys."
+        if options:
+            advice = f"Try {', or '.join(options)}; {advice}"
         tenant, most_s = max(self._tenants.items(), key=lambda pair: pair[1])
         if len(self._tenants) > 1 and (share := most_s / (sum(self._tenants.values()) or 1)) > 0.6:
             return (

@@ -91,7 +91,7 @@ class Rig:
                 machine.engine.parcels[order.ticket.id] = self._parcels.pop(order.ticket.id, None)
             machine.scheduler.obey(order, self.now, tokens and Prompt(array("i", tokens), *rest))
             if type(order) is Move or (type(order) is Offer and order.resumption):
-                machine.engine.execute(Plan(machine.floor.pool.store.take_ops(), [], Work()), None)
+                machine.engine.execute(Plan(machine.scheduler.take_ops(), [], Work()), None)
                 self._parcels |= machine.engine.parcels
                 machine.engine.parcels.clear()
 

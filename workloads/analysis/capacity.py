@@ -25,8 +25,7 @@ from workloads.traffic.arrivals import conversations, own_times
 from workloads.traffic.schedule import Traffic
 
 HOURS_A_MONTH = 730
-_SLOT_CHOICES = (1, 2, 4, 8, 16, 32, 64)
-_AGENT_SLOTS, _MOST_AGENTS = _SLOT_CHOICES.index(16), 512
+_MOST_AGENTS = 512
 _HIGHEST_LOAD, _LOWEST_LOAD, _HALVINGS = 0.98, 0.01, 7
 REFUSED_S = 1e12
 _OBJECTIVE = re.compile(
@@ -113,8 +112,9 @@ class Room:
     """A model on one GPU. A recurrent state takes its memory by the slot, so slots count too."""
 
     outline: Outline
-    pool_tokens: Callable[[int], int]  # the most that fit, by slots
-    footprint: Callable[[int, int], Footprint]  # by slots and pool
+    slots: int
+    pool_tokens: int  # the most that fit beside those slots
+    footprint: Callable[[int], Footprint]  # by the pool
     assumption: str
 
 
@@ -151,14 +151,14 @@ class Planner:
         ]
         return self.objective.figure(values)
 
-    def highest_rate(self, settings: Settings, halvings: int = _HALVINGS) -> Capacity:
+    def highest_rate(self, settings: Settings) -> Capacity:
         """Bisects the load below saturation, past which a finite run would only seem to pass."""
         capacity = self.scenario.capacity_per_s(settings, self.cost)
         low, high = _LOWEST_LOAD, _HIGHEST_LOAD
         best_s = self._figure(self._records(settings, rate_per_s=low * capacity))
         if best_s > self.objective.limit_s:
             return Capacity(0.0, 0.0, best_s=best_s)
-        for _ in range(halvings):
+        for _ in range(_HALVINGS):
             load = (low + high) / 2
             figure_s = self._figure(self._records(settings, rate_per_s=load * capacity))
             low, high = (load, high) if figure_s <= self.objective.limit_s else (low, load)
@@ -189,21 +189,6 @@ class Planner:
         # Agents' prefixes can use all that there is.
         kv_tokens = min(pool_tokens, math.inf if self.of_agents else 256 * math.ceil(wanted / 256))
         return msgspec.structs.replace(self.settings, slots=slots, kv_tokens=int(kv_tokens))
-
-    def best_settings(self, pool_tokens: Callable[[int], int]) -> Settings:
-        """The fewest slots that come within 5% of the best rate, under the default policy."""
-        mean = self.scenario.mean_cells()
-        choices = [
-            self.settings_for(n, pool_tokens(n))
-            for n in _SLOT_CHOICES
-            if n == 1 or n * mean <= pool_tokens(n)
-        ]
-        if self.of_agents:  # slots cost little, and the pool is what they share
-            return choices[min(_AGENT_SLOTS, len(choices) - 1)]
-        if not self.highest_rate(choices[-1], halvings=0).rate_per_s:
-            return choices[-1]  # so idle a server gains nothing by other slots
-        rates = [self.highest_rate(settings, halvings=5).rate_per_s for settings in choices]
-        return next(s for s, rate in zip(choices, rates, strict=True) if rate >= 0.95 * max(rates))
 
     def offers(
         self,
@@ -260,20 +245,14 @@ class Planner:
         room: Room,
         policies: Sequence[str],
         *,
-        slots: int | None = None,
         kv_tokens: int | None = None,
         demand_per_s: float | None = None,
         price: float | None = None,
     ) -> Sizing:
         scenario, outline = self.scenario, room.outline
-
-        def pool(slots: int) -> int:
-            return min(room.pool_tokens(slots), kv_tokens or room.pool_tokens(slots))
-
-        settings = self.settings_for(slots, pool(slots)) if slots else self.best_settings(pool)
+        settings, fits = self.settings_for(room.slots, room.pool_tokens), room.pool_tokens
         if kv_tokens:
-            settings = msgspec.structs.replace(settings, kv_tokens=pool(settings.slots))
-        fits = room.pool_tokens(settings.slots)
+            settings = msgspec.structs.replace(settings, kv_tokens=min(fits, kv_tokens))
         file_s = 0.0 if self.of_agents else float(np.ptp(own_times(scenario.rows)))
         demand_per_s = demand_per_s or (len(scenario.rows) / file_s if file_s else None)
         if price and self.traffic.agents == 0:
@@ -298,10 +277,10 @@ class Planner:
                 f"Each count is one simulation (seed {self.seed}) of that many conversations at "
                 f"once, the next starting as one ends, found to 6% and never above {_MOST_AGENTS}. "
                 f"Host memory keeps {settings.host_tokens:,} tokens. The first turns, which all "
-                "come at once, are not judged. A sliding window counts as full attention."
+                "come at once, are not judged."
             )
-        elif not slots:
-            assumptions.append("The slots are the fewest within 5% of the best rate under boost.")
+        if settings.auto_slots:
+            assumptions.append(f"The scheduler chooses the batch, of up to {settings.slots}.")
         if largest > outline.context_tokens > 0:
             assumptions.append(
                 f"The model's context of {outline.context_tokens} is ignored: larger requests "
@@ -329,7 +308,7 @@ class Planner:
             demand_per_s,
             offers,
             assumptions,
-            room.footprint(settings.slots, settings.kv_tokens),
+            room.footprint(settings.kv_tokens),
             settings.replicas,
             self.upgrade(settings, offers, demand_per_s),
         )

@@ -41,7 +41,7 @@ def with_models(
         load_s = next(s for s in (swap_s, row.load_s, ASSUMED_SWAP_S) if s is not None)
         terms = replace(terms, load_s=load_s)
         if row.inputs:
-            sizes = {"slots": MOST_INPUTS, "kv_tokens": NO_POOL}
+            sizes = {"slots": MOST_INPUTS, "auto_slots": False, "kv_tokens": NO_POOL}
             terms = replace(terms, kind="embeds", cost=terms.cost or for_inputs(cost), **sizes)
         models.append(terms)
     if recorded and known.keys() >= {*names}:
@@ -53,7 +53,11 @@ def with_models(
 
 def sized_alike(settings: Settings) -> Settings:
     """Each model that generates gets the settings' own slots and pool."""
-    sizes = {"slots": settings.slots, "kv_tokens": settings.kv_tokens}
+    sizes = {
+        "slots": settings.slots,
+        "auto_slots": settings.auto_slots,
+        "kv_tokens": settings.kv_tokens,
+    }
     models = (replace(m, **sizes) if m.kind == "generates" else m for m in settings.models)
     return replace(settings, models=tuple(models))
 

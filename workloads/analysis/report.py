@@ -15,6 +15,7 @@ from scheduler.telemetry.history import Fact
 from scheduler.telemetry.summary import STARVED_AFTER, Summary, Summing, entry_of
 from workloads.analysis.flow import Flow, Queueing
 from workloads.analysis.run import Run
+from workloads.analysis.theory import full_batch
 
 BATCHING_NOTE = (
     "M/G/1 serves one request at a time, in order, from Poisson arrivals. Batching serves several "
@@ -144,7 +145,7 @@ class Digest:
         own += [self._replicas[name] for name in record.replicas[-1:]]
         for summing in (self.total, self.policies[record.policy], *groups, *own):
             summing.add(entry, len(self.runs))
-        self.flow.add_record(record, now, header.settings.slots)
+        self.flow.add_record(record, now, full_batch(header.settings, header.cost))
         self._symptoms.add_record(record, now)
         self._origins[arrival.origin] += 1
         self._origins["forced"] += arrival.forced

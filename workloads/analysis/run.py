@@ -75,7 +75,7 @@ class Run:
             return usual
         prior = CPU_PRIOR if header.source == "real" and not header.model.gpu_layers else GPU_PRIOR
         prior = for_inputs(prior) if terms and terms.kind != "generates" else prior
-        last = last or usual
+        last, prior = last or usual, prior.on_backend_of(usual)
         return replace(fit_cost(rows, prior), copy_s=last.copy_s, image_s=last.image_s)
 
     def settings(self) -> Settings:

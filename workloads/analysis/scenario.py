@@ -12,6 +12,7 @@ from scheduler.backends.foresight import Foresight
 from scheduler.core.cost import CostModel, Work
 from scheduler.core.lengths import Floats, Lengths
 from scheduler.core.settings import Settings
+from scheduler.core.width import fullest_batch
 from scheduler.simulation import SimulatedRequest
 from scheduler.telemetry.recording import Warn
 from workloads.analysis.predictions import predict_rows
@@ -83,10 +84,12 @@ class Scenario:
         return max(r.prompt_tokens + r.output_tokens for r in self.requests(Traffic(), seed=0))
 
     def capacity_per_s(self, settings: Settings, cost: CostModel) -> float:
-        """Requests a second with the slots, or the pool, always full."""
+        """Requests a second with the slots or the pool always full, or at the best width."""
         prompt, cached, output = self._tokens()
         cells = self.mean_cells()
         batch = max(1, min(settings.slots, int(settings.kv_tokens / cells)))
+        if settings.auto_slots:
+            batch = fullest_batch(cost, settings.slots, settings.kv_tokens, cells)
         token_s = cost.decode_step_s(batch, batch * cells) / batch
         prefill_s = (prompt - cached) * (cost.prefill_s + cost.pair_s * (prompt + cached) / 2)
         work, gains = Work(batch, int(batch * cells)), np.ones(len(self.rows))

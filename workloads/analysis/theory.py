@@ -12,6 +12,9 @@ import numpy as np
 from scheduler.core.cost import CostModel
 from scheduler.core.events import Record
 from scheduler.core.settings import Settings
+from scheduler.core.width import fullest_batch
+
+_USUAL_CELLS = 500
 
 
 def squared_variation(values: Sequence[float]) -> float | None:
@@ -25,6 +28,13 @@ def mg1_wait_s(rate_per_s: float, service_s: float, variation: float) -> float |
     if load >= 1 or math.isclose(load, 1):
         return None
     return load / (1 - load) * service_s * (1 + variation) / 2
+
+
+def full_batch(settings: Settings, cost: CostModel, cells: float = _USUAL_CELLS) -> int:
+    """How many run at once on a busy replica, if each holds so many `cells`."""
+    if settings.auto_slots:
+        return fullest_batch(cost, settings.slots, settings.kv_tokens, cells)
+    return settings.slots
 
 
 def offered_load(
@@ -43,8 +53,10 @@ def offered_load(
     tokens = sum(r.generated if r.end and r.generated else max(r.generated, usual) for r in arrived)
     prompt = sum(r.arrival.prompt_tokens for r in arrived) / len(arrived)
     uncached = prompt - sum(r.cached_tokens for r in arrived) / len(arrived)
-    step_s = cost.decode_step_s(settings.slots, settings.slots * (prompt + usual / 2))
-    work_s = tokens * step_s / settings.slots + len(arrived) * cost.prompt_s(round(uncached))
+    batch = full_batch(settings, cost, cells := prompt + usual / 2)
+    work_s = tokens * cost.decode_step_s(batch, batch * cells) / batch + len(
+        arrived
+    ) * cost.prompt_s(round(uncached))
     return work_s / settings.replicas / max(1.0, now - min(record.arrival.t for record in arrived))
 
 

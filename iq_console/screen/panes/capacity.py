@@ -10,7 +10,7 @@ from iq_console.reports.plots import Series, plot
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import Picture, gauge, paragraph
 from workloads.analysis.flow import Flow
-from workloads.analysis.theory import offered_load
+from workloads.analysis.theory import full_batch, offered_load
 
 _SPAN_S = 300.0
 # The field, its label, its step and its limits.
@@ -29,9 +29,9 @@ def littles_law(desk: Desk, width: int, height: int) -> Picture:
         picture.lines = [Text("No traffic lately.", "dim")]
         return picture
     settings = board.ledger.header.settings
-    flow = Flow()
+    flow, batch = Flow(), full_batch(settings, board.cost)
     for record in records:
-        flow.add_record(record, board.now, settings.slots)
+        flow.add_record(record, board.now, batch)
     for sample in samples:
         flow.add_sample(sample)
     found = flow.queueing()
@@ -39,7 +39,9 @@ def littles_law(desk: Desk, width: int, height: int) -> Picture:
     for terms, *_ in board.models():
         own = [r for r in records if (r.arrival.model or board.first_model) == terms.name]
         cost = board.costs.get(terms.name) or terms.cost or board.cost
-        sized = replace(settings, slots=terms.slots, replicas=board.ledger.serving)
+        sized = replace(
+            settings, slots=terms.slots, auto_slots=terms.auto_slots, replicas=board.ledger.serving
+        )
         load += offered_load(own, sized, cost, board.now, _SPAN_S)
     time_s = found.in_system_by_little / (found.arrivals_per_s or 1)
     room = max(4, min(30, width - 22))

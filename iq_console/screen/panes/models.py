@@ -95,8 +95,9 @@ def model(desk: Desk, width: int, height: int) -> Picture:
     stay = "until it is crowded out"
     if terms.keep_alive_s is not None:
         stay += f", or has been idle for {words.seconds(terms.keep_alive_s)}"
+    slots = f"up to {terms.slots}" if terms.auto_slots else terms.slots
     facts = (
-        f"It {terms.kind}, on {terms.slots} slots. It stays {'pinned' if terms.pinned else stay}."
+        f"It {terms.kind}, on {slots} slots. It stays {'pinned' if terms.pinned else stay}."
         + f" Also known as {', '.join(terms.aliases)}." * bool(terms.aliases)
     )
     return Picture(paragraph(facts, width), words.harmless(terms.name))

@@ -171,6 +171,8 @@ def running(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     slots = board.slots
     picture = Picture(title=f"Running {len(board.running())}/{slots}")
+    if limit := board.batch_limit:
+        picture.title += f", limit: {limit}"
     if not (records := listed(desk, board.running())):
         picture.lines = [Text("No job is running.", "dim")]
         return picture

@@ -11,7 +11,7 @@ from scheduler.backends.llama.library import POINTER, native
 from scheduler.models.fit import room_bytes
 from scheduler.models.gpu import busy_percent
 
-_CPU, _GPU, _INTEGRATED_GPU = range(3)
+_GPU, _INTEGRATED_GPU = 1, 2
 
 
 class _Properties(ctypes.Structure):
@@ -59,10 +59,6 @@ class Device:
 
 def _handles(kind: int) -> list[int]:
     return [handle for handle in map(_get, range(_count())) if _type(handle) == kind]
-
-
-def host_bytes() -> int:
-    return Device.read(_handles(_CPU)[0]).total_bytes
 
 
 def gpus() -> list[Device]:

@@ -37,6 +37,8 @@ def _own_wishes(wishes: Wishes, kv_tokens: int) -> Wishes:
         gpu_layers=0 if wishes.gpu_layers == 0 else None,
         reuse_prefixes=False,
         speculates=False,
+        budgeted=True,  # Its room was reserved when the model that it drafts for was fitted.
+        rewinds=True,
     )
 
 

@@ -25,7 +25,6 @@ from scheduler.backends.llama.opening import default_threads
 from scheduler.backends.llama.sampler import Sampler, logits_of, sample
 from scheduler.backends.llama.sequences import Sequences, Shelf
 from scheduler.backends.llama.shortlists import UNBUILT, Drawer, Logits
-from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR
 from scheduler.core.events import Source
 from scheduler.core.plan import (
     Bind,
@@ -82,7 +81,7 @@ class LlamaEngine:
         if self.drafter is not None:
             self.info = replace(self.info, draft=self.drafter.info.name)
         self.kv_tokens, self.draft_rows = loaded.kv_tokens, loaded.draft_rows
-        self.prior = GPU_PRIOR if info.gpu_layers else CPU_PRIOR
+        self.prior = loaded.prior
         self.step_tokens: int = llama.llama_n_batch(loaded.context)
         self.cached_prefixes = max(0, loaded.sequences - options.slots - 1)
         self.pause: PauseSize | None = loaded.pause
@@ -134,7 +133,9 @@ class LlamaEngine:
         self.context = None
 
     def reload(self) -> None:
-        loaded = self._load(dataclasses.replace(self._options, kv_tokens=self.kv_tokens))
+        loaded = self._load(
+            dataclasses.replace(self._options, kv_tokens=self.kv_tokens, budgeted=True)
+        )
         if (
             loaded.kv_tokens < self.kv_tokens
             or llama.llama_n_batch(loaded.context) < self.step_tokens
@@ -170,7 +171,13 @@ class LlamaEngine:
                 result.requests[feed.id] = Stepped(lost=True)
             elif session.pictures and session.tokens[feed.start] < 0:
                 result.requests[feed.id] = self._look(session, feed, result)
-        if feeds := [feed for feed in plan.feeds if feed.id not in result.requests]:
+        passes: list[list[Feed]] = [[]]
+        for feed in plan.feeds:
+            if feed.id in plan.splits:
+                passes.append([])
+            if feed.id not in result.requests:
+                passes[-1].append(feed)
+        for feeds in filter(None, passes):
             self._step(feeds, plan, result)
         return result
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import llama_cpp
@@ -45,6 +48,32 @@ remove.argtypes, remove.restype = [POINTER, *[ctypes.c_int32] * 3], ctypes.c_boo
 def native(name: str, returns: Any, *takes: Any) -> Any:
     """A function of llama.cpp, or of a library that it links, which the bindings leave out."""
     return ctypes.CFUNCTYPE(returns, *takes)((name, llama.llama_cpp._lib))
+
+
+on_abort: list[Callable[[str], None]] = []  # Each gets the cause, just before the process ends.
+
+
+def _abort(message: bytes) -> None:
+    """A CUDA error's details are logged first, and its message only says where it happened."""
+    errors = [text for level, text in list(messages)[-8:] if level == "error"]
+    cause = f"llama.cpp aborted: {' '.join((*errors, message.decode(errors='replace')))}"
+    with suppress(OSError):
+        os.write(2, f"{cause}\n".encode())
+    for listener in on_abort:
+        listener(cause)
+
+
+_AbortCallback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+abort_callback = _AbortCallback(_abort)
+native("ggml_set_abort_callback", POINTER, _AbortCallback)(abort_callback)
+
+
+def has_kv_rows() -> bool:
+    """Whether the context that was just made attends to each sequence's own cells alone.
+
+    llama.cpp says so only in its log.
+    """
+    return any("over K/V rows enabled" in text for _, text in list(messages))
 
 
 def ran_out_of_memory() -> bool:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from scheduler.backends.engine import Card
-from scheduler.backends.llama import devices, sizing
+from scheduler.backends.llama import devices, library, sizing
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import llama
@@ -20,6 +22,7 @@ from scheduler.backends.llama.opening import (
     failure,
     open_context,
 )
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, CostModel
 from scheduler.core.events import ModelInfo
 from scheduler.core.settings import PauseSize
 from scheduler.errors import InferQueueError
@@ -29,6 +32,9 @@ from scheduler.models.gpu import unused_card_warning
 # Of what the devices held when memory ran out, try after try.
 _SHARES = (0.9, 0.8, 0.75, 0.75, 0.7, 0.7, 0.5, 0.5)
 _STATE_UNITS = 1024  # where a model has no cells, its state counts as this many
+_CPU_MASKED_SHARE = 0.25  # A CPU skips most of the work for a masked cell.
+# These are assumed of an 8B model on a GPU, as the rest of its prior is.
+_CONVERT_S, _RESHAPE_S, _BUS_BYTES_PER_S = 2e-7, 0.003, 12e9
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Loaded:
     devices: tuple[Device, ...]
     whole: bool
     draft_rows: int
+    prior: CostModel
 
     def close(self) -> None:
         llama.llama_free(self.context)
@@ -68,9 +75,8 @@ def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: 
     with ExitStack() as undo:
         model = sizer.open(layout, weights=True)
         undo.callback(llama.llama_model_free, model)
-        context = open_context(
-            model, layout.kv_tokens, counts, wishes.kv_type, len(layout.layers), threads
-        )
+        context = open_context(model, layout, counts, wishes.kv_type, threads)
+        dense = not library.has_kv_rows()
         undo.callback(llama.llama_free, context)
         places = footprints(context, sizer.devices, layout, counts.rows)
         # On a thread that then ends, since one that has decoded keeps an OpenMP team.
@@ -78,7 +84,11 @@ def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: 
             pause = thread.submit(_pause_size, model, context, outline).result()
         undo.pop_all()
     used = tuple(device for device, n in zip(sizer.devices, layout.layers, strict=False) if n)
-    notices = (_stepped_down(first, layout), sizing.expert_notice(outline, layout))
+    notices = (
+        _stepped_down(first, layout),
+        sizing.expert_notice(outline, layout),
+        sizing.quantized_pool_notice(wishes, layout),
+    )
     warning = sizing.fit_warning(sizer, wishes, layout, places)
     info = ModelInfo(
         name=Card(sizer.path.name).name,
@@ -91,8 +101,28 @@ def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: 
         memory=places,
         notices=tuple(filter(None, notices)),
     )
+    prior = _prior(outline, layout, wishes, places[-1].weights_bytes, dense)
     sizes, rows = (layout.kv_tokens, counts.sequences, pause), rows_for_drafts(outline, wishes)
-    return Loaded(model, context, info, *sizes, used, outline.whole, rows)
+    return Loaded(model, context, info, *sizes, used, outline.whole, rows, prior)
+
+
+def _prior(
+    outline: Outline, layout: Layout, wishes: Wishes, host_weights_bytes: int, dense: bool
+) -> CostModel:
+    """It has the terms that this back end and layout bring. Measured steps then correct them."""
+    prior = GPU_PRIOR if layout.layers else CPU_PRIOR
+    # llama.cpp gives a recurrent model's sequences equal runs by itself.
+    masks = dense or not outline.state_bytes
+    prior = replace(prior, dense=dense, masked_s=prior.pair_s if masks else 0.0)
+    if not layout.layers:
+        return replace(prior, masked_s=_CPU_MASKED_SHARE * prior.masked_s)
+    uploads = layout.host_experts or sum(layout.layers) < outline.layers
+    return replace(
+        prior,
+        pool_s=0.0 if wishes.kv_type == "f16" else _CONVERT_S,
+        upload_s=host_weights_bytes / _BUS_BYTES_PER_S if uploads else 0.0,
+        reshape_s=_RESHAPE_S,
+    )
 
 
 def _stepped_down(first: Layout, layout: Layout) -> str:
@@ -126,7 +156,7 @@ def _pause_size(model: Any, context: Any, outline: Outline) -> PauseSize:
     if outline.whole:
         window_tokens, window_bytes = llama.llama_n_ctx(context), cell_bytes
     return PauseSize(
-        unit_bytes=outline.kv_bytes_per_token or max(1, one // _STATE_UNITS),
+        unit_bytes=outline.kv_bytes_per_token or window_bytes or max(1, one // _STATE_UNITS),
         state_bytes=max(0, one - cell_bytes),
         cell_bytes=cell_bytes - window_bytes,
         window_bytes=window_bytes,

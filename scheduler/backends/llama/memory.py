@@ -79,10 +79,11 @@ def rows_for_drafts(outline: Outline, wishes: Wishes) -> int:
 
 
 def counts_for(outline: Outline, wishes: Wishes) -> Counts:
-    """Copies go by way of a spare sequence. Each costs a recurrent state, used or not."""
-    idle = _CACHED_STATES if outline.state_bytes else CACHED_PREFIXES
+    """Copies go by way of a spare sequence. Each costs a state or a window, used or not."""
+    idle = _CACHED_STATES if outline.state_bytes or outline.window_bytes else CACHED_PREFIXES
     sequences = wishes.slots + idle * wishes.reuse_prefixes + 1
-    return Counts(sequences, max(sequences, wishes.slots + rows_for_drafts(outline, wishes)))
+    rows = max(sequences, wishes.slots + rows_for_drafts(outline, wishes))
+    return Counts(sequences, rows, full_windows=outline.whole or wishes.rewinds)
 
 
 class Sizer:
@@ -106,17 +107,29 @@ class Sizer:
             raise InferQueueError(
                 f"{self.path} is not a model that generates text. Choose a chat model."
             )
-        usual, longer, wider = (
-            self._footprints(Layout(times * _PROBED_TOKENS), Counts(n, n))[-1].pool_bytes
-            for times, n in ((1, 1), (2, 1), (1, 2))
-        )
+        whole = architecture in _COPIED_WHOLE
+        window_tokens = 0 if whole else llama.llama_model_n_swa(model)
+        probed = _PROBED_TOKENS + 2 * window_tokens  # It must be more than two windows take.
+
+        def pool_bytes(kv_tokens: int, sequences: int, full_windows: bool = whole) -> int:
+            counts = Counts(sequences, sequences, full_windows)
+            return self._footprints(Layout(kv_tokens), counts)[-1].pool_bytes
+
+        usual = pool_bytes(probed, 1)
+        state_bytes = sequence_bytes = pool_bytes(probed, 2) - usual
+        if window_tokens:
+            state_bytes = pool_bytes(probed, 2, True) - pool_bytes(probed, 1, True)
         return Outline(
             layers=llama.llama_model_n_layer(model) + llama.llama_model_n_layer_nextn(model) + 1,
             context_tokens=llama.llama_model_n_ctx_train(model),
             has_experts=_experts(model) > 1,
-            kv_bytes_per_token=round((longer - usual) / _PROBED_TOKENS),
-            state_bytes=wider - usual,
-            whole=architecture in _COPIED_WHOLE,
+            kv_bytes_per_token=round(
+                (pool_bytes(probed + _PROBED_TOKENS, 1) - usual) / _PROBED_TOKENS
+            ),
+            state_bytes=state_bytes,
+            window_tokens=window_tokens,
+            window_bytes=sequence_bytes - state_bytes,
+            whole=whole,
         )
 
     def open(self, layout: Layout, weights: bool) -> Any:
@@ -131,8 +144,7 @@ class Sizer:
         if (placed := replace(layout, kv_tokens=0)) != self._laid_out:
             self.close()
             self.model, self._laid_out = self.open(layout, weights=False), placed
-        devices = len(layout.layers)
-        context = open_context(self.model, layout.kv_tokens, counts, self._kv_type, devices)
+        context = open_context(self.model, layout, counts, self._kv_type)
         try:
             return footprints(context, self.devices, layout, counts.rows)
         finally:

@@ -13,10 +13,11 @@ from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import POINTER, llama, native
 from scheduler.errors import InferQueueError
 from scheduler.models import ollama
-from scheduler.models.fit import POOL_STEP
+from scheduler.models.fit import POOL_STEP, Layout
 from scheduler.models.pull import check_gguf
 
 _STEP_TOKENS = 512
+_UPLOADING_STEP_TOKENS = 2048  # Each step uploads the experts that are on the CPU, so few are best.
 _OVERLAPPED_STEPS = 4  # several devices work on the parts of a larger step at once
 _GGML_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}
 _host_buffers = native("ggml_backend_cpu_buffer_type", POINTER)
@@ -25,6 +26,7 @@ _host_buffers = native("ggml_backend_cpu_buffer_type", POINTER)
 class Counts(NamedTuple):
     sequences: int
     rows: int  # of logits, in one step
+    full_windows: bool = False  # Sliding-window layers keep every cell, as the others do.
 
 
 class OutOfMemoryError(InferQueueError):
@@ -77,18 +79,17 @@ def open_model(
     raise failure(f"load {path}", ollama.UNLOADABLE if ollama.is_link(path) else fix)
 
 
-def open_context(
-    model: Any, kv_tokens: int, counts: Counts, kv_type: str, devices: int, threads: int = 1
-) -> Any:
-    params = llama.llama_context_default_params()
+def open_context(model: Any, layout: Layout, counts: Counts, kv_type: str, threads: int = 1) -> Any:
+    params, kv_tokens = llama.llama_context_default_params(), layout.kv_tokens
     # A smaller context would cap the batch below the number of sequences.
     params.n_ctx = max(kv_tokens, POOL_STEP)
-    params.n_seq_max, params.n_outputs_max = counts
-    params.n_ubatch = _STEP_TOKENS
-    params.n_batch = _STEP_TOKENS * (_OVERLAPPED_STEPS if devices > 1 else 1)
+    params.n_seq_max, params.n_outputs_max, params.swa_full = counts
+    params.n_ubatch = _UPLOADING_STEP_TOKENS if layout.host_experts else _STEP_TOKENS
+    overlapped = _OVERLAPPED_STEPS if len(layout.layers) > 1 else 1
+    params.n_batch = max(params.n_ubatch, _STEP_TOKENS * overlapped)
     params.n_threads = params.n_threads_batch = threads
     params.type_k = params.type_v = _GGML_TYPES[kv_type]
-    params.kv_unified = params.swa_full = True
+    params.kv_unified = True
     if context := llama.llama_init_from_model(model, params):
         return context
     raise failure(

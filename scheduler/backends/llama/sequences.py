@@ -7,6 +7,7 @@ of that when a request would go on from such a line, so no answer ever does.
 from __future__ import annotations
 
 import ctypes
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from scheduler.core.settings import PauseSize
 
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _FAR = 1 << 25  # a position that no pool reaches
+_FREED_BUFFERS, _LARGEST_FREED_BYTES = 2, 512 << 20
 _Blob = NDArray[np.uint8]
 # Under M-RoPE an image has fewer positions than cells. From each of these cells on, so many fewer.
 _Lags = tuple[tuple[int, int], ...]
@@ -32,6 +34,20 @@ class Shelf:
 
     pages: dict[int, _Blob] = field(default_factory=dict)
     lags: dict[int, _Lags] = field(default_factory=dict)  # by page
+    # The first write to a new buffer faults on every page of it, so the last ones freed are reused.
+    freed: deque[_Blob] = field(default_factory=lambda: deque(maxlen=_FREED_BUFFERS))
+
+    def release(self, page: int) -> None:
+        blob = self.pages.pop(page, None)
+        if blob is not None and blob.flags.owndata and len(blob) <= _LARGEST_FREED_BYTES:
+            self.freed.append(blob)
+
+    def buffer(self, size: int) -> _Blob:
+        for position, blob in enumerate(self.freed):
+            if len(blob) == size:
+                del self.freed[position]
+                return blob
+        return np.empty(size, np.uint8)
 
 
 class Sequences:
@@ -41,7 +57,7 @@ class Sequences:
         self, context: Any, count: int, size: PauseSize, whole: bool, shelf: Shelf
     ) -> None:
         self.ids: dict[int, int] = {}  # from a line to its sequence
-        self.pages, self._page_lags = shelf.pages, shelf.lags
+        self._shelf, self.pages, self._page_lags = shelf, shelf.pages, shelf.lags
         self._lags: dict[int, _Lags] = {}  # by line
         self.spoiled: set[int] = set()
         self._context, self._stateful, self._whole = context, size.checkpoints, whole
@@ -109,7 +125,7 @@ class Sequences:
         self._follow_lags(op)
         match op:
             case ops.Discard(page):
-                self.pages.pop(page, None)
+                self._shelf.release(page)
             case ops.Drop(line):
                 self._clear(self.of(line))
                 self._free.append(self.ids.pop(line))
@@ -145,7 +161,9 @@ class Sequences:
                 end = self.position(line, cells)
                 return bool(llama.llama_memory_seq_rm(self._memory, self.of(line), end, -1))
             case ops.Restore(page, line):
-                return self._append(self.pages.pop(page, None), self.of(line))
+                restored = self._append(self.pages.get(page), self.of(line))
+                self._shelf.release(page)
+                return restored
             case ops.Resume(page, line):
                 flags = 0 if self._whole else _STATE_ONLY
                 return self._write(self.pages.get(page), self.of(line), flags)
@@ -194,7 +212,7 @@ class Sequences:
     def _read(self, sequence: int, flags: int) -> _Blob | None:
         size = llama.llama_state_seq_get_size_ext(self._context, sequence, flags)
         try:
-            blob = np.empty(size, np.uint8)
+            blob = self._shelf.buffer(size)
         except MemoryError:
             return None
         arguments = (self._context, _address(blob), size, sequence, flags)

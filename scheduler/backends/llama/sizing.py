@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from scheduler.backends.llama.devices import host_bytes
 from scheduler.backends.llama.memory import Sizer
 from scheduler.core.events import Footprint
 from scheduler.errors import InferQueueError
-from scheduler.models.fit import POOL_STEP, Layout, Outline, Wishes, fit, largest_pool
+from scheduler.models import host
+from scheduler.models.fit import POOL_STEP, Layout, Outline, Wishes, fit, largest_pool, slots_cap
 from scheduler.models.footprints import size_of
 
 # llama.cpp keeps books on each cell even of a pool that it only measures.
@@ -18,9 +18,9 @@ _MOST_TOKENS = 1 << 24
 
 def lay_out(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) -> Layout:
     """Raises where the host's part cannot fit: that would end in the kernel's killing us."""
-    outline, memory = sizer.outline, host_bytes()
+    outline, memory = sizer.outline, host.total_bytes()
     if rooms is None:
-        rooms = [device.room_bytes for device in sizer.devices]
+        rooms = [one.free_bytes if wishes.budgeted else one.room_bytes for one in sizer.devices]
         rooms[:1] = [max(0, room - wishes.reserved_bytes) for room in rooms[:1]]
     asked = wishes.kv_tokens or 0
     if asked > _MOST_TOKENS or asked * outline.kv_bytes_per_token > memory + sum(rooms):
@@ -48,11 +48,21 @@ def whole_on_one_gpu(sizer: Sizer, wishes: Wishes, kv_tokens: int) -> Footprint:
     return sizer.measure(Layout(kv_tokens, layers), wishes)[0]
 
 
+def cap_within(sizer: Sizer, wishes: Wishes, room_bytes: int) -> int:
+    """The most slots that `--slots auto` may use, in so much memory."""
+    if not wishes.auto_slots:
+        return wishes.slots
+    weights_bytes = whole_on_one_gpu(sizer, replace(wishes, slots=1), POOL_STEP).total_bytes
+    return slots_cap(
+        sizer.outline, wishes.slots, room_bytes - weights_bytes - wishes.reserved_bytes
+    )
+
+
 def pool_within(sizer: Sizer, wishes: Wishes, room_bytes: int) -> int:
     """The largest pool beside the whole model on one GPU; 0 if there is no room for any."""
     outline = sizer.outline
     each = outline.kv_bytes_per_token
-    most = room_bytes // each if each else wishes.slots * outline.context_tokens
+    most = room_bytes // each if each else wishes.full_contexts * outline.context_tokens
     return largest_pool(
         0,
         min(most, _MOST_TOKENS),
@@ -80,6 +90,15 @@ def expert_notice(outline: Outline, layout: Layout) -> str:
     return f"To fit, the experts in {layers} are on the CPU."
 
 
+def quantized_pool_notice(wishes: Wishes, layout: Layout) -> str:
+    if wishes.kv_type == "f16" or not layout.layers:
+        return ""
+    return (
+        f"With --kv-type {wishes.kv_type}, a GPU converts the whole used pool to f16 at each step, "
+        "so steps slow down as it fills. Leave the flag out, unless the pool is too small without."
+    )
+
+
 def fit_warning(sizer: Sizer, wishes: Wishes, layout: Layout, places: Sequence[Footprint]) -> str:
     """Layers on the CPU are no fault where the operator asked for that."""
     for device, place in zip(sizer.devices, places[:-1], strict=False):
@@ -90,5 +109,5 @@ def fit_warning(sizer: Sizer, wishes: Wishes, layout: Layout, places: Sequence[F
         return ""
     return (
         f"Only {offloaded} of {layers} layers are on the GPU, so answers are slow. "
-        "Free GPU memory, lower --kv-tokens, or use --kv-type q8_0."
+        "Free GPU memory, lower --kv-tokens, or choose a smaller quantization of the model."
     )

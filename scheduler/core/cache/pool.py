@@ -14,7 +14,7 @@ from scheduler.core.cache.store import Store
 from scheduler.core.cache.tree import SHARED, Match, Node, find
 from scheduler.core.cache.worth import PROMISED, WANTED, Appraiser, Worth
 from scheduler.core.cost import CostModel
-from scheduler.core.plan import Bind, Rest, Resume
+from scheduler.core.plan import Bind, Op, Rest, Resume
 from scheduler.core.request import Rank, Request, State
 from scheduler.core.settings import Settings
 
@@ -61,6 +61,10 @@ class KvPool:
     def free(self) -> int:
         """Cells that can be had without evicting any."""
         return min(self.store.free, self.available)
+
+    @property
+    def used(self) -> int:
+        return self.capacity - self.store.free
 
     @property
     def idle_cells(self) -> int:
@@ -134,13 +138,21 @@ class KvPool:
         held -= self.shared_with_running(request, leaving)
         return self.capacity - max(held, self._windows(without) + min(request.tokens, self._window))
 
-    def admit(self, request: Request) -> None:
-        """Bring back what it claimed, and reserve the rest of its cells."""
+    def admit(self, request: Request, offload_idle: bool = False, spare: int = 0) -> list[Op]:
+        """Bring back what it claimed, and reserve the rest of its cells.
+
+        So many `spare` cells are freed first, and left free. The operations up to there are
+        returned, and the rest stay in the store.
+        """
         assert request not in self.unsettled
         store, claim, root = self.store, self._claims.get(request), self.root_of(request)
         match = claim.match if claim else Match(root, 0, 0, 0)
         parent = self._pin(match)
         state = parent.checkpoints.pop(match.cells, None)  # out of eviction's reach, until used
+        store.take(spare)
+        urgent = store.take_ops() if spare else []
+        if offload_idle:
+            store.offload_idle()
         parent = self._bring_back(parent, match.cells)
         self._note_passed_over(parent, request)
         self._unclaim(request)
@@ -148,6 +160,7 @@ class KvPool:
         leaf.conversation, ids = request.conversation, request.token_ids
         leaf.tokens = None if ids is None else ids[leaf.start :]
         store.take(leaf.end - leaf.start)
+        store.free += spare
         self.held += leaf.end - leaf.start
         store.branch(leaf)
         parent.adopt(leaf)
@@ -162,13 +175,14 @@ class KvPool:
         if ids is None:
             # A simulated request without tokens is taken at its word on what it finds cached.
             request.computed = leaf.resident = max(match.cells, request.ticket.reusable)
-            return
+            return urgent
         if self.stateful and store.host_limit != 0:
             parting = match.common if match.common - match.cells >= _WORTH_A_WAIT else 0
             hold.stops = [parting, request.settled, request.prompt_tokens - 1]
         for other in parent.claims:
             if other.token_ids and leaf.first in other.token_ids[leaf.start : leaf.start + 1]:
                 self.unsettled[other] = None
+        return urgent
 
     def _pin(self, match: Match) -> Node:
         """Hold the path up to the match's edge, and return its last node."""
@@ -255,10 +269,14 @@ class KvPool:
         return size.page_worth(cells) + self.stateful * size.checkpoint_worth(request.computed)
 
     def can_save(self, request: Request) -> bool:
-        limit, promised = self.store.host_limit, self.appraiser.promised
-        return request.computed > 0 and (
-            limit is None or sum(promised.values()) + self.pause_worth(request) <= limit
-        )
+        if self.store.host_limit is None:
+            return request.computed > 0
+        return request.computed > 0 and self.has_host_room(self.pause_worth(request))
+
+    def has_host_room(self, cells: int) -> bool:
+        """For a pause, beside those that are paused already."""
+        limit = self.store.host_limit
+        return limit is None or sum(self.appraiser.promised.values()) + cells <= limit
 
     def pause(self, request: Request) -> None:
         """Its cells stay where they are until others need the room. It must `claim` them next."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections.abc import Iterable
 
 from scheduler.core.cache.tree import Node, Page
 from scheduler.core.cache.worth import PROMISED, Appraiser, Worth
@@ -186,7 +187,18 @@ class Store:
             self.ops.pop()
         self.ops.append(Trim(line, resident))
 
-    def _evict(self, wanted: float) -> None:
+    def offload_idle(self) -> None:
+        """Move out the idle prefixes that nobody waits for, as far as host memory has room."""
+        limit = self._usual_limit if self.host_limit is None else self.host_limit
+
+        def movable(node: Node) -> bool:
+            fits = self.host_cells + self.size.page_worth(node.resident - node.start) <= limit
+            return fits and not (node.holders or node.claims)
+
+        while node := next(filter(movable, self.tips), None):
+            self._evict(math.inf, [node])
+
+    def _evict(self, wanted: float, among: Iterable[Node] | None = None) -> None:
         """From the end of the idle line that is worth least, until that is no longer so."""
 
         def last_page(node: Node) -> int:
@@ -198,7 +210,11 @@ class Store:
             return start
 
         appraise = self._appraiser.worth
-        idle = [(appraise(node, last_page(node)), node) for node in self.tips if not node.holders]
+        idle = [
+            (appraise(node, last_page(node)), node)
+            for node in among or self.tips
+            if not node.holders
+        ]
         if not idle:
             raise AssertionError(f"{wanted} cells are needed, and only {self.free} can be had")
         worth, node = min(idle, key=lambda pair: pair[0])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from scheduler.core.cost import BATCHES, CostModel, Work
+from scheduler.core.cost import BATCHES, UPLOAD_ROWS, CostModel, Work
 
 MOST_DRAFTED = 47  # for one answer, in one step
 _MARGIN = 1.03  # costs and chances are estimates, so a smaller gain is not worth the risk
@@ -25,6 +25,7 @@ class Prospect(NamedTuple):
     chances: Sequence[float]  # for each token, that it and all before it are right
     context: int  # the cells that each adds to the step's attention
     modelled: bool = False  # a draft model has yet to write them
+    room: int = 0  # the longest that its draft may be, with padding
 
 
 class Allotment(NamedTuple):
@@ -47,29 +48,92 @@ def choose(
     rows: int,
     added_s: float,
     drafter: CostModel | None = None,
+    last_rows: int | None = None,
 ) -> Allotment:
-    """`work` is the step's without drafts. They may add so many `rows`, and so much time."""
+    """`work` is the step's without drafts. They may add so many `rows`, and so much time.
+
+    A step with the `last_rows` of the step before can replay its graph.
+    """
+    last_rows = work.decodes if last_rows is None else last_rows
+    plain_s = max(cost.step_s(_with_drafts(work, cost, _Option(0, 0.0, 0), last_rows)), 1e-12)
     likeliest = sorted(
         (-chance, depth, id)
         for id, prospect in prospects.items()
         for depth, chance in enumerate(prospect.chances)
     )[: max(0, rows)]
-    plain_s = max(cost.step_s(work), 1e-12)
-    tokens, context, drafting_s = float(work.decodes), work.context, 0.0
+    series = [_unequal(likeliest, prospects, drafter)]
+    if (cost.masked_s or cost.reshape_s) and len(prospects) == work.decodes:
+        series.append(_equal(prospects.values(), rows, drafter))
+    best_gain, best = _MARGIN, None
+    for options in series:
+        for option in options:
+            step_s = cost.step_s(_with_drafts(work, cost, option, last_rows)) + option.drafting_s
+            if step_s - plain_s > added_s + cost.reshape_s:
+                break
+            gain = (1 + option.tokens / work.decodes) * plain_s / max(step_s, 1e-12)
+            if gain > best_gain:
+                best_gain, best = gain, option
+    if best is None:
+        return Allotment({}, work)
+    if best.each:
+        lengths = dict.fromkeys(prospects, best.each)
+    else:
+        lengths = dict(Counter(id for _, _, id in likeliest[: best.rows]))
+    return Allotment(lengths, _with_drafts(work, cost, best, last_rows), best_gain)
+
+
+class _Option(NamedTuple):
+    """What some drafts would add to a step."""
+
+    rows: int
+    tokens: float  # that are expected to be accepted
+    context: int
+    drafting_s: float = 0.0
+    each: int = 0  # the length of every answer's draft, if they are equal
+
+
+def _with_drafts(work: Work, cost: CostModel, option: _Option, last_rows: int) -> Work:
+    rows = work.decodes + option.rows
+    masked = work.masked * rows // work.decodes
+    if cost.masked_s and not cost.dense and option.rows and not option.each:
+        masked = rows * (work.context - work.context // work.decodes)
+    return Work(
+        rows,
+        work.context + option.context,
+        masked=masked,
+        pool=work.pool,
+        uploads=int(bool(cost.upload_s) and rows >= UPLOAD_ROWS),
+        reshapes=int(bool(cost.reshape_s) and rows != last_rows),
+    )
+
+
+def _unequal(
+    likeliest: Sequence[tuple[float, int, int]],
+    prospects: Mapping[int, Prospect],
+    drafter: CostModel | None,
+) -> Iterator[_Option]:
+    """The likeliest tokens of all, one more in each option."""
+    tokens, context, drafting_s = 0.0, 0, 0.0
     abreast = Counter[int]()  # in each of the draft model's steps
-    best_gain, best_count, best_context = _MARGIN, 0, context
     for count, (doubt, depth, id) in enumerate(likeliest, start=1):
         tokens, context = tokens - doubt, context + prospects[id].context
         if drafter is not None and prospects[id].modelled:
             drafting_s -= drafter.batch_s(abreast[depth]) if abreast[depth] else 0.0
             abreast[depth] += 1
             drafting_s += drafter.decode_step_s(abreast[depth], prospects[id].context)
-        step_s = cost.decode_step_s(work.decodes + count, context) + drafting_s
-        if step_s - plain_s > added_s:
-            break
-        if (gain := tokens / work.decodes * plain_s / max(step_s, 1e-12)) > best_gain:
-            best_gain, best_count, best_context = gain, count, context
-    if not best_count:
-        return Allotment({}, work)
-    lengths = Counter(id for _, _, id in likeliest[:best_count])
-    return Allotment(dict(lengths), Work(work.decodes + best_count, best_context), best_gain)
+        yield _Option(count, tokens, context, drafting_s)
+
+
+def _equal(
+    prospects: Collection[Prospect], rows: int, drafter: CostModel | None
+) -> Iterator[_Option]:
+    """Drafts of one length, padded where need be, so that no row attends to another's cells."""
+    longest = min(rows // len(prospects), *(prospect.room for prospect in prospects))
+    context, tokens, drafting_s = sum(prospect.context for prospect in prospects), 0.0, 0.0
+    for length in range(1, longest + 1):
+        guessed = [prospect for prospect in prospects if len(prospect.chances) >= length]
+        tokens += sum(prospect.chances[length - 1] for prospect in guessed)
+        modelled = [prospect.context for prospect in guessed if prospect.modelled]
+        if drafter is not None and modelled:
+            drafting_s += drafter.decode_step_s(len(modelled), sum(modelled))
+        yield _Option(length * len(prospects), tokens, length * context, drafting_s, length)

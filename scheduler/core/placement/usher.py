@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from scheduler.core.cache.lineage import Lineage
-from scheduler.core.orders import Amend, Move, Offer, Recall, Resumption
+from scheduler.core.orders import Amend, Move, Offer, Recall, Resize, Resumption
 from scheduler.core.placement.alone import KEPT_WARM, WARM_TOKENS, candidates
 from scheduler.core.placement.backlog import Backlog
 from scheduler.core.placement.soonest import can_send, soonest
+from scheduler.core.placement.widths import Widths
 from scheduler.core.plan import Luggage
 from scheduler.core.policy import View
 from scheduler.core.request import Request, State
@@ -39,6 +40,7 @@ class Usher:
         self._luggage: dict[int, tuple[str, Luggage]] = {}  # with its stamp
         self._cleared_s: dict[int, float] = {}
         self._backlogs: dict[Seat, Backlog] = {}
+        self._widths = Widths()
         self._placed_s, self._stale = -math.inf, False
         self._turns = Counter[str]()
         self._stuck = OrderedDict[int, Seat]()
@@ -90,6 +92,14 @@ class Usher:
         seat.standby.discard(request.id)
         self._bound.pop(request, None)
         self._cleared_s.pop(request.id, None)
+
+    def resize(self, view: View) -> None:
+        choosing = (s for s in self._seats.values() if s.terms.auto_slots and s.is_open)
+        for seats in by_model(choosing).values():
+            for seat, width in self._widths.revise(view, seats):
+                self.due |= width.rows > seat.slots
+                seat.width = width
+                self._orders[seat.name].append(Resize(width))
 
     def place(self, view: View) -> None:
         stale = self._stale and view.now >= self._placed_s + _REPLANNED_S

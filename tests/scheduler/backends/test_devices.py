@@ -11,7 +11,7 @@ import httpx
 import numpy as np
 import pynvml
 import pytest
-from helpers import COMMAND, free_port, until, url_of, user
+from helpers import COMMAND, free_port, is_ready, until, url_of, user
 from stand_in import devices, doctor
 
 from scheduler.backends.llama.loading import load
@@ -44,8 +44,9 @@ def serving(folder, environment, model, *flags):
     command = [*COMMAND, "serve", "--predictor", "prompt-length", *map(str, (*words, *flags))]
     with log.open("w") as file, subprocess.Popen(command, env=environment, stderr=file) as process:
         try:
-            until(lambda: "Chat format" in log.read_text() or process.poll() is not None)
+            until(lambda: is_ready(port) or process.poll() is not None)
             assert process.poll() is None, log.read_text()
+            until(lambda: "Slots" in log.read_text())
             yield f"http://127.0.0.1:{port}"
         finally:
             process.terminate()

@@ -166,7 +166,7 @@ def test_doctor_counts_the_places_and_the_memory_that_replicas_need(gguf, monkey
         return json.loads(ran.out)["checks"][name]
 
     monkeypatch.setattr("iq_console.cli.checks.Cluster", cluster)
-    monkeypatch.setattr("scheduler.backends.llama.devices.host_bytes", lambda: 4 << 30)
+    monkeypatch.setattr("scheduler.models.host.total_bytes", lambda: 4 << 30)
     three = check("replicas", "--ray", HEAD, "--replicas", 3, "--threads", 1)
     assert not three["ok"] and "Only 2 of 3 replicas have a place" in three["text"]
     assert [check("memory", "--replicas", count)["ok"] for count in (2, 16)] == [True, False]

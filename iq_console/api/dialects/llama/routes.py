@@ -78,7 +78,7 @@ def _apply_template(asked: Asked) -> Response:
 
 def _total_slots(asked: Asked, listing: Listing) -> int:
     seats = (seat for seat in asked.service.seats() if seat.model == listing.name)
-    return sum(seat.slots for seat in seats if seat.is_open) or listing.terms.slots
+    return sum(seat.terms.slots for seat in seats if seat.is_open) or listing.terms.slots
 
 
 def _props(asked: Asked) -> Response:

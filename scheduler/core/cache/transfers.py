@@ -1,0 +1,45 @@
+"""Spreads the copies that a start needs over several steps, so that the other streams go on.
+
+The store's books change at once, and only the engine is behind. It has the cells for the streams
+to grow meanwhile, because those were freed before the start and are not used by it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+from scheduler.core.plan import Copy, Op
+
+
+class Transfer:
+    def __init__(self, id: int, urgent: list[Op], spare_cells: int) -> None:
+        """The `urgent` operations come before the start's, and free the `spare_cells`."""
+        self.id = id  # of the request that is starting
+        self._urgent, self._later = urgent, deque[Op]()
+        self._spare_cells = spare_cells
+
+    @property
+    def is_done(self) -> bool:
+        return not self._later
+
+    def take(self, new: Iterable[Op], streams: int, copied_cells: float) -> list[Op]:
+        """For one step: so many cells of copies, or all of them once the streams have no room."""
+        self._later += new
+        self._spare_cells -= streams
+        if not streams or self._spare_cells < 0:
+            return self.take_all(())
+        ops, self._urgent = self._urgent, []
+        left, copied = copied_cells - sum(op.worth for op in ops if isinstance(op, Copy)), bool(ops)
+        while self._later:
+            if isinstance(op := self._later[0], Copy):
+                if copied and op.worth > left:
+                    break
+                left, copied = left - op.worth, True
+            ops.append(self._later.popleft())
+        return ops
+
+    def take_all(self, new: Iterable[Op]) -> list[Op]:
+        ops = [*self._urgent, *self._later, *new]
+        self._urgent, self._later = [], deque()
+        return ops

@@ -1,0 +1,53 @@
+"""Keeps the batch width of each replica up to date, for the models under `--slots auto`."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from scheduler.core.policy import View
+from scheduler.core.request import Request
+from scheduler.core.seats import Seat
+from scheduler.core.width import Candidate, Width, choose_width
+
+# A choice holds for this long, unless the requests in flight change by this share of their number.
+_HOLDS_S, _CHANGE = 0.25, 1 / 8
+_FURTHEST = 1024  # How far into the queue it looks, for all the replicas together.
+
+
+class Widths:
+    def __init__(self) -> None:
+        self._chosen: dict[str, tuple[float, int, int]] = {}  # When, for how many, on how many.
+
+    def revise(self, view: View, seats: Sequence[Seat]) -> Iterator[tuple[Seat, Width]]:
+        """The new widths among one model's open `seats`. Each gets an equal part of the queue."""
+        model, count = seats[0].model, len(seats)
+        queue = view.queue.of(model)
+        in_flight = len(queue) + sum(seat.running for seat in seats)
+        then_s, were, replicas = self._chosen.get(model, (-math.inf, 0, 0))
+        steady = abs(in_flight - were) <= _CHANGE * were and replicas == count
+        if steady and view.now < then_s + _HOLDS_S:
+            return
+        self._chosen[model] = view.now, in_flight, count
+        furthest = min(_FURTHEST, count * (seats[0].terms.slots + 1))
+        waiting = list(islice(queue.in_order(), 0, furthest, count))
+        estimates = view.estimates_of(model)
+        for seat in seats:
+            order = (
+                Candidate(estimates.index_s(request), request.tokens, request.streams)
+                for request in _in_running_order(view, seat, waiting)
+            )
+            own = seat.running + len(queue) / count
+            if (width := choose_width(order, own, seat.cost, seat.terms.slots)) != seat.width:
+                yield seat, width
+
+
+def _in_running_order(view: View, seat: Seat, waiting: list[Request]) -> Iterable[Request]:
+    if not view.policy.pauses:
+        return chain(seat.begun.values(), waiting)
+    for request in seat.begun.values():
+        view.rank(request)
+    running = sorted(seat.begun.values(), key=lambda request: request.rank)
+    return heapq.merge(running, waiting, key=lambda request: request.rank)

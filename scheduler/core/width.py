@@ -1,0 +1,72 @@
+"""Chooses how many requests run at once, under `--slots auto`.
+
+A step has a fixed cost, which all its rows share, and a cost for each row. One more row gives its
+request a token without a step of its own, and those behind it start that much sooner. It also
+lengthens the step for the shorter requests, which would otherwise have ended first. The batch is
+as wide as makes the gain, less that delay, greatest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from scheduler.core.cost import BATCHES, CostModel
+from scheduler.core.settings import BatchLimit
+
+_READABLE_STEP_S = 1 / 8  # People read about five tokens a second.
+
+
+class Candidate(NamedTuple):
+    size_s: float  # Its Gittins index: the work that it takes for each chance of finishing.
+    cells: int
+    streams: bool
+
+
+class Width(NamedTuple):
+    rows: int
+    limit: BatchLimit  # What keeps it from being wider.
+
+
+def longest_step_s(cost: CostModel, cells: float) -> float:
+    """A stream should keep up with its reader, unless it could not even alone."""
+    alone_s = cost.decode_step_s(1, cells)
+    return max(_READABLE_STEP_S, 2 * alone_s) if alone_s <= _READABLE_STEP_S else math.inf
+
+
+def choose_width(order: Iterable[Candidate], in_flight: float, cost: CostModel, cap: int) -> Width:
+    """`order` is the head of the `in_flight` requests, in the order in which they would run.
+
+    Where all of them should run, the width also has room for the newcomers that would.
+    """
+    rows = best_rows = context = 0
+    step_s = sizes_s = gain_s = best_gain_s = 0.0
+    limit_s = math.inf
+    for size_s, cells, streams in order:
+        wider_s = cost.decode_step_s(rows + 1, context + cells)
+        if streams and limit_s == math.inf:
+            limit_s = longest_step_s(cost, cells)
+        if rows == cap or (rows and wider_s > limit_s):
+            return Width(best_rows, "cap" if best_rows == cap else "compute")
+        row_s = wider_s - step_s
+        usual_row_s = cost.decode_step_s(rows + 1, context + context / max(1, rows)) - step_s
+        fixed_s = step_s - rows * usual_row_s
+        # Each request ahead counts by how surely it ends first: one of equal size counts nothing.
+        shorter = max(0.0, rows - sizes_s / size_s)
+        rows, context, step_s, sizes_s = rows + 1, context + cells, wider_s, sizes_s + size_s
+        if rows > 1:
+            # Only some of those behind it gain as much. The root did best in simulated bursts.
+            gain_s += fixed_s * math.sqrt(in_flight / rows) - row_s * shorter
+        if gain_s >= best_gain_s:
+            best_rows, best_gain_s = rows, gain_s
+    if best_rows < rows:
+        return Width(best_rows, "compute")
+    return Width(cap, "cap")
+
+
+def fullest_batch(cost: CostModel, cap: int, kv_tokens: int, cells: float) -> int:
+    """The width that gives most tokens a second, for requests that hold so many `cells` each."""
+    most = max(1, min(cap, int(kv_tokens / max(1.0, cells))))
+    widths = (most, *(rows for rows in reversed(BATCHES) if rows < most))
+    return min(widths, key=lambda rows: cost.decode_step_s(rows, rows * cells) / rows)
