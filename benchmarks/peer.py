@@ -1,51 +1,72 @@
-"""Latency against a llama-server (4 slots, a pool of 8,192): bursts, then any loads given.
+"""Bursts against llama-server at each number of slots. Ours has no flag but the model.
 
-Each round has a fresh InferQueue, whose predictor has met none of the prompts.
+Every run has a fresh server, so the predictor has met none of the prompts. Results are kept in a
+file as they come, and the same command goes on from there.
 """
 
 from __future__ import annotations
 
+import argparse
 import random
 import statistics
-import sys
+from contextlib import ExitStack
+from pathlib import Path
 
-from benchmarks.common import serving
+import msgspec
+
+from benchmarks.common import llama_server, ratio, serving
 from workloads.traffic import prompts
-from workloads.traffic.bench import Measurement, Target, headline_figures, ratios
+from workloads.traffic.bench import Measurement, Target, headline_figures
 from workloads.traffic.schedule import Traffic
 
-REQUESTS, MAX_TOKENS = 40, 1024
-BURST_SEEDS, _STEADY_SEEDS = range(5), range(2)
+_REQUESTS, _MAX_TOKENS = 40, 1024
+_OURS = "InferQueue"
+Results = dict[str, dict[int, Measurement]]  # by server, and then by seed
 
 
-def compare(peer: str, label: str, rates: dict[int, float | None]) -> list[Measurement]:
-    """`rates` has each seed's requests a second, or None for a burst. Returns the peer's rounds."""
-    rounds: dict[str, list[Measurement]] = {"own": [], "peer": []}
-    for seed, rate in rates.items():
-        rows = prompts.draw(REQUESTS, "mixed", random.Random(seed))
-        with serving("--kv-tokens", 8192) as served:
-            for name, url in [("own", served.url), ("peer", peer)][:: -1 if seed % 2 else 1]:
-                target = Target(url, max_tokens=MAX_TOKENS)
-                rounds[name].append(target.run(rows, Traffic.of(None, rate), seed))
-    done = {name: sum(one.completed for one in own) for name, own in rounds.items()}
-    print(f"{label}: completed {done} of {REQUESTS * len(rates)}")
-    for figure, ratio in ratios(rounds["own"], rounds["peer"]).items():
-        own, other = (
-            statistics.fmean(headline_figures(one)[figure] or 0 for one in side)
-            for side in rounds.values()
-        )
-        spread = "{ratio:.2f} ({min:.2f}-{max:.2f})".format(**ratio)
-        print(f"  {figure}: {own:.3f} against {other:.3f}, {spread}", flush=True)
-    return rounds["peer"]
+def _burst(server: str, program: str, seed: int) -> Measurement:
+    rows = prompts.draw(_REQUESTS, "mixed", random.Random(seed))
+    with ExitStack() as stack:
+        if server == _OURS:
+            url = stack.enter_context(serving()).url
+        else:
+            url = stack.enter_context(llama_server(program, f"{server} -c 16384 -kvu -fa on"))
+        return Target(url, max_tokens=_MAX_TOKENS).run(rows, Traffic(), seed)
 
 
-def main(peer: str, loads: list[float]) -> None:
-    bursts = compare(peer, "burst", dict.fromkeys(BURST_SEEDS))
-    for load in loads:
-        # Capacity is the pace at which the peer cleared the same prompts as a burst.
-        rates = {seed: load * REQUESTS / bursts[seed].last_answer_s for seed in _STEADY_SEEDS}
-        compare(peer, f"load {load}", dict(rates))
+def _report(results: Results) -> None:
+    """Each of its settings is set beside ours on the seeds that both have run."""
+    for server, theirs in results.items():
+        seeds = sorted(theirs.keys() & results[_OURS].keys())
+        done = sum(theirs[seed].completed for seed in seeds)
+        print(f"REAL {server}: {len(seeds)} seeds, {done} of {_REQUESTS * len(seeds)} completed")
+        for figure in headline_figures(theirs[seeds[0]]):
+            own, other = (
+                [headline_figures(side[seed])[figure] or 0.0 for seed in seeds]
+                for side in (results[_OURS], theirs)
+            )
+            against = "" if server == _OURS else f", ours over it {ratio(own, other)}"
+            print(f"  {figure}: {statistics.fmean(other):.3f}{against}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_server", help="the program")
+    parser.add_argument("results", type=Path, help="a JSON file")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--slots", type=int, nargs="+", default=[1, 4, 16, 40])
+    given = parser.parse_args()
+    results: Results = {}
+    if given.results.exists():
+        results = msgspec.json.decode(given.results.read_bytes(), type=Results)
+    servers = [_OURS, *(f"-np {slots}" for slots in given.slots)]
+    for seed in range(given.seeds):
+        for server in random.Random(seed).sample(servers, len(servers)):
+            if seed not in results.setdefault(server, {}):
+                results[server][seed] = _burst(server, given.llama_server, seed)
+                given.results.write_bytes(msgspec.json.encode(results))
+    _report(results)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], [*map(float, sys.argv[2:])])
+    main()

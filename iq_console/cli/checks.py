@@ -199,9 +199,11 @@ class Checks:
         wishes = self.engine
         with suppress(InferQueueError):  # another check says what is wrong with its companions
             wishes = self._opened(wishes)[1] if wishes.draft or wishes.mmproj else wishes
+        room = self._survey.room_bytes, self._survey.on_gpu
         with closing(Sizer(self._model_path(), self._gpus, wishes.kv_type)) as sizer:
             wishes = replace(
-                wishes, slots=sizing.cap_within(sizer, wishes, self._survey.room_bytes)
+                wishes,
+                slots=sizing.cap_within(sizer, wishes, *room),
             )
             layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
             places = sizer.measure(layout, wishes)

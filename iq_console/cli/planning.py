@@ -42,7 +42,7 @@ def _room(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) -> Itera
     usable = room_bytes(gpu_bytes, gpu_bytes)
     with closing(Sizer(path, devices.gpus()[:1], kv_type)) as sizer:
         wishes = Wishes(slots=settings.slots, auto_slots=settings.auto_slots)
-        wishes = replace(wishes, slots=sizing.cap_within(sizer, wishes, usable))
+        wishes = replace(wishes, slots=sizing.cap_within(sizer, wishes, usable, on_gpu=True))
         pool_tokens = sizing.pool_within(sizer, wishes, usable)
 
         def footprint(kv_tokens: int) -> "Footprint":

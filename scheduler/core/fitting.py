@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from msgspec.structs import astuple, replace
@@ -53,19 +54,35 @@ def fit_cost(rows: Sequence[Measured], prior: CostModel) -> CostModel:
     return replace(prior, decode_s=table, **dict(zip(_TERMS, terms, strict=True)))
 
 
-def _hopeful(cost: CostModel, widest: int) -> CostModel:
-    """Rows beyond the `widest` measured step are taken to cost no more than those within it.
+def _place(decodes: int) -> int:
+    """The entry of the table that a step of so many rows tells most about."""
+    return min(bisect_left(BATCHES, decodes), len(BATCHES) - 1)
 
-    A width that seemed dear would never be tried. This way it is tried, and then measured.
+
+def _measured_places(rows: Collection[Measured]) -> set[int]:
+    """Those with enough steps to outweigh the prior."""
+    seconds = defaultdict[int, float](float)
+    for row in rows:
+        if row.work.decodes:
+            seconds[_place(row.work.decodes)] += row.seconds
+    enough_s = sum(row.seconds for row in rows) / len(rows) / 2
+    return {place for place, total_s in seconds.items() if total_s >= enough_s}
+
+
+def _hopeful(cost: CostModel, measured: Collection[int]) -> CostModel:
+    """A width that seemed dear would never be tried, and so its cost never learned.
+
+    So rows that were not `measured` cost as little as those below them, down to half the fit's.
     """
-    if widest < 2:
-        return cost
-    widest_s = cost.batch_s(widest)
-    row_s = (widest_s - cost.batch_s(1)) / (widest - 1)
-    table = (
-        min(seconds, widest_s + row_s * (rows - widest)) if rows > widest else seconds
-        for rows, seconds in zip(BATCHES, cost.decode_s, strict=True)
-    )
+    fitted, table, known = cost.decode_s, list(cost.decode_s), 0
+    for place, rows in enumerate(BATCHES):
+        if place in measured:
+            known = place
+        elif known:
+            row_s = (fitted[known] - fitted[0]) / (BATCHES[known] - 1)
+            rise_s = fitted[place] - fitted[known]
+            hoped_s = max(rise_s / 2, row_s * (rows - BATCHES[known]))
+            table[place] = fitted[known] + min(rise_s, hoped_s)
     return replace(cost, decode_s=tuple(table))
 
 
@@ -77,6 +94,7 @@ class CostFitter:
         self._prior = self._usual = prior
         self._history: deque[Measured] = deque(maxlen=400)
         self._sums: dict[tuple[int, bool], list[float]] = {}
+        self._measured = set(range(len(BATCHES)))
         self._unusual_s = self._fitted_s = self._pending_s = 0.0
         self._copied_cells, self._copied_s = 200.0, 200.0 * prior.copy_s
         self._image_cells, self._image_s = 1.0, prior.image_s
@@ -96,6 +114,8 @@ class CostFitter:
             sums[i] += value
         expected = self._usual.step_s(work) * steps - self._usual.reshape_s * reshapes * (steps - 1)
         decode_s = self._usual.decode_step_s(work.decodes, work.context) if work.decodes else 0.0
+        if work.decodes and _place(work.decodes) > max(self._measured, default=0):
+            return  # A step wider than any before says nothing of the machine's speed.
         if not work.prefill:
             self.decode_slowdown = _follow(self.decode_slowdown, seconds, expected)
         elif expected - decode_s > decode_s * self.decode_slowdown / (4 * self.prefill_slowdown):
@@ -131,8 +151,8 @@ class CostFitter:
         self._history.extend(rows)
         self._pending_s += busy_s
         if self._pending_s > min(10.0, self._fitted_s / 3):
-            widest = max(row.work.decodes for row in self._history)
-            self._usual = _hopeful(fit_cost(self._history, self._prior), widest)
+            self._measured = _measured_places(self._history)
+            self._usual = _hopeful(fit_cost(self._history, self._prior), self._measured)
             self._fitted_s += self._pending_s
             self._pending_s = 0.0
             self.decode_slowdown = self.prefill_slowdown = 1.0

@@ -10,7 +10,7 @@ from scheduler.core.request import Request, Tier
 
 PAYBACK = 2.0
 _READER_TOKENS_PER_S = 10.0
-_WIDTH_SLACK = 1.25  # A batch that is up to this much too wide is left to narrow as answers end.
+_WIDTH_SLACK = 1.1  # A batch that is up to this much too wide is left to narrow as answers end.
 
 
 def pause_cost_s(request: Request, floor: Floor) -> float:

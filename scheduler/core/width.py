@@ -9,7 +9,7 @@ as wide as makes the gain, less that delay, greatest.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from scheduler.core.cost import BATCHES, CostModel
@@ -24,6 +24,14 @@ class Candidate(NamedTuple):
     streams: bool
 
 
+class KeyLoad(NamedTuple):
+    """What one key has at the head of the order."""
+
+    weight: float
+    rows: int
+    cells: int
+
+
 class Width(NamedTuple):
     rows: int
     limit: BatchLimit  # What keeps it from being wider.
@@ -35,7 +43,22 @@ def longest_step_s(cost: CostModel, cells: float) -> float:
     return max(_READABLE_STEP_S, 2 * alone_s) if alone_s <= _READABLE_STEP_S else math.inf
 
 
-def choose_width(order: Iterable[Candidate], in_flight: float, cost: CostModel, cap: int) -> Width:
+def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> float:
+    """Others' rows may slow a key's steps only as its share of the time would, or by a gap."""
+    total_weight, longest_s = sum(key.weight for key in keys), math.inf
+    for weight, rows, cells in keys:
+        own_s = cost.decode_step_s(rows, cells)
+        longest_s = min(longest_s, max(own_s * total_weight / weight, own_s + gap_s))
+    return longest_s if len(keys) > 1 else math.inf
+
+
+def choose_width(
+    order: Iterable[Candidate],
+    in_flight: float,
+    cost: CostModel,
+    cap: int,
+    fair_s: float = math.inf,
+) -> Width:
     """`order` is the head of the `in_flight` requests, in the order in which they would run.
 
     Where all of them should run, the width also has room for the newcomers that would.
@@ -47,7 +70,7 @@ def choose_width(order: Iterable[Candidate], in_flight: float, cost: CostModel, 
         wider_s = cost.decode_step_s(rows + 1, context + cells)
         if streams and limit_s == math.inf:
             limit_s = longest_step_s(cost, cells)
-        if rows == cap or (rows and wider_s > limit_s):
+        if rows == cap or (rows and wider_s > min(limit_s, fair_s)):
             return Width(best_rows, "cap" if best_rows == cap else "compute")
         row_s = wider_s - step_s
         usual_row_s = cost.decode_step_s(rows + 1, context + context / max(1, rows)) - step_s

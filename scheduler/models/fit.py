@@ -11,8 +11,8 @@ USUAL_POOL = 16384  # a CPU's, and the least that a GPU is given
 POOL_STEP = 256  # llama.cpp rounds a pool up to this
 _MARGIN_BYTES = 1 << 30
 _AUTO_CONTEXTS = 16
-_LEAST_CAP = 4
-_STATES_SHARE = 0.25  # of the memory beside the weights, for what each slot takes used or not
+_LEAST_CAP, _LEAST_SLOTS_BYTES = 4, 256 << 20
+_GPU_SLOTS_SHARE, _CPU_SLOTS_SHARE = 1 / 2, 1 / 8  # A CPU gains less from a wide batch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +65,16 @@ def room_bytes(free_bytes: int, total_bytes: int) -> int:
     return max(0, free_bytes - min(_MARGIN_BYTES, total_bytes // 8))
 
 
-def slots_cap(outline: Outline, most: int, spare_bytes: int) -> int:
-    """Each slot has a recurrent state, or a sliding window, set aside for it."""
-    if not (slot_bytes := outline.state_bytes + outline.window_bytes):
-        return most
-    return min(most, max(_LEAST_CAP, int(_STATES_SHARE * spare_bytes / slot_bytes)))
+def slots_cap(outline: Outline, most: int, spare_bytes: int, on_gpu: bool) -> int:
+    """Each slot has a recurrent state or a sliding window set aside for it, used or not.
+
+    `spare_bytes` is what is left beside the weights and the least pool.
+    """
+    slot_bytes = outline.state_bytes + outline.window_bytes
+    share = _GPU_SLOTS_SHARE if on_gpu else _CPU_SLOTS_SHARE
+    return min(
+        most, max(_LEAST_CAP, int(max(share * spare_bytes, _LEAST_SLOTS_BYTES) / slot_bytes))
+    )
 
 
 def largest_pool(least: int, most: int, fits: Callable[[int], bool]) -> int:

@@ -13,6 +13,7 @@ from scripts.install import InstallError
 
 BACKENDS = ("cuda", "rocm", "vulkan", "metal", "cpu")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+ROCM_PROGRAMS = Path("/opt/rocm/bin")
 _VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 _DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
@@ -59,7 +60,7 @@ def card_vendors() -> set[str]:
 
 
 def hipconfig() -> str | None:
-    return shutil.which("hipconfig") or shutil.which("hipconfig", path="/opt/rocm/bin")
+    return shutil.which("hipconfig") or shutil.which("hipconfig", path=ROCM_PROGRAMS)
 
 
 def choose_backend(named: str) -> tuple[str, str]:

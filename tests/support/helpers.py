@@ -81,7 +81,11 @@ def start_server(
 ):
     options = {"port": 0, "predictor": "prompt-length", **options}
     sizes = {"slots": slots, "kv_tokens": kv_tokens, "threads": threads}
-    own = {name: options.pop(name) for name in ("mmproj", "draft", "speculates") if name in options}
+    own = {
+        name: options.pop(name)
+        for name in ("mmproj", "draft", "speculates", "gpu_layers")
+        if name in options
+    }
     engine = EngineOptions(model=model, reuse_prefixes=reuse, **own, **sizes)
     server = Server(
         ServerOptions(engine=engine, settings=Settings(slots=slots, **settings or {}), **options)

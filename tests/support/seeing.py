@@ -3,11 +3,11 @@
 import base64
 import io
 
-import architectures
 import numpy as np
-from architectures import WIDTH, write_random
 from PIL import Image
 
+from benchmarks import architectures
+from benchmarks.architectures import WIDTH, write_random
 from benchmarks.weights import write_gguf
 
 _INNER, _PATCH, _SIDE = 32, 8, 64

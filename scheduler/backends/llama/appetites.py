@@ -31,7 +31,7 @@ def appetite(
         context, memory = embedder.measure(options, codec)
         return Appetite(_in_the_room(memory)), context, options.slots
     with closing(Sizer(Path(options.model or ""), devices.gpus(), options.kv_type)) as sizer:
-        options = replace(options, slots=cap_within(sizer, options, room_bytes))
+        options = replace(options, slots=cap_within(sizer, options, room_bytes, on_gpu))
         # Until the pool is larger than all the sequences' windows, those grow with it too.
         windows = sizer.outline.window_tokens * counts_for(sizer.outline, options).sequences
         least = min(windows, options.kv_tokens or windows) + _PROBED_TOKENS

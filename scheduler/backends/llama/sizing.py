@@ -9,7 +9,16 @@ from scheduler.backends.llama.memory import Sizer
 from scheduler.core.events import Footprint
 from scheduler.errors import InferQueueError
 from scheduler.models import host
-from scheduler.models.fit import POOL_STEP, Layout, Outline, Wishes, fit, largest_pool, slots_cap
+from scheduler.models.fit import (
+    POOL_STEP,
+    USUAL_POOL,
+    Layout,
+    Outline,
+    Wishes,
+    fit,
+    largest_pool,
+    slots_cap,
+)
 from scheduler.models.footprints import size_of
 
 # llama.cpp keeps books on each cell even of a pool that it only measures.
@@ -48,14 +57,14 @@ def whole_on_one_gpu(sizer: Sizer, wishes: Wishes, kv_tokens: int) -> Footprint:
     return sizer.measure(Layout(kv_tokens, layers), wishes)[0]
 
 
-def cap_within(sizer: Sizer, wishes: Wishes, room_bytes: int) -> int:
+def cap_within(sizer: Sizer, wishes: Wishes, room_bytes: int, on_gpu: bool) -> int:
     """The most slots that `--slots auto` may use, in so much memory."""
-    if not wishes.auto_slots:
+    if not (wishes.auto_slots and (sizer.outline.state_bytes or sizer.outline.window_bytes)):
         return wishes.slots
-    weights_bytes = whole_on_one_gpu(sizer, replace(wishes, slots=1), POOL_STEP).total_bytes
-    return slots_cap(
-        sizer.outline, wishes.slots, room_bytes - weights_bytes - wishes.reserved_bytes
-    )
+    pool = min(wishes.kv_tokens or USUAL_POOL, _MOST_TOKENS)
+    least_bytes = whole_on_one_gpu(sizer, replace(wishes, slots=1), pool).total_bytes
+    spare_bytes = room_bytes - least_bytes - wishes.reserved_bytes
+    return slots_cap(sizer.outline, wishes.slots, spare_bytes, on_gpu)
 
 
 def pool_within(sizer: Sizer, wishes: Wishes, room_bytes: int) -> int:

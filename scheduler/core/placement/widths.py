@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from scheduler.core.policy import View
-from scheduler.core.request import Request
+from scheduler.core.request import Account, Request
 from scheduler.core.seats import Seat
-from scheduler.core.width import Candidate, Width, choose_width
+from scheduler.core.width import Candidate, KeyLoad, Width, choose_width, fair_step_s
 
 # A choice holds for this long, unless the requests in flight change by this share of their number.
 _HOLDS_S, _CHANGE = 0.25, 1 / 8
@@ -35,13 +35,25 @@ class Widths:
         waiting = list(islice(queue.in_order(), 0, furthest, count))
         estimates = view.estimates_of(model)
         for seat in seats:
-            order = (
-                Candidate(estimates.index_s(request), request.tokens, request.streams)
-                for request in _in_running_order(view, seat, waiting)
-            )
+            requests = list(_in_running_order(view, seat, waiting))
+            order = (Candidate(estimates.index_s(r), r.tokens, r.streams) for r in requests)
+            fair_s = fair_step_s(_loads(view, requests), seat.cost, view.settings.token_gap_s)
             own = seat.running + len(queue) / count
-            if (width := choose_width(order, own, seat.cost, seat.terms.slots)) != seat.width:
+            if (
+                width := choose_width(order, own, seat.cost, seat.terms.slots, fair_s)
+            ) != seat.width:
                 yield seat, width
+
+
+def _loads(view: View, requests: list[Request]) -> list[KeyLoad]:
+    by_key: dict[Account, list[Request]] = {}
+    for request in requests:
+        by_key.setdefault(request.account.key, []).append(request)
+    heads = view.queue.shares.heads
+    return [
+        KeyLoad(own[0].weight * heads(own[0].account), len(own), sum(r.tokens for r in own))
+        for own in by_key.values()
+    ]
 
 
 def _in_running_order(view: View, seat: Seat, waiting: list[Request]) -> Iterable[Request]:

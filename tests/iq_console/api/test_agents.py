@@ -2,10 +2,10 @@
 
 import random
 
-import architectures
 import pytest
 from helpers import CHAT, cli, client_of, events_of, http, stop_server, until, url_of, user
 
+from benchmarks import architectures
 from scheduler.backends.llama.memo import TokenMemo
 from scheduler.core import events as ev
 from workloads.readers import read_workload

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
-import architectures
 import pytest
 from helpers import (
     CHAT,
@@ -25,6 +24,7 @@ from helpers import (
 )
 from msgspec.structs import replace
 
+from benchmarks import architectures
 from benchmarks.misdeeds import MISDEEDS, Rogue, chat, misbehaving
 from iq_console.api import intake, limits, listener
 from workloads.analysis.run import Run

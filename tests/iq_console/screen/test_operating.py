@@ -3,7 +3,6 @@
 import random
 import re
 
-import architectures
 import pytest
 from helpers import LONG, events_of, live, raw_request, submit, totals, until, user
 from hypothesis import given, settings
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from screens import drive, pane, paused, run_of_keys, screen, shown
 
 import recordings
+from benchmarks import architectures
 from iq_console.screen import actions
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import DRAFT_INK, MOVES, Need

@@ -18,7 +18,7 @@ from scheduler.core.events import Mark
 
 @pytest.fixture
 def server(servers, monkeypatch):
-    def serve(options, wishes, settings, host_memory_bytes, **more):
+    def serve(options, wishes, settings, host_memory, **more):
         return Remotes(wishes[0].engine, settings).serve(options.replicas, **more)
 
     monkeypatch.setattr(assembly, "serve_on_cluster", serve)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import httpx
 import pytest
-from helpers import is_ready, (
+from helpers import (
     CHAT,
     COMMAND,
     FORMATS,
@@ -18,6 +18,7 @@ from helpers import is_ready, (
     cli,
     free_port,
     http,
+    is_ready,
     live,
     raw_request,
     stop_server,

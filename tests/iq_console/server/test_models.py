@@ -3,12 +3,12 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import architectures
 import numpy as np
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, client_of, events_of, http, live, stop_server, until
 from scripted import anthropic_of, ollama_of
 
+from benchmarks import architectures
 from iq_console.api.config import Config, load_config, parse_config
 from iq_console.server import commands as cmd
 from iq_console.server.listing import wishes_of

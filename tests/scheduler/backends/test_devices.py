@@ -6,14 +6,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import architectures
 import httpx
 import numpy as np
 import pynvml
 import pytest
-from helpers import COMMAND, free_port, is_ready, until, url_of, user
+from helpers import COMMAND, free_port, until, url_of, user
 from stand_in import devices, doctor
 
+from benchmarks import architectures
 from scheduler.backends.llama.loading import load
 from scheduler.models import gpu
 from scheduler.models.fit import Wishes
@@ -44,9 +44,9 @@ def serving(folder, environment, model, *flags):
     command = [*COMMAND, "serve", "--predictor", "prompt-length", *map(str, (*words, *flags))]
     with log.open("w") as file, subprocess.Popen(command, env=environment, stderr=file) as process:
         try:
-            until(lambda: is_ready(port) or process.poll() is not None)
+            # It serves by the time it says this. A device takes one client, so its predictor hangs.
+            until(lambda: "recording" in log.read_text() or process.poll() is not None)
             assert process.poll() is None, log.read_text()
-            until(lambda: "Slots" in log.read_text())
             yield f"http://127.0.0.1:{port}"
         finally:
             process.terminate()
@@ -86,8 +86,8 @@ def test_requests_paused_on_two_devices_match_a_cpu(tmp_path, servers, design):
 
 def test_the_pool_is_as_large_as_fits_or_as_the_slots_can_use(tmp_path, dense):
     with devices(tmp_path, 400, 300) as environment:
-        checks = doctor(environment, "--model", dense)
-        with serving(tmp_path, environment, dense):
+        checks = doctor(environment, "--model", dense, "--slots", 4)
+        with serving(tmp_path, environment, dense, "--slots", 4):
             pass
     header, memory = recorded(tmp_path).header, checks["memory"]
     assert checks["gpu"]["text"].count("free") == 2
@@ -99,7 +99,7 @@ def test_the_pool_is_as_large_as_fits_or_as_the_slots_can_use(tmp_path, dense):
         assert doctor(environment, "--model", dense, "--slots", 2)["memory"]["kv_tokens"] == 65536
 
 
-@pytest.mark.parametrize(("size_mib", "whole"), [(200, True), (40, False)])
+@pytest.mark.parametrize(("size_mib", "whole"), [(280, True), (40, False)])
 def test_experts_give_way_before_layers(tmp_path, servers, mixture, size_mib, whole):
     with (
         devices(tmp_path, size_mib, size_mib) as environment,
@@ -120,6 +120,29 @@ def test_a_load_that_runs_out_of_memory_steps_down_and_says_so(tmp_path, dense):
     ):
         assert len(logprobs(url, "Hi", 2)) == 2
     assert "Memory ran out, so loading stepped down: KV tokens" in (tmp_path / "log").read_text()
+
+
+def test_a_second_model_is_not_charged_the_margin_again(tmp_path, dense):
+    """What the first one's back end takes as it runs comes out of the margin."""
+    with devices(tmp_path, 1000) as environment:
+        command = [sys.executable, "-c", _TWO_MODELS, dense]
+        assert subprocess.check_output(command, env=environment).split() == [b"9", b"9"]
+
+
+_TWO_MODELS = """
+import sys
+from scheduler.backends.engines import EngineOptions, open_engine
+from scheduler.backends.llama.devices import gpus
+from scheduler.backends.llama.library import POINTER, native
+from scheduler.serving.catalog import Wish
+from scheduler.serving.library import Library
+wishes = [Wish(EngineOptions(model=sys.argv[1], name=name, threads=1)) for name in "ab"]
+first, second = Library().catalog(wishes, None).listings
+print(open_engine(first.options, first.codec)[0].info.gpu_layers)
+kind = native("ggml_backend_dev_buffer_type", POINTER, POINTER)(gpus()[0].handle)
+assert native("ggml_backend_buft_alloc_buffer", POINTER, POINTER, POINTER)(kind, 80 << 20)
+print(open_engine(second.options, second.codec)[0].info.gpu_layers)
+"""
 
 
 def test_the_default_model_goes_by_the_devices_that_llama_cpp_sees(tmp_path):
@@ -143,15 +166,21 @@ def test_doctor_sizes_a_replica_for_one_gpu_of_the_box(tmp_path, dense):
 
 def test_the_gpu_benchmarks_checks_pass(tmp_path):
     with devices(tmp_path, 1500, 1500) as environment:
-        command = [sys.executable, "-c", "from benchmarks.gpu import *\n" + _OFFLOADING]
-        ran = subprocess.run([*command, tmp_path / "m.gguf"], env=environment, capture_output=True)
+        command = [sys.executable, "-c", _OFFLOADING]
+        ran = subprocess.run([*command, tmp_path], env=environment, capture_output=True)
     assert ran.stdout.split() == [b"True"] * 6, ran.stderr
 
 
 _OFFLOADING = """
-from benchmarks.gpu import _SMALL
-path = write_quantized(Path(sys.argv[1]), _SMALL)
-print(*(passed for passed, _ in (*offloading(path), *pauses(path)) if passed is not None))
+import sys
+from pathlib import Path
+from benchmarks.gpu.engine import SMALL, offloading, pauses
+from benchmarks.gpu.harness import Box
+from benchmarks.weights import write_quantized
+folder = Path(sys.argv[1])
+box = Box(write_quantized(folder / "m.gguf", SMALL), folder)
+with box.keeping_weights():
+    print(*(passed for passed, _ in (*offloading(box), *pauses(box)) if passed is not None))
 """
 
 

@@ -6,11 +6,11 @@ import subprocess
 import sys
 from contextlib import closing
 
-import architectures
 import pytest
 from helpers import cli, write_rows
 from stand_in import devices, doctor
 
+from benchmarks import architectures
 from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.core.cost import Work
 from scheduler.core.events import Footprint
@@ -54,12 +54,14 @@ def test_serving_and_doctor_give_what_a_device_allocates(tmp_path, design, kv_to
     with devices(tmp_path, 4000) as environment:
         command = [sys.executable, "-c", _LOAD, path, str(kv_tokens)]
         said, allocated = json.loads(subprocess.check_output(command, env=environment))
-        memory = doctor(environment, "--model", path, "--kv-tokens", kv_tokens)["memory"]
+        memory = doctor(environment, "--model", path, "--kv-tokens", kv_tokens, "--slots", 4)[
+            "memory"
+        ]
     assert said == pytest.approx(allocated, rel=0.05)
     assert Footprint(**memory["places"][0]).total_bytes == pytest.approx(allocated, rel=0.05)
 
 
-def test_gemma_4_takes_225280_bytes_a_token_in_plan_too(tmp_path):
+def test_gemma_4_takes_20480_bytes_a_token_in_plan_too(tmp_path):
     path = written(tmp_path, "gemma_4")
     rows = [{"prompt_tokens": 50, "output_tokens": 20, "arrival_s": n} for n in range(20)]
     workload = write_rows(tmp_path / "w.jsonl", rows)
@@ -67,8 +69,24 @@ def test_gemma_4_takes_225280_bytes_a_token_in_plan_too(tmp_path):
     plan = cli("plan", workload, "--gpu-memory", 2, "--requests", 20, *flags).json
     checks = cli("doctor", "--kv-tokens", plan["kv_tokens"], "--port", 0, *flags).json["checks"]
     memory = checks["memory"]
-    assert plan["kv_bytes_per_token"] == memory["kv_bytes_per_token"] == 225_280
+    assert plan["kv_bytes_per_token"] == memory["kv_bytes_per_token"] == 20_480
     assert plan["memory"] == memory["places"][0]
+
+
+def test_gemma_4_keeps_a_window_for_each_slot_and_four_more(tmp_path):
+    flags = ("--model", written(tmp_path, "gemma_4"), "--kv-tokens", 131072, "--slots", 4)
+    (host,) = cli("doctor", *flags, "--port", 0, "--json").json["checks"]["memory"]["places"]
+    assert host["pool_bytes"] == 131072 * 20_480 + ((4 + 4) * 1024 + 512) * 204_800
+
+
+@pytest.mark.parametrize(("design", "slots"), [("full", (128, 128)), ("qwen_35_9b", (8, 64))])
+def test_the_cap_counts_recurrent_states(tmp_path, design, slots):
+    rows = [{"prompt_tokens": 50, "output_tokens": 20, "arrival_s": n} for n in range(20)]
+    flags = ("--model", written(tmp_path, design), "--requests", 20, "--policies", "fifo", "--json")
+    workload = write_rows(tmp_path / "w.jsonl", rows)
+    small, large = (cli("plan", workload, "--gpu-memory", n, *flags).json for n in (2, 8))
+    assert (small["slots"], large["slots"]) == pytest.approx(slots, rel=0.3)
+    assert min(small["pool_tokens_that_fit"], large["pool_tokens_that_fit"]) >= USUAL_POOL
 
 
 def test_qwen_35_keeps_a_state_for_each_slot_and_four_more(tmp_path):

@@ -4,11 +4,11 @@ import random
 import threading
 from dataclasses import replace
 
-import architectures
 import numpy as np
 import pytest
 from helpers import events_of, until
 
+from benchmarks import architectures
 from scheduler.backends.llama import memory
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR

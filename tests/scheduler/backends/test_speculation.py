@@ -5,13 +5,13 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-import architectures
 import numpy as np
 import pytest
 from helpers import CHAT, cli, client_of, events_of, http, until, user
 from reciting import write_reciter
 from scipy.stats import binomtest, chisquare
 
+from benchmarks import architectures
 from benchmarks.follower import write_follower
 from benchmarks.weights import CHATML, byte_vocabulary
 from scheduler.backends.engines import EngineOptions, engine_messages, open_engine

@@ -5,6 +5,7 @@ from collections import Counter
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from msgspec.structs import replace
 from rig import Rig
 
 from scheduler.core import events as ev
@@ -18,6 +19,7 @@ from scheduler.policies import LIVE
 NAMES = st.sampled_from("12")
 POLICIES = st.sampled_from(list(LIVE))
 LENGTHS = st.integers(1, 40)
+SLOW_COPIES = replace(CPU_PRIOR, copy_s=0.005, prefill_s=0.02, pool_s=0.001)
 RECENT = st.integers(0, 12)
 
 
@@ -26,8 +28,9 @@ class Core(RuleBasedStateMachine):
 
     @initialize(
         policy=POLICIES,
-        cost=st.sampled_from([UNIT, CPU_PRIOR]),
+        cost=st.sampled_from([UNIT, CPU_PRIOR, SLOW_COPIES]),
         slots=st.integers(1, 3),
+        auto_slots=st.booleans(),
         kv_tokens=st.integers(70, 200),
         host_tokens=st.sampled_from([None, 0, 60]),
         cached_prefixes=st.sampled_from([0, 3]),

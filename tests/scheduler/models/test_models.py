@@ -8,9 +8,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import architectures
 import pytest
 from helpers import COMMAND, FRANCE, GREEDY, MODEL, cli, client_of, until
+
+from benchmarks import architectures
 
 DATA = b"GGUF" + bytes(range(256)) * 8000
 FILES = (

@@ -5,11 +5,11 @@ from contextlib import closing
 from dataclasses import replace
 from unittest import mock
 
-import architectures
 import pytest
 from helpers import events_of, submit, until
 from remotes import Remotes
 
+from benchmarks import architectures
 from scheduler.backends.engines import EngineOptions
 from scheduler.core import events as ev
 from scheduler.core.placement import stranded

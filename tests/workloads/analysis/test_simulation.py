@@ -199,6 +199,8 @@ def test_sweep_counts_every_outcome_and_marks_the_knee(workload):
         "fifo",
         "--loads",
         "0.1,0.5,0.9,3",
+        "--slots",
+        4,
         "--max-queue",
         25,
         "--queue-timeout",

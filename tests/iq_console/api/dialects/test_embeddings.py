@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import architectures
 import numpy as np
 import ollama
 import openai
@@ -10,6 +9,7 @@ import pytest
 from helpers import CHAT, SHORT, cli, client_of, http, live, start_server, stop_server, until
 from scripted import ollama_of
 
+from benchmarks import architectures
 from benchmarks.references import reference_scores, reference_vectors
 from scheduler.models.pull import EMBEDDER, RERANKER
 

@@ -1,16 +1,22 @@
 """Tiny models of random weights, one for each way in which llama.cpp keeps a sequence."""
 
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 from gguf import TokenType
 
-from benchmarks.weights import LlamaShape, byte_vocabulary, write_gguf
+from benchmarks.weights import LlamaShape, Shapes, byte_vocabulary, write_gguf
 
+Design = tuple[str, dict[str, Any], list[Shapes]]  # an architecture, its keys, and its layers
 WIDTH, HEADS, HEAD, WINDOW = 64, 2, 32, 128
 VOCABULARY = byte_vocabulary([("<|im_start|>", TokenType.CONTROL)])
-MLP = {"ffn_gate": (128, WIDTH), "ffn_up": (128, WIDTH), "ffn_down": (WIDTH, 128)}
+MLP: Shapes = {"ffn_gate": (128, WIDTH), "ffn_up": (128, WIDTH), "ffn_down": (WIDTH, 128)}
 
 
-def _attention(heads=HEADS, kv_heads=HEADS, head=HEAD):
+def _attention(heads: int = HEADS, kv_heads: int = HEADS, head: int = HEAD) -> Shapes:
     return {
         "attn_norm": (WIDTH,),
         "attn_q": (heads * head, WIDTH),
@@ -20,7 +26,7 @@ def _attention(heads=HEADS, kv_heads=HEADS, head=HEAD):
     }
 
 
-def _experts(count, width):
+def _experts(count: int, width: int) -> Shapes:
     return {
         "ffn_gate_inp": (count, WIDTH),
         "ffn_gate_exps": (count, width, WIDTH),
@@ -29,40 +35,48 @@ def _experts(count, width):
     }
 
 
-def _gemma_norms(head):
-    norms = dict.fromkeys(("post_attention_norm", "ffn_norm", "post_ffw_norm"), (WIDTH,))
+def _gemma_norms(head: int) -> Shapes:
+    norms: Shapes = dict.fromkeys(("post_attention_norm", "ffn_norm", "post_ffw_norm"), (WIDTH,))
     return norms | {"attn_q_norm": (head,), "attn_k_norm": (head,)}
 
 
-def full(layers=4, feed_forward=128):
-    mlp = {"ffn_gate": (feed_forward, WIDTH), "ffn_up": (feed_forward, WIDTH)}
+def full(layers: int = 4, feed_forward: int = 128) -> Design:
+    mlp: Shapes = {"ffn_gate": (feed_forward, WIDTH), "ffn_up": (feed_forward, WIDTH)}
     mlp |= {"ffn_down": (WIDTH, feed_forward), "ffn_norm": (WIDTH,)}
     return "llama", {".feed_forward_length": feed_forward}, [_attention() | mlp] * layers
 
 
-def experts(layers=4, width=128):
-    keys = {".expert_count": 8, ".expert_used_count": 2, ".feed_forward_length": width}
+def experts(layers: int = 4, width: int = 128) -> Design:
+    keys: dict[str, Any] = {
+        ".expert_count": 8,
+        ".expert_used_count": 2,
+        ".feed_forward_length": width,
+    }
     return "llama", keys, [_attention() | {"ffn_norm": (WIDTH,)} | _experts(8, width)] * layers
 
 
-def windowed():
+def windowed() -> Design:
     layer = _attention() | _gemma_norms(HEAD) | MLP
     return "gemma3", {".attention.sliding_window": WINDOW}, [layer] * 6
 
 
-def gpt_oss():
-    keys = {".expert_count": 4, ".expert_used_count": 2, ".expert_feed_forward_length": 64}
+def gpt_oss() -> Design:
+    keys: dict[str, Any] = {
+        ".expert_count": 4,
+        ".expert_used_count": 2,
+        ".expert_feed_forward_length": 64,
+    }
     layer = _attention() | _experts(4, 64)
     layer |= {f"{name}.bias": shape[:-1] for name, shape in _experts(4, 64).items()}
     layer |= {"post_attention_norm": (WIDTH,), "attn_sinks": (HEADS,), "attn_output.bias": (WIDTH,)}
     return "gpt-oss", keys | {".attention.sliding_window": WINDOW}, [layer] * 4
 
 
-def gemma_4():
+def gemma_4() -> Design:
     """The cache of Gemma 4 26B: five windowed layers to each full one, with other heads."""
     slides = ([True] * 5 + [False]) * 5
     heads = [(8, 256) if sliding else (2, 512) for sliding in slides]
-    keys = {
+    keys: dict[str, Any] = {
         ".attention.head_count": 8,
         ".attention.head_count_kv": [count for count, _ in heads],
         ".attention.sliding_window": 1024,
@@ -75,11 +89,13 @@ def gemma_4():
     return "gemma4", keys, [_attention(8, *pair) | _gemma_norms(pair[1]) | MLP for pair in heads]
 
 
-def hybrid(layers=4, state=32, states=2, kv_heads=HEADS, head=HEAD):
+def hybrid(
+    layers: int = 4, state: int = 32, states: int = 2, kv_heads: int = HEADS, head: int = HEAD
+) -> Design:
     """Qwen 3.5: three recurrent layers to each with attention."""
     groups = states // 2
     values, mixed = states * state, (2 * groups + states) * state
-    keys = {
+    keys: dict[str, Any] = {
         ".attention.head_count": kv_heads,
         ".attention.head_count_kv": kv_heads,
         ".attention.key_length": head,
@@ -92,10 +108,10 @@ def hybrid(layers=4, state=32, states=2, kv_heads=HEADS, head=HEAD):
         ".ssm.time_step_rank": states,
         ".ssm.group_count": groups,
     }
-    both = {"attn_norm": (WIDTH,), "post_attention_norm": (WIDTH,)} | MLP
+    both: Shapes = {"attn_norm": (WIDTH,), "post_attention_norm": (WIDTH,)} | MLP
     attends = _attention(kv_heads, kv_heads, head) | {"attn_q": (2 * kv_heads * head, WIDTH)}
     attends |= {"attn_q_norm": (head,), "attn_k_norm": (head,)}
-    recurs = {
+    recurs: Shapes = {
         "attn_qkv": (mixed, WIDTH),
         "attn_gate": (values, WIDTH),
         "ssm_conv1d": (mixed, 4),
@@ -109,13 +125,13 @@ def hybrid(layers=4, state=32, states=2, kv_heads=HEADS, head=HEAD):
     return "qwen35", keys, [both | (attends if i % 4 == 3 else recurs) for i in range(layers)]
 
 
-def qwen_35_9b():
+def qwen_35_9b() -> Design:
     """Its cache alone."""
     return hybrid(layers=32, state=128, states=32, kv_heads=4, head=256)
 
 
-def recurrent():
-    keys = {
+def recurrent() -> Design:
+    keys: dict[str, Any] = {
         ".attention.head_count": 0,
         ".attention.head_count_kv": 0,
         ".ssm.conv_kernel": 4,
@@ -123,7 +139,7 @@ def recurrent():
         ".ssm.state_size": 16,
         ".ssm.time_step_rank": 4,
     }
-    layer = {
+    layer: Shapes = {
         "attn_norm": (WIDTH,),
         "ssm_in": (256, WIDTH),
         "ssm_conv1d": (128, 4),
@@ -138,8 +154,8 @@ def recurrent():
     return "mamba", keys, [layer] * 4
 
 
-def mla():
-    keys = {
+def mla() -> Design:
+    keys: dict[str, Any] = {
         ".leading_dense_block_count": 4,
         ".expert_feed_forward_length": 64,
         ".expert_shared_count": 0,
@@ -167,9 +183,9 @@ def mla():
     return "deepseek2", keys, [layer] * 4
 
 
-def write_random(path, design, keys=None):
+def write_random(path: Path, design: Design, keys: dict[str, Any] | None = None) -> Path:
     architecture, own, layers = design
-    shapes = dict.fromkeys(("token_embd", "output"), (len(VOCABULARY), WIDTH))
+    shapes: Shapes = dict.fromkeys(("token_embd", "output"), (len(VOCABULARY), WIDTH))
     shapes |= {"output_norm": (WIDTH,)}
     shapes |= {f"blk.{i}.{k}": s for i, layer in enumerate(layers) for k, s in layer.items()}
     if architecture == "gemma4":

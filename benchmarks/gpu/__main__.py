@@ -1,0 +1,123 @@
+"""Checks a GPU box, with no network, and writes a report that you can send us.
+
+The model is random weights in the shape of Llama 3.1 8B at 4 bits, which take as long as real
+ones. Where llama.cpp sees no GPU it is a small shape. A failed check ends it with status 1.
+"""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+from typing import TextIO
+
+from benchmarks.gpu import backend, engine, serving
+from benchmarks.gpu.harness import Box, Check
+from benchmarks.weights import LlamaShape, write_quantized
+from scheduler.backends.llama.devices import gpus
+from scheduler.backends.llama.library import commit
+from scheduler.backends.llama.opening import default_threads
+from scheduler.errors import InferQueueError, cause_of
+from scheduler.models import host
+from scheduler.models.footprints import size_of
+from scheduler.models.pull import pull
+
+Part = Callable[[Box], Iterator[Check]]
+_LLAMA_8B = LlamaShape(32, 4096, 32, 8, 14336, 128256, 131072)
+_LAST_START_S = (
+    420  # No part begins after this, so that a slow box too ends in about eight minutes.
+)
+_PARTS: tuple[Part, ...] = (
+    *(engine.offloading, engine.pauses, backend.abort, backend.prompt_beside_streams),
+    *(backend.idle_prefixes, backend.quantized_pool, backend.sliding_window, backend.large_restore),
+    *(backend.experts_on_the_cpu, backend.second_model, backend.graph_replay),
+    *(serving.batch, serving.throughput, serving.speculation, serving.loop),
+)
+
+
+class Report:
+    """Each line is written at once, so that a crash leaves all that came before it."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.failures, self._file, self._began = 0, file, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+        print(line, file=self._file, flush=True)
+
+    def run(self, part: Part, box: Box) -> None:
+        for passed, text in self._checks(part, box):
+            self.failures += passed is False
+            verdict = {None: "", True: "ok", False: "FAILED"}[passed]
+            self.say(f"{self.seconds:4.0f} s  {part.__name__:<23}{verdict:<7}{text}")
+
+    def _checks(self, part: Part, box: Box) -> Iterator[Check]:
+        if self.seconds > _LAST_START_S:
+            yield False, "not run, for lack of time"
+            return
+        try:
+            yield from part(box)
+        except Exception as error:  # The other parts still say something.
+            yield False, f"it stopped: {cause_of(error)}"
+
+
+def _about(path: Path, is_random: bool) -> Iterator[str]:
+    ours, python = version("inferqueue"), platform.python_version()
+    yield f"InferQueue {ours}, llama.cpp {commit()}, Python {python}"
+    yield f"{platform.platform()}, {default_threads()} cores, {size_of(host.total_bytes())}"
+    for device in gpus():
+        free = f"{size_of(device.free_bytes)} of {size_of(device.total_bytes)} free"
+        yield f"{device.name}: {device.description}, {free}"
+    name = "random weights" if is_random else path.name
+    yield f"REAL, on {name} ({size_of(path.stat().st_size)})"
+
+
+def _check(given: argparse.Namespace, report: Report, folder: Path) -> None:
+    if given.model:
+        path = pull(given.model)
+    else:
+        shape = engine.SMALL if given.small or not gpus() else _LLAMA_8B
+        path = write_quantized(folder / "random.gguf", shape)
+    for line in _about(path, not given.model):
+        report.say(line)
+    with closing(Box(path, folder, given.llama_server)) as box:
+        with box.keeping_weights():
+            for part in _PARTS:
+                report.run(part, box)
+        if given.llama_server:
+            report.run(serving.peer, box)
+    verdict = f"{report.failures} checks FAILED" if report.failures else "All passed"
+    report.say(f"{verdict}, in {report.seconds:.0f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--model", help="use this model, and not random weights")
+    parser.add_argument("--small", action="store_true", help="use the small shape even on a GPU")
+    parser.add_argument("--llama-server", metavar="PROGRAM", help="send it the same burst")
+    parser.add_argument("--report", type=Path, default=Path("gpu-report.txt"), metavar="FILE")
+    given = parser.parse_args()
+    if given.llama_server and not shutil.which(given.llama_server):
+        parser.error(f"{given.llama_server} is not a program. Give the path of llama-server.")
+    try:
+        with given.report.open("w") as file, tempfile.TemporaryDirectory() as folder:
+            _check(given, report := Report(file), Path(folder))
+    except (InferQueueError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    print(f"The report is in {given.report}.")
+    sys.exit(bool(report.failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+"""Servers in this process, one after another, that all use one copy of the model's weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing
+import random
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from iq_console.server.assembly import Server
+from iq_console.server.commands import Stop
+from iq_console.server.options import ServerOptions
+from scheduler.backends.engine import EngineOptions
+from scheduler.backends.llama import sizing
+from scheduler.backends.llama.codec import LlamaCodec
+from scheduler.backends.llama.devices import gpus
+from scheduler.backends.llama.engine import LlamaEngine
+from scheduler.backends.llama.library import llama
+from scheduler.backends.llama.memory import Sizer
+from scheduler.core.settings import MAX_SLOTS, Settings
+from scheduler.models.fit import Layout, Wishes
+from scheduler.models.host import HostMemory
+from scheduler.serving.flight import Result, Update
+from scheduler.serving.library import survey_here
+from scheduler.serving.service import Service
+from scheduler.task import Sampling, Task
+from workloads.row import Row
+from workloads.traffic.bench import Measurement, Target
+from workloads.traffic.schedule import Traffic
+
+Check = tuple[bool | None, str]  # None is a figure, with nothing to pass.
+_LONGEST_WAIT_S = 300
+
+
+class Box:
+    """`options` are those of `iq-console --model PATH`."""
+
+    def __init__(self, path: Path, folder: Path, peer: str | None = None) -> None:
+        self.path, self.folder, self.peer = path, folder, peer
+        self.options = EngineOptions(model=str(path), slots=MAX_SLOTS, auto_slots=True)
+        self.codec = LlamaCodec(path)
+        self._survey = survey_here(HostMemory())
+        self.layout = Layout(0)  # As the first load chose it.
+        self.burst: tuple[list[int], float] | None = None  # Its lengths, and our mean latency.
+        self._draw = random.Random(0)
+        self._weights: Any = None
+        # Clients run in another process, so that they do not take the server's GIL.
+        self._client = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        open_, lay_out, free = Sizer.open, sizing.lay_out, llama.llama_model_free
+
+        def open_once(sizer: Sizer, layout: Layout, weights: bool) -> Any:
+            if not weights or sizer.path != self.path:
+                return open_(sizer, layout, weights)
+            if self._weights is None:
+                self._weights, self.layout = open_(sizer, layout, weights), layout
+            return self._weights
+
+        def as_loaded(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) -> Layout:
+            if self._weights is None or sizer.path != self.path:
+                return lay_out(sizer, wishes, rooms)
+            pool = min(wishes.kv_tokens or self.layout.kv_tokens, self.layout.kv_tokens)
+            return dataclasses.replace(self.layout, kv_tokens=pool)
+
+        def free_others(model: Any) -> None:
+            if model != self._weights:
+                free(model)
+
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(Sizer, "open", open_once))
+            stack.enter_context(mock.patch.object(sizing, "lay_out", as_loaded))
+            stack.enter_context(mock.patch.object(llama, "llama_model_free", free_others))
+            yield
+        if self._weights is not None:
+            free(self._weights)
+
+    def close(self) -> None:
+        self._client.shutdown()
+
+    def send(self, url: str, rows: Sequence[Row]) -> Measurement:
+        return self._client.submit(Target(url, ignore_eos=True).run, rows, Traffic(), 0).result()
+
+    def tokens(self, count: int) -> list[int]:
+        return self._draw.choices(range(300, min(4000, len(self.codec.pieces))), k=count)
+
+    def engine(self, **changes: Any) -> closing[LlamaEngine]:
+        options = dataclasses.replace(self.options, **changes)
+        if options.auto_slots:
+            with closing(Sizer(self.path, gpus(), options.kv_type)) as sizer:
+                room = self._survey.room_bytes, self._survey.on_gpu
+                options = dataclasses.replace(
+                    options, slots=sizing.cap_within(sizer, options, *room)
+                )
+        return closing(LlamaEngine(options, self.codec))
+
+    @contextmanager
+    def serving(self, policy: str = "boost", **changes: Any) -> Iterator[Service]:
+        options = ServerOptions(
+            state_dir=Path(tempfile.mkdtemp(dir=self.folder)),
+            engine=dataclasses.replace(self.options, **changes),
+            settings=Settings(policy=policy, max_stall_s=30),
+            port=0,
+            predictor="prompt-length",
+            ceiling=1 << 20,
+        )
+        (server := Server(options)).start()
+        try:
+            while not server.service.ready:
+                time.sleep(0.05)
+            yield server.service
+        finally:
+            server.send(Stop(0))
+            server.stopped.wait()
+
+
+def small_engine(path: Path, **wishes: Any) -> closing[LlamaEngine]:
+    return closing(
+        LlamaEngine(EngineOptions(model=str(path), threads=1, **wishes), LlamaCodec(path))
+    )
+
+
+class Stream:
+    """A request of a set length, and the times at which its tokens came."""
+
+    def __init__(self, service: Service, prompt: list[int], length: int, **sampling: Any) -> None:
+        self.times: list[float] = []
+        self._result: Result | None = None
+        self._begun, self._ended = threading.Event(), threading.Event()
+        self.sent_s = time.perf_counter()
+        knobs = Sampling(ignore_eos=True, **sampling)
+        task = Task(tokens=prompt, sampling=knobs, max_tokens=length, streams=True)
+        (self.id,) = service.submit([task], self._hear)
+
+    def _hear(self, _: int, update: Update) -> None:
+        self.times += [time.perf_counter()] * len(update.tokens)
+        if update.tokens or update.result:
+            self._begun.set()
+        if update.result:
+            self._result = update.result
+            self._ended.set()
+
+    def first_token_s(self) -> float:
+        if not (self._begun.wait(_LONGEST_WAIT_S) and self.times):
+            raise RuntimeError(f"a request gave no token: {self._result}")
+        return self.times[0] - self.sent_s
+
+    def result(self) -> Result:
+        if not self._ended.wait(_LONGEST_WAIT_S) or self._result is None:
+            raise RuntimeError("a request did not end")
+        return self._result
+
+    def step_s(self) -> float:
+        self.result()
+        return (self.times[-1] - self.times[0]) / (len(self.times) - 1)

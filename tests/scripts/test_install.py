@@ -1,0 +1,152 @@
+"""The installer's choices, on boxes made of stand-ins for their tools and their PCI bus."""
+
+import os
+import subprocess
+
+import pytest
+
+from scripts.install import InstallError, conda_forge, hardware, toolchains
+from scripts.install import __main__ as steps
+
+
+class Box:
+    def __init__(self, folder):
+        self.folder, self.fetched = folder, []
+
+    def program(self, path, script):
+        (path := self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        return path
+
+    def nvidia(self, cuda="12.8", *cards):
+        listed = "\\n".join(cards or ["8.6"])
+        self.program(
+            "bin/nvidia-smi",
+            f'case "$1" in -L) echo "GPU 0: NVIDIA";; --query*) printf "{listed}\\n";; '
+            f'*) echo "| NVIDIA-SMI 570.86 Driver Version: 570.86 CUDA Version: {cuda} |";; esac',
+        )
+
+    def nvcc(self, folder, release, compiles=True):
+        version = (
+            f'[ "$1" = --version ] && echo "Cuda compilation tools, release {release}," && exit'
+        )
+        return str(self.program(f"{folder}/nvcc", f"{version}\nexit {int(not compiles)}"))
+
+    def card(self, vendor, address="0000:03:00.0", kind="0x030000"):
+        (device := self.folder / "pci" / address).mkdir(parents=True)
+        (device / "vendor").write_text(f"{vendor}\n")
+        (device / "class").write_text(f"{kind}\n")
+
+    def fetch(self, name, packages):
+        self.fetched += packages
+        (self.folder / name / "targets/x86_64-linux").mkdir(parents=True, exist_ok=True)
+        return self.folder / name
+
+
+@pytest.fixture
+def box(tmp_path, monkeypatch):
+    box = Box(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "none"))
+    for name in ("CUDACXX", "CXX"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(hardware, "ROCM_PROGRAMS", tmp_path / "rocm")
+    monkeypatch.setattr(toolchains, "TOOLKITS", tmp_path / "local")
+    monkeypatch.setattr(conda_forge, "fetch", box.fetch)
+    return box
+
+
+def backend(named="auto"):
+    return hardware.choose_backend(named)[0]
+
+
+def test_the_back_end_follows_the_card(box):
+    box.card("0x1a03", "0000:01:00.0")  # a server's management console
+    box.card("0x8086", "0000:00:02.0")  # built into the CPU
+    box.card("0x8086", "0000:02:00.0", kind="0x020000")  # a network card
+    assert backend() == "cpu"
+    box.card("0x8086", "0000:04:00.0")
+    assert backend() == "vulkan"
+    box.card("0x1002")
+    assert hardware.choose_backend("auto") == (
+        "vulkan",
+        "this box has an AMD GPU, and no ROCm compiler",
+    )
+    box.program("rocm/hipconfig", '[ "$1" = -l ] && echo /rocm/llvm || echo /rocm')
+    assert backend() == "rocm"
+    assert toolchains.for_backend("rocm")[1] == {"HIPCXX": "/rocm/llvm/clang", "HIP_PATH": "/rocm"}
+    box.nvidia()
+    assert (backend(), backend("cpu")) == ("cuda", "cpu")
+
+
+def test_a_card_without_its_driver_is_never_silently_left_out(box):
+    box.card("0x10de")
+    box.program("bin/nvidia-smi", "echo 'NVIDIA-SMI has failed'; exit 9")
+    with pytest.raises(InstallError, match=r"driver.*BACKEND=cpu"):
+        backend()
+    with pytest.raises(InstallError, match="Choose auto, cuda"):
+        backend("gpu")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "cards", "wanted", "built"),
+    [
+        ("12.4", ["8.9", "8.6", "8.6"], ">=12.0,<=12.4", "86-real;89-real"),
+        ("13.0", ["6.1"], ">=12.0,<=12.9", "61-real"),
+        ("13.1", ["12.0"], ">=12.8,<=13.1", "120-real"),
+    ],
+)
+def test_a_driver_without_a_toolkit_gets_one_that_suits_it(box, cuda, cards, wanted, built):
+    box.nvidia(cuda, *cards)
+    arguments, variables = toolchains.for_backend("cuda")
+    assert f"cuda-version{wanted}" in box.fetched
+    assert {"-DGGML_CUDA=on", f"-DCMAKE_CUDA_ARCHITECTURES={built}"} <= set(arguments)
+    assert variables["CUDACXX"] == str(box.folder / "cuda/bin/nvcc")
+
+
+def test_the_newest_nvcc_that_works_is_used_unless_one_is_named(box, monkeypatch):
+    box.nvidia("12.8")
+    old = box.nvcc("bin", "11.5")
+    right = box.nvcc("local/cuda-12.4/bin", "12.4")
+    box.nvcc("local/cuda-12.6/bin", "12.6", compiles=False)
+    box.nvcc("local/cuda-13.0/bin", "13.0")
+    assert toolchains.for_backend("cuda")[1] == {"CUDACXX": right}
+    monkeypatch.setenv("CUDACXX", old)
+    assert toolchains.for_backend("cuda")[1] == {} and not box.fetched
+    monkeypatch.setenv("CUDACXX", "/nowhere/nvcc")
+    with pytest.raises(InstallError, match="not a program"):
+        toolchains.for_backend("cuda")
+
+
+def test_a_driver_that_is_too_old_is_named(box):
+    box.nvidia("11.4")
+    with pytest.raises(InstallError, match=r"CUDA 11\.4.*Update the driver"):
+        toolchains.for_backend("cuda")
+
+
+def test_a_box_without_a_compiler_or_a_recent_python_gets_them(box, monkeypatch):
+    assert toolchains.host_compiler()["CXX"].startswith(str(box.folder / "gcc"))
+    box.program("bin/c++", "")
+    assert toolchains.host_compiler() == {}
+    monkeypatch.setattr(steps.sys, "version_info", (3, 10, 12))
+    assert steps.recent_python() == str(box.folder / "python/bin/python")
+    assert str(box.program("bin/python3.11", "")) == steps.recent_python()
+
+
+@pytest.mark.parametrize(
+    ("script", "problem"), [("echo CPU", "sees no GPU"), ("exit 1", "does not load")]
+)
+def test_a_gpu_build_that_sees_no_device_fails(box, monkeypatch, script, problem):
+    monkeypatch.setattr(steps, "PYTHON", str(box.program("python", script)))
+    with pytest.raises(InstallError, match=f"built for cuda, but {problem}"):
+        steps.check_device("cuda")
+
+
+def test_a_shader_that_cannot_be_optimized_is_compiled_without(box):
+    box.program("sdk/bin/glslc", 'case "$*" in *-O*bad*) exit 1;; *) echo "$*";; esac')
+    env = {"VULKAN_SDK": str(box.folder / "sdk"), "PATH": os.defpath}
+    for name, run_with in (("good", "-O good"), ("bad", "bad")):
+        command = [toolchains.HERE / "glslc.sh", "-O", name]
+        assert subprocess.check_output(command, env=env, text=True).strip() == run_with
