@@ -11,7 +11,7 @@ from workloads.traffic.schedule import Traffic
 
 
 def _play(rows: list[Row], *flags: object) -> list[Exchange]:
-    with serving(*flags, "--speculation", "off") as served:
+    with serving(*flags, "--slots", 4, "--speculation", "off") as served:
         return anyio.run(Target(served.url, ignore_eos=True).exchanges, rows, Traffic(), 0)[0]
 
 

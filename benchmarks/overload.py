@@ -20,7 +20,7 @@ _TIMES, _SPELL_S, _MAX_TOKENS = 10, 60, 64
 
 def main() -> None:
     draw = random.Random(0)
-    with serving("--max-queue", 32, "--queue-timeout", 20) as served:
+    with serving("--slots", 4, "--max-queue", 32, "--queue-timeout", 20) as served:
         target = Target(served.url, max_tokens=_MAX_TOKENS)
         full = target.run(prompts.draw(24, "mixed", draw), Traffic(), 0)
         rate = _TIMES * full.completed / full.last_answer_s

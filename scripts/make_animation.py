@@ -26,7 +26,7 @@ def _tmux(*words: str) -> None:
 def main(state_dir: str) -> None:
     flags: tuple[str, ...] = ("--model", STARTERS[0], "--policy", "fifo", "--state-dir", state_dir)
     # The second burst must not find the first one's prompts cached, or meet an endless answer.
-    flags += ("--no-prefix-reuse", "--max-tokens", "400")
+    flags += ("--no-prefix-reuse", "--max-tokens", "400", "--slots", "4")
     _tmux(
         "new-session",
         "-d",

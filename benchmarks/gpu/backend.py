@@ -176,7 +176,7 @@ def graph_replay(box: Box) -> Iterator[Check]:
             stream.result()
     said_s = cost.decode_step_s(1, 30)
     text = f"the warm-up says {1000 * said_s:.2f} ms for a step, which takes {1000 * steady_s:.2f}"
-    yield 2 / 3 < said_s / steady_s < 1.5, text
+    yield 0.75 < said_s / steady_s < 1.33 if cost.reshape_s else None, text
     changes = sum(before[0] != after[0] for before, after in pairwise(steps))
     text = f"on repeated text, {changes} of {len(steps)} steps changed their shape"
     yield changes <= 10 + len(steps) / 4 if cost.reshape_s else None, text

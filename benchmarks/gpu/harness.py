@@ -69,7 +69,9 @@ class Box:
         def as_loaded(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) -> Layout:
             if self._weights is None or sizer.path != self.path:
                 return lay_out(sizer, wishes, rooms)
-            pool = min(wishes.kv_tokens or self.layout.kv_tokens, self.layout.kv_tokens)
+            pool = wishes.kv_tokens or self.layout.kv_tokens
+            if self.layout.layers:  # No larger pool fits the device.
+                pool = min(pool, self.layout.kv_tokens)
             return dataclasses.replace(self.layout, kv_tokens=pool)
 
         def free_others(model: Any) -> None:

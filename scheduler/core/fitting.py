@@ -15,6 +15,7 @@ _SPEED_MEMORY_S = 1.5
 _UNUSUAL = 2.0
 _NEW_NORMAL_S = 300.0
 _USUAL_AFTER_S = 3.0
+_TIMED_SHARE = 0.75  # The rest keeps each rise above zero, from where no fit could move it.
 _TERMS = (
     *("context_s", "prefill_base_s", "prefill_s", "pair_s"),
     *("masked_s", "pool_s", "upload_s", "reshape_s"),
@@ -122,6 +123,15 @@ class CostFitter:
             # Only where the prompt is a large enough part of the step to be told from noise.
             spent = max(seconds - decode_s * self.decode_slowdown, seconds / 10)
             self.prefill_slowdown = _follow(self.prefill_slowdown, spent, expected - decode_s)
+
+    def end_warm_up(self) -> None:
+        """The table timed so far becomes most of the prior, so that later fits do not forget it."""
+        self.close_period()
+        timed = self._usual
+        generic = self._prior.scaled(*[timed.batch_s(8) / self._prior.batch_s(8)] * 2)
+        pairs = zip(timed.decode_s, generic.decode_s, strict=True)
+        table = tuple(_TIMED_SHARE * own + (1 - _TIMED_SHARE) * other for own, other in pairs)
+        self._prior = replace(generic, decode_s=table)
 
     def observe_copy(self, cells: int, seconds: float) -> None:
         self._copied_cells = 0.9 * self._copied_cells + cells

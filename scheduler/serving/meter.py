@@ -117,7 +117,7 @@ class Meter:
                 spent_s += self._time_batch(engine, batch, tokens)
         if settings.draft_rows:
             self._time_drafts(engine, [n for n in _WARM_UP_ROWS if slots < n < kv_tokens])
-        self.fitter.close_period()
+        self.fitter.end_warm_up()
 
     def _time_batch(self, engine: Engine, batch: int, tokens: int, counts: bool = True) -> float:
         """A prompt of so many `tokens` for each sequence, and then a few steps."""

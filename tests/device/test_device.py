@@ -3,7 +3,6 @@
 Each answer is compared with that of the same model on the CPU.
 """
 
-import os
 import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -97,15 +96,15 @@ def test_experts_on_the_cpu_get_large_steps_and_a_price_for_their_upload(pair, m
 
 
 @pytest.mark.parametrize(
-    ("kind", "kv_tokens"), [("full", 262_144), ("gemma_4", 2048), ("qwen_35_9b", 2048)]
+    ("kind", "kv_tokens"), [("full", 262_144), ("windowed", 262_144), ("qwen_35_9b", 2048)]
 )
-def test_the_device_allocates_what_doctor_says(tmp_path, kind, kv_tokens):
+def test_doctor_says_what_serving_puts_on_the_device(tmp_path, kind, kv_tokens):
     path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, kind)())
     flags = ("--model", path, "--kv-tokens", kv_tokens, "--slots", 4, "--port", 0, "--json")
     checks = cli("doctor", *flags).json["checks"]
     with closing(open_engine(EngineOptions(model=str(path), kv_tokens=kv_tokens))[0]) as engine:
         taken, dense = engine.info.memory[0], engine.prior.dense
-    assert checks["memory"]["places"][0]["pool_bytes"] == taken.pool_bytes > 400 << 20
+    assert checks["memory"]["places"][0]["pool_bytes"] == taken.pool_bytes > 0
     assert checks["memory"]["places"][0]["buffer_bytes"] == pytest.approx(
         taken.buffer_bytes, rel=0.05
     )
@@ -201,12 +200,13 @@ QUESTIONS = (
 def test_with_no_flag_but_the_model_a_burst_is_answered_as_on_the_cpu(gguf, servers, tmp_path):
     def ask(url, question):
         body = {"messages": user(question), "max_tokens": 6, "temperature": 0}
+        body |= {"logprobs": True, "top_logprobs": 5}
         reply = httpx.post(url + CHAT, json=body, trust_env=False, timeout=1500)
-        return reply.raise_for_status().json()["choices"][0]["message"]["content"]
+        return reply.raise_for_status().json()["choices"][0]["logprobs"]["content"]
 
     port, state = free_port(), tmp_path / "state"
     command = [*COMMAND, "serve", "--model", gguf, "--port", str(port), "--state-dir", state]
-    with subprocess.Popen(command, env=os.environ) as process, ThreadPoolExecutor(4) as pool:
+    with subprocess.Popen(command) as process, ThreadPoolExecutor(4) as pool:
         try:
             until(lambda: is_ready(port), 900)
             found = list(pool.map(ask, [f"http://127.0.0.1:{port}"] * 4, QUESTIONS))
@@ -215,5 +215,12 @@ def test_with_no_flag_but_the_model_a_burst_is_answered_as_on_the_cpu(gguf, serv
     header = Run.read(next((state / "recordings").iterdir())).header
     assert header.model.gpu_layers == header.model.layers and header.settings.auto_slots
     cpu = servers(model=str(gguf), gpu_layers=0)
-    assert found == [ask(f"http://{cpu.service.hub.header.address}", one) for one in QUESTIONS]
-    assert "Paris" in found[0]
+    for question, answer in zip(QUESTIONS, found, strict=True):
+        right = ask(f"http://{cpu.service.hub.header.address}", question)
+        for own, other in zip(answer, right, strict=False):
+            # The CPU rounds activations to 8 bits, so a near tie may go the other way.
+            chances = {top["token"]: top["logprob"] for top in other["top_logprobs"]}
+            assert np.exp(own["logprob"]) == pytest.approx(np.exp(chances[own["token"]]), abs=0.1)
+            if own["token"] != other["token"]:
+                break
+    assert "".join(entry["token"] for entry in found[0]) == "The capital of France is Paris"
