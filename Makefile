@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # llama.cpp's back end: auto, cuda, rocm, vulkan or cpu. The last one installed is remembered.
-BACKEND ?= $(or $(patsubst .venv/.installed-%,%,$(wildcard .venv/.installed-*)),auto)
+BACKEND := $(or $(shell cat .venv/.backend 2>/dev/null),auto)
 
 # Without bytecode, each process that a test starts compiles the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,4 +32,5 @@ install: .venv/.installed-$(BACKEND)
 .venv/.installed-%: pyproject.toml constraints.txt $(wildcard scripts/install/*.py) scheduler/backends/llama/shortlists.c
 	rm -f .venv/.installed*
 	$(PYTHON) -m scripts.install $*
+	echo $* > .venv/.backend
 	touch $@

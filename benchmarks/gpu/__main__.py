@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import platform
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -31,9 +32,7 @@ from scheduler.models.pull import pull
 
 Part = Callable[[Box], Iterator[Check]]
 _LLAMA_8B = LlamaShape(32, 4096, 32, 8, 14336, 128256, 131072)
-_LAST_START_S = (
-    420  # No part begins after this, so that a slow box too ends in about eight minutes.
-)
+_LIMIT_S, _PEER_S = 460, 90  # The whole run, and the part of that which is kept for the peer.
 _PARTS: tuple[Part, ...] = (
     *(engine.offloading, engine.pauses, backend.abort, backend.prompt_beside_streams),
     *(backend.idle_prefixes, backend.quantized_pool, backend.sliding_window, backend.large_restore),
@@ -56,20 +55,28 @@ class Report:
         print(line, flush=True)
         print(line, file=self._file, flush=True)
 
-    def run(self, part: Part, box: Box) -> None:
-        for passed, text in self._checks(part, box):
+    def run(self, part: Part, box: Box, until_s: float) -> None:
+        for passed, text in self._checks(part, box, until_s - self.seconds):
             self.failures += passed is False
             verdict = {None: "", True: "ok", False: "FAILED"}[passed]
             self.say(f"{self.seconds:4.0f} s  {part.__name__:<23}{verdict:<7}{text}")
 
-    def _checks(self, part: Part, box: Box) -> Iterator[Check]:
-        if self.seconds > _LAST_START_S:
+    def _checks(self, part: Part, box: Box, left_s: float) -> Iterator[Check]:
+        if left_s <= 0:
             yield False, "not run, for lack of time"
             return
+        signal.signal(signal.SIGALRM, _time_is_up)
+        signal.setitimer(signal.ITIMER_REAL, left_s)
         try:
             yield from part(box)
         except Exception as error:  # The other parts still say something.
             yield False, f"it stopped: {cause_of(error)}"
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _time_is_up(*_: object) -> None:
+    raise RuntimeError("time is up")
 
 
 def _about(path: Path, is_random: bool) -> Iterator[str]:
@@ -94,9 +101,9 @@ def _check(given: argparse.Namespace, report: Report, folder: Path) -> None:
     with closing(Box(path, folder, given.llama_server)) as box:
         with box.keeping_weights():
             for part in _PARTS:
-                report.run(part, box)
+                report.run(part, box, _LIMIT_S - (_PEER_S if given.llama_server else 0))
         if given.llama_server:
-            report.run(serving.peer, box)
+            report.run(serving.peer, box, _LIMIT_S)
     verdict = f"{report.failures} checks FAILED" if report.failures else "All passed"
     report.say(f"{verdict}, in {report.seconds:.0f} s")
 

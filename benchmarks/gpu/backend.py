@@ -6,18 +6,24 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 from unittest import mock
 
 from benchmarks import architectures
 from benchmarks.gpu.harness import Box, Check, Stream, small_engine
+from scheduler.backends.engines import open_engine
 from scheduler.backends.llama import sizing
 from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.core.plan import Plan, StepResult
+from scheduler.core.settings import MAX_SLOTS
 from scheduler.models.fit import Layout
 from scheduler.models.footprints import size_of
+from scheduler.serving.catalog import Wish
+from scheduler.serving.library import Library
 from scheduler.serving.service import Service
 
 _STREAMS, _LONG_TOKENS, _PROMPT_TOKENS, _ANSWER_TOKENS = 6, 5000, 1500, 400
@@ -99,7 +105,7 @@ def sliding_window(box: Box) -> Iterator[Check]:
     path = architectures.write_random(box.folder / "windowed.gguf", architectures.windowed())
     sizes = []
     for full in (False, True):
-        with small_engine(path, kv_tokens=32768, rewinds=full) as engine:
+        with small_engine(path, kv_tokens=131072, slots=MAX_SLOTS, rewinds=full) as engine:
             sizes.append(sum(place.pool_bytes for place in engine.info.memory))
     text = f"a Gemma-like pool takes {size_of(sizes[0])}, and {size_of(sizes[1])} with full windows"
     yield 3 * sizes[0] < sizes[1], text
@@ -145,11 +151,15 @@ def experts_on_the_cpu(box: Box) -> Iterator[Check]:
 
 
 def second_model(box: Box) -> Iterator[Check]:
-    """The first has taken all but the margin, as if the two had been fitted together."""
+    """The two are fitted together, so their pools take all but the margin."""
     if not gpus():
         return
     path = architectures.write_random(box.folder / "second.gguf", architectures.full(8, 16384))
-    with box.engine(), small_engine(path, kv_tokens=4096, budgeted=True) as second:
+    wishes = [Wish(box.options), Wish(replace(box.options, model=str(path)))]
+    listed = Library(survey=box.survey).catalog(wishes, None).listings
+    with ExitStack() as stack:
+        for listing in listed:
+            second = stack.enter_context(closing(open_engine(listing.options, listing.codec)[0]))
         offloaded, layers = second.info.gpu_layers, second.info.layers
     yield offloaded == layers, f"beside the first, {offloaded} of its {layers} layers are offloaded"
 

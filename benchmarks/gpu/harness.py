@@ -47,7 +47,7 @@ class Box:
         self.path, self.folder, self.peer = path, folder, peer
         self.options = EngineOptions(model=str(path), slots=MAX_SLOTS, auto_slots=True)
         self.codec = LlamaCodec(path)
-        self._survey = survey_here(HostMemory())
+        self.survey = survey_here(HostMemory())
         self.layout = Layout(0)  # As the first load chose it.
         self.burst: tuple[list[int], float] | None = None  # Its lengths, and our mean latency.
         self._draw = random.Random(0)
@@ -99,7 +99,7 @@ class Box:
         options = dataclasses.replace(self.options, **changes)
         if options.auto_slots:
             with closing(Sizer(self.path, gpus(), options.kv_type)) as sizer:
-                room = self._survey.room_bytes, self._survey.on_gpu
+                room = self.survey.room_bytes, self.survey.on_gpu
                 options = dataclasses.replace(
                     options, slots=sizing.cap_within(sizer, options, *room)
                 )

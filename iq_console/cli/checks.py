@@ -76,7 +76,7 @@ class Checks:
                 f"{one.name} ({one.description}), {words.size(one.free_bytes)} free"
                 for one in found
             )
-        if warning := unused_card_warning():
+        if self.engine.gpu_layers != 0 and (warning := unused_card_warning()):
             raise InferQueueError(warning)
         if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
             raise InferQueueError(

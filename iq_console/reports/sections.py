@@ -116,10 +116,11 @@ def headline(report: Report) -> list[str]:
         f"The policies served different traffic{inherited * bool(report.carried_over)}. "
         "`iq-console compare` runs each on the same."
     )
+    slots = f"up to {report.slots}" if report.auto_slots else report.slots
     return [
         (
             f"{report.source.upper()} {runs} {report.run}: {served} on {model.device}, "
-            f"{report.slots} slots"
+            f"{slots} slots"
             + f" on each of {len(report.replicas)} replicas"
             * (len(report.replicas) > 1)
         ),

@@ -20,8 +20,9 @@ def _standing(board: Board) -> list[str]:
     queue, busy = board.queue(), len(board.running())
     slots = f"{busy} of {max(busy, board.slots)} slots busy"
     if limit := board.batch_limit:
+        limited = queue and (limit != "cap" or busy >= board.slots)
         slots = f"{busy} running" + (
-            f", batch limited by {reasons.BATCH_LIMITS[limit]}" if queue else ""
+            f", batch limited by {reasons.BATCH_LIMITS[limit]}" if limited else ""
         )
     if loading := next((one.terms.name for one in board.models() if one.state == "loading"), ""):
         slots = f"{slots}, " * bool(busy) + f"loading {harmless(loading[:24])}"

@@ -19,6 +19,12 @@ def excess_s(view: View) -> float:
     return max(0.0, view.queue.work_s / view.replicas - limit_s)
 
 
+def is_at_a_limit(view: View) -> bool:
+    """Whether a newcomer is refused, unless enough of the queue can start at once."""
+    most = view.settings.max_queue
+    return (most is not None and len(view.queue) >= most) or excess_s(view) > 0
+
+
 def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | None:
     """The limit that it would break by waiting, if any."""
     settings, queue = view.settings, view.queue
@@ -26,7 +32,7 @@ def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | Non
     if queue.parks(newcomer):  # they have places of their own, so holding one shuts nobody out
         return "held" if len(queue.parked) >= most else None
     overworked = excess_s(view) > 0
-    if len(queue) < most and not overworked:
+    if not is_at_a_limit(view):
         return None
     serving = by_model(seat for seat in seats if not seat.draining)
     starting = (_starting(newcomer, view, own) for own in serving.values())

@@ -338,6 +338,8 @@ class Dispatcher:
         if view.draining or terms is None or request.prompt_tokens > terms.kv_tokens:
             reason = "draining" if view.draining else "context" if terms else "unlisted"
             return request.ending("rejected", reason, view.now)
+        if admission.is_at_a_limit(view):  # In a burst, the width was chosen for far fewer.
+            self._usher.resize(view)
         made_room = False
         while limit := admission.limit_met(request, view, seats):
             retry_s = self._forecasts.of(request).next_start_s(view.of(terms.name, terms.slots))

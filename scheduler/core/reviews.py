@@ -17,7 +17,7 @@ def steps_until_review(floor: Floor) -> int:
         return FOREVER
     steps, lanes = floor.policy.steady_steps(floor), floor.queue.lanes
     heads = (lane.by_rank[0] for lane in lanes.values())
-    if len(lanes) > 1 and not floor.held and any(room.fits(r, floor, []) for r in heads):
+    if len(lanes) > 1 and not floor.held and any(room.fits(r, floor) for r in heads):
         return 1  # the next token may make it the turn of one that fits
     if floor.policy.pauses:
         for request in floor.running.values():

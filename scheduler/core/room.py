@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from scheduler.core.policy import Floor
@@ -25,19 +25,21 @@ def headroom(running: int, kv_tokens: int) -> int:
     return (running + 1) * min(16, kv_tokens // 128) if running else 0
 
 
-def fits(request: Request, floor: Floor, without: list[Request]) -> bool:
+def fits(request: Request, floor: Floor) -> bool:
+    """Whether it can start beside all that run."""
+    if len(floor.running) >= floor.slots or not has_cells(request, floor):
+        return False
+    return not floor.settings.auto_slots or _lasts(request, floor)
+
+
+def has_cells(request: Request, floor: Floor, without: Sequence[Request] = ()) -> bool:
+    """This is all that one needs to take others' place, since that makes the batch no wider."""
     staying = len(floor.running) - len(without)
-    # One that takes another's place makes the batch no wider, even where it is too wide already.
-    if staying >= floor.slots and not without:
-        return False
-    left = floor.pool.room_after(request, without)
-    if left < headroom(staying, floor.pool.capacity):
-        return False
-    return bool(without) or not floor.settings.auto_slots or _lasts(request, floor, left)
+    return floor.pool.room_after(request, without) >= headroom(staying, floor.pool.capacity)
 
 
-def _lasts(request: Request, floor: Floor, left: int) -> bool:
-    """Whether `left` cells last until its start has gained more than a pause for memory costs."""
+def _lasts(request: Request, floor: Floor) -> bool:
+    """Whether the free cells last until its start has gained more than a pause for memory costs."""
     if not floor.running:
         return True
     cost, batch = floor.estimates.cost, (request, *floor.running.values())
@@ -47,7 +49,7 @@ def _lasts(request: Request, floor: Floor, left: int) -> bool:
         pause_s = cost.prompt_s(request.tokens)
     # At each step, its row saves about its share of a step's fixed cost.
     steps = pause_s * len(batch) / max(cost.batch_s(1), 1e-9)
-    if steps * len(batch) <= left:
+    if steps * len(batch) <= (left := floor.pool.room_after(request)):
         return True
     growth = sum(steps if r.lengths.remaining(r.generated) > steps else -r.tokens for r in batch)
     return growth <= left
@@ -81,7 +83,7 @@ def behind_followers(floor: Floor) -> Request | None:
     """The next that can start, while each ahead of it waits for a prefix and has a slot kept."""
     nearest = islice(floor.queue.in_order(), max(0, floor.slots - len(floor.running)))
     other = next((request for request in nearest if not floor.pool.follows(request)), None)
-    return other if other and floor.policy.admits(other, floor) and fits(other, floor, []) else None
+    return other if other and floor.policy.admits(other, floor) and fits(other, floor) else None
 
 
 def _comfort(request: Request, floor: Floor) -> tuple[bool, float]:
@@ -144,7 +146,7 @@ def _enough(waiting: Request, floor: Floor, choices: Iterable[Request]) -> list[
     victims: list[Request] = []
     for running in choices:
         victims.append(running)
-        if fits(waiting, floor, victims):
+        if has_cells(waiting, floor, victims):
             return victims
     return None
 
@@ -172,6 +174,6 @@ def displaced_by(
 
 def lenders_to(stalled: Request, floor: Floor) -> list[Request] | None:
     """Whom to pause for a stalled answer's turn, or None while others' turns are in the way."""
-    if fits(stalled, floor, []):
+    if fits(stalled, floor):
         return []
     return _enough(stalled, floor, (r for r in worst_first(floor) if not r.in_turn(floor.now)))

@@ -60,7 +60,7 @@ class Scheduler:
     @property
     def width(self) -> Width | None:
         """Under `--slots auto`: how many may run now, and what keeps more from running."""
-        if self.floor.width and self._obstacle == "memory":
+        if self.floor.width and self._obstacle == "memory" and not self.floor.held:
             return Width(len(self.floor.running), "memory")
         return self.floor.width
 
@@ -319,11 +319,11 @@ class Scheduler:
                 self._start(other)
                 started.add(other.id)
                 continue
-            if room.fits(head, floor, []):
+            if room.fits(head, floor):
                 head = stalls.in_its_place(head, floor)
             elif not self._make_room(head, started):
                 break
-            if room.fits(head, floor, []):  # the pauses may have cost it a checkpoint
+            if room.has_cells(head, floor):  # the pauses may have cost it a checkpoint
                 self._start(head)
                 started.add(head.id)
         self._obstacle = ""
@@ -356,7 +356,7 @@ class Scheduler:
                 return
             for lender in lenders:
                 self._pause(lender, "stall", stalled)
-            if room.fits(stalled, floor, []):
+            if room.has_cells(stalled, floor):
                 ends_s = floor.now + stalls.turn_s(stalled, floor)
                 self._start(stalled)
                 stalled.turn_ends_s = ends_s

@@ -80,5 +80,5 @@ def in_its_place(head: Request, floor: Floor) -> Request:
     if head.generated or head.front or (load := _load(floor)) <= _OWN_LOAD:
         return head
     own = (r for r in floor.stalled.values() if r.account.key == head.account.key)
-    owed = [r for r in own if load > _allowed_load(r, head) and fits(r, floor, [])]
+    owed = [r for r in own if load > _allowed_load(r, head) and fits(r, floor)]
     return min(owed, key=attrgetter("rank"), default=head)

@@ -1,4 +1,4 @@
-"""What only NVIDIA's driver can say: that a card is there though unused, and how busy one is.
+"""What llama.cpp cannot say: that a card is there though unused, and how busy one is.
 
 Which devices are used, and their memory, are llama.cpp's to say.
 """
@@ -9,6 +9,8 @@ import os
 from functools import cache
 
 import pynvml
+
+from scheduler.models.cards import card_vendors
 
 REBUILD = (
     'CMAKE_ARGS="-DGGML_CUDA=on" pip install --force-reinstall --no-cache-dir --no-deps '
@@ -38,9 +40,16 @@ def busy_percent(bus_id: str) -> int:
 
 def unused_card_warning() -> str:
     """For when llama.cpp sees no device."""
-    if not _cards() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return ""
-    return (
-        "GPU NOT USED: an NVIDIA card is here, but llama.cpp sees none. If it was built without "
-        f"CUDA, run `make install BACKEND=cuda` in a clone, or else: {REBUILD}"
-    )
+    if _cards():
+        return (
+            "GPU NOT USED: an NVIDIA card is here, but llama.cpp sees none. If it was built "
+            f"without CUDA, run `make install BACKEND=cuda` in a clone, or else: {REBUILD}"
+        )
+    if others := sorted(card_vendors() - {"NVIDIA"}):
+        return (
+            f"GPU NOT USED: an {others[0]} GPU is here, but llama.cpp sees none. Run `make install "
+            "BACKEND=vulkan` in a clone, or give --gpu-layers 0 to use the CPU on purpose."
+        )
+    return ""

@@ -153,7 +153,9 @@ class Library:
             wish: one._replace(
                 appetite=one.appetite._replace(most_tokens=pool, fixed=True),
                 options=dataclasses.replace(
-                    one.options, kv_tokens=pool or one.options.kv_tokens, budgeted=True
+                    one.options,
+                    kv_tokens=pool or one.options.kv_tokens,
+                    budgeted=one.appetite.size_bytes(pool) <= (self._room_bytes or 0),
                 ),
             )
             for (wish, one), pool in zip(opened.items(), pools, strict=True)

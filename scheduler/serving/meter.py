@@ -111,12 +111,15 @@ class Meter:
         prompt = min(_WARM_UP_PROMPT, kv_tokens // 2)
         batches = dict.fromkeys(min(batch, slots) for batch in _WARM_UP_BATCHES)
         self._time_batch(engine, 1, 1, counts=False)
-        spent_s = 0.0
+        spent_s, timed = 0.0, set()
         for batch, tokens in ((1, prompt), *((batch, 1) for batch in batches)):
             if spent_s < _WARM_UP_S and tokens and batch * (tokens + 4) <= kv_tokens:
                 spent_s += self._time_batch(engine, batch, tokens)
+                timed.add(batch)
         if settings.draft_rows:
-            self._time_drafts(engine, [n for n in _WARM_UP_ROWS if slots < n < kv_tokens])
+            self._time_drafts(
+                engine, [n for n in _WARM_UP_ROWS if n not in timed and n < kv_tokens]
+            )
         self.fitter.end_warm_up()
 
     def _time_batch(self, engine: Engine, batch: int, tokens: int, counts: bool = True) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -100,12 +101,12 @@ def built_backend() -> str | None:
 def build_llama_cpp(backend: str, compiler: Environment) -> None:
     built = built_backend()
     if built == backend:
-        print("It is already built.")
+        print("It is already built. To build it again, as with another compiler, remove .venv.")
         return
     arguments, variables = toolchains.for_backend(backend)
     arguments.append(f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={toolchains.HERE / 'no-common.cmake'}")
     env = {"CMAKE_BUILD_PARALLEL_LEVEL": str(toolchains.jobs())} | os.environ | compiler | variables
-    env["CMAKE_ARGS"] = " ".join([*arguments, os.environ.get("CMAKE_ARGS", "")])
+    env["CMAKE_ARGS"] = f"{shlex.join(arguments)} {os.environ.get('CMAKE_ARGS', '')}"
     command = [*PIP_INSTALL, "--verbose", "--no-deps", "llama-cpp-python"]
     if built or backend != "cpu":  # pip's cache does not tell the back ends' builds apart.
         command += ["--force-reinstall", "--no-cache-dir"]

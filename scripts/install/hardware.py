@@ -9,14 +9,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from scheduler.models.cards import card_vendors
 from scripts.install import InstallError
 
 BACKENDS = ("cuda", "rocm", "vulkan", "metal", "cpu")
-PCI_DEVICES = Path("/sys/bus/pci/devices")
 ROCM_PROGRAMS = Path("/opt/rocm/bin")
-_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
-_DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"
-_INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
 
 Version = tuple[int, int]
 
@@ -46,17 +43,6 @@ def nvidia_driver() -> NvidiaDriver | None:
     cuda = versions_in(output_of("nvidia-smi"), r"CUDA (?:UMD )?Version *: *")
     cards = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
     return NvidiaDriver(max(cuda, default=None), tuple(sorted(set(versions_in(cards, "^")))))
-
-
-def card_vendors() -> set[str]:
-    """The makers of the GPUs on the PCI bus. Intel's integrated one is no faster than its CPU."""
-    vendors = set()
-    for device in PCI_DEVICES.glob("*"):
-        is_gpu = (device / "class").read_text().startswith((_DISPLAY_CLASS, _ACCELERATOR_CLASS))
-        vendor = _VENDORS.get((device / "vendor").read_text().strip())
-        if is_gpu and vendor and (vendor, device.name) != ("Intel", _INTEL_INTEGRATED_ADDRESS):
-            vendors.add(vendor)
-    return vendors
 
 
 def hipconfig() -> str | None:

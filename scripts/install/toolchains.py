@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -138,4 +139,5 @@ def vulkan(prefix: Path) -> tuple[list[str], Environment]:
 
 
 def _links_from(prefix: Path) -> Environment:
-    return {"LDFLAGS": f"{os.environ.get('LDFLAGS', '')} -Wl,-rpath,{prefix}/lib".strip()}
+    rpath = shlex.quote(f"-Wl,-rpath,{prefix}/lib")
+    return {"LDFLAGS": f"{os.environ.get('LDFLAGS', '')} {rpath}".strip()}

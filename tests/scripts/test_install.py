@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from scheduler.models import cards, gpu
 from scripts.install import InstallError, conda_forge, hardware, toolchains
 from scripts.install import __main__ as steps
 
@@ -19,8 +20,8 @@ class Box:
         path.chmod(0o755)
         return path
 
-    def nvidia(self, cuda="12.8", *cards):
-        listed = "\\n".join(cards or ["8.6"])
+    def nvidia(self, cuda="12.8", *capabilities):
+        listed = "\\n".join(capabilities or ["8.6"])
         self.program(
             "bin/nvidia-smi",
             f'case "$1" in -L) echo "GPU 0: NVIDIA";; --query*) printf "{listed}\\n";; '
@@ -51,7 +52,7 @@ def box(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "none"))
     for name in ("CUDACXX", "CXX"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(cards, "PCI_DEVICES", tmp_path / "pci")
     monkeypatch.setattr(hardware, "ROCM_PROGRAMS", tmp_path / "rocm")
     monkeypatch.setattr(toolchains, "TOOLKITS", tmp_path / "local")
     monkeypatch.setattr(conda_forge, "fetch", box.fetch)
@@ -91,15 +92,15 @@ def test_a_card_without_its_driver_is_never_silently_left_out(box):
 
 
 @pytest.mark.parametrize(
-    ("cuda", "cards", "wanted", "built"),
+    ("cuda", "capabilities", "wanted", "built"),
     [
         ("12.4", ["8.9", "8.6", "8.6"], ">=12.0,<=12.4", "86-real;89-real"),
         ("13.0", ["6.1"], ">=12.0,<=12.9", "61-real"),
         ("13.1", ["12.0"], ">=12.8,<=13.1", "120-real"),
     ],
 )
-def test_a_driver_without_a_toolkit_gets_one_that_suits_it(box, cuda, cards, wanted, built):
-    box.nvidia(cuda, *cards)
+def test_a_driver_without_a_toolkit_gets_one_that_suits_it(box, cuda, capabilities, wanted, built):
+    box.nvidia(cuda, *capabilities)
     arguments, variables = toolchains.for_backend("cuda")
     assert f"cuda-version{wanted}" in box.fetched
     assert {"-DGGML_CUDA=on", f"-DCMAKE_CUDA_ARCHITECTURES={built}"} <= set(arguments)
@@ -118,6 +119,14 @@ def test_the_newest_nvcc_that_works_is_used_unless_one_is_named(box, monkeypatch
     monkeypatch.setenv("CUDACXX", "/nowhere/nvcc")
     with pytest.raises(InstallError, match="not a program"):
         toolchains.for_backend("cuda")
+
+
+def test_serving_says_when_an_amd_card_is_left_unused(box, monkeypatch):
+    monkeypatch.setattr(gpu, "_cards", lambda: 0)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert not gpu.unused_card_warning()
+    box.card("0x1002")
+    assert "GPU NOT USED: an AMD" in gpu.unused_card_warning()
 
 
 def test_a_driver_that_is_too_old_is_named(box):

@@ -295,14 +295,15 @@ class Planner:
                 + (f", at {price:g} an hour for {HOURS_A_MONTH} hours a month." if price else ".")
             )
         offers = self.offers(settings, policies, demand_per_s, price)
+        most = settings.slots if outline.state_bytes or outline.window_bytes else fits
         return Sizing(
             "simulated",
             str(self.objective),
             outline.kv_bytes_per_token,
             fits,
             mean,
-            int(fits / mean),
-            fits // largest,
+            min(most, int(fits / mean)),
+            min(most, fits // largest),
             settings.slots,
             settings.kv_tokens,
             demand_per_s,

@@ -52,6 +52,7 @@ class Report(Struct, frozen=True):
     run: str
     model: ev.ModelInfo
     slots: int
+    auto_slots: bool
     injected: int
     forced: int
     classes: dict[str, Group]
@@ -166,6 +167,7 @@ class Digest:
             header.run,
             header.model,
             settings.slots,
+            settings.auto_slots,
             self._origins["injected"],
             self._origins["forced"],
             groups(self._classes),

@@ -172,7 +172,8 @@ def running(desk: Desk, width: int, height: int) -> Picture:
     slots = board.slots
     picture = Picture(title=f"Running {len(board.running())}/{slots}")
     if limit := board.batch_limit:
-        picture.title += f", limit: {limit}"
+        unreached = limit == "cap" and len(board.running()) < slots
+        picture.title += ", under the cap" if unreached else f", limit: {limit}"
     if not (records := listed(desk, board.running())):
         picture.lines = [Text("No job is running.", "dim")]
         return picture

@@ -134,7 +134,9 @@ class LlamaEngine:
 
     def reload(self) -> None:
         loaded = self._load(
-            dataclasses.replace(self._options, kv_tokens=self.kv_tokens, budgeted=True)
+            dataclasses.replace(
+                self._options, kv_tokens=self.kv_tokens, budgeted=self._loaded.on_devices
+            )
         )
         if (
             loaded.kv_tokens < self.kv_tokens

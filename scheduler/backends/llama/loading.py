@@ -49,6 +49,7 @@ class Loaded:
     whole: bool
     draft_rows: int
     prior: CostModel
+    on_devices: bool  # All of it is.
 
     def close(self) -> None:
         llama.llama_free(self.context)
@@ -97,13 +98,23 @@ def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: 
         layers=outline.layers,
         context_tokens=min(outline.context_tokens or layout.kv_tokens, layout.kv_tokens),
         kv_bytes_per_token=outline.kv_bytes_per_token,
-        warning=warning if sizer.devices else unused_card_warning(),
+        warning=warning if sizer.devices or wishes.gpu_layers == 0 else unused_card_warning(),
         memory=places,
         notices=tuple(filter(None, notices)),
     )
     prior = _prior(outline, layout, wishes, places[-1].weights_bytes, dense)
     sizes, rows = (layout.kv_tokens, counts.sequences, pause), rows_for_drafts(outline, wishes)
-    return Loaded(model, context, info, *sizes, used, outline.whole, rows, prior)
+    return Loaded(
+        model,
+        context,
+        info,
+        *sizes,
+        used,
+        outline.whole,
+        rows,
+        prior,
+        sizing.is_whole(outline, layout),
+    )
 
 
 def _prior(
@@ -116,7 +127,7 @@ def _prior(
     prior = replace(prior, dense=dense, masked_s=prior.pair_s if masks else 0.0)
     if not layout.layers:
         return replace(prior, masked_s=_CPU_MASKED_SHARE * prior.masked_s)
-    uploads = layout.host_experts or sum(layout.layers) < outline.layers
+    uploads = not sizing.is_whole(outline, layout)
     return replace(
         prior,
         pool_s=0.0 if wishes.kv_type == "f16" else _CONVERT_S,

@@ -111,24 +111,26 @@ class Sizer:
         window_tokens = 0 if whole else llama.llama_model_n_swa(model)
         probed = _PROBED_TOKENS + 2 * window_tokens  # It must be more than two windows take.
 
-        def pool_bytes(kv_tokens: int, sequences: int, full_windows: bool = whole) -> int:
+        def pool_bytes(kv_tokens: int, sequences: int, full_windows: bool) -> int:
             counts = Counts(sequences, sequences, full_windows)
             return self._footprints(Layout(kv_tokens), counts)[-1].pool_bytes
 
-        usual = pool_bytes(probed, 1)
-        state_bytes = sequence_bytes = pool_bytes(probed, 2) - usual
-        if window_tokens:
-            state_bytes = pool_bytes(probed, 2, True) - pool_bytes(probed, 1, True)
+        def token_bytes(full_windows: bool) -> int:
+            small, large = (
+                pool_bytes(n, 1, full_windows) for n in (probed, probed + _PROBED_TOKENS)
+            )
+            return round((large - small) / _PROBED_TOKENS)
+
+        every_layer = token_bytes(full_windows=True)
+        full_attention = token_bytes(full_windows=False) if window_tokens else every_layer
         return Outline(
             layers=llama.llama_model_n_layer(model) + llama.llama_model_n_layer_nextn(model) + 1,
             context_tokens=llama.llama_model_n_ctx_train(model),
             has_experts=_experts(model) > 1,
-            kv_bytes_per_token=round(
-                (pool_bytes(probed + _PROBED_TOKENS, 1) - usual) / _PROBED_TOKENS
-            ),
-            state_bytes=state_bytes,
+            kv_bytes_per_token=full_attention,
+            state_bytes=pool_bytes(probed, 2, True) - pool_bytes(probed, 1, True),
             window_tokens=window_tokens,
-            window_bytes=sequence_bytes - state_bytes,
+            window_bytes=window_tokens * (every_layer - full_attention),
             whole=whole,
         )
 

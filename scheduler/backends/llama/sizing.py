@@ -28,8 +28,14 @@ _MOST_TOKENS = 1 << 24
 def lay_out(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) -> Layout:
     """Raises where the host's part cannot fit: that would end in the kernel's killing us."""
     outline, memory = sizer.outline, host.total_bytes()
+    if rooms is None and wishes.budgeted:
+        free = [device.free_bytes for device in sizer.devices]
+        free[:1] = [max(0, size - wishes.reserved_bytes) for size in free[:1]]
+        # A model that spills would fill whatever it is given, so that one leaves a margin again.
+        if is_whole(outline, layout := lay_out(sizer, wishes, free)):
+            return layout
     if rooms is None:
-        rooms = [one.free_bytes if wishes.budgeted else one.room_bytes for one in sizer.devices]
+        rooms = [device.room_bytes for device in sizer.devices]
         rooms[:1] = [max(0, room - wishes.reserved_bytes) for room in rooms[:1]]
     asked = wishes.kv_tokens or 0
     if asked > _MOST_TOKENS or asked * outline.kv_bytes_per_token > memory + sum(rooms):
@@ -49,6 +55,10 @@ def lay_out(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) ->
             "model."
         )
     return layout
+
+
+def is_whole(outline: Outline, layout: Layout) -> bool:
+    return sum(layout.layers) == outline.layers and not layout.host_experts
 
 
 def whole_on_one_gpu(sizer: Sizer, wishes: Wishes, kv_tokens: int) -> Footprint:

@@ -12,6 +12,7 @@ from stand_in import devices, doctor
 
 from benchmarks import architectures
 from scheduler.backends.engines import EngineOptions, open_engine
+from scheduler.backends.llama.memory import Sizer
 from scheduler.core.cost import Work
 from scheduler.core.events import Footprint
 from scheduler.core.plan import Bind, Checkpoint, Feed, Plan, Rest, Save
@@ -87,6 +88,23 @@ def test_the_cap_counts_recurrent_states(tmp_path, design, slots):
     small, large = (cli("plan", workload, "--gpu-memory", n, *flags).json for n in (2, 8))
     assert (small["slots"], large["slots"]) == pytest.approx(slots, rel=0.3)
     assert min(small["pool_tokens_that_fit"], large["pool_tokens_that_fit"]) >= USUAL_POOL
+
+
+def test_a_window_smaller_than_llama_cpps_padding_is_counted(tmp_path):
+    with closing(Sizer(written(tmp_path, "gpt_oss"), (), "f16")) as sizer:
+        assert sizer.outline.window_bytes == architectures.WINDOW * sizer.outline.kv_bytes_per_token
+
+
+def test_a_model_that_spills_leaves_the_margin_even_beside_another(tmp_path):
+    code = (
+        "import sys; from scheduler.backends.engines import *; "
+        "print(open_engine(EngineOptions(model=sys.argv[1], kv_tokens=256, budgeted=True))[0]"
+        ".info.memory[0].total_bytes)"
+    )
+    path = architectures.write_random(tmp_path / "m.gguf", architectures.full(40, 4096))
+    with devices(tmp_path, 128) as environment:
+        taken = int(subprocess.check_output([sys.executable, "-c", code, path], env=environment))
+    assert 100 * MIB < taken <= 112 * MIB
 
 
 def test_qwen_35_keeps_a_state_for_each_slot_and_four_more(tmp_path):

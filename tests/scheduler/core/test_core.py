@@ -32,7 +32,7 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
         head = rig.floor.queue.head()
         assert head or len(rig.view.queue) <= len(rig.floor.running)
         assert head is None or not (
-            room.fits(head, rig.floor, [])
+            room.fits(head, rig.floor)
             and rig.floor.policy.admits(head, rig.floor)
             and not rig.floor.pool.follows(head)
         )

@@ -189,3 +189,29 @@ def test_a_tenant_gets_its_share_beside_a_flood_and_start_ranges_hold():
     assert max(r.end.t for r in found if r.arrival.tenant == "b") < last_s / 2
     alone = simulate(requests(150, 1.0), settings, CPU_PRIOR, forecast=True).records()
     assert 0.6 < summarize(alone, 0.0).start_range_held <= 1
+
+
+def test_a_hold_is_not_taken_for_a_lack_of_memory():
+    rig = Rig(cost=GPU_PRIOR, **AUTO)
+    rig.add(50)
+    rig.step()
+    rig.switch("boost", held=True)
+    rig.add(50)
+    rig.step()
+    assert len(rig.floor.queue) == 1 and rig.machine.scheduler.width.limit != "memory"
+
+
+def test_a_full_queue_refuses_in_a_burst_too():
+    found = records(requests(120), CPU_PRIOR, kv_tokens=65536, max_queue=0, **AUTO)
+    assert 5 < sum(record.end.outcome == "completed" for record in found) < 40
+
+
+def test_whoever_another_is_paused_for_starts():
+    draw, rig = random.Random(0), Rig(cost=GPU_PRIOR, kv_tokens=2000, host_tokens=0, **AUTO)
+    for step in range(3000):
+        if step % 40 == 0:
+            rig.add(draw.choice((10, 30, 600)), prompt=draw.randint(50, 300))
+        rig.step()
+    starts = {(start.id, start.t) for start in rig.of(ev.Started)}
+    swaps = [pause for pause in rig.of(ev.Paused) if pause.gave_way_to]
+    assert swaps and all((pause.gave_way_to, pause.t) in starts for pause in swaps)
