@@ -178,7 +178,4 @@ def _step_s(view: View) -> float:
         min(math.ceil(len(view.running) / view.replicas), view.settings.slots)
         or view.settings.slots
     )
-    cells = context / max(batch, len(view.running))
-    if view.settings.auto_slots:  # Much of a wide step is attention, which grows as answers do.
-        cells = max(cells, min(view.estimates.cells, view.settings.kv_tokens / batch))
-    return view.estimates.cost.decode_step_s(batch, batch * cells)
+    return view.estimates.cost.decode_step_s(batch, context * batch / max(batch, len(view.running)))
