@@ -57,7 +57,10 @@ def _beside(url: str, what: str, others: list[Future[Any]], alone_s: float) -> N
 
 def short_beside_others() -> None:
     others = ("--model", f"large={STARTERS[1]}", "--model", f"embed={EMBEDDER}")
-    with serving(*others, model=f"small={MODEL}") as served, ThreadPoolExecutor(4) as pool:
+    with (
+        serving(*others, "--slots", 4, model=f"small={MODEL}") as served,
+        ThreadPoolExecutor(4) as pool,
+    ):
         url = served.url
         _write(url, "large", 1)
         _post(url, "/v1/embeddings", input="Load it.")

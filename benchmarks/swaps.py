@@ -60,7 +60,7 @@ def simulated() -> None:
 @contextmanager
 def _two(*flags: object) -> Iterator[Served]:
     large = ("--model", f"{_NAMES[1]}={STARTERS[1]}", "--max-loaded", 1, "--kv-tokens", 2048)
-    with serving(*large, *flags, model=f"{_NAMES[0]}={MODEL}") as served:
+    with serving(*large, *flags, "--slots", 4, model=f"{_NAMES[0]}={MODEL}") as served:
         yield served
 
 

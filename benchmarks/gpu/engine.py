@@ -16,6 +16,7 @@ from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.llama.library import llama
 from scheduler.core.cost import Work
 from scheduler.core.plan import Bind, Checkpoint, Drop, Feed, Op, Plan, Rest, Restore, Resume, Save
+from scheduler.models import host
 from scheduler.models.footprints import describe, size_of
 from scheduler.task import Sampling, Task
 
@@ -43,7 +44,10 @@ def offloading(box: Box) -> Iterator[Check]:
         return
     yield info.gpu_layers == info.layers, f"{info.gpu_layers} of {info.layers} layers are offloaded"
     said = sum(place.total_bytes for place in info.memory[:-1])
-    yield abs(taken - said) <= 0.05 * taken, f"{size_of(said)} reported, {size_of(taken)} taken"
+    # Where the device's memory is the host's, everything else on the box moves that figure too.
+    shared = abs(gpus()[0].total_bytes - host.total_bytes()) < 0.01 * host.total_bytes()
+    agrees = None if shared else abs(taken - said) <= 0.05 * taken
+    yield agrees, f"{size_of(said)} reported, {size_of(taken)} taken"
     yield from _against_the_cpu(write_quantized(box.folder / "split.gguf", SMALL))
 
 

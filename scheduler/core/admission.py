@@ -46,7 +46,7 @@ def _starting(newcomer: Request, view: View, seats: Sequence[Seat]) -> int:
     """How many of the queue, and the newcomer, have both a slot and cells to start on."""
     running = {seat: seat.running for seat in seats}
     cells = {seat: seat.free_cells for seat in seats}
-    free = 0 if view.held else sum(seat.slots - seat.running for seat in seats)
+    free = 0 if view.held else sum(seat.free_slots for seat in seats)
     started = 0
     model = seats[0].model
     waiting = islice(view.queue.of(model).in_order(), free)

@@ -14,7 +14,7 @@ from scheduler.core.seats import Seat
 def reasons(order: Sequence[Request], view: View, seats: Sequence[Seat]) -> Iterator[str]:
     """`order` is the head of the queue. The policy's word counts only where no other holds."""
     # As many as there are free slots wait for something else than a slot.
-    obstacles = [s.obstacle for s in seats if s.obstacle for _ in range(s.slots - s.running)]
+    obstacles = [s.obstacle for s in seats if s.obstacle for _ in range(s.free_slots)]
     shares, yielding = view.queue.shares, view.queue.far_ahead()
     served = {request.account for request in view.running.values()}
 

@@ -81,6 +81,11 @@ class Seat:
         return len(self.begun)
 
     @property
+    def free_slots(self) -> int:
+        """More may be running than a batch that has just been narrowed has slots."""
+        return max(0, self.slots - self.running)
+
+    @property
     def is_open(self) -> bool:
         return self.state == "loaded" and not self.draining
 

@@ -44,11 +44,11 @@ def longest_step_s(cost: CostModel, cells: float) -> float:
 
 
 def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> float:
-    """Others' rows may slow a key's steps only as its share of the time would, or by a gap."""
+    """Others' rows slow a key's steps only as its share of the time would, or by half a gap."""
     total_weight, longest_s = sum(key.weight for key in keys), math.inf
     for weight, rows, cells in keys:
         own_s = cost.decode_step_s(rows, cells)
-        longest_s = min(longest_s, max(own_s * total_weight / weight, own_s + gap_s))
+        longest_s = min(longest_s, max(own_s * total_weight / weight, own_s + gap_s / 2))
     return longest_s if len(keys) > 1 else math.inf
 
 

@@ -297,7 +297,7 @@ class Service:
         flights.tell_listeners()
         if flights.guessing:
             seats = (seat for seat in dispatcher.seats.values() if not seat.obstacle)
-            idle_slots = sum(seat.slots - seat.running for seat in seats if seat.generates_now)
+            idle_slots = sum(seat.free_slots for seat in seats if seat.generates_now)
             flights.guessing.ask(anyone_waits=len(dispatcher.view.queue) > idle_slots)
         if ranked := self._ranking.due(self.hub.now()):
             self.hub.publish([ranked])

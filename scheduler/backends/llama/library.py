@@ -73,7 +73,8 @@ def has_kv_rows() -> bool:
 
     llama.cpp says so only in its log.
     """
-    return any("over K/V rows enabled" in text for _, text in list(messages))
+    said = [text for _, text in list(messages) if "over K/V rows" in text]
+    return bool(said) and said[-1].endswith("enabled")
 
 
 def ran_out_of_memory() -> bool:

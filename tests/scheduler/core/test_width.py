@@ -13,6 +13,7 @@ from scheduler.core.fitting import CostFitter
 from scheduler.core.lengths import Lengths
 from scheduler.core.settings import Settings
 from scheduler.core.width import Candidate, choose_width, fullest_batch
+from scheduler.policies import LIVE
 from scheduler.simulation import SimulatedRequest, simulate
 from scheduler.telemetry.summary import latency_s, summarize
 
@@ -170,12 +171,12 @@ def test_it_says_what_limits_the_batch(limit, sizes):
     assert rig.machine.scheduler.width == (len(rig.floor.running), limit)
 
 
-def test_a_flood_slows_another_keys_stream_by_no_more_than_a_gap():
+def test_a_flood_slows_another_keys_stream_by_about_half_a_gap():
     flood = [SimulatedRequest(0.0, 20, 500, Lengths.exactly(500), streams=False)] * 100
     other = SimulatedRequest(20.0, 20, 200, Lengths.exactly(200), tenant="b", streams=False)
     found = records([*flood, other], CPU_PRIOR, kv_tokens=65536, **AUTO)
     (own,) = (record for record in found if record.arrival.tenant == "b")
-    assert own.service_s / 200 < 1.1 * (CPU_PRIOR.batch_s(1) + Settings().token_gap_s)
+    assert own.service_s / 200 < 1.2 * (CPU_PRIOR.batch_s(1) + Settings().token_gap_s / 2)
 
 
 def test_a_tenant_gets_its_share_beside_a_flood_and_start_ranges_hold():
@@ -215,3 +216,23 @@ def test_whoever_another_is_paused_for_starts():
     starts = {(start.id, start.t) for start in rig.of(ev.Started)}
     swaps = [pause for pause in rig.of(ev.Paused) if pause.gave_way_to]
     assert swaps and all((pause.gave_way_to, pause.t) in starts for pause in swaps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_every_request_ends_under_any_policy_limits_and_replicas(seed):
+    draw = random.Random(seed)
+    limits = {"max_queue": draw.choice((0, 8, 40)), "max_queued_work_s": draw.choice((None, 5.0))}
+    limits |= {"max_stall_s": draw.choice((None, 2.0)), "host_tokens": draw.choice((None, 0))}
+    sizes = {"kv_tokens": draw.choice((1000, 16384)), "replicas": draw.choice((1, 1, 3))}
+    rig = Rig(cost=CPU_PRIOR, cached_prefixes=4, step_tokens=512, **AUTO, **limits, **sizes)
+    for step in range(120):
+        for _ in range(draw.choice((0, 0, 1, 12))):
+            tenant, tokens = draw.choice("aaab") if step > 10 else "a", draw.choice((3, 20, 60))
+            rig.add(tokens, tokens=[draw.randint(1, 3)] * draw.randint(1, 30), tenant=tenant)
+        if step % 20 == 0:
+            rig.switch(draw.choice(list(LIVE)))
+        rig.step()
+        rig.dispatcher.forecast(rig.now, 16, quoted=True)
+    rig.finish()
+    assert sorted(end.id for end in rig.of(ev.Ended)) == list(range(1, rig.count + 1))
