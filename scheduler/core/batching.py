@@ -90,7 +90,9 @@ def fill_step(floor: Floor, cost: CostModel) -> Plan:
         )
     )
     budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if streaming else lone_s
-    prompts.sort(key=floor.pool.reading_rank)
+    # In a wide batch, prompts queue for the steps' budget, so the shares must hold here too.
+    yielding = floor.queue.shares.far_ahead({request.account for request in prompts})
+    prompts.sort(key=lambda r: (not r.front, r.account in yielding, floor.pool.reading_rank(r)))
     if (
         streaming
         and not floor.shared

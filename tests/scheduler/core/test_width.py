@@ -236,3 +236,11 @@ def test_every_request_ends_under_any_policy_limits_and_replicas(seed):
         rig.dispatcher.forecast(rig.now, 16, quoted=True)
     rig.finish()
     assert sorted(end.id for end in rig.of(ev.Ended)) == list(range(1, rig.count + 1))
+
+
+def test_a_prompt_is_not_kept_waiting_by_another_keys_many_better_ones():
+    flood = [SimulatedRequest(n / 20, 100, 10, Lengths.exactly(10)) for n in range(200)]
+    other = SimulatedRequest(2.0, 100, 400, Lengths.exactly(400), tenant="b")
+    found = records([*flood, other], CPU_PRIOR, kv_tokens=65536, dial=0.01, **AUTO)
+    (own,) = (record for record in found if record.arrival.tenant == "b")
+    assert own.first_token_s - own.started_s < 2.0
