@@ -46,13 +46,13 @@ def full(layers: int = 4, feed_forward: int = 128) -> Design:
     return "llama", {".feed_forward_length": feed_forward}, [_attention() | mlp] * layers
 
 
-def experts(layers: int = 4, width: int = 128) -> Design:
+def experts(layers: int = 4, width: int = 128, count: int = 8) -> Design:
     keys: dict[str, Any] = {
-        ".expert_count": 8,
+        ".expert_count": count,
         ".expert_used_count": 2,
         ".feed_forward_length": width,
     }
-    return "llama", keys, [_attention() | {"ffn_norm": (WIDTH,)} | _experts(8, width)] * layers
+    return "llama", keys, [_attention() | {"ffn_norm": (WIDTH,)} | _experts(count, width)] * layers
 
 
 def windowed() -> Design:

@@ -31,9 +31,9 @@ def dense(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
-    """Eight layers, each with 24 MiB of experts."""
+    """Eight layers, each with 48 MiB of experts, which is much beside a large step's buffers."""
     path = tmp_path_factory.mktemp("mixture") / "m.gguf"
-    return architectures.write_random(path, architectures.experts(8, 4096))
+    return architectures.write_random(path, architectures.experts(8, 1024, count=64))
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def test_the_pool_is_as_large_as_fits_or_as_the_slots_can_use(tmp_path, dense):
         assert doctor(environment, "--model", dense, "--slots", 2)["memory"]["kv_tokens"] == 65536
 
 
-@pytest.mark.parametrize(("size_mib", "whole"), [(280, True), (40, False)])
+@pytest.mark.parametrize(("size_mib", "whole"), [(260, True), (40, False)])
 def test_experts_give_way_before_layers(tmp_path, servers, mixture, size_mib, whole):
     with (
         devices(tmp_path, size_mib, size_mib) as environment,
