@@ -38,7 +38,7 @@ ENDINGS = {
     "worker": "the worker died",
 }
 _PAUSES = {
-    "batch": "paused to narrow the batch",
+    "batch": "paused for compute",
     "lost": "paused by a fault",
     "swap": "paused for a swap",
     "replica": "paused by its replica's loss",

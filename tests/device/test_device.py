@@ -96,9 +96,10 @@ def test_experts_on_the_cpu_get_large_steps_and_a_price_for_their_upload(pair, m
 
 
 @pytest.mark.parametrize(
-    ("kind", "kv_tokens"), [("full", 262_144), ("windowed", 262_144), ("qwen_35_9b", 2048)]
+    ("kind", "kv_tokens"), [("full", 65536), ("windowed", 65536), ("qwen_35_9b", 2048)]
 )
 def test_doctor_says_what_serving_puts_on_the_device(tmp_path, kind, kv_tokens):
+    """A much larger pool would have a mask of more than lavapipe binds, which is 128 MiB."""
     path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, kind)())
     flags = ("--model", path, "--kv-tokens", kv_tokens, "--slots", 4, "--port", 0, "--json")
     checks = cli("doctor", *flags).json["checks"]
