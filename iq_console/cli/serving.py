@@ -79,7 +79,9 @@ def _server_options(
     max_stall: Annotated[
         float, opt.above_zero("Seconds that a begun answer may stand still.")
     ] = DEFAULT_MAX_STALL_S,
-    max_tokens: Annotated[int, Option(min=1, help="The ceiling on any answer.")] = 4096,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="A ceiling on any answer. By default, the context.")
+    ] = None,
     token_gap: Annotated[
         float, opt.above_zero("Seconds that a prompt may add between others' tokens.")
     ] = 0.05,

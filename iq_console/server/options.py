@@ -12,7 +12,6 @@ from scheduler.backends.engines import EngineOptions
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import Settings
 from scheduler.serving.catalog import Wish
-from scheduler.serving.service import DEFAULT_CEILING
 from scheduler.telemetry.recorder import Retention
 from workloads.traffic.schedule import Traffic
 
@@ -26,7 +25,7 @@ class ServerOptions:
     cluster: ClusterOptions | None = None  # None: one process
     config: Config = field(default_factory=Config)
     host_memory_bytes: float | None = None  # None: by what the box has free
-    ceiling: int = DEFAULT_CEILING
+    ceiling: int | None = None
     predictor: str = "distilbert"
     host: str = "127.0.0.1"
     port: int | None = None  # None: no API

@@ -18,7 +18,7 @@ from scheduler.models.pull import check_name
 from scheduler.serving.catalog import Wish
 from scheduler.serving.library import Library
 from scheduler.serving.listings import Listings
-from scheduler.serving.service import DEFAULT_CEILING, Service
+from scheduler.serving.service import Service
 
 
 def joining_for(options: ClusterOptions, engine: EngineOptions) -> Joining:
@@ -31,7 +31,7 @@ def serve_on_cluster(
     settings: Settings,
     *,
     host_memory: HostMemory | None = None,
-    ceiling: int = DEFAULT_CEILING,
+    ceiling: int | None = None,
     address: str = "",
 ) -> Service:
     if len(wishes) == 1:  # before Ray takes its time to start

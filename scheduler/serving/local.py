@@ -12,7 +12,7 @@ from scheduler.serving.catalog import Wish
 from scheduler.serving.library import Library
 from scheduler.serving.listings import Listings
 from scheduler.serving.replica import LocalReplica
-from scheduler.serving.service import DEFAULT_CEILING, Service
+from scheduler.serving.service import Service
 from scheduler.serving.worker import Recipe
 
 
@@ -21,7 +21,7 @@ def serve_locally(
     settings: Settings,
     *,
     host_memory: HostMemory | None = None,
-    ceiling: int = DEFAULT_CEILING,
+    ceiling: int | None = None,
     address: str = "",
 ) -> Service:
     wishes = [Wish(models)] if isinstance(models, EngineOptions) else models

@@ -42,7 +42,6 @@ from scheduler.serving.steward import Steward
 from scheduler.task import Task
 from scheduler.telemetry.hub import Hub
 
-DEFAULT_CEILING = 4096
 _CHORES_A_TURN = 256
 _IDLE_S = 1.0
 _STRAGGLERS_S = 30.0  # that it is not ready for, after the first replica is
@@ -62,14 +61,14 @@ class Service:
         *,
         replicas: int = 1,
         clustered: bool = False,
-        ceiling: int = DEFAULT_CEILING,
+        ceiling: int | None = None,
         address: str = "",
     ) -> None:
         """Returns once a replica is ready, and raises if none could load."""
         # A worker wins the GIL back this soon after each call into llama.cpp.
         sys.setswitchinterval(0.0002)
         self.failure = ""  # why it can serve no more
-        self.ceiling = ceiling
+        self.ceiling = ceiling  # With none, an answer may run to the end of the context.
         self.on_close = ExitStack()  # once its replicas have gone
         self._inbox: queue.SimpleQueue[_Chore] = queue.SimpleQueue()
         self._fleet = Fleet(replicas, start_replica, self._inbox.put, clustered)
@@ -144,7 +143,7 @@ class Service:
     def cap(self, task: Task) -> int:
         """The most tokens that its answer can have."""
         room = 1 if task.ends else self.catalog.of(task).context_tokens - len(task.tokens)
-        return max(1, min(task.max_tokens or room, room, self.ceiling))
+        return max(1, min(task.max_tokens or room, room, self.ceiling or room))
 
     def check(self, task: Task, param: str = "prompt") -> None:
         """A prompt over the context is counted as rejected, and raises RequestError."""

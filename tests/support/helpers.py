@@ -96,7 +96,7 @@ def start_server(
     return server
 
 
-def start_service(model, ceiling=4096, reuse=False, threads=None, kv_type="f16", **settings):
+def start_service(model, ceiling=None, reuse=False, threads=None, kv_type="f16", **settings):
     drafts = {name: settings.pop(name) for name in ("draft", "speculates") if name in settings}
     settings = Settings(**settings)
     options = EngineOptions(
