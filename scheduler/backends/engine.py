@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from scheduler.core.cost import CostModel
 from scheduler.core.events import ModelInfo, Source
@@ -19,6 +19,8 @@ from scheduler.models.fit import Wishes
 from scheduler.models.images import Image
 from scheduler.task import Sampling, Task
 
+Pooling = Literal["mean", "cls", "last"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Wishes):
@@ -28,6 +30,7 @@ class EngineOptions(Wishes):
     chat_template: Path | None = None
     mmproj: Path | None = None
     draft: str | None = None  # named as a model is
+    pooling: Pooling | None = None  # overrides the GGUF's, for a model that embeds
 
 
 class Compiled:
