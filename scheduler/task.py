@@ -69,6 +69,9 @@ class Sampling(Struct, frozen=True, kw_only=True):
     order: tuple[str, ...] = SAMPLERS
     logit_bias: dict[int, float] = {}
     stop: tuple[str, ...] = ()
+    stop_tokens: tuple[int, ...] = ()  # Each of these ends an answer, as an end token does.
+    include_stop: bool = False  # The stop string or token stays in the answer's text.
+    min_tokens: int = 0  # No end token, stop token or stop string counts before so many tokens.
     ignore_eos: bool = False
     top_logprobs: int | None = None
     post_sampling: bool = False  # logprobs are of what the samplers left, and not the model's own
@@ -128,4 +131,6 @@ class Task(Struct, frozen=True, kw_only=True):
     def forced(self) -> bool:
         """Whether its length was set beforehand."""
         sampling = self.sampling
+        if self.max_tokens is not None and sampling.min_tokens >= self.max_tokens:
+            return True
         return bool(self.ends) or sampling.ignore_eos or sampling.forced_tokens is not None
