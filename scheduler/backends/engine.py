@@ -17,6 +17,7 @@ from scheduler.models.chat.format import ChatFormat
 from scheduler.models.chat.history import Message
 from scheduler.models.fit import Wishes
 from scheduler.models.images import Image
+from scheduler.models.parameters import Parameters
 from scheduler.task import Sampling, Task
 
 Pooling = Literal["mean", "cls", "last"]
@@ -31,6 +32,8 @@ class EngineOptions(Wishes):
     mmproj: Path | None = None
     draft: str | None = None  # named as a model is
     pooling: Pooling | None = None  # overrides the GGUF's, for a model that embeds
+    parameters: Parameters = Parameters()  # noqa: RUF009  (it is frozen)
+    modelfile_template: str | None = None  # in Jinja; `open_codec` sets it, for other replicas
 
 
 class Compiled:
@@ -53,6 +56,9 @@ class Card(NamedTuple):
     start: str = ""
     end: str = ""
     system: str = ""  # for a chat that brings none
+    messages: tuple[Message, ...] = ()  # that begin every chat, after its system prompt
+    default_max_tokens: int | None = None  # for a request that sets no limit
+    notices: tuple[str, ...] = ()  # for the operator, on what a Modelfile asks in vain
     dimensions: int = 0  # of its vectors
 
     @property
