@@ -99,7 +99,8 @@ class Berth:
         self.scheduler.obey(offer, now, prompt)
         self.engine.open(id, task)
         sampling = task.sampling
-        if sampling.stop or sampling.min_indent or sampling.last_line_s or task.has_tools:
+        stops = sampling.stop or sampling.stop_tokens
+        if stops or sampling.min_indent or sampling.last_line_s or task.has_tools:
             self._answers[id] = Answer(task, self.engine.codec)
             self._answers[id].add(task.written)
         if task.parcel is not None:

@@ -47,9 +47,8 @@ class Flights:
             dispatcher.refuse(arrival, "unlisted")
             self._updates.append((listener, Update(result=Result("rejected", "unlisted", 0))))
             return
-        known = task.ends or (
-            sampling.ignore_eos and sampling.grammar is None and not sampling.stop
-        )
+        may_stop = sampling.grammar or sampling.stop or sampling.stop_tokens
+        known = task.ends or (sampling.ignore_eos and not may_stop)
         scope, talk = task.caller.cache_scope, task.conversation
         cached: Clues | int = 0
         if scope is not None and listing.options.reuse_prefixes and not task.ends:

@@ -103,6 +103,8 @@ class Sampler:
         self._bias = np.array(list(bias.values()), dtype=np.float32)
         few = len(bias) <= _FEW_BIASES and all(one == -np.inf for one in bias.values())
         self._barred = list(bias) if few else None
+        self._tokens_to_minimum = sampling.min_tokens
+        self._endings = [*codec.ends, *sampling.stop_tokens]
 
         # A penalty changes a token's rank, so all that may have one go past the shortlist.
         self.cut = None if sampling.post_sampling else first_cut(sampling, self._vocabulary)
@@ -112,7 +114,7 @@ class Sampler:
         )
         self._seen = {t for t in prompt[max(0, len(prompt) - repeat_window(sampling)) :] if t >= 0}
         self._penalized = array("l", self._seen)
-        self.edits = bool(bias or self._penalizes) or any(
+        self.edits = bool(bias or self._penalizes or sampling.min_tokens) or any(
             part is not None for part in (self._matcher, self._top_logprobs, self._thoughts)
         )
         for token in written:
@@ -138,10 +140,19 @@ class Sampler:
             logits[forced] = 0
         elif self._matcher is not None:
             self._mask(logits)
+        if self._tokens_to_minimum > 0:
+            self._bar_endings(logits)
         if self._penalized and self._penalizes:
             ids = np.array(self._penalized, np.intp)
             self._aside = candidates_of(ids, logits[ids])
             logits[ids] = -np.inf
+
+    def _bar_endings(self, logits: Logits) -> None:
+        """Keep the answer from ending, unless its grammar allows nothing else."""
+        original = logits[self._endings]
+        logits[self._endings] = -np.inf
+        if logits.max() == -np.inf:
+            logits[self._endings] = original
 
     def _mask(self, logits: Logits) -> None:
         began = thread_time()
@@ -182,6 +193,7 @@ class Sampler:
         self.token = token
         if not self.edits:
             return
+        self._tokens_to_minimum -= 1
         if self._raw is not None:
             self.logprob = _logprob(self._raw, token, self._top_logprobs or 0)
         if self._penalizes and token not in self._seen:
