@@ -18,6 +18,7 @@ from scheduler.core.calibration import Calibration
 from scheduler.core.cost import CostModel
 from scheduler.core.estimates import Estimates
 from scheduler.core.expiries import Expiries
+from scheduler.core.forecast import reliable_seats
 from scheduler.core.forecasts import Forecasts
 from scheduler.core.lengths import Lengths
 from scheduler.core.orders import End, Expect, Order, Standings, Tally
@@ -135,14 +136,17 @@ class Dispatcher:
             self._forecasts.of(request).withdraw(request)
             self._amend(request)
 
-    def end(self, id: int, outcome: ev.Outcome, reason: str, now: float) -> None:
+    def end(
+        self, id: int, outcome: ev.Outcome, reason: str, now: float, retry_after_s: float = 0.0
+    ) -> None:
         """One that has begun ends once its replica has said how far it got."""
         if (request := self.requests.get(id)) is not None:
             if request.replica:
                 self._orders[request.replica].append(End(id, outcome, reason))
                 self._endings.setdefault(id, (outcome, reason))
             if request.state is State.WAITING or not request.replica:
-                self._close(request.ending(outcome, reason, now))
+                ended = request.ending(outcome, reason, now)
+                self._close(replace(ended, retry_after_s=retry_after_s))
 
     def move_to_front(self, id: int) -> None:
         if (request := self.requests.get(id)) is not None:
@@ -237,7 +241,8 @@ class Dispatcher:
         view = self.view
         view.now = now
         for request in self._expiries.due(now):
-            self.end(request.id, "timed_out", "queue_timeout", now)
+            retry_s = now - request.arrival_s if self._can_foresee(request) else 0.0
+            self.end(request.id, "timed_out", "queue_timeout", now, retry_s)
         if self.roster.changed:
             view.replicas = self.roster.breadth
             self._estimates_due |= view.replicas != view.estimates.replicas
@@ -342,21 +347,29 @@ class Dispatcher:
             self._usher.resize(view)
         made_room = False
         while limit := admission.limit_met(request, view, seats):
-            retry_s = self._forecasts.of(request).next_start_s(view.of(terms.name, terms.slots))
-            retry_s += admission.excess_s(view)
             loser = admission.gives_up_its_place(request, view, limit)
             if loser is None and made_room:
                 break
-            ended = (loser or request).ending("rejected", limit, view.now)
+            retry_s = self._retry_after_s(loser or request)
             if loser is None:
-                return replace(ended, retry_after_s=retry_s)
-            if loser.replica:
-                self._orders[loser.replica].append(End(loser.id, "rejected", limit))
-            self._close(replace(ended, retry_after_s=retry_s))
+                return replace(request.ending("rejected", limit, view.now), retry_after_s=retry_s)
+            self.end(loser.id, "rejected", limit, view.now, retry_s)
             made_room = True
             if limit == "queue_full":
                 break
         return None
+
+    def _can_foresee(self, request: Request) -> bool:
+        """Whether a time can be told for its start."""
+        seats = reliable_seats(self.roster.of(request.model), self.view)
+        return bool(seats) and not self.view.queue.parks(request)
+
+    def _retry_after_s(self, request: Request) -> float:
+        """Returns the time until the queue has room for it, or zero if none can be told."""
+        if not self._can_foresee(request):
+            return 0.0
+        own = self.view.of(request.model, self.roster.terms[request.model].slots)
+        return self._forecasts.of(request).next_start_s(own) + admission.excess_s(self.view)
 
     def _expect(self, request: Request, lengths: Lengths, by: str) -> None:
         lengths = self._calibration.correct(request.id, lengths, by, request.model)

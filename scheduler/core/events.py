@@ -172,7 +172,7 @@ class Ended(Event, frozen=True, kw_only=True, tag="ended"):
     outcome: Outcome
     reason: str
     output_tokens: Count = 0
-    retry_after_s: Seconds = 0.0
+    retry_after_s: Seconds = 0.0  # It is zero where no time can be told.
     replica: str = ""  # none, if it never started
     called: bool = False  # its answer calls a tool
     drafts: Drafts | None = None
@@ -195,12 +195,21 @@ class Progress(Event, frozen=True, kw_only=True, tag="progress"):
 
 
 class Place(Struct, frozen=True, array_like=True):
-    """A waiting request, why it stands there, and an 80% range for the `t` of its start."""
+    """A waiting request, why it stands there, and an 80% range for the `t` of its start.
+
+    The range is empty where no time can be told, as when the operator holds the request.
+    """
 
     id: Count
     reason: str
     earliest_s: Seconds
     latest_s: Seconds
+
+    def starts_in_s(self, now: float) -> tuple[float, float] | None:
+        """Returns the range from `now`, or None if it is empty or has passed."""
+        if self.reason == "held" or self.latest_s <= max(now, self.earliest_s):
+            return None
+        return max(0.0, self.earliest_s - now), self.latest_s - now
 
 
 class Ranked(Event, frozen=True, kw_only=True, tag="ranked"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 
@@ -28,6 +29,22 @@ _SIDES = np.array([[-_Z / 2], [_Z / 2]])
 _MISS = 0.1  # on each side
 _LEARNING_RATE = 0.1
 _NUDGE_S = 0.05
+
+
+def reliable_seats(seats: Iterable[Seat], view: View) -> list[Seat]:
+    """Returns the seats where a start can be foreseen.
+
+    There is none while the operator holds admission, or the server drains and may stop first. Nor
+    does one count whose last load failed, or whose load has taken twice as long as expected.
+    """
+    if view.held or view.draining:
+        return []
+    return [
+        seat
+        for seat in seats
+        if not (seat.draining or seat.failures or seat.state == "failed")
+        and not (seat.state == "loading" and view.now > seat.since_s + 2 * seat.load_s)
+    ]
 
 
 class Forecaster:
@@ -61,7 +78,7 @@ class Forecaster:
         """The median time until a slot is free, past those that are about to be taken."""
         if not view.running and (head := view.queue.head()):
             return float(np.median(self._draw_s(head, view, _step_s(view))))
-        return float(np.median(self._slots_free_in(view).min(axis=1)))
+        return max(_NUDGE_S, float(np.median(self._slots_free_in(view).min(axis=1))))
 
     def places(
         self, view: View, seats: list[Seat], most: int | None, quoted: bool, others_s: float = 0.0
@@ -76,18 +93,21 @@ class Forecaster:
         low = np.minimum(low * math.exp(self._log_early), high)
         high = np.maximum(high * math.exp(self._log_late), low) + _NUDGE_S
         if seats and all(seat.state != "loaded" for seat in seats):
-            loading = [seat for seat in seats if seat.state == "loading"]
-            left_s = (
-                max(0.0, loading[0].since_s - view.now + loading[0].load_s) if loading else None
-            )
-            low = low + (seats[0].load_s if left_s is None else left_s / 2)
-            high = high + (others_s + seats[0].load_s if left_s is None else 2 * left_s)
+            if loading := next((seat for seat in seats if seat.state == "loading"), None):
+                left_s = loading.since_s + loading.load_s - view.now
+                low, high = low + max(0.0, left_s / 2), high + max(0.0, left_s + loading.load_s)
+            else:
+                low, high = low + seats[0].load_s, high + others_s + seats[0].load_s
         earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
         latest = (np.ceil(100 * (view.now + high)) / 100).tolist()
         places, why = [], reasons(order, view, seats)
+        serving = reliable_seats(seats, view)
         for request, reason, first, last in zip(order, why, earliest, latest, strict=True):
+            if not any(seat.holds(request) for seat in serving):
+                places.append(Place(request.id, reason, view.now, view.now))
+                continue
             places.append(Place(request.id, reason, first, last))
-            if quoted and request.state is State.WAITING and not view.held:
+            if quoted and request.state is State.WAITING:
                 self._quoted.setdefault(request.id, (first, last))
         return tuple(places)
 

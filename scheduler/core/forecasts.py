@@ -23,7 +23,7 @@ class Forecasts:
     def places(
         self, view: View, roster: Roster, most: int | None, quoted: bool
     ) -> tuple[Place, ...]:
-        """Those of held tenants come last."""
+        """Those with no time come last, and those of held tenants last of all."""
         running_s = sum(view.estimates_of(r.model).size_s(r) for r in view.running.values())
         each = []
         for model, terms in roster.terms.items():
@@ -33,5 +33,7 @@ class Forecasts:
                 self._forecasters[model].places(own, roster.of(model), most, quoted, others_s)
             )
         held = (Place(id, "held", view.now, view.now) for id in sorted(view.queue.parked))
-        merged = heapq.merge(*each, key=lambda place: place.earliest_s)
+        merged = heapq.merge(
+            *each, key=lambda place: (place.starts_in_s(view.now) is None, place.earliest_s)
+        )
         return tuple(islice((*merged, *held), most))
