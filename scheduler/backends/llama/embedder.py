@@ -166,7 +166,6 @@ class Embedder:
         self._opened.close()
 
     def reload(self) -> None:
-        self.codec.check_unchanged()
         self._opened = _Opened(self._options, self.codec, weights=True)
 
     def close(self) -> None:
