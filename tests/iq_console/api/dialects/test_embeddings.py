@@ -33,11 +33,11 @@ def box(gguf, tmp_path_factory):
     stop_server(server)
 
 
-def embedded(server, given, **more):
+def embedded(server, given, model="", **more):
     """The package asks for base64, which its own strict check does not know."""
     client = client_of(server)
     client._strict_response_validation = "encoding_format" in more
-    reply = client.embeddings.create(model="text-embedding-3-small", input=given, **more)
+    reply = client.embeddings.create(model=model, input=given, **more)
     assert [one.index for one in reply.data] == list(range(len(reply.data)))
     return np.array([one.embedding for one in reply.data])
 
