@@ -283,6 +283,11 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     own: Gauges | None = None  # on a cluster, where the others are of all replicas
     replicas: Tokens = 1
     width: Width | None = None  # under `--slots auto`, of this model on this replica
+    # These are the cache in host memory and its limit, for all the replica's models together.
+    host_tokens: Count = 0
+    host_limit_tokens: Count = 0
+    host_bytes: Count = 0
+    host_limit_bytes: Count = 0
 
 
 class Controls(Event, frozen=True, kw_only=True, tag="controls"):

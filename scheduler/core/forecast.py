@@ -43,6 +43,7 @@ def reliable_seats(seats: Iterable[Seat], view: View) -> list[Seat]:
         seat
         for seat in seats
         if not (seat.draining or seat.failures or seat.state == "failed")
+        and not (seat.blocked and seat.state != "loaded")
         and not (seat.state == "loading" and view.now > seat.since_s + 2 * seat.load_s)
     ]
 

@@ -54,7 +54,7 @@ class Roster:
                     seat.terms = terms
         for seat in self.seats.values():
             seat.retired = seat.model not in listed
-            if seat.state == "failed" and not seat.failures:  # it only lacked room
+            if seat.state == "failed" and not (seat.failures or seat.blocked):  # It lacked room.
                 self._move(seat, "unloaded", "", now)
         self.changed = True
 
@@ -142,6 +142,13 @@ class Roster:
         seat.failures, seat.wish = seat.failures + 1, None
         self._move(seat, "failed", cause, now)
 
+    def block(self, seat: Seat, why: str, now: float) -> None:
+        """Forbids loading the seat's model for this reason, or with none allows it at once."""
+        if seat.blocked and not why and seat.state == "failed":
+            seat.failures = 0
+            self._move(seat, "unloaded", "", now)
+        seat.blocked = why
+
     def wish(self, model: str, loaded: bool, now: float) -> None:
         for seat in self.of(model):
             seat.wish = None if loaded == (seat.state in ("loaded", "loading")) else loaded
@@ -200,7 +207,8 @@ class Roster:
         for seat in moves.hopeless:
             if seat.state != "failed":
                 seat.wish, seat.failures = None, 0
-                self._move(seat, "failed", "The pinned models leave it no room.", now)
+                why = seat.blocked or "The pinned models leave it no room."
+                self._move(seat, "failed", why, now)
         for seat in moves.unload:
             seat.wish = None
             self._move(seat, "unloaded", moves.why, now)

@@ -159,6 +159,11 @@ class Scheduler:
         ops = self.floor.pool.store.take_ops()
         return transfer.take_all(ops) if transfer else ops
 
+    def set_host_limit(self, cells: int) -> None:
+        """Shrinks the cache in host memory to this at once, even while the model is unloaded."""
+        if self.floor.settings.pool_tokens:
+            self.floor.pool.store.set_host_limit(cells)
+
     def put_away(self, now: float) -> None:
         """Its model is leaving. The next plan moves what is worth keeping to host memory."""
         self._set_clock(now)

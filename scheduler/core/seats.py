@@ -53,6 +53,7 @@ class Seat:
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=64))
     open_until_s: float = math.inf  # later arrivals must wait for another model's turn
     wish: bool | None = None  # the operator's: that it be loaded, or unloaded
+    blocked: str = ""  # This says why its model cannot be loaded now, if it cannot.
     retired: bool = False  # it is no longer listed, and goes once its requests have ended
 
     @property

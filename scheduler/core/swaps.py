@@ -131,7 +131,7 @@ def _may_pause(wanted: _Side, rivals: Sequence[_Side], others: Sequence[_Side], 
     now, begun = view.now, [request for side in rivals for request in side.running]
     if not view.policy.pauses or any(side.stalled_since_s < math.inf for side in others):
         return False
-    if wanted.seat.terms.pinned:  # it would not leave again
+    if wanted.seat.terms.pinned or _cannot_return(rivals):  # A pinned model would not leave again.
         return False
     if not _had_their_turn(rivals, view):
         return False
@@ -146,6 +146,10 @@ def _may_pause(wanted: _Side, rivals: Sequence[_Side], others: Sequence[_Side], 
     swaps_s = wanted.seat.load_s + max(side.seat.load_s for side in rivals)
     extra_s = swaps_s * (0.5 if wanted.work_s < stay_s else 2.0)
     return stay_s > _TURN_S + swaps_s / 4 and max(sum(sizes), waited_s / 4) > extra_s
+
+
+def _cannot_return(sides: Sequence[_Side]) -> bool:
+    return any(side.seat.blocked and _has_begun(side) for side in sides)
 
 
 def _has_begun(side: _Side) -> bool:
@@ -192,7 +196,7 @@ def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: View) ->
     first = min(away, key=attrgetter("stalled_since_s")).seat
     rivals = _rivals(first, loaded, view) or []
     leaving, busy = [side.seat for side in rivals], list(filter(_has_begun, rivals))
-    if not busy or (is_due and _had_their_turn(busy, view)):
+    if not busy or (is_due and _had_their_turn(busy, view) and not _cannot_return(busy)):
         return Moves(first, leaving, "stall")
     return Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
 
@@ -222,7 +226,9 @@ def moves(seats: Sequence[Seat], elsewhere: set[str], view: View) -> Moves:
     hopeless = [
         side.seat
         for side in away
-        if not _may_retry(side.seat, now) or _rivals(side.seat, loaded, view) is None
+        if side.seat.blocked
+        or not _may_retry(side.seat, now)
+        or _rivals(side.seat, loaded, view) is None
     ]
     away = [side for side in away if side.seat not in hopeless]
     if not away or any(seat.state == "loading" for seat in seats):

@@ -244,12 +244,20 @@ class Store:
             cheapest = self._cheapest_hosted()
             if cheapest is None or cheapest[0] > worth or cheapest[0][0] == PROMISED:
                 return False
-            node = cheapest[1]
-            if _sheds_a_page(node):
-                self._shorten(node, node.pages[-1].start)
-            else:
-                self.drop_checkpoint(node, min(node.checkpoints))
+            self._shed(cheapest[1])
         return True
+
+    def set_host_limit(self, cells: int) -> None:
+        """Discards what is over the new limit. The pages of paused answers go last."""
+        self.host_limit, self._appraised_s = cells, -math.inf
+        while self.host_cells > cells and (cheapest := self._cheapest_hosted()):
+            self._shed(cheapest[1])
+
+    def _shed(self, node: Node) -> None:
+        if _sheds_a_page(node):
+            self._shorten(node, node.pages[-1].start)
+        else:
+            self.drop_checkpoint(node, min(node.checkpoints))
 
     def _cheapest_hosted(self) -> tuple[Worth, Node] | None:
         heap, now = self._cheapest, self._appraiser.now

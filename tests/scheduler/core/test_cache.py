@@ -9,7 +9,7 @@ from scheduler.core import events as ev
 from scheduler.core.cache.census import census
 from scheduler.core.cache.returns import QUICK, Returns, kind_of
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, CostModel
-from scheduler.core.plan import Restore
+from scheduler.core.plan import Discard, Restore
 from scheduler.core.settings import PauseSize
 from scheduler.policies import LIVE
 
@@ -122,6 +122,27 @@ def test_what_leaves_the_pool_comes_back_from_host_memory(pause):
         turn(rig, words(chat, 800))
     start = turn(rig, [*words(0, 800), *[7] * 4, 1, 2])
     assert (start.cached_tokens, start.miss) == (803, None) and start.restored_tokens > 600
+
+
+@KINDS
+def test_a_lower_host_limit_holds_at_once_and_paused_answers_go_last(pause):
+    rig = cached(kv_tokens=1000, pause=pause)
+    for chat in range(3):
+        turn(rig, words(chat, 400))
+    id = rig.add(20, tokens=words("paused", 400))
+    while len(rig.of(ev.Prefilled)) < 4:
+        rig.step()
+    scheduler, engine = rig.machine.scheduler, rig.machine.engine
+    scheduler.put_away(rig.now)
+    rig.step()
+    for limit in (450, 0):
+        scheduler.set_host_limit(limit)
+        assert {type(op) for op in rig.step().ops} == {Discard}
+        assert sum(page[0] for page in engine.pages.values()) <= limit
+        assert scheduler.requests[id].reusable == (400 if limit else 0)
+    scheduler.loaded = True
+    rig.finish()
+    assert rig.of(ev.Ended)[-1].output_tokens == 20
 
 
 def test_nothing_is_copied_where_reading_it_again_is_cheaper():
