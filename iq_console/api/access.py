@@ -54,8 +54,14 @@ class Gate:
         self.keyed |= bool(config.client_keys)
         self._guards_metrics |= any(key.metrics for key in config.keys)
         self._keys = {key.sha256: self._keys.get(key.sha256) or Booth(key) for key in config.keys}
+        by_tenant: dict[str, list[Booth]] = {}
         for key in config.keys:
             self._keys[key.sha256].allowance.follow(key)
+            by_tenant.setdefault(key.tenant, []).append(self._keys[key.sha256])
+        for booths in by_tenant.values():  # A second key buys its tenant no more.
+            Allowance.share([booth.allowance for booth in booths])
+            for booth in booths:
+                booth.intake = booths[0].intake
 
     def rivals(self, booth: Booth) -> int:
         """How many other keys have anything in flight."""

@@ -45,6 +45,8 @@ class Allowance:
         self.reserved = 0  # tokens that answers in flight may yet use
         self.mean_answer = 0.0  # lately
         self._buckets: dict[str, _Bucket] = {}
+        self._same_concurrency: Sequence[Allowance] = ()  # The other keys that share that limit.
+        self._same_tokens: Sequence[Allowance] = ()
         self._refusals = _Bucket(_REFUSALS_A_MINUTE)
         self.follow(key)
 
@@ -61,6 +63,21 @@ class Allowance:
             else:
                 used = old[name].limit - old[name].level()
                 self.charge(name, min(used, self._buckets[name].limit))
+
+    @staticmethod
+    def share(allowances: Sequence[Allowance]) -> None:
+        """Make a limit that several of one tenant's keys have alike into one limit for them all."""
+        buckets = [item for one in allowances for item in one._buckets.items()]
+        buckets.sort(key=lambda item: item[1].level(), reverse=True)
+        emptiest = {(name, bucket.limit): bucket for name, bucket in buckets}
+        for one in allowances:
+            one._buckets = {name: emptiest[name, own.limit] for name, own in one._buckets.items()}
+            one._same_concurrency = one._agreeing("concurrency", allowances)
+            one._same_tokens = one._agreeing("tokens_per_minute", allowances)
+
+    def _agreeing(self, limit: str, allowances: Sequence[Allowance]) -> list[Allowance]:
+        own = getattr(self.key, limit)
+        return [one for one in allowances if one is not self and getattr(one.key, limit) == own]
 
     @property
     def usual_answer(self) -> int:
@@ -92,12 +109,13 @@ class Allowance:
 
     def check_answers(self, more: int) -> None:
         most = self.key.concurrency if self.key else None
-        if most and self.tenants.total() + more > most:
+        if most and sum(a.tenants.total() for a in (self, *self._same_concurrency)) + more > most:
             raise self.over(f"{most} answers at once", 1)
 
     def has_tokens_beside_reserved(self, amount: int) -> bool:
         bucket = self._buckets.get("tokens")
-        return not bucket or not self.reserved or bucket.level() - self.reserved >= amount
+        reserved = sum(one.reserved for one in (self, *self._same_tokens))
+        return not bucket or not reserved or bucket.level() - reserved >= amount
 
     def charge(self, name: str, amount: float) -> None:
         if name in self._buckets:
