@@ -91,7 +91,6 @@ class LlamaEngine:
         self._batch = Batch(self.step_tokens, loaded.sequences)
 
     def _load(self, options: EngineOptions) -> Loaded:
-        self.codec.check_unchanged()
         loaded = load(Path(options.model or ""), options, options.threads)
         try:
             if options.mmproj is not None:
@@ -131,6 +130,7 @@ class LlamaEngine:
         if self.context:
             self._loaded.close()
         self.context = None
+        self._shelf.freed.clear()
 
     def reload(self) -> None:
         loaded = self._load(
@@ -168,6 +168,8 @@ class LlamaEngine:
             self._apply(op, result)
             if isinstance(op, Copy):
                 result.copy_s += perf_counter() - began
+        if self.context is None:  # Spare buffers lie outside the limit on host memory.
+            self._shelf.freed.clear()
         for feed in plan.feeds:
             if (session := self._sessions[feed.id]).line in self.sequences.spoiled:
                 result.requests[feed.id] = Stepped(lost=True)
