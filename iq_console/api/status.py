@@ -31,8 +31,9 @@ def _row(record: Record, place: tuple[int, Place] | None, now: float) -> dict[st
     if place is None or row["state"] not in ("waiting", "paused"):
         return row
     position, found = place
-    starts = [round(max(0.0, t - now), 2) for t in (found.earliest_s, found.latest_s)]
-    return row | {"position": position, "reason": found.reason, "starts_in_s": starts}
+    if starts := found.starts_in_s(now):
+        row["starts_in_s"] = [round(seconds, 2) for seconds in starts]
+    return row | {"position": position, "reason": found.reason}
 
 
 def status_routes(
