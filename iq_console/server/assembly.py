@@ -323,6 +323,8 @@ class Server:
             case cmd.AddReplica():
                 service.mark("replica", "add a replica")
                 service.add_replica()
+            case cmd.ReloadConfig():
+                self._following.reload()
             case cmd.Stop(drain_s):
                 self._stop(self._following.options.drain_s if drain_s is None else drain_s)
 

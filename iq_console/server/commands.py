@@ -81,6 +81,10 @@ class AddReplica(_Command, frozen=True):
     pass
 
 
+class ReloadConfig(_Command, frozen=True):
+    """The config has been written whole, so the server need not wait to see that it stays so."""
+
+
 class Stop(_Command, frozen=True):
     drain_s: Annotated[float, Meta(ge=0)] | None = None  # None: as the server was told at its start
 
@@ -100,6 +104,7 @@ Command = (
     | PinModel
     | DrainReplica
     | AddReplica
+    | ReloadConfig
     | Stop
 )
 

@@ -207,6 +207,20 @@ class Service:
 
         self._inbox.put(cancel)
 
+    def cancel_key(self, key_id: str) -> Future[int]:
+        """End all that a revoked API key has in flight. The future gets their number."""
+        count = Future[int]()
+
+        def cancel() -> None:
+            live, requests = self._flights.live, self._dispatcher.requests
+            ids = [id for id in requests if live[id].task.caller.key_id == key_id]
+            for id in ids:
+                self._dispatcher.end(id, "cancelled", "operator", self.hub.now())
+            count.set_result(len(ids))
+
+        self._inbox.put(cancel)
+        return count
+
     def configure(self, wanted: Settings, grants: Sequence[ev.Grant]) -> None:
         """Of the settings, it takes those that can change while serving."""
         changes = {name: getattr(wanted, name) for name in _LIVE_SETTINGS}
@@ -219,6 +233,12 @@ class Service:
     def load(self, model: str, loaded: bool = True) -> None:
         """Or unload it, once it has no work."""
         self._inbox.put(partial(self._steward.wish, model, loaded))
+
+    def request_unload(self, model: str, tenant: str) -> Future[str]:
+        """A client's wish to unload a model. The future gets the reason if it is refused."""
+        refusal, unloads = Future[str](), self._flights.unloads
+        self._inbox.put(lambda: refusal.set_result(unloads.request(model, tenant, self.hub.now())))
+        return refusal
 
     def pin(self, model: str, pinned: bool) -> None:
         self._inbox.put(partial(self._steward.pin, model, pinned))
