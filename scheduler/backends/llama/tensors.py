@@ -12,10 +12,17 @@ from numpy.typing import NDArray
 
 from scheduler.backends.llama.library import POINTER, llama, native
 from scheduler.backends.llama.opening import metadata
+from scheduler.backends.llama.wordpiece import is_wordpiece
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
 
 _F32 = 0
+_POOLINGS = {
+    "mean": llama.LLAMA_POOLING_TYPE_MEAN,
+    "cls": llama.LLAMA_POOLING_TYPE_CLS,
+    "last": llama.LLAMA_POOLING_TYPE_LAST,
+    "rank": llama.LLAMA_POOLING_TYPE_RANK,
+}
 
 
 class _Params(ctypes.Structure):
@@ -39,27 +46,42 @@ class Purpose(NamedTuple):
     notice: str = ""
 
 
-def purpose_of(path: Path, model: Any) -> Purpose:
+def purpose_of(path: Path, model: Any, chosen: str | None = None) -> Purpose:
+    """The pooling that the operator has `chosen` takes the place of the file's own."""
     architecture = metadata(model, "general.architecture")
-    pooling = int(metadata(model, f"{architecture}.pooling_type") or 0)
+    own = int(metadata(model, f"{architecture}.pooling_type") or 0)
+    pooling = _POOLINGS[chosen] if chosen else own
     if pooling <= 0 and metadata(model, f"{architecture}.attention.causal") != "false":
         return Purpose()
+    if chosen and pooling != llama.LLAMA_POOLING_TYPE_RANK:
+        return Purpose("embeds", pooling)
     if not (file := _open(os.fsencode(path), _Params(True, None))):
         raise InferQueueError(f"Cannot read {path}. If it is cut short, download it again.")
     try:
         pooler, head = (_find(file, name) >= 0 for name in (b"cls.weight", b"cls.output.weight"))
-        if pooling != llama.LLAMA_POOLING_TYPE_RANK and not (pooler or head):
-            return Purpose("embeds", pooling if pooling > 0 else llama.LLAMA_POOLING_TYPE_MEAN)
-        second = _second_text(file, path, metadata(model, "tokenizer.ggml.token_type_count"))
+        types = metadata(model, "tokenizer.ggml.token_type_count")
+        # RoBERTa's and XLM-R's tokenizers give both texts the first type, even if there are two.
+        second = _second_text(file, path, types) if is_wordpiece(model) else None
     finally:
         _free(file)
-    notice = ""
-    if architecture == "bert" and not pooler:
-        notice = (
-            f"{path.name} has no pooler, which llama.cpp's converter drops from BERT. If the model "
-            "had one, its scores are not the original's, and its order may differ."
+    # Only Jina's rerankers give their score from the first of the two layers.
+    if head or (pooler and architecture == "jina-bert-v2"):
+        notice = ""
+        if architecture == "bert" and not pooler:
+            notice = (
+                f"{path.name} has no pooler, which llama.cpp's converter drops from BERT. If the "
+                "model had one, its scores are not the original's, and its order may differ."
+            )
+        return Purpose("reranks", llama.LLAMA_POOLING_TYPE_RANK, second, notice)
+    if pooling == llama.LLAMA_POOLING_TYPE_RANK:
+        raise InferQueueError(
+            f"{path.name} has no classification head, so it cannot rerank. Use another GGUF, or "
+            'set its `pooling` to "mean", "cls" or "last" to make embeddings with it.'
         )
-    return Purpose("reranks", llama.LLAMA_POOLING_TYPE_RANK, second, notice)
+    if pooling > 0:
+        return Purpose("embeds", pooling)
+    notice = f"{path.name} names no pooling, so the mean is used. Its `pooling` can set another."
+    return Purpose("embeds", llama.LLAMA_POOLING_TYPE_MEAN, notice=notice)
 
 
 def _second_text(file: int, path: Path, types: str | None) -> NDArray[np.float32] | None:
