@@ -74,7 +74,8 @@ class Berth:
 
     def allow_host(self, size_bytes: float) -> None:
         if (pause := self.engine.pause) is not None:
-            cells = self.scheduler.floor.pool.store.host_limit = int(size_bytes / pause.unit_bytes)
+            self.scheduler.set_host_limit(cells := int(size_bytes / pause.unit_bytes))
+            self._copy()
             self.settings = replace(self.settings, host_tokens=cells)
 
     def ready(self, took_s: float) -> Ready:
