@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from scheduler.backends.engine import Pooling
 from scheduler.backends.llama.library import POINTER, llama, native
 from scheduler.backends.llama.opening import metadata
 from scheduler.backends.llama.wordpiece import is_wordpiece
@@ -21,7 +22,6 @@ _POOLINGS = {
     "mean": llama.LLAMA_POOLING_TYPE_MEAN,
     "cls": llama.LLAMA_POOLING_TYPE_CLS,
     "last": llama.LLAMA_POOLING_TYPE_LAST,
-    "rank": llama.LLAMA_POOLING_TYPE_RANK,
 }
 
 
@@ -46,15 +46,15 @@ class Purpose(NamedTuple):
     notice: str = ""
 
 
-def purpose_of(path: Path, model: Any, chosen: str | None = None) -> Purpose:
+def purpose_of(path: Path, model: Any, chosen: Pooling | None = None) -> Purpose:
     """The pooling that the operator has `chosen` takes the place of the file's own."""
+    if chosen:
+        return Purpose("embeds", _POOLINGS[chosen])
     architecture = metadata(model, "general.architecture")
-    own = int(metadata(model, f"{architecture}.pooling_type") or 0)
-    pooling = _POOLINGS[chosen] if chosen else own
-    if pooling <= 0 and metadata(model, f"{architecture}.attention.causal") != "false":
-        return Purpose()
-    if chosen and pooling != llama.LLAMA_POOLING_TYPE_RANK:
-        return Purpose("embeds", pooling)
+    pooling = int(metadata(model, f"{architecture}.pooling_type") or 0)
+    ranks = pooling == llama.LLAMA_POOLING_TYPE_RANK
+    if not ranks and metadata(model, f"{architecture}.attention.causal") != "false":
+        return Purpose("embeds", pooling) if pooling > 0 else Purpose()
     if not (file := _open(os.fsencode(path), _Params(True, None))):
         raise InferQueueError(f"Cannot read {path}. If it is cut short, download it again.")
     try:
@@ -64,8 +64,9 @@ def purpose_of(path: Path, model: Any, chosen: str | None = None) -> Purpose:
         second = _second_text(file, path, types) if is_wordpiece(model) else None
     finally:
         _free(file)
+    in_later_shard = ranks and int(metadata(model, "split.count") or 0) > 1
     # Only Jina's rerankers give their score from the first of the two layers.
-    if head or (pooler and architecture == "jina-bert-v2"):
+    if head or in_later_shard or (pooler and architecture == "jina-bert-v2"):
         notice = ""
         if architecture == "bert" and not pooler:
             notice = (
@@ -73,7 +74,7 @@ def purpose_of(path: Path, model: Any, chosen: str | None = None) -> Purpose:
                 "model had one, its scores are not the original's, and its order may differ."
             )
         return Purpose("reranks", llama.LLAMA_POOLING_TYPE_RANK, second, notice)
-    if pooling == llama.LLAMA_POOLING_TYPE_RANK:
+    if ranks:
         raise InferQueueError(
             f"{path.name} has no classification head, so it cannot rerank. Use another GGUF, or "
             'set its `pooling` to "mean", "cls" or "last" to make embeddings with it.'
