@@ -40,10 +40,9 @@ def status_routes(
     service: Service, gate: Gate, metrics: Metrics, active: Mapping[str, Generation]
 ) -> list[Route]:
     async def health(request: Request) -> Response:
-        status = "draining" if service.controls.draining else "ok" if service.ready else "loading"
-        status = "failed" if service.failure or not service.has_replica else status
+        status = service.health
         body = {"status": status, "source": service.hub.header.source}
-        return json_response(body, 200 if status == "ok" else 503)
+        return json_response(body, 200 if status in ("ok", "degraded") else 503)
 
     async def root(request: Request) -> Response:
         return PlainTextResponse("InferQueue is here. For clients that ask: Ollama is running")

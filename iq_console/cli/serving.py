@@ -198,6 +198,11 @@ def _finish(server: "Server") -> None:
         pass
     for line in server.last_words:
         tell(line)
+    if any(thread.name in ("loader", "worker") for thread in threading.enumerate()):
+        # A thread that is stuck in llama.cpp must not see the interpreter end under it.
+        if server.failure:
+            tell(f"Error: {server.failure}")
+        os._exit(bool(server.failure))
     if server.failure:
         raise InferQueueError(server.failure)
 

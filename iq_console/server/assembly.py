@@ -139,7 +139,7 @@ class Server:
             parts.callback(HttpServer(doorway, listener, self._log_error).close)
             address = address_of(listener)
         tell(f"Loading {first or 'the default model'}...")
-        if (service := self._load(address)) is None:
+        if (service := self._load(address, tell)) is None:
             return False
         parts.callback(service.close)
         self.service, hub = service, service.hub
@@ -172,7 +172,7 @@ class Server:
         doorway.app = make_app(service, self._gate, self._metrics)
         return True
 
-    def _load(self, address: str) -> Service | None:
+    def _load(self, address: str, tell: Callable[[str], None]) -> Service | None:
         """On another thread, so that this one can hear a stop. Other commands wait."""
         options, loaded = self.options, Future[Service]()
         cluster = options.cluster
@@ -192,8 +192,11 @@ class Server:
                 loaded.set_exception(error)
 
         threading.Thread(target=load, name="loader", daemon=True).start()
-        later = []
+        later, began_s, minutes = [], time.monotonic(), 0
         while not wait([loaded], _CHORES_S / 5).done:
+            if time.monotonic() - began_s > 60 * (minutes + 1):
+                minutes += 1
+                tell(f"Still loading after {minutes} min. Ctrl-C or `iq-console stop` ends it.")
             while not self._commands.empty():
                 later.append(self._commands.get())
                 if isinstance(later[-1], cmd.Stop):

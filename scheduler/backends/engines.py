@@ -14,6 +14,7 @@ from scheduler.errors import InferQueueError
 from scheduler.files import sampled_digest
 from scheduler.models import ollama
 from scheduler.models.chat.template import read_template
+from scheduler.models.content import ModelFiles
 from scheduler.models.fit import USUAL_POOL
 from scheduler.models.pull import check_gguf, default_model, pull
 
@@ -92,6 +93,26 @@ def fingerprint(options: EngineOptions) -> str:
     if options.model == "mock":
         return "mock"
     return " ".join(sampled_digest(Path(path)) for path in (options.model, options.mmproj) if path)
+
+
+def files_of(options: EngineOptions) -> ModelFiles:
+    """Returns the files that `open_codec` found, and that cached state depends on."""
+    return ModelFiles(() if options.model == "mock" else (options.model, options.mmproj))
+
+
+def check_projector(options: EngineOptions) -> None:
+    """Refuses a projector that was made for another model, without loading the model's weights."""
+    if options.mmproj is None or options.model == "mock":
+        return
+    from scheduler.backends.llama.library import llama
+    from scheduler.backends.llama.opening import open_model
+    from scheduler.backends.llama.projector import Projector
+
+    model = open_model(Path(options.model or ""), weights=False)
+    try:
+        Projector(options.mmproj, model, on_gpu=False, threads=1).close()
+    finally:
+        llama.llama_model_free(model)
 
 
 def stamp_of(engine: Engine, files: str, kv_type: str) -> str:

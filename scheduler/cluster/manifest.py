@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from scheduler.backends.engine import EngineOptions
-from scheduler.backends.engines import fingerprint, open_codec
+from scheduler.backends.engines import files_of, fingerprint, open_codec
 from scheduler.core.settings import ModelTerms
 from scheduler.errors import InferQueueError
 from scheduler.serving.catalog import Listing, Provenance
@@ -52,7 +52,7 @@ class Manifest(NamedTuple):
                 "there, with any projector."
             )
         terms = msgspec.structs.replace(self.terms, kv_tokens=options.kv_tokens or 1)
-        known = (self.context_tokens, options, self.provenance, self.edition)
+        known = (self.context_tokens, options, self.provenance, self.edition, files_of(options))
         return Listing(terms, "mock" if options.model == "mock" else "real", codec, *known)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from scheduler.backends.engine import Codec, EngineOptions
 from scheduler.core.events import Source
 from scheduler.core.settings import ModelKind, ModelTerms
 from scheduler.errors import ModelError
+from scheduler.models.content import ModelFiles
 from scheduler.task import Task
 
 _VERBS = {"generates": "generate text", "embeds": "make embeddings", "reranks": "rerank"}
@@ -47,7 +48,8 @@ class Listing:
     context_tokens: int
     options: EngineOptions
     provenance: Provenance
-    edition: int = 0  # another file, or other sizes, under the same name has another
+    edition: int  # another file, or other sizes, under the same name has another
+    files: ModelFiles
 
     @property
     def name(self) -> str:
@@ -60,6 +62,7 @@ class Unready(NamedTuple):
     terms: ModelTerms
     trouble: str
     codec: Codec | None  # the last that it had
+    files: ModelFiles  # It is opened again when one of these changes.
 
 
 def plain_name(name: object) -> str:
@@ -78,6 +81,8 @@ class Catalog:
     order: Sequence[str]  # of both, as the operator lists them
     room_bytes: int | None = None
     max_loaded: int | None = None
+    # These models serve under their last good entry, since the new one has this fault.
+    bad_entries: Mapping[str, str] = field(default_factory=dict)
 
     def find(
         self,
@@ -104,7 +109,8 @@ class Catalog:
         if found is None and len(only := fitting or unknown) == 1:
             found = only[0]
         if isinstance(found, Unready):
-            raise ModelError.unready(found.terms.name, failed=bool(found.trouble))
+            failed = bool(found.trouble) and not found.files.in_doubt
+            raise ModelError.unready(found.terms.name, failed)
         if found is not None:
             return found
         if not fitting:

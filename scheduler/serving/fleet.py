@@ -14,6 +14,8 @@ from scheduler.serving.messages import Errand, Gone, Landed, News, Ready, Replic
 
 STUCK_AFTER_S = 60.0
 _FROZEN_S = 5.0
+_CLOSING_S = 3.0  # Once the server is stopping, a replica that is silent for so long is left.
+_RELOAD_LIMIT_S = 900.0  # A replica that is restarted in this process has so long to load.
 _MOST_FAILURES, _FAILURES_WITHIN_S = 3, 600.0
 _RESTART_AFTER_S, _SLOWEST_RETRY_S = 0.5, 20.0
 
@@ -129,6 +131,7 @@ class Fleet:
     def _launch(self, name: str) -> None:
         member = self.members[name]
         life, member.state, member.leaving = member.life, "waiting", False
+        member.heard_s = time.monotonic()
         member.replica = self._start(name, lambda n: self._post(Heard(name, life, n)))
 
     def send(self, name: str, errand: Errand) -> None:
@@ -183,18 +186,26 @@ class Fleet:
         frozen, self._watched_s = now - self._watched_s > _FROZEN_S, now
         for name, member in self.members.items():
             member.heard_s = now if frozen else member.heard_s
-            if member.up and now - member.heard_s > STUCK_AFTER_S:
-                cause = f"one step has taken over {STUCK_AFTER_S:g} s"
+            if cause := self._why_stuck(member, now - member.heard_s):
                 self._post(Heard(name, member.life, Gone(cause)))
             lost = member.state == "lost" and not (member.given_up or self._closing)
             if lost and now >= member.again_s:
                 self._launch(name)
+
+    def _why_stuck(self, member: Member, silent_s: float) -> str:
+        limit_s = _CLOSING_S if self._closing else STUCK_AFTER_S
+        if member.up and silent_s > limit_s:
+            return f"one step has taken over {limit_s:g} s"
+        if member.state == "waiting" and not self.clustered and silent_s > _RELOAD_LIMIT_S:
+            return f"its load has taken over {_RELOAD_LIMIT_S:g} s"
+        return ""
 
     def close(self, t: float) -> None:
         """One that is still loading is not waited for."""
         self._closing = True
         for name, member in self.members.items():
             self.dismiss(name, t)
+            member.heard_s = time.monotonic()
             if not member.up:
                 self._let_go(member)
                 member.state = "lost" if member.why and member.state != "drained" else "drained"

@@ -13,7 +13,15 @@ from scheduler.core.seats import seat_name
 from scheduler.errors import InferQueueError
 from scheduler.serving.fleet import Fleet, Heard
 from scheduler.serving.flights import Flights
-from scheduler.serving.messages import Bulletin, Errand, Gained, Gone, NotLoaded, Ready
+from scheduler.serving.messages import (
+    Bulletin,
+    Errand,
+    Gained,
+    Gone,
+    LoadReturned,
+    NotLoaded,
+    Ready,
+)
 from scheduler.serving.steward import Steward
 from scheduler.serving.totals import Totals
 from scheduler.task import Task
@@ -61,7 +69,7 @@ class Liaison:
                 dispatcher.hear(seat_name(name, model), tally)
                 self._hub.publish([self._noted(event) for event in events])
                 return
-            case Ready() | NotLoaded() if name in dispatcher.roster.replicas:
+            case Ready() | NotLoaded() | LoadReturned() if name in dispatcher.roster.replicas:
                 self._steward.hear(name, news)
             case Ready():
                 self._welcome(heard, news)
@@ -71,6 +79,7 @@ class Liaison:
 
     def _welcome(self, heard: Heard, ready: Ready) -> None:
         name, info = heard.name, ready.info
+        self._steward.note_loaded(info.name)
         self._dispatcher.add_replica(name, ready.fittings, info.name)
         self._dispatcher.set_cost(name, info.name, ready.cost)
         if not self._fleet.clustered:

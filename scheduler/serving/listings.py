@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import queue
+import threading
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from scheduler.core.settings import ModelTerms, Settings
 from scheduler.errors import InferQueueError
+from scheduler.models.content import ModelFiles
 from scheduler.serving.catalog import Catalog, Listing, Unready, Wish
 from scheduler.serving.messages import Ready
+
+_VERIFY_FILES_EVERY_S = 0.25
 
 
 class Opener(Protocol):
@@ -24,19 +29,27 @@ class Opener(Protocol):
 
     def keep_pool(self, name: str, kv_tokens: int, context_tokens: int) -> None: ...
 
+    def verify_files(self) -> set[ModelFiles]: ...
+
+    def note_failed_load(self, name: str, cause: str) -> None: ...
+
 
 class Listings:
-    """Any thread may read `catalog`, and call `find` and `relist`. The service's does the rest."""
+    """Any thread may read `catalog`, and call `find`. The service's does the rest.
+
+    Once it follows the models, a thread of its own makes every call to the library, since a model
+    may have to be fetched, and its disk may be slow.
+    """
 
     def __init__(self, library: Opener, wishes: Sequence[Wish], max_loaded: int | None) -> None:
-        self._library, self._wishes, self._max_loaded = library, wishes, max_loaded
+        self._library, self._listed = library, (wishes, max_loaded)
         self.catalog = self._wanted = library.catalog(wishes, max_loaded)
-        for terms, trouble, _ in self.catalog.unready:
-            if terms.name == wishes[0].label:  # or another would silently be the default
-                raise InferQueueError(trouble)
+        for one in self.catalog.unready:
+            if one.terms.name == wishes[0].label:  # or another would silently be the default
+                raise InferQueueError(one.trouble)
         self.pins: dict[str, bool] = {}  # the operator's, over the config's
         self._in_use = {listing.name: listing for listing in self.catalog.listings}
-        self._opener: ThreadPoolExecutor | None = None
+        self._jobs: queue.SimpleQueue[Callable[[], Catalog] | None] = queue.SimpleQueue()
 
     def find(self, name: str) -> Listing:
         """For a replica. One that is no longer listed stays until its requests have ended."""
@@ -60,19 +73,44 @@ class Listings:
         self.catalog = self._wanted = dataclasses.replace(self.catalog, listings=(first, *others))
         self._in_use[first.name] = first
 
-    def relist(
-        self,
-        done: Callable[[Future[Catalog]], None],
-        wanted: tuple[Sequence[Wish], int | None] | None = None,
-        anew: Collection[str] = (),
-    ) -> None:
-        """On a thread of its own, since a new model may have to be fetched."""
-        if wanted == (self._wishes, self._max_loaded) and not anew:
-            return
-        self._wishes, self._max_loaded = wanted or (self._wishes, self._max_loaded)
-        self._opener = self._opener or ThreadPoolExecutor(1, "library")
-        opening = self._opener.submit(self._library.catalog, self._wishes, self._max_loaded, anew)
-        opening.add_done_callback(done)
+    def follow(self, adopt: Callable[[Catalog], None], fail: Callable[[Exception], None]) -> None:
+        """From now on, a new catalog goes to `adopt` whenever the entries or their files change."""
+        threading.Thread(target=self._run, args=(adopt, fail), name="library", daemon=True).start()
+
+    def _run(self, adopt: Callable[[Catalog], None], fail: Callable[[Exception], None]) -> None:
+        changed: set[ModelFiles] = set()
+        while True:
+            try:
+                job = self._jobs.get(timeout=_VERIFY_FILES_EVERY_S)
+            except queue.Empty:
+                before, changed = changed, self._library.verify_files()
+                if changed == before:
+                    continue
+                job = self._make_catalog
+            if job is None:
+                return
+            try:
+                adopt(job())
+            except Exception as error:  # Whatever it was, the models stay as they are.
+                fail(error)
+
+    def _make_catalog(self, anew: Collection[str] = ()) -> Catalog:
+        return self._library.catalog(*self._listed, anew)
+
+    def relist(self, wishes: Sequence[Wish], max_loaded: int | None) -> None:
+        if (wishes, max_loaded) != self._listed:
+            self._listed = wishes, max_loaded
+            self._jobs.put(self._make_catalog)
+
+    def reopen(self, name: str) -> None:
+        self._jobs.put(partial(self._make_catalog, [name]))
+
+    def note_failed_load(self, name: str, cause: str) -> None:
+        def job() -> Catalog:
+            self._library.note_failed_load(name, cause)
+            return self._make_catalog()
+
+        self._jobs.put(job)
 
     @property
     def changing(self) -> bool:
@@ -86,7 +124,7 @@ class Listings:
         for listing in wanted.listings:
             old = in_use.get(listing.name, listing)
             if old.edition != listing.edition:
-                unready.append(Unready(listing.terms, "", listing.codec))
+                unready.append(Unready(listing.terms, "", listing.codec, listing.files))
                 continue
             pinned = self.pins.get(listing.name, listing.terms.pinned)
             kept = {"kv_tokens": old.terms.kv_tokens, "cost": old.terms.cost, "pinned": pinned}
@@ -101,5 +139,4 @@ class Listings:
         return replace(others, models=models, **room)
 
     def close(self) -> None:
-        if self._opener is not None:
-            self._opener.shutdown(wait=False, cancel_futures=True)
+        self._jobs.put(None)

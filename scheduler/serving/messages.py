@@ -51,6 +51,13 @@ class Ready(Struct, frozen=True, tag=True):
 class NotLoaded(Struct, frozen=True, tag=True):
     model: str
     cause: str
+    stuck: bool = False  # The load is still running, so another cannot begin.
+
+
+class LoadReturned(Struct, frozen=True, tag=True):
+    """A load that was stuck has returned, so its model may be tried again."""
+
+    model: str
 
 
 class Output(NamedTuple):
@@ -83,7 +90,7 @@ class Gone(Struct, frozen=True, tag=True):
     cause: str = ""  # none, if it was told to go
 
 
-News = Landed | Ready | NotLoaded | Gained | Bulletin | Gone
+News = Landed | Ready | NotLoaded | LoadReturned | Gained | Bulletin | Gone
 
 
 class Replica(Protocol):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -24,7 +24,7 @@ from scheduler.core.lengths import Lengths
 from scheduler.core.request import is_among
 from scheduler.core.seats import Seat
 from scheduler.core.settings import Settings
-from scheduler.errors import ContextError, InferQueueError, RequestError
+from scheduler.errors import ContextError, InferQueueError, ModelError, RequestError
 from scheduler.policies import find_policy
 from scheduler.predictors.link import PredictorLink
 from scheduler.predictors.messages import Brief, Finding, Health, Notice
@@ -38,7 +38,7 @@ from scheduler.serving.liaison import Liaison
 from scheduler.serving.listings import Listings
 from scheduler.serving.messages import Gained, Gone, Ready, StartReplica
 from scheduler.serving.ranking import SOONEST_S, Ranking
-from scheduler.serving.steward import Steward
+from scheduler.serving.steward import Steward, is_overdue
 from scheduler.task import Task
 from scheduler.telemetry.hub import Hub
 
@@ -51,6 +51,7 @@ _LIVE_SETTINGS = (
     *("max_stall_s", "token_gap_s"),
 )
 _Chore = Heard | Callable[[], object]
+ServiceHealth = Literal["ok", "degraded", "loading", "draining", "failed"]
 
 
 class Service:
@@ -130,7 +131,22 @@ class Service:
 
     @property
     def has_replica(self) -> bool:
-        return bool(self._dispatcher.seats)
+        return bool(self._dispatcher.roster.replicas)
+
+    @property
+    def health(self) -> ServiceHealth:
+        """Whether requests are answered now. It is `degraded` if only some models' are."""
+        seats, now, catalog = self.seats(), self.hub.now(), self.catalog
+        down = {one.terms.name for one in catalog.unready if one.trouble}
+        down |= {s.model for s in seats} - {s.model for s in seats if s.state != "failed"}
+        if self.failure or not self.has_replica or down >= set(catalog.order):
+            return "failed"
+        if self.controls.draining:
+            return "draining"
+        overdue = {seat.model for seat in seats if is_overdue(seat, now)}
+        if not self.ready or (overdue and all(seat.state != "loaded" for seat in seats)):
+            return "loading"
+        return "degraded" if down or overdue else "ok"
 
     def seats(self) -> list[Seat]:
         """To read, and only their state and counts."""
@@ -153,6 +169,13 @@ class Service:
         if len(task.tokens) > context and not task.ends:
             self.refuse(task, "context")
             raise ContextError(len(task.tokens), context, param)
+
+    def check_files(self, task: Task) -> None:
+        """Raises ModelError, with 503, while the files that its model would load are in doubt."""
+        listing = self.catalog.of(task)
+        is_loaded = any(s.model == listing.name and s.state == "loaded" for s in self.seats())
+        if not is_loaded and listing.files.in_doubt:
+            raise ModelError.unready(listing.name, failed=False)
 
     def submit(
         self,

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from functools import partial
 
 from scheduler.core import events as ev
 from scheduler.core.dispatcher import Dispatcher
-from scheduler.core.seats import seat_name
+from scheduler.core.seats import Seat, seat_name
 from scheduler.core.settings import Settings
 from scheduler.errors import cause_of
 from scheduler.serving.catalog import Catalog, Wish
 from scheduler.serving.listings import Listings
-from scheduler.serving.messages import NotLoaded, Ready
+from scheduler.serving.messages import LoadReturned, NotLoaded, Ready
 from scheduler.telemetry.hub import Hub
+
+_RETRY_S = 60.0
+_OVERDUE_AFTER_S = 10.0
+
+
+def is_overdue(seat: Seat, now: float) -> bool:
+    """Whether a load has taken far longer than it was expected to."""
+    return seat.state == "loading" and now - seat.since_s > max(_OVERDUE_AFTER_S, 3 * seat.load_s)
 
 
 class Steward:
@@ -30,7 +37,12 @@ class Steward:
         self._listings, self._dispatcher, self._hub, self._post = listings, dispatcher, hub, post
         self._grants: tuple[ev.Grant, ...] = ()
         self._troubles: dict[str, str] = {}  # of those that could not be opened
+        self._stuck: dict[Seat, str] = {}  # These have a load that was given up, and still runs.
+        self._overdue: set[Seat] = set()
+        self._to_reopen: set[str] = set()  # Their files have changed since they were opened.
+        self._reopened: set[int] = set()  # These editions have been sent to be opened again.
         self._tell_troubles()
+        listings.follow(lambda catalog: post(partial(self._adopt, catalog)), self._log_failure)
 
     def configure(self, settings: Settings, grants: Sequence[ev.Grant]) -> None:
         self._grants, settings = tuple(grants), self._listings.settings(settings)
@@ -38,25 +50,37 @@ class Steward:
         self._dispatcher.configure(configured)
 
     def relist(self, wishes: Sequence[Wish], max_loaded: int | None) -> None:
-        self._listings.relist(self._opened, (wishes, max_loaded))
+        self._listings.relist(wishes, max_loaded)
 
-    def _opened(self, opening: Future[Catalog]) -> None:
-        if opening.cancelled():
-            return
-        if isinstance(error := opening.exception(), Exception):
-            self._hub.log("error", f"The models stay as they were. {cause_of(error)}")
-        else:
-            self._post(partial(self._adopt, opening.result()))
+    def _log_failure(self, error: Exception) -> None:
+        self._hub.status("models", False, f"{cause_of(error)} The models stay as they were.")
 
     def _adopt(self, wanted: Catalog | None = None) -> None:
         before = self._listings.catalog
         self._listings.adopt(self._dispatcher.roster.terms, wanted)
-        if self._listings.catalog != before:
+        catalog = self._listings.catalog
+        if catalog != before:
             self.configure(self._dispatcher.view.settings, self._grants)
         self._tell_troubles()
+        if wanted is not None:
+            self._tell_bad_entries()
+        self._to_reopen = {listing.name for listing in catalog.listings if listing.files.changed}
+        self._block_doomed_loads()
+
+    def _block_doomed_loads(self) -> None:
+        """No model is unloaded to make room for a load that cannot work."""
+        roster = self._dispatcher.roster
+        self._stuck = {s: why for s, why in self._stuck.items() if roster.seats.get(s.name) is s}
+        for seat in roster.seats.values():
+            why = self._stuck.get(seat, "")
+            if self._listings.find(seat.model).files.changed:
+                why = "Its files have been changed or removed."
+            if why != seat.blocked:
+                roster.block(seat, why, self._hub.now())
 
     def _tell_troubles(self) -> None:
-        troubles = {terms.name: why for terms, why, _ in self._listings.catalog.unready if why}
+        unready = self._listings.catalog.unready
+        troubles = {one.terms.name: one.trouble for one in unready if one.trouble}
         moved = partial(ev.ModelMoved, t=self._hub.now())
         for name in self._troubles.keys() - troubles.keys():
             self._hub.publish([moved(model=name, state="unloaded", why="unlisted")])
@@ -64,35 +88,81 @@ class Steward:
             self._hub.publish([moved(model=name, state="failed", why=why)])
         self._troubles = troubles
 
+    def _tell_bad_entries(self) -> None:
+        text = " ".join(
+            f"{name} goes on under its last good entry. {cause}"
+            for name, cause in self._listings.catalog.bad_entries.items()
+        )
+        was = self._hub.ledger.statuses.get("models")
+        if text != (was.text if was and not was.ok else ""):
+            self._hub.status("models", not text, text or "every entry is in order")
+
     def watch(self) -> None:
         """Call after each decision."""
         if self._listings.changing:
             self._adopt()
+        roster = self._dispatcher.roster
+        # A model that is in memory goes on with its old weights. Its next load takes the new ones.
+        for name in self._to_reopen:
+            edition, seats = self._listings.find(name).edition, roster.of(name)
+            is_away = seats and all(seat.state in ("unloaded", "failed") for seat in seats)
+            if is_away and edition not in self._reopened:
+                self._reopened.add(edition)
+                self._listings.reopen(name)
+        self._retry_when_all_have_failed()
+        self._tell_overdue_loads()
+
+    def _tell_overdue_loads(self) -> None:
+        seats, now = self._dispatcher.seats.values(), self._hub.now()
+        overdue = {seat for seat in seats if is_overdue(seat, now)}
+        for seat in overdue - self._overdue:
+            took = f"{now - seat.since_s:.0f} s, where {seat.load_s:.1f} s was expected"
+            self._hub.log("warning", f"{seat.model} is still loading after {took}.")
+        self._overdue = overdue
+
+    def _retry_when_all_have_failed(self) -> None:
+        """`/health` then says 503, so a load balancer sends no request that would start a load."""
+        seats, now = self._dispatcher.seats.values(), self._hub.now()
+        if all(seat.state == "failed" and now > seat.since_s + _RETRY_S for seat in seats):
+            for seat in seats:
+                if not seat.blocked:
+                    self._dispatcher.roster.wish(seat.model, True, now)
+                    break
 
     def is_current(self, ready: Ready) -> bool:
         return self._listings.is_current(ready)
 
-    def hear(self, replica: str, news: Ready | NotLoaded) -> None:
+    def note_loaded(self, model: str) -> None:
+        self._listings.find(model).files.note_loaded()
+
+    def hear(self, replica: str, news: Ready | NotLoaded | LoadReturned) -> None:
         dispatcher, now = self._dispatcher, self._hub.now()
-        if isinstance(news, NotLoaded):
-            dispatcher.roster.failed(
-                dispatcher.seats[seat_name(replica, news.model)], news.cause, now
-            )
+        model = news.info.name if isinstance(news, Ready) else news.model
+        if (seat := dispatcher.seats.get(seat_name(replica, model))) is None:
             return
-        info = news.info
-        seat = dispatcher.seats[seat_name(replica, info.name)]
-        for notice in filter(None, (info.warning, *info.notices)) if not seat.loads else ():
-            self._hub.log("warning", f"{info.name}: {notice}")
-        dispatcher.set_cost(replica, info.name, news.cost)
-        dispatcher.loaded(seat.name, news.fittings, news.took_s, now)
+        if isinstance(news, LoadReturned):
+            self._stuck.pop(seat, None)
+        elif isinstance(news, NotLoaded):
+            dispatcher.roster.failed(seat, news.cause, now)
+            self._listings.note_failed_load(model, news.cause)
+            if news.stuck:
+                self._stuck[seat] = news.cause
+        else:
+            info = news.info
+            if not seat.loads:
+                for notice in filter(None, (info.warning, *info.notices)):
+                    self._hub.log("warning", f"{model}: {notice}")
+            self.note_loaded(model)
+            dispatcher.set_cost(replica, model, news.cost)
+            dispatcher.loaded(seat.name, news.fittings, news.took_s, now)
+        self._block_doomed_loads()
 
     def wish(self, model: str, loaded: bool) -> None:
-        """One that has failed is opened anew, since its file may have been mended."""
+        """A model that has failed, or has new files or a bad entry, is opened anew to be loaded."""
         roster = self._dispatcher.roster
-        if loaded and (
-            model in self._troubles or any(s.state == "failed" for s in roster.of(model))
-        ):
-            self._listings.relist(self._opened, anew=[model])
+        troubled = {*self._troubles, *self._to_reopen, *self._listings.catalog.bad_entries}
+        if loaded and (model in troubled or any(s.state == "failed" for s in roster.of(model))):
+            self._listings.reopen(model)
         elif not loaded:
             self.pin(model, False)
         roster.wish(model, loaded, self._hub.now())

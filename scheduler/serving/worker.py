@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 import queue
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -19,11 +17,11 @@ from scheduler.core.orders import Load, Move, Offer, Order, Tally, Unload
 from scheduler.core.plan import Feed, Plan, StepResult
 from scheduler.core.rota import Rota
 from scheduler.core.settings import NO_POOL, Settings
-from scheduler.errors import InferQueueError, cause_of
 from scheduler.models.host import HostMemory
 from scheduler.serving.berth import Berth
 from scheduler.serving.catalog import Listing
-from scheduler.serving.messages import Bulletin, Errand, Gained, News, NotLoaded
+from scheduler.serving.loader import Loader, load_model
+from scheduler.serving.messages import Bulletin, Errand, Gained, News
 
 PROGRESS_S = 0.25
 _SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
@@ -54,22 +52,22 @@ class Worker:
         self._name, self._recipe, self._inbox, self._tell = name, recipe, inbox, tell
         self._berths: dict[str, Berth] = {}
         self._rota = Rota()
-        self._loader: threading.Thread | None = None
+        self._loader = Loader(name, recipe.find, recipe.settings, inbox.put, tell, self._arrive)
         self._clock_s = -math.inf  # the run's time, less this machine's
         self._told_s = self._sampled_s = 0.0
         self._last = False
+        self._host_limit_bytes = 0
 
     def run(self, first: Listing) -> None:
         try:
-            berth, took_s = self._bring(first, None)
+            berth, took_s = load_model(self._name, first, self._recipe.settings)
             self._arrive(first.name, berth, took_s)
             self._obey(self._inbox.get())
             self._work()
         finally:
-            if self._loader is not None:
-                self._loader.join()
+            self._loader.close()
             for berth in self._berths.values():
-                berth.engine.close()
+                self._free(berth)
 
     def _work(self) -> None:
         busy, mark = False, 0.0
@@ -127,7 +125,7 @@ class Worker:
             berth.put_away(self._now())
             if order.for_good:
                 del self._rota.schedulers[errand.model]
-                self._berths.pop(errand.model).engine.close()
+                self._free(self._berths.pop(errand.model))
                 self._divide_host_memory()
         elif isinstance(order, Offer):
             berth.accept(order, errand.tasks, self._now())
@@ -136,41 +134,16 @@ class Worker:
         else:
             berth.scheduler.obey(order, self._now())
 
-    def _bring(self, listing: Listing, berth: Berth | None) -> tuple[Berth, float]:
-        """Into memory. The time leaves out warming up, which happens only once."""
-        began = time.perf_counter()
-        if berth is not None:
-            berth.engine.reload()
-            return berth, time.perf_counter() - began
-        berth = Berth(self._name, listing, self._recipe.settings)
-        took_s = time.perf_counter() - began
-        try:
-            berth.warm_up()
-        except BaseException:
-            berth.engine.close()
-            raise
-        return berth, took_s
-
     def _load(self, model: str, order: Load) -> None:
         """The models that stay go on meanwhile."""
         began = time.perf_counter()
         for name in order.in_place_of:
             self._berths[name].put_away(self._now())
-        leaving_s, old = time.perf_counter() - began, self._berths.get(model)
+        self._loader.start(model, self._berths.get(model), time.perf_counter() - began)
 
-        def load() -> None:
-            try:
-                listing = self._recipe.find(model)
-                berth, took_s = self._bring(listing, old)
-                if berth.settings.kv_tokens < listing.terms.kv_tokens:
-                    berth.engine.close()
-                    raise InferQueueError("There is no memory for its pool. Lower its kv_tokens.")
-                self._inbox.put(partial(self._arrive, model, berth, leaving_s + took_s))
-            except Exception as error:  # it fails only its own requests
-                self._tell(NotLoaded(model, cause_of(error)))
-
-        self._loader = threading.Thread(target=load, name="loader", daemon=True)
-        self._loader.start()
+    def _free(self, berth: Berth) -> None:
+        if not self._loader.is_using(berth):
+            berth.engine.close()
 
     def _arrive(self, model: str, berth: Berth, took_s: float) -> None:
         self._berths[model], self._rota.schedulers[model] = berth, berth.scheduler
@@ -183,6 +156,7 @@ class Worker:
         if self._recipe.host_memory is not None and caching:
             held_bytes = sum(berth.host_bytes for berth in caching)
             limit = self._recipe.host_memory.for_cache(self._recipe.sharing, held_bytes)
+            self._host_limit_bytes = int(limit)
             for berth in caching:
                 berth.allow_host(limit / len(caching))
 
@@ -232,6 +206,7 @@ class Worker:
     def _samples(self, now: float) -> dict[str, list[ev.Sample | ev.Log]]:
         """One for each model that has stepped, or else for the first. The gauges are of all."""
         self._sampled_s = now
+        self._loader.watch()
         loaded = {model: b for model, b in self._berths.items() if b.scheduler.loaded}
         sampled = {m: b for m, b in self._berths.items() if b.stepped} or dict(
             [*loaded.items()][:1]
@@ -239,7 +214,14 @@ class Worker:
         if not sampled:
             return {"": [ev.Sample(t=now, replica=self._name)]}
         pools = [b.scheduler.floor.pool for b in loaded.values() if b.settings.kv_tokens < NO_POOL]
+        caching = [berth for berth in self._berths.values() if berth.engine.pause]
+        all_pools = [berth.scheduler.floor.pool for berth in self._berths.values()]
         gauges = {
+            "kv_paused": sum(sum(pool.appraiser.promised.values()) for pool in all_pools),
+            "host_tokens": sum(b.scheduler.floor.pool.store.host_cells for b in caching),
+            "host_limit_tokens": sum(berth.settings.host_tokens or 0 for berth in caching),
+            "host_bytes": sum(berth.host_bytes for berth in caching),
+            "host_limit_bytes": self._host_limit_bytes,
             "running": sum(len(berth.scheduler.floor.running) for berth in loaded.values()),
             "kv_running": sum(pool.held for pool in pools),
             "kv_idle": sum(pool.idle_cells for pool in pools),
@@ -253,13 +235,9 @@ class Worker:
                 sample.cost or scheduler.cost,
                 bool(scheduler.floor.running),
             )
-            logs = [] if self._is_loading else engine_messages(berth.engine, now)
+            # During a load, llama.cpp's log is the loader's, to find a failure's cause in.
+            logs = [] if self._loader.is_loading else engine_messages(berth.engine, now)
             # Each load says the same again, at length.
             kept = (log for log in logs if log.level != "info" or len(self._berths) == 1)
             found[model] = [sample, *kept]
         return found
-
-    @property
-    def _is_loading(self) -> bool:
-        """Then llama.cpp's log is the loader's, to find the cause of a failure in."""
-        return self._loader is not None and self._loader.is_alive()

@@ -1,0 +1,108 @@
+"""Tells whether a model's files still hold the content that was opened.
+
+Cached state is valid only for the weights and the projector that made it, and llama.cpp cannot
+tell. A file's times say that it may have changed, and its digest says whether it has.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import stat
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from scheduler.files import sampled_digest
+
+# A file that has not changed for this long is taken to be completely written.
+_SETTLED_S = 0.2
+_Metadata = list[tuple[int, ...] | None]
+
+
+def shards_of(path: Path) -> list[Path]:
+    """Returns all the files of a GGUF that is split, given the first."""
+    if (found := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)) is None:
+        return [path]
+    stem, count = found.groups()
+    return [path.with_name(f"{stem}-{n:05}-of-{count}.gguf") for n in range(1, int(count) + 1)]
+
+
+def _metadata_of(paths: Sequence[Path]) -> _Metadata:
+    """A path that is not a regular file has None."""
+    found: _Metadata = []
+    for path in paths:
+        try:
+            one = path.stat()
+        except (OSError, ValueError):
+            found.append(None)
+            continue
+        is_file = stat.S_ISREG(one.st_mode)
+        found.append(
+            (one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) if is_file else None
+        )
+    return found
+
+
+def _whole_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class ModelFiles:
+    """The files of one model. Any thread may use it."""
+
+    def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:
+        shards = (shard for path in paths if path for shard in shards_of(Path(path)))
+        self._paths = list(dict.fromkeys(shards))
+        self._metadata = _metadata_of(self._paths)
+        self._digests: tuple[list[str], list[str]] | None = None
+        self._lock = threading.Lock()
+        self.was_loaded = False
+        self.changed = False  # This is what `verify` last found.
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        return self._paths
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the content has changed, or may have. It reads no file."""
+        return _metadata_of(self._paths) != self._metadata or self.changed
+
+    def note_loaded(self) -> None:
+        """Takes the digests in the background, since from now on there is state to keep.
+
+        Until a model is loaded, any change to its files counts as new content. That costs nothing,
+        and it spares reading every listed model at the start.
+        """
+        if not self.was_loaded:
+            self.was_loaded = True
+            threading.Thread(target=self._take_digests, name="digest", daemon=True).start()
+
+    def _take_digests(self) -> None:
+        with self._lock:
+            if not self.in_doubt:
+                self._digests = self._read_digests()
+
+    def _read_digests(self) -> tuple[list[str], list[str]] | None:
+        try:
+            sampled = [sampled_digest(path) for path in self._paths]
+            if self._digests is not None and sampled != self._digests[0]:
+                return None  # Other weights are nearly always found without reading them whole.
+            return sampled, [_whole_digest(path) for path in self._paths]
+        except OSError:
+            return None
+
+    def verify(self) -> None:
+        """Updates `changed`. It waits while a file is being written, and may read all of them."""
+        if _metadata_of(self._paths) == self._metadata:
+            return
+        with self._lock:
+            while (metadata := _metadata_of(self._paths)) != self._metadata:
+                time.sleep(_SETTLED_S)
+                if _metadata_of(self._paths) == metadata:
+                    comparable = self._digests is not None and None not in metadata
+                    self.changed = not comparable or self._read_digests() != self._digests
+                    self._metadata = metadata
