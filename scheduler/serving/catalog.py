@@ -74,6 +74,14 @@ def _answers_to(name: str, terms: ModelTerms) -> bool:
     return name in map(plain_name, (terms.name, *terms.aliases))
 
 
+def _source_names(model: Listing | Unready) -> set[str]:
+    """The names of its repository and its file, which mean this model whatever it is listed as."""
+    if isinstance(model, Unready):
+        return set()
+    source = (model.provenance.wished.model or "").removeprefix("ollama:")
+    return {plain_name(name) for name in (source, Path(source).name, model.codec.card.name)}
+
+
 @dataclass(frozen=True)
 class Catalog:
     listings: tuple[Listing, ...]
@@ -90,7 +98,11 @@ class Catalog:
         kind: ModelKind | None = "generates",
         able: Callable[[Codec], object] = lambda _: True,
     ) -> Listing:
-        """While only one can do what is asked, it serves any name but another model's."""
+        """The model that serves a request for `name`.
+
+        While only one can generate what is asked, it serves any name but another model's. An
+        embedder or reranker never does, since two models' vectors and scores cannot be compared.
+        """
         wanted = plain_name(name)
         # One that is not ready keeps its place, or its requests would go to another model.
         everyone: list[Listing | Unready] = [*self.listings, *self.unready]
@@ -105,8 +117,11 @@ class Catalog:
         unknown = [one for one in everyone if one.codec is None]
         if found is None and fitting and not wanted:
             found = fitting[0]
+        exact = bool(wanted) and kind in ("embeds", "reranks")
+        if found is None and exact:
+            found = next((one for one in fitting if wanted in _source_names(one)), None)
         found = found or next((one for one in fitting + unknown if "*" in one.terms.aliases), None)
-        if found is None and len(only := fitting or unknown) == 1:
+        if found is None and not exact and len(only := fitting or unknown) == 1:
             found = only[0]
         if isinstance(found, Unready):
             failed = bool(found.trouble) and not found.files.in_doubt
@@ -117,7 +132,10 @@ class Catalog:
             kinds = ", ".join(f"{one.name} {one.terms.kind}" for one in self.listings)
             raise ModelError(f"No model here can {verb}: {kinds}.", 400)
         task = f" that can {verb}" if kind else ""
-        raise ModelError(f"There is no model {str(name)[:80]!r}{task}. Choose among: {names}.", 404)
+        message = f"There is no model {str(name)[:80]!r}{task}. Choose among: {names}."
+        if exact:
+            message += " If one of them is meant, the operator can add the name to its `aliases`."
+        raise ModelError(message, 404)
 
     def lists(self, name: str) -> bool:
         return any(_answers_to(plain_name(name), one.terms) for one in self.listings)
