@@ -6,8 +6,8 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,6 +21,7 @@ from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
     from scheduler.telemetry.history import Archive, Period
+    from workloads.analysis.usage import Usage, Use
 
 Since = Annotated[
     str | None, Option(metavar="WHEN", help="As 90m, 12h, 1d, 2w, or a local date and time.")
@@ -51,13 +52,26 @@ def period_of(since: str | None, until: str | None) -> "Period":
     return period
 
 
+def _is_in_files(path: Path | None, db: str | None) -> bool:
+    """A path beats a database that only the environment names."""
+    return not db or (path is not None and db == os.environ.get("INFERQUEUE_DB"))
+
+
 @contextmanager
 def archive_of(path: Path | None, db: str | None) -> Iterator["Archive"]:
-    """A path beats a database that only the environment names."""
     from scheduler.telemetry.history import Folder
+    from scheduler.telemetry.usage.store import reading_usage
 
-    if not db or (path is not None and db == os.environ.get("INFERQUEUE_DB")):
-        yield Folder(opt.state_dir_of(path), tell)
+    if not db or _is_in_files(path, db):
+        path, ran = opt.state_dir_of(path), None
+        # The usage record only adds what is known of deleted recordings.
+        with suppress(InferQueueError), reading_usage(path) as store:
+            ran = store.periods() if store else None
+        if (folder := Folder(path, tell, ran)).is_empty:
+            raise InferQueueError(
+                f"{path} holds no recordings. Give the --state-dir that the server had."
+            )
+        yield folder
         return
     from scheduler.telemetry.postgres.connection import connect
     from scheduler.telemetry.postgres.reading import Database
@@ -75,17 +89,21 @@ def explain(
 ) -> None:
     """Tell one request's story: who it waited for and why, its pauses, and its cache."""
     from iq_console.reports.telling import paragraphs
+    from scheduler.telemetry.history import Period
+    from scheduler.telemetry.recording import iso_time
     from workloads.analysis.story import sought_by, story_of
 
     sought = sought_by(id, run)
     with archive_of(state_dir, db) as archive:
         events = archive.around(sought)
         story = story_of(events, sought) if events else None
-    if story is None:
-        raise InferQueueError(
-            f"No request {id[:80]} is on record. Check {'--run, and ' * bool(run)}--state-dir or "
-            "--db; recordings are deleted after --keep-days."
-        )
+        if story is None:
+            flags = "--run, and --state-dir or --db" if run else "--state-dir or --db"
+            raise InferQueueError(
+                f"No request {id[:80]} is on record, which has data from "
+                f"{iso_time(archive.data_since(Period()))}. Check {flags}; recordings are "
+                "deleted after --keep-days."
+            )
     if json:
         print_json(story)
         return
@@ -97,39 +115,32 @@ def explain(
             show(line)
 
 
-def usage(
-    since: Since = None,
-    until: Until = None,
-    state_dir: opt.StateDir = None,
-    db: opt.Db = None,
-    json: opt.AsJson = False,
-    csv: Annotated[
-        Path | None, Option(help="Also write a row for each tenant here; - prints only that.")
-    ] = None,
-) -> None:
-    """Total each tenant's requests, tokens, waits and refusals, over all runs."""
-    from iq_console.reports.exports import write_usage
-    from scheduler.telemetry.history import BULK, facts_of
-    from workloads.analysis.usage import usage as total
+def _usage_of(state_dir: Path | None, db: str | None, period: "Period") -> "Usage":
+    from scheduler.telemetry.history import Folder
+    from scheduler.telemetry.recording import iso_time
+    from scheduler.telemetry.usage.store import reading_usage
+    from workloads.analysis.usage import countable, usage_from_events, usage_from_record
 
-    if json and str(csv) == "-":
-        raise InferQueueError(
-            "--json and --csv - both print to standard output. Give --csv a file."
-        )
-    period = period_of(since, until)
+    if _is_in_files(state_dir, db):
+        path = opt.state_dir_of(state_dir)
+        with reading_usage(path) as store:
+            if store and (ran := store.periods()):
+                folder = Folder(path / "recordings", tell, ran)
+                rounded = countable(period, folder)
+                for flag, asked, taken in zip(period._fields, period, rounded, strict=True):
+                    if taken != asked:
+                        tell(
+                            f"--{flag} is taken as {iso_time(taken)}: where recordings have "
+                            "expired, usage is kept by the quarter hour."
+                        )
+                return usage_from_record(store, folder, rounded)
     with archive_of(state_dir, db) as archive:
-        found = total(facts_of(archive.runs(period, BULK | {"sample"}), period))
-    if csv is not None:
-        write_usage(found, sys.stdout if str(csv) == "-" else csv)
-    if json:
-        print_json(found)
-    if json or str(csv) == "-":
-        return
-    uses = [*list(found.tenants.items())[:_LISTED_TENANTS], ("total", found.total)]
-    title = f"Use since {since or 'the first recording'}{f', until {until}' * bool(until)}"
+        return usage_from_events(archive, period)
+
+
+def _usage_table(title: str, uses: Iterable[tuple[str, "Use"]]) -> None:
     table(
-        f"{title}, in {found.runs} run{'s' * (found.runs != 1)}  "
-        + found.source.upper() * bool(found.runs),
+        title,
         ("", "requests", "refused", "lost", "prompt", "cached", "output", "service", "wait", "p95"),
         (
             [
@@ -144,6 +155,45 @@ def usage(
             for name, use in uses
         ),
     )
+
+
+def usage(
+    since: Since = None,
+    until: Until = None,
+    state_dir: opt.StateDir = None,
+    db: opt.Db = None,
+    json: opt.AsJson = False,
+    csv: Annotated[
+        Path | None, Option(help="Also write a row for each tenant here; - prints only that.")
+    ] = None,
+) -> None:
+    """Total each tenant's requests, tokens, waits and refusals, over all runs."""
+    from iq_console.reports.exports import write_usage
+
+    if json and str(csv) == "-":
+        raise InferQueueError(
+            "--json and --csv - both print to standard output. Give --csv a file."
+        )
+    period = period_of(since, until)
+    found = _usage_of(state_dir, db, period)
+    has_whole_period = datetime.fromisoformat(found.data_since).timestamp() <= period.since
+    if since and not has_whole_period:
+        tell(f"There is data only from {found.data_since}.")
+    if csv is not None:
+        write_usage(found, sys.stdout if str(csv) == "-" else csv)
+    if json:
+        print_json(found)
+    if json or str(csv) == "-":
+        return
+    title = f"Use since {since if has_whole_period else found.data_since}"
+    if until:
+        title += f", until {until}"
+    title += ", in 1 run" if found.runs == 1 else f", in {found.runs} runs"
+    label = f"  {found.source.upper()}" if found.runs else ""
+    listed = list(found.tenants.items())[:_LISTED_TENANTS]
+    _usage_table(title + label, [*listed, ("total", found.total)])
+    if len(found.models) > 1:
+        _usage_table(f"By model{label}", found.models.items())
     show("Lost: timed out, cancelled or failed. Prompt and output: tokens.", "dim")
     show("Service: time in a slot. Wait: the mean, of those that completed.", "dim")
     if (more := len(found.tenants) - _LISTED_TENANTS) > 0:

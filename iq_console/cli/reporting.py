@@ -1,6 +1,7 @@
 """The commands that read finished runs."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,10 +18,14 @@ if TYPE_CHECKING:
     from scheduler.telemetry.history import Fact, Period
 
 
+@contextmanager
 def _facts(
     recording: Path | None, db: str | None, run: str | None, period: "Period | None"
-) -> Iterator["Fact"]:
-    """With a period they are streamed, and otherwise one run is read whole."""
+) -> Iterator[tuple[Iterator["Fact"], float]]:
+    """Gives the facts, and the time from which they are complete.
+
+    With a period they are streamed, and otherwise one run is read whole.
+    """
     from scheduler.telemetry.history import BULK, facts_of
     from workloads.analysis.run import Run
 
@@ -28,16 +33,17 @@ def _facts(
     if period is not None:
         path = recordings.find(recording) if recording else None
         with archive_of(path, None if in_files else db) as archive:
-            yield from facts_of(archive.runs(period, BULK), period)
-    elif recording is not None and in_files:
-        yield from Run.read(recordings.find(recording), tell).facts()
-    elif db:
+            yield facts_of(archive.runs(period, BULK), period), archive.data_since(period)
+        return
+    if recording is not None and in_files:
+        whole = Run.read(recordings.find(recording), tell)
+    else:
         from scheduler.telemetry.postgres.connection import connect
         from scheduler.telemetry.postgres.reading import Database
 
-        with connect(db) as connection:
+        with connect(db or "") as connection:
             whole = Run.of(Database(connection).run(run or (str(recording) if recording else None)))
-        yield from whole.facts()
+    yield whole.facts(), whole.begins_at
 
 
 def report(
@@ -58,6 +64,7 @@ def report(
     """Summarise a run, or all the runs of a period, and say what limited them."""
     from iq_console.reports import exports
     from iq_console.reports.sections import headline, sections
+    from scheduler.telemetry.recording import iso_time
     from workloads.analysis.report import Digest
 
     recording = recording or state_dir
@@ -68,16 +75,21 @@ def report(
     if many and run:
         fix = "Leave out --since and --until." if since or until else "Give its recording's path."
         raise InferQueueError(f"--run names one run in a database. {fix}")
-    facts = _facts(recording, db, run, period_of(since, until) if many else None)
+    period = period_of(since, until) if many else None
     digest, curves = Digest(MOST_EXACT) if many else Digest(), exports.Curves()
-    facts = exports.writing_csv(facts, csv) if csv else facts
-    for fact in curves.following(facts) if html else facts:
-        digest.add(fact)
+    with _facts(recording, db, run, period) as (facts, data_since):
+        facts = exports.writing_csv(facts, csv) if csv else facts
+        for fact in curves.following(facts) if html else facts:
+            digest.add(fact)
     if not digest.runs:
         raise InferQueueError(
-            f"Nothing ran in that period. Widen it, by {'--since' if since else '--until'}."
+            f"Nothing ran in that period, by the recordings, which have data from "
+            f"{iso_time(data_since)}. Widen it, by {'--since' if since else '--until'}. "
+            "`iq-console usage` has the totals of recordings that have expired."
         )
-    found = digest.report(starved_after)
+    found = digest.report(data_since, starved_after)
+    if period and since and data_since > period.since:
+        tell(f"The recordings are complete only from {found.data_since}.")
     if html:
         exports.write_html(found, digest, curves, html)
     if json:

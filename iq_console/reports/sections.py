@@ -125,7 +125,8 @@ def headline(report: Report) -> list[str]:
             * (len(report.replicas) > 1)
         ),
         f"{report.total.offered} requests ({made})"
-        + f", {report.model_loads} loads of models" * (report.model_loads > report.runs),
+        + f", {report.model_loads} loads of models" * (report.model_loads > report.runs)
+        + f". The recordings have data from {report.data_since}",
         f"Diagnosis: {found.name}: {found.evidence}. {found.advice}".strip(),
         *[apart] * (sum(summary.offered > 0 for summary in report.policies.values()) > 1),
     ]

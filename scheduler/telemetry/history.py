@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -16,6 +16,7 @@ from scheduler.telemetry.encoding import DECODE_ERRORS, decode
 from scheduler.telemetry.ledger import Ledger
 from scheduler.telemetry.recorder import LINK
 from scheduler.telemetry.recording import Warn, open_recording, parse_header, parts_of
+from scheduler.textfile import reading
 
 Events = Iterator[ev.AnyEvent]
 # Each run gives its header first. `RunEnded` has its last time, and only the unfinished follow it.
@@ -32,6 +33,8 @@ BULK = frozenset({"progress", "ranked", "predicted", "log", "mark", "status", "d
 _CHUNK_CHARS = 1 << 20
 _MOST_LEAD_CHARS = 32 << 20
 _TIME = re.compile(r'"t": ?(\d+(?:\.\d+)?)[,}]')
+_SEQ = re.compile(r'"seq": ?(\d{1,15})[,}]')
+_NO_END = 2**53
 
 
 class Period(NamedTuple):
@@ -63,6 +66,9 @@ class Archive(Protocol):
     def around(self, sought: Sought) -> Events | None:
         """Likewise from before a request came, in the latest run that has it."""
 
+    def data_since(self, period: Period) -> float:
+        """The time from which nothing is known to be missing, up to the period's end."""
+
 
 def facts_of(runs: Iterable[Events], period: Period) -> Iterator[Fact]:
     for events in runs:
@@ -93,16 +99,28 @@ class _Part(NamedTuple):
     begins_at: float
 
 
-class Folder:
-    """A state directory, a folder of recordings, or one recording."""
+class RecordedSpan(NamedTuple):
+    """What remains of a run's recording. It begins after the run if its first parts are gone."""
 
-    def __init__(self, path: Path, warn: Warn) -> None:
-        self._warn = warn
+    header: ev.RunStarted
+    begins_at: float
+    ends_at: float
+    last_seq: int
+
+
+class Folder:
+    """A state directory, a folder of recordings, or one recording. It may hold no run."""
+
+    def __init__(self, path: Path, warn: Warn, ran: Mapping[str, Period] | None = None) -> None:
+        """`ran` says when each run was served, even one whose recording is gone."""
+        self._warn, self._ran = warn, ran or {}
         folder = path / "recordings" if (path / "recordings").is_dir() else path
         files = parts_of(path) if path.is_file() else sorted(folder.glob("[!.]*"))
         runs: defaultdict[str, dict[float, _Part]] = defaultdict(dict)
         for file in files:
-            if path.is_file() or {".jsonl", LINK} & set(file.suffixes):
+            # A run may have been recorded to a pipe or a device, where reading could block.
+            readable = file.is_file() or not file.exists()
+            if readable and (path.is_file() or {".jsonl", LINK} & set(file.suffixes)):
                 try:
                     part = _part(file)
                     runs[part.header.run].setdefault(part.begins_at, part)  # a copy counts once
@@ -110,22 +128,45 @@ class Folder:
                     if path.is_file():
                         raise
                     warn(f"{error} It is left out.")
-        if not runs:
-            raise InferQueueError(
-                f"{path} holds no recordings. Give the --state-dir that the server had."
-            )
         ordered = ([parts[at] for at in sorted(parts)] for parts in runs.values())
-        self._runs = sorted(ordered, key=lambda parts: parts[0].header.started_at)
+        oldest_first = sorted(ordered, key=lambda parts: parts[0].header.started_at)
+        self._runs = {parts[0].header.run: parts for parts in oldest_first}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._runs
+
+    def forget(self, run: str) -> None:
+        self._runs.pop(run, None)
+
+    def spans(self, period: Period) -> list[RecordedSpan]:
+        """The runs whose recordings reach into the period, oldest first."""
+        begun = (parts for parts in self._runs.values() if parts[0].begins_at < period.until)
+        return [span for span in map(_span, begun) if span.ends_at >= period.since]
+
+    def gaps(self, period: Period) -> list[Period]:
+        """The stretches that reach into the period, and whose recordings are gone."""
+        gaps = [ran for run, ran in self._ran.items() if run not in self._runs]
+        firsts = (parts[0] for parts in self._runs.values())
+        gaps += [Period(first.header.started_at, first.begins_at) for first in firsts]
+        return [g for g in gaps if max(g.since, period.since) < min(g.until, period.until)]
+
+    def data_since(self, period: Period) -> float:
+        earliest = min((parts[0].begins_at for parts in self._runs.values()), default=0.0)
+        return max([earliest, *(gap.until for gap in self.gaps(period))])
+
+    def events(self, run: str, since: float, skipped: frozenset[str]) -> Events:
+        """The header, and all from the start of the part that holds that time."""
+        parts = self._runs[run]
+        first = max(0, sum(part.begins_at < since for part in parts) - 1)
+        return self._events(parts[0].header, _lines(parts[first:]), skipped)
 
     def runs(self, period: Period, skipped: frozenset[str]) -> Iterator[Events]:
-        for parts in self._runs:
-            first = max(0, sum(part.begins_at < period.since for part in parts) - 1)
-            if parts[0].begins_at < period.until and _ends_at(parts[-1]) >= period.since:
-                yield self._events(parts[0].header, _lines(parts[first:]), skipped)
+        return (self.events(span.header.run, period.since, skipped) for span in self.spans(period))
 
     def around(self, sought: Sought) -> Events | None:
         pattern = re.compile(sought.pattern)
-        for parts in reversed(self._runs):
+        for parts in reversed(self._runs.values()):
             for i, part in enumerate(parts if sought.run in (None, parts[0].header.run) else ()):
                 lines = _lines_around(part.path, pattern, sought.token)
                 if (first := next(lines, None)) is not None:
@@ -157,15 +198,21 @@ class Folder:
 def _part(path: Path) -> _Part:
     with open_recording(path) as file:
         header = parse_header(file.readline(_CHUNK_CHARS), path)
-        first = _TIME.search(file.readline(256))
+        line = file.readline(256)
+    # Only a later part begins with a snapshot.
+    first = _TIME.search(line) if '"snapshot"' in line else None
     return _Part(path, header, header.started_at + (float(first[1]) if first else 0.0))
 
 
-def _ends_at(part: _Part) -> float:
-    with part.path.open("rb") as file:
-        file.seek(max(0, part.path.stat().st_size - (1 << 16)))
-        times = _TIME.findall(file.read().decode(errors="replace"))
-    return part.header.started_at + max(map(float, times), default=math.inf)
+def _span(parts: list[_Part]) -> RecordedSpan:
+    """Where the last part's tail cannot be read, as when it is compressed, the span has no end."""
+    header, last = parts[0].header, parts[-1].path
+    with reading(last) as file:
+        file.seek(max(0, last.stat().st_size - (1 << 16)))
+        tail = file.read().decode(errors="replace")
+    ends_at = header.started_at + max(map(float, _TIME.findall(tail)), default=math.inf)
+    last_seq = max(map(int, _SEQ.findall(tail)), default=_NO_END)
+    return RecordedSpan(header, parts[0].begins_at, ends_at, last_seq)
 
 
 def _lines(parts: list[_Part]) -> Iterator[str]:

@@ -1,11 +1,11 @@
-"""Numbers the events of a run and hands them to each reader, without waiting for any."""
+"""Numbers the events of a run and hands them to each reader."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -21,8 +21,9 @@ _MAX_BEHIND = 50_000
 class Subscription:
     """One reader's events. A reader that falls far behind skips ahead to a snapshot."""
 
-    def __init__(self, hub: Hub, backlog: list[ev.AnyEvent]) -> None:
+    def __init__(self, hub: Hub, backlog: list[ev.AnyEvent], may_skip: bool) -> None:
         self.events: list[ev.AnyEvent] | None = backlog
+        self.may_skip = may_skip
         self._hub = hub
 
     def take(self) -> list[ev.AnyEvent]:
@@ -45,6 +46,8 @@ class Hub:
         self.header = header
         self.lock = threading.RLock()
         self.feeds: set[Subscription] = set()
+        # The publisher of a completed request's end calls this, and only then tells the client.
+        self.after_answer: Callable[[], None] = lambda: None
         self.ledger = Ledger(keep=0)
         self.ledger.apply(header)
         self._began = time.monotonic()
@@ -57,22 +60,25 @@ class Hub:
         """Seconds since the run began, on a clock that never jumps."""
         return round(time.monotonic() - self._began, 6)
 
-    def subscribe(self) -> Subscription:
+    def subscribe(self, may_skip: bool = True) -> Subscription:
         """Begins with the header and the last minutes."""
         with self.lock:
-            feed = Subscription(
-                self, [self.header, *(e for stretch in self._history for e in stretch)]
-            )
+            backlog = [self.header, *(e for stretch in self._history for e in stretch)]
+            feed = Subscription(self, backlog, may_skip)
             self.feeds.add(feed)
         return feed
 
     def publish(self, events: Iterable[ev.AnyEvent]) -> None:
+        answered = False
         with self.lock:
             for event in events:
                 self._append(event)
+                answered |= isinstance(event, ev.Ended) and event.outcome == "completed"
             due = self.ledger.now - self._snapshot_s >= SNAPSHOT_EVERY_S
             if (due or len(self._history[-1]) > _HISTORY_EVENTS) and not self.ledger.over:
                 self.snapshot()
+        if answered:
+            self.after_answer()
 
     def log(self, level: ev.Level, text: str) -> None:
         self.publish([ev.Log(t=self.now(), level=level, text=text)])
@@ -103,5 +109,5 @@ class Hub:
         for feed in self.feeds:
             if feed.events is not None:
                 feed.events.append(event)
-                if len(feed.events) > _MAX_BEHIND:
+                if feed.may_skip and len(feed.events) > _MAX_BEHIND:
                     feed.events = None

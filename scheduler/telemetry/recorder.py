@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,12 +68,19 @@ class Recorder:
     """While the disk refuses, events wait in memory; past a limit a snapshot bridges the gap."""
 
     def __init__(
-        self, hub: Hub, named: Path | None, folder: Path, keep_text: bool, retention: Retention
+        self,
+        hub: Hub,
+        named: Path | None,
+        folder: Path,
+        keep_text: bool,
+        retention: Retention,
+        may_prune: Callable[[], bool] = lambda: True,
     ) -> None:
         self.path = named or folder / f"{hub.header.run}.0001.jsonl"
         self.trouble = ""
         self._hub, self._feed = hub, hub.subscribe()
         self._rotates, self._keep_text, self._retention = named is None, keep_text, retention
+        self._may_prune = may_prune
         self._part, self._part_bytes = 1, 0
         self._descriptor: int | None = None
         self._unwritten = bytearray()
@@ -126,7 +134,7 @@ class Recorder:
                 self._descriptor = self._open()
             elif not os.fstat(self._descriptor).st_nlink:
                 self._write_again(self._descriptor)
-            if self._rotates and time.monotonic() - self._pruned_s > 3600:
+            if self._rotates and time.monotonic() - self._pruned_s > 3600 and self._may_prune():
                 self._pruned_s = time.monotonic()
                 with suppress(OSError):
                     prune(self.path.parent, self._retention, self.path)

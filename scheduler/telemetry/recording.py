@@ -6,6 +6,7 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -22,6 +23,12 @@ _MAX_LINE = 256 << 20  # a snapshot holds the whole queue
 _MAX_WARNINGS = 5
 
 Warn = Callable[[str], None]
+
+
+def iso_time(unix_s: float) -> str:
+    """The local date and time with its offset, as `--since` takes it."""
+    moment = datetime.fromtimestamp(min(max(0.0, unix_s), 2e11), UTC)
+    return moment.astimezone().isoformat(timespec="seconds")
 
 
 @contextmanager
@@ -67,7 +74,9 @@ def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
             warn(problem)
 
     seq, lines = 0, _lines(path, note)
-    yield next(lines).event
+    header = next(lines).event
+    assert isinstance(header, ev.RunStarted)
+    yield header
     for line, following in pairwise(chain(lines, [None])):
         assert line is not None
         event = line.event
@@ -79,7 +88,10 @@ def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
             note(f"{line.where}: its seq, {event.seq}, is out of order; the rest is read.")
             continue
         if event.seq > seq:
-            if event.seq > seq + 1 and not line.after_damage:
+            if not seq and event.seq > 1 and isinstance(event, ev.Snapshot):
+                since = iso_time(header.started_at + event.t)
+                note(f"{path}: the run's first parts are missing, so it has data from {since}.")
+            elif event.seq > seq + 1 and not line.after_damage:
                 note(f"{line.where}: {event.seq - seq - 1} events are missing.")
             seq = event.seq
             yield event

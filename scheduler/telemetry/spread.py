@@ -32,6 +32,16 @@ class Spread(Struct, frozen=True):
         return cls(float(np.mean(values)), *np.percentile(values, [50, 95, 99, 100]).tolist())
 
 
+def counted_percentiles(values: Floats, counts: Floats, percents: Sequence[float]) -> list[float]:
+    """The percentiles of sorted values, each of which occurs as often as its count says."""
+    if not counts.any():
+        return []
+    ends = counts.cumsum()
+    places = np.array(percents) / 100 * (ends[-1] - 1)
+    low, high = (values[ends.searchsorted(f(places), "right")] for f in (np.floor, np.ceil))
+    return list((low + (high - low) * (places % 1)).tolist())
+
+
 class Columns:
     """Rows of numbers, with NaN for none.
 
@@ -80,13 +90,7 @@ class Columns:
         return np.minimum(_MIDDLES, self._moments(column)[3]), self._bins[column].astype(float)
 
     def percentiles(self, column: int, percents: Sequence[float]) -> list[float]:
-        values, counts = self._counted(column)
-        if not counts.any():
-            return []
-        ends = counts.cumsum()
-        places = np.array(percents) / 100 * (ends[-1] - 1)
-        low, high = (values[ends.searchsorted(f(places), "right")] for f in (np.floor, np.ceil))
-        return list((low + (high - low) * (places % 1)).tolist())
+        return counted_percentiles(*self._counted(column), percents)
 
     def spread(self, column: int) -> Spread:
         count, total, _, most = self._moments(column)

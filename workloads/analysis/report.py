@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 from scheduler.core import events as ev
 from scheduler.telemetry.diagnosis import Diagnosis, Symptoms
 from scheduler.telemetry.history import Fact
+from scheduler.telemetry.recording import iso_time
 from scheduler.telemetry.summary import STARVED_AFTER, Summary, Summing, entry_of
 from workloads.analysis.flow import Flow, Queueing
 from workloads.analysis.run import Run
@@ -65,6 +66,7 @@ class Report(Struct, frozen=True):
     model_loads: int  # the first among them
     models: dict[str, Group]
     replicas: dict[str, Group]  # on a cluster, by the one where each request ran last
+    data_since: str  # Recordings of any earlier time are missing, or were never made.
 
 
 class _Gauge:
@@ -152,7 +154,7 @@ class Digest:
         self._origins["forced"] += arrival.forced
         self._origins["carried"] += arrival.t < self._switched_s <= (record.started_s or -1.0)
 
-    def report(self, starved_after: float = STARVED_AFTER) -> Report:
+    def report(self, data_since: float, starved_after: float = STARVED_AFTER) -> Report:
         """The model, the slots and the pool are the last run's."""
         header, limit_s = self.runs[-1], self.total.starvation_limit_s(starved_after)
         settings, size = header.settings, header.model.kv_bytes_per_token
@@ -187,6 +189,7 @@ class Digest:
             self._loads,
             groups(self._models),
             groups(self._replicas),
+            iso_time(data_since),
         )
 
 
@@ -206,4 +209,4 @@ def report(run: Run) -> Report:
     digest = Digest()
     for fact in run.facts():
         digest.add(fact)
-    return digest.report()
+    return digest.report(run.begins_at)

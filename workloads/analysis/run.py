@@ -26,13 +26,17 @@ class Run:
     samples: list[ev.Sample]
     controls: list[ev.Controls]
     moves: list[ev.ModelMoved] = field(default_factory=list)
+    begins_s: float = 0.0  # This is later if the first parts of its recording are gone.
 
     @classmethod
     def of(cls, events: Iterable[ev.AnyEvent]) -> Run:
         ledger = Ledger()
         samples, controls, moves = [], [], []
-        for event in events:
+        begins_s = 0.0
+        for position, event in enumerate(events):
             ledger.apply(event)
+            if position == 1 and isinstance(event, ev.Snapshot):
+                begins_s = event.t
             if isinstance(event, ev.Sample):
                 samples.append(event)
             elif isinstance(event, ev.ModelMoved):
@@ -43,11 +47,15 @@ class Run:
                 ledger.ended[-1].answer = ""  # a month of them would not fit in memory
         if ledger.header is None:
             raise InferQueueError("That run has lost its first event. Import its recording again.")
-        return cls(ledger.header, ledger, ledger.records(), samples, controls, moves)
+        return cls(ledger.header, ledger, ledger.records(), samples, controls, moves, begins_s)
 
     @classmethod
     def read(cls, path: Path, warn: Warn = lambda _: None) -> Run:
         return cls.of(read_recording(path, warn))
+
+    @property
+    def begins_at(self) -> float:
+        return self.header.started_at + self.begins_s
 
     def facts(self) -> Iterator[Fact]:
         """Its requests come by arrival, each after the controls that it started under."""

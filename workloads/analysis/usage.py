@@ -1,17 +1,23 @@
-"""What each tenant has used."""
+"""What each tenant and each model has used."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
+import numpy as np
 from msgspec import Struct
 
 from scheduler.core import events as ev
-from scheduler.telemetry.history import Fact
-from scheduler.telemetry.spread import Columns, Spread
-from scheduler.telemetry.summary import MOST_EXACT
+from scheduler.telemetry.history import BULK, Archive, Folder, Period, facts_of
+from scheduler.telemetry.recording import iso_time
+from scheduler.telemetry.spread import Spread, counted_percentiles
+from scheduler.telemetry.usage.counts import COUNTED, QUARTER_S, UsageCounts, UsageKey
+from scheduler.telemetry.usage.store import UsageStore, uncounted
+
+_Rows = Iterable[tuple[UsageKey, UsageCounts]]
 
 
 class Use(Struct, frozen=True, kw_only=True):
@@ -35,52 +41,98 @@ class Use(Struct, frozen=True, kw_only=True):
 class Usage(Struct, frozen=True):
     source: ev.Source  # mock, if any of it is
     runs: int
+    data_since: str  # Nothing is known of any earlier time.
     tenants: dict[str, Use]  # by service, the most first
+    models: dict[str, Use]
     total: Use
 
 
-class _Using:
-    def __init__(self) -> None:
-        self._outcomes, self._refusals = Counter[str](), Counter[str]()
-        self._prompt = self._cached = self._output = 0
-        self._service_s = 0.0
-        self._waits = Columns(1, MOST_EXACT)
-
-    def add(self, record: ev.Record) -> None:
-        outcome = record.end.outcome if record.end else "unfinished"
-        self._outcomes[outcome] += 1
-        if record.end and outcome == "rejected":
-            self._refusals[record.end.reason] += 1
-        if record.started_s is not None:
-            self._prompt += record.arrival.prompt_tokens
-            self._cached += record.cached_tokens
-            self._output += record.generated
-            self._service_s += record.service_s
-        self._waits.add([record.wait_s if outcome == "completed" else math.nan])
-
-    def use(self) -> Use:
-        outcomes = self._outcomes
-        return Use(
-            requests=outcomes.total() - outcomes["unfinished"],
-            **{name: outcomes[name] for name in (*ev.OUTCOMES, "unfinished")},
-            prompt_tokens=self._prompt,
-            cached_tokens=self._cached,
-            output_tokens=self._output,
-            service_s=self._service_s,
-            wait=self._waits.spread(0),
-            refusals=dict(self._refusals),
-        )
+def usage_from_events(archive: Archive, period: Period) -> Usage:
+    """For a database, or for recordings that have no usage record beside them."""
+    sources: dict[str, ev.Source] = {}
+    rows = _recorded_rows(archive, period, sources)
+    return _summed(rows, sources, archive.data_since(period))
 
 
-def usage(facts: Iterable[Fact]) -> Usage:
-    tenants, total = defaultdict[str, _Using](_Using), _Using()
-    runs: dict[str, ev.Source] = {}
-    for fact in facts:
+def countable(period: Period, folder: Folder) -> Period:
+    """Widen the period to a whole quarter hour at an end where the recordings are gone."""
+    first, last = (Period(_rounded(at, math.floor), _rounded(at, math.ceil)) for at in period)
+    return Period(
+        first.since if folder.gaps(first) else period.since,
+        last.until if folder.gaps(last) else period.until,
+    )
+
+
+def usage_from_record(store: UsageStore, folder: Folder, period: Period) -> Usage:
+    """Whole quarter hours come from the record, and the parts at each end from the recordings."""
+    since = min(_rounded(period.since, math.ceil), period.until)
+    whole = Period(since, max(since, _rounded(period.until, math.floor)))
+    counted, spans = store.runs(), folder.spans(Period())
+    sources = {span.header.run: span.header.source for span in folder.spans(period)} | {
+        run.run: run.source
+        for run in counted.values()
+        if run.counted_from < period.until and run.counted_until >= period.since
+    }
+    later = (
+        (key, counts)
+        for fold, _ in uncounted(folder, counted, whole)
+        for key, counts in fold.changes().items()
+        if whole.since <= key.quarter < whole.until
+    )
+    ends = (Period(period.since, whole.since), Period(whole.until, period.until))
+    parts = (_recorded_rows(folder, end, sources) for end in ends if end.since < end.until)
+    starts = [*(run.counted_from for run in counted.values()), *(s.begins_at for s in spans)]
+    return _summed(chain(store.rows(whole), later, *parts), sources, min(starts))
+
+
+def _rounded(moment: float, way: Callable[[float], int]) -> float:
+    return way(moment / QUARTER_S) * QUARTER_S if math.isfinite(moment) else moment
+
+
+def _recorded_rows(
+    archive: Archive, period: Period, sources: dict[str, ev.Source]
+) -> Iterator[tuple[UsageKey, UsageCounts]]:
+    """A row for each request. Each run that is met is noted in `sources`."""
+    for fact in facts_of(archive.runs(period, BULK | {"sample"}), period):
         if isinstance(fact, ev.RunStarted):
             header = fact
-            runs[header.run] = header.source
+            sources[header.run] = header.source
         elif isinstance(fact, ev.Record):
-            tenants[fact.arrival.tenant].add(fact)
-            total.add(fact)
-    uses = sorted(((name, t.use()) for name, t in tenants.items()), key=lambda p: -p[1].service_s)
-    return Usage("mock" if "mock" in runs.values() else "real", len(runs), dict(uses), total.use())
+            counts = UsageCounts()
+            counts.add_request(fact)
+            yield UsageKey.of(fact.arrival, header), counts
+
+
+def _summed(rows: _Rows, sources: dict[str, ev.Source], data_since: float) -> Usage:
+    tenants, models = (defaultdict[str, UsageCounts](UsageCounts) for _ in range(2))
+    for key, counts in rows:
+        tenants[f"{key.tenant}/{key.person}" if key.person else key.tenant].add(counts)
+        models[key.model].add(counts)
+    total = UsageCounts()
+    for counts in models.values():
+        total.add(counts)
+    source: ev.Source = "mock" if "mock" in sources.values() else "real"
+    return Usage(
+        source, len(sources), iso_time(data_since), _uses(tenants), _uses(models), _use(total)
+    )
+
+
+def _uses(groups: dict[str, UsageCounts]) -> dict[str, Use]:
+    names = sorted(groups, key=lambda name: (-groups[name].service_s, name))
+    return {name: _use(groups[name]) for name in names}
+
+
+def _use(counts: UsageCounts) -> Use:
+    wait = Spread()
+    if completed := counts.totals["completed"]:
+        seconds, times = np.array(sorted(counts.waits.items()), dtype=float).T
+        capped = np.minimum(seconds, counts.max_wait_s)
+        p50, p95, p99 = counted_percentiles(capped, times, (50, 95, 99))
+        wait = Spread(counts.wait_s / completed, p50, p95, p99, counts.max_wait_s)
+    return Use(
+        requests=sum(counts.totals[outcome] for outcome in ev.OUTCOMES),
+        **{name: counts.totals[name] for name in COUNTED},
+        service_s=counts.service_s,
+        wait=wait,
+        refusals=dict(counts.refusals),
+    )

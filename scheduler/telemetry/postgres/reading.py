@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
+from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.encoding import DECODE_ERRORS, decode
 from scheduler.telemetry.history import Events, Period, Sought
@@ -44,6 +46,12 @@ class Database:
             )
             if within:
                 yield self._events(run, within[0][0], skipped)
+
+    def data_since(self, period: Period) -> float:
+        """A run that was imported without its first parts begins with a snapshot."""
+        header, *first = islice(self.run(self._runs[0]), 2)
+        assert isinstance(header, ev.RunStarted)
+        return header.started_at + sum(e.t for e in first if isinstance(e, ev.Snapshot))
 
     def around(self, sought: Sought) -> Events | None:
         for run in (run for run in reversed(self._runs) if sought.run in (None, run)):

@@ -1,0 +1,132 @@
+"""Keeps the usage record of a running server, from its own thread.
+
+The thread commits each second, and at once when an answer ends. The publisher of that end waits
+for the commit, so an answer that a client has received is on record even after SIGKILL. It does
+not wait for a disk that is stalled or failing: the changes then stay in memory.
+"""
+
+from __future__ import annotations
+
+import queue
+import sqlite3
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from scheduler.errors import InferQueueError
+from scheduler.telemetry.history import Folder, Period
+from scheduler.telemetry.hub import Hub, Subscription
+from scheduler.telemetry.recording import Warn
+from scheduler.telemetry.usage.counts import UsageFold
+from scheduler.telemetry.usage.store import FILE_NAME, UsageStore, uncounted
+
+_COMMIT_EVERY_S = 1.0
+_MAX_WAIT_S = 0.2
+
+
+class UsageWriter:
+    def __init__(self, state_dir: Path, tell: Warn) -> None:
+        """Count what the recordings hold beyond the record, as at the first start."""
+        self.trouble = ""
+        self.has_old_runs = False  # Until this is true, no recording may be deleted.
+        self._state_dir, self._tell = state_dir, tell
+        self._store: UsageStore | None = None
+        self._hub: Hub | None = None
+        self._thread: threading.Thread | None = None
+        self._commits: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
+        self._committed = threading.Event()
+        self._committed.set()
+        try:
+            self._open()
+        except (sqlite3.Error, OSError) as error:
+            self._note(error)
+
+    def follow(self, hub: Hub) -> None:
+        """Call this before the run's first request."""
+        self._hub, self._tell = hub, lambda text: hub.log("warning", text)
+        feed = hub.subscribe(may_skip=False)
+        self._thread = threading.Thread(
+            target=self._run, args=(hub, feed), name="usage", daemon=True
+        )
+        self._thread.start()
+        hub.after_answer = self._wait_for_commit
+
+    def close(self) -> None:
+        """`trouble` is empty afterwards if the whole run is on record."""
+        if self._thread is not None:
+            self._commits.put(None)
+            self._thread.join(10)
+        elif self._store is not None:
+            self._store.close()
+
+    def _wait_for_commit(self) -> None:
+        if self._committed.is_set() and not self.trouble:
+            self._committed = committed = threading.Event()
+            self._commits.put(committed)
+            committed.wait(_MAX_WAIT_S)
+
+    def _run(self, hub: Hub, feed: Subscription) -> None:
+        fold, stored_seq = UsageFold(hub.header), -1
+        waiter: threading.Event | None = threading.Event()
+        while waiter is not None:
+            with suppress(queue.Empty):
+                waiter = self._commits.get(timeout=_COMMIT_EVERY_S)
+            for event in feed.take():
+                fold.apply(event)
+            was_troubled = bool(self.trouble)
+            try:
+                store = self._open()
+                if fold.seq > stored_seq:
+                    store.add(fold, hub.header.started_at)
+                stored_seq, self.trouble = fold.seq, ""
+            except (sqlite3.Error, OSError, InferQueueError) as error:
+                self._note(error)
+            if (was_troubled or self.trouble) and not hub.ledger.over:
+                hub.status("usage", not self.trouble, self.trouble or FILE_NAME)
+            if waiter is not None:
+                waiter.set()
+        feed.close()
+        if self._store is not None:
+            self._store.close()
+
+    def _note(self, error: Exception) -> None:
+        self.trouble = f"Cannot write {self._state_dir / FILE_NAME}: {error}."
+
+    def _open(self) -> UsageStore:
+        """The store, with the earlier runs in it."""
+        if self._store is None:
+            self._store = self._undamaged_store()
+        elif not self._store.path.exists():
+            self._state_dir.mkdir(0o700, parents=True, exist_ok=True)
+            removed, self._store = self._store, self._store.write_again()
+            self._tell(f"{removed.path} was removed, and has been written again.")
+        if not self.has_old_runs:
+            self._count_old_runs(self._store)
+            self.has_old_runs = True
+        return self._store
+
+    def _undamaged_store(self) -> UsageStore:
+        path = self._state_dir / FILE_NAME
+        try:
+            return UsageStore(path, writing=True)
+        except sqlite3.OperationalError:  # The file is sound, but locked or out of reach.
+            raise
+        except sqlite3.DatabaseError as error:
+            aside = path.rename(f"{path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}")
+            self._tell(
+                f"Warning: {path} is damaged ({error}). It is kept as {aside.name}, and usage is "
+                "counted again from the recordings that remain."
+            )
+        return UsageStore(path, writing=True)
+
+    def _count_old_runs(self, store: UsageStore) -> None:
+        counted = store.runs()
+        # A --record file that has been moved since it was counted is not worth a warning.
+        folder = Folder(self._state_dir / "recordings", (lambda _: None) if counted else self._tell)
+        if self._hub is not None:
+            folder.forget(self._hub.header.run)  # Its events are counted as they are published.
+        if not counted and (spans := folder.spans(Period())):
+            self._tell(f"Counting the usage in {len(spans):,} recorded runs, once...")
+        for fold, begins_at in uncounted(folder, counted, Period()):
+            store.add(fold, begins_at)
