@@ -33,6 +33,7 @@ from scheduler.serving.local import serve_locally
 from scheduler.serving.service import Service
 from scheduler.telemetry.metrics import Metrics
 from scheduler.telemetry.recorder import Recorder, check_target
+from scheduler.telemetry.usage.writer import UsageWriter
 from workloads.readers import read_workload
 from workloads.row import Row
 from workloads.traffic.driver import Driver
@@ -138,6 +139,8 @@ class Server:
             listener = parts.enter_context(bind(options.host, options.port))
             parts.callback(HttpServer(doorway, listener, self._log_error).close)
             address = address_of(listener)
+        usage = UsageWriter(options.state_dir, tell)
+        stores.callback(self._close_usage, usage)
         tell(f"Loading {first or 'the default model'}...")
         if (service := self._load(address, tell)) is None:
             return False
@@ -145,8 +148,14 @@ class Server:
         self.service, hub = service, service.hub
         self._state.follow(hub)
         folder = options.state_dir / "recordings"
+        usage.follow(hub)
         self.recorder = Recorder(
-            hub, options.record, folder, options.record_text, options.retention
+            hub,
+            options.record,
+            folder,
+            options.record_text,
+            options.retention,
+            may_prune=lambda: usage.has_old_runs,
         )
         stores.callback(self._close_recorder)
         if options.db:
@@ -230,6 +239,11 @@ class Server:
                 )
 
         parts.callback(close)
+
+    def _close_usage(self, usage: UsageWriter) -> None:
+        usage.close()
+        if usage.trouble:
+            self.last_words.append(f"{usage.trouble} The next start counts from the recording.")
 
     def _close_recorder(self) -> None:
         self.recorder.close()
