@@ -144,6 +144,7 @@ class Sampler:
             self._bar_endings(logits)
         if self._penalized and self._penalizes:
             ids = np.array(self._penalized, np.intp)
+            ids = ids[logits[ids] != -np.inf]
             self._aside = candidates_of(ids, logits[ids])
             logits[ids] = -np.inf
 
@@ -179,7 +180,10 @@ class Sampler:
     def draw_among_all(self, logits: Logits) -> int:
         if self._aside is not None:
             logits[self._aside["id"]] = self._aside["logit"]
-        candidates = candidates_of(np.arange(self._vocabulary), logits)
+        # XTC and typical sampling can pick a token of no probability, so barred ones are left out.
+        allowed = np.flatnonzero(logits != -np.inf)
+        ids = allowed if len(allowed) else np.arange(self._vocabulary)
+        candidates = candidates_of(ids, logits[ids])
         left = _Array(candidates.ctypes.data, len(candidates), -1, False)
         library.apply(self._address, ctypes.addressof(left))
         token = ctypes.c_int32.from_address(left.data + left.selected * _SIZE).value
