@@ -14,6 +14,7 @@ from scheduler.serving.flight import Flight, Result, Update
 from scheduler.serving.guessing import Guessing
 from scheduler.serving.listings import Listings
 from scheduler.serving.messages import Output
+from scheduler.serving.unloads import ClientUnloads
 from scheduler.task import Task
 from scheduler.telemetry.hub import Hub
 
@@ -33,6 +34,7 @@ class Flights:
     def __init__(self, dispatcher: Dispatcher, listings: Listings, hub: Hub) -> None:
         self.live: dict[int, Flight] = {}
         self.guessing: Guessing | None = None
+        self.unloads = ClientUnloads(dispatcher)
         self._dispatcher, self._listings, self._hub = dispatcher, listings, hub
         self._listeners: dict[int, Callable[[Update], None]] = {}
         self._updates: list[tuple[Callable[[Update], None], Update]] = []
@@ -65,6 +67,7 @@ class Flights:
         flight = self.live[arrival.id] = Flight(
             task, arrival, dispatcher.requests[arrival.id], listing
         )
+        self.unloads.arrived(listing.name)
         self._listeners[arrival.id] = listener
         self._updates.append((listener, Update()))
         if self.guessing and not known:
@@ -86,6 +89,7 @@ class Flights:
 
     def publish(self) -> bool:
         """Publish the dispatcher's events, with progress. False if it had none."""
+        self.unloads.watch(self._hub.now())
         events, now = self._dispatcher.take_events(), self._hub.now()
         moved: dict[int, Flight] = {}
         if self._dispatcher.view.running and now - self._progress_s >= _PROGRESS_S:
@@ -107,6 +111,7 @@ class Flights:
                 moved[event.id] = flight
         for ended in ends:
             flight = self.live.pop(ended.id)
+            self.unloads.ended(flight.listing.name, flight.task.caller.tenant, now)
             self._updates.append((self._listeners.pop(ended.id), flight.end(ended)))
             if self.guessing:
                 self.guessing.settle(flight, ended)
