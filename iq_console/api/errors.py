@@ -60,19 +60,19 @@ def error_of(result: Result, model: str) -> ApiError:
         causes = "its file has a fault, or there is no room for it beside the pinned models"
         message = f"The model {model} cannot be loaded: {causes}. The server's log says which."
         return ApiError(500, message, "model_failed", "model")
+    headers = retry_after(result.retry_after_s) if result.retry_after_s else {}
     match result.outcome:
         case "rejected":
-            headers = retry_after(result.retry_after_s)
             full = (
                 "The operator holds your requests"
                 if result.reason == "held"
                 else "The queue is full"
             )
-            message = f"{full}. Try again in {headers['retry-after']} s."
-            return ApiError(429, message, "queue_full", headers=headers)
+            when = f"in {headers['retry-after']} s" if headers else "later"
+            return ApiError(429, f"{full}. Try again {when}.", "queue_full", headers=headers)
         case "timed_out":
             message = f"The request waited {result.wait_s:.0f} s without starting, and expired."
-            return ApiError(503, message, "queue_timeout", headers=retry_after(result.wait_s))
+            return ApiError(503, message, "queue_timeout", headers=headers)
         case "cancelled":
             # Not a status that clients retry.
             return ApiError(410, f"The request was cancelled by the {result.reason}.", "cancelled")
