@@ -90,6 +90,7 @@ class Caller(Struct, frozen=True, kw_only=True):
     crowd: float = DEFAULT_CROWD
     cache_scope: str | None = ""  # prefixes are shared within one; None turns reuse off
     origin: Origin = "typed"
+    key_id: str = ""  # The hash of its API key, so that revoking the key can end it.
 
 
 class Conversation(Struct, frozen=True, kw_only=True):

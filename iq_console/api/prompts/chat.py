@@ -67,6 +67,7 @@ class Chat:
     ending: Ending | None = None  # with none, a last message that can be continued is
     echo: bool = False  # and the answer repeats it
     truncates: bool = False  # its oldest messages may be dropped, to fit
+    opens: bool = True  # It begins a conversation, so a Modelfile's messages go before it.
     top_logprobs: int | None = None
     prediction: str = ""  # of the answer
 
@@ -103,6 +104,8 @@ def write(chat: Chat, listing: Listing) -> Written:
     messages, codec = list(chat.messages), listing.codec
     if codec.card.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": codec.card.system})
+    first = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    messages[first:first] = codec.card.messages if chat.opens else ()
     # The model is shown every tool when a grammar confines it, so that the prompt's start stays.
     described = [
         {

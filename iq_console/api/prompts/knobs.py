@@ -101,9 +101,13 @@ class Knobs(Struct, kw_only=True):
             self.json_schema = None
 
     @property
-    def cap(self) -> int | None:
+    def _caps(self) -> list[int]:
         caps = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
-        return next((cap for cap in caps if cap is not None and cap >= 0), None)
+        return [cap for cap in caps if cap is not None]
+
+    @property
+    def cap(self) -> int | None:
+        return next((cap for cap in self._caps if cap >= 0), None)
 
     def sampling(self, codec: Codec, top_logprobs: int | None) -> Sampling:
         """What the request leaves out is as the model's makers set it."""
@@ -115,6 +119,8 @@ class Knobs(Struct, kw_only=True):
         given |= {"mirostat": int(self.mirostat)} if self.mirostat is not None else {}
         if self.repeat_last_n is not None:
             given["repeat_window"] = min(self.repeat_last_n, PENALTY_WINDOW)
+        if self.seed is not None:
+            given["seed"] = None if self.seed == -1 else self.seed
         if self.stop is not None:
             given["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         if self.samplers is not None:
@@ -124,7 +130,6 @@ class Knobs(Struct, kw_only=True):
         return replace(
             codec.defaults,
             **given,
-            seed=None if self.seed == -1 else self.seed,
             logit_bias=self._biases(codec),
             dry=self._dry(),
             ignore_eos=self.ignore_eos,
@@ -197,12 +202,13 @@ class Knobs(Struct, kw_only=True):
             raise bad_grammar("grammar" if self.grammar else grammar_param, error) from None
         if silent := self.cap == 0:  # a step that reads a prompt always gives a token
             sampling = Sampling(ignore_eos=True)
+        cap = self.cap if self._caps else codec.card.default_max_tokens
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(self.n)]
         answers = [
             replace(
                 task,
                 sampling=replace(sampling, seed=seed),
-                max_tokens=1 if silent else self.cap,
+                max_tokens=1 if silent else cap,
                 streams=self.stream,
                 caller=task.caller if self.cache_prompt else replace(task.caller, cache_scope=None),
             )

@@ -44,7 +44,7 @@ class _Options(Knobs, kw_only=True):
     temperature: Annotated[float, Meta(le=100)] | None = None
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
-    num_predict: int = -1
+    num_predict: int | None = None
 
 
 class _Body(Struct, kw_only=True):
@@ -56,7 +56,6 @@ class _Body(Struct, kw_only=True):
     truncate: bool = False
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    keep_alive: Any = None
 
     @property
     def schema(self) -> Schema | None:
@@ -67,7 +66,11 @@ class _Body(Struct, kw_only=True):
     def knobs(self) -> Knobs:
         off = {"repeat_penalty": 1.0} if self.options.get("repeat_penalty") == 0 else {}
         options = convert(self.options | off, _Options, "options")
-        cap = options.num_predict if options.num_predict > 0 else None
+        cap = (
+            -1
+            if options.num_predict is not None and options.num_predict < 1
+            else options.num_predict
+        )
         return replace(options, n=1, n_cmpl=None, stream=self.stream, max_tokens=cap)
 
     def chat(self, messages: list[Json], album: Album, **more: Any) -> Chat:
@@ -85,9 +88,7 @@ class _Body(Struct, kw_only=True):
         )
 
     def loaded(self, listing: Listing, nothing: Json) -> Response:
-        """Ollama would load or unload the model. Here it is loaded once it has work."""
-        if re.fullmatch(r"0+(\.0*)?[a-z]*", str(self.keep_alive)):
-            raise unsupported("keep_alive", "only the operator unloads a model.")
+        """The answer to a request with no prompt. `keep_alive.py` does the loading."""
         return json_response(head(listing.name) | nothing | {"done": True, "done_reason": "load"})
 
 
@@ -201,7 +202,9 @@ def generate(asked: Asked) -> Parsed | Response:
         album = Album("images")
         text = "".join([*map(album.add, body.images), body.prompt])
         messages = [*system, {"role": "user", "content": text}]
-        read = body.chat(messages, album, names=_NAMES._replace(messages="prompt"))
+        read = body.chat(
+            messages, album, names=_NAMES._replace(messages="prompt"), opens=not body.context
+        )
         wanted = chat_wanted(read, knobs, listing, asked.caller)
         wanted = _after(body.context, body.truncate, wanted, listing) if body.context else wanted
         return Parsed(wanted, partial(GenerateLines, gives_context=True))
