@@ -60,6 +60,7 @@ class Card(NamedTuple):
     default_max_tokens: int | None = None  # for a request that sets no limit
     notices: tuple[str, ...] = ()  # for the operator, on what a Modelfile asks in vain
     dimensions: int = 0  # of its vectors
+    rerank_template: str = ""  # a reranker's prompt, with {query} and {document} in it
 
     @property
     def name(self) -> str:

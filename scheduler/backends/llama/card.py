@@ -29,6 +29,7 @@ def card_of(path: Path, model: Any) -> Card:
             for other in path.parent.iterdir()
             if other.name.startswith(f"{before}-") and other.name.endswith(f"-of-{after}")
         ]
+    rerank_template = llama.llama_model_chat_template(model, b"rerank") or b""
     return Card(
         file=path.name,
         size_bytes=sum(shard.stat().st_size for shard in shards),
@@ -37,6 +38,7 @@ def card_of(path: Path, model: Any) -> Card:
         size_label=metadata(model, "general.size_label") or "",
         quantization=quantization,
         dimensions=int(next(filter(None, widths), 0)),
+        rerank_template=rerank_template.decode(errors="replace"),
     )
 
 
