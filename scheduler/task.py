@@ -112,6 +112,7 @@ class Task(Struct, frozen=True, kw_only=True):
     model: str = ""  # with none, the catalog's first
     edition: int = 0  # of the model's listing, whose codec made the tokens
     ends: Sequence[int] = ()  # where each input ends, if it embeds or reranks and has no answer
+    document_starts: Sequence[int] = ()  # within each input, if it is a query and a document
     pictures: tuple[Attachment, ...] = ()
     image_tokens: int = 0
     caller: Caller = Caller()

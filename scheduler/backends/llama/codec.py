@@ -13,21 +13,21 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from scheduler.backends.engine import Compiled
+from scheduler.backends.engine import Compiled, Pooling
 from scheduler.backends.llama.card import card_of, fim_of
 from scheduler.backends.llama.defaults import own_sampling, suppressed_tokens
+from scheduler.backends.llama.framing import around_pair, around_text
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.memo import TokenMemo
 from scheduler.backends.llama.opening import open_model
-from scheduler.backends.llama.pooling import Framing
 from scheduler.backends.llama.stack import with_stack
 from scheduler.backends.llama.tensors import purpose_of
+from scheduler.backends.llama.wordpiece import WordPiece, is_wordpiece
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.models.chat.format import ChatFormat, Vocabulary
 from scheduler.models.chat.history import Message
 from scheduler.models.chat.marks import any_of
 from scheduler.models.images import Image
-from scheduler.models.pull import check_gguf
 from scheduler.task import Dry, Sampling
 
 if TYPE_CHECKING:
@@ -50,11 +50,18 @@ def own_template(model: Any, name: bytes | None = None) -> str | None:
 
 
 class LlamaCodec:
-    def __init__(self, path: Path, template: str | None = None, mmproj: Path | None = None) -> None:
-        """It loads only the vocabulary. `template` takes the place of the model's own."""
+    def __init__(
+        self,
+        path: Path,
+        template: str | None = None,
+        mmproj: Path | None = None,
+        pooling: Pooling | None = None,
+    ) -> None:
+        """It loads only the vocabulary. `template` and `pooling` replace the model's own."""
         model = open_model(path, vocab_only=True)
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
         self._vocab = vocab = llama.llama_model_get_vocab(model)
+        self._wordpiece = WordPiece(model) if is_wordpiece(model) else None
         spellings: list[bytes] = []
         self.spellings: Sequence[bytes] = spellings
         controls, defined = {}, {}
@@ -85,7 +92,7 @@ class LlamaCodec:
         source = template or own_template(model) or _CHATML
         self.card = card_of(path, model)._replace(template=source, start=start, end=end)
         self.fim = fim_of(vocab, controls)
-        self.purpose = purpose_of(path, model)
+        self.purpose = purpose_of(path, model, pooling)
         self.kind, self.sees = self.purpose.kind, mmproj is not None
         self._path, self._model, self._mmproj = path, model, mmproj
         self._projector: Projector | None = None
@@ -101,8 +108,8 @@ class LlamaCodec:
         self.pieces: Sequence[bytes] = [
             b"" if id in hidden else piece for id, piece in enumerate(self.spellings)
         ]
-        framing = Framing(vocab, own_template(model, b"rerank"), self.encode_part)
-        self.around_text, self.around_pair = framing.around_text, framing.around_pair
+        self.around_text: tuple[Sequence[int], Sequence[int]] = around_text(model)
+        self.around_pair: Sequence[Sequence[int]] = around_pair(model)
         self.defaults = own_sampling(model)
         self.suppressed = suppressed_tokens(vocab)
         self._grammar_tokenizer: Any = None
@@ -114,6 +121,8 @@ class LlamaCodec:
 
         That also spares llama.cpp, whose time goes by the square of the control tokens.
         """
+        if self._wordpiece:
+            return self._wordpiece.encode(text.encode(errors="replace").decode())
         cuts = [0]
         for found in self._control.finditer(text):
             if found.start() - cuts[-1] >= _PART_CHARS:
@@ -164,15 +173,6 @@ class LlamaCodec:
         with self._making:
             self._projector = self._projector or Projector(self._mmproj, self._model, False, 1)
         return self._projector.tokens(image)
-
-    def check_unchanged(self) -> None:
-        """Cells that were saved are of no use to other weights, and llama.cpp cannot tell."""
-        check_gguf(self._path)
-        now = card_of(self._path, self._model)
-        if (now.size_bytes, now.modified_at) != (self.card.size_bytes, self.card.modified_at):
-            raise InferQueueError(
-                f"{self._path} has changed since it was listed. Load it from the Models view."
-            )
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None

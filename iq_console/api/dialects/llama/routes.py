@@ -53,8 +53,10 @@ def _any_kind(asked: Asked, name: object) -> Listing:
 def _tokenize(asked: Asked) -> Response:
     body = decode(asked.body, _Tokenize)
     codec = _any_kind(asked, body.model).codec
-    tokens = [*codec.start] * body.add_special
-    tokens += encoded(body.content, codec, "content", body.parse_special)
+    tokens = encoded(body.content, codec, "content", body.parse_special)
+    if body.add_special:
+        start, end = (codec.start, ()) if codec.kind == "generates" else codec.around_text
+        tokens = [*start, *tokens, *end]
     if not body.with_pieces:
         return json_response({"tokens": tokens})
     pieces = {id: {"id": id, "piece": _piece(codec.spellings[id])} for id in {*tokens}}
