@@ -126,7 +126,7 @@ class UsageWriter:
         folder = Folder(self._state_dir / "recordings", (lambda _: None) if counted else self._tell)
         if self._hub is not None:
             folder.forget(self._hub.header.run)  # Its events are counted as they are published.
-        if not counted and (spans := folder.spans(Period())):
-            self._tell(f"Counting the usage in {len(spans):,} recorded runs, once...")
+        if not counted and not folder.is_empty:
+            self._tell("Filling the usage record from the recordings that are there...")
         for fold, begins_at in uncounted(folder, counted, Period()):
             store.add(fold, begins_at)
