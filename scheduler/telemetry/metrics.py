@@ -35,26 +35,28 @@ class Metrics:
 
         self._offered = counter("offered", "Requests that arrived.")
         self._outcomes = counter("requests", "Requests that ended.", "outcome")
-        self._tokens = counter("tokens", "Tokens of the requests that ran and ended.", "kind")
         self._prompt = counter("prompt_tokens", "Prompt tokens, as requests start.", "source")
         self._output = counter("output_tokens", "Tokens generated, as they are.")
         self._drafts = counter("draft_tokens", "Drafts that steps have checked.", "outcome")
         self._capacity = gauge("kv_capacity_tokens", "The cells that there are.", "tier")
         self._used = gauge("kv_used_tokens", "The cells in use.", "tier", "state")
+        self._host_bytes = gauge("host_cache_bytes", "Host memory that all models' caches take.")
+        self._host_limit = gauge("host_cache_limit_bytes", "The most that those may take.")
         self._pauses = counter("pauses", "Pauses.", "kept")
         self._misses = counter("cache_misses", "Prompts that were not all cached.", "reason")
         self._busy = counter("busy_seconds", "Time spent in steps and copies.")
         self._in_flight = gauge("in_flight", "Requests in the system.", "state")
-        self._cells = gauge("kv_tokens", "KV cells.", "state")
         self._healthy = gauge("healthy", "Whether a part works.", "part")
-        self._info = gauge("info", "What is being served.", "source", "model", "device", "policy")
+        self._info = gauge(
+            "info", "The first model and the policy.", "source", "model", "device", "policy"
+        )
+        self._loaded = gauge("model_loaded", "The replicas that have a model loaded.", "model")
         self._replicas = gauge("replicas", "Replicas on a cluster.", "state")
         self._up = gauge("replica_up", "Whether a replica works.", "replica")
         self._running = gauge("replica_running", "Requests in a replica's slots.", "replica")
         self._held = gauge("replica_kv_used_tokens", "The cells that those hold.", "replica")
         self._own_output = counter("replica_output_tokens", "Tokens generated there.", "replica")
         self._own_busy = counter("replica_busy_seconds", "Its time in steps and copies.", "replica")
-        self._pooled_tokens = 0  # on a cluster
         self._times = {
             name: Histogram(
                 f"inferqueue_{name}_seconds",
@@ -68,6 +70,9 @@ class Metrics:
             self._outcomes.labels(outcome)
         for source in _SOURCES:
             self._prompt.labels(source)
+        # These hold until the first sample, which speaks for all the models and replicas.
+        self._capacity.labels("pool").set(hub.header.settings.pool_tokens)
+        self._capacity.labels("host").set(hub.header.settings.host_tokens or 0)
 
     def update(self) -> None:
         with self._lock:
@@ -88,12 +93,10 @@ class Metrics:
             for status in ledger.statuses.values():
                 self._healthy.labels(status.part).set(status.ok)
             self._count_replicas()
+            self._loaded.clear()
+            for moved in ledger.models.values():
+                self._loaded.labels(moved.model).inc(moved.state == "loaded")
             if header := ledger.header:
-                pool_tokens = self._pooled_tokens or header.settings.pool_tokens
-                self._cells.labels("capacity").set(pool_tokens)
-                self._capacity.labels("pool").set(pool_tokens)
-                if header.settings.host_tokens is not None:
-                    self._capacity.labels("host").set(header.settings.host_tokens * ledger.serving)
                 self._info.clear()
                 model = header.model
                 self._info.labels(
@@ -144,15 +147,14 @@ class Metrics:
                 self._busy.inc(busy_s([event]))
                 self._drafts.labels("accepted").inc(event.accepted)
                 self._drafts.labels("rejected").inc(max(0, event.drafted - event.accepted))
-                self._cells.labels("running").set(event.kv_running)
-                self._cells.labels("idle").set(event.kv_idle)
-                self._cells.labels("paused").set(event.kv_paused)
+                self._capacity.labels("pool").set(event.kv_tokens)
+                self._capacity.labels("host").set(event.host_limit_tokens)
                 self._used.labels("pool", "running").set(event.kv_running)
                 self._used.labels("pool", "idle").set(event.kv_idle)
-                if event.cache is not None:
-                    self._used.labels("host", "idle").set(event.cache.host)
+                self._used.labels("host", "idle").set(event.host_tokens)
+                self._host_bytes.set(event.host_bytes)
+                self._host_limit.set(event.host_limit_bytes)
                 if event.own is not None:
-                    self._pooled_tokens = event.kv_tokens
                     self._running.labels(event.replica).set(event.own.running)
                     self._held.labels(event.replica).set(event.own.kv_running)
                     self._own_output.labels(event.replica).inc(event.generated)
@@ -162,10 +164,6 @@ class Metrics:
         assert record.end is not None
         self._counted.pop(record.arrival.id, None)
         self._outcomes.labels(record.end.outcome).inc()
-        if record.started_s is not None:
-            self._tokens.labels("prompt").inc(record.arrival.prompt_tokens)
-            self._tokens.labels("cached").inc(record.cached_tokens)
-            self._tokens.labels("generated").inc(record.generated)
         if record.end.outcome == "completed":
             self._times["latency"].observe(latency_s(record))
             self._times["wait"].observe(record.wait_s)

@@ -129,8 +129,8 @@ class Digest:
 
     def _add_sample(self, sample: ev.Sample) -> None:
         self.flow.add_sample(sample)
+        self._pooled_tokens = max(self._pooled_tokens, sample.kv_tokens)
         if sample.own is not None:
-            self._pooled_tokens = max(self._pooled_tokens, sample.kv_tokens)
             self._replicas[sample.replica] = self._replicas[sample.replica]  # even an idle one
         if sample.steps:
             self._symptoms.add_sample(sample, self.runs[-1].settings)
