@@ -211,22 +211,9 @@ class Worker:
         sampled = {m: b for m, b in self._berths.items() if b.stepped} or dict(
             [*loaded.items()][:1]
         )
+        gauges = self._gauges()
         if not sampled:
-            return {"": [ev.Sample(t=now, replica=self._name)]}
-        pools = [b.scheduler.floor.pool for b in loaded.values() if b.settings.kv_tokens < NO_POOL]
-        caching = [berth for berth in self._berths.values() if berth.engine.pause]
-        all_pools = [berth.scheduler.floor.pool for berth in self._berths.values()]
-        gauges = {
-            "kv_paused": sum(sum(pool.appraiser.promised.values()) for pool in all_pools),
-            "host_tokens": sum(b.scheduler.floor.pool.store.host_cells for b in caching),
-            "host_limit_tokens": sum(berth.settings.host_tokens or 0 for berth in caching),
-            "host_bytes": sum(berth.host_bytes for berth in caching),
-            "host_limit_bytes": self._host_limit_bytes,
-            "running": sum(len(berth.scheduler.floor.running) for berth in loaded.values()),
-            "kv_running": sum(pool.held for pool in pools),
-            "kv_idle": sum(pool.idle_cells for pool in pools),
-            "kv_tokens": sum(pool.capacity for pool in pools),
-        }
+            return {"": [replace(ev.Sample(t=now, replica=self._name), **gauges)]}
         found: dict[str, list[ev.Sample | ev.Log]] = {}
         for model, berth in sampled.items():
             scheduler = berth.scheduler
@@ -241,3 +228,23 @@ class Worker:
             kept = (log for log in logs if log.level != "info" or len(self._berths) == 1)
             found[model] = [sample, *kept]
         return found
+
+    def _gauges(self) -> dict[str, int]:
+        """Sums them over the models. One that is unloaded still has its cache in host memory."""
+        berths = self._berths.values()
+        loaded = [berth for berth in berths if berth.scheduler.loaded]
+        pools = [b.scheduler.floor.pool for b in loaded if b.settings.kv_tokens < NO_POOL]
+        caching = [berth for berth in berths if berth.engine.pause]
+        return {
+            "running": sum(len(berth.scheduler.floor.running) for berth in loaded),
+            "kv_running": sum(pool.held for pool in pools),
+            "kv_idle": sum(pool.idle_cells for pool in pools),
+            "kv_tokens": sum(pool.capacity for pool in pools),
+            "kv_paused": sum(
+                sum(b.scheduler.floor.pool.appraiser.promised.values()) for b in berths
+            ),
+            "host_tokens": sum(b.scheduler.floor.pool.store.host_cells for b in caching),
+            "host_limit_tokens": sum(berth.settings.host_tokens or 0 for berth in caching),
+            "host_bytes": sum(berth.host_bytes for berth in caching),
+            "host_limit_bytes": self._host_limit_bytes,
+        }
