@@ -22,9 +22,18 @@ Json = dict[str, Any]
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 
 
+def json_line(data: Json) -> bytes:
+    """Encode one line of a stream. Clients such as httpx split lines at Unicode's breaks too."""
+    line = msgspec.json.encode(data)
+    if not line.isascii():
+        for line_break in "\u0085\u2028\u2029":
+            line = line.replace(line_break.encode(), rb"\u%04x" % ord(line_break))
+    return line + b"\n"
+
+
 def sse(data: Json, event: str | None = None) -> bytes:
     name = f"event: {event}\n".encode() if event else b""
-    return b"%sdata: %s\n\n" % (name, msgspec.json.encode(data))
+    return b"%sdata: %s\n" % (name, json_line(data))
 
 
 def timestamp(seconds: float) -> str:

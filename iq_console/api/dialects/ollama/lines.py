@@ -5,10 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncIterator, Sequence
 
-import msgspec
-
 from iq_console.api.answers import as_object, joined
-from iq_console.api.dialect import Json, Wording, timestamp
+from iq_console.api.dialect import Json, Wording, json_line, timestamp
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
 from scheduler.models.chat.parts import Arguments, CallEnd, CallStart, Part
@@ -21,10 +19,6 @@ def head(model: str) -> Json:
 def error_body(error: ApiError) -> Json:
     lead = "the input length exceeds the context length. " if error.overflow else ""
     return {"error": f"{lead}{error}"}
-
-
-def _line(fields: Json) -> bytes:
-    return msgspec.json.encode(fields) + b"\n"
 
 
 class _Lines(Wording):
@@ -67,17 +61,17 @@ class _Lines(Wording):
 
     def ping(self) -> bytes:
         """Its clients parse every line, so this is a piece with no text."""
-        return _line(self._piece(Delta(0, (), (), None)))
+        return json_line(self._piece(Delta(0, (), (), None)))
 
     async def stream(self) -> AsyncIterator[bytes]:
         try:
             async for delta in self.generation.deltas():
                 if delta.parts or delta.logprobs:
-                    yield _line(self._piece(delta))
+                    yield json_line(self._piece(delta))
         except ApiError as error:
-            yield _line(error_body(error))
+            yield json_line(error_body(error))
             return
-        yield _line(self._piece(Delta(0, (), (), None)) | self.ending())
+        yield json_line(self._piece(Delta(0, (), (), None)) | self.ending())
 
 
 def _thinking(parts: Sequence[Part]) -> Json:
