@@ -36,7 +36,7 @@ def joined(parts: Sequence[Part], kind: Kind) -> str:
 def as_object(arguments: str) -> dict[str, Any]:
     """For protocols that carry a call's arguments parsed, though a model may garble them."""
     try:
-        return json_object(arguments.encode() or b"{}")
+        return json_object(arguments.encode())
     except (msgspec.MsgspecError, RecursionError):
         return {"unparsed_arguments": arguments}
 

@@ -31,7 +31,7 @@ class CallReader:
     ) -> None:
         self.cut = False  # the cap ended the answer
         self._cursor, self._tools, self._emit = cursor, tools, emit
-        self._open = False
+        self._open = self._has_arguments = False
 
     def run(self, calls: Calls) -> Waiting[bool]:
         """Passes over a run of calls, or stays where it is."""
@@ -177,16 +177,19 @@ class CallReader:
 
     def _begin(self, name: str, marked: bool) -> None:
         self._check(name, marked)
-        self._open = True
+        self._open, self._has_arguments = True, False
         self._emit(CallStart(name))
 
     def _end(self) -> None:
         self._open = False
+        if not self._has_arguments:  # Clients take no text at all for a whole, empty object.
+            self._write("{")
         if not self._cut_short:
             self._emit(CallEnd())
 
     def _write(self, text: str) -> None:
         if text:
+            self._has_arguments = True
             self._emit(Arguments(text))
 
     def _write_raw(self, text: str) -> None:

@@ -127,8 +127,10 @@ class MessageWording(Wording):
         if not self._open:
             return
         block, self._open = self._content[-1], False
-        if block["type"] == "tool_use" and not cut:
+        if block["type"] == "tool_use":
             block["input"] = as_object(self._arguments)
+            if cut:  # As in Anthropic's own streams, the block gets no stop, at which agents act.
+                return
         elif block["type"] == "thinking":
             # It vouches for nothing, but clients drop a thought that has none.
             signature = block["signature"] = self._generation.token

@@ -36,7 +36,9 @@ def _models(asked: Asked) -> Response:
 
     def entry(listing: Listing) -> Json:
         names = {"id": listing.name, "type": "model", "display_name": listing.name}
-        limits = {"max_input_tokens": listing.context_tokens, "max_tokens": service.ceiling}
+        context = listing.context_tokens
+        longest = min(service.ceiling or context, context)
+        limits = {"max_input_tokens": context, "max_tokens": longest}
         about = {"created_at": timestamp(service.hub.header.started_at), "lifecycle": "active"}
         return {**names, **about, **limits}
 

@@ -87,7 +87,8 @@ def _props(asked: Asked) -> Response:
     service = asked.service
     listing = _any_kind(asked, asked.request.query_params.get("model", ""))
     card = listing.codec.card
-    usual = completion.settings_of(listing.codec.defaults, service.ceiling)
+    cap = min(filter(None, (service.ceiling, card.default_max_tokens)), default=-1)
+    usual = completion.settings_of(listing.codec.defaults, cap)
     return json_response(
         {
             "default_generation_settings": {"n_ctx": listing.context_tokens, "params": usual},

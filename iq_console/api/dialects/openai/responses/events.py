@@ -75,11 +75,21 @@ class ResponseWording(Wording):
         except ApiError as error:
             yield b"".join(self._line(*event) for event in self._broken_off(error))
 
-    def _broken_off(self, error: ApiError) -> Iterator[tuple[str, Json]]:
+    def _leave_incomplete(self) -> None:
         """The last item is not said to be done, or an agent would act on half a call."""
+        if self._open is None:
+            return
+        item = self._output[-1]
+        item["status"] = "incomplete"
+        if self._open == "custom":
+            item["input"] = self._arguments
+        elif self._open == "tool_search":
+            item["arguments"] = as_object(self._arguments)
+        self._open = None
+
+    def _broken_off(self, error: ApiError) -> Iterator[tuple[str, Json]]:
         response, cancelled = self._response, error.code == "cancelled"
-        if self._open:
-            self._output[-1]["status"] = "incomplete"
+        self._leave_incomplete()
         if cancelled and not self._for_codex:
             response["status"] = "cancelled"
             self._keep(response)
@@ -104,6 +114,8 @@ class ResponseWording(Wording):
             for part in [Text("content", "")] if empty else delta.parts:
                 for event in self._part(part):
                     yield event
+        if self._open in _CALLS:  # A whole call has been closed by now.
+            self._leave_incomplete()
         for event in self._close(status):
             yield event
         prompt, cached, output = generation.counts()
