@@ -72,6 +72,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop_tokens: tuple[int, ...] = ()  # Each of these ends an answer, as an end token does.
     include_stop: bool = False  # The stop string or token stays in the answer's text.
     min_tokens: int = 0  # No end token, stop token or stop string counts before so many tokens.
+    spells_controls: bool = False  # Control tokens are spelled out in the answer's text.
     ignore_eos: bool = False
     top_logprobs: int | None = None
     post_sampling: bool = False  # logprobs are of what the samplers left, and not the model's own
@@ -119,8 +120,8 @@ class Task(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     streams: bool = False
-    marked: bool = False  # its text is read as a chat format, so special tokens stay, as marks
-    has_tools: bool = False
+    stage: Stage | None = None  # Where a chat's prompt leaves off. With none, the answer is raw.
+    tools: tuple[str, ...] = ()  # The names of those that it may call.
     settled: int = 0  # the tokens up to the end of a chat's last message
     conversation: Conversation = Conversation()
     request_id: str = ""  # as its client is told
@@ -128,6 +129,15 @@ class Task(Struct, frozen=True, kw_only=True):
     # Where it goes on from another replica:
     written: Sequence[int] = ()
     parcel: Parcel | None = None
+
+    @property
+    def marked(self) -> bool:
+        """Whether its text is read as a chat format, so that special tokens stay, as marks."""
+        return self.stage is not None
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools)
 
     @property
     def forced(self) -> bool:

@@ -85,6 +85,7 @@ class MockEngine:
     def open(self, id: int, task: Task) -> None:
         tokens, sampling = task.tokens, task.sampling
         natural = 1 + round(random.Random(sum(tokens)).lognormvariate(4.3, 0.9))
+        natural = max(natural, sampling.min_tokens)
         length = sampling.forced_tokens or (1 << 30 if sampling.ignore_eos else natural)
         self._open[id] = (len(tokens), length, sampling)
 

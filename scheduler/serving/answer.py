@@ -1,9 +1,12 @@
-"""Turns tokens into text that never holds half a character or any part of a stop string."""
+"""Turns tokens into text that never holds half a character or any part of a stop string.
+
+In a chat, a stop string counts only in the answer's text, and not in a thought or a tool call.
+"""
 
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from scheduler.backends.engine import Codec
 from scheduler.task import Task
@@ -27,18 +30,29 @@ class Answer:
     def __init__(self, task: Task, codec: Codec) -> None:
         self.stopped = False
         self.stop = ""  # the stop string that ended it
-        self._min_indent = task.sampling.min_indent
+        self._sampling = sampling = task.sampling
+        self._min_indent = sampling.min_indent
         self._indent: int | None = None  # of a later line, while it has only spaces
         self.called = False  # it seems to call a tool; only the reader can say for sure
         self._call_signs = codec.chat.call_signs if task.has_tools else ()
         self._recent = ""
         self._pieces = codec.pieces
         self._marks = codec.chat.marks if task.marked else codec.chat.controls
-        self.plain = self._marks.plain
-        stops = task.sampling.stop
+        self.plain = self._marks.spelled if sampling.spells_controls else self._marks.plain
+        stops = sampling.stop
         self._stops = [*{*stops, *map(self._marks.mark, stops)} - {""}]
         self._cut = b""  # the start of a character
         self._held = ""
+        self._tokens = self._released_chars = 0
+        self._at_line_limit = False
+        self._reader = None
+        if self._stops and task.stage is not None:
+            self._reader = codec.chat.reader({name: {} for name in task.tools}, task.stage)
+
+    @property
+    def ended_by_line_limit(self) -> bool:
+        """For an answer that has ended: whether `min_indent` or `last_line_s` cut it short."""
+        return self._at_line_limit and not self.stop
 
     def add(self, tokens: Sequence[int]) -> str:
         """Returns the text that is now safe to send. A special token comes as its mark."""
@@ -49,28 +63,60 @@ class Answer:
         return text
 
     def _add(self, token: int) -> str:
+        self._tokens += 1
+        if token in self._sampling.stop_tokens:
+            self.stopped, self._at_line_limit = True, False
+            if not self._sampling.include_stop:
+                return ""
         mark = self._marks.of_token.get(token, "")
         data = self._cut + (b"" if mark else self._pieces[token])
         text, used = codecs.utf_8_decode(data, "replace", bool(mark))
+        self._cut = data[used:]
+        self._at_line_limit = bool(self._sampling.last_line_s) and "\n" in text and not self.stopped
         if self._min_indent:
             text = self._while_indented(text)
-        text, self._cut = self._held + text + mark, data[used:]
         if not self._stops:
-            return text
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            at, stop = min(found)
-            self.stopped, self.stop, self._held = True, self._marks.spelled(stop), ""
-            return text[:at]
-        safe = len(text) - _held_back(text, self._stops)
-        self._held = text[safe:]
-        return text[:safe]
+            return text + mark
+        self._held += text + mark
+        if self._reader is not None:
+            self._reader.feed(text + mark)
+        return self._release()
+
+    def _release(self) -> str:
+        """Give up the held text that comes before any stop string, be it found or possible."""
+        held, base = self._held, self._released_chars
+        safe = len(held) - _held_back(held, self._stops)
+        if self._tokens > self._sampling.min_tokens:
+            if found := min(self._matches(), default=None):
+                at, stop = found
+                self.stopped, self.stop, self._held = True, self._marks.spelled(stop), ""
+                return held[: at + len(stop)] if self._sampling.include_stop else held[:at]
+            if self._reader is not None:  # A match may yet turn out to be in the answer's text.
+                unsettled = self._reader.settled - base
+                places = (
+                    held.find(stop, max(0, unsettled - len(stop) + 1)) for stop in self._stops
+                )
+                safe = min([safe, *(at for at in places if at >= 0)])
+        self._held, self._released_chars = held[safe:], base + safe
+        return held[:safe]
+
+    def _matches(self) -> Iterator[tuple[int, str]]:
+        """The stop strings that count in the held text, each with its place."""
+        base = self._released_chars
+        whole = [range(base, base + len(self._held))]
+        for span in reversed(whole if self._reader is None else self._reader.text_spans):
+            if span.stop <= base:
+                return
+            for stop in self._stops:
+                if (at := self._held.find(stop, max(0, span.start - base), span.stop - base)) >= 0:
+                    yield at, stop
 
     def _while_indented(self, text: str) -> str:
         for at, character in enumerate(text):
             if self._indent is not None and character in " \t":
                 self._indent += 1
             elif self._indent is not None and self._indent < self._min_indent:
-                self.stopped = True
+                self.stopped = self._at_line_limit = True
                 return text[:at]
             else:
                 self._indent = 0 if character == "\n" else None
@@ -78,5 +124,9 @@ class Answer:
 
     def finish(self) -> str:
         """What was held back for a stop string that never came. A cut character is dropped."""
-        text, self._held = self._held, ""
+        text = ""
+        if self._reader is not None and self._held:
+            self._reader.feed("", last=True)
+            text = self._release()
+        text, self._held = text + self._held, ""
         return text

@@ -236,8 +236,8 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
         tokens=tokens,
         question=question.asked(len(tokens), caller.tenant),
         sampling=sampling,
-        marked=not knobs.grammar,
-        has_tools=bool(tools),
+        stage=None if knobs.grammar else written.stage,
+        tools=tuple(tools),
         settled=max(0, len(tokens) - len(codec.encode_spans([written.tail]))),
         conversation=conversation,
         prediction=_prediction(chat, listing),
@@ -245,7 +245,7 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
     enforced = structured and codec.chat.family.calls[0].arguments == JSON
     repeats = chat.echo and _ending(chat) is Ending.CONTINUES
     expected = Expected(
-        written.stage if task.marked else None,
+        task.stage,
         tools,
         frozenset() if enforced else strict,
         one_call=not chat.several,

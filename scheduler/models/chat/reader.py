@@ -35,6 +35,10 @@ class Reader:
         self, family: Family, marks: Marks, tools: Mapping[str, Schema], stage: Stage, spaced: bool
     ) -> None:
         self.thinking = stage is Stage.THINKING
+        # These are positions in all that has been fed. Before `settled`, whatever lies in none of
+        # the `text_spans` is a thought, a call or markup. The rest cannot be told yet.
+        self.text_spans: list[range] = []
+        self.settled = self._text_end = 0
         self._family, self._marks = family, marks
         self._cursor = Cursor(marks)
         self._calls = CallReader(self._cursor, tools, self._add)
@@ -64,6 +68,8 @@ class Reader:
     def _add(self, part: Part) -> None:
         if isinstance(part, CallStart):
             self._markup()
+        elif not isinstance(part, Text) or part.kind == "reasoning":
+            self.settled = self._cursor.at
         before = self._parts[-1] if self._parts else None
         if isinstance(part, Arguments) and isinstance(before, Arguments):
             self._parts[-1] = Arguments(before.text + part.text)
@@ -73,9 +79,23 @@ class Reader:
             self._parts.append(part)
 
     def _markup(self) -> None:
-        self._space, self._after_markup = "", True
+        self._space, self._after_markup, self.settled = "", True, self._cursor.at
+
+    def _extend_text_span(self, text: str, hold_space: bool) -> None:
+        """`text` ends at the cursor. Whitespace that may belong to markup stays out of the span."""
+        end = self._cursor.at
+        text = text.lstrip() if self._after_markup else text
+        start = end - len(text)
+        if start != self._text_end or not self.text_spans:
+            self.text_spans.append(range(start, start))
+        self._text_end = end
+        if not hold_space or text.strip():
+            self.settled = start + len(text.rstrip()) if hold_space else end
+            self.text_spans[-1] = range(self.text_spans[-1].start, self.settled)
 
     def _say(self, kind: Kind, text: str, hold_space: bool = True) -> None:
+        if kind == "content":
+            self._extend_text_span(text, hold_space)
         text = self._space + self._marks.plain(text)
         if self._after_markup:
             text = text.lstrip()

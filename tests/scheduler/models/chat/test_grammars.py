@@ -53,7 +53,7 @@ def family_codec(folder, name):
 
 def babble(codec, matcher, draw):
     """A model that picks any token allowed, and a special one or a bracket sooner than a byte."""
-    answer, text = Answer(Task(tokens=[], marked=True), codec), ""
+    answer, text = Answer(Task(tokens=[], stage=Stage.OPEN), codec), ""
     marks = codec.chat.marks.of_token
     while not matcher.is_stopped():
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
