@@ -32,8 +32,7 @@ from scheduler.cluster.starting import joining_for
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
-from scheduler.models import footprints, host, pull
-from scheduler.models.chat.template import read_template
+from scheduler.models import footprints, host, ollama, pull
 from scheduler.models.fit import POOL_STEP, Layout, Wishes
 from scheduler.models.gpu import REBUILD, unused_card_warning
 from scheduler.serving.catalog import Wish
@@ -104,9 +103,12 @@ class Checks:
 
     @cached_property
     def _kind(self) -> ModelKind:
-        from scheduler.backends.llama.codec import LlamaCodec
+        return self._opened_first[0].kind
 
-        return LlamaCodec(self._model_path()).kind
+    @cached_property
+    def _opened_first(self) -> tuple[Codec, EngineOptions]:
+        """Without its companions and its template, whose faults other checks report."""
+        return self._opened(replace(self.engine, mmproj=None, draft=None, chat_template=None))
 
     def models(self) -> str:
         if len(self.wishes) == 1 and not self.engine.mmproj:
@@ -118,8 +120,8 @@ class Checks:
                 raise InferQueueError(f"{wish.label}: {error}") from None
         survey = self._survey if self.engine.model != "mock" else None
         catalog = Library(survey=survey).catalog(self.wishes, self.max_loaded)
-        for terms, trouble, _ in catalog.unready:
-            raise InferQueueError(f"{terms.name}: {trouble}")
+        for unready in catalog.unready:
+            raise InferQueueError(f"{unready.terms.name}: {unready.trouble}")
         listed = [listing.terms for listing in catalog.listings]
         each = "; ".join(f"{one.name} {one.kind}, {words.size(one.size_bytes)}" for one in listed)
         fit = sum(one.size_bytes for one in listed) <= (catalog.room_bytes or 0)
@@ -136,7 +138,8 @@ class Checks:
         if self._kind != "generates":
             return f"{path} {self._kind}"
         with closing(Sizer(path, (), "f16")) as sizer:
-            if own_template(sizer.model) is None and self.engine.chat_template is None:
+            given = self.engine.chat_template or self._opened_first[1].modelfile_template
+            if own_template(sizer.model) is None and not given:
                 raise InferQueueError(
                     f"{path} has no chat template, so ChatML stands in. Use an instruct model, "
                     "or give --chat-template."
@@ -146,14 +149,21 @@ class Checks:
     def format(self) -> str:
         if self.engine.model == "mock":
             return "the mock writes only filler"
-        from scheduler.backends.llama.codec import LlamaCodec
-
         if self._kind != "generates":
             return f"none is needed: it {self._kind}"
-        chat = LlamaCodec(self._model_path(), read_template(self.engine.chat_template)).chat
+        chat = self._opened(replace(self.engine, mmproj=None, draft=None))[0].chat
         if chat.fault:
             raise InferQueueError(chat.fault)
         return chat.account
+
+    def modelfile(self) -> str:
+        """What is not obeyed of the Modelfiles of Ollama's models."""
+        said = []
+        for wish in self.wishes:
+            if ollama.name_of(wish.engine.model or ""):
+                notices = self._opened(replace(wish.engine, draft=None))[0].card.notices
+                said.append(f"{wish.label}: {' '.join(notices) or 'all of it is obeyed.'}")
+        return " ".join(said) or "no model is one of Ollama's"
 
     def drafts(self) -> str:
         if not self.engine.speculates:
@@ -336,6 +346,7 @@ NAMES = (
     "gpu",
     "model",
     "format",
+    "modelfile",
     "drafts",
     "memory",
     "attention",

@@ -6,15 +6,19 @@ import hashlib
 import os
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
 
 from scheduler.errors import InferQueueError
 from scheduler.files import explain, model_cache
+from scheduler.models.go_template import UnsupportedTemplateError, to_jinja
+from scheduler.models.parameters import Parameters
 from scheduler.textfile import open_text
 
 _INSTEAD = "Give --model the same model's GGUF from Hugging Face, as repo:quant."
@@ -24,8 +28,13 @@ _NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
 _MAX_BYTES = 1 << 20
 _LISTED = 12
-_Fraction = Annotated[float, Meta(ge=0, le=1)]
-Read = TypeVar("Read")
+_NO_TEMPLATE = re.compile(r"\s*\{\{-? *\.Prompt *-?\}\}\s*")  # Ollama writes this for none.
+_SET_ELSEWHERE = {
+    "num_ctx": "a request may use the whole KV pool, which --kv-tokens sets",
+    "num_gpu": "--gpu-layers sets that",
+    "num_thread": "--threads sets that",
+    "num_keep": "a prompt that is too long is refused, and not shifted",
+}
 
 
 class _Layer(Struct):
@@ -37,31 +46,45 @@ class _Manifest(Struct):
     layers: list[_Layer] | None = None
 
 
-class Parameters(Struct):
-    """A Modelfile's, by the names that sampling has here."""
+class _Message(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str = ""
 
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Meta(ge=0, le=1 << 30)] | None = None
-    top_p: _Fraction | None = None
-    min_p: _Fraction | None = None
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] | None = None
-    repeat_window: Annotated[int, Meta(ge=-1, le=1 << 20)] | None = field(
-        default=None, name="repeat_last_n"
-    )
-    presence_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
-    frequency_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
-    stop: tuple[str, ...] | None = None
+
+@dataclass(frozen=True)
+class Modelfile:
+    system: str = ""
+    messages: tuple[dict[str, str], ...] = ()
+    parameters: Parameters = Parameters()  # noqa: RUF009  (it is frozen)
+    template: str | None = None  # Its Go template, translated to Jinja.
+    lacks_template: bool = False  # It has a Go template that cannot be translated.
+    notices: tuple[str, ...] = ()  # What it asks for that is not done.
 
 
 def _text(path: Path | None) -> str:
     return open_text(path, _MAX_BYTES).read() if path else ""
 
 
-def _json(path: Path | None, kind: type[Read]) -> Read:
+def _json(path: Path | None, kind: Any, missing: str = "{}") -> Any:
     try:
-        return msgspec.json.decode(_text(path) or "{}", type=kind)
+        return msgspec.json.decode(_text(path) or missing, type=kind)
     except (msgspec.MsgspecError, RecursionError) as error:
         raise InferQueueError(f"{path} is damaged: {error}. Run `ollama pull` again.") from None
+
+
+def _parameters(written: dict[str, Any]) -> tuple[Parameters, list[str]]:
+    """Those that can be obeyed, and a notice for each of the others."""
+    usable, notices = {}, []
+    for name, value in written.items():
+        try:
+            obeyed = msgspec.convert({name: value}, Parameters).given()
+            why = _SET_ELSEWHERE.get(name, "it has no meaning here")
+        except msgspec.ValidationError:
+            obeyed, why = {}, "it is out of range"
+        usable |= obeyed
+        if not obeyed:
+            notices.append(f"The Modelfile's `{name[:40]} {str(value)[:40]}` is not used: {why}.")
+    return Parameters(**usable), notices
 
 
 @dataclass(frozen=True)
@@ -69,16 +92,40 @@ class OllamaModel:
     name: str
     blobs: dict[str, Path]  # by their kind
 
+    def modelfile(self, with_template: bool = True) -> Modelfile:
+        """Leave its template out where the operator has given another."""
+        parameters, notices = _parameters(_json(self.blobs.get("params"), dict[str, Any]))
+        listed = _json(self.blobs.get("messages"), list[_Message] | None, "[]") or ()
+        source = _text(self.blobs.get("template")) if with_template else ""
+        template, lacks_template = None, False
+        if source and not _NO_TEMPLATE.fullmatch(source):
+            try:
+                template = to_jinja(source)
+            except UnsupportedTemplateError as error:
+                lacks_template = True
+                notices.append(
+                    f"The Modelfile's TEMPLATE has {error}, so the GGUF's own template is used. "
+                    "Give --chat-template a Jinja file if you have changed it."
+                )
+        return Modelfile(
+            _text(self.blobs.get("system")),
+            tuple(map(asdict, listed)),
+            parameters,
+            template,
+            lacks_template,
+            tuple(notices),
+        )
+
     @property
     def system(self) -> str:
-        return _text(self.blobs.get("system"))
+        return self.modelfile().system
 
     @property
     def parameters(self) -> Parameters:
-        return _json(self.blobs.get("params"), Parameters)
+        return self.modelfile().parameters
 
     def check_template(self, has_jinja: bool) -> None:
-        if not has_jinja and re.search(r"\.(Messages|System)", _text(self.blobs.get("template"))):
+        if not has_jinja and self.modelfile().lacks_template:
             raise InferQueueError(
                 f"Ollama's {self.name} has only a Go template, which cannot be used here. "
                 f"Give its Jinja template with --chat-template. Or: {_INSTEAD}"
@@ -143,6 +190,14 @@ def find(model: str) -> OllamaModel | None:
         f"{bare!r} is not among Ollama's models{listed()} in {places}. Run `ollama pull`, or set "
         "OLLAMA_MODELS to its store, which this user must be able to read."
     )
+
+
+def name_of(model: str) -> str:
+    """The name that Ollama lists a model by, or an empty string if it is not one of Ollama's."""
+    with suppress(InferQueueError):  # Opening the model reports it.
+        if model != "mock" and not os.path.isfile(model) and (stored := find(model)):  # noqa: PTH113
+            return stored.name
+    return ""
 
 
 def _read(name: str, manifest: Path) -> OllamaModel:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -30,7 +30,7 @@ class Parameters(Struct, frozen=True):
     stop: tuple[str, ...] | None = None
     num_predict: Annotated[int, Meta(ge=-2, le=1 << 30)] | None = None  # Below 1 is no limit.
 
-    def given(self) -> dict[str, object]:
+    def given(self) -> dict[str, Any]:
         """The parameters that are set, without any field that a subclass adds."""
         values = {name: getattr(self, name) for name in Parameters.__struct_fields__}
         return {name: value for name, value in values.items() if value is not None}

@@ -10,6 +10,7 @@ from typing import Any
 from scheduler.backends.engine import Card, Fim
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.opening import metadata
+from scheduler.models.content import shards_of
 
 
 def card_of(path: Path, model: Any) -> Card:
@@ -21,18 +22,10 @@ def card_of(path: Path, model: Any) -> Card:
         quantization = kind.name.partition("_")[2]
     architecture = metadata(model, "general.architecture") or ""
     widths = (metadata(model, f"{architecture}.embedding_length{end}") for end in ("_out", ""))
-    shards = [path]
-    if "-00001-of-" in path.name:
-        before, _, after = path.name.rpartition("-00001-of-")
-        shards = [
-            other
-            for other in path.parent.iterdir()
-            if other.name.startswith(f"{before}-") and other.name.endswith(f"-of-{after}")
-        ]
     rerank_template = llama.llama_model_chat_template(model, b"rerank") or b""
     return Card(
         file=path.name,
-        size_bytes=sum(shard.stat().st_size for shard in shards),
+        size_bytes=sum(shard.stat().st_size for shard in shards_of(path) if shard.exists()),
         modified_at=path.stat().st_mtime,
         architecture=architecture,
         size_label=metadata(model, "general.size_label") or "",

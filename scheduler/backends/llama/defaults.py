@@ -7,11 +7,11 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.opening import metadata
-from scheduler.models.ollama import Parameters
+from scheduler.models.parameters import Parameters
 from scheduler.task import Sampling, sampler_order
 
 # Under `general.sampling`: the field of `Sampling`, and the range outside which a value is ignored.
@@ -45,8 +45,7 @@ def own_sampling(model: Any) -> Sampling:
 
 def with_ollamas(usual: Sampling, parameters: Parameters) -> Sampling:
     """Those of a Modelfile prevail over the GGUF's."""
-    given = {name: value for name, value in asdict(parameters).items() if value is not None}
-    return replace(usual, **given)
+    return replace(usual, **{k: v for k, v in parameters.given().items() if hasattr(usual, k)})
 
 
 def suppressed_tokens(vocab: Any) -> list[int]:
