@@ -3,31 +3,40 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import tomllib
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from iq_console.api.config_errors import entry_problem, model_header, shown, syntax_problem
+from scheduler.backends.engine import Pooling
 from scheduler.core.events import Grant
 from scheduler.core.settings import CLASSES, DEFAULT_CROWD, MAX_SLOTS, Positive, ServiceClass
 from scheduler.errors import InferQueueError
+from scheduler.models.parameters import Parameters
 from scheduler.textfile import open_text
 
 FORMAT = 1
 _MAX_BYTES = 1 << 20
 MODEL_NAME = r"^\w[\w.:/@+-]{0,127}\Z"
 _Alias = Annotated[str, Meta(pattern=rf"^\*\Z|{MODEL_NAME}")]
-_Path = Annotated[str, Meta(pattern=r"^[^\x00]{1,4096}\Z")]
+_NAME_RULE = "letters, digits and . : / @ + - _"
+_ALIASES_RULE = f'a list of up to 64 names, such as ["gpt-4o", "*"], of {_NAME_RULE}'
+_TENANT_RULE = "a name of up to 64 characters in quotes, with no slash"
+_HASH_RULE = "the 64 characters that `iq-console key` wrote there, in quotes"
+_Path = Annotated[str, Meta(pattern=r"^[^\x00]{1,4096}\Z", description="a path or name in quotes")]
 ClassName = Literal["interactive", "default", "batch"]
 Limit = Annotated[int, Meta(ge=1, le=10**12)]
 
 
 class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    tenant: Annotated[str, Meta(pattern=r"^[^/\x00-\x1f\x7f]{1,64}\Z")]
-    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    tenant: Annotated[str, Meta(pattern=r"^[^/\x00-\x1f\x7f]{1,64}\Z", description=_TENANT_RULE)]
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z", description=_HASH_RULE)]
     weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
     service_class: ClassName = field(default="default", name="class")
     requests_per_minute: Limit | None = None
@@ -36,6 +45,11 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     trust_user_headers: bool = False
     crowd: Annotated[float, Meta(ge=1, le=1e6)] = DEFAULT_CROWD
     metrics: bool = False  # it reads /metrics and nothing else, and then only such keys do
+
+    @property
+    def id(self) -> str:
+        """What the operator knows it by."""
+        return self.sha256[:8]
 
     @property
     def grant(self) -> Grant:
@@ -47,9 +61,9 @@ class ClassChange(Struct, frozen=True, forbid_unknown_fields=True):
     first_token_s: Positive | None = None
 
 
-class ModelEntry(Struct, frozen=True, forbid_unknown_fields=True):
+class ModelEntry(Parameters, frozen=True, forbid_unknown_fields=True):
     source: _Path | None = None
-    aliases: Annotated[tuple[_Alias, ...], Meta(max_length=64)] = ()
+    aliases: Annotated[tuple[_Alias, ...], Meta(max_length=64, description=_ALIASES_RULE)] = ()
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | Literal["auto"] | None = None
     kv_tokens: Annotated[int, Meta(ge=8, le=1 << 30)] | None = None
     mmproj: _Path | None = None
@@ -57,6 +71,7 @@ class ModelEntry(Struct, frozen=True, forbid_unknown_fields=True):
     chat_template: _Path | None = None
     keep_alive_s: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     pinned: bool = False
+    pooling: Pooling | None = None
 
 
 class Config(Struct, frozen=True, forbid_unknown_fields=True):
@@ -90,16 +105,78 @@ def read_config_text(path: Path) -> str:
     return open_text(path, _MAX_BYTES).read()
 
 
+def token_count(value: object) -> object:
+    """Reads "8k" as 8,192, as context lengths are counted. Any other value comes back as it is."""
+    found = re.fullmatch(r"(\d{1,9}) ?([km])", value.lower()) if isinstance(value, str) else None
+    return int(found[1]) << (10 if found[2] == "k" else 20) if found else value
+
+
+def _model_entries(tables: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads `[models.qwen2.5]` as a table `5` in a table `qwen2`, so join such names again."""
+    for part, entry in tables.items():
+        if not isinstance(entry, dict):
+            yield prefix + part, entry
+            continue
+        inner = {name: value for name, value in entry.items() if isinstance(value, dict)}
+        own = {name: value for name, value in entry.items() if name not in inner}
+        for name in own.keys() & {"kv_tokens", "num_predict"}:
+            own[name] = token_count(own[name])
+        entries = list(_model_entries(inner, f"{prefix}{part}."))
+        if own or not inner:  # The first in the file stays first, since it is the default model.
+            inner_first = next(iter(entry), None) in inner
+            entries.insert(len(entries) if inner_first else 0, (prefix + part, own))
+        yield from entries
+
+
+def _problems(table: dict[str, Any]) -> Iterator[str | None]:
+    """What is wrong with each part of a config, or None. Read only as far as the first problem."""
+    homes = dict.fromkeys(ModelEntry.__struct_fields__, "under a [models.NAME] heading")
+    homes |= dict.fromkeys(Key.__struct_encode_fields__, "under a [[keys]] heading")
+    homes |= dict.fromkeys(("version", "share_cache"), "to the top, above the first heading")
+    keys = table.get("keys", [])
+    if not (isinstance(keys, list) and all(isinstance(key, dict) for key in keys)):
+        yield "each key needs the heading [[keys]], in double brackets. `iq-console key` adds one."
+    for number, key in enumerate(keys, start=1):
+        whose = shown(key["tenant"]) if "tenant" in key else f"number {number}"
+        yield entry_problem(key, Key, f"in the [[keys]] entry {whose}", homes)
+    if not isinstance(table.get("server", {}), dict):
+        yield "serving flags need the heading [server], in single brackets."
+    for section in ("classes", "models"):
+        entries = table.get(section, {})
+        if not (isinstance(entries, dict) and all(isinstance(e, dict) for e in entries.values())):
+            yield f"each of the {section} needs a heading with its name: [{section}.NAME]."
+    for name, entry in table.get("classes", {}).items():
+        if name not in get_args(ClassName):
+            yield f"there is no class {shown(name)}. There are: {', '.join(get_args(ClassName))}."
+        yield entry_problem(entry, ClassChange, f"under [classes.{name}]", homes)
+    for name, entry in table.get("models", {}).items():
+        if not re.match(MODEL_NAME, name):
+            yield f"{model_header(name)} is not a valid name. Use up to 128 {_NAME_RULE}."
+        yield entry_problem(entry, ModelEntry, f"under {model_header(name)}", homes)
+    for name, value in table.items():
+        if name not in Config.__struct_fields__ and not isinstance(value, dict | list):
+            yield f"`{name[:80]}` is above the first heading. A serving flag goes under [server]."
+    yield entry_problem(table, Config, "at the top of the config", {})
+
+
 def parse_config(text: str, path: Path) -> Config:
     try:
         table = tomllib.loads(text)
-        if isinstance(version := table.get("version"), int) and version > FORMAT:
-            raise InferQueueError(f"{path} has version {version}. Upgrade InferQueue to use it.")
+        models = table.get("models")
+        entries = list(_model_entries(models)) if isinstance(models, dict) else []
+    except (ValueError, RecursionError) as error:
+        raise InferQueueError(f"{path}: {syntax_problem(text, error)}") from None
+    if isinstance(version := table.get("version"), int) and version > FORMAT:
+        raise InferQueueError(f"{path} has version {version}. Upgrade InferQueue to use it.")
+    for name, count in Counter(name for name, _ in entries).items():
+        if count > 1:
+            raise InferQueueError(f"{path} has {model_header(name)} twice. Keep one of the two.")
+    if entries:
+        table["models"] = dict(entries)
+    try:
         config = msgspec.convert(table, Config)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise InferQueueError(
-            f"{path} is not a valid config: {str(error)[:300]}. Mend that part."
-        ) from None
+    except msgspec.ValidationError:
+        raise InferQueueError(f"{path}: {next(filter(None, _problems(table)))}") from None
     if any(count > 1 for count in Counter(key.sha256 for key in config.keys).values()):
         raise InferQueueError(f"{path} lists one key twice. Remove one of the entries.")
     return config

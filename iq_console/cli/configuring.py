@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from typer import BadParameter, Context
 
@@ -13,11 +13,54 @@ from scheduler.errors import InferQueueError
 if TYPE_CHECKING:
     from iq_console.api.config import Config
 
+_GIB_IN = {"k": 2.0**-20, "m": 2.0**-10, "g": 1.0, "t": 2.0**10}
+
 
 def given_flags(context: Context) -> frozenset[str]:
     """Those on the command line."""
     sources = {name: context.get_parameter_source(name) for name in context.params}
     return frozenset(n for n, source in sources.items() if source and source.name == "COMMANDLINE")
+
+
+def _without_unit(name: str, value: object) -> object:
+    """Reads a count such as "8k", or a size such as "4GB", whose GB is a GiB, as memory's is."""
+    from iq_console.api.config import token_count
+
+    if name in ("kv_tokens", "max_tokens"):
+        return token_count(value)
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", str(value).lower())
+    if size and name in ("host_memory", "keep_gib"):
+        return float(size[1]) * _GIB_IN[size[2]]
+    return value
+
+
+def _value_problem(option: Any, value: object, error: BadParameter) -> str:
+    """Says what an option takes, which the command line's parser says in a notation of its own."""
+    from iq_console.api.config_errors import how_to_type, number_in, shown
+
+    kind, given = option.type_descriptor.annotation, shown(value)
+    if error.message.startswith("give "):  # The check is one of our own.
+        return f"cannot be {given}: {error.message}"
+    if kind in (int, float):
+        wanted = number_in(kind is int, option.min, option.max)
+        return f"must be {wanted}, not {given}.{how_to_type(option.name, value)}"
+    if kind is bool:
+        return f"must be true or false, not {given}."
+    if get_origin(kind) is Literal:
+        return f"must be {' or '.join(map(shown, get_args(kind)))}, not {given}."
+    return f"is wrong: {error.message[:200]}"
+
+
+def _unknown_flag_fix(name: str, known: dict[str, Any]) -> str:
+    from iq_console.api.config import ModelEntry
+    from iq_console.api.config_errors import nearest
+
+    if name in ModelEntry.__struct_fields__:
+        return "Move it under a [models.NAME] heading, with that model's `source`."
+    if name in ("share_cache", "version"):
+        return "Move it to the top, above the first heading."
+    near = nearest(name, known)
+    return f"Did you mean `{near}`?" if near else "`iq-console serve --help` lists them."
 
 
 def config_flags(config: Config, path: Path | None, context: Context) -> dict[str, Any]:
@@ -34,16 +77,17 @@ def config_flags(config: Config, path: Path | None, context: Context) -> dict[st
     for written, value in config.server.items():
         name, where = written.replace("-", "_"), f"{path}: `{written[:60]}` under [server]"
         if (option := known.get(name)) is None:
-            near = difflib.get_close_matches(name[:60], known, 1)
-            fix = f"Did you mean `{near[0]}`?" if near else "`iq-console serve --help` lists them."
-            raise InferQueueError(f"{where} is no serving flag. {fix}")
+            raise InferQueueError(f"{where} is no serving flag. {_unknown_flag_fix(name, known)}")
+        if name != written and name in config.server:
+            raise InferQueueError(f"{where} is also there as `{name}`. Keep one of the two.")
         items = value if option.multiple and isinstance(value, list) else [value]
         if not all(isinstance(item, str | int | float) and "\0" not in str(item) for item in items):
             raise InferQueueError(f"{where} must be one text, number, or true or false.")
         try:
-            value = option.process_value(context, items if option.multiple else str(value))
+            typed = list(map(str, items)) if option.multiple else str(_without_unit(name, value))
+            value = option.process_value(context, typed)
         except BadParameter as error:
-            raise InferQueueError(f"{where} is wrong: {error.message[:200]}") from None
+            raise InferQueueError(f"{where} {_value_problem(option, value, error)}") from None
         if isinstance(value, Path):
             value = beside(path, str(value))
         elif name == "draft":

@@ -9,9 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from iq_console.api.config import MODEL_NAME, Config, ModelEntry
+from iq_console.api.config_errors import model_header
 from scheduler.backends.engine import EngineOptions
 from scheduler.core.settings import MAX_MODELS, MAX_SLOTS
 from scheduler.errors import InferQueueError
+from scheduler.models import ollama
+from scheduler.models.parameters import Parameters
 from scheduler.serving.catalog import Wish, plain_name
 
 
@@ -44,15 +47,19 @@ def wishes_of(
         name, source = split_name(one) if one else ("", None)
         if source in config.models:
             name, source = name or source, None
+        elif source and not name:
+            name = ollama.name_of(source)
         listed.append((name, source, entries.pop(name, ModelEntry())))
     listed += [(name, None, entry) for name, entry in entries.items()]
     wishes = list[Wish]()
     for name, source, entry in listed:
         if name and not (source or entry.source):
-            raise InferQueueError(f"{file}: [models.{name}] has no `source`. Give it one.")
+            raise InferQueueError(f"{file}: {model_header(name)} has no `source`. Give it one.")
         own = {
             "slots": MAX_SLOTS if entry.slots == "auto" else entry.slots,
             "kv_tokens": entry.kv_tokens,
+            "pooling": entry.pooling,
+            "parameters": Parameters(**entry.given()),
             "mmproj": entry.mmproj and beside(file, entry.mmproj),
             "draft": entry.draft and source_beside(file, entry.draft),
             "chat_template": entry.chat_template and beside(file, entry.chat_template),
