@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import msgspec
 
 from iq_console.api.access import Gate
-from iq_console.api.config import Config, parse_config, read_config_text
+from iq_console.api.config import Config, Key, parse_config, read_config_text
 from iq_console.server.choices import Remembered
 from iq_console.server.options import ServerOptions
 from scheduler.errors import InferQueueError
@@ -18,6 +21,8 @@ from scheduler.serving.catalog import Wish
 from scheduler.serving.service import Service
 
 _EVERY_S = 0.5
+# A file that is half written can be valid, and look as if its last keys had been revoked.
+_SHORTER_AFTER_S = 3.5
 LIVE_FLAGS = frozenset(
     {"policy", "dial", "max_queue", "max_queued_work", "queue_timeout"}
     | {"max_stall", "max_tokens", "token_gap", "drain", "max_loaded"}
@@ -30,27 +35,56 @@ class Following:
     ) -> None:
         self.options = self._first = options
         self._service, self._gate, self._remembered = service, gate, remembered
-        self._checked_s = 0.0
+        self._checked_s = self._changed_s = 0.0
         self._seen: object = ()
         self._taken: object = ()
+        self._good_text = ""
+        with suppress(InferQueueError):  # The first check reports it.
+            self._good_text = read_config_text(options.config_file) if options.config_file else ""
         self._apply(options)
 
     def check(self) -> None:
-        """An edit counts once two looks agree, so that a file half written is not believed."""
-        if (path := self.options.config_file) is None:
+        """An edit counts once two looks agree, and later still if the file has become shorter."""
+        path, now = self.options.config_file, time.monotonic()
+        if path is None or now - self._checked_s < _EVERY_S:
             return
-        if time.monotonic() - self._checked_s < _EVERY_S:
-            return
-        self._checked_s, before, self._seen = time.monotonic(), self._seen, None
-        with suppress(OSError):
-            stat = path.stat()
-            self._seen = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        if self._seen != before or self._seen == self._taken:
-            return
-        self._taken, old = self._seen, self.options
-        config = None
+        self._checked_s, before, self._seen = now, self._seen, _stamp(path)
+        if self._seen != before:
+            self._changed_s = now
+        elif self._seen != self._taken:
+            self._read(path, may_be_shorter=now - self._changed_s >= _SHORTER_AFTER_S)
+
+    def reload(self) -> None:
+        """Follow the file now, since whoever wrote it says that it is whole."""
+        if path := self.options.config_file:
+            self._seen = _stamp(path)
+            self._read(path, may_be_shorter=True)
+
+    def _read(self, path: Path, may_be_shorter: bool) -> None:
         try:
-            config = parse_config(read_config_text(path), path)
+            text = read_config_text(path)
+            self._check_whole(text, path)
+        except InferQueueError as error:
+            self._taken = self._seen
+            self._service.hub.status("config", False, f"{error} The last good config holds.")
+            return
+        if _stamp(path) == self._seen and (may_be_shorter or len(text) >= len(self._good_text)):
+            self._taken = self._seen
+            self._take(text, path)
+
+    def _check_whole(self, text: str, path: Path) -> None:
+        """Raises for what an interrupted save leaves, however long it stays."""
+        if not text.strip() and self.options.config != Config():
+            raise InferQueueError(f"{path} is empty. If that is meant, write `version = 1` in it.")
+        rest = self._good_text.removeprefix(text)
+        was_cut = rest.strip() and rest != self._good_text
+        if was_cut and not (text.endswith("\n") or rest.startswith("\n")):
+            raise InferQueueError(f"{path} breaks off in a line. If that is meant, end the line.")
+
+    def _take(self, text: str, path: Path) -> None:
+        old, config = self.options, None
+        try:
+            config = parse_config(text, path)
             new = old.under(config) if old.under else replace(old, config=config)
             find_policy(new.settings.policy)
             wishes = self._wishes(config)
@@ -58,6 +92,7 @@ class Following:
             but = ", but for the keys that it lacks" * self._revoke_as(config)
             self._service.hub.status("config", False, f"{error} The last good config holds{but}.")
             return
+        self._good_text = text
         with suppress(InferQueueError):  # the header says that the folder is unwritable
             self._remembered.drop_overruled(new)
         if config == old.config:
@@ -92,8 +127,12 @@ class Following:
         return kept != good.keys
 
     def _apply(self, options: ServerOptions) -> None:
+        kept = {key.sha256 for key in options.config.keys}
+        revoked = [key for key in self.options.config.keys if key.sha256 not in kept]
         self.options, service, keys = options, self._service, options.config.client_keys
         self._gate.follow(options.config)
+        for key in revoked:
+            service.cancel_key(key.sha256).add_done_callback(partial(self._report_revoked, key))
         settings = msgspec.structs.replace(
             options.settings, classes=options.config.service_classes()
         )
@@ -104,6 +143,11 @@ class Following:
             if keys:
                 with suppress(InferQueueError):  # the header says that the folder is unwritable
                     self._remembered.keep(keyed_config=str(options.config_file.resolve()))
+
+    def _report_revoked(self, key: Key, ended: Future[int]) -> None:
+        """`key --revoke` finds this by the key's id, and prints it."""
+        count = f"{ended.result()} request{'' if ended.result() == 1 else 's'}"
+        self._service.mark("revoke", f"Ended {count} of {key.tenant}'s revoked key {key.id}.")
 
     def _say(self) -> None:
         options, hub = self.options, self._service.hub
@@ -118,6 +162,14 @@ class Following:
             )
         else:
             hub.status("config", True, f"{count} key{'s' * (count != 1)}")
+
+
+def _stamp(path: Path) -> object:
+    """What changes whenever the file does."""
+    with suppress(OSError):
+        stat = path.stat()
+        return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return None
 
 
 def _flags(options: ServerOptions) -> dict[str, object]:

@@ -6,62 +6,95 @@ import fcntl
 import os
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import AoT, Array, Comment
 
 from iq_console.api.config import FORMAT, Config, Key, digest, parse_config, read_config_text
+from iq_console.api.config_errors import entry_problem
 from scheduler.errors import InferQueueError
 from scheduler.files import explain, replacing
 
-_TABLE_START = re.compile(r"^(?=[ \t]*\[)", re.MULTILINE)
+LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrency")
+# tomlkit gathers all [[keys]] tables in one place, which would part them and the tables between
+# them from their comments. So it is given the text one [[keys]] table at a time.
+_KEY_HEADING = re.compile(r"^(?=[ \t]*\[\[)", re.MULTILINE)
 
 
-def add_key(path: Path, **fields: object) -> str:
-    """Returns the key. The config gets only its hash."""
+def add_key(path: Path, tenant: str, **fields: object) -> str:
+    """Returns the key. The config gets only its hash.
+
+    A field that is None is taken from the tenant's other keys, and a limit of 0 is no limit.
+    """
     secret = f"iq-{secrets.token_urlsafe(32)}"
     given = {name: value for name, value in fields.items() if value is not None}
-    entry = {"tenant": given.pop("tenant"), "sha256": digest(secret), **given}
-    try:
-        msgspec.convert(entry, Key)
-    except msgspec.ValidationError as error:
-        raise InferQueueError(f"Cannot make that key: {error}.") from None
-    lines = (f"{name} = {msgspec.json.encode(value).decode()}\n" for name, value in entry.items())
-    _edit(path, lambda text, _: f"{text.rstrip()}\n\n[[keys]]\n{''.join(lines)}")
+
+    def add(text: str, config: Config) -> str:
+        inherited = {} if given.get("metrics") else _inherited(config, tenant, given)
+        own = {name: value for name, value in given.items() if value}
+        entry = {"tenant": tenant, "sha256": digest(secret), **inherited, **own}
+        if problem := entry_problem(entry, Key, "of a key", {}):
+            raise InferQueueError(problem)
+        document = tomlkit.parse(text)
+        if isinstance(inline := document.get("keys"), Array):
+            inline.append(entry)
+            return document.as_string()
+        return f"{text.rstrip()}\n\n{tomlkit.dumps({'keys': [entry]})}".lstrip()
+
+    _edit(path, add)
     return secret
+
+
+def _inherited(config: Config, tenant: str, given: Mapping[str, object]) -> dict[str, Any]:
+    """The settings of a tenant's newest key, with the lowest of each limit among all its keys."""
+    if not (keys := [key for key in config.client_keys if key.tenant == tenant]):
+        return {}
+    settings = msgspec.to_builtins(keys[-1])
+    for name in LIMITS:
+        if limits := [limit for key in keys if (limit := getattr(key, name))]:
+            settings[name] = min(limits)
+    return {name: v for name, v in settings.items() if name not in ("tenant", "sha256", *given)}
 
 
 def revoke_keys(path: Path, tenant: str, starting: str = "") -> tuple[list[Key], Config]:
     """Those of a tenant whose hash has that start. Returns them, and what is left."""
-    doomed: list[Key] = []
+    revoked: list[Key] = []
 
     def revoke(text: str, config: Config) -> str:
-        doomed.extend(
+        revoked.extend(
             k for k in config.keys if k.tenant == tenant and k.sha256.startswith(starting)
         )
-        if not doomed:
+        if not revoked:
             raise InferQueueError(
                 f"{path} has no such key of {tenant!r}. `iq-console keys` lists them."
             )
-        for key in doomed:
-            text = _without(text, key)
-        if list(parse_config(text, path).keys) != [k for k in config.keys if k not in doomed]:
-            raise InferQueueError(f"{path} is laid out unusually. Remove the key in an editor.")
-        return text
+        hashes = {key.sha256 for key in revoked}
+        text = "".join(_without(part, hashes) for part in _KEY_HEADING.split(text))
+        return text if text.strip() else f"version = {FORMAT}\n"  # A server ignores an empty file.
 
     read_config_text(path)
     left = _edit(path, revoke)
-    return doomed, left
+    return revoked, left
 
 
-def _without(text: str, key: Key) -> str:
+def _without(text: str, hashes: set[str]) -> str:
     """Comments on lines of their own stay, since they may be about the next entry."""
-    tables = _TABLE_START.split(text)
-    for i, table in enumerate(tables):
-        if re.match(r"\s*\[\[", table) and re.search(f"(?m)^[^#\n]*{key.sha256}", table):
-            tables[i] = "".join(re.findall(r"(?m)^[ \t]*#.*\n?", table))
-    return re.sub(rf"\{{[^{{}}]*{key.sha256}[^{{}}]*\}}[ \t]*,?", "", "".join(tables))  # inline
+    document = tomlkit.parse(text)
+    keys, comments = document.get("keys", []), []
+    for index in reversed(range(len(keys))):
+        if keys[index]["sha256"] not in hashes:
+            continue
+        if isinstance(keys, AoT):
+            comments = [item for _, item in keys[index].value.body if isinstance(item, Comment)]
+            del document["keys"]
+        else:
+            del keys[index]
+    return "".join(item.as_string() for item in (*comments, document))
 
 
 def _edit(path: Path, change: Callable[[str, Config], str]) -> Config:
@@ -80,6 +113,8 @@ def _edit(path: Path, change: Callable[[str, Config], str]) -> Config:
                 draft.chmod(target.stat().st_mode if target.exists() else 0o600)
         finally:
             os.close(folder)
+    except TOMLKitError:
+        raise InferQueueError(f"{path} is laid out unusually. Change it in an editor.") from None
     except OSError as error:
         raise InferQueueError(f"Cannot write {path}: {explain(error)}.") from None
     return config

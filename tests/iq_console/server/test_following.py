@@ -35,6 +35,7 @@ from iq_console.server.keyring import add_key
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.setattr("iq_console.server.following._EVERY_S", 0.0)
+    monkeypatch.setattr("iq_console.server.following._SHORTER_AFTER_S", 0.0)
     monkeypatch.setattr("iq_console.server.assembly._CHORES_S", 0.02)
     (path := tmp_path / "team.toml").write_text("")
     return path
@@ -70,7 +71,7 @@ def test_keys_come_and_go_and_the_last_ones_going_opens_nothing(start, config):
     assert cli("key", "bob", "--revoke", "--config", config).status == 0
     until(lambda: status(server, bob) == 401)
     assert status(server, ann) == 200
-    config.write_text("")
+    config.write_text("version = 1\n")
     until(lambda: "everyone is refused" in health(server).text)
     assert (status(server), status(server, ann)) == (401, 401)
     stop_server(server)
@@ -80,9 +81,21 @@ def test_keys_come_and_go_and_the_last_ones_going_opens_nothing(start, config):
     assert status(start(flags=frozenset({"allow_keyless"}))) == 200
 
 
-@pytest.mark.parametrize("spoil", [lambda p: p.write_text("[[keys]\n"), lambda p: p.unlink()])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda path: path.write_text("[[keys]\n"),
+        lambda path: path.unlink(),
+        lambda path: path.write_text(""),
+        lambda path: path.write_text(" \n"),
+        lambda path: path.write_text(path.read_text()[:4]),
+        lambda path: path.write_text(path.read_text()[:-2]),
+    ],
+    ids=["invalid", "missing", "empty", "blank", "cut in a comment", "cut in a number"],
+)
 def test_a_bad_edit_keeps_the_last_good_config_and_is_said(start, config, spoil):
-    ann = key(config, "ann")
+    config.write_text("# The team's keys\n")
+    ann = key(config, "ann", "--requests-per-minute", 10)
     server, good = start(), config.read_text()
     spoil(config)
     until(lambda: not health(server).ok)
@@ -92,6 +105,22 @@ def test_a_bad_edit_keeps_the_last_good_config_and_is_said(start, config, spoil)
     )
     config.write_text(good)
     until(lambda: health(server).ok)
+
+
+def test_a_file_that_has_lost_its_end_is_believed_only_if_it_stays_so(start, config, monkeypatch):
+    ann = key(config, "ann")
+    half, bob = config.read_text(), key(config, "bob")
+    monkeypatch.setattr("iq_console.server.following._SHORTER_AFTER_S", 1e9)
+    following = (server := start())._following
+    config.write_text(half)
+    for _ in range(3):
+        until(lambda before=following._checked_s: following._checked_s > before)
+    assert status(server, bob) == 200
+    monkeypatch.setattr("iq_console.server.following._SHORTER_AFTER_S", 0.0)
+    until(lambda: status(server, bob) == 401)
+    assert cli("key", "ann", "--revoke", "--config", config).status == 0
+    until(lambda: "everyone is refused" in health(server).text)
+    assert (status(server), status(server, ann)) == (401, 401)
 
 
 def test_an_edit_keeps_what_a_key_has_used_and_reweighs_what_is_in_flight(start, config):
@@ -234,9 +263,8 @@ def test_metrics_are_sound_and_can_be_confined_to_a_key_of_their_own(start, conf
     assert endless.result is None and found[prompt, "pool"] >= results[1].cached_tokens > 30
     sent = 2 * results[0].prompt_tokens + live(server)[0].arrival.prompt_tokens
     assert found[prompt, "pool"] + found[prompt, "computed"] == sent
-    assert (
-        found["inferqueue_kv_capacity_tokens", "pool"] == found["inferqueue_kv_tokens", "capacity"]
-    )
+    pool_tokens = server.service.hub.header.settings.kv_tokens
+    assert found["inferqueue_kv_capacity_tokens", "pool"] == pool_tokens
     scraper = key(config, "prometheus", "--metrics")
     until(lambda: http(server, "GET", "/metrics", ann).status_code == 403)
     assert figures(scraper) and status(server, scraper) == 403
