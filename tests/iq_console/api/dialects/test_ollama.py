@@ -108,9 +108,10 @@ def test_overflow_is_an_error_unless_truncation_is_asked_for(llamas, scripted):
 
 def test_what_it_says_of_the_model(llamas, scripted):
     [listed], [running], shown = llamas.list().models, llamas.ps().models, llamas.show("any")
-    assert listed.model == running.model == "scripted" and listed.size > 1 << 20
+    assert listed.model == running.model == "scripted:latest" and listed.size > 1 << 20
     assert running.size > running.size_vram == 0 and running.expires_at.year > 2300
     assert shown.capabilities == ["completion", "tools", "thinking", "insert"]
+    assert ".Suffix" in shown.template
     context = shown.modelinfo[f"{shown.details.family}.context_length"]
     assert context == running.context_length == scripted.service.catalog.find().context_tokens
     assert http(scripted, "GET", "/api/version").json()["version"].count(".") == 2

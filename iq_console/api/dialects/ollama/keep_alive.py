@@ -1,0 +1,96 @@
+"""Ollama's ways to load and unload a model: a request with no prompt, and `keep_alive: 0`.
+
+A load is a request of one token, so it waits, counts against its key and causes a swap as any other
+does. How long an idle model stays is the operator's choice, so any other `keep_alive` is not used.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from starlette.responses import Response
+
+from iq_console.api.bodies import decode
+from iq_console.api.dialect import Asked, Json, Parsed, Wording
+from iq_console.api.errors import ApiError, json_response
+from iq_console.api.generation import Generation, Wanted
+from iq_console.api.prompts.inputs import to_embed, to_rerank
+from iq_console.api.prompts.knobs import Knobs
+from iq_console.api.prompts.raw import raw_prompts, raw_wanted
+from scheduler.serving.catalog import Listing
+from scheduler.task import Caller, Sampling
+
+_ZERO = re.compile(r"[+-]?(0*\.?0+\.?(ns|us|µs|ms|s|m|h)?)+")
+_SERVICE_REPLY_S = 60.0
+Handler = Callable[[Asked], Parsed | Response]
+
+
+class _Body(Struct):
+    model: Any = ""
+    keep_alive: Any = None
+
+    @property
+    def unloads(self) -> bool:
+        text = str(self.keep_alive)
+        return len(text) <= 12 and bool(_ZERO.fullmatch(text))
+
+
+class _Loaded(Wording):
+    def __init__(self, answer: Json, generation: Generation) -> None:
+        self._answer, self._generation = answer, generation
+
+    async def whole(self) -> Json:
+        await self._generation.wholes()
+        return self._answer
+
+
+def with_keep_alive(handle: Handler) -> Handler:
+    """`handle` must return a `Response` only for a request that has no prompt."""
+
+    def wrapped(asked: Asked) -> Parsed | Response:
+        made = handle(asked)
+        if isinstance(made, Response):
+            return _load_or_unload(asked, msgspec.json.decode(bytes(made.body)))
+        if b"keep_alive" in asked.body and decode(asked.body, _Body).unloads:
+            return Parsed(made.wanted, partial(_unload_afterwards, asked, made.wording))
+        return made
+
+    return wrapped
+
+
+def _unload_afterwards(
+    asked: Asked, wording: Callable[[Generation], Wording], generation: Generation
+) -> Wording:
+    """The request has been submitted by now. It is answered even if its model must stay."""
+    asked.service.request_unload(generation.model, asked.caller.tenant)
+    return wording(generation)
+
+
+def _load_or_unload(asked: Asked, answer: Json) -> Parsed | Response:
+    body, service = decode(asked.body, _Body), asked.service
+    listing = service.catalog.find(answer.get("model", body.model), None)
+    if body.unloads:
+        if body.model and not service.catalog.lists(body.model):
+            raise ApiError(404, f"There is no model {str(body.model)[:80]!r} to unload.")
+        if why := service.request_unload(listing.name, asked.caller.tenant).result(
+            _SERVICE_REPLY_S
+        ):
+            raise ApiError(409, f"{listing.name} stays loaded, since {why}.", "model_in_use")
+        return json_response(answer | ({"done_reason": "unload"} if "done" in answer else {}))
+    if any(seat.model == listing.name and seat.running for seat in service.seats()):
+        return json_response(answer)
+    return Parsed(_smallest_request(listing, asked.caller), partial(_Loaded, answer))
+
+
+def _smallest_request(listing: Listing, caller: Caller) -> Wanted:
+    if listing.codec.kind == "embeds":
+        return to_embed(["."], listing, caller, "model")
+    if listing.codec.kind == "reranks":
+        return to_rerank(".", ["."], listing, caller, "model", True, None)
+    prompts, knobs = raw_prompts(["."], 1, listing), Knobs(max_tokens=0, cache_prompt=False)
+    return raw_wanted(prompts, knobs, Sampling(), listing, caller, "ollama-")
