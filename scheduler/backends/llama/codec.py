@@ -56,8 +56,12 @@ class LlamaCodec:
         template: str | None = None,
         mmproj: Path | None = None,
         pooling: Pooling | None = None,
+        modelfile_template: str | None = None,
     ) -> None:
-        """It loads only the vocabulary. `template` and `pooling` replace the model's own."""
+        """It loads only the vocabulary. `template` and `pooling` replace the model's own.
+
+        So does `modelfile_template`, but it knows no tools, so the model's own writes those.
+        """
         model = open_model(path, vocab_only=True)
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
         self._vocab = vocab = llama.llama_model_get_vocab(model)
@@ -88,9 +92,15 @@ class LlamaCodec:
         newline = self._tokenize("\n").tolist()
         self._lead = newline if b"".join(self.spellings[id] for id in newline) == b" \n" else []
         start, end = names.get(bos, ""), names.get(eos, "")
-        self.has_template = bool(template or own_template(model))
-        source = template or own_template(model) or _CHATML
+        own, tool_source = own_template(model), own_template(model, b"tool_use")
+        if modelfile_template and own and re.search(r"\btools\b", own):
+            tool_source = tool_source or own
+        self.has_template = bool(template or modelfile_template or own)
+        source = template or modelfile_template or own or _CHATML
         self.card = card_of(path, model)._replace(template=source, start=start, end=end)
+        if modelfile_template and tool_source:
+            notice = "The Modelfile's TEMPLATE has no tools, so chats with tools use the GGUF's."
+            self.card = self.card._replace(notices=(notice,))
         self.fim = fim_of(vocab, controls)
         self.purpose = purpose_of(path, model, pooling)
         self.kind, self.sees = self.purpose.kind, mmproj is not None
@@ -99,7 +109,7 @@ class LlamaCodec:
         self.chat = ChatFormat(
             source,
             Vocabulary(controls, defined, start, end, self.ends, spaced=bool(self._lead)),
-            None if template else own_template(model, b"tool_use"),
+            None if template else tool_source,
         )
         if template and self.chat.fault:
             raise InferQueueError(self.chat.fault)
