@@ -68,14 +68,17 @@ def test_a_flag_beats_the_file_and_a_path_starts_at_the_config(tmp_path):
 
 def test_models_are_listed_in_every_dialect_and_only_those_can_be_named(configured):
     server = configured(mocks("chat", "small", more='aliases = ["gpt-4o-mini"]'))
-    listed = ["chat", "small"]
+    listed, tagged = ["chat", "small"], ["chat:latest", "small:latest"]
     assert [model.id for model in client_of(server).models.list()] == listed
     assert [model.id for model in anthropic_of(server).models.list()] == listed
-    assert [model.model for model in ollama_of(server).list().models] == listed
-    assert [model.model for model in ollama_of(server).ps().models] == ["chat"]
+    assert [model.model for model in ollama_of(server).list().models] == [
+        *tagged,
+        "gpt-4o-mini:latest",
+    ]
+    assert [model.model for model in ollama_of(server).ps().models] == ["chat:latest"]
     for name, meant in (("", "chat"), ("small:latest", "small"), ("GPT-4o-mini", "small")):
         assert ask(server, name).json()["model"] == meant
-    assert [model.model for model in ollama_of(server).ps().models] == listed
+    assert [model.model for model in ollama_of(server).ps().models] == tagged
     for name in ("gpt-5", "HuggingFaceTB/SmolLM2-360M-Instruct", "../a.gguf"):
         reply = ask(server, name)
         assert reply.status_code == 404 and "Choose among: chat, small" in reply.text
