@@ -102,7 +102,8 @@ class Library:
 
     def verify_files(self) -> set[ModelFiles]:
         """Looks at every model's files, and returns those whose content has changed."""
-        watched = [one.files for one in (*self._opened.values(), *self._failures.values())]
+        watched = [one.files for one in self._opened.values()]
+        watched += [failure.files for failure in self._failures.values()]
         for files in watched:
             files.verify()
         return {files for files in watched if files.changed}

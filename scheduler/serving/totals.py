@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from scheduler.core import events as ev
 from scheduler.core.cache.census import LISTED
 
-_SUMMED = ("running", "kv_running", "kv_idle", "kv_paused", "kv_tokens")
-_SUMMED += ("host_tokens", "host_limit_tokens", "host_bytes", "host_limit_bytes")
+_SUMMED = (
+    *("running", "kv_running", "kv_idle", "kv_paused", "kv_tokens"),
+    *("host_tokens", "host_limit_tokens", "host_bytes", "host_limit_bytes"),
+)
 
 
 class Totals:

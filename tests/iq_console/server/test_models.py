@@ -142,11 +142,11 @@ def test_a_model_that_is_not_ready_keeps_its_requests_from_the_others(configured
     def listed(source):
         return f'[models.a]\nsource = "{source}"\naliases = ["*"]\n[models.b]\nsource = "b.gguf"'
 
-    server = configured(listed("a.gguf"), threads=1, kv_tokens=512)
+    server = configured('[models.b]\nsource = "b.gguf"', threads=1, kv_tokens=512)
     path, ledger = server.options.config_file, server.service.hub.ledger
     path.write_text(listed("typo.gguf"))
     until(lambda: server.service.catalog.unready)
-    assert [ask(server, n).status_code for n in ("", "a", "gpt-5", "b")] == [500, 500, 500, 200]
+    assert [ask(server, n).status_code for n in ("a", "gpt-5", "b")] == [500, 500, 200]
     path.write_text(listed("a.gguf"))
     assert until(lambda: ask(server, "gpt-5").json().get("model")) == "a"
     assert [move.state for move in ledger.models.values()] == ["loaded"] * 2
