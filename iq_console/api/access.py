@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ipaddress
+import math
+import statistics
 from collections.abc import Sequence
 
 import anyio
@@ -14,6 +16,7 @@ from iq_console.api.credentials import Credential, api_key, bearer, person
 from iq_console.api.errors import ApiError
 from iq_console.api.intake import Intake
 from iq_console.api.limits import Allowance
+from iq_console.api.quotas import Quotas
 from scheduler.task import Caller
 
 _OWN_CREDENTIALS = (bearer, api_key)
@@ -24,7 +27,7 @@ class Booth:
     """What is one key's own, in front of the queue."""
 
     def __init__(self, key: Key | None) -> None:
-        self.allowance, self.intake = Allowance(key), Intake()
+        self.allowance, self.intake, self.quotas = Allowance(key), Intake(), Quotas()
 
 
 def is_loopback(host: str) -> bool:
@@ -61,11 +64,23 @@ class Gate:
         for booths in by_tenant.values():  # A second key buys its tenant no more.
             Allowance.share([booth.allowance for booth in booths])
             for booth in booths:
-                booth.intake = booths[0].intake
+                booth.intake, booth.quotas = booths[0].intake, booths[0].quotas
+        self._weights = {key.tenant: key.weight for key in config.client_keys}
+        self._mean_weight = statistics.fmean(self._weights.values() or [1.0])
 
     def rivals(self, booth: Booth) -> int:
-        """How many other keys have anything in flight."""
-        return sum(bool(b.allowance.tenants) for b in self._keys.values() if b is not booth)
+        """How many other tenants have anything in flight."""
+        return len({b.intake for b in self._keys.values() if b.allowance.tenants} - {booth.intake})
+
+    def connection_share(self, booth: Booth, free: int) -> float:
+        """How many busy connections a tenant may have, while `free` more could become busy.
+
+        A tenant of average weight may have as many as are left, so some always are.
+        """
+        key = booth.allowance.key
+        if key is None or len(self._weights) == 1:
+            return booth.quotas.connections.total + free
+        return math.ceil(free * self._weights[key.tenant] / self._mean_weight)
 
     async def slow_a_flood(self, booth: Booth) -> None:
         """Before a refusal. Even those take time from the model, if they come by the hundred."""
@@ -88,10 +103,13 @@ class Gate:
     def admit_to_metrics(self, headers: Headers) -> None:
         if self._config is not self._wanted:
             self._adopt()
-        if not self._guards_metrics:
-            self.admit(headers)
+        if not (self.keyed or self._guards_metrics):
+            self._refuse_browsers(headers)
         elif not self._booth(headers, _OWN_CREDENTIALS)[1].metrics:
-            raise ApiError(403, "Only a key made with --metrics may read these.", "wrong_key")
+            message = (
+                "Only a metrics key may read these. Make one: `iq-console key NAME --metrics`."
+            )
+            raise ApiError(403, message, "wrong_key")
 
     def admit(
         self, headers: Headers, credentials: Sequence[Credential] = _OWN_CREDENTIALS
@@ -115,6 +133,7 @@ class Gate:
             crowd=key.crowd,
             cache_scope=scope,
             origin="api",
+            key_id=key.sha256,
         )
         return caller, found
 

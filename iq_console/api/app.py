@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 from collections import deque
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -19,11 +20,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from iq_console.api.access import Gate
-from iq_console.api.dialect import Asked, Dialect, Endpoint
+from iq_console.api.access import Booth, Gate
+from iq_console.api.dialect import Asked, Dialect, Endpoint, Parsed
 from iq_console.api.dialects import DIALECTS, dialect_of
 from iq_console.api.errors import ApiError, json_response, retry_after
 from iq_console.api.generation import Generation
+from iq_console.api.intake import SMALL_BYTES, over_request_quota, release_frames
+from iq_console.api.large_json import in_chunks
+from iq_console.api.quotas import Claim
 from iq_console.api.reply import Reply
 from iq_console.api.status import status_routes
 from iq_console.api.threads import header_key
@@ -52,49 +56,100 @@ class _Api:
         came_s, service, token = time.monotonic(), self._service, secrets.token_hex(12)
         tasks, permit = [Task(tokens=[], caller=Caller(tenant=""), request_id=f"req_{token}")], None
         booth = None
+        with ExitStack() as held:
+            try:
+                caller, booth = self._gate.admit(request.headers, dialect.credentials)
+                tasks = [replace(tasks[0], caller=caller)]
+                permit = booth.allowance.enter(caller.tenant)
+                memory = Claim(booth.quotas.request_bytes, caller.tenant)
+                held.callback(memory.resize, 0)
+                rivals = partial(self._gate.rivals, booth)
+                prepare = partial(self._prepare, endpoint, request, caller)
+                made, prepared_s = await booth.intake.take(
+                    request, caller.tenant, memory, prepare, rivals
+                )
+                if isinstance(made, Response):
+                    _grow(memory, len(made.body))
+                    permit.abandon()
+                    made.headers.update(booth.allowance.headers())
+                    return _releasing(held.pop_all(), in_chunks(made))
+                wanted, wording = made
+                tasks = wanted.tasks
+                one_prompt = wanted.answers_each == len(tasks) > 1  # so they are one conversation
+                key = header_key(request.headers) or token * one_prompt
+                asked_class = request.headers.get("x-inferqueue-class") or wanted.service_class
+                id = wanted.id_prefix + token
+                tasks[:] = [self._named(task, id, key, asked_class) for task in tasks]
+                for task in tasks:
+                    service.check(task, wanted.prompt_param)
+                _grow(memory, wanted.prompt_bytes)
+                answers = [(service.cap(task), task.forced) for task in tasks]
+                self._gate.admit(request.headers, dialect.credentials)  # It may be revoked by now.
+                unsent = Claim(booth.quotas.response_bytes, caller.tenant)
+                generation = Generation(service, wanted, permit, unsent)
+                refuse = partial(self._refusal, dialect, request, booth)
+                on_thread = partial(booth.intake.responses.run, request, caller.tenant, rivals)
+                reply = Reply(generation, wording(generation), refuse, on_thread, self.active)
+                permit.begin(sum(len(task.tokens) for task in tasks), answers)
+                generation.submit(time.monotonic() - came_s, prepared_s)
+                return _releasing(held.pop_all(), reply)
+            except BaseException as error:
+                if permit is not None:
+                    permit.abandon()
+                release_frames(error)
+                if not isinstance(error, ApiError | RequestError):
+                    raise
+                error.__traceback__ = None
+                refusal = self._noted(_as_api_error(error, dialect), tasks)
+                return self._refusal(dialect, request, booth, refusal)
+
+    def _prepare(
+        self, endpoint: Endpoint, request: Request, caller: Caller, body: bytearray
+    ) -> Parsed | Response:
+        made = endpoint.handle(Asked(request, body, caller, self._service, self.active))
+        if isinstance(made, Parsed):
+            self._service.check_files(made.wanted.tasks[0])
+        return made
+
+    def _refusal(
+        self, dialect: Dialect, request: Request, booth: Booth | None, error: ApiError
+    ) -> ASGIApp:
+        """It holds nothing of the request, since a 429 may be delayed."""
+        response, is_429 = dialect.refuse(error, request.headers), error.status == 429
+
+        async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+            if booth is not None and is_429:
+                await self._gate.slow_a_flood(booth)
+            await response(scope, receive, send)
+
+        return refuse
+
+    async def within_share(
+        self, dialect: Dialect, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Run `app` if the caller's tenant may keep one more connection busy, and refuse if not."""
+        headers, connection = Headers(scope=scope), scope["state"]["connection"]
+        booth = None
+        if not scope["path"].endswith(("/health", "/metrics")):
+            with suppress(ApiError):  # The route itself refuses a caller that has no key.
+                caller, booth = self._gate.admit(headers, dialect.credentials)
+        if booth is None:
+            await app(scope, receive, send)
+            return
+        connection.assign(caller.tenant.partition("/")[0])
+        claim = Claim(booth.quotas.connections, caller.tenant)
+        claim.quota.limit = self._gate.connection_share(booth, connection.table.free)
+        if not claim.fits(1):
+            error = booth.allowance.over("only its share of the server's connections", 1)
+            task = Task(tokens=[], caller=caller, request_id=f"req_{secrets.token_hex(12)}")
+            await dialect.refuse(self._noted(error, [task]), headers)(scope, receive, send)
+            return
+        claim.resize(1)
         try:
-            caller, booth = self._gate.admit(request.headers, dialect.credentials)
-            tasks = [replace(tasks[0], caller=caller)]
-            permit = booth.allowance.enter(caller.tenant)
-            made, prepared_s = await booth.intake.take(
-                request,
-                caller.tenant,
-                lambda body: endpoint.handle(Asked(request, body, caller, service, self.active)),
-                partial(self._gate.rivals, booth),
-                service.catalog.sees,
-            )
-            if isinstance(made, Response):
-                permit.abandon()
-                made.headers.update(booth.allowance.headers())
-                return made
-            wanted, wording = made
-            tasks = wanted.tasks
-            one_prompt = wanted.answers_each == len(tasks) > 1  # so they are one conversation
-            key = header_key(request.headers) or token * one_prompt
-            asked_class = request.headers.get("x-inferqueue-class") or wanted.service_class
-            tasks[:] = [self._named(t, wanted.id_prefix + token, key, asked_class) for t in tasks]
-            for task in tasks:
-                service.check(task, wanted.prompt_param)
-            answers = [(service.cap(task), task.forced) for task in tasks]
-            generation = Generation(service, wanted, permit)
-            permit.begin(sum(len(task.tokens) for task in tasks), answers)
-            generation.submit(time.monotonic() - came_s, prepared_s)
-        except BaseException as error:
-            if permit is not None:
-                permit.abandon()
-            if not isinstance(error, ApiError | RequestError):
-                raise
-            refusal = self._noted(_as_api_error(error, dialect), tasks)
-            if booth is not None and refusal.status == 429:
-                await self._gate.slow_a_flood(booth)
-            raise refusal from None
-
-        async def refuse(error: ApiError) -> Response:
-            if error.status == 429:
-                await self._gate.slow_a_flood(booth)
-            return dialect.refuse(error, request.headers)
-
-        return Reply(generation, wording(generation), refuse, self.active)
+            with connection.busy():
+                await app(scope, receive, send)
+        finally:
+            claim.resize(0)
 
     def _named(self, task: Task, request_id: str, key: str, asked_class: str) -> Task:
         conversation = replace(task.conversation, key=task.conversation.key or key)
@@ -117,6 +172,21 @@ class _Api:
             )
         error.headers["x-request-id"] = id
         return error
+
+
+def _grow(memory: Claim, size: int) -> None:
+    """A body has waited for its memory, so only one that becomes far larger is refused here."""
+    if size > max(SMALL_BYTES, 2 * memory.size) and not memory.fits(size):
+        raise over_request_quota(memory)
+    memory.resize(max(size, memory.size))
+
+
+def _releasing(held: ExitStack, app: ASGIApp) -> ASGIApp:
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        with held:
+            await app(scope, receive, send)
+
+    return respond
 
 
 def _as_api_error(error: Exception, dialect: Dialect) -> ApiError:
@@ -160,7 +230,8 @@ def make_app(service: Service, gate: Gate, metrics: Metrics) -> ASGIApp:
     apps = {dialect: _app_of(dialect, api, own) for dialect in DIALECTS}
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await apps[dialect_of(scope["path"], Headers(scope=scope))](scope, receive, send)
+        dialect = dialect_of(scope["path"], Headers(scope=scope))
+        await api.within_share(dialect, apps[dialect], scope, receive, send)
 
     # A page that has no key can do nothing, so one that has a key may call.
     for_pages = CORSMiddleware(
@@ -178,6 +249,11 @@ def _tidy(path: str) -> str:
     return re.sub(r"^/v1(?=/v1/|/api/)", "", "/" + "/".join(filter(None, path.split("/"))))
 
 
+def refusal_for(path: str, headers: Headers, error: ApiError) -> Response:
+    """An error in the shape of the protocol that the request seems to be in."""
+    return dialect_of(_tidy(path), headers).refuse(error, headers)
+
+
 class Doorway:
     """Answers from the moment that the port is bound: with 503, until there is an `app`."""
 
@@ -190,7 +266,6 @@ class Doorway:
         if (app := self.app) is None and path.endswith("/health"):
             app = json_response({"status": "loading", "source": self._source}, 503)
         elif app is None:
-            headers = Headers(scope=scope)
             loading = ApiError(503, "The model is loading.", "loading", None, retry_after(5))
-            app = dialect_of(path, headers).refuse(loading, headers)
+            app = refusal_for(path, Headers(scope=scope), loading)
         await app(scope, receive, send)

@@ -12,14 +12,20 @@ from typing import Any
 
 from iq_console.api.answers import AnswerReader, Expected
 from iq_console.api.errors import ApiError, error_of
+from iq_console.api.large_json import raw_json
 from iq_console.api.limits import Permit
 from iq_console.api.mailbox import running_mailbox
+from iq_console.api.quotas import Claim
 from scheduler.backends.engine import Compiled
 from scheduler.core.plan import Logprob
 from scheduler.models.chat.parts import Part
 from scheduler.serving.flight import Result, Update
 from scheduler.serving.service import Service
 from scheduler.task import Task
+
+# About what each takes, in memory or as JSON, whichever is more.
+_UPDATE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 512, 100, 64
+_ALWAYS_HELD_BYTES = 1 << 20  # So a stream that keeps up never fails for another's sake.
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,14 @@ class Wanted:
     service_class: str = ""  # that it asks for
     prompt_param: str = "prompt"
     call_prefix: str = "call_"
+
+    @property
+    def prompt_bytes(self) -> int:
+        """The memory that its tokens and images take."""
+        return sum(
+            4 * len(task.tokens) + sum(len(picture.data) for picture in task.pictures)
+            for task in self.tasks[:: self.answers_each]
+        )
 
 
 @dataclass(frozen=True)
@@ -59,10 +73,18 @@ class Gains:
     answer_s: float = 0.0
 
 
-class Generation:
-    """What waits unread is bounded by the ceiling on an answer's length."""
+def _size_of(update: Update) -> int:
+    logprobs = sum(1 + len(logprob.top) for logprob in update.logprobs)
+    vectors = sum(map(len, update.result.vectors)) if update.result else 0
+    return _UPDATE_BYTES + _TOKEN_BYTES * len(update.tokens) + _LOGPROB_BYTES * logprobs + vectors
 
-    def __init__(self, service: Service, wanted: Wanted, permit: Permit) -> None:
+
+class Generation:
+    """Nothing that it holds may refer back to it: it holds the request's images, and a reference
+    cycle would keep them until a full garbage collection."""
+
+    def __init__(self, service: Service, wanted: Wanted, permit: Permit, unsent: Claim) -> None:
+        """`unsent` counts what has been generated, until the client has taken it."""
         self.tasks = wanted.tasks
         listing = service.catalog.of(self.tasks[0])
         self.id = self.tasks[0].request_id
@@ -77,13 +99,16 @@ class Generation:
         self._service, self._wanted = service, wanted
         # Every id that a client gets holds its request's, so that `explain` takes any of them.
         self.token = self.id.removeprefix(wanted.id_prefix)
-        call_ids = (f"{wanted.call_prefix}{self.token}{number}" for number in itertools.count())
+        call_prefix = wanted.call_prefix + self.token
+        call_ids = (f"{call_prefix}{number}" for number in itertools.count())
         self._readings = [
             AnswerReader(wanted.expected, listing.codec.chat, call_ids) for _ in self.tasks
         ]
         self._mailbox = running_mailbox()
         self._updates: deque[tuple[int, Update]] = deque()
         self._arrived = asyncio.Event()
+        self.unsent = unsent
+        self._closed = self._overflowed = False
 
     def submit(self, before_s: float, prepared_s: float) -> None:
         self.request_ids = self._service.submit(self.tasks, self._hear, before_s, prepared_s)
@@ -92,9 +117,39 @@ class Generation:
         """Returns once every answer is in the queue, and raises if any was refused."""
         while len({index for index, _ in self._updates}) < len(self.tasks):
             await self._wait()
+        self._check_results()
+
+    async def finished(self) -> None:
+        """Returns once every answer has ended, and raises as soon as one has failed.
+
+        After that, `deltas` and `wholes` never wait, so any thread may read them.
+        """
+        while True:
+            self._check_results()
+            if len(self.results) == len(self.tasks):
+                return
+            await self._wait()
+
+    def _check_results(self) -> None:
+        self._check_overflow()
         for result in self.results.values():
             if result.outcome != "completed":
                 raise error_of(result, self.model)
+
+    def _check_overflow(self) -> None:
+        if self._overflowed:
+            message = (
+                f"This key's unsent responses may hold {self.unsent.quota.limit / 2**20:g} MiB, "
+                "and each person behind it a quarter of that. Stream the answer and read it as it "
+                "comes, or ask for fewer answers, tokens or log-probabilities."
+            )
+            raise ApiError(400, message, "response_too_large")
+
+    def close(self) -> None:
+        """Its reply has ended. Whatever still runs is cancelled."""
+        self.cancel("client")
+        self._closed = True
+        self.unsent.resize(0)
 
     def cancel(self, reason: str) -> None:
         for index, id in enumerate(self.request_ids):
@@ -111,6 +166,15 @@ class Generation:
             self.results[index] = result
             served = result.service_s > 0
             self.permit.end(index, result.output_tokens if served else -result.prompt_tokens)
+        else:
+            self.permit.spend(index, len(update.tokens))
+        if self._closed or self._overflowed:
+            return
+        size = self.unsent.size + _size_of(update)
+        if size > _ALWAYS_HELD_BYTES and not self.unsent.fits(size):
+            self._overflowed = True
+            self.cancel("server")
+        self.unsent.resize(size)
         self._updates.append((index, update))
         self._arrived.set()
 
@@ -120,10 +184,13 @@ class Generation:
 
     async def deltas(self) -> AsyncIterator[Delta]:
         while self._updates or len(self.results) < len(self.tasks):
+            self._check_overflow()
             if not self._updates:
                 await self._wait()
                 continue
             index, update = self._updates.popleft()
+            if self.tasks[0].streams:
+                self.unsent.resize(self.unsent.size - _size_of(update))
             result, finish = update.result, None
             if result is not None and result.outcome != "completed":
                 raise error_of(result, self.model)
@@ -157,15 +224,18 @@ class Generation:
             for index, own in enumerate(deltas)
         ]
 
-    def token_logprobs(self, logprobs: Sequence[Logprob]) -> list[dict[str, Any]]:
-        """The token that ends an answer has no text, and is left out."""
+    def token_logprobs(self, logprobs: Sequence[Logprob]) -> list[Any]:
+        """The token that ends an answer has no text, and is left out.
+
+        Each is encoded at once. Millions of small objects would take seconds to collect and free.
+        """
 
         def entry(token: int, logprob: float) -> dict[str, Any]:
             text = (piece := self.pieces[token]).decode(errors="replace")
             return {"token": text, "logprob": logprob, "bytes": list(piece)}
 
         return [
-            entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]}
+            raw_json(entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]})
             for token, logprob, top in logprobs
             if self.pieces[token]
         ]

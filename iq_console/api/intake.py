@@ -1,16 +1,19 @@
-"""Shares out the work before the queue: holding bodies, tokenizing, and compiling grammars.
+"""Shares out the work around the queue: holding bodies, tokenizing, decoding images, compiling
+grammars, and writing large responses.
 
-Each key has its own places and its own two threads, so nobody waits behind another key's work.
+Each tenant has its own places and its own three threads, so nobody waits behind another's work.
 """
 
 from __future__ import annotations
 
 import string
 import time
+import traceback
 import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -18,23 +21,45 @@ import anyio
 from starlette.requests import ClientDisconnect, Request
 
 from iq_console.api.errors import ApiError, retry_after
+from iq_console.api.quotas import Claim
+from scheduler.errors import ModelError
 
 MAX_BODY_BYTES = 4 << 20
-_WITH_IMAGES = 8  # times as much, where a model sees
+_WITH_IMAGES = 8  # times as much
+_MAX_WITH_IMAGES = MAX_BODY_BYTES * _WITH_IMAGES
 _BASE64 = (string.ascii_letters + string.digits + "+/=").encode()
 SMALL_BYTES = 32 << 10
 LARGE_BODIES, _A_PERSON = 8, 2
-_UPLOAD_S, _PLACE_WAIT_S = 30.0, 60.0
+_UPLOAD_S, _PLACE_WAIT_S, _MODEL_WAIT_S = 30.0, 60.0, 60.0
 _FREE_WORK_S = 0.05  # no rest follows less than this
 _REMEMBERED = 4096
 
 Made = TypeVar("Made")
 
 
-def _too_large(limit: int) -> ApiError:
-    with_images = f", or {limit >> 20} MiB with images" * (limit > MAX_BODY_BYTES)
-    message = f"The body is over {MAX_BODY_BYTES >> 20} MiB{with_images}."
+def release_frames(error: BaseException | None) -> None:
+    """Free the variables of every call that an error, and its causes, came through.
+
+    An error that came from a thread is in a reference cycle with its future. Its frames hold the
+    request's body, which would then stay in memory until a full garbage collection.
+    """
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _too_large() -> ApiError:
+    limits = f"{MAX_BODY_BYTES >> 20} MiB, or {_MAX_WITH_IMAGES >> 20} MiB with images"
+    message = f"The body is over {limits}."
     return ApiError(413, message, "request_too_large")
+
+
+def over_request_quota(memory: Claim) -> ApiError:
+    message = (
+        f"This key's requests may hold {memory.quota.limit / 2**20:g} MiB at once, and each person "
+        "behind it a quarter of that. Try again in 5 s."
+    )
+    return ApiError(429, message, "rate_limit_exceeded", headers=retry_after(5))
 
 
 def weight(data: bytes | bytearray) -> int:
@@ -43,7 +68,7 @@ def weight(data: bytes | bytearray) -> int:
     return min(len(data), max(len(data) // _WITH_IMAGES, 4 * others))
 
 
-async def _expanded(request: Request, limit: int) -> AsyncIterator[bytes]:
+async def _expanded(request: Request) -> AsyncIterator[bytes]:
     """A little at a time, so that a compressed body meets every limit as a plain one does."""
     encoding = request.headers.get("content-encoding", "").strip().lower()
     if encoding in ("", "identity"):
@@ -56,12 +81,13 @@ async def _expanded(request: Request, limit: int) -> AsyncIterator[bytes]:
     inflater, sent = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
     with suppress(zlib.error):
         async for chunk in request.stream():
-            if (sent := sent + len(chunk)) > limit:
-                raise _too_large(limit)
+            if (sent := sent + len(chunk)) > _MAX_WITH_IMAGES:
+                raise _too_large()
             rest = chunk
             while more := inflater.decompress(rest, SMALL_BYTES):
                 rest = inflater.unconsumed_tail
                 yield more
+                await anyio.lowlevel.checkpoint()
         if inflater.eof and not inflater.unused_data:
             return
     raise ApiError(400, f"The body is not one whole stream of {encoding}.", "invalid_encoding")
@@ -71,14 +97,37 @@ class _Bench:
     """One piece of work at a time. Whoever has had least of its time goes next."""
 
     def __init__(self) -> None:
-        self.thread = anyio.CapacityLimiter(1)
-        self.rests_until_s = 0.0
+        self._thread = anyio.CapacityLimiter(1)
+        self._rests_until_s = 0.0
         self._spent_s: defaultdict[str, float] = defaultdict(float)
         self._waiting: list[tuple[str, anyio.Event]] = []
         self._busy = False
 
+    async def run(
+        self, request: Request, tenant: str, rivals: Callable[[], int], work: Callable[[], Made]
+    ) -> tuple[Made, float]:
+        """What `work` returns, and the seconds that it took.
+
+        The work takes a core and the GIL from the model. So after it the key rests as long, for
+        each of the `rivals`: the other keys that have anything in flight.
+        """
+        waited_from = time.monotonic()
+        async with self._turn(tenant):
+            while rivals() and (rest_s := self._rests_until_s - time.monotonic()) > 0:
+                await anyio.sleep(min(rest_s, 0.1))
+            began = time.monotonic()
+            if began - waited_from > _FREE_WORK_S and await request.is_disconnected():
+                raise ClientDisconnect
+            try:
+                made = await anyio.to_thread.run_sync(work, limiter=self._thread)
+            finally:
+                spent_s = time.monotonic() - began
+                if spent_s > _FREE_WORK_S:
+                    self._rests_until_s = time.monotonic() + spent_s * max(1, rivals())
+        return made, spent_s
+
     @asynccontextmanager
-    async def turn(self, tenant: str) -> AsyncIterator[None]:
+    async def _turn(self, tenant: str) -> AsyncIterator[None]:
         place = (tenant, anyio.Event())
         self._waiting.append(place)
         self._call_next()
@@ -114,67 +163,73 @@ class Intake:
         self._large_bodies = anyio.Semaphore(LARGE_BODIES)
         self._persons: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
         self._benches = {False: _Bench(), True: _Bench()}  # by whether the body is large
+        self.responses = _Bench()
 
     async def take(
         self,
         request: Request,
         tenant: str,
+        memory: Claim,
         prepare: Callable[[bytearray], Made],
         rivals: Callable[[], int],
-        images: bool = False,
     ) -> tuple[Made, float]:
         """What `prepare` makes of the body, and the seconds that it took.
 
-        The work takes a core and the GIL from the model. So after it the key rests as long, for
-        each of the `rivals`: the other keys that have anything in flight.
+        It leaves `memory` at the body's size. While its model is being changed, it tries again.
         """
         async with AsyncExitStack() as held:
-            body = await self._read(request, tenant, held, images)
+            body = await self._read(request, tenant, memory, held)
+            memory.resize(len(body))
             bench = self._benches[len(body) > SMALL_BYTES]
-            waited_from = time.monotonic()
-            async with bench.turn(tenant):
-                while rivals() and (rest_s := bench.rests_until_s - time.monotonic()) > 0:
-                    await anyio.sleep(min(rest_s, 0.1))
-                began = time.monotonic()
-                if began - waited_from > _FREE_WORK_S and await request.is_disconnected():
-                    raise ClientDisconnect
+            until_s, delay_s = time.monotonic() + _MODEL_WAIT_S, 0.05
+            while True:
                 try:
-                    made = await anyio.to_thread.run_sync(prepare, body, limiter=bench.thread)
-                finally:
-                    spent_s = time.monotonic() - began
-                    if spent_s > _FREE_WORK_S:
-                        bench.rests_until_s = time.monotonic() + spent_s * max(1, rivals())
-        return made, spent_s
+                    return await bench.run(request, tenant, rivals, partial(prepare, body))
+                except ModelError as error:
+                    late = time.monotonic() > until_s
+                    if error.status != 503 or late or await request.is_disconnected():
+                        raise
+                    release_frames(error)
+                await anyio.sleep(delay_s)
+                delay_s = min(1.0, 2 * delay_s)
 
     async def _read(
-        self, request: Request, tenant: str, held: AsyncExitStack, images: bool
+        self, request: Request, tenant: str, memory: Claim, held: AsyncExitStack
     ) -> bytearray:
-        limit = MAX_BODY_BYTES * (_WITH_IMAGES if images else 1)
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise _too_large(limit)
+        if (declared := int(request.headers.get("content-length", 0))) > _MAX_WITH_IMAGES:
+            raise _too_large()
+        is_known = declared and "content-encoding" not in request.headers
+        expected = declared if is_known else _MAX_WITH_IMAGES
         body = bytearray()
         with anyio.move_on_after(_UPLOAD_S) as upload:
-            async for chunk in _expanded(request, limit):
+            async for chunk in _expanded(request):
                 grows_large = len(body) <= SMALL_BYTES < len(body) + len(chunk)
                 body += chunk
-                if len(body) > limit:
-                    raise _too_large(limit)
+                if len(body) > _MAX_WITH_IMAGES:
+                    raise _too_large()
                 if grows_large:
                     left_s, upload.deadline = upload.deadline - anyio.current_time(), float("inf")
-                    await self._hold_a_large_body(tenant, held)
+                    await self._hold_a_large_body(tenant, memory, expected, held)
                     upload.deadline = anyio.current_time() + left_s
             if len(body) > MAX_BODY_BYTES < weight(body):
-                raise _too_large(limit)
+                raise _too_large()
             return body
         raise ApiError(408, f"The body took over {_UPLOAD_S:g} s to arrive.", "timeout")
 
-    async def _hold_a_large_body(self, tenant: str, held: AsyncExitStack) -> None:
-        """Until there is a place, the rest of it is left unread."""
+    async def _hold_a_large_body(
+        self, tenant: str, memory: Claim, size: int, held: AsyncExitStack
+    ) -> None:
+        """Until there is a place and memory for it, the rest of it is left unread."""
         with anyio.move_on_after(_PLACE_WAIT_S):
             if "/" in tenant:  # one of a key's people
                 own = self._persons.setdefault(tenant, anyio.Semaphore(_A_PERSON))
                 await held.enter_async_context(own)
             await held.enter_async_context(self._large_bodies)
+            while not memory.fits(size):
+                await anyio.sleep(0.05)
+            memory.resize(size)
             return
+        if not memory.fits(size):
+            raise over_request_quota(memory)
         message = f"This key may send {LARGE_BODIES} large bodies at once. Try again in 1 s."
         raise ApiError(429, message, "rate_limit_exceeded", headers=retry_after(1))

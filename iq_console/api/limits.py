@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from iq_console.api.config import Key
 from iq_console.api.errors import ApiError, retry_after
+from iq_console.api.quotas import PERSON_DIVISOR
 
 MAX_UNQUEUED = 512  # a key's requests that are being read or prepared
-_PERSONS_SHARE = 4  # one person behind a key gets that many times fewer
 _USUAL_ANSWER = 256
 _REFUSALS_A_MINUTE, _LONGEST_REFUSAL_S = 600, 50.0
 
@@ -98,7 +98,7 @@ class Allowance:
         self.check_answers(1)
         if self.key and self.unqueued.total() >= MAX_UNQUEUED:
             raise self.over(f"{MAX_UNQUEUED} requests that are not yet queued", 1)
-        if "/" in tenant and self.unqueued[tenant] >= (own := MAX_UNQUEUED // _PERSONS_SHARE):
+        if "/" in tenant and self.unqueued[tenant] >= (own := MAX_UNQUEUED // PERSON_DIVISOR):
             raise self.over(f"{own} requests that are not yet queued, for each person", 1)
         self.charge("requests", 1)
         return Permit(self, tenant)
@@ -143,6 +143,8 @@ class Permit:
     def __init__(self, allowance: Allowance, tenant: str) -> None:
         self.allowance, self._tenant = allowance, tenant
         self._caps: dict[int, int] | None = None  # of the answers in flight, once it is queued
+        self._charged: Counter[int] = Counter()  # The tokens of each answer, so far.
+        self._ceilings: list[int] = []
         allowance.tenants[tenant] += 1
         allowance.unqueued[tenant] += 1
 
@@ -161,13 +163,22 @@ class Permit:
         allowance.reserved += sum(caps)
         allowance.tenants[self._tenant] += len(caps) - 1
         allowance.unqueued -= Counter({self._tenant: 1})
-        self._caps = dict(enumerate(caps))
+        self._caps, self._ceilings = dict(enumerate(caps)), [cap for cap, _ in answers]
+
+    def spend(self, index: int, tokens: int) -> None:
+        """Charge an answer's new tokens as it grows, since it may run for many minutes."""
+        assert self._caps is not None
+        self.allowance.charge("tokens", tokens)
+        self._charged[index] += tokens
+        still_needed = min(self._caps[index], self._ceilings[index] - self._charged[index])
+        self.allowance.reserved -= self._caps[index] - still_needed
+        self._caps[index] = still_needed
 
     def end(self, index: int, tokens: int) -> None:
         """Once for each answer. Negative `tokens` give back a prompt that was never served."""
         assert self._caps is not None
         self.allowance.reserved -= self._caps.pop(index)
-        self.allowance.charge("tokens", tokens)
+        self.allowance.charge("tokens", tokens - self._charged[index])
         if tokens > 0:
             self.allowance.mean_answer += (tokens - self.allowance.mean_answer) / 4
         self._leave()

@@ -5,28 +5,31 @@ from __future__ import annotations
 import asyncio
 import errno
 import logging
-import math
 import resource
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import httptools
 import uvicorn
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from iq_console.api.app import refusal_for
+from iq_console.api.connections import Connections
+from iq_console.api.errors import ApiError
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
 
 STALL_S = 60.0
 _MAX_CONNECTIONS = 4096
-_CROWDED = 0.9
 _MAX_HEAD_BYTES = 64 << 10
-_spares: WeakKeyDictionary[object, dict[_Impatient, None]] = WeakKeyDictionary()  # by server
+_LINGER_S = 30.0
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -70,15 +73,47 @@ def address_of(listener: socket.socket) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+class _LingeringTransport:
+    """A transport that closes without a reset, even while its client is still sending.
+
+    Closing a socket that has unread data resets it, and the client then loses the refusal that it
+    was sent. So this closes only its own half, and the rest of the request is read and discarded.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.write = transport, transport.write
+        self.mid_request = self._lingering = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def is_closing(self) -> bool:
+        return self._lingering or self._transport.is_closing()
+
+    def close(self) -> None:
+        if not self.mid_request:
+            self._transport.close()
+        elif not self.is_closing():
+            self._lingering = True
+            self._transport.resume_reading()
+            asyncio.get_running_loop().call_later(_LINGER_S, self._transport.abort)
+            with suppress(OSError):  # The client has gone already.
+                self._transport.write_eof()
+
+
 class _Impatient(HttpToolsProtocol):
     """Drops a client that never finishes its headers, or that stops reading.
 
-    Near the limit on connections, the oldest that has no request in hand gives way. So those that
-    were refused, or that only sit there, shut nobody out.
+    Each request's scope has its `Connection`, as `scope["state"]["connection"]`.
     """
 
+    transport: Any
     _timer: asyncio.TimerHandle | None = None
-    _head_bytes: int | None = 0  # None while a body is being read
+    _head_bytes: int | None = None  # It is None unless a request's headers are being read.
+
+    def __init__(self, table: Connections, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._table = table
 
     def _watch(self, on: bool) -> None:
         if self._timer is not None:
@@ -86,31 +121,36 @@ class _Impatient(HttpToolsProtocol):
         self._timer = self.loop.call_later(STALL_S, self.transport.abort) if on else None
 
     def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
+        lingering: Any = _LingeringTransport(transport)
+        super().connection_made(lingering)
         self._watch(True)
-        spare = self._spare
-        if spare and len(self.connections) > _CROWDED * (self.limit_concurrency or math.inf):
-            del spare[oldest := next(iter(spare))]
-            self.connections.discard(oldest)
-            oldest.transport.abort()
-        spare[self] = None
-
-    @property
-    def _spare(self) -> dict[_Impatient, None]:
-        return _spares.setdefault(self.server_state, {})
-
-    def on_response_complete(self) -> None:
-        if not self.pipeline and not self.transport.is_closing():
-            self._spare[self] = None
-        super().on_response_complete()
+        self._connection = self._table.add(self.client[0] if self.client else "", transport.abort)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        self._parse(data)
-        if self._head_bytes is not None and self._timer is not None:
+        if self.transport.is_closing():
+            return
+        super().data_received(b"")  # This stops uvicorn's keep-alive timer.
+        if self._head_bytes is not None:
             self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                self.transport.abort()
+        self._parse(data)
+        if (self._head_bytes or 0) > _MAX_HEAD_BYTES:
+            self._refuse_large_head()
+
+    def _refuse_large_head(self) -> None:
+        if self.transport.is_closing():
+            return
+        if self.cycle is not None and not self.cycle.response_complete:
+            self.transport.abort()  # A refusal would break into the response before it.
+            return
+        message = f"The request's URL and headers are over {_MAX_HEAD_BYTES >> 10} KiB. Send less."
+        error = ApiError(431, message, "headers_too_large", headers={"connection": "close"})
+        path = self.url[:_MAX_HEAD_BYTES].partition(b"?")[0].decode("latin-1")
+        response = refusal_for(path, Headers(raw=self.headers), error)
+        status = HTTPStatus(response.status_code)
+        headers = (*self.server_state.default_headers, *response.raw_headers)
+        lines = (b"HTTP/1.1 %d %s" % (status, status.phrase.encode()), *map(b": ".join, headers))
+        self.transport.write(b"\r\n".join((*lines, b"", response.body)))
+        self.transport.close()
 
     def _parse(self, data: bytes) -> None:
         """The parser drops the body of a request that offers an upgrade, as Java's all do.
@@ -132,24 +172,40 @@ class _Impatient(HttpToolsProtocol):
                 data = b"".join((line, *kept, b"\r\n", data[upgrade.args[0] :]))
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-        self.send_400_response("Invalid HTTP request received.")
-
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
+        if not self.transport.is_closing():
+            self.send_400_response("Invalid HTTP request received.")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope["state"]["connection"] = self._connection
+        self.transport.mid_request = True
         self._head_bytes = 0
         self._watch(True)
 
     def on_headers_complete(self) -> None:
-        if self.parser.should_upgrade():
-            return
-        self._head_bytes = None
-        self._watch(False)
-        self._spare.pop(self, None)
-        super().on_headers_complete()
+        if (
+            len(self.url) + sum(len(b": \r\n".join(pair)) for pair in self.headers)
+            > _MAX_HEAD_BYTES
+        ):
+            self._refuse_large_head()
+        if self._is_wanted:
+            self._head_bytes = None
+            self._watch(False)
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if self._is_wanted:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._is_wanted:
+            self.transport.mid_request = False
+            super().on_message_complete()
+
+    @property
+    def _is_wanted(self) -> bool:
+        """Whether the request that is being parsed goes to the application."""
+        return not (self.parser.should_upgrade() or self.transport.is_closing())
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -161,7 +217,7 @@ class _Impatient(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watch(False)
-        self._spare.pop(self, None)
+        self._connection.forget()
         super().connection_lost(exc)
 
 
@@ -189,9 +245,11 @@ class HttpServer:
         for name in ("uvicorn", "asyncio"):
             logger = logging.getLogger(name)
             logger.handlers, logger.propagate = [_Errors(log)], False
+        connections = Connections(min(_MAX_CONNECTIONS, soft - 128))
+        protocol: Any = partial(_Impatient, connections)
         config = uvicorn.Config(
             app,
-            http=_Impatient,
+            http=protocol,
             loop="asyncio",
             ws="none",
             lifespan="off",
@@ -199,7 +257,6 @@ class HttpServer:
             access_log=False,
             proxy_headers=False,
             headers=[("server", "inferqueue")],
-            limit_concurrency=min(_MAX_CONNECTIONS, soft - 128),
             timeout_keep_alive=75,
             timeout_graceful_shutdown=2,
         )

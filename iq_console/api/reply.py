@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import anyio
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from iq_console.api.dialect import Wording
 from iq_console.api.errors import ApiError, json_response
 from iq_console.api.generation import Generation
+from iq_console.api.intake import release_frames
+from iq_console.api.large_json import large_json_response
 
 KEEP_ALIVE_S = 2.0
+_LARGE_BYTES = 256 << 10  # A whole response of this size is written off the event loop.
+_BURST_BYTES = 16 << 10  # A stream that has fallen behind lets the others go after so much.
 
 
 class Reply:
@@ -22,11 +28,12 @@ class Reply:
         self,
         generation: Generation,
         wording: Wording,
-        refuse: Callable[[ApiError], Awaitable[Response]],
+        refuse: Callable[[ApiError], ASGIApp],
+        on_thread: Callable[[Callable[[], Any]], Awaitable[tuple[Any, float]]],
         active: dict[str, Generation],
     ) -> None:
         self._generation, self._wording, self._active = generation, wording, active
-        self._refuse = refuse
+        self._refuse, self._on_thread = refuse, on_thread
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
@@ -37,24 +44,34 @@ class Reply:
                 await self._answer(scope, receive, send)
                 tasks.cancel_scope.cancel()
         finally:
-            generation.cancel("client")
+            generation.close()
             del self._active[generation.id]
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation, wording = self._generation, self._wording
         try:
             await generation.accepted()
-            body = None if generation.tasks[0].streams else await wording.whole()
+            response = None if generation.tasks[0].streams else await self._whole()
         except ApiError as error:
+            release_frames(error)
             error.headers |= self._headers()
-            await (await self._refuse(error))(scope, receive, send)
+            response = self._refuse(error)
+        except ClientDisconnect:
             return
-        if body is None:
+        if response is None:
             await self._stream(wording, send)
-            return
+        else:
+            await response(scope, receive, send)
+
+    async def _whole(self) -> ASGIApp:
+        generation, wording = self._generation, self._wording
+        await generation.finished()
         timing = generation.timing()
         times = {f"x-{name}-seconds": str(timing[f"{name}_s"]) for name in ("wait", "service")}
-        await json_response(body, headers=self._headers() | times)(scope, receive, send)
+        if generation.unsent.size < _LARGE_BYTES:
+            return json_response(await wording.whole(), headers=self._headers() | times)
+        body, _ = await self._on_thread(lambda: asyncio.run(wording.whole()))
+        return large_json_response(body, self._headers() | times)
 
     def _headers(self) -> dict[str, str]:
         generation = self._generation
@@ -71,7 +88,7 @@ class Reply:
         }
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        quiet = True
+        quiet, burst_bytes = True, 0
 
         async def keep_alive() -> None:
             nonlocal quiet
@@ -83,12 +100,17 @@ class Reply:
                         {"type": "http.response.body", "body": wording.ping(), "more_body": True}
                     )
 
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(keep_alive)
+        # A task group would leave this task's frame, and so the request, in a reference cycle.
+        pinging = asyncio.create_task(keep_alive())
+        try:
             async for chunk in wording.stream():
                 quiet = False
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            tasks.cancel_scope.cancel()
+                if (burst_bytes := burst_bytes + len(chunk)) > _BURST_BYTES:
+                    burst_bytes = 0
+                    await asyncio.sleep(0)
+        finally:
+            pinging.cancel()
         await send({"type": "http.response.body", "body": b""})
 
 

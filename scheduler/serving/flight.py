@@ -17,6 +17,7 @@ from scheduler.serving.messages import Output
 from scheduler.task import Task
 
 _NO_DRAFTS = ev.Drafts()
+_MOST_UNSENT_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +86,14 @@ class Flight:
         return replace(self.task, written=tuple(self.tokens), parcel=parcel if with_state else None)
 
     def news(self, now: float) -> Update | None:
-        """What a stream should hear now."""
-        return self._update(now, None) if any(self._unsent) else None
+        """What its listener should hear now.
+
+        The API hears of every answer as it grows, so that it can hold a key to its limits.
+        """
+        has_text = self.task.streams and any(self._unsent)
+        overdue = len(self.tokens) - self._sent >= _MOST_UNSENT_TOKENS
+        due = has_text or (overdue and self.task.caller.origin == "api")
+        return self._update(now, None) if due else None
 
     def note(self, event: ev.Started | ev.Prefilled | ev.Paused) -> None:
         if isinstance(event, ev.Started):
@@ -115,11 +122,12 @@ class Flight:
         if held := self._answer.finish():
             self._grow([held])
         request = self.request
+        cut_short = ended.reason == "stop" and self._answer.ended_by_line_limit
         return self._update(
             ended.t,
             Result(
                 ended.outcome,
-                ended.reason,
+                "length" if cut_short else ended.reason,
                 request.prompt_tokens,
                 ended.output_tokens,
                 self.cached_tokens,

@@ -78,8 +78,7 @@ class Flights:
             return
         checks = len(flight.tokens) // loops.CHECK_EVERY
         flight.add(output)
-        if flight.task.streams:
-            self._grown[output.id] = flight
+        self._grown[output.id] = flight
         natural = flight.listing.source == "real" and not flight.task.forced
         due = len(flight.tokens) // loops.CHECK_EVERY > checks and not flight.looping
         if natural and due and loops.is_looping(flight.tokens):

@@ -76,6 +76,7 @@ class LlamaEngine:
         unused = options.draft and options.speculates and not loaded.draft_rows
         draft = "This model cannot take tokens back, so its draft model is not used." * bool(unused)
         notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice, draft, UNBUILT)))
+        notices += codec.card.notices
         name = options.name or info.name
         self.info = replace(info, name=name, chat_format=chat.family.name, notices=notices)
         if self.drafter is not None:

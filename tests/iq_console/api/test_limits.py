@@ -103,6 +103,25 @@ def test_many_answers_to_one_request_must_fit_the_limit_too(keyed):
     assert http(server, "POST", CHAT, key, json=body).status_code == 429
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_answer_is_charged_as_it_grows(keyed, stream):
+    server, key = keyed([("a", "--tokens-per-minute", 60)])
+    server.engine.open = partial(endless, server.engine.open)
+    with raw_request(server, {"messages": user("Go on."), "stream": stream}, key):
+        until(lambda: any(record.generated > 150 for record in live(server)))
+        refusal = http(server, "POST", CHAT, key, json=SHORT)
+        assert "60 tokens a minute" in refusal.text and int(refusal.headers["retry-after"]) > 30
+
+
+def test_only_a_metrics_key_reads_metrics(keyed):
+    server, ann = keyed([("ann",)])
+    refusal = http(server, "GET", "/metrics", ann)
+    assert refusal.status_code == 403 and "key NAME --metrics" in refusal.text
+    server, ann, scraper = keyed([("ann",), ("prometheus", "--metrics")])
+    replies = [http(server, "GET", "/metrics", key) for key in (None, ann, scraper)]
+    assert [reply.status_code for reply in replies] == [401, 403, 200]
+
+
 def test_connections_that_were_refused_shut_nobody_out(keyed, monkeypatch):
     monkeypatch.setattr(listener, "_MAX_CONNECTIONS", 40)
     server, ann, bob = keyed([("ann", "--concurrency", 1), ("bob",)])
