@@ -10,11 +10,14 @@ from typing import Any
 import anyio
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from iq_console.api.dialect import Wording
 from iq_console.api.errors import ApiError, invalid
 from iq_console.api.generation import Generation
 from scheduler.serving.catalog import Listing
+
+Values = NDArray[np.float32]  # an input's vector, or its one logit
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,8 @@ class VectorForm:
             raise invalid("dimensions", f"{listing.name} has {most}, so ask for 1 to {most}")
         return self
 
-    def of(self, data: bytes) -> msgspec.Raw:
-        vector = np.frombuffer(data, np.float32)[: self.dimensions or None].astype(np.float64)
-        if not np.isfinite(vector).all():
-            raise ApiError(500, "The model gave what is not a number. Try another GGUF of it.")
+    def of(self, values: Values) -> msgspec.Raw:
+        vector = values[: self.dimensions or None].astype(np.float64)
         if self.unit:
             vector /= np.linalg.norm(vector) or 1.0
         if self.packed:
@@ -44,11 +45,21 @@ class Vectors(Wording):
 
     def __init__(
         self,
-        form: Callable[[bytes], Any],
+        form: Callable[[Values], Any],
         answer: Callable[[list[Any], Generation], Any],
         generation: Generation,
     ) -> None:
         self._form, self._answer, self._generation = form, answer, generation
+
+    def _finite(self, index: int, data: bytes) -> Values:
+        values = np.frombuffer(data, np.float32)
+        if not np.isfinite(values).all():
+            message = (
+                f"The model {self._generation.model} gave NaN or infinity for item {index}. Its "
+                "weights may be damaged, or overflow at this precision. Try another GGUF of it."
+            )
+            raise ApiError(500, message, "non_finite_output")
+        return values
 
     async def whole(self) -> Any:
         generation = self._generation
@@ -56,6 +67,8 @@ class Vectors(Wording):
         vectors = generation.results[0].vectors
 
         def word() -> Any:
-            return self._answer(list(map(self._form, vectors)), generation)
+            return self._answer(
+                [self._form(self._finite(*one)) for one in enumerate(vectors)], generation
+            )
 
         return word() if len(vectors) == 1 else await anyio.to_thread.run_sync(word)

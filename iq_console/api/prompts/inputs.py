@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from iq_console.api.errors import invalid
 from iq_console.api.generation import Wanted
 from iq_console.api.prompts.raw import check_tokens
+from iq_console.api.prompts.truncation import Tokenized, Truncation
+from scheduler.backends.engine import Codec
 from scheduler.errors import ContextError, RequestError
 from scheduler.predictors.cues import Question
 from scheduler.serving.catalog import Listing
@@ -16,39 +19,29 @@ from scheduler.task import Caller, Task
 MAX_INPUTS = 16_384
 _MAX_NUMBERS = 1 << 23  # in one answer
 _MAX_TOKENS = 1 << 22  # a query counts once for each document
-_CHARS_A_TOKEN_AT_MOST = 64
+_HOW_TO_TRUNCATE = "To have it cut, send `truncate: true` or `truncate_prompt_tokens: -1`."
 Input = str | Sequence[int]
+# An input's tokens, and those of its document if the model must be told where that starts.
+_Halves = tuple[Sequence[int], Sequence[int]]
 
 
-def _tokens(given: Input, room: int, listing: Listing, param: str, cuts: bool) -> Sequence[int]:
-    """What spells a special token stays text."""
-    if isinstance(given, str):
-        tokens: Sequence[int] = listing.codec.encode_part(
-            given[: _CHARS_A_TOKEN_AT_MOST * room] if cuts else given, False
-        )
-    else:
-        check_tokens(tokens := given, listing.codec, param)
-    if len(tokens) > room and not cuts:
-        context = listing.context_tokens
-        raise ContextError(len(tokens) + context - room, context, param)
-    return tokens[:room]
-
-
-def _wanted(
-    inputs: Iterable[Sequence[Sequence[int]]], listing: Listing, caller: Caller, param: str
-) -> Wanted:
-    tokens, ends = array("i"), array("i")
+def _wanted(inputs: Iterable[_Halves], listing: Listing, caller: Caller, param: str) -> Wanted:
+    tokens, ends, document_starts = array("i"), array("i"), array("i")
     try:
-        for parts in inputs:
-            for part in parts:
-                tokens.extend(part)
+        for first, second in inputs:
+            tokens.extend(first)
+            tokens.extend(second)
+            if not first and not second:
+                # A model with no special tokens has nothing to read in an empty text.
+                tokens.extend(listing.codec.encode_part(" ", False))
             if len(tokens) == (ends[-1] if ends else 0):
-                raise invalid(param, f"item {len(ends)} is empty")
+                raise invalid(param, f"item {len(ends)} has no tokens")
             if len(tokens) > _MAX_TOKENS:
                 raise invalid(param, f"it comes to over {_MAX_TOKENS:,} tokens. Send it in parts")
             ends.append(len(tokens))
+            document_starts.append(len(first))
     except ContextError as error:
-        error.args = (f"Item {len(ends)} of `{param}` is too long. {error}",)
+        error.args = (f"Item {len(ends)} of `{param}` is too long. {error} {_HOW_TO_TRUNCATE}",)
         raise
     task = Task(
         model=listing.name,
@@ -56,6 +49,7 @@ def _wanted(
         caller=caller,
         tokens=tokens,
         ends=ends,
+        document_starts=document_starts,
         question=Question(f"({len(ends)} to {listing.terms.kind[:-1]})", len(tokens)),
     )
     return Wanted([task], f"{listing.terms.kind[:-1]}-", prompt_param=param)
@@ -67,21 +61,49 @@ def _check_count(count: int, most: int, param: str) -> None:
 
 
 def to_embed(
-    inputs: Sequence[Input], listing: Listing, caller: Caller, param: str, cuts: bool = False
+    inputs: Sequence[Input],
+    listing: Listing,
+    caller: Caller,
+    param: str,
+    truncation: Truncation | None = None,
+    add_special: bool = True,
 ) -> Wanted:
-    """Tokens get those around a text too, unless they bring them."""
-    dimensions = max(1, listing.codec.card.dimensions)
-    _check_count(len(inputs), min(MAX_INPUTS, _MAX_NUMBERS // dimensions), param)
-    start, end = (list(side) for side in listing.codec.around_text)
-    room = listing.context_tokens - len(start) - len(end)
+    """Make the task for some texts, or lists of tokens, which may bring their special ones.
 
-    def framed(given: Input) -> Sequence[Sequence[int]]:
-        if not isinstance(given, str):
-            given = given[len(start) :] if given[: len(start)] == start else given
-            given = given[: -len(end)] if end and given[-len(end) :] == end else given
-        return start, _tokens(given, room, listing, param, cuts), end
+    As in `transformers`, the spelling of a special token is that token.
+    """
+    codec = listing.codec
+    truncation = truncation or Truncation(codec, listing.context_tokens)
+    _check_count(len(inputs), min(MAX_INPUTS, _MAX_NUMBERS // max(1, codec.card.dimensions)), param)
+    start, end = map(list, codec.around_text) if add_special else ([], [])
+
+    def framed(given: Input) -> _Halves:
+        if isinstance(given, str):
+            tokens = truncation.tokenize(given, True, param).tokens
+        else:
+            check_tokens(given, codec, param)
+            tokens = given[len(start) :] if given[: len(start)] == start else given
+            tokens = tokens[: -len(end)] if end and tokens[-len(end) :] == end else tokens
+        room = truncation.room(len(tokens), len(start) + len(tokens) + len(end), param)
+        return [*start, *truncation.keep(tokens, room), *end], ()
 
     return _wanted(map(framed, inputs), listing, caller, param)
+
+
+def _pair(query: Tokenized, document: Tokenized, codec: Codec) -> _Halves:
+    if not codec.card.rerank_template:
+        start, between, end = codec.around_pair
+        return [*start, *query.tokens, *between], [*document.tokens, *end]
+    # The prompt is tokenized whole, since a text's first and last tokens merge with the template's.
+    texts, spans = {"{query}": query.text, "{document}": document.text}, [""]
+    for part in re.split(r"(\{query\}|\{document\})", codec.card.rerank_template):
+        first, *rest = codec.chat.as_text(texts[part]) if part in texts else [part]
+        spans[-1] += first
+        spans += rest
+    tokens = codec.encode_part(spans[0], True)
+    for span in spans[1:]:
+        tokens += codec.continuing(span)
+    return tokens, ()
 
 
 def to_rerank(
@@ -90,16 +112,29 @@ def to_rerank(
     listing: Listing,
     caller: Caller,
     param: str,
-    cuts: bool,
-    most_tokens: int | None,
+    truncation: Truncation,
+    max_tokens: tuple[int, int] = (0, 0),
 ) -> Wanted:
-    """To fit, the query is cut to half of the context, and each document to the rest."""
+    """Make the task for a query and its documents. `max_tokens` may limit each of the two."""
     _check_count(len(documents), MAX_INPUTS, param)
-    start, between, end = listing.codec.around_pair
-    room = listing.context_tokens - len(start) - len(between) - len(end)
-    asked = _tokens(query, room // 2 if cuts else room, listing, "query", cuts)
-    room -= len(asked)
-    if most_tokens is not None and most_tokens <= room:
-        room, cuts = most_tokens, True
-    own = (_tokens(document, room, listing, param, cuts) for document in documents)
-    return _wanted(((start, asked, between, one, end) for one in own), listing, caller, param)
+    codec = listing.codec
+    # In a prompt, special tokens would let a document end the turn and give its own verdict.
+    controls = not codec.card.rerank_template
+
+    def tokenized(text: str, most: int) -> Tokenized:
+        if not most:
+            return truncation.tokenize(text, controls, param)
+        own = truncation._replace(limit=min(most, listing.context_tokens), enabled=True)
+        return own.cut(own.tokenize(text, controls, param), most)
+
+    def pairs() -> Iterator[_Halves]:
+        asked = tokenized(query, max_tokens[0])
+        for document in documents:
+            texts = asked, tokenized(document, max_tokens[1])
+            # Text that is cut and then put in a template may come to a token more than planned.
+            while (size := sum(map(len, pair := _pair(*texts, codec)))) > truncation.limit:
+                room = truncation.room(sum(len(text.tokens) for text in texts), size, param)
+                texts = truncation.cut_pair(*texts, room)
+            yield pair
+
+    return _wanted(pairs(), listing, caller, param)

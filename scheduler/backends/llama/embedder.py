@@ -7,12 +7,12 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scheduler.backends.engine import EngineOptions
 from scheduler.backends.llama import devices
@@ -32,10 +32,21 @@ from scheduler.task import Task
 _USUAL_CONTEXT = 8192
 _CAUSAL_CHUNK = 512  # each token of a chunk takes a row of logits
 _BY_LAST_TOKEN = (llama.LLAMA_POOLING_TYPE_LAST, llama.LLAMA_POOLING_TYPE_RANK)
+_WITH_SOFTMAX = ("qwen3", "qwen3vl")  # llama.cpp gives these rerankers' labels as probabilities.
 _token_rows = native(
     "_Z29llama_model_get_tok_embd_rowsPK11llama_modelPKijPf",
     *(ctypes.c_uint32, POINTER, POINTER, ctypes.c_uint32, POINTER),
 )
+
+
+class _Input(NamedTuple):
+    request: int
+    tokens: Sequence[int]
+    document_start: int
+
+
+class _DecodeError(Exception):
+    pass
 
 
 class _Opened:
@@ -95,10 +106,12 @@ class Embedder:
         )
         self.prior = for_inputs(GPU_PRIOR if opened.gpu_layers else CPU_PRIOR)
         self.step_tokens = opened.step_tokens
-        reranks = codec.kind == "reranks"
-        self._width = 1 if reranks else llama.llama_model_n_embd_out(opened.model)
-        # Every score is a chance. llama.cpp makes Qwen3's one itself.
-        self._gives_logits = reranks and not codec.card.architecture.startswith("qwen3")
+        self._width = llama.llama_model_n_embd_out(opened.model)
+        self._reranks = codec.kind == "reranks"
+        if self._reranks:
+            self._width = llama.llama_model_n_cls_out(opened.model)
+            first_label = llama.llama_model_cls_label(opened.model, 0) or b""
+            self._yes_first = first_label.lower() in (b"yes", b"true", b"relevant")
         self._batch = Batch(self.step_tokens, MOST_INPUTS)
         self._tasks: dict[int, Task] = {}
 
@@ -112,51 +125,69 @@ class Embedder:
         result, inputs, began = StepResult(), [], perf_counter()
         for id, start, count, last in plan.feeds:
             task = self._tasks[id]
-            ends = task.ends[
-                bisect_right(task.ends, start) : bisect_right(task.ends, start + count)
-            ]
-            inputs += [(id, task.tokens[a:b]) for a, b in pairwise((start, *ends))]
+            for n in range(bisect_right(task.ends, start), bisect_right(task.ends, start + count)):
+                tokens = task.tokens[task.ends[n - 1] if n else 0 : task.ends[n]]
+                document_start = task.document_starts[n] if task.document_starts else len(tokens)
+                inputs.append(_Input(id, tokens, document_start))
             result.requests[id] = Stepped(start + count, stopped=last)
-        if status := inputs and self._read([tokens for _, tokens in inputs]):
-            failed = Stepped(failure=f"llama_decode returned {status}")
-            return StepResult(dict.fromkeys(result.requests, failed))
-        for sequence, (id, _) in enumerate(inputs):
-            values = llama.llama_get_embeddings_seq(self._opened.context, sequence)
-            vector = np.frombuffer(ctypes.string_at(values, 4 * self._width), np.float32)
-            if self._gives_logits:
-                vector = np.exp(-np.logaddexp(0, -vector))
-            result.requests[id].vectors.append(vector.tobytes())
+        try:
+            outputs = self._read(inputs)
+            if len(inputs) > 1 and not np.isfinite(outputs).all():
+                # One input's NaN spreads to all in its batch, which may be other requests'.
+                outputs = [self._read([one])[0] for one in inputs]
+        except _DecodeError as error:
+            return StepResult(dict.fromkeys(result.requests, Stepped(failure=str(error))))
+        for one, output in zip(inputs, outputs, strict=True):
+            values = self._logit(output) if self._reranks else output
+            result.requests[one.request].vectors.append(values.tobytes())
         result.engine_s = perf_counter() - began
         return result
 
-    def _read(self, inputs: list[Sequence[int]]) -> int:
-        """Only a lone input can be longer than a step."""
-        context, status = self._opened.context, 0
-        if memory := llama.llama_get_memory(context):
-            llama.llama_memory_clear(memory, False)
-        for start in range(0, max(map(len, inputs)), self.step_tokens):
-            runs = [tokens[start : start + self.step_tokens] for tokens in inputs]
+    def _read(self, inputs: list[_Input]) -> list[NDArray[np.float32]]:
+        """The model's output for each input. Only a lone input can be longer than a step."""
+        context = self._opened.context
+        longest = max((len(one.tokens) for one in inputs), default=0)
+        for start in range(0, longest, self.step_tokens):
+            runs = [one.tokens[start : start + self.step_tokens] for one in inputs]
             self._batch.fill([(n, start, run, True) for n, run in enumerate(runs)], every_row=True)
             batch = llama.llama_batch.from_buffer_copy(self._batch.struct)
-            if (rows := self._typed_rows(runs)) is not None:
+            if (rows := self._typed_rows(inputs)) is not None:
                 batch.token, batch.embd = None, rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-            status = status or llama.llama_decode(context, batch)
-        return status
+            if status := llama.llama_decode(context, batch):
+                self._clear_cache(erase=True)
+                raise _DecodeError(f"llama_decode returned {status}")
+        pointers = (llama.llama_get_embeddings_seq(context, n) for n in range(len(inputs)))
+        outputs = [np.ctypeslib.as_array(pointer, (self._width,)).copy() for pointer in pointers]
+        # Masking a cell does not hide a NaN in it.
+        self._clear_cache(erase=not np.isfinite(outputs).all())
+        return outputs
 
-    def _typed_rows(self, pairs: list[Sequence[int]]) -> Any:
+    def _clear_cache(self, erase: bool) -> None:
+        if memory := llama.llama_get_memory(self._opened.context):
+            llama.llama_memory_clear(memory, erase)
+
+    def _logit(self, labels: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The log-odds that a document is relevant, from the output for each of the labels."""
+        if len(labels) != 2:
+            return labels[:1]
+        if self.codec.card.architecture in _WITH_SOFTMAX:
+            labels = np.log(np.maximum(labels, np.finfo(np.float32).tiny))
+        with np.errstate(invalid="ignore"):
+            return np.diff(labels[::-1] if self._yes_first else labels)
+
+    def _typed_rows(self, pairs: list[_Input]) -> Any:
         """The tokens' own rows, with what tells a document from its query."""
         if (second := self.codec.purpose.second_text) is None:
             return None
-        tokens = array("i", (token for pair in pairs for token in pair))
+        tokens = array("i", (token for pair in pairs for token in pair.tokens))
         rows, start = np.empty((len(tokens), len(second)), np.float32), 0
         if not _token_rows(
             self._opened.model, tokens.buffer_info()[0], len(tokens), rows.ctypes.data
         ):
             return None
         for pair in pairs:
-            query = pair.index(pair[-1]) + 1  # each ends with the separator
-            rows[start + query : start + len(pair)] += second
-            start += len(pair)
+            rows[start + pair.document_start : start + len(pair.tokens)] += second
+            start += len(pair.tokens)
         return rows
 
     def gpu_use(self) -> tuple[int, int, int] | None:

@@ -1,23 +1,22 @@
-"""`/embedding`, which has one row for each input, since vectors are always pooled."""
+"""`/embedding`, which takes texts or the model's own tokens, and has one row for each input."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any, Literal
 
-from msgspec import Struct
-
 from iq_console.api.bodies import decode
 from iq_console.api.dialect import Asked, Json, Parsed
 from iq_console.api.dialects.openai.embeddings import TextsOrTokens, inputs_of
 from iq_console.api.generation import Generation
 from iq_console.api.prompts.inputs import to_embed
+from iq_console.api.prompts.truncation import TruncationFields
 from iq_console.api.vectors import VectorForm, Vectors
 
 
-class _Body(Struct):
+class _Body(TruncationFields):
     content: TextsOrTokens = []
-    input: TextsOrTokens = []
+    input: TextsOrTokens | None = None
     model: Any = ""
     embd_normalize: Literal[-1, 2] = 2
 
@@ -29,6 +28,6 @@ def _answer(vectors: list[Any], _: Generation) -> list[Json]:
 def embed(asked: Asked) -> Parsed:
     body = decode(asked.body, _Body)
     listing = asked.service.catalog.find(body.model, "embeds")
-    inputs = inputs_of(body.input or body.content, "content")
-    wanted = to_embed(inputs, listing, asked.caller, "content")
+    inputs = inputs_of(body.content if body.input is None else body.input, "content")
+    wanted = to_embed(inputs, listing, asked.caller, "content", body.truncation(listing))
     return Parsed(wanted, partial(Vectors, VectorForm(unit=body.embd_normalize == 2).of, _answer))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 from starlette.responses import Response
 
 from iq_console.api.bodies import decode
@@ -13,14 +13,14 @@ from iq_console.api.dialect import Asked, Json, Parsed
 from iq_console.api.errors import json_response
 from iq_console.api.generation import Generation
 from iq_console.api.prompts.inputs import to_embed
+from iq_console.api.prompts.truncation import TruncationFields
 from iq_console.api.vectors import VectorForm, Vectors
 
 
-class _Body(Struct):
+class _Body(TruncationFields):
     model: Any = ""
     input: str | list[str] = []
-    prompt: str = ""
-    truncate: bool = True
+    prompt: str | None = None
     dimensions: Annotated[int, Meta(ge=0)] = 0
 
 
@@ -39,11 +39,13 @@ def _answer(vectors: list[Any], generation: Generation) -> Json:
 def embed(asked: Asked) -> Parsed | Response:
     body = decode(asked.body, _Body)
     listing = asked.service.catalog.find(body.model, "embeds")
-    if not body.input:
-        return json_response({"model": listing.name, "embeddings": []})
     inputs = [body.input] if isinstance(body.input, str) else body.input
+    if not inputs:
+        return json_response({"model": listing.name, "embeddings": []})
     form = VectorForm(body.dimensions).check(listing)
-    wanted = to_embed(inputs, listing, asked.caller, "input", body.truncate)
+    wanted = to_embed(
+        inputs, listing, asked.caller, "input", body.truncation(listing, by_default=True)
+    )
     return Parsed(wanted, partial(Vectors, form.of, _answer))
 
 
@@ -51,9 +53,9 @@ def embed_one(asked: Asked) -> Parsed | Response:
     """As in Ollama, its vector keeps its own length."""
     body = decode(asked.body, _Body)
     listing = asked.service.catalog.find(body.model, "embeds")
-    if not body.prompt:
+    if body.prompt is None:
         return json_response({"embedding": []})
-    wanted = to_embed([body.prompt], listing, asked.caller, "prompt")
+    wanted = to_embed([body.prompt], listing, asked.caller, "prompt", body.truncation(listing))
     return Parsed(
         wanted,
         partial(Vectors, VectorForm(unit=False).of, lambda vectors, _: {"embedding": vectors[0]}),

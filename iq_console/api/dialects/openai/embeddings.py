@@ -1,27 +1,38 @@
-"""`/v1/embeddings`. An input that is too long is an error."""
+"""`/v1/embeddings`, which takes only text. What is too long is an error, by default."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from iq_console.api.bodies import decode
 from iq_console.api.dialect import Asked, Json, Parsed
 from iq_console.api.errors import invalid
 from iq_console.api.generation import Generation
 from iq_console.api.prompts.inputs import Input, to_embed
+from iq_console.api.prompts.truncation import TruncationFields
 from iq_console.api.vectors import VectorForm, Vectors
 
 TextsOrTokens = str | list[str | int | list[int]]
+# OpenAI's ids cannot be told from the model's own, and would give the vector of another text.
+_NO_TOKENS = (
+    "it has token ids, and those of OpenAI's tokenizer (tiktoken) mean other words to this model. "
+    "Send text: in LangChain, set `check_embedding_ctx_length=False` on `OpenAIEmbeddings`. "
+    "The model's own ids, from POST /tokenize, can be sent to POST /embedding"
+)
 
 
-class _Body(Struct):
+class _Body(TruncationFields):
     input: TextsOrTokens
     model: Any = ""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1)] | None = None
+    # These are vLLM's. A client that asks for other bytes would misread the ones that it gets.
+    add_special_tokens: bool = True
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "native"
 
 
 def inputs_of(given: TextsOrTokens, param: str) -> list[Input]:
@@ -44,9 +55,11 @@ def _answer(vectors: list[Any], generation: Generation) -> Json:
 
 def create(asked: Asked) -> Parsed:
     body = decode(asked.body, _Body)
+    texts = inputs_of(body.input, "input")
+    if not all(isinstance(text, str) for text in texts):
+        raise invalid("input", _NO_TOKENS)
     listing = asked.service.catalog.find(body.model, "embeds")
     form = VectorForm(body.dimensions, packed=body.encoding_format == "base64").check(listing)
-    if not all(inputs := inputs_of(body.input, "input")):
-        raise invalid("input", f"item {list(map(bool, inputs)).index(False)} is empty")
-    wanted = to_embed(inputs, listing, asked.caller, "input")
+    truncation = body.truncation(listing)
+    wanted = to_embed(texts, listing, asked.caller, "input", truncation, body.add_special_tokens)
     return Parsed(wanted, partial(Vectors, form.of, _answer))

@@ -38,7 +38,8 @@ def _endpoints() -> list[Endpoint]:
         Endpoint("GET", "/models", _models, light=True),
         Endpoint("GET", "/models/{name:path}", _models, light=True),
     ]
-    return [one._replace(path=base + one.path) for base in ("/v1", "") for one in endpoints]
+    openai = [one._replace(path=base + one.path) for base in ("/v1", "") for one in endpoints]
+    return [*openai, Endpoint("POST", "/v2/rerank", rerank.create)]  # Cohere's
 
 
 OPENAI = Dialect(
