@@ -1,11 +1,14 @@
 """Embedding and reranking, against `transformers` on the same weights."""
 
+import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import ollama
 import openai
 import pytest
+from encoders import EMBED_ROUTES, RERANK_ROUTES
 from helpers import CHAT, SHORT, cli, client_of, http, live, start_server, stop_server, until
 from scripted import ollama_of
 
@@ -21,7 +24,9 @@ TEXTS = [
     "Paris is the capital of France. " * 40,
     "France is in Europe, and Lyon is one of its cities.",
     "x",
+    "사과 시계 दिल दाल, [SEP] and [unused1]",
 ]
+APPLE = [1461, 30006, 29991, 30012]  # These are the tokens of 사과 in `transformers`.
 TOO_LONG = "word " * 600
 
 
@@ -55,13 +60,16 @@ def test_vectors_are_the_references_in_every_dialect_and_form(box):
     assert old / np.linalg.norm(old) == pytest.approx(vectors[0], abs=2e-3)
     ids = http(box, "POST", "/tokenize", json={"model": "embed", "content": TEXTS[0]}).json()
     for tokens in (ids["tokens"], [[101, *ids["tokens"], 102]]):
-        assert embedded(box, tokens)[0] == pytest.approx(vectors[0], abs=2e-3)
+        [row] = http(box, "POST", "/embedding", json={"content": tokens}).json()
+        assert row["embedding"][0] == pytest.approx(vectors[0], abs=2e-3)
+    body = {"model": "embed", "content": "사과", "add_special": True}
+    assert http(box, "POST", "/tokenize", json=body).json()["tokens"] == [101, *APPLE, 102]
     short = vectors[:, :64] / np.linalg.norm(vectors[:, :64], axis=1, keepdims=True)
     assert embedded(box, TEXTS, dimensions=64) == pytest.approx(short, abs=2e-3)
 
 
 def test_a_reranker_scores_as_its_reference(box):
-    body = {"query": (query := "What is the capital of France?"), "documents": TEXTS}
+    body = {"query": (query := "What is the capital [SEP] of France?"), "documents": TEXTS}
     results = http(box, "POST", "/v1/rerank", json=body).json()["results"]
     logits = reference_scores(query, TEXTS)
     assert [one["index"] for one in results] == np.argsort(-logits).tolist()
@@ -72,6 +80,48 @@ def test_a_reranker_scores_as_its_reference(box):
     assert best["document"]["text"] == TEXTS[results[0]["index"]]
     texts = http(box, "POST", "/rerank", json={"query": query, "texts": TEXTS}).json()
     assert [one["index"] for one in texts] == [one["index"] for one in results]
+    raw = http(box, "POST", "/rerank", json={"query": query, "texts": TEXTS, "raw_scores": True})
+    assert [one["score"] for one in raw.json()] == pytest.approx(-np.sort(-logits), abs=0.05)
+    cohere = http(box, "POST", "/v2/rerank", json=body | {"model": "rank", "top_n": 2}).json()
+    assert [one["index"] for one in cohere["results"]] == [one["index"] for one in results[:2]]
+    assert cohere["meta"]["tokens"]["input_tokens"] == cohere["usage"]["total_tokens"]
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/embeddings"])
+@pytest.mark.parametrize("given", [[[15339, 1917]], [15339, 1917], ["a", [15339]], [[99_999]]])
+def test_token_ids_are_refused_where_they_may_be_openais(box, path, given):
+    reply = http(box, "POST", path, json={"model": "embed", "input": given})
+    assert reply.status_code == 400 and "check_embedding_ctx_length=False" in reply.text
+
+
+@pytest.mark.parametrize(("path", "body"), [*EMBED_ROUTES.items(), *RERANK_ROUTES.items()])
+def test_a_model_that_is_not_served_is_not_stood_in_for(box, path, body):
+    reply = http(box, "POST", path, json=body("a") | {"model": "nomic-embed-text"})
+    assert reply.status_code == 404 and "`aliases`" in reply.text
+    name, source = ("embed", EMBEDDER) if path in EMBED_ROUTES else ("rank", RERANKER)
+    for own in ("", f"{name}:latest", source, source.partition("/")[2]):
+        assert http(box, "POST", path, json=body("a") | {"model": own}).is_success
+
+
+@pytest.mark.parametrize("path", EMBED_ROUTES)
+def test_each_route_embeds_an_empty_text_and_cuts_a_long_one_if_asked(box, path):
+    def vector(text, **fields):
+        reply = http(box, "POST", path, json=EMBED_ROUTES[path](text) | fields)
+        assert reply.is_success, reply.text
+        numbers = np.array(json.loads(re.search(r"\[[-\d][^]]+]", reply.text)[0]))
+        return numbers / np.linalg.norm(numbers)
+
+    def of(text):
+        return pytest.approx(embedded(box, ["a", text])[1], abs=2e-3)
+
+    assert vector("") == of(" ")
+    refused = http(box, "POST", path, json=EMBED_ROUTES[path](TOO_LONG) | {"truncate": False})
+    assert refused.status_code == 400
+    assert "`truncate: true`" in refused.text and "`truncate_prompt_tokens" in refused.text
+    text = " " * 40_000 + "one two three four"
+    assert vector(text, truncate=True) == of("one two three four")
+    assert vector(text, truncate_prompt_tokens=4) == of("one two")
+    assert vector(text, truncate_prompt_tokens=4, truncation_side="left") == of("three four")
 
 
 def test_what_is_too_long_is_treated_as_each_protocol_says(box):
@@ -80,6 +130,10 @@ def test_what_is_too_long_is_treated_as_each_protocol_says(box):
     cut = ollama_of(box).embed("embed", TOO_LONG)
     assert cut.prompt_eval_count == 512
     assert cut.embeddings[0] == pytest.approx(embedded(box, "word " * 510)[0], abs=2e-3)
+    for fields in ({"truncate": True}, {"truncate_prompt_tokens": -1}):
+        assert embedded(box, TOO_LONG, extra_body=fields) == pytest.approx(
+            np.array(cut.embeddings), abs=2e-3
+        )
     with pytest.raises(ollama.ResponseError, match="exceeds the context length"):
         ollama_of(box).embed("embed", TOO_LONG, truncate=False)
     body = {"query": TOO_LONG, "documents": [TOO_LONG]}
@@ -92,11 +146,13 @@ def test_what_is_too_long_is_treated_as_each_protocol_says(box):
     [
         ("/v1/embeddings", {"input": []}, "has 0 items"),
         ("/v1/embeddings", {"input": ["a"] * 16_385}, "1 to 16,384"),
-        ("/v1/embeddings", {"input": [10**6]}, "token outside"),
+        ("/embedding", {"content": [10**6]}, "token outside"),
         ("/v1/embeddings", {"input": [1, "a"]}, "mixes tokens"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "1 to 384"),
         ("/v1/embeddings", {"input": "a", "model": "chat"}, "chat generates, and cannot"),
-        ("/v1/embeddings", {"input": ["a", ""]}, "item 1 is empty"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "no room for text"),
+        ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        ("/v2/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields"),
         ("/v1/rerank", {"query": "a"}, "has 0 items"),
         (CHAT, SHORT | {"model": "embed"}, "Choose among: chat"),
     ],
@@ -125,7 +181,7 @@ def test_inputs_are_charged_to_their_key(keyed):
 
 def test_an_embedder_can_be_the_only_model(servers):
     server = servers(model=EMBEDDER)
-    assert embedded(server, TEXTS).shape == (6, 384)
+    assert embedded(server, TEXTS).shape == (len(TEXTS), 384)
     assert "No model here can generate" in http(server, "POST", CHAT, json=SHORT).text
     assert ollama_of(server).show("any").capabilities == ["embedding"]
     assert all(http(server, "GET", path).is_success for path in ("/props", "/slots", "/metrics"))
@@ -138,11 +194,14 @@ def test_an_embedder_can_be_the_only_model(servers):
 
 def test_a_causal_embedder_reads_a_long_input_in_chunks(servers, tmp_path):
     path = architectures.write_random(
-        tmp_path / "e.gguf", architectures.full(), {".pooling_type": 3}
+        tmp_path / "e.gguf",
+        architectures.full(),
+        {".pooling_type": 3, "tokenizer.ggml.add_bos_token": False},
     )
     server, long = servers(model=str(path), threads=1), "abcdefg " * 200
     together = embedded(server, ["one", long, "two", f"z{long[1:]}"])
     assert np.vstack([embedded(server, one) for one in ("one", long, "two")]) == pytest.approx(
         together[:3], abs=2e-3
     )
+    assert embedded(server, ["one", ""]).shape == (2, architectures.WIDTH)
     assert np.abs(together[1] - together[3]).max() > 1e-5  # its first chunk counts
