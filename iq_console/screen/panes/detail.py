@@ -49,9 +49,9 @@ def _standing(record: Record, board: Board) -> str:
     position = (position_of(record.arrival.id, board.queue()) or 0) + 1
     if (place := board.places.get(record.arrival.id)) is None:
         return f"In the queue: {why_waiting(record, board)}."
-    starts = words.seconds_range(place.earliest_s - board.now, place.latest_s - board.now)
+    starts = place.starts_in_s(board.now)
     why = f"{why_waiting(record, board)}: {reasons.in_full(place.reason)}"
-    likely = f" Likely to start in {starts}." * (place.reason != "held")
+    likely = f" Likely to start in {words.seconds_range(*starts)}." if starts else ""
     return f"Number {position} in the queue, {why}.{likely}"
 
 

@@ -100,8 +100,7 @@ def gauges(board: Board, width: int) -> Text:
     rate, stride = sum(map(tokens_per_s, each)), generated / max(1, generated - accepted)
     speculates = generated and (accepted or board.ledger.header.settings.draft_rows)
     places = (board.places.get(record.arrival.id) for record in reversed(board.queue()))
-    last = next((place for place in places if place and place.reason != "held"), None)
-    backlog_s = max(0.0, (last.earliest_s + last.latest_s) / 2 - board.now) if last else 0.0
+    last = next(filter(None, (place.starts_in_s(board.now) for place in places if place)), None)
     hits = board.hit_rate(_HITS_S)
     names = [name.replace("_", " ") for name in OUTCOMES] if width >= 160 else _SHORT_OUTCOMES
     outcomes = [
@@ -122,7 +121,7 @@ def gauges(board: Board, width: int) -> Text:
                 1 if accepted else 4,
                 Text(f"{stride:.1f}/step" * bool(speculates), DRAFT_INK * (accepted > 0)),
             ),
-            (2, Text(f"backlog {words.seconds(backlog_s)}" * bool(last and up), "yellow")),
+            (2, Text(f"backlog {words.seconds(sum(last) / 2)}" if last and up else "", "yellow")),
             (0, Text(f"KV {used:.0%}", "red" * (used > 0.9))),
             (4, gauge(used, 10, "red" if used > 0.9 else "green")),
             (3, Text("" if hits is None else f"cached {hits:.0%}")),

@@ -111,6 +111,7 @@ def queue(desk: Desk, width: int, height: int) -> Picture:
         id = record.arrival.id
         position = i if records is everyone else position_of(id, everyone) or 0
         place, moved = board.places.get(id), board.moved(id)
+        starts = place.starts_in_s(board.now) if place else None
         arrow = Text("↑", "bold green") if moved > 0 else Text("↓" * (moved < 0), "bold red")
         line = table.row(
             Text.assemble(str(position + 1), arrow),
@@ -118,9 +119,7 @@ def queue(desk: Desk, width: int, height: int) -> Picture:
             who(record, names),
             _predicted(record),
             words.seconds(waited_s(record, board.now)),
-            words.seconds_range(place.earliest_s - board.now, place.latest_s - board.now)
-            if place and place.reason != "held"
-            else "",
+            words.seconds_range(*starts) if starts else "",
             why,
             Text(prompt_of(record), "dim"),
         )
