@@ -8,6 +8,7 @@ from pathlib import Path
 
 from scheduler.backends.engine import Codec, Engine, EngineOptions
 from scheduler.backends.mock import MockCodec, MockEngine
+from scheduler.backends.model_defaults import set_defaults
 from scheduler.core.events import Log
 from scheduler.core.settings import CACHED_PREFIXES, NO_POOL
 from scheduler.errors import InferQueueError
@@ -35,19 +36,21 @@ def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Cod
     if options.model == "mock":
         if options.draft is not None:
             raise InferQueueError("The mock takes no draft model. Load a real one with --model.")
-        return MockCodec(), options
+        set_defaults(mock := MockCodec(), ollama.Modelfile(), options.parameters)
+        return mock, options
     template = template or read_template(options.chat_template)
     path = pull(choose_model(options.model))
 
     from scheduler.backends.llama.codec import LlamaCodec
-    from scheduler.backends.llama.defaults import with_ollamas
 
     stored = ollama.find(options.model or "")
+    modelfile = stored.modelfile(with_template=not template) if stored else ollama.Modelfile()
+    options = replace(options, modelfile_template=options.modelfile_template or modelfile.template)
     mmproj = options.mmproj or (stored.blobs.get("projector") if stored else None)
     if mmproj is not None:
         check_gguf(mmproj := mmproj.expanduser().absolute())
         options = replace(options, reserved_bytes=mmproj.stat().st_size + _PROJECTOR_BUFFER_BYTES)
-    codec = LlamaCodec(path, template, mmproj)
+    codec = LlamaCodec(path, template, mmproj, options.pooling, options.modelfile_template)
     if mmproj is not None and codec.kind != "generates":
         raise InferQueueError(
             f"{path.name} {codec.kind}, and takes no projector. Leave out mmproj."
@@ -59,10 +62,9 @@ def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Cod
             draft = pull(options.draft)
             reserved_bytes = options.reserved_bytes + check_draft(draft, codec, options)
             options = replace(options, draft=str(draft), reserved_bytes=reserved_bytes)
-    if stored:
+    if stored and codec.kind == "generates":
         stored.check_template(codec.has_template)
-        codec.card = codec.card._replace(system=stored.system)
-        codec.defaults = with_ollamas(codec.defaults, stored.parameters)
+    set_defaults(codec, modelfile, options.parameters)
     return codec, replace(options, model=str(path), mmproj=mmproj)
 
 
