@@ -140,10 +140,6 @@ class Catalog:
     def lists(self, name: str) -> bool:
         return any(_answers_to(plain_name(name), one.terms) for one in self.listings)
 
-    @property
-    def sees(self) -> bool:
-        return any(listing.codec.sees for listing in self.listings)
-
     def of(self, task: Task) -> Listing:
         """The one whose codec made its tokens."""
         if not task.model:
