@@ -19,7 +19,7 @@ from iq_console.api.bodies import decode
 from iq_console.api.dialect import Asked, Json, Parsed, Wording
 from iq_console.api.errors import ApiError, json_response
 from iq_console.api.generation import Generation, Wanted
-from iq_console.api.prompts.inputs import to_embed, to_rerank
+from iq_console.api.prompts.inputs import to_embed
 from iq_console.api.prompts.knobs import Knobs
 from iq_console.api.prompts.raw import raw_prompts, raw_wanted
 from scheduler.serving.catalog import Listing
@@ -88,9 +88,7 @@ def _load_or_unload(asked: Asked, answer: Json) -> Parsed | Response:
 
 
 def _smallest_request(listing: Listing, caller: Caller) -> Wanted:
-    if listing.codec.kind == "embeds":
+    if listing.codec.kind != "generates":
         return to_embed(["."], listing, caller, "model")
-    if listing.codec.kind == "reranks":
-        return to_rerank(".", ["."], listing, caller, "model", True, None)
     prompts, knobs = raw_prompts(["."], 1, listing), Knobs(max_tokens=0, cache_prompt=False)
     return raw_wanted(prompts, knobs, Sampling(), listing, caller, "ollama-")
