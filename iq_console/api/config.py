@@ -44,7 +44,7 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     concurrency: Limit | None = None
     trust_user_headers: bool = False
     crowd: Annotated[float, Meta(ge=1, le=1e6)] = DEFAULT_CROWD
-    metrics: bool = False  # it reads /metrics and nothing else, and then only such keys do
+    metrics: bool = False  # It reads /metrics and nothing else, and no other key does.
 
     @property
     def id(self) -> str:
@@ -102,7 +102,13 @@ def digest(secret: str) -> str:
 
 
 def read_config_text(path: Path) -> str:
-    return open_text(path, _MAX_BYTES).read()
+    """A code page is often guessed wrongly from one name, so only comments may be in one."""
+    file = open_text(path, _MAX_BYTES)
+    text, is_unicode = file.read(), getattr(file, "encoding", "").startswith("utf")
+    for number, line in enumerate(text.split("\n"), start=1):
+        if not (is_unicode or line.partition("#")[0].isascii()):
+            raise InferQueueError(f"{path}: line {number} is not UTF-8. Save the file as UTF-8.")
+    return text
 
 
 def token_count(value: object) -> object:

@@ -14,6 +14,7 @@ from msgspec import Struct, inspect
 _SHOWN_CHARS = 80
 _ASSIGNMENT = re.compile(r"([\w-]+)\s*([=:]?)\s*(.*)")
 _MODEL_HEADER = re.compile(r"\[models\.([^\"'\]]+)\]")
+_BLANKS = " \t"
 _CURLY_QUOTES = "“”„‘’«»"
 # The other servers' names for a setting.
 _SYNONYMS = dict.fromkeys(("num_ctx", "n_ctx", "ctx_size", "max_model_len"), "kv_tokens") | {
@@ -113,7 +114,7 @@ def syntax_problem(text: str, error: Exception) -> str:
     lines = text.rstrip().split("\n")
     found = re.search(r"at line (\d+)", str(error))
     number = min(int(found[1]), len(lines)) if found else len(lines)
-    return f"line {number} {_line_problem(lines[number - 1].strip(), str(error))}"
+    return f"line {number} {_line_problem(lines[number - 1].strip(_BLANKS), str(error))}"
 
 
 def _line_problem(line: str, error: str) -> str:
@@ -121,6 +122,8 @@ def _line_problem(line: str, error: str) -> str:
         return "sets again what an earlier line has set. Keep one of the two."
     if any(quote in line for quote in _CURLY_QUOTES):
         return 'has curly quotes. Type straight ones: "text".'
+    if re.search(r"[^\S \t]|[\u200b\ufeff]", line):
+        return "has an invisible character, such as a no-break space. Type the line again."
     if header := _MODEL_HEADER.match(line):
         return f"needs quotes around the model's name. Type `{model_header(header[1].strip())}`."
     if line.startswith("["):

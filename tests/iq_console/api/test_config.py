@@ -26,6 +26,17 @@ def test_a_models_name_may_have_dots_without_quotes(path):
     assert next(iter(wishes(path))).engine.name == "qwen2.5"
 
 
+@pytest.mark.parametrize(("name", "code_page"), [("Núñez", "cp1252"), ("Ян", "cp1251")])
+def test_a_name_is_never_read_by_a_guess_of_the_code_page(path, name, code_page):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_text(KEY.replace("ann", name), encoding, newline="\r\n")
+        assert load_config(path).keys[0].tenant == name
+    path.write_text(f"# {name} has the keys\n{KEY}", code_page)
+    assert load_config(path).keys[0].tenant == "ann"
+    path.write_text(KEY.replace("ann", name), code_page)
+    assert "line 2 is not UTF-8" in cli("keys", "--config", path).err
+
+
 def wishes(path):
     return wishes_of((), EngineOptions(), load_config(path), path, ())
 
@@ -74,6 +85,7 @@ def test_serving_flags_may_have_units(path, monkeypatch, size, gib):
         (MODEL + "mmproj = “a”", "curly quotes"),
         (MODEL + 'mmproj = "C:\\models"', "backslash"),
         (MODEL + "pinned = True", "`pinned = true`"),
+        (MODEL + "\N{NO-BREAK SPACE}slots = 2", "no-break space"),
         (MODEL + "slots: 2", "`slots = ...`"),
         (MODEL + "kv_tokens = 8,192", "as in 65536"),
         ('[models.qwen3:8b]\nsource = "mock"', 'Type `[models."qwen3:8b"]`'),
