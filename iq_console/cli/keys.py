@@ -38,7 +38,7 @@ def key(
         Option(min=1, callback=opt.finite, help="The most weights that its users get in all. [4]"),
     ] = None,
     metrics: Annotated[
-        bool, Option("--metrics", help="It reads only /metrics, which other keys then cannot.")
+        bool, Option("--metrics", help="It reads only /metrics, which no other key can.")
     ] = False,
     revoke: Annotated[bool, Option("--revoke", help="Remove the tenant's keys instead.")] = False,
     id: Annotated[str, Option(help="With --revoke: only the key that `keys` lists so.")] = "",

@@ -248,8 +248,8 @@ def test_root_leaves_a_config_to_its_owner(config):
         assert (stat.st_uid, stat.st_gid, stat.st_mode & 0o777) == (1234, 5678, 0o640)
 
 
-def test_metrics_are_sound_and_can_be_confined_to_a_key_of_their_own(start, config):
-    ann = key(config, "ann")
+def test_metrics_are_sound_and_are_confined_to_a_key_of_their_own(start, config):
+    ann, scraper = key(config, "ann"), key(config, "prometheus", "--metrics")
     server = start()
 
     def figures(secret):
@@ -258,16 +258,15 @@ def test_metrics_are_sound_and_can_be_confined_to_a_key_of_their_own(start, conf
 
     results = [submit(server.service, "word " * 40, 3).wait() for _ in range(2)]
     endless = submit(server.service, "Go.", 4000, {"ignore_eos": True})
-    until(lambda: figures(ann)["inferqueue_output_tokens_total",] > 20)
-    found, prompt = figures(ann), "inferqueue_prompt_tokens_total"
+    until(lambda: figures(scraper)["inferqueue_output_tokens_total",] > 20)
+    found, prompt = figures(scraper), "inferqueue_prompt_tokens_total"
     assert endless.result is None and found[prompt, "pool"] >= results[1].cached_tokens > 30
     sent = 2 * results[0].prompt_tokens + live(server)[0].arrival.prompt_tokens
     assert found[prompt, "pool"] + found[prompt, "computed"] == sent
     pool_tokens = server.service.hub.header.settings.kv_tokens
     assert found["inferqueue_kv_capacity_tokens", "pool"] == pool_tokens
-    scraper = key(config, "prometheus", "--metrics")
-    until(lambda: http(server, "GET", "/metrics", ann).status_code == 403)
-    assert figures(scraper) and status(server, scraper) == 403
+    assert http(server, "GET", "/metrics", ann).status_code == 403
+    assert status(server, scraper) == 403
 
 
 def test_version_names_ours_and_llama_cpps():
