@@ -10,6 +10,9 @@ import json
 import re
 from collections.abc import Iterator
 
+from scheduler.models.chat.template import Template, TemplateError
+
+_BAD_SYNTAX = "syntax that is not understood"
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _ACTION = re.compile(rf'(?:\s*\{{\{{-\s|\{{\{{)((?:{_STRING}|[^"])*?)(?:\s-\}}\}}\s*|\}}\}})')
 _WORD = re.compile(rf"{_STRING}|[()]|[^\s()]+")
@@ -46,14 +49,16 @@ class UnsupportedTemplateError(Exception):
 def to_jinja(template: str) -> str:
     try:
         body = "".join(_statements(template))
-    except (IndexError, RecursionError, ValueError):
-        raise UnsupportedTemplateError("syntax that is not understood") from None
-    if ".Messages" in template:
-        return _ROOT + body
-    if ".Response" not in template:
-        body += _RESPONSE
-    turn = "{% macro turn(root) %}{% set dot = root %}" + body + "{% endmacro %}"
-    return _ROOT + _CUT + turn + _EACH_TURN
+        if ".Messages" in template:
+            source = _ROOT + body
+        else:
+            body += "" if ".Response" in template else _RESPONSE
+            turn = "{% macro turn(root) %}{% set dot = root %}" + body + "{% endmacro %}"
+            source = _ROOT + _CUT + turn + _EACH_TURN
+        Template(source, {}).render({"messages": [{"role": "user", "content": "Hello"}]})
+    except (IndexError, RecursionError, ValueError, TemplateError):
+        raise UnsupportedTemplateError(_BAD_SYNTAX) from None
+    return source
 
 
 def _statements(template: str) -> Iterator[str]:
@@ -63,8 +68,6 @@ def _statements(template: str) -> Iterator[str]:
             yield f"{{{{ {json.dumps(part, ensure_ascii=False)} }}}}" if part else ""
         elif not part.lstrip().startswith("/*"):
             yield _action(_WORD.findall(part), blocks)
-    if blocks:
-        raise UnsupportedTemplateError("a block with no `end`")
 
 
 def _action(words: list[str], blocks: list[str]) -> str:
@@ -90,7 +93,7 @@ def _action(words: list[str], blocks: list[str]) -> str:
             values = zip(reversed(names), ("dot", "loop.index0"), strict=False)
             variables = "".join(f"{{% set {_operand(name)} = {value} %}}" for name, value in values)
             return f"{{% for dot in {_expression(rest[start:])} %}}{variables}"
-        case [name, ":=" | "=", *value] if name.startswith("$"):
+        case [name, ":=" | "=", *value] if re.fullmatch(r"\$\w+", name):
             return f"{{% set {_operand(name)} = {_expression(value)} %}}"
     return f"{{{{ {_expression(words)} }}}}"
 
@@ -116,7 +119,7 @@ def _expression(words: list[str]) -> str:
             return f"({first} in [{', '.join(arguments[1:])}])"
         case _, [_, _, *_] if function in _OPERATORS:
             return "(" + f" {_OPERATORS[function]} ".join(arguments) + ")"
-    raise UnsupportedTemplateError("syntax that is not understood")
+    raise UnsupportedTemplateError(_BAD_SYNTAX)
 
 
 def _operand(word: str) -> str:
