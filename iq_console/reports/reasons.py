@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 # Why a request waits: in a column, and in full.
 REASONS = {
-    "in turn": ("in turn", "it stands where it arrived, and waits for a slot"),
-    "short": ("short job", "it looks smaller than some that came earlier, so it goes before them"),
-    "long": ("long job", "some that came later look smaller, and have passed it"),
+    "in turn": ("in turn", "it waits for a slot, in the policy's order"),
+    "overtakes": ("ahead of longer", "it goes before some that came earlier and look longer"),
+    "overtaken": ("behind shorter", "some that came later look shorter, and go before it"),
+    "prompt": ("long prompt", "most of its work is its prompt, and some with less go before it"),
     "aged": ("waited long", "it has waited so long that no newcomer of its tenant can pass it"),
     "due": ("due", "its first token would be late, so it was moved up"),
     "paused": ("paused", "it gave up its slot or its cells, and goes on where it stopped"),
@@ -19,6 +20,8 @@ REASONS = {
     "front": ("put first", "the operator moved it to the front"),
     "held": ("held", "the operator is holding it"),
 }
+# Recordings made by earlier releases have these names.
+_STORED_REASONS = REASONS | {"short": REASONS["overtakes"], "long": REASONS["overtaken"]}
 BATCH_LIMITS = {"compute": "compute", "memory": "memory", "cap": "the cap"}
 ENDINGS = {
     "stop": "the model ended its answer",
@@ -31,6 +34,7 @@ ENDINGS = {
     "queue_timeout": "it did not start within --queue-timeout",
     "client": "its client left, or cancelled it",
     "operator": "the operator cancelled it",
+    "server": "its key held too much that had not been sent",
     "draining": "the server was stopping",
     "shutdown": "the server stopped",
     "model": "its model could not be loaded",
@@ -46,11 +50,11 @@ _PAUSES = {
 
 
 def brief(reason: str) -> str:
-    return REASONS[reason][0] if reason in REASONS else reason
+    return _STORED_REASONS[reason][0] if reason in _STORED_REASONS else reason
 
 
 def in_full(reason: str) -> str:
-    return REASONS[reason][1] if reason in REASONS else reason
+    return _STORED_REASONS[reason][1] if reason in _STORED_REASONS else reason
 
 
 def paused_for(whom: str, is_tenant: bool) -> str:

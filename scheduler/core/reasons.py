@@ -24,11 +24,7 @@ def reasons(order: Sequence[Request], view: View, seats: Sequence[Seat]) -> Iter
         return account in yielding or max(leads, default=0.0) > shares.slack_s
 
     worst = order[0].rank  # of those ahead: only the shares put a worse rank before a better
-    newest = max(view.running, default=0)  # of those ahead
-    oldest_from = list(accumulate((request.id for request in reversed(order)), min))[::-1]
-    for position, request in enumerate(order):
-        size = "long" if newest > request.id else "short" * (oldest_from[position] < request.id)
-        newest = max(newest, request.id)
+    for position, (request, by_size) in enumerate(zip(order, _by_size(order, view), strict=True)):
         passed, worst = request.rank < worst, max(worst, request.rank)
         if view.held:
             yield "held"
@@ -43,4 +39,26 @@ def reasons(order: Sequence[Request], view: View, seats: Sequence[Seat]) -> Iter
         elif request.state is State.PAUSED:
             yield "paused"
         else:
-            yield view.policy.reason(request, view) or size or "in turn"
+            yield view.policy.reason(request, view) or by_size
+
+
+def _by_size(order: Sequence[Request], view: View) -> Iterator[str]:
+    """Says of each request how its expected work has moved it from the order of arrival.
+
+    A reason compares it with other requests, and never calls it short or long by itself: the same
+    size overtakes in one part of the queue, and is overtaken in another.
+    """
+    estimates = view.estimates
+    sizes = [(request.id, view.queue.size_s(request)) for request in order]
+    running = ((r.id, estimates.token_s * r.lengths.remaining()) for r in view.running.values())
+    newest_ahead = accumulate(sizes, max, initial=max(running, default=(0, 0.0)))
+    oldest_behind = reversed(list(accumulate(reversed(sizes), min)))
+    for request, (own_id, own_s), (newest_id, newest_s), (oldest_id, oldest_s) in zip(
+        order, sizes, newest_ahead, oldest_behind, strict=False
+    ):
+        if newest_id > own_id and newest_s < own_s:
+            yield "prompt" if estimates.prefill_s(request) > own_s / 2 else "overtaken"
+        elif oldest_id < own_id and oldest_s > own_s:
+            yield "overtakes"
+        else:
+            yield "in turn"

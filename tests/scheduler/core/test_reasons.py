@@ -1,9 +1,13 @@
 """Why a request is said to wait, and holding a tenant."""
 
+import random
+
 import pytest
 from rig import Rig
 
+from iq_console.reports.reasons import brief
 from scheduler.core import events as ev
+from scheduler.core.cost import GPU_PRIOR
 from scheduler.policies import LIVE
 
 
@@ -69,4 +73,44 @@ def test_size_is_the_reason_only_where_it_has_changed_the_order():
     assert reasons(rig) == {first: "in turn", second: "in turn"}
     short = rig.add(5)
     rig.step()
-    assert reasons(rig) == {short: "short", first: "long", second: "long"}
+    assert reasons(rig) == {short: "overtakes", first: "overtaken", second: "overtaken"}
+
+
+def test_a_request_that_its_prompt_holds_back_says_so():
+    rig = Rig("sejf", cost=GPU_PRIOR, slots=1, kv_tokens=32768)
+    rig.add(3000)
+    rig.step()
+    document, question = rig.add(20, prompt=20000), rig.add(200)
+    rig.step()
+    assert reasons(rig) == {question: "overtakes", document: "prompt"}
+
+
+def test_size_is_no_reason_where_the_operator_changed_the_order():
+    rig = Rig("sejf", slots=1)
+    rig.add(3000)
+    rig.step()
+    small, large = rig.add(50), rig.add(900)
+    rig.dispatcher.move_to_front(large)
+    assert reasons(rig) == {large: "front", small: "in turn"}
+
+
+@pytest.mark.parametrize("policy", LIVE)
+def test_each_reason_of_size_has_a_neighbour_that_bears_it_out(policy):
+    rig, draw, tokens, seen = Rig(policy, slots=2), random.Random(0), {}, set()
+    for _ in range(60):
+        size = draw.choice((30, 60, 120, 300, 400, 900))
+        tokens[rig.add(size, tenant=draw.choice(("ann", "bob")))] = size
+        rig.step()
+        order = list((given := reasons(rig)).keys())
+        for position, id in enumerate(order):
+            ahead, behind = [*rig.view.running, *order[:position]], order[position:]
+            if given[id] == "overtaken":
+                assert any(other > id and tokens[other] < tokens[id] for other in ahead)
+            if given[id] == "overtakes":
+                assert any(other < id and tokens[other] > tokens[id] for other in behind)
+        seen.update(given.values())
+    assert policy in ("fifo", "deadline") or seen >= {"overtaken", "overtakes"}
+
+
+def test_the_reasons_in_older_recordings_are_read_as_comparisons():
+    assert (brief("short"), brief("long")) == ("ahead of longer", "behind shorter")
