@@ -12,6 +12,7 @@ import tempfile
 import termios
 import time
 from pathlib import Path
+from statistics import median
 
 from msgspec.structs import replace
 
@@ -48,6 +49,11 @@ class Terminal:
         os.write(self._master, keys)
 
 
+def _screen_cpu_s(pid: int) -> float:
+    """The CPU time of the main thread, which runs the screen."""
+    return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def live(state_dir: Path) -> None:
     flags = ("--model", "mock", "--port", 0, "--max-queue", 6000, "--slots", 16)
     terminal = Terminal(*flags, "--state-dir", state_dir)
@@ -66,13 +72,15 @@ def live(state_dir: Path) -> None:
         print(f"MOCK, 5,000 queued: {terminal.read(8)[0] / 8000:.1f} kB/s to the terminal")
         terminal.press(b"\x1b[6~" * 60)  # deep into the queue, where rows outlast the measurement
         terminal.read(3)
-        delays = []
+        delays, cpu_times = [], []
         for _ in range(60):
+            before = _screen_cpu_s(pid)
             terminal.press(b"\x1b[B")
             delays.append(terminal.read(2, b"\x1b[1;7")[1])
+            cpu_times.append(_screen_cpu_s(pid) - before)
             terminal.read(0.27)
-        delays.sort()
-        print(f"a key: median {1000 * delays[30]:.0f} ms, worst {1000 * delays[-1]:.0f} ms")
+        for name, times in (("a key", delays), ("its CPU time", cpu_times)):
+            print(f"{name}: median {1000 * median(times):.0f} ms, worst {1000 * max(times):.0f} ms")
     finally:
         terminal.process.kill()
 
