@@ -220,6 +220,8 @@ class Dispatcher:
         for id, computed, generated, work_s, saved in tally.gains:
             if (request := self.requests.get(id)) is not None:
                 request.computed, request.generated, request.saved = computed, generated, saved
+                if computed > request.furthest:
+                    request.furthest, seat.has_served = computed, True
                 view.queue.shares.charge(request, work_s)
         shared = bool(tally.gains) and len(view.queue.shares.in_flight) > 1
         self._usher.heard_from(seat, reorders=shared and len(view.queue.lanes) > 1)
@@ -290,7 +292,7 @@ class Dispatcher:
             view.queue.remove(request)
             view.running[request.id] = request
             self._usher.started(request, seat)
-            seat.used_s = max(event.t, math.nextafter(seat.since_s, math.inf))
+            seat.used_s = event.t
             if request.state is State.WAITING:
                 request.cached = request.reusable = event.cached_tokens
                 event, request.reread = self._lineage.explain(event)
@@ -301,6 +303,8 @@ class Dispatcher:
             self._usher.paused(view.running.pop(request.id), seat)
             request.move(State.PAUSED, event.t)
             request.generated = event.generated
+            if event.reason == "swap":
+                seat.restore_s += event.cost_s
             view.enqueue(request)
         else:
             request.prefilling = False

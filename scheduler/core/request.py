@@ -174,6 +174,7 @@ class Request:
     saved: float = 0.0  # tokens' worth of work, by its drafts, less what they cost
 
     replica: str = ""  # that holds it, as the dispatcher knows
+    furthest: int = 0  # This is the most that `computed` has been, as the dispatcher knows.
     losses: int = 0  # replicas that were lost while it ran on them
 
     # Only a replica knows these.

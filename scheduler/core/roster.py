@@ -73,6 +73,7 @@ class Roster:
             self._add(replica, terms, now)
         if (seat := own.get(next(iter(self.terms)) if model is None else model)) is not None:
             self.loaded(seat, fittings, seat.load_s, now)
+            seat.has_served = True  # It was not loaded for any request.
 
     def lose_replica(self, replica: str) -> None:
         for seat in self.replicas.pop(replica, {}).values():
@@ -109,8 +110,8 @@ class Roster:
     def steer(self, view: View, seats: Iterable[Seat] | None = None) -> None:
         """Tells them how things stand: by default, all."""
         holds = (view.held, view.draining, frozenset(view.queue.held_tenants))
-        limits = (view.settings.max_stall_s, view.settings.token_gap_s)
         for seat in self.seats.values() if seats is None else seats:
+            limits = (seat.max_stall_s or view.settings.max_stall_s, view.settings.token_gap_s)
             steer = Steer(view.policy.name, view.estimates_of(seat.model), *holds, *limits)
             self.orders[seat.name].append(steer)
 
@@ -135,7 +136,7 @@ class Roster:
         seat.fittings, seat.width = fittings, None
         seat.free_cells = seat.free_cells if seat.loads else seat.kv_tokens
         seat.load_s, seat.loads, seat.failures = took_s, seat.loads + 1, 0
-        seat.used_s, seat.wish = now, seat.wish and None
+        seat.used_s, seat.wish, seat.has_served = now, seat.wish and None, False
         self._move(seat, "loaded", "", now)
 
     def failed(self, seat: Seat, cause: str, now: float) -> None:
@@ -178,7 +179,7 @@ class Roster:
                 elsewhere = {m for m in elsewhere if not self._needs_help(m, own, view)}
             moves = swaps.moves(own, elsewhere, view)
             hopeless.update(seat.model for seat in moves.hopeless if not seat.draining)
-            self._carry_out(moves, own, view.now)
+            self._carry_out(moves, own, view)
             present.update(seat.model for seat in own if _is_present(seat))
             if moves.open_until_s:
                 promised |= {seat.model for seat in own if seat.state == "unloaded"}
@@ -199,8 +200,12 @@ class Roster:
             seat.terms.keep_alive_s is None and seat.wish is None and seat.open_until_s == math.inf
         )
 
-    def _carry_out(self, moves: swaps.Moves, seats: list[Seat], now: float) -> None:
+    def _carry_out(self, moves: swaps.Moves, seats: list[Seat], view: View) -> None:
+        now = view.now
         for seat in seats:
+            if (limit_s := moves.max_stall_s.get(seat)) != seat.max_stall_s:
+                seat.max_stall_s = limit_s
+                self.steer(view, [seat])
             until_s = moves.open_until_s.get(seat, math.inf)
             self.changed |= until_s != seat.open_until_s
             seat.open_until_s = until_s
@@ -210,7 +215,7 @@ class Roster:
                 why = seat.blocked or "The pinned models leave it no room."
                 self._move(seat, "failed", why, now)
         for seat in moves.unload:
-            seat.wish = None
+            seat.wish, seat.restore_s = None, 0.0
             self._move(seat, "unloaded", moves.why, now)
             if moves.load is None:
                 self.orders[seat.name].append(Unload())

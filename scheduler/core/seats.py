@@ -50,6 +50,9 @@ class Seat:
     failures: int = 0  # in a row
     since_s: float = 0.0  # in this state
     used_s: float = 0.0
+    has_served: bool = True  # Since its last load, it has taken some request further than before.
+    restore_s: float = 0.0  # This is the cost of the pauses at its last unloading.
+    max_stall_s: float | None = None  # It lowers the usual limit, in preparation for a swap.
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=64))
     open_until_s: float = math.inf  # later arrivals must wait for another model's turn
     wish: bool | None = None  # the operator's: that it be loaded, or unloaded

@@ -13,7 +13,7 @@ from scheduler.core.policy import Floor
 from scheduler.core.request import Request
 from scheduler.core.room import PAYBACK, fits, pause_cost_s
 
-_TURNS = 30  # that a slot can give within the limit, where copies are cheap
+TURNS = 30  # that a slot can give within the limit, where copies are cheap
 _CHUNKED = 3.0  # a prompt is read that much slower beside running answers
 # The turns may take so much of the slots' time, by whom a pause is for. So a key's own pauses
 # never use up what another key needs.
@@ -34,7 +34,7 @@ def _return_s(request: Request, floor: Floor) -> float:
 def turn_s(request: Request, floor: Floor) -> float:
     limit_s = floor.settings.max_stall_s or 0.0
     worth_s = PAYBACK * _return_s(request, floor)
-    return max(limit_s / _TURNS, min(worth_s, limit_s / 4), _return_s(request, floor))
+    return max(limit_s / TURNS, min(worth_s, limit_s / 4), _return_s(request, floor))
 
 
 def next_due(floor: Floor) -> tuple[float, Request | None]:

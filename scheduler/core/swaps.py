@@ -1,23 +1,29 @@
 """Decides which of a replica's models are in memory. It changes nothing.
 
-A swap is a set-up time. So a loaded model serves its work before it leaves, and leaves early only
-once the waiting on the other side has cost more than the swap would cost its own.
+A swap is a set-up time, so a loaded model serves its work before it leaves. It leaves early once
+the waiting on the other side has cost more than the swap would cost its own requests, or once the
+swap is within the fair share of keys that it does not serve. Whatever else is due, a model that
+was loaded for some requests stays until it has advanced one of them, so no load is wasted.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
+from scheduler.core.placement.backlog import tokens_left
 from scheduler.core.policy import View
-from scheduler.core.request import Request, State
+from scheduler.core.request import Account, Request, State
 from scheduler.core.seats import Seat
+from scheduler.core.stalls import TURNS
 
 _SLOWER = 1.25  # than the last, that a load is allowed to be where a stall's limit is at stake
 _TURN_S = 1.0  # from a load's end to a paused answer's next token
+_SWAPS_A_TURN = 4.0  # Keys with endless work take turns of this many times the swaps' time.
 _FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
 
 
@@ -27,6 +33,7 @@ class Moves:
     unload: list[Seat] = field(default_factory=list)
     why: str = ""
     open_until_s: dict[Seat, float] = field(default_factory=dict)
+    max_stall_s: dict[Seat, float] = field(default_factory=dict)  # It is lower than the usual.
     hopeless: list[Seat] = field(default_factory=list)  # their requests cannot be served
 
 
@@ -36,12 +43,24 @@ class _Side(NamedTuple):
     seat: Seat
     voices: list[Request]  # each account has as many as there are slots, so a flood is no louder
     running: list[Request]
+    begun: list[Request]  # These are the running and the paused.
     stalled_since_s: float  # of the answer that has stood still longest
     work_s: float
 
     @property
     def since_s(self) -> float:
         return min((request.arrival_s for request in self.voices), default=math.inf)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it has served nothing since it was loaded, and has something to serve."""
+        seat = self.seat
+        if seat.has_served:
+            return False
+        unplaced = (r for r in self.voices if not r.replica and seat.is_open and seat.holds(r))
+        return (
+            bool(self.running) or any(r.replica == seat.name for r in self.voices) or any(unplaced)
+        )
 
 
 def _side(seat: Seat, view: View) -> _Side:
@@ -56,6 +75,7 @@ def _side(seat: Seat, view: View) -> _Side:
         seat,
         voices,
         running,
+        running + paused,
         min((r.since_s for r in paused if r.generated), default=math.inf),
         queue.work_s + sum(map(estimates.size_s, running)),
     )
@@ -71,8 +91,8 @@ def _fit(seats: Sequence[Seat], view: View) -> bool:
 def _rivals(seat: Seat, loaded: Sequence[_Side], view: View) -> list[_Side] | None:
     """Those that must leave for it: the idle before the busy, and no more than need be."""
 
-    def dearness(side: _Side) -> tuple[bool, float, float]:
-        return side.seat.terms.pinned, side.work_s, side.seat.used_s
+    def dearness(side: _Side) -> tuple[bool, bool, float, float]:
+        return side.seat.terms.pinned, side.is_fresh, side.work_s, side.seat.used_s
 
     staying, leaving = [seat], []
     begun = any(request.state is State.PAUSED for request in seat.waiting.values())
@@ -92,8 +112,19 @@ def _may_retry(seat: Seat, now: float) -> bool:
     return seat.state != "failed" or now >= seat.since_s + rest_s
 
 
-def _visit_s(seat: Seat) -> float:
-    return _SLOWER * seat.load_s + _TURN_S
+def _return_s(seat: Seat) -> float:
+    """Returns the time to load its model, and to restore the answers that a swap paused."""
+    return seat.load_s + seat.restore_s
+
+
+def _visit_s(side: _Side, view: View) -> float:
+    """Returns the time from ordering its load until each of its begun answers has had a token."""
+    seat, begun = side.seat, side.begun
+    largest = max((request.tokens for request in begun), default=1)
+    at_once = max(1, min(seat.slots, seat.kv_tokens // largest))
+    rounds = max(0, math.ceil(len(begun) / at_once) - 1)
+    turns_s = rounds * (view.settings.max_stall_s or 0.0) / TURNS
+    return _SLOWER * _return_s(seat) + _TURN_S + turns_s
 
 
 def _back_by_s(sides: Iterable[_Side], view: View) -> float:
@@ -101,22 +132,28 @@ def _back_by_s(sides: Iterable[_Side], view: View) -> float:
     limit_s = view.settings.max_stall_s or math.inf
     due_s, ahead_s = math.inf, 0.0
     for side in sorted(sides, key=attrgetter("stalled_since_s")):
-        ahead_s += _visit_s(side.seat)
+        ahead_s += _visit_s(side, view)
         due_s = min(due_s, side.stalled_since_s + limit_s - ahead_s)
     return due_s
 
 
-def _had_their_turn(rivals: Sequence[_Side], view: View) -> bool:
-    return all(view.now >= side.seat.since_s + _TURN_S for side in rivals)
+def _served_s(rivals: Sequence[_Side], view: View) -> float:
+    """Returns for how long they have all been loaded, with their paused answers restored."""
+    return view.now - max(side.seat.since_s + side.seat.restore_s for side in rivals)
+
+
+def _swaps_s(wanted: _Side, rivals: Sequence[_Side]) -> float:
+    """Returns the time that the swap, and the swap back, take from everyone."""
+    return _return_s(wanted.seat) + max(_return_s(side.seat) for side in rivals)
 
 
 def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
     now = view.now
-    from_s = max(side.seat.since_s for side in rivals)
-    waited = sum(r.weight * (now - max(r.arrival_s, from_s)) for r in wanted.voices)
+    from_s = max(side.seat.since_s + side.seat.restore_s for side in rivals)
+    waited = sum(r.weight * max(0.0, now - max(r.arrival_s, from_s)) for r in wanted.voices)
     cost = 0.0
     for side in rivals:
-        away_s = wanted.seat.load_s + wanted.work_s + side.seat.load_s
+        away_s = _swaps_s(wanted, [side]) + wanted.work_s
         present = side.voices + side.running
         cost += away_s * sum(request.weight for request in present)
         # More will come meanwhile, if they have kept coming while the other side waited.
@@ -126,63 +163,140 @@ def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
     return waited >= cost
 
 
-def _may_pause(wanted: _Side, rivals: Sequence[_Side], others: Sequence[_Side], view: View) -> bool:
-    """Whether what has begun is put away now, or is let finish."""
-    now, begun = view.now, [request for side in rivals for request in side.running]
-    if not view.policy.pauses or any(side.stalled_since_s < math.inf for side in others):
+def _has_earned_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
+    """Whether the time of the swaps and of its turn is within the wanted side's fair share.
+
+    Each key counts by its weight, however many requests it has. Only the accounts that have
+    nothing on the rivals earn a swap, since the others are being served.
+    """
+    present = {r.account: r for side in rivals for r in side.voices + side.running}
+    shut_out = {r.account: r for r in wanted.voices if r.account not in present}
+    if not (present and shut_out):
         return False
-    if wanted.seat.terms.pinned or _cannot_return(rivals):  # A pinned model would not leave again.
-        return False
-    if not _had_their_turn(rivals, view):
-        return False
-    sizes = [view.estimates_of(r.model).size_s(r) for r in begun]
-    stalled = (
-        side._replace(stalled_since_s=min(now, side.stalled_since_s))
-        for side in filter(_has_begun, rivals)
+    people = Counter(account.key for account in (*present, *shut_out))
+    wanted_weight, rival_weight = (
+        sum(r.weight * view.queue.shares.heads(a) / people[a.key] for a, r in accounts.items())
+        for accounts in (shut_out, present)
     )
-    stay_s = _back_by_s(stalled, view) - now - _SLOWER * wanted.seat.load_s
-    waited_s = now - max(wanted.since_s, *(side.seat.since_s for side in rivals))
-    # If they must come back before the other's work is done, that takes two swaps more.
-    swaps_s = wanted.seat.load_s + max(side.seat.load_s for side in rivals)
-    extra_s = swaps_s * (0.5 if wanted.work_s < stay_s else 2.0)
-    return stay_s > _TURN_S + swaps_s / 4 and max(sum(sizes), waited_s / 4) > extra_s
+    swaps_s = _swaps_s(wanted, rivals)
+    away_s = swaps_s + min(wanted.work_s, max(_TURN_S, _SWAPS_A_TURN * swaps_s))
+    return _served_s(rivals, view) * wanted_weight >= away_s * rival_weight
+
+
+def _drain_s(side: _Side) -> float:
+    """Returns the time until the last of its running answers is expected to end."""
+    running = side.running
+    step_s = side.seat.cost.decode_step_s(len(running), sum(r.tokens for r in running))
+    return step_s * max(map(tokens_left, running), default=0.0)
 
 
 def _cannot_return(sides: Sequence[_Side]) -> bool:
-    return any(side.seat.blocked and _has_begun(side) for side in sides)
+    return any(side.seat.blocked and side.begun for side in sides)
 
 
-def _has_begun(side: _Side) -> bool:
-    return bool(side.running) or any(r.state is State.PAUSED for r in side.seat.waiting.values())
+def _make_way(wanted: _Side, rivals: list[_Side], others: list[_Side], view: View) -> Moves:
+    """The rivals start nothing more. What they have begun is paused, or is let finish."""
+    now, leaving = view.now, [side.seat for side in rivals]
+    swap = Moves(wanted.seat, leaving, "crowded")
+    wait = Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
+    if not (busy := [side for side in rivals if side.begun]):
+        return swap
+    # A pinned model would not leave again.
+    if not view.policy.pauses or wanted.seat.terms.pinned or _cannot_return(busy):
+        return wait
+    swaps_s = _swaps_s(wanted, rivals)
+
+    def stay_s(stalled: Iterable[_Side]) -> float:
+        return _back_by_s([*stalled, *others], view) - now - _SLOWER * _return_s(wanted.seat)
+
+    least_stay_s = _TURN_S + swaps_s / 4
+    longest_stay_s = stay_s(side._replace(stalled_since_s=now) for side in busy)
+    waited_s = min(now - wanted.since_s, _served_s(rivals, view))
+    # If they must come back before the other's work is done, that takes two swaps more.
+    extra_s = swaps_s * (0.5 if wanted.work_s < longest_stay_s else 2.0)
+    work_s = sum(view.estimates_of(r.model).size_s(r) for side in busy for r in side.begun)
+    gain_s = max(work_s, max(waited_s, *map(_drain_s, busy)) / 4)
+    if longest_stay_s <= least_stay_s or gain_s <= extra_s:
+        return wait
+    stalled = (side._replace(stalled_since_s=min(now, side.stalled_since_s)) for side in busy)
+    if stay_s(stalled) <= least_stay_s:
+        # The answers that are paused already need a token first, to last until they are back.
+        limit_s = max(_TURN_S, math.floor(longest_stay_s - least_stay_s))
+        wait.max_stall_s = {side.seat: limit_s for side in busy}
+        return wait
+    return swap if _served_s(busy, view) >= max(_TURN_S, swaps_s / 2) else wait
+
+
+def _bars(sides: Iterable[_Side], view: View) -> Iterator[tuple[float, Request]]:
+    """Yields the requests that have yet to start, each with the last arrival that may pass it."""
+    for side in sides:
+        estimates = view.estimates_of(side.seat.model)
+        for request in side.voices:
+            if request.state is State.WAITING:
+                yield view.policy.bars_from_s(request, estimates), request
+
+
+def _may_pass(wanted: _Side, others: list[_Side], yielding: set[Account], view: View) -> _Side:
+    """Keeps only the voices that the policy lets start before those of the other models.
+
+    Between accounts, the shares come before that order. A policy that pauses goes by them alone.
+    """
+    firsts: dict[Account, tuple[float, int]] = {}
+    for bar_s, request in _bars(others, view):
+        bar = bar_s, request.id
+        firsts[request.account] = min(bar, firsts.get(request.account, bar))
+    never = (math.inf, 0)
+    for_all = (bar for a, bar in firsts.items() if not (view.policy.pauses or a in yielding))
+    first = min(for_all, default=never)
+    voices = [
+        r
+        for r in wanted.voices
+        if r.state is State.PAUSED
+        or r.front
+        or (r.arrival_s, r.id) < min(first, firsts.get(r.account, never))
+    ]
+    return wanted._replace(voices=voices)
 
 
 def _swap(wanted: _Side, rivals: list[_Side], others: list[_Side], view: View) -> Moves:
-    seat, estimates = wanted.seat, view.estimates_of(wanted.seat.model)
-    leaving = [side.seat for side in rivals]
-    bars = (view.policy.bars_from_s(request, estimates) for request in wanted.voices)
+    seat, yielding = wanted.seat, view.queue.far_ahead()
+    bars = (bar_s for bar_s, r in _bars([wanted], view) if r.account not in yielding)
     bar_s = min(bars, default=math.inf)
-    owed = any(
-        r.arrival_s <= bar_s for side in rivals for r in side.voices if r.state is State.WAITING
-    )
+    stay = Moves(open_until_s={side.seat: _open_until_s(side, bar_s) for side in rivals})
+    if any(side.is_fresh for side in rivals):
+        return stay
+    wanted = _may_pass(wanted, [*rivals, *others], yielding, view)
+    owed = any(request.arrival_s <= bar_s for _, request in _bars(rivals, view))
     urged = seat.wish or seat.terms.pinned or any(request.front for request in wanted.voices)
-    # A model that has only just come serves what it came for.
-    fresh = any(side.voices and side.seat.used_s <= side.seat.since_s for side in rivals)
-    # Where the policy lets nobody pass, those of the loaded model that came first go first too.
-    in_order = owed and bar_s <= wanted.since_s
-    worth_it = wanted.voices and not (fresh or in_order) and _is_worth_it(wanted, rivals, view)
-    if not (urged or worth_it or (bar_s <= view.now and not owed)):
-        return Moves(open_until_s=dict.fromkeys(leaving, bar_s))
-    if any(map(_has_begun, rivals)) and not _may_pause(wanted, rivals, others, view):
-        return Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
-    return Moves(seat, leaving, "crowded")
+    is_its_turn = wanted.voices and (
+        (bar_s <= view.now and not owed)
+        or _is_worth_it(wanted, rivals, view)
+        or _has_earned_it(wanted, rivals, view)
+    )
+    return _make_way(wanted, rivals, others, view) if urged or is_its_turn else stay
+
+
+def _open_until_s(side: _Side, bar_s: float) -> float:
+    """A model that has only just come is never closed to all the requests that it came for."""
+    if side.is_fresh and all(r.arrival_s > bar_s for r in side.voices if r.state is State.WAITING):
+        return math.inf
+    return bar_s
 
 
 def _next(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
+    """The first of them whose turn has come is served. Until then, the bars of all of them hold."""
     for side in away:
         if not _rivals(side.seat, loaded, view):
             return Moves(side.seat)
-    wanted, *others = away
-    return _swap(wanted, _rivals(wanted.seat, loaded, view) or [], others, view)
+    bars: dict[Seat, float] = {}
+    for wanted in away:
+        others = [side for side in away if side is not wanted]
+        decided = _swap(wanted, _rivals(wanted.seat, loaded, view) or [], others, view)
+        if decided.load or -math.inf in decided.open_until_s.values():
+            return decided
+        for seat, bar_s in decided.open_until_s.items():
+            bars[seat] = min(bar_s, bars.get(seat, bar_s))
+    return Moves(open_until_s=bars)
 
 
 def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
@@ -190,13 +304,16 @@ def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: View) ->
     now, is_due = view.now, view.now >= _back_by_s(away, view)
     if not is_due:
         decided = _next(away, loaded, view)
-        others = (side for side in away if side.seat is not decided.load)
-        if decided.load is None or now + _visit_s(decided.load) <= _back_by_s(others, view):
+        coming = next((side for side in away if side.seat is decided.load), None)
+        others = (side for side in away if side is not coming)
+        if coming is None or now + _visit_s(coming, view) <= _back_by_s(others, view):
             return decided
     first = min(away, key=attrgetter("stalled_since_s")).seat
     rivals = _rivals(first, loaded, view) or []
-    leaving, busy = [side.seat for side in rivals], list(filter(_has_begun, rivals))
-    if not busy or (is_due and _had_their_turn(busy, view) and not _cannot_return(busy)):
+    if any(side.is_fresh for side in rivals):
+        return Moves()
+    leaving, busy = [side.seat for side in rivals], [side for side in rivals if side.begun]
+    if not busy or (is_due and _served_s(busy, view) >= _TURN_S and not _cannot_return(busy)):
         return Moves(first, leaving, "stall")
     return Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
 
@@ -233,7 +350,7 @@ def moves(seats: Sequence[Seat], elsewhere: set[str], view: View) -> Moves:
     away = [side for side in away if side.seat not in hopeless]
     if not away or any(seat.state == "loading" for seat in seats):
         return Moves(hopeless=hopeless)
-    away.sort(key=lambda side: (not side.seat.wish, side.since_s))
+    away.sort(key=lambda side: (not side.seat.wish, max(side.since_s, side.seat.since_s)))
     decided = _next_in_time(away, loaded, view)
     decided.hopeless = hopeless
     return decided

@@ -1,7 +1,9 @@
 """The pure core, driven by hand on a virtual clock."""
 
+import math
 from array import array
 from collections import deque
+from functools import partial
 
 from model_engine import ModelEngine
 from msgspec.structs import replace
@@ -13,24 +15,26 @@ from scheduler.core.cache.lineage import Clues, hashes_of
 from scheduler.core.cost import UNIT, Work
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.lengths import Lengths
-from scheduler.core.orders import Move, Offer
+from scheduler.core.orders import Load, Move, Offer, Unload
 from scheduler.core.plan import Plan
 from scheduler.core.request import Prompt
+from scheduler.core.roster import REVIEW_S
 from scheduler.core.scheduler import Scheduler
-from scheduler.core.seats import Fittings
+from scheduler.core.seats import Fittings, seat_name
 from scheduler.core.settings import Settings
 from scheduler.policies import BASELINES, LIVE
 
 
 class Machine:
-    """A replica. It keeps its own account of the cells that a real engine would hold."""
+    """A model on a replica. It keeps its own account of the cells that an engine would hold."""
 
-    def __init__(self, name, settings, cost, answers):
+    def __init__(self, name, settings, cost, answers, orders, tallies):
+        self.replica, self.loaded_at_s = name, math.inf
         self.backend = SimulatedBackend(cost, answers)
         self.scheduler = Scheduler(name, settings, LIVE | BASELINES, cost)
         self.floor = self.scheduler.floor
         self.engine = ModelEngine(settings)
-        self.orders, self.tallies = deque(), deque()  # on their way
+        self.orders, self.tallies = orders, tallies  # on their way, for all the replica's models
 
 
 class Rig:
@@ -43,12 +47,17 @@ class Rig:
         self.machines, self._prompts, self._calls, self._parcels = {}, {}, set(), {}
         for number in range(1, replicas + 1):
             self.start(str(number))
-        self.machine = self.machines["1"]
+        self.machine = next(iter(self.machines.values()))
         self.floor, self.backend = self.machine.floor, self.machine.backend
 
     def start(self, name, cost=None, stamp="", **sizes):
-        settings = replace(self.settings, **sizes)
-        self.machines[name] = Machine(name, settings, cost or self.cost, self._answers)
+        """Starts a replica, with the first model loaded."""
+        settings, channels = replace(self.settings, **sizes), (deque(), deque())
+        models = [terms.name for terms in settings.models] or [""]
+        for model in models:
+            machine = Machine(name, settings, cost or self.cost, self._answers, *channels)
+            machine.name, machine.scheduler.loaded = seat_name(name, model), model == models[0]
+            self.machines[machine.name] = machine
         self.dispatcher.add_replica(name, Fittings(settings.kv_tokens, settings.pause, stamp))
         if cost:
             self.dispatcher.set_cost(name, "", cost)
@@ -79,12 +88,17 @@ class Rig:
 
     def decide(self):
         for name, orders in self.dispatcher.decide(self.now).items():
-            self.machines[name].orders += orders
+            machine = self.machines[name]
+            machine.orders += ((machine, order) for order in orders)
         self.events += self.dispatcher.take_events()
 
     def deliver(self, machine):
+        """Every order for its replica arrives."""
         while machine.orders:
-            order = machine.orders.popleft()
+            machine, order = machine.orders.popleft()
+            if type(order) in (Load, Unload):
+                self._swap(machine, order)
+                continue
             tokens, *rest = self._prompts[order.ticket.id] if type(order) is Offer else [None]
             if type(order) is Offer and order.resumption:
                 tokens = tokens and tokens + [7] * order.resumption.generated
@@ -95,6 +109,26 @@ class Rig:
                 self._parcels |= machine.engine.parcels
                 machine.engine.parcels.clear()
 
+    def _swap(self, machine, order):
+        leaving = [machine]
+        if type(order) is Load:
+            machine.loaded_at_s = self.now + self.dispatcher.seats[machine.name].terms.load_s
+            leaving = [self.machines[seat_name(machine.replica, m)] for m in order.in_place_of]
+        for other in leaving:
+            other.scheduler.put_away(self.now)
+            other.engine.execute(other.scheduler.plan(self.now), self._text)
+            assert not other.engine.cells
+            self._report(other)
+
+    def _report(self, machine):
+        hear = partial(self.dispatcher.hear, machine.name, machine.scheduler.take_tally())
+        machine.tallies.append(hear)
+
+    def _report_loaded(self, machine):
+        seat = self.dispatcher.seats[machine.name]
+        fittings = Fittings(self.settings.kv_tokens, self.settings.pause)
+        self.dispatcher.loaded(seat.name, fittings, seat.terms.load_s, self.now)
+
     def _text(self, id):
         tokens, scope, _ = self._prompts[id]
         sevens = [7] * (self.backend.last_cell[id] - len(tokens or ()))
@@ -102,6 +136,9 @@ class Rig:
 
     def work(self, machine, after_plan=lambda: None, spoil=lambda result: None):
         """One step. Returns its plan, and how long it took."""
+        if self.now >= machine.loaded_at_s:
+            machine.scheduler.loaded, machine.loaded_at_s = True, math.inf
+            machine.tallies.append(partial(self._report_loaded, machine))
         plan = machine.scheduler.plan(self.now)
         after_plan()
         machine.engine.execute(plan, self._text)
@@ -113,12 +150,12 @@ class Rig:
         spoil(result)
         took_s = result.copy_s + result.engine_s
         machine.scheduler.apply(result, self.now + took_s)
-        machine.tallies.append(machine.scheduler.take_tally())
+        self._report(machine)
         return plan, took_s
 
     def hear(self, name):
         while self.machines[name].tallies:
-            self.dispatcher.hear(name, self.machines[name].tallies.popleft())
+            self.machines[name].tallies.popleft()()
         self.events += self.dispatcher.take_events()
 
     def step(self, after_plan=lambda: None):
@@ -129,7 +166,7 @@ class Rig:
             self.deliver(machine)
             done.append(self.work(machine, after_plan))
             self.hear(name)
-        self.now += max(took_s for _, took_s in done)
+        self.now += max(took_s for _, took_s in done) or (REVIEW_S if self.settings.models else 0)
         return done[0][0]
 
     def finish(self):
@@ -153,6 +190,6 @@ class Rig:
         self.decide()
         for name, machine in self.machines.items():
             self.deliver(machine)
-            machine.tallies.append(machine.scheduler.take_tally())
+            self._report(machine)
             self.hear(name)
         return [place.id for place in self.dispatcher.forecast(self.now, None, quoted=True)]
