@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -166,12 +167,16 @@ class Plan:
 class Logprob(NamedTuple):
     token: int
     logprob: float
-    top: list[tuple[int, float]]
+    top: Sequence[tuple[int, float]]
 
 
 @dataclass(slots=True)
 class Stepped:
-    """What came of one request in a plan."""
+    """What came of one request in a plan.
+
+    An engine may put a feed off. It then reports the cells as they were, with nothing generated,
+    and the next plan has the same feed again.
+    """
 
     cells: int = 0  # that are filled now
     generated: int = 0  # none, one or several

@@ -193,7 +193,8 @@ class Scheduler:
         for id, stepped in result.requests.items():
             if (request := self.requests.get(id)) is None:
                 continue
-            if stepped.cells and request.state is State.RUNNING:
+            moved = stepped.cells > request.computed or stepped.generated or stepped.stopped
+            if moved and stepped.cells and request.state is State.RUNNING:
                 self._advance(request, stepped)
             if stepped.lost and request.state is State.RUNNING:
                 self._pause(request, "lost")
