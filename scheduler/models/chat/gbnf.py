@@ -122,7 +122,15 @@ def translate(source: str, tokenize: Tokenize, vocabulary: int) -> str:
         graphlib.TopologicalSorter(uses).prepare()
     except graphlib.CycleError:
         by_character = True
-    names = {name: f"{'g' if by_character else 'G'}{n}" for n, name in enumerate(rules)}
+    prefix = "g" if by_character else "G"
+    names = {name: f"{prefix}{n}" for n, name in enumerate(rules)}
+    lines = [f"start: {names['root']}"]
+
+    def own_rule(body: str) -> str:
+        """llguidance allows little nesting within one rule, so each group becomes a rule."""
+        name = f"{prefix}_{len(lines)}"
+        lines.append(f"{name}: {body}")
+        return name
 
     def term(kind: str, text: str) -> str:
         if kind == "literal":
@@ -134,16 +142,21 @@ def translate(source: str, tokenize: Tokenize, vocabulary: int) -> str:
 
     def expansion(name: str) -> str:
         groups: list[list[str]] = [[]]
+        repeats = 0  # Each of those in a row encloses the last.
         for kind, text in rules[name]:
             terms = groups[-1]
+            repeats = repeats + 1 if kind == "repeat" else 0
+            if max(repeats, len(groups) - 1) > _MAX_DEPTH:
+                limit = f"the limit of {_MAX_DEPTH} levels"
+                raise RequestError(f"Its rule {name[:40]!r} nests deeper than {limit}.")
             if kind == "repeat" and terms and terms[-1] != "|":
-                terms[-1] = _repeated(terms[-1], "".join(text.split()))
-            elif (kind, text) == ("sign", "(") and len(groups) <= _MAX_DEPTH:
+                terms[-1] = own_rule(_repeated(terms[-1], "".join(text.split())))
+            elif (kind, text) == ("sign", "("):
                 groups.append([])
             elif (kind, text) == ("sign", ")") and len(groups) > 1:
                 inside = _alternatives(groups.pop())
-                groups[-1].append(f"({inside})")
-            elif kind == "repeat" or (kind == "sign" and text in "()"):
+                groups[-1].append(own_rule(inside))
+            elif kind == "repeat" or (kind == "sign" and text == ")"):
                 raise RequestError(f"Its rule {name[:40]!r} has a {text[:20]!r} out of place.")
             else:
                 terms.append("|" if (kind, text) == ("sign", "|") else term(kind, text))
@@ -151,8 +164,8 @@ def translate(source: str, tokenize: Tokenize, vocabulary: int) -> str:
             raise RequestError(f"Its rule {name[:40]!r} lacks a ')'.")
         return _alternatives(groups[0])
 
-    lines = [f"start: {names['root']}", *(f"{names[name]}: {expansion(name)}" for name in rules)]
-    return "\n".join(lines)
+    named = [f"{names[name]}: {expansion(name)}" for name in rules]
+    return "\n".join([*lines, *named])
 
 
 def _alternatives(terms: list[str]) -> str:
