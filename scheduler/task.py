@@ -82,6 +82,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
     budget: Budget | None = None
     forced_tokens: int | None = None  # an exact length that the scheduler is not told
 
+    @property
+    def is_free_to_end(self) -> bool:
+        """Whether an end token may come at any point."""
+        return not (self.grammar or self.min_tokens or self.ignore_eos or self.forced_tokens)
+
 
 class Caller(Struct, frozen=True, kw_only=True):
     tenant: str = "local"

@@ -27,6 +27,7 @@ class Expected:
     strict: frozenset[str] = frozenset()
     one_call: bool = False
     echo: str = ""  # text that goes before it
+    spells_controls: bool = False
 
 
 def joined(parts: Sequence[Part], kind: Kind) -> str:
@@ -45,7 +46,9 @@ class AnswerReader:
     def __init__(self, expected: Expected, chat: ChatFormat, call_ids: Iterator[str]) -> None:
         self.calls = self.thought_tokens = 0
         self._expected, self._call_ids = expected, call_ids
-        self._reader = expected.stage and chat.reader(expected.tools, expected.stage)
+        self._reader = expected.stage and chat.reader(
+            expected.tools, expected.stage, expected.spells_controls
+        )
         self._name = self._arguments = ""
         self._echo, self._may_think = expected.echo, chat.thinks
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from iq_console.api.errors import ApiError, unsupported
 from scheduler.errors import ContextError
@@ -20,15 +20,21 @@ _CHARS_A_TOKEN_AT_MOST = 16
 _ALWAYS_TOKENIZED = 500_000
 
 Body = TypeVar("Body", bound=Struct)
+JsonObject = dict[str, Any] | Annotated[list[Any], Meta(max_length=0)]  # PHP writes {} as [].
 
-# Other servers' ways to constrain an answer. Ignoring one would return what was not asked for.
-_CONSTRAINTS = dict.fromkeys(
-    ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    "use `response_format`, `json_schema` or `grammar`.",
-)
 _HALF_A_PAIR = re.compile(
     rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE
 )
+
+
+class Refusal(NamedTuple):
+    """Why a field cannot be obeyed. A body's type may list these by name, as its `refusals`."""
+
+    advice: str
+    neutral: tuple[object, ...] = (0,)  # These ask for nothing, like false and anything empty.
+
+    def applies_to(self, value: object) -> bool:
+        return value is not False and value not in (None, "", [], {}, *self.neutral)
 
 
 def refuse_if_vast(chars: int, context: int, param: str) -> None:
@@ -63,7 +69,7 @@ def decode(body: bytearray, kind: type[Body], refused: Mapping[str, str] | None 
         level = [child for child in children if child and isinstance(child, dict | list)]
     if level:
         raise too_deep
-    for name, why in {**_CONSTRAINTS, **(refused or {})}.items():
+    for name, why in (refused or {}).items():
         if fields.get(name):
             raise unsupported(name, why)
     return convert(fields, kind)
@@ -81,6 +87,9 @@ def _whole(value: Any) -> Any:
 def convert(value: Any, kind: type[Body], param: str | None = None) -> Body:
     if isinstance(value, dict):
         value = {name: _whole(item) for name, item in value.items() if item is not None}
+        for name, refusal in getattr(kind, "refusals", {}).items():
+            if name in value and refusal.applies_to(value[name]):
+                raise unsupported(name, refusal.advice)
     try:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:

@@ -3,26 +3,44 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
+from iq_console.api.bodies import JsonObject
 from iq_console.api.errors import ApiError
+from scheduler.models.chat.easing import for_grammar, normalized
 from scheduler.models.chat.schemas import Schema
 
 MAX_SCHEMA_CHARS = 64 << 10
 
 
-def check_schema(schema: Schema, param: str) -> None:
-    if len(json.dumps(schema)) > MAX_SCHEMA_CHARS:
-        message = f"A schema in `{param}` is over {MAX_SCHEMA_CHARS >> 10} KiB."
-        raise ApiError(400, message, "invalid_schema", param)
+def _objects(schema: JsonObject) -> Iterator[Schema]:
     nodes: list[Any] = [schema]
     for node in nodes:
         if isinstance(node, dict):
-            references = (node.get(key) for key in ("$ref", "$dynamicRef", "$recursiveRef"))
-            if any(isinstance(ref, str) and not ref.startswith("#") for ref in references):
-                message = f"A `$ref` in `{param}` points outside its schema. Inline it."
-                raise ApiError(400, message, "invalid_schema", param)
+            yield node
         nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+
+
+def checked_schema(schema: JsonObject, param: str) -> Schema:
+    if len(json.dumps(schema)) > MAX_SCHEMA_CHARS:
+        message = f"A schema in `{param}` is over {MAX_SCHEMA_CHARS >> 10} KiB."
+        raise ApiError(400, message, "invalid_schema", param)
+    for node in _objects(schema):
+        references = (node.get(key) for key in ("$ref", "$dynamicRef", "$recursiveRef"))
+        if any(isinstance(ref, str) and not ref.startswith("#") for ref in references):
+            message = f"A `$ref` in `{param}` points outside its schema. Inline it."
+            raise ApiError(400, message, "invalid_schema", param)
+    plain: Schema = normalized(schema)
+    return plain
+
+
+def schema_instruction(schema: Schema) -> str:
+    """What the prompt must say of a response schema. It is empty if a grammar conveys it all."""
+    described = any(isinstance(node.get("description"), str) for node in _objects(schema))
+    if not described and for_grammar(schema, strict=False) == for_grammar(schema, strict=True):
+        return ""
+    return f"Answer in JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
 
 
 def violation(arguments: str, schema: Schema) -> str | None:

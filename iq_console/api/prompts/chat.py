@@ -14,12 +14,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from iq_console.api.answers import Expected
-from iq_console.api.bodies import refuse_if_vast
+from iq_console.api.bodies import JsonObject, refuse_if_vast
 from iq_console.api.errors import ApiError, invalid
 from iq_console.api.generation import Wanted
+from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.knobs import Knobs, bad_grammar
 from iq_console.api.prompts.pictures import Album, Tokenized, unmarked
-from iq_console.api.schemas import check_schema
+from iq_console.api.schemas import checked_schema, schema_instruction
 from iq_console.api.threads import conversation_of
 from scheduler.errors import ContextError, RequestError
 from scheduler.models.chat.enforcing import answer_grammar
@@ -38,7 +39,7 @@ _PREDICTED_CHARS_A_TOKEN = 6
 class Function(Struct):
     name: Annotated[str, Meta(min_length=1, max_length=128)]
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: JsonObject | None = None
     strict: bool | None = None
 
 
@@ -55,12 +56,14 @@ class Names(NamedTuple):
 class Chat:
     names: Names
     messages: Sequence[Message]
-    album: Album  # of the images that the messages mark
+    attachments: Attachments
+    album: Album = field(default_factory=lambda: Album(""))  # `prepared` gives it the images.
     tools: Sequence[Function] = ()
     allowed: Collection[str] | None = None  # the tools that may be called, unless all may
     forced: bool = False  # one must be
     several: bool = True
     schema: Schema | None = None
+    strict_schema: bool = False  # It is refused, and not relaxed, if a grammar cannot hold it.
     effort: str | None = None
     budget_tokens: int | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -96,16 +99,18 @@ def _chars(message: Message) -> int:
 
 
 def listing_for(chat: Chat, name: object, catalog: Catalog) -> Listing:
-    return catalog.find(name, able=lambda codec: codec.sees or not chat.album)
+    return catalog.find(name, able=lambda codec: codec.sees or not chat.attachments.has_images)
 
 
 def write(chat: Chat, listing: Listing) -> Written:
-    chat.album.check_seen_by(listing)
+    """Write the prompt of a chat that has been `prepared`."""
     messages, codec = list(chat.messages), listing.codec
     if codec.card.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": codec.card.system})
     first = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
     messages[first:first] = codec.card.messages if chat.opens else ()
+    if chat.schema and (instruction := schema_instruction(chat.schema)):
+        messages.insert(first, {"role": "system", "content": instruction})
     # The model is shown every tool when a grammar confines it, so that the prompt's start stays.
     described = [
         {
@@ -127,13 +132,19 @@ def write(chat: Chat, listing: Listing) -> Written:
         raise RequestError(str(error), chat.names.messages) from None
 
 
-def tokens_of(
+def _tokens_of(
     chat: Chat, listing: Listing, caller: Caller, cap: int | None = None
 ) -> tuple[Written, Tokenized]:
     if chat.truncates:
         chat = _truncated(dataclasses.replace(chat, truncates=False), listing, caller, cap)
     written = write(chat, listing)
     return written, chat.album.prompt(written.spans, listing, caller.cache_scope)
+
+
+def count_tokens(chat: Chat, knobs: Knobs, catalog: Catalog, caller: Caller) -> int:
+    """Count the prompt that the same request would be answered from."""
+    listing = listing_for(chat, knobs.model, catalog)
+    return len(_tokens_of(prepared(chat, knobs, listing), listing, caller, knobs.cap)[1].tokens)
 
 
 def _truncated(chat: Chat, listing: Listing, caller: Caller, cap: int | None) -> Chat:
@@ -159,7 +170,7 @@ def _truncated(chat: Chat, listing: Listing, caller: Caller, cap: int | None) ->
 
     def fits(cut: int) -> bool:
         try:
-            return len(tokens_of(from_on(cut), listing, caller)[1].tokens) <= room
+            return len(_tokens_of(from_on(cut), listing, caller)[1].tokens) <= room
         except ContextError:
             return False
 
@@ -171,10 +182,18 @@ def _truncated(chat: Chat, listing: Listing, caller: Caller, cap: int | None) ->
     return from_on(next(cuts, starts[-1]))
 
 
-def _checked(chat: Chat, knobs: Knobs) -> Chat:
-    """With `json_schema` as its schema, and ready for a `grammar`."""
-    for tool in chat.tools:
-        check_schema(tool.parameters or {}, "tools")
+def _checked_tool(tool: Function) -> Function:
+    if tool.parameters is None:
+        return tool
+    return replace(tool, parameters=checked_schema(tool.parameters, "tools"))
+
+
+def prepared(chat: Chat, knobs: Knobs, listing: Listing) -> Chat:
+    """Check a chat, resolve its attachments, and apply the request's `json_schema` or `grammar`."""
+    messages, album = chat.attachments.resolve(chat.messages, listing)
+    album.check_seen_by(listing)
+    tools = list(map(_checked_tool, chat.tools))
+    chat = dataclasses.replace(chat, messages=messages, album=album, tools=tools)
     if {*(chat.allowed or ())} - {tool.name for tool in chat.tools} or (
         chat.forced and not chat.callable
     ):
@@ -183,14 +202,15 @@ def _checked(chat: Chat, knobs: Knobs) -> Chat:
     if knobs.json_schema and chat.schema is None:
         names = chat.names._replace(schema="json_schema")
         chat = dataclasses.replace(chat, schema=knobs.json_schema, names=names)
-    check_schema(chat.schema or {}, chat.names.schema)
+    if chat.schema is not None:
+        chat = dataclasses.replace(chat, schema=checked_schema(chat.schema, chat.names.schema))
     if not knobs.grammar:
         return dataclasses.replace(chat, schema=None) if chat.forced else chat
     if chat.callable or chat.schema is not None:
         raise invalid("grammar", "it cannot stand beside tools or a schema")
     # It holds from the first token, so the prompt must be past any thought.
-    begun = _ending(chat) is Ending.CONTINUES
-    messages = chat.messages if begun else [*chat.messages, {"role": "assistant", "content": ""}]
+    if _ending(chat) is not Ending.CONTINUES:
+        messages.append({"role": "assistant", "content": ""})
     return dataclasses.replace(chat, messages=messages, ending=Ending.CONTINUES)
 
 
@@ -201,11 +221,12 @@ def _prediction(chat: Chat, listing: Listing) -> Sequence[int]:
 
 
 def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Wanted:
-    conversation = conversation_of(chat.messages, knobs.prompt_cache_key)
-    chat, codec = _checked(chat, knobs), listing.codec
-    written, (tokens, pictures, image_tokens) = tokens_of(chat, listing, caller, knobs.cap)
+    sent = len(chat.messages)
+    chat, codec = prepared(chat, knobs, listing), listing.codec
+    conversation = conversation_of(chat.messages[:sent], knobs.prompt_cache_key)
+    written, (tokens, pictures, image_tokens) = _tokens_of(chat, listing, caller, knobs.cap)
     closed = _NO_PARAMETERS | {"additionalProperties": False}
-    tools = {t.name: closed if t.parameters is None else t.parameters for t in chat.callable}
+    tools = {t.name: closed if t.parameters is None else dict(t.parameters) for t in chat.callable}
     strict = frozenset(tool.name for tool in chat.callable if tool.strict)
     structured = chat.forced or chat.schema is not None
     param = "tools" if chat.forced else chat.names.schema
@@ -215,7 +236,13 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
     if structured:
         try:
             lark = answer_grammar(
-                codec.chat, written.stage, chat.schema, tools, chat.several, strict
+                codec.chat,
+                written.stage,
+                chat.schema,
+                tools,
+                chat.several,
+                strict,
+                chat.strict_schema,
             )
         except RequestError as error:
             raise bad_grammar(param, error) from None
@@ -250,6 +277,7 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
         frozenset() if enforced else strict,
         one_call=not chat.several,
         echo=plain[-1]["content"] if repeats else "",
+        spells_controls=sampling.spells_controls,
     )
     id_prefix, prompt_param, _, call_prefix = chat.names
     return knobs.wanted(

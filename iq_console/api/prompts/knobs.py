@@ -1,27 +1,33 @@
-"""How long an answer may be and how it is sampled: OpenAI's fields, and llama-server's."""
+"""How long an answer may be and how it is sampled: the fields of OpenAI, llama-server, vLLM
+and SGLang."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from iq_console.api.answers import Expected
-from iq_console.api.bodies import MAX_ANSWERS
+from iq_console.api.bodies import MAX_ANSWERS, Refusal
 from iq_console.api.errors import ApiError, invalid, unsupported
 from iq_console.api.generation import Wanted
+from iq_console.api.prompts.peer_fields import UNSUPPORTED
+from iq_console.api.threads import key_of
 from scheduler.backends.engine import Codec
 from scheduler.errors import RequestError
 from scheduler.models.chat import gbnf
-from scheduler.task import PENALTY_WINDOW, SAMPLERS, Dry, Sampling, Task, sampler_order
+from scheduler.task import PENALTY_WINDOW, SAMPLERS, Caller, Dry, Sampling, Task, sampler_order
 
 Cap = Annotated[int, Meta(ge=-2)]  # below 0 is no limit
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Modest = Annotated[float, Meta(ge=0, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepeatPenalty = Annotated[float, Meta(ge=0.01, le=10)]
+Length = Annotated[int, Meta(ge=0, le=1 << 30)]
 Reach = Annotated[int, Meta(ge=-1)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Short = Annotated[str, Meta(max_length=256)]
@@ -30,7 +36,8 @@ Breakers = Annotated[list[Annotated[str, Meta(max_length=40)]], Meta(max_length=
 
 _MAX_BIASES = 1024
 _BAN = -1000.0  # finite, so that a request that bans every token still gets one
-_LETTERS = dict(zip("dskypmxtaei", (*SAMPLERS, "adaptive_p", "penalties", "infill"), strict=True))
+_KNOWN_SAMPLERS = (*SAMPLERS, "adaptive_p", "penalties", "infill", "tfs_z")
+_LETTERS = dict(zip("dskypmxtaeif", _KNOWN_SAMPLERS, strict=True))
 _AS_NAMED = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "top_n_sigma", "min_keep"),
     *("repeat_penalty", "frequency_penalty", "presence_penalty"),
@@ -40,6 +47,8 @@ _AS_NAMED = (
 
 
 class Knobs(Struct, kw_only=True):
+    refusals: ClassVar[dict[str, Refusal]] = UNSUPPORTED
+
     model: Any = ""
     stream: bool = False
     n: Annotated[int, Meta(ge=1, le=MAX_ANSWERS)] = 1
@@ -48,11 +57,21 @@ class Knobs(Struct, kw_only=True):
     max_completion_tokens: Cap | None = None
     max_output_tokens: Cap | None = None
     n_predict: Cap | None = None
+    max_new_tokens: Cap | None = None
+    min_tokens: Length = 0
+    min_new_tokens: Length = 0
+    best_of: int = 1
     stop: Short | Stops | None = None
+    stop_sequences: Stops | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=_MAX_BIASES)] = []
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
     ignore_eos: bool = False
     n_indent: Annotated[int, Meta(ge=0, le=1 << 20)] = 0
     t_max_predict_ms: Annotated[float, Meta(le=1e12)] = 0.0
     seed: int | None = None
+    sampling_seed: int | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Fraction | None = None
     top_k: Reach | None = None
@@ -62,7 +81,9 @@ class Knobs(Struct, kw_only=True):
     min_keep: Annotated[int, Meta(ge=0)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=10)] | None = None
+    repeat_penalty: RepeatPenalty | None = None
+    repetition_penalty: RepeatPenalty | None = None
+    penalize_newline: bool = True
     repeat_last_n: Reach | None = None
     dynatemp_range: Modest | None = None
     dynatemp_exponent: Modest | None = None
@@ -90,11 +111,19 @@ class Knobs(Struct, kw_only=True):
     json_schema: Any = None
     lora: Any = None
     cache_prompt: bool | int = True
+    cache_salt: str = ""
     prompt_cache_key: Any = None
     service_tier: Any = None
 
     def __post_init__(self) -> None:
         self.n = self.n_cmpl or self.n
+        self.stop = self.stop_sequences or self.stop
+        self.min_tokens = self.min_tokens or self.min_new_tokens
+        self.seed = self.sampling_seed if self.seed is None else self.seed
+        if self.repeat_penalty is None and self.repetition_penalty not in (None, 1):
+            # vLLM's looks at the whole prompt and answer, and llama.cpp's at a short window.
+            self.repeat_last_n = -1 if self.repeat_last_n is None else self.repeat_last_n
+        self.repeat_penalty = self.repeat_penalty or self.repetition_penalty
         if not isinstance(self.json_schema, dict | None):
             if self.json_schema:
                 raise invalid("json_schema", "it must be an object")
@@ -103,17 +132,27 @@ class Knobs(Struct, kw_only=True):
     @property
     def _caps(self) -> list[int]:
         caps = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
-        return [cap for cap in caps if cap is not None]
+        return [cap for cap in (*caps, self.max_new_tokens) if cap is not None]
 
     @property
     def cap(self) -> int | None:
         return next((cap for cap in self._caps if cap >= 0), None)
 
-    def sampling(self, codec: Codec, top_logprobs: int | None) -> Sampling:
-        """What the request leaves out is as the model's makers set it."""
+    def _check(self, codec: Codec) -> None:
         adapters = self.lora if isinstance(self.lora, list) else [self.lora] * bool(self.lora)
         if any(not isinstance(one, dict) or one.get("scale") for one in adapters):
             raise unsupported("lora", "merge the adapter into a GGUF, and serve that.")
+        if self.best_of > self.n:
+            raise unsupported("best_of", "ask for `n` answers and choose among them.")
+        if self.cap is not None and self.min_tokens > self.cap:
+            raise invalid("min_tokens", f"it is over the answer's limit of {self.cap} tokens")
+        if not self.penalize_newline and self.repeat_penalty not in (None, 1):
+            raise unsupported("penalize_newline", "`repeat_penalty` applies to every token.")
+        check_tokens(self.stop_token_ids, codec, "stop_token_ids")
+
+    def sampling(self, codec: Codec, top_logprobs: int | None) -> Sampling:
+        """What the request leaves out is as the model's makers set it."""
+        self._check(codec)
         given = {name: value for name in _AS_NAMED if (value := getattr(self, name)) is not None}
         given |= {name: max(0, given[name]) for name in ("temperature", "top_k") if name in given}
         given |= {"mirostat": int(self.mirostat)} if self.mirostat is not None else {}
@@ -132,6 +171,10 @@ class Knobs(Struct, kw_only=True):
             **given,
             logit_bias=self._biases(codec),
             dry=self._dry(),
+            stop_tokens=tuple(self.stop_token_ids),
+            include_stop=self.include_stop_str_in_output or self.no_stop_trim,
+            min_tokens=self.min_tokens,
+            spells_controls=not self.skip_special_tokens,
             ignore_eos=self.ignore_eos,
             min_indent=self.n_indent,
             last_line_s=max(0.0, self.t_max_predict_ms / 1000),
@@ -142,7 +185,10 @@ class Knobs(Struct, kw_only=True):
         if isinstance(names, str):
             lettered = {*names} <= _LETTERS.keys() and names not in SAMPLERS
             names = [_LETTERS[letter] for letter in names] if lettered else names.split(";")
-        order = sampler_order(names)
+        order = tuple(dict.fromkeys(sampler_order(names)))
+        if unknown := [name for name in order if name not in _KNOWN_SAMPLERS]:
+            known = ", ".join(SAMPLERS)
+            raise invalid("samplers", f"there is none named {unknown[0]!r}. Choose among: {known}")
         if "adaptive_p" in order and self.adaptive_target >= 0:
             raise unsupported("adaptive_target", "use `min_p` and `temperature`.")
         return order
@@ -185,17 +231,29 @@ class Knobs(Struct, kw_only=True):
             ]
             given = list(zip(names, given.values(), strict=True))
         for name, bias in given:
-            for token in [name] if isinstance(name, int) else codec.encode_part(name, False):
-                if not 0 <= token < len(codec.pieces):
-                    raise invalid("logit_bias", f"a token is outside 0 to {len(codec.pieces) - 1}")
+            tokens = [name] if isinstance(name, int) else codec.encode_part(name, False)
+            check_tokens(tokens, codec, "logit_bias")
+            for token in tokens:
                 biases[token] = _BAN if bias is False else max(_BAN, min(float(bias), -_BAN))
         return biases
+
+    def _scoped(self, caller: Caller) -> Caller:
+        """A salt divides the caller's own cache further, so it can never reach another's."""
+        if not self.cache_prompt or caller.cache_scope is None:
+            return replace(caller, cache_scope=None)
+        if not self.cache_salt:
+            return caller
+        return replace(caller, cache_scope=f"{caller.cache_scope}\0{key_of(self.cache_salt)}")
 
     def wanted(
         self, tasks: list[Task], codec: Codec, expected: Expected, grammar_param: str, **more: Any
     ) -> Wanted:
         """Each task once for each of `n`. Seeded answers must not all be the same."""
         sampling = tasks[0].sampling
+        asks_infill = self.samplers is not None and "infill" in sampling.order
+        if asks_infill and not (codec.fim and sampling.is_free_to_end):
+            why = "`infill` needs a model for fill-in-the-middle, and no grammar or least length."
+            raise unsupported("samplers", why)
         try:
             held = codec.prepare(sampling)
         except RequestError as error:
@@ -210,7 +268,7 @@ class Knobs(Struct, kw_only=True):
                 sampling=replace(sampling, seed=seed),
                 max_tokens=1 if silent else cap,
                 streams=self.stream,
-                caller=task.caller if self.cache_prompt else replace(task.caller, cache_scope=None),
+                caller=self._scoped(task.caller),
             )
             for task in tasks
             for seed in seeds
@@ -224,6 +282,11 @@ class Knobs(Struct, kw_only=True):
             service_class="batch" if self.service_tier in ("flex", "batch") else "",
             **more,
         )
+
+
+def check_tokens(tokens: Sequence[int], codec: Codec, param: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < len(codec.pieces):
+        raise invalid(param, f"it has a token outside 0 to {len(codec.pieces) - 1}")
 
 
 def bad_grammar(param: str, error: RequestError) -> ApiError:

@@ -14,9 +14,9 @@ from iq_console.api.answers import Expected
 from iq_console.api.bodies import MAX_ANSWERS, refuse_if_vast
 from iq_console.api.errors import invalid, unsupported
 from iq_console.api.generation import Wanted
-from iq_console.api.prompts.knobs import Knobs, bad_grammar
+from iq_console.api.prompts.knobs import Knobs, bad_grammar, check_tokens
 from iq_console.api.prompts.pictures import MEDIA, Album
-from iq_console.api.schemas import check_schema
+from iq_console.api.schemas import checked_schema
 from iq_console.api.threads import key_of
 from scheduler.backends.engine import Codec, Fim
 from scheduler.errors import RequestError
@@ -35,11 +35,6 @@ class Raw(NamedTuple):
     tokens: Sequence[int]
     pictures: tuple[Attachment, ...] = ()
     image_tokens: int = 0
-
-
-def check_tokens(tokens: Sequence[int], codec: Codec, param: str) -> None:
-    if tokens and not 0 <= min(tokens) <= max(tokens) < len(codec.pieces):
-        raise invalid(param, f"it has a token outside 0 to {len(codec.pieces) - 1}")
 
 
 def text_of(tokens: Sequence[int], pieces: Sequence[bytes]) -> str:
@@ -61,7 +56,9 @@ def _size(given: Mixed) -> int:
     return len(given) if isinstance(given, str) else sum(len(str(item)) for item in given)
 
 
-def raw_prompts(prompts: Sequence[Mixed], n: int, listing: Listing) -> list[Raw]:
+def raw_prompts(
+    prompts: Sequence[Mixed], n: int, listing: Listing, adds_start: bool = True
+) -> list[Raw]:
     """Their writer does the templating, so a control token's spelling is that token."""
     if not 0 < len(prompts) * n <= MAX_ANSWERS:
         raise invalid("prompt", f"prompts times `n` must be from 1 to {MAX_ANSWERS}")
@@ -69,7 +66,8 @@ def raw_prompts(prompts: Sequence[Mixed], n: int, listing: Listing) -> list[Raw]
     for prompt in prompts:
         refuse_if_vast(_size(prompt), listing.context_tokens, "prompt")
         if isinstance(prompt, str):
-            made.append(Raw(prompt, codec.encode(prompt)))
+            tokens = codec.encode(prompt) if adds_start else encoded(prompt, codec, "prompt")
+            made.append(Raw(prompt, tokens))
         else:
             opening = prompt[0] if prompt and isinstance(prompt[0], str) else None
             tokens = [] if opening is None else codec.encode(opening)
@@ -153,9 +151,9 @@ def raw_wanted(
     schema_param: str = "json_schema",
 ) -> Wanted:
     if knobs.json_schema is not None and not knobs.grammar:
-        check_schema(knobs.json_schema, schema_param)
+        schema = checked_schema(knobs.json_schema, schema_param)
         try:
-            sampling = replace(sampling, grammar=json_grammar(knobs.json_schema))
+            sampling = replace(sampling, grammar=json_grammar(schema))
         except RequestError as error:
             raise bad_grammar(schema_param, error) from None
     tasks = [

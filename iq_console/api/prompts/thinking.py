@@ -13,6 +13,15 @@ _OFF = ("none", "off", "disable", "disabled", "false")
 BudgetTokens = Annotated[int, Meta(ge=-1)]  # -1 is no limit
 
 
+def thought_text(given: Any) -> str:
+    """The text of a past thought, which a client may keep as a string or as a list of parts."""
+    if isinstance(given, list):
+        return "".join(map(thought_text, given))
+    if isinstance(given, dict):
+        return thought_text(given.get("text") or given.get("thinking"))
+    return given if isinstance(given, str) else ""
+
+
 class Thinking(Knobs, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Any = None

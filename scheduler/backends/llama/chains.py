@@ -16,6 +16,8 @@ _GREEDY_BELOW = 1e-3  # a lower temperature overflows the logits
 _RANDOM_SEED = 0xFFFFFFFF
 _MIROSTAT_TOKENS = 100
 _ROUNDING = 1e-3
+_INFILL_TOKENS = 100  # That sampler compares every pair of its candidates.
+_LEAST_XTC_THRESHOLD = 1e-30  # At 0, XTC would pick a token that `logit_bias` bans.
 
 
 def repeat_window(sampling: Sampling) -> int:
@@ -57,7 +59,8 @@ def stages_of(sampling: Sampling, codec: LlamaCodec, prompt: Sequence[int]) -> l
         "temperature": partial(llama.llama_sampler_init_temp, sampling.temperature),
     }
     if sampling.xtc_probability:
-        xtc = (sampling.xtc_probability, sampling.xtc_threshold, keep, seed)
+        threshold = max(sampling.xtc_threshold, _LEAST_XTC_THRESHOLD)
+        xtc = (sampling.xtc_probability, threshold, keep, seed)
         makers["xtc"] = partial(llama.llama_sampler_init_xtc, *xtc)
     if sampling.typical_p < 1:
         makers["typ_p"] = partial(llama.llama_sampler_init_typical, sampling.typical_p, keep)
@@ -67,7 +70,11 @@ def stages_of(sampling: Sampling, codec: LlamaCodec, prompt: Sequence[int]) -> l
         if sampling.dynatemp_range:
             span = (sampling.temperature, sampling.dynatemp_range, sampling.dynatemp_exponent)
             makers["temperature"] = partial(llama.llama_sampler_init_temp_ext, *span)
-        stages += [makers[name]() for name in sampling.order if name in makers]
+        for name in sampling.order:
+            if name in makers:
+                stages.append(makers[name]())
+            elif name == "infill" and codec.fim and sampling.is_free_to_end:
+                stages += [llama.llama_sampler_init_top_k(_INFILL_TOKENS), codec.infill_sampler()]
         return [*stages, llama.llama_sampler_init_dist(seed)]
     target = (seed, sampling.mirostat_tau, sampling.mirostat_eta)
     return [
@@ -90,6 +97,7 @@ def first_cut(sampling: Sampling, vocabulary: int) -> Cut | None:
         "top_p": sampling.top_p < 1,
         "min_p": sampling.min_p > 0,
         "temperature": True,
+        "infill": True,
         "xtc": sampling.xtc_probability > 0,
         "typ_p": sampling.typical_p < 1,
         "top_n_sigma": sampling.top_n_sigma > 0,

@@ -204,6 +204,9 @@ class LlamaCodec:
             weakref.finalize(compiled, llama.llama_sampler_free, made).atexit = False
         return compiled
 
+    def infill_sampler(self) -> Any:
+        return llama.llama_sampler_init_infill(self._vocab)
+
     def compile(self, lark: str) -> Compiled:
         """llguidance reports a bad grammar as an error, where llama.cpp's sampler can abort."""
         if (compiled := self._compiled.get(lark)) is None:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from scheduler.models.chat.schemas import Schema, Schemas, properties
 
-_ONE = ("items", "additionalProperties", "propertyNames", "not", "contains", "if", "then", "else")
-_SEVERAL = ("anyOf", "oneOf", "allOf", "prefixItems")
+_ONE = (
+    *("items", "additionalItems", "contains", "additionalProperties", "propertyNames"),
+    *("not", "if", "then", "else"),
+)
+_SEVERAL = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _BEYOND_A_GRAMMAR = (
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
     *("propertyNames", "patternProperties", "minProperties", "maxProperties"),
-    *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    *("not", "if", "then", "else"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+    *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
 )
-_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_LARGEST_BOUND = 1e18  # Generators write a type's whole range, which is beyond a grammar.
 _MOST_INLINED = 500
 _SHOWN = ("type", "description", "title", "default", "nullable", "required")
 
@@ -27,13 +31,33 @@ _SHOWN = ("type", "description", "title", "default", "nullable", "required")
 def _each_inside(schema: Schema, change: Callable[[Any], Any]) -> Schema:
     out = dict(schema)
     for word, value in schema.items():
-        if word in _ONE:
-            out[word] = change(value)
-        elif word in _SEVERAL and isinstance(value, list):
+        if word in _SEVERAL and isinstance(value, list):
             out[word] = [change(item) for item in value]
+        elif word in _ONE:
+            out[word] = change(value)
         elif word in _NAMED and isinstance(value, dict):
             out[word] = {name: change(item) for name, item in value.items()}
     return out
+
+
+def normalized(schema: Any) -> Any:
+    """Undo what some encoders do: PHP writes an empty object as [], and Go an unset key as null."""
+    if not isinstance(schema, dict):
+        return {} if schema == [] else schema
+    present: Schema = {
+        word: {} if value == [] and word in (*_ONE, *_NAMED) else value
+        for word, value in schema.items()
+        if value is not None or word in ("const", "default")
+    }
+    return _each_inside(present, normalized)
+
+
+@lru_cache(256)
+def _is_regular(pattern: str) -> bool:
+    from llguidance import LLMatcher
+
+    schema = json.dumps({"type": "string", "pattern": pattern})
+    return not LLMatcher.validate_grammar(f"start: %json {schema}")
 
 
 def for_grammar(schema: Any, strict: bool) -> Any:
@@ -45,12 +69,17 @@ def for_grammar(schema: Any, strict: bool) -> Any:
         out.pop("format", None)
     if out.get("propertyNames") == {"type": "string"}:
         del out["propertyNames"]
+    if out.get("uniqueItems") is False:
+        del out["uniqueItems"]
     if strict:
         return out
     if "patternProperties" in out:
         out.pop("additionalProperties", None)
-    if _NOT_REGULAR.search(str(out.get("pattern", ""))):
+    if "pattern" in out and not _is_regular(str(out["pattern"])):
         del out["pattern"]
+    for word in _BOUNDS:
+        if isinstance(out.get(word), int | float) and abs(out[word]) > _LARGEST_BOUND:
+            del out[word]
     if "oneOf" in out:
         out.setdefault("anyOf", out.pop("oneOf"))
     return {word: value for word, value in out.items() if word not in _BEYOND_A_GRAMMAR}

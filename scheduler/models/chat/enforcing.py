@@ -19,7 +19,7 @@ _GAP = r"/\n{1,2}/?"
 def json_grammar(schema: Schema) -> str:
     """For a raw prompt, whose answer has no thought."""
     grammar = Grammar(Marks())
-    return grammar.lark(grammar.json(for_grammar(schema, strict=True)))
+    return grammar.lark(grammar.json(for_grammar(schema, strict=False)))
 
 
 def answer_grammar(
@@ -29,10 +29,12 @@ def answer_grammar(
     tools: Mapping[str, Schema],
     several: bool,
     strict: Collection[str] = (),
+    strict_schema: bool = False,
 ) -> str:
     """The answer is JSON of `schema`, or calls of `tools`: one, unless `several`.
 
-    What a grammar cannot hold of a tool's schema is let go, unless the tool is among the `strict`.
+    What a grammar cannot hold is let go, except of the tools that are `strict`, and of a
+    `strict_schema`.
     """
     family, grammar = chat.family, Grammar(chat.marks)
     thought = NOTHING
@@ -54,7 +56,7 @@ def answer_grammar(
         opener = NOTHING if stage is Stage.ANSWERING else grammar.form(family.answer.open)
         opened, closed = f"({opener})?", f"({opener} {grammar.form(family.answer.close)})?"
     choices = (
-        [] if schema is None else [f"{opened} {grammar.json(for_grammar(schema, strict=True))}"]
+        [] if schema is None else [f"{opened} {grammar.json(for_grammar(schema, strict_schema))}"]
     )
     # A header may name its channel first, or its tool.
     for calls in family.calls[: None if family.channels else 1] if tools else ():

@@ -217,8 +217,10 @@ class ChatFormat:
             return Stage.ANSWERING
         return Stage.THOUGHT if ending.endswith(family.thought.close) else Stage.OPEN
 
-    def reader(self, tools: Mapping[str, Schema], stage: Stage) -> Reader:
-        return Reader(self.family, self.marks, tools, stage, self._spaced)
+    def reader(
+        self, tools: Mapping[str, Schema], stage: Stage, spells_controls: bool = False
+    ) -> Reader:
+        return Reader(self.family, self.marks, tools, stage, self._spaced, spells_controls)
 
     def call_tokens(self) -> list[int]:
         """Those that begin a call, and nothing else."""

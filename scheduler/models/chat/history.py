@@ -54,7 +54,7 @@ def _arguments(given: Any) -> dict[str, Any]:
         value = given.strip() or None
     if isinstance(value, dict) and _is_shallow(value):
         return value
-    return {} if value is None else {"unparsed_arguments": given}
+    return {} if value in (None, []) else {"unparsed_arguments": given}
 
 
 def _assistant(message: Message, text: str, thought: Pair) -> Turn:

@@ -15,7 +15,7 @@ from scheduler.models.chat.schemas import ANYTHING, Schema, Schemas, properties
 _UNENFORCED = {
     "object": (
         *("patternProperties", "propertyNames", "minProperties", "maxProperties", "enum"),
-        *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+        *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
     ),
     "array": ("prefixItems", "uniqueItems", "contains", "unevaluatedItems", "enum"),
     "": ("allOf", "not", "if", "$dynamicRef"),

@@ -32,7 +32,13 @@ class Reader:
     """However the text is cut into pieces, the parts add up to the same."""
 
     def __init__(
-        self, family: Family, marks: Marks, tools: Mapping[str, Schema], stage: Stage, spaced: bool
+        self,
+        family: Family,
+        marks: Marks,
+        tools: Mapping[str, Schema],
+        stage: Stage,
+        spaced: bool,
+        spells_controls: bool,
     ) -> None:
         self.thinking = stage is Stage.THINKING
         # These are positions in all that has been fed. Before `settled`, whatever lies in none of
@@ -40,6 +46,7 @@ class Reader:
         self.text_spans: list[range] = []
         self.settled = self._text_end = 0
         self._family, self._marks = family, marks
+        self._unmarked = marks.spelled if spells_controls else marks.plain
         self._cursor = Cursor(marks)
         self._calls = CallReader(self._cursor, tools, self._add)
         self._drafts = CallReader(self._cursor, tools, lambda _: None)
@@ -96,7 +103,7 @@ class Reader:
     def _say(self, kind: Kind, text: str, hold_space: bool = True) -> None:
         if kind == "content":
             self._extend_text_span(text, hold_space)
-        text = self._space + self._marks.plain(text)
+        text = self._space + self._unmarked(text)
         if self._after_markup:
             text = text.lstrip()
             self._after_markup = not text

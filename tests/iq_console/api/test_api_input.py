@@ -32,9 +32,8 @@ def test_a_templates_refusal_is_passed_on(server, client, monkeypatch):
 
 
 def with_schema(schema):
-    return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
-    }
+    named = {"name": "x", "schema": schema, "strict": True}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, convert, decode
+from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, JsonObject, convert, decode
 from iq_console.api.dialect import Json
 from iq_console.api.errors import invalid, unsupported
+from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.chat import Chat, Function, Names, past_call
-from iq_console.api.prompts.knobs import Knobs, Stops
-from iq_console.api.prompts.pictures import Album
+from iq_console.api.prompts.knobs import Knobs
+from iq_console.api.prompts.thinking import thought_text
 from iq_console.api.threads import without_boilerplate
 from scheduler.models.chat.family import EFFORTS
 from scheduler.models.chat.history import joined
@@ -28,7 +29,7 @@ _REFUSED = {
 class _Block(Struct):
     type: str
     text: str = ""
-    thinking: str = ""
+    thinking: Any = None
     id: str = ""
     name: str = ""
     input: Any = None
@@ -49,7 +50,7 @@ class _Tool(Struct):
     name: Annotated[str, Meta(min_length=1, max_length=128)] = "unnamed"
     type: str | None = None
     description: str | None = None
-    input_schema: dict[str, Any] | None = None
+    input_schema: JsonObject | None = None
     strict: bool | None = None
 
 
@@ -66,7 +67,7 @@ class _Thinking(Struct):
 
 class _Format(Struct):
     type: Literal["json_schema"]
-    schema: dict[str, Any]
+    schema: JsonObject
 
 
 class _Output(Struct):
@@ -77,7 +78,6 @@ class _Output(Struct):
 class MessagesBody(Knobs, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[_Block] = ""
-    stop_sequences: Stops | None = None
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
     thinking: _Thinking = field(default_factory=_Thinking)
@@ -100,49 +100,53 @@ def _blocks(content: Any) -> Sequence[_Block]:
     return [b if isinstance(b, _Block) else convert(b, _Block, "messages") for b in content]
 
 
-def _text(block: _Block, album: Album) -> str:
+def _text(block: _Block, attachments: Attachments) -> str:
     source = block.source if isinstance(block.source, dict) else {}
     if block.type == "text":
         return block.text
-    if block.type == "image":
-        return album.add(source.get("data") or source.get("url"))
+    if block.type == "image" and source.get("type") != "file":
+        return attachments.add_image(source.get("data") or source.get("url"))
     if block.type == "tool_reference":
         return f"The tool {block.tool_name} can be called."
     if block.type == "search_result":
-        return joined(block.title or "", _all_text(block.content, album))
+        return joined(block.title or "", _all_text(block.content, attachments))
     if block.type == "document" and source.get("type") in ("text", "content"):
         return joined(
-            block.title or "", _all_text(source.get("data") or source.get("content"), album)
+            block.title or "", _all_text(source.get("data") or source.get("content"), attachments)
         )
+    if block.type in ("image", "document", "container_upload"):
+        return attachments.add_file(block.type, block.title)
     raise unsupported("messages", f"a block of type {block.type[:40]!r}. Send text or images.")
 
 
-def _all_text(content: Any, album: Album) -> str:
-    return joined(*(_text(block, album) for block in _blocks(content)))
+def _all_text(content: Any, attachments: Attachments) -> str:
+    return joined(*(_text(block, attachments) for block in _blocks(content)))
 
 
-def _system(content: Any, album: Album) -> Iterator[Json]:
-    if text := joined(*(without_boilerplate(_text(block, album)) for block in _blocks(content))):
+def _system(content: Any, attachments: Attachments) -> Iterator[Json]:
+    if text := joined(
+        *(without_boilerplate(_text(block, attachments)) for block in _blocks(content))
+    ):
         yield {"role": "system", "content": text}
 
 
-def _user(blocks: Sequence[_Block], album: Album) -> Iterator[Json]:
+def _user(blocks: Sequence[_Block], attachments: Attachments) -> Iterator[Json]:
     """The results come first, as they must follow their calls."""
     for block in blocks:
         if block.type == "tool_result":
-            text = _all_text(block.content, album)
+            text = _all_text(block.content, attachments)
             text = f"Error: {text}" if block.is_error and "error" not in text[:40].lower() else text
             yield {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
     if rest := [block for block in blocks if block.type != "tool_result"]:
-        yield {"role": "user", "content": _all_text(rest, album)}
+        yield {"role": "user", "content": _all_text(rest, attachments)}
 
 
-def _assistant(blocks: Sequence[_Block], album: Album) -> Iterator[Json]:
+def _assistant(blocks: Sequence[_Block], attachments: Attachments) -> Iterator[Json]:
     others = ("thinking", "redacted_thinking", "tool_use")
     yield {
         "role": "assistant",
-        "content": _all_text([block for block in blocks if block.type not in others], album),
-        "reasoning_content": joined(*(block.thinking for block in blocks)),
+        "content": _all_text([block for block in blocks if block.type not in others], attachments),
+        "reasoning_content": joined(*(thought_text(block.thinking) for block in blocks)),
         "tool_calls": [past_call(b.id, b.name, b.input) for b in blocks if b.type == "tool_use"],
     }
 
@@ -155,13 +159,17 @@ def _function(tool: _Tool) -> Function:
 
 def read_messages(raw: bytearray) -> tuple[MessagesBody, Chat]:
     body = decode(raw, MessagesBody, _REFUSED)
-    body.n, body.stop = 1, body.stop_sequences or body.stop
-    album = Album(_NAMES.messages)
-    messages = list(_system(body.system, album))
+    body.n = 1
+    attachments = Attachments(_NAMES.messages)
+    messages = list(_system(body.system, attachments))
     readers = {"system": _system, "user": _user, "assistant": _assistant}
     for role, run in groupby(body.messages, lambda message: message.role):  # a run is one turn
-        blocks = [block for message in run for block in _blocks(message.content)]
-        messages += readers[role](blocks, album)
+        turn = list(run)
+        blocks = [block for message in turn for block in _blocks(message.content)]
+        messages += readers[role](blocks, attachments)
+        # A client may keep a message that was refused, and send the user's next one after it.
+        if len(turn) > 1 and all(block.type == "text" for block in _blocks(turn[-1].content)):
+            attachments.mark_old()
     if not messages:
         raise invalid("messages", "they hold no text")
     choice, effort = body.tool_choice, body.output_config.effort
@@ -169,12 +177,13 @@ def read_messages(raw: bytearray) -> tuple[MessagesBody, Chat]:
     return body, Chat(
         names=_NAMES,
         messages=messages,
-        album=album,
+        attachments=attachments,
         tools=[_function(tool) for tool in body.tools],
         allowed={"none": [], "tool": [choice.name]}.get(choice.type),
         forced=choice.type in ("any", "tool"),
         several=choice.type != "tool" and not choice.disable_parallel_tool_use,
-        schema=form.schema if form else None,
+        schema=dict(form.schema) if form else None,
+        strict_schema=True,
         effort=(effort if effort in EFFORTS else None) if body.thinks else "none",
         budget_tokens=body.thinking.budget_tokens if body.thinks else 0,
         variables=body.chat_template_kwargs,

@@ -13,7 +13,7 @@ from iq_console.api.dialects.anthropic.blocks import read_messages
 from iq_console.api.dialects.anthropic.errors import refuse
 from iq_console.api.dialects.anthropic.message import MessageWording
 from iq_console.api.errors import json_response
-from iq_console.api.prompts.chat import chat_wanted, listing_for, tokens_of
+from iq_console.api.prompts.chat import chat_wanted, count_tokens, listing_for
 from scheduler.serving.catalog import Listing
 
 
@@ -27,8 +27,8 @@ def _create(asked: Asked) -> Parsed:
 
 def _count(asked: Asked) -> Response:
     body, chat = read_messages(asked.body)
-    _, prompt = tokens_of(chat, listing_for(chat, body.model, asked.service.catalog), asked.caller)
-    return json_response({"input_tokens": len(prompt.tokens)})
+    tokens = count_tokens(chat, body, asked.service.catalog, asked.caller)
+    return json_response({"input_tokens": tokens})
 
 
 def _models(asked: Asked) -> Response:

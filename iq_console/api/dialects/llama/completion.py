@@ -43,6 +43,7 @@ _SETTINGS = (
 class _Body(Knobs, kw_only=True):
     temperature: Annotated[float, Meta(le=100)] | None = None
     n_probs: Annotated[int, Meta(ge=0, le=100)] = 0
+    logprobs: Annotated[int, Meta(ge=0, le=100)] | bool = 0  # It is another name for `n_probs`.
     post_sampling_probs: bool = False
     return_tokens: bool = False
     timings_per_token: bool = False
@@ -80,6 +81,7 @@ def _prompts(body: _Completion) -> list[Mixed]:
 
 
 def _parsed(prompts: Sequence[Raw], body: _Body, listing: Listing, asked: Asked) -> Parsed:
+    body.n_probs = body.n_probs or int(body.logprobs)
     sampling = body.sampling(listing.codec, body.n_probs or None)
     sampling = replace(sampling, post_sampling=bool(body.n_probs) and body.post_sampling_probs)
     wanted = raw_wanted(prompts, body, sampling, listing, asked.caller, "cmpl-")

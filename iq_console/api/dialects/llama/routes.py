@@ -16,9 +16,10 @@ from iq_console.api.dialects.llama.errors import refuse
 from iq_console.api.dialects.openai.conversation import read_chat
 from iq_console.api.errors import invalid, json_response
 from iq_console.api.intake import MAX_BODY_BYTES
-from iq_console.api.prompts.chat import listing_for, write
+from iq_console.api.prompts.chat import listing_for, prepared, write
+from iq_console.api.prompts.knobs import check_tokens
 from iq_console.api.prompts.pictures import MEDIA, unmarked
-from iq_console.api.prompts.raw import check_tokens, encoded, text_of
+from iq_console.api.prompts.raw import encoded, text_of
 from scheduler.models.chat.format import Ending
 from scheduler.serving.catalog import Listing
 
@@ -72,9 +73,11 @@ def _detokenize(asked: Asked) -> Response:
 
 def _apply_template(asked: Asked) -> Response:
     body, chat = read_chat(asked.body)
+    listing = listing_for(chat, body.model, asked.service.catalog)
+    chat = prepared(chat, body, listing)
     if body.add_generation_prompt is False and not body.continue_final_message:
         chat = dataclasses.replace(chat, ending=Ending.CLOSES)
-    written = write(chat, listing_for(chat, body.model, asked.service.catalog))
+    written = write(chat, listing)
     return json_response({"prompt": unmarked("".join(written.spans), MEDIA)})
 
 

@@ -13,17 +13,24 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.responses import Response
 
-from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, convert, decode, refuse_if_vast
+from iq_console.api.bodies import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    JsonObject,
+    convert,
+    decode,
+    refuse_if_vast,
+)
 from iq_console.api.dialect import Asked, Json, Parsed
 from iq_console.api.dialects.ollama.lines import ChatLines, GenerateLines, head
 from iq_console.api.errors import invalid, json_response, unsupported
 from iq_console.api.generation import Wanted
+from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.chat import Chat, Function, Names, chat_wanted, listing_for, past_call
-from iq_console.api.prompts.knobs import Knobs, TopLogprobs
-from iq_console.api.prompts.pictures import MEDIA, Album
+from iq_console.api.prompts.knobs import Knobs, TopLogprobs, check_tokens
+from iq_console.api.prompts.pictures import MEDIA
 from iq_console.api.prompts.raw import (
     Hole,
-    check_tokens,
     illustrated,
     infill,
     raw_prompts,
@@ -50,8 +57,8 @@ class _Options(Knobs, kw_only=True):
 class _Body(Struct, kw_only=True):
     model: Any = ""
     stream: bool = True
-    options: dict[str, Any] = {}
-    format: Literal["", "json"] | dict[str, Any] = ""
+    options: JsonObject = {}
+    format: Literal["", "json"] | JsonObject = ""
     think: bool | str | None = None
     truncate: bool = False
     logprobs: bool = False
@@ -64,21 +71,19 @@ class _Body(Struct, kw_only=True):
         return {"type": "object"} if self.format else None
 
     def knobs(self) -> Knobs:
-        off = {"repeat_penalty": 1.0} if self.options.get("repeat_penalty") == 0 else {}
-        options = convert(self.options | off, _Options, "options")
-        cap = (
-            -1
-            if options.num_predict is not None and options.num_predict < 1
-            else options.num_predict
-        )
-        return replace(options, n=1, n_cmpl=None, stream=self.stream, max_tokens=cap)
+        given = dict(self.options)
+        off = {"repeat_penalty": 1.0} if given.get("repeat_penalty") == 0 else {}
+        options = convert(given | off, _Options, "options")
+        if options.num_predict is not None:
+            options.max_tokens = options.num_predict if options.num_predict > 0 else -1
+        return replace(options, n=1, n_cmpl=None, stream=self.stream)
 
-    def chat(self, messages: list[Json], album: Album, **more: Any) -> Chat:
+    def chat(self, messages: list[Json], attachments: Attachments, **more: Any) -> Chat:
         off = self.think in (False, "false", "none")
         return Chat(
             names=more.pop("names", _NAMES),
             messages=messages,
-            album=album,
+            attachments=attachments,
             schema=self.schema,
             effort="none" if off else str(self.think) if self.think in EFFORTS else None,
             budget_tokens=0 if off else None,
@@ -94,7 +99,7 @@ class _Body(Struct, kw_only=True):
 
 class _FunctionCall(Struct):
     name: str
-    arguments: dict[str, Any] | str | None = None
+    arguments: JsonObject | str | None = None
 
 
 class _ToolCall(Struct):
@@ -131,14 +136,14 @@ class _GenerateBody(_Body, kw_only=True):
     images: list[Any] = []
 
 
-def _messages(given: list[_Message], album: Album) -> Iterator[Json]:
+def _messages(given: list[_Message], attachments: Attachments) -> Iterator[Json]:
     """A result may name only its tool, and then answers the first such call that has none."""
     unanswered: dict[str, list[str]] = {}
     for number, message in enumerate(given):
         role, text = message.role.lower(), message.content or ""
         if role not in ("system", "user", "assistant", "tool"):
             raise invalid("messages", f"{role[:40]!r} is no role")
-        text = "".join([*map(album.add, message.images or ()), text])
+        text = "".join([*map(attachments.add_image, message.images or ()), text])
         fields: Json = {
             "role": role,
             "content": without_boilerplate(text) if role == "system" else text,
@@ -158,12 +163,12 @@ def _messages(given: list[_Message], album: Album) -> Iterator[Json]:
 
 def chat(asked: Asked) -> Parsed | Response:
     body = decode(asked.body, _ChatBody)
-    catalog, album = asked.service.catalog, Album("images")
+    catalog, attachments = asked.service.catalog, Attachments("images")
     if not body.messages:
         nothing = {"message": {"role": "assistant", "content": ""}}
         return body.loaded(catalog.find(body.model, None), nothing)
     tools = [tool.function for tool in body.tools]
-    read = body.chat(list(_messages(body.messages, album)), album, tools=tools)
+    read = body.chat(list(_messages(body.messages, attachments)), attachments, tools=tools)
     listing = listing_for(read, body.model, catalog)
     return Parsed(chat_wanted(read, body.knobs(), listing, asked.caller), ChatLines)
 
@@ -199,11 +204,11 @@ def generate(asked: Asked) -> Parsed | Response:
         raise invalid("raw", "it cannot stand beside `system` or `context`")
     if not (body.raw or body.template or body.suffix):
         system = [{"role": "system", "content": body.system}] if body.system else []
-        album = Album("images")
-        text = "".join([*map(album.add, body.images), body.prompt])
+        attachments = Attachments("images")
+        text = "".join([*map(attachments.add_image, body.images), body.prompt])
         messages = [*system, {"role": "user", "content": text}]
         read = body.chat(
-            messages, album, names=_NAMES._replace(messages="prompt"), opens=not body.context
+            messages, attachments, names=_NAMES._replace(messages="prompt"), opens=not body.context
         )
         wanted = chat_wanted(read, knobs, listing, asked.caller)
         wanted = _after(body.context, body.truncate, wanted, listing) if body.context else wanted

@@ -13,7 +13,7 @@ from iq_console.api.dialects.openai.choices import Choices
 from iq_console.api.dialects.openai.conversation import ChatBody, read_chat
 from iq_console.api.errors import json_response
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.prompts.chat import chat_wanted, listing_for, tokens_of
+from iq_console.api.prompts.chat import chat_wanted, count_tokens, listing_for
 from scheduler.models.chat.parts import Arguments, CallStart
 
 
@@ -27,8 +27,8 @@ def create(asked: Asked) -> Parsed:
 
 def count(asked: Asked) -> Response:
     body, chat = read_chat(asked.body)
-    _, prompt = tokens_of(chat, listing_for(chat, body.model, asked.service.catalog), asked.caller)
-    return json_response({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
+    tokens = count_tokens(chat, body, asked.service.catalog, asked.caller)
+    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
 
 class _Chat(Choices):
@@ -36,7 +36,7 @@ class _Chat(Choices):
 
     def __init__(self, body: ChatBody, generation: Generation) -> None:
         super().__init__(body, generation)
-        self._logprobs = body.logprobs
+        self._logprobs = body.logprobs or bool(body.n_probs)
         self._begun: set[int] = set()
         self._calls: Counter[int] = Counter()
 

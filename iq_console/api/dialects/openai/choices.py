@@ -7,10 +7,12 @@ from typing import ClassVar
 
 from msgspec import Struct, field
 
+from iq_console.api.bodies import Refusal
 from iq_console.api.dialect import Json, Wording, sse
 from iq_console.api.dialects.openai.errors import error_body
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
+from iq_console.api.prompts.knobs import TopLogprobs
 from iq_console.api.prompts.thinking import Thinking
 
 
@@ -19,6 +21,11 @@ class _StreamOptions(Struct):
 
 
 class ChoicesBody(Thinking, kw_only=True):
+    refusals: ClassVar[dict[str, Refusal]] = Thinking.refusals | {
+        "post_sampling_probs": Refusal("use /completion.")
+    }
+
+    n_probs: TopLogprobs = 0  # It is llama-server's name for `top_logprobs`.
     stream_options: _StreamOptions = field(default_factory=_StreamOptions)
     timings_per_token: bool = False
 

@@ -22,16 +22,15 @@ class _Body(ChoicesBody, kw_only=True):
     suffix: str = ""
     logprobs: TopLogprobs | None = None
     echo: bool = False
-    best_of: int = 1
+    add_special_tokens: bool = True
 
 
 def create(asked: Asked) -> Parsed:
     body = decode(asked.body, _Body, _REFUSED)
     body.json_schema = body.json_schema or None
+    body.logprobs = body.n_probs or body.logprobs
     listing = asked.service.catalog.find(body.model, able=lambda one: one.fim or not body.suffix)
     given = inputs_of(body.prompt, "prompt")
-    if body.best_of > body.n:
-        raise unsupported("best_of", "ask for `n` answers and choose among them.")
     if body.echo and body.logprobs is not None:
         raise unsupported("echo", "the prompt's own logprobs are not computed.")
     if body.suffix and len(given) != 1:
@@ -39,7 +38,7 @@ def create(asked: Asked) -> Parsed:
     prompts = (
         [infill(Hole(given[0], body.suffix), listing, "suffix")]
         if body.suffix
-        else raw_prompts(given, body.n, listing)
+        else raw_prompts(given, body.n, listing, body.add_special_tokens)
     )
     sampling = body.sampling(listing.codec, body.logprobs)
     wanted = raw_wanted(prompts, body, sampling, listing, asked.caller, "cmpl-")

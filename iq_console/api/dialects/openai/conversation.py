@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
-from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, decode
+from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, JsonObject, decode
 from iq_console.api.dialects.openai.choices import ChoicesBody
 from iq_console.api.errors import ApiError, invalid, unsupported
+from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.chat import Chat, Function, Names
 from iq_console.api.prompts.knobs import TopLogprobs
-from iq_console.api.prompts.pictures import Album
+from iq_console.api.prompts.thinking import thought_text
 from iq_console.api.threads import without_boilerplate
 from scheduler.models.chat.format import Ending
+from scheduler.models.chat.history import joined
 from scheduler.models.chat.schemas import Schema
 
 _NAMES = Names("chatcmpl-")
@@ -25,6 +27,8 @@ _REFUSED = {
     "function_call": "use `tool_choice`.",
     "web_search_options": "this server does not search the web.",
 }
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+_FILES = ("file", "input_file", "input_audio", "audio_url", "input_video", "video_url", "document")
 
 
 class ContentPart(Struct):
@@ -32,11 +36,14 @@ class ContentPart(Struct):
     text: str = ""
     refusal: str = ""
     image_url: Any = None
+    thinking: Any = None
+    file: Any = None
+    filename: Any = None
 
 
 class _FunctionCall(Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: str | JsonObject | None = None
 
 
 class _ToolCall(Struct):
@@ -50,7 +57,7 @@ class _Message(Struct):
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: Any = None
     reasoning: Any = None  # the same, as vLLM, Ollama and OpenRouter name it
 
 
@@ -71,13 +78,34 @@ class _ToolChoice(Struct):
 
 
 class _JsonSchema(Struct):
-    schema: dict[str, Any] = {}
+    schema: JsonObject | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
-class ResponseFormat(Struct):
+class ResponseFormat(_JsonSchema):
+    """A chat completion nests those fields. The Responses API and llama-server do not."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _JsonSchema | None = None
-    schema: dict[str, Any] | None = None  # llama-server's spelling, and the Responses API's
+
+    @property
+    def is_strict(self) -> bool:
+        return bool((self.json_schema or self).strict)
+
+    def answer_schema(self, param: str) -> Schema | None:
+        given = self.json_schema or self
+        if self.type == "text":
+            return None
+        if given.schema is None and self.type == "json_schema" and not self.json_schema:
+            message = f"`{param}` of type json_schema needs a schema."
+            raise ApiError(400, message, "invalid_schema", param)
+        if given.schema is None and not self.json_schema:
+            return {"type": "object"}
+        schema = dict(given.schema or {})
+        if given.description and given.description != schema.get("description"):
+            schema["description"] = joined(given.description, str(schema.get("description") or ""))
+        return schema
 
 
 class _Prediction(Struct):
@@ -90,7 +118,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat | None = None
+    response_format: ResponseFormat = field(default_factory=ResponseFormat)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: list[Literal["text"]] = []
@@ -100,19 +128,34 @@ class ChatBody(ChoicesBody, kw_only=True):
     prediction: _Prediction | None = None
 
 
-def _text(part: ContentPart, param: str, album: Album) -> str:
+def _text(part: ContentPart, param: str, attachments: Attachments) -> str:
     if part.type in ("image_url", "input_image"):
         given = part.image_url
-        return album.add(given.get("url") if isinstance(given, dict) else given)
+        if given is None:  # It names an uploaded file.
+            return attachments.add_file(part.type)
+        return attachments.add_image(given.get("url") if isinstance(given, dict) else given)
+    if part.type in _FILES:
+        name = part.file.get("filename") if isinstance(part.file, dict) else part.filename
+        return attachments.add_file(part.type, name)
     if part.type not in ("text", "input_text", "output_text", "refusal"):
         raise unsupported(param, f"a content part of type {part.type[:40]!r}. Send text or images.")
     return part.text or part.refusal
 
 
-def text_of(content: str | Sequence[ContentPart] | None, param: str, album: Album) -> str:
+def text_of(
+    content: str | Sequence[ContentPart] | None, param: str, attachments: Attachments
+) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    return "\n".join(_text(part, param, album) for part in content)
+    return "\n".join(
+        _text(part, param, attachments) for part in content if part.type not in _THOUGHTS
+    )
+
+
+def thought_of(content: str | Sequence[ContentPart] | None) -> str:
+    """The thoughts among a past answer's parts, as Anthropic's and Mistral's clients keep them."""
+    parts = content if isinstance(content, list) else ()
+    return joined(*(thought_text(p.thinking or p.text) for p in parts if p.type in _THOUGHTS))
 
 
 def said(role: str, text: str) -> dict[str, Any]:
@@ -121,21 +164,11 @@ def said(role: str, text: str) -> dict[str, Any]:
     return {"role": role, "content": text}
 
 
-def answer_schema(form: ResponseFormat | None, param: str) -> Schema | None:
-    if form is None or form.type == "text":
-        return None
-    schema = form.json_schema.schema if form.json_schema else form.schema
-    if schema is None and form.type == "json_schema":
-        message = f"`{param}` of type json_schema needs a schema."
-        raise ApiError(400, message, "invalid_schema", param)
-    return {"type": "object"} if schema is None else schema
-
-
-def _message(message: _Message, album: Album) -> dict[str, Any]:
+def _message(message: _Message, attachments: Attachments) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(message)
     thought = message.reasoning_content or message.reasoning
-    fields["reasoning_content"] = thought if isinstance(thought, str) else None
-    return fields | said(message.role, text_of(message.content, "messages", album))
+    fields["reasoning_content"] = thought_text(thought) or thought_of(message.content)
+    return fields | said(message.role, text_of(message.content, "messages", attachments))
 
 
 def _choice(body: ChatBody) -> tuple[list[str] | None, bool, bool]:
@@ -172,21 +205,22 @@ def _predicted(prediction: _Prediction | None) -> str:
 def read_chat(raw: bytearray) -> tuple[ChatBody, Chat]:
     body = decode(raw, ChatBody, _REFUSED)
     allowed, forced, several = _choice(body)
-    album = Album(_NAMES.messages)
+    attachments = Attachments(_NAMES.messages)
     return body, Chat(
         names=_NAMES,
-        messages=[_message(message, album) for message in body.messages],
-        album=album,
+        messages=[_message(message, attachments) for message in body.messages],
+        attachments=attachments,
         tools=[tool.function for tool in body.tools],
         allowed=allowed,
         forced=forced,
         several=several,
-        schema=answer_schema(body.response_format, _NAMES.schema),
+        schema=body.response_format.answer_schema(_NAMES.schema),
+        strict_schema=body.response_format.is_strict,
         effort=body.effort,
         budget_tokens=body.budget_tokens,
         variables=body.chat_template_kwargs,
         ending=_ending(body),
         echo=body.echo,
         prediction=_predicted(body.prediction),
-        top_logprobs=body.top_logprobs if body.logprobs else None,
+        top_logprobs=body.top_logprobs if body.logprobs else body.n_probs or None,
     )

@@ -11,13 +11,13 @@ from msgspec import Struct
 
 from iq_console.api.bodies import MAX_MESSAGES, convert
 from iq_console.api.dialect import Json
-from iq_console.api.dialects.openai.conversation import ContentPart, said, text_of
+from iq_console.api.dialects.openai.conversation import ContentPart, said, text_of, thought_of
 from iq_console.api.dialects.openai.responses.store import Stored
 from iq_console.api.dialects.openai.responses.tools import Toolbox
 from iq_console.api.errors import ApiError, invalid, unsupported
 from iq_console.api.intake import MAX_BODY_BYTES, weight
+from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.chat import past_call
-from iq_console.api.prompts.pictures import Album
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})(\d{1,6})", re.ASCII)
 MAX_CHAIN_BYTES = 2 * MAX_BODY_BYTES
@@ -48,7 +48,7 @@ def not_stored(what: str, param: str | None, status: int = 404) -> ApiError:
 
 
 def _size(item: bytes) -> int:
-    return weight(item) if b'"input_image"' in item else len(item)
+    return weight(item) if b'"input_image"' in item or b'"input_file"' in item else len(item)
 
 
 def resolved(given: Sequence[Json], find: Callable[[str], Stored | None]) -> list[bytes]:
@@ -83,7 +83,7 @@ def read(items: Sequence[bytes]) -> list[InputItem]:
 
 
 def messages_of(
-    instructions: str | None, items: Sequence[InputItem], toolbox: Toolbox, album: Album
+    instructions: str | None, items: Sequence[InputItem], toolbox: Toolbox, attachments: Attachments
 ) -> list[Json]:
     messages = [said("system", instructions)] if instructions else []
 
@@ -95,9 +95,10 @@ def messages_of(
 
     for item in items:
         if item.type == "message":
-            text = text_of(item.content, "input", album)
+            text = text_of(item.content, "input", attachments)
             if item.role == "assistant" and "content" not in assistant():
                 assistant()["content"] = text
+                assistant().setdefault("reasoning_content", thought_of(item.content))
             else:
                 messages.append(said(item.role, text))
         elif item.type in ("function_call", "custom_tool_call"):
@@ -105,7 +106,7 @@ def messages_of(
             call = past_call(item.call_id, toolbox.name_of(item.name, item.namespace), arguments)
             assistant().setdefault("tool_calls", []).append(call)
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append(said("tool", text_of(item.output, "input", album)))
+            messages.append(said("tool", text_of(item.output, "input", attachments)))
             messages[-1]["tool_call_id"] = item.call_id
         elif item.type == "tool_search_call":
             call = past_call(item.call_id, "tool_search", item.arguments)

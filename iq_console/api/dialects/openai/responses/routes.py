@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from iq_console.api.bodies import MAX_MESSAGES, convert, decode
 from iq_console.api.dialect import Asked, Endpoint, Json, Parsed
-from iq_console.api.dialects.openai.conversation import ResponseFormat, answer_schema
+from iq_console.api.dialects.openai.conversation import ResponseFormat
 from iq_console.api.dialects.openai.errors import is_codex
 from iq_console.api.dialects.openai.responses import items
 from iq_console.api.dialects.openai.responses.events import ResponseWording
@@ -21,9 +21,9 @@ from iq_console.api.dialects.openai.responses.store import Shelves, Stored
 from iq_console.api.dialects.openai.responses.tools import Toolbox
 from iq_console.api.errors import invalid, json_response, unsupported
 from iq_console.api.generation import own_generation
-from iq_console.api.prompts.chat import Chat, Names, chat_wanted, listing_for, tokens_of
+from iq_console.api.prompts.attachments import Attachments
+from iq_console.api.prompts.chat import Chat, Names, chat_wanted, count_tokens, listing_for
 from iq_console.api.prompts.knobs import TopLogprobs
-from iq_console.api.prompts.pictures import Album
 from iq_console.api.prompts.thinking import Thinking
 from scheduler.errors import ContextError
 from scheduler.models.chat.format import Ending
@@ -97,20 +97,21 @@ class Responses:
     def _read(self, asked: Asked) -> _Read:
         body = decode(asked.body, _Body, _REFUSED)
         body.n, inputs = 1, self._inputs(body, asked)
-        read, album = items.read(inputs), Album(_NAMES.messages)
+        read, attachments = items.read(inputs), Attachments(_NAMES.messages)
         toolbox = Toolbox([*body.tools, *(tool for item in read for tool in item.tools)])
         allowed, forced, several = toolbox.choice(body.tool_choice, body.parallel_tool_calls)
-        form = body.text.format and convert(body.text.format, ResponseFormat, _NAMES.schema)
+        form = convert(body.text.format or {}, ResponseFormat, _NAMES.schema)
         unfinished = read and read[-1].status in ("incomplete", "in_progress")
         chat = Chat(
             names=_NAMES,
-            messages=items.messages_of(body.instructions, read, toolbox, album),
-            album=album,
+            messages=items.messages_of(body.instructions, read, toolbox, attachments),
+            attachments=attachments,
             tools=toolbox.functions,
             allowed=allowed,
             forced=forced,
             several=several,
-            schema=answer_schema(form or None, _NAMES.schema),
+            schema=form.answer_schema(_NAMES.schema),
+            strict_schema=form.is_strict,
             effort=body.effort,
             budget_tokens=body.budget_tokens,
             variables=body.chat_template_kwargs,
@@ -165,12 +166,8 @@ class Responses:
 
     def _count(self, asked: Asked) -> Response:
         body, chat, *_ = self._read(asked)
-        _, prompt = tokens_of(
-            chat, listing_for(chat, body.model, asked.service.catalog), asked.caller
-        )
-        return json_response(
-            {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
-        )
+        tokens = count_tokens(chat, body, asked.service.catalog, asked.caller)
+        return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
     def _stored(self, asked: Asked) -> Stored:
         id = asked.request.path_params["id"]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from iq_console.api.bodies import MAX_TOOLS, convert
+from iq_console.api.bodies import MAX_TOOLS, JsonObject, convert
 from iq_console.api.dialect import Json
 from iq_console.api.errors import invalid, unsupported
 from iq_console.api.prompts.chat import Function
@@ -30,7 +30,7 @@ class _Tool(Struct):
     type: str
     name: Annotated[str, Meta(max_length=128)] = ""
     description: str = ""
-    parameters: dict[str, Any] | None = None
+    parameters: JsonObject | None = None
     strict: bool = False
     format: _Format | None = None
     tools: list[dict[str, Any]] = []
