@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,6 +50,8 @@ class AnswerReader:
         self._reader = expected.stage and chat.reader(
             expected.tools, expected.stage, expected.spells_controls
         )
+        if self._reader is not None:
+            weakref.finalize(self, self._reader.close)
         self._name = self._arguments = ""
         self._echo, self._may_think = expected.echo, chat.thinks
 

@@ -6,6 +6,7 @@ In a chat, a stop string counts only in the answer's text, and not in a thought 
 from __future__ import annotations
 
 import codecs
+import weakref
 from collections.abc import Iterator, Sequence
 
 from scheduler.backends.engine import Codec
@@ -48,6 +49,7 @@ class Answer:
         self._reader = None
         if self._stops and task.stage is not None:
             self._reader = codec.chat.reader({name: {} for name in task.tools}, task.stage)
+            weakref.finalize(self, self._reader.close)
 
     @property
     def ended_by_line_limit(self) -> bool:

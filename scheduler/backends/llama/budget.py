@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import weakref
 from collections import deque
 
 from scheduler.backends.llama.codec import LlamaCodec
@@ -15,6 +16,7 @@ class Thoughts:
     def __init__(self, budget: Budget, codec: LlamaCodec) -> None:
         self._codec, self._left = codec, budget.tokens
         self._reader = codec.chat.reader({name: {} for name in budget.tools}, budget.stage)
+        weakref.finalize(self, self._reader.close)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._closer = codec.chat.marks.mark(codec.chat.family.thought.close)
         self._latest = ""

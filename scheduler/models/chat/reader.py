@@ -72,6 +72,11 @@ class Reader:
         parts, self._parts = self._parts, []
         return parts
 
+    def close(self) -> None:
+        """Break its reference cycles, so that its text is freed without waiting for a collection."""
+        self._steps.close()
+        del self._calls
+
     def _add(self, part: Part) -> None:
         if isinstance(part, CallStart):
             self._markup()

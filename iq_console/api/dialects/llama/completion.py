@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
@@ -16,6 +17,7 @@ from iq_console.api.dialect import Asked, Json, Parsed, Wording, sse
 from iq_console.api.dialects.llama.errors import error_body
 from iq_console.api.errors import ApiError, unsupported
 from iq_console.api.generation import Delta, Generation
+from iq_console.api.large_json import raw_json
 from iq_console.api.prompts.knobs import Knobs
 from iq_console.api.prompts.raw import (
     Hole,
@@ -97,6 +99,7 @@ def complete(asked: Asked) -> Parsed:
         listing = asked.service.catalog.find(body.model, able=lambda codec: codec.sees)
         text, images = media[0].prompt_string, media[0].multimodal_data or ()
         prompt = illustrated(text, images, listing, "multimodal_data")
+        body.prompt = ""  # The body is kept while the request waits, and must not hold its images.
         return _parsed([prompt], body, listing, asked)
     listing = asked.service.catalog.find(body.model)
     return _parsed(raw_prompts(_prompts(body), body.n, listing), body, listing, asked)
@@ -157,7 +160,7 @@ class _Completions(Wording):
             "tokens_evaluated": len(generation.tasks[index].tokens),
         } | ({"completion_probabilities": list(map(self._odds, logprobs))} if logprobs else {})
 
-    def _odds(self, logprob: Logprob) -> Json:
+    def _odds(self, logprob: Logprob) -> msgspec.Raw:
         name = "prob" if self._body.post_sampling_probs else "logprob"
 
         def entry(token: int, value: float) -> Json:
@@ -165,7 +168,8 @@ class _Completions(Wording):
             odds = math.exp(value) if name == "prob" else value
             return {"id": token, "token": text, "bytes": list(piece), name: odds}
 
-        return entry(*logprob[:2]) | {f"top_{name}s": [entry(*other) for other in logprob.top]}
+        others = [entry(*other) for other in logprob.top]
+        return raw_json(entry(*logprob[:2]) | {f"top_{name}s": others})
 
     def _pieces(self, delta: Delta) -> Iterator[Json]:
         """With probabilities, each token has a chunk, so that a client can colour its text."""
@@ -183,8 +187,7 @@ class _Completions(Wording):
         generation, index = self._generation, delta.index
         task, result = generation.tasks[index], generation.results[index]
         tokens, sampling = generation.gains[index].tokens, task.sampling
-        by_line = (sampling.min_indent or sampling.last_line_s) and generation.pieces[tokens[-1]]
-        limit = result.reason == "length" or by_line
+        limit = result.reason == "length"
         fields = self._common(index, joined(delta.parts, "content"), delta.logprobs) | {
             "tokens": delta.tokens if self._body.return_tokens else [],
             "stop": True,

@@ -16,6 +16,7 @@ from iq_console.api.dialects.llama.errors import refuse
 from iq_console.api.dialects.openai.conversation import read_chat
 from iq_console.api.errors import invalid, json_response
 from iq_console.api.intake import MAX_BODY_BYTES
+from iq_console.api.large_json import raw_json
 from iq_console.api.prompts.chat import listing_for, prepared, write
 from iq_console.api.prompts.knobs import check_tokens
 from iq_console.api.prompts.pictures import MEDIA, unmarked
@@ -60,7 +61,7 @@ def _tokenize(asked: Asked) -> Response:
         tokens = [*start, *tokens, *end]
     if not body.with_pieces:
         return json_response({"tokens": tokens})
-    pieces = {id: {"id": id, "piece": _piece(codec.spellings[id])} for id in {*tokens}}
+    pieces = {id: raw_json({"id": id, "piece": _piece(codec.spellings[id])}) for id in {*tokens}}
     return json_response({"tokens": [pieces[id] for id in tokens]})
 
 

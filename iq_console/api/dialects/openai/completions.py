@@ -11,6 +11,7 @@ from iq_console.api.dialects.openai.choices import Choices, ChoicesBody
 from iq_console.api.dialects.openai.embeddings import TextsOrTokens, inputs_of
 from iq_console.api.errors import invalid, unsupported
 from iq_console.api.generation import Delta, Generation
+from iq_console.api.large_json import raw_json
 from iq_console.api.prompts.knobs import TopLogprobs
 from iq_console.api.prompts.raw import Hole, infill, raw_prompts, raw_wanted
 
@@ -88,7 +89,8 @@ class _Completions(Choices):
             "tokens": [text(entry.token) for entry in shown],
             "token_logprobs": [entry.logprob for entry in shown],
             "top_logprobs": [
-                {text(token): value for token, value in (*entry.top, entry[:2])} for entry in shown
+                raw_json({text(token): value for token, value in (*entry.top, entry[:2])})
+                for entry in shown
             ],
             "text_offset": offsets,
         }
