@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import anyio
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +40,7 @@ class VectorForm:
 
 
 class Vectors(Wording):
-    """One at a time and on a thread, since thousands would hold up every stream."""
+    """The answer to a request to embed or rerank, which fails if a number is not finite."""
 
     def __init__(
         self,
@@ -64,11 +63,5 @@ class Vectors(Wording):
     async def whole(self) -> Any:
         generation = self._generation
         await generation.wholes()
-        vectors = generation.results[0].vectors
-
-        def word() -> Any:
-            return self._answer(
-                [self._form(self._finite(*one)) for one in enumerate(vectors)], generation
-            )
-
-        return word() if len(vectors) == 1 else await anyio.to_thread.run_sync(word)
+        vectors = enumerate(generation.results[0].vectors)
+        return self._answer([self._form(self._finite(*one)) for one in vectors], generation)
