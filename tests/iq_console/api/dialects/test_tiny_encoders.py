@@ -1,0 +1,122 @@
+"""Pooling, truncation of pairs and non-finite outputs, on tiny models of random weights."""
+
+import string
+from array import array
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from encoders import EMBED_ROUTES, RERANK_ROUTES, random_bert, word_pieces, write_bert
+from helpers import http, start_server, stop_server
+
+from benchmarks import architectures
+from benchmarks.weights import LlamaShape, write_gguf
+from iq_console.api.config import load_config
+from scheduler.backends.engines import EngineOptions, open_engine
+from scheduler.core.cost import Work
+from scheduler.core.plan import Feed, Plan
+from scheduler.task import Task
+
+pytestmark = pytest.mark.model
+WORDS = word_pieces(string.ascii_lowercase)
+TOKENIZER = transformers.BertTokenizer({word: id for id, word in enumerate(WORDS)})
+QWEN_LOGIT = 20.0  # Its probability is 1 in single precision.
+
+
+def with_nan_for_z(model):
+    model.base_model.embeddings.word_embeddings.weight[WORDS.index("z")] = np.nan
+    return model
+
+
+def write_qwen_reranker(path):
+    """Its layer adds nothing, so its head sees a vector of ones."""
+    shape = LlamaShape(1, 64, 2, 2, 64, len(architectures.VOCABULARY), 256)
+    tensors = {name: np.zeros(size, np.float32) for name, size in shape.tensors.items()}
+    tensors |= {f"blk.0.attn_{n}_norm.weight": np.ones(32, np.float32) for n in "qk"}
+    tensors["token_embd.weight"][:] = tensors["output_norm.weight"][:] = 1
+    tensors["cls.output.weight"] = np.float32([[QWEN_LOGIT / 64] * 64, [0] * 64])
+    keys = {".pooling_type": 4, ".classifier.output_labels": ["yes", "no"]}
+    keys |= {"tokenizer.chat_template.rerank": "{query}: {document}"}
+    return write_gguf(path, "qwen3", shape.keys | keys, tensors, architectures.VOCABULARY)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoders")
+    write_bert(with_nan_for_z(random_bert()), folder / "embed.gguf")
+    write_bert(with_nan_for_z(random_bert(reranks=True)), folder / "rank.gguf")
+    (overflowing := random_bert(reranks=True)).classifier.bias[:] = np.inf
+    write_bert(overflowing, folder / "infinite.gguf")
+    write_qwen_reranker(folder / "qwen.gguf")
+    architectures.write_random(folder / "causal.gguf", architectures.full(layers=1))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def box(folder):
+    entries = [f'[models.{n}]\nsource = "{n}.gguf"' for n in ("embed", "rank", "infinite", "qwen")]
+    entries += [
+        f'[models.{file}-{pooling}]\nsource = "{file}.gguf"\npooling = "{pooling}"'
+        for file, pooling in (("embed", "cls"), ("embed", "last"), ("causal", "mean"))
+    ]
+    (path := folder / "config.toml").write_text("\n".join(entries))
+    config = {"config": load_config(path), "config_file": path}
+    server = start_server(None, kv_tokens=256, threads=1, state_dir=folder / "state", **config)
+    yield server
+    stop_server(server)
+
+
+def test_a_models_pooling_in_the_config_is_obeyed(box):
+    def vector(model):
+        body = {"model": model, "content": "a short text", "embd_normalize": -1}
+        return http(box, "POST", "/embedding", json=body).json()[0]["embedding"][0]
+
+    rows = random_bert()(**TOKENIZER("a short text", return_tensors="pt"))[0][0].numpy()
+    assert vector("embed") == pytest.approx(rows.mean(axis=0), abs=0.02)
+    assert vector("embed-cls") == pytest.approx(rows[0], abs=0.02)
+    assert vector("embed-last") == pytest.approx(rows[-1], abs=0.02)
+    assert len(vector("causal-mean")) == architectures.WIDTH
+
+
+@pytest.mark.parametrize("query_words", [5, 40, 100])
+@pytest.mark.parametrize("limit", [64, 20])
+def test_a_pair_is_cut_as_transformers_cuts_it(box, query_words, limit):
+    query = " ".join(("abcdefg" * 15)[:query_words])
+    documents = [" ".join(("hijkl" * 30)[:count]) for count in (0, 3, 30, 120)]
+    body = {"model": "rank", "query": query, "documents": documents, "raw_scores": True}
+    body |= {} if limit == 64 else {"truncate_prompt_tokens": limit}
+    results = http(box, "POST", "/v2/rerank", json=body).json()["results"]
+    scores = [one["relevance_score"] for one in sorted(results, key=lambda one: one["index"])]
+    pairs = TOKENIZER([query] * 4, documents, truncation=True, max_length=limit, padding=True)
+    inputs = {name: torch.tensor(rows) for name, rows in pairs.items()}
+    assert scores == pytest.approx(random_bert(reranks=True)(**inputs)[0][:, 0].tolist(), abs=0.02)
+
+
+def test_a_reranker_with_two_labels_gives_the_odds_of_yes(box):
+    body = {"model": "qwen", "query": "a", "texts": ["b"], "raw_scores": True}
+    [result] = http(box, "POST", "/rerank", json=body).json()
+    assert result["score"] == pytest.approx(QWEN_LOGIT, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        *((path, body("z")) for path, body in (EMBED_ROUTES | RERANK_ROUTES).items()),
+        *((path, body("a") | {"model": "infinite"}) for path, body in RERANK_ROUTES.items()),
+        ("/v1/embeddings", {"input": "z", "encoding_format": "base64", "dimensions": 2}),
+    ],
+)
+def test_an_output_that_is_not_finite_is_an_error(box, path, body):
+    reply = http(box, "POST", path, json=body)
+    assert reply.status_code == 500 and "gave NaN or infinity for item 0" in reply.text
+
+
+def test_one_requests_nan_does_not_reach_another_in_its_batch(folder):
+    engine, _ = open_engine(EngineOptions(model=str(folder / "embed.gguf"), threads=1))
+    for id, text in enumerate("az"):
+        engine.open(id, Task(tokens=array("i", TOKENIZER(text).input_ids), ends=[3]))
+    result = engine.execute(Plan([], [Feed(id, 0, 3, True) for id in range(2)], Work(prefill=6)))
+    engine.close()
+    vectors = [np.frombuffer(result.requests[id].vectors[0], np.float32) for id in range(2)]
+    assert np.isfinite(vectors).all(axis=1).tolist() == [True, False]
