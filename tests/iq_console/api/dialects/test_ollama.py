@@ -54,14 +54,14 @@ def test_a_chat_thinks_calls_and_goes_on(llamas):
 def test_results_go_with_their_tools_by_name():
     from iq_console.api.bodies import convert
     from iq_console.api.dialects.ollama.asking import _ChatBody, _messages
-    from iq_console.api.prompts.pictures import Album
+    from iq_console.api.prompts.attachments import Attachments
     from scheduler.models.chat.family import THINK
     from scheduler.models.chat.history import turns_of
 
     calls = [{"function": {"name": name}} for name in "aba"]
     results = [{"role": "tool", "tool_name": n[0], "content": n} for n in ("b", "a1", "a2")]
     body = convert({"messages": [{"role": "assistant", "tool_calls": calls}, *results]}, _ChatBody)
-    [turn] = turns_of(list(_messages(body.messages, Album("images"))), THINK)
+    [turn] = turns_of(list(_messages(body.messages, Attachments("images"))), THINK)
     assert [call.result for call in turn.calls] == ["a1", "b", "a2"]
 
 
