@@ -3,7 +3,7 @@
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -129,7 +129,7 @@ def keys(
     from iq_console.api.config import load_config
     from iq_console.server.keyring import LIMITS
 
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"id": key.id, "class": key.service_class}
         | {name: v for name, v in asdict(key).items() if name not in ("sha256", "service_class")}
         for key in load_config(config).keys
@@ -144,7 +144,7 @@ def keys(
             [
                 *(row["tenant"], row["id"], row["class"], f"{row['weight']:g}"),
                 *(f"{row[name]:,}" if row[name] else "-" for name in LIMITS),
-                "metrics" if row["metrics"] else "many people" * row["trust_user_headers"],
+                "metrics" if row["metrics"] else "many people" if row["trust_user_headers"] else "",
             ]
             for row in rows
         ),

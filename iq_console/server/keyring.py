@@ -94,7 +94,7 @@ def _without(text: str, hashes: set[str]) -> str:
             del document["keys"]
         else:
             del keys[index]
-    return "".join(item.as_string() for item in (*comments, document))
+    return "".join(comment.as_string() for comment in comments) + document.as_string()
 
 
 def _edit(path: Path, change: Callable[[str, Config], str]) -> Config:

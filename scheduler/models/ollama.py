@@ -57,7 +57,6 @@ class Modelfile:
     messages: tuple[dict[str, str], ...] = ()
     parameters: Parameters = Parameters()  # noqa: RUF009  (it is frozen)
     template: str | None = None  # Its Go template, translated to Jinja.
-    lacks_template: bool = False  # It has a Go template that cannot be translated.
     notices: tuple[str, ...] = ()  # What it asks for that is not done.
 
 
@@ -74,7 +73,8 @@ def _json(path: Path | None, kind: Any, missing: str = "{}") -> Any:
 
 def _parameters(written: dict[str, Any]) -> tuple[Parameters, list[str]]:
     """Those that can be obeyed, and a notice for each of the others."""
-    usable, notices = {}, []
+    usable: dict[str, Any] = {}
+    notices = []
     for name, value in written.items():
         try:
             obeyed = msgspec.convert({name: value}, Parameters).given()
@@ -92,17 +92,21 @@ class OllamaModel:
     name: str
     blobs: dict[str, Path]  # by their kind
 
+    @property
+    def _go_template(self) -> str:
+        source = _text(self.blobs.get("template"))
+        return "" if _NO_TEMPLATE.fullmatch(source) else source
+
     def modelfile(self, with_template: bool = True) -> Modelfile:
         """Leave its template out where the operator has given another."""
         parameters, notices = _parameters(_json(self.blobs.get("params"), dict[str, Any]))
         listed = _json(self.blobs.get("messages"), list[_Message] | None, "[]") or ()
-        source = _text(self.blobs.get("template")) if with_template else ""
-        template, lacks_template = None, False
-        if source and not _NO_TEMPLATE.fullmatch(source):
+        source = self._go_template if with_template else ""
+        template = None
+        if source:
             try:
                 template = to_jinja(source)
             except UnsupportedTemplateError as error:
-                lacks_template = True
                 notices.append(
                     f"The Modelfile's TEMPLATE has {error}, so the GGUF's own template is used. "
                     "Give --chat-template a Jinja file if you have changed it."
@@ -112,20 +116,12 @@ class OllamaModel:
             tuple(map(asdict, listed)),
             parameters,
             template,
-            lacks_template,
             tuple(notices),
         )
 
-    @property
-    def system(self) -> str:
-        return self.modelfile().system
-
-    @property
-    def parameters(self) -> Parameters:
-        return self.modelfile().parameters
-
     def check_template(self, has_jinja: bool) -> None:
-        if not has_jinja and self.modelfile().lacks_template:
+        """Refuse a model that has no template but a Go one that could not be translated."""
+        if not has_jinja and self._go_template:
             raise InferQueueError(
                 f"Ollama's {self.name} has only a Go template, which cannot be used here. "
                 f"Give its Jinja template with --chat-template. Or: {_INSTEAD}"

@@ -7,11 +7,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from msgspec.structs import replace
-
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.opening import metadata
-from scheduler.models.parameters import Parameters
 from scheduler.task import Sampling, sampler_order
 
 # Under `general.sampling`: the field of `Sampling`, and the range outside which a value is ignored.
@@ -41,11 +38,6 @@ def own_sampling(model: Any) -> Sampling:
     if names:
         fields["order"] = sampler_order(names)
     return Sampling(**fields)
-
-
-def with_ollamas(usual: Sampling, parameters: Parameters) -> Sampling:
-    """Those of a Modelfile prevail over the GGUF's."""
-    return replace(usual, **{k: v for k, v in parameters.given().items() if hasattr(usual, k)})
 
 
 def suppressed_tokens(vocab: Any) -> list[int]:

@@ -4,9 +4,13 @@ import hashlib
 import json
 
 import pytest
-from helpers import CHAT, http, user
+from helpers import CHAT, cli, http, user
 
-from scheduler.backends.engines import EngineOptions, open_engine
+from benchmarks import architectures
+from benchmarks.weights import CHATML
+from iq_console.api.config import Config, ModelEntry
+from iq_console.server.listing import wishes_of
+from scheduler.backends.engines import EngineOptions, open_codec, open_engine
 from scheduler.errors import InferQueueError
 from scheduler.models.pull import check_name, pull
 
@@ -54,6 +58,52 @@ def test_it_is_served_in_place_with_its_modelfile(gguf, store, servers):
     assert "." not in reply["choices"][0]["message"]["content"]
 
 
+def test_a_modelfiles_length_messages_and_template_are_obeyed_and_the_rest_is_said(
+    store, servers, tmp_path, monkeypatch
+):
+    def prompt(**fields):
+        return http(server, "POST", "/apply-template", json=fields).json()["prompt"]
+
+    def length(**options):
+        body = {
+            "prompt": "Hi",
+            "raw": True,
+            "stream": False,
+            "options": {"ignore_eos": True} | options,
+        }
+        return http(server, "POST", "/api/generate", json=body).json()["eval_count"]
+
+    monkeypatch.setattr("benchmarks.weights.CHATML", "{{ tools }}" + CHATML)
+    weights = architectures.write_random(tmp_path / "tiny.gguf", architectures.full()).read_bytes()
+    parameters = {"num_predict": 3, "temperature": 1, "seed": 7, "num_ctx": 512, "top_p": 9}
+    store(
+        "ollama.example/team/reviewer/v2",
+        model=weights,
+        system=b"Review.",
+        messages=b'[{"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}]',
+        template=b"{{ .System }}[{{ .Prompt }}]{{ .Response }}.",
+        params=json.dumps(parameters).encode(),
+    )
+    config = Config(models={"team/reviewer:v2": ModelEntry(temperature=0.5)})
+    server = servers(model="ollama:team/reviewer:v2", config=config, threads=1, ceiling=9)
+    assert http(server, "GET", "/api/tags").json()["models"][0]["name"] == "team/reviewer:v2"
+    assert prompt(messages=user("Hi")) == "Review.[Ping]Pong.[Hi]"
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    assert "<|im_start|>" in prompt(messages=user("Hi"), tools=tools)
+    assert [length(), length(num_predict=5), length(num_predict=-1)] == [3, 5, 9]
+    body = {"messages": user("Hi"), "ignore_eos": True}
+    assert http(server, "POST", CHAT, json=body).json()["usage"]["completion_tokens"] == 3
+    shown = http(server, "POST", "/api/show", json={}).json()["parameters"].splitlines()
+    assert {"temperature 0.5", "seed 7", "num_predict 3"} <= set(shown)
+    doctor = cli("doctor", "--model", "team/reviewer:v2", "--port", 0, "--json").out
+    for said in (" ".join(server.service.hub.header.model.notices), doctor):
+        assert all(part in said for part in ("num_ctx 512", "top_p 9", "TEMPLATE has no tools"))
+
+    store("ollama.example/library/agent/latest", model=weights, template=b"{{ .Tools }}")
+    codec, _ = open_codec(EngineOptions(model="agent"))
+    assert "<|im_start|>" in codec.card.template and "`.Tools`" in codec.card.notices[0]
+
+
 def test_names_as_ollama_lists_them(store):
     for path in ("ollama.example/library/a/8b", "ollama.example/me/b/q4", "hub.example/me/c/Q8_0"):
         store(path, model=b"GGUF" + path.encode())
@@ -61,6 +111,10 @@ def test_names_as_ollama_lists_them(store):
         assert (
             pull(name).read_bytes().endswith(name.rpartition(":")[2].replace("q8", "Q8").encode())
         )
+    wishes = wishes_of(
+        ["ollama:me/b:q4", "hub.example/me/c:q8_0"], EngineOptions(), Config(), None, ()
+    )
+    assert [wish.label for wish in wishes] == ["me/b:q4", "hub.example/me/c:Q8_0"]
     for name in ("ollama:a", "a", "ollama:../../a"):
         with pytest.raises(InferQueueError, match=r"a:8b, hub.example/me/c:Q8_0, me/b:q4"):
             check_name(name)
