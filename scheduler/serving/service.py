@@ -332,6 +332,7 @@ class Service:
                 self._hear(chore) if isinstance(chore, Heard) else chore()
                 chore = self._inbox.get_nowait()
             self._hear(chore) if isinstance(chore, Heard) else chore()
+        flights.unloads.watch(self.hub.now())
         self._liaison.send_orders()
         self._steward.watch()
         if flights.publish():

@@ -39,6 +39,7 @@ class Steward:
         self._troubles: dict[str, str] = {}  # of those that could not be opened
         self._stuck: dict[Seat, str] = {}  # These have a load that was given up, and still runs.
         self._overdue: set[Seat] = set()
+        self._replaced: set[str] = set()  # These were loaded when their new edition came.
         self._to_reopen: set[str] = set()  # Their files have changed since they were opened.
         self._reopened: set[int] = set()  # These editions have been sent to be opened again.
         self._tell_troubles()
@@ -61,11 +62,23 @@ class Steward:
         catalog = self._listings.catalog
         if catalog != before:
             self.configure(self._dispatcher.view.settings, self._grants)
+        self._load_replacements()
         self._tell_troubles()
         if wanted is not None:
             self._tell_bad_entries()
         self._to_reopen = {listing.name for listing in catalog.listings if listing.files.changed}
         self._block_doomed_loads()
+
+    def _load_replacements(self) -> None:
+        """A changed model that was in use is loaded at once, so that no client finds its fault."""
+        catalog, roster = self._listings.catalog, self._dispatcher.roster
+        for listing in catalog.listings:
+            if listing.name in self._replaced:
+                roster.wish(listing.name, True, self._hub.now())
+        self._replaced &= {one.terms.name for one in catalog.unready if not one.trouble}
+        for one in catalog.unready:
+            if not one.trouble and any(s.state == "loaded" for s in roster.of(one.terms.name)):
+                self._replaced.add(one.terms.name)
 
     def _block_doomed_loads(self) -> None:
         """No model is unloaded to make room for a load that cannot work."""

@@ -1,6 +1,5 @@
 """Several models behind one queue: names, swaps, failures, and edits of the config."""
 
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -105,8 +104,10 @@ def test_the_config_adds_and_removes_models_while_serving(configured):
         assert ask(server, "old").status_code == 404
         assert begun.result().json()["usage"]["completion_tokens"] == 200
     until(lambda: states(server) == {"chat": "loaded", "new": "unloaded"})
-    for text, cause in (("", "lists no model"), ("[models.x]\nslots = 1", "has no `source`")):
+    slips = {"": "is empty", "version = 1": "lists no model", "[models.x]": "has no `source`"}
+    for text, cause in slips.items():
         path.write_text(text)
+        server.send(cmd.ReloadConfig())
         until(lambda cause=cause: cause in statuses["config"].text)
         assert ask(server, "new").is_success
 
@@ -189,7 +190,7 @@ def test_models_that_take_turns_answer_as_they_do_together(servers, files):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("damage", ["missing", "cut short", "replaced later"])
+@pytest.mark.parametrize("damage", ["missing", "cut short", "cut short later"])
 def test_a_model_that_fails_to_load_fails_only_its_own_requests(servers, files, damage):
     whole = files["b"].read_bytes()
     if damage == "missing":
@@ -198,15 +199,14 @@ def test_a_model_that_fails_to_load_fails_only_its_own_requests(servers, files, 
         files["b"].write_bytes(whole[: len(whole) // 2])
     models = (f"a={files['a']}", f"b={files['b']}")
     server = servers(models=models, threads=1, kv_tokens=512, settings={"max_loaded": 1})
-    if damage == "replaced later":
-        shutil.copy(files["c"], files["b"])
+    if damage == "cut short later":
+        files["b"].write_bytes(whole[: len(whole) // 2])
     for _ in range(2):
         failure = ask(server, "b")
         assert failure.status_code == 500 and "cannot be loaded" in failure.text
         assert str(files["b"]) not in failure.text and ask(server, "a").is_success
     files["b"].write_bytes(whole)
-    server.send(cmd.LoadModel("b"))
-    until(lambda: ask(server, "b").is_success)
+    assert ask(server, "b").is_success
 
 
 @pytest.mark.model

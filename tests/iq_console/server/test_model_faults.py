@@ -1,0 +1,275 @@
+"""Slips that must not take a model down: bad entries, changed files, and loads that hang."""
+
+import os
+import re
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import CHAT, LONG, SHORT, events_of, http, live, stop_server, totals, until, user
+from seeing import picture, shown, write_seeing
+
+from benchmarks import architectures
+from benchmarks.common import opened_engines
+from iq_console.api.config import load_config
+from iq_console.server import commands as cmd
+from scheduler.backends.llama.engine import LlamaEngine
+from scheduler.backends.mock import MockEngine
+from scheduler.core import events as ev
+from scheduler.core.cost import GPU_PRIOR
+from scheduler.core.fitting import CostFitter
+from scheduler.errors import InferQueueError
+from scheduler.models.content import ModelFiles
+from scheduler.serving import berth, fleet, loader, steward
+
+ONE_AT_A_TIME = {"threads": 1, "kv_tokens": 1024, "settings": {"max_loaded": 1}}
+
+
+def ask(server, model, body=SHORT):
+    return http(server, "POST", CHAT, json=body | {"model": model})
+
+
+def odds(server, model, content="Hello, " * 20):
+    """Returns the log-probabilities of one fixed answer, and how much of the prompt was cached."""
+    body = {"messages": user(content), "max_tokens": 3, "logit_bias": {"100": 100}}
+    reply = ask(server, model, body | {"logprobs": True})
+    assert reply.is_success, reply.text
+    entries = reply.json()["choices"][0]["logprobs"]["content"]
+    cached = reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return np.array([entry["logprob"] for entry in entries]), cached
+
+
+def health(server):
+    until(lambda: server.service.ready)  # The predictor starts after the server.
+    reply = http(server, "GET", "/health")
+    return reply.status_code, reply.json()["status"]
+
+
+def moves(server, model):
+    return [move.state for move in events_of(server.service, ev.ModelMoved) if move.model == model]
+
+
+def problem(server):
+    status = server.service.hub.ledger.statuses.get("models")
+    return status.text if status and not status.ok else ""
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)  # By it, a copy to host memory pays.
+    designs = {"a": architectures.full(), "b": architectures.full(3), "c": architectures.full(2)}
+    return {n: architectures.write_random(tmp_path / f"{n}.gguf", d) for n, d in designs.items()}
+
+
+def listed(files, names):
+    return tuple(f"{name}={files[name]}" for name in names)
+
+
+def test_content_is_compared_whole_and_in_every_shard(tmp_path):
+    shards = [tmp_path / f"m-0000{n}-of-00002.gguf" for n in (1, 2)]
+    for shard in shards:
+        shard.write_bytes(bytes(16 << 20))
+    model = ModelFiles(shards[:1])
+    model.note_loaded()
+    until(lambda: all(thread.name != "digest" for thread in threading.enumerate()))
+    for byte, changed in ((b"\1", True), (b"\0", False)):
+        with shards[1].open("r+b") as file:
+            file.seek(5000)  # A sampled digest does not read this byte.
+            file.write(byte)
+        assert model.in_doubt
+        model.verify()
+        assert model.changed == model.in_doubt == changed
+    shards[0].unlink()
+    os.mkfifo(shards[0])
+    model.verify()
+    assert model.changed
+
+
+@pytest.mark.model
+def test_the_last_good_entry_serves_until_a_new_one_works(servers, files, tmp_path, monkeypatch):
+    path = tmp_path / "config.toml"
+    path.write_text('[models.a]\nsource = "a.gguf"')
+    server = servers(model=None, config=load_config(path), config_file=path, threads=1)
+    first, _ = odds(server, "a")
+    (tmp_path / "bad.jinja").write_text("{% for %}")
+    (tmp_path / "cut.gguf").write_bytes(files["b"].read_bytes()[:-5000])
+    slips = {
+        'source = "a.gguf"\nchat_template = "none.jinja"': "none.jinja",
+        'source = "a.gguf"\nchat_template = "bad.jinja"': "template",
+        'source = "a.gguf"\nmmproj = "b.gguf"': "projector",
+        'source = "a.gguf"\nkv_tokens = 900000000': "more memory",
+        'source = "cut.gguf"': "cut.gguf",
+        'source = "typo.gguf"': "typo.gguf",
+    }
+    for entry, cause in slips.items():
+        path.write_text(f"[models.a]\n{entry}")
+        server.send(cmd.ReloadConfig())
+        until(lambda cause=cause: cause in problem(server))
+        found, cached = odds(server, "a")
+        assert found == pytest.approx(first, abs=0.01) and cached and health(server) == (200, "ok")
+
+    shutil.copy(files["b"], tmp_path / "typo.gguf")
+    until(lambda: not problem(server))
+    second, cached = odds(server, "a")
+    assert np.abs(second - first).max() > 0.05 and not cached
+
+    open_engine = berth.open_engine
+
+    def out_of_memory_for_c(options, codec):
+        if options.model == str(files["c"]):
+            raise InferQueueError("No memory.")
+        return open_engine(options, codec)
+
+    monkeypatch.setattr(berth, "open_engine", out_of_memory_for_c)
+    path.write_text('[models.a]\nsource = "c.gguf"')
+    server.send(cmd.ReloadConfig())
+    until(lambda: "No memory" in problem(server))
+    assert odds(server, "a")[0] == pytest.approx(second, abs=0.01)
+
+
+@pytest.mark.model
+def test_the_same_content_goes_on_and_new_content_starts_afresh(servers, files):
+    server = servers(models=listed(files, "abc"), **ONE_AT_A_TIME)
+    before, other = odds(server, "a")[0], odds(server, "c")[0]
+    for rewrite in (files["a"].touch, lambda: files["a"].write_bytes(files["a"].read_bytes())):
+        assert ask(server, "b").is_success
+        rewrite()
+        found, cached = odds(server, "a")
+        assert found == pytest.approx(before, abs=0.01) and cached
+    shutil.copy(files["c"], files["a"])
+    assert odds(server, "a")[0] == pytest.approx(before, abs=0.01)  # It is still in memory.
+    assert ask(server, "b").is_success
+    found, cached = odds(server, "a")
+    assert found == pytest.approx(other, abs=0.01) and not cached
+
+
+@pytest.mark.model
+def test_an_answer_that_is_paused_for_a_swap_outlives_a_touch(servers, files, monkeypatch):
+    server, execute = servers(models=listed(files, "ab"), **ONE_AT_A_TIME), LlamaEngine.execute
+    swapped = threading.Event()
+
+    def slowly(engine, plan):
+        if engine.info.name == "b":
+            swapped.set()
+        swapped.wait(0.01)
+        return execute(engine, plan)
+
+    monkeypatch.setattr(LlamaEngine, "execute", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        begun = pool.submit(ask, server, "a", LONG | {"max_tokens": 900})
+        until(lambda: any(record.first_token_s for record in live(server)))
+        files["a"].touch()
+        assert ask(server, "b").is_success
+        assert begun.result().json()["usage"]["completion_tokens"] == 900
+    assert "swap" in [pause.reason for pause in events_of(server.service, ev.Paused)]
+
+
+@pytest.mark.model
+def test_a_replaced_projector_is_not_answered_from_the_cache(servers, files, tmp_path):
+    model, mmproj = write_seeing(tmp_path, "qwen2vl")
+    server = servers(models=(f"eye={model}", f"b={files['b']}"), mmproj=mmproj, **ONE_AT_A_TIME)
+    before, _ = odds(server, "eye", shown(picture(1)))
+    assert ask(server, "b").is_success
+    assert odds(server, "eye", shown(picture(1)))[1]
+    write_seeing(tmp_path, "qwen2vl", seed=2)
+    assert ask(server, "b").is_success
+    found, cached = odds(server, "eye", shown(picture(1)))
+    assert np.abs(found - before).max() > 0.05 and not cached
+
+
+@pytest.mark.model
+def test_nothing_is_unloaded_for_a_model_whose_file_is_gone(servers, files):
+    server = servers(models=listed(files, "ba"), **ONE_AT_A_TIME)
+    assert ask(server, "a").is_success
+    whole, settled = files["b"].read_bytes(), moves(server, "a")
+    for damage in (files["b"].unlink, lambda: files["b"].write_bytes(whole[:-5000])):
+        damage()
+        assert ask(server, "b").status_code == 500 and ask(server, "a").is_success
+        assert health(server) == (200, "degraded") and moves(server, "a") == settled
+    files["b"].write_bytes(whole)
+    assert ask(server, "b").is_success and health(server) == (200, "ok")
+
+
+@pytest.mark.model
+def test_a_sole_model_that_cannot_come_back_is_unhealthy_until_it_can(servers, files):
+    server = servers(models=listed(files, "a"), threads=1, kv_tokens=512)
+    server.send(cmd.LoadModel("a", loaded=False))
+    until(lambda: moves(server, "a")[-1] == "unloaded")
+    files["a"].unlink()
+    until(lambda: health(server) == (503, "failed"))
+    assert ask(server, "a").status_code == 500
+    shutil.copy(files["b"], files["a"])
+    assert ask(server, "a").is_success and health(server) == (200, "ok")
+
+
+@pytest.fixture
+def hanging(servers, monkeypatch):
+    """Returns a server on two mocks whose next load of `b` hangs, and the event that ends that."""
+    server = servers(models=("a=mock", "b=mock"), settings={"max_loaded": 1})
+    released, open_engine = threading.Event(), berth.open_engine
+
+    def hang(options, codec):
+        released.wait(120)
+        return open_engine(options, codec)
+
+    monkeypatch.setattr(berth, "open_engine", hang)
+    yield server, released
+    released.set()
+
+
+def test_a_load_that_hangs_is_said_and_given_up_and_the_others_go_on(hanging, monkeypatch):
+    server, released = hanging
+    monkeypatch.setattr(loader, "LOAD_LIMIT_S", 2.0)
+    monkeypatch.setattr(steward, "_OVERDUE_AFTER_S", 0.0)
+    with ThreadPoolExecutor(1) as pool:
+        doomed = pool.submit(ask, server, "b")
+        until(lambda: health(server) == (503, "loading"))
+        assert ask(server, "a").is_success and doomed.result().status_code == 500
+    assert any("b is still loading" in log.text for log in events_of(server.service, ev.Log))
+    settled = moves(server, "a")
+    assert ask(server, "b").status_code == 500 and moves(server, "a") == settled
+    assert health(server) == (200, "degraded")
+    released.set()
+    until(lambda: ask(server, "b").is_success)
+
+
+@pytest.mark.parametrize("stuck", ["load", "step"])
+def test_a_stop_waits_for_nothing_that_is_stuck(hanging, monkeypatch, stuck):
+    server, released = hanging
+    monkeypatch.setattr(fleet, "STUCK_AFTER_S", 600)
+    monkeypatch.setattr(fleet, "_CLOSING_S", 0.2)
+    stepping = threading.Event()
+    monkeypatch.setattr(MockEngine, "execute", lambda *_: stepping.set() or released.wait(120))
+    monkeypatch.setattr(MockEngine, "close", lambda _: None)
+    if stuck == "load":
+        monkeypatch.setattr(berth.Berth, "put_away", lambda *_: None)
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(ask, server, "b" if stuck == "load" else "a")
+        until(lambda: stepping.is_set() or "loading" in moves(server, "b"))
+        stop_server(server)
+        assert not asked.result().is_success and totals(server)["offered"] == 1
+
+
+@pytest.mark.model
+def test_one_limit_on_host_memory_holds_across_models_and_is_reported(servers, files):
+    limit = 1 << 20
+    server = servers(models=listed(files, "abc"), host_memory_bytes=limit, **ONE_AT_A_TIME)
+    engines = {"a": server.engine}
+    with opened_engines() as later:
+        for name in files:
+            for number in range(6):
+                odds(server, name, f"{number} " * 250)
+    engines |= {engine.info.name: engine for engine in later}
+
+    def held():
+        shelves = [engine.sequences.pages.values() for engine in engines.values()]
+        return [sum(len(page) for page in list(pages)) for pages in shelves]
+
+    def reported(name):
+        text = http(server, "GET", "/metrics").text
+        return float(re.search(rf"(?m)^inferqueue_host_cache_{name} (\S+)$", text)[1])
+
+    assert all(held()[:2]) and sum(held()) <= limit == reported("limit_bytes")
+    until(lambda: reported("bytes") == pytest.approx(sum(held()), rel=0.1))
