@@ -19,7 +19,8 @@ _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 # Some converters mark these as control tokens, but `transformers` reads them as plain text.
 _PLACEHOLDER = re.compile(r"\[unused\d+\]")
 # The library needs some 300 bytes for each token of a call, so a long text is cut between words.
-_PART = re.compile(r".{1,65536}(?=[ \n]|\Z)|.{65536}[A-Za-z0-9]*", re.DOTALL)
+# A word of over 100 letters is one unknown token, so the rest of such a word is left out.
+_PART = re.compile(r"(?s)(.{1,65536}(?=[ \n]|\Z)|.{65536}[A-Za-z0-9]{0,101})[A-Za-z0-9]*")
 
 
 def _original(text: str) -> str:
