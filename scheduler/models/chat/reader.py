@@ -73,7 +73,7 @@ class Reader:
         return parts
 
     def close(self) -> None:
-        """Break its reference cycles, so that its text is freed without waiting for a collection."""
+        """Break its reference cycles, so that its text is freed without a garbage collection."""
         self._steps.close()
         del self._calls
 

@@ -114,7 +114,8 @@ def _text(block: _Block, attachments: Attachments) -> str:
         return joined(
             block.title or "", _all_text(source.get("data") or source.get("content"), attachments)
         )
-    if block.type in ("image", "document", "container_upload"):
+    of_a_hosted_tool = block.type.endswith(("_tool_use", "_tool_result"))
+    if block.type in ("image", "document", "container_upload") or of_a_hosted_tool:
         return attachments.add_file(block.type, block.title)
     raise unsupported("messages", f"a block of type {block.type[:40]!r}. Send text or images.")
 

@@ -55,6 +55,8 @@ class _Options(Knobs, kw_only=True):
 
 
 class _Body(Struct, kw_only=True):
+    refusals = Knobs.refusals
+
     model: Any = ""
     stream: bool = True
     options: JsonObject = {}

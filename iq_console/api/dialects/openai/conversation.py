@@ -28,7 +28,10 @@ _REFUSED = {
     "web_search_options": "this server does not search the web.",
 }
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
-_FILES = ("file", "input_file", "input_audio", "audio_url", "input_video", "video_url", "document")
+_FILES = (
+    *("file", "input_file", "document", "image", "computer_screenshot"),
+    *("audio", "input_audio", "audio_url", "video", "input_video", "video_url"),
+)
 
 
 class ContentPart(Struct):

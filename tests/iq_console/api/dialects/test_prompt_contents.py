@@ -1,0 +1,186 @@
+"""What reaches the model in each dialect: schemas, past thoughts, and unreadable attachments."""
+
+import json
+
+import pytest
+from helpers import CHAT, http, user
+
+PIXELS = "iVBORw0KGgo="
+URL = f"data:image/png;base64,{PIXELS}"
+COUNTS = {
+    CHAT: f"{CHAT}/input_tokens",
+    "/v1/responses": "/v1/responses/input_tokens",
+    "/v1/messages": "/v1/messages/count_tokens",
+}
+
+
+@pytest.fixture
+def prompt_of(scripted, monkeypatch):
+    """Sends a request, and returns the prompt that the engine got, or else the error."""
+    tasks, submit = [], scripted.service.submit
+
+    def noting(given, *more):
+        tasks.extend(given)
+        return submit(given, *more)
+
+    def send(path, body):
+        body = {"max_tokens": 1, "options": {"num_predict": 1}, "stream": False} | body
+        response = http(scripted, "POST", path, json=body)
+        if response.status_code != 200:
+            return f"{response.status_code} {response.text}"
+        if path in COUNTS:
+            count = http(scripted, "POST", COUNTS[path], json=body).json()
+            assert count["input_tokens"] == len(tasks[-1].tokens)
+        spellings = scripted.service.catalog.find().codec.spellings
+        return b"".join(spellings[token] for token in tasks[-1].tokens).decode()
+
+    monkeypatch.setattr(scripted.service, "submit", noting)
+    return send
+
+
+def with_schema(schema, strict=False):
+    """A request to each route that takes a response schema."""
+    named = {"name": "a", "schema": schema, "strict": strict}
+    chat = {"messages": user("Hi")}
+    typed = {"type": "json_schema"}
+    return [
+        (CHAT, chat | {"response_format": typed | {"json_schema": named}}),
+        ("/v1/responses", {"input": "Hi", "text": {"format": typed | named}}),
+        ("/v1/messages", chat | {"output_config": {"format": typed | {"schema": schema}}}),
+        (CHAT, chat | {"json_schema": schema}),
+        ("/api/chat", chat | {"format": schema}),
+        ("/api/generate", {"prompt": "Hi", "format": schema}),
+    ]
+
+
+def test_a_schemas_descriptions_reach_the_prompt(prompt_of):
+    age = {"type": "integer", "description": "Âge in months"}
+    schema = {"type": "array", "items": {"$ref": "#/$defs/pet"}}
+    schema["$defs"] = {"pet": {"type": "object", "properties": {"age": age}}}
+    for path, body in with_schema(schema):
+        assert "Âge in months" in prompt_of(path, body).partition("<|im_start|>user")[0], path
+    form = {"type": "json_schema", "description": "A pet", "schema": {"type": "object"}}
+    assert "A pet" in prompt_of("/v1/responses", {"input": "Hi", "text": {"format": form}})
+    messages = [{"role": "system", "content": "Be brief."}, *user("Hi")]
+    nested = {"type": "json_schema", "json_schema": form}
+    prompt = prompt_of(CHAT, {"messages": messages, "response_format": nested})
+    assert "Be brief.\n\nAnswer in JSON" in prompt and "A pet" in prompt
+
+
+def test_a_schema_that_the_grammar_conveys_leaves_the_prompt_alone(prompt_of):
+    schema = {"type": "object", "properties": {"description": {"type": "string"}}}
+    assert prompt_of(*with_schema(schema)[0]) == prompt_of(CHAT, {"messages": user("Hi")})
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema"),
+    [
+        ("uniqueItems", {"type": "array", "items": [{"type": "array", "uniqueItems": True}]}),
+        ("propertyNames", {"type": "object", "propertyNames": {"maxLength": 3}}),
+        ("dependencies", {"type": "object", "dependencies": {"a": ["b"]}}),
+        ("pattern", {"type": "string", "pattern": "^(?!-)"}),
+        ("pattern", {"type": "string", "pattern": r"(?<n>a)\k<n>"}),
+        ("maximum", {"type": "number", "maximum": 1.7e308}),
+    ],
+)
+def test_only_a_strict_schema_is_refused_for_what_no_grammar_holds(prompt_of, keyword, schema):
+    for path, body in with_schema(schema):
+        if path != "/v1/messages":  # Anthropic's is always strict.
+            assert f'"{keyword}"' in prompt_of(path, body).partition("Answer in JSON")[2], path
+    assert prompt_of("/completion", {"prompt": "Hi", "json_schema": schema}).endswith("Hi")
+    for path, body in with_schema(schema, strict=True)[:3]:
+        assert prompt_of(path, body).startswith("400"), path
+
+
+def test_phps_empty_objects_are_read(prompt_of, scripted):
+    inner = {"type": "object", "properties": [], "required": [], "additionalProperties": False}
+    schema = inner | {"properties": {"a": inner}, "required": ["a"], "$defs": [], "enum": None}
+    for path, body in with_schema(schema, strict=True):
+        assert prompt_of(path, body).startswith("<s>"), path
+    body = with_schema(schema)[0][1] | {"reasoning_effort": "none"}
+    reply = http(scripted, "POST", CHAT, json=body).json()
+    assert json.loads(reply["choices"][0]["message"]["content"]) == {"a": {}}
+
+    for parameters in (inner, []):
+        tool = {"name": "f", "parameters": parameters}
+        chat = {"messages": user("Hi"), "tools": [{"type": "function", "function": tool}]}
+        responses = {"input": "Hi", "tools": [{"type": "function", **tool}]}
+        anthropic = chat | {"tools": [{"name": "f", "input_schema": parameters}]}
+        for path, body in (
+            (CHAT, chat | {"tool_choice": "required"}),
+            ("/v1/responses", responses | {"tool_choice": "required"}),
+            ("/v1/messages", anthropic | {"tool_choice": {"type": "any"}}),
+            ("/api/chat", chat | {"options": []}),
+        ):
+            assert '"properties": {}' in prompt_of(path, body), path
+
+
+@pytest.mark.parametrize("thinking", ["Hm, so.", [{"type": "text", "text": "Hm, so."}]])
+def test_past_thinking_parts_are_thoughts(prompt_of, thinking):
+    parts = [
+        {"type": "thinking", "thinking": thinking, "signature": "s"},
+        {"type": "redacted_thinking", "data": "secret"},
+        {"type": "text", "text": "It is"},
+    ]
+    # The template keeps only the thought of the turn that is under way.
+    messages = [*user("Hi"), {"role": "assistant", "content": parts}]
+    items = [messages[0], messages[1] | {"status": "incomplete"}]
+    for path in COUNTS:
+        prompt = prompt_of(path, {"messages": messages, "input": items})
+        assert prompt.endswith("<think>Hm, so.</think>\n\nIt is"), path
+        later = [*messages, *user("Go on")]
+        assert "assistant\nIt is<" in prompt_of(path, {"messages": later, "input": later}), path
+
+
+def conversation(path, attachment, place):
+    """With the attachment in the newest message, in an older one, or in a tool's result."""
+    text = {"type": "input_text" if path == "/v1/responses" else "text", "text": "See"}
+    content = {"content": [attachment, text]}
+    if path == "/api/chat":
+        content = {"content": "See", "images": [attachment]}
+    call = {"id": "c", "name": "f", "function": {"name": "f", "arguments": {}}}
+    result = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", **content}]
+    if path == "/v1/responses":
+        result = [{"type": "function_call", "call_id": "c", "name": "f"}]
+        result += [{"type": "function_call_output", "call_id": "c", "output": content["content"]}]
+    elif path == "/v1/messages":
+        result = [{"role": "assistant", "content": [{"type": "tool_use", **call}]}]
+        result += user([{"type": "tool_result", "tool_use_id": "c", **content}])
+    attached = {"role": "user", **content}
+    messages = {
+        "new": [*user("Hi"), {"role": "assistant", "content": "Yes?"}, attached],
+        "old": [attached, {"role": "assistant", "content": "No."}, *user("Well?")],
+        "refused": [attached, *user("Never mind.")],
+        "result": [*user("Hi"), *result],
+        "after a result": [*user("Hi"), *result, attached],
+    }[place]
+    return {"messages": messages, "input": messages}
+
+
+@pytest.mark.parametrize(
+    ("path", "attachment", "named"),
+    [
+        (CHAT, {"type": "image_url", "image_url": {"url": URL}}, "An image"),
+        (CHAT, {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/a"}}, "An image"),
+        (CHAT, {"type": "file", "file": {"filename": "a.pdf", "file_data": PIXELS}}, "a.pdf"),
+        (CHAT, {"type": "input_audio", "input_audio": {"data": PIXELS}}, "input_audio"),
+        ("/v1/responses", {"type": "input_image", "image_url": URL}, "An image"),
+        ("/v1/responses", {"type": "input_image", "file_id": "f"}, "input_image"),
+        ("/v1/responses", {"type": "input_file", "filename": "a.pdf"}, "a.pdf"),
+        ("/v1/messages", {"type": "image", "source": {"data": PIXELS}}, "An image"),
+        ("/v1/messages", {"type": "document", "source": {"type": "base64"}}, "document"),
+        ("/v1/messages", {"type": "web_search_tool_result"}, "web_search_tool_result"),
+        ("/api/chat", PIXELS, "An image"),
+    ],
+)
+def test_a_line_stands_for_an_attachment_unless_it_is_new(prompt_of, path, attachment, named):
+    assert prompt_of(path, conversation(path, attachment, "new")).startswith("400")
+    for place in ("old", "refused", "result", "after a result"):
+        lines = prompt_of(path, conversation(path, attachment, place)).splitlines()
+        assert any(named in line and "was left out" in line for line in lines), (place, lines)
+
+
+def test_many_or_large_old_images_end_no_conversation(prompt_of):
+    body = conversation("/api/chat", "A" * (5 << 20), "old")
+    body["messages"][0]["images"] += [PIXELS] * 64
+    assert prompt_of("/api/chat", body).count("An image was left out") == 65
