@@ -1,4 +1,4 @@
-"""Opens a text file however it was saved: gzipped or not, in UTF-8, UTF-16 or Windows-1252."""
+"""Opens a text file however it was saved: gzipped or not, in Unicode or a Windows code page."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from charset_normalizer import from_bytes
-
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
 
 MAX_BYTES = 2 << 30
 _MIN_EXPANDED_BYTES, _EXPANSION = 256 << 20, 20
 _BINARY = {b"PK\x03\x04": "a zip archive or a workbook", b"PAR1": "Parquet", b"GGUF": "a model"}
-# By preference, each with the most mess that its text may show. Nearly any bytes decode as one of
-# the last three, and so those must read like a language.
-_ENCODINGS = {"utf_8": 3.0, "utf_16": 3.0, "cp1252": 1.1, "utf_16_le": 0.2, "utf_16_be": 0.2}
+# The Latin code pages other than Western Europe's are left out. With them, a file whose only accent
+# is in "naïve" reads as Polish or Lithuanian.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "cp932", "gb18030", "big5hkscs", "cp949"),
+)
 
 
 @contextmanager
@@ -34,13 +35,15 @@ def reading(path: Path) -> Iterator[io.BufferedReader]:
         raise InferQueueError(f"Cannot read {path}: {explain(error)}. Check the path.") from None
 
 
-def open_text(path: Path, limit: int = MAX_BYTES) -> IO[str]:
+def open_text(path: Path, limit: int = MAX_BYTES) -> io.TextIOWrapper:
     with reading(path) as file:
         return text_of(file, path, limit)
 
 
-def text_of(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> IO[str]:
+def text_of(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> io.TextIOWrapper:
     """It is held in memory. Every kind of line ending reads as a newline."""
+    import chardet  # It is slow to import, and `replay` does not need it.
+
     head, size = file.peek(4)[:4], path.stat().st_size
     if kind := _BINARY.get(head):
         raise InferQueueError(f"{path} is {kind}, not text. Save it as CSV or JSONL.")
@@ -52,17 +55,32 @@ def text_of(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> IO[s
             f"{path} {'expands to' if packed else 'is'} over the limit of {limit >> 20:,} MiB. "
             f"Use a part of it{', or unpack it first' * packed}."
         )
-    found = from_bytes(
-        data, steps=20, threshold=3.0, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
-    )
-    mess = {name: match.chaos for match in found for name in match.could_be_from_charset}
-    for encoding, most in _ENCODINGS.items():
-        if encoding in mess and mess[encoding] <= most:
-            return io.TextIOWrapper(io.BytesIO(data), encoding.replace("utf_8", "utf_8_sig"))
-    raise InferQueueError(
-        f"{path} is not a text file, or its encoding is not UTF-8, UTF-16 or Windows-1252. "
-        "Save it as UTF-8."
-    )
+    encoding = chardet.detect(
+        data,
+        max_bytes=max(1, len(data)),
+        include_encodings=_ENCODINGS,
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+    if encoding is None:
+        raise InferQueueError(
+            f"{path} is not a text file, or its encoding is unknown. Save it as UTF-8."
+        )
+    try:
+        data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InferQueueError(
+            f"{path} is cut short or damaged at byte {error.start:,}, as {encoding} text. "
+            "Copy it again, or save it as UTF-8."
+        ) from None
+    return io.TextIOWrapper(io.BytesIO(data), encoding)
+
+
+def encoding_warning(file: io.TextIOWrapper, path: Path) -> str | None:
+    """A file does not name its code page, so a few words of it can be taken for another's."""
+    if file.encoding.startswith(("ascii", "utf")):
+        return None
+    return f"{path} is not Unicode, and is read as {file.encoding}. To be sure, save it as UTF-8."
 
 
 def numbered_lines(file: IO[str], path: Path, limit: int) -> Iterator[tuple[int, str]]:

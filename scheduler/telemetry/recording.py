@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -32,7 +32,7 @@ def iso_time(unix_s: float) -> str:
 
 
 @contextmanager
-def open_recording(path: Path) -> Iterator[IO[str]]:
+def open_recording(path: Path) -> Iterator[io.TextIOWrapper]:
     """One that is as the recorder wrote it is streamed: it has any size, and may be torn."""
     with reading(path) as file:
         own = file.peek().startswith((b'{"type":"run_started"', b'{"type": "run_started"'))

@@ -11,7 +11,7 @@ from typing import IO
 
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.recording import Warn, open_recording
-from scheduler.textfile import numbered_lines
+from scheduler.textfile import encoding_warning, numbered_lines
 from workloads.readers.jsonrows import MAX_ROW_CHARS, json_values
 from workloads.readers.layouts import Layouts
 from workloads.readers.recordings import recording_rows
@@ -75,6 +75,8 @@ def _rows(path: Path, warn: Warn) -> Iterator[Row]:
         head = file.read(_SNIFF_CHARS)
         if len(re.findall("[\0-\x08\x0e-\x1a\ufffd]", head)) > max(8, len(head) / 20):
             raise InferQueueError(f"{path} is not a text file. Save it as CSV or JSONL.")
+        if doubt := encoding_warning(file, path):
+            warn(doubt)
         if re.match(r'\s*\{.{0,4096}?"type"\s*:\s*"run_started"', head):
             yield from recording_rows(path, warn)
             return
@@ -88,7 +90,7 @@ def _rows(path: Path, warn: Warn) -> Iterator[Row]:
         else:
             lines = _lines(file, path)
             opening = list(islice(lines, 30))
-            table = table_records(opening, lines, path, layouts.numbers)
+            table = table_records(opening, lines, path, layouts)
             if table is None:
                 for line, text in enumerate(chain(opening, lines), start=1):
                     if text.strip():
@@ -109,7 +111,8 @@ def _rows(path: Path, warn: Warn) -> Iterator[Row]:
 def _lines_before_json(head: str) -> int | None:
     """None unless the file is JSON, at most under a short title."""
     written = [(i, line) for i, line in enumerate(head.split("\n")) if line.strip()]
-    if written and _JSON_START.match(written[0][1]):
+    uncommented = (line for _, line in written if not line.startswith(("#", "//", "```")))
+    if _JSON_START.match(next(uncommented, "")):
         return 0
     for position, (i, line) in enumerate(written[:_TITLE_LINES]):
         if _JSON_ROW.match(line):

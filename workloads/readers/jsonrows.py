@@ -11,7 +11,7 @@ from typing import Any
 from scheduler.errors import InferQueueError
 
 MAX_ROW_CHARS = 4 << 20
-_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//)[^\n]*)*+")
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*)*+")
 
 
 def json_values(text: str, at: int, path: Path) -> Iterator[tuple[int, Any]]:

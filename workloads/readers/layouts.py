@@ -49,7 +49,12 @@ _FIELDS = {
     for field, names in _NAMES.items()
     for name in (field.replace("_", ""), *names.split())
 }
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+    **{role: role for role in ("system", "developer", "function")},
+}
 
 
 @lru_cache(maxsize=1024)
@@ -190,7 +195,10 @@ class Layouts:
         if fields.get("messages") == []:
             self.remarks["an empty chat is skipped."].append(line)
         elif "messages" in fields:
-            yield from _chat(row, [*system, *map(_message, _list("messages", fields["messages"]))])
+            chat = [*system, *map(_message, _list("messages", fields["messages"]))]
+            if any(message["role"] not in _ROLES for message in chat):
+                self.remarks["a role is not system, user, assistant or tool."].append(line)
+            yield from _chat(row, chat)
         elif "turns" in fields:
             messages: list[Message] = [*system]
             for number, turn in enumerate(_list("turns", fields["turns"])):

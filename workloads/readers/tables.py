@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from scheduler.errors import InferQueueError
+from workloads.readers.footers import FooterFilter, NumberedCells
 from workloads.readers.jsonrows import MAX_ROW_CHARS
-from workloads.readers.layouts import field_of
-from workloads.readers.values import Numbers
+from workloads.readers.layouts import Layouts, field_of
 
 _DELIMITERS = ",;\t|"
 _ESSENTIAL = {"prompt", "messages", "prompt_tokens", "output_tokens", "turns"}
@@ -31,7 +31,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def table_records(
-    opening: list[str], rest: Iterator[str], path: Path, numbers: Numbers
+    opening: list[str], rest: Iterator[str], path: Path, layouts: Layouts
 ) -> Records | None:
     """None if the file is no table, and so one prompt to a line."""
     csv.field_size_limit(MAX_ROW_CHARS)
@@ -46,8 +46,8 @@ def table_records(
                 headers.append((-len(known), position, -len(cells), delimiter))
     if headers:
         _, position, _, delimiter = min(headers)
-        numbers.decimal_comma = delimiter == ";"
-        return _records(chain(opening[position:], rest), position, delimiter, path)
+        layouts.numbers.decimal_comma = delimiter == ";"
+        return _records(chain(opening[position:], rest), position, delimiter, path, layouts)
     written = [line for line in opening if line.strip()]
     if _looks_tabular(written, path):
         raise InferQueueError(
@@ -70,25 +70,36 @@ def _looks_tabular(lines: list[str], path: Path) -> bool:
     return False
 
 
-def _records(lines: Iterator[str], above: int, delimiter: str, path: Path) -> Records:
+def _records(
+    lines: Iterator[str], above: int, delimiter: str, path: Path, layouts: Layouts
+) -> Records:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = above + 1
-    try:
-        header = [cell.strip() for cell in next(reader)]
-        fields = [field for field in map(field_of, header) if field]
-        if doubled := [field for field, count in Counter(fields).items() if count > 1]:
-            raise csv.Error(f"two columns hold {doubled[0]}")
-        needed = max(i for i, name in enumerate(header) if field_of(name) in _ESSENTIAL) + 1
+
+    def rows() -> Iterator[NumberedCells]:
+        nonlocal line
         line = above + reader.line_num + 1
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells) and cells != header:
-                if len(cells) < needed or any(cells[len(header) :]):
-                    raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
-                yield line, dict(zip(header, cells, strict=False))
+            if (cells := [cell.strip() for cell in cells]) != header:
+                yield line, cells
             line = above + reader.line_num + 1
+
+    try:
+        header = [cell.strip() for cell in next(reader)]
+        fields = list(map(field_of, header))
+        if doubled := [field for field, count in Counter(fields).items() if field and count > 1]:
+            raise csv.Error(f"two columns hold {doubled[0]}")
+        needed = max(i for i, field in enumerate(fields) if field in _ESSENTIAL) + 1
+        footers = FooterFilter(fields, layouts.numbers)
+        for own_line, cells in footers.requests(rows()):
+            if len(cells) < needed or any(cells[len(header) :]):
+                line = own_line
+                raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
+            yield own_line, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise InferQueueError(
             f"{path}, line {line}: {error}. Quote any cell that holds {delimiter!r}, "
             "or fix or remove the row."
         ) from None
+    if footers.left_out:
+        layouts.remarks["a total or a note is no request, and is left out."] = footers.left_out

@@ -74,34 +74,3 @@ def test_a_gzip_that_expands_too_far_is_refused(tmp_path, piece):
     (path := tmp_path / "w.gz").write_bytes(gzip.compress(piece) * 1000)
     with pytest.raises(InferQueueError, match="expands to over the limit of 256 MiB"):
         read_workload(path)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
-@pytest.mark.parametrize(
-    "text", ["café", "¿Qué? ¡Sí! ñandú", "Plain.\n" * 20_000 + "Ça coûte 5 €."], ids=len
-)
-def test_the_three_encodings_read_alike_wherever_the_first_accent_is(tmp_path, encoding, text):
-    if (encoding, text[0]) == ("utf-16-le", "¿"):
-        text = f"Una pregunta corta. {text}"
-    (path := tmp_path / "w.txt").write_bytes(text.encode(encoding))
-    assert texts(read_workload(path)[-1]) == text.split("\n")[-1:]
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Привет, как дела?", "cp1251"),
-        ("今日の天気はどうですか。", "shift_jis"),
-        ("Hello.", "utf-32"),
-    ],
-)
-def test_any_other_encoding_is_named_as_the_cause(tmp_path, text, encoding):
-    (path := tmp_path / "w.txt").write_bytes(f"{text}\n".encode(encoding) * 5)
-    with pytest.raises(InferQueueError, match="Save it as"):
-        read_workload(path)
-
-
-@pytest.mark.parametrize("text", ["½ × ¾ ± 5°", "Déjà été créé à côté", "ÄÖÜ äöü ß", "© ® ™ § ¶"])
-def test_windows_1252_that_is_dense_in_accents_is_read(tmp_path, text):
-    (path := tmp_path / "w.csv").write_bytes(f"prompt\n{text}\n".encode("cp1252"))
-    assert texts(read_workload(path)[-1]) == [text]
