@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from iq_console.api.errors import invalid
 from iq_console.api.generation import Wanted
-from iq_console.api.prompts.raw import check_tokens
+from iq_console.api.prompts.knobs import check_tokens
 from iq_console.api.prompts.truncation import Tokenized, Truncation
 from scheduler.backends.engine import Codec
 from scheduler.errors import ContextError, RequestError

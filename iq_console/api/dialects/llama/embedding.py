@@ -8,6 +8,7 @@ from typing import Any, Literal
 from iq_console.api.bodies import decode
 from iq_console.api.dialect import Asked, Json, Parsed
 from iq_console.api.dialects.openai.embeddings import TextsOrTokens, inputs_of
+from iq_console.api.errors import invalid
 from iq_console.api.generation import Generation
 from iq_console.api.prompts.inputs import to_embed
 from iq_console.api.prompts.truncation import TruncationFields
@@ -27,7 +28,13 @@ def _answer(vectors: list[Any], _: Generation) -> list[Json]:
 
 def embed(asked: Asked) -> Parsed:
     body = decode(asked.body, _Body)
-    listing = asked.service.catalog.find(body.model, "embeds")
+    catalog = asked.service.catalog
+    listing = catalog.find(body.model, "embeds")
     inputs = inputs_of(body.content if body.input is None else body.input, "content")
+    has_tokens = not all(isinstance(one, str) for one in inputs)
+    if has_tokens and len(catalog.order) > 1 and not catalog.lists(body.model):
+        # /tokenize, asked in the same way, may have given another model's tokens.
+        problem = f"to embed tokens, name the model ({listing.name}), here and in /tokenize"
+        raise invalid("model", problem)
     wanted = to_embed(inputs, listing, asked.caller, "content", body.truncation(listing))
     return Parsed(wanted, partial(Vectors, VectorForm(unit=body.embd_normalize == 2).of, _answer))

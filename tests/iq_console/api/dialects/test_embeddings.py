@@ -60,7 +60,7 @@ def test_vectors_are_the_references_in_every_dialect_and_form(box):
     assert old / np.linalg.norm(old) == pytest.approx(vectors[0], abs=2e-3)
     ids = http(box, "POST", "/tokenize", json={"model": "embed", "content": TEXTS[0]}).json()
     for tokens in (ids["tokens"], [[101, *ids["tokens"], 102]]):
-        [row] = http(box, "POST", "/embedding", json={"content": tokens}).json()
+        [row] = http(box, "POST", "/embedding", json={"model": "embed", "content": tokens}).json()
         assert row["embedding"][0] == pytest.approx(vectors[0], abs=2e-3)
     body = {"model": "embed", "content": "사과", "add_special": True}
     assert http(box, "POST", "/tokenize", json=body).json()["tokens"] == [101, *APPLE, 102]
@@ -146,7 +146,8 @@ def test_what_is_too_long_is_treated_as_each_protocol_says(box):
     [
         ("/v1/embeddings", {"input": []}, "has 0 items"),
         ("/v1/embeddings", {"input": ["a"] * 16_385}, "1 to 16,384"),
-        ("/embedding", {"content": [10**6]}, "token outside"),
+        ("/embedding", {"content": [10**6], "model": "embed"}, "token outside"),
+        ("/embedding", {"content": [7592]}, "name the model (embed)"),
         ("/v1/embeddings", {"input": [1, "a"]}, "mixes tokens"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "1 to 384"),
         ("/v1/embeddings", {"input": "a", "model": "chat"}, "chat generates, and cannot"),
