@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from typing import Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
@@ -26,6 +27,12 @@ from scheduler.serving.speculator import Speculator
 from scheduler.task import Task
 
 
+@runtime_checkable
+class _ReadsImages(Protocol):
+    def note_running(self, ids: Container[int]) -> None:
+        """Whatever it has read of any other request's image is given up."""
+
+
 class Berth:
     """Making one loads its model, and times a few steps."""
 
@@ -44,6 +51,7 @@ class Berth:
         self._stamp = stamp_of(engine, listing.provenance.fingerprint, listing.options.kv_type)
         self._edition = listing.edition
         self._parcels: dict[int, Parcel] = {}
+        self._image_reader = engine if isinstance(engine, _ReadsImages) else None
         self.meter = Meter(engine, replica)
         self._replica, self._generates = replica, generates
         self.speculator: Speculator | None = None
@@ -114,13 +122,20 @@ class Berth:
     def _copy(self) -> None:
         """At once, so that a request and its parcel never part."""
         plan = Plan(self.scheduler.take_ops(), [], Work())
-        self.meter.step(plan, result := self.engine.execute(plan), 0.0)
+        self.meter.step(plan, result := self._execute(plan), 0.0)
         self._parcels |= result.parcels
+
+    def _execute(self, plan: Plan) -> StepResult:
+        if self._image_reader is not None:
+            self._image_reader.note_running(self.scheduler.floor.running)
+        return self.engine.execute(plan)
 
     def step(self, plan: Plan, now: float) -> StepResult:
         if self.speculator is not None:
             plan = self.speculator.draft(plan, self._last_rows)
-        result = self.engine.execute(plan)
+        result = self._execute(plan)
+        for id in [id for id in plan.drafts if not result.requests[id].generated]:
+            del plan.drafts[id]  # Its feed was put off, so its drafts were not checked.
         rows = 0 if plan.work.prefill else plan.work.decodes
         if rows and not plan.drafts and self.engine.prior.reshape_s:
             result.reshapes = int(rows != self._last_rows)
@@ -180,5 +195,5 @@ class Berth:
         if self.scheduler.loaded:
             self.scheduler.put_away(now)
             plan = self.scheduler.plan(now)
-            self.meter.step(plan, self.engine.execute(plan), 0.0)
+            self.meter.step(plan, self._execute(plan), 0.0)
             self.engine.unload()

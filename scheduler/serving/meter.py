@@ -41,9 +41,12 @@ class Meter:
             self._copy_s += result.copy_s
         if result.image_cells:
             self.fitter.observe_image(result.image_cells, result.image_s)
-            seconds -= result.image_s
         if plan.feeds and not any(one.lost or one.failure for one in result.requests.values()):
-            self._observe(plan, result, seconds - result.copy_s - result.drafting_s)
+            for stepped in result.requests.values():
+                self._generated += stepped.generated
+                self._accepted += stepped.accepted
+            if _went_as_planned(plan, result):
+                self._observe(plan, result, seconds - result.copy_s - result.drafting_s)
 
     def _observe(self, plan: Plan, result: StepResult, seconds: float) -> None:
         overhead_s = max(0.0, seconds - result.engine_s)
@@ -56,9 +59,6 @@ class Meter:
             self.fitter.observe(work, max(seconds, 1e-9), plain_steps)
         self._overhead_s += overhead_s
         self._drafting_s += result.drafting_s
-        for stepped in result.requests.values():
-            self._generated += stepped.generated
-            self._accepted += stepped.accepted
 
     def sample(self, scheduler: Scheduler, now: float) -> Sample:
         steps = self.fitter.close_period()
@@ -163,6 +163,12 @@ class Meter:
         if counts:
             self.fitter.observe(plan.work, seconds)
         return seconds
+
+
+def _went_as_planned(plan: Plan, result: StepResult) -> bool:
+    """If a feed was put off, or an image's last piece read, the time is not that of the work."""
+    advances = (result.requests[feed.id].cells - feed.start for feed in plan.feeds)
+    return not result.image_cells and min(advances) >= result.steps
 
 
 def _at_step(work: Work, step: int, prior: CostModel) -> Work:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter, thread_time
 from typing import TYPE_CHECKING
@@ -15,6 +18,7 @@ from msgspec.structs import replace
 
 from scheduler.backends.engine import EngineOptions, Texts
 from scheduler.backends.llama import library
+from scheduler.backends.llama.background import Background
 from scheduler.backends.llama.batch import Batch
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.devices import use_of
@@ -22,9 +26,10 @@ from scheduler.backends.llama.drafter import LlamaDrafter, check_draft
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.loading import Loaded, load
 from scheduler.backends.llama.opening import default_threads
-from scheduler.backends.llama.sampler import Sampler, logits_of, sample
+from scheduler.backends.llama.sampler import Sampler, is_costly, logits_of, sample
 from scheduler.backends.llama.sequences import Sequences, Shelf
 from scheduler.backends.llama.shortlists import UNBUILT, Drawer, Logits
+from scheduler.backends.llama.tiles import TileReader
 from scheduler.core.events import Source
 from scheduler.core.plan import (
     Bind,
@@ -39,12 +44,17 @@ from scheduler.core.plan import (
     Unpack,
 )
 from scheduler.core.settings import PauseSize
-from scheduler.errors import InferQueueError, RequestError
+from scheduler.errors import InferQueueError
 from scheduler.models.pull import check_gguf
 from scheduler.task import Attachment, Sampling, Task
 
 if TYPE_CHECKING:
-    from scheduler.backends.llama.projector import Chunks, Projector
+    from scheduler.backends.llama.projector import Projector
+
+_SAMPLING_S_A_KEY = 0.1  # One key's costly samplers may add about this much to a step.
+_SLOW_MASK_S = (
+    0.02  # After a grammar's mask has taken this long, the next is made in the background.
+)
 
 
 @dataclass(slots=True)
@@ -56,7 +66,10 @@ class _Session:
     scope: str | None
     written: int  # of its tokens, the last ones that another replica wrote
     parcel: Parcel | None
-    seen: tuple[int, Chunks] | None = None  # the picture that is being read, by its start
+    key: str  # The tenant, without the person.
+    costly: bool  # Its sampler counts against its key's time in each step.
+    sampled_at: float = 0.0
+    preparing: Future[object] | None = None
     sampler: Sampler | None = None  # made at its first token, so that waiting costs little
     line: int = 0
     retried: bool = False
@@ -70,6 +83,8 @@ class LlamaEngine:
         self._sessions: dict[int, _Session] = {}
         self._ends = frozenset(codec.ends)
         self._projector: Projector | None = None
+        self._tiles: TileReader | None = None
+        self._background = Background()
         self.drafter: LlamaDrafter | None = None
         loaded = self._load(options)
         chat, info = codec.chat, loaded.info
@@ -108,6 +123,10 @@ class LlamaEngine:
         self._loaded, self.context = loaded, loaded.context
         shape = (loaded.sequences, loaded.pause, loaded.whole)
         self.sequences = Sequences(loaded.context, *shape, self._shelf)
+        if self._projector is not None:
+            self._tiles = TileReader(
+                self._projector, self.context, self.sequences, self._background
+            )
         return loaded
 
     def _load_drafter(self, path: Path, options: EngineOptions, kv_tokens: int) -> None:
@@ -121,10 +140,11 @@ class LlamaEngine:
             self.drafter = LlamaDrafter(path, options, kv_tokens, options.threads)
 
     def _close_companions(self) -> None:
+        self._background.join()
         for companion in (self._projector, self.drafter):
             if companion is not None:
                 companion.close()
-        self._projector = self.drafter = None
+        self._projector = self._tiles = self.drafter = None
 
     def unload(self) -> None:
         self._close_companions()
@@ -156,7 +176,13 @@ class LlamaEngine:
         scope = task.caller.cache_scope if self._options.reuse_prefixes else None
         (known := array("i", tokens)).extend(task.written)
         brought = len(task.written), task.parcel
-        self._sessions[id] = _Session(known, sampling, end, task.pictures, scope, *brought)
+        key, costly = (
+            task.caller.tenant.partition("/")[0],
+            is_costly(sampling, len(self.codec.pieces)),
+        )
+        self._sessions[id] = _Session(
+            known, sampling, end, task.pictures, scope, *brought, key, costly
+        )
 
     def forget(self, id: int) -> None:
         if (session := self._sessions.pop(id, None)) and session.sampler:
@@ -171,11 +197,17 @@ class LlamaEngine:
                 result.copy_s += perf_counter() - began
         if self.context is None:  # Spare buffers lie outside the limit on host memory.
             self._shelf.freed.clear()
+        costly = []
         for feed in plan.feeds:
             if (session := self._sessions[feed.id]).line in self.sequences.spoiled:
                 result.requests[feed.id] = Stepped(lost=True)
-            elif session.pictures and session.tokens[feed.start] < 0:
-                result.requests[feed.id] = self._look(session, feed, result)
+            elif self._tiles and session.pictures and session.tokens[feed.start] < 0:
+                stepped = self._tiles.feed(feed, session.line, session.pictures, result)
+                result.requests[feed.id] = stepped or self._recover(feed.id, -1)
+            elif session.costly and feed.samples:
+                costly.append(feed)
+        if costly:
+            self._prepare_samplers(costly, result)
         passes: list[list[Feed]] = [[]]
         for feed in plan.feeds:
             if feed.id in plan.splits:
@@ -184,9 +216,13 @@ class LlamaEngine:
                 passes[-1].append(feed)
         for feeds in filter(None, passes):
             self._step(feeds, plan, result)
+        if plan.feeds and not result.engine_s:
+            self._background.wait_briefly()
         return result
 
     def _apply(self, op: Op, result: StepResult) -> None:
+        if self._tiles is not None:
+            self._tiles.before(op)
         match op:
             case Bind(id, line) if id in self._sessions:
                 self._sessions[id].line, self._sessions[id].parcel = line, None
@@ -197,31 +233,43 @@ class LlamaEngine:
             case _:
                 self.sequences.apply(op)
 
-    def _look(self, session: _Session, feed: Feed, result: StepResult) -> Stepped:
-        """Reads one tile of an image."""
-        projector, began = self._projector, perf_counter()
-        assert projector is not None
-        start, data = max(picture for picture in session.pictures if picture.start <= feed.start)
-        try:
-            if session.seen is None or session.seen[0] != start:
-                session.seen = start, projector.chunks(data)
-        except RequestError as error:
-            return Stepped(failure=str(error))
-        chunks, end = session.seen[1], feed.start + feed.tokens
-        tile = chunks.tiles.get(feed.start - start)
-        if tile is None or feed.tokens not in chunks.runs or projector.encode(tile):
-            return Stepped(failure="an image could not be encoded")
-        encoded = perf_counter()
-        where = self.sequences.position(session.line, feed.start), self.sequences.of(session.line)
-        if (after := projector.read(tile, self.context, *where)) is None:
-            return self._recover(feed.id, -1)
-        self.sequences.note_position(session.line, end, after)
-        if feed.start - start == max(chunks.tiles):
-            session.seen = None
-        result.image_s += encoded - began
-        result.image_cells += feed.tokens
-        result.engine_s += perf_counter() - encoded
-        return Stepped(end)
+    def note_running(self, ids: Container[int]) -> None:
+        if self._tiles is not None:
+            self._tiles.keep_only(ids)
+
+    def _prepare_samplers(self, feeds: list[Feed], result: StepResult) -> None:
+        """Ready the costly samplers, and put off the feeds for which their key has no time left.
+
+        Every stream waits for a step, so a key's costly rows take turns, the longest waiting first.
+        """
+        spent_s = defaultdict[str, float](float)
+        for feed in sorted(feeds, key=lambda feed: self._sessions[feed.id].sampled_at):
+            session, began = self._sessions[feed.id], thread_time()
+            outcome = spent_s[session.key] < _SAMPLING_S_A_KEY and self._is_prepared(session)
+            if isinstance(outcome, str):
+                result.requests[feed.id] = Stepped(failure=outcome)
+            elif not outcome:
+                result.requests[feed.id] = Stepped(feed.start)
+            else:
+                (sampler := self._sampler_of(session)).compute_mask()
+                spent_s[session.key] += thread_time() - began + sampler.draw_s
+                session.preparing, session.sampled_at = None, perf_counter()
+
+    def _is_prepared(self, session: _Session) -> bool | str:
+        """Whether its sampler's slow parts are ready, or else why they could not be made."""
+        if session.preparing is None:
+            sampler, sampling = session.sampler, session.sampling
+            job: Callable[[], object]
+            if sampler is None and (sampling.grammar or sampling.dry):
+                job = partial(self.codec.prepare, sampling)
+            elif sampler is not None and sampler.needs_mask and sampler.mask_s > _SLOW_MASK_S:
+                job = sampler.compute_mask
+            else:
+                return True
+            session.preparing = self._background.start(f"key {session.key}", job)
+        if session.preparing is None or not session.preparing.done():
+            return False
+        return outcome if isinstance(outcome := session.preparing.result(), str) else True
 
     def _step(self, feeds: list[Feed], plan: Plan, result: StepResult) -> None:
         runs, firsts, rows = [], {}, 0
@@ -269,7 +317,8 @@ class LlamaEngine:
                 goes_on = stepped.generated <= len(draft) and not (
                     stepped.stopped or stepped.failure
                 )
-                if goes_on and sampler.token == draft[stepped.generated - 1]:
+                is_quick = sampler.mask_s <= _SLOW_MASK_S
+                if goes_on and is_quick and sampler.token == draft[stepped.generated - 1]:
                     following[id] = row + 1
             rows = following if following and thread_time() < until_s else {}
         for id in drafts.keys() & sampled.keys():
@@ -291,7 +340,7 @@ class LlamaEngine:
         session.tokens.append(token := sampler.token)
         stepped.tokens.append(token)
         stepped.generated += 1
-        stepped.own_s += sampler.grammar_s
+        stepped.own_s += sampler.mask_s + sampler.draw_s
         if sampler.logprob is not None:
             stepped.logprobs.append(sampler.logprob)
         forced = len(session.tokens) == session.forced_end

@@ -6,12 +6,18 @@ import ctypes
 import os
 import weakref
 from array import array
+from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter, thread_time
 from typing import Any
 
+import numpy as np
 from llama_cpp import mtmd_cpp
+from numpy.typing import NDArray
 
 from scheduler.backends.llama import library
+from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.opening import failure
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.models import images
@@ -54,9 +60,53 @@ class Chunks:
             cells += count
 
 
+@dataclass
+class Tile:
+    """An image, or one of its tiles, as rows for the language model."""
+
+    _projector: Any
+    chunks: Chunks  # It owns the memory of `_chunk`.
+    _chunk: Any
+    _rows: NDArray[np.float32]
+    decoding_s: float
+    encoding_s: float
+
+    @property
+    def is_causal(self) -> bool:
+        """If not, its cells see each other, and must be read together."""
+        return not mtmd.mtmd_decode_use_non_causal(self._projector, self._chunk)
+
+    @property
+    def positions(self) -> int:
+        return int(mtmd.mtmd_input_chunk_get_n_pos(self._chunk))
+
+    def read(self, cells: range, context: Any, position: int, sequence: int) -> bool:
+        """Decode some of its cells. `position` is that of its first. False if that failed."""
+        positions = self._positions_of(cells, position)
+        batch = Batch(len(cells), sequence + 1)
+        batch.fill([(sequence, 0, [0] * len(cells), 0)])
+        batch.struct.token = None
+        batch.struct.embd = self._rows[cells.start :].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        batch.struct.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+        llama.llama_set_causal_attn(context, self.is_causal)
+        status = llama.llama_decode(context, batch.struct)
+        llama.llama_synchronize(context)
+        llama.llama_set_causal_attn(context, True)
+        return not status
+
+    def _positions_of(self, cells: range, first: int) -> NDArray[np.int32]:
+        """Under M-RoPE a cell has four coordinates, and a batch lists them one axis at a time."""
+        if not mtmd.mtmd_decode_use_mrope(self._projector):
+            return first + np.array(cells, np.int32)
+        image = mtmd.mtmd_input_chunk_get_tokens_image(self._chunk)
+        points = (mtmd.mtmd_image_tokens_get_decoder_pos(image, first, cell) for cell in cells)
+        return np.array([(p.t, p.y, p.x, p.z) for p in points], np.int32).T.copy()
+
+
 class Projector:
     def __init__(self, path: Path, model: Any, on_gpu: bool, threads: int) -> None:
         check_gguf(path)
+        self._width = llama.llama_model_n_embd_inp(model)
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads = on_gpu, threads
         params.print_timings = params.warmup = False
@@ -84,19 +134,16 @@ class Projector:
             tokens.extend(images.cells(image, len(tokens), run) if isinstance(run, int) else run)
         return tokens
 
-    def chunks(self, data: bytes) -> Chunks:
-        picture = images.decoded(data)
-        return Chunks(self._context, *picture.size, picture.tobytes())
-
-    def encode(self, tile: Any) -> int:
-        return int(mtmd.mtmd_encode_chunk(self._context, tile))
-
-    def read(self, tile: Any, context: Any, position: int, sequence: int) -> int | None:
-        """The tile that was last encoded. Returns the position after it, unless that failed."""
-        after, rows = ctypes.c_int32(), mtmd.mtmd_get_output_embd(self._context)
-        where = (position, sequence, _ONE_STEP, ctypes.byref(after))
-        nothing = mtmd.mtmd_helper_post_decode_callback()
-        failed = mtmd.mtmd_helper_decode_image_chunk(
-            self._context, context, tile, rows, *where, nothing, None
-        )
-        return None if failed else after.value
+    def encode(self, image: Chunks | bytes, first_cell: int, cells: int) -> Tile:
+        """One tile of an image, which is decoded first if need be. Only one thread may call it."""
+        began = thread_time()
+        if isinstance(image, bytes):
+            picture = images.decoded(image)
+            image = Chunks(self._context, *picture.size, picture.tobytes())
+        decoding_s, began = thread_time() - began, perf_counter()
+        chunk = image.tiles.get(first_cell)
+        if chunk is None or cells not in image.runs or mtmd.mtmd_encode_chunk(self._context, chunk):
+            raise RequestError("an image could not be encoded")
+        output = mtmd.mtmd_get_output_embd(self._context)
+        rows = np.ctypeslib.as_array(output, (cells * self._width,)).reshape(cells, -1).copy()
+        return Tile(self._context, image, chunk, rows, decoding_s, perf_counter() - began)

@@ -20,17 +20,22 @@ from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.shortlists import (
     CANDIDATE,
     Candidates,
+    Cut,
     Drawer,
     Logits,
     candidates_of,
     job,
 )
+from scheduler.backends.logprobs import TopLogprobs
 from scheduler.core.plan import Logprob
 from scheduler.task import Sampling
 
-# Every answer waits while one's grammar is applied. It may take so long, and more for each token.
+# A grammar may take so long to apply, and more for each token.
 _MASK_ALLOWANCE_S, _MASK_S_A_TOKEN = 1.0, 0.015
 _FEW_BIASES = 8  # so many are quicker one by one
+_WIDEST_CUT = Cut(1024, -math.log(1e-5))
+_USUAL_REPEAT_WINDOW = 256
+_FIRST_DRAW_S = 0.01  # A costly sampler is taken to need this long, until it has been timed.
 _SIZE = CANDIDATE.itemsize
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -56,15 +61,41 @@ def sample(logits: Logits, samplers: dict[int, Sampler], drawer: Drawer) -> None
     """Each draws from its row, which it may change."""
     address, stride, jobs = logits.ctypes.data, logits.strides[0], {}
     for row, sampler in samplers.items():
+        sampler.compute_mask()
+        began = thread_time() if sampler.costly else 0.0
         if sampler.edits:
             sampler.edit(logits[row])
         if sampler.cut is not None and not sampler.failure:
             jobs[row] = sampler.job(address + row * stride)
+        if sampler.costly:
+            sampler.draw_s = thread_time() - began
     drawn = dict(zip(jobs, drawer.draw([*jobs.values()]), strict=True))
     for row, sampler in samplers.items():
+        began = thread_time() if sampler.costly else 0.0
         if not sampler.failure:
             token = drawn.get(row, -1)
             sampler.follow(token if token >= 0 else sampler.draw_among_all(logits[row]))
+        if sampler.costly:
+            sampler.draw_s += thread_time() - began
+
+
+def _cut_of(sampling: Sampling, vocabulary: int) -> Cut | None:
+    """A cut that may keep most of the vocabulary saves nothing, and its time could not be told."""
+    cut = None if sampling.post_sampling else first_cut(sampling, vocabulary)
+    return (
+        cut if cut and cut.best <= _WIDEST_CUT.best and cut.margin <= _WIDEST_CUT.margin else None
+    )
+
+
+def is_costly(sampling: Sampling, vocabulary: int) -> bool:
+    """Whether making its sampler, or drawing a token, can take far longer than is usual."""
+    return (
+        _cut_of(sampling, vocabulary) is None
+        or sampling.grammar is not None
+        or sampling.top_logprobs is not None
+        or len(sampling.logit_bias) > _FEW_BIASES
+        or repeat_window(sampling) > _USUAL_REPEAT_WINDOW
+    )
 
 
 class Sampler:
@@ -81,10 +112,13 @@ class Sampler:
         if written and sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + len(written))
         # Of the last token:
-        self.token, self.grammar_s, self.failure = 0, 0.0, ""
+        self.token, self.failure = 0, ""
         self.logprob: Logprob | None = None
 
         self._vocabulary = len(codec.pieces)
+        self.costly = is_costly(sampling, self._vocabulary)  # Only such a sampler is timed.
+        self.mask_s, self.draw_s = 0.0, _FIRST_DRAW_S if self.costly else 0.0
+        self._mask: bytes | None = None  # The tokens that its grammar allows next, once known.
         self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         self._address = ctypes.cast(self._chain, ctypes.c_void_p).value
         for stage in stages_of(sampling, codec, prompt):
@@ -107,7 +141,7 @@ class Sampler:
         self._endings = [*codec.ends, *sampling.stop_tokens]
 
         # A penalty changes a token's rank, so all that may have one go past the shortlist.
-        self.cut = None if sampling.post_sampling else first_cut(sampling, self._vocabulary)
+        self.cut = _cut_of(sampling, self._vocabulary)
         self._aside: Candidates | None = None
         self._penalizes = self.cut is not None and bool(
             sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
@@ -139,7 +173,7 @@ class Sampler:
             logits[:] = -np.inf
             logits[forced] = 0
         elif self._matcher is not None:
-            self._mask(logits)
+            self._apply_mask(logits)
         if self._tokens_to_minimum > 0:
             self._bar_endings(logits)
         if self._penalized and self._penalizes:
@@ -155,13 +189,23 @@ class Sampler:
         if logits.max() == -np.inf:
             logits[self._endings] = original
 
-    def _mask(self, logits: Logits) -> None:
-        began = thread_time()
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self.grammar_s = thread_time() - began
-        self._allowance_s = min(
-            _MASK_ALLOWANCE_S, self._allowance_s + _MASK_S_A_TOKEN - self.grammar_s
-        )
+    @property
+    def needs_mask(self) -> bool:
+        return self._matcher is not None and self._mask is None
+
+    def compute_mask(self) -> None:
+        """It needs no logits, so it may be done before the step, and on another thread."""
+        if self.needs_mask:
+            began = thread_time()
+            self._mask = self._matcher.compute_bitmask()
+            self.mask_s = thread_time() - began
+            self._allowance_s = min(
+                _MASK_ALLOWANCE_S, self._allowance_s + _MASK_S_A_TOKEN - self.mask_s
+            )
+
+    def _apply_mask(self, logits: Logits) -> None:
+        assert self._mask is not None
+        mask = np.frombuffer(self._mask, np.uint8)
         barred = np.unpackbits(~mask, count=self._vocabulary, bitorder="little").view(np.bool_)
         if self._allowance_s < 0:
             self._fail("it is too slow to apply. Write it with less ambiguity or recursion")
@@ -194,7 +238,7 @@ class Sampler:
 
     def follow(self, token: int) -> None:
         """One that its chain has accepted."""
-        self.token = token
+        self.token, self._mask = token, None
         if not self.edits:
             return
         self._tokens_to_minimum -= 1
@@ -219,7 +263,8 @@ def _as_sampled(found: _Array, top: int | None) -> Logprob:
     if not chance > 0:  # the greedy sampler computes none
         return Logprob(token, 0.0, [(token, 0.0)][:top])
     best = left[np.argsort(-left["p"])[:top]]
-    others = [(int(one["id"]), math.log(one["p"])) for one in best if one["p"] > 0]
+    best = best[best["p"] > 0]
+    others = TopLogprobs(best["id"].tolist(), map(math.log, best["p"].tolist()))
     return Logprob(token, math.log(chance), others)
 
 
@@ -228,8 +273,8 @@ def _logprob(logits: Logits, token: int, top: int) -> Logprob:
     count = min(max(1, top), len(logits))
     ids = np.flatnonzero(logits >= max(np.partition(logits, -count)[-count], _LOWEST))
     ids = ids[np.argsort(-logits[ids], kind="stable")[:top]]
-    best = list(zip(ids.tolist(), logits[ids].tolist(), strict=True))
+    best = logits[ids].astype(np.float64)
     own, highest = float(logits[token]), float(logits.max())
     logits -= highest
     total = highest + math.log(np.exp(logits, out=logits).sum())
-    return Logprob(token, own - total, [(id, logit - total) for id, logit in best])
+    return Logprob(token, own - total, TopLogprobs(ids.tolist(), (best - total).tolist()))

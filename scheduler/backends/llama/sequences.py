@@ -80,6 +80,14 @@ class Sequences:
         if not library.remove(self._memory, self.of(line), self.position(line, cells), -1):
             self.spoiled.add(line)
 
+    def rewind(self, line: int, cells: int) -> None:
+        """Take back any number of cells. A state or a window cannot be, so its line is spoiled."""
+        if self._stateful:
+            self._clear(self.of(line))
+            self.spoiled.add(line)
+        else:
+            self.take_back(line, cells)
+
     def note_position(self, line: int, cell: int, position: int) -> None:
         """After an image."""
         if position != self.position(line, cell):
