@@ -88,7 +88,6 @@ class Flights:
 
     def publish(self) -> bool:
         """Publish the dispatcher's events, with progress. False if it had none."""
-        self.unloads.watch(self._hub.now())
         events, now = self._dispatcher.take_events(), self._hub.now()
         moved: dict[int, Flight] = {}
         if self._dispatcher.view.running and now - self._progress_s >= _PROGRESS_S:
