@@ -36,6 +36,11 @@ class _Hold:
     stops: list[int] = field(default_factory=list)  # where its prompt gets a checkpoint
 
 
+def _least_awaited(request: Request, match: Match) -> int:
+    """Returns how much of its prompt another must be reading, for a wait to be worth it."""
+    return min(match.cells + _WORTH_A_WAIT, request.tokens - 1)
+
+
 class KvPool:
     """After any change, each of the `unsettled` must `claim` again before another starts."""
 
@@ -91,8 +96,7 @@ class KvPool:
             copy_s = cost.copy_s * self.store.size.page_worth(away)
             if not away or copy_s <= cost.prompt_s(reread, match.cells - reread):
                 break
-        gain = match.awaited - match.cells
-        if match.leader and gain >= min(_WORTH_A_WAIT, request.tokens - 1 - match.cells):
+        if match.leader and match.awaited >= _least_awaited(request, match):
             nodes += match.leader.path()
         else:
             match = match._replace(leader=None, awaited=0)
@@ -180,9 +184,15 @@ class KvPool:
             parting = match.common if match.common - match.cells >= _WORTH_A_WAIT else 0
             hold.stops = [parting, request.settled, request.prompt_tokens - 1]
         for other in parent.claims:
-            if other.token_ids and leaf.first in other.token_ids[leaf.start : leaf.start + 1]:
+            if self._would_follow(other, leaf):
                 self.unsettled[other] = None
         return urgent
+
+    def _would_follow(self, waiting: Request, leaf: Node) -> bool:
+        """Whether this new reader has enough of its prompt to be worth searching the tree again."""
+        match, ids = self._claims[waiting].match, waiting.token_ids
+        reach = max(_least_awaited(waiting, match), match.awaited + 1, leaf.start + 1)
+        return ids is not None and reach < waiting.tokens and leaf.agrees_up_to(ids, reach)
 
     def _pin(self, match: Match) -> Node:
         """Hold the path up to the match's edge, and return its last node."""

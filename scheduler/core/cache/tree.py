@@ -96,6 +96,13 @@ class Node:
         first = int(differs.argmax())
         return self.start + first if differs[first] else end
 
+    def agrees_up_to(self, ids: array[int], position: int) -> bool:
+        """Whether it has those tokens that far. This is much cheaper than `agrees_until`."""
+        count = max(0, position - self.start)
+        if self.tokens is None or position > self.end:
+            return False
+        return self.tokens[:count] == ids[self.start : self.start + count]
+
     def page_end(self, position: int) -> int:
         """A page comes back whole or not at all."""
         return next((p.end for p in self.pages if p.start < position < p.end), position)
@@ -149,6 +156,13 @@ def find(root: Node, ids: array[int] | None, limit: int, stateful: bool, hosted:
     nodes = [root]
     for node in nodes:
         for child in node.children.get(ids[node.end] if ids else 0, ()):
+            if ids and stateful and common > child.start:
+                # Thousands of siblings may begin alike, so those that add nothing are skipped.
+                useful = min(common + 1, child.end, *child.checkpoints)
+                if child.reader is not None:
+                    useful = min(useful, max(child.resident, awaited) + 1)
+                if not child.agrees_up_to(ids, useful):
+                    continue
             if (reach := child.agrees_until(ids, limit)) <= child.start:
                 continue
             common = max(common, reach)
