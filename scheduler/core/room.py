@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
+from scheduler.core.cache.quotas import key_of
 from scheduler.core.policy import Floor
 from scheduler.core.request import Request, Tier
 
@@ -34,8 +35,41 @@ def fits(request: Request, floor: Floor) -> bool:
 
 def has_cells(request: Request, floor: Floor, without: Sequence[Request] = ()) -> bool:
     """This is all that one needs to take others' place, since that makes the batch no wider."""
-    staying = len(floor.running) - len(without)
-    return floor.pool.room_after(request, without) >= headroom(staying, floor.pool.capacity)
+    pool, staying = floor.pool, len(floor.running) - len(without)
+    left = pool.room_after(request, without) - headroom(staying, pool.capacity)
+    if not 0 <= left < pool.idle_cells:
+        return left >= 0
+    beside = [running for running in floor.running.values() if running not in without]
+    return left >= _reserved_from(request, beside, pool.reserved([request]))
+
+
+def _reserved_from(request: Request, beside: Iterable[Request], reserved: Mapping[str, int]) -> int:
+    """Returns the cells of others' cache that it may not take.
+
+    Its key's only running request may take other keys', and its tenant's only one its fellows'.
+    """
+    own = request.account.tenant
+    others = {running.account.tenant for running in beside if running is not request}
+    key_runs = key_of(own) in map(key_of, others)
+    return sum(
+        cells
+        for tenant, cells in reserved.items()
+        if (own in others if key_of(tenant) == key_of(own) else key_runs)
+    )
+
+
+def short_of_cells(floor: Floor) -> Request | None:
+    """Whom to pause so that each running answer has the cell for its next token, if anyone."""
+    pool, running = floor.pool, floor.running.values()
+    left = pool.available - sum(not request.prefilling for request in running)
+    reserved = pool.reserved(running) if 0 <= left < pool.idle_cells else {}
+    if left >= sum(reserved.values()):
+        return None
+    for request in running:
+        floor.rank(request)
+    return next(
+        (r for r in worst_first(floor) if left < _reserved_from(r, running, reserved)), None
+    )
 
 
 def _lasts(request: Request, floor: Floor) -> bool:
@@ -43,7 +77,7 @@ def _lasts(request: Request, floor: Floor) -> bool:
     if not floor.running:
         return True
     cost, batch = floor.estimates.cost, (request, *floor.running.values())
-    if floor.pool.has_host_room(request.tokens):
+    if floor.pool.has_host_room(request, request.tokens):
         pause_s = 2 * cost.copy_s * request.tokens
     else:
         pause_s = cost.prompt_s(request.tokens)

@@ -297,10 +297,8 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each running request the cell for its next token, pausing the worst to find it."""
         floor = self.floor
-        while floor.pool.available < sum(not r.prefilling for r in floor.running.values()):
-            for request in floor.running.values():
-                floor.rank(request)
-            self._pause(room.worst_first(floor)[0], "memory")
+        while victim := room.short_of_cells(floor):
+            self._pause(victim, "memory")
         for request in floor.running.values():
             floor.pool.grow(request, request.tokens)
         if floor.running and floor.settings.draft_rows:

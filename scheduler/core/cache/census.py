@@ -6,26 +6,17 @@ import heapq
 from collections import defaultdict
 
 from scheduler.core.cache.pool import KvPool
-from scheduler.core.cache.tree import SHARED, Node
+from scheduler.core.cache.tree import SHARED
 from scheduler.core.events import CacheUse, Holding
 
 LISTED = 24
-
-
-def _pooled(pool: KvPool) -> dict[Node, None]:
-    nodes: dict[Node, None] = {}
-    for node in pool.store.tips:
-        while node.parent is not None and node not in nodes:
-            nodes[node] = None
-            node = node.parent
-    return nodes
 
 
 def census(pool: KvPool) -> CacheUse:
     """Raises if the cells do not add up."""
     cells: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0, 0])  # pool, host, holders
     held = idle = 0
-    for node in _pooled(pool):
+    for node in pool.store.pooled_nodes():
         shared = node.conversation == SHARED or node.holders > 1
         own = cells[SHARED if shared else node.conversation]
         size = (node.end if node.holders else node.resident) - node.start

@@ -37,11 +37,11 @@ def pack(pool: KvPool, request: Request) -> Luggage | None:
 
 def unpack(pool: KvPool, request: Request, luggage: Luggage) -> None:
     """Before its first claim. Where host memory has no room, it is computed again."""
-    promised, limit, cells = pool.appraiser.promised, pool.store.host_limit, luggage.cells
-    if limit is not None and sum(promised.values()) + luggage.worth > limit:
+    if not pool.has_host_room(request, luggage.worth):
         return
-    ids, root = request.token_ids, pool.root_of(request)
+    ids, root, cells = request.token_ids, pool.root_of(request), luggage.cells
     node = Node(root, end=cells, tokens=None if ids is None else ids[:cells])
     node.conversation, node.used_s = request.conversation, pool.appraiser.now
+    node.tenant = request.account.tenant
     if pool.store.lodge(request.id, node, luggage):
-        promised[request] = luggage.worth
+        pool.appraiser.promised[request] = luggage.worth

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from scheduler.core.cache.store import Store
 from scheduler.core.cache.tree import SHARED, Match, Node, find
@@ -22,6 +23,7 @@ _WORTH_A_WAIT = 32  # tokens; also the least that is worth a checkpoint where pr
 _CHECKPOINTS_A_NODE = 6
 _SCOPES = 16384  # past so many, those that eviction has emptied are forgotten
 _PASSED_OVER_SHARE = 0.25  # a longer tail is more likely a conversation beside this one
+_USE = attrgetter("holders", "conversation", "tenant")  # Nodes are joined only if these agree.
 
 
 @dataclass(slots=True)
@@ -151,9 +153,10 @@ class KvPool:
         assert request not in self.unsettled
         store, claim, root = self.store, self._claims.get(request), self.root_of(request)
         match = claim.match if claim else Match(root, 0, 0, 0)
-        parent = self._pin(match)
+        store.quotas.note(request, self.appraiser.now)
+        parent, tenant = self._pin(match), request.account.tenant
         state = parent.checkpoints.pop(match.cells, None)  # out of eviction's reach, until used
-        store.take(spare)
+        store.take(spare, tenant)
         urgent = store.take_ops() if spare else []
         if offload_idle:
             store.offload_idle()
@@ -161,9 +164,9 @@ class KvPool:
         self._note_passed_over(parent, request)
         self._unclaim(request)
         leaf = Node(parent, match.cells, match.cells, request.tokens, reader=request, holders=1)
-        leaf.conversation, ids = request.conversation, request.token_ids
+        leaf.conversation, leaf.tenant, ids = request.conversation, tenant, request.token_ids
         leaf.tokens = None if ids is None else ids[leaf.start :]
-        store.take(leaf.end - leaf.start)
+        store.take(leaf.end - leaf.start, tenant)
         store.free += spare
         self.held += leaf.end - leaf.start
         store.branch(leaf)
@@ -238,14 +241,40 @@ class KvPool:
     def grow(self, request: Request, cells: int) -> None:
         leaf = self._holds[request].leaf
         if (more := cells - leaf.end) > 0:
-            self.store.take(more)
+            self.store.take(more, leaf.tenant)
             self.held += more
             leaf.end = cells
 
     def keep_free(self, cells: int) -> None:
         """As far as idle prefixes can give them."""
-        self.store.take(cells := min(cells, self.available))
-        self.store.free += cells
+        if self.store.free < cells:
+            reserved = sum(self.reserved(self._holds).values())
+            cells = max(0, min(cells, self.available - reserved))
+            self.store.take(cells)
+            self.store.free += cells
+
+    def reserved(self, askers: Collection[Request]) -> dict[str, int]:
+        """Returns the idle cells that these should leave alone, by tenant.
+
+        They are other tenants' cells within their quotas, which host memory has no room for.
+        """
+        store, limit = self.store, self.store.host_limit
+        if limit is None or limit >= self.capacity or not store.quotas.are_contested:
+            return {}
+        idle = Counter[str]()
+        for node in store.pooled_nodes():
+            if not (node.holders or any(r.state is State.PAUSED for r in node.claims)):
+                idle[node.tenant] += node.resident - node.start
+        # The askers are taken to want all that there is, in the pool and in host memory.
+        wanted = Counter({request.account.tenant: self.capacity for request in askers})
+        used = store.pool_used() + wanted
+        in_host = store.quotas.divide(limit, store.host_used + idle + wanted)
+        return {
+            tenant: max(0, idle[tenant] - max(0, used[tenant] - int(quota)))
+            for tenant, (_, quota) in store.quotas.divide(self.capacity, used).items()
+            if idle[tenant]
+            and store.host_used[tenant] + store.size.page_worth(idle[tenant]) > in_host[tenant][1]
+        }
 
     def next_stop(self, request: Request) -> int:
         """Where a step must end, since a state can be kept only between steps."""
@@ -281,12 +310,25 @@ class KvPool:
     def can_save(self, request: Request) -> bool:
         if self.store.host_limit is None:
             return request.computed > 0
-        return request.computed > 0 and self.has_host_room(self.pause_worth(request))
+        return request.computed > 0 and self.has_host_room(request, self.pause_worth(request))
 
-    def has_host_room(self, cells: int) -> bool:
-        """For a pause, beside those that are paused already."""
-        limit = self.store.host_limit
-        return limit is None or sum(self.appraiser.promised.values()) + cells <= limit
+    def has_host_room(self, request: Request, cells: int) -> bool:
+        """For its pause, beside those that are paused already and others' cache within quota."""
+        store, promised = self.store, self.appraiser.promised
+        if store.host_limit is None:
+            return True
+        left = store.host_limit - sum(promised.values()) - cells
+        if left < 0 or left >= store.host_cells or not store.quotas.are_contested:
+            return left >= 0
+        own, paused = request.account.tenant, Counter[str]()
+        for other, size in promised.items():
+            paused[other.account.tenant] += size
+        used = store.host_used + Counter({own: store.host_limit})
+        return left >= sum(
+            max(0.0, min(used[tenant], quota) - paused[tenant])
+            for tenant, (_, quota) in store.quotas.divide(store.host_limit, used).items()
+            if tenant != own
+        )
 
     def pause(self, request: Request) -> None:
         """Its cells stay where they are until others need the room. It must `claim` them next."""
@@ -330,6 +372,7 @@ class KvPool:
     def _let_go(self, request: Request, kind: int | None, state: Worth | None) -> None:
         """`state` is what a checkpoint of it is worth, if it is to have one."""
         store, leaf = self.store, self._holds.pop(request).leaf
+        store.quotas.note(request, self.appraiser.now)
         if self.stateful:
             if state is not None and leaf.resident > leaf.start:
                 store.checkpoint(leaf, state)
@@ -352,7 +395,7 @@ class KvPool:
         kept = path[:1]
         for node in path[1:]:
             below = kept[-1]
-            alike = (node.holders, node.conversation) == (below.holders, below.conversation)
+            alike = _USE(node) == _USE(below)
             if alike and len(node.children) == 1 and len(node.children[below.first]) == 1:
                 self.store.merge(below)
                 self.store.unsettle(below)

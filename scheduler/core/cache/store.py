@@ -1,6 +1,7 @@
 """Where the tree's cells are: in the pool, or in host memory, and never in both.
 
 Cells leave from the end of a prefix, a page at a time. Each change is also an order to the engine.
+What is evicted is taken first from the tenants that are over their quota of what has run out.
 """
 
 from __future__ import annotations
@@ -8,8 +9,12 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
+from scheduler.core.cache.quotas import UNPROTECTED, Protection, Quotas
 from scheduler.core.cache.tree import Node, Page
 from scheduler.core.cache.worth import PROMISED, Appraiser, Worth
 from scheduler.core.plan import (
@@ -31,12 +36,28 @@ _PAGE_CELLS, _PAGES_A_POOL = 1024, 32
 POOLS_OF_IDLE_PREFIXES = 4  # that host memory keeps, where it has no limit
 _HOSTED_NODES = 4096
 _REAPPRAISED_S = 1.0
+_TENANT = attrgetter("tenant")
+_Heap = list[tuple[Worth, int, Node]]
+
+
+class _Priority(NamedTuple):
+    """The least leaves host memory first."""
+
+    is_promised: bool
+    protection: Protection
+    worth: Worth
+
+
+def _priority(worth: Worth, protection: Protection) -> _Priority:
+    return _Priority(worth[0] == PROMISED, protection, worth)
 
 
 class Store:
     def __init__(self, settings: Settings, appraiser: Appraiser) -> None:
         self.free = settings.kv_tokens
         self.host_cells = 0
+        self.host_used = Counter[str]()  # These are the same cells, by tenant.
+        self.quotas = Quotas()
         self.host_limit = settings.host_tokens
         self.size = settings.pause or PauseSize(unit_bytes=1, cell_bytes=1)
         self.tips: dict[Node, None] = {}  # the nodes that have a line
@@ -49,7 +70,8 @@ class Store:
         self._usual_limit = POOLS_OF_IDLE_PREFIXES * settings.kv_tokens
         self._ids = itertools.count(1)
         self._unsent: dict[int, Op] = {}  # saves that the engine has yet to hear of, by page
-        self._cheapest: list[tuple[Worth, int, Node]] = []  # a heap of the hosted
+        self._cheapest = defaultdict[str, _Heap](list)  # These are each tenant's hosted nodes.
+        self._offers = 0  # This counts their entries, the stale among them.
         self._appraised_s = -math.inf
 
     def take_ops(self) -> list[Op]:
@@ -71,11 +93,37 @@ class Store:
         self.hosted.pop(upper, None)
         self._file(node)
 
-    def take(self, cells: int) -> None:
+    def pooled_nodes(self) -> dict[Node, None]:
+        nodes: dict[Node, None] = {}
+        for node in self.tips:
+            while node.parent is not None and node not in nodes:
+                nodes[node] = None
+                node = node.parent
+        return nodes
+
+    def pool_used(self) -> Counter[str]:
+        """Returns each tenant's cells in the pool, held and idle."""
+        used = Counter[str]()
+        for node in self.pooled_nodes():
+            used[node.tenant] += (node.end if node.reader else node.resident) - node.start
+        return used
+
+    def take(self, cells: int, tenant: str = "") -> None:
         """Cells for a request. Idle prefixes give way."""
         while self.free < cells:
-            self._evict(cells)
+            if self.quotas.are_contested:  # After each page, another may be over its quota.
+                used = self.pool_used() + Counter({tenant: cells})
+                self._evict(self.free + 1, self._least_protected(used))
+            else:
+                self._evict(cells)
         self.free -= cells
+
+    def _least_protected(self, used: Mapping[str, int]) -> list[Node]:
+        protections, idle = self.quotas.protections(used), defaultdict(list)
+        for node in self.tips:
+            if not node.holders:
+                idle[protections.get(node.tenant, UNPROTECTED)].append(node)
+        return idle[min(idle, default=UNPROTECTED)]
 
     def empty(self) -> None:
         """Nobody may hold anything. What is worth its copy goes to host memory."""
@@ -87,7 +135,8 @@ class Store:
         parent = node.parent
         assert parent is not None
         while not parent.line and len(self.tips) >= self._most_lines:
-            self._evict(math.inf)
+            lines = Counter(map(_TENANT, (node, *self.tips)))
+            self._evict(math.inf, self._least_protected(lines))
         if parent.line:
             node.line, parent.line = parent.line, 0
             del self.tips[parent]
@@ -105,12 +154,12 @@ class Store:
         """Page by page, so that what it pushes out can take its place in host memory."""
         while node.pages:
             page = node.pages[0]
-            self.take(page.end - page.start)
+            self.take(page.end - page.start, node.tenant)
             if not node.line:
                 self.branch(node)
             self.ops.append(Restore(page.id, node.line, page.worth))
             self._unsent.pop(page.id, None)
-            self.host_cells -= node.pages.pop(0).worth
+            self._count_host(node.pages.pop(0), -1)
             node.resident = page.end
         self._file(node)
         self.unsettle(node)
@@ -118,19 +167,20 @@ class Store:
     def checkpoint(self, node: Node, worth: Worth) -> None:
         """Keep the state of its line, if host memory has room."""
         position, size = node.resident, self.size.checkpoint_worth(node.resident)
-        if position not in node.checkpoints and self._host_room(size, worth):
-            page = node.checkpoints[position] = self._new_page(position, position, size)
+        if position not in node.checkpoints and self._host_room(size, worth, node.tenant):
+            page = node.checkpoints[position] = self._new_page(node, position, position, size)
             self._save(Checkpoint(page.id, node.line, size), node)
 
     def lodge(self, id: int, node: Node, luggage: Luggage) -> bool:
         """Put a new node into the tree, with a request's luggage as its pages."""
         assert node.parent is not None
-        if not self._host_room(luggage.worth, (PROMISED, 0.0)):
+        if not self._host_room(luggage.worth, (PROMISED, 0.0), node.tenant):
             return False
         for end, worth in luggage.pages:
-            node.pages.append(self._new_page(node.pages[-1].end if node.pages else 0, end, worth))
+            start = node.pages[-1].end if node.pages else 0
+            node.pages.append(self._new_page(node, start, end, worth))
         if luggage.state is not None:
-            node.checkpoints[node.end] = self._new_page(node.end, node.end, luggage.state)
+            node.checkpoints[node.end] = self._new_page(node, node.end, node.end, luggage.state)
         node.parent.adopt(node)
         self.ops.append(Unpack(id, tuple(p.id for p in (*node.pages, *node.checkpoints.values()))))
         self._file(node)
@@ -223,16 +273,16 @@ class Store:
             start = last_page(node)
             size = self.size.page_worth(node.resident - start)
             repays = node.pages or self._appraiser.repays_a_copy(node, start, worth, size)
-            if repays and self._host_room(size, worth):
-                page = self._new_page(start, node.resident, size)
+            if repays and self._host_room(size, worth, node.tenant):
+                page = self._new_page(node, start, node.resident, size)
                 node.pages.insert(0, page)
                 self._save(Save(page.id, node.line, start, node.resident, size), node)
                 self._vacate(node, start)
             else:
                 self.cut(node, start)
 
-    def _host_room(self, size: int, worth: Worth) -> bool:
-        """Make room for something, out of what is worth no more."""
+    def _host_room(self, size: int, worth: Worth, tenant: str) -> bool:
+        """Makes room out of what is less protected by its quota, or else is worth no more."""
         limit = self.host_limit
         if limit is None:
             if worth[0] == PROMISED:
@@ -240,9 +290,15 @@ class Store:
             limit = self._usual_limit
         if size > limit:
             return False
-        while self.host_cells + size > limit or len(self.hosted) >= _HOSTED_NODES:
-            cheapest = self._cheapest_hosted()
-            if cheapest is None or cheapest[0] > worth or cheapest[0][0] == PROMISED:
+        while (is_full := self.host_cells + size > limit) or len(self.hosted) >= _HOSTED_NODES:
+            protections = {}
+            if self.quotas.are_contested:
+                used = self.host_used.copy() if is_full else Counter(map(_TENANT, self.hosted))
+                used[tenant] += size if is_full else 1
+                protections = self.quotas.protections(used)
+            cheapest = self._cheapest_hosted(protections)
+            own = _priority(worth, protections.get(tenant, UNPROTECTED))
+            if cheapest is None or cheapest[0] > own or cheapest[0].is_promised:
                 return False
             self._shed(cheapest[1])
         return True
@@ -250,7 +306,9 @@ class Store:
     def set_host_limit(self, cells: int) -> None:
         """Discards what is over the new limit. The pages of paused answers go last."""
         self.host_limit, self._appraised_s = cells, -math.inf
-        while self.host_cells > cells and (cheapest := self._cheapest_hosted()):
+        while self.host_cells > cells:
+            if (cheapest := self._cheapest_hosted(self.quotas.protections(self.host_used))) is None:
+                return
             self._shed(cheapest[1])
 
     def _shed(self, node: Node) -> None:
@@ -259,13 +317,22 @@ class Store:
         else:
             self.drop_checkpoint(node, min(node.checkpoints))
 
-    def _cheapest_hosted(self) -> tuple[Worth, Node] | None:
-        heap, now = self._cheapest, self._appraiser.now
-        if now - self._appraised_s >= _REAPPRAISED_S:
-            self._appraised_s = now
-            sheddable = (node for node in self.hosted if node.checkpoints or _sheds_a_page(node))
-            heap[:] = [(self._hosted_worth(node), next(self._ids), node) for node in sheddable]
-            heapq.heapify(heap)
+    def _cheapest_hosted(
+        self, protections: Mapping[str, Protection]
+    ) -> tuple[_Priority, Node] | None:
+        if (now := self._appraiser.now) - self._appraised_s >= _REAPPRAISED_S:
+            self._offers, self._appraised_s = 0, now
+            self._cheapest.clear()
+            for node in self.hosted:
+                self._offer_up(node)
+        candidates = [
+            (_priority(top[0], protections.get(tenant, UNPROTECTED)), top[1])
+            for tenant, heap in self._cheapest.items()
+            if (top := self._top_of(heap))
+        ]
+        return min(candidates, key=itemgetter(0), default=None)
+
+    def _top_of(self, heap: _Heap) -> tuple[Worth, Node] | None:
         while heap:
             was, order, node = heap[0]
             if node not in self.hosted or not (node.checkpoints or _sheds_a_page(node)):
@@ -281,15 +348,23 @@ class Store:
         return self._appraiser.worth(node, start)
 
     def _offer_up(self, node: Node) -> None:
-        if len(self._cheapest) > 2 * _HOSTED_NODES:
+        if self._offers > 4 * _HOSTED_NODES:
             self._cheapest.clear()
-            self._appraised_s = -math.inf
+            self._offers, self._appraised_s = 0, -math.inf
         if node.checkpoints or _sheds_a_page(node):
-            heapq.heappush(self._cheapest, (self._hosted_worth(node), next(self._ids), node))
+            entry = self._hosted_worth(node), next(self._ids), node
+            heapq.heappush(self._cheapest[node.tenant], entry)
+            self._offers += 1
 
-    def _new_page(self, start: int, end: int, size: int) -> Page:
-        self.host_cells += size
-        return Page(next(self._ids), start, end, size)
+    def _new_page(self, node: Node, start: int, end: int, size: int) -> Page:
+        self._count_host(page := Page(next(self._ids), start, end, size, node.tenant), 1)
+        return page
+
+    def _count_host(self, page: Page, sign: int) -> None:
+        self.host_cells += sign * page.worth
+        self.host_used[page.tenant] += sign * page.worth
+        if not self.host_used[page.tenant]:
+            del self.host_used[page.tenant]
 
     def _save(self, op: Save | Checkpoint, node: Node) -> None:
         self.ops.append(op)
@@ -298,7 +373,7 @@ class Store:
         self._offer_up(node)
 
     def _discard(self, page: Page) -> None:
-        self.host_cells -= page.worth
+        self._count_host(page, -1)
         if (save := self._unsent.pop(page.id, None)) is not None:
             self.ops = [op for op in self.ops if op is not save]
         else:

@@ -21,6 +21,7 @@ class Page(NamedTuple):
     start: int
     end: int
     worth: int  # in cells
+    tenant: str
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +38,7 @@ class Node:
     end: int = 0
     tokens: array[int] | None = None  # none where the whole tree is one request's own
     first: int = 0  # of its tokens
+    tenant: str = ""  # It counts in the quota of the tenant whose request computed it.
     children: dict[int, list[Node]] = field(default_factory=dict)  # by their first token
     pooled: list[Node] = field(default_factory=list)  # the children that have cells in the pool
     pages: list[Page] = field(default_factory=list)
@@ -109,7 +111,7 @@ class Node:
 
     def split(self, at: int) -> Node:
         """Returns a new parent that ends at `at`, which must not be inside a page."""
-        upper = Node(self.parent, self.start, min(self.resident, at), at)
+        upper = Node(self.parent, self.start, min(self.resident, at), at, tenant=self.tenant)
         self._give_place(upper)
         if self.tokens is not None:
             cut = at - self.start

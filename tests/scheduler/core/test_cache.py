@@ -1,6 +1,7 @@
 """The cache, on an engine that checks what every cell was computed from."""
 
 import random
+from collections import Counter
 
 import pytest
 from rig import Rig
@@ -8,6 +9,7 @@ from rig import Rig
 from scheduler.core import events as ev
 from scheduler.core.cache.census import census
 from scheduler.core.cache.returns import QUICK, Returns, kind_of
+from scheduler.core.cache.tree import Node
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, CostModel
 from scheduler.core.plan import Discard, Restore
 from scheduler.core.settings import PauseSize
@@ -91,6 +93,23 @@ def test_the_answers_to_one_short_prompt_read_it_once(pause):
         rig.add(5, tokens=words(0, 20))
     rig.finish()
     assert [start.cached_tokens for start in rig.of(ev.Started)] == [0, 19, 19, 19]
+
+
+@KINDS
+def test_more_slots_do_not_make_the_search_for_prefixes_dearer(pause, monkeypatch):
+    compared, agrees_until = Counter(), Node.agrees_until
+
+    def counting(*arguments):
+        compared[slots] += 1
+        return agrees_until(*arguments)
+
+    monkeypatch.setattr(Node, "agrees_until", counting)
+    for slots in (4, 48):
+        rig = cached(cost=GPU_PRIOR, slots=slots, kv_tokens=1500, pause=pause)
+        for number in range(64):
+            rig.add(2, tokens=words("template", 12) + words(number, 10))
+        rig.finish()
+    assert compared[48] < 3 * compared[4] < 3 * 64 * 10
 
 
 def test_a_follower_waits_for_its_prefix_alone_and_holds_nobody_up():
