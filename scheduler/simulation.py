@@ -118,7 +118,7 @@ class Simulation:
         self._later = deque(position for arrival_s, position in firsts if arrival_s == math.inf)
         heapq.heapify(self._due)
         self._leaving: list[tuple[float, int, Leaving]] = []
-        self._positions: list[int] = []  # in `requests`, by id
+        self.positions: list[int] = []  # in `requests`, by id
 
     def run(self, until_s: float = math.inf, forecast: bool = False) -> None:
         while self.step(until_s, forecast):
@@ -183,7 +183,7 @@ class Simulation:
         ticket = offer.ticket
         if (text := self._answers.texts.get(ticket.id)) is None:
             return None
-        request = self._requests[self._positions[ticket.id]]
+        request = self._requests[self.positions[ticket.id]]
         ends = request.blocks.ends if request.blocks else np.zeros(0)
         settled = int(ends[ends <= ticket.prompt_tokens].max(initial=0))
         known = ticket.prompt_tokens + (offer.resumption.generated if offer.resumption else 0)
@@ -196,8 +196,8 @@ class Simulation:
         count = 0
         while self._due and self._due[0][0] <= self.now:
             arrival_s, position = heapq.heappop(self._due)
-            request, id = self._requests[position], len(self._positions)
-            self._positions.append(position)
+            request, id = self._requests[position], len(self.positions)
+            self.positions.append(position)
             prompt_tokens = max(1, request.prompt_tokens)
             terms = self._terms.get(request.model) or next(iter(self._terms.values()))
             generates = terms.kind == "generates"
@@ -262,7 +262,7 @@ class Simulation:
         for event in self.dispatcher.take_events():
             self.ledger.apply(event)
             if isinstance(event, ev.Ended):
-                position = self._positions[event.id] + 1
+                position = self.positions[event.id] + 1
                 following = self._requests[position] if position < len(self._requests) else None
                 if following is not None and following.think_s is not None:
                     heapq.heappush(self._due, (event.t + following.think_s, position))
