@@ -126,7 +126,8 @@ def test_past_thinking_parts_are_thoughts(prompt_of, thinking):
     messages = [*user("Hi"), {"role": "assistant", "content": parts}]
     items = [messages[0], messages[1] | {"status": "incomplete"}]
     for path in COUNTS:
-        prompt = prompt_of(path, {"messages": messages, "input": items})
+        body = {"messages": messages, "input": items, "thinking": {"type": "adaptive"}}
+        prompt = prompt_of(path, body)
         assert prompt.endswith("<think>Hm, so.</think>\n\nIt is"), path
         later = [*messages, *user("Go on")]
         assert "assistant\nIt is<" in prompt_of(path, {"messages": later, "input": later}), path

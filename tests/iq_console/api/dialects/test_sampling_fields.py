@@ -150,8 +150,15 @@ EXTREMES = {
 
 def test_extreme_settings_keep_to_a_grammar(tiny):
     draw = random.Random(0)
-    for seed in range(60):
-        fields = {name: draw.choice(EXTREMES[name]) for name in draw.sample(list(EXTREMES), 12)}
+    # These leave the choice to samplers that would pick a token which the grammar has barred.
+    cases = [
+        {"samplers": ["typ_p"], "typical_p": 0},
+        {"samplers": ["top_k", "typ_p"], "typical_p": 0, "repetition_penalty": 2},
+        {"samplers": ["xtc"], "xtc_probability": 1, "xtc_threshold": 0},
+    ]
+    for _ in range(60):
+        cases.append({key: draw.choice(EXTREMES[key]) for key in draw.sample(list(EXTREMES), 12)})
+    for seed, fields in enumerate(cases):
         fields |= {"seed": seed, "max_tokens": 4, "grammar": "root ::= [a-c]+"}
         response = post(tiny, "/completion", **fields)
         assert response.status_code == 200, (fields, response.text)
