@@ -214,6 +214,9 @@ def _judge(events: list[ev.AnyEvent], traffic: Traffic, peaks: list[float]) -> b
     print(f"Host cache: at most {host_mib:.0f} MiB, of {1024 * _HOST_MEMORY_GIB:.0f}")
     print(f"Longest stop of a stream: {longest_s:.2f} s of processor time")
     print(f"Errors: {dict(traffic.errors) or 'none'}")
+    for event in events:
+        if isinstance(event, ev.ModelMoved) and event.state == "failed":
+            print(f"{event.model} failed at {event.t:.0f} s: {event.why}")
     is_flat = last <= _MOST_GROWTH * middle and host_mib <= 1024 * _HOST_MEMORY_GIB
     return is_flat and longest_s <= _LONGEST_STOP_S and not traffic.errors
 

@@ -11,13 +11,14 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from scheduler.files import sampled_digest
 
 # A file that has not changed for this long is taken to be completely written.
 _SETTLED_S = 0.2
+_HEADER_BYTES = 16 << 20
 _Metadata = list[tuple[int, ...] | None]
 
 
@@ -45,6 +46,12 @@ def _metadata_of(paths: Sequence[Path]) -> _Metadata:
     return found
 
 
+def _quick_digest(path: Path) -> str:
+    """It covers a GGUF's metadata and vocabulary, and tells nearly any other weights apart."""
+    with path.open("rb") as file:
+        return hashlib.sha256(file.read(_HEADER_BYTES)).hexdigest() + sampled_digest(path)
+
+
 def _whole_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -57,7 +64,8 @@ class ModelFiles:
         shards = (shard for path in paths if path for shard in shards_of(Path(path)))
         self._paths = list(dict.fromkeys(shards))
         self._metadata = _metadata_of(self._paths)
-        self._digests: tuple[list[str], list[str]] | None = None
+        self._quick = self._digests(_quick_digest)
+        self._whole: list[str] | None = None
         self._lock = threading.Lock()
         self.was_loaded = False
         self.changed = False  # This is what `verify` last found.
@@ -72,26 +80,21 @@ class ModelFiles:
         return _metadata_of(self._paths) != self._metadata or self.changed
 
     def note_loaded(self) -> None:
-        """Takes the digests in the background, since from now on there is state to keep.
+        """Takes the whole digests in the background, since from now on there is state to keep.
 
-        Until a model is loaded, any change to its files counts as new content. That costs nothing,
-        and it spares reading every listed model at the start.
+        Until then the quick ones are enough, which spares reading every listed model at the start.
         """
         if not self.was_loaded:
             self.was_loaded = True
-            threading.Thread(target=self._take_digests, name="digest", daemon=True).start()
+            threading.Thread(target=self._take_whole_digests, name="digest", daemon=True).start()
 
-    def _take_digests(self) -> None:
+    def _take_whole_digests(self) -> None:
         with self._lock:
-            if not self.in_doubt:
-                self._digests = self._read_digests()
+            self._whole = self._digests(_whole_digest)
 
-    def _read_digests(self) -> tuple[list[str], list[str]] | None:
+    def _digests(self, digest: Callable[[Path], str]) -> list[str] | None:
         try:
-            sampled = [sampled_digest(path) for path in self._paths]
-            if self._digests is not None and sampled != self._digests[0]:
-                return None  # Other weights are nearly always found without reading them whole.
-            return sampled, [_whole_digest(path) for path in self._paths]
+            return [digest(path) if path.is_file() else "" for path in self._paths]
         except OSError:
             return None
 
@@ -103,6 +106,7 @@ class ModelFiles:
             while (metadata := _metadata_of(self._paths)) != self._metadata:
                 time.sleep(_SETTLED_S)
                 if _metadata_of(self._paths) == metadata:
-                    comparable = self._digests is not None and None not in metadata
-                    self.changed = not comparable or self._read_digests() != self._digests
+                    self.changed = self._digests(_quick_digest) != self._quick or (
+                        self._whole is not None and self._digests(_whole_digest) != self._whole
+                    )
                     self._metadata = metadata

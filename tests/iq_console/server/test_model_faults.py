@@ -70,13 +70,16 @@ def listed(files, names):
 def test_content_is_compared_whole_and_in_every_shard(tmp_path):
     shards = [tmp_path / f"m-0000{n}-of-00002.gguf" for n in (1, 2)]
     for shard in shards:
-        shard.write_bytes(bytes(16 << 20))
+        shard.write_bytes(bytes(20 << 20))
     model = ModelFiles(shards[:1])
+    shards[0].touch()
+    model.verify()
+    assert not model.in_doubt
     model.note_loaded()
     until(lambda: all(thread.name != "digest" for thread in threading.enumerate()))
     for byte, changed in ((b"\1", True), (b"\0", False)):
         with shards[1].open("r+b") as file:
-            file.seek(5000)  # A sampled digest does not read this byte.
+            file.seek(-5000, os.SEEK_END)  # The quick digest does not read this byte.
             file.write(byte)
         assert model.in_doubt
         model.verify()
