@@ -46,6 +46,7 @@ class Answer:
         self._held = ""
         self._tokens = self._released_chars = 0
         self._at_line_limit = False
+        self._undecided_at: int | None = None  # A match is held until the reader gets past this.
         self._reader = None
         if self._stops and task.stage is not None:
             self._reader = codec.chat.reader({name: {} for name in task.tools}, task.stage)
@@ -86,19 +87,20 @@ class Answer:
 
     def _release(self) -> str:
         """Give up the held text that comes before any stop string, be it found or possible."""
-        held, base = self._held, self._released_chars
+        held, base, reader = self._held, self._released_chars, self._reader
+        if reader is not None and reader.settled == self._undecided_at:
+            return ""
         safe = len(held) - _held_back(held, self._stops)
         if self._tokens > self._sampling.min_tokens:
             if found := min(self._matches(), default=None):
                 at, stop = found
                 self.stopped, self.stop, self._held = True, self._marks.spelled(stop), ""
                 return held[: at + len(stop)] if self._sampling.include_stop else held[:at]
-            if self._reader is not None:  # A match may yet turn out to be in the answer's text.
-                unsettled = self._reader.settled - base
-                places = (
-                    held.find(stop, max(0, unsettled - len(stop) + 1)) for stop in self._stops
-                )
-                safe = min([safe, *(at for at in places if at >= 0)])
+            if reader is not None:
+                # A match that ends past what the reader has settled may yet be in the text.
+                for stop in self._stops:
+                    if (at := held.find(stop, max(0, reader.settled - base - len(stop) + 1))) >= 0:
+                        safe, self._undecided_at = min(safe, at), reader.settled
         self._held, self._released_chars = held[safe:], base + safe
         return held[:safe]
 
