@@ -11,7 +11,7 @@ import numpy as np
 
 from scheduler.core.cost import CostModel
 from scheduler.core.drafts.savings import Savings
-from scheduler.core.lengths import PRIOR, Floats
+from scheduler.core.lengths import LONG_ANSWER_TOKENS, PRIOR, Floats
 from scheduler.core.request import LEAST_TOKEN_SHARE, Request
 from scheduler.core.settings import ModelTerms
 from scheduler.core.width import fullest_batch
@@ -24,6 +24,7 @@ _LEAST_SHARE = 0.1
 _CROWDING_TURNS = 256
 _SLACK_SIZES = 2.0
 _CROWDED = 0.3
+_RUNAWAY = 8.0  # An answer counts as at most this many times the 90th percentile.
 _COLD_SIZES = 20.0  # more gains little on Claude Code's traces, and lengthens the tail
 
 
@@ -123,6 +124,16 @@ def _cell_s(cost: CostModel, terms: ModelTerms) -> float:
     return cost.context_s + cost.batch_s(1) / terms.kv_tokens
 
 
+def _without_runaways(output: Floats) -> Floats:
+    """Returns the share of each answer that counts.
+
+    One that looped until its context was full would otherwise set the window, the slack of the
+    shares and the usual context, for the next few thousand requests.
+    """
+    longest = max(LONG_ANSWER_TOKENS, _RUNAWAY * np.quantile(output, 0.9, method="lower"))
+    return np.asarray(longest / np.maximum(output, longest), dtype=np.float64)
+
+
 class SizeHistory:
     """Each model's last few thousand completed requests. A prior stands in for the first few."""
 
@@ -158,6 +169,8 @@ class SizeHistory:
                 step_s = cost.batch_s(1 if terms.auto_slots else slots)
                 rows = np.vstack([rows, [(50, n, n * step_s, 0, 0) for n in _PRIOR_TOKENS]])
             prompt, output, service_s, reread, saved = rows.T
+            counted_share = _without_runaways(output)
+            output, service_s, saved = counted_share * np.array([output, service_s, saved])
             context = float(np.average(prompt + output / 2, weights=np.maximum(output, 1)))
             if terms.auto_slots:
                 slots = fullest_batch(cost, slots, terms.kv_tokens, context)

@@ -18,6 +18,11 @@ GRID: Floats = np.array(EDGES, dtype=np.float64)
 LOG_GRID: Floats = np.log(np.maximum(GRID, 0.25))
 # No length is impossible, so conditioning on any number of tokens is defined.
 _FLOOR = 1e-4 / (1 + GRID)
+# What is learned from answers that were cut off says little of the far tail, which would decide the
+# mean under a cap as large as the context. So past this many tokens, and the 95th percentile, the
+# survival falls at least as fast as the prior's.
+LONG_ANSWER_TOKENS = 4096
+_TAIL_SHARE, _TAIL_POWER = 0.05, 1.8
 
 
 class Lengths:
@@ -32,6 +37,10 @@ class Lengths:
     def from_survival(cls, survival: Floats) -> Lengths:
         """From P(length > edge) at every edge, rounded as a recording will store it."""
         falling = np.minimum.accumulate(np.clip(survival, _FLOOR, 1.0))
+        tail = (GRID >= LONG_ANSWER_TOKENS) & (falling <= _TAIL_SHARE)
+        steepness = GRID[tail] ** _TAIL_POWER
+        bounded = np.minimum.accumulate(falling[tail] * steepness) / steepness
+        falling[tail] = np.maximum(bounded, _FLOOR[tail])
         return cls([1.0, *(float(f"{p:.4g}") for p in falling[1:])])
 
     @classmethod

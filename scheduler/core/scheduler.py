@@ -432,3 +432,5 @@ class Scheduler:
                 replica=self._name,
             )
         )
+        if request.tokens > floor.pool.capacity:  # It goes on at a replica with a larger pool.
+            self._give_back(request)

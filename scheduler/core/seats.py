@@ -102,9 +102,10 @@ class Seat:
         return size.unit_bytes * (size.page_worth(cells) + size.checkpoint_worth(cells))
 
     def holds(self, request: Request) -> bool:
-        """A pool that is smaller than the others must hold its longest answer too."""
-        longest = min(request.prompt_tokens + request.max_tokens, self.terms.kv_tokens)
-        return longest <= self.kv_tokens
+        """A pool that is smaller than the others must hold its expected answer too."""
+        if self.kv_tokens >= self.terms.kv_tokens:
+            return True
+        return request.tokens + request.lengths.remaining(request.generated) <= self.kv_tokens
 
     def takes(self, request: Request) -> bool:
         urged = request.front or request.state is State.PAUSED
