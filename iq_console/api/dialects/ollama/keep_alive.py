@@ -7,7 +7,7 @@ does. How long an idle model stays is the operator's choice, so any other `keep_
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
@@ -23,11 +23,12 @@ from iq_console.api.prompts.inputs import to_embed
 from iq_console.api.prompts.knobs import Knobs
 from iq_console.api.prompts.raw import raw_prompts, raw_wanted
 from scheduler.serving.catalog import Listing
+from scheduler.serving.service import Service
 from scheduler.task import Caller, Sampling
 
 _ZERO = re.compile(r"[+-]?(0*\.?0+\.?(ns|us|µs|ms|s|m|h)?)+")
 _SERVICE_REPLY_S = 60.0
-Handler = Callable[[Asked], Parsed | Response]
+_Handle = Callable[[Asked], Parsed | Response]
 
 
 class _Body(Struct):
@@ -49,7 +50,32 @@ class _Loaded(Wording):
         return self._answer
 
 
-def with_keep_alive(handle: Handler) -> Handler:
+class _UnloadingAfterwards(Wording):
+    """Asks for the unload once its request is in the queue, whose arrival would call it off.
+
+    The request is answered even if its model must stay.
+    """
+
+    def __init__(
+        self, service: Service, wording: Callable[[Generation], Wording], generation: Generation
+    ) -> None:
+        self._unload = partial(service.request_unload, generation.model, generation.tenant)
+        self._wording = wording(generation)
+        self.stream_type = self._wording.stream_type
+
+    async def whole(self) -> Any:
+        self._unload()
+        return await self._wording.whole()
+
+    def stream(self) -> AsyncIterator[bytes]:
+        self._unload()
+        return self._wording.stream()
+
+    def ping(self) -> bytes:
+        return self._wording.ping()
+
+
+def with_keep_alive(handle: _Handle) -> _Handle:
     """`handle` must return a `Response` only for a request that has no prompt."""
 
     def wrapped(asked: Asked) -> Parsed | Response:
@@ -57,18 +83,10 @@ def with_keep_alive(handle: Handler) -> Handler:
         if isinstance(made, Response):
             return _load_or_unload(asked, msgspec.json.decode(bytes(made.body)))
         if b"keep_alive" in asked.body and decode(asked.body, _Body).unloads:
-            return Parsed(made.wanted, partial(_unload_afterwards, asked, made.wording))
+            return Parsed(made.wanted, partial(_UnloadingAfterwards, asked.service, made.wording))
         return made
 
     return wrapped
-
-
-def _unload_afterwards(
-    asked: Asked, wording: Callable[[Generation], Wording], generation: Generation
-) -> Wording:
-    """The request has been submitted by now. It is answered even if its model must stay."""
-    asked.service.request_unload(generation.model, asked.caller.tenant)
-    return wording(generation)
 
 
 def _load_or_unload(asked: Asked, answer: Json) -> Parsed | Response:

@@ -51,6 +51,9 @@ def test_a_model_is_loaded_and_unloaded_as_asked(team):
         lambda: ann.generate("small", keep_alive=0).done_reason == "unload",
         lambda: ann.chat("small", keep_alive="0s").done_reason == "unload",
         lambda: ann.chat("small", user("Hi"), options={"num_predict": 2}, keep_alive=0).eval_count,
+        lambda: list(
+            ann.generate("small", "Hi", options={"num_predict": 2}, keep_alive=0, stream=True)
+        ),
     ):
         assert ann.generate("small", keep_alive="10m").done_reason == "load"
         assert "small:latest" in loaded(ann)
@@ -87,4 +90,4 @@ def test_loads_and_unloads_in_a_loop_are_slowed_while_others_are_busy(team, monk
             ann.generate("small"), ann.generate("small", keep_alive=0)
         assert [seat.loads for seat in server.service.seats()] == [1, 2]
     until(lambda: loaded(ann) == ["chat:latest"])
-    assert http(server, "GET", "/health").is_success
+    until(lambda: http(server, "GET", "/health").is_success)  # The predictor may be starting.
