@@ -8,7 +8,7 @@ from typing import Any
 
 from iq_console.api.bodies import JsonObject
 from iq_console.api.errors import ApiError
-from scheduler.models.chat.easing import for_grammar, normalized
+from scheduler.models.chat.easing import for_grammar, normalized, pattern_grammar
 from scheduler.models.chat.schemas import Schema
 
 MAX_SCHEMA_CHARS = 64 << 10
@@ -43,8 +43,22 @@ def schema_instruction(schema: Schema) -> str:
     return f"Answer in JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
 
 
+def _pattern_errors(_: Any, pattern: Any, value: Any, __: Any) -> Iterator[Exception]:
+    """Check by a grammar, since in Python a client's expression could hold the GIL for ever."""
+    from jsonschema import ValidationError
+    from llguidance import LLMatcher, LLTokenizer
+
+    if not isinstance(value, str):
+        return
+    matcher = LLMatcher(LLTokenizer("byte"), pattern_grammar(str(pattern)), log_level=0)
+    text = json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+    matcher.consume_tokens(list(text.encode()))
+    if "doesn't satisfy" in matcher.get_error():  # Any other error is the pattern's own.
+        yield ValidationError(f"{value[:80]!r} does not match {pattern!r}")
+
+
 def violation(arguments: str, schema: Schema) -> str | None:
-    """Patterns are not checked: a client's regular expression could hold the GIL for ever."""
+    """Say how a call breaks its schema. A pattern that no grammar can hold is not checked."""
     from jsonschema import Draft202012Validator, validators
     from referencing import Registry
 
@@ -52,7 +66,7 @@ def violation(arguments: str, schema: Schema) -> str | None:
         value = json.loads(arguments)
     except ValueError:
         return "its arguments are not JSON"
-    validator = validators.extend(Draft202012Validator, {"pattern": lambda *_: None})
+    validator = validators.extend(Draft202012Validator, {"pattern": _pattern_errors})
     text = json.dumps(schema)
     if '"patternProperties"' in text:  # several keywords would run those
         return None

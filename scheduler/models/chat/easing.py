@@ -52,12 +52,16 @@ def normalized(schema: Any) -> Any:
     return _each_inside(present, normalized)
 
 
+def pattern_grammar(pattern: str) -> str:
+    """The grammar of a JSON string that matches a schema's `pattern`."""
+    return f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}"
+
+
 @lru_cache(256)
 def _is_regular(pattern: str) -> bool:
     from llguidance import LLMatcher
 
-    schema = json.dumps({"type": "string", "pattern": pattern})
-    return not LLMatcher.validate_grammar(f"start: %json {schema}")
+    return not LLMatcher.validate_grammar(pattern_grammar(pattern))
 
 
 def for_grammar(schema: Any, strict: bool) -> Any:

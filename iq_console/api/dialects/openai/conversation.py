@@ -94,17 +94,17 @@ class ResponseFormat(_JsonSchema):
 
     @property
     def is_strict(self) -> bool:
-        return bool((self.json_schema or self).strict)
+        return bool(self.strict or (self.json_schema and self.json_schema.strict))
 
     def answer_schema(self, param: str) -> Schema | None:
         given = self.json_schema or self
         if self.type == "text":
             return None
-        if given.schema is None and self.type == "json_schema" and not self.json_schema:
+        if self.json_schema is None and self.schema is None:
+            if self.type == "json_object":
+                return {"type": "object"}
             message = f"`{param}` of type json_schema needs a schema."
             raise ApiError(400, message, "invalid_schema", param)
-        if given.schema is None and not self.json_schema:
-            return {"type": "object"}
         schema = dict(given.schema or {})
         if given.description and given.description != schema.get("description"):
             schema["description"] = joined(given.description, str(schema.get("description") or ""))
