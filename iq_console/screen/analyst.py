@@ -13,11 +13,20 @@ from iq_console.screen.board import Board
 from scheduler.core.request import is_among
 from scheduler.core.settings import Settings
 from scheduler.sidecar import Sidecar
-from workloads.analysis.whatif import WhatIf, Window, recent
+from workloads.analysis.whatif import MAX_REQUESTS, WhatIf, Window, recent
 
 _MIN_PAUSE_S = 2.0
 _RESTART_S, _HELD_S = 3.0, 600.0
 _REST, _FRUGAL_REST = 8, 150  # the pause after a simulation, in multiples of its processor time
+_BURST = 8  # The queue has grown by a burst once it has doubled, and by so many more.
+_PREDICTIONS_S = 3.0  # A simulation waits so long for a burst's predictions.
+
+
+def _count_predictions(board: Board) -> tuple[int, int]:
+    """How many at the head of the queue have their prediction, and how many have none."""
+    guesses = [record.prediction for record in board.queue()[:MAX_REQUESTS]]
+    missing = sum(guess is None or guess.by == "prior" for guess in guesses)
+    return len(guesses) - missing, missing
 
 
 def _as_measured(board: Board, settings: Settings) -> Settings:
@@ -40,6 +49,8 @@ class Analyst:
         self._asked: tuple[object, ...] = ()
         self._pending: Board | None = None
         self._answered_at, self._spent_s = -math.inf, 0.0
+        self._predicted = 0  # of those that waited at the last simulation
+        self._predicted_at = -math.inf  # when the predictor was last seen to keep up
 
     def update(self, board: Board, frugal: bool) -> None:
         if board is not self._board:
@@ -53,10 +64,18 @@ class Analyst:
             ledger.controls,
             int(board.now) if ledger.live else None,
         )
-        rest_s = max(_MIN_PAUSE_S, (_FRUGAL_REST if frugal else _REST) * self._spent_s)
+        predicted, missing = _count_predictions(board)
+        if missing < _BURST:
+            self._predicted_at = time.monotonic()
+        elif time.monotonic() < self._predicted_at + _PREDICTIONS_S:
+            return
+        # A burst makes the last result worthless, so it cuts the rest short.
+        burst = predicted >= 2 * self._predicted + _BURST
+        rest = 0 if burst else _FRUGAL_REST if frugal else _REST
+        rest_s = max(_MIN_PAUSE_S, rest * self._spent_s)
         if time.monotonic() < self._answered_at + rest_s or state == self._asked:
             return
-        self._asked = state
+        self._asked, self._predicted = state, predicted
         self._sidecar = self._sidecar or Sidecar("workloads.analysis.whatif")
         # How long they were held is no policy's doing.
         lately = takewhile(lambda one: one.t > board.now - _HELD_S, reversed(board.controls))

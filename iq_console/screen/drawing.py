@@ -138,6 +138,12 @@ def gauge(share: float, width: int, style: str = "green") -> Text:
     return Text.assemble(("█" * filled, style), ("░" * (width - filled), "dim"))
 
 
+def bar(share: float, width: int) -> str:
+    """A bar from the left, to an eighth of a cell."""
+    cells, eighths = divmod(round(8 * width * share), 8)
+    return "█" * cells + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
 def levels(values: Sequence[float], top: float, width: int) -> str:
     """A strip of bars, stretched or thinned to `width`."""
     if not values or width < 1:

@@ -44,10 +44,11 @@ _FIGURES = {
     ),
     "window": "Under boost, nothing that arrives this much later than a request can pass it.",
     "what-if": (
-        "The last ten minutes (400 requests at most) under each policy, with the predictions "
-        "made at the time. Unfinished requests count with their time so far, and are given "
-        "their predicted median length. A switch is suggested only for a gain over 15% and "
-        "three times the simulation's error, at little cost to the p99."
+        "The last ten minutes (400 requests at most) under each policy, played until the last "
+        "ends, with the predictions made at the time. Unfinished requests get lengths drawn from "
+        "their predictions. The bar is the mean wait, and p99 is of the latency. A switch is "
+        "suggested only for a gain over 15% and three times the simulation's error, at little "
+        "cost to the p99."
     ),
     "misses": (
         "new: a conversation's first turn. evicted: its cells had left both the pool and host "

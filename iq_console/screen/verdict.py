@@ -54,7 +54,7 @@ def _policy(desk: Desk) -> list[str]:
     if policy == "fifo":
         return []
     # After a switch the simulation is of what it would have done, given all this traffic.
-    saved = 1 - result.policies[policy].wait / result.policies["fifo"].wait
+    saved = -result.wait_change(policy)
     if abs(saved) < _LEAST_GAIN:
         return [f"{policy} and FIFO {same} (SIMULATED)" for same in ("wait alike here", "tie")]
     verb = "save" if saved > 0 else "add"

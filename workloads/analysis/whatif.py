@@ -1,7 +1,14 @@
-"""Simulates recent traffic under every policy, in a process of low priority."""
+"""Simulates recent traffic under every policy, in a process of low priority.
+
+Each simulation runs until its last request ends, so every policy is judged on the same requests.
+An answer that has not really ended has no length yet. It gets several, drawn from its prediction,
+and the figures are of all the draws together. Its median alone would make the predictor exact, and
+so flatter the policies that rely on it.
+"""
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -13,7 +20,7 @@ from msgspec.structs import replace
 from scheduler.core.cost import CostModel, Measured
 from scheduler.core.events import Controls, Phase, Record
 from scheduler.core.fitting import fit_cost
-from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.lengths import PRIOR, Lengths, shared_lengths
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
 from scheduler.sidecar import parent_channel
@@ -23,8 +30,9 @@ from scheduler.telemetry.summary import starvation_limit_s
 
 MAX_REQUESTS = 400
 SIZES = (("short", 50), ("medium", 250), ("long", 1 << 30))  # by tokens in the answer
-UNFINISHED_NOTE = "unfinished requests count with their time so far"
-_POINTS = 40
+_QUANTILES = (np.arange(16) + 0.5) / 16  # of a prediction, from which lengths are drawn
+# A small window gets more draws, since one answer's length weighs more in it.
+_MOST_DRAWS, _REQUESTS_IN_ALL_DRAWS = 4, 100
 _MIN_REQUESTS = 12
 _MIN_GAIN, _MIN_WAITING = 0.15, 0.05
 
@@ -43,7 +51,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Figures:
-    """Latencies in seconds. A request that is not finished counts with its time so far."""
+    """Latencies in seconds. A request that is `unfinished` counts with its time so far."""
 
     mean: float
     wait: float
@@ -51,7 +59,6 @@ class Figures:
     unfinished: int
     tokens_per_s: float
     starved: int
-    in_system: tuple[float, ...]  # over the window
     wait_to_service: tuple[float | None, ...]  # by `SIZES`
     spans: dict[int, Spans]  # by the real request's id, on the real run's clock
 
@@ -60,9 +67,9 @@ class Figures:
 class WhatIf:
     requests: int
     span_s: float
-    policies: dict[str, Figures]
-    real: Figures
-    as_run: Figures  # simulated under the policies that were really in force
+    policies: dict[str, Figures]  # to the end of the last request
+    real: Figures  # up to the present
+    as_run: Figures  # up to the present too, simulated under the policies that were in force
     in_force: str
     steady: bool = True  # no other policy had any of this traffic
 
@@ -76,6 +83,11 @@ class WhatIf:
     def error(self) -> float:
         """How far the simulation of what really ran is from what happened."""
         return self.as_run.mean / self.real.mean - 1 if self.real.mean else 0.0
+
+    def wait_change(self, policy: str) -> float:
+        """The policy's mean wait against FIFO's: -0.4 is 40% less."""
+        fifo_s = self.policies["fifo"].wait
+        return self.policies[policy].wait / fifo_s - 1 if fifo_s else 0.0
 
     def suggestion(self) -> tuple[str, float] | None:
         """A policy and its gain, if that is well above the error and spares the tail."""
@@ -112,11 +124,32 @@ def recent(records: Sequence[Record], now: float, span_s: float = 600.0) -> list
     return ordered[first:]
 
 
-def _request(record: Record) -> SimulatedRequest:
-    arrival, guess = record.arrival, record.prediction
-    lengths = Lengths(guess.survival, guess.cap) if guess else PRIOR
-    # Where an unfinished answer will end is unknown: take the median, given its tokens so far.
-    tokens = record.generated if record.end else round(lengths.quantile(0.5, record.generated))
+def _answer_tokens(record: Record, lengths: Lengths, draws: int) -> list[int]:
+    """One length for each draw. Each request keeps its draws, so the figures do not jitter."""
+    if record.end or record.looping:
+        return [record.generated if record.end else record.arrival.max_tokens] * draws
+    # Its draws are spread evenly over its prediction, and come in an order of its own.
+    generator = np.random.default_rng(record.arrival.id)
+    first = generator.integers(len(_QUANTILES))
+    picks = (first + generator.permutation(draws) * len(_QUANTILES) // draws) % len(_QUANTILES)
+    return [round(tokens) for tokens in lengths.quantiles(_QUANTILES[picks], record.generated)]
+
+
+def _draws(records: Sequence[Record]) -> list[list[SimulatedRequest]]:
+    """The same requests in each draw. Only the lengths of the unfinished differ."""
+    most = 1 if all(record.end for record in records) else _MOST_DRAWS
+    count = min(most, max(1, _REQUESTS_IN_ALL_DRAWS // len(records)))
+    draws: list[list[SimulatedRequest]] = [[] for _ in range(count)]
+    for record in records:
+        guess = record.prediction
+        lengths = shared_lengths(guess.survival, guess.cap) if guess else PRIOR
+        for draw, tokens in zip(draws, _answer_tokens(record, lengths, count), strict=True):
+            draw.append(_request(record, lengths, tokens))
+    return draws
+
+
+def _request(record: Record, lengths: Lengths, tokens: int) -> SimulatedRequest:
+    arrival = record.arrival
     return SimulatedRequest(
         arrival.t,
         arrival.prompt_tokens,
@@ -141,64 +174,65 @@ def spans_of(record: Record) -> Spans:
     return record.phases, record.end.t if record.end else None
 
 
-def _figures(records: Sequence[Record], sizes: dict[int, int], now: float) -> Figures:
-    """`sizes` has each real request's id and tokens, in the order of `records`."""
+def _figures(runs: Sequence[Sequence[Record]], ids: Sequence[int], now: float) -> Figures:
+    """Of one run for each draw. `ids` are the real requests', in the order of a run's records."""
+    records = [record for run in runs for record in run]
     waits = np.array([waited_s(record, now) for record in records])
     services = np.array([served_s(record, now) for record in records])
     latencies = waits + services
-    arrivals = np.array([record.arrival.t for record in records])
-    first_s, ends = arrivals.min(), arrivals + latencies
-    times = np.linspace(first_s, ends.max(), 2 * _POINTS + 1)[1::2, None]
-    size = np.searchsorted([limit for _, limit in SIZES], list(sizes.values())[: len(records)])
+    tokens = np.array([record.generated for record in records])
+    size = np.searchsorted([limit for _, limit in SIZES], tokens)
+    span_s = sum(max(r.end.t if r.end else now for r in run) - run[0].arrival.t for run in runs)
     limit_s = starvation_limit_s(records)
     return Figures(
         float(latencies.mean()),
         float(waits.mean()),
         tuple(np.percentile(latencies, range(101)).tolist()),
-        sum(record.end is None for record in records),
-        sum(record.generated for record in records) / max(ends.max() - first_s, 1e-9),
-        sum(record.passed_after_s > limit_s for record in records),
-        tuple(((arrivals <= times) & (times < ends)).sum(axis=1).tolist()),
+        sum(record.end is None for record in runs[0]),
+        float(tokens.sum()) / max(span_s, 1e-9),
+        round(sum(record.passed_after_s > limit_s for record in records) / len(runs)),
         tuple(
             float(waits[size == i].sum() / served)
             if (served := services[size == i].sum())
             else None
             for i in range(len(SIZES))
         ),
-        dict(zip(sizes, map(spans_of, records), strict=False)),
+        dict(zip(ids, map(spans_of, runs[0]), strict=False)),
     )
 
 
 def what_if(window: Window) -> WhatIf:
     records = window.records
-    requests = [_request(record) for record in records]
-    sizes = {r.arrival.id: q.output_tokens for r, q in zip(records, requests, strict=True)}
+    draws, ids = _draws(records), [record.arrival.id for record in records]
     cost = fit_cost(window.steps, window.cost) if window.steps else window.cost
     # These requests were admitted, so no limit turns them away here.
     unlimited = replace(
         window.settings, max_queue=None, max_queued_work_s=None, queue_timeout_s=None
     )
 
-    def under(controls: Sequence[Controls]) -> Figures:
+    def run(
+        requests: Sequence[SimulatedRequest], controls: Sequence[Controls], until_s: float
+    ) -> list[Record]:
         simulation = Simulation(requests, replace(unlimited, policy="fifo"), cost)
         for one in controls:
             simulation.run(until_s=one.t)
             simulation.dispatcher.steer(
                 LIVE.get(one.policy, LIVE["fifo"]), one.dial, one.held, False
             )
-        simulation.run(until_s=window.now)
-        simulated = sorted(simulation.ledger.records(), key=lambda record: record.arrival.id)
-        for id, request in simulation.dispatcher.requests.items():
-            simulated[id].generated = request.generated
-        return _figures(simulated, sizes, window.now)
+        simulation.run(until_s)
+        return sorted(simulation.ledger.records(), key=lambda record: record.arrival.id)
 
     last, first_s = window.controls[-1], records[0].arrival.t
-    policies = {name: under([Controls(t=0.0, policy=name, dial=last.dial)]) for name in LIVE}
+    policies = {}
+    for name in LIVE:
+        controls = [Controls(t=0.0, policy=name, dial=last.dial)]
+        runs = [run(requests, controls, math.inf) for requests in draws]
+        policies[name] = _figures(runs, ids, window.now)
     before = [one for one in window.controls if one.t <= first_s][-1:]
     steered = {(c.policy, c.dial, c.held) for c in window.controls if c.t > first_s or c in before}
     steady = steered == {(last.policy, last.dial, False)} and last.policy in policies
-    as_run = policies[last.policy] if steady else under(window.controls)
-    real = _figures(records, sizes, window.now)
+    as_run = _figures([run(draws[0], window.controls, window.now)], ids, window.now)
+    real = _figures([records], ids, window.now)
     return WhatIf(len(records), window.now - first_s, policies, real, as_run, last.policy, steady)
 
 

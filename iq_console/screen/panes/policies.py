@@ -16,6 +16,7 @@ from iq_console.screen.drawing import (
     Picture,
     Spot,
     Table,
+    bar,
     colour_of,
     fitting,
     gauge,
@@ -26,9 +27,10 @@ from iq_console.screen.drawing import (
 )
 from scheduler.policies import LIVE
 from scheduler.telemetry.ledger import waited_s
-from workloads.analysis.whatif import SIZES, UNFINISHED_NOTE, Figures, WhatIf
+from workloads.analysis.whatif import SIZES, WhatIf
 
 _RUN_S, _LABEL = 300.0, 8
+_WIDE = 56
 
 
 def this_run(desk: Desk, width: int, height: int) -> Picture:
@@ -70,7 +72,7 @@ def this_run(desk: Desk, width: int, height: int) -> Picture:
 
 
 def what_if_need(desk: Desk) -> Need:
-    return Need(3, 3, len(LIVE) + 4) if desk.what_if else Need(1, 3, 3)
+    return Need(3, 3, len(LIVE) + 2) if desk.what_if else Need(1, 3, 3)
 
 
 def outcomes_need(desk: Desk) -> Need:
@@ -95,45 +97,72 @@ def _verdict(desk: Desk, result: WhatIf, width: int) -> Text:
         )
     simulated, real = words.seconds(result.as_run.mean), words.seconds(result.real.mean)
     brief = f"{simulated} simulated, {real} {desk.board.source} ({result.error:+.0%})"
-    return Text(fitting(width, f"As it ran, switches and all: {brief}", brief), "dim")
+    lead = "So far" if result.real.unfinished else "As it ran"
+    return Text(fitting(width, f"{lead}, the mean is {brief}", f"{lead}: {brief}", brief), "dim")
+
+
+def _assumption(result: WhatIf, width: int) -> str:
+    played = f"{result.requests} requests, played to the end"
+    if not (count := result.real.unfinished):
+        return played
+    return fitting(
+        width,
+        f"{played}; {count} unfinished, with lengths drawn from predictions",
+        f"{played}; {count} lengths are predictions",
+        f"{count} of {result.requests} lengths are predictions",
+    )
+
+
+def _mark(desk: Desk, policy: str) -> str:
+    if policy == desk.board.ledger.controls.policy:
+        return "◀ live"
+    return "◀ if" if policy == desk.rival else ""
 
 
 def what_if(desk: Desk, width: int, height: int) -> Picture:
     title = fitting(width - 2, "Same traffic under each policy  SIMULATED", "What if  SIMULATED")
     if (result := desk.what_if) is None:
         return _not_yet(desk, title, width)
+    wide = width >= _WIDE
     columns = (
         Column("policy", 10),
-        Column("in the system", 0, 1, least=4),
-        Column("mean", 5, right=True),
+        Column("", 0, 2, least=4),
+        Column("wait", 5, right=True),
+        Column("vs FIFO" if wide else "FIFO", 7 if wide else 5, right=True),
+        Column("latency", 7, 3, right=True),
+        Column("p99", 5, 1, right=True),
+        Column("", 6 if wide else 2),
     )
-    table = Table((*columns, Column("p99", 5, right=True), Column("", 6)), width)
-    top = max(max(figures.in_system) for figures in (*result.policies.values(), result.real))
-    in_force = desk.board.ledger.controls.policy
-
-    def row(label: Text, figures: Figures, mark: str) -> Text:
-        strip = Text(levels(figures.in_system, top, table.spare), label.style)
-        times = (words.seconds(figures.mean), words.seconds(figures.percentiles[99]))
-        return table.row(label, strip, *times, Text(mark, "bold"))
-
-    roomy = height >= len(LIVE) + 3
-    # With room for only some: the one in force, the one picked out, FIFO, and then the best.
-    first = (in_force, desk.rival, "fifo")
+    table = Table(columns, width)
     # Policies often tie but for a float's last bit, which must not pick the rows.
-    means = {name: round(figures.mean, 6) for name, figures in result.policies.items()}
-    shown = sorted(means, key=lambda name: (name not in first, means[name]))[:height]
+    waits = {name: round(figures.wait, 6) for name, figures in result.policies.items()}
+    # With room for only some: the one in force, the one picked out, FIFO, and then the best.
+    first = (desk.board.ledger.controls.policy, desk.rival, "fifo")
+    shown = sorted(waits, key=lambda name: (name not in first, waits[name]))[:height]
+    # Where hardly anyone waits, the bars must not make much of a few milliseconds.
+    longest_s = max(*waits.values(), result.policies["fifo"].mean / 4) or 1.0
+    roomy = height > len(LIVE)
     picture = Picture([table.heading] * roomy, title)
     for name in (name for name in LIVE if name in shown):
+        figures, label, mark = result.policies[name], policy_label(name), _mark(desk, name)
+        change = round(100 * result.wait_change(name))
         picture.spots.append(Spot(len(picture.lines), 0, width, "rival", name))
-        mark = "◀ live" if name == in_force else "◀ if" if name == desk.rival else ""
-        picture.lines.append(row(policy_label(name), result.policies[name], mark))
-        if name == in_force and roomy:
-            picture.lines.append(row(Text(f"  {desk.board.source}", "bold"), result.real, ""))
+        line = table.row(
+            label,
+            Text(bar(figures.wait / longest_s, table.spare), label.style),
+            words.seconds(figures.wait),
+            Text(f"{change:+}%" if change and result.telling else "", "bold"),
+            words.seconds(figures.mean),
+            words.seconds(figures.percentiles[99]),
+            Text(mark if wide else {"◀ live": "◀", "◀ if": "if"}.get(mark, ""), "bold"),
+        )
+        picture.lines.append(line)
     if roomy:
-        counted = f"Last {result.requests} requests; {result.real.unfinished} {UNFINISHED_NOTE}."
-        picture.lines += [_verdict(desk, result, width), *paragraph(counted, width, "dim")]
+        picture.lines.append(_verdict(desk, result, width))
+        picture.note = _assumption(result, width - 4)
     else:
-        picture.note = "in the system  " * table.has("in the system") + "mean  p99"
+        picture.note = "mean wait, vs FIFO" + (", mean" if table.has("latency") else "")
+        picture.note += ", p99 latency" if table.has("p99") else ""
     return picture
 
 
@@ -160,33 +189,36 @@ def outcomes(desk: Desk, width: int, height: int) -> Picture:
     title = "Who wins and who pays  SIMULATED"
     if (result := desk.what_if) is None:
         return Picture([Text("No traffic yet.", "dim")], title)
-    bar = 8 if width >= 110 else 0
+    bar_width = 8 if width >= 110 else 0
     figures = [
         Column(name, 6, need, True)
         for name, need in (("mean", 0), ("p50", 2), ("p99", 0), ("tok/s", 1))
     ]
-    sizes = [Column(f"{name:>6}", 7 + bar) for name, _ in SIZES]
+    sizes = [Column(f"{name:>6}", 7 + bar_width) for name, _ in SIZES]
     table = Table(
         (Column("policy", 10), *figures, Column("starved", 7, 0, True), *sizes, Column("", 6)),
         width,
     )
     rows = [(policy_label(name), one, name) for name, one in result.policies.items()]
-    rows.append((Text(f"  {desk.board.source}", "bold"), result.real, ""))
+    # The real run can stand beside the simulations only once it too has reached its end.
+    if not result.real.unfinished:
+        rows.append((Text(f"  {desk.board.source}", "bold"), result.real, ""))
     worst = max((ratio or 0 for _, one, _ in rows for ratio in one.wait_to_service), default=0) or 1
     picture = Picture([table.heading], title)
     for label, one, name in rows:
         times = map(words.seconds, (one.mean, one.percentiles[50], one.percentiles[99]))
         ratios = (
             Text.assemble(
-                f"{words.number(ratio, 1):>6} ", gauge((ratio or 0) / worst, bar, "yellow")
+                f"{words.number(ratio, 1):>6} ", gauge((ratio or 0) / worst, bar_width, "yellow")
             )
             for ratio in one.wait_to_service
         )
-        live = name == desk.board.ledger.controls.policy
-        mark = "◀ live" if live else "◀ if" if name == desk.rival else ""
+        mark = _mark(desk, name)
         picture.lines.append(
             table.row(label, *times, f"{one.tokens_per_s:.0f}", str(one.starved), *ratios, mark)
         )
+    if result.real.unfinished:
+        picture.lines.append(Text(_assumption(result, width), "dim"))
     limits = f"up to {SIZES[0][1]}, up to {SIZES[1][1]}, and more tokens"
     picture.note = fitting(
         width - 2,

@@ -175,10 +175,12 @@ def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
     room = (width - _LABEL - 1) // 2
     starts = [min(s[0][0][0] for s in spans if s) for _, spans in sides if any(spans)]
     latencies = [[(s[1] or board.now) - s[0][0][0] for s in spans if s] for _, spans in sides]
+    # A simulation runs to its end, while a real burst may still be under way.
+    leads = ["mean" if all(s[1] for s in spans if s) else "so far" for _, spans in sides]
     span_s = max(max(side, default=0.0) for side in latencies)
     titles = (
-        f"mean {words.seconds(sum(side) / max(1, len(side)))}  {name}"[:room].ljust(room)
-        for (name, _), side in zip(sides, latencies, strict=True)
+        f"{lead} {words.seconds(sum(side) / max(1, len(side)))}  {name}"[:room].ljust(room)
+        for lead, (name, _), side in zip(leads, sides, latencies, strict=True)
     )
     picture.lines = [
         Text(" " * _LABEL + "│".join(titles), "bold"),
