@@ -64,6 +64,9 @@ def draw(ansi: str) -> Image.Image:
                     pen.rectangle(
                         (x, y + 2, right - 1, y + _HEIGHT - 3), _blend(ink, paper, _SHADES[char])
                     )
+                elif "▉" <= char <= "▏":
+                    eighths = 8 - (ord(char) - ord("█"))
+                    pen.rectangle((x, y + 2, x + _WIDTH * eighths // 8 - 1, y + _HEIGHT - 3), ink)
                 else:
                     mono = "DejaVuSansMono-Bold" if style.bold else "DejaVuSansMono"
                     pen.text((x, y), char, ink, _font("DejaVuSans" if "⠀" <= char <= "⣿" else mono))

@@ -17,6 +17,11 @@ REASONS = {
     "prefix": ("same prompt", "another request is reading the prompt that they share"),
     "share": ("over share", "its tenant has had more than its share, and yields to the others"),
     "model": ("for its model", "its model is not loaded, or is making way for another"),
+    # The console tells these four apart, in the place of "model".
+    "unloaded": ("model not loaded", "its model is not in memory, and waits for its turn"),
+    "loading": ("model loading", "its model is being loaded"),
+    "failed": ("model failed", "its model could not be loaded"),
+    "swapping": ("model swapping", "its model is making way for another"),
     "front": ("put first", "the operator moved it to the front"),
     "held": ("held", "the operator is holding it"),
 }

@@ -69,11 +69,12 @@ class Analyst:
             self._predicted_at = time.monotonic()
         elif time.monotonic() < self._predicted_at + _PREDICTIONS_S:
             return
-        # A burst makes the last result worthless, so it cuts the rest short.
-        burst = predicted >= 2 * self._predicted + _BURST
-        rest = 0 if burst else _FRUGAL_REST if frugal else _REST
-        rest_s = max(_MIN_PAUSE_S, rest * self._spent_s)
-        if time.monotonic() < self._answered_at + rest_s or state == self._asked:
+        # A burst's start and its end each make the last result worthless, so they end the rest.
+        began = predicted >= 2 * self._predicted + _BURST
+        ended = self._predicted >= _BURST and not ledger.live
+        rest_s = max(_MIN_PAUSE_S, (_FRUGAL_REST if frugal else _REST) * self._spent_s)
+        resting = time.monotonic() < self._answered_at + rest_s and not (began or ended)
+        if resting or state == self._asked:
             return
         self._asked, self._predicted = state, predicted
         self._sidecar = self._sidecar or Sidecar("workloads.analysis.whatif")

@@ -72,9 +72,12 @@ class Console(App[Parting]):
 
     def tick(self) -> None:
         desk, self._answer_due = self.desk, False
+        error = desk.board.error
         for source in (desk.live, desk.player):
             if source is not None:
                 source.advance()
+        if desk.live is not None and desk.board.error is not error:
+            desk.notice = ("", 0.0)  # It may announce the very action that the server refused.
         if desk.live is not None and desk.live.gone:
             self.exit("gone")
             return

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from functools import lru_cache, reduce
 from itertools import takewhile
 from operator import add
+from typing import Any, TypeVar
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from iq_console.screen.people import Person, Tab, Tabs
 from iq_console.screen.roster import Listed, listed_in
 from scheduler.core import events as ev
 from scheduler.core.cost import CostModel
 from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.request import is_among
 from scheduler.core.settings import BatchLimit
-from scheduler.telemetry.ledger import Ledger, is_waiting
+from scheduler.telemetry.ledger import Ledger, is_waiting, waited_s
 
+Value = TypeVar("Value")
+MODEL_REASONS = ("unloaded", "loading", "failed", "swapping")
+_BEYOND_ANY_TENANT = ("held", "prefix", *MODEL_REASONS)
+_NOTABLE_WAIT_S = 1.0
 _MOVE_SHOWN_S = 4.0
 _PEAK_S, _LATELY_S = 5.0, 4.0
 _SAMPLES, _MOST_SAMPLES = 600, 9600  # for each replica, and in all
@@ -30,6 +37,13 @@ def _lengths(survival: tuple[float, ...], cap: int) -> Lengths:
 def lengths_of(record: ev.Record) -> Lengths:
     guess = record.prediction
     return _lengths(guess.survival, guess.cap) if guess else PRIOR
+
+
+def name_of(record: ev.Record) -> str:
+    """The tenant; or, for traffic that the operator made, how it was made."""
+    arrival = record.arrival
+    made = arrival.tenant == "local" and arrival.origin in ("injected", "typed")
+    return arrival.origin if made else arrival.tenant
 
 
 class Board:
@@ -52,8 +66,21 @@ class Board:
         self._moves: dict[int, tuple[int, float]] = {}
         self._queue: list[ev.Record] | None = None
         self._running: list[ev.Record] = []
+        self._reasons: dict[int, str] | None = None
+        self._counts: Counter[tuple[str, str, str]] | None = None
         self._tabs = Tabs()
         self._people: tuple[int, list[Person]] | None = None  # and the second that it is of
+        self._cached: dict[Hashable, Any] = {}
+        self._cached_for = (0, 0.0)
+
+    def cached(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """Keeps a result until an event comes or the clock moves, so that a key finds it ready."""
+        if self._cached_for != (self.version, self.now):
+            self._cached, self._cached_for = {}, (self.version, self.now)
+        if key not in self._cached:
+            self._cached[key] = compute()
+        value: Value = self._cached[key]
+        return value
 
     @property
     def source(self) -> str:
@@ -94,13 +121,21 @@ class Board:
 
     @property
     def batch_limit(self) -> BatchLimit | None:
-        """Under `--slots auto`, what limits the batch now, on most of the replicas."""
+        """Under `--slots auto`, what limits the batch now, on most of the replicas.
+
+        Samples come once a second, so the queue's own reasons decide whether it is memory.
+        """
         if not any(one.terms.auto_slots for one in self.models()):
             return None
+        reasons = {reason for _, _, reason in self.waiting_counts()}
+        if "memory" in reasons:
+            return "memory"
         latest = {
             (s.model, s.replica): s.width for own in self.lately().values() for s in own[::-1]
         }
         limits = Counter(width.limit for width in latest.values() if width)
+        if reasons <= set(_BEYOND_ANY_TENANT):
+            del limits["memory"]
         return limits.most_common(1)[0][0] if limits else "cap"
 
     @property
@@ -143,6 +178,9 @@ class Board:
                 self.moves.append(event)
                 if event.state == "unloaded":
                     self._caches.pop(event.model, None)
+                elif event.state == "loaded":  # The next ranking of a long queue may be far off.
+                    for place in [p for p in self.places.values() if p.reason == "model"]:
+                        self.places[place.id] = replace(place, reason="")
             case ev.ReplicaChanged():
                 self._models = None
                 self.changes.append(event)
@@ -161,7 +199,7 @@ class Board:
                 self.places.pop(event.id, None)
             case ev.Ended() if record is not None:
                 self._tabs.add(record.arrival.tenant, Tab.of(record, event.t), event.t)
-        self._queue = self._people = None
+        self._queue = self._people = self._reasons = self._counts = None
         if not isinstance(
             event, ev.Ranked | ev.Snapshot | ev.Prefilled | ev.Controls | ev.Configured
         ):
@@ -169,7 +207,12 @@ class Board:
 
     def people(self) -> list[Person]:
         if self._people is None or self._people[0] != int(self.now):
-            found = self._tabs.people(self.ledger, self.now) if self.ledger.header else []
+            delayed = [
+                (record, reason)
+                for record, reason in zip(self.queue(), self.reasons().values(), strict=True)
+                if reason not in _BEYOND_ANY_TENANT and waited_s(record, self.now) > _NOTABLE_WAIT_S
+            ]
+            found = self._tabs.people(self.ledger, delayed, self.now) if self.ledger.header else []
             self._people = int(self.now), found
         return self._people[1]
 
@@ -230,6 +273,38 @@ class Board:
     def running(self) -> list[ev.Record]:
         self.queue()
         return self._running
+
+    def reasons(self) -> dict[int, str]:
+        """Why each request in the queue waits, by id. It is empty for one not yet ranked.
+
+        Holds, loads and pauses are known before the queue is ranked again, so they come first.
+        """
+        if self._reasons is None:
+            away = {one.terms.name: one.state for one in self.models() if one.state != "loaded"}
+            self._reasons = {r.arrival.id: self._reason(r, away) for r in self.queue()}
+        return self._reasons
+
+    def _reason(self, record: ev.Record, away: dict[str, ev.Residence]) -> str:
+        controls, arrival = self.ledger.controls, record.arrival
+        place, paused = self.places.get(arrival.id), record.phases[-1][1] == "paused"
+        ranked = place.reason if place else ""
+        holds = controls.held_tenants
+        if controls.held or (
+            holds and not paused and ranked != "front" and is_among(arrival.tenant, holds)
+        ):
+            return "held"
+        if arrival.model in away:
+            return away[arrival.model]
+        if paused and not ranked:
+            return "memory" if record.paused_for == "memory" else "paused"
+        return "swapping" if ranked == "model" else ranked
+
+    def waiting_counts(self) -> Counter[tuple[str, str, str]]:
+        """How many wait, by `name_of`, model and reason."""
+        if self._counts is None:
+            pairs = zip(self.queue(), self.reasons().values(), strict=True)
+            self._counts = Counter((name_of(r), r.arrival.model, reason) for r, reason in pairs)
+        return self._counts
 
     def find(self, id: int | None) -> ev.Record | None:
         if id is None:

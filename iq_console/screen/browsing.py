@@ -213,6 +213,7 @@ def _open_person(app: Operated, _: int) -> None:
 def _sort(app: Operated, which: int) -> None:
     turn, reverse = app.desk.sorts.get(app.desk.view, (0, False))
     app.desk.sorts[app.desk.view] = (turn, not reverse) if which else (turn + 1, False)
+    app.desk.people_order = {}
 
 
 @action(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
+
 from rich.cells import cell_len
 from rich.segment import Segment
-from rich.text import Text
+from rich.style import StyleType
+from rich.text import Span, Text
 from textual import events
 from textual.color import Color
 from textual.content import Content
@@ -16,6 +19,7 @@ from textual.widget import Widget
 
 from iq_console.screen.drawing import Picture, Spot
 
+Look = tuple[str, StyleType, tuple[Span, ...]]  # all that decides how a line is drawn
 _STAND_INS = {
     "-": "─▄",
     "=": "━▅",
@@ -70,7 +74,8 @@ class Canvas(Widget):
         super().__init__(id=id)
         self.picture = Picture()
         self._region = Region()
-        self._strips: dict[int, Strip] = {}
+        self._looks: list[Look] = []
+        self._strips: dict[Look | None, Strip] = {}  # A line that scrolls keeps its strip.
 
     def show(self, new: Picture, region: Region) -> None:
         """An empty region hides it."""
@@ -85,17 +90,21 @@ class Canvas(Widget):
                 *((s, f"ansi_{new.inks.get(s[:-1], 'default')}") for s in signs)
             )
             self.border_title, self.border_subtitle = Content(new.title), note.rstrip()
-        for y in range(max(len(new.lines), len(old.lines))):
-            if _looks(new.lines[y : y + 1]) != _looks(old.lines[y : y + 1]):
-                self._strips.pop(y, None)
-                self.refresh(Region(0, y, width, 1))
+        if new is not old:
+            looks = [(line.plain, line.style, tuple(line.spans)) for line in new.lines]
+            pairs = enumerate(zip_longest(looks, self._looks))
+            if changed := [Region(0, y, width, 1) for y, (now, was) in pairs if now != was]:
+                self.refresh(*changed)
+            self._looks = looks
+            self._strips = {look: self._strips[look] for look in self._strips.keys() & looks}
 
     def render_line(self, y: int) -> Strip:
-        if y not in self._strips:
+        look = self._looks[y] if y < len(self._looks) else None
+        if look not in self._strips:
             line = Text.assemble(*self.picture.lines[y : y + 1], end="")
             line.truncate(self.content_size.width, overflow="ellipsis", pad=True)
-            self._strips[y] = Strip(line.render(self.app.console)).apply_style(self.rich_style)
-        return self._strips[y]
+            self._strips[look] = Strip(line.render(self.app.console)).apply_style(self.rich_style)
+        return self._strips[look]
 
     def on_resize(self) -> None:
         self._strips.clear()
@@ -111,7 +120,3 @@ class Canvas(Widget):
 
     def on_mouse_scroll_up(self) -> None:
         self.post_message(self.Wheeled("up"))
-
-
-def _looks(lines: list[Text]) -> list[object]:
-    return [(line.plain, line.style, line.spans) for line in lines]

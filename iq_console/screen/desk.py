@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -36,6 +36,7 @@ class Desk:
     recordings_dir: Path | None = None
     view: str = "live"
     person: str | None = None  # selected in the People view
+    people_order: dict[str, int] = field(default_factory=dict)  # each row's place, as last drawn
     model: str | None = None  # and in the Models view
     replica: str | None = None  # and in the Replicas view
     sorts: dict[str, tuple[int, bool]] = field(default_factory=dict)  # by view: turns, reversed
@@ -75,6 +76,10 @@ class Desk:
 
     def say(self, text: str) -> None:
         self.notice = (text, time.monotonic() + _NOTICE_S)
+
+    def cached(self, key: Hashable, compute: Callable[[], Item]) -> Item:
+        """As the board's, for what also depends on the view's filter and sort order."""
+        return self.board.cached((key, self.filter, self.sorts.get(self.view)), compute)
 
     def _order(self, orders: Orders[Any]) -> tuple[str, bool]:
         turns, reverse = self.sorts.get(self.view, (0, False))

@@ -12,7 +12,9 @@ from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.reports.plots import COLOURS
+from iq_console.screen.board import Board, name_of
 from iq_console.screen.desk import Desk
+from iq_console.screen.roster import short_names
 from scheduler.core.events import Record
 from scheduler.policies import LIVE
 
@@ -79,11 +81,12 @@ class Column(NamedTuple):
     need: int = 0
     right: bool = False
     least: int = 8  # for one that takes what is left
+    shown: bool = True
 
 
 class Table:
     def __init__(self, columns: Sequence[Column], width: int) -> None:
-        kept = list(columns)
+        kept = [column for column in columns if column.shown]
         while len(kept) > 1 and sum((c.width or c.least) + 1 for c in kept) - 1 > width:
             kept.remove(max(reversed(kept), key=lambda column: column.need))
         spare = width - sum(column.width + 1 for column in kept) + 1
@@ -96,14 +99,19 @@ class Table:
         return any(column and column.name == name for column in self._columns)
 
     def row(self, *cells: str | Text) -> Text:
-        fitted = []
+        parts: list[str | Text] = []
+        gap = 0  # Spaces are gathered, since each part of a line takes time to draw.
         for column, cell in zip(self._columns, cells, strict=True):
-            if column is not None:
-                text = Text.assemble(cell)
-                text.truncate(max(1, column.width), overflow="ellipsis")
-                text.align("right" if column.right else "left", column.width)
-                fitted.append(text)
-        return Text(" ").join(fitted)
+            if column is None:
+                continue
+            spare = column.width - cell_len(str(cell))
+            if spare < 0:
+                cell, spare = Text.assemble(cell), 0
+                cell.truncate(max(1, column.width), overflow="ellipsis")
+            before, after = (spare, 0) if column.right else (0, spare)
+            parts += [" " * (gap + before), cell]
+            gap = after + 1
+        return Text.assemble(*parts, " " * (gap - 1))
 
 
 def paragraph(text: str, width: int, style: str = "") -> list[Text]:
@@ -152,13 +160,6 @@ def levels(values: Sequence[float], top: float, width: int) -> str:
     return "".join(_LEVELS[min(7, round(7 * value / (top or 1)))] for value in picked)
 
 
-def name_of(record: Record) -> str:
-    """The tenant; or, for traffic that the operator made, how it was made."""
-    arrival = record.arrival
-    made = arrival.origin in ("injected", "typed") and arrival.tenant == "local"
-    return arrival.origin if made else arrival.tenant
-
-
 def who(record: Record, width: int = 24) -> Text:
     """Where there is no room for both, a person is named and not their key."""
     name, arrival = name_of(record), record.arrival
@@ -170,6 +171,19 @@ def who(record: Record, width: int = 24) -> Text:
 
 def who_width(records: Iterable[Record], most: int) -> int:
     return max(3, min(most, max((who(record, most).cell_len for record in records), default=0)))
+
+
+class ModelLabels:
+    """The column that names a request's model. It is shown only where several are listed."""
+
+    def __init__(self, board: Board, most: int, need: int = 0) -> None:
+        names = [one.terms.name for one in board.models()]
+        self._labels = short_names(names, most)
+        width = max([len("model"), *map(cell_len, self._labels.values())])
+        self.column = Column("model", width, need, shown=len(names) > 1)
+
+    def of(self, name: str) -> str:
+        return words.harmless(self._labels.get(name, name))
 
 
 def prompt_of(record: Record) -> str:

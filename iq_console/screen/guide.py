@@ -39,6 +39,10 @@ _FIGURES = {
         "A tenant's part of the last five minutes' time in slots, and its part by weight among "
         "those who asked. It may use more than is due while nobody else waits."
     ),
+    "!": (
+        "In red, in the People view: they hold more than their due of the slots now, while "
+        "someone who holds less is waiting."
+    ),
     "outcomes": (
         "done, rej, canc, t/o and fail: completed, rejected, cancelled, timed out and failed."
     ),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from scheduler.core import events as ev
@@ -11,6 +13,8 @@ from scheduler.telemetry.ledger import Ledger, is_waiting, served_s, waited_s
 
 SPAN_S = 300.0
 _BUCKET_S, _MINUTE_S = 5.0, 60.0
+_WELL_OVER = 1.2
+Delayed = Sequence[tuple[ev.Record, str]]  # what waits for a slot or memory, with its reason
 
 
 @dataclass(slots=True)
@@ -57,6 +61,7 @@ class Person:
     share: float = 0.0  # of the time in slots
     due: float | None = None  # by weight, among those who asked lately
     held: bool = False
+    blocks_others: bool = False
     grant: ev.Grant | None = None
     people: list[Person] = field(default_factory=list)
 
@@ -79,7 +84,7 @@ class Tabs:
         key = arrival.tenant.partition("/")[0]
         self._grants[key] = ev.Grant(key, arrival.weight, arrival.service_class, arrival.crowd)
 
-    def people(self, ledger: Ledger, now: float) -> list[Person]:
+    def people(self, ledger: Ledger, delayed: Delayed, now: float) -> list[Person]:
         """One for each key's tenant."""
         everyone: dict[str, Person] = {}
 
@@ -117,7 +122,53 @@ class Tabs:
             person.share = person.lately.service_s / served_s
             person.held = is_among(name, ledger.controls.held_tenants)
         _divide(keys, ledger)
+        _mark_blockers(everyone, ledger, delayed)
         return keys
+
+
+def _mark_blockers(everyone: dict[str, Person], ledger: Ledger, delayed: Delayed) -> None:
+    """Each model has its own slots, which keys share, and people too."""
+    assert ledger.header is not None
+    several = len(ledger.header.settings.models) > 1
+    running = defaultdict[str, list[str]](list)
+    waiting = defaultdict[str, set[tuple[str, str]]](set)
+    for record in ledger.live.values():
+        if not is_waiting(record):
+            running[record.arrival.model if several else ""].append(record.arrival.tenant)
+    for record, reason in delayed:
+        waiting[record.arrival.model if several else ""].add((record.arrival.tenant, reason))
+    for model, tenants in waiting.items():
+        keys = {(tenant.partition("/")[0], reason) for tenant, reason in tenants}
+        slots = Counter(tenant.partition("/")[0] for tenant in running[model])
+        for name in _blockers(slots, keys, everyone):
+            everyone[name].blocks_others = True
+        for name in _blockers(Counter(running[model]), tenants, everyone):
+            everyone[name].blocks_others |= "/" in name
+
+
+def _blockers(
+    slots: Counter[str], waiting: set[tuple[str, str]], everyone: dict[str, Person]
+) -> list[str]:
+    """Those who hold more than their due of the slots, while one who holds less is waiting.
+
+    Only those who run or wait now have a due. Slots do not divide evenly, so one slot too many
+    counts only against someone who has had well over their due of the last minutes. If such a
+    one waits as "over share", nobody else is to blame.
+    """
+    present = [everyone[name] for name in slots.keys() | {name for name, _ in waiting}]
+    all_dues = sum(one.due or 0.0 for one in present) or 1.0
+    all_shares = sum(one.share for one in present) or 1.0
+    dues = {one.name: (one.due or 0.0) / all_dues for one in present}
+    due_slots = {name: round(due * slots.total(), 6) for name, due in dues.items()}
+    over = {one.name for one in present if one.share / all_shares > _WELL_OVER * dues[one.name]}
+    wronged = (name for name, reason in waiting if reason != "share" or name not in over)
+    if not any(slots[name] < due_slots[name] for name in wronged):
+        return []
+    return [
+        name
+        for name, count in slots.items()
+        if count > (due_slots[name] if name in over else math.ceil(due_slots[name]))
+    ]
 
 
 def _divide(keys: list[Person], ledger: Ledger) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from os.path import commonprefix
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -25,6 +27,18 @@ class Listed(NamedTuple):
     state: Residence
     moved: ModelMoved  # its last, on the replica where it is nearest to serving
     copies: int  # that are loaded
+
+
+def short_names(names: Sequence[str], width: int) -> dict[str, str]:
+    """Cuts each name to `width` characters, keeping the part that tells it from the others."""
+    found = {}
+    for name in names:
+        prefixes = (commonprefix([name, other]) for other in names if other != name)  # noqa: RUF071
+        shared = max(map(len, prefixes), default=0)
+        start = 0 if shared < width - 2 else min(shared, len(name) - width + 1)
+        rest = f"…{name[start:]}" if start > 0 and len(name) > width else name
+        found[name] = rest if len(rest) <= width else f"{rest[: width - 1]}…"
+    return found
 
 
 def listed_in(ledger: Ledger) -> list[Listed]:

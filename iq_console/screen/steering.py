@@ -7,16 +7,20 @@ from pathlib import Path
 
 import msgspec
 
+from iq_console.screen.board import name_of
 from iq_console.screen.desk import Desk
 from iq_console.screen.dialogs import Form, confirming
 from iq_console.screen.drawing import POLICY_KEYS, POLICY_RANGE
 from iq_console.screen.operated import Actions, Operated
+from iq_console.screen.panes import models, people, replicas
+from iq_console.screen.people import Person
 from iq_console.screen.roster import Listed
 from iq_console.server import commands as cmd
-from scheduler.core.request import is_among
+from scheduler.core.events import Record
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
 from scheduler.errors import InferQueueError
 from scheduler.policies import LIVE
+from scheduler.telemetry.ledger import is_waiting
 from workloads.analysis.theory import full_batch
 
 STEERING = Actions()
@@ -27,76 +31,134 @@ _BUSY = ("live", "timeline")
 _SWITCHES = {key: f"Switch to {name}" for key, name in POLICY_KEYS.items()}
 
 
-def _inject(app: Operated, command: cmd.Command, what: str) -> None:
+def _send_beside_clients(app: Operated, command: cmd.Command, title: str, question: str) -> None:
     """Asks first, while clients are being served."""
     records = app.desk.board.since(_BETWEEN_TURNS_S)[0]
     if clients := sorted({r.arrival.tenant for r in records if r.arrival.origin == "api"}):
         names = ", ".join(clients[:4]) + f" and {len(clients) - 4} more" * (len(clients) > 4)
-        question = f"Clients are being served ({names}), and would wait longer. Inject {what}?"
-        app.dialog = confirming("Inject", question, partial(app.send, command))
+        lead = f"Clients are being served ({names}), and would wait longer."
+        _ask(app, command, title, f"{lead} {question}")
     else:
         app.send(command)
 
 
-def _in_flight(desk: Desk) -> int | None:
-    if desk.selected not in desk.board.ledger.live:
+def _inject(app: Operated, command: cmd.Command, what: str) -> None:
+    _send_beside_clients(app, command, "Inject", f"Inject {what}?")
+
+
+def _ask(app: Operated, command: cmd.Command, title: str, question: str) -> None:
+    """The command is made now, so the answer goes to what the question names."""
+    app.dialog = confirming(title, question, partial(app.send, command))
+
+
+def _tell(app: Operated, command: cmd.Command, notice: str) -> None:
+    app.send(command)
+    app.desk.say(notice)
+
+
+def _in_flight(desk: Desk) -> Record | None:
+    """The selected request. Like the other selections, it counts only while the filter shows it."""
+    record = desk.board.find(desk.selected)
+    if record is not None and record.end is not None:
+        desk.say(f"{_request_name(record)} has already ended.")
+    elif record is None or not desk.matching([record]):
         desk.say("Select a waiting or running request first, with the arrow keys or the mouse.")
-        return None
-    return desk.selected
+    else:
+        return record
+    return None
 
 
-def _person(desk: Desk) -> str | None:
-    if desk.person is None:
+def _request_name(record: Record) -> str:
+    return f"#{record.arrival.id} ({name_of(record)[:80]})"
+
+
+def _person(desk: Desk) -> Person | None:
+    found = next((one for one in people.rows(desk) if one.name == desk.person), None)
+    if found is None:
         desk.say("Select someone first, with the arrow keys or the mouse.")
-    return desk.person
+    return found
+
+
+def _whole_name(person: Person) -> str:
+    return f"{person.name} (with all its people)" if person.people else person.name
 
 
 @action("h", "hold", {"h": "Hold or release the selected tenant"}, views=("people",), need=0)
 def _hold_person(app: Operated, _: int) -> None:
-    if (name := _person(app.desk)) is not None:
-        held = app.desk.board.ledger.controls.held_tenants
-        if name not in held and is_among(name, held):
-            app.desk.say(f"All of {name.partition('/')[0]} is held. Select that row to release it.")
-        else:
-            app.send(cmd.HoldTenant(name, name not in held))
+    if (one := _person(app.desk)) is None:
+        return
+    if one.name in app.desk.board.ledger.controls.held_tenants:
+        _tell(app, cmd.HoldTenant(one.name, False), f"Releasing {one.name}.")
+    elif one.held:
+        app.desk.say(f"All of {one.name.partition('/')[0]} is held. Select that row to release it.")
+    else:
+        question = (
+            f"Hold {_whole_name(one)}? It has {one.running} running and {one.waiting} waiting. "
+            "What has begun goes on, and nothing more starts until you release it."
+        )
+        _ask(app, cmd.HoldTenant(one.name, True), "Hold", question)
 
 
 @action("x", "cancel", {"x": "Cancel all the selected tenant's work"}, views=("people",), need=0)
 def _cancel_person(app: Operated, _: int) -> None:
-    if (name := _person(app.desk)) is not None:
-        live = app.desk.board.ledger.live.values()
-        count = sum(is_among(record.arrival.tenant, [name]) for record in live)
-        question = f"Cancel all that {name} has in flight? That is {count} now."
-        app.dialog = confirming("Cancel", question, partial(app.send, cmd.CancelTenant(name)))
+    if (one := _person(app.desk)) is not None:
+        count = one.running + one.waiting
+        question = f"Cancel all that {_whole_name(one)} has in flight? That is {count} now."
+        _ask(app, cmd.CancelTenant(one.name), "Cancel", question)
 
 
 def _model(desk: Desk) -> Listed | None:
-    found = next((one for one in desk.board.models() if one.terms.name == desk.model), None)
+    found = next((one for one in models.rows(desk) if one.terms.name == desk.model), None)
     if found is None:
         desk.say("Select a model first, with the arrow keys or the mouse.")
     return found
 
 
+def _crowds_out(desk: Desk, listed: list[Listed]) -> bool:
+    """Whether these models cannot all be in memory together."""
+    assert desk.board.ledger.header is not None
+    settings = desk.board.ledger.header.settings
+    size_bytes = sum(one.terms.size_bytes for one in listed)
+    too_large = settings.room_bytes is not None and size_bytes > settings.room_bytes
+    return len(listed) > 1 and (too_large or len(listed) > (settings.max_loaded or len(listed)))
+
+
 @action("l", "load", {"l": "Load the selected model"}, views=("models",), need=0)
 def _load(app: Operated, _: int) -> None:
-    if one := _model(app.desk):
-        app.send(cmd.LoadModel(one.terms.name))
+    if (one := _model(app.desk)) is None:
+        return
+    name, present = one.terms.name, ("loaded", "loading")
+    others = [other for other in app.desk.board.models() if other.state in present]
+    if one.state not in present and _crowds_out(app.desk, [one, *others]):
+        names = ", ".join(other.terms.name for other in others)
+        _ask(app, cmd.LoadModel(name), "Load", f"Load {name}? It needs room from {names}.")
+    else:
+        _tell(app, cmd.LoadModel(name), f"Loading {name}.")
 
 
 @action("u", "unload", {"u": "Unload the selected model, once idle"}, views=("models",), need=0)
 def _unload(app: Operated, _: int) -> None:
     if one := _model(app.desk):
-        app.send(cmd.LoadModel(one.terms.name, loaded=False))
+        question = f"Unload {one.terms.name}, once it is idle? Its next request waits for a load."
+        _ask(app, cmd.LoadModel(one.terms.name, loaded=False), "Unload", question)
 
 
 @action("p", "pin", {"p": "Pin or unpin the selected model"}, views=("models",), need=0)
 def _pin(app: Operated, _: int) -> None:
-    if one := _model(app.desk):
-        app.send(cmd.PinModel(one.terms.name, not one.terms.pinned))
+    if (one := _model(app.desk)) is None:
+        return
+    name, command = one.terms.name, cmd.PinModel(one.terms.name, not one.terms.pinned)
+    if one.terms.pinned:
+        _tell(app, command, f"Unpinning {name}.")
+    elif _crowds_out(app.desk, app.desk.board.models()):
+        question = f"Pin {name}? Requests fail for any model that does not fit beside it."
+        _ask(app, command, "Pin", question)
+    else:
+        _tell(app, command, f"Pinning {name}.")
 
 
 def _replica(desk: Desk) -> str | None:
-    if desk.replica not in desk.board.ledger.replicas:
+    if desk.replica not in (one.replica for one in replicas.rows(desk)):
         desk.say("Select a replica first, with the arrow keys or the mouse.")
         return None
     return desk.replica
@@ -107,13 +169,14 @@ def _replica(desk: Desk) -> str | None:
 )
 def _drain(app: Operated, _: int) -> None:
     if name := _replica(app.desk):
-        app.send(cmd.DrainReplica(name))
+        question = f"Drain replica {name}? It finishes what it runs, and then frees its GPU."
+        _ask(app, cmd.DrainReplica(name), "Drain", question)
 
 
 @action("s", "start", {"s": "Put the selected replica back to work"}, views=("replicas",), need=0)
 def _start(app: Operated, _: int) -> None:
     if name := _replica(app.desk):
-        app.send(cmd.DrainReplica(name, draining=False))
+        _tell(app, cmd.DrainReplica(name, draining=False), f"Putting replica {name} back to work.")
 
 
 @action("n", "new", {"n": "Add a replica"}, views=("replicas",), need=0)
@@ -212,7 +275,11 @@ def _dial(app: Operated, which: int) -> None:
 
 @action("h", "hold", {"h": "Hold or release admission: nothing starts"}, views=("live",), need=4)
 def _hold(app: Operated, _: int) -> None:
-    app.send(cmd.Hold(not app.desk.board.ledger.controls.held))
+    if app.desk.board.ledger.controls.held:
+        app.send(cmd.Hold(False))
+    else:
+        question = "Hold everyone? Nothing starts until you release admission."
+        _send_beside_clients(app, cmd.Hold(True), "Hold", question)
 
 
 @action("n", "prompt", {"n": "Type a prompt"}, views=_BUSY, need=4)
@@ -226,11 +293,14 @@ def _prompt(app: Operated, _: int) -> None:
 
 @action("x", "cancel", {"x": "Cancel the selected request"}, views=_BUSY, need=3)
 def _cancel(app: Operated, _: int) -> None:
-    if (id := _in_flight(app.desk)) is not None:
-        app.send(cmd.Cancel(id))
+    if (record := _in_flight(app.desk)) is not None:
+        state = "waiting" if is_waiting(record) else "running"
+        question = f"Cancel {_request_name(record)}? It is {state}, at {record.generated} tokens."
+        _ask(app, cmd.Cancel(record.arrival.id), "Cancel", question)
 
 
 @action("f", "front", {"f": "Move the selected request to the front"}, views=("live",), need=4)
 def _front(app: Operated, _: int) -> None:
-    if (id := _in_flight(app.desk)) is not None:
-        app.send(cmd.MoveToFront(id))
+    if (record := _in_flight(app.desk)) is not None:
+        notice = f"Moving {_request_name(record)} to the front."
+        _tell(app, cmd.MoveToFront(record.arrival.id), notice)

@@ -6,25 +6,59 @@ from collections import Counter
 
 from iq_console.reports import reasons
 from iq_console.reports.words import harmless
-from iq_console.screen.board import Board
+from iq_console.screen.board import MODEL_REASONS, Board
 from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import fitting, key_of, name_of
+from iq_console.screen.drawing import ModelLabels, fitting, key_of
 
-_TOLD_REASONS = ("share", "held", "memory", "model")
+_TOLD_REASONS = ("share", "held", "memory")
+_MODEL_STATES = {
+    "unloaded": "not loaded",
+    "loading": "which is loading",
+    "failed": "which failed to load",
+    "swapping": "which is swapping out",
+}
 _LEAST_GAIN = 0.05
+
+
+def _causes(board: Board) -> list[str]:
+    """The two largest groups that wait: for a model, which is no tenant's doing, or for a slot."""
+    total, labels = len(board.queue()), ModelLabels(board, 32)
+    models, names = Counter[tuple[str, str]](), Counter[str]()
+    by_reason = Counter[tuple[str, str]]()
+    for (name, model, reason), count in board.waiting_counts().items():
+        if reason in MODEL_REASONS:
+            models[model, reason] += count
+        else:
+            names[name] += count
+            by_reason[name, reason] += count
+    causes = Counter[str]()
+    for (model, reason), count in models.items():
+        lead = f"{count} " if count < total else ""
+        causes[f"{lead}for {labels.of(model)}, {_MODEL_STATES[reason]}"] = count
+    for name, count in names.most_common(1):
+        text = harmless(name[:24]) + (f" {count}" if count < total else "")
+        for reason in _TOLD_REASONS:
+            if by_reason[name, reason] > ((count - 1) / 2 if reason == "share" else 0):
+                text += f", {reasons.brief(reason)}"
+                break
+        causes[text] = count
+    return [text for text, _ in causes.most_common(2)]
 
 
 def _standing(board: Board) -> list[str]:
     """From the fullest wording to the briefest."""
     assert board.ledger.header is not None
     queue, busy = board.queue(), len(board.running())
-    slots = f"{busy} of {max(busy, board.slots)} slots busy"
+    most = max(busy, board.slots)
+    slots = f"{busy} of {most} slots busy" if most else "0 running"
     if limit := board.batch_limit:
         limited = queue and (limit != "cap" or busy >= board.slots)
         slots = f"{busy} running" + (
             f", batch limited by {reasons.BATCH_LIMITS[limit]}" if limited else ""
         )
-    if loading := next((one.terms.name for one in board.models() if one.state == "loading"), ""):
+    awaited = {model for _, model, reason in board.waiting_counts() if reason == "loading"}
+    loads = (one.terms.name for one in board.models() if one.state == "loading")
+    if loading := next((name for name in loads if name not in awaited), ""):
         slots = f"{slots}, " * bool(busy) + f"loading {harmless(loading[:24])}"
     if board.ledger.is_down:
         return [f"{len(queue)} waiting, and no replica works", "No replica works"][not queue :]
@@ -33,14 +67,9 @@ def _standing(board: Board) -> list[str]:
     waiting = f"{len(queue)} waiting"
     if board.ledger.controls.held:
         return [f"{waiting}: admission is held, and nothing starts", f"{waiting}, held"]
-    names = Counter(map(name_of, queue))
-    name, count = names.most_common(1)[0]
-    places = (board.places.get(r.arrival.id) for r in queue if name_of(r) == name)
-    own = Counter(place.reason for place in places if place)
-    why = next((r for r in _TOLD_REASONS if own[r] > (r == "share") * (count - 1) / 2), None)
-    whose = harmless(name[:24]) + f" {count}" * (len(names) > 1)
-    whose += f", {reasons.brief(why)}" if why else ""
-    return [f"{waiting} ({whose}), {slots}", f"{waiting} ({whose})", waiting]
+    causes = _causes(board)
+    whole = f"{waiting} ({'; '.join(causes)})"
+    return [f"{whole}, {slots}", whole, f"{waiting} ({causes[0]})", waiting]
 
 
 def _policy(desk: Desk) -> list[str]:
@@ -67,7 +96,10 @@ def verdict(desk: Desk, width: int) -> str:
     standing, found = _standing(desk.board), desk.diagnosis()
     clauses = _policy(desk)
     if found.name not in ("idle", "healthy", "queue-bound") and desk.board.ledger.live:
-        told = f"{found.name}: {found.evidence}"
-        clauses = [*(f"{told}; {clause}" for clause in clauses), told, found.name]
+        # The diagnosis is of the last minute, and memory limits nothing while nobody waits.
+        past = found.name == "memory-bound" and not desk.board.queue()
+        name = f"lately {found.name}" if past else found.name
+        told = f"{name}: {found.evidence}"
+        clauses = [*(f"{told}; {clause}" for clause in clauses), told, name]
     lines = [f"{one}; {clause}" for one in standing[:2] for clause in clauses]
     return fitting(width, *lines, *standing)

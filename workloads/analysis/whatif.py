@@ -74,10 +74,15 @@ class WhatIf:
     steady: bool = True  # no other policy had any of this traffic
 
     @property
+    def has_queue(self) -> bool:
+        """Whether requests would wait under FIFO, for more than a trifle of their time."""
+        fifo = self.policies["fifo"]
+        return fifo.wait > _MIN_WAITING * fifo.mean
+
+    @property
     def telling(self) -> bool:
         """Whether there were enough requests, and enough waiting, to judge a policy by."""
-        fifo = self.policies["fifo"]
-        return self.requests >= _MIN_REQUESTS and fifo.wait > _MIN_WAITING * fifo.mean
+        return self.requests >= _MIN_REQUESTS and self.has_queue
 
     @property
     def error(self) -> float:

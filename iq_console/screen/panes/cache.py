@@ -77,9 +77,14 @@ def totals(desk: Desk, width: int, height: int) -> Picture:
     pooled = [(sample.kv_running * 1.0, "█", "green"), (sample.kv_idle, "▓", "cyan")]
     limit = settings.host_tokens and settings.host_tokens * board.ledger.serving
     limit = max(use.host, POOLS_OF_IDLE_PREFIXES * board.pool_tokens) if limit is None else limit
+    host = meter("host", [(use.host, "▒", "blue")], limit, use.shared_host)
+    if most := sample.host_limit_bytes:  # All the models share it, and their tokens differ in size.
+        bar = _bar([(sample.host_bytes, "▒", "blue"), (most, "░", "dim")], most, room)
+        sizes = f" {words.size(sample.host_bytes)} of {words.size(most)}"
+        host = Text.assemble("host  ", bar, f"{sizes}, {words.count(use.host)} tokens")
     picture.lines = [
         meter("pool", pooled, board.pool_tokens, use.shared_pool),
-        meter("host", [(use.host, "▒", "blue")], limit, use.shared_host),
+        host,
         Text.assemble("hits  ", gauge(hit, room), rate if sent else " no prompts lately"),
     ]
     return picture

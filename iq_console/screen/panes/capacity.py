@@ -22,6 +22,10 @@ KNOBS = (
 
 
 def littles_law(desk: Desk, width: int, height: int) -> Picture:
+    return desk.cached(("little", width, height), lambda: _littles_law(desk, width, height))
+
+
+def _littles_law(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     picture = Picture(title=f"Last 5 minutes  {board.source}")
     records, samples = board.since(_SPAN_S)

@@ -6,7 +6,7 @@ import numpy as np
 from rich.text import Text
 
 from iq_console.reports import reasons, words
-from iq_console.screen.board import Board, lengths_of
+from iq_console.screen.board import MODEL_REASONS, Board, lengths_of
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import (
     Picture,
@@ -19,26 +19,22 @@ from iq_console.screen.drawing import (
 from iq_console.screen.panes.timeline import strip
 from scheduler.core.events import Record
 from scheduler.core.lengths import EDGES
-from scheduler.core.request import is_among
 from scheduler.telemetry.ledger import is_waiting, served_s, waited_s
 from workloads.analysis.whatif import spans_of
 
-_BEYOND_A_PAUSE = ("held", "front")
+_BEYOND_A_PAUSE = ("held", "front", *MODEL_REASONS)
+_JUST_CAME_S = 2.0
 
 
 def why_waiting(record: Record, board: Board) -> str:
-    """In a few words. A pause is known before the queue is ranked again."""
-    place = board.places.get(record.arrival.id)
-    if place is not None and place.reason == "model":
-        return words.harmless(f"for {record.arrival.model[:40]}")
-    if record.phases[-1][1] == "paused" and (place is None or place.reason not in _BEYOND_A_PAUSE):
+    """In a few words."""
+    reason = board.reasons()[record.arrival.id]
+    if record.phases[-1][1] == "paused" and reason not in _BEYOND_A_PAUSE:
         whom = record.paused_for.rpartition("/")[2]
         return words.harmless(reasons.paused_for(whom[:40], record.gave_way_to is not None))
-    if place is None:
-        controls = board.ledger.controls
-        held = controls.held or is_among(record.arrival.tenant, controls.held_tenants)
-        return "held" if held else "just came"
-    return words.harmless(reasons.brief(place.reason))
+    if not reason:
+        return "just came" if board.now - record.arrival.t < _JUST_CAME_S else "not ranked yet"
+    return words.harmless(reasons.brief(reason))
 
 
 def _standing(record: Record, board: Board) -> str:
@@ -46,11 +42,13 @@ def _standing(record: Record, board: Board) -> str:
         return f"{record.end.outcome.replace('_', ' ').capitalize()} ({record.end.reason})."
     if not is_waiting(record):
         return f"Running: it was started under {record.policy}."
-    position = (position_of(record.arrival.id, board.queue()) or 0) + 1
-    if (place := board.places.get(record.arrival.id)) is None:
+    id = record.arrival.id
+    place, reason = board.places.get(id), board.reasons()[id]
+    if place is None or not reason:
         return f"In the queue: {why_waiting(record, board)}."
+    position = (position_of(id, board.queue()) or 0) + 1
     starts = place.starts_in_s(board.now)
-    why = f"{why_waiting(record, board)}: {reasons.in_full(place.reason)}"
+    why = f"{why_waiting(record, board)}: {reasons.in_full(reason)}"
     likely = f" Likely to start in {words.seconds_range(*starts)}." if starts else ""
     return f"Number {position} in the queue, {why}.{likely}"
 
@@ -87,8 +85,9 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
         f"{phase} +{words.seconds(t - arrival.t)}" for t, phase in record.phases[-12:]
     )
     miss = reasons.why_missed(record.miss, record.changed_at)
+    model = f" on {arrival.model}" if len(board.models()) > 1 else ""
     facts = (
-        f"{arrival.tenant}, class {arrival.service_class}, {arrival.origin}"
+        f"{arrival.tenant}{model}, class {arrival.service_class}, {arrival.origin}"
         f"{', forced length' * arrival.forced}. {arrival.prompt_tokens} prompt tokens "
         f"({record.cached_tokens} cached{'; ' * bool(miss)}{miss}), "
         f"{record.generated} generated of at most {arrival.max_tokens}."

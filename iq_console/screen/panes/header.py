@@ -11,7 +11,7 @@ from iq_console.reports import words
 from iq_console.screen.board import Board
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import DRAFT_INK, Picture, Spot, gauge, paragraph
-from iq_console.screen.roster import LIGHTS
+from iq_console.screen.roster import LIGHTS, short_names
 from iq_console.screen.sources import Player
 from iq_console.screen.verdict import verdict
 from scheduler.core.events import OUTCOMES
@@ -42,7 +42,10 @@ def _names(board: Board, width: int) -> Text:
         name.truncate(width, overflow="ellipsis")
         return name
     lights = [Text(*LIGHTS[one.state]) for one in listed]
-    names = (Text(words.harmless(one.terms.name), "bold") for one in listed)
+    room = max(6, (width + 2) // len(listed) - 4)
+    labels = short_names([one.terms.name for one in listed], room)
+    whole = sum(len(name) + 4 for name in labels) - 2 <= width
+    names = (Text(words.harmless(name), "bold") for name in (labels if whole else labels.values()))
     each = Text("  ").join(name + " " + light for name, light in zip(names, lights, strict=True))
     return each if each.cell_len <= width else Text.assemble(f"{len(listed)} models ", *lights[:8])
 
@@ -100,8 +103,9 @@ def gauges(board: Board, width: int) -> Text:
     rate, stride = sum(map(tokens_per_s, each)), generated / max(1, generated - accepted)
     speculates = generated and (accepted or board.ledger.header.settings.draft_rows)
     places = (board.places.get(record.arrival.id) for record in reversed(board.queue()))
-    last = next(filter(None, (place.starts_in_s(board.now) for place in places if place)), None)
-    hits = board.hit_rate(_HITS_S)
+    ranges = filter(None, (place.starts_in_s(board.now) for place in places if place))
+    last = board.cached("backlog", lambda: next(ranges, None))
+    hits = board.cached("hit rate", lambda: board.hit_rate(_HITS_S))
     names = [name.replace("_", " ") for name in OUTCOMES] if width >= 160 else _SHORT_OUTCOMES
     outcomes = [
         (

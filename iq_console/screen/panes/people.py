@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from rich.text import Text
 
 from iq_console.reports import words
@@ -9,9 +11,9 @@ from iq_console.screen.desk import Desk, Orders
 from iq_console.screen.drawing import Column, Picture, Table, fitting, paragraph, window_of
 from iq_console.screen.people import Person
 
-_OVER = 1.2
+_BLOCKS = "! others wait for them"
 _ORDERS: Orders[Person] = {
-    "": lambda p: (-p.waiting, -p.share, p.name),
+    "": lambda p: (not p.blocks_others, -p.waiting, -p.share, p.name),
     "share": lambda p: -p.share,
     "wait": lambda p: -(p.lately.mean_wait_s or 0.0),
     "requests": lambda p: -p.lately.asked,
@@ -22,9 +24,14 @@ _ORDERS: Orders[Person] = {
 
 
 def rows(desk: Desk) -> list[Person]:
-    """Each key, and under it its people."""
-    keys = desk.sorted(desk.board.people(), _ORDERS)
-    everyone = (one for key in keys for one in (key, *desk.sorted(key.people, _ORDERS)))
+    """Each key, and under it its people. Rows stay as they were drawn, and new ones come last."""
+
+    def in_order(persons: list[Person]) -> list[Person]:
+        found = desk.sorted(persons, _ORDERS)
+        return sorted(found, key=lambda one: desk.people_order.get(one.name, math.inf))
+
+    keys = in_order(desk.board.people())
+    everyone = (one for key in keys for one in (key, *in_order(key.people)))
     return [one for one in everyone if desk.filter.casefold() in one.name.casefold()]
 
 
@@ -40,7 +47,8 @@ def limits(person: Person) -> list[Text]:
     )
     return [
         Text(
-            f"{words.count(min(now, most))}/{words.count(most)} {unit}", "red" * (now >= 0.9 * most)
+            f"{words.count(min(now, most))}/{words.count(most)} {unit}",
+            "yellow" if now >= 0.9 * most else "",
         )
         for now, most, unit in sorted(used, key=lambda limit: -limit[0] / (limit[1] or 1))
         if most
@@ -63,6 +71,7 @@ def _table(everyone: list[Person], width: int) -> tuple[Table, int]:
     bar = 20 if width >= 130 else 10
     columns = (
         Column("who", max(6, min(names, width // (6 if any(map(limits, everyone)) else 4)))),
+        Column(" ", 1),
         *(Column(*column, right=True) for column in figures),
         Column("", bar, 5),
         *(Column(*column, right=True) for column in more),
@@ -72,22 +81,28 @@ def _table(everyone: list[Person], width: int) -> tuple[Table, int]:
 
 
 def people(desk: Desk, width: int, height: int) -> Picture:
+    if desk.person is None:  # Rows move only while nobody is selected.
+        desk.people_order = {}
     everyone = rows(desk)
+    desk.people_order = {one.name: place for place, one in enumerate(everyone)}
     title = f"People, last 5 minutes{desk.sorted_by(_ORDERS)}  {desk.board.source}"
     if not everyone:
         return Picture(paragraph("Nobody has asked for anything lately.", width, "dim"), title)
     table, bar = _table(everyone, width)
     legend = "█ share of the slots' time  │ due, by weight" if table.has("") else ""
     picture = Picture([table.heading], title, legend or "share: of the slots' time  due: by weight")
-    picture.inks = {"█": "green"}
+    picture.inks = {"█": "green", "!": "red"}
+    if any(one.blocks_others for one in everyone):
+        picture.note = fitting(width - 2, f"{_BLOCKS}  {picture.note}", _BLOCKS)
     position = next((i for i, one in enumerate(everyone) if one.name == desk.person), None)
     page = window_of(len(everyone), position, height - 1)
     for one in (everyone[i] for i in page):
-        over = "red" * (one.due is not None and one.share > _OVER * one.due and one.waiting > 0)
+        over = "red" if one.blocks_others else ""
         name = f"  {one.name.partition('/')[2]}" if "/" in one.name else one.name
-        state = [Text("HELD", "bold reverse red")] * one.held
+        state = [Text("HELD", "bold reverse")] * one.held
         line = table.row(
-            Text(words.harmless(name[:80]), "dim" * (not one.lately.asked)),
+            Text(words.harmless(name[:80]), over if one.lately.asked else "dim"),
+            Text("!" if one.blocks_others else "", "bold red"),
             *(words.count(count) if count else "-" for count in (one.running, one.waiting)),
             Text(words.share(one.share if one.lately.asked else None), over),
             words.share(one.due),
@@ -95,7 +110,7 @@ def people(desk: Desk, width: int, height: int) -> Picture:
             words.seconds(one.lately.mean_wait_s),
             words.seconds(one.lately.longest_wait_s or None),
             *map(words.count, (one.lately.asked, one.lately.tokens)),
-            Text(words.count(one.lately.refused), "red" * bool(one.lately.refused)),
+            Text(words.count(one.lately.refused), "yellow" if one.lately.refused else ""),
             Text(" ").join([*state, *limits(one)]),
         )
         picture.add_row(line, "person", one.name, one.name == desk.person, width)
@@ -113,6 +128,7 @@ def person(desk: Desk, width: int, height: int) -> Picture:
     lately, grant = one.lately, one.grant
     facts = (
         "Held: what has begun goes on, and the rest waits. " * one.held
+        + ("Others wait for its slots. " if one.blocks_others else "")
         + (f"Weight {grant.weight:g}, class {grant.service_class}. " if grant else "")
         + f"{lately.asked} requests, {lately.refused} refused, {lately.tokens:,} tokens; "
         + f"the longest wait {words.seconds(lately.longest_wait_s)}. "

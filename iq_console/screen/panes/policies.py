@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from itertools import groupby
 
+import numpy as np
 from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.reports.plots import Series, plot
+from iq_console.screen.board import Board
 from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import (
     POLICY_KEYS,
@@ -31,11 +33,16 @@ from workloads.analysis.whatif import SIZES, WhatIf
 
 _RUN_S, _LABEL = 300.0, 8
 _WIDE = 56
+_FEW_UNFINISHED = 0.05
 
 
 def this_run(desk: Desk, width: int, height: int) -> Picture:
+    return desk.board.cached(("this run", width), lambda: _this_run(desk.board, width))
+
+
+def _this_run(board: Board, width: int) -> Picture:
     """Over time, and with no figure by policy: one that takes over inherits the other's queue."""
-    board, room = desk.board, max(1, width - _LABEL - 11)
+    room = max(1, width - _LABEL - 11)
     records, samples = board.since(_RUN_S)
     records = [r for r in records if r.end is None or r.end.outcome != "rejected"]
     first_s = max(board.now - _RUN_S, min((r.arrival.t for r in records), default=board.now))
@@ -46,16 +53,16 @@ def this_run(desk: Desk, width: int, height: int) -> Picture:
     def column(t: float) -> int:
         return max(0, min(room - 1, int((t - first_s) / span_s * room)))
 
-    depths, waits = [0.0] * room, [0.0] * room
+    depths, waits = [0.0] * room, np.zeros(room)
     for sample, until_s in zip(samples, [*(s.t for s in samples[1:]), board.now], strict=False):
         for x in range(column(sample.t), column(until_s) + 1):
             depths[x] = max(depths[x], sample.waiting)
-    for record in records:
-        x = column(record.arrival.t)
-        waits[x] = max(waits[x], waited_s(record, board.now))
+    arrivals = np.array([record.arrival.t for record in records])
+    columns = np.clip((arrivals - first_s) / span_s * room, 0, room - 1).astype(int)
+    np.maximum.at(waits, columns, [waited_s(record, board.now) for record in records])
     for label, values, figure, style in (
         ("queue", depths, words.count, "yellow"),
-        ("wait", waits, words.seconds, "cyan"),
+        ("wait", waits.tolist(), words.seconds, "cyan"),
     ):
         strip = (levels(values, max(values), room), style)
         picture.lines.append(
@@ -96,9 +103,9 @@ def _verdict(desk: Desk, result: WhatIf, width: int) -> Text:
             f"{f'Press {key}: ' * desk.steers}{name} would cut the mean {gain:.0%}", "bold green"
         )
     simulated, real = words.seconds(result.as_run.mean), words.seconds(result.real.mean)
-    brief = f"{simulated} simulated, {real} {desk.board.source} ({result.error:+.0%})"
-    lead = "So far" if result.real.unfinished else "As it ran"
-    return Text(fitting(width, f"{lead}, the mean is {brief}", f"{lead}: {brief}", brief), "dim")
+    error = f"Error on what has really run: {result.error:+.0%}"
+    means = f"mean {simulated}, against {real} {desk.board.source}"
+    return Text(fitting(width, f"{error} ({means})", error), "dim")
 
 
 def _assumption(result: WhatIf, width: int) -> str:
@@ -151,7 +158,7 @@ def what_if(desk: Desk, width: int, height: int) -> Picture:
             label,
             Text(bar(figures.wait / longest_s, table.spare), label.style),
             words.seconds(figures.wait),
-            Text(f"{change:+}%" if change and result.telling else "", "bold"),
+            Text(f"{change:+}%" if change and result.has_queue else "", "bold"),
             words.seconds(figures.mean),
             words.seconds(figures.percentiles[99]),
             Text(mark if wide else {"◀ live": "◀", "◀ if": "if"}.get(mark, ""), "bold"),
@@ -200,8 +207,9 @@ def outcomes(desk: Desk, width: int, height: int) -> Picture:
         width,
     )
     rows = [(policy_label(name), one, name) for name, one in result.policies.items()]
-    # The real run can stand beside the simulations only once it too has reached its end.
-    if not result.real.unfinished:
+    # The real run can stand beside the simulations only once nearly all of it has ended too.
+    comparable = result.real.unfinished <= _FEW_UNFINISHED * result.requests
+    if comparable:
         rows.append((Text(f"  {desk.board.source}", "bold"), result.real, ""))
     worst = max((ratio or 0 for _, one, _ in rows for ratio in one.wait_to_service), default=0) or 1
     picture = Picture([table.heading], title)
@@ -217,7 +225,7 @@ def outcomes(desk: Desk, width: int, height: int) -> Picture:
         picture.lines.append(
             table.row(label, *times, f"{one.tokens_per_s:.0f}", str(one.starved), *ratios, mark)
         )
-    if result.real.unfinished:
+    if not comparable:
         picture.lines.append(Text(_assumption(result, width), "dim"))
     limits = f"up to {SIZES[0][1]}, up to {SIZES[1][1]}, and more tokens"
     picture.note = fitting(

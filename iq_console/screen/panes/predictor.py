@@ -17,9 +17,11 @@ from iq_console.screen.drawing import (
     Picture,
     Table,
     paragraph,
+    position_of,
     prompt_of,
     who,
     who_width,
+    window_of,
 )
 from scheduler.core.events import Record
 from scheduler.core.lengths import Lengths
@@ -119,7 +121,9 @@ def accuracy(desk: Desk, width: int, height: int) -> Picture:
 
 
 def underestimates(desk: Desk, width: int, height: int) -> Picture:
-    records = worst_rows(desk)[: height - 1]
+    worst = worst_rows(desk)
+    page = window_of(len(worst), position_of(desk.selected, worst), height - 1)
+    records = [worst[i] for i in page]
     names = who_width(records, max(8, width // 5))
     sizes = (Column("predicted", 9, right=True), Column("actual", 7, right=True))
     columns = (Column("id", 6), Column("who", names), *sizes)

@@ -6,9 +6,9 @@ from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.reports.journal import describe
-from iq_console.screen.board import Board
+from iq_console.screen.board import Board, name_of
 from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Column, Need, Picture, Table, name_of, paragraph, window_of
+from iq_console.screen.drawing import Column, Need, Picture, Table, paragraph, window_of
 from scheduler.core.events import Duty, Record, ReplicaChanged
 from scheduler.telemetry.diagnosis import tokens_per_s
 

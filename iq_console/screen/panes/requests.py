@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 from rich.cells import cell_len
 from rich.text import Text
 
 from iq_console.reports import words
-from iq_console.screen.board import lengths_of
+from iq_console.screen.board import Board, lengths_of, name_of
 from iq_console.screen.desk import Desk, Orders
 from iq_console.screen.drawing import (
     DRAFT_INK,
     PHASE_INKS,
     PHASES,
     Column,
+    ModelLabels,
     Need,
     Picture,
     Table,
@@ -23,7 +25,6 @@ from iq_console.screen.drawing import (
     answer_of,
     fitting,
     gauge,
-    name_of,
     position_of,
     prompt_of,
     who,
@@ -44,8 +45,13 @@ _ORDERS: Orders[Record] = {
 
 
 def listed(desk: Desk, records: list[Record]) -> list[Record]:
-    found = desk.matching(records)
-    return desk.sorted(found, _ORDERS) if desk.view in desk.sorts else found
+    """`records` are the board's queue, or its running requests."""
+
+    def compute() -> list[Record]:
+        found = desk.matching(records)
+        return desk.sorted(found, _ORDERS) if desk.view in desk.sorts else found
+
+    return desk.cached(id(records), compute)
 
 
 def queue_need(desk: Desk) -> Need:
@@ -83,6 +89,11 @@ def _welcome(desk: Desk, width: int) -> list[Text]:
     return [Text(words.harmless(fitting(width, tips + url, tips)), "dim")]
 
 
+def _positions(board: Board) -> dict[int, int]:
+    """Each waiting request's place in the order of service, by id."""
+    return board.cached("positions", lambda: {r.arrival.id: i for i, r in enumerate(board.queue())})
+
+
 def queue(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     everyone = board.queue()
@@ -95,10 +106,12 @@ def queue(desk: Desk, width: int, height: int) -> Picture:
     rows = window_of(len(records), position_of(desk.selected, records), height - 1)
     shown = [records[i] for i in rows]
     whys, names = [why_waiting(r, board) for r in shown], who_width(shown, max(8, width // 5))
+    models = ModelLabels(board, max(8, width // 7))
     columns = (
         Column("#", len(str(len(everyone))) + 1),
         Column("id", len(str(max(board.ledger.live))) + 1, need=3),
         Column("who", names),
+        models.column,
         Column("predicted", 15, need=1),
         Column("wait", 5, right=True),
         Column("starts", 6, need=2, right=True),
@@ -107,25 +120,30 @@ def queue(desk: Desk, width: int, height: int) -> Picture:
     )
     table = Table(columns, width)
     picture.lines.append(table.heading)
-    for i, record, why in zip(rows, shown, whys, strict=True):
+
+    def row(record: Record, position: int, why: str) -> Text:
         id = record.arrival.id
-        position = i if records is everyone else position_of(id, everyone) or 0
         place, moved = board.places.get(id), board.moved(id)
         starts = place.starts_in_s(board.now) if place else None
         arrow = Text("↑", "bold green") if moved > 0 else Text("↓" * (moved < 0), "bold red")
-        line = table.row(
+        return table.row(
             Text.assemble(str(position + 1), arrow),
             f"#{id}",
             who(record, names),
+            models.of(record.arrival.model),
             _predicted(record),
             words.seconds(waited_s(record, board.now)),
             words.seconds_range(*starts) if starts else "",
             why,
             Text(prompt_of(record), "dim"),
         )
+
+    for i, record, why in zip(rows, shown, whys, strict=True):
+        position = i if records is everyone else _positions(board)[record.arrival.id]
+        line = board.cached(("row", position, columns, width), partial(row, record, position, why))
         picture.add_request(line, record, desk, width)
     if len(rows) < len(records):
-        tenants = Counter(map(name_of, records)).most_common(3)
+        tenants = desk.cached("tenants", lambda: Counter(map(name_of, records)).most_common(3))
         whose = words.harmless(", ".join(f"{name[:20]} {count}" for name, count in tenants))
         page = f"{rows.start + 1}-{rows.stop} of {len(records)}"
         picture.note = fitting(width - 2, f"{page}: {whose}", page)
@@ -140,7 +158,7 @@ def _tail(record: Record, width: int) -> Text:
     return Text("…" * (start > 0)) + answer[start:]
 
 
-def _progress(record: Record, width: int, names: int, with_text: bool) -> Text:
+def _progress(record: Record, width: int, names: int, models: ModelLabels, with_text: bool) -> Text:
     phase = record.phases[-1][1]
     if phase == "prefill":
         done, whole, about = record.computed, record.arrival.prompt_tokens + record.generated, ""
@@ -150,6 +168,7 @@ def _progress(record: Record, width: int, names: int, with_text: bool) -> Text:
     columns = (
         Column("id", max(4, 1 + len(str(record.arrival.id)))),
         Column("who", names),
+        models.column,
         Column("phase", 7, need=1 + 2 * with_text),
         Column("bar", 8 if with_text else 0, need=2),
         Column("count", 9, right=True),
@@ -159,6 +178,7 @@ def _progress(record: Record, width: int, names: int, with_text: bool) -> Text:
     return table.row(
         Text(f"#{record.arrival.id}", "bold"),
         who(record, names),
+        models.of(record.arrival.model),
         Text("looping" if record.looping else phase, style),
         gauge(done / max(1, whole), 8 if with_text else table.spare, style),
         f"{words.count(done)}/{about}{words.count(whole)}",
@@ -167,21 +187,30 @@ def _progress(record: Record, width: int, names: int, with_text: bool) -> Text:
 
 
 def running(desk: Desk, width: int, height: int) -> Picture:
+    key = ("running", width, height, position_of(desk.selected, desk.board.running()))
+    return desk.cached(key, lambda: _running(desk, width, height))
+
+
+def _running(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     slots = board.slots
-    picture = Picture(title=f"Running {len(board.running())}/{slots}")
+    picture = Picture(title=f"Running {len(board.running())}/{slots}" if slots else "Running 0")
     if limit := board.batch_limit:
-        unreached = limit == "cap" and len(board.running()) < slots
-        picture.title += ", under the cap" if unreached else f", limit: {limit}"
+        if limit != "cap" or len(board.running()) >= slots:
+            picture.title += f", limit: {limit}"
+        elif not board.queue():  # What waits under the cap has a reason of its own.
+            picture.title += ", under the cap"
     if not (records := listed(desk, board.running())):
         picture.lines = [Text("No job is running.", "dim")]
         return picture
     each = max(1, min(8, height // max(len(records), min(height, board.peaks()[1]))))
     names = who_width(records, max(8, width // 5))
+    models = ModelLabels(board, max(8, width // 7))
     rows = window_of(len(records), position_of(desk.selected, records), height // each)
     for position in rows:
         record = records[position]
-        picture.add_request(_progress(record, width, names, each == 1), record, desk, width)
+        line = _progress(record, width, names, models, each == 1)
+        picture.add_request(line, record, desk, width)
         below = [Text(prompt_of(record), "dim")] if each > 2 or not record.answer else []
         if each - len(below) > 2:
             below += answer_lines(record, width)[len(below) + 1 - each :]
@@ -200,13 +229,27 @@ def waits(desk: Desk, width: int, height: int) -> Picture:
     board = desk.board
     served = (record for record in reversed(board.ledger.ended) if record.started_s is not None)
     records = desk.matching([*board.running(), *islice(served, 200)])[:height]
+    key = ("waits", width, height, position_of(desk.selected, records))
+    return desk.cached(key, lambda: _waits(desk, records, width))
+
+
+def _waits(desk: Desk, records: list[Record], width: int) -> Picture:
+    board = desk.board
     picture = Picture(title="Wait / service", inks=PHASE_INKS)
     times = [(waited_s(record, board.now), served_s(record, board.now)) for record in records]
     longest = max((wait + service for wait, service in times), default=0.0) or 1.0
     names = who_width(records, max(8, width // 5))
     digits = max((len(str(record.arrival.id)) for record in records), default=0)
-    columns = (Column("id", digits + 1, need=2), Column("who", names), Column("bar", 0, least=6))
-    table = Table((*columns, Column("times", 11, 1, True), Column("ratio", 5, 3, True)), width)
+    models = ModelLabels(board, max(8, width // 7), need=3)
+    columns = (
+        Column("id", digits + 1, need=2),
+        Column("who", names),
+        models.column,
+        Column("bar", 0, least=6),
+        Column("times", 11, 1, True),
+        Column("ratio", 5, 3, True),
+    )
+    table = Table(columns, width)
     picture.note = ("░ wait  █ service" + "  ratio" * table.has("ratio")) * bool(records)
     for record, (wait, service) in zip(records, times, strict=True):
         waiting = min(table.spare - 1, round(wait / longest * table.spare))
@@ -215,6 +258,7 @@ def waits(desk: Desk, width: int, height: int) -> Picture:
         line = table.row(
             f"#{record.arrival.id}",
             who(record, names),
+            models.of(record.arrival.model),
             Text.assemble(("░" * waiting, "yellow"), ("█" * serving, "green")),
             f"{words.seconds(wait)}/{words.seconds(service)}",
             Text(

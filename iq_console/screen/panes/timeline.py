@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 
 from rich.text import Text
 
@@ -13,6 +14,7 @@ from iq_console.screen.desk import Desk
 from iq_console.screen.drawing import (
     PHASE_INKS,
     PHASES,
+    ModelLabels,
     Picture,
     paragraph,
     position_of,
@@ -36,8 +38,9 @@ def bounds(desk: Desk) -> tuple[float, float]:
     end_s = desk.timeline_end_s or (last.t if last else desk.board.now)
     if desk.timeline_span_s:
         return end_s - desk.timeline_span_s, end_s
-    arrivals = (r.arrival.t for r in (*ledger.ended, *ledger.live.values()))
-    start_s = min((t for t in arrivals if t > end_s - _MAX_FITTED_S), default=end_s - _MAX_FITTED_S)
+    arrivals = (r.arrival.t for r in chain(ledger.ended, ledger.live.values()))
+    fitted = (t for t in arrivals if t > end_s - _MAX_FITTED_S)
+    start_s = desk.board.cached(("fit", end_s), lambda: min(fitted, default=end_s - _MAX_FITTED_S))
     return min(start_s, end_s - 5), end_s
 
 
@@ -45,7 +48,12 @@ def rows(desk: Desk) -> list[Record]:
     """By arrival. Those refused on the spot would crowd out the rest, and take a filter to see."""
     if desk.side_by_side:
         return _burst(desk, -1)
-    ledger, (start_s, end_s) = desk.board.ledger, bounds(desk)
+    span = bounds(desk)
+    return desk.cached(("timeline", span), lambda: _within(desk, *span))
+
+
+def _within(desk: Desk, start_s: float, end_s: float) -> list[Record]:
+    ledger = desk.board.ledger
     records = [
         record
         for record in (*ledger.ended, *ledger.live.values())
@@ -75,11 +83,18 @@ def strip(spans: Spans, start_s: float, end_s: float, now: float, width: int) ->
     return line
 
 
-def _label(record: Record) -> Text:
+def _indent(models: ModelLabels) -> int:
+    return _LABEL + (models.column.width + 1 if models.column.shown else 0)
+
+
+def _label(record: Record, models: ModelLabels) -> Text:
     early = record.end is not None and record.end.outcome != "completed"
     label = Text.assemble(f"#{record.arrival.id}", ("x" * early, "bold red"), " ", who(record, 9))
     label.truncate(_LABEL - 1, overflow="ellipsis", pad=True)
-    return label.append(" ")
+    if models.column.shown:
+        label.append(f" {models.of(record.arrival.model)}")
+    label.truncate(_indent(models), pad=True)
+    return label
 
 
 def _axis(labels: Sequence[tuple[float, str]], start_s: float, end_s: float, width: int) -> str:
@@ -111,7 +126,9 @@ def _page(desk: Desk, records: Sequence[Record], height: int, newest: bool) -> r
 def timeline(desk: Desk, width: int, height: int) -> Picture:
     if desk.side_by_side:
         return _side_by_side(desk, width, height)
-    board, records, room = desk.board, rows(desk), width - _LABEL
+    board, records = desk.board, rows(desk)
+    indent = _indent(models := ModelLabels(board, 8))
+    room = width - indent
     start_s, end_s = bounds(desk)
     marks = [
         (max(m.t, start_s), f"▼{words.harmless(m.text)} ")
@@ -122,16 +139,17 @@ def timeline(desk: Desk, width: int, height: int) -> Picture:
     shown = f"rows {page.start + 1}-{page.stop} of {len(records)}" if records else "no requests"
     picture = Picture(
         [
-            Text(" " * _LABEL + _axis(marks, start_s, end_s, room), "bold cyan"),
-            Text(" " * _LABEL + _ticks(start_s, end_s, room), "dim"),
+            Text(" " * indent + _axis(marks, start_s, end_s, room), "bold cyan"),
+            Text(" " * indent + _ticks(start_s, end_s, room), "dim"),
         ],
         f"Timeline  {board.source}  {words.seconds(end_s - start_s)}, {shown}",
         _LEGEND,
         _INKS,
     )
     for record in (records[i] for i in page):
-        line = _label(record) + strip(spans_of(record), start_s, end_s, board.now, room)
-        picture.add_request(line, record, desk, width)
+        key = ("strip", record.arrival.id, start_s, end_s, room)
+        line = board.cached(key, partial(strip, spans_of(record), start_s, end_s, board.now, room))
+        picture.add_request(_label(record, models) + line, record, desk, width)
     return picture
 
 
@@ -172,7 +190,8 @@ def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
 
     other = (f"SIMULATED {desk.rival_policy}", [simulated.get(r.arrival.id) for r in last])
     sides = [real(before), real(last)] if repeated and not desk.rival else [real(last), other]
-    room = (width - _LABEL - 1) // 2
+    indent = _indent(models := ModelLabels(board, 8))
+    room = (width - indent - 1) // 2
     starts = [min(s[0][0][0] for s in spans if s) for _, spans in sides if any(spans)]
     latencies = [[(s[1] or board.now) - s[0][0][0] for s in spans if s] for _, spans in sides]
     # A simulation runs to its end, while a real burst may still be under way.
@@ -183,8 +202,8 @@ def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
         for lead, (name, _), side in zip(leads, sides, latencies, strict=True)
     )
     picture.lines = [
-        Text(" " * _LABEL + "│".join(titles), "bold"),
-        Text(" " * _LABEL + "│".join([_ticks(0.0, span_s, room).ljust(room)] * 2), "dim"),
+        Text(" " * indent + "│".join(titles), "bold"),
+        Text(" " * indent + "│".join([_ticks(0.0, span_s, room).ljust(room)] * 2), "dim"),
     ]
     for i in _page(desk, last, height - 2, newest=False):
         strips = (
@@ -193,5 +212,6 @@ def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
             else Text(" " * room)
             for (_, spans), start_s in zip(sides, starts, strict=False)
         )
-        picture.add_request(_label(last[i]) + Text("│").join(strips), last[i], desk, width)
+        line = _label(last[i], models) + Text("│").join(strips)
+        picture.add_request(line, last[i], desk, width)
     return picture

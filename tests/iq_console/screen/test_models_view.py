@@ -1,5 +1,6 @@
 """The Models view, through Textual's pilot."""
 
+import re
 import threading
 
 from helpers import CHAT, LONG, SHORT, http, live, until
@@ -27,18 +28,24 @@ def test_the_operator_sees_who_waits_for_a_model_and_loads_unloads_and_pins(serv
         ask("chat", LONG)
         until(lambda: any(record.first_token_s for record in live(server)))
         ask("small", SHORT)
-        await shown(pilot, "for small")
-        await shown(pilot, "1 waiting (local, for its model)")
+        await shown(pilot, "1 waiting (for small, not loaded)")
+        assert re.search("local +small .* model not loaded", pane(app, "Queue")[1])
         await pilot.press("shift+tab", "shift+tab")
         await shown(pilot, "Models: 1 loaded of at most 1")
         assert row(app, "small").split()[-4:-2] == ["-", "1"]
         server.send(CancelTenant("local"))
         await shown(pilot, "Idle")
         await pilot.press("down", "down", "l")
+        await shown(pilot, "Load small? It needs room from chat.")
+        await pilot.press("y")
         await shown(pilot, lambda: "● loaded" in row(app, "small"))
         await pilot.press("p")
+        await shown(pilot, "Pin small?")
+        await pilot.press("y")
         await shown(pilot, lambda: "● pinned" in row(app, "small"))
         await pilot.press("u")
+        await shown(pilot, "Unload small, once it is idle?")
+        await pilot.press("y")
         await shown(pilot, "small unloaded (operator)")
 
     drive(Desk("attached", Live(server)), script, size=(80, 24))

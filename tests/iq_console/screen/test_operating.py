@@ -81,6 +81,8 @@ def test_the_operator_finds_holds_releases_and_cancels_whoever_floods(keyed):
         bob, ann = pane(pilot.app, "People")[1:]
         assert re.match(r"bob +1 +5 +\d+% +25%", bob) and re.match(r"ann .* 75%", ann)
         await pilot.press("down", "h")
+        await shown(pilot, "Hold bob? It has 1 running and 5 waiting.")
+        await pilot.press("y")
         await shown(pilot, "HELD: bob")
         server.service.cancel(first.id, "client")
         assert submit(server.service, "Hi", 2, tenant="ann").wait().outcome == "completed"
