@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache, reduce
 from itertools import takewhile
 from operator import add
@@ -284,7 +284,7 @@ class Board:
             self._reasons = {r.arrival.id: self._reason(r, away) for r in self.queue()}
         return self._reasons
 
-    def _reason(self, record: ev.Record, away: dict[str, ev.Residence]) -> str:
+    def _reason(self, record: ev.Record, away: Mapping[str, str]) -> str:
         controls, arrival = self.ledger.controls, record.arrival
         place, paused = self.places.get(arrival.id), record.phases[-1][1] == "paused"
         ranked = place.reason if place else ""

@@ -158,7 +158,7 @@ def _pin(app: Operated, _: int) -> None:
 
 
 def _replica(desk: Desk) -> str | None:
-    if desk.replica not in (one.replica for one in replicas.rows(desk)):
+    if desk.replica not in [one.replica for one in replicas.rows(desk)]:
         desk.say("Select a replica first, with the arrow keys or the mouse.")
         return None
     return desk.replica
