@@ -28,6 +28,7 @@ class Row:
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     censored: bool = False
+    interrupted: bool = False  # The run ended before it did, so it would have gone on.
     predicted_tokens: float | None = None
     max_tokens: int | None = None
     tenant: str = "local"

@@ -20,7 +20,7 @@ from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
     from scheduler.core.events import Footprint
-    from workloads.analysis.capacity import Room, Sizing
+    from workloads.analysis.capacity import Capacity, Room, Sizing, Upgrade
 
 _PLAN_REQUESTS = 1000
 
@@ -62,13 +62,16 @@ def _room(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) -> Itera
         yield Room(sizer.outline, wishes.slots, pool_tokens, footprint, assumption)
 
 
+def _carried(by: "Capacity | Upgrade") -> str:
+    return f"{by.agents} agents" if by.agents else f"{by.rate_per_s:.3g} requests a second"
+
+
 def _one_more(found: "Sizing") -> str:
     more = found.one_more_gpu
     lead = f"One more GPU (--replicas {more.replicas}, under {more.policy})"
     if not more.rate_per_s:
         return f"{lead} would not bring the objective within reach."
-    carried = f"{more.agents} agents" if more.agents else f"{more.rate_per_s:.3g} requests a second"
-    text = f"{lead} would carry {carried}"
+    text = f"{lead} would carry {_carried(more)}"
     text += f", {more.times:.2f} times as many." if more.times else "."
     if more.figure_s is not None and more.figure_without_s is not None:
         text += (
@@ -123,7 +126,7 @@ def plan(
         settings.max_loaded or math.inf, sum(m.kind == "generates" for m in settings.models)
     )
     gpu_bytes //= max(1, int(together))
-    with _room(path, gpu_bytes, kv_type, settings) as room, progress(None) as bar:
+    with _room(path, gpu_bytes, kv_type, settings) as room, progress(1) as bar:
         if traffic.agents is not None and settings.host_tokens is None:
             outline = room.outline
             cell, state = outline.kv_bytes_per_token, outline.state_bytes + outline.window_bytes
@@ -133,8 +136,17 @@ def plan(
             )
             tokens = int(HostMemory(host_memory and host_memory * 2**30).for_cache() / unit)
             settings = msgspec.structs.replace(settings, host_tokens=tokens, pause=pause)
+
+        def advance(runs: int, most_runs: int) -> None:
+            bar.total = most_runs
+            bar.update(runs - bar.n)
+
+        def tell_early(policy: str, offer: "Capacity") -> None:
+            bar.set_postfix_str(f"{policy} carries {_carried(offer)}", refresh=False)
+
+        scenario = setup.scenario.without_unused_cache()
         planner = Planner(
-            setup.scenario, traffic, settings, setup.cost, goal, setup.seed, bar.update
+            scenario, traffic, settings, setup.cost, goal, setup.seed, advance, tell_early
         )
         found = planner.plan(
             room,

@@ -212,10 +212,10 @@ def read_setup(
     )
 
 
-def progress(total: int | None) -> Any:
+def progress(total: int) -> Any:
     from tqdm import tqdm
 
     if sys.stderr.isatty():
         return tqdm(desc="Simulating", total=total, unit="run", leave=False)
-    lines = "Simulating: {n} runs in {elapsed}\n"
+    lines = "Simulating: {n} of {total} runs in {elapsed}{postfix}\n"
     return tqdm(total=total, bar_format=lines, delay=5, mininterval=5, maxinterval=5, miniters=1)

@@ -76,6 +76,7 @@ def compare(
         )
     summaries = {name: trial.summary for name, trial in trials.items()}
     intervals = {name: trial.confidence() for name, trial in trials.items()}
+    common = min(trial.common_requests for trial in trials.values())
     if json:
         met = {name: trial.objectives_met for name, trial in trials.items()}
         extra = {"confidence_95": intervals} if seeds > 1 else {}
@@ -84,6 +85,8 @@ def compare(
                 "source": "simulated",
                 "policies": summaries,
                 "objectives_met": met,
+                "common_requests": common,
+                "common_latency": {name: t.common_latency for name, t in trials.items()},
                 "seeds": seeds,
                 **extra,
             }
@@ -95,12 +98,17 @@ def compare(
     first = next(iter(summaries))
     figures = ("mean", "p50", "p99", "max")
 
+    # Under a queue limit or a timeout, each policy completes a set of its own.
+    alike = all(summary.completed == common for summary in summaries.values())
+    latencies = {n: t.summary.latency if alike else t.common_latency for n, t in trials.items()}
+    over = "" if alike else f", over the {common} requests that all of them completed"
+
     def against_first(name: str, figure: str) -> str:
-        own, base = (getattr(summaries[n].latency, figure) for n in (name, first))
+        own, base = (getattr(latencies[n], figure) for n in (name, first))
         return words.number(own / base if own is not None and base else None)
 
     table(
-        f"Latency as a ratio to {first}'s  SIMULATED",
+        f"Latency as a ratio to {first}'s{over}  SIMULATED",
         ("", *figures, "first tokens on time", "start ranges held"),
         (
             [

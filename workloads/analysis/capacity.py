@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -17,16 +17,18 @@ from scheduler.core.events import Footprint, Record
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.models.fit import Outline
-from scheduler.simulation import simulate
 from scheduler.telemetry.summary import latency_s, span_s, ttft_s
+from workloads.analysis.compare import simulated_records
 from workloads.analysis.models import sized_alike
 from workloads.analysis.scenario import Scenario
-from workloads.traffic.arrivals import conversations, own_times
+from workloads.traffic.arrivals import arrival_span_s, conversations
 from workloads.traffic.schedule import Traffic
 
 HOURS_A_MONTH = 730
 _MOST_AGENTS = 512
-_HIGHEST_LOAD, _LOWEST_LOAD, _HALVINGS = 0.98, 0.01, 7
+_LOADS = [percent / 100 for percent in range(1, 99)]
+_STEADY_S = 60.0  # Arrivals over less time than this say nothing of a steady rate.
+_MOST_RUNS_FOR_RATE, _MOST_RUNS_FOR_AGENTS = 10, 15
 REFUSED_S = 1e12
 _OBJECTIVE = re.compile(
     r"(?:(?P<a>mean|max|p\d\d?(?:\.\d+)?)\W*)?(?P<what>ttft|first.?token|latency|wait)\W*?"
@@ -118,7 +120,7 @@ class Room:
     assumption: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Planner:
     scenario: Scenario
     traffic: Traffic
@@ -126,7 +128,12 @@ class Planner:
     cost: CostModel
     objective: Objective
     seed: int = 0
-    on_run: Callable[[], object] = lambda: None
+    on_progress: Callable[[int, int], object] = lambda done, total: None
+    on_offer: Callable[[str, Capacity], object] = lambda policy, capacity: None
+    _runs: int = field(default=0, init=False)
+    _most_runs: int = field(default=0, init=False)
+    # Policies mostly carry about the same, so each search starts where the last one ended.
+    _load_hint: int = field(default=len(_LOADS) - 1, init=False)
 
     @property
     def of_agents(self) -> bool:
@@ -134,9 +141,20 @@ class Planner:
         return self.traffic.agents is not None
 
     def _records(self, settings: Settings, **traffic: Any) -> list[Record]:
+        """Of the requests that can be judged: not those cancelled or refused in a recording."""
         requests = self.scenario.requests(replace(self.traffic, **traffic), self.seed)
-        self.on_run()
-        return simulate(requests, sized_alike(settings), self.cost).records()
+        records = simulated_records(requests, sized_alike(settings), self.cost)
+        self._advance_to(self._runs + 1)
+        stayed = [record for i, record in records.items() if not requests[i].leaving]
+        return stayed or list(records.values())
+
+    def _advance_to(self, runs: int) -> None:
+        self._runs = runs
+        self.on_progress(runs, self._most_runs)
+
+    @property
+    def _most_runs_a_search(self) -> int:
+        return _MOST_RUNS_FOR_AGENTS if self.of_agents else _MOST_RUNS_FOR_RATE
 
     def _figure(self, records: Sequence[Record]) -> float:
         measure: dict[str, Callable[[Record], float | None]] = {
@@ -154,15 +172,16 @@ class Planner:
     def highest_rate(self, settings: Settings) -> Capacity:
         """Bisects the load below saturation, past which a finite run would only seem to pass."""
         capacity = self.scenario.capacity_per_s(settings, self.cost)
-        low, high = _LOWEST_LOAD, _HIGHEST_LOAD
-        best_s = self._figure(self._records(settings, rate_per_s=low * capacity))
-        if best_s > self.objective.limit_s:
-            return Capacity(0.0, 0.0, best_s=best_s)
-        for _ in range(_HALVINGS):
-            load = (low + high) / 2
-            figure_s = self._figure(self._records(settings, rate_per_s=load * capacity))
-            low, high = (load, high) if figure_s <= self.objective.limit_s else (low, load)
-        return Capacity(low * capacity, low)
+        low, high = -1, len(_LOADS)  # The first load meets the objective, and the second misses it.
+        hints = [self._load_hint + offset for offset in (0, 1, -1, 8, -8)]
+        while high - low > 1:
+            at = next((hint for hint in hints if low < hint < high), (low + high) // 2)
+            figure_s = self._figure(self._records(settings, rate_per_s=_LOADS[at] * capacity))
+            low, high = (at, high) if figure_s <= self.objective.limit_s else (low, at)
+        self._load_hint = max(0, low)
+        if low < 0:
+            return Capacity(0.0, 0.0, best_s=figure_s)
+        return Capacity(_LOADS[low] * capacity, _LOADS[low])
 
     def most_agents(self, settings: Settings) -> Capacity:
         """Doubles, and then bisects. The first turns, which all come at once, are not judged."""
@@ -183,6 +202,13 @@ class Planner:
                 high, best = agents, best if low else Capacity(0.0, 0.0, agents=0, best_s=figure_s)
         return best
 
+    def _search(self, settings: Settings) -> Capacity:
+        """The runs that a search turns out not to need count as done."""
+        runs_after = self._runs + self._most_runs_a_search
+        found = self.most_agents(settings) if self.of_agents else self.highest_rate(settings)
+        self._advance_to(runs_after)
+        return found
+
     def settings_for(self, slots: int, pool_tokens: int) -> Settings:
         """Room for the largest request, and for twice what the slots hold on average."""
         wanted = self.scenario.largest_cells() + 2 * slots * self.scenario.mean_cells()
@@ -200,7 +226,7 @@ class Planner:
         offers: dict[str, Capacity] = {}
         for name in policies:
             under = msgspec.structs.replace(settings, policy=name)
-            offer = self.most_agents(under) if self.of_agents else self.highest_rate(under)
+            self.on_offer(name, offer := self._search(under))
             demand = self.traffic.agents if self.of_agents else demand_per_s
             if demand and offer.rate_per_s:
                 gpus = math.ceil(demand * settings.replicas / (offer.agents or offer.rate_per_s))
@@ -227,7 +253,7 @@ class Planner:
         name = settings.policy if settings.policy in offers else [*offers][-1]
         without = msgspec.structs.replace(settings, policy=name)
         more = msgspec.structs.replace(without, replicas=settings.replicas + 1)
-        was, offer = offers[name], self.offers(more, [name], None, None)[name]
+        was, offer = offers[name], self._search(more)
         carried = was.agents or was.rate_per_s
         times = (offer.agents or offer.rate_per_s) / carried if carried else None
 
@@ -253,12 +279,19 @@ class Planner:
         settings, fits = self.settings_for(room.slots, room.pool_tokens), room.pool_tokens
         if kv_tokens:
             settings = msgspec.structs.replace(settings, kv_tokens=min(fits, kv_tokens))
-        file_s = 0.0 if self.of_agents else float(np.ptp(own_times(scenario.rows)))
-        demand_per_s = demand_per_s or (len(scenario.rows) / file_s if file_s else None)
+        file_s = 0.0 if self.of_agents else arrival_span_s(scenario.rows)
+        if not demand_per_s and file_s >= _STEADY_S:
+            demand_per_s = len(scenario.rows) / file_s
+        no_rate = (
+            f"The file's {len(scenario.rows):,} requests came within {math.ceil(file_s)} s, "
+            "which gives no steady rate"
+            if file_s
+            else "The file has no arrival times"
+        )
         if price and self.traffic.agents == 0:
             raise InferQueueError("--gpu-price needs --agents, the number to provide for.")
         if price and not demand_per_s and not self.of_agents:
-            raise InferQueueError("The file has no arrival times, so --gpu-price needs a --rate.")
+            raise InferQueueError(f"{no_rate}, so --gpu-price needs a --rate.")
         mean, largest = scenario.mean_cells(), scenario.largest_cells()
         requests = self.traffic.requests or len(scenario.rows)
         assumptions = [
@@ -266,7 +299,7 @@ class Planner:
             f"A running request holds {mean:.0f} tokens on average, and the largest {largest}.",
             f"Each rate is one simulation of {requests} requests with {self.traffic.pattern} "
             f"arrivals (seed {self.seed}), found to 1% of capacity and never above "
-            f"{_HIGHEST_LOAD:.0%} of it.",
+            f"{_LOADS[-1]:.0%} of it.",
             (
                 f"Lengths are predicted by {scenario.predictor}. A refused request misses the "
                 "objective."
@@ -294,6 +327,12 @@ class Planner:
                 f"{demand_per_s:.3g} requests a second {spread}. Savings are against {policies[0]}"
                 + (f", at {price:g} an hour for {HOURS_A_MONTH} hours a month." if price else ".")
             )
+        elif not self.of_agents:
+            assumptions.append(f"{no_rate}, so no GPUs are counted. Give --rate for that.")
+        self._most_runs = (len(policies) + 1) * self._most_runs_a_search
+        if demand_per_s and not self.of_agents:
+            self._most_runs += 2  # The demand is also simulated with and without one more GPU.
+        self._advance_to(0)
         offers = self.offers(settings, policies, demand_per_s, price)
         most = settings.slots if outline.state_bytes or outline.window_bytes else fits
         return Sizing(

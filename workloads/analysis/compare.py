@@ -11,8 +11,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from scheduler.core.cost import CostModel
+from scheduler.core.events import Record
 from scheduler.core.settings import Settings
-from scheduler.simulation import simulate
+from scheduler.simulation import SimulatedRequest, Simulation
 from scheduler.telemetry.spread import Spread
 from scheduler.telemetry.summary import (
     STARVED_AFTER,
@@ -35,6 +36,9 @@ class Trial:
     summaries: list[Summary]
     objectives_met: float  # the share of all offered whose first token met their class's
     latency_curve: list[float]  # at `PERCENTILES`
+    # These are of the requests that every policy completed, over all the seeds.
+    common_requests: int
+    common_latency: Spread
 
     @property
     def summary(self) -> Summary:
@@ -77,6 +81,27 @@ def interval(values: Sequence[float | None]) -> tuple[float, float] | None:
     return float(np.mean(known)) - half, float(np.mean(known)) + half
 
 
+def simulated_records(
+    requests: Sequence[SimulatedRequest],
+    settings: Settings,
+    cost: CostModel,
+    forecast: bool = False,
+) -> dict[int, Record]:
+    """Each request's record, by its position in `requests`.
+
+    A request that was cancelled or failed in its recording has no known length. So it keeps that
+    outcome under every policy, even under one that takes it to its cap first.
+    """
+    simulation = Simulation(requests, settings, cost)
+    simulation.run(forecast=forecast)
+    records = {simulation.positions[r.arrival.id]: r for r in simulation.ledger.records()}
+    for position, record in records.items():
+        leaving = requests[position].leaving
+        if leaving and record.end and record.end.outcome == "completed":
+            record.end = replace(record.end, outcome=leaving.outcome, reason=leaving.reason)
+    return records
+
+
 def compare(
     scenario: Scenario,
     traffic: Traffic,
@@ -90,26 +115,34 @@ def compare(
     on_run: Callable[[], object] = lambda: None,
 ) -> dict[str, Trial]:
     runs: dict[str, list[tuple[Summary, float, list[float]]]] = {name: [] for name in policies}
+    common: dict[str, list[float]] = {name: [] for name in policies}
     for seed in seeds:
         requests = scenario.requests(traffic, seed)
+        latencies: dict[str, dict[int, float]] = {}
         for name, results in runs.items():
-            ledger = simulate(requests, replace(settings, policy=name), cost, forecast)
-            records = ledger.records()
+            by_position = simulated_records(
+                requests, replace(settings, policy=name), cost, forecast
+            )
+            records = list(by_position.values())
             met = sum(
                 meets_objective(r, settings.class_of(r.arrival.service_class).first_token_s)
                 for r in records
             )
-            latencies = [latency_s(record) for record in completed(records)] or [0.0]
-            summary = summarize(records, ledger.now, starved_after)
-            results.append(
-                (summary, met / len(records), np.percentile(latencies, PERCENTILES).tolist())
-            )
+            latencies[name] = {i: latency_s(r) for i, r in by_position.items() if completed([r])}
+            curve = np.percentile([*latencies[name].values()] or [0.0], PERCENTILES).tolist()
+            end_s = max((record.end.t for record in records if record.end), default=0.0)
+            results.append((summarize(records, end_s, starved_after), met / len(records), curve))
             on_run()
+        everywhere = sorted(set(range(len(requests))).intersection(*latencies.values()))
+        for name, own in latencies.items():
+            common[name] += (own[position] for position in everywhere)
     return {
         name: Trial(
             [summary for summary, _, _ in results],
             float(np.mean([met for _, met, _ in results])),
             np.mean([curve for _, _, curve in results], axis=0).tolist(),
+            len(common[name]),
+            Spread.of(common[name]),
         )
         for name, results in runs.items()
     }

@@ -19,7 +19,18 @@ from workloads.analysis.predictions import predict_rows
 from workloads.row import Row
 from workloads.traffic.schedule import Traffic, plays_of, schedule
 
+# The predictor's labels stop here, so the tail beyond is no basis for drawing a length.
 _DRAWN_CAP = 4096
+_TEMPLATE_TOKENS = 64  # A shared prefix up to this long is only the chat template's.
+
+
+def _with_length(row: Row, guess: Lengths, share: float) -> Row:
+    """Where the length is unknown, take that quantile of the prediction."""
+    if row.output_tokens is not None and not row.interrupted:
+        return row
+    generated = row.output_tokens or 0
+    lengths = (row.predicted or guess).capped(_DRAWN_CAP + generated)
+    return replace(row, output_tokens=round(lengths.quantile(share, generated)))
 
 
 @dataclass(frozen=True)
@@ -48,10 +59,21 @@ class Scenario:
         if shuffle_seed is not None:
             dealt = (rows[i] for i in np.random.default_rng(shuffle_seed).permutation(len(rows)))
             rows = [
-                replace(row, output_tokens=other.output_tokens, censored=other.censored)
+                replace(
+                    row,
+                    output_tokens=other.output_tokens,
+                    censored=other.censored,
+                    interrupted=other.interrupted,
+                )
                 for row, other in zip(rows, dealt, strict=True)
             ]
-        if unknown := sum(row.output_tokens is None and not row.leaving for row in rows):
+        if interrupted := sum(row.interrupted for row in rows):
+            warn(
+                f"The run ended with {interrupted} of {len(rows)} requests in flight. Each policy "
+                "serves them to their end, at lengths drawn from their predictions."
+            )
+        unsized = (row for row in rows if row.output_tokens is None)
+        if unknown := sum(not (row.leaving or row.interrupted) for row in unsized):
             warn(
                 f"{unknown} of {len(rows)} rows have no output_tokens. Theirs are drawn from the "
                 "predictions, which flatters the predictor; `iq-console label` measures real ones."
@@ -59,15 +81,19 @@ class Scenario:
         guesser = "prompt-length" if predictor == "oracle" else predictor
         predicted = predict_rows(rows, guesser, state_dir)
         shares = np.random.default_rng(0).random(len(rows))
-        filled = [
-            replace(row, output_tokens=round(guess.capped(_DRAWN_CAP).quantile(share)))
-            if row.output_tokens is None
-            else row
-            for row, guess, share in zip(rows, predicted, shares, strict=True)
-        ]
+        filled = list(map(_with_length, rows, predicted, shares))
         if predictor == "oracle":
             predicted = predict_rows(filled, predictor, None)
         return cls(filled, predicted, predictor)
+
+    def without_unused_cache(self) -> Scenario:
+        """Leave the cache out where no prompts share more than a template. That halves the work."""
+        shared = (row.blocks.ends[:-1].max(initial=0) for row in self.rows if row.blocks)
+        if max(shared, default=0) > _TEMPLATE_TOKENS or any(
+            row.follows or row.cached_tokens > _TEMPLATE_TOKENS for row in self.rows
+        ):
+            return self
+        return replace(self, rows=[replace(row, blocks=None) for row in self.rows])
 
     def _tokens(self) -> tuple[Floats, Floats, Floats]:
         rows = self.rows

@@ -8,12 +8,17 @@ import numpy as np
 
 from scheduler.telemetry.summary import Summary
 from workloads.row import Row
-from workloads.traffic.arrivals import Pattern, own_times
+from workloads.traffic.arrivals import Pattern, arrival_span_s
+
+_BURST_S = 5.0
 
 
 def scalable_pattern(rows: Sequence[Row]) -> Pattern:
-    """The file's own times, stretched or squeezed, keep their bursts. Without any, Poisson."""
-    return "file" if np.ptp(own_times(rows)) > 0 else "poisson"
+    """The file's own times, stretched or squeezed, keep their bursts.
+
+    Within one short burst the times are only jitter, so that gets Poisson arrivals.
+    """
+    return "file" if arrival_span_s(rows) > _BURST_S else "poisson"
 
 
 def knee(loads: Sequence[float], summaries: Sequence[Summary]) -> float | None:

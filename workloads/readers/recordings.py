@@ -18,10 +18,16 @@ from scheduler.telemetry.recording import Warn, read_recording
 from workloads.row import MAX_THINK_S, Row, user_turn
 
 
+def _is_interrupted(record: Record) -> bool:
+    """Whether the server was stopped or killed with this request in flight."""
+    end = record.end
+    return end is None or (end.outcome != "rejected" and end.reason in ("shutdown", "worker"))
+
+
 def _leaving(record: Record) -> Leaving | None:
     """A full queue and a timeout are left to the simulation, whose limits may be others."""
     end = record.end
-    if end is None or end.outcome in ("completed", "timed_out"):
+    if end is None or end.outcome in ("completed", "timed_out") or _is_interrupted(record):
         return None
     if end.reason in ("queue_full", "work_limit"):
         return None
@@ -37,6 +43,7 @@ def row_of(record: Record, real: bool = True) -> Row:
         prompt_tokens=arrival.prompt_tokens,
         output_tokens=1 if arrival.inputs else record.generated or None,
         censored=record.end is None or record.end.reason != "stop",
+        interrupted=_is_interrupted(record) and not arrival.inputs,
         max_tokens=arrival.max_tokens,
         tenant=arrival.tenant,
         service_class=arrival.service_class,

@@ -35,6 +35,11 @@ def own_times(rows: Sequence[Row]) -> Floats:
     return times
 
 
+def arrival_span_s(rows: Sequence[Row]) -> float:
+    """From the first conversation's start to the last one's. Later turns wait for answers."""
+    return float(np.ptp(own_times(rows)[[chat[0] for chat in conversations(rows)]]))
+
+
 def think_times(count: int, mean_s: float, seed: int) -> Floats:
     return np.random.default_rng([seed, 2]).exponential(mean_s, count)
 
