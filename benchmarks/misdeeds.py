@@ -1,14 +1,20 @@
 """One key misbehaves in each way in turn, while another's small request and answer are timed.
 
+`python -m benchmarks.misdeeds stalls [NAME...]` instead sends heavy requests, and finds the longest
+gap in another key's stream. That is in the server's CPU time, so a busy machine changes it little.
+
 The misdeeds aim only at the server that this starts, and each stops when its case has been timed.
 """
 
 from __future__ import annotations
 
 import asyncio
+import base64
+import io
 import json
 import random
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -20,13 +26,18 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
+from PIL import Image
 
-from benchmarks.common import serving, status_of
+from benchmarks.common import MODEL, Served, serving, status_of
+from benchmarks.projectors import write_seeing
 from iq_console.server.keyring import add_key
+from scheduler.models.pull import EMBEDDER
 
 _CHAT = "/v1/chat/completions"
 _ROUNDS = 3
 _AGAIN_S = 0.5  # after a refusal
+_LONGEST_STALL_S, _LONGEST_CASE_S = 0.5, 600
 
 
 def chat(text: str, tokens: int, **more: Any) -> dict[str, Any]:
@@ -109,6 +120,63 @@ class Rogue:
     def polls_the_queue(self) -> Awaitable[None]:
         return self._keep(20, "/v1/queue", bytes)
 
+    def _repeat(self, path: str, body: dict[str, Any]) -> Awaitable[None]:
+        data = json.dumps(body).encode()
+        return self._keep(1, path, lambda: data)
+
+    def _show(self, image: Image.Image, count: int, padding_bytes: int) -> Awaitable[None]:
+        """The random bytes behind each file keep it from being found in the cache."""
+        image.save(file := io.BytesIO(), "PNG")
+
+        def body() -> bytes:
+            files = (file.getvalue() + self.draw.randbytes(padding_bytes) for _ in range(count))
+            images = [base64.b64encode(data).decode() for data in files]
+            message = {"role": "user", "content": "What is this?", "images": images}
+            return json.dumps({"messages": [message], "options": {"num_predict": 1}}).encode()
+
+        return self._keep(1, "/api/chat", body)
+
+    def sends_vast_images(self) -> Awaitable[None]:
+        return self._show(Image.linear_gradient("L").resize((5000, 5000)).convert("RGB"), 1, 8)
+
+    def sends_large_image_files(self) -> Awaitable[None]:
+        return self._show(Image.new("RGB", (64, 64)), 2, 9 << 20)
+
+    def asks_for_n_probs(self) -> Awaitable[None]:
+        body = {"prompt": "Hi", "n_predict": 2000, "ignore_eos": True, "n_probs": 100, "n_cmpl": 8}
+        return self._repeat("/completion", body)
+
+    def asks_for_top_logprobs(self) -> Awaitable[None]:
+        body = chat("Hi", 1000, ignore_eos=True, n=16, logprobs=True, top_logprobs=20)
+        return self._repeat(_CHAT, body)
+
+    def streams_logprobs(self) -> Awaitable[None]:
+        body = {"input": "Hi", "max_output_tokens": 8000, "ignore_eos": True, "top_logprobs": 20}
+        return self._repeat("/v1/responses", body | {"stream": True})
+
+    def samples_among_all(self) -> Awaitable[None]:
+        body = {"prompt": "Hi", "n_predict": 20, "ignore_eos": True, "n_cmpl": 16, "n_probs": 100}
+        wide = {"post_sampling_probs": True, "top_k": 0, "min_p": 0, "typical_p": 0.99}
+        return self._repeat("/completion", body | wide | {"temperature": 5})
+
+    def sends_slow_grammars(self) -> Awaitable[None]:
+        body = {
+            "prompt": "Hi",
+            "n_predict": 100,
+            "n_cmpl": 16,
+            "logit_bias": [[0, False], [2, False]],
+        }
+        return self._repeat("/completion", body | {"grammar": "root ::= root root | [a-z ]"})
+
+    def embeds_many_inputs(self) -> Awaitable[None]:
+        return self._repeat("/v1/embeddings", {"model": "embedder", "input": ["a"] * 16_384})
+
+    def tokenizes_megabytes(self) -> Awaitable[None]:
+        return self._repeat("/tokenize", {"content": "1 " * 2_000_000, "with_pieces": True})
+
+    def sends_a_million_lists(self) -> Awaitable[None]:
+        return self._repeat(_CHAT, chat("Hi", 1, padding=[[]] * 1_000_000))
+
 
 Misdeed = Callable[[Rogue], Awaitable[None]]
 MISDEEDS: tuple[Misdeed, ...] = (
@@ -120,6 +188,21 @@ MISDEEDS: tuple[Misdeed, ...] = (
     Rogue.leaves_bodies_unfinished,
     Rogue.polls_the_queue,
 )
+
+# Each has its model, and how many of its requests are sent. The tiny model sees, and writes fast.
+_STALLS: dict[Misdeed, tuple[str, int]] = {
+    Rogue.sends_vast_images: ("tiny", 2),
+    Rogue.sends_large_image_files: ("tiny", 60),
+    Rogue.asks_for_n_probs: ("tiny", 1),
+    Rogue.asks_for_top_logprobs: ("tiny", 1),
+    Rogue.streams_logprobs: ("tiny", 1),
+    Rogue.samples_among_all: (MODEL, 1),
+    Rogue.sends_slow_grammars: (MODEL, 1),
+    Rogue.sends_vast_schemas: (MODEL, 3),
+    Rogue.embeds_many_inputs: (EMBEDDER, 1),
+    Rogue.tokenizes_megabytes: (MODEL, 1),
+    Rogue.sends_a_million_lists: ("tiny", 3),
+}
 
 
 @contextmanager
@@ -147,6 +230,57 @@ def _timed(client: httpx.Client, tokens: int) -> float:
     body = chat(f"{random.random()} Hi.", tokens, ignore_eos=True, stop="<never>")
     client.post(_CHAT, json=body).raise_for_status()
     return time.perf_counter() - began
+
+
+def _longest_gap(served: Served, key: str, is_over: Callable[[], bool]) -> float:
+    """In the server's CPU seconds, between two tokens of streams that follow one another."""
+    process, longest_s, until_s = (
+        psutil.Process(served.pid),
+        0.0,
+        time.monotonic() + _LONGEST_CASE_S,
+    )
+    body = chat("Hi", 1000, ignore_eos=True, stream=True, logit_bias={"100": 100})
+    with httpx.Client(base_url=served.url, timeout=120, trust_env=False) as client:
+        client.headers["authorization"] = f"Bearer {key}"
+        while time.monotonic() < until_s:
+            with client.stream("POST", _CHAT, json=body) as response:
+                last_s = None
+                for chunk in response.raise_for_status().iter_raw():
+                    if b"data:" in chunk:
+                        now_s = sum(process.cpu_times()[:2])
+                        longest_s, last_s = max(longest_s, now_s - (last_s or now_s)), now_s
+                        if is_over():
+                            return longest_s
+    raise TimeoutError("The heavy requests were not answered in time.")
+
+
+def _stall_of(misdeed: Misdeed, folder: Path) -> float:
+    (model, requests), config = _STALLS[misdeed], folder / f"{misdeed.__name__}.toml"
+    own, other = add_key(config, tenant="own"), add_key(config, tenant="other")
+    flags: list[object] = ["--config", config, "--slots", 20, "--threads", 1, "--kv-tokens", 24_000]
+    flags += ["--predictor", "prompt-length", "--policy", "fifo", "--speculation", "off"]
+    if model != MODEL:
+        tiny, projector = write_seeing(folder, "qwen2vl")
+        flags += ["--mmproj", projector] if model == "tiny" else ["--model", f"embedder={model}"]
+        model = str(tiny)
+    with serving(*flags, model=model) as served:
+        before_mib = status_of(served.pid)["rss_mib"]
+        with misbehaving(rogue := Rogue(served.url, other, random.Random(0)), misdeed):
+            gap_s = _longest_gap(served, own, lambda: rogue.statuses.total() >= requests)
+        grown_mib = status_of(served.pid)["rss_mib"] - before_mib
+    print(
+        f"{misdeed.__name__}: a gap of {gap_s:.2f} s at worst; {grown_mib:+.0f} MiB; the rogue got "
+        f"{dict(rogue.statuses)}",
+        flush=True,
+    )
+    return gap_s
+
+
+def stalls(names: list[str]) -> bool:
+    """Whether every gap was within the limit."""
+    chosen = [misdeed for misdeed in _STALLS if misdeed.__name__ in names or not names]
+    with tempfile.TemporaryDirectory() as folder:
+        return max(_stall_of(misdeed, Path(folder)) for misdeed in chosen) <= _LONGEST_STALL_S
 
 
 def main() -> None:
@@ -182,4 +316,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["stalls"]:
+        sys.exit(not stalls(sys.argv[2:]))
     main()
