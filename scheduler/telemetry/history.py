@@ -119,8 +119,9 @@ class Folder:
         runs: defaultdict[str, dict[float, _Part]] = defaultdict(dict)
         for file in files:
             # A run may have been recorded to a pipe or a device, where reading could block.
-            readable = file.is_file() or not file.exists()
-            if readable and (path.is_file() or {".jsonl", LINK} & set(file.suffixes)):
+            # A link to a file that has been moved gets a warning, unless its run is a known gap.
+            wanted = file.is_file() or not (file.exists() or file.stem in self._ran)
+            if wanted and (path.is_file() or {".jsonl", LINK} & set(file.suffixes)):
                 try:
                     part = _part(file)
                     runs[part.header.run].setdefault(part.begins_at, part)  # a copy counts once

@@ -59,6 +59,10 @@ _KEY_WIDTH = len(UsageKey._fields)
 _IRRELEVANT = (BULK - {"progress"}) | {"sample"}
 
 
+class NewerUsageError(InferQueueError):
+    """A server that went on without its record would lose usage, so this stops it."""
+
+
 class CountedRun(NamedTuple):
     run: str
     source: ev.Source
@@ -87,7 +91,7 @@ class UsageStore:
             self._db.execute("BEGIN")  # A reader sees one moment, however the server goes on.
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
-            raise InferQueueError(
+            raise NewerUsageError(
                 f"{self.path} has usage format {version}, and this InferQueue reads up to "
                 f"{FORMAT}. Upgrade to open it."
             )

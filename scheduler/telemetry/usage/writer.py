@@ -14,12 +14,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from scheduler.errors import InferQueueError
 from scheduler.telemetry.history import Folder, Period
 from scheduler.telemetry.hub import Hub, Subscription
 from scheduler.telemetry.recording import Warn
 from scheduler.telemetry.usage.counts import UsageFold
-from scheduler.telemetry.usage.store import FILE_NAME, UsageStore, uncounted
+from scheduler.telemetry.usage.store import FILE_NAME, NewerUsageError, UsageStore, uncounted
 
 _COMMIT_EVERY_S = 1.0
 _MAX_WAIT_S = 0.2
@@ -39,7 +38,9 @@ class UsageWriter:
         self._committed.set()
         try:
             self._open()
-        except (sqlite3.Error, OSError) as error:
+        except NewerUsageError:
+            raise
+        except Exception as error:  # Serving goes on, and the thread tries again.
             self._note(error)
 
     def follow(self, hub: Hub) -> None:
@@ -80,7 +81,7 @@ class UsageWriter:
                 if fold.seq > stored_seq:
                     store.add(fold, hub.header.started_at)
                 stored_seq, self.trouble = fold.seq, ""
-            except (sqlite3.Error, OSError, InferQueueError) as error:
+            except Exception as error:  # The feed must be read, whatever became of the store.
                 self._note(error)
             if (was_troubled or self.trouble) and not hub.ledger.over:
                 hub.status("usage", not self.trouble, self.trouble or FILE_NAME)
@@ -122,8 +123,7 @@ class UsageWriter:
 
     def _count_old_runs(self, store: UsageStore) -> None:
         counted = store.runs()
-        # A --record file that has been moved since it was counted is not worth a warning.
-        folder = Folder(self._state_dir / "recordings", (lambda _: None) if counted else self._tell)
+        folder = Folder(self._state_dir / "recordings", self._tell, store.periods())
         if self._hub is not None:
             folder.forget(self._hub.header.run)  # Its events are counted as they are published.
         if not counted and not folder.is_empty:

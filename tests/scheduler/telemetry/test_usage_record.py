@@ -257,3 +257,14 @@ def test_version_1_opens_whole_and_can_be_added_to(tmp_path):
     fill(tmp_path)
     shutil.rmtree(tmp_path / "recordings")
     assert usage(tmp_path)["total"]["requests"] == 35
+
+
+def test_a_named_recording_still_counts_after_it_is_moved_away(tmp_path):
+    hub, named = new_hub(), tmp_path / "named.jsonl"
+    recorder = Recorder(hub, named, tmp_path / "recordings", False, Retention())
+    serve(hub, range(5))
+    recorder.close()
+    fill(tmp_path)
+    named.unlink()
+    ran = cli("usage", "--state-dir", tmp_path, "--json")
+    assert (ran.json["total"]["requests"], ran.err, fill(tmp_path)) == (5, "", "")

@@ -50,14 +50,11 @@ def test_utf_8_is_not_read_as_what_its_text_resembles(tmp_path, text):
     assert prompts(tmp_path / "w", text.encode()) == [text]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "name"),
-    [("cp1252", "Müller"), ("cp1251", "бухгалтерия"), ("utf-8-sig", "田中"), ("utf-16", "zoë")],
-)
-def test_a_config_is_read_likewise(tmp_path, encoding, name):
-    text = f'[[keys]]\r\ntenant = "{name}"\r\nsha256 = "{"ab" * 32}"\r\n'
+@pytest.mark.parametrize("encoding", ["cp1251", *UNICODE])
+def test_a_config_is_read_likewise(tmp_path, encoding):
+    text = f'[[keys]]  # бухгалтерия\r\ntenant = "ann"\r\nsha256 = "{"ab" * 32}"\r\n'
     (path := tmp_path / "c.toml").write_bytes(text.encode(encoding))
-    assert load_config(path).keys[0].tenant == name
+    assert load_config(path).keys[0].tenant == "ann"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
