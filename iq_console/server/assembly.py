@@ -26,7 +26,7 @@ from iq_console.server.state import StateFolder
 from scheduler.cluster.starting import serve_on_cluster
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError
-from scheduler.models.host import HostMemory
+from scheduler.models.host import HostMemory, return_freed_memory
 from scheduler.policies import find_policy
 from scheduler.predictors.messages import Brief
 from scheduler.serving.local import serve_locally
@@ -61,6 +61,7 @@ class Server:
     def start(self, tell: Callable[[str], None] = lambda _: None) -> bool:
         """False if it was told to stop while loading. The load goes on until the process ends."""
         self._rows = self._check(tell)
+        return_freed_memory()
         with ExitStack() as parts:
             if not self._open(parts, tell):
                 return False

@@ -17,7 +17,7 @@ from scheduler.backends.engine import Compiled
 from scheduler.cluster.manifest import Manifest
 from scheduler.core.settings import Settings
 from scheduler.errors import RequestError
-from scheduler.models.host import HostMemory
+from scheduler.models.host import HostMemory, return_freed_memory
 from scheduler.serving.catalog import Listing
 from scheduler.serving.messages import Bulletin, Errand, Gained, News, Ready
 from scheduler.serving.replica import LocalReplica
@@ -44,6 +44,7 @@ class Lodger:
 
     def __init__(self) -> None:
         sys.setswitchinterval(0.0002)  # as the service does, for its worker's sake
+        return_freed_memory()
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._manifests: dict[str, Manifest] = {}
         self._listings: dict[str, Listing] = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +21,20 @@ _CGROUP_FILES = (
 )
 _CACHE_SHARE = 0.5  # of what is free, by default
 _USABLE_SHARE = 0.8  # of the total, for models and the cache together
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # These are mallopt's parameters.
+
+
+def return_freed_memory() -> None:
+    """Has malloc give large blocks back to the system as soon as they are freed.
+
+    By default glibc raises its threshold to the largest block freed so far, up to 32 MiB. Images
+    and swapped models then leave gigabytes of holes in the threads' heaps. A step's own buffers
+    stay under these thresholds, so they are reused without page faults.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 def _limits() -> Iterator[tuple[int, int]]:

@@ -91,6 +91,8 @@ class Catalog:
     max_loaded: int | None = None
     # These models serve under their last good entry, since the new one has this fault.
     bad_entries: Mapping[str, str] = field(default_factory=dict)
+    # These have just been replaced. They still take the requests that were prepared for them.
+    outgoing: tuple[Listing, ...] = ()
 
     def find(
         self,
@@ -144,7 +146,7 @@ class Catalog:
         """The one whose codec made its tokens."""
         if not task.model:
             return self.find()
-        for listing in self.listings:
+        for listing in (*self.listings, *self.outgoing):
             if (task.model, task.edition) == (listing.name, listing.edition):
                 return listing
         raise ModelError.unready(task.model, failed=False)

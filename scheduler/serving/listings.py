@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import queue
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Protocol
@@ -18,6 +19,7 @@ from scheduler.serving.catalog import Catalog, Listing, Unready, Wish
 from scheduler.serving.messages import Ready
 
 _VERIFY_FILES_EVERY_S = 0.25
+_OUTGOING_S = 0.5  # A request takes far less from its preparation to the queue.
 
 
 class Opener(Protocol):
@@ -49,6 +51,7 @@ class Listings:
                 raise InferQueueError(one.trouble)
         self.pins: dict[str, bool] = {}  # the operator's, over the config's
         self._in_use = {listing.name: listing for listing in self.catalog.listings}
+        self._outgoing_until_s: dict[int, float] = {}  # by edition
         self._jobs: queue.SimpleQueue[Callable[[], Catalog] | None] = queue.SimpleQueue()
 
     def find(self, name: str) -> Listing:
@@ -120,21 +123,31 @@ class Listings:
         """A new edition waits until the old one is no longer among the `seated`."""
         self._wanted = wanted = wanted or self._wanted
         in_use = {name: listing for name, listing in self._in_use.items() if name in seated}
-        ready, unready = [], list(wanted.unready)
+        ready, unready, outgoing, now = [], list(wanted.unready), [], time.monotonic()
         for listing in wanted.listings:
             old = in_use.get(listing.name, listing)
             if old.edition != listing.edition:
                 unready.append(Unready(listing.terms, "", listing.codec, listing.files))
+                until_s = self._outgoing_until_s.setdefault(old.edition, now + _OUTGOING_S)
+                if now < until_s and not old.files.changed:
+                    outgoing.append(old)
                 continue
             pinned = self.pins.get(listing.name, listing.terms.pinned)
             kept = {"kv_tokens": old.terms.kv_tokens, "cost": old.terms.cost, "pinned": pinned}
             ready.append(dataclasses.replace(old, terms=replace(listing.terms, **kept)))
         self._in_use = in_use | {listing.name: listing for listing in ready}
-        self.catalog = dataclasses.replace(wanted, listings=tuple(ready), unready=unready)
+        self.catalog = dataclasses.replace(
+            wanted, listings=tuple(ready), unready=unready, outgoing=tuple(outgoing)
+        )
+        if not self.changing:
+            self._outgoing_until_s.clear()
 
     def settings(self, others: Settings) -> Settings:
         catalog = self.catalog
-        models: tuple[ModelTerms, ...] = tuple(listing.terms for listing in catalog.listings)
+        served = sorted(
+            (*catalog.listings, *catalog.outgoing), key=lambda one: catalog.order.index(one.name)
+        )
+        models: tuple[ModelTerms, ...] = tuple(listing.terms for listing in served)
         room = {"max_loaded": catalog.max_loaded, "room_bytes": catalog.room_bytes}
         return replace(others, models=models, **room)
 

@@ -8,7 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import CHAT, LONG, SHORT, events_of, http, live, stop_server, totals, until, user
+from helpers import (
+    CHAT,
+    LONG,
+    SHORT,
+    Listener,
+    events_of,
+    http,
+    live,
+    stop_server,
+    totals,
+    until,
+    user,
+)
 from seeing import picture, shown, write_seeing
 
 from benchmarks import architectures
@@ -22,7 +34,8 @@ from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.fitting import CostFitter
 from scheduler.errors import InferQueueError
 from scheduler.models.content import ModelFiles
-from scheduler.serving import berth, fleet, loader, steward
+from scheduler.serving import berth, fleet, listings, loader, steward
+from scheduler.task import Task
 
 ONE_AT_A_TIME = {"threads": 1, "kv_tokens": 1024, "settings": {"max_loaded": 1}}
 
@@ -276,3 +289,17 @@ def test_one_limit_on_host_memory_holds_across_models_and_is_reported(servers, f
 
     assert all(held()[:2]) and sum(held()) <= limit == reported("limit_bytes")
     until(lambda: reported("bytes") == pytest.approx(sum(held()), rel=0.1))
+
+
+def test_requests_do_not_fail_while_their_models_entry_changes(servers, tmp_path, monkeypatch):
+    monkeypatch.setattr(listings, "_OUTGOING_S", 2.0)
+    (path := tmp_path / "config.toml").write_text('[models.a]\nsource = "mock"')
+    server = servers(model=None, config=load_config(path), config_file=path)
+    service, answer = server.service, Listener()
+    prepared = Task(tokens=[1], max_tokens=2, model="a", edition=service.catalog.find().edition)
+    path.write_text('[models.a]\nsource = "mock"\nkv_tokens = 999')
+    server.send(cmd.ReloadConfig())
+    until(lambda: service.catalog.unready)
+    service.submit([prepared], answer)
+    assert ask(server, "a").is_success and service.catalog.find().context_tokens == 999
+    assert answer.wait().outcome == "completed"
