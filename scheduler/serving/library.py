@@ -102,11 +102,17 @@ class Library:
 
     def verify_files(self) -> set[ModelFiles]:
         """Looks at every model's files, and returns those whose content has changed."""
+        self._drop_superseded()
         watched = [one.files for one in self._opened.values()]
         watched += [failure.files for failure in self._failures.values()]
         for files in watched:
             files.verify()
         return {files for files in watched if files.changed}
+
+    def _drop_superseded(self) -> None:
+        """Frees each last good model whose successor has been loaded, or is no longer listed."""
+        untried = {name for name, one in self._opened.items() if not one.files.was_loaded}
+        self._last_loaded = {n: one for n, one in self._last_loaded.items() if n in untried}
 
     def note_failed_load(self, name: str, cause: str) -> None:
         """If that was the first load of a changed entry, the last good one takes its place."""
@@ -178,13 +184,9 @@ class Library:
         return one
 
     def _remember(self, opened: dict[Wish, _Opened], order: Sequence[str]) -> None:
-        before = self._last_loaded | {n: o for n, o in self._opened.items() if o.files.was_loaded}
+        self._last_loaded |= {n: one for n, one in self._opened.items() if one.files.was_loaded}
         self._opened = {one.options.name: one for one in opened.values()}
-        self._last_loaded = {
-            name: before[name]
-            for name, one in self._opened.items()
-            if name in before and not one.files.was_loaded
-        }
+        self._drop_superseded()
         self._names = {
             wish.engine: one.options.name
             for wish, one in opened.items()

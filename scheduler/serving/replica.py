@@ -22,7 +22,7 @@ class LocalReplica:
     def _run(self) -> None:
         cause = ""
         try:
-            Worker(self._name, self._recipe, self._inbox, self._tell).run(self._recipe.find(""))
+            Worker(self._name, self._recipe, self._inbox, self._tell).run()
         except Exception as error:  # whatever it was, no client may be left waiting
             cause = cause_of(error)
         self._tell(Gone(cause))

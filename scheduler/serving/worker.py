@@ -58,16 +58,19 @@ class Worker:
         self._last = False
         self._host_limit_bytes = 0
 
-    def run(self, first: Listing) -> None:
+    def run(self) -> None:
         try:
-            berth, took_s = load_model(self._name, first, self._recipe.settings)
-            self._arrive(first.name, berth, took_s)
+            self._load_first()
             self._obey(self._inbox.get())
             self._work()
         finally:
             self._loader.close()
             for berth in self._berths.values():
                 self._free(berth)
+
+    def _load_first(self) -> None:
+        listing = self._recipe.find("")
+        self._arrive(listing.name, *load_model(self._name, listing, self._recipe.settings))
 
     def _work(self) -> None:
         busy, mark = False, 0.0

@@ -82,7 +82,7 @@ class LlamaCodec:
             elif kind & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
                 defined[piece.decode(errors="replace")] = id
         self._control = re.compile(any_of({*controls, *filter(str.strip, defined)} - greedy))
-        self._memo = TokenMemo(self._tokenize_part)
+        self._memo = TokenMemo()
         bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
         adds_bos = llama.llama_vocab_get_add_bos(vocab) and bos >= 0
         self.start: Sequence[int] = [bos] if adds_bos else []
@@ -143,7 +143,7 @@ class LlamaCodec:
             if scope is None or len(data) < _PART_CHARS:
                 ids += self._tokenize_part(data)
             else:
-                ids += self._memo.tokens(data, scope)
+                ids += self._memo.tokens(data, scope, self._tokenize_part)
         return ids
 
     def _tokenize_part(self, data: bytes) -> array[int]:

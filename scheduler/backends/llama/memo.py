@@ -13,19 +13,20 @@ _MOST_TOKENS = 16 << 20
 class TokenMemo:
     """Any thread may call it. Scopes are kept apart, since a hit can be told by its speed."""
 
-    def __init__(self, tokenize: Callable[[bytes], array[int]]) -> None:
-        self._tokenize = tokenize
+    def __init__(self) -> None:
         self._parts: dict[tuple[str, bytes], array[int]] = {}  # least recently used first
         self._tokens = 0
         self._lock = threading.Lock()
 
-    def tokens(self, data: bytes, scope: str) -> array[int]:
+    def tokens(
+        self, data: bytes, scope: str, tokenize: Callable[[bytes], array[int]]
+    ) -> array[int]:
         key = scope, hashlib.sha256(data).digest()
         with self._lock:
             if (found := self._parts.pop(key, None)) is not None:
                 self._parts[key] = found
                 return found
-        made = self._tokenize(data)
+        made = tokenize(data)
         with self._lock:
             self._tokens += len(made) - len(self._parts.get(key, ()))
             self._parts[key] = made

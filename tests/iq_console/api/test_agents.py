@@ -104,6 +104,6 @@ def test_a_server_plays_a_trace_in_its_shape(servers, tmp_path):
 
 def test_a_part_is_tokenized_once_for_each_scope():
     asked = []
-    memo = TokenMemo(lambda data: asked.append(data) or list(data))
-    found = [memo.tokens(b"ab", scope) for scope in ("ann", "ann", "bob")]
+    memo, tokenize = TokenMemo(), lambda data: asked.append(data) or list(data)
+    found = [memo.tokens(b"ab", scope, tokenize) for scope in ("ann", "ann", "bob")]
     assert found == [[97, 98]] * 3 and len(asked) == 2

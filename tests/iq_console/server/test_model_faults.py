@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -303,3 +304,17 @@ def test_requests_do_not_fail_while_their_models_entry_changes(servers, tmp_path
     service.submit([prepared], answer)
     assert ask(server, "a").is_success and service.catalog.find().context_tokens == 999
     assert answer.wait().outcome == "completed"
+
+
+@pytest.mark.model
+def test_a_model_that_is_replaced_is_freed_without_a_collection(servers, files, tmp_path):
+    (path := tmp_path / "config.toml").write_text('[models.a]\nsource = "a.gguf"')
+    server = servers(model=None, config=load_config(path), config_file=path, threads=1)
+    odds(server, "a")
+    old = [weakref.ref(server.engine), weakref.ref(server.engine.codec)]
+    del server.engine  # Both were frozen as the server started, so no collection finds them.
+    path.write_text('[models.a]\nsource = "b.gguf"')
+    server.send(cmd.ReloadConfig())
+    until(lambda: server.service.catalog.unready)
+    odds(server, "a")
+    until(lambda: [reference() for reference in old] == [None, None])
