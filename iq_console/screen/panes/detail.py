@@ -31,6 +31,8 @@ def why_waiting(record: Record, board: Board) -> str:
     reason = board.reasons()[record.arrival.id]
     if record.phases[-1][1] == "paused" and reason not in _BEYOND_A_PAUSE:
         whom = record.paused_for.rpartition("/")[2]
+        if record.gave_way_to is not None and record.paused_for == record.arrival.tenant:
+            whom = f"#{record.gave_way_to}"
         return words.harmless(reasons.paused_for(whom[:40], record.gave_way_to is not None))
     if not reason:
         return "just came" if board.now - record.arrival.t < _JUST_CAME_S else "not ranked yet"

@@ -115,7 +115,7 @@ def queue(desk: Desk, width: int, height: int) -> Picture:
         Column("predicted", 15, need=1),
         Column("wait", 5, right=True),
         Column("starts", 6, need=2, right=True),
-        Column("why", max(10, min(width // 4, max(map(len, whys))))),
+        Column("why", max(10, min(width // 3, max(map(len, whys))))),
         Column("prompt", 0, need=4),
     )
     table = Table(columns, width)
@@ -171,7 +171,7 @@ def _progress(record: Record, width: int, names: int, models: ModelLabels, with_
         models.column,
         Column("phase", 7, need=1 + 2 * with_text),
         Column("bar", 8 if with_text else 0, need=2),
-        Column("count", 9, right=True),
+        Column("count", 10, right=True),
         *[Column("text", 0, need=4, least=16)] * with_text,
     )
     table = Table(columns, width)

@@ -132,6 +132,16 @@ def test_a_reason_does_not_outlive_its_cause():
     assert "(ann)" in verdict(scene.desk, 80) and "not ranked yet" in scene.lines(requests.queue)[1]
 
 
+def test_a_pause_for_the_same_tenant_names_the_request():
+    scene = Scene()
+    own, others, taker = (scene.add(tenant, running=1)[0] for tenant in ("ann", "bob", "ann"))
+    for id in (own, others):
+        fields = {"reason": "policy", "kept": "host", "generated": 5, "cost_s": 0.0}
+        scene.happen(ev.Paused, id=id, gave_way_to=taker, **fields)
+    _, first, second = scene.lines(requests.queue)
+    assert f"paused for #{taker}" in first and "paused for ann" in second
+
+
 def test_the_batch_limit_agrees_with_the_queue_between_two_samples():
     scene = Scene(slots=128, auto_slots=True)
 
