@@ -151,3 +151,8 @@ class Task(Struct, frozen=True, kw_only=True):
         if self.max_tokens is not None and sampling.min_tokens >= self.max_tokens:
             return True
         return bool(self.ends) or sampling.ignore_eos or sampling.forced_tokens is not None
+
+    @property
+    def has_natural_length(self) -> bool:
+        """Whether the model alone chooses where it ends, so that a predictor may learn from it."""
+        return not (self.forced or self.sampling.min_tokens)
