@@ -1,18 +1,22 @@
-"""Two models that do not fit together: simulated, in a real burst, and over 200 real swaps."""
+"""Two models that do not fit together: simulated, and in real bursts, keys and swaps."""
 
 from __future__ import annotations
 
 import random
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 
-from benchmarks.common import MODEL, Served, serving, status_of
+from benchmarks.architectures import full, write_random
+from benchmarks.common import COMMAND, MODEL, Served, serving, status_of
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.lengths import PRIOR
 from scheduler.core.settings import DEFAULT_MAX_STALL_S, ModelTerms, Settings
@@ -64,11 +68,12 @@ def _two(*flags: object) -> Iterator[Served]:
         yield served
 
 
-def _ask(url: str, model: str, tokens: int) -> float:
+def _ask(url: str, model: str, tokens: int, key: str = "none") -> float:
     """The odds of its first token, which tell the two models apart."""
     body = {"model": model, "prompt": "The sea is", "max_tokens": tokens, "ignore_eos": True}
     body |= {"temperature": 0, "logprobs": 1}
-    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=300, trust_env=False)
+    url, headers = f"{url}/v1/completions", {"authorization": f"Bearer {key}"}
+    reply = httpx.post(url, json=body, headers=headers, timeout=300, trust_env=False)
     [choice] = reply.raise_for_status().json()["choices"]
     return float(choice["logprobs"]["token_logprobs"][0])
 
@@ -92,6 +97,40 @@ def alternating() -> None:
         )
 
 
+def shut_out(seconds: float = 70.0) -> None:
+    """One key keeps six long answers on a tiny model, and another asks for short ones.
+
+    The dial shortens boost's window, so that the long answers that wait outlive it.
+    """
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(6) as pool:
+        model = write_random(Path(folder, "tiny.gguf"), full())
+        config = ("--config", f"{folder}/config.toml")
+        keys = {
+            n: subprocess.check_output([*COMMAND, "key", n, *config], text=True) for n in _NAMES
+        }
+        flags = ("--model", f"{_NAMES[1]}={model}", "--max-loaded", 1, "--slots", 4, "--dial", 4)
+        sizes = ("--kv-tokens", 65_536, "--threads", 1, "--predictor", "prompt-length")
+        with serving(*config, *flags, *sizes, model=f"{_NAMES[0]}={model}") as served:
+            until_s = time.monotonic() + seconds
+
+            def keep_asking(name: str, tokens: int) -> list[float]:
+                latencies_s = []
+                while (began_s := time.monotonic()) < until_s:
+                    _ask(served.url, name, tokens, keys[name].strip())
+                    latencies_s.append(time.monotonic() - began_s)
+                    time.sleep(0.5)
+                return latencies_s
+
+            longs = [pool.submit(keep_asking, _NAMES[1], 4000) for _ in range(6)]
+            shorts = keep_asking(_NAMES[0], 4)
+            answers = sum(len(one.result()) for one in longs)
+            loads = report(served.run()).model_loads
+    print(
+        f"REAL {len(shorts)} short requests took {statistics.median(shorts):.1f} s at the median "
+        f"and {max(shorts):.1f} s at worst, beside {answers} long answers, with {loads} loads"
+    )
+
+
 def many(swaps: int = 200) -> None:
     with _two("--policy", "fifo") as served, ThreadPoolExecutor(3) as pool:
         loads = asked = 0
@@ -105,6 +144,6 @@ def many(swaps: int = 200) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (simulated, alternating, many)}
+    parts = {part.__name__: part for part in (simulated, alternating, shut_out, many)}
     for name in sys.argv[1:] or parts:
         parts[name]()

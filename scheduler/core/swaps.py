@@ -91,8 +91,8 @@ def _fit(seats: Sequence[Seat], view: View) -> bool:
 def _rivals(seat: Seat, loaded: Sequence[_Side], view: View) -> list[_Side] | None:
     """Those that must leave for it: the idle before the busy, and no more than need be."""
 
-    def dearness(side: _Side) -> tuple[bool, bool, float, float]:
-        return side.seat.terms.pinned, side.is_fresh, side.work_s, side.seat.used_s
+    def dearness(side: _Side) -> tuple[bool, float, float]:
+        return side.seat.terms.pinned, side.work_s, side.seat.used_s
 
     staying, leaving = [seat], []
     begun = any(request.state is State.PAUSED for request in seat.waiting.values())
@@ -258,45 +258,49 @@ def _may_pass(wanted: _Side, others: list[_Side], yielding: set[Account], view: 
     return wanted._replace(voices=voices)
 
 
-def _swap(wanted: _Side, rivals: list[_Side], others: list[_Side], view: View) -> Moves:
+def _bar_s(side: _Side, yielding: set[Account], view: View) -> float:
+    """Returns the last arrival that may start before all of its requests have."""
+    bars = (bar_s for bar_s, request in _bars([side], view) if request.account not in yielding)
+    return min(bars, default=math.inf)
+
+
+def _is_its_turn(wanted: _Side, rivals: list[_Side], others: list[_Side], view: View) -> bool:
     seat, yielding = wanted.seat, view.queue.far_ahead()
-    bars = (bar_s for bar_s, r in _bars([wanted], view) if r.account not in yielding)
-    bar_s = min(bars, default=math.inf)
-    stay = Moves(open_until_s={side.seat: _open_until_s(side, bar_s) for side in rivals})
-    if any(side.is_fresh for side in rivals):
-        return stay
+    bar_s = _bar_s(wanted, yielding, view)
     wanted = _may_pass(wanted, [*rivals, *others], yielding, view)
     owed = any(request.arrival_s <= bar_s for _, request in _bars(rivals, view))
-    urged = seat.wish or seat.terms.pinned or any(request.front for request in wanted.voices)
-    is_its_turn = wanted.voices and (
+    if seat.wish or seat.terms.pinned or any(request.front for request in wanted.voices):
+        return True
+    return bool(wanted.voices) and (
         (bar_s <= view.now and not owed)
         or _is_worth_it(wanted, rivals, view)
         or _has_earned_it(wanted, rivals, view)
     )
-    return _make_way(wanted, rivals, others, view) if urged or is_its_turn else stay
 
 
-def _open_until_s(side: _Side, bar_s: float) -> float:
-    """A model that has only just come is never closed to all the requests that it came for."""
-    if side.is_fresh and all(r.arrival_s > bar_s for r in side.voices if r.state is State.WAITING):
-        return math.inf
-    return bar_s
+def _stay(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
+    """Nothing moves, but no request starts that the policy puts behind those of absent models."""
+    bars, yielding = dict[Seat, float](), view.queue.far_ahead()
+    for wanted in away:
+        bar_s = _bar_s(wanted, yielding, view)
+        for side in _rivals(wanted.seat, loaded, view) or ():
+            arrivals = (r.arrival_s for r in side.voices if r.state is State.WAITING)
+            # A model that has only just come is never closed to all that it came for.
+            if not side.is_fresh or min(arrivals, default=math.inf) <= bar_s:
+                bars[side.seat] = min(bar_s, bars.get(side.seat, bar_s))
+    return Moves(open_until_s=bars)
 
 
 def _next(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
-    """The first of them whose turn has come is served. Until then, the bars of all of them hold."""
     for side in away:
         if not _rivals(side.seat, loaded, view):
             return Moves(side.seat)
-    bars: dict[Seat, float] = {}
     for wanted in away:
+        rivals = _rivals(wanted.seat, loaded, view) or []
         others = [side for side in away if side is not wanted]
-        decided = _swap(wanted, _rivals(wanted.seat, loaded, view) or [], others, view)
-        if decided.load or -math.inf in decided.open_until_s.values():
-            return decided
-        for seat, bar_s in decided.open_until_s.items():
-            bars[seat] = min(bar_s, bars.get(seat, bar_s))
-    return Moves(open_until_s=bars)
+        if _is_its_turn(wanted, rivals, others, view):
+            return _make_way(wanted, rivals, others, view)
+    return _stay(away, loaded, view)
 
 
 def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
@@ -310,8 +314,6 @@ def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: View) ->
             return decided
     first = min(away, key=attrgetter("stalled_since_s")).seat
     rivals = _rivals(first, loaded, view) or []
-    if any(side.is_fresh for side in rivals):
-        return Moves()
     leaving, busy = [side.seat for side in rivals], [side for side in rivals if side.begun]
     if not busy or (is_due and _served_s(busy, view) >= _TURN_S and not _cannot_return(busy)):
         return Moves(first, leaving, "stall")
@@ -351,6 +353,7 @@ def moves(seats: Sequence[Seat], elsewhere: set[str], view: View) -> Moves:
     if not away or any(seat.state == "loading" for seat in seats):
         return Moves(hopeless=hopeless)
     away.sort(key=lambda side: (not side.seat.wish, max(side.since_s, side.seat.since_s)))
-    decided = _next_in_time(away, loaded, view)
+    is_fresh = any(side.is_fresh for side in loaded)
+    decided = _stay(away, loaded, view) if is_fresh else _next_in_time(away, loaded, view)
     decided.hopeless = hopeless
     return decided

@@ -8,7 +8,7 @@ from helpers import cli, write_rows
 
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR, Measured, Work
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import PRIOR, Lengths
 from scheduler.core.settings import NO_POOL, ModelTerms, Settings
 from scheduler.models.pools import Appetite, divide
 from scheduler.policies import LIVE
@@ -77,6 +77,73 @@ def test_the_rarer_model_is_not_starved_by_a_stream_that_never_ends(policy):
         return next(record.wait_s for record in records if record.arrival.model == "b")
 
     assert waited_s(900) == waited_s(1200) < 300
+
+
+def client(model, tenant, count, tokens, first_s=0.0, think_s=0.0):
+    """Each of its requests follows the answer to the last."""
+    thinks = [None] + [think_s] * (count - 1)
+    return [request(first_s, model, tokens, tenant=tenant, think_s=s) for s in thinks]
+
+
+def latencies_s(records, tenant):
+    return [latency_s(record) for record in records if record.arrival.tenant == tenant]
+
+
+@pytest.mark.parametrize(
+    ("load_s", "longs", "slots", "tenants"),
+    [
+        (0.05, 6, 4, ("batch", "ann")),
+        (2.0, 6, 2, ("batch", "ann")),
+        (2.0, 24, 32, ("ui/bob", "ui/ann")),
+        (6.0, 6, 4, ("batch", "ann")),
+    ],
+)
+def test_a_short_request_waits_for_a_swap_and_little_more(load_s, longs, slots, tenants):
+    """The high dial makes the long answers that wait older than boost's window."""
+    models = [terms(name, load_s=load_s, slots=slots, kv_tokens=99_999) for name in "ab"]
+    batch = [request(0.0, "b", 5000 if load_s > 2 else 2000, tenant=tenants[0])] * longs
+    shorts = client("a", tenants[1], 4, 5, first_s=5 * load_s + 5, think_s=4 * load_s + 2)
+    options = {"max_loaded": 1, "max_stall_s": 30.0, "dial": 50.0}
+    records, moves = run(batch + shorts, models, **options)
+    assert max(latencies_s(records, tenants[1])) < 1.25 * load_s + 1
+    assert sum(move.state == "loaded" for move in moves) <= 2 + 2 * len(shorts)
+    assert summarize(records, 1.0).stall.max <= 30
+
+
+@pytest.mark.parametrize("host_tokens", [None, 0])
+def test_short_requests_without_end_leave_the_long_answers_their_share(host_tokens):
+    models = [terms(name, load_s=2.0, kv_tokens=99_999) for name in "ba"]
+    batch = [request(0.0, "b", 1500, tenant="batch")] * 4
+    options = {"max_loaded": 1, "max_stall_s": 30.0, "host_tokens": host_tokens}
+    alone, _ = run(batch, models, **options)
+    records, _ = run(batch + client("a", "ann", 40, 5, think_s=1.5), models, **options)
+    assert max(latencies_s(records, "batch")) < 2.3 * max(latencies_s(alone, "batch"))
+    assert max(latencies_s(records, "ann")) < 12
+
+
+def test_answers_that_are_paused_already_do_not_keep_another_key_out():
+    models = [terms(name, load_s=6.0, slots=2, kv_tokens=99_999) for name in "ba"]
+    batch = [SimulatedRequest(0.0, 50, 4000, PRIOR, model="b", tenant="batch")] * 6
+    shorts = client("a", "ann", 3, 5, first_s=40.0, think_s=37.0)
+    records, _ = run(batch + shorts, models, max_loaded=1, max_stall_s=30.0)
+    assert max(latencies_s(records, "ann")) < 6 + 6 and summarize(records, 1.0).stall.max <= 30
+
+
+def test_a_third_key_gets_its_turn_between_two_with_long_answers():
+    models = [terms(name, load_s=1.0, kv_tokens=99_999) for name in "abc"]
+    longs = [request(0.0, name, 3000, tenant=name) for name in "bc" * 4]
+    shorts = client("a", "ann", 3, 5, first_s=20.0, think_s=10.0)
+    records, _ = run(longs + shorts, models, max_loaded=1, max_stall_s=30.0)
+    assert max(latencies_s(records, "ann")) < 15
+
+
+@pytest.mark.parametrize("policy", LIVE)
+def test_a_flood_on_one_model_keeps_no_other_key_from_another(policy):
+    flood = [request(0.0, "a", 100, tenant="batch")] * 200
+    late = request(1.0, "b", 5, tenant="ann")
+    models = [terms(name, load_s=2.0) for name in "ab"]
+    records, moves = run([*flood, late], models, policy=policy, max_loaded=1)
+    assert latency_s(records[-1]) < 12 and sum(move.state == "loaded" for move in moves) == 3
 
 
 def test_a_keystroke_does_not_wait_for_long_answers_or_indexing():
