@@ -147,7 +147,7 @@ class Rogue:
         return self._repeat("/completion", body)
 
     def asks_for_top_logprobs(self) -> Awaitable[None]:
-        body = chat("Hi", 1000, ignore_eos=True, n=16, logprobs=True, top_logprobs=20)
+        body = chat("Hi", 1200, ignore_eos=True, n=16, logprobs=True, top_logprobs=20)
         return self._repeat(_CHAT, body)
 
     def streams_logprobs(self) -> Awaitable[None]:
@@ -239,12 +239,12 @@ def _longest_gap(served: Served, key: str, is_over: Callable[[], bool]) -> float
         0.0,
         time.monotonic() + _LONGEST_CASE_S,
     )
-    body = chat("Hi", 1000, ignore_eos=True, stream=True, logit_bias={"100": 100})
+    body = chat("Hi", 3000, ignore_eos=True, stream=True, logit_bias={"100": 100})
     with httpx.Client(base_url=served.url, timeout=120, trust_env=False) as client:
         client.headers["authorization"] = f"Bearer {key}"
+        last_s = None
         while time.monotonic() < until_s:
             with client.stream("POST", _CHAT, json=body) as response:
-                last_s = None
                 for chunk in response.raise_for_status().iter_raw():
                     if b"data:" in chunk:
                         now_s = sum(process.cpu_times()[:2])

@@ -36,18 +36,21 @@ class Image(NamedTuple):
 def decoded(data: bytes) -> Pillow.Image:
     """Upright, on white, in RGB. Only its header is read until it is known to be within limits."""
     try:
-        with Pillow.open(io.BytesIO(data), formats=_FORMATS) as file:
-            (short, long), size = sorted(file.size), "{} by {}".format(*file.size)
+        picture: Pillow.Image
+        with Pillow.open(io.BytesIO(data), formats=_FORMATS) as picture:
+            (short, long), size = sorted(picture.size), "{} by {}".format(*picture.size)
             if short * long > MAX_PIXELS:
                 raise Pillow.DecompressionBombError
             if long > _MAX_ASPECT * short:
                 raise RequestError(
                     f"An image of {size} is over {_MAX_ASPECT} times as long as wide."
                 )
-            picture = ImageOps.exif_transpose(file)
+            ImageOps.exif_transpose(picture, in_place=True)
         if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip
             picture = picture.convert("I").point(lambda value: value / 256)
-        picture = picture.convert("RGBA")
+        mode = "RGBA" if picture.has_transparency_data else "RGB"
+        if picture.mode != mode:  # Each copy at full size may take 100 MB.
+            picture = picture.convert(mode)
     except RequestError:
         raise
     except Pillow.DecompressionBombError:
@@ -55,8 +58,9 @@ def decoded(data: bytes) -> Pillow.Image:
     except Exception:  # Pillow raises many kinds
         raise RequestError(f"An image is damaged, or is none of {', '.join(_FORMATS)}.") from None
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    white = Pillow.new("RGBA", picture.size, "white")
-    return Pillow.alpha_composite(white, picture).convert("RGB")
+    if mode == "RGBA":
+        picture = Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture)
+    return picture.convert("RGB")
 
 
 _sizes: dict[bytes, tuple[int, int]] = {}

@@ -24,7 +24,7 @@ from scheduler.task import Attachment
 if TYPE_CHECKING:
     from scheduler.backends.llama.projector import Chunks, Projector, Tile
 
-_PIECE_S = 0.15
+_PIECE_S = 0.15  # About this much of a step goes to reading images.
 _FEWEST_CELLS = 16
 
 
@@ -65,7 +65,11 @@ class TileReader:
             source, first = reading.chunks or picture.data, feed.start - picture.start
             encode = partial(self._projector.encode, source, first, feed.tokens)
             reading.encoding = self._background.start("images", encode)
-        if reading.encoding is None or not reading.encoding.done():
+        if (
+            reading.encoding is None
+            or not reading.encoding.done()
+            or result.engine_s > _PIECE_S / 2
+        ):
             return Stepped(feed.start)
         if isinstance(tile := reading.encoding.result(), str):
             return Stepped(failure=tile)
