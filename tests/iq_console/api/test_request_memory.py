@@ -5,17 +5,23 @@ import gc
 import json
 import random
 import sys
+import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+import msgspec
 import pytest
 from helpers import CHAT, LONG, SHORT, http, live, start_server, stop_server, until, user
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from seeing import picture, shown, write_seeing
 
-from iq_console.api import intake, quotas
+from iq_console.api import intake, large_json, quotas, reply
 from iq_console.api.generation import Generation
+from scheduler.models.chat.reader import Reader
+from scheduler.task import Task
 
 LARGE = 200_000
 IMAGE = base64.b64encode(base64.b64decode(picture(1)) + random.Random(0).randbytes(LARGE)).decode()
@@ -61,7 +67,7 @@ def leaving_no_large_garbage(server):
             found += gc.get_referents(*(one for one in found if not gc.is_tracked(one)))
         data = (one for one in found if isinstance(one, bytes | bytearray | str | array))
         assert max(map(sys.getsizeof, data), default=0) < LARGE // 2
-        assert not any(isinstance(one, Generation) for one in gc.garbage)
+        assert not any(isinstance(one, Generation | Reader | Task) for one in gc.garbage)
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
@@ -102,6 +108,10 @@ def test_an_answered_or_refused_request_is_freed_without_a_collection(seer):
         assert status_of(seer, CHAT, chat | {"json_schema": {"pattern": "(?=a"}}) in (200, 400)
         logprobs = {"logprobs": True, "top_logprobs": 20, "max_tokens": 250, "ignore_eos": True}
         assert status_of(seer, CHAT, chat | logprobs) == 200
+        schema = {"type": "object", "x-unused": TEXT}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        assert status_of(seer, CHAT, SHORT | {"tools": tools, "stop": "x"}) in (200, 400)
+        assert status_of(seer, CHAT, in_each_dialect(picture(2, (256, 256)))[CHAT]) == 200
         assert status_of(seer, "/v1/chat/completions/input_tokens", chat) == 200
         assert status_of(seer, "/v1/completions", {"prompt": TEXT}) == 400
         assert status_of(seer, "/v1/embeddings", {"input": TEXT}) in (400, 404)
@@ -129,6 +139,48 @@ def test_a_cancelled_or_failed_request_is_freed_without_a_collection(seer, strea
                 until(lambda: not live(seer))
             patch.setattr(seer.engine.codec, "encode_image", None)
             assert status_of(seer, CHAT, body) == 500
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {"messages": user("Hi"), "logprobs": True, "top_logprobs": 20, "n": 2}),
+        ("/v1/completions", {"prompt": "Hi", "logprobs": 20}),
+        ("/v1/responses", {"input": "Hi", "top_logprobs": 20}),
+        ("/completion", {"prompt": "Hi", "n_probs": 100, "post_sampling_probs": True}),
+        ("/api/generate", {"prompt": "Hi", "logprobs": True, "top_logprobs": 20, "stream": False}),
+    ],
+)
+def test_a_large_response_is_written_off_the_event_loop(seer, monkeypatch, path, body):
+    length = {"n_predict": 150, "num_predict": 150, "ignore_eos": True}
+    monkeypatch.setattr(reply, "_LARGE_BYTES", 20_000)
+    monkeypatch.setattr(large_json, "_CHUNK_BYTES", 1000)
+    deltas, threads = Generation.deltas, set()
+
+    def noting(generation):
+        threads.add(threading.current_thread().name)
+        return deltas(generation)
+
+    monkeypatch.setattr(Generation, "deltas", noting)
+    response = http(seer, "POST", path, json=body | length | {"options": length})
+    assert response.json()["inferqueue"]["request_id"] == response.headers["x-request-id"]
+    assert response.headers["transfer-encoding"] == "chunked" and "http" not in threads
+
+
+@given(
+    st.recursive(
+        st.none() | st.integers(-9, 9) | st.text(max_size=3),
+        lambda inner: (
+            st.builds(list.__mul__, st.lists(inner, max_size=2), st.sampled_from([1, 32, 33]))
+            | st.dictionaries(st.text(max_size=2), inner, max_size=3)
+        ),
+        max_leaves=3,
+    )
+)
+@settings(derandomize=True, max_examples=30, deadline=None)
+def test_json_in_pieces_is_the_same_json(value):
+    assert b"".join(large_json.json_pieces(value)) == msgspec.json.encode(value)
 
 
 def test_a_keys_waiting_requests_hold_only_so_many_bytes(keyed, monkeypatch):
