@@ -224,20 +224,26 @@ class Generation:
             for index, own in enumerate(deltas)
         ]
 
-    def token_logprobs(self, logprobs: Sequence[Logprob]) -> list[Any]:
-        """The token that ends an answer has no text, and is left out.
+    def token_name(self, token: int, as_id: bool) -> str:
+        """A token as log-probabilities show it: by its text, or by its id as vLLM writes that."""
+        return f"token_id:{token}" if as_id else self.pieces[token].decode(errors="replace")
+
+    def token_logprobs(
+        self, logprobs: Sequence[Logprob], every_token: bool = False, as_ids: bool = False
+    ) -> list[Any]:
+        """A token with no text, such as the one that ends an answer, needs `every_token`.
 
         Each is encoded at once. Millions of small objects would take seconds to collect and free.
         """
 
         def entry(token: int, logprob: float) -> dict[str, Any]:
-            text = (piece := self.pieces[token]).decode(errors="replace")
-            return {"token": text, "logprob": logprob, "bytes": list(piece)}
+            name = self.token_name(token, as_ids)
+            return {"token": name, "logprob": logprob, "bytes": list(self.pieces[token])}
 
         return [
             raw_json(entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]})
             for token, logprob, top in logprobs
-            if self.pieces[token]
+            if every_token or self.pieces[token]
         ]
 
     @property

@@ -63,7 +63,7 @@ def decoded(data: bytes) -> Pillow.Image:
     return picture.convert("RGB")
 
 
-_sizes: dict[bytes, tuple[int, int]] = {}
+_sizes: dict[bytes, tuple[int, int] | str] = {}  # An image that was refused has the reason.
 
 
 def checked(data: bytes, scope: str) -> Image:
@@ -72,7 +72,13 @@ def checked(data: bytes, scope: str) -> Image:
     if (size := _sizes.get(key := digest + scope.encode())) is None:
         if len(_sizes) >= _REMEMBERED:
             _sizes.clear()
-        size = _sizes[key] = decoded(data).size
+        try:
+            size = decoded(data).size
+        except RequestError as error:
+            size = str(error)
+        _sizes[key] = size
+    if isinstance(size, str):
+        raise RequestError(size)
     return Image(data, digest, *size)
 
 

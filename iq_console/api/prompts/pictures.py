@@ -67,6 +67,13 @@ class Album:
             why = f"an image. {listing.name} reads only text: send none, or name a model that sees."
             raise unsupported(self._param, why)
 
+    def encode(self, mark: str, listing: Listing, scope: str | None) -> array[int]:
+        """The tokens of one image. It raises RequestError if the model cannot take the image."""
+        try:
+            return listing.codec.encode_image(images.checked(self._data[mark], scope or ""))
+        except RequestError as error:
+            raise RequestError(str(error), self._param, "invalid_image") from None
+
     def prompt(self, spans: Sequence[str], listing: Listing, scope: str | None) -> Tokenized:
         codec, context = listing.codec, listing.context_tokens
         if not self:
@@ -83,10 +90,7 @@ class Album:
             if len(tokens) > context:  # so the rest need no decoding
                 about = len(tokens) * len(marks) // max(1, len(pictures))
                 raise ContextError(about, context, self._param, exact=False)
-            try:
-                own = codec.encode_image(images.checked(self._data[mark], scope or ""))
-            except RequestError as error:
-                raise RequestError(str(error), self._param, "invalid_image") from None
+            own = self.encode(mark, listing, scope)
             pictures.append(Attachment(len(tokens), self._data[mark]))
             cells += sum(token < 0 for token in own)
             tokens += own
