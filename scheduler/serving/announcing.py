@@ -39,7 +39,7 @@ def arrival_of(task: Task, t: float, id: int, model: str, cap: int) -> ev.Arrive
         weight=caller.weight,
         crowd=caller.crowd,
         origin=caller.origin,
-        forced=task.forced,
+        forced=not task.has_natural_length,
         streams=task.streams,
         text=task.question.text,
         private=caller.origin == "api",

@@ -99,11 +99,13 @@ class Catalog:
         name: object = "",
         kind: ModelKind | None = "generates",
         able: Callable[[Codec], object] = lambda _: True,
+        exact: bool = False,
     ) -> Listing:
         """The model that serves a request for `name`.
 
         While only one can generate what is asked, it serves any name but another model's. An
         embedder or reranker never does, since two models' vectors and scores cannot be compared.
+        With `exact`, no model of any kind does.
         """
         wanted = plain_name(name)
         # One that is not ready keeps its place, or its requests would go to another model.
@@ -119,7 +121,7 @@ class Catalog:
         unknown = [one for one in everyone if one.codec is None]
         if found is None and fitting and not wanted:
             found = fitting[0]
-        exact = bool(wanted) and kind in ("embeds", "reranks")
+        exact = bool(wanted) and (exact or kind in ("embeds", "reranks"))
         if found is None and exact:
             found = next((one for one in fitting if wanted in _source_names(one)), None)
         found = found or next((one for one in fitting + unknown if "*" in one.terms.aliases), None)

@@ -59,7 +59,11 @@ class Guessing:
 
     def settle(self, flight: Flight, ended: Ended) -> None:
         id, key = ended.id, flight.request.account.key
-        teaches = flight.listing.source == "real" and not flight.task.forced and ended.output_tokens
+        teaches = (
+            flight.listing.source == "real"
+            and flight.task.has_natural_length
+            and ended.output_tokens
+        )
         unasked = self._unasked.get(key, {}).pop(id, None)
         if not self._unasked.get(key, True):
             del self._unasked[key]

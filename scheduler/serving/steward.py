@@ -42,7 +42,10 @@ class Steward:
         self._replaced: set[str] = set()  # These were loaded when their new edition came.
         self._to_reopen: set[str] = set()  # Their files have changed since they were opened.
         self._reopened: set[int] = set()  # These editions have been sent to be opened again.
+        first = hub.header.model  # The header already has its notices.
+        self._told = {(first.name, notice) for notice in (first.warning, *first.notices)}
         self._tell_troubles()
+        self._tell_modelfiles()
         listings.follow(lambda catalog: post(partial(self._adopt, catalog)), self._log_failure)
 
     def configure(self, settings: Settings, grants: Sequence[ev.Grant]) -> None:
@@ -66,6 +69,7 @@ class Steward:
         self._tell_troubles()
         if wanted is not None:
             self._tell_bad_entries()
+        self._tell_modelfiles()
         self._to_reopen = {listing.name for listing in catalog.listings if listing.files.changed}
         self._block_doomed_loads()
 
@@ -100,6 +104,17 @@ class Steward:
         for name, why in troubles.items() - self._troubles.items():
             self._hub.publish([moved(model=name, state="failed", why=why)])
         self._troubles = troubles
+
+    def _tell_modelfiles(self) -> None:
+        """Say what a Modelfile asks in vain as soon as its model is listed, loaded or not."""
+        for listing in self._listings.catalog.listings:
+            self._tell_once(listing.name, listing.codec.card.notices)
+
+    def _tell_once(self, model: str, notices: Sequence[str]) -> None:
+        for notice in notices:
+            if notice and (model, notice) not in self._told:
+                self._told.add((model, notice))
+                self._hub.log("warning", f"{model}: {notice}")
 
     def _tell_bad_entries(self) -> None:
         text = " ".join(
@@ -161,10 +176,8 @@ class Steward:
             if news.stuck:
                 self._stuck[seat] = news.cause
         else:
-            info = news.info
             if not seat.loads:
-                for notice in filter(None, (info.warning, *info.notices)):
-                    self._hub.log("warning", f"{model}: {notice}")
+                self._tell_once(model, (news.info.warning, *news.info.notices))
             self.note_loaded(model)
             dispatcher.set_cost(replica, model, news.cost)
             dispatcher.loaded(seat.name, news.fittings, news.took_s, now)

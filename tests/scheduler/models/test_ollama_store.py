@@ -4,13 +4,14 @@ import hashlib
 import json
 
 import pytest
-from helpers import CHAT, cli, http, user
+from helpers import CHAT, cli, events_of, http, user
 
 from benchmarks import architectures
 from benchmarks.weights import CHATML
 from iq_console.api.config import Config, ModelEntry
 from iq_console.server.listing import wishes_of
 from scheduler.backends.engines import EngineOptions, open_codec, open_engine
+from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.models.pull import check_name, pull
 
@@ -102,6 +103,21 @@ def test_a_modelfiles_length_messages_and_template_are_obeyed_and_the_rest_is_sa
     store("ollama.example/library/agent/latest", model=weights, template=b"{{ .Tools }}")
     codec, _ = open_codec(EngineOptions(model="agent"))
     assert "<|im_start|>" in codec.card.template and "`.Tools`" in codec.card.notices[0]
+
+
+def test_what_any_modelfile_asks_in_vain_is_said_at_the_start_and_once(store, servers, tmp_path):
+    def said():
+        return [log.text for log in events_of(server.service, ev.Log) if "num_ctx" in log.text]
+
+    weights = architectures.write_random(tmp_path / "tiny.gguf", architectures.full()).read_bytes()
+    store("ollama.example/library/first/latest", model=weights)
+    store("ollama.example/library/second/latest", model=weights, params=b'{"num_ctx": 512}')
+    server = servers(models=("first", "second"), threads=1)
+    [notice] = said()
+    assert notice.startswith("second:latest: ")
+    body = {"model": "second", "messages": user("Hi"), "max_tokens": 1}
+    assert http(server, "POST", CHAT, json=body).is_success
+    assert said() == [notice]
 
 
 def test_names_as_ollama_lists_them(store):

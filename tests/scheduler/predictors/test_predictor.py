@@ -8,7 +8,18 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import COMMAND, FORMATS, cli, stop_server, submit, task, until, user, write_rows
+from helpers import (
+    COMMAND,
+    FORMATS,
+    cli,
+    events_of,
+    stop_server,
+    submit,
+    task,
+    until,
+    user,
+    write_rows,
+)
 
 from scheduler.core import events as ev
 from scheduler.predictors.cues import Question
@@ -168,6 +179,9 @@ def test_serving_predicts_learns_and_sets_damaged_state_aside(servers, gguf, tmp
     until(lambda: any(isinstance(e, ev.Predicted) and e.by == "distilbert" for e in feed.take()))
     server.service.cancel(long.id, "test")
     submit(server.service, "Go on.", 3, {"ignore_eos": True}).wait()
+    submit(server.service, "Say no.", 3, {"min_tokens": 2}).wait()
+    # `train` reads recordings, and leaves out the answers that are marked so.
+    assert [e.forced for e in events_of(server.service, ev.Arrived)] == [False, True, True]
     stop_server(server)
     (path,) = (tmp_path / "state/predictor").iterdir()
     assert load_learner(Head.load(SHIPPED), path).answers == 1
