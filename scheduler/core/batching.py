@@ -128,6 +128,8 @@ def _chunks(
         if request.image_tokens:
             tokens = _around_images(request, tokens)
         chunks.append(Feed(request.id, start, tokens, start + tokens == request.tokens))
-        budget_s -= cost.prompt_s(tokens, start) + cost.image_s * image_cells(request, tokens)
-        room -= tokens
+        # The engine spreads an image's tile over many steps, and other prompts need not wait.
+        if not image_cells(request, tokens):
+            budget_s -= cost.prompt_s(tokens, start)
+            room -= tokens
     return chunks
