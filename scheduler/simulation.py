@@ -138,7 +138,8 @@ class Simulation:
         if self.now >= until_s:
             return False
         coming = (heap[0][0] for heap in (self._due, self._leaving) if heap)
-        next_s = min(*coming, dispatcher.next_due_s, until_s, *(r.loaded_at_s for r in replicas))
+        loaded_s = min(replica.loaded_at_s for replica in replicas)
+        next_s = min(*coming, dispatcher.next_due_s, until_s, loaded_s)
         for replica in stepping:
             replica.begin(self.now, *(next_s, FOREVER) if alone else (math.inf, _UNHEARD_STEPS))
         done_s = min(replica.busy_until_s for replica in replicas)
@@ -146,11 +147,12 @@ class Simulation:
             next_s = done_s if stepping else next_s
         else:
             next_s = min(next_s, done_s, self.now + _MESSAGE_S if news else math.inf)
-        if next_s < math.inf:
-            self._live_until(max(self.now, next_s))
-        elif dispatcher.requests and not dispatcher.view.draining:
-            # Only a policy that waits for a full batch gets here. Tell it that none will come.
+        is_idle = next_s == math.inf or not (self._due or news or min(done_s, loaded_s) < math.inf)
+        if is_idle and dispatcher.requests and not dispatcher.view.draining:
+            # A policy that waits for a full batch must be told that none will come.
             self._set_draining(True)
+        elif next_s < math.inf:
+            self._live_until(max(self.now, next_s))
         else:
             return False
         return True

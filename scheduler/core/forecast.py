@@ -99,6 +99,11 @@ class Forecaster:
                 low, high = low + max(0.0, left_s / 2), high + max(0.0, left_s + loading.load_s)
             else:
                 low, high = low + seats[0].load_s, high + others_s + seats[0].load_s
+        elif seats and all(seat.open_until_s < math.inf for seat in seats if seat.is_open):
+            # Those that the model no longer takes wait for it to leave, and to come back.
+            barred = np.array([not any(seat.is_open_to(r) for seat in seats) for r in order])
+            low = low + barred * seats[0].load_s
+            high = high + barred * (others_s + 2 * seats[0].load_s)
         earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
         latest = (np.ceil(100 * (view.now + high)) / 100).tolist()
         places, why = [], reasons(order, view, seats)

@@ -134,10 +134,9 @@ def worst_first(floor: Floor) -> list[Request]:
     """The running requests, from the first to give way. Their ranks must be fresh."""
     shares = floor.queue.shares
     ahead = {
-        request.account
-        for request in floor.running.values()
-        for waiting in floor.queue.lanes
-        if shares.lead_s(request.account, waiting) > shares.slack_s
+        account
+        for account in {request.account for request in floor.running.values()}
+        if any(shares.lead_s(account, waiting) > shares.slack_s for waiting in floor.queue.lanes)
     }
     return sorted(
         floor.running.values(),

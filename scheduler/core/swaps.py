@@ -2,7 +2,7 @@
 
 A swap is a set-up time, so a loaded model serves its work before it leaves. It leaves early once
 the waiting on the other side has cost more than the swap would cost its own requests, or once the
-swap is within the fair share of keys that it does not serve. Whatever else is due, a model that
+swap is within the fair share of the keys on the other side. Whatever else is due, a model that
 was loaded for some requests stays until it has advanced one of them, so no load is wasted.
 """
 
@@ -12,6 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -58,9 +59,8 @@ class _Side(NamedTuple):
         if seat.has_served:
             return False
         unplaced = (r for r in self.voices if not r.replica and seat.is_open and seat.holds(r))
-        return (
-            bool(self.running) or any(r.replica == seat.name for r in self.voices) or any(unplaced)
-        )
+        offered = (r for r in self.voices if r.replica == seat.name)
+        return any(chain(self.running, offered, unplaced))
 
 
 def _side(seat: Seat, view: View) -> _Side:
@@ -149,8 +149,8 @@ def _swaps_s(wanted: _Side, rivals: Sequence[_Side]) -> float:
 
 def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
     now = view.now
-    from_s = max(side.seat.since_s + side.seat.restore_s for side in rivals)
-    waited = sum(r.weight * max(0.0, now - max(r.arrival_s, from_s)) for r in wanted.voices)
+    served_s = max(0.0, _served_s(rivals, view))
+    waited = sum(r.weight * min(now - r.arrival_s, served_s) for r in wanted.voices)
     cost = 0.0
     for side in rivals:
         away_s = _swaps_s(wanted, [side]) + wanted.work_s
@@ -166,17 +166,17 @@ def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
 def _has_earned_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
     """Whether the time of the swaps and of its turn is within the wanted side's fair share.
 
-    Each key counts by its weight, however many requests it has. Only the accounts that have
-    nothing on the rivals earn a swap, since the others are being served.
+    Each key counts by its weight, however many requests it has. It divides that among its people,
+    and each of them among their requests on the two sides.
     """
-    present = {r.account: r for side in rivals for r in side.voices + side.running}
-    shut_out = {r.account: r for r in wanted.voices if r.account not in present}
-    if not (present and shut_out):
+    present = [request for side in rivals for request in side.voices + side.running]
+    counts = Counter(request.account for request in (*present, *wanted.voices))
+    if not present or len(counts) < 2:
         return False
-    people = Counter(account.key for account in (*present, *shut_out))
+    people, heads = Counter(account.key for account in counts), view.queue.shares.heads
     wanted_weight, rival_weight = (
-        sum(r.weight * view.queue.shares.heads(a) / people[a.key] for a, r in accounts.items())
-        for accounts in (shut_out, present)
+        sum(r.weight * heads(r.account) / people[r.account.key] / counts[r.account] for r in side)
+        for side in (wanted.voices, present)
     )
     swaps_s = _swaps_s(wanted, rivals)
     away_s = swaps_s + min(wanted.work_s, max(_TURN_S, _SWAPS_A_TURN * swaps_s))

@@ -4,7 +4,9 @@ import pytest
 from rig import Rig
 
 from scheduler.core import events as ev
+from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.seats import Fittings
+from scheduler.core.settings import ModelTerms
 from scheduler.policies import LIVE
 
 
@@ -60,6 +62,15 @@ def test_no_time_is_told_to_a_request_that_is_too_long_for_the_replicas_that_are
     rig.dispatcher.seats["1"].fittings = Fittings(kv_tokens=100)
     rig.add(50, prompt=500)
     assert ranges(rig) == [None]
+
+
+def test_a_request_that_must_wait_for_two_swaps_is_not_told_that_it_starts_at_once():
+    models = tuple(ModelTerms(name=name, load_s=8.0) for name in "ab")
+    rig = Rig("fifo", GPU_PRIOR, models=models, max_loaded=1)
+    for model in "aba":
+        rig.add(5, model=model)
+        rig.step()
+    assert [low_s > 7.9 for low_s, _ in ranges(rig)] == [True, True]
 
 
 def test_a_range_that_has_passed_is_no_longer_told():

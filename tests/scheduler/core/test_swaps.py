@@ -79,6 +79,13 @@ def test_the_rarer_model_is_not_starved_by_a_stream_that_never_ends(policy):
     assert waited_s(900) == waited_s(1200) < 300
 
 
+def test_a_baseline_that_waits_for_full_batches_ends_though_its_models_take_turns():
+    requests = [request(n / 10, "ab"[n % 2], 5) for n in range(5)]
+    settings = Settings(policy="static-batch", models=tuple(map(terms, "ab")), max_loaded=1)
+    (simulation := Simulation(requests, settings, GPU_PRIOR)).run(until_s=100.0)
+    assert not simulation.dispatcher.requests
+
+
 def client(model, tenant, count, tokens, first_s=0.0, think_s=0.0):
     """Each of its requests follows the answer to the last."""
     thinks = [None] + [think_s] * (count - 1)
@@ -127,6 +134,13 @@ def test_answers_that_are_paused_already_do_not_keep_another_key_out():
     shorts = client("a", "ann", 3, 5, first_s=40.0, think_s=37.0)
     records, _ = run(batch + shorts, models, max_loaded=1, max_stall_s=30.0)
     assert max(latencies_s(records, "ann")) < 6 + 6 and summarize(records, 1.0).stall.max <= 30
+
+
+def test_a_key_that_uses_both_models_does_not_wait_by_the_size_of_anothers_flood():
+    models = [terms(name, load_s=2.0, slots=32, kv_tokens=99_999) for name in "ba"]
+    longs = [request(0.0, "b", 2000, tenant=tenant) for tenant in ["ann"] + ["batch"] * 24]
+    records, _ = run([*longs, request(15.0, "a", 5, tenant="ann")], models, max_loaded=1)
+    assert latency_s(records[-1]) < 4
 
 
 def test_a_third_key_gets_its_turn_between_two_with_long_answers():
