@@ -13,10 +13,11 @@ from http.client import HTTPConnection
 
 import msgspec
 import pytest
-from helpers import CHAT, LONG, SHORT, http, live, start_server, stop_server, until, user
+from helpers import CHAT, LONG, SHORT, http, live, until, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from seeing import picture, shown, write_seeing
+from seeing import picture, shown
+from vision_server import vision_server
 
 from iq_console.api import intake, large_json, quotas, reply
 from iq_console.api.generation import Generation
@@ -31,11 +32,7 @@ TEXT = "word " * (LARGE // 5)
 
 @pytest.fixture(scope="module")
 def seer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("seer")
-    model, mmproj = write_seeing(folder, "qwen2vl")
-    server = start_server(str(model), mmproj=mmproj, threads=1, kv_tokens=2048, state_dir=folder)
-    yield server
-    stop_server(server)
+    yield from vision_server(tmp_path_factory)
 
 
 def send(server, path, body):

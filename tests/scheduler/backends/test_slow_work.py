@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 from answers import Asked
-from helpers import events_of, start_server, stop_server, until
+from helpers import events_of, until
 from seeing import picture
+from vision_server import vision_server
 
-from benchmarks.projectors import write_seeing
 from scheduler.backends.llama import engine, projector, sampler, tiles
 from scheduler.core import events as ev
 from scheduler.models import images
@@ -23,12 +23,7 @@ OTHER = Caller(tenant="other", cache_scope=None)
 @pytest.fixture(scope="module", params=["qwen2vl", "qwen35"])
 def seer(request, tmp_path_factory):
     """The second model has a recurrent state, which cannot be taken back."""
-    folder = tmp_path_factory.mktemp("seer")
-    model, mmproj = write_seeing(folder, request.param)
-    options = {"threads": 1, "kv_tokens": 1024, "state_dir": folder, "speculates": False}
-    server = start_server(str(model), mmproj=mmproj, **options)
-    yield server
-    stop_server(server)
+    yield from vision_server(tmp_path_factory, request.param, 1024, speculates=False)
 
 
 one_model = pytest.mark.parametrize("seer", ["qwen2vl"], indirect=True)

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import CHAT, client_of, events_of, http, live, start_server, stop_server, until, user
+from helpers import CHAT, client_of, events_of, http, live, stop_server, until, user
 from PIL import Image
 from scripted import anthropic_of, ollama_of
 from seeing import DESIGNS, encoded, picture, shown, write_seeing
+from vision_server import vision_server
 
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
@@ -24,11 +25,7 @@ TOLERANCE = 0.005
 
 @pytest.fixture(scope="module")
 def seer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("seer")
-    model, mmproj = write_seeing(folder, "qwen2vl")
-    server = start_server(str(model), mmproj=mmproj, threads=1, kv_tokens=2048, state_dir=folder)
-    yield server
-    stop_server(server)
+    yield from vision_server(tmp_path_factory)
 
 
 def asked(server, messages, tokens=4, **more):

@@ -1,0 +1,15 @@
+"""A server on a tiny model that sees, for a file's tests to share."""
+
+from helpers import start_server, stop_server
+
+from benchmarks.projectors import write_seeing
+
+
+def vision_server(tmp_path_factory, design="qwen2vl", kv_tokens=2048, **options):
+    """A fixture yields from this."""
+    folder = tmp_path_factory.mktemp("seer")
+    model, mmproj = write_seeing(folder, design)
+    options |= {"threads": 1, "kv_tokens": kv_tokens, "state_dir": folder}
+    server = start_server(str(model), mmproj=mmproj, **options)
+    yield server
+    stop_server(server)
