@@ -7,24 +7,32 @@ One that the user has just sent is refused, since the answer would be about some
 
 from __future__ import annotations
 
+import math
 import re
 import secrets
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from iq_console.api.errors import unsupported
+from iq_console.api.errors import ApiError, unsupported
 from iq_console.api.prompts.pictures import Album
+from scheduler.errors import RequestError
 from scheduler.models.chat.history import Message
+from scheduler.models.images import MAX_IMAGES
 from scheduler.serving.catalog import Listing
 
 _TAG = f"attachment{secrets.token_hex(8)}"  # No client learns it, so no text can pass for one.
 _PLACEHOLDER = re.compile(rf"{_TAG}(\d+);(\n?)")
 _ADDRESS = re.compile(r"(?!data:)[a-z]+:", re.IGNORECASE)
+# Leaving an image out changes the prompt from there on, which the cache then has to compute again.
+_IMAGES_DROPPED_AT_ONCE = MAX_IMAGES // 2
 
 
 class _Image(NamedTuple):
     data: object
+
+    @property
+    def is_inline(self) -> bool:
+        return not _ADDRESS.match(str(self.data)[:16])
 
 
 class _File(NamedTuple):
@@ -40,6 +48,10 @@ def _newest(messages: Sequence[Message]) -> Message | None:
         turns.pop()  # It is the start of the answer.
     roles = [turn["role"] for turn in turns[-2:]]
     return turns[-1] if roles[-1:] == ["user"] and "tool" not in roles else None
+
+
+def _numbers_in(message: Message) -> list[int]:
+    return [int(found[1]) for found in _PLACEHOLDER.finditer(message.get("content") or "")]
 
 
 class Attachments:
@@ -69,27 +81,51 @@ class Attachments:
         """Count all that were added so far as an earlier turn's, whichever message holds them."""
         self._old = len(self._items)
 
-    def resolve(self, messages: Sequence[Message], listing: Listing) -> tuple[list[Message], Album]:
-        """Replace each placeholder by the mark of an image in the album, or by a line of text."""
-        album, newest = Album(self._param), _newest(messages)
+    def _surplus_images(self, messages: Sequence[Message], new: Set[int]) -> set[int]:
+        """The oldest images, which go so that a prompt holds no more than it may."""
+        inline = [
+            number
+            for message in messages
+            for number in _numbers_in(message)
+            if isinstance(item := self._items[number], _Image) and item.is_inline
+        ]
+        batches = math.ceil(max(0, len(inline) - MAX_IMAGES) / _IMAGES_DROPPED_AT_ONCE)
+        old = [number for number in inline if number not in new]
+        return set(old[: batches * _IMAGES_DROPPED_AT_ONCE])
 
-        def replacement(in_newest: bool, found: re.Match[str]) -> str:
+    def resolve(
+        self, messages: Sequence[Message], listing: Listing, scope: str | None
+    ) -> tuple[list[Message], Album]:
+        """Replace each placeholder by the mark of an image in the album, or by a line of text."""
+        album = Album(self._param)
+        new = {number for number in _numbers_in(_newest(messages) or {}) if number >= self._old}
+        surplus = self._surplus_images(messages, new)
+
+        def replacement(found: re.Match[str]) -> str:
             number, newline = int(found[1]), found[2]
-            item, is_new = self._items[number], in_newest and number >= self._old
+            item, is_new = self._items[number], number in new
             if isinstance(item, _File):
                 if is_new:
                     why = f"content of type {item.kind!r}. Send text, or an image as base64."
                     raise unsupported(self._param, why)
                 what = ": ".join(filter(None, item))
                 return f"[An attachment ({what}) was left out here, because you cannot read it.]\n"
-            if is_new or (listing.codec.sees and not _ADDRESS.match(str(item.data)[:16])):
+            if is_new:
                 return album.add(item.data) + newline
-            return "[An image was left out here, because you cannot see it.]\n"
+            if not (listing.codec.sees and item.is_inline):
+                return "[An image was left out here, because you cannot see it.]\n"
+            if number in surplus:
+                return "[An image was left out here, to make room for newer ones.]\n"
+            try:
+                mark = album.add(item.data)
+                album.encode(mark, listing, scope)
+            except (ApiError, RequestError) as error:
+                return f"[An image was left out here, because it could not be read. {error}]\n"
+            return mark + newline
 
         def resolved(message: Message) -> Message:
             if _TAG not in (text := message.get("content") or ""):
                 return message
-            text = _PLACEHOLDER.sub(partial(replacement, message is newest), text)
-            return {**message, "content": text}
+            return {**message, "content": _PLACEHOLDER.sub(replacement, text)}
 
         return list(map(resolved, messages)), album

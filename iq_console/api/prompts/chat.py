@@ -144,7 +144,8 @@ def _tokens_of(
 def count_tokens(chat: Chat, knobs: Knobs, catalog: Catalog, caller: Caller) -> int:
     """Count the prompt that the same request would be answered from."""
     listing = listing_for(chat, knobs.model, catalog)
-    return len(_tokens_of(prepared(chat, knobs, listing), listing, caller, knobs.cap)[1].tokens)
+    chat = prepared(chat, knobs, listing, caller)
+    return len(_tokens_of(chat, listing, caller, knobs.cap)[1].tokens)
 
 
 def _truncated(chat: Chat, listing: Listing, caller: Caller, cap: int | None) -> Chat:
@@ -188,9 +189,9 @@ def _checked_tool(tool: Function) -> Function:
     return replace(tool, parameters=checked_schema(tool.parameters, "tools"))
 
 
-def prepared(chat: Chat, knobs: Knobs, listing: Listing) -> Chat:
+def prepared(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Chat:
     """Check a chat, resolve its attachments, and apply the request's `json_schema` or `grammar`."""
-    messages, album = chat.attachments.resolve(chat.messages, listing)
+    messages, album = chat.attachments.resolve(chat.messages, listing, caller.cache_scope)
     album.check_seen_by(listing)
     tools = list(map(_checked_tool, chat.tools))
     chat = dataclasses.replace(chat, messages=messages, album=album, tools=tools)
@@ -222,7 +223,7 @@ def _prediction(chat: Chat, listing: Listing) -> Sequence[int]:
 
 def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Wanted:
     sent = len(chat.messages)
-    chat, codec = prepared(chat, knobs, listing), listing.codec
+    chat, codec = prepared(chat, knobs, listing, caller), listing.codec
     conversation = conversation_of(chat.messages[:sent], knobs.prompt_cache_key)
     written, (tokens, pictures, image_tokens) = _tokens_of(chat, listing, caller, knobs.cap)
     closed = _NO_PARAMETERS | {"additionalProperties": False}

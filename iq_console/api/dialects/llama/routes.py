@@ -75,7 +75,7 @@ def _detokenize(asked: Asked) -> Response:
 def _apply_template(asked: Asked) -> Response:
     body, chat = read_chat(asked.body)
     listing = listing_for(chat, body.model, asked.service.catalog)
-    chat = prepared(chat, body, listing)
+    chat = prepared(chat, body, listing, asked.caller)
     if body.add_generation_prompt is False and not body.continue_final_message:
         chat = dataclasses.replace(chat, ending=Ending.CLOSES)
     written = write(chat, listing)

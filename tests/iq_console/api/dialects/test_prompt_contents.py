@@ -1,9 +1,12 @@
 """What reaches the model in each dialect: schemas, past thoughts, and unreadable attachments."""
 
 import json
+from itertools import pairwise
 
 import pytest
-from helpers import CHAT, http, user
+from helpers import CHAT, http, start_server, stop_server, user
+from PIL import Image
+from seeing import encoded, picture, shown, write_seeing
 
 PIXELS = "iVBORw0KGgo="
 URL = f"data:image/png;base64,{PIXELS}"
@@ -14,10 +17,9 @@ COUNTS = {
 }
 
 
-@pytest.fixture
-def prompt_of(scripted, monkeypatch):
+def prompt_getter(server, monkeypatch):
     """Sends a request, and returns the prompt that the engine got, or else the error."""
-    tasks, submit = [], scripted.service.submit
+    tasks, submit = [], server.service.submit
 
     def noting(given, *more):
         tasks.extend(given)
@@ -25,17 +27,40 @@ def prompt_of(scripted, monkeypatch):
 
     def send(path, body):
         body = {"max_tokens": 1, "options": {"num_predict": 1}, "stream": False} | body
-        response = http(scripted, "POST", path, json=body)
+        response = http(server, "POST", path, json=body)
         if response.status_code != 200:
             return f"{response.status_code} {response.text}"
         if path in COUNTS:
-            count = http(scripted, "POST", COUNTS[path], json=body).json()
+            count = http(server, "POST", COUNTS[path], json=body).json()
             assert count["input_tokens"] == len(tasks[-1].tokens)
-        spellings = scripted.service.catalog.find().codec.spellings
-        return b"".join(spellings[token] for token in tasks[-1].tokens).decode()
+        spellings = server.service.catalog.find().codec.spellings
+        starts = {image.start for image in tasks[-1].pictures}
+        return b"".join(
+            (b"<seen>" if at in starts else b"") + (spellings[token] if token >= 0 else b"")
+            for at, token in enumerate(tasks[-1].tokens)
+        ).decode()
 
-    monkeypatch.setattr(scripted.service, "submit", noting)
+    monkeypatch.setattr(server.service, "submit", noting)
     return send
+
+
+@pytest.fixture
+def prompt_of(scripted, monkeypatch):
+    return prompt_getter(scripted, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def seer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seer")
+    model, mmproj = write_seeing(folder, "qwen2vl")
+    server = start_server(str(model), mmproj=mmproj, threads=1, kv_tokens=8192, state_dir=folder)
+    yield server
+    stop_server(server)
+
+
+@pytest.fixture
+def seen_prompt_of(seer, monkeypatch):
+    return prompt_getter(seer, monkeypatch)
 
 
 def with_schema(schema, strict=False):
@@ -133,12 +158,12 @@ def test_past_thinking_parts_are_thoughts(prompt_of, thinking):
         assert "assistant\nIt is<" in prompt_of(path, {"messages": later, "input": later}), path
 
 
-def conversation(path, attachment, place):
+def conversation(path, attachment, place, copies=1):
     """With the attachment in the newest message, in an older one, or in a tool's result."""
     text = {"type": "input_text" if path == "/v1/responses" else "text", "text": "See"}
-    content = {"content": [attachment, text]}
+    content = {"content": [*[attachment] * copies, text]}
     if path == "/api/chat":
-        content = {"content": "See", "images": [attachment]}
+        content = {"content": "See", "images": [attachment] * copies}
     call = {"id": "c", "name": "f", "function": {"name": "f", "arguments": {}}}
     result = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", **content}]
     if path == "/v1/responses":
@@ -185,3 +210,78 @@ def test_many_or_large_old_images_end_no_conversation(prompt_of):
     body = conversation("/api/chat", "A" * (5 << 20), "old")
     body["messages"][0]["images"] += [PIXELS] * 64
     assert prompt_of("/api/chat", body).count("An image was left out") == 65
+
+
+def image_part(path, data):
+    url = data if "://" in data[:16] else f"data:image/png;base64,{data}"
+    return {
+        CHAT: {"type": "image_url", "image_url": {"url": url}},
+        "/v1/responses": {"type": "input_image", "image_url": url},
+        "/v1/messages": {"type": "image", "source": {"data": data}},
+        "/api/chat": data,
+    }[path]
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("path", [*COUNTS, "/api/chat"])
+def test_a_model_that_sees_is_told_of_an_old_image_that_it_cannot_take(seen_prompt_of, path):
+    for data, cause in (
+        (picture(1)[:80], "damaged"),
+        (picture(1, format="TIFF"), "none of PNG"),
+        ("é", "base64"),
+        (encoded(Image.new("1", (3000, 2))), "as long as wide"),
+        ("http://127.0.0.1:1/a.png", "cannot see"),
+    ):
+        part = image_part(path, data)
+        assert seen_prompt_of(path, conversation(path, part, "new")).startswith("400")
+        for place in ("old", "result"):
+            prompt = seen_prompt_of(path, conversation(path, part, place))
+            assert "An image was left out" in prompt and cause in prompt, (place, prompt)
+    for place in ("old", "result"):
+        prompt = seen_prompt_of(path, conversation(path, image_part(path, picture(1)), place))
+        assert prompt.count("<seen>") == 1 and "left out" not in prompt
+
+
+@pytest.mark.model
+def test_what_is_too_large_or_no_image_leaves_the_old_images_beside_it(seen_prompt_of):
+    vast = encoded(Image.new("1", (6000, 5000)))
+    parts = [*shown(vast, picture(1), "A" * (15 << 20)), {"type": "file", "filename": "a.pdf"}]
+    prompt = seen_prompt_of(CHAT, {"messages": [*user(parts), *user("Well?")]})
+    assert all(told in prompt for told in ("25,000,000 pixels", "over 10 MiB", "a.pdf"))
+    assert prompt.count("<seen>") == 1
+
+
+def screenshots(path, results, each=1):
+    """An agent's conversation, with `each` images in each of its tools' results."""
+    part = image_part(path, picture(1, (28, 28)))
+    question, *step = conversation(path, part, "result", each)["messages"]
+    return {key: [question, *step * results] for key in ("messages", "input")}
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("path", [*COUNTS, "/api/chat"])
+def test_the_oldest_images_make_room_for_new_ones(seen_prompt_of, path):
+    left_out, _, rest = seen_prompt_of(path, screenshots(path, 5, 13)).partition("<seen>")
+    assert (left_out.count("left out"), rest.count("left out"), rest.count("<seen>")) == (32, 0, 32)
+
+
+@pytest.mark.model
+def test_leaving_images_out_changes_the_start_of_a_prompt_once_in_32_turns(seer):
+    def written(messages):
+        return http(seer, "POST", "/apply-template", json={"messages": messages})
+
+    counts = (63, 64, 65, 66, 96, 97, 128)
+    prompts = [written(screenshots(CHAT, n)["messages"]).json()["prompt"] for n in counts]
+    assert [prompt.count("<__media__>") for prompt in prompts] == [63, 64, 33, 34, 64, 33, 64]
+    kept = [later.startswith(earlier) for earlier, later in pairwise(prompts)]
+    assert kept == [True, False, True, True, False, True]
+    earlier = [*user(shown(picture(1))), {"role": "assistant", "content": "Yes."}]
+    prompt = written([*earlier, *user(shown(*[picture(2)] * 64))]).json()["prompt"]
+    assert (prompt.count("left out"), prompt.count("<__media__>")) == (1, 64)
+    assert "over 64 images" in written([*earlier, *user(shown(*[picture(2)] * 65))]).text
+
+
+@pytest.mark.model
+def test_an_image_has_no_token_ids_to_return(seen_prompt_of):
+    body = {"messages": user(shown(picture(1))), "return_token_ids": True}
+    assert "`return_token_ids` is not supported" in seen_prompt_of(CHAT, body)
