@@ -21,8 +21,9 @@ from iq_console.api.prompts.chat import listing_for, prepared, write
 from iq_console.api.prompts.knobs import check_tokens
 from iq_console.api.prompts.pictures import MEDIA, unmarked
 from iq_console.api.prompts.raw import encoded, text_of
+from scheduler.backends.engine import Codec
 from scheduler.models.chat.format import Ending
-from scheduler.serving.catalog import Listing
+from scheduler.serving.catalog import Listing, Unready
 
 
 class _Tokenize(Struct):
@@ -46,15 +47,24 @@ def _piece(spelling: bytes) -> str | list[int]:
 
 
 def _any_kind(asked: Asked, name: object) -> Listing:
+    return asked.service.catalog.find(name, None, able=lambda codec: codec.kind == "generates")
+
+
+def _tokenizer(asked: Asked, name: object) -> Codec:
+    """Beside an embedder or a reranker, an unknown name may be meant for either kind of model.
+    The wrong one's tokens would be embedded as noise, so the name must then be a served model's."""
     if len(asked.body) > MAX_BODY_BYTES:
         raise invalid("content", f"it is over {MAX_BODY_BYTES >> 20} MiB")
     catalog = asked.service.catalog
-    return catalog.find(name, None, able=lambda codec: codec.kind == "generates")
+    models: list[Listing | Unready] = [*catalog.listings, *catalog.unready]
+    if name and any(one.codec and one.codec.kind != "generates" for one in models):
+        return catalog.find(name, None, exact=True).codec
+    return _any_kind(asked, name).codec
 
 
 def _tokenize(asked: Asked) -> Response:
     body = decode(asked.body, _Tokenize)
-    codec = _any_kind(asked, body.model).codec
+    codec = _tokenizer(asked, body.model)
     tokens = encoded(body.content, codec, "content", body.parse_special)
     if body.add_special:
         start, end = (codec.start, ()) if codec.kind == "generates" else codec.around_text
@@ -67,7 +77,7 @@ def _tokenize(asked: Asked) -> Response:
 
 def _detokenize(asked: Asked) -> Response:
     body = decode(asked.body, _Detokenize)
-    codec = _any_kind(asked, body.model).codec
+    codec = _tokenizer(asked, body.model)
     check_tokens(body.tokens, codec, "tokens")
     return json_response({"content": text_of(body.tokens, codec.spellings)})
 

@@ -103,6 +103,18 @@ def test_a_model_that_is_not_served_is_not_stood_in_for(box, path, body):
         assert http(box, "POST", path, json=body("a") | {"model": own}).is_success
 
 
+def test_beside_an_embedder_no_model_tokenizes_for_another(box):
+    def post(path, model):
+        return http(box, "POST", path, json={"model": model, "content": "사과", "tokens": APPLE})
+
+    for path in ("/tokenize", "/detokenize"):
+        reply = post(path, "nomic-embed-text")
+        assert reply.status_code == 404 and "chat, embed, rank" in reply.text
+    for name in ("embed", EMBEDDER, EMBEDDER.partition("/")[2]):
+        assert post("/tokenize", name).json()["tokens"] == APPLE
+    assert post("/tokenize", "").json() == post("/tokenize", "chat").json() != {"tokens": APPLE}
+
+
 @pytest.mark.parametrize("path", EMBED_ROUTES)
 def test_each_route_embeds_an_empty_text_and_cuts_a_long_one_if_asked(box, path):
     def vector(text, **fields):
