@@ -12,7 +12,8 @@ import msgspec
 
 from iq_console.api.bodies import json_object
 from iq_console.api.errors import ApiError
-from iq_console.api.schemas import violation
+from iq_console.api.strict_calls import violation
+from scheduler.models.chat.family import THINK
 from scheduler.models.chat.format import ChatFormat
 from scheduler.models.chat.parts import Arguments, CallEnd, CallStart, Kind, Part, Text
 from scheduler.models.chat.reader import Stage

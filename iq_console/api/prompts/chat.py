@@ -21,6 +21,7 @@ from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.knobs import Knobs, bad_grammar
 from iq_console.api.prompts.pictures import Album, Tokenized, unmarked
 from iq_console.api.schemas import checked_schema, schema_instruction
+from iq_console.api.strict_calls import refuse_if_uncheckable
 from iq_console.api.threads import conversation_of
 from scheduler.errors import ContextError, RequestError
 from scheduler.models.chat.enforcing import answer_grammar
@@ -271,11 +272,14 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
         prediction=_prediction(chat, listing),
     )
     enforced = structured and codec.chat.family.calls[0].arguments == JSON
+    checked_later = frozenset() if enforced else strict
+    for name in sorted(checked_later):
+        refuse_if_uncheckable(name, tools[name])
     repeats = chat.echo and _ending(chat) is Ending.CONTINUES
     expected = Expected(
         task.stage,
         tools,
-        frozenset() if enforced else strict,
+        checked_later,
         one_call=not chat.several,
         echo=plain[-1]["content"] if repeats else "",
         spells_controls=sampling.spells_controls,

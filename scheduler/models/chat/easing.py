@@ -52,16 +52,29 @@ def normalized(schema: Any) -> Any:
     return _each_inside(present, normalized)
 
 
-def pattern_grammar(pattern: str) -> str:
-    """The grammar of a JSON string that matches a schema's `pattern`."""
-    return f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}"
+def patterns_of(schema: Any) -> list[str]:
+    """Every regular expression that a schema has for a value or a key."""
+    if not isinstance(schema, dict):
+        return []
+    patterns = [str(schema["pattern"])] if "pattern" in schema else []
+    if isinstance(schema.get("patternProperties"), dict):
+        patterns += schema["patternProperties"]
+    _each_inside(schema, lambda inner: patterns.extend(patterns_of(inner)))
+    return patterns
+
+
+def string_grammar(keyword: str, value: str) -> str:
+    """The grammar of a JSON string that has this `pattern` or this `format`."""
+    schema = for_grammar({"type": "string", keyword: value}, strict=True)
+    return f"start: %json {json.dumps(schema)}"
 
 
 @lru_cache(256)
-def _is_regular(pattern: str) -> bool:
+def is_regular(pattern: str) -> bool:
+    """Whether a grammar can hold it."""
     from llguidance import LLMatcher
 
-    return not LLMatcher.validate_grammar(pattern_grammar(pattern))
+    return not LLMatcher.validate_grammar(string_grammar("pattern", pattern))
 
 
 def for_grammar(schema: Any, strict: bool) -> Any:
@@ -79,7 +92,7 @@ def for_grammar(schema: Any, strict: bool) -> Any:
         return out
     if "patternProperties" in out:
         out.pop("additionalProperties", None)
-    if "pattern" in out and not _is_regular(str(out["pattern"])):
+    if "pattern" in out and not is_regular(str(out["pattern"])):
         del out["pattern"]
     for word in _BOUNDS:
         if isinstance(out.get(word), int | float) and abs(out[word]) > _LARGEST_BOUND:
