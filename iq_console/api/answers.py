@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 import msgspec
@@ -19,6 +19,9 @@ from scheduler.models.chat.parts import Arguments, CallEnd, CallStart, Kind, Par
 from scheduler.models.chat.reader import Stage
 from scheduler.models.chat.schemas import Schema
 
+# Where a thought goes: in a field of its own, in the text between <think> tags, or nowhere.
+ThoughtFormat = Literal["separate", "inline", "hidden"]
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -30,6 +33,7 @@ class Expected:
     one_call: bool = False
     echo: str = ""  # text that goes before it
     spells_controls: bool = False
+    thoughts: ThoughtFormat = "separate"
 
 
 def joined(parts: Sequence[Part], kind: Kind) -> str:
@@ -55,6 +59,7 @@ class AnswerReader:
             weakref.finalize(self, self._reader.close)
         self._name = self._arguments = ""
         self._echo, self._may_think = expected.echo, chat.thinks
+        self._in_think_tags = False
 
     async def parts(self, texts: Sequence[str], reason: str | None) -> list[Part]:
         """`texts` has each token's. The last come with the `reason` why the answer ended."""
@@ -79,8 +84,22 @@ class AnswerReader:
                 self._arguments += part.text
             elif isinstance(part, CallEnd) and self._name in self._expected.strict:
                 await self._check()
-            parts.append(part)
+            parts += self._formatted(part)
+        if self._in_think_tags and reason == "stop":
+            parts.append(Text("content", THINK.close))
         return parts
+
+    def _formatted(self, part: Part) -> Iterator[Part]:
+        """Yield what stands for a part, in the format that was asked for thoughts."""
+        thoughts = self._expected.thoughts
+        if not isinstance(part, Text) or part.kind != "reasoning" or thoughts == "separate":
+            if self._in_think_tags:
+                yield Text("content", THINK.close)
+            self._in_think_tags = False
+            yield part
+        elif thoughts == "inline":
+            yield Text("content", part.text if self._in_think_tags else THINK.open + part.text)
+            self._in_think_tags = True
 
     async def _check(self) -> None:
         schema = self._expected.tools[self._name]

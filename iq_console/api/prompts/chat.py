@@ -233,8 +233,9 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
     structured = chat.forced or chat.schema is not None
     param = "tools" if chat.forced else chat.names.schema
     sampling = knobs.sampling(codec, chat.top_logprobs)
-    if chat.budget_tokens is not None and not knobs.grammar:
-        sampling = replace(sampling, budget=Budget(chat.budget_tokens, written.stage, tuple(tools)))
+    budgets = [n for n in (chat.budget_tokens, *knobs.thinking_budgets.values()) if n is not None]
+    if budgets and not knobs.grammar:
+        sampling = replace(sampling, budget=Budget(min(budgets), written.stage, tuple(tools)))
     if structured:
         try:
             lark = answer_grammar(
@@ -283,6 +284,7 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
         one_call=not chat.several,
         echo=plain[-1]["content"] if repeats else "",
         spells_controls=sampling.spells_controls,
+        thoughts=knobs.thought_format,
     )
     id_prefix, prompt_param, _, call_prefix = chat.names
     return knobs.wanted(

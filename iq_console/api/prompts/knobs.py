@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from iq_console.api.answers import Expected
+from iq_console.api.answers import Expected, ThoughtFormat
 from iq_console.api.bodies import MAX_ANSWERS, Refusal
 from iq_console.api.errors import ApiError, invalid, unsupported
 from iq_console.api.generation import Wanted
@@ -38,6 +38,7 @@ _MAX_BIASES = 1024
 _BAN = -1000.0  # finite, so that a request that bans every token still gets one
 _KNOWN_SAMPLERS = (*SAMPLERS, "adaptive_p", "penalties", "infill", "tfs_z")
 _LETTERS = dict(zip("dskypmxtaeif", _KNOWN_SAMPLERS, strict=True))
+_BUDGETS = ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
 _AS_NAMED = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "top_n_sigma", "min_keep"),
     *("repeat_penalty", "frequency_penalty", "presence_penalty"),
@@ -106,6 +107,12 @@ class Knobs(Struct, kw_only=True):
         ]
         | Annotated[list[tuple[int | Short, float | bool]], Meta(max_length=_MAX_BIASES)]
     ) = {}
+    reasoning_budget_tokens: Reach = -1
+    thinking_budget_tokens: Reach = -1
+    thinking_token_budget: Reach = -1
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
+    reasoning_format: Any = "auto"
     grammar: Any = ""
     grammar_lazy: Any = False
     json_schema: Any = None
@@ -137,6 +144,19 @@ class Knobs(Struct, kw_only=True):
     @property
     def cap(self) -> int | None:
         return next((cap for cap in self._caps if cap >= 0), None)
+
+    @property
+    def thinking_budgets(self) -> dict[str, int]:
+        """The limits on a thought's tokens that the request sets, by the name of their field."""
+        return {name: tokens for name in _BUDGETS if (tokens := getattr(self, name)) >= 0}
+
+    @property
+    def thought_format(self) -> ThoughtFormat:
+        if self.reasoning_format == "hidden" or not self.include_reasoning:
+            return "hidden"
+        if self.reasoning_format in ("none", "raw") or not self.separate_reasoning:
+            return "inline"
+        return "separate"
 
     def _check(self, codec: Codec) -> None:
         adapters = self.lora if isinstance(self.lora, list) else [self.lora] * bool(self.lora)

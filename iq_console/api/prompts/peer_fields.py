@@ -20,6 +20,10 @@ _BUDGET_TEXTS = (
     *("reasoning_budget_message", "reasoning_budget_start_tag"),
     *("reasoning_budget_end_tag", "reasoning_budget_end_tags"),
 )
+TOKEN_ID_FIELDS = ("return_token_ids", "return_tokens_as_token_ids")
+_INTERNALS = ("return_hidden_states", "return_routed_experts")
+# The first three are llama-server's, and the rest are Groq's.
+_OBEYED_FORMATS = ("auto", "deepseek", "none", "parsed", "raw", "hidden")
 _NO_BEAMS = "there is no beam search. Ask for `n` answers and choose among them."
 _USE_MIN_P = "use `min_p` or `top_p`."
 
@@ -27,9 +31,12 @@ UNSUPPORTED = {
     **dict.fromkeys(_CONSTRAINTS, Refusal("use `response_format`, `json_schema` or `grammar`.")),
     **dict.fromkeys(_PLUGINS, Refusal("this server has no plug-ins for sampling. Leave it out.")),
     **dict.fromkeys(_BUDGET_TEXTS, Refusal("a thought ends with the chat format's own markup.")),
+    **dict.fromkeys(TOKEN_ID_FIELDS, Refusal("use /v1/chat/completions or /v1/completions.")),
+    **dict.fromkeys(_INTERNALS, Refusal("only tokens and their logprobs are returned.")),
     **dict.fromkeys(("use_beam_search", "early_stopping"), Refusal(_NO_BEAMS)),
     **dict.fromkeys(("num_beams", "length_penalty"), Refusal(_NO_BEAMS, neutral=(1,))),
     **dict.fromkeys(("tfs_z", "tfs"), Refusal(_USE_MIN_P, neutral=(0, 1))),
+    "reasoning_format": Refusal("this value. Use `auto`, `none` or `hidden`.", _OBEYED_FORMATS),
     "top_a": Refusal(_USE_MIN_P),
     **dict.fromkeys(
         ("no_repeat_ngram_size", "repetition_detection"), Refusal("use `dry_multiplier`.")

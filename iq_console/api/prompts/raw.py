@@ -141,6 +141,17 @@ def infill(gap: Hole, listing: Listing, param: str, room: int | None = None) -> 
     return Raw(text_of(prefix, codec.pieces), [*codec.start, *files, *sides])
 
 
+def _refuse_thought_fields(knobs: Knobs) -> None:
+    """With no template there is no telling where a thought begins, so it can be neither cut short
+    nor left out."""
+    why = "a raw prompt's thought is part of its text. Leave the field out, or send a chat."
+    if name := next(iter(knobs.thinking_budgets), None):
+        raise unsupported(name, why)
+    if knobs.thought_format == "hidden":
+        name = "reasoning_format" if knobs.include_reasoning else "include_reasoning"
+        raise unsupported(name, why)
+
+
 def raw_wanted(
     prompts: Sequence[Raw],
     knobs: Knobs,
@@ -150,6 +161,8 @@ def raw_wanted(
     id_prefix: str,
     schema_param: str = "json_schema",
 ) -> Wanted:
+    if listing.codec.chat.thinks:
+        _refuse_thought_fields(knobs)
     if knobs.json_schema is not None and not knobs.grammar:
         schema = checked_schema(knobs.json_schema, schema_param)
         try:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
-
-from msgspec import Meta
+from typing import Any
 
 from iq_console.api.prompts.knobs import Knobs
 from scheduler.models.chat.family import EFFORTS
 
 _OFF = ("none", "off", "disable", "disabled", "false")
-BudgetTokens = Annotated[int, Meta(ge=-1)]  # -1 is no limit
 
 
 def thought_text(given: Any) -> str:
@@ -26,9 +23,11 @@ class Thinking(Knobs, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Any = None
     reasoning: Any = None
-    reasoning_budget_tokens: BudgetTokens | None = None
-    thinking_budget_tokens: BudgetTokens | None = None
-    thinking_token_budget: BudgetTokens | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._options.get("exclude") is True:
+            self.include_reasoning = False
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -47,13 +46,10 @@ class Thinking(Knobs, kw_only=True):
     @property
     def budget_tokens(self) -> int | None:
         """Not every template can turn thinking off, but any thought can be closed at once."""
-        given = (
-            0 if self.effort == "none" else None,
-            self.reasoning_budget_tokens,
-            self.thinking_budget_tokens,
-            self.thinking_token_budget,
-            self._options.get("max_tokens"),
-        )
-        return min(
-            (tokens for tokens in given if type(tokens) is int and tokens >= 0), default=None
-        )
+        return 0 if self.effort == "none" else None
+
+    @property
+    def thinking_budgets(self) -> dict[str, int]:
+        tokens = self._options.get("max_tokens")
+        own = {"reasoning.max_tokens": tokens} if type(tokens) is int and tokens >= 0 else {}
+        return super().thinking_budgets | own

@@ -11,7 +11,7 @@ from iq_console.api.answers import joined
 from iq_console.api.dialect import Asked, Json, Parsed
 from iq_console.api.dialects.openai.choices import Choices
 from iq_console.api.dialects.openai.conversation import ChatBody, read_chat
-from iq_console.api.errors import json_response
+from iq_console.api.errors import json_response, unsupported
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.prompts.chat import chat_wanted, count_tokens, listing_for
 from scheduler.models.chat.parts import Arguments, CallStart
@@ -22,6 +22,8 @@ def create(asked: Asked) -> Parsed:
     wanted = chat_wanted(
         chat, body, listing_for(chat, body.model, asked.service.catalog), asked.caller
     )
+    if body.return_token_ids and wanted.tasks[0].pictures:
+        raise unsupported("return_token_ids", "an image has no token ids. Leave the field out.")
     return Parsed(wanted, partial(_Chat, body))
 
 
@@ -39,6 +41,14 @@ class _Chat(Choices):
         self._logprobs = body.logprobs or bool(body.n_probs)
         self._begun: set[int] = set()
         self._calls: Counter[int] = Counter()
+
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
+        """All the answers of a chat have one prompt, so its ids stand beside the choices."""
+        fields = super().envelope(kind, choices)
+        for choice in choices:
+            if "prompt_token_ids" in choice:
+                fields["prompt_token_ids"] = choice.pop("prompt_token_ids")
+        return fields
 
     def _calls_of(self, delta: Delta, streamed: bool) -> list[Json]:
         """In a stream, only a call's first piece has its id and name."""
@@ -73,11 +83,14 @@ class _Chat(Choices):
             } | message
         logprobs = None
         if self._logprobs and (delta.logprobs or not streamed):
-            content = self.generation.token_logprobs(delta.logprobs)
+            content = self.generation.token_logprobs(
+                delta.logprobs, self.shows_every_token, self.names_by_id
+            )
             logprobs = {"content": content, "refusal": None}
         return {
             "index": delta.index,
             "delta" if streamed else "message": message,
             "logprobs": logprobs,
             "finish_reason": delta.finish,
+            **self.token_ids(delta.index),
         }

@@ -13,6 +13,7 @@ from iq_console.api.dialects.openai.errors import error_body
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.prompts.knobs import TopLogprobs
+from iq_console.api.prompts.peer_fields import TOKEN_ID_FIELDS
 from iq_console.api.prompts.thinking import Thinking
 
 
@@ -21,13 +22,16 @@ class _StreamOptions(Struct):
 
 
 class ChoicesBody(Thinking, kw_only=True):
-    refusals: ClassVar[dict[str, Refusal]] = Thinking.refusals | {
-        "post_sampling_probs": Refusal("use /completion.")
+    refusals: ClassVar[dict[str, Refusal]] = {
+        **{name: why for name, why in Thinking.refusals.items() if name not in TOKEN_ID_FIELDS},
+        "post_sampling_probs": Refusal("use /completion."),
     }
 
     n_probs: TopLogprobs = 0  # It is llama-server's name for `top_logprobs`.
     stream_options: _StreamOptions = field(default_factory=_StreamOptions)
     timings_per_token: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
 class Choices(Wording):
@@ -38,9 +42,24 @@ class Choices(Wording):
         self.generation = generation
         self._include_usage = bool(body.stream_options.include_usage)
         self._always_timed = body.timings_per_token
+        self.returns_ids, self.names_by_id = body.return_token_ids, body.return_tokens_as_token_ids
+        # A client that wants ids pairs them with logprobs, so a token with no text gets one too.
+        self.shows_every_token = self.returns_ids or self.names_by_id
+        self._ids_sent: dict[int, int] = {}  # by answer
 
     def choice(self, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
+
+    def token_ids(self, index: int) -> Json:
+        """vLLM's fields for the ids of an answer that have yet to be sent, and of its prompt."""
+        if not self.returns_ids:
+            return {}
+        tokens = self.generation.gains[index].tokens
+        fields: Json = {"token_ids": tokens[self._ids_sent.get(index, 0) :]}
+        if index not in self._ids_sent:
+            fields["prompt_token_ids"] = list(self.generation.tasks[index].tokens)
+        self._ids_sent[index] = len(tokens)
+        return fields
 
     def _usage(self) -> Json:
         prompt, cached, output = self.generation.counts()

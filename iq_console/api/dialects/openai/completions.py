@@ -74,22 +74,22 @@ class _Completions(Choices):
             "text": self._echoes.pop(delta.index, "") + joined(delta.parts, "content"),
             "logprobs": self._logprobs_of(delta) if self._logprobs else None,
             "finish_reason": delta.finish,
+            **self.token_ids(delta.index),
         }
 
     def _logprobs_of(self, delta: Delta) -> Json:
-        def text(token: int) -> str:
-            return self.generation.pieces[token].decode(errors="replace")
-
-        shown = [entry for entry in delta.logprobs if text(entry.token)]
+        text = partial(self.generation.token_name, as_id=False)
+        name = partial(self.generation.token_name, as_id=self.names_by_id)
+        shown = [entry for entry in delta.logprobs if self.shows_every_token or text(entry.token)]
         offsets = []
         for entry in shown:
             offsets.append(self._offsets[delta.index])
             self._offsets[delta.index] += len(text(entry.token))
         return {
-            "tokens": [text(entry.token) for entry in shown],
+            "tokens": [name(entry.token) for entry in shown],
             "token_logprobs": [entry.logprob for entry in shown],
             "top_logprobs": [
-                raw_json({text(token): value for token, value in (*entry.top, entry[:2])})
+                raw_json({name(token): value for token, value in (*entry.top, entry[:2])})
                 for entry in shown
             ],
             "text_offset": offsets,

@@ -152,6 +152,21 @@ def test_stop_strings_apply_to_the_text_alone(dialect):
     assert dialect("call", stop=stop)[:3] == (THOUGHT, "Writing.", [json.dumps(FILE)])
 
 
+def test_a_thought_is_hidden_or_inlined_or_cut_short_as_asked(dialect):
+    text, tagged = "First.\n\nSecond.", f"<think>{THOUGHT}</think>"
+    assert dialect("text", include_reasoning=False)[:2] == ("", text)
+    assert dialect("text", reasoning_format="hidden")[:2] == ("", text)
+    assert dialect("text", separate_reasoning=False)[:2] == ("", tagged + text)
+    said = dialect("call", reasoning_format="none")
+    assert said[:3] == ("", f"{tagged}Writing.", [json.dumps(FILE)])
+    assert dialect("text", 9, thinking_token_budget=4).thought == "One"
+
+
+def test_openrouters_exclude_hides_a_thought(reciter):
+    for ask in (by_chat, by_responses):
+        assert dialect_of(reciter, ask)("call", reasoning={"exclude": True})[:2] == ("", "Writing.")
+
+
 def test_unicodes_line_breaks_do_not_break_a_stream(dialect):
     assert dialect("breaks").text == BREAKS
 

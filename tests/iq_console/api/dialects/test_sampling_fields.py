@@ -7,6 +7,7 @@ import re
 import httpx
 import pytest
 from helpers import CHAT, http, start_server, stop_server, totals, url_of, user
+from scripted import parsed
 
 from benchmarks.architectures import full, write_random
 from iq_console.api.prompts.knobs import Knobs
@@ -39,6 +40,8 @@ REFUSED = {
     "lora_path": (None, "a"),
     "tfs_z": (1, 0.9),
     "reasoning_budget_message": ("", "Enough."),
+    "reasoning_format": ("auto", "deepseek-legacy"),
+    "return_hidden_states": (False, True),
     "samplers": ("kfypmt", ["top_k", "top_q"]),
     "stop_token_ids": ([], [10**6]),
 }
@@ -106,6 +109,53 @@ def test_a_salt_keeps_a_prompt_from_the_cache_of_other_salts(tiny):
 def test_the_start_token_can_be_left_out(tiny):
     replies = [post(tiny, "/v1/completions", add_special_tokens=adds) for adds in (True, False)]
     assert [reply.json()["usage"]["prompt_tokens"] for reply in replies] == [3, 2]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+def test_token_ids_are_returned_with_a_logprob_for_each(tiny, path, stream):
+    is_chat = path == CHAT
+    sampling = {"temperature": 0, "max_tokens": 9, "min_tokens": 5, "logit_bias": {"2": 100}}
+    fields = {"n": 2, "n_probs": 1, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    reply = post(tiny, path, stream=stream, **sampling, **fields)
+    chunks = parsed(reply.text.splitlines()) if stream else [reply.json()]
+    for index in range(2):
+        own = [
+            choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index
+        ]
+        prompt = (chunks[0] if is_chat else own[0])["prompt_token_ids"]
+        ids = [id for choice in own for id in choice["token_ids"]]
+        assert ids == tokens(tiny, prompt=prompt, **sampling) and ids[5:] == [2]
+        logprobs = [choice["logprobs"] for choice in own if choice["logprobs"]]
+        if is_chat:
+            names = [entry["token"] for one in logprobs for entry in one["content"]]
+        else:
+            names = [name for one in logprobs for name in one["tokens"]]
+        assert names == [f"token_id:{id}" for id in ids]
+    assert "token_id" not in post(tiny, path, stream=stream, n_probs=1).text
+
+
+@pytest.mark.parametrize("path", sorted({*BODIES} - {CHAT, "/v1/completions"}))
+def test_token_ids_are_refused_where_the_reply_has_no_place_for_them(tiny, path):
+    for name in ("return_token_ids", "return_tokens_as_token_ids"):
+        assert post(tiny, path, **{name: False}).is_success
+        assert f"`{name}` is not supported" in post(tiny, path, **{name: True}).text
+
+
+def test_a_raw_prompt_refuses_what_limits_or_hides_a_thought_if_the_model_thinks(tiny, scripted):
+    asking = {"reasoning_budget_tokens": 5, "thinking_budget_tokens": 0, "thinking_token_budget": 5}
+    asking |= {"include_reasoning": False, "reasoning_format": "hidden"}
+    neutral = {"thinking_token_budget": -1, "include_reasoning": True, "reasoning_format": "none"}
+
+    def raw(server, path, fields):
+        fields = {"max_tokens": 1, **fields}
+        body = BODIES[path] | fields | {"raw": True, "options": fields}
+        return http(server, "POST", path, json=body)
+
+    for path in ("/completion", "/v1/completions", "/api/generate"):
+        assert raw(tiny, path, asking).is_success and raw(scripted, path, neutral).is_success
+        for name, value in asking.items():
+            assert f"`{name}` is not supported" in raw(scripted, path, {name: value}).text
 
 
 def test_the_infill_sampler_is_run_or_refused(tiny, scripted):
