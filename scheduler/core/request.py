@@ -209,6 +209,11 @@ class Request:
         spent = self.usual_token_share * _USUAL_TOKENS + self.generated - self.saved
         return min(1.0, max(LEAST_TOKEN_SHARE, spent / (_USUAL_TOKENS + self.generated)))
 
+    @property
+    def steps_left(self) -> float:
+        """The expected number of its remaining tokens, less what drafts will save."""
+        return self.token_share * self.lengths.remaining(self.generated)
+
     def price(self, reusable: int, hosted: int) -> None:
         """Take note of what the cache has for it, while it waits."""
         self.reusable, self.hosted = reusable, hosted

@@ -16,7 +16,6 @@ from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
-from scheduler.core.placement.backlog import tokens_left
 from scheduler.core.policy import View
 from scheduler.core.request import Account, Request, State
 from scheduler.core.seats import Seat
@@ -187,7 +186,7 @@ def _drain_s(side: _Side) -> float:
     """Returns the time until the last of its running answers is expected to end."""
     running = side.running
     step_s = side.seat.cost.decode_step_s(len(running), sum(r.tokens for r in running))
-    return step_s * max(map(tokens_left, running), default=0.0)
+    return step_s * max((request.steps_left for request in running), default=0.0)
 
 
 def _cannot_return(sides: Sequence[_Side]) -> bool:

@@ -47,7 +47,7 @@ class Backlog:
             if r.prefilling
             for done in [r.computed or r.reusable]
         )
-        ends = sorted((reading_s + step_s * tokens_left(r), r.tokens) for r in running)
+        ends = sorted((reading_s + step_s * r.steps_left, r.tokens) for r in running)
         worst: dict[Account, Rank] = {}
         for request in running if view.policy.pauses else ():
             rank = view.rank_of(request)
@@ -96,13 +96,9 @@ class Backlog:
         self.reading_s = max(self.reading_s, opening.wait_s) + reading_s
         if opening.ended:
             self.blocked, self.rivals = True, ()
-        insort(self.ends, (self.reading_s + opening.step_s * tokens_left(request), request.tokens))
+        insort(self.ends, (self.reading_s + opening.step_s * request.steps_left, request.tokens))
         self._look_ahead()
 
     def _look_ahead(self) -> None:
         opening = self.opening(sum(cells for _, cells in self.ends) // max(1, len(self.ends)))
         self.prospect_s = max(opening.wait_s, self.reading_s) + _USUAL_TOKENS * opening.step_s
-
-
-def tokens_left(request: Request) -> float:
-    return request.token_share * request.lengths.remaining(request.generated)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from scheduler.core.cache.lineage import Lineage
 from scheduler.core.placement.alone import owed
-from scheduler.core.placement.backlog import Backlog, Opening, tokens_left
+from scheduler.core.placement.backlog import Backlog, Opening
 from scheduler.core.policy import View
 from scheduler.core.request import Request, State
 from scheduler.core.seats import Seat
@@ -125,7 +125,7 @@ def _options(
         special = (own for own in (holder, home and backlogs.get(home)) if own and own in able)
         able = [*special, *heapq.nsmallest(_WEIGHED, able, attrgetter("prospect_s"))]
     readings = {own: _reading(request, own.seat, holder, lineage) for own in able}
-    least_s, left = min((s for s, _ in readings.values()), default=0.0), tokens_left(request)
+    least_s, left = min((s for s, _ in readings.values()), default=0.0), request.steps_left
     options = []
     for own, (reading_s, with_state) in readings.items():
         cleared = own is holder and request.id not in own.seat.standby
