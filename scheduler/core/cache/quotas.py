@@ -82,5 +82,6 @@ class Quotas:
 
     def protections(self, used: Mapping[str, int]) -> dict[str, Protection]:
         """`used` is of something that has run out, and includes what is being asked for."""
-        quotas = self.divide(sum(used.values()), used).items()
+        total = sum(amount for tenant, amount in used.items() if tenant in self._active)
+        quotas = self.divide(total, used).items()
         return {name: (under, _is_under(used[name], quota)) for name, (under, quota) in quotas}

@@ -14,6 +14,7 @@ from scheduler.core.settings import PauseSize
 HYBRID = PauseSize(unit_bytes=1, cell_bytes=1, state_bytes=10, checkpoints=True)
 SHORTAGES = {
     "pool cells": {"host_tokens": 0},
+    "pool cells, with some kept free for drafts": {"host_tokens": 0, "draft_rows": 16},
     "host memory": {"kv_tokens": 400, "host_tokens": 500},
     "host memory, with checkpoints": {"kv_tokens": 400, "host_tokens": 500, "pause": HYBRID},
     "a little of each": {"host_tokens": 100},
