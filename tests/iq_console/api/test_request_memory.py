@@ -79,8 +79,8 @@ def in_each_dialect(image, text="Hi", tokens=2):
     prompt = {"prompt_string": f"<__media__> {text}", "multimodal_data": [image]}
     return {
         CHAT: {"messages": user(shown(image, text=text)), "max_tokens": tokens},
-        "/v1/responses": {"input": user([part]) + user(text), "max_output_tokens": tokens},
-        "/v1/messages": {"messages": user([block]) + user(text), "max_tokens": tokens},
+        "/v1/responses": {"input": user(text) + user([part]), "max_output_tokens": tokens},
+        "/v1/messages": {"messages": user(text) + user([block]), "max_tokens": tokens},
         "/api/chat": ollama | {"messages": [user(text)[0] | {"images": [image]}]},
         "/api/generate": ollama | {"prompt": text, "images": [image]},
         "/completion": {"prompt": prompt, "n_predict": tokens},
@@ -100,6 +100,8 @@ def test_an_answered_or_refused_request_is_freed_without_a_collection(seer):
         ):
             for path, body in bodies.items():
                 assert status_of(seer, path, body | more) == status, (path, more)
+        old = user(shown(base64.b64encode(bytes(LARGE + 1)).decode())) + user("Well?")
+        assert status_of(seer, CHAT, SHORT | {"messages": old}) == 200
         chat = in_each_dialect(IMAGE)[CHAT]
         assert status_of(seer, CHAT, chat | {"grammar": "root ::= missing"}) == 400
         assert status_of(seer, CHAT, chat | {"json_schema": {"pattern": "(?=a"}}) in (200, 400)
