@@ -226,7 +226,7 @@ def test_config_version_1_loads_and_mistakes_are_named(tmp_path):
     assert load_config(path) == config
     for old, new, named in (
         ("weight", "wieght", "wieght"),
-        ("= 2", "= -2", "keys[0]"),
+        ("= 2", "= -2", '`weight` in the [[keys]] entry "ide"'),
         ("version = 1", "version = 2", "Upgrade"),
         ("]]", "]", "line"),
     ):
