@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import recordings
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import TENANT_FILTER, Desk
 from iq_console.screen.dialogs import Choice, Detail, Form, Menu
 from iq_console.screen.drawing import MOVES, POLICY_KEYS, POLICY_RANGE
 from iq_console.screen.operated import Actions, Operated
@@ -201,7 +201,7 @@ def _open(app: Operated, _: int) -> None:
 @action("enter", "requests", {"enter": "Show the selected tenant's requests"}, views=("people",))
 def _open_person(app: Operated, _: int) -> None:
     if app.desk.person is not None:
-        app.desk.view, app.desk.filter = "live", app.desk.person
+        app.desk.view, app.desk.filter = "live", TENANT_FILTER + app.desk.person
 
 
 @action(

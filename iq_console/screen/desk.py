@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from iq_console.screen.board import Board
 from iq_console.screen.sources import Live, Player
 from scheduler.core.events import Record
+from scheduler.core.request import is_among
 from scheduler.policies import LIVE
 from scheduler.telemetry.diagnosis import Diagnosis, diagnose
 from workloads.analysis.theory import QueueLab
@@ -21,6 +22,7 @@ VIEWS = (
     *("capacity", "cache", "models", "replicas", "log"),
 )
 RECENT_S = 60.0
+TENANT_FILTER = "tenant:"  # A filter that begins so names one tenant exactly, with its people.
 Role = Literal["owner", "attached", "replay"]
 _NOTICE_S = 4.0
 Item = TypeVar("Item")
@@ -94,9 +96,16 @@ class Desk:
         name, reverse = self._order(orders)
         return f", by {name}" * bool(name) + ", reversed" * reverse
 
+    def matches_tenant(self, name: str) -> bool:
+        if self.filter.startswith(TENANT_FILTER):
+            return is_among(name, [self.filter.removeprefix(TENANT_FILTER)])
+        return self.filter.casefold() in name.casefold()
+
     def matching(self, records: list[Record]) -> list[Record]:
         if not self.filter:
             return records
+        if self.filter.startswith(TENANT_FILTER):
+            return [record for record in records if self.matches_tenant(record.arrival.tenant)]
         wanted = self.filter.casefold()
 
         def words(record: Record) -> str:

@@ -8,14 +8,14 @@ from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.reports.journal import describe
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import TENANT_FILTER, Desk
 from iq_console.screen.drawing import Picture, paragraph
 
 _STYLES = {"error": "bold red", "warning": "yellow", "action": "bold cyan", "paused": "magenta"}
 
 
 def log(desk: Desk, width: int, height: int) -> Picture:
-    wanted = desk.filter.casefold()
+    wanted = desk.filter.removeprefix(TENANT_FILTER).casefold()
     clustered, events = bool(desk.board.ledger.replicas), reversed(desk.board.log)
     described = ((event.t, *describe(event, who, clustered)) for event, who in events)
     found = (entry for entry in described if wanted in f"{entry[1]} {entry[2]}".casefold())

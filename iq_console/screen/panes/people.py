@@ -32,7 +32,7 @@ def rows(desk: Desk) -> list[Person]:
 
     keys = in_order(desk.board.people())
     everyone = (one for key in keys for one in (key, *in_order(key.people)))
-    return [one for one in everyone if desk.filter.casefold() in one.name.casefold()]
+    return [one for one in everyone if desk.matches_tenant(one.name)]
 
 
 def limits(person: Person) -> list[Text]:

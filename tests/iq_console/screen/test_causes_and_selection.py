@@ -236,6 +236,24 @@ def test_rows_stay_put_under_a_selection_and_a_hold_says_whom():
 
 
 @pytest.mark.terminal
+def test_a_persons_requests_are_not_those_of_a_name_that_holds_theirs():
+    scene = Scene()
+    scene.desk.view = "people"
+    own = scene.add("ann", waiting=3) + scene.add("ann/zoë", waiting=1)
+    scene.add("joanna", waiting=1)
+    scene.add("bob", waiting=1, text="Plan the annual party.")
+
+    async def script(pilot):
+        await shown(pilot, "joanna")
+        await pilot.press("down", "enter")
+        await shown(pilot, "Queue 4 of 6")
+
+    drive(scene.desk, script, (80, 24))
+    assert [record.arrival.id for record in scene.desk.matching(scene.board.queue())] == own
+    assert [person.name for person in people.rows(scene.desk)] == ["ann", "ann/zoë"]
+
+
+@pytest.mark.terminal
 def test_an_action_reaches_the_request_that_it_names_while_the_queue_moves():
     scene = Scene()
     first, second, third = scene.add("ann", waiting=3, origin="api")
