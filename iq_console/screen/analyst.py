@@ -19,6 +19,7 @@ _MIN_PAUSE_S = 2.0
 _RESTART_S, _HELD_S = 3.0, 600.0
 _REST, _FRUGAL_REST = 8, 150  # the pause after a simulation, in multiples of its processor time
 _BURST = 8  # The queue has grown by a burst once it has doubled, and by so many more.
+_PREVIEW = 60  # A large burst is first simulated with only so many of its waiting requests.
 _PREDICTIONS_S = 3.0  # A simulation waits so long for a burst's predictions.
 
 
@@ -50,6 +51,7 @@ class Analyst:
         self._pending: Board | None = None
         self._answered_at, self._spent_s = -math.inf, 0.0
         self._predicted = 0  # of those that waited at the last simulation
+        self._previewed = False  # whether the last simulation was of a part of a burst
         self._predicted_at = -math.inf  # when the predictor was last seen to keep up
 
     def update(self, board: Board, frugal: bool) -> None:
@@ -74,7 +76,7 @@ class Analyst:
         ended = self._predicted >= _BURST and not ledger.live
         rest_s = max(_MIN_PAUSE_S, (_FRUGAL_REST if frugal else _REST) * self._spent_s)
         resting = time.monotonic() < self._answered_at + rest_s and not (began or ended)
-        if resting or state == self._asked:
+        if (resting or state == self._asked) and not self._previewed:
             return
         self._asked, self._predicted = state, predicted
         self._sidecar = self._sidecar or Sidecar("workloads.analysis.whatif")
@@ -84,6 +86,11 @@ class Analyst:
         held = {tenant for one in changes for tenant in one.held_tenants}
         free = [r for r in ledger.records() if not is_among(r.arrival.tenant, held)]
         records = recent(free, board.now)
+        # Hundreds of requests take many seconds to simulate, so the first of them go ahead alone.
+        preview = [r for r in records if not r.end][: len(board.running()) + _PREVIEW]
+        self._previewed = began and len(preview) >= _PREVIEW and len(records) >= 2 * len(preview)
+        if self._previewed:
+            records = preview
         if len(records) < 2:
             self.result = None
         elif ledger.header is not None and board.cost is not None:

@@ -70,6 +70,15 @@ def test_the_start_and_the_end_of_a_burst_are_simulated_at_once_on_a_resting_scr
     assert all(record.end for record in play(60)[2].records)
 
 
+def test_the_head_of_a_large_burst_is_simulated_first_and_then_all_of_it(watched, monkeypatch):
+    monkeypatch.setattr(analyst, "_PREVIEW", 4)
+    _, play = watched
+    play(3)
+    preview, whole = play(3)
+    assert 4 < len(preview.records) <= 9 and len(whole.records) == 18
+    assert len(play(4)) == 2
+
+
 def test_a_simulation_waits_for_a_bursts_predictions(watched):
     _, play = watched
     assert not play(-0.4) and not play(0.01)
