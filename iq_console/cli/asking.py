@@ -176,8 +176,8 @@ def usage(
         )
     period = period_of(since, until)
     found = _usage_of(state_dir, db, period)
-    has_whole_period = datetime.fromisoformat(found.data_since).timestamp() <= period.since
-    if since and not has_whole_period:
+    data_since = datetime.fromisoformat(found.data_since).timestamp()
+    if period.since < data_since and (since or period.until <= data_since):
         tell(f"There is data only from {found.data_since}.")
     if csv is not None:
         write_usage(found, sys.stdout if str(csv) == "-" else csv)
@@ -185,9 +185,11 @@ def usage(
         print_json(found)
     if json or str(csv) == "-":
         return
-    title = f"Use since {since if has_whole_period else found.data_since}"
-    if until:
-        title += f", until {until}"
+    if period.since < data_since < period.until:
+        since = found.data_since
+    title = "Use " + ", ".join(
+        f"{word} {when}" for word, when in (("since", since), ("until", until)) if when
+    )
     title += ", in 1 run" if found.runs == 1 else f", in {found.runs} runs"
     label = f"  {found.source.upper()}" if found.runs else ""
     listed = list(found.tenants.items())[:_LISTED_TENANTS]

@@ -31,6 +31,10 @@ def iso_time(unix_s: float) -> str:
     return moment.astimezone().isoformat(timespec="seconds")
 
 
+def pruned_warning(path: Path, begins_at: float) -> str:
+    return f"{path}: the run's first parts are missing, so it has data from {iso_time(begins_at)}."
+
+
 @contextmanager
 def open_recording(path: Path) -> Iterator[io.TextIOWrapper]:
     """One that is as the recorder wrote it is streamed: it has any size, and may be torn."""
@@ -89,8 +93,7 @@ def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
             continue
         if event.seq > seq:
             if not seq and event.seq > 1 and isinstance(event, ev.Snapshot):
-                since = iso_time(header.started_at + event.t)
-                note(f"{path}: the run's first parts are missing, so it has data from {since}.")
+                note(pruned_warning(path, header.started_at + event.t))
             elif event.seq > seq + 1 and not line.after_damage:
                 note(f"{line.where}: {event.seq - seq - 1} events are missing.")
             seq = event.seq

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from scheduler.core import events as ev
 from scheduler.telemetry.encoding import DECODE_ERRORS, decode, encode
-from scheduler.telemetry.recording import parse_header, parts_of, read_recording
+from scheduler.telemetry.recording import parse_header, parts_of, pruned_warning, read_recording
 
 _HEADER, _SNAPSHOT, _MARK, _ARRIVED = (
     b'{"type":"%s"' % kind for kind in (b"run_started", b"snapshot", b"mark", b"arrived")
@@ -59,6 +59,8 @@ class Tape:
         self.end_s = self._last_time()
         self.start_s = min(self._starts[0], self.end_s)
         data = self._parts[0]
+        if _line(data, data.find(b"\n") + 1).startswith(_SNAPSHOT):
+            self.problem = pruned_warning(Path(path.name), self.header.started_at + self.start_s)
         self.first_arrival_s = min(self.end_s, _time_after(data, max(1, data.find(_ARRIVED))))
 
     def _rewritten(self) -> mmap.mmap:

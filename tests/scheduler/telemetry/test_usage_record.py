@@ -31,6 +31,7 @@ from scheduler.errors import InferQueueError
 from scheduler.telemetry.hub import Hub
 from scheduler.telemetry.ledger import Ledger
 from scheduler.telemetry.recorder import Recorder, Retention
+from scheduler.telemetry.tape import Tape
 from scheduler.telemetry.usage.counts import UsageCounts, UsageFold, UsageKey
 from scheduler.telemetry.usage.store import FILE_NAME
 from scheduler.telemetry.usage.writer import UsageWriter
@@ -195,8 +196,12 @@ def test_a_day_of_any_zone_is_exact_and_each_command_says_from_when_it_has_data(
     since = usage(tmp_path)["data_since"]
     assert datetime.fromisoformat(since).timestamp() == BEGAN
     assert since in early.out and since in early.err
+    before = cli("usage", "--state-dir", tmp_path, "--since", "2024-11-01", "--until", "2024-12-01")
+    assert "since 2024-11-01, until 2024-12-01, in 0 runs" in before.out and since in before.err
+    assert since in cli("usage", "--state-dir", tmp_path, "--until", "2024-12-01").err
     since = cli("report", tmp_path, "--json").json["data_since"]
     assert datetime.fromisoformat(since).timestamp() > BEGAN + 1800
+    assert since in Tape(second).problem
     for words in (
         ("report", tmp_path, "--since", "2025-01-01"),
         ("report", tmp_path, "--until", "2025-01-31T12:30Z"),
