@@ -9,15 +9,20 @@ from contextlib import suppress
 from workloads.readers.values import BadValueError, Numbers
 
 _TOTAL = (
-    r"(?:grand |sub-? ?|zwischen|gesamt|sous-)?(?:totals?|totale|totaal|sum|summe|suma|somme|soma)"
+    r"(?:grand |sub-? ?|zwischen|gesamt|sous-)?(?:totals?|totale|totaal|sum|summe|somme)"
     r"|gesamt(?:ergebnis)?|ergebnis|total g[eé]n[eé]ral|average|avg|durchschnitt|mittelwert|moyenne"
     r"|promedio|(?:общий )?итого?|всего|среднее|[合総小]計|[合总小]计|平均值?|합계|총계"
 )
-_TOTAL_LABEL = re.compile(rf"(?:{_TOTAL}|\(?\d+ (?:rows?|records?))[\W\d]*", re.IGNORECASE)
+_TOTAL_LABEL = re.compile(
+    rf"(?:(?:{_TOTAL})(?: ?\(\d+\))?|\(?\d+ (?:rows?|records?))\W*", re.IGNORECASE
+)
 # A spreadsheet labels a group's subtotal as in "ann Total".
 _GROUP_LABEL = re.compile(rf".* (?:{_TOTAL})\W*|(?:{_TOTAL}) .*", re.IGNORECASE)
-# These could also be a person's name or a category, so they count only under the last request.
-_STATISTIC = re.compile(r"(?:mean|median|(?:min|max)(?:imum)?|count|std|overall)\W*", re.IGNORECASE)
+# These could also be a category, so they count only under the last request.
+_STATISTIC = re.compile(
+    r"(?:mean|median|(?:min|max)(?:imum)?|count|std|overall|suma|soma)\W*", re.IGNORECASE
+)
+_FIRST_NAMES = ("max", "min", "suma", "soma")
 _WORD = re.compile(r"[^\W\d_]{2}")
 _TEXTS = ("prompt", "messages", "turns")
 _MAX_LABEL_WORDS = 3
@@ -40,24 +45,31 @@ class FooterFilter:
         """A row that may be part of a footer is held back until a request follows it."""
         held: list[NumberedCells] = []
         after_gap = False
+        above: list[str] = []  # the last request's cells
         for line, cells in rows:
             if not any(cells) or cells == ["```"]:  # A Markdown fence ends a pasted table.
                 after_gap = self._rows > 0
                 continue
             texts = [(f, c) for f, c in zip(self._fields, cells, strict=False) if _WORD.search(c)]
             field, label = texts[0] if len(texts) == 1 else (None, "")
-            if _TOTAL_LABEL.fullmatch(label) or (
-                field not in _TEXTS and _GROUP_LABEL.fullmatch(label)
-            ):
+            is_group = field not in _TEXTS and _GROUP_LABEL.fullmatch(label)
+            # A tenant may be called "Total Energies", but a subtotal names the tenant above it.
+            may_be_tenant = field == "tenant" and not any(f" {c} " in f" {label} " for c in above)
+            if _TOTAL_LABEL.fullmatch(label) or (is_group and not may_be_tenant):
                 self.left_out.append(line)
                 continue
-            is_sum = self._add(cells) and all(len(c.split()) <= _MAX_LABEL_WORDS for _, c in texts)
-            is_note = after_gap and not any(cells[1:]) and len(cells) < len(self._fields)
-            is_statistic = field != "tenant" and _STATISTIC.fullmatch(label)
+            is_brief = all(len(text.split()) <= _MAX_LABEL_WORDS for _, text in texts)
+            is_sum = self._add(cells) and is_brief
+            is_note = after_gap and not any(cells[1:]) and any(above[1:])
+            is_name = field == "tenant" and label.lower() in _FIRST_NAMES
+            is_statistic = _STATISTIC.fullmatch(label) and not is_name
+            is_labelled = is_group or (
+                is_brief and _TOTAL_LABEL.fullmatch(cells[0]) and self._fields[0] not in _TEXTS
+            )
             held.append((line, cells))
-            if not (is_sum or is_note or is_statistic):
+            if not (is_sum or is_note or is_statistic or is_labelled):
                 yield from held
-                held, after_gap = [], False
+                held, after_gap, above = [], False, cells
         self.left_out = sorted([*self.left_out, *(line for line, _ in held)])
 
     def _add(self, cells: list[str]) -> bool:

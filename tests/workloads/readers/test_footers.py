@@ -32,11 +32,15 @@ def read(tmp_path):
         PROMPTS + "Mean,,,413.7\nMax,,,1200\n",
         PROMPTS + "(3 rows)\n",
         PROMPTS + "\nExported by the gateway\n",
+        PROMPTS + ",,,\nExported by the gateway,,,\n",
+        PROMPTS + "Average,per request,,413.7\n",
+        PROMPTS + ",,Mean,413.7\n",
+        PROMPTS.replace("3,Why", ",,Total for bob,1200\n3,Why"),
         COUNTS + "84,1241\n",
         COUNTS + "Total,1241\n",
         COUNTS.replace("9,31", "Subtotal,1210\n9,31"),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_a_footer_is_left_out_and_named(read, text):
     lengths, (warning,) = read(text)
@@ -51,13 +55,15 @@ def test_a_footer_is_left_out_and_named(read, text):
         (PROMPTS + "Sum,Add 2 and 2,ann,7\n", [10, 1200, 31, 7]),
         (COUNTS + "84,1241\n1,1\n", [10, 1200, 31, 1241, 1]),
         ("tenant,output_tokens\nann,1\nbob,2\nmax,3\n", [1, 2, 3]),
+        ("tenant,output_tokens\nTotal Energies,1\nsuma,2\nann,4\n", [1, 2, 4]),
+        ("prompt,output_tokens\nSum 3 + 4,1\nTotal 5*6=?,2\n", [1, 2]),
         ("output_tokens\n16\n16\n32\n64\n128\n", [16, 16, 32, 64, 128]),
         ("prompt\nTotal recall\nGive the sum\n\nHi\n", [None] * 3),
         (f"```csv\n{COUNTS}```\n", [10, 1200, 31]),
         ('```json\n[\n {\n  "output_tokens": 5\n }\n]\n```\n', [5]),
         ('// Exported.\n[\n {\n  "output_tokens": 5\n }\n]\n', [5]),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_request_that_resembles_a_footer_stays(read, text, lengths):
     assert read(text) == (lengths, [])
