@@ -1,5 +1,7 @@
 """Workloads and configs in the encodings that editors and spreadsheets save."""
 
+import re
+
 import pytest
 
 from iq_console.api.config import load_config
@@ -13,6 +15,7 @@ SENTENCES = [
     ("cp1252", "¿Cuál es la capital de España?"),
     ("cp1252", "Déjà été créé à côté"),
     ("cp1252", "café"),
+    ("cp1252", "Una pregunta corta. ¿Qué? ¡Sí! ñandú"),
     ("cp1252", "½ × ¾ ± 5°"),
     ("cp1252", "© ® ™ § ¶"),
     ("cp1251", "Привет как дела?"),
@@ -38,11 +41,23 @@ def test_short_and_long_files_are_read_and_a_code_page_is_named(tmp_path, code_p
             assert (found, len(warnings)) == ([text] * rows, encoding == code_page), encoding
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("text", ["Ça coûte 5 €.", "Explain naïve Bayes.", "Não sei."], ids=ascii)
 def test_the_first_accent_may_be_far_in(tmp_path, encoding, text):
     file = f"{'Plain words. ' * 100}\n" * 300 + text
     assert prompts(tmp_path / "w", file.encode(encoding))[-1] == text
+
+
+@pytest.mark.parametrize("text", ["café", "José", "¿Qué? ¡Sí! ñandú", "ÄÖÜ äöü ß"], ids=ascii)
+def test_a_few_letters_are_read_as_unicode_and_never_misread_in_silence(tmp_path, text):
+    for file in (text, f"prompt\n{text}\n"):
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+            assert prompts(tmp_path / "w", file.encode(encoding)) == [text]
+        # So few letters cannot tell Windows-1252 from Windows-1251, so the choice is named.
+        warnings = []
+        (found,) = prompts(tmp_path / "w", file.encode("cp1252"), warnings.append)
+        (taken,) = re.findall(r"read as (\w+)", warnings[0])
+        assert found == text.encode("cp1252").decode(taken)
 
 
 @pytest.mark.parametrize("text", ['<meta charset="windows-1251"> é', "1+AOk- ~{<:Ky~}", "BMW"])
