@@ -49,7 +49,7 @@ def describe(event: ev.AnyEvent, tenant: str = "", clustered: bool = False) -> t
             after = f"after {event.output_tokens} tokens ({event.reason})"
             return event.outcome, f"#{event.id} {tenant} {after}"
         case ev.ModelMoved(why="unlisted"):
-            return "model", f"{event.model} is no longer listed{where}"
+            return "model", f"{event.model} was changed or removed{where}"
         case ev.ModelMoved():
             took = f" in {seconds(event.load_s)}" * (event.state == "loaded")
             return (

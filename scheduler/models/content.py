@@ -18,6 +18,8 @@ from scheduler.files import sampled_digest
 
 # A file that has not changed for this long is taken to be completely written.
 _SETTLED_S = 0.2
+# A file that is still being written after this long counts as changed, until the writing ends.
+_LONGEST_WRITE_S = 5.0
 _HEADER_BYTES = 16 << 20
 _Metadata = list[tuple[int, ...] | None]
 
@@ -98,11 +100,12 @@ class ModelFiles:
         except OSError:
             return None
 
-    def verify(self) -> None:
-        """Updates `changed`. It waits while a file is being written, and may read all of them."""
+    def verify(self) -> bool:
+        """Updates `changed`, and returns it. It may wait for a write, and read all the files."""
         if _metadata_of(self._paths) == self._metadata:
-            return
+            return self.changed
         with self._lock:
+            until_s = time.monotonic() + _LONGEST_WRITE_S
             while (metadata := _metadata_of(self._paths)) != self._metadata:
                 time.sleep(_SETTLED_S)
                 if _metadata_of(self._paths) == metadata:
@@ -110,3 +113,7 @@ class ModelFiles:
                         self._whole is not None and self._digests(_whole_digest) != self._whole
                     )
                     self._metadata = metadata
+                elif self.changed or time.monotonic() > until_s:
+                    self.changed = True
+                    break
+        return self.changed

@@ -94,6 +94,11 @@ class Catalog:
     # These have just been replaced. They still take the requests that were prepared for them.
     outgoing: tuple[Listing, ...] = ()
 
+    @property
+    def troubles(self) -> dict[str, str]:
+        """The models that could not be opened, each with the cause."""
+        return {one.terms.name: one.trouble for one in self.unready if one.trouble}
+
     def find(
         self,
         name: object = "",

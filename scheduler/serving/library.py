@@ -100,16 +100,12 @@ class Library:
             appetite = one.appetite._replace(most_tokens=kv_tokens, fixed=True)
             self._opened[name] = one._replace(appetite=appetite, context_tokens=context_tokens)
 
-    def verify_files(self) -> set[ModelFiles]:
-        """Looks at every model's files, and returns those whose content has changed."""
-        self._drop_superseded()
-        watched = [one.files for one in self._opened.values()]
-        watched += [failure.files for failure in self._failures.values()]
-        for files in watched:
-            files.verify()
-        return {files for files in watched if files.changed}
+    def watched_files(self) -> list[ModelFiles]:
+        """The files of each model and each bad entry. Any thread may ask."""
+        models, failures = list(self._opened.values()), list(self._failures.values())
+        return [one.files for one in models] + [failure.files for failure in failures]
 
-    def _drop_superseded(self) -> None:
+    def drop_superseded(self) -> None:
         """Frees each last good model whose successor has been loaded, or is no longer listed."""
         untried = {name for name, one in self._opened.items() if not one.files.was_loaded}
         self._last_loaded = {n: one for n, one in self._last_loaded.items() if n in untried}
@@ -186,7 +182,7 @@ class Library:
     def _remember(self, opened: dict[Wish, _Opened], order: Sequence[str]) -> None:
         self._last_loaded |= {n: one for n, one in self._opened.items() if one.files.was_loaded}
         self._opened = {one.options.name: one for one in opened.values()}
-        self._drop_superseded()
+        self.drop_superseded()
         self._names = {
             wish.engine: one.options.name
             for wish, one in opened.items()

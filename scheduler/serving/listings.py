@@ -31,7 +31,9 @@ class Opener(Protocol):
 
     def keep_pool(self, name: str, kv_tokens: int, context_tokens: int) -> None: ...
 
-    def verify_files(self) -> set[ModelFiles]: ...
+    def watched_files(self) -> list[ModelFiles]: ...
+
+    def drop_superseded(self) -> None: ...
 
     def note_failed_load(self, name: str, cause: str) -> None: ...
 
@@ -39,8 +41,9 @@ class Opener(Protocol):
 class Listings:
     """Any thread may read `catalog`, and call `find`. The service's does the rest.
 
-    Once it follows the models, a thread of its own makes every call to the library, since a model
-    may have to be fetched, and its disk may be slow.
+    Once it follows the models, a thread of its own makes each new catalog, since a model
+    may have to be fetched, and its disk may be slow. Another watches the files, so that a download
+    and a change of some other model's file never wait for each other.
     """
 
     def __init__(self, library: Opener, wishes: Sequence[Wish], max_loaded: int | None) -> None:
@@ -52,6 +55,7 @@ class Listings:
         self.pins: dict[str, bool] = {}  # the operator's, over the config's
         self._in_use = {listing.name: listing for listing in self.catalog.listings}
         self._outgoing_until_s: dict[int, float] = {}  # by edition
+        self._closed = threading.Event()
         self._jobs: queue.SimpleQueue[Callable[[], Catalog] | None] = queue.SimpleQueue()
 
     def find(self, name: str) -> Listing:
@@ -79,17 +83,22 @@ class Listings:
     def follow(self, adopt: Callable[[Catalog], None], fail: Callable[[Exception], None]) -> None:
         """From now on, a new catalog goes to `adopt` whenever the entries or their files change."""
         threading.Thread(target=self._run, args=(adopt, fail), name="library", daemon=True).start()
+        threading.Thread(target=self._watch_files, name="model files", daemon=True).start()
+
+    def _watch_files(self) -> None:
+        changed: set[ModelFiles] = set()
+        while not self._closed.wait(_VERIFY_FILES_EVERY_S):
+            before, changed = changed, set(filter(ModelFiles.verify, self._library.watched_files()))
+            if changed != before:
+                self._jobs.put(self._make_catalog)
 
     def _run(self, adopt: Callable[[Catalog], None], fail: Callable[[Exception], None]) -> None:
-        changed: set[ModelFiles] = set()
         while True:
             try:
                 job = self._jobs.get(timeout=_VERIFY_FILES_EVERY_S)
             except queue.Empty:
-                before, changed = changed, self._library.verify_files()
-                if changed == before:
-                    continue
-                job = self._make_catalog
+                self._library.drop_superseded()
+                continue
             if job is None:
                 return
             try:
@@ -152,4 +161,5 @@ class Listings:
         return replace(others, models=models, **room)
 
     def close(self) -> None:
+        self._closed.set()
         self._jobs.put(None)

@@ -50,8 +50,7 @@ def load_model(
 
 
 def _refuse_changed_files(listing: Listing) -> None:
-    listing.files.verify()
-    if listing.files.changed:
+    if listing.files.verify():
         raise InferQueueError("Its files were changed or removed after it was opened.")
 
 

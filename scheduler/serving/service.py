@@ -37,8 +37,9 @@ from scheduler.serving.guessing import Guessing
 from scheduler.serving.liaison import Liaison
 from scheduler.serving.listings import Listings
 from scheduler.serving.messages import Gained, Gone, Ready, StartReplica
+from scheduler.serving.model_notices import is_overdue
 from scheduler.serving.ranking import SOONEST_S, Ranking
-from scheduler.serving.steward import Steward, is_overdue
+from scheduler.serving.steward import Steward
 from scheduler.task import Task
 from scheduler.telemetry.hub import Hub
 
@@ -137,7 +138,7 @@ class Service:
     def health(self) -> ServiceHealth:
         """Whether requests are answered now. It is `degraded` if only some models' are."""
         seats, now, catalog = self.seats(), self.hub.now(), self.catalog
-        down = {one.terms.name for one in catalog.unready if one.trouble}
+        down = set(catalog.troubles)
         down |= {s.model for s in seats} - {s.model for s in seats if s.state != "failed"}
         if self.failure or not self.has_replica or down >= set(catalog.order):
             return "failed"

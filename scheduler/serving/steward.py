@@ -9,19 +9,13 @@ from scheduler.core import events as ev
 from scheduler.core.dispatcher import Dispatcher
 from scheduler.core.seats import Seat, seat_name
 from scheduler.core.settings import Settings
-from scheduler.errors import cause_of
 from scheduler.serving.catalog import Catalog, Wish
 from scheduler.serving.listings import Listings
 from scheduler.serving.messages import LoadReturned, NotLoaded, Ready
+from scheduler.serving.model_notices import ModelNotices
 from scheduler.telemetry.hub import Hub
 
 _RETRY_S = 60.0
-_OVERDUE_AFTER_S = 10.0
-
-
-def is_overdue(seat: Seat, now: float) -> bool:
-    """Whether a load has taken far longer than it was expected to."""
-    return seat.state == "loading" and now - seat.since_s > max(_OVERDUE_AFTER_S, 3 * seat.load_s)
 
 
 class Steward:
@@ -34,19 +28,17 @@ class Steward:
         hub: Hub,
         post: Callable[[Callable[[], object]], None],
     ) -> None:
-        self._listings, self._dispatcher, self._hub, self._post = listings, dispatcher, hub, post
+        self._listings, self._dispatcher, self._hub = listings, dispatcher, hub
         self._grants: tuple[ev.Grant, ...] = ()
-        self._troubles: dict[str, str] = {}  # of those that could not be opened
+        self._notices = ModelNotices(hub)
         self._stuck: dict[Seat, str] = {}  # These have a load that was given up, and still runs.
-        self._overdue: set[Seat] = set()
         self._replaced: set[str] = set()  # These were loaded when their new edition came.
         self._to_reopen: set[str] = set()  # Their files have changed since they were opened.
         self._reopened: set[int] = set()  # These editions have been sent to be opened again.
-        first = hub.header.model  # The header already has its notices.
-        self._told = {(first.name, notice) for notice in (first.warning, *first.notices)}
-        self._tell_troubles()
-        self._tell_modelfiles()
-        listings.follow(lambda catalog: post(partial(self._adopt, catalog)), self._log_failure)
+        self._notices.catalog_changed(listings.catalog)
+        listings.follow(
+            lambda catalog: post(partial(self._adopt, catalog)), self._notices.catalog_failed
+        )
 
     def configure(self, settings: Settings, grants: Sequence[ev.Grant]) -> None:
         self._grants, settings = tuple(grants), self._listings.settings(settings)
@@ -56,9 +48,6 @@ class Steward:
     def relist(self, wishes: Sequence[Wish], max_loaded: int | None) -> None:
         self._listings.relist(wishes, max_loaded)
 
-    def _log_failure(self, error: Exception) -> None:
-        self._hub.status("models", False, f"{cause_of(error)} The models stay as they were.")
-
     def _adopt(self, wanted: Catalog | None = None) -> None:
         before = self._listings.catalog
         self._listings.adopt(self._dispatcher.roster.terms, wanted)
@@ -66,12 +55,17 @@ class Steward:
         if catalog != before:
             self.configure(self._dispatcher.view.settings, self._grants)
         self._load_replacements()
-        self._tell_troubles()
+        self._notices.catalog_changed(catalog)
         if wanted is not None:
-            self._tell_bad_entries()
-        self._tell_modelfiles()
-        self._to_reopen = {listing.name for listing in catalog.listings if listing.files.changed}
+            self._notices.bad_entries(catalog)
+        changed = {listing.name for listing in catalog.listings if listing.files.changed}
+        for name in filter(self._is_loaded, changed - self._to_reopen):
+            self._notices.files_changed_while_loaded(name)
+        self._to_reopen = changed
         self._block_doomed_loads()
+
+    def _is_loaded(self, model: str) -> bool:
+        return any(seat.state == "loaded" for seat in self._dispatcher.roster.of(model))
 
     def _load_replacements(self) -> None:
         """A changed model that was in use is loaded at once, so that no client finds its fault."""
@@ -79,10 +73,8 @@ class Steward:
         for listing in catalog.listings:
             if listing.name in self._replaced:
                 roster.wish(listing.name, True, self._hub.now())
-        self._replaced &= {one.terms.name for one in catalog.unready if not one.trouble}
-        for one in catalog.unready:
-            if not one.trouble and any(s.state == "loaded" for s in roster.of(one.terms.name)):
-                self._replaced.add(one.terms.name)
+        changing = {one.terms.name for one in catalog.unready if not one.trouble}
+        self._replaced = {n for n in changing if n in self._replaced or self._is_loaded(n)}
 
     def _block_doomed_loads(self) -> None:
         """No model is unloaded to make room for a load that cannot work."""
@@ -94,36 +86,6 @@ class Steward:
                 why = "Its files have been changed or removed."
             if why != seat.blocked:
                 roster.block(seat, why, self._hub.now())
-
-    def _tell_troubles(self) -> None:
-        unready = self._listings.catalog.unready
-        troubles = {one.terms.name: one.trouble for one in unready if one.trouble}
-        moved = partial(ev.ModelMoved, t=self._hub.now())
-        for name in self._troubles.keys() - troubles.keys():
-            self._hub.publish([moved(model=name, state="unloaded", why="unlisted")])
-        for name, why in troubles.items() - self._troubles.items():
-            self._hub.publish([moved(model=name, state="failed", why=why)])
-        self._troubles = troubles
-
-    def _tell_modelfiles(self) -> None:
-        """Say what a Modelfile asks in vain as soon as its model is listed, loaded or not."""
-        for listing in self._listings.catalog.listings:
-            self._tell_once(listing.name, listing.codec.card.notices)
-
-    def _tell_once(self, model: str, notices: Sequence[str]) -> None:
-        for notice in notices:
-            if notice and (model, notice) not in self._told:
-                self._told.add((model, notice))
-                self._hub.log("warning", f"{model}: {notice}")
-
-    def _tell_bad_entries(self) -> None:
-        text = " ".join(
-            f"{name} goes on under its last good entry. {cause}"
-            for name, cause in self._listings.catalog.bad_entries.items()
-        )
-        was = self._hub.ledger.statuses.get("models")
-        if text != (was.text if was and not was.ok else ""):
-            self._hub.status("models", not text, text or "every entry is in order")
 
     def watch(self) -> None:
         """Call after each decision."""
@@ -138,15 +100,7 @@ class Steward:
                 self._reopened.add(edition)
                 self._listings.reopen(name)
         self._retry_when_all_have_failed()
-        self._tell_overdue_loads()
-
-    def _tell_overdue_loads(self) -> None:
-        seats, now = self._dispatcher.seats.values(), self._hub.now()
-        overdue = {seat for seat in seats if is_overdue(seat, now)}
-        for seat in overdue - self._overdue:
-            took = f"{now - seat.since_s:.0f} s, where {seat.load_s:.1f} s was expected"
-            self._hub.log("warning", f"{seat.model} is still loading after {took}.")
-        self._overdue = overdue
+        self._notices.overdue_loads(roster.seats.values())
 
     def _retry_when_all_have_failed(self) -> None:
         """`/health` then says 503, so a load balancer sends no request that would start a load."""
@@ -177,7 +131,7 @@ class Steward:
                 self._stuck[seat] = news.cause
         else:
             if not seat.loads:
-                self._tell_once(model, (news.info.warning, *news.info.notices))
+                self._notices.warn_once(model, (news.info.warning, *news.info.notices))
             self.note_loaded(model)
             dispatcher.set_cost(replica, model, news.cost)
             dispatcher.loaded(seat.name, news.fittings, news.took_s, now)
@@ -185,8 +139,8 @@ class Steward:
 
     def wish(self, model: str, loaded: bool) -> None:
         """A model that has failed, or has new files or a bad entry, is opened anew to be loaded."""
-        roster = self._dispatcher.roster
-        troubled = {*self._troubles, *self._to_reopen, *self._listings.catalog.bad_entries}
+        roster, catalog = self._dispatcher.roster, self._listings.catalog
+        troubled = {*catalog.troubles, *self._to_reopen, *catalog.bad_entries}
         if loaded and (model in troubled or any(s.state == "failed" for s in roster.of(model))):
             self._listings.reopen(model)
         elif not loaded:

@@ -34,8 +34,9 @@ from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.fitting import CostFitter
 from scheduler.errors import InferQueueError
+from scheduler.models import content
 from scheduler.models.content import ModelFiles
-from scheduler.serving import berth, fleet, listings, loader, steward
+from scheduler.serving import berth, fleet, library, listings, loader, model_notices
 from scheduler.task import Task
 
 ONE_AT_A_TIME = {"threads": 1, "kv_tokens": 1024, "settings": {"max_loaded": 1}}
@@ -45,9 +46,9 @@ def ask(server, model, body=SHORT):
     return http(server, "POST", CHAT, json=body | {"model": model})
 
 
-def odds(server, model, content="Hello, " * 20):
+def odds(server, model, prompt="Hello, " * 20):
     """Returns the log-probabilities of one fixed answer, and how much of the prompt was cached."""
-    body = {"messages": user(content), "max_tokens": 3, "logit_bias": {"100": 100}}
+    body = {"messages": user(prompt), "max_tokens": 3, "logit_bias": {"100": 100}}
     reply = ask(server, model, body | {"logprobs": True})
     assert reply.is_success, reply.text
     entries = reply.json()["choices"][0]["logprobs"]["content"]
@@ -157,6 +158,7 @@ def test_the_same_content_goes_on_and_new_content_starts_afresh(servers, files):
         assert found == pytest.approx(before, abs=0.01) and cached
     shutil.copy(files["c"], files["a"])
     assert odds(server, "a")[0] == pytest.approx(before, abs=0.01)  # It is still in memory.
+    until(lambda: any("a: its files have" in log.text for log in events_of(server.service, ev.Log)))
     assert ask(server, "b").is_success
     found, cached = odds(server, "a")
     assert found == pytest.approx(other, abs=0.01) and not cached
@@ -221,6 +223,39 @@ def test_a_sole_model_that_cannot_come_back_is_unhealthy_until_it_can(servers, f
     assert ask(server, "a").is_success and health(server) == (200, "ok")
 
 
+@pytest.mark.model
+def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_path, monkeypatch):
+    monkeypatch.setattr(content, "_LONGEST_WRITE_S", 0.3)
+    (path := tmp_path / "config.toml").write_text(
+        entries := "".join(f'[models.{name}]\nsource = "{name}.gguf"\n' for name in "abc")
+    )
+    server = servers(model=None, config=load_config(path), config_file=path, **ONE_AT_A_TIME)
+    fetching, done, open_codec = threading.Event(), threading.Event(), library.open_codec
+
+    def download(options, template):
+        fetching.set()
+        done.wait(120)
+        return open_codec(options, template)
+
+    def write_b():
+        with files["b"].open("wb", buffering=0) as file:
+            while not done.wait(0.01):
+                file.write(b"x")
+
+    monkeypatch.setattr(library, "open_codec", download)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            path.write_text(f'{entries}[models.d]\nsource = "a.gguf"')
+            server.send(cmd.ReloadConfig())
+            assert fetching.wait(30)
+            pool.submit(write_b)
+            until(lambda: files["b"].stat().st_size < 5000)
+            files["c"].touch()
+            assert ask(server, "c").is_success
+        finally:
+            done.set()
+
+
 @pytest.fixture
 def hanging(servers, monkeypatch):
     """Returns a server on two mocks whose next load of `b` hangs, and the event that ends that."""
@@ -239,7 +274,7 @@ def hanging(servers, monkeypatch):
 def test_a_load_that_hangs_is_said_and_given_up_and_the_others_go_on(hanging, monkeypatch):
     server, released = hanging
     monkeypatch.setattr(loader, "LOAD_LIMIT_S", 2.0)
-    monkeypatch.setattr(steward, "_OVERDUE_AFTER_S", 0.0)
+    monkeypatch.setattr(model_notices, "_OVERDUE_AFTER_S", 0.0)
     with ThreadPoolExecutor(1) as pool:
         doomed = pool.submit(ask, server, "b")
         until(lambda: health(server) == (503, "loading"))
