@@ -1,7 +1,7 @@
 """Translates a Modelfile's Go template into a Jinja chat template.
 
-It covers what people write by hand: text, `if`, `range`, variables, comparisons, and the fields
-System, Prompt, Response and Messages. It refuses anything else, such as tools and thinking.
+It covers what people write by hand: text, `if`, `with`, `range`, variables, comparisons, and the
+fields System, Prompt, Response and Messages. It refuses anything else, such as tools and thinking.
 """
 
 from __future__ import annotations
@@ -9,13 +9,16 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from itertools import count
 
 from scheduler.models.chat.template import Template, TemplateError
 
 _BAD_SYNTAX = "syntax that is not understood"
 _STRING = r'"(?:[^"\\]|\\.)*"'
-_ACTION = re.compile(rf'(?:\s*\{{\{{-\s|\{{\{{)((?:{_STRING}|[^"])*?)(?:\s-\}}\}}\s*|\}}\}})')
+_INSIDE = rf'/\*[\s\S]*?\*/|(?:{_STRING}|[^"])*?'
+_ACTION = re.compile(rf"(?:\s*\{{\{{-\s|\{{\{{)({_INSIDE})(?:\s-\}}\}}\s*|\}}\}})")
 _WORD = re.compile(rf"{_STRING}|[()]|[^\s()]+")
+_VARIABLE = re.compile(r"\$\w+")
 _OPERATORS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPERATORS |= {"and": "and", "or": "or"}
 _FIELDS = {"System", "Prompt", "Response", "Messages", "Role", "Content"}
@@ -48,7 +51,7 @@ class UnsupportedTemplateError(Exception):
 
 def to_jinja(template: str) -> str:
     try:
-        body = "".join(_statements(template))
+        body = "".join(_Translator().statements(template))
         if ".Messages" in template:
             source = _ROOT + body
         else:
@@ -61,72 +64,94 @@ def to_jinja(template: str) -> str:
     return source
 
 
-def _statements(template: str) -> Iterator[str]:
-    blocks: list[str] = []
-    for number, part in enumerate(_ACTION.split(template)):
-        if number % 2 == 0:
-            yield f"{{{{ {json.dumps(part, ensure_ascii=False)} }}}}" if part else ""
-        elif not part.lstrip().startswith("/*"):
-            yield _action(_WORD.findall(part), blocks)
+class _Translator:
+    """Each declaration gets a Jinja variable of its own, since Go's end with their block."""
 
+    def __init__(self) -> None:
+        self._blocks: list[str] = []  # These are the keywords of the blocks that are open.
+        self._scopes: list[dict[str, str]] = [{"": "dot", "$": "root"}]
+        self._numbers = count()
 
-def _action(words: list[str], blocks: list[str]) -> str:
-    """`blocks` holds the Jinja tags that are open."""
-    match words:
-        case ["if", *condition]:
-            blocks.append("if")
-            return f"{{% if {_expression(condition)} %}}"
-        case ["else", "if", *condition] if blocks[-1] == "if":
-            return f"{{% elif {_expression(condition)} %}}"
-        case ["else"] if blocks:
-            return "{% else %}"
-        case [".Response"]:
-            return _RESPONSE
-        case ["end"]:
-            return f"{{% end{blocks.pop()} %}}"
-        case ["continue" | "break" as jump] if "for" in blocks:
-            return f"{{% {jump} %}}"
-        case ["range", *rest]:
-            blocks.append("for")
-            start = rest.index(":=") + 1 if ":=" in rest else 0
-            names = "".join(rest[:start]).removesuffix(":=").split(",") if start else []
-            values = zip(reversed(names), ("dot", "loop.index0"), strict=False)
-            variables = "".join(f"{{% set {_operand(name)} = {value} %}}" for name, value in values)
-            return f"{{% for dot in {_expression(rest[start:])} %}}{variables}"
-        case [name, ":=" | "=", *value] if re.fullmatch(r"\$\w+", name):
-            return f"{{% set {_operand(name)} = {_expression(value)} %}}"
-    return f"{{{{ {_expression(words)} }}}}"
+    def statements(self, template: str) -> Iterator[str]:
+        for number, part in enumerate(_ACTION.split(template)):
+            if number % 2 == 0:
+                if "{{" in part:
+                    raise UnsupportedTemplateError(_BAD_SYNTAX)
+                yield f"{{{{ {json.dumps(part, ensure_ascii=False)} }}}}" if part else ""
+            elif not part.lstrip().startswith("/*"):
+                yield self._action(_WORD.findall(part))
 
+    def _action(self, words: list[str]) -> str:
+        match words:
+            case ["if" | "with" as keyword, *rest]:
+                condition = self._expression(rest)
+                self._open("if", {"": condition} if keyword == "with" else {})
+                return f"{{% if {condition} %}}"
+            case ["else", "if", *rest] if self._blocks[-1] == "if":
+                self._scopes[-1] = {}
+                return f"{{% elif {self._expression(rest)} %}}"
+            case ["else"] if self._blocks:
+                self._scopes[-1] = {}
+                return "{% else %}"
+            case [".Response"]:
+                return _RESPONSE
+            case ["end"]:
+                self._scopes.pop()
+                return f"{{% end{self._blocks.pop()} %}}"
+            case ["continue" | "break" as jump] if "for" in self._blocks:
+                return f"{{% {jump} %}}"
+            case ["range", *rest]:
+                start = rest.index(":=") + 1 if ":=" in rest else 0
+                names = "".join(rest[:start]).removesuffix(":=").split(",") if start else []
+                items = self._expression(rest[start:])
+                self._open("for", {"": "dot"})
+                values = zip(reversed(names), ("dot", "loop.index0"), strict=False)
+                declared = "".join(self._declare(name, value) for name, value in values)
+                return f"{{% for dot in {items} %}}{declared}"
+            case [name, ":=", *rest]:
+                return self._declare(name, self._expression(rest))
+            case [name, "=", *rest] if _VARIABLE.fullmatch(name):
+                return f"{{% set {self._operand(name)} = {self._expression(rest)} %}}"
+        return f"{{{{ {self._expression(words)} }}}}"
 
-def _expression(words: list[str]) -> str:
-    """Takes words off the list, up to its end or a closing bracket."""
-    function = words.pop(0) if words[0] in (*_OPERATORS, "not", "len", "slice", "index") else ""
-    arguments = []
-    while words and (word := words.pop(0)) != ")":
-        arguments.append(_expression(words) if word == "(" else _operand(word))
-    match function, arguments:
-        case "", [only]:
-            return only
-        case "not", [only]:
-            return f"(not {only})"
-        case "len", [only]:
-            return f"({only} | length)"
-        case "index", [items, index]:
-            return f"{items}[{index}]"
-        case "slice", [items, start]:
-            return f"{items}[{start}:]"
-        case "eq", [first, _, _, *_]:
-            return f"({first} in [{', '.join(arguments[1:])}])"
-        case _, [_, _, *_] if function in _OPERATORS:
-            return "(" + f" {_OPERATORS[function]} ".join(arguments) + ")"
-    raise UnsupportedTemplateError(_BAD_SYNTAX)
+    def _open(self, keyword: str, scope: dict[str, str]) -> None:
+        self._blocks.append(keyword)
+        self._scopes.append(scope)
 
+    def _declare(self, name: str, value: str) -> str:
+        if not _VARIABLE.fullmatch(name):
+            raise UnsupportedTemplateError(_BAD_SYNTAX)
+        variable = self._scopes[-1][name] = f"ns.go_{next(self._numbers)}"
+        return f"{{% set {variable} = {value} %}}"
 
-def _operand(word: str) -> str:
-    if re.fullmatch(rf"{_STRING}|\d+|true|false", word):
-        return word
-    owner, *fields = ("" if word == "." else word).split(".")
-    if not (re.fullmatch(r"(\$\w*)?", owner, re.ASCII) and _FIELDS.issuperset(fields)):
-        raise UnsupportedTemplateError(f"`{word[:40]}`")
-    start = {"": "dot", "$": "root"}.get(owner, f"ns.go_{owner[1:]}")
-    return ".".join([start, *map(str.lower, fields)])
+    def _expression(self, words: list[str]) -> str:
+        """Takes words off the list, up to its end or a closing bracket."""
+        function = words.pop(0) if words[0] in (*_OPERATORS, "not", "len", "slice", "index") else ""
+        arguments = []
+        while words and (word := words.pop(0)) != ")":
+            arguments.append(self._expression(words) if word == "(" else self._operand(word))
+        match function, arguments:
+            case "", [only]:
+                return only
+            case "not", [only]:
+                return f"(not {only})"
+            case "len", [only]:
+                return f"({only} | length)"
+            case "index", [items, index]:
+                return f"{items}[{index}]"
+            case "slice", [items, start]:
+                return f"{items}[{start}:]"
+            case "eq", [first, _, _, *_]:
+                return f"({first} in [{', '.join(arguments[1:])}])"
+            case _, [_, _, *_] if function in _OPERATORS:
+                return "(" + f" {_OPERATORS[function]} ".join(arguments) + ")"
+        raise UnsupportedTemplateError(_BAD_SYNTAX)
+
+    def _operand(self, word: str) -> str:
+        if re.fullmatch(rf"{_STRING}|\d+|true|false", word):
+            return word
+        owner, *fields = ("" if word == "." else word).split(".")
+        start = next((scope[owner] for scope in reversed(self._scopes) if owner in scope), None)
+        if start is None or not _FIELDS.issuperset(fields):
+            raise UnsupportedTemplateError(f"`{word[:40]}`")
+        return ".".join([start, *map(str.lower, fields)])
