@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 import threading
+import unicodedata
 import weakref
 from array import array
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from scheduler.backends.llama.defaults import own_sampling, suppressed_tokens
 from scheduler.backends.llama.framing import around_pair, around_text
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.memo import TokenMemo
-from scheduler.backends.llama.opening import open_model
+from scheduler.backends.llama.opening import metadata, open_model
 from scheduler.backends.llama.stack import with_stack
 from scheduler.backends.llama.tensors import purpose_of
 from scheduler.backends.llama.wordpiece import WordPiece, is_wordpiece
@@ -40,6 +41,8 @@ _CHATML = (
 # Many vocabularies split words with std::regex, which recurses for each character of a word.
 _STACK_PER_CHAR = 2048
 _PART_CHARS = 1024
+# These normalize text to NFC in `transformers`, but not in llama.cpp.
+_NFC_TOKENIZERS = ("modern-bert", "qwen2")
 # llguidance recurses along a chain of references, as long as a schema of 64 KiB can make it.
 _GRAMMAR_STACK = 256 << 20
 
@@ -66,6 +69,10 @@ class LlamaCodec:
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         self._wordpiece = WordPiece(model) if is_wordpiece(model) else None
+        self.purpose = purpose_of(path, model, pooling)
+        self.kind, self.sees = self.purpose.kind, mmproj is not None
+        is_nfc = metadata(model, "tokenizer.ggml.pre") in _NFC_TOKENIZERS
+        self._composes_accents = is_nfc and self.kind != "generates"
         spellings: list[bytes] = []
         self.spellings: Sequence[bytes] = spellings
         controls, defined = {}, {}
@@ -102,8 +109,6 @@ class LlamaCodec:
             notice = "The Modelfile's TEMPLATE has no tools, so chats with tools use the GGUF's."
             self.card = self.card._replace(notices=(notice,))
         self.fim = fim_of(vocab, controls)
-        self.purpose = purpose_of(path, model, pooling)
-        self.kind, self.sees = self.purpose.kind, mmproj is not None
         self._path, self._model, self._mmproj = path, model, mmproj
         self._projector: Projector | None = None
         self.chat = ChatFormat(
@@ -133,6 +138,8 @@ class LlamaCodec:
         """
         if self._wordpiece:
             return self._wordpiece.encode(text.encode(errors="replace").decode())
+        if self._composes_accents:
+            text = unicodedata.normalize("NFC", text)
         cuts = [0]
         for found in self._control.finditer(text):
             if found.start() - cuts[-1] >= _PART_CHARS:

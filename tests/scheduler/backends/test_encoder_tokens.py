@@ -126,6 +126,15 @@ def test_each_family_has_its_own_separators(tmp_path, architecture, add_sep, exp
     assert b"".join(codec.spellings[id] for id in pair_tokens(codec, "q", "d")).decode() == expected
 
 
+@pytest.mark.parametrize(
+    ("tokenizer", "composes"), [("modern-bert", True), ("qwen2", True), ("roberta-bpe", False)]
+)
+def test_accents_are_composed_where_transformers_does_so(tmp_path, tokenizer, composes):
+    keys = {"tokenizer.ggml.pre": tokenizer}
+    codec = LlamaCodec(write_encoder(tmp_path / "m.gguf", "bert", keys, HEAD))
+    assert (pair_tokens(codec, "q", "e\u0301") == pair_tokens(codec, "q", "\xe9")) == composes
+
+
 def test_only_a_model_with_a_head_reranks(tmp_path):
     pooler = {"cls.weight": np.zeros((64, 64), np.float32)}
     assert LlamaCodec(write_encoder(tmp_path / "a.gguf", "bert", {}, pooler)).kind == "embeds"
