@@ -121,13 +121,16 @@ class Flight:
     def end(self, ended: ev.Ended) -> Update:
         if held := self._answer.finish():
             self._grow([held])
-        request = self.request
-        cut_short = ended.reason == "stop" and self._answer.ended_by_line_limit
+        request, reason = self.request, ended.reason
+        if reason == "stop" and self._answer.ended_by_line_limit:
+            reason = "length"
+        elif reason == "length" and self._answer.stop:  # It was in text that was still held back.
+            reason = "stop"
         return self._update(
             ended.t,
             Result(
                 ended.outcome,
-                "length" if cut_short else ended.reason,
+                reason,
                 request.prompt_tokens,
                 ended.output_tokens,
                 self.cached_tokens,

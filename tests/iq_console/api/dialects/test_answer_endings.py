@@ -152,6 +152,13 @@ def test_stop_strings_apply_to_the_text_alone(dialect):
     assert dialect("call", stop=stop)[:3] == (THOUGHT, "Writing.", [json.dumps(FILE)])
 
 
+def test_a_stop_string_just_before_the_limit_is_no_cut(dialect):
+    # The text before a call ends in whitespace, so the reader holds that until it knows more.
+    tokens = len(SCRIPTS["plain"].partition("two")[0])
+    said = dialect("plain", tokens, stop=["; "])
+    assert said.text == "one" and said.reason not in CUT
+
+
 def test_a_thought_is_hidden_or_inlined_or_cut_short_as_asked(dialect):
     text, tagged = "First.\n\nSecond.", f"<think>{THOUGHT}</think>"
     assert dialect("text", include_reasoning=False)[:2] == ("", text)
