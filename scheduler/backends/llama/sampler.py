@@ -36,6 +36,7 @@ _FEW_BIASES = 8  # so many are quicker one by one
 _WIDEST_CUT = Cut(1024, -math.log(1e-5))
 _USUAL_REPEAT_WINDOW = 256
 _FIRST_DRAW_S = 0.01  # A costly sampler is taken to need this long, until it has been timed.
+_NAN_FAILURE = "the model gave NaN. Its weights may be damaged, or overflow at this precision"
 _SIZE = CANDIDATE.itemsize
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -62,6 +63,9 @@ def sample(logits: Logits, samplers: dict[int, Sampler], drawer: Drawer) -> None
     address, stride, jobs = logits.ctypes.data, logits.strides[0], {}
     for row, sampler in samplers.items():
         sampler.compute_mask()
+        if math.isnan(logits[row, 0]):  # A NaN in any layer reaches every logit.
+            sampler.failure = _NAN_FAILURE
+            continue
         began = thread_time() if sampler.costly else 0.0
         if sampler.edits:
             sampler.edit(logits[row])

@@ -31,6 +31,8 @@ class _Body(TruncationFields):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     # These are vLLM's. A client that asks for other bytes would misread the ones that it gets.
     add_special_tokens: bool = True
+    normalize: bool = True
+    use_activation: bool = True  # It is the newer name of `normalize`.
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"
 
@@ -59,7 +61,8 @@ def create(asked: Asked) -> Parsed:
     if not all(isinstance(text, str) for text in texts):
         raise invalid("input", _NO_TOKENS)
     listing = asked.service.catalog.find(body.model, "embeds")
-    form = VectorForm(body.dimensions, packed=body.encoding_format == "base64").check(listing)
+    unit = body.normalize and body.use_activation
+    form = VectorForm(body.dimensions, unit, body.encoding_format == "base64").check(listing)
     truncation = body.truncation(listing)
     wanted = to_embed(texts, listing, asked.caller, "input", truncation, body.add_special_tokens)
     return Parsed(wanted, partial(Vectors, form.of, _answer))

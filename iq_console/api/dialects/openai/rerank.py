@@ -30,6 +30,7 @@ class _Body(TruncationFields):
     max_tokens_per_query: Annotated[int, Meta(ge=0)] = 0
     max_tokens_per_doc: Annotated[int, Meta(ge=0)] = 0
     raw_scores: bool = False
+    use_activation: bool = True  # False is vLLM's way to ask for `raw_scores`.
     rank_fields: list[Literal["text"]] = []  # No other field of a document is read.
     return_documents: bool = False
     return_text: bool = False
@@ -46,7 +47,8 @@ def create(asked: Asked) -> Parsed:
 
     def answer(logits: list[float], generation: Generation) -> Json | list[Json]:
         best = sorted(range(len(logits)), key=lambda n: -logits[n])[: body.top_n or None]
-        scores = logits if body.raw_scores else np.exp(-np.logaddexp(0, -np.array(logits))).tolist()
+        is_raw = body.raw_scores or not body.use_activation
+        scores = logits if is_raw else np.exp(-np.logaddexp(0, -np.array(logits))).tolist()
         if body.texts:
             return [
                 {"index": n, "score": scores[n]} | ({"text": texts[n]} if body.return_text else {})

@@ -41,6 +41,13 @@ def write_qwen_reranker(path):
     return write_gguf(path, "qwen3", shape.keys | keys, tensors, architectures.VOCABULARY)
 
 
+def write_chat_model_with_nan_for_z(path):
+    shape = LlamaShape(1, 64, 2, 2, 64, len(architectures.VOCABULARY), 256)
+    tensors = {name: np.ones(size, np.float32) for name, size in shape.tensors.items()}
+    tensors["token_embd.weight"][3 + ord("z")] = np.nan
+    return write_gguf(path, "llama", shape.keys, tensors, architectures.VOCABULARY)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoders")
@@ -49,13 +56,15 @@ def folder(tmp_path_factory):
     (overflowing := random_bert(reranks=True)).classifier.bias[:] = np.inf
     write_bert(overflowing, folder / "infinite.gguf")
     write_qwen_reranker(folder / "qwen.gguf")
+    write_chat_model_with_nan_for_z(folder / "chat.gguf")
     architectures.write_random(folder / "causal.gguf", architectures.full(layers=1))
     return folder
 
 
 @pytest.fixture(scope="module")
 def box(folder):
-    entries = [f'[models.{n}]\nsource = "{n}.gguf"' for n in ("embed", "rank", "infinite", "qwen")]
+    names = ("embed", "rank", "infinite", "qwen", "chat")
+    entries = [f'[models.{name}]\nsource = "{name}.gguf"' for name in names]
     entries += [
         f'[models.{file}-{pooling}]\nsource = "{file}.gguf"\npooling = "{pooling}"'
         for file, pooling in (("embed", "cls"), ("embed", "last"), ("causal", "mean"))
@@ -110,6 +119,24 @@ def test_a_reranker_with_two_labels_gives_the_odds_of_yes(box):
 def test_an_output_that_is_not_finite_is_an_error(box, path, body):
     reply = http(box, "POST", path, json=body)
     assert reply.status_code == 500 and "gave NaN or infinity for item 0" in reply.text
+
+
+def test_an_answer_is_not_sampled_from_nan(box):
+    assert http(box, "POST", "/completion", json={"prompt": "a", "max_tokens": 2}).is_success
+    for fields in ({"temperature": 0}, {"mirostat": 2}, {"n_probs": 2, "grammar": 'root ::= "a"'}):
+        reply = http(box, "POST", "/completion", json={"prompt": "z", **fields})
+        assert reply.status_code == 500 and "gave NaN" in reply.text
+
+
+def test_vllms_fields_for_raw_outputs_are_obeyed(box):
+    def post(path, **body):
+        return http(box, "POST", path, json=body).json()
+
+    raw = post("/api/embeddings", prompt="a")["embedding"]
+    for name in ("normalize", "use_activation"):
+        assert post("/v1/embeddings", input="a", **{name: False})["data"][0]["embedding"] == raw
+    [result] = post("/rerank", model="qwen", query="a", texts=["b"], use_activation=False)
+    assert result["score"] == pytest.approx(QWEN_LOGIT, abs=0.01)
 
 
 def test_one_requests_nan_does_not_reach_another_in_its_batch(folder):
