@@ -91,6 +91,7 @@ class Knobs(Struct, kw_only=True):
     xtc_probability: Modest | None = None
     xtc_threshold: Modest | None = None
     mirostat: Annotated[int, Meta(ge=0, le=2)] | bool | None = None
+    mirostat_mode: Annotated[int, Meta(ge=0, le=2)] | None = None  # llama-cpp-python's name
     mirostat_tau: Modest | None = None
     mirostat_eta: Modest | None = None
     dry_multiplier: Modest = 0.0
@@ -127,6 +128,7 @@ class Knobs(Struct, kw_only=True):
         self.stop = self.stop_sequences or self.stop
         self.min_tokens = self.min_tokens or self.min_new_tokens
         self.seed = self.sampling_seed if self.seed is None else self.seed
+        self.mirostat = self.mirostat_mode if self.mirostat is None else self.mirostat
         if self.repeat_penalty is None and self.repetition_penalty not in (None, 1):
             # vLLM's looks at the whole prompt and answer, and llama.cpp's at a short window.
             self.repeat_last_n = -1 if self.repeat_last_n is None else self.repeat_last_n

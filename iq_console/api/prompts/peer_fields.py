@@ -53,3 +53,6 @@ UNSUPPORTED = {
     "chat_template": Refusal("the operator sets the template. Use `chat_template_kwargs`."),
     "documents": Refusal("put them in a message, or in `chat_template_kwargs`."),
 }
+UNSUPPORTED_WITH_RAW_PROMPT = {
+    "response_format": Refusal("use `json_schema`, or /v1/chat/completions.", ({"type": "text"},))
+}

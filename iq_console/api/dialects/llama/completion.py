@@ -19,6 +19,7 @@ from iq_console.api.errors import ApiError, unsupported
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.large_json import raw_json
 from iq_console.api.prompts.knobs import Knobs
+from iq_console.api.prompts.peer_fields import UNSUPPORTED_WITH_RAW_PROMPT
 from iq_console.api.prompts.raw import (
     Hole,
     Mixed,
@@ -43,6 +44,8 @@ _SETTINGS = (
 
 
 class _Body(Knobs, kw_only=True):
+    refusals = Knobs.refusals | UNSUPPORTED_WITH_RAW_PROMPT
+
     temperature: Annotated[float, Meta(le=100)] | None = None
     n_probs: Annotated[int, Meta(ge=0, le=100)] = 0
     logprobs: Annotated[int, Meta(ge=0, le=100)] | bool = 0  # It is another name for `n_probs`.

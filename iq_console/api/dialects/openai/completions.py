@@ -13,12 +13,13 @@ from iq_console.api.errors import invalid, unsupported
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.large_json import raw_json
 from iq_console.api.prompts.knobs import TopLogprobs
+from iq_console.api.prompts.peer_fields import UNSUPPORTED_WITH_RAW_PROMPT
 from iq_console.api.prompts.raw import Hole, infill, raw_prompts, raw_wanted
-
-_REFUSED = {"response_format": "use `json_schema`, or /v1/chat/completions."}
 
 
 class _Body(ChoicesBody, kw_only=True):
+    refusals = ChoicesBody.refusals | UNSUPPORTED_WITH_RAW_PROMPT
+
     prompt: TextsOrTokens
     suffix: str = ""
     logprobs: TopLogprobs | None = None
@@ -27,7 +28,7 @@ class _Body(ChoicesBody, kw_only=True):
 
 
 def create(asked: Asked) -> Parsed:
-    body = decode(asked.body, _Body, _REFUSED)
+    body = decode(asked.body, _Body)
     body.json_schema = body.json_schema or None
     body.logprobs = body.n_probs or body.logprobs
     listing = asked.service.catalog.find(body.model, able=lambda one: one.fim or not body.suffix)

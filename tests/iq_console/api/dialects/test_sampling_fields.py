@@ -99,6 +99,18 @@ def test_sglangs_names_are_obeyed(tiny):
     assert tokens(tiny, temperature=2, sampling_seed=5) == tokens(tiny, temperature=2, seed=5)
 
 
+def test_llama_cpp_pythons_name_for_mirostat_is_obeyed(tiny):
+    fields = {"temperature": 2, "seed": 5, "mirostat_tau": 1}
+    obeyed = tokens(tiny, mirostat_mode=2, **fields)
+    assert obeyed == tokens(tiny, mirostat=2, **fields) != tokens(tiny, **fields)
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions"])
+def test_a_raw_prompt_refuses_a_response_format(tiny, path):
+    assert "`response_format`" in post(tiny, path, response_format={"type": "json_object"}).text
+    assert post(tiny, path, response_format={"type": "text"}).is_success
+
+
 def test_a_salt_keeps_a_prompt_from_the_cache_of_other_salts(tiny):
     replies = [
         post(tiny, "/completion", prompt="salt " * 30, cache_salt=salt).json() for salt in "aba"
