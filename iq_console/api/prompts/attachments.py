@@ -23,6 +23,7 @@ from scheduler.serving.catalog import Listing
 _TAG = f"attachment{secrets.token_hex(8)}"  # No client learns it, so no text can pass for one.
 _PLACEHOLDER = re.compile(rf"{_TAG}(\d+);(\n?)")
 _ADDRESS = re.compile(r"(?!data:)[a-z]+:", re.IGNORECASE)
+_ATTACHMENT_TYPE = re.compile(r"image|screenshot|audio|video|file|document|resource|upload")
 # Leaving an image out changes the prompt from there on, which the cache then has to compute again.
 _IMAGES_DROPPED_AT_ONCE = MAX_IMAGES // 2
 
@@ -38,6 +39,11 @@ class _Image(NamedTuple):
 class _File(NamedTuple):
     kind: str  # The type of its part or block.
     name: str
+
+
+def is_attachment(part_type: str) -> bool:
+    """Whether a content part holds media or a file, in any provider's or MCP's spelling."""
+    return bool(_ATTACHMENT_TYPE.search(part_type))
 
 
 def _newest(messages: Sequence[Message]) -> Message | None:

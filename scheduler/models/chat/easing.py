@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -23,8 +25,12 @@ _BEYOND_A_GRAMMAR = (
     *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
 )
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_LARGEST_BOUND = 1e18  # Generators write a type's whole range, which is beyond a grammar.
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+# Generators write a type's whole range, which is beyond a grammar.
+_SMALLEST_BOUND, _LARGEST_BOUND, _LARGEST_COUNT, _MULTIPLE_DIGITS = 1e-30, 1e18, 1 << 31, 9
+_DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]*)?")
 _MOST_INLINED = 500
+_MOST_COPIED_CHARS = 128 << 10
 _SHOWN = ("type", "description", "title", "default", "nullable", "required")
 
 
@@ -41,7 +47,8 @@ def _each_inside(schema: Schema, change: Callable[[Any], Any]) -> Schema:
 
 
 def normalized(schema: Any) -> Any:
-    """Undo what some encoders do: PHP writes an empty object as [], and Go an unset key as null."""
+    """Undo what some encoders do: PHP writes an empty object as [], Lua an empty list as {}, Go
+    an unset key as null, and others every number with a point."""
     if not isinstance(schema, dict):
         return {} if schema == [] else schema
     present: Schema = {
@@ -49,6 +56,11 @@ def normalized(schema: Any) -> Any:
         for word, value in schema.items()
         if value is not None or word in ("const", "default")
     }
+    if present.get("required") == {}:
+        present["required"] = []
+    for word in _COUNTS:
+        if isinstance(count := present.get(word), float) and count.is_integer():
+            present[word] = int(count)
     return _each_inside(present, normalized)
 
 
@@ -77,11 +89,55 @@ def is_regular(pattern: str) -> bool:
     return not LLMatcher.validate_grammar(string_grammar("pattern", pattern))
 
 
-def for_grammar(schema: Any, strict: bool) -> Any:
+def _is_beyond_a_grammar(word: str, value: Any) -> bool:
+    if word == "pattern":
+        return not is_regular(str(value))
+    if not isinstance(value, int | float):
+        return word in _BEYOND_A_GRAMMAR
+    if word in _BOUNDS:
+        return value != 0 and not _SMALLEST_BOUND <= abs(value) <= _LARGEST_BOUND
+    if word == "multipleOf":
+        return len(f"{Decimal(str(+value)):f}".lstrip("0").replace(".", "")) > _MULTIPLE_DIGITS
+    return word in _BEYOND_A_GRAMMAR or (word in _COUNTS and value > _LARGEST_COUNT)
+
+
+def _with_definitions(root: Schema) -> Schema:
+    """Copy into `$defs` whatever is referred to elsewhere, where easing might move or miss it."""
+    schemas, names = Schemas(root), dict[str, str]()
+    targets: list[tuple[str, Any]] = []
+    chars = 0
+
+    def redirected(node: Any) -> Any:
+        nonlocal chars
+        if not isinstance(node, dict):
+            return node
+        out, reference = _each_inside(node, redirected), str(node.get("$ref", ""))
+        if not reference.startswith("#/") or _DEFINITION.fullmatch(reference):
+            return out
+        is_new = reference not in names and chars < _MOST_COPIED_CHARS
+        if is_new and isinstance(target := schemas.target(reference), dict):
+            names[reference] = f"inferqueue-{len(names)}"
+            targets.append((names[reference], target))
+            chars += len(json.dumps(target))
+        return out | {"$ref": f"#/$defs/{names[reference]}"} if reference in names else out
+
+    out: Schema = redirected(root)
+    # The list grows as it is read, since a target may have references of its own.
+    if copies := {name: redirected(target) for name, target in targets}:
+        out["$defs"] = copies | (out["$defs"] if isinstance(out.get("$defs"), dict) else {})
+    return out
+
+
+def for_grammar(schema: Schema, strict: bool) -> Schema:
     """Without what constrains nothing; and unless `strict`, without what no grammar can hold."""
+    eased: Schema = _eased(_with_definitions(schema), strict)
+    return eased
+
+
+def _eased(schema: Any, strict: bool) -> Any:
     if not isinstance(schema, dict):
         return schema
-    out = _each_inside(schema, lambda inner: for_grammar(inner, strict))
+    out = _each_inside(schema, lambda inner: _eased(inner, strict))
     if out.get("format") not in (*_FORMATS, "uri"):
         out.pop("format", None)
     if out.get("propertyNames") == {"type": "string"}:
@@ -92,14 +148,9 @@ def for_grammar(schema: Any, strict: bool) -> Any:
         return out
     if "patternProperties" in out:
         out.pop("additionalProperties", None)
-    if "pattern" in out and not is_regular(str(out["pattern"])):
-        del out["pattern"]
-    for word in _BOUNDS:
-        if isinstance(out.get(word), int | float) and abs(out[word]) > _LARGEST_BOUND:
-            del out[word]
     if "oneOf" in out:
         out.setdefault("anyOf", out.pop("oneOf"))
-    return {word: value for word, value in out.items() if word not in _BEYOND_A_GRAMMAR}
+    return {word: value for word, value in out.items() if not _is_beyond_a_grammar(word, value)}
 
 
 def for_notation(schema: Schema, levels: int) -> Schema:

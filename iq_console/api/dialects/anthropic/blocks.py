@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, JsonObject, convert, decode
 from iq_console.api.dialect import Json
 from iq_console.api.errors import invalid, unsupported
-from iq_console.api.prompts.attachments import Attachments
+from iq_console.api.prompts.attachments import Attachments, is_attachment
 from iq_console.api.prompts.chat import Chat, Function, Names, past_call
 from iq_console.api.prompts.knobs import Knobs
 from iq_console.api.prompts.thinking import thought_text
@@ -28,7 +28,7 @@ _REFUSED = {
 
 class _Block(Struct):
     type: str
-    text: str = ""
+    text: str | None = None
     thinking: Any = None
     id: str = ""
     name: str = ""
@@ -103,7 +103,7 @@ def _blocks(content: Any) -> Sequence[_Block]:
 def _text(block: _Block, attachments: Attachments) -> str:
     source = block.source if isinstance(block.source, dict) else {}
     if block.type == "text":
-        return block.text
+        return block.text or ""
     if block.type == "image" and source.get("type") != "file":
         return attachments.add_image(source.get("data") or source.get("url"))
     if block.type == "tool_reference":
@@ -115,7 +115,7 @@ def _text(block: _Block, attachments: Attachments) -> str:
             block.title or "", _all_text(source.get("data") or source.get("content"), attachments)
         )
     of_a_hosted_tool = block.type.endswith(("_tool_use", "_tool_result"))
-    if block.type in ("image", "document", "container_upload") or of_a_hosted_tool:
+    if is_attachment(block.type) or of_a_hosted_tool:
         return attachments.add_file(block.type, block.title)
     raise unsupported("messages", f"a block of type {block.type[:40]!r}. Send text or images.")
 

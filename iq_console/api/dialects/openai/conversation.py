@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, JsonObject, decode
 from iq_console.api.dialects.openai.choices import ChoicesBody
 from iq_console.api.errors import ApiError, invalid, unsupported
-from iq_console.api.prompts.attachments import Attachments
+from iq_console.api.prompts.attachments import Attachments, is_attachment
 from iq_console.api.prompts.chat import Chat, Function, Names
 from iq_console.api.prompts.knobs import TopLogprobs
 from iq_console.api.prompts.thinking import thought_text
@@ -27,21 +27,24 @@ _REFUSED = {
     "function_call": "use `tool_choice`.",
     "web_search_options": "this server does not search the web.",
 }
-_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
-_FILES = (
-    *("file", "input_file", "document", "image", "computer_screenshot"),
-    *("audio", "input_audio", "audio_url", "video", "input_video", "video_url"),
+_THOUGHTS = (
+    *("thinking", "redacted_thinking", "think"),
+    *("reasoning", "reasoning_text", "reasoning_content"),
 )
 
 
 class ContentPart(Struct):
     type: str
-    text: str = ""
-    refusal: str = ""
+    text: str | None = None
+    refusal: str | None = None
     image_url: Any = None
-    thinking: Any = None
     file: Any = None
     filename: Any = None
+    # A thought stands under the name of its type, or else in `text`.
+    thinking: Any = None
+    think: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
 
 
 class _FunctionCall(Struct):
@@ -137,12 +140,12 @@ def _text(part: ContentPart, param: str, attachments: Attachments) -> str:
         if given is None:  # It names an uploaded file.
             return attachments.add_file(part.type)
         return attachments.add_image(given.get("url") if isinstance(given, dict) else given)
-    if part.type in _FILES:
+    if is_attachment(part.type):
         name = part.file.get("filename") if isinstance(part.file, dict) else part.filename
         return attachments.add_file(part.type, name)
     if part.type not in ("text", "input_text", "output_text", "refusal"):
         raise unsupported(param, f"a content part of type {part.type[:40]!r}. Send text or images.")
-    return part.text or part.refusal
+    return part.text or part.refusal or ""
 
 
 def text_of(
@@ -158,7 +161,8 @@ def text_of(
 def thought_of(content: str | Sequence[ContentPart] | None) -> str:
     """The thoughts among a past answer's parts, as Anthropic's and Mistral's clients keep them."""
     parts = content if isinstance(content, list) else ()
-    return joined(*(thought_text(p.thinking or p.text) for p in parts if p.type in _THOUGHTS))
+    thoughts = (getattr(p, p.type, None) or p.text for p in parts if p.type in _THOUGHTS)
+    return joined(*map(thought_text, thoughts))
 
 
 def said(role: str, text: str) -> dict[str, Any]:
@@ -202,7 +206,7 @@ def _predicted(prediction: _Prediction | None) -> str:
         return content
     if any(part.type != "text" for part in content):
         raise unsupported("prediction", "a content part that is not text.")
-    return "".join(part.text for part in content)
+    return "".join(part.text or "" for part in content)
 
 
 def read_chat(raw: bytearray) -> tuple[ChatBody, Chat]:

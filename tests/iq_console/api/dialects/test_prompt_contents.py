@@ -106,6 +106,10 @@ def test_a_schema_that_the_grammar_conveys_leaves_the_prompt_alone(prompt_of):
         ("pattern", {"type": "string", "pattern": "^(?!-)"}),
         ("pattern", {"type": "string", "pattern": r"(?<n>a)\k<n>"}),
         ("maximum", {"type": "number", "maximum": 1.7e308}),
+        ("minimum", {"type": "number", "minimum": 5e-324}),
+        ("multipleOf", {"type": "number", "multipleOf": 1 / 3}),
+        ("maxLength", {"type": "string", "maxLength": 2**53 - 1}),
+        ("uniqueItems", {"$ref": "#/components/a", "components": {"a": {"uniqueItems": True}}}),
     ],
 )
 def test_only_a_strict_schema_is_refused_for_what_no_grammar_holds(prompt_of, keyword, schema):
@@ -117,9 +121,19 @@ def test_only_a_strict_schema_is_refused_for_what_no_grammar_holds(prompt_of, ke
         assert prompt_of(path, body).startswith("400"), path
 
 
+def test_a_reference_may_point_into_a_part_that_is_relaxed(scripted):
+    properties = {"a": {"oneOf": [{"const": 1}]}, "b": {"$ref": "#/properties/a/oneOf/0"}}
+    properties["c"] = {"type": "array", "items": {"$ref": "#/properties/c"}, "maxItems": 0.0}
+    schema = {"type": "object", "properties": properties, "required": [*properties]}
+    body = with_schema(schema | {"additionalProperties": False})[0][1]
+    reply = http(scripted, "POST", CHAT, json=body | {"reasoning_effort": "none"}).json()
+    assert json.loads(reply["choices"][0]["message"]["content"]) == {"a": 1, "b": 1, "c": []}
+
+
 def test_phps_empty_objects_are_read(prompt_of, scripted):
     inner = {"type": "object", "properties": [], "required": [], "additionalProperties": False}
     schema = inner | {"properties": {"a": inner}, "required": ["a"], "$defs": [], "enum": None}
+    schema["properties"] |= {"lua": {"type": "object", "required": {}}}
     for path, body in with_schema(schema, strict=True):
         assert prompt_of(path, body).startswith("<s>"), path
     body = with_schema(schema)[0][1] | {"reasoning_effort": "none"}
@@ -158,6 +172,28 @@ def test_past_thinking_parts_are_thoughts(prompt_of, thinking):
         assert "assistant\nIt is<" in prompt_of(path, {"messages": later, "input": later}), path
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "Hm, so.", "text": None},
+        {"type": "think", "think": "Hm, so."},
+        {"type": "reasoning", "reasoning": "Hm, so."},
+        {"type": "reasoning_text", "text": "Hm, so."},
+        {"type": "reasoning_content", "reasoning_content": {"text": "Hm, so."}},
+    ],
+)
+def test_other_clients_past_thoughts_are_read_too(prompt_of, part):
+    parts = [part, {"type": "text", "text": "It is", "refusal": None}]
+    prompt = prompt_of(CHAT, {"messages": [*user("Hi"), {"role": "assistant", "content": parts}]})
+    assert prompt.endswith("<think>Hm, so.</think>\n\nIt is")
+
+
+def test_an_image_that_another_server_made_ends_no_conversation(prompt_of):
+    made = {"type": "image_generation_call", "id": "i", "result": PIXELS}
+    prompt = prompt_of("/v1/responses", {"input": [*user("Draw"), made, *user("Well?")]})
+    assert "(image_generation_call) was left out" in prompt
+
+
 def conversation(path, attachment, place, copies=1):
     """With the attachment in the newest message, in an older one, or in a tool's result."""
     text = {"type": "input_text" if path == "/v1/responses" else "text", "text": "See"}
@@ -190,6 +226,9 @@ def conversation(path, attachment, place, copies=1):
         (CHAT, {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/a"}}, "An image"),
         (CHAT, {"type": "file", "file": {"filename": "a.pdf", "file_data": PIXELS}}, "a.pdf"),
         (CHAT, {"type": "input_audio", "input_audio": {"data": PIXELS}}, "input_audio"),
+        (CHAT, {"type": "document_url", "document_url": "a.pdf", "text": None}, "document_url"),
+        ("/v1/messages", {"type": "audio", "data": PIXELS, "text": None}, "audio"),
+        ("/v1/messages", {"type": "resource", "resource": {"blob": PIXELS}}, "resource"),
         ("/v1/responses", {"type": "input_image", "image_url": URL}, "An image"),
         ("/v1/responses", {"type": "input_image", "file_id": "f"}, "input_image"),
         ("/v1/responses", {"type": "input_file", "filename": "a.pdf"}, "a.pdf"),

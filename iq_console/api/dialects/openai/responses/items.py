@@ -115,11 +115,13 @@ def messages_of(
             found = ", ".join(tool.name for tool in Toolbox(item.tools).functions)
             messages.append(said("tool", f"These tools can now be called: {found or 'none'}."))
             messages[-1]["tool_call_id"] = item.call_id
+        elif item.type == "image_generation_call":
+            messages.append(said("assistant", attachments.add_file(item.type)))
         elif item.type not in ("reasoning", "additional_tools", "web_search_call"):
             raise unsupported("input", f"an item of type {item.type[:40]!r}.")
         elif item.type == "reasoning" and (thought := item.content or item.summary):
             parts = [thought] if isinstance(thought, str) else thought
-            text = "\n".join(part if isinstance(part, str) else part.text for part in parts)
+            text = "\n".join(part if isinstance(part, str) else part.text or "" for part in parts)
             assistant()["reasoning_content"] = assistant().get("reasoning_content", "") + text
     # A thought that led to nothing, as when the cap cut it short, is no turn.
     messages = [m for m in messages if "content" in m or "tool_calls" in m]
