@@ -30,6 +30,7 @@ _ALIASES_RULE = f'a list of up to 64 names, such as ["gpt-4o", "*"], of {_NAME_R
 _TENANT_RULE = "a name of up to 64 characters in quotes, with no slash"
 _HASH_RULE = "the 64 characters that `iq-console key` wrote there, in quotes"
 _Path = Annotated[str, Meta(pattern=r"^[^\x00]{1,4096}\Z", description="a path or name in quotes")]
+_FLAGS_OF_ALL_MODELS = ("gpu_layers", "threads", "kv_type", "speculation", "host_memory")
 ClassName = Literal["interactive", "default", "batch"]
 Limit = Annotated[int, Meta(ge=1, le=10**12)]
 
@@ -42,6 +43,8 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
     concurrency: Limit | None = None
+    # It uses up each limit together with those of its tenant's keys that have the same value.
+    shares_limits: bool = False
     trust_user_headers: bool = False
     crowd: Annotated[float, Meta(ge=1, le=1e6)] = DEFAULT_CROWD
     metrics: bool = False  # It reads /metrics and nothing else, and no other key does.
@@ -139,6 +142,7 @@ def _problems(table: dict[str, Any]) -> Iterator[str | None]:
     homes = dict.fromkeys(ModelEntry.__struct_fields__, "under a [models.NAME] heading")
     homes |= dict.fromkeys(Key.__struct_encode_fields__, "under a [[keys]] heading")
     homes |= dict.fromkeys(("version", "share_cache"), "to the top, above the first heading")
+    homes |= dict.fromkeys(_FLAGS_OF_ALL_MODELS, "under [server], where it holds for all models")
     keys = table.get("keys", [])
     if not (isinstance(keys, list) and all(isinstance(key, dict) for key in keys)):
         yield "each key needs the heading [[keys]], in double brackets. `iq-console key` adds one."

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
 
 from iq_console.api.config import Key
 from iq_console.api.errors import ApiError, retry_after
@@ -45,8 +48,8 @@ class Allowance:
         self.reserved = 0  # tokens that answers in flight may yet use
         self.mean_answer = 0.0  # lately
         self._buckets: dict[str, _Bucket] = {}
-        self._same_concurrency: Sequence[Allowance] = ()  # The other keys that share that limit.
-        self._same_tokens: Sequence[Allowance] = ()
+        self._same_concurrency: Sequence[Allowance] = [self]  # The keys that share that limit.
+        self._same_tokens: Sequence[Allowance] = [self]
         self._refusals = _Bucket(_REFUSALS_A_MINUTE)
         self.follow(key)
 
@@ -59,25 +62,24 @@ class Allowance:
         self._buckets = {name: _Bucket(limit) for name, limit in limits.items() if limit}
         for name in old.keys() & self._buckets.keys():
             if old[name].limit == self._buckets[name].limit:
-                self._buckets[name] = old[name]
+                self._buckets[name] = copy.copy(old[name])  # It may no longer be shared.
             else:
                 used = old[name].limit - old[name].level()
                 self.charge(name, min(used, self._buckets[name].limit))
 
     @staticmethod
     def share(allowances: Sequence[Allowance]) -> None:
-        """Make a limit that several of one tenant's keys have alike into one limit for them all."""
-        buckets = [item for one in allowances for item in one._buckets.items()]
-        buckets.sort(key=lambda item: item[1].level(), reverse=True)
-        emptiest = {(name, bucket.limit): bucket for name, bucket in buckets}
-        for one in allowances:
-            one._buckets = {name: emptiest[name, own.limit] for name, own in one._buckets.items()}
-            one._same_concurrency = one._agreeing("concurrency", allowances)
-            one._same_tokens = one._agreeing("tokens_per_minute", allowances)
-
-    def _agreeing(self, limit: str, allowances: Sequence[Allowance]) -> list[Allowance]:
-        own = getattr(self.key, limit)
-        return [one for one in allowances if one is not self and getattr(one.key, limit) == own]
+        """Join the limits that several of one tenant's keys use up together."""
+        for name in ("requests", "tokens"):
+            for group in _sharing(allowances, f"{name}_per_minute"):
+                emptiest = min((one._buckets[name] for one in group), key=_Bucket.level)
+                for one in group:
+                    one._buckets[name] = emptiest
+                    if name == "tokens":
+                        one._same_tokens = group
+        for group in _sharing(allowances, "concurrency"):
+            for one in group:
+                one._same_concurrency = group
 
     @property
     def usual_answer(self) -> int:
@@ -109,12 +111,12 @@ class Allowance:
 
     def check_answers(self, more: int) -> None:
         most = self.key.concurrency if self.key else None
-        if most and sum(a.tenants.total() for a in (self, *self._same_concurrency)) + more > most:
+        if most and sum(a.tenants.total() for a in self._same_concurrency) + more > most:
             raise self.over(f"{most} answers at once", 1)
 
     def has_tokens_beside_reserved(self, amount: int) -> bool:
         bucket = self._buckets.get("tokens")
-        reserved = sum(one.reserved for one in (self, *self._same_tokens))
+        reserved = sum(one.reserved for one in self._same_tokens)
         return not bucket or not reserved or bucket.level() - reserved >= amount
 
     def charge(self, name: str, amount: float) -> None:
@@ -135,6 +137,20 @@ class Allowance:
         headers = self.headers() | retry_after(wait_s)
         message = f"This key may use {limit}. Try again in {headers['retry-after']} s."
         return ApiError(429, message, "rate_limit_exceeded", headers=headers)
+
+
+def _sharing(allowances: Sequence[Allowance], limit: str) -> Iterable[list[Allowance]]:
+    """Groups one tenant's keys that have this limit, by which of them use it up together.
+
+    Keys that differ in any setting have a limit each, unless one of them has `shares_limits`.
+    """
+    keys = {one: one.key for one in allowances if one.key and getattr(one.key, limit)}
+    shared = {getattr(key, limit) for key in keys.values() if key.shares_limits}
+    groups: defaultdict[int | Key, list[Allowance]] = defaultdict(list)
+    for one, key in keys.items():
+        value = getattr(key, limit)
+        groups[value if value in shared else replace(key, sha256="")].append(one)
+    return groups.values()
 
 
 class Permit:

@@ -80,7 +80,7 @@ def key(
     if len(own) > 1 and not metrics:
         tell(
             f"It takes over {tenant}'s limits and settings, but for those given here. "
-            "Keys that have the same limit use it up together."
+            "It uses up each limit together with the keys that have the same one."
         )
     print(secret)
 

@@ -57,7 +57,7 @@ def _inherited(config: Config, tenant: str, given: Mapping[str, object]) -> dict
     settings = msgspec.to_builtins(keys[-1])
     for name in LIMITS:
         if limits := [limit for key in keys if (limit := getattr(key, name))]:
-            settings[name] = min(limits)
+            settings |= {name: min(limits), "shares_limits": True}
     return {name: v for name, v in settings.items() if name not in ("tenant", "sha256", *given)}
 
 

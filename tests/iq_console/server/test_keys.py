@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, http, live, raw_request, until
 
-from iq_console.api.config import load_config
+from iq_console.api.config import digest, load_config
 
 
 @pytest.fixture
@@ -53,6 +53,19 @@ def test_keys_share_a_limit_that_they_have_alike_and_no_other(config, servers):
     with raw_request(server, LONG, at_once[0]):
         until(lambda: live(server))
         assert status(at_once[1]) == 429
+
+
+def test_keys_that_were_written_with_different_settings_keep_a_limit_each(config, servers):
+    def entry(secret, more=""):
+        tenant = f'tenant = "{secret[0]}"'
+        return f'[[keys]]\n{tenant}\nsha256 = "{digest(secret)}"\nrequests_per_minute = 1\n{more}\n'
+
+    differing = entry("a1") + entry("a2", 'class = "batch"') + entry("a3", "concurrency = 3")
+    config.write_text(differing + entry("b1") + entry("b2"))
+    server = servers(config=load_config(config))
+    secrets = ("a1", "a2", "a3", "a3", "b1", "b2")
+    statuses = [http(server, "POST", CHAT, secret, json=SHORT).status_code for secret in secrets]
+    assert statuses == [200, 200, 200, 429, 200, 429]
 
 
 def test_revoking_a_key_ends_its_requests_alone_and_says_how_many(config, servers, tmp_path):
