@@ -16,6 +16,14 @@ _ASSIGNMENT = re.compile(r"([\w-]+)\s*([=:]?)\s*(.*)")
 _MODEL_HEADER = re.compile(r"\[models\.([^\"'\]]+)\]")
 _BLANKS = " \t"
 _CURLY_QUOTES = "“”„‘’«»"
+FLAGS_IN_GIB = ("host_memory", "keep_gib")
+_FLAGS_IN_SECONDS = ("drain", "max_queued_work", "max_stall", "queue_timeout", "think", "token_gap")
+_SECONDS_IN: dict[str, float] = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_THOUSANDS: dict[str, float] = {"k": 1e3, "m": 1e6}
+_UNITS_OF: dict[str, dict[str, float]] = {
+    "keep_days": {"d": 1, "days": 1},
+    **{name: {"k": 1024} for name in ("kv_tokens", "max_tokens", "num_predict")},
+}
 # The other servers' names for a setting.
 _SYNONYMS = dict.fromkeys(("num_ctx", "n_ctx", "ctx_size", "max_model_len"), "kv_tokens") | {
     **dict.fromkeys(("max_tokens", "n_predict"), "num_predict"),
@@ -47,15 +55,19 @@ def number_in(whole: bool, least: float | None, most: float | None) -> str:
 
 
 def how_to_type(name: str, value: object) -> str:
-    """A sentence on how a number is written, where `value` is text that may stand for one."""
+    """A sentence on how a number is written, where `value` is text that may stand for one.
+
+    It never says only to drop a unit, which would make "5m" five seconds and "60k" sixty.
+    """
     if not isinstance(value, str) or not re.match(r"\s*\d", value):
         return ""
-    if found := re.fullmatch(r"(\d{1,9}) ?([smh])", value) if name.endswith("_s") else None:
-        seconds = int(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2]]
-        return f" Type `{name} = {seconds}`."
-    if re.fullmatch(r"\d{1,12}(\.\d{1,12})?", value):
-        return f" Type `{name} = {value}`."
-    return " Type the digits alone, with no quotes or unit."
+    is_time = name.endswith("_s") or name in _FLAGS_IN_SECONDS
+    factors = {"": 1} | (_SECONDS_IN if is_time else _UNITS_OF.get(name, _THOUSANDS))
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?) ?([a-z]*)", value.lower())
+    if found and found[2] in factors:
+        return f" Type `{name} = {float(found[1]) * factors[found[2]]:.15g}`."
+    unit = "seconds" if is_time else "GiB" if name in FLAGS_IN_GIB else ""
+    return f" Type it in {unit or 'full'}, as digits with no quotes."
 
 
 def _describe(kind: inspect.Type) -> str:

@@ -25,11 +25,12 @@ def given_flags(context: Context) -> frozenset[str]:
 def _without_unit(name: str, value: object) -> object:
     """Reads a count such as "8k", or a size such as "4GB", whose GB is a GiB, as memory's is."""
     from iq_console.api.config import token_count
+    from iq_console.api.config_errors import FLAGS_IN_GIB
 
     if name in ("kv_tokens", "max_tokens"):
         return token_count(value)
     size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", str(value).lower())
-    if size and name in ("host_memory", "keep_gib"):
+    if size and name in FLAGS_IN_GIB:
         return float(size[1]) * _GIB_IN[size[2]]
     return value
 

@@ -26,7 +26,7 @@ from iq_console.server.state import StateFolder
 from scheduler.cluster.starting import serve_on_cluster
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError
-from scheduler.models.host import HostMemory, return_freed_memory
+from scheduler.models.host import HostMemory, return_freed_memory, total_bytes
 from scheduler.policies import find_policy
 from scheduler.predictors.messages import Brief
 from scheduler.serving.local import serve_locally
@@ -107,6 +107,11 @@ class Server:
                     if self._gate.keyed
                     else "anyone who can reach the server may use it. `iq-console key` makes one."
                 )
+            )
+        if not options.cluster and (options.host_memory_bytes or 0) > total_bytes():
+            tell(
+                f"Warning: --host-memory is in GiB, and this box has {total_bytes() / 2**30:.0f}, "
+                "so the cache may take all of its memory. Lower it."
             )
         exposed = options.port is not None and not is_loopback(options.host)
         if exposed and not self._gate.keyed and not options.allow_keyless:
