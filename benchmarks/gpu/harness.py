@@ -29,7 +29,7 @@ from scheduler.core.settings import MAX_SLOTS, Settings
 from scheduler.models.fit import Layout, Wishes
 from scheduler.models.host import HostMemory
 from scheduler.serving.flight import Result, Update
-from scheduler.serving.library import survey_here
+from scheduler.serving.model_opener import survey_here
 from scheduler.serving.service import Service
 from scheduler.task import Sampling, Task
 from workloads.row import Row

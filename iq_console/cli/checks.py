@@ -36,7 +36,8 @@ from scheduler.models import footprints, host, ollama, pull
 from scheduler.models.fit import POOL_STEP, Layout, Wishes
 from scheduler.models.gpu import REBUILD, unused_card_warning
 from scheduler.serving.catalog import Wish
-from scheduler.serving.library import Library, Survey, survey_here
+from scheduler.serving.library import Library
+from scheduler.serving.model_opener import Survey, survey_here
 
 if TYPE_CHECKING:
     from scheduler.backends.llama.devices import Device

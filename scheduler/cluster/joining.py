@@ -16,7 +16,7 @@ from scheduler.cluster.wire import Box, Joined, Joining, Reservation
 from scheduler.errors import InferQueueError
 from scheduler.files import explain
 from scheduler.models.host import HostMemory
-from scheduler.serving.library import Survey, survey_here
+from scheduler.serving.model_opener import Survey, survey_here
 
 _OBJECT_STORE_BYTES = 768 << 20  # a few paused answers on their way. Ray's own is 30% of memory
 _CONNECT_S, _FREED_S, _ANSWER_S = 5.0, 15.0, 120.0

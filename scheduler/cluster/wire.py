@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import MAX_REPLICAS
 from scheduler.models.host import HostMemory
-from scheduler.serving.library import Survey
+from scheduler.serving.model_opener import Survey
 
 
 class Joining(NamedTuple):

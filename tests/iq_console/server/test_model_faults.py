@@ -36,7 +36,7 @@ from scheduler.core.fitting import CostFitter
 from scheduler.errors import InferQueueError
 from scheduler.models import content
 from scheduler.models.content import ModelFiles
-from scheduler.serving import berth, fleet, library, listings, loader, model_notices
+from scheduler.serving import berth, fleet, listings, loader, model_notices, model_opener
 from scheduler.task import Task
 
 ONE_AT_A_TIME = {"threads": 1, "kv_tokens": 1024, "settings": {"max_loaded": 1}}
@@ -230,7 +230,7 @@ def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_pa
         entries := "".join(f'[models.{name}]\nsource = "{name}.gguf"\n' for name in "abc")
     )
     server = servers(model=None, config=load_config(path), config_file=path, **ONE_AT_A_TIME)
-    fetching, done, open_codec = threading.Event(), threading.Event(), library.open_codec
+    fetching, done, open_codec = threading.Event(), threading.Event(), model_opener.open_codec
 
     def download(options, template):
         fetching.set()
@@ -242,7 +242,7 @@ def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_pa
             while not done.wait(0.01):
                 file.write(b"x")
 
-    monkeypatch.setattr(library, "open_codec", download)
+    monkeypatch.setattr(model_opener, "open_codec", download)
     with ThreadPoolExecutor(1) as pool:
         try:
             path.write_text(f'{entries}[models.d]\nsource = "a.gguf"')
@@ -323,8 +323,9 @@ def test_one_limit_on_host_memory_holds_across_models_and_is_reported(servers, f
         text = http(server, "GET", "/metrics").text
         return float(re.search(rf"(?m)^inferqueue_host_cache_{name} (\S+)$", text)[1])
 
-    assert all(held()[:2]) and sum(held()) <= limit == reported("limit_bytes")
-    until(lambda: reported("bytes") == pytest.approx(sum(held()), rel=0.1))
+    assert all(held()[:2]) and sum(held()) <= limit
+    until(lambda: reported("bytes") == pytest.approx(sum(held()), rel=0.1))  # It is sampled.
+    assert reported("limit_bytes") == limit
 
 
 def test_requests_do_not_fail_while_their_models_entry_changes(servers, tmp_path, monkeypatch):
