@@ -201,7 +201,8 @@ def _running(desk: Desk, width: int, height: int) -> Picture:
         elif not board.queue():  # What waits under the cap has a reason of its own.
             picture.title += ", under the cap"
     if not (records := listed(desk, board.running())):
-        picture.lines = [Text("No job is running.", "dim")]
+        nothing = "Nothing that matches is running." if desk.filter else "No job is running."
+        picture.lines = [Text(nothing, "dim")]
         return picture
     each = max(1, min(8, height // max(len(records), min(height, board.peaks()[1]))))
     names = who_width(records, max(8, width // 5))

@@ -240,13 +240,14 @@ def test_a_persons_requests_are_not_those_of_a_name_that_holds_theirs():
     scene = Scene()
     scene.desk.view = "people"
     own = scene.add("ann", waiting=3) + scene.add("ann/zoë", waiting=1)
-    scene.add("joanna", waiting=1)
+    scene.add("joanna", running=1, waiting=1)
     scene.add("bob", waiting=1, text="Plan the annual party.")
 
     async def script(pilot):
         await shown(pilot, "joanna")
         await pilot.press("down", "enter")
         await shown(pilot, "Queue 4 of 6")
+        await shown(pilot, "Nothing that matches is running.")
 
     drive(scene.desk, script, (80, 24))
     assert [record.arrival.id for record in scene.desk.matching(scene.board.queue())] == own
