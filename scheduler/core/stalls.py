@@ -32,9 +32,11 @@ def _return_s(request: Request, floor: Floor) -> float:
 
 
 def turn_s(request: Request, floor: Floor) -> float:
-    limit_s = floor.settings.max_stall_s or 0.0
-    worth_s = PAYBACK * _return_s(request, floor)
-    return max(limit_s / TURNS, min(worth_s, limit_s / 4), _return_s(request, floor))
+    return _turn_s(_return_s(request, floor), floor.settings.max_stall_s or 0.0)
+
+
+def _turn_s(return_s: float, limit_s: float) -> float:
+    return max(limit_s / TURNS, min(PAYBACK * return_s, limit_s / 4), return_s)
 
 
 def next_due(floor: Floor) -> tuple[float, Request | None]:
@@ -47,8 +49,9 @@ def next_due(floor: Floor) -> tuple[float, Request | None]:
     # Memory may hold fewer than the slots do.
     lanes = max(1, min(floor.batch, floor.pool.capacity // max(r.tokens for r in stalled)))
     for request in stalled:
-        own_s = turn_s(request, floor)
-        latest_s = request.last_token_s + limit_s - _return_s(request, floor)
+        return_s = _return_s(request, floor)
+        own_s = _turn_s(return_s, limit_s)
+        latest_s = request.last_token_s + limit_s - return_s
         due_s = min(due_s, latest_s - own_s - ahead_s)
         ahead_s += own_s / lanes
     return due_s, stalled[0]
