@@ -81,10 +81,25 @@ class Forecaster:
             return float(np.median(self._draw_s(head, view, _step_s(view))))
         return max(_NUDGE_S, float(np.median(self._slots_free_in(view).min(axis=1))))
 
+    def drained_in_s(self, view: View) -> tuple[float, float]:
+        """The range of the time until every running request has ended."""
+        low_s, high_s = np.quantile(self._slots_free_in(view).max(axis=1), [_MISS, 1 - _MISS])
+        return low_s, high_s
+
     def places(
-        self, view: View, seats: list[Seat], most: int | None, quoted: bool, others_s: float = 0.0
+        self,
+        view: View,
+        seats: list[Seat],
+        most: int | None,
+        quoted: bool,
+        others_s: float = 0.0,
+        room_in_s: tuple[float, float] = (0.0, 0.0),
     ) -> tuple[Place, ...]:
-        """Of one model's. If that is not loaded, it may wait for `others_s` of others' work."""
+        """Of one model's.
+
+        If that is not loaded, it may wait for `others_s` of others' work, and for the range
+        `room_in_s` until another model can leave.
+        """
         policy = view.policy
         order = list(islice(view.queue.in_order(), most))
         if not order:
@@ -98,7 +113,8 @@ class Forecaster:
                 left_s = loading.since_s + loading.load_s - view.now
                 low, high = low + max(0.0, left_s / 2), high + max(0.0, left_s + loading.load_s)
             else:
-                low, high = low + seats[0].load_s, high + others_s + seats[0].load_s
+                low = low + room_in_s[0] + seats[0].load_s
+                high = high + room_in_s[1] + others_s + seats[0].load_s
         elif seats and all(seat.open_until_s < math.inf for seat in seats if seat.is_open):
             # Those that the model no longer takes wait for it to leave, and to come back.
             barred = np.array([not any(seat.is_open_to(r) for seat in seats) for r in order])

@@ -73,6 +73,19 @@ def test_a_request_that_must_wait_for_two_swaps_is_not_told_that_it_starts_at_on
     assert [low_s > 7.9 for low_s, _ in ranges(rig)] == [True, True]
 
 
+def test_the_earliest_start_includes_the_answers_that_must_end_before_a_swap():
+    models = tuple(ModelTerms(name=name, load_s=0.5) for name in "ab")
+    rig = Rig("fifo", GPU_PRIOR, models=models, max_loaded=1)
+    rig.add(500, model="a")
+    rig.step()
+    waiting = rig.add(5, model="b")
+    rig.decide()
+    told_at_s, ((low_s, high_s),) = rig.now, ranges(rig)
+    rig.finish()
+    waited_s = rig.start_of(waiting).t - told_at_s
+    assert waited_s / 2 < low_s <= waited_s <= high_s
+
+
 def test_a_range_that_has_passed_is_no_longer_told():
     place = ev.Place(1, "short", 10.0, 12.0)
     assert [place.starts_in_s(now) for now in (9.0, 11.0, 12.0)] == [(1, 3), (0, 1), None]
