@@ -57,8 +57,8 @@ def error_of(result: Result, model: str) -> ApiError:
     if result.reason == "unlisted":
         return ApiError(404, f"The operator has removed {model}.", "model_not_found", "model")
     if result.reason == "model":
-        causes = "its file has a fault or has just been replaced, or there is no room for it"
-        message = f"The model {model} cannot be loaded: {causes}. The server's log says which."
+        cause = "cannot be loaded, or its files have just been replaced"
+        message = f"The model {model} {cause}. The server's log says why."
         return ApiError(500, message, "model_failed", "model")
     headers = retry_after(result.retry_after_s) if result.retry_after_s else {}
     match result.outcome:
