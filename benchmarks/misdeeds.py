@@ -257,8 +257,8 @@ def _longest_gap(served: Served, key: str, is_over: Callable[[], bool]) -> float
 def _stall_of(misdeed: Misdeed, folder: Path) -> float:
     (model, requests), config = _STALLS[misdeed], folder / f"{misdeed.__name__}.toml"
     own, other = add_key(config, tenant="own"), add_key(config, tenant="other")
-    flags: list[object] = ["--config", config, "--slots", 20, "--threads", 1, "--kv-tokens", 24_000]
-    flags += ["--predictor", "prompt-length", "--policy", "fifo", "--speculation", "off"]
+    flags: list[object] = ["--config", config, "--threads", 1, "--kv-tokens", 24_000]
+    flags += ["--predictor", "prompt-length", "--speculation", "off"]
     if model != MODEL:
         tiny, projector = write_seeing(folder, "qwen2vl")
         flags += ["--mmproj", projector] if model == "tiny" else ["--model", f"embedder={model}"]

@@ -22,6 +22,7 @@ class Candidate(NamedTuple):
     size_s: float  # Its Gittins index: the work that it takes for each chance of finishing.
     cells: int
     streams: bool
+    leads_a_key: bool = False  # It is its key's first stream, and other keys have requests too.
 
 
 class KeyLoad(NamedTuple):
@@ -61,12 +62,13 @@ def choose_width(
 ) -> Width:
     """`order` is the head of the `in_flight` requests, in the order in which they would run.
 
-    Where all of them should run, the width also has room for the newcomers that would.
+    Where all of them should run, the width also has room for the newcomers that would. As long as
+    steps stay short enough, it is never so narrow that one key's requests stop another's stream.
     """
     rows = best_rows = context = 0
     step_s = sizes_s = gain_s = best_gain_s = 0.0
     limit_s = math.inf
-    for size_s, cells, streams in order:
+    for size_s, cells, streams, leads_a_key in order:
         wider_s = cost.decode_step_s(rows + 1, context + cells)
         if streams and limit_s == math.inf:
             limit_s = longest_step_s(cost, cells)
@@ -81,7 +83,7 @@ def choose_width(
         if rows > 1:
             # Only some of those behind it gain as much. The root did best in simulated bursts.
             gain_s += fixed_s * math.sqrt(in_flight / rows) - row_s * shorter
-        if gain_s >= best_gain_s:
+        if gain_s >= best_gain_s or leads_a_key:
             best_rows, best_gain_s = rows, gain_s
     if best_rows < rows:
         return Width(best_rows, "compute")

@@ -36,8 +36,12 @@ class Widths:
         estimates = view.estimates_of(model)
         for seat in seats:
             requests = list(_in_running_order(view, seat, waiting))
-            order = (Candidate(estimates.index_s(r), r.tokens, r.streams) for r in requests)
-            fair_s = fair_step_s(_loads(view, requests), seat.cost, view.settings.token_gap_s)
+            by_key = _by_key(requests)
+            leaders = _first_streams(by_key)
+            order = (
+                Candidate(estimates.index_s(r), r.tokens, r.streams, r in leaders) for r in requests
+            )
+            fair_s = fair_step_s(_loads(view, by_key), seat.cost, view.settings.token_gap_s)
             own = seat.running + len(queue) / count
             if (
                 width := choose_width(order, own, seat.cost, seat.terms.slots, fair_s)
@@ -45,14 +49,25 @@ class Widths:
                 yield seat, width
 
 
-def _loads(view: View, requests: list[Request]) -> list[KeyLoad]:
+def _by_key(requests: list[Request]) -> list[list[Request]]:
     by_key: dict[Account, list[Request]] = {}
     for request in requests:
         by_key.setdefault(request.account.key, []).append(request)
+    return list(by_key.values())
+
+
+def _first_streams(by_key: list[list[Request]]) -> set[Request | None]:
+    """Returns each key's best request that streams, if there are several keys."""
+    if len(by_key) < 2:
+        return set()
+    return {next((request for request in own if request.streams), None) for own in by_key}
+
+
+def _loads(view: View, by_key: list[list[Request]]) -> list[KeyLoad]:
     heads = view.queue.shares.heads
     return [
         KeyLoad(own[0].weight * heads(own[0].account), len(own), sum(r.tokens for r in own))
-        for own in by_key.values()
+        for own in by_key
     ]
 
 

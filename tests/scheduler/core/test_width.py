@@ -244,3 +244,15 @@ def test_a_prompt_is_not_kept_waiting_by_another_keys_many_better_ones():
     found = records([*flood, other], CPU_PRIOR, kv_tokens=65536, dial=0.01, **AUTO)
     (own,) = (record for record in found if record.arrival.tenant == "b")
     assert own.first_token_s - own.started_s < 2.0
+
+
+@pytest.mark.parametrize("others", [1, 16])
+def test_a_narrow_batch_does_not_stop_one_keys_stream_for_anothers_requests(others):
+    rig = Rig(cost=linear(0.0, 0.0002), kv_tokens=65536, **AUTO)
+    stream = rig.add(5000, streams=True, tenant="a")
+    for _ in range(20):
+        rig.step()
+    for _ in range(others):
+        rig.add(200, tenant="b")
+    rig.finish()
+    assert stream not in [pause.id for pause in rig.of(ev.Paused)]
