@@ -215,7 +215,7 @@ def test_nothing_is_unloaded_for_a_model_whose_file_is_gone(servers, files):
 def test_a_sole_model_that_cannot_come_back_is_unhealthy_until_it_can(servers, files):
     server = servers(models=listed(files, "a"), threads=1, kv_tokens=512)
     server.send(cmd.LoadModel("a", loaded=False))
-    until(lambda: moves(server, "a")[-1] == "unloaded")
+    until(lambda: moves(server, "a")[-1:] == ["unloaded"])
     files["a"].unlink()
     until(lambda: health(server) == (503, "failed"))
     assert ask(server, "a").status_code == 500
