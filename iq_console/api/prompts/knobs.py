@@ -78,6 +78,8 @@ class Knobs(Struct, kw_only=True):
     top_k: Reach | None = None
     min_p: Fraction | None = None
     typical_p: Modest | None = None
+    typical: Modest | None = None
+    do_sample: bool = True
     top_n_sigma: Annotated[float, Meta(ge=-1, le=100)] | None = None
     min_keep: Annotated[int, Meta(ge=0)] | None = None
     frequency_penalty: Penalty | None = None
@@ -128,6 +130,8 @@ class Knobs(Struct, kw_only=True):
         self.stop = self.stop_sequences or self.stop
         self.min_tokens = self.min_tokens or self.min_new_tokens
         self.seed = self.sampling_seed if self.seed is None else self.seed
+        self.typical_p = self.typical if self.typical_p is None else self.typical_p
+        self.temperature = self.temperature if self.do_sample else 0.0
         self.mirostat = self.mirostat_mode if self.mirostat is None else self.mirostat
         if self.repeat_penalty is None and self.repetition_penalty not in (None, 1):
             # vLLM's looks at the whole prompt and answer, and llama.cpp's at a short window.

@@ -19,6 +19,9 @@ from scheduler.models.chat.parts import Arguments, CallStart
 
 def create(asked: Asked) -> Parsed:
     body, chat = read_chat(asked.body)
+    if body.add_generation_prompt is False and not body.continue_final_message:
+        advice = "false needs `continue_final_message: true`. Or else use /v1/completions."
+        raise unsupported("add_generation_prompt", advice)
     wanted = chat_wanted(
         chat, body, listing_for(chat, body.model, asked.service.catalog), asked.caller
     )

@@ -99,6 +99,23 @@ def test_sglangs_names_are_obeyed(tiny):
     assert tokens(tiny, temperature=2, sampling_seed=5) == tokens(tiny, temperature=2, seed=5)
 
 
+def test_tgis_names_are_obeyed(tiny):
+    hot = {"temperature": 2, "seed": 5}
+    sampled = tokens(tiny, **hot)
+    assert tokens(tiny, do_sample=False, **hot) == tokens(tiny) != sampled
+    assert tokens(tiny, do_sample=True, **hot) == sampled
+    assert tokens(tiny, typical=0.2, **hot) == tokens(tiny, typical_p=0.2, **hot) != sampled
+
+
+def test_a_chat_without_a_generation_prompt_is_refused_unless_it_continues(tiny):
+    begun = {"messages": [*user("Hi"), {"role": "assistant", "content": "Wh"}]}
+    for messages in ({}, begun):
+        response = post(tiny, CHAT, add_generation_prompt=False, **messages)
+        assert response.status_code == 400 and "`add_generation_prompt`" in response.text
+    continued = post(tiny, CHAT, add_generation_prompt=False, continue_final_message=True, **begun)
+    assert continued.is_success and post(tiny, CHAT, add_generation_prompt=True).is_success
+
+
 def test_llama_cpp_pythons_name_for_mirostat_is_obeyed(tiny):
     fields = {"temperature": 2, "seed": 5, "mirostat_tau": 1}
     obeyed = tokens(tiny, mirostat_mode=2, **fields)
