@@ -11,6 +11,7 @@ from textual import events
 from textual.app import App, ComposeResult
 from textual.filter import LineFilter
 from textual.geometry import Region
+from textual.timer import Timer
 
 from iq_console.screen import actions, guide
 from iq_console.screen.analyst import Analyst
@@ -27,7 +28,7 @@ from scheduler.errors import InferQueueError
 
 _TICK_S = 1 / 3
 _CELLS_A_SECOND = 32_000  # a larger screen is repainted less often, to spare the SSH link
-_AFTER_COMMAND_S = 0.06
+_AFTER_INPUT_S = 0.06
 _ATTENTION_S, _FRUGAL_REPAINT_S = 30.0, 2.0
 _MOST_PANES = 5
 _ALIASES = {"=": "+", "ctrl+c": "q", "ctrl+q": "q"}
@@ -47,8 +48,9 @@ class Console(App[Parting]):
         self._header, self._footer, self._dialog = map(Canvas, ("header", "footer", "dialog"))
         self._panes = [Canvas() for _ in range(_MOST_PANES)]
         self._painted: tuple[object, ...] = ()
-        self._painted_at = self._touched_at = -math.inf
-        self._repaint_due = self._answer_due = False
+        self._painted_at = self._touched_at = self._ticked_at = -math.inf
+        self._ticker: Timer | None = None
+        self._repaint_due = self._tick_due = False
 
     @property
     def player(self) -> Player:
@@ -62,7 +64,7 @@ class Console(App[Parting]):
         return (self._header, self._footer, self._dialog, *self._panes)
 
     def on_mount(self) -> None:
-        self.set_interval(_TICK_S, self.tick)
+        self._ticker = self.set_interval(_TICK_S, self.tick)
         self.call_after_refresh(self.tick)
         if self.desk.live is None and self.desk.player is None:
             self.press("r")
@@ -71,7 +73,7 @@ class Console(App[Parting]):
         self.analyst.close()
 
     def tick(self) -> None:
-        desk, self._answer_due = self.desk, False
+        desk, self._tick_due, self._ticked_at = self.desk, False, time.monotonic()
         error = desk.board.error
         for source in (desk.live, desk.player):
             if source is not None:
@@ -138,6 +140,16 @@ class Console(App[Parting]):
         if not self._repaint_due:
             self._repaint_due = True
             self.call_later(self.repaint)
+        # With a long queue a tick takes tens of milliseconds. One that is nearly due runs just
+        # after this key has been shown, so that the next key is less likely to wait for it.
+        if self._ticker and self._touched_at - self._ticked_at > _TICK_S / 2:
+            self._ticker.reset()
+            self._tick_soon()
+
+    def _tick_soon(self) -> None:
+        if not self._tick_due:
+            self._tick_due = True
+            self.set_timer(_AFTER_INPUT_S, self.tick)
 
     def on_resize(self) -> None:
         self.call_later(self.repaint)
@@ -207,9 +219,7 @@ class Console(App[Parting]):
     def send(self, command: cmd.Command) -> None:
         if self.desk.live is not None and not self.desk.read_only:
             self.desk.live.link.send(command)
-            if not self._answer_due:
-                self._answer_due = True
-                self.set_timer(_AFTER_COMMAND_S, self.tick)
+            self._tick_soon()
 
     def open_help(self) -> None:
         self.dialog = Pager("Help", guide.help_lines)
