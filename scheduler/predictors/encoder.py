@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from scheduler.errors import InferQueueError
 
@@ -51,6 +50,7 @@ class Encoder:
     def embed(self, texts: Sequence[str], progress: bool = False) -> NDArray[np.float32]:
         """The mean of the last layer beside its first token, for each text."""
         import torch
+        from tqdm import tqdm
 
         tokenizer = self._tokenizer
         unique = list(dict.fromkeys(texts))

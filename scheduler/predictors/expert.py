@@ -7,7 +7,6 @@ from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_ndtr
 
 from scheduler.core.lengths import Floats, Lengths
 from scheduler.predictors.arrays import Arrays
@@ -19,6 +18,7 @@ _PRIOR_ANSWERS = 30.0
 _LEVEL_DRIFT, _GROUP_DRIFT = 2e-5, 2e-4
 _SHIFT_MEMORY, _SHIFT_ALARM = 0.08, 0.6
 _OUTLIER = 2.5
+_FURTHEST_TAIL = 35.0  # Beyond so many standard deviations, `erfc` underflows.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,8 @@ class Expert:
         z, certainty = error / math.sqrt(total), 1.0
         if censored:
             # All that is known is that it was longer: take the mean and variance of that tail.
-            mean = math.exp(-z * z / 2 - float(log_ndtr(-z))) / math.sqrt(2 * math.pi)
+            z = min(z, _FURTHEST_TAIL)
+            mean = math.sqrt(2 / math.pi) * math.exp(-z * z / 2) / math.erfc(z / math.sqrt(2))
             z, certainty = mean, min(1.0, max(0.0, mean * (mean - z)))
         step = min(3.0, max(-3.0, z)) / math.sqrt(total)
         self._weights += gain * step

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from scheduler.core.lengths import Floats
 from scheduler.errors import InferQueueError
@@ -35,6 +34,8 @@ Singles = NDArray[np.float32]
 
 def count_terms(questions: Sequence[Question]) -> Any:
     """A sparse row of hashed words and word pairs for each question."""
+    from scipy import sparse  # It would double the start of a predictor that has no head.
+
     columns: list[int] = []
     starts = [0]
     for question in questions:
