@@ -44,6 +44,7 @@ class Lengths:
         return cls([1.0, *(float(f"{p:.4g}") for p in falling[1:])])
 
     @classmethod
+    @lru_cache(1024)
     def around(cls, median: float, scale: float = 0.55) -> Lengths:
         """A log-logistic distribution: the heavy-tailed shape used where little is known."""
         return cls.from_survival(1 / (1 + np.exp((LOG_GRID - np.log(median)) / scale)))

@@ -53,18 +53,14 @@ class Account(NamedTuple):
     service_class: str
 
     @property
+    @lru_cache(8192)  # noqa: B019  An account is a small value, and the cache is bounded.
     def key(self) -> Account:
-        return _key_of(self)
+        return Account(self.tenant.partition("/")[0], self.service_class)
 
 
 def is_among(tenant: str, names: Collection[str]) -> bool:
     """Naming a key's tenant names all its people."""
     return tenant in names or tenant.partition("/")[0] in names
-
-
-@lru_cache(8192)
-def _key_of(account: Account) -> Account:
-    return Account(account.tenant.partition("/")[0], account.service_class)
 
 
 class Ticket(Struct, frozen=True):

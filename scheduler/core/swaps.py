@@ -156,7 +156,8 @@ def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
         present = side.voices + side.running
         cost += away_s * sum(request.weight for request in present)
         # More will come meanwhile, if they have kept coming while the other side waited.
-        came = [t for t in side.seat.arrivals if t > max(wanted.since_s, now - away_s)]
+        since_s = max(wanted.since_s, now - away_s)
+        came = [t for t in side.seat.arrivals if t > since_s]
         if came and (present or now - came[-1] < min(side.seat.load_s, 2 * away_s / len(came))):
             cost += away_s * min(len(came) / 2, side.seat.slots) * wanted.voices[0].weight
     return waited >= cost
