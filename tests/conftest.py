@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # for torch; llama.cpp names its own number
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # several files of tests share the cores
 os.environ.pop("INFERQUEUE_DB", None)
 gc.set_threshold(20_000, 20, 100)  # as a server has them

@@ -31,10 +31,12 @@ FORMATS = Path(__file__).parents[1] / "formats"
 
 def until(condition, timeout_s=90):
     """The limit only turns a hang into a failure; nothing here is a test of speed."""
-    deadline = time.monotonic() + timeout_s
+    deadline, began_s = time.monotonic() + timeout_s, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        # A costly condition is checked less often, or it would take a core from what it awaits.
+        time.sleep(min(0.5, max(0.01, 5 * (time.thread_time() - began_s))))
+        began_s = time.thread_time()
     return value
 
 
@@ -77,7 +79,7 @@ SHORT = {"messages": user("Hi."), "max_tokens": 2}
 
 
 def start_server(
-    model="mock", slots=4, kv_tokens=None, settings=None, threads=None, reuse=True, **options
+    model="mock", slots=4, kv_tokens=None, settings=None, threads=1, reuse=True, **options
 ):
     options = {"port": 0, "predictor": "prompt-length", **options}
     sizes = {"slots": slots, "kv_tokens": kv_tokens, "threads": threads}
@@ -96,7 +98,7 @@ def start_server(
     return server
 
 
-def start_service(model, ceiling=None, reuse=False, threads=None, kv_type="f16", **settings):
+def start_service(model, ceiling=None, reuse=False, threads=1, kv_type="f16", **settings):
     drafts = {name: settings.pop(name) for name in ("draft", "speculates") if name in settings}
     settings = Settings(**settings)
     options = EngineOptions(

@@ -24,7 +24,7 @@ class ModelEngine:
 
     @property
     def cells(self):
-        return len({cell for line in self.lines.values() for cell in line})
+        return len(set().union(*self.lines.values()))
 
     def execute(self, plan, text_of):
         """`text_of` gives a request's scope, and all its tokens."""
@@ -46,8 +46,7 @@ class ModelEngine:
                     line.append(Cell(prefix))
                 assert line[position].prefix == prefix
             self.states[name] = prefix
-        if sum(map(len, self.lines.values())) > self._settings.kv_tokens or plan.ops:
-            self._check_room()
+        self._check_room()
 
     def _apply(self, op):
         lines = self.lines
@@ -88,7 +87,9 @@ class ModelEngine:
 
     def _check_room(self):
         settings = self._settings
-        assert self.cells <= settings.kv_tokens
+        # Cells that lines share count once, which is slow to find out and can only lower the sum.
+        most = sum(map(len, self.lines.values()))
+        assert most <= settings.kv_tokens or self.cells <= settings.kv_tokens
         assert len(self.lines) <= settings.slots + settings.cached_prefixes
         hosted = sum(page[0] for page in self.pages.values())
         assert settings.host_tokens is None or hosted <= settings.host_tokens

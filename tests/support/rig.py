@@ -5,6 +5,7 @@ from array import array
 from collections import deque
 from functools import partial
 
+import pytest
 from model_engine import ModelEngine
 from msgspec.structs import replace
 
@@ -23,6 +24,11 @@ from scheduler.core.scheduler import Scheduler
 from scheduler.core.seats import Fittings, seat_name
 from scheduler.core.settings import Settings
 from scheduler.policies import BASELINES, LIVE
+
+
+def seeds(count):
+    """`make quick` runs the first fifth of them."""
+    return [pytest.param(n, marks=pytest.mark.slow if n >= count / 5 else ()) for n in range(count)]
 
 
 class Machine:

@@ -65,7 +65,8 @@ def test_a_family_thinks_calls_and_goes_on(name, tmp_path):
         "json": lead + sample.text.replace("{}", '{"warm": true}'),
         "long": (sample.thought or "{}").format(LONG_THOUGHT),
     }
-    first = 7000 if "Devstral" in name else 3600  # its own system message is long
+    # The scripts begin soon after the prompt, since attention over the padding takes most time.
+    first = 400 + len("".join(format_of(name).write(QUESTION, TOOLS).spans).encode())
     with reciting(tmp_path, name, scripts, first) as (client, cue):
         create = client.chat.completions.create
         request = cue("calls", QUESTION, tools=OFFERED)

@@ -22,7 +22,7 @@ FORCED = {"ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def engine(gguf):
-    engine, _ = open_engine(EngineOptions(model=str(gguf), kv_tokens=512))
+    engine, _ = open_engine(EngineOptions(model=str(gguf), kv_tokens=512, threads=1))
     yield engine
     engine.close()
 
@@ -120,7 +120,7 @@ def test_a_full_pool_pauses_requests_and_all_finish_whole(serving, host_tokens, 
 
 
 def test_one_slot_runs_one_job_at_a_time_and_answers_sensibly(serving):
-    service = serving(slots=1, policy="fifo")
+    service = serving(slots=1, policy="fifo", threads=None)  # The other tests use one thread.
     first, second = (
         submit(service, f"What is the capital of {land}?", 30) for land in ("France", "Japan")
     )

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 import pytest
-from rig import Rig
+from rig import Rig, seeds
 
 from scheduler.core import events as ev
 from scheduler.core.cache.census import census
@@ -35,7 +35,7 @@ def turn(rig, tokens, output=4, **more):
 
 
 @KINDS
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", seeds(25))
 def test_random_turns_pauses_and_evictions_never_give_a_wrong_cell(seed, pause):
     draw = random.Random(seed)
     rig = cached(

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 import pytest
-from rig import Rig
+from rig import Rig, seeds
 
 from scheduler.core import events as ev
 from scheduler.core import room
@@ -13,7 +13,7 @@ from scheduler.core.lengths import PRIOR, Lengths
 from scheduler.policies import LIVE
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
     draw = random.Random(seed)
     rig = Rig(

@@ -73,8 +73,15 @@ def test_requests_that_alternate_are_served_model_by_model_but_not_by_fifo():
 def test_the_rarer_model_is_not_starved_by_a_stream_that_never_ends(policy):
     def waited_s(count):
         requests = [request(n * 0.5, "a") for n in range(count)] + [request(20.0, "b")]
-        records, _ = run(requests, map(terms, "ab"), policy=policy, max_loaded=1)
-        return next(record.wait_s for record in records if record.arrival.model == "b")
+        settings = Settings(policy=policy, models=tuple(map(terms, "ab")), max_loaded=1)
+        simulation = Simulation(requests, settings, GPU_PRIOR)
+        live = simulation.ledger.live.values()
+        while not (rare := next((r for r in live if r.arrival.model == "b"), None)):
+            assert simulation.step()
+        while rare.end is None:
+            assert simulation.step()
+        assert rare.end.outcome == "completed"
+        return rare.wait_s
 
     assert waited_s(900) == waited_s(1200) < 300
 

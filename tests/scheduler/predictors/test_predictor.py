@@ -224,7 +224,10 @@ def test_a_mock_run_teaches_nothing(servers):
     assert "real answer" in cli("train", server.recorder.path).err
 
 
-def test_labelling_resumes_after_a_kill(gguf, tmp_path):
+def test_labelling_resumes_after_a_kill(gguf, tmp_path, monkeypatch):
+    # It has no --threads, and two threads mostly wait for each other on a busy machine.
+    monkeypatch.setattr("scheduler.backends.llama.loading.default_threads", lambda: 1)
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
     (tmp_path / "prompts.txt").write_text(
         "".join(f"{row.question.text}\n" for row in prompts.built_in()[::34])
     )

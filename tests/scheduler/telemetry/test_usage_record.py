@@ -103,6 +103,7 @@ def test_no_recording_is_deleted_while_it_cannot_be_counted(servers, tmp_path):
     assert usage(tmp_path)["total"]["requests"] == 6
 
 
+@pytest.mark.slow
 def test_an_answer_that_was_received_is_on_record_after_sigkill_with_no_recording(tmp_path):
     port = free_port()
     flags = ["--model", "mock", "--predictor", "prompt-length", "--record", os.devnull]

@@ -82,7 +82,7 @@ def test_every_forced_call_fits_its_schema(name, tmp_path):
         assert not any(isinstance(part, Text) for part in parts), shown
         for part in parts:
             if isinstance(part, Arguments):
-                jsonschema.validate(json.loads(part.text), SCHEMA)
+                jsonschema.Draft202012Validator(SCHEMA).validate(json.loads(part.text))
 
 
 @pytest.mark.parametrize("name", [GEMMA, "Qwen3-Coder", "MiniMax-M3"])

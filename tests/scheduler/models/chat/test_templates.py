@@ -64,6 +64,7 @@ def test_all_82_are_there():
     assert len(template_names()) == 82
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", template_names())
 def test_a_template_drops_nothing_or_says_why(name):
     chat = ChatFormat(template(name), Vocabulary(start="<s>", end="</s>"))
