@@ -62,7 +62,6 @@ def devices(folder, *sizes_mib):
     from helpers import free_port, until
 
     environment = os.environ | {"LD_LIBRARY_PATH": str(LIBRARIES), "OMP_NUM_THREADS": "1"}
-    environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # Large buffers are cleared sooner.
     with ExitStack() as stack:
         endpoints = []
         for size in sizes_mib:
