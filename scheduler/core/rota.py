@@ -11,6 +11,7 @@ from scheduler.core.scheduler import Scheduler
 
 _CREDIT_S = 0.25  # that an idle model may save up, so that a keystroke's completion runs at once
 _TURN_S = 0.02
+_STREAM_GAP_S = 0.1
 
 
 class Rota:
@@ -21,6 +22,7 @@ class Rota:
         self.schedulers: dict[str, Scheduler] = {}
         self._had_s = defaultdict[str, float](float)  # over its weight
         self._weights: dict[str, float] = {}
+        self._planned_s: dict[str, float] = {}  # When each model last had its turn.
 
     def plans(self, now: float) -> Iterator[tuple[str, Plan]]:
         """Carry out each before asking for the next. Only the last can hold a step."""
@@ -28,18 +30,33 @@ class Rota:
         if len(self.schedulers) > 1:
             self._weigh(busy)
             busy.sort(key=self._had_s.__getitem__)
+        overdue = [name for name in busy[1:] if self._is_overdue(name, now)]
+        busy.sort(key=lambda name: name not in overdue)
         idle = (n for n, own in self.schedulers.items() if n not in busy and own.is_untidy)
         for name in (*idle, *busy):
             scheduler = self.schedulers[name]
             scheduler.floor.shared = len(busy) > 1
-            plan = scheduler.plan(now)
+            plan, self._planned_s[name] = scheduler.plan(now), now
             if len(busy) > 1:
                 turn = int(_TURN_S / max(scheduler.cost.step_s(plan.work), 1e-9))
-                plan.steps = max(1, min(plan.steps, turn))
+                plan.steps = 1 if name in overdue else max(1, min(plan.steps, turn))
             yield name, plan
             if plan.feeds:
                 return
             self._weights.pop(name, None)  # it had nothing to run, and so saves up no time
+
+    def _is_overdue(self, name: str, now: float) -> bool:
+        """Whether its streams have stood still for longer than its share of the time explains.
+
+        That happens while others spend their credit, or after one slow step of its own. It then
+        takes one step out of turn, and is charged for it.
+        """
+        scheduler, still_s = self.schedulers[name], now - self._planned_s.get(name, now)
+        running = scheduler.floor.running.values()
+        if still_s <= _STREAM_GAP_S or not any(r.streams and r.generated for r in running):
+            return False
+        share = self._weights[name] / sum(self._weights.values())
+        return still_s > scheduler.cost.batch_s(len(running)) / share
 
     def spent(self, name: str, seconds: float) -> None:
         self._had_s[name] += seconds / self._weights.get(name, 1.0)

@@ -55,7 +55,7 @@ class Worker:
         self._loader = Loader(name, recipe.find, recipe.settings, inbox.put, tell, self._arrive)
         self._clock_s = -math.inf  # the run's time, less this machine's
         self._told_s = self._sampled_s = 0.0
-        self._last = False
+        self._last = self._unloaded = False
         self._host_limit_bytes = 0
 
     def run(self) -> None:
@@ -75,7 +75,8 @@ class Worker:
     def _work(self) -> None:
         busy, mark = False, 0.0
         while not self._last:
-            was_busy, busy = busy, False
+            # The time since the last step counts in the next, unless a model left meanwhile.
+            was_busy, busy, self._unloaded = busy and not self._unloaded, False, False
             for model, planned in self._rota.plans(self._now()):
                 berth = self._berths[model]
                 mark = mark if was_busy else time.perf_counter()
@@ -120,6 +121,7 @@ class Worker:
             self._carry_out(order, errand)
 
     def _carry_out(self, order: Order, errand: Errand) -> None:
+        self._unloaded |= isinstance(order, Load | Unload)
         if isinstance(order, Load):
             self._load(errand.model, order)
         elif (berth := self._berths.get(errand.model)) is None:
