@@ -285,8 +285,8 @@ def _stay(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
         bar_s = _bar_s(wanted, yielding, view)
         for side in _rivals(wanted.seat, loaded, view) or ():
             arrivals = (r.arrival_s for r in side.voices if r.state is State.WAITING)
-            # A model that has only just come is never closed to all that it came for.
-            if not side.is_fresh or min(arrivals, default=math.inf) <= bar_s:
+            # A model that has just been loaded stays open until one of its requests can start.
+            if not side.is_fresh or side.running or min(arrivals, default=math.inf) <= bar_s:
                 bars[side.seat] = min(bar_s, bars.get(side.seat, bar_s))
     return Moves(open_until_s=bars)
 

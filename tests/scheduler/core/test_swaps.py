@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 from helpers import cli, write_rows
+from rig import Rig
 
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR, Measured, Work
@@ -67,6 +68,29 @@ def test_requests_that_alternate_are_served_model_by_model_but_not_by_fifo():
         _, moves = run(requests, map(terms, "ab"), policy=policy, max_loaded=1)
         loads[policy] = sum(move.state == "loaded" for move in moves)
     assert loads["boost"] <= 3 and loads["fifo"] > 20
+
+
+def test_fifo_keeps_its_order_when_a_start_is_reported_before_its_first_step():
+    """A live worker reports as it enters `llama_decode`, and the simulator after the step."""
+    rig = Rig("fifo", models=tuple(map(terms, "ab")), max_loaded=1)
+    ids = []
+    for model in "ababab":
+        ids.append(rig.add(3, model=model))
+        rig.now += 0.1
+
+    def report_starts():
+        for name, machine in rig.machines.items():
+            rig._report(machine)
+            rig.hear(name)
+        rig.decide()
+
+    while rig.dispatcher.requests:
+        rig.step(after_plan=report_starts)
+        # The worker takes its next step before the dispatcher has answered the last one's report.
+        for machine in rig.machines.values():
+            rig.deliver(machine)
+            rig.work(machine)
+    assert [start.id for start in rig.of(ev.Started)] == ids
 
 
 @pytest.mark.parametrize("policy", LIVE)
