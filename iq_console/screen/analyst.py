@@ -20,6 +20,7 @@ _RESTART_S, _HELD_S = 3.0, 600.0
 _REST, _FRUGAL_REST = 8, 150  # the pause after a simulation, in multiples of its processor time
 _BURST = 8  # The queue has grown by a burst once it has doubled, and by so many more.
 _PREVIEW = 60  # A large burst is first simulated with only so many of its waiting requests.
+_SECOND_LOOK_S = 5.0  # A burst is simulated again after so long, and then at doubling intervals.
 _PREDICTIONS_S = 3.0  # A simulation waits so long for a burst's predictions.
 
 
@@ -52,6 +53,7 @@ class Analyst:
         self._answered_at, self._spent_s = -math.inf, 0.0
         self._predicted = 0  # of those that waited at the last simulation
         self._previewed = False  # whether the last simulation was of a part of a burst
+        self._look_again_s, self._interval_s = math.inf, _SECOND_LOOK_S  # on the board's clock
         self._predicted_at = -math.inf  # when the predictor was last seen to keep up
 
     def update(self, board: Board, frugal: bool) -> None:
@@ -74,11 +76,16 @@ class Analyst:
         # A burst's start and its end each make the last result worthless, so they end the rest.
         began = predicted >= 2 * self._predicted + _BURST
         ended = self._predicted >= _BURST and not ledger.live
+        # A burst's first result rests on few measured steps and no finished answer.
+        outdated = bool(ledger.live) and board.now >= self._look_again_s
         rest_s = max(_MIN_PAUSE_S, (_FRUGAL_REST if frugal else _REST) * self._spent_s)
-        resting = time.monotonic() < self._answered_at + rest_s and not (began or ended)
+        resting = time.monotonic() < self._answered_at + rest_s and not (began or ended or outdated)
         if (resting or state == self._asked) and not self._previewed:
             return
         self._asked, self._predicted = state, predicted
+        if began or outdated:
+            self._interval_s = _SECOND_LOOK_S if began else 2 * self._interval_s
+            self._look_again_s = board.now + self._interval_s
         self._sidecar = self._sidecar or Sidecar("workloads.analysis.whatif")
         # How long they were held is no policy's doing.
         lately = takewhile(lambda one: one.t > board.now - _HELD_S, reversed(board.controls))

@@ -70,6 +70,12 @@ def test_the_start_and_the_end_of_a_burst_are_simulated_at_once_on_a_resting_scr
     assert all(record.end for record in play(60)[2].records)
 
 
+def test_a_burst_is_simulated_again_at_doubling_intervals_on_a_resting_screen(watched):
+    _, play = watched
+    first = len(play(3))
+    assert [len(play(t)) - first for t in (7, 8.5, 15, 19)] == [0, 1, 1, 2]
+
+
 def test_the_head_of_a_large_burst_is_simulated_first_and_then_all_of_it(watched, monkeypatch):
     monkeypatch.setattr(analyst, "_PREVIEW", 4)
     _, play = watched
