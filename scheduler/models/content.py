@@ -92,7 +92,8 @@ class ModelFiles:
 
     def _take_whole_digests(self) -> None:
         with self._lock:
-            self._whole = self._digests(_whole_digest)
+            # Files that could not be read get no digests, so any later touch counts as a change.
+            self._whole = self._digests(_whole_digest) or []
 
     def _digests(self, digest: Callable[[Path], str]) -> list[str] | None:
         try:

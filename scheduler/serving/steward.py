@@ -62,6 +62,7 @@ class Steward:
         for name in filter(self._is_loaded, changed - self._to_reopen):
             self._notices.files_changed_while_loaded(name)
         self._to_reopen = changed
+        self._reopened &= {one.edition for one in catalog.listings if one.files.changed}
         self._block_doomed_loads()
 
     def _is_loaded(self, model: str) -> bool:

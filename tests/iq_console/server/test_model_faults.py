@@ -82,6 +82,21 @@ def listed(files, names):
     return tuple(f"{name}={files[name]}" for name in names)
 
 
+def test_a_touch_counts_as_a_change_if_the_content_could_not_be_read(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError("The disk did not answer.")
+
+    path = tmp_path / "m.gguf"
+    path.write_bytes(b"weights")
+    model = ModelFiles([path])
+    with monkeypatch.context() as patch:
+        patch.setattr("scheduler.models.content._whole_digest", fail)
+        model.note_loaded()
+        until(lambda: all(thread.name != "digest" for thread in threading.enumerate()))
+    os.utime(path, (0, 0))
+    assert model.verify()
+
+
 def test_content_is_compared_whole_and_in_every_shard(tmp_path):
     shards = [tmp_path / f"m-0000{n}-of-00002.gguf" for n in (1, 2)]
     for shard in shards:
