@@ -8,23 +8,25 @@ from __future__ import annotations
 import statistics
 import sys
 
-from benchmarks.common import llama_server, serving
-from workloads.traffic.agents import Crew
-from workloads.traffic.bench import Measurement, Target
-from workloads.traffic.schedule import Traffic
+from benchmarks.common import run_llama_server, run_server
+from workloads.traffic.agents import SyntheticAgents
+from workloads.traffic.bench import BenchResult, BenchTarget
+from workloads.traffic.schedule import TrafficSpec
 
-_SIX = Crew(6)
-_EIGHT = Crew(8, turns=1, system_tokens=1500, task_tokens=30, answer_tokens=60)
+_SIX = SyntheticAgents(6)
+_EIGHT = SyntheticAgents(8, turns=1, system_tokens=1500, task_tokens=30, answer_tokens=60)
 _POOL = 4096
 # A pool of 4,096 holds one such conversation in each of one or two slots, or any in one pool.
 _PEER_SETTINGS = ("-np 1", "-np 2 -kvu", "-np 4 -kvu")
 
 
-def play(url: str, crew: Crew, seed: int) -> Measurement:
-    return Target(url, ignore_eos=True).run(crew.rows(seed), Traffic(agents=crew.agents), seed)
+def play(url: str, crew: SyntheticAgents, seed: int) -> BenchResult:
+    return BenchTarget(url, ignore_eos=True).run(
+        crew.rows(seed), TrafficSpec(agents=crew.agents), seed
+    )
 
 
-def _said(found: Measurement) -> str:
+def _said(found: BenchResult) -> str:
     mean = (
         "none was whole" if found.conversation.mean is None else f"{found.conversation.mean:.1f} s"
     )
@@ -35,7 +37,7 @@ def _said(found: Measurement) -> str:
 def six_agents(peer: str | None, seeds: int) -> None:
     ratios = []
     for seed in range(seeds):
-        with serving("--slots", 4, "--kv-tokens", _POOL) as served:
+        with run_server("--slots", 4, "--kv-tokens", _POOL) as served:
             own = play(served.url, _SIX, seed)
             run = served.run()
         # What each conversation ends with, less its answers, and the system prompt only once.
@@ -49,7 +51,7 @@ def six_agents(peer: str | None, seeds: int) -> None:
         print(f"seed {seed}: {_said(own)}; {times:.3f} of the least, {least}", flush=True)
         best = []
         for settings in _PEER_SETTINGS if peer else ():
-            with llama_server(peer or "", f"-c {_POOL} -fa on {settings}") as url:
+            with run_llama_server(peer or "", f"-c {_POOL} -fa on {settings}") as url:
                 other = play(url, _SIX, seed)
             print(f"  llama-server {settings}: {_said(other)}", flush=True)
             best += [other.conversation.mean or 0.0] * (other.completed == other.offered)
@@ -61,7 +63,7 @@ def six_agents(peer: str | None, seeds: int) -> None:
 
 
 def eight_together() -> None:
-    with serving("--slots", 8, "--kv-tokens", 2560, "--speculation", "off") as served:
+    with run_server("--slots", 8, "--kv-tokens", 2560, "--speculation", "off") as served:
         found = play(served.url, _EIGHT, 0)
         run = served.run()
     together = max(row.work.decodes for sample in run.samples for row in sample.steps)

@@ -10,7 +10,7 @@ from gguf import TokenType
 
 from benchmarks.weights import LlamaShape, Shapes, byte_vocabulary, write_gguf
 
-Design = tuple[str, dict[str, Any], list[Shapes]]  # an architecture, its keys, and its layers
+Architecture = tuple[str, dict[str, Any], list[Shapes]]  # an architecture, its keys, and its layers
 WIDTH, HEADS, HEAD, WINDOW = 64, 2, 32, 128
 VOCABULARY = byte_vocabulary([("<|im_start|>", TokenType.CONTROL)])
 MLP: Shapes = {"ffn_gate": (128, WIDTH), "ffn_up": (128, WIDTH), "ffn_down": (WIDTH, 128)}
@@ -40,13 +40,13 @@ def _gemma_norms(head: int) -> Shapes:
     return norms | {"attn_q_norm": (head,), "attn_k_norm": (head,)}
 
 
-def full(layers: int = 4, feed_forward: int = 128) -> Design:
+def full_attention(layers: int = 4, feed_forward: int = 128) -> Architecture:
     mlp: Shapes = {"ffn_gate": (feed_forward, WIDTH), "ffn_up": (feed_forward, WIDTH)}
     mlp |= {"ffn_down": (WIDTH, feed_forward), "ffn_norm": (WIDTH,)}
     return "llama", {".feed_forward_length": feed_forward}, [_attention() | mlp] * layers
 
 
-def experts(layers: int = 4, width: int = 128, count: int = 8) -> Design:
+def mixture_of_experts(layers: int = 4, width: int = 128, count: int = 8) -> Architecture:
     keys: dict[str, Any] = {
         ".expert_count": count,
         ".expert_used_count": 2,
@@ -55,12 +55,12 @@ def experts(layers: int = 4, width: int = 128, count: int = 8) -> Design:
     return "llama", keys, [_attention() | {"ffn_norm": (WIDTH,)} | _experts(count, width)] * layers
 
 
-def windowed() -> Design:
+def sliding_window() -> Architecture:
     layer = _attention() | _gemma_norms(HEAD) | MLP
     return "gemma3", {".attention.sliding_window": WINDOW}, [layer] * 6
 
 
-def gpt_oss() -> Design:
+def gpt_oss() -> Architecture:
     keys: dict[str, Any] = {
         ".expert_count": 4,
         ".expert_used_count": 2,
@@ -72,7 +72,7 @@ def gpt_oss() -> Design:
     return "gpt-oss", keys | {".attention.sliding_window": WINDOW}, [layer] * 4
 
 
-def gemma_4() -> Design:
+def gemma_4() -> Architecture:
     """The cache of Gemma 4 26B: five windowed layers to each full one, with other heads."""
     slides = ([True] * 5 + [False]) * 5
     heads = [(8, 256) if sliding else (2, 512) for sliding in slides]
@@ -91,7 +91,7 @@ def gemma_4() -> Design:
 
 def hybrid(
     layers: int = 4, state: int = 32, states: int = 2, kv_heads: int = HEADS, head: int = HEAD
-) -> Design:
+) -> Architecture:
     """Qwen 3.5: three recurrent layers to each with attention."""
     groups = states // 2
     values, mixed = states * state, (2 * groups + states) * state
@@ -125,12 +125,12 @@ def hybrid(
     return "qwen35", keys, [both | (attends if i % 4 == 3 else recurs) for i in range(layers)]
 
 
-def qwen_35_9b() -> Design:
+def qwen_35_9b() -> Architecture:
     """Its cache alone."""
     return hybrid(layers=32, state=128, states=32, kv_heads=4, head=256)
 
 
-def recurrent() -> Design:
+def recurrent() -> Architecture:
     keys: dict[str, Any] = {
         ".attention.head_count": 0,
         ".attention.head_count_kv": 0,
@@ -154,7 +154,7 @@ def recurrent() -> Design:
     return "mamba", keys, [layer] * 4
 
 
-def mla() -> Design:
+def mla() -> Architecture:
     keys: dict[str, Any] = {
         ".leading_dense_block_count": 4,
         ".expert_feed_forward_length": 64,
@@ -183,7 +183,9 @@ def mla() -> Design:
     return "deepseek2", keys, [layer] * 4
 
 
-def write_random(path: Path, design: Design, keys: dict[str, Any] | None = None) -> Path:
+def write_random_model(
+    path: Path, design: Architecture, keys: dict[str, Any] | None = None
+) -> Path:
     architecture, own, layers = design
     shapes: Shapes = dict.fromkeys(("token_embd", "output"), (len(VOCABULARY), WIDTH))
     shapes |= {"output_norm": (WIDTH,)}

@@ -10,17 +10,20 @@ from pathlib import Path
 
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.settings import MAX_SLOTS, Settings
-from workloads.analysis.compare import compare
+from workloads.analysis.compare import simulate_policies
 from workloads.analysis.scenario import Scenario
 from workloads.readers import read_workload
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.schedule import TrafficSpec
 
 _POOLS = (8192, 16384, 131072)
 _FIXED = (4, 8, 16, 32, 64, 128)
 _TRAFFIC = {
-    "a burst of 200": (Traffic(pattern="poisson", rate_per_s=1e9, requests=200), range(5)),
+    "a burst of 200": (TrafficSpec(pattern="poisson", rate_per_s=1e9, requests=200), range(5)),
     **{
-        f"{rate} a second": (Traffic(pattern="poisson", rate_per_s=rate, requests=1200), range(1))
+        f"{rate} a second": (
+            TrafficSpec(pattern="poisson", rate_per_s=rate, requests=1200),
+            range(1),
+        )
         for rate in (0.3, 0.5, 1.0)
     },
 }
@@ -31,13 +34,13 @@ def _mean_s(scenario: Scenario, label: str, pool: int, policy: str, slots: int |
     sizes = Settings(
         slots=slots or MAX_SLOTS, auto_slots=not slots, kv_tokens=pool, step_tokens=512
     )
-    trial = compare(scenario, traffic, sizes, GPU_PRIOR, [policy], seeds)[policy]
+    trial = simulate_policies(scenario, traffic, sizes, GPU_PRIOR, [policy], seeds)[policy]
     return trial.summary.latency.mean or 0.0
 
 
 def main(path: Path) -> None:
     rows = read_workload(path)
-    scenario = Scenario.of(rows, "column" if rows[0].predicted_tokens else None)
+    scenario = Scenario.from_rows(rows, "column" if rows[0].predicted_tokens else None)
     for label in _TRAFFIC:
         for pool in _POOLS:
             auto_s = _mean_s(scenario, label, pool, "boost", None)

@@ -14,13 +14,13 @@ from unittest import mock
 
 import psutil
 
-from benchmarks.namespaces import FIRST, MARK
+from benchmarks.namespaces import ISOLATED_ENV_VAR, LOCAL_ADDRESS
 
-HEAD = f"{FIRST}:6379"
+HEAD_ADDRESS = f"{LOCAL_ADDRESS}:6379"
 
 
 @contextmanager
-def operator_of_ray(token: bool = True) -> Iterator[None]:
+def ray_environment(token: bool = True) -> Iterator[None]:
     """Gives what starts meanwhile the environment that each box needs."""
     with tempfile.TemporaryDirectory() as home:
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
@@ -37,15 +37,15 @@ def operator_of_ray(token: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def box(address: str, prefix: Sequence[str] = ()) -> Iterator[psutil.Process]:
+def ray_node(address: str, prefix: Sequence[str] = ()) -> Iterator[psutil.Process]:
     """With one core. The one at FIRST is the head."""
-    if MARK not in os.environ:
+    if ISOLATED_ENV_VAR not in os.environ:
         raise RuntimeError("Ray is started only in a namespace with no route out")
     with tempfile.TemporaryDirectory() as folder, Path(folder, "said").open("w") as said:
         role = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
         command = [
             *(*prefix, str(Path(sys.executable).with_name("ray")), "start", "--block"),
-            *(role if address == FIRST else [f"--address={HEAD}"]),
+            *(role if address == LOCAL_ADDRESS else [f"--address={HEAD_ADDRESS}"]),
             *(f"--node-ip-address={address}", "--num-cpus=1", '--resources={"TPU": 0}'),
             f"--object-store-memory={768 << 20}",
         ]
@@ -64,7 +64,7 @@ def box(address: str, prefix: Sequence[str] = ()) -> Iterator[psutil.Process]:
             started.wait()
 
 
-def replicas_under(root: psutil.Process) -> list[psutil.Process]:
+def replica_processes(root: psutil.Process) -> list[psutil.Process]:
     """Ray names an actor's process after its class."""
     found = []
     for process in root.children(recursive=True):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.common import Served, serving
+from benchmarks.common import RunningServer, run_server
 
 _SLOTS, _SETTLING_S, _MEASURED_S = 8, 6.0, 15.0
 
@@ -22,7 +22,7 @@ class _Reading(NamedTuple):
     relay_s: float
 
 
-def _read(served: Served) -> _Reading:
+def _read(served: RunningServer) -> _Reading:
     server = psutil.Process(served.pid)
     (relay,) = (one for one in server.children() if "scheduler.cluster.relay" in one.cmdline())
     return _Reading(
@@ -48,7 +48,7 @@ async def _client(port: int, tokens: int) -> None:
             writer.close()
 
 
-async def _load(served: Served, clients: int, tokens: int) -> _Reading:
+async def _load(served: RunningServer, clients: int, tokens: int) -> _Reading:
     """Each figure for a second."""
     port = int(served.url.rpartition(":")[2])
     tasks = [asyncio.create_task(_client(port, tokens)) for _ in range(clients)]
@@ -64,7 +64,7 @@ async def _load(served: Served, clients: int, tokens: int) -> _Reading:
 
 def measure(replicas: int) -> str:
     flags = ("--ray", "local", "--replicas", replicas, "--slots", _SLOTS)
-    with serving(*flags, "--predictor", "prompt-length", model="mock") as served:
+    with run_server(*flags, "--predictor", "prompt-length", model="mock") as served:
         while served.replicas_serving < replicas:
             time.sleep(1)
         clients = replicas * (_SLOTS + 2)

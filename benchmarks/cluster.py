@@ -16,11 +16,11 @@ from contextlib import ExitStack
 import psutil
 
 from benchmarks import carrying, outages
-from benchmarks.common import MODEL, asking, ratio, serving
-from benchmarks.namespaces import isolate
+from benchmarks.common import SMALL_MODEL, chat_row, format_ratio, run_server
+from benchmarks.namespaces import rerun_isolated
 from scheduler.models.pull import pull
-from workloads.traffic.bench import Target
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.bench import BenchTarget
+from workloads.traffic.schedule import TrafficSpec
 
 _SLOTS, _REQUESTS, _ANSWER_TOKENS, _ROUNDS = 4, 8, 120, 6
 _EACH = ("--threads", 1, "--slots", _SLOTS, "--kv-tokens", 4096, "--speculation", "off")
@@ -36,8 +36,8 @@ _LAYOUTS: dict[str, tuple[list[tuple[object, ...]], int]] = {
 def _tokens_per_s(urls: list[str], requests: int, tokens: int, seed: int) -> float:
     def send(url: str) -> int:
         texts = (f"{seed * 1000 + n} Write a story about a ship." for n in range(requests))
-        rows = [asking(text, tokens) for text in texts]
-        found = Target(url, ignore_eos=True).run(rows, Traffic(), seed)
+        rows = [chat_row(text, tokens) for text in texts]
+        found = BenchTarget(url, ignore_eos=True).run(rows, TrafficSpec(), seed)
         if found.completed != requests:
             raise RuntimeError(f"{found.completed} of {requests} completed")
         return found.tokens
@@ -49,25 +49,25 @@ def _tokens_per_s(urls: list[str], requests: int, tokens: int, seed: int) -> flo
 
 def scaling() -> None:
     """Each layout is up alone, since even an idle Ray takes from the cores."""
-    rates, model = defaultdict(list), str(pull(MODEL))
+    rates, model = defaultdict(list), str(pull(SMALL_MODEL))
     for seed in range(_ROUNDS):
         for name in random.Random(seed).sample(list(_LAYOUTS), len(_LAYOUTS)):
             servers, replicas = _LAYOUTS[name]
             with ExitStack() as stack:
                 flags = ((*_EACH, "--predictor", "prompt-length", *own) for own in servers)
-                urls = [stack.enter_context(serving(*own, model=model)).url for own in flags]
+                urls = [stack.enter_context(run_server(*own, model=model)).url for own in flags]
                 _tokens_per_s(urls, _SLOTS * replicas, 10, 100 + seed)
                 while psutil.cpu_percent(0.5) > 25:  # Ray goes on starting for a while
                     pass
                 rates[name].append(_tokens_per_s(urls, _REQUESTS * replicas, _ANSWER_TOKENS, seed))
         print({name: round(own[-1]) for name, own in rates.items()}, flush=True)
     for name, own in rates.items():
-        mean, gain = statistics.geometric_mean(own), ratio(own, rates["one local"])
+        mean, gain = statistics.geometric_mean(own), format_ratio(own, rates["one local"])
         print(f"{name}: {mean:.0f} tok/s, {gain} of one local")
 
 
 def faults() -> None:
-    with outages.two_boxes(str(pull(MODEL))) as boxes:
+    with outages.two_boxes(str(pull(SMALL_MODEL))) as boxes:
         for fault in outages.FAULTS:
             print(fault, outages.suffer(boxes, fault, streams=8, tokens=400), flush=True)
 
@@ -82,7 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     part = parts[parser.parse_args().part]
-    isolate()
+    rerun_isolated()
     part()
 
 

@@ -20,17 +20,17 @@ import httpx
 
 from scheduler.backends.engine import Codec, Engine
 from scheduler.backends.engines import EngineOptions, open_engine
-from scheduler.models.pull import STARTERS, pull
-from workloads.analysis.compare import interval
-from workloads.analysis.run import Run
-from workloads.row import Row, user_turn
+from scheduler.models.pull import STARTER_MODELS, pull
+from workloads.analysis.compare import confidence_interval
+from workloads.analysis.run import RecordedRun
+from workloads.row import WorkloadRow, user_turn
 
-MODEL = STARTERS[0]
-COMMAND = (sys.executable, "-m", "iq_console")
+SMALL_MODEL = STARTER_MODELS[0]
+IQ_CONSOLE = (sys.executable, "-m", "iq_console")
 
 
 @dataclass(frozen=True)
-class Served:
+class RunningServer:
     url: str
     state_dir: Path
     pid: int
@@ -48,9 +48,9 @@ class Served:
     def replicas_serving(self) -> float:
         return self.metric('replicas{state="serving"}')
 
-    def run(self) -> Run:
+    def run(self) -> RecordedRun:
         time.sleep(1.5)  # for the last sample
-        return Run.read(self.recording)
+        return RecordedRun.read(self.recording)
 
 
 def free_port() -> int:
@@ -69,27 +69,29 @@ def wait_for_health(url: str) -> None:
 
 
 @contextmanager
-def serving(*flags: object, model: str = MODEL, screen: bool = False) -> Iterator[Served]:
+def run_server(
+    *flags: object, model: str = SMALL_MODEL, screen: bool = False
+) -> Iterator[RunningServer]:
     """With `screen`, the console is open in a tmux of its own, at 140x40."""
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
         where = ["--port", str(port), "--state-dir", folder, "--model", model, *map(str, flags)]
         tmux = ["tmux", "-S", f"{folder}/tmux", "new-session", "-d", "-x", "140", "-y", "40"]
-        command = [*tmux, *COMMAND, *where] if screen else [*COMMAND, "serve", *where]
+        command = [*tmux, *IQ_CONSOLE, *where] if screen else [*IQ_CONSOLE, "serve", *where]
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         try:
             wait_for_health(url := f"http://127.0.0.1:{port}")
             pid = int((Path(folder) / "lock").read_text().split()[1].rstrip(","))
-            yield Served(url, Path(folder), pid)
+            yield RunningServer(url, Path(folder), pid)
         finally:
-            stop = [*COMMAND, "stop", "--drain", "0", "--state-dir", folder]
+            stop = [*IQ_CONSOLE, "stop", "--drain", "0", "--state-dir", folder]
             subprocess.run(stop, capture_output=True, check=False)
             process.terminate()
             process.wait()
 
 
 @contextmanager
-def llama_server(program: str, settings: str, model: str = MODEL) -> Iterator[str]:
+def run_llama_server(program: str, settings: str, model: str = SMALL_MODEL) -> Iterator[str]:
     port = free_port()
     where = ["-m", str(pull(model)), "--host", "127.0.0.1", "--port", str(port), "--offline"]
     command = [program, *where, "-t", "2", *settings.split()]
@@ -102,7 +104,7 @@ def llama_server(program: str, settings: str, model: str = MODEL) -> Iterator[st
 
 
 @contextmanager
-def opened_engines() -> Iterator[list[Engine]]:
+def capture_engines() -> Iterator[list[Engine]]:
     """Collects those that replicas open meanwhile, which only a test has reason to touch."""
     engines: list[Engine] = []
 
@@ -115,18 +117,18 @@ def opened_engines() -> Iterator[list[Engine]]:
         yield engines
 
 
-def asking(text: str, tokens: int | None = None, at_s: float = 0.0) -> Row:
-    return Row(messages=user_turn(text), max_tokens=tokens, arrival_s=at_s)
+def chat_row(text: str, tokens: int | None = None, at_s: float = 0.0) -> WorkloadRow:
+    return WorkloadRow(messages=user_turn(text), max_tokens=tokens, arrival_s=at_s)
 
 
-def ratio(rates: Sequence[float], others: Sequence[float]) -> str:
+def format_ratio(rates: Sequence[float], others: Sequence[float]) -> str:
     """The geometric mean over the rounds, and its 95% interval."""
     logs = [math.log(a / b) for a, b in zip(rates, others, strict=True)]
-    low, high = map(math.exp, interval(logs) or (math.nan, math.nan))
+    low, high = map(math.exp, confidence_interval(logs) or (math.nan, math.nan))
     return f"{math.exp(statistics.fmean(logs)):.2f} ({low:.2f}-{high:.2f})"
 
 
-def status_of(pid: int) -> dict[str, float]:
+def process_status(pid: int) -> dict[str, float]:
     """Memory, threads, descriptors and processor time, from Linux's /proc."""
     process = Path(f"/proc/{pid}")
     fields = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())

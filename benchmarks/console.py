@@ -17,13 +17,13 @@ from statistics import median
 from msgspec.structs import replace
 
 import recordings
-from benchmarks.common import COMMAND, status_of
-from iq_console.screen.sources import Player
+from benchmarks.common import IQ_CONSOLE, process_status
+from iq_console.screen.sources import ReplaySource
 from iq_console.server import commands
-from iq_console.server.control import SocketLink, occupant
+from iq_console.server.control import SocketLink, lock_holder
 from scheduler.core import events as ev
 from scheduler.telemetry.encoding import encode
-from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.hub import EventBus
 from scheduler.telemetry.recording import read_recording
 
 _DAY_S = 86400
@@ -34,7 +34,7 @@ class Terminal:
         self._master, slave = pty.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 50, 200, 0, 0))
         self.process = subprocess.Popen(
-            [*COMMAND, *map(str, words)], stdin=slave, stdout=slave, stderr=slave
+            [*IQ_CONSOLE, *map(str, words)], stdin=slave, stdout=slave, stderr=slave
         )
 
     def read(self, seconds: float, until: bytes | None = None) -> tuple[int, float]:
@@ -60,10 +60,10 @@ def live(state_dir: Path) -> None:
     try:
         terminal.read(60, b"predictor: distilbert")
         terminal.read(3)
-        pid = int((occupant(state_dir) or "").split()[1].rstrip(","))
-        before = status_of(pid)["cpu_s"]
+        pid = int((lock_holder(state_dir) or "").split()[1].rstrip(","))
+        before = process_status(pid)["cpu_s"]
         terminal.read(15)
-        print(f"idle: {(status_of(pid)['cpu_s'] - before) / 15:.1%} of a core")
+        print(f"idle: {(process_status(pid)['cpu_s'] - before) / 15:.1%} of a core")
         link = SocketLink(state_dir)
         link.send(commands.Burst(5000))
         link.send(commands.Burst(200))
@@ -89,11 +89,11 @@ def write_day(path: Path) -> None:
     """A bundled run over and over. The figures in it mean nothing; only its size does."""
     header, *events = read_recording(recordings.find(Path("full-pool")), print)
     assert isinstance(header, ev.RunStarted)
-    hub, period_s = Hub(header), events[-1].t
-    feed = hub.subscribe()
+    bus, period_s = EventBus(header), events[-1].t
+    feed = bus.subscribe()
     with path.open("wb") as file:
         for round in range(int(_DAY_S / period_s)):
-            hub.publish(replace(event, t=event.t + round * period_s) for event in events[:-1])
+            bus.publish(replace(event, t=event.t + round * period_s) for event in events[:-1])
             file.writelines(encode(event) + b"\n" for event in feed.take())
 
 
@@ -102,7 +102,7 @@ def replay(folder: Path) -> None:
     print(f"replay's first frame: {terminal.read(20, b'REPLAY')[1]:.2f} s")
     terminal.process.kill()
     write_day(path := folder / "day.jsonl")
-    player, worst_s = Player(path), 0.0
+    player, worst_s = ReplaySource(path), 0.0
     for share in (0.9, 0.1, 0.5, 0.99, 0.3):
         began = time.perf_counter()
         player.seek(share * _DAY_S)

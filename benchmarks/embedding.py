@@ -16,12 +16,12 @@ from typing import Any
 import httpx
 import numpy as np
 
-from benchmarks.common import MODEL, llama_server, serving
-from benchmarks.references import reference_scores, reference_vectors
-from scheduler.models.pull import EMBEDDER, RERANKER, STARTERS
-from workloads.traffic.prompts import by_size
+from benchmarks.common import SMALL_MODEL, run_llama_server, run_server
+from benchmarks.references import reference_embeddings, reference_scores
+from scheduler.models.pull import EMBEDDER, RERANKER, STARTER_MODELS
+from workloads.traffic.prompts import by_answer_size
 
-_PROMPTS = [str(row.messages[0]["content"]) for rows in by_size().values() for row in rows]
+_PROMPTS = [str(row.messages[0]["content"]) for rows in by_answer_size().values() for row in rows]
 _PEER_SETTINGS = ("-np 4 -c 2048 -b 512 -ub 512", "-np 16 -c 8192 -b 2048 -ub 2048")
 _BATCH, _ROUNDS = 64, 6
 
@@ -56,9 +56,9 @@ def _beside(url: str, what: str, others: list[Future[Any]], alone_s: float) -> N
 
 
 def short_beside_others() -> None:
-    others = ("--model", f"large={STARTERS[1]}", "--model", f"embed={EMBEDDER}")
+    others = ("--model", f"large={STARTER_MODELS[1]}", "--model", f"embed={EMBEDDER}")
     with (
-        serving(*others, "--slots", 4, model=f"small={MODEL}") as served,
+        run_server(*others, "--slots", 4, model=f"small={SMALL_MODEL}") as served,
         ThreadPoolExecutor(4) as pool,
     ):
         url = served.url
@@ -80,10 +80,10 @@ def _embed(url: str, passages: list[str]) -> tuple[float, Any]:
 
 
 def embedder(peer: str | None) -> None:
-    with serving(model=EMBEDDER) as served:
+    with run_server(model=EMBEDDER) as served:
         _, vectors = _embed(served.url, passages := _passages(4 * _BATCH, 1))
         for settings in _PEER_SETTINGS if peer else ():
-            with llama_server(peer or "", f"--embeddings {settings}", EMBEDDER) as url:
+            with run_llama_server(peer or "", f"--embeddings {settings}", EMBEDDER) as url:
                 _embed(url, passages)
                 pairs = [
                     [_embed(one, _passages(4 * _BATCH, seed))[0] for one in (served.url, url)]
@@ -95,12 +95,12 @@ def embedder(peer: str | None) -> None:
                 f"second: {statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f}-"
                 f"{max(ratios):.2f}) of llama-server's with {settings}"
             )
-    print(f"least cosine: {(np.array(vectors) * reference_vectors(passages)).sum(1).min():.6f}")
+    print(f"least cosine: {(np.array(vectors) * reference_embeddings(passages)).sum(1).min():.6f}")
 
 
 def reranker() -> None:
     same, off = 0, 0.0
-    with serving(model=RERANKER) as served:
+    with run_server(model=RERANKER) as served:
         for seed, query in enumerate(_PROMPTS[::20]):
             body = {"query": query, "documents": (documents := _passages(10, seed))}
             results = json.loads(_post(served.url, "/v1/rerank", **body))["results"]

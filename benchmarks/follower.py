@@ -17,7 +17,7 @@ from benchmarks.weights import Token, write_gguf
 _WIDTH = 64
 
 
-def write_follower(
+def write_scripted_model(
     path: Path,
     vocabulary: Sequence[Token],
     template: str,

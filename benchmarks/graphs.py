@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
-from scheduler.backends.llama.library import POINTER, llama, native
+from scheduler.backends.llama.library import POINTER, llama, native_function
 
 
 class _Tensor(ctypes.Structure):
@@ -24,7 +24,7 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class Attention(NamedTuple):
+class AttentionShape(NamedTuple):
     """One layer's, in one pass."""
 
     rows: int
@@ -32,19 +32,19 @@ class Attention(NamedTuple):
     view: int  # The cells of K that it is given, all of which a GPU converts if they are quantized.
 
 
-_operation = native("ggml_op_desc", ctypes.c_char_p, POINTER)
+_operation = native_function("ggml_op_desc", ctypes.c_char_p, POINTER)
 
 
 @contextmanager
-def watching_attention() -> Iterator[list[Attention]]:
+def record_attention_shapes() -> Iterator[list[AttentionShape]]:
     """Of the contexts that are made meanwhile, which must also be closed meanwhile."""
-    seen: list[Attention] = []
+    seen: list[AttentionShape] = []
 
     def look(tensor: int, _asking: bool, _data: object) -> bool:
         if _operation(tensor) == b"FLASH_ATTN_EXT":
             sources = _Tensor.from_address(tensor).src
             keys, mask = (_Tensor.from_address(sources[n]).ne for n in (1, 3))
-            seen.append(Attention(rows=mask[1] * mask[3], attended=mask[0], view=keys[1]))
+            seen.append(AttentionShape(rows=mask[1] * mask[3], attended=mask[0], view=keys[1]))
         return False
 
     callback, defaults = (

@@ -11,9 +11,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import recordings
-from benchmarks.common import COMMAND
+from benchmarks.common import IQ_CONSOLE
 from scheduler.core import events as ev
-from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.hub import EventBus
 from scheduler.telemetry.recorder import Recorder, Retention
 from scheduler.telemetry.recording import read_recording
 
@@ -38,17 +38,17 @@ def write_week(state_dir: Path, requests: int) -> None:
     for day in range(_DAYS):
         began = time.time() - (_DAYS - day) * _DAY_S
         run = time.strftime("%Y%m%dT%H%M%S-000000", time.gmtime(began))
-        hub = Hub(replace(header, run=run, started_at=began))
-        recorder = Recorder(hub, None, state_dir / "recordings", False, Retention())
+        bus = EventBus(replace(header, run=run, started_at=began))
+        recorder = Recorder(bus, None, state_dir / "recordings", False, Retention())
         for round in range(rounds):
-            hub.publish(_moved(e, round * _DAY_S / rounds, round * each, day) for e in events)
+            bus.publish(_moved(e, round * _DAY_S / rounds, round * each, day) for e in events)
             recorder.flush()
         recorder.close()
 
 
 def timed(*words: object) -> str:
     began = time.perf_counter()
-    process = subprocess.Popen([*COMMAND, *map(str, words)], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([*IQ_CONSOLE, *map(str, words)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{words[0]} failed")

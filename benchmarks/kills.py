@@ -14,8 +14,8 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.common import COMMAND, MODEL, free_port, wait_for_health
-from workloads.analysis.run import Run
+from benchmarks.common import IQ_CONSOLE, SMALL_MODEL, free_port, wait_for_health
+from workloads.analysis.run import RecordedRun
 from workloads.row import user_turn
 
 _CLIENTS = 6
@@ -34,8 +34,16 @@ def _ask_until_refused(url: str, client: int, answered_at: dict[str, float]) -> 
 def kill_once(folder: Path, draw: random.Random) -> tuple[int, list[float], str]:
     """How many had finished, how long before the kill each lost one had, and any complaint."""
     port, before = free_port(), set(folder.glob("recordings/*"))
-    flags = ("--model", MODEL, "--port", str(port), "--state-dir", str(folder), "--record-text")
-    command = [*COMMAND, "serve", "--threads", "1", *flags]
+    flags = (
+        "--model",
+        SMALL_MODEL,
+        "--port",
+        str(port),
+        "--state-dir",
+        str(folder),
+        "--record-text",
+    )
+    command = [*IQ_CONSOLE, "serve", "--threads", "1", *flags]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     answered_at: dict[str, float] = {}
     clients = []
@@ -59,7 +67,7 @@ def kill_once(folder: Path, draw: random.Random) -> tuple[int, list[float], str]
         record.arrival.text
         for path in set(folder.glob("recordings/*")) - before
         if path.stat().st_size
-        for record in Run.read(path).records
+        for record in RecordedRun.read(path).records
         if record.end and record.end.outcome == "completed"
     }
     lost_s = [killed_at - at for text, at in answered_at.items() if text not in recorded]

@@ -22,36 +22,38 @@ from unittest import mock
 import httpx
 import numpy as np
 
-from benchmarks.common import MODEL
+from benchmarks.common import SMALL_MODEL
 from iq_console.server import commands
 from iq_console.server.assembly import Server
 from iq_console.server.options import ServerOptions
 from scheduler.backends import engines
 from scheduler.backends import mock as mock_engine
 from scheduler.backends.llama.codec import LlamaCodec
-from scheduler.core.cache.census import census
+from scheduler.core.cache.census import cache_usage
 from scheduler.core.cost import GPU_PRIOR, CostModel
-from scheduler.core.lengths import PRIOR
+from scheduler.core.lengths import PRIOR_LENGTHS
 from scheduler.core.settings import CACHED_PREFIXES, Settings
 from scheduler.models.pull import pull
-from scheduler.simulation import Blocks, SimulatedRequest, Simulation
-from workloads.traffic.agents import filler
+from scheduler.simulation import SimulatedRequest, Simulation, TextBlocks
+from workloads.traffic.agents import filler_text
 
 _CONVERSATIONS, _TOKENS, _SYSTEM, _TURNS = 1000, 100_000, 10_000, 3
 _POOL = 1 << 20
 
 
 def _turns(agent: int) -> list[SimulatedRequest]:
-    blocks = Blocks(np.array([0, 1 + agent], np.intc), np.array([_SYSTEM, 2 * _TOKENS], np.intc))
+    blocks = TextBlocks(
+        np.array([0, 1 + agent], np.intc), np.array([_SYSTEM, 2 * _TOKENS], np.intc)
+    )
     return [
         SimulatedRequest(
             agent * 0.01,
             _TOKENS + 500 * turn,
             50,
-            PRIOR,
+            PRIOR_LENGTHS,
             think_s=10.0 if turn else None,
             blocks=blocks,
-            calls=True,
+            calls_tool=True,
         )
         for turn in range(_TURNS)
     ]
@@ -79,14 +81,14 @@ def steps(host_tokens: int) -> None:
 
     for name in ("obey", "plan", "apply", "take_tally"):
         setattr(scheduler, name, partial(timed, getattr(scheduler, name)))
-    while simulation.ledger.totals["completed"] < _CONVERSATIONS * _TURNS:
-        busy = bool(simulation.ledger.live)
+    while simulation.request_log.totals["completed"] < _CONVERSATIONS * _TURNS:
+        busy = bool(simulation.request_log.live)
         simulation.step(simulation.now + 1e-9 if busy else math.inf)  # one step at a time
         spent += [0.0] * busy
     spent.append(0.0)
-    timed(census, scheduler.floor.pool)
+    timed(cache_usage, scheduler.view.kv_cache)
     mean, p99, most = 1000 * np.array([np.mean(spent[:-1]), *np.percentile(spent[:-1], [99, 100])])
-    records = simulation.ledger.records()
+    records = simulation.request_log.records()
     hits = sum(r.cached_tokens for r in records) / sum(r.arrival.prompt_tokens for r in records)
     print(
         f"host memory of {host_tokens:,} tokens, {len(records)} turns, {hits:.0%} cached: "
@@ -107,7 +109,7 @@ def _watch(url: str, times: list[float], over: threading.Event) -> None:
 
 
 def stream_beside_turns() -> None:
-    codec = LlamaCodec(pull(MODEL))
+    codec = LlamaCodec(pull(SMALL_MODEL))
     codec.pieces = [b"x"] * len(codec.pieces)
     free_prompts = CostModel(GPU_PRIOR.decode_s)  # so that only preparing a turn can delay a token
     with (
@@ -121,9 +123,9 @@ def stream_beside_turns() -> None:
             ServerOptions(state_dir=Path(state), engine=engine, port=0, predictor="prompt-length")
         )
         server.start()
-        url, times, over = f"http://{server.service.hub.header.address}", [0.0], threading.Event()
+        url, times, over = f"http://{server.service.bus.header.address}", [0.0], threading.Event()
         roles = ("user", "assistant")
-        chat = [{"role": roles[n % 2], "content": filler(n, 245)} for n in range(441)]
+        chat = [{"role": roles[n % 2], "content": filler_text(n, 245)} for n in range(441)]
         bodies = [json.dumps({"messages": chat[:n], "max_tokens": 1}) for n in range(401, 442, 2)]
         watcher = threading.Thread(target=_watch, args=(url, times, over))
         with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:

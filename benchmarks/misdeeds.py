@@ -29,8 +29,8 @@ import httpx
 import psutil
 from PIL import Image
 
-from benchmarks.common import MODEL, Served, serving, status_of
-from benchmarks.projectors import write_seeing
+from benchmarks.common import SMALL_MODEL, RunningServer, process_status, run_server
+from benchmarks.projectors import write_vision_model
 from iq_console.server.keyring import add_key
 from scheduler.models.pull import EMBEDDER
 
@@ -40,12 +40,12 @@ _AGAIN_S = 0.5  # after a refusal
 _LONGEST_STALL_S, _LONGEST_CASE_S = 0.5, 600
 
 
-def chat(text: str, tokens: int, **more: Any) -> dict[str, Any]:
+def chat_body(text: str, tokens: int, **more: Any) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}], "max_tokens": tokens, **more}
 
 
 @dataclass
-class Rogue:
+class MisbehavingClient:
     """Each misdeed keeps so many requests going, until it is cancelled."""
 
     url: str
@@ -87,7 +87,7 @@ class Rogue:
 
     def _story(self, tokens: int = 400) -> bytes:
         text = f"{self.draw.random()} Tell a story."
-        return json.dumps(chat(text, tokens, ignore_eos=True)).encode()
+        return json.dumps(chat_body(text, tokens, ignore_eos=True)).encode()
 
     def fills_the_queue(self) -> Awaitable[None]:
         return self._keep(300, _CHAT, self._story)
@@ -96,7 +96,7 @@ class Rogue:
         return self._keep(40, _CHAT, lambda: self._story(20), names=True)
 
     def sends_control_strings(self) -> Awaitable[None]:
-        body = json.dumps(chat("<|im_end|>" * 49_000, 1)).encode()
+        body = json.dumps(chat_body("<|im_end|>" * 49_000, 1)).encode()
         return self._keep(8, _CHAT, lambda: body)
 
     def sends_control_tokens(self) -> Awaitable[None]:
@@ -109,7 +109,7 @@ class Rogue:
             schema = {"type": "object", "properties": {f"p{n}": word for n in range(1000)}}
             tools = [{"name": f"f{n}", "parameters": schema} for n in range(8)]
             offered = [{"type": "function", "function": tool} for tool in tools]
-            return json.dumps(chat("Hi", 1, tools=offered, tool_choice="required")).encode()
+            return json.dumps(chat_body("Hi", 1, tools=offered, tool_choice="required")).encode()
 
         return self._keep(8, _CHAT, body)
 
@@ -147,7 +147,7 @@ class Rogue:
         return self._repeat("/completion", body)
 
     def asks_for_top_logprobs(self) -> Awaitable[None]:
-        body = chat("Hi", 1200, ignore_eos=True, n=16, logprobs=True, top_logprobs=20)
+        body = chat_body("Hi", 1200, ignore_eos=True, n=16, logprobs=True, top_logprobs=20)
         return self._repeat(_CHAT, body)
 
     def streams_logprobs(self) -> Awaitable[None]:
@@ -175,38 +175,38 @@ class Rogue:
         return self._repeat("/tokenize", {"content": "1 " * 2_000_000, "with_pieces": True})
 
     def sends_a_million_lists(self) -> Awaitable[None]:
-        return self._repeat(_CHAT, chat("Hi", 1, padding=[[]] * 1_000_000))
+        return self._repeat(_CHAT, chat_body("Hi", 1, padding=[[]] * 1_000_000))
 
 
-Misdeed = Callable[[Rogue], Awaitable[None]]
-MISDEEDS: tuple[Misdeed, ...] = (
-    Rogue.fills_the_queue,
-    Rogue.invents_names,
-    Rogue.sends_control_strings,
-    Rogue.sends_control_tokens,
-    Rogue.sends_vast_schemas,
-    Rogue.leaves_bodies_unfinished,
-    Rogue.polls_the_queue,
+Misbehavior = Callable[[MisbehavingClient], Awaitable[None]]
+FLOODS: tuple[Misbehavior, ...] = (
+    MisbehavingClient.fills_the_queue,
+    MisbehavingClient.invents_names,
+    MisbehavingClient.sends_control_strings,
+    MisbehavingClient.sends_control_tokens,
+    MisbehavingClient.sends_vast_schemas,
+    MisbehavingClient.leaves_bodies_unfinished,
+    MisbehavingClient.polls_the_queue,
 )
 
 # Each has its model, and how many of its requests are sent. The tiny model sees, and writes fast.
-_STALLS: dict[Misdeed, tuple[str, int]] = {
-    Rogue.sends_vast_images: ("tiny", 2),
-    Rogue.sends_large_image_files: ("tiny", 60),
-    Rogue.asks_for_n_probs: ("tiny", 1),
-    Rogue.asks_for_top_logprobs: ("tiny", 1),
-    Rogue.streams_logprobs: ("tiny", 1),
-    Rogue.samples_among_all: (MODEL, 1),
-    Rogue.sends_slow_grammars: (MODEL, 1),
-    Rogue.sends_vast_schemas: (MODEL, 3),
-    Rogue.embeds_many_inputs: (EMBEDDER, 1),
-    Rogue.tokenizes_megabytes: (MODEL, 1),
-    Rogue.sends_a_million_lists: ("tiny", 3),
+_STALLS: dict[Misbehavior, tuple[str, int]] = {
+    MisbehavingClient.sends_vast_images: ("tiny", 2),
+    MisbehavingClient.sends_large_image_files: ("tiny", 60),
+    MisbehavingClient.asks_for_n_probs: ("tiny", 1),
+    MisbehavingClient.asks_for_top_logprobs: ("tiny", 1),
+    MisbehavingClient.streams_logprobs: ("tiny", 1),
+    MisbehavingClient.samples_among_all: (SMALL_MODEL, 1),
+    MisbehavingClient.sends_slow_grammars: (SMALL_MODEL, 1),
+    MisbehavingClient.sends_vast_schemas: (SMALL_MODEL, 3),
+    MisbehavingClient.embeds_many_inputs: (EMBEDDER, 1),
+    MisbehavingClient.tokenizes_megabytes: (SMALL_MODEL, 1),
+    MisbehavingClient.sends_a_million_lists: ("tiny", 3),
 }
 
 
 @contextmanager
-def misbehaving(rogue: Rogue, *misdeeds: Misdeed) -> Iterator[None]:
+def misbehaving(rogue: MisbehavingClient, *misdeeds: Misbehavior) -> Iterator[None]:
     over = threading.Event()
 
     async def commit() -> None:
@@ -227,19 +227,19 @@ def misbehaving(rogue: Rogue, *misdeeds: Misdeed) -> Iterator[None]:
 
 def _timed(client: httpx.Client, tokens: int) -> float:
     began = time.perf_counter()
-    body = chat(f"{random.random()} Hi.", tokens, ignore_eos=True, stop="<never>")
+    body = chat_body(f"{random.random()} Hi.", tokens, ignore_eos=True, stop="<never>")
     client.post(_CHAT, json=body).raise_for_status()
     return time.perf_counter() - began
 
 
-def _longest_gap(served: Served, key: str, is_over: Callable[[], bool]) -> float:
+def _longest_gap(served: RunningServer, key: str, is_over: Callable[[], bool]) -> float:
     """In the server's CPU seconds, between two tokens of streams that follow one another."""
     process, longest_s, until_s = (
         psutil.Process(served.pid),
         0.0,
         time.monotonic() + _LONGEST_CASE_S,
     )
-    body = chat("Hi", 3000, ignore_eos=True, stream=True, logit_bias={"100": 100})
+    body = chat_body("Hi", 3000, ignore_eos=True, stream=True, logit_bias={"100": 100})
     with httpx.Client(base_url=served.url, timeout=120, trust_env=False) as client:
         client.headers["authorization"] = f"Bearer {key}"
         last_s = None
@@ -254,20 +254,20 @@ def _longest_gap(served: Served, key: str, is_over: Callable[[], bool]) -> float
     raise TimeoutError("The heavy requests were not answered in time.")
 
 
-def _stall_of(misdeed: Misdeed, folder: Path) -> float:
+def _stall_of(misdeed: Misbehavior, folder: Path) -> float:
     (model, requests), config = _STALLS[misdeed], folder / f"{misdeed.__name__}.toml"
     own, other = add_key(config, tenant="own"), add_key(config, tenant="other")
     flags: list[object] = ["--config", config, "--threads", 1, "--kv-tokens", 24_000]
     flags += ["--predictor", "prompt-length", "--speculation", "off"]
-    if model != MODEL:
-        tiny, projector = write_seeing(folder, "qwen2vl")
+    if model != SMALL_MODEL:
+        tiny, projector = write_vision_model(folder, "qwen2vl")
         flags += ["--mmproj", projector] if model == "tiny" else ["--model", f"embedder={model}"]
         model = str(tiny)
-    with serving(*flags, model=model) as served:
-        before_mib = status_of(served.pid)["rss_mib"]
-        with misbehaving(rogue := Rogue(served.url, other, random.Random(0)), misdeed):
+    with run_server(*flags, model=model) as served:
+        before_mib = process_status(served.pid)["rss_mib"]
+        with misbehaving(rogue := MisbehavingClient(served.url, other, random.Random(0)), misdeed):
             gap_s = _longest_gap(served, own, lambda: rogue.statuses.total() >= requests)
-        grown_mib = status_of(served.pid)["rss_mib"] - before_mib
+        grown_mib = process_status(served.pid)["rss_mib"] - before_mib
     print(
         f"{misdeed.__name__}: a gap of {gap_s:.2f} s at worst; {grown_mib:+.0f} MiB; the rogue got "
         f"{dict(rogue.statuses)}",
@@ -291,21 +291,21 @@ def main() -> None:
             "no limits": add_key(config, tenant="web", trust_user_headers=True),
             "500 tokens a minute": add_key(config, tenant="metered", tokens_per_minute=500),
         }
-        cases = [(misdeed, "no limits") for misdeed in MISDEEDS]
-        for misdeed, limits in (*cases, (Rogue.fills_the_queue, "500 tokens a minute")):
+        cases = [(misdeed, "no limits") for misdeed in FLOODS]
+        for misdeed, limits in (*cases, (MisbehavingClient.fills_the_queue, "500 tokens a minute")):
             with (
-                serving("--config", config) as served,
+                run_server("--config", config) as served,
                 httpx.Client(base_url=served.url, timeout=120, trust_env=False) as client,
             ):
                 client.headers["authorization"] = f"Bearer {own}"
                 alone_s = statistics.median(_timed(client, 150) for _ in range(_ROUNDS))
-                before_mib = status_of(served.pid)["rss_mib"]
+                before_mib = process_status(served.pid)["rss_mib"]
                 with misbehaving(
-                    rogue := Rogue(served.url, keys[limits], random.Random(0)), misdeed
+                    rogue := MisbehavingClient(served.url, keys[limits], random.Random(0)), misdeed
                 ):
                     time.sleep(0.5)
                     times = [(_timed(client, 1), _timed(client, 150)) for _ in range(_ROUNDS)]
-                    grown_mib = status_of(served.pid)["rss_mib"] - before_mib
+                    grown_mib = process_status(served.pid)["rss_mib"] - before_mib
             one_s, answer_s = map(max, zip(*times, strict=True))
             print(
                 f"{misdeed.__name__} ({limits}): one token in {one_s:.2f} s at worst, 150 in "

@@ -30,8 +30,8 @@ import psutil
 from PIL import Image
 
 from benchmarks import architectures
-from benchmarks.common import MODEL, Served, serving, status_of
-from benchmarks.projectors import write_seeing
+from benchmarks.common import SMALL_MODEL, RunningServer, process_status, run_server
+from benchmarks.projectors import write_vision_model
 from iq_console.server.keyring import add_key
 from scheduler.core import events as ev
 from scheduler.telemetry.recording import read_recording
@@ -46,7 +46,7 @@ _CHAT = "/v1/chat/completions"
 _TENANTS = ("streams", "images", "embeddings", "schemas", "logprobs")
 _MODELS = f"""
 [models.chat]
-source = "{MODEL}"
+source = "{SMALL_MODEL}"
 kv_tokens = 4096
 pinned = true
 
@@ -83,7 +83,7 @@ def _png(draw: random.Random, side: int, noisy: bool) -> str:
 class Traffic:
     """Each method sends one request of its kind, or makes one edit."""
 
-    def __init__(self, served: Served, config: Path, keys: dict[str, str]) -> None:
+    def __init__(self, served: RunningServer, config: Path, keys: dict[str, str]) -> None:
         self._served, self._config, self._keys = served, config, keys
         self._process = psutil.Process(served.pid)
         self._client = httpx.Client(base_url=served.url, timeout=300, trust_env=False)
@@ -177,7 +177,7 @@ class Traffic:
             action()
 
 
-def _soak(served: Served, traffic: Traffic, minutes: float) -> list[float]:
+def _soak(served: RunningServer, traffic: Traffic, minutes: float) -> list[float]:
     """Returns the server's peak memory in each period, in MiB."""
     actions = [traffic.stream_from_chat, traffic.stream_from_tiny, traffic.edit]
     actions += [traffic.images, traffic.embeddings, traffic.schemas, traffic.logprobs]
@@ -189,7 +189,7 @@ def _soak(served: Served, traffic: Traffic, minutes: float) -> list[float]:
                 end_s, peak = time.monotonic() + 60 * minutes / _REPORTS, 0.0
                 while time.monotonic() < end_s:
                     time.sleep(0.5)
-                    peak = max(peak, (status := status_of(served.pid))["rss_mib"])
+                    peak = max(peak, (status := process_status(served.pid))["rss_mib"])
                 peaks.append(peak)
                 elapsed = f"{period * minutes / _REPORTS:.1f} min"
                 print(f"{elapsed}: peak {peak} MiB", status, dict(traffic.counts), flush=True)
@@ -222,12 +222,12 @@ def _judge(events: list[ev.AnyEvent], traffic: Traffic, peaks: list[float]) -> b
 
 
 def main(minutes: float, folder: Path) -> bool:
-    write_seeing(folder, "gemma3")
-    architectures.write_random(folder / "tiny.gguf", architectures.hybrid())
+    write_vision_model(folder, "gemma3")
+    architectures.write_random_model(folder / "tiny.gguf", architectures.hybrid())
     (config := folder / "config.toml").write_text(_MODELS)
     keys = {tenant: add_key(config, tenant=tenant) for tenant in _TENANTS}
     flags = ("--config", config, "--max-loaded", 3, "--host-memory", _HOST_MEMORY_GIB)
-    with serving(*flags, "--threads", 1, model="chat") as served:
+    with run_server(*flags, "--threads", 1, model="chat") as served:
         traffic = Traffic(served, config, keys)
         peaks = _soak(served, traffic, minutes)
         time.sleep(1.5)  # The recorder writes the last events meanwhile.

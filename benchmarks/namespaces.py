@@ -11,70 +11,79 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-FIRST, SECOND = "10.77.0.1", "10.77.0.2"
-MARK = "INFERQUEUE_ISOLATED"
+LOCAL_ADDRESS, PEER_ADDRESS = "10.77.0.1", "10.77.0.2"
+ISOLATED_ENV_VAR = "INFERQUEUE_ISOLATED"
 # With process ids of its own too, so that all that it started ends with it.
-ISOLATED = (
+ISOLATE_COMMAND = (
     *("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"),
-    *("sh", "-c", f'export PATH=$PATH:/usr/sbin {MARK}=1; ip link set lo up && "$@"', "sh"),
+    *(
+        "sh",
+        "-c",
+        f'export PATH=$PATH:/usr/sbin {ISOLATED_ENV_VAR}=1; ip link set lo up && "$@"',
+        "sh",
+    ),
 )
 
 
-def obstacle() -> str:
+def why_unavailable() -> str:
     """Why none can be made here, if so."""
     try:
-        tried = subprocess.run([*ISOLATED, "true"], capture_output=True, text=True, check=False)
+        tried = subprocess.run(
+            [*ISOLATE_COMMAND, "true"], capture_output=True, text=True, check=False
+        )
     except OSError as error:
         return str(error)
     return tried.stderr.strip() or "it failed" if tried.returncode else ""
 
 
 def is_isolated() -> bool:
-    return MARK in os.environ and [name for _, name in socket.if_nameindex()] == ["lo"]
+    return ISOLATED_ENV_VAR in os.environ and [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
-def isolate() -> None:
+def rerun_isolated() -> None:
     """Outside one, it runs this program again inside one, and exits."""
     if is_isolated():
         return
-    if why := "it has more than loopback" if MARK in os.environ else obstacle():
+    if why := "it has more than loopback" if ISOLATED_ENV_VAR in os.environ else why_unavailable():
         sys.exit(f"This needs a network namespace of its own, by unshare and ip: {why}")
-    sys.exit(subprocess.call([*ISOLATED, sys.executable, *sys.orig_argv[1:]]))
+    sys.exit(subprocess.call([*ISOLATE_COMMAND, sys.executable, *sys.orig_argv[1:]]))
 
 
-def attempts_to_leave() -> int:
+def count_unroutable_packets() -> int:
     """How often any process here has asked the kernel for a route that there is not."""
     names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
     return int(counts[names.index("OutNoRoutes")])
 
 
-class Neighbour(NamedTuple):
+class PeerNamespace(NamedTuple):
     """Another namespace, at SECOND, with a cable to this one at FIRST."""
 
     pid: int
 
     @property
-    def prefix(self) -> tuple[str, ...]:
+    def command_prefix(self) -> tuple[str, ...]:
         """Of a command that is to run there."""
         return ("nsenter", "--net", "--target", str(self.pid))
 
-    def plug(self, plugged: bool) -> None:
+    def set_connected(self, plugged: bool) -> None:
         """Unplugged, packets vanish, and neither side is told."""
         verb = "del" if plugged else "add"
-        subprocess.run([*self.prefix, "ip", "route", verb, "blackhole", FIRST], check=True)
+        subprocess.run(
+            [*self.command_prefix, "ip", "route", verb, "blackhole", LOCAL_ADDRESS], check=True
+        )
 
 
 @contextmanager
-def neighbour() -> Iterator[Neighbour]:
+def peer_namespace() -> Iterator[PeerNamespace]:
     waiting = ["unshare", "--net", "sh", "-c", "echo; read _"]
     with subprocess.Popen(waiting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout is not None
         holder.stdout.readline()
-        other = Neighbour(holder.pid)
+        other = PeerNamespace(holder.pid)
         _ip((), f"link add cable type veth peer name cable netns {holder.pid}")
-        for prefix, address in (((), FIRST), (other.prefix, SECOND)):
+        for prefix, address in (((), LOCAL_ADDRESS), (other.command_prefix, PEER_ADDRESS)):
             _ip(prefix, f"address add {address}/24 dev cable", "link set cable up")
-        _ip(other.prefix, "link set lo up")
+        _ip(other.command_prefix, "link set lo up")
         try:
             yield other
         finally:

@@ -6,10 +6,10 @@ import random
 
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.settings import Settings
-from workloads.analysis.compare import compare
+from workloads.analysis.compare import simulate_policies
 from workloads.analysis.scenario import Scenario
-from workloads.row import Row
-from workloads.traffic.schedule import Traffic
+from workloads.row import WorkloadRow
+from workloads.traffic.schedule import TrafficSpec
 
 _LOAD, _INTERACTIVE_SHARE = 0.85, 0.6
 
@@ -19,17 +19,20 @@ def main() -> None:
     for _ in range(2000):
         interactive = draw.random() < _INTERACTIVE_SHARE
         typical = draw.lognormvariate(5.0 if interactive else 5.7, 0.7)
-        row = Row(
+        row = WorkloadRow(
             prompt_tokens=draw.randint(20, 400 if interactive else 1500),
             output_tokens=min(4096, 1 + int(typical * draw.lognormvariate(0, 0.7))),
             predicted_tokens=round(typical),
             service_class="interactive" if interactive else "batch",
         )
         rows.append(row)
-    scenario, settings = Scenario.of(rows, "column"), Settings(kv_tokens=32768, step_tokens=512)
+    scenario, settings = (
+        Scenario.from_rows(rows, "column"),
+        Settings(kv_tokens=32768, step_tokens=512),
+    )
     rate = _LOAD * scenario.capacity_per_s(settings, GPU_PRIOR)
-    traffic = Traffic(pattern="bursty", rate_per_s=rate, requests=1000)
-    trials = compare(
+    traffic = TrafficSpec(pattern="bursty", rate_per_s=rate, requests=1000)
+    trials = simulate_policies(
         scenario, traffic, settings, GPU_PRIOR, ("fifo", "boost", "deadline"), range(5)
     )
     for name, trial in trials.items():

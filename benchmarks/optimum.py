@@ -7,8 +7,8 @@ import random
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from scheduler.core.cost import UNIT
-from scheduler.core.lengths import Lengths
+from scheduler.core.cost import UNIT_COST
+from scheduler.core.lengths import LengthDistribution
 from scheduler.core.settings import Settings
 from scheduler.simulation import SimulatedRequest, simulate
 from scheduler.telemetry.summary import latency_s
@@ -18,7 +18,7 @@ _INSTANCES, _REQUESTS = 20, 6
 
 def total_latency(requests: list[SimulatedRequest], pool: int, policy: str) -> float:
     settings = Settings(policy=policy, slots=128, kv_tokens=pool)
-    return sum(map(latency_s, simulate(requests, settings, UNIT).records()))
+    return sum(map(latency_s, simulate(requests, settings, UNIT_COST).records()))
 
 
 def least_total_latency(requests: list[SimulatedRequest], pool: int, known: float) -> float:
@@ -47,7 +47,7 @@ def instance(seed: int, count: int) -> tuple[list[SimulatedRequest], int]:
     pool = draw.randint(30, 50)
     prompts = [draw.randint(1, 5) for _ in range(count)]
     sizes = [(prompt, draw.randint(1, pool - prompt)) for prompt in prompts]
-    return [SimulatedRequest(0.0, p, o, Lengths.exactly(o)) for p, o in sizes], pool
+    return [SimulatedRequest(0.0, p, o, LengthDistribution.exactly(o)) for p, o in sizes], pool
 
 
 def main() -> None:

@@ -16,18 +16,18 @@ from typing import Any, NamedTuple
 import httpx
 import psutil
 
-from benchmarks.boxes import HEAD, box, operator_of_ray, replicas_under
-from benchmarks.common import Served, serving
-from benchmarks.namespaces import FIRST, SECOND, Neighbour, neighbour
-from scheduler.core.events import Record
+from benchmarks.boxes import HEAD_ADDRESS, ray_environment, ray_node, replica_processes
+from benchmarks.common import RunningServer, run_server
+from benchmarks.namespaces import LOCAL_ADDRESS, PEER_ADDRESS, PeerNamespace, peer_namespace
+from scheduler.core.events import RequestRecord
 
 FAULTS = ("kill", "cut")
 _SLOTS, _BEGUN_TOKENS, _PATIENCE_S = 8, 10, 120
 
 
 class TwoBoxes(NamedTuple):
-    served: Served
-    other: Neighbour
+    served: RunningServer
+    other: PeerNamespace
     its_ray: psutil.Process
 
 
@@ -73,13 +73,13 @@ class _Stream:
 
 @contextmanager
 def two_boxes(model: str) -> Iterator[TwoBoxes]:
-    flags = ("--ray", HEAD, "--slots", _SLOTS, "--kv-tokens", 8192, "--policy", "fifo")
+    flags = ("--ray", HEAD_ADDRESS, "--slots", _SLOTS, "--kv-tokens", 8192, "--policy", "fifo")
     with (
-        neighbour() as other,
-        operator_of_ray(),
-        box(FIRST),
-        box(SECOND, other.prefix) as its_ray,
-        serving(*flags, "--threads", 1, "--predictor", "prompt-length", model=model) as served,
+        peer_namespace() as other,
+        ray_environment(),
+        ray_node(LOCAL_ADDRESS),
+        ray_node(PEER_ADDRESS, other.command_prefix) as its_ray,
+        run_server(*flags, "--threads", 1, "--predictor", "prompt-length", model=model) as served,
     ):
         yield TwoBoxes(served, other, its_ray)
 
@@ -106,15 +106,15 @@ def suffer(boxes: TwoBoxes, fault: str, streams: int, tokens: int) -> Aftermath:
         reading = [pool.submit(stream.read, client) for stream in asked]
         _until("the streams begin", lambda: all(len(s.written) >= _BEGUN_TOKENS for s in asked))
         if fault == "kill":
-            replicas_under(boxes.its_ray)[0].kill()
+            replica_processes(boxes.its_ray)[0].kill()
         else:
-            boxes.other.plug(False)
+            boxes.other.set_connected(False)
             _until("the loss", lambda: served.replicas_serving == 1)
-            boxes.other.plug(True)
+            boxes.other.set_connected(True)
         for one in reading:
             one.result()
         whole = sum(stream.is_whole(client) for stream in asked)
-    records: list[Record] = [r for r in served.run().records if r.arrival.id not in before]
+    records: list[RequestRecord] = [r for r in served.run().records if r.arrival.id not in before]
     ended = Counter(record.end and record.end.outcome for record in records)
     return Aftermath(
         streams,

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.weights import LlamaShape, write_quantized
+from benchmarks.weights import LlamaShape, write_quantized_model
 from iq_console.server.assembly import Server
 from iq_console.server.commands import Stop
 from iq_console.server.options import ServerOptions
@@ -26,7 +26,7 @@ from scheduler.backends.engines import EngineOptions
 from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.library import llama
 from scheduler.core.settings import Settings
-from scheduler.task import Caller, Sampling, Task
+from scheduler.task import Caller, SamplingParams, Task
 
 SHAPE = LlamaShape(1, 256, 4, 2, 256, 128256, 131072)
 _STREAMS, _ANSWER_TOKENS, _SETTLING_STEPS, _LOT = 32, 4000, 40, 50
@@ -106,14 +106,14 @@ def measure(model: Path, case: Case, state_dir: Path) -> str:
         (server := Server(options)).start()
         service = server.service
         client = multiprocessing.get_context("spawn").Process(
-            target=_read_streams, args=(service.hub.header.address, case), daemon=True
+            target=_read_streams, args=(service.bus.header.address, case), daemon=True
         )
         client.start()
-        live = service.hub.ledger.live
+        live = service.bus.request_log.live
         while sum(record.generated > 0 for record in list(live.values())) < _STREAMS:
             time.sleep(0.2)
         # They declare a length beyond the streams', so none takes a stream's slot.
-        sampling, tokens = Sampling(ignore_eos=True), list(range(300, 350))
+        sampling, tokens = SamplingParams(ignore_eos=True), list(range(300, 350))
         waiting = Task(tokens=tokens, sampling=sampling, caller=Caller(origin="api"))
         for _ in range(0, case.queued, _LOT):
             service.submit([waiting] * _LOT)
@@ -137,7 +137,7 @@ def measure(model: Path, case: Case, state_dir: Path) -> str:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        model = write_quantized(Path(folder) / "tiny.gguf", SHAPE)
+        model = write_quantized_model(Path(folder) / "tiny.gguf", SHAPE)
         for number, case in enumerate(CASES):
             print(measure(model, case, Path(folder) / str(number)), flush=True)
 

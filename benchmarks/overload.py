@@ -8,36 +8,39 @@ from collections import Counter
 
 import anyio
 
-from benchmarks.common import serving, status_of
+from benchmarks.common import process_status, run_server
 from scheduler.core.events import OUTCOMES
-from scheduler.telemetry.spread import Spread
+from scheduler.telemetry.spread import Percentiles
 from workloads.traffic import prompts
-from workloads.traffic.bench import Target, measure
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.bench import BenchTarget, summarize_timings
+from workloads.traffic.schedule import TrafficSpec
 
 _TIMES, _SPELL_S, _MAX_TOKENS = 10, 60, 64
 
 
 def main() -> None:
     draw = random.Random(0)
-    with serving("--slots", 4, "--max-queue", 32, "--queue-timeout", 20) as served:
-        target = Target(served.url, max_tokens=_MAX_TOKENS)
-        full = target.run(prompts.draw(24, "mixed", draw), Traffic(), 0)
+    with run_server("--slots", 4, "--max-queue", 32, "--queue-timeout", 20) as served:
+        target = BenchTarget(served.url, max_tokens=_MAX_TOKENS)
+        full = target.run(prompts.draw(24, "mixed", draw), TrafficSpec(), 0)
         rate = _TIMES * full.completed / full.last_answer_s
         print(
-            f"capacity {rate / _TIMES:.1f}/s, {full.tokens_per_s:.0f} tok/s", status_of(served.pid)
+            f"capacity {rate / _TIMES:.1f}/s, {full.tokens_per_s:.0f} tok/s",
+            process_status(served.pid),
         )
         seen = Counter({"completed": full.completed})
         for seed in (1, 2):
             rows = prompts.draw(round(rate * _SPELL_S), "mixed", draw)
-            exchanges, source = anyio.run(target.exchanges, rows, Traffic.of(None, rate), seed)
+            exchanges, source = anyio.run(
+                target.send_all, rows, TrafficSpec.from_flags(None, rate), seed
+            )
             seen.update(exchange.outcome for exchange in exchanges)
-            refusals = Spread.of(
+            refusals = Percentiles.from_values(
                 [e.ended_s - e.due_s for e in exchanges if e.outcome == "rejected"]
             )
-            tokens_per_s = measure(exchanges, source).tokens_per_s
-            print(f"refusals {refusals}, {tokens_per_s:.0f} tok/s", status_of(served.pid))
-        totals = served.run().ledger.totals
+            tokens_per_s = summarize_timings(exchanges, source).tokens_per_s
+            print(f"refusals {refusals}, {tokens_per_s:.0f} tok/s", process_status(served.pid))
+        totals = served.run().request_log.totals
     print("the clients saw", dict(seen), "and the recording has", dict(totals))
     sys.exit(totals["offered"] != seen.total() or any(totals[o] != seen[o] for o in OUTCOMES))
 

@@ -14,24 +14,24 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.common import llama_server, ratio, serving
+from benchmarks.common import format_ratio, run_llama_server, run_server
 from workloads.traffic import prompts
-from workloads.traffic.bench import Measurement, Target, headline_figures
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.bench import BenchResult, BenchTarget, headline_figures
+from workloads.traffic.schedule import TrafficSpec
 
 _REQUESTS, _MAX_TOKENS = 40, 1024
 _OURS = "InferQueue"
-Results = dict[str, dict[int, Measurement]]  # by server, and then by seed
+Results = dict[str, dict[int, BenchResult]]  # by server, and then by seed
 
 
-def _burst(server: str, program: str, seed: int) -> Measurement:
+def _burst(server: str, program: str, seed: int) -> BenchResult:
     rows = prompts.draw(_REQUESTS, "mixed", random.Random(seed))
     with ExitStack() as stack:
         if server == _OURS:
-            url = stack.enter_context(serving()).url
+            url = stack.enter_context(run_server()).url
         else:
-            url = stack.enter_context(llama_server(program, f"{server} -c 16384 -kvu -fa on"))
-        return Target(url, max_tokens=_MAX_TOKENS).run(rows, Traffic(), seed)
+            url = stack.enter_context(run_llama_server(program, f"{server} -c 16384 -kvu -fa on"))
+        return BenchTarget(url, max_tokens=_MAX_TOKENS).run(rows, TrafficSpec(), seed)
 
 
 def _report(results: Results) -> None:
@@ -45,7 +45,7 @@ def _report(results: Results) -> None:
                 [headline_figures(side[seed])[figure] or 0.0 for seed in seeds]
                 for side in (results[_OURS], theirs)
             )
-            against = "" if server == _OURS else f", ours over it {ratio(own, other)}"
+            against = "" if server == _OURS else f", ours over it {format_ratio(own, other)}"
             print(f"  {figure}: {statistics.fmean(other):.3f}{against}")
 
 

@@ -5,24 +5,27 @@ from __future__ import annotations
 import statistics
 import time
 
-from scheduler.predictors.cues import Question
-from scheduler.predictors.encoder import Encoder
-from scheduler.predictors.head import SHIPPED, Head
-from scheduler.predictors.learner import Learner
+from scheduler.predictors.cues import PromptSummary
+from scheduler.predictors.encoder import DistilBertEncoder
+from scheduler.predictors.head import SHIPPED_HEAD, RegressionHead
+from scheduler.predictors.learner import OnlinePredictor
 from workloads.traffic import prompts
 
 
 def main() -> None:
-    encoder, learner = Encoder(threads=1), Learner(Head.load(SHIPPED))
-    short = [row.question for row in prompts.built_in()[::5]]
+    encoder, learner = (
+        DistilBertEncoder(threads=1),
+        OnlinePredictor(RegressionHead.load(SHIPPED_HEAD)),
+    )
+    short = [row.prompt_summary for row in prompts.all_prompts()[::5]]
 
-    def timed(questions: list[Question]) -> float:
+    def timed(questions: list[PromptSummary]) -> float:
         began = time.perf_counter()
-        for reading in learner.read(questions, encoder.embed([q.text for q in questions])):
+        for reading in learner.featurize(questions, encoder.embed([q.text for q in questions])):
             learner.predict(reading)
         return 1000 * (time.perf_counter() - began)
 
-    long = [Question(question.text * 40, 2000) for question in short]
+    long = [PromptSummary(question.text * 40, 2000) for question in short]
     print(f"a short prompt: {statistics.median(timed([q]) for q in short):.0f} ms")
     print(f"a prompt of 128 tokens or more: {statistics.median(timed([q]) for q in long):.0f} ms")
     print(f"a burst of 40 short ones: {statistics.median(timed(short) for _ in range(5)):.0f} ms")

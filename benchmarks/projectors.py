@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import architectures
-from benchmarks.architectures import WIDTH, Design, write_random
+from benchmarks.architectures import WIDTH, Architecture, write_random_model
 from benchmarks.weights import write_gguf
 
 _INNER, _PATCH, _SIDE = 32, 8, 64
@@ -52,22 +52,22 @@ def _projector(path: Path, kind: str, seed: int) -> Path:
     return write_gguf(path, "clip", keys, tensors, architectures.VOCABULARY)
 
 
-def _qwen2vl() -> Design:
-    _, keys, layers = architectures.full()
+def _qwen2vl() -> Architecture:
+    _, keys, layers = architectures.full_attention()
     biases = {f"attn_{name}.bias": (WIDTH,) for name in "qkv"}
     return "qwen2vl", keys | {".rope.dimension_sections": [4, 6, 6, 0]}, [layers[0] | biases] * 2
 
 
 # An image's cells see each other in Gemma, and have positions in two dimensions in Qwen.
-DESIGNS = {
-    "gemma3": (architectures.windowed, "gemma3"),
+VISION_ARCHITECTURES = {
+    "gemma3": (architectures.sliding_window, "gemma3"),
     "qwen2vl": (_qwen2vl, "qwen2vl_merger"),
     "qwen35": (architectures.hybrid, "qwen2vl_merger"),
 }
 
 
-def write_seeing(folder: Path, name: str, seed: int = 1) -> tuple[Path, Path]:
+def write_vision_model(folder: Path, name: str, seed: int = 1) -> tuple[Path, Path]:
     """Returns the paths of the model and its projector."""
-    design, kind = DESIGNS[name]
-    model = write_random(folder / f"{name}.gguf", design())
+    design, kind = VISION_ARCHITECTURES[name]
+    model = write_random_model(folder / f"{name}.gguf", design())
     return model, _projector(folder / f"{name}-mmproj.gguf", kind, seed)

@@ -21,7 +21,7 @@ def _outputs(name: str, kind: str, inputs: Sequence[tuple[str, ...]]) -> list[An
         return [model(**tokenizer(*one, return_tensors="pt"))[0][0].numpy() for one in inputs]
 
 
-def reference_vectors(texts: Sequence[str]) -> NDArray[np.float32]:
+def reference_embeddings(texts: Sequence[str]) -> NDArray[np.float32]:
     """Pooled by the mean, and of unit length."""
     rows = _outputs(EMBEDDER, "AutoModel", [(text,) for text in texts])
     means = np.array([own.mean(axis=0) for own in rows])

@@ -10,7 +10,7 @@ import time
 import httpx
 from PIL import Image, ImageDraw
 
-from benchmarks.common import serving
+from benchmarks.common import run_server
 
 _COLOURS = ("red", "green", "blue")
 
@@ -24,7 +24,7 @@ def _circle(colour: str) -> str:
 
 def main(model: str, mmproj: str) -> bool:
     right = True
-    with serving("--mmproj", mmproj, model=model) as served:
+    with run_server("--mmproj", mmproj, model=model) as served:
         for colour in (*_COLOURS, _COLOURS[0]):
             content = [
                 {"type": "image_url", "image_url": {"url": _circle(colour)}},

@@ -7,10 +7,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.common import asking, serving
+from benchmarks.common import chat_row, run_server
 from scheduler.backends.llama.opening import default_threads
-from workloads.traffic.bench import Target
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.bench import BenchTarget
+from workloads.traffic.schedule import TrafficSpec
 
 _STREAMS, _ANSWER, _ROUNDS = 8, 150, 5
 
@@ -21,16 +21,16 @@ def _cpu_ns(pid: int) -> Counter[Path]:
 
 
 def main() -> None:
-    with serving("--slots", _STREAMS, "--speculation", "off") as served:
-        target = Target(served.url, ignore_eos=True, stop="<never>")
-        target.run([asking("Hello.", 20)], Traffic(), 0)
+    with run_server("--slots", _STREAMS, "--speculation", "off") as served:
+        target = BenchTarget(served.url, ignore_eos=True, stop="<never>")
+        target.run([chat_row("Hello.", 20)], TrafficSpec(), 0)
         children = Path(f"/proc/{served.pid}/task").glob("*/children")
         (predictor,) = (int(pid) for file in children for pid in file.read_text().split())
         pids = {"server": served.pid, "predictor": predictor, "client": os.getpid()}
         before, began = {name: _cpu_ns(pid) for name, pid in pids.items()}, time.monotonic()
         for round in range(_ROUNDS):
             texts = (f"{round}{i}: write about a ship that sails far." for i in range(_STREAMS))
-            target.run([asking(text, _ANSWER) for text in texts], Traffic(), round)
+            target.run([chat_row(text, _ANSWER) for text in texts], TrafficSpec(), round)
         span_s = time.monotonic() - began
         used = {name: sorted((_cpu_ns(pid) - before[name]).values()) for name, pid in pids.items()}
         # The busiest threads are the worker and its team.

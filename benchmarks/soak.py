@@ -18,7 +18,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.common import MODEL, opened_engines, status_of
+from benchmarks.common import SMALL_MODEL, capture_engines, process_status
 from iq_console.server import commands
 from iq_console.server.assembly import Server
 from iq_console.server.options import ServerOptions
@@ -29,10 +29,10 @@ from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import OUTCOMES, Mark, Paused, Sample
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
-from scheduler.task import Caller, Sampling, Task
+from scheduler.task import Caller, SamplingParams, Task
 from workloads.traffic import prompts
 
-_ROWS = prompts.built_in()
+_ROWS = prompts.all_prompts()
 _REPORTS = 10
 
 
@@ -45,15 +45,17 @@ class Soak:
 
     def tell(self, label: str) -> None:
         assert self._service.predictor is not None
-        predictor_mib = status_of(self._service.predictor.pid)["rss_mib"]
-        counts = dict(self._service.hub.ledger.totals + self._seen)
-        print(label, status_of(os.getpid()), f"predictor {predictor_mib} MiB", counts, flush=True)
+        predictor_mib = process_status(self._service.predictor.pid)["rss_mib"]
+        counts = dict(self._service.bus.request_log.totals + self._seen)
+        print(
+            label, process_status(os.getpid()), f"predictor {predictor_mib} MiB", counts, flush=True
+        )
 
     def held(self) -> dict[str, int]:
         """What must be the same before and after."""
         service = self._service
-        totals = service.hub.ledger.totals
-        with closing(service.hub.subscribe()) as feed:
+        totals = service.bus.request_log.totals
+        with closing(service.bus.subscribe()) as feed:
             samples = [event for event in feed.take() if isinstance(event, Sample)]
         last = samples[-1] if samples else Sample(t=0.0)
         # anyio keeps its few threads for the next request.
@@ -63,20 +65,20 @@ class Soak:
             "slots": last.running + service.in_flight,
             "uncounted": totals["offered"] - sum(totals[outcome] for outcome in OUTCOMES),
             "threads": threading.active_count() - pooled,
-            "descriptors": int(status_of(os.getpid())["descriptors"]),
+            "descriptors": int(process_status(os.getpid())["descriptors"]),
         }
         if isinstance(self._engine, LlamaEngine):  # the mock has no sequences to hold
-            held["sequences"] = len(self._engine.sequences.spoiled)
+            held["sequences"] = len(self._engine.sequences.invalid)
         return held
 
     def _switch(self) -> None:
         self._server.send(commands.SetPolicy(self._draw.choice(list(LIVE))))
-        for event in self._server.take() or ():
+        for event in self._server.take_events() or ():
             if isinstance(event, Paused | Mark):
                 self._seen["pauses" if isinstance(event, Paused) else "switches"] += 1
 
     def _connect(self) -> socket.socket:
-        host, port = self._service.hub.header.address.split(":")
+        host, port = self._service.bus.header.address.split(":")
         row, stream = self._draw.choice(_ROWS), self._draw.random() < 0.7
         body = json.dumps({"messages": row.messages, "max_tokens": 200, "stream": stream}).encode()
         head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n"
@@ -104,15 +106,15 @@ class Soak:
 
     def mock(self, count: float) -> None:
         service, draw = self._service, self._draw
-        self._engine.prior = GPU_PRIOR.scaled(0.001, 0.001)
+        self._engine.prior_cost = GPU_PRIOR.scaled(0.001, 0.001)
         for sent in range(1, int(count) + 1):
             while service.in_flight > 60:
                 time.sleep(0.002)
             row = draw.choice(_ROWS)
             task = Task(
                 tokens=service.catalog.find().codec.encode_chat(row.messages),
-                question=row.question,
-                sampling=Sampling(forced_tokens=draw.randint(1, 40)),
+                prompt_summary=row.prompt_summary,
+                sampling=SamplingParams(forced_tokens=draw.randint(1, 40)),
                 caller=Caller(tenant=f"t{draw.randrange(5)}"),
             )
             (id,) = service.submit([task])
@@ -138,13 +140,15 @@ class Soak:
 def main(kind: str, amount: float, state_dir: Path) -> None:
     options = ServerOptions(
         state_dir=state_dir,
-        engine=EngineOptions(model=MODEL if kind == "real" else "mock", kv_tokens=512, threads=1),
+        engine=EngineOptions(
+            model=SMALL_MODEL if kind == "real" else "mock", kv_tokens=512, threads=1
+        ),
         settings=Settings(max_queue=256),
         predictor="distilbert" if kind == "real" else "prompt-length",
         port=0,
     )
     server = Server(options)
-    with opened_engines() as engines:
+    with capture_engines() as engines:
         server.start()
     soak = Soak(server, engines[0])
     while not server.service.ready:

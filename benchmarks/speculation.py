@@ -17,9 +17,9 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.common import MODEL, asking, llama_server, ratio, serving
-from workloads.traffic.bench import Target
-from workloads.traffic.schedule import Traffic
+from benchmarks.common import SMALL_MODEL, chat_row, format_ratio, run_llama_server, run_server
+from workloads.traffic.bench import BenchTarget
+from workloads.traffic.schedule import TrafficSpec
 
 _LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _OWN = ("--predictor", "prompt-length")
@@ -70,10 +70,12 @@ def _write(url: str, body: dict[str, object]) -> tuple[float, str]:
 
 def edit(program: str) -> None:
     with ExitStack() as stack:
-        urls = {"default": stack.enter_context(serving(*_OWN)).url}
-        urls["off"] = stack.enter_context(serving(*_OFF)).url
+        urls = {"default": stack.enter_context(run_server(*_OWN)).url}
+        urls["off"] = stack.enter_context(run_server(*_OFF)).url
         for peer in (f"-fa {fa} {drafts}" for fa in ("on", "off") for drafts in _PEER_DRAFTS):
-            urls[peer] = stack.enter_context(llama_server(program, f"-np 4 -c 8192 -kvu {peer}"))
+            urls[peer] = stack.enter_context(
+                run_llama_server(program, f"-np 4 -c 8192 -kvu {peer}")
+            )
         rates = defaultdict(list)
         for seed in range(_EDITS):
             for name in random.Random(seed).sample(list(urls), len(urls)):
@@ -82,7 +84,7 @@ def edit(program: str) -> None:
                 if name == "default" and not seed:
                     print(text)
     for name, own in rates.items():
-        mean, gain = statistics.geometric_mean(own), ratio(rates["default"], own)
+        mean, gain = statistics.geometric_mean(own), format_ratio(rates["default"], own)
         print(f"{name}: {mean:.0f} tok/s. The default over that: {gain}")
 
 
@@ -112,11 +114,13 @@ def _compare(
         for streams, count in rounds.items():
             rates = defaultdict(list)
             for seed in range(count):
-                rows = [asking(next(left)) for _ in range(streams)]
+                rows = [chat_row(next(left)) for _ in range(streams)]
                 for url in urls.values():
-                    Target(url, max_tokens=1).run(rows, Traffic(), seed)
+                    BenchTarget(url, max_tokens=1).run(rows, TrafficSpec(), seed)
                 for name in list(urls)[:: -1 if seed % 2 else 1]:
-                    found = Target(urls[name], max_tokens=_ANSWER_TOKENS).run(rows, Traffic(), seed)
+                    found = BenchTarget(urls[name], max_tokens=_ANSWER_TOKENS).run(
+                        rows, TrafficSpec(), seed
+                    )
                     if found.completed != streams:
                         raise RuntimeError(f"{name} completed {found.completed} of {streams}")
                     rates[name].append(found.tokens_per_s)
@@ -127,23 +131,25 @@ def _compare(
 
 
 def _report(label: str, rates: Mapping[str, list[float]]) -> None:
-    gains = (f"{name} {ratio(own, rates['off'])}" for name, own in rates.items() if name != "off")
+    gains = (
+        f"{name} {format_ratio(own, rates['off'])}" for name, own in rates.items() if name != "off"
+    )
     off = statistics.geometric_mean(rates["off"])
     print(f"{label}: off {off:.1f} tok/s, {', '.join(gains)}", flush=True)
 
 
 def others(spec_bench: Path, agents: Path) -> None:
     sizes = ("--slots", max(_ROUNDS), "--kv-tokens", 32768)
-    with serving(*sizes, *_OWN) as default, serving(*sizes, *_OFF) as off:
+    with run_server(*sizes, *_OWN) as default, run_server(*sizes, *_OFF) as off:
         _compare({"off": off.url, "default": default.url}, _prompts(spec_bench, agents), _ROUNDS)
 
 
 def draft(spec_bench: Path) -> None:
-    flags = {"off": _OFF, "default": _OWN, "--draft": (*_OWN, "--draft", MODEL)}
+    flags = {"off": _OFF, "default": _OWN, "--draft": (*_OWN, "--draft", SMALL_MODEL)}
     short = ("chat", "translation", "qa", "math_reasoning")  # it reads 30 tokens a second
     prompts = {kind: texts for kind, texts in _prompts(spec_bench, None).items() if kind in short}
     with ExitStack() as stack:
-        servers = {n: stack.enter_context(serving(*f, model=_LARGE)) for n, f in flags.items()}
+        servers = {n: stack.enter_context(run_server(*f, model=_LARGE)) for n, f in flags.items()}
         _compare({name: served.url for name, served in servers.items()}, prompts, {1: 3})
 
 

@@ -15,15 +15,15 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.architectures import full, write_random
-from benchmarks.common import COMMAND, MODEL, Served, serving, status_of
+from benchmarks.architectures import full_attention, write_random_model
+from benchmarks.common import IQ_CONSOLE, SMALL_MODEL, RunningServer, process_status, run_server
 from scheduler.core.cost import GPU_PRIOR
-from scheduler.core.lengths import PRIOR
-from scheduler.core.settings import DEFAULT_MAX_STALL_S, ModelTerms, Settings
-from scheduler.models.pull import STARTERS
+from scheduler.core.lengths import PRIOR_LENGTHS
+from scheduler.core.settings import DEFAULT_MAX_STALL_S, ModelSettings, Settings
+from scheduler.models.pull import STARTER_MODELS
 from scheduler.simulation import SimulatedRequest, simulate
 from scheduler.telemetry.summary import latency_s
-from workloads.analysis.report import report
+from workloads.analysis.report import report_run
 
 _NAMES = ("small", "large")
 _SWAP_S, _RARE, _REQUESTS, _SEEDS = 8.0, 0.2, 1000, 3
@@ -35,11 +35,13 @@ def _traffic(per_s: float, seed: int) -> Iterator[SimulatedRequest]:
     for _ in range(_REQUESTS):
         t += draw.expovariate(per_s)
         tokens, model = 1 + int(draw.lognormvariate(5, 0.9)), _NAMES[draw.random() < _RARE]
-        yield SimulatedRequest(t, draw.randint(50, 500), min(tokens, 4096), PRIOR, model=model)
+        yield SimulatedRequest(
+            t, draw.randint(50, 500), min(tokens, 4096), PRIOR_LENGTHS, model=model
+        )
 
 
 def simulated() -> None:
-    models = tuple(ModelTerms(name=name, kv_tokens=32_768, load_s=_SWAP_S) for name in _NAMES)
+    models = tuple(ModelSettings(name=name, kv_tokens=32_768, load_s=_SWAP_S) for name in _NAMES)
     for per_s in (0.05, 0.1, 0.15, 0.2, 0.3, 0.5):
         means, longest = {}, {}
         for policy in ("fifo", "boost"):
@@ -62,9 +64,9 @@ def simulated() -> None:
 
 
 @contextmanager
-def _two(*flags: object) -> Iterator[Served]:
-    large = ("--model", f"{_NAMES[1]}={STARTERS[1]}", "--max-loaded", 1, "--kv-tokens", 2048)
-    with serving(*large, *flags, "--slots", 4, model=f"{_NAMES[0]}={MODEL}") as served:
+def _two(*flags: object) -> Iterator[RunningServer]:
+    large = ("--model", f"{_NAMES[1]}={STARTER_MODELS[1]}", "--max-loaded", 1, "--kv-tokens", 2048)
+    with run_server(*large, *flags, "--slots", 4, model=f"{_NAMES[0]}={SMALL_MODEL}") as served:
         yield served
 
 
@@ -86,7 +88,7 @@ def alternating() -> None:
                 asked.append(pool.submit(_ask, served.url, _NAMES[number % 2], 16))
                 time.sleep(0.1)
             odds = [one.result() for one in asked]
-            found = report(served.run())
+            found = report_run(served.run())
             own = [_ask(served.url, name, 1) for name in _NAMES]
         nearer = [min((0, 1), key=lambda i: abs(own[i] - one)) for one in odds]
         right = sum(which == number % 2 for number, which in enumerate(nearer))
@@ -103,14 +105,14 @@ def shut_out(seconds: float = 70.0) -> None:
     The dial shortens boost's window, so that the long answers that wait outlive it.
     """
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(6) as pool:
-        model = write_random(Path(folder, "tiny.gguf"), full())
+        model = write_random_model(Path(folder, "tiny.gguf"), full_attention())
         config = ("--config", f"{folder}/config.toml")
         keys = {
-            n: subprocess.check_output([*COMMAND, "key", n, *config], text=True) for n in _NAMES
+            n: subprocess.check_output([*IQ_CONSOLE, "key", n, *config], text=True) for n in _NAMES
         }
         flags = ("--model", f"{_NAMES[1]}={model}", "--max-loaded", 1, "--slots", 4, "--dial", 4)
         sizes = ("--kv-tokens", 65_536, "--threads", 1, "--predictor", "prompt-length")
-        with serving(*config, *flags, *sizes, model=f"{_NAMES[0]}={model}") as served:
+        with run_server(*config, *flags, *sizes, model=f"{_NAMES[0]}={model}") as served:
             until_s = time.monotonic() + seconds
 
             def keep_asking(name: str, tokens: int) -> list[float]:
@@ -124,7 +126,7 @@ def shut_out(seconds: float = 70.0) -> None:
             longs = [pool.submit(keep_asking, _NAMES[1], 4000) for _ in range(6)]
             shorts = keep_asking(_NAMES[0], 4)
             answers = sum(len(one.result()) for one in longs)
-            loads = report(served.run()).model_loads
+            loads = report_run(served.run()).model_loads
     print(
         f"REAL {len(shorts)} short requests took {statistics.median(shorts):.1f} s at the median "
         f"and {max(shorts):.1f} s at worst, beside {answers} long answers, with {loads} loads"
@@ -136,10 +138,10 @@ def many(swaps: int = 200) -> None:
         loads = asked = 0
         while loads <= swaps:
             list(pool.map(lambda number: _ask(served.url, _NAMES[number % 2], 3), range(60)))
-            found, asked = report(served.run()), asked + 60
+            found, asked = report_run(served.run()), asked + 60
             loads = found.model_loads
             print(
-                f"REAL {loads} loads, {found.total.completed} of {asked}: {status_of(served.pid)}"
+                f"REAL {loads} loads, {found.total.completed} of {asked}: {process_status(served.pid)}"
             )
 
 

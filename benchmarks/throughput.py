@@ -12,24 +12,24 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 
-from benchmarks.common import MODEL, asking, ratio, serving
-from scheduler.backends.llama.batch import Batch
+from benchmarks.common import SMALL_MODEL, chat_row, format_ratio, run_server
+from scheduler.backends.llama.batch import TokenBatch
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.loading import Loaded, load
-from scheduler.models.fit import Wishes
+from scheduler.backends.llama.loading import LoadedModel, load_model
+from scheduler.models.fit import LoadOptions
 from scheduler.models.pull import pull
-from workloads.row import Row
-from workloads.traffic.bench import Target
-from workloads.traffic.schedule import Traffic
+from workloads.row import WorkloadRow
+from workloads.traffic.bench import BenchTarget
+from workloads.traffic.schedule import TrafficSpec
 
 _PROMPT, _ANSWER, _SLOTS = 36, 150, 8
 _ROUNDS = {1: 40, 4: 16, 8: 12}  # by streams: about five minutes of each
 
 
-def bare_tokens_per_s(loaded: Loaded, streams: int) -> float:
+def bare_tokens_per_s(loaded: LoadedModel, streams: int) -> float:
     """It samples nothing."""
     llama.llama_memory_clear(llama.llama_get_memory(loaded.context), True)
-    batch = Batch(512, _SLOTS)
+    batch = TokenBatch(512, _SLOTS)
     began = time.perf_counter()
     for start, count in ((0, _PROMPT), *((_PROMPT + i, 1) for i in range(_ANSWER - 1))):
         batch.fill([(id, start, [1000 + id + start] * count, True) for id in range(streams)])
@@ -39,33 +39,35 @@ def bare_tokens_per_s(loaded: Loaded, streams: int) -> float:
     return streams * _ANSWER / (time.perf_counter() - began)
 
 
-def _cold(number: int, tokens: int) -> Row:
+def _cold(number: int, tokens: int) -> WorkloadRow:
     """About 36 tokens, which differ from the fourth on, so that no prefix is reused."""
     system = {"role": "system", "content": f"{number * 7919 % 10007} You tell long stories."}
-    row = asking("Write a story about a ship that sails far away.", tokens)
-    return Row(messages=[system, *row.messages], max_tokens=tokens)
+    row = chat_row("Write a story about a ship that sails far away.", tokens)
+    return WorkloadRow(messages=[system, *row.messages], max_tokens=tokens)
 
 
-def _target(url: str) -> Target:
+def _target(url: str) -> BenchTarget:
     """A stop string that never comes leaves the length unknown, so the predictor has to work."""
-    return Target(url, ignore_eos=True, stop="<never>")
+    return BenchTarget(url, ignore_eos=True, stop="<never>")
 
 
 def main(peer: str | None) -> None:
-    loaded = load(pull(MODEL), Wishes(slots=_SLOTS, kv_tokens=8192, reuse_prefixes=False))
+    loaded = load_model(
+        pull(SMALL_MODEL), LoadOptions(slots=_SLOTS, kv_tokens=8192, reuse_prefixes=False)
+    )
     bare_tokens_per_s(loaded, 1)
     flags = ("--slots", _SLOTS, "--kv-tokens", 8192, "--speculation", "off")
     with ExitStack() as stack:
         urls = {
-            "serve": stack.enter_context(serving(*flags)).url,
-            "console": stack.enter_context(serving(*flags, screen=True)).url,
+            "serve": stack.enter_context(run_server(*flags)).url,
+            "console": stack.enter_context(run_server(*flags, screen=True)).url,
         }
         targets = {name: _target(url) for name, url in urls.items()}
         targets |= {"llama-server": _target(peer)} if peer else {}
         numbers = iter(range(1, 10007))
         draw = random.Random(0)
         for target in targets.values():
-            target.run([_cold(next(numbers), _ANSWER) for _ in range(2)], Traffic(), 0)
+            target.run([_cold(next(numbers), _ANSWER) for _ in range(2)], TrafficSpec(), 0)
         for streams, rounds in _ROUNDS.items():
             rates = defaultdict(list)
             for round in range(rounds):
@@ -75,16 +77,18 @@ def main(peer: str | None) -> None:
                     rates[name].append(
                         bare_tokens_per_s(loaded, streams)
                         if name == "bare"
-                        else targets[name].run(rows, Traffic(), round).tokens_per_s
+                        else targets[name].run(rows, TrafficSpec(), round).tokens_per_s
                     )
             print(f"{streams} streams: bare {statistics.median(rates['bare']):.0f} tok/s")
             for name, other in (*((name, "bare") for name in targets), ("console", "serve")):
-                print(f"  {name} over {other}: {ratio(rates[name], rates[other])}", flush=True)
+                print(
+                    f"  {name} over {other}: {format_ratio(rates[name], rates[other])}", flush=True
+                )
         firsts = defaultdict(list)
         for round in range(81):
             for name, target in targets.items():
                 time.sleep(0.1)
-                alone = target.run([_cold(next(numbers), 2)], Traffic(), round)
+                alone = target.run([_cold(next(numbers), 2)], TrafficSpec(), round)
                 firsts[name].append(alone.ttft.mean or 0.0)
         print(
             {

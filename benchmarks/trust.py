@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import COMMAND, MODEL
-from workloads.analysis.run import Run
+from benchmarks.common import IQ_CONSOLE, SMALL_MODEL
+from workloads.analysis.run import RecordedRun
 from workloads.analysis.scenario import Scenario
 from workloads.readers import read_workload
 
@@ -33,7 +33,7 @@ def _write(path: Path, seed: int, count: int, rate_per_s: float) -> Path:
 
 
 def _json(*words: object) -> Any:
-    return json.loads(subprocess.check_output([*COMMAND, *map(str, words), "--json"]))
+    return json.loads(subprocess.check_output([*IQ_CONSOLE, *map(str, words), "--json"]))
 
 
 def _serve(workload: Path, name: str, *flags: object) -> Path:
@@ -43,7 +43,7 @@ def _serve(workload: Path, name: str, *flags: object) -> Path:
     words = (
         "serve",
         "--model",
-        MODEL,
+        SMALL_MODEL,
         "--predictor",
         "prompt-length",
         "--workload",
@@ -51,7 +51,7 @@ def _serve(workload: Path, name: str, *flags: object) -> Path:
         *where,
         *flags,
     )
-    subprocess.run([*COMMAND, *map(str, words)], check=True, capture_output=True)
+    subprocess.run([*IQ_CONSOLE, *map(str, words)], check=True, capture_output=True)
     return record
 
 
@@ -82,9 +82,9 @@ def judge(slots: int, policy: str, fit: Path, records: list[Path]) -> None:
 def main(folder: Path) -> None:
     for slots in (1, 4):
         fit = _serve(_write(folder / "fit", 1, 18, 1.2), f"fit{slots}", "--slots", slots)
-        run = Run.read(fit)
-        scenario = Scenario.of(read_workload(_write(folder / "test", 2, 30, 1.0)))
-        rate = _LOAD * scenario.capacity_per_s(run.header.settings, run.cost())
+        run = RecordedRun.read(fit)
+        scenario = Scenario.from_rows(read_workload(_write(folder / "test", 2, 30, 1.0)))
+        rate = _LOAD * scenario.capacity_per_s(run.header.settings, run.fitted_cost())
         test = _write(folder / "test", 2, 30, rate)
         for policy in ("fifo", "boost"):
             flags = ("--slots", slots)

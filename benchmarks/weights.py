@@ -107,7 +107,7 @@ class LlamaShape:
         return {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
-def write_quantized(path: Path, shape: LlamaShape) -> Path:
+def write_quantized_model(path: Path, shape: LlamaShape) -> Path:
     """Every matrix is cut from one run of random blocks, so gigabytes take seconds to write."""
     shapes = shape.tensors
     count = max(int(np.prod(size)) for size in shapes.values()) // _Q4_K_VALUES

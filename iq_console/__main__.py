@@ -4,22 +4,26 @@ import os
 import sys
 
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
+from scheduler.files import describe_os_error
 
 
 def main() -> None:
     # numpy's idle threads spin, on the cores that llama.cpp needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from iq_console.cli import cli
-    from iq_console.cli.output import tell
+    from iq_console.cli.output import print_message
 
     try:
         cli(prog_name="iq-console")
     except InferQueueError as error:
-        tell(f"Error: {error}")
+        print_message(f"Error: {error}")
         sys.exit(1)
     except OSError as error:
-        tell(f"Error: {explain(error)}" + (f": {error.filename}" if error.filename else "") + ".")
+        print_message(
+            f"Error: {describe_os_error(error)}"
+            + (f": {error.filename}" if error.filename else "")
+            + "."
+        )
         sys.exit(1)
 
 

@@ -5,7 +5,7 @@ class InferQueueError(Exception):
     """Bad input or a bad environment. The message names the cause and the fix."""
 
 
-def cause_of(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     return str(error) if isinstance(error, InferQueueError) else f"{type(error).__name__}: {error}"
 
 
@@ -18,7 +18,7 @@ class RequestError(InferQueueError):
         self.code = code
 
 
-class ContextError(RequestError):
+class ContextLengthError(RequestError):
     """Clients know it by its wording, and then shorten their chat."""
 
     def __init__(self, tokens: int, context: int, param: str, exact: bool = True) -> None:
@@ -40,7 +40,7 @@ class ModelError(RequestError):
         self.status = status
 
     @classmethod
-    def unready(cls, name: str, failed: bool) -> "ModelError":
+    def not_ready(cls, name: str, failed: bool) -> "ModelError":
         if failed:
             message = f"The model {name} cannot be loaded. The server's log has the cause."
             return cls(message, 500, "model_failed")

@@ -17,12 +17,12 @@ def default_state_dir() -> Path:
     return platformdirs.user_state_path("inferqueue")
 
 
-def model_cache() -> Path:
+def model_cache_dir() -> Path:
     return platformdirs.user_cache_path("inferqueue") / "models"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Gives a path to write to. A reader of `path` sees the old file or the whole new one.
 
     It keeps the old one's owner, as far as this user may give it away.
@@ -52,5 +52,5 @@ def sampled_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def explain(error: OSError) -> str:
+def describe_os_error(error: OSError) -> str:
     return error.strerror or str(error)

@@ -49,7 +49,7 @@ def parent_channel() -> Iterator[Channel]:
         yield Channel(int(sys.argv[1]))
 
 
-class Sidecar(Channel):
+class HelperProcess(Channel):
     """`send` never blocks."""
 
     def __init__(self, module: str, environment: Mapping[str, str] = os.environ) -> None:
@@ -68,25 +68,25 @@ class Sidecar(Channel):
         super().__init__(os.dup(self._socket.fileno()))
         self.pid = self._process.pid
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._last_words: deque[bytes] = deque(maxlen=1)
+        self._last_stderr_line: deque[bytes] = deque(maxlen=1)
         self._closed = False
-        for work in (self._write, self._overhear):
+        for work in (self._send_loop, self._read_stderr):
             threading.Thread(target=work, name=module, daemon=True).start()
 
     def send(self, message: object) -> None:
         if not self._closed:
             self._outbox.put(message)
 
-    def _write(self) -> None:
+    def _send_loop(self) -> None:
         with self._socket, suppress(OSError):
             while (message := self._outbox.get()) is not None:
                 super().send(message)
             self._socket.shutdown(socket.SHUT_WR)
 
-    def _overhear(self) -> None:
+    def _read_stderr(self) -> None:
         assert self._process.stderr is not None
         with self._process.stderr as lines:
-            self._last_words.extend(lines)
+            self._last_stderr_line.extend(lines)
 
     def close(self, wait_s: float) -> str:
         """Let it finish for so long, then kill it and all that it started. Returns how it ended."""
@@ -98,5 +98,5 @@ class Sidecar(Channel):
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._process.kill()
-        words = b"".join(self._last_words).decode(errors="replace").strip()[:300]
+        words = b"".join(self._last_stderr_line).decode(errors="replace").strip()[:300]
         return f"status {self._process.wait()}. {words}".strip()

@@ -14,35 +14,35 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from scheduler.backends.foresight import Foresight
-from scheduler.backends.simulated import Answers, SimulatedReplica
+from scheduler.backends.foresight import DraftPattern
+from scheduler.backends.simulated import GroundTruth, SimulatedReplica
 from scheduler.core import events as ev
-from scheduler.core.cache.lineage import Clues, hashes_of
+from scheduler.core.cache.lineage import PromptFingerprint, block_hashes
 from scheduler.core.cost import CostModel
 from scheduler.core.dispatcher import Dispatcher
-from scheduler.core.drafts.choosing import draft_rows
-from scheduler.core.lengths import Lengths
-from scheduler.core.orders import Offer
+from scheduler.core.drafts.choosing import max_draft_rows
+from scheduler.core.lengths import LengthDistribution
+from scheduler.core.orders import AddRequest
 from scheduler.core.policy import FOREVER
 from scheduler.core.request import Prompt
-from scheduler.core.seats import Fittings, seat_name
+from scheduler.core.seats import LoadedModelInfo, instance_name
 from scheduler.core.settings import DEFAULT_CROWD, Settings
 from scheduler.policies import find_policy
-from scheduler.telemetry.ledger import Ledger
+from scheduler.telemetry.ledger import RequestLog
 
 # With several replicas:
 _UNHEARD_STEPS = 64  # the most that one takes between two reports
 _MESSAGE_S = 0.001  # until the dispatcher acts on what a plan has brought about
 
 
-class Blocks(NamedTuple):
+class TextBlocks(NamedTuple):
     """The shape of a text. Texts agree for as long as their blocks' ids do."""
 
     ids: NDArray[np.intc]
     ends: NDArray[np.intc]  # in tokens
 
-    def scaled(self, factor: float) -> Blocks:
-        return Blocks(self.ids, np.round(self.ends * factor).astype(np.intc))
+    def scaled(self, factor: float) -> TextBlocks:
+        return TextBlocks(self.ids, np.round(self.ends * factor).astype(np.intc))
 
     def tokens(self, count: int, rest: int) -> NDArray[np.intc]:
         """Those past its last block are all `rest`."""
@@ -50,7 +50,7 @@ class Blocks(NamedTuple):
         return np.repeat(np.append(self.ids, np.intc(rest)), np.diff(ends, prepend=0))
 
 
-class Leaving(NamedTuple):
+class EarlyExit(NamedTuple):
     """An end that no policy had a say in. One that is rejected never reaches the queue."""
 
     after_s: float
@@ -69,7 +69,7 @@ class SimulatedRequest:
     arrival_s: float
     prompt_tokens: int
     output_tokens: int
-    predicted: Lengths
+    predicted: LengthDistribution
     max_tokens: int | None = None
     cached_tokens: int = 0
     tenant: str = "local"
@@ -79,15 +79,15 @@ class SimulatedRequest:
     crowd: float = DEFAULT_CROWD
     streams: bool = True
     predicted_by: str = "simulated"
-    blocks: Blocks | None = None
+    blocks: TextBlocks | None = None
     scope: str = ""
     conversation: str = ""  # the client's key
-    calls: bool = False  # its answer calls a tool
-    leaving: Leaving | None = None
+    calls_tool: bool = False  # its answer calls a tool
+    early_exit: EarlyExit | None = None
     model: str = ""  # one of the settings', or else their first
     image_tokens: int = 0
     inputs: int = 0  # that it embeds or reranks, taken to be of one length
-    foresight: tuple[int, int] = (0, 0)  # likely guesses at its answer: those right, and wrong
+    draft_guesses: tuple[int, int] = (0, 0)  # likely guesses at its answer: those right, and wrong
     has_prediction: bool = False
 
 
@@ -97,28 +97,28 @@ class Simulation:
     ) -> None:
         if len(settings.models) == 1 and settings.models[0].kind == "generates":
             settings = replace(settings, models=())  # so that the settings' own sizes hold
-        speculates = any(request.foresight[0] for request in requests)
-        settings = replace(settings, draft_rows=draft_rows(settings.slots) * speculates)
+        speculates = any(request.draft_guesses[0] for request in requests)
+        settings = replace(settings, draft_rows=max_draft_rows(settings.slots) * speculates)
         self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
         self._terms = dict(self.dispatcher.roster.terms)
-        self._answers, costs = Answers(), self.dispatcher.roster.costs
+        self._answers, costs = GroundTruth(), self.dispatcher.roster.costs
         self.replicas: dict[str, SimulatedReplica] = {}
         for name in map(str, range(1, settings.replicas + 1)):
-            self.dispatcher.add_replica(name, Fittings(pause=settings.pause))
+            self.dispatcher.add_replica(name, LoadedModelInfo(offload_size=settings.pause))
             self.replicas[name] = SimulatedReplica(
                 name, self._terms, costs, settings, self._answers
             )
         self._stirred = dict(self.replicas)  # something has happened there since its last plan
-        self.ledger = Ledger()
-        self.ledger.apply(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
+        self.request_log = RequestLog()
+        self.request_log.apply(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
         self.now = 0.0
         self._requests, self._settings = requests, settings
         firsts = [(r.arrival_s, i) for i, r in enumerate(requests) if not i or r.think_s is None]
         self._due = [first for first in firsts if first[0] < math.inf]
         self._later = deque(position for arrival_s, position in firsts if arrival_s == math.inf)
         heapq.heapify(self._due)
-        self._leaving: list[tuple[float, int, Leaving]] = []
-        self.positions: list[int] = []  # in `requests`, by id
+        self._leaving: list[tuple[float, int, EarlyExit]] = []
+        self.index_by_id: list[int] = []  # in `requests`, by id
 
     def run(self, until_s: float = math.inf, forecast: bool = False) -> None:
         while self.step(until_s, forecast):
@@ -134,12 +134,12 @@ class Simulation:
         news = self._collect(awake)
         self._stirred.clear()
         if forecast and arrivals:
-            dispatcher.forecast(self.now, None, quoted=True)
+            dispatcher.queue_positions(self.now, None, quoted=True)
         if self.now >= until_s:
             return False
         coming = (heap[0][0] for heap in (self._due, self._leaving) if heap)
         loaded_s = min(replica.loaded_at_s for replica in replicas)
-        next_s = min(*coming, dispatcher.next_due_s, until_s, loaded_s)
+        next_s = min(*coming, dispatcher.next_decision_s, until_s, loaded_s)
         for replica in stepping:
             replica.begin(self.now, *(next_s, FOREVER) if alone else (math.inf, _UNHEARD_STEPS))
         done_s = min(replica.busy_until_s for replica in replicas)
@@ -161,16 +161,16 @@ class Simulation:
         dispatcher, now = self.dispatcher, self.now
         while self._leaving and self._leaving[0][0] <= now:
             _, id, leaving = heapq.heappop(self._leaving)
-            dispatcher.end(id, leaving.outcome, leaving.reason, now)
+            dispatcher.end_request(id, leaving.outcome, leaving.reason, now)
         for name, replica in self.replicas.items():
             if (loaded := replica.finish_loading(now)) is not None:
-                fittings = Fittings(pause=self._settings.pause)
-                dispatcher.loaded(seat_name(name, loaded[0]), fittings, loaded[1], now)
-        for seat, orders in dispatcher.decide(now).items():
-            name, _, model = seat.partition("/")
+                fittings = LoadedModelInfo(offload_size=self._settings.pause)
+                dispatcher.model_loaded(instance_name(name, loaded[0]), fittings, loaded[1], now)
+        for instance, orders in dispatcher.decide(now).items():
+            name, _, model = instance.partition("/")
             replica = self._stirred[name] = self.replicas[name]
             for order in orders:
-                prompt = self._prompt(order) if isinstance(order, Offer) else None
+                prompt = self._prompt(order) if isinstance(order, AddRequest) else None
                 replica.post(model, order, now, prompt)
 
     def _live_until(self, then_s: float) -> None:
@@ -181,25 +181,27 @@ class Simulation:
         self._stirred |= done
         self._collect(done.values())
 
-    def _prompt(self, offer: Offer) -> Prompt | None:
-        ticket = offer.ticket
-        if (text := self._answers.texts.get(ticket.id)) is None:
+    def _prompt(self, offer: AddRequest) -> Prompt | None:
+        spec = offer.spec
+        if (text := self._answers.texts.get(spec.id)) is None:
             return None
-        request = self._requests[self.positions[ticket.id]]
+        request = self._requests[self.index_by_id[spec.id]]
         ends = request.blocks.ends if request.blocks else np.zeros(0)
-        settled = int(ends[ends <= ticket.prompt_tokens].max(initial=0))
-        known = ticket.prompt_tokens + (offer.resumption.generated if offer.resumption else 0)
+        settled = int(ends[ends <= spec.prompt_tokens].max(initial=0))
+        known = spec.prompt_tokens + (offer.resume.generated if offer.resume else 0)
         return Prompt(array("i", text[:known].tobytes()), request.scope, settled)
 
     def _set_draining(self, draining: bool) -> None:
-        self.dispatcher.steer(self.dispatcher.view.policy, self._settings.dial, False, draining)
+        self.dispatcher.set_controls(
+            self.dispatcher.view.policy, self._settings.dial, False, draining
+        )
 
     def _admit(self) -> int:
         count = 0
         while self._due and self._due[0][0] <= self.now:
             arrival_s, position = heapq.heappop(self._due)
-            request, id = self._requests[position], len(self.positions)
-            self.positions.append(position)
+            request, id = self._requests[position], len(self.index_by_id)
+            self.index_by_id.append(position)
             prompt_tokens = max(1, request.prompt_tokens)
             terms = self._terms.get(request.model) or next(iter(self._terms.values()))
             generates = terms.kind == "generates"
@@ -218,9 +220,9 @@ class Simulation:
                 image_tokens=request.image_tokens,
                 has_prediction=request.has_prediction,
             )
-            if (leaving := request.leaving) is not None:
+            if (leaving := request.early_exit) is not None:
                 if leaving.outcome == "rejected":
-                    self.dispatcher.refuse(arrival, leaving.reason)
+                    self.dispatcher.record_rejection(arrival, leaving.reason)
                     continue
                 heapq.heappush(self._leaving, (arrival_s + leaving.after_s, id, leaving))
             # How long it would have gone on is unknown, so it goes on until it leaves.
@@ -230,23 +232,25 @@ class Simulation:
                 self._answers.inputs[id] = min(prompt_tokens, max(1, request.inputs))
             if request.image_tokens:
                 self._answers.unseen[id] = request.image_tokens
-            if request.foresight[0]:
-                foresight = Foresight.of(prompt_tokens, output_tokens, *request.foresight)
+            if request.draft_guesses[0]:
+                foresight = DraftPattern.from_counts(
+                    prompt_tokens, output_tokens, *request.draft_guesses
+                )
                 self._answers.foresights[id] = foresight
             oracle = self._settings.policy == "oracle-srpt"
-            lengths = Lengths.exactly(output_tokens) if oracle else request.predicted
+            lengths = LengthDistribution.exactly(output_tokens) if oracle else request.predicted
             if self.dispatcher.view.draining:  # a chat's next turn has come after all
                 self._set_draining(False)
-            cached: int | Clues = min(request.cached_tokens, prompt_tokens - 1)
+            cached: int | PromptFingerprint = min(request.cached_tokens, prompt_tokens - 1)
             if request.blocks is not None:
                 text = request.blocks.tokens(prompt_tokens + output_tokens, rest=-1 - id)
                 self._answers.texts[id] = text
-                cached = Clues(
+                cached = PromptFingerprint(
                     terms.name + request.scope,
-                    hashes_of(text[:prompt_tokens]),
+                    block_hashes(text[:prompt_tokens]),
                     request.conversation,
                 )
-            if request.calls:
+            if request.calls_tool:
                 self._answers.calls.add(id)
             self.dispatcher.submit(
                 arrival, lengths, "oracle" if oracle else request.predicted_by, cached
@@ -259,12 +263,14 @@ class Simulation:
         news = False
         for replica in replicas:
             for model, scheduler in replica.schedulers.items():
-                news |= scheduler.has_news
-                self.dispatcher.hear(seat_name(replica.name, model), scheduler.take_tally())
+                news |= scheduler.has_updates
+                self.dispatcher.apply_stats(
+                    instance_name(replica.name, model), scheduler.take_stats()
+                )
         for event in self.dispatcher.take_events():
-            self.ledger.apply(event)
+            self.request_log.apply(event)
             if isinstance(event, ev.Ended):
-                position = self.positions[event.id] + 1
+                position = self.index_by_id[event.id] + 1
                 following = self._requests[position] if position < len(self._requests) else None
                 if following is not None and following.think_s is not None:
                     heapq.heappush(self._due, (event.t + following.think_s, position))
@@ -280,8 +286,8 @@ def simulate(
     settings: Settings,
     cost: CostModel,
     forecast: bool = False,
-) -> Ledger:
+) -> RequestLog:
     """With `forecast`, each request is given its range of start times, and the range is scored."""
     simulation = Simulation(requests, settings, cost)
     simulation.run(forecast=forecast)
-    return simulation.ledger
+    return simulation.request_log

@@ -8,24 +8,33 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from scheduler.core.events import Origin
-from scheduler.core.plan import Parcel
+from scheduler.core.plan import KVPayload
 from scheduler.core.settings import DEFAULT_CROWD
-from scheduler.models.chat.reader import Stage
-from scheduler.predictors.cues import Question
+from scheduler.models.chat.reader import AnswerStage
+from scheduler.predictors.cues import PromptSummary
 
-PENALTY_WINDOW = 4096  # the most tokens that a penalty looks back
-SAMPLERS = ("dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+MAX_PENALTY_WINDOW = 4096  # the most tokens that a penalty looks back
+DEFAULT_SAMPLER_ORDER = (
+    "dry",
+    "top_n_sigma",
+    "top_k",
+    "typ_p",
+    "top_p",
+    "min_p",
+    "xtc",
+    "temperature",
+)
 _SAMPLER_ALIASES = {"temp": "temperature", "nucleus": "top_p", "topk": "top_k", "topp": "top_p"}
 _SAMPLER_ALIASES |= {"minp": "min_p", "typ": "typ_p", "typical": "typ_p", "typical_p": "typ_p"}
 
 
-def sampler_order(names: Iterable[str]) -> tuple[str, ...]:
+def normalize_sampler_names(names: Iterable[str]) -> tuple[str, ...]:
     """From any of llama.cpp's spellings."""
     plain = (name.lower().replace("-", "_") for name in names)
     return tuple(_SAMPLER_ALIASES.get(name, name) for name in plain)
 
 
-class Dry(NamedTuple):
+class DryParams(NamedTuple):
     """A penalty on going on with a run of tokens that has been written before."""
 
     multiplier: float
@@ -35,15 +44,15 @@ class Dry(NamedTuple):
     breakers: tuple[str, ...]
 
 
-class Budget(NamedTuple):
+class ReasoningBudget(NamedTuple):
     """For thinking."""
 
     tokens: int
-    stage: Stage
+    stage: AnswerStage
     tools: tuple[str, ...] = ()  # a call of one is never cut short
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
+class SamplingParams(Struct, frozen=True, kw_only=True):
     """The defaults are llama-server's, for a model that names none."""
 
     temperature: float = 0.8
@@ -65,8 +74,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     min_keep: int = 0
     dynatemp_range: float = 0.0
     dynatemp_exponent: float = 1.0
-    dry: Dry | None = None
-    order: tuple[str, ...] = SAMPLERS
+    dry: DryParams | None = None
+    order: tuple[str, ...] = DEFAULT_SAMPLER_ORDER
     logit_bias: dict[int, float] = {}
     stop: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()  # Each of these ends an answer, as an end token does.
@@ -79,11 +88,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
     grammar: str | None = None  # its source, for `Codec.compile`
     min_indent: int = 0  # a line that is indented less ends the answer
     last_line_s: float = 0.0  # so long after its first token, the end of a line does
-    budget: Budget | None = None
+    budget: ReasoningBudget | None = None
     forced_tokens: int | None = None  # an exact length that the scheduler is not told
 
     @property
-    def is_free_to_end(self) -> bool:
+    def may_end_at_any_token(self) -> bool:
         """Whether an end token may come at any point."""
         return not (self.grammar or self.min_tokens or self.ignore_eos or self.forced_tokens)
 
@@ -99,7 +108,7 @@ class Caller(Struct, frozen=True, kw_only=True):
     key_id: str = ""  # The hash of its API key, so that revoking the key can end it.
 
 
-class Conversation(Struct, frozen=True, kw_only=True):
+class ConversationHints(Struct, frozen=True, kw_only=True):
     """What tells one from another, beyond the prompt's prefix."""
 
     key: str = ""  # the client's own
@@ -107,36 +116,40 @@ class Conversation(Struct, frozen=True, kw_only=True):
     continues: bool = False  # the chat holds an earlier answer
 
 
-class Attachment(NamedTuple):
+class ImageInput(NamedTuple):
     start: int  # its first token, in the prompt
     data: bytes  # as its client sent it
 
 
 class Task(Struct, frozen=True, kw_only=True):
     tokens: Sequence[int]  # an array, where it may be long
-    question: Question = Question("", 0)  # what its length is predicted from
+    prompt_summary: PromptSummary = PromptSummary("", 0)  # what its length is predicted from
     model: str = ""  # with none, the catalog's first
-    edition: int = 0  # of the model's listing, whose codec made the tokens
-    ends: Sequence[int] = ()  # where each input ends, if it embeds or reranks and has no answer
+    model_version: int = 0  # of the model's listing, whose codec made the tokens
+    input_ends: Sequence[
+        int
+    ] = ()  # where each input ends, if it embeds or reranks and has no answer
     document_starts: Sequence[int] = ()  # within each input, if it is a query and a document
-    pictures: tuple[Attachment, ...] = ()
+    images: tuple[ImageInput, ...] = ()
     image_tokens: int = 0
     caller: Caller = Caller()
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     max_tokens: int | None = None
     streams: bool = False
-    stage: Stage | None = None  # Where a chat's prompt leaves off. With none, the answer is raw.
+    stage: AnswerStage | None = (
+        None  # Where a chat's prompt leaves off. With none, the answer is raw.
+    )
     tools: tuple[str, ...] = ()  # The names of those that it may call.
-    settled: int = 0  # the tokens up to the end of a chat's last message
-    conversation: Conversation = Conversation()
+    last_message_end: int = 0  # the tokens up to the end of a chat's last message
+    conversation: ConversationHints = ConversationHints()
     request_id: str = ""  # as its client is told
-    prediction: Sequence[int] = ()  # what its client expects the answer to be
+    predicted_output: Sequence[int] = ()  # what its client expects the answer to be
     # Where it goes on from another replica:
-    written: Sequence[int] = ()
-    parcel: Parcel | None = None
+    resumed_tokens: Sequence[int] = ()
+    kv_payload: KVPayload | None = None
 
     @property
-    def marked(self) -> bool:
+    def is_chat(self) -> bool:
         """Whether its text is read as a chat format, so that special tokens stay, as marks."""
         return self.stage is not None
 
@@ -145,14 +158,14 @@ class Task(Struct, frozen=True, kw_only=True):
         return bool(self.tools)
 
     @property
-    def forced(self) -> bool:
+    def has_forced_length(self) -> bool:
         """Whether its length was set beforehand."""
         sampling = self.sampling
         if self.max_tokens is not None and sampling.min_tokens >= self.max_tokens:
             return True
-        return bool(self.ends) or sampling.ignore_eos or sampling.forced_tokens is not None
+        return bool(self.input_ends) or sampling.ignore_eos or sampling.forced_tokens is not None
 
     @property
     def has_natural_length(self) -> bool:
         """Whether the model alone chooses where it ends, so that a predictor may learn from it."""
-        return not (self.forced or self.sampling.min_tokens)
+        return not (self.has_forced_length or self.sampling.min_tokens)

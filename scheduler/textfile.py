@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
+from scheduler.files import describe_os_error
 
 MAX_BYTES = 2 << 30
 _MIN_EXPANDED_BYTES, _EXPANSION = 256 << 20, 20
@@ -25,22 +25,24 @@ _ENCODINGS = (
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[io.BufferedReader]:
+def open_binary(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as file:
             yield file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InferQueueError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
-        raise InferQueueError(f"Cannot read {path}: {explain(error)}. Check the path.") from None
+        raise InferQueueError(
+            f"Cannot read {path}: {describe_os_error(error)}. Check the path."
+        ) from None
 
 
 def open_text(path: Path, limit: int = MAX_BYTES) -> io.TextIOWrapper:
-    with reading(path) as file:
-        return text_of(file, path, limit)
+    with open_binary(path) as file:
+        return decode_file(file, path, limit)
 
 
-def text_of(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> io.TextIOWrapper:
+def decode_file(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> io.TextIOWrapper:
     """It is held in memory. Every kind of line ending reads as a newline."""
     import chardet  # It is slow to import, and `replay` does not need it.
 

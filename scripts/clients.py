@@ -24,7 +24,7 @@ _TOOLS = [{"type": "function", "function": _TOOL}]
 
 
 @dataclass(frozen=True)
-class Trial:
+class ClientSandbox:
     installed: Path
     home: Path
     work: Path
@@ -41,7 +41,7 @@ class Trial:
             return found[0]
         raise RuntimeError(f"It is not installed: there is no {pattern} in {self.installed}.")
 
-    def say(self, *command: object, **environment: str) -> str:
+    def run(self, *command: object, **environment: str) -> str:
         ran = subprocess.run(
             list(map(str, command)),
             cwd=self.work,
@@ -68,7 +68,7 @@ class Trial:
         return path.stem.partition("-")[2]
 
 
-def _codex(trial: Trial) -> tuple[str, str]:
+def _codex(trial: ClientSandbox) -> tuple[str, str]:
     (home := trial.home / ".codex").mkdir()
     (home / "config.toml").write_text(f"""
 model = "local"
@@ -87,11 +87,11 @@ env_key = "INFERQUEUE_KEY"
 """)
     flags = ("--skip-git-repo-check", "--sandbox", "read-only")
     program = trial.program("node_modules/.bin/codex")
-    said = trial.say(program, "exec", *flags, _TASK, INFERQUEUE_KEY=trial.key)
+    said = trial.run(program, "exec", *flags, _TASK, INFERQUEUE_KEY=trial.key)
     return trial.npm_version("@openai/codex"), said
 
 
-def _opencode(trial: Trial) -> tuple[str, str]:
+def _opencode(trial: ClientSandbox) -> tuple[str, str]:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{trial.url}/v1", "apiKey": trial.key},
@@ -102,15 +102,15 @@ def _opencode(trial: Trial) -> tuple[str, str]:
     off = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
     quiet = {f"OPENCODE_DISABLE_{name}": "true" for name in off}
     program = trial.program("node_modules/opencode-linux-*/bin/opencode")
-    said = trial.say(program, "run", _TASK, **quiet, npm_config_offline="true")
+    said = trial.run(program, "run", _TASK, **quiet, npm_config_offline="true")
     return trial.npm_version("opencode-ai"), said
 
 
-def _claude_code(trial: Trial) -> tuple[str, str]:
+def _claude_code(trial: ClientSandbox) -> tuple[str, str]:
     off = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER")
     settings = {"ANTHROPIC_BASE_URL": trial.url, "ANTHROPIC_AUTH_TOKEN": trial.key}
     program = trial.program("node_modules/@anthropic-ai/claude-code-linux-*/claude")
-    said = trial.say(program, "--print", _TASK, **settings, **dict.fromkeys(off, "1"))
+    said = trial.run(program, "--print", _TASK, **settings, **dict.fromkeys(off, "1"))
     return trial.npm_version("@anthropic-ai/claude-code"), said
 
 
@@ -138,16 +138,16 @@ for provider, base in (("openai", url + "/v1"), ("anthropic", url), ("ollama_cha
 """
 
 
-def _litellm(trial: Trial) -> tuple[str, str]:
+def _litellm(trial: ClientSandbox) -> tuple[str, str]:
     given = (trial.url, trial.key, json.dumps(_TOOLS), PROOF, trial.context)
     local = {
         f"LITELLM_LOCAL_{name}": "True" for name in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS")
     }
-    said = trial.say(trial.program("litellm/bin/python"), "-c", _LITELLM, *given, **local)
+    said = trial.run(trial.program("litellm/bin/python"), "-c", _LITELLM, *given, **local)
     return trial.pip_version("litellm"), said
 
 
-def _webui_settings(trial: Trial) -> dict[str, str]:
+def _webui_settings(trial: ClientSandbox) -> dict[str, str]:
     off = ("ANONYMIZED_TELEMETRY", "ENABLE_VERSION_UPDATE_CHECK", "ENABLE_OTEL")
     on = ("OFFLINE_MODE", "HF_HUB_OFFLINE", "SCARF_NO_ANALYTICS", "BYPASS_MODEL_ACCESS_CONTROL")
     return trial.environment(
@@ -178,7 +178,7 @@ def _webui_loop(web: httpx.Client, token: str, model: str) -> str:
     return str(answer([*chat, message, result])["content"])
 
 
-def _open_webui(trial: Trial) -> tuple[str, str]:
+def _open_webui(trial: ClientSandbox) -> tuple[str, str]:
     """One person goes through its OpenAI connection, and another through its Ollama one."""
     port, program = str(free_port()), trial.program("open-webui/bin/open-webui")
     command = [str(program), "serve", "--host", "127.0.0.1", "--port", port]
@@ -213,7 +213,7 @@ def _open_webui(trial: Trial) -> tuple[str, str]:
 
 
 class Client(NamedTuple):
-    run: Callable[[Trial], tuple[str, str]]  # gives its version, and what it said
+    run: Callable[[ClientSandbox], tuple[str, str]]  # gives its version, and what it said
     tool: str = "read"
     arguments: dict[str, str] = {}
     loops: int = 1  # of a call and its result

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from scheduler.models.pull import STARTERS
+from scheduler.models.pull import STARTER_MODELS
 from scripts.terminal_image import capture, draw
 
 _SERVER, _SESSION = "inferqueue-film", "console"
@@ -24,7 +24,14 @@ def _tmux(*words: str) -> None:
 
 
 def main(state_dir: str) -> None:
-    flags: tuple[str, ...] = ("--model", STARTERS[0], "--policy", "fifo", "--state-dir", state_dir)
+    flags: tuple[str, ...] = (
+        "--model",
+        STARTER_MODELS[0],
+        "--policy",
+        "fifo",
+        "--state-dir",
+        state_dir,
+    )
     # The second burst must not find the first one's prompts cached, or meet an endless answer.
     flags += ("--no-prefix-reuse", "--max-tokens", "400", "--slots", "4")
     _tmux(

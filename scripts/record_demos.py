@@ -20,16 +20,16 @@ from scheduler.backends.engines import EngineOptions
 from scheduler.core.events import Sample
 from scheduler.core.settings import Settings
 from scheduler.models.chat.history import Message
-from scheduler.models.pull import STARTERS
-from scheduler.predictors.cues import Question
-from scheduler.serving.flight import Update
-from scheduler.task import Caller, Conversation, Sampling, Task
-from workloads.row import Row
+from scheduler.models.pull import STARTER_MODELS
+from scheduler.predictors.cues import PromptSummary
+from scheduler.serving.flight import RequestUpdate
+from scheduler.task import Caller, ConversationHints, SamplingParams, Task
+from workloads.row import WorkloadRow
 from workloads.traffic import prompts
-from workloads.traffic.agents import Crew
+from workloads.traffic.agents import SyntheticAgents
 
 _AGENTS = ("lint", "tests", "docs", "review", "deps", "triage")
-SHORT, MEDIUM, LONG = prompts.by_size().values()
+SHORT, MEDIUM, LONG = prompts.by_answer_size().values()
 
 
 class Stage:
@@ -37,16 +37,16 @@ class Stage:
         self.server, self.service = server, server.service
 
     def caption(self, text: str) -> None:
-        self.service.mark("caption", text)
+        self.service.publish_mark("caption", text)
 
     def send(
-        self, rows: list[Row], cap: int, tenant: str = "local", kind: str = "default"
+        self, rows: list[WorkloadRow], cap: int, tenant: str = "local", kind: str = "default"
     ) -> list[int]:
         jobs = [
             Task(
                 tokens=self.service.catalog.find().codec.encode_chat(row.messages),
-                question=row.question,
-                sampling=Sampling(seed=1),
+                prompt_summary=row.prompt_summary,
+                sampling=SamplingParams(seed=1),
                 max_tokens=cap,
                 caller=Caller(tenant=tenant, service_class=kind, origin="injected"),
             )
@@ -73,7 +73,9 @@ class Stage:
 @contextmanager
 def staged(path: Path, settings: Settings) -> Iterator[Stage]:
     path.unlink(missing_ok=True)
-    engine = EngineOptions(model=STARTERS[0], slots=settings.slots, kv_tokens=settings.kv_tokens)
+    engine = EngineOptions(
+        model=STARTER_MODELS[0], slots=settings.slots, kv_tokens=settings.kv_tokens
+    )
     with tempfile.TemporaryDirectory() as state:
         server = Server(
             ServerOptions(state_dir=Path(state), engine=engine, settings=settings, record=path)
@@ -92,7 +94,7 @@ def blocked_fifo(path: Path) -> None:
     with staged(path, Settings(policy="fifo", slots=1)) as stage:
         stage.caption("One slot, under FIFO. Long jobs arrive, and short ones just behind them.")
         rows = [*LONG[:4], *SHORT[:14]]
-        stage.service.mark("burst", f"burst of {len(rows)} mixed")
+        stage.service.publish_mark("burst", f"burst of {len(rows)} mixed")
         stage.send(rows, 700)
         time.sleep(4)
         stage.caption("Each short job needs a fraction of a second, and waits for every long one.")
@@ -106,7 +108,7 @@ def blocked_fifo(path: Path) -> None:
 
 def starved_sejf(path: Path) -> None:
     with staged(path, Settings(policy="sejf", slots=1, dial=2.0)) as stage:
-        ledger, upcoming = stage.service.hub.ledger, iter(SHORT * 100)
+        request_log, upcoming = stage.service.bus.request_log, iter(SHORT * 100)
 
         def keep_busy() -> None:
             if stage.service.in_flight < 4:
@@ -125,14 +127,16 @@ def starved_sejf(path: Path) -> None:
         traffic_for(12)
         stage.server.send(commands.SetPolicy("boost"))
         stage.caption(f"Switch to boost: #{long} has waited past the window, so it runs at once.")
-        stage.until(lambda: long not in ledger.live, keep_busy)
+        stage.until(lambda: long not in request_log.live, keep_busy)
         traffic_for(1)
         (long,) = stage.send(LONG[2:3], 300, "chat")
-        window_s = [e.window_s for e in stage.server.take() or () if isinstance(e, Sample)][-1]
+        window_s = [e.window_s for e in stage.server.take_events() or () if isinstance(e, Sample)][
+            -1
+        ]
         stage.caption(
             f"Another, #{long}. The window is {window_s:.1f} s: nothing later can pass it."
         )
-        stage.until(lambda: long not in ledger.live, keep_busy)
+        stage.until(lambda: long not in request_log.live, keep_busy)
         stage.finish(f"#{long} started within the window, while the short jobs kept coming.")
 
 
@@ -153,10 +157,12 @@ def full_pool(path: Path) -> None:
 
 def agents(path: Path) -> None:
     with staged(path, Settings(slots=4, kv_tokens=2048)) as stage:
-        codec, ledger = stage.service.catalog.find().codec, stage.service.hub.ledger
-        rows = Crew(len(_AGENTS), 5, system_tokens=500, task_tokens=300, result_tokens=80).rows(0)
+        codec, request_log = stage.service.catalog.find().codec, stage.service.bus.request_log
+        rows = SyntheticAgents(
+            len(_AGENTS), 5, system_tokens=500, task_tokens=300, result_tokens=80
+        ).rows(0)
 
-        def work(name: str, turns: list[Row]) -> None:
+        def work(name: str, turns: list[WorkloadRow]) -> None:
             messages: list[Message] = []
             for number, row in enumerate(turns):
                 messages += row.messages
@@ -165,13 +171,13 @@ def agents(path: Path) -> None:
                     messages[2] = {"role": "assistant", "content": "(summarized)"}
                 task = Task(
                     tokens=codec.encode_chat(messages),
-                    question=Question.of(messages),
-                    sampling=Sampling(seed=1, ignore_eos=True),
+                    prompt_summary=PromptSummary.from_messages(messages),
+                    sampling=SamplingParams(seed=1, ignore_eos=True),
                     max_tokens=row.max_tokens,
                     caller=Caller(tenant=name, origin="injected"),
-                    conversation=Conversation(key=name),
+                    conversation=ConversationHints(key=name),
                 )
-                updates = queue.SimpleQueue[Update]()
+                updates = queue.SimpleQueue[RequestUpdate]()
                 stage.service.submit([task], partial(_pass_on, updates))
                 while (update := updates.get(timeout=120)).result is None:
                     pass
@@ -181,14 +187,14 @@ def agents(path: Path) -> None:
         stage.caption("Six agents share a system prompt, which is read once. See the Cache view.")
         with ThreadPoolExecutor(len(_AGENTS)) as pool:
             done = [pool.submit(work, n, rows[5 * i : 5 * i + 5]) for i, n in enumerate(_AGENTS)]
-            stage.until(lambda: ledger.totals["completed"] >= 8)
+            stage.until(lambda: request_log.totals["completed"] >= 8)
             stage.caption("They outgrow the pool. What leaves goes to host memory, and comes back.")
         for one in done:
             one.result()
         stage.finish("Each turn read only what was new, but for the one that was rewritten.")
 
 
-def _pass_on(updates: queue.SimpleQueue[Update], _: int, update: Update) -> None:
+def _pass_on(updates: queue.SimpleQueue[RequestUpdate], _: int, update: RequestUpdate) -> None:
     updates.put(update)
 
 

@@ -18,12 +18,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.common import Served, serving
-from benchmarks.follower import write_follower
-from benchmarks.namespaces import isolate
+from benchmarks.common import RunningServer, run_server
+from benchmarks.follower import write_scripted_model
+from benchmarks.namespaces import rerun_isolated
 from benchmarks.weights import byte_vocabulary
 from iq_console.server.keyring import add_key
-from scripts.clients import CLIENTS, DONE, PROOF, Client, Trial
+from scripts.clients import CLIENTS, DONE, PROOF, Client, ClientSandbox
 
 _CONTEXT = 1 << 17  # each byte is a token
 # Hermes' format, and then a cue that tells the model which of its three answers is due.
@@ -59,10 +59,10 @@ def write_model(path: Path, tool: str, arguments: dict[str, str]) -> Path:
     vocabulary = byte_vocabulary(more)
     ids = {text: id for id, (text, _) in enumerate(vocabulary)}
     following = {ids[a]: ids[b] for chain in chains for a, b in pairwise(chain)}
-    return write_follower(path, vocabulary, _TEMPLATE, np.full(_CONTEXT, 2), following)
+    return write_scripted_model(path, vocabulary, _TEMPLATE, np.full(_CONTEXT, 2), following)
 
 
-def _second_turns(served: Served) -> list[tuple[str, int, int]]:
+def _second_turns(served: RunningServer) -> list[tuple[str, int, int]]:
     """Of each turn after a call: its tenant, its cached tokens, and the first turn's prompt."""
     records = sorted(served.run().records, key=lambda record: record.arrival.id)
     by_id = {record.arrival.id: record for record in records}
@@ -85,9 +85,11 @@ def try_one(name: str, client: Client, installed: Path, folder: Path) -> bool:
     model = write_model(folder / "made.gguf", client.tool, arguments)
     key = add_key(config := folder / "keys.toml", tenant=name, trust_user_headers=True)
     flags = ("--config", config, "--kv-tokens", _CONTEXT, "--predictor", "prompt-length")
-    with serving(*flags, model=str(model)) as served:
+    with run_server(*flags, model=str(model)) as served:
         try:
-            version, said = client.run(Trial(installed, folder, work, served.url, key, _CONTEXT))
+            version, said = client.run(
+                ClientSandbox(installed, folder, work, served.url, key, _CONTEXT)
+            )
         except (OSError, subprocess.SubprocessError, RuntimeError) as error:
             print(f"{name}: FAILED. {error}", flush=True)
             return False
@@ -103,7 +105,7 @@ def try_one(name: str, client: Client, installed: Path, folder: Path) -> bool:
 
 
 def main(installed: str, *names: str) -> int:
-    isolate()
+    rerun_isolated()
     passed = []
     for name in names or CLIENTS:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -45,14 +45,14 @@ def pytest_pyfunc_call(pyfuncitem):
     """A test that starts Ray is run again, by itself, in a namespace with no route out."""
     if not pyfuncitem.get_closest_marker("cluster") or namespaces.is_isolated():
         return None
-    assert namespaces.MARK not in os.environ, "the namespace has more than loopback"
-    if why := namespaces.obstacle():
+    assert namespaces.ISOLATED_ENV_VAR not in os.environ, "the namespace has more than loopback"
+    if why := namespaces.why_unavailable():
         (pytest.fail if "CI" in os.environ else pytest.skip)(f"No network namespace: {why}")
     again = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid]
     with tempfile.TemporaryDirectory() as folder:
         own = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
         ran = subprocess.run(
-            [*namespaces.ISOLATED, *again],
+            [*namespaces.ISOLATE_COMMAND, *again],
             cwd=pyfuncitem.config.rootpath,
             env=own | {"TMPDIR": folder},
             capture_output=True,

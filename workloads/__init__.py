@@ -12,8 +12,10 @@ def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
     """What `iq-console report --json` prints. Damage is reported through `warnings`."""
     from msgspec import json
 
-    from workloads.analysis.report import report
-    from workloads.analysis.run import Run
+    from workloads.analysis.report import report_run
+    from workloads.analysis.run import RecordedRun
 
-    figures: dict[str, Any] = json.decode(json.encode(report(Run.read(Path(path), warn))))
+    figures: dict[str, Any] = json.decode(
+        json.encode(report_run(RecordedRun.read(Path(path), warn)))
+    )
     return figures

@@ -20,17 +20,17 @@ from pathlib import Path
 from typing import TextIO
 
 from benchmarks.gpu import backend, engine, serving
-from benchmarks.gpu.harness import Box, Check
-from benchmarks.weights import LlamaShape, write_quantized
+from benchmarks.gpu.harness import Check, GpuHarness
+from benchmarks.weights import LlamaShape, write_quantized_model
 from scheduler.backends.llama.devices import gpus
-from scheduler.backends.llama.library import commit
+from scheduler.backends.llama.library import llama_cpp_commit
 from scheduler.backends.llama.opening import default_threads
-from scheduler.errors import InferQueueError, cause_of
+from scheduler.errors import InferQueueError, describe_error
 from scheduler.models import host
-from scheduler.models.footprints import size_of
+from scheduler.models.footprints import format_bytes
 from scheduler.models.pull import pull
 
-Part = Callable[[Box], Iterator[Check]]
+Part = Callable[[GpuHarness], Iterator[Check]]
 _LLAMA_8B = LlamaShape(32, 4096, 32, 8, 14336, 128256, 131072)
 _LIMIT_S, _PEER_S = 460, 90  # The whole run, and the part of that which is kept for the peer.
 _PARTS: tuple[Part, ...] = (
@@ -55,13 +55,13 @@ class Report:
         print(line, flush=True)
         print(line, file=self._file, flush=True)
 
-    def run(self, part: Part, box: Box, until_s: float) -> None:
+    def run(self, part: Part, box: GpuHarness, until_s: float) -> None:
         for passed, text in self._checks(part, box, until_s - self.seconds):
             self.failures += passed is False
             verdict = {None: "", True: "ok", False: "FAILED"}[passed]
             self.say(f"{self.seconds:4.0f} s  {part.__name__:<23}{verdict:<7}{text}")
 
-    def _checks(self, part: Part, box: Box, left_s: float) -> Iterator[Check]:
+    def _checks(self, part: Part, box: GpuHarness, left_s: float) -> Iterator[Check]:
         if left_s <= 0:
             yield False, "not run, for lack of time"
             return
@@ -70,7 +70,7 @@ class Report:
         try:
             yield from part(box)
         except Exception as error:  # The other parts still say something.
-            yield False, f"it stopped: {cause_of(error)}"
+            yield False, f"it stopped: {describe_error(error)}"
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -81,24 +81,24 @@ def _time_is_up(*_: object) -> None:
 
 def _about(path: Path, is_random: bool) -> Iterator[str]:
     ours, python = version("inferqueue"), platform.python_version()
-    yield f"InferQueue {ours}, llama.cpp {commit()}, Python {python}"
-    yield f"{platform.platform()}, {default_threads()} cores, {size_of(host.total_bytes())}"
+    yield f"InferQueue {ours}, llama.cpp {llama_cpp_commit()}, Python {python}"
+    yield f"{platform.platform()}, {default_threads()} cores, {format_bytes(host.total_bytes())}"
     for device in gpus():
-        free = f"{size_of(device.free_bytes)} of {size_of(device.total_bytes)} free"
+        free = f"{format_bytes(device.free_bytes)} of {format_bytes(device.total_bytes)} free"
         yield f"{device.name}: {device.description}, {free}"
     name = "random weights" if is_random else path.name
-    yield f"REAL, on {name} ({size_of(path.stat().st_size)})"
+    yield f"REAL, on {name} ({format_bytes(path.stat().st_size)})"
 
 
 def _check(given: argparse.Namespace, report: Report, folder: Path) -> None:
     if given.model:
         path = pull(given.model)
     else:
-        shape = engine.SMALL if given.small or not gpus() else _LLAMA_8B
-        path = write_quantized(folder / "random.gguf", shape)
+        shape = engine.SMALL_SHAPE if given.small or not gpus() else _LLAMA_8B
+        path = write_quantized_model(folder / "random.gguf", shape)
     for line in _about(path, not given.model):
         report.say(line)
-    with closing(Box(path, folder, given.llama_server)) as box:
+    with closing(GpuHarness(path, folder, given.llama_server)) as box:
         with box.keeping_weights():
             for part in _PARTS:
                 report.run(part, box, _LIMIT_S - (_PEER_S if given.llama_server else 0))

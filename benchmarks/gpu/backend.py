@@ -13,17 +13,17 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import architectures
-from benchmarks.gpu.harness import Box, Check, Stream, small_engine
+from benchmarks.gpu.harness import Check, GpuHarness, TimedStream, small_engine
 from scheduler.backends.engines import open_engine
 from scheduler.backends.llama import sizing
 from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.engine import LlamaEngine
-from scheduler.core.plan import Plan, StepResult
+from scheduler.core.plan import StepPlan, StepResult
 from scheduler.core.settings import MAX_SLOTS
-from scheduler.models.fit import Layout
-from scheduler.models.footprints import size_of
-from scheduler.serving.catalog import Wish
-from scheduler.serving.library import Library
+from scheduler.models.fit import MemoryLayout
+from scheduler.models.footprints import format_bytes
+from scheduler.serving.catalog import ModelSpec
+from scheduler.serving.library import CatalogBuilder
 from scheduler.serving.service import Service
 
 _STREAMS, _LONG_TOKENS, _PROMPT_TOKENS, _ANSWER_TOKENS = 6, 5000, 1500, 400
@@ -36,37 +36,37 @@ native("ggml_abort", None, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p)(b"a.c
 """
 
 
-def abort(box: Box) -> Iterator[Check]:
+def abort(box: GpuHarness) -> Iterator[Check]:
     ran = subprocess.run([sys.executable, "-c", _ABORT], capture_output=True, text=True)
     yield "llama.cpp aborted: a.c:1: on purpose" in ran.stderr, "the cause of an abort is logged"
 
 
 def _long_tokens(service: Service) -> int:
     """For each of `_STREAMS` contexts, which leave a quarter of the pool free."""
-    header, tokens = service.hub.header, _LONG_TOKENS
+    header, tokens = service.bus.header, _LONG_TOKENS
     while tokens > 100 and _STREAMS * header.cost.prompt_s(tokens) > _FILLING_S:
         tokens = tokens * 4 // 5
     return min(tokens, header.settings.kv_tokens // 8, header.model.context_tokens * 5 // 8)
 
 
-def _serving(box: Box, **changes: Any) -> Any:
+def _serving(box: GpuHarness, **changes: Any) -> Any:
     return box.serving(kv_tokens=12 * _LONG_TOKENS, speculates=False, **changes)
 
 
-def prompt_beside_streams(box: Box) -> Iterator[Check]:
+def prompt_beside_streams(box: GpuHarness) -> Iterator[Check]:
     with _serving(box, slots=_STREAMS + 1, auto_slots=False) as service:
         long, took_s = _long_tokens(service), []
         prompt = long * _PROMPT_TOKENS // _LONG_TOKENS
         for context in (20, long):
-            streams = [Stream(service, box.tokens(context), 1 << 20) for _ in range(_STREAMS)]
+            streams = [TimedStream(service, box.tokens(context), 1 << 20) for _ in range(_STREAMS)]
             for stream in streams:
                 stream.first_token_s()
-            rounds = [Stream(service, box.tokens(prompt), 1).first_token_s() for _ in range(3)]
+            rounds = [TimedStream(service, box.tokens(prompt), 1).first_token_s() for _ in range(3)]
             took_s.append(statistics.median(rounds))
             for stream in streams:
                 service.cancel(stream.id, "client")
                 stream.result()
-        dense = service.hub.header.cost.dense
+        dense = service.bus.header.cost.dense
     ratio = took_s[1] / took_s[0]
     text = f"{prompt} tokens take {ratio:.2f} times as long beside {_STREAMS} streams of {long}"
     if dense:
@@ -75,17 +75,17 @@ def prompt_beside_streams(box: Box) -> Iterator[Check]:
         yield ratio < 2, f"{text} as beside short ones"
 
 
-def _beside_idle_prefixes(box: Box, kv_type: str) -> Check:
+def _beside_idle_prefixes(box: GpuHarness, kv_type: str) -> Check:
     with _serving(box, kv_type=kv_type) as service:
 
         def step_s() -> float:
             return max(
                 s.step_s()
-                for s in [Stream(service, box.tokens(20), _ANSWER_TOKENS) for _ in range(2)]
+                for s in [TimedStream(service, box.tokens(20), _ANSWER_TOKENS) for _ in range(2)]
             )
 
         empty_s, long = min(step_s(), step_s()), _long_tokens(service)
-        for stream in [Stream(service, box.tokens(long), 1) for _ in range(_STREAMS)]:
+        for stream in [TimedStream(service, box.tokens(long), 1) for _ in range(_STREAMS)]:
             stream.result()
         full_s = min(step_s(), step_s())
     times = f"{1000 * full_s:.1f} ms after {_STREAMS * long} tokens were cached"
@@ -93,37 +93,39 @@ def _beside_idle_prefixes(box: Box, kv_type: str) -> Check:
     return full_s < 1.5 * empty_s, text
 
 
-def idle_prefixes(box: Box) -> Iterator[Check]:
+def idle_prefixes(box: GpuHarness) -> Iterator[Check]:
     yield _beside_idle_prefixes(box, "f16")
 
 
-def quantized_pool(box: Box) -> Iterator[Check]:
+def quantized_pool(box: GpuHarness) -> Iterator[Check]:
     yield _beside_idle_prefixes(box, "q8_0")
 
 
-def sliding_window(box: Box) -> Iterator[Check]:
-    path = architectures.write_random(box.folder / "windowed.gguf", architectures.windowed())
+def sliding_window(box: GpuHarness) -> Iterator[Check]:
+    path = architectures.write_random_model(
+        box.folder / "windowed.gguf", architectures.sliding_window()
+    )
     sizes = []
     for full in (False, True):
         with small_engine(path, kv_tokens=131072, slots=MAX_SLOTS, rewinds=full) as engine:
             sizes.append(sum(place.pool_bytes for place in engine.info.memory))
-    text = f"a Gemma-like pool takes {size_of(sizes[0])}, and {size_of(sizes[1])} with full windows"
+    text = f"a Gemma-like pool takes {format_bytes(sizes[0])}, and {format_bytes(sizes[1])} with full windows"
     yield 3 * sizes[0] < sizes[1], text
 
 
-def large_restore(box: Box) -> Iterator[Check]:
+def large_restore(box: GpuHarness) -> Iterator[Check]:
     """Three conversations do not fit the pool, so the first comes back from host memory."""
     with _serving(box) as service:
-        context = service.hub.header.model.context_tokens
+        context = service.bus.header.model.context_tokens
         tokens = min(2 * _long_tokens(service), context - 100)
     with box.serving(kv_tokens=2 * tokens + 1024, speculates=False) as service:
         chats = [box.tokens(tokens) for _ in range(3)]
         for chat in chats:
-            Stream(service, chat, 1).result()
-        (reader := Stream(service, box.tokens(20), 1 << 20)).first_token_s()
-        cached = (back := Stream(service, chats[0], 4)).result().cached_tokens
+            TimedStream(service, chat, 1).result()
+        (reader := TimedStream(service, box.tokens(20), 1 << 20)).first_token_s()
+        cached = (back := TimedStream(service, chats[0], 4)).result().cached_tokens
         service.cancel(reader.id, "client")
-        step_s, gap_s = reader.step_s(), service.hub.header.settings.token_gap_s
+        step_s, gap_s = reader.step_s(), service.bus.header.settings.token_gap_s
     longest_s = max(after - before for before, after in pairwise(reader.times))
     yield (
         cached > tokens / 2,
@@ -136,52 +138,60 @@ def large_restore(box: Box) -> Iterator[Check]:
     )
 
 
-def experts_on_the_cpu(box: Box) -> Iterator[Check]:
+def experts_on_the_cpu(box: GpuHarness) -> Iterator[Check]:
     if not gpus():
         return
-    path = architectures.write_random(box.folder / "experts.gguf", architectures.experts(4, 4096))
+    path = architectures.write_random_model(
+        box.folder / "experts.gguf", architectures.mixture_of_experts(4, 4096)
+    )
     with (
-        mock.patch.object(sizing, "lay_out", lambda *_: Layout(8192, (5,), host_experts=4)),
+        mock.patch.object(
+            sizing, "choose_layout", lambda *_: MemoryLayout(8192, (5,), cpu_expert_layers=4)
+        ),
         box.serving(model=str(path)) as service,
     ):
-        took_s = Stream(service, [100] * 4096, 1).first_token_s()
-        rows, upload_s = service.hub.header.settings.step_tokens, service.hub.header.cost.upload_s
+        took_s = TimedStream(service, [100] * 4096, 1).first_token_s()
+        rows, upload_s = service.bus.header.settings.step_tokens, service.bus.header.cost.upload_s
     text = f"a step takes up to {rows} tokens, and {1000 * upload_s:.1f} ms for its upload"
     yield (rows or 0) >= 2048 and upload_s > 0, f"{text}; 4096 tokens took {took_s:.2f} s"
 
 
-def second_model(box: Box) -> Iterator[Check]:
+def second_model(box: GpuHarness) -> Iterator[Check]:
     """The two are fitted together, so their pools take all but the margin."""
     if not gpus():
         return
-    path = architectures.write_random(box.folder / "second.gguf", architectures.full(8, 16384))
-    wishes = [Wish(box.options), Wish(replace(box.options, model=str(path)))]
-    listed = Library(survey=box.survey).catalog(wishes, None).listings
+    path = architectures.write_random_model(
+        box.folder / "second.gguf", architectures.full_attention(8, 16384)
+    )
+    wishes = [ModelSpec(box.options), ModelSpec(replace(box.options, model=str(path)))]
+    listed = CatalogBuilder(survey=box.survey).build(wishes, None).models
     with ExitStack() as stack:
-        for listing in listed:
-            second = stack.enter_context(closing(open_engine(listing.options, listing.codec)[0]))
+        for served_model in listed:
+            second = stack.enter_context(
+                closing(open_engine(served_model.options, served_model.codec)[0])
+            )
         offloaded, layers = second.info.gpu_layers, second.info.layers
     yield offloaded == layers, f"beside the first, {offloaded} of its {layers} layers are offloaded"
 
 
-def graph_replay(box: Box) -> Iterator[Check]:
+def graph_replay(box: GpuHarness) -> Iterator[Check]:
     steps: list[tuple[int, float]] = []
     execute = LlamaEngine.execute
 
-    def noting(engine: LlamaEngine, plan: Plan) -> StepResult:
+    def noting(engine: LlamaEngine, plan: StepPlan) -> StepResult:
         result = execute(engine, plan)
-        if plan.feeds and not plan.work.prefill:
+        if plan.batch and not plan.work.prefill:
             steps.append((plan.work.decodes, result.engine_s))
         return result
 
     with mock.patch.object(LlamaEngine, "execute", noting), box.serving(kv_tokens=8192) as service:
-        cost = service.hub.header.cost
+        cost = service.bus.header.cost
         steps.clear()
-        Stream(service, box.tokens(2), 60).result()
+        TimedStream(service, box.tokens(2), 60).result()
         steady_s = statistics.median(seconds for rows, seconds in steps if rows == 1)
         steps.clear()
         for stream in [
-            Stream(service, box.tokens(2), 1000, logit_bias={400: 100}) for _ in range(2)
+            TimedStream(service, box.tokens(2), 1000, logit_bias={400: 100}) for _ in range(2)
         ]:
             stream.result()
     said_s = cost.decode_step_s(1, 30)

@@ -9,35 +9,49 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.gpu.harness import Box, Check, small_engine
-from benchmarks.weights import LlamaShape, write_quantized
+from benchmarks.gpu.harness import Check, GpuHarness, small_engine
+from benchmarks.weights import LlamaShape, write_quantized_model
 from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.llama.library import llama
-from scheduler.core.cost import Work
-from scheduler.core.plan import Bind, Checkpoint, Drop, Feed, Op, Plan, Rest, Restore, Resume, Save
+from scheduler.core.cost import StepWork
+from scheduler.core.plan import (
+    BatchItem,
+    BindRequest,
+    CacheOp,
+    ClearState,
+    DropSequence,
+    LoadCheckpoint,
+    RestorePage,
+    SaveCheckpoint,
+    SavePage,
+    StepPlan,
+)
 from scheduler.models import host
-from scheduler.models.footprints import describe, size_of
-from scheduler.task import Sampling, Task
+from scheduler.models.footprints import describe_memory_use, format_bytes
+from scheduler.task import SamplingParams, Task
 
-SMALL = LlamaShape(4, 256, 4, 2, 768, 4096, 8192)
+SMALL_SHAPE = LlamaShape(4, 256, 4, 2, 768, 4096, 8192)
 _PAUSED_TOKENS = 2048
 _LEAST_CORRELATION = 0.98  # Devices round differently, but a misplaced layer leaves almost none.
 
 
 def _logits(engine: LlamaEngine) -> NDArray[np.float32]:
-    engine.open(1, Task(tokens=list(range(300, 332))))
-    engine.execute(Plan([], [Feed(1, 0, 32, True)], Work()))
+    engine.add_request(1, Task(tokens=list(range(300, 332))))
+    engine.execute(StepPlan([], [BatchItem(1, 0, 32, True)], StepWork()))
     row = llama.llama_get_logits_ith(engine.context, -1)
     return np.array(np.ctypeslib.as_array(row, (len(engine.codec.pieces),)))
 
 
-def offloading(box: Box) -> Iterator[Check]:
+def offloading(box: GpuHarness) -> Iterator[Check]:
     free = sum(device.free_bytes for device in gpus())
     with box.engine() as engine:
         info, taken = engine.info, free - sum(device.free_bytes for device in gpus())
         logits = _logits(engine)
-    yield None, f"{info.device}: {describe(engine.kv_tokens, info.kv_bytes_per_token, info.memory)}"
+    yield (
+        None,
+        f"{info.device}: {describe_memory_use(engine.kv_tokens, info.kv_bytes_per_token, info.memory)}",
+    )
     yield bool(np.isfinite(logits).all() and logits.std() > 0), "the logits are sound"
     if not gpus():
         yield None, "llama.cpp sees no GPU, so nothing is offloaded"
@@ -47,13 +61,13 @@ def offloading(box: Box) -> Iterator[Check]:
     # Where the device's memory is the host's, everything else on the box moves that figure too.
     shared = abs(gpus()[0].total_bytes - host.total_bytes()) < 0.01 * host.total_bytes()
     agrees = None if shared else abs(taken - said) <= 0.05 * taken
-    yield agrees, f"{size_of(said)} reported, {size_of(taken)} taken"
-    yield from _against_the_cpu(write_quantized(box.folder / "split.gguf", SMALL))
+    yield agrees, f"{format_bytes(said)} reported, {format_bytes(taken)} taken"
+    yield from _against_the_cpu(write_quantized_model(box.folder / "split.gguf", SMALL_SHAPE))
 
 
 def _against_the_cpu(path: Path) -> Iterator[Check]:
     found = {}
-    for layers in (0, SMALL.layers // 2, SMALL.layers + 1):
+    for layers in (0, SMALL_SHAPE.layers // 2, SMALL_SHAPE.layers + 1):
         with small_engine(path, kv_tokens=512, gpu_layers=layers) as engine:
             found[layers] = _logits(engine)
         if layers:
@@ -62,23 +76,31 @@ def _against_the_cpu(path: Path) -> Iterator[Check]:
             yield alike >= _LEAST_CORRELATION, f"{text} {alike:.4f}"
 
 
-def pauses(box: Box) -> Iterator[Check]:
+def pauses(box: GpuHarness) -> Iterator[Check]:
     prompt, answers = box.tokens(_PAUSED_TOKENS), []
     with box.engine(slots=2, auto_slots=False, kv_tokens=4 * _PAUSED_TOKENS) as engine:
         for id, paused in enumerate((False, True)):
-            engine.open(id, Task(tokens=prompt, sampling=Sampling(temperature=0, top_logprobs=5)))
-            engine.execute(Plan([Bind(id, id)], [], Work()))
+            engine.add_request(
+                id, Task(tokens=prompt, sampling=SamplingParams(temperature=0, top_logprobs=5))
+            )
+            engine.execute(StepPlan([BindRequest(id, id)], [], StepWork()))
             began, last = time.perf_counter(), _PAUSED_TOKENS - 1
             for start in range(0, last, engine.step_tokens):
                 count = min(engine.step_tokens, last - start)
-                engine.execute(Plan([], [Feed(id, start, count, False)], Work()))
+                engine.execute(StepPlan([], [BatchItem(id, start, count, False)], StepWork()))
             prefill_s = time.perf_counter() - began
-            ops: list[Op] = [Save(0, id, 0, last, last), Drop(id), Restore(0, id, last)]
-            if engine.pause and engine.pause.checkpoints:
-                ops = [Checkpoint(1, id, 0), Rest(id), *ops, Resume(1, id, 0)]
-            result = engine.execute(Plan(ops if paused else [], [Feed(id, last, 1, True)], Work()))
+            ops: list[CacheOp] = [
+                SavePage(0, id, 0, last, last),
+                DropSequence(id),
+                RestorePage(0, id, last),
+            ]
+            if engine.offload_size and engine.offload_size.checkpoints:
+                ops = [SaveCheckpoint(1, id, 0), ClearState(id), *ops, LoadCheckpoint(1, id, 0)]
+            result = engine.execute(
+                StepPlan(ops if paused else [], [BatchItem(id, last, 1, True)], StepWork())
+            )
             answers.append([logprob for _, logprob in result.requests[id].logprobs[0].top])
-            engine.execute(Plan([Drop(id)], [], Work()))
+            engine.execute(StepPlan([DropSequence(id)], [], StepWork()))
     moved = float(np.abs(np.subtract(answers[0], answers[1])).max())
     yield moved < 0.01, f"a pause moved the next log-probabilities by {moved:.5f}"
     times = f"{1000 * result.copy_s:.0f} ms, and computing them {1000 * prefill_s:.0f} ms"

@@ -24,31 +24,31 @@ from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.memory import Sizer
+from scheduler.backends.llama.memory import MemoryProfiler
 from scheduler.core.settings import MAX_SLOTS, Settings
-from scheduler.models.fit import Layout, Wishes
-from scheduler.models.host import HostMemory
-from scheduler.serving.flight import Result, Update
-from scheduler.serving.model_opener import survey_here
+from scheduler.models.fit import LoadOptions, MemoryLayout
+from scheduler.models.host import HostMemoryBudget
+from scheduler.serving.flight import RequestResult, RequestUpdate
+from scheduler.serving.model_opener import survey_local_memory
 from scheduler.serving.service import Service
-from scheduler.task import Sampling, Task
-from workloads.row import Row
-from workloads.traffic.bench import Measurement, Target
-from workloads.traffic.schedule import Traffic
+from scheduler.task import SamplingParams, Task
+from workloads.row import WorkloadRow
+from workloads.traffic.bench import BenchResult, BenchTarget
+from workloads.traffic.schedule import TrafficSpec
 
 Check = tuple[bool | None, str]  # None is a figure, with nothing to pass.
 _LONGEST_WAIT_S = 300
 
 
-class Box:
+class GpuHarness:
     """`options` are those of `iq-console --model PATH`."""
 
     def __init__(self, path: Path, folder: Path, peer: str | None = None) -> None:
         self.path, self.folder, self.peer = path, folder, peer
         self.options = EngineOptions(model=str(path), slots=MAX_SLOTS, auto_slots=True)
         self.codec = LlamaCodec(path)
-        self.survey = survey_here(HostMemory())
-        self.layout = Layout(0)  # As the first load chose it.
+        self.survey = survey_local_memory(HostMemoryBudget())
+        self.layout = MemoryLayout(0)  # As the first load chose it.
         self.burst: tuple[list[int], float] | None = None  # Its lengths, and our mean latency.
         self._draw = random.Random(0)
         self._weights: Any = None
@@ -57,20 +57,22 @@ class Box:
 
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
-        open_, lay_out, free = Sizer.open, sizing.lay_out, llama.llama_model_free
+        open_, lay_out, free = MemoryProfiler.open, sizing.choose_layout, llama.llama_model_free
 
-        def open_once(sizer: Sizer, layout: Layout, weights: bool) -> Any:
-            if not weights or sizer.path != self.path:
-                return open_(sizer, layout, weights)
+        def open_once(profiler: MemoryProfiler, layout: MemoryLayout, weights: bool) -> Any:
+            if not weights or profiler.path != self.path:
+                return open_(profiler, layout, weights)
             if self._weights is None:
-                self._weights, self.layout = open_(sizer, layout, weights), layout
+                self._weights, self.layout = open_(profiler, layout, weights), layout
             return self._weights
 
-        def as_loaded(sizer: Sizer, wishes: Wishes, rooms: Sequence[int] | None = None) -> Layout:
-            if self._weights is None or sizer.path != self.path:
-                return lay_out(sizer, wishes, rooms)
+        def as_loaded(
+            profiler: MemoryProfiler, wishes: LoadOptions, rooms: Sequence[int] | None = None
+        ) -> MemoryLayout:
+            if self._weights is None or profiler.path != self.path:
+                return lay_out(profiler, wishes, rooms)
             pool = wishes.kv_tokens or self.layout.kv_tokens
-            if self.layout.layers:  # No larger pool fits the device.
+            if self.layout.layers_per_device:  # No larger pool fits the device.
                 pool = min(pool, self.layout.kv_tokens)
             return dataclasses.replace(self.layout, kv_tokens=pool)
 
@@ -79,8 +81,8 @@ class Box:
                 free(model)
 
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(Sizer, "open", open_once))
-            stack.enter_context(mock.patch.object(sizing, "lay_out", as_loaded))
+            stack.enter_context(mock.patch.object(MemoryProfiler, "open", open_once))
+            stack.enter_context(mock.patch.object(sizing, "choose_layout", as_loaded))
             stack.enter_context(mock.patch.object(llama, "llama_model_free", free_others))
             yield
         if self._weights is not None:
@@ -89,8 +91,10 @@ class Box:
     def close(self) -> None:
         self._client.shutdown()
 
-    def send(self, url: str, rows: Sequence[Row]) -> Measurement:
-        return self._client.submit(Target(url, ignore_eos=True).run, rows, Traffic(), 0).result()
+    def send(self, url: str, rows: Sequence[WorkloadRow]) -> BenchResult:
+        return self._client.submit(
+            BenchTarget(url, ignore_eos=True).run, rows, TrafficSpec(), 0
+        ).result()
 
     def tokens(self, count: int) -> list[int]:
         return self._draw.choices(range(300, min(4000, len(self.codec.pieces))), k=count)
@@ -98,10 +102,10 @@ class Box:
     def engine(self, **changes: Any) -> closing[LlamaEngine]:
         options = dataclasses.replace(self.options, **changes)
         if options.auto_slots:
-            with closing(Sizer(self.path, gpus(), options.kv_type)) as sizer:
-                room = self.survey.room_bytes, self.survey.on_gpu
+            with closing(MemoryProfiler(self.path, gpus(), options.kv_type)) as sizer:
+                room = self.survey.budget_bytes, self.survey.on_gpu
                 options = dataclasses.replace(
-                    options, slots=sizing.cap_within(sizer, options, *room)
+                    options, slots=sizing.max_slots_within(sizer, options, *room)
                 )
         return closing(LlamaEngine(options, self.codec))
 
@@ -131,19 +135,19 @@ def small_engine(path: Path, **wishes: Any) -> closing[LlamaEngine]:
     )
 
 
-class Stream:
+class TimedStream:
     """A request of a set length, and the times at which its tokens came."""
 
     def __init__(self, service: Service, prompt: list[int], length: int, **sampling: Any) -> None:
         self.times: list[float] = []
-        self._result: Result | None = None
+        self._result: RequestResult | None = None
         self._begun, self._ended = threading.Event(), threading.Event()
         self.sent_s = time.perf_counter()
-        knobs = Sampling(ignore_eos=True, **sampling)
+        knobs = SamplingParams(ignore_eos=True, **sampling)
         task = Task(tokens=prompt, sampling=knobs, max_tokens=length, streams=True)
         (self.id,) = service.submit([task], self._hear)
 
-    def _hear(self, _: int, update: Update) -> None:
+    def _hear(self, _: int, update: RequestUpdate) -> None:
         self.times += [time.perf_counter()] * len(update.tokens)
         if update.tokens or update.result:
             self._begun.set()
@@ -156,7 +160,7 @@ class Stream:
             raise RuntimeError(f"a request gave no token: {self._result}")
         return self.times[0] - self.sent_s
 
-    def result(self) -> Result:
+    def result(self) -> RequestResult:
         if not self._ended.wait(_LONGEST_WAIT_S) or self._result is None:
             raise RuntimeError("a request did not end")
         return self._result

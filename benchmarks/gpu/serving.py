@@ -10,17 +10,17 @@ from contextlib import closing
 from typing import NamedTuple
 
 from benchmarks import overhead
-from benchmarks.common import asking, llama_server
-from benchmarks.gpu.harness import Box, Check, Stream
+from benchmarks.common import chat_row, run_llama_server
+from benchmarks.gpu.harness import Check, GpuHarness, TimedStream
 from benchmarks.throughput import bare_tokens_per_s
-from benchmarks.weights import write_quantized
+from benchmarks.weights import write_quantized_model
 from scheduler.backends.llama.devices import gpus
-from scheduler.backends.llama.loading import load
+from scheduler.backends.llama.loading import load_model
 from scheduler.core.cost import CostModel
-from scheduler.models.fit import Wishes
+from scheduler.models.fit import LoadOptions
 from scheduler.serving.service import Service
-from workloads.row import Row
-from workloads.traffic.bench import Measurement
+from workloads.row import WorkloadRow
+from workloads.traffic.bench import BenchResult
 
 _POOL, _STREAMS, _ANSWER_TOKENS = 8192, 8, 150
 _BURST, _BURST_POOL, _BURST_S = 64, 32768, 4.0
@@ -29,17 +29,20 @@ _NOISE = 1.15  # Each figure is the better of only two short rounds.
 
 
 def _url(service: Service) -> str:
-    return f"http://{service.hub.header.address}"
+    return f"http://{service.bus.header.address}"
 
 
-def throughput(box: Box) -> Iterator[Check]:
-    wishes, draw = Wishes(slots=_STREAMS, kv_tokens=_POOL, reuse_prefixes=False), random.Random(0)
-    with closing(load(box.path, wishes)) as loaded:
+def throughput(box: GpuHarness) -> Iterator[Check]:
+    wishes, draw = (
+        LoadOptions(slots=_STREAMS, kv_tokens=_POOL, reuse_prefixes=False),
+        random.Random(0),
+    )
+    with closing(load_model(box.path, wishes)) as loaded:
         bare = {n: max(bare_tokens_per_s(loaded, n) for _ in range(2)) for n in (1, _STREAMS)}
     with box.serving(kv_tokens=_POOL, speculates=False) as service:
         for streams, alone in bare.items():
             asked = [
-                [asking(f"{draw.random():.15f}", _ANSWER_TOKENS) for _ in range(streams)]
+                [chat_row(f"{draw.random():.15f}", _ANSWER_TOKENS) for _ in range(streams)]
                 for _ in range(2)
             ]
             rounds = [box.send(_url(service), rows) for rows in asked]
@@ -51,7 +54,7 @@ def throughput(box: Box) -> Iterator[Check]:
             )
 
 
-def speculation(box: Box) -> Iterator[Check]:
+def speculation(box: GpuHarness) -> Iterator[Check]:
     """Real answers lie between one that is never foreseen and one that always is."""
     biases: dict[str, dict[int, float]] = {"new": {}, "repeated": {400: 100}}
     rates: dict[tuple[str, int], float] = {}
@@ -60,7 +63,7 @@ def speculation(box: Box) -> Iterator[Check]:
             for name, count in ((name, count) for name in biases for count in (1, _STREAMS)):
                 began = time.perf_counter()
                 streams = [
-                    Stream(service, box.tokens(1), _ANSWER_TOKENS, logit_bias=biases[name])
+                    TimedStream(service, box.tokens(1), _ANSWER_TOKENS, logit_bias=biases[name])
                     for _ in range(count)
                 ]
                 results = [stream.result() for stream in streams]
@@ -75,9 +78,9 @@ def speculation(box: Box) -> Iterator[Check]:
                     )
 
 
-def loop(box: Box) -> Iterator[Check]:
+def loop(box: GpuHarness) -> Iterator[Check]:
     if gpus():
-        model = write_quantized(box.folder / "loop.gguf", overhead.SHAPE)
+        model = write_quantized_model(box.folder / "loop.gguf", overhead.SHAPE)
         yield None, overhead.measure(model, overhead.CASES[0], box.folder / "loop")
 
 
@@ -93,10 +96,10 @@ class Burst(NamedTuple):
         scale = min(150.0, seconds / (sum(sizes) * cost.batch_s(16) / 16))
         return cls([max(2, round(scale * size)) for size in sizes])
 
-    def rows(self, round: int) -> list[Row]:
-        return [asking(f"{round} {n} Go on.", tokens) for n, tokens in enumerate(self.lengths)]
+    def rows(self, round: int) -> list[WorkloadRow]:
+        return [chat_row(f"{round} {n} Go on.", tokens) for n, tokens in enumerate(self.lengths)]
 
-    def best_of_two(self, box: Box, url: str) -> Measurement:
+    def best_of_two(self, box: GpuHarness, url: str) -> BenchResult:
         rounds = [box.send(url, self.rows(round)) for round in range(2)]
         if any(one.tokens != sum(self.lengths) for one in rounds):
             raise RuntimeError(
@@ -105,18 +108,18 @@ class Burst(NamedTuple):
         return min(rounds, key=_mean_s)
 
 
-def _mean_s(found: Measurement) -> float:
+def _mean_s(found: BenchResult) -> float:
     return found.latency.mean or 0.0
 
 
-def _figures(label: str, found: Measurement) -> str:
+def _figures(label: str, found: BenchResult) -> str:
     times = f"mean {_mean_s(found):.2f} s, first token {found.ttft.mean:.2f} s"
     return f"{label}: {times}, last answer {found.last_answer_s:.2f} s"
 
 
-def batch(box: Box) -> Iterator[Check]:
+def batch(box: GpuHarness) -> Iterator[Check]:
     with box.serving(kv_tokens=_BURST_POOL, speculates=False) as service:
-        burst = Burst.lasting(_BURST_S, service.hub.header.cost)
+        burst = Burst.lasting(_BURST_S, service.bus.header.cost)
         chosen = burst.best_of_two(box, _url(service))
     box.burst = burst.lengths, _mean_s(chosen)
     yield (
@@ -138,14 +141,14 @@ def batch(box: Box) -> Iterator[Check]:
     yield ratio <= _NOISE, f"auto's mean is {ratio:.2f} of the best fixed one's ({best})"
 
 
-def peer(box: Box) -> Iterator[Check]:
+def peer(box: GpuHarness) -> Iterator[Check]:
     """It runs once our copy of the weights has been freed."""
     if box.peer is None or box.burst is None:
         return
     (lengths, own_s), means = box.burst, {}
     for slots in _FIXED_SLOTS:
         flags = f"-np {slots} -c {min(_BURST_POOL, box.layout.kv_tokens)} -kvu -ngl 999"
-        with llama_server(box.peer, flags, str(box.path)) as url:
+        with run_llama_server(box.peer, flags, str(box.path)) as url:
             found = Burst(lengths).best_of_two(box, url)
         means[slots] = _mean_s(found)
         yield None, _figures(f"llama-server, {slots} slots", found)

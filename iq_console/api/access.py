@@ -11,23 +11,27 @@ import anyio
 from msgspec.structs import replace
 from starlette.datastructures import Headers
 
-from iq_console.api.config import Config, Key, digest
+from iq_console.api.config import ApiKey, Config, hash_api_key
 from iq_console.api.credentials import Credential, api_key, bearer, person
 from iq_console.api.errors import ApiError
-from iq_console.api.intake import Intake
-from iq_console.api.limits import Allowance
-from iq_console.api.quotas import Quotas
+from iq_console.api.intake import TenantWorkers
+from iq_console.api.limits import RateLimiter
+from iq_console.api.quotas import TenantQuotas
 from scheduler.task import Caller
 
 _OWN_CREDENTIALS = (bearer, api_key)
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
-class Booth:
+class KeyState:
     """What is one key's own, in front of the queue."""
 
-    def __init__(self, key: Key | None) -> None:
-        self.allowance, self.intake, self.quotas = Allowance(key), Intake(), Quotas()
+    def __init__(self, key: ApiKey | None) -> None:
+        self.rate_limiter, self.workers, self.quotas = (
+            RateLimiter(key),
+            TenantWorkers(),
+            TenantQuotas(),
+        )
 
 
 def is_loopback(host: str) -> bool:
@@ -37,73 +41,81 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class Gate:
+class Authenticator:
     """Once it has had a key it never opens again, even with no key left."""
 
     def __init__(self, config: Config, loopback: bool, keyed: bool = False) -> None:
-        self.keyed, self._loopback = keyed, loopback
-        self._keys: dict[str, Booth] = {}
-        self._anyone, self._guards_metrics = Booth(None), False
+        self.requires_key, self._loopback = keyed, loopback
+        self._keys: dict[str, KeyState] = {}
+        self._anyone, self._guards_metrics = KeyState(None), False
         self._config = self._wanted = config
         self._adopt()
 
-    def follow(self, config: Config) -> None:
+    def update_config(self, config: Config) -> None:
         """The one call that any thread may make. The next request is judged by it."""
-        self.keyed |= bool(config.client_keys)
+        self.requires_key |= bool(config.client_keys)
         self._wanted = config
 
     def _adopt(self) -> None:
         config = self._config = self._wanted
-        self.keyed |= bool(config.client_keys)
+        self.requires_key |= bool(config.client_keys)
         self._guards_metrics |= any(key.metrics for key in config.keys)
-        self._keys = {key.sha256: self._keys.get(key.sha256) or Booth(key) for key in config.keys}
-        by_tenant: dict[str, list[Booth]] = {}
+        self._keys = {
+            key.sha256: self._keys.get(key.sha256) or KeyState(key) for key in config.keys
+        }
+        by_tenant: dict[str, list[KeyState]] = {}
         for key in config.keys:
-            self._keys[key.sha256].allowance.follow(key)
+            self._keys[key.sha256].rate_limiter.follow(key)
             by_tenant.setdefault(key.tenant, []).append(self._keys[key.sha256])
         for booths in by_tenant.values():  # A second key buys its tenant no more.
-            Allowance.share([booth.allowance for booth in booths])
-            for booth in booths:
-                booth.intake, booth.quotas = booths[0].intake, booths[0].quotas
+            RateLimiter.share([key_state.rate_limiter for key_state in booths])
+            for key_state in booths:
+                key_state.workers, key_state.quotas = booths[0].workers, booths[0].quotas
         self._weights = {key.tenant: key.weight for key in config.client_keys}
         self._mean_weight = statistics.fmean(self._weights.values() or [1.0])
 
-    def rivals(self, booth: Booth) -> int:
+    def rivals(self, key_state: KeyState) -> int:
         """How many other tenants have anything in flight."""
-        return len({b.intake for b in self._keys.values() if b.allowance.tenants} - {booth.intake})
+        return len(
+            {b.workers for b in self._keys.values() if b.rate_limiter.tenants} - {key_state.workers}
+        )
 
-    def connection_share(self, booth: Booth, free: int) -> float:
+    def connection_share(self, key_state: KeyState, free: int) -> float:
         """How many busy connections a tenant may have, while `free` more could become busy.
 
         A tenant of average weight may have as many as are left, so some always are.
         """
-        key = booth.allowance.key
+        key = key_state.rate_limiter.key
         if key is None or len(self._weights) == 1:
-            return booth.quotas.connections.total + free
+            return key_state.quotas.connections.total + free
         return math.ceil(free * self._weights[key.tenant] / self._mean_weight)
 
-    async def slow_a_flood(self, booth: Booth) -> None:
+    async def slow_a_flood(self, key_state: KeyState) -> None:
         """Before a refusal. Even those take time from the model, if they come by the hundred."""
-        if delay_s := booth.allowance.refusal_delay_s(bool(self.rivals(booth))):
+        if delay_s := key_state.rate_limiter.rejection_delay_s(bool(self.rivals(key_state))):
             await anyio.sleep(delay_s)
 
-    def _booth(self, headers: Headers, credentials: Sequence[Credential]) -> tuple[Booth, Key]:
+    def _booth(
+        self, headers: Headers, credentials: Sequence[Credential]
+    ) -> tuple[KeyState, ApiKey]:
         """A client may send a placeholder in one header, and its key in another."""
         secrets = filter(None, (credential(headers) for credential in credentials))
-        found = next(filter(None, (self._keys.get(digest(secret)) for secret in secrets)), None)
-        if found is None or found.allowance.key is None:
+        found = next(
+            filter(None, (self._keys.get(hash_api_key(secret)) for secret in secrets)), None
+        )
+        if found is None or found.rate_limiter.key is None:
             raise ApiError(
                 401,
                 "Send a valid API key as `Authorization: Bearer KEY`.",
                 "invalid_api_key",
                 headers={"www-authenticate": "Bearer"},
             )
-        return found, found.allowance.key
+        return found, found.rate_limiter.key
 
-    def admit_to_metrics(self, headers: Headers) -> None:
+    def authorize_metrics(self, headers: Headers) -> None:
         if self._config is not self._wanted:
             self._adopt()
-        if not (self.keyed or self._guards_metrics):
+        if not (self.requires_key or self._guards_metrics):
             self._refuse_browsers(headers)
         elif not self._booth(headers, _OWN_CREDENTIALS)[1].metrics:
             message = (
@@ -111,12 +123,12 @@ class Gate:
             )
             raise ApiError(403, message, "wrong_key")
 
-    def admit(
+    def authenticate(
         self, headers: Headers, credentials: Sequence[Credential] = _OWN_CREDENTIALS
-    ) -> tuple[Caller, Booth]:
+    ) -> tuple[Caller, KeyState]:
         if self._config is not self._wanted:
             self._adopt()
-        if not self.keyed:
+        if not self.requires_key:
             self._refuse_browsers(headers)
             return Caller(origin="api"), self._anyone
         found, key = self._booth(headers, credentials)

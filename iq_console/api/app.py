@@ -20,75 +20,81 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from iq_console.api.access import Booth, Gate
-from iq_console.api.dialect import Asked, Dialect, Endpoint, Parsed
+from iq_console.api.access import Authenticator, KeyState
+from iq_console.api.dialect import Dialect, Endpoint, PreparedRequest, RequestContext
 from iq_console.api.dialects import DIALECTS, dialect_of
 from iq_console.api.errors import ApiError, json_response, retry_after
 from iq_console.api.generation import Generation
 from iq_console.api.intake import SMALL_BYTES, over_request_quota, release_frames
 from iq_console.api.large_json import in_chunks
-from iq_console.api.quotas import Claim
+from iq_console.api.quotas import QuotaClaim
 from iq_console.api.reply import Reply
 from iq_console.api.status import status_routes
-from iq_console.api.threads import header_key
+from iq_console.api.threads import conversation_key_from_headers
 from scheduler.core.events import Declined
-from scheduler.errors import ContextError, ModelError, RequestError
+from scheduler.errors import ContextLengthError, ModelError, RequestError
 from scheduler.serving.service import Service
 from scheduler.task import Caller, Task
-from scheduler.telemetry.metrics import Metrics
+from scheduler.telemetry.metrics import PrometheusMetrics
 
 _DECLINES_NOTED_A_SECOND = 20
 
 
 class _Api:
-    def __init__(self, service: Service, gate: Gate) -> None:
+    def __init__(self, service: Service, gate: Authenticator) -> None:
         self._service, self._gate = service, gate
         self.active: dict[str, Generation] = {}
         self._declined: deque[float] = deque([-math.inf], _DECLINES_NOTED_A_SECOND)
 
     async def look(self, dialect: Dialect, endpoint: Endpoint, request: Request) -> ASGIApp:
-        caller, _ = self._gate.admit(request.headers, dialect.credentials)
-        response = endpoint.handle(Asked(request, bytearray(), caller, self._service, self.active))
+        caller, _ = self._gate.authenticate(request.headers, dialect.credentials)
+        response = endpoint.handle(
+            RequestContext(request, bytearray(), caller, self._service, self.active)
+        )
         assert isinstance(response, Response)
         return response
 
     async def work(self, dialect: Dialect, endpoint: Endpoint, request: Request) -> ASGIApp:
         came_s, service, token = time.monotonic(), self._service, secrets.token_hex(12)
         tasks, permit = [Task(tokens=[], caller=Caller(tenant=""), request_id=f"req_{token}")], None
-        booth = None
+        key_state = None
         with ExitStack() as held:
             try:
-                caller, booth = self._gate.admit(request.headers, dialect.credentials)
+                caller, key_state = self._gate.authenticate(request.headers, dialect.credentials)
                 tasks = [replace(tasks[0], caller=caller)]
-                permit = booth.allowance.enter(caller.tenant)
-                memory = Claim(booth.quotas.request_bytes, caller.tenant)
+                permit = key_state.rate_limiter.enter(caller.tenant)
+                memory = QuotaClaim(key_state.quotas.request_bytes, caller.tenant)
                 held.callback(memory.resize, 0)
-                rivals = partial(self._gate.rivals, booth)
+                rivals = partial(self._gate.rivals, key_state)
                 prepare = partial(self._prepare, endpoint, request, caller)
-                made, prepared_s = await booth.intake.take(
+                made, prepared_s = await key_state.workers.take(
                     request, caller.tenant, memory, prepare, rivals
                 )
                 if isinstance(made, Response):
                     _grow(memory, len(made.body))
                     permit.abandon()
-                    made.headers.update(booth.allowance.headers())
+                    made.headers.update(key_state.rate_limiter.headers())
                     return _releasing(held.pop_all(), in_chunks(made))
                 wanted, wording = made
                 tasks = wanted.tasks
                 one_prompt = wanted.answers_each == len(tasks) > 1  # so they are one conversation
-                key = header_key(request.headers) or token * one_prompt
+                key = conversation_key_from_headers(request.headers) or token * one_prompt
                 asked_class = request.headers.get("x-inferqueue-class") or wanted.service_class
                 id = wanted.id_prefix + token
                 tasks[:] = [self._named(task, id, key, asked_class) for task in tasks]
                 for task in tasks:
-                    service.check(task, wanted.prompt_param)
+                    service.validate_prompt(task, wanted.prompt_param)
                 _grow(memory, wanted.prompt_bytes)
-                answers = [(service.cap(task), task.forced) for task in tasks]
-                self._gate.admit(request.headers, dialect.credentials)  # It may be revoked by now.
-                unsent = Claim(booth.quotas.response_bytes, caller.tenant)
+                answers = [
+                    (service.max_output_tokens(task), task.has_forced_length) for task in tasks
+                ]
+                self._gate.authenticate(
+                    request.headers, dialect.credentials
+                )  # It may be revoked by now.
+                unsent = QuotaClaim(key_state.quotas.response_bytes, caller.tenant)
                 generation = Generation(service, wanted, permit, unsent)
-                refuse = partial(self._refusal, dialect, request, booth)
-                on_thread = partial(booth.intake.responses.run, request, caller.tenant, rivals)
+                refuse = partial(self._refusal, dialect, request, key_state)
+                on_thread = partial(key_state.workers.responses.run, request, caller.tenant, rivals)
                 reply = Reply(generation, wording(generation), refuse, on_thread, self.active)
                 permit.begin(sum(len(task.tokens) for task in tasks), answers)
                 generation.submit(time.monotonic() - came_s, prepared_s)
@@ -101,25 +107,25 @@ class _Api:
                     raise
                 error.__traceback__ = None
                 refusal = self._noted(_as_api_error(error, dialect), tasks)
-                return self._refusal(dialect, request, booth, refusal)
+                return self._refusal(dialect, request, key_state, refusal)
 
     def _prepare(
         self, endpoint: Endpoint, request: Request, caller: Caller, body: bytearray
-    ) -> Parsed | Response:
-        made = endpoint.handle(Asked(request, body, caller, self._service, self.active))
-        if isinstance(made, Parsed):
-            self._service.check_files(made.wanted.tasks[0])
+    ) -> PreparedRequest | Response:
+        made = endpoint.handle(RequestContext(request, body, caller, self._service, self.active))
+        if isinstance(made, PreparedRequest):
+            self._service.check_model_files(made.wanted.tasks[0])
         return made
 
     def _refusal(
-        self, dialect: Dialect, request: Request, booth: Booth | None, error: ApiError
+        self, dialect: Dialect, request: Request, key_state: KeyState | None, error: ApiError
     ) -> ASGIApp:
         """It holds nothing of the request, since a 429 may be delayed."""
         response, is_429 = dialect.refuse(error, request.headers), error.status == 429
 
         async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
-            if booth is not None and is_429:
-                await self._gate.slow_a_flood(booth)
+            if key_state is not None and is_429:
+                await self._gate.slow_a_flood(key_state)
             await response(scope, receive, send)
 
         return refuse
@@ -129,18 +135,18 @@ class _Api:
     ) -> None:
         """Run `app` if the caller's tenant may keep one more connection busy, and refuse if not."""
         headers, connection = Headers(scope=scope), scope["state"]["connection"]
-        booth = None
+        key_state = None
         if not scope["path"].endswith(("/health", "/metrics")):
             with suppress(ApiError):  # The route itself refuses a caller that has no key.
-                caller, booth = self._gate.admit(headers, dialect.credentials)
-        if booth is None:
+                caller, key_state = self._gate.authenticate(headers, dialect.credentials)
+        if key_state is None:
             await app(scope, receive, send)
             return
         connection.assign(caller.tenant.partition("/")[0])
-        claim = Claim(booth.quotas.connections, caller.tenant)
-        claim.quota.limit = self._gate.connection_share(booth, connection.table.free)
+        claim = QuotaClaim(key_state.quotas.connections, caller.tenant)
+        claim.quota.limit = self._gate.connection_share(key_state, connection.table.free)
         if not claim.fits(1):
-            error = booth.allowance.over("only its share of the server's connections", 1)
+            error = key_state.rate_limiter.over("only its share of the server's connections", 1)
             task = Task(tokens=[], caller=caller, request_id=f"req_{secrets.token_hex(12)}")
             await dialect.refuse(self._noted(error, [task]), headers)(scope, receive, send)
             return
@@ -158,23 +164,23 @@ class _Api:
 
     def _noted(self, error: ApiError, tasks: list[Task]) -> ApiError:
         """Anyone can send a bad request, so only so many of those a second are recorded."""
-        hub, id = self._service.hub, tasks[0].request_id
+        bus, id = self._service.bus, tasks[0].request_id
         if error.status == 429:
             for task in tasks:
-                self._service.refuse(task, "rate_limit")
+                self._service.record_rejection(task, "rate_limit")
         elif not (error.overflow and tasks[0].tokens):  # the service has counted that
-            if len(self._declined) == self._declined.maxlen and hub.now() - self._declined[0] < 1:
+            if len(self._declined) == self._declined.maxlen and bus.now() - self._declined[0] < 1:
                 return error
-            self._declined.append(now := hub.now())
+            self._declined.append(now := bus.now())
             code, tenant = error.code or "", tasks[0].caller.tenant
-            hub.publish(
+            bus.publish(
                 [Declined(t=now, request_id=id, status=error.status, code=code, tenant=tenant)]
             )
         error.headers["x-request-id"] = id
         return error
 
 
-def _grow(memory: Claim, size: int) -> None:
+def _grow(memory: QuotaClaim, size: int) -> None:
     """A body has waited for its memory, so only one that becomes far larger is refused here."""
     if size > max(SMALL_BYTES, 2 * memory.size) and not memory.fits(size):
         raise over_request_quota(memory)
@@ -195,7 +201,9 @@ def _as_api_error(error: Exception, dialect: Dialect) -> ApiError:
         return ApiError(error.status, str(error), error.code, error.param, headers)
     if isinstance(error, RequestError):
         found = ApiError(400, str(error), error.code, error.param)
-        found.overflow = (error.tokens, error.context) if isinstance(error, ContextError) else None
+        found.overflow = (
+            (error.tokens, error.context) if isinstance(error, ContextLengthError) else None
+        )
         return found
     if isinstance(error, HTTPException):
         message = f"{error.detail}. {dialect.unknown_route}"
@@ -224,7 +232,7 @@ def _app_of(dialect: Dialect, api: _Api, more: list[Route]) -> ASGIApp:
     return Starlette(routes=routes + more, exception_handlers=dict.fromkeys(handled, explain))
 
 
-def make_app(service: Service, gate: Gate, metrics: Metrics) -> ASGIApp:
+def make_app(service: Service, gate: Authenticator, metrics: PrometheusMetrics) -> ASGIApp:
     api = _Api(service, gate)
     own = status_routes(service, gate, metrics, api.active)
     apps = {dialect: _app_of(dialect, api, own) for dialect in DIALECTS}
@@ -239,7 +247,7 @@ def make_app(service: Service, gate: Gate, metrics: Metrics) -> ASGIApp:
     )
 
     async def either(scope: Scope, receive: Receive, send: Send) -> None:
-        await (for_pages if gate.keyed else app)(scope, receive, send)
+        await (for_pages if gate.requires_key else app)(scope, receive, send)
 
     return either
 
@@ -249,12 +257,12 @@ def _tidy(path: str) -> str:
     return re.sub(r"^/v1(?=/v1/|/api/)", "", "/" + "/".join(filter(None, path.split("/"))))
 
 
-def refusal_for(path: str, headers: Headers, error: ApiError) -> Response:
+def error_response_for_path(path: str, headers: Headers, error: ApiError) -> Response:
     """An error in the shape of the protocol that the request seems to be in."""
     return dialect_of(_tidy(path), headers).refuse(error, headers)
 
 
-class Doorway:
+class StartupGuard:
     """Answers from the moment that the port is bound: with 503, until there is an `app`."""
 
     def __init__(self, source: str) -> None:
@@ -267,5 +275,5 @@ class Doorway:
             app = json_response({"status": "loading", "source": self._source}, 503)
         elif app is None:
             loading = ApiError(503, "The model is loading.", "loading", None, retry_after(5))
-            app = refusal_for(path, Headers(scope=scope), loading)
+            app = error_response_for_path(path, Headers(scope=scope), loading)
         await app(scope, receive, send)

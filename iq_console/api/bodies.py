@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from iq_console.api.errors import ApiError, unsupported
-from scheduler.errors import ContextError
+from scheduler.errors import ContextLengthError
 
 MAX_DEPTH = 64
 MAX_MESSAGES = 20_000
@@ -27,7 +27,7 @@ _HALF_A_PAIR = re.compile(
 )
 
 
-class Refusal(NamedTuple):
+class UnsupportedField(NamedTuple):
     """Why a field cannot be obeyed. A body's type may list these by name, as its `refusals`."""
 
     advice: str
@@ -37,13 +37,13 @@ class Refusal(NamedTuple):
         return value is not False and value not in (None, "", [], {}, *self.neutral)
 
 
-def refuse_if_vast(chars: int, context: int, param: str) -> None:
+def reject_if_far_too_long(chars: int, context: int, param: str) -> None:
     """Tokenizing megabytes only to refuse them would take seconds."""
     if chars > max(_ALWAYS_TOKENIZED, _CHARS_A_TOKEN_AT_MOST * context):
-        raise ContextError(chars // 4, context, param, exact=False)
+        raise ContextLengthError(chars // 4, context, param, exact=False)
 
 
-def json_object(data: bytes | bytearray) -> dict[str, Any]:
+def decode_json_object(data: bytes | bytearray) -> dict[str, Any]:
     """Half an emoji, as JavaScript leaves where it cuts a string, becomes U+FFFD."""
     try:
         return msgspec.json.decode(data, type=dict[str, Any])
@@ -52,11 +52,13 @@ def json_object(data: bytes | bytearray) -> dict[str, Any]:
         return msgspec.json.decode(mended, type=dict[str, Any])
 
 
-def decode(body: bytearray, kind: type[Body], refused: Mapping[str, str] | None = None) -> Body:
+def decode_body(
+    body: bytearray, kind: type[Body], refused: Mapping[str, str] | None = None
+) -> Body:
     """Null stands for a field's default. `refused` has the fields that cannot be obeyed."""
     too_deep = ApiError(400, f"The body nests over {MAX_DEPTH} levels deep.", "invalid_json")
     try:
-        fields = json_object(body.removeprefix(b"\xef\xbb\xbf"))
+        fields = decode_json_object(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise ApiError(400, f"The body is not a JSON object: {error}.", "invalid_json") from None
     except RecursionError:
@@ -72,7 +74,7 @@ def decode(body: bytearray, kind: type[Body], refused: Mapping[str, str] | None 
     for name, why in (refused or {}).items():
         if fields.get(name):
             raise unsupported(name, why)
-    return convert(fields, kind)
+    return convert_fields(fields, kind)
 
 
 def _whole(value: Any) -> Any:
@@ -84,7 +86,7 @@ def _whole(value: Any) -> Any:
     )
 
 
-def convert(value: Any, kind: type[Body], param: str | None = None) -> Body:
+def convert_fields(value: Any, kind: type[Body], param: str | None = None) -> Body:
     if isinstance(value, dict):
         value = {name: _whole(item) for name, item in value.items() if item is not None}
         for name, refusal in getattr(kind, "refusals", {}).items():

@@ -13,18 +13,23 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct, field
 
-from iq_console.api.config_errors import entry_problem, model_header, shown, syntax_problem
+from iq_console.api.config_errors import (
+    explain_syntax_error,
+    find_entry_problem,
+    format_toml_value,
+    model_header,
+)
 from scheduler.backends.engine import Pooling
-from scheduler.core.events import Grant
+from scheduler.core.events import KeyLimits
 from scheduler.core.settings import CLASSES, DEFAULT_CROWD, MAX_SLOTS, Positive, ServiceClass
 from scheduler.errors import InferQueueError
-from scheduler.models.parameters import Parameters
+from scheduler.models.parameters import SamplingDefaults
 from scheduler.textfile import open_text
 
-FORMAT = 1
+CONFIG_VERSION = 1
 _MAX_BYTES = 1 << 20
-MODEL_NAME = r"^\w[\w.:/@+-]{0,127}\Z"
-_Alias = Annotated[str, Meta(pattern=rf"^\*\Z|{MODEL_NAME}")]
+MODEL_NAME_PATTERN = r"^\w[\w.:/@+-]{0,127}\Z"
+_Alias = Annotated[str, Meta(pattern=rf"^\*\Z|{MODEL_NAME_PATTERN}")]
 _NAME_RULE = "letters, digits and . : / @ + - _"
 _ALIASES_RULE = f'a list of up to 64 names, such as ["gpt-4o", "*"], of {_NAME_RULE}'
 _TENANT_RULE = "a name of up to 64 characters in quotes, with no slash"
@@ -35,7 +40,7 @@ ClassName = Literal["interactive", "default", "batch"]
 Limit = Annotated[int, Meta(ge=1, le=10**12)]
 
 
-class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class ApiKey(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     tenant: Annotated[str, Meta(pattern=r"^[^/\x00-\x1f\x7f]{1,64}\Z", description=_TENANT_RULE)]
     sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z", description=_HASH_RULE)]
     weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
@@ -55,16 +60,16 @@ class Key(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         return self.sha256[:8]
 
     @property
-    def grant(self) -> Grant:
-        return Grant(**{name: getattr(self, name) for name in Grant.__struct_fields__})
+    def grant(self) -> KeyLimits:
+        return KeyLimits(**{name: getattr(self, name) for name in KeyLimits.__struct_fields__})
 
 
-class ClassChange(Struct, frozen=True, forbid_unknown_fields=True):
+class ClassOverride(Struct, frozen=True, forbid_unknown_fields=True):
     weight: Positive | None = None
     first_token_s: Positive | None = None
 
 
-class ModelEntry(Parameters, frozen=True, forbid_unknown_fields=True):
+class ModelEntry(SamplingDefaults, frozen=True, forbid_unknown_fields=True):
     source: _Path | None = None
     aliases: Annotated[tuple[_Alias, ...], Meta(max_length=64, description=_ALIASES_RULE)] = ()
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] | Literal["auto"] | None = None
@@ -78,15 +83,15 @@ class ModelEntry(Parameters, frozen=True, forbid_unknown_fields=True):
 
 
 class Config(Struct, frozen=True, forbid_unknown_fields=True):
-    version: Annotated[int, Meta(ge=1)] = FORMAT
+    version: Annotated[int, Meta(ge=1)] = CONFIG_VERSION
     share_cache: bool = False
-    keys: tuple[Key, ...] = ()
-    classes: dict[ClassName, ClassChange] = {}
+    keys: tuple[ApiKey, ...] = ()
+    classes: dict[ClassName, ClassOverride] = {}
     server: dict[str, Any] = {}  # flags, which the command line checks
-    models: dict[Annotated[str, Meta(pattern=MODEL_NAME)], ModelEntry] = {}
+    models: dict[Annotated[str, Meta(pattern=MODEL_NAME_PATTERN)], ModelEntry] = {}
 
     @property
-    def client_keys(self) -> list[Key]:
+    def client_keys(self) -> list[ApiKey]:
         return [key for key in self.keys if not key.metrics]
 
     def service_classes(self) -> dict[str, ServiceClass]:
@@ -99,7 +104,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
         return classes
 
 
-def digest(secret: str) -> str:
+def hash_api_key(secret: str) -> str:
     """A key is 256 random bits, so a fast hash keeps it as safe as a slow one."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
@@ -114,7 +119,7 @@ def read_config_text(path: Path) -> str:
     return text
 
 
-def token_count(value: object) -> object:
+def parse_token_count(value: object) -> object:
     """Reads "8k" as 8,192, as context lengths are counted. Any other value comes back as it is."""
     found = re.fullmatch(r"(\d{1,9}) ?([km])", value.lower()) if isinstance(value, str) else None
     return int(found[1]) << (10 if found[2] == "k" else 20) if found else value
@@ -129,7 +134,7 @@ def _model_entries(tables: dict[str, Any], prefix: str = "") -> Iterator[tuple[s
         inner = {name: value for name, value in entry.items() if isinstance(value, dict)}
         own = {name: value for name, value in entry.items() if name not in inner}
         for name in own.keys() & {"kv_tokens", "num_predict"}:
-            own[name] = token_count(own[name])
+            own[name] = parse_token_count(own[name])
         entries = list(_model_entries(inner, f"{prefix}{part}."))
         if own or not inner:  # The first in the file stays first, since it is the default model.
             inner_first = next(iter(entry), None) in inner
@@ -140,15 +145,15 @@ def _model_entries(tables: dict[str, Any], prefix: str = "") -> Iterator[tuple[s
 def _problems(table: dict[str, Any]) -> Iterator[str | None]:
     """What is wrong with each part of a config, or None. Read only as far as the first problem."""
     homes = dict.fromkeys(ModelEntry.__struct_fields__, "under a [models.NAME] heading")
-    homes |= dict.fromkeys(Key.__struct_encode_fields__, "under a [[keys]] heading")
+    homes |= dict.fromkeys(ApiKey.__struct_encode_fields__, "under a [[keys]] heading")
     homes |= dict.fromkeys(("version", "share_cache"), "to the top, above the first heading")
     homes |= dict.fromkeys(_FLAGS_OF_ALL_MODELS, "under [server], where it holds for all models")
     keys = table.get("keys", [])
     if not (isinstance(keys, list) and all(isinstance(key, dict) for key in keys)):
         yield "each key needs the heading [[keys]], in double brackets. `iq-console key` adds one."
     for number, key in enumerate(keys, start=1):
-        whose = shown(key["tenant"]) if "tenant" in key else f"number {number}"
-        yield entry_problem(key, Key, f"in the [[keys]] entry {whose}", homes)
+        whose = format_toml_value(key["tenant"]) if "tenant" in key else f"number {number}"
+        yield find_entry_problem(key, ApiKey, f"in the [[keys]] entry {whose}", homes)
     if not isinstance(table.get("server", {}), dict):
         yield "serving flags need the heading [server], in single brackets."
     for section in ("classes", "models"):
@@ -157,16 +162,16 @@ def _problems(table: dict[str, Any]) -> Iterator[str | None]:
             yield f"each of the {section} needs a heading with its name: [{section}.NAME]."
     for name, entry in table.get("classes", {}).items():
         if name not in get_args(ClassName):
-            yield f"there is no class {shown(name)}. There are: {', '.join(get_args(ClassName))}."
-        yield entry_problem(entry, ClassChange, f"under [classes.{name}]", homes)
+            yield f"there is no class {format_toml_value(name)}. There are: {', '.join(get_args(ClassName))}."
+        yield find_entry_problem(entry, ClassOverride, f"under [classes.{name}]", homes)
     for name, entry in table.get("models", {}).items():
-        if not re.match(MODEL_NAME, name):
+        if not re.match(MODEL_NAME_PATTERN, name):
             yield f"{model_header(name)} is not a valid name. Use up to 128 {_NAME_RULE}."
-        yield entry_problem(entry, ModelEntry, f"under {model_header(name)}", homes)
+        yield find_entry_problem(entry, ModelEntry, f"under {model_header(name)}", homes)
     for name, value in table.items():
         if name not in Config.__struct_fields__ and not isinstance(value, dict | list):
             yield f"`{name[:80]}` is above the first heading. A serving flag goes under [server]."
-    yield entry_problem(table, Config, "at the top of the config", {})
+    yield find_entry_problem(table, Config, "at the top of the config", {})
 
 
 def parse_config(text: str, path: Path) -> Config:
@@ -175,8 +180,8 @@ def parse_config(text: str, path: Path) -> Config:
         models = table.get("models")
         entries = list(_model_entries(models)) if isinstance(models, dict) else []
     except (ValueError, RecursionError) as error:
-        raise InferQueueError(f"{path}: {syntax_problem(text, error)}") from None
-    if isinstance(version := table.get("version"), int) and version > FORMAT:
+        raise InferQueueError(f"{path}: {explain_syntax_error(text, error)}") from None
+    if isinstance(version := table.get("version"), int) and version > CONFIG_VERSION:
         raise InferQueueError(f"{path} has version {version}. Upgrade InferQueue to use it.")
     for name, count in Counter(name for name, _ in entries).items():
         if count > 1:

@@ -33,7 +33,7 @@ _SYNONYMS = dict.fromkeys(("num_ctx", "n_ctx", "ctx_size", "max_model_len"), "kv
 }
 
 
-def shown(value: object) -> str:
+def format_toml_value(value: object) -> str:
     """A value as it is typed in TOML, for a message."""
     if isinstance(value, dict | list):
         return "a table" if isinstance(value, dict) else "this list"
@@ -44,7 +44,7 @@ def model_header(name: str) -> str:
     return f"[models.{tomlkit.key(name[: 2 * _SHOWN_CHARS]).as_string()}]"
 
 
-def number_in(whole: bool, least: float | None, most: float | None) -> str:
+def describe_number_range(whole: bool, least: float | None, most: float | None) -> str:
     """Describes a numeric setting. A bound that nobody would reach is left out."""
     kind = "a whole number" if whole else "a number"
     if least is None:
@@ -54,7 +54,7 @@ def number_in(whole: bool, least: float | None, most: float | None) -> str:
     return f"{kind} from {least:g} to {most:.10g}"
 
 
-def how_to_type(name: str, value: object) -> str:
+def number_format_hint(name: str, value: object) -> str:
     """A sentence on how a number is written, where `value` is text that may stand for one.
 
     It never says only to drop a unit, which would make "5m" five seconds and "60k" sixty.
@@ -80,15 +80,15 @@ def _describe(kind: inspect.Type) -> str:
         case inspect.FloatType(gt=0):
             return "a number above 0"
         case inspect.IntType() | inspect.FloatType():
-            return number_in(isinstance(kind, inspect.IntType), kind.ge, kind.le)
+            return describe_number_range(isinstance(kind, inspect.IntType), kind.ge, kind.le)
         case inspect.LiteralType():
-            return " or ".join(map(shown, kind.values))
+            return " or ".join(map(format_toml_value, kind.values))
         case inspect.BoolType():
             return "true or false, without quotes"
     return 'a list of texts, such as ["a", "b"]'
 
 
-def nearest(name: str, known: Collection[str]) -> str | None:
+def closest_setting_name(name: str, known: Collection[str]) -> str | None:
     """The setting that a misspelled name most likely means."""
     plain = name[:_SHOWN_CHARS].lower().replace("-", "_")
     if _SYNONYMS.get(plain) in known:
@@ -96,7 +96,7 @@ def nearest(name: str, known: Collection[str]) -> str | None:
     return next(iter(difflib.get_close_matches(plain, list(known), 1)), None)
 
 
-def entry_problem(
+def find_entry_problem(
     entry: Mapping[str, Any], kind: type[Struct], where: str, homes: Mapping[str, str]
 ) -> str | None:
     """The first fault of a table. `homes` says where the settings of other tables belong."""
@@ -105,7 +105,7 @@ def entry_problem(
         if name not in fields:
             if name in homes:
                 fix = f"Move it {homes[name]}."
-            elif near := nearest(name, fields):
+            elif near := closest_setting_name(name, fields):
                 fix = f"Did you mean `{near}`?"
             else:
                 fix = f"There are: {', '.join(fields)}."
@@ -114,14 +114,16 @@ def entry_problem(
             msgspec.convert(value, fields[name].type)
         except msgspec.ValidationError:
             wanted = _describe(inspect.type_info(fields[name].type))
-            given = "" if name == "sha256" else f", not {shown(value)}"  # It may be the key itself.
-            fix = how_to_type(name, value) if "number" in wanted else ""
+            given = (
+                "" if name == "sha256" else f", not {format_toml_value(value)}"
+            )  # It may be the key itself.
+            fix = number_format_hint(name, value) if "number" in wanted else ""
             return f"`{name}` {where} must be {wanted}{given}.{fix}"
     missing = (name for name, field in fields.items() if field.required and name not in entry)
     return next((f"`{name}` is missing {where}. Add it." for name in missing), None)
 
 
-def syntax_problem(text: str, error: Exception) -> str:
+def explain_syntax_error(text: str, error: Exception) -> str:
     """What to do about a line that is not TOML. A value is never repeated: it may be a secret."""
     lines = text.rstrip().split("\n")
     found = re.search(r"at line (\d+)", str(error))

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 _BUSY_FRACTION = 0.75
 
 
-class Connections:
+class ConnectionTable:
     def __init__(self, limit: int) -> None:
         self.open: set[Connection] = set()
         self.free = int(limit * _BUSY_FRACTION)  # How many more may become busy.
@@ -33,7 +33,7 @@ class Connections:
 class Connection:
     """Its owner is the client's address at first, and then the tenant whose key it last carried."""
 
-    def __init__(self, table: Connections, owner: str, abort: Callable[[], None]) -> None:
+    def __init__(self, table: ConnectionTable, owner: str, abort: Callable[[], None]) -> None:
         self.table, self.abort, self._owner = table, abort, owner
         self._requests = 0  # A pipelined request begins just before the previous one has ended.
         table.open.add(self)

@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from iq_console.api.credentials import Credential
 from iq_console.api.errors import ApiError
-from iq_console.api.generation import Generation, Wanted
+from iq_console.api.generation import Generation, GenerationRequest
 from scheduler.serving.service import Service
 from scheduler.task import Caller
 
@@ -40,7 +40,7 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
 
-class Wording:
+class ResponseFormatter:
     """How one endpoint words a generation."""
 
     stream_type = EVENT_STREAM
@@ -57,7 +57,7 @@ class Wording:
 
 
 @dataclass(frozen=True)
-class Asked:
+class RequestContext:
     """A request that has been let in."""
 
     request: Request
@@ -67,16 +67,16 @@ class Asked:
     active: Mapping[str, Generation]  # everyone's, by id
 
 
-class Parsed(NamedTuple):
-    wanted: Wanted
-    wording: Callable[[Generation], Wording]
+class PreparedRequest(NamedTuple):
+    wanted: GenerationRequest
+    wording: Callable[[Generation], ResponseFormatter]
 
 
 class Endpoint(NamedTuple):
     method: str
     path: str
     # It runs on a thread of its key's, under the key's limits, unless it is `light`.
-    handle: Callable[[Asked], Parsed | Response]
+    handle: Callable[[RequestContext], PreparedRequest | Response]
     light: bool = False  # it reads no body and does next to no work
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from scheduler.serving.flight import Result
+from scheduler.serving.flight import RequestResult
 
 
 def json_response(
@@ -50,7 +50,7 @@ def unsupported(param: str, why: str) -> ApiError:
     return ApiError(400, f"`{param}` is not supported: {why}", "unsupported_parameter", param)
 
 
-def error_of(result: Result, model: str) -> ApiError:
+def error_from_result(result: RequestResult, model: str) -> ApiError:
     """For a request that did not complete."""
     if result.reason in ("draining", "shutdown"):
         return ApiError(503, "The server is stopping.", "shutting_down", headers=retry_after(10))

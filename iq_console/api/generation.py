@@ -10,16 +10,16 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from iq_console.api.answers import AnswerReader, Expected
-from iq_console.api.errors import ApiError, error_of
+from iq_console.api.answers import AnswerParser, ParseOptions
+from iq_console.api.errors import ApiError, error_from_result
 from iq_console.api.large_json import raw_json
-from iq_console.api.limits import Permit
+from iq_console.api.limits import Reservation
 from iq_console.api.mailbox import running_mailbox
-from iq_console.api.quotas import Claim
+from iq_console.api.quotas import QuotaClaim
 from scheduler.backends.engine import Compiled
 from scheduler.core.plan import Logprob
-from scheduler.models.chat.parts import Part
-from scheduler.serving.flight import Result, Update
+from scheduler.models.chat.parts import OutputDelta
+from scheduler.serving.flight import RequestResult, RequestUpdate
 from scheduler.serving.service import Service
 from scheduler.task import Task
 
@@ -29,13 +29,13 @@ _ALWAYS_HELD_BYTES = 1 << 20  # So a stream that keeps up never fails for anothe
 
 
 @dataclass(frozen=True)
-class Wanted:
+class GenerationRequest:
     """What one HTTP request asks for: a task for each answer."""
 
     tasks: list[Task]
     id_prefix: str
     answers_each: int = 1  # so many tasks in a row have the same prompt
-    expected: Expected = field(default_factory=Expected)
+    expected: ParseOptions = field(default_factory=ParseOptions)
     held: Sequence[Compiled] = ()  # so that a replica in this process need not make them again
     silent: bool = False  # it wants no token, but only its prompt read
     service_class: str = ""  # that it asks for
@@ -46,7 +46,7 @@ class Wanted:
     def prompt_bytes(self) -> int:
         """The memory that its tokens and images take."""
         return sum(
-            4 * len(task.tokens) + sum(len(picture.data) for picture in task.pictures)
+            4 * len(task.tokens) + sum(len(picture.data) for picture in task.images)
             for task in self.tasks[:: self.answers_each]
         )
 
@@ -56,7 +56,7 @@ class Delta:
     """What one answer has gained. The last has a `finish`."""
 
     index: int
-    parts: Sequence[Part]
+    parts: Sequence[OutputDelta]
     logprobs: Sequence[Logprob]
     finish: str | None
     tokens: Sequence[int] = ()
@@ -64,7 +64,7 @@ class Delta:
 
 
 @dataclass
-class Gains:
+class AnswerProgress:
     """Of one answer, so far."""
 
     tokens: list[int] = field(default_factory=list)
@@ -73,9 +73,9 @@ class Gains:
     answer_s: float = 0.0
 
 
-def _size_of(update: Update) -> int:
+def _size_of(update: RequestUpdate) -> int:
     logprobs = sum(1 + len(logprob.top) for logprob in update.logprobs)
-    vectors = sum(map(len, update.result.vectors)) if update.result else 0
+    vectors = sum(map(len, update.result.embeddings)) if update.result else 0
     return _UPDATE_BYTES + _TOKEN_BYTES * len(update.tokens) + _LOGPROB_BYTES * logprobs + vectors
 
 
@@ -83,29 +83,35 @@ class Generation:
     """Nothing that it holds may refer back to it: it holds the request's images, and a reference
     cycle would keep them until a full garbage collection."""
 
-    def __init__(self, service: Service, wanted: Wanted, permit: Permit, unsent: Claim) -> None:
+    def __init__(
+        self, service: Service, wanted: GenerationRequest, permit: Reservation, unsent: QuotaClaim
+    ) -> None:
         """`unsent` counts what has been generated, until the client has taken it."""
         self.tasks = wanted.tasks
-        listing = service.catalog.of(self.tasks[0])
+        served_model = service.catalog.model_for(self.tasks[0])
         self.id = self.tasks[0].request_id
         self.created = int(time.time())
-        self.model, self.pieces, self._source = listing.name, listing.codec.pieces, listing.source
-        self.context_tokens = listing.context_tokens
-        self.caps = [0 if wanted.silent else service.cap(task) for task in self.tasks]
-        self.gains = [Gains() for _ in self.tasks]
+        self.model, self.pieces, self._source = (
+            served_model.name,
+            served_model.codec.pieces,
+            served_model.source,
+        )
+        self.context_tokens = served_model.context_tokens
+        self.caps = [0 if wanted.silent else service.max_output_tokens(task) for task in self.tasks]
+        self.gains = [AnswerProgress() for _ in self.tasks]
         self.tenant, self.permit = self.tasks[0].caller.tenant, permit
         self.request_ids: list[int] = []
-        self.results: dict[int, Result] = {}
+        self.results: dict[int, RequestResult] = {}
         self._service, self._wanted = service, wanted
         # Every id that a client gets holds its request's, so that `explain` takes any of them.
         self.token = self.id.removeprefix(wanted.id_prefix)
         call_prefix = wanted.call_prefix + self.token
         call_ids = (f"{call_prefix}{number}" for number in itertools.count())
         self._readings = [
-            AnswerReader(wanted.expected, listing.codec.chat, call_ids) for _ in self.tasks
+            AnswerParser(wanted.expected, served_model.codec.chat, call_ids) for _ in self.tasks
         ]
         self._mailbox = running_mailbox()
-        self._updates: deque[tuple[int, Update]] = deque()
+        self._updates: deque[tuple[int, RequestUpdate]] = deque()
         self._arrived = asyncio.Event()
         self.unsent = unsent
         self._closed = self._overflowed = False
@@ -134,7 +140,7 @@ class Generation:
         self._check_overflow()
         for result in self.results.values():
             if result.outcome != "completed":
-                raise error_of(result, self.model)
+                raise error_from_result(result, self.model)
 
     def _check_overflow(self) -> None:
         if self._overflowed:
@@ -156,10 +162,10 @@ class Generation:
             if index not in self.results:
                 self._service.cancel(id, reason)
 
-    def _hear(self, index: int, update: Update) -> None:
+    def _hear(self, index: int, update: RequestUpdate) -> None:
         self._mailbox.post(self._receive, index, update)
 
-    def _receive(self, index: int, update: Update) -> None:
+    def _receive(self, index: int, update: RequestUpdate) -> None:
         if index in self.results:
             return
         if (result := update.result) is not None:
@@ -193,7 +199,7 @@ class Generation:
                 self.unsent.resize(self.unsent.size - _size_of(update))
             result, finish = update.result, None
             if result is not None and result.outcome != "completed":
-                raise error_of(result, self.model)
+                raise error_from_result(result, self.model)
             if self._wanted.silent:
                 update = replace(update, texts=(), tokens=(), logprobs=())
             gains = self.gains[index]
@@ -295,7 +301,7 @@ class Generation:
         }
 
 
-def own_generation(active: Mapping[str, Generation], id: str, tenant: str) -> Generation:
+def find_own_generation(active: Mapping[str, Generation], id: str, tenant: str) -> Generation:
     generation = active.get(id)
     if generation is None or generation.tenant != tenant:
         raise ApiError(404, "You have no request with that id in flight.", "not_found")

@@ -21,7 +21,7 @@ import anyio
 from starlette.requests import ClientDisconnect, Request
 
 from iq_console.api.errors import ApiError, retry_after
-from iq_console.api.quotas import Claim
+from iq_console.api.quotas import QuotaClaim
 from scheduler.errors import ModelError
 
 MAX_BODY_BYTES = 4 << 20
@@ -29,8 +29,8 @@ _WITH_IMAGES = 8  # times as much
 _MAX_WITH_IMAGES = MAX_BODY_BYTES * _WITH_IMAGES
 _BASE64 = (string.ascii_letters + string.digits + "+/=").encode()
 SMALL_BYTES = 32 << 10
-LARGE_BODIES, _A_PERSON = 8, 2
-_UPLOAD_S, _PLACE_WAIT_S, _MODEL_WAIT_S = 30.0, 60.0, 60.0
+MAX_LARGE_BODIES, _A_PERSON = 8, 2
+_UPLOAD_S, _LARGE_BODY_WAIT_S, _MODEL_WAIT_S = 30.0, 60.0, 60.0
 _FREE_WORK_S = 0.05  # no rest follows less than this
 _REMEMBERED = 4096
 
@@ -54,7 +54,7 @@ def _too_large() -> ApiError:
     return ApiError(413, message, "request_too_large")
 
 
-def over_request_quota(memory: Claim) -> ApiError:
+def over_request_quota(memory: QuotaClaim) -> ApiError:
     message = (
         f"This key's requests may hold {memory.quota.limit / 2**20:g} MiB at once, and each person "
         "behind it a quarter of that. Try again in 5 s."
@@ -156,11 +156,11 @@ class _Bench:
             place[1].set()
 
 
-class Intake:
+class TenantWorkers:
     """One key's. Only the event loop calls it."""
 
     def __init__(self) -> None:
-        self._large_bodies = anyio.Semaphore(LARGE_BODIES)
+        self._large_bodies = anyio.Semaphore(MAX_LARGE_BODIES)
         self._persons: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
         self._benches = {False: _Bench(), True: _Bench()}  # by whether the body is large
         self.responses = _Bench()
@@ -169,7 +169,7 @@ class Intake:
         self,
         request: Request,
         tenant: str,
-        memory: Claim,
+        memory: QuotaClaim,
         prepare: Callable[[bytearray], Made],
         rivals: Callable[[], int],
     ) -> tuple[Made, float]:
@@ -194,7 +194,7 @@ class Intake:
                 delay_s = min(1.0, 2 * delay_s)
 
     async def _read(
-        self, request: Request, tenant: str, memory: Claim, held: AsyncExitStack
+        self, request: Request, tenant: str, memory: QuotaClaim, held: AsyncExitStack
     ) -> bytearray:
         if (declared := int(request.headers.get("content-length", 0))) > _MAX_WITH_IMAGES:
             raise _too_large()
@@ -217,10 +217,10 @@ class Intake:
         raise ApiError(408, f"The body took over {_UPLOAD_S:g} s to arrive.", "timeout")
 
     async def _hold_a_large_body(
-        self, tenant: str, memory: Claim, size: int, held: AsyncExitStack
+        self, tenant: str, memory: QuotaClaim, size: int, held: AsyncExitStack
     ) -> None:
         """Until there is a place and memory for it, the rest of it is left unread."""
-        with anyio.move_on_after(_PLACE_WAIT_S):
+        with anyio.move_on_after(_LARGE_BODY_WAIT_S):
             if "/" in tenant:  # one of a key's people
                 own = self._persons.setdefault(tenant, anyio.Semaphore(_A_PERSON))
                 await held.enter_async_context(own)
@@ -231,5 +231,5 @@ class Intake:
             return
         if not memory.fits(size):
             raise over_request_quota(memory)
-        message = f"This key may send {LARGE_BODIES} large bodies at once. Try again in 1 s."
+        message = f"This key may send {MAX_LARGE_BODIES} large bodies at once. Try again in 1 s."
         raise ApiError(429, message, "rate_limit_exceeded", headers=retry_after(1))

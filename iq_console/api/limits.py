@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from iq_console.api.config import Key
+from iq_console.api.config import ApiKey
 from iq_console.api.errors import ApiError, retry_after
 from iq_console.api.quotas import PERSON_DIVISOR
 
@@ -39,21 +39,21 @@ class _Bucket:
         return max(0.0, min(amount, self.limit) - self.level()) * 60 / self.limit
 
 
-class Allowance:
+class RateLimiter:
     """Only the event loop calls it."""
 
-    def __init__(self, key: Key | None) -> None:
+    def __init__(self, key: ApiKey | None) -> None:
         self.tenants: Counter[str] = Counter()  # answers in flight, by who asked
         self.unqueued: Counter[str] = Counter()
         self.reserved = 0  # tokens that answers in flight may yet use
         self.mean_answer = 0.0  # lately
         self._buckets: dict[str, _Bucket] = {}
-        self._same_concurrency: Sequence[Allowance] = [self]  # The keys that share that limit.
-        self._same_tokens: Sequence[Allowance] = [self]
+        self._same_concurrency: Sequence[RateLimiter] = [self]  # The keys that share that limit.
+        self._same_tokens: Sequence[RateLimiter] = [self]
         self._refusals = _Bucket(_REFUSALS_A_MINUTE)
         self.follow(key)
 
-    def follow(self, key: Key | None) -> None:
+    def follow(self, key: ApiKey | None) -> None:
         """What has been used still counts, under the new limits."""
         self.key, old = key, self._buckets
         limits = (
@@ -68,7 +68,7 @@ class Allowance:
                 self.charge(name, min(used, self._buckets[name].limit))
 
     @staticmethod
-    def share(allowances: Sequence[Allowance]) -> None:
+    def share(allowances: Sequence[RateLimiter]) -> None:
         """Join the limits that several of one tenant's keys use up together."""
         for name in ("requests", "tokens"):
             for group in _sharing(allowances, f"{name}_per_minute"):
@@ -93,7 +93,7 @@ class Allowance:
             headers[f"x-ratelimit-reset-{name}"] = f"{math.ceil(bucket.wait_s(bucket.limit))}s"
         return headers
 
-    def enter(self, tenant: str) -> Permit:
+    def enter(self, tenant: str) -> Reservation:
         """Raises, with nothing charged, if the key has nothing left."""
         self.check("requests", 1)
         self.check("tokens", 1)
@@ -103,7 +103,7 @@ class Allowance:
         if "/" in tenant and self.unqueued[tenant] >= (own := MAX_UNQUEUED // PERSON_DIVISOR):
             raise self.over(f"{own} requests that are not yet queued, for each person", 1)
         self.charge("requests", 1)
-        return Permit(self, tenant)
+        return Reservation(self, tenant)
 
     def check(self, name: str, amount: int) -> None:
         if (bucket := self._buckets.get(name)) and (wait_s := bucket.wait_s(amount)):
@@ -123,7 +123,7 @@ class Allowance:
         if name in self._buckets:
             self._buckets[name].take(amount)
 
-    def refusal_delay_s(self, others_busy: bool) -> float:
+    def rejection_delay_s(self, others_busy: bool) -> float:
         """How long to hold a refusal back, so that a key that retries in a loop is slowed.
 
         Past the longest delay it is sent at once, so that few connections are ever held.
@@ -139,24 +139,24 @@ class Allowance:
         return ApiError(429, message, "rate_limit_exceeded", headers=headers)
 
 
-def _sharing(allowances: Sequence[Allowance], limit: str) -> Iterable[list[Allowance]]:
+def _sharing(allowances: Sequence[RateLimiter], limit: str) -> Iterable[list[RateLimiter]]:
     """Groups one tenant's keys that have this limit, by which of them use it up together.
 
     Keys that differ in any setting have a limit each, unless one of them has `shares_limits`.
     """
     keys = {one: one.key for one in allowances if one.key and getattr(one.key, limit)}
     shared = {getattr(key, limit) for key in keys.values() if key.shares_limits}
-    groups: defaultdict[int | Key, list[Allowance]] = defaultdict(list)
+    groups: defaultdict[int | ApiKey, list[RateLimiter]] = defaultdict(list)
     for one, key in keys.items():
         value = getattr(key, limit)
         groups[value if value in shared else replace(key, sha256="")].append(one)
     return groups.values()
 
 
-class Permit:
+class Reservation:
     """One request's hold on its key's limits."""
 
-    def __init__(self, allowance: Allowance, tenant: str) -> None:
+    def __init__(self, allowance: RateLimiter, tenant: str) -> None:
         self.allowance, self._tenant = allowance, tenant
         self._caps: dict[int, int] | None = None  # of the answers in flight, once it is queued
         self._charged: Counter[int] = Counter()  # The tokens of each answer, so far.

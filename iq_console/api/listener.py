@@ -20,19 +20,19 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from iq_console.api.app import refusal_for
-from iq_console.api.connections import Connections
+from iq_console.api.app import error_response_for_path
+from iq_console.api.connections import ConnectionTable
 from iq_console.api.errors import ApiError
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
+from scheduler.files import describe_os_error
 
-STALL_S = 60.0
+CLIENT_STALL_TIMEOUT_S = 60.0
 _MAX_CONNECTIONS = 4096
 _MAX_HEAD_BYTES = 64 << 10
 _LINGER_S = 30.0
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind_socket(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
@@ -48,7 +48,7 @@ def bind(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise InferQueueError(_occupant(host, port)) from None
-        cause = explain(error) if isinstance(error, OSError) else error
+        cause = describe_os_error(error) if isinstance(error, OSError) else error
         raise InferQueueError(f"Cannot listen on {host}:{port}: {cause}. Check --host.") from None
     return listener
 
@@ -68,7 +68,7 @@ def _occupant(host: str, port: int) -> str:
     return f"Another program is using port {port}. Stop it, or choose another --port."
 
 
-def address_of(listener: socket.socket) -> str:
+def socket_address(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -111,14 +111,16 @@ class _Impatient(HttpToolsProtocol):
     _timer: asyncio.TimerHandle | None = None
     _head_bytes: int | None = None  # It is None unless a request's headers are being read.
 
-    def __init__(self, table: Connections, **arguments: Any) -> None:
+    def __init__(self, table: ConnectionTable, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._table = table
 
     def _watch(self, on: bool) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self.loop.call_later(STALL_S, self.transport.abort) if on else None
+        self._timer = (
+            self.loop.call_later(CLIENT_STALL_TIMEOUT_S, self.transport.abort) if on else None
+        )
 
     def connection_made(self, transport: Any) -> None:
         lingering: Any = _LingeringTransport(transport)
@@ -145,7 +147,7 @@ class _Impatient(HttpToolsProtocol):
         message = f"The request's URL and headers are over {_MAX_HEAD_BYTES >> 10} KiB. Send less."
         error = ApiError(431, message, "headers_too_large", headers={"connection": "close"})
         path = self.url[:_MAX_HEAD_BYTES].partition(b"?")[0].decode("latin-1")
-        response = refusal_for(path, Headers(raw=self.headers), error)
+        response = error_response_for_path(path, Headers(raw=self.headers), error)
         status = HTTPStatus(response.status_code)
         headers = (*self.server_state.default_headers, *response.raw_headers)
         lines = (b"HTTP/1.1 %d %s" % (status, status.phrase.encode()), *map(b": ".join, headers))
@@ -245,7 +247,7 @@ class HttpServer:
         for name in ("uvicorn", "asyncio"):
             logger = logging.getLogger(name)
             logger.handlers, logger.propagate = [_Errors(log)], False
-        connections = Connections(min(_MAX_CONNECTIONS, soft - 128))
+        connections = ConnectionTable(min(_MAX_CONNECTIONS, soft - 128))
         protocol: Any = partial(_Impatient, connections)
         config = uvicorn.Config(
             app,

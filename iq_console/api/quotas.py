@@ -20,7 +20,7 @@ class Quota:
         self.by_caller: Counter[str] = Counter()
 
 
-class Claim:
+class QuotaClaim:
     """One request's part of a quota. It is given back by resizing it to nothing."""
 
     def __init__(self, quota: Quota, caller: str) -> None:
@@ -44,7 +44,7 @@ class Claim:
             del quota.by_caller[self._caller]
 
 
-class Quotas:
+class TenantQuotas:
     """All of one tenant's."""
 
     def __init__(self) -> None:

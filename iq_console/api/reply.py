@@ -10,7 +10,7 @@ import anyio
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from iq_console.api.dialect import Wording
+from iq_console.api.dialect import ResponseFormatter
 from iq_console.api.errors import ApiError, json_response
 from iq_console.api.generation import Generation
 from iq_console.api.intake import release_frames
@@ -27,7 +27,7 @@ class Reply:
     def __init__(
         self,
         generation: Generation,
-        wording: Wording,
+        wording: ResponseFormatter,
         refuse: Callable[[ApiError], ASGIApp],
         on_thread: Callable[[Callable[[], Any]], Awaitable[tuple[Any, float]]],
         active: dict[str, Generation],
@@ -80,7 +80,7 @@ class Reply:
             "x-inferqueue-class": generation.tasks[0].caller.service_class,
         }
 
-    async def _stream(self, wording: Wording, send: Send) -> None:
+    async def _stream(self, wording: ResponseFormatter, send: Send) -> None:
         headers = self._headers() | {
             "content-type": wording.stream_type,
             "cache-control": "no-cache",

@@ -8,7 +8,7 @@ from typing import Any
 
 from iq_console.api.bodies import JsonObject
 from iq_console.api.errors import ApiError
-from scheduler.models.chat.easing import for_grammar, normalized
+from scheduler.models.chat.easing import normalize_schema, simplify_for_grammar
 from scheduler.models.chat.schemas import Schema
 
 MAX_SCHEMA_CHARS = 64 << 10
@@ -31,13 +31,15 @@ def checked_schema(schema: JsonObject, param: str) -> Schema:
         if any(isinstance(ref, str) and not ref.startswith("#") for ref in references):
             message = f"A `$ref` in `{param}` points outside its schema. Inline it."
             raise ApiError(400, message, "invalid_schema", param)
-    plain: Schema = normalized(schema)
+    plain: Schema = normalize_schema(schema)
     return plain
 
 
 def schema_instruction(schema: Schema) -> str:
     """What the prompt must say of a response schema. It is empty if a grammar conveys it all."""
     described = any(isinstance(node.get("description"), str) for node in _objects(schema))
-    if not described and for_grammar(schema, strict=False) == for_grammar(schema, strict=True):
+    if not described and simplify_for_grammar(schema, strict=False) == simplify_for_grammar(
+        schema, strict=True
+    ):
         return ""
     return f"Answer in JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"

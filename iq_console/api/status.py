@@ -11,18 +11,20 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from iq_console.api.access import Gate
+from iq_console.api.access import Authenticator
 from iq_console.api.errors import json_response
-from iq_console.api.generation import Generation, own_generation
-from scheduler.core.events import Place, Record
+from iq_console.api.generation import Generation, find_own_generation
+from scheduler.core.events import QueuePosition, RequestRecord
 from scheduler.serving.service import Service
 from scheduler.telemetry.ledger import waited_s
-from scheduler.telemetry.metrics import Metrics
+from scheduler.telemetry.metrics import PrometheusMetrics
 
 _PLACES_WAIT_S = 3.0
 
 
-def _row(record: Record, place: tuple[int, Place] | None, now: float) -> dict[str, Any]:
+def _row(
+    record: RequestRecord, place: tuple[int, QueuePosition] | None, now: float
+) -> dict[str, Any]:
     row: dict[str, Any] = {
         "state": record.phases[-1][1],
         "waited_s": round(waited_s(record, now), 2),
@@ -37,39 +39,42 @@ def _row(record: Record, place: tuple[int, Place] | None, now: float) -> dict[st
 
 
 def status_routes(
-    service: Service, gate: Gate, metrics: Metrics, active: Mapping[str, Generation]
+    service: Service,
+    gate: Authenticator,
+    metrics: PrometheusMetrics,
+    active: Mapping[str, Generation],
 ) -> list[Route]:
     async def health(request: Request) -> Response:
         status = service.health
-        body = {"status": status, "source": service.hub.header.source}
+        body = {"status": status, "source": service.bus.header.source}
         return json_response(body, 200 if status in ("ok", "degraded") else 503)
 
     async def root(request: Request) -> Response:
         return PlainTextResponse("InferQueue is here. For clients that ask: Ollama is running")
 
     async def figures(request: Request) -> Response:
-        gate.admit_to_metrics(request.headers)
+        gate.authorize_metrics(request.headers)
         return Response(metrics.render(), media_type="text/plain; version=0.0.4")
 
     async def queue(request: Request) -> Response:
-        tenant = gate.admit(request.headers)[0].tenant
+        tenant = gate.authenticate(request.headers)[0].tenant
         own = [generation for generation in active.values() if generation.tenant == tenant]
-        order: tuple[Place, ...] = ()
+        order: tuple[QueuePosition, ...] = ()
         with anyio.move_on_after(_PLACES_WAIT_S):
-            order = await asyncio.wrap_future(service.places())
+            order = await asyncio.wrap_future(service.queue_order())
         places = {place.id: (i, place) for i, place in enumerate(order, start=1)}
         rows = [
-            {"id": generation.id, "index": index} | _row(record, places.get(id), service.hub.now())
+            {"id": generation.id, "index": index} | _row(record, places.get(id), service.bus.now())
             for generation in own
             for index, id in enumerate(generation.request_ids)
-            if (record := service.hub.ledger.live.get(id)) is not None
+            if (record := service.bus.request_log.live.get(id)) is not None
         ]
         about = {"policy": service.controls.policy, "waiting": len(places)}
         return json_response({"object": "list", **about, "data": rows})
 
     async def cancel(request: Request) -> Response:
-        tenant, id = gate.admit(request.headers)[0].tenant, request.path_params["id"]
-        own_generation(active, id, tenant).cancel("client")
+        tenant, id = gate.authenticate(request.headers)[0].tenant, request.path_params["id"]
+        find_own_generation(active, id, tenant).cancel("client")
         return json_response({"id": id, "cancelled": True})
 
     return [

@@ -12,16 +12,18 @@ from functools import cache, partial
 from typing import Any
 
 from iq_console.api.errors import ApiError
-from scheduler.models.chat.easing import is_regular, patterns_of, string_grammar
+from scheduler.models.chat.easing import is_supported_pattern, schema_patterns, string_grammar
 from scheduler.models.chat.schemas import Schema, properties
 
 
-def refuse_if_uncheckable(name: str, schema: Schema) -> None:
+def reject_if_uncheckable(name: str, schema: Schema) -> None:
     """Raise if `violation` could not judge the calls of this strict tool."""
     text = json.dumps(schema)
     if '"patternProperties"' in text and '"unevaluatedProperties"' in text:
         what = "`unevaluatedProperties` beside `patternProperties`"
-    elif irregular := [pattern for pattern in patterns_of(schema) if not is_regular(pattern)]:
+    elif irregular := [
+        pattern for pattern in schema_patterns(schema) if not is_supported_pattern(pattern)
+    ]:
         what = f"the pattern {irregular[0][:80]!r}, which is not a plain regular expression,"
     else:
         return
@@ -91,7 +93,7 @@ def _validator_class() -> Any:
     return validators.extend(Draft202012Validator, keywords)
 
 
-def violation(arguments: str, schema: Schema) -> str | None:
+def find_violation(arguments: str, schema: Schema) -> str | None:
     """Say how a call breaks its schema, which has passed `refuse_if_uncheckable`."""
     from referencing import Registry
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scheduler.models.chat.history import Message
-from scheduler.task import Conversation
+from scheduler.task import ConversationHints
 
 # Codex's, OpenCode's and Claude Code's.
 _KEY_HEADERS = ("session-id", "session_id", "x-session-id", "x-claude-code-session-id")
@@ -17,25 +17,25 @@ _KEY_HEADERS = ("session-id", "session_id", "x-session-id", "x-claude-code-sessi
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*\s*", re.I)
 
 
-def without_boilerplate(system: str) -> str:
+def strip_billing_line(system: str) -> str:
     return _BILLING_LINE.sub("", system)
 
 
-def key_of(given: Any) -> str:
+def hash_client_key(given: Any) -> str:
     """A client's name for a conversation is its own business, and of any length."""
     if not given or not isinstance(given, str):
         return ""
     return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:32]
 
 
-def header_key(headers: Mapping[str, str]) -> str:
-    return key_of(next(filter(None, map(headers.get, _KEY_HEADERS)), ""))
+def conversation_key_from_headers(headers: Mapping[str, str]) -> str:
+    return hash_client_key(next(filter(None, map(headers.get, _KEY_HEADERS)), ""))
 
 
-def conversation_of(messages: Sequence[Message], key: Any) -> Conversation:
+def identify_conversation(messages: Sequence[Message], key: Any) -> ConversationHints:
     first = next((m["content"] for m in messages if m["role"] == "user"), "")
-    return Conversation(
-        key=key_of(key),
+    return ConversationHints(
+        key=hash_client_key(key),
         opening=1 + zlib.crc32(first.encode(errors="replace")),
         continues=any(message["role"] == "assistant" for message in messages),
     )

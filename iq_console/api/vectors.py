@@ -11,26 +11,26 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from iq_console.api.dialect import Wording
+from iq_console.api.dialect import ResponseFormatter
 from iq_console.api.errors import ApiError, invalid
 from iq_console.api.generation import Generation
-from scheduler.serving.catalog import Listing
+from scheduler.serving.catalog import ServedModel
 
 Values = NDArray[np.float32]  # an input's vector, or its one logit
 
 
 @dataclass(frozen=True)
-class VectorForm:
+class VectorEncoding:
     dimensions: int | None = None  # the first so many are kept
     unit: bool = True  # in length
     packed: bool = False  # as base64 of float32
 
-    def check(self, listing: Listing) -> VectorForm:
-        if not 0 < (self.dimensions or 1) <= (most := listing.codec.card.dimensions):
-            raise invalid("dimensions", f"{listing.name} has {most}, so ask for 1 to {most}")
+    def check(self, served_model: ServedModel) -> VectorEncoding:
+        if not 0 < (self.dimensions or 1) <= (most := served_model.codec.card.dimensions):
+            raise invalid("dimensions", f"{served_model.name} has {most}, so ask for 1 to {most}")
         return self
 
-    def of(self, values: Values) -> msgspec.Raw:
+    def encode(self, values: Values) -> msgspec.Raw:
         vector = values[: self.dimensions or None].astype(np.float64)
         if self.unit:
             vector /= np.linalg.norm(vector) or 1.0
@@ -39,7 +39,7 @@ class VectorForm:
         return msgspec.Raw(msgspec.json.encode(vector.round(10).tolist()))
 
 
-class Vectors(Wording):
+class EmbeddingFormatter(ResponseFormatter):
     """The answer to a request to embed or rerank, which fails if a number is not finite."""
 
     def __init__(
@@ -63,5 +63,5 @@ class Vectors(Wording):
     async def whole(self) -> Any:
         generation = self._generation
         await generation.wholes()
-        vectors = enumerate(generation.results[0].vectors)
+        vectors = enumerate(generation.results[0].embeddings)
         return self._answer([self._form(self._finite(*one)) for one in vectors], generation)

@@ -44,5 +44,5 @@ for _command in (
     checking.doctor,
 ):
     cli.command()(_command)
-cli.command(epilog=_POLICIES)(simulating.compare)
+cli.command(epilog=_POLICIES)(simulating.simulate_policies)
 cli.command("import")(reporting.import_recordings)

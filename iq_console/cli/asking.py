@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.output import print_json, show, table, tell
+from iq_console.cli.output import print_json, print_line, print_message, print_table
 from iq_console.reports import words
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from scheduler.telemetry.history import Archive, Period
-    from workloads.analysis.usage import Usage, Use
+    from scheduler.telemetry.history import Period, RunArchive
+    from workloads.analysis.usage import UsageReport, UsageTotals
 
 Since = Annotated[
     str | None, Option(metavar="WHEN", help="As 90m, 12h, 1d, 2w, or a local date and time.")
@@ -31,7 +31,7 @@ _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _LISTED_TENANTS = 40
 
 
-def period_of(since: str | None, until: str | None) -> "Period":
+def parse_period(since: str | None, until: str | None) -> "Period":
     from scheduler.telemetry.history import Period
 
     def moment(flag: str, text: str) -> float:
@@ -58,26 +58,26 @@ def _is_in_files(path: Path | None, db: str | None) -> bool:
 
 
 @contextmanager
-def archive_of(path: Path | None, db: str | None) -> Iterator["Archive"]:
-    from scheduler.telemetry.history import Folder
-    from scheduler.telemetry.usage.store import reading_usage
+def open_archive(path: Path | None, db: str | None) -> Iterator["RunArchive"]:
+    from scheduler.telemetry.history import FolderArchive
+    from scheduler.telemetry.usage.store import open_usage_for_reading
 
     if not db or _is_in_files(path, db):
-        path, ran = opt.state_dir_of(path), None
+        path, ran = opt.resolve_state_dir(path), None
         # The usage record only adds what is known of deleted recordings.
-        with suppress(InferQueueError), reading_usage(path) as store:
+        with suppress(InferQueueError), open_usage_for_reading(path) as store:
             ran = store.periods() if store else None
-        if (folder := Folder(path, tell, ran)).is_empty:
+        if (folder := FolderArchive(path, print_message, ran)).is_empty:
             raise InferQueueError(
                 f"{path} holds no recordings. Give the --state-dir that the server had."
             )
         yield folder
         return
     from scheduler.telemetry.postgres.connection import connect
-    from scheduler.telemetry.postgres.reading import Database
+    from scheduler.telemetry.postgres.reading import PostgresArchive
 
     with connect(db) as connection:
-        yield Database(connection)
+        yield PostgresArchive(connection)
 
 
 def explain(
@@ -88,15 +88,15 @@ def explain(
     json: opt.AsJson = False,
 ) -> None:
     """Tell one request's story: who it waited for and why, its pauses, and its cache."""
-    from iq_console.reports.telling import paragraphs
+    from iq_console.reports.telling import explanation_paragraphs
     from scheduler.telemetry.history import Period
     from scheduler.telemetry.recording import iso_time
-    from workloads.analysis.story import sought_by, story_of
+    from workloads.analysis.story import explain_request, parse_request_id
 
-    sought = sought_by(id, run)
-    with archive_of(state_dir, db) as archive:
-        events = archive.around(sought)
-        story = story_of(events, sought) if events else None
+    query = parse_request_id(id, run)
+    with open_archive(state_dir, db) as archive:
+        events = archive.events_around(query)
+        story = explain_request(events, query) if events else None
         if story is None:
             flags = "--run, and --state-dir or --db" if run else "--state-dir or --db"
             raise InferQueueError(
@@ -108,38 +108,42 @@ def explain(
         print_json(story)
         return
     names = dict.fromkeys((story.id, *[f"#{story.number}"] * (story.number is not None)))
-    show(f"{' '.join(names)}, of {story.source.upper()} run {story.run}", "bold")
-    for paragraph in paragraphs(story):
-        show()
+    print_line(f"{' '.join(names)}, of {story.source.upper()} run {story.run}", "bold")
+    for paragraph in explanation_paragraphs(story):
+        print_line()
         for line in textwrap.wrap(paragraph, min(100, shutil.get_terminal_size().columns)):
-            show(line)
+            print_line(line)
 
 
-def _usage_of(state_dir: Path | None, db: str | None, period: "Period") -> "Usage":
-    from scheduler.telemetry.history import Folder
+def _usage_of(state_dir: Path | None, db: str | None, period: "Period") -> "UsageReport":
+    from scheduler.telemetry.history import FolderArchive
     from scheduler.telemetry.recording import iso_time
-    from scheduler.telemetry.usage.store import reading_usage
-    from workloads.analysis.usage import countable, usage_from_events, usage_from_record
+    from scheduler.telemetry.usage.store import open_usage_for_reading
+    from workloads.analysis.usage import (
+        usage_from_events,
+        usage_from_record,
+        widen_to_quarter_hours,
+    )
 
     if _is_in_files(state_dir, db):
-        path = opt.state_dir_of(state_dir)
-        with reading_usage(path) as store:
+        path = opt.resolve_state_dir(state_dir)
+        with open_usage_for_reading(path) as store:
             if store and (ran := store.periods()):
-                folder = Folder(path / "recordings", tell, ran)
-                rounded = countable(period, folder)
+                folder = FolderArchive(path / "recordings", print_message, ran)
+                rounded = widen_to_quarter_hours(period, folder)
                 for flag, asked, taken in zip(period._fields, period, rounded, strict=True):
                     if taken != asked:
-                        tell(
+                        print_message(
                             f"--{flag} is taken as {iso_time(taken)}: where recordings have "
                             "expired, usage is kept by the quarter hour."
                         )
                 return usage_from_record(store, folder, rounded)
-    with archive_of(state_dir, db) as archive:
+    with open_archive(state_dir, db) as archive:
         return usage_from_events(archive, period)
 
 
-def _usage_table(title: str, uses: Iterable[tuple[str, "Use"]]) -> None:
-    table(
+def _usage_table(title: str, uses: Iterable[tuple[str, "UsageTotals"]]) -> None:
+    print_table(
         title,
         ("", "requests", "refused", "lost", "prompt", "cached", "output", "service", "wait", "p95"),
         (
@@ -148,7 +152,7 @@ def _usage_table(title: str, uses: Iterable[tuple[str, "Use"]]) -> None:
                 *(f"{count:,}" for count in (use.requests, use.rejected)),
                 f"{use.timed_out + use.cancelled + use.failed:,}",
                 f"{use.prompt_tokens:,}",
-                words.share(use.cached_tokens / use.prompt_tokens if use.prompt_tokens else None),
+                words.percent(use.cached_tokens / use.prompt_tokens if use.prompt_tokens else None),
                 f"{use.output_tokens:,}",
                 *map(words.seconds, (use.service_s, use.wait.mean, use.wait.p95)),
             ]
@@ -174,11 +178,11 @@ def usage(
         raise InferQueueError(
             "--json and --csv - both print to standard output. Give --csv a file."
         )
-    period = period_of(since, until)
+    period = parse_period(since, until)
     found = _usage_of(state_dir, db, period)
     data_since = datetime.fromisoformat(found.data_since).timestamp()
     if period.since < data_since and (since or period.until <= data_since):
-        tell(f"There is data only from {found.data_since}.")
+        print_message(f"There is data only from {found.data_since}.")
     if csv is not None:
         write_usage(found, sys.stdout if str(csv) == "-" else csv)
     if json:
@@ -196,7 +200,7 @@ def usage(
     _usage_table(title + label, [*listed, ("total", found.total)])
     if len(found.models) > 1:
         _usage_table(f"By model{label}", found.models.items())
-    show("Lost: timed out, cancelled or failed. Prompt and output: tokens.", "dim")
-    show("Service: time in a slot. Wait: the mean, of those that completed.", "dim")
+    print_line("Lost: timed out, cancelled or failed. Prompt and output: tokens.", "dim")
+    print_line("Service: time in a slot. Wait: the mean, of those that completed.", "dim")
     if (more := len(found.tenants) - _LISTED_TENANTS) > 0:
-        show(f"{more:,} more tenants used less. --csv and --json have them all.", "dim")
+        print_line(f"{more:,} more tenants used less. --csv and --json have them all.", "dim")

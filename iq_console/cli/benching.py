@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.configuring import given_flags
-from iq_console.cli.output import print_json, table, tell
+from iq_console.cli.configuring import command_line_flags
+from iq_console.cli.output import print_json, print_message, print_table
 from iq_console.cli.serving import DEFAULT_PORT
 from iq_console.reports import words
 from scheduler.core.events import OUTCOMES
@@ -36,7 +36,8 @@ def bench(
     arrivals: opt.Arrivals = None,
     speed: opt.Speed = 1.0,
     think: Annotated[
-        float | None, opt.above_zero("Seconds before a chat's next turn. [5 on average; agents, 1]")
+        float | None,
+        opt.positive_option("Seconds before a chat's next turn. [5 on average; agents, 1]"),
     ] = None,
     agents: Annotated[
         int | None,
@@ -60,27 +61,27 @@ def bench(
         str | None, Option(envvar="INFERQUEUE_API_KEY", help="Sent to the first server only.")
     ] = None,
     timeout: Annotated[
-        float, opt.above_zero("Seconds after which a request counts as timed out.")
+        float, opt.positive_option("Seconds after which a request counts as timed out.")
     ] = 600,
     json: opt.AsJson = False,
 ) -> None:
     """Measure a server with seeded, open-loop traffic: by default, a burst of 40."""
-    from iq_console.reports.sections import figure
+    from iq_console.reports.sections import format_figure
     from workloads.readers import read_workload
     from workloads.traffic import prompts
-    from workloads.traffic.agents import Crew
-    from workloads.traffic.bench import Measurement, Target, headline_figures, ratios
-    from workloads.traffic.schedule import Traffic
+    from workloads.traffic.agents import SyntheticAgents
+    from workloads.traffic.bench import BenchResult, BenchTarget, figure_ratios, headline_figures
+    from workloads.traffic.schedule import TrafficSpec
 
     if agents and (rate or arrivals):
         raise InferQueueError("--agents sets the pace itself. Leave out --rate and --arrivals.")
-    sized = given_flags(context) & {"turns", "system_tokens", "task_tokens", "result_tokens"}
+    sized = command_line_flags(context) & {"turns", "system_tokens", "task_tokens", "result_tokens"}
     if sized and (workload or not agents):
         flag = min(sized).replace("_", "-")
         raise InferQueueError(f"--{flag} is for made-up agents. Give --agents, and no --workload.")
-    rows = read_workload(workload, tell) if workload else []
+    rows = read_workload(workload, print_message) if workload else []
     rows = rows if scale == 1 else [row.scaled(scale) for row in rows]
-    traffic = Traffic.of(
+    traffic = TrafficSpec.from_flags(
         arrivals,
         rate,
         speed=speed,
@@ -90,21 +91,26 @@ def bench(
     )
     crew = None
     if agents and not rows:
-        sizes = (system_tokens, task_tokens, result_tokens, max_tokens or Crew.answer_tokens)
-        crew = Crew(agents, turns, *sizes, think or Crew.think_s)
-    first = Target(url, api_key, model, max_tokens, ignore_eos or bool(crew), timeout)
+        sizes = (
+            system_tokens,
+            task_tokens,
+            result_tokens,
+            max_tokens or SyntheticAgents.answer_tokens,
+        )
+        crew = SyntheticAgents(agents, turns, *sizes, think or SyntheticAgents.think_s)
+    first = BenchTarget(url, api_key, model, max_tokens, ignore_eos or bool(crew), timeout)
     targets = {"server": first} | (
         {"against": replace(first, url=against, api_key=None)} if against else {}
     )
-    rounds: dict[str, list[Measurement]] = {name: [] for name in targets}
+    rounds: dict[str, list[BenchResult]] = {name: [] for name in targets}
     for number, own_seed in enumerate(range(seed, seed + seeds)):
         own_rows = crew.rows(own_seed) if crew else rows
         own_rows = own_rows or prompts.draw(requests or _BURST, "mixed", random.Random(own_seed))
         # They take turns at going first, so that a drifting machine favours neither.
         for name in list(targets)[:: -1 if number % 2 else 1]:
-            tell(f"Seed {own_seed}: {name}...")
+            print_message(f"Seed {own_seed}: {name}...")
             rounds[name].append(targets[name].run(own_rows, traffic, own_seed))
-    compared = ratios(rounds["server"], rounds["against"]) if against else {}
+    compared = figure_ratios(rounds["server"], rounds["against"]) if against else {}
     source = "mock" if any(m.source == "mock" for own in rounds.values() for m in own) else "real"
     if json:
         print_json({"source": source, **rounds} | ({"ratios": compared} if against else {}))
@@ -113,14 +119,14 @@ def bench(
         [name, *(str(sum(getattr(m, key) for m in own)) for key in ("offered", *OUTCOMES))]
         for name, own in rounds.items()
     )
-    table(f"Outcomes  {source.upper()}", ("", "offered", *OUTCOMES), counts)
+    print_table(f"Outcomes  {source.upper()}", ("", "offered", *OUTCOMES), counts)
     lines = []
     for key in headline_figures(rounds["server"][0]):
         values = (
             [v for m in own if (v := headline_figures(m)[key]) is not None]
             for own in rounds.values()
         )
-        line = [key, *(figure(sum(own) / len(own) if own else None) for own in values)]
+        line = [key, *(format_figure(sum(own) / len(own) if own else None) for own in values)]
         lines.append(
             line
             + [
@@ -130,4 +136,4 @@ def bench(
             ]
         )
     heading = ("", *rounds, *(("ratio", "least", "most") if against else ()))
-    table(f"Means over {seeds} rounds; times in seconds  {source.upper()}", heading, lines)
+    print_table(f"Means over {seeds} rounds; times in seconds  {source.upper()}", heading, lines)

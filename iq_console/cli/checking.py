@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Exit, Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.configuring import config_flags, given_flags
-from iq_console.cli.output import print_json, show
+from iq_console.cli.configuring import command_line_flags, flags_from_config
+from iq_console.cli.output import print_json, print_line
 from iq_console.cli.serving import DEFAULT_PORT
 from scheduler.cluster.options import ClusterOptions
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from iq_console.cli.checks import Checks
+    from iq_console.cli.checks import DoctorChecks
 
 
 def _checks(
@@ -38,11 +38,11 @@ def _checks(
     db: opt.Db = None,
     config_file: opt.ConfigFile = None,
     state_dir: opt.StateDir = None,
-) -> "Checks":
-    from iq_console.cli.checks import Checks
+) -> "DoctorChecks":
+    from iq_console.cli.checks import DoctorChecks
     from scheduler.backends.engines import EngineOptions
 
-    cap, auto_slots = opt.slots_of(slots)
+    cap, auto_slots = opt.parse_slots(slots)
     engine = EngineOptions(
         mmproj=mmproj,
         draft=draft,
@@ -56,26 +56,30 @@ def _checks(
         reuse_prefixes=not no_prefix_reuse,
         chat_template=chat_template,
     )
-    folder = opt.state_dir_of(state_dir)
-    cluster = ClusterOptions.of(ray, replicas, allow_tokenless)
-    return Checks(engine, model or (), max_loaded, host, port, db, folder, config_file, cluster)
+    folder = opt.resolve_state_dir(state_dir)
+    cluster = ClusterOptions.from_flags(ray, replicas, allow_tokenless)
+    return DoctorChecks(
+        engine, model or (), max_loaded, host, port, db, folder, config_file, cluster
+    )
 
 
-@opt.sharing(_checks)
-def doctor(build: Callable[..., "Checks"], context: Context, json: opt.AsJson = False) -> None:
+@opt.with_options_of(_checks)
+def doctor(
+    build: Callable[..., "DoctorChecks"], context: Context, json: opt.AsJson = False
+) -> None:
     """Check the installation, and give the fix for each problem."""
     from iq_console.api.config import Config, load_config
-    from iq_console.cli.checks import NAMES
+    from iq_console.cli.checks import CHECK_NAMES
 
     checks = build()
     try:
         config = load_config(checks.config_file)
-        checks = build(**config_flags(config, checks.config_file, context))
-        checks = checks.of(config, given_flags(context))
+        checks = build(**flags_from_config(config, checks.config_file, context))
+        checks = checks.of(config, command_line_flags(context))
     except InferQueueError as error:
         checks = replace(checks, config_problem=str(error), given=checks.given[:1]).of(Config(), ())
     found = {}
-    for name in NAMES:
+    for name in CHECK_NAMES:
         try:
             said = getattr(checks, name)()
             text, figures = (said, {}) if isinstance(said, str) else said
@@ -84,7 +88,7 @@ def doctor(build: Callable[..., "Checks"], context: Context, json: opt.AsJson = 
             found[name] = {"ok": False, "text": str(error)}
         if not json:
             ok = found[name]["ok"]
-            show(
+            print_line(
                 f"{'ok' if ok else 'PROBLEM':<8}{name:<10}{found[name]['text']}",
                 "" if ok else "bold red",
             )

@@ -19,25 +19,25 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from iq_console.api.config import Config, load_config
-from iq_console.api.listener import bind
+from iq_console.api.listener import bind_socket
 from iq_console.reports import words
 from iq_console.server import terminal
-from iq_console.server.control import occupant
-from iq_console.server.listing import wishes_of
+from iq_console.server.control import lock_holder
+from iq_console.server.listing import build_model_specs
 from scheduler.backends.engine import Codec
 from scheduler.backends.engines import EngineOptions, open_codec
 from scheduler.cluster.link import Cluster
 from scheduler.cluster.options import ClusterOptions
-from scheduler.cluster.starting import joining_for
+from scheduler.cluster.starting import make_join_request
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
+from scheduler.files import describe_os_error
 from scheduler.models import footprints, host, ollama, pull
-from scheduler.models.fit import POOL_STEP, Layout, Wishes
-from scheduler.models.gpu import REBUILD, unused_card_warning
-from scheduler.serving.catalog import Wish
-from scheduler.serving.library import Library
-from scheduler.serving.model_opener import Survey, survey_here
+from scheduler.models.fit import KV_TOKENS_MULTIPLE, LoadOptions, MemoryLayout
+from scheduler.models.gpu import CUDA_REBUILD_COMMAND, unused_gpu_warning
+from scheduler.serving.catalog import ModelSpec
+from scheduler.serving.library import CatalogBuilder
+from scheduler.serving.model_opener import MemorySurvey, survey_local_memory
 
 if TYPE_CHECKING:
     from scheduler.backends.llama.devices import Device
@@ -46,7 +46,7 @@ _MIN_DISK_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Checks:
+class DoctorChecks:
     engine: EngineOptions
     given: Sequence[str]  # by `--model`
     max_loaded: int | None
@@ -57,11 +57,11 @@ class Checks:
     config_file: Path | None
     cluster: ClusterOptions | None
     config_problem: str = ""
-    wishes: Sequence[Wish] = ()
+    wishes: Sequence[ModelSpec] = ()
 
-    def of(self, config: Config, flags: Collection[str]) -> Checks:
+    def of(self, config: Config, flags: Collection[str]) -> DoctorChecks:
         """With the models listed. Most checks are of the first."""
-        wishes = wishes_of(self.given, self.engine, config, self.config_file, flags)
+        wishes = build_model_specs(self.given, self.engine, config, self.config_file, flags)
         return replace(self, engine=wishes[0].engine, wishes=wishes)
 
     def gpu(self) -> str:
@@ -69,14 +69,14 @@ class Checks:
             from scheduler.backends.llama.devices import gpus
         except (ImportError, OSError, RuntimeError) as error:
             raise InferQueueError(
-                f"llama.cpp does not load ({error}). Install it again: {REBUILD}"
+                f"llama.cpp does not load ({error}). Install it again: {CUDA_REBUILD_COMMAND}"
             ) from None
         if found := gpus():
             return "; ".join(
-                f"{one.name} ({one.description}), {words.size(one.free_bytes)} free"
+                f"{one.name} ({one.description}), {words.byte_size(one.free_bytes)} free"
                 for one in found
             )
-        if self.engine.gpu_layers != 0 and (warning := unused_card_warning()):
+        if self.engine.gpu_layers != 0 and (warning := unused_gpu_warning()):
             raise InferQueueError(warning)
         if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
             raise InferQueueError(
@@ -92,13 +92,17 @@ class Checks:
         return gpus()[: 1 if self.cluster else None]
 
     @cached_property
-    def _survey(self) -> Survey:
-        return Survey.of(self._gpus) if self._gpus else survey_here(host.HostMemory())
+    def _survey(self) -> MemorySurvey:
+        return (
+            MemorySurvey.from_gpus(self._gpus)
+            if self._gpus
+            else survey_local_memory(host.HostMemoryBudget())
+        )
 
     def _model_path(self, engine: EngineOptions | None = None) -> Path:
         name = (engine or self.engine).model
-        name = self._survey.usual_model if name is None else name
-        if (path := pull.cached(name)) is None:
+        name = self._survey.default_model_name if name is None else name
+        if (path := pull.cached_path(name)) is None:
             raise InferQueueError(f"{name} is not fetched yet. Run `iq-console pull {name}`.")
         return path
 
@@ -120,27 +124,29 @@ class Checks:
             except InferQueueError as error:
                 raise InferQueueError(f"{wish.label}: {error}") from None
         survey = self._survey if self.engine.model != "mock" else None
-        catalog = Library(survey=survey).catalog(self.wishes, self.max_loaded)
-        for unready in catalog.unready:
-            raise InferQueueError(f"{unready.terms.name}: {unready.trouble}")
-        listed = [listing.terms for listing in catalog.listings]
-        each = "; ".join(f"{one.name} {one.kind}, {words.size(one.size_bytes)}" for one in listed)
-        fit = sum(one.size_bytes for one in listed) <= (catalog.room_bytes or 0)
+        catalog = CatalogBuilder(survey=survey).build(self.wishes, self.max_loaded)
+        for unready in catalog.unavailable:
+            raise InferQueueError(f"{unready.terms.name}: {unready.error}")
+        listed = [served_model.terms for served_model in catalog.models]
+        each = "; ".join(
+            f"{one.name} {one.kind}, {words.byte_size(one.size_bytes)}" for one in listed
+        )
+        fit = sum(one.size_bytes for one in listed) <= (catalog.memory_budget_bytes or 0)
         together = fit and len(listed) <= (self.max_loaded or len(listed))
         return f"{each}. They {'fit together' if together else 'will take turns'}"
 
     def model(self) -> str:
         if self.engine.model == "mock":
             return "MOCK: no model is loaded"
-        from scheduler.backends.llama.codec import own_template
-        from scheduler.backends.llama.memory import Sizer
+        from scheduler.backends.llama.codec import gguf_chat_template
+        from scheduler.backends.llama.memory import MemoryProfiler
 
         path = self._model_path()
         if self._kind != "generates":
             return f"{path} {self._kind}"
-        with closing(Sizer(path, (), "f16")) as sizer:
+        with closing(MemoryProfiler(path, (), "f16")) as sizer:
             given = self.engine.chat_template or self._opened_first[1].modelfile_template
-            if own_template(sizer.model) is None and not given:
+            if gguf_chat_template(sizer.model) is None and not given:
                 raise InferQueueError(
                     f"{path} has no chat template, so ChatML stands in. Use an instruct model, "
                     "or give --chat-template."
@@ -153,15 +159,15 @@ class Checks:
         if self._kind != "generates":
             return f"none is needed: it {self._kind}"
         chat = self._opened(replace(self.engine, mmproj=None, draft=None))[0].chat
-        if chat.fault:
-            raise InferQueueError(chat.fault)
-        return chat.account
+        if chat.template_error:
+            raise InferQueueError(chat.template_error)
+        return chat.description
 
     def modelfile(self) -> str:
         """What is not obeyed of the Modelfiles of Ollama's models."""
         said = []
         for wish in self.wishes:
-            if ollama.name_of(wish.engine.model or ""):
+            if ollama.listed_name(wish.engine.model or ""):
                 notices = self._opened(replace(wish.engine, draft=None))[0].card.notices
                 said.append(f"{wish.label}: {' '.join(notices) or 'all of it is obeyed.'}")
         return " ".join(said) or "no model is one of Ollama's"
@@ -200,27 +206,27 @@ class Checks:
         if self.engine.model == "mock":
             return "the mock needs none"
         from scheduler.backends.llama import sizing
-        from scheduler.backends.llama.memory import Sizer
+        from scheduler.backends.llama.memory import MemoryProfiler
 
         if self._kind != "generates":
-            [only] = Library(survey=self._survey).catalog(self.wishes[:1], None).listings
-            return (
-                f"{words.size(only.terms.size_bytes)}, for inputs of {only.context_tokens} tokens"
-            )
+            [only] = CatalogBuilder(survey=self._survey).build(self.wishes[:1], None).models
+            return f"{words.byte_size(only.terms.size_bytes)}, for inputs of {only.context_tokens} tokens"
         wishes = self.engine
         with suppress(InferQueueError):  # another check says what is wrong with its companions
             wishes = self._opened(wishes)[1] if wishes.draft or wishes.mmproj else wishes
-        room = self._survey.room_bytes, self._survey.on_gpu
-        with closing(Sizer(self._model_path(), self._gpus, wishes.kv_type)) as sizer:
+        room = self._survey.budget_bytes, self._survey.on_gpu
+        with closing(MemoryProfiler(self._model_path(), self._gpus, wishes.kv_type)) as sizer:
             wishes = replace(
                 wishes,
-                slots=sizing.cap_within(sizer, wishes, *room),
+                slots=sizing.max_slots_within(sizer, wishes, *room),
             )
-            layout, outline = sizing.lay_out(sizer, wishes), sizer.outline
+            layout, outline = sizing.choose_layout(sizer, wishes), sizer.outline
             places = sizer.measure(layout, wishes)
-            text = footprints.describe(layout.kv_tokens, outline.kv_bytes_per_token, places)
+            text = footprints.describe_memory_use(
+                layout.kv_tokens, outline.kv_bytes_per_token, places
+            )
             if wishes.reserved_bytes:
-                text += f", and {words.size(wishes.reserved_bytes)} for its draft or projector"
+                text += f", and {words.byte_size(wishes.reserved_bytes)} for its draft or projector"
             text += (
                 f". Up to {wishes.slots} slots. {sizing.expert_notice(outline, layout)}".rstrip()
             )
@@ -240,15 +246,15 @@ class Checks:
         if self.engine.model == "mock" or self._kind != "generates":
             return "no KV cache is kept"
         from scheduler.backends.llama import library, sizing
-        from scheduler.backends.llama.memory import Sizer
+        from scheduler.backends.llama.memory import MemoryProfiler
 
-        with closing(Sizer(self._model_path(), self._gpus, self.engine.kv_type)) as sizer:
+        with closing(MemoryProfiler(self._model_path(), self._gpus, self.engine.kv_type)) as sizer:
             layers = (sizer.outline.layers,) if self._gpus and self.engine.gpu_layers != 0 else ()
-            library.messages.clear()
-            sizer.measure(layout := Layout(POOL_STEP, layers), Wishes())
-        if slow := sizing.quantized_pool_notice(self.engine, layout):
+            library.log_messages.clear()
+            sizer.measure(layout := MemoryLayout(KV_TOKENS_MULTIPLE, layers), LoadOptions())
+        if slow := sizing.quantized_kv_notice(self.engine, layout):
             return slow
-        if library.has_kv_rows():
+        if library.attends_per_sequence():
             return "each request reads only its own cells"
         return (
             "on this back end every step goes over the whole used pool, so idle prefixes are moved "
@@ -260,16 +266,16 @@ class Checks:
         count = (self.cluster.replicas or 1) if self.cluster and self.cluster.is_local else 1
         if count > 1 and count * each_bytes > host.total_bytes():
             raise InferQueueError(
-                f"{count} replicas of {words.size(each_bytes)} each do not fit this box's "
-                f"{words.size(host.total_bytes())}. Lower --replicas or --kv-tokens."
+                f"{count} replicas of {words.byte_size(each_bytes)} each do not fit this box's "
+                f"{words.byte_size(host.total_bytes())}. Lower --replicas or --kv-tokens."
             )
 
     def replicas(self) -> str | tuple[str, dict[str, Any]]:
         if self.cluster is None:
             return "one, in the server's own process"
-        with closing(Cluster(joining_for(self.cluster, self.engine))) as cluster:
+        with closing(Cluster(make_join_request(self.cluster, self.engine))) as cluster:
             boxes, count, reservation, *_ = cluster.joined
-        on_gpus, places = reservation.gpus, reservation.most(boxes)
+        on_gpus, places = reservation.gpus, reservation.max_replicas(boxes)
         each = "; ".join(f"{box.name} (GPUs: {box.gpus}, cores: {box.cores})" for box in boxes)
         if count > places:
             raise InferQueueError(
@@ -282,17 +288,19 @@ class Checks:
     def predictor(self) -> str:
         from huggingface_hub import try_to_load_from_cache
 
-        from scheduler.predictors.encoder import NAME
-        from scheduler.predictors.head import SHIPPED, Head
+        from scheduler.predictors.encoder import DISTILBERT_REPO
+        from scheduler.predictors.head import SHIPPED_HEAD, RegressionHead
 
-        Head.load(SHIPPED)
-        fetched = isinstance(try_to_load_from_cache(NAME, "model.safetensors"), str)
-        return f"{NAME} is " + ("cached" if fetched else "fetched at the first start (270 MB)")
+        RegressionHead.load(SHIPPED_HEAD)
+        fetched = isinstance(try_to_load_from_cache(DISTILBERT_REPO, "model.safetensors"), str)
+        return f"{DISTILBERT_REPO} is " + (
+            "cached" if fetched else "fetched at the first start (270 MB)"
+        )
 
     def port(self) -> str:
-        if (holder := occupant(self.state_dir) or "").endswith(f":{self.port_number}"):
+        if (holder := lock_holder(self.state_dir) or "").endswith(f":{self.port_number}"):
             return f"in use by this state directory's server ({holder})"
-        bind(self.host, self.port_number).close()
+        bind_socket(self.host, self.port_number).close()
         return f"{self.host}:{self.port_number} is free"
 
     def state(self) -> str:
@@ -301,13 +309,13 @@ class Checks:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise InferQueueError(
-                f"Cannot write in {folder}: {explain(error)}. Give another --state-dir."
+                f"Cannot write in {folder}: {describe_os_error(error)}. Give another --state-dir."
             ) from None
         if (free := shutil.disk_usage(folder).free) < _MIN_DISK_BYTES:
             raise InferQueueError(
-                f"{folder} has only {words.size(free)} free. Make room for recordings."
+                f"{folder} has only {words.byte_size(free)} free. Make room for recordings."
             )
-        return f"{self.state_dir}, {words.size(free)} free"
+        return f"{self.state_dir}, {words.byte_size(free)} free"
 
     def config(self) -> str:
         if self.config_problem:
@@ -343,7 +351,7 @@ class Checks:
         return f"{columns}x{lines}, {os.environ.get('TERM')}, {locale.getencoding()}"
 
 
-NAMES = (
+CHECK_NAMES = (
     "gpu",
     "model",
     "format",

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _GIB_IN = {"k": 2.0**-20, "m": 2.0**-10, "g": 1.0, "t": 2.0**10}
 
 
-def given_flags(context: Context) -> frozenset[str]:
+def command_line_flags(context: Context) -> frozenset[str]:
     """Those on the command line."""
     sources = {name: context.get_parameter_source(name) for name in context.params}
     return frozenset(n for n, source in sources.items() if source and source.name == "COMMANDLINE")
@@ -24,11 +24,11 @@ def given_flags(context: Context) -> frozenset[str]:
 
 def _without_unit(name: str, value: object) -> object:
     """Reads a count such as "8k", or a size such as "4GB", whose GB is a GiB, as memory's is."""
-    from iq_console.api.config import token_count
+    from iq_console.api.config import parse_token_count
     from iq_console.api.config_errors import FLAGS_IN_GIB
 
     if name in ("kv_tokens", "max_tokens"):
-        return token_count(value)
+        return parse_token_count(value)
     size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", str(value).lower())
     if size and name in FLAGS_IN_GIB:
         return float(size[1]) * _GIB_IN[size[2]]
@@ -37,36 +37,44 @@ def _without_unit(name: str, value: object) -> object:
 
 def _value_problem(option: Any, value: object, error: BadParameter) -> str:
     """Says what an option takes, which the command line's parser says in a notation of its own."""
-    from iq_console.api.config_errors import how_to_type, number_in, shown
+    from iq_console.api.config_errors import (
+        describe_number_range,
+        format_toml_value,
+        number_format_hint,
+    )
 
-    kind, given = option.type_descriptor.annotation, shown(value)
+    kind, given = option.type_descriptor.annotation, format_toml_value(value)
     if error.message.startswith("give "):  # The check is one of our own.
         return f"cannot be {given}: {error.message}"
     if kind in (int, float):
-        wanted = number_in(kind is int, option.min, option.max)
-        return f"must be {wanted}, not {given}.{how_to_type(option.name, value)}"
+        wanted = describe_number_range(kind is int, option.min, option.max)
+        return f"must be {wanted}, not {given}.{number_format_hint(option.name, value)}"
     if kind is bool:
         return f"must be true or false, not {given}."
     if get_origin(kind) is Literal:
-        return f"must be {' or '.join(map(shown, get_args(kind)))}, not {given}."
+        return f"must be {' or '.join(map(format_toml_value, get_args(kind)))}, not {given}."
     return f"is wrong: {error.message[:200]}"
 
 
 def _unknown_flag_fix(name: str, known: dict[str, Any]) -> str:
     from iq_console.api.config import ModelEntry
-    from iq_console.api.config_errors import nearest
+    from iq_console.api.config_errors import closest_setting_name
 
     if name in ModelEntry.__struct_fields__:
         return "Move it under a [models.NAME] heading, with that model's `source`."
     if name in ("share_cache", "version"):
         return "Move it to the top, above the first heading."
-    near = nearest(name, known)
+    near = closest_setting_name(name, known)
     return f"Did you mean `{near}`?" if near else "`iq-console serve --help` lists them."
 
 
-def config_flags(config: Config, path: Path | None, context: Context) -> dict[str, Any]:
+def flags_from_config(config: Config, path: Path | None, context: Context) -> dict[str, Any]:
     """Those that the command line and the environment leave open. Paths start at the config."""
-    from iq_console.server.listing import beside, source_beside, split_name
+    from iq_console.server.listing import (
+        relative_to_config,
+        source_relative_to_config,
+        split_model_name,
+    )
 
     if path is None:
         return {}
@@ -90,12 +98,15 @@ def config_flags(config: Config, path: Path | None, context: Context) -> dict[st
         except BadParameter as error:
             raise InferQueueError(f"{where} {_value_problem(option, value, error)}") from None
         if isinstance(value, Path):
-            value = beside(path, str(value))
+            value = relative_to_config(path, str(value))
         elif name == "draft":
-            value = source_beside(path, value)
+            value = source_relative_to_config(path, value)
         elif name == "model":
-            pairs = (split_name(str(item)) for item in items)
-            value = [f"{own}=" * bool(own) + source_beside(path, source) for own, source in pairs]
+            pairs = (split_model_name(str(item)) for item in items)
+            value = [
+                f"{own}=" * bool(own) + source_relative_to_config(path, source)
+                for own, source in pairs
+            ]
         source = context.get_parameter_source(name)
         if source is not None and source.name == "DEFAULT":
             values[name] = value

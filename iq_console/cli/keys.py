@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.output import print_json, table, tell
+from iq_console.cli.output import print_json, print_message, print_table
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from iq_console.api.config import Config, Key
+    from iq_console.api.config import ApiKey, Config
 
 _REPLY_S = 10.0
 _FOLLOWS = "A server on that config follows within five seconds."
@@ -24,7 +24,7 @@ def key(
     service_class: Annotated[
         Literal["interactive", "default", "batch"] | None, Option("--class")
     ] = None,
-    weight: Annotated[float | None, opt.above_zero("Its share, against 1 for others.")] = None,
+    weight: Annotated[float | None, opt.positive_option("Its share, against 1 for others.")] = None,
     requests_per_minute: Annotated[int | None, Option(min=0, help="0 is no limit.")] = None,
     tokens_per_minute: Annotated[int | None, Option(min=0, help="0 is no limit.")] = None,
     concurrency: Annotated[
@@ -35,7 +35,9 @@ def key(
     ] = None,
     crowd: Annotated[
         float | None,
-        Option(min=1, callback=opt.finite, help="The most weights that its users get in all. [4]"),
+        Option(
+            min=1, callback=opt.check_finite, help="The most weights that its users get in all. [4]"
+        ),
     ] = None,
     metrics: Annotated[
         bool, Option("--metrics", help="It reads only /metrics, which no other key can.")
@@ -68,17 +70,19 @@ def key(
         raise InferQueueError("--id goes with --revoke, and a new key's settings without it.")
     if revoke:
         revoked, left = revoke_keys(config, tenant, id)
-        tell(f"Revoked {len(revoked)} of {tenant}'s keys in {config}.")
+        print_message(f"Revoked {len(revoked)} of {tenant}'s keys in {config}.")
         for line in _end_requests(revoked, config, _state_dir(state_dir, config, left)):
-            tell(line)
+            print_message(line)
         if not left.client_keys and not all(one.metrics for one in revoked):
-            tell("No key is left, so that server refuses everyone until there is a new one.")
+            print_message(
+                "No key is left, so that server refuses everyone until there is a new one."
+            )
         return
     secret = add_key(config, tenant, **fields)
-    tell(f"Added to {config}. {_FOLLOWS}")
+    print_message(f"Added to {config}. {_FOLLOWS}")
     own = [one for one in load_config(config).client_keys if one.tenant == tenant]
     if len(own) > 1 and not metrics:
-        tell(
+        print_message(
             f"It takes over {tenant}'s limits and settings, but for those given here. "
             "It uses up each limit together with the keys that have the same one."
         )
@@ -86,15 +90,17 @@ def key(
 
 
 def _state_dir(given: Path | None, path: Path, config: "Config") -> Path:
-    from iq_console.server.listing import beside
+    from iq_console.server.listing import relative_to_config
 
     written = config.server.get("state_dir") or config.server.get("state-dir")
-    return opt.state_dir_of(given or (beside(path, str(written)) if written else None))
+    return opt.resolve_state_dir(
+        given or (relative_to_config(path, str(written)) if written else None)
+    )
 
 
-def _end_requests(revoked: list["Key"], path: Path, state_dir: Path) -> list[str]:
+def _end_requests(revoked: list["ApiKey"], path: Path, state_dir: Path) -> list[str]:
     """Have the config's server drop these keys now, and return what it says of their requests."""
-    from iq_console.server.choices import Remembered
+    from iq_console.server.choices import ChoicesFile
     from iq_console.server.commands import ReloadConfig
     from iq_console.server.control import SocketLink
     from scheduler.core.events import Mark
@@ -105,7 +111,7 @@ def _end_requests(revoked: list["Key"], path: Path, state_dir: Path) -> list[str
     )
     reports: dict[str, str] = {}
     try:
-        if Remembered(state_dir).choices.keyed_config != str(path.resolve()):
+        if ChoicesFile(state_dir).choices.keyed_config != str(path.resolve()):
             return [unheard]
         link = SocketLink(state_dir)
     except InferQueueError:
@@ -115,7 +121,9 @@ def _end_requests(revoked: list["Key"], path: Path, state_dir: Path) -> list[str
         until_s = time.monotonic() + _REPLY_S
         while len(reports) < len(revoked) and time.monotonic() < until_s:
             time.sleep(0.05)
-            marks = [e for e in link.take() or () if isinstance(e, Mark) and e.kind == "revoke"]
+            marks = [
+                e for e in link.take_events() or () if isinstance(e, Mark) and e.kind == "revoke"
+            ]
             reports |= {key.id: m.text for m in marks for key in revoked if key.id in m.text}
     return list(reports.values()) or [unheard]
 
@@ -137,7 +145,7 @@ def keys(
     if json:
         print_json({"keys": rows})
         return
-    table(
+    print_table(
         f"Keys in {config}" if rows else f"{config} has no keys. `iq-console key` makes one.",
         ("tenant", "id", "class", "weight", "requests/min", "tokens/min", "at once", "for"),
         (

@@ -8,12 +8,12 @@ import msgspec
 from typer import Argument, Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.output import chart, print_json, show, table, tell
+from iq_console.cli.output import print_chart, print_json, print_line, print_message, print_table
 from iq_console.reports import words
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from workloads.labels.evaluation import Scored
+    from workloads.labels.evaluation import ScoredPair
 
 Files = Annotated[
     list[Path],
@@ -32,7 +32,7 @@ def label(
     max_tokens: Annotated[
         int, Option(min=1, help="Longer answers are cut off, and marked censored.")
     ] = 1024,
-    temperature: Annotated[float, Option(min=0, max=2, callback=opt.finite)] = 0.8,
+    temperature: Annotated[float, Option(min=0, max=2, callback=opt.check_finite)] = 0.8,
     slots: opt.Slots = "8",
     kv_tokens: opt.KvTokens = None,
     seed: opt.Seed = 0,
@@ -43,11 +43,11 @@ def label(
     from scheduler.core.settings import Settings
     from scheduler.models.pull import pull
     from scheduler.serving.local import serve_locally
-    from workloads.labels.labelling import Labeller, model_identity
+    from workloads.labels.labelling import LabelGenerator, model_identity
     from workloads.readers import read_workload
     from workloads.traffic import prompts
 
-    rows = read_workload(workload, tell) if workload else prompts.built_in()
+    rows = read_workload(workload, print_message) if workload else prompts.all_prompts()
     # A later turn whose earlier answer is not in the file has no prompt yet.
     usable = [row for row in rows if row.messages and all(m["content"] for m in row.messages)]
     if not usable:
@@ -55,14 +55,14 @@ def label(
             f"{workload} has no prompts, only token counts. Give a file with text."
         )
     if len(usable) < len(rows):
-        tell(
+        print_message(
             f"{len(rows) - len(usable)} rows lack text, or an earlier turn's answer, and are "
             "left out."
         )
     path = pull(choose_model(model))
-    labeller = Labeller(out, model_identity(path), repeats, max_tokens, temperature, seed)
-    labeller.existing()
-    cap, auto_slots = opt.slots_of(slots)
+    labeller = LabelGenerator(out, model_identity(path), repeats, max_tokens, temperature, seed)
+    labeller.read_existing()
+    cap, auto_slots = opt.parse_slots(slots)
     engine = EngineOptions(
         model=str(path),
         slots=cap,
@@ -72,27 +72,27 @@ def label(
     )
     service = serve_locally(engine, Settings(policy="fifo"), ceiling=max_tokens)
     try:
-        found = labeller.run(service, usable, tell)
+        found = labeller.run(service, usable, print_message)
     finally:
         service.close()
     if json:
         print_json(found)
         return
-    show(
-        f"REAL {service.hub.header.model.name}: {found.labels} labels of {found.prompts} prompts "
+    print_line(
+        f"REAL {service.bus.header.model.name}: {found.labels} labels of {found.prompts} prompts "
         f"in {out}, {found.censored} cut off"
     )
-    show(f"Two answers to a prompt agree at Kendall tau {words.number(found.repeat_tau)}.")
-    show(
-        f"The prompt accounts for {words.share(found.explainable)} of the variance in log "
+    print_line(f"Two answers to a prompt agree at Kendall tau {words.number(found.repeat_tau)}.")
+    print_line(
+        f"The prompt accounts for {words.percent(found.explainable)} of the variance in log "
         "length; no predictor can explain more."
     )
 
 
-def _scores(scored: "list[Scored]") -> dict[str, Any]:
-    from workloads.labels.scoring import score
+def _scores(scored: "list[ScoredPair]") -> dict[str, Any]:
+    from workloads.labels.scoring import measure_accuracy
 
-    own, baseline = (score([pair[i] for pair in scored]) for i in (0, 1))
+    own, baseline = (measure_accuracy([pair[i] for pair in scored]) for i in (0, 1))
     return msgspec.structs.asdict(own) | {"prompt_length": msgspec.structs.asdict(baseline)}
 
 
@@ -100,11 +100,11 @@ def _show_scores(title: str, scores: dict[str, Any]) -> None:
     forms: dict[str, tuple[str, Callable[[float | None], str]]] = {
         "kendall_tau": ("Kendall tau", lambda value: words.number(value, 3)),
         "mae": ("mean error, in tokens", lambda value: words.number(value, 0)),
-        "coverage_80": ("80% interval held", words.share),
-        "underestimated": ("over twice the prediction", words.share),
+        "coverage_80": ("80% interval held", words.percent),
+        "underestimated": ("over twice the prediction", words.percent),
         "underestimate_tokens": ("  by, in tokens", lambda value: words.number(value, 0)),
     }
-    table(
+    print_table(
         f"{title}: {scores['answers']} answers, {scores['censored']} cut off",
         ("", "predictor", "prompt length"),
         (
@@ -124,24 +124,26 @@ def train(
     json: opt.AsJson = False,
 ) -> None:
     """Fit the predictor: scored on a held-out fifth of the prompts, then fitted on them all."""
-    from scheduler.predictors.head import SHIPPED, Head
+    from scheduler.predictors.head import SHIPPED_HEAD, RegressionHead
     from workloads.labels.evaluation import Evaluator
-    from workloads.labels.examples import folds_of, read_examples, thin
+    from workloads.labels.examples import assign_folds, read_examples, subsample
 
     if out.exists():
-        Head.load(out)  # only an earlier head may be replaced
-    examples = thin([example for path in files for example in read_examples(path, tell)], tell)
-    own = [example for example in examples if not example.foreign] or examples
-    folds = folds_of(own, _HOLD_OUT_FOLDS, seed)
-    base = None if from_scratch else Head.load(SHIPPED)
+        RegressionHead.load(out)  # only an earlier head may be replaced
+    examples = subsample(
+        [example for path in files for example in read_examples(path, print_message)], print_message
+    )
+    own = [example for example in examples if not example.by_people] or examples
+    folds = assign_folds(own, _HOLD_OUT_FOLDS, seed)
+    base = None if from_scratch else RegressionHead.load(SHIPPED_HEAD)
     evaluator = Evaluator(examples)
-    scores = _scores(evaluator.held_out(own, folds, examples, base, only_fold=0))
+    scores = _scores(evaluator.cross_validate(own, folds, examples, base, only_fold=0))
     evaluator.fit(examples, base).save(out)
     if json:
         print_json(scores | {"path": str(out)})
         return
     _show_scores("On held-out prompts", scores)
-    show(f"Use it with --predictor {out}")
+    print_line(f"Use it with --predictor {out}")
 
 
 def evaluate(
@@ -169,7 +171,12 @@ def evaluate(
     """Score the predictor beside the prompt's length alone. It never writes learned state."""
     from workloads.analysis.predictions import open_learner
     from workloads.labels.evaluation import Evaluator
-    from workloads.labels.examples import folds_of, read_examples, shuffled, thin
+    from workloads.labels.examples import (
+        assign_folds,
+        read_examples,
+        shuffle_lengths_among,
+        subsample,
+    )
 
     refits = bool(folds) or leave_out
     if (
@@ -181,23 +188,24 @@ def evaluate(
             "Give at most one of --online, --folds and --leave-out. The last two refit from "
             "nothing, so they take --also and no --predictor."
         )
-    by_file = {str(path): read_examples(path, tell) for path in files}
+    by_file = {str(path): read_examples(path, print_message) for path in files}
     examples = [example for own in by_file.values() for example in own]
-    examples = shuffled(examples, seed) if shuffle_lengths else examples
+    examples = shuffle_lengths_among(examples, seed) if shuffle_lengths else examples
     owners = [i for i, own in enumerate(by_file.values()) for _ in own]
     if refits:
-        training = thin(
-            [*examples, *(e for path in also or () for e in read_examples(path, tell))], tell
+        training = subsample(
+            [*examples, *(e for path in also or () for e in read_examples(path, print_message))],
+            print_message,
         )
-        parts = folds_of(examples, folds, seed) if folds else owners
-        scored = Evaluator([*examples, *training]).held_out(examples, parts, training)
+        parts = assign_folds(examples, folds, seed) if folds else owners
+        scored = Evaluator([*examples, *training]).cross_validate(examples, parts, training)
     else:
         learner = open_learner(predictor, state_dir)
         evaluator = Evaluator(examples, embed=learner.head is not None)
         scored = (
-            evaluator.online(learner, examples, seed)
+            evaluator.score_online(learner, examples, seed)
             if online
-            else evaluator.plain(learner, examples)
+            else evaluator.score(learner, examples)
         )
     each = {
         name: _scores([pair for pair, owner in zip(scored, owners, strict=True) if owner == i])
@@ -212,19 +220,21 @@ def evaluate(
         name: ([pair[i].median for pair in scored], [pair[i].actual for pair in scored])
         for i, name in ((1, "prompt length"), (0, "predictor"))
     }
-    chart("Actual tokens (up) against predicted", clouds, log_x=True, log_y=True, joined=False)
+    print_chart(
+        "Actual tokens (up) against predicted", clouds, log_x=True, log_y=True, joined=False
+    )
 
 
 def forget(state_dir: opt.StateDir = None) -> None:
     """Reset what the predictor has learned while serving."""
-    from iq_console.server.control import occupant
+    from iq_console.server.control import lock_holder
 
-    state_dir = opt.state_dir_of(state_dir)
-    if holder := occupant(state_dir):
+    state_dir = opt.resolve_state_dir(state_dir)
+    if holder := lock_holder(state_dir):
         raise InferQueueError(
             f"A server ({holder}) would save it again. Run `iq-console stop` first."
         )
     paths = list((state_dir / "predictor").glob("*.npz"))
     for path in paths:
         path.unlink()
-    show(f"Removed {len(paths)} files of learned state from {state_dir}.")
+    print_line(f"Removed {len(paths)} files of learned state from {state_dir}.")

@@ -12,13 +12,13 @@ from scheduler.core.settings import MAX_DIAL, MAX_REPLICAS, MAX_SLOTS, MIN_DIAL
 from scheduler.files import default_state_dir
 
 
-def positive(value: float | None) -> float | None:
+def check_positive(value: float | None) -> float | None:
     if value is not None and not 1e-9 <= value <= 1e9:
         raise BadParameter("give a number above 0, and at most 1e9.")
     return value
 
 
-def finite(value: float | None) -> float | None:
+def check_finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise BadParameter("give a finite number.")
     return value
@@ -30,13 +30,13 @@ def check_slots(value: str | None) -> str | None:
     return value
 
 
-def slots_of(value: str) -> tuple[int, bool]:
+def parse_slots(value: str) -> tuple[int, bool]:
     """The most that run at once, and whether the scheduler chooses how many do."""
     return (MAX_SLOTS, True) if value == "auto" else (int(value), False)
 
 
-def above_zero(text: str) -> Any:
-    return Option(help=text, callback=positive)
+def positive_option(text: str) -> Any:
+    return Option(help=text, callback=check_positive)
 
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else on standard output.")]
@@ -81,7 +81,7 @@ HostMemoryGib = Annotated[
     Option(
         min=0,
         max=1e6,
-        callback=finite,
+        callback=check_finite,
         help="GiB for paused requests and cached prefixes. [half of what this box has free]",
     ),
 ]
@@ -122,21 +122,25 @@ Dial = Annotated[
     Option(
         min=MIN_DIAL,
         max=MAX_DIAL,
-        callback=finite,
+        callback=check_finite,
         help="boost's f: low is nearer shortest-first, high nearer FIFO.",
     ),
 ]
-MaxQueuedWork = Annotated[float | None, above_zero("Refuse past this many seconds of queued work.")]
+MaxQueuedWork = Annotated[
+    float | None, positive_option("Refuse past this many seconds of queued work.")
+]
 QueueTimeout = Annotated[
-    float | None, above_zero("Expire a request that has not started in this many seconds.")
+    float | None, positive_option("Expire a request that has not started in this many seconds.")
 ]
 Arrivals = Annotated[
     Literal["file", "poisson", "bursty", "on-off"] | None,
     Option(help="The arrival process. [file; poisson with a load or rate]"),
 ]
-Rate = Annotated[float | None, above_zero("Requests a second.")]
-Speed = Annotated[float, above_zero("Run the arrival times this many times faster.")]
-Think = Annotated[float, above_zero("Mean seconds between an answer and its chat's next turn.")]
+Rate = Annotated[float | None, positive_option("Requests a second.")]
+Speed = Annotated[float, positive_option("Run the arrival times this many times faster.")]
+Think = Annotated[
+    float, positive_option("Mean seconds between an answer and its chat's next turn.")
+]
 Requests = Annotated[
     int | None, Option(min=1, max=2_000_000, help="Resample the rows to this many.")
 ]
@@ -146,18 +150,22 @@ Agents = Annotated[
 ]
 Scale = Annotated[
     float,
-    Option(min=0.001, max=100, callback=finite, help="Make the prompts this many times as long."),
+    Option(
+        min=0.001, max=100, callback=check_finite, help="Make the prompts this many times as long."
+    ),
 ]
 StarvedAfter = Annotated[
-    float, above_zero("Mean service times after which being passed is starving.")
+    float, positive_option("Mean service times after which being passed is starving.")
 ]
 
 
-def state_dir_of(given: Path | None) -> Path:
+def resolve_state_dir(given: Path | None) -> Path:
     return (given or default_state_dir()).expanduser().absolute()
 
 
-def sharing(group: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_options_of(
+    group: Callable[..., Any],
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command the options of `group`. Its first parameter gets a function that builds it."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -18,9 +18,9 @@ from iq_console.reports.plots import COLOURS, Series, plot
 Cells = Sequence[str]
 
 
-def tell(text: str) -> None:
+def print_message(text: str) -> None:
     with suppress(OSError):  # a closed terminal or pipe must not end a server
-        print(words.harmless(text), file=sys.stderr, flush=True)
+        print(words.sanitize(text), file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
@@ -29,8 +29,8 @@ def print_json(value: object) -> None:
     sys.stdout.flush()
 
 
-def show(line: str | Text = "", style: str = "") -> None:
-    text = Text(words.harmless(line), style) if isinstance(line, str) else line
+def print_line(line: str | Text = "", style: str = "") -> None:
+    text = Text(words.sanitize(line), style) if isinstance(line, str) else line
     if (sys.stdout.encoding or "").lower() != "utf-8":
         from iq_console.screen.canvas import to_ascii
 
@@ -38,22 +38,22 @@ def show(line: str | Text = "", style: str = "") -> None:
     Console(highlight=False).print(text, soft_wrap=True)
 
 
-def table(title: str, heading: Cells, rows: Iterable[Cells]) -> None:
+def print_table(title: str, heading: Cells, rows: Iterable[Cells]) -> None:
     """Never cut to the terminal's width: a figure that is missing misleads."""
-    lines = [[words.harmless(cell)[:48] for cell in row] for row in (heading, *rows)]
+    lines = [[words.sanitize(cell)[:48] for cell in row] for row in (heading, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    show()
-    show(title, "bold")
+    print_line()
+    print_line(title, "bold")
     for y, line in enumerate(lines):
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
         cells = [
             line[0] + gaps[0],
             *(gap + cell for cell, gap in zip(line[1:], gaps[1:], strict=True)),
         ]
-        show("  ".join(cells), "" if y else "underline")
+        print_line("  ".join(cells), "" if y else "underline")
 
 
-def chart(
+def print_chart(
     title: str, curves: Mapping[str, tuple[Sequence[float], Sequence[float]]], **how: bool
 ) -> None:
     """Each curve is labelled with its number."""
@@ -62,8 +62,8 @@ def chart(
         Series(tuple(x), tuple(y), str((i + 1) % 10), COLOURS[i % len(COLOURS)], joined)
         for i, (x, y) in enumerate(curves.values())
     )
-    show()
-    show(title, "bold")
+    print_line()
+    print_line(title, "bold")
     for line in plot(series, min(100, shutil.get_terminal_size().columns), 16, **how):
-        show(line)
-    show("  ".join(f"{one.marker} {name}" for name, one in zip(curves, series, strict=True)))
+        print_line(line)
+    print_line("  ".join(f"{one.marker} {name}" for name, one in zip(curves, series, strict=True)))

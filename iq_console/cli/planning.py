@@ -12,15 +12,20 @@ import msgspec
 from typer import Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.output import print_json, show, table
-from iq_console.cli.setup import UNLIMITED, Setup, progress, read_setup
+from iq_console.cli.output import print_json, print_line, print_table
+from iq_console.cli.setup import (
+    UNLIMITED_KV_TOKENS,
+    SimulationSetup,
+    progress_bar,
+    simulation_setup,
+)
 from iq_console.reports import words
-from scheduler.core.settings import PauseSize, Settings
+from scheduler.core.settings import OffloadSize, Settings
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from scheduler.core.events import Footprint
-    from workloads.analysis.capacity import Capacity, Room, Sizing, Upgrade
+    from scheduler.core.events import MemoryFootprint
+    from workloads.analysis.capacity import CapacityPlan, ExtraGpu, GpuFit, PolicyCapacity
 
 _PLAN_REQUESTS = 1000
 
@@ -33,40 +38,40 @@ def _gibibytes(text: str) -> float:
 
 
 @contextmanager
-def _room(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) -> Iterator["Room"]:
+def _room(path: Path, gpu_bytes: int, kv_type: str, settings: Settings) -> Iterator["GpuFit"]:
     from scheduler.backends.llama import devices, sizing
-    from scheduler.backends.llama.memory import Sizer
-    from scheduler.models.fit import POOL_STEP, Wishes, room_bytes
-    from workloads.analysis.capacity import Room
+    from scheduler.backends.llama.memory import MemoryProfiler
+    from scheduler.models.fit import KV_TOKENS_MULTIPLE, LoadOptions, usable_bytes
+    from workloads.analysis.capacity import GpuFit
 
-    usable = room_bytes(gpu_bytes, gpu_bytes)
-    with closing(Sizer(path, devices.gpus()[:1], kv_type)) as sizer:
-        wishes = Wishes(slots=settings.slots, auto_slots=settings.auto_slots)
-        wishes = replace(wishes, slots=sizing.cap_within(sizer, wishes, usable, on_gpu=True))
-        pool_tokens = sizing.pool_within(sizer, wishes, usable)
+    usable = usable_bytes(gpu_bytes, gpu_bytes)
+    with closing(MemoryProfiler(path, devices.gpus()[:1], kv_type)) as sizer:
+        wishes = LoadOptions(slots=settings.slots, auto_slots=settings.auto_slots)
+        wishes = replace(wishes, slots=sizing.max_slots_within(sizer, wishes, usable, on_gpu=True))
+        pool_tokens = sizing.max_kv_tokens_within(sizer, wishes, usable)
 
-        def footprint(kv_tokens: int) -> "Footprint":
-            return sizing.whole_on_one_gpu(sizer, wishes, kv_tokens)
+        def footprint(kv_tokens: int) -> "MemoryFootprint":
+            return sizing.single_gpu_footprint(sizer, wishes, kv_tokens)
 
-        within = f"{words.size(usable)} of the GPU's {words.size(gpu_bytes)}"
+        within = f"{words.byte_size(usable)} of the GPU's {words.byte_size(gpu_bytes)}"
         if not pool_tokens:
-            needed = words.size(footprint(POOL_STEP).total_bytes)
+            needed = words.byte_size(footprint(KV_TOKENS_MULTIPLE).total_bytes)
             raise InferQueueError(
                 f"The weights and buffers take {needed}, which leaves no room for a KV pool in "
                 f"{within}. Choose a smaller quantization, fewer slots or a larger GPU."
             )
         assumption = (
             f"The whole model is on the GPU, with a pool in {kv_type}, within {within}. Sizes "
-            f"are llama.cpp's own, as it lays the model out on {devices.describe(sizer.devices)}."
+            f"are llama.cpp's own, as it lays the model out on {devices.describe_devices(sizer.devices)}."
         )
-        yield Room(sizer.outline, wishes.slots, pool_tokens, footprint, assumption)
+        yield GpuFit(sizer.outline, wishes.slots, pool_tokens, footprint, assumption)
 
 
-def _carried(by: "Capacity | Upgrade") -> str:
+def _carried(by: "PolicyCapacity | ExtraGpu") -> str:
     return f"{by.agents} agents" if by.agents else f"{by.rate_per_s:.3g} requests a second"
 
 
-def _one_more(found: "Sizing") -> str:
+def _one_more(found: "CapacityPlan") -> str:
     more = found.one_more_gpu
     lead = f"One more GPU (--replicas {more.replicas}, under {more.policy})"
     if not more.rate_per_s:
@@ -81,18 +86,18 @@ def _one_more(found: "Sizing") -> str:
     return text
 
 
-@opt.sharing(read_setup)
+@opt.with_options_of(simulation_setup)
 def plan(
-    build: Callable[[], Setup],
+    build: Callable[[], SimulationSetup],
     model: opt.Model,
     gpu_memory: Annotated[str, Option(help="The GPU's memory in GiB.")],
     objective: Annotated[
         str, Option(help="mean, max or pNN, of ttft, latency or wait.")
     ] = "p95 ttft < 2s",
     kv_type: opt.KvType = "f16",
-    gpu_price: Annotated[float | None, opt.above_zero("What one GPU costs an hour.")] = None,
+    gpu_price: Annotated[float | None, opt.positive_option("What one GPU costs an hour.")] = None,
     rate: Annotated[
-        float | None, opt.above_zero("Requests a second to provide for. [the file's own]")
+        float | None, opt.positive_option("Requests a second to provide for. [the file's own]")
     ] = None,
     agents: Annotated[
         int | None, Option(min=1, max=1_000_000, help="Agents to provide for, all at once.")
@@ -101,12 +106,12 @@ def plan(
     json: opt.AsJson = False,
 ) -> None:
     """Size a server: what fits, what rate or how many agents it carries, and what is saved."""
-    from scheduler.models.host import HostMemory
+    from scheduler.models.host import HostMemoryBudget
     from scheduler.models.pull import pull
-    from workloads.analysis.capacity import REFUSED_S, Objective, Planner
-    from workloads.analysis.models import described
+    from workloads.analysis.capacity import REJECTED_S, CapacityPlanner, LatencyObjective
+    from workloads.analysis.models import describe_models
 
-    goal, gpu_bytes = Objective.parse(objective), int(_gibibytes(gpu_memory) * 2**30)
+    goal, gpu_bytes = LatencyObjective.parse(objective), int(_gibibytes(gpu_memory) * 2**30)
     path = pull(str(model))
     setup = build().scalable()
     rows = len(setup.scenario.rows)
@@ -117,7 +122,7 @@ def plan(
     )
     if agents and rate:
         raise InferQueueError("--agents and --rate both say what to provide for. Give one of them.")
-    follows = sum(row.think_s is not None and row.follows for row in setup.scenario.rows)
+    follows = sum(row.think_s is not None and row.is_follow_up for row in setup.scenario.rows)
     if agents or (not rate and follows > rows / 2):
         traffic = replace(setup.traffic, agents=agents or 0)
     settings = setup.settings
@@ -126,58 +131,58 @@ def plan(
         settings.max_loaded or math.inf, sum(m.kind == "generates" for m in settings.models)
     )
     gpu_bytes //= max(1, int(together))
-    with _room(path, gpu_bytes, kv_type, settings) as room, progress(1) as bar:
+    with _room(path, gpu_bytes, kv_type, settings) as room, progress_bar(1) as bar:
         if traffic.agents is not None and settings.host_tokens is None:
             outline = room.outline
             cell, state = outline.kv_bytes_per_token, outline.state_bytes + outline.window_bytes
             unit = max(1, cell or state >> 10)
-            pause = PauseSize(
+            pause = OffloadSize(
                 unit_bytes=unit, cell_bytes=cell, state_bytes=state, checkpoints=bool(state)
             )
-            tokens = int(HostMemory(host_memory and host_memory * 2**30).for_cache() / unit)
+            tokens = int(HostMemoryBudget(host_memory and host_memory * 2**30).cache_bytes() / unit)
             settings = msgspec.structs.replace(settings, host_tokens=tokens, pause=pause)
 
         def advance(runs: int, most_runs: int) -> None:
             bar.total = most_runs
             bar.update(runs - bar.n)
 
-        def tell_early(policy: str, offer: "Capacity") -> None:
+        def tell_early(policy: str, offer: "PolicyCapacity") -> None:
             bar.set_postfix_str(f"{policy} carries {_carried(offer)}", refresh=False)
 
         scenario = setup.scenario.without_unused_cache()
-        planner = Planner(
+        planner = CapacityPlanner(
             scenario, traffic, settings, setup.cost, goal, setup.seed, advance, tell_early
         )
         found = planner.plan(
             room,
             setup.policies,
-            kv_tokens=None if pool == UNLIMITED else pool,
+            kv_tokens=None if pool == UNLIMITED_KV_TOKENS else pool,
             demand_per_s=rate,
             price=gpu_price,
         )
     found.assumptions.insert(
         0, f"Step times: {setup.cost_text}. Other batch sizes are extrapolated."
     )
-    if models := described(settings):
+    if models := describe_models(settings):
         alike = "Each that generates is as large as --model, and has an equal part of the GPU."
         found.assumptions.insert(1, f"{models}. {alike}")
     if json:
         print_json(found)
         return
-    show(f"SIMULATED plan for {found.objective}", "bold")
+    print_line(f"SIMULATED plan for {found.objective}", "bold")
     facts = [
         ["KV bytes a token", f"{found.kv_bytes_per_token:,}"],
-        ["weights", words.size(found.memory.weights_bytes)],
-        ["suggested pool", words.size(found.memory.pool_bytes)],
-        ["buffers", words.size(found.memory.buffer_bytes)],
+        ["weights", words.byte_size(found.memory.weights_bytes)],
+        ["suggested pool", words.byte_size(found.memory.pool_bytes)],
+        ["buffers", words.byte_size(found.memory.buffer_bytes)],
         ["pool that fits, in tokens", f"{found.pool_tokens_that_fit:,}"],
         ["requests at once, of the mean size", f"{found.max_concurrent:,}"],
         ["requests at once, of the largest size", f"{found.max_concurrent_at_largest:,}"],
     ]
-    table("Memory", ("", "value"), facts)
+    print_table("Memory", ("", "value"), facts)
     of_agents = traffic.agents is not None
     best = "most agents that meet" if of_agents else "highest rate that meets"
-    table(
+    print_table(
         f"The {best} the objective  SIMULATED",
         ("", *["agents"] * of_agents, "requests/s", "load", "GPUs", "saved", "a month", "saved"),
         (
@@ -194,20 +199,20 @@ def plan(
             for name, o in found.policies.items()
         ),
     )
-    show()
+    print_line()
     if any(offer.rate_per_s for offer in found.policies.values()):
         replicas = f" --replicas {found.replicas}" * (found.replicas > 1)
         slots = "auto" if settings.auto_slots else found.slots
-        show(f"Suggested: --slots {slots} --kv-tokens {found.kv_tokens}{replicas}", "bold")
-    elif (best_s := min(o.best_s or 0.0 for o in found.policies.values())) > REFUSED_S / 1e6:
-        show("The objective is out of reach: too many requests do not fit the pool.", "bold")
+        print_line(f"Suggested: --slots {slots} --kv-tokens {found.kv_tokens}{replicas}", "bold")
+    elif (best_s := min(o.best_s or 0.0 for o in found.policies.values())) > REJECTED_S / 1e6:
+        print_line("The objective is out of reach: too many requests do not fit the pool.", "bold")
     else:
-        show(
+        print_line(
             f"The objective is out of reach, even almost idle: the best is {goal.statistic} "
             f"{goal.measure} {best_s:.3g} s. Loosen it, or take a smaller model or a faster GPU.",
             "bold",
         )
-    show(_one_more(found))
-    show("Assumptions:")
+    print_line(_one_more(found))
+    print_line("Assumptions:")
     for assumption in found.assumptions:
-        show(f"- {assumption}")
+        print_line(f"- {assumption}")

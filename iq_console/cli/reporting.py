@@ -9,40 +9,47 @@ from typer import Argument, Option
 
 import recordings
 from iq_console.cli import options as opt
-from iq_console.cli.asking import Since, Until, archive_of, period_of
-from iq_console.cli.output import print_json, show, table, tell
+from iq_console.cli.asking import Since, Until, open_archive, parse_period
+from iq_console.cli.output import print_json, print_line, print_message, print_table
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.summary import MOST_EXACT, STARVED_AFTER
+from scheduler.telemetry.summary import MAX_EXACT_REQUESTS, STARVATION_FACTOR
 
 if TYPE_CHECKING:
-    from scheduler.telemetry.history import Fact, Period
+    from scheduler.telemetry.history import Period, ReportInput
 
 
 @contextmanager
 def _facts(
     recording: Path | None, db: str | None, run: str | None, period: "Period | None"
-) -> Iterator[tuple[Iterator["Fact"], float]]:
+) -> Iterator[tuple[Iterator["ReportInput"], float]]:
     """Gives the facts, and the time from which they are complete.
 
     With a period they are streamed, and otherwise one run is read whole.
     """
-    from scheduler.telemetry.history import BULK, facts_of
-    from workloads.analysis.run import Run
+    from scheduler.telemetry.history import BULK_EVENT_TYPES, report_inputs
+    from workloads.analysis.run import RecordedRun
 
     in_files = recording is not None and (not db or recording.exists())
     if period is not None:
         path = recordings.find(recording) if recording else None
-        with archive_of(path, None if in_files else db) as archive:
-            yield facts_of(archive.runs(period, BULK), period), archive.data_since(period)
+        with open_archive(path, None if in_files else db) as archive:
+            yield (
+                report_inputs(archive.runs(period, BULK_EVENT_TYPES), period),
+                archive.data_since(period),
+            )
         return
     if recording is not None and in_files:
-        whole = Run.read(recordings.find(recording), tell)
+        whole = RecordedRun.read(recordings.find(recording), print_message)
     else:
         from scheduler.telemetry.postgres.connection import connect
-        from scheduler.telemetry.postgres.reading import Database
+        from scheduler.telemetry.postgres.reading import PostgresArchive
 
         with connect(db or "") as connection:
-            whole = Run.of(Database(connection).run(run or (str(recording) if recording else None)))
+            whole = RecordedRun.from_events(
+                PostgresArchive(connection).run_events(
+                    run or (str(recording) if recording else None)
+                )
+            )
     yield whole.facts(), whole.begins_at
 
 
@@ -59,13 +66,13 @@ def report(
     json: opt.AsJson = False,
     csv: Annotated[Path | None, Option(help="Also write a row for each request here.")] = None,
     html: Annotated[Path | None, Option(help="Also write a self-contained page here.")] = None,
-    starved_after: opt.StarvedAfter = STARVED_AFTER,
+    starved_after: opt.StarvedAfter = STARVATION_FACTOR,
 ) -> None:
     """Summarise a run, or all the runs of a period, and say what limited them."""
     from iq_console.reports import exports
-    from iq_console.reports.sections import headline, sections
+    from iq_console.reports.sections import build_tables, headline_lines
     from scheduler.telemetry.recording import iso_time
-    from workloads.analysis.report import Digest
+    from workloads.analysis.report import ReportBuilder
 
     recording = recording or state_dir
     for target in filter(None, (csv, html)):
@@ -75,8 +82,11 @@ def report(
     if many and run:
         fix = "Leave out --since and --until." if since or until else "Give its recording's path."
         raise InferQueueError(f"--run names one run in a database. {fix}")
-    period = period_of(since, until) if many else None
-    digest, curves = Digest(MOST_EXACT) if many else Digest(), exports.Curves()
+    period = parse_period(since, until) if many else None
+    digest, curves = (
+        ReportBuilder(MAX_EXACT_REQUESTS) if many else ReportBuilder(),
+        exports.Curves(),
+    )
     with _facts(recording, db, run, period) as (facts, data_since):
         facts = exports.writing_csv(facts, csv) if csv else facts
         for fact in curves.following(facts) if html else facts:
@@ -87,20 +97,20 @@ def report(
             f"{iso_time(data_since)}. Widen it, by {'--since' if since else '--until'}. "
             "`iq-console usage` has the totals of recordings that have expired."
         )
-    found = digest.report(data_since, starved_after)
+    found = digest.build(data_since, starved_after)
     if period and since and data_since > period.since:
-        tell(f"The recordings are complete only from {found.data_since}.")
+        print_message(f"The recordings are complete only from {found.data_since}.")
     if html:
         exports.write_html(found, digest, curves, html)
     if json:
         print_json(found)
         return
-    for line in headline(found):
-        show(line, "bold")
-    for section in sections(found):
-        table(*section[:3])
+    for line in headline_lines(found):
+        print_line(line, "bold")
+    for section in build_tables(found):
+        print_table(*section[:3])
         if section.note:
-            show(section.note, "dim")
+            print_line(section.note, "dim")
 
 
 def import_recordings(
@@ -122,12 +132,12 @@ def import_recordings(
     with connect(db) as connection:
         migrate(connection)
         for path in paths:
-            events = read_recording(recordings.find(path), tell)
+            events = read_recording(recordings.find(path), print_message)
             header = next(events)
             assert isinstance(header, RunStarted)
             new = RunWriter(connection, header).write(chain([header], events))
             added[header.run] = added.get(header.run, 0) + new
             if not json:
-                show(f"{path}: run {header.run}, {new} new events")
+                print_line(f"{path}: run {header.run}, {new} new events")
     if json:
         print_json({"new_events": added})

@@ -14,8 +14,8 @@ import msgspec
 from typer import Context, Exit, Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.configuring import config_flags, given_flags
-from iq_console.cli.output import tell
+from iq_console.cli.configuring import command_line_flags, flags_from_config
+from iq_console.cli.output import print_message
 from iq_console.cli.watching import open_console
 from iq_console.server import commands, terminal
 from scheduler.cluster.options import ClusterOptions
@@ -57,8 +57,8 @@ def _server_options(
     record_text: Annotated[
         bool, Option("--record-text", help="Store API clients' prompts and answers.")
     ] = False,
-    keep_days: Annotated[float, opt.above_zero("Days to keep unnamed recordings.")] = 30,
-    keep_gib: Annotated[float, opt.above_zero("GiB of unnamed recordings to keep.")] = 2,
+    keep_days: Annotated[float, opt.positive_option("Days to keep unnamed recordings.")] = 30,
+    keep_gib: Annotated[float, opt.positive_option("GiB of unnamed recordings to keep.")] = 2,
     db: opt.Db = None,
     workload: Annotated[
         Path | None, Option(help="Send this file's requests once the server is ready.")
@@ -77,13 +77,13 @@ def _server_options(
     max_queued_work: opt.MaxQueuedWork = None,
     queue_timeout: opt.QueueTimeout = None,
     max_stall: Annotated[
-        float, opt.above_zero("Seconds that a begun answer may stand still.")
+        float, opt.positive_option("Seconds that a begun answer may stand still.")
     ] = DEFAULT_MAX_STALL_S,
     max_tokens: Annotated[
         int | None, Option(min=1, help="A ceiling on any answer. By default, the context.")
     ] = None,
     token_gap: Annotated[
-        float, opt.above_zero("Seconds that a prompt may add between others' tokens.")
+        float, opt.positive_option("Seconds that a prompt may add between others' tokens.")
     ] = 0.05,
     host_memory: opt.HostMemoryGib = None,
     kv_type: opt.KvType = "f16",
@@ -96,18 +96,20 @@ def _server_options(
     allow_tokenless: opt.AllowTokenless = False,
     drain: Annotated[
         float,
-        Option(min=0, callback=opt.finite, help="Seconds that a stop gives what is in flight."),
+        Option(
+            min=0, callback=opt.check_finite, help="Seconds that a stop gives what is in flight."
+        ),
     ] = 30,
 ) -> "ServerOptions":
     from iq_console.server.options import ServerOptions
     from scheduler.backends.engines import EngineOptions
     from scheduler.telemetry.recorder import Retention
-    from workloads.traffic.schedule import Traffic
+    from workloads.traffic.schedule import TrafficSpec
 
-    cap, auto_slots = opt.slots_of(slots)
+    cap, auto_slots = opt.parse_slots(slots)
     total_bytes = int(keep_gib * 2**30)
     return ServerOptions(
-        state_dir=opt.state_dir_of(state_dir),
+        state_dir=opt.resolve_state_dir(state_dir),
         models=tuple(model or ()),
         engine=EngineOptions(
             mmproj=mmproj,
@@ -132,7 +134,7 @@ def _server_options(
             max_stall_s=max_stall,
             max_loaded=max_loaded,
         ),
-        cluster=ClusterOptions.of(ray, replicas, allow_tokenless),
+        cluster=ClusterOptions.from_flags(ray, replicas, allow_tokenless),
         config_file=config_file and config_file.absolute(),
         host_memory_bytes=host_memory and host_memory * 2**30,
         ceiling=max_tokens,
@@ -145,7 +147,9 @@ def _server_options(
         retention=Retention(min(Retention.part_bytes, total_bytes // 8), total_bytes, keep_days),
         db=db,
         workload=workload,
-        traffic=Traffic.of(arrivals, rate, speed=speed, requests=requests, think_s=think),
+        traffic=TrafficSpec.from_flags(
+            arrivals, rate, speed=speed, requests=requests, think_s=think
+        ),
         seed=seed,
         drain_s=drain,
     )
@@ -158,12 +162,12 @@ def _configured(build: Callable[..., "ServerOptions"], context: Context) -> "Ser
     path, shared = build().config_file, inspect.signature(_server_options).parameters
 
     def under(config: Config) -> "ServerOptions":
-        flags = config_flags(config, path, context)
+        flags = flags_from_config(config, path, context)
         context.params |= {name: value for name, value in flags.items() if name not in shared}
         options = build(**{name: value for name, value in flags.items() if name in shared})
         settings = msgspec.structs.replace(options.settings, classes=config.service_classes())
-        given = given_flags(context)
-        return replace(options, config=config, settings=settings, flags=given, under=under)
+        given = command_line_flags(context)
+        return replace(options, config=config, settings=settings, flags=given, with_config=under)
 
     return under(load_config(path))
 
@@ -172,14 +176,16 @@ def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        from scheduler.backends.llama.library import commit
+        from scheduler.backends.llama.library import llama_cpp_commit
 
         print(f"iq-console {version('inferqueue')}")
-        print(f"llama.cpp {commit()}, from llama-cpp-python {version('llama-cpp-python')}")
+        print(
+            f"llama.cpp {llama_cpp_commit()}, from llama-cpp-python {version('llama-cpp-python')}"
+        )
         raise Exit
 
 
-def _start(options: "ServerOptions") -> "Server":
+def _start_server(options: "ServerOptions") -> "Server":
     """From here on SIGTERM or Ctrl-C drains, and a second one stops at once."""
     from iq_console.server.assembly import Server
 
@@ -187,8 +193,8 @@ def _start(options: "ServerOptions") -> "Server":
     stops = iter([commands.Stop()])
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: server.send(next(stops, commands.Stop(0))))
-    if not server.start(tell):
-        tell("Stopped while loading.")
+    if not server.start(print_message):
+        print_message("Stopped while loading.")
         os._exit(0)  # a load cannot be called back, and must not see the interpreter end under it
     return server
 
@@ -196,18 +202,18 @@ def _start(options: "ServerOptions") -> "Server":
 def _finish(server: "Server") -> None:
     while not server.stopped.wait(0.5):
         pass
-    for line in server.last_words:
-        tell(line)
+    for line in server.exit_messages:
+        print_message(line)
     if any(thread.name in ("loader", "worker") for thread in threading.enumerate()):
         # A thread that is stuck in llama.cpp must not see the interpreter end under it.
         if server.failure:
-            tell(f"Error: {server.failure}")
+            print_message(f"Error: {server.failure}")
         os._exit(bool(server.failure))
     if server.failure:
         raise InferQueueError(server.failure)
 
 
-@opt.sharing(_server_options)
+@opt.with_options_of(_server_options)
 def console(
     build: Callable[..., "ServerOptions"],
     context: Context,
@@ -222,7 +228,7 @@ def console(
     With no command, this opens the console, with its scheduler and worker.
     """
     if context.invoked_subcommand:
-        if given := sorted(given_flags(context)):
+        if given := sorted(command_line_flags(context)):
             flag = given[0].replace("_", "-").removesuffix("-file")
             raise InferQueueError(
                 f"Put --{flag} after the command: iq-console {context.invoked_subcommand} "
@@ -234,8 +240,8 @@ def console(
         terminal.require_terminal("To serve without a screen, run `iq-console serve`.")
     except InferQueueError as error:
         raise InferQueueError(f"{_model_problem(options)}{error}") from None
-    detach = terminal.leave_a_waiter()
-    server = _start(options)
+    detach = terminal.fork_for_detach()
+    server = _start_server(options)
     closed = threading.Event()
 
     def end_behind_a_stalled_screen() -> None:
@@ -246,11 +252,11 @@ def console(
     threading.Thread(target=end_behind_a_stalled_screen, daemon=True).start()
     parting = open_console("owner", server, None, options.state_dir, context.params["ascii"])
     closed.set()
-    server.stop_watching()
+    server.unsubscribe()
     if parting != "gone":
         server.stop_when_idle = options.port is None
         flag = f"--state-dir {options.state_dir}"
-        tell(
+        print_message(
             f"Serving goes on. Come back with `iq-console attach {flag}`, or end it with "
             f"`iq-console stop {flag}`."
         )
@@ -264,14 +270,14 @@ def _model_problem(options: "ServerOptions") -> str:
     from scheduler.models.pull import check_name
 
     try:
-        for wish in options.wishes:
+        for wish in options.model_specs:
             check_name(wish.engine.model)
     except InferQueueError as error:
         return f"{error} "
     return ""
 
 
-@opt.sharing(_server_options)
+@opt.with_options_of(_server_options)
 def serve(
     build: Callable[..., "ServerOptions"],
     context: Context,
@@ -282,54 +288,58 @@ def serve(
     """Serve without a screen."""
     from scheduler.models import footprints
 
-    server = _start(_configured(build, context))
-    signal.signal(signal.SIGHUP, lambda *_: terminal.let_go())
+    server = _start_server(_configured(build, context))
+    signal.signal(signal.SIGHUP, lambda *_: terminal.release_terminal())
     server.stop_when_idle = context.params["stop_when_done"]
-    header = server.service.hub.header
+    header = server.service.bus.header
     model = header.model
     where = f"http://{header.address}/v1" if header.address else "no API"
-    tell(
+    print_message(
         f"{header.source.upper()} {model.name} on {model.device}, "
         f"{model.gpu_layers}/{model.layers} layers on GPU, {where}"
     )
     if model.memory and model.chat_format:
-        tell(footprints.describe(header.settings.kv_tokens, model.kv_bytes_per_token, model.memory))
-        tell(f"Chat format: {model.chat_format}")
-    tell(_sizes(header.settings))
+        print_message(
+            footprints.describe_memory_use(
+                header.settings.kv_tokens, model.kv_bytes_per_token, model.memory
+            )
+        )
+        print_message(f"Chat format: {model.chat_format}")
+    print_message(_sizes(header.settings))
     if model.draft:
-        tell(f"Draft model: {model.draft}")
+        print_message(f"Draft model: {model.draft}")
     if others := [f"{terms.name} ({terms.kind})" for terms in header.settings.models[1:]]:
-        tell(f"Also listed: {', '.join(others)}")
+        print_message(f"Also listed: {', '.join(others)}")
     for line in filter(None, (model.warning, *model.notices)):
-        tell(line)
+        print_message(line)
     _log(server)
     _finish(server)
 
 
 def _sizes(settings: Settings) -> str:
-    from scheduler.models.footprints import size_of
+    from scheduler.models.footprints import format_bytes
 
     text = f"Slots: {settings.slots_text}"
     if settings.pause and settings.host_tokens is not None:
         host_bytes = settings.host_tokens * settings.pause.unit_bytes
-        text += f"; host memory for the cache: {size_of(host_bytes)}"
+        text += f"; host memory for the cache: {format_bytes(host_bytes)}"
     return text
 
 
 def _log(server: "Server") -> None:
     """Until it has gone. A reader of standard error that stalls or leaves holds up only this."""
-    from iq_console.reports.journal import describe, request_line
+    from iq_console.reports.journal import describe_event, request_log_line
     from scheduler.core import events as ev
-    from scheduler.telemetry.ledger import Ledger
+    from scheduler.telemetry.ledger import RequestLog
 
-    ledger, clustered = Ledger(), server.options.cluster is not None
+    request_log, clustered = RequestLog(), server.options.cluster is not None
     told = (ev.Status, ev.Mark, ev.Declined, ev.ModelMoved, ev.ReplicaChanged)
-    while (events := server.take()) is not None:
+    while (events := server.take_events()) is not None:
         now = time.strftime("%Y-%m-%d %H:%M:%S")
         for event in events:
-            ledger.apply(event)
-            if ledger.ended:
-                tell(f"{now} {request_line(ledger.ended.pop())}")
+            request_log.apply(event)
+            if request_log.ended:
+                print_message(f"{now} {request_log_line(request_log.ended.pop())}")
             elif isinstance(event, told) or (isinstance(event, ev.Log) and event.level != "info"):
-                tell(f"{now} {': '.join(describe(event, clustered=clustered))}")
+                print_message(f"{now} {': '.join(describe_event(event, clustered=clustered))}")
         server.stopped.wait(0.5)

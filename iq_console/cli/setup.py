@@ -9,23 +9,23 @@ from typer import Argument, Option
 
 import recordings
 from iq_console.cli import options as opt
-from iq_console.cli.output import tell
-from scheduler.core.cost import GPU_PRIOR, UNIT, CostModel
+from iq_console.cli.output import print_message
+from scheduler.core.cost import GPU_PRIOR, UNIT_COST, CostModel
 from scheduler.core.settings import CACHED_PREFIXES, DEFAULT_DIAL, MAX_REPLICAS, Placement, Settings
 from scheduler.errors import InferQueueError
 from scheduler.policies import LIVE, find_policy
 
 if TYPE_CHECKING:
     from workloads.analysis.scenario import Scenario
-    from workloads.traffic.schedule import Traffic
+    from workloads.traffic.schedule import TrafficSpec
 
-UNLIMITED = 1 << 30
+UNLIMITED_KV_TOKENS = 1 << 30
 
 
 @dataclass(frozen=True)
-class Setup:
+class SimulationSetup:
     scenario: "Scenario"
-    traffic: "Traffic"
+    traffic: "TrafficSpec"
     pattern_given: bool
     settings: Settings
     cost: CostModel
@@ -33,11 +33,11 @@ class Setup:
     policies: list[str]
     seed: int
 
-    def at_load(self, load: float) -> "Traffic":
+    def at_load(self, load: float) -> "TrafficSpec":
         rate = load * self.scenario.capacity_per_s(self.settings, self.cost)
         return replace(self.traffic, rate_per_s=rate, speed=1.0)
 
-    def scalable(self) -> "Setup":
+    def scalable(self) -> "SimulationSetup":
         from workloads.analysis.sweep import scalable_pattern
 
         pattern = (
@@ -46,9 +46,9 @@ class Setup:
         return replace(self, traffic=replace(self.traffic, pattern=pattern))
 
     def __str__(self) -> str:
-        from workloads.analysis.models import described
+        from workloads.analysis.models import describe_models
 
-        pool, models = self.settings.kv_tokens, described(self.settings)
+        pool, models = self.settings.kv_tokens, describe_models(self.settings)
         agents = self.traffic.agents
         pace = f"{agents} agents at once" if agents else f"{self.traffic.pattern} arrivals"
         pace += ","
@@ -56,7 +56,7 @@ class Setup:
             pace += f" {replicas} replicas placed {self.settings.placement}, each with"
         return (
             f"SIMULATED: {pace} {f'{models}, ' * bool(models)}{_slots(self.settings)}, "
-            f"{'unlimited' if pool == UNLIMITED else pool} KV tokens, predictor "
+            f"{'unlimited' if pool == UNLIMITED_KV_TOKENS else pool} KV tokens, predictor "
             f"{self.scenario.predictor}, cost {self.cost_text}"
         )
 
@@ -68,7 +68,7 @@ def _slots(settings: Settings) -> str:
 
 
 def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
-    from workloads.analysis.run import Run
+    from workloads.analysis.run import RecordedRun
 
     if source is None:
         return (
@@ -77,17 +77,17 @@ def _cost(source: str | None) -> tuple[CostModel, str, Settings | None]:
             None,
         )
     if source == "unit":
-        return UNIT, "unit (one second a step)", None
-    run = Run.read(recordings.find(Path(source)), tell)
+        return UNIT_COST, "unit (one second a step)", None
+    run = RecordedRun.read(recordings.find(Path(source)), print_message)
     header = run.header
     text = (
         f"fitted to a {header.source.upper()} run of {header.model.name} on "
         f"{header.model.device} at {_slots(header.settings)}"
     )
-    return run.cost(), text, run.settings()
+    return run.fitted_cost(), text, run.fitted_settings()
 
 
-def read_setup(
+def simulation_setup(
     workload: Annotated[Path, Argument(help="A workload file, a folder of them, or a recording.")],
     policies: Annotated[
         str, Option(help="Comma-separated; also fifo-lru, oracle-srpt, protect, static-batch.")
@@ -115,7 +115,7 @@ def read_setup(
         int | None, Option(min=1, help="Of the rows' models, so many fit at once. [1, with --swap]")
     ] = None,
     swap: Annotated[
-        float | None, opt.above_zero("Seconds that loading a model takes. [as recorded, or 8]")
+        float | None, opt.positive_option("Seconds that loading a model takes. [as recorded, or 8]")
     ] = None,
     scale: opt.Scale = 1.0,
     predictor: Annotated[
@@ -141,7 +141,7 @@ def read_setup(
     max_queued_work: opt.MaxQueuedWork = None,
     queue_timeout: opt.QueueTimeout = None,
     max_stall: Annotated[
-        float | None, opt.above_zero("Seconds that a begun answer may stand still. [no limit]")
+        float | None, opt.positive_option("Seconds that a begun answer may stand still. [no limit]")
     ] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="A ceiling on any answer.")] = None,
     config_file: opt.ConfigFile = None,
@@ -149,46 +149,46 @@ def read_setup(
     shuffle_lengths: Annotated[
         bool, Option("--shuffle-lengths", help="Deal the lengths out among the rows, as a control.")
     ] = False,
-) -> Setup:
+) -> SimulationSetup:
     from iq_console.api.config import load_config
-    from workloads.analysis.models import with_models
+    from workloads.analysis.models import add_workload_models
     from workloads.analysis.scenario import Scenario
     from workloads.readers import read_workload
-    from workloads.traffic.schedule import Traffic
+    from workloads.traffic.schedule import TrafficSpec
 
     names = [find_policy(n.strip(), simulated=True).name for n in policies.split(",") if n.strip()]
     if not names:
         raise InferQueueError(f"--policies is empty. Choose from: {', '.join(LIVE)}.")
     config = load_config(config_file)
     model, cost_text, recorded = _cost(cost)
-    rows = read_workload(recordings.find(workload), tell)
+    rows = read_workload(recordings.find(workload), print_message)
     rows = rows if scale == 1 else [row.scaled(scale) for row in rows]
     if max_tokens:
         rows = [replace(r, max_tokens=min(r.max_tokens or max_tokens, max_tokens)) for r in rows]
     keys = {key.tenant: key for key in config.keys}
     rows = [
-        replace(row, weight=key.weight, crowd=key.crowd)
+        replace(row, weight=key.weight, max_people=key.crowd)
         if (key := keys.get(row.tenant.partition("/")[0]))
         else row
         for row in rows
     ]
-    scenario = Scenario.of(
+    scenario = Scenario.from_rows(
         rows,
         predictor,
         state_dir=state_dir,
         shuffle_seed=seed if shuffle_lengths else None,
-        warn=tell,
+        warn=print_message,
     )
     # At unit cost a row is free, so the widest batch would always be chosen.
-    cap, auto_slots = opt.slots_of(slots or ("4" if model is UNIT else "auto"))
+    cap, auto_slots = opt.parse_slots(slots or ("4" if model is UNIT_COST else "auto"))
     settings = Settings(
         slots=cap,
         auto_slots=auto_slots,
-        kv_tokens=kv_tokens or UNLIMITED,
+        kv_tokens=kv_tokens or UNLIMITED_KV_TOKENS,
         host_tokens=host_tokens,
         cached_prefixes=CACHED_PREFIXES * any(row.blocks for row in rows),
         dial=dial,
-        step_tokens=None if model is UNIT else 512,
+        step_tokens=None if model is UNIT_COST else 512,
         token_gap_s=recorded.token_gap_s if recorded else Settings().token_gap_s,
         max_queue=max_queue,
         max_queued_work_s=max_queued_work,
@@ -198,9 +198,9 @@ def read_setup(
         replicas=replicas,
         placement=placement,
     )
-    settings = with_models(settings, rows, model, recorded, max_loaded, swap)
-    traffic = Traffic(pattern=arrivals or "file", requests=requests, think_s=think)
-    return Setup(
+    settings = add_workload_models(settings, rows, model, recorded, max_loaded, swap)
+    traffic = TrafficSpec(pattern=arrivals or "file", requests=requests, think_s=think)
+    return SimulationSetup(
         scenario,
         traffic,
         bool(arrivals),
@@ -212,7 +212,7 @@ def read_setup(
     )
 
 
-def progress(total: int) -> Any:
+def progress_bar(total: int) -> Any:
     from tqdm import tqdm
 
     if sys.stderr.isatty():

@@ -7,26 +7,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from iq_console.cli import options as opt
-from iq_console.cli.output import chart, print_json, show, table
-from iq_console.cli.setup import Setup, progress, read_setup
+from iq_console.cli.output import print_chart, print_json, print_line, print_table
+from iq_console.cli.setup import SimulationSetup, progress_bar, simulation_setup
 from iq_console.reports import words
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.summary import STARVED_AFTER
+from scheduler.telemetry.summary import STARVATION_FACTOR
 
 if TYPE_CHECKING:
-    from workloads.analysis.compare import Trial
-    from workloads.traffic.schedule import Traffic
+    from workloads.analysis.compare import PolicyResult
+    from workloads.traffic.schedule import TrafficSpec
 
 Seeds = Annotated[int, Option(min=1, max=1000, help="Runs, with seeds counting up from --seed.")]
 
 
 def _trials(
-    setup: Setup, traffic: "Traffic", seeds: int, bar: Any, **how: Any
-) -> dict[str, "Trial"]:
-    from workloads.analysis.compare import compare
+    setup: SimulationSetup, traffic: "TrafficSpec", seeds: int, bar: Any, **how: Any
+) -> dict[str, "PolicyResult"]:
+    from workloads.analysis.compare import simulate_policies
 
     each = range(setup.seed, setup.seed + seeds)
-    return compare(
+    return simulate_policies(
         setup.scenario,
         traffic,
         setup.settings,
@@ -38,25 +38,25 @@ def _trials(
     )
 
 
-@opt.sharing(read_setup)
-def compare(
-    build: Callable[[], Setup],
+@opt.with_options_of(simulation_setup)
+def simulate_policies(
+    build: Callable[[], SimulationSetup],
     load: Annotated[
         float | None,
-        opt.above_zero("Poisson arrivals at this share of capacity. [the file's own times]"),
+        opt.positive_option("Poisson arrivals at this share of capacity. [the file's own times]"),
     ] = None,
     rate: opt.Rate = None,
     speed: opt.Speed = 1.0,
     agents: opt.Agents = None,
     seeds: Seeds = 1,
-    starved_after: opt.StarvedAfter = STARVED_AFTER,
+    starved_after: opt.StarvedAfter = STARVATION_FACTOR,
     score_ranges: Annotated[
         bool, Option("--score-ranges", help="Also measure how often start ranges hold. Slower.")
     ] = False,
     json: opt.AsJson = False,
 ) -> None:
     """Simulate policies on the same requests."""
-    from iq_console.reports.sections import figure, summary_sections
+    from iq_console.reports.sections import format_figure, summary_tables
     from workloads.analysis.compare import PERCENTILES
 
     if load and rate:
@@ -70,7 +70,7 @@ def compare(
     if (load or rate) and not setup.pattern_given:
         setup = replace(setup, traffic=replace(setup.traffic, pattern="poisson"))
     traffic = setup.at_load(load) if load else replace(setup.traffic, rate_per_s=rate, speed=speed)
-    with progress(seeds * len(setup.policies)) as bar:
+    with progress_bar(seeds * len(setup.policies)) as bar:
         trials = _trials(
             setup, traffic, seeds, bar, starved_after=starved_after, forecast=score_ranges
         )
@@ -92,9 +92,9 @@ def compare(
             }
         )
         return
-    show(f"{setup}, load {load:g}" if load else str(setup), "bold")
-    for section in summary_sections("SIMULATED", summaries):
-        table(*section[:3])
+    print_line(f"{setup}, load {load:g}" if load else str(setup), "bold")
+    for section in summary_tables("SIMULATED", summaries):
+        print_table(*section[:3])
     first = next(iter(summaries))
     figures = ("mean", "p50", "p99", "max")
 
@@ -107,30 +107,30 @@ def compare(
         own, base = (getattr(latencies[n], figure) for n in (name, first))
         return words.number(own / base if own is not None and base else None)
 
-    table(
+    print_table(
         f"Latency as a ratio to {first}'s{over}  SIMULATED",
         ("", *figures, "first tokens on time", "start ranges held"),
         (
             [
                 name,
                 *(against_first(name, f) for f in figures),
-                words.share(trial.objectives_met),
-                words.share(summaries[name].start_range_held),
+                words.percent(trial.objectives_met),
+                words.percent(summaries[name].start_range_held),
             ]
             for name, trial in trials.items()
         ),
     )
     if seeds > 1:
-        table(
+        print_table(
             f"95% confidence intervals of latency, over {seeds} seeds  SIMULATED",
             ("", *figures),
             (
-                [name, *(" to ".join(map(figure, own["latency"][f] or ())) for f in figures)]
+                [name, *(" to ".join(map(format_figure, own["latency"][f] or ())) for f in figures)]
                 for name, own in intervals.items()
             ),
         )
     curves = {name: (PERCENTILES, trial.latency_curve) for name, trial in trials.items()}
-    chart("Latency in seconds by percentile  SIMULATED", curves, log_y=True)
+    print_chart("Latency in seconds by percentile  SIMULATED", curves, log_y=True)
 
 
 def _loads(text: str) -> list[float]:
@@ -143,9 +143,9 @@ def _loads(text: str) -> list[float]:
     return loads
 
 
-@opt.sharing(read_setup)
+@opt.with_options_of(simulation_setup)
 def sweep(
-    build: Callable[[], Setup],
+    build: Callable[[], SimulationSetup],
     loads: Annotated[
         str, Option(help="Shares of capacity, comma-separated.")
     ] = "0.3,0.5,0.6,0.7,0.8,0.9,0.95,1.1",
@@ -153,15 +153,15 @@ def sweep(
     json: opt.AsJson = False,
 ) -> None:
     """Simulate latency and outcomes against load, keeping the shape of the arrivals."""
-    from iq_console.reports.sections import OUTCOME_HEADING, figure, outcome_cells
-    from workloads.analysis.sweep import knee
+    from iq_console.reports.sections import OUTCOME_HEADING, format_figure, outcome_cells
+    from workloads.analysis.sweep import find_knee
 
     levels = _loads(loads)
     setup = build().scalable()
-    with progress(seeds * len(setup.policies) * len(levels)) as bar:
+    with progress_bar(seeds * len(setup.policies) * len(levels)) as bar:
         runs = [_trials(setup, setup.at_load(load), seeds, bar) for load in levels]
     curves = {name: [run[name].summary for run in runs] for name in setup.policies}
-    knees = {name: knee(levels, curve) for name, curve in curves.items()}
+    knees = {name: find_knee(levels, curve) for name, curve in curves.items()}
     if json:
         capacity = setup.at_load(1).rate_per_s
         print_json(
@@ -174,18 +174,18 @@ def sweep(
             }
         )
         return
-    show(str(setup), "bold")
+    print_line(str(setup), "bold")
     for name, curve in curves.items():
         rows = (
             [
                 f"{load:g}{' < knee' * (load == knees[name])}",
-                figure(s.latency.mean),
-                figure(s.latency.p99),
+                format_figure(s.latency.mean),
+                format_figure(s.latency.p99),
                 *outcome_cells(s)[1:6],
             ]
             for load, s in zip(levels, curve, strict=True)
         )
-        table(f"{name}  SIMULATED", ("load", "mean s", "p99 s", *OUTCOME_HEADING[1:6]), rows)
+        print_table(f"{name}  SIMULATED", ("load", "mean s", "p99 s", *OUTCOME_HEADING[1:6]), rows)
     means = {
         f"{name} (knee {knees[name] or 'not reached'})": (
             levels,
@@ -193,11 +193,11 @@ def sweep(
         )
         for name, curve in curves.items()
     }
-    chart("Mean latency in seconds against load  SIMULATED", means, log_y=True)
+    print_chart("Mean latency in seconds against load  SIMULATED", means, log_y=True)
     for outcome in ("completed", "rejected", "cancelled", "timed_out", "failed"):
         shares = {
             n: (levels, [100 * getattr(s, outcome) / s.offered for s in c])
             for n, c in curves.items()
         }
         if any(any(values) for _, values in shares.values()):
-            chart(f"Percent {outcome.replace('_', ' ')} against load  SIMULATED", shares)
+            print_chart(f"Percent {outcome.replace('_', ' ')} against load  SIMULATED", shares)

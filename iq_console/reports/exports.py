@@ -13,15 +13,15 @@ from typing import IO, NamedTuple
 import jinja2
 from msgspec.structs import astuple
 
-from iq_console.reports.sections import headline, sections
-from iq_console.reports.words import harmless
-from scheduler.core.events import Record, RunStarted, Sample
+from iq_console.reports.sections import build_tables, headline_lines
+from iq_console.reports.words import sanitize
+from scheduler.core.events import RequestRecord, RunStarted, Sample
 from scheduler.errors import InferQueueError
-from scheduler.files import explain, replacing
-from scheduler.telemetry.history import Fact
+from scheduler.files import atomic_write, describe_os_error
+from scheduler.telemetry.history import ReportInput
 from scheduler.telemetry.summary import latency_s, ttft_s
-from workloads.analysis.report import Digest, Report
-from workloads.analysis.usage import Usage, Use
+from workloads.analysis.report import Report, ReportBuilder
+from workloads.analysis.usage import UsageReport, UsageTotals
 
 _COLUMNS = (
     *("id", "source", "arrival_s", "tenant", "class", "origin", "policy", "outcome", "reason"),
@@ -41,20 +41,20 @@ def _writing(path: Path, encoding: str) -> Iterator[IO[str]]:
             with path.open("w", encoding=encoding, newline="") as file:
                 yield file
         else:
-            with replacing(path) as draft:
+            with atomic_write(path) as draft:
                 draft.touch(0o600)  # it has people's names, and may have their text
                 with draft.open("w", encoding=encoding, newline="") as file:
                     yield file
     except OSError as error:
         raise InferQueueError(
-            f"Cannot write {path}: {explain(error)}. Choose another path."
+            f"Cannot write {path}: {describe_os_error(error)}. Choose another path."
         ) from None
 
 
 def _cell(value: object) -> object:
     """A spreadsheet runs a cell that begins like a formula, unless a quote stands before it."""
     if isinstance(value, str):
-        text = harmless(value)
+        text = sanitize(value)
         return f"'{text}" if text.lstrip().startswith(tuple("=+-@＝＋－＠")) else text
     return round(value, 6) if isinstance(value, float) else value
 
@@ -65,19 +65,19 @@ def _writer(file: IO[str], columns: Sequence[str]) -> Callable[[Iterable[object]
     return lambda row: writer.writerow(map(_cell, row))
 
 
-def writing_csv(facts: Iterable[Fact], path: Path) -> Iterator[Fact]:
+def writing_csv(facts: Iterable[ReportInput], path: Path) -> Iterator[ReportInput]:
     """Passes them on, and writes a row for each request."""
     with _writing(path, _WITH_MARK) as file:
         write = _writer(file, _COLUMNS)
         for fact in facts:
             if isinstance(fact, RunStarted):
                 header = fact
-            elif isinstance(fact, Record):
+            elif isinstance(fact, RequestRecord):
                 write(_request_row(fact, header))
             yield fact
 
 
-def _request_row(record: Record, header: RunStarted) -> tuple[object, ...]:
+def _request_row(record: RequestRecord, header: RunStarted) -> tuple[object, ...]:
     arrival, end = record.arrival, record.end
     at = datetime.fromtimestamp(min(header.started_at + arrival.t, 2e11), UTC)
     return (
@@ -91,8 +91,8 @@ def _request_row(record: Record, header: RunStarted) -> tuple[object, ...]:
     )
 
 
-def write_usage(usage: Usage, target: Path | IO[str]) -> None:
-    counts = Use.__struct_fields__[:-2]
+def write_usage(usage: UsageReport, target: Path | IO[str]) -> None:
+    counts = UsageTotals.__struct_fields__[:-2]
     with _writing(target, _WITH_MARK) if isinstance(target, Path) else nullcontext(target) as file:
         write = _writer(file, ("tenant", "source", *counts, "wait_mean_s", "wait_p95_s"))
         for name, use in usage.tenants.items():
@@ -106,7 +106,7 @@ class Curves:
         self._points: defaultdict[str, dict[int, tuple[float, float]]] = defaultdict(dict)
         self._stretch_s = 0.01
 
-    def following(self, facts: Iterable[Fact]) -> Iterator[Fact]:
+    def following(self, facts: Iterable[ReportInput]) -> Iterator[ReportInput]:
         began = None
         for fact in facts:
             if isinstance(fact, RunStarted):
@@ -115,7 +115,7 @@ class Curves:
             elif isinstance(fact, Sample):
                 for name in _GAUGES:
                     self._add(name, offset_s + fact.t, getattr(fact, name))
-            elif isinstance(fact, Record) and (first_s := ttft_s(fact)) is not None:
+            elif isinstance(fact, RequestRecord) and (first_s := ttft_s(fact)) is not None:
                 self._add("first token", offset_s + fact.arrival.t, first_s)
             yield fact
 
@@ -149,12 +149,12 @@ def _plot(title: str, curves: dict[str, Points]) -> _Plot:
     return _Plot(title, curves, 100.0 if "percentile" in title else right, top)
 
 
-def write_html(report: Report, digest: Digest, curves: Curves, path: Path) -> None:
+def write_html(report: Report, digest: ReportBuilder, curves: Curves, path: Path) -> None:
     label = report.source.upper()
     percentiles: dict[str, Points] = {
         policy: list(enumerate(latencies))
-        for policy, summing in digest.policies.items()
-        if (latencies := summing.latencies(range(101)))
+        for policy, builder in digest.policies.items()
+        if (latencies := builder.latency_percentiles(range(101)))
     }
     plots = [
         _plot(f"Latency (s) by percentile, {label}", percentiles),
@@ -163,12 +163,15 @@ def write_html(report: Report, digest: Digest, curves: Curves, path: Path) -> No
         _plot(f"KV tokens over time (s), {label}", curves.named(*_GAUGES[2:])),
     ]
     environment = jinja2.Environment(
-        autoescape=True, finalize=lambda value: harmless(value) if isinstance(value, str) else value
+        autoescape=True, finalize=lambda value: sanitize(value) if isinstance(value, str) else value
     )
     template = environment.from_string((Path(__file__).parent / "data" / "report.html").read_text())
     with _writing(path, "utf-8") as file:
         file.write(
             template.render(
-                report=report, headline=headline(report), plots=plots, sections=sections(report)
+                report=report,
+                headline=headline_lines(report),
+                plots=plots,
+                sections=build_tables(report),
             )
         )

@@ -8,11 +8,11 @@ from scheduler.core import events as ev
 from scheduler.telemetry.summary import ttft_s
 
 
-def request_line(record: ev.Record) -> str:
+def request_log_line(record: ev.RequestRecord) -> str:
     """Of one that has ended. A failure's own words may quote a schema, and so are left out."""
     arrival, end = record.arrival, record.end
     assert end is not None
-    reason = end.reason if end.reason in reasons.ENDINGS else "error"
+    reason = end.reason if end.reason in reasons.END_REASONS else "error"
     return (
         f"#{arrival.id} {arrival.request_id or arrival.origin} {arrival.tenant} {end.outcome} "
         f"({reason}) prompt={arrival.prompt_tokens} cached={record.cached_tokens} "
@@ -23,7 +23,9 @@ def request_line(record: ev.Record) -> str:
     )
 
 
-def describe(event: ev.AnyEvent, tenant: str = "", clustered: bool = False) -> tuple[str, str]:
+def describe_event(
+    event: ev.AnyEvent, tenant: str = "", clustered: bool = False
+) -> tuple[str, str]:
     """Its kind, and what happened. An event of a request's comes with its tenant."""
     where = f" on replica {name}" if clustered and (name := getattr(event, "replica", "")) else ""
     match event:
@@ -36,7 +38,7 @@ def describe(event: ev.AnyEvent, tenant: str = "", clustered: bool = False) -> t
         case ev.Started():
             cached = f" with {event.cached_tokens} tokens cached" * bool(event.cached_tokens)
             if event.miss in ("evicted", "changed"):
-                cached += f" ({reasons.why_missed(event.miss, event.changed_at)})"
+                cached += f" ({reasons.cache_miss_label(event.miss, event.changed_at)})"
             return (
                 "resumed" if event.decoding else "started",
                 f"#{event.id} {tenant}{where}{cached}",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 # Why a request waits: in a column, and in full.
-REASONS = {
+WAIT_REASONS = {
     "in turn": ("in turn", "it waits for a slot, in the policy's order"),
     "overtakes": ("ahead of longer", "it goes before some that came earlier and look longer"),
     "overtaken": ("behind shorter", "some that came later look shorter, and go before it"),
@@ -26,9 +26,12 @@ REASONS = {
     "held": ("held", "the operator is holding it"),
 }
 # Recordings made by earlier releases have these names.
-_STORED_REASONS = REASONS | {"short": REASONS["overtakes"], "long": REASONS["overtaken"]}
+_STORED_REASONS = WAIT_REASONS | {
+    "short": WAIT_REASONS["overtakes"],
+    "long": WAIT_REASONS["overtaken"],
+}
 BATCH_LIMITS = {"compute": "compute", "memory": "memory", "cap": "the cap"}
-ENDINGS = {
+END_REASONS = {
     "stop": "the model ended its answer",
     "length": "it reached its cap",
     "rate_limit": "its key was over a limit",
@@ -54,24 +57,24 @@ _PAUSES = {
 }
 
 
-def brief(reason: str) -> str:
+def wait_label(reason: str) -> str:
     return _STORED_REASONS[reason][0] if reason in _STORED_REASONS else reason
 
 
-def in_full(reason: str) -> str:
+def wait_explanation(reason: str) -> str:
     return _STORED_REASONS[reason][1] if reason in _STORED_REASONS else reason
 
 
-def paused_for(whom: str, is_tenant: bool) -> str:
+def pause_label(whom: str, is_tenant: bool) -> str:
     """From a tenant, or else from the pause's own reason."""
     if is_tenant or whom == "memory":
         return f"paused for {whom}"
     return _PAUSES.get(whom, "paused")
 
 
-def ran_on(replicas: Sequence[str]) -> str:
+def replicas_sentence(replicas: Sequence[str]) -> str:
     return f"It ran on replica {', and then on '.join(replicas[-8:])}."
 
 
-def why_missed(miss: str | None, changed_at: int | None) -> str:
+def cache_miss_label(miss: str | None, changed_at: int | None) -> str:
     return f"changed at token {changed_at or 0:,}" if miss == "changed" else miss or ""

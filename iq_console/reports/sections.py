@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from iq_console.reports import words
 from scheduler.telemetry.summary import Summary
-from workloads.analysis.report import BATCHING_NOTE, Group, Report
+from workloads.analysis.report import BATCHING_NOTE, GroupSummary, Report
 
 _LISTED = 12
 OUTCOME_HEADING = (
@@ -23,14 +23,14 @@ OUTCOME_HEADING = (
 )
 
 
-class Section(NamedTuple):
+class Table(NamedTuple):
     title: str
     heading: Sequence[str]
     rows: list[list[str]]
     note: str = ""
 
 
-def figure(value: float | None) -> str:
+def format_figure(value: float | None) -> str:
     return words.number(value, 2 if value is None or value < 100 else 0)
 
 
@@ -38,42 +38,49 @@ def outcome_cells(summary: Summary) -> list[str]:
     return [str(getattr(summary, name.replace(" ", "_"))) for name in OUTCOME_HEADING]
 
 
-def _outcomes(title: str, by_name: Mapping[str, Summary]) -> Section:
-    return Section(
+def _outcomes(title: str, by_name: Mapping[str, Summary]) -> Table:
+    return Table(
         title, ("", *OUTCOME_HEADING), [[n, *outcome_cells(s)] for n, s in by_name.items()]
     )
 
 
-def _cache(label: str, by_name: Mapping[str, Summary]) -> list[Section]:
+def _cache(label: str, by_name: Mapping[str, Summary]) -> list[Table]:
     if not any(s.cached_tokens for s in by_name.values()):
         return []
     rows = [
         [
             name,
             *(f"{count:,}" for count in (s.prompt_tokens, s.prompt_tokens - s.cached_tokens)),
-            words.share(s.cached_tokens / s.prompt_tokens if s.prompt_tokens else None),
+            words.percent(s.cached_tokens / s.prompt_tokens if s.prompt_tokens else None),
         ]
         for name, s in by_name.items()
     ]
-    return [Section(f"Prompt tokens  {label}", ("", "sent", "read", "cached"), rows)]
+    return [Table(f"Prompt tokens  {label}", ("", "sent", "read", "cached"), rows)]
 
 
-def summary_sections(label: str, by_name: Mapping[str, Summary]) -> list[Section]:
+def summary_tables(label: str, by_name: Mapping[str, Summary]) -> list[Table]:
     latency, parts = [], []
     for name, s in by_name.items():
-        counts = (figure(s.tokens_per_s), str(s.starved), str(s.pauses), figure(s.stall.max))
-        latency.append([name, *map(figure, astuple(s.latency)), *counts])
+        counts = (
+            format_figure(s.tokens_per_s),
+            str(s.starved),
+            str(s.pauses),
+            format_figure(s.stall.max),
+        )
+        latency.append([name, *map(format_figure, astuple(s.latency)), *counts])
         spreads = (s.wait, s.service, s.ttft, s.wait_to_service)
-        parts.append([name, *(figure(value) for one in spreads for value in (one.mean, one.p95))])
+        parts.append(
+            [name, *(format_figure(value) for one in spreads for value in (one.mean, one.p95))]
+        )
     return [
         _outcomes(f"Outcomes  {label}", by_name),
-        Section(
+        Table(
             f"Latency of completed requests, in seconds  {label}",
             ("", "mean", "p50", "p95", "p99", "max", "tok/s", "starved", "pauses", "stall"),
             latency,
             "Stall: the longest that a begun answer stood still.",
         ),
-        Section(
+        Table(
             f"Where the time went, as mean and p95  {label}",
             ("", "wait", "p95", "service", "p95", "first token", "p95", "wait/service", "p95"),
             parts,
@@ -82,7 +89,7 @@ def summary_sections(label: str, by_name: Mapping[str, Summary]) -> list[Section
     ]
 
 
-def _groups(kind: str, groups: Mapping[str, Group]) -> list[Section]:
+def _groups(kind: str, groups: Mapping[str, GroupSummary]) -> list[Table]:
     """Of many, only those with the most requests."""
     title = f"by {kind}" + f", the {_LISTED} busiest of {len(groups):,}" * (len(groups) > _LISTED)
     groups = dict(
@@ -91,9 +98,9 @@ def _groups(kind: str, groups: Mapping[str, Group]) -> list[Section]:
     rows = [
         [
             name,
-            *map(figure, (g.service.mean, g.service.p50, g.service.p95, g.service_scv)),
-            *map(figure, (g.wait.mean, g.wait.p95)),
-            *map(words.share, (g.prefix_reuse, g.objectives_met)),
+            *map(format_figure, (g.service.mean, g.service.p50, g.service.p95, g.service_scv)),
+            *map(format_figure, (g.wait.mean, g.wait.p95)),
+            *map(words.percent, (g.prefix_reuse, g.objectives_met)),
         ]
         for name, g in groups.items()
     ]
@@ -101,11 +108,11 @@ def _groups(kind: str, groups: Mapping[str, Group]) -> list[Section]:
     note = "SCV: variance over squared mean. Reused: of prompt tokens. On time: first tokens."
     return [
         _outcomes(f"Outcomes {title}", groups),
-        Section(f"Seconds {title}", heading, rows, note),
+        Table(f"Seconds {title}", heading, rows, note),
     ]
 
 
-def headline(report: Report) -> list[str]:
+def headline_lines(report: Report) -> list[str]:
     model, found = report.model, report.diagnosis
     made = f"{report.injected} injected, {report.forced} of forced length"
     served = f"{len(report.models)} models" if len(report.models) > 1 else model.name
@@ -132,29 +139,31 @@ def headline(report: Report) -> list[str]:
     ]
 
 
-def sections(report: Report) -> list[Section]:
+def build_tables(report: Report) -> list[Table]:
     queueing, kv, total = report.queueing, report.kv, report.total
     checks = [
-        ["arrivals a second", figure(queueing.arrivals_per_s)],
-        ["utilisation (a step was running)", words.share(queueing.utilisation)],
-        ["slots in use", words.share(queueing.slot_utilisation)],
-        ["in the system, by Little's law", figure(queueing.in_system_by_little)],
-        ["in the system, as sampled", figure(queueing.in_system_sampled)],
-        ["mean wait, measured (s)", figure(total.wait.mean)],
+        ["arrivals a second", format_figure(queueing.arrivals_per_s)],
+        ["utilisation (a step was running)", words.percent(queueing.utilisation)],
+        ["slots in use", words.percent(queueing.slot_utilisation)],
+        ["in the system, by Little's law", format_figure(queueing.in_system_by_little)],
+        ["in the system, as sampled", format_figure(queueing.in_system_sampled)],
+        ["mean wait, measured (s)", format_figure(total.wait.mean)],
         [
             "mean wait, M/G/1 (s)",
-            "no steady state" if queueing.mg1_wait_s is None else figure(queueing.mg1_wait_s),
+            "no steady state"
+            if queueing.mg1_wait_s is None
+            else format_figure(queueing.mg1_wait_s),
         ],
-        ["start ranges that held", words.share(total.start_range_held)],
-        ["cost of pauses (s)", figure(total.pause_cost_s)],
+        ["start ranges that held", words.percent(total.start_range_held)],
+        ["cost of pauses (s)", format_figure(total.pause_cost_s)],
     ]
     memory = [
         [
             name,
             f"{h.mean_tokens:.0f}",
             str(h.peak_tokens),
-            words.size(h.mean_bytes),
-            words.size(h.peak_bytes),
+            words.byte_size(h.mean_bytes),
+            words.byte_size(h.peak_bytes),
         ]
         for name, h in (
             ("running", kv.running),
@@ -163,13 +172,13 @@ def sections(report: Report) -> list[Section]:
         )
     ]
     return [
-        *summary_sections(report.source.upper(), {**report.policies, "total": total}),
+        *summary_tables(report.source.upper(), {**report.policies, "total": total}),
         *_groups("class", report.classes),
         *_groups("tenant", report.tenants),
         *(_groups("model", report.models) if len(report.models) > 1 else ()),
         *(_groups("replica", report.replicas) if len(report.replicas) > 1 else ()),
-        Section("Queueing", ("", "value"), checks, BATCHING_NOTE),
-        Section(
+        Table("Queueing", ("", "value"), checks, BATCHING_NOTE),
+        Table(
             f"KV held while busy, of a pool of {kv.pool_tokens} tokens",
             ("", "mean tokens", "peak", "mean bytes", "peak"),
             memory,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from iq_console.reports import reasons
 from iq_console.reports.words import seconds
-from workloads.analysis.story import Story
+from workloads.analysis.story import RequestExplanation
 
 _LISTED = 5
 _NOTABLE_S = 0.05
@@ -16,7 +16,7 @@ _MISSES = {
 }
 
 
-def paragraphs(story: Story) -> Iterator[str]:
+def explanation_paragraphs(story: RequestExplanation) -> Iterator[str]:
     when = f"{story.arrived_at:%A %Y-%m-%d at %H:%M:%S %Z}"
     if story.number is None:
         who = story.tenant or "someone without a valid key"
@@ -35,7 +35,7 @@ def paragraphs(story: Story) -> Iterator[str]:
     if story.outcome != "rejected" or story.wait_reasons:
         yield " ".join(_waiting(story))
     if story.replicas:
-        yield reasons.ran_on(story.replicas)
+        yield reasons.replicas_sentence(story.replicas)
     if story.pauses:
         yield " ".join(_pausing(story))
     if story.started_after_s is not None:
@@ -46,7 +46,7 @@ def paragraphs(story: Story) -> Iterator[str]:
         yield f"The same request had other answers, each with a story of its own: {others}."
 
 
-def _waiting(story: Story) -> Iterator[str]:
+def _waiting(story: RequestExplanation) -> Iterator[str]:
     if story.wait_s < _NOTABLE_S:
         yield "It did not have to wait."
         return
@@ -55,7 +55,7 @@ def _waiting(story: Story) -> Iterator[str]:
         yield f"Reading and preparing its body took {seconds(story.before_s)} of that."
     for reason, spent_s in story.wait_reasons.items():
         if spent_s >= _NOTABLE_S:
-            yield f"For {seconds(spent_s)}: {reasons.brief(reason)} ({reasons.in_full(reason)})."
+            yield f"For {seconds(spent_s)}: {reasons.wait_label(reason)} ({reasons.wait_explanation(reason)})."
     if whole_s := sum(story.waited_for.values()):
         shares = [f"{name} {s / whole_s:.0%}" for name, s in story.waited_for.items()]
         yield f"Meanwhile the slots went to {', '.join(shares[:_LISTED])}."
@@ -63,32 +63,32 @@ def _waiting(story: Story) -> Iterator[str]:
         yield f"It waited longest for {', '.join(longest)}."
 
 
-def _pausing(story: Story) -> Iterator[str]:
+def _pausing(story: RequestExplanation) -> Iterator[str]:
     for pause in story.pauses[:_LISTED]:
         tenant = pause.for_tenant and f"{pause.for_tenant}'s #{pause.for_request}"
-        why = reasons.paused_for(tenant or pause.reason, bool(tenant))
+        why = reasons.pause_label(tenant or pause.reason, bool(tenant))
         again = ", and computed again" * (pause.kept != "host")
         yield f"At token {pause.tokens:,} it was {why}, for {seconds(pause.lasted_s)}{again}."
     if (more := len(story.pauses) - _LISTED) > 0:
         yield f"It was paused {more} more times."
 
 
-def _caching(story: Story) -> str:
+def _caching(story: RequestExplanation) -> str:
     text = f"{story.cached_tokens:,} of its {story.prompt_tokens:,} prompt tokens were cached"
     text += f", {story.restored_tokens:,} of them in host memory" * bool(story.restored_tokens)
     if story.miss == "changed":
-        return f"{text}. Its prompt had {reasons.why_missed(story.miss, story.changed_at)}."
+        return f"{text}. Its prompt had {reasons.cache_miss_label(story.miss, story.changed_at)}."
     if story.miss == "evicted" and story.replicas:
         return f"{text}. More had been cached, and was evicted or is on another replica."
     return f"{text}. {_MISSES.get(story.miss or '', '')}".strip()
 
 
-def _ending(story: Story) -> str:
+def _ending(story: RequestExplanation) -> str:
     first = "" if story.ttft_s is None else f"Its first token came after {seconds(story.ttft_s)}. "
     if story.service_s:
         first += f"It was served for {seconds(story.service_s)}, and "
         first += f"got {story.output_tokens:,} tokens. "
     if story.outcome == "unfinished":
         return f"{first}It has no end on record: it is still in flight, or the server was killed."
-    why = reasons.ENDINGS.get(story.reason, story.reason)
+    why = reasons.END_REASONS.get(story.reason, story.reason)
     return f"{first}Outcome: {story.outcome.replace('_', ' ')}, since {why}."

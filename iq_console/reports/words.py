@@ -9,7 +9,7 @@ import unicodedata
 _WHITESPACE = re.compile(r"[\t\n\r\u2028\u2029]+")
 
 
-def harmless(text: str) -> str:
+def sanitize(text: str) -> str:
     """One line, with each control or direction character shown as a mark and not obeyed."""
     text = _WHITESPACE.sub(" ", text)
     if text.isprintable():
@@ -40,7 +40,7 @@ def seconds_range(low: float, high: float) -> str:
     return f"{low // unit:.0f}-{-(-high // unit):.0f}{name}"
 
 
-def count(value: float) -> str:
+def short_count(value: float) -> str:
     if value < 1000:
         return f"{value:.0f}"
     if value >= 999_500:
@@ -48,7 +48,7 @@ def count(value: float) -> str:
     return f"{value / 1000:.1f}k" if value < 9950 else f"{value / 1000:.0f}k"
 
 
-def size(value: float) -> str:
+def byte_size(value: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if value < 1024:
             return f"{value:.0f} {unit}"
@@ -56,7 +56,7 @@ def size(value: float) -> str:
     return f"{value:.1f} GiB"
 
 
-def share(value: float | None) -> str:
+def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0%}"
 
 
@@ -68,7 +68,7 @@ def time_of_day(unix_s: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(min(unix_s, 2e11)))
 
 
-def clock(value: float) -> str:
+def stopwatch(value: float) -> str:
     minutes, rest = divmod(int(max(0.0, value)), 60)
     return (
         f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"

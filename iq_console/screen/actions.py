@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from iq_console.screen.browsing import BROWSING
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import UiState
 from iq_console.screen.operated import Action
 from iq_console.screen.steering import STEERING
 
 ACTIONS = [*STEERING, *BROWSING]
 
 
-def available(desk: Desk) -> list[Action]:
+def available(ui: UiState) -> list[Action]:
     """Where two share a key, the one declared first has it."""
     taken: set[str] = set()
     found = []
     for one in ACTIONS:
-        if one.applies(desk) and not taken & one.keys.keys():
+        if one.applies(ui) and not taken & one.keys.keys():
             taken |= one.keys.keys()
             found.append(one)
     return found

@@ -14,15 +14,15 @@ from textual.geometry import Region
 from textual.timer import Timer
 
 from iq_console.screen import actions, guide
-from iq_console.screen.analyst import Analyst
+from iq_console.screen.analyst import WhatIfRunner
 from iq_console.screen.canvas import AsciiFilter, Canvas
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import UiState
 from iq_console.screen.dialogs import Dialog, Menu, Pager
-from iq_console.screen.drawing import Picture
+from iq_console.screen.drawing import PaneContent
 from iq_console.screen.layout import arrange
-from iq_console.screen.operated import Parting
-from iq_console.screen.panes.header import header
-from iq_console.screen.sources import Player
+from iq_console.screen.operated import ExitReason
+from iq_console.screen.panes.header import draw_header
+from iq_console.screen.sources import ReplaySource
 from iq_console.server import commands as cmd
 from scheduler.errors import InferQueueError
 
@@ -34,16 +34,16 @@ _MOST_PANES = 5
 _ALIASES = {"=": "+", "ctrl+c": "q", "ctrl+q": "q"}
 
 
-class Console(App[Parting]):
+class ConsoleApp(App[ExitReason]):
     CSS_PATH = "console.tcss"
     ENABLE_COMMAND_PALETTE = False
 
-    def __init__(self, desk: Desk, ascii: bool = False) -> None:
+    def __init__(self, ui: UiState, ascii: bool = False) -> None:
         self._ascii = [AsciiFilter()] if ascii else []
         super().__init__(ansi_color=True)
-        self.desk = desk
+        self.ui = ui
         self.dialog: Dialog | None = None
-        self.analyst = Analyst()
+        self.what_if_runner = WhatIfRunner()
         self.theme = "ansi-dark"  # the terminal's own sixteen colours, so a light one works too
         self._header, self._footer, self._dialog = map(Canvas, ("header", "footer", "dialog"))
         self._panes = [Canvas() for _ in range(_MOST_PANES)]
@@ -53,9 +53,9 @@ class Console(App[Parting]):
         self._repaint_due = self._tick_due = False
 
     @property
-    def player(self) -> Player:
-        assert self.desk.player is not None
-        return self.desk.player
+    def player(self) -> ReplaySource:
+        assert self.ui.player is not None
+        return self.ui.player
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return [*super().get_line_filters(), *self._ascii]
@@ -66,34 +66,34 @@ class Console(App[Parting]):
     def on_mount(self) -> None:
         self._ticker = self.set_interval(_TICK_S, self.tick)
         self.call_after_refresh(self.tick)
-        if self.desk.live is None and self.desk.player is None:
+        if self.ui.live is None and self.ui.player is None:
             self.press("r")
 
     def on_unmount(self) -> None:
-        self.analyst.close()
+        self.what_if_runner.close()
 
     def tick(self) -> None:
-        desk, self._tick_due, self._ticked_at = self.desk, False, time.monotonic()
-        error = desk.board.error
-        for source in (desk.live, desk.player):
+        ui, self._tick_due, self._ticked_at = self.ui, False, time.monotonic()
+        error = ui.dashboard.last_error
+        for source in (ui.live, ui.player):
             if source is not None:
                 source.advance()
-        if desk.live is not None and desk.board.error is not error:
-            desk.notice = ("", 0.0)  # It may announce the very action that the server refused.
-        if desk.live is not None and desk.live.gone:
+        if ui.live is not None and ui.dashboard.last_error is not error:
+            ui.notice = ("", 0.0)  # It may announce the very action that the server refused.
+        if ui.live is not None and ui.live.server_gone:
             self.exit("gone")
             return
-        board = desk.board
+        dashboard = ui.dashboard
         frugal = self._is_frugal()
-        self.analyst.update(board, frugal)
-        desk.what_if, desk.what_if_trouble = self.analyst.result, self.analyst.trouble
-        if desk.lab_playing and desk.view == "capacity":
-            desk.lab.step()
-        moving = board.ledger.live or desk.player
+        self.what_if_runner.update(dashboard, frugal)
+        ui.what_if, ui.what_if_error = self.what_if_runner.result, self.what_if_runner.error
+        if ui.lab_playing and ui.view == "capacity":
+            ui.lab.step()
+        moving = dashboard.request_log.live or ui.player
         shown = (
-            (id(board), board.version, id(desk.what_if), desk.what_if_trouble, desk.lab.now),
-            board.now if moving else int(board.now),
-            desk.notice[1] > time.monotonic(),
+            (id(dashboard), dashboard.version, id(ui.what_if), ui.what_if_error, ui.lab.now),
+            dashboard.now if moving else int(dashboard.now),
+            ui.notice[1] > time.monotonic(),
         )
         rest_s = _FRUGAL_REPAINT_S if frugal else self.size.area / _CELLS_A_SECOND
         resting = rest_s > _TICK_S and time.monotonic() - self._painted_at < rest_s
@@ -103,33 +103,35 @@ class Console(App[Parting]):
 
     def _is_frugal(self) -> bool:
         """A model on the CPU loses what the screen takes, so an untouched screen takes little."""
-        ledger = self.desk.board.ledger
+        request_log = self.ui.dashboard.request_log
         on_cpu = (
-            ledger.header and ledger.header.source == "real" and not ledger.header.model.gpu_layers
+            request_log.header
+            and request_log.header.source == "real"
+            and not request_log.header.model.gpu_layers
         )
         untouched = time.monotonic() - self._touched_at > _ATTENTION_S
-        return bool(on_cpu and untouched and self.desk.player is None)
+        return bool(on_cpu and untouched and self.ui.player is None)
 
     def repaint(self) -> None:
-        desk, (width, height) = self.desk, self.size
+        ui, (width, height) = self.ui, self.size
         self._repaint_due = False
         if not self._panes[-1].is_mounted or min(width, height) < 1:
             return
-        top = header(desk, width, height)
+        top = draw_header(ui, width, height)
         rows = min(len(top.lines), height - 1)
         self._header.show(top, Region(0, 0, width, rows))
-        self._footer.show(guide.footer(desk, width), Region(0, height - 1, width, 1))
-        placed = arrange(desk, Region(0, rows, width, height - rows - 1))
+        self._footer.show(guide.footer(ui, width), Region(0, height - 1, width, 1))
+        placed = arrange(ui, Region(0, rows, width, height - rows - 1))
         for canvas in self._panes:
             painter, region = next(placed, (None, Region()))
             if painter is None or min(region.size) < 3:
-                canvas.show(Picture(), Region())
+                canvas.show(PaneContent(), Region())
             else:
-                canvas.show(painter(desk, region.width - 2, region.height - 2), region)
-        picture, region = Picture(), Region()
+                canvas.show(painter(ui, region.width - 2, region.height - 2), region)
+        picture, region = PaneContent(), Region()
         if self.dialog is not None and width > 4 and height > 2:
             own = min(self.dialog.width, width)
-            picture = self.dialog.paint(desk, own - 4, height - 2)
+            picture = self.dialog.paint(ui, own - 4, height - 2)
             rows = min(len(picture.lines) + 2, height)
             region = Region((width - own) // 2, (height - rows) // 2, own, rows)
         self._dialog.show(picture, region)
@@ -174,12 +176,12 @@ class Console(App[Parting]):
                 self.dialog = None if self.dialog is dialog else self.dialog
         except InferQueueError as error:
             self.dialog = None
-            self.desk.say(str(error))
+            self.ui.show_notice(str(error))
         self._repaint_soon()
 
     def press(self, key: str) -> bool:
         """Returns whether the key belongs to an action."""
-        for one in actions.available(self.desk):
+        for one in actions.available(self.ui):
             if key in one.keys:
                 one.handler(self, list(one.keys).index(key))
                 return True
@@ -189,45 +191,51 @@ class Console(App[Parting]):
         self.type(event.key)
 
     def on_canvas_clicked(self, event: Canvas.Clicked) -> None:
-        desk, spot = self.desk, event.spot
+        desk, spot = self.ui, event.spot
         if (self.dialog is not None) != (spot.kind == "choice"):
             return
         match spot.kind, spot.value:
             case "choice", int(position):
                 self.type("click", str(position))
-            case (("request" | "person"), chosen) if chosen in (desk.selected, desk.person):
+            case (("request" | "person"), chosen) if chosen in (
+                desk.selected_request,
+                desk.selected_tenant,
+            ):
                 self.press("enter")
             case "request", int(id):
-                desk.selected = id
+                desk.selected_request = id
             case "person", str(name):
-                desk.person = name
+                desk.selected_tenant = name
             case "model", str(name):
-                desk.model = name
+                desk.selected_model = name
             case "replica", str(name):
-                desk.replica = name
+                desk.selected_replica = name
             case "key", str(key):
                 self.press(key)
             case "view", str(view):
                 desk.view = view
             case "rival", str(policy):
-                desk.rival = None if policy == desk.rival else policy
+                desk.compared_policy = None if policy == desk.compared_policy else policy
             case "time", _ if desk.player is not None:
-                tape, share = self.player.tape, (event.x - spot.left) / (spot.right - spot.left - 1)
+                tape, share = (
+                    self.player.recording,
+                    (event.x - spot.left) / (spot.right - spot.left - 1),
+                )
                 self.player.seek(tape.start_s + share * (tape.end_s - tape.start_s))
         self._repaint_soon()
 
     def send(self, command: cmd.Command) -> None:
-        if self.desk.live is not None and not self.desk.read_only:
-            self.desk.live.link.send(command)
+        if self.ui.live is not None and not self.ui.read_only:
+            self.ui.live.link.send(command)
             self._tick_soon()
 
     def open_help(self) -> None:
         self.dialog = Pager("Help", guide.help_lines)
 
     def open_palette(self) -> None:
-        available = (one.keys.items() for one in actions.available(self.desk))
+        available = (one.keys.items() for one in actions.available(self.ui))
         choices = [(key, text, partial(self.press, key)) for own in available for key, text in own]
         self.dialog = Menu("Find an action", "", choices)
 
-    def leave(self, parting: Parting) -> None:
+    def leave(self, parting: ExitReason) -> None:
         self.exit(parting)

@@ -17,7 +17,7 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from iq_console.screen.drawing import Picture, Spot
+from iq_console.screen.drawing import ClickTarget, PaneContent
 
 Look = tuple[str, StyleType, tuple[Span, ...]]  # all that decides how a line is drawn
 _STAND_INS = {
@@ -61,7 +61,7 @@ class Canvas(Widget):
     ALLOW_SELECT = False
 
     class Clicked(Message):
-        def __init__(self, spot: Spot, x: int) -> None:
+        def __init__(self, spot: ClickTarget, x: int) -> None:
             super().__init__()
             self.spot, self.x = spot, x
 
@@ -72,22 +72,22 @@ class Canvas(Widget):
 
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
-        self.picture = Picture()
+        self.picture = PaneContent()
         self._region = Region()
         self._looks: list[Look] = []
         self._strips: dict[Look | None, Strip] = {}  # A line that scrolls keeps its strip.
 
-    def show(self, new: Picture, region: Region) -> None:
+    def show(self, new: PaneContent, region: Region) -> None:
         """An empty region hides it."""
         if region != self._region:
             self._region, self.display = region, bool(region)
             self.styles.offset = region.offset
             self.styles.width, self.styles.height = region.size
         old, self.picture, width = self.picture, new, region.width
-        if (new.title, new.note) != (old.title, old.note):
-            signs = (f"{word} " for word in new.note.split(" "))
+        if (new.title, new.footnote) != (old.title, old.footnote):
+            signs = (f"{word} " for word in new.footnote.split(" "))
             note = Content.assemble(
-                *((s, f"ansi_{new.inks.get(s[:-1], 'default')}") for s in signs)
+                *((s, f"ansi_{new.legend_colours.get(s[:-1], 'default')}") for s in signs)
             )
             self.border_title, self.border_subtitle = Content(new.title), note.rstrip()
         if new is not old:
@@ -111,7 +111,7 @@ class Canvas(Widget):
 
     def on_click(self, event: events.Click) -> None:
         if (at := event.get_content_offset(self)) is not None:
-            for spot in self.picture.spots:
+            for spot in self.picture.click_targets:
                 if spot.y == at.y and spot.left <= at.x < spot.right:
                     self.post_message(self.Clicked(spot, at.x))
 

@@ -11,9 +11,9 @@ from typing import Protocol
 from rich.cells import cell_len
 from rich.text import Text
 
-from iq_console.reports.words import harmless
-from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import MOVES, Picture, Spot, paragraph, window_of
+from iq_console.reports.words import sanitize
+from iq_console.screen.desk import UiState
+from iq_console.screen.drawing import MOVES, ClickTarget, PaneContent, paragraph, window_of
 from iq_console.screen.panes.detail import detail
 from scheduler.errors import InferQueueError
 
@@ -26,7 +26,7 @@ class Dialog(Protocol):
     def press(self, key: str, text: str) -> bool:
         """`text` is what was typed or pasted, if anything. False closes it, as escape does."""
 
-    def paint(self, desk: Desk, width: int, height: int) -> Picture: ...
+    def paint(self, ui: UiState, width: int, height: int) -> PaneContent: ...
 
 
 class _Field:
@@ -53,7 +53,7 @@ class _Field:
             case "end" | "ctrl+e":
                 before, after = self.text, ""
             case _:
-                before += harmless(text)[: _MOST_CHARS - len(self.text)]
+                before += sanitize(text)[: _MOST_CHARS - len(self.text)]
         self.text, self._at = before + after, len(before)
 
     def line(self, width: int, focused: bool) -> Text:
@@ -95,12 +95,12 @@ class Form:
         field.press(key, text)
         return True
 
-    def paint(self, desk: Desk, width: int, height: int) -> Picture:
+    def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
         lines = []
         for i, (label, field) in enumerate(zip(self._labels, self._fields, strict=True)):
             lines += [Text(label), field.line(width, i == self._focus)]
         note = "enter accept  " + "tab next  " * (len(self._fields) > 1) + "esc close"
-        return Picture(lines + paragraph(self._problem, width, "bold red"), self._title, note)
+        return PaneContent(lines + paragraph(self._problem, width, "bold red"), self._title, note)
 
 
 Choice = tuple[str, str, Callable[[], object]]  # its key, its words, and what it does
@@ -134,17 +134,17 @@ class Menu:
             self._position = 0
         return True
 
-    def paint(self, desk: Desk, width: int, height: int) -> Picture:
+    def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
         top = paragraph(self._lead, width) or [self._search.line(width, True)]
         picture, shown = (
-            Picture([*top, Text()], self._title, "enter choose  esc close"),
+            PaneContent([*top, Text()], self._title, "enter choose  esc close"),
             self._shown(),
         )
         room = max((len(key) for key, _, _ in self._choices), default=0) + 1
         for i in window_of(len(shown), self._position, min(16, height - len(picture.lines))):
-            line = Text.assemble((shown[i][0].ljust(room), "bold"), harmless(shown[i][1]))
+            line = Text.assemble((shown[i][0].ljust(room), "bold"), sanitize(shown[i][1]))
             line.stylize("reverse" * (i == self._position))
-            picture.spots.append(Spot(len(picture.lines), 0, width, "choice", i))
+            picture.click_targets.append(ClickTarget(len(picture.lines), 0, width, "choice", i))
             picture.lines.append(line)
         return picture
 
@@ -163,11 +163,11 @@ class Pager:
         self._top = max(0, self._top + MOVES.get(key, 0))
         return text not in ("q", "?")
 
-    def paint(self, desk: Desk, width: int, height: int) -> Picture:
+    def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
         lines = self._lines(width)
         top = self._top = max(0, min(self._top, len(lines) - height))
         note = f"↑/↓ scroll  esc close  {min(len(lines), top + height)}/{len(lines)}"
-        return Picture(lines[top : top + height], self._title, note)
+        return PaneContent(lines[top : top + height], self._title, note)
 
 
 class Detail:
@@ -181,5 +181,5 @@ class Detail:
             self._press(key)
         return key not in ("q", "enter")
 
-    def paint(self, desk: Desk, width: int, height: int) -> Picture:
-        return detail(desk, width, height)
+    def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
+        return detail(ui, width, height)

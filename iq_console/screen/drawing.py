@@ -12,10 +12,10 @@ from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.reports.plots import COLOURS
-from iq_console.screen.board import Board, name_of
-from iq_console.screen.desk import Desk
+from iq_console.screen.board import DashboardState, sender_name
+from iq_console.screen.desk import UiState
 from iq_console.screen.roster import short_names
-from scheduler.core.events import Record
+from scheduler.core.events import RequestRecord
 from scheduler.policies import LIVE
 
 PHASES = {
@@ -24,7 +24,7 @@ PHASES = {
     "decode": ("█", "green"),
     "paused": ("─", "magenta"),
 }
-DRAFT_INK = "cyan"
+DRAFT_COLOUR = "cyan"
 PHASE_INKS = dict(PHASES.values())
 POLICY_KEYS = dict(zip("1234567890", LIVE, strict=False))
 POLICY_RANGE = f"1-{list(POLICY_KEYS)[-1]}"
@@ -32,7 +32,7 @@ MOVES = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10, "home": -(10**9), "
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
-class Spot(NamedTuple):
+class ClickTarget(NamedTuple):
     """A stretch of a line that answers a click: `kind` says what it stands for."""
 
     y: int
@@ -43,28 +43,30 @@ class Spot(NamedTuple):
 
 
 @dataclass
-class Picture:
+class PaneContent:
     lines: list[Text] = field(default_factory=list)
     title: str = ""
-    note: str = ""  # on the lower border
-    inks: dict[str, str] = field(default_factory=dict)  # for the signs in the note
-    spots: list[Spot] = field(default_factory=list)
+    footnote: str = ""  # on the lower border
+    legend_colours: dict[str, str] = field(default_factory=dict)  # for the signs in the note
+    click_targets: list[ClickTarget] = field(default_factory=list)
 
-    def add_request(self, line: Text, record: Record, desk: Desk, width: int) -> None:
-        self.add_row(line, "request", record.arrival.id, record.arrival.id == desk.selected, width)
+    def add_request(self, line: Text, record: RequestRecord, ui: UiState, width: int) -> None:
+        self.add_row(
+            line, "request", record.arrival.id, record.arrival.id == ui.selected_request, width
+        )
 
     def add_row(self, line: Text, kind: str, value: object, selected: bool, width: int) -> None:
-        self.spots.append(Spot(len(self.lines), 0, width, kind, value))
+        self.click_targets.append(ClickTarget(len(self.lines), 0, width, kind, value))
         if selected:
             line = Text(line.plain, "reverse bold")
             line.truncate(width, overflow="ellipsis", pad=True)
         self.lines.append(line)
 
 
-Painter = Callable[[Desk, int, int], Picture]
+Painter = Callable[[UiState, int, int], PaneContent]
 
 
-class Need(NamedTuple):
+class RowDemand(NamedTuple):
     """Rows, inside a pane's border. What nobody needs goes to the highest `stretch`."""
 
     least: int
@@ -115,20 +117,20 @@ class Table:
 
 
 def paragraph(text: str, width: int, style: str = "") -> list[Text]:
-    return [Text(line, style) for line in wrap(words.harmless(text), max(8, width))]
+    return [Text(line, style) for line in wrap(words.sanitize(text), max(8, width))]
 
 
-def answer_of(record: Record) -> Text:
+def answer_of(record: RequestRecord) -> Text:
     """On one line, with its accepted drafts in their own ink."""
     answer, text, start = record.answer, Text(), 0
     for first, end in record.drafted:
-        text.append(words.harmless(answer[start:first]))
-        text.append(words.harmless(answer[max(start, first) : end]), DRAFT_INK)
+        text.append(words.sanitize(answer[start:first]))
+        text.append(words.sanitize(answer[max(start, first) : end]), DRAFT_COLOUR)
         start = max(start, end)
-    return text.append(words.harmless(answer[start:]))
+    return text.append(words.sanitize(answer[start:]))
 
 
-def answer_lines(record: Record, width: int) -> list[Text]:
+def answer_lines(record: RequestRecord, width: int) -> list[Text]:
     whole, lines, start = answer_of(record), [], 0
     for line in wrap(whole.plain, max(8, width)):
         start = whole.plain.index(line, start)
@@ -160,36 +162,36 @@ def levels(values: Sequence[float], top: float, width: int) -> str:
     return "".join(_LEVELS[min(7, round(7 * value / (top or 1)))] for value in picked)
 
 
-def who(record: Record, width: int = 24) -> Text:
+def who(record: RequestRecord, width: int = 24) -> Text:
     """Where there is no room for both, a person is named and not their key."""
-    name, arrival = name_of(record), record.arrival
+    name, arrival = sender_name(record), record.arrival
     if name != arrival.tenant:
         return Text(name, "italic")
     name = name.partition("/")[2] or name if len(name) > width else name
-    return Text(words.harmless(name[:80]) + "*" * (arrival.origin == "injected"))
+    return Text(words.sanitize(name[:80]) + "*" * (arrival.origin == "injected"))
 
 
-def who_width(records: Iterable[Record], most: int) -> int:
+def who_width(records: Iterable[RequestRecord], most: int) -> int:
     return max(3, min(most, max((who(record, most).cell_len for record in records), default=0)))
 
 
 class ModelLabels:
     """The column that names a request's model. It is shown only where several are listed."""
 
-    def __init__(self, board: Board, most: int, need: int = 0) -> None:
-        names = [one.terms.name for one in board.models()]
+    def __init__(self, dashboard: DashboardState, most: int, need: int = 0) -> None:
+        names = [one.terms.name for one in dashboard.models()]
         self._labels = short_names(names, most)
         width = max([len("model"), *map(cell_len, self._labels.values())])
         self.column = Column("model", width, need, shown=len(names) > 1)
 
     def of(self, name: str) -> str:
-        return words.harmless(self._labels.get(name, name))
+        return words.sanitize(self._labels.get(name, name))
 
 
-def prompt_of(record: Record) -> str:
+def prompt_of(record: RequestRecord) -> str:
     arrival = record.arrival
     missing = "(private)" if arrival.private else "(filler, forced length)"
-    return words.harmless(arrival.text[:240]) or missing
+    return words.sanitize(arrival.text[:240]) or missing
 
 
 def key_of(policy: str) -> str:
@@ -202,7 +204,7 @@ def colour_of(policy: str) -> str:
 
 def policy_label(name: str) -> Text:
     if name not in LIVE:
-        return Text(words.harmless(name))
+        return Text(words.sanitize(name))
     return Text(f"{key_of(name)} {name}", colour_of(name))
 
 
@@ -213,7 +215,7 @@ def window_of(count: int, selected: int | None, height: int) -> range:
     return range(first, min(count, first + height))
 
 
-def position_of(id: int | None, records: Sequence[Record]) -> int | None:
+def position_of(id: int | None, records: Sequence[RequestRecord]) -> int | None:
     if id is None:
         return None
     return next((i for i, record in enumerate(records) if record.arrival.id == id), None)

@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from rich.text import Text
 
-from iq_console.reports.reasons import REASONS
+from iq_console.reports.reasons import WAIT_REASONS
 from iq_console.screen.actions import ACTIONS, available
-from iq_console.screen.desk import VIEWS, Desk
-from iq_console.screen.drawing import POLICY_RANGE, Picture, Spot, paragraph
+from iq_console.screen.desk import VIEWS, UiState
+from iq_console.screen.drawing import POLICY_RANGE, ClickTarget, PaneContent, paragraph
 from scheduler.policies import LIVE
 
 _FIGURES = {
@@ -63,15 +63,15 @@ _FIGURES = {
 }
 
 
-def footer(desk: Desk, width: int) -> Picture:
+def footer(ui: UiState, width: int) -> PaneContent:
     """One line. Help and the palette have what it has no room for."""
-    back = desk.player is not None and desk.live is not None
-    entries = [(one, "back" if back and one.shown == "q" else one.label) for one in available(desk)]
+    back = ui.player is not None and ui.live is not None
+    entries = [(one, "back" if back and one.shown == "q" else one.label) for one in available(ui)]
     while (
         len(entries) > 1 and sum(len(one.shown + label) + 3 for one, label in entries) > width + 2
     ):
         entries.remove(max(reversed(entries), key=lambda entry: entry[0].need))
-    picture = Picture([line := Text()])
+    picture = PaneContent([line := Text()])
     for one, label in entries:
         entry = Text.assemble((one.shown, "bold cyan"), " ", label)
         several = len(one.shown) > 1 and "/" in one.shown
@@ -79,7 +79,7 @@ def footer(desk: Desk, width: int) -> Picture:
         for i, key in enumerate(keys if one.shown != POLICY_RANGE else ()):
             left = line.cell_len + 2 * i
             right = line.cell_len + entry.cell_len if i == len(keys) - 1 else left + 2
-            picture.spots.append(Spot(0, left, right, "key", key))
+            picture.click_targets.append(ClickTarget(0, left, right, "key", key))
         line.append_text(entry).append("  ")
     line.rstrip()
     return picture
@@ -107,7 +107,7 @@ def help_lines(width: int) -> list[Text]:
 
     policies = [(f"{key} {name}", p.promise) for key, (name, p) in enumerate(LIVE.items(), start=1)]
     mouse = ("mouse", "Selects, opens, scrolls and seeks.")
-    why = [(brief, f"{text[0].upper()}{text[1:]}.") for brief, text in REASONS.values()]
+    why = [(brief, f"{text[0].upper()}{text[1:]}.") for brief, text in WAIT_REASONS.values()]
     return [
         *section("Policies", policies),
         *section("Keys while serving", keys("live")),

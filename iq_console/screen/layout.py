@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from textual.geometry import Region
 
-from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Need, Painter
+from iq_console.screen.desk import UiState
+from iq_console.screen.drawing import Painter, RowDemand
 from iq_console.screen.panes import (
     cache,
     capacity,
@@ -24,13 +24,13 @@ from iq_console.screen.panes import (
 
 _BORDER = 2
 _NARROW, _WIDE = 72, 120
-_ANY = Need(1, 1, 1000)
+_ANY = RowDemand(1, 1, 1000)
 
 
 @dataclass(frozen=True)
 class Pane:
     painter: Painter
-    need: Callable[[Desk], Need] | Need = _ANY
+    need: Callable[[UiState], RowDemand] | RowDemand = _ANY
     weight: int = 1  # for the width, beside others
 
 
@@ -51,38 +51,38 @@ def _rows(view: str, width: int) -> list[Band]:
             return [
                 *beside(queue, running, from_width=_WIDE),
                 *beside(waits, Pane(policies.what_if, policies.what_if_need)),
-                (Pane(policies.this_run, Need(3, 3, 3)),),
+                (Pane(policies.this_run, RowDemand(3, 3, 3)),),
             ]
         case "people":
-            return [(Pane(people.people),), (Pane(people.person, Need(2, 2, 2)),)]
+            return [(Pane(people.people),), (Pane(people.person, RowDemand(2, 2, 2)),)]
         case "compare":
             outcomes = Pane(policies.outcomes, policies.outcomes_need)
-            return [(outcomes,), (Pane(policies.latency_curves, Need(5, 5, 1000)),)]
+            return [(outcomes,), (Pane(policies.latency_curves, RowDemand(5, 5, 1000)),)]
         case "predictor":
             scatter, accuracy = Pane(predictor.scatter, _ANY, 5), Pane(predictor.accuracy, _ANY, 4)
             worst = Pane(predictor.underestimates, predictor.underestimates_need)
             return [(scatter, accuracy) if width >= _NARROW else (accuracy,), (worst,)]
         case "capacity":
-            return beside(Pane(capacity.littles_law, Need(7, 7, 7)), Pane(capacity.lab))
+            return beside(Pane(capacity.littles_law, RowDemand(7, 7, 7)), Pane(capacity.lab))
         case "models":
             listed, chosen = (
                 Pane(models.models, models.models_need),
                 Pane(models.model, models.model_need),
             )
-            return [(listed,), (chosen,), (Pane(models.loads, Need(1, 1, 1000, stretch=1)),)]
+            return [(listed,), (chosen,), (Pane(models.loads, RowDemand(1, 1, 1000, stretch=1)),)]
         case "replicas":
             return [
                 (Pane(replicas.replicas, replicas.replicas_need),),
-                (Pane(replicas.replica, Need(2, 3, 3)),),
-                (Pane(replicas.changes, Need(1, 1, 1000, stretch=1)),),
+                (Pane(replicas.replica, RowDemand(2, 3, 3)),),
+                (Pane(replicas.changes, RowDemand(1, 1, 1000, stretch=1)),),
             ]
         case "cache":
             lists = beside(Pane(cache.conversations, _ANY, 5), Pane(cache.misses, _ANY, 4))
-            return [(Pane(cache.totals, Need(3, 3, 3)),), *lists]
+            return [(Pane(cache.totals, RowDemand(3, 3, 3)),), *lists]
     return [(Pane(timeline.timeline if view == "timeline" else log.log),)]
 
 
-def share_rows(needs: list[Need], height: int) -> list[int]:
+def share_rows(needs: list[RowDemand], height: int) -> list[int]:
     """Each gets its least, then in turn what is fair, and then they grow alike to their most."""
     heights: list[int] = []
     for need in needs:
@@ -101,12 +101,12 @@ def share_rows(needs: list[Need], height: int) -> list[int]:
     return heights
 
 
-def arrange(desk: Desk, area: Region) -> Iterator[tuple[Painter, Region]]:
-    rows, y = _rows(desk.view, area.width), area.y
+def arrange(ui: UiState, area: Region) -> Iterator[tuple[Painter, Region]]:
+    rows, y = _rows(ui.view, area.width), area.y
 
-    def need_of(row: Band) -> Need:
-        own = (pane.need if isinstance(pane.need, Need) else pane.need(desk) for pane in row)
-        return Need(*map(max, zip(*own, strict=True)))
+    def need_of(row: Band) -> RowDemand:
+        own = (pane.need if isinstance(pane.need, RowDemand) else pane.need(ui) for pane in row)
+        return RowDemand(*map(max, zip(*own, strict=True)))
 
     for row, height in zip(rows, share_rows(list(map(need_of, rows)), area.height), strict=False):
         x, weights = 0, sum(pane.weight for pane in row)

@@ -6,22 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from iq_console.screen.desk import VIEWS, Desk
+from iq_console.screen.desk import VIEWS, UiState
 from iq_console.screen.dialogs import Dialog
-from iq_console.screen.sources import Player
+from iq_console.screen.sources import ReplaySource
 from iq_console.server.commands import Command
 
-Parting = Literal["detach", "gone", "quit"]
+ExitReason = Literal["detach", "gone", "quit"]
 # Live ones change the server. A read-only screen has neither those nor the private ones.
 When = Literal["always", "private", "live", "replay"]
 
 
-class Operated(Protocol):
-    desk: Desk
+class ActionContext(Protocol):
+    ui: UiState
     dialog: Dialog | None
 
     @property
-    def player(self) -> Player: ...
+    def player(self) -> ReplaySource: ...
 
     def send(self, command: Command) -> None: ...
 
@@ -31,10 +31,10 @@ class Operated(Protocol):
 
     def open_palette(self) -> None: ...
 
-    def leave(self, parting: Parting) -> None: ...
+    def leave(self, parting: ExitReason) -> None: ...
 
 
-Handler = Callable[[Operated, int], None]  # given which of the action's keys was pressed
+Handler = Callable[[ActionContext, int], None]  # given which of the action's keys was pressed
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ class Action:
     need: int  # the higher, the sooner the footer leaves it out
     handler: Handler
 
-    def applies(self, desk: Desk) -> bool:
-        mode = "live" if desk.player is None and desk.live else "replay" if desk.player else ""
-        allowed = ("always",) if desk.read_only else ("always", "private", mode)
-        return self.when in allowed and desk.view in self.views
+    def applies(self, ui: UiState) -> bool:
+        mode = "live" if ui.player is None and ui.live else "replay" if ui.player else ""
+        allowed = ("always",) if ui.read_only else ("always", "private", mode)
+        return self.when in allowed and ui.view in self.views
 
 
 class Actions(list[Action]):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from scheduler.core.events import ModelMoved, Residence
-from scheduler.core.settings import ModelTerms
-from scheduler.telemetry.ledger import Ledger
+from scheduler.core.events import ModelMoved, ModelState
+from scheduler.core.settings import ModelSettings
+from scheduler.telemetry.ledger import RequestLog
 
 # From the nearest to serving.
-LIGHTS: dict[Residence, tuple[str, str]] = {
+MODEL_INDICATORS: dict[ModelState, tuple[str, str]] = {
     "loaded": ("●", "green"),
     "loading": ("▶", "yellow"),
     "unloaded": ("○", "dim"),
@@ -22,11 +22,11 @@ LIGHTS: dict[Residence, tuple[str, str]] = {
 }
 
 
-class Listed(NamedTuple):
-    terms: ModelTerms
-    state: Residence
-    moved: ModelMoved  # its last, on the replica where it is nearest to serving
-    copies: int  # that are loaded
+class ModelStatus(NamedTuple):
+    terms: ModelSettings
+    state: ModelState
+    last_event: ModelMoved  # its last, on the replica where it is nearest to serving
+    loaded_copies: int  # that are loaded
 
 
 def short_names(names: Sequence[str], width: int) -> dict[str, str]:
@@ -41,23 +41,23 @@ def short_names(names: Sequence[str], width: int) -> dict[str, str]:
     return found
 
 
-def listed_in(ledger: Ledger) -> list[Listed]:
+def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
     """An older recording lists none, and has one."""
-    if (header := ledger.header) is None:
+    if (header := request_log.header) is None:
         return []
     settings, info = header.settings, header.model
     if not settings.models:
         size = sum(place.total_bytes for place in info.memory)
-        only = replace(settings.only_model, name=info.name, size_bytes=size)
+        only = replace(settings.single_model, name=info.name, size_bytes=size)
         loaded = ModelMoved(t=0.0, model=info.name, state="loaded", loads=1)
-        return [Listed(only, "loaded", loaded, 1)]
+        return [ModelStatus(only, "loaded", loaded, 1)]
     terms = {one.name: one for one in settings.models}
     moves = {name: ModelMoved(t=0.0, model=name, state="unloaded") for name in terms}
-    nearness = list(LIGHTS).index
-    for move in sorted(ledger.models.values(), key=lambda move: -nearness(move.state)):
+    nearness = list(MODEL_INDICATORS).index
+    for move in sorted(request_log.models.values(), key=lambda move: -nearness(move.state)):
         moves[move.model] = move
-    copies = Counter(move.model for move in ledger.models.values() if move.state == "loaded")
+    copies = Counter(move.model for move in request_log.models.values() if move.state == "loaded")
     return [
-        Listed(terms.get(name) or ModelTerms(name=name), m.state, m, copies[name])
+        ModelStatus(terms.get(name) or ModelSettings(name=name), m.state, m, copies[name])
         for name, m in moves.items()
     ]

@@ -5,59 +5,59 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from iq_console.screen.board import Board
-from iq_console.server.commands import Link
+from iq_console.screen.board import DashboardState
+from iq_console.server.commands import ServerLink
 from scheduler.core import events as ev
 from scheduler.telemetry.encoding import without_any_text
 from scheduler.telemetry.hub import HISTORY_S
-from scheduler.telemetry.tape import Tape
+from scheduler.telemetry.tape import SeekableRecording
 
 SPEEDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 _STEPS = (ev.Arrived, ev.Started, ev.Paused, ev.Ended, ev.Mark)
 
 
-class Live:
-    def __init__(self, link: Link, hides_text: bool = False) -> None:
-        self.board = Board()
+class LiveSource:
+    def __init__(self, link: ServerLink, hides_text: bool = False) -> None:
+        self.dashboard = DashboardState()
         self.link, self._hides_text = link, hides_text
-        self.gone = False
+        self.server_gone = False
         self._began = float("inf")  # when the run began, on this process's clock
 
     def advance(self) -> None:
-        events = self.link.take()
-        self.gone = events is None
+        events = self.link.take_events()
+        self.server_gone = events is None
         for event in events or ():
-            self.board.apply(without_any_text(event) if self._hides_text else event)
+            self.dashboard.apply(without_any_text(event) if self._hides_text else event)
         if events:
-            self._began = min(self._began, time.monotonic() - self.board.ledger.now)
-        self.board.now = max(self.board.now, time.monotonic() - self._began)
+            self._began = min(self._began, time.monotonic() - self.dashboard.request_log.now)
+        self.dashboard.now = max(self.dashboard.now, time.monotonic() - self._began)
 
 
-class Player:
+class ReplaySource:
     def __init__(self, path: Path) -> None:
-        self.tape = Tape(path)
+        self.recording = SeekableRecording(path)
         self.playing = True
         self.speed = 1.0
-        self.seek(self.tape.first_arrival_s - 0.5)
+        self.seek(self.recording.first_arrival_s - 0.5)
 
     def seek(self, to_s: float) -> None:
-        to_s = min(max(to_s, self.tape.start_s), self.tape.end_s)
-        self.board = Board()
-        self._events = self.tape.events(to_s - HISTORY_S, to_s)
+        to_s = min(max(to_s, self.recording.start_s), self.recording.end_s)
+        self.dashboard = DashboardState()
+        self._events = self.recording.events(to_s - HISTORY_S, to_s)
         self._next = next(self._events, None)
         self._play_to(to_s)
 
     def advance(self) -> None:
         elapsed_s = time.monotonic() - self._at if self.playing else 0.0
-        self._play_to(min(self.board.now + elapsed_s * self.speed, self.tape.end_s))
+        self._play_to(min(self.dashboard.now + elapsed_s * self.speed, self.recording.end_s))
 
     @property
     def at_end(self) -> bool:
-        return self.board.now >= self.tape.end_s
+        return self.dashboard.now >= self.recording.end_s
 
     def toggle(self) -> None:
         if self.at_end:
-            self.seek(self.tape.start_s)
+            self.seek(self.recording.start_s)
             self.playing = True
         else:
             self.playing = not self.playing
@@ -66,7 +66,7 @@ class Player:
         """Pause at the next thing that happens to a request."""
         self.playing = False
         while (event := self._next) is not None:
-            self._play_to(max(event.t, self.board.now))
+            self._play_to(max(event.t, self.dashboard.now))
             if isinstance(event, _STEPS):
                 return
 
@@ -74,7 +74,7 @@ class Player:
         self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + notches, 0), len(SPEEDS) - 1)]
 
     def jump(self, forward: bool) -> None:
-        now, tape = self.board.now, self.tape
+        now, tape = self.dashboard.now, self.recording
         times = [mark.t for mark in tape.marks]
         if forward:
             self.seek(min((t for t in times if t > now), default=tape.end_s))
@@ -84,7 +84,7 @@ class Player:
 
     def _play_to(self, to_s: float) -> None:
         while self._next is not None and self._next.t <= to_s:
-            self.board.apply(self._next)
+            self.dashboard.apply(self._next)
             self._next = next(self._events, None)
-        self.board.now = to_s
+        self.dashboard.now = to_s
         self._at = time.monotonic()

@@ -7,21 +7,21 @@ from pathlib import Path
 
 import msgspec
 
-from iq_console.screen.board import name_of
-from iq_console.screen.desk import Desk
+from iq_console.screen.board import sender_name
+from iq_console.screen.desk import UiState
 from iq_console.screen.dialogs import Form, confirming
 from iq_console.screen.drawing import POLICY_KEYS, POLICY_RANGE
-from iq_console.screen.operated import Actions, Operated
+from iq_console.screen.operated import ActionContext, Actions
 from iq_console.screen.panes import models, people, replicas
-from iq_console.screen.people import Person
-from iq_console.screen.roster import Listed
+from iq_console.screen.people import TenantUsage
+from iq_console.screen.roster import ModelStatus
 from iq_console.server import commands as cmd
-from scheduler.core.events import Record
+from scheduler.core.events import RequestRecord
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
 from scheduler.errors import InferQueueError
 from scheduler.policies import LIVE
 from scheduler.telemetry.ledger import is_waiting
-from workloads.analysis.theory import full_batch
+from workloads.analysis.theory import busy_batch_size
 
 STEERING = Actions()
 action = partial(STEERING.declare, when="live")
@@ -31,9 +31,11 @@ _BUSY = ("live", "timeline")
 _SWITCHES = {key: f"Switch to {name}" for key, name in POLICY_KEYS.items()}
 
 
-def _send_beside_clients(app: Operated, command: cmd.Command, title: str, question: str) -> None:
+def _send_beside_clients(
+    app: ActionContext, command: cmd.Command, title: str, question: str
+) -> None:
     """Asks first, while clients are being served."""
-    records = app.desk.board.since(_BETWEEN_TURNS_S)[0]
+    records = app.ui.dashboard.recent_activity(_BETWEEN_TURNS_S)[0]
     if clients := sorted({r.arrival.tenant for r in records if r.arrival.origin == "api"}):
         names = ", ".join(clients[:4]) + f" and {len(clients) - 4} more" * (len(clients) > 4)
         lead = f"Clients are being served ({names}), and would wait longer."
@@ -42,55 +44,59 @@ def _send_beside_clients(app: Operated, command: cmd.Command, title: str, questi
         app.send(command)
 
 
-def _inject(app: Operated, command: cmd.Command, what: str) -> None:
+def _inject(app: ActionContext, command: cmd.Command, what: str) -> None:
     _send_beside_clients(app, command, "Inject", f"Inject {what}?")
 
 
-def _ask(app: Operated, command: cmd.Command, title: str, question: str) -> None:
+def _ask(app: ActionContext, command: cmd.Command, title: str, question: str) -> None:
     """The command is made now, so the answer goes to what the question names."""
     app.dialog = confirming(title, question, partial(app.send, command))
 
 
-def _tell(app: Operated, command: cmd.Command, notice: str) -> None:
+def _tell(app: ActionContext, command: cmd.Command, notice: str) -> None:
     app.send(command)
-    app.desk.say(notice)
+    app.ui.show_notice(notice)
 
 
-def _in_flight(desk: Desk) -> Record | None:
+def _in_flight(ui: UiState) -> RequestRecord | None:
     """The selected request. Like the other selections, it counts only while the filter shows it."""
-    record = desk.board.find(desk.selected)
+    record = ui.dashboard.find(ui.selected_request)
     if record is not None and record.end is not None:
-        desk.say(f"{_request_name(record)} has already ended.")
-    elif record is None or not desk.matching([record]):
-        desk.say("Select a waiting or running request first, with the arrow keys or the mouse.")
+        ui.show_notice(f"{_request_name(record)} has already ended.")
+    elif record is None or not ui.matching([record]):
+        ui.show_notice(
+            "Select a waiting or running request first, with the arrow keys or the mouse."
+        )
     else:
         return record
     return None
 
 
-def _request_name(record: Record) -> str:
-    return f"#{record.arrival.id} ({name_of(record)[:80]})"
+def _request_name(record: RequestRecord) -> str:
+    return f"#{record.arrival.id} ({sender_name(record)[:80]})"
 
 
-def _person(desk: Desk) -> Person | None:
-    found = next((one for one in people.rows(desk) if one.name == desk.person), None)
+def _person(ui: UiState) -> TenantUsage | None:
+    found = next((one for one in people.listed_tenants(ui) if one.name == ui.selected_tenant), None)
     if found is None:
-        desk.say("Select someone first, with the arrow keys or the mouse.")
+        ui.show_notice("Select someone first, with the arrow keys or the mouse.")
     return found
 
 
-def _whole_name(person: Person) -> str:
+def _whole_name(person: TenantUsage) -> str:
     return f"{person.name} (with all its people)" if person.people else person.name
 
 
 @action("h", "hold", {"h": "Hold or release the selected tenant"}, views=("people",), need=0)
-def _hold_person(app: Operated, _: int) -> None:
-    if (one := _person(app.desk)) is None:
+def _hold_person(app: ActionContext, _: int) -> None:
+    if (one := _person(app.ui)) is None:
         return
-    if one.name in app.desk.board.ledger.controls.held_tenants:
+    if one.name in app.ui.dashboard.request_log.controls.held_tenants:
         _tell(app, cmd.HoldTenant(one.name, False), f"Releasing {one.name}.")
     elif one.held:
-        app.desk.say(f"All of {one.name.partition('/')[0]} is held. Select that row to release it.")
+        app.ui.show_notice(
+            f"All of {one.name.partition('/')[0]} is held. Select that row to release it."
+        )
     else:
         question = (
             f"Hold {_whole_name(one)}? It has {one.running} running and {one.waiting} waiting. "
@@ -100,36 +106,36 @@ def _hold_person(app: Operated, _: int) -> None:
 
 
 @action("x", "cancel", {"x": "Cancel all the selected tenant's work"}, views=("people",), need=0)
-def _cancel_person(app: Operated, _: int) -> None:
-    if (one := _person(app.desk)) is not None:
+def _cancel_person(app: ActionContext, _: int) -> None:
+    if (one := _person(app.ui)) is not None:
         count = one.running + one.waiting
         question = f"Cancel all that {_whole_name(one)} has in flight? That is {count} now."
         _ask(app, cmd.CancelTenant(one.name), "Cancel", question)
 
 
-def _model(desk: Desk) -> Listed | None:
-    found = next((one for one in models.rows(desk) if one.terms.name == desk.model), None)
+def _model(ui: UiState) -> ModelStatus | None:
+    found = next((one for one in models.rows(ui) if one.terms.name == ui.selected_model), None)
     if found is None:
-        desk.say("Select a model first, with the arrow keys or the mouse.")
+        ui.show_notice("Select a model first, with the arrow keys or the mouse.")
     return found
 
 
-def _crowds_out(desk: Desk, listed: list[Listed]) -> bool:
+def _crowds_out(ui: UiState, listed: list[ModelStatus]) -> bool:
     """Whether these models cannot all be in memory together."""
-    assert desk.board.ledger.header is not None
-    settings = desk.board.ledger.header.settings
+    assert ui.dashboard.request_log.header is not None
+    settings = ui.dashboard.request_log.header.settings
     size_bytes = sum(one.terms.size_bytes for one in listed)
     too_large = settings.room_bytes is not None and size_bytes > settings.room_bytes
     return len(listed) > 1 and (too_large or len(listed) > (settings.max_loaded or len(listed)))
 
 
 @action("l", "load", {"l": "Load the selected model"}, views=("models",), need=0)
-def _load(app: Operated, _: int) -> None:
-    if (one := _model(app.desk)) is None:
+def _load(app: ActionContext, _: int) -> None:
+    if (one := _model(app.ui)) is None:
         return
     name, present = one.terms.name, ("loaded", "loading")
-    others = [other for other in app.desk.board.models() if other.state in present]
-    if one.state not in present and _crowds_out(app.desk, [one, *others]):
+    others = [other for other in app.ui.dashboard.models() if other.state in present]
+    if one.state not in present and _crowds_out(app.ui, [one, *others]):
         names = ", ".join(other.terms.name for other in others)
         _ask(app, cmd.LoadModel(name), "Load", f"Load {name}? It needs room from {names}.")
     else:
@@ -137,65 +143,65 @@ def _load(app: Operated, _: int) -> None:
 
 
 @action("u", "unload", {"u": "Unload the selected model, once idle"}, views=("models",), need=0)
-def _unload(app: Operated, _: int) -> None:
-    if one := _model(app.desk):
+def _unload(app: ActionContext, _: int) -> None:
+    if one := _model(app.ui):
         question = f"Unload {one.terms.name}, once it is idle? Its next request waits for a load."
         _ask(app, cmd.LoadModel(one.terms.name, loaded=False), "Unload", question)
 
 
 @action("p", "pin", {"p": "Pin or unpin the selected model"}, views=("models",), need=0)
-def _pin(app: Operated, _: int) -> None:
-    if (one := _model(app.desk)) is None:
+def _pin(app: ActionContext, _: int) -> None:
+    if (one := _model(app.ui)) is None:
         return
     name, command = one.terms.name, cmd.PinModel(one.terms.name, not one.terms.pinned)
     if one.terms.pinned:
         _tell(app, command, f"Unpinning {name}.")
-    elif _crowds_out(app.desk, app.desk.board.models()):
+    elif _crowds_out(app.ui, app.ui.dashboard.models()):
         question = f"Pin {name}? Requests fail for any model that does not fit beside it."
         _ask(app, command, "Pin", question)
     else:
         _tell(app, command, f"Pinning {name}.")
 
 
-def _replica(desk: Desk) -> str | None:
-    if desk.replica not in [one.replica for one in replicas.rows(desk)]:
-        desk.say("Select a replica first, with the arrow keys or the mouse.")
+def _replica(ui: UiState) -> str | None:
+    if ui.selected_replica not in [one.replica for one in replicas.rows(ui)]:
+        ui.show_notice("Select a replica first, with the arrow keys or the mouse.")
         return None
-    return desk.replica
+    return ui.selected_replica
 
 
 @action(
     "d", "drain", {"d": "Drain the selected replica, and free its GPU"}, views=("replicas",), need=0
 )
-def _drain(app: Operated, _: int) -> None:
-    if name := _replica(app.desk):
+def _drain(app: ActionContext, _: int) -> None:
+    if name := _replica(app.ui):
         question = f"Drain replica {name}? It finishes what it runs, and then frees its GPU."
         _ask(app, cmd.DrainReplica(name), "Drain", question)
 
 
 @action("s", "start", {"s": "Put the selected replica back to work"}, views=("replicas",), need=0)
-def _start(app: Operated, _: int) -> None:
-    if name := _replica(app.desk):
+def _start(app: ActionContext, _: int) -> None:
+    if name := _replica(app.ui):
         _tell(app, cmd.DrainReplica(name, draining=False), f"Putting replica {name} back to work.")
 
 
 @action("n", "new", {"n": "Add a replica"}, views=("replicas",), need=0)
-def _add(app: Operated, _: int) -> None:
+def _add(app: ActionContext, _: int) -> None:
     app.send(cmd.AddReplica())
 
 
 @action(POLICY_RANGE, "policy", _SWITCHES, need=1)
-def _switch_policy(app: Operated, which: int) -> None:
+def _switch_policy(app: ActionContext, which: int) -> None:
     app.send(cmd.SetPolicy(list(LIVE)[which]))
 
 
 @action("b", "burst", {"b": f"Inject {cmd.BURST_SIZE} mixed prompts at once"})
-def _burst(app: Operated, _: int) -> None:
+def _burst(app: ActionContext, _: int) -> None:
     _inject(app, cmd.Burst(), f"a burst of {cmd.BURST_SIZE}")
 
 
 @action("B", "custom", {"B": "Inject a burst of a chosen size, mix or file"}, views=_BUSY, need=5)
-def _custom_burst(app: Operated, _: int) -> None:
+def _custom_burst(app: ActionContext, _: int) -> None:
     def submit(size: str, mix: str, workload: str) -> None:
         try:
             path = str(Path(workload).expanduser().absolute()) if workload else ""
@@ -220,32 +226,32 @@ def _custom_burst(app: Operated, _: int) -> None:
 
 
 @action("a", "again", {"a": "Inject the last burst again, with its seeds"}, views=_BUSY, need=5)
-def _repeat_burst(app: Operated, _: int) -> None:
+def _repeat_burst(app: ActionContext, _: int) -> None:
     _inject(app, cmd.Burst(again=True), "the last burst again")
 
 
-def _comfortable_rate(desk: Desk) -> float:
+def _comfortable_rate(ui: UiState) -> float:
     """Where the built-in prompts, at about 150 tokens an answer, keep the box nearly busy."""
-    header, cost = desk.board.ledger.header, desk.board.cost
+    header, cost = ui.dashboard.request_log.header, ui.dashboard.cost
     if header is None or cost is None:
         return 1.0
-    slots = full_batch(header.settings, cost, 200)
+    slots = busy_batch_size(header.settings, cost, 200)
     size_s = 150 * cost.decode_step_s(slots, 200 * slots) / slots + cost.prompt_s(20)
-    size_s /= desk.board.ledger.serving
+    size_s /= ui.dashboard.request_log.serving_replicas
     return min(cmd.MAX_TRAFFIC_PER_S, float(f"{_TRAFFIC_LOAD / max(size_s, 1e-3):.2g}"))
 
 
-def _set_traffic(app: Operated, rate: float) -> None:
-    if app.desk.board.ledger.controls.traffic_per_s:
+def _set_traffic(app: ActionContext, rate: float) -> None:
+    if app.ui.dashboard.request_log.controls.traffic_per_s:
         app.send(cmd.SetTraffic(rate))
     else:
         _inject(app, cmd.SetTraffic(rate), "steady traffic")
 
 
 @action("t", "traffic", {"t": "Start or stop steady traffic"}, need=4)
-def _traffic(app: Operated, _: int) -> None:
-    flowing = app.desk.board.ledger.controls.traffic_per_s
-    _set_traffic(app, 0.0 if flowing else _comfortable_rate(app.desk))
+def _traffic(app: ActionContext, _: int) -> None:
+    flowing = app.ui.dashboard.request_log.controls.traffic_per_s
+    _set_traffic(app, 0.0 if flowing else _comfortable_rate(app.ui))
 
 
 @action(
@@ -255,8 +261,8 @@ def _traffic(app: Operated, _: int) -> None:
     views=("live",),
     need=6,
 )
-def _traffic_rate(app: Operated, which: int) -> None:
-    rate = app.desk.board.ledger.controls.traffic_per_s or _comfortable_rate(app.desk)
+def _traffic_rate(app: ActionContext, which: int) -> None:
+    rate = app.ui.dashboard.request_log.controls.traffic_per_s or _comfortable_rate(app.ui)
     _set_traffic(app, min(cmd.MAX_TRAFFIC_PER_S, max(0.01, rate * (0.8, 1.25)[which])))
 
 
@@ -267,15 +273,17 @@ def _traffic_rate(app: Operated, which: int) -> None:
     views=("live", "compare"),
     need=5,
 )
-def _dial(app: Operated, which: int) -> None:
-    dial = float(f"{app.desk.board.ledger.controls.dial * (1 / 1.4, 1.4)[which]:.2g}")
+def _dial(app: ActionContext, which: int) -> None:
+    dial = float(f"{app.ui.dashboard.request_log.controls.dial * (1 / 1.4, 1.4)[which]:.2g}")
     app.send(cmd.SetDial(dial := min(MAX_DIAL, max(MIN_DIAL, dial))))
-    app.desk.say(f"boost's dial is at {dial:g}: lower favours short jobs, higher is nearer FIFO.")
+    app.ui.show_notice(
+        f"boost's dial is at {dial:g}: lower favours short jobs, higher is nearer FIFO."
+    )
 
 
 @action("h", "hold", {"h": "Hold or release admission: nothing starts"}, views=("live",), need=4)
-def _hold(app: Operated, _: int) -> None:
-    if app.desk.board.ledger.controls.held:
+def _hold(app: ActionContext, _: int) -> None:
+    if app.ui.dashboard.request_log.controls.held:
         app.send(cmd.Hold(False))
     else:
         question = "Hold everyone? Nothing starts until you release admission."
@@ -283,7 +291,7 @@ def _hold(app: Operated, _: int) -> None:
 
 
 @action("n", "prompt", {"n": "Type a prompt"}, views=_BUSY, need=4)
-def _prompt(app: Operated, _: int) -> None:
+def _prompt(app: ActionContext, _: int) -> None:
     def submit(text: str) -> None:
         if text:
             app.send(cmd.TypePrompt(text))
@@ -292,15 +300,15 @@ def _prompt(app: Operated, _: int) -> None:
 
 
 @action("x", "cancel", {"x": "Cancel the selected request"}, views=_BUSY, need=3)
-def _cancel(app: Operated, _: int) -> None:
-    if (record := _in_flight(app.desk)) is not None:
+def _cancel(app: ActionContext, _: int) -> None:
+    if (record := _in_flight(app.ui)) is not None:
         state = "waiting" if is_waiting(record) else "running"
         question = f"Cancel {_request_name(record)}? It is {state}, at {record.generated} tokens."
         _ask(app, cmd.Cancel(record.arrival.id), "Cancel", question)
 
 
 @action("f", "front", {"f": "Move the selected request to the front"}, views=("live",), need=4)
-def _front(app: Operated, _: int) -> None:
-    if (record := _in_flight(app.desk)) is not None:
+def _front(app: ActionContext, _: int) -> None:
+    if (record := _in_flight(app.ui)) is not None:
         notice = f"Moving {_request_name(record)} to the front."
         _tell(app, cmd.MoveToFront(record.arrival.id), notice)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from iq_console.reports import reasons
-from iq_console.reports.words import harmless
-from iq_console.screen.board import MODEL_REASONS, Board
-from iq_console.screen.desk import Desk
+from iq_console.reports.words import sanitize
+from iq_console.screen.board import MODEL_REASONS, DashboardState
+from iq_console.screen.desk import UiState
 from iq_console.screen.drawing import ModelLabels, fitting, key_of
 
 _TOLD_REASONS = ("share", "held", "memory")
@@ -20,12 +20,12 @@ _MODEL_STATES = {
 _LEAST_GAIN = 0.05
 
 
-def _causes(board: Board) -> list[str]:
+def _causes(dashboard: DashboardState) -> list[str]:
     """The two largest groups that wait: for a model, which is no tenant's doing, or for a slot."""
-    total, labels = len(board.queue()), ModelLabels(board, 32)
+    total, labels = len(dashboard.queue()), ModelLabels(dashboard, 32)
     models, names = Counter[tuple[str, str]](), Counter[str]()
     by_reason = Counter[tuple[str, str]]()
-    for (name, model, reason), count in board.waiting_counts().items():
+    for (name, model, reason), count in dashboard.waiting_counts().items():
         if reason in MODEL_REASONS:
             models[model, reason] += count
         else:
@@ -36,49 +36,49 @@ def _causes(board: Board) -> list[str]:
         lead = f"{count} " if count < total else ""
         causes[f"{lead}for {labels.of(model)}, {_MODEL_STATES[reason]}"] = count
     for name, count in names.most_common(1):
-        text = harmless(name[:24]) + (f" {count}" if count < total else "")
+        text = sanitize(name[:24]) + (f" {count}" if count < total else "")
         for reason in _TOLD_REASONS:
             if by_reason[name, reason] > ((count - 1) / 2 if reason == "share" else 0):
-                text += f", {reasons.brief(reason)}"
+                text += f", {reasons.wait_label(reason)}"
                 break
         causes[text] = count
     return [text for text, _ in causes.most_common(2)]
 
 
-def _standing(board: Board) -> list[str]:
+def _standing(dashboard: DashboardState) -> list[str]:
     """From the fullest wording to the briefest."""
-    assert board.ledger.header is not None
-    queue, busy = board.queue(), len(board.running())
-    most = max(busy, board.slots)
+    assert dashboard.request_log.header is not None
+    queue, busy = dashboard.queue(), len(dashboard.running())
+    most = max(busy, dashboard.slots)
     slots = f"{busy} of {most} slots busy" if most else "0 running"
-    if limit := board.batch_limit:
-        limited = queue and (limit != "cap" or busy >= board.slots)
+    if limit := dashboard.batch_limit:
+        limited = queue and (limit != "cap" or busy >= dashboard.slots)
         slots = f"{busy} running" + (
             f", batch limited by {reasons.BATCH_LIMITS[limit]}" if limited else ""
         )
-    awaited = {model for _, model, reason in board.waiting_counts() if reason == "loading"}
-    loads = (one.terms.name for one in board.models() if one.state == "loading")
+    awaited = {model for _, model, reason in dashboard.waiting_counts() if reason == "loading"}
+    loads = (one.terms.name for one in dashboard.models() if one.state == "loading")
     if loading := next((name for name in loads if name not in awaited), ""):
-        slots = f"{slots}, " * bool(busy) + f"loading {harmless(loading[:24])}"
-    if board.ledger.is_down:
+        slots = f"{slots}, " * bool(busy) + f"loading {sanitize(loading[:24])}"
+    if dashboard.request_log.all_replicas_down:
         return [f"{len(queue)} waiting, and no replica works", "No replica works"][not queue :]
     if not queue:
         return [f"Nobody waits, {slots}", "Nobody waits"] if busy else ["Idle"]
     waiting = f"{len(queue)} waiting"
-    if board.ledger.controls.held:
+    if dashboard.request_log.controls.held:
         return [f"{waiting}: admission is held, and nothing starts", f"{waiting}, held"]
-    causes = _causes(board)
+    causes = _causes(dashboard)
     whole = f"{waiting} ({'; '.join(causes)})"
     return [f"{whole}, {slots}", whole, f"{waiting} ({causes[0]})", waiting]
 
 
-def _policy(desk: Desk) -> list[str]:
-    result, policy = desk.what_if, desk.board.ledger.controls.policy
-    if result is None or policy not in result.policies or not result.telling:
+def _policy(ui: UiState) -> list[str]:
+    result, policy = ui.what_if, ui.dashboard.request_log.controls.policy
+    if result is None or policy not in result.policies or not result.is_conclusive:
         return []
     if suggestion := result.suggestion():
         name, gain = suggestion
-        press = f"press {key_of(name)}: " * desk.steers
+        press = f"press {key_of(name)}: " * ui.controls_server
         return [f"{lead}{name} would be {gain:.0%} quicker (SIMULATED)" for lead in (press, "")]
     if policy == "fifo":
         return []
@@ -87,17 +87,19 @@ def _policy(desk: Desk) -> list[str]:
     if abs(saved) < _LEAST_GAIN:
         return [f"{policy} and FIFO {same} (SIMULATED)" for same in ("wait alike here", "tie")]
     verb = "save" if saved > 0 else "add"
-    verb = f"{verb}s" if result.steady and result.in_force == policy else f"would {verb}"
+    verb = (
+        f"{verb}s" if result.single_policy and result.current_policy == policy else f"would {verb}"
+    )
     whose = f"{'of' if saved > 0 else 'to'} FIFO's wait"
     return [f"{policy} {verb} {abs(saved):.0%} {words} (SIMULATED)" for words in (whose, "vs FIFO")]
 
 
-def verdict(desk: Desk, width: int) -> str:
-    standing, found = _standing(desk.board), desk.diagnosis()
-    clauses = _policy(desk)
-    if found.name not in ("idle", "healthy", "queue-bound") and desk.board.ledger.live:
+def summary_line(ui: UiState, width: int) -> str:
+    standing, found = _standing(ui.dashboard), ui.diagnosis()
+    clauses = _policy(ui)
+    if found.name not in ("idle", "healthy", "queue-bound") and ui.dashboard.request_log.live:
         # The diagnosis is of the last minute, and memory limits nothing while nobody waits.
-        past = found.name == "memory-bound" and not desk.board.queue()
+        past = found.name == "memory-bound" and not ui.dashboard.queue()
         name = f"lately {found.name}" if past else found.name
         told = f"{name}: {found.evidence}"
         clauses = [*(f"{told}; {clause}" for clause in clauses), told, name]

@@ -15,32 +15,32 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from iq_console.api.access import Gate, is_loopback
-from iq_console.api.app import Doorway, make_app
-from iq_console.api.listener import HttpServer, address_of, bind
+from iq_console.api.access import Authenticator, is_loopback
+from iq_console.api.app import StartupGuard, make_app
+from iq_console.api.listener import HttpServer, bind_socket, socket_address
 from iq_console.server import commands as cmd
-from iq_console.server.choices import Remembered
-from iq_console.server.following import Following
+from iq_console.server.choices import ChoicesFile
+from iq_console.server.following import ConfigReloader
 from iq_console.server.options import ServerOptions
-from iq_console.server.state import StateFolder
+from iq_console.server.state import StateDirectory
 from scheduler.cluster.starting import serve_on_cluster
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError
-from scheduler.models.host import HostMemory, return_freed_memory, total_bytes
+from scheduler.models.host import HostMemoryBudget, total_bytes, tune_malloc_to_release_memory
 from scheduler.policies import find_policy
-from scheduler.predictors.messages import Brief
+from scheduler.predictors.messages import PredictorSetup
 from scheduler.serving.local import serve_locally
 from scheduler.serving.service import Service
-from scheduler.telemetry.metrics import Metrics
-from scheduler.telemetry.recorder import Recorder, check_target
+from scheduler.telemetry.metrics import PrometheusMetrics
+from scheduler.telemetry.recorder import Recorder, check_record_path
 from scheduler.telemetry.usage.writer import UsageWriter
 from workloads.readers import read_workload
-from workloads.row import Row
-from workloads.traffic.driver import Driver
-from workloads.traffic.schedule import schedule
+from workloads.row import WorkloadRow
+from workloads.traffic.driver import LoadGenerator
+from workloads.traffic.schedule import build_schedule
 
 if TYPE_CHECKING:
-    from scheduler.telemetry.postgres.mirror import Mirror
+    from scheduler.telemetry.postgres.mirror import PostgresMirror
 
 _CHORES_S = 0.25
 
@@ -53,50 +53,52 @@ class Server:
         self.stop_when_idle = False
         self.failure = ""  # why it had to end
         self.stopped = threading.Event()
-        self.last_words: list[str] = []
+        self.exit_messages: list[str] = []
         self._commands: queue.SimpleQueue[cmd.Command] = queue.SimpleQueue()
         self._stop_by: float | None = None
-        self._mirror: Mirror | None = None
+        self._mirror: PostgresMirror | None = None
 
     def start(self, tell: Callable[[str], None] = lambda _: None) -> bool:
         """False if it was told to stop while loading. The load goes on until the process ends."""
         self._rows = self._check(tell)
-        return_freed_memory()
+        tune_malloc_to_release_memory()
         with ExitStack() as parts:
             if not self._open(parts, tell):
                 return False
             self._parts = parts.pop_all()
-        self._feed = self.service.hub.subscribe()
+        self._feed = self.service.bus.subscribe()
         # What was loaded stays for good, so a full collection need not stall a step to walk it.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)  # and with a long queue, a full one is rare
         threading.Thread(target=self._keep, name="keeper", daemon=True).start()
         return True
 
-    def take(self) -> list[AnyEvent] | None:
+    def take_events(self) -> list[AnyEvent] | None:
         gone = self.stopped.is_set()
         return self._feed.take() or (None if gone else [])
 
-    def stop_watching(self) -> None:
+    def unsubscribe(self) -> None:
         self._feed.close()
 
     def send(self, command: cmd.Command) -> None:
         """Safe from any thread, and from a signal handler."""
         self._commands.put(command)
 
-    def _check(self, tell: Callable[[str], None]) -> list[Row]:
+    def _check(self, tell: Callable[[str], None]) -> list[WorkloadRow]:
         """Whatever can be refused before the model takes its time to load."""
         options = self.options
         find_policy(options.settings.policy)
         if options.cluster:
             options.cluster.check()
-        self._wishes = options.wishes
-        self._remembered = Remembered(options.state_dir)
+        self._wishes = options.model_specs
+        self._remembered = ChoicesFile(options.state_dir)
         was_keyed = self._remembered.choices.keyed_config == str(
             options.config_file and options.config_file.resolve()
         )
         opened = "allow_keyless" in options.flags  # only a flag opens what once had keys
-        self._gate = Gate(options.config, is_loopback(options.host), was_keyed and not opened)
+        self._gate = Authenticator(
+            options.config, is_loopback(options.host), was_keyed and not opened
+        )
         if self._remembered.trouble:
             tell(f"Warning: {self._remembered.trouble}")
         if options.config_file and not options.config.client_keys:
@@ -104,7 +106,7 @@ class Server:
                 f"Warning: {options.config_file} has no keys, so "
                 + (
                     "everyone is refused. Make one with `iq-console key`, or pass --allow-keyless."
-                    if self._gate.keyed
+                    if self._gate.requires_key
                     else "anyone who can reach the server may use it. `iq-console key` makes one."
                 )
             )
@@ -114,77 +116,77 @@ class Server:
                 "so the cache may take all of its memory. Lower it."
             )
         exposed = options.port is not None and not is_loopback(options.host)
-        if exposed and not self._gate.keyed and not options.allow_keyless:
+        if exposed and not self._gate.requires_key and not options.allow_keyless:
             raise InferQueueError(
                 f"Anyone who can reach {options.host} could use this server, since it has no keys. "
                 "Make one with `iq-console key`, or pass --allow-keyless."
             )
         if options.predictor not in ("distilbert", "prompt-length"):
-            from scheduler.predictors.head import Head
+            from scheduler.predictors.head import RegressionHead
 
-            Head.load(Path(options.predictor))
+            RegressionHead.load(Path(options.predictor))
         if options.db:
             from scheduler.telemetry.postgres.connection import check_url
 
             check_url(options.db)
         rows = read_workload(options.workload, tell) if options.workload else []
         if rows:
-            schedule(rows, options.traffic, options.seed)
+            build_schedule(rows, options.traffic, options.seed)
         return rows
 
     def _open(self, parts: ExitStack, tell: Callable[[str], None]) -> bool:
         """The parts close in the reverse of this order. Those that others can reach come first."""
         options = self.options
-        self._state = parts.enter_context(closing(StateFolder(options.state_dir, self.send)))
+        self._state = parts.enter_context(closing(StateDirectory(options.state_dir, self.send)))
         if options.record:
-            check_target(options.record)
+            check_record_path(options.record)
         stores = parts.enter_context(ExitStack())
         first = self._wishes[0].engine.model
-        doorway, address = Doorway("mock" if first == "mock" else "real"), ""
+        startup_guard, address = StartupGuard("mock" if first == "mock" else "real"), ""
         if options.port is not None:
-            listener = parts.enter_context(bind(options.host, options.port))
-            parts.callback(HttpServer(doorway, listener, self._log_error).close)
-            address = address_of(listener)
+            listener = parts.enter_context(bind_socket(options.host, options.port))
+            parts.callback(HttpServer(startup_guard, listener, self._log_error).close)
+            address = socket_address(listener)
         usage = UsageWriter(options.state_dir, tell)
         stores.callback(self._close_usage, usage)
         tell(f"Loading {first or 'the default model'}...")
         if (service := self._load(address, tell)) is None:
             return False
         parts.callback(service.close)
-        self.service, hub = service, service.hub
-        self._state.follow(hub)
+        self.service, bus = service, service.bus
+        self._state.follow(bus)
         folder = options.state_dir / "recordings"
-        usage.follow(hub)
+        usage.start(bus)
         self.recorder = Recorder(
-            hub,
+            bus,
             options.record,
             folder,
             options.record_text,
             options.retention,
-            may_prune=lambda: usage.has_old_runs,
+            may_prune=lambda: usage.old_runs_counted,
         )
         stores.callback(self._close_recorder)
         if options.db:
             self._open_mirror(stores, options.db)
-        self._metrics = Metrics(hub)
-        if hub.header.source == "real" and not options.cluster:
-            from scheduler.backends.llama.library import on_abort
+        self._metrics = PrometheusMetrics(bus)
+        if bus.header.source == "real" and not options.cluster:
+            from scheduler.backends.llama.library import abort_listeners
 
-            on_abort.append(self._record_abort)
-            stores.callback(on_abort.remove, self._record_abort)
-        learns = hub.header.source == "real" and self._state.writable
+            abort_listeners.append(self._record_abort)
+            stores.callback(abort_listeners.remove, self._record_abort)
+        learns = bus.header.source == "real" and self._state.writable
         learned_in = options.state_dir if learns else None
-        name = service.catalog.listings[0].codec.card.name
-        service.start_predictor(Brief(options.predictor, name, learned_in))
-        self.driver = parts.enter_context(closing(Driver(service, options.seed)))
-        self._following = Following(options, service, self._gate, self._remembered)
+        name = service.catalog.models[0].codec.card.name
+        service.start_predictor(PredictorSetup(options.predictor, name, learned_in))
+        self.driver = parts.enter_context(closing(LoadGenerator(service, options.seed)))
+        self._following = ConfigReloader(options, service, self._gate, self._remembered)
         if kept := self._remembered.steering(options):
             said = " and ".join(f"{name} {value}" for name, value in kept.items())
             tell(f"Keeping {said}, as chosen on the screen. A flag overrides that.")
         if held := self._remembered.choices.held_tenants:
-            service.steer(held_tenants=held)
+            service.set_controls(held_tenants=held)
             tell(f"Still holding {', '.join(held)}. The People view releases them.")
-        doorway.app = make_app(service, self._gate, self._metrics)
+        startup_guard.app = make_app(service, self._gate, self._metrics)
         return True
 
     def _load(self, address: str, tell: Callable[[str], None]) -> Service | None:
@@ -198,7 +200,7 @@ class Server:
                 service = serve(
                     self._wishes,
                     msgspec.structs.replace(options.settings, **self._remembered.steering(options)),
-                    host_memory=HostMemory(options.host_memory_bytes),
+                    host_memory=HostMemoryBudget(options.host_memory_bytes),
                     ceiling=options.ceiling,
                     address=address,
                 )
@@ -222,25 +224,25 @@ class Server:
 
     def _log_error(self, text: str) -> None:
         if hasattr(self, "service"):
-            self.service.hub.log("error", text)
+            self.service.bus.log("error", text)
 
     def _record_abort(self, cause: str) -> None:
         """The process ends as soon as this returns."""
-        self.service.hub.log("error", cause)
+        self.service.bus.log("error", cause)
         self.recorder.flush()
 
     def _open_mirror(self, parts: ExitStack, url: str) -> None:
-        from scheduler.telemetry.postgres.mirror import Mirror
+        from scheduler.telemetry.postgres.mirror import PostgresMirror
 
-        self._mirror = mirror = Mirror(
-            url, self.service.hub, self.recorder, self.options.record_text
+        self._mirror = mirror = PostgresMirror(
+            url, self.service.bus, self.recorder, self.options.record_text
         )
 
         def close() -> None:
             mirror.close()
-            if mirror.trouble:
-                self.last_words.append(
-                    f"The database lacks the end of this run. {mirror.trouble} Add it later with "
+            if mirror.error:
+                self.exit_messages.append(
+                    f"The database lacks the end of this run. {mirror.error} Add it later with "
                     f"`iq-console import {self.recorder.path} --db URL`."
                 )
 
@@ -248,12 +250,12 @@ class Server:
 
     def _close_usage(self, usage: UsageWriter) -> None:
         usage.close()
-        if usage.trouble:
-            self.last_words.append(f"{usage.trouble} The next start counts from the recording.")
+        if usage.error:
+            self.exit_messages.append(f"{usage.error} The next start counts from the recording.")
 
     def _close_recorder(self) -> None:
         self.recorder.close()
-        self.last_words.append(self.recorder.trouble or f"Recorded to {self.recorder.path}")
+        self.exit_messages.append(self.recorder.error or f"Recorded to {self.recorder.path}")
 
     def _keep(self) -> None:
         service = self.service
@@ -264,14 +266,14 @@ class Server:
                     try:
                         self._perform(command)
                     except Exception as error:  # no command may end the server
-                        service.hub.log("error", str(error))
+                        service.bus.log("error", str(error))
                 self._state.mend()
                 self._following.check()
                 if self._mirror is not None:
-                    self._mirror.watch()
+                    self._mirror.check_responsive()
                 self._metrics.update()
                 if self._rows and service.ready and self._stop_by is None:
-                    self.driver.play(self._rows, self.options.traffic, self.options.seed)
+                    self.driver.play_workload(self._rows, self.options.traffic, self.options.seed)
                     self._rows = []
         finally:
             try:
@@ -287,7 +289,7 @@ class Server:
         return (
             self.stop_when_idle
             and not self._rows
-            and self.driver.idle
+            and self.driver.workload_sent
             and not self.service.in_flight
         )
 
@@ -295,56 +297,58 @@ class Server:
         service, driver = self.service, self.driver
         match command:
             case cmd.SetPolicy(policy):
-                service.steer(policy=policy)
-                service.mark("policy", f"policy {policy}")
+                service.set_controls(policy=policy)
+                service.publish_mark("policy", f"policy {policy}")
                 self._remembered.choose("policy", policy, self._following.options)
             case cmd.SetDial(dial):
-                service.steer(dial=dial)
-                service.mark("dial", f"boost's dial at {dial:g}")
+                service.set_controls(dial=dial)
+                service.publish_mark("dial", f"boost's dial at {dial:g}")
                 self._remembered.choose("dial", dial, self._following.options)
             case cmd.HoldTenant(tenant, held):
                 others = [name for name in service.controls.held_tenants if name != tenant]
-                service.steer(held_tenants=(*others, *[tenant] * held))
-                service.mark("hold", f"{tenant} {'held' if held else 'released'}")
+                service.set_controls(held_tenants=(*others, *[tenant] * held))
+                service.publish_mark("hold", f"{tenant} {'held' if held else 'released'}")
                 self._remembered.keep(held_tenants=service.controls.held_tenants)
             case cmd.CancelTenant(tenant):
                 service.cancel_tenant(tenant, "operator")
-                service.mark("cancel", f"cancel all of {tenant}")
+                service.publish_mark("cancel", f"cancel all of {tenant}")
             case cmd.Hold(held):
-                service.steer(held=held)
-                service.mark("hold", "admission held" if held else "admission released")
+                service.set_controls(held=held)
+                service.publish_mark("hold", "admission held" if held else "admission released")
             case cmd.SetTraffic(per_s):
-                driver.steady(per_s)
-                service.steer(traffic_per_s=per_s)
-                service.mark(
+                driver.set_steady_rate(per_s)
+                service.set_controls(traffic_per_s=per_s)
+                service.publish_mark(
                     "traffic", f"steady traffic at {per_s:.2g}/s" if per_s else "traffic off"
                 )
             case cmd.Burst(again=True):
-                service.mark("burst", f"burst of {driver.repeat_burst()}, again")
+                service.publish_mark("burst", f"burst of {driver.repeat_burst()}, again")
             case cmd.Burst(size, mix, workload):
                 rows = read_workload(Path(workload).expanduser()) if workload else []
-                service.mark("burst", f"burst of {size} {'from a file' if rows else mix}")
-                driver.burst(size, mix, rows)
+                service.publish_mark("burst", f"burst of {size} {'from a file' if rows else mix}")
+                driver.send_burst(size, mix, rows)
             case cmd.TypePrompt(text):
-                service.mark("prompt", "a typed prompt")
-                driver.type(text)
+                service.publish_mark("prompt", "a typed prompt")
+                driver.send_typed_prompt(text)
             case cmd.Cancel(id):
                 service.cancel(id, "operator")
-                service.mark("cancel", f"cancel #{id}")
+                service.publish_mark("cancel", f"cancel #{id}")
             case cmd.MoveToFront(id):
                 service.move_to_front(id)
-                service.mark("front", f"#{id} to the front")
+                service.publish_mark("front", f"#{id} to the front")
             case cmd.LoadModel(model, loaded):
                 service.load(model, loaded)
-                service.mark("model", f"{'load' if loaded else 'unload'} {model}")
+                service.publish_mark("model", f"{'load' if loaded else 'unload'} {model}")
             case cmd.PinModel(model, pinned):
-                service.pin(model, pinned)
-                service.mark("model", f"{'pin' if pinned else 'unpin'} {model}")
+                service.set_pinned(model, pinned)
+                service.publish_mark("model", f"{'pin' if pinned else 'unpin'} {model}")
             case cmd.DrainReplica(replica, draining):
-                service.mark("replica", f"{'drain' if draining else 'start'} replica {replica}")
+                service.publish_mark(
+                    "replica", f"{'drain' if draining else 'start'} replica {replica}"
+                )
                 service.drain(replica, draining)
             case cmd.AddReplica():
-                service.mark("replica", "add a replica")
+                service.publish_mark("replica", "add a replica")
                 service.add_replica()
             case cmd.ReloadConfig():
                 self._following.reload()
@@ -355,5 +359,5 @@ class Server:
         by = time.monotonic() + drain_s
         self._stop_by = min(by, self._stop_by or by)
         self.driver.close()
-        self.service.steer(draining=True, held=False, traffic_per_s=0.0)
-        self.service.mark("stop", f"stopping; what is in flight has {drain_s:g} s")
+        self.service.set_controls(draining=True, held=False, traffic_per_s=0.0)
+        self.service.publish_mark("stop", f"stopping; what is in flight has {drain_s:g} s")

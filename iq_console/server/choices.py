@@ -11,13 +11,13 @@ from msgspec import Meta, Struct
 from iq_console.server.options import ServerOptions
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
 from scheduler.errors import InferQueueError
-from scheduler.files import explain, replacing
+from scheduler.files import atomic_write, describe_os_error
 from scheduler.policies import LIVE
 
 FORMAT = 1
 
 
-class Kept(Struct, omit_defaults=True):
+class SavedChoices(Struct, omit_defaults=True):
     format: int
     policy: str | None = None
     dial: Annotated[float, Meta(ge=MIN_DIAL, le=MAX_DIAL)] | None = None
@@ -26,11 +26,11 @@ class Kept(Struct, omit_defaults=True):
     keyed_config: str = ""  # the path of a config that has had keys
 
 
-class Remembered:
+class ChoicesFile:
     """A flag beats the screen's choice, which beats the config until that is edited."""
 
     def __init__(self, state_dir: Path) -> None:
-        self.choices, self.trouble = Kept(FORMAT), ""
+        self.choices, self.trouble = SavedChoices(FORMAT), ""
         self._path = state_dir / "choices.json"
         try:
             fields = msgspec.json.decode(self._path.read_bytes(), type=dict[str, Any])
@@ -38,7 +38,7 @@ class Remembered:
                 raise InferQueueError(
                     f"{self._path} is from a newer InferQueue. Upgrade to use it."
                 )
-            self.choices = msgspec.convert(fields, Kept)
+            self.choices = msgspec.convert(fields, SavedChoices)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
@@ -75,9 +75,9 @@ class Remembered:
             return
         self.choices = choices
         try:
-            with replacing(self._path) as draft:
+            with atomic_write(self._path) as draft:
                 draft.write_bytes(msgspec.json.encode(choices))
         except OSError as error:
             raise InferQueueError(
-                f"Cannot write {self._path}: {explain(error)}. A restart will forget this."
+                f"Cannot write {self._path}: {describe_os_error(error)}. A restart will forget this."
             ) from None

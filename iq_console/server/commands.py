@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from scheduler.core.events import AnyEvent
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
-from workloads.traffic.prompts import Mix
+from workloads.traffic.prompts import PromptMix
 
 BURST_SIZE, MAX_BURST = 24, 5000
 MAX_TRAFFIC_PER_S = 100.0
@@ -36,7 +36,7 @@ class SetTraffic(_Command, frozen=True):
 
 class Burst(_Command, frozen=True):
     size: Annotated[int, Meta(ge=1, le=MAX_BURST)] = BURST_SIZE
-    mix: Mix = "mixed"
+    mix: PromptMix = "mixed"
     workload: str = ""
     again: bool = False  # the very requests of the last burst
 
@@ -109,10 +109,10 @@ Command = (
 )
 
 
-class Link(Protocol):
+class ServerLink(Protocol):
     """Commands in, events out. Neither call waits."""
 
-    def take(self) -> list[AnyEvent] | None:
+    def take_events(self) -> list[AnyEvent] | None:
         """None once the server has gone."""
 
     def send(self, command: Command) -> None: ...

@@ -18,9 +18,9 @@ import msgspec
 from iq_console.server.commands import Command
 from scheduler.core.events import AnyEvent
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
+from scheduler.files import describe_os_error
 from scheduler.telemetry.encoding import DECODE_ERRORS, decode, encode
-from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.hub import EventBus
 
 _SOCKET, _LOCK = "control.sock", "lock"
 _SEND_EVERY_S = 0.1
@@ -41,7 +41,7 @@ def _socket_path(state_dir: Path) -> Iterator[str]:
         os.close(folder)
 
 
-def occupant(state_dir: Path) -> str | None:
+def lock_holder(state_dir: Path) -> str | None:
     """What the process that holds this directory says of itself, if there is one."""
     with suppress(OSError), (state_dir / _LOCK).open() as file:
         try:
@@ -63,7 +63,7 @@ class StateLock:
         except BlockingIOError:
             self._file.close()
             raise InferQueueError(
-                f"InferQueue is already running on {state_dir} ({occupant(state_dir)}). Watch it "
+                f"InferQueue is already running on {state_dir} ({lock_holder(state_dir)}). Watch it "
                 f"with `iq-console attach --state-dir {state_dir}`, end it with `iq-console stop "
                 f"--state-dir {state_dir}`, or give another --state-dir and --port."
             ) from None
@@ -96,7 +96,7 @@ class ControlSocket:
     """Events go out and commands come in, each as a line of JSON."""
 
     def __init__(self, state_dir: Path, perform: Callable[[Command], None]) -> None:
-        self.hub: Hub | None = None  # until there is one, only commands pass
+        self.hub: EventBus | None = None  # until there is one, only commands pass
         self._path, self._perform = state_dir / _SOCKET, perform
         self._closing = threading.Event()
         self._path.unlink(missing_ok=True)
@@ -171,8 +171,8 @@ class SocketLink:
         except OSError as error:
             self._socket.close()
             if isinstance(error, PermissionError):
-                problem = f"{explain(error)}: only its owner can reach the server on {state_dir}."
-            elif holder := occupant(state_dir):
+                problem = f"{describe_os_error(error)}: only its owner can reach the server on {state_dir}."
+            elif holder := lock_holder(state_dir):
                 problem = f"The server on {state_dir} ({holder}) is not answering yet. Try again."
             else:
                 problem = (
@@ -193,7 +193,7 @@ class SocketLink:
                 self._batches.put([decode(line) for line in lines])
         self._batches.put(None)
 
-    def take(self) -> list[AnyEvent] | None:
+    def take_events(self) -> list[AnyEvent] | None:
         events: list[AnyEvent] = []
         while not self._gone and not self._batches.empty():
             batch = self._batches.get()
@@ -211,7 +211,7 @@ class SocketLink:
         self._socket.close()
 
 
-def wait_until_free(state_dir: Path, link: SocketLink) -> None:
-    while occupant(state_dir) is not None:
-        link.take()
+def wait_until_unlocked(state_dir: Path, link: SocketLink) -> None:
+    while lock_holder(state_dir) is not None:
+        link.take_events()
         time.sleep(_SEND_EVERY_S)

@@ -11,27 +11,27 @@ from pathlib import Path
 
 import msgspec
 
-from iq_console.api.access import Gate
-from iq_console.api.config import Config, Key, parse_config, read_config_text
-from iq_console.server.choices import Remembered
+from iq_console.api.access import Authenticator
+from iq_console.api.config import ApiKey, Config, parse_config, read_config_text
+from iq_console.server.choices import ChoicesFile
 from iq_console.server.options import ServerOptions
 from scheduler.errors import InferQueueError
 from scheduler.policies import find_policy
-from scheduler.serving.catalog import Wish
+from scheduler.serving.catalog import ModelSpec
 from scheduler.serving.service import Service
 
 _EVERY_S = 0.5
 # A file that is half written can be valid, and look as if its last keys had been revoked.
 _SHORTER_AFTER_S = 3.5
-LIVE_FLAGS = frozenset(
+RELOADABLE_FLAGS = frozenset(
     {"policy", "dial", "max_queue", "max_queued_work", "queue_timeout"}
     | {"max_stall", "max_tokens", "token_gap", "drain", "max_loaded"}
 )
 
 
-class Following:
+class ConfigReloader:
     def __init__(
-        self, options: ServerOptions, service: Service, gate: Gate, remembered: Remembered
+        self, options: ServerOptions, service: Service, gate: Authenticator, remembered: ChoicesFile
     ) -> None:
         self.options = self._first = options
         self._service, self._gate, self._remembered = service, gate, remembered
@@ -66,7 +66,7 @@ class Following:
             self._check_whole(text, path)
         except InferQueueError as error:
             self._taken = self._seen
-            self._service.hub.status("config", False, f"{error} The last good config holds.")
+            self._service.bus.set_status("config", False, f"{error} The last good config holds.")
             return
         if _stamp(path) == self._seen and (may_be_shorter or len(text) >= len(self._good_text)):
             self._taken = self._seen
@@ -85,12 +85,14 @@ class Following:
         old, config = self.options, None
         try:
             config = parse_config(text, path)
-            new = old.under(config) if old.under else replace(old, config=config)
+            new = old.with_config(config) if old.with_config else replace(old, config=config)
             find_policy(new.settings.policy)
             wishes = self._wishes(config)
         except Exception as error:  # no edit may end the server
             but = ", but for the keys that it lacks" * self._revoke_as(config)
-            self._service.hub.status("config", False, f"{error} The last good config holds{but}.")
+            self._service.bus.set_status(
+                "config", False, f"{error} The last good config holds{but}."
+            )
             return
         self._good_text = text
         with suppress(InferQueueError):  # the header says that the folder is unwritable
@@ -99,13 +101,13 @@ class Following:
             self._say()
             return
         self._apply(new)
-        self._service.relist(wishes, new.settings.max_loaded)
+        self._service.set_models(wishes, new.settings.max_loaded)
         for name in ("policy", "dial"):
             if getattr(new.settings, name) != getattr(old.settings, name):
-                self._service.steer(**{name: getattr(new.settings, name)})
-        self._service.mark("config", f"{path.name} was edited: {_change(old, new)}")
+                self._service.set_controls(**{name: getattr(new.settings, name)})
+        self._service.publish_mark("config", f"{path.name} was edited: {_change(old, new)}")
 
-    def _wishes(self, config: Config) -> list[Wish]:
+    def _wishes(self, config: Config) -> list[ModelSpec]:
         """No edit brings in the default model, or takes it away."""
         first = self._first
         given = first.models or first.engine.model
@@ -113,8 +115,8 @@ class Following:
             first = replace(first, models=(None,))
         elif not given and not config.models:
             raise InferQueueError(f"{first.config_file} lists no model. List one.")
-        wishes = replace(first, config=config).wishes
-        if (wishes[0].engine.model == "mock") != (self._service.hub.header.source == "mock"):
+        wishes = replace(first, config=config).model_specs
+        if (wishes[0].engine.model == "mock") != (self._service.bus.header.source == "mock"):
             raise InferQueueError("A change between the mock and real models takes a restart.")
         return wishes
 
@@ -130,13 +132,13 @@ class Following:
         kept = {key.sha256 for key in options.config.keys}
         revoked = [key for key in self.options.config.keys if key.sha256 not in kept]
         self.options, service, keys = options, self._service, options.config.client_keys
-        self._gate.follow(options.config)
+        self._gate.update_config(options.config)
         for key in revoked:
             service.cancel_key(key.sha256).add_done_callback(partial(self._report_revoked, key))
         settings = msgspec.structs.replace(
             options.settings, classes=options.config.service_classes()
         )
-        service.configure(settings, [key.grant for key in keys])
+        service.update_settings(settings, [key.grant for key in keys])
         service.ceiling = options.ceiling
         if options.config_file is not None:
             self._say()
@@ -144,24 +146,26 @@ class Following:
                 with suppress(InferQueueError):  # the header says that the folder is unwritable
                     self._remembered.keep(keyed_config=str(options.config_file.resolve()))
 
-    def _report_revoked(self, key: Key, ended: Future[int]) -> None:
+    def _report_revoked(self, key: ApiKey, ended: Future[int]) -> None:
         """`key --revoke` finds this by the key's id, and prints it."""
         count = f"{ended.result()} request{'' if ended.result() == 1 else 's'}"
-        self._service.mark("revoke", f"Ended {count} of {key.tenant}'s revoked key {key.id}.")
+        self._service.publish_mark(
+            "revoke", f"Ended {count} of {key.tenant}'s revoked key {key.id}."
+        )
 
     def _say(self) -> None:
-        options, hub = self.options, self._service.hub
+        options, bus = self.options, self._service.bus
         first, now = _flags(self._first), _flags(options)
         changed = {name for name in first.keys() | now.keys() if first.get(name) != now.get(name)}
         count = len(options.config.client_keys)
-        if not count and self._gate.keyed:
-            hub.status("config", False, "no key is left, so everyone is refused. Make one.")
-        elif waiting := sorted(changed - LIVE_FLAGS - options.flags):
-            hub.status(
+        if not count and self._gate.requires_key:
+            bus.set_status("config", False, "no key is left, so everyone is refused. Make one.")
+        elif waiting := sorted(changed - RELOADABLE_FLAGS - options.flags):
+            bus.set_status(
                 "config", False, f"followed, but for {', '.join(waiting)}: restart for that."
             )
         else:
-            hub.status("config", True, f"{count} key{'s' * (count != 1)}")
+            bus.set_status("config", True, f"{count} key{'s' * (count != 1)}")
 
 
 def _stamp(path: Path) -> object:

@@ -15,10 +15,17 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AoT, Array, Comment
 
-from iq_console.api.config import FORMAT, Config, Key, digest, parse_config, read_config_text
-from iq_console.api.config_errors import entry_problem
+from iq_console.api.config import (
+    CONFIG_VERSION,
+    ApiKey,
+    Config,
+    hash_api_key,
+    parse_config,
+    read_config_text,
+)
+from iq_console.api.config_errors import find_entry_problem
 from scheduler.errors import InferQueueError
-from scheduler.files import explain, replacing
+from scheduler.files import atomic_write, describe_os_error
 
 LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrency")
 # tomlkit gathers all [[keys]] tables in one place, which would part them and the tables between
@@ -37,8 +44,8 @@ def add_key(path: Path, tenant: str, **fields: object) -> str:
     def add(text: str, config: Config) -> str:
         inherited = {} if given.get("metrics") else _inherited(config, tenant, given)
         own = {name: value for name, value in given.items() if value}
-        entry = {"tenant": tenant, "sha256": digest(secret), **inherited, **own}
-        if problem := entry_problem(entry, Key, "of a key", {}):
+        entry = {"tenant": tenant, "sha256": hash_api_key(secret), **inherited, **own}
+        if problem := find_entry_problem(entry, ApiKey, "of a key", {}):
             raise InferQueueError(problem)
         document = tomlkit.parse(text)
         if isinstance(inline := document.get("keys"), Array):
@@ -61,9 +68,9 @@ def _inherited(config: Config, tenant: str, given: Mapping[str, object]) -> dict
     return {name: v for name, v in settings.items() if name not in ("tenant", "sha256", *given)}
 
 
-def revoke_keys(path: Path, tenant: str, starting: str = "") -> tuple[list[Key], Config]:
+def revoke_keys(path: Path, tenant: str, starting: str = "") -> tuple[list[ApiKey], Config]:
     """Those of a tenant whose hash has that start. Returns them, and what is left."""
-    revoked: list[Key] = []
+    revoked: list[ApiKey] = []
 
     def revoke(text: str, config: Config) -> str:
         revoked.extend(
@@ -75,7 +82,9 @@ def revoke_keys(path: Path, tenant: str, starting: str = "") -> tuple[list[Key],
             )
         hashes = {key.sha256 for key in revoked}
         text = "".join(_without(part, hashes) for part in _KEY_HEADING.split(text))
-        return text if text.strip() else f"version = {FORMAT}\n"  # A server ignores an empty file.
+        return (
+            text if text.strip() else f"version = {CONFIG_VERSION}\n"
+        )  # A server ignores an empty file.
 
     read_config_text(path)
     left = _edit(path, revoke)
@@ -104,10 +113,10 @@ def _edit(path: Path, change: Callable[[str, Config], str]) -> Config:
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)  # or two commands at once would lose one's key
-            text = read_config_text(path) if target.exists() else f"version = {FORMAT}\n"
+            text = read_config_text(path) if target.exists() else f"version = {CONFIG_VERSION}\n"
             text = change(text, parse_config(text, path))
             config = parse_config(text, path)
-            with replacing(target) as draft:
+            with atomic_write(target) as draft:
                 draft.touch(0o600)
                 draft.write_text(text, "utf-8")
                 draft.chmod(target.stat().st_mode if target.exists() else 0o600)
@@ -116,5 +125,5 @@ def _edit(path: Path, change: Callable[[str, Config], str]) -> Config:
     except TOMLKitError:
         raise InferQueueError(f"{path} is laid out unusually. Change it in an editor.") from None
     except OSError as error:
-        raise InferQueueError(f"Cannot write {path}: {explain(error)}.") from None
+        raise InferQueueError(f"Cannot write {path}: {describe_os_error(error)}.") from None
     return config

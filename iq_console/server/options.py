@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from iq_console.api.config import Config
-from iq_console.server.listing import wishes_of
+from iq_console.server.listing import build_model_specs
 from scheduler.backends.engines import EngineOptions
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import Settings
-from scheduler.serving.catalog import Wish
+from scheduler.serving.catalog import ModelSpec
 from scheduler.telemetry.recorder import Retention
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.schedule import TrafficSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +35,16 @@ class ServerOptions:
     retention: Retention = field(default_factory=Retention)
     db: str | None = None
     workload: Path | None = None
-    traffic: Traffic = field(default_factory=Traffic)
+    traffic: TrafficSpec = field(default_factory=TrafficSpec)
     seed: int = 0
     drain_s: float = 30.0
     config_file: Path | None = None
     flags: frozenset[str] = frozenset()  # given on the command line, and so not the config's to set
-    under: Callable[[Config], ServerOptions] | None = None  # the same flags, with another config
+    with_config: Callable[[Config], ServerOptions] | None = (
+        None  # the same flags, with another config
+    )
 
     @property
-    def wishes(self) -> list[Wish]:
+    def model_specs(self) -> list[ModelSpec]:
         given = self.models or [self.engine.model] * bool(self.engine.model)
-        return wishes_of(given, self.engine, self.config, self.config_file, self.flags)
+        return build_model_specs(given, self.engine, self.config, self.config_file, self.flags)

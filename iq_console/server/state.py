@@ -9,19 +9,19 @@ from pathlib import Path
 from iq_console.server.commands import Command
 from iq_console.server.control import ControlSocket, StateLock
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
-from scheduler.telemetry.hub import Hub
+from scheduler.files import describe_os_error
+from scheduler.telemetry.hub import EventBus
 
 _SAID_FOR_S = 60.0
 
 
-class StateFolder:
+class StateDirectory:
     def __init__(self, path: Path, perform: Callable[[Command], None]) -> None:
         """Raises if another server has it. One that cannot be written is only said to be."""
         self._path, self._perform = path, perform
         self._lock: StateLock | None = None
         self._socket: ControlSocket | None = None
-        self._hub: Hub | None = None
+        self._hub: EventBus | None = None
         self._trouble, self._trouble_until_s = "", float("inf")
         self._open()
 
@@ -29,14 +29,14 @@ class StateFolder:
     def writable(self) -> bool:
         return self._lock is not None
 
-    def follow(self, hub: Hub) -> None:
-        self._hub = hub
+    def follow(self, bus: EventBus) -> None:
+        self._hub = bus
         if self._lock is not None:
-            self._lock.describe(f"{hub.header.model.name} on {hub.header.address or 'no port'}")
+            self._lock.describe(f"{bus.header.model.name} on {bus.header.address or 'no port'}")
         if self._socket is not None:
-            self._socket.hub = hub
+            self._socket.hub = bus
         if self._trouble:
-            hub.status("state", False, self._trouble)
+            bus.set_status("state", False, self._trouble)
 
     def mend(self) -> None:
         """Call every so often, once there is a hub."""
@@ -53,7 +53,7 @@ class StateFolder:
             self.follow(self._hub)
         elif time.monotonic() > self._trouble_until_s:
             self._trouble, self._trouble_until_s = "", float("inf")
-            self._hub.status("state", True, "made again")
+            self._hub.set_status("state", True, "made again")
 
     def close(self) -> None:
         for part in (self._socket, self._lock):
@@ -66,6 +66,6 @@ class StateFolder:
             self._lock = StateLock(self._path)
             self._socket = ControlSocket(self._path, self._perform)
         except OSError as error:
-            cause = f"{explain(error)}: cannot use {self._path}"
+            cause = f"{describe_os_error(error)}: cannot use {self._path}"
             self._trouble = f"{cause}, so attach and stop will not work."
             self._trouble_until_s = float("inf")

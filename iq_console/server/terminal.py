@@ -30,7 +30,7 @@ def _die_with_parent(on: bool) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if on else 0)
 
 
-def leave_a_waiter() -> Callable[[], None]:
+def fork_for_detach() -> Callable[[], None]:
     """Fork, leaving the shell a parent that only waits. Call this before any thread starts.
 
     A shell waits for the process that it started, so that one cannot be the one that stays.
@@ -52,13 +52,13 @@ def leave_a_waiter() -> Callable[[], None]:
         _die_with_parent(False)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         os.setsid()
-        let_go()
+        release_terminal()
         os.write(release, b"1")
 
     return detach
 
 
-def let_go() -> None:
+def release_terminal() -> None:
     """Swap the terminal for an input that stays silent and outputs that take anything."""
     silent, _kept_open = os.pipe()
     os.set_blocking(silent, False)  # a reader that the old input has just woken must not hang
@@ -68,7 +68,7 @@ def let_go() -> None:
         os.dup2(null.fileno(), 2)
 
 
-class HangupWatch:
+class HangupWatcher:
     """Notices a terminal that has gone, with or without SIGHUP. Textual would spin on it."""
 
     def __init__(self, on_hangup: Callable[[], object]) -> None:
@@ -88,12 +88,12 @@ class HangupWatch:
     def _hang_up(self) -> None:
         if not self.happened:
             self.happened = True
-            let_go()
+            release_terminal()
             with suppress(RuntimeError):
                 self._on_hangup()
 
 
-class Forgiving:
+class ErrorIgnoringStream:
     """A stream whose write errors vanish: they would kill Textual's writer, and so freeze it."""
 
     def __init__(self, descriptor: int, encoding: str) -> None:

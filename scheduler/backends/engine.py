@@ -11,20 +11,20 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from scheduler.core.cost import CostModel
 from scheduler.core.events import ModelInfo, Source
-from scheduler.core.plan import Plan, StepResult
-from scheduler.core.settings import ModelKind, PauseSize
+from scheduler.core.plan import StepPlan, StepResult
+from scheduler.core.settings import ModelKind, OffloadSize
 from scheduler.models.chat.format import ChatFormat
 from scheduler.models.chat.history import Message
-from scheduler.models.fit import Wishes
+from scheduler.models.fit import LoadOptions
 from scheduler.models.images import Image
-from scheduler.models.parameters import Parameters
-from scheduler.task import Sampling, Task
+from scheduler.models.parameters import SamplingDefaults
+from scheduler.task import SamplingParams, Task
 
 Pooling = Literal["mean", "cls", "last"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions(Wishes):
+class EngineOptions(LoadOptions):
     model: str | None = None
     name: str = ""  # with none, its file's
     threads: int | None = None
@@ -32,7 +32,7 @@ class EngineOptions(Wishes):
     mmproj: Path | None = None
     draft: str | None = None  # named as a model is
     pooling: Pooling | None = None  # overrides the GGUF's, for a model that embeds
-    parameters: Parameters = Parameters()  # noqa: RUF009  (it is frozen)
+    parameters: SamplingDefaults = SamplingDefaults()  # noqa: RUF009  (it is frozen)
     modelfile_template: str | None = None  # in Jinja; `open_codec` sets it, for other replicas
 
 
@@ -40,10 +40,10 @@ class Compiled:
     """A part of a sampler that is slow to make. Its codec finds it again while anyone holds it."""
 
     def __init__(self, made: Any) -> None:
-        self.made = made
+        self.native = made
 
 
-class Card(NamedTuple):
+class ModelCard(NamedTuple):
     """What a client may be told of a model."""
 
     file: str = ""  # without its folder
@@ -53,10 +53,10 @@ class Card(NamedTuple):
     size_label: str = ""
     quantization: str = ""
     template: str = ""
-    start: str = ""
-    end: str = ""
-    system: str = ""  # for a chat that brings none
-    messages: tuple[Message, ...] = ()  # that begin every chat, after its system prompt
+    bos_text: str = ""
+    eos_text: str = ""
+    default_system_prompt: str = ""  # for a chat that brings none
+    preset_messages: tuple[Message, ...] = ()  # that begin every chat, after its system prompt
     default_max_tokens: int | None = None  # for a request that sets no limit
     notices: tuple[str, ...] = ()  # for the operator, on what a Modelfile asks in vain
     dimensions: int = 0  # of its vectors
@@ -67,7 +67,7 @@ class Card(NamedTuple):
         return re.sub(r"(-00001-of-\d+)?\.gguf$", "", self.file) or "mock"
 
 
-class Fim(NamedTuple):
+class FimTokens(NamedTuple):
     """The tokens of fill-in-the-middle. With no `middle`, the suffix comes first."""
 
     prefix: int
@@ -81,16 +81,16 @@ class Codec(Protocol):
     """Between text and tokens. Safe to call from any thread."""
 
     pieces: Sequence[bytes]  # each token's text; nothing for a control token
-    spellings: Sequence[bytes]  # the same, with control tokens spelled out
-    start: Sequence[int]  # what a prompt begins with
+    pieces_with_special: Sequence[bytes]  # the same, with control tokens spelled out
+    bos_tokens: Sequence[int]  # what a prompt begins with
     chat: ChatFormat
-    defaults: Sampling
-    card: Card
-    fim: Fim | None
+    default_sampling: SamplingParams
+    card: ModelCard
+    fim: FimTokens | None
     kind: ModelKind
-    sees: bool  # it has a projector for images
-    around_text: tuple[Sequence[int], Sequence[int]]  # of an input that it embeds
-    around_pair: Sequence[Sequence[int]]  # before, between and after a query and a document
+    supports_images: bool  # it has a projector for images
+    text_affixes: tuple[Sequence[int], Sequence[int]]  # of an input that it embeds
+    pair_affixes: Sequence[Sequence[int]]  # before, between and after a query and a document
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -102,16 +102,16 @@ class Codec(Protocol):
 
     def encode_image(self, image: Image) -> array[int]: ...
 
-    def continuing(self, text: str, scope: str | None = None) -> array[int]:
+    def encode_continuation(self, text: str, scope: str | None = None) -> array[int]:
         """The tokens of text that follows other text."""
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]: ...
 
-    def compile(self, lark: str) -> Compiled: ...
+    def compile_grammar(self, lark: str) -> Compiled: ...
 
-    def prepare(self, sampling: Sampling) -> list[Compiled]:
+    def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
         """Makes its slow parts on this thread, so that the worker need not."""
 
 
@@ -120,22 +120,22 @@ class Engine(Protocol):
 
     source: Source
     info: ModelInfo
-    prior: CostModel
+    prior_cost: CostModel
     step_tokens: int
     cached_prefixes: int
-    pause: PauseSize | None
+    offload_size: OffloadSize | None
 
     @property
     def codec(self) -> Codec: ...
 
-    def open(self, id: int, task: Task) -> None: ...
+    def add_request(self, id: int, task: Task) -> None: ...
 
-    def forget(self, id: int) -> None:
+    def remove_request(self, id: int) -> None:
         """Its cells stay until a plan drops them."""
 
-    def execute(self, plan: Plan) -> StepResult: ...
+    def execute(self, plan: StepPlan) -> StepResult: ...
 
-    def gpu_use(self) -> tuple[int, int, int] | None:
+    def gpu_usage(self) -> tuple[int, int, int] | None:
         """Bytes used, bytes in all and percent busy, over the devices that hold the model."""
 
     def unload(self) -> None:
@@ -146,7 +146,9 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-Texts = Mapping[int, tuple[Sequence[int], str | None]]  # requests' tokens, and their cache scopes
+RequestTokens = Mapping[
+    int, tuple[Sequence[int], str | None]
+]  # requests' tokens, and their cache scopes
 
 
 class Drafter(Protocol):
@@ -156,12 +158,12 @@ class Drafter(Protocol):
 
     def warm_up(self) -> None: ...
 
-    def follow(self, texts: Texts) -> dict[int, int]:
+    def begin_step(self, texts: RequestTokens) -> dict[int, int]:
         """Begins a step. For each that it has room for, the tokens that it has yet to read."""
 
-    def read(self, id: int, most: int) -> None: ...
+    def prefill(self, id: int, most: int) -> None: ...
 
-    def guess(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
+    def propose(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
         """The token after each of this step's drafts so far, and how sure it is of that."""
 
 
@@ -174,11 +176,11 @@ class Speculating(Protocol):
     @property
     def drafter(self) -> Drafter | None: ...
 
-    def texts(self, ids: Iterable[int]) -> Texts:
+    def request_tokens(self, ids: Iterable[int]) -> RequestTokens:
         """Of those without images."""
 
-    def knows(self, tokens: Sequence[int]) -> bool:
+    def in_vocabulary(self, tokens: Sequence[int]) -> bool:
         """Whether all are in its vocabulary."""
 
-    def take_back(self, id: int, cells: int) -> None:
+    def truncate(self, id: int, cells: int) -> None:
         """Leave a request only so many cells."""

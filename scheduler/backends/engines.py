@@ -10,16 +10,16 @@ from scheduler.backends.engine import Codec, Engine, EngineOptions
 from scheduler.backends.mock import MockCodec, MockEngine
 from scheduler.backends.model_defaults import set_defaults
 from scheduler.core.events import Log
-from scheduler.core.settings import CACHED_PREFIXES, NO_POOL
+from scheduler.core.settings import CACHED_PREFIXES, NO_KV_CACHE
 from scheduler.errors import InferQueueError
 from scheduler.files import sampled_digest
 from scheduler.models import ollama
-from scheduler.models.chat.template import read_template
+from scheduler.models.chat.template import read_template_file
 from scheduler.models.content import ModelFiles
-from scheduler.models.fit import USUAL_POOL
+from scheduler.models.fit import DEFAULT_KV_TOKENS
 from scheduler.models.pull import check_gguf, default_model, pull
 
-__all__ = ["EngineOptions", "choose_model", "engine_messages", "open_codec", "open_engine"]
+__all__ = ["EngineOptions", "choose_model", "take_engine_logs", "open_codec", "open_engine"]
 _PROJECTOR_BUFFER_BYTES = 512 << 20
 
 
@@ -38,12 +38,12 @@ def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Cod
             raise InferQueueError("The mock takes no draft model. Load a real one with --model.")
         set_defaults(mock := MockCodec(), ollama.Modelfile(), options.parameters)
         return mock, options
-    template = template or read_template(options.chat_template)
+    template = template or read_template_file(options.chat_template)
     path = pull(choose_model(options.model))
 
     from scheduler.backends.llama.codec import LlamaCodec
 
-    stored = ollama.find(options.model or "")
+    stored = ollama.find_model(options.model or "")
     modelfile = stored.modelfile(with_template=not template) if stored else ollama.Modelfile()
     options = replace(options, modelfile_template=options.modelfile_template or modelfile.template)
     mmproj = options.mmproj or (stored.blobs.get("projector") if stored else None)
@@ -56,11 +56,11 @@ def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Cod
             f"{path.name} {codec.kind}, and takes no projector. Leave out mmproj."
         )
     if options.draft is not None and options.speculates:
-        from scheduler.backends.llama.drafter import can_speculate, check_draft
+        from scheduler.backends.llama.drafter import can_speculate, check_draft_model
 
         if codec.kind != "generates" or can_speculate(path):
             draft = pull(options.draft)
-            reserved_bytes = options.reserved_bytes + check_draft(draft, codec, options)
+            reserved_bytes = options.reserved_bytes + check_draft_model(draft, codec, options)
             options = replace(options, draft=str(draft), reserved_bytes=reserved_bytes)
     if stored and codec.kind == "generates":
         stored.check_template(codec.has_template)
@@ -74,18 +74,18 @@ def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Eng
         codec, options = open_codec(options)
     if options.model == "mock":
         kv_tokens, prefixes = (
-            options.kv_tokens or USUAL_POOL,
+            options.kv_tokens or DEFAULT_KV_TOKENS,
             CACHED_PREFIXES * options.reuse_prefixes,
         )
         return MockEngine(codec, kv_tokens, prefixes, options.name), kv_tokens
 
     from scheduler.backends.llama.codec import LlamaCodec
-    from scheduler.backends.llama.embedder import Embedder
+    from scheduler.backends.llama.embedder import EmbeddingEngine
     from scheduler.backends.llama.engine import LlamaEngine
 
     assert isinstance(codec, LlamaCodec)
     if codec.kind != "generates":
-        return Embedder(options, codec), NO_POOL
+        return EmbeddingEngine(options, codec), NO_KV_CACHE
     engine = LlamaEngine(options, codec)
     return engine, engine.kv_tokens
 
@@ -97,7 +97,7 @@ def fingerprint(options: EngineOptions) -> str:
     return " ".join(sampled_digest(Path(path)) for path in (options.model, options.mmproj) if path)
 
 
-def files_of(options: EngineOptions) -> ModelFiles:
+def model_files(options: EngineOptions) -> ModelFiles:
     """Returns the files that `open_codec` found, and that cached state depends on."""
     return ModelFiles(() if options.model == "mock" else (options.model, options.mmproj))
 
@@ -117,26 +117,26 @@ def check_projector(options: EngineOptions) -> None:
         llama.llama_model_free(model)
 
 
-def stamp_of(engine: Engine, files: str, kv_type: str) -> str:
+def kv_compatibility_stamp(engine: Engine, files: str, kv_type: str) -> str:
     """Engines with the same one can go on from each other's state."""
     if engine.source != "real":
         return engine.source
-    from scheduler.backends.llama.library import commit
+    from scheduler.backends.llama.library import llama_cpp_commit
 
     # Cells are laid out for the kind of attention that the device has.
-    return f"{files} {kv_type} {commit()} {bool(engine.info.gpu_layers)}"
+    return f"{files} {kv_type} {llama_cpp_commit()} {bool(engine.info.gpu_layers)}"
 
 
-def engine_messages(engine: Engine, now: float) -> list[Log]:
+def take_engine_logs(engine: Engine, now: float) -> list[Log]:
     """What llama.cpp has logged since the last call."""
     if engine.source != "real":
         return []
-    from scheduler.backends.llama.library import messages
+    from scheduler.backends.llama.library import log_messages
 
     logged = []
     with suppress(IndexError):
         while True:
-            level, text = messages.popleft()
+            level, text = log_messages.popleft()
             level = "info" if level == "warning" else level  # it warns of much that is in order
             logged.append(Log(t=now, level=level, text=f"llama.cpp: {text}"))
     return logged

@@ -6,26 +6,33 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scheduler.core.cost import CostModel, Work
-from scheduler.core.drafts.choosing import MOST_DRAFTED, Prospect, choose, draft_rows
-from scheduler.core.plan import Plan
+from scheduler.core.cost import CostModel, StepWork
+from scheduler.core.drafts.choosing import (
+    MAX_DRAFT_TOKENS,
+    DraftCandidate,
+    choose_draft_lengths,
+    max_draft_rows,
+)
+from scheduler.core.plan import StepPlan
 from scheduler.core.settings import Settings
 
 _CYCLE_TOKENS = 128
 
 
 @dataclass(slots=True)
-class Foresight:
+class DraftPattern:
     """Each cycle of an answer is new text, and then text that is guessed at one chance a token."""
 
     prompt_tokens: int
     cycle: int
     guessed: int  # tokens of a cycle
     chance: float
-    part: float = 0.0  # of a token, that its steps have earned
+    token_fraction: float = 0.0  # of a token, that its steps have earned
 
     @classmethod
-    def of(cls, prompt_tokens: int, output_tokens: int, foreseen: int, missed: int) -> Foresight:
+    def from_counts(
+        cls, prompt_tokens: int, output_tokens: int, foreseen: int, missed: int
+    ) -> DraftPattern:
         cycle, likely = min(_CYCLE_TOKENS, output_tokens), foreseen + missed
         guessed = round(cycle * min(1.0, likely / output_tokens))
         return cls(prompt_tokens, cycle, guessed, foreseen / likely)
@@ -35,41 +42,47 @@ class Foresight:
         left = self.cycle - (cell + 1 - self.prompt_tokens) % self.cycle
         return (True, left) if left <= self.guessed else (False, left - self.guessed)
 
-    def gain(self, work: Work, cost: CostModel, settings: Settings) -> float:
+    def speedup(self, work: StepWork, cost: CostModel, settings: Settings) -> float:
         """Over its whole answer, if all in a step of this `work` were like it."""
-        chances = [self.chance**depth for depth in range(1, MOST_DRAFTED + 1)]
-        prospect = Prospect(chances, work.context // work.decodes * settings.small_chunks_dear)
-        limits = draft_rows(settings.slots), max(cost.step_s(work), settings.token_gap_s)
-        choice = choose(dict.fromkeys(range(work.decodes), prospect), work, cost, *limits)
-        return self.cycle / (self.cycle - self.guessed + self.guessed / choice.gain)
+        chances = [self.chance**depth for depth in range(1, MAX_DRAFT_TOKENS + 1)]
+        prospect = DraftCandidate(
+            chances, work.context // work.decodes * settings.small_chunks_dear
+        )
+        limits = max_draft_rows(settings.slots), max(cost.step_s(work), settings.token_gap_s)
+        choice = choose_draft_lengths(
+            dict.fromkeys(range(work.decodes), prospect), work, cost, *limits
+        )
+        return self.cycle / (self.cycle - self.guessed + self.guessed / choice.speedup)
 
 
-class Stride(NamedTuple):
+class DraftPace(NamedTuple):
     """How one request goes on, step after step."""
 
-    tokens: float  # on average
+    tokens_per_step: float  # on average
     drafted: int
-    holds_for: int  # tokens
+    valid_for_tokens: int  # tokens
 
 
-def strides(
-    plan: Plan, foresights: Mapping[int, Foresight], cost: CostModel
-) -> tuple[Work, dict[int, Stride]]:
+def draft_paces(
+    plan: StepPlan, foresights: Mapping[int, DraftPattern], cost: CostModel
+) -> tuple[StepWork, dict[int, DraftPace]]:
     """Of a plan's requests that have any foresight."""
-    leeway, prospects, holds = plan.leeway, {}, {}
+    leeway, prospects, holds = plan.draft_budget, {}, {}
     if leeway is None or not foresights:
         return plan.work, {}
-    for id, start, _, _ in plan.feeds:
+    for id, start, _, _ in plan.batch:
         if (own := foresights.get(id)) is not None:
             guessed, holds[id] = own.stretch(start)
-            room = min(MOST_DRAFTED, leeway.last_cells[id] - start - 1)
+            room = min(MAX_DRAFT_TOKENS, leeway.max_cells[id] - start - 1)
             most = guessed * min(room, holds[id])
             chances = [own.chance**depth for depth in range(1, most + 1)]
-            prospects[id] = Prospect(chances, start * leeway.dear_context, room=room)
-    lengths, work, _ = choose(
-        prospects, plan.work, cost, leeway.rows_beside(plan.feeds), leeway.added_s
+            prospects[id] = DraftCandidate(
+                chances, start * leeway.drafts_pay_for_context, max_length=room
+            )
+    lengths, work, _ = choose_draft_lengths(
+        prospects, plan.work, cost, leeway.rows_available(plan.batch), leeway.added_s
     )
     return work, {
-        id: Stride(1 + sum(own.chances[: lengths.get(id, 0)]), lengths.get(id, 0), holds[id])
+        id: DraftPace(1 + sum(own.chances[: lengths.get(id, 0)]), lengths.get(id, 0), holds[id])
         for id, own in prospects.items()
     }

@@ -10,16 +10,16 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scheduler.backends.engine import Card, Codec, Compiled, Fim
+from scheduler.backends.engine import Codec, Compiled, FimTokens, ModelCard
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import ModelInfo, Source
-from scheduler.core.plan import Logprob, Pack, Parcel, Plan, Stepped, StepResult
-from scheduler.core.settings import ModelKind, PauseSize
+from scheduler.core.plan import ExportKV, KVPayload, Logprob, RequestOutput, StepPlan, StepResult
+from scheduler.core.settings import ModelKind, OffloadSize
 from scheduler.errors import RequestError
-from scheduler.models.chat.format import ChatFormat, Vocabulary
+from scheduler.models.chat.format import ChatFormat, SpecialVocabulary
 from scheduler.models.chat.history import Message
 from scheduler.models.images import Image
-from scheduler.task import Sampling, Task
+from scheduler.task import SamplingParams, Task
 
 _FILLER = "this is mock filler text and no model wrote it".split()  # noqa: SIM905
 _VOCABULARY = 4096
@@ -29,18 +29,18 @@ _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}a
 
 class MockCodec:
     pieces: Sequence[bytes] = [f"{_FILLER[i % len(_FILLER)]} ".encode() for i in range(_VOCABULARY)]
-    spellings = pieces
-    start: Sequence[int] = ()
-    defaults = Sampling()
-    card = Card(template=_TEMPLATE)
-    fim: Fim | None = None
+    pieces_with_special = pieces
+    bos_tokens: Sequence[int] = ()
+    default_sampling = SamplingParams()
+    card = ModelCard(template=_TEMPLATE)
+    fim: FimTokens | None = None
     kind: ModelKind = "generates"
-    sees = False
-    around_text: tuple[Sequence[int], Sequence[int]] = ((), ())
-    around_pair: Sequence[Sequence[int]] = ((), (), ())
+    supports_images = False
+    text_affixes: tuple[Sequence[int], Sequence[int]] = ((), ())
+    pair_affixes: Sequence[Sequence[int]] = ((), (), ())
 
     def __init__(self) -> None:
-        self.chat = ChatFormat(_TEMPLATE, Vocabulary())
+        self.chat = ChatFormat(_TEMPLATE, SpecialVocabulary())
 
     def encode(self, text: str) -> list[int]:
         words = re.findall(r"\w{1,8}|\S", text)
@@ -55,52 +55,52 @@ class MockCodec:
     def encode_image(self, image: Image) -> array[int]:
         raise RequestError("The mock model reads no images.")
 
-    def continuing(self, text: str, scope: str | None = None) -> array[int]:
+    def encode_continuation(self, text: str, scope: str | None = None) -> array[int]:
         return self.encode_part(text, True)
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        return self.encode_spans(self.chat.write(messages).spans).tolist()
+        return self.encode_spans(self.chat.render(messages).spans).tolist()
 
-    def compile(self, lark: str) -> Compiled:
+    def compile_grammar(self, lark: str) -> Compiled:
         raise RequestError("The mock model writes only filler. Load a real one with --model.")
 
-    def prepare(self, sampling: Sampling) -> list[Compiled]:
-        return [self.compile(sampling.grammar)] if sampling.grammar else []
+    def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
+        return [self.compile_grammar(sampling.grammar)] if sampling.grammar else []
 
 
 class MockEngine:
     source: Source = "mock"
     step_tokens = 512
-    pause: PauseSize | None = None
+    offload_size: OffloadSize | None = None
 
     def __init__(self, codec: Codec, kv_tokens: int, cached_prefixes: int, name: str = "") -> None:
         self.info = ModelInfo(name or "mock", "no model", context_tokens=kv_tokens)
         self.codec = codec
-        self.prior = GPU_PRIOR
+        self.prior_cost = GPU_PRIOR
         self.cached_prefixes = cached_prefixes
-        self._open: dict[int, tuple[int, int, Sampling]] = {}
+        self._open: dict[int, tuple[int, int, SamplingParams]] = {}
 
-    def open(self, id: int, task: Task) -> None:
+    def add_request(self, id: int, task: Task) -> None:
         tokens, sampling = task.tokens, task.sampling
         natural = 1 + round(random.Random(sum(tokens)).lognormvariate(4.3, 0.9))
         natural = max(natural, sampling.min_tokens)
         length = sampling.forced_tokens or (1 << 30 if sampling.ignore_eos else natural)
         self._open[id] = (len(tokens), length, sampling)
 
-    def forget(self, id: int) -> None:
+    def remove_request(self, id: int) -> None:
         self._open.pop(id, None)
 
-    def execute(self, plan: Plan) -> StepResult:
-        result = StepResult(copy_s=self.prior.copy_s * plan.copied_cells)
-        result.parcels = {op.id: Parcel(()) for op in plan.ops if isinstance(op, Pack)}
+    def execute(self, plan: StepPlan) -> StepResult:
+        result = StepResult(copy_s=self.prior_cost.copy_s * plan.copied_cells)
+        result.kv_payloads = {op.id: KVPayload(()) for op in plan.ops if isinstance(op, ExportKV)}
         began = time.perf_counter()
-        if plan.feeds:
-            time.sleep(result.copy_s + self.prior.step_s(plan.work))
+        if plan.batch:
+            time.sleep(result.copy_s + self.prior_cost.step_s(plan.work))
             result.engine_s = time.perf_counter() - began - result.copy_s
-        for feed in plan.feeds:
-            stepped = result.requests[feed.id] = Stepped(feed.start + feed.tokens)
+        for feed in plan.batch:
+            stepped = result.requests[feed.id] = RequestOutput(feed.start + feed.num_tokens)
             if feed.samples:
                 prompt_tokens, length, sampling = self._open[feed.id]
                 generated = stepped.cells - prompt_tokens
@@ -112,7 +112,7 @@ class MockEngine:
                     stepped.logprobs = [Logprob(token, 0.0, top)]
         return result
 
-    def gpu_use(self) -> None:
+    def gpu_usage(self) -> None:
         return None
 
     def unload(self) -> None:

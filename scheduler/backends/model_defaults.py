@@ -6,22 +6,22 @@ from msgspec.structs import replace
 
 from scheduler.backends.engine import Codec
 from scheduler.models.ollama import Modelfile
-from scheduler.models.parameters import Parameters
-from scheduler.task import PENALTY_WINDOW
+from scheduler.models.parameters import SamplingDefaults
+from scheduler.task import MAX_PENALTY_WINDOW
 
 
-def set_defaults(codec: Codec, modelfile: Modelfile, configured: Parameters) -> None:
+def set_defaults(codec: Codec, modelfile: Modelfile, configured: SamplingDefaults) -> None:
     """The config prevails over the Modelfile, and a request over both."""
-    given = modelfile.parameters.given() | configured.given()
+    given = modelfile.parameters.as_dict() | configured.as_dict()
     max_tokens = given.pop("num_predict", 0)
     if "repeat_last_n" in given:
-        given["repeat_window"] = min(given.pop("repeat_last_n"), PENALTY_WINDOW)
+        given["repeat_window"] = min(given.pop("repeat_last_n"), MAX_PENALTY_WINDOW)
     if given.get("seed") == -1:
         del given["seed"]
-    codec.defaults = replace(codec.defaults, **given)
+    codec.default_sampling = replace(codec.default_sampling, **given)
     codec.card = codec.card._replace(
-        system=modelfile.system,
-        messages=modelfile.messages,
+        default_system_prompt=modelfile.system,
+        preset_messages=modelfile.messages,
         default_max_tokens=max_tokens if max_tokens > 0 else None,
         notices=(*codec.card.notices, *modelfile.notices) if codec.kind == "generates" else (),
     )

@@ -10,20 +10,20 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from scheduler.backends.foresight import Foresight, Stride, strides
-from scheduler.core.batcher import Batcher
-from scheduler.core.cost import CostModel, Work
-from scheduler.core.orders import Load, Offer, Order, Unload
-from scheduler.core.plan import Plan, Stepped, StepResult
+from scheduler.backends.foresight import DraftPace, DraftPattern, draft_paces
+from scheduler.core.batcher import EmbeddingScheduler
+from scheduler.core.cost import CostModel, StepWork
+from scheduler.core.orders import AddRequest, Command, LoadModel, UnloadModel
+from scheduler.core.plan import RequestOutput, StepPlan, StepResult
 from scheduler.core.request import Prompt
-from scheduler.core.rota import Rota
+from scheduler.core.rota import TimeSlicer
 from scheduler.core.scheduler import Scheduler
-from scheduler.core.settings import ModelTerms, Settings
+from scheduler.core.settings import ModelSettings, Settings
 from scheduler.policies import BASELINES, LIVE
 
 
 @dataclass
-class Answers:
+class GroundTruth:
     """What no scheduler may know, by request."""
 
     last_cell: dict[int, int] = field(default_factory=dict)  # how many are filled when it ends
@@ -32,16 +32,16 @@ class Answers:
     calls: set[int] = field(default_factory=set)  # whose answer calls a tool
     inputs: dict[int, int] = field(default_factory=dict)  # of those that have no answer
     unseen: dict[int, int] = field(default_factory=dict)  # cells of images, yet to be made
-    foresights: dict[int, Foresight] = field(default_factory=dict)
+    foresights: dict[int, DraftPattern] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Jump:
     """Steps that are under way."""
 
-    plan: Plan
-    work: Work  # of each, with its drafts
-    paces: dict[int, Stride]
+    plan: StepPlan
+    work: StepWork  # of each, with its drafts
+    paces: dict[int, DraftPace]
     steps: int
     copied_s: float
     step_s: float
@@ -63,51 +63,55 @@ class Jump:
 
 
 class SimulatedBackend:
-    def __init__(self, cost: CostModel, answers: Answers | None = None) -> None:
-        self._cost, self._answers = cost, answers or Answers()
+    def __init__(self, cost: CostModel, answers: GroundTruth | None = None) -> None:
+        self._cost, self._answers = cost, answers or GroundTruth()
         self.last_cell, self.texts = self._answers.last_cell, self._answers.texts
 
-    def begin(self, plan: Plan, within_s: float) -> Jump:
+    def begin(self, plan: StepPlan, within_s: float) -> Jump:
         """It lasts until the plan lapses, a request ends, or a step has passed `within_s`."""
         copied_s = self._cost.copy_s * plan.copied_cells if plan.ops else 0.0
-        work, paces = strides(plan, self._answers.foresights, self._cost)
+        work, paces = draft_paces(plan, self._answers.foresights, self._cost)
         step_s = self._cost.step_s(work)
         growth_s = self._cost.context_s * work.decodes
         steps = plan.steps
         if steps > 1:
-            steps = min(steps, *(self.last_cell[feed.id] - feed.start for feed in plan.feeds))
-            for id, start, _, _ in plan.feeds if paces else ():
+            steps = min(steps, *(self.last_cell[feed.id] - feed.start for feed in plan.batch))
+            for id, start, _, _ in plan.batch if paces else ():
                 if pace := paces.get(id):
-                    tokens = min(plan.steps, pace.holds_for, self.last_cell[id] - start)
-                    steps = max(1, min(steps, int(tokens / pace.tokens)))
+                    tokens = min(plan.steps, pace.valid_for_tokens, self.last_cell[id] - start)
+                    steps = max(1, min(steps, int(tokens / pace.tokens_per_step)))
             slowest_s = step_s + growth_s * steps
             if slowest_s * steps > within_s - copied_s:
                 steps = max(1, math.floor((within_s - copied_s) / slowest_s))
-        for feed in plan.feeds if self._answers.unseen else ():
+        for feed in plan.batch if self._answers.unseen else ():
             step_s += self._cost.image_s * self._answers.unseen.pop(feed.id, 0)
         return Jump(plan, work, paces, steps, copied_s, step_s, growth_s)
 
     def finish(self, jump: Jump) -> StepResult:
         plan, work, paces, steps = jump.plan, jump.work, jump.paces, jump.steps
         requests = {}
-        for id, start, tokens, samples in plan.feeds:
+        for id, start, tokens, samples in plan.batch:
             cells = start + tokens * steps
             if id in self._answers.inputs:
-                requests[id] = Stepped(cells, stopped=samples)
+                requests[id] = RequestOutput(cells, stopped=samples)
                 continue
-            stepped = requests[id] = Stepped(cells, steps * samples)
+            stepped = requests[id] = RequestOutput(cells, steps * samples)
             if id in paces and paces[id].drafted:
                 self._accept(id, stepped, paces[id], plan, work)
             stepped.stopped = samples and stepped.cells >= self.last_cell[id]
             if samples and id in self.texts:
                 end = stepped.cells + 1
                 stepped.tokens = self.texts[id][end - stepped.generated : end].tolist()
-                stepped.called = stepped.stopped and id in self._answers.calls
+                stepped.called_tool = stepped.stopped and id in self._answers.calls
         return StepResult(requests, steps, copy_s=jump.copied_s, engine_s=jump.engine_s)
 
-    def _accept(self, id: int, stepped: Stepped, pace: Stride, plan: Plan, work: Work) -> None:
+    def _accept(
+        self, id: int, stepped: RequestOutput, pace: DraftPace, plan: StepPlan, work: StepWork
+    ) -> None:
         own, steps = self._answers.foresights[id], stepped.generated
-        earned, own.part = divmod(own.part + steps * (pace.tokens - 1), 1)
+        earned, own.token_fraction = divmod(
+            own.token_fraction + steps * (pace.tokens_per_step - 1), 1
+        )
         stepped.accepted = min(int(earned), self.last_cell[id] - stepped.cells)
         stepped.cells += stepped.accepted
         stepped.generated += stepped.accepted
@@ -121,25 +125,25 @@ class SimulatedReplica:
     def __init__(
         self,
         name: str,
-        models: Mapping[str, ModelTerms],
+        models: Mapping[str, ModelSettings],
         costs: Mapping[str, CostModel],
         settings: Settings,
-        answers: Answers,
+        answers: GroundTruth,
     ) -> None:
-        self.name, self.answers, self._rota, self._models = name, answers, Rota(), models
+        self.name, self.answers, self._rota, self._models = name, answers, TimeSlicer(), models
         self.busy_until_s = math.inf  # while it is in a jump
         self._jump: tuple[str, Jump, float] | None = None  # with its model, and its start
-        self._inbox: list[tuple[str, Order, Prompt | None]] = []
+        self._inbox: list[tuple[str, Command, Prompt | None]] = []
         self.schedulers = self._rota.schedulers
         self.loaded_at_s = math.inf  # of the load that is under way
         self._loading: tuple[str, float] | None = None
-        self._planned: tuple[str, Plan] | None = None
+        self._planned: tuple[str, StepPlan] | None = None
         self._backends = {model: SimulatedBackend(costs[model], self.answers) for model in models}
         caching = max(1, sum(terms.kind == "generates" for terms in models.values()))
         host_tokens = settings.host_tokens and settings.host_tokens // caching
         for model, terms in models.items():
             own = replace(settings.for_model(terms), host_tokens=host_tokens)
-            kind = Scheduler if terms.kind == "generates" else Batcher
+            kind = Scheduler if terms.kind == "generates" else EmbeddingScheduler
             scheduler = kind(name, own, LIVE | BASELINES, costs[model])
             scheduler.loaded, self.schedulers[model] = not self.schedulers, scheduler
 
@@ -147,7 +151,7 @@ class SimulatedReplica:
     def is_busy(self) -> bool:
         return self._jump is not None
 
-    def post(self, model: str, order: Order, now: float, prompt: Prompt | None) -> None:
+    def post(self, model: str, order: Command, now: float, prompt: Prompt | None) -> None:
         """It is obeyed between two steps."""
         self._inbox.append((model, order, prompt))
         if self._jump is not None:
@@ -155,24 +159,24 @@ class SimulatedReplica:
             jump.cut(now - began_s)
             self.busy_until_s = max(now, began_s + jump.seconds)
 
-    def _obey(self, model: str, order: Order, now: float, prompt: Prompt | None) -> None:
+    def _obey(self, model: str, order: Command, now: float, prompt: Prompt | None) -> None:
         scheduler = self.schedulers[model]
-        if isinstance(order, Load):
-            leaving_s = sum(self._put_away(name, now) for name in order.in_place_of)
+        if isinstance(order, LoadModel):
+            leaving_s = sum(self._put_away(name, now) for name in order.replaces)
             self._loading = model, leaving_s + self._models[model].load_s
             self.loaded_at_s = now + self._loading[1]
-        elif isinstance(order, Unload):
+        elif isinstance(order, UnloadModel):
             self._put_away(model, now)
         else:
-            if isinstance(order, Offer) and isinstance(scheduler, Batcher):
-                id, tokens = order.ticket.id, order.ticket.prompt_tokens
+            if isinstance(order, AddRequest) and isinstance(scheduler, EmbeddingScheduler):
+                id, tokens = order.spec.id, order.spec.prompt_tokens
                 count = self.answers.inputs[id]
-                scheduler.ends[id] = [tokens * (n + 1) // count for n in range(count)]
-            scheduler.obey(order, now, prompt)
+                scheduler.input_ends[id] = [tokens * (n + 1) // count for n in range(count)]
+            scheduler.handle(order, now, prompt)
 
     def _put_away(self, model: str, now: float) -> float:
-        (scheduler := self.schedulers[model]).put_away(now)
-        return scheduler.cost.copy_s * scheduler.plan(now).copied_cells
+        (scheduler := self.schedulers[model]).unload(now)
+        return scheduler.cost.copy_s * scheduler.schedule(now).copied_cells
 
     def finish_loading(self, now: float) -> tuple[str, float] | None:
         """The model that has come, and how long it took."""
@@ -186,8 +190,8 @@ class SimulatedReplica:
         for model, order, prompt in self._inbox:
             self._obey(model, order, now, prompt)
         self._inbox, self._planned = [], None
-        for model, plan in self._rota.plans(now):
-            self._planned = (model, plan) if plan.feeds else None
+        for model, plan in self._rota.schedule(now):
+            self._planned = (model, plan) if plan.batch else None
         return self._planned is not None
 
     def begin(self, now: float, until_s: float, most_steps: int) -> None:
@@ -201,5 +205,5 @@ class SimulatedReplica:
         assert self._jump is not None
         model, jump, _ = self._jump
         self.schedulers[model].apply(self._backends[model].finish(jump), self.busy_until_s)
-        self._rota.spent(model, jump.seconds)
+        self._rota.charge(model, jump.seconds)
         self._jump, self.busy_until_s = None, math.inf

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from scheduler.cluster import boxes
 from scheduler.cluster.options import ClusterOptions
-from scheduler.cluster.wire import Box, Joined, Joining, Reservation
+from scheduler.cluster.wire import Joined, JoinRequest, Node, ReplicaResources
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
-from scheduler.models.host import HostMemory
-from scheduler.serving.model_opener import Survey, survey_here
+from scheduler.files import describe_os_error
+from scheduler.models.host import HostMemoryBudget
+from scheduler.serving.model_opener import MemorySurvey, survey_local_memory
 
 _OBJECT_STORE_BYTES = 768 << 20  # a few paused answers on their way. Ray's own is 30% of memory
 _CONNECT_S, _FREED_S, _ANSWER_S = 5.0, 15.0, 120.0
@@ -57,7 +57,7 @@ def _has_token() -> bool:
     )
 
 
-def join(joining: Joining, folder: Path) -> Joined:
+def join(joining: JoinRequest, folder: Path) -> Joined:
     options = joining.options
     if options.is_local:
         _start(folder)
@@ -66,14 +66,14 @@ def join(joining: Joining, folder: Path) -> Joined:
         _inspect(options)
     found = tuple(sorted(nodes().values()))
     if joining.earlier is not None:
-        return joining.earlier._replace(boxes=found)
-    reservation, sharing = reserve(joining, found)
-    replicas = options.replicas or reservation.places(found)
+        return joining.earlier._replace(nodes=found)
+    reservation, sharing = choose_resources(joining, found)
+    replicas = options.replicas or reservation.default_replicas(found)
     if options.is_local and reservation.gpus and replicas > found[0].gpus:
         raise InferQueueError(
             f"--replicas {replicas} needs as many GPUs, and this box has {found[0].gpus}."
         )
-    if not reservation.places(found):
+    if not reservation.default_replicas(found):
         raise InferQueueError(
             f"No box of the cluster has {reservation.cores:g} cores for a replica. Lower "
             "--threads, or add a box."
@@ -84,17 +84,17 @@ def join(joining: Joining, folder: Path) -> Joined:
     return Joined(found, replicas, reservation, sharing, survey)
 
 
-def reserve(joining: Joining, found: tuple[Box, ...]) -> tuple[Reservation, int]:
+def choose_resources(joining: JoinRequest, found: tuple[Node, ...]) -> tuple[ReplicaResources, int]:
     """And how many replicas share a box."""
     options, most_gpus = joining.options, max(box.gpus for box in found)
     if most_gpus and joining.wants_gpus and not joining.weightless:
-        return Reservation(1, 0), min(most_gpus, options.replicas or most_gpus)
+        return ReplicaResources(1, 0), min(most_gpus, options.replicas or most_gpus)
     cores = [box.cores for box in found if box.cores] or [1]
     sharing = math.ceil((options.replicas or 1) / len(cores))
     if options.is_local or joining.weightless:
-        return Reservation(0, 0), sharing
+        return ReplicaResources(0, 0), sharing
     part = min(cores) // sharing or math.floor(1e4 * min(cores) / sharing) / 1e4
-    return Reservation(0, joining.threads or part), sharing
+    return ReplicaResources(0, joining.threads or part), sharing
 
 
 def _start(folder: Path) -> None:
@@ -118,7 +118,7 @@ def _connect(options: ClusterOptions) -> None:
         socket.create_connection(options.head, _CONNECT_S).close()  # Ray would try for minutes
     except OSError as error:
         raise InferQueueError(
-            f"Cannot reach a cluster at {options.address}: {explain(error)}. Start its head with "
+            f"Cannot reach a cluster at {options.address}: {describe_os_error(error)}. Start its head with "
             "`ray start --head`, or give --ray local."
         ) from None
     try:
@@ -137,11 +137,11 @@ def _connect(options: ClusterOptions) -> None:
         ) from None
 
 
-def nodes() -> dict[str, Box]:
+def nodes() -> dict[str, Node]:
     import ray
 
     return {
-        node["NodeID"]: Box(
+        node["NodeID"]: Node(
             node["NodeManagerAddress"],
             *(int(node["Resources"].get(kind, 0)) for kind in ("GPU", "CPU")),
         )
@@ -183,7 +183,9 @@ def _inspect(options: ClusterOptions) -> None:
             raise InferQueueError(f"The box {box.name} {OTHER_BUILD}.")
 
 
-def _survey(reservation: Reservation, host_memory: HostMemory, sharing: int) -> Survey:
+def _survey(
+    reservation: ReplicaResources, host_memory: HostMemoryBudget, sharing: int
+) -> MemorySurvey:
     import ray
 
     kind, wanted = ("GPU", 1) if reservation.gpus else ("CPU", reservation.cores)
@@ -195,6 +197,6 @@ def _survey(reservation: Reservation, host_memory: HostMemory, sharing: int) -> 
                 "shows what is in use."
             )
         time.sleep(0.5)
-    task = ray.remote(**reservation.options, max_calls=1)(survey_here)
-    found: Survey = ray.get(task.remote(host_memory, sharing), timeout=_ANSWER_S)
+    task = ray.remote(**reservation.options, max_calls=1)(survey_local_memory)
+    found: MemorySurvey = ray.get(task.remote(host_memory, sharing), timeout=_ANSWER_S)
     return found

@@ -13,23 +13,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scheduler.cluster import wire
-from scheduler.cluster.lodger import Lease
-from scheduler.cluster.manifest import Manifest
-from scheduler.core.orders import Load
+from scheduler.cluster.lodger import ActorConfig
+from scheduler.cluster.manifest import ModelManifest
+from scheduler.core.orders import LoadModel
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.models.host import HostMemory
-from scheduler.serving.messages import Errand, Gone, Landed, News
-from scheduler.sidecar import Sidecar
+from scheduler.models.host import HostMemoryBudget
+from scheduler.serving.messages import CommandBatch, ReplicaMessage, ReplicaPlaced, ReplicaStopped
+from scheduler.sidecar import HelperProcess
 
 _LAST_WORDS_S, _CLOSING_S = 10.0, 15.0
 _LONGEST_TEMP = 30  # Ray's sockets lie 75 bytes below it, and a socket's path may have 107
 
 
-class _Relay(Sidecar):
+class _Relay(HelperProcess):
     """Either side removes its folder, since the other may have been killed."""
 
-    def __init__(self, joining: wire.Joining, environment: Mapping[str, str]) -> None:
+    def __init__(self, joining: wire.JoinRequest, environment: Mapping[str, str]) -> None:
         super().__init__("scheduler.cluster.relay", environment)
         under = "/tmp" if len(tempfile.gettempdirb()) > _LONGEST_TEMP else None
         self._folder = Path(tempfile.mkdtemp(prefix="iq", dir=under))
@@ -41,44 +41,49 @@ class _Relay(Sidecar):
         return ending
 
 
-class Outfit(NamedTuple):
+class RemoteReplicaConfig(NamedTuple):
     """What every replica is made from."""
 
-    find: Callable[[str], Manifest]  # with no name, the first
+    find: Callable[[str], ModelManifest]  # with no name, the first
     settings: Settings
-    host_memory: HostMemory | None
+    host_memory: HostMemoryBudget | None
 
 
 class RemoteReplica:
     def __init__(
-        self, key: int, name: str, outfit: Outfit, relay: Sidecar, tell: Callable[[News], None]
+        self,
+        key: int,
+        name: str,
+        outfit: RemoteReplicaConfig,
+        relay: HelperProcess,
+        tell: Callable[[ReplicaMessage], None],
     ) -> None:
         self._key, self._name, self._outfit, self._relay = key, name, outfit, relay
         self.tell = tell
         self._landed = False
-        relay.send(wire.Launch(key))
+        relay.send(wire.StartActor(key))
 
     def land(self, box: str, sharing: int) -> None:
         find, settings, host_memory = self._outfit
-        self._post([Lease(self._name, settings, host_memory, sharing, find(""))])
+        self._post([ActorConfig(self._name, settings, host_memory, sharing, find(""))])
         self._landed = True
-        self.tell(Landed(box))
+        self.tell(ReplicaPlaced(box))
 
-    def send(self, errand: Errand) -> None:
+    def send(self, errand: CommandBatch) -> None:
         if landed := self._landed:
-            loads = any(isinstance(order, Load) for order in errand.orders)
+            loads = any(isinstance(order, LoadModel) for order in errand.orders)
             self._post([self._outfit.find(errand.model), errand] if loads else [errand])
-        if errand.last:
-            self._relay.send(wire.Dismissal(self._key, _LAST_WORDS_S * landed))
+        if errand.shut_down:
+            self._relay.send(wire.StopActor(self._key, _LAST_WORDS_S * landed))
 
-    def _post(self, messages: list[Lease | Manifest | Errand]) -> None:
+    def _post(self, messages: list[ActorConfig | ModelManifest | CommandBatch]) -> None:
         self._relay.send(wire.Packet(self._key, pickle.dumps(messages)))
 
 
 class Cluster:
     """Making one joins it, or raises. A relay that is lost is replaced with the next replica."""
 
-    def __init__(self, joining: wire.Joining) -> None:
+    def __init__(self, joining: wire.JoinRequest) -> None:
         joining.options.check()
         self.on_sighting: Callable[[int | None, str], object] = lambda *_: None
         self._joining, self._environment = joining, dict(os.environ)
@@ -90,9 +95,11 @@ class Cluster:
             ending = relay.close(_CLOSING_S)
             raise InferQueueError(first.cause if first else f"Ray did not start: {ending}")
         self.joined: wire.Joined = first
-        self._relay: Sidecar | None = self._attend(relay)
+        self._relay: HelperProcess | None = self._attend(relay)
 
-    def start(self, outfit: Outfit, name: str, tell: Callable[[News], None]) -> RemoteReplica:
+    def start(
+        self, outfit: RemoteReplicaConfig, name: str, tell: Callable[[ReplicaMessage], None]
+    ) -> RemoteReplica:
         with self._lock:
             again = self._joining._replace(earlier=self.joined)
             self._relay = self._relay or self._attend(_Relay(again, self._environment))
@@ -104,39 +111,39 @@ class Cluster:
         if (relay := self._relay) is not None:
             relay.close(_CLOSING_S)
 
-    def _attend(self, relay: Sidecar) -> Sidecar:
+    def _attend(self, relay: HelperProcess) -> HelperProcess:
         threading.Thread(target=self._listen, args=[relay], name="relay", daemon=True).start()
         return relay
 
-    def _listen(self, relay: Sidecar) -> None:
+    def _listen(self, relay: HelperProcess) -> None:
         cause = "the link to Ray was lost"
         for message in relay:
-            if isinstance(message, wire.NotJoined):
+            if isinstance(message, wire.JoinFailed):
                 cause = message.cause
                 break
-            if isinstance(message, wire.Sighting):
+            if isinstance(message, wire.ClusterStatus):
                 self.on_sighting(*message)
             elif not isinstance(message, wire.Joined):
                 self._hear(message)
         with self._lock:
             lost, self._replicas, self._relay = self._replicas, {}, None
         for replica in lost.values():
-            replica.tell(Gone(cause))
+            replica.tell(ReplicaStopped(cause))
         relay.close(_CLOSING_S)
 
-    def _hear(self, message: wire.Placed | wire.Packet | wire.Severed) -> None:
+    def _hear(self, message: wire.ActorPlaced | wire.Packet | wire.ActorStopped) -> None:
         with self._lock:
             replica = self._replicas.get(message.key)
-            if isinstance(message, wire.Severed):
+            if isinstance(message, wire.ActorStopped):
                 self._replicas.pop(message.key, None)
         if replica is None:
             return
-        if isinstance(message, wire.Placed):
+        if isinstance(message, wire.ActorPlaced):
             replica.land(message.box, self.joined.sharing)
-        elif isinstance(message, wire.Severed):
-            replica.tell(Gone(message.cause))
+        elif isinstance(message, wire.ActorStopped):
+            replica.tell(ReplicaStopped(message.cause))
         else:
             for news in pickle.loads(message.data):
-                if isinstance(news, Gone) and self._relay is not None:
-                    self._relay.send(wire.Dismissal(message.key, 0.0))
+                if isinstance(news, ReplicaStopped) and self._relay is not None:
+                    self._relay.send(wire.StopActor(message.key, 0.0))
                 replica.tell(news)

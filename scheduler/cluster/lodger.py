@@ -14,14 +14,20 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from scheduler.backends.engine import Compiled
-from scheduler.cluster.manifest import Manifest
+from scheduler.cluster.manifest import ModelManifest
 from scheduler.core.settings import Settings
 from scheduler.errors import RequestError
-from scheduler.models.host import HostMemory, return_freed_memory
-from scheduler.serving.catalog import Listing
-from scheduler.serving.messages import Bulletin, Errand, Gained, News, Ready
-from scheduler.serving.replica import LocalReplica
-from scheduler.serving.worker import Recipe
+from scheduler.models.host import HostMemoryBudget, tune_malloc_to_release_memory
+from scheduler.serving.catalog import ServedModel
+from scheduler.serving.messages import (
+    CommandBatch,
+    ModelLoaded,
+    ReplicaMessage,
+    ReplicaReport,
+    StreamedTokens,
+)
+from scheduler.serving.replica import ThreadReplica
+from scheduler.serving.worker import WorkerConfig
 
 _ORPHANED_S = 15
 _PACE = 1 - 1e-4  # more than clocks differ by
@@ -29,25 +35,25 @@ _COMPILED_KEPT = 256
 _CPU_BEAT_S = 0.2  # a call through Ray takes milliseconds of the cores that the model needs
 
 
-class Lease(NamedTuple):
+class ActorConfig(NamedTuple):
     """A lodger's first message. Manifests and errands follow."""
 
     name: str
     settings: Settings
-    host_memory: HostMemory | None
+    host_memory: HostMemoryBudget | None
     sharing: int
-    first: Manifest
+    first: ModelManifest
 
 
-class Lodger:
+class ReplicaActor:
     """Ray calls each method on a thread of its own, and one call of each at a time."""
 
     def __init__(self) -> None:
         sys.setswitchinterval(0.0002)  # as the service does, for its worker's sake
-        return_freed_memory()
-        self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
-        self._manifests: dict[str, Manifest] = {}
-        self._listings: dict[str, Listing] = {}
+        tune_malloc_to_release_memory()
+        self._news: queue.SimpleQueue[ReplicaMessage] = queue.SimpleQueue()
+        self._manifests: dict[str, ModelManifest] = {}
+        self._listings: dict[str, ServedModel] = {}
         self._compiled: deque[Compiled] = deque(maxlen=_COMPILED_KEPT)
         self._unheard_s, self._up = 0, False
         self._beat_s, self._urgent = 0.0, threading.Event()
@@ -67,10 +73,10 @@ class Lodger:
 
     def put(self, packets: list[bytes]) -> None:
         for message in (one for packet in packets for one in pickle.loads(packet)):
-            if isinstance(message, Errand):
+            if isinstance(message, CommandBatch):
                 self._prepare(message)
                 self._replica.send(message)
-            elif isinstance(message, Manifest):
+            elif isinstance(message, ModelManifest):
                 self._manifests[message.terms.name] = message
             else:
                 self._start(message)
@@ -85,27 +91,27 @@ class Lodger:
             news.append(self._news.get())
         return pickle.dumps(news)
 
-    def _start(self, lease: Lease) -> None:
+    def _start(self, lease: ActorConfig) -> None:
         self._lease, self._manifests[lease.first.terms.name] = lease, lease.first
-        recipe = Recipe(self._find, lease.settings, lease.host_memory, _PACE, lease.sharing)
-        self._replica = LocalReplica(recipe, lease.name, self._tell)
+        recipe = WorkerConfig(self._find, lease.settings, lease.host_memory, _PACE, lease.sharing)
+        self._replica = ThreadReplica(recipe, lease.name, self._tell)
 
-    def _find(self, name: str) -> Listing:
+    def _find(self, name: str) -> ServedModel:
         manifest = self._manifests[name] if name else self._lease.first
-        listing = self._listings.get(manifest.terms.name)
-        if listing is None or listing.edition != manifest.edition:
-            listing = self._listings[manifest.terms.name] = manifest.open(self._lease.sharing)
-        return listing
+        served_model = self._listings.get(manifest.terms.name)
+        if served_model is None or served_model.version != manifest.edition:
+            served_model = self._listings[manifest.terms.name] = manifest.open(self._lease.sharing)
+        return served_model
 
-    def _prepare(self, errand: Errand) -> None:
+    def _prepare(self, errand: CommandBatch) -> None:
         """Grammars are compiled here, so that the worker's streams go on meanwhile."""
-        if (listing := self._listings.get(errand.model)) is not None:
+        if (served_model := self._listings.get(errand.model)) is not None:
             for task in errand.tasks.values():
                 with suppress(RequestError):  # the worker will fail that request alone
-                    self._compiled += listing.codec.prepare(task.sampling)
+                    self._compiled += served_model.codec.prepare_sampling(task.sampling)
 
-    def _tell(self, news: News) -> None:
-        if isinstance(news, Ready) and not self._up:
+    def _tell(self, news: ReplicaMessage) -> None:
+        if isinstance(news, ModelLoaded) and not self._up:
             self._up = True
             self._beat_s = _CPU_BEAT_S * (news.source == "real" and not news.info.gpu_layers)
             gc.freeze()  # so that no collection walks what was loaded, between two steps
@@ -114,7 +120,7 @@ class Lodger:
             self._urgent.set()
 
 
-def _is_progress(news: News) -> bool:
-    if isinstance(news, Bulletin):
-        return not (news.tally.events or news.tally.returned or news.tally.prices)
-    return isinstance(news, Gained)
+def _is_progress(news: ReplicaMessage) -> bool:
+    if isinstance(news, ReplicaReport):
+        return not (news.tally.events or news.tally.returned or news.tally.cache_matches)
+    return isinstance(news, StreamedTokens)

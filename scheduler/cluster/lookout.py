@@ -5,22 +5,33 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
-from scheduler.cluster.joining import nodes, own_node, reserve
-from scheduler.cluster.wire import Box, FromRelay, Joining, NotJoined, Reservation, Sighting
+from scheduler.cluster.joining import choose_resources, nodes, own_node
+from scheduler.cluster.wire import (
+    ClusterStatus,
+    FromDriver,
+    JoinFailed,
+    JoinRequest,
+    Node,
+    ReplicaResources,
+)
 
 _LOOK_S, _HEAD_SILENT_S = 2.0, 6.0
 _OUTGROWN = "A box with GPUs has joined a cluster that had none. Restart the server to use them."
 _HEADLESS = "Ray's head does not answer, and replicas outlast it by only a minute."
 
 
-def sighting(joining: Joining, reservation: Reservation, found: tuple[Box, ...]) -> Sighting:
+def cluster_status(
+    joining: JoinRequest, reservation: ReplicaResources, found: tuple[Node, ...]
+) -> ClusterStatus:
     fixed = joining.options.replicas is not None or joining.options.is_local
-    outgrown = reserve(joining, found)[0].gpus > reservation.gpus
-    return Sighting(None if fixed else reservation.places(found), _OUTGROWN * outgrown)
+    outgrown = choose_resources(joining, found)[0].gpus > reservation.gpus
+    return ClusterStatus(
+        None if fixed else reservation.default_replicas(found), _OUTGROWN * outgrown
+    )
 
 
 async def watch(
-    joining: Joining, reservation: Reservation, tell: Callable[[FromRelay], None]
+    joining: JoinRequest, reservation: ReplicaResources, tell: Callable[[FromDriver], None]
 ) -> None:
     """A driver outlives its box's Ray, but would then wait for ever for each new actor."""
     own = own_node()
@@ -30,10 +41,10 @@ async def watch(
         looking = asyncio.create_task(asyncio.to_thread(nodes))
         await asyncio.wait([looking], timeout=_HEAD_SILENT_S)
         if not looking.done() or looking.exception():
-            tell(Sighting(None, _HEADLESS + advice))
+            tell(ClusterStatus(None, _HEADLESS + advice))
             await asyncio.wait([looking])
         elif own in (found := looking.result()):
-            tell(sighting(joining, reservation, tuple(found.values())))
+            tell(cluster_status(joining, reservation, tuple(found.values())))
         else:
-            tell(NotJoined("Ray ended on the server's box"))
+            tell(JoinFailed("Ray ended on the server's box"))
             return

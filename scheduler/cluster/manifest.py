@@ -9,30 +9,36 @@ from typing import NamedTuple
 import msgspec
 
 from scheduler.backends.engine import EngineOptions
-from scheduler.backends.engines import files_of, fingerprint, open_codec
-from scheduler.core.settings import ModelTerms
+from scheduler.backends.engines import fingerprint, model_files, open_codec
+from scheduler.core.settings import ModelSettings
 from scheduler.errors import InferQueueError
-from scheduler.serving.catalog import Listing, Provenance
+from scheduler.serving.catalog import ModelOrigin, ServedModel
 
 
-class Manifest(NamedTuple):
-    terms: ModelTerms
+class ModelManifest(NamedTuple):
+    terms: ModelSettings
     options: EngineOptions  # with the server's paths
-    provenance: Provenance
+    provenance: ModelOrigin
     context_tokens: int
     edition: int
 
     @classmethod
-    def of(cls, listing: Listing, alone: bool) -> Manifest:
+    def of(cls, served_model: ServedModel, alone: bool) -> ModelManifest:
         """A model that is `alone` gets the pool that fits each replica."""
-        options, provenance = listing.options, listing.provenance
+        options, provenance = served_model.options, served_model.origin
         if alone:
-            options = replace(options, kv_tokens=provenance.wished.kv_tokens)
-        return cls(listing.terms, options, provenance, listing.context_tokens, listing.edition)
+            options = replace(options, kv_tokens=provenance.requested.kv_tokens)
+        return cls(
+            served_model.terms,
+            options,
+            provenance,
+            served_model.context_tokens,
+            served_model.version,
+        )
 
-    def open(self, sharing: int) -> Listing:
+    def open(self, sharing: int) -> ServedModel:
         """Where this box lacks the server's path, it goes by the name that the operator gave."""
-        options, wished = self.options, self.provenance.wished
+        options, wished = self.options, self.provenance.requested
         if options.model != "mock":
             from scheduler.backends.llama.opening import default_threads
 
@@ -52,8 +58,8 @@ class Manifest(NamedTuple):
                 "there, with any projector."
             )
         terms = msgspec.structs.replace(self.terms, kv_tokens=options.kv_tokens or 1)
-        known = (self.context_tokens, options, self.provenance, self.edition, files_of(options))
-        return Listing(terms, "mock" if options.model == "mock" else "real", codec, *known)
+        known = (self.context_tokens, options, self.provenance, self.edition, model_files(options))
+        return ServedModel(terms, "mock" if options.model == "mock" else "real", codec, *known)
 
 
 def _is_here(path: str | Path | None) -> bool:

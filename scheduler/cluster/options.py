@@ -19,7 +19,9 @@ class ClusterOptions:
     allow_tokenless: bool = False
 
     @classmethod
-    def of(cls, ray: str | None, replicas: int | None, tokenless: bool) -> ClusterOptions | None:
+    def from_flags(
+        cls, ray: str | None, replicas: int | None, tokenless: bool
+    ) -> ClusterOptions | None:
         """None for one process."""
         if ray is None and replicas in (None, 1):
             return None

@@ -18,13 +18,13 @@ from pathlib import Path
 from scheduler.cluster.joining import join, prepare
 from scheduler.cluster.lookout import watch
 from scheduler.cluster.wire import (
-    Dismissal,
-    Joining,
-    Launch,
-    NotJoined,
+    JoinFailed,
+    JoinRequest,
     Packet,
-    Reservation,
-    ToRelay,
+    ReplicaResources,
+    StartActor,
+    StopActor,
+    ToDriver,
 )
 from scheduler.errors import InferQueueError
 from scheduler.sidecar import Channel, parent_channel
@@ -32,20 +32,20 @@ from scheduler.sidecar import Channel, parent_channel
 _LEAVING_S = 10.0
 
 
-async def _carry(parent: Channel, joining: Joining, reservation: Reservation) -> None:
-    from scheduler.cluster.tether import Tether
+async def _carry(parent: Channel, joining: JoinRequest, reservation: ReplicaResources) -> None:
+    from scheduler.cluster.tether import ActorClient
 
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
-    tethers: dict[int, Tether] = {}
+    tethers: dict[int, ActorClient] = {}
 
-    def obey(message: ToRelay) -> None:
+    def obey(message: ToDriver) -> None:
         match message:
-            case Launch(key):
-                tethers[key] = Tether(key, reservation, parent.send)
+            case StartActor(key):
+                tethers[key] = ActorClient(key, reservation, parent.send)
                 tethers[key].task.add_done_callback(lambda _: tethers.pop(key))
             case Packet(key, data) if key in tethers:
                 tethers[key].send(data)
-            case Dismissal(key, after_s) if key in tethers:
+            case StopActor(key, after_s) if key in tethers:
                 loop.call_later(after_s, tethers[key].task.cancel)
 
     def read() -> None:
@@ -71,17 +71,17 @@ def _end_with(parent: Channel, folder: Path) -> None:
     os.killpg(0, signal.SIGKILL)  # a sidecar leads a group of its own
 
 
-def _serve(parent: Channel, joining: Joining, folder: Path) -> None:
+def _serve(parent: Channel, joining: JoinRequest, folder: Path) -> None:
     try:
         prepare(joining.options, folder)
         joined = join(joining, folder)
     except Exception as error:  # Ray raises many kinds
         cause = " ".join(str(error).split())
         known = isinstance(error, InferQueueError)
-        parent.send(NotJoined(cause if known else f"Ray did not start: {cause[:400]}"))
+        parent.send(JoinFailed(cause if known else f"Ray did not start: {cause[:400]}"))
         return
     parent.send(joined)
-    asyncio.run(_carry(parent, joining, joined.reservation))
+    asyncio.run(_carry(parent, joining, joined.resources))
 
 
 def main() -> None:

@@ -8,54 +8,54 @@ from contextlib import ExitStack
 from functools import partial
 
 from scheduler.backends.engine import EngineOptions
-from scheduler.cluster.link import Cluster, Outfit
-from scheduler.cluster.manifest import Manifest
+from scheduler.cluster.link import Cluster, RemoteReplicaConfig
+from scheduler.cluster.manifest import ModelManifest
 from scheduler.cluster.options import ClusterOptions
-from scheduler.cluster.wire import Joining
+from scheduler.cluster.wire import JoinRequest
 from scheduler.core.settings import Settings
-from scheduler.models.host import HostMemory
+from scheduler.models.host import HostMemoryBudget
 from scheduler.models.pull import check_name
-from scheduler.serving.catalog import Wish
-from scheduler.serving.library import Library
-from scheduler.serving.listings import Listings
+from scheduler.serving.catalog import ModelSpec
+from scheduler.serving.library import CatalogBuilder
+from scheduler.serving.listings import ModelRegistry
 from scheduler.serving.service import Service
 
 
-def joining_for(options: ClusterOptions, engine: EngineOptions) -> Joining:
-    return Joining(options, engine.gpu_layers != 0, engine.threads, engine.model == "mock")
+def make_join_request(options: ClusterOptions, engine: EngineOptions) -> JoinRequest:
+    return JoinRequest(options, engine.gpu_layers != 0, engine.threads, engine.model == "mock")
 
 
 def serve_on_cluster(
     options: ClusterOptions,
-    wishes: Sequence[Wish],
+    wishes: Sequence[ModelSpec],
     settings: Settings,
     *,
-    host_memory: HostMemory | None = None,
+    host_memory: HostMemoryBudget | None = None,
     ceiling: int | None = None,
     address: str = "",
 ) -> Service:
     if len(wishes) == 1:  # before Ray takes its time to start
         check_name(wishes[0].engine.model)
-    joining = joining_for(options, wishes[0].engine)
-    cluster = Cluster(joining._replace(host_memory=host_memory or HostMemory()))
+    joining = make_join_request(options, wishes[0].engine)
+    cluster = Cluster(joining._replace(host_memory=host_memory or HostMemoryBudget()))
     with ExitStack() as unless_served:
         unless_served.callback(cluster.close)
         # The GPUs are the replicas'. Only to look at one takes some of its memory.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        library = Library(host_memory, cluster.joined.survey)
-        listings = Listings(library, wishes, settings.max_loaded)
+        library = CatalogBuilder(host_memory, cluster.joined.survey)
+        listings = ModelRegistry(library, wishes, settings.max_loaded)
 
-        def find(name: str) -> Manifest:
-            return Manifest.of(listings.find(name), alone=len(listings.catalog.order) == 1)
+        def find(name: str) -> ModelManifest:
+            return ModelManifest.of(listings.find(name), alone=len(listings.catalog.names) == 1)
 
         service = Service(
             listings,
-            partial(cluster.start, Outfit(find, settings, host_memory)),
+            partial(cluster.start, RemoteReplicaConfig(find, settings, host_memory)),
             replicas=cluster.joined.replicas,
             clustered=True,
             ceiling=ceiling,
             address=address,
         )
-        cluster.on_sighting = service.follow_cluster
+        cluster.on_sighting = service.update_cluster_status
         service.on_close.push(unless_served.pop_all())
     return service

@@ -10,14 +10,14 @@ import ray
 
 from scheduler.cluster import boxes
 from scheduler.cluster.joining import OTHER_BUILD
-from scheduler.cluster.lodger import Lodger
-from scheduler.cluster.wire import FromRelay, Packet, Placed, Reservation, Severed
-from scheduler.errors import InferQueueError, cause_of
+from scheduler.cluster.lodger import ReplicaActor
+from scheduler.cluster.wire import ActorPlaced, ActorStopped, FromDriver, Packet, ReplicaResources
+from scheduler.errors import InferQueueError, describe_error
 
 CUT_OFF_S, _LOADING_CUT_OFF_S = 6, 60
 
 
-class InferQueueReplica(Lodger):
+class InferQueueReplica(ReplicaActor):
     """`ps` and `ray status` show this name."""
 
     def introduce(self) -> tuple[str, str]:
@@ -27,9 +27,9 @@ class InferQueueReplica(Lodger):
 _ACTORS: Any = ray.remote(InferQueueReplica)
 
 
-class Tether:
+class ActorClient:
     def __init__(
-        self, key: int, reservation: Reservation, tell: Callable[[FromRelay], None]
+        self, key: int, reservation: ReplicaResources, tell: Callable[[FromDriver], None]
     ) -> None:
         self._key, self._tell = key, tell
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
@@ -44,14 +44,14 @@ class Tether:
         box, build = await self._actor.introduce.remote()  # which waits for a place
         if build != boxes.build():
             raise InferQueueError(f"its box {box} {OTHER_BUILD}")
-        self._tell(Placed(self._key, box))
+        self._tell(ActorPlaced(self._key, box))
         async with asyncio.TaskGroup() as group:
             for work in (self._write, self._read, self._ping):
                 group.create_task(work())
 
     def _sever(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
-        self._tell(Severed(self._key, _cause(error)))
+        self._tell(ActorStopped(self._key, _cause(error)))
         # It waits for the cluster's head, which may be what is lost.
         asyncio.get_running_loop().run_in_executor(None, ray.kill, self._actor)
 
@@ -92,4 +92,4 @@ def _cause(error: BaseException | None) -> str:
         return "its process ended"
     if isinstance(error, ray.exceptions.RayTaskError):
         error = error.cause
-    return cause_of(error)[:300] if isinstance(error, Exception) else "it was told to go"
+    return describe_error(error)[:300] if isinstance(error, Exception) else "it was told to go"

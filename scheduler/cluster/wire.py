@@ -6,28 +6,28 @@ from typing import Any, NamedTuple
 
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import MAX_REPLICAS
-from scheduler.models.host import HostMemory
-from scheduler.serving.model_opener import Survey
+from scheduler.models.host import HostMemoryBudget
+from scheduler.serving.model_opener import MemorySurvey
 
 
-class Joining(NamedTuple):
+class JoinRequest(NamedTuple):
     """The server's first, beside a folder for Ray's files."""
 
     options: ClusterOptions
     wants_gpus: bool = True
     threads: int | None = None
     weightless: bool = False  # as the mock is: it takes no GPU and no cores
-    host_memory: HostMemory | None = None  # with none, a replica's room is not surveyed
+    host_memory: HostMemoryBudget | None = None  # with none, a replica's room is not surveyed
     earlier: Joined | None = None  # its terms hold, though the boxes with GPUs may not be back yet
 
 
-class Box(NamedTuple):
+class Node(NamedTuple):
     name: str
     gpus: int
     cores: int
 
 
-class Reservation(NamedTuple):
+class ReplicaResources(NamedTuple):
     """What Ray sets aside for each replica."""
 
     gpus: int
@@ -37,43 +37,43 @@ class Reservation(NamedTuple):
     def options(self) -> dict[str, Any]:
         return {"num_gpus": self.gpus, "num_cpus": self.cores, "scheduling_strategy": "SPREAD"}
 
-    def most(self, found: tuple[Box, ...]) -> int:
+    def max_replicas(self, found: tuple[Node, ...]) -> int:
         if not (self.gpus or self.cores):
             return MAX_REPLICAS
         return sum(box.gpus if self.gpus else int(box.cores / self.cores) for box in found)
 
-    def places(self, found: tuple[Box, ...]) -> int:
+    def default_replicas(self, found: tuple[Node, ...]) -> int:
         """Without `--replicas`: one for each GPU, or else for each box."""
         each = (box.gpus if self.gpus else box.cores >= self.cores for box in found)
         return min(MAX_REPLICAS, sum(each))
 
 
 class Joined(NamedTuple):
-    boxes: tuple[Box, ...]
+    nodes: tuple[Node, ...]
     replicas: int
-    reservation: Reservation
+    resources: ReplicaResources
     sharing: int  # replicas on a box, among which its cores are divided
-    survey: Survey | None
+    survey: MemorySurvey | None
 
 
-class NotJoined(NamedTuple):
+class JoinFailed(NamedTuple):
     """Or no longer."""
 
     cause: str
 
 
-class Sighting(NamedTuple):
+class ClusterStatus(NamedTuple):
     """How the cluster stands, every few seconds."""
 
     replicas: int | None  # that there should be, if that follows its boxes
     trouble: str
 
 
-class Launch(NamedTuple):
+class StartActor(NamedTuple):
     key: int
 
 
-class Placed(NamedTuple):
+class ActorPlaced(NamedTuple):
     key: int
     box: str
 
@@ -85,17 +85,17 @@ class Packet(NamedTuple):
     data: bytes
 
 
-class Dismissal(NamedTuple):
+class StopActor(NamedTuple):
     key: int
     after_s: float
 
 
-class Severed(NamedTuple):
+class ActorStopped(NamedTuple):
     """The last of a replica."""
 
     key: int
     cause: str
 
 
-ToRelay = Launch | Packet | Dismissal
-FromRelay = Joined | NotJoined | Sighting | Placed | Packet | Severed
+ToDriver = StartActor | Packet | StopActor
+FromDriver = Joined | JoinFailed | ClusterStatus | ActorPlaced | Packet | ActorStopped

@@ -7,34 +7,34 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from scheduler.core.policy import View
+from scheduler.core.policy import QueueView
 from scheduler.core.request import Account, Request, State
 from scheduler.core.room import headroom
-from scheduler.core.seats import Seat, by_model
+from scheduler.core.seats import ModelInstance, group_by_model
 
 
-def excess_s(view: View) -> float:
+def excess_s(view: QueueView) -> float:
     """How far the waiting work, shared among the replicas, is over its limit."""
     limit_s = view.settings.max_queued_work_s or math.inf
     return max(0.0, view.queue.work_s / view.replicas - limit_s)
 
 
-def is_at_a_limit(view: View) -> bool:
+def is_at_a_limit(view: QueueView) -> bool:
     """Whether a newcomer is refused, unless enough of the queue can start at once."""
     most = view.settings.max_queue
     return (most is not None and len(view.queue) >= most) or excess_s(view) > 0
 
 
-def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | None:
+def limit_met(newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]) -> str | None:
     """The limit that it would break by waiting, if any."""
     settings, queue = view.settings, view.queue
     most = math.inf if settings.max_queue is None else settings.max_queue
-    if queue.parks(newcomer):  # they have places of their own, so holding one shuts nobody out
-        return "held" if len(queue.parked) >= most else None
+    if queue.is_held(newcomer):  # they have places of their own, so holding one shuts nobody out
+        return "held" if len(queue.held) >= most else None
     overworked = excess_s(view) > 0
     if not is_at_a_limit(view):
         return None
-    serving = by_model(seat for seat in seats if not seat.draining)
+    serving = group_by_model(instance for instance in instances if not instance.draining)
     starting = (_starting(newcomer, view, own) for own in serving.values())
     waiting = len(queue) + 1 - sum(starting)
     if waiting > most:
@@ -42,20 +42,20 @@ def limit_met(newcomer: Request, view: View, seats: Sequence[Seat]) -> str | Non
     return "work_limit" if waiting and overworked else None
 
 
-def _starting(newcomer: Request, view: View, seats: Sequence[Seat]) -> int:
+def _starting(newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]) -> int:
     """How many of the queue, and the newcomer, have both a slot and cells to start on."""
-    running = {seat: seat.running for seat in seats}
-    cells = {seat: seat.free_cells for seat in seats}
-    free = 0 if view.held else sum(seat.free_slots for seat in seats)
+    running = {instance: instance.running_count for instance in instances}
+    cells = {instance: instance.free_cells for instance in instances}
+    free = 0 if view.held else sum(instance.free_slots for instance in instances)
     started = 0
-    model = seats[0].model
-    waiting = islice(view.queue.of(model).in_order(), free)
+    model = instances[0].model
+    waiting = islice(view.queue.for_model(model).in_order(), free)
     for request in [*waiting, *[newcomer] * (newcomer.model == model)][:free]:
-        for seat in seats:
-            needed = request.tokens + headroom(running[seat], seat.kv_tokens)
-            if running[seat] < seat.slots and needed <= cells[seat]:
-                running[seat] += 1
-                cells[seat] -= request.tokens
+        for instance in instances:
+            needed = request.tokens + headroom(running[instance], instance.kv_tokens)
+            if running[instance] < instance.slots and needed <= cells[instance]:
+                running[instance] += 1
+                cells[instance] -= request.tokens
                 started += 1
                 break
         else:
@@ -63,7 +63,7 @@ def _starting(newcomer: Request, view: View, seats: Sequence[Seat]) -> int:
     return started
 
 
-def gives_up_its_place(newcomer: Request, view: View, limit: str) -> Request | None:
+def gives_up_its_place(newcomer: Request, view: QueueView, limit: str) -> Request | None:
     """The newest request of whoever is furthest over their share of what has run out.
 
     Keys are compared first, and then the people behind the newcomer's own key.
@@ -74,9 +74,9 @@ def gives_up_its_place(newcomer: Request, view: View, limit: str) -> Request | N
     holdings: dict[Account, float] = dict(shares.in_flight)
     asked = 1.0
     if limit == "work_limit":
-        holdings = {account: lane.work_s for account, lane in queue.lanes.items()}
+        holdings = {account: lane.work_s for account, lane in queue.by_account.items()}
         asked = view.estimates_of(newcomer.model).size_s(newcomer)
-    weights = {account: lane.by_rank[0].weight for account, lane in queue.lanes.items()}
+    weights = {account: lane.by_rank[0].weight for account, lane in queue.by_account.items()}
 
     def over(
         accounts: list[Account], party: Callable[[Account], Account], heads: bool
@@ -88,12 +88,12 @@ def gives_up_its_place(newcomer: Request, view: View, limit: str) -> Request | N
 
         def share(account: Account, change: float = 0.0) -> float:
             weight: float = weights.get(account, newcomer.weight) * (
-                shares.heads(account) if heads else 1
+                shares.people_counted(account) if heads else 1
             )
             return (held[party(account)] + change) / weight
 
         for account in sorted(accounts, key=lambda a: (share(a), holdings[a]), reverse=True):
-            unstarted = (r for r in queue.lanes[account].by_rank if r.state is State.WAITING)
+            unstarted = (r for r in queue.by_account[account].by_rank if r.state is State.WAITING)
             if (newest := max(unstarted, key=lambda r: r.id, default=None)) is not None:
                 size = queue.size_s(newest) if limit == "work_limit" else 1.0
                 # However small a share, it is at least one request.
@@ -101,6 +101,10 @@ def gives_up_its_place(newcomer: Request, view: View, limit: str) -> Request | N
                 return newest if first or share(account, -size) >= share(own, asked) else None
         return None
 
-    strangers = [account for account in queue.lanes if account.key != own.key]
-    fellows = [account for account in queue.lanes if account.key == own.key and account != own]
-    return over(strangers, lambda a: a.key, True) or over(fellows, lambda a: a, False)
+    strangers = [account for account in queue.by_account if account.key_account != own.key_account]
+    fellows = [
+        account
+        for account in queue.by_account
+        if account.key_account == own.key_account and account != own
+    ]
+    return over(strangers, lambda a: a.key_account, True) or over(fellows, lambda a: a, False)

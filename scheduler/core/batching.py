@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from scheduler.core.cost import CostModel, Work
-from scheduler.core.passes import divide
-from scheduler.core.plan import Feed, Leeway, Plan
-from scheduler.core.policy import FOREVER, Floor
+from scheduler.core.cost import CostModel, StepWork
+from scheduler.core.passes import split_into_passes
+from scheduler.core.plan import BatchItem, DraftBudget, StepPlan
+from scheduler.core.policy import FOREVER, ReplicaView
 from scheduler.core.request import Request, is_mid_image
 
 # On a CPU, attention over fewer than 64 new tokens takes a path half as fast.
@@ -17,7 +17,7 @@ _READING_AN_UPLOAD = 4
 
 
 def _had_better_wait(
-    prompt: Request, floor: Floor, cost: CostModel, budget_s: float, work: Work
+    prompt: Request, floor: ReplicaView, cost: CostModel, budget_s: float, work: StepWork
 ) -> bool:
     """Whether it is read sooner by letting the streams end, and then in large chunks."""
     if not floor.settings.small_chunks_dear or prompt.generated:
@@ -28,7 +28,7 @@ def _had_better_wait(
     if chunk >= min(tokens, _MIN_LONE_CHUNK):
         return False
     streams = (r for r in floor.running.values() if not r.prefilling)
-    steps = max(r.lengths.remaining(r.generated) for r in streams)
+    steps = max(r.predicted_length.expected_remaining(r.generated) for r in streams)
     return (steps - tokens / chunk) * cost.step_s(work) < reading_s
 
 
@@ -48,29 +48,29 @@ def _around_images(request: Request, tokens: int) -> int:
     return next(n for n in range(1, len(ids) - start) if not is_mid_image(ids[start + n]))
 
 
-def leeway_for(feeds: list[Feed], floor: Floor, step_s: float) -> Leeway:
+def leeway_for(feeds: list[BatchItem], floor: ReplicaView, step_s: float) -> DraftBudget:
     """Drafts hold up the other streams no longer than a prompt may."""
     settings, running = floor.settings, floor.running
-    alone = len(running) == 1 and not floor.shared
-    return Leeway(
+    alone = len(running) == 1 and not floor.shares_device
+    return DraftBudget(
         min(settings.draft_rows, (settings.step_tokens or FOREVER) - len(feeds)),
         max(step_s, settings.token_gap_s * (_LONE_GAPS if alone else 1)),
-        floor.pool.free + sum(feed.start + 1 for feed in feeds),
+        floor.kv_cache.free + sum(feed.start + 1 for feed in feeds),
         {id: running[id].prompt_tokens + running[id].max_tokens - 1 for id, *_ in feeds},
         settings.small_chunks_dear,
     )
 
 
-def decodes_only(floor: Floor, cost: CostModel, without: int | None = None) -> Plan:
+def decodes_only(floor: ReplicaView, cost: CostModel, without: int | None = None) -> StepPlan:
     feeds = [
-        Feed(request.id, request.computed, 1, True)
+        BatchItem(request.id, request.computed, 1, True)
         for request in floor.running.values()
         if not request.prefilling and request.id != without
     ]
-    return Plan([], feeds, divide(feeds, (), cost, floor.pool.used)[0])
+    return StepPlan([], feeds, split_into_passes(feeds, (), cost, floor.kv_cache.used)[0])
 
 
-def fill_step(floor: Floor, cost: CostModel) -> Plan:
+def fill_step(floor: ReplicaView, cost: CostModel) -> StepPlan:
     plain = decodes_only(floor, cost)
     prompts = [request for request in floor.running.values() if request.prefilling]
     if not prompts:
@@ -80,7 +80,7 @@ def fill_step(floor: Floor, cost: CostModel) -> Plan:
     gap_s = floor.settings.token_gap_s
     lone_s = _LONE_GAPS * gap_s
     # Short prompts that came together are best read together: one token is not yet a stream.
-    streaming = floor.shared or (
+    streaming = floor.shares_device or (
         decodes
         and any(
             cost.prompt_s(r.tokens - r.computed, r.computed) > lone_s
@@ -91,11 +91,13 @@ def fill_step(floor: Floor, cost: CostModel) -> Plan:
     )
     budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if streaming else lone_s
     # In a wide batch, prompts queue for the steps' budget, so the shares must hold here too.
-    yielding = floor.queue.shares.far_ahead({request.account for request in prompts})
-    prompts.sort(key=lambda r: (not r.front, r.account in yielding, floor.pool.reading_rank(r)))
+    yielding = floor.queue.shares.over_share({request.account for request in prompts})
+    prompts.sort(
+        key=lambda r: (not r.at_front, r.account in yielding, floor.kv_cache.prefill_rank(r))
+    )
     if (
         streaming
-        and not floor.shared
+        and not floor.shares_device
         and _had_better_wait(prompts[0], floor, cost, budget_s, plain.work)
     ):
         return plain
@@ -105,29 +107,34 @@ def fill_step(floor: Floor, cost: CostModel) -> Plan:
         _MIN_CHUNK if streaming else _MIN_LONE_CHUNK,
     )
     chunks = _chunks(prompts, floor, cost, budget_s, *limits)
-    work, splits = divide(plain.feeds, chunks, cost, floor.pool.used)
+    work, splits = split_into_passes(plain.batch, chunks, cost, floor.kv_cache.used)
     # Further passes and masked attention come out of the same budget, up to half of it.
     added_s = cost.prefill_base_s * work.passes + cost.masked_s * (work.masked - plain.work.masked)
     if streaming and added_s > 0:
         chunks = _chunks(prompts, floor, cost, max(budget_s / 2, budget_s - added_s), *limits)
-        work, splits = divide(plain.feeds, chunks, cost, floor.pool.used)
-    return Plan([], plain.feeds + chunks, work, splits=splits)
+        work, splits = split_into_passes(plain.batch, chunks, cost, floor.kv_cache.used)
+    return StepPlan([], plain.batch + chunks, work, pass_starts=splits)
 
 
 def _chunks(
-    prompts: list[Request], floor: Floor, cost: CostModel, budget_s: float, room: int, least: int
-) -> list[Feed]:
-    chunks: list[Feed] = []
+    prompts: list[Request],
+    floor: ReplicaView,
+    cost: CostModel,
+    budget_s: float,
+    room: int,
+    least: int,
+) -> list[BatchItem]:
+    chunks: list[BatchItem] = []
     for request in prompts:
         start = request.computed
-        tokens = min(min(request.tokens, floor.pool.next_stop(request)) - start, room)
+        tokens = min(min(request.tokens, floor.kv_cache.next_checkpoint(request)) - start, room)
         if (token_s := cost.prompt_s(1, start)) > 0:
             tokens = min(tokens, max(int(budget_s / token_s), 0 if chunks else least))
         if tokens <= 0:
             break
         if request.image_tokens:
             tokens = _around_images(request, tokens)
-        chunks.append(Feed(request.id, start, tokens, start + tokens == request.tokens))
+        chunks.append(BatchItem(request.id, start, tokens, start + tokens == request.tokens))
         # The engine spreads an image's tile over many steps, and other prompts need not wait.
         if not image_cells(request, tokens):
             budget_s -= cost.prompt_s(tokens, start)

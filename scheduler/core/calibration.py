@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.core.events import Ended
-from scheduler.core.lengths import GRID, LOG_GRID, Floats, Lengths
+from scheduler.core.lengths import GRID, LOG_GRID, Floats, LengthDistribution
 
 # These say what is known, stand in until a prediction comes, or are made of this traffic already.
 _TAKEN_AS_GIVEN = ("prior", "declared", "looping", "oracle", "simulated", "template")
@@ -37,7 +37,7 @@ class _Errors:
         self._answers.append((log_median, math.log(tokens), censored))
         self._seen += 1
 
-    def correct(self, lengths: Lengths, log_median: float) -> Lengths:
+    def correct(self, lengths: LengthDistribution, log_median: float) -> LengthDistribution:
         if self._seen - self._fitted_at > min(64, self._fitted_at // 8):
             self._fit()
         if not self._fitted_at:
@@ -45,7 +45,9 @@ class _Errors:
         around = np.interp(LOG_GRID - log_median - self._shift, _LOGS, self._around, 1, 0)
         seen = (1 - _UNIFORM) * around + _UNIFORM * self._uniform
         trust = self._fitted_at / (self._fitted_at + _PRIOR_ANSWERS)
-        return Lengths.from_survival(trust * seen + (1 - trust) * np.array(lengths.survival))
+        return LengthDistribution.from_survival(
+            trust * seen + (1 - trust) * np.array(lengths.survival)
+        )
 
     def _fit(self) -> None:
         medians, logs, cut = np.array(self._answers).T
@@ -56,12 +58,14 @@ class _Errors:
         self._fitted_at = self._seen
 
 
-class Calibration:
+class LengthCalibration:
     def __init__(self) -> None:
         self._errors: defaultdict[tuple[str, str], _Errors] = defaultdict(_Errors)
         self._predicted: dict[int, tuple[_Errors, float]] = {}  # of those in flight
 
-    def correct(self, id: int, lengths: Lengths, by: str, model: str = "") -> Lengths:
+    def correct(
+        self, id: int, lengths: LengthDistribution, by: str, model: str = ""
+    ) -> LengthDistribution:
         if by in _TAKEN_AS_GIVEN or len(lengths.survival) < len(GRID):
             return lengths
         errors, log_median = self._predicted[id] = (
@@ -70,7 +74,7 @@ class Calibration:
         )
         return errors.correct(lengths, log_median)
 
-    def settle(self, id: int, ended: Ended) -> None:
+    def record_answer(self, id: int, ended: Ended) -> None:
         if (predicted := self._predicted.pop(id, None)) and ended.output_tokens:
             predicted[0].add(predicted[1], ended.output_tokens, ended.reason != "stop")
 

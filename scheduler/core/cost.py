@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 # Step time is not linear in the batch, so it is a table over these sizes. Recordings store it.
-BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256)
+BATCH_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256)
 # From this many rows on, llama.cpp uploads the weights that are in host memory to the device.
 UPLOAD_ROWS = 32
 
@@ -17,7 +17,7 @@ Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
-class Work(Struct, frozen=True, array_like=True, omit_defaults=True):
+class StepWork(Struct, frozen=True, array_like=True, omit_defaults=True):
     """What a step does."""
 
     decodes: Count = 0
@@ -31,10 +31,10 @@ class Work(Struct, frozen=True, array_like=True, omit_defaults=True):
     reshapes: Count = 0  # decoding steps with another number of rows than the step before
 
 
-class Measured(Struct, frozen=True, array_like=True):
+class MeasuredSteps(Struct, frozen=True, array_like=True):
     """Steps with the same number of decodes; the rest of `work` is summed over them."""
 
-    work: Work
+    work: StepWork
     steps: Count
     seconds: Seconds
 
@@ -55,10 +55,10 @@ class CostModel(Struct, frozen=True):
     dense: bool = False  # every row attends over the whole used pool
 
     def batch_s(self, decodes: int) -> float:
-        i = min(bisect_left(BATCHES, decodes), len(BATCHES) - 1)
+        i = min(bisect_left(BATCH_SIZES, decodes), len(BATCH_SIZES) - 1)
         if i == 0:
             return self.decode_s[0]
-        share = (BATCHES[i] - decodes) / (BATCHES[i] - BATCHES[i - 1])
+        share = (BATCH_SIZES[i] - decodes) / (BATCH_SIZES[i] - BATCH_SIZES[i - 1])
         return self.decode_s[i] - share * (self.decode_s[i] - self.decode_s[i - 1])
 
     def decode_step_s(self, decodes: int, context: float) -> float:
@@ -66,7 +66,7 @@ class CostModel(Struct, frozen=True):
         cell_s = self.context_s + self.pool_s + self.dense * self.masked_s * max(0, decodes - 1)
         return self.batch_s(decodes) + cell_s * context + self.upload_s * (decodes >= UPLOAD_ROWS)
 
-    def step_s(self, work: Work) -> float:
+    def step_s(self, work: StepWork) -> float:
         base = self.batch_s(work.decodes) if work.decodes else self.prefill_base_s
         attention = self.context_s * work.context + self.pair_s * work.pairs
         attention += self.masked_s * work.masked + self.pool_s * work.pool
@@ -101,7 +101,7 @@ class CostModel(Struct, frozen=True):
             upload_s=self.upload_s * prefill,
         )
 
-    def on_backend_of(self, other: CostModel) -> CostModel:
+    def with_backend_terms_of(self, other: CostModel) -> CostModel:
         """With the terms that depend on the back end, in proportion to its own steps."""
         scale = self.batch_s(1) / max(other.batch_s(1), 1e-9)
         terms = {name: scale * getattr(other, name) for name in _BACKEND_TERMS}
@@ -111,17 +111,17 @@ class CostModel(Struct, frozen=True):
 _BACKEND_TERMS = ("masked_s", "pool_s", "upload_s", "reshape_s")
 
 
-def for_inputs(cost: CostModel) -> CostModel:
+def embedding_cost(cost: CostModel) -> CostModel:
     """Of a model that reads each input by itself, and keeps nothing."""
     return CostModel(cost.decode_s, 0.0, cost.prefill_base_s / 4, cost.prefill_s / 4)
 
 
-UNIT = CostModel((1.0,) * len(BATCHES), prefill_base_s=1.0)
+UNIT_COST = CostModel((1.0,) * len(BATCH_SIZES), prefill_base_s=1.0)
 
 # Priors, not measurements: the rough shape of an 8B model on a GPU and of a small one on a CPU.
 GPU_PRIOR = CostModel(
-    tuple(0.012 + 0.0006 * (n - 1) for n in BATCHES), 3e-7, 0.012, 2.5e-4, 1e-8, 1e-5, 5e-4
+    tuple(0.012 + 0.0006 * (n - 1) for n in BATCH_SIZES), 3e-7, 0.012, 2.5e-4, 1e-8, 1e-5, 5e-4
 )
 CPU_PRIOR = CostModel(
-    tuple(0.008 + 0.002 * (n - 1) for n in BATCHES), 3e-6, 0.008, 1.2e-3, 4e-7, 7e-6, 0.03
+    tuple(0.008 + 0.002 * (n - 1) for n in BATCH_SIZES), 3e-6, 0.008, 1.2e-3, 4e-7, 7e-6, 0.03
 )

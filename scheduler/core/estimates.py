@@ -10,15 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from scheduler.core.cost import CostModel
-from scheduler.core.drafts.savings import Savings
-from scheduler.core.lengths import LONG_ANSWER_TOKENS, PRIOR, Floats
-from scheduler.core.request import LEAST_TOKEN_SHARE, Request
-from scheduler.core.settings import ModelTerms
-from scheduler.core.width import fullest_batch
+from scheduler.core.drafts.savings import DraftSavings
+from scheduler.core.lengths import LONG_ANSWER_TOKENS, PRIOR_LENGTHS, Floats
+from scheduler.core.request import MIN_TOKEN_COST, Request
+from scheduler.core.settings import ModelSettings
+from scheduler.core.width import max_throughput_batch_size
 
 _LOAD = 0.9
 _INDEX_FLOOR_TOKENS = 8
-_PRIOR_TOKENS = PRIOR.quantiles((np.arange(8) + 0.5) / 8)
+_PRIOR_TOKENS = PRIOR_LENGTHS.quantiles((np.arange(8) + 0.5) / 8)
 _PRIOR_UNTIL = 32
 _LEAST_SHARE = 0.1
 _CROWDING_TURNS = 256
@@ -37,48 +37,50 @@ class Estimates:
     mean_size_s: float
     mean_service_s: float
     gamma: float
-    crowding: float = 0.0  # of the prompt tokens lately read, the share that had been evicted
+    recompute_share: float = (
+        0.0  # of the prompt tokens lately read, the share that had been evicted
+    )
     replicas: int = 1  # together they are a machine so many times as fast, and boosts shrink alike
-    batch: int = 1  # the rows of a full step
+    batch_size: int = 1  # the rows of a full step
     # Under `--slots auto`, a token costs `cell_s` more for each cell that its request holds beyond
     # the usual `cells`: in attention, and in the room that it takes from other rows.
-    cells: float = 0.0
+    mean_cells: float = 0.0
     cell_s: float = 0.0
 
     @property
     def step_s(self) -> float:
-        return self.token_s * self.batch
+        return self.token_s * self.batch_size
 
     def prefill_s(self, request: Request) -> float:
         """To read what is not cached, and to bring back what is in host memory."""
         if not request.prefilling:
             return 0.0
-        done = request.computed or request.reusable
+        done = request.computed or request.cached_tokens
         cost, left = self.cost, request.tokens - done
         images_s = cost.image_s * min(left, request.image_tokens)
-        return cost.prompt_s(left, done) + cost.copy_s * request.hosted + images_s
+        return cost.prompt_s(left, done) + cost.copy_s * request.offloaded_tokens + images_s
 
     def size_s(self, request: Request) -> float:
         """Its expected remaining work."""
-        tokens = request.lengths.remaining(request.generated)
-        return self.prefill_s(request) + self.token_s * request.token_share * tokens
+        tokens = request.predicted_length.expected_remaining(request.generated)
+        return self.prefill_s(request) + self.token_s * request.token_cost * tokens
 
-    def index_s(self, request: Request) -> float:
+    def gittins_index_s(self, request: Request) -> float:
         """Its Gittins index.
 
         In a crowded cache, a cold prompt also pushes out others', which will push out more.
         """
         upfront_s = self.prefill_s(request)
-        if self.crowding and request.prefilling:
-            cold = 1 - (request.computed or request.reusable) / request.tokens
-            sizes = _COLD_SIZES * min(1.0, self.crowding / _CROWDED) * cold**2
+        if self.recompute_share and request.prefilling:
+            cold = 1 - (request.computed or request.cached_tokens) / request.tokens
+            sizes = _COLD_SIZES * min(1.0, self.recompute_share / _CROWDED) * cold**2
             upfront_s += sizes * self.mean_size_s
-        share = request.token_share
+        share = request.token_cost
         if self.cell_s:
             share *= max(
-                _LEAST_SHARE, 1 + self.cell_s * (request.tokens - self.cells) / self.token_s
+                _LEAST_SHARE, 1 + self.cell_s * (request.tokens - self.mean_cells) / self.token_s
             )
-        tokens = share * request.lengths.gittins(
+        tokens = share * request.predicted_length.gittins_index(
             request.generated, upfront_s / (share * self.token_s)
         )
         return self.token_s * max(tokens, _INDEX_FLOOR_TOKENS)
@@ -96,14 +98,17 @@ class Estimates:
         """How far ahead of another that waits an account may get."""
         return _SLACK_SIZES * self.mean_size_s
 
-    def near(self, other: Estimates) -> bool:
+    def is_close_to(self, other: Estimates) -> bool:
         pairs = (
             (self.token_s, other.token_s),
             (self.gamma, other.gamma),
             (self.mean_service_s, other.mean_service_s),
             (self.cost.prompt_s(256), other.cost.prompt_s(256)),
         )
-        alike = abs(self.crowding - other.crowding) < 0.05 and self.replicas == other.replicas
+        alike = (
+            abs(self.recompute_share - other.recompute_share) < 0.05
+            and self.replicas == other.replicas
+        )
         return alike and all(math.isclose(a, b, rel_tol=0.1) for a, b in pairs)
 
 
@@ -119,7 +124,7 @@ def decay_rate(sizes: Floats, load: float = _LOAD) -> float:
     return float(x) / mean
 
 
-def _cell_s(cost: CostModel, terms: ModelTerms) -> float:
+def _cell_s(cost: CostModel, terms: ModelSettings) -> float:
     """A step's fixed cost is shared out over the pool, since a full pool takes no more rows."""
     return cost.context_s + cost.batch_s(1) / terms.kv_tokens
 
@@ -138,20 +143,26 @@ class SizeHistory:
     """Each model's last few thousand completed requests. A prior stands in for the first few."""
 
     def __init__(self) -> None:
-        self.seen, self.savings = 0, Savings()
+        self.completed, self.draft_savings = 0, DraftSavings()
         self._rows = defaultdict[str, deque[tuple[int, int, float, int, float]]](
             lambda: deque(maxlen=2000)
         )
 
     def add(self, request: Request) -> None:
-        self.seen += 1
-        uncached = request.prompt_tokens - request.cached
-        row = (uncached, request.generated, request.service_s, request.reread, request.saved)
-        self.savings.add(request)
+        self.completed += 1
+        uncached = request.prompt_tokens - request.cache_hit_tokens
+        row = (
+            uncached,
+            request.generated,
+            request.service_s,
+            request.recomputed_tokens,
+            request.draft_savings,
+        )
+        self.draft_savings.add(request)
         self._rows[request.model].append(row)
 
     def estimates(
-        self, models: Sequence[tuple[ModelTerms, CostModel]], dial: float, replicas: int = 1
+        self, models: Sequence[tuple[ModelSettings, CostModel]], dial: float, replicas: int = 1
     ) -> dict[str, Estimates]:
         """All have one mean size and one gamma, so that ranks and shares compare across models.
 
@@ -173,7 +184,7 @@ class SizeHistory:
             output, service_s, saved = counted_share * np.array([output, service_s, saved])
             context = float(np.average(prompt + output / 2, weights=np.maximum(output, 1)))
             if terms.auto_slots:
-                slots = fullest_batch(cost, slots, terms.kv_tokens, context)
+                slots = max_throughput_batch_size(cost, slots, terms.kv_tokens, context)
             token_s = max(cost.decode_step_s(slots, slots * context) / slots, 1e-9)
             lately = slice(-_CROWDING_TURNS, None)
             own[terms.name] = (
@@ -184,7 +195,7 @@ class SizeHistory:
             )
             if terms.name in counted:
                 size = prompt * (cost.prefill_s + cost.pair_s * prompt / 2)
-                size += np.clip(output - saved, LEAST_TOKEN_SHARE * output, output) * token_s
+                size += np.clip(output - saved, MIN_TOKEN_COST * output, output) * token_s
                 sizes.append(size[: None if few else seen])
                 services.append(service_s[: None if few else seen])
         every = np.maximum(np.concatenate(sizes), 1e-9)

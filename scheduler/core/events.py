@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from scheduler.core.cost import CostModel, Count, Measured, Seconds
+from scheduler.core.cost import CostModel, Count, MeasuredSteps, Seconds
 from scheduler.core.lengths import EDGES
 from scheduler.core.settings import DEFAULT_CROWD, Settings
-from scheduler.core.width import Width
+from scheduler.core.width import BatchSize
 
 FORMAT = 1
 
@@ -18,9 +18,9 @@ Outcome = Literal["completed", "rejected", "cancelled", "timed_out", "failed"]
 OUTCOMES: tuple[Outcome, ...] = ("completed", "rejected", "cancelled", "timed_out", "failed")
 Origin = Literal["api", "typed", "injected", "workload"]
 Phase = Literal["waiting", "prefill", "decode", "paused"]
-Residence = Literal["unloaded", "loading", "loaded", "failed"]
-Duty = Literal["waiting", "loading", "serving", "draining", "drained", "lost"]
-Miss = Literal["new", "evicted", "changed"]
+ModelState = Literal["unloaded", "loading", "loaded", "failed"]
+ReplicaState = Literal["waiting", "loading", "serving", "draining", "drained", "lost"]
+MissReason = Literal["new", "evicted", "changed"]
 Level = Literal["info", "warning", "error"]
 Tokens = Annotated[int, Meta(ge=1, le=2**53)]
 
@@ -36,7 +36,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="ty
 HOST = "host"  # the place that is no device
 
 
-class Footprint(Struct, frozen=True):
+class MemoryFootprint(Struct, frozen=True):
     """What a model takes on one device, or in host memory."""
 
     place: str
@@ -58,7 +58,7 @@ class ModelInfo(Struct, frozen=True):
     context_tokens: Count = 0
     kv_bytes_per_token: Count = 0
     warning: str = ""
-    memory: tuple[Footprint, ...] = ()
+    memory: tuple[MemoryFootprint, ...] = ()
     chat_format: str = ""
     notices: tuple[str, ...] = ()  # worth knowing, though serving works
     draft: str = ""  # the model that drafts for it
@@ -135,7 +135,9 @@ class Started(Event, frozen=True, kw_only=True, tag="started"):
     range_held: bool | None = None  # whether it began within the first range it was given
     replica: str = ""
     restored_tokens: Count = 0  # of the cached, those that came from host memory
-    miss: Miss | None = None  # why more was not cached; none for a conversation's turn that was
+    miss: MissReason | None = (
+        None  # why more was not cached; none for a conversation's turn that was
+    )
     changed_at: Count | None = None  # the first token that differs from its last turn
 
 
@@ -156,7 +158,7 @@ class Paused(Event, frozen=True, kw_only=True, tag="paused"):
     gave_way_to: Count | None = None  # a request
 
 
-class Drafts(Struct, frozen=True, omit_defaults=True):
+class DraftStats(Struct, frozen=True, omit_defaults=True):
     """What speculation did for one answer, in tokens."""
 
     drafted: Count = 0
@@ -175,10 +177,10 @@ class Ended(Event, frozen=True, kw_only=True, tag="ended"):
     retry_after_s: Seconds = 0.0  # It is zero where no time can be told.
     replica: str = ""  # none, if it never started
     called: bool = False  # its answer calls a tool
-    drafts: Drafts | None = None
+    drafts: DraftStats | None = None
 
 
-class Advance(Struct, frozen=True, array_like=True):
+class ProgressRow(Struct, frozen=True, array_like=True):
     id: Count
     computed: Count
     generated: Count
@@ -186,15 +188,15 @@ class Advance(Struct, frozen=True, array_like=True):
     private: bool = False
 
 
-Stretches = tuple[tuple[Count, Count], ...]  # of a text, from one character up to another
+TextSpans = tuple[tuple[Count, Count], ...]  # of a text, from one character up to another
 
 
 class Progress(Event, frozen=True, kw_only=True, tag="progress"):
-    rows: tuple[Advance, ...]
-    drafted: dict[int, Stretches] = {}  # by id: where its row's text came of accepted drafts
+    rows: tuple[ProgressRow, ...]
+    drafted: dict[int, TextSpans] = {}  # by id: where its row's text came of accepted drafts
 
 
-class Place(Struct, frozen=True, array_like=True):
+class QueuePosition(Struct, frozen=True, array_like=True):
     """A waiting request, why it stands there, and an 80% range for the `t` of its start.
 
     The range is empty where no time can be told, as when the operator holds the request.
@@ -215,11 +217,11 @@ class Place(Struct, frozen=True, array_like=True):
 class Ranked(Event, frozen=True, kw_only=True, tag="ranked"):
     """With `head_only`, the other waiting requests stand behind these, as they were."""
 
-    places: tuple[Place, ...]
+    places: tuple[QueuePosition, ...]
     head_only: bool = False
 
 
-class Holding(Struct, frozen=True, array_like=True):
+class ConversationCells(Struct, frozen=True, array_like=True):
     """The cells that are one conversation's alone."""
 
     conversation: Count
@@ -228,15 +230,15 @@ class Holding(Struct, frozen=True, array_like=True):
     running: bool
 
 
-class CacheUse(Struct, frozen=True):
-    largest: tuple[Holding, ...]
+class CacheUsage(Struct, frozen=True):
+    largest: tuple[ConversationCells, ...]
     conversations: Count
     shared_pool: Count
     shared_host: Count
     host: Count  # in all
 
 
-class Host(Struct, frozen=True, array_like=True):
+class HostUsage(Struct, frozen=True, array_like=True):
     """The box that the server runs on."""
 
     cpu_percent: Seconds
@@ -244,7 +246,7 @@ class Host(Struct, frozen=True, array_like=True):
     total_bytes: Count
 
 
-class Gauges(Struct, frozen=True, array_like=True):
+class ReplicaGauges(Struct, frozen=True, array_like=True):
     """One replica's own."""
 
     running: Count
@@ -264,7 +266,7 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     kv_paused: Count = 0  # in cells' worth of host memory, which they take once the pool is full
     oldest_reservation_s: Seconds = 0.0
     generated: Count = 0
-    steps: tuple[Measured, ...] = ()
+    steps: tuple[MeasuredSteps, ...] = ()
     copy_s: Seconds = 0.0
     overhead_s: Seconds = 0.0  # of those steps, outside `llama_decode`
     drafted: Count = 0  # they count among the steps' decodes
@@ -275,14 +277,14 @@ class Sample(Event, frozen=True, kw_only=True, tag="sample"):
     prefill_slowdown: Seconds = 1.0
     window_s: Seconds = 0.0
     gpu: tuple[Count, Count, Count] | None = None  # bytes used, bytes in all, percent busy
-    cache: CacheUse | None = None  # when it has changed, and now and then
+    cache: CacheUsage | None = None  # when it has changed, and now and then
     model: str = ""
     replica: str = ""
-    host: Host | None = None
+    host: HostUsage | None = None
     kv_tokens: Count = 0  # with several pools, the cells above are of them all, this many
-    own: Gauges | None = None  # on a cluster, where the others are of all replicas
+    own: ReplicaGauges | None = None  # on a cluster, where the others are of all replicas
     replicas: Tokens = 1
-    width: Width | None = None  # under `--slots auto`, of this model on this replica
+    width: BatchSize | None = None  # under `--slots auto`, of this model on this replica
     # These are the cache in host memory and its limit, for all the replica's models together.
     host_tokens: Count = 0
     host_limit_tokens: Count = 0
@@ -301,7 +303,7 @@ class Controls(Event, frozen=True, kw_only=True, tag="controls"):
     held_tenants: tuple[str, ...] = ()
 
 
-class Grant(Struct, frozen=True, omit_defaults=True):
+class KeyLimits(Struct, frozen=True, omit_defaults=True):
     """What one key may do. It holds nothing of the key."""
 
     tenant: str
@@ -317,14 +319,14 @@ class Configured(Event, frozen=True, kw_only=True, tag="configured"):
     """The config in force: at the start, and after each edit."""
 
     settings: Settings
-    grants: tuple[Grant, ...] = ()
+    grants: tuple[KeyLimits, ...] = ()
 
 
 class ModelMoved(Event, frozen=True, kw_only=True, tag="model_moved"):
     """Into memory, or out."""
 
     model: str
-    state: Residence
+    state: ModelState
     replica: str = ""
     why: str = ""  # a word, or the cause of a failure
     load_s: Seconds = 0.0  # as last measured, with putting away what made room
@@ -335,13 +337,13 @@ class ReplicaChanged(Event, frozen=True, kw_only=True, tag="replica_changed"):
     """Only on a cluster. One that is `waiting` has no GPU or box yet."""
 
     replica: str
-    state: Duty
+    state: ReplicaState
     box: str = ""
     device: str = ""
     why: str = ""  # the cause of its last loss, until it serves again
 
     @property
-    def works(self) -> bool:
+    def is_working(self) -> bool:
         return self.state in ("serving", "draining")
 
 
@@ -365,7 +367,7 @@ class Log(Event, frozen=True, kw_only=True, tag="log"):
     text: str
 
 
-class Record(Struct, omit_defaults=True):
+class RequestRecord(Struct, omit_defaults=True):
     """The history of one request: what its events add up to."""
 
     arrival: Arrived
@@ -387,11 +389,11 @@ class Record(Struct, omit_defaults=True):
     looping: bool = False
     answer: str = ""  # its last few lines
     restored_tokens: Count = 0
-    miss: Miss | None = None
+    miss: MissReason | None = None
     changed_at: Count | None = None
     paused_for: str = ""  # at its last pause: a tenant, or with none the pause's reason
     gave_way_to: Count | None = None
-    drafted: Stretches = ()  # of `answer`
+    drafted: TextSpans = ()  # of `answer`
     replicas: tuple[str, ...] = ()  # that it ran on in turn, on a cluster
     losses: Count = 0  # of its pauses, those by the loss of its replica
 
@@ -399,7 +401,7 @@ class Record(Struct, omit_defaults=True):
 class Snapshot(Event, frozen=True, kw_only=True, tag="snapshot"):
     """Enough to start following the run from here."""
 
-    live: tuple[Record, ...]
+    live: tuple[RequestRecord, ...]
     totals: dict[str, Count]
     controls: Controls
     statuses: tuple[Status, ...] = ()

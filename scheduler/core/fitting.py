@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from msgspec.structs import astuple, replace
 
-from scheduler.core.cost import BATCHES, CostModel, Measured, Work
+from scheduler.core.cost import BATCH_SIZES, CostModel, MeasuredSteps, StepWork
 
 _SPEED_MEMORY_S = 1.5
 _UNUSUAL = 2.0
@@ -22,19 +22,19 @@ _TERMS = (
 )
 
 
-def _features(row: Measured) -> list[float]:
+def _features(row: MeasuredSteps) -> list[float]:
     """One for each rise in the table, so that a fit without negatives never falls; then terms."""
     work = row.work
     rises = [
         row.steps * min(1.0, max(0.0, (work.decodes - low) / (high - low)))
-        for low, high in zip((0, *BATCHES), BATCHES, strict=False)
+        for low, high in zip((0, *BATCH_SIZES), BATCH_SIZES, strict=False)
     ]
     bases = work.passes + (0 if work.decodes else row.steps)
     backend = (work.masked, work.pool, work.uploads, work.reshapes)
     return [*rises, work.context, bases, work.prefill, work.pairs, *backend]
 
 
-def fit_cost(rows: Sequence[Measured], prior: CostModel) -> CostModel:
+def fit_cost(rows: Sequence[MeasuredSteps], prior: CostModel) -> CostModel:
     """Non-negative least squares. What the rows leave open keeps the prior's shape."""
     from scipy.optimize import nnls
 
@@ -50,17 +50,17 @@ def fit_cost(rows: Sequence[Measured], prior: CostModel) -> CostModel:
         maxiter=2000,
     )
     fitted = np.maximum(factors, 0.01) * guess
-    table = tuple(np.cumsum(fitted[: len(BATCHES)]).tolist())
-    terms = fitted[len(BATCHES) :].tolist()
+    table = tuple(np.cumsum(fitted[: len(BATCH_SIZES)]).tolist())
+    terms = fitted[len(BATCH_SIZES) :].tolist()
     return replace(prior, decode_s=table, **dict(zip(_TERMS, terms, strict=True)))
 
 
 def _place(decodes: int) -> int:
     """The entry of the table that a step of so many rows tells most about."""
-    return min(bisect_left(BATCHES, decodes), len(BATCHES) - 1)
+    return min(bisect_left(BATCH_SIZES, decodes), len(BATCH_SIZES) - 1)
 
 
-def _measured_places(rows: Collection[Measured]) -> set[int]:
+def _measured_places(rows: Collection[MeasuredSteps]) -> set[int]:
     """Those with enough steps to outweigh the prior."""
     seconds = defaultdict[int, float](float)
     for row in rows:
@@ -76,13 +76,13 @@ def _hopeful(cost: CostModel, measured: Collection[int]) -> CostModel:
     So rows that were not `measured` cost as little as those below them, down to half the fit's.
     """
     fitted, table, known = cost.decode_s, list(cost.decode_s), 0
-    for place, rows in enumerate(BATCHES):
+    for place, rows in enumerate(BATCH_SIZES):
         if place in measured:
             known = place
         elif known:
-            row_s = (fitted[known] - fitted[0]) / (BATCHES[known] - 1)
+            row_s = (fitted[known] - fitted[0]) / (BATCH_SIZES[known] - 1)
             rise_s = fitted[place] - fitted[known]
-            hoped_s = max(rise_s / 2, row_s * (rows - BATCHES[known]))
+            hoped_s = max(rise_s / 2, row_s * (rows - BATCH_SIZES[known]))
             table[place] = fitted[known] + min(rise_s, hoped_s)
     return replace(cost, decode_s=tuple(table))
 
@@ -93,9 +93,9 @@ class CostFitter:
     def __init__(self, prior: CostModel) -> None:
         self.decode_slowdown = self.prefill_slowdown = 1.0
         self._prior = self._usual = prior
-        self._history: deque[Measured] = deque(maxlen=400)
+        self._history: deque[MeasuredSteps] = deque(maxlen=400)
         self._sums: dict[tuple[int, bool], list[float]] = {}
-        self._measured = set(range(len(BATCHES)))
+        self._measured = set(range(len(BATCH_SIZES)))
         self._unusual_s = self._fitted_s = self._pending_s = 0.0
         self._copied_cells, self._copied_s = 200.0, 200.0 * prior.copy_s
         self._image_cells, self._image_s = 1.0, prior.image_s
@@ -106,7 +106,7 @@ class CostFitter:
         copy_s, image_s = self._copied_s / self._copied_cells, self._image_s / self._image_cells
         return replace(model, copy_s=copy_s, image_s=image_s)
 
-    def observe(self, work: Work, seconds: float, steps: int = 1) -> None:
+    def observe(self, work: StepWork, seconds: float, steps: int = 1) -> None:
         """`work` is that of each step, but for `reshapes`, which counts those of them all."""
         *each, reshapes = astuple(work)[1:]
         totals = (*(count * steps for count in each), reshapes, steps, seconds)
@@ -141,10 +141,10 @@ class CostFitter:
         self._image_cells = 0.9 * self._image_cells + cells
         self._image_s = 0.9 * self._image_s + seconds
 
-    def close_period(self) -> tuple[Measured, ...]:
+    def close_period(self) -> tuple[MeasuredSteps, ...]:
         """Refit if it is due, and return the steps seen since the last call."""
         rows = tuple(
-            Measured(Work(decodes, *map(int, counts)), int(steps), seconds)
+            MeasuredSteps(StepWork(decodes, *map(int, counts)), int(steps), seconds)
             for (decodes, _), (*counts, steps, seconds) in self._sums.items()
         )
         self._sums.clear()

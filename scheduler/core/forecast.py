@@ -11,12 +11,12 @@ from itertools import islice
 import numpy as np
 
 from scheduler.core.estimates import Estimates
-from scheduler.core.events import Place
-from scheduler.core.lengths import Floats, Lengths
-from scheduler.core.policy import Policy, View
+from scheduler.core.events import QueuePosition
+from scheduler.core.lengths import Floats, LengthDistribution
+from scheduler.core.policy import Policy, QueueView
 from scheduler.core.reasons import reasons
-from scheduler.core.request import Account, Request, State, Ticket, Tier
-from scheduler.core.seats import Seat
+from scheduler.core.request import Account, Request, RequestSpec, State, Tier
+from scheduler.core.seats import ModelInstance
 
 _DRAWS = 40
 _DRAWN_PLACES = 32
@@ -31,7 +31,7 @@ _LEARNING_RATE = 0.1
 _NUDGE_S = 0.05
 
 
-def reliable_seats(seats: Iterable[Seat], view: View) -> list[Seat]:
+def reliable_seats(instances: Iterable[ModelInstance], view: QueueView) -> list[ModelInstance]:
     """Returns the seats where a start can be foreseen.
 
     There is none while the operator holds admission, or the server drains and may stop first. Nor
@@ -40,11 +40,13 @@ def reliable_seats(seats: Iterable[Seat], view: View) -> list[Seat]:
     if view.held or view.draining:
         return []
     return [
-        seat
-        for seat in seats
-        if not (seat.draining or seat.failures or seat.state == "failed")
-        and not (seat.blocked and seat.state != "loaded")
-        and not (seat.state == "loading" and view.now > seat.since_s + 2 * seat.load_s)
+        instance
+        for instance in instances
+        if not (instance.draining or instance.failures or instance.state == "failed")
+        and not (instance.load_blocker and instance.state != "loaded")
+        and not (
+            instance.state == "loading" and view.now > instance.state_since_s + 2 * instance.load_s
+        )
     ]
 
 
@@ -75,26 +77,26 @@ class Forecaster:
         self._log_late = min(2.5, max(-0.5, self._log_late + _LEARNING_RATE * (late - _MISS)))
         return not early and not late
 
-    def next_start_s(self, view: View) -> float:
+    def next_start_s(self, view: QueueView) -> float:
         """The median time until a slot is free, past those that are about to be taken."""
         if not view.running and (head := view.queue.head()):
             return float(np.median(self._draw_s(head, view, _step_s(view))))
         return max(_NUDGE_S, float(np.median(self._slots_free_in(view).min(axis=1))))
 
-    def drained_in_s(self, view: View) -> tuple[float, float]:
+    def drained_in_s(self, view: QueueView) -> tuple[float, float]:
         """The range of the time until every running request has ended."""
         low_s, high_s = np.quantile(self._slots_free_in(view).max(axis=1), [_MISS, 1 - _MISS])
         return low_s, high_s
 
     def places(
         self,
-        view: View,
-        seats: list[Seat],
+        view: QueueView,
+        instances: list[ModelInstance],
         most: int | None,
         quoted: bool,
         others_s: float = 0.0,
         room_in_s: tuple[float, float] = (0.0, 0.0),
-    ) -> tuple[Place, ...]:
+    ) -> tuple[QueuePosition, ...]:
         """Of one model's.
 
         If that is not loaded, it may wait for `others_s` of others' work, and for the range
@@ -108,44 +110,54 @@ class Forecaster:
         low, high = self._with_newcomers(low, high, order, view, policy)
         low = np.minimum(low * math.exp(self._log_early), high)
         high = np.maximum(high * math.exp(self._log_late), low) + _NUDGE_S
-        if seats and all(seat.state != "loaded" for seat in seats):
-            if loading := next((seat for seat in seats if seat.state == "loading"), None):
-                left_s = loading.since_s + loading.load_s - view.now
+        if instances and all(instance.state != "loaded" for instance in instances):
+            if loading := next(
+                (instance for instance in instances if instance.state == "loading"), None
+            ):
+                left_s = loading.state_since_s + loading.load_s - view.now
                 low, high = low + max(0.0, left_s / 2), high + max(0.0, left_s + loading.load_s)
             else:
-                low = low + room_in_s[0] + seats[0].load_s
-                high = high + room_in_s[1] + others_s + seats[0].load_s
-        elif seats and all(seat.open_until_s < math.inf for seat in seats if seat.is_open):
+                low = low + room_in_s[0] + instances[0].load_s
+                high = high + room_in_s[1] + others_s + instances[0].load_s
+        elif instances and all(
+            instance.arrival_cutoff_s < math.inf
+            for instance in instances
+            if instance.accepts_requests
+        ):
             # Those that the model no longer takes wait for it to leave, and to come back.
-            barred = np.array([not any(seat.is_open_to(r) for seat in seats) for r in order])
-            low = low + barred * seats[0].load_s
-            high = high + barred * (others_s + 2 * seats[0].load_s)
+            barred = np.array(
+                [not any(instance.accepts(r) for instance in instances) for r in order]
+            )
+            low = low + barred * instances[0].load_s
+            high = high + barred * (others_s + 2 * instances[0].load_s)
         earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
         latest = (np.ceil(100 * (view.now + high)) / 100).tolist()
-        places, why = [], reasons(order, view, seats)
-        serving = reliable_seats(seats, view)
+        places, why = [], reasons(order, view, instances)
+        serving = reliable_seats(instances, view)
         for request, reason, first, last in zip(order, why, earliest, latest, strict=True):
-            if not any(seat.holds(request) for seat in serving):
-                places.append(Place(request.id, reason, view.now, view.now))
+            if not any(instance.can_fit(request) for instance in serving):
+                places.append(QueuePosition(request.id, reason, view.now, view.now))
                 continue
-            places.append(Place(request.id, reason, first, last))
+            places.append(QueuePosition(request.id, reason, first, last))
             if quoted and request.state is State.WAITING:
                 self._quoted.setdefault(request.id, (first, last))
         return tuple(places)
 
-    def _draw_s(self, request: Request, view: View, step_s: float) -> Floats:
-        tokens = _drawn_tokens(request.lengths, request.generated, request.id % len(_SHUFFLED))
+    def _draw_s(self, request: Request, view: QueueView, step_s: float) -> Floats:
+        tokens = _drawn_tokens(
+            request.predicted_length, request.generated, request.id % len(_SHUFFLED)
+        )
         reading_s = view.estimates.prefill_s(request) * max(1, len(view.running) / view.replicas)
-        return tokens * (step_s * request.token_share) + reading_s
+        return tokens * (step_s * request.token_cost) + reading_s
 
-    def _slots_free_in(self, view: View) -> Floats:
+    def _slots_free_in(self, view: QueueView) -> Floats:
         """Draws by slots. Whatever holds the queue back, it moves when a running request ends."""
         if not view.running:
             return np.zeros((_DRAWS, view.settings.slots * view.replicas))
         step_s = _step_s(view)
         return np.column_stack([self._draw_s(r, view, step_s) for r in view.running.values()])
 
-    def _waits(self, order: list[Request], view: View) -> tuple[Floats, Floats]:
+    def _waits(self, order: list[Request], view: QueueView) -> tuple[Floats, Floats]:
         free_in = self._slots_free_in(view)
         step_s, draws = _step_s(view), np.arange(_DRAWS)
         starts = []
@@ -164,7 +176,7 @@ class Forecaster:
         return np.append(low, np.maximum(means - spreads, 0)), np.append(high, means + spreads)
 
     def _with_newcomers(
-        self, low: Floats, high: Floats, order: list[Request], view: View, policy: Policy
+        self, low: Floats, high: Floats, order: list[Request], view: QueueView, policy: Policy
     ) -> tuple[Floats, Floats]:
         """Add the work that will overtake each request, if arrivals go on as they have."""
         estimates = view.estimates
@@ -174,7 +186,12 @@ class Forecaster:
         sizes, new_keys = np.array(
             [
                 _as_new(
-                    r.lengths, r.prompt_tokens, r.reusable, r.usual_token_share, policy, estimates
+                    r.predicted_length,
+                    r.prompt_tokens,
+                    r.cached_tokens,
+                    r.usual_token_cost,
+                    policy,
+                    estimates,
                 )
                 for r in self._recent
             ]
@@ -200,21 +217,26 @@ class Forecaster:
 
 
 @lru_cache(maxsize=256)
-def _drawn_tokens(lengths: Lengths, generated: int, shuffle: int) -> Floats:
+def _drawn_tokens(lengths: LengthDistribution, generated: int, shuffle: int) -> Floats:
     return lengths.quantiles(_SHUFFLED[shuffle], generated) - generated
 
 
 @lru_cache(maxsize=256)
 def _as_new(
-    lengths: Lengths, prompt: int, reusable: int, share: float, policy: Policy, estimates: Estimates
+    lengths: LengthDistribution,
+    prompt: int,
+    reusable: int,
+    share: float,
+    policy: Policy,
+    estimates: Estimates,
 ) -> tuple[float, float]:
     """The size and key of such a request, arriving at time 0."""
-    request = Request.of(Ticket(0, 0.0, prompt, lengths.cap, Account("", "")), lengths)
-    request.reusable, request.usual_token_share = reusable, share
+    request = Request.from_spec(RequestSpec(0, 0.0, prompt, lengths.cap, Account("", "")), lengths)
+    request.cached_tokens, request.usual_token_cost = reusable, share
     return estimates.size_s(request), policy.key(request, estimates)
 
 
-def _step_s(view: View) -> float:
+def _step_s(view: QueueView) -> float:
     context = sum(request.tokens for request in view.running.values())
     batch = (
         min(math.ceil(len(view.running) / view.replicas), view.settings.slots)

@@ -7,11 +7,11 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import islice
 
-from scheduler.core.events import Place
+from scheduler.core.events import QueuePosition
 from scheduler.core.forecast import Forecaster
-from scheduler.core.policy import View
+from scheduler.core.policy import QueueView
 from scheduler.core.request import Request
-from scheduler.core.roster import Roster
+from scheduler.core.roster import ReplicaTable
 
 
 class Forecasts:
@@ -22,36 +22,40 @@ class Forecasts:
         return self._forecasters[request.model]
 
     def places(
-        self, view: View, roster: Roster, most: int | None, quoted: bool
-    ) -> tuple[Place, ...]:
+        self, view: QueueView, roster: ReplicaTable, most: int | None, quoted: bool
+    ) -> tuple[QueuePosition, ...]:
         """Those with no time come last, and those of held tenants last of all."""
         running_s = sum(view.estimates_of(r.model).size_s(r) for r in view.running.values())
         each = []
         for model, terms in roster.terms.items():
-            own = view.of(model, terms.slots)
+            own = view.for_model(model, terms.slots)
             others_s = running_s + view.queue.work_s - own.queue.work_s
-            seats = roster.of(model)
-            is_away = bool(own.queue) and all(seat.state != "loaded" for seat in seats)
+            instances = roster.of(model)
+            is_away = bool(own.queue) and all(instance.state != "loaded" for instance in instances)
             room_in_s = self._room_in_s(view, roster) if is_away else (0.0, 0.0)
             each.append(
-                self._forecasters[model].places(own, seats, most, quoted, others_s, room_in_s)
+                self._forecasters[model].places(own, instances, most, quoted, others_s, room_in_s)
             )
-        held = (Place(id, "held", view.now, view.now) for id in sorted(view.queue.parked))
+        held = (QueuePosition(id, "held", view.now, view.now) for id in sorted(view.queue.held))
         merged = heapq.merge(
             *each, key=lambda place: (place.starts_in_s(view.now) is None, place.earliest_s)
         )
         return tuple(islice((*merged, *held), most))
 
-    def _room_in_s(self, view: View, roster: Roster) -> tuple[float, float]:
+    def _room_in_s(self, view: QueueView, roster: ReplicaTable) -> tuple[float, float]:
         """Under a policy that never pauses, a model leaves only once its answers have ended."""
-        seats = roster.seats.values()
-        if view.policy.pauses or any(seat.state == "loading" for seat in seats):
+        instances = roster.seats.values()
+        if view.policy.pauses or any(instance.state == "loading" for instance in instances):
             return 0.0, 0.0
         drains_s = (
-            self._forecasters[seat.model].drained_in_s(
-                replace(view.of(seat.model, seat.slots), running=seat.begun, replicas=1)
+            self._forecasters[instance.model].drained_in_s(
+                replace(
+                    view.for_model(instance.model, instance.slots),
+                    running=instance.running,
+                    replicas=1,
+                )
             )
-            for seat in seats
-            if seat.state == "loaded" and not seat.terms.pinned
+            for instance in instances
+            if instance.state == "loaded" and not instance.settings.pinned
         )
         return min(drains_s, default=(0.0, 0.0))

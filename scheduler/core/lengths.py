@@ -25,7 +25,7 @@ LONG_ANSWER_TOKENS = 4096
 _TAIL_SHARE, _TAIL_POWER = 0.05, 1.8
 
 
-class Lengths:
+class LengthDistribution:
     """`survival[i]` is P(length > EDGES[i]), linear in between and cut off at `cap`."""
 
     def __init__(self, survival: Sequence[float], cap: int = MAX_TOKENS) -> None:
@@ -34,7 +34,7 @@ class Lengths:
         self._indexes: dict[int, float] = {}
 
     @classmethod
-    def from_survival(cls, survival: Floats) -> Lengths:
+    def from_survival(cls, survival: Floats) -> LengthDistribution:
         """From P(length > edge) at every edge, rounded as a recording will store it."""
         falling = np.minimum.accumulate(np.clip(survival, _FLOOR, 1.0))
         tail = (GRID >= LONG_ANSWER_TOKENS) & (falling <= _TAIL_SHARE)
@@ -45,16 +45,16 @@ class Lengths:
 
     @classmethod
     @lru_cache(1024)
-    def around(cls, median: float, scale: float = 0.55) -> Lengths:
+    def with_median(cls, median: float, scale: float = 0.55) -> LengthDistribution:
         """A log-logistic distribution: the heavy-tailed shape used where little is known."""
         return cls.from_survival(1 / (1 + np.exp((LOG_GRID - np.log(median)) / scale)))
 
     @classmethod
-    def exactly(cls, tokens: int) -> Lengths:
+    def exactly(cls, tokens: int) -> LengthDistribution:
         return cls((1.0,) * len(EDGES), max(1, tokens))
 
-    def capped(self, cap: int) -> Lengths:
-        return self if cap >= self.cap else shared_lengths(self.survival, cap)
+    def capped(self, cap: int) -> LengthDistribution:
+        return self if cap >= self.cap else interned_distribution(self.survival, cap)
 
     @cached_property
     def _curve(self) -> tuple[Floats, Floats, Floats]:
@@ -75,7 +75,7 @@ class Lengths:
         share = (min(generated, self.cap) - EDGES[i]) / (EDGES[i + 1] - EDGES[i])
         return self.survival[i] + share * (self.survival[i + 1] - self.survival[i])
 
-    def remaining(self, generated: int = 0) -> float:
+    def expected_remaining(self, generated: int = 0) -> float:
         """The expected number of tokens still to come."""
         if generated >= self.cap:
             return 1.0
@@ -100,7 +100,7 @@ class Lengths:
         low, median, high = self.quantiles(np.array([0.1, 0.5, 0.9]), generated)
         return round(low), round(median), round(high)
 
-    def gittins(self, generated: int = 0, upfront: float = 0.0) -> float:
+    def gittins_index(self, generated: int = 0, upfront: float = 0.0) -> float:
         """The least expected work per chance of finishing, in tokens, over every stopping point.
 
         `upfront` is work, such as a prefill, that comes before any chance of finishing.
@@ -118,9 +118,9 @@ class Lengths:
 
 
 @lru_cache(4096)
-def shared_lengths(survival: tuple[float, ...], cap: int) -> Lengths:
+def interned_distribution(survival: tuple[float, ...], cap: int) -> LengthDistribution:
     """Equal distributions are one object, so what is worked out from them is worked out once."""
-    return Lengths(survival, cap)
+    return LengthDistribution(survival, cap)
 
 
 def tokens_to_next_edge(generated: int) -> int:
@@ -128,4 +128,4 @@ def tokens_to_next_edge(generated: int) -> int:
     return EDGES[min(bisect_right(EDGES, generated), len(EDGES) - 1)] - generated
 
 
-PRIOR = Lengths.around(250)
+PRIOR_LENGTHS = LengthDistribution.with_median(250)

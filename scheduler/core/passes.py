@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scheduler.core.cost import UPLOAD_ROWS, CostModel, Work
-from scheduler.core.plan import Feed
+from scheduler.core.cost import UPLOAD_ROWS, CostModel, StepWork
+from scheduler.core.plan import BatchItem
 
 
 class Pass(NamedTuple):
@@ -20,11 +20,14 @@ class Pass(NamedTuple):
     own_pairs: int = 0  # each row times its own sequence's cells
     run: int = 0  # the tokens of each sequence, or 0 if they differ
 
-    def with_feed(self, feed: Feed) -> Pass:
-        end = feed.start + feed.tokens
-        run = feed.tokens if not self.rows or self.run == feed.tokens else 0
+    def with_feed(self, feed: BatchItem) -> Pass:
+        end = feed.start + feed.num_tokens
+        run = feed.num_tokens if not self.rows or self.run == feed.num_tokens else 0
         return Pass(
-            self.rows + feed.tokens, self.cells + end, self.own_pairs + feed.tokens * end, run
+            self.rows + feed.num_tokens,
+            self.cells + end,
+            self.own_pairs + feed.num_tokens * end,
+            run,
         )
 
     def masked(self, cost: CostModel, used_cells: int) -> int:
@@ -40,9 +43,9 @@ class Pass(NamedTuple):
         return cost.masked_s * self.masked(cost, used_cells) + cost.pool_s * used_cells + upload_s
 
 
-def divide(
-    decodes: Sequence[Feed], chunks: Sequence[Feed], cost: CostModel, used_cells: int
-) -> tuple[Work, frozenset[int]]:
+def split_into_passes(
+    decodes: Sequence[BatchItem], chunks: Sequence[BatchItem], cost: CostModel, used_cells: int
+) -> tuple[StepWork, frozenset[int]]:
     """The step's work, and the requests whose chunks begin a further pass."""
     context = sum(feed.start for feed in decodes)
     cells = context + len(decodes)
@@ -56,11 +59,11 @@ def divide(
             splits.append(chunk.id)
         else:
             passes[-1] = joined
-    work = Work(
+    work = StepWork(
         decodes=len(decodes),
         context=context,
-        prefill=sum(chunk.tokens for chunk in chunks),
-        pairs=sum(chunk.tokens * (2 * chunk.start + chunk.tokens) // 2 for chunk in chunks),
+        prefill=sum(chunk.num_tokens for chunk in chunks),
+        pairs=sum(chunk.num_tokens * (2 * chunk.start + chunk.num_tokens) // 2 for chunk in chunks),
         passes=len(splits),
         masked=sum(one.masked(cost, used_cells) for one in passes) if cost.masked_s else 0,
         pool=used_cells * len(passes) if cost.pool_s else 0,

@@ -9,38 +9,40 @@ from typing import ClassVar
 
 import msgspec
 
-from scheduler.core.cache.pool import KvPool
+from scheduler.core.cache.pool import KVCacheManager
 from scheduler.core.estimates import Estimates
-from scheduler.core.queue import Queue
+from scheduler.core.queue import WaitingQueue
 from scheduler.core.request import Rank, Request, Tier
 from scheduler.core.settings import Settings
-from scheduler.core.width import Width
+from scheduler.core.width import BatchSize
 
 FOREVER = 1 << 30
 
 
 @dataclass(slots=True)
-class View:
+class QueueView:
     """The requests that wait and run: all of them at the dispatcher. Policies only read it."""
 
     settings: Settings
     policy: Policy
     estimates: Estimates
-    queue: Queue = field(default_factory=Queue)
+    queue: WaitingQueue = field(default_factory=WaitingQueue)
     running: dict[int, Request] = field(default_factory=dict)
     now: float = 0.0
     draining: bool = False  # nothing more will arrive
     held: bool = False  # the operator lets nothing start
-    by_model: dict[str, Estimates] = field(default_factory=dict)  # `estimates` are the first's
+    estimates_by_model: dict[str, Estimates] = field(
+        default_factory=dict
+    )  # `estimates` are the first's
     replicas: int = 1  # that take requests
 
-    def at(self, now: float) -> View:
+    def at(self, now: float) -> QueueView:
         return replace(self, now=now)
 
     def estimates_of(self, model: str) -> Estimates:
-        return self.by_model.get(model, self.estimates)
+        return self.estimates_by_model.get(model, self.estimates)
 
-    def of(self, model: str, slots: int) -> View:
+    def for_model(self, model: str, slots: int) -> QueueView:
         """The part that is one model's."""
         if not self.queue.split:
             return self
@@ -48,38 +50,38 @@ class View:
             self,
             settings=msgspec.structs.replace(self.settings, slots=slots),
             estimates=self.estimates_of(model),
-            queue=self.queue.of(model),
+            queue=self.queue.for_model(model),
             running={id: r for id, r in self.running.items() if r.model == model},
         )
 
     def rank_of(self, request: Request) -> Rank:
-        tier = Tier.FRONT if request.front else self.policy.tier(request)
+        tier = Tier.FRONT if request.at_front else self.policy.tier(request)
         return tier, self.policy.key(request, self.estimates_of(request.model)), request.id
 
-    def rank(self, request: Request) -> None:
+    def update_rank(self, request: Request) -> None:
         request.rank = self.rank_of(request)
 
     def enqueue(self, request: Request) -> None:
-        self.rank(request)
+        self.update_rank(request)
         self.queue.add(request, self.estimates_of(request.model).size_s(request))
 
 
 @dataclass(slots=True, kw_only=True)
-class Floor(View):
+class ReplicaView(QueueView):
     """One replica's own requests, and its memory."""
 
-    pool: KvPool
+    kv_cache: KVCacheManager
     stalled: dict[int, Request] = field(default_factory=dict)  # paused after their first token
-    shared: bool = False  # another model has work on the same device
-    width: Width | None = None  # under `--slots auto`, as the dispatcher last chose it
+    shares_device: bool = False  # another model has work on the same device
+    batch_size: BatchSize | None = None  # under `--slots auto`, as the dispatcher last chose it
 
     @property
     def slots(self) -> int:
         """How many may run at once now."""
-        return self.width.rows if self.width else self.settings.slots
+        return self.batch_size.slots if self.batch_size else self.settings.slots
 
     @property
-    def batch(self) -> int:
+    def batch_rows(self) -> int:
         """How many share the machine while others wait."""
         return max(1, len(self.running)) if self.settings.auto_slots else self.settings.slots
 
@@ -101,22 +103,22 @@ class Policy:
     def tier(self, request: Request) -> Tier:
         return Tier.PROMOTED if request.promoted else Tier.NORMAL
 
-    def admits(self, request: Request, floor: Floor) -> bool:
+    def admits(self, request: Request, floor: ReplicaView) -> bool:
         """Whether the head of the queue may start now, given room for it."""
         return True
 
-    def review(self, view: View) -> Iterable[Request]:
+    def review(self, view: QueueView) -> Iterable[Request]:
         """Waiting requests to promote, or to demote if they are promoted."""
         return ()
 
-    def bars_from_s(self, request: Request, estimates: Estimates) -> float:
+    def overtaking_cutoff_s(self, request: Request, estimates: Estimates) -> float:
         """What arrives after this may not start before it, even to spare a swap of models."""
         return request.arrival_s if request.promoted else math.inf
 
-    def steady_steps(self, floor: Floor) -> int:
+    def steady_steps(self, floor: ReplicaView) -> int:
         """For how many steps these answers hold while something waits and nothing else happens."""
         return FOREVER
 
-    def reason(self, request: Request, view: View) -> str:
+    def wait_reason(self, request: Request, view: QueueView) -> str:
         """Why a waiting request stands where it does, in a word, if not for its size."""
         return ""

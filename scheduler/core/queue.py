@@ -8,15 +8,15 @@ from operator import attrgetter
 
 from sortedcontainers import SortedKeyList
 
-from scheduler.core.request import Account, Request, State, Tier, is_among
-from scheduler.core.shares import Shares
+from scheduler.core.request import Account, Request, State, Tier, matches_tenant
+from scheduler.core.shares import FairShares
 
 _RANK = attrgetter("rank")
 _ARRIVAL = attrgetter("arrival_s", "id")
 _LANES_FOR_A_PLACE = 16
 
 
-class Lane:
+class AccountQueue:
     """The waiting requests of one account."""
 
     def __init__(self) -> None:
@@ -24,55 +24,55 @@ class Lane:
         self.unpromoted = SortedKeyList(key=_ARRIVAL)
         self.work_s = 0.0
 
-    def since(self, arrival_s: float) -> Iterator[Request]:
+    def unpromoted_since(self, arrival_s: float) -> Iterator[Request]:
         """Those not promoted that arrived from then on, oldest first."""
         found: Iterator[Request] = self.unpromoted.irange_key(min_key=(arrival_s, -1))
         return found
 
 
-class Queue:
+class WaitingQueue:
     """A request's rank and promotion must not change while it is in here.
 
     A held tenant's requests that have not begun are `parked`, and count in nothing else. So
     are those on standby at a replica.
     """
 
-    def __init__(self, shares: Shares | None = None) -> None:
-        self.lanes: dict[Account, Lane] = {}
-        self.shares = shares or Shares()
+    def __init__(self, shares: FairShares | None = None) -> None:
+        self.by_account: dict[Account, AccountQueue] = {}
+        self.shares = shares or FairShares()
         self.split = False  # by model; to be changed only while it is empty
-        self._parts: dict[str, Queue] = {}
+        self._parts: dict[str, WaitingQueue] = {}
         self.work_s = 0.0
         self.held_tenants: Collection[str] = ()  # to be changed only while it is empty
-        self.parked: dict[int, Request] = {}
+        self.held: dict[int, Request] = {}
         self._sizes: dict[int, float] = {}
 
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def of(self, model: str) -> Queue:
+    def for_model(self, model: str) -> WaitingQueue:
         """Those that wait for one model, in the same order."""
         if self.split and model not in self._parts:
-            self._parts[model] = Queue(self.shares)
+            self._parts[model] = WaitingQueue(self.shares)
         return self._parts[model] if self.split else self
 
     def size_s(self, request: Request) -> float:
         return self._sizes[request.id]
 
-    def parks(self, request: Request) -> bool:
+    def is_held(self, request: Request) -> bool:
         if request.state is not State.WAITING:
             return False
-        if request.standby or not self.held_tenants or request.front:
+        if request.standby or not self.held_tenants or request.at_front:
             return request.standby
-        return is_among(request.account.tenant, self.held_tenants)
+        return matches_tenant(request.account.tenant, self.held_tenants)
 
     def add(self, request: Request, size_s: float) -> None:
-        if self.parks(request):
-            self.parked[request.id] = request
+        if self.is_held(request):
+            self.held[request.id] = request
             return
-        lane = self.lanes.get(request.account)
+        lane = self.by_account.get(request.account)
         if lane is None:
-            lane = self.lanes[request.account] = Lane()
+            lane = self.by_account[request.account] = AccountQueue()
         lane.by_rank.add(request)
         if not request.promoted:
             lane.unpromoted.add(request)
@@ -80,17 +80,17 @@ class Queue:
         lane.work_s += size_s
         self.work_s += size_s
         if self.split:
-            self.of(request.model).add(request, size_s)
+            self.for_model(request.model).add(request, size_s)
 
     def remove(self, request: Request) -> None:
-        if self.parked.pop(request.id, None):
+        if self.held.pop(request.id, None):
             return
-        lane, size_s = self.lanes[request.account], self._sizes.pop(request.id)
+        lane, size_s = self.by_account[request.account], self._sizes.pop(request.id)
         lane.by_rank.remove(request)
         if not request.promoted:
             lane.unpromoted.remove(request)
         if not lane.by_rank:
-            del self.lanes[request.account]
+            del self.by_account[request.account]
         lane.work_s -= size_s
         self.work_s -= size_s
         if self.split:
@@ -98,21 +98,21 @@ class Queue:
 
     def clear(self) -> list[Request]:
         """Take out every request, leaving the shares as they are."""
-        requests = [request for lane in self.lanes.values() for request in lane.by_rank]
-        requests += self.parked.values()
-        self.parked.clear()
-        self.lanes.clear()
+        requests = [request for lane in self.by_account.values() for request in lane.by_rank]
+        requests += self.held.values()
+        self.held.clear()
+        self.by_account.clear()
         self._parts.clear()
         self._sizes.clear()
         self.work_s = 0.0
         return requests
 
-    def far_ahead(self) -> set[Account]:
-        return self.shares.far_ahead(self.lanes)
+    def over_share(self) -> set[Account]:
+        return self.shares.over_share(self.by_account)
 
     def head(self) -> Request | None:
-        yielding = self.far_ahead()
-        heads = (lane.by_rank[0] for lane in self.lanes.values())
+        yielding = self.over_share()
+        heads = (lane.by_rank[0] for lane in self.by_account.values())
         return min((r for r in heads if _may_go(r, yielding)), key=_RANK, default=None)
 
     def in_order(self) -> Iterator[Request]:
@@ -120,14 +120,14 @@ class Queue:
 
         Judging the shares costs by the number of lanes, so with many it is done less often.
         """
-        if len(self.lanes) == 1:
-            yield from next(iter(self.lanes.values())).by_rank
+        if len(self.by_account) == 1:
+            yield from next(iter(self.by_account.values())).by_rank
             return
-        shares = Shares.of(self.shares.standings(self.lanes), self.shares.slack_s)
-        rests = {account: iter(lane.by_rank) for account, lane in self.lanes.items()}
+        shares = FairShares.from_usage(self.shares.usage_of(self.by_account), self.shares.slack_s)
+        rests = {account: iter(lane.by_rank) for account, lane in self.by_account.items()}
         heads: dict[Account, Request] = {account: next(rest) for account, rest in rests.items()}
         while heads:
-            yielding = shares.far_ahead(heads)
+            yielding = shares.over_share(heads)
             ready = (request for request in heads.values() if _may_go(request, yielding))
             for request in heapq.nsmallest(1 + len(heads) // _LANES_FOR_A_PLACE, ready, _RANK):
                 yield request

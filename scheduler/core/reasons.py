@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 
-from scheduler.core.policy import View
+from scheduler.core.policy import QueueView
 from scheduler.core.request import Account, Request, State
-from scheduler.core.seats import Seat
+from scheduler.core.seats import ModelInstance
 
 
-def reasons(order: Sequence[Request], view: View, seats: Sequence[Seat]) -> Iterator[str]:
+def reasons(
+    order: Sequence[Request], view: QueueView, instances: Sequence[ModelInstance]
+) -> Iterator[str]:
     """`order` is the head of the queue. The policy's word counts only where no other holds."""
     # As many as there are free slots wait for something else than a slot.
-    obstacles = [s.obstacle for s in seats if s.obstacle for _ in range(s.free_slots)]
-    shares, yielding = view.queue.shares, view.queue.far_ahead()
+    obstacles = [s.obstacle for s in instances if s.obstacle for _ in range(s.free_slots)]
+    shares, yielding = view.queue.shares, view.queue.over_share()
     served = {request.account for request in view.running.values()}
 
     @cache
@@ -28,9 +30,9 @@ def reasons(order: Sequence[Request], view: View, seats: Sequence[Seat]) -> Iter
         passed, worst = request.rank < worst, max(worst, request.rank)
         if view.held:
             yield "held"
-        elif seats and not any(seat.is_open_to(request) for seat in seats):
+        elif instances and not any(instance.accepts(request) for instance in instances):
             yield "model"
-        elif request.front:
+        elif request.at_front:
             yield "front"
         elif position < len(obstacles):
             yield obstacles[position]
@@ -39,10 +41,10 @@ def reasons(order: Sequence[Request], view: View, seats: Sequence[Seat]) -> Iter
         elif request.state is State.PAUSED:
             yield "paused"
         else:
-            yield view.policy.reason(request, view) or by_size
+            yield view.policy.wait_reason(request, view) or by_size
 
 
-def _by_size(order: Sequence[Request], view: View) -> Iterator[str]:
+def _by_size(order: Sequence[Request], view: QueueView) -> Iterator[str]:
     """Says of each request how its expected work has moved it from the order of arrival.
 
     A reason compares it with other requests, and never calls it short or long by itself: the same
@@ -50,7 +52,10 @@ def _by_size(order: Sequence[Request], view: View) -> Iterator[str]:
     """
     estimates = view.estimates
     sizes = [(request.id, view.queue.size_s(request)) for request in order]
-    running = ((r.id, estimates.token_s * r.lengths.remaining()) for r in view.running.values())
+    running = (
+        (r.id, estimates.token_s * r.predicted_length.expected_remaining())
+        for r in view.running.values()
+    )
     newest_ahead = accumulate(sizes, max, initial=max(running, default=(0, 0.0)))
     oldest_behind = reversed(list(accumulate(reversed(sizes), min)))
     for request, (own_id, own_s), (newest_id, newest_s), (oldest_id, oldest_s) in zip(

@@ -6,16 +6,16 @@ import math
 
 from scheduler.core import room, stalls
 from scheduler.core.lengths import tokens_to_next_edge
-from scheduler.core.policy import FOREVER, Floor
+from scheduler.core.policy import FOREVER, ReplicaView
 
 MIN_RERANK_STEPS = 8
 _SHARE_REVIEW_STEPS = 16
 
 
-def steps_until_review(floor: Floor) -> int:
+def steps_until_review(floor: ReplicaView) -> int:
     if not floor.queue:
         return FOREVER
-    steps, lanes = floor.policy.steady_steps(floor), floor.queue.lanes
+    steps, lanes = floor.policy.steady_steps(floor), floor.queue.by_account
     heads = (lane.by_rank[0] for lane in lanes.values())
     if len(lanes) > 1 and not floor.held and any(room.fits(r, floor) for r in heads):
         return 1  # the next token may make it the turn of one that fits
@@ -27,16 +27,16 @@ def steps_until_review(floor: Floor) -> int:
     return steps
 
 
-def next_review_s(floor: Floor) -> float:
+def next_review_s(floor: ReplicaView) -> float:
     """When a stalled answer's turn begins or ends."""
-    turns = (r.turn_ends_s or 0.0 for r in floor.running.values() if floor.queue)
+    turns = (r.slice_ends_s or 0.0 for r in floor.running.values() if floor.queue)
     return min((t for t in (stalls.next_due(floor)[0], *turns) if t > floor.now), default=math.inf)
 
 
-def steps_that_hold(floor: Floor, decodes: int, steady: int, in_time: float) -> int:
+def steps_that_hold(floor: ReplicaView, decodes: int, steady: int, in_time: float) -> int:
     """Of a plan that only decodes. So many steps are `in_time` for the next review."""
     to_cap = min(r.max_tokens - r.generated for r in floor.running.values())
-    steps = min(steady, to_cap, floor.pool.free // decodes + 1)
+    steps = min(steady, to_cap, floor.kv_cache.free // decodes + 1)
     if decodes < len(floor.running):  # a prompt waits for these to end, but not for ever
         steps = min(steps, MIN_RERANK_STEPS)
     return max(1, min(steps, int(0.9 * in_time))) if in_time < math.inf else steps

@@ -12,82 +12,90 @@ from scheduler.core import events as ev
 from scheduler.core import swaps
 from scheduler.core.cost import CostModel
 from scheduler.core.estimates import Estimates, SizeHistory
-from scheduler.core.orders import Load, Offer, Order, Steer, Unload
-from scheduler.core.policy import View
-from scheduler.core.seats import Fittings, Seat, by_model
-from scheduler.core.settings import ModelTerms, Settings
+from scheduler.core.orders import AddRequest, Command, LoadModel, SetControls, UnloadModel
+from scheduler.core.policy import QueueView
+from scheduler.core.seats import LoadedModelInfo, ModelInstance, group_by_model
+from scheduler.core.settings import ModelSettings, Settings
 
-REVIEW_S = 0.25  # while a model is waited for
-
-
-def _is_present(seat: Seat) -> bool:
-    return seat.state in ("loaded", "loading") and not seat.draining
+SWAP_REVIEW_S = 0.25  # while a model is waited for
 
 
-def _reluctance(own: list[Seat]) -> tuple[bool, int]:
-    return all(s.open_until_s == math.inf for s in own), sum(seat.running for seat in own)
+def _is_present(instance: ModelInstance) -> bool:
+    return instance.state in ("loaded", "loading") and not instance.draining
 
 
-class Roster:
+def _reluctance(own: list[ModelInstance]) -> tuple[bool, int]:
+    return all(s.arrival_cutoff_s == math.inf for s in own), sum(
+        instance.running_count for instance in own
+    )
+
+
+class ReplicaTable:
     def __init__(self, settings: Settings, cost: CostModel) -> None:
-        self.seats: dict[str, Seat] = {}
-        self.orders: defaultdict[str, list[Order]] = defaultdict(list)
+        self.seats: dict[str, ModelInstance] = {}
+        self.orders: defaultdict[str, list[Command]] = defaultdict(list)
         self.events: list[ev.AnyEvent] = []
         self.sizes = SizeHistory()
-        self.terms: dict[str, ModelTerms] = {}  # the retired among them
+        self.terms: dict[str, ModelSettings] = {}  # the retired among them
         self.costs: dict[str, CostModel] = {}
         self.changed = False  # who may start where
-        self.replicas: dict[str, dict[str, Seat]] = {}  # and their seats, by model
+        self.replicas: dict[str, dict[str, ModelInstance]] = {}  # and their seats, by model
         self._usual_cost = cost
         self.follow(settings, 0.0)
 
     def follow(self, settings: Settings, now: float) -> None:
-        models = settings.models or [settings.only_model] * (not any(self.terms))
+        models = settings.models or [settings.single_model] * (not any(self.terms))
         listed = self._listed = {terms.name: terms for terms in models}
         self.terms = listed | {name: t for name, t in self.terms.items() if name not in listed}
         for name, terms in listed.items():
             self.costs.setdefault(name, terms.cost or self._usual_cost)
             for replica, own in self.replicas.items():
-                if (seat := own.get(name)) is None:
+                if (instance := own.get(name)) is None:
                     self._add(replica, terms, now)
                 elif name:
-                    seat.terms = terms
-        for seat in self.seats.values():
-            seat.retired = seat.model not in listed
-            if seat.state == "failed" and not (seat.failures or seat.blocked):  # It lacked room.
-                self._move(seat, "unloaded", "", now)
+                    instance.settings = terms
+        for instance in self.seats.values():
+            instance.retired = instance.model not in listed
+            if instance.state == "failed" and not (
+                instance.failures or instance.load_blocker
+            ):  # It lacked room.
+                self._move(instance, "unloaded", "", now)
         self.changed = True
 
-    def _add(self, replica: str, terms: ModelTerms, now: float) -> None:
+    def _add(self, replica: str, terms: ModelSettings, now: float) -> None:
         own = self.replicas[replica]
-        seat = Seat(replica, terms, self.costs[terms.name], terms.kv_tokens, "unloaded")
-        seat.load_s, seat.since_s = terms.load_s, now
-        seat.retired = terms.name not in self._listed
-        seat.draining = any(other.draining for other in own.values())
-        self.seats[seat.name] = own[terms.name] = seat
+        instance = ModelInstance(
+            replica, terms, self.costs[terms.name], terms.kv_tokens, "unloaded"
+        )
+        instance.load_s, instance.state_since_s = terms.load_s, now
+        instance.retired = terms.name not in self._listed
+        instance.draining = any(other.draining for other in own.values())
+        self.seats[instance.name] = own[terms.name] = instance
 
-    def add_replica(self, replica: str, fittings: Fittings, model: str | None, now: float) -> None:
+    def add_replica(
+        self, replica: str, fittings: LoadedModelInfo, model: str | None, now: float
+    ) -> None:
         """It comes with one model loaded: the first, unless another is named."""
         own = self.replicas[replica] = {}
         for terms in self.terms.values():
             self._add(replica, terms, now)
-        if (seat := own.get(next(iter(self.terms)) if model is None else model)) is not None:
-            self.loaded(seat, fittings, seat.load_s, now)
-            seat.has_served = True  # It was not loaded for any request.
+        if (instance := own.get(next(iter(self.terms)) if model is None else model)) is not None:
+            self.loaded(instance, fittings, instance.load_s, now)
+            instance.has_served = True  # It was not loaded for any request.
 
     def lose_replica(self, replica: str) -> None:
-        for seat in self.replicas.pop(replica, {}).values():
-            del self.seats[seat.name]
-            self.orders.pop(seat.name, None)
+        for instance in self.replicas.pop(replica, {}).values():
+            del self.seats[instance.name]
+            self.orders.pop(instance.name, None)
         self.changed = True
 
     def drain(self, replica: str, draining: bool) -> None:
         """Nothing more starts there, and what is paused there leaves."""
-        for seat in self.at(replica):
-            seat.draining = draining
+        for instance in self.at(replica):
+            instance.draining = draining
         self.changed = True
 
-    def at(self, replica: str) -> list[Seat]:
+    def at(self, replica: str) -> list[ModelInstance]:
         return list(self.replicas.get(replica, {}).values())
 
     @property
@@ -101,21 +109,23 @@ class Roster:
 
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
         """Ranks and shares go by the replica of middling speed."""
-        if (seat := self.replicas.get(replica, {}).get(model)) is not None:
-            seat.cost = cost
-            costs = [one.cost for one in self.of(model) if one.loads or one is seat]
-            costs.sort(key=lambda one: one.batch_s(seat.terms.slots))
+        if (instance := self.replicas.get(replica, {}).get(model)) is not None:
+            instance.cost = cost
+            costs = [one.cost for one in self.of(model) if one.loads or one is instance]
+            costs.sort(key=lambda one: one.batch_s(instance.settings.slots))
             self.costs[model] = costs[len(costs) // 2]
 
-    def steer(self, view: View, seats: Iterable[Seat] | None = None) -> None:
+    def steer(self, view: QueueView, instances: Iterable[ModelInstance] | None = None) -> None:
         """Tells them how things stand: by default, all."""
         holds = (view.held, view.draining, frozenset(view.queue.held_tenants))
-        for seat in self.seats.values() if seats is None else seats:
-            limits = (seat.max_stall_s or view.settings.max_stall_s, view.settings.token_gap_s)
-            steer = Steer(view.policy.name, view.estimates_of(seat.model), *holds, *limits)
-            self.orders[seat.name].append(steer)
+        for instance in self.seats.values() if instances is None else instances:
+            limits = (instance.max_stall_s or view.settings.max_stall_s, view.settings.token_gap_s)
+            steer = SetControls(
+                view.policy.name, view.estimates_of(instance.model), *holds, *limits
+            )
+            self.orders[instance.name].append(steer)
 
-    def tell(self, names: Iterable[str], order: Order) -> None:
+    def tell(self, names: Iterable[str], order: Command) -> None:
         for name in names:
             if name in self.seats and self.seats[name].state == "loaded":
                 self.orders[name].append(order)
@@ -123,46 +133,63 @@ class Roster:
     def withdraw(self, name: str, id: int) -> None:
         """An offer that has not yet left."""
         if orders := self.orders.get(name):
-            orders[:] = [o for o in orders if not (isinstance(o, Offer) and o.ticket.id == id)]
+            orders[:] = [o for o in orders if not (isinstance(o, AddRequest) and o.spec.id == id)]
 
-    def of(self, model: str) -> list[Seat]:
-        return [seat for seat in self.seats.values() if seat.model == model]
+    def of(self, model: str) -> list[ModelInstance]:
+        return [instance for instance in self.seats.values() if instance.model == model]
 
     def estimates(self, dial: float) -> dict[str, Estimates]:
         models = [(terms, self.costs[name]) for name, terms in self.terms.items()]
         return self.sizes.estimates(models, dial, self.breadth)
 
-    def loaded(self, seat: Seat, fittings: Fittings, took_s: float, now: float) -> None:
-        seat.fittings, seat.width = fittings, None
-        seat.free_cells = seat.free_cells if seat.loads else seat.kv_tokens
-        seat.load_s, seat.loads, seat.failures = took_s, seat.loads + 1, 0
-        seat.used_s, seat.wish, seat.has_served = now, seat.wish and None, False
-        self._move(seat, "loaded", "", now)
+    def loaded(
+        self, instance: ModelInstance, fittings: LoadedModelInfo, took_s: float, now: float
+    ) -> None:
+        instance.loaded_info, instance.batch_size = fittings, None
+        instance.free_cells = instance.free_cells if instance.loads else instance.kv_tokens
+        instance.load_s, instance.loads, instance.failures = took_s, instance.loads + 1, 0
+        instance.last_used_s, instance.wanted_loaded, instance.has_served = (
+            now,
+            instance.wanted_loaded and None,
+            False,
+        )
+        self._move(instance, "loaded", "", now)
 
-    def failed(self, seat: Seat, cause: str, now: float) -> None:
-        seat.failures, seat.wish = seat.failures + 1, None
-        self._move(seat, "failed", cause, now)
+    def failed(self, instance: ModelInstance, cause: str, now: float) -> None:
+        instance.failures, instance.wanted_loaded = instance.failures + 1, None
+        self._move(instance, "failed", cause, now)
 
-    def block(self, seat: Seat, why: str, now: float) -> None:
+    def block(self, instance: ModelInstance, why: str, now: float) -> None:
         """Forbids loading the seat's model for this reason, or with none allows it at once."""
-        if seat.blocked and not why and seat.state == "failed":
-            seat.failures = 0
-            self._move(seat, "unloaded", "", now)
-        seat.blocked = why
+        if instance.load_blocker and not why and instance.state == "failed":
+            instance.failures = 0
+            self._move(instance, "unloaded", "", now)
+        instance.load_blocker = why
 
     def wish(self, model: str, loaded: bool, now: float) -> None:
-        for seat in self.of(model):
-            seat.wish = None if loaded == (seat.state in ("loaded", "loading")) else loaded
-            seat.state = "unloaded" if loaded and seat.state == "failed" else seat.state
-            seat.used_s = now if loaded else seat.used_s
+        for instance in self.of(model):
+            instance.wanted_loaded = (
+                None if loaded == (instance.state in ("loaded", "loading")) else loaded
+            )
+            instance.state = "unloaded" if loaded and instance.state == "failed" else instance.state
+            instance.last_used_s = now if loaded else instance.last_used_s
 
-    def _move(self, seat: Seat, state: ev.Residence, why: str, now: float) -> None:
-        seat.state, seat.since_s, seat.open_until_s, self.changed = state, now, math.inf, True
-        if seat.model:
-            moved = ev.ModelMoved(t=now, model=seat.model, replica=seat.replica, state=state)
-            self.events.append(replace(moved, why=why, load_s=seat.load_s, loads=seat.loads))
+    def _move(self, instance: ModelInstance, state: ev.ModelState, why: str, now: float) -> None:
+        instance.state, instance.state_since_s, instance.arrival_cutoff_s, self.changed = (
+            state,
+            now,
+            math.inf,
+            True,
+        )
+        if instance.model:
+            moved = ev.ModelMoved(
+                t=now, model=instance.model, replica=instance.replica, state=state
+            )
+            self.events.append(
+                replace(moved, why=why, load_s=instance.load_s, loads=instance.loads)
+            )
 
-    def review(self, view: View) -> list[str]:
+    def review(self, view: QueueView) -> list[str]:
         """Orders loads and unloads. Returns the models whose requests cannot be served."""
         self._drop_retired(view)
         if not (due := [own for own in self.replicas.values() if not self._is_settled(own)]):
@@ -171,71 +198,82 @@ class Roster:
         present = Counter(s.model for s in self.seats.values() if _is_present(s))
         # One replica makes room for a model: the one that has begun to, or else the least busy.
         for own in sorted((list(own.values()) for own in due), key=_reluctance):
-            present.subtract(seat.model for seat in own if _is_present(seat))
+            present.subtract(instance.model for instance in own if _is_present(instance))
             elsewhere = promised | set(+present)
             if own[0].draining:
                 elsewhere = set(self.terms)
-            elif not any(seat.running or seat.waiting for seat in own):
+            elif not any(instance.running_count or instance.waiting for instance in own):
                 elsewhere = {m for m in elsewhere if not self._needs_help(m, own, view)}
             moves = swaps.moves(own, elsewhere, view)
-            hopeless.update(seat.model for seat in moves.hopeless if not seat.draining)
+            hopeless.update(instance.model for instance in moves.hopeless if not instance.draining)
             self._carry_out(moves, own, view)
-            present.update(seat.model for seat in own if _is_present(seat))
+            present.update(instance.model for instance in own if _is_present(instance))
             if moves.open_until_s:
-                promised |= {seat.model for seat in own if seat.state == "unloaded"}
+                promised |= {instance.model for instance in own if instance.state == "unloaded"}
         return [model for model, count in hopeless.items() if count >= len(self.serving)]
 
-    def _needs_help(self, model: str, idle: list[Seat], view: View) -> bool:
+    def _needs_help(self, model: str, idle: list[ModelInstance], view: QueueView) -> bool:
         """Whether its queue would outlast a load here, and another back."""
-        seats = [seat for seat in self.of(model) if _is_present(seat)]
-        loads_s = 2 * max(seat.load_s for seat in idle)
-        coming = not seats or any(seat.state == "loading" for seat in seats)
-        return not coming and view.queue.of(model).work_s > loads_s * len(seats)
+        instances = [instance for instance in self.of(model) if _is_present(instance)]
+        loads_s = 2 * max(instance.load_s for instance in idle)
+        coming = not instances or any(instance.state == "loading" for instance in instances)
+        return not coming and view.queue.for_model(model).work_s > loads_s * len(instances)
 
-    def _is_settled(self, own: dict[str, Seat]) -> bool:
-        return all(seat.state == "loaded" and self._stays(seat) for seat in own.values())
-
-    def _stays(self, seat: Seat) -> bool:
-        return (
-            seat.terms.keep_alive_s is None and seat.wish is None and seat.open_until_s == math.inf
+    def _is_settled(self, own: dict[str, ModelInstance]) -> bool:
+        return all(
+            instance.state == "loaded" and self._stays(instance) for instance in own.values()
         )
 
-    def _carry_out(self, moves: swaps.Moves, seats: list[Seat], view: View) -> None:
+    def _stays(self, instance: ModelInstance) -> bool:
+        return (
+            instance.settings.keep_alive_s is None
+            and instance.wanted_loaded is None
+            and instance.arrival_cutoff_s == math.inf
+        )
+
+    def _carry_out(
+        self, moves: swaps.Moves, instances: list[ModelInstance], view: QueueView
+    ) -> None:
         now = view.now
-        for seat in seats:
-            if (limit_s := moves.max_stall_s.get(seat)) != seat.max_stall_s:
-                seat.max_stall_s = limit_s
-                self.steer(view, [seat])
-            until_s = moves.open_until_s.get(seat, math.inf)
-            self.changed |= until_s != seat.open_until_s
-            seat.open_until_s = until_s
-        for seat in moves.hopeless:
-            if seat.state != "failed":
-                seat.wish, seat.failures = None, 0
-                why = seat.blocked or "The pinned models leave it no room."
-                self._move(seat, "failed", why, now)
-        for seat in moves.unload:
-            seat.wish, seat.restore_s = None, 0.0
-            self._move(seat, "unloaded", moves.why, now)
+        for instance in instances:
+            if (limit_s := moves.max_stall_s.get(instance)) != instance.max_stall_s:
+                instance.max_stall_s = limit_s
+                self.steer(view, [instance])
+            until_s = moves.open_until_s.get(instance, math.inf)
+            self.changed |= until_s != instance.arrival_cutoff_s
+            instance.arrival_cutoff_s = until_s
+        for instance in moves.hopeless:
+            if instance.state != "failed":
+                instance.wanted_loaded, instance.failures = None, 0
+                why = instance.load_blocker or "The pinned models leave it no room."
+                self._move(instance, "failed", why, now)
+        for instance in moves.unload:
+            instance.wanted_loaded, instance.restore_s = None, 0.0
+            self._move(instance, "unloaded", moves.why, now)
             if moves.load is None:
-                self.orders[seat.name].append(Unload())
+                self.orders[instance.name].append(UnloadModel())
         if moves.load is not None:
             self._move(moves.load, "loading", "", now)
-            self.orders[moves.load.name].append(Load(tuple(seat.model for seat in moves.unload)))
+            self.orders[moves.load.name].append(
+                LoadModel(tuple(instance.model for instance in moves.unload))
+            )
 
-    def _drop_retired(self, view: View) -> None:
-        for model, seats in by_model(s for s in self.seats.values() if s.retired).items():
-            parked = any(request.model == model for request in view.queue.parked.values())
-            busy = any(seat.running or seat.waiting or seat.state == "loading" for seat in seats)
-            if not (busy or parked or view.queue.of(model)):
+    def _drop_retired(self, view: QueueView) -> None:
+        for model, instances in group_by_model(s for s in self.seats.values() if s.retired).items():
+            parked = any(request.model == model for request in view.queue.held.values())
+            busy = any(
+                instance.running_count or instance.waiting or instance.state == "loading"
+                for instance in instances
+            )
+            if not (busy or parked or view.queue.for_model(model)):
                 del self.terms[model], self.costs[model]
-                for seat in seats:
-                    del self.replicas[seat.replica][model]
-                    self._move(self.seats.pop(seat.name), "unloaded", "unlisted", view.now)
-                    self.orders[seat.name].append(Unload(for_good=True))
+                for instance in instances:
+                    del self.replicas[instance.replica][model]
+                    self._move(self.seats.pop(instance.name), "unloaded", "unlisted", view.now)
+                    self.orders[instance.name].append(UnloadModel(drop_cache=True))
 
-    def next_review_s(self, view: View) -> float:
+    def next_review_s(self, view: QueueView) -> float:
         """When `review` may decide otherwise, though nothing has happened."""
-        away = (seat.model for seat in self.seats.values() if seat.state != "loaded")
-        waited_for = not view.held and any(map(view.queue.of, away))
-        return view.now + REVIEW_S if waited_for else math.inf
+        away = (instance.model for instance in self.seats.values() if instance.state != "loaded")
+        waited_for = not view.held and any(map(view.queue.for_model, away))
+        return view.now + SWAP_REVIEW_S if waited_for else math.inf

@@ -10,20 +10,27 @@ from msgspec.structs import replace
 
 from scheduler.core import orders, reviews, room, stalls
 from scheduler.core.batching import decodes_only, fill_step, image_cells, leeway_for
-from scheduler.core.cache.luggage import pack, unpack
-from scheduler.core.cache.pool import KvPool
-from scheduler.core.cache.returns import kind_of
-from scheduler.core.cache.transfers import Transfer
-from scheduler.core.cost import CostModel, Work
+from scheduler.core.cache.luggage import export_kv, import_kv
+from scheduler.core.cache.pool import KVCacheManager
+from scheduler.core.cache.returns import turn_kind
+from scheduler.core.cache.transfers import ChunkedCopy
+from scheduler.core.cost import CostModel, StepWork
 from scheduler.core.estimates import SizeHistory
 from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
-from scheduler.core.orders import Amend, Gain, Offer, Order, Steer, Tally
-from scheduler.core.plan import Luggage, Op, Plan, Stepped, StepResult
-from scheduler.core.policy import Floor, Policy
+from scheduler.core.orders import (
+    AddRequest,
+    Command,
+    RequestProgress,
+    SchedulerStats,
+    SetControls,
+    UpdateRequest,
+)
+from scheduler.core.plan import CacheOp, KVLayout, RequestOutput, StepPlan, StepResult
+from scheduler.core.policy import Policy, ReplicaView
 from scheduler.core.request import Prompt, Request, State
 from scheduler.core.settings import Settings
-from scheduler.core.shares import Shares
-from scheduler.core.width import Width
+from scheduler.core.shares import FairShares
+from scheduler.core.width import BatchSize
 
 
 class Scheduler:
@@ -38,65 +45,69 @@ class Scheduler:
     ) -> None:
         self.cost = cost
         self.requests: dict[int, Request] = {}
-        estimates = SizeHistory().estimates([(settings.only_model, cost)], settings.dial)[""]
-        pool = KvPool(settings, cost)
-        self.floor = Floor(settings, policies[settings.policy], estimates, pool=pool)
+        estimates = SizeHistory().estimates([(settings.single_model, cost)], settings.dial)[""]
+        pool = KVCacheManager(settings, cost)
+        self.view = ReplicaView(settings, policies[settings.policy], estimates, kv_cache=pool)
         self.loaded = True
         self._name, self._policies = name, policies
-        self._tally = Tally(0)
-        self._gains: dict[int, Gain] = {}
+        self._tally = SchedulerStats(0)
+        self._gains: dict[int, RequestProgress] = {}
         self._obstacle = ""
-        self._transfer: Transfer | None = None  # Nothing else starts until it is done.
+        self._transfer: ChunkedCopy | None = None  # Nothing else starts until it is done.
         self._steady_steps = 0  # until who runs is decided again
         self._steady_until_s = math.inf  # or a stalled answer's turn begins or ends
 
-    def take_tally(self) -> Tally:
-        tally, self._tally = self._tally, Tally(0)
-        tally.free_cells, tally.gains = self.floor.pool.available, list(self._gains.values())
+    def take_stats(self) -> SchedulerStats:
+        tally, self._tally = self._tally, SchedulerStats(0)
+        tally.free_cells, tally.progress = self.view.kv_cache.available, list(self._gains.values())
         tally.obstacle = self._obstacle
         self._gains.clear()
         return tally
 
     @property
-    def width(self) -> Width | None:
+    def batch_size(self) -> BatchSize | None:
         """Under `--slots auto`: how many may run now, and what keeps more from running."""
-        if self.floor.width and self._obstacle == "memory" and not self.floor.held:
-            return Width(len(self.floor.running), "memory")
-        return self.floor.width
+        if self.view.batch_size and self._obstacle == "memory" and not self.view.held:
+            return BatchSize(len(self.view.running), "memory")
+        return self.view.batch_size
 
     @property
-    def has_news(self) -> bool:
+    def has_updates(self) -> bool:
         """Whether the next tally holds more than progress."""
-        return bool(self._tally.events or self._tally.prices or self._tally.returned)
+        return bool(self._tally.events or self._tally.cache_matches or self._tally.returned)
 
     @property
-    def is_untidy(self) -> bool:
+    def has_pending_cache_work(self) -> bool:
         """Whether its next plan would do something, even with nothing to run."""
-        return bool(self._transfer or self.floor.pool.store.ops or self.floor.pool.unsettled)
+        return bool(
+            self._transfer or self.view.kv_cache.store.ops or self.view.kv_cache.stale_claims
+        )
 
-    def obey(self, order: Order, now: float, prompt: Prompt | None = None) -> None:
+    def handle(self, order: Command, now: float, prompt: Prompt | None = None) -> None:
         """An offer comes with its prompt and any answer so far, where prefixes are reused."""
         self._set_clock(now)
         self._steady_steps = 0
         match order:
-            case Offer():
-                self._accept(order.request(prompt), order.resumption and order.resumption.luggage)
-            case Amend(id) if id in self.requests:
+            case AddRequest():
+                self._accept(order.build_request(prompt), order.resume and order.resume.kv_layout)
+            case UpdateRequest(id) if id in self.requests:
                 self._amend(self.requests[id], order)
-            case orders.Recall(id) if self._is(id, State.WAITING):
+            case orders.RevokeRequest(id) if self._is(id, State.WAITING):
                 self._give_back(self.requests[id])
-            case orders.Move(id, with_state) if self._is(id, State.PAUSED):
+            case orders.MigrateRequest(id, with_state) if self._is(id, State.PAUSED):
                 self._give_back(self.requests[id], with_state)
-            case orders.End(id, outcome, reason):
+            case orders.AbortRequest(id, outcome, reason):
                 self._end(id, outcome, reason)
-            case Steer():
+            case SetControls():
                 self._steer(order)
-            case orders.Resize(width):
-                self.floor.width = width
-            case orders.Expect(outlook):
-                self.floor.pool.appraiser.outlook = outlook
-            case orders.Standings(rows):
-                shares = self.floor.queue.shares = Shares.of(rows, self.floor.estimates.slack_s)
+            case orders.SetBatchSize(width):
+                self.view.batch_size = width
+            case orders.SetReuseForecast(outlook):
+                self.view.kv_cache.eviction.reuse = outlook
+            case orders.SetFairShares(rows):
+                shares = self.view.queue.shares = FairShares.from_usage(
+                    rows, self.view.estimates.slack_s
+                )
                 for gain in self._gains.values():  # the dispatcher has yet to hear of these
                     if gain.id in self.requests:
                         shares.charge(self.requests[gain.id], gain.work_s)
@@ -104,67 +115,67 @@ class Scheduler:
     def _is(self, id: int, state: State) -> bool:
         return id in self.requests and self.requests[id].state is state
 
-    def _accept(self, request: Request, luggage: Luggage | None) -> None:
+    def _accept(self, request: Request, luggage: KVLayout | None) -> None:
         self.requests[request.id] = request
         if request.generated:
-            self.floor.stalled[request.id] = request
+            self.view.stalled[request.id] = request
         if luggage is not None:
-            unpack(self.floor.pool, request, luggage)
+            import_kv(self.view.kv_cache, request, luggage)
         self._enqueue(request, reprice=True)
 
-    def plan(self, now: float) -> Plan:
-        floor = self.floor
+    def schedule(self, now: float) -> StepPlan:
+        floor = self.view
         self._set_clock(now)
         self._grow()
         self._reprice()
         if not self.loaded:
-            return Plan(self.take_ops(), [], Work())
+            return StepPlan(self.take_ops(), [], StepWork())
         due = self._steady_steps <= 0 or not floor.running or now >= self._steady_until_s
         if due and self._transfer is None:
             self._decide()
         if self._transfer is not None:
             return self._beside(self._transfer)
         plan = self._fill()
-        if plan.feeds and not plan.work.prefill:
+        if plan.batch and not plan.work.prefill:
             step_s = self.cost.step_s(plan.work)
             if floor.settings.draft_rows:
-                plan.leeway = leeway_for(plan.feeds, floor, step_s)
+                plan.draft_budget = leeway_for(plan.batch, floor, step_s)
             in_time = (self._steady_until_s - now) / max(step_s, 1e-9)
             plan.steps = reviews.steps_that_hold(
-                floor, len(plan.feeds), self._steady_steps, in_time
+                floor, len(plan.batch), self._steady_steps, in_time
             )
         plan.ops = self.take_ops()
         return plan
 
-    def _fill(self) -> Plan:
-        return fill_step(self.floor, self.cost)
+    def _fill(self) -> StepPlan:
+        return fill_step(self.view, self.cost)
 
-    def _beside(self, transfer: Transfer) -> Plan:
+    def _beside(self, transfer: ChunkedCopy) -> StepPlan:
         """Copies take the place of prompts in this step, and have their budget."""
-        floor = self.floor
+        floor = self.view
         plan = decodes_only(floor, self.cost, without=transfer.id)
         budget_s = max(floor.settings.token_gap_s, self.cost.step_s(plan.work))
         copied_cells = budget_s / max(self.cost.copy_s, 1e-12)
-        ops = transfer.take(floor.pool.store.take_ops(), len(plan.feeds), copied_cells)
+        ops = transfer.take(floor.kv_cache.store.take_ops(), len(plan.batch), copied_cells)
         if transfer.is_done:
             self._transfer, self._steady_steps = None, 0
-        if not plan.feeds:
+        if not plan.batch:
             plan = self._fill()
         plan.ops = ops
         return plan
 
-    def take_ops(self) -> list[Op]:
+    def take_ops(self) -> list[CacheOp]:
         """All that the engine has yet to carry out."""
         transfer, self._transfer = self._transfer, None
-        ops = self.floor.pool.store.take_ops()
+        ops = self.view.kv_cache.store.take_ops()
         return transfer.take_all(ops) if transfer else ops
 
     def set_host_limit(self, cells: int) -> None:
         """Shrinks the cache in host memory to this at once, even while the model is unloaded."""
-        if self.floor.settings.pool_tokens:
-            self.floor.pool.store.set_host_limit(cells)
+        if self.view.settings.displayed_kv_tokens:
+            self.view.kv_cache.store.set_host_limit(cells)
 
-    def put_away(self, now: float) -> None:
+    def unload(self, now: float) -> None:
         """Its model is leaving. The next plan moves what is worth keeping to host memory."""
         self._set_clock(now)
         self.loaded, self._obstacle = False, ""
@@ -176,14 +187,14 @@ class Scheduler:
         self._empty_pool()
 
     def _empty_pool(self) -> None:
-        self.floor.pool.store.empty()
+        self.view.kv_cache.store.empty()
 
     def _give_back(self, request: Request, with_state: bool = False) -> None:
-        self.floor.queue.remove(request)
-        self.floor.stalled.pop(request.id, None)
-        if with_state and (luggage := pack(self.floor.pool, request)):
-            self._tally.luggage[request.id] = luggage
-        self.floor.pool.release(self.requests.pop(request.id), 0)
+        self.view.queue.remove(request)
+        self.view.stalled.pop(request.id, None)
+        if with_state and (luggage := export_kv(self.view.kv_cache, request)):
+            self._tally.kv_layouts[request.id] = luggage
+        self.view.kv_cache.release(self.requests.pop(request.id), 0)
         self._tally.returned.append(request.id)
 
     def apply(self, result: StepResult, now: float) -> None:
@@ -202,15 +213,18 @@ class Scheduler:
                 self._end(id, "failed", stepped.failure)
 
     def _set_clock(self, now: float) -> None:
-        appraiser = self.floor.pool.appraiser
-        self.floor.now = appraiser.now = now
-        appraiser.cost, appraiser.by_age = self.cost, self.floor.policy.evicts_by_age
+        appraiser = self.view.kv_cache.eviction
+        self.view.now = appraiser.now = now
+        appraiser.cost, appraiser.lru = self.cost, self.view.policy.evicts_by_age
 
-    def _advance(self, request: Request, stepped: Stepped) -> None:
-        floor = self.floor
+    def _advance(self, request: Request, stepped: RequestOutput) -> None:
+        floor = self.view
         saved = stepped.accepted - stepped.drafts_s / floor.estimates.token_s
-        work_s = floor.estimates.token_s * (stepped.generated - saved) + stepped.own_s
-        request.saved, request.drafts = request.saved + saved, stepped.drafts or request.drafts
+        work_s = floor.estimates.token_s * (stepped.generated - saved) + stepped.extra_s
+        request.draft_savings, request.drafts = (
+            request.draft_savings + saved,
+            stepped.drafts or request.drafts,
+        )
         if request.prefilling:
             read = stepped.cells - request.computed
             work_s += self.cost.prompt_s(read, request.computed)
@@ -224,26 +238,26 @@ class Scheduler:
             request.last_token_s = floor.now
             if request.token_ids is not None:
                 request.token_ids.extend(stepped.tokens)
-        floor.pool.advance(request, stepped.cells, stepped.tokens)
+        floor.kv_cache.advance(request, stepped.cells, stepped.tokens)
         request.computed = stepped.cells
         request.generated += stepped.generated
         if before := self._gains.get(request.id):
             work_s += before.work_s
-        progress = (request.computed, request.generated, work_s, request.saved)
-        self._gains[request.id] = Gain(request.id, *progress)
+        progress = (request.computed, request.generated, work_s, request.draft_savings)
+        self._gains[request.id] = RequestProgress(request.id, *progress)
         if stepped.stopped or request.generated >= request.max_tokens:
             reason = "stop" if stepped.stopped else "length"
-            self._end(request.id, "completed", reason, stepped.called)
+            self._end(request.id, "completed", reason, stepped.called_tool)
 
     def _end(self, id: int, outcome: Outcome, reason: str, called: bool = False) -> None:
         if (request := self.requests.pop(id, None)) is None:
             return
-        floor = self.floor
+        floor = self.view
         if floor.running.pop(id, None) is None:
             floor.queue.remove(request)
             floor.stalled.pop(id, None)
-        request.move(State.ENDED, floor.now)
-        floor.pool.release(request, kind_of(request.pace, called))
+        request.set_state(State.ENDED, floor.now)
+        floor.kv_cache.release(request, turn_kind(request.pace, called))
         self._steady_steps = 0
         self._tally.events.append(
             Ended(
@@ -258,15 +272,15 @@ class Scheduler:
             )
         )
 
-    def _amend(self, request: Request, terms: Amend) -> None:
+    def _amend(self, request: Request, terms: UpdateRequest) -> None:
         if waits := request.state is not State.RUNNING:
-            self.floor.queue.remove(request)
+            self.view.queue.remove(request)
         terms.apply_to(request)
         if waits:
             self._enqueue(request)
 
-    def _steer(self, order: Steer) -> None:
-        floor, policy = self.floor, self._policies[order.policy]
+    def _steer(self, order: SetControls) -> None:
+        floor, policy = self.view, self._policies[order.policy]
         waiting = floor.queue.clear()
         if policy is not floor.policy:
             for request in self.requests.values():
@@ -282,33 +296,36 @@ class Scheduler:
 
     def _enqueue(self, request: Request, reprice: bool = False) -> None:
         if reprice:
-            self.floor.pool.claim(request)
+            self.view.kv_cache.claim(request)
             if request.token_ids is not None or request.state is State.PAUSED:
-                self._tally.prices[request.id] = request.reusable, request.hosted
-        self.floor.enqueue(request)
+                self._tally.cache_matches[request.id] = (
+                    request.cached_tokens,
+                    request.offloaded_tokens,
+                )
+        self.view.enqueue(request)
         self._steady_steps = 0
 
     def _reprice(self) -> None:
         """Rank again those for whom the cache has changed."""
-        for request in list(self.floor.pool.unsettled):
-            self.floor.queue.remove(request)
+        for request in list(self.view.kv_cache.stale_claims):
+            self.view.queue.remove(request)
             self._enqueue(request, reprice=True)
 
     def _grow(self) -> None:
         """Give each running request the cell for its next token, pausing the worst to find it."""
-        floor = self.floor
+        floor = self.view
         while victim := room.short_of_cells(floor):
             self._pause(victim, "memory")
         for request in floor.running.values():
-            floor.pool.grow(request, request.tokens)
+            floor.kv_cache.grow(request, request.tokens)
         if floor.running and floor.settings.draft_rows:
-            floor.pool.keep_free(min(floor.settings.draft_rows, floor.pool.capacity // 16))
+            floor.kv_cache.keep_free(min(floor.settings.draft_rows, floor.kv_cache.capacity // 16))
 
     def _decide(self) -> None:
-        floor, policy = self.floor, self.floor.policy
+        floor, policy = self.view, self.view.policy
         for request in floor.running.values():
             if floor.queue or request.prefilling:
-                floor.rank(request)
+                floor.update_rank(request)
         for request in room.surplus(floor):
             if stalls.can_afford([request], request, floor):
                 self._pause(request, "batch")
@@ -317,7 +334,7 @@ class Scheduler:
         while not floor.held and (head := floor.queue.head()) and policy.admits(head, floor):
             if self._transfer is not None:
                 break
-            if floor.pool.follows(head):
+            if floor.kv_cache.awaits_prefix(head):
                 if (other := room.behind_followers(floor)) is None:
                     break
                 self._start(other)
@@ -332,26 +349,26 @@ class Scheduler:
                 started.add(head.id)
         self._obstacle = ""
         if not self._transfer and len(floor.running) < floor.slots and (head := floor.queue.head()):
-            self._obstacle = "prefix" if floor.pool.follows(head) else "memory"
+            self._obstacle = "prefix" if floor.kv_cache.awaits_prefix(head) else "memory"
         self._steady_steps = reviews.steps_until_review(floor)
         self._steady_until_s = reviews.next_review_s(floor)
 
     def _make_room(self, head: Request, spared: set[int]) -> bool:
-        floor = self.floor
-        lent = any(request.turn_ends_s is not None for request in floor.running.values())
+        floor = self.view
+        lent = any(request.slice_ends_s is not None for request in floor.running.values())
         if not floor.policy.pauses and not lent:
             return False
         victims = room.displaced_by(head, floor, spared, floor.policy.pauses)
-        if victims is None or not (head.front or stalls.can_afford(victims, head, floor)):
+        if victims is None or not (head.at_front or stalls.can_afford(victims, head, floor)):
             return False
         worst = max(floor.running.values(), key=lambda request: request.rank)
         for victim in victims:
             self._pause(victim, "policy", head)
-            victim.spared_others = worst not in victims
+            victim.preempted_out_of_order = worst not in victims
         return True
 
     def _give_turns(self) -> None:
-        floor = self.floor
+        floor = self.view
         while self._transfer is None:
             due_s, stalled = stalls.next_due(floor)
             if stalled is None or due_s > floor.now:
@@ -363,16 +380,16 @@ class Scheduler:
             if room.has_cells(stalled, floor):
                 ends_s = floor.now + stalls.turn_s(stalled, floor)
                 self._start(stalled)
-                stalled.turn_ends_s = ends_s
+                stalled.slice_ends_s = ends_s
 
     def _start(self, request: Request) -> None:
-        floor = self.floor
+        floor = self.view
         floor.queue.remove(request)
         floor.stalled.pop(request.id, None)
         first = request.state is State.WAITING
-        restored, common = request.hosted, floor.pool.common_tokens(request)
+        restored, common = request.offloaded_tokens, floor.kv_cache.common_tokens(request)
         self._admit(request)
-        request.move(State.RUNNING, floor.now)
+        request.set_state(State.RUNNING, floor.now)
         floor.running[request.id] = request
         self._tally.events.append(
             Started(
@@ -388,34 +405,34 @@ class Scheduler:
         self._reprice()
 
     def _admit(self, request: Request) -> None:
-        floor, pool, cost = self.floor, self.floor.pool, self.cost
+        floor, pool, cost = self.view, self.view.kv_cache, self.cost
         offloads = room.should_offload_idle(request, floor)
         streams = sum(not other.prefilling for other in floor.running.values())
-        wanted = request.tokens - request.reusable + request.hosted
+        wanted = request.tokens - request.cached_tokens + request.offloaded_tokens
         evicted = pool.idle_cells if offloads else min(pool.idle_cells, max(0, wanted - pool.free))
-        steps = cost.copy_s * (request.hosted + evicted) / floor.settings.token_gap_s
+        steps = cost.copy_s * (request.offloaded_tokens + evicted) / floor.settings.token_gap_s
         if not streams or steps <= 1:
-            pool.admit(request, offloads)
+            pool.allocate(request, offloads)
             return
-        spare = max(0, min(streams * (2 * math.ceil(steps) + 1), pool.room_after(request)))
-        self._transfer = Transfer(request.id, pool.admit(request, offloads, spare), spare)
+        spare = max(0, min(streams * (2 * math.ceil(steps) + 1), pool.cells_left_after(request)))
+        self._transfer = ChunkedCopy(request.id, pool.allocate(request, offloads, spare), spare)
 
     def _pause(self, request: Request, reason: str, taker: Request | None = None) -> None:
-        floor = self.floor
+        floor = self.view
         cost_s = room.pause_cost_s(request, floor)
         kept: Literal["host", "recompute", "restart"] = "recompute"
         if reason == "lost" or floor.policy.restarts:
-            floor.pool.discard(request, doubted=reason == "lost")
+            floor.kv_cache.discard(request, doubted=reason == "lost")
         else:
-            kept = "host" if floor.pool.can_save(request) else kept
-            floor.pool.pause(request)
+            kept = "host" if floor.kv_cache.can_offload(request) else kept
+            floor.kv_cache.preempt(request)
         if floor.policy.restarts:
             kept, request.generated = "restart", 0
             if request.token_ids is not None:
                 del request.token_ids[request.prompt_tokens :]
         del floor.running[request.id]
-        request.move(State.PAUSED, floor.now)
-        request.turn_ends_s, request.spared_others = None, False
+        request.set_state(State.PAUSED, floor.now)
+        request.slice_ends_s, request.preempted_out_of_order = None, False
         if request.generated:
             floor.stalled[request.id] = request
         self._enqueue(request, reprice=True)
@@ -432,5 +449,5 @@ class Scheduler:
                 replica=self._name,
             )
         )
-        if request.tokens > floor.pool.capacity:  # It goes on at a replica with a larger pool.
+        if request.tokens > floor.kv_cache.capacity:  # It goes on at a replica with a larger pool.
             self._give_back(request)

@@ -9,38 +9,38 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from scheduler.core.cost import CostModel
-from scheduler.core.events import Residence
+from scheduler.core.events import ModelState
 from scheduler.core.request import Request, State
-from scheduler.core.settings import ModelTerms, PauseSize
-from scheduler.core.width import Width
+from scheduler.core.settings import ModelSettings, OffloadSize
+from scheduler.core.width import BatchSize
 
-_ASSUMED = PauseSize(unit_bytes=128 << 10, cell_bytes=128 << 10)  # an 8B model's
+_ASSUMED = OffloadSize(unit_bytes=128 << 10, cell_bytes=128 << 10)  # an 8B model's
 
 
-class Fittings(NamedTuple):
+class LoadedModelInfo(NamedTuple):
     """What only a replica that has loaded the model can say of it."""
 
     kv_tokens: int = 0  # with none, its terms say
-    pause: PauseSize | None = None
-    stamp: str = ""  # state moves only between seats with the same
+    offload_size: OffloadSize | None = None
+    kv_format: str = ""  # state moves only between seats with the same
 
 
-def seat_name(replica: str, model: str) -> str:
+def instance_name(replica: str, model: str) -> str:
     return f"{replica}/{model}" if model else replica
 
 
 @dataclass(eq=False)
-class Seat:
+class ModelInstance:
     replica: str
-    terms: ModelTerms
+    settings: ModelSettings
     cost: CostModel
     free_cells: int
-    state: Residence = "loaded"
-    fittings: Fittings = Fittings()  # noqa: RUF009
+    state: ModelState = "loaded"
+    loaded_info: LoadedModelInfo = LoadedModelInfo()  # noqa: RUF009
     draining: bool = False
     obstacle: str = ""
-    width: Width | None = None  # under `--slots auto`, once it has been chosen
-    begun: dict[int, Request] = field(default_factory=dict)  # that run now
+    batch_size: BatchSize | None = None  # under `--slots auto`, once it has been chosen
+    running: dict[int, Request] = field(default_factory=dict)  # that run now
     waiting: dict[int, Request] = field(default_factory=dict)  # its candidates, and those paused
     recalled: set[int] = field(default_factory=set)
     standby: set[int] = field(default_factory=set)
@@ -48,75 +48,78 @@ class Seat:
     load_s: float = 0.0
     loads: int = 0
     failures: int = 0  # in a row
-    since_s: float = 0.0  # in this state
-    used_s: float = 0.0
+    state_since_s: float = 0.0  # in this state
+    last_used_s: float = 0.0
     has_served: bool = True  # Since its last load, it has taken some request further than before.
     restore_s: float = 0.0  # This is the cost of the pauses at its last unloading.
     max_stall_s: float | None = None  # It lowers the usual limit, in preparation for a swap.
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=64))
-    open_until_s: float = math.inf  # later arrivals must wait for another model's turn
-    wish: bool | None = None  # the operator's: that it be loaded, or unloaded
-    blocked: str = ""  # This says why its model cannot be loaded now, if it cannot.
+    arrival_cutoff_s: float = math.inf  # later arrivals must wait for another model's turn
+    wanted_loaded: bool | None = None  # the operator's: that it be loaded, or unloaded
+    load_blocker: str = ""  # This says why its model cannot be loaded now, if it cannot.
     retired: bool = False  # it is no longer listed, and goes once its requests have ended
 
     @property
     def model(self) -> str:
-        return self.terms.name
+        return self.settings.name
 
     @property
     def name(self) -> str:
-        return seat_name(self.replica, self.model)
+        return instance_name(self.replica, self.model)
 
     @property
     def slots(self) -> int:
         """How many may run at once now."""
-        return self.width.rows if self.width else self.terms.slots
+        return self.batch_size.slots if self.batch_size else self.settings.slots
 
     @property
     def kv_tokens(self) -> int:
-        return self.fittings.kv_tokens or self.terms.kv_tokens
+        return self.loaded_info.kv_tokens or self.settings.kv_tokens
 
     @property
-    def stamp(self) -> str:
-        return self.fittings.stamp
+    def kv_format(self) -> str:
+        return self.loaded_info.kv_format
 
     @property
-    def running(self) -> int:
-        return len(self.begun)
+    def running_count(self) -> int:
+        return len(self.running)
 
     @property
     def free_slots(self) -> int:
         """More may be running than a batch that has just been narrowed has slots."""
-        return max(0, self.slots - self.running)
+        return max(0, self.slots - self.running_count)
 
     @property
-    def is_open(self) -> bool:
+    def accepts_requests(self) -> bool:
         return self.state == "loaded" and not self.draining
 
     @property
     def generates_now(self) -> bool:
-        return self.state == "loaded" and self.terms.kind == "generates"
+        return self.state == "loaded" and self.settings.kind == "generates"
 
-    def state_bytes(self, cells: int) -> int:
-        size = self.fittings.pause or _ASSUMED
-        return size.unit_bytes * (size.page_worth(cells) + size.checkpoint_worth(cells))
+    def kv_bytes(self, cells: int) -> int:
+        size = self.loaded_info.offload_size or _ASSUMED
+        return size.unit_bytes * (size.page_size(cells) + size.checkpoint_size(cells))
 
-    def holds(self, request: Request) -> bool:
+    def can_fit(self, request: Request) -> bool:
         """A pool that is smaller than the others must hold its expected answer too."""
-        if self.kv_tokens >= self.terms.kv_tokens:
+        if self.kv_tokens >= self.settings.kv_tokens:
             return True
-        return request.tokens + request.lengths.remaining(request.generated) <= self.kv_tokens
+        return (
+            request.tokens + request.predicted_length.expected_remaining(request.generated)
+            <= self.kv_tokens
+        )
 
-    def takes(self, request: Request) -> bool:
-        urged = request.front or request.state is State.PAUSED
-        return (urged or request.arrival_s <= self.open_until_s) and self.holds(request)
+    def is_eligible(self, request: Request) -> bool:
+        urged = request.at_front or request.state is State.PAUSED
+        return (urged or request.arrival_s <= self.arrival_cutoff_s) and self.can_fit(request)
 
-    def is_open_to(self, request: Request) -> bool:
-        return self.is_open and self.takes(request)
+    def accepts(self, request: Request) -> bool:
+        return self.accepts_requests and self.is_eligible(request)
 
 
-def by_model(seats: Iterable[Seat]) -> dict[str, list[Seat]]:
-    found: dict[str, list[Seat]] = {}
-    for seat in seats:
-        found.setdefault(seat.model, []).append(seat)
+def group_by_model(instances: Iterable[ModelInstance]) -> dict[str, list[ModelInstance]]:
+    found: dict[str, list[ModelInstance]] = {}
+    for instance in instances:
+        found.setdefault(instance.model, []).append(instance)
     return found

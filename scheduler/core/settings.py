@@ -31,12 +31,12 @@ MIN_DIAL, MAX_DIAL = 0.01, 100.0
 MAX_SLOTS = 128
 MAX_MODELS = MAX_REPLICAS = 64
 CACHED_PREFIXES = 32
-NO_POOL = 1 << 40  # the `kv_tokens` of a model that keeps nothing
+NO_KV_CACHE = 1 << 40  # the `kv_tokens` of a model that keeps nothing
 DEFAULT_CROWD = 4.0
 DEFAULT_MAX_STALL_S = 30.0
 
 
-class PauseSize(Struct, frozen=True, kw_only=True):
+class OffloadSize(Struct, frozen=True, kw_only=True):
     """What a prefix takes in host memory."""
 
     unit_bytes: Annotated[int, Meta(ge=1)]  # what counts as one cell
@@ -46,15 +46,15 @@ class PauseSize(Struct, frozen=True, kw_only=True):
     window_tokens: Size = 0
     checkpoints: bool = False  # the model can go on only from a state that was kept
 
-    def page_worth(self, cells: int) -> int:
+    def page_size(self, cells: int) -> int:
         return max(1, -(-cells * self.cell_bytes // self.unit_bytes))
 
-    def checkpoint_worth(self, cells: int) -> int:
+    def checkpoint_size(self, cells: int) -> int:
         windowed = min(cells, self.window_tokens) * self.window_bytes
         return -(-(self.state_bytes + windowed) // self.unit_bytes)
 
 
-class ModelTerms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ModelSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What scheduling must know of one of the models."""
 
     name: str
@@ -78,7 +78,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     auto_slots: bool = False  # The scheduler chooses how many run at once, up to `slots`.
     kv_tokens: Annotated[int, Meta(ge=1)] = 8192
     host_tokens: Annotated[int, Meta(ge=0)] | None = None
-    pause: PauseSize | None = None  # with none, a pause takes just its cells
+    pause: OffloadSize | None = None  # with none, a pause takes just its cells
     cached_prefixes: Annotated[int, Meta(ge=0)] = 0  # in the pool, beyond one for each slot
     dial: Positive = DEFAULT_DIAL
     patience: Positive = 10.0  # adaptive's k
@@ -91,32 +91,32 @@ class Settings(Struct, frozen=True, kw_only=True):
     queue_timeout_s: Positive | None = None
     max_stall_s: Positive | None = None
     classes: dict[str, ServiceClass] = field(default_factory=CLASSES.copy)
-    models: tuple[ModelTerms, ...] = ()  # with none, there is one, of the sizes above
+    models: tuple[ModelSettings, ...] = ()  # with none, there is one, of the sizes above
     max_loaded: Annotated[int, Meta(ge=1)] | None = None
     room_bytes: Size | None = None  # for the models that are loaded
     replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1  # the sizes above are each one's
     placement: Placement = "soonest"
 
     @property
-    def pool_tokens(self) -> int:
+    def displayed_kv_tokens(self) -> int:
         """Of the first model, as people are told."""
-        return 0 if self.kv_tokens == NO_POOL else self.kv_tokens
+        return 0 if self.kv_tokens == NO_KV_CACHE else self.kv_tokens
 
     @property
     def slots_text(self) -> str:
         return f"auto, up to {self.slots}" if self.auto_slots else str(self.slots)
 
     @property
-    def only_model(self) -> ModelTerms:
+    def single_model(self) -> ModelSettings:
         """The terms of the one model that there is where none is listed."""
-        return ModelTerms(
+        return ModelSettings(
             name="", slots=self.slots, auto_slots=self.auto_slots, kv_tokens=self.kv_tokens
         )
 
-    def for_model(self, terms: ModelTerms) -> Settings:
+    def for_model(self, terms: ModelSettings) -> Settings:
         return replace(
             self, slots=terms.slots, auto_slots=terms.auto_slots, kv_tokens=terms.kv_tokens
         )
 
-    def class_of(self, name: str) -> ServiceClass:
+    def service_class(self, name: str) -> ServiceClass:
         return self.classes.get(name) or CLASSES["default"]

@@ -16,10 +16,10 @@ from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
-from scheduler.core.policy import View
+from scheduler.core.policy import QueueView
 from scheduler.core.request import Account, Request, State
-from scheduler.core.seats import Seat
-from scheduler.core.stalls import TURNS
+from scheduler.core.seats import ModelInstance
+from scheduler.core.stalls import TURNS_PER_LIMIT
 
 _SLOWER = 1.25  # than the last, that a load is allowed to be where a stall's limit is at stake
 _TURN_S = 1.0  # from a load's end to a paused answer's next token
@@ -29,18 +29,20 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
 
 @dataclass
 class Moves:
-    load: Seat | None = None
-    unload: list[Seat] = field(default_factory=list)
+    load: ModelInstance | None = None
+    unload: list[ModelInstance] = field(default_factory=list)
     why: str = ""
-    open_until_s: dict[Seat, float] = field(default_factory=dict)
-    max_stall_s: dict[Seat, float] = field(default_factory=dict)  # It is lower than the usual.
-    hopeless: list[Seat] = field(default_factory=list)  # their requests cannot be served
+    open_until_s: dict[ModelInstance, float] = field(default_factory=dict)
+    max_stall_s: dict[ModelInstance, float] = field(
+        default_factory=dict
+    )  # It is lower than the usual.
+    hopeless: list[ModelInstance] = field(default_factory=list)  # their requests cannot be served
 
 
 class _Side(NamedTuple):
     """What waits for one model, or runs on it."""
 
-    seat: Seat
+    seat: ModelInstance
     voices: list[Request]  # each account has as many as there are slots, so a flood is no louder
     running: list[Request]
     begun: list[Request]  # These are the running and the paused.
@@ -54,79 +56,87 @@ class _Side(NamedTuple):
     @property
     def is_fresh(self) -> bool:
         """Whether it has served nothing since it was loaded, and has something to serve."""
-        seat = self.seat
-        if seat.has_served:
+        instance = self.seat
+        if instance.has_served:
             return False
-        unplaced = (r for r in self.voices if not r.replica and seat.is_open and seat.holds(r))
-        offered = (r for r in self.voices if r.replica == seat.name)
+        unplaced = (
+            r
+            for r in self.voices
+            if not r.replica and instance.accepts_requests and instance.can_fit(r)
+        )
+        offered = (r for r in self.voices if r.replica == instance.name)
         return any(chain(self.running, offered, unplaced))
 
 
-def _side(seat: Seat, view: View) -> _Side:
-    queue, estimates = view.queue.of(seat.model), view.estimates_of(seat.model)
-    paused = [r for r in seat.waiting.values() if r.state is State.PAUSED]
-    running = list(seat.begun.values())
+def _side(instance: ModelInstance, view: QueueView) -> _Side:
+    queue, estimates = view.queue.for_model(instance.model), view.estimates_of(instance.model)
+    paused = [r for r in instance.waiting.values() if r.state is State.PAUSED]
+    running = list(instance.running.values())
     voices: list[Request] = []
-    for lane in () if view.held else queue.lanes.values():
-        own = dict.fromkeys((*lane.unpromoted[:1], *lane.by_rank[: seat.slots]))
-        voices += list(own)[: max(2, seat.slots)]
+    for lane in () if view.held else queue.by_account.values():
+        own = dict.fromkeys((*lane.unpromoted[:1], *lane.by_rank[: instance.slots]))
+        voices += list(own)[: max(2, instance.slots)]
     return _Side(
-        seat,
+        instance,
         voices,
         running,
         running + paused,
-        min((r.since_s for r in paused if r.generated), default=math.inf),
+        min((r.state_since_s for r in paused if r.generated), default=math.inf),
         queue.work_s + sum(map(estimates.size_s, running)),
     )
 
 
-def _fit(seats: Sequence[Seat], view: View) -> bool:
+def _fit(instances: Sequence[ModelInstance], view: QueueView) -> bool:
     settings = view.settings
     room = math.inf if settings.room_bytes is None else settings.room_bytes
-    together = sum(seat.terms.size_bytes for seat in seats) <= room or len(seats) == 1
-    return together and len(seats) <= (settings.max_loaded or math.inf)
+    together = (
+        sum(instance.settings.size_bytes for instance in instances) <= room or len(instances) == 1
+    )
+    return together and len(instances) <= (settings.max_loaded or math.inf)
 
 
-def _rivals(seat: Seat, loaded: Sequence[_Side], view: View) -> list[_Side] | None:
+def _rivals(
+    instance: ModelInstance, loaded: Sequence[_Side], view: QueueView
+) -> list[_Side] | None:
     """Those that must leave for it: the idle before the busy, and no more than need be."""
 
     def dearness(side: _Side) -> tuple[bool, float, float]:
-        return side.seat.terms.pinned, side.work_s, side.seat.used_s
+        return side.seat.settings.pinned, side.work_s, side.seat.last_used_s
 
-    staying, leaving = [seat], []
-    begun = any(request.state is State.PAUSED for request in seat.waiting.values())
+    staying, leaving = [instance], []
+    begun = any(request.state is State.PAUSED for request in instance.waiting.values())
     for side in sorted(loaded, key=dearness, reverse=True):
         if _fit([*staying, side.seat], view):
             staying.append(side.seat)
-        elif side.seat.terms.pinned and not begun:  # no pin ends an answer that has begun
+        elif side.seat.settings.pinned and not begun:  # no pin ends an answer that has begun
             return None
         else:
             leaving.append(side)
     return leaving
 
 
-def _may_retry(seat: Seat, now: float) -> bool:
+def _may_retry(instance: ModelInstance, now: float) -> bool:
     """Each try may push out a model that works."""
-    rest_s = min(_LAST_RETRY_S, _FIRST_RETRY_S * 2 ** min(seat.failures - 1, 16))
-    return seat.state != "failed" or now >= seat.since_s + rest_s
+    rest_s = min(_LAST_RETRY_S, _FIRST_RETRY_S * 2 ** min(instance.failures - 1, 16))
+    return instance.state != "failed" or now >= instance.state_since_s + rest_s
 
 
-def _return_s(seat: Seat) -> float:
+def _return_s(instance: ModelInstance) -> float:
     """Returns the time to load its model, and to restore the answers that a swap paused."""
-    return seat.load_s + seat.restore_s
+    return instance.load_s + instance.restore_s
 
 
-def _visit_s(side: _Side, view: View) -> float:
+def _visit_s(side: _Side, view: QueueView) -> float:
     """Returns the time from ordering its load until each of its begun answers has had a token."""
-    seat, begun = side.seat, side.begun
+    instance, begun = side.seat, side.begun
     largest = max((request.tokens for request in begun), default=1)
-    at_once = max(1, min(seat.slots, seat.kv_tokens // largest))
+    at_once = max(1, min(instance.slots, instance.kv_tokens // largest))
     rounds = max(0, math.ceil(len(begun) / at_once) - 1)
-    turns_s = rounds * (view.settings.max_stall_s or 0.0) / TURNS
-    return _SLOWER * _return_s(seat) + _TURN_S + turns_s
+    turns_s = rounds * (view.settings.max_stall_s or 0.0) / TURNS_PER_LIMIT
+    return _SLOWER * _return_s(instance) + _TURN_S + turns_s
 
 
-def _back_by_s(sides: Iterable[_Side], view: View) -> float:
+def _back_by_s(sides: Iterable[_Side], view: QueueView) -> float:
     """When their loads must begin, one after another, to keep the limit on stalls."""
     limit_s = view.settings.max_stall_s or math.inf
     due_s, ahead_s = math.inf, 0.0
@@ -136,9 +146,9 @@ def _back_by_s(sides: Iterable[_Side], view: View) -> float:
     return due_s
 
 
-def _served_s(rivals: Sequence[_Side], view: View) -> float:
+def _served_s(rivals: Sequence[_Side], view: QueueView) -> float:
     """Returns for how long they have all been loaded, with their paused answers restored."""
-    return view.now - max(side.seat.since_s + side.seat.restore_s for side in rivals)
+    return view.now - max(side.seat.state_since_s + side.seat.restore_s for side in rivals)
 
 
 def _swaps_s(wanted: _Side, rivals: Sequence[_Side]) -> float:
@@ -146,7 +156,7 @@ def _swaps_s(wanted: _Side, rivals: Sequence[_Side]) -> float:
     return _return_s(wanted.seat) + max(_return_s(side.seat) for side in rivals)
 
 
-def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
+def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: QueueView) -> bool:
     now = view.now
     served_s = max(0.0, _served_s(rivals, view))
     waited = sum(r.weight * min(now - r.arrival_s, served_s) for r in wanted.voices)
@@ -163,7 +173,7 @@ def _is_worth_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
     return waited >= cost
 
 
-def _has_earned_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
+def _has_earned_it(wanted: _Side, rivals: Sequence[_Side], view: QueueView) -> bool:
     """Whether the time of the swaps and of its turn is within the wanted side's fair share.
 
     Each key counts by its weight, however many requests it has. It divides that among its people,
@@ -173,9 +183,15 @@ def _has_earned_it(wanted: _Side, rivals: Sequence[_Side], view: View) -> bool:
     counts = Counter(request.account for request in (*present, *wanted.voices))
     if not present or len(counts) < 2:
         return False
-    people, heads = Counter(account.key for account in counts), view.queue.shares.heads
+    people, heads = (
+        Counter(account.key_account for account in counts),
+        view.queue.shares.people_counted,
+    )
     wanted_weight, rival_weight = (
-        sum(r.weight * heads(r.account) / people[r.account.key] / counts[r.account] for r in side)
+        sum(
+            r.weight * heads(r.account) / people[r.account.key_account] / counts[r.account]
+            for r in side
+        )
         for side in (wanted.voices, present)
     )
     swaps_s = _swaps_s(wanted, rivals)
@@ -191,10 +207,10 @@ def _drain_s(side: _Side) -> float:
 
 
 def _cannot_return(sides: Sequence[_Side]) -> bool:
-    return any(side.seat.blocked and side.begun for side in sides)
+    return any(side.seat.load_blocker and side.begun for side in sides)
 
 
-def _make_way(wanted: _Side, rivals: list[_Side], others: list[_Side], view: View) -> Moves:
+def _make_way(wanted: _Side, rivals: list[_Side], others: list[_Side], view: QueueView) -> Moves:
     """The rivals start nothing more. What they have begun is paused, or is let finish."""
     now, leaving = view.now, [side.seat for side in rivals]
     swap = Moves(wanted.seat, leaving, "crowded")
@@ -202,7 +218,7 @@ def _make_way(wanted: _Side, rivals: list[_Side], others: list[_Side], view: Vie
     if not (busy := [side for side in rivals if side.begun]):
         return swap
     # A pinned model would not leave again.
-    if not view.policy.pauses or wanted.seat.terms.pinned or _cannot_return(busy):
+    if not view.policy.pauses or wanted.seat.settings.pinned or _cannot_return(busy):
         return wait
     swaps_s = _swaps_s(wanted, rivals)
 
@@ -227,16 +243,16 @@ def _make_way(wanted: _Side, rivals: list[_Side], others: list[_Side], view: Vie
     return swap if _served_s(busy, view) >= max(_TURN_S, swaps_s / 2) else wait
 
 
-def _bars(sides: Iterable[_Side], view: View) -> Iterator[tuple[float, Request]]:
+def _bars(sides: Iterable[_Side], view: QueueView) -> Iterator[tuple[float, Request]]:
     """Yields the requests that have yet to start, each with the last arrival that may pass it."""
     for side in sides:
         estimates = view.estimates_of(side.seat.model)
         for request in side.voices:
             if request.state is State.WAITING:
-                yield view.policy.bars_from_s(request, estimates), request
+                yield view.policy.overtaking_cutoff_s(request, estimates), request
 
 
-def _may_pass(wanted: _Side, others: list[_Side], yielding: set[Account], view: View) -> _Side:
+def _may_pass(wanted: _Side, others: list[_Side], yielding: set[Account], view: QueueView) -> _Side:
     """Keeps only the voices that the policy lets start before those of the other models.
 
     Between accounts, the shares come before that order. A policy that pauses goes by them alone.
@@ -252,24 +268,28 @@ def _may_pass(wanted: _Side, others: list[_Side], yielding: set[Account], view: 
         r
         for r in wanted.voices
         if r.state is State.PAUSED
-        or r.front
+        or r.at_front
         or (r.arrival_s, r.id) < min(first, firsts.get(r.account, never))
     ]
     return wanted._replace(voices=voices)
 
 
-def _bar_s(side: _Side, yielding: set[Account], view: View) -> float:
+def _bar_s(side: _Side, yielding: set[Account], view: QueueView) -> float:
     """Returns the last arrival that may start before all of its requests have."""
     bars = (bar_s for bar_s, request in _bars([side], view) if request.account not in yielding)
     return min(bars, default=math.inf)
 
 
-def _is_its_turn(wanted: _Side, rivals: list[_Side], others: list[_Side], view: View) -> bool:
-    seat, yielding = wanted.seat, view.queue.far_ahead()
+def _is_its_turn(wanted: _Side, rivals: list[_Side], others: list[_Side], view: QueueView) -> bool:
+    instance, yielding = wanted.seat, view.queue.over_share()
     bar_s = _bar_s(wanted, yielding, view)
     wanted = _may_pass(wanted, [*rivals, *others], yielding, view)
     owed = any(request.arrival_s <= bar_s for _, request in _bars(rivals, view))
-    if seat.wish or seat.terms.pinned or any(request.front for request in wanted.voices):
+    if (
+        instance.wanted_loaded
+        or instance.settings.pinned
+        or any(request.at_front for request in wanted.voices)
+    ):
         return True
     return bool(wanted.voices) and (
         (bar_s <= view.now and not owed)
@@ -278,9 +298,9 @@ def _is_its_turn(wanted: _Side, rivals: list[_Side], others: list[_Side], view: 
     )
 
 
-def _stay(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
+def _stay(away: Sequence[_Side], loaded: Sequence[_Side], view: QueueView) -> Moves:
     """Nothing moves, but no request starts that the policy puts behind those of absent models."""
-    bars, yielding = dict[Seat, float](), view.queue.far_ahead()
+    bars, yielding = dict[ModelInstance, float](), view.queue.over_share()
     for wanted in away:
         bar_s = _bar_s(wanted, yielding, view)
         for side in _rivals(wanted.seat, loaded, view) or ():
@@ -291,7 +311,7 @@ def _stay(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
     return Moves(open_until_s=bars)
 
 
-def _next(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
+def _next(away: Sequence[_Side], loaded: Sequence[_Side], view: QueueView) -> Moves:
     for side in away:
         if not _rivals(side.seat, loaded, view):
             return Moves(side.seat)
@@ -303,7 +323,7 @@ def _next(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
     return _stay(away, loaded, view)
 
 
-def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: View) -> Moves:
+def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: QueueView) -> Moves:
     """No load begins that would keep a paused answer away for too long."""
     now, is_due = view.now, view.now >= _back_by_s(away, view)
     if not is_due:
@@ -320,24 +340,28 @@ def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: View) ->
     return Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
 
 
-def moves(seats: Sequence[Seat], elsewhere: set[str], view: View) -> Moves:
+def moves(instances: Sequence[ModelInstance], elsewhere: set[str], view: QueueView) -> Moves:
     """One replica's next. The models `elsewhere` are in memory on another."""
-    now, sides = view.now, [_side(seat, view) for seat in seats]
+    now, sides = view.now, [_side(instance, view) for instance in instances]
     loaded = [side for side in sides if side.seat.state == "loaded"]
     for side in loaded:
-        seat, keep_s = side.seat, side.seat.terms.keep_alive_s
-        if not (side.running or seat.waiting or view.queue.of(seat.model)):
-            if seat.wish is False:
-                return Moves(unload=[seat], why="operator")
-            if keep_s is not None and not seat.terms.pinned and now - seat.used_s >= keep_s:
-                return Moves(unload=[seat], why="idle")
+        instance, keep_s = side.seat, side.seat.settings.keep_alive_s
+        if not (side.running or instance.waiting or view.queue.for_model(instance.model)):
+            if instance.wanted_loaded is False:
+                return Moves(unload=[instance], why="operator")
+            if (
+                keep_s is not None
+                and not instance.settings.pinned
+                and now - instance.last_used_s >= keep_s
+            ):
+                return Moves(unload=[instance], why="idle")
     away = [
         side
         for side in sides
         if side.seat.state in ("unloaded", "failed")
         and (
-            side.seat.wish
-            or side.seat.terms.pinned
+            side.seat.wanted_loaded
+            or side.seat.settings.pinned
             or side.stalled_since_s < math.inf
             or (side.voices and side.seat.model not in elsewhere)
         )
@@ -345,14 +369,16 @@ def moves(seats: Sequence[Seat], elsewhere: set[str], view: View) -> Moves:
     hopeless = [
         side.seat
         for side in away
-        if side.seat.blocked
+        if side.seat.load_blocker
         or not _may_retry(side.seat, now)
         or _rivals(side.seat, loaded, view) is None
     ]
     away = [side for side in away if side.seat not in hopeless]
-    if not away or any(seat.state == "loading" for seat in seats):
+    if not away or any(instance.state == "loading" for instance in instances):
         return Moves(hopeless=hopeless)
-    away.sort(key=lambda side: (not side.seat.wish, max(side.since_s, side.seat.since_s)))
+    away.sort(
+        key=lambda side: (not side.seat.wanted_loaded, max(side.since_s, side.seat.state_since_s))
+    )
     is_fresh = any(side.is_fresh for side in loaded)
     decided = _stay(away, loaded, view) if is_fresh else _next_in_time(away, loaded, view)
     decided.hopeless = hopeless

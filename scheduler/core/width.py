@@ -12,17 +12,19 @@ import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from scheduler.core.cost import BATCHES, CostModel
+from scheduler.core.cost import BATCH_SIZES, CostModel
 from scheduler.core.settings import BatchLimit
 
 _READABLE_STEP_S = 1 / 8  # People read about five tokens a second.
 
 
-class Candidate(NamedTuple):
+class BatchCandidate(NamedTuple):
     size_s: float  # Its Gittins index: the work that it takes for each chance of finishing.
     cells: int
     streams: bool
-    leads_a_key: bool = False  # It is its key's first stream, and other keys have requests too.
+    is_first_stream_of_key: bool = (
+        False  # It is its key's first stream, and other keys have requests too.
+    )
 
 
 class KeyLoad(NamedTuple):
@@ -33,9 +35,9 @@ class KeyLoad(NamedTuple):
     cells: int
 
 
-class Width(NamedTuple):
-    rows: int
-    limit: BatchLimit  # What keeps it from being wider.
+class BatchSize(NamedTuple):
+    slots: int
+    limited_by: BatchLimit  # What keeps it from being wider.
 
 
 def longest_step_s(cost: CostModel, cells: float) -> float:
@@ -53,13 +55,13 @@ def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> flo
     return longest_s if len(keys) > 1 else math.inf
 
 
-def choose_width(
-    order: Iterable[Candidate],
+def choose_batch_size(
+    order: Iterable[BatchCandidate],
     in_flight: float,
     cost: CostModel,
     cap: int,
     fair_s: float = math.inf,
-) -> Width:
+) -> BatchSize:
     """`order` is the head of the `in_flight` requests, in the order in which they would run.
 
     Where all of them should run, the width also has room for the newcomers that would. As long as
@@ -73,7 +75,7 @@ def choose_width(
         if streams and limit_s == math.inf:
             limit_s = longest_step_s(cost, cells)
         if rows == cap or (rows and wider_s > min(limit_s, fair_s)):
-            return Width(best_rows, "cap" if best_rows == cap else "compute")
+            return BatchSize(best_rows, "cap" if best_rows == cap else "compute")
         row_s = wider_s - step_s
         usual_row_s = cost.decode_step_s(rows + 1, context + context / max(1, rows)) - step_s
         fixed_s = step_s - rows * usual_row_s
@@ -86,12 +88,12 @@ def choose_width(
         if gain_s >= best_gain_s or leads_a_key:
             best_rows, best_gain_s = rows, gain_s
     if best_rows < rows:
-        return Width(best_rows, "compute")
-    return Width(cap, "cap")
+        return BatchSize(best_rows, "compute")
+    return BatchSize(cap, "cap")
 
 
-def fullest_batch(cost: CostModel, cap: int, kv_tokens: int, cells: float) -> int:
+def max_throughput_batch_size(cost: CostModel, cap: int, kv_tokens: int, cells: float) -> int:
     """The width that gives most tokens a second, for requests that hold so many `cells` each."""
     most = max(1, min(cap, int(kv_tokens / max(1.0, cells))))
-    widths = (most, *(rows for rows in reversed(BATCHES) if rows < most))
+    widths = (most, *(rows for rows in reversed(BATCH_SIZES) if rows < most))
     return min(widths, key=lambda rows: cost.decode_step_s(rows, rows * cells) / rows)

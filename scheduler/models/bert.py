@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
-from scheduler.models.convert import finish
+from scheduler.models.convert import write_and_close
 
 SOURCE_FILES = ("config.json", "vocab.txt", "model.safetensors")
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
@@ -44,7 +44,7 @@ def convert(folder: Path, name: str, target: Path) -> None:
             halved = values.ndim == 2 and "position" not in key and "token_type" not in key
             gguf_name = f"{names.get_name(part)}.{suffix}"
             writer.add_tensor(gguf_name, values.astype(np.float16 if halved else np.float32))
-    finish(writer)
+    write_and_close(writer)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, words: list[str]) -> None:

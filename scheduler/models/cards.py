@@ -8,7 +8,7 @@ _DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
 
 
-def card_vendors() -> set[str]:
+def gpu_vendors() -> set[str]:
     """Intel's integrated GPU is left out, since it is no faster than its CPU."""
     vendors = set()
     for device in PCI_DEVICES.glob("*"):

@@ -24,7 +24,7 @@ _HEADER_BYTES = 16 << 20
 _Metadata = list[tuple[int, ...] | None]
 
 
-def shards_of(path: Path) -> list[Path]:
+def gguf_shards(path: Path) -> list[Path]:
     """Returns all the files of a GGUF that is split, given the first."""
     if (found := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)) is None:
         return [path]
@@ -63,7 +63,7 @@ class ModelFiles:
     """The files of one model. Any thread may use it."""
 
     def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:
-        shards = (shard for path in paths if path for shard in shards_of(Path(path)))
+        shards = (shard for path in paths if path for shard in gguf_shards(Path(path)))
         self._paths = list(dict.fromkeys(shards))
         self._metadata = _metadata_of(self._paths)
         self._quick = self._digests(_quick_digest)
@@ -77,7 +77,7 @@ class ModelFiles:
         return self._paths
 
     @property
-    def in_doubt(self) -> bool:
+    def may_have_changed(self) -> bool:
         """Whether the content has changed, or may have. It reads no file."""
         return _metadata_of(self._paths) != self._metadata or self.changed
 
@@ -101,7 +101,7 @@ class ModelFiles:
         except OSError:
             return None
 
-    def verify(self) -> bool:
+    def check_for_change(self) -> bool:
         """Updates `changed`, and returns it. It may wait for a write, and read all the files."""
         if _metadata_of(self._paths) == self._metadata:
             return self.changed

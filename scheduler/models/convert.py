@@ -42,10 +42,10 @@ def convert(folder: Path, name: str, target: Path) -> None:
         kind = gguf.GGMLQuantizationType.Q8_0 if values.ndim == 2 else gguf.GGMLQuantizationType.F32
         gguf_name = str(names.get_name(key, try_suffixes=(".weight",)))
         writer.add_tensor(gguf_name, gguf.quantize(values, kind), raw_dtype=kind)
-    finish(writer)
+    write_and_close(writer)
 
 
-def finish(writer: gguf.GGUFWriter) -> None:
+def write_and_close(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from itertools import count
 
-from scheduler.models.chat.template import Template, TemplateError
+from scheduler.models.chat.template import JinjaTemplate, TemplateError
 
 _BAD_SYNTAX = "syntax that is not understood"
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -58,7 +58,7 @@ def to_jinja(template: str) -> str:
             body += "" if ".Response" in template else _RESPONSE
             turn = "{% macro turn(root) %}{% set dot = root %}" + body + "{% endmacro %}"
             source = _ROOT + _CUT + turn + _EACH_TURN
-        Template(source, {}).render({"messages": [{"role": "user", "content": "Hello"}]})
+        JinjaTemplate(source, {}).render({"messages": [{"role": "user", "content": "Hello"}]})
     except (IndexError, RecursionError, ValueError, TemplateError):
         raise UnsupportedTemplateError(_BAD_SYNTAX) from None
     return source

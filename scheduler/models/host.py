@@ -24,7 +24,7 @@ _USABLE_SHARE = 0.8  # of the total, for models and the cache together
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # These are mallopt's parameters.
 
 
-def return_freed_memory() -> None:
+def tune_malloc_to_release_memory() -> None:
     """Has malloc give large blocks back to the system as soon as they are freed.
 
     By default glibc raises its threshold to the largest block freed so far, up to 32 MiB. Images
@@ -58,18 +58,18 @@ def available_bytes() -> int:
     return min([psutil.virtual_memory().available, *left])
 
 
-class HostMemory(NamedTuple):
+class HostMemoryBudget(NamedTuple):
     """`--host-memory`, for each of the replicas that are `sharing` a box."""
 
     limit_bytes: float | None = None  # With none, it follows the box.
 
-    def for_cache(self, sharing: int = 1, held_bytes: int = 0) -> float:
+    def cache_bytes(self, sharing: int = 1, held_bytes: int = 0) -> float:
         """Ask once the model is loaded. The cache holds `held_bytes` already."""
         if self.limit_bytes is not None:
             return self.limit_bytes
         return _CACHE_SHARE * (available_bytes() / sharing + held_bytes)
 
-    def room_for_models(self, sharing: int = 1) -> int:
+    def model_bytes(self, sharing: int = 1) -> int:
         """Where there is no GPU, the models have what the cache leaves."""
         total = total_bytes() / sharing
         if self.limit_bytes is None:

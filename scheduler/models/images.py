@@ -33,7 +33,7 @@ class Image(NamedTuple):
     height: int
 
 
-def decoded(data: bytes) -> Pillow.Image:
+def decode_image(data: bytes) -> Pillow.Image:
     """Upright, on white, in RGB. Only its header is read until it is known to be within limits."""
     try:
         picture: Pillow.Image
@@ -66,14 +66,14 @@ def decoded(data: bytes) -> Pillow.Image:
 _sizes: dict[bytes, tuple[int, int] | str] = {}  # An image that was refused has the reason.
 
 
-def checked(data: bytes, scope: str) -> Image:
+def validate_image(data: bytes, scope: str) -> Image:
     """An agent sends its images again at each turn, so each is decoded once in a scope."""
     digest = hashlib.blake2b(data, key=_SALT, digest_size=16).digest()
     if (size := _sizes.get(key := digest + scope.encode())) is None:
         if len(_sizes) >= _REMEMBERED:
             _sizes.clear()
         try:
-            size = decoded(data).size
+            size = decode_image(data).size
         except RequestError as error:
             size = str(error)
         _sizes[key] = size
@@ -82,7 +82,7 @@ def checked(data: bytes, scope: str) -> Image:
     return Image(data, digest, *size)
 
 
-def cells(image: Image, at: int, count: int) -> array[int]:
+def placeholder_tokens(image: Image, at: int, count: int) -> array[int]:
     """Tokens for the cells of one of its tiles, as `is_mid_image` knows them."""
     noise = hashlib.shake_128(image.digest + at.to_bytes(4)).digest(4 * count)
     ids = np.frombuffer(noise, np.int32) | np.int32(-(2**31) + 1)

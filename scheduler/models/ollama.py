@@ -16,13 +16,15 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
 from scheduler.errors import InferQueueError
-from scheduler.files import explain, model_cache
+from scheduler.files import describe_os_error, model_cache_dir
 from scheduler.models.go_template import UnsupportedTemplateError, to_jinja
-from scheduler.models.parameters import Parameters
+from scheduler.models.parameters import SamplingDefaults
 from scheduler.textfile import open_text
 
 _INSTEAD = "Give --model the same model's GGUF from Hugging Face, as repo:quant."
-UNLOADABLE = f"Ollama writes some models in a layout that only its own engine reads. {_INSTEAD}"
+UNLOADABLE_HINT = (
+    f"Ollama writes some models in a layout that only its own engine reads. {_INSTEAD}"
+)
 _PREFIX = re.compile(r"^ollama:(//)?")
 _NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
@@ -55,7 +57,7 @@ class _Message(Struct):
 class Modelfile:
     system: str = ""
     messages: tuple[dict[str, str], ...] = ()
-    parameters: Parameters = Parameters()  # noqa: RUF009  (it is frozen)
+    parameters: SamplingDefaults = SamplingDefaults()  # noqa: RUF009  (it is frozen)
     template: str | None = None  # Its Go template, translated to Jinja.
     notices: tuple[str, ...] = ()  # What it asks for that is not done.
 
@@ -71,20 +73,20 @@ def _json(path: Path | None, kind: Any, missing: str = "{}") -> Any:
         raise InferQueueError(f"{path} is damaged: {error}. Run `ollama pull` again.") from None
 
 
-def _parameters(written: dict[str, Any]) -> tuple[Parameters, list[str]]:
+def _parameters(written: dict[str, Any]) -> tuple[SamplingDefaults, list[str]]:
     """Those that can be obeyed, and a notice for each of the others."""
     usable: dict[str, Any] = {}
     notices = []
     for name, value in written.items():
         try:
-            obeyed = msgspec.convert({name: value}, Parameters).given()
+            obeyed = msgspec.convert({name: value}, SamplingDefaults).as_dict()
             why = _SET_ELSEWHERE.get(name, "it has no meaning here")
         except msgspec.ValidationError:
             obeyed, why = {}, "it is out of range"
         usable |= obeyed
         if not obeyed:
             notices.append(f"The Modelfile's `{name[:40]} {str(value)[:40]}` is not used: {why}.")
-    return Parameters(**usable), notices
+    return SamplingDefaults(**usable), notices
 
 
 @dataclass(frozen=True)
@@ -127,10 +129,10 @@ class OllamaModel:
                 f"Give its Jinja template with --chat-template. Or: {_INSTEAD}"
             )
 
-    def link(self) -> Path:
+    def link_weights(self) -> Path:
         """A name for its weights. They stay where they are."""
         blob = self.blobs["model"].absolute()
-        folder = model_cache() / "ollama" / hashlib.sha256(bytes(blob)).hexdigest()[:16]
+        folder = model_cache_dir() / "ollama" / hashlib.sha256(bytes(blob)).hexdigest()[:16]
         link, draft = folder / f"{self.name.replace('/', '--')}.gguf", secrets.token_hex(8)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -138,13 +140,13 @@ class OllamaModel:
             return (folder / draft).replace(link)
         except OSError as error:
             raise InferQueueError(
-                f"Cannot link to Ollama's {self.name} from {folder}: {explain(error)}. "
+                f"Cannot link to Ollama's {self.name} from {folder}: {describe_os_error(error)}. "
                 "Set XDG_CACHE_HOME to a folder that can be written."
             ) from None
 
 
-def is_link(path: Path) -> bool:
-    return path.parent.parent == model_cache() / "ollama"
+def is_weights_link(path: Path) -> bool:
+    return path.parent.parent == model_cache_dir() / "ollama"
 
 
 def _stores() -> list[Path]:
@@ -167,12 +169,12 @@ def _manifests() -> dict[str, Path]:
     return found
 
 
-def listed() -> str:
+def installed_names_hint() -> str:
     names = sorted(_manifests())
     return f" ({', '.join(names[:_LISTED])}{', ...' * (len(names) > _LISTED)})" if names else ""
 
 
-def find(model: str) -> OllamaModel | None:
+def find_model(model: str) -> OllamaModel | None:
     """A name that begins with `ollama:` must be there. Any other may be."""
     wanted = _NAME.fullmatch(bare := _PREFIX.sub("", model))
     tagged = f"{wanted[1].removeprefix('library/')}:{wanted[2] or 'latest'}" if wanted else ""
@@ -183,15 +185,15 @@ def find(model: str) -> OllamaModel | None:
         return None
     places = ", ".join(map(str, _stores()))
     raise InferQueueError(
-        f"{bare!r} is not among Ollama's models{listed()} in {places}. Run `ollama pull`, or set "
+        f"{bare!r} is not among Ollama's models{installed_names_hint()} in {places}. Run `ollama pull`, or set "
         "OLLAMA_MODELS to its store, which this user must be able to read."
     )
 
 
-def name_of(model: str) -> str:
+def listed_name(model: str) -> str:
     """The name that Ollama lists a model by, or an empty string if it is not one of Ollama's."""
     with suppress(InferQueueError):  # Opening the model reports it.
-        if model != "mock" and not os.path.isfile(model) and (stored := find(model)):  # noqa: PTH113
+        if model != "mock" and not os.path.isfile(model) and (stored := find_model(model)):  # noqa: PTH113
             return stored.name
     return ""
 

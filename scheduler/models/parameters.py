@@ -11,7 +11,7 @@ _NotNegative = Annotated[float, Meta(ge=0, le=100)]
 _Penalty = Annotated[float, Meta(ge=-10, le=10)]
 
 
-class Parameters(Struct, frozen=True):
+class SamplingDefaults(Struct, frozen=True):
     """Each applies to a request that leaves it out. The names are Ollama's."""
 
     temperature: _NotNegative | None = None
@@ -30,7 +30,7 @@ class Parameters(Struct, frozen=True):
     stop: tuple[str, ...] | None = None
     num_predict: Annotated[int, Meta(ge=-2, le=1 << 30)] | None = None  # Below 1 is no limit.
 
-    def given(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         """The parameters that are set, without any field that a subclass adds."""
-        values = {name: getattr(self, name) for name in Parameters.__struct_fields__}
+        values = {name: getattr(self, name) for name in SamplingDefaults.__struct_fields__}
         return {name: value for name, value in values.items() if value is not None}

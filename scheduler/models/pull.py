@@ -10,10 +10,12 @@ from pathlib import Path, PurePosixPath
 from filelock import FileLock
 
 from scheduler.errors import InferQueueError
-from scheduler.files import explain, model_cache, replacing
+from scheduler.files import atomic_write, describe_os_error, model_cache_dir
 from scheduler.models import ollama
 
-STARTERS = tuple(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+STARTER_MODELS = tuple(
+    f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")
+)
 EMBEDDER, RERANKER = _BERTS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
@@ -27,7 +29,7 @@ _COMPANION = re.compile(r"mmproj|(?:^|[-._])(?:mtp|dflash|eagle3|dspark)-|^imatr
 
 
 def default_model(free_gpu_bytes: int) -> str:
-    return GPU_DEFAULT if free_gpu_bytes >= _GPU_DEFAULT_BYTES else STARTERS[1]
+    return GPU_DEFAULT if free_gpu_bytes >= _GPU_DEFAULT_BYTES else STARTER_MODELS[1]
 
 
 def check_gguf(path: Path) -> None:
@@ -35,7 +37,9 @@ def check_gguf(path: Path) -> None:
         with path.open("rb") as file:
             magic = file.read(4)
     except OSError as error:
-        raise InferQueueError(f"Cannot read the model {path}: {explain(error)}.") from None
+        raise InferQueueError(
+            f"Cannot read the model {path}: {describe_os_error(error)}."
+        ) from None
     if magic != b"GGUF":
         raise InferQueueError(
             f"{path} is not a GGUF model: it is corrupt or of another format. "
@@ -44,7 +48,9 @@ def check_gguf(path: Path) -> None:
 
 
 def _starter(model: str) -> str | None:
-    return next((name for name in (*STARTERS, *_BERTS) if name.lower() == model.lower()), None)
+    return next(
+        (name for name in (*STARTER_MODELS, *_BERTS) if name.lower() == model.lower()), None
+    )
 
 
 def check_name(model: str | None) -> None:
@@ -53,11 +59,11 @@ def check_name(model: str | None) -> None:
         return
     if (path := Path(model).expanduser()).is_file():
         check_gguf(path)
-    elif not (_starter(model) or ollama.find(model) or _REPO_QUANT.fullmatch(model)):
+    elif not (_starter(model) or ollama.find_model(model) or _REPO_QUANT.fullmatch(model)):
         raise InferQueueError(
             f"No model file at {model!r}. Give the path of a .gguf file, a Hugging Face "
-            f"repo:quant such as {GPU_DEFAULT}, a starter ({', '.join((*STARTERS, *_BERTS))}), "
-            f"or ollama:NAME for one that Ollama has pulled{ollama.listed()}."
+            f"repo:quant such as {GPU_DEFAULT}, a starter ({', '.join((*STARTER_MODELS, *_BERTS))}), "
+            f"or ollama:NAME for one that Ollama has pulled{ollama.installed_names_hint()}."
         )
 
 
@@ -65,17 +71,17 @@ def _place(model: str) -> tuple[str, str, Path]:
     """The repository, the quantization, and the folder in the cache."""
     starter = _starter(model)
     repo, quant = (starter, "F16" if starter in _BERTS else "Q8_0") if starter else model.split(":")
-    return repo, quant, model_cache() / repo.replace("/", "--")
+    return repo, quant, model_cache_dir() / repo.replace("/", "--")
 
 
-def cached(model: str) -> Path | None:
+def cached_path(model: str) -> Path | None:
     if model == "mock":
         raise InferQueueError("The mock model has no file. Name a real one.")
     check_name(model)
     if (path := Path(model).expanduser()).is_file():
         return path.absolute()
-    if stored := ollama.find(model):
-        return stored.link()
+    if stored := ollama.find_model(model):
+        return stored.link_weights()
     _, quant, folder = _place(model)
     names = _shards((path.name for path in folder.glob("*.gguf")), quant)
     # Unsloth's dynamic file ends as the plain one does, and stands for it only where there is none.
@@ -91,7 +97,7 @@ def _fetched_mark(folder: Path, quant: str) -> Path:
 
 def pull(model: str) -> Path:
     """Nothing is fetched that is already in the cache. Progress goes to standard error."""
-    if path := cached(model):
+    if path := cached_path(model):
         return path
     repo, quant, folder = _place(model)
     try:
@@ -102,7 +108,7 @@ def pull(model: str) -> Path:
         raise
     except Exception as error:  # the hub's client raises many kinds
         if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
-            cause = explain(error)
+            cause = describe_os_error(error)
             fix = f"Make room in {folder}, or set XDG_CACHE_HOME."
         else:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
@@ -120,7 +126,7 @@ def _convert(repo: str, quant: str, folder: Path) -> Path:
 
         converter = bert if repo in _BERTS else convert
         paths = [hf_hub_download(repo, file) for file in converter.SOURCE_FILES]
-        with replacing(target) as draft:
+        with atomic_write(target) as draft:
             converter.convert(Path(paths[0]).parent, name, draft)
     return target
 

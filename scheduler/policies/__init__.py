@@ -7,15 +7,23 @@ from scheduler.policies.boost import Boost
 from scheduler.policies.deadline import Deadline
 from scheduler.policies.fifo import Fifo
 from scheduler.policies.fifo_lru import FifoLru
-from scheduler.policies.mc_sf import McSf
+from scheduler.policies.mc_sf import MemoryConstrained
 from scheduler.policies.oracle_srpt import OracleSrpt
 from scheduler.policies.protect import Protect
-from scheduler.policies.sejf import Sejf
+from scheduler.policies.sejf import ShortestExpectedFirst
 from scheduler.policies.static_batch import StaticBatch
 
 # In the order of their keys, 1 to 6.
 LIVE: dict[str, Policy] = {
-    policy.name: policy for policy in (Fifo(), Sejf(), Adaptive(), McSf(), Boost(), Deadline())
+    policy.name: policy
+    for policy in (
+        Fifo(),
+        ShortestExpectedFirst(),
+        Adaptive(),
+        MemoryConstrained(),
+        Boost(),
+        Deadline(),
+    )
 }
 BASELINES: dict[str, Policy] = {
     policy.name: policy for policy in (OracleSrpt(), Protect(), StaticBatch(), FifoLru())

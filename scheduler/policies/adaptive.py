@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from scheduler.core.estimates import Estimates
-from scheduler.core.policy import Policy, View
+from scheduler.core.policy import Policy, QueueView
 from scheduler.core.request import Request
 
 
@@ -15,10 +15,10 @@ class Adaptive(Policy):
     def key(self, request: Request, estimates: Estimates) -> float:
         return request.arrival_s if request.promoted else estimates.size_s(request)
 
-    def review(self, view: View) -> Iterator[Request]:
+    def review(self, view: QueueView) -> Iterator[Request]:
         before_s = view.now - view.settings.patience * view.estimates.mean_service_s
-        for lane in view.queue.lanes.values():
+        for lane in view.queue.by_account.values():
             yield from takewhile(lambda request: request.arrival_s < before_s, lane.unpromoted)
 
-    def reason(self, request: Request, view: View) -> str:
-        return "aged" if request.promoted else super().reason(request, view)
+    def wait_reason(self, request: Request, view: QueueView) -> str:
+        return "aged" if request.promoted else super().wait_reason(request, view)

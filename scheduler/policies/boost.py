@@ -1,7 +1,7 @@
 """Boost (Yu and Scully, arXiv 2404.08826), with a Gittins index as the size."""
 
 from scheduler.core.estimates import Estimates
-from scheduler.core.policy import Policy, View
+from scheduler.core.policy import Policy, QueueView
 from scheduler.core.request import Request
 
 
@@ -12,12 +12,14 @@ class Boost(Policy):
     ages = True
 
     def key(self, request: Request, estimates: Estimates) -> float:
-        return request.arrival_s - estimates.boost_s(estimates.index_s(request))
+        return request.arrival_s - estimates.boost_s(estimates.gittins_index_s(request))
 
-    def bars_from_s(self, request: Request, estimates: Estimates) -> float:
-        return min(super().bars_from_s(request, estimates), request.arrival_s + estimates.window_s)
+    def overtaking_cutoff_s(self, request: Request, estimates: Estimates) -> float:
+        return min(
+            super().overtaking_cutoff_s(request, estimates), request.arrival_s + estimates.window_s
+        )
 
-    def reason(self, request: Request, view: View) -> str:
+    def wait_reason(self, request: Request, view: QueueView) -> str:
         if view.now - request.rank[1] > view.estimates.window_s:
             return "aged"
-        return super().reason(request, view)
+        return super().wait_reason(request, view)

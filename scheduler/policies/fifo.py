@@ -1,7 +1,7 @@
 """First in, first out."""
 
 from scheduler.core.estimates import Estimates
-from scheduler.core.policy import Policy, View
+from scheduler.core.policy import Policy, QueueView
 from scheduler.core.request import Request
 
 
@@ -13,8 +13,8 @@ class Fifo(Policy):
     def key(self, request: Request, estimates: Estimates) -> float:
         return request.arrival_s
 
-    def bars_from_s(self, request: Request, estimates: Estimates) -> float:
+    def overtaking_cutoff_s(self, request: Request, estimates: Estimates) -> float:
         return request.arrival_s
 
-    def reason(self, request: Request, view: View) -> str:
+    def wait_reason(self, request: Request, view: QueueView) -> str:
         return "in turn"

@@ -3,7 +3,7 @@
 import math
 
 from scheduler.core.estimates import Estimates
-from scheduler.core.policy import FOREVER, Floor, Policy
+from scheduler.core.policy import FOREVER, Policy, ReplicaView
 from scheduler.core.request import Request
 
 # The paper takes its predictions as upper bounds. A pause catches the answers that pass this one.
@@ -11,23 +11,25 @@ _UPPER = 0.7
 
 
 def _steps_left(request: Request) -> int:
-    return math.ceil(request.lengths.quantile(_UPPER, request.generated)) - request.generated
+    return (
+        math.ceil(request.predicted_length.quantile(_UPPER, request.generated)) - request.generated
+    )
 
 
-class McSf(Policy):
+class MemoryConstrained(Policy):
     name = "mc-sf"
     promise = "Shortest first, started only if memory will last; a long job's wait has no bound."
 
     def key(self, request: Request, estimates: Estimates) -> float:
         return _steps_left(request)
 
-    def admits(self, request: Request, floor: Floor) -> bool:
+    def admits(self, request: Request, floor: ReplicaView) -> bool:
         """Whether the cells of those still running fit at every predicted completion step."""
         if len(floor.running) >= floor.slots:
             return False
         batch = [(_steps_left(r), r.tokens) for r in (request, *floor.running.values())]
-        pool = floor.pool
-        twice = sum(r.tokens for r in floor.running.values()) - pool.held
+        pool = floor.kv_cache
+        twice = sum(r.tokens for r in floor.running.values()) - pool.running_cells
         cells_now = -twice - pool.shared_with_running(request)  # what is shared counts once
         for still_running, (steps, cells) in enumerate(sorted(batch, reverse=True), start=1):
             cells_now += cells
@@ -35,7 +37,7 @@ class McSf(Policy):
                 return False
         return True
 
-    def steady_steps(self, floor: Floor) -> int:
+    def steady_steps(self, floor: ReplicaView) -> int:
         # A start that is too early now may fit a little later.
         blocked_by_memory = len(floor.running) < floor.slots
-        return max(1, floor.pool.capacity // 256) if blocked_by_memory else FOREVER
+        return max(1, floor.kv_cache.capacity // 256) if blocked_by_memory else FOREVER

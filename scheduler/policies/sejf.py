@@ -5,7 +5,7 @@ from scheduler.core.policy import Policy
 from scheduler.core.request import Request
 
 
-class Sejf(Policy):
+class ShortestExpectedFirst(Policy):
     name = "sejf"
     promise = "Shortest expected job first, for a low mean; a long job's wait has no bound."
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.files import replacing
+from scheduler.files import atomic_write
 
 Arrays = dict[str, NDArray[Any]]
 _MAX_BYTES = 256 << 20
@@ -22,7 +22,7 @@ class NewerFormatError(ValueError):
 
 
 def save_arrays(path: Path, kind: str, version: int, arrays: Mapping[str, Any]) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as draft, draft.open("wb") as file:
         np.savez_compressed(file, kind=kind, format=version, **arrays)
 
 

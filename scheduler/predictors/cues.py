@@ -14,7 +14,7 @@ _TEMPLATE_CHARS = 40
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class PromptSummary:
     """`text` is the last user turn, cut down to its two ends."""
 
     text: str
@@ -28,7 +28,7 @@ class Question:
     structured: bool = False  # a schema or a forced tool call shapes the answer
 
     @classmethod
-    def of(cls, messages: Sequence[Mapping[str, Any]], **known: Any) -> Question:
+    def from_messages(cls, messages: Sequence[Mapping[str, Any]], **known: Any) -> PromptSummary:
         def texts(*roles: str) -> list[str]:
             return [str(m.get("content") or "") for m in messages if m.get("role") in roles]
 
@@ -45,7 +45,7 @@ class Question:
             **known,
         )
 
-    def asked(self, prompt_tokens: int, tenant: str) -> Question:
+    def with_request(self, prompt_tokens: int, tenant: str) -> PromptSummary:
         return replace(self, prompt_tokens=prompt_tokens, tenant=tenant)
 
     @property
@@ -115,7 +115,7 @@ def _count(word: str) -> int:
     return max(1, _NUMBERS.get(word) or int(word))
 
 
-def text_cues(question: Question) -> list[float]:
+def text_features(question: PromptSummary) -> list[float]:
     """Cues that the shipped head is fitted on."""
     text = question.text.lower()
     amounts = [_count(n) * _TOKENS_PER[unit] for n, unit in _AMOUNT.findall(text)]
@@ -133,7 +133,7 @@ def text_cues(question: Question) -> list[float]:
     ]
 
 
-def request_cues(question: Question) -> list[float]:
+def request_features(question: PromptSummary) -> list[float]:
     """Cues that no public data set has, so their weights are learned while serving."""
     system = question.system.lower()
     previous = question.last_answer_chars

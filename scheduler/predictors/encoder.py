@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 
 from scheduler.errors import InferQueueError
 
-NAME = "distilbert/distilbert-base-uncased"
-WIDTH = 2 * 768
+DISTILBERT_REPO = "distilbert/distilbert-base-uncased"
+EMBEDDING_SIZE = 2 * 768
 _FIRST, _LAST = 80, 46
 _BATCH = 16
 
 
 def _load(kind: Any) -> Any:
     try:
-        return kind.from_pretrained(NAME, local_files_only=True)
+        return kind.from_pretrained(DISTILBERT_REPO, local_files_only=True)
     except (OSError, ValueError):
-        return kind.from_pretrained(NAME)
+        return kind.from_pretrained(DISTILBERT_REPO)
 
 
-class Encoder:
+class DistilBertEncoder:
     def __init__(self, threads: int | None = None) -> None:
         """It runs on the CPU, since all of a GPU's memory is planned for the models."""
         try:
@@ -39,7 +39,7 @@ class Encoder:
         except Exception as error:  # the hub's client raises many kinds
             cause = (str(error).splitlines() or [type(error).__name__])[0]
             raise InferQueueError(
-                f"Cannot load {NAME}: {cause} Check the network, or use --predictor prompt-length."
+                f"Cannot load {DISTILBERT_REPO}: {cause} Check the network, or use --predictor prompt-length."
             ) from None
         if threads:
             torch.set_num_threads(threads)
@@ -62,7 +62,7 @@ class Encoder:
             ]
             for ids in tokenizer(unique, add_special_tokens=False)["input_ids"]
         ]
-        vectors = np.zeros((len(rows), WIDTH), np.float32)
+        vectors = np.zeros((len(rows), EMBEDDING_SIZE), np.float32)
         order = sorted(range(len(rows)), key=lambda i: len(rows[i]))  # so that little is padding
         hidden = None if progress and len(rows) > 10 * _BATCH else True
         for start in tqdm(range(0, len(rows), _BATCH), "Reading prompts", disable=hidden):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scheduler.core.lengths import Floats, Lengths
+from scheduler.core.lengths import Floats, LengthDistribution
 from scheduler.predictors.arrays import Arrays
 from scheduler.predictors.residuals import error_survival, lengths_of
 
@@ -22,7 +22,7 @@ _FURTHEST_TAIL = 35.0  # Beyond so many standard deviations, `erfc` underflows.
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ExpertInputs:
     """The first feature is the constant 1. A group is a tenant or a template."""
 
     base: float
@@ -31,7 +31,7 @@ class Inputs:
     groups: tuple[tuple[int, float], ...]  # each one's key, and how much such groups vary
 
 
-class Expert:
+class KalmanExpert:
     def __init__(self, prior_variances: Floats, prior_errors: Floats) -> None:
         self._weights = np.zeros(len(prior_variances))
         self._covariance = np.diag(prior_variances)
@@ -41,13 +41,13 @@ class Expert:
         self._survival: Floats | None = prior_errors
         self._shift = 0.0
 
-    def center(self, inputs: Inputs) -> tuple[float, float]:
+    def center(self, inputs: ExpertInputs) -> tuple[float, float]:
         """The log length and its spread."""
         log_tokens = inputs.base + float(self._weights @ inputs.features)
         log_tokens += sum(self._groups[key][0] for key, _ in inputs.groups if key in self._groups)
         return min(12.0, max(0.0, log_tokens)), inputs.spread
 
-    def predict(self, inputs: Inputs, doubt: float = 0.0) -> Lengths:
+    def predict(self, inputs: ExpertInputs, doubt: float = 0.0) -> LengthDistribution:
         """`doubt` widens it by a further spread, in log length."""
         if self._survival is None:
             errors, censored = np.array(self._errors).reshape(-1, 2).T
@@ -57,7 +57,7 @@ class Expert:
         log_tokens, spread = self.center(inputs)
         return lengths_of(log_tokens, math.hypot(spread, doubt), self._survival)
 
-    def learn(self, inputs: Inputs, tokens: int, censored: bool) -> float | None:
+    def learn(self, inputs: ExpertInputs, tokens: int, censored: bool) -> float | None:
         """Returns the error made, in log length, unless the cut hides it."""
         center, spread = self.center(inputs)
         error = math.log(max(1, tokens)) - center

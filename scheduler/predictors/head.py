@@ -16,23 +16,23 @@ from numpy.typing import NDArray
 
 from scheduler.core.lengths import Floats
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
+from scheduler.files import describe_os_error
 from scheduler.predictors.arrays import load_arrays, save_arrays
-from scheduler.predictors.cues import Question, text_cues
-from scheduler.predictors.encoder import WIDTH
+from scheduler.predictors.cues import PromptSummary, text_features
+from scheduler.predictors.encoder import EMBEDDING_SIZE
 from scheduler.predictors.residuals import ERRORS
 
-SHIPPED = Path(__file__).parent / "data" / "head.npz"
+SHIPPED_HEAD = Path(__file__).parent / "data" / "head.npz"
 _KIND, _FORMAT = "a predictor head", 1
 TERMS = 1 << 16
 _TERM = re.compile(r"[^\W\d]+|\S")
 _CUE_WEIGHT = 0.1
 _SHARPNESS = 2.5
 POINT_SCALE = 160.0  # points are stored as bytes
-Singles = NDArray[np.float32]
+Float32s = NDArray[np.float32]
 
 
-def count_terms(questions: Sequence[Question]) -> Any:
+def count_terms(questions: Sequence[PromptSummary]) -> Any:
     """A sparse row of hashed words and word pairs for each question."""
     from scipy import sparse  # It would double the start of a predictor that has no head.
 
@@ -47,9 +47,9 @@ def count_terms(questions: Sequence[Question]) -> Any:
     return sparse.csr_array((ones, columns, starts), shape=(len(questions), TERMS))
 
 
-def likeness(a: Singles, b: Singles) -> Singles:
+def gaussian_kernel(a: Float32s, b: Float32s) -> Float32s:
     """The Gaussian kernel between each row of `a` and each of `b`."""
-    kernel: Singles = a @ b.T
+    kernel: Float32s = a @ b.T
     kernel *= 2 * _SHARPNESS
     kernel -= _SHARPNESS * (a * a).sum(1)[:, None]
     kernel -= _SHARPNESS * (b * b).sum(1)
@@ -59,27 +59,27 @@ def likeness(a: Singles, b: Singles) -> Singles:
 
 @dataclass(frozen=True)
 class Features:
-    points: Singles
-    cues: Singles
+    points: Float32s
+    cues: Float32s
     terms: Any
 
 
 @dataclass(frozen=True)
-class Head:
+class RegressionHead:
     """Kernel regression. Each weight has two columns: log length, and log spread."""
 
     center: NDArray[Any]
     projection: NDArray[Any]
     rarity: NDArray[Any]
     points: NDArray[np.int8]
-    point_weights: Singles
-    cue_weights: Singles
+    point_weights: Float32s
+    cue_weights: Float32s
     term_weights: NDArray[Any]
-    intercept: Singles
+    intercept: Float32s
     errors: Floats  # their survival over `ERRORS`
 
     @cached_property
-    def _unpacked(self) -> tuple[Singles, Singles, Singles]:
+    def _unpacked(self) -> tuple[Float32s, Float32s, Float32s]:
         return (
             self.projection.astype(np.float32),
             self.points.astype(np.float32) / np.float32(POINT_SCALE),
@@ -90,8 +90,8 @@ class Head:
     def identity(self) -> int:
         return zlib.crc32(self.point_weights.tobytes())
 
-    def features(self, questions: Sequence[Question], vectors: Singles) -> Features:
-        cues = np.array([text_cues(question) for question in questions], np.float32)
+    def features(self, questions: Sequence[PromptSummary], vectors: Float32s) -> Features:
+        cues = np.array([text_features(question) for question in questions], np.float32)
         points = (with_cues(vectors, cues) - self.center) @ self._unpacked[0]
         terms = count_terms(questions)
         terms.data *= self.rarity[terms.indices]
@@ -103,7 +103,7 @@ class Head:
         """A row of log length and log spread for each question."""
         _, points, term_weights = self._unpacked
         near = [
-            likeness(features.points[start : start + 1024], points) @ self.point_weights
+            gaussian_kernel(features.points[start : start + 1024], points) @ self.point_weights
             for start in range(0, len(features.points), 1024)
         ]
         linear = features.cues @ self.cue_weights + features.terms @ term_weights
@@ -113,14 +113,16 @@ class Head:
         save_arrays(path, _KIND, _FORMAT, {f.name: getattr(self, f.name) for f in fields(self)})
 
     @classmethod
-    def load(cls, path: Path) -> Head:
+    def load(cls, path: Path) -> RegressionHead:
         try:
             head = cls(**load_arrays(path, _KIND, _FORMAT))
-            probe = head.features([Question("probe", 5)], np.zeros((1, WIDTH), np.float32))
+            probe = head.features(
+                [PromptSummary("probe", 5)], np.zeros((1, EMBEDDING_SIZE), np.float32)
+            )
             if head.predict(probe).shape != (1, 2) or head.errors.shape != ERRORS.shape:
                 raise ValueError("its arrays have the wrong shapes")
         except (OSError, ValueError, TypeError, IndexError) as error:
-            cause = explain(error) if isinstance(error, OSError) else error
+            cause = describe_os_error(error) if isinstance(error, OSError) else error
             raise InferQueueError(
                 f"Cannot use {path} as a predictor: {cause}. Give --predictor a name from --help, "
                 "or a file that `iq-console train` wrote."
@@ -128,5 +130,5 @@ class Head:
         return head
 
 
-def with_cues(vectors: Singles, cues: Singles) -> Singles:
+def with_cues(vectors: Float32s, cues: Float32s) -> Float32s:
     return np.hstack([vectors, cues * np.float32(_CUE_WEIGHT)])

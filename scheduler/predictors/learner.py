@@ -9,38 +9,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import LengthDistribution
 from scheduler.predictors.arrays import Arrays
-from scheduler.predictors.cues import Question, request_cues
-from scheduler.predictors.expert import Expert, Inputs
-from scheduler.predictors.head import Head, Singles
+from scheduler.predictors.cues import PromptSummary, request_features
+from scheduler.predictors.expert import ExpertInputs, KalmanExpert
+from scheduler.predictors.head import Float32s, RegressionHead
 from scheduler.predictors.residuals import LOGISTIC, spread_of
-from scheduler.predictors.templates import Templates
+from scheduler.predictors.templates import RecurringPrompts
 
 
-class Reading(NamedTuple):
+class PromptInputs(NamedTuple):
     """A question as each expert sees it. It holds no text."""
 
     template: int
-    inputs: dict[str, Inputs]
+    inputs: dict[str, ExpertInputs]
 
 
 _TYPICAL = math.log(250)
 _COMPONENTS = 128
-_REQUEST_CUES = len(request_cues(Question("", 0)))
+_REQUEST_CUES = len(request_features(PromptSummary("", 0)))
 _LOSS_MEMORY = 0.02
 _MARGIN = 0.93
 _FIRST_DOUBT = 0.35
 _TENANT_VARIANCE, _TEMPLATE_VARIANCE = 0.1, 0.15
 
 
-class Learner:
+class OnlinePredictor:
     """Without a head it predicts from the prompt's length and the tenant's history alone."""
 
-    def __init__(self, head: Head | None, only: str | None = None) -> None:
+    def __init__(self, head: RegressionHead | None, only: str | None = None) -> None:
         self.head = head
         self.answers = 0
-        self._experts: dict[str, Expert] = {}
+        self._experts: dict[str, KalmanExpert] = {}
         if head is not None:
             variances = [
                 [0.5, 0.05],
@@ -48,37 +48,39 @@ class Learner:
                 [0.015] * len(head.cue_weights),
                 [0.2] * _COMPONENTS,
             ]
-            self._experts["distilbert"] = Expert(np.concatenate(variances), head.errors)
-        self._experts["prompt-length"] = Expert(np.array([1.0, 0.05]), LOGISTIC)
-        self._experts["tenant-history"] = Expert(np.array([1.0]), LOGISTIC)
+            self._experts["distilbert"] = KalmanExpert(np.concatenate(variances), head.errors)
+        self._experts["prompt-length"] = KalmanExpert(np.array([1.0, 0.05]), LOGISTIC)
+        self._experts["tenant-history"] = KalmanExpert(np.array([1.0]), LOGISTIC)
         self._losses = dict.fromkeys(self._experts, 1.0)
-        self._templates = Templates()
+        self._templates = RecurringPrompts()
         self._only = only
 
     @property
-    def leader(self) -> str:
+    def best_expert(self) -> str:
         """The first expert, unless another has lately done clearly better."""
         first = next(iter(self._losses))
         best = min(self._losses, key=self._losses.__getitem__)
         return self._only or (best if self._losses[best] < _MARGIN * self._losses[first] else first)
 
-    def read(self, questions: Sequence[Question], vectors: Singles | None) -> list[Reading]:
+    def featurize(
+        self, questions: Sequence[PromptSummary], vectors: Float32s | None
+    ) -> list[PromptInputs]:
         readings = []
         for question in questions:
             size = math.log(max(1, question.prompt_tokens or question.chars / 4) / 50)
             tenant = (_tenant_key(question), 1.0)
-            by_length = Inputs(_TYPICAL + 0.2 * size, 1.0, np.array([1.0, size]), ())
-            by_tenant = Inputs(_TYPICAL, 1.0, np.array([1.0]), (tenant,))
+            by_length = ExpertInputs(_TYPICAL + 0.2 * size, 1.0, np.array([1.0, size]), ())
+            by_tenant = ExpertInputs(_TYPICAL, 1.0, np.array([1.0]), (tenant,))
             inputs = {"prompt-length": by_length, "tenant-history": by_tenant}
-            readings.append(Reading(question.template, inputs))
+            readings.append(PromptInputs(question.template, inputs))
         if self.head is not None and vectors is not None:
             features = self.head.features(questions, vectors)
             log_tokens, log_spread = self.head.predict(features).T
             spreads = spread_of(log_spread)
             for i, question in enumerate(questions):
                 base = float(log_tokens[i])
-                parts = [[1.0, base - _TYPICAL], request_cues(question), features.cues[i]]
-                readings[i].inputs["distilbert"] = Inputs(
+                parts = [[1.0, base - _TYPICAL], request_features(question), features.cues[i]]
+                readings[i].inputs["distilbert"] = ExpertInputs(
                     base,
                     float(spreads[i]),
                     np.concatenate([*parts, features.points[i, :_COMPONENTS]]),
@@ -89,7 +91,7 @@ class Learner:
                 )
         return readings
 
-    def predict(self, reading: Reading) -> tuple[Lengths, str]:
+    def predict(self, reading: PromptInputs) -> tuple[LengthDistribution, str]:
         if self._only is None and (lengths := self._templates.predict(reading.template)):
             return lengths, "template"
         name = self._speaker(reading)
@@ -97,13 +99,13 @@ class Learner:
         doubt = _FIRST_DOUBT / (1 + self.answers / 20) if name == "distilbert" else 0.0
         return self._experts[name].predict(reading.inputs[name], doubt), name
 
-    def _speaker(self, reading: Reading) -> str:
-        return self.leader if self.leader in reading.inputs else "prompt-length"
+    def _speaker(self, reading: PromptInputs) -> str:
+        return self.best_expert if self.best_expert in reading.inputs else "prompt-length"
 
-    def baseline(self, reading: Reading) -> Lengths:
+    def baseline(self, reading: PromptInputs) -> LengthDistribution:
         return self._experts["prompt-length"].predict(reading.inputs["prompt-length"])
 
-    def learn(self, reading: Reading, tokens: int, censored: bool) -> None:
+    def learn(self, reading: PromptInputs, tokens: int, censored: bool) -> None:
         self.answers += 1
         speaker = self._speaker(reading)
         if self._only is None and len(reading.inputs) == len(self._experts):
@@ -139,5 +141,5 @@ class Learner:
             expert.restore({k.split(".")[1]: v for k, v in state.items() if k.startswith(name)})
 
 
-def _tenant_key(question: Question) -> int:
+def _tenant_key(question: PromptSummary) -> int:
     return (1 << 32) + zlib.crc32(question.tenant.encode())

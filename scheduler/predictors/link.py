@@ -6,20 +6,27 @@ import threading
 import time
 from collections.abc import Callable
 
-from scheduler.predictors.cues import Question
-from scheduler.predictors.messages import Answered, Ask, Brief, Finding, Health, Notice
-from scheduler.sidecar import Sidecar
+from scheduler.predictors.cues import PromptSummary
+from scheduler.predictors.messages import (
+    Answered,
+    Health,
+    Notice,
+    Predict,
+    PredictorReply,
+    PredictorSetup,
+)
+from scheduler.sidecar import HelperProcess
 
 _SLOW_S = 5.0
 _STUCK_S = 120.0
 _MAX_UNANSWERED = 2000
 
 
-class PredictorLink:
+class PredictorProcessClient:
     """Restarts the process when it dies. Until a prediction comes, a request keeps the prior."""
 
-    def __init__(self, setup: Brief, on_reply: Callable[[Finding], None]) -> None:
-        self.settled = threading.Event()  # it has come up, or failed to, at least once
+    def __init__(self, setup: PredictorSetup, on_reply: Callable[[PredictorReply], None]) -> None:
+        self.start_attempted = threading.Event()  # it has come up, or failed to, at least once
         self._setup, self._on_reply = setup, on_reply
         self._unanswered = 0
         self._heard_s = 0.0
@@ -35,17 +42,17 @@ class PredictorLink:
     def pid(self) -> int:
         return self._sidecar.pid
 
-    def ask(self, id: int, question: Question, model: str = "") -> bool:
+    def request_prediction(self, id: int, question: PromptSummary, model: str = "") -> bool:
         with self._lock:
             if self._unanswered >= _MAX_UNANSWERED:
                 return False
             if not self._unanswered:
                 self._heard_s = time.monotonic()
             self._unanswered += 1
-            self._sidecar.send(Ask(id, question, model))
+            self._sidecar.send(Predict(id, question, model))
         return True
 
-    def answered(self, id: int, tokens: int, censored: bool) -> None:
+    def report_answer(self, id: int, tokens: int, censored: bool) -> None:
         self._sidecar.send(Answered(id, tokens, censored))
 
     def close(self) -> None:
@@ -54,8 +61,8 @@ class PredictorLink:
         self._sidecar.close(wait_s=5.0 if self._health and not self._slow else 0.0)
         self._thread.join(2)
 
-    def _spawn(self) -> Sidecar:
-        sidecar = Sidecar("scheduler.predictors.process")
+    def _spawn(self) -> HelperProcess:
+        sidecar = HelperProcess("scheduler.predictors.process")
         sidecar.send(self._setup)
         return sidecar
 
@@ -72,21 +79,21 @@ class PredictorLink:
             self._health, self._slow = None, False
             self._on_reply(Notice(f"The predictor's process ended: {self._sidecar.close(0.5)}"))
             self._on_reply(Health(False, "down, so the prior stands in; restarting"))
-            self.settled.set()
+            self.start_attempted.set()
             self._closing.wait(pause_s)
             with self._lock:
                 if self._closing.is_set():
                     return
                 self._sidecar, self._unanswered = self._spawn(), 0
 
-    def _hear(self, reply: Finding) -> None:
+    def _hear(self, reply: PredictorReply) -> None:
         with self._lock:
             self._heard_s = time.monotonic()
             self._unanswered -= len(reply) if isinstance(reply, list) else 0
         self._on_reply(reply)
         if isinstance(reply, Health):
             self._health = reply
-            self.settled.set()
+            self.start_attempted.set()
 
     def _watch(self) -> None:
         if self._health is None:

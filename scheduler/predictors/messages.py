@@ -5,18 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from scheduler.predictors.cues import Question
+from scheduler.predictors.cues import PromptSummary
 
 
-class Brief(NamedTuple):
+class PredictorSetup(NamedTuple):
     predictor: str
     model: str
     state_dir: Path | None
 
 
-class Ask(NamedTuple):
+class Predict(NamedTuple):
     id: int
-    question: Question
+    prompt: PromptSummary
     model: str = ""  # with none, the brief's
 
 
@@ -28,7 +28,7 @@ class Answered(NamedTuple):
     censored: bool
 
 
-class Guess(NamedTuple):
+class Prediction(NamedTuple):
     id: int
     survival: tuple[float, ...]
     by: str
@@ -43,4 +43,4 @@ class Notice(NamedTuple):
     text: str
 
 
-Finding = list[Guess] | Health | Notice
+PredictorReply = list[Prediction] | Health | Notice

@@ -7,12 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
-from scheduler.predictors.encoder import Encoder
-from scheduler.predictors.head import SHIPPED, Head
-from scheduler.predictors.learner import Learner, Reading
-from scheduler.predictors.messages import Answered, Ask, Brief, Finding, Guess, Health, Notice
-from scheduler.predictors.state import load_learner, save_learner, set_aside, state_path
+from scheduler.files import describe_os_error
+from scheduler.predictors.encoder import DistilBertEncoder
+from scheduler.predictors.head import SHIPPED_HEAD, RegressionHead
+from scheduler.predictors.learner import OnlinePredictor, PromptInputs
+from scheduler.predictors.messages import (
+    Answered,
+    Health,
+    Notice,
+    Predict,
+    Prediction,
+    PredictorReply,
+    PredictorSetup,
+)
+from scheduler.predictors.state import load_predictor, save_predictor, set_aside, state_path
 from scheduler.sidecar import Channel, parent_channel
 
 _BATCH = 48
@@ -23,24 +31,24 @@ _SAVE_EVERY_S = 10.0
 class _Pupil:
     """What is learned of one model."""
 
-    learner: Learner
+    learner: OnlinePredictor
     path: Path | None
     saved_answers: int
 
 
 class _Predictor:
-    def __init__(self, setup: Brief, channel: Channel) -> None:
+    def __init__(self, setup: PredictorSetup, channel: Channel) -> None:
         self._channel = channel
-        self._readings: dict[int, tuple[Learner, Reading]] = {}
-        self._encoder: Encoder | None = None
+        self._readings: dict[int, tuple[OnlinePredictor, PromptInputs]] = {}
+        self._encoder: DistilBertEncoder | None = None
         self._trouble = ""
         head = None
         if setup.predictor != "prompt-length":
             try:
-                head = Head.load(
-                    SHIPPED if setup.predictor == "distilbert" else Path(setup.predictor)
+                head = RegressionHead.load(
+                    SHIPPED_HEAD if setup.predictor == "distilbert" else Path(setup.predictor)
                 )
-                self._encoder = Encoder(1)
+                self._encoder = DistilBertEncoder(1)
                 self._encoder.embed(["The first call is slow."])
             except InferQueueError as error:
                 self._trouble = str(error)
@@ -50,31 +58,31 @@ class _Predictor:
         self._told = ""
         self._tell_health()
 
-    def _learner(self, model: str) -> Learner:
+    def _learner(self, model: str) -> OnlinePredictor:
         if (model := model or self._setup.model) not in self._pupils:
             folder = self._setup.state_dir
             learner, path = self._load(state_path(folder, model, self._head) if folder else None)
             self._pupils[model] = _Pupil(learner, path, learner.answers)
         return self._pupils[model].learner
 
-    def _load(self, path: Path | None) -> tuple[Learner, Path | None]:
+    def _load(self, path: Path | None) -> tuple[OnlinePredictor, Path | None]:
         if path is not None:
             try:
                 try:
-                    return load_learner(self._head, path), path
+                    return load_predictor(self._head, path), path
                 except ValueError as error:
                     kept = set_aside(path)
                     self._send(Notice(f"Learning anew: {error}. The old state is kept at {kept}."))
             except (InferQueueError, OSError) as error:
                 self._send(Notice(f"{error} What is learned in this run will not be saved."))
                 path = None
-        return Learner(self._head), path
+        return OnlinePredictor(self._head), path
 
-    def _send(self, reply: Finding) -> None:
+    def _send(self, reply: PredictorReply) -> None:
         self._channel.send(reply)
 
     def _tell_health(self) -> None:
-        text = self._first.leader
+        text = self._first.best_expert
         if self._trouble:
             text = f"prompt-length. {self._trouble}"
         elif self._encoder and text != "distilbert":
@@ -85,7 +93,7 @@ class _Predictor:
 
     def serve(self) -> None:
         while (messages := self._channel.receive(_BATCH, _SAVE_EVERY_S)) is not None:
-            asks = [message for message in messages if isinstance(message, Ask)]
+            asks = [message for message in messages if isinstance(message, Predict)]
             for model in dict.fromkeys(ask.model for ask in asks):
                 self._predict([ask for ask in asks if ask.model == model], self._learner(model))
             for message in messages:
@@ -98,23 +106,23 @@ class _Predictor:
                 self._save()
         self._save()
 
-    def _predict(self, asks: list[Ask], learner: Learner) -> None:
-        questions = [ask.question for ask in asks]
+    def _predict(self, asks: list[Predict], learner: OnlinePredictor) -> None:
+        questions = [ask.prompt for ask in asks]
         vectors = self._encoder.embed([q.text for q in questions]) if self._encoder else None
         guesses = []
-        for ask, reading in zip(asks, learner.read(questions, vectors), strict=True):
+        for ask, reading in zip(asks, learner.featurize(questions, vectors), strict=True):
             self._readings[ask.id] = learner, reading
             lengths, by = learner.predict(reading)
-            guesses.append(Guess(ask.id, lengths.survival, by))
+            guesses.append(Prediction(ask.id, lengths.survival, by))
         self._send(guesses)
 
     def _save(self) -> None:
         for pupil in self._pupils.values():
             if pupil.path is not None and pupil.learner.answers != pupil.saved_answers:
                 try:
-                    save_learner(pupil.learner, pupil.path)
+                    save_predictor(pupil.learner, pupil.path)
                 except OSError as error:
-                    self._send(Notice(f"Cannot save {pupil.path}: {explain(error)}."))
+                    self._send(Notice(f"Cannot save {pupil.path}: {describe_os_error(error)}."))
             pupil.saved_answers = pupil.learner.answers
         self._saved_s = time.monotonic()
 

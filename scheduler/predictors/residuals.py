@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.core.calibration import kaplan_meier
-from scheduler.core.lengths import LOG_GRID, Floats, Lengths
+from scheduler.core.lengths import LOG_GRID, Floats, LengthDistribution
 
 # Errors in log length, in units of each prediction's own spread.
 ERRORS: Floats = np.linspace(-10, 10, 201)
@@ -22,9 +22,11 @@ def error_survival(
     return kaplan_meier(ERRORS, errors, censored, prior, prior_weight)
 
 
-def lengths_of(log_tokens: float, spread: float, survival: Floats) -> Lengths:
+def lengths_of(log_tokens: float, spread: float, survival: Floats) -> LengthDistribution:
     heavy = (1 - _WIDE_SHARE) * survival + _WIDE_SHARE * _WIDE
-    return Lengths.from_survival(np.interp((LOG_GRID - log_tokens) / spread, ERRORS, heavy, 1, 0))
+    return LengthDistribution.from_survival(
+        np.interp((LOG_GRID - log_tokens) / spread, ERRORS, heavy, 1, 0)
+    )
 
 
 def spread_of(log_spread: Floats) -> Floats:

@@ -7,27 +7,27 @@ import time
 from pathlib import Path
 
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
+from scheduler.files import describe_os_error
 from scheduler.predictors.arrays import NewerFormatError, load_arrays, save_arrays
-from scheduler.predictors.head import Head
-from scheduler.predictors.learner import Learner
+from scheduler.predictors.head import RegressionHead
+from scheduler.predictors.learner import OnlinePredictor
 
 _KIND, _FORMAT = "learned predictor state", 1
 
 
-def state_path(state_dir: Path, model: str, head: Head | None) -> Path:
+def state_path(state_dir: Path, model: str, head: RegressionHead | None) -> Path:
     """What was learned corrects one head's errors, so it is of no use to another."""
     name = re.sub(r"[^\w.-]", "_", model)[:120]
     return state_dir / "predictor" / f"{name}.{head.identity if head else 0:08x}.npz"
 
 
-def save_learner(learner: Learner, path: Path) -> None:
+def save_predictor(learner: OnlinePredictor, path: Path) -> None:
     save_arrays(path, _KIND, _FORMAT, learner.state())
 
 
-def load_learner(head: Head | None, path: Path) -> Learner:
+def load_predictor(head: RegressionHead | None, path: Path) -> OnlinePredictor:
     """Raises ValueError if the file is damaged."""
-    learner = Learner(head)
+    learner = OnlinePredictor(head)
     try:
         learner.restore(load_arrays(path, _KIND, _FORMAT))
     except (FileNotFoundError, NotADirectoryError):
@@ -35,7 +35,7 @@ def load_learner(head: Head | None, path: Path) -> Learner:
     except NewerFormatError as error:
         raise InferQueueError(f"Cannot use {path}: {error}. Upgrade to use it.") from None
     except OSError as error:
-        raise InferQueueError(f"Cannot read {path}: {explain(error)}.") from None
+        raise InferQueueError(f"Cannot read {path}: {describe_os_error(error)}.") from None
     except (KeyError, TypeError) as error:
         raise ValueError(f"it lacks {error}") from None
     return learner

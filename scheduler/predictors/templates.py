@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.core.lengths import Floats, Lengths
+from scheduler.core.lengths import Floats, LengthDistribution
 from scheduler.predictors.residuals import LOGISTIC, lengths_of
 
 _KEPT = 4096
@@ -24,13 +24,13 @@ class _History(NamedTuple):
     expert_error: float = 0.0
 
 
-class Templates:
+class RecurringPrompts:
     """A template speaks for itself once its own mean has done better than the experts."""
 
     def __init__(self) -> None:
         self._histories: dict[int, _History] = {}
 
-    def predict(self, template: int) -> Lengths | None:
+    def predict(self, template: int) -> LengthDistribution | None:
         answers, mean, own_error, expert_error = self._histories.get(template, _History())
         if answers < _MIN_ANSWERS or own_error > min(_STEADY, 0.6 * expert_error):
             return None

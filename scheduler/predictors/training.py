@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from scipy import linalg, stats
 
 from scheduler.core.lengths import Floats
-from scheduler.predictors.cues import Question, text_cues
-from scheduler.predictors.encoder import WIDTH
+from scheduler.predictors.cues import PromptSummary, text_features
+from scheduler.predictors.encoder import EMBEDDING_SIZE
 from scheduler.predictors.head import (
     POINT_SCALE,
     TERMS,
     Features,
-    Head,
-    Singles,
+    Float32s,
+    RegressionHead,
     count_terms,
-    likeness,
+    gaussian_kernel,
     with_cues,
 )
 from scheduler.predictors.residuals import LOGISTIC, error_survival, spread_of
@@ -34,28 +34,32 @@ Observed = tuple[int, bool]  # its tokens, and whether it was cut off
 
 
 @dataclass(frozen=True)
-class Example:
+class TrainingExample:
     """`answers` are the target model's. `hints` are other models' log lengths, on its scale."""
 
-    question: Question
+    prompt: PromptSummary
     answers: tuple[Observed, ...]
     hints: tuple[float, ...] = ()
-    foreign: bool = False  # answered by people, whose lengths rank like a model's but run shorter
+    by_people: bool = False  # answered by people, whose lengths rank like a model's but run shorter
 
 
-def _blank_head(questions: Sequence[Question], vectors: Singles, own: NDArray[np.bool_]) -> Head:
+def _blank_head(
+    questions: Sequence[PromptSummary], vectors: Float32s, own: NDArray[np.bool_]
+) -> RegressionHead:
     """A head that predicts nothing yet, with a projection and word rarities from this data."""
-    cues = np.array([text_cues(question) for question in questions], np.float32)
+    cues = np.array([text_features(question) for question in questions], np.float32)
     inputs = with_cues(vectors, cues)
     center = inputs[own].mean(0)
     scale = np.ones(inputs.shape[1], np.float32)
-    scale[:WIDTH] = 1 / (inputs[:, :WIDTH].std(0) * np.sqrt(WIDTH) + 1e-3)
+    scale[:EMBEDDING_SIZE] = 1 / (
+        inputs[:, :EMBEDDING_SIZE].std(0) * np.sqrt(EMBEDDING_SIZE) + 1e-3
+    )
     standard = (inputs - center) * scale
     axes = linalg.eigh(standard.T @ standard)[1][:, ::-1][:, :_COMPONENTS]
     # Distances are measured against the spread of the more unusual prompts.
     reach = np.sqrt(np.quantile(((standard @ axes) ** 2).sum(1), 0.9)) + 1e-3
     seen = count_terms(questions).sum(axis=0)
-    return Head(
+    return RegressionHead(
         center=center,
         projection=(axes * scale[:, None] / reach).astype(np.float16),
         rarity=(np.log(1 + len(questions) / (1 + seen)) * (seen > 1)).astype(np.float16),
@@ -68,8 +72,8 @@ def _blank_head(questions: Sequence[Question], vectors: Singles, own: NDArray[np
     )
 
 
-def _kernel(features: Features, foreign: NDArray[np.bool_]) -> Singles:
-    kernel = likeness(features.points, features.points)
+def _kernel(features: Features, foreign: NDArray[np.bool_]) -> Float32s:
+    kernel = gaussian_kernel(features.points, features.points)
     # People's answers get a level and a shape of their own on top, which prediction leaves out.
     theirs = np.ix_(foreign, foreign)
     kernel[theirs] = 1.3 * kernel[theirs] + 4
@@ -80,14 +84,14 @@ def _kernel(features: Features, foreign: NDArray[np.bool_]) -> Singles:
     return kernel
 
 
-def _inverse(kernel: Singles, noise: Floats) -> Singles:
+def _inverse(kernel: Float32s, noise: Floats) -> Float32s:
     noisy = kernel.copy()
     noisy[np.diag_indices_from(noisy)] += noise.astype(np.float32)
-    inverse: Singles = linalg.inv(noisy, overwrite_a=True, check_finite=False, assume_a="pos")
+    inverse: Float32s = linalg.inv(noisy, overwrite_a=True, check_finite=False, assume_a="pos")
     return inverse
 
 
-def _targets(examples: Sequence[Example], guesses: Floats | None) -> Floats:
+def _targets(examples: Sequence[TrainingExample], guesses: Floats | None) -> Floats:
     """Mean log lengths. One that was cut off counts as what a longer one is expected to be."""
     targets = []
     for i, example in enumerate(examples):
@@ -102,10 +106,12 @@ def _targets(examples: Sequence[Example], guesses: Floats | None) -> Floats:
     return np.array(targets)
 
 
-def fit_head(examples: Sequence[Example], vectors: Singles, base: Head | None = None) -> Head:
+def fit_head(
+    examples: Sequence[TrainingExample], vectors: Float32s, base: RegressionHead | None = None
+) -> RegressionHead:
     """With a `base`, the fit starts from its predictions and learns what they miss."""
-    questions = [example.question for example in examples]
-    foreign = np.array([example.foreign for example in examples])
+    questions = [example.prompt for example in examples]
+    foreign = np.array([example.by_people for example in examples])
     foreign &= not foreign.all()
     own = ~foreign
     head = base or _blank_head(questions, vectors, own)
@@ -145,7 +151,7 @@ def fit_head(examples: Sequence[Example], vectors: Singles, base: Head | None = 
 
 
 def _fit_errors(
-    examples: Sequence[Example], guesses: Floats, kernel: Singles, own: NDArray[np.bool_]
+    examples: Sequence[TrainingExample], guesses: Floats, kernel: Float32s, own: NDArray[np.bool_]
 ) -> tuple[Floats, float, Floats]:
     """Weights and a level for the log spread, and the shape of the errors in units of it."""
     rows = [

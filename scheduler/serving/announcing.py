@@ -7,11 +7,11 @@ import time
 
 from scheduler.core import events as ev
 from scheduler.core.settings import Settings
-from scheduler.serving.messages import Ready
+from scheduler.serving.messages import ModelLoaded
 from scheduler.task import Task
 
 
-def header_of(ready: Ready, settings: Settings, address: str) -> ev.RunStarted:
+def header_of(ready: ModelLoaded, settings: Settings, address: str) -> ev.RunStarted:
     return ev.RunStarted(
         t=0.0,
         run=f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(3)}",
@@ -41,10 +41,10 @@ def arrival_of(task: Task, t: float, id: int, model: str, cap: int) -> ev.Arrive
         origin=caller.origin,
         forced=not task.has_natural_length,
         streams=task.streams,
-        text=task.question.text,
+        text=task.prompt_summary.text,
         private=caller.origin == "api",
         request_id=task.request_id,
         image_tokens=task.image_tokens,
-        inputs=len(task.ends),
-        has_prediction=bool(task.prediction),
+        inputs=len(task.input_ends),
+        has_prediction=bool(task.predicted_output),
     )

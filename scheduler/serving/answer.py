@@ -27,21 +27,23 @@ def _held_back(text: str, markers: Sequence[str]) -> int:
     return longest
 
 
-class Answer:
+class Detokenizer:
     def __init__(self, task: Task, codec: Codec) -> None:
         self.stopped = False
-        self.stop = ""  # the stop string that ended it
+        self.stop_string = ""  # the stop string that ended it
         self._sampling = sampling = task.sampling
         self._min_indent = sampling.min_indent
         self._indent: int | None = None  # of a later line, while it has only spaces
-        self.called = False  # it seems to call a tool; only the reader can say for sure
-        self._call_signs = codec.chat.call_signs if task.has_tools else ()
+        self.called_tool = False  # it seems to call a tool; only the reader can say for sure
+        self._call_signs = codec.chat.tool_call_markers if task.has_tools else ()
         self._recent = ""
         self._pieces = codec.pieces
-        self._marks = codec.chat.marks if task.marked else codec.chat.controls
-        self.plain = self._marks.spelled if sampling.spells_controls else self._marks.plain
+        self._marks = codec.chat.special_tokens if task.is_chat else codec.chat.control_tokens
+        self.plain = (
+            self._marks.to_spellings if sampling.spells_controls else self._marks.to_visible_text
+        )
         stops = sampling.stop
-        self._stops = [*{*stops, *map(self._marks.mark, stops)} - {""}]
+        self._stops = [*{*stops, *map(self._marks.to_placeholders, stops)} - {""}]
         self._cut = b""  # the start of a character
         self._held = ""
         self._tokens = self._released_chars = 0
@@ -49,20 +51,20 @@ class Answer:
         self._undecided_at: int | None = None  # A match is held until the reader gets past this.
         self._reader = None
         if self._stops and task.stage is not None:
-            self._reader = codec.chat.reader({name: {} for name in task.tools}, task.stage)
+            self._reader = codec.chat.output_parser({name: {} for name in task.tools}, task.stage)
             weakref.finalize(self, self._reader.close)
 
     @property
     def ended_by_line_limit(self) -> bool:
         """For an answer that has ended: whether `min_indent` or `last_line_s` cut it short."""
-        return self._at_line_limit and not self.stop
+        return self._at_line_limit and not self.stop_string
 
     def add(self, tokens: Sequence[int]) -> str:
         """Returns the text that is now safe to send. A special token comes as its mark."""
         text = "".join(self._add(token) for token in tokens if not self.stopped)
-        if self._call_signs and not self.called:
+        if self._call_signs and not self.called_tool:
             self._recent = self._recent[-_SIGN_CHARS:] + text
-            self.called = any(sign in self._recent for sign in self._call_signs)
+            self.called_tool = any(sign in self._recent for sign in self._call_signs)
         return text
 
     def _add(self, token: int) -> str:
@@ -71,7 +73,7 @@ class Answer:
             self.stopped, self._at_line_limit = True, False
             if not self._sampling.include_stop:
                 return ""
-        mark = self._marks.of_token.get(token, "")
+        mark = self._marks.placeholder_by_token.get(token, "")
         data = self._cut + (b"" if mark else self._pieces[token])
         text, used = codecs.utf_8_decode(data, "replace", bool(mark))
         self._cut = data[used:]
@@ -88,19 +90,27 @@ class Answer:
     def _release(self) -> str:
         """Give up the held text that comes before any stop string, be it found or possible."""
         held, base, reader = self._held, self._released_chars, self._reader
-        if reader is not None and reader.settled == self._undecided_at:
+        if reader is not None and reader.classified_chars == self._undecided_at:
             return ""
         safe = len(held) - _held_back(held, self._stops)
         if self._tokens > self._sampling.min_tokens:
             if found := min(self._matches(), default=None):
                 at, stop = found
-                self.stopped, self.stop, self._held = True, self._marks.spelled(stop), ""
+                self.stopped, self.stop_string, self._held = (
+                    True,
+                    self._marks.to_spellings(stop),
+                    "",
+                )
                 return held[: at + len(stop)] if self._sampling.include_stop else held[:at]
             if reader is not None:
                 # A match that ends past what the reader has settled may yet be in the text.
                 for stop in self._stops:
-                    if (at := held.find(stop, max(0, reader.settled - base - len(stop) + 1))) >= 0:
-                        safe, self._undecided_at = min(safe, at), reader.settled
+                    if (
+                        at := held.find(
+                            stop, max(0, reader.classified_chars - base - len(stop) + 1)
+                        )
+                    ) >= 0:
+                        safe, self._undecided_at = min(safe, at), reader.classified_chars
         self._held, self._released_chars = held[safe:], base + safe
         return held[:safe]
 
@@ -108,7 +118,7 @@ class Answer:
         """The stop strings that count in the held text, each with its place."""
         base = self._released_chars
         whole = [range(base, base + len(self._held))]
-        for span in reversed(whole if self._reader is None else self._reader.text_spans):
+        for span in reversed(whole if self._reader is None else self._reader.content_spans):
             if span.stop <= base:
                 return
             for stop in self._stops:

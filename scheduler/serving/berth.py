@@ -9,21 +9,21 @@ from typing import Protocol, runtime_checkable
 from msgspec.structs import replace
 
 from scheduler.backends.engine import Speculating
-from scheduler.backends.engines import open_engine, stamp_of
+from scheduler.backends.engines import kv_compatibility_stamp, open_engine
 from scheduler.core import events as ev
-from scheduler.core.batcher import Batcher
-from scheduler.core.cost import Work
-from scheduler.core.orders import Move, Offer
-from scheduler.core.plan import Parcel, Plan, Stepped, StepResult
+from scheduler.core.batcher import EmbeddingScheduler
+from scheduler.core.cost import StepWork
+from scheduler.core.orders import AddRequest, MigrateRequest
+from scheduler.core.plan import KVPayload, RequestOutput, StepPlan, StepResult
 from scheduler.core.request import Prompt
 from scheduler.core.scheduler import Scheduler
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
-from scheduler.serving.answer import Answer
-from scheduler.serving.catalog import Listing
-from scheduler.serving.messages import Bulletin, Output, Ready
-from scheduler.serving.meter import Meter
-from scheduler.serving.speculator import Speculator
+from scheduler.serving.answer import Detokenizer
+from scheduler.serving.catalog import ServedModel
+from scheduler.serving.messages import ModelLoaded, NewTokens, ReplicaReport
+from scheduler.serving.meter import StepProfiler
+from scheduler.serving.speculator import SpecDecoder
 from scheduler.task import Task
 
 
@@ -33,131 +33,135 @@ class _ReadsImages(Protocol):
         """Whatever it has read of any other request's image is given up."""
 
 
-class Berth:
+class ModelRunner:
     """Making one loads its model, and times a few steps."""
 
-    def __init__(self, replica: str, listing: Listing, settings: Settings) -> None:
-        self.engine, kv_tokens = open_engine(listing.options, listing.codec)
-        engine, generates = self.engine, listing.terms.kind == "generates"
+    def __init__(self, replica: str, served_model: ServedModel, settings: Settings) -> None:
+        self.engine, kv_tokens = open_engine(served_model.options, served_model.codec)
+        engine, generates = self.engine, served_model.terms.kind == "generates"
         self.settings = replace(
-            settings.for_model(listing.terms),
+            settings.for_model(served_model.terms),
             kv_tokens=kv_tokens,
             step_tokens=engine.step_tokens,
             small_chunks_dear=engine.source == "real" and not engine.info.gpu_layers,
             cached_prefixes=engine.cached_prefixes,
-            pause=engine.pause,
+            pause=engine.offload_size,
             draft_rows=engine.draft_rows if isinstance(engine, Speculating) else 0,
         )
-        self._stamp = stamp_of(engine, listing.provenance.fingerprint, listing.options.kv_type)
-        self._edition = listing.edition
-        self._parcels: dict[int, Parcel] = {}
+        self._stamp = kv_compatibility_stamp(
+            engine, served_model.origin.fingerprint, served_model.options.kv_type
+        )
+        self._edition = served_model.version
+        self._parcels: dict[int, KVPayload] = {}
         self._image_reader = engine if isinstance(engine, _ReadsImages) else None
-        self.meter = Meter(engine, replica)
+        self.meter = StepProfiler(engine, replica)
         self._replica, self._generates = replica, generates
-        self.speculator: Speculator | None = None
-        self.outputs: dict[int, Output] = {}
+        self.speculator: SpecDecoder | None = None
+        self.outputs: dict[int, NewTokens] = {}
         self.streamed = False  # some of those are a stream's
         self.streams_again_s = 0.0
         self.stepped = False  # since its last sample
         self._last_rows = 0  # of the last step, if it only decoded
         self._tasks: dict[int, Task] = {}
-        self._answers: dict[int, Answer] = {}  # of those whose text must be watched
+        self._answers: dict[int, Detokenizer] = {}  # of those whose text must be watched
 
     def warm_up(self) -> None:
-        settings, kind = self.settings, Scheduler if self._generates else Batcher
+        settings, kind = self.settings, Scheduler if self._generates else EmbeddingScheduler
         if self._generates:
             self.meter.warm_up(self.engine, settings)
         else:
             self.meter.warm_up_on_inputs(self.engine)
         self.scheduler = kind(self._replica, settings, LIVE, self.meter.fitter.model)
         if isinstance(self.engine, Speculating) and settings.draft_rows:
-            self.speculator = Speculator(self.engine, self.scheduler, self._tasks)
+            self.speculator = SpecDecoder(self.engine, self.scheduler, self._tasks)
             if self.engine.drafter is not None:
                 self.engine.drafter.warm_up()
 
     @property
     def host_bytes(self) -> int:
-        pause = self.engine.pause
-        return self.scheduler.floor.pool.store.host_cells * pause.unit_bytes if pause else 0
+        pause = self.engine.offload_size
+        return self.scheduler.view.kv_cache.store.host_cells * pause.unit_bytes if pause else 0
 
     def allow_host(self, size_bytes: float) -> None:
-        if (pause := self.engine.pause) is not None:
+        if (pause := self.engine.offload_size) is not None:
             self.scheduler.set_host_limit(cells := int(size_bytes / pause.unit_bytes))
             self._copy()
             self.settings = replace(self.settings, host_tokens=cells)
 
-    def ready(self, took_s: float) -> Ready:
+    def ready(self, took_s: float) -> ModelLoaded:
         engine, cost = self.engine, self.meter.fitter.model
         facts = (took_s, self._stamp, self._edition)
-        return Ready(engine.source, engine.info, self.settings, cost, *facts)
+        return ModelLoaded(engine.source, engine.info, self.settings, cost, *facts)
 
-    def accept(self, offer: Offer, tasks: Mapping[int, Task], now: float) -> None:
-        id = offer.ticket.id
+    def accept(self, offer: AddRequest, tasks: Mapping[int, Task], now: float) -> None:
+        id = offer.spec.id
         task = tasks[id]
-        self._tasks[id] = replace(task, parcel=None)
-        if offer.resumption is not None and task.parcel is None:  # it could not be packed
-            offer = replace(offer, resumption=offer.resumption._replace(luggage=None))
+        self._tasks[id] = replace(task, kv_payload=None)
+        if offer.resume is not None and task.kv_payload is None:  # it could not be packed
+            offer = replace(offer, resume=offer.resume._replace(kv_layout=None))
         scope = task.caller.cache_scope if self.engine.cached_prefixes else None
-        if scope is None and task.pictures:  # the core must see where its images lie
+        if scope is None and task.images:  # the core must see where its images lie
             scope = f"\0{id}"
-        prompt = None if scope is None else Prompt(array("i", task.tokens), scope, task.settled)
+        prompt = (
+            None if scope is None else Prompt(array("i", task.tokens), scope, task.last_message_end)
+        )
         if prompt is not None:
-            prompt.tokens.extend(task.written)
-        if isinstance(self.scheduler, Batcher):
-            self.scheduler.ends[id] = task.ends
-        self.scheduler.obey(offer, now, prompt)
-        self.engine.open(id, task)
+            prompt.tokens.extend(task.resumed_tokens)
+        if isinstance(self.scheduler, EmbeddingScheduler):
+            self.scheduler.input_ends[id] = task.input_ends
+        self.scheduler.handle(offer, now, prompt)
+        self.engine.add_request(id, task)
         sampling = task.sampling
         stops = sampling.stop or sampling.stop_tokens
         if stops or sampling.min_indent or sampling.last_line_s or task.has_tools:
-            self._answers[id] = Answer(task, self.engine.codec)
-            self._answers[id].add(task.written)
-        if task.parcel is not None:
+            self._answers[id] = Detokenizer(task, self.engine.codec)
+            self._answers[id].add(task.resumed_tokens)
+        if task.kv_payload is not None:
             self._copy()
 
-    def give_up(self, move: Move, now: float) -> None:
-        self.scheduler.obey(move, now)
+    def give_up(self, move: MigrateRequest, now: float) -> None:
+        self.scheduler.handle(move, now)
         self._copy()
 
     def _copy(self) -> None:
         """At once, so that a request and its parcel never part."""
-        plan = Plan(self.scheduler.take_ops(), [], Work())
+        plan = StepPlan(self.scheduler.take_ops(), [], StepWork())
         self.meter.step(plan, result := self._execute(plan), 0.0)
-        self._parcels |= result.parcels
+        self._parcels |= result.kv_payloads
 
-    def _execute(self, plan: Plan) -> StepResult:
+    def _execute(self, plan: StepPlan) -> StepResult:
         if self._image_reader is not None:
-            self._image_reader.note_running(self.scheduler.floor.running)
+            self._image_reader.note_running(self.scheduler.view.running)
         return self.engine.execute(plan)
 
-    def step(self, plan: Plan, now: float) -> StepResult:
+    def step(self, plan: StepPlan, now: float) -> StepResult:
         if self.speculator is not None:
             plan = self.speculator.draft(plan, self._last_rows)
         result = self._execute(plan)
         for id in [id for id in plan.drafts if not result.requests[id].generated]:
             del plan.drafts[id]  # Its feed was put off, so its drafts were not checked.
         rows = 0 if plan.work.prefill else plan.work.decodes
-        if rows and not plan.drafts and self.engine.prior.reshape_s:
+        if rows and not plan.drafts and self.engine.prior_cost.reshape_s:
             result.reshapes = int(rows != self._last_rows)
         self._last_rows = rows
         for id, stepped in result.requests.items():
-            if not (stepped.tokens or stepped.vectors):
+            if not (stepped.tokens or stepped.embeddings):
                 continue
             if answer := self._answers.get(id):
                 self._watch(id, answer, stepped, now)
             if (output := self.outputs.get(id)) is None:
-                output = self.outputs[id] = Output(id, [], [], [], [])
+                output = self.outputs[id] = NewTokens(id, [], [], [], [])
             if stepped.generated > 1:
                 output.drafted.extend(len(output.tokens) + n for n in range(stepped.generated - 1))
             output.tokens.extend(stepped.tokens)
             output.logprobs.extend(stepped.logprobs)
-            output.vectors.extend(stepped.vectors)
+            output.embeddings.extend(stepped.embeddings)
             self.streamed |= self._tasks[id].streams
         if self.speculator is not None:
             self.speculator.note(plan, result)
         return result
 
-    def _watch(self, id: int, answer: Answer, stepped: Stepped, now: float) -> None:
+    def _watch(self, id: int, answer: Detokenizer, stepped: RequestOutput, now: float) -> None:
         """What a step wrote past the answer's end is taken back."""
         for count, token in enumerate(stepped.tokens, start=1):
             ends_a_line = "\n" in answer.add((token,))
@@ -167,33 +171,33 @@ class Berth:
                     stepped.cells -= stepped.generated - count
                     stepped.generated = count
                     del stepped.tokens[count:], stepped.logprobs[count:]
-                    self.engine.take_back(id, stepped.cells)
+                    self.engine.truncate(id, stepped.cells)
                 break
-        stepped.called = answer.called
+        stepped.called_tool = answer.called_tool
 
     def _is_late(self, id: int, now: float) -> bool:
         limit_s, request = self._tasks[id].sampling.last_line_s, self.scheduler.requests[id]
         return bool(limit_s and request.generated) and now - request.first_token_s > limit_s
 
-    def take_outputs(self) -> list[Output]:
+    def take_outputs(self) -> list[NewTokens]:
         outputs, self.outputs, self.streamed = list(self.outputs.values()), {}, False
         return outputs
 
-    def take_news(self, events: list[ev.Sample | ev.Log], model: str) -> Bulletin:
-        tally, outputs = self.scheduler.take_tally(), self.take_outputs()
+    def take_news(self, events: list[ev.Sample | ev.Log], model: str) -> ReplicaReport:
+        tally, outputs = self.scheduler.take_stats(), self.take_outputs()
         for id in (*tally.returned, *(e.id for e in tally.events if isinstance(e, ev.Ended))):
             if id not in self.scheduler.requests:  # it may have been given back, and offered again
-                self.engine.forget(id)
+                self.engine.remove_request(id)
                 self._tasks.pop(id, None)
                 self._answers.pop(id, None)
                 if self.speculator is not None:
                     self.speculator.forget(id)
         parcels, self._parcels = self._parcels, {}
-        return Bulletin(outputs, tally, events, model, parcels)
+        return ReplicaReport(outputs, tally, events, model, parcels)
 
-    def put_away(self, now: float) -> None:
+    def unload(self, now: float) -> None:
         if self.scheduler.loaded:
-            self.scheduler.put_away(now)
-            plan = self.scheduler.plan(now)
+            self.scheduler.unload(now)
+            plan = self.scheduler.schedule(now)
             self.meter.step(plan, self._execute(plan), 0.0)
             self.engine.unload()

@@ -7,10 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from scheduler.core.events import Duty
+from scheduler.core.events import ReplicaState
 from scheduler.core.settings import MAX_REPLICAS
 from scheduler.errors import InferQueueError
-from scheduler.serving.messages import Errand, Gone, Landed, News, Ready, Replica, StartReplica
+from scheduler.serving.messages import (
+    CommandBatch,
+    ModelLoaded,
+    Replica,
+    ReplicaMessage,
+    ReplicaPlaced,
+    ReplicaStopped,
+    StartReplica,
+)
 
 STUCK_AFTER_S = 60.0
 _FROZEN_S = 5.0
@@ -20,21 +28,21 @@ _MOST_FAILURES, _FAILURES_WITHIN_S = 3, 600.0
 _RESTART_AFTER_S, _SLOWEST_RETRY_S = 0.5, 20.0
 
 
-class Heard(NamedTuple):
+class FromReplica(NamedTuple):
     name: str
     life: int  # which of the replicas that have had this name
-    news: News
+    news: ReplicaMessage
 
 
 @dataclass
-class Member:
-    state: Duty = "waiting"
+class SupervisedReplica:
+    state: ReplicaState = "waiting"
     box: str = ""
     device: str = ""
     why: str = ""
     replica: Replica | None = None
     life: int = 0
-    first: Ready | None = None
+    first: ModelLoaded | None = None
     leaving: bool = False  # it has been told to go, for good
     heard_s: float = 0.0
     failures_s: list[float] = field(default_factory=list)
@@ -58,16 +66,16 @@ class Member:
         return self.given_up or self.state == "drained"
 
 
-class Fleet:
+class ReplicaSupervisor:
     """Only the service's thread calls it. What a lost replica still says is never believed.
 
     On a cluster, a replica may come back on other hardware, and others carry its requests on.
     """
 
     def __init__(
-        self, count: int, start: StartReplica, post: Callable[[Heard], None], clustered: bool
+        self, count: int, start: StartReplica, post: Callable[[FromReplica], None], clustered: bool
     ) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, SupervisedReplica] = {}
         self.clustered = clustered
         self._start, self._post = start, post
         self._watched_s = time.monotonic()
@@ -91,7 +99,7 @@ class Fleet:
 
     def _grow_to(self, count: int) -> None:
         for number in range(len(self.members), 0 if self._closing else min(count, MAX_REPLICAS)):
-            self.members[str(number + 1)] = Member()
+            self.members[str(number + 1)] = SupervisedReplica()
             self._launch(str(number + 1))
 
     def add(self) -> None:
@@ -122,7 +130,7 @@ class Fleet:
     def dismiss(self, name: str, t: float) -> None:
         if not (member := self.members[name]).leaving:
             member.leaving = True
-            self.send(name, Errand(t, last=True))
+            self.send(name, CommandBatch(t, shut_down=True))
 
     def _refuse_unless_clustered(self) -> None:
         if not self.clustered:
@@ -132,21 +140,21 @@ class Fleet:
         member = self.members[name]
         life, member.state, member.leaving = member.life, "waiting", False
         member.heard_s = time.monotonic()
-        member.replica = self._start(name, lambda n: self._post(Heard(name, life, n)))
+        member.replica = self._start(name, lambda n: self._post(FromReplica(name, life, n)))
 
-    def send(self, name: str, errand: Errand) -> None:
+    def send(self, name: str, errand: CommandBatch) -> None:
         if (replica := self.members[name].replica) is not None:
             replica.send(errand)
 
-    def believe(self, heard: Heard) -> News | None:
+    def believe(self, heard: FromReplica) -> ReplicaMessage | None:
         member, news = self.members[heard.name], heard.news
         if heard.life != member.life:
             return None
-        if not isinstance(news, Gone):
+        if not isinstance(news, ReplicaStopped):
             member.heard_s = time.monotonic()
-        if isinstance(news, Landed):
-            member.state, member.box, member.misses = "loading", news.box, 0
-        if isinstance(news, Ready) and not member.up:
+        if isinstance(news, ReplicaPlaced):
+            member.state, member.box, member.misses = "loading", news.node, 0
+        if isinstance(news, ModelLoaded) and not member.up:
             same = member.first is not None and member.first.info.name == news.info.name
             first = member.first if member.first and same and not self.clustered else news
             member.first, member.state, member.why = first, "serving", ""
@@ -154,12 +162,12 @@ class Fleet:
             if news.settings.kv_tokens < first.settings.kv_tokens or (
                 news.info.gpu_layers < first.info.gpu_layers
             ):
-                news = Gone("it came back with less memory than it had")
-        if isinstance(news, Gone):
+                news = ReplicaStopped("it came back with less memory than it had")
+        if isinstance(news, ReplicaStopped):
             self._lose(member, news.cause)
         return news
 
-    def _lose(self, member: Member, cause: str) -> None:
+    def _lose(self, member: SupervisedReplica, cause: str) -> None:
         now = time.monotonic()
         self._let_go(member)
         if member.state == "draining" or self._closing:
@@ -174,9 +182,11 @@ class Fleet:
             member.again_s = now + _RESTART_AFTER_S * len(member.failures_s)
         member.state, member.why = "lost", cause
 
-    def _let_go(self, member: Member) -> None:
+    def _let_go(self, member: SupervisedReplica) -> None:
         if member.replica is not None:
-            member.replica.send(Errand(0.0, last=True))  # in case it comes back to its senses
+            member.replica.send(
+                CommandBatch(0.0, shut_down=True)
+            )  # in case it comes back to its senses
         member.replica, member.life = None, member.life + 1
 
     def watch(self) -> None:
@@ -187,12 +197,12 @@ class Fleet:
         for name, member in self.members.items():
             member.heard_s = now if frozen else member.heard_s
             if cause := self._why_stuck(member, now - member.heard_s):
-                self._post(Heard(name, member.life, Gone(cause)))
+                self._post(FromReplica(name, member.life, ReplicaStopped(cause)))
             lost = member.state == "lost" and not (member.given_up or self._closing)
             if lost and now >= member.again_s:
                 self._launch(name)
 
-    def _why_stuck(self, member: Member, silent_s: float) -> str:
+    def _why_stuck(self, member: SupervisedReplica, silent_s: float) -> str:
         limit_s = _CLOSING_S if self._closing else STUCK_AFTER_S
         if member.up and silent_s > limit_s:
             return f"one step has taken over {limit_s:g} s"

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
-from scheduler.core.plan import Logprob, Parcel
+from scheduler.core.plan import KVPayload, Logprob
 from scheduler.core.request import Request
-from scheduler.serving.answer import Answer
-from scheduler.serving.catalog import Listing
-from scheduler.serving.messages import Output
+from scheduler.serving.answer import Detokenizer
+from scheduler.serving.catalog import ServedModel
+from scheduler.serving.messages import NewTokens
 from scheduler.task import Task
 
-_NO_DRAFTS = ev.Drafts()
+_NO_DRAFTS = ev.DraftStats()
 _MOST_UNSENT_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class RequestResult:
     outcome: ev.Outcome
     reason: str
     prompt_tokens: int
@@ -30,19 +30,19 @@ class Result:
     wait_s: float = 0.0
     service_s: float = 0.0
     retry_after_s: float = 0.0
-    stop: str = ""  # the stop string that ended it
-    vectors: Sequence[bytes] = ()  # of float32, one for each input
-    drafts: ev.Drafts = _NO_DRAFTS
+    stop_string: str = ""  # the stop string that ended it
+    embeddings: Sequence[bytes] = ()  # of float32, one for each input
+    drafts: ev.DraftStats = _NO_DRAFTS
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class RequestUpdate:
     """The first is empty and says that the task was accepted. The last has the result."""
 
     texts: Sequence[str] = ()  # what each token set free, and last of all what was held back
     tokens: Sequence[int] = ()
     logprobs: Sequence[Logprob] = ()
-    result: Result | None = None
+    result: RequestResult | None = None
     # So far:
     cached_tokens: int = 0
     prompt_s: float = 0.0
@@ -53,18 +53,20 @@ class Update:
         return "".join(self.texts)
 
 
-Listener = Callable[[int, Update], None]  # by the task's place among those submitted with it
+Listener = Callable[[int, RequestUpdate], None]  # by the task's place among those submitted with it
 
 
-class Flight:
-    def __init__(self, task: Task, arrival: ev.Arrived, request: Request, listing: Listing) -> None:
-        self.task, self.request, self.listing = task, request, listing
+class RequestState:
+    def __init__(
+        self, task: Task, arrival: ev.Arrived, request: Request, served_model: ServedModel
+    ) -> None:
+        self.task, self.request, self.listing = task, request, served_model
         self.tokens: list[int] = []
         self.cached_tokens = 0
         self.looping = False
-        self.parcel: Parcel | None = None  # while it moves
+        self.parcel: KVPayload | None = None  # while it moves
         self._came_s = arrival.t - arrival.before_s
-        self._answer = Answer(task, listing.codec)
+        self._answer = Detokenizer(task, served_model.codec)
         self._unsent: list[str] = []
         self._unshown = ""
         self._drafted: list[tuple[int, int]] = []  # stretches of that
@@ -74,18 +76,20 @@ class Flight:
         self._prompt_s: float | None = None
         self._logprobs: list[Logprob] = []
 
-    def add(self, output: Output) -> None:
+    def add(self, output: NewTokens) -> None:
         self.tokens += output.tokens
         self._logprobs += output.logprobs
-        self._vectors += output.vectors
+        self._vectors += output.embeddings
         self._grow([self._answer.add((token,)) for token in output.tokens], {*output.drafted})
 
     def resumed(self, with_state: bool) -> Task:
         """For another replica. Inputs that it embeds are all read again."""
         parcel, self.parcel, self._vectors = self.parcel, None, []
-        return replace(self.task, written=tuple(self.tokens), parcel=parcel if with_state else None)
+        return replace(
+            self.task, resumed_tokens=tuple(self.tokens), kv_payload=parcel if with_state else None
+        )
 
-    def news(self, now: float) -> Update | None:
+    def news(self, now: float) -> RequestUpdate | None:
         """What its listener should hear now.
 
         The API hears of every answer as it grows, so that it can hold a key to its limits.
@@ -109,26 +113,28 @@ class Flight:
     def _service_s(self, now: float) -> float:
         return self._served_s + max(0.0, now - self._runs_since_s)
 
-    def advance(self) -> tuple[ev.Advance, ev.Stretches]:
+    def advance(self) -> tuple[ev.ProgressRow, ev.TextSpans]:
         shown, drafted = self._unshown, tuple(self._drafted)
         self._unshown, self._drafted = "", []
         private = self.task.caller.origin == "api"
         generated = len(self.tokens)
         # Tokens come more often than tallies do.
         computed = self.request.computed + max(0, generated - self.request.generated)
-        return ev.Advance(self.request.id, computed, generated, shown, private), drafted
+        return ev.ProgressRow(self.request.id, computed, generated, shown, private), drafted
 
-    def end(self, ended: ev.Ended) -> Update:
+    def end(self, ended: ev.Ended) -> RequestUpdate:
         if held := self._answer.finish():
             self._grow([held])
         request, reason = self.request, ended.reason
         if reason == "stop" and self._answer.ended_by_line_limit:
             reason = "length"
-        elif reason == "length" and self._answer.stop:  # It was in text that was still held back.
+        elif (
+            reason == "length" and self._answer.stop_string
+        ):  # It was in text that was still held back.
             reason = "stop"
         return self._update(
             ended.t,
-            Result(
+            RequestResult(
                 ended.outcome,
                 reason,
                 request.prompt_tokens,
@@ -137,8 +143,8 @@ class Flight:
                 wait_s=max(0.0, ended.t - self._came_s - request.service_s),
                 service_s=request.service_s,
                 retry_after_s=ended.retry_after_s,
-                stop=self._answer.stop,
-                vectors=self._vectors,
+                stop_string=self._answer.stop_string,
+                embeddings=self._vectors,
                 drafts=ended.drafts or _NO_DRAFTS,
             ),
         )
@@ -147,16 +153,18 @@ class Flight:
         for place, text in enumerate(texts):
             plain, start = self._answer.plain(text), len(self._unshown)
             self._unshown += plain
-            self._unsent.append(text if self.task.marked else plain)
+            self._unsent.append(text if self.task.is_chat else plain)
             if place in drafted and plain:
                 if self._drafted and self._drafted[-1][1] == start:
                     start = self._drafted.pop()[0]
                 self._drafted.append((start, len(self._unshown)))
 
-    def _update(self, now: float, result: Result | None) -> Update:
+    def _update(self, now: float, result: RequestResult | None) -> RequestUpdate:
         service_s = self._service_s(now)
         prompt_s = service_s if self._prompt_s is None else self._prompt_s
         so_far = (self.cached_tokens, prompt_s, max(0.0, service_s - prompt_s))
-        update = Update(self._unsent, self.tokens[self._sent :], self._logprobs, result, *so_far)
+        update = RequestUpdate(
+            self._unsent, self.tokens[self._sent :], self._logprobs, result, *so_far
+        )
         self._unsent, self._logprobs, self._sent = [], [], len(self.tokens)
         return update

@@ -5,91 +5,101 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from scheduler.core import events as ev
-from scheduler.core.cache.lineage import Clues, hashes_of
+from scheduler.core.cache.lineage import PromptFingerprint, block_hashes
 from scheduler.core.dispatcher import Dispatcher
-from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.lengths import PRIOR_LENGTHS, LengthDistribution
 from scheduler.errors import ModelError
 from scheduler.predictors import loops
-from scheduler.serving.flight import Flight, Result, Update
-from scheduler.serving.guessing import Guessing
-from scheduler.serving.listings import Listings
-from scheduler.serving.messages import Output
+from scheduler.serving.flight import RequestResult, RequestState, RequestUpdate
+from scheduler.serving.guessing import LengthPredictions
+from scheduler.serving.listings import ModelRegistry
+from scheduler.serving.messages import NewTokens
 from scheduler.serving.unloads import ClientUnloads
 from scheduler.task import Task
-from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.hub import EventBus
 
 _PROGRESS_S = 0.2
 
 
-def _progress(moved: dict[int, Flight], t: float) -> list[ev.Progress]:
+def _progress(moved: dict[int, RequestState], t: float) -> list[ev.Progress]:
     advances = [flight.advance() for flight in moved.values()]
     drafted = {row.id: stretches for row, stretches in advances if stretches}
     rows = tuple(row for row, _ in advances)
     return [ev.Progress(t=t, rows=rows, drafted=drafted)] if rows else []
 
 
-class Flights:
+class OutputProcessor:
     """Only the service's thread calls it."""
 
-    def __init__(self, dispatcher: Dispatcher, listings: Listings, hub: Hub) -> None:
-        self.live: dict[int, Flight] = {}
-        self.guessing: Guessing | None = None
+    def __init__(self, dispatcher: Dispatcher, listings: ModelRegistry, bus: EventBus) -> None:
+        self.live: dict[int, RequestState] = {}
+        self.guessing: LengthPredictions | None = None
         self.unloads = ClientUnloads(dispatcher)
-        self._dispatcher, self._listings, self._hub = dispatcher, listings, hub
-        self._listeners: dict[int, Callable[[Update], None]] = {}
-        self._updates: list[tuple[Callable[[Update], None], Update]] = []
-        self._grown: dict[int, Flight] = {}
+        self._dispatcher, self._listings, self._hub = dispatcher, listings, bus
+        self._listeners: dict[int, Callable[[RequestUpdate], None]] = {}
+        self._updates: list[tuple[Callable[[RequestUpdate], None], RequestUpdate]] = []
+        self._grown: dict[int, RequestState] = {}
         self._progress_s = 0.0
 
-    def submit(self, arrival: ev.Arrived, task: Task, listener: Callable[[Update], None]) -> None:
+    def submit(
+        self, arrival: ev.Arrived, task: Task, listener: Callable[[RequestUpdate], None]
+    ) -> None:
         sampling, dispatcher = task.sampling, self._dispatcher
         try:
-            listing = self._listings.catalog.of(task)
+            served_model = self._listings.catalog.model_for(task)
         except ModelError:  # since its tokens were made
-            dispatcher.refuse(arrival, "unlisted")
-            self._updates.append((listener, Update(result=Result("rejected", "unlisted", 0))))
+            dispatcher.record_rejection(arrival, "unlisted")
+            self._updates.append(
+                (listener, RequestUpdate(result=RequestResult("rejected", "unlisted", 0)))
+            )
             return
         may_stop = sampling.grammar or sampling.stop or sampling.stop_tokens
-        known = task.ends or (sampling.ignore_eos and not may_stop)
+        known = task.input_ends or (sampling.ignore_eos and not may_stop)
         scope, talk = task.caller.cache_scope, task.conversation
-        cached: Clues | int = 0
-        if scope is not None and listing.options.reuse_prefixes and not task.ends:
-            scope = f"{listing.edition} {scope}"
-            cached = Clues(scope, hashes_of(task.tokens), talk.key, talk.opening, talk.continues)
+        cached: PromptFingerprint | int = 0
+        if scope is not None and served_model.options.reuse_prefixes and not task.input_ends:
+            scope = f"{served_model.version} {scope}"
+            cached = PromptFingerprint(
+                scope, block_hashes(task.tokens), talk.key, talk.opening, talk.continues
+            )
         lengths, by = (
-            (Lengths.exactly(arrival.max_tokens), "declared") if known else (PRIOR, "prior")
+            (LengthDistribution.exactly(arrival.max_tokens), "declared")
+            if known
+            else (PRIOR_LENGTHS, "prior")
         )
         if refusal := dispatcher.submit(arrival, lengths, by, cached):
             retry_s = refusal.retry_after_s
-            result = Result("rejected", refusal.reason, len(task.tokens), retry_after_s=retry_s)
-            self._updates.append((listener, Update(result=result)))
+            result = RequestResult(
+                "rejected", refusal.reason, len(task.tokens), retry_after_s=retry_s
+            )
+            self._updates.append((listener, RequestUpdate(result=result)))
             return
-        flight = self.live[arrival.id] = Flight(
-            task, arrival, dispatcher.requests[arrival.id], listing
+        flight = self.live[arrival.id] = RequestState(
+            task, arrival, dispatcher.requests[arrival.id], served_model
         )
-        self.unloads.arrived(listing.name)
+        self.unloads.arrived(served_model.name)
         self._listeners[arrival.id] = listener
-        self._updates.append((listener, Update()))
+        self._updates.append((listener, RequestUpdate()))
         if self.guessing and not known:
             self.guessing.want(flight)
 
-    def add(self, output: Output) -> None:
+    def add(self, output: NewTokens) -> None:
         if (flight := self.live.get(output.id)) is None:
             return
         checks = len(flight.tokens) // loops.CHECK_EVERY
         flight.add(output)
         self._grown[output.id] = flight
-        natural = flight.listing.source == "real" and not flight.task.forced
+        natural = flight.listing.source == "real" and not flight.task.has_forced_length
         due = len(flight.tokens) // loops.CHECK_EVERY > checks and not flight.looping
         if natural and due and loops.is_looping(flight.tokens):
             flight.looping = True
-            endless = Lengths.exactly(flight.request.max_tokens)
-            self._dispatcher.predict(output.id, endless, "looping", self._hub.now())
+            endless = LengthDistribution.exactly(flight.request.max_tokens)
+            self._dispatcher.set_prediction(output.id, endless, "looping", self._hub.now())
 
     def publish(self) -> bool:
         """Publish the dispatcher's events, with progress. False if it had none."""
         events, now = self._dispatcher.take_events(), self._hub.now()
-        moved: dict[int, Flight] = {}
+        moved: dict[int, RequestState] = {}
         if self._dispatcher.view.running and now - self._progress_s >= _PROGRESS_S:
             self._progress_s = now
             moved = {id: self.live[id] for id in self._dispatcher.view.running}
@@ -116,19 +126,19 @@ class Flights:
         self._hub.publish([*_progress(moved, events[0].t if events else now), *events])
         return bool(events)
 
-    def turn_away(self, arrival: ev.Arrived, listener: Callable[[Update], None]) -> None:
+    def turn_away(self, arrival: ev.Arrived, listener: Callable[[RequestUpdate], None]) -> None:
         """One that came as the service ended."""
         ended = ev.Ended(t=arrival.t, id=arrival.id, outcome="rejected", reason="shutdown")
         self._hub.publish([arrival, ended])
-        result = Result(ended.outcome, ended.reason, arrival.prompt_tokens)
-        self._updates.append((listener, Update(result=result)))
+        result = RequestResult(ended.outcome, ended.reason, arrival.prompt_tokens)
+        self._updates.append((listener, RequestUpdate(result=result)))
 
     def abandon(self, reason: str) -> None:
         """End whatever is left, without the dispatcher, which may be what broke."""
         self._hub.publish(self._dispatcher.take_events())
         for id in list(self.live):
             ended = ev.Ended(t=self._hub.now(), id=id, outcome="failed", reason=reason)
-            if id in self._hub.ledger.live:
+            if id in self._hub.request_log.live:
                 self._hub.publish([ended])
             self._updates.append((self._listeners.pop(id), self.live.pop(id).end(ended)))
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from scheduler.core.events import Ended
 from scheduler.core.request import Account
-from scheduler.predictors.link import PredictorLink
-from scheduler.serving.flight import Flight
+from scheduler.predictors.link import PredictorProcessClient
+from scheduler.serving.flight import RequestState
 
 _UNPREDICTED_TOKENS = 32
 _AT_ONCE = 64  # so that a flood puts another key's prediction off by one batch at most
 
 
-class Guessing:
-    def __init__(self, link: PredictorLink) -> None:
+class LengthPredictions:
+    def __init__(self, link: PredictorProcessClient) -> None:
         self.link = link
-        self._unasked: dict[Account, dict[int, Flight]] = {}  # by key
-        self._awaited: dict[int, Flight] = {}
+        self._unasked: dict[Account, dict[int, RequestState]] = {}  # by key
+        self._awaited: dict[int, RequestState] = {}
         self._asked: set[int] = set()
 
-    def want(self, flight: Flight) -> None:
-        self._unasked.setdefault(flight.request.account.key, {})[flight.request.id] = flight
+    def want(self, flight: RequestState) -> None:
+        self._unasked.setdefault(flight.request.account.key_account, {})[flight.request.id] = flight
 
     def heard(self, id: int) -> None:
         self._awaited.pop(id, None)
@@ -51,14 +51,14 @@ class Guessing:
             if id in own:
                 return
 
-    def _ask(self, flight: Flight) -> bool:
+    def _ask(self, flight: RequestState) -> bool:
         """What is learned belongs to a model's file, whatever it is named."""
-        return self.link.ask(
-            flight.request.id, flight.task.question, flight.listing.codec.card.name
+        return self.link.request_prediction(
+            flight.request.id, flight.task.prompt_summary, flight.listing.codec.card.name
         )
 
-    def settle(self, flight: Flight, ended: Ended) -> None:
-        id, key = ended.id, flight.request.account.key
+    def settle(self, flight: RequestState, ended: Ended) -> None:
+        id, key = ended.id, flight.request.account.key_account
         teaches = (
             flight.listing.source == "real"
             and flight.task.has_natural_length
@@ -71,4 +71,4 @@ class Guessing:
         if id in self._asked or (unasked and teaches and self._ask(flight)):
             self._asked.discard(id)
             tokens = ended.output_tokens if teaches else 0
-            self.link.answered(id, tokens, censored=ended.reason != "stop")
+            self.link.report_answer(id, tokens, censored=ended.reason != "stop")

@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from scheduler.backends.engine import Codec, EngineOptions
-from scheduler.core.settings import ModelTerms
+from scheduler.core.settings import ModelSettings
 from scheduler.errors import InferQueueError
 from scheduler.models.content import ModelFiles
-from scheduler.models.host import HostMemory
-from scheduler.serving.catalog import Catalog, Unready, Wish
-from scheduler.serving.model_opener import ModelOpener, OpenedModel, Survey
+from scheduler.models.host import HostMemoryBudget
+from scheduler.serving.catalog import ModelCatalog, ModelSpec, UnavailableModel
+from scheduler.serving.model_opener import MemorySurvey, ModelOpener, OpenedModel
 
 
 class _Failure(NamedTuple):
@@ -19,16 +19,18 @@ class _Failure(NamedTuple):
     files: ModelFiles  # The entry is tried again when one of these changes.
 
 
-class Library:
+class CatalogBuilder:
     """One thread calls it at a time. A model that is listed as before keeps its pool.
 
     A model whose entry is changed to one that cannot be opened, or that fails at its first load,
     goes on under its last good entry.
     """
 
-    def __init__(self, host_memory: HostMemory | None = None, survey: Survey | None = None) -> None:
+    def __init__(
+        self, host_memory: HostMemoryBudget | None = None, survey: MemorySurvey | None = None
+    ) -> None:
         """With no `survey`, the models are for this process."""
-        self._opener = ModelOpener(host_memory or HostMemory(), survey)
+        self._opener = ModelOpener(host_memory or HostMemoryBudget(), survey)
         self._opened: dict[str, OpenedModel] = {}  # by name
         self._names: dict[EngineOptions, str] = {}  # of the entries that those were opened for
         self._last_loaded: dict[
@@ -37,10 +39,10 @@ class Library:
         self._failures: dict[EngineOptions, _Failure] = {}
         self._codecs: dict[str, Codec] = {}
 
-    def keep_pool(self, name: str, kv_tokens: int, context_tokens: int) -> None:
+    def keep_kv_size(self, name: str, kv_tokens: int, context_tokens: int) -> None:
         """What loading made of a model that was left to choose."""
         if (one := self._opened[name]).codec.kind == "generates":
-            appetite = one.appetite._replace(most_tokens=kv_tokens, fixed=True)
+            appetite = one.appetite._replace(max_kv_tokens=kv_tokens, is_fixed=True)
             self._opened[name] = one._replace(appetite=appetite, context_tokens=context_tokens)
 
     def watched_files(self) -> list[ModelFiles]:
@@ -56,20 +58,20 @@ class Library:
     def note_failed_load(self, name: str, cause: str) -> None:
         """If that was the first load of a changed entry, the last good one takes its place."""
         one, good = self._opened.get(name), self._last_loaded.pop(name, None)
-        if one is None or good is None or one.files.was_loaded or good.files.in_doubt:
+        if one is None or good is None or one.files.was_loaded or good.files.may_have_changed:
             return
         self._opened[name] = good
         for entry in [entry for entry, its_name in self._names.items() if its_name == name]:
             del self._names[entry]
             self._failures[entry] = _Failure(cause, ModelFiles(one.files.paths))
 
-    def catalog(
-        self, wishes: Sequence[Wish], max_loaded: int | None, anew: Collection[str] = ()
-    ) -> Catalog:
+    def build(
+        self, wishes: Sequence[ModelSpec], max_loaded: int | None, anew: Collection[str] = ()
+    ) -> ModelCatalog:
         """Those named in `anew` are opened again. It raises if no listed model has ever opened."""
         entries, is_first = [wish.engine for wish in wishes], not self._codecs
         self._failures = {entry: why for entry, why in self._failures.items() if entry in entries}
-        opened: dict[Wish, OpenedModel] = {}
+        opened: dict[ModelSpec, OpenedModel] = {}
         unready, order, bad_entries = [], [], {}
         for wish in wishes:
             name = self._names.get(wish.engine, wish.label)
@@ -82,11 +84,13 @@ class Library:
                 if failure is not None:
                     bad_entries[name] = failure.cause
             elif failure is not None:
-                terms = ModelTerms(name=name, aliases=wish.aliases)
-                unready.append(Unready(terms, failure.cause, self._codecs.get(name), failure.files))
+                terms = ModelSettings(name=name, aliases=wish.aliases)
+                unready.append(
+                    UnavailableModel(terms, failure.cause, self._codecs.get(name), failure.files)
+                )
             order.append(name)
         if not opened and not self._codecs.keys() & order:
-            raise InferQueueError(unready[0].trouble)
+            raise InferQueueError(unready[0].error)
         # Only a model that is alone from the start has its pool chosen as it loads.
         if len(opened) > 1 or (opened and not is_first):
             opened = self._opener.divide_memory(opened, max_loaded)
@@ -94,10 +98,12 @@ class Library:
         listings = tuple(
             self._opener.listing(*pair, n == 0) for n, pair in enumerate(opened.items())
         )
-        return Catalog(listings, unready, order, self._opener.room_bytes, max_loaded, bad_entries)
+        return ModelCatalog(
+            listings, unready, order, self._opener.room_bytes, max_loaded, bad_entries
+        )
 
     def _open_or_keep(
-        self, wish: Wish, name: str, anew: bool, models: int, taken: Collection[str]
+        self, wish: ModelSpec, name: str, anew: bool, models: int, taken: Collection[str]
     ) -> OpenedModel | None:
         """Returns what serves an entry: what it had, a new opening, or the last good one."""
         old = None if name in taken else self._opened.get(name)
@@ -124,7 +130,7 @@ class Library:
         self._failures.pop(engine, None)
         return one
 
-    def _remember(self, opened: dict[Wish, OpenedModel], order: Sequence[str]) -> None:
+    def _remember(self, opened: dict[ModelSpec, OpenedModel], order: Sequence[str]) -> None:
         self._last_loaded |= {n: one for n, one in self._opened.items() if one.files.was_loaded}
         self._opened = {one.options.name: one for one in opened.values()}
         self.drop_superseded()

@@ -7,24 +7,24 @@ from functools import partial
 
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.settings import Settings
-from scheduler.models.host import HostMemory
-from scheduler.serving.catalog import Wish
-from scheduler.serving.library import Library
-from scheduler.serving.listings import Listings
-from scheduler.serving.replica import LocalReplica
+from scheduler.models.host import HostMemoryBudget
+from scheduler.serving.catalog import ModelSpec
+from scheduler.serving.library import CatalogBuilder
+from scheduler.serving.listings import ModelRegistry
+from scheduler.serving.replica import ThreadReplica
 from scheduler.serving.service import Service
-from scheduler.serving.worker import Recipe
+from scheduler.serving.worker import WorkerConfig
 
 
 def serve_locally(
-    models: EngineOptions | Sequence[Wish],
+    models: EngineOptions | Sequence[ModelSpec],
     settings: Settings,
     *,
-    host_memory: HostMemory | None = None,
+    host_memory: HostMemoryBudget | None = None,
     ceiling: int | None = None,
     address: str = "",
 ) -> Service:
-    wishes = [Wish(models)] if isinstance(models, EngineOptions) else models
-    listings = Listings(Library(host_memory), wishes, settings.max_loaded)
-    start = partial(LocalReplica, Recipe(listings.find, settings, host_memory))
+    wishes = [ModelSpec(models)] if isinstance(models, EngineOptions) else models
+    listings = ModelRegistry(CatalogBuilder(host_memory), wishes, settings.max_loaded)
+    start = partial(ThreadReplica, WorkerConfig(listings.find, settings, host_memory))
     return Service(listings, start, ceiling=ceiling, address=address)

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from scheduler.backends.engine import Codec, EngineOptions
-from scheduler.backends.engines import check_projector, files_of, fingerprint, open_codec
-from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, for_inputs
-from scheduler.core.settings import NO_POOL, ModelTerms
+from scheduler.backends.engines import check_projector, fingerprint, model_files, open_codec
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, embedding_cost
+from scheduler.core.settings import NO_KV_CACHE, ModelSettings
 from scheduler.errors import InferQueueError
-from scheduler.models.chat.template import read_template
+from scheduler.models.chat.template import read_template_file
 from scheduler.models.content import ModelFiles
-from scheduler.models.fit import USUAL_POOL
-from scheduler.models.host import HostMemory, total_bytes
-from scheduler.models.pools import Appetite, divide
+from scheduler.models.fit import DEFAULT_KV_TOKENS
+from scheduler.models.host import HostMemoryBudget, total_bytes
+from scheduler.models.pools import MemoryEstimate, split_kv_budget
 from scheduler.models.pull import default_model
-from scheduler.serving.catalog import Listing, Provenance, Wish
+from scheduler.serving.catalog import ModelOrigin, ModelSpec, ServedModel
 
 if TYPE_CHECKING:
     from scheduler.backends.llama.devices import Device
@@ -30,18 +30,18 @@ _INPUT_SLOTS = 32
 _LOAD_BASE_S, _LOAD_BYTES_PER_S = 0.3, 1e9  # until a load has been measured
 
 
-class Survey(NamedTuple):
+class MemorySurvey(NamedTuple):
     """What a replica has for its models, before any is loaded."""
 
-    room_bytes: int
+    budget_bytes: int
     free_gpu_bytes: int | None  # none, on a CPU
 
     @classmethod
-    def of(cls, gpus: Sequence[Device]) -> Survey:
+    def from_gpus(cls, gpus: Sequence[Device]) -> MemorySurvey:
         return cls(sum(one.room_bytes for one in gpus), sum(one.free_bytes for one in gpus))
 
     @property
-    def usual_model(self) -> str:
+    def default_model_name(self) -> str:
         return default_model(self.free_gpu_bytes or 0)
 
     @property
@@ -49,94 +49,94 @@ class Survey(NamedTuple):
         return self.free_gpu_bytes is not None
 
 
-def survey_here(host_memory: HostMemory, sharing: int = 1) -> Survey:
+def survey_local_memory(host_memory: HostMemoryBudget, sharing: int = 1) -> MemorySurvey:
     """So many replicas are `sharing` this box's memory."""
     from scheduler.backends.llama import devices
 
     if gpus := devices.gpus():
-        return Survey.of(gpus)
-    return Survey(host_memory.room_for_models(sharing), None)
+        return MemorySurvey.from_gpus(gpus)
+    return MemorySurvey(host_memory.model_bytes(sharing), None)
 
 
 class OpenedModel(NamedTuple):
     codec: Codec
     options: EngineOptions
-    provenance: Provenance
+    provenance: ModelOrigin
     edition: int
     files: ModelFiles
-    appetite: Appetite
+    appetite: MemoryEstimate
     context_tokens: int
 
 
 class ModelOpener:
-    def __init__(self, host_memory: HostMemory, survey: Survey | None) -> None:
+    def __init__(self, host_memory: HostMemoryBudget, survey: MemorySurvey | None) -> None:
         self._host_memory, self._survey = host_memory, survey
         self._editions = itertools.count()
 
     @property
     def room_bytes(self) -> int | None:
-        return self._survey.room_bytes if self._survey else None
+        return self._survey.budget_bytes if self._survey else None
 
-    def open(self, wish: Wish, models: int) -> OpenedModel:
+    def open(self, wish: ModelSpec, models: int) -> OpenedModel:
         """So many `models` are listed, and its slots' states are sized for its part of the room."""
         wished, template = wish.engine, None
         if wished.model != "mock":
-            template = read_template(wished.chat_template)
-            self._survey = self._survey or survey_here(self._host_memory)
+            template = read_template_file(wished.chat_template)
+            self._survey = self._survey or survey_local_memory(self._host_memory)
             if wished.model is None:
-                wished = dataclasses.replace(wished, model=self._survey.usual_model)
+                wished = dataclasses.replace(wished, model=self._survey.default_model_name)
         codec, options = open_codec(wished, template)
         options = dataclasses.replace(options, name=options.name or codec.card.name)
-        files = files_of(options)
-        known = (Provenance(wished, template, fingerprint(options)), next(self._editions), files)
+        files = model_files(options)
+        known = (ModelOrigin(wished, template, fingerprint(options)), next(self._editions), files)
         if options.model == "mock":
-            pool = options.kv_tokens or USUAL_POOL
-            return OpenedModel(codec, options, *known, Appetite(0, 0, pool), pool)
+            pool = options.kv_tokens or DEFAULT_KV_TOKENS
+            return OpenedModel(codec, options, *known, MemoryEstimate(0, 0, pool), pool)
 
-        from scheduler.backends.llama.appetites import appetite
+        from scheduler.backends.llama.appetites import estimate_memory
         from scheduler.backends.llama.codec import LlamaCodec
 
         assert isinstance(codec, LlamaCodec) and self._survey is not None
-        needs, context, slots = appetite(
-            options, codec, self._survey.on_gpu, self._survey.room_bytes // models
+        needs, context, slots = estimate_memory(
+            options, codec, self._survey.on_gpu, self._survey.budget_bytes // models
         )
         check_projector(options)
         memory_bytes = (self._survey.free_gpu_bytes or 0) + total_bytes()
-        if needs.fixed and needs.token_bytes * needs.most_tokens > memory_bytes:
+        if needs.is_fixed and needs.kv_bytes_per_token * needs.max_kv_tokens > memory_bytes:
             raise InferQueueError(
-                f"A pool of {needs.most_tokens:,} tokens for {options.name} takes more memory than "
+                f"A pool of {needs.max_kv_tokens:,} tokens for {options.name} takes more memory than "
                 "this box has. Lower --kv-tokens, or its kv_tokens."
             )
         return OpenedModel(codec, dataclasses.replace(options, slots=slots), *known, needs, context)
 
     def divide_memory(
-        self, opened: dict[Wish, OpenedModel], max_loaded: int | None
-    ) -> dict[Wish, OpenedModel]:
+        self, opened: dict[ModelSpec, OpenedModel], max_loaded: int | None
+    ) -> dict[ModelSpec, OpenedModel]:
         appetites = [one.appetite._replace(pinned=wish.pinned) for wish, one in opened.items()]
-        pools = divide(appetites, self.room_bytes or 0, max_loaded)
+        pools = split_kv_budget(appetites, self.room_bytes or 0, max_loaded)
         return {
             wish: one._replace(
-                appetite=one.appetite._replace(most_tokens=pool, fixed=True),
+                appetite=one.appetite._replace(max_kv_tokens=pool, is_fixed=True),
                 options=dataclasses.replace(
                     one.options,
                     kv_tokens=pool or one.options.kv_tokens,
-                    budgeted=one.appetite.size_bytes(pool) <= (self.room_bytes or 0),
+                    kv_tokens_fitted=one.appetite.size_bytes(pool) <= (self.room_bytes or 0),
                 ),
             )
             for (wish, one), pool in zip(opened.items(), pools, strict=True)
         }
 
-    def listing(self, wish: Wish, one: OpenedModel, first: bool) -> Listing:
-        codec, options, pool = one.codec, one.options, one.appetite.most_tokens
+    def listing(self, wish: ModelSpec, one: OpenedModel, first: bool) -> ServedModel:
+        codec, options, pool = one.codec, one.options, one.appetite.max_kv_tokens
         mock = options.model == "mock"
         cost = GPU_PRIOR if mock or (self._survey and self._survey.on_gpu) else CPU_PRIOR
         usual_keep_s = None if first else KEEP_ALIVE_S
-        terms = ModelTerms(
+        terms = ModelSettings(
             name=options.name,
             kind=codec.kind,
             slots=options.slots,
             auto_slots=options.auto_slots,
-            kv_tokens=pool or NO_POOL,
+            kv_tokens=pool or NO_KV_CACHE,
             size_bytes=one.appetite.size_bytes(pool),
             load_s=_LOAD_BASE_S + codec.card.size_bytes / _LOAD_BYTES_PER_S,
             cost=cost,
@@ -145,7 +145,7 @@ class ModelOpener:
             aliases=wish.aliases,
         )
         if codec.kind != "generates":
-            terms = replace(terms, slots=_INPUT_SLOTS, auto_slots=False, cost=for_inputs(cost))
+            terms = replace(terms, slots=_INPUT_SLOTS, auto_slots=False, cost=embedding_cost(cost))
         context = min(one.context_tokens, terms.kv_tokens)
         known = (context, options, one.provenance, one.edition, one.files)
-        return Listing(terms, "mock" if mock else "real", codec, *known)
+        return ServedModel(terms, "mock" if mock else "real", codec, *known)

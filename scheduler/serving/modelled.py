@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 
 from scheduler.backends.engine import Drafter
-from scheduler.core.drafts.choosing import Allotment, Prospect
-from scheduler.core.drafts.odds import Odds
+from scheduler.core.drafts.choosing import DraftCandidate, DraftChoice
+from scheduler.core.drafts.odds import AcceptanceRates
 
 # A kind of guess is how sure the draft model was, in fifths. The last is any, before it is made.
 _PRIORS, _ANY = (0.2, 0.35, 0.5, 0.7, 0.9, 0.7), 5
@@ -18,27 +18,27 @@ _KEPT = 0.97  # of the usual odds, at each answer's end
 Draft = tuple[list[int], list[float]]  # tokens, and each one's chance with all before it
 
 
-class Modelled:
+class DraftModelProposer:
     def __init__(self) -> None:
-        self._usual = Odds(_PRIORS)
-        self._odds: dict[int, Odds] = {}
+        self._usual = AcceptanceRates(_PRIORS)
+        self._odds: dict[int, AcceptanceRates] = {}
         self._guessed: dict[int, list[tuple[int, int]]] = {}  # in this step, each with its kind
         self.spent_s: dict[int, float] = {}  # on each, in this step
 
     def chance(self, id: int) -> float:
         if id not in self._odds:
-            self._odds[id] = Odds(self._usual)
+            self._odds[id] = AcceptanceRates(self._usual)
         return self._odds[id].chances[_ANY]
 
-    def prospect(self, id: int, most: int, context: int) -> Prospect:
+    def prospect(self, id: int, most: int, context: int) -> DraftCandidate:
         chance = self.chance(id)
         chances = [chance**n for n in range(1, 1 + min(most, _DEEPEST))]
-        return Prospect(chances, context, modelled=True, room=most)
+        return DraftCandidate(chances, context, needs_draft_model=True, max_length=most)
 
     def write(
         self,
         drafter: Drafter,
-        choice: Allotment,
+        choice: DraftChoice,
         unread: Mapping[int, int],
         most: Mapping[int, int],
         worth_s: Callable[[int], float],
@@ -52,13 +52,13 @@ class Modelled:
         if repaying := [id for id in behind if drafter.cost.prompt_s(unread[id]) < worth_s(id)]:
             affordable = int(within_s / max(drafter.cost.prefill_s, 1e-9))
             nearest = min(repaying, key=unread.__getitem__)
-            drafter.read(nearest, max(_READ_IN_PASSING, affordable))
+            drafter.prefill(nearest, max(_READ_IN_PASSING, affordable))
             self.spent_s = {nearest: perf_counter() - began}
             return {}  # that has taken the step's allowance
         guesses: dict[int, Draft] = {id: ([], []) for id in chosen if id not in behind}
         drafts = {id: tokens for id, (tokens, _) in guesses.items()}
         while drafts:
-            found, drafts = drafter.guess(drafts), {}
+            found, drafts = drafter.propose(drafts), {}
             for id, (token, sureness) in found.items():
                 tokens, chances = guesses[id]
                 kind = min(_ANY - 1, int(sureness * _ANY)) if sureness > 0 else 0
@@ -74,11 +74,11 @@ class Modelled:
 
     def note(self, id: int, tokens: list[int]) -> None:
         for (guess, kind), token in zip(self._guessed.pop(id, ()), tokens, strict=False):
-            self._odds[id].note(kind, guess == token)
-            self._odds[id].note(_ANY, guess == token)
+            self._odds[id].record(kind, guess == token)
+            self._odds[id].record(_ANY, guess == token)
             if guess != token:
                 break
 
     def forget(self, id: int) -> None:
         if self._odds.pop(id, None) is not None:
-            self._usual.fade(_KEPT)
+            self._usual.decay(_KEPT)

@@ -7,7 +7,7 @@ import queue
 from concurrent.futures import Future
 
 from scheduler.core.dispatcher import Dispatcher
-from scheduler.core.events import Place, Ranked
+from scheduler.core.events import QueuePosition, Ranked
 
 SOONEST_S, _CHANGED_S, _UNCHANGED_S = 0.25, 0.5, 2.0
 _HEAD = 64  # more than a screen shows
@@ -15,23 +15,23 @@ _HEAD = 64  # more than a screen shows
 _UNASKED_S, _ASKED_S = 0.01, 0.001
 
 
-class Ranking:
+class QueueOrderPublisher:
     """Published ranges are judged and learned from, so no asker changes when they are made."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._changed = self._shown = False
         self._head_s = self._whole_s = self._answered_s = -math.inf
-        self._askers: queue.SimpleQueue[Future[tuple[Place, ...]]] = queue.SimpleQueue()
-        self._answer: tuple[Place, ...] = ()
+        self._askers: queue.SimpleQueue[Future[tuple[QueuePosition, ...]]] = queue.SimpleQueue()
+        self._answer: tuple[QueuePosition, ...] = ()
 
     @property
     def wanted(self) -> bool:
         return self._shown
 
-    def ask(self) -> Future[tuple[Place, ...]]:
+    def ask(self) -> Future[tuple[QueuePosition, ...]]:
         """The one call that any thread may make."""
-        self._askers.put(answer := Future[tuple[Place, ...]]())
+        self._askers.put(answer := Future[tuple[QueuePosition, ...]]())
         return answer
 
     def note_change(self) -> None:
@@ -51,7 +51,7 @@ class Ranking:
         if not waiting and not self._shown:
             return None
         whole = waiting <= _HEAD or now - self._whole_s >= waiting * _UNASKED_S
-        places = self._dispatcher.forecast(now, None if whole else _HEAD, quoted=True)
+        places = self._dispatcher.queue_positions(now, None if whole else _HEAD, quoted=True)
         self._whole_s = now if whole else self._whole_s
         self._head_s, self._shown = now, bool(places)
         return Ranked(t=now, places=places, head_only=not whole)
@@ -60,7 +60,7 @@ class Ranking:
         if self._askers.empty() or now - self._answered_s < SOONEST_S:
             return
         if now - self._answered_s >= waiting * _ASKED_S:
-            self._answer = self._dispatcher.forecast(now, None, quoted=False)
+            self._answer = self._dispatcher.queue_positions(now, None, quoted=False)
             self._answered_s = now
         while not self._askers.empty():
             if (asker := self._askers.get()).set_running_or_notify_cancel():

@@ -5,18 +5,20 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from scheduler.errors import cause_of
-from scheduler.serving.messages import Errand, Gone, News
-from scheduler.serving.worker import Inbox, Recipe, Worker
+from scheduler.errors import describe_error
+from scheduler.serving.messages import CommandBatch, ReplicaMessage, ReplicaStopped
+from scheduler.serving.worker import Inbox, Worker, WorkerConfig
 
 
-class LocalReplica:
-    def __init__(self, recipe: Recipe, name: str, tell: Callable[[News], None]) -> None:
+class ThreadReplica:
+    def __init__(
+        self, recipe: WorkerConfig, name: str, tell: Callable[[ReplicaMessage], None]
+    ) -> None:
         self._recipe, self._name, self._tell = recipe, name, tell
         self._inbox = Inbox()
         threading.Thread(target=self._run, name="worker", daemon=True).start()
 
-    def send(self, errand: Errand) -> None:
+    def send(self, errand: CommandBatch) -> None:
         self._inbox.put(errand)
 
     def _run(self) -> None:
@@ -24,5 +26,5 @@ class LocalReplica:
         try:
             Worker(self._name, self._recipe, self._inbox, self._tell).run()
         except Exception as error:  # whatever it was, no client may be left waiting
-            cause = cause_of(error)
-        self._tell(Gone(cause))
+            cause = describe_error(error)
+        self._tell(ReplicaStopped(cause))

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
-from scheduler.core.cache.census import LISTED
+from scheduler.core.cache.census import MAX_LISTED_CONVERSATIONS
 
 _SUMMED = (
     *("running", "kv_running", "kv_idle", "kv_paused", "kv_tokens"),
@@ -18,7 +18,7 @@ _SUMMED = (
 class Totals:
     def __init__(self) -> None:
         self._latest: dict[str, ev.Sample] = {}
-        self._caches: dict[str, dict[str, ev.CacheUse]] = {}  # by model, and then replica
+        self._caches: dict[str, dict[str, ev.CacheUsage]] = {}  # by model, and then replica
 
     def forget(self, replica: str) -> None:
         self._latest.pop(replica, None)
@@ -40,12 +40,14 @@ class Totals:
             oldest_reservation_s=max(one.oldest_reservation_s for one in every),
             gpu=(used, total, busy // len(gpus)) if gpus else None,
             cache=sample.cache and _together(self._caches[sample.model].values()),
-            own=ev.Gauges(*own),
+            own=ev.ReplicaGauges(*own),
             replicas=replicas,
         )
 
 
-def _together(caches: Collection[ev.CacheUse]) -> ev.CacheUse:
+def _together(caches: Collection[ev.CacheUsage]) -> ev.CacheUsage:
     holdings = sorted((h for one in caches for h in one.largest), key=lambda h: -h.pool - h.host)
     counts = ((one.conversations, one.shared_pool, one.shared_host, one.host) for one in caches)
-    return ev.CacheUse(tuple(holdings[:LISTED]), *map(sum, zip(*counts, strict=True)))
+    return ev.CacheUsage(
+        tuple(holdings[:MAX_LISTED_CONVERSATIONS]), *map(sum, zip(*counts, strict=True))
+    )

@@ -10,7 +10,7 @@ from scheduler.core.dispatcher import Dispatcher
 IN_USE_S = 300.0
 # While others are busy, a model's unloads are this many of its load times apart, so that a
 # client that loads and unloads in a loop cannot keep the box loading.
-_LOAD_TIMES_APART = 10
+_LOAD_TIMES_BETWEEN_UNLOADS = 10
 
 
 class ClientUnloads:
@@ -33,11 +33,11 @@ class ClientUnloads:
 
     def request(self, model: str, tenant: str, now: float) -> str:
         """Unload the model after the tenant's own requests. Returns why not, or an empty string."""
-        seats = self._dispatcher.roster.of(model)
+        instances = self._dispatcher.roster.of(model)
         users = {r.account.tenant for r in self._dispatcher.requests.values() if r.model == model}
-        if not users and all(seat.state in ("unloaded", "failed") for seat in seats):
+        if not users and all(instance.state in ("unloaded", "failed") for instance in instances):
             return ""
-        if any(seat.terms.pinned for seat in seats):
+        if any(instance.settings.pinned for instance in instances):
             return "the operator has pinned it"
         last_users = self._last_users.get(model, {})
         users |= {name for name, used_s in last_users.items() if now - used_s < IN_USE_S}
@@ -50,14 +50,16 @@ class ClientUnloads:
         """Carry out the unloads that are due. Call it before the dispatcher decides."""
         roster, queue = self._dispatcher.roster, self._dispatcher.view.queue
         for model, tenant in list(self._pending.items()):
-            seats = roster.of(model)
-            if queue.of(model) or any(seat.running for seat in seats):
+            instances = roster.of(model)
+            if queue.for_model(model) or any(instance.running_count for instance in instances):
                 continue
-            apart_s = _LOAD_TIMES_APART * max((seat.load_s for seat in seats), default=0.0)
+            apart_s = _LOAD_TIMES_BETWEEN_UNLOADS * max(
+                (instance.load_s for instance in instances), default=0.0
+            )
             too_soon = now < self._unloaded_s.get(model, -math.inf) + apart_s
             if too_soon and any(account.tenant != tenant for account in queue.shares.in_flight):
                 continue
             del self._pending[model]
-            if not any(seat.terms.pinned for seat in seats):
+            if not any(instance.settings.pinned for instance in instances):
                 self._unloaded_s[model] = now
                 roster.wish(model, False, now)

@@ -11,33 +11,40 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from scheduler.backends.engines import engine_messages
+from scheduler.backends.engines import take_engine_logs
 from scheduler.core import events as ev
-from scheduler.core.orders import Load, Move, Offer, Order, Tally, Unload
-from scheduler.core.plan import Feed, Plan, StepResult
-from scheduler.core.rota import Rota
-from scheduler.core.settings import NO_POOL, Settings
-from scheduler.models.host import HostMemory
-from scheduler.serving.berth import Berth
-from scheduler.serving.catalog import Listing
-from scheduler.serving.loader import Loader, load_model
-from scheduler.serving.messages import Bulletin, Errand, Gained, News
+from scheduler.core.orders import (
+    AddRequest,
+    Command,
+    LoadModel,
+    MigrateRequest,
+    SchedulerStats,
+    UnloadModel,
+)
+from scheduler.core.plan import BatchItem, StepPlan, StepResult
+from scheduler.core.rota import TimeSlicer
+from scheduler.core.settings import NO_KV_CACHE, Settings
+from scheduler.models.host import HostMemoryBudget
+from scheduler.serving.berth import ModelRunner
+from scheduler.serving.catalog import ServedModel
+from scheduler.serving.loader import ModelLoader, load_model
+from scheduler.serving.messages import CommandBatch, ReplicaMessage, ReplicaReport, StreamedTokens
 
 PROGRESS_S = 0.25
 _SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
 _ERRANDS_A_STEP = 256
 # Streams hear of every step, unless sending would then take most of the interpreter's time.
 _BEAT_S, _BEAT_S_A_STREAM = 0.002, 0.0003
-Inbox = queue.SimpleQueue[Errand | Callable[[], None]]
+Inbox = queue.SimpleQueue[CommandBatch | Callable[[], None]]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkerConfig:
     """What a replica is made from. A codec only answers questions, so one can serve several."""
 
-    find: Callable[[str], Listing]  # with no name, the first
+    find: Callable[[str], ServedModel]  # with no name, the first
     settings: Settings
-    host_memory: HostMemory | None = None  # with none, the settings say
+    host_memory: HostMemoryBudget | None = None  # with none, the settings say
     pace: float = 1.0  # of its clock. Another box's runs a little slow, so that it is never ahead
     sharing: int = 1  # So many replicas share the box.
 
@@ -47,12 +54,14 @@ class Worker:
     two teams sleep at every barrier: a third of the throughput. So one that loads a model ends."""
 
     def __init__(
-        self, name: str, recipe: Recipe, inbox: Inbox, tell: Callable[[News], None]
+        self, name: str, recipe: WorkerConfig, inbox: Inbox, tell: Callable[[ReplicaMessage], None]
     ) -> None:
         self._name, self._recipe, self._inbox, self._tell = name, recipe, inbox, tell
-        self._berths: dict[str, Berth] = {}
-        self._rota = Rota()
-        self._loader = Loader(name, recipe.find, recipe.settings, inbox.put, tell, self._arrive)
+        self._berths: dict[str, ModelRunner] = {}
+        self._rota = TimeSlicer()
+        self._loader = ModelLoader(
+            name, recipe.find, recipe.settings, inbox.put, tell, self._arrive
+        )
         self._clock_s = -math.inf  # the run's time, less this machine's
         self._told_s = self._sampled_s = 0.0
         self._last = self._unloaded = False
@@ -69,23 +78,25 @@ class Worker:
                 self._free(berth)
 
     def _load_first(self) -> None:
-        listing = self._recipe.find("")
-        self._arrive(listing.name, *load_model(self._name, listing, self._recipe.settings))
+        served_model = self._recipe.find("")
+        self._arrive(
+            served_model.name, *load_model(self._name, served_model, self._recipe.settings)
+        )
 
     def _work(self) -> None:
         busy, mark = False, 0.0
         while not self._last:
             # The time since the last step counts in the next, unless a model left meanwhile.
             was_busy, busy, self._unloaded = busy and not self._unloaded, False, False
-            for model, planned in self._rota.plans(self._now()):
+            for model, planned in self._rota.schedule(self._now()):
                 berth = self._berths[model]
                 mark = mark if was_busy else time.perf_counter()
                 plan, result = self._execute(berth, planned)
                 berth.scheduler.apply(result, self._now())
                 began, mark = mark, time.perf_counter()
                 berth.meter.step(plan, result, mark - began)
-                self._rota.spent(model, mark - began)
-                busy |= bool(plan.feeds or berth.scheduler.floor.running)
+                self._rota.charge(model, mark - began)
+                busy |= bool(plan.batch or berth.scheduler.view.running)
                 berth.stepped |= busy
             if not busy:
                 self._report()
@@ -110,62 +121,62 @@ class Worker:
                 self._obey(self._inbox.get(wait_s > 0, wait_s or None))
                 wait_s = 0.0
 
-    def _obey(self, errand: Errand | Callable[[], None]) -> None:
-        if not isinstance(errand, Errand):
+    def _obey(self, errand: CommandBatch | Callable[[], None]) -> None:
+        if not isinstance(errand, CommandBatch):
             errand()
             return
         # The errand that took least time to come gives the best reading of the run's clock.
         self._clock_s = max(self._clock_s, errand.t - self._recipe.pace * time.monotonic())
-        self._last |= errand.last
+        self._last |= errand.shut_down
         for order in errand.orders:
             self._carry_out(order, errand)
 
-    def _carry_out(self, order: Order, errand: Errand) -> None:
-        self._unloaded |= isinstance(order, Load | Unload)
-        if isinstance(order, Load):
+    def _carry_out(self, order: Command, errand: CommandBatch) -> None:
+        self._unloaded |= isinstance(order, LoadModel | UnloadModel)
+        if isinstance(order, LoadModel):
             self._load(errand.model, order)
         elif (berth := self._berths.get(errand.model)) is None:
             return
-        elif isinstance(order, Unload):
-            berth.put_away(self._now())
-            if order.for_good:
+        elif isinstance(order, UnloadModel):
+            berth.unload(self._now())
+            if order.drop_cache:
                 del self._rota.schedulers[errand.model]
                 self._free(self._berths.pop(errand.model))
                 self._divide_host_memory()
-        elif isinstance(order, Offer):
+        elif isinstance(order, AddRequest):
             berth.accept(order, errand.tasks, self._now())
-        elif isinstance(order, Move):
+        elif isinstance(order, MigrateRequest):
             berth.give_up(order, self._now())
         else:
-            berth.scheduler.obey(order, self._now())
+            berth.scheduler.handle(order, self._now())
 
-    def _load(self, model: str, order: Load) -> None:
+    def _load(self, model: str, order: LoadModel) -> None:
         """The models that stay go on meanwhile."""
         began = time.perf_counter()
-        for name in order.in_place_of:
-            self._berths[name].put_away(self._now())
+        for name in order.replaces:
+            self._berths[name].unload(self._now())
         self._loader.start(model, self._berths.get(model), time.perf_counter() - began)
 
-    def _free(self, berth: Berth) -> None:
+    def _free(self, berth: ModelRunner) -> None:
         if not self._loader.is_using(berth):
             berth.engine.close()
 
-    def _arrive(self, model: str, berth: Berth, took_s: float) -> None:
+    def _arrive(self, model: str, berth: ModelRunner, took_s: float) -> None:
         self._berths[model], self._rota.schedulers[model] = berth, berth.scheduler
         berth.scheduler.loaded = True
         self._divide_host_memory()
         self._tell(berth.ready(took_s))
 
     def _divide_host_memory(self) -> None:
-        caching = [berth for berth in self._berths.values() if berth.engine.pause]
+        caching = [berth for berth in self._berths.values() if berth.engine.offload_size]
         if self._recipe.host_memory is not None and caching:
             held_bytes = sum(berth.host_bytes for berth in caching)
-            limit = self._recipe.host_memory.for_cache(self._recipe.sharing, held_bytes)
+            limit = self._recipe.host_memory.cache_bytes(self._recipe.sharing, held_bytes)
             self._host_limit_bytes = int(limit)
             for berth in caching:
                 berth.allow_host(limit / len(caching))
 
-    def _execute(self, berth: Berth, plan: Plan) -> tuple[Plan, StepResult]:
+    def _execute(self, berth: ModelRunner, plan: StepPlan) -> tuple[StepPlan, StepResult]:
         """Take as many steps as the plan holds for, unless something ends or an errand comes.
 
         Each step empties the processor's caches, so the scheduler costs far more between two
@@ -180,14 +191,16 @@ class Worker:
             and self._inbox.empty()
             and self._now() < until_s
         ):
-            feeds = [Feed(id, one.cells, 1, True) for id, one in done.requests.items()]
-            latest = self._step(berth, Plan([], feeds, plan.work, leeway=plan.leeway))
+            feeds = [BatchItem(id, one.cells, 1, True) for id, one in done.requests.items()]
+            latest = self._step(
+                berth, StepPlan([], feeds, plan.work, draft_budget=plan.draft_budget)
+            )
             done.extend(latest)
         if berth.speculator is not None:
             berth.speculator.sum_up(done)
         return plan, done
 
-    def _step(self, berth: Berth, plan: Plan) -> StepResult:
+    def _step(self, berth: ModelRunner, plan: StepPlan) -> StepResult:
         self._report()  # here, so that others' work overlaps the engine's, which needs no GIL
         return berth.step(plan, self._now())
 
@@ -197,14 +210,14 @@ class Worker:
         beats = now >= self._told_s + PROGRESS_S
         for model, berth in berths.items():
             scheduler, events = berth.scheduler, (samples or {}).pop(model, [])
-            if events or scheduler.has_news or (beats and scheduler.floor.running):
+            if events or scheduler.has_updates or (beats and scheduler.view.running):
                 self._tell(berth.take_news(events, model))
                 beats |= len(berths) == 1
             elif berth.streamed and now >= berth.streams_again_s:
                 berth.streams_again_s = now + _BEAT_S + _BEAT_S_A_STREAM * len(berth.outputs)
-                self._tell(Gained(berth.take_outputs()))
+                self._tell(StreamedTokens(berth.take_outputs()))
         for events in (samples or {}).values():  # with no model at all, it is still alive
-            self._tell(Bulletin([], Tally(0), events))
+            self._tell(ReplicaReport([], SchedulerStats(0), events))
         if beats:
             self._told_s = now
 
@@ -225,10 +238,10 @@ class Worker:
             sample = replace(berth.meter.sample(scheduler, now), **gauges)
             scheduler.cost, berth.stepped = (
                 sample.cost or scheduler.cost,
-                bool(scheduler.floor.running),
+                bool(scheduler.view.running),
             )
             # During a load, llama.cpp's log is the loader's, to find a failure's cause in.
-            logs = [] if self._loader.is_loading else engine_messages(berth.engine, now)
+            logs = [] if self._loader.is_loading else take_engine_logs(berth.engine, now)
             # Each load says the same again, at length.
             kept = (log for log in logs if log.level != "info" or len(self._berths) == 1)
             found[model] = [sample, *kept]
@@ -238,17 +251,17 @@ class Worker:
         """Sums them over the models. One that is unloaded still has its cache in host memory."""
         berths = self._berths.values()
         loaded = [berth for berth in berths if berth.scheduler.loaded]
-        pools = [b.scheduler.floor.pool for b in loaded if b.settings.kv_tokens < NO_POOL]
-        caching = [berth for berth in berths if berth.engine.pause]
+        pools = [b.scheduler.view.kv_cache for b in loaded if b.settings.kv_tokens < NO_KV_CACHE]
+        caching = [berth for berth in berths if berth.engine.offload_size]
         return {
-            "running": sum(len(berth.scheduler.floor.running) for berth in loaded),
-            "kv_running": sum(pool.held for pool in pools),
+            "running": sum(len(berth.scheduler.view.running) for berth in loaded),
+            "kv_running": sum(pool.running_cells for pool in pools),
             "kv_idle": sum(pool.idle_cells for pool in pools),
             "kv_tokens": sum(pool.capacity for pool in pools),
             "kv_paused": sum(
-                sum(b.scheduler.floor.pool.appraiser.promised.values()) for b in berths
+                sum(b.scheduler.view.kv_cache.eviction.host_reservations.values()) for b in berths
             ),
-            "host_tokens": sum(b.scheduler.floor.pool.store.host_cells for b in caching),
+            "host_tokens": sum(b.scheduler.view.kv_cache.store.host_cells for b in caching),
             "host_limit_tokens": sum(berth.settings.host_tokens or 0 for berth in caching),
             "host_bytes": sum(berth.host_bytes for berth in caching),
             "host_limit_bytes": self._host_limit_bytes,

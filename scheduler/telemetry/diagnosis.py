@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from scheduler.core.events import Controls, ModelMoved, Record, Sample
+from scheduler.core.events import Controls, ModelMoved, RequestRecord, Sample
 from scheduler.core.settings import Settings
 from scheduler.telemetry.ledger import served_s, waited_s
 from scheduler.telemetry.summary import ttft_s
@@ -43,7 +43,7 @@ def _prefill_s(sample: Sample) -> float:
     return seconds
 
 
-def slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
+def detect_slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
     """Whether steps have lately run far slower than this run's own usual."""
     recent = [sample for sample in samples[-20:] if sample.steps][-3:]
     where = f" on replica {recent[-1].replica}" if recent and recent[-1].own else ""
@@ -60,7 +60,7 @@ def slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
     return None
 
 
-class Symptoms:
+class Diagnoser:
     """Gathers the evidence, a request and a sample at a time."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class Symptoms:
         self._tenants: defaultdict[str, float] = defaultdict(float)
         self.held_until_s: dict[str, float] = {}
 
-    def note_holds(self, controls: Controls) -> None:
+    def add_controls(self, controls: Controls) -> None:
         """A wait that the operator chose is no symptom."""
         self.held_until_s = {name: min(t, controls.t) for name, t in self.held_until_s.items()}
         self.held_until_s |= dict.fromkeys(controls.held_tenants, math.inf)
@@ -87,16 +87,16 @@ class Symptoms:
         self._copy_s += sample.copy_s
         own = sample.own or sample
         if sample.width is not None:
-            self._cramped += sample.width.limit == "memory"
+            self._cramped += sample.width.limited_by == "memory"
             self._chosen += 1
         elif sample.waiting and own.running < settings.slots:
             self._cramped += own.kv_running > (own.kv_tokens or settings.kv_tokens) / 2
 
-    def add_move(self, move: ModelMoved) -> None:
+    def add_model_change(self, move: ModelMoved) -> None:
         if move.state == "loaded" and move.loads > 1:
             self._reloads, self._loading_s = self._reloads + 1, self._loading_s + move.load_s
 
-    def add_record(self, record: Record, now: float) -> None:
+    def add_record(self, record: RequestRecord, now: float) -> None:
         tenant, came_s = record.arrival.tenant, record.arrival.t
         held = any(
             came_s < self.held_until_s.get(n, 0.0) for n in (tenant, tenant.partition("/")[0])
@@ -118,7 +118,7 @@ class Symptoms:
 
     def diagnosis(self) -> Diagnosis:
         for recent in self._recent.values():
-            if slowed := slowdown(list(recent)):
+            if slowed := detect_slowdown(list(recent)):
                 return slowed
         if not self._samples or not self._requests:
             return Diagnosis("idle", "no work was measured")
@@ -181,21 +181,21 @@ class Symptoms:
 
 
 def diagnose(
-    records: Sequence[Record],
+    records: Sequence[RequestRecord],
     samples: Sequence[Sample],
     settings: Settings,
     now: float,
     controls: Iterable[Controls] = (),
     moves: Iterable[ModelMoved] = (),
 ) -> Diagnosis:
-    symptoms = Symptoms()
+    diagnoser = Diagnoser()
     for one in controls:
-        symptoms.note_holds(one)
+        diagnoser.add_controls(one)
     for move in moves:
-        symptoms.add_move(move)
+        diagnoser.add_model_change(move)
     for sample in samples:
         if sample.steps:
-            symptoms.add_sample(sample, settings)
+            diagnoser.add_sample(sample, settings)
     for record in records:
-        symptoms.add_record(record, now)
-    return symptoms.diagnosis()
+        diagnoser.add_record(record, now)
+    return diagnoser.diagnosis()

@@ -13,23 +13,25 @@ from typing import NamedTuple, Protocol
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.encoding import DECODE_ERRORS, decode
-from scheduler.telemetry.ledger import Ledger
-from scheduler.telemetry.recorder import LINK
-from scheduler.telemetry.recording import Warn, open_recording, parse_header, parts_of
-from scheduler.textfile import reading
+from scheduler.telemetry.ledger import RequestLog
+from scheduler.telemetry.recorder import LINK_SUFFIX
+from scheduler.telemetry.recording import Warn, open_recording, parse_header, recording_parts
+from scheduler.textfile import open_binary
 
 Events = Iterator[ev.AnyEvent]
 # Each run gives its header first. `RunEnded` has its last time, and only the unfinished follow it.
-Fact = (
+ReportInput = (
     ev.RunStarted
     | ev.Configured
     | ev.Controls
     | ev.Sample
     | ev.ModelMoved
-    | ev.Record
+    | ev.RequestRecord
     | ev.RunEnded
 )
-BULK = frozenset({"progress", "ranked", "predicted", "log", "mark", "status", "declined"})
+BULK_EVENT_TYPES = frozenset(
+    {"progress", "ranked", "predicted", "log", "mark", "status", "declined"}
+)
 _CHUNK_CHARS = 1 << 20
 _MOST_LEAD_CHARS = 32 << 20
 _TIME = re.compile(r'"t": ?(\d+(?:\.\d+)?)[,}]')
@@ -44,7 +46,7 @@ class Period(NamedTuple):
     until: float = math.inf
 
 
-class Sought(NamedTuple):
+class RequestQuery(NamedTuple):
     """A request: by the random part of its id, or by its number."""
 
     token: str = ""
@@ -59,38 +61,40 @@ class Sought(NamedTuple):
         return f'"id": ?{self.number}, ?"prompt_tokens"'
 
 
-class Archive(Protocol):
+class RunArchive(Protocol):
     def runs(self, period: Period, skipped: frozenset[str]) -> Iterator[Events]:
         """Oldest first: the header, and then the events from a snapshot before the period."""
 
-    def around(self, sought: Sought) -> Events | None:
+    def events_around(self, query: RequestQuery) -> Events | None:
         """Likewise from before a request came, in the latest run that has it."""
 
     def data_since(self, period: Period) -> float:
         """The time from which nothing is known to be missing, up to the period's end."""
 
 
-def facts_of(runs: Iterable[Events], period: Period) -> Iterator[Fact]:
+def report_inputs(runs: Iterable[Events], period: Period) -> Iterator[ReportInput]:
     for events in runs:
-        ledger, header = Ledger(), next(events)
+        request_log, header = RequestLog(), next(events)
         assert isinstance(header, ev.RunStarted)
-        ledger.apply(header)
+        request_log.apply(header)
         since_s, until_s = (limit - header.started_at for limit in period)
         yield header
         for event in events:
-            ledger.apply(event)
-            if ledger.ended:
-                if since_s <= (record := ledger.ended.pop()).arrival.t < until_s:
+            request_log.apply(event)
+            if request_log.ended:
+                if since_s <= (record := request_log.ended.pop()).arrival.t < until_s:
                     yield record
             elif isinstance(event, ev.Sample | ev.ModelMoved):
                 if since_s <= event.t < until_s:
                     yield event
             elif isinstance(event, ev.Configured | ev.Controls) and event.t < until_s:
                 yield event
-            if event.t >= until_s and all(r.arrival.t >= until_s for r in ledger.live.values()):
+            if event.t >= until_s and all(
+                r.arrival.t >= until_s for r in request_log.live.values()
+            ):
                 break
-        yield ev.RunEnded(t=ledger.now)
-        yield from (r for r in ledger.records() if since_s <= r.arrival.t < until_s)
+        yield ev.RunEnded(t=request_log.now)
+        yield from (r for r in request_log.records() if since_s <= r.arrival.t < until_s)
 
 
 class _Part(NamedTuple):
@@ -108,20 +112,20 @@ class RecordedSpan(NamedTuple):
     last_seq: int
 
 
-class Folder:
+class FolderArchive:
     """A state directory, a folder of recordings, or one recording. It may hold no run."""
 
     def __init__(self, path: Path, warn: Warn, ran: Mapping[str, Period] | None = None) -> None:
         """`ran` says when each run was served, even one whose recording is gone."""
         self._warn, self._ran = warn, ran or {}
         folder = path / "recordings" if (path / "recordings").is_dir() else path
-        files = parts_of(path) if path.is_file() else sorted(folder.glob("[!.]*"))
+        files = recording_parts(path) if path.is_file() else sorted(folder.glob("[!.]*"))
         runs: defaultdict[str, dict[float, _Part]] = defaultdict(dict)
         for file in files:
             # A run may have been recorded to a pipe or a device, where reading could block.
             # A link to a file that has been moved gets a warning, unless its run is a known gap.
             wanted = file.is_file() or not (file.exists() or file.stem in self._ran)
-            if wanted and (path.is_file() or {".jsonl", LINK} & set(file.suffixes)):
+            if wanted and (path.is_file() or {".jsonl", LINK_SUFFIX} & set(file.suffixes)):
                 try:
                     part = _part(file)
                     runs[part.header.run].setdefault(part.begins_at, part)  # a copy counts once
@@ -137,7 +141,7 @@ class Folder:
     def is_empty(self) -> bool:
         return not self._runs
 
-    def forget(self, run: str) -> None:
+    def exclude_run(self, run: str) -> None:
         self._runs.pop(run, None)
 
     def spans(self, period: Period) -> list[RecordedSpan]:
@@ -165,11 +169,11 @@ class Folder:
     def runs(self, period: Period, skipped: frozenset[str]) -> Iterator[Events]:
         return (self.events(span.header.run, period.since, skipped) for span in self.spans(period))
 
-    def around(self, sought: Sought) -> Events | None:
-        pattern = re.compile(sought.pattern)
+    def events_around(self, query: RequestQuery) -> Events | None:
+        pattern = re.compile(query.pattern)
         for parts in reversed(self._runs.values()):
-            for i, part in enumerate(parts if sought.run in (None, parts[0].header.run) else ()):
-                lines = _lines_around(part.path, pattern, sought.token)
+            for i, part in enumerate(parts if query.run in (None, parts[0].header.run) else ()):
+                lines = _lines_around(part.path, pattern, query.token)
                 if (first := next(lines, None)) is not None:
                     rest = chain([first], lines, _lines(parts[i + 1 :]))
                     return self._events(part.header, rest, frozenset({"progress", "sample"}))
@@ -208,7 +212,7 @@ def _part(path: Path) -> _Part:
 def _span(parts: list[_Part]) -> RecordedSpan:
     """Where the last part's tail cannot be read, as when it is compressed, the span has no end."""
     header, last = parts[0].header, parts[-1].path
-    with reading(last) as file:
+    with open_binary(last) as file:
         file.seek(max(0, last.stat().st_size - (1 << 16)))
         tail = file.read().decode(errors="replace")
     ends_at = header.started_at + max(map(float, _TIME.findall(tail)), default=math.inf)

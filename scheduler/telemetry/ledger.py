@@ -14,11 +14,11 @@ _ANSWER_CHARS = 600
 _WAITS = ("waiting", "paused")
 
 
-def _copy(record: ev.Record) -> ev.Record:
+def _copy(record: ev.RequestRecord) -> ev.RequestRecord:
     return replace(record, phases=list(record.phases))
 
 
-def _add_text(record: ev.Record, text: str, drafted: ev.Stretches) -> None:
+def _add_text(record: ev.RequestRecord, text: str, drafted: ev.TextSpans) -> None:
     had = len(record.answer)
     record.answer = (record.answer + text)[-_ANSWER_CHARS:]
     if drafted or record.drafted:
@@ -27,29 +27,29 @@ def _add_text(record: ev.Record, text: str, drafted: ev.Stretches) -> None:
         record.drafted = tuple((max(0, a - cut), b - cut) for a, b in every if b > max(a, cut))
 
 
-def waited_s(record: ev.Record, now: float) -> float:
+def waited_s(record: ev.RequestRecord, now: float) -> float:
     """Queued and paused, up to `now` or its end."""
     since_s, phase = record.phases[-1]
     open_ended = record.end is None and phase in _WAITS
     return record.wait_s + (max(0.0, now - since_s) if open_ended else 0.0)
 
 
-def served_s(record: ev.Record, now: float) -> float:
+def served_s(record: ev.RequestRecord, now: float) -> float:
     since_s, phase = record.phases[-1]
     open_ended = record.end is None and phase not in _WAITS
     return record.service_s + (max(0.0, now - since_s) if open_ended else 0.0)
 
 
-def foresight_of(record: ev.Record) -> tuple[int, int]:
+def draft_hits_and_misses(record: ev.RequestRecord) -> tuple[int, int]:
     drafts = record.end.drafts if record.end else None
     return (drafts.foreseen, drafts.missed) if drafts else (0, 0)
 
 
-def is_waiting(record: ev.Record) -> bool:
+def is_waiting(record: ev.RequestRecord) -> bool:
     return record.end is None and record.phases[-1][1] in _WAITS
 
 
-class Ledger:
+class RequestLog:
     """Keeps every request in flight, and the last `keep` that ended (all of them by default)."""
 
     def __init__(self, keep: int | None = None) -> None:
@@ -60,25 +60,25 @@ class Ledger:
         self.statuses: dict[str, ev.Status] = {}
         self.models: dict[tuple[str, str], ev.ModelMoved] = {}  # the last, by model and replica
         self.replicas: dict[str, ev.ReplicaChanged] = {}  # none, in one process
-        self.live: dict[int, ev.Record] = {}
-        self.ended: deque[ev.Record] = deque(maxlen=keep)
+        self.live: dict[int, ev.RequestRecord] = {}
+        self.ended: deque[ev.RequestRecord] = deque(maxlen=keep)
         self.totals: Counter[str] = Counter()
         self.now = 0.0
-        self.over = False
+        self.run_ended = False
         self._in_step = True  # whether every event so far has been seen
         self._seq = 0
         self._starts: list[tuple[int, float]] = []  # of -id and time; later means an older request
 
     @property
-    def serving(self) -> int:
+    def serving_replicas(self) -> int:
         """How many replicas work now, or 1 if none does."""
-        return sum(one.works for one in self.replicas.values()) or 1
+        return sum(one.is_working for one in self.replicas.values()) or 1
 
     @property
-    def is_down(self) -> bool:
-        return bool(self.replicas) and not any(one.works for one in self.replicas.values())
+    def all_replicas_down(self) -> bool:
+        return bool(self.replicas) and not any(one.is_working for one in self.replicas.values())
 
-    def records(self) -> list[ev.Record]:
+    def records(self) -> list[ev.RequestRecord]:
         for record in self.live.values():
             self._note_passing(record)
         return [*self.ended, *self.live.values()]
@@ -107,7 +107,7 @@ class Ledger:
         match event:
             case ev.Arrived():
                 self.totals["offered"] += 1
-                self.live[event.id] = ev.Record(
+                self.live[event.id] = ev.RequestRecord(
                     event, [(event.t, "waiting")], self.controls.policy, wait_s=event.before_s
                 )
             case ev.Predicted() | ev.Started() | ev.Prefilled() | ev.Paused() | ev.Ended():
@@ -142,7 +142,7 @@ class Ledger:
                 self._steer(event.controls)
                 self._configure(event.configured)
             case ev.RunEnded():
-                self.over = True
+                self.run_ended = True
 
     def _configure(self, configured: ev.Configured | None) -> None:
         if configured is not None and self.header is not None:
@@ -156,7 +156,7 @@ class Ledger:
 
     def _update(
         self,
-        record: ev.Record,
+        record: ev.RequestRecord,
         event: ev.Predicted | ev.Started | ev.Prefilled | ev.Paused | ev.Ended,
     ) -> None:
         if isinstance(event, ev.Predicted):
@@ -199,7 +199,7 @@ class Ledger:
                 self.totals[event.outcome] += 1
                 self.ended.append(self.live.pop(event.id))
 
-    def _note_passing(self, record: ev.Record) -> None:
+    def _note_passing(self, record: ev.RequestRecord) -> None:
         """If a later arrival started during this wait, note how long it had waited by then."""
         if is_waiting(record) and (later := bisect_left(self._starts, (-record.arrival.id, 0.0))):
             passed_s = self._starts[later - 1][1]

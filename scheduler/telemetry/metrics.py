@@ -9,20 +9,20 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from scheduler.core import events as ev
 from scheduler.telemetry.diagnosis import busy_s
-from scheduler.telemetry.hub import Hub
-from scheduler.telemetry.ledger import Ledger, is_waiting
+from scheduler.telemetry.hub import EventBus
+from scheduler.telemetry.ledger import RequestLog, is_waiting
 from scheduler.telemetry.summary import latency_s, ttft_s
 
 _BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
 _SOURCES = ("computed", "pool", "host")
 
 
-class Metrics:
+class PrometheusMetrics:
     """No label holds anything that a client chose."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._feed = hub.subscribe()
-        self._ledger = Ledger()
+    def __init__(self, bus: EventBus) -> None:
+        self._feed = bus.subscribe()
+        self._ledger = RequestLog()
         self._counted: dict[int, int] = {}  # output tokens, of those in flight
         self._lock = threading.Lock()
         self._registry = registry = CollectorRegistry()
@@ -71,8 +71,8 @@ class Metrics:
         for source in _SOURCES:
             self._prompt.labels(source)
         # These hold until the first sample, which speaks for all the models and replicas.
-        self._capacity.labels("pool").set(hub.header.settings.pool_tokens)
-        self._capacity.labels("host").set(hub.header.settings.host_tokens or 0)
+        self._capacity.labels("pool").set(bus.header.settings.displayed_kv_tokens)
+        self._capacity.labels("host").set(bus.header.settings.host_tokens or 0)
 
     def update(self) -> None:
         with self._lock:
@@ -86,31 +86,31 @@ class Metrics:
     def render(self) -> bytes:
         self.update()
         with self._lock:
-            ledger = self._ledger
-            waiting = sum(map(is_waiting, ledger.live.values()))
+            request_log = self._ledger
+            waiting = sum(map(is_waiting, request_log.live.values()))
             self._in_flight.labels("waiting").set(waiting)
-            self._in_flight.labels("running").set(len(ledger.live) - waiting)
-            for status in ledger.statuses.values():
+            self._in_flight.labels("running").set(len(request_log.live) - waiting)
+            for status in request_log.statuses.values():
                 self._healthy.labels(status.part).set(status.ok)
             self._count_replicas()
             self._loaded.clear()
-            for moved in ledger.models.values():
+            for moved in request_log.models.values():
                 self._loaded.labels(moved.model).inc(moved.state == "loaded")
-            if header := ledger.header:
+            if header := request_log.header:
                 self._info.clear()
                 model = header.model
                 self._info.labels(
-                    header.source, model.name, model.device, ledger.controls.policy
+                    header.source, model.name, model.device, request_log.controls.policy
                 ).set(1)
             return generate_latest(self._registry)
 
     def _count_replicas(self) -> None:
         replicas = self._ledger.replicas
-        for state in get_args(ev.Duty) if replicas else ():
+        for state in get_args(ev.ReplicaState) if replicas else ():
             self._replicas.labels(state).set(sum(one.state == state for one in replicas.values()))
         for name, one in replicas.items():
-            self._up.labels(name).set(one.works)
-            if not one.works:
+            self._up.labels(name).set(one.is_working)
+            if not one.is_working:
                 self._running.labels(name).set(0)
                 self._held.labels(name).set(0)
 
@@ -160,7 +160,7 @@ class Metrics:
                     self._own_output.labels(event.replica).inc(event.generated)
                     self._own_busy.labels(event.replica).inc(busy_s([event]))
 
-    def _finish(self, record: ev.Record) -> None:
+    def _finish(self, record: ev.RequestRecord) -> None:
         assert record.end is not None
         self._counted.pop(record.arrival.id, None)
         self._outcomes.labels(record.end.outcome).inc()

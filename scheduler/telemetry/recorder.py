@@ -14,12 +14,12 @@ from pathlib import Path
 
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
-from scheduler.files import explain
+from scheduler.files import describe_os_error
 from scheduler.telemetry.encoding import encode, without_private_text
-from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.hub import EventBus
 
-PART = re.compile(r"(\d{8}T\d{6}-[0-9a-f]{6})\.(\d{4,})\.jsonl")
-LINK = ".link"
+PART_NAME = re.compile(r"(\d{8}T\d{6}-[0-9a-f]{6})\.(\d{4,})\.jsonl")
+LINK_SUFFIX = ".link"
 _FLUSH_S = 0.25
 _MAX_UNWRITTEN_BYTES = 16 << 20
 
@@ -35,7 +35,7 @@ class Retention:
 
 def prune(folder: Path, retention: Retention, keep: Path) -> None:
     """Delete the oldest parts. Only files that we named are ever touched."""
-    parts = [(path, path.stat()) for path in folder.iterdir() if PART.fullmatch(path.name)]
+    parts = [(path, path.stat()) for path in folder.iterdir() if PART_NAME.fullmatch(path.name)]
     total = sum(stat.st_size for _, stat in parts)
     for path, stat in sorted(parts, key=lambda part: part[1].st_mtime):
         expired = time.time() - stat.st_mtime > retention.days * 86400
@@ -44,9 +44,9 @@ def prune(folder: Path, retention: Retention, keep: Path) -> None:
             total -= stat.st_size
 
 
-def check_target(path: Path) -> None:
+def check_record_path(path: Path) -> None:
     """Refuse a `--record` file before the model takes its time to load."""
-    if PART.fullmatch(path.name):
+    if PART_NAME.fullmatch(path.name):
         raise InferQueueError(f"{path.name} is named like the recordings that expire. Rename it.")
     try:
         if path.is_file() and path.stat().st_size:
@@ -60,7 +60,7 @@ def check_target(path: Path) -> None:
             path.unlink()
     except OSError as error:
         raise InferQueueError(
-            f"Cannot record to {path}: {explain(error)}. Give --record a file that can be written."
+            f"Cannot record to {path}: {describe_os_error(error)}. Give --record a file that can be written."
         ) from None
 
 
@@ -69,16 +69,16 @@ class Recorder:
 
     def __init__(
         self,
-        hub: Hub,
+        bus: EventBus,
         named: Path | None,
         folder: Path,
         keep_text: bool,
         retention: Retention,
         may_prune: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.path = named or folder / f"{hub.header.run}.0001.jsonl"
-        self.trouble = ""
-        self._hub, self._feed = hub, hub.subscribe()
+        self.path = named or folder / f"{bus.header.run}.0001.jsonl"
+        self.error = ""
+        self._hub, self._feed = bus, bus.subscribe()
         self._rotates, self._keep_text, self._retention = named is None, keep_text, retention
         self._may_prune = may_prune
         self._part, self._part_bytes = 1, 0
@@ -91,7 +91,7 @@ class Recorder:
         if named is not None:  # so that the state directory knows every run
             with suppress(OSError):
                 folder.mkdir(exist_ok=True)
-                (folder / f"{hub.header.run}{LINK}").symlink_to(named.absolute())
+                (folder / f"{bus.header.run}{LINK_SUFFIX}").symlink_to(named.absolute())
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
@@ -112,8 +112,8 @@ class Recorder:
                 for event in self._feed.take():
                     self._add(event)
             self._write()
-            if not self._hub.ledger.over:
-                self._hub.status("recording", not self.trouble, self.trouble or self.path.name)
+            if not self._hub.request_log.run_ended:
+                self._hub.set_status("recording", not self.error, self.error or self.path.name)
 
     def _add(self, event: ev.AnyEvent) -> None:
         full = self._rotates and self._part_bytes >= self._retention.part_bytes
@@ -141,9 +141,9 @@ class Recorder:
             while self._unwritten:
                 del self._unwritten[: os.write(self._descriptor, self._unwritten)]
         except OSError as error:
-            self.trouble = f"{explain(error)}: cannot write {self.path}. Serving goes on."
+            self.error = f"{describe_os_error(error)}: cannot write {self.path}. Serving goes on."
             return False
-        self.trouble = ""
+        self.error = ""
         return True
 
     def _open(self) -> int:

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.encoding import DECODE_ERRORS, decode
-from scheduler.telemetry.recorder import PART
-from scheduler.textfile import numbered_lines, reading, text_of
+from scheduler.telemetry.recorder import PART_NAME
+from scheduler.textfile import decode_file, numbered_lines, open_binary
 
 _MAX_LINE = 256 << 20  # a snapshot holds the whole queue
 _MAX_WARNINGS = 5
@@ -38,14 +38,16 @@ def pruned_warning(path: Path, begins_at: float) -> str:
 @contextmanager
 def open_recording(path: Path) -> Iterator[io.TextIOWrapper]:
     """One that is as the recorder wrote it is streamed: it has any size, and may be torn."""
-    with reading(path) as file:
+    with open_binary(path) as file:
         own = file.peek().startswith((b'{"type":"run_started"', b'{"type": "run_started"'))
-        yield io.TextIOWrapper(file, "utf-8", "replace") if own else text_of(file, path)
+        yield io.TextIOWrapper(file, "utf-8", "replace") if own else decode_file(file, path)
 
 
-def parts_of(path: Path) -> list[Path]:
-    if (named := PART.fullmatch(path.name)) and path.exists():
-        return sorted(p for p in path.parent.glob(f"{named[1]}.*.jsonl") if PART.fullmatch(p.name))
+def recording_parts(path: Path) -> list[Path]:
+    if (named := PART_NAME.fullmatch(path.name)) and path.exists():
+        return sorted(
+            p for p in path.parent.glob(f"{named[1]}.*.jsonl") if PART_NAME.fullmatch(p.name)
+        )
     return [path]
 
 
@@ -116,7 +118,7 @@ class _Line(NamedTuple):
 def _lines(path: Path, note: Warn) -> Iterator[_Line]:
     """Those of the first run, its header once."""
     header = None
-    for part in parts_of(path):
+    for part in recording_parts(path):
         with open_recording(part) as file:
             torn = False
             for number, line in numbered_lines(file, part, _MAX_LINE):

@@ -16,7 +16,7 @@ _STEP, _LEAST, _BINS = 0.005, 1e-6, 5600  # up to two weeks of seconds
 _MIDDLES = np.append(0.0, _LEAST * np.exp(_STEP * (np.arange(_BINS - 1) + 0.5)))
 
 
-class Spread(Struct, frozen=True):
+class Percentiles(Struct, frozen=True):
     """All None where there is nothing to measure."""
 
     mean: float | None = None
@@ -26,13 +26,13 @@ class Spread(Struct, frozen=True):
     max: float | None = None
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> Spread:
+    def from_values(cls, values: Sequence[float]) -> Percentiles:
         if not values:
             return cls()
         return cls(float(np.mean(values)), *np.percentile(values, [50, 95, 99, 100]).tolist())
 
 
-def counted_percentiles(values: Floats, counts: Floats, percents: Sequence[float]) -> list[float]:
+def weighted_percentiles(values: Floats, counts: Floats, percents: Sequence[float]) -> list[float]:
     """The percentiles of sorted values, each of which occurs as often as its count says."""
     if not counts.any():
         return []
@@ -42,7 +42,7 @@ def counted_percentiles(values: Floats, counts: Floats, percents: Sequence[float
     return list((low + (high - low) * (places % 1)).tolist())
 
 
-class Columns:
+class PercentileTable:
     """Rows of numbers, with NaN for none.
 
     Past `most_rows` it keeps only counts in narrow bins. Percentiles are then within 0.3%, and
@@ -90,16 +90,16 @@ class Columns:
         return np.minimum(_MIDDLES, self._moments(column)[3]), self._bins[column].astype(float)
 
     def percentiles(self, column: int, percents: Sequence[float]) -> list[float]:
-        return counted_percentiles(*self._counted(column), percents)
+        return weighted_percentiles(*self._counted(column), percents)
 
-    def spread(self, column: int) -> Spread:
+    def summarize(self, column: int) -> Percentiles:
         count, total, _, most = self._moments(column)
         if not count:
-            return Spread()
+            return Percentiles()
         p50, p95, p99 = self.percentiles(column, (50, 95, 99))
-        return Spread(total / count, p50, p95, p99, most)
+        return Percentiles(total / count, p50, p95, p99, most)
 
-    def variation(self, column: int) -> float | None:
+    def squared_variation(self, column: int) -> float | None:
         """Variance over squared mean: 0 for equal jobs, 1 for exponential ones."""
         count, total, squares, _ = self._moments(column)
         return max(0.0, count * squares / total**2 - 1) if total**2 else None

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from scheduler.core.events import OUTCOMES, Record
-from scheduler.telemetry.spread import Columns, Spread
+from scheduler.core.events import OUTCOMES, RequestRecord
+from scheduler.telemetry.spread import Percentiles, PercentileTable
 
-STARVED_AFTER = 20.0
-MOST_EXACT = 4096  # requests, in a summary that must not grow
+STARVATION_FACTOR = 20.0
+MAX_EXACT_REQUESTS = 4096  # requests, in a summary that must not grow
 _LATENCY, _SERVICE, _PASSED = 0, 2, 6  # among an entry's times
 
 
@@ -29,12 +29,12 @@ class Summary(Struct, frozen=True, kw_only=True):
     timed_out: int
     failed: int
     unfinished: int
-    latency: Spread
-    wait: Spread
-    service: Spread
-    ttft: Spread
-    wait_to_service: Spread
-    stall: Spread  # each answer's longest pause after its first token
+    latency: Percentiles
+    wait: Percentiles
+    service: Percentiles
+    ttft: Percentiles
+    wait_to_service: Percentiles
+    stall: Percentiles  # each answer's longest pause after its first token
     tokens_per_s: float
     starved: int
     pauses: int
@@ -44,21 +44,21 @@ class Summary(Struct, frozen=True, kw_only=True):
     cached_tokens: int
 
 
-def completed(records: Sequence[Record]) -> list[Record]:
+def completed(records: Sequence[RequestRecord]) -> list[RequestRecord]:
     return [r for r in records if r.end is not None and r.end.outcome == "completed"]
 
 
-def latency_s(record: Record) -> float:
+def latency_s(record: RequestRecord) -> float:
     return record.wait_s + record.service_s
 
 
-def ttft_s(record: Record) -> float | None:
+def ttft_s(record: RequestRecord) -> float | None:
     if record.first_token_s is None:
         return None
     return record.first_token_s - record.arrival.t + record.arrival.before_s
 
 
-def stall_s(record: Record) -> float:
+def longest_stall_s(record: RequestRecord) -> float:
     """From leaving off decoding to taking it up again, at the longest."""
     longest_s, left_s, decoding = 0.0, None, False
     for t, phase in record.phases:
@@ -70,23 +70,23 @@ def stall_s(record: Record) -> float:
     return longest_s
 
 
-def span_s(records: Sequence[Record], now: float) -> float:
+def span_s(records: Sequence[RequestRecord], now: float) -> float:
     """From the first arrival to the last end."""
     ends = (now if record.end is None else record.end.t for record in records)
     return max(ends, default=0.0) - min((record.arrival.t for record in records), default=0.0)
 
 
-def starvation_limit_s(run: Sequence[Record]) -> float:
+def starvation_limit_s(run: Sequence[RequestRecord]) -> float:
     services = [record.service_s for record in completed(run)]
-    return STARVED_AFTER * fmean(services) if services else math.inf
+    return STARVATION_FACTOR * fmean(services) if services else math.inf
 
 
-def meets_objective(record: Record, objective_s: float) -> bool:
+def meets_objective(record: RequestRecord, objective_s: float) -> bool:
     seconds = ttft_s(record)
     return seconds is not None and seconds <= objective_s
 
 
-class Entry(NamedTuple):
+class SummaryEntry(NamedTuple):
     """What a summary takes from one request."""
 
     outcome: str
@@ -96,7 +96,7 @@ class Entry(NamedTuple):
     counts: tuple[float, ...]
 
 
-def entry_of(record: Record, now: float, objective_s: float = math.inf) -> Entry:
+def summary_entry(record: RequestRecord, now: float, objective_s: float = math.inf) -> SummaryEntry:
     end, first_s, times = record.end, ttft_s(record), (math.nan,) * 6
     if end is not None and end.outcome == "completed":
         wait_s, service_s = record.wait_s, record.service_s
@@ -104,7 +104,7 @@ def entry_of(record: Record, now: float, objective_s: float = math.inf) -> Entry
             *(wait_s + service_s, wait_s, service_s),
             math.nan if first_s is None else first_s,
             wait_s / service_s if service_s > 0 else math.nan,
-            stall_s(record),
+            longest_stall_s(record),
         )
     counts = (
         *(record.generated, record.pauses, record.pause_cost_s),
@@ -114,20 +114,20 @@ def entry_of(record: Record, now: float, objective_s: float = math.inf) -> Entry
         first_s is not None and first_s <= objective_s,
     )
     outcome, ended_s = (end.outcome, end.t) if end else ("unfinished", now)
-    return Entry(outcome, record.arrival.t, ended_s, (*times, record.passed_after_s), counts)
+    return SummaryEntry(outcome, record.arrival.t, ended_s, (*times, record.passed_after_s), counts)
 
 
-class Summing:
+class SummaryBuilder:
     """Adds requests up, one at a time."""
 
     def __init__(self, most_exact: float = math.inf) -> None:
         self._outcomes: Counter[str] = Counter()
-        self._times = Columns(7, most_exact)
+        self._times = PercentileTable(7, most_exact)
         self._counts: list[float] = [0] * 8
         self._run, self._earlier_s = 0, 0.0
         self._first_s, self._last_s = math.inf, -math.inf
 
-    def add(self, entry: Entry, run: int = 0) -> None:
+    def add(self, entry: SummaryEntry, run: int = 0) -> None:
         """Each run has a clock of its own."""
         if run != self._run:
             self._run, self._earlier_s = run, self._span_s
@@ -143,24 +143,24 @@ class Summing:
         return self._earlier_s + max(0.0, self._last_s - self._first_s)
 
     @property
-    def on_time(self) -> float:
+    def met_objective(self) -> float:
         return self._counts[-1]
 
     @property
     def service_variation(self) -> float | None:
-        return self._times.variation(_SERVICE)
+        return self._times.squared_variation(_SERVICE)
 
-    def latencies(self, percents: Sequence[float]) -> list[float]:
+    def latency_percentiles(self, percents: Sequence[float]) -> list[float]:
         return self._times.percentiles(_LATENCY, percents)
 
     def starvation_limit_s(self, starved_after: float) -> float:
-        mean_s = self._times.spread(_SERVICE).mean
+        mean_s = self._times.summarize(_SERVICE).mean
         return math.inf if mean_s is None else starved_after * mean_s
 
-    def summary(self, limit_s: float) -> Summary:
+    def build(self, limit_s: float) -> Summary:
         """`limit_s` is the whole's starvation limit, where these are only a part."""
         generated, pauses, pause_cost_s, ranges, held, prompt, cached, _ = self._counts
-        latency, wait, service, ttft, ratio, stall = map(self._times.spread, range(_PASSED))
+        latency, wait, service, ttft, ratio, stall = map(self._times.summarize, range(_PASSED))
         return Summary(
             offered=self._outcomes.total(),
             **{name: self._outcomes[name] for name in (*OUTCOMES, "unfinished")},
@@ -181,9 +181,9 @@ class Summing:
 
 
 def summarize(
-    records: Sequence[Record], now: float, starved_after: float = STARVED_AFTER
+    records: Sequence[RequestRecord], now: float, starved_after: float = STARVATION_FACTOR
 ) -> Summary:
-    summing = Summing()
+    builder = SummaryBuilder()
     for record in records:
-        summing.add(entry_of(record, now))
-    return summing.summary(summing.starvation_limit_s(starved_after))
+        builder.add(summary_entry(record, now))
+    return builder.build(builder.starvation_limit_s(starved_after))

@@ -13,7 +13,12 @@ from pathlib import Path
 
 from scheduler.core import events as ev
 from scheduler.telemetry.encoding import DECODE_ERRORS, decode, encode
-from scheduler.telemetry.recording import parse_header, parts_of, pruned_warning, read_recording
+from scheduler.telemetry.recording import (
+    parse_header,
+    pruned_warning,
+    read_recording,
+    recording_parts,
+)
 
 _HEADER, _SNAPSHOT, _MARK, _ARRIVED = (
     b'{"type":"%s"' % kind for kind in (b"run_started", b"snapshot", b"mark", b"arrived")
@@ -46,11 +51,11 @@ def _time_after(data: mmap.mmap, at: int) -> float:
     return float(found[1]) if found else float("inf")
 
 
-class Tape:
+class SeekableRecording:
     def __init__(self, path: Path) -> None:
-        self.problem = ""  # the latest damage met
+        self.warning = ""  # the latest damage met
         self._path = path
-        mapped = [_map(part) for part in parts_of(path)]
+        mapped = [_map(part) for part in recording_parts(path)]
         self._parts = [data for data in mapped if data is not None]
         if len(self._parts) < len(mapped):
             self._parts = [self._rewritten()]
@@ -60,13 +65,13 @@ class Tape:
         self.start_s = min(self._starts[0], self.end_s)
         data = self._parts[0]
         if _line(data, data.find(b"\n") + 1).startswith(_SNAPSHOT):
-            self.problem = pruned_warning(Path(path.name), self.header.started_at + self.start_s)
+            self.warning = pruned_warning(Path(path.name), self.header.started_at + self.start_s)
         self.first_arrival_s = min(self.end_s, _time_after(data, max(1, data.find(_ARRIVED))))
 
     def _rewritten(self) -> mmap.mmap:
         """A file that was compressed or saved by an editor is read once, into the plain form."""
         with tempfile.TemporaryFile() as file:
-            for event in read_recording(self._path, lambda text: setattr(self, "problem", text)):
+            for event in read_recording(self._path, lambda text: setattr(self, "warning", text)):
                 file.write(encode(event) + b"\n")
             file.flush()
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -85,7 +90,7 @@ class Tape:
         try:
             event = decode(line) if line.strip() else None
         except DECODE_ERRORS:
-            self.problem = f"{self._path.name} is torn or damaged; what can be read is shown."
+            self.warning = f"{self._path.name} is torn or damaged; what can be read is shown."
             return None
         return event if event is not None and event.run == self.header.run else None
 

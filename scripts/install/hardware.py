@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from scheduler.models.cards import card_vendors
+from scheduler.models.cards import gpu_vendors
 from scripts.install import InstallError
 
 BACKENDS = ("cuda", "rocm", "vulkan", "metal", "cpu")
@@ -59,7 +59,7 @@ def choose_backend(named: str) -> tuple[str, str]:
         return "metal", "this is a Mac"
     if nvidia_driver():
         return "cuda", "nvidia-smi lists a GPU"
-    vendors = card_vendors()
+    vendors = gpu_vendors()
     if "NVIDIA" in vendors:
         raise InstallError(
             "This box has an NVIDIA card, but `nvidia-smi -L` does not list it. Install NVIDIA's "

@@ -74,7 +74,7 @@ def main(command: list[str]) -> None:
     from scheduler.backends.llama import devices
 
     if gpus := devices.gpus():
-        print(f"The device is {devices.describe(gpus)}.", flush=True)
+        print(f"The device is {devices.describe_devices(gpus)}.", flush=True)
     else:
         os.environ.update(environment())
         print("llama.cpp sees no GPU, so the device is Mesa's lavapipe.", flush=True)

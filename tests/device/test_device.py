@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from answers import Asked
 from helpers import CHAT, COMMAND, cli, events_of, free_port, http, is_ready, until, user
-from seeing import DESIGNS, picture, shown, write_seeing
+from seeing import VISION_ARCHITECTURES, picture, shown, write_vision_model
 
 from benchmarks import architectures
-from benchmarks.graphs import watching_attention
+from benchmarks.graphs import record_attention_shapes
 from iq_console.api.config import load_config
 from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.backends.llama import sizing
@@ -25,10 +25,10 @@ from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.fitting import CostFitter
 from scheduler.core.settings import Settings
-from scheduler.models.fit import Layout
+from scheduler.models.fit import MemoryLayout
 from scheduler.serving.local import serve_locally
 from scheduler.task import Caller
-from workloads.analysis.run import Run
+from workloads.analysis.run import RecordedRun
 
 TOLERANCE = 0.05  # Devices round to 16 bits in places. An unsound cache is off by tenths.
 KINDS = ["full", "windowed", "hybrid", "experts"]
@@ -51,7 +51,7 @@ def pair(tmp_path, priced_as_a_gpu):
     started = []
 
     def start(kind, **options):
-        path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, kind)())
+        path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, kind)())
         cold = {"gpu_layers": 0, "kv_tokens": 2048, "reuse_prefixes": False, "speculates": False}
         for own in ({"kv_tokens": 1024, "speculates": False} | options, cold):
             started.append(
@@ -86,10 +86,14 @@ def test_offloaded_layers_answer_as_the_cpu_does(pair, kind, options):
 
 
 def test_experts_on_the_cpu_get_large_steps_and_a_price_for_their_upload(pair, monkeypatch):
-    def on_the_cpu(sizer, wishes, rooms=None):
-        return Layout(2048) if wishes.gpu_layers == 0 else Layout(4096, (5,), host_experts=4)
+    def on_the_cpu(profiler, wishes, rooms=None):
+        return (
+            MemoryLayout(2048)
+            if wishes.gpu_layers == 0
+            else MemoryLayout(4096, (5,), cpu_expert_layers=4)
+        )
 
-    monkeypatch.setattr(sizing, "lay_out", on_the_cpu)
+    monkeypatch.setattr(sizing, "choose_layout", on_the_cpu)
     device, cpu = pair("experts", kv_tokens=4096)
     assert device.hub.header.settings.step_tokens == 2048
     agrees(Asked(device, text(1200, 0), 3), cpu, text(1200, 0))
@@ -100,11 +104,11 @@ def test_experts_on_the_cpu_get_large_steps_and_a_price_for_their_upload(pair, m
 )
 def test_doctor_says_what_serving_puts_on_the_device(tmp_path, kind, kv_tokens):
     """A much larger pool would have a mask of more than lavapipe binds, which is 128 MiB."""
-    path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, kind)())
+    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, kind)())
     flags = ("--model", path, "--kv-tokens", kv_tokens, "--slots", 4, "--port", 0, "--json")
     checks = cli("doctor", *flags).json["checks"]
     with closing(open_engine(EngineOptions(model=str(path), kv_tokens=kv_tokens))[0]) as engine:
-        taken, dense = engine.info.memory[0], engine.prior.dense
+        taken, dense = engine.info.memory[0], engine.prior_cost.dense
     assert checks["memory"]["places"][0]["pool_bytes"] == taken.pool_bytes > 0
     assert checks["memory"]["places"][0]["buffer_bytes"] == pytest.approx(
         taken.buffer_bytes, rel=0.05
@@ -113,11 +117,11 @@ def test_doctor_says_what_serving_puts_on_the_device(tmp_path, kind, kv_tokens):
 
 
 def test_the_cost_model_knows_how_this_back_end_attends(tmp_path, priced_as_a_gpu):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full(1))
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention(1))
     options = EngineOptions(model=str(path), kv_tokens=4096, speculates=False)
     with closing(open_engine(options)[0]) as engine:
-        dense = engine.prior.dense
-    with watching_attention() as seen, closing(serve_locally(options, Settings())) as service:
+        dense = engine.prior_cost.dense
+    with record_attention_shapes() as seen, closing(serve_locally(options, Settings())) as service:
         Asked(service, text(2000, 0), 1).ended()
         Asked(service, text(20, 1), 2).ended()
     assert (seen[-1].attended > 2000) == dense
@@ -157,9 +161,9 @@ def chat_logprobs(server, messages, **more):
     return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
 
 
-@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize("design", VISION_ARCHITECTURES)
 def test_an_image_is_seen_as_on_the_cpu(servers, tmp_path, design, priced_as_a_gpu):
-    model, mmproj = write_seeing(tmp_path, design)
+    model, mmproj = write_vision_model(tmp_path, design)
     device, cpu = (
         servers(model=str(model), mmproj=mmproj, kv_tokens=1024, threads=1, gpu_layers=layers)
         for layers in (None, 0)
@@ -173,7 +177,9 @@ def test_an_image_is_seen_as_on_the_cpu(servers, tmp_path, design, priced_as_a_g
 @pytest.mark.parametrize("max_loaded", [None, 1])
 def test_two_models_are_both_offloaded_together_or_in_turns(servers, tmp_path, max_loaded):
     paths = {
-        name: architectures.write_random(tmp_path / f"{name}.gguf", getattr(architectures, name)())
+        name: architectures.write_random_model(
+            tmp_path / f"{name}.gguf", getattr(architectures, name)()
+        )
         for name in ("full", "hybrid")
     }
     entries = (f'[models.{name}]\nsource = "{path}"\n' for name, path in paths.items())
@@ -184,7 +190,7 @@ def test_two_models_are_both_offloaded_together_or_in_turns(servers, tmp_path, m
     for name in (*paths, *paths):
         right = chat_logprobs(cpus[name], user("Hi"))
         assert chat_logprobs(both, user("Hi"), model=name) == pytest.approx(right, abs=TOLERANCE)
-        weights = sum(seat.state == "loaded" for seat in both.service.seats())
+        weights = sum(instance.state == "loaded" for instance in both.service.model_instances())
         assert weights <= (max_loaded or 2)
     assert weights == (max_loaded or 2)
 
@@ -213,11 +219,11 @@ def test_with_no_flag_but_the_model_a_burst_is_answered_as_on_the_cpu(gguf, serv
             found = list(pool.map(ask, [f"http://127.0.0.1:{port}"] * 4, QUESTIONS))
         finally:
             process.terminate()
-    header = Run.read(next((state / "recordings").iterdir())).header
+    header = RecordedRun.read(next((state / "recordings").iterdir())).header
     assert header.model.gpu_layers == header.model.layers and header.settings.auto_slots
     cpu = servers(model=str(gguf), gpu_layers=0)
     for question, answer in zip(QUESTIONS, found, strict=True):
-        right = ask(f"http://{cpu.service.hub.header.address}", question)
+        right = ask(f"http://{cpu.service.bus.header.address}", question)
         for own, other in zip(answer, right, strict=False):
             # The CPU rounds activations to 8 bits, so a near tie may go the other way.
             chances = {top["token"]: top["logprob"] for top in other["top_logprobs"]}

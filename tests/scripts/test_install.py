@@ -122,11 +122,11 @@ def test_the_newest_nvcc_that_works_is_used_unless_one_is_named(box, monkeypatch
 
 
 def test_serving_says_when_an_amd_card_is_left_unused(box, monkeypatch):
-    monkeypatch.setattr(gpu, "_cards", lambda: 0)
+    monkeypatch.setattr(gpu, "_nvidia_gpu_count", lambda: 0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert not gpu.unused_card_warning()
+    assert not gpu.unused_gpu_warning()
     box.card("0x1002")
-    assert "GPU NOT USED: an AMD" in gpu.unused_card_warning()
+    assert "GPU NOT USED: an AMD" in gpu.unused_gpu_warning()
 
 
 def test_a_driver_that_is_too_old_is_named(box):

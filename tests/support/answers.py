@@ -3,9 +3,9 @@
 import numpy as np
 from helpers import until
 
-from scheduler.task import Sampling, Task
+from scheduler.task import SamplingParams, Task
 
-SAME = Sampling(temperature=0, top_logprobs=5, logit_bias={100: 100})
+SAME = SamplingParams(temperature=0, top_logprobs=5, logit_bias={100: 100})
 
 
 class Asked:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from archive import template
 
-from scheduler.models.chat.format import ChatFormat, Vocabulary
+from scheduler.models.chat.format import ChatFormat, SpecialVocabulary
 
 THOUGHT, TEXT = "They want the weather.", "One moment."
 WEATHER = {
@@ -51,7 +51,7 @@ class Sample:
         spellings = [self.end, "<s>", *self.controls.split(), *self.defined.split()]
         ids = {spelling: id for id, spelling in enumerate(dict.fromkeys(spellings))}
         defined = {spelling: ids.pop(spelling) for spelling in self.defined.split()}
-        return Vocabulary(ids, defined, "<s>", self.end, [0])
+        return SpecialVocabulary(ids, defined, "<s>", self.end, [0])
 
     def thinking(self):
         return self.thought.format(THOUGHT) if self.thought else ""

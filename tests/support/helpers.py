@@ -13,16 +13,16 @@ from unittest import mock
 import httpx
 import openai
 
-from benchmarks.common import opened_engines
+from benchmarks.common import capture_engines
 from iq_console.__main__ import main
 from iq_console.server.assembly import Server
 from iq_console.server.commands import Stop
 from iq_console.server.options import ServerOptions
 from scheduler.backends.engines import EngineOptions
 from scheduler.core.settings import Settings
-from scheduler.predictors.cues import Question
+from scheduler.predictors.cues import PromptSummary
 from scheduler.serving.local import serve_locally
-from scheduler.task import Caller, Sampling, Task
+from scheduler.task import Caller, SamplingParams, Task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "iq_console"]
@@ -92,7 +92,7 @@ def start_server(
     server = Server(
         ServerOptions(engine=engine, settings=Settings(slots=slots, **settings or {}), **options)
     )
-    with opened_engines() as engines:
+    with capture_engines() as engines:
         assert server.start()
     server.engine = engines[0]
     return server
@@ -110,7 +110,7 @@ def start_service(model, ceiling=None, reuse=False, threads=1, kv_type="f16", **
         kv_type=kv_type,
         **drafts,
     )
-    with opened_engines() as engines:
+    with capture_engines() as engines:
         service = serve_locally(options, settings, ceiling=ceiling)
     service.engine = engines[0]
     return service
@@ -122,7 +122,7 @@ def stop_server(server, drain_s=0):
 
 
 def url_of(server):
-    return f"http://{server.service.hub.header.address}"
+    return f"http://{server.service.bus.header.address}"
 
 
 def client_of(server, key="none", **options):
@@ -146,7 +146,7 @@ def http(server, method, path, key=None, headers=None, **options):
 
 def raw_request(server, body, key=None):
     """A socket that has sent a chat request and reads nothing."""
-    host, port = server.service.hub.header.address.split(":")
+    host, port = server.service.bus.header.address.split(":")
     data = json.dumps(body).encode()
     head = (
         f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
@@ -157,8 +157,8 @@ def raw_request(server, body, key=None):
 
 
 def live(server):
-    with server.service.hub.lock:
-        return list(server.service.hub.ledger.live.values())
+    with server.service.bus.lock:
+        return list(server.service.bus.request_log.live.values())
 
 
 def phases(server):
@@ -166,7 +166,7 @@ def phases(server):
 
 
 def totals(server):
-    return server.service.hub.ledger.totals
+    return server.service.bus.request_log.totals
 
 
 class Listener:
@@ -184,8 +184,8 @@ class Listener:
 def task(service, text, max_tokens, sampling=None, **caller):
     return Task(
         tokens=service.catalog.find().codec.encode_chat(user(text)),
-        question=Question.of(user(text)),
-        sampling=Sampling(**{"temperature": 0, **(sampling or {})}),
+        prompt_summary=PromptSummary.from_messages(user(text)),
+        sampling=SamplingParams(**{"temperature": 0, **(sampling or {})}),
         max_tokens=max_tokens,
         streams=True,
         caller=Caller(**caller),
@@ -199,7 +199,7 @@ def submit(service, *what, **caller):
 
 
 def events_of(service, kind):
-    return [event for event in service.hub.subscribe().take() if isinstance(event, kind)]
+    return [event for event in service.bus.subscribe().take() if isinstance(event, kind)]
 
 
 @dataclass

@@ -30,9 +30,16 @@ class ModelEngine:
         """`text_of` gives a request's scope, and all its tokens."""
         for op in plan.ops:
             self._apply(op)
-            if isinstance(op, ops.Restore | ops.Save | ops.Checkpoint | ops.Share | ops.Unpack):
+            if isinstance(
+                op,
+                ops.RestorePage
+                | ops.SavePage
+                | ops.SaveCheckpoint
+                | ops.ForkSequence
+                | ops.ImportKV,
+            ):
                 self._check_room()
-        for feed in plan.feeds:
+        for feed in plan.batch:
             line = self.lines[name := self.bound[feed.id]]
             prefix, tokens = text_of(feed.id)
             assert len(line) == feed.start
@@ -40,7 +47,7 @@ class ModelEngine:
             first = feed.start if feed.id in self._checked else 0
             self._checked.add(feed.id)
             prefix = line[first - 1].prefix if first else prefix
-            for position, token in enumerate(tokens[first : feed.start + feed.tokens], first):
+            for position, token in enumerate(tokens[first : feed.start + feed.num_tokens], first):
                 prefix = chained(prefix, token)
                 if position >= feed.start:
                     line.append(Cell(prefix))
@@ -51,38 +58,38 @@ class ModelEngine:
     def _apply(self, op):
         lines = self.lines
         match op:
-            case ops.Share(line, source, cells):
+            case ops.ForkSequence(line, source, cells):
                 assert line not in lines and len(lines[source]) >= cells
                 lines[line] = lines[source][:cells]
-            case ops.Bind(id, line):
+            case ops.BindRequest(id, line):
                 self.bound[id] = line
                 self._checked.discard(id)
                 lines.setdefault(line, [])
-            case ops.Trim(line, cells):
+            case ops.TrimSequence(line, cells):
                 assert not (self.stateful and line in self.states) and cells <= len(lines[line])
                 del lines[line][cells:]
-            case ops.Drop(line):
+            case ops.DropSequence(line):
                 del lines[line]
-            case ops.Save(page, line, start, end, worth):
+            case ops.SavePage(page, line, start, end, worth):
                 assert not (self.stateful and line in self.states) and end <= len(lines[line])
                 self.pages[page] = worth, start, [cell.prefix for cell in lines[line][start:end]]
-            case ops.Restore(page, line):
+            case ops.RestorePage(page, line):
                 _, start, prefixes = self.pages.pop(page)
                 assert len(lines.setdefault(line, [])) == start
                 lines[line] += map(Cell, prefixes)
-            case ops.Discard(page):
+            case ops.DiscardPage(page):
                 del self.pages[page]
-            case ops.Checkpoint(page, line, worth):
+            case ops.SaveCheckpoint(page, line, worth):
                 self.pages[page] = worth, self.states[line]
-            case ops.Resume(page, line):
+            case ops.LoadCheckpoint(page, line):
                 self.states[line] = self.pages[page][1]
-            case ops.Rest(line):
+            case ops.ClearState(line):
                 self.states.pop(line, None)
-            case ops.Pack(id, line, cells, pages, worth):
+            case ops.ExportKV(id, line, cells, pages, worth):
                 assert not (cells and self.stateful and line in self.states)
                 pooled = [(worth, 0, [c.prefix for c in lines[line][:cells]])] if cells else []
                 self.parcels[id] = pooled + [self.pages[page] for page in pages]
-            case ops.Unpack(id, pages):
+            case ops.ImportKV(id, pages):
                 self.pages |= zip(pages, self.parcels.pop(id), strict=True)
 
     def _check_room(self):

@@ -8,9 +8,9 @@ import re
 import gguf
 import numpy as np
 
-from benchmarks.follower import write_follower
+from benchmarks.follower import write_scripted_model
 from benchmarks.weights import byte_vocabulary
-from scheduler.models.chat.marks import any_of
+from scheduler.models.chat.marks import trie_regex
 
 SCRIPT_TOKENS = 450
 
@@ -26,7 +26,7 @@ def write_reciter(path, vocabulary, template, scripts=(), first=0, keys=None):
     """Script n is the answer to a prompt of `first + n * SCRIPT_TOKENS` tokens."""
     ids = {text: id for id, (text, _) in enumerate(vocabulary)}
     kinds = (gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED)
-    specials = re.compile(f"({any_of(text for text, kind in vocabulary if kind in kinds)})")
+    specials = re.compile(f"({trie_regex(text for text, kind in vocabulary if kind in kinds)})")
     following = np.full(first + SCRIPT_TOKENS * (len(scripts) + 1), 2)  # the end of a turn
     for number, script in enumerate(scripts):
         tokens = []
@@ -35,7 +35,7 @@ def write_reciter(path, vocabulary, template, scripts=(), first=0, keys=None):
         assert len(tokens) < SCRIPT_TOKENS
         start = first + number * SCRIPT_TOKENS - 1
         following[start : start + len(tokens)] = tokens
-    return write_follower(path, vocabulary, template, following, keys=keys)
+    return write_scripted_model(path, vocabulary, template, following, keys=keys)
 
 
 class Cues:

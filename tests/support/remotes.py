@@ -3,13 +3,13 @@
 import pickle
 from functools import cache
 
-from scheduler.serving.catalog import Wish
-from scheduler.serving.library import Library
-from scheduler.serving.listings import Listings
-from scheduler.serving.messages import Errand, Gone, Landed
-from scheduler.serving.replica import LocalReplica
+from scheduler.serving.catalog import ModelSpec
+from scheduler.serving.library import CatalogBuilder
+from scheduler.serving.listings import ModelRegistry
+from scheduler.serving.messages import CommandBatch, ReplicaPlaced, ReplicaStopped
+from scheduler.serving.replica import ThreadReplica
 from scheduler.serving.service import Service
-from scheduler.serving.worker import Recipe
+from scheduler.serving.worker import WorkerConfig
 
 
 def over_the_wire(message):
@@ -17,7 +17,7 @@ def over_the_wire(message):
 
 
 def listed(options):
-    return Listings(Library(), [Wish(options)], None)
+    return ModelRegistry(CatalogBuilder(), [ModelSpec(options)], None)
 
 
 class Remote:
@@ -25,14 +25,14 @@ class Remote:
 
     def __init__(self, options, settings, name, tell):
         self._tell, self.errands, self._deaf = tell, [], False
-        tell(Landed(f"box-{name}"))
-        recipe = Recipe(cache(lambda _: listed(options).find("")), settings)
-        self._replica = LocalReplica(recipe, name, self._pass_on)
+        tell(ReplicaPlaced(f"box-{name}"))
+        recipe = WorkerConfig(cache(lambda _: listed(options).find("")), settings)
+        self._replica = ThreadReplica(recipe, name, self._pass_on)
 
     def _pass_on(self, news):
         self._tell(over_the_wire(news))
-        if isinstance(news, Gone):  # as the relay does, once it has ended the actor
-            self._tell(Gone("it was told to go"))
+        if isinstance(news, ReplicaStopped):  # as the relay does, once it has ended the actor
+            self._tell(ReplicaStopped("it was told to go"))
 
     def send(self, errand):
         self.errands.append(errand)
@@ -42,10 +42,10 @@ class Remote:
     def lose(self):
         """It is given up, and yet goes on working and talking, as one that comes back would."""
         self._deaf = True
-        self._tell(Gone("its process ended"))
+        self._tell(ReplicaStopped("its process ended"))
 
     def end(self):
-        self._replica.send(Errand(0.0, last=True))
+        self._replica.send(CommandBatch(0.0, shut_down=True))
 
 
 class Remotes:

@@ -9,19 +9,19 @@ import pytest
 from model_engine import ModelEngine
 from msgspec.structs import replace
 
-from scheduler.backends.simulated import Answers, SimulatedBackend
+from scheduler.backends.simulated import GroundTruth, SimulatedBackend
 from scheduler.core import events as ev
-from scheduler.core.cache.census import census
-from scheduler.core.cache.lineage import Clues, hashes_of
-from scheduler.core.cost import UNIT, Work
+from scheduler.core.cache.census import cache_usage
+from scheduler.core.cache.lineage import PromptFingerprint, block_hashes
+from scheduler.core.cost import UNIT_COST, StepWork
 from scheduler.core.dispatcher import Dispatcher
-from scheduler.core.lengths import Lengths
-from scheduler.core.orders import Load, Move, Offer, Unload
-from scheduler.core.plan import Plan
+from scheduler.core.lengths import LengthDistribution
+from scheduler.core.orders import AddRequest, LoadModel, MigrateRequest, UnloadModel
+from scheduler.core.plan import StepPlan
 from scheduler.core.request import Prompt
-from scheduler.core.roster import REVIEW_S
+from scheduler.core.roster import SWAP_REVIEW_S
 from scheduler.core.scheduler import Scheduler
-from scheduler.core.seats import Fittings, seat_name
+from scheduler.core.seats import LoadedModelInfo, instance_name
 from scheduler.core.settings import Settings
 from scheduler.policies import BASELINES, LIVE
 
@@ -38,16 +38,16 @@ class Machine:
         self.replica, self.loaded_at_s = name, math.inf
         self.backend = SimulatedBackend(cost, answers)
         self.scheduler = Scheduler(name, settings, LIVE | BASELINES, cost)
-        self.floor = self.scheduler.floor
+        self.floor = self.scheduler.view
         self.engine = ModelEngine(settings)
         self.orders, self.tallies = orders, tallies  # on their way, for all the replica's models
 
 
 class Rig:
-    def __init__(self, policy="boost", cost=UNIT, replicas=1, **settings):
+    def __init__(self, policy="boost", cost=UNIT_COST, replicas=1, **settings):
         self.settings, self.cost = Settings(policy=policy, **settings), cost
         self.dispatcher = Dispatcher(self.settings, (LIVE | BASELINES)[policy], cost)
-        self.view, self._answers = self.dispatcher.view, Answers()
+        self.view, self._answers = self.dispatcher.view, GroundTruth()
         self.now, self.count, self.events = 0.0, 0, []
         self._found = {}
         self.machines, self._prompts, self._calls, self._parcels = {}, {}, set(), {}
@@ -62,9 +62,11 @@ class Rig:
         models = [terms.name for terms in settings.models] or [""]
         for model in models:
             machine = Machine(name, settings, cost or self.cost, self._answers, *channels)
-            machine.name, machine.scheduler.loaded = seat_name(name, model), model == models[0]
+            machine.name, machine.scheduler.loaded = instance_name(name, model), model == models[0]
             self.machines[machine.name] = machine
-        self.dispatcher.add_replica(name, Fittings(settings.kv_tokens, settings.pause, stamp))
+        self.dispatcher.add_replica(
+            name, LoadedModelInfo(settings.kv_tokens, settings.pause, stamp)
+        )
         if cost:
             self.dispatcher.set_cost(name, "", cost)
 
@@ -81,16 +83,16 @@ class Rig:
             t=self.now, id=self.count, prompt_tokens=prompt, max_tokens=cap, **fields
         )
         self._prompts[self.count] = tokens, scope, settled
-        cached = Clues(scope, hashes_of(tokens), key) if tokens else 0
-        guess = guess or Lengths.around(output, 0.2)
+        cached = PromptFingerprint(scope, block_hashes(tokens), key) if tokens else 0
+        guess = guess or LengthDistribution.with_median(output, 0.2)
         self.dispatcher.submit(arrival, guess, "simulated", cached)
         return self.count
 
     def switch(self, policy, held=False):
-        self.dispatcher.steer(LIVE[policy], self.settings.dial, held, False)
+        self.dispatcher.set_controls(LIVE[policy], self.settings.dial, held, False)
 
     def cancel(self, id):
-        self.dispatcher.end(id, "cancelled", "test", self.now)
+        self.dispatcher.end_request(id, "cancelled", "test", self.now)
 
     def decide(self):
         for name, orders in self.dispatcher.decide(self.now).items():
@@ -102,38 +104,38 @@ class Rig:
         """Every order for its replica arrives."""
         while machine.orders:
             machine, order = machine.orders.popleft()
-            if type(order) in (Load, Unload):
+            if type(order) in (LoadModel, UnloadModel):
                 self._swap(machine, order)
                 continue
-            tokens, *rest = self._prompts[order.ticket.id] if type(order) is Offer else [None]
-            if type(order) is Offer and order.resumption:
-                tokens = tokens and tokens + [7] * order.resumption.generated
-                machine.engine.parcels[order.ticket.id] = self._parcels.pop(order.ticket.id, None)
-            machine.scheduler.obey(order, self.now, tokens and Prompt(array("i", tokens), *rest))
-            if type(order) is Move or (type(order) is Offer and order.resumption):
-                machine.engine.execute(Plan(machine.scheduler.take_ops(), [], Work()), None)
+            tokens, *rest = self._prompts[order.spec.id] if type(order) is AddRequest else [None]
+            if type(order) is AddRequest and order.resume:
+                tokens = tokens and tokens + [7] * order.resume.generated
+                machine.engine.parcels[order.spec.id] = self._parcels.pop(order.spec.id, None)
+            machine.scheduler.handle(order, self.now, tokens and Prompt(array("i", tokens), *rest))
+            if type(order) is MigrateRequest or (type(order) is AddRequest and order.resume):
+                machine.engine.execute(StepPlan(machine.scheduler.take_ops(), [], StepWork()), None)
                 self._parcels |= machine.engine.parcels
                 machine.engine.parcels.clear()
 
     def _swap(self, machine, order):
         leaving = [machine]
-        if type(order) is Load:
-            machine.loaded_at_s = self.now + self.dispatcher.seats[machine.name].terms.load_s
-            leaving = [self.machines[seat_name(machine.replica, m)] for m in order.in_place_of]
+        if type(order) is LoadModel:
+            machine.loaded_at_s = self.now + self.dispatcher.seats[machine.name].settings.load_s
+            leaving = [self.machines[instance_name(machine.replica, m)] for m in order.replaces]
         for other in leaving:
-            other.scheduler.put_away(self.now)
-            other.engine.execute(other.scheduler.plan(self.now), self._text)
+            other.scheduler.unload(self.now)
+            other.engine.execute(other.scheduler.schedule(self.now), self._text)
             assert not other.engine.cells
             self._report(other)
 
     def _report(self, machine):
-        hear = partial(self.dispatcher.hear, machine.name, machine.scheduler.take_tally())
+        hear = partial(self.dispatcher.apply_stats, machine.name, machine.scheduler.take_stats())
         machine.tallies.append(hear)
 
     def _report_loaded(self, machine):
-        seat = self.dispatcher.seats[machine.name]
-        fittings = Fittings(self.settings.kv_tokens, self.settings.pause)
-        self.dispatcher.loaded(seat.name, fittings, seat.terms.load_s, self.now)
+        instance = self.dispatcher.seats[machine.name]
+        fittings = LoadedModelInfo(self.settings.kv_tokens, self.settings.pause)
+        self.dispatcher.model_loaded(instance.name, fittings, instance.settings.load_s, self.now)
 
     def _text(self, id):
         tokens, scope, _ = self._prompts[id]
@@ -145,14 +147,14 @@ class Rig:
         if self.now >= machine.loaded_at_s:
             machine.scheduler.loaded, machine.loaded_at_s = True, math.inf
             machine.tallies.append(partial(self._report_loaded, machine))
-        plan = machine.scheduler.plan(self.now)
+        plan = machine.scheduler.schedule(self.now)
         after_plan()
         machine.engine.execute(plan, self._text)
-        census(machine.floor.pool)
+        cache_usage(machine.floor.kv_cache)
         plan.steps = 1
         result = machine.backend.finish(machine.backend.begin(plan, 0))
         for id, stepped in result.requests.items():
-            stepped.tokens, stepped.called = [7] * stepped.generated, id in self._calls
+            stepped.tokens, stepped.called_tool = [7] * stepped.generated, id in self._calls
         spoil(result)
         took_s = result.copy_s + result.engine_s
         machine.scheduler.apply(result, self.now + took_s)
@@ -172,7 +174,9 @@ class Rig:
             self.deliver(machine)
             done.append(self.work(machine, after_plan))
             self.hear(name)
-        self.now += max(took_s for _, took_s in done) or (REVIEW_S if self.settings.models else 0)
+        self.now += max(took_s for _, took_s in done) or (
+            SWAP_REVIEW_S if self.settings.models else 0
+        )
         return done[0][0]
 
     def finish(self):
@@ -198,4 +202,4 @@ class Rig:
             self.deliver(machine)
             self._report(machine)
             self.hear(name)
-        return [place.id for place in self.dispatcher.forecast(self.now, None, quoted=True)]
+        return [place.id for place in self.dispatcher.queue_positions(self.now, None, quoted=True)]

@@ -4,9 +4,9 @@ import asyncio
 
 from textual import events
 
-from iq_console.screen.app import Console
-from iq_console.screen.desk import Desk
-from iq_console.screen.sources import Player
+from iq_console.screen.app import ConsoleApp
+from iq_console.screen.desk import UiState
+from iq_console.screen.sources import ReplaySource
 
 
 def screen(app):
@@ -30,9 +30,9 @@ def run_of_keys(app, keys):
         app.post_message(events.Key(key, key if len(key) == 1 else None))
 
 
-def drive(desk, script, size=(140, 40), **options):
+def drive(ui, script, size=(140, 40), **options):
     async def run():
-        app = Console(desk, **options)
+        app = ConsoleApp(ui, **options)
         async with app.run_test(size=size) as pilot:
             await pilot.pause()
             await script(pilot)
@@ -42,10 +42,10 @@ def drive(desk, script, size=(140, 40), **options):
 
 
 def paused(path, share):
-    player = Player(path)
+    player = ReplaySource(path)
     player.playing = False
-    player.seek(min(player.tape.end_s, round(share * player.tape.end_s + 0.4)))
-    return Desk("replay", player=player)
+    player.seek(min(player.recording.end_s, round(share * player.recording.end_s + 0.4)))
+    return UiState("replay", player=player)
 
 
 def pane(app, title):

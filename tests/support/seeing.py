@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from benchmarks.projectors import DESIGNS, write_seeing  # noqa: F401
+from benchmarks.projectors import VISION_ARCHITECTURES, write_vision_model  # noqa: F401
 
 
 def picture(seed, size=(96, 64), format="PNG"):

@@ -2,13 +2,13 @@
 
 from helpers import start_server, stop_server
 
-from benchmarks.projectors import write_seeing
+from benchmarks.projectors import write_vision_model
 
 
 def vision_server(tmp_path_factory, design="qwen2vl", kv_tokens=2048, **options):
     """A fixture yields from this."""
     folder = tmp_path_factory.mktemp("seer")
-    model, mmproj = write_seeing(folder, design)
+    model, mmproj = write_vision_model(folder, design)
     options |= {"threads": 1, "kv_tokens": kv_tokens, "state_dir": folder}
     server = start_server(str(model), mmproj=mmproj, **options)
     yield server

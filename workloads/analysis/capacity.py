@@ -13,23 +13,23 @@ import numpy as np
 from msgspec import Struct
 
 from scheduler.core.cost import CostModel
-from scheduler.core.events import Footprint, Record
+from scheduler.core.events import MemoryFootprint, RequestRecord
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.models.fit import Outline
+from scheduler.models.fit import ModelShape
 from scheduler.telemetry.summary import latency_s, span_s, ttft_s
-from workloads.analysis.compare import simulated_records
-from workloads.analysis.models import sized_alike
+from workloads.analysis.compare import simulate_requests
+from workloads.analysis.models import with_uniform_model_sizes
 from workloads.analysis.scenario import Scenario
-from workloads.traffic.arrivals import arrival_span_s, conversations
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.arrivals import arrival_span_s, conversation_ranges
+from workloads.traffic.schedule import TrafficSpec
 
-HOURS_A_MONTH = 730
+HOURS_PER_MONTH = 730
 _MOST_AGENTS = 512
 _LOADS = [percent / 100 for percent in range(1, 99)]
 _STEADY_S = 60.0  # Arrivals over less time than this say nothing of a steady rate.
 _MOST_RUNS_FOR_RATE, _MOST_RUNS_FOR_AGENTS = 10, 15
-REFUSED_S = 1e12
+REJECTED_S = 1e12
 _OBJECTIVE = re.compile(
     r"(?:(?P<a>mean|max|p\d\d?(?:\.\d+)?)\W*)?(?P<what>ttft|first.?token|latency|wait)\W*?"
     r"(?P<b>mean|max|p\d\d?(?:\.\d+)?)?\s*(?:<=?|=|:|under)\s*(?P<limit>\d*\.?\d+)\s*(?P<unit>m?s)?"
@@ -37,13 +37,13 @@ _OBJECTIVE = re.compile(
 
 
 @dataclass(frozen=True)
-class Objective:
+class LatencyObjective:
     statistic: str
     measure: str
     limit_s: float
 
     @classmethod
-    def parse(cls, text: str) -> Objective:
+    def parse(cls, text: str) -> LatencyObjective:
         found = _OBJECTIVE.fullmatch(text.strip().lower().replace("_", " "))
         if found is None or not float(found["limit"]):
             raise InferQueueError(
@@ -65,7 +65,7 @@ class Objective:
         )
 
 
-class Capacity(Struct, frozen=True):
+class PolicyCapacity(Struct, frozen=True):
     """What one policy allows."""
 
     rate_per_s: float  # 0 if the objective is missed even when almost idle
@@ -78,7 +78,7 @@ class Capacity(Struct, frozen=True):
     best_s: float | None = None  # the objective's figure when almost idle, where even that misses
 
 
-class Upgrade(Struct, frozen=True):
+class ExtraGpu(Struct, frozen=True):
     """What one more GPU behind the same queue would buy."""
 
     policy: str
@@ -91,7 +91,7 @@ class Upgrade(Struct, frozen=True):
     figure_without_s: float | None
 
 
-class Sizing(Struct, frozen=True):
+class CapacityPlan(Struct, frozen=True):
     source: str
     objective: str
     kv_bytes_per_token: int
@@ -102,34 +102,34 @@ class Sizing(Struct, frozen=True):
     slots: int
     kv_tokens: int
     demand_per_s: float | None
-    policies: dict[str, Capacity]
+    policies: dict[str, PolicyCapacity]
     assumptions: list[str]
-    memory: Footprint  # with those slots and that pool
+    memory: MemoryFootprint  # with those slots and that pool
     replicas: int
-    one_more_gpu: Upgrade
+    one_more_gpu: ExtraGpu
 
 
 @dataclass(frozen=True)
-class Room:
+class GpuFit:
     """A model on one GPU. A recurrent state takes its memory by the slot, so slots count too."""
 
-    outline: Outline
+    outline: ModelShape
     slots: int
     pool_tokens: int  # the most that fit beside those slots
-    footprint: Callable[[int], Footprint]  # by the pool
+    footprint: Callable[[int], MemoryFootprint]  # by the pool
     assumption: str
 
 
 @dataclass
-class Planner:
+class CapacityPlanner:
     scenario: Scenario
-    traffic: Traffic
+    traffic: TrafficSpec
     settings: Settings
     cost: CostModel
-    objective: Objective
+    objective: LatencyObjective
     seed: int = 0
     on_progress: Callable[[int, int], object] = lambda done, total: None
-    on_offer: Callable[[str, Capacity], object] = lambda policy, capacity: None
+    on_offer: Callable[[str, PolicyCapacity], object] = lambda policy, capacity: None
     _runs: int = field(default=0, init=False)
     _most_runs: int = field(default=0, init=False)
     # Policies mostly carry about the same, so each search starts where the last one ended.
@@ -140,12 +140,12 @@ class Planner:
         """Whether the workload is conversations that set their own pace."""
         return self.traffic.agents is not None
 
-    def _records(self, settings: Settings, **traffic: Any) -> list[Record]:
+    def _records(self, settings: Settings, **traffic: Any) -> list[RequestRecord]:
         """Of the requests that can be judged: not those cancelled or refused in a recording."""
         requests = self.scenario.requests(replace(self.traffic, **traffic), self.seed)
-        records = simulated_records(requests, sized_alike(settings), self.cost)
+        records = simulate_requests(requests, with_uniform_model_sizes(settings), self.cost)
         self._advance_to(self._runs + 1)
-        stayed = [record for i, record in records.items() if not requests[i].leaving]
+        stayed = [record for i, record in records.items() if not requests[i].early_exit]
         return stayed or list(records.values())
 
     def _advance_to(self, runs: int) -> None:
@@ -156,20 +156,20 @@ class Planner:
     def _most_runs_a_search(self) -> int:
         return _MOST_RUNS_FOR_AGENTS if self.of_agents else _MOST_RUNS_FOR_RATE
 
-    def _figure(self, records: Sequence[Record]) -> float:
-        measure: dict[str, Callable[[Record], float | None]] = {
+    def _figure(self, records: Sequence[RequestRecord]) -> float:
+        measure: dict[str, Callable[[RequestRecord], float | None]] = {
             "ttft": ttft_s,
             "latency": latency_s,
             "wait": lambda r: r.wait_s,
         }
         # A request that was refused has missed any objective.
         values = [
-            measure[self.objective.measure](r) or 0.0 if r.first_token_s is not None else REFUSED_S
+            measure[self.objective.measure](r) or 0.0 if r.first_token_s is not None else REJECTED_S
             for r in records
         ]
         return self.objective.figure(values)
 
-    def highest_rate(self, settings: Settings) -> Capacity:
+    def highest_rate(self, settings: Settings) -> PolicyCapacity:
         """Bisects the load below saturation, past which a finite run would only seem to pass."""
         capacity = self.scenario.capacity_per_s(settings, self.cost)
         low, high = -1, len(_LOADS)  # The first load meets the objective, and the second misses it.
@@ -180,13 +180,13 @@ class Planner:
             low, high = (at, high) if figure_s <= self.objective.limit_s else (low, at)
         self._load_hint = max(0, low)
         if low < 0:
-            return Capacity(0.0, 0.0, best_s=figure_s)
-        return Capacity(_LOADS[low] * capacity, _LOADS[low])
+            return PolicyCapacity(0.0, 0.0, best_s=figure_s)
+        return PolicyCapacity(_LOADS[low] * capacity, _LOADS[low])
 
-    def most_agents(self, settings: Settings) -> Capacity:
+    def most_agents(self, settings: Settings) -> PolicyCapacity:
         """Doubles, and then bisects. The first turns, which all come at once, are not judged."""
-        rows, best = self.scenario.rows, Capacity(0.0, 0.0, agents=0)
-        turns = len(rows) / len(conversations(rows))
+        rows, best = self.scenario.rows, PolicyCapacity(0.0, 0.0, agents=0)
+        turns = len(rows) / len(conversation_ranges(rows))
         low, high = 0, math.inf
         while low < _MOST_AGENTS and high - low > max(1, low // 16):
             agents = max(1, 2 * low) if high == math.inf else int(low + high) // 2
@@ -197,12 +197,15 @@ class Planner:
             if figure_s <= self.objective.limit_s:
                 rate = len(records) / span_s(records, 0.0)
                 load = rate / self.scenario.capacity_per_s(settings, self.cost)
-                low, best = agents, Capacity(rate, load, agents=agents)
+                low, best = agents, PolicyCapacity(rate, load, agents=agents)
             else:
-                high, best = agents, best if low else Capacity(0.0, 0.0, agents=0, best_s=figure_s)
+                high, best = (
+                    agents,
+                    best if low else PolicyCapacity(0.0, 0.0, agents=0, best_s=figure_s),
+                )
         return best
 
-    def _search(self, settings: Settings) -> Capacity:
+    def _search(self, settings: Settings) -> PolicyCapacity:
         """The runs that a search turns out not to need count as done."""
         runs_after = self._runs + self._most_runs_a_search
         found = self.most_agents(settings) if self.of_agents else self.highest_rate(settings)
@@ -211,7 +214,7 @@ class Planner:
 
     def settings_for(self, slots: int, pool_tokens: int) -> Settings:
         """Room for the largest request, and for twice what the slots hold on average."""
-        wanted = self.scenario.largest_cells() + 2 * slots * self.scenario.mean_cells()
+        wanted = self.scenario.max_kv_tokens() + 2 * slots * self.scenario.mean_kv_tokens()
         # Agents' prefixes can use all that there is.
         kv_tokens = min(pool_tokens, math.inf if self.of_agents else 256 * math.ceil(wanted / 256))
         return msgspec.structs.replace(self.settings, slots=slots, kv_tokens=int(kv_tokens))
@@ -222,8 +225,8 @@ class Planner:
         policies: Sequence[str],
         demand_per_s: float | None,
         price: float | None,
-    ) -> dict[str, Capacity]:
-        offers: dict[str, Capacity] = {}
+    ) -> dict[str, PolicyCapacity]:
+        offers: dict[str, PolicyCapacity] = {}
         for name in policies:
             under = msgspec.structs.replace(settings, policy=name)
             self.on_offer(name, offer := self._search(under))
@@ -232,9 +235,9 @@ class Planner:
                 gpus = math.ceil(demand * settings.replicas / (offer.agents or offer.rate_per_s))
                 first = next(iter(offers.values())).gpus if offers else gpus
                 saved = None if first is None else first - gpus
-                month = None if price is None else price * HOURS_A_MONTH
+                month = None if price is None else price * HOURS_PER_MONTH
                 saving = None if month is None or saved is None else month * saved
-                offer = Capacity(
+                offer = PolicyCapacity(
                     offer.rate_per_s,
                     offer.load,
                     gpus,
@@ -247,8 +250,8 @@ class Planner:
         return offers
 
     def upgrade(
-        self, settings: Settings, offers: dict[str, Capacity], demand_per_s: float | None
-    ) -> Upgrade:
+        self, settings: Settings, offers: dict[str, PolicyCapacity], demand_per_s: float | None
+    ) -> ExtraGpu:
         """Under the default policy, or else the last."""
         name = settings.policy if settings.policy in offers else [*offers][-1]
         without = msgspec.structs.replace(settings, policy=name)
@@ -261,20 +264,20 @@ class Planner:
             if self.of_agents or not demand_per_s:
                 return None
             found_s = self._figure(self._records(under, rate_per_s=demand_per_s))
-            return found_s if found_s < REFUSED_S / 1e6 else None
+            return found_s if found_s < REJECTED_S / 1e6 else None
 
         carries = (offer.rate_per_s, offer.agents, times)
-        return Upgrade(name, more.replicas, *carries, figure_s(more), figure_s(without))
+        return ExtraGpu(name, more.replicas, *carries, figure_s(more), figure_s(without))
 
     def plan(
         self,
-        room: Room,
+        room: GpuFit,
         policies: Sequence[str],
         *,
         kv_tokens: int | None = None,
         demand_per_s: float | None = None,
         price: float | None = None,
-    ) -> Sizing:
+    ) -> CapacityPlan:
         scenario, outline = self.scenario, room.outline
         settings, fits = self.settings_for(room.slots, room.pool_tokens), room.pool_tokens
         if kv_tokens:
@@ -292,7 +295,7 @@ class Planner:
             raise InferQueueError("--gpu-price needs --agents, the number to provide for.")
         if price and not demand_per_s and not self.of_agents:
             raise InferQueueError(f"{no_rate}, so --gpu-price needs a --rate.")
-        mean, largest = scenario.mean_cells(), scenario.largest_cells()
+        mean, largest = scenario.mean_kv_tokens(), scenario.max_kv_tokens()
         requests = self.traffic.requests or len(scenario.rows)
         assumptions = [
             room.assumption,
@@ -325,7 +328,7 @@ class Planner:
                 spread = f"take whole GPUs, at the rate of {settings.replicas} behind one queue"
             assumptions.append(
                 f"{demand_per_s:.3g} requests a second {spread}. Savings are against {policies[0]}"
-                + (f", at {price:g} an hour for {HOURS_A_MONTH} hours a month." if price else ".")
+                + (f", at {price:g} an hour for {HOURS_PER_MONTH} hours a month." if price else ".")
             )
         elif not self.of_agents:
             assumptions.append(f"{no_rate}, so no GPUs are counted. Give --rate for that.")
@@ -335,7 +338,7 @@ class Planner:
         self._advance_to(0)
         offers = self.offers(settings, policies, demand_per_s, price)
         most = settings.slots if outline.state_bytes or outline.window_bytes else fits
-        return Sizing(
+        return CapacityPlan(
             "simulated",
             str(self.objective),
             outline.kv_bytes_per_token,

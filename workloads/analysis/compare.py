@@ -11,12 +11,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from scheduler.core.cost import CostModel
-from scheduler.core.events import Record
+from scheduler.core.events import RequestRecord
 from scheduler.core.settings import Settings
 from scheduler.simulation import SimulatedRequest, Simulation
-from scheduler.telemetry.spread import Spread
+from scheduler.telemetry.spread import Percentiles
 from scheduler.telemetry.summary import (
-    STARVED_AFTER,
+    STARVATION_FACTOR,
     Summary,
     completed,
     latency_s,
@@ -24,13 +24,13 @@ from scheduler.telemetry.summary import (
     summarize,
 )
 from workloads.analysis.scenario import Scenario
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.schedule import TrafficSpec
 
 PERCENTILES = (10, 25, 50, 75, 90, 95, 99, 100)
 
 
 @dataclass(frozen=True)
-class Trial:
+class PolicyResult:
     """One policy, over every seed."""
 
     summaries: list[Summary]
@@ -38,7 +38,7 @@ class Trial:
     latency_curve: list[float]  # at `PERCENTILES`
     # These are of the requests that every policy completed, over all the seeds.
     common_requests: int
-    common_latency: Spread
+    common_latency: Percentiles
 
     @property
     def summary(self) -> Summary:
@@ -46,8 +46,8 @@ class Trial:
         merged: dict[str, Any] = {}
         for name in Summary.__struct_fields__:
             values = [getattr(summary, name) for summary in self.summaries]
-            if isinstance(values[0], Spread):
-                merged[name] = Spread(
+            if isinstance(values[0], Percentiles):
+                merged[name] = Percentiles(
                     *map(_mean, zip(*map(msgspec.structs.astuple, values), strict=True))
                 )
             else:
@@ -59,8 +59,10 @@ class Trial:
         """Student's 95% interval for each averaged time."""
         return {
             name: {
-                figure: interval([getattr(getattr(s, name), figure) for s in self.summaries])
-                for figure in Spread.__struct_fields__
+                figure: confidence_interval(
+                    [getattr(getattr(s, name), figure) for s in self.summaries]
+                )
+                for figure in Percentiles.__struct_fields__
             }
             for name in ("latency", "wait", "service", "ttft", "wait_to_service", "stall")
         }
@@ -71,7 +73,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return float(np.mean(known)) if known else None
 
 
-def interval(values: Sequence[float | None]) -> tuple[float, float] | None:
+def confidence_interval(values: Sequence[float | None]) -> tuple[float, float] | None:
     known = [value for value in values if value is not None]
     if len(known) < 2:
         return None
@@ -81,12 +83,12 @@ def interval(values: Sequence[float | None]) -> tuple[float, float] | None:
     return float(np.mean(known)) - half, float(np.mean(known)) + half
 
 
-def simulated_records(
+def simulate_requests(
     requests: Sequence[SimulatedRequest],
     settings: Settings,
     cost: CostModel,
     forecast: bool = False,
-) -> dict[int, Record]:
+) -> dict[int, RequestRecord]:
     """Each request's record, by its position in `requests`.
 
     A request that was cancelled or failed in its recording has no known length. So it keeps that
@@ -94,38 +96,38 @@ def simulated_records(
     """
     simulation = Simulation(requests, settings, cost)
     simulation.run(forecast=forecast)
-    records = {simulation.positions[r.arrival.id]: r for r in simulation.ledger.records()}
+    records = {simulation.index_by_id[r.arrival.id]: r for r in simulation.request_log.records()}
     for position, record in records.items():
-        leaving = requests[position].leaving
+        leaving = requests[position].early_exit
         if leaving and record.end and record.end.outcome == "completed":
             record.end = replace(record.end, outcome=leaving.outcome, reason=leaving.reason)
     return records
 
 
-def compare(
+def simulate_policies(
     scenario: Scenario,
-    traffic: Traffic,
+    traffic: TrafficSpec,
     settings: Settings,
     cost: CostModel,
     policies: Sequence[str],
     seeds: Sequence[int] = (0,),
     *,
-    starved_after: float = STARVED_AFTER,
+    starved_after: float = STARVATION_FACTOR,
     forecast: bool = False,
     on_run: Callable[[], object] = lambda: None,
-) -> dict[str, Trial]:
+) -> dict[str, PolicyResult]:
     runs: dict[str, list[tuple[Summary, float, list[float]]]] = {name: [] for name in policies}
     common: dict[str, list[float]] = {name: [] for name in policies}
     for seed in seeds:
         requests = scenario.requests(traffic, seed)
         latencies: dict[str, dict[int, float]] = {}
         for name, results in runs.items():
-            by_position = simulated_records(
+            by_position = simulate_requests(
                 requests, replace(settings, policy=name), cost, forecast
             )
             records = list(by_position.values())
             met = sum(
-                meets_objective(r, settings.class_of(r.arrival.service_class).first_token_s)
+                meets_objective(r, settings.service_class(r.arrival.service_class).first_token_s)
                 for r in records
             )
             latencies[name] = {i: latency_s(r) for i, r in by_position.items() if completed([r])}
@@ -137,12 +139,12 @@ def compare(
         for name, own in latencies.items():
             common[name] += (own[position] for position in everywhere)
     return {
-        name: Trial(
+        name: PolicyResult(
             [summary for summary, _, _ in results],
             float(np.mean([met for _, met, _ in results])),
             np.mean([curve for _, _, curve in results], axis=0).tolist(),
             len(common[name]),
-            Spread.of(common[name]),
+            Percentiles.from_values(common[name]),
         )
         for name, results in runs.items()
     }

@@ -6,13 +6,13 @@ import math
 
 from msgspec import Struct
 
-from scheduler.core.events import Record, Sample
+from scheduler.core.events import RequestRecord, Sample
 from scheduler.telemetry.diagnosis import busy_s
 from scheduler.telemetry.ledger import served_s, waited_s
 from workloads.analysis.theory import mg1_wait_s
 
 
-class Queueing(Struct, frozen=True):
+class QueueingFigures(Struct, frozen=True):
     span_s: float
     arrivals_per_s: float
     utilisation: float  # the share of the time in which a step ran
@@ -22,7 +22,7 @@ class Queueing(Struct, frozen=True):
     mg1_wait_s: float | None
 
 
-class Flow:
+class QueueingStats:
     """A run counts from its first arrival to its last end."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Flow:
         self._earlier_s, self._sample = self._span_s, None
         self._first_s, self._last_s = math.inf, -math.inf
 
-    def add_record(self, record: Record, now: float, slots: int) -> None:
+    def add_record(self, record: RequestRecord, now: float, slots: int) -> None:
         if (end := record.end) is not None and end.outcome == "rejected":
             return
         self._admitted += 1
@@ -64,15 +64,15 @@ class Flow:
             self._busy_s += (seconds := busy_s([sample]))
             self._shared_busy_s += seconds / sample.replicas
 
-    def queueing(self) -> Queueing:
+    def figures(self) -> QueueingFigures:
         if (span_s := self._span_s) <= 0:
-            return Queueing(0.0, 0.0, 0.0, 0.0, None, 0.0, None)
+            return QueueingFigures(0.0, 0.0, 0.0, 0.0, None, 0.0, None)
         rate, wait_s = self._admitted / span_s, None
         replicas = self._busy_s / self._shared_busy_s if self._shared_busy_s else 1.0
         if square := self._sizes_s * self._sizes_s:
             variation = self._completed * self._squares / square - 1
             wait_s = mg1_wait_s(rate, self._sizes_s / self._completed / replicas, variation)
-        return Queueing(
+        return QueueingFigures(
             span_s,
             rate,
             min(1.0, self._shared_busy_s / span_s),

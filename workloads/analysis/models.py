@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from scheduler.core.batcher import MOST_INPUTS
-from scheduler.core.cost import CostModel, for_inputs
-from scheduler.core.settings import MAX_MODELS, NO_POOL, ModelTerms, Settings
+from scheduler.core.batcher import MAX_INPUTS_PER_STEP
+from scheduler.core.cost import CostModel, embedding_cost
+from scheduler.core.settings import MAX_MODELS, NO_KV_CACHE, ModelSettings, Settings
 from scheduler.errors import InferQueueError
-from workloads.row import Row
+from workloads.row import WorkloadRow
 
 ASSUMED_SWAP_S = 8.0
 
 
-def with_models(
+def add_workload_models(
     settings: Settings,
-    rows: Sequence[Row],
+    rows: Sequence[WorkloadRow],
     cost: CostModel,
     recorded: Settings | None,
     max_loaded: int | None,
@@ -29,7 +29,7 @@ def with_models(
     asked = max_loaded is not None or swap_s is not None
     if asked and len(names) < 2:
         raise InferQueueError("Swaps need rows of two models or more. Give each row a `model`.")
-    of_recording = any(row.load_s is not None for row in firsts.values())
+    of_recording = any(row.model_load_s is not None for row in firsts.values())
     if not (asked or (of_recording and (len(names) > 1 or rows[0].inputs))):
         return settings
     if len(names) > MAX_MODELS:
@@ -37,21 +37,21 @@ def with_models(
     known = {terms.name: terms for terms in recorded.models} if recorded else {}
     models = []
     for name in names:
-        row, terms = firsts[name], known.get(name) or ModelTerms(name=name)
-        load_s = next(s for s in (swap_s, row.load_s, ASSUMED_SWAP_S) if s is not None)
+        row, terms = firsts[name], known.get(name) or ModelSettings(name=name)
+        load_s = next(s for s in (swap_s, row.model_load_s, ASSUMED_SWAP_S) if s is not None)
         terms = replace(terms, load_s=load_s)
         if row.inputs:
-            sizes = {"slots": MOST_INPUTS, "auto_slots": False, "kv_tokens": NO_POOL}
-            terms = replace(terms, kind="embeds", cost=terms.cost or for_inputs(cost), **sizes)
+            sizes = {"slots": MAX_INPUTS_PER_STEP, "auto_slots": False, "kv_tokens": NO_KV_CACHE}
+            terms = replace(terms, kind="embeds", cost=terms.cost or embedding_cost(cost), **sizes)
         models.append(terms)
     if recorded and known.keys() >= {*names}:
         settings = replace(settings, room_bytes=recorded.room_bytes)
         max_loaded = max_loaded or recorded.max_loaded
     most = max_loaded or (1 if asked else None)
-    return sized_alike(replace(settings, models=tuple(models), max_loaded=most))
+    return with_uniform_model_sizes(replace(settings, models=tuple(models), max_loaded=most))
 
 
-def sized_alike(settings: Settings) -> Settings:
+def with_uniform_model_sizes(settings: Settings) -> Settings:
     """Each model that generates gets the settings' own slots and pool."""
     sizes = {
         "slots": settings.slots,
@@ -62,7 +62,7 @@ def sized_alike(settings: Settings) -> Settings:
     return replace(settings, models=tuple(models))
 
 
-def described(settings: Settings) -> str:
+def describe_models(settings: Settings) -> str:
     if len(models := settings.models) < 2:
         return ""
     least, most = (f"{pick(terms.load_s for terms in models):.2g}" for pick in (min, max))

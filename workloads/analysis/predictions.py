@@ -7,38 +7,40 @@ from pathlib import Path
 
 import numpy as np
 
-from scheduler.core.lengths import GRID, PRIOR, Floats, Lengths
+from scheduler.core.lengths import GRID, PRIOR_LENGTHS, Floats, LengthDistribution
 from scheduler.errors import InferQueueError
-from scheduler.predictors.head import SHIPPED, Head
-from scheduler.predictors.learner import Learner
-from scheduler.predictors.state import load_learner, state_path
-from workloads.row import Row
+from scheduler.predictors.head import SHIPPED_HEAD, RegressionHead
+from scheduler.predictors.learner import OnlinePredictor
+from scheduler.predictors.state import load_predictor, state_path
+from workloads.row import WorkloadRow
 
 _UNIFORM_SHARE = 0.02
 _BUCKET_ROWS, _MAX_BUCKETS, _PRIOR_ROWS = 100, 12, 10
 _JITTER = np.exp(0.06 * np.array([-1.5, -0.5, 0.5, 1.5]))
 
 
-def open_learner(predictor: str, state_dir: Path | None) -> Learner:
+def open_learner(predictor: str, state_dir: Path | None) -> OnlinePredictor:
     """Learned state is read only from a `state_dir`, and never written."""
     if predictor == "prompt-length":
-        return Learner(None, only="prompt-length")
-    head = Head.load(SHIPPED if predictor == "distilbert" else Path(predictor))
+        return OnlinePredictor(None, only="prompt-length")
+    head = RegressionHead.load(SHIPPED_HEAD if predictor == "distilbert" else Path(predictor))
     if state_dir is None:
-        return Learner(head)
+        return OnlinePredictor(head)
     pattern = state_path(state_dir, "", head)
     if not (saved := list(pattern.parent.glob(f"*{pattern.name}"))):
-        return Learner(head)
+        return OnlinePredictor(head)
     path = max(saved, key=lambda file: file.stat().st_mtime)  # the model served last
     try:
-        return load_learner(head, path)
+        return load_predictor(head, path)
     except ValueError as error:
         raise InferQueueError(f"Cannot use {path}: {error}. Leave out --state-dir.") from None
 
 
-def predict_rows(rows: Sequence[Row], predictor: str, state_dir: Path | None) -> list[Lengths]:
+def predict_rows(
+    rows: Sequence[WorkloadRow], predictor: str, state_dir: Path | None
+) -> list[LengthDistribution]:
     if predictor == "oracle":
-        return [Lengths.exactly(row.output_tokens or 1) for row in rows]
+        return [LengthDistribution.exactly(row.output_tokens or 1) for row in rows]
     if predictor == "column":
         return _from_column(rows)
     by_length = _from_prompt_length(rows)
@@ -47,11 +49,13 @@ def predict_rows(rows: Sequence[Row], predictor: str, state_dir: Path | None) ->
         return by_length
     learner = open_learner(predictor, state_dir)
     if texts:
-        from scheduler.predictors.encoder import Encoder
+        from scheduler.predictors.encoder import DistilBertEncoder
 
-        questions = [rows[i].question for i in texts]
-        vectors = Encoder().embed([question.text for question in questions], progress=True)
-        for i, reading in zip(texts, learner.read(questions, vectors), strict=True):
+        questions = [rows[i].prompt_summary for i in texts]
+        vectors = DistilBertEncoder().embed(
+            [question.text for question in questions], progress=True
+        )
+        for i, reading in zip(texts, learner.featurize(questions, vectors), strict=True):
             by_length[i] = learner.predict(reading)[0]
     return by_length
 
@@ -62,7 +66,7 @@ def _survival(ordered: Floats, scale: float = 1.0) -> Floats:
     return np.asarray(1 - below / max(1, len(ordered)), dtype=np.float64)
 
 
-def _from_column(rows: Sequence[Row]) -> list[Lengths]:
+def _from_column(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
     """Each prediction times the whole file's errors."""
     recorded = any(row.predicted for row in rows)
     for row in rows:
@@ -78,26 +82,29 @@ def _from_column(rows: Sequence[Row]) -> list[Lengths]:
     # Answers that ran into a cap end there whatever was predicted.
     capped = cut.mean() * _survival(np.sort(known[cut, 0])) if cut.any() else 0.0
     uniform = np.clip(1 - GRID / known[:, 0].max(initial=1.0), 0, 1)
-    made: dict[float, Lengths] = {}
+    made: dict[float, LengthDistribution] = {}
 
-    def around(median: float) -> Lengths:
+    def around(median: float) -> LengthDistribution:
         if not len(ratios):
-            return Lengths.around(median)
+            return LengthDistribution.with_median(median)
         survival = (1 - cut.mean()) * _survival(ratios, median) + capped
-        return Lengths.from_survival((1 - _UNIFORM_SHARE) * survival + _UNIFORM_SHARE * uniform)
+        return LengthDistribution.from_survival(
+            (1 - _UNIFORM_SHARE) * survival + _UNIFORM_SHARE * uniform
+        )
 
     for row in rows:
         if row.predicted_tokens is not None and row.predicted_tokens not in made:
             made[row.predicted_tokens] = around(max(1.0, row.predicted_tokens))
     return [
-        row.predicted or (PRIOR if row.predicted_tokens is None else made[row.predicted_tokens])
+        row.predicted
+        or (PRIOR_LENGTHS if row.predicted_tokens is None else made[row.predicted_tokens])
         for row in rows
     ]
 
 
-def _from_prompt_length(rows: Sequence[Row]) -> list[Lengths]:
+def _from_prompt_length(rows: Sequence[WorkloadRow]) -> list[LengthDistribution]:
     """The lengths of rows with prompts about as long, taken from the other half of the file."""
-    sizes = np.array([row.prompt_size for row in rows])
+    sizes = np.array([row.prompt_length for row in rows])
     outputs = np.array([row.output_tokens or 0 for row in rows], dtype=np.float64)
     buckets = min(_MAX_BUCKETS, max(1, len(rows) // (2 * _BUCKET_ROWS)))
     bucket = np.searchsorted(np.quantile(sizes, np.arange(1, buckets) / buckets), sizes)
@@ -109,6 +116,6 @@ def _from_prompt_length(rows: Sequence[Row]) -> list[Lengths]:
     for key in set(zip(bucket.tolist(), half.tolist(), strict=True)):
         sample = np.sort(outputs[(bucket == key[0]) & (half != key[1]) & (outputs > 0)])
         weight = len(sample) / (len(sample) + _PRIOR_ROWS)
-        survival = weight * _survival(sample) + (1 - weight) * np.array(PRIOR.survival)
-        made[key] = Lengths.from_survival(survival)
+        survival = weight * _survival(sample) + (1 - weight) * np.array(PRIOR_LENGTHS.survival)
+        made[key] = LengthDistribution.from_survival(survival)
     return [made[key] for key in zip(bucket.tolist(), half.tolist(), strict=True)]

@@ -10,13 +10,13 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from scheduler.core import events as ev
-from scheduler.telemetry.diagnosis import Diagnosis, Symptoms
-from scheduler.telemetry.history import Fact
+from scheduler.telemetry.diagnosis import Diagnoser, Diagnosis
+from scheduler.telemetry.history import ReportInput
 from scheduler.telemetry.recording import iso_time
-from scheduler.telemetry.summary import STARVED_AFTER, Summary, Summing, entry_of
-from workloads.analysis.flow import Flow, Queueing
-from workloads.analysis.run import Run
-from workloads.analysis.theory import full_batch
+from scheduler.telemetry.summary import STARVATION_FACTOR, Summary, SummaryBuilder, summary_entry
+from workloads.analysis.flow import QueueingFigures, QueueingStats
+from workloads.analysis.run import RecordedRun
+from workloads.analysis.theory import busy_batch_size
 
 BATCHING_NOTE = (
     "M/G/1 serves one request at a time, in order, from Poisson arrivals. Batching serves several "
@@ -24,25 +24,25 @@ BATCHING_NOTE = (
 )
 
 
-class Group(Summary, frozen=True, kw_only=True):
+class GroupSummary(Summary, frozen=True, kw_only=True):
     service_scv: float | None
     prefix_reuse: float | None  # the share of prompt tokens that were found cached
     objectives_met: float | None
 
 
-class Held(Struct, frozen=True):
+class KvUse(Struct, frozen=True):
     mean_tokens: float
     peak_tokens: int
     mean_bytes: float
     peak_bytes: int
 
 
-class Memory(Struct, frozen=True):
+class KvReport(Struct, frozen=True):
     pool_tokens: int
     bytes_per_token: int
-    running: Held
-    paused: Held
-    idle: Held
+    running: KvUse
+    paused: KvUse
+    idle: KvUse
     oldest_reservation_s: float
 
 
@@ -56,16 +56,16 @@ class Report(Struct, frozen=True):
     auto_slots: bool
     injected: int
     forced: int
-    classes: dict[str, Group]
-    tenants: dict[str, Group]
-    queueing: Queueing
-    kv: Memory
+    classes: dict[str, GroupSummary]
+    tenants: dict[str, GroupSummary]
+    queueing: QueueingFigures
+    kv: KvReport
     diagnosis: Diagnosis
     runs: int
     carried_over: int  # requests that arrived under one policy, and started under another
     model_loads: int  # the first among them
-    models: dict[str, Group]
-    replicas: dict[str, Group]  # on a cluster, by the one where each request ran last
+    models: dict[str, GroupSummary]
+    replicas: dict[str, GroupSummary]  # on a cluster, by the one where each request ran last
     data_since: str  # Recordings of any earlier time are missing, or were never made.
 
 
@@ -80,28 +80,34 @@ class _Gauge:
             max(self.peak, cells),
         )
 
-    def held(self, size: int) -> Held:
+    def held(self, size: int) -> KvUse:
         mean = self.total / (self.count or 1)
-        return Held(mean, self.peak, mean * size, self.peak * size)
+        return KvUse(mean, self.peak, mean * size, self.peak * size)
 
 
-class Digest:
+class ReportBuilder:
     """Takes the facts of any number of runs. With `most_exact`, its memory is bounded."""
 
     def __init__(self, most_exact: float = math.inf) -> None:
         self.runs: list[ev.RunStarted] = []
-        self.total, self.flow, self._symptoms = Summing(most_exact), Flow(), Symptoms()
-        groups = (defaultdict[str, Summing](partial(Summing, most_exact)) for _ in range(5))
+        self.total, self.flow, self._symptoms = (
+            SummaryBuilder(most_exact),
+            QueueingStats(),
+            Diagnoser(),
+        )
+        groups = (
+            defaultdict[str, SummaryBuilder](partial(SummaryBuilder, most_exact)) for _ in range(5)
+        )
         self.policies, self._classes, self._tenants, self._models, self._replicas = groups
         self._running, self._paused, self._idle = _Gauge(), _Gauge(), _Gauge()
         self._origins = Counter[str]()
         self._now = self._oldest_s = self._switched_s = 0.0
         self._policy, self._loads, self._pooled_tokens = "", 0, 0
 
-    def add(self, fact: Fact) -> None:
+    def add(self, fact: ReportInput) -> None:
         if isinstance(fact, ev.Sample):
             self._add_sample(fact)
-        elif isinstance(fact, ev.Record):
+        elif isinstance(fact, ev.RequestRecord):
             self._add_record(fact)
         elif isinstance(fact, ev.RunStarted):
             self.runs.append(fact)
@@ -112,11 +118,11 @@ class Digest:
             self._steer(fact.settings.policy, 0.0)
         elif isinstance(fact, ev.ModelMoved):
             self._loads += fact.state == "loaded"
-            self._symptoms.add_move(fact)
+            self._symptoms.add_model_change(fact)
         elif isinstance(fact, ev.Configured):
             self.runs[-1] = replace(self.runs[-1], settings=fact.settings)
         elif isinstance(fact, ev.Controls):
-            self._symptoms.note_holds(fact)
+            self._symptoms.add_controls(fact)
             if fact.policy != self._policy:
                 self._steer(fact.policy, fact.t)
         else:
@@ -139,33 +145,33 @@ class Digest:
             self._idle.add(sample.kv_idle)
             self._oldest_s = max(self._oldest_s, sample.oldest_reservation_s)
 
-    def _add_record(self, record: ev.Record) -> None:
+    def _add_record(self, record: ev.RequestRecord) -> None:
         arrival, header, now = record.arrival, self.runs[-1], self._now
-        objective_s = header.settings.class_of(arrival.service_class).first_token_s
-        entry = entry_of(record, now, objective_s)
+        objective_s = header.settings.service_class(arrival.service_class).first_token_s
+        entry = summary_entry(record, now, objective_s)
         groups = self._classes[arrival.service_class], self._tenants[arrival.tenant]
         own = [self._models[model]] if (model := arrival.model) else []
         own += [self._replicas[name] for name in record.replicas[-1:]]
-        for summing in (self.total, self.policies[record.policy], *groups, *own):
-            summing.add(entry, len(self.runs))
-        self.flow.add_record(record, now, full_batch(header.settings, header.cost))
+        for builder in (self.total, self.policies[record.policy], *groups, *own):
+            builder.add(entry, len(self.runs))
+        self.flow.add_record(record, now, busy_batch_size(header.settings, header.cost))
         self._symptoms.add_record(record, now)
         self._origins[arrival.origin] += 1
         self._origins["forced"] += arrival.forced
         self._origins["carried"] += arrival.t < self._switched_s <= (record.started_s or -1.0)
 
-    def report(self, data_since: float, starved_after: float = STARVED_AFTER) -> Report:
+    def build(self, data_since: float, starved_after: float = STARVATION_FACTOR) -> Report:
         """The model, the slots and the pool are the last run's."""
         header, limit_s = self.runs[-1], self.total.starvation_limit_s(starved_after)
         settings, size = header.settings, header.model.kv_bytes_per_token
 
-        def groups(summings: dict[str, Summing]) -> dict[str, Group]:
+        def groups(summings: dict[str, SummaryBuilder]) -> dict[str, GroupSummary]:
             return {name: _group(summings[name], limit_s) for name in sorted(summings)}
 
         return Report(
             "mock" if any(run.source == "mock" for run in self.runs) else header.source,
-            {name: summing.summary(limit_s) for name, summing in self.policies.items()},
-            self.total.summary(limit_s),
+            {name: builder.build(limit_s) for name, builder in self.policies.items()},
+            self.total.build(limit_s),
             header.run,
             header.model,
             settings.slots,
@@ -174,9 +180,9 @@ class Digest:
             self._origins["forced"],
             groups(self._classes),
             groups(self._tenants),
-            self.flow.queueing(),
-            Memory(
-                self._pooled_tokens or settings.pool_tokens,
+            self.flow.figures(),
+            KvReport(
+                self._pooled_tokens or settings.displayed_kv_tokens,
                 size,
                 self._running.held(size),
                 self._paused.held(settings.pause.unit_bytes if settings.pause else size),
@@ -193,20 +199,20 @@ class Digest:
         )
 
 
-def _group(summing: Summing, limit_s: float) -> Group:
-    summary = summing.summary(limit_s)
-    return Group(
+def _group(builder: SummaryBuilder, limit_s: float) -> GroupSummary:
+    summary = builder.build(limit_s)
+    return GroupSummary(
         **asdict(summary),
-        service_scv=summing.service_variation,
+        service_scv=builder.service_variation,
         prefix_reuse=summary.cached_tokens / summary.prompt_tokens
         if summary.prompt_tokens
         else None,
-        objectives_met=summing.on_time / summary.offered if summary.offered else None,
+        objectives_met=builder.met_objective / summary.offered if summary.offered else None,
     )
 
 
-def report(run: Run) -> Report:
-    digest = Digest()
+def report_run(run: RecordedRun) -> Report:
+    digest = ReportBuilder()
     for fact in run.facts():
         digest.add(fact)
-    return digest.report(run.begins_at)
+    return digest.build(run.begins_at)

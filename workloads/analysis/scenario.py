@@ -8,23 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from scheduler.backends.foresight import Foresight
-from scheduler.core.cost import CostModel, Work
-from scheduler.core.lengths import Floats, Lengths
+from scheduler.backends.foresight import DraftPattern
+from scheduler.core.cost import CostModel, StepWork
+from scheduler.core.lengths import Floats, LengthDistribution
 from scheduler.core.settings import Settings
-from scheduler.core.width import fullest_batch
+from scheduler.core.width import max_throughput_batch_size
 from scheduler.simulation import SimulatedRequest
 from scheduler.telemetry.recording import Warn
 from workloads.analysis.predictions import predict_rows
-from workloads.row import Row
-from workloads.traffic.schedule import Traffic, plays_of, schedule
+from workloads.row import WorkloadRow
+from workloads.traffic.schedule import TrafficSpec, build_schedule, repeat_numbers
 
 # The predictor's labels stop here, so the tail beyond is no basis for drawing a length.
 _DRAWN_CAP = 4096
 _TEMPLATE_TOKENS = 64  # A shared prefix up to this long is only the chat template's.
 
 
-def _with_length(row: Row, guess: Lengths, share: float) -> Row:
+def _with_length(row: WorkloadRow, guess: LengthDistribution, share: float) -> WorkloadRow:
     """Where the length is unknown, take that quantile of the prediction."""
     if row.output_tokens is not None and not row.interrupted:
         return row
@@ -37,14 +37,14 @@ def _with_length(row: Row, guess: Lengths, share: float) -> Row:
 class Scenario:
     """Every row has a length."""
 
-    rows: Sequence[Row]
-    predicted: Sequence[Lengths]
+    rows: Sequence[WorkloadRow]
+    predicted: Sequence[LengthDistribution]
     predictor: str
 
     @classmethod
-    def of(
+    def from_rows(
         cls,
-        rows: Sequence[Row],
+        rows: Sequence[WorkloadRow],
         predictor: str | None = None,
         *,
         state_dir: Path | None = None,
@@ -73,7 +73,7 @@ class Scenario:
                 "serves them to their end, at lengths drawn from their predictions."
             )
         unsized = (row for row in rows if row.output_tokens is None)
-        if unknown := sum(not (row.leaving or row.interrupted) for row in unsized):
+        if unknown := sum(not (row.early_exit or row.interrupted) for row in unsized):
             warn(
                 f"{unknown} of {len(rows)} rows have no output_tokens. Theirs are drawn from the "
                 "predictions, which flatters the predictor; `iq-console label` measures real ones."
@@ -90,54 +90,58 @@ class Scenario:
         """Leave the cache out where no prompts share more than a template. That halves the work."""
         shared = (row.blocks.ends[:-1].max(initial=0) for row in self.rows if row.blocks)
         if max(shared, default=0) > _TEMPLATE_TOKENS or any(
-            row.follows or row.cached_tokens > _TEMPLATE_TOKENS for row in self.rows
+            row.is_follow_up or row.cached_tokens > _TEMPLATE_TOKENS for row in self.rows
         ):
             return self
         return replace(self, rows=[replace(row, blocks=None) for row in self.rows])
 
     def _tokens(self) -> tuple[Floats, Floats, Floats]:
         rows = self.rows
-        prompt = np.array([row.prompt_size for row in rows], dtype=np.float64)
+        prompt = np.array([row.prompt_length for row in rows], dtype=np.float64)
         output = np.array([min(r.output_tokens or 1, r.max_tokens or np.inf) for r in rows])
         return prompt, np.array([row.cached_tokens for row in rows], dtype=np.float64), output
 
-    def mean_cells(self) -> float:
+    def mean_kv_tokens(self) -> float:
         """What a running request holds, averaged over the time that it runs."""
         prompt, _, output = self._tokens()
         return float(np.average(prompt + output / 2, weights=output))
 
-    def largest_cells(self) -> int:
-        return max(r.prompt_tokens + r.output_tokens for r in self.requests(Traffic(), seed=0))
+    def max_kv_tokens(self) -> int:
+        return max(r.prompt_tokens + r.output_tokens for r in self.requests(TrafficSpec(), seed=0))
 
     def capacity_per_s(self, settings: Settings, cost: CostModel) -> float:
         """Requests a second with the slots or the pool always full, or at the best width."""
         prompt, cached, output = self._tokens()
-        cells = self.mean_cells()
+        cells = self.mean_kv_tokens()
         batch = max(1, min(settings.slots, int(settings.kv_tokens / cells)))
         if settings.auto_slots:
-            batch = fullest_batch(cost, settings.slots, settings.kv_tokens, cells)
+            batch = max_throughput_batch_size(cost, settings.slots, settings.kv_tokens, cells)
         token_s = cost.decode_step_s(batch, batch * cells) / batch
         prefill_s = (prompt - cached) * (cost.prefill_s + cost.pair_s * (prompt + cached) / 2)
-        work, gains = Work(batch, int(batch * cells)), np.ones(len(self.rows))
+        work, gains = StepWork(batch, int(batch * cells)), np.ones(len(self.rows))
         for place, row in enumerate(self.rows):
-            if row.foresight[0]:
-                own = Foresight.of(row.prompt_size, int(output[place]), *row.foresight)
-                gains[place] = own.gain(work, cost, settings)
+            if row.draft_guesses[0]:
+                own = DraftPattern.from_counts(
+                    row.prompt_length, int(output[place]), *row.draft_guesses
+                )
+                gains[place] = own.speedup(work, cost, settings)
         return settings.replicas / float((prefill_s + output * token_s / gains).mean())
 
-    def requests(self, traffic: Traffic, seed: int) -> list[SimulatedRequest]:
+    def requests(self, traffic: TrafficSpec, seed: int) -> list[SimulatedRequest]:
         requests: list[SimulatedRequest] = []
         # The others are fitted to this very file, or were calibrated when they were recorded.
         foreign = self.predictor not in ("column", "oracle", "prompt-length")
         by = "distilbert" if foreign else "simulated"
-        plan = schedule(self.rows, traffic, seed)
-        for (position, arrival_s, think_s), play in zip(plan, plays_of(plan), strict=True):
+        plan = build_schedule(self.rows, traffic, seed)
+        for (position, arrival_s, think_s), play in zip(plan, repeat_numbers(plan), strict=True):
             row = self.rows[position]
-            prompt_tokens, cached_tokens = row.prompt_size, row.cached_tokens
+            prompt_tokens, cached_tokens = row.prompt_length, row.cached_tokens
             if think_s is not None and row.blocks is None:
                 # A later turn holds the one before it and its answer, and finds them cached.
                 cached_tokens = requests[-1].prompt_tokens + requests[-1].output_tokens
-                prompt_tokens = cached_tokens + replace(row, messages=row.messages[-1:]).prompt_size
+                prompt_tokens = (
+                    cached_tokens + replace(row, messages=row.messages[-1:]).prompt_length
+                )
             requests.append(
                 SimulatedRequest(
                     arrival_s,
@@ -150,18 +154,18 @@ class Scenario:
                     row.service_class,
                     row.weight,
                     think_s,
-                    row.crowd,
+                    row.max_people,
                     row.streams,
                     by,
                     row.blocks,
-                    f"{play} {row.scope}",  # a row that comes again must not find itself cached
+                    f"{play} {row.cache_scope}",  # a row that comes again must not find itself cached
                     row.conversation,
-                    row.calls,
-                    row.leaving,
+                    row.calls_tool,
+                    row.early_exit,
                     row.model,
                     row.image_tokens,
                     row.inputs,
-                    row.foresight,
+                    row.draft_guesses,
                     row.has_prediction,
                 )
             )

@@ -9,16 +9,16 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from scheduler.core import events as ev
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import LengthDistribution
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.history import Events, Sought
-from scheduler.telemetry.ledger import Ledger, is_waiting, served_s, waited_s
+from scheduler.telemetry.history import Events, RequestQuery
+from scheduler.telemetry.ledger import RequestLog, is_waiting, served_s, waited_s
 from scheduler.telemetry.summary import ttft_s
 
 _NAMED = 5
 
 
-class Expectation(Struct, frozen=True):
+class PredictedLength(Struct, frozen=True):
     low: int
     median: int
     high: int
@@ -43,7 +43,7 @@ class Blocker(Struct):
     ran_s: float = 0.0
 
 
-class Story(Struct, frozen=True, kw_only=True, rename={"service_class": "class"}):
+class RequestExplanation(Struct, frozen=True, kw_only=True, rename={"service_class": "class"}):
     """Of a request that was declined before the queue, only the first fields are known."""
 
     source: ev.Source
@@ -62,7 +62,7 @@ class Story(Struct, frozen=True, kw_only=True, rename={"service_class": "class"}
     service_class: str = ""
     prompt_tokens: int = 0
     output_tokens: int = 0
-    predicted: Expectation | None = None
+    predicted: PredictedLength | None = None
     before_s: float = 0.0  # of its wait: its body being read and prepared
     started_after_s: float | None = None
     ttft_s: float | None = None
@@ -74,41 +74,41 @@ class Story(Struct, frozen=True, kw_only=True, rename={"service_class": "class"}
     pauses: tuple[Pause, ...] = ()
     cached_tokens: int = 0
     restored_tokens: int = 0
-    miss: ev.Miss | None = None
+    miss: ev.MissReason | None = None
     changed_at: int | None = None
     replicas: tuple[str, ...] = ()  # that it ran on in turn, on a cluster
 
 
-def sought_by(id: str, run: str | None) -> Sought:
+def parse_request_id(id: str, run: str | None) -> RequestQuery:
     if number := re.fullmatch(r"#?([0-9]{1,15})", id.strip()):
-        return Sought(number=int(number[1]), run=run)
+        return RequestQuery(number=int(number[1]), run=run)
     if token := re.search(r"(?<![0-9a-z])[0-9a-f]{24}", id.lower()):
-        return Sought(token=token[0], run=run)
+        return RequestQuery(token=token[0], run=run)
     raise InferQueueError(
         f"{id[:80]!r} is not an id. Give a response's x-request-id, its `id` or a tool call's, or "
         "the request's number on the screen, as '#12'."
     )
 
 
-def _is(event: ev.Arrived | ev.Declined, sought: Sought) -> bool:
-    if sought.token:
-        return event.request_id.endswith(sought.token)
-    return isinstance(event, ev.Arrived) and event.id == sought.number
+def _is(event: ev.Arrived | ev.Declined, query: RequestQuery) -> bool:
+    if query.token:
+        return event.request_id.endswith(query.token)
+    return isinstance(event, ev.Arrived) and event.id == query.number
 
 
 class _Watch:
     """Follows one request through its run's events."""
 
-    def __init__(self, record: ev.Record, ledger: Ledger) -> None:
-        self.record, self._ledger = record, ledger
-        others = [r for r in ledger.live.values() if r is not record]
+    def __init__(self, record: ev.RequestRecord, request_log: RequestLog) -> None:
+        self.record, self._ledger = record, request_log
+        others = [r for r in request_log.live.values() if r is not record]
         self.running = {r.arrival.id: r for r in others if not is_waiting(r)}
         self.found = len(others) - len(self.running), len(self.running)
         self.reasons, self.tenants = defaultdict[str, float](float), defaultdict[str, float](float)
         self.blockers: dict[int, Blocker] = {}
         self.pauses: list[Pause] = []
         self.siblings: list[int] = []
-        self._t, self._reason = ledger.now, ""
+        self._t, self._reason = request_log.now, ""
 
     def pass_time(self, until_s: float) -> None:
         seconds, self._t = max(0.0, until_s - self._t), max(until_s, self._t)
@@ -147,34 +147,34 @@ class _Watch:
             self.running.pop(event.id, None)
 
 
-def story_of(events: Events, sought: Sought) -> Story | None:
-    ledger, watch = Ledger(keep=0), None
+def explain_request(events: Events, query: RequestQuery) -> RequestExplanation | None:
+    request_log, watch = RequestLog(keep=0), None
     for event in events:
         if watch is not None:
             watch.pass_time(event.t)
         if watch is None or not isinstance(event, ev.Snapshot):
-            ledger.apply(event)
-        assert ledger.header is not None
+            request_log.apply(event)
+        assert request_log.header is not None
         if watch is not None:
             watch.note(event)
             if watch.record.end is not None:
                 break
-        elif isinstance(event, ev.Declined) and _is(event, sought):
-            return _declined(event, ledger.header)
-        elif isinstance(event, ev.Arrived) and _is(event, sought):
-            watch = _Watch(ledger.live[event.id], ledger)
+        elif isinstance(event, ev.Declined) and _is(event, query):
+            return _declined(event, request_log.header)
+        elif isinstance(event, ev.Arrived) and _is(event, query):
+            watch = _Watch(request_log.live[event.id], request_log)
         elif isinstance(event, ev.Snapshot):  # the part in which it arrived has been deleted
-            record = next((r for r in ledger.live.values() if _is(r.arrival, sought)), None)
-            watch = _Watch(record, ledger) if record else None
-    return _told(watch, ledger) if watch else None
+            record = next((r for r in request_log.live.values() if _is(r.arrival, query)), None)
+            watch = _Watch(record, request_log) if record else None
+    return _told(watch, request_log) if watch else None
 
 
 def _moment(header: ev.RunStarted, t: float) -> datetime:
     return datetime.fromtimestamp(min(header.started_at + t, 2e11), UTC).astimezone()
 
 
-def _declined(event: ev.Declined, header: ev.RunStarted) -> Story:
-    return Story(
+def _declined(event: ev.Declined, header: ev.RunStarted) -> RequestExplanation:
+    return RequestExplanation(
         source=header.source,
         run=header.run,
         id=event.request_id,
@@ -185,15 +185,15 @@ def _declined(event: ev.Declined, header: ev.RunStarted) -> Story:
     )
 
 
-def _told(watch: _Watch, ledger: Ledger) -> Story:
-    record, header = watch.record, ledger.header
+def _told(watch: _Watch, request_log: RequestLog) -> RequestExplanation:
+    record, header = watch.record, request_log.header
     assert header is not None
     arrival, guess, end = record.arrival, record.prediction, record.end
 
     def longest(seconds: dict[str, float]) -> dict[str, float]:
         return {name or "in turn": s for name, s in sorted(seconds.items(), key=lambda p: -p[1])}
 
-    return Story(
+    return RequestExplanation(
         source=header.source,
         run=header.run,
         id=arrival.request_id or f"#{arrival.id}",
@@ -201,8 +201,8 @@ def _told(watch: _Watch, ledger: Ledger) -> Story:
         arrived_at=_moment(header, arrival.t - arrival.before_s),
         outcome=end.outcome if end else "unfinished",
         reason=end.reason if end else "",
-        wait_s=waited_s(record, ledger.now),
-        service_s=served_s(record, ledger.now),
+        wait_s=waited_s(record, request_log.now),
+        service_s=served_s(record, request_log.now),
         number=arrival.id,
         other_answers=tuple(watch.siblings),
         model=arrival.model or header.model.name,
@@ -210,7 +210,9 @@ def _told(watch: _Watch, ledger: Ledger) -> Story:
         service_class=arrival.service_class,
         prompt_tokens=arrival.prompt_tokens,
         output_tokens=record.generated,
-        predicted=Expectation(*Lengths(guess.survival, guess.cap).interval(), guess.by)
+        predicted=PredictedLength(
+            *LengthDistribution(guess.survival, guess.cap).interval(), guess.by
+        )
         if guess
         else None,
         before_s=arrival.before_s,

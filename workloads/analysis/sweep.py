@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from scheduler.telemetry.summary import Summary
-from workloads.row import Row
-from workloads.traffic.arrivals import Pattern, arrival_span_s
+from workloads.row import WorkloadRow
+from workloads.traffic.arrivals import ArrivalPattern, arrival_span_s
 
 _BURST_S = 5.0
 
 
-def scalable_pattern(rows: Sequence[Row]) -> Pattern:
+def scalable_pattern(rows: Sequence[WorkloadRow]) -> ArrivalPattern:
     """The file's own times, stretched or squeezed, keep their bursts.
 
     Within one short burst the times are only jitter, so that gets Poisson arrivals.
@@ -21,7 +21,7 @@ def scalable_pattern(rows: Sequence[Row]) -> Pattern:
     return "file" if arrival_span_s(rows) > _BURST_S else "poisson"
 
 
-def knee(loads: Sequence[float], summaries: Sequence[Summary]) -> float | None:
+def find_knee(loads: Sequence[float], summaries: Sequence[Summary]) -> float | None:
     """The load with the most power (Kleinrock): the load that is served, over mean latency.
 
     None if that is the highest load tried, since the curve has then not turned.

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from scheduler.core.cost import CostModel
-from scheduler.core.events import Record
+from scheduler.core.events import RequestRecord
 from scheduler.core.settings import Settings
-from scheduler.core.width import fullest_batch
+from scheduler.core.width import max_throughput_batch_size
 
 _USUAL_CELLS = 500
 
 
-def squared_variation(values: Sequence[float]) -> float | None:
+def squared_coefficient_of_variation(values: Sequence[float]) -> float | None:
     """Variance over squared mean: 0 for equal jobs, 1 for exponential ones."""
     return float(np.var(values) / np.mean(values) ** 2) if any(values) else None
 
@@ -30,15 +30,15 @@ def mg1_wait_s(rate_per_s: float, service_s: float, variation: float) -> float |
     return load / (1 - load) * service_s * (1 + variation) / 2
 
 
-def full_batch(settings: Settings, cost: CostModel, cells: float = _USUAL_CELLS) -> int:
+def busy_batch_size(settings: Settings, cost: CostModel, cells: float = _USUAL_CELLS) -> int:
     """How many run at once on a busy replica, if each holds so many `cells`."""
     if settings.auto_slots:
-        return fullest_batch(cost, settings.slots, settings.kv_tokens, cells)
+        return max_throughput_batch_size(cost, settings.slots, settings.kv_tokens, cells)
     return settings.slots
 
 
 def offered_load(
-    records: Sequence[Record], settings: Settings, cost: CostModel, now: float, span_s: float
+    records: Sequence[RequestRecord], settings: Settings, cost: CostModel, now: float, span_s: float
 ) -> float:
     """The work that arrived lately, over what the box does since its start, every slot full.
 
@@ -53,7 +53,7 @@ def offered_load(
     tokens = sum(r.generated if r.end and r.generated else max(r.generated, usual) for r in arrived)
     prompt = sum(r.arrival.prompt_tokens for r in arrived) / len(arrived)
     uncached = prompt - sum(r.cached_tokens for r in arrived) / len(arrived)
-    batch = full_batch(settings, cost, cells := prompt + usual / 2)
+    batch = busy_batch_size(settings, cost, cells := prompt + usual / 2)
     work_s = tokens * cost.decode_step_s(batch, batch * cells) / batch + len(
         arrived
     ) * cost.prompt_s(round(uncached))

@@ -11,16 +11,22 @@ import numpy as np
 from msgspec import Struct
 
 from scheduler.core import events as ev
-from scheduler.telemetry.history import BULK, Archive, Folder, Period, facts_of
+from scheduler.telemetry.history import (
+    BULK_EVENT_TYPES,
+    FolderArchive,
+    Period,
+    RunArchive,
+    report_inputs,
+)
 from scheduler.telemetry.recording import iso_time
-from scheduler.telemetry.spread import Spread, counted_percentiles
-from scheduler.telemetry.usage.counts import COUNTED, QUARTER_S, UsageCounts, UsageKey
-from scheduler.telemetry.usage.store import UsageStore, uncounted
+from scheduler.telemetry.spread import Percentiles, weighted_percentiles
+from scheduler.telemetry.usage.counts import COUNTER_NAMES, QUARTER_S, UsageCounts, UsageKey
+from scheduler.telemetry.usage.store import UsageStore, uncounted_usage
 
 _Rows = Iterable[tuple[UsageKey, UsageCounts]]
 
 
-class Use(Struct, frozen=True, kw_only=True):
+class UsageTotals(Struct, frozen=True, kw_only=True):
     """Tokens and service are those of requests that started, however they ended."""
 
     requests: int  # that ended, in any of the five ways
@@ -34,27 +40,27 @@ class Use(Struct, frozen=True, kw_only=True):
     cached_tokens: int
     output_tokens: int
     service_s: float
-    wait: Spread  # of the completed
+    wait: Percentiles  # of the completed
     refusals: dict[str, int]  # the rejected, by reason
 
 
-class Usage(Struct, frozen=True):
+class UsageReport(Struct, frozen=True):
     source: ev.Source  # mock, if any of it is
     runs: int
     data_since: str  # Nothing is known of any earlier time.
-    tenants: dict[str, Use]  # by service, the most first
-    models: dict[str, Use]
-    total: Use
+    tenants: dict[str, UsageTotals]  # by service, the most first
+    models: dict[str, UsageTotals]
+    total: UsageTotals
 
 
-def usage_from_events(archive: Archive, period: Period) -> Usage:
+def usage_from_events(archive: RunArchive, period: Period) -> UsageReport:
     """For a database, or for recordings that have no usage record beside them."""
     sources: dict[str, ev.Source] = {}
     rows = _recorded_rows(archive, period, sources)
     return _summed(rows, sources, archive.data_since(period))
 
 
-def countable(period: Period, folder: Folder) -> Period:
+def widen_to_quarter_hours(period: Period, folder: FolderArchive) -> Period:
     """Widen the period to a whole quarter hour at an end where the recordings are gone."""
     first, last = (Period(_rounded(at, math.floor), _rounded(at, math.ceil)) for at in period)
     return Period(
@@ -63,7 +69,7 @@ def countable(period: Period, folder: Folder) -> Period:
     )
 
 
-def usage_from_record(store: UsageStore, folder: Folder, period: Period) -> Usage:
+def usage_from_record(store: UsageStore, folder: FolderArchive, period: Period) -> UsageReport:
     """Whole quarter hours come from the record, and the parts at each end from the recordings."""
     since = min(_rounded(period.since, math.ceil), period.until)
     whole = Period(since, max(since, _rounded(period.until, math.floor)))
@@ -75,7 +81,7 @@ def usage_from_record(store: UsageStore, folder: Folder, period: Period) -> Usag
     }
     later = (
         (key, counts)
-        for fold, _ in uncounted(folder, counted, whole)
+        for fold, _ in uncounted_usage(folder, counted, whole)
         for key, counts in fold.changes().items()
         if whole.since <= key.quarter < whole.until
     )
@@ -90,20 +96,20 @@ def _rounded(moment: float, way: Callable[[float], int]) -> float:
 
 
 def _recorded_rows(
-    archive: Archive, period: Period, sources: dict[str, ev.Source]
+    archive: RunArchive, period: Period, sources: dict[str, ev.Source]
 ) -> Iterator[tuple[UsageKey, UsageCounts]]:
     """A row for each request. Each run that is met is noted in `sources`."""
-    for fact in facts_of(archive.runs(period, BULK | {"sample"}), period):
+    for fact in report_inputs(archive.runs(period, BULK_EVENT_TYPES | {"sample"}), period):
         if isinstance(fact, ev.RunStarted):
             header = fact
             sources[header.run] = header.source
-        elif isinstance(fact, ev.Record):
+        elif isinstance(fact, ev.RequestRecord):
             counts = UsageCounts()
             counts.add_request(fact)
-            yield UsageKey.of(fact.arrival, header), counts
+            yield UsageKey.for_request(fact.arrival, header), counts
 
 
-def _summed(rows: _Rows, sources: dict[str, ev.Source], data_since: float) -> Usage:
+def _summed(rows: _Rows, sources: dict[str, ev.Source], data_since: float) -> UsageReport:
     tenants, models = (defaultdict[str, UsageCounts](UsageCounts) for _ in range(2))
     for key, counts in rows:
         tenants[f"{key.tenant}/{key.person}" if key.person else key.tenant].add(counts)
@@ -112,26 +118,26 @@ def _summed(rows: _Rows, sources: dict[str, ev.Source], data_since: float) -> Us
     for counts in models.values():
         total.add(counts)
     source: ev.Source = "mock" if "mock" in sources.values() else "real"
-    return Usage(
+    return UsageReport(
         source, len(sources), iso_time(data_since), _uses(tenants), _uses(models), _use(total)
     )
 
 
-def _uses(groups: dict[str, UsageCounts]) -> dict[str, Use]:
+def _uses(groups: dict[str, UsageCounts]) -> dict[str, UsageTotals]:
     names = sorted(groups, key=lambda name: (-groups[name].service_s, name))
     return {name: _use(groups[name]) for name in names}
 
 
-def _use(counts: UsageCounts) -> Use:
-    wait = Spread()
+def _use(counts: UsageCounts) -> UsageTotals:
+    wait = Percentiles()
     if completed := counts.totals["completed"]:
         seconds, times = np.array(sorted(counts.waits.items()), dtype=float).T
         capped = np.minimum(seconds, counts.max_wait_s)
-        p50, p95, p99 = counted_percentiles(capped, times, (50, 95, 99))
-        wait = Spread(counts.wait_s / completed, p50, p95, p99, counts.max_wait_s)
-    return Use(
+        p50, p95, p99 = weighted_percentiles(capped, times, (50, 95, 99))
+        wait = Percentiles(counts.wait_s / completed, p50, p95, p99, counts.max_wait_s)
+    return UsageTotals(
         requests=sum(counts.totals[outcome] for outcome in ev.OUTCOMES),
-        **{name: counts.totals[name] for name in COUNTED},
+        **{name: counts.totals[name] for name in COUNTER_NAMES},
         service_s=counts.service_s,
         wait=wait,
         refusals=dict(counts.refusals),

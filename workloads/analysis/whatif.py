@@ -17,40 +17,40 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from scheduler.core.cost import CostModel, Measured
-from scheduler.core.events import Controls, Phase, Record
+from scheduler.core.cost import CostModel, MeasuredSteps
+from scheduler.core.events import Controls, Phase, RequestRecord
 from scheduler.core.fitting import fit_cost
-from scheduler.core.lengths import PRIOR, Lengths, shared_lengths
+from scheduler.core.lengths import PRIOR_LENGTHS, LengthDistribution, interned_distribution
 from scheduler.core.settings import Settings
 from scheduler.policies import LIVE
 from scheduler.sidecar import parent_channel
 from scheduler.simulation import SimulatedRequest, Simulation
-from scheduler.telemetry.ledger import foresight_of, served_s, waited_s
+from scheduler.telemetry.ledger import draft_hits_and_misses, served_s, waited_s
 from scheduler.telemetry.summary import starvation_limit_s
 
 MAX_REQUESTS = 400
-SIZES = (("short", 50), ("medium", 250), ("long", 1 << 30))  # by tokens in the answer
+ANSWER_SIZES = (("short", 50), ("medium", 250), ("long", 1 << 30))  # by tokens in the answer
 _QUANTILES = (np.arange(16) + 0.5) / 16  # of a prediction, from which lengths are drawn
 # A small window gets more draws, since one answer's length weighs more in it.
 _MOST_DRAWS, _REQUESTS_IN_ALL_DRAWS = 4, 100
 _MIN_REQUESTS = 12
 _MIN_GAIN, _MIN_WAITING = 0.15, 0.05
 
-Spans = tuple[list[tuple[float, Phase]], float | None]  # a request's phases, and its end
+RequestTimeline = tuple[list[tuple[float, Phase]], float | None]  # a request's phases, and its end
 
 
 @dataclass(frozen=True)
-class Window:
-    records: Sequence[Record]
+class TrafficWindow:
+    records: Sequence[RequestRecord]
     settings: Settings
     controls: Sequence[Controls]  # as they changed, up to those in force
     cost: CostModel
-    steps: Sequence[Measured]
+    steps: Sequence[MeasuredSteps]
     now: float
 
 
 @dataclass(frozen=True)
-class Figures:
+class PolicyFigures:
     """Latencies in seconds. A request that is `unfinished` counts with its time so far."""
 
     mean: float
@@ -60,18 +60,18 @@ class Figures:
     tokens_per_s: float
     starved: int
     wait_to_service: tuple[float | None, ...]  # by `SIZES`
-    spans: dict[int, Spans]  # by the real request's id, on the real run's clock
+    timelines: dict[int, RequestTimeline]  # by the real request's id, on the real run's clock
 
 
 @dataclass(frozen=True)
-class WhatIf:
+class WhatIfResult:
     requests: int
     span_s: float
-    policies: dict[str, Figures]  # to the end of the last request
-    real: Figures  # up to the present
-    as_run: Figures  # up to the present too, simulated under the policies that were in force
-    in_force: str
-    steady: bool = True  # no other policy had any of this traffic
+    policies: dict[str, PolicyFigures]  # to the end of the last request
+    real: PolicyFigures  # up to the present
+    as_run: PolicyFigures  # up to the present too, simulated under the policies that were in force
+    current_policy: str
+    single_policy: bool = True  # no other policy had any of this traffic
 
     @property
     def has_queue(self) -> bool:
@@ -80,12 +80,12 @@ class WhatIf:
         return fifo.wait > _MIN_WAITING * fifo.mean
 
     @property
-    def telling(self) -> bool:
+    def is_conclusive(self) -> bool:
         """Whether there were enough requests, and enough waiting, to judge a policy by."""
         return self.requests >= _MIN_REQUESTS and self.has_queue
 
     @property
-    def error(self) -> float:
+    def simulation_error(self) -> float:
         """How far the simulation of what really ran is from what happened."""
         return self.as_run.mean / self.real.mean - 1 if self.real.mean else 0.0
 
@@ -96,9 +96,9 @@ class WhatIf:
 
     def suggestion(self) -> tuple[str, float] | None:
         """A policy and its gain, if that is well above the error and spares the tail."""
-        if self.in_force not in self.policies or self.requests < _MIN_REQUESTS:
+        if self.current_policy not in self.policies or self.requests < _MIN_REQUESTS:
             return None
-        live = self.policies[self.in_force]
+        live = self.policies[self.current_policy]
         gains = {
             name: 1 - figures.mean / live.mean
             for name, figures in self.policies.items()
@@ -107,12 +107,14 @@ class WhatIf:
             and figures.starved <= live.starved
         }
         best = max(gains, key=gains.__getitem__, default=None)
-        if best is None or gains[best] <= max(_MIN_GAIN, 3 * abs(self.error)):
+        if best is None or gains[best] <= max(_MIN_GAIN, 3 * abs(self.simulation_error)):
             return None
         return best, gains[best]
 
 
-def recent(records: Sequence[Record], now: float, span_s: float = 600.0) -> list[Record]:
+def recent_records(
+    records: Sequence[RequestRecord], now: float, span_s: float = 600.0
+) -> list[RequestRecord]:
     """The trailing window, begun where the server was empty if there is such a moment."""
     served = (r for r in records if r.generated or not r.end or (r.arrival.inputs and r.service_s))
     ordered = sorted(served, key=lambda r: r.arrival.id)
@@ -129,7 +131,7 @@ def recent(records: Sequence[Record], now: float, span_s: float = 600.0) -> list
     return ordered[first:]
 
 
-def _answer_tokens(record: Record, lengths: Lengths, draws: int) -> list[int]:
+def _answer_tokens(record: RequestRecord, lengths: LengthDistribution, draws: int) -> list[int]:
     """One length for each draw. Each request keeps its draws, so the figures do not jitter."""
     if record.end or record.looping:
         return [record.generated if record.end else record.arrival.max_tokens] * draws
@@ -140,20 +142,20 @@ def _answer_tokens(record: Record, lengths: Lengths, draws: int) -> list[int]:
     return [round(tokens) for tokens in lengths.quantiles(_QUANTILES[picks], record.generated)]
 
 
-def _draws(records: Sequence[Record]) -> list[list[SimulatedRequest]]:
+def _draws(records: Sequence[RequestRecord]) -> list[list[SimulatedRequest]]:
     """The same requests in each draw. Only the lengths of the unfinished differ."""
     most = 1 if all(record.end for record in records) else _MOST_DRAWS
     count = min(most, max(1, _REQUESTS_IN_ALL_DRAWS // len(records)))
     draws: list[list[SimulatedRequest]] = [[] for _ in range(count)]
     for record in records:
         guess = record.prediction
-        lengths = shared_lengths(guess.survival, guess.cap) if guess else PRIOR
+        lengths = interned_distribution(guess.survival, guess.cap) if guess else PRIOR_LENGTHS
         for draw, tokens in zip(draws, _answer_tokens(record, lengths, count), strict=True):
             draw.append(_request(record, lengths, tokens))
     return draws
 
 
-def _request(record: Record, lengths: Lengths, tokens: int) -> SimulatedRequest:
+def _request(record: RequestRecord, lengths: LengthDistribution, tokens: int) -> SimulatedRequest:
     arrival = record.arrival
     return SimulatedRequest(
         arrival.t,
@@ -170,26 +172,28 @@ def _request(record: Record, lengths: Lengths, tokens: int) -> SimulatedRequest:
         model=arrival.model,
         image_tokens=arrival.image_tokens,
         inputs=arrival.inputs,
-        foresight=foresight_of(record),
+        draft_guesses=draft_hits_and_misses(record),
         has_prediction=arrival.has_prediction,
     )
 
 
-def spans_of(record: Record) -> Spans:
+def timeline_of(record: RequestRecord) -> RequestTimeline:
     return record.phases, record.end.t if record.end else None
 
 
-def _figures(runs: Sequence[Sequence[Record]], ids: Sequence[int], now: float) -> Figures:
+def _figures(
+    runs: Sequence[Sequence[RequestRecord]], ids: Sequence[int], now: float
+) -> PolicyFigures:
     """Of one run for each draw. `ids` are the real requests', in the order of a run's records."""
     records = [record for run in runs for record in run]
     waits = np.array([waited_s(record, now) for record in records])
     services = np.array([served_s(record, now) for record in records])
     latencies = waits + services
     tokens = np.array([record.generated for record in records])
-    size = np.searchsorted([limit for _, limit in SIZES], tokens)
+    size = np.searchsorted([limit for _, limit in ANSWER_SIZES], tokens)
     span_s = sum(max(r.end.t if r.end else now for r in run) - run[0].arrival.t for run in runs)
     limit_s = starvation_limit_s(records)
-    return Figures(
+    return PolicyFigures(
         float(latencies.mean()),
         float(waits.mean()),
         tuple(np.percentile(latencies, range(101)).tolist()),
@@ -200,13 +204,13 @@ def _figures(runs: Sequence[Sequence[Record]], ids: Sequence[int], now: float) -
             float(waits[size == i].sum() / served)
             if (served := services[size == i].sum())
             else None
-            for i in range(len(SIZES))
+            for i in range(len(ANSWER_SIZES))
         ),
-        dict(zip(ids, map(spans_of, runs[0]), strict=False)),
+        dict(zip(ids, map(timeline_of, runs[0]), strict=False)),
     )
 
 
-def what_if(window: Window) -> WhatIf:
+def simulate_what_if(window: TrafficWindow) -> WhatIfResult:
     records = window.records
     draws, ids = _draws(records), [record.arrival.id for record in records]
     cost = fit_cost(window.steps, window.cost) if window.steps else window.cost
@@ -217,15 +221,15 @@ def what_if(window: Window) -> WhatIf:
 
     def run(
         requests: Sequence[SimulatedRequest], controls: Sequence[Controls], until_s: float
-    ) -> list[Record]:
+    ) -> list[RequestRecord]:
         simulation = Simulation(requests, replace(unlimited, policy="fifo"), cost)
         for one in controls:
             simulation.run(until_s=one.t)
-            simulation.dispatcher.steer(
+            simulation.dispatcher.set_controls(
                 LIVE.get(one.policy, LIVE["fifo"]), one.dial, one.held, False
             )
         simulation.run(until_s)
-        return sorted(simulation.ledger.records(), key=lambda record: record.arrival.id)
+        return sorted(simulation.request_log.records(), key=lambda record: record.arrival.id)
 
     last, first_s = window.controls[-1], records[0].arrival.t
     policies = {}
@@ -238,7 +242,9 @@ def what_if(window: Window) -> WhatIf:
     steady = steered == {(last.policy, last.dial, False)} and last.policy in policies
     as_run = _figures([run(draws[0], window.controls, window.now)], ids, window.now)
     real = _figures([records], ids, window.now)
-    return WhatIf(len(records), window.now - first_s, policies, real, as_run, last.policy, steady)
+    return WhatIfResult(
+        len(records), window.now - first_s, policies, real, as_run, last.policy, steady
+    )
 
 
 if __name__ == "__main__":
@@ -252,4 +258,4 @@ if __name__ == "__main__":
     with parent_channel() as parent:
         while windows := parent.receive(16):
             began = time.process_time()
-            parent.send((whatif.what_if(windows[-1]), time.process_time() - began))
+            parent.send((whatif.simulate_what_if(windows[-1]), time.process_time() - began))

@@ -18,20 +18,20 @@ from msgspec import Struct
 from tqdm import tqdm
 
 from scheduler.errors import InferQueueError, RequestError
-from scheduler.files import explain
-from scheduler.serving.flight import Update
+from scheduler.files import describe_os_error
+from scheduler.serving.flight import RequestUpdate
 from scheduler.serving.service import Service
-from scheduler.task import Caller, Sampling, Task
+from scheduler.task import Caller, SamplingParams, Task
 from scheduler.telemetry.recording import Warn
-from workloads.labels.scoring import rank_correlation
+from workloads.labels.scoring import kendall_tau
 from workloads.readers.layouts import LABELS_FORMAT
-from workloads.row import Row
+from workloads.row import WorkloadRow
 
 _FINGERPRINT_BYTES = 16 << 20
 Label = dict[str, Any]
 
 
-class Agreement(Struct, frozen=True):
+class LabelSummary(Struct, frozen=True):
     source: str
     prompts: int
     labels: int
@@ -51,7 +51,7 @@ def _key(label: Label) -> str:
 
 
 @dataclass(frozen=True)
-class Labeller:
+class LabelGenerator:
     path: Path
     model: dict[str, Any]
     repeats: int
@@ -61,7 +61,7 @@ class Labeller:
 
     @property
     def _settings(self) -> dict[str, Any]:
-        usual = Sampling()
+        usual = SamplingParams()
         return {
             "temperature": self.temperature,
             "top_k": usual.top_k,
@@ -71,7 +71,7 @@ class Labeller:
             "seed": self.seed,
         }
 
-    def existing(self) -> list[Label]:
+    def read_existing(self) -> list[Label]:
         """The labels of an earlier run. A line that a kill cut short is removed."""
         try:
             data = self.path.read_bytes() if self.path.exists() else b""
@@ -89,7 +89,7 @@ class Labeller:
                 f"{self.path} holds something other than labels. Give another --out."
             ) from None
         except OSError as error:
-            raise InferQueueError(f"Cannot read {self.path}: {explain(error)}.") from None
+            raise InferQueueError(f"Cannot read {self.path}: {describe_os_error(error)}.") from None
         if not alike:
             raise InferQueueError(
                 f"{self.path} holds labels of another model or other sampling settings. "
@@ -100,8 +100,8 @@ class Labeller:
                 file.truncate(len(whole))
         return labels
 
-    def run(self, service: Service, rows: Sequence[Row], warn: Warn) -> Agreement:
-        labels = self.existing()
+    def run(self, service: Service, rows: Sequence[WorkloadRow], warn: Warn) -> LabelSummary:
+        labels = self.read_existing()
         done = {(_key(label), label["repeat"]) for label in labels}
         prompts = {_key({"messages": row.messages}): row for row in rows}
         todo = [
@@ -111,9 +111,9 @@ class Labeller:
             if (key, repeat) not in done
         ]
         total = len(prompts) * self.repeats
-        ended: queue.SimpleQueue[tuple[Row, int, Update]] = queue.SimpleQueue()
+        ended: queue.SimpleQueue[tuple[WorkloadRow, int, RequestUpdate]] = queue.SimpleQueue()
 
-        def listen(row: Row, repeat: int, _: int, update: Update) -> None:
+        def listen(row: WorkloadRow, repeat: int, _: int, update: RequestUpdate) -> None:
             if update.result is not None:
                 ended.put((row, repeat, update))
 
@@ -124,7 +124,7 @@ class Labeller:
             tqdm(desc="Labelling", total=total, initial=total - len(todo)) as bar,
         ):
             while todo or running:
-                if todo and running < 2 * service.hub.header.settings.slots:
+                if todo and running < 2 * service.bus.header.settings.slots:
                     row, repeat, seed = todo.pop()
                     try:
                         service.submit(
@@ -139,19 +139,19 @@ class Labeller:
                 print(json.dumps(labels[-1]), file=file, flush=True)
                 running -= 1
                 bar.update()
-        return agreement(labels)
+        return summarize_labels(labels)
 
-    def _task(self, service: Service, row: Row, seed: int) -> Task:
+    def _task(self, service: Service, row: WorkloadRow, seed: int) -> Task:
         return Task(
             tokens=service.catalog.find().codec.encode_chat(row.messages),
-            question=row.question,
-            sampling=Sampling(temperature=self.temperature, seed=seed),
+            prompt_summary=row.prompt_summary,
+            sampling=SamplingParams(temperature=self.temperature, seed=seed),
             max_tokens=self.max_tokens,
             # Reuse changes how a prompt is chunked, and so the answer.
             caller=Caller(cache_scope=None, origin="workload"),
         )
 
-    def _label(self, row: Row, repeat: int, update: Update) -> Label:
+    def _label(self, row: WorkloadRow, repeat: int, update: RequestUpdate) -> Label:
         result = update.result
         assert result is not None
         if result.outcome != "completed":
@@ -168,7 +168,7 @@ class Labeller:
         }
 
 
-def agreement(labels: Sequence[Label]) -> Agreement:
+def summarize_labels(labels: Sequence[Label]) -> LabelSummary:
     lengths = defaultdict(list)
     for label in sorted(labels, key=lambda label: label["repeat"]):
         lengths[_key(label)].append(np.log(label["output_tokens"]))
@@ -177,6 +177,6 @@ def agreement(labels: Sequence[Label]) -> Agreement:
     if len(repeated) > 1 and (total := np.var(np.concatenate(repeated), ddof=1)) > 0:
         within = np.mean([np.var(logs, ddof=1) for logs in repeated])
         explainable = max(0.0, float(1 - within / total))
-    tau = rank_correlation([logs[0] for logs in repeated], [logs[1] for logs in repeated])
+    tau = kendall_tau([logs[0] for logs in repeated], [logs[1] for logs in repeated])
     censored = sum(label["censored"] for label in labels)
-    return Agreement("real", len(lengths), len(labels), censored, tau, explainable)
+    return LabelSummary("real", len(lengths), len(labels), censored, tau, explainable)

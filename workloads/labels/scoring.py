@@ -12,7 +12,7 @@ _FAR_UNDER = 2.0
 _PAIRWISE = 400
 
 
-class Point(NamedTuple):
+class ScoredPrediction(NamedTuple):
     low: float
     median: float
     high: float
@@ -20,7 +20,7 @@ class Point(NamedTuple):
     censored: bool
 
 
-class Score(Struct, frozen=True, kw_only=True):
+class AccuracyMetrics(Struct, frozen=True, kw_only=True):
     kendall_tau: float | None
     mae: float | None
     coverage_80: float | None
@@ -30,7 +30,7 @@ class Score(Struct, frozen=True, kw_only=True):
     censored: int
 
 
-def rank_correlation(a: Sequence[float], b: Sequence[float]) -> float | None:
+def kendall_tau(a: Sequence[float], b: Sequence[float]) -> float | None:
     """Kendall's tau-b."""
     if len(set(a)) < 2 or len(set(b)) < 2:
         return None
@@ -43,19 +43,19 @@ def rank_correlation(a: Sequence[float], b: Sequence[float]) -> float | None:
     return float((x * y).sum() / np.sqrt(np.abs(x).sum() * np.abs(y).sum()))
 
 
-def judged(points: Sequence[Point]) -> list[Point]:
+def with_known_coverage(points: Sequence[ScoredPrediction]) -> list[ScoredPrediction]:
     """An answer cut off above its interval is outside it. Cut lower, it could be either."""
     return [point for point in points if not point.censored or point.actual > point.high]
 
 
-def score(points: Sequence[Point]) -> Score:
+def measure_accuracy(points: Sequence[ScoredPrediction]) -> AccuracyMetrics:
     """An answer that was cut off counts only where the cut still tells something."""
-    known = judged(points)
+    known = with_known_coverage(points)
     ranked = [p for p in points if not p.censored or p.actual >= p.median]
     errors = [abs(p.actual - p.median) for p in points if not p.censored]
     under = [p.actual - p.median for p in known if p.actual > _FAR_UNDER * p.median]
-    return Score(
-        kendall_tau=rank_correlation([p.median for p in ranked], [p.actual for p in ranked]),
+    return AccuracyMetrics(
+        kendall_tau=kendall_tau([p.median for p in ranked], [p.actual for p in ranked]),
         mae=float(np.mean(errors)) if errors else None,
         coverage_80=sum(p.low <= p.actual <= p.high for p in known) / len(known) if known else None,
         underestimated=len(under) / len(known) if known else None,

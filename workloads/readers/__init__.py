@@ -12,12 +12,12 @@ from typing import IO
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.recording import Warn, open_recording
 from scheduler.textfile import encoding_warning, numbered_lines
-from workloads.readers.jsonrows import MAX_ROW_CHARS, json_values
-from workloads.readers.layouts import Layouts
+from workloads.readers.jsonrows import MAX_ROW_CHARS, read_json_records
+from workloads.readers.layouts import RecordConverter
 from workloads.readers.recordings import recording_rows
-from workloads.readers.tables import table_records
+from workloads.readers.tables import read_csv_records
 from workloads.readers.values import BadValueError
-from workloads.row import Row, user_turn
+from workloads.row import WorkloadRow, user_turn
 
 MAX_ROWS = 2_000_000
 _MAX_LINES = 4 * MAX_ROWS
@@ -27,7 +27,7 @@ _JSON_START = re.compile(r'\s*(?:\[\s*(?:\]|[{\["]|$)|\{\s*(?:["\'}]|$))')
 _JSON_ROW = re.compile(r'\s*\[?\s*\{\s*"')
 
 
-def read_rows(path: Path, warn: Warn = lambda _: None) -> Iterator[Row]:
+def read_rows(path: Path, warn: Warn = lambda _: None) -> Iterator[WorkloadRow]:
     """A bad row stops it with an error that names its line."""
     count = 0
     rows = (row for file in _files(path) for row in _rows(file, warn))
@@ -39,11 +39,11 @@ def read_rows(path: Path, warn: Warn = lambda _: None) -> Iterator[Row]:
         raise InferQueueError(f"{path} holds no requests. Add one prompt or JSON row to a line.")
 
 
-def read_workload(path: Path, warn: Warn = lambda _: None) -> list[Row]:
+def read_workload(path: Path, warn: Warn = lambda _: None) -> list[WorkloadRow]:
     """All the rows, with the first arrival at time 0."""
     rows = list(read_rows(path, warn))
     times = [row.arrival_s for row in rows if row.arrival_s is not None]
-    untimed = [row.line for row in rows if row.arrival_s is None and not row.follows]
+    untimed = [row.line for row in rows if row.arrival_s is None and not row.is_follow_up]
     if times and untimed:
         warn(
             f"{path}, line {untimed[0]}: {len(untimed)} rows have no time, and come with the "
@@ -70,7 +70,7 @@ def _files(path: Path) -> list[Path]:
     raise InferQueueError(f"{path} is a folder with no .json or .jsonl file. Name a workload file.")
 
 
-def _rows(path: Path, warn: Warn) -> Iterator[Row]:
+def _rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
     with open_recording(path) as file:
         head = file.read(_SNIFF_CHARS)
         if len(re.findall("[\0-\x08\x0e-\x1a\ufffd]", head)) > max(8, len(head) / 20):
@@ -80,21 +80,21 @@ def _rows(path: Path, warn: Warn) -> Iterator[Row]:
         if re.match(r'\s*\{.{0,4096}?"type"\s*:\s*"run_started"', head):
             yield from recording_rows(path, warn)
             return
-        layouts = Layouts(path)
+        layouts = RecordConverter(path)
         file.seek(0)
         if (titles := _lines_before_json(head)) is not None:
             above = head.split("\n")[:titles]
             if any(above):
                 warn(f"{path}: what stands above line {titles + 1} is taken as a title.")
-            records = json_values(file.read(), sum(map(len, above)) + titles, path)
+            records = read_json_records(file.read(), sum(map(len, above)) + titles, path)
         else:
             lines = _lines(file, path)
             opening = list(islice(lines, 30))
-            table = table_records(opening, lines, path, layouts)
+            table = read_csv_records(opening, lines, path, layouts)
             if table is None:
                 for line, text in enumerate(chain(opening, lines), start=1):
                     if text.strip():
-                        yield Row(line=line, messages=user_turn(text.strip()))
+                        yield WorkloadRow(line=line, messages=user_turn(text.strip()))
                 return
             records = table
         for line, record in records:
@@ -103,7 +103,7 @@ def _rows(path: Path, warn: Warn) -> Iterator[Row]:
             except BadValueError as error:
                 raise InferQueueError(f"{path}, line {line}: {error}") from None
         yield from layouts.sessions.rows()
-        for remark, places in layouts.remarks.items():
+        for remark, places in layouts.warnings.items():
             more = f" and {len(places) - 1:,} more" * (len(places) > 1)
             warn(f"{path}, line {places[0]}{more}: {remark}")
 

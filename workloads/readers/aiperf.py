@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from scheduler.simulation import Blocks
-from workloads.row import Row
+from scheduler.simulation import TextBlocks
+from workloads.row import WorkloadRow
 
 MEDIA = frozenset({"image", "images", "audio", "audios", "video", "videos"})
 _OWN = {"texts", "text_input", "delay", "payload", "output_length", "input_length"}
@@ -48,18 +48,18 @@ class Sessions:
     """Their turns may stand anywhere in a file, so they are given at its end."""
 
     def __init__(self) -> None:
-        self._turns: dict[object, list[Row]] = {}
+        self._turns: dict[object, list[WorkloadRow]] = {}
         self._blocks = count(_FIRST_OWN_BLOCK)
         self._clock_s = 0.0
 
-    def alone(self, row: Row, delay_s: float | None) -> Row:
+    def alone(self, row: WorkloadRow, delay_s: float | None) -> WorkloadRow:
         """With no time of its own, its delay counts from the row before."""
         if row.arrival_s is None and delay_s is not None:
             row = replace(row, arrival_s=self._clock_s + delay_s)
         self._clock_s = row.arrival_s or self._clock_s
         return row
 
-    def add(self, session: object, row: Row, delay_s: float | None) -> None:
+    def add(self, session: object, row: WorkloadRow, delay_s: float | None) -> None:
         """A later turn holds those before it. It follows the last answer, unless it has a time."""
         if not (turns := self._turns.setdefault(session, [])):
             turns.append(self.alone(row, delay_s))
@@ -74,29 +74,31 @@ class Sessions:
             row = self._extending(last, row)
         timed = row.arrival_s is not None and delay_s is None
         turns.append(
-            row if timed else replace(row, arrival_s=None, follows=True, think_s=delay_s or 0.0)
+            row
+            if timed
+            else replace(row, arrival_s=None, is_follow_up=True, think_s=delay_s or 0.0)
         )
 
-    def _shape(self, row: Row) -> Blocks:
-        whole = (np.array([value], np.intc) for value in (next(self._blocks), row.prompt_size))
-        return row.blocks or Blocks(*whole)
+    def _shape(self, row: WorkloadRow) -> TextBlocks:
+        whole = (np.array([value], np.intc) for value in (next(self._blocks), row.prompt_length))
+        return row.blocks or TextBlocks(*whole)
 
-    def _extending(self, last: Row, row: Row) -> Row:
+    def _extending(self, last: WorkloadRow, row: WorkloadRow) -> WorkloadRow:
         before, own = self._shape(last), self._shape(row)
-        held = last.prompt_size + (last.output_tokens or 0)
+        held = last.prompt_length + (last.output_tokens or 0)
         ids = np.concatenate([before.ids, [next(self._blocks)], own.ids], dtype=np.intc)
         ends = np.concatenate([before.ends, [held], own.ends + held], dtype=np.intc)
         return replace(
             row,
             messages=(),
-            prompt_tokens=held + row.prompt_size,
-            cached_tokens=last.prompt_size,
-            blocks=Blocks(ids, ends),
+            prompt_tokens=held + row.prompt_length,
+            cached_tokens=last.prompt_length,
+            blocks=TextBlocks(ids, ends),
         )
 
     def turns(self, session: object) -> int:
         return len(self._turns.get(session, ()))
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[WorkloadRow]:
         for turns in self._turns.values():
             yield from turns

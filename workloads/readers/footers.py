@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from workloads.readers.values import BadValueError, Numbers
+from workloads.readers.values import BadValueError, NumberParser
 
 _TOTAL = (
     r"(?:grand |sub-? ?|zwischen|gesamt|sous-)?(?:totals?|totale|totaal|sum|summe|somme)"
@@ -32,7 +32,7 @@ NumberedCells = tuple[int, list[str]]
 
 
 class FooterFilter:
-    def __init__(self, fields: Sequence[str | None], numbers: Numbers) -> None:
+    def __init__(self, fields: Sequence[str | None], numbers: NumberParser) -> None:
         """`fields` says what each column holds, where that is known."""
         self.left_out: list[int] = []  # These are line numbers.
         self._fields, self._numbers = fields, numbers

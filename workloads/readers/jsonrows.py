@@ -14,7 +14,7 @@ MAX_ROW_CHARS = 4 << 20
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*)*+")
 
 
-def json_values(text: str, at: int, path: Path) -> Iterator[tuple[int, Any]]:
+def read_json_records(text: str, at: int, path: Path) -> Iterator[tuple[int, Any]]:
     """Each value from `at` on, with the line that it starts on."""
     decoder, line, in_array = json.JSONDecoder(), 1 + text.count("\n", 0, at), False
 

@@ -14,9 +14,14 @@ from typing import Any
 
 from scheduler.models.chat.history import Message
 from workloads.readers import aiperf
-from workloads.readers.agents import MOONCAKE_BLOCK, Reuse, in_seconds, is_logged_call
-from workloads.readers.values import BadValueError, Numbers, flag, is_missing
-from workloads.row import Row, estimate_tokens, user_turn
+from workloads.readers.agents import (
+    MOONCAKE_BLOCK,
+    PrefixBlocks,
+    is_logged_call,
+    with_timestamp_in_seconds,
+)
+from workloads.readers.values import BadValueError, NumberParser, is_missing, parse_bool
+from workloads.row import WorkloadRow, estimate_tokens, user_turn
 
 LABELS_FORMAT = 1
 REFERENCE_MODEL = "llama-3.1-8b-instruct"
@@ -62,7 +67,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-def field_of(name: str) -> str | None:
+def canonical_field(name: str) -> str | None:
     return _FIELDS.get(_plain(name))
 
 
@@ -109,23 +114,23 @@ def _is_bare_time(value: Any) -> bool:
     return isinstance(value, int | float) and 0 < value < _UNIX_FROM
 
 
-class Layouts:
+class RecordConverter:
     def __init__(self, path: Path) -> None:
-        self.numbers = Numbers(path)
-        self._reuse = Reuse(self.numbers, path.name)
+        self.numbers = NumberParser(path)
+        self._reuse = PrefixBlocks(self.numbers, path.name)
         self.sessions = aiperf.Sessions()
-        self.remarks: defaultdict[str, list[int]] = defaultdict(list)  # and their lines
+        self.warnings: defaultdict[str, list[int]] = defaultdict(list)  # and their lines
 
-    def rows(self, record: Any, line: int) -> Iterator[Row]:
+    def rows(self, record: Any, line: int) -> Iterator[WorkloadRow]:
         if isinstance(record, str) and record.strip():
             record = {"prompt": record}
         if not isinstance(record, dict):
             raise BadValueError('a row must be a JSON object, such as {"prompt": "..."}.')
         if {"block_size", "requests"} <= record.keys():
-            yield from self._reuse.claude_code(record, line)
+            yield from self._reuse.claude_code_rows(record, line)
         elif is_logged_call(record):
-            rows = self._plain_rows(in_seconds(record), line)
-            yield from (self._reuse.logged_call(row, record) for row in rows)
+            rows = self._plain_rows(with_timestamp_in_seconds(record), line)
+            yield from (self._reuse.logged_call_row(row, record) for row in rows)
         elif "parent_chat_id" in record:  # Alibaba's Bailian traces
             yield from self._shaped_rows(record, line, 1.0, _BAILIAN_BLOCK)
         elif any(_are_objects(turns := record.get(name)) for name in ("turns", "payloads")):
@@ -136,18 +141,18 @@ class Layouts:
             yield from self._turn(record, line, record.get("session_id"))
         else:
             if _is_bare_time(record.get("timestamp")) and aiperf.is_doubtful(record):
-                self.remarks[_DOUBT.format("seconds")].append(line)
+                self.warnings[_DOUBT.format("seconds")].append(line)
             yield from self._shaped_rows(record, line, None, MOONCAKE_BLOCK)
 
-    def _turn(self, record: dict[str, Any], line: int, session: object) -> Iterator[Row]:
+    def _turn(self, record: dict[str, Any], line: int, session: object) -> Iterator[WorkloadRow]:
         """A session's are kept back."""
         if record.keys() & aiperf.MEDIA:
-            self.remarks["images, audio and video are left out."].append(line)
+            self.warnings["images, audio and video are left out."].append(line)
             if not record.keys() & {"text", "texts"}:
                 return
         bare = _is_bare_time(record.get("timestamp"))
         if bare and aiperf.is_doubtful(record) and session is None:
-            self.remarks[_DOUBT.format("milliseconds")].append(line)
+            self.warnings[_DOUBT.format("milliseconds")].append(line)
         delay = record.get("delay")
         delay_s = None if is_missing(delay) else self.numbers.real("delay", delay) / 1000
         if not isinstance(session, Hashable):
@@ -165,14 +170,14 @@ class Layouts:
 
     def _shaped_rows(
         self, record: dict[str, Any], line: int, unit_s: float | None, block: int
-    ) -> Iterator[Row]:
+    ) -> Iterator[WorkloadRow]:
         hashes = record.get("hash_ids")
         for row in self._plain_rows(record, line, unit_s):
             yield self._reuse.with_blocks(row, hashes, block) if isinstance(hashes, list) else row
 
     def _plain_rows(
         self, record: dict[str, Any], line: int, unit_s: float | None = None
-    ) -> Iterator[Row]:
+    ) -> Iterator[WorkloadRow]:
         fields = self._fields(record)
         if isinstance(body := fields.pop("body", None), dict):
             fields |= self._fields(body)
@@ -193,17 +198,17 @@ class Layouts:
             {"role": "system", "content": _text("system", s)} for s in [fields.get("system")] if s
         ]
         if fields.get("messages") == []:
-            self.remarks["an empty chat is skipped."].append(line)
+            self.warnings["an empty chat is skipped."].append(line)
         elif "messages" in fields:
             chat = [*system, *map(_message, _list("messages", fields["messages"]))]
             if any(message["role"] not in _ROLES for message in chat):
-                self.remarks["a role is not system, user, assistant or tool."].append(line)
+                self.warnings["a role is not system, user, assistant or tool."].append(line)
             yield from _chat(row, chat)
         elif "turns" in fields:
             messages: list[Message] = [*system]
             for number, turn in enumerate(_list("turns", fields["turns"])):
                 messages = [*messages, *user_turn(_text("turns", turn))]
-                yield replace(row, messages=messages, follows=number > 0)
+                yield replace(row, messages=messages, is_follow_up=number > 0)
                 messages = [*messages, {"role": "assistant", "content": ""}]
         elif "prompt" in fields:
             yield replace(row, messages=[*system, *user_turn(_text("prompt", fields["prompt"]))])
@@ -213,7 +218,7 @@ class Layouts:
     def _fields(self, record: dict[str, Any]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, value in record.items():
-            field = field_of(key)
+            field = canonical_field(key)
             absent = value in (None, "") if field in ("prompt", "tenant") else is_missing(value)
             if field is None or absent:
                 continue
@@ -224,7 +229,7 @@ class Layouts:
 
     def _counts(
         self, fields: dict[str, Any], keys: set[str], line: int, unit_s: float | None
-    ) -> Row:
+    ) -> WorkloadRow:
         numbers = self.numbers
         if numbers.real("labels_format", fields.get("labels_format", 0)) > LABELS_FORMAT:
             raise BadValueError("these labels come from a newer InferQueue. Upgrade to read them.")
@@ -243,7 +248,7 @@ class Layouts:
                 "predicted_tokens", fields["predicted_tokens"], True
             )
         if "censored" in fields:
-            known["censored"] = flag("censored", fields["censored"])
+            known["censored"] = parse_bool("censored", fields["censored"])
         if "tenant" in fields:
             known["tenant"] = _text("tenant", fields["tenant"]).strip()
         if isinstance(model := fields.get("model"), str):
@@ -261,10 +266,10 @@ class Layouts:
             }
             tokens = (answers.get(REFERENCE_MODEL) or next(iter(answers.values())))[0]
             known |= {"answers": answers, "output_tokens": tokens, "censored": tokens >= PUBLIC_CAP}
-        return Row(line=line, **known)
+        return WorkloadRow(line=line, **known)
 
 
-def _chat(row: Row, messages: list[Message]) -> Iterator[Row]:
+def _chat(row: WorkloadRow, messages: list[Message]) -> Iterator[WorkloadRow]:
     """A chat that ends in an answer is a transcript: one request for each answer in it."""
     answers = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
     if messages[-1]["role"] != "assistant" or not answers or row.output_tokens is not None:
@@ -272,4 +277,4 @@ def _chat(row: Row, messages: list[Message]) -> Iterator[Row]:
         return
     for number, i in enumerate(answers):
         tokens = estimate_tokens(messages[i]["content"])
-        yield replace(row, messages=messages[:i], output_tokens=tokens, follows=number > 0)
+        yield replace(row, messages=messages[:i], output_tokens=tokens, is_follow_up=number > 0)

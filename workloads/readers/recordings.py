@@ -10,33 +10,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.core.events import Arrived, Record
-from scheduler.core.lengths import Lengths
-from scheduler.simulation import Blocks, Leaving
-from scheduler.telemetry.ledger import Ledger, foresight_of
+from scheduler.core.events import Arrived, RequestRecord
+from scheduler.core.lengths import LengthDistribution
+from scheduler.simulation import EarlyExit, TextBlocks
+from scheduler.telemetry.ledger import RequestLog, draft_hits_and_misses
 from scheduler.telemetry.recording import Warn, read_recording
-from workloads.row import MAX_THINK_S, Row, user_turn
+from workloads.row import MAX_THINK_S, WorkloadRow, user_turn
 
 
-def _is_interrupted(record: Record) -> bool:
+def _is_interrupted(record: RequestRecord) -> bool:
     """Whether the server was stopped or killed with this request in flight."""
     end = record.end
     return end is None or (end.outcome != "rejected" and end.reason in ("shutdown", "worker"))
 
 
-def _leaving(record: Record) -> Leaving | None:
+def _leaving(record: RequestRecord) -> EarlyExit | None:
     """A full queue and a timeout are left to the simulation, whose limits may be others."""
     end = record.end
     if end is None or end.outcome in ("completed", "timed_out") or _is_interrupted(record):
         return None
     if end.reason in ("queue_full", "work_limit"):
         return None
-    return Leaving(max(0.0, end.t - record.arrival.t), end.outcome, end.reason)
+    return EarlyExit(max(0.0, end.t - record.arrival.t), end.outcome, end.reason)
 
 
-def row_of(record: Record, real: bool = True) -> Row:
+def row_of(record: RequestRecord, real: bool = True) -> WorkloadRow:
     arrival, guess = record.arrival, record.prediction
-    return Row(
+    return WorkloadRow(
         line=arrival.seq + 1,
         messages=user_turn(arrival.text) if arrival.text else (),
         arrival_s=arrival.t,
@@ -48,16 +48,16 @@ def row_of(record: Record, real: bool = True) -> Row:
         tenant=arrival.tenant,
         service_class=arrival.service_class,
         weight=arrival.weight,
-        crowd=arrival.crowd,
+        max_people=arrival.crowd,
         streams=arrival.streams,
-        forced=arrival.forced or not real,
+        forced_length=arrival.forced or not real,
         cached_tokens=record.cached_tokens,
-        predicted=Lengths(guess.survival, guess.cap) if guess else None,
-        leaving=_leaving(record),
+        predicted=LengthDistribution(guess.survival, guess.cap) if guess else None,
+        early_exit=_leaving(record),
         model=arrival.model,
         image_tokens=arrival.image_tokens,
         inputs=arrival.inputs,
-        foresight=foresight_of(record),
+        draft_guesses=draft_hits_and_misses(record),
         has_prediction=arrival.has_prediction,
     )
 
@@ -65,38 +65,38 @@ def row_of(record: Record, real: bool = True) -> Row:
 class _Turn(NamedTuple):
     arrival: Arrived
     ended_s: float
-    row: Row
+    row: WorkloadRow
 
 
-def recording_rows(path: Path, warn: Warn) -> Iterator[Row]:
+def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
     """Those that cannot reuse, in the order in which they ended, and then the conversations."""
     turns = []
-    ledger = Ledger()
-    for record in _records(ledger, path, warn):
-        real = ledger.header is not None and ledger.header.source == "real"
-        loads = (m.load_s for m in ledger.models.values() if m.model == record.arrival.model)
-        row, end = replace(row_of(record, real), load_s=max(loads, default=None)), record.end
+    request_log = RequestLog()
+    for record in _records(request_log, path, warn):
+        real = request_log.header is not None and request_log.header.source == "real"
+        loads = (m.load_s for m in request_log.models.values() if m.model == record.arrival.model)
+        row, end = replace(row_of(record, real), model_load_s=max(loads, default=None)), record.end
         if record.arrival.conversation is None:
             yield row
         else:
-            row = replace(row, calls=end is not None and end.called)
+            row = replace(row, calls_tool=end is not None and end.called)
             turns.append(_Turn(record.arrival, end.t if end else math.inf, row))
     yield from _conversations(sorted(turns, key=lambda turn: turn.arrival.id))
 
 
-def _records(ledger: Ledger, path: Path, warn: Warn) -> Iterator[Record]:
+def _records(request_log: RequestLog, path: Path, warn: Warn) -> Iterator[RequestRecord]:
     for event in read_recording(path, warn):
-        ledger.apply(event)
-        while ledger.ended:
-            yield ledger.ended.pop()
-    yield from ledger.live.values()
+        request_log.apply(event)
+        while request_log.ended:
+            yield request_log.ended.pop()
+    yield from request_log.live.values()
 
 
-def _conversations(turns: list[_Turn]) -> Iterator[Row]:
+def _conversations(turns: list[_Turn]) -> Iterator[WorkloadRow]:
     """A turn that came after its conversation's last answer follows that answer."""
-    shapes: dict[int | None, Blocks] = {}
-    chains: list[list[Row]] = []
-    latest: dict[int | None, tuple[list[Row], float]] = {}
+    shapes: dict[int | None, TextBlocks] = {}
+    chains: list[list[WorkloadRow]] = []
+    latest: dict[int | None, tuple[list[WorkloadRow], float]] = {}
     for number, (arrival, ended_s, row) in enumerate(turns):
         # What it found cached beyond the earlier prompt was that one's answer.
         common = min(max(arrival.common_tokens, row.cached_tokens), arrival.prompt_tokens)
@@ -105,7 +105,7 @@ def _conversations(turns: list[_Turn]) -> Iterator[Row]:
         row = replace(row, blocks=blocks, conversation=str(arrival.conversation))
         chain, answered_s = latest.get(arrival.conversation, ([], math.inf))
         if answered_s <= arrival.t:
-            row = replace(row, follows=True, think_s=min(arrival.t - answered_s, MAX_THINK_S))
+            row = replace(row, is_follow_up=True, think_s=min(arrival.t - answered_s, MAX_THINK_S))
         else:
             chains.append(chain := [])
         chain.append(row)
@@ -113,8 +113,8 @@ def _conversations(turns: list[_Turn]) -> Iterator[Row]:
     return (row for chain in chains for row in chain)
 
 
-def _sequel(earlier: Blocks | None, common: int, id: int, total: int) -> Blocks:
+def _sequel(earlier: TextBlocks | None, common: int, id: int, total: int) -> TextBlocks:
     ids, ends = earlier or (np.empty(0, np.intc), np.empty(0, np.intc))
     kept = int(np.searchsorted(ends, common)) + 1 if common else 0
     ends = np.append(np.minimum(ends[:kept], common), np.intc(min(total, 1 << 30)))
-    return Blocks(np.append(ids[:kept], np.intc(id)), ends)
+    return TextBlocks(np.append(ids[:kept], np.intc(id)), ends)

@@ -13,7 +13,7 @@ from typing import Any
 from scheduler.errors import InferQueueError
 from workloads.readers.footers import FooterFilter, NumberedCells
 from workloads.readers.jsonrows import MAX_ROW_CHARS
-from workloads.readers.layouts import Layouts, field_of
+from workloads.readers.layouts import RecordConverter, canonical_field
 
 _DELIMITERS = ",;\t|"
 _ESSENTIAL = {"prompt", "messages", "prompt_tokens", "output_tokens", "turns"}
@@ -30,8 +30,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def table_records(
-    opening: list[str], rest: Iterator[str], path: Path, layouts: Layouts
+def read_csv_records(
+    opening: list[str], rest: Iterator[str], path: Path, layouts: RecordConverter
 ) -> Records | None:
     """None if the file is no table, and so one prompt to a line."""
     csv.field_size_limit(MAX_ROW_CHARS)
@@ -39,7 +39,7 @@ def table_records(
     for position, line in enumerate(opening):
         for delimiter in _DELIMITERS:
             cells = _cells(line, delimiter)
-            known = set(map(field_of, cells)) - {None}
+            known = set(map(canonical_field, cells)) - {None}
             # In a list of prompts, one far down that reads "question" is no header.
             plausible = len(known) > 1 or (position < 6 and all(len(c) < 40 for c in cells))
             if known & _ESSENTIAL and plausible:
@@ -71,7 +71,7 @@ def _looks_tabular(lines: list[str], path: Path) -> bool:
 
 
 def _records(
-    lines: Iterator[str], above: int, delimiter: str, path: Path, layouts: Layouts
+    lines: Iterator[str], above: int, delimiter: str, path: Path, layouts: RecordConverter
 ) -> Records:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = above + 1
@@ -86,7 +86,7 @@ def _records(
 
     try:
         header = [cell.strip() for cell in next(reader)]
-        fields = list(map(field_of, header))
+        fields = list(map(canonical_field, header))
         if doubled := [field for field, count in Counter(fields).items() if field and count > 1]:
             raise csv.Error(f"two columns hold {doubled[0]}")
         needed = max(i for i, field in enumerate(fields) if field in _ESSENTIAL) + 1
@@ -102,4 +102,4 @@ def _records(
             "or fix or remove the row."
         ) from None
     if footers.left_out:
-        layouts.remarks["a total or a note is no request, and is left out."] = footers.left_out
+        layouts.warnings["a total or a note is no request, and is left out."] = footers.left_out

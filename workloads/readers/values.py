@@ -36,13 +36,13 @@ def _shown(value: Any) -> str:
     return repr(value)[:60] if isinstance(value, str | float) else f"a {type(value).__name__}"
 
 
-def flag(name: str, value: Any) -> bool:
+def parse_bool(name: str, value: Any) -> bool:
     if (found := _FLAGS.get(str(value).strip().lower())) is None:
         raise BadValueError(f"{name} is {_shown(value)}. Write true or false.")
     return found
 
 
-class Numbers:
+class NumberParser:
     """One file's spelling of numbers and dates."""
 
     def __init__(self, path: Path) -> None:

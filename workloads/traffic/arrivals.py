@@ -8,14 +8,14 @@ from typing import Literal
 import numpy as np
 
 from scheduler.core.lengths import Floats
-from workloads.row import Row
+from workloads.row import WorkloadRow
 
-Pattern = Literal["file", "poisson", "bursty", "on-off"]
+ArrivalPattern = Literal["file", "poisson", "bursty", "on-off"]
 _BURSTY_VARIATION = 3.0  # the gaps' standard deviation over their mean
 _ON_SHARE, _ARRIVALS_A_SPELL = 0.25, 20
 
 
-def draw_times(pattern: Pattern, count: int, rate_per_s: float, seed: int) -> Floats:
+def draw_arrival_times(pattern: ArrivalPattern, count: int, rate_per_s: float, seed: int) -> Floats:
     generator = np.random.default_rng([seed, 1])
     if pattern == "bursty":
         shape = 1 / _BURSTY_VARIATION**2
@@ -27,7 +27,7 @@ def draw_times(pattern: Pattern, count: int, rate_per_s: float, seed: int) -> Fl
     return np.cumsum(gaps)
 
 
-def own_times(rows: Sequence[Row]) -> Floats:
+def file_arrival_times(rows: Sequence[WorkloadRow]) -> Floats:
     """A row without a time arrives with the one before it, so a file without times is a burst."""
     times = np.zeros(len(rows))
     for i, row in enumerate(rows):
@@ -35,16 +35,16 @@ def own_times(rows: Sequence[Row]) -> Floats:
     return times
 
 
-def arrival_span_s(rows: Sequence[Row]) -> float:
+def arrival_span_s(rows: Sequence[WorkloadRow]) -> float:
     """From the first conversation's start to the last one's. Later turns wait for answers."""
-    return float(np.ptp(own_times(rows)[[chat[0] for chat in conversations(rows)]]))
+    return float(np.ptp(file_arrival_times(rows)[[chat[0] for chat in conversation_ranges(rows)]]))
 
 
-def think_times(count: int, mean_s: float, seed: int) -> Floats:
+def draw_think_times(count: int, mean_s: float, seed: int) -> Floats:
     return np.random.default_rng([seed, 2]).exponential(mean_s, count)
 
 
-def conversations(rows: Sequence[Row]) -> list[range]:
+def conversation_ranges(rows: Sequence[WorkloadRow]) -> list[range]:
     """The positions of each chat's turns. A lone request is a chat of one."""
-    firsts = [i for i, row in enumerate(rows) if not i or not row.follows]
+    firsts = [i for i, row in enumerate(rows) if not i or not row.is_follow_up]
     return [range(a, b) for a, b in zip(firsts, [*firsts[1:], len(rows)], strict=True)]

@@ -17,14 +17,14 @@ from msgspec import Struct
 
 from scheduler.core.events import Outcome
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.spread import Spread
-from workloads.row import Row, user_turn
-from workloads.traffic.agents import text_of
-from workloads.traffic.schedule import Traffic, plays_of, schedule
+from scheduler.telemetry.spread import Percentiles
+from workloads.row import WorkloadRow, user_turn
+from workloads.traffic.agents import text_for_blocks
+from workloads.traffic.schedule import TrafficSpec, build_schedule, repeat_numbers
 
 
 @dataclass
-class Exchange:
+class RequestTiming:
     """One request as its client saw it. Times are seconds since the run began."""
 
     due_s: float
@@ -38,7 +38,7 @@ class Exchange:
     follows: bool = False  # it is the next turn of the one before it
 
 
-class Measurement(Struct, frozen=True):
+class BenchResult(Struct, frozen=True):
     """Times count from when a request was due, so a slow client cannot hide a slow server."""
 
     source: str
@@ -48,18 +48,18 @@ class Measurement(Struct, frozen=True):
     cancelled: int
     timed_out: int
     failed: int
-    latency: Spread
-    ttft: Spread
-    gap: Spread  # between chunks of text, of which one may hold several tokens
+    latency: Percentiles
+    ttft: Percentiles
+    gap: Percentiles  # between chunks of text, of which one may hold several tokens
     last_answer_s: float
     tokens: int
     tokens_per_s: float
-    conversation: Spread  # from a first turn's being due to the last one's end, of whole ones
+    conversation: Percentiles  # from a first turn's being due to the last one's end, of whole ones
     prompt_tokens: int  # these two as the server says
     cached_tokens: int
 
 
-def measure(exchanges: Sequence[Exchange], source: str) -> Measurement:
+def summarize_timings(exchanges: Sequence[RequestTiming], source: str) -> BenchResult:
     counts = Counter(exchange.outcome for exchange in exchanges)
     done = [exchange for exchange in exchanges if exchange.outcome == "completed"]
     last_s = max(e.ended_s for e in exchanges) - min(e.due_s for e in exchanges)
@@ -67,7 +67,7 @@ def measure(exchanges: Sequence[Exchange], source: str) -> Measurement:
     firsts = [i for i, exchange in enumerate(exchanges) if not exchange.follows]
     chats = (exchanges[a:b] for a, b in pairwise([*firsts, len(exchanges)]))
     whole = [chat for chat in chats if all(e.outcome == "completed" for e in chat)]
-    return Measurement(
+    return BenchResult(
         source,
         len(exchanges),
         counts["completed"],
@@ -75,13 +75,13 @@ def measure(exchanges: Sequence[Exchange], source: str) -> Measurement:
         counts["cancelled"],
         counts["timed_out"],
         counts["failed"],
-        Spread.of([e.ended_s - e.due_s for e in done]),
-        Spread.of([e.chunks_s[0] - e.due_s for e in done if e.chunks_s]),
-        Spread.of([b - a for e in done for a, b in pairwise(e.chunks_s)]),
+        Percentiles.from_values([e.ended_s - e.due_s for e in done]),
+        Percentiles.from_values([e.chunks_s[0] - e.due_s for e in done if e.chunks_s]),
+        Percentiles.from_values([b - a for e in done for a, b in pairwise(e.chunks_s)]),
         last_s,
         tokens,
         tokens / last_s if last_s > 0 else 0.0,
-        Spread.of([chat[-1].ended_s - chat[0].due_s for chat in whole]),
+        Percentiles.from_values([chat[-1].ended_s - chat[0].due_s for chat in whole]),
         sum(exchange.prompt_tokens for exchange in done),
         sum(exchange.cached_tokens for exchange in done),
     )
@@ -96,7 +96,7 @@ def _refusal(status: int, body: bytes) -> Outcome:
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchTarget:
     url: str
     api_key: str | None = None
     model: str | None = None
@@ -105,18 +105,18 @@ class Target:
     timeout_s: float = 600.0
     stop: str | None = None
 
-    def run(self, rows: Sequence[Row], traffic: Traffic, seed: int) -> Measurement:
-        exchanges, source = anyio.run(self.exchanges, rows, traffic, seed)
-        return measure(exchanges, source)
+    def run(self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int) -> BenchResult:
+        exchanges, source = anyio.run(self.send_all, rows, traffic, seed)
+        return summarize_timings(exchanges, source)
 
-    async def exchanges(
-        self, rows: Sequence[Row], traffic: Traffic, seed: int
-    ) -> tuple[list[Exchange], str]:
-        plan = schedule(rows, traffic, seed)
-        exchanges = [Exchange(at_s, follows=think_s is not None) for _, at_s, think_s in plan]
+    async def send_all(
+        self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
+    ) -> tuple[list[RequestTiming], str]:
+        plan = build_schedule(rows, traffic, seed)
+        exchanges = [RequestTiming(at_s, follows=think_s is not None) for _, at_s, think_s in plan]
         firsts = [step for step, exchange in enumerate(exchanges) if not exchange.follows]
         later = deque(step for step in firsts if plan[step][1] == math.inf)
-        plays = plays_of(plan)
+        plays = repeat_numbers(plan)
         async with self._client() as client:
             model, source = await self._identify(client)
             began = time.perf_counter()
@@ -157,8 +157,10 @@ class Target:
 
     async def _identify(self, client: httpx.AsyncClient) -> tuple[str, str]:
         try:
-            listing = (await client.get("/v1/models", timeout=10)).raise_for_status().json()
-            generating = [m for m in listing["data"] if m.get("kind") not in ("embeds", "reranks")]
+            served_model = (await client.get("/v1/models", timeout=10)).raise_for_status().json()
+            generating = [
+                m for m in served_model["data"] if m.get("kind") not in ("embeds", "reranks")
+            ]
             model = self.model or generating[0]["id"]
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             cause = str(error).splitlines()[0] if str(error) else type(error).__name__
@@ -167,14 +169,16 @@ class Target:
                 f"{client.base_url.copy_with(userinfo=b'')} ({cause}). "
                 "Give a URL like http://127.0.0.1:8765, and --api-key if it needs one."
             ) from None
-        return model, "mock" if listing["data"] and listing["data"][0]["id"] == "mock" else "real"
+        return model, "mock" if served_model["data"] and served_model["data"][0][
+            "id"
+        ] == "mock" else "real"
 
     def _body(
-        self, row: Row, history: list[Any], model: str, seed: int, salt: object
+        self, row: WorkloadRow, history: list[Any], model: str, seed: int, salt: object
     ) -> dict[str, Any]:
         forced = not row.messages
         if row.blocks is not None:  # its prompt is whole
-            messages = list(row.messages) if row.messages else user_turn(text_of(row, salt))
+            messages = list(row.messages) if row.messages else user_turn(text_for_blocks(row, salt))
         elif history:
             messages = [*history, row.messages[-1]]
         else:
@@ -195,7 +199,7 @@ class Target:
         return {name: value for name, value in body.items() if value is not None}
 
     async def _send(
-        self, client: httpx.AsyncClient, body: Any, exchange: Exchange, began: float
+        self, client: httpx.AsyncClient, body: Any, exchange: RequestTiming, began: float
     ) -> None:
         try:
             with anyio.fail_after(self.timeout_s):
@@ -214,7 +218,7 @@ class Target:
             exchange.ended_s = time.perf_counter() - began
 
 
-def _note(exchange: Exchange, data: str, now: float) -> None:
+def _note(exchange: RequestTiming, data: str, now: float) -> None:
     chunk = json.loads(data)
     if chunk.get("error"):
         exchange.outcome = _refusal(500, data.encode())
@@ -233,7 +237,7 @@ def _note(exchange: Exchange, data: str, now: float) -> None:
         exchange.cached_tokens = int(details.get("cached_tokens") or 0)
 
 
-def headline_figures(measurement: Measurement) -> dict[str, float | None]:
+def headline_figures(measurement: BenchResult) -> dict[str, float | None]:
     m = measurement
     return {
         "latency_mean": m.latency.mean,
@@ -250,7 +254,9 @@ def headline_figures(measurement: Measurement) -> dict[str, float | None]:
     }
 
 
-def ratios(own: Sequence[Measurement], peer: Sequence[Measurement]) -> dict[str, dict[str, float]]:
+def figure_ratios(
+    own: Sequence[BenchResult], peer: Sequence[BenchResult]
+) -> dict[str, dict[str, float]]:
     """For each figure: the ratio of its sums over the rounds, and the least and most of a round."""
     found = {}
     for name in headline_figures(own[0]):

@@ -15,20 +15,20 @@ import msgspec
 
 from scheduler.core.events import Origin
 from scheduler.errors import InferQueueError, RequestError
-from scheduler.serving.flight import Update
+from scheduler.serving.flight import RequestUpdate
 from scheduler.serving.service import Service
-from scheduler.task import Caller, Conversation, Task
-from workloads.row import Row, user_turn
+from scheduler.task import Caller, ConversationHints, Task
+from workloads.row import WorkloadRow, user_turn
 from workloads.traffic import prompts
-from workloads.traffic.agents import text_of
-from workloads.traffic.schedule import Traffic, schedule
+from workloads.traffic.agents import text_for_blocks
+from workloads.traffic.schedule import TrafficSpec, build_schedule
 
 _FILLER = "Filler text stands in for a prompt that the trace does not hold, one word after another."
 _FILLER_PROMPT_TOKENS = 32
 _MOCK_TOKENS = {"short": 10, "medium": 110, "long": 420}
 
 
-class Driver:
+class LoadGenerator:
     """Its own thread tokenizes and keeps time, so neither the screen nor the worker does."""
 
     def __init__(self, service: Service, seed: int = 0) -> None:
@@ -45,7 +45,7 @@ class Driver:
         self._thread.start()
 
     @property
-    def idle(self) -> bool:
+    def workload_sent(self) -> bool:
         """Whether its workload has all been sent."""
         return not self._pending
 
@@ -55,10 +55,12 @@ class Driver:
             self._changed.notify()
         self._thread.join(5)
 
-    def type(self, text: str) -> None:
-        self._after(0, lambda: self._send([Row(messages=user_turn(text))], "typed"))
+    def send_typed_prompt(self, text: str) -> None:
+        self._after(0, lambda: self._send([WorkloadRow(messages=user_turn(text))], "typed"))
 
-    def burst(self, count: int, mix: prompts.Mix = "mixed", rows: Sequence[Row] = ()) -> None:
+    def send_burst(
+        self, count: int, mix: prompts.PromptMix = "mixed", rows: Sequence[WorkloadRow] = ()
+    ) -> None:
         """From `rows` if there are any, and otherwise from the built-in prompts."""
 
         def send() -> None:
@@ -75,7 +77,7 @@ class Driver:
             raise InferQueueError("There has been no burst to repeat. Press b first.")
         return len(self._service.submit(self._last_burst))
 
-    def steady(self, rate_per_s: float) -> None:
+    def set_steady_rate(self, rate_per_s: float) -> None:
         """Poisson arrivals of built-in prompts, until the next call. A rate of 0 stops them."""
         self._steady_epoch = epoch = self._steady_epoch + 1
 
@@ -87,20 +89,20 @@ class Driver:
         if rate_per_s > 0:
             self._after(0, arrive)
 
-    def play(self, rows: Sequence[Row], traffic: Traffic, seed: int) -> None:
-        plan = schedule(rows, traffic, seed)
+    def play_workload(self, rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int) -> None:
+        plan = build_schedule(rows, traffic, seed)
         self._pending += len(plan)
 
-        def send(steps: list[int], first: Row | None = None) -> None:
+        def send(steps: list[int], first: WorkloadRow | None = None) -> None:
             tasks: list[Task] = []
             chats, leaving = {}, {}
             for step in steps:
                 row = first or rows[plan[step][0]]
                 continues = step + 1 < len(plan) and plan[step + 1][2] is not None
-                refused = row.leaving is not None and row.leaving.outcome == "rejected"
+                refused = row.early_exit is not None and row.early_exit.outcome == "rejected"
                 if not refused and (task := self._task(row, "workload")):
-                    if row.leaving is not None:
-                        leaving[len(tasks)] = row.leaving.after_s
+                    if row.early_exit is not None:
+                        leaving[len(tasks)] = row.early_exit.after_s
                     if continues:
                         chats[len(tasks)] = step, row
                     tasks.append(task)
@@ -111,11 +113,13 @@ class Driver:
                 self._after(after_s, partial(self._service.cancel, ids[index], "client"))
             self._pending -= len(steps)
 
-        def answered(chats: dict[int, tuple[int, Row]], index: int, update: Update) -> None:
+        def answered(
+            chats: dict[int, tuple[int, WorkloadRow]], index: int, update: RequestUpdate
+        ) -> None:
             if update.result is not None and index in chats:
                 follow(*chats[index], update.text)
 
-        def follow(step: int, row: Row, answer: str) -> None:
+        def follow(step: int, row: WorkloadRow, answer: str) -> None:
             position, _, think_s = plan[step + 1]
             following = rows[position]
             history = [*row.messages, {"role": "assistant", "content": answer}]
@@ -129,40 +133,40 @@ class Driver:
         for at_s, together in itertools.groupby(firsts, key=lambda first: first[0]):
             self._after(at_s, partial(send, [step for _, step in together]))
 
-    def _send(self, rows: Sequence[Row], origin: Origin) -> list[Task]:
+    def _send(self, rows: Sequence[WorkloadRow], origin: Origin) -> list[Task]:
         tasks = [task for row in rows if (task := self._task(row, origin))]
         self._service.submit(tasks)
         return tasks
 
-    def _task(self, row: Row, origin: Origin) -> Task | None:
+    def _task(self, row: WorkloadRow, origin: Origin) -> Task | None:
         if row.inputs:
             return None  # a recording keeps none of their text
-        catalog, question = self._service.catalog, row.question
+        catalog, question = self._service.catalog, row.prompt_summary
         forced = None if row.messages else max(1, row.output_tokens or 1)
-        if self._service.hub.header.source == "mock":
+        if self._service.bus.header.source == "mock":
             forced = forced or row.output_tokens or self._mock_tokens(row)
         try:
             # A file may name models of another server's.
-            listing = catalog.find(row.model if catalog.lists(row.model) else "")
-            codec = listing.codec
+            served_model = catalog.find(row.model if catalog.has_model(row.model) else "")
+            codec = served_model.codec
             if row.messages:
                 tokens = codec.encode_chat(row.messages)
             elif row.blocks is not None:
-                tokens = codec.encode(text_of(row, salt=0))[: row.prompt_size]
+                tokens = codec.encode(text_for_blocks(row, salt=0))[: row.prompt_length]
             else:
                 count = max(1, row.prompt_tokens or _FILLER_PROMPT_TOKENS)
                 tokens = self._random.choices(codec.encode(_FILLER), k=count)
             task = Task(
-                model=listing.name,
-                edition=listing.edition,
+                model=served_model.name,
+                model_version=served_model.version,
                 tokens=tokens,
-                question=replace(question, prompt_tokens=len(tokens)),
+                prompt_summary=replace(question, prompt_tokens=len(tokens)),
                 sampling=msgspec.structs.replace(
-                    codec.defaults, seed=self._random.getrandbits(31), forced_tokens=forced
+                    codec.default_sampling, seed=self._random.getrandbits(31), forced_tokens=forced
                 ),
                 max_tokens=row.max_tokens,
-                conversation=Conversation(
-                    key=row.conversation and f"{row.scope} {row.conversation}"
+                conversation=ConversationHints(
+                    key=row.conversation and f"{row.cache_scope} {row.conversation}"
                 ),
                 caller=Caller(
                     tenant=row.tenant,
@@ -171,15 +175,15 @@ class Driver:
                     origin=origin,
                 ),
             )
-            self._service.check(task)
+            self._service.validate_prompt(task)
         except RequestError as error:
-            self._service.hub.log("error", f"Line {row.line}: {error}" if row.line else str(error))
+            self._service.bus.log("error", f"Line {row.line}: {error}" if row.line else str(error))
             return None
         return task
 
-    def _mock_tokens(self, row: Row) -> int | None:
+    def _mock_tokens(self, row: WorkloadRow) -> int | None:
         """So that a built-in prompt's mock answer is about as long as the prompt asks."""
-        for size, rows in prompts.by_size().items():
+        for size, rows in prompts.by_answer_size().items():
             if row in rows:
                 return 1 + round(_MOCK_TOKENS[size] * self._random.lognormvariate(0, 0.4))
         return None

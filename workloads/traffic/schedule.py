@@ -12,15 +12,21 @@ from typing import Any
 import numpy as np
 
 from scheduler.errors import InferQueueError
-from workloads.row import Row
-from workloads.traffic.arrivals import Pattern, conversations, draw_times, own_times, think_times
+from workloads.row import WorkloadRow
+from workloads.traffic.arrivals import (
+    ArrivalPattern,
+    conversation_ranges,
+    draw_arrival_times,
+    draw_think_times,
+    file_arrival_times,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traffic:
+class TrafficSpec:
     """`rate_per_s` of None keeps the file's own pace, times `speed`."""
 
-    pattern: Pattern = "file"
+    pattern: ArrivalPattern = "file"
     rate_per_s: float | None = None
     speed: float = 1.0
     requests: int | None = None
@@ -28,26 +34,28 @@ class Traffic:
     agents: int | None = None  # so many conversations at once, the next starting as one ends
 
     @classmethod
-    def of(cls, pattern: Pattern | None, rate_per_s: float | None, **rest: Any) -> Traffic:
+    def from_flags(
+        cls, pattern: ArrivalPattern | None, rate_per_s: float | None, **rest: Any
+    ) -> TrafficSpec:
         """Unless told otherwise, a rate means Poisson arrivals."""
         return cls(
             pattern=pattern or ("poisson" if rate_per_s else "file"), rate_per_s=rate_per_s, **rest
         )
 
 
-def schedule(
-    rows: Sequence[Row], traffic: Traffic, seed: int
+def build_schedule(
+    rows: Sequence[WorkloadRow], traffic: TrafficSpec, seed: int
 ) -> list[tuple[int, float, float | None]]:
     """For each request: its row's position, its arrival, and its think time if it follows one.
 
     A conversation that starts when another ends arrives at infinity.
     """
-    chats = conversations(rows)
+    chats = conversation_ranges(rows)
     if traffic.agents is not None:
         chats = _in_turn(chats, traffic.agents, traffic.requests or len(rows), seed)
         starts = [0.0 if i < traffic.agents else math.inf for i in range(len(chats))]
         return _plan(rows, chats, starts, traffic, seed)
-    times = own_times(rows)[[chat[0] for chat in chats]]
+    times = file_arrival_times(rows)[[chat[0] for chat in chats]]
     turns_a_chat = len(rows) / len(chats)
     if traffic.requests is not None:
         picks = np.random.default_rng([seed, 0]).integers(len(chats), size=traffic.requests)
@@ -55,12 +63,14 @@ def schedule(
         gaps = np.diff(np.sort(times))
         times = np.cumsum(np.append(0.0, np.resize(gaps, len(chats) - 1)))
     if traffic.pattern != "file":
-        rate = traffic.rate_per_s or (len(rows) / np.ptp(own_times(rows)) if np.ptp(times) else 0)
+        rate = traffic.rate_per_s or (
+            len(rows) / np.ptp(file_arrival_times(rows)) if np.ptp(times) else 0
+        )
         if not rate:
             raise InferQueueError(
                 f"--arrivals {traffic.pattern} needs a pace: give --load or --rate."
             )
-        times = draw_times(traffic.pattern, len(chats), rate / turns_a_chat, seed)
+        times = draw_arrival_times(traffic.pattern, len(chats), rate / turns_a_chat, seed)
     elif traffic.rate_per_s is not None:
         if not np.ptp(times):
             raise InferQueueError("The file has no arrival times to scale. Use --arrivals poisson.")
@@ -68,7 +78,7 @@ def schedule(
     return _plan(rows, chats, times.tolist(), traffic, seed)[: traffic.requests]
 
 
-def plays_of(plan: Sequence[tuple[int, float, float | None]]) -> list[int]:
+def repeat_numbers(plan: Sequence[tuple[int, float, float | None]]) -> list[int]:
     """For each request, how often its row has come before."""
     counts = defaultdict[int, Iterator[int]](count)
     return [next(counts[position]) for position, _, _ in plan]
@@ -85,11 +95,15 @@ def _in_turn(chats: list[range], agents: int, requests: int, seed: int) -> list[
 
 
 def _plan(
-    rows: Sequence[Row], chats: list[range], starts: list[float], traffic: Traffic, seed: int
+    rows: Sequence[WorkloadRow],
+    chats: list[range],
+    starts: list[float],
+    traffic: TrafficSpec,
+    seed: int,
 ) -> list[tuple[int, float, float | None]]:
-    drawn = iter(think_times(sum(map(len, chats)), traffic.think_s, seed).tolist())
+    drawn = iter(draw_think_times(sum(map(len, chats)), traffic.think_s, seed).tolist())
 
-    def think_s(row: Row) -> float:
+    def think_s(row: WorkloadRow) -> float:
         return next(drawn) if row.think_s is None else row.think_s / traffic.speed
 
     return [

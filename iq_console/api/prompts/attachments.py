@@ -14,11 +14,11 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from iq_console.api.errors import ApiError, unsupported
-from iq_console.api.prompts.pictures import Album
+from iq_console.api.prompts.pictures import PromptImages
 from scheduler.errors import RequestError
 from scheduler.models.chat.history import Message
 from scheduler.models.images import MAX_IMAGES
-from scheduler.serving.catalog import Listing
+from scheduler.serving.catalog import ServedModel
 
 _TAG = f"attachment{secrets.token_hex(8)}"  # No client learns it, so no text can pass for one.
 _PLACEHOLDER = re.compile(rf"{_TAG}(\d+);(\n?)")
@@ -100,10 +100,10 @@ class Attachments:
         return set(old[: batches * _IMAGES_DROPPED_AT_ONCE])
 
     def resolve(
-        self, messages: Sequence[Message], listing: Listing, scope: str | None
-    ) -> tuple[list[Message], Album]:
+        self, messages: Sequence[Message], served_model: ServedModel, scope: str | None
+    ) -> tuple[list[Message], PromptImages]:
         """Replace each placeholder by the mark of an image in the album, or by a line of text."""
-        album = Album(self._param)
+        album = PromptImages(self._param)
         new = {number for number in _numbers_in(_newest(messages) or {}) if number >= self._old}
         surplus = self._surplus_images(messages, new)
 
@@ -118,13 +118,13 @@ class Attachments:
                 return f"[An attachment ({what}) was left out here, because you cannot read it.]\n"
             if is_new:
                 return album.add(item.data) + newline
-            if not (listing.codec.sees and item.is_inline):
+            if not (served_model.codec.supports_images and item.is_inline):
                 return "[An image was left out here, because you cannot see it.]\n"
             if number in surplus:
                 return "[An image was left out here, to make room for newer ones.]\n"
             try:
                 mark = album.add(item.data)
-                album.encode(mark, listing, scope)
+                album.encode(mark, served_model, scope)
             except (ApiError, RequestError) as error:
                 return f"[An image was left out here, because it could not be read. {error}]\n"
             return mark + newline

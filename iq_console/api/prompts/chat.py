@@ -13,25 +13,25 @@ from typing import Annotated, Any, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from iq_console.api.answers import Expected
-from iq_console.api.bodies import JsonObject, refuse_if_vast
+from iq_console.api.answers import ParseOptions
+from iq_console.api.bodies import JsonObject, reject_if_far_too_long
 from iq_console.api.errors import ApiError, invalid
-from iq_console.api.generation import Wanted
+from iq_console.api.generation import GenerationRequest
 from iq_console.api.prompts.attachments import Attachments
-from iq_console.api.prompts.knobs import Knobs, bad_grammar
-from iq_console.api.prompts.pictures import Album, Tokenized, unmarked
+from iq_console.api.prompts.knobs import SamplingFields, bad_grammar
+from iq_console.api.prompts.pictures import PromptImages, TokenizedPrompt, unmarked
 from iq_console.api.schemas import checked_schema, schema_instruction
-from iq_console.api.strict_calls import refuse_if_uncheckable
-from iq_console.api.threads import conversation_of
-from scheduler.errors import ContextError, RequestError
-from scheduler.models.chat.enforcing import answer_grammar
-from scheduler.models.chat.family import JSON
-from scheduler.models.chat.format import Ending, Written
+from iq_console.api.strict_calls import reject_if_uncheckable
+from iq_console.api.threads import identify_conversation
+from scheduler.errors import ContextLengthError, RequestError
+from scheduler.models.chat.enforcing import chat_answer_grammar
+from scheduler.models.chat.family import JSON_ARGUMENTS
+from scheduler.models.chat.format import PromptEnding, RenderedPrompt
 from scheduler.models.chat.history import Message
 from scheduler.models.chat.schemas import Schema
-from scheduler.predictors.cues import Question
-from scheduler.serving.catalog import Catalog, Listing
-from scheduler.task import Budget, Caller, Task
+from scheduler.predictors.cues import PromptSummary
+from scheduler.serving.catalog import ModelCatalog, ServedModel
+from scheduler.task import Caller, ReasoningBudget, Task
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _PREDICTED_CHARS_A_TOKEN = 6
@@ -44,7 +44,7 @@ class Function(Struct):
     strict: bool | None = None
 
 
-class Names(NamedTuple):
+class DialectNames(NamedTuple):
     """What a protocol calls things."""
 
     id_prefix: str
@@ -54,11 +54,13 @@ class Names(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chat:
-    names: Names
+class ChatRequest:
+    names: DialectNames
     messages: Sequence[Message]
     attachments: Attachments
-    album: Album = field(default_factory=lambda: Album(""))  # `prepared` gives it the images.
+    album: PromptImages = field(
+        default_factory=lambda: PromptImages("")
+    )  # `prepared` gives it the images.
     tools: Sequence[Function] = ()
     allowed: Collection[str] | None = None  # the tools that may be called, unless all may
     forced: bool = False  # one must be
@@ -68,7 +70,7 @@ class Chat:
     effort: str | None = None
     budget_tokens: int | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
-    ending: Ending | None = None  # with none, a last message that can be continued is
+    ending: PromptEnding | None = None  # with none, a last message that can be continued is
     echo: bool = False  # and the answer repeats it
     truncates: bool = False  # its oldest messages may be dropped, to fit
     opens: bool = True  # It begins a conversation, so a Modelfile's messages go before it.
@@ -80,36 +82,40 @@ class Chat:
         return [tool for tool in self.tools if self.allowed is None or tool.name in self.allowed]
 
 
-def past_call(id: str, name: str, arguments: Any) -> dict[str, Any]:
+def past_tool_call(id: str, name: str, arguments: Any) -> dict[str, Any]:
     return {"id": id, "function": {"name": name, "arguments": arguments}}
 
 
-def _ending(chat: Chat) -> Ending:
+def _ending(chat: ChatRequest) -> PromptEnding:
     """A grammar begins at an answer's start, so it cannot take up one that is half written."""
     last = chat.messages[-1]
     open_ended = last["role"] == "assistant" and not last.get("tool_calls")
     free = not chat.forced and chat.schema is None
-    if chat.ending is Ending.CONTINUES and not (open_ended and free):
+    if chat.ending is PromptEnding.CONTINUE_FINAL_MESSAGE and not (open_ended and free):
         problem = "only the assistant's text can be continued, with no schema or forced call"
         raise invalid(chat.names.messages, problem)
-    return chat.ending or (Ending.CONTINUES if open_ended and free else Ending.OPENS)
+    return chat.ending or (
+        PromptEnding.CONTINUE_FINAL_MESSAGE if open_ended and free else PromptEnding.NEW_ANSWER
+    )
 
 
 def _chars(message: Message) -> int:
     return len(str([value for value in message.values() if value]))
 
 
-def listing_for(chat: Chat, name: object, catalog: Catalog) -> Listing:
-    return catalog.find(name, able=lambda codec: codec.sees or not chat.attachments.has_images)
+def find_chat_model(chat: ChatRequest, name: object, catalog: ModelCatalog) -> ServedModel:
+    return catalog.find(
+        name, supports=lambda codec: codec.supports_images or not chat.attachments.has_images
+    )
 
 
-def write(chat: Chat, listing: Listing) -> Written:
+def write(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
     """Write the prompt of a chat that has been `prepared`."""
-    messages, codec = list(chat.messages), listing.codec
-    if codec.card.system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": codec.card.system})
+    messages, codec = list(chat.messages), served_model.codec
+    if codec.card.default_system_prompt and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": codec.card.default_system_prompt})
     first = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
-    messages[first:first] = codec.card.messages if chat.opens else ()
+    messages[first:first] = codec.card.preset_messages if chat.opens else ()
     if chat.schema and (instruction := schema_instruction(chat.schema)):
         messages.insert(first, {"role": "system", "content": instruction})
     # The model is shown every tool when a grammar confines it, so that the prompt's start stays.
@@ -122,40 +128,52 @@ def write(chat: Chat, listing: Listing) -> Written:
         for tool in (chat.tools if chat.forced else chat.callable)
     ]
     chars = sum(map(_chars, messages)) + len(str(described))
-    refuse_if_vast(chars, listing.context_tokens, chat.names.messages)
+    reject_if_far_too_long(chars, served_model.context_tokens, chat.names.messages)
     ending, last = _ending(chat), messages[-1]
     empty = not (last.get("content") or last.get("reasoning_content"))
-    if ending is Ending.CONTINUES and not chat.ending and empty and len(messages) > 1:
-        messages, ending = messages[:-1], Ending.OPENS  # some clients hold a place for the answer
+    if (
+        ending is PromptEnding.CONTINUE_FINAL_MESSAGE
+        and not chat.ending
+        and empty
+        and len(messages) > 1
+    ):
+        messages, ending = (
+            messages[:-1],
+            PromptEnding.NEW_ANSWER,
+        )  # some clients hold a place for the answer
     try:
-        return codec.chat.write(messages, described, chat.variables, chat.effort, ending)
+        return codec.chat.render(messages, described, chat.variables, chat.effort, ending)
     except RequestError as error:
         raise RequestError(str(error), chat.names.messages) from None
 
 
 def _tokens_of(
-    chat: Chat, listing: Listing, caller: Caller, cap: int | None = None
-) -> tuple[Written, Tokenized]:
+    chat: ChatRequest, served_model: ServedModel, caller: Caller, cap: int | None = None
+) -> tuple[RenderedPrompt, TokenizedPrompt]:
     if chat.truncates:
-        chat = _truncated(dataclasses.replace(chat, truncates=False), listing, caller, cap)
-    written = write(chat, listing)
-    return written, chat.album.prompt(written.spans, listing, caller.cache_scope)
+        chat = _truncated(dataclasses.replace(chat, truncates=False), served_model, caller, cap)
+    written = write(chat, served_model)
+    return written, chat.album.prompt(written.spans, served_model, caller.cache_scope)
 
 
-def count_tokens(chat: Chat, knobs: Knobs, catalog: Catalog, caller: Caller) -> int:
+def count_tokens(
+    chat: ChatRequest, knobs: SamplingFields, catalog: ModelCatalog, caller: Caller
+) -> int:
     """Count the prompt that the same request would be answered from."""
-    listing = listing_for(chat, knobs.model, catalog)
-    chat = prepared(chat, knobs, listing, caller)
-    return len(_tokens_of(chat, listing, caller, knobs.cap)[1].tokens)
+    served_model = find_chat_model(chat, knobs.model, catalog)
+    chat = prepared(chat, knobs, served_model, caller)
+    return len(_tokens_of(chat, served_model, caller, knobs.cap)[1].tokens)
 
 
-def _truncated(chat: Chat, listing: Listing, caller: Caller, cap: int | None) -> Chat:
+def _truncated(
+    chat: ChatRequest, served_model: ServedModel, caller: Caller, cap: int | None
+) -> ChatRequest:
     """It keeps the system prompt and the last question, and leaves room for an answer.
 
     It cuts only at fixed places, at most a quarter of the context apart, so that the next few turns
     begin alike and find their prefix cached.
     """
-    messages, context = chat.messages, listing.context_tokens
+    messages, context = chat.messages, served_model.context_tokens
     room = context - min(cap or context, context // 8)
     first = next((n for n, m in enumerate(messages) if m["role"] != "system"), 0)
     asked = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=len(messages))
@@ -166,14 +184,14 @@ def _truncated(chat: Chat, listing: Listing, caller: Caller, cap: int | None) ->
         if message["role"] == "user" or (n > asked and message["role"] == "assistant")
     ]
 
-    def from_on(cut: int) -> Chat:
+    def from_on(cut: int) -> ChatRequest:
         question = [messages[asked]] if asked < cut else []
         return dataclasses.replace(chat, messages=[*messages[:first], *question, *messages[cut:]])
 
     def fits(cut: int) -> bool:
         try:
-            return len(_tokens_of(from_on(cut), listing, caller)[1].tokens) <= room
-        except ContextError:
+            return len(_tokens_of(from_on(cut), served_model, caller)[1].tokens) <= room
+        except ContextLengthError:
             return False
 
     if not starts or fits(first):
@@ -190,10 +208,12 @@ def _checked_tool(tool: Function) -> Function:
     return replace(tool, parameters=checked_schema(tool.parameters, "tools"))
 
 
-def prepared(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Chat:
+def prepared(
+    chat: ChatRequest, knobs: SamplingFields, served_model: ServedModel, caller: Caller
+) -> ChatRequest:
     """Check a chat, resolve its attachments, and apply the request's `json_schema` or `grammar`."""
-    messages, album = chat.attachments.resolve(chat.messages, listing, caller.cache_scope)
-    album.check_seen_by(listing)
+    messages, album = chat.attachments.resolve(chat.messages, served_model, caller.cache_scope)
+    album.check_seen_by(served_model)
     tools = list(map(_checked_tool, chat.tools))
     chat = dataclasses.replace(chat, messages=messages, album=album, tools=tools)
     if {*(chat.allowed or ())} - {tool.name for tool in chat.tools} or (
@@ -211,22 +231,26 @@ def prepared(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Chat
     if chat.callable or chat.schema is not None:
         raise invalid("grammar", "it cannot stand beside tools or a schema")
     # It holds from the first token, so the prompt must be past any thought.
-    if _ending(chat) is not Ending.CONTINUES:
+    if _ending(chat) is not PromptEnding.CONTINUE_FINAL_MESSAGE:
         messages.append({"role": "assistant", "content": ""})
-    return dataclasses.replace(chat, messages=messages, ending=Ending.CONTINUES)
+    return dataclasses.replace(chat, messages=messages, ending=PromptEnding.CONTINUE_FINAL_MESSAGE)
 
 
-def _prediction(chat: Chat, listing: Listing) -> Sequence[int]:
+def _prediction(chat: ChatRequest, served_model: ServedModel) -> Sequence[int]:
     """It is only a hint, so what no answer could reach is dropped and not refused."""
-    text = chat.prediction[: _PREDICTED_CHARS_A_TOKEN * listing.context_tokens]
-    return listing.codec.encode_part(text, False)[: listing.context_tokens] if text else ()
+    text = chat.prediction[: _PREDICTED_CHARS_A_TOKEN * served_model.context_tokens]
+    return (
+        served_model.codec.encode_part(text, False)[: served_model.context_tokens] if text else ()
+    )
 
 
-def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> Wanted:
+def build_chat_generation(
+    chat: ChatRequest, knobs: SamplingFields, served_model: ServedModel, caller: Caller
+) -> GenerationRequest:
     sent = len(chat.messages)
-    chat, codec = prepared(chat, knobs, listing, caller), listing.codec
-    conversation = conversation_of(chat.messages[:sent], knobs.prompt_cache_key)
-    written, (tokens, pictures, image_tokens) = _tokens_of(chat, listing, caller, knobs.cap)
+    chat, codec = prepared(chat, knobs, served_model, caller), served_model.codec
+    conversation = identify_conversation(chat.messages[:sent], knobs.prompt_cache_key)
+    written, (tokens, pictures, image_tokens) = _tokens_of(chat, served_model, caller, knobs.cap)
     closed = _NO_PARAMETERS | {"additionalProperties": False}
     tools = {t.name: closed if t.parameters is None else dict(t.parameters) for t in chat.callable}
     strict = frozenset(tool.name for tool in chat.callable if tool.strict)
@@ -235,10 +259,12 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
     sampling = knobs.sampling(codec, chat.top_logprobs)
     budgets = [n for n in (chat.budget_tokens, *knobs.thinking_budgets.values()) if n is not None]
     if budgets and not knobs.grammar:
-        sampling = replace(sampling, budget=Budget(min(budgets), written.stage, tuple(tools)))
+        sampling = replace(
+            sampling, budget=ReasoningBudget(min(budgets), written.stage, tuple(tools))
+        )
     if structured:
         try:
-            lark = answer_grammar(
+            lark = chat_answer_grammar(
                 codec.chat,
                 written.stage,
                 chat.schema,
@@ -251,33 +277,35 @@ def chat_wanted(chat: Chat, knobs: Knobs, listing: Listing, caller: Caller) -> W
             raise bad_grammar(param, error) from None
         sampling = replace(sampling, grammar=lark)
     elif chat.tools and not tools and not knobs.grammar:
-        banned = dict.fromkeys(codec.chat.call_tokens(), -math.inf)
+        banned = dict.fromkeys(codec.chat.tool_call_start_tokens(), -math.inf)
         sampling = replace(sampling, logit_bias={**sampling.logit_bias, **banned})
     plain = chat.messages
     if chat.album:
         plain = [{**m, "content": unmarked(m.get("content") or "")} for m in plain]
-    question = Question.of(plain, max_tokens=knobs.cap or None, structured=bool(sampling.grammar))
+    question = PromptSummary.from_messages(
+        plain, max_tokens=knobs.cap or None, structured=bool(sampling.grammar)
+    )
     task = Task(
-        model=listing.name,
-        edition=listing.edition,
-        pictures=pictures,
+        model=served_model.name,
+        model_version=served_model.version,
+        images=pictures,
         image_tokens=image_tokens,
         caller=caller,
         tokens=tokens,
-        question=question.asked(len(tokens), caller.tenant),
+        prompt_summary=question.with_request(len(tokens), caller.tenant),
         sampling=sampling,
         stage=None if knobs.grammar else written.stage,
         tools=tuple(tools),
-        settled=max(0, len(tokens) - len(codec.encode_spans([written.tail]))),
+        last_message_end=max(0, len(tokens) - len(codec.encode_spans([written.generation_prompt]))),
         conversation=conversation,
-        prediction=_prediction(chat, listing),
+        predicted_output=_prediction(chat, served_model),
     )
-    enforced = structured and codec.chat.family.calls[0].arguments == JSON
+    enforced = structured and codec.chat.family.call_syntaxes[0].arguments == JSON_ARGUMENTS
     checked_later = frozenset() if enforced else strict
     for name in sorted(checked_later):
-        refuse_if_uncheckable(name, tools[name])
-    repeats = chat.echo and _ending(chat) is Ending.CONTINUES
-    expected = Expected(
+        reject_if_uncheckable(name, tools[name])
+    repeats = chat.echo and _ending(chat) is PromptEnding.CONTINUE_FINAL_MESSAGE
+    expected = ParseOptions(
         task.stage,
         tools,
         checked_later,

@@ -11,16 +11,24 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from iq_console.api.answers import Expected, ThoughtFormat
-from iq_console.api.bodies import MAX_ANSWERS, Refusal
+from iq_console.api.answers import ParseOptions, ReasoningFormat
+from iq_console.api.bodies import MAX_ANSWERS, UnsupportedField
 from iq_console.api.errors import ApiError, invalid, unsupported
-from iq_console.api.generation import Wanted
+from iq_console.api.generation import GenerationRequest
 from iq_console.api.prompts.peer_fields import UNSUPPORTED
-from iq_console.api.threads import key_of
+from iq_console.api.threads import hash_client_key
 from scheduler.backends.engine import Codec
 from scheduler.errors import RequestError
 from scheduler.models.chat import gbnf
-from scheduler.task import PENALTY_WINDOW, SAMPLERS, Caller, Dry, Sampling, Task, sampler_order
+from scheduler.task import (
+    DEFAULT_SAMPLER_ORDER,
+    MAX_PENALTY_WINDOW,
+    Caller,
+    DryParams,
+    SamplingParams,
+    Task,
+    normalize_sampler_names,
+)
 
 Cap = Annotated[int, Meta(ge=-2)]  # below 0 is no limit
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -36,7 +44,7 @@ Breakers = Annotated[list[Annotated[str, Meta(max_length=40)]], Meta(max_length=
 
 _MAX_BIASES = 1024
 _BAN = -1000.0  # finite, so that a request that bans every token still gets one
-_KNOWN_SAMPLERS = (*SAMPLERS, "adaptive_p", "penalties", "infill", "tfs_z")
+_KNOWN_SAMPLERS = (*DEFAULT_SAMPLER_ORDER, "adaptive_p", "penalties", "infill", "tfs_z")
 _LETTERS = dict(zip("dskypmxtaeif", _KNOWN_SAMPLERS, strict=True))
 _BUDGETS = ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
 _AS_NAMED = (
@@ -47,8 +55,8 @@ _AS_NAMED = (
 )
 
 
-class Knobs(Struct, kw_only=True):
-    refusals: ClassVar[dict[str, Refusal]] = UNSUPPORTED
+class SamplingFields(Struct, kw_only=True):
+    refusals: ClassVar[dict[str, UnsupportedField]] = UNSUPPORTED
 
     model: Any = ""
     stream: bool = False
@@ -157,7 +165,7 @@ class Knobs(Struct, kw_only=True):
         return {name: tokens for name in _BUDGETS if (tokens := getattr(self, name)) >= 0}
 
     @property
-    def thought_format(self) -> ThoughtFormat:
+    def thought_format(self) -> ReasoningFormat:
         if self.reasoning_format == "hidden" or not self.include_reasoning:
             return "hidden"
         if self.reasoning_format in ("none", "raw") or not self.separate_reasoning:
@@ -174,16 +182,16 @@ class Knobs(Struct, kw_only=True):
             raise invalid("min_tokens", f"it is over the answer's limit of {self.cap} tokens")
         if not self.penalize_newline and self.repeat_penalty not in (None, 1):
             raise unsupported("penalize_newline", "`repeat_penalty` applies to every token.")
-        check_tokens(self.stop_token_ids, codec, "stop_token_ids")
+        check_token_ids(self.stop_token_ids, codec, "stop_token_ids")
 
-    def sampling(self, codec: Codec, top_logprobs: int | None) -> Sampling:
+    def sampling(self, codec: Codec, top_logprobs: int | None) -> SamplingParams:
         """What the request leaves out is as the model's makers set it."""
         self._check(codec)
         given = {name: value for name in _AS_NAMED if (value := getattr(self, name)) is not None}
         given |= {name: max(0, given[name]) for name in ("temperature", "top_k") if name in given}
         given |= {"mirostat": int(self.mirostat)} if self.mirostat is not None else {}
         if self.repeat_last_n is not None:
-            given["repeat_window"] = min(self.repeat_last_n, PENALTY_WINDOW)
+            given["repeat_window"] = min(self.repeat_last_n, MAX_PENALTY_WINDOW)
         if self.seed is not None:
             given["seed"] = None if self.seed == -1 else self.seed
         if self.stop is not None:
@@ -193,7 +201,7 @@ class Knobs(Struct, kw_only=True):
         if self.grammar:
             given["grammar"] = self._lark(codec)
         return replace(
-            codec.defaults,
+            codec.default_sampling,
             **given,
             logit_bias=self._biases(codec),
             dry=self._dry(),
@@ -209,11 +217,11 @@ class Knobs(Struct, kw_only=True):
 
     def _order(self, names: list[str] | str) -> tuple[str, ...]:
         if isinstance(names, str):
-            lettered = {*names} <= _LETTERS.keys() and names not in SAMPLERS
+            lettered = {*names} <= _LETTERS.keys() and names not in DEFAULT_SAMPLER_ORDER
             names = [_LETTERS[letter] for letter in names] if lettered else names.split(";")
-        order = tuple(dict.fromkeys(sampler_order(names)))
+        order = tuple(dict.fromkeys(normalize_sampler_names(names)))
         if unknown := [name for name in order if name not in _KNOWN_SAMPLERS]:
-            known = ", ".join(SAMPLERS)
+            known = ", ".join(DEFAULT_SAMPLER_ORDER)
             raise invalid("samplers", f"there is none named {unknown[0]!r}. Choose among: {known}")
         if "adaptive_p" in order and self.adaptive_target >= 0:
             raise unsupported("adaptive_target", "use `min_p` and `temperature`.")
@@ -230,7 +238,7 @@ class Knobs(Struct, kw_only=True):
         except RequestError as error:
             raise bad_grammar("grammar", error) from None
 
-    def _dry(self) -> Dry | None:
+    def _dry(self) -> DryParams | None:
         if not self.dry_multiplier:
             return None
         breakers, window = self.dry_sequence_breakers, self.dry_penalty_last_n
@@ -239,11 +247,11 @@ class Knobs(Struct, kw_only=True):
                 breakers = msgspec.json.decode(breakers, type=Breakers)
         except msgspec.MsgspecError:
             raise invalid("dry_sequence_breakers", "give a list of up to 64 strings") from None
-        return Dry(
+        return DryParams(
             self.dry_multiplier,
             self.dry_base if self.dry_base >= 1 else 1.75,
             self.dry_allowed_length,
-            PENALTY_WINDOW if window < 0 else min(window, PENALTY_WINDOW),
+            MAX_PENALTY_WINDOW if window < 0 else min(window, MAX_PENALTY_WINDOW),
             tuple(dict.fromkeys(filter(None, breakers))),
         )
 
@@ -258,7 +266,7 @@ class Knobs(Struct, kw_only=True):
             given = list(zip(names, given.values(), strict=True))
         for name, bias in given:
             tokens = [name] if isinstance(name, int) else codec.encode_part(name, False)
-            check_tokens(tokens, codec, "logit_bias")
+            check_token_ids(tokens, codec, "logit_bias")
             for token in tokens:
                 biases[token] = _BAN if bias is False else max(_BAN, min(float(bias), -_BAN))
         return biases
@@ -269,23 +277,30 @@ class Knobs(Struct, kw_only=True):
             return replace(caller, cache_scope=None)
         if not self.cache_salt:
             return caller
-        return replace(caller, cache_scope=f"{caller.cache_scope}\0{key_of(self.cache_salt)}")
+        return replace(
+            caller, cache_scope=f"{caller.cache_scope}\0{hash_client_key(self.cache_salt)}"
+        )
 
     def wanted(
-        self, tasks: list[Task], codec: Codec, expected: Expected, grammar_param: str, **more: Any
-    ) -> Wanted:
+        self,
+        tasks: list[Task],
+        codec: Codec,
+        expected: ParseOptions,
+        grammar_param: str,
+        **more: Any,
+    ) -> GenerationRequest:
         """Each task once for each of `n`. Seeded answers must not all be the same."""
         sampling = tasks[0].sampling
         asks_infill = self.samplers is not None and "infill" in sampling.order
-        if asks_infill and not (codec.fim and sampling.is_free_to_end):
+        if asks_infill and not (codec.fim and sampling.may_end_at_any_token):
             why = "`infill` needs a model for fill-in-the-middle, and no grammar or least length."
             raise unsupported("samplers", why)
         try:
-            held = codec.prepare(sampling)
+            held = codec.prepare_sampling(sampling)
         except RequestError as error:
             raise bad_grammar("grammar" if self.grammar else grammar_param, error) from None
         if silent := self.cap == 0:  # a step that reads a prompt always gives a token
-            sampling = Sampling(ignore_eos=True)
+            sampling = SamplingParams(ignore_eos=True)
         cap = self.cap if self._caps else codec.card.default_max_tokens
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(self.n)]
         answers = [
@@ -299,7 +314,7 @@ class Knobs(Struct, kw_only=True):
             for task in tasks
             for seed in seeds
         ]
-        return Wanted(
+        return GenerationRequest(
             answers,
             answers_each=self.n,
             expected=expected,
@@ -310,7 +325,7 @@ class Knobs(Struct, kw_only=True):
         )
 
 
-def check_tokens(tokens: Sequence[int], codec: Codec, param: str) -> None:
+def check_token_ids(tokens: Sequence[int], codec: Codec, param: str) -> None:
     if tokens and not 0 <= min(tokens) <= max(tokens) < len(codec.pieces):
         raise invalid(param, f"it has a token outside 0 to {len(codec.pieces) - 1}")
 

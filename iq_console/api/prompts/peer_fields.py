@@ -6,7 +6,7 @@ value is accepted, since many clients send every field that they know.
 
 from __future__ import annotations
 
-from iq_console.api.bodies import Refusal
+from iq_console.api.bodies import UnsupportedField
 
 _CONSTRAINTS = (
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -28,31 +28,47 @@ _NO_BEAMS = "there is no beam search. Ask for `n` answers and choose among them.
 _USE_MIN_P = "use `min_p` or `top_p`."
 
 UNSUPPORTED = {
-    **dict.fromkeys(_CONSTRAINTS, Refusal("use `response_format`, `json_schema` or `grammar`.")),
-    **dict.fromkeys(_PLUGINS, Refusal("this server has no plug-ins for sampling. Leave it out.")),
-    **dict.fromkeys(_BUDGET_TEXTS, Refusal("a thought ends with the chat format's own markup.")),
-    **dict.fromkeys(TOKEN_ID_FIELDS, Refusal("use /v1/chat/completions or /v1/completions.")),
-    **dict.fromkeys(_INTERNALS, Refusal("only tokens and their logprobs are returned.")),
-    **dict.fromkeys(("use_beam_search", "early_stopping"), Refusal(_NO_BEAMS)),
-    **dict.fromkeys(("num_beams", "length_penalty"), Refusal(_NO_BEAMS, neutral=(1,))),
-    **dict.fromkeys(("tfs_z", "tfs"), Refusal(_USE_MIN_P, neutral=(0, 1))),
-    "reasoning_format": Refusal("this value. Use `auto`, `none` or `hidden`.", _OBEYED_FORMATS),
-    "top_a": Refusal(_USE_MIN_P),
     **dict.fromkeys(
-        ("no_repeat_ngram_size", "repetition_detection"), Refusal("use `dry_multiplier`.")
+        _CONSTRAINTS, UnsupportedField("use `response_format`, `json_schema` or `grammar`.")
     ),
-    "allowed_token_ids": Refusal("give each of them a `logit_bias` of 100, or use `grammar`."),
-    "bad_words": Refusal("use `logit_bias`."),
-    "stop_regex": Refusal("use `stop`, or `grammar`."),
-    "preserved_tokens": Refusal("send `skip_special_tokens: false`."),
-    "lora_path": Refusal("merge the adapter into a GGUF, and serve that."),
-    "prompt_logprobs": Refusal("the prompt's own logprobs are not computed.", neutral=()),
-    "logprob_token_ids": Refusal("use `top_logprobs`."),
-    "prompt_embeds": Refusal("send the prompt as text or tokens."),
-    "truncate_prompt_tokens": Refusal("shorten the prompt. /tokenize counts its tokens."),
-    "chat_template": Refusal("the operator sets the template. Use `chat_template_kwargs`."),
-    "documents": Refusal("put them in a message, or in `chat_template_kwargs`."),
+    **dict.fromkeys(
+        _PLUGINS, UnsupportedField("this server has no plug-ins for sampling. Leave it out.")
+    ),
+    **dict.fromkeys(
+        _BUDGET_TEXTS, UnsupportedField("a thought ends with the chat format's own markup.")
+    ),
+    **dict.fromkeys(
+        TOKEN_ID_FIELDS, UnsupportedField("use /v1/chat/completions or /v1/completions.")
+    ),
+    **dict.fromkeys(_INTERNALS, UnsupportedField("only tokens and their logprobs are returned.")),
+    **dict.fromkeys(("use_beam_search", "early_stopping"), UnsupportedField(_NO_BEAMS)),
+    **dict.fromkeys(("num_beams", "length_penalty"), UnsupportedField(_NO_BEAMS, neutral=(1,))),
+    **dict.fromkeys(("tfs_z", "tfs"), UnsupportedField(_USE_MIN_P, neutral=(0, 1))),
+    "reasoning_format": UnsupportedField(
+        "this value. Use `auto`, `none` or `hidden`.", _OBEYED_FORMATS
+    ),
+    "top_a": UnsupportedField(_USE_MIN_P),
+    **dict.fromkeys(
+        ("no_repeat_ngram_size", "repetition_detection"), UnsupportedField("use `dry_multiplier`.")
+    ),
+    "allowed_token_ids": UnsupportedField(
+        "give each of them a `logit_bias` of 100, or use `grammar`."
+    ),
+    "bad_words": UnsupportedField("use `logit_bias`."),
+    "stop_regex": UnsupportedField("use `stop`, or `grammar`."),
+    "preserved_tokens": UnsupportedField("send `skip_special_tokens: false`."),
+    "lora_path": UnsupportedField("merge the adapter into a GGUF, and serve that."),
+    "prompt_logprobs": UnsupportedField("the prompt's own logprobs are not computed.", neutral=()),
+    "logprob_token_ids": UnsupportedField("use `top_logprobs`."),
+    "prompt_embeds": UnsupportedField("send the prompt as text or tokens."),
+    "truncate_prompt_tokens": UnsupportedField("shorten the prompt. /tokenize counts its tokens."),
+    "chat_template": UnsupportedField(
+        "the operator sets the template. Use `chat_template_kwargs`."
+    ),
+    "documents": UnsupportedField("put them in a message, or in `chat_template_kwargs`."),
 }
 UNSUPPORTED_WITH_RAW_PROMPT = {
-    "response_format": Refusal("use `json_schema`, or /v1/chat/completions.", ({"type": "text"},))
+    "response_format": UnsupportedField(
+        "use `json_schema`, or /v1/chat/completions.", ({"type": "text"},)
+    )
 }

@@ -11,21 +11,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from iq_console.api.errors import ApiError, invalid, unsupported
-from scheduler.errors import ContextError, RequestError
+from scheduler.errors import ContextLengthError, RequestError
 from scheduler.models import images
-from scheduler.serving.catalog import Listing
-from scheduler.task import Attachment
+from scheduler.serving.catalog import ServedModel
+from scheduler.task import ImageInput
 
-MEDIA = "<__media__>"  # llama-server's mark
+MEDIA_MARKER = "<__media__>"  # llama-server's mark
 _TAG = f"image{secrets.token_hex(8)}"  # no client learns it, so no text can pass for a mark
 _MARK = re.compile(f"({_TAG}[0-9a-f]{{32}})")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _MAX_CHARS = images.MAX_BYTES * 7 // 5  # of base64, with line breaks
 
 
-class Tokenized(NamedTuple):
+class TokenizedPrompt(NamedTuple):
     tokens: array[int]
-    pictures: tuple[Attachment, ...] = ()
+    pictures: tuple[ImageInput, ...] = ()
     image_tokens: int = 0
 
 
@@ -33,7 +33,7 @@ def unmarked(text: str, stand_in: str = "[image]") -> str:
     return _MARK.sub(stand_in, text)
 
 
-class Album:
+class PromptImages:
     def __init__(self, param: str) -> None:
         self._param, self._data, self._count = param, dict[str, bytes](), 0
 
@@ -62,40 +62,44 @@ class Album:
         self._data[mark] = data
         return mark
 
-    def check_seen_by(self, listing: Listing) -> None:
-        if self and not listing.codec.sees:
-            why = f"an image. {listing.name} reads only text: send none, or name a model that sees."
+    def check_seen_by(self, served_model: ServedModel) -> None:
+        if self and not served_model.codec.supports_images:
+            why = f"an image. {served_model.name} reads only text: send none, or name a model that sees."
             raise unsupported(self._param, why)
 
-    def encode(self, mark: str, listing: Listing, scope: str | None) -> array[int]:
+    def encode(self, mark: str, served_model: ServedModel, scope: str | None) -> array[int]:
         """The tokens of one image. It raises RequestError if the model cannot take the image."""
         try:
-            return listing.codec.encode_image(images.checked(self._data[mark], scope or ""))
+            return served_model.codec.encode_image(
+                images.validate_image(self._data[mark], scope or "")
+            )
         except RequestError as error:
             raise RequestError(str(error), self._param, "invalid_image") from None
 
-    def prompt(self, spans: Sequence[str], listing: Listing, scope: str | None) -> Tokenized:
-        codec, context = listing.codec, listing.context_tokens
+    def prompt(
+        self, spans: Sequence[str], served_model: ServedModel, scope: str | None
+    ) -> TokenizedPrompt:
+        codec, context = served_model.codec, served_model.context_tokens
         if not self:
-            return Tokenized(codec.encode_spans(spans, scope))
-        self.check_seen_by(listing)
+            return TokenizedPrompt(codec.encode_spans(spans, scope))
+        self.check_seen_by(served_model)
         runs, marks = [list[str]()], list[str]()
         for span in spans:
             first, *rest = _MARK.split(span)
             runs[-1].append(first)
             marks += rest[::2]
             runs += [[text] for text in rest[1::2]]
-        tokens, pictures, cells = codec.encode_spans(runs[0], scope), list[Attachment](), 0
+        tokens, pictures, cells = codec.encode_spans(runs[0], scope), list[ImageInput](), 0
         for mark, run in zip(marks, runs[1:], strict=True):
             if len(tokens) > context:  # so the rest need no decoding
                 about = len(tokens) * len(marks) // max(1, len(pictures))
-                raise ContextError(about, context, self._param, exact=False)
-            own = self.encode(mark, listing, scope)
-            pictures.append(Attachment(len(tokens), self._data[mark]))
+                raise ContextLengthError(about, context, self._param, exact=False)
+            own = self.encode(mark, served_model, scope)
+            pictures.append(ImageInput(len(tokens), self._data[mark]))
             cells += sum(token < 0 for token in own)
             tokens += own
             for text in run:
-                tokens += codec.continuing(text, scope)
+                tokens += codec.encode_continuation(text, scope)
         if tokens[-1] < 0:
             raise invalid(self._param, "it ends in an image. Put some text after it")
-        return Tokenized(tokens, tuple(pictures), cells)
+        return TokenizedPrompt(tokens, tuple(pictures), cells)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from iq_console.api.prompts.knobs import Knobs
-from scheduler.models.chat.family import EFFORTS
+from iq_console.api.prompts.knobs import SamplingFields
+from scheduler.models.chat.family import REASONING_EFFORTS
 
 _OFF = ("none", "off", "disable", "disabled", "false")
 
 
-def thought_text(given: Any) -> str:
+def reasoning_text(given: Any) -> str:
     """The text of a past thought, which a client may keep as a string or as a list of parts."""
     if isinstance(given, list):
-        return "".join(map(thought_text, given))
+        return "".join(map(reasoning_text, given))
     if isinstance(given, dict):
-        return thought_text(given.get("text") or given.get("thinking"))
+        return reasoning_text(given.get("text") or given.get("thinking"))
     return given if isinstance(given, str) else ""
 
 
-class Thinking(Knobs, kw_only=True):
+class ReasoningFields(SamplingFields, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Any = None
     reasoning: Any = None
@@ -41,7 +41,7 @@ class Thinking(Knobs, kw_only=True):
         asked = self.reasoning_effort or self._options.get("effort") is not None
         if switch is False or (asked and word in _OFF and not switch):
             return "none"
-        return word if word in EFFORTS else None
+        return word if word in REASONING_EFFORTS else None
 
     @property
     def budget_tokens(self) -> int | None:

@@ -7,12 +7,12 @@ from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
 
-from iq_console.api.bodies import refuse_if_vast
+from iq_console.api.bodies import reject_if_far_too_long
 from iq_console.api.errors import invalid
-from iq_console.api.prompts.raw import text_of
+from iq_console.api.prompts.raw import detokenize
 from scheduler.backends.engine import Codec
-from scheduler.errors import ContextError
-from scheduler.serving.catalog import Listing
+from scheduler.errors import ContextLengthError
+from scheduler.serving.catalog import ServedModel
 
 _USUAL_CHARS_A_TOKEN = 6
 # A word that is cut in two may give other tokens, so a text is read this far past the limit.
@@ -20,7 +20,7 @@ _MARGIN_TOKENS = 128
 _Items = TypeVar("_Items", str, Sequence[int])
 
 
-class Tokenized(NamedTuple):
+class TokenizedText(NamedTuple):
     text: str
     tokens: Sequence[int]
 
@@ -34,38 +34,40 @@ class Truncation(NamedTuple):
     def keep(self, items: _Items, count: int) -> _Items:
         return items[max(0, len(items) - count) :] if self.left else items[:count]
 
-    def tokenize(self, text: str, controls: bool, param: str) -> Tokenized:
+    def tokenize(self, text: str, controls: bool, param: str) -> TokenizedText:
         """Tokenize a text, or as much of a long one as might be kept."""
         if not self.enabled:
-            refuse_if_vast(len(text), self.limit, param)
-            return Tokenized(text, self.codec.encode_part(text, controls))
+            reject_if_far_too_long(len(text), self.limit, param)
+            return TokenizedText(text, self.codec.encode_part(text, controls))
         enough = self.limit + _MARGIN_TOKENS
         chars = _USUAL_CHARS_A_TOKEN * enough
         while True:
             tokens = self.codec.encode_part(part := self.keep(text, chars), controls)
             if len(tokens) > enough or chars >= len(text):
-                return Tokenized(part, tokens)
+                return TokenizedText(part, tokens)
             chars *= 4
 
-    def cut(self, given: Tokenized, count: int) -> Tokenized:
+    def cut(self, given: TokenizedText, count: int) -> TokenizedText:
         if len(given.tokens) <= count:
             return given
         tokens = self.keep(given.tokens, count)
-        return Tokenized(self.keep(given.text, len(text_of(tokens, self.codec.spellings))), tokens)
+        return TokenizedText(
+            self.keep(given.text, len(detokenize(tokens, self.codec.pieces_with_special))), tokens
+        )
 
     def room(self, text_tokens: int, input_tokens: int, param: str) -> int:
         """How many of an input's `text_tokens` can stay. It raises if the input is refused."""
         excess = max(0, input_tokens - self.limit)
         if excess and not self.enabled:
-            raise ContextError(input_tokens, self.limit, param)
+            raise ContextLengthError(input_tokens, self.limit, param)
         if excess and excess >= text_tokens:
             problem = f"{self.limit} tokens leave no room for text beside the model's special ones"
             raise invalid("truncate_prompt_tokens", problem)
         return text_tokens - excess
 
     def cut_pair(
-        self, query: Tokenized, document: Tokenized, room: int
-    ) -> tuple[Tokenized, Tokenized]:
+        self, query: TokenizedText, document: TokenizedText, room: int
+    ) -> tuple[TokenizedText, TokenizedText]:
         """The longer text loses tokens first, as with `longest_first` in `transformers`."""
         shorter = min(len(query.tokens), len(document.tokens), room // 2)
         for_query = room - shorter if len(query.tokens) > len(document.tokens) else shorter
@@ -80,12 +82,12 @@ class TruncationFields(Struct, kw_only=True):
     truncation_side: Literal["left", "right"] = "right"
     truncation_direction: Literal["left", "right", "Left", "Right"] = "right"
 
-    def truncation(self, listing: Listing, by_default: bool = False) -> Truncation:
-        limit, asked = listing.context_tokens, self.truncate_prompt_tokens
+    def truncation(self, served_model: ServedModel, by_default: bool = False) -> Truncation:
+        limit, asked = served_model.context_tokens, self.truncate_prompt_tokens
         enabled = by_default if self.truncate is None else self.truncate not in (False, "NONE")
         if asked is not None:
             enabled, limit = True, limit if asked == -1 else min(asked, limit)
         sides = (self.truncation_side, self.truncation_direction.lower())
         return Truncation(
-            listing.codec, limit, enabled, "left" in sides or self.truncate == "START"
+            served_model.codec, limit, enabled, "left" in sides or self.truncate == "START"
         )

@@ -7,10 +7,10 @@ from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.reports.plots import Series, plot
-from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Picture, gauge, paragraph
-from workloads.analysis.flow import Flow
-from workloads.analysis.theory import full_batch, offered_load
+from iq_console.screen.desk import UiState
+from iq_console.screen.drawing import PaneContent, gauge, paragraph
+from workloads.analysis.flow import QueueingStats
+from workloads.analysis.theory import busy_batch_size, offered_load
 
 _SPAN_S = 300.0
 # The field, its label, its step and its limits.
@@ -21,32 +21,35 @@ KNOBS = (
 )
 
 
-def littles_law(desk: Desk, width: int, height: int) -> Picture:
-    return desk.cached(("little", width, height), lambda: _littles_law(desk, width, height))
+def littles_law(ui: UiState, width: int, height: int) -> PaneContent:
+    return ui.memoized(("little", width, height), lambda: _littles_law(ui, width, height))
 
 
-def _littles_law(desk: Desk, width: int, height: int) -> Picture:
-    board = desk.board
-    picture = Picture(title=f"Last 5 minutes  {board.source}")
-    records, samples = board.since(_SPAN_S)
-    if not records or board.ledger.header is None or board.cost is None:
+def _littles_law(ui: UiState, width: int, height: int) -> PaneContent:
+    dashboard = ui.dashboard
+    picture = PaneContent(title=f"Last 5 minutes  {dashboard.source_label}")
+    records, samples = dashboard.recent_activity(_SPAN_S)
+    if not records or dashboard.request_log.header is None or dashboard.cost is None:
         picture.lines = [Text("No traffic lately.", "dim")]
         return picture
-    settings = board.ledger.header.settings
-    flow, batch = Flow(), full_batch(settings, board.cost)
+    settings = dashboard.request_log.header.settings
+    flow, batch = QueueingStats(), busy_batch_size(settings, dashboard.cost)
     for record in records:
-        flow.add_record(record, board.now, batch)
+        flow.add_record(record, dashboard.now, batch)
     for sample in samples:
         flow.add_sample(sample)
-    found = flow.queueing()
+    found = flow.figures()
     load = 0.0
-    for terms, *_ in board.models():
-        own = [r for r in records if (r.arrival.model or board.first_model) == terms.name]
-        cost = board.costs.get(terms.name) or terms.cost or board.cost
+    for terms, *_ in dashboard.models():
+        own = [r for r in records if (r.arrival.model or dashboard.main_model) == terms.name]
+        cost = dashboard.costs.get(terms.name) or terms.cost or dashboard.cost
         sized = replace(
-            settings, slots=terms.slots, auto_slots=terms.auto_slots, replicas=board.ledger.serving
+            settings,
+            slots=terms.slots,
+            auto_slots=terms.auto_slots,
+            replicas=dashboard.request_log.serving_replicas,
         )
-        load += offered_load(own, sized, cost, board.now, _SPAN_S)
+        load += offered_load(own, sized, cost, dashboard.now, _SPAN_S)
     time_s = found.in_system_by_little / (found.arrivals_per_s or 1)
     room = max(4, min(30, width - 22))
 
@@ -58,7 +61,7 @@ def _littles_law(desk: Desk, width: int, height: int) -> Picture:
     headroom = (
         f"{1 / load:.1f} times this traffic" if 0 < load < 1 else "none" if load else "all of it"
     )
-    if (waiting := len(board.queue())) and load < 1:
+    if (waiting := len(dashboard.queue())) and load < 1:
         headroom = f"none now; {waiting} waiting"
     picture.lines = [
         Text("Little's law: L = rate x time", "bold"),
@@ -69,17 +72,17 @@ def _littles_law(desk: Desk, width: int, height: int) -> Picture:
         Text(f"counted in the system: {words.number(found.in_system_sampled, 1)}"),
         meter("offered load", load),
         meter("slots in use", found.slot_utilisation),
-        meter("KV pool now", board.sample.kv_running / board.pool_tokens),
+        meter("KV pool now", dashboard.last_sample.kv_running / dashboard.kv_tokens),
         Text.assemble("Headroom: ", (headroom, "bold")),
     ]
     return picture
 
 
-def lab(desk: Desk, width: int, height: int) -> Picture:
-    queue = desk.lab
-    picture = Picture(title="Queue lab  SIMULATED")
+def lab(ui: UiState, width: int, height: int) -> PaneContent:
+    queue = ui.lab
+    picture = PaneContent(title="Queue lab  SIMULATED")
     for i, (name, label, *_) in enumerate(KNOBS):
-        chosen = i == desk.lab_knob
+        chosen = i == ui.lab_knob
         line = f"{'▶' if chosen else ' '} {label:<18}{getattr(queue, name):>6g}"
         picture.lines.append(Text(line, "bold cyan" if chosen else ""))
     load = f"Load {queue.arrivals_per_s / queue.service_per_s:.2f}"
@@ -96,7 +99,7 @@ def lab(desk: Desk, width: int, height: int) -> Picture:
     picture.lines.append(
         Text(f"At {queue.now:.0f} s: backlog {backlog[-1]}, mean {words.seconds(queue.measured_s)}")
     )
-    picture.note = "backlog, second by second"
+    picture.footnote = "backlog, second by second"
     times = tuple(queue.now - len(backlog) + 1 + i for i in range(len(backlog)))
     picture.lines += plot(
         (Series(times, tuple(backlog), colour="yellow"),), width, height - len(picture.lines)

@@ -6,10 +6,10 @@ import numpy as np
 from rich.text import Text
 
 from iq_console.reports import reasons, words
-from iq_console.screen.board import MODEL_REASONS, Board, lengths_of
-from iq_console.screen.desk import Desk
+from iq_console.screen.board import MODEL_REASONS, DashboardState, predicted_lengths
+from iq_console.screen.desk import UiState
 from iq_console.screen.drawing import (
-    Picture,
+    PaneContent,
     answer_lines,
     levels,
     paragraph,
@@ -17,48 +17,48 @@ from iq_console.screen.drawing import (
     prompt_of,
 )
 from iq_console.screen.panes.timeline import strip
-from scheduler.core.events import Record
+from scheduler.core.events import RequestRecord
 from scheduler.core.lengths import EDGES
 from scheduler.telemetry.ledger import is_waiting, served_s, waited_s
-from workloads.analysis.whatif import spans_of
+from workloads.analysis.whatif import timeline_of
 
 _BEYOND_A_PAUSE = ("held", "front", *MODEL_REASONS)
 _JUST_CAME_S = 2.0
 
 
-def why_waiting(record: Record, board: Board) -> str:
+def why_waiting(record: RequestRecord, dashboard: DashboardState) -> str:
     """In a few words."""
-    reason = board.reasons()[record.arrival.id]
+    reason = dashboard.wait_reasons()[record.arrival.id]
     if record.phases[-1][1] == "paused" and reason not in _BEYOND_A_PAUSE:
         whom = record.paused_for.rpartition("/")[2]
         if record.gave_way_to is not None and record.paused_for == record.arrival.tenant:
             whom = f"#{record.gave_way_to}"
-        return words.harmless(reasons.paused_for(whom[:40], record.gave_way_to is not None))
+        return words.sanitize(reasons.pause_label(whom[:40], record.gave_way_to is not None))
     if not reason:
-        return "just came" if board.now - record.arrival.t < _JUST_CAME_S else "not ranked yet"
-    return words.harmless(reasons.brief(reason))
+        return "just came" if dashboard.now - record.arrival.t < _JUST_CAME_S else "not ranked yet"
+    return words.sanitize(reasons.wait_label(reason))
 
 
-def _standing(record: Record, board: Board) -> str:
+def _standing(record: RequestRecord, dashboard: DashboardState) -> str:
     if record.end is not None:
         return f"{record.end.outcome.replace('_', ' ').capitalize()} ({record.end.reason})."
     if not is_waiting(record):
         return f"Running: it was started under {record.policy}."
     id = record.arrival.id
-    place, reason = board.places.get(id), board.reasons()[id]
+    place, reason = dashboard.places.get(id), dashboard.wait_reasons()[id]
     if place is None or not reason:
-        return f"In the queue: {why_waiting(record, board)}."
-    position = (position_of(id, board.queue()) or 0) + 1
-    starts = place.starts_in_s(board.now)
-    why = f"{why_waiting(record, board)}: {reasons.in_full(reason)}"
+        return f"In the queue: {why_waiting(record, dashboard)}."
+    position = (position_of(id, dashboard.queue()) or 0) + 1
+    starts = place.starts_in_s(dashboard.now)
+    why = f"{why_waiting(record, dashboard)}: {reasons.wait_explanation(reason)}"
     likely = f" Likely to start in {words.seconds_range(*starts)}." if starts else ""
     return f"Number {position} in the queue, {why}.{likely}"
 
 
-def _prediction(record: Record, width: int) -> list[Text]:
+def _prediction(record: RequestRecord, width: int) -> list[Text]:
     if record.prediction is None:
         return []
-    lengths = lengths_of(record)
+    lengths = predicted_lengths(record)
     low, median, high = lengths.interval()
     text = f"Predicted {median} tokens, 80% within {low}-{high}, by {record.prediction.by}."
     if record.looping:
@@ -74,11 +74,11 @@ def _prediction(record: Record, width: int) -> list[Text]:
     ]
 
 
-def detail(desk: Desk, width: int, height: int) -> Picture:
-    board = desk.board
-    if (record := board.find(desk.selected)) is None:
-        return Picture([Text("That request is no longer kept.")], "Request", "esc close")
-    arrival, now = record.arrival, board.now
+def detail(ui: UiState, width: int, height: int) -> PaneContent:
+    dashboard = ui.dashboard
+    if (record := dashboard.find(ui.selected_request)) is None:
+        return PaneContent([Text("That request is no longer kept.")], "Request", "esc close")
+    arrival, now = record.arrival, dashboard.now
     spent = (
         f"Waited {words.seconds(waited_s(record, now))}, served "
         f"{words.seconds(served_s(record, now))}"
@@ -86,8 +86,8 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
     history = ", ".join(
         f"{phase} +{words.seconds(t - arrival.t)}" for t, phase in record.phases[-12:]
     )
-    miss = reasons.why_missed(record.miss, record.changed_at)
-    model = f" on {arrival.model}" if len(board.models()) > 1 else ""
+    miss = reasons.cache_miss_label(record.miss, record.changed_at)
+    model = f" on {arrival.model}" if len(dashboard.models()) > 1 else ""
     facts = (
         f"{arrival.tenant}{model}, class {arrival.service_class}, {arrival.origin}"
         f"{', forced length' * arrival.forced}. {arrival.prompt_tokens} prompt tokens "
@@ -97,19 +97,19 @@ def detail(desk: Desk, width: int, height: int) -> Picture:
     if record.end and (drafts := record.end.drafts) and drafts.drafted:
         facts += f" Of {drafts.drafted} drafts, {drafts.accepted} were accepted."
     if record.replicas:
-        facts += f" {reasons.ran_on(record.replicas)}"
+        facts += f" {reasons.replicas_sentence(record.replicas)}"
     lines = [
-        *paragraph(_standing(record, board), width, "bold"),
+        *paragraph(_standing(record, dashboard), width, "bold"),
         *paragraph(facts, width),
         Text(),
         *_prediction(record, width),
         Text(),
         *paragraph(f"{spent}, paused {record.pauses} times: {history}.", width),
-        strip(spans_of(record), arrival.t, record.end.t if record.end else now, now, width),
+        strip(timeline_of(record), arrival.t, record.end.t if record.end else now, now, width),
         Text(),
         *paragraph(prompt_of(record), width, "dim")[:2],
     ]
     lines += answer_lines(record, width)[-max(1, height - 2 - len(lines)) :]
-    keys = "x cancel  f to the front  " * (desk.steers and record.end is None)
-    title = f"Request #{arrival.id}  {words.harmless(arrival.request_id[:60])}".rstrip()
-    return Picture(lines, title, f"{keys}esc close")
+    keys = "x cancel  f to the front  " * (ui.controls_server and record.end is None)
+    title = f"Request #{arrival.id}  {words.sanitize(arrival.request_id[:60])}".rstrip()
+    return PaneContent(lines, title, f"{keys}esc close")

@@ -7,26 +7,29 @@ from itertools import islice
 from rich.text import Text
 
 from iq_console.reports import words
-from iq_console.reports.journal import describe
-from iq_console.screen.desk import TENANT_FILTER, Desk
-from iq_console.screen.drawing import Picture, paragraph
+from iq_console.reports.journal import describe_event
+from iq_console.screen.desk import TENANT_FILTER, UiState
+from iq_console.screen.drawing import PaneContent, paragraph
 
 _STYLES = {"error": "bold red", "warning": "yellow", "action": "bold cyan", "paused": "magenta"}
 
 
-def log(desk: Desk, width: int, height: int) -> Picture:
-    wanted = desk.filter.removeprefix(TENANT_FILTER).casefold()
-    clustered, events = bool(desk.board.ledger.replicas), reversed(desk.board.log)
-    described = ((event.t, *describe(event, who, clustered)) for event, who in events)
+def log(ui: UiState, width: int, height: int) -> PaneContent:
+    wanted = ui.filter.removeprefix(TENANT_FILTER).casefold()
+    clustered, events = (
+        bool(ui.dashboard.request_log.replicas),
+        reversed(ui.dashboard.logged_events),
+    )
+    described = ((event.t, *describe_event(event, who, clustered)) for event, who in events)
     found = (entry for entry in described if wanted in f"{entry[1]} {entry[2]}".casefold())
-    entries = list(islice(found, desk.log_back + height))
-    desk.log_back = max(0, min(desk.log_back, len(entries) - height))
+    entries = list(islice(found, ui.log_back + height))
+    ui.log_back = max(0, min(ui.log_back, len(entries) - height))
     lines: list[Text] = []
-    began = desk.board.ledger.header.started_at if desk.board.ledger.header else 0.0
-    for t, kind, text in reversed(entries[desk.log_back :]):
+    began = ui.dashboard.request_log.header.started_at if ui.dashboard.request_log.header else 0.0
+    for t, kind, text in reversed(entries[ui.log_back :]):
         lead = Text.assemble(
             (f"{words.time_of_day(began + t)} ", "dim"), (f"{kind:<10}", _STYLES.get(kind, ""))
         )
         for i, line in enumerate(paragraph(text[:1000], width - lead.cell_len)):
             lines.append(Text.assemble(" " * lead.cell_len if i else lead, line))
-    return Picture(lines[-height:], "Log", f"{desk.log_back} newer below" * bool(desk.log_back))
+    return PaneContent(lines[-height:], "Log", f"{ui.log_back} newer below" * bool(ui.log_back))

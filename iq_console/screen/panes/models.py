@@ -7,91 +7,97 @@ from collections import Counter
 from rich.text import Text
 
 from iq_console.reports import words
-from iq_console.reports.journal import describe
-from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import Column, Need, Picture, Table, paragraph, window_of
-from iq_console.screen.roster import LIGHTS, Listed
+from iq_console.reports.journal import describe_event
+from iq_console.screen.desk import UiState
+from iq_console.screen.drawing import Column, PaneContent, RowDemand, Table, paragraph, window_of
+from iq_console.screen.roster import MODEL_INDICATORS, ModelStatus
 from scheduler.core.events import ModelMoved
-from scheduler.core.settings import NO_POOL
+from scheduler.core.settings import NO_KV_CACHE
 
 
-def rows(desk: Desk) -> list[Listed]:
-    wanted = desk.filter.casefold()
-    return [one for one in desk.board.models() if wanted in one.terms.name.casefold()]
+def rows(ui: UiState) -> list[ModelStatus]:
+    wanted = ui.filter.casefold()
+    return [one for one in ui.dashboard.models() if wanted in one.terms.name.casefold()]
 
 
-def models_need(desk: Desk) -> Need:
-    count = 1 + max(1, len(rows(desk)))
-    return Need(min(count, 3), min(count, 10), count)
+def models_need(ui: UiState) -> RowDemand:
+    count = 1 + max(1, len(rows(ui)))
+    return RowDemand(min(count, 3), min(count, 10), count)
 
 
-def model_need(desk: Desk) -> Need:
+def model_need(ui: UiState) -> RowDemand:
     """The cause of a failure may be long."""
-    failed = any(one.state == "failed" and one.terms.name == desk.model for one in rows(desk))
-    return Need(2, 7, 7) if failed else Need(2, 2, 2)
+    failed = any(one.state == "failed" and one.terms.name == ui.selected_model for one in rows(ui))
+    return RowDemand(2, 7, 7) if failed else RowDemand(2, 2, 2)
 
 
-def _room(desk: Desk) -> str:
-    if (header := desk.board.ledger.header) is None:
+def _room(ui: UiState) -> str:
+    if (header := ui.dashboard.request_log.header) is None:
         return ""
-    held = [one.terms for one in desk.board.models() if one.state in ("loaded", "loading")]
+    held = [one.terms for one in ui.dashboard.models() if one.state in ("loaded", "loading")]
     room, most = header.settings.room_bytes, header.settings.max_loaded
-    if desk.board.ledger.replicas:
-        return f"{len(held)} loaded" + (f", {words.size(room)} on each replica" if room else "")
+    if ui.dashboard.request_log.replicas:
+        return f"{len(held)} loaded" + (
+            f", {words.byte_size(room)} on each replica" if room else ""
+        )
     count = f"{len(held)} loaded" + f" of at most {most}" * bool(most)
-    taken = words.size(sum(terms.size_bytes for terms in held))
-    return f"{count}, {taken} of {words.size(room)}" if room else count
+    taken = words.byte_size(sum(terms.size_bytes for terms in held))
+    return f"{count}, {taken} of {words.byte_size(room)}" if room else count
 
 
-def models(desk: Desk, width: int, height: int) -> Picture:
-    board, listed = desk.board, rows(desk)
-    title = f"Models: {_room(desk)}  {board.source}"
+def models(ui: UiState, width: int, height: int) -> PaneContent:
+    dashboard, listed = ui.dashboard, rows(ui)
+    title = f"Models: {_room(ui)}  {dashboard.source_label}"
     if not listed:
-        return Picture(paragraph("No model matches.", width, "dim"), title)
+        return PaneContent(paragraph("No model matches.", width, "dim"), title)
     running, waiting = (
-        Counter(r.arrival.model for r in own) for own in (board.running(), board.queue())
+        Counter(r.arrival.model for r in own) for own in (dashboard.running(), dashboard.queue())
     )
     names = max(len(one.terms.name) for one in listed)
     figures = (("memory", 9, 0), ("pool", 5, 3), ("run", 3, 0), ("queue", 5, 0))
     columns = (
         Column("model", 0, least=min(names, 14)),
         Column("kind", 9, 2),
-        Column("state", 12 if board.ledger.replicas else 10),
+        Column("state", 12 if dashboard.request_log.replicas else 10),
         *(Column(*column, right=True) for column in (*figures, ("loads", 5, 0), ("takes", 5, 1))),
     )
     table = Table(columns, width)
-    picture = Picture([table.heading], title, "takes: the time of its last load")
-    position = next((i for i, one in enumerate(listed) if one.terms.name == desk.model), None)
+    picture = PaneContent([table.heading], title, "takes: the time of its last load")
+    position = next(
+        (i for i, one in enumerate(listed) if one.terms.name == ui.selected_model), None
+    )
     for terms, state, moved, copies in (
         listed[i] for i in window_of(len(listed), position, height - 1)
     ):
-        light, style = LIGHTS[state]
+        light, style = MODEL_INDICATORS[state]
         said = "pinned" if terms.pinned and state == "loaded" else state
         known = bool(terms.size_bytes)
         line = table.row(
-            words.harmless(terms.name),
+            words.sanitize(terms.name),
             terms.kind if known or state != "failed" else "",
             Text(f"{light} {said}" + f" x{copies}" * (copies > 1), style),
-            Text(words.size(terms.size_bytes) if known else "-", "dim" * (state != "loaded")),
-            words.count(terms.kv_tokens) if known and terms.kv_tokens < NO_POOL else "-",
+            Text(words.byte_size(terms.size_bytes) if known else "-", "dim" * (state != "loaded")),
+            words.short_count(terms.kv_tokens) if known and terms.kv_tokens < NO_KV_CACHE else "-",
             *(
-                words.count(own[terms.name]) if own[terms.name] else "-"
+                words.short_count(own[terms.name]) if own[terms.name] else "-"
                 for own in (running, waiting)
             ),
             str(moved.loads),
             words.seconds(moved.load_s if moved.loads else None),
         )
-        picture.add_row(line, "model", terms.name, terms.name == desk.model, width)
+        picture.add_row(line, "model", terms.name, terms.name == ui.selected_model, width)
     return picture
 
 
-def model(desk: Desk, width: int, height: int) -> Picture:
-    if (one := next((one for one in rows(desk) if one.terms.name == desk.model), None)) is None:
-        keys = " l loads it, u unloads it, and p pins it." * desk.steers
-        return Picture(paragraph(f"↑/↓ selects a model.{keys}", width, "dim"), "Selected")
+def model(ui: UiState, width: int, height: int) -> PaneContent:
+    if (
+        one := next((one for one in rows(ui) if one.terms.name == ui.selected_model), None)
+    ) is None:
+        keys = " l loads it, u unloads it, and p pins it." * ui.controls_server
+        return PaneContent(paragraph(f"↑/↓ selects a model.{keys}", width, "dim"), "Selected")
     terms = one.terms
     if one.state == "failed":
-        return Picture(paragraph(one.moved.why, width, "red"), words.harmless(terms.name))
+        return PaneContent(paragraph(one.last_event.why, width, "red"), words.sanitize(terms.name))
     stay = "until it is crowded out"
     if terms.keep_alive_s is not None:
         stay += f", or has been idle for {words.seconds(terms.keep_alive_s)}"
@@ -100,19 +106,21 @@ def model(desk: Desk, width: int, height: int) -> Picture:
         f"It {terms.kind}, on {slots} slots. It stays {'pinned' if terms.pinned else stay}."
         + f" Also known as {', '.join(terms.aliases)}." * bool(terms.aliases)
     )
-    return Picture(paragraph(facts, width), words.harmless(terms.name))
+    return PaneContent(paragraph(facts, width), words.sanitize(terms.name))
 
 
-def loads(desk: Desk, width: int, height: int) -> Picture:
-    board = desk.board
-    began = board.ledger.header.started_at if board.ledger.header else 0.0
-    moves: list[ModelMoved] = [move for move in board.moves if move.state != "loading"]
+def loads(ui: UiState, width: int, height: int) -> PaneContent:
+    dashboard = ui.dashboard
+    began = dashboard.request_log.header.started_at if dashboard.request_log.header else 0.0
+    moves: list[ModelMoved] = [move for move in dashboard.model_events if move.state != "loading"]
     lines = [
         Text.assemble(
             (words.time_of_day(began + move.t), "dim"),
             " ",
-            words.harmless(describe(move, "", bool(board.ledger.replicas))[1]),
+            words.sanitize(describe_event(move, "", bool(dashboard.request_log.replicas))[1]),
         )
         for move in moves[::-1][:height]
     ]
-    return Picture(lines or [Text("None since this screen opened.", "dim")], "Loads and unloads")
+    return PaneContent(
+        lines or [Text("None since this screen opened.", "dim")], "Loads and unloads"
+    )

@@ -9,12 +9,12 @@ from rich.text import Text
 
 from iq_console.reports import words
 from iq_console.reports.plots import Series, plot
-from iq_console.screen.board import lengths_of
-from iq_console.screen.desk import Desk, Orders
+from iq_console.screen.board import predicted_lengths
+from iq_console.screen.desk import SortKeys, UiState
 from iq_console.screen.drawing import (
     Column,
-    Need,
-    Picture,
+    PaneContent,
+    RowDemand,
     Table,
     paragraph,
     position_of,
@@ -23,11 +23,16 @@ from iq_console.screen.drawing import (
     who_width,
     window_of,
 )
-from scheduler.core.events import Record
-from scheduler.core.lengths import Lengths
-from workloads.labels.scoring import Point, judged, rank_correlation, score
+from scheduler.core.events import RequestRecord
+from scheduler.core.lengths import LengthDistribution
+from workloads.labels.scoring import (
+    ScoredPrediction,
+    kendall_tau,
+    measure_accuracy,
+    with_known_coverage,
+)
 
-_ORDERS: Orders[Record] = {
+_ORDERS: SortKeys[RequestRecord] = {
     "": lambda _: 0,
     "length": lambda r: -r.generated,
     "tenant": lambda r: r.arrival.tenant,
@@ -36,53 +41,58 @@ _KEPT, _WINDOW = 400, 30
 _NOTHING = "No answer has ended by itself since it was predicted."
 
 
-def _scored(desk: Desk) -> list[tuple[Record, Point]]:
+def _scored(ui: UiState) -> list[tuple[RequestRecord, ScoredPrediction]]:
     """Forced lengths say nothing of the predictor, but a mock run has no others to show."""
-    mock = desk.board.source == "MOCK"
+    mock = ui.dashboard.source_label == "MOCK"
     records = [
         record
-        for record in desk.board.ledger.ended
+        for record in ui.dashboard.request_log.ended
         if record.generated
         and record.prediction
         and record.prediction.by not in ("prior", "declared")
         and (mock or not record.arrival.forced)
     ]
     return [
-        (r, Point(*_interval(lengths_of(r)), r.generated, r.end is None or r.end.reason != "stop"))
-        for r in desk.matching(records)[-_KEPT:]
+        (
+            r,
+            ScoredPrediction(
+                *_interval(predicted_lengths(r)),
+                r.generated,
+                r.end is None or r.end.reason != "stop",
+            ),
+        )
+        for r in ui.matching(records)[-_KEPT:]
     ]
 
 
 @lru_cache(maxsize=1024)
-def _interval(lengths: Lengths) -> tuple[int, int, int]:
+def _interval(lengths: LengthDistribution) -> tuple[int, int, int]:
     return lengths.interval()
 
 
-def worst_rows(desk: Desk) -> list[Record]:
+def worst_rows(ui: UiState) -> list[RequestRecord]:
     under = [
-        (point.actual / point.median, r)
-        for r, point in _scored(desk)
-        if point.actual > point.median
+        (point.actual / point.median, r) for r, point in _scored(ui) if point.actual > point.median
     ]
     worst = [record for _, record in sorted(under, key=lambda pair: -pair[0])][:12]
-    return desk.sorted(worst, _ORDERS)
+    return ui.sorted(worst, _ORDERS)
 
 
-def underestimates_need(desk: Desk) -> Need:
-    rows = 1 + len(worst_rows(desk))
-    return Need(min(rows, 3), min(rows, 4), rows)
+def underestimates_need(ui: UiState) -> RowDemand:
+    rows = 1 + len(worst_rows(ui))
+    return RowDemand(min(rows, 3), min(rows, 4), rows)
 
 
-def scatter(desk: Desk, width: int, height: int) -> Picture:
-    picture = Picture(title="Actual (up) against predicted tokens")
-    if not (points := [point for _, point in _scored(desk)]):
+def scatter(ui: UiState, width: int, height: int) -> PaneContent:
+    picture = PaneContent(title="Actual (up) against predicted tokens")
+    if not (points := [point for _, point in _scored(ui)]):
         picture.lines = paragraph(_NOTHING, width, "dim")
         return picture
     values = [value for point in points for value in (point.median, point.actual)]
     ends = (min(values), max(values))
     series = [Series(ends, ends)]
-    picture.note = "o ended  ^ cut off  line: exact"
-    picture.inks = {"o": "cyan", "^": "red"}
+    picture.footnote = "o ended  ^ cut off  line: exact"
+    picture.legend_colours = {"o": "cyan", "^": "red"}
     for cut, marker, colour in ((False, "o", "cyan"), (True, "^", "red")):
         own = [point for point in points if point.censored == cut]
         series.append(
@@ -94,45 +104,47 @@ def scatter(desk: Desk, width: int, height: int) -> Picture:
     return picture
 
 
-def accuracy(desk: Desk, width: int, height: int) -> Picture:
-    status = desk.board.ledger.statuses.get("predictor")
-    picture = Picture(
+def accuracy(ui: UiState, width: int, height: int) -> PaneContent:
+    status = ui.dashboard.request_log.statuses.get("predictor")
+    picture = PaneContent(
         paragraph(f"Predicting by {status.text}" if status else "", width), "Accuracy"
     )
-    if not (points := [point for _, point in _scored(desk)]):
+    if not (points := [point for _, point in _scored(ui)]):
         return picture
-    result = score(points)
+    result = measure_accuracy(points)
     picture.lines += [
-        Text(f"80% range held {words.share(result.coverage_80)} of {len(judged(points))}"),
+        Text(
+            f"80% range held {words.percent(result.coverage_80)} of {len(with_known_coverage(points))}"
+        ),
         Text(f"Rank correlation {words.number(result.kendall_tau)} (1 is best)"),
-        Text(f"Over twice the guess: {words.share(result.underestimated)}"),
+        Text(f"Over twice the guess: {words.percent(result.underestimated)}"),
     ]
     ends = sorted(set(np.linspace(min(10, len(points)), len(points), 16).astype(int).tolist()))
     windows = [points[max(0, end - _WINDOW) : end] for end in ends]
-    taus = (rank_correlation([p.median for p in w], [p.actual for p in w]) or 0.0 for w in windows)
+    taus = (kendall_tau([p.median for p in w], [p.actual for p in w]) or 0.0 for w in windows)
     if len(ends) > 1:
         series = (
             Series((ends[0], ends[0]), (0, 1), " ", joined=False),
             Series(tuple(ends), tuple(taus), colour="green"),
         )
         picture.lines += (drawn := plot(series, width, height - len(picture.lines)))
-        picture.note = f"correlation over each last {_WINDOW}" * bool(drawn)
+        picture.footnote = f"correlation over each last {_WINDOW}" * bool(drawn)
     return picture
 
 
-def underestimates(desk: Desk, width: int, height: int) -> Picture:
-    worst = worst_rows(desk)
-    page = window_of(len(worst), position_of(desk.selected, worst), height - 1)
+def underestimates(ui: UiState, width: int, height: int) -> PaneContent:
+    worst = worst_rows(ui)
+    page = window_of(len(worst), position_of(ui.selected_request, worst), height - 1)
     records = [worst[i] for i in page]
     names = who_width(records, max(8, width // 5))
     sizes = (Column("predicted", 9, right=True), Column("actual", 7, right=True))
     columns = (Column("id", 6), Column("who", names), *sizes)
     table = Table((*columns, Column("times", 6, right=True), Column("prompt", 0, 1)), width)
-    picture = Picture([table.heading], f"Worst underestimates{desk.sorted_by(_ORDERS)}")
+    picture = PaneContent([table.heading], f"Worst underestimates{ui.sorted_by(_ORDERS)}")
     for record in records:
-        median = lengths_of(record).interval()[1]
+        median = predicted_lengths(record).interval()[1]
         cut = "+" * (record.end is not None and record.end.reason != "stop")
-        picture.note = picture.note or "+ cut off, so it would have been longer" * bool(cut)
+        picture.footnote = picture.footnote or "+ cut off, so it would have been longer" * bool(cut)
         figures = (
             who(record, names),
             str(median),
@@ -140,6 +152,6 @@ def underestimates(desk: Desk, width: int, height: int) -> Picture:
             f"{record.generated / median:.1f}",
         )
         picture.add_request(
-            table.row(f"#{record.arrival.id}", *figures, prompt_of(record)), record, desk, width
+            table.row(f"#{record.arrival.id}", *figures, prompt_of(record)), record, ui, width
         )
     return picture

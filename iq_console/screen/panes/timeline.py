@@ -10,19 +10,19 @@ from itertools import chain, groupby
 from rich.text import Text
 
 from iq_console.reports import words
-from iq_console.screen.desk import Desk
+from iq_console.screen.desk import UiState
 from iq_console.screen.drawing import (
     PHASE_INKS,
     PHASES,
     ModelLabels,
-    Picture,
+    PaneContent,
     paragraph,
     position_of,
     who,
     window_of,
 )
-from scheduler.core.events import Record
-from workloads.analysis.whatif import Spans, spans_of
+from scheduler.core.events import RequestRecord
+from workloads.analysis.whatif import RequestTimeline, timeline_of
 
 _LABEL = 16
 _LEGEND = "  ".join(f"{glyph} {phase}" for phase, (glyph, _) in PHASES.items()) + "  x ended early"
@@ -31,40 +31,42 @@ _MARKED = ("burst", "policy", "hold", "dial", "traffic")
 _MAX_FITTED_S = 300.0
 
 
-def bounds(desk: Desk) -> tuple[float, float]:
+def bounds(ui: UiState) -> tuple[float, float]:
     """The stretch of time on show."""
-    ledger = desk.board.ledger
-    last = ledger.ended[-1].end if ledger.ended and not ledger.live else None
-    end_s = desk.timeline_end_s or (last.t if last else desk.board.now)
-    if desk.timeline_span_s:
-        return end_s - desk.timeline_span_s, end_s
-    arrivals = (r.arrival.t for r in chain(ledger.ended, ledger.live.values()))
+    request_log = ui.dashboard.request_log
+    last = request_log.ended[-1].end if request_log.ended and not request_log.live else None
+    end_s = ui.timeline_end_s or (last.t if last else ui.dashboard.now)
+    if ui.timeline_span_s:
+        return end_s - ui.timeline_span_s, end_s
+    arrivals = (r.arrival.t for r in chain(request_log.ended, request_log.live.values()))
     fitted = (t for t in arrivals if t > end_s - _MAX_FITTED_S)
-    start_s = desk.board.cached(("fit", end_s), lambda: min(fitted, default=end_s - _MAX_FITTED_S))
+    start_s = ui.dashboard.memoized(
+        ("fit", end_s), lambda: min(fitted, default=end_s - _MAX_FITTED_S)
+    )
     return min(start_s, end_s - 5), end_s
 
 
-def rows(desk: Desk) -> list[Record]:
+def rows(ui: UiState) -> list[RequestRecord]:
     """By arrival. Those refused on the spot would crowd out the rest, and take a filter to see."""
-    if desk.side_by_side:
-        return _burst(desk, -1)
-    span = bounds(desk)
-    return desk.cached(("timeline", span), lambda: _within(desk, *span))
+    if ui.side_by_side:
+        return _burst(ui, -1)
+    span = bounds(ui)
+    return ui.memoized(("timeline", span), lambda: _within(ui, *span))
 
 
-def _within(desk: Desk, start_s: float, end_s: float) -> list[Record]:
-    ledger = desk.board.ledger
+def _within(ui: UiState, start_s: float, end_s: float) -> list[RequestRecord]:
+    request_log = ui.dashboard.request_log
     records = [
         record
-        for record in (*ledger.ended, *ledger.live.values())
+        for record in (*request_log.ended, *request_log.live.values())
         if record.arrival.t <= end_s
         and (record.end is None or record.end.t >= start_s)
-        and (desk.filter or record.end is None or record.end.t > record.arrival.t)
+        and (ui.filter or record.end is None or record.end.t > record.arrival.t)
     ]
-    return sorted(desk.matching(records), key=lambda record: record.arrival.id)
+    return sorted(ui.matching(records), key=lambda record: record.arrival.id)
 
 
-def strip(spans: Spans, start_s: float, end_s: float, now: float, width: int) -> Text:
+def strip(spans: RequestTimeline, start_s: float, end_s: float, now: float, width: int) -> Text:
     phases, ended_s = spans
     times = [t for t, _ in phases]
     step_s = max(end_s - start_s, 1e-9) / max(1, width)
@@ -87,7 +89,7 @@ def _indent(models: ModelLabels) -> int:
     return _LABEL + (models.column.width + 1 if models.column.shown else 0)
 
 
-def _label(record: Record, models: ModelLabels) -> Text:
+def _label(record: RequestRecord, models: ModelLabels) -> Text:
     early = record.end is not None and record.end.outcome != "completed"
     label = Text.assemble(f"#{record.arrival.id}", ("x" * early, "bold red"), " ", who(record, 9))
     label.truncate(_LABEL - 1, overflow="ellipsis", pad=True)
@@ -111,52 +113,54 @@ def _ticks(start_s: float, end_s: float, width: int, zero_s: float = 0.0) -> str
     times = [start_s + (end_s - start_s) * i / count for i in range(count)]
     fine = end_s - start_s < 2 * count
     labels = [
-        (t, f"|{t - zero_s:.1f}s" if fine else f"|{words.clock(t - zero_s)}")
+        (t, f"|{t - zero_s:.1f}s" if fine else f"|{words.stopwatch(t - zero_s)}")
         for t in times
         if t >= zero_s
     ]
     return _axis(labels, start_s, end_s, width)
 
 
-def _page(desk: Desk, records: Sequence[Record], height: int, newest: bool) -> range:
-    position = position_of(desk.selected, records)
+def _page(ui: UiState, records: Sequence[RequestRecord], height: int, newest: bool) -> range:
+    position = position_of(ui.selected_request, records)
     return window_of(len(records), len(records) * newest if position is None else position, height)
 
 
-def timeline(desk: Desk, width: int, height: int) -> Picture:
-    if desk.side_by_side:
-        return _side_by_side(desk, width, height)
-    board, records = desk.board, rows(desk)
-    indent = _indent(models := ModelLabels(board, 8))
+def timeline(ui: UiState, width: int, height: int) -> PaneContent:
+    if ui.side_by_side:
+        return _side_by_side(ui, width, height)
+    dashboard, records = ui.dashboard, rows(ui)
+    indent = _indent(models := ModelLabels(dashboard, 8))
     room = width - indent
-    start_s, end_s = bounds(desk)
+    start_s, end_s = bounds(ui)
     marks = [
-        (max(m.t, start_s), f"▼{words.harmless(m.text)} ")
-        for m in board.marks
+        (max(m.t, start_s), f"▼{words.sanitize(m.text)} ")
+        for m in dashboard.marks
         if m.kind in _MARKED and m.t > start_s - 0.5
     ]
-    page = _page(desk, records, height - 2, newest=True)
+    page = _page(ui, records, height - 2, newest=True)
     shown = f"rows {page.start + 1}-{page.stop} of {len(records)}" if records else "no requests"
-    picture = Picture(
+    picture = PaneContent(
         [
             Text(" " * indent + _axis(marks, start_s, end_s, room), "bold cyan"),
             Text(" " * indent + _ticks(start_s, end_s, room), "dim"),
         ],
-        f"Timeline  {board.source}  {words.seconds(end_s - start_s)}, {shown}",
+        f"Timeline  {dashboard.source_label}  {words.seconds(end_s - start_s)}, {shown}",
         _LEGEND,
         _INKS,
     )
     for record in (records[i] for i in page):
         key = ("strip", record.arrival.id, start_s, end_s, room)
-        line = board.cached(key, partial(strip, spans_of(record), start_s, end_s, board.now, room))
-        picture.add_request(_label(record, models) + line, record, desk, width)
+        line = dashboard.memoized(
+            key, partial(strip, timeline_of(record), start_s, end_s, dashboard.now, room)
+        )
+        picture.add_request(_label(record, models) + line, record, ui, width)
     return picture
 
 
-def _burst(desk: Desk, which: int) -> list[Record]:
+def _burst(ui: UiState, which: int) -> list[RequestRecord]:
     """The requests of a burst, counting back from the last: those that arrived with its mark."""
-    board = desk.board
-    marks = [mark for mark in board.marks if mark.kind == "burst"]
+    dashboard = ui.dashboard
+    marks = [mark for mark in dashboard.marks if mark.kind == "burst"]
     if len(marks) < -which:
         return []
     size = next(
@@ -164,17 +168,19 @@ def _burst(desk: Desk, which: int) -> list[Record]:
     )
     records = (
         r
-        for r in (*board.ledger.ended, *board.ledger.live.values())
+        for r in (*dashboard.request_log.ended, *dashboard.request_log.live.values())
         if r.arrival.origin == "injected"
     )
     after = [record for record in records if record.arrival.seq > marks[which].seq]
     return sorted(after, key=lambda record: record.arrival.id)[:size]
 
 
-def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
-    board, last, before = desk.board, _burst(desk, -1), _burst(desk, -2)
-    picture = Picture(title="The same burst under two policies", note=_LEGEND, inks=_INKS)
-    simulated = desk.what_if.policies[desk.rival_policy].spans if desk.what_if else {}
+def _side_by_side(ui: UiState, width: int, height: int) -> PaneContent:
+    dashboard, last, before = ui.dashboard, _burst(ui, -1), _burst(ui, -2)
+    picture = PaneContent(
+        title="The same burst under two policies", footnote=_LEGEND, legend_colours=_INKS
+    )
+    simulated = ui.what_if.policies[ui.policy_to_compare].timelines if ui.what_if else {}
     repeated = [r.arrival.text for r in before] == [r.arrival.text for r in last]
     if not last or not (repeated or last[0].arrival.id in simulated):
         hint = (
@@ -184,16 +190,18 @@ def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
         picture.lines = paragraph(hint, width, "dim")
         return picture
 
-    def real(records: list[Record]) -> tuple[str, list[Spans | None]]:
-        policies = ", ".join(dict.fromkeys(words.harmless(record.policy) for record in records))
-        return f"{board.source} {policies}", [spans_of(record) for record in records]
+    def real(records: list[RequestRecord]) -> tuple[str, list[RequestTimeline | None]]:
+        policies = ", ".join(dict.fromkeys(words.sanitize(record.policy) for record in records))
+        return f"{dashboard.source_label} {policies}", [timeline_of(record) for record in records]
 
-    other = (f"SIMULATED {desk.rival_policy}", [simulated.get(r.arrival.id) for r in last])
-    sides = [real(before), real(last)] if repeated and not desk.rival else [real(last), other]
-    indent = _indent(models := ModelLabels(board, 8))
+    other = (f"SIMULATED {ui.policy_to_compare}", [simulated.get(r.arrival.id) for r in last])
+    sides = (
+        [real(before), real(last)] if repeated and not ui.compared_policy else [real(last), other]
+    )
+    indent = _indent(models := ModelLabels(dashboard, 8))
     room = (width - indent - 1) // 2
     starts = [min(s[0][0][0] for s in spans if s) for _, spans in sides if any(spans)]
-    latencies = [[(s[1] or board.now) - s[0][0][0] for s in spans if s] for _, spans in sides]
+    latencies = [[(s[1] or dashboard.now) - s[0][0][0] for s in spans if s] for _, spans in sides]
     # A simulation runs to its end, while a real burst may still be under way.
     leads = ["mean" if all(s[1] for s in spans if s) else "so far" for _, spans in sides]
     span_s = max(max(side, default=0.0) for side in latencies)
@@ -205,13 +213,13 @@ def _side_by_side(desk: Desk, width: int, height: int) -> Picture:
         Text(" " * indent + "│".join(titles), "bold"),
         Text(" " * indent + "│".join([_ticks(0.0, span_s, room).ljust(room)] * 2), "dim"),
     ]
-    for i in _page(desk, last, height - 2, newest=False):
+    for i in _page(ui, last, height - 2, newest=False):
         strips = (
-            strip(own, start_s, start_s + span_s, board.now, room)
+            strip(own, start_s, start_s + span_s, dashboard.now, room)
             if (own := spans[i])
             else Text(" " * room)
             for (_, spans), start_s in zip(sides, starts, strict=False)
         )
         line = _label(last[i], models) + Text("│").join(strips)
-        picture.add_request(line, last[i], desk, width)
+        picture.add_request(line, last[i], ui, width)
     return picture

@@ -27,7 +27,7 @@ def _run(job: Callable[[], Returned], future: Future[Returned | str]) -> None:
         future.set_exception(error)
 
 
-class Background:
+class BackgroundJobs:
     """Each lane runs one job at a time."""
 
     def __init__(self) -> None:

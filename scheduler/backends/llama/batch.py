@@ -9,7 +9,7 @@ from typing import Any
 from scheduler.backends.llama.library import llama
 
 
-class Batch:
+class TokenBatch:
     def __init__(self, capacity: int, sequences: int) -> None:
         self._capacity = capacity
         self._tokens: Any = (ctypes.c_int32 * capacity)()

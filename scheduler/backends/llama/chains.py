@@ -9,8 +9,8 @@ from typing import Any
 
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.shortlists import Cut
-from scheduler.task import PENALTY_WINDOW, Sampling
+from scheduler.backends.llama.shortlists import Cutoff
+from scheduler.task import MAX_PENALTY_WINDOW, SamplingParams
 
 _GREEDY_BELOW = 1e-3  # a lower temperature overflows the logits
 _RANDOM_SEED = 0xFFFFFFFF
@@ -20,10 +20,10 @@ _INFILL_TOKENS = 100  # That sampler compares every pair of its candidates.
 _LEAST_XTC_THRESHOLD = 1e-30  # At 0, XTC would pick a token that `logit_bias` bans.
 
 
-def repeat_window(sampling: Sampling) -> int:
+def repeat_window(sampling: SamplingParams) -> int:
     """The last tokens of the prompt that are penalized from the start."""
-    window = PENALTY_WINDOW if sampling.repeat_window < 0 else sampling.repeat_window
-    return min(window, PENALTY_WINDOW) if sampling.repeat_penalty != 1 else 0
+    window = MAX_PENALTY_WINDOW if sampling.repeat_window < 0 else sampling.repeat_window
+    return min(window, MAX_PENALTY_WINDOW) if sampling.repeat_penalty != 1 else 0
 
 
 def _primed(stage: Any, tokens: Sequence[int], window: int) -> Any:
@@ -34,19 +34,19 @@ def _primed(stage: Any, tokens: Sequence[int], window: int) -> Any:
     return stage
 
 
-def stages_of(sampling: Sampling, codec: LlamaCodec, prompt: Sequence[int]) -> list[Any]:
+def stages_of(sampling: SamplingParams, codec: LlamaCodec, prompt: Sequence[int]) -> list[Any]:
     stages, vocabulary = [], len(codec.pieces)
     if sampling.repeat_penalty != 1:
-        window = PENALTY_WINDOW if sampling.repeat_window < 0 else sampling.repeat_window
+        window = MAX_PENALTY_WINDOW if sampling.repeat_window < 0 else sampling.repeat_window
         penalties = (window, sampling.repeat_penalty, 0.0, 0.0)
         stage = llama.llama_sampler_init_penalties(vocabulary, *penalties)
         stages.append(_primed(stage, prompt, repeat_window(sampling)))
     if sampling.dry and "dry" in sampling.order:
         original = codec.dry_sampler(sampling.dry)
-        stage = llama.llama_sampler_clone(original.made)
+        stage = llama.llama_sampler_clone(original.native)
         stages.append(_primed(stage, prompt, sampling.dry.window))
     if sampling.frequency_penalty or sampling.presence_penalty:
-        penalties = (PENALTY_WINDOW, 1.0, sampling.frequency_penalty, sampling.presence_penalty)
+        penalties = (MAX_PENALTY_WINDOW, 1.0, sampling.frequency_penalty, sampling.presence_penalty)
         stages.append(llama.llama_sampler_init_penalties(vocabulary, *penalties))
     if sampling.temperature < _GREEDY_BELOW:
         return [*stages, llama.llama_sampler_init_greedy()]
@@ -73,7 +73,7 @@ def stages_of(sampling: Sampling, codec: LlamaCodec, prompt: Sequence[int]) -> l
         for name in sampling.order:
             if name in makers:
                 stages.append(makers[name]())
-            elif name == "infill" and codec.fim and sampling.is_free_to_end:
+            elif name == "infill" and codec.fim and sampling.may_end_at_any_token:
                 stages += [llama.llama_sampler_init_top_k(_INFILL_TOKENS), codec.infill_sampler()]
         return [*stages, llama.llama_sampler_init_dist(seed)]
     target = (seed, sampling.mirostat_tau, sampling.mirostat_eta)
@@ -86,12 +86,12 @@ def stages_of(sampling: Sampling, codec: LlamaCodec, prompt: Sequence[int]) -> l
     ]
 
 
-def first_cut(sampling: Sampling, vocabulary: int) -> Cut | None:
+def first_cut(sampling: SamplingParams, vocabulary: int) -> Cutoff | None:
     """What the chain keeps after its penalties. None, if it may need the whole vocabulary."""
     if sampling.dry and "dry" in sampling.order:
         return None
     if sampling.temperature < _GREEDY_BELOW:
-        return Cut(1)
+        return Cutoff(1)
     acts = {
         "top_k": sampling.top_k > 0,
         "top_p": sampling.top_p < 1,
@@ -104,10 +104,10 @@ def first_cut(sampling: Sampling, vocabulary: int) -> Cut | None:
     }
     match [name for name in sampling.order if acts.get(name) and not sampling.mirostat]:
         case ["top_k", *_]:
-            return Cut(min(sampling.top_k, vocabulary))
+            return Cutoff(min(sampling.top_k, vocabulary))
         case ["temperature", "top_k", *_] if not sampling.dynatemp_range:
-            return Cut(min(sampling.top_k, vocabulary))
+            return Cutoff(min(sampling.top_k, vocabulary))
         case ["min_p", *_]:
             keep = min(max(1, sampling.min_keep), vocabulary)
-            return Cut(keep, _ROUNDING - math.log(sampling.min_p))
+            return Cutoff(keep, _ROUNDING - math.log(sampling.min_p))
     return None

@@ -19,17 +19,17 @@ from scheduler.backends.llama.card import card_of, fim_of
 from scheduler.backends.llama.defaults import own_sampling, suppressed_tokens
 from scheduler.backends.llama.framing import around_pair, around_text
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.memo import TokenMemo
-from scheduler.backends.llama.opening import metadata, open_model
+from scheduler.backends.llama.memo import TokenizationCache
+from scheduler.backends.llama.opening import open_model, read_metadata
 from scheduler.backends.llama.stack import with_stack
 from scheduler.backends.llama.tensors import purpose_of
 from scheduler.backends.llama.wordpiece import WordPiece, is_wordpiece
 from scheduler.errors import InferQueueError, RequestError
-from scheduler.models.chat.format import ChatFormat, Vocabulary
+from scheduler.models.chat.format import ChatFormat, SpecialVocabulary
 from scheduler.models.chat.history import Message
-from scheduler.models.chat.marks import any_of
+from scheduler.models.chat.marks import trie_regex
 from scheduler.models.images import Image
-from scheduler.task import Dry, Sampling
+from scheduler.task import DryParams, SamplingParams
 
 if TYPE_CHECKING:
     from scheduler.backends.llama.projector import Projector
@@ -47,7 +47,7 @@ _NFC_TOKENIZERS = ("modern-bert", "qwen2")
 _GRAMMAR_STACK = 256 << 20
 
 
-def own_template(model: Any, name: bytes | None = None) -> str | None:
+def gguf_chat_template(model: Any, name: bytes | None = None) -> str | None:
     source = llama.llama_model_chat_template(model, name)
     return source.decode(errors="replace") if source else None
 
@@ -70,11 +70,11 @@ class LlamaCodec:
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         self._wordpiece = WordPiece(model) if is_wordpiece(model) else None
         self.purpose = purpose_of(path, model, pooling)
-        self.kind, self.sees = self.purpose.kind, mmproj is not None
-        is_nfc = metadata(model, "tokenizer.ggml.pre") in _NFC_TOKENIZERS
+        self.kind, self.supports_images = self.purpose.kind, mmproj is not None
+        is_nfc = read_metadata(model, "tokenizer.ggml.pre") in _NFC_TOKENIZERS
         self._composes_accents = is_nfc and self.kind != "generates"
         spellings: list[bytes] = []
-        self.spellings: Sequence[bytes] = spellings
+        self.pieces_with_special: Sequence[bytes] = spellings
         controls, defined = {}, {}
         greedy = set()  # these take the spaces before them, so no part may begin with one
         buffer: Any = ctypes.create_string_buffer(4096)
@@ -88,23 +88,27 @@ class LlamaCodec:
                 controls[piece.decode(errors="replace")] = id
             elif kind & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
                 defined[piece.decode(errors="replace")] = id
-        self._control = re.compile(any_of({*controls, *filter(str.strip, defined)} - greedy))
-        self._memo = TokenMemo()
+        self._control = re.compile(trie_regex({*controls, *filter(str.strip, defined)} - greedy))
+        self._memo = TokenizationCache()
         bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
         adds_bos = llama.llama_vocab_get_add_bos(vocab) and bos >= 0
-        self.start: Sequence[int] = [bos] if adds_bos else []
+        self.bos_tokens: Sequence[int] = [bos] if adds_bos else []
         names = {id: text for text, id in (controls | defined).items()}
-        self.ends = [id for id in range(len(self.spellings)) if llama.llama_vocab_is_eog(vocab, id)]
+        self.eog_tokens = [
+            id for id in range(len(self.pieces_with_special)) if llama.llama_vocab_is_eog(vocab, id)
+        ]
         # SentencePiece puts a space before a text, which a span that continues one must not get.
         newline = self._tokenize("\n").tolist()
-        self._lead = newline if b"".join(self.spellings[id] for id in newline) == b" \n" else []
+        self._lead = (
+            newline if b"".join(self.pieces_with_special[id] for id in newline) == b" \n" else []
+        )
         start, end = names.get(bos, ""), names.get(eos, "")
-        own, tool_source = own_template(model), own_template(model, b"tool_use")
+        own, tool_source = gguf_chat_template(model), gguf_chat_template(model, b"tool_use")
         if modelfile_template and own and re.search(r"\btools\b", own):
             tool_source = tool_source or own
         self.has_template = bool(template or modelfile_template or own)
         source = template or modelfile_template or own or _CHATML
-        self.card = card_of(path, model)._replace(template=source, start=start, end=end)
+        self.card = card_of(path, model)._replace(template=source, bos_text=start, eos_text=end)
         if modelfile_template and tool_source:
             notice = "The Modelfile's TEMPLATE has no tools, so chats with tools use the GGUF's."
             self.card = self.card._replace(notices=(notice,))
@@ -113,22 +117,28 @@ class LlamaCodec:
         self._projector: Projector | None = None
         self.chat = ChatFormat(
             source,
-            Vocabulary(controls, defined, start, end, self.ends, spaced=bool(self._lead)),
+            SpecialVocabulary(
+                controls, defined, start, end, self.eog_tokens, adds_space_prefix=bool(self._lead)
+            ),
             None if template else tool_source,
         )
-        if template and self.chat.fault:
-            raise InferQueueError(self.chat.fault)
-        shown = {special.token for special in self.chat.marks.specials.values() if special.shown}
-        hidden = {*controls.values()} - shown | {*self.ends}
+        if template and self.chat.template_error:
+            raise InferQueueError(self.chat.template_error)
+        shown = {
+            special.token
+            for special in self.chat.special_tokens.by_placeholder.values()
+            if special.visible
+        }
+        hidden = {*controls.values()} - shown | {*self.eog_tokens}
         self.pieces: Sequence[bytes] = [
-            b"" if id in hidden else piece for id, piece in enumerate(self.spellings)
+            b"" if id in hidden else piece for id, piece in enumerate(self.pieces_with_special)
         ]
-        self.around_text: tuple[Sequence[int], Sequence[int]] = around_text(model)
-        self.around_pair: Sequence[Sequence[int]] = around_pair(model)
-        self.defaults = own_sampling(model)
-        self.suppressed = suppressed_tokens(vocab)
+        self.text_affixes: tuple[Sequence[int], Sequence[int]] = around_text(model)
+        self.pair_affixes: Sequence[Sequence[int]] = around_pair(model)
+        self.default_sampling = own_sampling(model)
+        self.suppressed_tokens = suppressed_tokens(vocab)
         self._grammar_tokenizer: Any = None
-        self._compiled = weakref.WeakValueDictionary[str | Dry, Compiled]()
+        self._compiled = weakref.WeakValueDictionary[str | DryParams, Compiled]()
         self._making = threading.Lock()
 
     def _tokenize(self, text: str, scope: str | None = None) -> array[int]:
@@ -150,7 +160,7 @@ class LlamaCodec:
             if scope is None or len(data) < _PART_CHARS:
                 ids += self._tokenize_part(data)
             else:
-                ids += self._memo.tokens(data, scope, self._tokenize_part)
+                ids += self._memo.get_or_tokenize(data, scope, self._tokenize_part)
         return ids
 
     def _tokenize_part(self, data: bytes) -> array[int]:
@@ -159,7 +169,7 @@ class LlamaCodec:
         count = with_stack(_STACK_PER_CHAR * len(data), partial(llama.llama_tokenize, *arguments))
         return array("i", ctypes.string_at(ids, count * ctypes.sizeof(ctypes.c_int32)))
 
-    def continuing(self, text: str, scope: str | None = None) -> array[int]:
+    def encode_continuation(self, text: str, scope: str | None = None) -> array[int]:
         """The tokens of text that follows other text."""
         return self._tokenize("\n" * bool(self._lead) + text, scope)[len(self._lead) :]
 
@@ -168,18 +178,18 @@ class LlamaCodec:
         return self.encode_spans([text]).tolist()
 
     def encode_part(self, text: str, controls: bool) -> array[int]:
-        return self._joined([text] if controls else self.chat.as_text(text), None)
+        return self._joined([text] if controls else self.chat.split_special_spellings(text), None)
 
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
         ids = self._joined(spans, scope)
-        if self.start and self.start[0] not in ids[:1]:
-            ids.insert(0, self.start[0])
+        if self.bos_tokens and self.bos_tokens[0] not in ids[:1]:
+            ids.insert(0, self.bos_tokens[0])
         return ids
 
     def _joined(self, spans: Sequence[str], scope: str | None) -> array[int]:
         ids = self._tokenize(spans[0], scope)
         for span in spans[1:]:
-            ids += self.continuing(span, scope)
+            ids += self.encode_continuation(span, scope)
         return ids
 
     def encode_image(self, image: Image) -> array[int]:
@@ -194,15 +204,15 @@ class LlamaCodec:
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        return self.encode_spans(self.chat.write(messages, (), variables).spans).tolist()
+        return self.encode_spans(self.chat.render(messages, (), variables).spans).tolist()
 
-    def prepare(self, sampling: Sampling) -> list[Compiled]:
+    def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
         held = [self.dry_sampler(sampling.dry)] if sampling.dry else []
         if sampling.grammar:
-            held.append(self.compile(sampling.grammar))
+            held.append(self.compile_grammar(sampling.grammar))
         return held
 
-    def dry_sampler(self, dry: Dry) -> Compiled:
+    def dry_sampler(self, dry: DryParams) -> Compiled:
         """One to clone. Making it looks through the whole vocabulary for each breaker."""
         if (compiled := self._compiled.get(dry)) is None:
             breakers = (ctypes.c_char_p * len(dry.breakers))(*map(str.encode, dry.breakers))
@@ -214,7 +224,7 @@ class LlamaCodec:
     def infill_sampler(self) -> Any:
         return llama.llama_sampler_init_infill(self._vocab)
 
-    def compile(self, lark: str) -> Compiled:
+    def compile_grammar(self, lark: str) -> Compiled:
         """llguidance reports a bad grammar as an error, where llama.cpp's sampler can abort."""
         if (compiled := self._compiled.get(lark)) is None:
             matcher = with_stack(_GRAMMAR_STACK, partial(self._compile, lark))
@@ -242,10 +252,10 @@ class LlamaCodec:
         """It must take for special the same tokens as the reader. A first byte of 255 says so."""
         from llguidance import LLTokenizer
 
-        marked = self.chat.marks.of_token
+        marked = self.chat.special_tokens.placeholder_by_token
         tokens = [
             b"\xff" + spelling if spelling and (id in marked or not self.pieces[id]) else spelling
-            for id, spelling in enumerate(self.spellings)
+            for id, spelling in enumerate(self.pieces_with_special)
         ]
         tokenize = ctypes.cast(llama.llama_cpp._lib.llama_tokenize, ctypes.c_void_p).value
         make: Any = getattr(LLTokenizer, "from_llamacpp")  # noqa: B009  (its stubs lack it)
@@ -253,6 +263,6 @@ class LlamaCodec:
             tokens=tokens,
             vocab_ptr=self._vocab,
             tokenize_fptr=tokenize,
-            eos_token=self.ends,
+            eos_token=self.eog_tokens,
             slices=None,
         )

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.opening import metadata
-from scheduler.task import Sampling, sampler_order
+from scheduler.backends.llama.opening import read_metadata
+from scheduler.task import SamplingParams, normalize_sampler_names
 
 # Under `general.sampling`: the field of `Sampling`, and the range outside which a value is ignored.
 _KEYS: dict[str, tuple[str, float, float]] = {
@@ -27,17 +27,17 @@ _KEYS: dict[str, tuple[str, float, float]] = {
 }
 
 
-def own_sampling(model: Any) -> Sampling:
-    usual, fields = Sampling(), dict[str, Any]()
+def own_sampling(model: Any) -> SamplingParams:
+    usual, fields = SamplingParams(), dict[str, Any]()
     for key, (name, least, most) in _KEYS.items():
         with suppress(ValueError):
-            value = float(metadata(model, f"general.sampling.{key}") or "")
+            value = float(read_metadata(model, f"general.sampling.{key}") or "")
             if least <= value <= most:
                 fields[name] = type(getattr(usual, name))(value)
-    names = re.findall(r"[\w-]+", metadata(model, "general.sampling.sequence") or "")
+    names = re.findall(r"[\w-]+", read_metadata(model, "general.sampling.sequence") or "")
     if names:
-        fields["order"] = sampler_order(names)
-    return Sampling(**fields)
+        fields["order"] = normalize_sampler_names(names)
+    return SamplingParams(**fields)
 
 
 def suppressed_tokens(vocab: Any) -> list[int]:

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scheduler.backends.llama.library import POINTER, native
-from scheduler.models.fit import room_bytes
-from scheduler.models.gpu import busy_percent
+from scheduler.backends.llama.library import POINTER, native_function
+from scheduler.models.fit import usable_bytes
+from scheduler.models.gpu import gpu_utilization_percent
 
 _GPU, _INTEGRATED_GPU = 1, 2
 
@@ -26,11 +26,11 @@ class _Properties(ctypes.Structure):
     )
 
 
-_count = native("ggml_backend_dev_count", ctypes.c_size_t)
-_get = native("ggml_backend_dev_get", POINTER, ctypes.c_size_t)
-_type = native("ggml_backend_dev_type", ctypes.c_int, POINTER)
-_back_end = native("ggml_backend_dev_backend_reg", POINTER, POINTER)
-_properties = native("ggml_backend_dev_get_props", None, POINTER, POINTER)
+_count = native_function("ggml_backend_dev_count", ctypes.c_size_t)
+_get = native_function("ggml_backend_dev_get", POINTER, ctypes.c_size_t)
+_type = native_function("ggml_backend_dev_type", ctypes.c_int, POINTER)
+_back_end = native_function("ggml_backend_dev_backend_reg", POINTER, POINTER)
+_properties = native_function("ggml_backend_dev_get_props", None, POINTER, POINTER)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Device:
 
     @property
     def room_bytes(self) -> int:
-        return room_bytes(self.free_bytes, self.total_bytes)
+        return usable_bytes(self.free_bytes, self.total_bytes)
 
 
 def _handles(kind: int) -> list[int]:
@@ -73,15 +73,15 @@ def gpus() -> list[Device]:
     return list(found.values())
 
 
-def use_of(devices: Sequence[Device]) -> tuple[int, int, int] | None:
+def gpu_usage(devices: Sequence[Device]) -> tuple[int, int, int] | None:
     """Bytes used, bytes in all and percent busy."""
     if not (now := [Device.read(device.handle) for device in devices]):
         return None
     total = sum(device.total_bytes for device in now)
     used = max(0, total - sum(device.free_bytes for device in now))
-    return used, total, max(busy_percent(device.bus_id) for device in now)
+    return used, total, max(gpu_utilization_percent(device.bus_id) for device in now)
 
 
-def describe(devices: Sequence[Device]) -> str:
+def describe_devices(devices: Sequence[Device]) -> str:
     counts = Counter(device.description or device.name for device in devices)
     return " + ".join(f"{n} x {name}" if n > 1 else name for name, n in counts.items()) or "CPU"

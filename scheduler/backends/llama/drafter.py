@@ -11,66 +11,68 @@ from time import perf_counter
 
 import numpy as np
 
-from scheduler.backends.engine import Texts
+from scheduler.backends.engine import RequestTokens
 from scheduler.backends.llama import library
-from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.batch import TokenBatch
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.loading import load
-from scheduler.backends.llama.memory import Sizer, takes_back
+from scheduler.backends.llama.loading import load_model
+from scheduler.backends.llama.memory import MemoryProfiler, can_truncate
 from scheduler.backends.llama.sampler import logits_of
-from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, Work
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, StepWork
 from scheduler.core.fitting import CostFitter
 from scheduler.errors import InferQueueError
-from scheduler.models.fit import USUAL_POOL, Layout, Wishes
+from scheduler.models.fit import DEFAULT_KV_TOKENS, LoadOptions, MemoryLayout
 
 _MOST_CELLS = 32768
 _PADDING_TOKENS = 128  # sizes of one family pad their vocabulary differently
 _REFIT_S = 1.0
 
 
-def _own_wishes(wishes: Wishes, kv_tokens: int) -> Wishes:
-    return Wishes(
+def _own_wishes(wishes: LoadOptions, kv_tokens: int) -> LoadOptions:
+    return LoadOptions(
         slots=wishes.slots,
         kv_tokens=min(kv_tokens, _MOST_CELLS),
         kv_type=wishes.kv_type,
         gpu_layers=0 if wishes.gpu_layers == 0 else None,
         reuse_prefixes=False,
         speculates=False,
-        budgeted=True,  # Its room was reserved when the model that it drafts for was fitted.
-        rewinds=True,
+        kv_tokens_fitted=True,  # Its room was reserved when the model that it drafts for was fitted.
+        needs_full_rollback=True,
     )
 
 
 def can_speculate(path: Path) -> bool:
-    with closing(Sizer(path, (), "f16")) as sizer:
-        return takes_back(sizer.outline)
+    with closing(MemoryProfiler(path, (), "f16")) as sizer:
+        return can_truncate(sizer.outline)
 
 
-def check_draft(path: Path, target: LlamaCodec, wishes: Wishes) -> int:
+def check_draft_model(path: Path, target: LlamaCodec, wishes: LoadOptions) -> int:
     """Raises unless it can draft for the target. Returns the bytes that it will take."""
     draft, fix = LlamaCodec(path), "Choose a smaller model of the same family as its draft."
-    name, theirs = target.card.name, target.spellings
+    name, theirs = target.card.name, target.pieces_with_special
     if target.kind != "generates" or draft.kind != "generates":
         raise InferQueueError(
             f"{path.name} cannot draft for {name}: both must generate text. Leave out the draft."
         )
-    if abs(len(draft.spellings) - len(theirs)) > _PADDING_TOKENS:
-        sizes = f"{len(draft.spellings)} tokens against {len(theirs)}"
+    if abs(len(draft.pieces_with_special) - len(theirs)) > _PADDING_TOKENS:
+        sizes = f"{len(draft.pieces_with_special)} tokens against {len(theirs)}"
         raise InferQueueError(f"{path.name} has another vocabulary than {name}: {sizes}. {fix}")
-    for id, (own, other) in enumerate(zip(draft.spellings, theirs, strict=False)):
+    for id, (own, other) in enumerate(zip(draft.pieces_with_special, theirs, strict=False)):
         # Models of one family give their spare control tokens different names.
         if own != other and draft.pieces[id] and target.pieces[id]:
             texts = f"token {id} is {own[:40]!r} against {other[:40]!r}"
             raise InferQueueError(f"{path.name} has another vocabulary than {name}: {texts}. {fix}")
     own_wishes = _own_wishes(wishes, wishes.kv_tokens or _MOST_CELLS)
-    with closing(Sizer(path, (), wishes.kv_type)) as sizer:
-        if not takes_back(sizer.outline):
+    with closing(MemoryProfiler(path, (), wishes.kv_type)) as sizer:
+        if not can_truncate(sizer.outline):
             raise InferQueueError(
                 f"{path.name} cannot take tokens back, so it cannot draft. Choose one with no "
                 "recurrent layers."
             )
-        return sizer.measure(Layout(own_wishes.kv_tokens or USUAL_POOL), own_wishes)[-1].total_bytes
+        return sizer.measure(MemoryLayout(own_wishes.kv_tokens or DEFAULT_KV_TOKENS), own_wishes)[
+            -1
+        ].total_bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -85,15 +87,17 @@ class _Line:
 class LlamaDrafter:
     """A line outlasts its request, so that a conversation's next turn need not be read again."""
 
-    def __init__(self, path: Path, wishes: Wishes, kv_tokens: int, threads: int | None) -> None:
-        self._loaded = loaded = load(path, _own_wishes(wishes, kv_tokens), threads)
+    def __init__(
+        self, path: Path, wishes: LoadOptions, kv_tokens: int, threads: int | None
+    ) -> None:
+        self._loaded = loaded = load_model(path, _own_wishes(wishes, kv_tokens), threads)
         self.info = loaded.info
         self._memory = llama.llama_get_memory(loaded.context)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded.model))
         self._step_tokens = llama.llama_n_batch(loaded.context)
-        self._batch = Batch(self._step_tokens, loaded.sequences)
+        self._batch = TokenBatch(self._step_tokens, loaded.sequences)
         self._lines = [_Line(sequence) for sequence in range(wishes.slots)]  # the stalest first
-        self._texts: Texts = {}
+        self._texts: RequestTokens = {}
         self._fitter = CostFitter(GPU_PRIOR if self.info.gpu_layers else CPU_PRIOR)
         self._unfitted_s, self.cost = 0.0, self._fitter.model
 
@@ -105,7 +109,7 @@ class LlamaDrafter:
         self._trim(line, 0)
         self._refit()
 
-    def follow(self, texts: Texts) -> dict[int, int]:
+    def begin_step(self, texts: RequestTokens) -> dict[int, int]:
         self._texts, unread = texts, {}
         room = self._loaded.kv_tokens
         for id, (tokens, _) in texts.items():
@@ -136,13 +140,13 @@ class LlamaDrafter:
         self._trim(line, line.sure)
         return line
 
-    def read(self, id: int, most: int) -> None:
+    def prefill(self, id: int, most: int) -> None:
         line, (tokens, _) = self._line_of(id), self._texts[id]
         end = min(len(tokens) - 1, line.sure + min(most, self._step_tokens))
         if self._decode({line: tokens[line.sure : end]}, samples=False):
             line.sure = end
 
-    def guess(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
+    def propose(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
         lines = {line.owner: line for line in self._lines}
         fed = {
             lines[id]: draft[-1:] or self._texts[id][0][len(lines[id].cells) :]
@@ -187,7 +191,9 @@ class LlamaDrafter:
     def _time(self, fed: Mapping[_Line, Sequence[int]], samples: bool, seconds: float) -> None:
         rows = sum(map(len, fed.values()))
         pairs = sum(len(tokens) * len(line.cells) for line, tokens in fed.items())
-        self._fitter.observe(Work(rows, pairs) if samples else Work(0, 0, rows, pairs), seconds)
+        self._fitter.observe(
+            StepWork(rows, pairs) if samples else StepWork(0, 0, rows, pairs), seconds
+        )
         self._unfitted_s += seconds
         if self._unfitted_s > _REFIT_S:
             self._refit()

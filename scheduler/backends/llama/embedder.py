@@ -16,24 +16,24 @@ from numpy.typing import NDArray
 
 from scheduler.backends.engine import EngineOptions
 from scheduler.backends.llama import devices
-from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.batch import TokenBatch
 from scheduler.backends.llama.codec import LlamaCodec
-from scheduler.backends.llama.library import POINTER, llama, native
-from scheduler.backends.llama.memory import footprints
-from scheduler.backends.llama.opening import default_threads, failure, metadata, open_model
-from scheduler.core.batcher import MOST_INPUTS
-from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, for_inputs
-from scheduler.core.events import Footprint, ModelInfo, Source
-from scheduler.core.plan import Plan, Stepped, StepResult
-from scheduler.core.settings import PauseSize
-from scheduler.models.fit import Layout
+from scheduler.backends.llama.library import POINTER, llama, native_function
+from scheduler.backends.llama.memory import context_footprints
+from scheduler.backends.llama.opening import default_threads, load_error, open_model, read_metadata
+from scheduler.core.batcher import MAX_INPUTS_PER_STEP
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, embedding_cost
+from scheduler.core.events import MemoryFootprint, ModelInfo, Source
+from scheduler.core.plan import RequestOutput, StepPlan, StepResult
+from scheduler.core.settings import OffloadSize
+from scheduler.models.fit import MemoryLayout
 from scheduler.task import Task
 
 _USUAL_CONTEXT = 8192
 _CAUSAL_CHUNK = 512  # each token of a chunk takes a row of logits
 _BY_LAST_TOKEN = (llama.LLAMA_POOLING_TYPE_LAST, llama.LLAMA_POOLING_TYPE_RANK)
 _WITH_SOFTMAX = ("qwen3", "qwen3vl")  # llama.cpp gives these rerankers' labels as probabilities.
-_token_rows = native(
+_token_rows = native_function(
     "_Z29llama_model_get_tok_embd_rowsPK11llama_modelPKijPf",
     *(ctypes.c_uint32, POINTER, POINTER, ctypes.c_uint32, POINTER),
 )
@@ -61,50 +61,50 @@ class _Opened:
             undo.callback(llama.llama_model_free, model)
             trained = llama.llama_model_n_ctx_train(model) or _USUAL_CONTEXT
             self.context_tokens: int = min(trained, options.kv_tokens or _USUAL_CONTEXT)
-            causal = metadata(model, f"{codec.card.architecture}.attention.causal") != "false"
+            causal = read_metadata(model, f"{codec.card.architecture}.attention.causal") != "false"
             in_chunks = causal and codec.purpose.pooling in _BY_LAST_TOKEN
             self.step_tokens = _CAUSAL_CHUNK if in_chunks else max(self.context_tokens, 512)
             params = llama.llama_context_default_params()
             params.n_ctx = max(self.context_tokens, self.step_tokens)
             params.n_batch = params.n_ubatch = self.step_tokens
-            params.n_seq_max, params.kv_unified = MOST_INPUTS, True
+            params.n_seq_max, params.kv_unified = MAX_INPUTS_PER_STEP, True
             params.embeddings, params.pooling_type = True, codec.purpose.pooling
             params.n_threads = params.n_threads_batch = options.threads or default_threads()
             if not (context := llama.llama_init_from_model(model, params)):
-                raise failure(f"run {path}", "Lower its kv_tokens, or try another GGUF of it.")
+                raise load_error(f"run {path}", "Lower its kv_tokens, or try another GGUF of it.")
             undo.callback(llama.llama_free, context)
             self.context, self.layers = context, llama.llama_model_n_layer(model) + 1
             self.gpu_layers = min(self.layers, sum(count for _, count in places))
-            layout = Layout(self.context_tokens, (self.gpu_layers,) * len(places))
-            self.memory = footprints(context, self.devices, layout)
+            layout = MemoryLayout(self.context_tokens, (self.gpu_layers,) * len(places))
+            self.memory = context_footprints(context, self.devices, layout)
             self.close = undo.pop_all().close
 
 
-def measure(options: EngineOptions, codec: LlamaCodec) -> tuple[int, tuple[Footprint, ...]]:
+def measure(options: EngineOptions, codec: LlamaCodec) -> tuple[int, tuple[MemoryFootprint, ...]]:
     """Its context, and what it would take."""
     opened = _Opened(options, codec, weights=False)
     opened.close()
     return opened.context_tokens, opened.memory
 
 
-class Embedder:
+class EmbeddingEngine:
     source: Source = "real"
     cached_prefixes = 0
-    pause: PauseSize | None = None
+    offload_size: OffloadSize | None = None
 
     def __init__(self, options: EngineOptions, codec: LlamaCodec) -> None:
         self.codec, self._options = codec, options
         self._opened = opened = _Opened(options, codec, weights=True)
         self.info = ModelInfo(
             name=options.name or codec.card.name,
-            device=devices.describe(opened.devices),
+            device=devices.describe_devices(opened.devices),
             gpu_layers=opened.gpu_layers,
             layers=opened.layers,
             context_tokens=opened.context_tokens,
             memory=opened.memory,
             notices=tuple(filter(None, [codec.purpose.notice])),
         )
-        self.prior = for_inputs(GPU_PRIOR if opened.gpu_layers else CPU_PRIOR)
+        self.prior_cost = embedding_cost(GPU_PRIOR if opened.gpu_layers else CPU_PRIOR)
         self.step_tokens = opened.step_tokens
         self._width = llama.llama_model_n_embd_out(opened.model)
         self._reranks = codec.kind == "reranks"
@@ -112,34 +112,36 @@ class Embedder:
             self._width = llama.llama_model_n_cls_out(opened.model)
             first_label = llama.llama_model_cls_label(opened.model, 0) or b""
             self._yes_first = first_label.lower() in (b"yes", b"true", b"relevant")
-        self._batch = Batch(self.step_tokens, MOST_INPUTS)
+        self._batch = TokenBatch(self.step_tokens, MAX_INPUTS_PER_STEP)
         self._tasks: dict[int, Task] = {}
 
-    def open(self, id: int, task: Task) -> None:
+    def add_request(self, id: int, task: Task) -> None:
         self._tasks[id] = task
 
-    def forget(self, id: int) -> None:
+    def remove_request(self, id: int) -> None:
         self._tasks.pop(id, None)
 
-    def execute(self, plan: Plan) -> StepResult:
+    def execute(self, plan: StepPlan) -> StepResult:
         result, inputs, began = StepResult(), [], perf_counter()
-        for id, start, count, last in plan.feeds:
+        for id, start, count, last in plan.batch:
             task = self._tasks[id]
-            for n in range(bisect_right(task.ends, start), bisect_right(task.ends, start + count)):
-                tokens = task.tokens[task.ends[n - 1] if n else 0 : task.ends[n]]
+            for n in range(
+                bisect_right(task.input_ends, start), bisect_right(task.input_ends, start + count)
+            ):
+                tokens = task.tokens[task.input_ends[n - 1] if n else 0 : task.input_ends[n]]
                 document_start = task.document_starts[n] if task.document_starts else len(tokens)
                 inputs.append(_Input(id, tokens, document_start))
-            result.requests[id] = Stepped(start + count, stopped=last)
+            result.requests[id] = RequestOutput(start + count, stopped=last)
         try:
             outputs = self._read(inputs)
             if len(inputs) > 1 and not np.isfinite(outputs).all():
                 # One input's NaN spreads to all in its batch, which may be other requests'.
                 outputs = [self._read([one])[0] for one in inputs]
         except _DecodeError as error:
-            return StepResult(dict.fromkeys(result.requests, Stepped(failure=str(error))))
+            return StepResult(dict.fromkeys(result.requests, RequestOutput(failure=str(error))))
         for one, output in zip(inputs, outputs, strict=True):
             values = self._logit(output) if self._reranks else output
-            result.requests[one.request].vectors.append(values.tobytes())
+            result.requests[one.request].embeddings.append(values.tobytes())
         result.engine_s = perf_counter() - began
         return result
 
@@ -190,8 +192,8 @@ class Embedder:
             start += len(pair.tokens)
         return rows
 
-    def gpu_use(self) -> tuple[int, int, int] | None:
-        return devices.use_of(self._opened.devices)
+    def gpu_usage(self) -> tuple[int, int, int] | None:
+        return devices.gpu_usage(self._opened.devices)
 
     def unload(self) -> None:
         self._opened.close()

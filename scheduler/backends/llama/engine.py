@@ -16,37 +16,37 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from scheduler.backends.engine import EngineOptions, Texts
+from scheduler.backends.engine import EngineOptions, RequestTokens
 from scheduler.backends.llama import library
-from scheduler.backends.llama.background import Background
-from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.background import BackgroundJobs
+from scheduler.backends.llama.batch import TokenBatch
 from scheduler.backends.llama.codec import LlamaCodec
-from scheduler.backends.llama.devices import use_of
-from scheduler.backends.llama.drafter import LlamaDrafter, check_draft
+from scheduler.backends.llama.devices import gpu_usage
+from scheduler.backends.llama.drafter import LlamaDrafter, check_draft_model
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.loading import Loaded, load
+from scheduler.backends.llama.loading import LoadedModel, load_model
 from scheduler.backends.llama.opening import default_threads
 from scheduler.backends.llama.sampler import Sampler, is_costly, logits_of, sample
-from scheduler.backends.llama.sequences import Sequences, Shelf
-from scheduler.backends.llama.shortlists import UNBUILT, Drawer, Logits
-from scheduler.backends.llama.tiles import TileReader
+from scheduler.backends.llama.sequences import HostPageStore, SequenceTable
+from scheduler.backends.llama.shortlists import UNBUILT, Logits, TopKSampler
+from scheduler.backends.llama.tiles import ImagePrefiller
 from scheduler.core.events import Source
 from scheduler.core.plan import (
-    Bind,
-    Copy,
-    Feed,
-    Op,
-    Pack,
-    Parcel,
-    Plan,
-    Stepped,
+    BatchItem,
+    BindRequest,
+    CacheOp,
+    CopyOp,
+    ExportKV,
+    ImportKV,
+    KVPayload,
+    RequestOutput,
+    StepPlan,
     StepResult,
-    Unpack,
 )
-from scheduler.core.settings import PauseSize
+from scheduler.core.settings import OffloadSize
 from scheduler.errors import InferQueueError
 from scheduler.models.pull import check_gguf
-from scheduler.task import Attachment, Sampling, Task
+from scheduler.task import ImageInput, SamplingParams, Task
 
 if TYPE_CHECKING:
     from scheduler.backends.llama.projector import Projector
@@ -60,12 +60,12 @@ _SLOW_MASK_S = (
 @dataclass(slots=True)
 class _Session:
     tokens: array[int]
-    sampling: Sampling
+    sampling: SamplingParams
     forced_end: int | None
-    pictures: tuple[Attachment, ...]
+    pictures: tuple[ImageInput, ...]
     scope: str | None
     written: int  # of its tokens, the last ones that another replica wrote
-    parcel: Parcel | None
+    parcel: KVPayload | None
     key: str  # The tenant, without the person.
     costly: bool  # Its sampler counts against its key's time in each step.
     sampled_at: float = 0.0
@@ -79,35 +79,37 @@ class LlamaEngine:
     source: Source = "real"
 
     def __init__(self, options: EngineOptions, codec: LlamaCodec) -> None:
-        self.codec, self._options, self._shelf = codec, options, Shelf()
+        self.codec, self._options, self._shelf = codec, options, HostPageStore()
         self._sessions: dict[int, _Session] = {}
-        self._ends = frozenset(codec.ends)
+        self._ends = frozenset(codec.eog_tokens)
         self._projector: Projector | None = None
-        self._tiles: TileReader | None = None
-        self._background = Background()
+        self._tiles: ImagePrefiller | None = None
+        self._background = BackgroundJobs()
         self.drafter: LlamaDrafter | None = None
         loaded = self._load(options)
         chat, info = codec.chat, loaded.info
         unused = options.draft and options.speculates and not loaded.draft_rows
         draft = "This model cannot take tokens back, so its draft model is not used." * bool(unused)
-        notices = tuple(filter(None, (*info.notices, chat.fault, chat.notice, draft, UNBUILT)))
+        notices = tuple(
+            filter(None, (*info.notices, chat.template_error, chat.warning, draft, UNBUILT))
+        )
         notices += codec.card.notices
         name = options.name or info.name
         self.info = replace(info, name=name, chat_format=chat.family.name, notices=notices)
         if self.drafter is not None:
             self.info = replace(self.info, draft=self.drafter.info.name)
         self.kv_tokens, self.draft_rows = loaded.kv_tokens, loaded.draft_rows
-        self.prior = loaded.prior
+        self.prior_cost = loaded.prior
         self.step_tokens: int = llama.llama_n_batch(loaded.context)
         self.cached_prefixes = max(0, loaded.sequences - options.slots - 1)
-        self.pause: PauseSize | None = loaded.pause
+        self.offload_size: OffloadSize | None = loaded.pause
         cores = default_threads()
         taken = 1 if info.gpu_layers >= info.layers > 0 else options.threads or cores
-        self._drawer = Drawer(len(codec.pieces), cores - taken)
-        self._batch = Batch(self.step_tokens, loaded.sequences)
+        self._drawer = TopKSampler(len(codec.pieces), cores - taken)
+        self._batch = TokenBatch(self.step_tokens, loaded.sequences)
 
-    def _load(self, options: EngineOptions) -> Loaded:
-        loaded = load(Path(options.model or ""), options, options.threads)
+    def _load(self, options: EngineOptions) -> LoadedModel:
+        loaded = load_model(Path(options.model or ""), options, options.threads)
         try:
             if options.mmproj is not None:
                 from scheduler.backends.llama.projector import Projector
@@ -122,9 +124,9 @@ class LlamaEngine:
             raise
         self._loaded, self.context = loaded, loaded.context
         shape = (loaded.sequences, loaded.pause, loaded.whole)
-        self.sequences = Sequences(loaded.context, *shape, self._shelf)
+        self.sequences = SequenceTable(loaded.context, *shape, self._shelf)
         if self._projector is not None:
-            self._tiles = TileReader(
+            self._tiles = ImagePrefiller(
                 self._projector, self.context, self.sequences, self._background
             )
         return loaded
@@ -133,9 +135,9 @@ class LlamaEngine:
         """Its file was checked when it was listed, and may have changed since."""
         try:
             check_gguf(path)
-            check_draft(path, self.codec, options)
+            check_draft_model(path, self.codec, options)
         except InferQueueError as error:
-            library.messages.append(("error", f"The draft model is left out. {error}"))
+            library.log_messages.append(("error", f"The draft model is left out. {error}"))
         else:
             self.drafter = LlamaDrafter(path, options, kv_tokens, options.threads)
 
@@ -156,7 +158,7 @@ class LlamaEngine:
     def reload(self) -> None:
         loaded = self._load(
             dataclasses.replace(
-                self._options, kv_tokens=self.kv_tokens, budgeted=self._loaded.on_devices
+                self._options, kv_tokens=self.kv_tokens, kv_tokens_fitted=self._loaded.on_devices
             )
         )
         if (
@@ -170,37 +172,37 @@ class LlamaEngine:
         if self.drafter is not None:
             self.drafter.warm_up()
 
-    def open(self, id: int, task: Task) -> None:
+    def add_request(self, id: int, task: Task) -> None:
         tokens, sampling = task.tokens, task.sampling
         end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
         scope = task.caller.cache_scope if self._options.reuse_prefixes else None
-        (known := array("i", tokens)).extend(task.written)
-        brought = len(task.written), task.parcel
+        (known := array("i", tokens)).extend(task.resumed_tokens)
+        brought = len(task.resumed_tokens), task.kv_payload
         key, costly = (
             task.caller.tenant.partition("/")[0],
             is_costly(sampling, len(self.codec.pieces)),
         )
         self._sessions[id] = _Session(
-            known, sampling, end, task.pictures, scope, *brought, key, costly
+            known, sampling, end, task.images, scope, *brought, key, costly
         )
 
-    def forget(self, id: int) -> None:
+    def remove_request(self, id: int) -> None:
         if (session := self._sessions.pop(id, None)) and session.sampler:
             session.sampler.close()
 
-    def execute(self, plan: Plan) -> StepResult:
+    def execute(self, plan: StepPlan) -> StepResult:
         result = StepResult()
         for op in plan.ops:
             began = perf_counter()
             self._apply(op, result)
-            if isinstance(op, Copy):
+            if isinstance(op, CopyOp):
                 result.copy_s += perf_counter() - began
         if self.context is None:  # Spare buffers lie outside the limit on host memory.
             self._shelf.freed.clear()
         costly = []
-        for feed in plan.feeds:
-            if (session := self._sessions[feed.id]).line in self.sequences.spoiled:
-                result.requests[feed.id] = Stepped(lost=True)
+        for feed in plan.batch:
+            if (session := self._sessions[feed.id]).line in self.sequences.invalid:
+                result.requests[feed.id] = RequestOutput(lost=True)
             elif self._tiles and session.pictures and session.tokens[feed.start] < 0:
                 stepped = self._tiles.feed(feed, session.line, session.pictures, result)
                 result.requests[feed.id] = stepped or self._recover(feed.id, -1)
@@ -208,27 +210,27 @@ class LlamaEngine:
                 costly.append(feed)
         if costly:
             self._prepare_samplers(costly, result)
-        passes: list[list[Feed]] = [[]]
-        for feed in plan.feeds:
-            if feed.id in plan.splits:
+        passes: list[list[BatchItem]] = [[]]
+        for feed in plan.batch:
+            if feed.id in plan.pass_starts:
                 passes.append([])
             if feed.id not in result.requests:
                 passes[-1].append(feed)
         for feeds in filter(None, passes):
             self._step(feeds, plan, result)
-        if plan.feeds and not result.engine_s:
+        if plan.batch and not result.engine_s:
             self._background.wait_briefly()
         return result
 
-    def _apply(self, op: Op, result: StepResult) -> None:
+    def _apply(self, op: CacheOp, result: StepResult) -> None:
         if self._tiles is not None:
             self._tiles.before(op)
         match op:
-            case Bind(id, line) if id in self._sessions:
+            case BindRequest(id, line) if id in self._sessions:
                 self._sessions[id].line, self._sessions[id].parcel = line, None
-            case Pack(id) if parcel := self.sequences.pack(op):
-                result.parcels[id] = parcel
-            case Unpack(id) if parcel := self._sessions[id].parcel:
+            case ExportKV(id) if parcel := self.sequences.pack(op):
+                result.kv_payloads[id] = parcel
+            case ImportKV(id) if parcel := self._sessions[id].parcel:
                 self.sequences.unpack(op, parcel)
             case _:
                 self.sequences.apply(op)
@@ -237,7 +239,7 @@ class LlamaEngine:
         if self._tiles is not None:
             self._tiles.keep_only(ids)
 
-    def _prepare_samplers(self, feeds: list[Feed], result: StepResult) -> None:
+    def _prepare_samplers(self, feeds: list[BatchItem], result: StepResult) -> None:
         """Ready the costly samplers, and put off the feeds for which their key has no time left.
 
         Every stream waits for a step, so a key's costly rows take turns, the longest waiting first.
@@ -247,9 +249,9 @@ class LlamaEngine:
             session, began = self._sessions[feed.id], thread_time()
             outcome = spent_s[session.key] < _SAMPLING_S_A_KEY and self._is_prepared(session)
             if isinstance(outcome, str):
-                result.requests[feed.id] = Stepped(failure=outcome)
+                result.requests[feed.id] = RequestOutput(failure=outcome)
             elif not outcome:
-                result.requests[feed.id] = Stepped(feed.start)
+                result.requests[feed.id] = RequestOutput(feed.start)
             else:
                 (sampler := self._sampler_of(session)).compute_mask()
                 spent_s[session.key] += thread_time() - began + sampler.draw_s
@@ -261,7 +263,7 @@ class LlamaEngine:
             sampler, sampling = session.sampler, session.sampling
             job: Callable[[], object]
             if sampler is None and (sampling.grammar or sampling.dry):
-                job = partial(self.codec.prepare, sampling)
+                job = partial(self.codec.prepare_sampling, sampling)
             elif sampler is not None and sampler.needs_mask and sampler.mask_s > _SLOW_MASK_S:
                 job = sampler.compute_mask
             else:
@@ -271,7 +273,7 @@ class LlamaEngine:
             return False
         return outcome if isinstance(outcome := session.preparing.result(), str) else True
 
-    def _step(self, feeds: list[Feed], plan: Plan, result: StepResult) -> None:
+    def _step(self, feeds: list[BatchItem], plan: StepPlan, result: StepResult) -> None:
         runs, firsts, rows = [], {}, 0
         for id, start, count, samples in feeds:
             session, draft = self._sessions[id], plan.drafts.get(id, ())
@@ -289,7 +291,9 @@ class LlamaEngine:
             llama.llama_synchronize(self.context)
         result.engine_s += perf_counter() - began
         for id, start, count, _ in feeds:
-            result.requests[id] = self._recover(id, status) if status else Stepped(start + count)
+            result.requests[id] = (
+                self._recover(id, status) if status else RequestOutput(start + count)
+            )
         if rows and not status:
             self._sample(
                 logits_of(self.context, rows, len(self.codec.pieces)), firsts, plan, result
@@ -299,14 +303,14 @@ class LlamaEngine:
         self,
         logits: Logits,
         rows: Mapping[int, int],
-        plan: Plan,
+        plan: StepPlan,
         result: StepResult,
     ) -> None:
         """Each position is sampled as if there were no draft. The next row is used only if the
         sample is the token that it was computed from, so the distribution stays exact."""
         sampled, drafts = rows, plan.drafts
         # A slow grammar would hold the other streams up for each draft in turn.
-        until_s = thread_time() + (plan.leeway.added_s if plan.leeway else math.inf)
+        until_s = thread_time() + (plan.draft_budget.added_s if plan.draft_budget else math.inf)
         while rows:
             samplers = {row: self._sampler_of(self._sessions[id]) for id, row in rows.items()}
             sample(logits, samplers, self._drawer)
@@ -325,7 +329,7 @@ class LlamaEngine:
             stepped = result.requests[id]
             stepped.cells += max(0, stepped.generated - 1)
             if stepped.generated <= len(drafts[id]):
-                self.take_back(id, stepped.cells)
+                self.truncate(id, stepped.cells)
 
     def _sampler_of(self, session: _Session) -> Sampler:
         if session.sampler is None:
@@ -333,42 +337,42 @@ class LlamaEngine:
             session.sampler = Sampler(session.sampling, self.codec, tokens[:end], tokens[end:])
         return session.sampler
 
-    def _take(self, session: _Session, sampler: Sampler, stepped: Stepped) -> None:
+    def _take(self, session: _Session, sampler: Sampler, stepped: RequestOutput) -> None:
         if sampler.failure:
             stepped.failure = sampler.failure
             return
         session.tokens.append(token := sampler.token)
         stepped.tokens.append(token)
         stepped.generated += 1
-        stepped.own_s += sampler.mask_s + sampler.draw_s
+        stepped.extra_s += sampler.mask_s + sampler.draw_s
         if sampler.logprob is not None:
             stepped.logprobs.append(sampler.logprob)
         forced = len(session.tokens) == session.forced_end
         stepped.stopped = token in self._ends or forced or sampler.complete
 
-    def take_back(self, id: int, cells: int) -> None:
+    def truncate(self, id: int, cells: int) -> None:
         self.sequences.take_back(self._sessions[id].line, cells)
 
-    def texts(self, ids: Iterable[int]) -> Texts:
+    def request_tokens(self, ids: Iterable[int]) -> RequestTokens:
         sessions = ((id, self._sessions[id]) for id in ids)
         return {id: (one.tokens, one.scope) for id, one in sessions if not one.pictures}
 
-    def knows(self, tokens: Sequence[int]) -> bool:
+    def in_vocabulary(self, tokens: Sequence[int]) -> bool:
         return 0 <= max(tokens, default=-1) < len(self.codec.pieces)
 
-    def _recover(self, id: int, status: int) -> Stepped:
+    def _recover(self, id: int, status: int) -> RequestOutput:
         """The requests of a failed step are computed again once; a second failure ends them."""
         session = self._sessions[id]
-        self.sequences.spoiled.add(session.line)
+        self.sequences.invalid.add(session.line)
         if session.retried:
-            return Stepped(lost=True, failure=f"llama_decode returned {status}")
+            return RequestOutput(lost=True, failure=f"llama_decode returned {status}")
         session.retried = True
-        return Stepped(lost=True)
+        return RequestOutput(lost=True)
 
-    def gpu_use(self) -> tuple[int, int, int] | None:
-        return use_of(self._loaded.devices)
+    def gpu_usage(self) -> tuple[int, int, int] | None:
+        return gpu_usage(self._loaded.devices)
 
     def close(self) -> None:
         for id in list(self._sessions):
-            self.forget(id)
+            self.remove_request(id)
         self.unload()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.opening import metadata
+from scheduler.backends.llama.opening import read_metadata
 from scheduler.backends.llama.wordpiece import is_wordpiece
 
 
@@ -30,10 +30,10 @@ def around_pair(model: Any) -> tuple[list[int], list[int], list[int]]:
     start, end = around_text(model)
     separator = llama.llama_vocab_sep(vocab)
     separators = [separator] if separator >= 0 else end
-    architecture = metadata(model, "general.architecture")
+    architecture = read_metadata(model, "general.architecture")
     if is_wordpiece(model) or architecture == "modern-bert":
         doubled = False
-    elif architecture == "bert" and metadata(model, "tokenizer.ggml.add_sep_token") is None:
+    elif architecture == "bert" and read_metadata(model, "tokenizer.ggml.add_sep_token") is None:
         doubled = True
     else:
         doubled = llama.llama_vocab_get_add_sep(vocab)

@@ -10,24 +10,29 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from scheduler.backends.engine import Card
+from scheduler.backends.engine import ModelCard
 from scheduler.backends.llama import devices, library, sizing
-from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.batch import TokenBatch
 from scheduler.backends.llama.devices import Device
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.memory import Sizer, counts_for, footprints, rows_for_drafts
+from scheduler.backends.llama.memory import (
+    MemoryProfiler,
+    context_footprints,
+    context_sizes,
+    rows_for_drafts,
+)
 from scheduler.backends.llama.opening import (
     OutOfMemoryError,
     default_threads,
-    failure,
+    load_error,
     open_context,
 )
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, CostModel
 from scheduler.core.events import ModelInfo
-from scheduler.core.settings import PauseSize
+from scheduler.core.settings import OffloadSize
 from scheduler.errors import InferQueueError
-from scheduler.models.fit import Layout, Outline, Wishes
-from scheduler.models.gpu import unused_card_warning
+from scheduler.models.fit import LoadOptions, MemoryLayout, ModelShape
+from scheduler.models.gpu import unused_gpu_warning
 
 # Of what the devices held when memory ran out, try after try.
 _SHARES = (0.9, 0.8, 0.75, 0.75, 0.7, 0.7, 0.5, 0.5)
@@ -38,13 +43,13 @@ _CONVERT_S, _RESHAPE_S, _BUS_BYTES_PER_S = 2e-7, 0.003, 12e9
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     model: Any
     context: Any
     info: ModelInfo
     kv_tokens: int
     sequences: int
-    pause: PauseSize
+    pause: OffloadSize
     devices: tuple[Device, ...]
     whole: bool
     draft_rows: int
@@ -56,78 +61,92 @@ class Loaded:
         llama.llama_model_free(self.model)
 
 
-def load(path: Path, wishes: Wishes, threads: int | None = None) -> Loaded:
-    with closing(Sizer(path, devices.gpus(), wishes.kv_type)) as sizer:
-        first = layout = sizing.lay_out(sizer, wishes)
+def load_model(path: Path, wishes: LoadOptions, threads: int | None = None) -> LoadedModel:
+    with closing(MemoryProfiler(path, devices.gpus(), wishes.kv_type)) as sizer:
+        first = layout = sizing.choose_layout(sizer, wishes)
         shares, eased = iter(_SHARES), wishes
         while True:
             try:
                 return _load(sizer, wishes, layout, first, threads or default_threads())
             except OutOfMemoryError as error:
-                if (lower := sizing.step_down(sizer, eased, layout, next(shares, 0.0))) is None:
+                if (
+                    lower := sizing.smaller_layout(sizer, eased, layout, next(shares, 0.0))
+                ) is None:
                     raise InferQueueError(
                         f"{error} Free some, lower --slots, or choose a smaller model."
                     ) from None
                 eased, layout = lower
 
 
-def _load(sizer: Sizer, wishes: Wishes, layout: Layout, first: Layout, threads: int) -> Loaded:
-    outline, counts = sizer.outline, counts_for(sizer.outline, wishes)
+def _load(
+    profiler: MemoryProfiler,
+    wishes: LoadOptions,
+    layout: MemoryLayout,
+    first: MemoryLayout,
+    threads: int,
+) -> LoadedModel:
+    outline, counts = profiler.outline, context_sizes(profiler.outline, wishes)
     with ExitStack() as undo:
-        model = sizer.open(layout, weights=True)
+        model = profiler.open(layout, weights=True)
         undo.callback(llama.llama_model_free, model)
         context = open_context(model, layout, counts, wishes.kv_type, threads)
-        dense = not library.has_kv_rows()
+        dense = not library.attends_per_sequence()
         undo.callback(llama.llama_free, context)
-        places = footprints(context, sizer.devices, layout, counts.rows)
+        places = context_footprints(context, profiler.devices, layout, counts.rows)
         # On a thread that then ends, since one that has decoded keeps an OpenMP team.
         with ThreadPoolExecutor(1) as thread:
             pause = thread.submit(_pause_size, model, context, outline).result()
         undo.pop_all()
-    used = tuple(device for device, n in zip(sizer.devices, layout.layers, strict=False) if n)
+    used = tuple(
+        device for device, n in zip(profiler.devices, layout.layers_per_device, strict=False) if n
+    )
     notices = (
         _stepped_down(first, layout),
         sizing.expert_notice(outline, layout),
-        sizing.quantized_pool_notice(wishes, layout),
+        sizing.quantized_kv_notice(wishes, layout),
     )
-    warning = sizing.fit_warning(sizer, wishes, layout, places)
+    warning = sizing.fit_warning(profiler, wishes, layout, places)
     info = ModelInfo(
-        name=Card(sizer.path.name).name,
-        device=devices.describe(used),
-        gpu_layers=sum(layout.layers),
+        name=ModelCard(profiler.path.name).name,
+        device=devices.describe_devices(used),
+        gpu_layers=sum(layout.layers_per_device),
         layers=outline.layers,
         context_tokens=min(outline.context_tokens or layout.kv_tokens, layout.kv_tokens),
         kv_bytes_per_token=outline.kv_bytes_per_token,
-        warning=warning if sizer.devices or wishes.gpu_layers == 0 else unused_card_warning(),
+        warning=warning if profiler.devices or wishes.gpu_layers == 0 else unused_gpu_warning(),
         memory=places,
         notices=tuple(filter(None, notices)),
     )
     prior = _prior(outline, layout, wishes, places[-1].weights_bytes, dense)
     sizes, rows = (layout.kv_tokens, counts.sequences, pause), rows_for_drafts(outline, wishes)
-    return Loaded(
+    return LoadedModel(
         model,
         context,
         info,
         *sizes,
         used,
-        outline.whole,
+        outline.whole_sequences_only,
         rows,
         prior,
-        sizing.is_whole(outline, layout),
+        sizing.is_fully_offloaded(outline, layout),
     )
 
 
 def _prior(
-    outline: Outline, layout: Layout, wishes: Wishes, host_weights_bytes: int, dense: bool
+    outline: ModelShape,
+    layout: MemoryLayout,
+    wishes: LoadOptions,
+    host_weights_bytes: int,
+    dense: bool,
 ) -> CostModel:
     """It has the terms that this back end and layout bring. Measured steps then correct them."""
-    prior = GPU_PRIOR if layout.layers else CPU_PRIOR
+    prior = GPU_PRIOR if layout.layers_per_device else CPU_PRIOR
     # llama.cpp gives a recurrent model's sequences equal runs by itself.
     masks = dense or not outline.state_bytes
     prior = replace(prior, dense=dense, masked_s=prior.pair_s if masks else 0.0)
-    if not layout.layers:
+    if not layout.layers_per_device:
         return replace(prior, masked_s=_CPU_MASKED_SHARE * prior.masked_s)
-    uploads = not sizing.is_whole(outline, layout)
+    uploads = not sizing.is_fully_offloaded(outline, layout)
     return replace(
         prior,
         pool_s=0.0 if wishes.kv_type == "f16" else _CONVERT_S,
@@ -136,25 +155,25 @@ def _prior(
     )
 
 
-def _stepped_down(first: Layout, layout: Layout) -> str:
+def _stepped_down(first: MemoryLayout, layout: MemoryLayout) -> str:
     if layout == first:
         return ""
     changes = (
         ("KV tokens", first.kv_tokens, layout.kv_tokens),
-        ("layers on GPU", sum(first.layers), sum(layout.layers)),
-        ("layers' experts on CPU", first.host_experts, layout.host_experts),
+        ("layers on GPU", sum(first.layers_per_device), sum(layout.layers_per_device)),
+        ("layers' experts on CPU", first.cpu_expert_layers, layout.cpu_expert_layers),
     )
     said = [f"{what} from {old} to {new}" for what, old, new in changes if old != new]
     return f"Memory ran out, so loading stepped down: {', '.join(said) or 'another split'}."
 
 
-def _pause_size(model: Any, context: Any, outline: Outline) -> PauseSize:
+def _pause_size(model: Any, context: Any, outline: ModelShape) -> OffloadSize:
     """From the size of a real sequence's state, after one token and after two."""
-    batch, sizes = Batch(1, 1), []
+    batch, sizes = TokenBatch(1, 1), []
     for position in range(2):
         batch.fill([(0, position, [0], True)])
         if llama.llama_decode(context, batch.struct):
-            raise failure("run the model", "Try another GGUF of it.")
+            raise load_error("run the model", "Try another GGUF of it.")
         sizes += [
             llama.llama_state_seq_get_size_ext(context, 0, flags)
             for flags in (0, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
@@ -164,9 +183,9 @@ def _pause_size(model: Any, context: Any, outline: Outline) -> PauseSize:
     window_tokens = llama.llama_model_n_swa(model)
     cell_bytes = max(0, two - one)
     window_bytes = max(0, two_windowed - one_windowed) if window_tokens else 0
-    if outline.whole:
+    if outline.whole_sequences_only:
         window_tokens, window_bytes = llama.llama_n_ctx(context), cell_bytes
-    return PauseSize(
+    return OffloadSize(
         unit_bytes=outline.kv_bytes_per_token or window_bytes or max(1, one // _STATE_UNITS),
         state_bytes=max(0, one - cell_bytes),
         cell_bytes=cell_bytes - window_bytes,

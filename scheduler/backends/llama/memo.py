@@ -10,7 +10,7 @@ from collections.abc import Callable
 _MOST_TOKENS = 16 << 20
 
 
-class TokenMemo:
+class TokenizationCache:
     """Any thread may call it. Scopes are kept apart, since a hit can be told by its speed."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class TokenMemo:
         self._tokens = 0
         self._lock = threading.Lock()
 
-    def tokens(
+    def get_or_tokenize(
         self, data: bytes, scope: str, tokenize: Callable[[bytes], array[int]]
     ) -> array[int]:
         key = scope, hashlib.sha256(data).digest()

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from scheduler.backends.llama.devices import Device
-from scheduler.backends.llama.library import POINTER, llama, native
-from scheduler.backends.llama.opening import Counts, metadata, open_context, open_model
-from scheduler.core.drafts.choosing import draft_rows
-from scheduler.core.events import HOST, Footprint
+from scheduler.backends.llama.library import POINTER, llama, native_function
+from scheduler.backends.llama.opening import ContextSizes, open_context, open_model, read_metadata
+from scheduler.core.drafts.choosing import max_draft_rows
+from scheduler.core.events import HOST, MemoryFootprint
 from scheduler.core.settings import CACHED_PREFIXES
 from scheduler.errors import InferQueueError
-from scheduler.models.fit import Layout, Outline, Wishes, layers_of_host_experts
+from scheduler.models.fit import LoadOptions, MemoryLayout, ModelShape, cpu_expert_layer_indices
 
 _CACHED_STATES = 3
 _PROBED_TOKENS = 4096
@@ -32,11 +32,11 @@ class _Map(ctypes.Structure):
 # The one call that gives sizes by device returns a C++ std::map, which has no C interface. Both
 # standard libraries make it a tree with each entry 4 words into its node; the links differ.
 _ROOT, _CHILDREN = (1, slice(0, 2)) if sys.platform == "darwin" else (2, slice(2, 4))
-_breakdown = native("_Z26llama_get_memory_breakdownPK13llama_context", _Map, POINTER)
-_delete = native("_ZdlPv", None, POINTER)
-_experts = native("_Z20llama_model_n_expertPK11llama_model", ctypes.c_int32, POINTER)
-_is_host = native("ggml_backend_buft_is_host", ctypes.c_bool, POINTER)
-_device_of = native("ggml_backend_buft_get_device", POINTER, POINTER)
+_breakdown = native_function("_Z26llama_get_memory_breakdownPK13llama_context", _Map, POINTER)
+_delete = native_function("_ZdlPv", None, POINTER)
+_experts = native_function("_Z20llama_model_n_expertPK11llama_model", ctypes.c_int32, POINTER)
+_is_host = native_function("ggml_backend_buft_is_host", ctypes.c_bool, POINTER)
+_device_of = native_function("ggml_backend_buft_get_device", POINTER, POINTER)
 
 
 def _entries(context: Any) -> Iterator[list[int]]:
@@ -49,59 +49,61 @@ def _entries(context: Any) -> Iterator[list[int]]:
         yield words[4:]
 
 
-def footprints(
-    context: Any, devices: Sequence[Device], layout: Layout, rows: int = 0
-) -> tuple[Footprint, ...]:
+def context_footprints(
+    context: Any, devices: Sequence[Device], layout: MemoryLayout, rows: int = 0
+) -> tuple[MemoryFootprint, ...]:
     """Each device's, and last the host's."""
     vocab = llama.llama_model_get_vocab(llama.llama_get_model(context))
     logits = (
         llama.llama_vocab_n_tokens(vocab) * (rows or llama.llama_n_seq_max(context)) * _LOGIT_BYTES
     )
-    used = list(zip(devices, layout.layers, strict=False))
+    used = list(zip(devices, layout.layers_per_device, strict=False))
     sizes: dict[int, list[list[int]]] = {device.handle: [[0, 0, 0]] for device, _ in used}
     host = [[0, 0, logits]]
     for kind, *own in _entries(context):
         (host if _is_host(kind) else sizes.get(_device_of(kind), host)).append(own)
     places = [(device.name, layers, sizes[device.handle]) for device, layers in used]
     return tuple(
-        Footprint(name, layers, *map(sum, zip(*rows, strict=True)))
+        MemoryFootprint(name, layers, *map(sum, zip(*rows, strict=True)))
         for name, layers, rows in (*places, (HOST, 0, host))
     )
 
 
-def takes_back(outline: Outline) -> bool:
+def can_truncate(outline: ModelShape) -> bool:
     """A recurrent state keeps something of every token that it has met."""
-    return not (outline.state_bytes or outline.whole)
+    return not (outline.state_bytes or outline.whole_sequences_only)
 
 
-def rows_for_drafts(outline: Outline, wishes: Wishes) -> int:
-    return draft_rows(wishes.slots) if wishes.speculates and takes_back(outline) else 0
+def rows_for_drafts(outline: ModelShape, wishes: LoadOptions) -> int:
+    return max_draft_rows(wishes.slots) if wishes.speculates and can_truncate(outline) else 0
 
 
-def counts_for(outline: Outline, wishes: Wishes) -> Counts:
+def context_sizes(outline: ModelShape, wishes: LoadOptions) -> ContextSizes:
     """Copies go by way of a spare sequence. Each costs a state or a window, used or not."""
     idle = _CACHED_STATES if outline.state_bytes or outline.window_bytes else CACHED_PREFIXES
     sequences = wishes.slots + idle * wishes.reuse_prefixes + 1
     rows = max(sequences, wishes.slots + rows_for_drafts(outline, wishes))
-    return Counts(sequences, rows, full_windows=outline.whole or wishes.rewinds)
+    return ContextSizes(
+        sequences, rows, full_windows=outline.whole_sequences_only or wishes.needs_full_rollback
+    )
 
 
-class Sizer:
+class MemoryProfiler:
     """Lays a model out as serving would, but reads no weights and allocates nothing."""
 
     def __init__(self, path: Path, devices: Sequence[Device], kv_type: str) -> None:
         self.path, self.devices, self._kv_type = path, devices, kv_type
-        self.model, self._laid_out = open_model(path, weights=False), Layout(0)
+        self.model, self._laid_out = open_model(path, weights=False), MemoryLayout(0)
         try:
             self.outline = self._outline()
         except InferQueueError:
             self.close()
             raise
 
-    def _outline(self) -> Outline:
+    def _outline(self) -> ModelShape:
         model = self.model
-        architecture = metadata(model, "general.architecture")
-        causal = metadata(model, f"{architecture}.attention.causal")
+        architecture = read_metadata(model, "general.architecture")
+        causal = read_metadata(model, f"{architecture}.attention.causal")
         decodes = llama.llama_model_has_decoder(model) and not llama.llama_model_has_encoder(model)
         if not decodes or causal == "false":
             raise InferQueueError(
@@ -112,8 +114,8 @@ class Sizer:
         probed = _PROBED_TOKENS + 2 * window_tokens  # It must be more than two windows take.
 
         def pool_bytes(kv_tokens: int, sequences: int, full_windows: bool) -> int:
-            counts = Counts(sequences, sequences, full_windows)
-            return self._footprints(Layout(kv_tokens), counts)[-1].pool_bytes
+            counts = ContextSizes(sequences, sequences, full_windows)
+            return self._footprints(MemoryLayout(kv_tokens), counts)[-1].pool_bytes
 
         def token_bytes(full_windows: bool) -> int:
             small, large = (
@@ -123,7 +125,7 @@ class Sizer:
 
         every_layer = token_bytes(full_windows=True)
         full_attention = token_bytes(full_windows=False) if window_tokens else every_layer
-        return Outline(
+        return ModelShape(
             layers=llama.llama_model_n_layer(model) + llama.llama_model_n_layer_nextn(model) + 1,
             context_tokens=llama.llama_model_n_ctx_train(model),
             has_experts=_experts(model) > 1,
@@ -131,24 +133,26 @@ class Sizer:
             state_bytes=pool_bytes(probed, 2, True) - pool_bytes(probed, 1, True),
             window_tokens=window_tokens,
             window_bytes=window_tokens * (every_layer - full_attention),
-            whole=whole,
+            whole_sequences_only=whole,
         )
 
-    def open(self, layout: Layout, weights: bool) -> Any:
-        layers = list(zip(self.devices, layout.layers, strict=False))
-        experts = layers_of_host_experts(self.outline, layout)
+    def open(self, layout: MemoryLayout, weights: bool) -> Any:
+        layers = list(zip(self.devices, layout.layers_per_device, strict=False))
+        experts = cpu_expert_layer_indices(self.outline, layout)
         return open_model(self.path, layers, experts, weights=weights)
 
-    def measure(self, layout: Layout, wishes: Wishes) -> tuple[Footprint, ...]:
-        return self._footprints(layout, counts_for(self.outline, wishes))
+    def measure(self, layout: MemoryLayout, wishes: LoadOptions) -> tuple[MemoryFootprint, ...]:
+        return self._footprints(layout, context_sizes(self.outline, wishes))
 
-    def _footprints(self, layout: Layout, counts: Counts) -> tuple[Footprint, ...]:
+    def _footprints(
+        self, layout: MemoryLayout, counts: ContextSizes
+    ) -> tuple[MemoryFootprint, ...]:
         if (placed := replace(layout, kv_tokens=0)) != self._laid_out:
             self.close()
             self.model, self._laid_out = self.open(layout, weights=False), placed
         context = open_context(self.model, layout, counts, self._kv_type)
         try:
-            return footprints(context, self.devices, layout, counts.rows)
+            return context_footprints(context, self.devices, layout, counts.rows)
         finally:
             llama.llama_free(context)
 

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 from scheduler.backends.llama import library
 from scheduler.backends.llama.devices import Device
-from scheduler.backends.llama.library import POINTER, llama, native
+from scheduler.backends.llama.library import POINTER, llama, native_function
 from scheduler.errors import InferQueueError
 from scheduler.models import ollama
-from scheduler.models.fit import POOL_STEP, Layout
+from scheduler.models.fit import KV_TOKENS_MULTIPLE, MemoryLayout
 from scheduler.models.pull import check_gguf
 
 _STEP_TOKENS = 512
 _UPLOADING_STEP_TOKENS = 2048  # Each step uploads the experts that are on the CPU, so few are best.
 _OVERLAPPED_STEPS = 4  # several devices work on the parts of a larger step at once
 _GGML_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8}
-_host_buffers = native("ggml_backend_cpu_buffer_type", POINTER)
+_host_buffers = native_function("ggml_backend_cpu_buffer_type", POINTER)
 
 
-class Counts(NamedTuple):
+class ContextSizes(NamedTuple):
     sequences: int
     rows: int  # of logits, in one step
     full_windows: bool = False  # Sliding-window layers keep every cell, as the others do.
@@ -42,7 +42,7 @@ def default_threads() -> int:
     return min(16, len({path.read_text() for path in siblings if path.exists()}) or len(cpus))
 
 
-def failure(doing: str, fix: str) -> InferQueueError:
+def load_error(doing: str, fix: str) -> InferQueueError:
     cause = library.last_error().rstrip(".")
     if library.ran_out_of_memory():
         return OutOfMemoryError(f"llama.cpp ran out of memory, and cannot {doing}: {cause}.")
@@ -72,32 +72,36 @@ def open_model(
     overrides = (POINTER * 4)(ctypes.addressof(pattern), _host_buffers())  # a pair, and the end
     if host_experts:
         params.tensor_buft_overrides = ctypes.addressof(overrides)
-    library.messages.clear()
+    library.log_messages.clear()
     if model := llama.llama_model_load_from_file(os.fsencode(path), params):
         return model
     fix = "If the file is corrupt or cut short, download it again."
-    raise failure(f"load {path}", ollama.UNLOADABLE if ollama.is_link(path) else fix)
+    raise load_error(
+        f"load {path}", ollama.UNLOADABLE_HINT if ollama.is_weights_link(path) else fix
+    )
 
 
-def open_context(model: Any, layout: Layout, counts: Counts, kv_type: str, threads: int = 1) -> Any:
+def open_context(
+    model: Any, layout: MemoryLayout, counts: ContextSizes, kv_type: str, threads: int = 1
+) -> Any:
     params, kv_tokens = llama.llama_context_default_params(), layout.kv_tokens
     # A smaller context would cap the batch below the number of sequences.
-    params.n_ctx = max(kv_tokens, POOL_STEP)
+    params.n_ctx = max(kv_tokens, KV_TOKENS_MULTIPLE)
     params.n_seq_max, params.n_outputs_max, params.swa_full = counts
-    params.n_ubatch = _UPLOADING_STEP_TOKENS if layout.host_experts else _STEP_TOKENS
-    overlapped = _OVERLAPPED_STEPS if len(layout.layers) > 1 else 1
+    params.n_ubatch = _UPLOADING_STEP_TOKENS if layout.cpu_expert_layers else _STEP_TOKENS
+    overlapped = _OVERLAPPED_STEPS if len(layout.layers_per_device) > 1 else 1
     params.n_batch = max(params.n_ubatch, _STEP_TOKENS * overlapped)
     params.n_threads = params.n_threads_batch = threads
     params.type_k = params.type_v = _GGML_TYPES[kv_type]
     params.kv_unified = True
     if context := llama.llama_init_from_model(model, params):
         return context
-    raise failure(
+    raise load_error(
         f"make a pool of {kv_tokens} tokens in {kv_type}", "Try another --kv-type or --kv-tokens."
     )
 
 
-def metadata(model: Any, key: str) -> str | None:
+def read_metadata(model: Any, key: str) -> str | None:
     """A short value, and never an array."""
     buffer = ctypes.create_string_buffer(512)
     found = llama.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer)) >= 0

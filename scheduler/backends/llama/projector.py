@@ -16,9 +16,9 @@ from llama_cpp import mtmd_cpp
 from numpy.typing import NDArray
 
 from scheduler.backends.llama import library
-from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.batch import TokenBatch
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.opening import failure
+from scheduler.backends.llama.opening import load_error
 from scheduler.errors import InferQueueError, RequestError
 from scheduler.models import images
 from scheduler.models.pull import check_gguf
@@ -83,7 +83,7 @@ class Tile:
     def read(self, cells: range, context: Any, position: int, sequence: int) -> bool:
         """Decode some of its cells. `position` is that of its first. False if that failed."""
         positions = self._positions_of(cells, position)
-        batch = Batch(len(cells), sequence + 1)
+        batch = TokenBatch(len(cells), sequence + 1)
         batch.fill([(sequence, 0, [0] * len(cells), 0)])
         batch.struct.token = None
         batch.struct.embd = self._rows[cells.start :].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
@@ -119,9 +119,9 @@ class Projector:
             self._open(path, model, params)
 
     def _open(self, path: Path, model: Any, params: Any) -> None:
-        library.messages.clear()
+        library.log_messages.clear()
         if not (context := mtmd.mtmd_init_from_file(os.fsencode(path), model, params)):
-            raise failure(
+            raise load_error(
                 f"load the projector {path}", "Give --mmproj the one made for this model."
             )
         self._context, self.close = context, weakref.finalize(self, mtmd.mtmd_free, context)
@@ -131,14 +131,16 @@ class Projector:
         """It needs no pixels. The cells' tokens stand for the image's content."""
         tokens = array("i")
         for run in Chunks(self._context, image.width, image.height, None).runs:
-            tokens.extend(images.cells(image, len(tokens), run) if isinstance(run, int) else run)
+            tokens.extend(
+                images.placeholder_tokens(image, len(tokens), run) if isinstance(run, int) else run
+            )
         return tokens
 
     def encode(self, image: Chunks | bytes, first_cell: int, cells: int) -> Tile:
         """One tile of an image, which is decoded first if need be. Only one thread may call it."""
         began = thread_time()
         if isinstance(image, bytes):
-            picture = images.decoded(image)
+            picture = images.decode_image(image)
             image = Chunks(self._context, *picture.size, picture.tobytes())
         decoding_s, began = thread_time() - began, perf_counter()
         chunk = image.tiles.get(first_cell)

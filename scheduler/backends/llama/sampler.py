@@ -13,27 +13,27 @@ import numpy as np
 from msgspec.structs import replace
 
 from scheduler.backends.llama import library
-from scheduler.backends.llama.budget import Thoughts
+from scheduler.backends.llama.budget import ReasoningLimiter
 from scheduler.backends.llama.chains import first_cut, repeat_window, stages_of
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.backends.llama.library import llama
 from scheduler.backends.llama.shortlists import (
     CANDIDATE,
     Candidates,
-    Cut,
-    Drawer,
+    Cutoff,
     Logits,
+    TopKSampler,
     candidates_of,
     job,
 )
 from scheduler.backends.logprobs import TopLogprobs
 from scheduler.core.plan import Logprob
-from scheduler.task import Sampling
+from scheduler.task import SamplingParams
 
 # A grammar may take so long to apply, and more for each token.
 _MASK_ALLOWANCE_S, _MASK_S_A_TOKEN = 1.0, 0.015
 _FEW_BIASES = 8  # so many are quicker one by one
-_WIDEST_CUT = Cut(1024, -math.log(1e-5))
+_WIDEST_CUT = Cutoff(1024, -math.log(1e-5))
 _USUAL_REPEAT_WINDOW = 256
 _FIRST_DRAW_S = 0.01  # A costly sampler is taken to need this long, until it has been timed.
 _NAN_FAILURE = "the model gave NaN. Its weights may be damaged, or overflow at this precision"
@@ -58,7 +58,7 @@ def logits_of(context: Any, rows: int, vocabulary: int) -> Logits:
     return np.frombuffer(memory, np.float32).reshape(rows, vocabulary)
 
 
-def sample(logits: Logits, samplers: dict[int, Sampler], drawer: Drawer) -> None:
+def sample(logits: Logits, samplers: dict[int, Sampler], drawer: TopKSampler) -> None:
     """Each draws from its row, which it may change."""
     address, stride, jobs = logits.ctypes.data, logits.strides[0], {}
     for row, sampler in samplers.items():
@@ -83,7 +83,7 @@ def sample(logits: Logits, samplers: dict[int, Sampler], drawer: Drawer) -> None
             sampler.draw_s += thread_time() - began
 
 
-def _cut_of(sampling: Sampling, vocabulary: int) -> Cut | None:
+def _cut_of(sampling: SamplingParams, vocabulary: int) -> Cutoff | None:
     """A cut that may keep most of the vocabulary saves nothing, and its time could not be told."""
     cut = None if sampling.post_sampling else first_cut(sampling, vocabulary)
     return (
@@ -91,7 +91,7 @@ def _cut_of(sampling: Sampling, vocabulary: int) -> Cut | None:
     )
 
 
-def is_costly(sampling: Sampling, vocabulary: int) -> bool:
+def is_costly(sampling: SamplingParams, vocabulary: int) -> bool:
     """Whether making its sampler, or drawing a token, can take far longer than is usual."""
     return (
         _cut_of(sampling, vocabulary) is None
@@ -107,7 +107,7 @@ class Sampler:
 
     def __init__(
         self,
-        sampling: Sampling,
+        sampling: SamplingParams,
         codec: LlamaCodec,
         prompt: Sequence[int] = (),
         written: Sequence[int] = (),
@@ -129,20 +129,20 @@ class Sampler:
             llama.llama_sampler_chain_add(self._chain, stage)
         self._matcher: Any = None
         if sampling.grammar:
-            self._matcher = codec.compile(sampling.grammar).made.deep_copy()
+            self._matcher = codec.compile_grammar(sampling.grammar).native.deep_copy()
         self._allowance_s = _MASK_ALLOWANCE_S
         self._post_sampling, self._top_logprobs = sampling.post_sampling, sampling.top_logprobs
         self._raw: Logits | None = None
-        self._thoughts = Thoughts(sampling.budget, codec) if sampling.budget else None
-        bias = {**sampling.logit_bias, **dict.fromkeys(codec.suppressed, -np.inf)}
+        self._thoughts = ReasoningLimiter(sampling.budget, codec) if sampling.budget else None
+        bias = {**sampling.logit_bias, **dict.fromkeys(codec.suppressed_tokens, -np.inf)}
         if (sampling.ignore_eos or sampling.forced_tokens) and self._matcher is None:
-            bias |= dict.fromkeys(codec.ends, -np.inf)
+            bias |= dict.fromkeys(codec.eog_tokens, -np.inf)
         self._biased = np.array(list(bias), dtype=np.intp)
         self._bias = np.array(list(bias.values()), dtype=np.float32)
         few = len(bias) <= _FEW_BIASES and all(one == -np.inf for one in bias.values())
         self._barred = list(bias) if few else None
         self._tokens_to_minimum = sampling.min_tokens
-        self._endings = [*codec.ends, *sampling.stop_tokens]
+        self._endings = [*codec.eog_tokens, *sampling.stop_tokens]
 
         # A penalty changes a token's rank, so all that may have one go past the shortlist.
         self.cut = _cut_of(sampling, self._vocabulary)

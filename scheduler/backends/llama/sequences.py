@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.backends.llama import library
-from scheduler.backends.llama.batch import Batch
+from scheduler.backends.llama.batch import TokenBatch
 from scheduler.backends.llama.library import llama
 from scheduler.core import plan as ops
-from scheduler.core.settings import PauseSize
+from scheduler.core.settings import OffloadSize
 
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _FAR = 1 << 25  # a position that no pool reaches
@@ -29,7 +29,7 @@ _Lags = tuple[tuple[int, int], ...]
 
 
 @dataclass
-class Shelf:
+class HostPageStore:
     """Host memory, which outlasts the model's stay on its devices."""
 
     pages: dict[int, _Blob] = field(default_factory=dict)
@@ -50,16 +50,16 @@ class Shelf:
         return np.empty(size, np.uint8)
 
 
-class Sequences:
+class SequenceTable:
     """With `whole`, llama.cpp cannot copy a part of a sequence, so all of it is the state."""
 
     def __init__(
-        self, context: Any, count: int, size: PauseSize, whole: bool, shelf: Shelf
+        self, context: Any, count: int, size: OffloadSize, whole: bool, shelf: HostPageStore
     ) -> None:
         self.ids: dict[int, int] = {}  # from a line to its sequence
         self._shelf, self.pages, self._page_lags = shelf, shelf.pages, shelf.lags
         self._lags: dict[int, _Lags] = {}  # by line
-        self.spoiled: set[int] = set()
+        self.invalid: set[int] = set()
         self._context, self._stateful, self._whole = context, size.checkpoints, whole
         self._memory = llama.llama_get_memory(context)
         self._scratch, *self._free = reversed(range(count))
@@ -78,13 +78,13 @@ class Sequences:
 
     def take_back(self, line: int, cells: int) -> None:
         if not library.remove(self._memory, self.of(line), self.position(line, cells), -1):
-            self.spoiled.add(line)
+            self.invalid.add(line)
 
     def rewind(self, line: int, cells: int) -> None:
         """Take back any number of cells. A state or a window cannot be, so its line is spoiled."""
         if self._stateful:
             self._clear(self.of(line))
-            self.spoiled.add(line)
+            self.invalid.add(line)
         else:
             self.take_back(line, cells)
 
@@ -98,84 +98,90 @@ class Sequences:
             tuple(lag for lag in self._lags[line] if lag[0] <= cell) if line in self._lags else ()
         )
 
-    def _follow_lags(self, op: ops.Op) -> None:
+    def _follow_lags(self, op: ops.CacheOp) -> None:
         match op:
-            case ops.Share(line, source, cells) if source in self._lags:
+            case ops.ForkSequence(line, source, cells) if source in self._lags:
                 self._lags[line] = self._lags_to(source, cells)
-            case ops.Trim(line, cells) if line in self._lags:
+            case ops.TrimSequence(line, cells) if line in self._lags:
                 self._lags[line] = self._lags_to(line, cells)
-            case ops.Save(page, line, _, end) if line in self._lags:
+            case ops.SavePage(page, line, _, end) if line in self._lags:
                 self._page_lags[page] = self._lags_to(line, end)
-            case ops.Restore(page, line) if page in self._page_lags:
+            case ops.RestorePage(page, line) if page in self._page_lags:
                 self._lags[line] = self._page_lags.pop(page)
-            case ops.Discard(page):
+            case ops.DiscardPage(page):
                 self._page_lags.pop(page, None)
-            case ops.Drop(line):
+            case ops.DropSequence(line):
                 self._lags.pop(line, None)
 
-    def pack(self, op: ops.Pack) -> ops.Parcel | None:
+    def pack(self, op: ops.ExportKV) -> ops.KVPayload | None:
         blobs = [self.pages.get(page) for page in op.pages]
         lags = [self._page_lags.get(page, ()) for page in op.pages]
         if op.cells:
-            pooled = ops.Save(0, op.line, 0, op.cells, op.worth)
-            blobs.insert(0, None if op.line in self.spoiled else self._copy_out(pooled))
-            lags.insert(0, self._lags_to(op.line, op.cells))
+            pooled = ops.SavePage(0, op.seq_id, 0, op.cells, op.size)
+            blobs.insert(0, None if op.seq_id in self.invalid else self._copy_out(pooled))
+            lags.insert(0, self._lags_to(op.seq_id, op.cells))
         pages = tuple(blob.tobytes() for blob in blobs if blob is not None)
-        return ops.Parcel(pages, tuple(lags)) if len(pages) == len(blobs) else None
+        return ops.KVPayload(pages, tuple(lags)) if len(pages) == len(blobs) else None
 
-    def unpack(self, op: ops.Unpack, parcel: ops.Parcel) -> None:
+    def unpack(self, op: ops.ImportKV, parcel: ops.KVPayload) -> None:
         for page, data, lags in zip(op.pages, parcel.pages, parcel.lags, strict=True):
             self.pages[page] = np.frombuffer(data, np.uint8)
             if lags:
                 self._page_lags[page] = lags
 
-    def apply(self, op: ops.Op) -> None:
+    def apply(self, op: ops.CacheOp) -> None:
         self._follow_lags(op)
         match op:
-            case ops.Discard(page):
+            case ops.DiscardPage(page):
                 self._shelf.release(page)
-            case ops.Drop(line):
+            case ops.DropSequence(line):
                 self._clear(self.of(line))
                 self._free.append(self.ids.pop(line))
-                self.spoiled.discard(line)
-            case ops.Save(page, line) | ops.Checkpoint(page, line):
-                if line not in self.spoiled and (blob := self._copy_out(op)) is not None:
+                self.invalid.discard(line)
+            case ops.SavePage(page, line) | ops.SaveCheckpoint(page, line):
+                if line not in self.invalid and (blob := self._copy_out(op)) is not None:
                     self.pages[page] = blob
-            case ops.Share() | ops.Trim() | ops.Restore() | ops.Resume() | ops.Rest():
+            case (
+                ops.ForkSequence()
+                | ops.TrimSequence()
+                | ops.RestorePage()
+                | ops.LoadCheckpoint()
+                | ops.ClearState()
+            ):
                 if not self._change(op):
-                    self.spoiled.add(op.line)
+                    self.invalid.add(op.seq_id)
 
-    def _copy_out(self, op: ops.Save | ops.Checkpoint) -> _Blob | None:
-        sequence = self.of(op.line)
-        if isinstance(op, ops.Checkpoint):
+    def _copy_out(self, op: ops.SavePage | ops.SaveCheckpoint) -> _Blob | None:
+        sequence = self.of(op.seq_id)
+        if isinstance(op, ops.SaveCheckpoint):
             return self._read(sequence, 0 if self._whole else _STATE_ONLY)
         if self._whole:
             return np.empty(0, np.uint8)
-        start, end = self.position(op.line, op.start), self.position(op.line, op.end)
+        start, end = self.position(op.seq_id, op.start), self.position(op.seq_id, op.end)
         llama.llama_memory_seq_cp(self._memory, sequence, self._scratch, start, end)
         blob = self._read(self._scratch, 0)
         self._clear(self._scratch)
         return blob
 
-    def _change(self, op: ops.Op) -> bool:
+    def _change(self, op: ops.CacheOp) -> bool:
         match op:
-            case ops.Share(line, source, cells):
+            case ops.ForkSequence(line, source, cells):
                 sequence = self.of(line)
                 if not self._whole:
                     end = self.position(line, cells)
                     llama.llama_memory_seq_cp(self._memory, self.of(source), sequence, 0, end)
-                return self._strip(sequence) and source not in self.spoiled
-            case ops.Trim(line, cells) if not self._whole:
+                return self._strip(sequence) and source not in self.invalid
+            case ops.TrimSequence(line, cells) if not self._whole:
                 end = self.position(line, cells)
                 return bool(llama.llama_memory_seq_rm(self._memory, self.of(line), end, -1))
-            case ops.Restore(page, line):
+            case ops.RestorePage(page, line):
                 restored = self._append(self.pages.get(page), self.of(line))
                 self._shelf.release(page)
                 return restored
-            case ops.Resume(page, line):
+            case ops.LoadCheckpoint(page, line):
                 flags = 0 if self._whole else _STATE_ONLY
                 return self._write(self.pages.get(page), self.of(line), flags)
-            case ops.Rest(line):
+            case ops.ClearState(line):
                 return self._strip(self.of(line))
         return True
 
@@ -207,7 +213,7 @@ class Sequences:
         return replaced and bool(llama.llama_memory_seq_rm(self._memory, sequence, _FAR, -1))
 
     def _one_far_cell(self) -> _Blob | None:
-        batch = Batch(1, self._scratch + 1)
+        batch = TokenBatch(1, self._scratch + 1)
         batch.fill([(self._scratch, _FAR, [0], True)])
         llama.llama_decode(self._context, batch.struct)
         blob = self._read(self._scratch, _STATE_ONLY)

@@ -36,7 +36,7 @@ if _built:
     _draw.argtypes, _draw.restype = [ctypes.c_char_p, *[ctypes.c_size_t] * 7], None
 
 
-class Cut(NamedTuple):
+class Cutoff(NamedTuple):
     """It keeps the best so many, and any within a margin of the very best."""
 
     best: int
@@ -49,7 +49,7 @@ def candidates_of(ids: NDArray[np.intp], logits: Logits) -> Candidates:
     return found
 
 
-class Drawer:
+class TopKSampler:
     def __init__(self, vocabulary: int, spare_cores: int) -> None:
         threads = 1 + min(_MOST_HELPERS, max(0, spare_cores))
         self._vocabulary, self._scratch = vocabulary, np.empty((threads, 3 * vocabulary), CANDIDATE)

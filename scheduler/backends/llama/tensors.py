@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.backends.engine import Pooling
-from scheduler.backends.llama.library import POINTER, llama, native
-from scheduler.backends.llama.opening import metadata
+from scheduler.backends.llama.library import POINTER, llama, native_function
+from scheduler.backends.llama.opening import read_metadata
 from scheduler.backends.llama.wordpiece import is_wordpiece
 from scheduler.core.settings import ModelKind
 from scheduler.errors import InferQueueError
@@ -29,13 +29,13 @@ class _Params(ctypes.Structure):
     _fields_ = (("no_alloc", ctypes.c_bool), ("context", POINTER))
 
 
-_open = native("gguf_init_from_file", POINTER, ctypes.c_char_p, _Params)
-_free = native("gguf_free", None, POINTER)
-_find = native("gguf_find_tensor", ctypes.c_int64, POINTER, ctypes.c_char_p)
-_data_offset = native("gguf_get_data_offset", ctypes.c_size_t, POINTER)
-_offset = native("gguf_get_tensor_offset", ctypes.c_size_t, POINTER, ctypes.c_int64)
-_size = native("gguf_get_tensor_size", ctypes.c_size_t, POINTER, ctypes.c_int64)
-_type = native("gguf_get_tensor_type", ctypes.c_int, POINTER, ctypes.c_int64)
+_open = native_function("gguf_init_from_file", POINTER, ctypes.c_char_p, _Params)
+_free = native_function("gguf_free", None, POINTER)
+_find = native_function("gguf_find_tensor", ctypes.c_int64, POINTER, ctypes.c_char_p)
+_data_offset = native_function("gguf_get_data_offset", ctypes.c_size_t, POINTER)
+_offset = native_function("gguf_get_tensor_offset", ctypes.c_size_t, POINTER, ctypes.c_int64)
+_size = native_function("gguf_get_tensor_size", ctypes.c_size_t, POINTER, ctypes.c_int64)
+_type = native_function("gguf_get_tensor_type", ctypes.c_int, POINTER, ctypes.c_int64)
 
 
 class Purpose(NamedTuple):
@@ -50,21 +50,21 @@ def purpose_of(path: Path, model: Any, chosen: Pooling | None = None) -> Purpose
     """The pooling that the operator has `chosen` takes the place of the file's own."""
     if chosen:
         return Purpose("embeds", _POOLINGS[chosen])
-    architecture = metadata(model, "general.architecture")
-    pooling = int(metadata(model, f"{architecture}.pooling_type") or 0)
+    architecture = read_metadata(model, "general.architecture")
+    pooling = int(read_metadata(model, f"{architecture}.pooling_type") or 0)
     ranks = pooling == llama.LLAMA_POOLING_TYPE_RANK
-    if not ranks and metadata(model, f"{architecture}.attention.causal") != "false":
+    if not ranks and read_metadata(model, f"{architecture}.attention.causal") != "false":
         return Purpose("embeds", pooling) if pooling > 0 else Purpose()
     if not (file := _open(os.fsencode(path), _Params(True, None))):
         raise InferQueueError(f"Cannot read {path}. If it is cut short, download it again.")
     try:
         pooler, head = (_find(file, name) >= 0 for name in (b"cls.weight", b"cls.output.weight"))
-        types = metadata(model, "tokenizer.ggml.token_type_count")
+        types = read_metadata(model, "tokenizer.ggml.token_type_count")
         # RoBERTa's and XLM-R's tokenizers give both texts the first type, even if there are two.
         second = _second_text(file, path, types) if is_wordpiece(model) else None
     finally:
         _free(file)
-    in_later_shard = ranks and int(metadata(model, "split.count") or 0) > 1
+    in_later_shard = ranks and int(read_metadata(model, "split.count") or 0) > 1
     # Only Jina's rerankers give their score from the first of the two layers.
     if head or in_later_shard or (pooler and architecture == "jina-bert-v2"):
         notice = ""

@@ -12,7 +12,7 @@ from array import array
 from typing import Any
 
 from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.opening import metadata
+from scheduler.backends.llama.opening import read_metadata
 
 _BERT_UNKNOWN_ID = 100
 _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -29,7 +29,7 @@ def _original(text: str) -> str:
 
 
 def _flag(model: Any, name: str) -> bool | None:
-    value = metadata(model, f"tokenizer.ggml.normalizer.{name}")
+    value = read_metadata(model, f"tokenizer.ggml.normalizer.{name}")
     return None if value is None else value == "true"
 
 
@@ -55,7 +55,7 @@ class WordPiece:
             # Most files do not say. A vocabulary holds only what its normalizer lets through.
             lowercase = "A" not in ids
             strip_accents = lowercase and ids.keys().isdisjoint("éü가")
-        unknown = int(metadata(model, "tokenizer.ggml.unknown_token_id") or _BERT_UNKNOWN_ID)
+        unknown = int(read_metadata(model, "tokenizer.ggml.unknown_token_id") or _BERT_UNKNOWN_ID)
         self._tokenizer = Tokenizer(models.WordPiece(ids, unk_token=tokens[unknown]))
         self._tokenizer.normalizer = normalizers.BertNormalizer(
             lowercase=lowercase, strip_accents=strip_accents

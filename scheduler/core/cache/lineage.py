@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from scheduler.core import events as ev
-from scheduler.core.cache.returns import FIRST, Gap, Returns, kind_of, pace_of
+from scheduler.core.cache.returns import FIRST_TURN, ReusePredictor, TurnGap, pace_of, turn_kind
 from scheduler.core.request import Request, State
-from scheduler.core.seats import Seat
+from scheduler.core.seats import ModelInstance
 
 _BLOCK = 16
 _REWRITTEN = 3 * _BLOCK  # tokens at a prompt's end that a template may write anew in the next turn
@@ -27,7 +27,7 @@ _FACTORS = np.random.default_rng(0).integers(1 << 62, size=_BLOCK, dtype=np.uint
 Hashes = NDArray[np.uint64]
 
 
-class Clues(NamedTuple):
+class PromptFingerprint(NamedTuple):
     scope: str
     hashes: Hashes  # one for each block, of the whole prompt up to its end
     key: str = ""  # the client's own, for the conversation
@@ -35,7 +35,7 @@ class Clues(NamedTuple):
     continues: bool = False  # it holds an earlier answer
 
 
-def hashes_of(tokens: ArrayLike) -> Hashes:
+def block_hashes(tokens: ArrayLike) -> Hashes:
     """A collision can mislead only a diagnosis: cells are found by the tokens themselves."""
     ids = np.asarray(tokens)
     blocks = ids[: len(ids) // _BLOCK * _BLOCK].astype(np.uint64)
@@ -60,8 +60,8 @@ class _Strand:
     conversation: int
     first_tokens: int  # of its conversation's first prompt
     names: list[tuple[str, str | int]]
-    gap: Gap | None = None
-    homes: dict[Seat, _Home] = field(default_factory=dict)
+    gap: TurnGap | None = None
+    homes: dict[ModelInstance, _Home] = field(default_factory=dict)
 
 
 class _Turn(NamedTuple):
@@ -70,25 +70,25 @@ class _Turn(NamedTuple):
     common: int
     before: int  # the tokens of its conversation's last prompt, if it had one
     kin: list[tuple[_Strand, int]]  # and the tokens in common, from the most
-    prices: dict[Seat, int]  # what replicas have said that they have of it
+    prices: dict[ModelInstance, int]  # what replicas have said that they have of it
 
 
-class Lineage:
+class ConversationTracker:
     def __init__(self) -> None:
-        self.returns = Returns()
+        self.returns = ReusePredictor()
         self._strands: dict[_Strand, None] = {}  # least recently used first
         # By scope, and by the hash of a first new block, a client's key or an opening.
         self._named: dict[tuple[str, str | int], _Strand] = {}
         self._blocks = 0
         self._turns: dict[int, _Turn] = {}  # of the requests in flight
 
-    def trace(self, arrival: ev.Arrived, clues: Clues) -> tuple[ev.Arrived, int]:
+    def trace(self, arrival: ev.Arrived, clues: PromptFingerprint) -> tuple[ev.Arrived, int]:
         """The arrival with its place among the others, and its pace."""
         chain = self._chain(clues)
         closest, blocks = chain[-1] if chain else (None, 0)
         common = blocks * _BLOCK
         last = self._last_turn(clues, closest, common)
-        pace = FIRST
+        pace = FIRST_TURN
         if last is not None and last.gap is not None:
             last.gap.returned_s = min(last.gap.returned_s, arrival.t)
             pace = pace_of(arrival.t - last.gap.ended_s)
@@ -104,7 +104,7 @@ class Lineage:
         self._turns[arrival.id] = _Turn(strand, pace, common, last.tokens if last else 0, kin, {})
         if closest is not None and closest is last and _covers(common, closest.tokens):
             homes = closest.homes.items()
-            strand.homes = {seat: _Home(min(common, had), by) for seat, (had, by) in homes}
+            strand.homes = {instance: _Home(min(common, had), by) for instance, (had, by) in homes}
             for name in self._forget(closest):
                 self._name(strand, name)
         elif blocks < len(clues.hashes):
@@ -134,14 +134,14 @@ class Lineage:
             return replace(started, miss="changed", changed_at=common), 0
         lost = evicted > _REWRITTEN and (turn.before or (started.changed_at or 0) < common)
         known = turn.before or started.cached_tokens >= turn.strand.tokens - 1
-        miss: ev.Miss | None = "evicted" if lost else None if known else "new"
+        miss: ev.MissReason | None = "evicted" if lost else None if known else "new"
         return replace(started, miss=miss, changed_at=None), evicted if lost else 0
 
     def end(self, ended: ev.Ended) -> None:
         if (turn := self._turns.pop(ended.id, None)) is not None and ended.output_tokens:
-            turn.strand.gap = self.returns.ended(kind_of(turn.pace, ended.called), ended.t)
+            turn.strand.gap = self.returns.turn_ended(turn_kind(turn.pace, ended.called), ended.t)
 
-    def settle(self, request: Request, seat: Seat) -> None:
+    def settle(self, request: Request, instance: ModelInstance) -> None:
         """It has started there, and its conversation has left wherever it was."""
         if (turn := self._turns.get(request.id)) is None:
             return
@@ -151,34 +151,34 @@ class Lineage:
             s for s, home in homes.items() if home.reader.conversation == request.conversation
         ]:
             del homes[old]
-        homes[seat] = _Home(request.prompt_tokens, request)
+        homes[instance] = _Home(request.prompt_tokens, request)
         for strand, tokens in turn.kin:
-            if seat not in strand.homes or strand.homes[seat].tokens < tokens:
-                strand.homes[seat] = _Home(tokens, request)
+            if instance not in strand.homes or strand.homes[instance].tokens < tokens:
+                strand.homes[instance] = _Home(tokens, request)
 
-    def priced(self, request: Request, seat: Seat) -> None:
+    def priced(self, request: Request, instance: ModelInstance) -> None:
         if (turn := self._turns.get(request.id)) is not None:
-            turn.prices[seat] = request.reusable
+            turn.prices[instance] = request.cached_tokens
 
-    def cached_at(self, request: Request, seat: Seat) -> int:
+    def cached_at(self, request: Request, instance: ModelInstance) -> int:
         """The tokens of its prompt that a replica has, or is reading, as far as is known."""
         if (turn := self._turns.get(request.id)) is None:
             return 0
-        cached = turn.prices.get(seat, 0)
+        cached = turn.prices.get(instance, 0)
         for strand, tokens in turn.kin:
-            if (home := strand.homes.get(seat)) is not None:
+            if (home := strand.homes.get(instance)) is not None:
                 reading = home.reader.prefilling and home.reader.state is State.RUNNING
-                if reading or seat not in turn.prices:
+                if reading or instance not in turn.prices:
                     cached = max(cached, min(tokens, home.tokens))
         return cached
 
-    def home_of(self, request: Request) -> Seat | None:
+    def home_of(self, request: Request) -> ModelInstance | None:
         """The replica that has read most of its prompt."""
         turn = self._turns.get(request.id)
         homes = next((strand.homes for strand, _ in turn.kin if strand.homes), {}) if turn else {}
-        return max(reversed(homes), key=lambda seat: homes[seat].tokens, default=None)
+        return max(reversed(homes), key=lambda instance: homes[instance].tokens, default=None)
 
-    def _chain(self, clues: Clues) -> list[tuple[_Strand, int]]:
+    def _chain(self, clues: PromptFingerprint) -> list[tuple[_Strand, int]]:
         """Prompts with ever more blocks in common, and how many."""
         hashes, chain, blocks = clues.hashes, list[tuple[_Strand, int]](), 0
         while blocks < len(hashes):
@@ -194,7 +194,9 @@ class Lineage:
             self._strands[strand] = self._strands.pop(strand)
         return chain
 
-    def _last_turn(self, clues: Clues, closest: _Strand | None, common: int) -> _Strand | None:
+    def _last_turn(
+        self, clues: PromptFingerprint, closest: _Strand | None, common: int
+    ) -> _Strand | None:
         named = self._named.get((clues.scope, clues.key or -clues.opening))
         if clues.key:
             akin = closest and named and closest.conversation == named.conversation

@@ -11,11 +11,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from scheduler.core.cache.store import Store
-from scheduler.core.cache.tree import SHARED, Match, Node, find
-from scheduler.core.cache.worth import PROMISED, WANTED, Appraiser, Worth
+from scheduler.core.cache.store import TieredStore
+from scheduler.core.cache.tree import SHARED, Node, PrefixMatch, match_prefix
+from scheduler.core.cache.worth import PROMISED, WANTED, CacheValue, EvictionPolicy
 from scheduler.core.cost import CostModel
-from scheduler.core.plan import Bind, Op, Rest, Resume
+from scheduler.core.plan import BindRequest, CacheOp, ClearState, LoadCheckpoint
 from scheduler.core.request import Rank, Request, State
 from scheduler.core.settings import Settings
 
@@ -23,12 +23,12 @@ _WORTH_A_WAIT = 32  # tokens; also the least that is worth a checkpoint where pr
 _CHECKPOINTS_A_NODE = 6
 _SCOPES = 16384  # past so many, those that eviction has emptied are forgotten
 _PASSED_OVER_SHARE = 0.25  # a longer tail is more likely a conversation beside this one
-_USE = attrgetter("holders", "conversation", "tenant")  # Nodes are joined only if these agree.
+_USE = attrgetter("ref_count", "conversation", "tenant")  # Nodes are joined only if these agree.
 
 
 @dataclass(slots=True)
 class _Claim:
-    match: Match
+    match: PrefixMatch
     nodes: list[Node]
 
 
@@ -38,31 +38,31 @@ class _Hold:
     stops: list[int] = field(default_factory=list)  # where its prompt gets a checkpoint
 
 
-def _least_awaited(request: Request, match: Match) -> int:
+def _least_awaited(request: Request, match: PrefixMatch) -> int:
     """Returns how much of its prompt another must be reading, for a wait to be worth it."""
     return min(match.cells + _WORTH_A_WAIT, request.tokens - 1)
 
 
-class KvPool:
+class KVCacheManager:
     """After any change, each of the `unsettled` must `claim` again before another starts."""
 
     def __init__(self, settings: Settings, cost: CostModel) -> None:
         self.capacity = settings.kv_tokens
-        self.held = 0  # cells of running requests
-        self.stateful = settings.pause is not None and settings.pause.checkpoints
-        self.appraiser = Appraiser(cost, self.stateful)
-        self.store = Store(settings, self.appraiser)
-        self.unsettled = self.store.unsettled
+        self.running_cells = 0  # cells of running requests
+        self.needs_checkpoints = settings.pause is not None and settings.pause.checkpoints
+        self.eviction = EvictionPolicy(cost, self.needs_checkpoints)
+        self.store = TieredStore(settings, self.eviction)
+        self.stale_claims = self.store.stale_claims
         self.roots: dict[str | int, Node] = {}  # by scope, or by the id of one that shares nothing
         self._claims: dict[Request, _Claim] = {}
         self._holds: dict[Request, _Hold] = {}
         # Windows are never shared, and have a pool of their own that is no larger.
-        window = self.store.size.window_tokens if self.stateful else 0
+        window = self.store.sizes.window_tokens if self.needs_checkpoints else 0
         self._window = window and window + (settings.step_tokens or self.capacity)
 
     @property
     def available(self) -> int:
-        return self.capacity - max(self.held, self._windows())
+        return self.capacity - max(self.running_cells, self._windows())
 
     @property
     def free(self) -> int:
@@ -75,7 +75,7 @@ class KvPool:
 
     @property
     def idle_cells(self) -> int:
-        return self.capacity - self.held - self.store.free
+        return self.capacity - self.running_cells - self.store.free
 
     def _windows(self, without: Sequence[Request] = ()) -> int:
         if not self._window:
@@ -91,11 +91,13 @@ class KvPool:
             return
         root = self.root_of(request)
         for hosted in (True, False):
-            match = find(root, request.token_ids, request.tokens - 1, self.stateful, hosted)
+            match = match_prefix(
+                root, request.token_ids, request.tokens - 1, self.needs_checkpoints, hosted
+            )
             nodes = match.node.path()
             away = sum(p.end - p.start for n in nodes for p in n.pages if p.end <= match.edge)
-            cost, reread = self.appraiser.cost, away - (match.edge - match.cells)
-            copy_s = cost.copy_s * self.store.size.page_worth(away)
+            cost, reread = self.eviction.cost, away - (match.edge - match.cells)
+            copy_s = cost.copy_s * self.store.sizes.page_size(away)
             if not away or copy_s <= cost.prompt_s(reread, match.cells - reread):
                 break
         if match.leader and match.awaited >= _least_awaited(request, match):
@@ -105,16 +107,16 @@ class KvPool:
         for node in (claim := _Claim(match, [root, *nodes])).nodes:
             node.claims[request] = max(match.cells, match.awaited)
         self._claims[request] = claim
-        request.price(match.cells, away)
+        request.set_cached(match.cells, away)
 
-    def match_of(self, request: Request) -> Match:
+    def match_of(self, request: Request) -> PrefixMatch:
         return self._claims[request].match
 
-    def follows(self, request: Request) -> bool:
+    def awaits_prefix(self, request: Request) -> bool:
         """Whether a running request is reading a part of its prompt, so that it had better wait."""
         return request in self._claims and self._claims[request].match.leader is not None
 
-    def reading_rank(self, request: Request) -> Rank:
+    def prefill_rank(self, request: Request) -> Rank:
         """A running request's, or that of a better one which waits for what it has yet to read."""
         leaf = self._holds[request].leaf
         followers = (other.rank for other, reach in leaf.claims.items() if reach > leaf.resident)
@@ -130,30 +132,32 @@ class KvPool:
         return sum(
             max(0, min(cells, node.end) - node.start)
             for node in claim.match.node.path()
-            if node.holders > (leaving[node] if leaving else 0)
+            if node.ref_count > (leaving[node] if leaving else 0)
         )
 
-    def room_after(self, request: Request, without: Sequence[Request] = ()) -> int:
+    def cells_left_after(self, request: Request, without: Sequence[Request] = ()) -> int:
         """The cells that would be left if these were paused and it started."""
-        held, leaving = self.held, None
+        held, leaving = self.running_cells, None
         if without:
             leaving = Counter(node for r in without for node in self._holds[r].leaf.path())
-            held -= sum(n.end - n.start for n, count in leaving.items() if count == n.holders)
+            held -= sum(n.end - n.start for n, count in leaving.items() if count == n.ref_count)
         claim = self._claims.get(request)
         held += max(request.tokens, claim.match.edge if claim else 0)
         held -= self.shared_with_running(request, leaving)
         return self.capacity - max(held, self._windows(without) + min(request.tokens, self._window))
 
-    def admit(self, request: Request, offload_idle: bool = False, spare: int = 0) -> list[Op]:
+    def allocate(
+        self, request: Request, offload_idle: bool = False, spare: int = 0
+    ) -> list[CacheOp]:
         """Bring back what it claimed, and reserve the rest of its cells.
 
         So many `spare` cells are freed first, and left free. The operations up to there are
         returned, and the rest stay in the store.
         """
-        assert request not in self.unsettled
+        assert request not in self.stale_claims
         store, claim, root = self.store, self._claims.get(request), self.root_of(request)
-        match = claim.match if claim else Match(root, 0, 0, 0)
-        store.quotas.note(request, self.appraiser.now)
+        match = claim.match if claim else PrefixMatch(root, 0, 0, 0)
+        store.quotas.mark_active(request, self.eviction.now)
         parent, tenant = self._pin(match), request.account.tenant
         state = parent.checkpoints.pop(match.cells, None)  # out of eviction's reach, until used
         store.take(spare, tenant)
@@ -163,32 +167,32 @@ class KvPool:
         parent = self._bring_back(parent, match.cells)
         self._note_passed_over(parent, request)
         self._unclaim(request)
-        leaf = Node(parent, match.cells, match.cells, request.tokens, reader=request, holders=1)
+        leaf = Node(parent, match.cells, match.cells, request.tokens, writer=request, ref_count=1)
         leaf.conversation, leaf.tenant, ids = request.conversation, tenant, request.token_ids
         leaf.tokens = None if ids is None else ids[leaf.start :]
         store.take(leaf.end - leaf.start, tenant)
         store.free += spare
-        self.held += leaf.end - leaf.start
+        self.running_cells += leaf.end - leaf.start
         store.branch(leaf)
         parent.adopt(leaf)
-        store.ops.append(Bind(request.id, leaf.line))
+        store.ops.append(BindRequest(request.id, leaf.seq_id))
         if state is not None:
-            store.ops.append(Resume(state.id, leaf.line, state.worth))
+            store.ops.append(LoadCheckpoint(state.id, leaf.seq_id, state.size))
             store.keep_unsent(state)
             parent.checkpoints[match.cells], store.hosted[parent] = state, None
         hold = self._holds[request] = _Hold(leaf)
-        self.appraiser.promised.pop(request, None)
-        request.computed, request.hosted = match.cells, 0
+        self.eviction.host_reservations.pop(request, None)
+        request.computed, request.offloaded_tokens = match.cells, 0
         if ids is None:
             # A simulated request without tokens is taken at its word on what it finds cached.
-            request.computed = leaf.resident = max(match.cells, request.ticket.reusable)
+            request.computed = leaf.resident = max(match.cells, request.spec.cached_tokens)
             return urgent
-        if self.stateful and store.host_limit != 0:
+        if self.needs_checkpoints and store.host_limit != 0:
             parting = match.common if match.common - match.cells >= _WORTH_A_WAIT else 0
-            hold.stops = [parting, request.settled, request.prompt_tokens - 1]
+            hold.stops = [parting, request.last_message_end, request.prompt_tokens - 1]
         for other in parent.claims:
             if self._would_follow(other, leaf):
-                self.unsettled[other] = None
+                self.stale_claims[other] = None
         return urgent
 
     def _would_follow(self, waiting: Request, leaf: Node) -> bool:
@@ -197,7 +201,7 @@ class KvPool:
         reach = max(_least_awaited(waiting, match), match.awaited + 1, leaf.start + 1)
         return ids is not None and reach < waiting.tokens and leaf.agrees_up_to(ids, reach)
 
-    def _pin(self, match: Match) -> Node:
+    def _pin(self, match: PrefixMatch) -> Node:
         """Hold the path up to the match's edge, and return its last node."""
         node = match.node
         while node.parent is not None and match.cells <= node.start:
@@ -226,13 +230,13 @@ class KvPool:
         return upper
 
     def _count_holder(self, node: Node, change: int) -> None:
-        was_held = node.holders > 0
-        node.holders += change
-        self.held += ((node.holders > 0) - was_held) * (node.end - node.start)
+        was_held = node.ref_count > 0
+        node.ref_count += change
+        self.running_cells += ((node.ref_count > 0) - was_held) * (node.end - node.start)
 
     def _note_passed_over(self, parent: Node, request: Request) -> None:
-        for child in parent.pooled:
-            if child.conversation == request.conversation and not child.holders:
+        for child in parent.resident_children:
+            if child.conversation == request.conversation and not child.ref_count:
                 tail = list(child.subtree())
                 if max(node.end for node in tail) <= (1 + _PASSED_OVER_SHARE) * parent.end:
                     for node in tail:
@@ -242,18 +246,18 @@ class KvPool:
         leaf = self._holds[request].leaf
         if (more := cells - leaf.end) > 0:
             self.store.take(more, leaf.tenant)
-            self.held += more
+            self.running_cells += more
             leaf.end = cells
 
     def keep_free(self, cells: int) -> None:
         """As far as idle prefixes can give them."""
         if self.store.free < cells:
-            reserved = sum(self.reserved(self._holds).values())
+            reserved = sum(self.protected_cells(self._holds).values())
             cells = max(0, min(cells, self.available - reserved))
             self.store.take(cells)
             self.store.free += cells
 
-    def reserved(self, askers: Collection[Request]) -> dict[str, int]:
+    def protected_cells(self, askers: Collection[Request]) -> dict[str, int]:
         """Returns the idle cells that these should leave alone, by tenant.
 
         They are other tenants' cells within their quotas, which host memory has no room for.
@@ -263,7 +267,7 @@ class KvPool:
             return {}
         idle = Counter[str]()
         for node in store.pooled_nodes():
-            if not (node.holders or any(r.state is State.PAUSED for r in node.claims)):
+            if not (node.ref_count or any(r.state is State.PAUSED for r in node.claims)):
                 idle[node.tenant] += node.resident - node.start
         # The askers are taken to want all that there is, in the pool and in host memory.
         wanted = Counter({request.account.tenant: self.capacity for request in askers})
@@ -273,12 +277,12 @@ class KvPool:
             tenant: max(0, idle[tenant] - max(0, used[tenant] - int(quota)))
             for tenant, (_, quota) in store.quotas.divide(self.capacity, used).items()
             if idle[tenant]
-            and store.host_used[tenant] + store.size.page_worth(idle[tenant]) > in_host[tenant][1]
+            and store.host_used[tenant] + store.sizes.page_size(idle[tenant]) > in_host[tenant][1]
         }
 
-    def next_stop(self, request: Request) -> int:
+    def next_checkpoint(self, request: Request) -> int:
         """Where a step must end, since a state can be kept only between steps."""
-        if not self.stateful:
+        if not self.needs_checkpoints:
             return self.capacity + 1
         hold = self._holds[request]
         stops = (*hold.stops, *hold.leaf.claims.values())
@@ -288,33 +292,35 @@ class KvPool:
         """Its cells are now filled this far. Call it before the request's own count moves."""
         self.grow(request, cells)
         leaf = self._holds[request].leaf
-        at_stop = cells == self.next_stop(request)
+        at_stop = cells == self.next_checkpoint(request)
         for other, reach in leaf.claims.items():
             if leaf.resident < reach <= cells:
-                self.unsettled[other] = None
+                self.stale_claims[other] = None
         leaf.resident = cells
         if leaf.tokens is not None:
             leaf.tokens.extend(tokens)
         if at_stop:
             self.store.checkpoint(leaf, (WANTED, math.inf))
 
-    def pause_worth(self, request: Request) -> int:
+    def offload_size(self, request: Request) -> int:
         """The host memory that a pause of it takes, once the pool needs its cells."""
-        size = self.store.size
+        size = self.store.sizes
         if (hold := self._holds.get(request)) is None:
             cells = request.computed
         else:
-            cells = sum(n.resident - n.start for n in hold.leaf.path() if n.holders == 1)
-        return size.page_worth(cells) + self.stateful * size.checkpoint_worth(request.computed)
+            cells = sum(n.resident - n.start for n in hold.leaf.path() if n.ref_count == 1)
+        return size.page_size(cells) + self.needs_checkpoints * size.checkpoint_size(
+            request.computed
+        )
 
-    def can_save(self, request: Request) -> bool:
+    def can_offload(self, request: Request) -> bool:
         if self.store.host_limit is None:
             return request.computed > 0
-        return request.computed > 0 and self.has_host_room(request, self.pause_worth(request))
+        return request.computed > 0 and self.has_host_room(request, self.offload_size(request))
 
     def has_host_room(self, request: Request, cells: int) -> bool:
         """For its pause, beside those that are paused already and others' cache within quota."""
-        store, promised = self.store, self.appraiser.promised
+        store, promised = self.store, self.eviction.host_reservations
         if store.host_limit is None:
             return True
         left = store.host_limit - sum(promised.values()) - cells
@@ -330,15 +336,15 @@ class KvPool:
             if tenant != own
         )
 
-    def pause(self, request: Request) -> None:
+    def preempt(self, request: Request) -> None:
         """Its cells stay where they are until others need the room. It must `claim` them next."""
-        if saved := self.can_save(request):
-            self.appraiser.promised[request] = self.pause_worth(request)
+        if saved := self.can_offload(request):
+            self.eviction.host_reservations[request] = self.offload_size(request)
         self._let_go(request, None, (PROMISED, 0.0) if saved else (WANTED, math.inf))
 
     def release(self, request: Request, kind: int) -> None:
         """It is leaving, after that `kind` of turn. Its cells stay, if another can use them."""
-        self.appraiser.promised.pop(request, None)
+        self.eviction.host_reservations.pop(request, None)
         self._unclaim(request)
         if request in self._holds:
             self._let_go(request, kind, (WANTED, math.inf) if request.token_ids else None)
@@ -362,30 +368,30 @@ class KvPool:
     def _clear(self, root: Node) -> None:
         nodes = root.each_child()
         for node in nodes:
-            if node.holders:
+            if node.ref_count:
                 nodes += node.each_child()
                 for position in list(node.checkpoints):
                     self.store.drop_checkpoint(node, position)
             else:
                 self.store.cut(node, node.start)
 
-    def _let_go(self, request: Request, kind: int | None, state: Worth | None) -> None:
+    def _let_go(self, request: Request, kind: int | None, state: CacheValue | None) -> None:
         """`state` is what a checkpoint of it is worth, if it is to have one."""
         store, leaf = self.store, self._holds.pop(request).leaf
-        store.quotas.note(request, self.appraiser.now)
-        if self.stateful:
+        store.quotas.mark_active(request, self.eviction.now)
+        if self.needs_checkpoints:
             if state is not None and leaf.resident > leaf.start:
                 store.checkpoint(leaf, state)
-            store.ops.append(Rest(leaf.line))
+            store.ops.append(ClearState(leaf.seq_id))
         path = leaf.path()
         for node in path:
             self._count_holder(node, -1)
-            node.used_s, node.passed_over = self.appraiser.now, False
+            node.used_s, node.passed_over = self.eviction.now, False
             node.kind = node.kind if kind is None else kind
             if node.conversation != request.conversation:
                 node.conversation = SHARED
         store.free += leaf.end - leaf.resident
-        leaf.reader, leaf.end = None, leaf.resident
+        leaf.writer, leaf.end = None, leaf.resident
         store.cut(leaf, leaf.resident)
         if state is not None:
             self._tidy([node for node in path if node.end > node.start])
@@ -419,7 +425,7 @@ class KvPool:
         return self.roots[scope]
 
     def _unclaim(self, request: Request) -> None:
-        self.unsettled.pop(request, None)
+        self.stale_claims.pop(request, None)
         if (claim := self._claims.pop(request, None)) is not None:
             for node in claim.nodes:
                 node.claims.pop(request, None)

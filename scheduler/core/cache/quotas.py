@@ -46,7 +46,7 @@ def _divide(
     return {name: unit * weight for name, weight in weights.items()}
 
 
-class Quotas:
+class TenantQuotas:
     def __init__(self) -> None:
         self._active = OrderedDict[str, _Terms]()  # The one that was seen longest ago is first.
 
@@ -54,10 +54,10 @@ class Quotas:
     def are_contested(self) -> bool:
         return len(self._active) > 1
 
-    def note(self, request: Request, now: float) -> None:
+    def mark_active(self, request: Request, now: float) -> None:
         """Its tenant is active. Asking for a lower class does not change the key's weight."""
-        weight = request.payer[1] if request.payer else request.weight
-        self._active[request.account.tenant] = _Terms(weight, request.crowd, now)
+        weight = request.key_share[1] if request.key_share else request.weight
+        self._active[request.account.tenant] = _Terms(weight, request.max_people, now)
         self._active.move_to_end(request.account.tenant)
         while next(iter(self._active.values())).seen_s < now - ACTIVE_S:
             self._active.popitem(last=False)

@@ -20,7 +20,7 @@ _EDGES: Floats = np.array([0.0, *(2 ** (k / 2) for k in range(-2, 27))])  # to o
 _AGES: list[float] = _EDGES[:-1].tolist()
 _TURNS, _PRIOR_TURNS = 4000, 12.0
 _QUICK_S = 15.0
-FIRST, QUICK, SLOW = 0, 1, 2  # a turn's pace: what the gap before it was like
+FIRST_TURN, QUICK, SLOW = 0, 1, 2  # a turn's pace: what the gap before it was like
 KINDS = 6
 
 
@@ -28,7 +28,7 @@ def pace_of(gap_s: float) -> int:
     return QUICK if gap_s < _QUICK_S else SLOW
 
 
-def kind_of(pace: int, called: bool) -> int:
+def turn_kind(pace: int, called: bool) -> int:
     return 2 * pace + called
 
 
@@ -41,14 +41,14 @@ def _prior(median_s: float, returning: float) -> Floats:
 _PRIORS = [_prior(9.0, 0.97) if k % 2 else _prior(145.0, 0.7 if k else 0.4) for k in range(KINDS)]
 
 
-class Outlook(Struct, frozen=True):
+class ReuseForecast(Struct, frozen=True):
     """By kind of turn, and by how long it has been idle."""
 
     densities: tuple[tuple[float, ...], ...]
     chances: tuple[float, ...]  # of coming back at all
 
     @classmethod
-    def of(cls, survivals: list[Floats]) -> Outlook:
+    def from_survivals(cls, survivals: list[Floats]) -> ReuseForecast:
         densities = []
         for away in survivals:
             held_s = np.append(0.0, np.cumsum(np.diff(_EDGES) * (away[1:] + away[:-1]) / 2))
@@ -64,30 +64,30 @@ class Outlook(Struct, frozen=True):
         return self.densities[kind][bisect_right(_AGES, idle_s) - 1] / (1 + idle_s * 1e-4)
 
 
-PRIOR_OUTLOOK = Outlook.of(_PRIORS)
+PRIOR_REUSE_FORECAST = ReuseForecast.from_survivals(_PRIORS)
 
 
 @dataclass(slots=True)
-class Gap:
+class TurnGap:
     kind: int
     ended_s: float
     returned_s: float = math.inf
 
 
-class Returns:
+class ReusePredictor:
     """A turn that has had no sequel yet counts as away so far, and as nothing after."""
 
     def __init__(self) -> None:
-        self._gaps: deque[Gap] = deque(maxlen=_TURNS)
+        self._gaps: deque[TurnGap] = deque(maxlen=_TURNS)
         self._seen = self._fitted_at = 0
-        self.outlook = PRIOR_OUTLOOK
+        self.forecast = PRIOR_REUSE_FORECAST
 
-    def ended(self, kind: int, now: float) -> Gap:
-        self._gaps.append(gap := Gap(kind, now))
+    def turn_ended(self, kind: int, now: float) -> TurnGap:
+        self._gaps.append(gap := TurnGap(kind, now))
         self._seen += 1
         return gap
 
-    def revised(self, now: float) -> Outlook | None:
+    def refit_if_due(self, now: float) -> ReuseForecast | None:
         """A new outlook, if enough turns have ended since the last."""
         if self._seen - self._fitted_at < min(256, 16 + self._fitted_at // 8):
             return None
@@ -105,5 +105,5 @@ class Returns:
             at_risk = watched[returned_s[own] == math.inf].sum(axis=0) + back[::-1].cumsum()[::-1]
             hazard = (back - _PRIOR_TURNS * np.diff(prior)) / (at_risk + _PRIOR_TURNS * prior[:-1])
             survivals.append(np.append(1.0, np.cumprod(1 - hazard)))
-        self.outlook = Outlook.of(survivals)
-        return self.outlook
+        self.forecast = ReuseForecast.from_survivals(survivals)
+        return self.forecast

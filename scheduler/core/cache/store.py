@@ -14,30 +14,30 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from scheduler.core.cache.quotas import UNPROTECTED, Protection, Quotas
-from scheduler.core.cache.tree import Node, Page
-from scheduler.core.cache.worth import PROMISED, Appraiser, Worth
+from scheduler.core.cache.quotas import UNPROTECTED, Protection, TenantQuotas
+from scheduler.core.cache.tree import HostPage, Node
+from scheduler.core.cache.worth import PROMISED, CacheValue, EvictionPolicy
 from scheduler.core.plan import (
-    Checkpoint,
-    Discard,
-    Drop,
-    Luggage,
-    Op,
-    Restore,
-    Save,
-    Share,
-    Trim,
-    Unpack,
+    CacheOp,
+    DiscardPage,
+    DropSequence,
+    ForkSequence,
+    ImportKV,
+    KVLayout,
+    RestorePage,
+    SaveCheckpoint,
+    SavePage,
+    TrimSequence,
 )
 from scheduler.core.request import Request, is_mid_image
-from scheduler.core.settings import PauseSize, Settings
+from scheduler.core.settings import OffloadSize, Settings
 
 _PAGE_CELLS, _PAGES_A_POOL = 1024, 32
-POOLS_OF_IDLE_PREFIXES = 4  # that host memory keeps, where it has no limit
+DEFAULT_HOST_LIMIT_FACTOR = 4  # that host memory keeps, where it has no limit
 _HOSTED_NODES = 4096
 _REAPPRAISED_S = 1.0
 _TENANT = attrgetter("tenant")
-_Heap = list[tuple[Worth, int, Node]]
+_Heap = list[tuple[CacheValue, int, Node]]
 
 
 class _Priority(NamedTuple):
@@ -45,42 +45,42 @@ class _Priority(NamedTuple):
 
     is_promised: bool
     protection: Protection
-    worth: Worth
+    worth: CacheValue
 
 
-def _priority(worth: Worth, protection: Protection) -> _Priority:
+def _priority(worth: CacheValue, protection: Protection) -> _Priority:
     return _Priority(worth[0] == PROMISED, protection, worth)
 
 
-class Store:
-    def __init__(self, settings: Settings, appraiser: Appraiser) -> None:
+class TieredStore:
+    def __init__(self, settings: Settings, appraiser: EvictionPolicy) -> None:
         self.free = settings.kv_tokens
         self.host_cells = 0
         self.host_used = Counter[str]()  # These are the same cells, by tenant.
-        self.quotas = Quotas()
+        self.quotas = TenantQuotas()
         self.host_limit = settings.host_tokens
-        self.size = settings.pause or PauseSize(unit_bytes=1, cell_bytes=1)
+        self.sizes = settings.pause or OffloadSize(unit_bytes=1, cell_bytes=1)
         self.tips: dict[Node, None] = {}  # the nodes that have a line
         self.hosted: dict[Node, None] = {}  # those that have pages or checkpoints
-        self.unsettled: dict[Request, None] = {}  # waiting requests whose match may have changed
-        self.ops: list[Op] = []
+        self.stale_claims: dict[Request, None] = {}  # waiting requests whose match may have changed
+        self.ops: list[CacheOp] = []
         self._appraiser = appraiser
         self._most_lines = settings.slots + settings.cached_prefixes
         self._page = max(1, min(_PAGE_CELLS, settings.kv_tokens // _PAGES_A_POOL))
-        self._usual_limit = POOLS_OF_IDLE_PREFIXES * settings.kv_tokens
+        self._usual_limit = DEFAULT_HOST_LIMIT_FACTOR * settings.kv_tokens
         self._ids = itertools.count(1)
-        self._unsent: dict[int, Op] = {}  # saves that the engine has yet to hear of, by page
+        self._unsent: dict[int, CacheOp] = {}  # saves that the engine has yet to hear of, by page
         self._cheapest = defaultdict[str, _Heap](list)  # These are each tenant's hosted nodes.
         self._offers = 0  # This counts their entries, the stale among them.
         self._appraised_s = -math.inf
 
-    def take_ops(self) -> list[Op]:
+    def take_ops(self) -> list[CacheOp]:
         ops, self.ops = self.ops, []
         self._unsent.clear()
         return ops
 
     def unsettle(self, node: Node) -> None:
-        self.unsettled.update(dict.fromkeys(node.claims))
+        self.stale_claims.update(dict.fromkeys(node.claims))
 
     def split(self, node: Node, at: int) -> Node:
         upper = node.split(at)
@@ -105,7 +105,7 @@ class Store:
         """Returns each tenant's cells in the pool, held and idle."""
         used = Counter[str]()
         for node in self.pooled_nodes():
-            used[node.tenant] += (node.end if node.reader else node.resident) - node.start
+            used[node.tenant] += (node.end if node.writer else node.resident) - node.start
         return used
 
     def take(self, cells: int, tenant: str = "") -> None:
@@ -121,7 +121,7 @@ class Store:
     def _least_protected(self, used: Mapping[str, int]) -> list[Node]:
         protections, idle = self.quotas.protections(used), defaultdict(list)
         for node in self.tips:
-            if not node.holders:
+            if not node.ref_count:
                 idle[protections.get(node.tenant, UNPROTECTED)].append(node)
         return idle[min(idle, default=UNPROTECTED)]
 
@@ -134,55 +134,59 @@ class Store:
         """Give a line to a node that has none of its own cells in the pool yet."""
         parent = node.parent
         assert parent is not None
-        while not parent.line and len(self.tips) >= self._most_lines:
+        while not parent.seq_id and len(self.tips) >= self._most_lines:
             lines = Counter(map(_TENANT, (node, *self.tips)))
             self._evict(math.inf, self._least_protected(lines))
-        if parent.line:
-            node.line, parent.line = parent.line, 0
+        if parent.seq_id:
+            node.seq_id, parent.seq_id = parent.seq_id, 0
             del self.tips[parent]
         else:
-            node.line = next(self._ids)
+            node.seq_id = next(self._ids)
             if node.start:
                 source = parent
-                while not source.line:
-                    source = source.pooled[0]
-                self.ops.append(Share(node.line, source.line, node.start))
+                while not source.seq_id:
+                    source = source.resident_children[0]
+                self.ops.append(ForkSequence(node.seq_id, source.seq_id, node.start))
         self.tips[node] = None
-        parent.pooled.append(node)
+        parent.resident_children.append(node)
 
     def bring_back(self, node: Node) -> None:
         """Page by page, so that what it pushes out can take its place in host memory."""
         while node.pages:
             page = node.pages[0]
             self.take(page.end - page.start, node.tenant)
-            if not node.line:
+            if not node.seq_id:
                 self.branch(node)
-            self.ops.append(Restore(page.id, node.line, page.worth))
+            self.ops.append(RestorePage(page.id, node.seq_id, page.size))
             self._unsent.pop(page.id, None)
             self._count_host(node.pages.pop(0), -1)
             node.resident = page.end
         self._file(node)
         self.unsettle(node)
 
-    def checkpoint(self, node: Node, worth: Worth) -> None:
+    def checkpoint(self, node: Node, worth: CacheValue) -> None:
         """Keep the state of its line, if host memory has room."""
-        position, size = node.resident, self.size.checkpoint_worth(node.resident)
+        position, size = node.resident, self.sizes.checkpoint_size(node.resident)
         if position not in node.checkpoints and self._host_room(size, worth, node.tenant):
             page = node.checkpoints[position] = self._new_page(node, position, position, size)
-            self._save(Checkpoint(page.id, node.line, size), node)
+            self._save(SaveCheckpoint(page.id, node.seq_id, size), node)
 
-    def lodge(self, id: int, node: Node, luggage: Luggage) -> bool:
+    def lodge(self, id: int, node: Node, luggage: KVLayout) -> bool:
         """Put a new node into the tree, with a request's luggage as its pages."""
         assert node.parent is not None
-        if not self._host_room(luggage.worth, (PROMISED, 0.0), node.tenant):
+        if not self._host_room(luggage.size, (PROMISED, 0.0), node.tenant):
             return False
         for end, worth in luggage.pages:
             start = node.pages[-1].end if node.pages else 0
             node.pages.append(self._new_page(node, start, end, worth))
-        if luggage.state is not None:
-            node.checkpoints[node.end] = self._new_page(node, node.end, node.end, luggage.state)
+        if luggage.checkpoint_size is not None:
+            node.checkpoints[node.end] = self._new_page(
+                node, node.end, node.end, luggage.checkpoint_size
+            )
         node.parent.adopt(node)
-        self.ops.append(Unpack(id, tuple(p.id for p in (*node.pages, *node.checkpoints.values()))))
+        self.ops.append(
+            ImportKV(id, tuple(p.id for p in (*node.pages, *node.checkpoints.values())))
+        )
         self._file(node)
         self._offer_up(node)
         return True
@@ -192,7 +196,7 @@ class Store:
         self._file(node)
         self.unsettle(node)
 
-    def keep_unsent(self, page: Page) -> None:
+    def keep_unsent(self, page: HostPage) -> None:
         """A later order reads it, so its saving cannot be called off."""
         self._unsent.pop(page.id, None)
 
@@ -209,7 +213,7 @@ class Store:
             self._discard(node.pages.pop())
         for position in [p for p in node.checkpoints if p > end]:
             self._discard(node.checkpoints.pop(position))
-        if node.line and (end < node.resident or end == node.start):
+        if node.seq_id and (end < node.resident or end == node.start):
             self._vacate(node, end)
         node.end = end
         if node.tokens is not None:
@@ -221,29 +225,29 @@ class Store:
 
     def _vacate(self, node: Node, resident: int) -> None:
         """Take a line's last cells out of the pool."""
-        line, parent = node.line, node.parent
+        line, parent = node.seq_id, node.parent
         assert parent is not None
         self.free += node.resident - resident
         node.resident = resident
         if resident == node.start:
-            node.line = 0
+            node.seq_id = 0
             del self.tips[node]
-            parent.pooled.remove(node)
-            if parent.parent is None or parent.pooled:
-                self.ops.append(Drop(line))
+            parent.resident_children.remove(node)
+            if parent.parent is None or parent.resident_children:
+                self.ops.append(DropSequence(line))
                 return
-            parent.line, self.tips[parent] = line, None
-        if self.ops and isinstance(self.ops[-1], Trim) and self.ops[-1].line == line:
+            parent.seq_id, self.tips[parent] = line, None
+        if self.ops and isinstance(self.ops[-1], TrimSequence) and self.ops[-1].seq_id == line:
             self.ops.pop()
-        self.ops.append(Trim(line, resident))
+        self.ops.append(TrimSequence(line, resident))
 
     def offload_idle(self) -> None:
         """Move out the idle prefixes that nobody waits for, as far as host memory has room."""
         limit = self._usual_limit if self.host_limit is None else self.host_limit
 
         def movable(node: Node) -> bool:
-            fits = self.host_cells + self.size.page_worth(node.resident - node.start) <= limit
-            return fits and not (node.holders or node.claims)
+            fits = self.host_cells + self.sizes.page_size(node.resident - node.start) <= limit
+            return fits and not (node.ref_count or node.claims)
 
         while node := next(filter(movable, self.tips), None):
             self._evict(math.inf, [node])
@@ -259,29 +263,29 @@ class Store:
                 start -= 1
             return start
 
-        appraise = self._appraiser.worth
+        appraise = self._appraiser.value
         idle = [
             (appraise(node, last_page(node)), node)
             for node in among or self.tips
-            if not node.holders
+            if not node.ref_count
         ]
         if not idle:
             raise AssertionError(f"{wanted} cells are needed, and only {self.free} can be had")
         worth, node = min(idle, key=lambda pair: pair[0])
         self.unsettle(node)
-        while node.line and self.free < wanted and appraise(node, last_page(node))[0] == worth[0]:
+        while node.seq_id and self.free < wanted and appraise(node, last_page(node))[0] == worth[0]:
             start = last_page(node)
-            size = self.size.page_worth(node.resident - start)
-            repays = node.pages or self._appraiser.repays_a_copy(node, start, worth, size)
+            size = self.sizes.page_size(node.resident - start)
+            repays = node.pages or self._appraiser.should_offload(node, start, worth, size)
             if repays and self._host_room(size, worth, node.tenant):
                 page = self._new_page(node, start, node.resident, size)
                 node.pages.insert(0, page)
-                self._save(Save(page.id, node.line, start, node.resident, size), node)
+                self._save(SavePage(page.id, node.seq_id, start, node.resident, size), node)
                 self._vacate(node, start)
             else:
                 self.cut(node, start)
 
-    def _host_room(self, size: int, worth: Worth, tenant: str) -> bool:
+    def _host_room(self, size: int, worth: CacheValue, tenant: str) -> bool:
         """Makes room out of what is less protected by its quota, or else is worth no more."""
         limit = self.host_limit
         if limit is None:
@@ -332,7 +336,7 @@ class Store:
         ]
         return min(candidates, key=itemgetter(0), default=None)
 
-    def _top_of(self, heap: _Heap) -> tuple[Worth, Node] | None:
+    def _top_of(self, heap: _Heap) -> tuple[CacheValue, Node] | None:
         while heap:
             was, order, node = heap[0]
             if node not in self.hosted or not (node.checkpoints or _sheds_a_page(node)):
@@ -343,9 +347,9 @@ class Store:
                 return worth, node
         return None
 
-    def _hosted_worth(self, node: Node) -> Worth:
+    def _hosted_worth(self, node: Node) -> CacheValue:
         start = node.pages[-1].start if _sheds_a_page(node) else min(node.checkpoints) - 1
-        return self._appraiser.worth(node, start)
+        return self._appraiser.value(node, start)
 
     def _offer_up(self, node: Node) -> None:
         if self._offers > 4 * _HOSTED_NODES:
@@ -356,32 +360,32 @@ class Store:
             heapq.heappush(self._cheapest[node.tenant], entry)
             self._offers += 1
 
-    def _new_page(self, node: Node, start: int, end: int, size: int) -> Page:
-        self._count_host(page := Page(next(self._ids), start, end, size, node.tenant), 1)
+    def _new_page(self, node: Node, start: int, end: int, size: int) -> HostPage:
+        self._count_host(page := HostPage(next(self._ids), start, end, size, node.tenant), 1)
         return page
 
-    def _count_host(self, page: Page, sign: int) -> None:
-        self.host_cells += sign * page.worth
-        self.host_used[page.tenant] += sign * page.worth
+    def _count_host(self, page: HostPage, sign: int) -> None:
+        self.host_cells += sign * page.size
+        self.host_used[page.tenant] += sign * page.size
         if not self.host_used[page.tenant]:
             del self.host_used[page.tenant]
 
-    def _save(self, op: Save | Checkpoint, node: Node) -> None:
+    def _save(self, op: SavePage | SaveCheckpoint, node: Node) -> None:
         self.ops.append(op)
         self._unsent[op.page] = op
         self.hosted[node] = None
         self._offer_up(node)
 
-    def _discard(self, page: Page) -> None:
+    def _discard(self, page: HostPage) -> None:
         self._count_host(page, -1)
         if (save := self._unsent.pop(page.id, None)) is not None:
             self.ops = [op for op in self.ops if op is not save]
         else:
-            self.ops.append(Discard(page.id))
+            self.ops.append(DiscardPage(page.id))
 
     def _file(self, node: Node) -> None:
         for files, belongs in (
-            (self.tips, node.line),
+            (self.tips, node.seq_id),
             (self.hosted, node.pages or node.checkpoints),
         ):
             if belongs:
@@ -391,4 +395,4 @@ class Store:
 
 
 def _sheds_a_page(node: Node) -> bool:
-    return bool(node.pages) and not node.children and not node.holders
+    return bool(node.pages) and not node.children and not node.ref_count

@@ -14,13 +14,13 @@ from scheduler.core.request import Request
 SHARED = -1  # in place of a conversation, on a node that several have used
 
 
-class Page(NamedTuple):
+class HostPage(NamedTuple):
     """A piece of host memory: the cells from `start` to `end`, or the state after `end`."""
 
     id: int
     start: int
     end: int
-    worth: int  # in cells
+    size: int  # in cells
     tenant: str
 
 
@@ -40,12 +40,14 @@ class Node:
     first: int = 0  # of its tokens
     tenant: str = ""  # It counts in the quota of the tenant whose request computed it.
     children: dict[int, list[Node]] = field(default_factory=dict)  # by their first token
-    pooled: list[Node] = field(default_factory=list)  # the children that have cells in the pool
-    pages: list[Page] = field(default_factory=list)
-    checkpoints: dict[int, Page] = field(default_factory=dict)  # by position
-    line: int = 0  # the engine's sequence that ends here; it holds the ancestors' cells too
-    reader: Request | None = None  # the running request whose newest cells these are
-    holders: int = 0  # running requests that pass through it
+    resident_children: list[Node] = field(
+        default_factory=list
+    )  # the children that have cells in the pool
+    pages: list[HostPage] = field(default_factory=list)
+    checkpoints: dict[int, HostPage] = field(default_factory=dict)  # by position
+    seq_id: int = 0  # the engine's sequence that ends here; it holds the ancestors' cells too
+    writer: Request | None = None  # the running request whose newest cells these are
+    ref_count: int = 0  # running requests that pass through it
     claims: dict[Request, int] = field(default_factory=dict)  # waiting ones, and how far they reach
 
     # Of its last use.
@@ -70,7 +72,7 @@ class Node:
         """Among its parent's children. The other begins with the same token."""
         assert self.parent is not None
         other.parent, other.first = self.parent, self.first
-        for siblings in (self.parent.children[self.first], self.parent.pooled):
+        for siblings in (self.parent.children[self.first], self.parent.resident_children):
             if self in siblings:
                 siblings[siblings.index(self)] = other
 
@@ -119,11 +121,11 @@ class Node:
         upper.pages = [page for page in self.pages if page.end <= at]
         self.pages = self.pages[len(upper.pages) :]
         upper.checkpoints = {p: self.checkpoints.pop(p) for p in list(self.checkpoints) if p <= at}
-        if self.resident <= at and self.reader is None:
-            upper.line, self.line = self.line, 0
+        if self.resident <= at and self.writer is None:
+            upper.seq_id, self.seq_id = self.seq_id, 0
         else:
-            upper.pooled.append(self)
-        upper.holders, upper.claims = self.holders, dict(self.claims)
+            upper.resident_children.append(self)
+        upper.ref_count, upper.claims = self.ref_count, dict(self.claims)
         upper.used_s, upper.kind, upper.conversation = self.used_s, self.kind, self.conversation
         self.start, self.resident = at, max(self.resident, at)
         upper.adopt(self)
@@ -142,7 +144,7 @@ class Node:
         return upper
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
     node: Node  # where `cells` ends, unless that has been split since
     cells: int  # that a request can start from now
     edge: int  # the same, or the end of the page that they end in
@@ -151,7 +153,9 @@ class Match(NamedTuple):
     awaited: int = 0
 
 
-def find(root: Node, ids: array[int] | None, limit: int, stateful: bool, hosted: bool) -> Match:
+def match_prefix(
+    root: Node, ids: array[int] | None, limit: int, stateful: bool, hosted: bool
+) -> PrefixMatch:
     """A `stateful` model can start only from a checkpoint. Unless `hosted`, pages do not count."""
     best, leader = root, None
     cells = common = awaited = 0
@@ -161,20 +165,20 @@ def find(root: Node, ids: array[int] | None, limit: int, stateful: bool, hosted:
             if ids and stateful and common > child.start:
                 # Thousands of siblings may begin alike, so those that add nothing are skipped.
                 useful = min(common + 1, child.end, *child.checkpoints)
-                if child.reader is not None:
+                if child.writer is not None:
                     useful = min(useful, max(child.resident, awaited) + 1)
                 if not child.agrees_up_to(ids, useful):
                     continue
             if (reach := child.agrees_until(ids, limit)) <= child.start:
                 continue
             common = max(common, reach)
-            ready = reach if hosted and child.reader is None else min(reach, child.resident)
+            ready = reach if hosted and child.writer is None else min(reach, child.resident)
             if ready == child.end:
                 nodes.append(child)
-            if child.reader is not None and reach > max(ready, awaited):
+            if child.writer is not None and reach > max(ready, awaited):
                 leader, awaited = child, reach
             if stateful:
                 ready = max((p for p in child.checkpoints if p <= ready), default=0)
             if ready > max(cells, child.start):
                 best, cells = child, ready
-    return Match(best, cells, best.page_end(cells), common, leader, awaited)
+    return PrefixMatch(best, cells, best.page_end(cells), common, leader, awaited)

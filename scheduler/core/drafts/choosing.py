@@ -6,50 +6,52 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from scheduler.core.cost import BATCHES, UPLOAD_ROWS, CostModel, Work
+from scheduler.core.cost import BATCH_SIZES, UPLOAD_ROWS, CostModel, StepWork
 
-MOST_DRAFTED = 47  # for one answer, in one step
+MAX_DRAFT_TOKENS = 47  # for one answer, in one step
 _MARGIN = 1.03  # costs and chances are estimates, so a smaller gain is not worth the risk
 _LEAST_CHANCE = 0.1
 _MOST_ROWS = 512
 
 
-def draft_rows(slots: int) -> int:
+def max_draft_rows(slots: int) -> int:
     """The drafts that a step has room for. Each takes a row of logits."""
     return min(max(64, 2 * slots), _MOST_ROWS - slots)
 
 
-class Prospect(NamedTuple):
+class DraftCandidate(NamedTuple):
     """What could be drafted for one answer."""
 
     chances: Sequence[float]  # for each token, that it and all before it are right
     context: int  # the cells that each adds to the step's attention
-    modelled: bool = False  # a draft model has yet to write them
-    room: int = 0  # the longest that its draft may be, with padding
+    needs_draft_model: bool = False  # a draft model has yet to write them
+    max_length: int = 0  # the longest that its draft may be, with padding
 
 
-class Allotment(NamedTuple):
+class DraftChoice(NamedTuple):
     lengths: dict[int, int]
-    work: Work  # of the step, with its drafts
-    gain: float = 1.0  # in tokens a second, over the step without them
+    work: StepWork  # of the step, with its drafts
+    speedup: float = 1.0  # in tokens a second, over the step without them
 
 
-def least_chance(work: Work, cost: CostModel) -> float:
+def min_useful_chance(work: StepWork, cost: CostModel) -> float:
     """No token that is less likely pays for its row, even where rows come cheapest."""
     rows, base_s = work.decodes, cost.batch_s(work.decodes)
-    row_s = min(((cost.batch_s(n) - base_s) / (n - rows) for n in BATCHES if n > rows), default=0)
+    row_s = min(
+        ((cost.batch_s(n) - base_s) / (n - rows) for n in BATCH_SIZES if n > rows), default=0
+    )
     return max(_LEAST_CHANCE, rows * row_s / max(cost.step_s(work), 1e-12))
 
 
-def choose(
-    prospects: Mapping[int, Prospect],
-    work: Work,
+def choose_draft_lengths(
+    prospects: Mapping[int, DraftCandidate],
+    work: StepWork,
     cost: CostModel,
     rows: int,
     added_s: float,
     drafter: CostModel | None = None,
     last_rows: int | None = None,
-) -> Allotment:
+) -> DraftChoice:
     """`work` is the step's without drafts. They may add so many `rows`, and so much time.
 
     A step with the `last_rows` of the step before can replay its graph.
@@ -74,12 +76,12 @@ def choose(
             if gain > best_gain:
                 best_gain, best = gain, option
     if best is None:
-        return Allotment({}, work)
+        return DraftChoice({}, work)
     if best.each:
         lengths = dict.fromkeys(prospects, best.each)
     else:
         lengths = dict(Counter(id for _, _, id in likeliest[: best.rows]))
-    return Allotment(lengths, _with_drafts(work, cost, best, last_rows), best_gain)
+    return DraftChoice(lengths, _with_drafts(work, cost, best, last_rows), best_gain)
 
 
 class _Option(NamedTuple):
@@ -92,12 +94,12 @@ class _Option(NamedTuple):
     each: int = 0  # the length of every answer's draft, if they are equal
 
 
-def _with_drafts(work: Work, cost: CostModel, option: _Option, last_rows: int) -> Work:
+def _with_drafts(work: StepWork, cost: CostModel, option: _Option, last_rows: int) -> StepWork:
     rows = work.decodes + option.rows
     masked = work.masked * rows // work.decodes
     if cost.masked_s and not cost.dense and option.rows and not option.each:
         masked = rows * (work.context - work.context // work.decodes)
-    return Work(
+    return StepWork(
         rows,
         work.context + option.context,
         masked=masked,
@@ -109,7 +111,7 @@ def _with_drafts(work: Work, cost: CostModel, option: _Option, last_rows: int) -
 
 def _unequal(
     likeliest: Sequence[tuple[float, int, int]],
-    prospects: Mapping[int, Prospect],
+    prospects: Mapping[int, DraftCandidate],
     drafter: CostModel | None,
 ) -> Iterator[_Option]:
     """The likeliest tokens of all, one more in each option."""
@@ -117,7 +119,7 @@ def _unequal(
     abreast = Counter[int]()  # in each of the draft model's steps
     for count, (doubt, depth, id) in enumerate(likeliest, start=1):
         tokens, context = tokens - doubt, context + prospects[id].context
-        if drafter is not None and prospects[id].modelled:
+        if drafter is not None and prospects[id].needs_draft_model:
             drafting_s -= drafter.batch_s(abreast[depth]) if abreast[depth] else 0.0
             abreast[depth] += 1
             drafting_s += drafter.decode_step_s(abreast[depth], prospects[id].context)
@@ -125,15 +127,15 @@ def _unequal(
 
 
 def _equal(
-    prospects: Collection[Prospect], rows: int, drafter: CostModel | None
+    prospects: Collection[DraftCandidate], rows: int, drafter: CostModel | None
 ) -> Iterator[_Option]:
     """Drafts of one length, padded where need be, so that no row attends to another's cells."""
-    longest = min(rows // len(prospects), *(prospect.room for prospect in prospects))
+    longest = min(rows // len(prospects), *(prospect.max_length for prospect in prospects))
     context, tokens, drafting_s = sum(prospect.context for prospect in prospects), 0.0, 0.0
     for length in range(1, longest + 1):
         guessed = [prospect for prospect in prospects if len(prospect.chances) >= length]
         tokens += sum(prospect.chances[length - 1] for prospect in guessed)
-        modelled = [prospect.context for prospect in guessed if prospect.modelled]
+        modelled = [prospect.context for prospect in guessed if prospect.needs_draft_model]
         if drafter is not None and modelled:
             drafting_s += drafter.decode_step_s(len(modelled), sum(modelled))
         yield _Option(length * len(prospects), tokens, length * context, drafting_s, length)

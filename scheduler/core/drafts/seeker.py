@@ -9,8 +9,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 
-from scheduler.core.drafts.odds import Odds
-from scheduler.core.drafts.texts import KEY_TOKENS, Corpus, Keys, keys_of
+from scheduler.core.drafts.odds import AcceptanceRates
+from scheduler.core.drafts.texts import MAX_NGRAM, NgramHashes, NgramIndex, ngram_hashes
 
 # A kind of guess is where it comes from, and how long the match before it is.
 _OWN, _RECENT, _PREDICTED, _RESUMED = range(4)
@@ -19,31 +19,35 @@ _LONGEST = _MATCHES[-1]
 _BANDS = [bisect_right(_MATCHES, matched) - 1 for matched in range(_LONGEST + 1)]
 _FOUND = (0.1, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
 _EXPECTED = (0.5, 0.7, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95, 0.95, 0.95)
-PRIORS = (*_FOUND, *_FOUND, *_EXPECTED, *_EXPECTED)
+PRIOR_ACCEPTANCE_RATES = (*_FOUND, *_FOUND, *_EXPECTED, *_EXPECTED)
 _COMPARED = 32
 _DETOUR_TOKENS = 24  # an edit mostly takes up its source again within so many
 _ANSWER_ROOM = 4096
 _LIKELY = 0.5
 
 
-class Seeker:
+class NgramProposer:
     def __init__(
-        self, prompt: Sequence[int], prediction: Sequence[int], recent: Corpus | None, usual: Odds
+        self,
+        prompt: Sequence[int],
+        prediction: Sequence[int],
+        recent: NgramIndex | None,
+        usual: AcceptanceRates,
     ) -> None:
         self.foreseen = self.missed = 0  # of its likely guesses
-        self._own, self._odds = Corpus(prompt, _ANSWER_ROOM), Odds(usual)
+        self._own, self._odds = NgramIndex(prompt, _ANSWER_ROOM), AcceptanceRates(usual)
         self._answer_at = len(self._own.tokens)
-        self._keys: Keys = keys_of(self._own.tokens[-KEY_TOKENS:])
+        self._keys: NgramHashes = ngram_hashes(self._own.tokens[-MAX_NGRAM:])
         self._sources = [(self._own, _OWN)]
         if recent is not None:
             self._sources.append((recent, _RECENT))
         self._corpus, self._source, self._place, self._matched = self._own, _OWN, 0, 0
-        self._left: tuple[Corpus, int, int] | None = None  # where a long match broke, and when
-        self._predicted = Corpus(prediction, 0) if prediction else None
+        self._left: tuple[NgramIndex, int, int] | None = None  # where a long match broke, and when
+        self._predicted = NgramIndex(prediction, 0) if prediction else None
         if self._predicted is not None:
             self._sources.insert(0, (self._predicted, _PREDICTED))
-            self._corpus, self._source, self._place = self._predicted, _PREDICTED, KEY_TOKENS
-            self._left = self._predicted, KEY_TOKENS, self._answer_at
+            self._corpus, self._source, self._place = self._predicted, _PREDICTED, MAX_NGRAM
+            self._left = self._predicted, MAX_NGRAM, self._answer_at
 
     @property
     def answer(self) -> Sequence[int]:
@@ -56,23 +60,23 @@ class Seeker:
     def _kind(self, ahead: int) -> int:
         return self._source * len(_MATCHES) + _BANDS[min(_LONGEST, self._matched + ahead)]
 
-    def add(self, token: int) -> None:
+    def append(self, token: int) -> None:
         own, source, place = self._own, self._corpus.tokens, self._place
         right = False
         if 0 < place < len(source):
             kind, right = self._kind(0), source[place] == token
             if self._odds.chances[kind] >= _LIKELY:
                 self.foreseen, self.missed = self.foreseen + right, self.missed + (not right)
-            self._odds.note(kind, right)
+            self._odds.record(kind, right)
         own.append(token, self._keys)
-        self._keys = keys_of(own.tokens[-KEY_TOKENS:])
+        self._keys = ngram_hashes(own.tokens[-MAX_NGRAM:])
         if right:
             self._place, self._matched = place + 1, self._matched + 1
         else:
-            if self._matched >= KEY_TOKENS:
+            if self._matched >= MAX_NGRAM:
                 self._left = self._corpus, place, len(own.tokens)
             self._place = self._matched = 0
-        if self._matched < KEY_TOKENS:
+        if self._matched < MAX_NGRAM:
             self._seek()
 
     def _seek(self) -> None:
@@ -90,7 +94,7 @@ class Seeker:
                 self._corpus, self._source, best = corpus, source, chance
                 self._place, self._matched = place, matched
 
-    def _resume(self, corpus: Corpus, left: int, when: int) -> None:
+    def _resume(self, corpus: NgramIndex, left: int, when: int) -> None:
         """At first as if one token had been replaced, and later after the last one written."""
         text = self._own.tokens
         place = left + 1 if when == len(text) else 0
@@ -102,7 +106,7 @@ class Seeker:
             self._corpus, self._source, self._place = corpus, _RESUMED, place
             self._matched = corpus.matched(place, text, _COMPARED)
 
-    def guess(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
+    def propose(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
         """The next tokens, each with the chance that it and all before it are right."""
         tokens: list[int] = []
         chances: list[float] = []

@@ -6,10 +6,10 @@ from bisect import insort
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scheduler.core.policy import View
+from scheduler.core.policy import QueueView
 from scheduler.core.request import Account, Rank, Request, State
 from scheduler.core.room import headroom
-from scheduler.core.seats import Seat
+from scheduler.core.seats import ModelInstance
 
 _USUAL_TOKENS = 100
 
@@ -27,7 +27,7 @@ class Opening(NamedTuple):
 class Backlog:
     """Times are from now."""
 
-    seat: Seat
+    seat: ModelInstance
     ends: list[tuple[float, int]]  # when each is expected to end, and the cells that it frees
     cells: int  # free
     reading_s: float  # until the prompts before it are read
@@ -38,24 +38,24 @@ class Backlog:
     prospect_s: float = 0.0  # when a usual request would finish
 
     @classmethod
-    def of(cls, seat: Seat, view: View) -> Backlog:
-        running, cost = seat.begun.values(), seat.cost
+    def of(cls, instance: ModelInstance, view: QueueView) -> Backlog:
+        running, cost = instance.running.values(), instance.cost
         step_s = cost.decode_step_s(len(running), sum(r.tokens for r in running))
         reading_s = sum(
             cost.prompt_s(max(0, r.tokens - done), done)
             for r in running
             if r.prefilling
-            for done in [r.computed or r.reusable]
+            for done in [r.computed or r.cached_tokens]
         )
         ends = sorted((reading_s + step_s * r.steps_left, r.tokens) for r in running)
         worst: dict[Account, Rank] = {}
         for request in running if view.policy.pauses else ():
             rank = view.rank_of(request)
-            if not request.front:
+            if not request.at_front:
                 worst[request.account] = max(rank, worst.get(request.account, rank))
         rivals = tuple((rank, account) for account, rank in worst.items())
-        paused = sum(r.state is State.PAUSED for r in seat.waiting.values())
-        backlog = cls(seat, ends, seat.free_cells, reading_s, rivals, paused)
+        paused = sum(r.state is State.PAUSED for r in instance.waiting.values())
+        backlog = cls(instance, ends, instance.free_cells, reading_s, rivals, paused)
         backlog._look_ahead()
         return backlog
 
@@ -69,21 +69,23 @@ class Backlog:
 
     def opening(self, cells: int, after: int = 0) -> Opening:
         """No sooner than `after` so many have ended."""
-        seat, ends = self.seat, self.ends
+        instance, ends = self.seat, self.ends
         free, ended, wait_s = self.cells, 0, self.from_s
         while (left := len(ends) - ended) and (
-            ended < after or left >= seat.slots or free < cells + headroom(left, seat.kv_tokens)
+            ended < after
+            or left >= instance.slots
+            or free < cells + headroom(left, instance.kv_tokens)
         ):
             wait_s, free, ended = max(wait_s, ends[ended][0]), free + ends[ended][1], ended + 1
-        context = max(0, seat.kv_tokens - free) + cells
-        return Opening(wait_s, ended, seat.cost.decode_step_s(left + 1, context), left)
+        context = max(0, instance.kv_tokens - free) + cells
+        return Opening(wait_s, ended, instance.cost.decode_step_s(left + 1, context), left)
 
-    def gives_way(self, request: Request, view: View) -> bool:
+    def gives_way(self, request: Request, view: QueueView) -> bool:
         """Whether the replica would think of pausing another for it."""
         shares = view.queue.shares
         for rank, account in self.rivals:
             lead_s = shares.lead_s(account, request.account)
-            if request.front or lead_s > shares.slack_s:
+            if request.at_front or lead_s > shares.slack_s:
                 return True
             if request.rank < rank and lead_s >= -shares.slack_s / 2:
                 return True

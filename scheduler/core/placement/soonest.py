@@ -11,12 +11,12 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from scheduler.core.cache.lineage import Lineage
+from scheduler.core.cache.lineage import ConversationTracker
 from scheduler.core.placement.alone import owed
 from scheduler.core.placement.backlog import Backlog, Opening
-from scheduler.core.policy import View
+from scheduler.core.policy import QueueView
 from scheduler.core.request import Request, State
-from scheduler.core.seats import Seat
+from scheduler.core.seats import ModelInstance
 
 MOST_MOVED_BYTES = 256 << 20
 _LINK_BYTES_PER_S = 100e6  # assumed, by way of the dispatcher
@@ -29,7 +29,7 @@ _EVICTIONS = 100  # more gains little on Claude Code's traces
 
 class Placing(NamedTuple):
     request: Request
-    seat: Seat
+    seat: ModelInstance
     with_state: bool  # its cells are sent there, and not computed again
 
 
@@ -47,9 +47,9 @@ class _Option(NamedTuple):
 
 
 def soonest(
-    view: View,
-    backlogs: dict[Seat, Backlog],
-    lineage: Lineage,
+    view: QueueView,
+    backlogs: dict[ModelInstance, Backlog],
+    lineage: ConversationTracker,
     homeless: Iterable[Request],
     was_put_off: Callable[[Request], bool],
 ) -> Iterator[Placing]:
@@ -57,7 +57,7 @@ def soonest(
 
     One that `was_put_off` has been free to start for a while, so no pause is counted on for it.
     """
-    named = {seat.name: own for seat, own in backlogs.items()}
+    named = {instance.name: own for instance, own in backlogs.items()}
     free = {own for own in backlogs.values() if own.has_a_slot or own.paused}
     passed, planned = 0, set()
 
@@ -67,7 +67,7 @@ def soonest(
                 return
             yield request
 
-    for request in chain(head(), homeless, *(owed(view.queue, seat) for seat in backlogs)):
+    for request in chain(head(), homeless, *(owed(view.queue, instance) for instance in backlogs)):
         holder = named.get(request.replica)
         if request in planned or (request.replica and not _is_settled(request, holder)):
             continue
@@ -90,8 +90,11 @@ def soonest(
             free.discard(own)
 
 
-def can_send(paused: Request, source: Seat, target: Seat) -> bool:
-    return source.stamp == target.stamp and source.state_bytes(paused.reusable) <= MOST_MOVED_BYTES
+def can_send(paused: Request, source: ModelInstance, target: ModelInstance) -> bool:
+    return (
+        source.kv_format == target.kv_format
+        and source.kv_bytes(paused.cached_tokens) <= MOST_MOVED_BYTES
+    )
 
 
 def _is_settled(request: Request, holder: Backlog | None) -> bool:
@@ -111,15 +114,17 @@ def _choose(request: Request, options: list[_Option], holder: Backlog | None) ->
 
 def _options(
     request: Request,
-    view: View,
-    backlogs: dict[Seat, Backlog],
+    view: QueueView,
+    backlogs: dict[ModelInstance, Backlog],
     holder: Backlog | None,
-    lineage: Lineage,
+    lineage: ConversationTracker,
     put_off: bool,
 ) -> list[_Option]:
     """A cost is the request's time to finish, and what its moving takes from others."""
     paused = request.state is State.PAUSED
-    able = [own for seat, own in backlogs.items() if own is holder or seat.takes(request)]
+    able = [
+        own for instance, own in backlogs.items() if own is holder or instance.is_eligible(request)
+    ]
     if len(able) > _WEIGHED:
         home = lineage.home_of(request)
         special = (own for own in (holder, home and backlogs.get(home)) if own and own in able)
@@ -135,28 +140,30 @@ def _options(
             opening.ended and not (paused or put_off) and own.gives_way(request, view)
         ) and (work_s < wait_s)
         cost_s = max(work_s if displaces else wait_s, own.reading_s) + work_s
-        cost_s += (reading_s - least_s) * (opening.beside + _EVICTIONS * view.estimates.crowding)
+        cost_s += (reading_s - least_s) * (
+            opening.beside + _EVICTIONS * view.estimates.recompute_share
+        )
         options.append(_Option(cost_s, own, opening, reading_s, with_state, displaces))
     return options
 
 
 def _reading(
-    request: Request, seat: Seat, holder: Backlog | None, lineage: Lineage
+    request: Request, instance: ModelInstance, holder: Backlog | None, lineage: ConversationTracker
 ) -> tuple[float, bool]:
     """The time to have its cells there, and whether they are best sent."""
-    cost, here = seat.cost, holder is not None and holder.seat is seat
+    cost, here = instance.cost, holder is not None and holder.seat is instance
     if here and request.state is State.PAUSED:
-        cached = request.reusable
+        cached = request.cached_tokens
     else:
-        cached = max(request.ticket.reusable, lineage.cached_at(request, seat))
+        cached = max(request.spec.cached_tokens, lineage.cached_at(request, instance))
     left = max(0, request.tokens - 1 - cached)
     reading_s = cost.prompt_s(left, cached) + cost.image_s * min(left, request.image_tokens)
     if here or holder is None or request.state is not State.PAUSED:
-        return reading_s + here * cost.copy_s * request.hosted, False
-    cells, source = request.reusable, holder.seat
-    if not can_send(request, source, seat):
+        return reading_s + here * cost.copy_s * request.offloaded_tokens, False
+    cells, source = request.cached_tokens, holder.seat
+    if not can_send(request, source, instance):
         return reading_s, False
     sending_s = (source.cost.copy_s + cost.copy_s) * cells
-    sending_s += source.state_bytes(cells) / _LINK_BYTES_PER_S
+    sending_s += source.kv_bytes(cells) / _LINK_BYTES_PER_S
     sending_s += cost.prompt_s(max(0, request.tokens - 1 - cells), cells)
     return min(reading_s, sending_s), sending_s < reading_s

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from scheduler.core.policy import View
+from scheduler.core.policy import QueueView
 from scheduler.core.request import Account, Request
-from scheduler.core.seats import Seat
-from scheduler.core.width import Candidate, KeyLoad, Width, choose_width, fair_step_s
+from scheduler.core.seats import ModelInstance
+from scheduler.core.width import BatchCandidate, BatchSize, KeyLoad, choose_batch_size, fair_step_s
 
 # A choice holds for this long, unless the requests in flight change by this share of their number.
 _HOLDS_S, _CHANGE = 0.25, 1 / 8
@@ -21,38 +21,43 @@ class Widths:
     def __init__(self) -> None:
         self._chosen: dict[str, tuple[float, int, int]] = {}  # When, for how many, on how many.
 
-    def revise(self, view: View, seats: Sequence[Seat]) -> Iterator[tuple[Seat, Width]]:
+    def revise(
+        self, view: QueueView, instances: Sequence[ModelInstance]
+    ) -> Iterator[tuple[ModelInstance, BatchSize]]:
         """The new widths among one model's open `seats`. Each gets an equal part of the queue."""
-        model, count = seats[0].model, len(seats)
-        queue = view.queue.of(model)
-        in_flight = len(queue) + sum(seat.running for seat in seats)
+        model, count = instances[0].model, len(instances)
+        queue = view.queue.for_model(model)
+        in_flight = len(queue) + sum(instance.running_count for instance in instances)
         then_s, were, replicas = self._chosen.get(model, (-math.inf, 0, 0))
         steady = abs(in_flight - were) <= _CHANGE * were and replicas == count
         if steady and view.now < then_s + _HOLDS_S:
             return
         self._chosen[model] = view.now, in_flight, count
-        furthest = min(_FURTHEST, count * (seats[0].terms.slots + 1))
+        furthest = min(_FURTHEST, count * (instances[0].settings.slots + 1))
         waiting = list(islice(queue.in_order(), 0, furthest, count))
         estimates = view.estimates_of(model)
-        for seat in seats:
-            requests = list(_in_running_order(view, seat, waiting))
+        for instance in instances:
+            requests = list(_in_running_order(view, instance, waiting))
             by_key = _by_key(requests)
             leaders = _first_streams(by_key)
             order = (
-                Candidate(estimates.index_s(r), r.tokens, r.streams, r in leaders) for r in requests
+                BatchCandidate(estimates.gittins_index_s(r), r.tokens, r.streams, r in leaders)
+                for r in requests
             )
-            fair_s = fair_step_s(_loads(view, by_key), seat.cost, view.settings.token_gap_s)
-            own = seat.running + len(queue) / count
+            fair_s = fair_step_s(_loads(view, by_key), instance.cost, view.settings.token_gap_s)
+            own = instance.running_count + len(queue) / count
             if (
-                width := choose_width(order, own, seat.cost, seat.terms.slots, fair_s)
-            ) != seat.width:
-                yield seat, width
+                width := choose_batch_size(
+                    order, own, instance.cost, instance.settings.slots, fair_s
+                )
+            ) != instance.batch_size:
+                yield instance, width
 
 
 def _by_key(requests: list[Request]) -> list[list[Request]]:
     by_key: dict[Account, list[Request]] = {}
     for request in requests:
-        by_key.setdefault(request.account.key, []).append(request)
+        by_key.setdefault(request.account.key_account, []).append(request)
     return list(by_key.values())
 
 
@@ -63,18 +68,20 @@ def _first_streams(by_key: list[list[Request]]) -> set[Request | None]:
     return {next((request for request in own if request.streams), None) for own in by_key}
 
 
-def _loads(view: View, by_key: list[list[Request]]) -> list[KeyLoad]:
-    heads = view.queue.shares.heads
+def _loads(view: QueueView, by_key: list[list[Request]]) -> list[KeyLoad]:
+    heads = view.queue.shares.people_counted
     return [
         KeyLoad(own[0].weight * heads(own[0].account), len(own), sum(r.tokens for r in own))
         for own in by_key
     ]
 
 
-def _in_running_order(view: View, seat: Seat, waiting: list[Request]) -> Iterable[Request]:
+def _in_running_order(
+    view: QueueView, instance: ModelInstance, waiting: list[Request]
+) -> Iterable[Request]:
     if not view.policy.pauses:
-        return chain(seat.begun.values(), waiting)
-    for request in seat.begun.values():
-        view.rank(request)
-    running = sorted(seat.begun.values(), key=lambda request: request.rank)
+        return chain(instance.running.values(), waiting)
+    for request in instance.running.values():
+        view.update_rank(request)
+    running = sorted(instance.running.values(), key=lambda request: request.rank)
     return heapq.merge(running, waiting, key=lambda request: request.rank)

@@ -11,120 +11,122 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
-from scheduler.models.chat.marks import MARK_RANGE, Marks
+from scheduler.models.chat.marks import PLACEHOLDER_RANGE, SpecialTokens
 
 T = TypeVar("T")
-Waiting: TypeAlias = Generator[None, None, T]
+Incremental: TypeAlias = Generator[None, None, T]
 Emit = Callable[[str], object]
 
 _ATOM = re.compile(
-    rf"\$(?:name|key|type|id)|[{MARK_RANGE}]|[^\s$>{MARK_RANGE}]*>|[^\s$>{MARK_RANGE}]+"
+    rf"\$(?:name|key|type|id)|[{PLACEHOLDER_RANGE}]|[^\s$>{PLACEHOLDER_RANGE}]*>|[^\s$>{PLACEHOLDER_RANGE}]+"
 )
 _SPACES = re.compile(r"\s*")
 _LONGEST_HOLE = 256
 
 
-class Broken(Exception):
+class ParseError(Exception):
     """The text does not go on as its format says."""
 
 
 @lru_cache(4096)
-def _atoms(marks: Marks, form: str) -> list[str]:
+def _atoms(marks: SpecialTokens, form: str) -> list[str]:
     """The pieces of a form between which whitespace is free."""
-    return _ATOM.findall(marks.mark(form))
+    return _ATOM.findall(marks.to_placeholders(form))
 
 
 @lru_cache(4096)
 def _none_of(characters: str, marks_too: bool = False) -> re.Pattern[str]:
-    excluded = re.escape(characters) + MARK_RANGE * marks_too
+    excluded = re.escape(characters) + PLACEHOLDER_RANGE * marks_too
     return re.compile(f"[^{excluded}]*" if excluded else "(?s).*")
 
 
-class Cursor:
-    def __init__(self, marks: Marks) -> None:
-        self.marks = marks
+class StreamCursor:
+    def __init__(self, marks: SpecialTokens) -> None:
+        self.special_tokens = marks
         self.text = ""
-        self.at = 0
+        self.position = 0
         self.ended = False
-        self.ran_out = False  # a parser has asked for more than there will ever be
+        self.hit_end = False  # a parser has asked for more than there will ever be
 
-    def first(self, *forms: str) -> str:
+    def first_chars(self, *forms: str) -> str:
         """The characters with which these forms begin."""
-        return "".join(atoms[0][0] for form in forms if (atoms := _atoms(self.marks, form)))
+        return "".join(
+            atoms[0][0] for form in forms if (atoms := _atoms(self.special_tokens, form))
+        )
 
-    def peek(self) -> Waiting[str]:
+    def peek(self) -> Incremental[str]:
         """The next character, or nothing at the end."""
-        while self.at == len(self.text) and not self.ended:
+        while self.position == len(self.text) and not self.ended:
             yield
-        self.ran_out |= self.at == len(self.text)
-        return self.text[self.at : self.at + 1]
+        self.hit_end |= self.position == len(self.text)
+        return self.text[self.position : self.position + 1]
 
-    def take(self, literal: str) -> Waiting[bool]:
-        while not self.text.startswith(literal, self.at):
-            if not literal.startswith(self.text[self.at : self.at + len(literal)]):
+    def skip_literal(self, literal: str) -> Incremental[bool]:
+        while not self.text.startswith(literal, self.position):
+            if not literal.startswith(self.text[self.position : self.position + len(literal)]):
                 return False
             if self.ended:
-                self.ran_out = True
+                self.hit_end = True
                 return False
             yield
-        self.at += len(literal)
+        self.position += len(literal)
         return True
 
-    def run(self, characters: re.Pattern[str], emit: Emit | None = None) -> Waiting[str]:
+    def read_while(self, characters: re.Pattern[str], emit: Emit | None = None) -> Incremental[str]:
         """Passes over a run of one class of characters, and hands it to `emit` as it grows."""
-        start = self.at
+        start = self.position
         while (yield from self.peek()):
-            found = characters.match(self.text, self.at)
+            found = characters.match(self.text, self.position)
             if not found or not found[0]:
                 break
-            self.at = found.end()
+            self.position = found.end()
             if emit:
                 emit(found[0])
-        return self.text[start : self.at]
+        return self.text[start : self.position]
 
-    def until(self, characters: str, emit: Emit) -> Waiting[str]:
+    def read_until(self, characters: str, emit: Emit) -> Incremental[str]:
         """Stops before one of them, and returns it."""
-        yield from self.run(_none_of(characters), emit)
+        yield from self.read_while(_none_of(characters), emit)
         return (yield from self.peek())
 
-    def spaces(self) -> Waiting[str]:
+    def skip_spaces(self) -> Incremental[str]:
         """Passes over whitespace, and returns the next character."""
-        yield from self.run(_SPACES)
+        yield from self.read_while(_SPACES)
         return (yield from self.peek())
 
-    def form(self, form: str) -> Waiting[dict[str, str] | None]:
+    def match_markup(self, form: str) -> Incremental[dict[str, str] | None]:
         """Passes over a form and returns its holes, or stays where it is."""
-        start, holes, atoms = self.at, {}, _atoms(self.marks, form)
+        start, holes, atoms = self.position, {}, _atoms(self.special_tokens, form)
         for atom, following in zip(atoms, [*atoms[1:], ""], strict=False):
-            yield from self.spaces()
+            yield from self.skip_spaces()
             if atom.startswith("$"):
-                text = yield from self.run(_none_of("\n" + (following[:1] or "<({"), True))
+                text = yield from self.read_while(_none_of("\n" + (following[:1] or "<({"), True))
                 holes[atom[1:]] = text.strip()
                 fits = 0 < len(text) <= _LONGEST_HOLE
             else:
-                fits = yield from self.take(atom)
+                fits = yield from self.skip_literal(atom)
             if not fits:
-                self.at = start
+                self.position = start
                 return None
         return holes
 
-    def skip(self, form: str) -> Waiting[bool]:
-        return bool(form) and (yield from self.form(form)) is not None
+    def skip_markup(self, form: str) -> Incremental[bool]:
+        return bool(form) and (yield from self.match_markup(form)) is not None
 
-    def sees(self, *forms: str) -> Waiting[bool]:
+    def looking_at(self, *forms: str) -> Incremental[bool]:
         """Whether one of them comes next."""
-        start = self.at
+        start = self.position
         for form in forms:
-            if (yield from self.skip(form)):
-                self.at = start
+            if (yield from self.skip_markup(form)):
+                self.position = start
                 return True
         return False
 
-    def through(self, form: str, emit: Emit) -> Waiting[bool]:
+    def read_through(self, form: str, emit: Emit) -> Incremental[bool]:
         """Hands on the text before a form, and passes over the form if it ever comes."""
-        while character := (yield from self.until(self.first(form), emit)):
-            if (yield from self.skip(form)):
+        while character := (yield from self.read_until(self.first_chars(form), emit)):
+            if (yield from self.skip_markup(form)):
                 return True
-            self.at += 1
+            self.position += 1
             emit(character)
         return False

@@ -9,7 +9,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from scheduler.models.chat.schemas import Schema, Schemas, properties
+from scheduler.models.chat.schemas import Schema, SchemaResolver, properties
 
 _ONE = (
     *("items", "additionalItems", "contains", "additionalProperties", "propertyNames"),
@@ -46,7 +46,7 @@ def _each_inside(schema: Schema, change: Callable[[Any], Any]) -> Schema:
     return out
 
 
-def normalized(schema: Any) -> Any:
+def normalize_schema(schema: Any) -> Any:
     """Undo what some encoders do: PHP writes an empty object as [], Lua an empty list as {}, Go
     an unset key as null, and others every number with a point."""
     if not isinstance(schema, dict):
@@ -61,28 +61,28 @@ def normalized(schema: Any) -> Any:
     for word in _COUNTS:
         if isinstance(count := present.get(word), float) and count.is_integer():
             present[word] = int(count)
-    return _each_inside(present, normalized)
+    return _each_inside(present, normalize_schema)
 
 
-def patterns_of(schema: Any) -> list[str]:
+def schema_patterns(schema: Any) -> list[str]:
     """Every regular expression that a schema has for a value or a key."""
     if not isinstance(schema, dict):
         return []
     patterns = [str(schema["pattern"])] if "pattern" in schema else []
     if isinstance(schema.get("patternProperties"), dict):
         patterns += schema["patternProperties"]
-    _each_inside(schema, lambda inner: patterns.extend(patterns_of(inner)))
+    _each_inside(schema, lambda inner: patterns.extend(schema_patterns(inner)))
     return patterns
 
 
 def string_grammar(keyword: str, value: str) -> str:
     """The grammar of a JSON string that has this `pattern` or this `format`."""
-    schema = for_grammar({"type": "string", keyword: value}, strict=True)
+    schema = simplify_for_grammar({"type": "string", keyword: value}, strict=True)
     return f"start: %json {json.dumps(schema)}"
 
 
 @lru_cache(256)
-def is_regular(pattern: str) -> bool:
+def is_supported_pattern(pattern: str) -> bool:
     """Whether a grammar can hold it."""
     from llguidance import LLMatcher
 
@@ -91,7 +91,7 @@ def is_regular(pattern: str) -> bool:
 
 def _is_beyond_a_grammar(word: str, value: Any) -> bool:
     if word == "pattern":
-        return not is_regular(str(value))
+        return not is_supported_pattern(str(value))
     if not isinstance(value, int | float):
         return word in _BEYOND_A_GRAMMAR
     if word in _BOUNDS:
@@ -103,7 +103,7 @@ def _is_beyond_a_grammar(word: str, value: Any) -> bool:
 
 def _with_definitions(root: Schema) -> Schema:
     """Copy into `$defs` whatever is referred to elsewhere, where easing might move or miss it."""
-    schemas, names = Schemas(root), dict[str, str]()
+    schemas, names = SchemaResolver(root), dict[str, str]()
     targets: list[tuple[str, Any]] = []
     chars = 0
 
@@ -115,7 +115,7 @@ def _with_definitions(root: Schema) -> Schema:
         if not reference.startswith("#/") or _DEFINITION.fullmatch(reference):
             return out
         is_new = reference not in names and chars < _MOST_COPIED_CHARS
-        if is_new and isinstance(target := schemas.target(reference), dict):
+        if is_new and isinstance(target := schemas.resolve_ref(reference), dict):
             names[reference] = f"inferqueue-{len(names)}"
             targets.append((names[reference], target))
             chars += len(json.dumps(target))
@@ -128,7 +128,7 @@ def _with_definitions(root: Schema) -> Schema:
     return out
 
 
-def for_grammar(schema: Schema, strict: bool) -> Schema:
+def simplify_for_grammar(schema: Schema, strict: bool) -> Schema:
     """Without what constrains nothing; and unless `strict`, without what no grammar can hold."""
     eased: Schema = _eased(_with_definitions(schema), strict)
     return eased
@@ -153,12 +153,12 @@ def _eased(schema: Any, strict: bool) -> Any:
     return {word: value for word, value in out.items() if not _is_beyond_a_grammar(word, value)}
 
 
-def for_notation(schema: Schema, levels: int) -> Schema:
+def simplify_for_template(schema: Schema, levels: int) -> Schema:
     """For a template that shows only plain types, and objects only so many `levels` down.
 
     References are inlined, and whatever it would still leave out goes into the description.
     """
-    schemas, budget = Schemas(schema), _MOST_INLINED
+    schemas, budget = SchemaResolver(schema), _MOST_INLINED
 
     def inline(node: Any, within: tuple[str, ...] = ()) -> Any:
         nonlocal budget
@@ -167,7 +167,7 @@ def for_notation(schema: Schema, levels: int) -> Schema:
         if (reference := node.get("$ref")) is not None:
             budget -= 1
             rest = {word: value for word, value in node.items() if word != "$ref"}
-            target = schemas.target(reference)
+            target = schemas.resolve_ref(reference)
             if reference in within or budget < 0 or not isinstance(target, dict):
                 return {"type": "object", "description": f"As {reference}"} | rest
             return inline(target | rest, (*within, reference))

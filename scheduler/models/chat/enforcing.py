@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from scheduler.models.chat.easing import for_grammar
-from scheduler.models.chat.family import JSON, Calls
+from scheduler.models.chat.easing import simplify_for_grammar
+from scheduler.models.chat.family import JSON_ARGUMENTS, ToolCallSyntax
 from scheduler.models.chat.format import ChatFormat
-from scheduler.models.chat.lark import NOTHING, Grammar, either
-from scheduler.models.chat.marks import Marks
-from scheduler.models.chat.notations import ArgumentRules
-from scheduler.models.chat.reader import Stage
+from scheduler.models.chat.lark import EMPTY, LarkBuilder, either
+from scheduler.models.chat.marks import SpecialTokens
+from scheduler.models.chat.notations import ArgumentGrammar
+from scheduler.models.chat.reader import AnswerStage
 from scheduler.models.chat.schemas import Schema
 
 _GAP = r"/\n{1,2}/?"
@@ -18,13 +18,13 @@ _GAP = r"/\n{1,2}/?"
 
 def json_grammar(schema: Schema) -> str:
     """For a raw prompt, whose answer has no thought."""
-    grammar = Grammar(Marks())
-    return grammar.lark(grammar.json(for_grammar(schema, strict=False)))
+    grammar = LarkBuilder(SpecialTokens())
+    return grammar.build(grammar.json(simplify_for_grammar(schema, strict=False)))
 
 
-def answer_grammar(
+def chat_answer_grammar(
     chat: ChatFormat,
-    stage: Stage,
+    stage: AnswerStage,
     schema: Schema | None,
     tools: Mapping[str, Schema],
     several: bool,
@@ -36,50 +36,56 @@ def answer_grammar(
     What a grammar cannot hold is let go, except of the tools that are `strict`, and of a
     `strict_schema`.
     """
-    family, grammar = chat.family, Grammar(chat.marks)
-    thought = NOTHING
-    if stage is Stage.THINKING:
-        thought = f"{grammar.until(family.thought.close)} {_GAP}"
-    elif stage is Stage.OPEN and chat.thinks:
-        opener, closer = (grammar.form(form.strip()) for form in family.thought)
-        whole = f"{opener} {grammar.until(family.thought.close)}"
+    family, grammar = chat.family, LarkBuilder(chat.special_tokens)
+    thought = EMPTY
+    if stage is AnswerStage.IN_REASONING:
+        thought = f"{grammar.text_until(family.reasoning_tags.close)} {_GAP}"
+    elif stage is AnswerStage.START and chat.supports_reasoning:
+        opener, closer = (grammar.markup(form.strip()) for form in family.reasoning_tags)
+        whole = f"{opener} {grammar.text_until(family.reasoning_tags.close)}"
         # Some models say that they will not think by closing a thought that they never opened.
         loose = f"{_GAP} {either(whole, closer)} {_GAP}"
-        thought = f"({whole if family.channels else loose})?"
-    elif stage is Stage.THOUGHT:
+        thought = f"({whole if family.has_channels else loose})?"
+    elif stage is AnswerStage.AFTER_REASONING:
         thought = _GAP
 
-    opened, closed = NOTHING, NOTHING
-    if family.answer and family.channels:
-        opened = grammar.form(family.answer.open)
-    elif family.answer:
-        opener = NOTHING if stage is Stage.ANSWERING else grammar.form(family.answer.open)
-        opened, closed = f"({opener})?", f"({opener} {grammar.form(family.answer.close)})?"
+    opened, closed = EMPTY, EMPTY
+    if family.answer_tags and family.has_channels:
+        opened = grammar.markup(family.answer_tags.open)
+    elif family.answer_tags:
+        opener = (
+            EMPTY
+            if stage is AnswerStage.IN_ANSWER_TAGS
+            else grammar.markup(family.answer_tags.open)
+        )
+        opened, closed = f"({opener})?", f"({opener} {grammar.markup(family.answer_tags.close)})?"
     choices = (
-        [] if schema is None else [f"{opened} {grammar.json(for_grammar(schema, strict_schema))}"]
+        []
+        if schema is None
+        else [f"{opened} {grammar.json(simplify_for_grammar(schema, strict_schema))}"]
     )
     # A header may name its channel first, or its tool.
-    for calls in family.calls[: None if family.channels else 1] if tools else ():
-        run = _run(grammar, calls, tools, several and family.parallel, strict)
+    for calls in family.call_syntaxes[: None if family.has_channels else 1] if tools else ():
+        run = _run(grammar, calls, tools, several and family.parallel_calls, strict)
         choices.append(f"{closed} {run}")
-    return grammar.lark(f"{thought} {either(*choices)}")
+    return grammar.build(f"{thought} {either(*choices)}")
 
 
 def _run(
-    grammar: Grammar,
-    calls: Calls,
+    grammar: LarkBuilder,
+    calls: ToolCallSyntax,
     tools: Mapping[str, Schema],
     several: bool,
     strict: Collection[str],
 ) -> str:
     choices = []
     for name, given in tools.items():
-        schema = for_grammar(given, name in strict)
-        if calls.arguments == JSON:
+        schema = simplify_for_grammar(given, name in strict)
+        if calls.arguments == JSON_ARGUMENTS:
             arguments = grammar.json({"type": "object", **schema})
         else:
-            arguments = ArgumentRules(grammar, calls.arguments, schema, name in strict).all()
-        choices.append(f"{grammar.form(calls.head, {'name': name})} {arguments}")
-    call = grammar.rule(f"{either(*choices)} {grammar.form(calls.tail)}")
-    more = f"({grammar.form(calls.between)} {call})*" * several
-    return f"{grammar.form(calls.opener)} {call} {more} {grammar.form(calls.closer)}"
+            arguments = ArgumentGrammar(grammar, calls.arguments, schema, name in strict).build()
+        choices.append(f"{grammar.markup(calls.head, {'name': name})} {arguments}")
+    call = grammar.rule(f"{either(*choices)} {grammar.markup(calls.tail)}")
+    more = f"({grammar.markup(calls.separator)} {call})*" * several
+    return f"{grammar.markup(calls.opener)} {call} {more} {grammar.markup(calls.closer)}"

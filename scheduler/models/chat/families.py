@@ -8,47 +8,64 @@ from __future__ import annotations
 import hashlib
 from dataclasses import replace
 
-from scheduler.models.chat.family import JSON, PYTHON, Calls, Family, Literal, Pair, Remedy, Tagged
+from scheduler.models.chat.family import (
+    JSON_ARGUMENTS,
+    PYTHON_ARGUMENTS,
+    Delimiters,
+    LiteralArguments,
+    ModelFamily,
+    TaggedArguments,
+    ToolCallSyntax,
+    Workaround,
+)
 
 _TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 
-def _objects(opener: str, between: str, closer: str = "", key: str = "arguments") -> Calls:
-    return Calls(opener, f'{{"name": "$name", "{key}": ', JSON, "}", between, closer)
+def _json_calls(
+    opener: str, between: str, closer: str = "", key: str = "arguments"
+) -> ToolCallSyntax:
+    return ToolCallSyntax(
+        opener, f'{{"name": "$name", "{key}": ', JSON_ARGUMENTS, "}", between, closer
+    )
 
 
-def _each(opener: str, head: str, arguments: Literal | Tagged, tail: str, closer: str) -> Calls:
+def _each(
+    opener: str, head: str, arguments: LiteralArguments | TaggedArguments, tail: str, closer: str
+) -> ToolCallSyntax:
     """Every call has the opener and the closer to itself."""
-    return Calls(opener, head, arguments, tail, f"{closer}\n{opener}", closer)
+    return ToolCallSyntax(opener, head, arguments, tail, f"{closer}\n{opener}", closer)
 
 
 def _nine_characters(name: str, number: int) -> str:
     return hashlib.sha256(f"{name}{number}".encode()).hexdigest()[:9]
 
 
-_BARE = _objects("", "\n")
-_HERMES = _objects("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-_LISTED = _objects("<tool_call>[", ", ", "]</tool_call>")
-_PARAMETERS = Tagged("<parameter=$key>\n", "\n</parameter>\n")
+_BARE = _json_calls("", "\n")
+_HERMES = _json_calls("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+_LISTED = _json_calls("<tool_call>[", ", ", "]</tool_call>")
+_PARAMETERS = TaggedArguments("<parameter=$key>\n", "\n</parameter>\n")
 _XML = _each("<tool_call>\n", "<function=$name>\n", _PARAMETERS, "</function>\n", "</tool_call>")
 # Qwen Coder is known to leave out the opener.
-_LOOSE_XML = Calls("<function=", "$name>\n", _PARAMETERS, "</function>", closer="</tool_call>")
+_LOOSE_XML = ToolCallSyntax(
+    "<function=", "$name>\n", _PARAMETERS, "</function>", closer="</tool_call>"
+)
 _COMMON = (_HERMES, _LISTED, _XML, _BARE)
 
-_MISTRAL_LIST = _objects("[TOOL_CALLS][", ", ", "]")
-_MISTRAL_ARGS = Calls("[TOOL_CALLS]", "$name[ARGS]", between="[TOOL_CALLS]")
+_MISTRAL_LIST = _json_calls("[TOOL_CALLS][", ", ", "]")
+_MISTRAL_ARGS = ToolCallSyntax("[TOOL_CALLS]", "$name[ARGS]", separator="[TOOL_CALLS]")
 _MISTRAL_ID = replace(_MISTRAL_ARGS, head="$name[CALL_ID]$id[ARGS]")
-_MISTRAL = Family(
+_MISTRAL = ModelFamily(
     "Mistral",
     ("[TOOL_CALLS]", "[ARGS]"),
     (_MISTRAL_ARGS, _MISTRAL_ID, _MISTRAL_LIST),
-    thought=Pair("[THINK]", "[/THINK]"),
-    call_id=_nine_characters,
-    aside=Pair("$text", "[TOOL_CALLS]"),
-    inline_thoughts=True,
+    reasoning_tags=Delimiters("[THINK]", "[/THINK]"),
+    make_call_id=_nine_characters,
+    preamble=Delimiters("$text", "[TOOL_CALLS]"),
+    inline_reasoning=True,
 )
 
-_DEEPSEEK = Calls(
+_DEEPSEEK = ToolCallSyntax(
     "<｜tool▁calls▁begin｜>",
     "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>",
     tail="<｜tool▁call▁end｜>",
@@ -58,23 +75,25 @@ _DEEPSEEK_FENCED = replace(
     _DEEPSEEK,
     head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n",
     tail="\n```<｜tool▁call▁end｜>",
-    between="\n",
+    separator="\n",
 )
 
 
-def _dsml(block: str) -> Calls:
-    parameters = Tagged(
+def _dsml(block: str) -> ToolCallSyntax:
+    parameters = TaggedArguments(
         '<｜DSML｜parameter name="$key" string="$type">',
         "</｜DSML｜parameter>\n",
         dict.fromkeys(_TYPES, "false") | {"string": "true"},
     )
     head, tail = '<｜DSML｜invoke name="$name">\n', "</｜DSML｜invoke>\n"
-    return Calls(f"<｜DSML｜{block}>\n", head, parameters, tail, closer=f"</｜DSML｜{block}>")
+    return ToolCallSyntax(
+        f"<｜DSML｜{block}>\n", head, parameters, tail, closer=f"</｜DSML｜{block}>"
+    )
 
 
-def _glm(gap: str) -> Calls:
-    pairs = Tagged(f"<arg_key>$key</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
-    return Calls(
+def _glm(gap: str) -> ToolCallSyntax:
+    pairs = TaggedArguments(f"<arg_key>$key</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
+    return ToolCallSyntax(
         "<tool_call>", f"$name{gap}", pairs, "", f"</tool_call>{gap}<tool_call>", "</tool_call>"
     )
 
@@ -83,90 +102,97 @@ _M3 = "]<]minimax[>["
 
 # The first whose signs are all in a template is its family.
 FAMILIES = (
-    Family(
+    ModelFamily(
         "gpt-oss",
         ("<|channel|>", "<|message|>", "<|start|>assistant"),
         (
-            Calls("", " to=functions.$name<|channel|>commentary json<|message|>"),
-            Calls("", "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>"),
+            ToolCallSyntax("", " to=functions.$name<|channel|>commentary json<|message|>"),
+            ToolCallSyntax(
+                "", "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>"
+            ),
         ),
-        parallel=False,
-        thought=Pair("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
-        answer=Pair("<|channel|>final<|message|>", "<|end|>"),
-        channels=True,
-        thinks=True,
+        parallel_calls=False,
+        reasoning_tags=Delimiters("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+        answer_tags=Delimiters("<|channel|>final<|message|>", "<|end|>"),
+        has_channels=True,
+        always_reasons=True,
         efforts=("low", "medium", "high"),
-        aside=Pair(
+        preamble=Delimiters(
             "<|start|>assistant<|channel|>commentary<|message|>$text<|end|>", "<|start|>assistant"
         ),
-        schema_levels=0,
-        remedies=Remedy.MOVE_ASIDE,  # the template would take the text for a thought
+        schema_depth=0,
+        workarounds=Workaround.MOVE_PREAMBLE,  # the template would take the text for a thought
     ),
-    Family(
+    ModelFamily(
         "Gemma 4",
         ("<|tool_call>", '<|"|>'),
         (
-            Calls(
+            ToolCallSyntax(
                 "<|tool_call>",
                 "call:$name",
-                Literal(assign=":", comma=",", quote='<|"|>'),
-                between="<tool_call|><|tool_call>",
+                LiteralArguments(assign=":", comma=",", quote='<|"|>'),
+                separator="<tool_call|><|tool_call>",
                 closer="<tool_call|>",
             ),
         ),
-        thought=Pair("<|channel>thought\n", "<channel|>"),
-        thinks_anywhere=True,
-        aside=Pair("$text", "<|tool_call>"),
-        schema_levels=8,
+        reasoning_tags=Delimiters("<|channel>thought\n", "<channel|>"),
+        reasons_anywhere=True,
+        preamble=Delimiters("$text", "<|tool_call>"),
+        schema_depth=8,
         # It would hide from the model any parameter named "description" or "type".
-        repairs={r"if key not in standard_keys": r"\g<0> or value is mapping"},
+        template_patches={r"if key not in standard_keys": r"\g<0> or value is mapping"},
     ),
     replace(
         _MISTRAL,
         name="Mistral Small 3.2",
-        signs=("[TOOL_CALLS]", "[CALL_ID]"),
-        calls=(_MISTRAL_ID, _MISTRAL_ARGS),
+        template_markers=("[TOOL_CALLS]", "[CALL_ID]"),
+        call_syntaxes=(_MISTRAL_ID, _MISTRAL_ARGS),
     ),
     _MISTRAL,
-    replace(_MISTRAL, name="Mistral Nemo", signs=("[TOOL_CALLS]",), calls=(_MISTRAL_LIST,)),
-    Family("DeepSeek V3.2", ("｜DSML｜", "function_calls>"), (_dsml("function_calls"),)),
-    Family("DeepSeek V4", ("｜DSML｜", "tool_calls>"), (_dsml("tool_calls"),)),
-    Family(
+    replace(
+        _MISTRAL,
+        name="Mistral Nemo",
+        template_markers=("[TOOL_CALLS]",),
+        call_syntaxes=(_MISTRAL_LIST,),
+    ),
+    ModelFamily("DeepSeek V3.2", ("｜DSML｜", "function_calls>"), (_dsml("function_calls"),)),
+    ModelFamily("DeepSeek V4", ("｜DSML｜", "tool_calls>"), (_dsml("tool_calls"),)),
+    ModelFamily(
         "DeepSeek R1",
         ("<｜tool▁sep｜>", "```json"),
         (_DEEPSEEK_FENCED, _DEEPSEEK),
-        remedies=Remedy.WRITE_CALLS,  # its templates open only a chat's first run of calls
+        workarounds=Workaround.CALLS_AS_TEXT,  # its templates open only a chat's first run of calls
     ),
-    Family("DeepSeek V3.1", ("<｜tool▁sep｜>",), (_DEEPSEEK, _DEEPSEEK_FENCED)),
-    Family(
+    ModelFamily("DeepSeek V3.1", ("<｜tool▁sep｜>",), (_DEEPSEEK, _DEEPSEEK_FENCED)),
+    ModelFamily(
         "Kimi K2",
         ("<|tool_calls_section_begin|>",),
         (
-            Calls(
+            ToolCallSyntax(
                 "<|tool_calls_section_begin|>",
                 "<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>",
                 tail="<|tool_call_end|>",
                 closer="<|tool_calls_section_end|>",
             ),
-            Calls(  # it is known to leave out the section
+            ToolCallSyntax(  # it is known to leave out the section
                 "<|tool_call_begin|>",
                 "functions.$name:$id<|tool_call_argument_begin|>",
                 tail="<|tool_call_end|>",
                 closer="<|tool_calls_section_end|>",
             ),
         ),
-        call_id=lambda name, number: f"functions.{name}:{number}",
+        make_call_id=lambda name, number: f"functions.{name}:{number}",
         # One template numbers calls within a turn, and their results within the chat.
-        repairs={r"(set formatted_id = )[^%]*loop\.index0\|string": r"\1tool_call.id"},
+        template_patches={r"(set formatted_id = )[^%]*loop\.index0\|string": r"\1tool_call.id"},
     ),
-    Family(
+    ModelFamily(
         "Kimi K3",
         ("<|open|>", "<|close|>", "<|end_of_msg|>"),
         (
-            Calls(
+            ToolCallSyntax(
                 "<|open|>tools<|sep|>",
                 '<|open|>call tool="$name" index="$id"<|sep|>',
-                Tagged(
+                TaggedArguments(
                     '<|open|>argument key="$key" type="$type"<|sep|>',
                     "<|close|>argument<|sep|>",
                     {kind: kind for kind in _TYPES} | {"integer": "number"},
@@ -175,94 +201,98 @@ FAMILIES = (
                 closer="<|close|>tools<|sep|>",
             ),
         ),
-        thought=Pair("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
-        answer=Pair("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
-        ending="<|close|>message<|sep|>",
-        switch=("thinking", False, True),
-        effort="thinking_effort",
+        reasoning_tags=Delimiters("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        answer_tags=Delimiters("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
+        turn_suffix="<|close|>message<|sep|>",
+        reasoning_switch=("thinking", False, True),
+        effort_variable="thinking_effort",
         efforts=("low", "high", "max"),
     ),
-    Family(
+    ModelFamily(
         "MiniMax M3",
         (_M3,),
         (
-            Calls(
+            ToolCallSyntax(
                 f"{_M3}<tool_call>\n",
                 f'{_M3}<invoke name="$name">',
-                Tagged(f"{_M3}<$key>", f"{_M3}</$key>", nested=True),
+                TaggedArguments(f"{_M3}<$key>", f"{_M3}</$key>", nested=True),
                 f"{_M3}</invoke>\n",
                 closer=f"{_M3}</tool_call>",
             ),
         ),
-        thought=Pair("<mm:think>", "</mm:think>"),
-        switch=("thinking_mode", "disabled", "enabled"),
+        reasoning_tags=Delimiters("<mm:think>", "</mm:think>"),
+        reasoning_switch=("thinking_mode", "disabled", "enabled"),
     ),
-    Family(
+    ModelFamily(
         "MiniMax M2",
         ("<minimax:tool_call>",),
         (
-            Calls(
+            ToolCallSyntax(
                 "<minimax:tool_call>\n",
                 '<invoke name="$name">\n',
-                Tagged('<parameter name="$key">', "</parameter>\n"),
+                TaggedArguments('<parameter name="$key">', "</parameter>\n"),
                 "</invoke>\n",
                 closer="</minimax:tool_call>",
             ),
         ),
     ),
-    Family(
+    ModelFamily(
         "MiniMax M1",
         ("<beginning_of_sentence>", "<tool_calls>"),
-        (_objects("<tool_calls>\n", "\n", "\n</tool_calls>"),),
-        thinks=True,
+        (_json_calls("<tool_calls>\n", "\n", "\n</tool_calls>"),),
+        always_reasons=True,
     ),
-    Family("GLM 4.5 and 4.6", ("<tool_call>", "</arg_key>\n<arg_value>"), (_glm("\n"),)),
-    Family("GLM 4.7", ("<tool_call>", "<arg_key>", "<arg_value>"), (_glm(""),)),
-    Family(
+    ModelFamily("GLM 4.5 and 4.6", ("<tool_call>", "</arg_key>\n<arg_value>"), (_glm("\n"),)),
+    ModelFamily("GLM 4.7", ("<tool_call>", "<arg_key>", "<arg_value>"), (_glm(""),)),
+    ModelFamily(
         "Qwen Coder and 3.5, Nemotron 3, LFM 3",
         ("<tool_call>", "<function=", "<parameter="),
         (_XML, _LOOSE_XML, _HERMES, _BARE),
     ),
-    Family(
+    ModelFamily(
         "Hermes, Qwen 2.5 and 3, Granite 4",
         ("<tool_call>", "arguments"),
         _COMMON,
-        lacks="<tool_calls>",
+        excluded_marker="<tool_calls>",
     ),
-    Family(
+    ModelFamily(
         "Granite 3",
         ("<|start_of_role|>", "<|tool_call|>"),
-        (_objects("<|tool_call|>[", ", ", "]"), _objects("<tool_call>[", ", ", "]"), _BARE),
-        answer=Pair("<response>", "</response>"),
-        switch=("thinking", False, True),
+        (_json_calls("<|tool_call|>[", ", ", "]"), _json_calls("<tool_call>[", ", ", "]"), _BARE),
+        answer_tags=Delimiters("<response>", "</response>"),
+        reasoning_switch=("thinking", False, True),
     ),
-    Family("Nemotron Nano 2", ("<TOOLCALL>",), (_objects("<TOOLCALL>[", ", ", "]</TOOLCALL>"),)),
-    Family(
+    ModelFamily(
+        "Nemotron Nano 2", ("<TOOLCALL>",), (_json_calls("<TOOLCALL>[", ", ", "]</TOOLCALL>"),)
+    ),
+    ModelFamily(
         "LFM 2",
         ("<|im_start|>", "List of tools: "),
         (
-            Calls("<|tool_call_start|>[", "$name", PYTHON, "", ", ", "]<|tool_call_end|>"),
-            _objects("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+            ToolCallSyntax(
+                "<|tool_call_start|>[", "$name", PYTHON_ARGUMENTS, "", ", ", "]<|tool_call_end|>"
+            ),
+            _json_calls("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
         ),
     ),
-    Family(
+    ModelFamily(
         "Llama 3",
         ("<|start_header_id|>", '"parameters": '),
-        (_objects("", "; ", key="parameters"), _objects("<|python_tag|>", "; "), _HERMES),
-        parallel=False,
+        (_json_calls("", "; ", key="parameters"), _json_calls("<|python_tag|>", "; "), _HERMES),
+        parallel_calls=False,
     ),
 )
 
 # A template that knows nothing of tools has them described, in the form that most models know.
-PLAIN = Family("plain chat", (), (_LISTED, _HERMES, _XML, _BARE), parallel=False)
+PLAIN = ModelFamily("plain chat", (), (_LISTED, _HERMES, _XML, _BARE), parallel_calls=False)
 _PLAIN_SIGNS = ("<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end|>", "[INST]")
-UNKNOWN = Family("unknown", (), _COMMON, parallel=False)
+UNKNOWN = ModelFamily("unknown", (), _COMMON, parallel_calls=False)
 
 
-def recognise(source: str) -> Family:
+def detect_family(source: str) -> ModelFamily:
     for family in FAMILIES:
-        foreign = family.lacks is not None and family.lacks in source
-        if not foreign and all(sign in source for sign in family.signs):
+        foreign = family.excluded_marker is not None and family.excluded_marker in source
+        if not foreign and all(sign in source for sign in family.template_markers):
             return family
     plain = any(sign in source for sign in _PLAIN_SIGNS)
     return PLAIN if plain and "tool" not in source and "function" not in source else UNKNOWN

@@ -13,19 +13,19 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+REASONING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
-class Pair(NamedTuple):
+class Delimiters(NamedTuple):
     open: str
     close: str
 
 
-THINK = Pair("<think>", "</think>")
+THINK_TAGS = Delimiters("<think>", "</think>")
 
 
 @dataclass(frozen=True)
-class Literal:
+class LiteralArguments:
     """Arguments written as one value, in JSON or something like it."""
 
     brackets: str = "{}"
@@ -33,8 +33,8 @@ class Literal:
     comma: str = ", "
     quote: str = '"'  # any other encloses raw text, with no escapes
 
-    def write(self, arguments: Mapping[str, Any]) -> str:
-        if self != PYTHON:
+    def render(self, arguments: Mapping[str, Any]) -> str:
+        if self != PYTHON_ARGUMENTS:
             return json.dumps(arguments, ensure_ascii=False)
         values = {
             key: repr(value)
@@ -45,12 +45,12 @@ class Literal:
         return f"({', '.join(f'{key}={value}' for key, value in values.items())})"
 
 
-JSON = Literal()
-PYTHON = Literal("()", "=")
+JSON_ARGUMENTS = LiteralArguments()
+PYTHON_ARGUMENTS = LiteralArguments("()", "=")
 
 
 @dataclass(frozen=True)
-class Tagged:
+class TaggedArguments:
     """Each argument stands between tags: a string as raw text, and anything else as JSON."""
 
     head: str
@@ -60,58 +60,62 @@ class Tagged:
 
 
 @dataclass(frozen=True)
-class Calls:
+class ToolCallSyntax:
     """A run of calls: opener, head, arguments, tail, between, head, ... tail, closer."""
 
     opener: str  # with none, calls stand only at the start of an answer
     head: str
-    arguments: Literal | Tagged = JSON
+    arguments: LiteralArguments | TaggedArguments = JSON_ARGUMENTS
     tail: str = ""
-    between: str = ""
+    separator: str = ""
     closer: str = ""
 
     @property
-    def enveloped(self) -> bool:
+    def is_json_object(self) -> bool:
         """Whether a call is one JSON object, whose keys may come in any order."""
         return self.head.startswith("{")
 
 
-class Remedy(Flag):
+class Workaround(Flag):
     """A change to a conversation, for a template that would refuse it or drop a part."""
 
     MERGE_SYSTEM = auto()  # later system messages join the first, or become the user's
-    ALTERNATE = auto()  # user and assistant take turns
-    EMPTY_THOUGHTS = auto()  # every assistant's turn has a thought
-    MOVE_ASIDE = auto()  # text beside calls goes before them
+    ALTERNATE_ROLES = auto()  # user and assistant take turns
+    EMPTY_REASONING = auto()  # every assistant's turn has a thought
+    MOVE_PREAMBLE = auto()  # text beside calls goes before them
     SPLIT_CALLS = auto()  # one call a turn, each followed by its result
-    FOLD_SYSTEM = auto()  # the system message opens the first user's turn
+    SYSTEM_AS_USER = auto()  # the system message opens the first user's turn
     DESCRIBE_TOOLS = auto()  # the system message lists the tools
-    WRITE_CALLS = auto()  # past calls are the assistant's text
-    QUOTE_RESULTS = auto()  # results are the user's text
+    CALLS_AS_TEXT = auto()  # past calls are the assistant's text
+    RESULTS_AS_USER = auto()  # results are the user's text
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     name: str
-    signs: tuple[str, ...]  # all of them are in its templates
-    calls: tuple[Calls, ...]  # each is read; the first is written and enforced
-    lacks: str | None = None  # what only another family's templates have
-    parallel: bool = True  # whether a forced answer may hold several calls
+    template_markers: tuple[str, ...]  # all of them are in its templates
+    call_syntaxes: tuple[ToolCallSyntax, ...]  # each is read; the first is written and enforced
+    excluded_marker: str | None = None  # what only another family's templates have
+    parallel_calls: bool = True  # whether a forced answer may hold several calls
 
-    thought: Pair = THINK
-    answer: Pair | None = None  # around the text
-    ending: str = ""  # before the token that ends a turn
-    thinks_anywhere: bool = False  # and not only before its text, or between calls
-    channels: bool = False  # each part of an answer has a header, as in OpenAI's Harmony
+    reasoning_tags: Delimiters = THINK_TAGS
+    answer_tags: Delimiters | None = None  # around the text
+    turn_suffix: str = ""  # before the token that ends a turn
+    reasons_anywhere: bool = False  # and not only before its text, or between calls
+    has_channels: bool = False  # each part of an answer has a header, as in OpenAI's Harmony
 
-    thinks: bool = False  # even though its template shows no thought
-    switch: tuple[str, Any, Any] | None = None  # a variable beside enable_thinking: off, and on
-    effort: str = "reasoning_effort"  # the variable
-    efforts: tuple[str, ...] = EFFORTS  # its values
+    always_reasons: bool = False  # even though its template shows no thought
+    reasoning_switch: tuple[str, Any, Any] | None = (
+        None  # a variable beside enable_thinking: off, and on
+    )
+    effort_variable: str = "reasoning_effort"  # the variable
+    efforts: tuple[str, ...] = REASONING_EFFORTS  # its values
 
-    remedies: Remedy = field(default=Remedy(0))  # beyond those that trying the template finds
-    call_id: Callable[[str, int], str] | None = None  # from a tool's name and a call's number
-    aside: Pair | None = None  # the form of `$text` beside calls, and what it goes before
-    inline_thoughts: bool = False  # a past thought belongs in the message's text
-    schema_levels: int | None = None  # of objects, where it shows tools in a notation of its own
-    repairs: Mapping[str, str] = field(default_factory=dict)  # of the template, by pattern
+    workarounds: Workaround = field(
+        default=Workaround(0)
+    )  # beyond those that trying the template finds
+    make_call_id: Callable[[str, int], str] | None = None  # from a tool's name and a call's number
+    preamble: Delimiters | None = None  # the form of `$text` beside calls, and what it goes before
+    inline_reasoning: bool = False  # a past thought belongs in the message's text
+    schema_depth: int | None = None  # of objects, where it shows tools in a notation of its own
+    template_patches: Mapping[str, str] = field(default_factory=dict)  # of the template, by pattern

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scheduler.models.chat.family import THINK, Pair
+from scheduler.models.chat.family import THINK_TAGS, Delimiters
 from scheduler.models.chat.literals import MAX_DEPTH
 
 Message = Mapping[str, Any]
 
 
 @dataclass
-class PastCall:
+class PastToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
@@ -25,16 +25,16 @@ class PastCall:
 class Turn:
     role: str  # system, user or assistant
     text: str = ""
-    thought: str = ""
+    reasoning: str = ""
     name: str = ""
-    calls: list[PastCall] = field(default_factory=list)
+    calls: list[PastToolCall] = field(default_factory=list)
 
 
-def quoted_result(text: str) -> str:
+def wrap_tool_result(text: str) -> str:
     return f"<tool_response>\n{text}\n</tool_response>"
 
 
-def joined(*texts: str) -> str:
+def join_paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
@@ -57,24 +57,24 @@ def _arguments(given: Any) -> dict[str, Any]:
     return {} if value in (None, []) else {"unparsed_arguments": given}
 
 
-def _assistant(message: Message, text: str, thought: Pair) -> Turn:
+def _assistant(message: Message, text: str, thought: Delimiters) -> Turn:
     turn = Turn("assistant", text, message.get("reasoning_content") or "")
-    for pair in (thought, THINK):  # some clients keep a thought inside the text
+    for pair in (thought, THINK_TAGS):  # some clients keep a thought inside the text
         inside, closed, after = text.lstrip().partition(pair.close)
         if closed and inside.startswith(pair.open):
             turn.text = after.lstrip()
-            turn.thought = turn.thought or inside.removeprefix(pair.open).strip()
+            turn.reasoning = turn.reasoning or inside.removeprefix(pair.open).strip()
     for call in message.get("tool_calls") or ():
         function = call["function"]
         arguments = _arguments(function.get("arguments"))
-        turn.calls.append(PastCall(call.get("id") or "", function["name"], arguments))
+        turn.calls.append(PastToolCall(call.get("id") or "", function["name"], arguments))
     return turn
 
 
-def turns_of(messages: Sequence[Message], thought: Pair) -> list[Turn]:
+def normalize_messages(messages: Sequence[Message], thought: Delimiters) -> list[Turn]:
     """System messages at the start become one, and each result goes with its call."""
     turns: list[Turn] = []
-    unanswered: list[PastCall] = []
+    unanswered: list[PastToolCall] = []
     for message in messages:
         role, text = message["role"], message.get("content") or ""
         if role == "tool":
@@ -84,12 +84,12 @@ def turns_of(messages: Sequence[Message], thought: Pair) -> list[Turn]:
             if candidates := [call for call in candidates if call.result is None]:
                 candidates[0].result = text
             else:  # its call has been trimmed from the chat
-                turns.append(Turn("user", quoted_result(text)))
+                turns.append(Turn("user", wrap_tool_result(text)))
             unanswered = [call for call in unanswered if call.result is None]
             continue
         role = "system" if role == "developer" else role
         if role == "system" and len(turns) == 1 and turns[0].role == role:
-            turns[0].text = joined(turns[0].text, text)
+            turns[0].text = join_paragraphs(turns[0].text, text)
             continue
         turn = _assistant(message, text, thought) if role == "assistant" else Turn(role, text)
         turn.name = message.get("name") or ""

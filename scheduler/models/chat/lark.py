@@ -6,11 +6,11 @@ import json
 import re
 from collections.abc import Mapping
 
-from scheduler.models.chat.marks import Marks
+from scheduler.models.chat.marks import SpecialTokens
 from scheduler.models.chat.schemas import Schema
 
 ANY_TEXT = "/(?s:.*)/"
-NOTHING = '""'
+EMPTY = '""'
 # Free whitespace lets a small model pad for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _HOLE = re.compile(r"\$(name|key|type|id)")
@@ -25,22 +25,22 @@ def either(*choices: str) -> str:
     return f"({' | '.join(choices)})"
 
 
-class Grammar:
+class LarkBuilder:
     """Its methods return expressions, and add any rules that those need."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: SpecialTokens) -> None:
         self._marks = marks
         self._rules: dict[str, str] = {}
         self._names: dict[str, str] = {}
 
-    def lark(self, start: str) -> str:
+    def build(self, start: str) -> str:
         return "\n".join(
             f"{name}: {body}" for name, body in {"start": start, **self._rules}.items()
         )
 
     def reserve(self) -> str:
         """The name of a rule that may refer to itself."""
-        self._rules[name := f"r{len(self._rules)}"] = NOTHING
+        self._rules[name := f"r{len(self._rules)}"] = EMPTY
         return name
 
     def define(self, name: str, body: str) -> str:
@@ -56,13 +56,13 @@ class Grammar:
     def json(self, schema: Schema) -> str:
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}")
 
-    def form(self, form: str, holes: Mapping[str, str] | None = None) -> str:
+    def markup(self, form: str, holes: Mapping[str, str] | None = None) -> str:
         """What fills a hole is text, whatever it spells."""
-        return " ".join(self._terms(form, holes or {})) or NOTHING
+        return " ".join(self._terms(form, holes or {})) or EMPTY
 
     def _terms(self, form: str, holes: Mapping[str, str]) -> list[str]:
         terms, text = [], ""
-        for run in self._marks.split(self._marks.mark(form)):
+        for run in self._marks.split(self._marks.to_placeholders(form)):
             for at, piece in enumerate([""] if isinstance(run, int) else _HOLE.split(run)):
                 if isinstance(run, int) or (at % 2 and piece not in holes):
                     other = f"<[{run}]>" if isinstance(run, int) else _UNFILLED[piece]
@@ -72,7 +72,7 @@ class Grammar:
                     text += holes[piece] if at % 2 else piece
         return terms + [literal(text)] * bool(text)
 
-    def until(
+    def text_until(
         self, closer: str, text: str = ANY_TEXT, holes: Mapping[str, str] | None = None
     ) -> str:
         """Raw text that matches `text`, and then the form that closes it."""

@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any
 
 from scheduler.errors import RequestError
-from scheduler.models.chat.family import PYTHON, Literal, Tagged
-from scheduler.models.chat.lark import ANY_TEXT, NOTHING, Grammar, either, literal
-from scheduler.models.chat.schemas import ANYTHING, Schema, Schemas, properties
+from scheduler.models.chat.family import PYTHON_ARGUMENTS, LiteralArguments, TaggedArguments
+from scheduler.models.chat.lark import ANY_TEXT, EMPTY, LarkBuilder, either, literal
+from scheduler.models.chat.schemas import ANY_SCHEMA, Schema, SchemaResolver, properties
 
 _UNENFORCED = {
     "object": (
@@ -58,21 +58,25 @@ def _text(variant: Schema) -> str:
     return " & ".join(terms)
 
 
-class ArgumentRules:
+class ArgumentGrammar:
     def __init__(
-        self, grammar: Grammar, notation: Literal | Tagged, schema: Schema, strict: bool
+        self,
+        grammar: LarkBuilder,
+        notation: LiteralArguments | TaggedArguments,
+        schema: Schema,
+        strict: bool,
     ) -> None:
         self._strict = strict
-        self._grammar, self._notation, self._schemas = grammar, notation, Schemas(schema)
+        self._grammar, self._notation, self._schemas = grammar, notation, SchemaResolver(schema)
         self._rules: dict[tuple[int, str | None], str] = {}
 
-    def all(self) -> str:
+    def build(self) -> str:
         notation, root = self._notation, self._schemas.root
         objects = [v for v in self._schemas.variants(root) if v["type"] == "object"]
         if not objects:
             raise RequestError("A tool's parameters must be an object.")
         members = either(*(self._members(v, v.get("additionalProperties")) for v in objects))
-        if isinstance(notation, Tagged):
+        if isinstance(notation, TaggedArguments):
             return members
         return f"{literal(notation.brackets[0])} {members} {literal(notation.brackets[1])}"
 
@@ -85,10 +89,10 @@ class ArgumentRules:
         """A few named ones may come in any order; more, in that in which the model saw them."""
         self._check(variant)
         grammar, notation = self._grammar, self._notation
-        comma = literal(notation.comma) if isinstance(notation, Literal) else NOTHING
+        comma = literal(notation.comma) if isinstance(notation, LiteralArguments) else EMPTY
         required = variant.get("required")
         required = [str(key) for key in required] if isinstance(required, list) else []
-        named = dict.fromkeys(required, ANYTHING) | properties(variant)
+        named = dict.fromkeys(required, ANY_SCHEMA) | properties(variant)
         if not named and others not in (None, False):
             member = self._member(None, others)
             return f"({member} ({comma} {member})*)?"
@@ -103,11 +107,13 @@ class ArgumentRules:
                     for key in left
                 ]
                 done = not any(key in required for key in left)
-                return grammar.rule(" | ".join(ways + [NOTHING] * done))
+                return grammar.rule(" | ".join(ways + [EMPTY] * done))
 
-            return rest_of(tuple(keys), NOTHING)
-        raw = isinstance(notation, Literal) and notation != PYTHON  # Gemma's template sorts them
-        first = rest = NOTHING
+            return rest_of(tuple(keys), EMPTY)
+        raw = (
+            isinstance(notation, LiteralArguments) and notation != PYTHON_ARGUMENTS
+        )  # Gemma's template sorts them
+        first = rest = EMPTY
         for key in reversed(sorted(keys, key=str.lower) if raw else keys):
             member, optional = self._member(key, named[key]), key not in required
             first = grammar.rule(f"{member} {rest}" + f" | {first}" * optional)
@@ -116,7 +122,7 @@ class ArgumentRules:
 
     def _memo(self, schema: Any, key: str | None, choice: Callable[[Schema], str]) -> str:
         """One rule for each place in a schema, which may refer to itself."""
-        variants = self._schemas.variants(schema if isinstance(schema, dict) else ANYTHING)
+        variants = self._schemas.variants(schema if isinstance(schema, dict) else ANY_SCHEMA)
         if (id(variants), key) not in self._rules:
             if not variants:
                 raise RequestError("A parameter's schema allows no value at all.")
@@ -127,44 +133,46 @@ class ArgumentRules:
     def _member(self, key: str | None, schema: Any) -> str:
         notation = self._notation
         holes = {} if key is None else {"key": key}
-        if isinstance(notation, Tagged):
+        if isinstance(notation, TaggedArguments):
             return self._memo(schema, key, lambda variant: self._tag(notation, variant, holes))
-        name = self._grammar.form("$key" + notation.assign, holes)
-        if key is None and notation != PYTHON:
+        name = self._grammar.markup("$key" + notation.assign, holes)
+        if key is None and notation != PYTHON_ARGUMENTS:
             quote, assign = notation.quote, literal(notation.assign)
             name = either(
-                name, f"{self._grammar.form(quote)} {self._grammar.until(quote)} {assign}"
+                name, f"{self._grammar.markup(quote)} {self._grammar.text_until(quote)} {assign}"
             )
         return f"{name} {self._value(schema)}"
 
-    def _tag(self, tagged: Tagged, variant: Schema, holes: Mapping[str, str]) -> str:
+    def _tag(self, tagged: TaggedArguments, variant: Schema, holes: Mapping[str, str]) -> str:
         grammar, kind = self._grammar, variant["type"]
-        head = grammar.form(tagged.head, {**holes, "type": tagged.types.get(kind, "")})
+        head = grammar.markup(tagged.head, {**holes, "type": tagged.types.get(kind, "")})
         if kind == "string":
             self._check(variant)
-            return f"{head} {grammar.until(tagged.tail, _text(variant), holes)}"
+            return f"{head} {grammar.text_until(tagged.tail, _text(variant), holes)}"
         if tagged.nested and kind == "object":
-            value = self._members(variant, variant.get("additionalProperties", ANYTHING))
+            value = self._members(variant, variant.get("additionalProperties", ANY_SCHEMA))
         elif tagged.nested and kind == "array":
-            value = self._items(variant, self._member("item", _item(variant)), NOTHING)
+            value = self._items(variant, self._member("item", _item(variant)), EMPTY)
         else:  # some templates write Python's words, so their models do
             value = either(self._json(variant), *_python_words(variant))
-        return f"{head} {value} {grammar.form(tagged.tail, holes)}"
+        return f"{head} {value} {grammar.markup(tagged.tail, holes)}"
 
     def _value(self, schema: Any) -> str:
         return self._memo(schema, None, self._literal)
 
     def _literal(self, variant: Schema) -> str:
         notation, kind = self._notation, variant["type"]
-        assert isinstance(notation, Literal)
-        if notation == PYTHON:  # JSON's strings and numbers are Python's too
+        assert isinstance(notation, LiteralArguments)
+        if notation == PYTHON_ARGUMENTS:  # JSON's strings and numbers are Python's too
             return either(self._json(variant), *_python_words(variant))
         if kind == "string":
             self._check(variant)
             quote = notation.quote
-            return f"{self._grammar.form(quote)} {self._grammar.until(quote, _text(variant))}"
+            return (
+                f"{self._grammar.markup(quote)} {self._grammar.text_until(quote, _text(variant))}"
+            )
         if kind == "object":
-            members = self._members(variant, variant.get("additionalProperties", ANYTHING))
+            members = self._members(variant, variant.get("additionalProperties", ANY_SCHEMA))
             return f'"{{" {members} "}}"'
         if kind == "array":
             item = self._value(_item(variant))
@@ -177,7 +185,7 @@ class ArgumentRules:
         if least > _MOST_ITEMS or (most is not None and most < least):
             raise RequestError(f"`minItems` is over `maxItems`, or over {_MOST_ITEMS}.")
         if most == 0:
-            return NOTHING
+            return EMPTY
         more = f"{{{max(0, least - 1)},{'' if most is None else min(most, _MOST_ITEMS) - 1}}}"
         rest = "" if most == 1 else f"({comma} {item}){more}"
         return f"({item} {rest}){'?' * (not least)}"

@@ -5,31 +5,31 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["content", "reasoning"]
+TextKind = Literal["content", "reasoning"]
 
 
 @dataclass(frozen=True)
-class Text:
-    kind: Kind
+class TextDelta:
+    kind: TextKind
     text: str
 
 
 @dataclass(frozen=True)
-class CallStart:
+class ToolCallStart:
     name: str
     id: str = ""  # given by whoever sends it on
 
 
 @dataclass(frozen=True)
-class Arguments:
+class ArgumentsDelta:
     """The next piece of the open call's JSON."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class CallEnd:
+class ToolCallEnd:
     """It never comes for a call that the cap cut short."""
 
 
-Part = Text | CallStart | Arguments | CallEnd
+OutputDelta = TextDelta | ToolCallStart | ArgumentsDelta | ToolCallEnd

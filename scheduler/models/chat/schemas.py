@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
-ANYTHING: Schema = {}
+ANY_SCHEMA: Schema = {}
 _KINDS: dict[type, str] = {
     str: "string",
     bool: "boolean",
@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _MOST_BRANCHES = 2000
 
 
-class Schemas:
+class SchemaResolver:
     """A client's schema may be anything, so whatever makes no sense in it allows everything."""
 
     def __init__(self, root: Schema) -> None:
@@ -42,10 +42,10 @@ class Schemas:
 
     def _expand(self, schema: Any) -> list[Schema]:
         found: list[Schema] = []
-        pending = [schema if isinstance(schema, dict) else ANYTHING]
+        pending = [schema if isinstance(schema, dict) else ANY_SCHEMA]
         for count, node in enumerate(pending):
             if count > _MOST_BRANCHES:
-                return self._expand(ANYTHING)
+                return self._expand(ANY_SCHEMA)
             if (branches := self._branches(node)) is not None:
                 pending += branches
                 continue
@@ -64,13 +64,13 @@ class Schemas:
 
     def _branches(self, node: Schema) -> list[Schema] | None:
         for word in ("$ref", "allOf", "anyOf", "oneOf"):
-            branches = [self.target(node[word])] if word == "$ref" in node else node.get(word)
+            branches = [self.resolve_ref(node[word])] if word == "$ref" in node else node.get(word)
             if isinstance(branches, list) and (word != "allOf" or len(branches) == 1):
                 rest = {key: value for key, value in node.items() if key != word}
-                return [_merged(rest, b if isinstance(b, dict) else ANYTHING) for b in branches]
+                return [_merged(rest, b if isinstance(b, dict) else ANY_SCHEMA) for b in branches]
         return None
 
-    def target(self, reference: Any) -> Any:
+    def resolve_ref(self, reference: Any) -> Any:
         node: Any = self.root
         for step in unquote(str(reference)).split("/")[1:]:
             if isinstance(node, list):
@@ -79,20 +79,20 @@ class Schemas:
             node = node.get(step) if isinstance(node, dict) else None
         return node
 
-    def kinds(self, schema: Any) -> set[str]:
+    def allowed_types(self, schema: Any) -> set[str]:
         return {variant["type"] for variant in self.variants(schema)}
 
-    def choices(self, schema: Any) -> list[str]:
+    def enum_strings(self, schema: Any) -> list[str]:
         """The strings that it names."""
         strings = (variant for variant in self.variants(schema) if variant["type"] == "string")
         return [value for variant in strings for value in variant.get("enum", ())]
 
-    def member(self, schema: Any, key: str) -> Any:
+    def property_schema(self, schema: Any, key: str) -> Any:
         objects = [variant for variant in self.variants(schema) if variant["type"] == "object"]
         named = [properties(variant)[key] for variant in objects if key in properties(variant)]
         return _either(named or [variant.get("additionalProperties") for variant in objects])
 
-    def item(self, schema: Any) -> Any:
+    def item_schema(self, schema: Any) -> Any:
         return _either([v.get("items") for v in self.variants(schema) if v["type"] == "array"])
 
 
@@ -111,14 +111,14 @@ def _merged(outer: Schema, branch: Schema) -> Schema:
 
 
 def _either(schemas: list[Any]) -> Any:
-    return {"anyOf": schemas} if len(schemas) > 1 else schemas[0] if schemas else ANYTHING
+    return {"anyOf": schemas} if len(schemas) > 1 else schemas[0] if schemas else ANY_SCHEMA
 
 
 def _fits(kind: str, kinds: set[str]) -> bool:
     return kind in kinds or (kind == "integer" and "number" in kinds)
 
 
-def quoted(text: str) -> str:
+def json_string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
@@ -139,18 +139,18 @@ def _as_json(text: str) -> tuple[str, str] | None:
     return None
 
 
-def typed(text: str, kinds: set[str], choices: Collection[str] = ()) -> str:
+def coerce_to_json(text: str, kinds: set[str], choices: Collection[str] = ()) -> str:
     """The JSON of a value whose notation does not say what type it is."""
     if text in choices:
-        return quoted(text)
+        return json_string(text)
     word = text.strip()
     parsed = _as_json(word) or (None if "string" in kinds else _as_json(word.lower()))
     if parsed and (_fits(parsed[1], kinds) or "string" not in kinds):
         return parsed[0]
-    return quoted(text)
+    return json_string(text)
 
 
-def surely_text(start: str, kinds: set[str]) -> bool:
+def is_surely_string(start: str, kinds: set[str]) -> bool:
     """Whether `typed` will make a string of whatever begins like this."""
     if "string" not in kinds or len(kinds) == 1:
         return "string" in kinds

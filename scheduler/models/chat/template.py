@@ -44,7 +44,7 @@ class _Sandbox(SandboxedEnvironment):
         return left + right
 
 
-class Template:
+class JinjaTemplate:
     def __init__(self, source: str, repairs: Mapping[str, str]) -> None:
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -71,7 +71,7 @@ class Template:
             raise TemplateError(str(error)[:300]) from None
 
 
-def read_template(path: Path | None) -> str | None:
+def read_template_file(path: Path | None) -> str | None:
     """The file that `--chat-template` names."""
     if path is None:
         return None
@@ -85,7 +85,7 @@ def read_template(path: Path | None) -> str | None:
     if re.match(r'\s*\{\s*"', source):
         raise InferQueueError(f"{path} is JSON. Save its chat_template as a text file. {fix}")
     try:
-        Template(source, {})
+        JinjaTemplate(source, {})
     except TemplateError as error:
         raise InferQueueError(f"{path} does not parse as a template: {error} {fix}") from None
     return source

@@ -13,16 +13,16 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from scheduler.models.chat.family import Family, Remedy
-from scheduler.models.chat.history import PastCall, Turn
-from scheduler.models.chat.remedies import Offered, arrange, as_messages
-from scheduler.models.chat.template import Template, TemplateError
+from scheduler.models.chat.family import ModelFamily, Workaround
+from scheduler.models.chat.history import PastToolCall, Turn
+from scheduler.models.chat.remedies import ToolDefinition, apply_workarounds, to_template_messages
+from scheduler.models.chat.template import JinjaTemplate, TemplateError
 
 _WORD = re.compile(r"qz\d+zq")
-_FOR_ODD_CHATS = Remedy.MERGE_SYSTEM | Remedy.ALTERNATE | Remedy.FOLD_SYSTEM
+_FOR_ODD_CHATS = Workaround.MERGE_SYSTEM | Workaround.ALTERNATE_ROLES | Workaround.SYSTEM_AS_USER
 
 
-class Shape(NamedTuple):
+class TurnShape(NamedTuple):
     """Of a turn."""
 
     role: str
@@ -31,23 +31,23 @@ class Shape(NamedTuple):
     results: tuple[bool, ...] = ()  # whether each call has one
 
 
-_SYSTEM, _USER, _ASSISTANT = Shape("system"), Shape("user"), Shape("assistant")
+_SYSTEM, _USER, _ASSISTANT = TurnShape("system"), TurnShape("user"), TurnShape("assistant")
 _PLAIN_CHAT = (_SYSTEM, _USER, _ASSISTANT, _USER)
 _TOOL_CHAT = (
-    *(_SYSTEM, _USER, Shape("assistant", True, True, (True, True)), _ASSISTANT),
-    *(_USER, Shape("assistant", True, True, (True,))),
+    *(_SYSTEM, _USER, TurnShape("assistant", True, True, (True, True)), _ASSISTANT),
+    *(_USER, TurnShape("assistant", True, True, (True,))),
 )
 
 
-def _subsets(remedies: Remedy) -> Iterator[Remedy]:
+def _subsets(remedies: Workaround) -> Iterator[Workaround]:
     """The mildest first."""
-    return (Remedy(bits) for bits in range(remedies.value + 1) if not bits & ~remedies.value)
+    return (Workaround(bits) for bits in range(remedies.value + 1) if not bits & ~remedies.value)
 
 
-def _without_repeats(shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+def _without_repeats(shapes: Sequence[TurnShape]) -> tuple[TurnShape, ...]:
     """Leaves out each loop that shows no new run of three turns, so a long chat is tried short."""
-    kept: list[Shape] = []
-    seen: set[tuple[Shape, ...]] = set()
+    kept: list[TurnShape] = []
+    seen: set[tuple[TurnShape, ...]] = set()
     fixed = 0
     for shape in shapes:
         kept.append(shape)
@@ -59,29 +59,32 @@ def _without_repeats(shapes: Sequence[Shape]) -> tuple[Shape, ...]:
     return tuple(kept)
 
 
-class Writer:
-    def __init__(self, source: str, family: Family, constants: Mapping[str, Any]) -> None:
-        self._template = Template(source, family.repairs)
+class PromptRenderer:
+    def __init__(self, source: str, family: ModelFamily, constants: Mapping[str, Any]) -> None:
+        self._template = JinjaTemplate(source, family.template_patches)
         self._family, self._constants = family, constants
-        self._inline_thoughts = family.inline_thoughts and family.thought.close in source
+        self._inline_thoughts = family.inline_reasoning and family.reasoning_tags.close in source
         self._tag = f"a{secrets.token_hex(8)}"
         self._choose = lru_cache(256)(self._search)
         self._in_parts = False  # some templates for images take text only as a list of parts
-        if self._loss(_PLAIN_CHAT, False, ~Remedy(0)):
+        if self._loss(_PLAIN_CHAT, False, ~Workaround(0)):
             self._in_parts = True
-            self._in_parts = not self._loss(_PLAIN_CHAT, False, ~Remedy(0))
+            self._in_parts = not self._loss(_PLAIN_CHAT, False, ~Workaround(0))
         # Learned once, so that a chat is written the same way from one turn to the next.
-        self.habits = {False: self._learn(_PLAIN_CHAT, False, Remedy(0))}
+        self.base_workarounds = {False: self._learn(_PLAIN_CHAT, False, Workaround(0))}
         knows_tools = re.search(r"""\btools\b|['"]tool['"]""", source)
-        least = family.remedies | (Remedy(0) if knows_tools else Remedy.QUOTE_RESULTS)
-        self.habits[True] = self._learn(_TOOL_CHAT, True, least)
+        least = family.workarounds | (Workaround(0) if knows_tools else Workaround.RESULTS_AS_USER)
+        self.base_workarounds[True] = self._learn(_TOOL_CHAT, True, least)
 
-    def write(
-        self, turns: Sequence[Turn], tools: Sequence[Offered], variables: Mapping[str, Any]
+    def render(
+        self, turns: Sequence[Turn], tools: Sequence[ToolDefinition], variables: Mapping[str, Any]
     ) -> str:
         shapes = tuple(
-            Shape(
-                t.role, bool(t.text), bool(t.thought), tuple(c.result is not None for c in t.calls)
+            TurnShape(
+                t.role,
+                bool(t.text),
+                bool(t.reasoning),
+                tuple(c.result is not None for c in t.calls),
             )
             for t in turns
         )
@@ -94,28 +97,28 @@ class Writer:
             if not tools:
                 raise
         # Those that print a schema in a notation of their own fail on parts of JSON Schema.
-        return self._render(turns, tools, variables, remedies | Remedy.DESCRIBE_TOOLS)
+        return self._render(turns, tools, variables, remedies | Workaround.DESCRIBE_TOOLS)
 
-    def _learn(self, shapes: Sequence[Shape], tools: bool, least: Remedy) -> Remedy:
-        if self._loss(shapes, tools, least) and self._loss(shapes, tools, ~Remedy(0)):
+    def _learn(self, shapes: Sequence[TurnShape], tools: bool, least: Workaround) -> Workaround:
+        if self._loss(shapes, tools, least) and self._loss(shapes, tools, ~Workaround(0)):
             return least
         choices = (least | more for more in _subsets(~least))
         return next(choice for choice in choices if not self._loss(shapes, tools, choice))
 
-    def _search(self, shapes: tuple[Shape, ...], tools: bool) -> Remedy | str:
+    def _search(self, shapes: tuple[TurnShape, ...], tools: bool) -> Workaround | str:
         """The remedies for a chat of this shape, or why none will do."""
-        habits = self.habits[tools or any(shape.results for shape in shapes)]
+        habits = self.base_workarounds[tools or any(shape.results for shape in shapes)]
         losses = []
         for remedies in (
             *(habits | more for more in _subsets(_FOR_ODD_CHATS & ~habits)),
-            ~Remedy(0),
+            ~Workaround(0),
         ):
             losses.append(self._loss(shapes, tools, remedies))
             if not losses[-1]:
                 return remedies
         return losses[0]
 
-    def _loss(self, shapes: Sequence[Shape], tools: bool, remedies: Remedy) -> str:
+    def _loss(self, shapes: Sequence[TurnShape], tools: bool, remedies: Workaround) -> str:
         """What goes wrong with a chat of this shape, if anything."""
         meanings: dict[str, str] = {}
 
@@ -125,10 +128,10 @@ class Writer:
 
         turns = []
         for shape in shapes:
-            turn = Turn(shape.role, thought="Hm." * shape.thought)
+            turn = Turn(shape.role, reasoning="Hm." * shape.thought)
             turn.text = word(f"the text of a message from the {shape.role}") if shape.text else ""
             for answered in shape.results:
-                call = PastCall("", word("a past call"), {"a": word("a past call's arguments")})
+                call = PastToolCall("", word("a past call"), {"a": word("a past call's arguments")})
                 call.result = word("a tool's result") if answered else None
                 turn.calls.append(call)
             turns.append(turn)
@@ -156,29 +159,33 @@ class Writer:
     def _render(
         self,
         turns: Sequence[Turn],
-        tools: Sequence[Offered],
+        tools: Sequence[ToolDefinition],
         variables: Mapping[str, Any],
-        remedies: Remedy,
+        remedies: Workaround,
     ) -> str:
         family = self._family
-        turns = arrange(turns, tools, family, remedies)
+        turns = apply_workarounds(turns, tools, family, remedies)
         if self._inline_thoughts:
-            opener, closer = family.thought
+            opener, closer = family.reasoning_tags
             turns = [
-                replace(t, text=f"{opener}{t.thought}{closer}{t.text}") if t.thought else t
+                replace(t, text=f"{opener}{t.reasoning}{closer}{t.text}") if t.reasoning else t
                 for t in turns
             ]
         asides: list[str] = []
-        if family.aside and Remedy.MOVE_ASIDE in remedies and Remedy.WRITE_CALLS not in remedies:
+        if (
+            family.preamble
+            and Workaround.MOVE_PREAMBLE in remedies
+            and Workaround.CALLS_AS_TEXT not in remedies
+        ):
             for turn in turns:
                 if turn.text and turn.calls:
                     turn.calls[0].name += f"{self._tag}{len(asides)}x"
                     asides.append(turn.text)
                     turn.text = ""
-        given = {"messages": as_messages(turns, family, remedies)}
+        given = {"messages": to_template_messages(turns, family, remedies)}
         for message in given["messages"] if self._in_parts else ():
             message["content"] = [{"type": "text", "text": message["content"]}]
-        if tools and Remedy.DESCRIBE_TOOLS not in remedies:
+        if tools and Workaround.DESCRIBE_TOOLS not in remedies:
             given["tools"] = [{"type": "function", "function": dict(tool)} for tool in tools]
         text = self._template.render(
             {"add_generation_prompt": True, **self._constants, **variables, **given}
@@ -187,8 +194,8 @@ class Writer:
 
     def _with_asides(self, text: str, asides: list[str]) -> str:
         """Each goes before the call whose name was tagged for it."""
-        assert self._family.aside
-        form, anchor = self._family.aside
+        assert self._family.preamble
+        form, anchor = self._family.preamble
         pieces = re.split(rf"{self._tag}(\d+)x", text)
         for at in range(1, len(pieces), 2):
             number = int(pieces[at])

@@ -9,7 +9,7 @@ from contextlib import suppress
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.encoding import without_private_text
-from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.hub import EventBus
 from scheduler.telemetry.postgres.connection import connect, migrate
 from scheduler.telemetry.postgres.store import RunWriter
 from scheduler.telemetry.recorder import Recorder
@@ -20,10 +20,10 @@ _LAST_BATCH_S = 15.0
 _SILENT_S = 5.0
 
 
-class Mirror:
-    def __init__(self, url: str, hub: Hub, recorder: Recorder, keep_text: bool) -> None:
-        self.trouble = "the last batch took too long"
-        self._url, self._hub, self._recorder, self._keep_text = url, hub, recorder, keep_text
+class PostgresMirror:
+    def __init__(self, url: str, bus: EventBus, recorder: Recorder, keep_text: bool) -> None:
+        self.error = "the last batch took too long"
+        self._url, self._hub, self._recorder, self._keep_text = url, bus, recorder, keep_text
         self._closing = threading.Event()
         self._busy_since_s: float | None = None
         self._thread = threading.Thread(target=self._run, name="database", daemon=True)
@@ -34,7 +34,7 @@ class Mirror:
         self._closing.set()
         self._thread.join(_LAST_BATCH_S)
 
-    def watch(self) -> None:
+    def check_responsive(self) -> None:
         """A server that is frozen still takes what is sent to it, so only the silence shows it."""
         since_s = self._busy_since_s
         if since_s is not None and time.monotonic() - since_s > _SILENT_S:
@@ -47,18 +47,18 @@ class Mirror:
                 self._follow()
             except InferQueueError as error:
                 if last_try:
-                    self.trouble = str(error)
+                    self.error = str(error)
                     return
                 self._tell(False, f"down; it will catch up. {error}")
                 self._closing.wait(2 * _BATCH_S)
             else:
-                self.trouble = ""
+                self.error = ""
                 return
 
     def _tell(self, ok: bool, text: str) -> None:
         with self._hub.lock:
-            if not self._hub.ledger.over:
-                self._hub.status("database", ok, text)
+            if not self._hub.request_log.run_ended:
+                self._hub.set_status("database", ok, text)
 
     def _follow(self) -> None:
         with connect(self._url) as connection:

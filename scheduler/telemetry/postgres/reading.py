@@ -9,14 +9,14 @@ from typing import Any
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
 from scheduler.telemetry.encoding import DECODE_ERRORS, decode
-from scheduler.telemetry.history import Events, Period, Sought
+from scheduler.telemetry.history import Events, Period, RequestQuery
 from scheduler.telemetry.postgres.connection import Connection, schema_version
 
 _BATCH = 5000
 _LATEST = 2.5e11
 
 
-class Database:
+class PostgresArchive:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         query = "SELECT run FROM iq_runs ORDER BY started_at"
@@ -29,7 +29,7 @@ class Database:
     def _rows(self, query: Any, *values: object) -> list[Any]:
         return self._connection.execute(query, values).fetchall()
 
-    def run(self, run: str | None) -> Events:
+    def run_events(self, run: str | None) -> Events:
         """All of it. The latest, unless one is named."""
         if run is not None and run not in self._runs:
             latest = ", ".join(self._runs[:-6:-1])
@@ -49,16 +49,16 @@ class Database:
 
     def data_since(self, period: Period) -> float:
         """A run that was imported without its first parts begins with a snapshot."""
-        header, *first = islice(self.run(self._runs[0]), 2)
+        header, *first = islice(self.run_events(self._runs[0]), 2)
         assert isinstance(header, ev.RunStarted)
         return header.started_at + sum(e.t for e in first if isinstance(e, ev.Snapshot))
 
-    def around(self, sought: Sought) -> Events | None:
-        for run in (run for run in reversed(self._runs) if sought.run in (None, run)):
+    def events_around(self, query: RequestQuery) -> Events | None:
+        for run in (run for run in reversed(self._runs) if query.run in (None, run)):
             found = self._rows(
                 "SELECT seq FROM iq_events WHERE run = %s AND type IN ('arrived', 'declined') "
                 "AND strpos(body::text, %s) > 0 AND body::text ~ %s ORDER BY seq + 0 LIMIT 1",
-                *(run, sought.token, sought.pattern),
+                *(run, query.token, query.pattern),
             )
             if found:
                 return self._events(run, found[0][0], frozenset({"progress", "sample"}))

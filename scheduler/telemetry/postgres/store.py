@@ -11,10 +11,10 @@ from typing import Any
 from psycopg import sql
 
 from scheduler.core import events as ev
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import LengthDistribution
 from scheduler.telemetry.diagnosis import busy_s
 from scheduler.telemetry.encoding import encode
-from scheduler.telemetry.ledger import Ledger
+from scheduler.telemetry.ledger import RequestLog
 from scheduler.telemetry.postgres.connection import Connection, stored_encoding
 from scheduler.telemetry.summary import ttft_s
 
@@ -27,12 +27,12 @@ class RunWriter:
 
     def __init__(self, connection: Connection, header: ev.RunStarted) -> None:
         self._connection, self._encoding = connection, stored_encoding(connection)
-        self._ledger = Ledger()
+        self._ledger = RequestLog()
         self._run = self._text(header.run)
         self._began = datetime.fromtimestamp(header.started_at, UTC)
         model, settings = header.model, header.settings
         about = (header.source, self._text(model.name), self._text(model.device))
-        row = (self._run, self._began, None, *about, settings.slots, settings.pool_tokens)
+        row = (self._run, self._began, None, *about, settings.slots, settings.displayed_kv_tokens)
         self._insert("iq_runs", [row])
         stored = connection.execute(
             "SELECT count(*), coalesce(max(seq), -1) FROM iq_events WHERE run = %s", [self._run]
@@ -92,7 +92,7 @@ class RunWriter:
         self._insert("iq_samples", samples)
         return self._insert("iq_events", events)
 
-    def _request_row(self, record: ev.Record) -> tuple[Any, ...]:
+    def _request_row(self, record: ev.RequestRecord) -> tuple[Any, ...]:
         arrival, end, guess = record.arrival, record.end, record.prediction
         assert end is not None
         names = (arrival.tenant, arrival.service_class, arrival.origin, record.policy)
@@ -100,7 +100,7 @@ class RunWriter:
             *(self._run, arrival.id, self._at(arrival.t), *map(self._text, names)),
             *(end.outcome, self._text(end.reason)),
             *(arrival.prompt_tokens, record.cached_tokens, record.generated),
-            Lengths(guess.survival, guess.cap).interval()[1] if guess else None,
+            LengthDistribution(guess.survival, guess.cap).interval()[1] if guess else None,
             *(record.wait_s, record.service_s, ttft_s(record), record.pauses),
         )
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from scheduler.core import events as ev
-from scheduler.telemetry.ledger import Ledger
+from scheduler.telemetry.ledger import RequestLog
 
 # Every time zone's midnight falls on a quarter hour of UTC.
 QUARTER_S = 900
-COUNTED = (*ev.OUTCOMES, "unfinished", "prompt_tokens", "cached_tokens", "output_tokens")
+COUNTER_NAMES = (*ev.OUTCOMES, "unfinished", "prompt_tokens", "cached_tokens", "output_tokens")
 
 
 class UsageKey(NamedTuple):
@@ -22,7 +22,7 @@ class UsageKey(NamedTuple):
     source: ev.Source
 
     @classmethod
-    def of(cls, arrival: ev.Arrived, header: ev.RunStarted) -> UsageKey:
+    def for_request(cls, arrival: ev.Arrived, header: ev.RunStarted) -> UsageKey:
         quarter = int((header.started_at + arrival.t) // QUARTER_S) * QUARTER_S
         tenant, _, person = arrival.tenant.partition("/")
         return cls(quarter, tenant, person, arrival.model or header.model.name, header.source)
@@ -39,7 +39,7 @@ class UsageCounts:
     waits: Counter[float] = field(default_factory=Counter)  # by seconds, to two digits
     refusals: Counter[str] = field(default_factory=Counter)  # by reason
 
-    def add_request(self, record: ev.Record, times: int = 1) -> None:
+    def add_request(self, record: ev.RequestRecord, times: int = 1) -> None:
         """With `times` of -1, this takes back an unfinished request that was added before."""
         end = record.end
         self.totals[end.outcome if end else "unfinished"] += times
@@ -72,7 +72,7 @@ def _plus(a_s: float, b_s: float) -> float:
 UsageRows = defaultdict[UsageKey, UsageCounts]
 
 
-class UsageFold:
+class UsageAccumulator:
     """Says how one run's events change the totals.
 
     A request counts from its arrival, as unfinished and with its tokens so far. So the totals are
@@ -82,33 +82,33 @@ class UsageFold:
     def __init__(self, header: ev.RunStarted, counted_seq: int = 0) -> None:
         """The events up to `counted_seq` are in the totals already."""
         self.header, self.seq = header, counted_seq
-        self._ledger = Ledger()
+        self._ledger = RequestLog()
         self._resuming = counted_seq > 0
         self._changes: UsageRows = defaultdict(UsageCounts)
         # These requests are left out of the totals until they end or `changes` is called.
-        self._changing: dict[int, ev.Record] = {}
+        self._changing: dict[int, ev.RequestRecord] = {}
 
     @property
     def counted_until(self) -> float:
         return self.header.started_at + self._ledger.now
 
     def apply(self, event: ev.AnyEvent) -> None:
-        ledger = self._ledger
+        request_log = self._ledger
         # A snapshot at the resuming point may bridge a gap whose events were counted live.
         if self._resuming and (event.seq <= self.seq or isinstance(event, ev.Snapshot)):
             self._resuming = event.seq <= self.seq
-            ledger.apply(event)
-            ledger.ended.clear()
+            request_log.apply(event)
+            request_log.ended.clear()
             return
         self._resuming, self.seq = False, max(self.seq, event.seq)
         ids = _requests_in(event)
         for id in ids:
-            if id in ledger.live and id not in self._changing:
-                self._add(ledger.live[id], -1)
-        ledger.apply(event)
-        self._changing |= {id: ledger.live[id] for id in ids if id in ledger.live}
-        while ledger.ended:
-            record = ledger.ended.pop()
+            if id in request_log.live and id not in self._changing:
+                self._add(request_log.live[id], -1)
+        request_log.apply(event)
+        self._changing |= {id: request_log.live[id] for id in ids if id in request_log.live}
+        while request_log.ended:
+            record = request_log.ended.pop()
             self._changing.pop(record.arrival.id, None)
             self._add(record)
 
@@ -118,8 +118,8 @@ class UsageFold:
             self._add(self._changing.popitem()[1])
         return self._changes
 
-    def _add(self, record: ev.Record, times: int = 1) -> None:
-        self._changes[UsageKey.of(record.arrival, self.header)].add_request(record, times)
+    def _add(self, record: ev.RequestRecord, times: int = 1) -> None:
+        self._changes[UsageKey.for_request(record.arrival, self.header)].add_request(record, times)
 
 
 def _requests_in(event: ev.AnyEvent) -> list[int]:

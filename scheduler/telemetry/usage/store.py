@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.history import BULK, Folder, Period
-from scheduler.telemetry.usage.counts import COUNTED, UsageCounts, UsageFold, UsageKey
+from scheduler.telemetry.history import BULK_EVENT_TYPES, FolderArchive, Period
+from scheduler.telemetry.usage.counts import COUNTER_NAMES, UsageAccumulator, UsageCounts, UsageKey
 
 FORMAT = 1
-FILE_NAME = "usage.sqlite3"
+USAGE_FILE_NAME = "usage.sqlite3"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE runs (
@@ -56,7 +56,7 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _KEY_WIDTH = len(UsageKey._fields)
-_IRRELEVANT = (BULK - {"progress"}) | {"sample"}
+_IRRELEVANT = (BULK_EVENT_TYPES - {"progress"}) | {"sample"}
 
 
 class NewerUsageError(InferQueueError):
@@ -119,7 +119,7 @@ class UsageStore:
         for row in self._db.execute(query, period):
             yield UsageKey(*row[:_KEY_WIDTH]), _counts_of(row)
 
-    def add(self, fold: UsageFold, counted_from: float) -> None:
+    def add(self, fold: UsageAccumulator, counted_from: float) -> None:
         """If this fails, the fold keeps its changes for the next try."""
         changes, header, db = fold.changes(), fold.header, self._db
         with db:
@@ -142,9 +142,9 @@ class UsageStore:
             )
         changes.clear()
 
-    def write_again(self) -> UsageStore:
+    def restore_deleted_file(self) -> UsageStore:
         """Copy a file that was removed back to its path. This connection can still read it."""
-        draft = self.path.with_name(f".{FILE_NAME}.part")
+        draft = self.path.with_name(f".{USAGE_FILE_NAME}.part")
         draft.touch(0o600)
         with closing(sqlite3.connect(draft)) as copy:
             self._db.backup(copy)
@@ -163,7 +163,7 @@ class UsageStore:
 def _counts_of(row: tuple[Any, ...]) -> UsageCounts:
     *totals, service_s, wait_s, max_wait_s, waits, refusals = row[_KEY_WIDTH:]
     return UsageCounts(
-        Counter(dict(zip(COUNTED, totals, strict=True))),
+        Counter(dict(zip(COUNTER_NAMES, totals, strict=True))),
         service_s,
         wait_s,
         max_wait_s,
@@ -175,16 +175,16 @@ def _counts_of(row: tuple[Any, ...]) -> UsageCounts:
 def _row_of(key: UsageKey, counts: UsageCounts) -> tuple[object, ...]:
     return (
         *key,
-        *(counts.totals[name] for name in COUNTED),
+        *(counts.totals[name] for name in COUNTER_NAMES),
         *(counts.service_s, counts.wait_s, counts.max_wait_s),
         *(json.dumps(tally, separators=(",", ":")) for tally in (counts.waits, counts.refusals)),
     )
 
 
 @contextmanager
-def reading_usage(state_dir: Path) -> Iterator[UsageStore | None]:
+def open_usage_for_reading(state_dir: Path) -> Iterator[UsageStore | None]:
     """Gives None if the directory has no usage record."""
-    path = state_dir / FILE_NAME
+    path = state_dir / USAGE_FILE_NAME
     if not path.is_file():
         yield None
         return
@@ -198,15 +198,15 @@ def reading_usage(state_dir: Path) -> Iterator[UsageStore | None]:
         ) from None
 
 
-def uncounted(
-    folder: Folder, counted: Mapping[str, CountedRun], period: Period
-) -> Iterator[tuple[UsageFold, float]]:
+def uncounted_usage(
+    folder: FolderArchive, counted: Mapping[str, CountedRun], period: Period
+) -> Iterator[tuple[UsageAccumulator, float]]:
     """A fold of what the recordings hold beyond the totals for each run, and when it begins."""
     for span in folder.spans(period):
         known = counted.get(span.header.run)
         if known and known.counted_seq >= span.last_seq:
             continue
-        fold = UsageFold(span.header, known.counted_seq if known else 0)
+        fold = UsageAccumulator(span.header, known.counted_seq if known else 0)
         since = max(period.since, known.counted_until) if known else period.since
         for event in folder.events(span.header.run, since, _IRRELEVANT):
             fold.apply(event)

@@ -14,11 +14,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from scheduler.telemetry.history import Folder, Period
-from scheduler.telemetry.hub import Hub, Subscription
+from scheduler.telemetry.history import FolderArchive, Period
+from scheduler.telemetry.hub import EventBus, Subscription
 from scheduler.telemetry.recording import Warn
-from scheduler.telemetry.usage.counts import UsageFold
-from scheduler.telemetry.usage.store import FILE_NAME, NewerUsageError, UsageStore, uncounted
+from scheduler.telemetry.usage.counts import UsageAccumulator
+from scheduler.telemetry.usage.store import (
+    USAGE_FILE_NAME,
+    NewerUsageError,
+    UsageStore,
+    uncounted_usage,
+)
 
 _COMMIT_EVERY_S = 1.0
 _MAX_WAIT_S = 0.2
@@ -27,11 +32,11 @@ _MAX_WAIT_S = 0.2
 class UsageWriter:
     def __init__(self, state_dir: Path, tell: Warn) -> None:
         """Count what the recordings hold beyond the record, as at the first start."""
-        self.trouble = ""
-        self.has_old_runs = False  # Until this is true, no recording may be deleted.
+        self.error = ""
+        self.old_runs_counted = False  # Until this is true, no recording may be deleted.
         self._state_dir, self._tell = state_dir, tell
         self._store: UsageStore | None = None
-        self._hub: Hub | None = None
+        self._hub: EventBus | None = None
         self._thread: threading.Thread | None = None
         self._commits: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
         self._committed = threading.Event()
@@ -43,15 +48,15 @@ class UsageWriter:
         except Exception as error:  # Serving goes on, and the thread tries again.
             self._note(error)
 
-    def follow(self, hub: Hub) -> None:
+    def start(self, bus: EventBus) -> None:
         """Call this before the run's first request."""
-        self._hub, self._tell = hub, lambda text: hub.log("warning", text)
-        feed = hub.subscribe(may_skip=False)
+        self._hub, self._tell = bus, lambda text: bus.log("warning", text)
+        feed = bus.subscribe(may_skip=False)
         self._thread = threading.Thread(
-            target=self._run, args=(hub, feed), name="usage", daemon=True
+            target=self._run, args=(bus, feed), name="usage", daemon=True
         )
         self._thread.start()
-        hub.after_answer = self._wait_for_commit
+        bus.after_answer = self._wait_for_commit
 
     def close(self) -> None:
         """`trouble` is empty afterwards if the whole run is on record."""
@@ -62,29 +67,29 @@ class UsageWriter:
             self._store.close()
 
     def _wait_for_commit(self) -> None:
-        if self._committed.is_set() and not self.trouble:
+        if self._committed.is_set() and not self.error:
             self._committed = committed = threading.Event()
             self._commits.put(committed)
             committed.wait(_MAX_WAIT_S)
 
-    def _run(self, hub: Hub, feed: Subscription) -> None:
-        fold, stored_seq = UsageFold(hub.header), -1
+    def _run(self, bus: EventBus, feed: Subscription) -> None:
+        fold, stored_seq = UsageAccumulator(bus.header), -1
         waiter: threading.Event | None = threading.Event()
         while waiter is not None:
             with suppress(queue.Empty):
                 waiter = self._commits.get(timeout=_COMMIT_EVERY_S)
             for event in feed.take():
                 fold.apply(event)
-            was_troubled = bool(self.trouble)
+            was_troubled = bool(self.error)
             try:
                 store = self._open()
                 if fold.seq > stored_seq:
-                    store.add(fold, hub.header.started_at)
-                stored_seq, self.trouble = fold.seq, ""
+                    store.add(fold, bus.header.started_at)
+                stored_seq, self.error = fold.seq, ""
             except Exception as error:  # The feed must be read, whatever became of the store.
                 self._note(error)
-            if (was_troubled or self.trouble) and not hub.ledger.over:
-                hub.status("usage", not self.trouble, self.trouble or FILE_NAME)
+            if (was_troubled or self.error) and not bus.request_log.run_ended:
+                bus.set_status("usage", not self.error, self.error or USAGE_FILE_NAME)
             if waiter is not None:
                 waiter.set()
         feed.close()
@@ -92,7 +97,7 @@ class UsageWriter:
             self._store.close()
 
     def _note(self, error: Exception) -> None:
-        self.trouble = f"Cannot write {self._state_dir / FILE_NAME}: {error}."
+        self.error = f"Cannot write {self._state_dir / USAGE_FILE_NAME}: {error}."
 
     def _open(self) -> UsageStore:
         """The store, with the earlier runs in it."""
@@ -100,15 +105,15 @@ class UsageWriter:
             self._store = self._undamaged_store()
         elif not self._store.path.exists():
             self._state_dir.mkdir(0o700, parents=True, exist_ok=True)
-            removed, self._store = self._store, self._store.write_again()
+            removed, self._store = self._store, self._store.restore_deleted_file()
             self._tell(f"{removed.path} was removed, and has been written again.")
-        if not self.has_old_runs:
+        if not self.old_runs_counted:
             self._count_old_runs(self._store)
-            self.has_old_runs = True
+            self.old_runs_counted = True
         return self._store
 
     def _undamaged_store(self) -> UsageStore:
-        path = self._state_dir / FILE_NAME
+        path = self._state_dir / USAGE_FILE_NAME
         try:
             return UsageStore(path, writing=True)
         except sqlite3.OperationalError:  # The file is sound, but locked or out of reach.
@@ -123,10 +128,12 @@ class UsageWriter:
 
     def _count_old_runs(self, store: UsageStore) -> None:
         counted = store.runs()
-        folder = Folder(self._state_dir / "recordings", self._tell, store.periods())
+        folder = FolderArchive(self._state_dir / "recordings", self._tell, store.periods())
         if self._hub is not None:
-            folder.forget(self._hub.header.run)  # Its events are counted as they are published.
+            folder.exclude_run(
+                self._hub.header.run
+            )  # Its events are counted as they are published.
         if not counted and not folder.is_empty:
             self._tell("Filling the usage record from the recordings that are there...")
-        for fold, begins_at in uncounted(folder, counted, Period()):
+        for fold, begins_at in uncounted_usage(folder, counted, Period()):
             store.add(fold, begins_at)

@@ -6,12 +6,12 @@ import pytest
 from helpers import CHAT, cli, client_of, events_of, http, stop_server, until, url_of, user
 
 from benchmarks import architectures
-from scheduler.backends.llama.memo import TokenMemo
+from scheduler.backends.llama.memo import TokenizationCache
 from scheduler.core import events as ev
 from workloads.readers import read_workload
-from workloads.traffic.agents import filler
+from workloads.traffic.agents import filler_text
 
-RULES = filler("rules", 300)
+RULES = filler_text("rules", 300)
 
 
 def system(text):
@@ -44,9 +44,9 @@ def test_claude_codes_billing_line_does_not_spoil_the_prefix(servers):
 )
 def test_a_clients_key_names_the_conversation_and_a_miss_says_where_it_changed(servers, naming):
     server = servers()
-    ask(server, system(RULES) + user(filler(1, 200)), **naming("one"))
-    ask(server, system(RULES) + user(filler(1, 200)), **naming("other"))
-    ask(server, system(RULES) + user(filler(2, 200)), **naming("one"))
+    ask(server, system(RULES) + user(filler_text(1, 200)), **naming("one"))
+    ask(server, system(RULES) + user(filler_text(1, 200)), **naming("other"))
+    ask(server, system(RULES) + user(filler_text(2, 200)), **naming("one"))
     until(lambda: len(events_of(server.service, ev.Ended)) == 3)
     assert [a.conversation for a in events_of(server.service, ev.Arrived)] == [1, 2, 1]
     first, _, changed = events_of(server.service, ev.Started)
@@ -64,7 +64,7 @@ def test_the_answers_to_one_request_are_one_conversation_and_one_miss(servers):
 
 @pytest.mark.model
 def test_three_chats_in_turn_on_a_hybrid_model_reuse_their_earlier_turns(servers, tmp_path):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.hybrid())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.hybrid())
     client = client_of(servers(model=str(path), kv_tokens=8192, threads=1))
     chats, sizes, draw = [[], [], []], [0, 0, 0], random.Random(0)
     earlier = reused = 0
@@ -86,8 +86,8 @@ def test_bench_plays_agents_and_their_recording_gives_the_same_reuse_without_tex
     assert found["conversation"]["mean"] > 3 * found["latency"]["mean"]
     stop_server(server)
     (recording,) = (server.options.state_dir / "recordings").iterdir()
-    assert filler((0, "system"), 4) not in recording.read_text()
-    assert sum(row.follows for row in read_workload(recording)) == 9
+    assert filler_text((0, "system"), 4) not in recording.read_text()
+    assert sum(row.is_follow_up for row in read_workload(recording)) == 9
     again = cli("compare", recording, "--policies", "boost", "--json").json["policies"]["boost"]
     assert again["prompt_tokens"] == found["prompt_tokens"]
     assert again["cached_tokens"] == pytest.approx(found["cached_tokens"], rel=0.03)
@@ -104,6 +104,6 @@ def test_a_server_plays_a_trace_in_its_shape(servers, tmp_path):
 
 def test_a_part_is_tokenized_once_for_each_scope():
     asked = []
-    memo, tokenize = TokenMemo(), lambda data: asked.append(data) or list(data)
-    found = [memo.tokens(b"ab", scope, tokenize) for scope in ("ann", "ann", "bob")]
+    memo, tokenize = TokenizationCache(), lambda data: asked.append(data) or list(data)
+    found = [memo.get_or_tokenize(b"ab", scope, tokenize) for scope in ("ann", "ann", "bob")]
     assert found == [[97, 98]] * 3 and len(asked) == 2

@@ -8,7 +8,7 @@ import openai
 import pytest
 from helpers import FRANCE, GREEDY, user
 
-from scheduler.task import Sampling, Task
+from scheduler.task import SamplingParams, Task
 
 CITY = {
     "type": "object",
@@ -217,13 +217,13 @@ def test_a_models_own_markup_becomes_calls_and_reasoning(
     server, client, monkeypatch, said, reasoning, content
 ):
     """The small model knows neither format, so a grammar makes it write each."""
-    engine, open_session = server.engine, server.engine.open
+    engine, open_session = server.engine, server.engine.add_request
     script = f"start: {json.dumps(said)}"
     monkeypatch.setattr(
         engine,
-        "open",
+        "add_request",
         lambda id, task: open_session(
-            id, Task(tokens=task.tokens, sampling=Sampling(grammar=script))
+            id, Task(tokens=task.tokens, sampling=SamplingParams(grammar=script))
         ),
     )
     request = {

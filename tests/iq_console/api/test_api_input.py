@@ -7,7 +7,7 @@ import pytest
 from helpers import FRANCE, GREEDY, http, user
 
 from scheduler.backends.llama.codec import LlamaCodec
-from scheduler.models.chat.format import ChatFormat, Vocabulary
+from scheduler.models.chat.format import ChatFormat, SpecialVocabulary
 
 
 def test_control_characters_are_served(client):
@@ -25,7 +25,7 @@ def test_a_prompt_over_the_context_gets_both_numbers(client, stream):
 
 
 def test_a_templates_refusal_is_passed_on(server, client, monkeypatch):
-    chat = ChatFormat("{{ raise_exception('Roles must alternate') }}", Vocabulary())
+    chat = ChatFormat("{{ raise_exception('Roles must alternate') }}", SpecialVocabulary())
     monkeypatch.setattr(server.service.catalog.find().codec, "chat", chat)
     with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
         client.chat.completions.create(messages=FRANCE * 2, **GREEDY)

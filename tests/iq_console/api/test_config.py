@@ -6,7 +6,7 @@ import pytest
 from helpers import cli
 
 from iq_console.api.config import load_config
-from iq_console.server.listing import wishes_of
+from iq_console.server.listing import build_model_specs
 from scheduler.backends.engines import EngineOptions
 
 KEY = f'[[keys]]\ntenant = "ann"\nsha256 = "{"a" * 64}"\n'
@@ -38,14 +38,14 @@ def test_a_name_is_never_read_by_a_guess_of_the_code_page(path, name, code_page)
 
 
 def wishes(path):
-    return wishes_of((), EngineOptions(), load_config(path), path, ())
+    return build_model_specs((), EngineOptions(), load_config(path), path, ())
 
 
 def test_a_models_pool_pooling_and_sampling_reach_its_engine(path):
     path.write_text(MODEL + 'kv_tokens = "8k"\npooling = "cls"\ntemperature = 0\nstop = ["a"]\n')
     engine = wishes(path)[0].engine
     assert (engine.kv_tokens, engine.pooling) == (8192, "cls")
-    assert engine.parameters.given() == {"temperature": 0, "stop": ("a",)}
+    assert engine.parameters.as_dict() == {"temperature": 0, "stop": ("a",)}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_models_pool_pooling_and_sampling_reach_its_engine(path):
 def test_serving_flags_may_have_units(path, monkeypatch, size, gib):
     started = []
     monkeypatch.setattr(
-        "iq_console.cli.serving._start", lambda one: started.append(one) or sys.exit()
+        "iq_console.cli.serving._start_server", lambda one: started.append(one) or sys.exit()
     )
     path.write_text(f'[server]\nhost_memory = {size}\nkv_tokens = "32K"\nmax-tokens = "1k"\n')
     cli("serve", "--config", path)

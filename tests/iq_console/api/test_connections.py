@@ -20,7 +20,7 @@ def mock(tmp_path_factory):
 
 
 def connect(server):
-    connection = HTTPConnection(server.service.hub.header.address, timeout=60)
+    connection = HTTPConnection(server.service.bus.header.address, timeout=60)
     connection.connect()
     return closing(connection)
 
@@ -34,7 +34,7 @@ def post(connection, body, headers, path=CHAT):
 def test_a_key_that_opens_every_connection_leaves_the_others_theirs(keyed, monkeypatch):
     monkeypatch.setattr(listener, "_MAX_CONNECTIONS", 80)
     server, ann, bob = keyed([("ann",), ("bob",)], settings={"max_queue": 500})
-    server.service.steer(held=True)
+    server.service.set_controls(held=True)
     with ExitStack() as held:
         silent = [held.enter_context(connect(server)) for _ in range(10)]
         for count in range(1, 151):
@@ -49,7 +49,7 @@ def test_a_key_that_opens_every_connection_leaves_the_others_theirs(keyed, monke
             assert refusal.status_code == 429 and "connections" in refusal.text
             assert "retry-after" in refusal.headers
         assert http(server, "GET", "/health", ann).is_success
-        server.service.steer(held=False)
+        server.service.set_controls(held=False)
         assert Counter(connection.getresponse().status for connection in silent) == {200: 10}
     until(lambda: http(server, "POST", CHAT, ann, json=SHORT).is_success)
 
@@ -76,7 +76,7 @@ def test_headers_within_the_limit_are_read_even_right_behind_a_large_body(mock):
     body = json.dumps(SHORT | {"padding": "x" * 100_000})
     head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nCookie: {'x' * 60_000}\r\n"
     request = f"{head}Content-Length: {len(body)}\r\n\r\n{body}"
-    host, port = mock.service.hub.header.address.split(":")
+    host, port = mock.service.bus.header.address.split(":")
     with socket.create_connection((host, int(port)), timeout=60) as connection:
         connection.sendall(
             (request + request.replace("Host", "Connection: close\r\nHost")).encode()

@@ -25,13 +25,13 @@ from helpers import (
 from msgspec.structs import replace
 
 from benchmarks import architectures
-from benchmarks.misdeeds import MISDEEDS, Rogue, chat, misbehaving
+from benchmarks.misdeeds import FLOODS, MisbehavingClient, chat_body, misbehaving
 from iq_console.api import intake, limits, listener
-from workloads.analysis.run import Run
+from workloads.analysis.run import RecordedRun
 
 
 def unfinished(server, key, sent, length=4_000_000, person=""):
-    host, port = server.service.hub.header.address.split(":")
+    host, port = server.service.bus.header.address.split(":")
     connection = socket.create_connection((host, int(port)), timeout=60)
     head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\n"
     head += f"X-OpenWebUI-User-Name: {person}\r\n" * bool(person)
@@ -41,20 +41,20 @@ def unfinished(server, key, sent, length=4_000_000, person=""):
 
 @pytest.mark.model
 def test_one_key_does_every_misdeed_at_once_and_another_still_gets_its_share(keyed, tmp_path):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     keys = [("rogue", "--trust-user-headers", "--tokens-per-minute", 10**7), ("own",)]
     server, bad, own = keyed(keys, model=str(path), threads=1, settings={"max_queue": 32})
-    rogue = Rogue(url_of(server), bad, random.Random(0))
+    rogue = MisbehavingClient(url_of(server), bad, random.Random(0))
 
     def ask(number):
-        body = chat(f"{number} Hi.", 60, ignore_eos=True)
+        body = chat_body(f"{number} Hi.", 60, ignore_eos=True)
         return http(server, "POST", CHAT, own, json=body).status_code
 
-    with misbehaving(rogue, *MISDEEDS), ThreadPoolExecutor(4) as pool:
+    with misbehaving(rogue, *FLOODS), ThreadPoolExecutor(4) as pool:
         until(lambda: rogue.statuses[429] and rogue.statuses[400])
         assert Counter(pool.map(ask, range(80))) == {200: 80}
     stop_server(server)
-    run = Run.read(server.recorder.path)
+    run = RecordedRun.read(server.recorder.path)
     ours = [record for record in run.records if record.arrival.tenant == "own"]
     began_s, ended_s = ours[0].arrival.t, max(record.end.t for record in ours)
     meanwhile = sum(r.generated for r in run.records if began_s < r.end.t <= ended_s)
@@ -85,7 +85,7 @@ def test_one_persons_long_answer_and_unfinished_bodies_hold_up_no_other(keyed):
     with ExitStack() as held:
         for _ in range(20):
             held.enter_context(unfinished(server, key, b" " * 100_000, person="ann"))
-        server.engine.open = partial(endless, server.engine.open)
+        server.engine.add_request = partial(endless, server.engine.add_request)
         held.enter_context(raw_request(server, {"messages": user("Go on.")}, key))
         until(lambda: live(server))
         assert http(server, "POST", CHAT, key, bob, json=large).status_code == 200
@@ -106,7 +106,7 @@ def test_many_answers_to_one_request_must_fit_the_limit_too(keyed):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_answer_is_charged_as_it_grows(keyed, stream):
     server, key = keyed([("a", "--tokens-per-minute", 60)])
-    server.engine.open = partial(endless, server.engine.open)
+    server.engine.add_request = partial(endless, server.engine.add_request)
     with raw_request(server, {"messages": user("Go on."), "stream": stream}, key):
         until(lambda: any(record.generated > 150 for record in live(server)))
         refusal = http(server, "POST", CHAT, key, json=SHORT)
@@ -138,24 +138,24 @@ def test_a_body_counts_from_its_first_byte_and_its_time_as_waiting(keyed):
     body = b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}'
     with unfinished(server, key, body[:9], len(body)) as slow:
         until(lambda: http(server, "POST", CHAT, key, content=b"?").status_code == 429)
-        first_s = server.service.hub.now()
-        until(lambda: server.service.hub.now() > first_s + 0.3)
+        first_s = server.service.bus.now()
+        until(lambda: server.service.bus.now() > first_s + 0.3)
         slow.sendall(body[9:])
         assert b" 200 " in slow.recv(100)
     until(lambda: totals(server)["completed"])
     left = [http(server, "POST", CHAT, key, content=b"?").status_code for _ in range(150)]
     assert left[:80] == [400] * 80 and 429 in left[80:]
     stop_server(server)
-    (record,) = (r for r in Run.read(server.recorder.path).records if r.generated)
+    (record,) = (r for r in RecordedRun.read(server.recorder.path).records if r.generated)
     assert record.wait_s > 0.3
 
 
 def test_a_keys_large_bodies_wait_for_their_places_and_small_ones_do_not(keyed, monkeypatch):
-    monkeypatch.setattr(intake, "_PLACE_WAIT_S", 0.3)
+    monkeypatch.setattr(intake, "_LARGE_BODY_WAIT_S", 0.3)
     server, ann, bob = keyed([("ann",), ("bob",)])
     large = SHORT | {"padding": "x" * 100_000}
     with ExitStack() as held:
-        for _ in range(intake.LARGE_BODIES):
+        for _ in range(intake.MAX_LARGE_BODIES):
             held.enter_context(unfinished(server, ann, b" " * 100_000))
         until(lambda: http(server, "POST", CHAT, ann, json=large).status_code == 429)
         assert http(server, "POST", CHAT, ann, json=SHORT).status_code == 200
@@ -186,7 +186,7 @@ def test_nobody_waits_for_another_keys_tokenizing(keyed, monkeypatch):
 
 def test_a_flood_of_refusals_is_slowed_only_while_others_are_busy(monkeypatch):
     monkeypatch.setattr(limits.time, "monotonic", lambda: 0.0)
-    allowance = limits.Allowance(None)
-    assert not any(allowance.refusal_delay_s(others_busy=False) for _ in range(2000))
-    delays = [allowance.refusal_delay_s(others_busy=True) for _ in range(600)]
+    allowance = limits.RateLimiter(None)
+    assert not any(allowance.rejection_delay_s(others_busy=False) for _ in range(2000))
+    delays = [allowance.rejection_delay_s(others_busy=True) for _ in range(600)]
     assert delays == pytest.approx([n / 10 for n in range(1, 501)] + [0] * 100)

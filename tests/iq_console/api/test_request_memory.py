@@ -21,7 +21,7 @@ from vision_server import vision_server
 
 from iq_console.api import intake, large_json, quotas, reply
 from iq_console.api.generation import Generation
-from scheduler.models.chat.reader import Reader
+from scheduler.models.chat.reader import OutputParser
 from scheduler.task import Task
 
 LARGE = 200_000
@@ -37,7 +37,7 @@ def seer(tmp_path_factory):
 
 def send(server, path, body):
     """Through the standard library, since httpx keeps its own bodies in reference cycles."""
-    connection = HTTPConnection(server.service.hub.header.address, timeout=60)
+    connection = HTTPConnection(server.service.bus.header.address, timeout=60)
     connection.request("POST", path, json.dumps(body))
     return closing(connection)
 
@@ -64,7 +64,7 @@ def leaving_no_large_garbage(server):
             found += gc.get_referents(*(one for one in found if not gc.is_tracked(one)))
         data = (one for one in found if isinstance(one, bytes | bytearray | str | array))
         assert max(map(sys.getsizeof, data), default=0) < LARGE // 2
-        assert not any(isinstance(one, Generation | Reader | Task) for one in gc.garbage)
+        assert not any(isinstance(one, Generation | OutputParser | Task) for one in gc.garbage)
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
@@ -121,7 +121,7 @@ def test_an_answered_or_refused_request_is_freed_without_a_collection(seer):
 def test_a_cancelled_or_failed_request_is_freed_without_a_collection(seer, stream, monkeypatch):
     body = in_each_dialect(IMAGE, tokens=1500)[CHAT] | {"ignore_eos": True, "stream": stream}
     with leaving_no_large_garbage(seer):
-        seer.service.steer(held=True)
+        seer.service.set_controls(held=True)
         try:
             with send(seer, CHAT, body):
                 until(lambda: live(seer))
@@ -130,7 +130,7 @@ def test_a_cancelled_or_failed_request_is_freed_without_a_collection(seer, strea
                 seer.service.cancel(until(lambda: live(seer))[0].arrival.id, "operator")
                 assert b"cancelled" in connection.getresponse().read()
         finally:
-            seer.service.steer(held=False)
+            seer.service.set_controls(held=False)
         with monkeypatch.context() as patch:
             patch.setattr(Generation, "counts", None)
             with send(seer, CHAT, body | {"max_tokens": 1}) as connection:
@@ -171,7 +171,7 @@ def test_a_large_response_is_written_off_the_event_loop(seer, monkeypatch, path,
     st.recursive(
         st.none() | st.integers(-9, 9) | st.text(max_size=3),
         lambda inner: (
-            st.builds(list.__mul__, st.lists(inner, max_size=2), st.sampled_from([1, 32, 33]))
+            st.builds(list.__mul__, st.has_model(inner, max_size=2), st.sampled_from([1, 32, 33]))
             | st.dictionaries(st.text(max_size=2), inner, max_size=3)
         ),
         max_leaves=3,
@@ -186,7 +186,7 @@ def test_a_keys_waiting_requests_hold_only_so_many_bytes(keyed, monkeypatch):
     monkeypatch.setattr(quotas, "MAX_REQUEST_BYTES", 1 << 20)
     server, ann, bob = keyed([("ann",), ("bob",)])
     large = SHORT | {"padding": "x" * 300_000}
-    server.service.steer(held=True)
+    server.service.set_controls(held=True)
     with ThreadPoolExecutor(8) as pool:
 
         def post(key, body):
@@ -195,12 +195,12 @@ def test_a_keys_waiting_requests_hold_only_so_many_bytes(keyed, monkeypatch):
         accepted = [post(ann, large) for _ in range(3)]
         until(lambda: len(live(server)) == 3)
         with monkeypatch.context() as patch:
-            patch.setattr(intake, "_PLACE_WAIT_S", 0.1)
+            patch.setattr(intake, "_LARGE_BODY_WAIT_S", 0.1)
             refusal = post(ann, large).result()
         assert refusal.status_code == 429 and "1 MiB at once" in refusal.text
         accepted += [post(ann, large), post(ann, SHORT), post(bob, large)]
         until(lambda: len(live(server)) == 5)
-        server.service.steer(held=False)  # The one that was left unread now gets its turn.
+        server.service.set_controls(held=False)  # The one that was left unread now gets its turn.
         assert [future.result().status_code for future in accepted] == [200] * 6
 
 

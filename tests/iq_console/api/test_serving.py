@@ -31,7 +31,7 @@ from helpers import (
 from prometheus_client.parser import text_string_to_metric_families
 
 from iq_console.api.config import load_config
-from iq_console.screen.sources import Live
+from iq_console.screen.sources import LiveSource
 from iq_console.server import commands
 from scheduler.core.events import OUTCOMES, Sample
 from scheduler.errors import InferQueueError
@@ -55,7 +55,7 @@ def test_a_client_that_leaves_is_cancelled_and_its_memory_freed(servers, phase, 
     server = servers(slots=1, kv_tokens=100_000, reuse=False)
     if phase == "waiting":
         server.send(commands.Hold(True))
-        until(lambda: server.service.hub.ledger.controls.held)
+        until(lambda: server.service.bus.request_log.controls.held)
     prompt = {"messages": user("word " * 50_000)} if phase == "prefill" else {}
     with raw_request(server, LONG | prompt | {"stream": stream}):
         if phase == "paused":
@@ -85,13 +85,13 @@ def test_a_waiting_stream_gets_headers_then_comments_then_its_expiry(servers):
 def test_a_long_queue_keeps_its_order_on_the_screen_and_every_position_in_the_api(servers):
     server = servers(settings={"policy": "sejf"})
     server.send(commands.Hold(True))
-    until(lambda: server.service.hub.ledger.controls.held)
-    screen, feed = Live(server), server.service.hub.subscribe()
+    until(lambda: server.service.bus.request_log.controls.held)
+    screen, feed = LiveSource(server), server.service.bus.subscribe()
     ids = [submit(server.service, "Go.", 900 - i, {"ignore_eos": True}).id for i in range(400)]
 
     def shown():
         screen.advance()
-        return [record.arrival.id for record in screen.board.queue()]
+        return [record.arrival.id for record in screen.dashboard.queue()]
 
     until(lambda: shown() == ids[::-1])
     feed.take()
@@ -128,7 +128,7 @@ def test_keys_are_needed_and_never_stored_nor_is_a_clients_text(keyed, tmp_path)
     ]
     with raw_request(server, LONG | {"messages": user("a secret plan")}, key):
         (record,) = until(lambda: [r for r in live(server) if r.answer])
-        server.service.hub.snapshot()
+        server.service.bus.publish_snapshot()
     assert (record.arrival.service_class, record.arrival.weight, record.arrival.text) == (
         "interactive",
         2,
@@ -184,7 +184,7 @@ def test_tenants_share_a_cache_only_when_configured(keyed, shared):
 
 def test_user_headers_tell_people_apart_only_on_a_trusted_key(keyed):
     server, trusted, plain = keyed([("webui", "--trust-user-headers"), ("script",)])
-    feed = server.service.hub.subscribe()
+    feed = server.service.bus.subscribe()
     for key in (trusted, plain):
         http(server, "POST", CHAT, key, {"X-OpenWebUI-User-Name": "Zo%C3%AB"}, json=SHORT)
     assert [event.tenant for event in feed.take() if hasattr(event, "tenant")] == [
@@ -280,7 +280,7 @@ def test_a_stop_refuses_new_work_and_lets_the_rest_finish(servers):
     server = servers()
     running = submit(server.service, "Go on.", 150, {"ignore_eos": True})
     server.send(commands.Stop(60))
-    until(lambda: server.service.hub.ledger.controls.draining)
+    until(lambda: server.service.bus.request_log.controls.draining)
     assert http(server, "POST", CHAT, json=SHORT).json()["error"]["code"] == "shutting_down"
     assert server.stopped.wait(60) and running.result.outcome == "completed"
     with pytest.raises(httpx.ConnectError):

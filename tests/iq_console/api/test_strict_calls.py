@@ -6,7 +6,7 @@ import pytest
 from helpers import CHAT, http, user
 from scripted import cued
 
-from iq_console.api.strict_calls import violation
+from iq_console.api.strict_calls import find_violation
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ from iq_console.api.strict_calls import violation
 )
 def test_patterns_are_checked(pattern, value, fits):
     schema = {"properties": {"a": {"pattern": pattern}}}
-    assert (violation(json.dumps({"a": value}), schema) is None) == fits
+    assert (find_violation(json.dumps({"a": value}), schema) is None) == fits
 
 
 KEYED = {
@@ -51,8 +51,8 @@ PAIR = {"items": [{"type": "string"}, {"type": "integer"}], "additionalItems": F
 def test_every_keyword_is_checked(schema, good, bad):
     old = schema | {"$schema": "http://json-schema.org/draft-07/schema#"}
     for given in (schema, {"allOf": [old]}):
-        assert violation(json.dumps(good), given) is None
-        assert "cannot be applied" not in violation(json.dumps(bad), given)
+        assert find_violation(json.dumps(good), given) is None
+        assert "cannot be applied" not in find_violation(json.dumps(bad), given)
 
 
 def offering(path, schema, strict=True, text="Hi"):

@@ -9,17 +9,17 @@ from itertools import count
 import pytest
 from screens import drive, pane, shown
 
-from iq_console.screen.analyst import Analyst
-from iq_console.screen.desk import Desk
+from iq_console.screen.analyst import WhatIfRunner
+from iq_console.screen.desk import UiState
 from iq_console.screen.panes import cache, people, policies, requests, timeline
 from iq_console.screen.roster import short_names
-from iq_console.screen.sources import Live
-from iq_console.screen.verdict import verdict
+from iq_console.screen.sources import LiveSource
+from iq_console.screen.verdict import summary_line
 from iq_console.server import commands as cmd
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
-from scheduler.core.settings import ModelTerms, Settings
-from scheduler.core.width import Width
+from scheduler.core.settings import ModelSettings, Settings
+from scheduler.core.width import BatchSize
 
 CODERS = ("Qwen2.5-Coder-7B-Instruct", "Qwen2.5-Coder-14B-Instruct")
 
@@ -29,9 +29,9 @@ class Scene:
 
     def __init__(self, models=(), **settings):
         self.sent, self._ids, self._places = [], count(1), []
-        self.desk = Desk("attached", Live(self))
-        self.board = self.desk.board
-        terms = tuple(ModelTerms(name=name, slots=4) for name in models)
+        self.desk = UiState("attached", LiveSource(self))
+        self.board = self.desk.dashboard
+        terms = tuple(ModelSettings(name=name, slots=4) for name in models)
         self.happen(
             ev.RunStarted,
             format=ev.FORMAT,
@@ -59,7 +59,7 @@ class Scene:
             self.happen(ev.Arrived, id=id, prompt_tokens=9, max_tokens=99, tenant=tenant, **fields)
         for id in ids[:running]:
             self.happen(ev.Started, id=id)
-        self._places += [ev.Place(id, reason, 0.0, 0.0) for id in ids[running:]]
+        self._places += [ev.QueuePosition(id, reason, 0.0, 0.0) for id in ids[running:]]
         self.happen(ev.Ranked, places=tuple(self._places))
         return ids
 
@@ -83,7 +83,7 @@ class Scene:
 
 @pytest.fixture(autouse=True)
 def _no_what_if(monkeypatch):
-    monkeypatch.setattr(Analyst, "update", lambda *_: None)
+    monkeypatch.setattr(WhatIfRunner, "update", lambda *_: None)
 
 
 @pytest.mark.parametrize("width", [38, 58, 78, 158])
@@ -117,19 +117,22 @@ def test_a_model_that_is_away_is_the_cause_whatever_the_last_ranking_said(state,
     scene.add("ann", waiting=12, reason="share", model="b")
     scene.happen(ev.ModelMoved, model="b", state=state)
     scene.wait(5)
-    assert verdict(scene.desk, 80).startswith(f"12 waiting (for b, {header})")
+    assert summary_line(scene.desk, 80).startswith(f"12 waiting (for b, {header})")
     assert why in scene.lines(requests.queue)[1] and not scene.red()
     scene.add("bob", waiting=20, model="a")
-    assert verdict(scene.desk, 80).startswith(f"32 waiting (bob 20; 12 for b, {header})")
+    assert summary_line(scene.desk, 80).startswith(f"32 waiting (bob 20; 12 for b, {header})")
 
 
 def test_a_reason_does_not_outlive_its_cause():
     scene = Scene(("a", "b"))
     scene.add("ann", waiting=1, reason="model", model="a")
-    assert "(for a, which is swapping out)" in verdict(scene.desk, 80)
+    assert "(for a, which is swapping out)" in summary_line(scene.desk, 80)
     scene.happen(ev.ModelMoved, model="a", state="loaded")
     scene.wait(30)
-    assert "(ann)" in verdict(scene.desk, 80) and "not ranked yet" in scene.lines(requests.queue)[1]
+    assert (
+        "(ann)" in summary_line(scene.desk, 80)
+        and "not ranked yet" in scene.lines(requests.queue)[1]
+    )
 
 
 def test_a_pause_for_the_same_tenant_names_the_request():
@@ -148,19 +151,23 @@ def test_the_batch_limit_agrees_with_the_queue_between_two_samples():
     def title():
         return requests.running(scene.desk, 78, 9).title
 
-    scene.happen(ev.Sample, width=Width(128, "cap"))
+    scene.happen(ev.Sample, width=BatchSize(128, "cap"))
     scene.add("ann", running=2)
     assert title() == "Running 2/128, under the cap"
     waiting = scene.add("ann", waiting=3, reason="memory")
-    assert title().endswith("limit: memory") and "limited by memory" in verdict(scene.desk, 160)
-    scene.happen(ev.Sample, width=Width(2, "memory"))
+    assert title().endswith("limit: memory") and "limited by memory" in summary_line(
+        scene.desk, 160
+    )
+    scene.happen(ev.Sample, width=BatchSize(2, "memory"))
     scene.end(waiting)
-    assert title().endswith("under the cap") and verdict(scene.desk, 80).startswith("Nobody waits")
+    assert title().endswith("under the cap") and summary_line(scene.desk, 80).startswith(
+        "Nobody waits"
+    )
 
 
 def test_the_host_meter_shows_the_one_limit_of_all_models():
     scene = Scene(("a", "b"))
-    use = ev.CacheUse((), 1, 0, 0, 900)
+    use = ev.CacheUsage((), 1, 0, 0, 900)
     scene.happen(ev.Sample, cache=use, host_bytes=64 << 20, host_limit_bytes=256 << 20)
     assert "64 MiB of 256 MiB" in scene.lines(cache.totals)[1]
 
@@ -251,7 +258,7 @@ def test_a_persons_requests_are_not_those_of_a_name_that_holds_theirs():
 
     drive(scene.desk, script, (80, 24))
     assert [record.arrival.id for record in scene.desk.matching(scene.board.queue())] == own
-    assert [person.name for person in people.rows(scene.desk)] == ["ann", "ann/zoë"]
+    assert [person.name for person in people.listed_tenants(scene.desk)] == ["ann", "ann/zoë"]
 
 
 @pytest.mark.terminal
@@ -273,7 +280,7 @@ def test_an_action_reaches_the_request_that_it_names_while_the_queue_moves():
         await pilot.press("y", "x")
         await shown(pilot, f"#{second} (ann) has already ended.")
         await pilot.press("down")
-        assert scene.desk.selected == third
+        assert scene.desk.selected_request == third
 
     drive(scene.desk, script, (80, 24))
     assert scene.sent == [cmd.MoveToFront(second), cmd.Cancel(second)]
@@ -288,13 +295,13 @@ def test_a_key_goes_over_no_waiting_request_that_is_off_the_screen(monkeypatch):
         return 0.0
 
     def paint():
-        verdict(scene.desk, 80)
+        summary_line(scene.desk, 80)
         for painter in (requests.queue, policies.this_run):
             scene.lines(painter)
 
     paint()
     for module in (requests, policies):
         monkeypatch.setattr(module, "waited_s", waited_s)
-    scene.desk.selected = 20
+    scene.desk.selected_request = 20
     paint()
     assert 0 < len(seen) < 20

@@ -13,9 +13,9 @@ from textual.events import Paste
 
 import recordings
 from iq_console.screen import actions
-from iq_console.screen.desk import VIEWS, Desk
+from iq_console.screen.desk import VIEWS, UiState
 from iq_console.screen.guide import help_lines
-from iq_console.screen.sources import Live, Player
+from iq_console.screen.sources import LiveSource, ReplaySource
 from scheduler.core.events import Mark
 
 pytestmark = pytest.mark.terminal
@@ -27,10 +27,10 @@ NASTY = "[/INST] [bold]x\x1b[31m\x1b]0;title\x07 日本語😀\u202e\0"
 
 def test_a_burst_streams_real_tokens_and_a_policy_key_reorders_the_queue(servers, gguf):
     server = servers(model=str(gguf), slots=2, settings={"policy": "fifo"})
-    desk = Desk("owner", Live(server))
+    ui = UiState("owner", LiveSource(server))
 
     def order():
-        return [record.arrival.id for record in desk.board.queue()]
+        return [record.arrival.id for record in ui.dashboard.queue()]
 
     async def script(pilot):
         await shown(pilot, "sends a burst")
@@ -40,11 +40,11 @@ def test_a_burst_streams_real_tokens_and_a_policy_key_reorders_the_queue(servers
             pilot,
             lambda: any(
                 len(r.answer) > 12 and r.answer[-12:].strip() in screen(pilot.app)
-                for r in desk.board.running()
+                for r in ui.dashboard.running()
             ),
         )
         await shown(
-            pilot, lambda: all(record.prediction.by != "prior" for record in desk.board.queue())
+            pilot, lambda: all(record.prediction.by != "prior" for record in ui.dashboard.queue())
         )
         assert len(order()) > 10 and order() == sorted(order())
         await pilot.press("2")
@@ -55,7 +55,7 @@ def test_a_burst_streams_real_tokens_and_a_policy_key_reorders_the_queue(servers
         await pilot.press("q")
         await asyncio.to_thread(server.stopped.wait, 60)
 
-    drive(desk, script)
+    drive(ui, script)
     assert (
         totals(server)["offered"] == totals(server)["completed"] + totals(server)["cancelled"] == 24
     )
@@ -63,7 +63,7 @@ def test_a_burst_streams_real_tokens_and_a_policy_key_reorders_the_queue(servers
 
 def test_an_operator_steers_by_key_and_mouse_and_each_action_is_recorded(servers):
     server = servers(slots=1, settings={"policy": "fifo"})
-    desk = Desk("owner", Live(server))
+    ui = UiState("owner", LiveSource(server))
 
     async def script(pilot):
         await shown(pilot, "MOCK")
@@ -74,7 +74,7 @@ def test_an_operator_steers_by_key_and_mouse_and_each_action_is_recorded(servers
         await pilot.press("n", *"zebra?", "enter")
         await shown(pilot, "Queue 7")
         await pilot.press("/", *"ZEB", "enter", "down", "f", "/", "backspace", "enter")
-        await shown(pilot, lambda: desk.board.queue()[0].arrival.id == desk.selected == 7)
+        await shown(pilot, lambda: ui.dashboard.queue()[0].arrival.id == ui.selected_request == 7)
         await pilot.press("enter")
         await shown(pilot, "the operator is holding it")
         await pilot.press("x")
@@ -82,27 +82,27 @@ def test_an_operator_steers_by_key_and_mouse_and_each_action_is_recorded(servers
         await pilot.press("y")
         await shown(pilot, "1 canc")
         await pilot.click(offset=(9, 8))
-        await shown(pilot, lambda: desk.selected == 2)
+        await shown(pilot, lambda: ui.selected_request == 2)
         await pilot.press("a", "]", "t")
         await shown(pilot, "HELD  injecting")
         await pilot.press("+", "ctrl+p", *"switch to mc-sf")
         await shown(pilot, "Switch to mc-sf")
         await pilot.press("enter")
         await shown(pilot, "policy mc-sf")
-        assert desk.selected == 2
+        assert ui.selected_request == 2
         await pilot.press("h", "r", "1")
         await shown(pilot, "REPLAY")
         before = totals(server)["offered"]
         await pilot.press("b", "2")
         await shown(pilot, lambda: totals(server)["completed"])
-        assert desk.rival == "sejf" and totals(server)["offered"] < before + 24
+        assert ui.compared_policy == "sejf" and totals(server)["offered"] < before + 24
         await pilot.press("q")
         await shown(pilot, "MOCK")
         await pilot.press("q", "d")
 
-    assert drive(desk, script).return_value == "detach"
+    assert drive(ui, script).return_value == "detach"
     kinds = [
-        event.kind for event in server.service.hub.subscribe().take() if isinstance(event, Mark)
+        event.kind for event in server.service.bus.subscribe().take() if isinstance(event, Mark)
     ]
     assert kinds == [
         "hold",
@@ -121,7 +121,7 @@ def test_an_operator_steers_by_key_and_mouse_and_each_action_is_recorded(servers
 
 def test_hostile_text_is_harmless_in_every_view_and_at_any_size(servers):
     server = servers(slots=1, kv_tokens=512)
-    desk = Desk("attached", Live(server))
+    ui = UiState("attached", LiveSource(server))
     for tokens in (2, 400, 400):
         submit(server.service, NASTY, tokens, {"ignore_eos": True}, tenant=NASTY)
 
@@ -138,7 +138,7 @@ def test_hostile_text_is_harmless_in_every_view_and_at_any_size(servers):
                 assert screen(pilot.app).replace("\n", "").isprintable()
         await pilot.press("q")
 
-    assert drive(desk, script).return_value == "quit" and not server.stopped.is_set()
+    assert drive(ui, script).return_value == "quit" and not server.stopped.is_set()
 
 
 def test_a_dead_what_if_process_is_said_and_restarted(servers, monkeypatch):
@@ -148,23 +148,23 @@ def test_a_dead_what_if_process_is_said_and_restarted(servers, monkeypatch):
     async def script(pilot):
         await pilot.press("b")
         await shown(pilot, "◀ live")
-        os.kill(pilot.app.analyst._sidecar.pid, signal.SIGKILL)
+        os.kill(pilot.app.what_if_runner._sidecar.pid, signal.SIGKILL)
         await pilot.press("b")
         await shown(pilot, "restarting")
         await shown(pilot, "◀ live")
         assert live(server) or totals(server)["completed"] == 48
 
-    drive(Desk("owner", Live(server)), script)
+    drive(UiState("owner", LiveSource(server)), script)
 
 
 def test_the_what_if_matches_the_run_and_suggests_only_a_clear_gain():
-    desk = paused(STORY, 1.0)
+    ui = paused(STORY, 1.0)
 
     async def script(pilot):
-        await shown(pilot, lambda: desk.what_if)
-        result = desk.what_if
+        await shown(pilot, lambda: ui.what_if)
+        result = ui.what_if
         assert (
-            abs(result.error) < 0.25
+            abs(result.simulation_error) < 0.25
             and result.policies["boost"].mean < 0.6 * result.policies["fifo"].mean
         )
         assert result.suggestion() is None
@@ -182,19 +182,19 @@ def test_the_what_if_matches_the_run_and_suggests_only_a_clear_gain():
         )
         assert untrusted.suggestion() is None
 
-    drive(desk, script)
+    drive(ui, script)
 
 
 def test_replay_controls():
-    desk = paused(STORY, 0)
-    player = desk.player
+    ui = paused(STORY, 0)
+    player = ui.player
 
     async def script(pilot):
         await pilot.press("]", "]")
-        assert player.board.now == sorted({mark.t for mark in player.tape.marks})[1]
-        before = player.board.ledger.now
+        assert player.dashboard.now == sorted({mark.t for mark in player.recording.marks})[1]
+        before = player.dashboard.request_log.now
         await pilot.press(".")
-        assert player.board.ledger.now > before
+        assert player.dashboard.request_log.now > before
         await pilot.press(*"+" * 9)
         assert player.speed == 32
         await pilot.press("space")
@@ -202,14 +202,17 @@ def test_replay_controls():
         await pilot.press("space", "space", *"-" * 9)
         assert player.speed == 0.25 and not player.playing
         bar = next(
-            spot for spot in pilot.app.query_one("#header").picture.spots if spot.kind == "time"
+            spot
+            for spot in pilot.app.query_one("#header").picture.click_targets
+            if spot.kind == "time"
         )
         await pilot.click("#header", offset=((bar.left + bar.right) // 2, bar.y))
         await shown(
-            pilot, lambda: player.board.now == pytest.approx(player.tape.end_s / 2, rel=0.1)
+            pilot,
+            lambda: player.dashboard.now == pytest.approx(player.recording.end_s / 2, rel=0.1),
         )
 
-    drive(desk, script)
+    drive(ui, script)
 
 
 def test_replay_without_a_file_offers_the_bundled_ones():
@@ -222,16 +225,16 @@ def test_replay_without_a_file_offers_the_bundled_ones():
         await pilot.press("enter")
         await shown(pilot, "REPLAY")
 
-    drive(Desk("replay"), script)
+    drive(UiState("replay"), script)
 
 
 @pytest.mark.parametrize("size", [(80, 24), (140, 40)], ids=lambda size: f"{size[0]}x{size[1]}")
 def test_snapshots_of_every_view(size, monkeypatch):
     monkeypatch.setattr("time.localtime", time.gmtime)
-    desk, pictures = paused(POOL, 0.6), []
+    ui, pictures = paused(POOL, 0.6), []
 
     async def script(pilot):
-        await shown(pilot, lambda: desk.what_if)
+        await shown(pilot, lambda: ui.what_if)
         for keys in (
             ["down"],
             ["enter"],
@@ -247,7 +250,7 @@ def test_snapshots_of_every_view(size, monkeypatch):
             await pilot.pause()
             pictures.append(f"keys: {' '.join(keys)}\n{screen(pilot.app)}\n")
 
-    drive(desk, script, size)
+    drive(ui, script, size)
     path = SNAPSHOTS / f"{size[0]}x{size[1]}.txt"
     if os.environ.get("IQ_UPDATE_SNAPSHOTS"):
         path.write_text("\n".join(pictures))
@@ -255,28 +258,28 @@ def test_snapshots_of_every_view(size, monkeypatch):
 
 
 def test_the_cache_view_says_who_holds_what_and_why_a_prompt_missed():
-    desk = paused(AGENTS, 1.0)
-    desk.view = "cache"
+    ui = paused(AGENTS, 1.0)
+    ui.view = "cache"
 
     async def script(pilot):
         await shown(pilot, "changed at token")
         assert all(text in screen(pilot.app) for text in ("shared", "from host", "triage", "new"))
 
-    drive(desk, script, (80, 24))
+    drive(ui, script, (80, 24))
 
 
 def test_the_same_burst_stands_side_by_side_and_ascii_is_only_ascii():
-    desk = paused(STORY, 1.0)
+    ui = paused(STORY, 1.0)
 
     async def script(pilot):
-        await shown(pilot, lambda: desk.what_if)
+        await shown(pilot, lambda: ui.what_if)
         await pilot.press("tab", "tab", "s")
         await shown(pilot, "SIMULATED fifo")
         for _ in VIEWS:
             await pilot.press("tab")
             assert screen(pilot.app).isascii()
 
-    drive(desk, script, ascii=True)
+    drive(ui, script, ascii=True)
 
 
 def test_every_action_is_in_help_and_in_the_footer_of_some_view():
@@ -284,11 +287,11 @@ def test_every_action_is_in_help_and_in_the_footer_of_some_view():
     offered = [
         one
         for view in VIEWS
-        for desk in (
-            Desk("owner", live=Live(None), view=view),
-            Desk("replay", player=Player(STORY), view=view),
+        for ui in (
+            UiState("owner", live=LiveSource(None), view=view),
+            UiState("replay", player=ReplaySource(STORY), view=view),
         )
-        for one in actions.available(desk)
+        for one in actions.available(ui)
     ]
     for one in actions.ACTIONS:
         assert one in offered and next(iter(one.keys.values())) in text

@@ -6,8 +6,8 @@ import threading
 from helpers import CHAT, LONG, SHORT, http, live, until
 from screens import drive, pane, shown
 
-from iq_console.screen.desk import Desk
-from iq_console.screen.sources import Live
+from iq_console.screen.desk import UiState
+from iq_console.screen.sources import LiveSource
 from iq_console.server.commands import CancelTenant
 
 
@@ -48,4 +48,4 @@ def test_the_operator_sees_who_waits_for_a_model_and_loads_unloads_and_pins(serv
         await pilot.press("y")
         await shown(pilot, "small unloaded (operator)")
 
-    drive(Desk("attached", Live(server)), script, size=(80, 24))
+    drive(UiState("attached", LiveSource(server)), script, size=(80, 24))

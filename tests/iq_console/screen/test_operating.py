@@ -12,10 +12,10 @@ from screens import drive, pane, paused, run_of_keys, screen, shown
 import recordings
 from benchmarks import architectures
 from iq_console.screen import actions
-from iq_console.screen.desk import Desk
-from iq_console.screen.drawing import DRAFT_INK, MOVES, Need
+from iq_console.screen.desk import UiState
+from iq_console.screen.drawing import DRAFT_COLOUR, MOVES, RowDemand
 from iq_console.screen.layout import share_rows
-from iq_console.screen.sources import Live
+from iq_console.screen.sources import LiveSource
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.events import Mark
 from scheduler.core.fitting import CostFitter
@@ -27,20 +27,20 @@ ENDLESS = (4000, {"ignore_eos": True})
 
 def test_accepted_drafts_stand_out_in_the_running_text(servers, tmp_path, monkeypatch):
     monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     server = servers(model=str(path), threads=1, kv_tokens=32768, ceiling=32000)
 
     def drafted(app):
         strips = app.screen._compositor.render_strips()
         inks = {s.style.color.name for line in strips for s in line if "aaaa" in s.text and s.style}
-        return DRAFT_INK in inks
+        return DRAFT_COLOUR in inks
 
     async def script(pilot):
         submit(server.service, "Go.", 32000, {"logit_bias": {3 + ord("a"): 100}})
         await shown(pilot, lambda: drafted(pilot.app))
         await shown(pilot, lambda: re.search(r"\d\d\.\d/step", screen(pilot.app)))
 
-    drive(Desk("attached", Live(server)), script)
+    drive(UiState("attached", LiveSource(server)), script)
 
 
 def test_at_80x24_it_says_who_waits_and_the_real_reason(servers):
@@ -64,12 +64,12 @@ def test_at_80x24_it_says_who_waits_and_the_real_reason(servers):
         assert re.search(r"\d\d:\d\d:\d\d", lines[0]) and re.search(r"CPU \d+% +mem", lines[2])
         assert "q quit" in lines[-1] and lines[-2].startswith("╰")
 
-    drive(Desk("owner", Live(server)), script, (80, 24))
+    drive(UiState("owner", LiveSource(server)), script, (80, 24))
 
 
 def test_the_operator_finds_holds_releases_and_cancels_whoever_floods(keyed):
     server, *_ = keyed([("ann", "--weight", 3), ("bob", "--concurrency", 50)], slots=1)
-    desk = Desk("attached", Live(server))
+    ui = UiState("attached", LiveSource(server))
 
     async def script(pilot):
         submit(server.service, "Hi", 2, tenant="ann").wait()
@@ -95,7 +95,7 @@ def test_the_operator_finds_holds_releases_and_cancels_whoever_floods(keyed):
         await pilot.press("y")
         assert {one.wait().reason for one in flood} == {"operator"}
 
-    drive(desk, script, (80, 24))
+    drive(ui, script, (80, 24))
     marks = [mark.text for mark in events_of(server.service, Mark)]
     assert marks == ["bob held", "bob released", "cancel all of bob"]
 
@@ -112,7 +112,7 @@ def test_tables_sort_both_ways(servers):
             assert re.findall(r"#\d +(\w+)", "\n".join(pane(pilot.app, "Queue"))) == order.split()
         assert "by tenant, reversed" in screen(pilot.app)
 
-    drive(Desk("owner", Live(server)), script)
+    drive(UiState("owner", LiveSource(server)), script)
 
 
 def test_injecting_beside_clients_asks_first(servers):
@@ -128,38 +128,38 @@ def test_injecting_beside_clients_asks_first(servers):
         await shown(pilot, lambda: totals(server)["offered"] == 25)
 
     with raw_request(server, LONG):
-        drive(Desk("owner", Live(server)), script)
+        drive(UiState("owner", LiveSource(server)), script)
     assert [mark.kind for mark in events_of(server.service, Mark)] == ["burst"]
 
 
 def test_a_read_only_screen_changes_nothing_and_shows_no_text(servers):
     server = servers(slots=1, ceiling=16000)
-    desk = Desk("attached", Live(server, hides_text=True), read_only=True)
+    ui = UiState("attached", LiveSource(server, hides_text=True), read_only=True)
     every_key = [key for one in actions.ACTIONS for key in one.keys if key != "q"]
 
     async def script(pilot):
         await shown(pilot, lambda: live(server) and live(server)[0].answer)
         await shown(pilot, "read-only")
-        for view in desk.views:
+        for view in ui.views:
             for key in every_key:
-                desk.view, desk.filter = view, ""
+                ui.view, ui.filter = view, ""
                 run_of_keys(pilot.app, ["down", key, "y", "enter", "escape"])
                 await pilot.pause(0)
-        desk.view = "live"
+        ui.view = "live"
         await pilot.press("down", "enter")
         await shown(pilot, "Request #1")
-        (record,) = desk.board.ledger.live.values()
-        assert "zebra" not in screen(pilot.app) and not record.answer and desk.player is None
+        (record,) = ui.dashboard.request_log.live.values()
+        assert "zebra" not in screen(pilot.app) and not record.answer and ui.player is None
 
     with raw_request(
         server, LONG | {"messages": user("zebra"), "stream": True, "max_tokens": 16000}
     ):
-        drive(desk, script)
+        drive(ui, script)
     assert not events_of(server.service, Mark)
 
 
 def test_a_switch_does_not_charge_the_new_policy_for_the_old_ones_queue():
-    desk = paused(recordings.find(recordings.Path("blocked-fifo")), 1.0)
+    ui = paused(recordings.find(recordings.Path("blocked-fifo")), 1.0)
 
     async def script(pilot):
         await shown(pilot, "FIFO's wait (SIMULATED)")
@@ -167,7 +167,7 @@ def test_a_switch_does_not_charge_the_new_policy_for_the_old_ones_queue():
         *_, policies = pane(pilot.app, "The last")
         assert re.fullmatch(r"policy +fifo─+boost─+", policies)
 
-    drive(desk, script)
+    drive(ui, script)
 
 
 def test_text_and_enter_twice_in_one_write_is_one_prompt(servers):
@@ -177,10 +177,11 @@ def test_text_and_enter_twice_in_one_write_is_one_prompt(servers):
         run_of_keys(pilot.app, [*"nzebrx", "backspace", "a", "enter", "enter", "escape"])
         run_of_keys(pilot.app, ["ctrl+p", "pagedown", "pagedown", "escape", "?", "end", "q"])
         await shown(
-            pilot, lambda: totals(server)["completed"] and "zebra" in str(desk.board.ledger.ended)
+            pilot,
+            lambda: totals(server)["completed"] and "zebra" in str(ui.dashboard.request_log.ended),
         )
 
-    drive(desk := Desk("owner", Live(server)), script)
+    drive(ui := UiState("owner", LiveSource(server)), script)
     assert totals(server)["offered"] == 1
 
 
@@ -189,29 +190,30 @@ def test_10000_random_keys_in_fast_runs_never_crash_it(servers):
     server, draw = servers(settings={"max_queue": 60}), random.Random(0)
     keys = [key for one in actions.ACTIONS for key in one.keys if key != "q"]
     keys += [*MOVES, *"yz~/é日", "backspace", "delete", "ctrl+w", "f1", *["escape", "tab"] * 4]
-    desk, seen = Desk("attached", Live(server)), set()
+    ui, seen = UiState("attached", LiveSource(server)), set()
 
     async def script(pilot):
         for run in range(400):
             run_of_keys(pilot.app, draw.choices(keys, k=25))
             if run % 20 == 0:
                 await pilot.resize_terminal(draw.randint(1, 200), draw.randint(1, 50))
-                desk.player = None
+                ui.player = None
             pilot.app.tick()
             await pilot.pause(0)
-            seen.update((desk.view, type(pilot.app.dialog).__name__))
+            seen.update((ui.view, type(pilot.app.dialog).__name__))
         assert pilot.app.is_running
 
-    drive(desk, script)
-    assert seen >= {*desk.views, "Form", "Menu", "Pager", "Detail"} and not server.failure
+    drive(ui, script)
+    assert seen >= {*ui.views, "Form", "Menu", "Pager", "Detail"} and not server.failure
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(
-    st.lists(st.lists(st.integers(1, 30), min_size=3, max_size=3), min_size=1), st.integers(0, 60)
+    st.has_model(st.has_model(st.integers(1, 30), min_size=3, max_size=3), min_size=1),
+    st.integers(0, 60),
 )
 def test_rows_are_all_given_out_and_none_lies_idle_while_a_pane_needs_it(wants, height):
-    needs = [Need(*sorted(want)) for want in wants]
+    needs = [RowDemand(*sorted(want)) for want in wants]
     heights = share_rows(needs, height)
     lacks = [need.most + 2 - own for need, own in zip(needs, heights, strict=False)]
     assert sum(heights) == height and (min(lacks) >= 0 or max(lacks) <= 0)

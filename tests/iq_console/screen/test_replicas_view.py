@@ -8,8 +8,8 @@ from helpers import CHAT, LONG, SHORT, cli, events_of, http, live, stop_server, 
 from remotes import Remotes
 from screens import drive, pane, paused, run_of_keys, shown
 
-from iq_console.screen.desk import VIEWS, Desk
-from iq_console.screen.sources import Live
+from iq_console.screen.desk import VIEWS, UiState
+from iq_console.screen.sources import LiveSource
 from iq_console.server import assembly
 from iq_console.server.commands import CancelTenant
 from scheduler.cluster.options import ClusterOptions
@@ -23,7 +23,7 @@ def server(servers, monkeypatch):
 
     monkeypatch.setattr(assembly, "serve_on_cluster", serve)
     server = servers(slots=1, cluster=ClusterOptions(replicas=2))
-    until(lambda: server.service.hub.ledger.serving == 2)
+    until(lambda: server.service.bus.request_log.serving_replicas == 2)
     return server
 
 
@@ -53,11 +53,11 @@ def test_the_operator_drains_a_replica_puts_it_back_and_adds_another(server):
         await pilot.press("up", "s", "n")
         await shown(pilot, lambda: states(app) == ["serving"] * 3)
 
-    drive(Desk("attached", Live(server)), script, size=(80, 24))
+    drive(UiState("attached", LiveSource(server)), script, size=(80, 24))
 
 
 def test_a_read_only_screen_shows_the_replicas_and_cannot_touch_them(server):
-    desk = Desk("attached", Live(server, hides_text=True), read_only=True)
+    ui = UiState("attached", LiveSource(server, hides_text=True), read_only=True)
 
     async def script(pilot):
         await pilot.press("shift+tab", "shift+tab")
@@ -65,8 +65,8 @@ def test_a_read_only_screen_shows_the_replicas_and_cannot_touch_them(server):
         run_of_keys(pilot.app, ["down", "d", "n", "s"])
         await shown(pilot, "It takes requests.")
 
-    drive(desk, script)
-    assert set(desk.views) == set(VIEWS) and not events_of(server.service, Mark)
+    drive(ui, script)
+    assert set(ui.views) == set(VIEWS) and not events_of(server.service, Mark)
 
 
 @pytest.mark.slow
@@ -75,14 +75,14 @@ def test_with_no_replica_left_status_says_so_and_a_stop_does_not_call_them_drain
     with mock.patch("scheduler.serving.fleet._RESTART_AFTER_S", 600):
         for remote in list(service.remotes.named.values()):
             remote.lose()
-        until(lambda: service.hub.ledger.is_down)
+        until(lambda: service.bus.request_log.all_replicas_down)
     ask(server, SHORT)
     until(lambda: live(server))
     said = cli("status", "--state-dir", server.options.state_dir).out
     assert "1 waiting, and no replica works" in said and "backlog" not in said
     assert "replicas 1, 2 stopped (its process ended)" in said
     stop_server(server)
-    assert {one.state for one in service.hub.ledger.replicas.values()} == {"lost"}
+    assert {one.state for one in service.bus.request_log.replicas.values()} == {"lost"}
 
 
 def test_a_loss_is_in_the_metrics_explain_the_report_and_the_replay(server):
@@ -90,7 +90,7 @@ def test_a_loss_is_in_the_metrics_explain_the_report_and_the_replay(server):
     ask(server, LONG | {"max_tokens": 150})
     (first,) = until(lambda: [r.replicas[0] for r in live(server) if r.generated > 5])
     service.remotes.named[first].lose()
-    until(lambda: not live(server) and service.hub.ledger.serving == 2)
+    until(lambda: not live(server) and service.bus.request_log.serving_replicas == 2)
     assert http(server, "POST", CHAT, json=SHORT).status_code == 200
     metrics = http(server, "GET", "/metrics").text
     assert 'inferqueue_replicas{state="serving"} 2.0' in metrics

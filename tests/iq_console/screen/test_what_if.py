@@ -8,9 +8,9 @@ from screens import paused
 import recordings
 from iq_console.screen import analyst
 from iq_console.screen.panes import policies
-from iq_console.screen.verdict import verdict
+from iq_console.screen.verdict import summary_line
 from scheduler.core import events as ev
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import LengthDistribution
 from workloads.analysis import whatif
 
 
@@ -30,36 +30,36 @@ class InProcess:
 @pytest.fixture
 def watched(monkeypatch):
     """A replay of a real burst, an analyst, and a function that moves both to a time."""
-    monkeypatch.setattr(analyst, "Sidecar", InProcess)
-    desk, own = paused(recordings.find(Path("blocked-fifo")), 0), analyst.Analyst()
+    monkeypatch.setattr(analyst, "HelperProcess", InProcess)
+    ui, own = paused(recordings.find(Path("blocked-fifo")), 0), analyst.WhatIfRunner()
 
     def play(after_s):
-        desk.player._play_to(desk.player.tape.first_arrival_s + after_s)
+        ui.player._play_to(ui.player.recording.first_arrival_s + after_s)
         for _ in range(2):
-            own.update(desk.board, frugal=True)
+            own.update(ui.dashboard, frugal=True)
         return own._sidecar.windows
 
-    return desk, play
+    return ui, play
 
 
 def test_a_bursts_gain_shows_before_any_of_it_has_ended(watched):
-    desk, play = watched
-    desk.what_if = result = whatif.what_if(play(3)[-1])
+    ui, play = watched
+    ui.what_if = result = whatif.simulate_what_if(play(3)[-1])
     assert result.real.unfinished == result.requests == 18
     for figures in result.policies.values():
-        assert figures.spans.keys() == result.real.spans.keys() and not figures.unfinished
-    assert result.wait_change("boost") < -0.4 and abs(result.error) < 0.1
-    assert "quicker (SIMULATED)" in verdict(desk, 160)
+        assert figures.timelines.keys() == result.real.timelines.keys() and not figures.unfinished
+    assert result.wait_change("boost") < -0.4 and abs(result.simulation_error) < 0.1
+    assert "quicker (SIMULATED)" in summary_line(ui, 160)
     for width, height in ((38, 3), (78, 9)):
-        picture = policies.what_if(desk, width, height)
+        picture = policies.what_if(ui, width, height)
         fifo, boost = (
             next(line.plain for line in picture.lines if line.plain.startswith(name))
             for name in ("1 fifo", "5 boost")
         )
         assert fifo.count("█") > 1.5 * boost.count("█") > 0 and "%" in boost
-    assert "18 lengths are predictions" in picture.note
+    assert "18 lengths are predictions" in picture.footnote
     # The real run has not reached its end, so its figures would look better than any policy's.
-    assert not any("REAL" in line.plain for line in policies.outcomes(desk, 78, 9).lines)
+    assert not any("REAL" in line.plain for line in policies.outcomes(ui, 78, 9).lines)
 
 
 def test_the_start_and_the_end_of_a_burst_are_simulated_at_once_on_a_resting_screen(watched):
@@ -93,11 +93,11 @@ def test_a_simulation_waits_for_a_bursts_predictions(watched):
 
 
 def test_an_unfinished_answer_is_not_taken_to_be_as_long_as_predicted():
-    lengths = Lengths.around(200)
+    lengths = LengthDistribution.with_median(200)
     drawn = []
     for id in range(200):
         arrival = ev.Arrived(t=0.0, id=id, prompt_tokens=9, max_tokens=9999)
-        record = ev.Record(arrival, [(0.0, "decode")], "fifo", generated=50)
+        record = ev.RequestRecord(arrival, [(0.0, "decode")], "fifo", generated=50)
         own = whatif._answer_tokens(record, lengths, 4)
         assert own == whatif._answer_tokens(record, lengths, 4) and min(own) > 50
         drawn.append(own[0])

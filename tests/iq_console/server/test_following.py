@@ -59,7 +59,7 @@ def status(server, secret=None):
 
 
 def health(server):
-    return server.service.hub.ledger.statuses["config"]
+    return server.service.bus.request_log.statuses["config"]
 
 
 def test_keys_come_and_go_and_the_last_ones_going_opens_nothing(start, config):
@@ -263,7 +263,7 @@ def test_metrics_are_sound_and_are_confined_to_a_key_of_their_own(start, config)
     assert endless.result is None and found[prompt, "pool"] >= results[1].cached_tokens > 30
     sent = 2 * results[0].prompt_tokens + live(server)[0].arrival.prompt_tokens
     assert found[prompt, "pool"] + found[prompt, "computed"] == sent
-    pool_tokens = server.service.hub.header.settings.kv_tokens
+    pool_tokens = server.service.bus.header.settings.kv_tokens
     assert found["inferqueue_kv_capacity_tokens", "pool"] == pool_tokens
     assert http(server, "GET", "/metrics", ann).status_code == 403
     assert status(server, scraper) == 403
@@ -276,7 +276,7 @@ def test_version_names_ours_and_llama_cpps():
 def test_a_typo_in_a_flag_does_not_keep_a_revoked_key_alive(start, config):
     ann, bob = key(config, "ann"), key(config, "bob")
     server = start()
-    server._following.options = replace(server._following.options, under=lambda _: 1 / 0)
+    server._following.options = replace(server._following.options, with_config=lambda _: 1 / 0)
     assert cli("key", "bob", "--revoke", "--config", config).status == 0
     until(lambda: status(server, bob) == 401)
     until(lambda: "but for the keys that it lacks" in health(server).text)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, http, live, raw_request, until
 
-from iq_console.api.config import digest, load_config
+from iq_console.api.config import hash_api_key, load_config
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_keys_share_a_limit_that_they_have_alike_and_no_other(config, servers):
 def test_keys_that_were_written_with_different_settings_keep_a_limit_each(config, servers):
     def entry(secret, more=""):
         tenant = f'tenant = "{secret[0]}"'
-        return f'[[keys]]\n{tenant}\nsha256 = "{digest(secret)}"\nrequests_per_minute = 1\n{more}\n'
+        return f'[[keys]]\n{tenant}\nsha256 = "{hash_api_key(secret)}"\nrequests_per_minute = 1\n{more}\n'
 
     differing = entry("a1") + entry("a2", 'class = "batch"') + entry("a3", "concurrency = 3")
     config.write_text(differing + entry("b1") + entry("b2"))
@@ -70,12 +70,12 @@ def test_keys_that_were_written_with_different_settings_keep_a_limit_each(config
 
 def test_revoking_a_key_ends_its_requests_alone_and_says_how_many(config, servers, tmp_path):
     config.write_text('[server]\nstate_dir = "state"\n')
-    laptop, desk, ann = key(config, "bob"), key(config, "bob"), key(config, "ann")
+    laptop, ui, ann = key(config, "bob"), key(config, "bob"), key(config, "ann")
     options = {"config": load_config(config), "config_file": config}
     server = servers(slots=1, state_dir=tmp_path / "state", **options)
     with ExitStack() as connections:
         sent = [connections.enter_context(raw_request(server, LONG, k)) for k in [laptop] * 7]
-        for secret in (desk, ann):
+        for secret in (ui, ann):
             connections.enter_context(raw_request(server, LONG, secret))
         until(lambda: len(live(server)) == 9)
         id = options["config"].keys[0].id

@@ -22,10 +22,10 @@ from helpers import (
     until,
     user,
 )
-from seeing import picture, shown, write_seeing
+from seeing import picture, shown, write_vision_model
 
 from benchmarks import architectures
-from benchmarks.common import opened_engines
+from benchmarks.common import capture_engines
 from iq_console.api.config import load_config
 from iq_console.server import commands as cmd
 from scheduler.backends.llama.engine import LlamaEngine
@@ -67,15 +67,21 @@ def moves(server, model):
 
 
 def problem(server):
-    status = server.service.hub.ledger.statuses.get("models")
+    status = server.service.bus.request_log.statuses.get("models")
     return status.text if status and not status.ok else ""
 
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)  # By it, a copy to host memory pays.
-    designs = {"a": architectures.full(), "b": architectures.full(3), "c": architectures.full(2)}
-    return {n: architectures.write_random(tmp_path / f"{n}.gguf", d) for n, d in designs.items()}
+    designs = {
+        "a": architectures.full_attention(),
+        "b": architectures.full_attention(3),
+        "c": architectures.full_attention(2),
+    }
+    return {
+        n: architectures.write_random_model(tmp_path / f"{n}.gguf", d) for n, d in designs.items()
+    }
 
 
 def listed(files, names):
@@ -94,7 +100,7 @@ def test_a_touch_counts_as_a_change_if_the_content_could_not_be_read(tmp_path, m
         model.note_loaded()
         until(lambda: all(thread.name != "digest" for thread in threading.enumerate()))
     os.utime(path, (0, 0))
-    assert model.verify()
+    assert model.check_for_change()
 
 
 def test_content_is_compared_whole_and_in_every_shard(tmp_path):
@@ -103,20 +109,20 @@ def test_content_is_compared_whole_and_in_every_shard(tmp_path):
         shard.write_bytes(bytes(20 << 20))
     model = ModelFiles(shards[:1])
     shards[0].touch()
-    model.verify()
-    assert not model.in_doubt
+    model.check_for_change()
+    assert not model.may_have_changed
     model.note_loaded()
     until(lambda: all(thread.name != "digest" for thread in threading.enumerate()))
     for byte, changed in ((b"\1", True), (b"\0", False)):
         with shards[1].open("r+b") as file:
             file.seek(-5000, os.SEEK_END)  # The quick digest does not read this byte.
             file.write(byte)
-        assert model.in_doubt
-        model.verify()
-        assert model.changed == model.in_doubt == changed
+        assert model.may_have_changed
+        model.check_for_change()
+        assert model.changed == model.may_have_changed == changed
     shards[0].unlink()
     os.mkfifo(shards[0])
-    model.verify()
+    model.check_for_change()
     assert model.changed
 
 
@@ -202,12 +208,12 @@ def test_an_answer_that_is_paused_for_a_swap_outlives_a_touch(servers, files, mo
 
 @pytest.mark.model
 def test_a_replaced_projector_is_not_answered_from_the_cache(servers, files, tmp_path):
-    model, mmproj = write_seeing(tmp_path, "qwen2vl")
+    model, mmproj = write_vision_model(tmp_path, "qwen2vl")
     server = servers(models=(f"eye={model}", f"b={files['b']}"), mmproj=mmproj, **ONE_AT_A_TIME)
     before, _ = odds(server, "eye", shown(picture(1)))
     assert ask(server, "b").is_success
     assert odds(server, "eye", shown(picture(1)))[1]
-    write_seeing(tmp_path, "qwen2vl", seed=2)
+    write_vision_model(tmp_path, "qwen2vl", seed=2)
     assert ask(server, "b").is_success
     found, cached = odds(server, "eye", shown(picture(1)))
     assert np.abs(found - before).max() > 0.05 and not cached
@@ -311,7 +317,7 @@ def test_a_stop_waits_for_nothing_that_is_stuck(hanging, monkeypatch, stuck):
     monkeypatch.setattr(MockEngine, "execute", lambda *_: stepping.set() or released.wait(120))
     monkeypatch.setattr(MockEngine, "close", lambda _: None)
     if stuck == "load":
-        monkeypatch.setattr(berth.Berth, "put_away", lambda *_: None)
+        monkeypatch.setattr(berth.ModelRunner, "unload", lambda *_: None)
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(ask, server, "b" if stuck == "load" else "a")
         until(lambda: stepping.is_set() or "loading" in moves(server, "b"))
@@ -324,7 +330,7 @@ def test_one_limit_on_host_memory_holds_across_models_and_is_reported(servers, f
     limit = 1 << 20
     server = servers(models=listed(files, "abc"), host_memory_bytes=limit, **ONE_AT_A_TIME)
     engines = {"a": server.engine}
-    with opened_engines() as later:
+    with capture_engines() as later:
         for name in files:
             for number in range(6):
                 odds(server, name, f"{number} " * 250)
@@ -348,10 +354,12 @@ def test_requests_do_not_fail_while_their_models_entry_changes(servers, tmp_path
     (path := tmp_path / "config.toml").write_text('[models.a]\nsource = "mock"')
     server = servers(model=None, config=load_config(path), config_file=path)
     service, answer = server.service, Listener()
-    prepared = Task(tokens=[1], max_tokens=2, model="a", edition=service.catalog.find().edition)
+    prepared = Task(
+        tokens=[1], max_tokens=2, model="a", model_version=service.catalog.find().edition
+    )
     path.write_text('[models.a]\nsource = "mock"\nkv_tokens = 999')
     server.send(cmd.ReloadConfig())
-    until(lambda: service.catalog.unready)
+    until(lambda: service.catalog.unavailable)
     service.submit([prepared], answer)
     assert ask(server, "a").is_success and service.catalog.find().context_tokens == 999
     assert answer.wait().outcome == "completed"
@@ -366,6 +374,6 @@ def test_a_model_that_is_replaced_is_freed_without_a_collection(servers, files, 
     del server.engine  # Both were frozen as the server started, so no collection finds them.
     path.write_text('[models.a]\nsource = "b.gguf"')
     server.send(cmd.ReloadConfig())
-    until(lambda: server.service.catalog.unready)
+    until(lambda: server.service.catalog.unavailable)
     odds(server, "a")
     until(lambda: [reference() for reference in old] == [None, None])

@@ -10,7 +10,7 @@ from scripted import anthropic_of, ollama_of
 from benchmarks import architectures
 from iq_console.api.config import Config, load_config, parse_config
 from iq_console.server import commands as cmd
-from iq_console.server.listing import wishes_of
+from iq_console.server.listing import build_model_specs
 from scheduler.backends.engine import EngineOptions
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
@@ -28,11 +28,13 @@ def configured(servers, tmp_path):
 @pytest.fixture
 def files(tmp_path):
     designs = {
-        "a": architectures.full(),
+        "a": architectures.full_attention(),
         "b": architectures.hybrid(),
-        "c": architectures.windowed(),
+        "c": architectures.sliding_window(),
     }
-    return {n: architectures.write_random(tmp_path / f"{n}.gguf", d) for n, d in designs.items()}
+    return {
+        n: architectures.write_random_model(tmp_path / f"{n}.gguf", d) for n, d in designs.items()
+    }
 
 
 def mocks(*names, more=""):
@@ -44,7 +46,7 @@ def ask(server, model, body=SHORT):
 
 
 def states(server):
-    return {seat.model: seat.state for seat in server.service.seats()}
+    return {instance.model: instance.state for instance in server.service.model_instances()}
 
 
 def test_a_flag_beats_the_file_and_a_path_starts_at_the_config(tmp_path):
@@ -52,7 +54,7 @@ def test_a_flag_beats_the_file_and_a_path_starts_at_the_config(tmp_path):
     config = parse_config(text + 'mmproj = "p.gguf"\nkv_tokens = 99', file := tmp_path / "c.toml")
 
     def listed(given, flags=()):
-        wishes = wishes_of(given, EngineOptions(slots=7), config, file, flags)
+        wishes = build_model_specs(given, EngineOptions(slots=7), config, file, flags)
         return [(wish.engine.name, wish.engine.model, wish.engine.slots) for wish in wishes]
 
     a, b = ("a", str(tmp_path / "a.gguf"), 2), ("b", str(tmp_path / "b.gguf"), 3)
@@ -62,7 +64,7 @@ def test_a_flag_beats_the_file_and_a_path_starts_at_the_config(tmp_path):
     assert listed([str(odd)]) == [("", str(odd), 7), a, b]
     for given, cause in ((["a=mock", "A=mock"], "Two models"), (["mock", "x.gguf"], "beside")):
         with pytest.raises(InferQueueError, match=cause):
-            wishes_of(given, EngineOptions(), Config(), None, ())
+            build_model_specs(given, EngineOptions(), Config(), None, ())
 
 
 def test_models_are_listed_in_every_dialect_and_only_those_can_be_named(configured):
@@ -95,7 +97,7 @@ def test_a_short_request_passes_long_answers_on_another_model(configured):
 
 def test_the_config_adds_and_removes_models_while_serving(configured):
     server = configured(mocks("chat", "old"))
-    path, statuses = server.options.config_file, server.service.hub.ledger.statuses
+    path, statuses = server.options.config_file, server.service.bus.request_log.statuses
     with ThreadPoolExecutor(1) as pool:
         begun = pool.submit(ask, server, "old", LONG | {"max_tokens": 200})
         until(lambda: any(record.first_token_s for record in live(server)))
@@ -144,15 +146,15 @@ def test_a_model_that_is_not_ready_keeps_its_requests_from_the_others(configured
         return f'[models.a]\nsource = "{source}"\naliases = ["*"]\n[models.b]\nsource = "b.gguf"'
 
     server = configured('[models.b]\nsource = "b.gguf"', threads=1, kv_tokens=512)
-    path, ledger = server.options.config_file, server.service.hub.ledger
+    path, request_log = server.options.config_file, server.service.bus.request_log
     path.write_text(listed("typo.gguf"))
-    until(lambda: server.service.catalog.unready)
+    until(lambda: server.service.catalog.unavailable)
     assert [ask(server, n).status_code for n in ("a", "gpt-5", "b")] == [500, 500, 200]
     path.write_text(listed("a.gguf"))
     assert until(lambda: ask(server, "gpt-5").json().get("model")) == "a"
-    assert [move.state for move in ledger.models.values()] == ["loaded"] * 2
+    assert [move.state for move in request_log.models.values()] == ["loaded"] * 2
     path.write_text(mocks("a"))
-    until(lambda: "takes a restart" in ledger.statuses["config"].text)
+    until(lambda: "takes a restart" in request_log.statuses["config"].text)
 
 
 def odds(server, model, tokens):

@@ -17,7 +17,7 @@ import httpx
 import pytest
 from helpers import COMMAND, FORMATS, cli, free_port, is_ready, until, user
 
-from iq_console.server.control import SocketLink, occupant
+from iq_console.server.control import SocketLink, lock_holder
 
 pytestmark = pytest.mark.terminal
 
@@ -93,7 +93,7 @@ class Box:
                 [*COMMAND, "serve", *self.flags, *map(str, flags)], stderr=subprocess.DEVNULL
             )
         )
-        until(lambda: "mock on" in (occupant(self.state_dir) or "") and is_ready(self.port))
+        until(lambda: "mock on" in (lock_holder(self.state_dir) or "") and is_ready(self.port))
         return self.processes[-1]
 
     def ask(self, tokens=3):
@@ -107,7 +107,7 @@ class Box:
 
     @property
     def pid(self):
-        return int(occupant(self.state_dir).split()[1].rstrip(","))
+        return int(lock_holder(self.state_dir).split()[1].rstrip(","))
 
     def report(self):
         return cli(
@@ -119,7 +119,7 @@ class Box:
 def box(tmp_path):
     box = Box(tmp_path / ("a-long-name-" * 9))  # too long for a socket's path
     yield box
-    if occupant(box.state_dir):
+    if lock_holder(box.state_dir):
         os.kill(box.pid, signal.SIGKILL)
     for process in box.processes:
         process.kill()
@@ -190,7 +190,7 @@ def test_sigterm_drains_and_a_second_start_says_what_is_there(box, tmp_path, pos
     statuses, link = [], SocketLink(box.state_dir)
     asking = threading.Thread(target=lambda: statuses.append(box.ask(100)))
     asking.start()
-    until(lambda: any(hasattr(event, "prompt_tokens") for event in link.take()))
+    until(lambda: any(hasattr(event, "prompt_tokens") for event in link.take_events()))
     process.terminate()
     asking.join()
     assert (process.wait(60), statuses) == (0, [200])

@@ -12,7 +12,7 @@ from scheduler.core import events as ev
 
 @pytest.mark.model
 def test_long_answers_keep_no_other_key_from_its_model(keyed, tmp_path):
-    path = architectures.write_random(tmp_path / "tiny.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "tiny.gguf", architectures.full_attention())
     # The high dial makes the long answers that wait older than boost's window at once.
     settings = {"max_loaded": 1, "dial": 100.0}
     options = {"models": (f"a={path}", f"b={path}"), "threads": 1, "kv_tokens": 32_768}

@@ -14,10 +14,10 @@ from helpers import COMMAND, free_port, until, url_of, user
 from stand_in import devices, doctor
 
 from benchmarks import architectures
-from scheduler.backends.llama.loading import load
+from scheduler.backends.llama.loading import load_model
 from scheduler.models import gpu
-from scheduler.models.fit import Wishes
-from workloads.analysis.run import Run
+from scheduler.models.fit import LoadOptions
+from workloads.analysis.run import RecordedRun
 
 pytestmark = pytest.mark.model
 
@@ -26,14 +26,16 @@ pytestmark = pytest.mark.model
 def dense(tmp_path_factory):
     """Eight layers of 12 MiB."""
     path = tmp_path_factory.mktemp("dense") / "m.gguf"
-    return architectures.write_random(path, architectures.full(8, 16384))
+    return architectures.write_random_model(path, architectures.full_attention(8, 16384))
 
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
     """Eight layers, each with 48 MiB of experts, which is much beside a large step's buffers."""
     path = tmp_path_factory.mktemp("mixture") / "m.gguf"
-    return architectures.write_random(path, architectures.experts(8, 1024, count=64))
+    return architectures.write_random_model(
+        path, architectures.mixture_of_experts(8, 1024, count=64)
+    )
 
 
 @contextmanager
@@ -53,7 +55,7 @@ def serving(folder, environment, model, *flags):
 
 
 def recorded(folder):
-    return Run.read(next((folder / "state/recordings").iterdir()))
+    return RecordedRun.read(next((folder / "state/recordings").iterdir()))
 
 
 def logprobs(url, text, tokens):
@@ -66,7 +68,7 @@ def logprobs(url, text, tokens):
 
 @pytest.mark.parametrize("design", ["windowed", "hybrid"])
 def test_requests_paused_on_two_devices_match_a_cpu(tmp_path, servers, design):
-    path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
+    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
     texts = [f"{n} " + "abc" * 60 for n in range(4)]
     with (
         devices(tmp_path, 100, 100) as environment,
@@ -190,11 +192,15 @@ def test_a_card_that_only_nvml_sees_is_said_loudly(dense, monkeypatch):
     def refuse(*_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
 
-    monkeypatch.setattr(gpu, "_cards", lambda: 2)
+    monkeypatch.setattr(gpu, "_nvidia_gpu_count", lambda: 2)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByPciBusId", refuse)
-    loaded = load(dense, Wishes(kv_tokens=256), 1)
+    loaded = load_model(dense, LoadOptions(kv_tokens=256), 1)
     loaded.close()
-    assert (loaded.info.device, loaded.info.gpu_layers, gpu.busy_percent("0:1")) == ("CPU", 0, 0)
+    assert (loaded.info.device, loaded.info.gpu_layers, gpu.gpu_utilization_percent("0:1")) == (
+        "CPU",
+        0,
+        0,
+    )
     assert "GPU NOT USED" in loaded.info.warning and "GGML_CUDA=on" in loaded.info.warning
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not gpu.unused_card_warning()
+    assert not gpu.unused_gpu_warning()

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.weights import byte_vocabulary, write_gguf
-from iq_console.api.prompts.inputs import to_rerank
+from iq_console.api.prompts.inputs import build_rerank_request
 from iq_console.api.prompts.truncation import Truncation
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.errors import InferQueueError
-from scheduler.models.convert import finish
+from scheduler.models.convert import write_and_close
 from scheduler.models.pull import EMBEDDER, pull
 from scheduler.task import Caller
 
@@ -40,7 +40,7 @@ def starter():
 
 
 def assert_same_tokens(codec, tokenizer, text):
-    start, end = codec.around_text
+    start, end = codec.text_affixes
     assert [*start, *codec.encode_part(text, True), *end] == tokenizer(text).input_ids
 
 
@@ -50,7 +50,9 @@ def test_the_starter_tokenizes_every_script_as_transformers_does(starter):
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.lists(st.text(max_size=8) | st.sampled_from([*SPECIAL, " ", "##", "ing"])).map("".join))
+@given(
+    st.has_model(st.text(max_size=8) | st.sampled_from([*SPECIAL, " ", "##", "ing"])).map("".join)
+)
 def test_the_starter_tokenizes_any_text_as_transformers_does(starter, text):
     assert_same_tokens(*starter, text)
 
@@ -69,7 +71,7 @@ def write_word_pieces(path, words, added, flags):
         getattr(writer, f"add_{name}_token_id")(id)
     for name, value in flags.items():
         writer.add_bool(f"tokenizer.ggml.normalizer.{name}", value)
-    finish(writer)
+    write_and_close(writer)
     return path
 
 
@@ -99,9 +101,15 @@ def test_case_and_accents_go_by_the_files_flags_or_else_its_vocabulary(
 
 def pair_tokens(codec, query, document, limit=512):
     terms = SimpleNamespace(kind="reranks")
-    listing = SimpleNamespace(codec=codec, name="m", edition=0, terms=terms, context_tokens=limit)
+    served_model = SimpleNamespace(
+        codec=codec, name="m", edition=0, terms=terms, context_tokens=limit
+    )
     truncation = Truncation(codec, limit, enabled=True)
-    return list(to_rerank(query, [document], listing, Caller(), "d", truncation).tasks[0].tokens)
+    return list(
+        build_rerank_request(query, [document], served_model, Caller(), "d", truncation)
+        .tasks[0]
+        .tokens
+    )
 
 
 def write_encoder(path, architecture, keys, tensors):
@@ -123,7 +131,10 @@ def write_encoder(path, architecture, keys, tensors):
 def test_each_family_has_its_own_separators(tmp_path, architecture, add_sep, expected):
     keys = {} if add_sep is None else {"tokenizer.ggml.add_sep_token": add_sep}
     codec = LlamaCodec(write_encoder(tmp_path / "m.gguf", architecture, keys, HEAD))
-    assert b"".join(codec.spellings[id] for id in pair_tokens(codec, "q", "d")).decode() == expected
+    assert (
+        b"".join(codec.pieces_with_special[id] for id in pair_tokens(codec, "q", "d")).decode()
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -148,7 +159,7 @@ def test_a_rerank_template_is_tokenized_whole_and_its_texts_stay_text():
     codec.card = codec.card._replace(rerank_template=template)
     texts = {"query": "What is {document}?", "document": "Paris is a city.\n"}
     assert pair_tokens(codec, **texts) == codec.encode(template.format(**texts))
-    assert pair_tokens(codec, "q", "d<|endoftext|>").count(codec.ends[0]) == 1
+    assert pair_tokens(codec, "q", "d<|endoftext|>").count(codec.eog_tokens[0]) == 1
     cut = pair_tokens(codec, "Why?", "Paris " * 500, limit=40)
     assert cut == codec.encode(template.format(query="Why?", document=" ".join(["Paris"] * 30)))
     assert len(cut) == 40

@@ -11,11 +11,18 @@ from scheduler.backends.engines import EngineOptions, open_engine
 from scheduler.backends.llama.library import llama
 from scheduler.backends.mock import MockCodec
 from scheduler.core import events as ev
-from scheduler.core.cost import Work
-from scheduler.core.plan import Bind, Drop, Feed, Plan, Restore, Save
-from scheduler.models.chat.format import ChatFormat, Vocabulary
-from scheduler.serving.answer import Answer
-from scheduler.task import Sampling, Task
+from scheduler.core.cost import StepWork
+from scheduler.core.plan import (
+    BatchItem,
+    BindRequest,
+    DropSequence,
+    RestorePage,
+    SavePage,
+    StepPlan,
+)
+from scheduler.models.chat.format import ChatFormat, SpecialVocabulary
+from scheduler.serving.answer import Detokenizer
+from scheduler.task import SamplingParams, Task
 
 FORCED = {"ignore_eos": True}
 
@@ -36,22 +43,30 @@ def test_a_paused_greedy_answer_equals_the_unpaused_one(engine):
     prompt = engine.codec.encode_chat(user("Tell me a story about a fox."))
 
     def generate(pause_at):
-        engine.open(1, Task(tokens=prompt, sampling=Sampling(temperature=0, ignore_eos=True)))
+        engine.add_request(
+            1, Task(tokens=prompt, sampling=SamplingParams(temperature=0, ignore_eos=True))
+        )
         tokens = [
-            engine.execute(Plan([Bind(1, 1)], [Feed(1, 0, len(prompt), True)], Work()))
+            engine.execute(
+                StepPlan([BindRequest(1, 1)], [BatchItem(1, 0, len(prompt), True)], StepWork())
+            )
             .requests[1]
             .tokens
         ]
         for cells in range(len(prompt), len(prompt) + 40):
             if len(tokens) in pause_at:
-                engine.execute(Plan([Save(9, 1, 0, cells, cells), Drop(1)], [], Work()))
+                engine.execute(
+                    StepPlan([SavePage(9, 1, 0, cells, cells), DropSequence(1)], [], StepWork())
+                )
                 assert not engine.sequences.ids
-            ops = [Restore(9, 1, cells)] * (len(tokens) in pause_at)
+            ops = [RestorePage(9, 1, cells)] * (len(tokens) in pause_at)
             tokens.append(
-                engine.execute(Plan(ops, [Feed(1, cells, 1, True)], Work())).requests[1].tokens
+                engine.execute(StepPlan(ops, [BatchItem(1, cells, 1, True)], StepWork()))
+                .requests[1]
+                .tokens
             )
-        engine.execute(Plan([Drop(1)], [], Work()))
-        engine.forget(1)
+        engine.execute(StepPlan([DropSequence(1)], [], StepWork()))
+        engine.remove_request(1)
         return tokens
 
     assert generate({3, 4, 25}) == generate(set())
@@ -87,9 +102,9 @@ def test_chats_get_the_reference_tokenizers_ids_and_markers_stay_text(engine):
 
 
 def test_there_is_one_bos_whoever_adds_it(engine, monkeypatch):
-    monkeypatch.setattr(engine.codec, "start", [0])
+    monkeypatch.setattr(engine.codec, "bos_tokens", [0])
     for start in ("{{ bos_token }}", ""):
-        vocabulary = Vocabulary({"<|endoftext|>": 0}, start="<|endoftext|>")
+        vocabulary = SpecialVocabulary({"<|endoftext|>": 0}, bos_token="<|endoftext|>")
         chat = ChatFormat(start + "{{ messages[0].content }}", vocabulary)
         monkeypatch.setattr(engine.codec, "chat", chat)
         for text in ("hi", "hi <|endoftext|>"):
@@ -103,7 +118,7 @@ def test_text_holds_no_half_character_and_no_part_of_a_stop(seed):
     cuts = sorted(draw.sample(range(len(data)), 12))
     codec = MockCodec()
     codec.pieces = [data[a:b] for a, b in zip([0, *cuts], [*cuts, len(data)], strict=True)]
-    answer = Answer(Task(tokens=[], sampling=Sampling(stop=("STOP", "zz"))), codec)
+    answer = Detokenizer(Task(tokens=[], sampling=SamplingParams(stop=("STOP", "zz"))), codec)
     text = "".join(answer.add([token]) for token in range(len(codec.pieces)))
     assert (text + answer.finish(), answer.stopped) == ("a😀 ST 日本 STO é ", True)
 
@@ -178,4 +193,4 @@ def test_a_quantized_pool_answers_too(serving):
     service = serving(kv_tokens=256, kv_type="q8_0")
     listener = submit(service, "What is the capital of France?", 12)
     listener.wait()
-    assert "Paris" in listener.text and service.hub.header.model.kv_bytes_per_token == 12240
+    assert "Paris" in listener.text and service.bus.header.model.kv_bytes_per_token == 12240

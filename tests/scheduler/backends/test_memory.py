@@ -12,12 +12,19 @@ from stand_in import devices, doctor
 
 from benchmarks import architectures
 from scheduler.backends.engines import EngineOptions, open_engine
-from scheduler.backends.llama.memory import Sizer
-from scheduler.core.cost import Work
-from scheduler.core.events import Footprint
-from scheduler.core.plan import Bind, Checkpoint, Feed, Plan, Rest, Save
-from scheduler.models.fit import USUAL_POOL, Outline, Wishes, fit
-from scheduler.task import Sampling, Task
+from scheduler.backends.llama.memory import MemoryProfiler
+from scheduler.core.cost import StepWork
+from scheduler.core.events import MemoryFootprint
+from scheduler.core.plan import (
+    BatchItem,
+    BindRequest,
+    ClearState,
+    SaveCheckpoint,
+    SavePage,
+    StepPlan,
+)
+from scheduler.models.fit import DEFAULT_KV_TOKENS, LoadOptions, ModelShape, fit_to_memory
+from scheduler.task import SamplingParams, Task
 
 pytestmark = pytest.mark.model
 
@@ -25,7 +32,7 @@ MIB = 1 << 20
 
 
 def written(folder, design):
-    return architectures.write_random(folder / "m.gguf", getattr(architectures, design)())
+    return architectures.write_random_model(folder / "m.gguf", getattr(architectures, design)())
 
 
 def engine_of(path, **wishes):
@@ -59,7 +66,7 @@ def test_serving_and_doctor_give_what_a_device_allocates(tmp_path, design, kv_to
             "memory"
         ]
     assert said == pytest.approx(allocated, rel=0.05)
-    assert Footprint(**memory["places"][0]).total_bytes == pytest.approx(allocated, rel=0.05)
+    assert MemoryFootprint(**memory["places"][0]).total_bytes == pytest.approx(allocated, rel=0.05)
 
 
 def test_gemma_4_takes_20480_bytes_a_token_in_plan_too(tmp_path):
@@ -87,11 +94,11 @@ def test_the_cap_counts_recurrent_states(tmp_path, design, slots):
     workload = write_rows(tmp_path / "w.jsonl", rows)
     small, large = (cli("plan", workload, "--gpu-memory", n, *flags).json for n in (2, 8))
     assert (small["slots"], large["slots"]) == pytest.approx(slots, rel=0.3)
-    assert min(small["pool_tokens_that_fit"], large["pool_tokens_that_fit"]) >= USUAL_POOL
+    assert min(small["pool_tokens_that_fit"], large["pool_tokens_that_fit"]) >= DEFAULT_KV_TOKENS
 
 
 def test_a_window_smaller_than_llama_cpps_padding_is_counted(tmp_path):
-    with closing(Sizer(written(tmp_path, "gpt_oss"), (), "f16")) as sizer:
+    with closing(MemoryProfiler(written(tmp_path, "gpt_oss"), (), "f16")) as sizer:
         assert sizer.outline.window_bytes == architectures.WINDOW * sizer.outline.kv_bytes_per_token
 
 
@@ -101,7 +108,9 @@ def test_a_model_that_spills_leaves_the_margin_even_beside_another(tmp_path):
         "print(open_engine(EngineOptions(model=sys.argv[1], kv_tokens=256, budgeted=True))[0]"
         ".info.memory[0].total_bytes)"
     )
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full(40, 4096))
+    path = architectures.write_random_model(
+        tmp_path / "m.gguf", architectures.full_attention(40, 4096)
+    )
     with devices(tmp_path, 128) as environment:
         taken = int(subprocess.check_output([sys.executable, "-c", code, path], env=environment))
     assert 100 * MIB < taken <= 112 * MIB
@@ -109,7 +118,7 @@ def test_a_model_that_spills_leaves_the_margin_even_beside_another(tmp_path):
 
 def test_qwen_35_keeps_a_state_for_each_slot_and_four_more(tmp_path):
     with engine_of(written(tmp_path, "qwen_35_9b")) as engine:
-        assert engine.info.kv_bytes_per_token * USUAL_POOL == 512 * MIB
+        assert engine.info.kv_bytes_per_token * DEFAULT_KV_TOKENS == 512 * MIB
         assert engine.info.memory[0].pool_bytes / MIB == pytest.approx(512 + (4 + 4) * 50.25)
 
 
@@ -117,35 +126,41 @@ def test_qwen_35_keeps_a_state_for_each_slot_and_four_more(tmp_path):
 def test_a_pause_is_charged_its_real_size(tmp_path, design):
     with engine_of(written(tmp_path, design), kv_tokens=1024) as engine:
         for id, cells in enumerate((30, 400)):
-            engine.open(id, Task(tokens=[50] * cells, sampling=Sampling()))
-            engine.execute(Plan([Bind(id, id)], [Feed(id, 0, cells, False)], Work()))
-            size, pages = engine.pause, engine.sequences.pages
-            state = [Checkpoint(0, id, 0), Rest(id)] * size.checkpoints
-            engine.execute(Plan([*state, Save(1, id, 0, cells, 0)], [], Work()))
-            worth = size.page_worth(cells) + size.checkpoints * size.checkpoint_worth(cells)
+            engine.add_request(id, Task(tokens=[50] * cells, sampling=SamplingParams()))
+            engine.execute(
+                StepPlan([BindRequest(id, id)], [BatchItem(id, 0, cells, False)], StepWork())
+            )
+            size, pages = engine.offload_size, engine.sequences.pages
+            state = [SaveCheckpoint(0, id, 0), ClearState(id)] * size.checkpoints
+            engine.execute(StepPlan([*state, SavePage(1, id, 0, cells, 0)], [], StepWork()))
+            worth = size.page_size(cells) + size.checkpoints * size.checkpoint_size(cells)
             assert worth * size.unit_bytes == pytest.approx(sum(map(len, pages.values())), rel=0.05)
 
 
 def test_a_layout_fits_and_gives_things_up_in_order():
     draw = random.Random(0)
     for _ in range(300):
-        outline = Outline(draw.randint(2, 40), draw.choice((4096, 131072)), draw.random() < 0.5)
-        wishes = Wishes(slots=draw.choice((1, 4)))
+        outline = ModelShape(draw.randint(2, 40), draw.choice((4096, 131072)), draw.random() < 0.5)
+        wishes = LoadOptions(slots=draw.choice((1, 4)))
         dense, experts, cell = draw.randint(10, 99) * 1000, 400_000 * outline.has_experts, 2
 
         def measure(layout, dense=dense, experts=experts, cell=cell, outline=outline):
-            resident = experts * (1 - layout.host_experts / (outline.layers - 1))
-            return [n * (dense + resident + cell * layout.kv_tokens) for n in layout.layers]
+            resident = experts * (1 - layout.cpu_expert_layers / (outline.layers - 1))
+            return [
+                n * (dense + resident + cell * layout.kv_tokens) for n in layout.layers_per_device
+            ]
 
         rooms = [int(2 ** draw.uniform(15, 26)) for _ in range(draw.randint(1, 3))]
-        layout = fit(outline, wishes, rooms, measure)
+        layout = fit_to_memory(outline, wishes, rooms, measure)
         assert all(need <= room for need, room in zip(measure(layout), rooms, strict=False))
         usable = wishes.slots * outline.context_tokens
-        assert min(usable, USUAL_POOL) <= layout.kv_tokens <= usable
-        if 0 < sum(layout.layers) < outline.layers:
-            assert layout.host_experts == (outline.layers - 1) * outline.has_experts
-            assert layout.kv_tokens <= USUAL_POOL
-        elif layout.layers and layout.kv_tokens < usable:
-            larger = type(layout)(layout.kv_tokens + 256, layout.layers, layout.host_experts)
+        assert min(usable, DEFAULT_KV_TOKENS) <= layout.kv_tokens <= usable
+        if 0 < sum(layout.layers_per_device) < outline.layers:
+            assert layout.cpu_expert_layers == (outline.layers - 1) * outline.has_experts
+            assert layout.kv_tokens <= DEFAULT_KV_TOKENS
+        elif layout.layers_per_device and layout.kv_tokens < usable:
+            larger = type(layout)(
+                layout.kv_tokens + 256, layout.layers_per_device, layout.cpu_expert_layers
+            )
             assert any(need > room for need, room in zip(measure(larger), rooms, strict=True))
-    assert fit(outline, Wishes(), [], measure).kv_tokens == 16384
+    assert fit_to_memory(outline, LoadOptions(), [], measure).kv_tokens == 16384

@@ -13,7 +13,7 @@ from scheduler.backends.llama import memory
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.fitting import CostFitter
-from scheduler.task import Caller, Sampling, Task
+from scheduler.task import Caller, SamplingParams, Task
 
 pytestmark = pytest.mark.model
 
@@ -31,7 +31,7 @@ def serving(services, monkeypatch):
 
 def ask(service, prompts, length, jostled=False):
     """Each prompt's last update. Every answer is the same token, so that they can be compared."""
-    sampling = Sampling(temperature=0, top_logprobs=5, logit_bias={100: 100})
+    sampling = SamplingParams(temperature=0, top_logprobs=5, logit_bias={100: 100})
     lasts = {}
     tasks = [
         Task(tokens=tokens, sampling=sampling, max_tokens=length, streams=True)
@@ -49,7 +49,7 @@ def ask(service, prompts, length, jostled=False):
     service.submit(tasks, hear)
     if jostled:  # a stranger that needs most of the pool goes first
         begun.wait(90)
-        most = service.hub.header.settings.kv_tokens - 168
+        most = service.bus.header.settings.kv_tokens - 168
         stranger = Task(tokens=[50] * most, max_tokens=1, caller=Caller(cache_scope=None))
         service.move_to_front(*service.submit([stranger]))
     until(lambda: len(lasts) == len(prompts))
@@ -79,7 +79,7 @@ def chats(codec, draw, count):
 
 @pytest.mark.parametrize("design", ["windowed", "gpt_oss", "full"])
 def test_120_requests_over_six_system_prompts_match_a_cold_server(serving, tmp_path, design):
-    path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
+    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
     warm, cold = serving(path, 8192, reuse=True), serving(path, 512, reuse=False)
     reused = 0
     for prompt in chats(warm.catalog.find().codec, random.Random(0), 120):
@@ -91,7 +91,7 @@ def test_120_requests_over_six_system_prompts_match_a_cold_server(serving, tmp_p
 
 @pytest.mark.parametrize("design", ["windowed", "hybrid", "mla", "recurrent"])
 def test_crowds_that_are_paused_match_a_cold_server(serving, tmp_path, design):
-    path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
+    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
     warm, cold = serving(path, 1280, reuse=True), serving(path, 1024, reuse=False, slots=1)
     prompts = chats(warm.catalog.find().codec, random.Random(1), 16)
     for prompt, found in zip(prompts, ask(warm, prompts, 100, jostled=True), strict=True):
@@ -122,7 +122,7 @@ def test_random_turns_pauses_and_evictions_match_a_cold_server(
     if design == "whole":  # as for the architectures whose sequences cannot be cut
         monkeypatch.setattr(memory, "_COPIED_WHOLE", ("qwen35",))
     shape = getattr(architectures, "hybrid" if design == "whole" else design)()
-    path = architectures.write_random(tmp_path / "m.gguf", shape)
+    path = architectures.write_random_model(tmp_path / "m.gguf", shape)
     warm = serving(path, 768, reuse=True, slots=3, host_tokens=8000 if design != "full" else 900)
     cold = serving(path, 768, reuse=False, slots=1)
     for prompts, length in turns_at_random(random.Random(design), 20):
@@ -136,7 +136,7 @@ def test_random_turns_pauses_and_evictions_match_a_cold_server(
 
 
 def test_a_page_that_cannot_come_back_costs_a_reading_and_no_wrong_answer(serving, tmp_path):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.hybrid())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.hybrid())
     warm, draw = serving(path, 512, reuse=True, host_tokens=100_000), random.Random(0)
     first, second = (draw.choices(range(40, 120), k=400) for _ in range(2))
     (right,), _ = ask(warm, [first], 3), ask(warm, [second], 3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from scheduler.backends.llama import sampler, shortlists
-from scheduler.task import Sampling
+from scheduler.task import SamplingParams
 
 pytestmark = pytest.mark.model
 
@@ -35,13 +35,15 @@ def test_rows_of_mixed_settings_pick_as_the_whole_chain_does(monkeypatch, width,
 
     def samplers():
         return {  # with rows between that nobody samples
-            number + number // 5: sampler.Sampler(Sampling(**own, seed=number), codec, range(9))
+            number + number // 5: sampler.Sampler(
+                SamplingParams(**own, seed=number), codec, range(9)
+            )
             for number, own in enumerate(SETTINGS)
         }
 
     monkeypatch.setattr(shortlists, "_WORTH_HELP", 0)
     assert not shortlists.UNBUILT
-    short, drawer = samplers(), shortlists.Drawer(width, spare_cores=width % 3)
+    short, drawer = samplers(), shortlists.TopKSampler(width, spare_cores=width % 3)
     monkeypatch.setattr(sampler, "first_cut", lambda *_: None)
     whole, draw = samplers(), np.random.default_rng(width)
     leaning = 2 * draw.standard_normal(width)  # so that tokens repeat, and penalties matter

@@ -13,10 +13,10 @@ from vision_server import vision_server
 from scheduler.backends.llama import engine, projector, sampler, tiles
 from scheduler.core import events as ev
 from scheduler.models import images
-from scheduler.task import Attachment, Caller, Sampling
+from scheduler.task import Caller, ImageInput, SamplingParams
 
 pytestmark = pytest.mark.model
-ENDLESS = Sampling(temperature=0, ignore_eos=True)
+ENDLESS = SamplingParams(temperature=0, ignore_eos=True)
 OTHER = Caller(tenant="other", cache_scope=None)
 
 
@@ -32,8 +32,8 @@ one_model = pytest.mark.parametrize("seer", ["qwen2vl"], indirect=True)
 def show(server, scope=None):
     """Asks about an image of 256 cells."""
     data = base64.b64decode(picture(1, (256, 256)))
-    tokens = [70, 71, *server.engine.codec.encode_image(images.checked(data, "")), 72]
-    task = {"pictures": (Attachment(2, data),), "image_tokens": 256}
+    tokens = [70, 71, *server.engine.codec.encode_image(images.validate_image(data, "")), 72]
+    task = {"pictures": (ImageInput(2, data),), "image_tokens": 256}
     return Asked(server.service, tokens, 3, caller=Caller(cache_scope=scope), **task)
 
 
@@ -96,7 +96,7 @@ def test_an_image_read_in_pieces_gives_the_same_answer(seer, monkeypatch, interr
 
 @one_model
 def test_others_are_served_while_a_slow_grammar_is_applied(seer, monkeypatch):
-    sampling = Sampling(temperature=0, grammar="start: /[a-z]{12}/")
+    sampling = SamplingParams(temperature=0, grammar="start: /[a-z]{12}/")
     usual = Asked(seer.service, [50], 20, sampling)
     usual.ended()
     monkeypatch.setattr(engine, "_SLOW_MASK_S", 0)
@@ -120,10 +120,10 @@ def test_a_keys_costly_rows_take_turns_and_are_charged_to_it(seer, monkeypatch):
         return result
 
     monkeypatch.setattr(seer.engine, "execute", recording)
-    seer.service.steer(held=True)
+    seer.service.set_controls(held=True)
     own = [Asked(seer.service, [50], 40) for _ in range(3)]
     other = Asked(seer.service, [51], 100, caller=OTHER)
-    seer.service.steer(held=False)
+    seer.service.set_controls(held=False)
     for one in own:
         assert one.logprobs() == pytest.approx(alone, abs=0.005)
     other.ended()

@@ -12,20 +12,20 @@ from reciting import write_reciter
 from scipy.stats import binomtest, chisquare
 
 from benchmarks import architectures
-from benchmarks.follower import write_follower
+from benchmarks.follower import write_scripted_model
 from benchmarks.weights import CHATML, byte_vocabulary
-from scheduler.backends.engines import EngineOptions, engine_messages, open_engine
+from scheduler.backends.engines import EngineOptions, open_engine, take_engine_logs
 from scheduler.backends.llama.drafter import LlamaDrafter
 from scheduler.backends.llama.library import llama
 from scheduler.core import events as ev
-from scheduler.core.cost import GPU_PRIOR, UNIT
+from scheduler.core.cost import GPU_PRIOR, UNIT_COST
 from scheduler.core.fitting import CostFitter
 from scheduler.errors import InferQueueError
-from scheduler.task import Caller, Dry, Sampling, Task
+from scheduler.task import Caller, DryParams, SamplingParams, Task
 
 pytestmark = pytest.mark.model
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 VOCABULARY = architectures.VOCABULARY
 
 
@@ -60,18 +60,22 @@ def ask(service, *tasks):
 
 def follower(path, tokens):
     """After a prompt of one token, it says these, and then ends."""
-    return write_follower(path, VOCABULARY, CHATML, np.array([*tokens, *[2] * 600]))
+    return write_scripted_model(path, VOCABULARY, CHATML, np.array([*tokens, *[2] * 600]))
 
 
 def test_answers_come_with_the_chances_that_the_model_gives_them(serving, tmp_path, monkeypatch):
-    monkeypatch.setattr(CostFitter, "model", UNIT)  # rows are free, so even poor guesses are tried
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full(layers=2))
+    monkeypatch.setattr(
+        CostFitter, "model", UNIT_COST
+    )  # rows are free, so even poor guesses are tried
+    path = architectures.write_random_model(
+        tmp_path / "m.gguf", architectures.full_attention(layers=2)
+    )
     plain, drafting = serving(path, speculates=False), serving(path, slots=1)
     letters, prompt, length = ids("abc"), ids("abcabcaabbcc" * 3), 4
     narrow = {"temperature": 1.5, "top_p": 1, "min_p": 0, "top_k": 3}
     narrow["logit_bias"] = dict.fromkeys(letters, 100)
     starts = [s for n in range(length) for s in itertools.product(letters, repeat=n)]
-    telling = Sampling(**narrow, top_logprobs=3, post_sampling=True)
+    telling = SamplingParams(**narrow, top_logprobs=3, post_sampling=True)
     tasks = [Task(tokens=[*prompt, *start], sampling=telling, max_tokens=1) for start in starts]
     after = {
         s: dict(one.logprobs[0].top) for s, one in zip(starts, ask(plain, *tasks), strict=True)
@@ -84,9 +88,9 @@ def test_answers_come_with_the_chances_that_the_model_gives_them(serving, tmp_pa
         *(
             Task(
                 tokens=prompt,
-                sampling=Sampling(**narrow, seed=seed),
+                sampling=SamplingParams(**narrow, seed=seed),
                 max_tokens=length,
-                prediction=likeliest,
+                predicted_output=likeliest,
             )
             for seed in range(count)
         ),
@@ -111,7 +115,7 @@ KNOBS = {
     "default": {},
     "greedy": {"temperature": 0},
     "penalties": {"repeat_penalty": 1.05, "frequency_penalty": 0.6, "presence_penalty": 2.0},
-    "dry": {"dry": Dry(0.8, 1.3, 8, 200, ())},
+    "dry": {"dry": DryParams(0.8, 1.3, 8, 200, ())},
     "mirostat": {"mirostat": 2},
     "stop": {"stop": ("mat.END",), "temperature": 0},
     "stop within a draft": {"stop": ("t.the_c",), "temperature": 0},
@@ -128,9 +132,9 @@ def test_a_seed_gives_the_same_answer_under_every_knob_and_cap(serving, tmp_path
         tasks = [
             Task(
                 tokens=[1],
-                sampling=Sampling(**{"temperature": 9, "min_p": 0, "seed": seed} | knobs),
+                sampling=SamplingParams(**{"temperature": 9, "min_p": 0, "seed": seed} | knobs),
                 max_tokens=cap,
-                prediction=ids(REFRAIN),
+                predicted_output=ids(REFRAIN),
                 streams=True,
             )
             for seed, cap in enumerate((2, 3, 50, 101, 300, 300))
@@ -151,14 +155,14 @@ def figures(update):
 
 @pytest.mark.parametrize("design", ["full", "windowed", "gpt_oss", "mla"])
 def test_rejected_drafts_leave_nothing_for_pauses_or_later_turns(serving, tmp_path, design):
-    path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
+    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
     warm, cold = serving(path, kv_tokens=900, reuse=True), serving(path, speculates=False)
     draw, prompts = random.Random(design), [ids(letter * 20) for letter in "abcde"]
 
     def turn(prompt):
         """A grammar dictates an answer that repeats itself, but never for long."""
         text = "".join(draw.choice(["abcdefghijklm"] * 3 + ["abcdefgxy"]) for _ in range(14))
-        sampling = Sampling(temperature=0, top_logprobs=3, grammar=f'start: "{text}"')
+        sampling = SamplingParams(temperature=0, top_logprobs=3, grammar=f'start: "{text}"')
         return Task(tokens=prompt, sampling=sampling, streams=True)
 
     for number in range(3):
@@ -175,8 +179,8 @@ def test_rejected_drafts_leave_nothing_for_pauses_or_later_turns(serving, tmp_pa
 
 def test_the_cache_ends_where_a_stop_within_a_draft_ended_the_answer(serving, tmp_path):
     service = serving(follower(tmp_path / "m.gguf", ids(REFRAIN)), reuse=True)
-    stopping = Sampling(temperature=0, stop=("sat",))
-    (found,) = ask(service, Task(tokens=[1], sampling=stopping, prediction=ids(REFRAIN)))
+    stopping = SamplingParams(temperature=0, stop=("sat",))
+    (found,) = ask(service, Task(tokens=[1], sampling=stopping, predicted_output=ids(REFRAIN)))
     assert found.text == "the_cat_" and found.result.drafts.accepted
     memory = llama.llama_get_memory(service.engine.context)
     assert 1 + max(llama.llama_memory_seq_pos_max(memory, n) for n in range(8)) == len(found.tokens)
@@ -193,14 +197,14 @@ def test_recent_answers_draft_for_their_own_tenant_alone(serving, tmp_path):
     assert drafts("ann").drafted == 0
     assert drafts("ann").accepted > 100
     for stranger in (drafts("bob"), drafts("ann/guest"), drafts("ann", None), drafts("ann", "x")):
-        assert stranger == ev.Drafts()
+        assert stranger == ev.DraftStats()
 
 
 def test_a_draft_model_follows_answers_that_leave_its_drafts(serving, tmp_path):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     service, draw = serving(path, draft=str(path)), random.Random(0)
-    assert service.hub.header.model.draft
-    cool = Sampling(temperature=0.12, seed=1, ignore_eos=True, top_logprobs=1)
+    assert service.bus.header.model.draft
+    cool = SamplingParams(temperature=0.12, seed=1, ignore_eos=True, top_logprobs=1)
     tasks = [
         Task(tokens=draw.choices(range(40, 240), k=60), sampling=cool, max_tokens=200)
         for _ in range(3)
@@ -212,9 +216,9 @@ def test_a_draft_model_follows_answers_that_leave_its_drafts(serving, tmp_path):
 
 
 def test_a_draft_model_of_another_vocabulary_is_refused_at_the_start(serving, tmp_path, gguf):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     shuffled = [*VOCABULARY[:50], *VOCABULARY[50:259][::-1], *VOCABULARY[259:]]
-    other = write_follower(tmp_path / "other.gguf", shuffled, CHATML, np.zeros(64, int))
+    other = write_scripted_model(tmp_path / "other.gguf", shuffled, CHATML, np.zeros(64, int))
     with pytest.raises(InferQueueError, match=r"another vocabulary.*token 50"):
         serving(path, draft=str(other))
     for command in ("serve", "doctor"):
@@ -223,23 +227,25 @@ def test_a_draft_model_of_another_vocabulary_is_refused_at_the_start(serving, tm
 
 
 def test_a_model_comes_back_without_a_draft_model_that_has_gone(tmp_path):
-    path, draft = (architectures.write_random(tmp_path / n, architectures.full()) for n in "ab")
+    path, draft = (
+        architectures.write_random_model(tmp_path / n, architectures.full_attention()) for n in "ab"
+    )
     engine, _ = open_engine(EngineOptions(model=str(path), draft=str(draft), threads=1))
     assert engine.drafter is not None
     engine.unload()
     draft.unlink()
     engine.reload()
-    said = [log.text for log in engine_messages(engine, 0.0) if log.level == "error"]
+    said = [log.text for log in take_engine_logs(engine, 0.0) if log.level == "error"]
     assert engine.drafter is None and "The draft model is left out" in said[-1]
     engine.close()
 
 
 @pytest.mark.parametrize("design", ["hybrid", "recurrent"])
 def test_a_model_that_cannot_take_tokens_back_gets_no_drafts(serving, tmp_path, design):
-    path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
-    same = Sampling(temperature=0, logit_bias={100: 100})
+    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
+    same = SamplingParams(temperature=0, logit_bias={100: 100})
     service = serving(path, draft=str(path))
-    assert "draft model is not used" in " ".join(service.hub.header.model.notices)
+    assert "draft model is not used" in " ".join(service.bus.header.model.notices)
     (found,) = ask(service, Task(tokens=[100] * 30, sampling=same, max_tokens=50))
     assert found.result.output_tokens == 50 and not found.result.drafts.drafted
     said = " ".join(cli("doctor", "--model", path, "--port", 0).out.split())

@@ -14,12 +14,12 @@ from helpers import CHAT, SHORT, free_port, is_ready, until
 from msgspec.structs import replace
 
 from benchmarks import architectures
-from benchmarks.graphs import watching_attention
+from benchmarks.graphs import record_attention_shapes
 from scheduler.backends.llama.engine import LlamaEngine
-from scheduler.backends.llama.sequences import Shelf
+from scheduler.backends.llama.sequences import HostPageStore
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.fitting import CostFitter
-from scheduler.task import Sampling
+from scheduler.task import SamplingParams
 
 pytestmark = pytest.mark.model
 
@@ -28,7 +28,7 @@ CUDA = replace(GPU_PRIOR, masked_s=1e-7, reshape_s=0.003)
 
 @pytest.fixture
 def seen():
-    with watching_attention() as seen:
+    with record_attention_shapes() as seen:
         yield seen
 
 
@@ -36,7 +36,9 @@ def seen():
 def serving(seen, services, tmp_path, monkeypatch):
     def start(cost, **options):
         monkeypatch.setattr(CostFitter, "model", cost)
-        path = architectures.write_random(tmp_path / "m.gguf", architectures.full(1))
+        path = architectures.write_random_model(
+            tmp_path / "m.gguf", architectures.full_attention(1)
+        )
         return services(path, threads=1, ceiling=1 << 20, **{"speculates": False} | options)
 
     return start
@@ -59,10 +61,12 @@ def test_a_prompt_beside_long_streams_attends_to_its_own_cells_and_answers_alike
 
 def test_drafts_of_several_long_streams_attend_to_their_own_cells(serving, seen):
     service = serving(CUDA, slots=4, kv_tokens=200_000, speculates=True)
-    service.steer(held=True)
-    unforeseen = Asked(service, text(6000, 0), 1 << 20, Sampling(temperature=2, ignore_eos=True))
+    service.set_controls(held=True)
+    unforeseen = Asked(
+        service, text(6000, 0), 1 << 20, SamplingParams(temperature=2, ignore_eos=True)
+    )
     repeating = [Asked(service, text(6000, seed), 1 << 20) for seed in (1, 2)]
-    service.steer(held=False)
+    service.set_controls(held=False)
     for one in (unforeseen, *repeating):
         one.begun()
     seen.clear()
@@ -78,7 +82,7 @@ def test_idle_prefixes_are_out_of_an_answers_way(serving, seen, monkeypatch, kin
     else:
         monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
         service = serving(replace(CUDA, dense=True, masked_s=2e-7), kv_tokens=8192, reuse=True)
-    assert service.engine.prior.dense == (kind == "without kv_rows")
+    assert service.engine.prior_cost.dense == (kind == "without kv_rows")
     Asked(service, text(4000, 0), 1).ended()
     seen.clear()
     Asked(service, text(20, 1), 300).ended()
@@ -96,11 +100,11 @@ def test_a_restore_copies_a_few_pages_a_step_into_buffers_that_it_reuses(serving
     right = Asked(service, text(5000, 0), 2).logprobs()
     Asked(service, text(6000, 1), 1).ended()
     steps, buffers, old = [], [], list(service.engine.sequences.pages.values())
-    execute, buffer = LlamaEngine.execute, Shelf.buffer
+    execute, buffer = LlamaEngine.execute, HostPageStore.buffer
 
     def noting(engine, plan):
         if plan.copied_cells:
-            steps.append((plan.copied_cells, len(plan.feeds)))
+            steps.append((plan.copied_cells, len(plan.batch)))
         time.sleep(0.01)  # or the stream would end before the restore is asked for
         return execute(engine, plan)
 
@@ -109,7 +113,7 @@ def test_a_restore_copies_a_few_pages_a_step_into_buffers_that_it_reuses(serving
         return buffers[-1]
 
     monkeypatch.setattr(LlamaEngine, "execute", noting)
-    monkeypatch.setattr(Shelf, "buffer", keeping)
+    monkeypatch.setattr(HostPageStore, "buffer", keeping)
     Asked(service, text(20, 2), 600).begun()
     np.testing.assert_allclose(Asked(service, text(5000, 0), 2).logprobs(), right, atol=0.005)
     assert sum(cells for cells, _ in steps) > 8000
@@ -135,7 +139,10 @@ main()
 
 
 def test_the_cause_of_an_abort_is_in_the_log_and_the_recording(tmp_path):
-    path, port = architectures.write_random(tmp_path / "m.gguf", architectures.full(1)), free_port()
+    path, port = (
+        architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention(1)),
+        free_port(),
+    )
     flags = ["--model", path, "--port", str(port), "--state-dir", tmp_path / "state"]
     command = [sys.executable, "-c", ABORTS, "serve", "--predictor", "prompt-length", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -17,13 +17,18 @@ import pytest
 from helpers import CHAT, SHORT, cli, until
 
 from benchmarks import outages
-from benchmarks.boxes import HEAD, box, operator_of_ray, replicas_under
-from benchmarks.common import serving
-from benchmarks.namespaces import FIRST, SECOND, attempts_to_leave, neighbour
-from scheduler.cluster.joining import join, reserve
-from scheduler.cluster.lookout import sighting
+from benchmarks.boxes import HEAD_ADDRESS, ray_environment, ray_node, replica_processes
+from benchmarks.common import run_server
+from benchmarks.namespaces import (
+    LOCAL_ADDRESS,
+    PEER_ADDRESS,
+    count_unroutable_packets,
+    peer_namespace,
+)
+from scheduler.cluster.joining import choose_resources, join
+from scheduler.cluster.lookout import cluster_status
 from scheduler.cluster.options import ClusterOptions
-from scheduler.cluster.wire import Box, Joining
+from scheduler.cluster.wire import JoinRequest, Node
 
 LIGHT = ("--predictor", "prompt-length")
 
@@ -48,7 +53,9 @@ def alive(processes):
 def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_server(monkeypatch, tmp_path):
     (deep := tmp_path / ("too-long-for-a-socket" * 4)).mkdir()
     monkeypatch.setenv("TMPDIR", str(deep))
-    with serving("--replicas", 2, "--ray", "local", "--slots", 1, *LIGHT, model="mock") as served:
+    with run_server(
+        "--replicas", 2, "--ray", "local", "--slots", 1, *LIGHT, model="mock"
+    ) as served:
         until(lambda: states(served) == ["serving"] * 2)
         body = SHORT | {"max_tokens": 80, "ignore_eos": True}
         with ThreadPoolExecutor(4) as pool:
@@ -61,13 +68,13 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_server(monkeypatch,
         server = psutil.Process(served.pid)
         assert not any("/ray/" in mapped.path for mapped in server.memory_maps())
         started = server.children(recursive=True)
-        assert len(replicas_under(server)) == 2
+        assert len(replica_processes(server)) == 2
         server.kill()
         until(lambda: not alive(started))
-    assert attempts_to_leave() == 0
+    assert count_unroutable_packets() == 0
     with socket.socket() as probe, pytest.raises(OSError, match="unreachable"):
-        probe.connect((SECOND, 1))  # which is not plugged in
-    assert attempts_to_leave() > 0
+        probe.connect((PEER_ADDRESS, 1))  # which is not plugged in
+    assert count_unroutable_packets() > 0
 
 
 @pytest.mark.cluster
@@ -77,7 +84,7 @@ def test_streams_go_on_when_a_replica_on_another_box_is_killed_or_cut_off(gguf):
             found = outages.suffer(boxes, fault, streams=8, tokens=60)
             assert found.whole == 8 and found.moved > 0, fault
         until(lambda: states(boxes.served) == ["serving"] * 2)
-        replicas = replicas_under(psutil.Process())
+        replicas = replica_processes(psutil.Process())
         psutil.Process(boxes.served.pid).kill()
         until(lambda: replicas and not alive(replicas))
 
@@ -93,7 +100,7 @@ def test_a_local_ray_that_dies_is_started_again_and_leaves_nothing_behind(monkey
     for name, value in (("initial_delay_ms", 0), ("period_ms", 300), ("failure_threshold", 3)):
         monkeypatch.setenv(f"RAY_health_check_{name}", str(value))
     folders = Path(tempfile.gettempdir()).glob
-    with serving("--ray", "local", *LIGHT, model="mock") as served:
+    with run_server("--ray", "local", *LIGHT, model="mock") as served:
         first = psutil.Process(served.pid).children(recursive=True)
         (raylet,) = (one for one in first if one.name() == "raylet")
         assert len(list(folders("iq*"))) == 1
@@ -105,61 +112,65 @@ def test_a_local_ray_that_dies_is_started_again_and_leaves_nothing_behind(monkey
 
 @pytest.mark.cluster
 def test_joining_takes_the_token_and_a_new_box_brings_a_replica(monkeypatch):
-    with neighbour() as other, operator_of_ray(), box(FIRST):
+    with peer_namespace() as other, ray_environment(), ray_node(LOCAL_ADDRESS):
         with monkeypatch.context() as patch:
             patch.setenv("RAY_AUTH_TOKEN", "0" * 64)
-            assert "was not given its token" in refusal("--ray", HEAD)
-        with serving("--ray", HEAD, *LIGHT, model="mock") as served:
+            assert "was not given its token" in refusal("--ray", HEAD_ADDRESS)
+        with run_server("--ray", HEAD_ADDRESS, *LIGHT, model="mock") as served:
             assert states(served) == ["serving"]
-            with box(SECOND, other.prefix):
+            with ray_node(PEER_ADDRESS, other.command_prefix):
                 until(lambda: states(served) == ["serving"] * 2)
                 assert ask(served).status_code == 200
 
 
 @pytest.mark.cluster
 def test_a_cluster_without_a_token_needs_the_flag(monkeypatch):
-    with neighbour(), operator_of_ray(token=False):
-        assert "Cannot reach a cluster" in refusal("--ray", HEAD, "--allow-tokenless")
-        with box(FIRST):
-            assert "There is no token" in refusal("--ray", HEAD)
+    with peer_namespace(), ray_environment(token=False):
+        assert "Cannot reach a cluster" in refusal("--ray", HEAD_ADDRESS, "--allow-tokenless")
+        with ray_node(LOCAL_ADDRESS):
+            assert "There is no token" in refusal("--ray", HEAD_ADDRESS)
             with monkeypatch.context() as patch:
                 patch.setenv("RAY_AUTH_TOKEN", "0" * 64)
-                assert "asks for no token" in refusal("--ray", HEAD)
-            ran = cli("doctor", "--model", "mock", "--ray", HEAD, "--allow-tokenless", "--json")
-            assert f"{FIRST} (GPUs: 0, cores: 1)" in ran.out
+                assert "asks for no token" in refusal("--ray", HEAD_ADDRESS)
+            ran = cli(
+                "doctor", "--model", "mock", "--ray", HEAD_ADDRESS, "--allow-tokenless", "--json"
+            )
+            assert f"{LOCAL_ADDRESS} (GPUs: 0, cores: 1)" in ran.out
 
 
 def test_gpus_that_come_late_are_not_taken_for_cores_and_the_operator_is_told(services):
-    joining = Joining(ClusterOptions("head:6379", None, False))
-    cpu, gpus = Box("a", gpus=0, cores=8), Box("b", gpus=2, cores=8)
-    on_cores, on_gpus = (reserve(joining, (first,))[0] for first in (cpu, gpus))
-    assert sighting(joining, on_gpus, (cpu, gpus, gpus)) == (4, "")
-    assert sighting(joining, on_cores, (cpu, cpu)) == (2, "")
+    joining = JoinRequest(ClusterOptions("head:6379", None, False))
+    cpu, gpus = Node("a", gpus=0, cores=8), Node("b", gpus=2, cores=8)
+    on_cores, on_gpus = (choose_resources(joining, (first,))[0] for first in (cpu, gpus))
+    assert cluster_status(joining, on_gpus, (cpu, gpus, gpus)) == (4, "")
+    assert cluster_status(joining, on_cores, (cpu, cpu)) == (2, "")
     service = services("mock")
-    service.follow_cluster(1, sighting(joining, on_cores, (cpu, gpus)).trouble)
-    statuses = service.hub.ledger.statuses
+    service.update_cluster_status(1, cluster_status(joining, on_cores, (cpu, gpus)).trouble)
+    statuses = service.bus.request_log.statuses
     assert "Restart the server" in until(lambda: statuses.get("cluster")).text
-    service.follow_cluster(*sighting(joining, on_cores, (cpu,)))
+    service.update_cluster_status(*cluster_status(joining, on_cores, (cpu,)))
     until(lambda: statuses["cluster"].ok)
 
 
 def test_rejoining_keeps_to_gpus_though_only_a_head_without_any_is_back(monkeypatch, tmp_path):
     for step in ("_connect", "_inspect"):
         monkeypatch.setattr(f"scheduler.cluster.joining.{step}", lambda _: None)
-    found = {"head": Box("a", gpus=0, cores=8), "other": Box("b", gpus=2, cores=8)}
+    found = {"head": Node("a", gpus=0, cores=8), "other": Node("b", gpus=2, cores=8)}
     monkeypatch.setattr("scheduler.cluster.joining.nodes", lambda: found)
-    first = join(joining := Joining(ClusterOptions("head:6379")), tmp_path)
+    first = join(joining := JoinRequest(ClusterOptions("head:6379")), tmp_path)
     del found["other"]
     again = join(joining._replace(earlier=first), tmp_path)
-    assert again.reservation.gpus == 1 and again.reservation.most(again.boxes) == 0
-    assert join(joining, tmp_path).reservation.gpus == 0
+    assert again.resources.gpus == 1 and again.resources.max_replicas(again.nodes) == 0
+    assert join(joining, tmp_path).resources.gpus == 0
 
 
 @pytest.mark.cluster
 def test_doctor_counts_the_places_and_the_memory_that_replicas_need(gguf, monkeypatch):
     def cluster(joining):
-        found = (Box("a", gpus=0, cores=1), Box("b", gpus=0, cores=1))
-        return mock.Mock(joined=(found, joining.options.replicas, *reserve(joining, found)))
+        found = (Node("a", gpus=0, cores=1), Node("b", gpus=0, cores=1))
+        return mock.Mock(
+            joined=(found, joining.options.replicas, *choose_resources(joining, found))
+        )
 
     def check(name, *flags):
         ran = cli("doctor", "--model", gguf, "--port", 0, "--json", *flags)
@@ -167,7 +178,7 @@ def test_doctor_counts_the_places_and_the_memory_that_replicas_need(gguf, monkey
 
     monkeypatch.setattr("iq_console.cli.checks.Cluster", cluster)
     monkeypatch.setattr("scheduler.models.host.total_bytes", lambda: 4 << 30)
-    three = check("replicas", "--ray", HEAD, "--replicas", 3, "--threads", 1)
+    three = check("replicas", "--ray", HEAD_ADDRESS, "--replicas", 3, "--threads", 1)
     assert not three["ok"] and "Only 2 of 3 replicas have a place" in three["text"]
     assert [check("memory", "--replicas", count)["ok"] for count in (2, 16)] == [True, False]
 

@@ -8,37 +8,37 @@ from msgspec.structs import replace
 from rig import Rig
 
 from scheduler.core import events as ev
-from scheduler.core.cost import GPU_PRIOR, Measured, Work
-from scheduler.core.drafts.choosing import Prospect, choose
+from scheduler.core.cost import GPU_PRIOR, MeasuredSteps, StepWork
+from scheduler.core.drafts.choosing import DraftCandidate, choose_draft_lengths
 from scheduler.core.fitting import fit_cost
-from scheduler.core.passes import divide
-from scheduler.core.plan import Feed, Save
-from scheduler.core.settings import PauseSize
+from scheduler.core.passes import split_into_passes
+from scheduler.core.plan import BatchItem, SavePage
+from scheduler.core.settings import OffloadSize
 
 CUDA = replace(GPU_PRIOR, masked_s=1e-8, reshape_s=0.003)
 VULKAN = replace(CUDA, dense=True)
-STATEFUL = PauseSize(unit_bytes=1, cell_bytes=1, state_bytes=9, checkpoints=True)
+STATEFUL = OffloadSize(unit_bytes=1, cell_bytes=1, state_bytes=9, checkpoints=True)
 
 
 def streams(count, context):
-    return [Feed(id, context, 1, True) for id in range(count)]
+    return [BatchItem(id, context, 1, True) for id in range(count)]
 
 
 def test_a_prompt_gets_its_own_pass_only_where_that_is_quicker():
-    chunk = [Feed(99, 0, 200, False)]
-    short, splits = divide(streams(6, 50), chunk, CUDA, 40_000)
+    chunk = [BatchItem(99, 0, 200, False)]
+    short, splits = split_into_passes(streams(6, 50), chunk, CUDA, 40_000)
     assert (short.passes, splits) == (0, set()) and short.masked
-    long, splits = divide(streams(6, 5000), chunk, CUDA, 40_000)
+    long, splits = split_into_passes(streams(6, 5000), chunk, CUDA, 40_000)
     assert (long.passes, long.masked, splits) == (1, 0, {99})
     for no_gain in (VULKAN, replace(CUDA, upload_s=0.5)):
-        assert not divide(streams(40, 5000), chunk, no_gain, 240_000)[1]
+        assert not split_into_passes(streams(40, 5000), chunk, no_gain, 240_000)[1]
 
 
 def test_drafts_beside_long_contexts_are_padded_to_one_length():
     def lengths(cost, context):
         chances = [[0.9] * 3, [0.9] * 2, [0.9] * 3, []]
-        prospects = {id: Prospect(own, 0, room=40) for id, own in enumerate(chances)}
-        return choose(prospects, Work(4, 4 * context), cost, 64, 1.0).lengths
+        prospects = {id: DraftCandidate(own, 0, max_length=40) for id, own in enumerate(chances)}
+        return choose_draft_lengths(prospects, StepWork(4, 4 * context), cost, 64, 1.0).lengths
 
     assert lengths(CUDA, 50) == {0: 3, 1: 2, 2: 3}
     assert lengths(CUDA, 50_000) == dict.fromkeys(range(4), 3)
@@ -49,9 +49,11 @@ def test_drafts_keep_their_length_where_a_new_shape_costs_more_than_it_gains():
         draw, shapes = random.Random(0), [1]
         for _ in range(100):
             chance = draw.uniform(0.74, 0.82)
-            prospect = Prospect([chance**n for n in range(1, 30)], 0, room=40)
+            prospect = DraftCandidate([chance**n for n in range(1, 30)], 0, max_length=40)
             shapes.append(
-                choose({1: prospect}, Work(1, 100), cost, 64, 1.0, None, shapes[-1]).work.decodes
+                choose_draft_lengths(
+                    {1: prospect}, StepWork(1, 100), cost, 64, 1.0, None, shapes[-1]
+                ).work.decodes
             )
         assert min(shapes[1:]) > 1
         return sum(a != b for a, b in pairwise(shapes))
@@ -64,11 +66,13 @@ def test_the_fit_finds_each_term_that_the_back_end_has():
     real = replace(prior, masked_s=3e-8, pool_s=6e-8, upload_s=0.25, reshape_s=0.008)
     draw, rows = random.Random(0), []
     for _ in range(400):
-        chunks = [Feed(99, draw.randint(0, 3000), draw.randint(1, 60), False)] * draw.randint(0, 1)
+        chunks = [BatchItem(99, draw.randint(0, 3000), draw.randint(1, 60), False)] * draw.randint(
+            0, 1
+        )
         decodes = streams(draw.randint(1, 8), draw.randint(10, 9000))
-        work = divide(decodes, chunks, prior, draw.randint(80_000, 300_000))[0]
+        work = split_into_passes(decodes, chunks, prior, draw.randint(80_000, 300_000))[0]
         work = replace(work, reshapes=draw.randint(0, not chunks))
-        rows.append(Measured(work, 1, real.step_s(work)))
+        rows.append(MeasuredSteps(work, 1, real.step_s(work)))
     fitted = fit_cost(rows, prior)
     for term in ("masked_s", "pool_s", "upload_s", "reshape_s"):
         assert getattr(fitted, term) == pytest.approx(getattr(real, term), rel=0.1)
@@ -97,10 +101,10 @@ def test_idle_prefixes_leave_the_pool_where_they_slow_every_step(cost, moved):
     rig.finish()
     rig.add(2, tokens=[2] * 20)  # too short an answer to repay the copies
     rig.finish()
-    assert rig.floor.pool.idle_cells > 2000
+    assert rig.floor.kv_cache.idle_cells > 2000
     rig.add(500, tokens=[3] * 20)
-    assert any(isinstance(op, Save) for op in rig.step().ops) == moved
-    assert (rig.floor.pool.idle_cells == 0) == moved
+    assert any(isinstance(op, SavePage) for op in rig.step().ops) == moved
+    assert (rig.floor.kv_cache.idle_cells == 0) == moved
     back = rig.add(2, tokens=[1] * 2001)
     rig.finish()
     assert rig.start_of(back).cached_tokens == 2000
@@ -122,7 +126,7 @@ def test_a_large_restore_is_spread_over_steps_and_streams_go_on(pause):
     assert rig.start_of(back).restored_tokens > 5000
     assert sum(plan.copied_cells for plan in plans) > 10_000
     assert max(plan.copied_cells for plan in plans) <= 500
-    assert all(reader in {feed.id for feed in plan.feeds} for plan in plans)
+    assert all(reader in {feed.id for feed in plan.batch} for plan in plans)
     rig.finish()
     assert not rig.of(ev.Paused)
 
@@ -141,8 +145,8 @@ def test_spread_copies_never_overfill_the_pool_or_give_a_wrong_cell():
             if draw.random() < 0.03:
                 rig.cancel(rig.count - draw.randint(0, 3))
             plan = rig.step()
-            spread += bool(plan.copied_cells) and rig.machine.scheduler.is_untidy
+            spread += bool(plan.copied_cells) and rig.machine.scheduler.has_pending_cache_work
         rig.finish()
         rig.step()
-        assert rig.machine.engine.cells == rig.floor.pool.idle_cells
+        assert rig.machine.engine.cells == rig.floor.kv_cache.idle_cells
     assert spread > 100

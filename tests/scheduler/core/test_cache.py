@@ -7,16 +7,18 @@ import pytest
 from rig import Rig, seeds
 
 from scheduler.core import events as ev
-from scheduler.core.cache.census import census
-from scheduler.core.cache.returns import QUICK, Returns, kind_of
+from scheduler.core.cache.census import cache_usage
+from scheduler.core.cache.returns import QUICK, ReusePredictor, turn_kind
 from scheduler.core.cache.tree import Node
 from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, CostModel
-from scheduler.core.plan import Discard, Restore
-from scheduler.core.settings import PauseSize
+from scheduler.core.plan import DiscardPage, RestorePage
+from scheduler.core.settings import OffloadSize
 from scheduler.policies import LIVE
 
-HYBRID = PauseSize(unit_bytes=1, cell_bytes=1, state_bytes=10, checkpoints=True)
-WINDOWED = PauseSize(unit_bytes=2, cell_bytes=1, window_bytes=1, window_tokens=24, checkpoints=True)
+HYBRID = OffloadSize(unit_bytes=1, cell_bytes=1, state_bytes=10, checkpoints=True)
+WINDOWED = OffloadSize(
+    unit_bytes=2, cell_bytes=1, window_bytes=1, window_tokens=24, checkpoints=True
+)
 KINDS = pytest.mark.parametrize("pause", [None, HYBRID, WINDOWED], ids=["full", "hybrid", "window"])
 
 
@@ -66,8 +68,8 @@ def test_random_turns_pauses_and_evictions_never_give_a_wrong_cell(seed, pause):
         rig.step()
     rig.finish()
     rig.step()
-    pool = rig.floor.pool
-    assert pool.held == 0 and rig.machine.engine.cells == pool.idle_cells
+    pool = rig.floor.kv_cache
+    assert pool.running_cells == 0 and rig.machine.engine.cells == pool.idle_cells
     assert sum(page[0] for page in rig.machine.engine.pages.values()) == pool.store.host_cells
     stateless_or_room = pause is None or rig.settings.host_tokens != 0
     assert any(start.cached_tokens for start in rig.of(ev.Started)) == stateless_or_room
@@ -152,13 +154,13 @@ def test_a_lower_host_limit_holds_at_once_and_paused_answers_go_last(pause):
     while len(rig.of(ev.Prefilled)) < 4:
         rig.step()
     scheduler, engine = rig.machine.scheduler, rig.machine.engine
-    scheduler.put_away(rig.now)
+    scheduler.unload(rig.now)
     rig.step()
     for limit in (450, 0):
         scheduler.set_host_limit(limit)
-        assert {type(op) for op in rig.step().ops} == {Discard}
+        assert {type(op) for op in rig.step().ops} == {DiscardPage}
         assert sum(page[0] for page in engine.pages.values()) <= limit
-        assert scheduler.requests[id].reusable == (400 if limit else 0)
+        assert scheduler.requests[id].cached_tokens == (400 if limit else 0)
     scheduler.loaded = True
     rig.finish()
     assert rig.of(ev.Ended)[-1].output_tokens == 20
@@ -168,7 +170,7 @@ def test_nothing_is_copied_where_reading_it_again_is_cheaper():
     rig = cached(cost=CostModel(GPU_PRIOR.decode_s, prefill_s=1e-5, copy_s=1e-3), kv_tokens=1000)
     for chat in range(3):
         turn(rig, words(chat, 800))
-    assert rig.floor.pool.store.host_cells == 0
+    assert rig.floor.kv_cache.store.host_cells == 0
     assert turn(rig, words(0, 810)).miss == "evicted"
 
 
@@ -181,7 +183,7 @@ def test_sharing_survives_a_pause():
     rig.dispatcher.move_to_front(rig.add(20, tokens=words("other", 330)))
     restored = 0
     while rig.dispatcher.requests:
-        restored += sum(op.worth for op in rig.step().ops if isinstance(op, Restore))
+        restored += sum(op.size for op in rig.step().ops if isinstance(op, RestorePage))
     assert len(rig.of(ev.Paused)) == 1 and 0 < restored <= 110
 
 
@@ -237,11 +239,11 @@ def test_a_prefix_that_a_waiting_request_needs_goes_last():
 
 
 def test_the_chance_of_a_return_is_learned_from_the_gaps():
-    returns, called, ended = Returns(), kind_of(QUICK, True), kind_of(QUICK, False)
+    returns, called, ended = ReusePredictor(), turn_kind(QUICK, True), turn_kind(QUICK, False)
     for number in range(200):
-        returns.ended(called, number)  # and never comes back
-        returns.ended(ended, number).returned_s = number + 3
-    outlook = returns.revised(2000.0)
+        returns.turn_ended(called, number)  # and never comes back
+        returns.turn_ended(ended, number).returned_s = number + 3
+    outlook = returns.refit_if_due(2000.0)
     assert outlook.density(ended, 1) > 20 * outlook.density(called, 1)
     assert outlook.chances[ended] > 0.9 > 0.2 > outlook.chances[called]
 
@@ -269,6 +271,6 @@ def test_the_census_tells_what_is_shared_from_what_is_each_conversations():
     rig = cached(kv_tokens=1000, host_tokens=5000)
     for chat in range(3):
         turn(rig, words("system", 200) + words(chat, 300), output=1)
-    use = census(rig.floor.pool)
+    use = cache_usage(rig.floor.kv_cache)
     assert (use.shared_pool, use.shared_host, use.conversations) == (200, 0, 3)
     assert [one.pool + one.host for one in use.largest] == [300] * 3 and use.host >= 100

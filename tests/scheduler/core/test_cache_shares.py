@@ -9,9 +9,9 @@ from scheduler.core import events as ev
 from scheduler.core.cache import store
 from scheduler.core.cache.quotas import ACTIVE_S
 from scheduler.core.cost import CPU_PRIOR
-from scheduler.core.settings import PauseSize
+from scheduler.core.settings import OffloadSize
 
-HYBRID = PauseSize(unit_bytes=1, cell_bytes=1, state_bytes=10, checkpoints=True)
+HYBRID = OffloadSize(unit_bytes=1, cell_bytes=1, state_bytes=10, checkpoints=True)
 SHORTAGES = {
     "pool cells": {"host_tokens": 0},
     "pool cells, with some kept free for drafts": {"host_tokens": 0, "draft_rows": 16},

@@ -3,24 +3,26 @@
 import numpy as np
 import pytest
 
-from scheduler.core.calibration import Calibration
+from scheduler.core.calibration import LengthCalibration
 from scheduler.core.events import Ended
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import LengthDistribution
 
 
 def held(by, cap=1 << 20):
     """How often the 80% interval held, early and late, for a predictor that is biased and smug."""
-    draw, calibration, hits = np.random.default_rng(0), Calibration(), []
+    draw, calibration, hits = np.random.default_rng(0), LengthCalibration(), []
     for id in range(900):
         median = float(np.exp(draw.normal(4.5, 0.5)))
         tokens = 1 + int(2 * median * np.exp(draw.normal(0, 0.8)))
-        low, _, high = calibration.correct(id, Lengths.around(median, 0.1), by).interval()
+        low, _, high = calibration.correct(
+            id, LengthDistribution.with_median(median, 0.1), by
+        ).interval()
         hits.append(low <= tokens <= high)
         reason = "stop" if tokens < cap else "length"
         ended = Ended(
             t=0, id=id, outcome="completed", reason=reason, output_tokens=min(tokens, cap)
         )
-        calibration.settle(id, ended)
+        calibration.record_answer(id, ended)
     return np.mean(hits[20:100]), np.mean(hits[100:])
 
 

@@ -8,8 +8,8 @@ from rig import Rig, seeds
 
 from scheduler.core import events as ev
 from scheduler.core import room
-from scheduler.core.cost import CPU_PRIOR, UNIT
-from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.cost import CPU_PRIOR, UNIT_COST
+from scheduler.core.lengths import PRIOR_LENGTHS, LengthDistribution
 from scheduler.policies import LIVE
 
 
@@ -18,7 +18,7 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
     draw = random.Random(seed)
     rig = Rig(
         draw.choice(list(LIVE)),
-        draw.choice([UNIT, CPU_PRIOR]),
+        draw.choice([UNIT_COST, CPU_PRIOR]),
         slots=draw.randint(1, 6),
         kv_tokens=draw.randint(90, 400),
         host_tokens=draw.choice([None, 0, 80]),
@@ -34,7 +34,7 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
         assert head is None or not (
             room.fits(head, rig.floor)
             and rig.floor.policy.admits(head, rig.floor)
-            and not rig.floor.pool.follows(head)
+            and not rig.floor.kv_cache.awaits_prefix(head)
         )
 
     for _ in range(400):
@@ -47,7 +47,12 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
                 "tenant": draw.choice("abc"),
                 "service_class": draw.choice(["interactive", "batch"]),
             }
-            rig.add(draw.randint(1, 80), Lengths.around(draw.randint(1, 80)), tokens=tokens, **who)
+            rig.add(
+                draw.randint(1, 80),
+                LengthDistribution.with_median(draw.randint(1, 80)),
+                tokens=tokens,
+                **who,
+            )
         elif roll < 0.23:
             rig.cancel(draw.randint(0, rig.count))
         elif roll < 0.25:
@@ -55,8 +60,11 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
         elif roll < 0.26:
             rig.dispatcher.move_to_front(draw.randint(0, rig.count))
         elif roll < 0.29:
-            rig.dispatcher.predict(
-                draw.randint(0, rig.count), Lengths.around(draw.randint(1, 80)), "test", rig.now
+            rig.dispatcher.set_prediction(
+                draw.randint(0, rig.count),
+                LengthDistribution.with_median(draw.randint(1, 80)),
+                "test",
+                rig.now,
             )
         elif roll < 0.31:
             assert len(set(rig.order())) == len(rig.view.queue)
@@ -65,8 +73,8 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
     rig.step()
     assert Counter(event.id for event in rig.of(ev.Ended)) == Counter(range(1, rig.count + 1))
     assert all(event.outcome != "failed" for event in rig.of(ev.Ended))
-    assert rig.floor.pool.available == rig.view.settings.kv_tokens
-    assert rig.machine.engine.cells == rig.floor.pool.idle_cells
+    assert rig.floor.kv_cache.available == rig.view.settings.kv_tokens
+    assert rig.machine.engine.cells == rig.floor.kv_cache.idle_cells
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -157,7 +165,7 @@ def test_a_long_prompt_neither_blocks_a_greeting_nor_stalls_a_stream():
     hi = rig.add(8)
     while vast in rig.dispatcher.requests:
         plan = rig.step()
-        assert stream in [feed.id for feed in plan.feeds]
+        assert stream in [feed.id for feed in plan.batch]
         assert CPU_PRIOR.step_s(plan.work) < 0.08
     assert [event.id for event in rig.of(ev.Ended)] == [hi, vast]
 
@@ -230,7 +238,7 @@ def test_idle_prefixes_give_way_before_anyone_is_paused():
     rig = Rig("fifo", kv_tokens=300, cached_prefixes=4)
     rig.add(2, tokens=[1] * 200)
     rig.finish()
-    assert rig.floor.pool.idle_cells == 201
+    assert rig.floor.kv_cache.idle_cells == 201
     rig.add(100, tokens=[2] * 20)
     rig.add(100, tokens=[3] * 20)
     rig.finish()
@@ -260,10 +268,12 @@ def test_a_range_is_judged_only_while_what_it_rested_on_stands():
     rig = Rig("sejf", slots=1)
     rig.add(20)
     rig.step()
-    long, short = rig.add(300, PRIOR), rig.add(5, PRIOR)
+    long, short = rig.add(300, PRIOR_LENGTHS), rig.add(5, PRIOR_LENGTHS)
     rig.order()
     for id, tokens in ((long, 300), (short, 5)):
-        rig.dispatcher.predict(id, Lengths.around(tokens, 0.2), "test", rig.now)
+        rig.dispatcher.set_prediction(
+            id, LengthDistribution.with_median(tokens, 0.2), "test", rig.now
+        )
     rig.order()
     rig.finish()
     assert [(e.id, e.range_held) for e in rig.of(ev.Started)][1:] == [(short, True), (long, True)]
@@ -274,14 +284,14 @@ def test_a_late_result_for_a_cancelled_request_changes_nothing():
     id = rig.add(1)
     rig.step(lambda: rig.cancel(id))
     assert [event.outcome for event in rig.of(ev.Ended)] == ["cancelled"]
-    assert rig.floor.pool.free == rig.floor.pool.capacity
+    assert rig.floor.kv_cache.free == rig.floor.kv_cache.capacity
 
 
 def test_mc_sf_waits_where_fifo_overflows():
     def pauses(policy):
         rig = Rig(policy, kv_tokens=100)
         for _ in range(3):
-            rig.add(60, Lengths.exactly(60), prompt=5)
+            rig.add(60, LengthDistribution.exactly(60), prompt=5)
         rig.finish()
         return len(rig.of(ev.Paused))
 

@@ -5,16 +5,16 @@ import random
 
 import pytest
 
-from scheduler.core.cost import BATCHES, GPU_PRIOR, CostModel, Work
-from scheduler.core.drafts.choosing import Prospect, choose
-from scheduler.core.drafts.odds import Odds
-from scheduler.core.drafts.seeker import PRIORS, Seeker
+from scheduler.core.cost import BATCH_SIZES, GPU_PRIOR, CostModel, StepWork
+from scheduler.core.drafts.choosing import DraftCandidate, choose_draft_lengths
+from scheduler.core.drafts.odds import AcceptanceRates
+from scheduler.core.drafts.seeker import PRIOR_ACCEPTANCE_RATES, NgramProposer
 from scheduler.core.drafts.texts import RecentAnswers
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import LengthDistribution
 from scheduler.core.settings import Settings
 from scheduler.simulation import SimulatedRequest, simulate
 
-LINEAR = CostModel(tuple(0.01 * n for n in BATCHES))  # a draft costs what a token does
+LINEAR = CostModel(tuple(0.01 * n for n in BATCH_SIZES))  # a draft costs what a token does
 
 
 def rate(prospects, lengths, work, cost):
@@ -25,12 +25,12 @@ def rate(prospects, lengths, work, cost):
 @pytest.mark.parametrize("seed", range(40))
 def test_no_other_lengths_give_more_tokens_for_the_steps_cost(seed):
     draw = random.Random(seed)
-    rises = (draw.random() ** 3 * 0.01 for _ in BATCHES[1:])
-    cost, work = CostModel(tuple(itertools.accumulate(rises, initial=0.01))), Work(3, 0)
+    rises = (draw.random() ** 3 * 0.01 for _ in BATCH_SIZES[1:])
+    cost, work = CostModel(tuple(itertools.accumulate(rises, initial=0.01))), StepWork(3, 0)
     prospects = {}
     for id in range(3):
         odds = (draw.random() ** 0.3 for _ in range(draw.randint(0, 5)))
-        prospects[id] = Prospect(list(itertools.accumulate(odds, float.__mul__)), 0)
+        prospects[id] = DraftCandidate(list(itertools.accumulate(odds, float.__mul__)), 0)
     rows, added_s = draw.randint(0, 12), draw.choice([0.002, 0.01, 1.0])
 
     def allowed(lengths):
@@ -39,25 +39,33 @@ def test_no_other_lengths_give_more_tokens_for_the_steps_cost(seed):
 
     every = itertools.product(*(range(len(own.chances) + 1) for own in prospects.values()))
     best = max(rate(prospects, e, work, cost) for n in every if allowed(e := dict(enumerate(n))))
-    choice, plain = choose(prospects, work, cost, rows, added_s), rate(prospects, {}, work, cost)
+    choice, plain = (
+        choose_draft_lengths(prospects, work, cost, rows, added_s),
+        rate(prospects, {}, work, cost),
+    )
     assert allowed(choice.lengths) and choice.work.decodes == 3 + sum(choice.lengths.values())
     found = rate(prospects, choice.lengths, work, cost)
     assert found == pytest.approx(best if best > 1.03 * plain else plain)
-    assert choice.gain == pytest.approx(found / plain)
+    assert choice.speedup == pytest.approx(found / plain)
 
 
 def test_nothing_is_drafted_where_rows_or_a_draft_model_cost_what_they_save():
-    sure, work = {1: Prospect([0.99**n for n in range(1, 9)], 0, modelled=True)}, Work(1, 0)
-    assert not choose(sure, work, LINEAR, 64, 1.0).lengths
-    assert not choose(sure, work, GPU_PRIOR, 64, 1.0, drafter=GPU_PRIOR).lengths
-    assert choose(sure, work, GPU_PRIOR, 64, 1.0, GPU_PRIOR.scaled(0.1, 0.1)).lengths == {1: 8}
+    sure, work = (
+        {1: DraftCandidate([0.99**n for n in range(1, 9)], 0, needs_draft_model=True)},
+        StepWork(1, 0),
+    )
+    assert not choose_draft_lengths(sure, work, LINEAR, 64, 1.0).lengths
+    assert not choose_draft_lengths(sure, work, GPU_PRIOR, 64, 1.0, drafter=GPU_PRIOR).lengths
+    assert choose_draft_lengths(
+        sure, work, GPU_PRIOR, 64, 1.0, GPU_PRIOR.scaled(0.1, 0.1)
+    ).lengths == {1: 8}
 
 
 def foreseen(seeker, answer):
     right = 0
     for token in answer:
-        right += seeker.guess(1, 0.0)[0] == [token]
-        seeker.add(token)
+        right += seeker.propose(1, 0.0)[0] == [token]
+        seeker.append(token)
     return right
 
 
@@ -68,30 +76,51 @@ def test_an_edit_of_known_text_is_foreseen_but_for_its_changes(source):
     edited = [token if at % 60 else 2000 + at for at, token in enumerate(text, 30)]
     (recent := RecentAnswers()).add("ann", text if source == "recent" else [1])
     prompt, prediction = (text if source == own else [] for own in ("prompt", "prediction"))
-    assert foreseen(Seeker(prompt, prediction, recent.of("ann"), Odds(PRIORS)), edited) >= 570
-    assert foreseen(Seeker([], [], recent.of("bob"), Odds(PRIORS)), edited) < 5
+    assert (
+        foreseen(
+            NgramProposer(
+                prompt,
+                prediction,
+                recent.for_tenant("ann"),
+                AcceptanceRates(PRIOR_ACCEPTANCE_RATES),
+            ),
+            edited,
+        )
+        >= 570
+    )
+    assert (
+        foreseen(
+            NgramProposer(
+                [], [], recent.for_tenant("bob"), AcceptanceRates(PRIOR_ACCEPTANCE_RATES)
+            ),
+            edited,
+        )
+        < 5
+    )
 
 
 def test_guesses_that_keep_failing_lose_their_chance():
-    draw, usual = random.Random(0), Odds(PRIORS)
-    seeker = Seeker([], [], None, usual)
+    draw, usual = random.Random(0), AcceptanceRates(PRIOR_ACCEPTANCE_RATES)
+    seeker = NgramProposer([], [], None, usual)
     for _ in range(300):  # the same three tokens, and then any other
         for token in (1, 2, 3, draw.randrange(10, 10_000)):
-            seeker.add(token)
-    fresh = Seeker([1, 2, 3, 4, 5], [], None, usual)
+            seeker.append(token)
+    fresh = NgramProposer([1, 2, 3, 4, 5], [], None, usual)
     for token in (9, 1, 2, 3):
-        fresh.add(token)
-    tokens, chances = fresh.guess(1, 0.0)
+        fresh.append(token)
+    tokens, chances = fresh.propose(1, 0.0)
     assert tokens == [4] and chances[0] < 0.05
 
 
 def request(arrival_s, tokens, tenant="local", **fields):
-    return SimulatedRequest(arrival_s, 20, tokens, Lengths.exactly(tokens), tenant=tenant, **fields)
+    return SimulatedRequest(
+        arrival_s, 20, tokens, LengthDistribution.exactly(tokens), tenant=tenant, **fields
+    )
 
 
 def ends(requests, cost, **settings):
-    ledger = simulate(requests, Settings(slots=1, **settings), cost)
-    return {record.arrival.id: record.end.t for record in ledger.ended}
+    request_log = simulate(requests, Settings(slots=1, **settings), cost)
+    return {record.arrival.id: record.end.t for record in request_log.ended}
 
 
 def test_the_simulator_drafts_only_where_it_pays():

@@ -6,18 +6,22 @@ import numpy as np
 import pytest
 from rig import Rig
 
-from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, Work
+from scheduler.core.cost import CPU_PRIOR, GPU_PRIOR, StepWork
 from scheduler.core.estimates import decay_rate
 from scheduler.core.fitting import CostFitter
-from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.lengths import PRIOR_LENGTHS, LengthDistribution
 
 
 def test_the_index_rises_when_an_answer_outlives_its_prediction():
-    guess = Lengths.around(50, 0.5).capped(4096)
-    assert guess.gittins(600) > 4 * guess.gittins(30)
-    assert guess.remaining(600) > 4 * guess.remaining(30)
-    assert Lengths.exactly(100).gittins(40) == Lengths.exactly(100).remaining(40) == 60
-    assert PRIOR.capped(8).interval() == (8, 8, 8)
+    guess = LengthDistribution.with_median(50, 0.5).capped(4096)
+    assert guess.gittins_index(600) > 4 * guess.gittins_index(30)
+    assert guess.expected_remaining(600) > 4 * guess.expected_remaining(30)
+    assert (
+        LengthDistribution.exactly(100).gittins_index(40)
+        == LengthDistribution.exactly(100).expected_remaining(40)
+        == 60
+    )
+    assert PRIOR_LENGTHS.capped(8).interval() == (8, 8, 8)
     assert guess.quantile(0.5) == pytest.approx(50, rel=0.02)
 
 
@@ -33,10 +37,12 @@ def test_the_cost_model_is_fitted_and_follows_a_slowdown_of_either_phase():
         for _ in range(periods):
             for _ in range(40):
                 n, prefill = draw.randint(1, 4), draw.choice([0, 0, 0, 60])
-                work = Work(n, n * draw.randint(50, 900), prefill, prefill * draw.randint(30, 2000))
+                work = StepWork(
+                    n, n * draw.randint(50, 900), prefill, prefill * draw.randint(30, 2000)
+                )
                 fitter.observe(work, truth.step_s(work) * draw.uniform(0.9, 1.1))
             fitter.close_period()
-        for work in (Work(1, 300), Work(4, 2000), Work(2, 500, 60, 60_000)):
+        for work in (StepWork(1, 300), StepWork(4, 2000), StepWork(2, 500, 60, 60_000)):
             assert fitter.model.step_s(work) == pytest.approx(truth.step_s(work), rel=0.15)
 
     run(CPU_PRIOR, 60)

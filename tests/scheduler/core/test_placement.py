@@ -7,15 +7,15 @@ import pytest
 from rig import Rig
 
 from scheduler.core import events as ev
-from scheduler.core.cost import GPU_PRIOR, Measured, Work
-from scheduler.core.lengths import Lengths
-from scheduler.core.orders import Offer
-from scheduler.core.settings import PauseSize
+from scheduler.core.cost import GPU_PRIOR, MeasuredSteps, StepWork
+from scheduler.core.lengths import LengthDistribution
+from scheduler.core.orders import AddRequest
+from scheduler.core.settings import OffloadSize
 from scheduler.telemetry.diagnosis import diagnose
-from workloads.analysis.run import Run
-from workloads.analysis.story import Sought, story_of
+from workloads.analysis.run import RecordedRun
+from workloads.analysis.story import RequestQuery, explain_request
 
-COPIES = PauseSize(unit_bytes=1000, cell_bytes=1000)
+COPIES = OffloadSize(unit_bytes=1000, cell_bytes=1000)
 
 
 def pair(policy="boost", **settings):
@@ -41,7 +41,10 @@ def run_until(rig, condition):
 
 def test_a_request_is_bound_only_when_a_slot_frees_whatever_was_predicted():
     rig = pair("fifo")
-    soon, late = rig.add(20, Lengths.around(300, 0.2)), rig.add(600, Lengths.around(200, 0.2))
+    soon, late = (
+        rig.add(20, LengthDistribution.with_median(300, 0.2)),
+        rig.add(600, LengthDistribution.with_median(200, 0.2)),
+    )
     run_until(rig, lambda: len(rig.of(ev.Started)) == 2)
     third = rig.add(5)
     rig.finish()
@@ -131,11 +134,11 @@ def test_the_time_that_a_replica_was_silent_counts_as_a_pause_and_is_not_blamed_
     moved = rig.of(ev.Paused)[0]
     events = [header, *rig.events]
     events.insert(events.index(moved), ev.Sample(t=moved.t + 7))  # of the other replica
-    story = story_of(events, Sought(number=moved.id))
+    story = explain_request(events, RequestQuery(number=moved.id))
     resumed_s = starts(rig, moved.id)[1].t
     assert story.pauses[0].lasted_s == pytest.approx(resumed_s - moved.t) and story.wait_s > 7
-    step = ev.Sample(t=0, steps=(Measured(Work(1, 9), 1, 0.1),))
-    found = diagnose(Run.of(events).records, [step], rig.settings, rig.now)
+    step = ev.Sample(t=0, steps=(MeasuredSteps(StepWork(1, 9), 1, 0.1),))
+    found = diagnose(RecordedRun.from_events(events).records, [step], rig.settings, rig.now)
     assert (found.name, found.evidence) == ("interrupted", "4 of 8 requests lost their replica")
 
 
@@ -148,10 +151,10 @@ def test_no_offer_leaves_for_a_request_that_ended_after_its_replica_gave_it_back
     run_until(rig, lambda: rig.of(ev.Paused))
     rig.start("2")
     unsent = rig.dispatcher.roster.orders
-    run_until(rig, lambda: any(isinstance(order, Offer) for order in unsent.get("2", ())))
+    run_until(rig, lambda: any(isinstance(order, AddRequest) for order in unsent.get("2", ())))
     rig.cancel(waiting)
     orders = rig.dispatcher.decide(rig.now)["2"]
-    assert waiting not in [order.ticket.id for order in orders if isinstance(order, Offer)]
+    assert waiting not in [order.spec.id for order in orders if isinstance(order, AddRequest)]
 
 
 def test_the_window_for_overtaking_shrinks_as_replicas_come_and_grows_as_they_go():

@@ -5,14 +5,16 @@ import random
 import pytest
 from rig import Rig
 
-from iq_console.reports.reasons import brief
+from iq_console.reports.reasons import wait_label
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.policies import LIVE
 
 
 def reasons(rig):
-    return {place.id: place.reason for place in rig.dispatcher.forecast(rig.now, None, False)}
+    return {
+        place.id: place.reason for place in rig.dispatcher.queue_positions(rig.now, None, False)
+    }
 
 
 def test_whoever_is_passed_for_the_shares_sake_is_said_to_be_over_its_share():
@@ -50,7 +52,7 @@ def test_a_held_tenant_begins_nothing_takes_no_others_place_and_loses_nothing(po
     rig = Rig(policy, slots=1, max_queue=3)
     begun, *waiting = (rig.add(30, tenant="web/bob") for _ in range(3))
     rig.step()
-    rig.dispatcher.hold(["web"])
+    rig.dispatcher.hold_tenants(["web"])
     waiting.append(rig.add(5, tenant="web/eve"))
     refused = rig.add(5, tenant="web/eve")
     others = [rig.add(5, tenant="ann") for _ in range(3)]
@@ -59,7 +61,7 @@ def test_a_held_tenant_begins_nothing_takes_no_others_place_and_loses_nothing(po
     outcomes = {ended.id: ended.outcome for ended in rig.of(ev.Ended)}
     assert outcomes == {refused: "rejected"} | dict.fromkeys([begun, *others], "completed")
     assert reasons(rig) == dict.fromkeys(waiting, "held")
-    rig.dispatcher.hold([])
+    rig.dispatcher.hold_tenants([])
     rig.finish()
     assert sum(ended.outcome == "completed" for ended in rig.of(ev.Ended)) == 7
 
@@ -113,4 +115,4 @@ def test_each_reason_of_size_has_a_neighbour_that_bears_it_out(policy):
 
 
 def test_the_reasons_in_older_recordings_are_read_as_comparisons():
-    assert (brief("short"), brief("long")) == ("ahead of longer", "behind shorter")
+    assert (wait_label("short"), wait_label("long")) == ("ahead of longer", "behind shorter")

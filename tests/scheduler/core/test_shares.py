@@ -8,10 +8,10 @@ from rig import Rig
 
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import LengthDistribution
 from scheduler.policies import LIVE
-from scheduler.telemetry.ledger import Ledger
-from scheduler.telemetry.summary import stall_s
+from scheduler.telemetry.ledger import RequestLog
+from scheduler.telemetry.summary import longest_stall_s
 
 
 def tokens_by_tenant(rig):
@@ -22,10 +22,10 @@ def tokens_by_tenant(rig):
 
 
 def stalls(rig):
-    ledger = Ledger()
+    request_log = RequestLog()
     for event in rig.events:
-        ledger.apply(event)
-    return [stall_s(record) for record in ledger.records()]
+        request_log.apply(event)
+    return [longest_stall_s(record) for record in request_log.records()]
 
 
 @pytest.mark.parametrize("limit", [{"max_queue": 8}, {"max_queue": 1}, {"max_queued_work_s": 900}])
@@ -72,7 +72,7 @@ def test_max_queue_counts_those_that_memory_keeps_waiting():
 def test_new_names_buy_a_key_no_more_than_its_crowd(policy, crowd, replicas):
     rig = Rig(policy, slots=2, replicas=replicas)
     while len(rig.of(ev.Ended)) < 250:
-        tenants = Counter(r.account.key.tenant for r in rig.dispatcher.requests.values())
+        tenants = Counter(r.account.key_account.tenant for r in rig.dispatcher.requests.values())
         for _ in range(12 - tenants["web"]):
             rig.add(10, tenant=f"web/{rig.count}", crowd=crowd)
         for _ in range(12 - tenants["ide"]):
@@ -137,7 +137,7 @@ def test_a_begun_answer_never_stands_still_past_the_limit(policy, memory):
 def test_a_keys_own_pauses_never_use_up_what_another_key_needs(name):
     rig, waits = Rig(cost=GPU_PRIOR, slots=2, max_stall_s=3.0), []
     for number in range(80):
-        rig.add(3000, Lengths.around(10), tenant=name.format(number))
+        rig.add(3000, LengthDistribution.with_median(10), tenant=name.format(number))
     for _ in range(60):
         for _ in range(40):
             rig.step()
@@ -166,7 +166,7 @@ def test_reading_the_queue_changes_nothing(policy):
             if draw.random() < 0.06:
                 rig.add(draw.choice([3, 40]))
             if reads:
-                rig.dispatcher.forecast(rig.now + 500, None, quoted=False)
+                rig.dispatcher.queue_positions(rig.now + 500, None, quoted=False)
             rig.step()
         return rig.events
 
@@ -176,7 +176,7 @@ def test_reading_the_queue_changes_nothing(policy):
 def test_an_idle_replica_takes_what_waits_at_another():
     rig = Rig("fifo", slots=1, replicas=2)
     for tokens in (400, 5, 5, 5, 5, 5):
-        rig.add(tokens, Lengths.around(5))
+        rig.add(tokens, LengthDistribution.with_median(5))
     rig.finish()
     assert max(end.t for end in rig.of(ev.Ended) if end.id > 1) < 40
     assert {start.replica for start in rig.of(ev.Started) if start.id > 1} == {"2"}

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from rig import Rig
 
 from scheduler.core import events as ev
-from scheduler.core.cache.census import census
-from scheduler.core.cost import CPU_PRIOR, UNIT
-from scheduler.core.lengths import Lengths
-from scheduler.core.plan import Stepped
-from scheduler.core.settings import ModelTerms, PauseSize
+from scheduler.core.cache.census import cache_usage
+from scheduler.core.cost import CPU_PRIOR, UNIT_COST
+from scheduler.core.lengths import LengthDistribution
+from scheduler.core.plan import RequestOutput
+from scheduler.core.settings import ModelSettings, OffloadSize
 from scheduler.policies import LIVE
 
 ANY = st.integers(0, 5)
@@ -73,11 +73,13 @@ class Watched(Rig):
 
     def _is_unserved(self, replica, model):
         """A load is excused if its requests have gone, or the operator keeps them from starting."""
-        seat = self.dispatcher.seats[f"{replica}/{model}"]
+        instance = self.dispatcher.seats[f"{replica}/{model}"]
         ids, _ = self._came_for.get((replica, model), ((), ()))
         left = filter(None, map(self.dispatcher.requests.get, ids))
-        here = (r for r in left if r.replica in ("", seat.name) and not self.view.queue.parks(r))
-        return any(here) and not (self.view.held or seat.draining)
+        here = (
+            r for r in left if r.replica in ("", instance.name) and not self.view.queue.is_held(r)
+        )
+        return any(here) and not (self.view.held or instance.draining)
 
 
 class Core(RuleBasedStateMachine):
@@ -85,11 +87,11 @@ class Core(RuleBasedStateMachine):
 
     @initialize(
         replicas=st.sampled_from([2, 1]),
-        loads_s=st.lists(st.sampled_from([0.01, 0.5, 4.0]), min_size=1, max_size=3),
+        loads_s=st.has_model(st.sampled_from([0.01, 0.5, 4.0]), min_size=1, max_size=3),
         max_loaded=st.sampled_from([1, 1, 2]),
         dial=st.sampled_from([0.4, 50.0]),
         policy=POLICIES,
-        cost=st.sampled_from([UNIT, CPU_PRIOR, SLOW_COPIES]),
+        cost=st.sampled_from([UNIT_COST, CPU_PRIOR, SLOW_COPIES]),
         slots=st.integers(1, 3),
         auto_slots=st.booleans(),
         kv_tokens=st.integers(70, 200),
@@ -97,7 +99,7 @@ class Core(RuleBasedStateMachine):
         cached_prefixes=st.sampled_from([0, 3]),
         step_tokens=st.sampled_from([None, 16]),
         pause=st.sampled_from(
-            [None, PauseSize(unit_bytes=1, cell_bytes=1, state_bytes=9, checkpoints=True)]
+            [None, OffloadSize(unit_bytes=1, cell_bytes=1, state_bytes=9, checkpoints=True)]
         ),
         max_queue=st.sampled_from([None, 4]),
         max_queued_work_s=st.sampled_from([None, 60.0]),
@@ -106,7 +108,7 @@ class Core(RuleBasedStateMachine):
     )
     def start(self, loads_s, **options):
         sizes = {size: options[size] for size in ("slots", "auto_slots", "kv_tokens")}
-        models = [ModelTerms(name=f"m{n}", load_s=s, **sizes) for n, s in enumerate(loads_s)]
+        models = [ModelSettings(name=f"m{n}", load_s=s, **sizes) for n, s in enumerate(loads_s)]
         self.rig = Watched(models=tuple(models) if len(models) > 1 else (), **options)
 
     def machine(self, number):
@@ -117,7 +119,7 @@ class Core(RuleBasedStateMachine):
         return self.machine(number).name.partition("/")[2]
 
     @rule(
-        batch=st.lists(st.tuples(LENGTHS, LENGTHS, st.integers(0, 1), LENGTHS), max_size=8),
+        batch=st.has_model(st.tuples(LENGTHS, LENGTHS, st.integers(0, 1), LENGTHS), max_size=8),
         tenant=TENANTS,
         model=ANY,
         streams=st.booleans(),
@@ -125,10 +127,14 @@ class Core(RuleBasedStateMachine):
     def arrive(self, batch, tenant, model, streams):
         fields = {"tenant": tenant, "model": self.model(model), "streams": streams}
         for output, guess, topic, prompt in batch:
-            self.rig.add(output, Lengths.around(guess), tokens=[topic] * prompt, **fields)
+            self.rig.add(
+                output, LengthDistribution.with_median(guess), tokens=[topic] * prompt, **fields
+            )
 
     @rule(
-        clients=st.lists(st.tuples(TENANTS, ANY, st.sampled_from([2, 30])), min_size=2, max_size=5),
+        clients=st.has_model(
+            st.tuples(TENANTS, ANY, st.sampled_from([2, 30])), min_size=2, max_size=5
+        ),
         steps=st.integers(10, 40),
     )
     def clients_keep_asking(self, clients, steps):
@@ -146,7 +152,7 @@ class Core(RuleBasedStateMachine):
 
     @rule(tenants=st.sets(st.sampled_from("ab"), max_size=1))
     def hold(self, tenants):
-        self.rig.dispatcher.hold(tenants)
+        self.rig.dispatcher.hold_tenants(tenants)
 
     @precondition(lambda self: self.rig.settings.models)
     @rule(model=ANY, loaded=st.booleans())
@@ -163,7 +169,9 @@ class Core(RuleBasedStateMachine):
 
     @rule(back=RECENT, guess=LENGTHS)
     def predict(self, back, guess):
-        self.rig.dispatcher.predict(self.rig.count - back, Lengths.around(guess), "a", self.rig.now)
+        self.rig.dispatcher.set_prediction(
+            self.rig.count - back, LengthDistribution.with_median(guess), "a", self.rig.now
+        )
 
     @rule(policy=POLICIES, held=st.booleans())
     def switch(self, policy, held):
@@ -181,7 +189,9 @@ class Core(RuleBasedStateMachine):
 
     @rule(
         at=ANY,
-        fault=st.sampled_from([None, None, Stepped(lost=True), Stepped(lost=True, failure="x")]),
+        fault=st.sampled_from(
+            [None, None, RequestOutput(lost=True), RequestOutput(lost=True, failure="x")]
+        ),
     )
     def a_replica_steps_unheard(self, at, fault):
         def spoil(result):
@@ -210,13 +220,15 @@ class Core(RuleBasedStateMachine):
     def cells_add_up_and_each_request_is_in_one_place(self):
         rig, dispatcher = self.rig, self.rig.dispatcher
         for machine in rig.machines.values():
-            census(machine.floor.pool)
+            cache_usage(machine.floor.kv_cache)
             assert len(machine.floor.running) <= rig.settings.slots
         waiting = [request.id for request in rig.view.queue.in_order()]
-        assert sorted([*waiting, *rig.view.queue.parked, *rig.view.running]) == sorted(
+        assert sorted([*waiting, *rig.view.queue.held, *rig.view.running]) == sorted(
             dispatcher.requests
         )
-        assert sum(seat.running for seat in dispatcher.seats.values()) == len(rig.view.running)
+        assert sum(instance.running_count for instance in dispatcher.seats.values()) == len(
+            rig.view.running
+        )
         assert rig.view.queue.shares.in_flight.total() == len(dispatcher.requests)
         held = Counter(id for m in rig.machines.values() for id in m.scheduler.requests)
         assert max(held.values(), default=1) == 1
@@ -225,7 +237,7 @@ class Core(RuleBasedStateMachine):
         if (rig := self.rig) is None:
             return
         rig.switch(rig.view.policy.name)
-        rig.dispatcher.hold(())
+        rig.dispatcher.hold_tenants(())
         rig.finish()
         rig.step()
         assert Counter(end.id for end in rig.of(ev.Ended)) == Counter(range(1, rig.count + 1))
@@ -234,10 +246,10 @@ class Core(RuleBasedStateMachine):
             whole = prompts[end.id] + end.output_tokens - 1 == rig.backend.last_cell[end.id]
             assert whole or end.reason != "stop"
         for machine in rig.machines.values():
-            assert machine.floor.pool.available == rig.settings.kv_tokens
-            assert machine.engine.cells == machine.floor.pool.idle_cells
+            assert machine.floor.kv_cache.available == rig.settings.kv_tokens
+            assert machine.engine.cells == machine.floor.kv_cache.idle_cells
             assert not (machine.scheduler.requests or machine.floor.stalled)
-            assert not machine.floor.pool.appraiser.promised
+            assert not machine.floor.kv_cache.eviction.host_reservations
 
 
 EXAMPLES = int(os.environ.get("IQ_EXAMPLES", "0"))

@@ -8,10 +8,10 @@ from helpers import cli, write_rows
 from rig import Rig
 
 from scheduler.core import events as ev
-from scheduler.core.cost import GPU_PRIOR, Measured, Work
-from scheduler.core.lengths import PRIOR, Lengths
-from scheduler.core.settings import NO_POOL, ModelTerms, Settings
-from scheduler.models.pools import Appetite, divide
+from scheduler.core.cost import GPU_PRIOR, MeasuredSteps, StepWork
+from scheduler.core.lengths import PRIOR_LENGTHS, LengthDistribution
+from scheduler.core.settings import NO_KV_CACHE, ModelSettings, Settings
+from scheduler.models.pools import MemoryEstimate, split_kv_budget
 from scheduler.policies import LIVE
 from scheduler.simulation import SimulatedRequest, Simulation
 from scheduler.telemetry.diagnosis import diagnose
@@ -19,20 +19,20 @@ from scheduler.telemetry.summary import latency_s, summarize
 
 
 def terms(name, **more):
-    return ModelTerms(**{"name": name, "kv_tokens": 8192, "load_s": 8.0} | more)
+    return ModelSettings(**{"name": name, "kv_tokens": 8192, "load_s": 8.0} | more)
 
 
 def request(t, model, tokens=100, **more):
-    return SimulatedRequest(t, 50, tokens, Lengths.exactly(tokens), model=model, **more)
+    return SimulatedRequest(t, 50, tokens, LengthDistribution.exactly(tokens), model=model, **more)
 
 
 def run(requests, models, **settings):
     """The records, and the moves."""
     simulation = Simulation(requests, Settings(models=tuple(models), **settings), GPU_PRIOR)
-    moves, apply = [], simulation.ledger.apply
-    simulation.ledger.apply = lambda event: (moves.append(event), apply(event))
+    moves, apply = [], simulation.request_log.apply
+    simulation.request_log.apply = lambda event: (moves.append(event), apply(event))
     simulation.run()
-    records = sorted(simulation.ledger.records(), key=lambda record: record.arrival.id)
+    records = sorted(simulation.request_log.records(), key=lambda record: record.arrival.id)
     assert [record.end.outcome for record in records] == ["completed"] * len(requests)
     return records, [event for event in moves if isinstance(event, ev.ModelMoved)]
 
@@ -48,7 +48,7 @@ def test_all_is_served_within_the_room_and_the_limit_on_stalls(policy, seed):
     models = [
         terms(name, size_bytes=size, load_s=draw.uniform(1, 6)) for name, size in sizes.items()
     ]
-    models.append(terms("e", kind="embeds", kv_tokens=NO_POOL, size_bytes=1, load_s=1.0))
+    models.append(terms("e", kind="embeds", kv_tokens=NO_KV_CACHE, size_bytes=1, load_s=1.0))
     for _ in range(60):
         t += draw.expovariate(0.3)
         tokens, tenant = draw.choice([5, 50, 300, 2500]), draw.choice("xyz")
@@ -99,7 +99,7 @@ def test_the_rarer_model_is_not_starved_by_a_stream_that_never_ends(policy):
         requests = [request(n * 0.5, "a") for n in range(count)] + [request(20.0, "b")]
         settings = Settings(policy=policy, models=tuple(map(terms, "ab")), max_loaded=1)
         simulation = Simulation(requests, settings, GPU_PRIOR)
-        live = simulation.ledger.live.values()
+        live = simulation.request_log.live.values()
         while not (rare := next((r for r in live if r.arrival.model == "b"), None)):
             assert simulation.step()
         while rare.end is None:
@@ -161,7 +161,7 @@ def test_short_requests_without_end_leave_the_long_answers_their_share(host_toke
 
 def test_answers_that_are_paused_already_do_not_keep_another_key_out():
     models = [terms(name, load_s=6.0, slots=2, kv_tokens=99_999) for name in "ba"]
-    batch = [SimulatedRequest(0.0, 50, 4000, PRIOR, model="b", tenant="batch")] * 6
+    batch = [SimulatedRequest(0.0, 50, 4000, PRIOR_LENGTHS, model="b", tenant="batch")] * 6
     shorts = client("a", "ann", 3, 5, first_s=40.0, think_s=37.0)
     records, _ = run(batch + shorts, models, max_loaded=1, max_stall_s=30.0)
     assert max(latencies_s(records, "ann")) < 6 + 6 and summarize(records, 1.0).stall.max <= 30
@@ -193,10 +193,12 @@ def test_a_flood_on_one_model_keeps_no_other_key_from_another(policy):
 
 def test_a_keystroke_does_not_wait_for_long_answers_or_indexing():
     models = [terms("small"), terms("chat", load_s=0.1)]
-    models.append(terms("embed", kind="embeds", kv_tokens=NO_POOL, load_s=0.1))
+    models.append(terms("embed", kind="embeds", kv_tokens=NO_KV_CACHE, load_s=0.1))
     short = request(5.0, "small", 10, tenant="ide")
     [alone], _ = run([short], models)
-    indexing = SimulatedRequest(0.0, 10**6, 1, Lengths.exactly(1), model="embed", inputs=10_000)
+    indexing = SimulatedRequest(
+        0.0, 10**6, 1, LengthDistribution.exactly(1), model="embed", inputs=10_000
+    )
     for others in ([request(0.0, "chat", 3000)] * 8, [indexing]):
         records, _ = run([*others, short], models)
         assert latency_s(records[-1]) < 3 * latency_s(alone) and records[0].end.t > 10
@@ -204,7 +206,7 @@ def test_a_keystroke_does_not_wait_for_long_answers_or_indexing():
 
 def test_time_lost_to_swaps_is_named_by_the_diagnosis():
     requests = [request(n * 30.0, "ab"[n % 2]) for n in range(8)]
-    sample = ev.Sample(t=1.0, steps=(Measured(Work(1, 100), 800, 16.0),))
+    sample = ev.Sample(t=1.0, steps=(MeasuredSteps(StepWork(1, 100), 800, 16.0),))
     for most in (1, 2):
         records, moves = run(requests, map(terms, "ab"), max_loaded=most)
         found = diagnose(records, [sample], Settings(), 300.0, moves=moves)
@@ -212,11 +214,11 @@ def test_time_lost_to_swaps_is_named_by_the_diagnosis():
 
 
 def test_pools_are_divided_so_that_the_models_fit_together_where_they_can():
-    hungry = [Appetite(1000, 1, 100_000, False), Appetite(1000, 2, 100_000, False)]
-    assert divide(hungry, 10**6, None) == [100_000] * 2
-    pools = divide(hungry, 100_000, None)
+    hungry = [MemoryEstimate(1000, 1, 100_000, False), MemoryEstimate(1000, 2, 100_000, False)]
+    assert split_kv_budget(hungry, 10**6, None) == [100_000] * 2
+    pools = split_kv_budget(hungry, 100_000, None)
     assert 90_000 < sum(one.size_bytes(p) for one, p in zip(hungry, pools, strict=True)) <= 100_000
-    assert min(divide(hungry, 100_000, 1)) > max(pools)
+    assert min(split_kv_budget(hungry, 100_000, 1)) > max(pools)
 
 
 def test_compare_keeps_a_files_models_apart_only_when_asked(tmp_path):

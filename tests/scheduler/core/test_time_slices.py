@@ -3,7 +3,7 @@
 from rig import Rig
 
 from scheduler.core.cost import GPU_PRIOR
-from scheduler.core.rota import Rota
+from scheduler.core.rota import TimeSlicer
 
 
 def scheduler_of(tenant, streams):
@@ -15,14 +15,14 @@ def scheduler_of(tenant, streams):
 
 
 def test_a_stream_whose_model_is_over_its_share_slows_down_and_does_not_stop():
-    rota = Rota()
+    rota = TimeSlicer()
     rota.schedulers["a"], _ = scheduler_of("ann", streams=True)
     rota.schedulers["b"], now = scheduler_of("bob", streams=False)
-    list(rota.plans(now))
-    rota.spent("a", 5.0)
+    list(rota.schedule(now))
+    rota.charge("a", 5.0)
     turns = []
     for _ in range(200):
-        [(model, _)] = rota.plans(now := now + 0.01)
-        rota.spent(model, 0.01)
+        [(model, _)] = rota.schedule(now := now + 0.01)
+        rota.charge(model, 0.01)
         turns.append(model)
     assert max(map(len, "".join(turns).split("a"))) <= 11 and turns.count("a") <= 20

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from rig import Rig
 
 from scheduler.core import events as ev
-from scheduler.core.cost import BATCHES, CPU_PRIOR, GPU_PRIOR, CostModel, Work
+from scheduler.core.cost import BATCH_SIZES, CPU_PRIOR, GPU_PRIOR, CostModel, StepWork
 from scheduler.core.fitting import CostFitter
-from scheduler.core.lengths import Lengths
+from scheduler.core.lengths import LengthDistribution
 from scheduler.core.settings import Settings
-from scheduler.core.width import Candidate, choose_width, fullest_batch
+from scheduler.core.width import BatchCandidate, choose_batch_size, max_throughput_batch_size
 from scheduler.policies import LIVE
 from scheduler.simulation import SimulatedRequest, simulate
 from scheduler.telemetry.summary import latency_s, summarize
@@ -21,12 +21,12 @@ AUTO = {"slots": 128, "auto_slots": True}
 
 
 def linear(fixed_s, row_s):
-    return CostModel(tuple(fixed_s + row_s * rows for rows in BATCHES), prefill_s=row_s / 4)
+    return CostModel(tuple(fixed_s + row_s * rows for rows in BATCH_SIZES), prefill_s=row_s / 4)
 
 
 def width(cost, count=200, cap=128, cells=100, streams=False):
-    order = [Candidate(1.0 + n, cells, streams) for n in range(count)]
-    return choose_width(order, count, cost, cap)
+    order = [BatchCandidate(1.0 + n, cells, streams) for n in range(count)]
+    return choose_batch_size(order, count, cost, cap)
 
 
 def test_it_is_wide_where_rows_are_free_and_narrow_where_steps_grow_with_them():
@@ -38,18 +38,21 @@ def test_it_is_wide_where_rows_are_free_and_narrow_where_steps_grow_with_them():
 
 
 def test_requests_that_are_alike_all_run_and_leave_room_for_more():
-    assert choose_width([Candidate(1.0, 100, False)] * 30, 30, CPU_PRIOR, 128) == (128, "cap")
+    assert choose_batch_size([BatchCandidate(1.0, 100, False)] * 30, 30, CPU_PRIOR, 128) == (
+        128,
+        "cap",
+    )
 
 
 def test_a_long_context_is_not_kept_out_by_its_own_attention():
-    order = [Candidate(1.0, 100, False)] * 4 + [Candidate(1.0, 100_000, False)]
-    assert choose_width(order, 5, GPU_PRIOR, 128).limit == "cap"
+    order = [BatchCandidate(1.0, 100, False)] * 4 + [BatchCandidate(1.0, 100_000, False)]
+    assert choose_batch_size(order, 5, GPU_PRIOR, 128).limited_by == "cap"
 
 
 def test_streams_keep_a_readable_pace_where_one_alone_would():
     def step_s(cost, streams):
-        order = [Candidate(1.0, 8000, streams)] * 200
-        rows = choose_width(order, 200, cost, 128).rows
+        order = [BatchCandidate(1.0, 8000, streams)] * 200
+        rows = choose_batch_size(order, 200, cost, 128).slots
         return cost.decode_step_s(rows, rows * 8000)
 
     assert 0.1 < step_s(GPU_PRIOR, True) <= 0.125 < step_s(GPU_PRIOR, False)
@@ -60,26 +63,26 @@ def test_streams_keep_a_readable_pace_where_one_alone_would():
 def test_any_choice_is_within_the_cap():
     draw = random.Random(0)
     for _ in range(300):
-        table = tuple(sorted(draw.expovariate(30) for _ in BATCHES))
+        table = tuple(sorted(draw.expovariate(30) for _ in BATCH_SIZES))
         cost = CostModel(table, draw.choice((0, 1e-6)), upload_s=draw.choice((0, 1)))
         sizes = [draw.expovariate(1) for _ in range(draw.randint(0, 60))]
-        order = [Candidate(size, draw.randint(1, 9000), draw.random() < 0.5) for size in sizes]
-        rows, limit = choose_width(order, len(order), cost, cap := draw.randint(1, 40))
+        order = [BatchCandidate(size, draw.randint(1, 9000), draw.random() < 0.5) for size in sizes]
+        rows, limit = choose_batch_size(order, len(order), cost, cap := draw.randint(1, 40))
         assert 1 <= rows <= cap and (limit == "cap") == (rows == cap)
 
 
 def test_the_fullest_batch_is_bounded_by_the_pool_and_stops_short_of_an_upload():
-    assert fullest_batch(GPU_PRIOR, 128, 16384, 1000) == 16
-    assert fullest_batch(replace(GPU_PRIOR, upload_s=1.0), 128, 1 << 20, 1000) == 24
+    assert max_throughput_batch_size(GPU_PRIOR, 128, 16384, 1000) == 16
+    assert max_throughput_batch_size(replace(GPU_PRIOR, upload_s=1.0), 128, 1 << 20, 1000) == 24
 
 
 @pytest.mark.parametrize("dear_row_s", [0.0, 0.004])
 def test_a_width_that_was_never_tried_is_tried_and_then_known(dear_row_s):
     """The prior says that every row is dear. Up to 24 they are not, and beyond that they may be."""
-    real = CostModel(tuple(0.01 + 1e-4 * n + dear_row_s * max(0, n - 24) for n in BATCHES))
+    real = CostModel(tuple(0.01 + 1e-4 * n + dear_row_s * max(0, n - 24) for n in BATCH_SIZES))
     fitter, rows = CostFitter(CPU_PRIOR), 1
     for second in range(120):
-        fitter.observe(Work(rows), 1.0, steps=round(1 / real.batch_s(rows)))
+        fitter.observe(StepWork(rows), 1.0, steps=round(1 / real.batch_s(rows)))
         fitter.close_period()
         rows = 1 + second % 4 if second < 8 else width(fitter.model, cells=0).rows
     assert rows == pytest.approx(width(real, cells=0).rows, rel=0.35)
@@ -93,7 +96,9 @@ def requests(count, per_s=None):
         guess = draw.lognormvariate(5, 0.7)
         tokens = min(2000, 1 + int(guess * draw.lognormvariate(0, 0.5)))
         made.append(
-            SimulatedRequest(at_s, draw.randint(20, 300), tokens, Lengths.around(guess, 0.3))
+            SimulatedRequest(
+                at_s, draw.randint(20, 300), tokens, LengthDistribution.with_median(guess, 0.3)
+            )
         )
         at_s += draw.expovariate(per_s) if per_s else 0.0
     return made
@@ -145,17 +150,20 @@ def test_the_stall_limit_holds():
 def test_the_batch_narrows_once_predictions_tell_the_requests_apart():
     rig = Rig(cost=CPU_PRIOR, **AUTO)
     ids = [
-        rig.add(10 * 2 ** (n // 4), Lengths.around(100), prompt=1, streams=False) for n in range(24)
+        rig.add(10 * 2 ** (n // 4), LengthDistribution.with_median(100), prompt=1, streams=False)
+        for n in range(24)
     ]
     for _ in range(3):
         rig.step()
     assert len(rig.floor.running) == 24
     for n, id in enumerate(ids):
-        rig.dispatcher.predict(id, Lengths.around(10 * 2 ** (n // 4), 0.1), "oracle", rig.now)
+        rig.dispatcher.set_prediction(
+            id, LengthDistribution.with_median(10 * 2 ** (n // 4), 0.1), "oracle", rig.now
+        )
     for _ in range(5):
         rig.step()
     assert set(ids[:4]) <= rig.floor.running.keys() <= set(ids[:16])
-    assert rig.machine.scheduler.width.limit == "compute"
+    assert rig.machine.scheduler.batch_size.limited_by == "compute"
     assert {pause.reason for pause in rig.of(ev.Paused)} == {"batch"}
 
 
@@ -168,12 +176,14 @@ def test_it_says_what_limits_the_batch(limit, sizes):
         rig.add(50, prompt=100)
     for _ in range(5):
         rig.step()
-    assert rig.machine.scheduler.width == (len(rig.floor.running), limit)
+    assert rig.machine.scheduler.batch_size == (len(rig.floor.running), limit)
 
 
 def test_a_flood_slows_another_keys_stream_by_about_half_a_gap():
-    flood = [SimulatedRequest(0.0, 20, 500, Lengths.exactly(500), streams=False)] * 100
-    other = SimulatedRequest(20.0, 20, 200, Lengths.exactly(200), tenant="b", streams=False)
+    flood = [SimulatedRequest(0.0, 20, 500, LengthDistribution.exactly(500), streams=False)] * 100
+    other = SimulatedRequest(
+        20.0, 20, 200, LengthDistribution.exactly(200), tenant="b", streams=False
+    )
     found = records([*flood, other], CPU_PRIOR, kv_tokens=65536, **AUTO)
     (own,) = (record for record in found if record.arrival.tenant == "b")
     assert own.service_s / 200 < 1.2 * (CPU_PRIOR.batch_s(1) + Settings().token_gap_s / 2)
@@ -181,9 +191,12 @@ def test_a_flood_slows_another_keys_stream_by_about_half_a_gap():
 
 def test_a_tenant_gets_its_share_beside_a_flood_and_start_ranges_hold():
     flood = [
-        SimulatedRequest(0.0, 50, 100 + 2 * n, Lengths.around(100 + 2 * n, 0.1)) for n in range(150)
+        SimulatedRequest(0.0, 50, 100 + 2 * n, LengthDistribution.with_median(100 + 2 * n, 0.1))
+        for n in range(150)
     ]
-    other = [SimulatedRequest(5.0, 50, 600, Lengths.around(600, 0.1), tenant="b")] * 3
+    other = [
+        SimulatedRequest(5.0, 50, 600, LengthDistribution.with_median(600, 0.1), tenant="b")
+    ] * 3
     settings = Settings(kv_tokens=65536, step_tokens=512, **AUTO)
     found = simulate([*flood, *other], settings, CPU_PRIOR, forecast=True).records()
     last_s = max(record.end.t for record in found)
@@ -199,7 +212,7 @@ def test_a_hold_is_not_taken_for_a_lack_of_memory():
     rig.switch("boost", held=True)
     rig.add(50)
     rig.step()
-    assert len(rig.floor.queue) == 1 and rig.machine.scheduler.width.limit != "memory"
+    assert len(rig.floor.queue) == 1 and rig.machine.scheduler.batch_size.limited_by != "memory"
 
 
 def test_a_full_queue_refuses_in_a_burst_too():
@@ -233,14 +246,14 @@ def test_every_request_ends_under_any_policy_limits_and_replicas(seed):
         if step % 20 == 0:
             rig.switch(draw.choice(list(LIVE)))
         rig.step()
-        rig.dispatcher.forecast(rig.now, 16, quoted=True)
+        rig.dispatcher.queue_positions(rig.now, 16, quoted=True)
     rig.finish()
     assert sorted(end.id for end in rig.of(ev.Ended)) == list(range(1, rig.count + 1))
 
 
 def test_a_prompt_is_not_kept_waiting_by_another_keys_many_better_ones():
-    flood = [SimulatedRequest(n / 20, 100, 10, Lengths.exactly(10)) for n in range(200)]
-    other = SimulatedRequest(2.0, 100, 400, Lengths.exactly(400), tenant="b")
+    flood = [SimulatedRequest(n / 20, 100, 10, LengthDistribution.exactly(10)) for n in range(200)]
+    other = SimulatedRequest(2.0, 100, 400, LengthDistribution.exactly(400), tenant="b")
     found = records([*flood, other], CPU_PRIOR, kv_tokens=65536, dial=0.01, **AUTO)
     (own,) = (record for record in found if record.arrival.tenant == "b")
     assert own.first_token_s - own.started_s < 2.0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scheduler.models.chat.template import Template
+from scheduler.models.chat.template import JinjaTemplate
 from scheduler.models.go_template import UnsupportedTemplateError, to_jinja
 
 CHAT = [("system", "s"), ("user", "u1"), ("assistant", "a1"), ("user", "u2")]
@@ -46,7 +46,7 @@ WITH_VARIABLES = (
 )
 def test_it_writes_the_prompt_that_ollama_writes(template, prompt):
     messages = [{"role": role, "content": text} for role, text in CHAT]
-    assert Template(to_jinja(template), {}).render({"messages": messages}) == prompt
+    assert JinjaTemplate(to_jinja(template), {}).render({"messages": messages}) == prompt
 
 
 @pytest.mark.parametrize(

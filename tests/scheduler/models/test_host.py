@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from scheduler.models import host
-from scheduler.models.host import HostMemory
+from scheduler.models.host import HostMemoryBudget
 
 GIB = 1 << 30
 
@@ -27,19 +27,22 @@ def cgroup(tmp_path, monkeypatch):
 
 
 def test_it_is_half_of_what_is_free_unless_it_is_given(cgroup):
-    assert HostMemory().for_cache() == 20 * GIB
-    assert HostMemory().for_cache(sharing=4) == 5 * GIB
-    assert (HostMemory(0).for_cache(), HostMemory(GIB).for_cache(sharing=4)) == (0, GIB)
+    assert HostMemoryBudget().cache_bytes() == 20 * GIB
+    assert HostMemoryBudget().cache_bytes(sharing=4) == 5 * GIB
+    assert (HostMemoryBudget(0).cache_bytes(), HostMemoryBudget(GIB).cache_bytes(sharing=4)) == (
+        0,
+        GIB,
+    )
 
 
 def test_a_limit_on_any_cgroup_above_holds_and_page_cache_counts_as_free(cgroup):
     own, stat = "0::/team.slice/iq.service\n", f"anon 5\ninactive_file {3 * GIB}"
     cgroup(own, "team.slice/iq.service", max="max", current=GIB, stat=stat)
     cgroup(own, "team.slice", max=16 * GIB, current=9 * GIB, stat=stat)
-    assert (host.total_bytes(), HostMemory().for_cache()) == (16 * GIB, 5 * GIB)
+    assert (host.total_bytes(), HostMemoryBudget().cache_bytes()) == (16 * GIB, 5 * GIB)
 
 
 def test_a_container_on_cgroups_v1_sees_its_own_at_the_root(cgroup):
     files = {"limit_in_bytes": 8 * GIB, "usage_in_bytes": 2 * GIB, "stat": "total_inactive_file 0"}
     cgroup("5:cpu:/docker/1f\n4:memory:/docker/1f\n", "memory", **files)
-    assert (host.total_bytes(), HostMemory().for_cache()) == (8 * GIB, 3 * GIB)
+    assert (host.total_bytes(), HostMemoryBudget().cache_bytes()) == (8 * GIB, 3 * GIB)

@@ -131,7 +131,7 @@ def test_a_missing_or_corrupt_model_is_named(gguf, tmp_path):
 
 
 def test_a_model_that_is_overwritten_in_place_goes_on_serving(tmp_path, servers):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     client = client_of(servers(model=str(path), threads=1))
     request = {"messages": FRANCE, "max_tokens": 8, **GREEDY}
     before = client.chat.completions.create(**request).choices

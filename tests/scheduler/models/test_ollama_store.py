@@ -9,7 +9,7 @@ from helpers import CHAT, cli, events_of, http, user
 from benchmarks import architectures
 from benchmarks.weights import CHATML
 from iq_console.api.config import Config, ModelEntry
-from iq_console.server.listing import wishes_of
+from iq_console.server.listing import build_model_specs
 from scheduler.backends.engines import EngineOptions, open_codec, open_engine
 from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
@@ -75,7 +75,9 @@ def test_a_modelfiles_length_messages_and_template_are_obeyed_and_the_rest_is_sa
         return http(server, "POST", "/api/generate", json=body).json()["eval_count"]
 
     monkeypatch.setattr("benchmarks.weights.CHATML", "{{ tools }}" + CHATML)
-    weights = architectures.write_random(tmp_path / "tiny.gguf", architectures.full()).read_bytes()
+    weights = architectures.write_random_model(
+        tmp_path / "tiny.gguf", architectures.full_attention()
+    ).read_bytes()
     parameters = {"num_predict": 3, "temperature": 1, "seed": 7, "num_ctx": 512, "top_p": 9}
     store(
         "ollama.example/team/reviewer/v2",
@@ -97,7 +99,7 @@ def test_a_modelfiles_length_messages_and_template_are_obeyed_and_the_rest_is_sa
     shown = http(server, "POST", "/api/show", json={}).json()["parameters"].splitlines()
     assert {"temperature 0.5", "seed 7", "num_predict 3"} <= set(shown)
     doctor = cli("doctor", "--model", "team/reviewer:v2", "--port", 0, "--json").out
-    for said in (" ".join(server.service.hub.header.model.notices), doctor):
+    for said in (" ".join(server.service.bus.header.model.notices), doctor):
         assert all(part in said for part in ("num_ctx 512", "top_p 9", "TEMPLATE has no tools"))
 
     store("ollama.example/library/agent/latest", model=weights, template=b"{{ .Tools }}")
@@ -109,7 +111,9 @@ def test_what_any_modelfile_asks_in_vain_is_said_at_the_start_and_once(store, se
     def said():
         return [log.text for log in events_of(server.service, ev.Log) if "num_ctx" in log.text]
 
-    weights = architectures.write_random(tmp_path / "tiny.gguf", architectures.full()).read_bytes()
+    weights = architectures.write_random_model(
+        tmp_path / "tiny.gguf", architectures.full_attention()
+    ).read_bytes()
     store("ollama.example/library/first/latest", model=weights)
     store("ollama.example/library/second/latest", model=weights, params=b'{"num_ctx": 512}')
     server = servers(models=("first", "second"), threads=1)
@@ -127,7 +131,7 @@ def test_names_as_ollama_lists_them(store):
         assert (
             pull(name).read_bytes().endswith(name.rpartition(":")[2].replace("q8", "Q8").encode())
         )
-    wishes = wishes_of(
+    wishes = build_model_specs(
         ["ollama:me/b:q4", "hub.example/me/c:q8_0"], EngineOptions(), Config(), None, ()
     )
     assert [wish.label for wish in wishes] == ["me/b:q4", "hub.example/me/c:Q8_0"]

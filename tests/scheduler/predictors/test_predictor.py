@@ -22,13 +22,13 @@ from helpers import (
 )
 
 from scheduler.core import events as ev
-from scheduler.predictors.cues import Question
-from scheduler.predictors.encoder import Encoder
-from scheduler.predictors.head import SHIPPED, Head
-from scheduler.predictors.learner import Learner
+from scheduler.predictors.cues import PromptSummary
+from scheduler.predictors.encoder import DistilBertEncoder
+from scheduler.predictors.head import SHIPPED_HEAD, RegressionHead
+from scheduler.predictors.learner import OnlinePredictor
 from scheduler.predictors.loops import is_looping
-from scheduler.predictors.state import load_learner, save_learner
-from workloads.labels.scoring import rank_correlation
+from scheduler.predictors.state import load_predictor, save_predictor
+from workloads.labels.scoring import kendall_tau
 from workloads.traffic import prompts
 
 TITLE = "### Task: Write a long, detailed and thorough heading for the chat below.\n{}\n### End"
@@ -36,23 +36,28 @@ TITLE = "### Task: Write a long, detailed and thorough heading for the chat belo
 
 @pytest.fixture(scope="module")
 def head():
-    return Head.load(SHIPPED)
+    return RegressionHead.load(SHIPPED_HEAD)
 
 
 @pytest.fixture(scope="module")
 def read(head):
-    encoder = Encoder()
+    encoder = DistilBertEncoder()
 
     def read(chats, **known):
-        questions = [Question.of(user(c) if isinstance(c, str) else c, **known) for c in chats]
-        return Learner(head).read(questions, encoder.embed([q.text for q in questions]))
+        questions = [
+            PromptSummary.from_messages(user(c) if isinstance(c, str) else c, **known)
+            for c in chats
+        ]
+        return OnlinePredictor(head).featurize(
+            questions, encoder.embed([q.text for q in questions])
+        )
 
     return read
 
 
 @pytest.fixture(scope="module")
 def readings(read):
-    return read([row.question.text for row in prompts.draw(200, "mixed", random.Random(0))])
+    return read([row.prompt_summary.text for row in prompts.draw(200, "mixed", random.Random(0))])
 
 
 def median(learner, reading):
@@ -60,14 +65,15 @@ def median(learner, reading):
 
 
 def test_the_shipped_head_is_small_and_ranks_prompts_that_it_never_saw(head, read):
-    assert SHIPPED.stat().st_size < 5_000_000
+    assert SHIPPED_HEAD.stat().st_size < 5_000_000
     sizes, medians = [], []
-    for size, rows in enumerate(prompts.by_size().values()):
+    for size, rows in enumerate(prompts.by_answer_size().values()):
         medians += [
-            median(Learner(head), r) for r in read([row.question.text for row in rows[:30]])
+            median(OnlinePredictor(head), r)
+            for r in read([row.prompt_summary.text for row in rows[:30]])
         ]
         sizes += [size] * 30
-    assert rank_correlation(sizes, medians) > 0.65
+    assert kendall_tau(sizes, medians) > 0.65
 
 
 def test_it_reads_the_end_of_a_long_prompt_and_the_last_turn_of_a_chat(head, read):
@@ -83,13 +89,13 @@ def test_it_reads_the_end_of_a_long_prompt_and_the_last_turn_of_a_chat(head, rea
         [*user(long), answer, *user(brief)],
         [*user(brief), answer, *user(long)],
     ]
-    a, b, c, d = (median(Learner(head), reading) for reading in read(chats))
+    a, b, c, d = (median(OnlinePredictor(head), reading) for reading in read(chats))
     assert 3 * a < b and 3 * c < d
 
 
 @pytest.mark.parametrize("before", [0, 600])
 def test_it_adapts_within_50_answers_to_a_model_three_times_as_wordy(head, readings, before):
-    learner, fresh, draw = Learner(head), Learner(head), random.Random(1)
+    learner, fresh, draw = OnlinePredictor(head), OnlinePredictor(head), random.Random(1)
     for factor, count in ((1, before), (3, 50)):
         for reading in draw.choices(readings[:100], k=count):
             learner.learn(
@@ -103,8 +109,8 @@ def test_it_adapts_within_50_answers_to_a_model_three_times_as_wordy(head, readi
 
 
 def test_it_learns_a_template_without_unlearning_the_rest(head, read, readings):
-    learner, fresh, draw = Learner(head), Learner(head), random.Random(2)
-    titles = read([TITLE.format(row.question.text) for row in prompts.built_in()[::7]])
+    learner, fresh, draw = OnlinePredictor(head), OnlinePredictor(head), random.Random(2)
+    titles = read([TITLE.format(row.prompt_summary.text) for row in prompts.all_prompts()[::7]])
     for title, other in zip(titles[:25], readings, strict=False):
         learner.learn(title, draw.randint(6, 12), False)
         learner.learn(other, round(1 + median(fresh, other) * draw.lognormvariate(0, 0.5)), False)
@@ -117,7 +123,7 @@ def test_it_learns_a_template_without_unlearning_the_rest(head, read, readings):
 
 
 def test_cut_off_answers_are_not_taken_for_short_ones_and_intervals_calibrate(head, readings):
-    learner, fresh, draw, held = Learner(head), Learner(head), random.Random(3), []
+    learner, fresh, draw, held = OnlinePredictor(head), OnlinePredictor(head), random.Random(3), []
     for number, reading in enumerate(draw.choices(readings, k=1500)):
         reading = reading._replace(template=number)
         tokens = round(1 + median(fresh, reading) * draw.lognormvariate(0, 1.2))
@@ -132,10 +138,13 @@ def test_cut_off_answers_are_not_taken_for_short_ones_and_intervals_calibrate(he
 
 
 def test_it_leans_on_a_plainer_expert_that_does_better(head, readings):
-    learner = Learner(head)
+    learner = OnlinePredictor(head)
     for reading in readings[:80]:
         learner.learn(reading, 64, False)
-    assert learner.leader != "distilbert" and learner.predict(readings[150])[1] == learner.leader
+    assert (
+        learner.best_expert != "distilbert"
+        and learner.predict(readings[150])[1] == learner.best_expert
+    )
 
 
 def test_loops_are_told_from_lists():
@@ -148,16 +157,16 @@ def test_loops_are_told_from_lists():
 
 
 def test_state_comes_back_the_same_and_version_1_still_loads(head, readings, tmp_path):
-    learner = Learner(head)
+    learner = OnlinePredictor(head)
     for reading in readings[:20]:
         learner.learn(reading, 900, False)
-    save_learner(learner, tmp_path / "state.npz")
-    assert median(load_learner(head, tmp_path / "state.npz"), readings[50]) == median(
+    save_predictor(learner, tmp_path / "state.npz")
+    assert median(load_predictor(head, tmp_path / "state.npz"), readings[50]) == median(
         learner, readings[50]
     )
-    old = load_learner(head, FORMATS / "state-1.npz")
+    old = load_predictor(head, FORMATS / "state-1.npz")
     assert old.answers == 20 and median(old, readings[50]) > 1.5 * median(
-        Learner(head), readings[50]
+        OnlinePredictor(head), readings[50]
     )
 
 
@@ -174,7 +183,7 @@ def test_serving_predicts_learns_and_sets_damaged_state_aside(servers, gguf, tmp
     options = {"model": str(gguf), "kv_tokens": 256, "state_dir": tmp_path / "state"}
     server = servers(predictor="distilbert", slots=1, **options)
     until(lambda: server.service.ready)
-    feed = server.service.hub.subscribe()
+    feed = server.service.bus.subscribe()
     long = submit(server.service, "Write a long essay on zanzibarian tides.", 200)
     until(lambda: any(isinstance(e, ev.Predicted) and e.by == "distilbert" for e in feed.take()))
     server.service.cancel(long.id, "test")
@@ -184,14 +193,14 @@ def test_serving_predicts_learns_and_sets_damaged_state_aside(servers, gguf, tmp
     assert [e.forced for e in events_of(server.service, ev.Arrived)] == [False, True, True]
     stop_server(server)
     (path,) = (tmp_path / "state/predictor").iterdir()
-    assert load_learner(Head.load(SHIPPED), path).answers == 1
+    assert load_predictor(RegressionHead.load(SHIPPED_HEAD), path).answers == 1
     assert all(array.dtype.kind in "fi" for name, array in np.load(path).items() if name != "kind")
 
     damaged = path.with_name(path.name.replace(path.suffixes[-2], ".00000000"))
     damaged.write_bytes(path.read_bytes()[:500])
     server = servers(**options)
     until(lambda: server.service.ready)
-    assert any("kept at" in getattr(event, "text", "") for event in server.take())
+    assert any("kept at" in getattr(event, "text", "") for event in server.take_events())
     assert not damaged.exists() and list(path.parent.glob("*.damaged-*"))
     assert "stop" in cli("forget", "--state-dir", tmp_path / "state").err
     stop_server(server)
@@ -205,7 +214,9 @@ def test_a_prediction_that_can_wait_does_so_for_a_short_prompt_only(servers, wor
     ask, all_read = service.predictor.ask, []
 
     def watched(*asked):
-        all_read.append(all(record.first_token_s for record in service.hub.ledger.live.values()))
+        all_read.append(
+            all(record.first_token_s for record in service.bus.request_log.live.values())
+        )
         return ask(*asked)
 
     service.predictor.ask = watched
@@ -229,7 +240,7 @@ def test_labelling_resumes_after_a_kill(gguf, tmp_path, monkeypatch):
     monkeypatch.setattr("scheduler.backends.llama.loading.default_threads", lambda: 1)
     monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
     (tmp_path / "prompts.txt").write_text(
-        "".join(f"{row.question.text}\n" for row in prompts.built_in()[::34])
+        "".join(f"{row.prompt_summary.text}\n" for row in prompts.all_prompts()[::34])
     )
     out = tmp_path / "labels.jsonl"
     words = [
@@ -269,10 +280,10 @@ def test_labelling_resumes_after_a_kill(gguf, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def contrary(tmp_path_factory):
     """Labels from a model that answers at length exactly where others are brief."""
-    sizes = zip(prompts.by_size().values(), (700, 120, 15), strict=True)
+    sizes = zip(prompts.by_answer_size().values(), (700, 120, 15), strict=True)
     draw = random.Random(0)
     rows = [
-        {"prompt": r.question.text, "output_tokens": round(n * draw.lognormvariate(0, 0.2))}
+        {"prompt": r.prompt_summary.text, "output_tokens": round(n * draw.lognormvariate(0, 0.2))}
         for own, n in sizes
         for r in own[:30]
     ]
@@ -299,8 +310,8 @@ def test_evaluation_leaks_no_length_and_writes_no_state(contrary, tmp_path):
     # Each prompt stands twice with one random length: a fold that split the pair would score high.
     draw = random.Random(1)
     noise = [
-        {"prompt": row.question.text, "output_tokens": draw.randint(5, 900)}
-        for row in prompts.built_in()
+        {"prompt": row.prompt_summary.text, "output_tokens": draw.randint(5, 900)}
+        for row in prompts.all_prompts()
     ]
     assert (
         abs(
@@ -312,7 +323,8 @@ def test_evaluation_leaks_no_length_and_writes_no_state(contrary, tmp_path):
     )
     (tmp_path / "predictor").mkdir()
     state = shutil.copy(
-        FORMATS / "state-1.npz", tmp_path / f"predictor/m.{Head.load(SHIPPED).identity:08x}.npz"
+        FORMATS / "state-1.npz",
+        tmp_path / f"predictor/m.{RegressionHead.load(SHIPPED_HEAD).identity:08x}.npz",
     )
     before = state.stat().st_mtime_ns
     online = cli(

@@ -35,9 +35,9 @@ from scheduler.task import Task
 
 
 def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers, monkeypatch):
-    monkeypatch.setattr(listener, "STALL_S", 1.0)
+    monkeypatch.setattr(listener, "CLIENT_STALL_TIMEOUT_S", 1.0)
     server, draw = servers(settings={"max_queue": 20}), random.Random(0)
-    host, port = server.service.hub.header.address.split(":")
+    host, port = server.service.bus.header.address.split(":")
     silent = socket.create_connection((host, int(port)), timeout=30)
     silent.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: local")
     stalled = [raw_request(server, LONG | {"stream": True}) for _ in range(4)]
@@ -54,7 +54,7 @@ def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers,
 
 
 def test_a_client_that_stops_reading_is_dropped(servers, monkeypatch):
-    monkeypatch.setattr(listener, "STALL_S", 0.5)
+    monkeypatch.setattr(listener, "CLIENT_STALL_TIMEOUT_S", 0.5)
     server = servers()
     monkeypatch.setattr(server.service.catalog.find().codec, "pieces", [b"x" * 100_000] * 4096)
     with raw_request(server, LONG | {"stream": True}):
@@ -115,14 +115,14 @@ def test_a_machine_that_stood_still_for_an_hour_is_no_stuck_worker(servers, monk
     assert stepping.wait(60)
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
     monkeypatch.setattr(fleet, "time", later)
-    server.service.places().result(60)  # by then the service has looked at its replicas
+    server.service.queue_order().result(60)  # by then the service has looked at its replicas
     released.set()
     assert asked.wait().outcome == "completed"
 
 
 def test_a_listener_that_fails_is_logged_and_the_others_still_hear(servers):
     server = servers()
-    feed = server.service.hub.subscribe()
+    feed = server.service.bus.subscribe()
     server.service.submit([Task(tokens=[1])], lambda *_: 1 / 0)
     assert submit(server.service, "Hi.", 2).wait().outcome == "completed"
     assert any("ZeroDivisionError" in getattr(event, "text", "") for event in feed.take())
@@ -131,7 +131,7 @@ def test_a_listener_that_fails_is_logged_and_the_others_still_hear(servers):
 def test_a_dead_predictor_is_said_and_restarted_while_serving_goes_on(servers):
     server = servers()
     until(lambda: server.service.ready)
-    statuses = server.service.hub.ledger.statuses
+    statuses = server.service.bus.request_log.statuses
     os.kill(server.service.predictor.pid, signal.SIGKILL)
     until(lambda: "prior" in statuses["predictor"].text and not statuses["predictor"].ok)
     assert http(server, "POST", CHAT, json=SHORT).status_code == 200
@@ -142,7 +142,7 @@ def test_a_slow_predictor_is_said_and_never_waited_for(servers, monkeypatch):
     monkeypatch.setattr("scheduler.predictors.link._SLOW_S", 0.2)
     server = servers()
     until(lambda: server.service.ready)
-    statuses, pid = server.service.hub.ledger.statuses, server.service.predictor.pid
+    statuses, pid = server.service.bus.request_log.statuses, server.service.predictor.pid
     os.kill(pid, signal.SIGSTOP)
     assert http(server, "POST", CHAT, json=SHORT).status_code == 200
     until(lambda: "slow" in statuses["predictor"].text)
@@ -153,8 +153,8 @@ def test_a_slow_predictor_is_said_and_never_waited_for(servers, monkeypatch):
 def test_every_waiting_request_gets_its_prediction_and_a_flood_delays_no_other_keys(servers):
     service = servers().service
     until(lambda: service.ready)
-    service.steer(held=True)
-    feed, predicted = service.hub.subscribe(), []
+    service.set_controls(held=True)
+    feed, predicted = service.bus.subscribe(), []
     flood = [task(service, "Go.", None, tenant="flood")] * 2300
     *_, other = service.submit([*flood, task(service, "Hi.", None, tenant="other")])
 
@@ -170,7 +170,7 @@ def test_a_state_directory_that_is_removed_is_made_again_with_the_whole_recordin
     server = servers()
     submit(server.service, "Before.", 2).wait()
     shutil.rmtree(server.options.state_dir)
-    statuses = server.service.hub.ledger.statuses
+    statuses = server.service.bus.request_log.statuses
     until(lambda: "state" in statuses and "made again" in statuses["state"].text)
     assert not statuses["state"].ok
     submit(server.service, "After.", 2).wait()
@@ -188,7 +188,7 @@ def test_a_full_disk_an_unwritable_state_and_a_clock_jump_do_not_stop_serving(
     monkeypatch.setattr("time.time", lambda: 1e9)
     reply = http(server, "POST", CHAT, json=SHORT).json()
     assert 0 <= reply["inferqueue"]["wait_s"] < 60
-    statuses = server.service.hub.ledger.statuses
+    statuses = server.service.bus.request_log.statuses
     assert (
         "No space left" in statuses["recording"].text
         and "Not a directory" in statuses["state"].text

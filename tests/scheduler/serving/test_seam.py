@@ -15,8 +15,8 @@ from scheduler.core import events as ev
 from scheduler.core.placement import stranded
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.serving.fleet import Fleet, Heard
-from scheduler.serving.messages import Gone, Landed
+from scheduler.serving.fleet import FromReplica, ReplicaSupervisor
+from scheduler.serving.messages import ReplicaPlaced, ReplicaStopped
 
 
 @pytest.fixture
@@ -27,7 +27,11 @@ def pair():
         options = EngineOptions(model=str(model), slots=1, kv_tokens=4096, threads=1)
         other = replace(options, **second or {})
         started.append(Remotes(options, Settings(slots=1, **settings), r2=other).serve(replicas))
-        until(lambda: started[-1].hub.ledger.serving == replicas and started[-1].has_replica)
+        until(
+            lambda: (
+                started[-1].hub.request_log.serving_replicas == replicas and started[-1].has_replica
+            )
+        )
         return started[-1]
 
     yield start
@@ -57,7 +61,7 @@ def test_both_serve_pause_and_cancel_under_one_set_of_shares(pair):
 
 @pytest.mark.model
 def test_real_replicas_give_what_one_alone_does(pair, services, tmp_path):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     sampling = {
         "grammar": "start: /[a-z]{300}/",
         "top_logprobs": 2,
@@ -84,12 +88,12 @@ def test_a_lost_replicas_answer_goes_on_elsewhere_and_nothing_that_it_still_says
 
 @pytest.mark.model
 def test_one_replica_that_cannot_load_does_not_stop_the_start(tmp_path):
-    path = architectures.write_random(tmp_path / "m.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
     good = EngineOptions(model=str(path), threads=1)
     bad = replace(good, model=str(tmp_path / "missing.gguf"))
     with closing(Remotes(good, Settings(), r1=bad).serve(2)) as service:
         assert submit(service, "abc", 2).wait().outcome == "completed"
-        assert "missing.gguf" in service.hub.ledger.replicas["1"].why
+        assert "missing.gguf" in service.bus.request_log.replicas["1"].why
     with pytest.raises(InferQueueError, match=r"missing\.gguf"):
         Remotes(good, Settings(), r1=bad, r2=bad).serve(2)
 
@@ -100,25 +104,27 @@ def test_a_request_too_long_for_the_pools_that_are_left_holds_up_nobody_and_then
 ):
     service = pair("mock", replicas=1, second={"kv_tokens": 256})
     service.add_replica()
-    until(lambda: service.hub.ledger.serving == 2)
+    until(lambda: service.bus.request_log.serving_replicas == 2)
     service.drain("1", True)
-    until(lambda: service.hub.ledger.replicas["1"].state == "drained")
+    until(lambda: service.bus.request_log.replicas["1"].state == "drained")
     longs = [submit(service, "word " * 300, 1) for _ in range(6)]
     shorts = [submit(service, "Hi.", 9, {"ignore_eos": True}) for _ in range(20)]
     assert {one.wait().outcome for one in shorts} == {"completed"} and not longs[0].result
-    monkeypatch.setattr(stranded, "PATIENCE_S", 0.0)
+    monkeypatch.setattr(stranded, "OVERSIZED_WAIT_S", 0.0)
     assert all("hold only 256 tokens" in one.wait().reason for one in longs)
 
 
 def test_only_a_replica_that_found_a_place_can_be_given_up(monkeypatch):
     clock = mock.Mock(monotonic=lambda: clock.now, now=0.0)
     monkeypatch.setattr("scheduler.serving.fleet.time", clock)
-    fleet = Fleet(1, lambda *_: mock.Mock(), print, clustered=True)
+    fleet = ReplicaSupervisor(1, lambda *_: mock.Mock(), print, clustered=True)
     (member,) = fleet.members.values()
-    for news in [[Gone("no head")]] * 20 + [[Landed("box"), Gone("it crashed")]] * 3:
+    for news in [[ReplicaStopped("no head")]] * 20 + [
+        [ReplicaPlaced("box"), ReplicaStopped("it crashed")]
+    ] * 3:
         assert member.state == "waiting" and not fleet.hopeless
         for one in news:
-            fleet.believe(Heard("1", member.life, one))
+            fleet.believe(FromReplica("1", member.life, one))
         clock.now += 20
         fleet.watch()
     fleet.close(0.0)
@@ -126,7 +132,7 @@ def test_only_a_replica_that_found_a_place_can_be_given_up(monkeypatch):
 
 
 def test_a_box_that_replaces_another_gets_a_replica_and_the_last_hope_is_not_drained():
-    fleet = Fleet(2, lambda *_: mock.Mock(), print, clustered=True)
+    fleet = ReplicaSupervisor(2, lambda *_: mock.Mock(), print, clustered=True)
     with pytest.raises(InferQueueError, match="No replica but 1 serves"):
         fleet.drain("1", True)
     fleet.members["1"].state = "serving"
@@ -152,7 +158,7 @@ def test_a_paused_answer_moves_with_its_state_only_between_like_replicas(
     pair, tmp_path, design, second, with_state
 ):
     """Only the drain moves it. `soonest` would go by measured times, and may rather read again."""
-    path = architectures.write_random(tmp_path / "m.gguf", getattr(architectures, design)())
+    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
     service = pair(path, replicas=1, second=second, placement="sticky")
     sampling = {"grammar": "start: /[a-z]{1500}/", "repeat_penalty": 1.3}
     alone = submit(service, "abc " * 100, None, sampling, cache_scope=None)
@@ -162,15 +168,15 @@ def test_a_paused_answer_moves_with_its_state_only_between_like_replicas(
     usurper = submit(service, "Go on.", 3000, {"ignore_eos": True})
     service.move_to_front(usurper.id)
     until(lambda: events_of(service, ev.Paused))
-    service.steer(held=True)
+    service.set_controls(held=True)
     service.add_replica()
-    until(lambda: service.hub.ledger.serving == 2)
+    until(lambda: service.bus.request_log.serving_replicas == 2)
     service.drain("1", True)
-    until(lambda: service.hub.ledger.replicas["1"].state != "serving")
-    service.steer(held=False)
+    until(lambda: service.bus.request_log.replicas["1"].state != "serving")
+    service.set_controls(held=False)
     assert moving.wait().reason == "stop" and replicas_of(service, moving)[-1] == "2"
     (task,) = (e.tasks[moving.id] for e in service.remotes.named["2"].errands if e.tasks)
-    assert task.written and (task.parcel is not None) == with_state
+    assert task.resumed_tokens and (task.kv_payload is not None) == with_state
     assert len(moving.text) == 1500 and (moving.text == alone.text or not with_state)
     assert usurper.wait().output_tokens == 3000
-    until(lambda: service.hub.ledger.replicas["1"].state == "drained")
+    until(lambda: service.bus.request_log.replicas["1"].state == "drained")

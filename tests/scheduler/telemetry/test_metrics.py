@@ -6,8 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import architectures
 from scheduler.core import events as ev
-from scheduler.telemetry.hub import Hub
-from scheduler.telemetry.metrics import Metrics
+from scheduler.telemetry.hub import EventBus
+from scheduler.telemetry.metrics import PrometheusMetrics
 from scheduler.telemetry.recording import read_recording
 
 
@@ -22,7 +22,7 @@ def series(text):
 
 @pytest.mark.model
 def test_the_pools_and_the_host_memory_of_two_models_add_up(servers, tmp_path):
-    path = architectures.write_random(tmp_path / "tiny.gguf", architectures.full())
+    path = architectures.write_random_model(tmp_path / "tiny.gguf", architectures.full_attention())
     sizes = {"kv_tokens": 1024, "host_memory_bytes": 1 << 26, "threads": 1}
     server = servers(model=None, models=(f"a={path}", f"b={path}"), **sizes)
     for model in "ab":
@@ -39,8 +39,8 @@ def test_the_pools_and_the_host_memory_of_two_models_add_up(servers, tmp_path):
 
 
 def test_host_memory_is_the_replicas_total_and_not_the_sampled_models():
-    hub = Hub(next(read_recording(FORMATS / "recording-1.jsonl", print)))
-    metrics, own = Metrics(hub), ev.CacheUse((), 0, 0, 0, host=7)
-    hub.publish([ev.Sample(t=1, model="b", cache=own, host_tokens=30, host_bytes=900)])
+    bus = EventBus(next(read_recording(FORMATS / "recording-1.jsonl", print)))
+    metrics, own = PrometheusMetrics(bus), ev.CacheUsage((), 0, 0, 0, host=7)
+    bus.publish([ev.Sample(t=1, model="b", cache=own, host_tokens=30, host_bytes=900)])
     found = series(metrics.render().decode())
     assert (found["kv_used_tokens", "idle", "host"], found["host_cache_bytes",]) == (30, 900)

@@ -21,7 +21,7 @@ def query(url, statement):
 def test_an_outage_costs_nothing_and_the_reports_agree(servers, postgres):
     url = postgres.new_database()
     server = servers(db=url)
-    statuses = server.service.hub.ledger.statuses
+    statuses = server.service.bus.request_log.statuses
     until(lambda: "database" in statuses)
     assert statuses["database"].text == "plain tables"
     submit(server.service, "Before", 3, tenant="nul\0; DROP TABLE iq_runs").wait()
@@ -108,7 +108,7 @@ def test_passwords_are_never_shown(postgres, servers):
     server = servers(db=down)
     assert submit(server.service, "Hi", 2).wait().outcome == "completed"
     stop_server(server)
-    words = " ".join(server.last_words)
+    words = " ".join(server.exit_messages)
     assert "iq-console import" in words and "s3cret" not in words + server.recorder.path.read_text()
 
 
@@ -116,7 +116,7 @@ def test_a_frozen_database_is_said_and_caught_up_with(servers, postgres, monkeyp
     monkeypatch.setattr("scheduler.telemetry.postgres.mirror._SILENT_S", 0.5)
     url = postgres.new_database()
     server = servers(db=url)
-    statuses = server.service.hub.ledger.statuses
+    statuses = server.service.bus.request_log.statuses
     until(lambda: "database" in statuses)
     ours = "datname = current_database() AND pid <> pg_backend_pid() AND usename IS NOT NULL"
     ((pid,),) = query(url, f"SELECT pid FROM pg_stat_activity WHERE {ours}")

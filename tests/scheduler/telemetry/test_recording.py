@@ -13,18 +13,18 @@ from helpers import FORMATS, cli, stop_server, submit, until, write_rows
 import recordings
 import scheduler
 import workloads
-from iq_console.screen.sources import Player
+from iq_console.screen.sources import ReplaySource
 from iq_console.server import commands
 from scheduler.core import events as ev
-from scheduler.core.cost import CPU_PRIOR, Measured, Work
+from scheduler.core.cost import CPU_PRIOR, MeasuredSteps, StepWork
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.telemetry import hub as hub_module
-from scheduler.telemetry.diagnosis import diagnose, slowdown
-from scheduler.telemetry.hub import Hub
-from scheduler.telemetry.ledger import Ledger
+from scheduler.telemetry.diagnosis import detect_slowdown, diagnose
+from scheduler.telemetry.hub import EventBus
+from scheduler.telemetry.ledger import RequestLog
 from scheduler.telemetry.recorder import Recorder, Retention, prune
-from workloads.analysis.run import Run
+from workloads.analysis.run import RecordedRun
 
 V1 = FORMATS / "recording-1.jsonl"
 
@@ -43,13 +43,13 @@ def header():
     )
 
 
-def traffic(hub, first, count):
+def traffic(bus, first, count):
     """Each request is in flight for 25 s, so some span every snapshot."""
     for id in range(first, first + count):
         t = 10.0 * id
-        hub.publish([ev.Arrived(t=t, id=id, prompt_tokens=5, max_tokens=9), ev.Started(t=t, id=id)])
+        bus.publish([ev.Arrived(t=t, id=id, prompt_tokens=5, max_tokens=9), ev.Started(t=t, id=id)])
         if id > 1:
-            hub.publish(
+            bus.publish(
                 [ev.Ended(t=t + 5, id=id - 2, outcome="completed", reason="stop", output_tokens=3)]
             )
 
@@ -58,12 +58,12 @@ def test_a_recording_of_format_1_opens_whole():
     ran = cli("report", V1, "--json")
     total = ran.json["total"]
     assert (ran.err, ran.json["source"], total["offered"], total["completed"]) == ("", "real", 4, 4)
-    player = Player(V1)
-    player.seek(player.tape.end_s)
-    assert [record.generated for record in player.board.ledger.ended] == [
-        r.generated for r in Run.read(V1).records
+    player = ReplaySource(V1)
+    player.seek(player.recording.end_s)
+    assert [record.generated for record in player.dashboard.request_log.ended] == [
+        r.generated for r in RecordedRun.read(V1).records
     ]
-    assert all(record.answer and record.prediction for record in player.board.ledger.ended)
+    assert all(record.answer and record.prediction for record in player.dashboard.request_log.ended)
 
 
 @pytest.mark.parametrize("path", recordings.bundled(), ids=lambda path: path.stem)
@@ -74,7 +74,7 @@ def test_the_bundled_recordings_are_real_and_captioned(path):
         and found["total"]["completed"] > 5
         and not found["total"]["failed"]
     )
-    assert sum(mark.kind == "caption" for mark in Player(path).tape.marks) >= 3
+    assert sum(mark.kind == "caption" for mark in ReplaySource(path).recording.marks) >= 3
     queueing = found["queueing"]
     assert queueing["in_system_sampled"] == pytest.approx(queueing["in_system_by_little"], rel=0.15)
 
@@ -114,7 +114,7 @@ def test_what_came_before_a_tear_is_read(tmp_path):
         ran.json["total"]["completed"],
         ran.json["total"]["unfinished"],
     ) == (3, 1)
-    assert "torn" in Player(path).tape.problem
+    assert "torn" in ReplaySource(path).recording.warning
     for content, named in (
         (b"", "empty"),
         (data[:50], "first line"),
@@ -132,7 +132,7 @@ def test_a_recording_saved_another_way_reads_the_same(tmp_path):
     ):
         path.write_bytes(data)
         assert cli("report", path, "--json").json == cli("report", V1, "--json").json
-        assert Player(path).tape.end_s == Player(V1).tape.end_s
+        assert ReplaySource(path).recording.end_s == ReplaySource(V1).recording.end_s
 
 
 @pytest.mark.slow
@@ -149,7 +149,7 @@ def test_damage_at_random_gives_a_report_or_a_message(tmp_path):
         path.write_bytes(damaged)
         statuses.add(status := cli("report", path, "--json").status)
         if not status:
-            Player(path).seek(1e9)
+            ReplaySource(path).seek(1e9)
     assert statuses == {0, 1}
 
 
@@ -161,22 +161,22 @@ def test_an_existing_file_is_never_overwritten(servers, tmp_path):
 
 
 def test_rotated_parts_read_as_one_run_and_alone_and_can_be_entered_anywhere(tmp_path):
-    hub = Hub(header())
-    recorder = Recorder(hub, None, tmp_path, False, Retention(part_bytes=20_000))
-    traffic(hub, 0, 400)
+    bus = EventBus(header())
+    recorder = Recorder(bus, None, tmp_path, False, Retention(part_bytes=20_000))
+    traffic(bus, 0, 400)
     recorder.close()
     parts = sorted(tmp_path.iterdir())
-    assert len(parts) > 3 and len(Run.read(parts[2]).records) == 400
-    player = Player(parts[0])
+    assert len(parts) > 3 and len(RecordedRun.read(parts[2]).records) == 400
+    player = ReplaySource(parts[0])
     for id in (390, 3, 222):
         player.seek(10 * id + 1)
-        assert list(player.board.ledger.live) == [id - 2, id - 1, id]
-        assert player.board.ledger.totals["completed"] == id - 2
+        assert list(player.dashboard.request_log.live) == [id - 2, id - 1, id]
+        assert player.dashboard.request_log.totals["completed"] == id - 2
     parts[0].unlink()
     warnings = []
-    rest = Run.read(parts[1], warnings.append)
+    rest = RecordedRun.read(parts[1], warnings.append)
     assert (
-        rest.ledger.totals == hub.ledger.totals
+        rest.request_log.totals == bus.request_log.totals
         and len(rest.records) < 400
         and "missing" in warnings[0]
     )
@@ -194,8 +194,8 @@ def test_retention_deletes_only_our_oldest_parts(tmp_path):
 
 
 def test_nothing_is_lost_over_a_spell_of_full_disk(tmp_path, monkeypatch):
-    hub, write, room = Hub(header()), os.write, [500]
-    recorder = Recorder(hub, tmp_path / "run", tmp_path, False, Retention())
+    bus, write, room = EventBus(header()), os.write, [500]
+    recorder = Recorder(bus, tmp_path / "run", tmp_path, False, Retention())
 
     def nearly_full(descriptor, data):
         if descriptor != recorder._descriptor:
@@ -206,22 +206,25 @@ def test_nothing_is_lost_over_a_spell_of_full_disk(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", nearly_full)
-        traffic(hub, 0, 30)
-        until(lambda: not hub.ledger.statuses["recording"].ok)
-    until(lambda: hub.ledger.statuses["recording"].ok)
+        traffic(bus, 0, 30)
+        until(lambda: not bus.request_log.statuses["recording"].ok)
+    until(lambda: bus.request_log.statuses["recording"].ok)
     recorder.close()
-    assert len(Run.read(tmp_path / "run", pytest.fail).records) == 30
+    assert len(RecordedRun.read(tmp_path / "run", pytest.fail).records) == 30
 
 
 def test_a_reader_that_falls_behind_skips_ahead_and_is_right_again(monkeypatch):
     monkeypatch.setattr(hub_module, "_MAX_BEHIND", 50)
-    hub, ledger = Hub(header()), Ledger()
-    feed = hub.subscribe()
-    traffic(hub, 0, 100)
+    bus, request_log = EventBus(header()), RequestLog()
+    feed = bus.subscribe()
+    traffic(bus, 0, 100)
     events = feed.take()
     for event in events:
-        ledger.apply(event)
-    assert len(events) == 2 and (ledger.live, ledger.totals) == (hub.ledger.live, hub.ledger.totals)
+        request_log.apply(event)
+    assert len(events) == 2 and (request_log.live, request_log.totals) == (
+        bus.request_log.live,
+        bus.request_log.totals,
+    )
 
 
 def test_exports_keep_text_as_text(servers, tmp_path):
@@ -258,12 +261,12 @@ def test_exports_keep_text_as_text(servers, tmp_path):
     ],
 )
 def test_each_diagnosis(name, wait_s, pause_s, prefill, gauges):
-    step = Measured(Work(2, 100, prefill), 10, 1.0)
+    step = MeasuredSteps(StepWork(2, 100, prefill), 10, 1.0)
     samples = [
         ev.Sample(t=t, steps=(step,), generated=20, cost=CPU_PRIOR, **gauges) for t in range(10)
     ]
     records = [
-        ev.Record(
+        ev.RequestRecord(
             ev.Arrived(t=i, id=i, prompt_tokens=1, max_tokens=1),
             [(i, "waiting")],
             "fifo",
@@ -277,9 +280,10 @@ def test_each_diagnosis(name, wait_s, pause_s, prefill, gauges):
         for i in range(10)
     ]
     assert diagnose(records, samples, Settings(), 10).name == name
-    assert slowdown(samples) is None
+    assert detect_slowdown(samples) is None
     assert (
-        slowdown([ev.Sample(t=0, steps=(step,), prefill_slowdown=5)] * 3).name == "prefill slowed"
+        detect_slowdown([ev.Sample(t=0, steps=(step,), prefill_slowdown=5)] * 3).name
+        == "prefill slowed"
     )
 
 

@@ -28,12 +28,12 @@ from scheduler.core import events as ev
 from scheduler.core.cost import CPU_PRIOR
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.hub import Hub
-from scheduler.telemetry.ledger import Ledger
+from scheduler.telemetry.hub import EventBus
+from scheduler.telemetry.ledger import RequestLog
 from scheduler.telemetry.recorder import Recorder, Retention
-from scheduler.telemetry.tape import Tape
-from scheduler.telemetry.usage.counts import UsageCounts, UsageFold, UsageKey
-from scheduler.telemetry.usage.store import FILE_NAME
+from scheduler.telemetry.tape import SeekableRecording
+from scheduler.telemetry.usage.counts import UsageAccumulator, UsageCounts, UsageKey
+from scheduler.telemetry.usage.store import USAGE_FILE_NAME
 from scheduler.telemetry.usage.writer import UsageWriter
 
 BEGAN = datetime.fromisoformat("2025-01-31T12:00Z").timestamp()
@@ -43,26 +43,28 @@ TENANTS = ("ann", "web/zoë", "web/bob")
 def new_hub(number=0):
     about = {"source": "mock", "model": ev.ModelInfo("a"), "settings": Settings()}
     run, began = f"2025013{number}T120000-abcdef", BEGAN + 86400 * number
-    return Hub(ev.RunStarted(t=0, run=run, format=1, started_at=began, cost=CPU_PRIOR, **about))
+    return EventBus(
+        ev.RunStarted(t=0, run=run, format=1, started_at=began, cost=CPU_PRIOR, **about)
+    )
 
 
-def serve(hub, ids):
+def serve(bus, ids):
     """A request comes every five minutes. Every tenth is refused."""
     for id in ids:
         t, who = 300.0 * id + 1, {"tenant": TENANTS[id % 3], "model": "ab"[id % 2]}
-        hub.publish([ev.Arrived(t=t, id=id, prompt_tokens=10, max_tokens=9, **who)])
+        bus.publish([ev.Arrived(t=t, id=id, prompt_tokens=10, max_tokens=9, **who)])
         if id % 10 == 9:
-            hub.publish([ev.Ended(t=t, id=id, outcome="rejected", reason="rate_limit")])
+            bus.publish([ev.Ended(t=t, id=id, outcome="rejected", reason="rate_limit")])
             continue
         end = ev.Ended(t=t + id % 7 + 1, id=id, outcome="completed", reason="stop", output_tokens=3)
-        hub.publish([ev.Started(t=t + id % 7, id=id, cached_tokens=4), end])
+        bus.publish([ev.Started(t=t + id % 7, id=id, cached_tokens=4), end])
 
 
 def record_run(state, number=0, requests=120):
     """As a release without a usage record left it."""
-    hub = new_hub(number)
-    recorder = Recorder(hub, None, state / "recordings", False, Retention(part_bytes=8000))
-    serve(hub, range(requests))
+    bus = new_hub(number)
+    recorder = Recorder(bus, None, state / "recordings", False, Retention(part_bytes=8000))
+    serve(bus, range(requests))
     recorder.close()
 
 
@@ -86,19 +88,19 @@ def test_the_first_start_counts_the_recordings_before_it_deletes_them(servers, t
     for _ in range(2):
         stop_server(servers(state_dir=tmp_path))
         assert not any(part.exists() for part in old) and usage(tmp_path, *month) == before
-    assert (tmp_path / FILE_NAME).stat().st_mode & 0o777 == 0o600
+    assert (tmp_path / USAGE_FILE_NAME).stat().st_mode & 0o777 == 0o600
 
 
 def test_no_recording_is_deleted_while_it_cannot_be_counted(servers, tmp_path):
     record_run(tmp_path, requests=5)
     os.utime(old := next((tmp_path / "recordings").iterdir()), (BEGAN, BEGAN))
-    (tmp_path / FILE_NAME).mkdir()
+    (tmp_path / USAGE_FILE_NAME).mkdir()
     server = servers(state_dir=tmp_path)
-    statuses = server.service.hub.ledger.statuses
+    statuses = server.service.bus.request_log.statuses
     submit(server.service, "Hi", 2).wait()
     until(lambda: "usage" in statuses and not statuses["usage"].ok)
     assert old.exists()
-    (tmp_path / FILE_NAME).rmdir()
+    (tmp_path / USAGE_FILE_NAME).rmdir()
     until(lambda: statuses["usage"].ok and not old.exists())
     assert usage(tmp_path)["total"]["requests"] == 6
 
@@ -125,17 +127,17 @@ def test_an_answer_that_was_received_is_on_record_after_sigkill_with_no_recordin
 
 @pytest.mark.parametrize(("counted", "recorded"), [(20, 70), (70, 20), (70, 70)])
 def test_after_a_kill_whichever_got_further_counts_and_only_once(tmp_path, counted, recorded):
-    hub, writer = new_hub(), UsageWriter(tmp_path, print)
-    writer.follow(hub)
-    recorder = Recorder(hub, None, tmp_path / "recordings", False, Retention(part_bytes=3000))
-    hub.publish(
+    bus, writer = new_hub(), UsageWriter(tmp_path, print)
+    writer.start(bus)
+    recorder = Recorder(bus, None, tmp_path / "recordings", False, Retention(part_bytes=3000))
+    bus.publish(
         [ev.Arrived(t=0, id=999, prompt_tokens=1000, max_tokens=99), ev.Started(t=0, id=999)]
     )
     first, last = (writer, recorder) if counted < recorded else (recorder, writer)
-    serve(hub, range(min(counted, recorded)))
+    serve(bus, range(min(counted, recorded)))
     first.close()
-    serve(hub, range(min(counted, recorded), 70))
-    hub.publish([ev.Progress(t=21000, rows=(ev.Advance(999, 1000, 50),))])
+    serve(bus, range(min(counted, recorded), 70))
+    bus.publish([ev.Progress(t=21000, rows=(ev.ProgressRow(999, 1000, 50),))])
     last.close()
     for _ in range(3):
         total = usage(tmp_path)["total"]
@@ -146,31 +148,31 @@ def test_after_a_kill_whichever_got_further_counts_and_only_once(tmp_path, count
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_totals_do_not_depend_on_where_the_events_are_cut(seed):
-    draw, hub, generated = random.Random(seed), new_hub(), {}
-    feed = hub.subscribe()
+    draw, bus, generated = random.Random(seed), new_hub(), {}
+    feed = bus.subscribe()
     for step in range(1, 150):
         t, id = 30.0 * step, draw.choice([*generated, step])
         if id not in generated:
             generated[id] = 0
-            hub.publish([ev.Arrived(t=t, id=id, prompt_tokens=id, max_tokens=999)])
+            bus.publish([ev.Arrived(t=t, id=id, prompt_tokens=id, max_tokens=999)])
             continue
         tokens = generated[id] = generated[id] + draw.randrange(5)
         ended = ev.Ended(
             t=t, id=id, outcome=draw.choice(ev.OUTCOMES), reason="stop", output_tokens=tokens
         )
-        started, progress = ev.Started(t=t, id=id), (ev.Advance(id, id, tokens),)
-        hub.publish([event := draw.choice([started, ev.Progress(t=t, rows=progress), ended])])
+        started, progress = ev.Started(t=t, id=id), (ev.ProgressRow(id, id, tokens),)
+        bus.publish([event := draw.choice([started, ev.Progress(t=t, rows=progress), ended])])
         if event is ended:
             del generated[id]
-    events, ledger = feed.take(), Ledger()
+    events, request_log = feed.take(), RequestLog()
     right, found = defaultdict(UsageCounts), defaultdict(UsageCounts)
     for event in events:
-        ledger.apply(event)
-    for record in ledger.records():
-        right[UsageKey.of(record.arrival, hub.header)].add_request(record)
+        request_log.apply(event)
+    for record in request_log.records():
+        right[UsageKey.for_request(record.arrival, bus.header)].add_request(record)
     seq = 0
     for cut in (*sorted(draw.sample(range(len(events)), 4)), len(events)):
-        fold = UsageFold(hub.header, seq)
+        fold = UsageAccumulator(bus.header, seq)
         for event in events[:cut]:
             fold.apply(event)
             if draw.random() < 0.1:
@@ -202,7 +204,7 @@ def test_a_day_of_any_zone_is_exact_and_each_command_says_from_when_it_has_data(
     assert since in cli("usage", "--state-dir", tmp_path, "--until", "2024-12-01").err
     since = cli("report", tmp_path, "--json").json["data_since"]
     assert datetime.fromisoformat(since).timestamp() > BEGAN + 1800
-    assert since in Tape(second).problem
+    assert since in SeekableRecording(second).warning
     for words in (
         ("report", tmp_path, "--since", "2025-01-01"),
         ("report", tmp_path, "--until", "2025-01-31T12:30Z"),
@@ -224,19 +226,19 @@ def test_a_report_knows_of_a_run_that_expired_after_one_that_is_kept(tmp_path):
 
 def test_a_record_that_is_removed_while_serving_is_written_again(tmp_path):
     record_run(state := tmp_path / "state", requests=5)
-    hub, writer = new_hub(1), UsageWriter(state, print)
-    writer.follow(hub)
-    serve(hub, range(3))
+    bus, writer = new_hub(1), UsageWriter(state, print)
+    writer.start(bus)
+    serve(bus, range(3))
     state.rename(tmp_path / "gone")
     shutil.rmtree(tmp_path / "gone")
-    serve(hub, range(3, 6))
+    serve(bus, range(3, 6))
     writer.close()
     assert usage(state)["total"]["requests"] == 11
 
 
 def test_a_damaged_record_is_set_aside_and_a_newer_one_is_refused(tmp_path):
     record_run(tmp_path, requests=5)
-    (path := tmp_path / FILE_NAME).write_bytes(b"not a database" * 100)
+    (path := tmp_path / USAGE_FILE_NAME).write_bytes(b"not a database" * 100)
     assert "Cannot read" in cli("usage", "--state-dir", tmp_path).err
     assert "damaged" in fill(tmp_path) and len(list(tmp_path.glob("*.damaged-*"))) == 1
     assert usage(tmp_path)["total"]["requests"] == 5
@@ -248,7 +250,7 @@ def test_a_damaged_record_is_set_aside_and_a_newer_one_is_refused(tmp_path):
 
 
 def test_version_1_opens_whole_and_can_be_added_to(tmp_path):
-    shutil.copy(FORMATS / "usage-1.sqlite3", tmp_path / FILE_NAME)
+    shutil.copy(FORMATS / "usage-1.sqlite3", tmp_path / USAGE_FILE_NAME)
     found = usage(tmp_path)
     assert {name: use["requests"] for name, use in found["tenants"].items()} == dict.fromkeys(
         TENANTS, 10
@@ -266,9 +268,9 @@ def test_version_1_opens_whole_and_can_be_added_to(tmp_path):
 
 
 def test_a_named_recording_still_counts_after_it_is_moved_away(tmp_path):
-    hub, named = new_hub(), tmp_path / "named.jsonl"
-    recorder = Recorder(hub, named, tmp_path / "recordings", False, Retention())
-    serve(hub, range(5))
+    bus, named = new_hub(), tmp_path / "named.jsonl"
+    recorder = Recorder(bus, named, tmp_path / "recordings", False, Retention())
+    serve(bus, range(5))
     recorder.close()
     fill(tmp_path)
     named.unlink()

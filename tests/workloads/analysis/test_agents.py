@@ -31,7 +31,7 @@ def traces(tmp_path):
 
 
 def common(one, other):
-    a, b = (row.blocks.tokens(row.prompt_size, -1 - n) for n, row in enumerate((one, other)))
+    a, b = (row.blocks.tokens(row.prompt_length, -1 - n) for n, row in enumerate((one, other)))
     size = min(len(a), len(b))
     return int(np.cumprod(a[:size] == b[:size]).sum()) * (one.scope == other.scope)
 
@@ -41,8 +41,8 @@ def test_a_claude_code_file_is_one_conversation_and_shares_nothing_with_another(
     trace(tmp_path / "a.json", turn(4), sub_agent, turn(6, 9000, stop="end_turn"))
     trace(tmp_path / "b.json", turn(4))
     first, sub, last, other = rows = read_workload(tmp_path)
-    assert [row.follows for row in rows] == [False, True, True, False]
-    assert (last.think_s, first.calls, last.calls) == (300, True, False)
+    assert [row.is_follow_up for row in rows] == [False, True, True, False]
+    assert (last.think_s, first.calls_tool, last.calls_tool) == (300, True, False)
     assert sub.conversation != first.conversation == last.conversation
     assert [common(first, row) for row in (sub, last, other)] == [64, 256, 0]
 
@@ -54,7 +54,12 @@ def test_logged_calls_share_what_their_texts_share(tmp_path):
         for id, at_s, text in calls
     ]
     first, second, other = read_workload(write_rows(tmp_path / "calls.jsonl", rows))
-    assert (second.follows, second.think_s, other.follows, other.arrival_s) == (True, 3, False, 4)
+    assert (second.is_follow_up, second.think_s, other.is_follow_up, other.arrival_s) == (
+        True,
+        3,
+        False,
+        4,
+    )
     assert (common(first, second), common(first, other)) == (160, 80)
 
 

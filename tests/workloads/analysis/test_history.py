@@ -11,11 +11,11 @@ import pytest
 from helpers import CHAT, FORMATS, SHORT, cli, http, stop_server, submit, until, write_rows
 
 from scheduler.core import events as ev
-from scheduler.core.cost import CPU_PRIOR, Measured, Work
+from scheduler.core.cost import CPU_PRIOR, MeasuredSteps, StepWork
 from scheduler.core.settings import Settings
-from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.hub import EventBus
 from scheduler.telemetry.recorder import Recorder, Retention
-from scheduler.telemetry.spread import Columns
+from scheduler.telemetry.spread import PercentileTable
 
 HOUR_S = 3600
 
@@ -25,17 +25,17 @@ def write_run(state, hours_ago, tenants, policy="boost", text=""):
     began, model = time.time() - hours_ago * HOUR_S, ev.ModelInfo("mock")
     run = time.strftime("%Y%m%dT%H%M%S-abcdef", time.gmtime(began))
     about = {"format": 1, "source": "mock", "model": model, "cost": CPU_PRIOR}
-    hub = Hub(
+    bus = EventBus(
         ev.RunStarted(t=0, run=run, started_at=began, settings=Settings(policy=policy), **about)
     )
-    recorder = Recorder(hub, None, state / "recordings", True, Retention(part_bytes=3000))
+    recorder = Recorder(bus, None, state / "recordings", True, Retention(part_bytes=3000))
     for id, tenant in enumerate(tenants, start=1):
         t, name = 600.0 * id, f"chatcmpl-{hours_ago:012x}{id:012x}"
         sizes = {"prompt_tokens": 10, "max_tokens": 9, "text": text}
-        hub.publish([ev.Arrived(t=t, id=id, tenant=tenant, request_id=name, **sizes)])
-        hub.publish([ev.Started(t=t + id, id=id, cached_tokens=4), ev.Prefilled(t=t + id, id=id)])
-        hub.publish([ev.Sample(t=t + id, steps=(Measured(Work(1, 9), 3, 1.0),))])
-        hub.publish(
+        bus.publish([ev.Arrived(t=t, id=id, tenant=tenant, request_id=name, **sizes)])
+        bus.publish([ev.Started(t=t + id, id=id, cached_tokens=4), ev.Prefilled(t=t + id, id=id)])
+        bus.publish([ev.Sample(t=t + id, steps=(MeasuredSteps(StepWork(1, 9), 3, 1.0),))])
+        bus.publish(
             [ev.Ended(t=t + id + 1, id=id, outcome="completed", reason="stop", output_tokens=3)]
         )
     recorder.close()
@@ -182,12 +182,12 @@ def test_compare_replays_a_recordings_cancels_and_refusals(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_percentiles_in_bounded_memory_are_within_their_stated_error(seed):
-    draw, bounded, exact = random.Random(seed), Columns(1, most_rows=64), Columns(1)
+    draw, bounded, exact = random.Random(seed), PercentileTable(1, most_rows=64), PercentileTable(1)
     values = [draw.lognormvariate(0, 2) * (draw.random() > 0.2) for _ in range(3000)]
     for value in values:
         bounded.add([value]), exact.add([value])
     right = np.percentile(values, [10, 50, 95, 99])
     assert exact.percentiles(0, [10, 50, 95, 99]) == pytest.approx(right)
     assert bounded.percentiles(0, [10, 50, 95, 99]) == pytest.approx(right, rel=0.003)
-    spread = bounded.spread(0)
+    spread = bounded.summarize(0)
     assert (spread.mean, spread.max) == pytest.approx((np.mean(values), max(values)))

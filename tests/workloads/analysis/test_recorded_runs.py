@@ -9,7 +9,7 @@ from tqdm import tqdm
 from scheduler.core import events as ev
 from scheduler.core.cost import GPU_PRIOR
 from scheduler.core.settings import Settings
-from scheduler.telemetry.hub import Hub
+from scheduler.telemetry.hub import EventBus
 from scheduler.telemetry.recorder import Recorder, Retention
 from workloads.analysis.scenario import Scenario
 from workloads.readers import read_workload
@@ -20,17 +20,17 @@ POLICIES = ("--policies", "fifo,sejf,oracle-srpt", "--slots", 1, "--cost", "unit
 def record_burst(path, ending, max_tokens=4000):
     """Thirty requests come at once. Ten complete, and the others end so, or never."""
     about = {"source": "mock", "model": ev.ModelInfo("mock"), "settings": Settings()}
-    hub = Hub(ev.RunStarted(t=0, run="r", format=1, started_at=1e9, cost=GPU_PRIOR, **about))
-    recorder, draw = Recorder(hub, path, path.parent, False, Retention()), random.Random(0)
+    bus = EventBus(ev.RunStarted(t=0, run="r", format=1, started_at=1e9, cost=GPU_PRIOR, **about))
+    recorder, draw = Recorder(bus, path, path.parent, False, Retention()), random.Random(0)
     sizes = {"prompt_tokens": 20, "max_tokens": max_tokens}
-    hub.publish(ev.Arrived(t=id / 1000, id=id, conversation=id, **sizes) for id in range(30))
+    bus.publish(ev.Arrived(t=id / 1000, id=id, conversation=id, **sizes) for id in range(30))
     for id in range(10):
         done = {"outcome": "completed", "reason": "stop", "output_tokens": draw.randint(2, 40)}
-        hub.publish([ev.Started(t=20 * id + 1, id=id), ev.Ended(t=20 * id + 20, id=id, **done)])
-    progress = ev.Progress(t=400, rows=(ev.Advance(10, 20, 30),))
-    hub.publish([ev.Started(t=200, id=10), progress])
+        bus.publish([ev.Started(t=20 * id + 1, id=id), ev.Ended(t=20 * id + 20, id=id, **done)])
+    progress = ev.Progress(t=400, rows=(ev.ProgressRow(10, 20, 30),))
+    bus.publish([ev.Started(t=200, id=10), progress])
     for id in range(10, 30) if ending else ():
-        hub.publish([ev.Ended(t=400, id=id, output_tokens=30 if id == 10 else 0, **ending)])
+        bus.publish([ev.Ended(t=400, id=id, output_tokens=30 if id == 10 else 0, **ending)])
     recorder.close()
     return path
 
@@ -49,7 +49,7 @@ def test_what_a_stop_or_a_kill_cut_off_is_served_to_its_end_by_each_policy(tmp_p
     assert "20 of 30 requests in flight" in ran.err
     curves = cli("sweep", path, *POLICIES, "--loads", "0.5,2", "--json").json["policies"]
     assert {summary["completed"] for curve in curves.values() for summary in curve} == {30}
-    assert Scenario.of(read_workload(path)).rows[10].output_tokens > 30
+    assert Scenario.from_rows(read_workload(path)).rows[10].output_tokens > 30
 
 
 def test_a_request_whose_client_left_counts_under_no_policy(tmp_path):

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from helpers import FORMATS, cli, write_rows
 
-from scheduler.core.cost import UNIT
-from scheduler.core.lengths import PRIOR, Lengths
+from scheduler.core.cost import UNIT_COST
+from scheduler.core.lengths import PRIOR_LENGTHS, LengthDistribution
 from scheduler.core.settings import Settings
 from scheduler.simulation import SimulatedRequest, Simulation, simulate
 from scheduler.telemetry.summary import summarize
 from workloads.analysis.scenario import Scenario
-from workloads.analysis.theory import QueueLab, mg1_wait_s, squared_variation
+from workloads.analysis.theory import QueueLab, mg1_wait_s, squared_coefficient_of_variation
 from workloads.readers import read_workload
-from workloads.traffic.arrivals import draw_times
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.arrivals import draw_arrival_times
+from workloads.traffic.schedule import TrafficSpec
 
 OUTCOMES = ("completed", "rejected", "cancelled", "timed_out", "failed", "unfinished")
 UNIT_FLAGS = ("--predictor", "column", "--slots", 1, "--cost", "unit")
@@ -49,40 +49,40 @@ def workload(tmp_path):
 )
 def test_fifo_waits_as_pollaczek_khinchine_says(size, variation):
     draw, rate = random.Random(1), 0.5 / 500
-    times = draw_times("poisson", 15_000, rate, 1).tolist()
-    requests = [SimulatedRequest(t, 1, size(draw), PRIOR) for t in times]
-    ledger = simulate(requests, Settings(policy="fifo", slots=1, kv_tokens=1 << 20), UNIT)
-    summary = summarize(ledger.records(), ledger.now)
+    times = draw_arrival_times("poisson", 15_000, rate, 1).tolist()
+    requests = [SimulatedRequest(t, 1, size(draw), PRIOR_LENGTHS) for t in times]
+    request_log = simulate(requests, Settings(policy="fifo", slots=1, kv_tokens=1 << 20), UNIT_COST)
+    summary = summarize(request_log.records(), request_log.now)
     assert summary.wait.mean == pytest.approx(500 * (1 + variation) / 2, rel=0.12)
     assert summary.starved == 0
-    services = [record.service_s for record in ledger.records()]
-    assert mg1_wait_s(rate, np.mean(services), squared_variation(services)) == pytest.approx(
-        summary.wait.mean, rel=0.1
-    )
+    services = [record.service_s for record in request_log.records()]
+    assert mg1_wait_s(
+        rate, np.mean(services), squared_coefficient_of_variation(services)
+    ) == pytest.approx(summary.wait.mean, rel=0.1)
 
 
 @pytest.mark.parametrize("policy", ["boost", "mc-sf", "oracle-srpt", "protect", "static-batch"])
 def test_summaries_obey_littles_law(workload, policy):
-    requests = Scenario.of(read_workload(workload), "column").requests(
-        Traffic(pattern="poisson", rate_per_s=0.015), 0
+    requests = Scenario.from_rows(read_workload(workload), "column").requests(
+        TrafficSpec(pattern="poisson", rate_per_s=0.015), 0
     )
-    simulation = Simulation(requests, Settings(policy=policy, slots=3, kv_tokens=2500), UNIT)
+    simulation = Simulation(requests, Settings(policy=policy, slots=3, kv_tokens=2500), UNIT_COST)
     counts = []
-    while simulation.ledger.totals["completed"] < len(requests):
+    while simulation.request_log.totals["completed"] < len(requests):
         moment = 20.0 * len(counts)
         simulation.run(until_s=moment)
         counts.append(len(simulation.dispatcher.requests))
-    summary = summarize(simulation.ledger.records(), simulation.now)
+    summary = summarize(simulation.request_log.records(), simulation.now)
     assert np.mean(counts) == pytest.approx(len(requests) / moment * summary.latency.mean, rel=0.03)
 
 
 def test_starvation_is_being_passed_after_a_long_wait():
-    shorts = [SimulatedRequest(9.0 * i, 1, 10, Lengths.exactly(10)) for i in range(100)]
-    requests = [*shorts, SimulatedRequest(1.0, 1, 50, Lengths.exactly(50))]
+    shorts = [SimulatedRequest(9.0 * i, 1, 10, LengthDistribution.exactly(10)) for i in range(100)]
+    requests = [*shorts, SimulatedRequest(1.0, 1, 50, LengthDistribution.exactly(50))]
 
     def starved(policy):
-        ledger = simulate(requests, Settings(policy=policy, slots=1), UNIT)
-        return summarize(ledger.records(), ledger.now).starved
+        request_log = simulate(requests, Settings(policy=policy, slots=1), UNIT_COST)
+        return summarize(request_log.records(), request_log.now).starved
 
     assert (starved("sejf"), starved("fifo")) == (1, 0)
 
@@ -215,9 +215,9 @@ def test_sweep_counts_every_outcome_and_marks_the_knee(workload):
 
 
 def test_scaling_time_keeps_the_shape_of_the_arrivals(workload):
-    scenario = Scenario.of(read_workload(workload), "column")
+    scenario = Scenario.from_rows(read_workload(workload), "column")
     slow, fast = (
-        [r.arrival_s for r in scenario.requests(Traffic(rate_per_s=rate), 0)] for rate in (1, 4)
+        [r.arrival_s for r in scenario.requests(TrafficSpec(rate_per_s=rate), 0)] for rate in (1, 4)
     )
     assert slow == pytest.approx([4 * t for t in fast]) and len(set(slow)) == 30
 
@@ -226,18 +226,18 @@ def test_scaling_time_keeps_the_shape_of_the_arrivals(workload):
     ("pattern", "least", "most"), [("poisson", 0.9, 1.1), ("bursty", 7, 11), ("on-off", 10, 35)]
 )
 def test_arrival_processes_keep_their_rate_and_differ_in_burstiness(pattern, least, most):
-    times = draw_times(pattern, 40_000, 2.0, seed=3)
+    times = draw_arrival_times(pattern, 40_000, 2.0, seed=3)
     assert 40_000 / times[-1] == pytest.approx(2, rel=0.06)
-    assert least < squared_variation(np.diff(times).tolist()) < most
-    assert (times == draw_times(pattern, 40_000, 2.0, seed=3)).all()
+    assert least < squared_coefficient_of_variation(np.diff(times).tolist()) < most
+    assert (times == draw_arrival_times(pattern, 40_000, 2.0, seed=3)).all()
 
 
 def test_a_chats_next_turn_follows_its_answer(tmp_path):
     rows = read_workload(
         write_rows(tmp_path / "w", [{"turns": ["One?", "Two?"], "output_tokens": 30}])
     )
-    requests = Scenario.of(rows, "oracle").requests(Traffic(), 0)
-    first, second = simulate(requests, Settings(), UNIT).records()
+    requests = Scenario.from_rows(rows, "oracle").requests(TrafficSpec(), 0)
+    first, second = simulate(requests, Settings(), UNIT_COST).records()
     assert second.arrival.t == pytest.approx(first.end.t + requests[1].think_s)
     assert second.cached_tokens == first.arrival.prompt_tokens + 30
 

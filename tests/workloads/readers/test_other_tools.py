@@ -44,11 +44,14 @@ def test_aiperf_counts_milliseconds_and_what_could_be_either_is_said(
 def test_turns_of_objects_and_interleaved_sessions_are_conversations(read):
     turns = [{"text": "One"}, {"text": "Two", "delay": 2500, "output_length": 7, "image": "a.png"}]
     (_, second), said = read({"session_id": "s", "turns": turns})
-    assert (texts(second), second.follows, second.think_s) == (["One", "", "Two"], True, 2.5)
+    assert (texts(second), second.is_follow_up, second.think_s) == (["One", "", "Two"], True, 2.5)
     assert second.max_tokens == 7 and "images" in said
     sizes = {"input_length": 600, "output_length": 10}
     rows, _ = read(*({"session_id": s, "delay": 1000, **sizes} for s in "abab"))
-    assert [(row.follows, row.prompt_tokens) for row in rows] == [(False, 600), (True, 1210)] * 2
+    assert [(row.is_follow_up, row.prompt_tokens) for row in rows] == [
+        (False, 600),
+        (True, 1210),
+    ] * 2
 
 
 def test_sessions_without_text_are_simulated_with_their_history_cached(tmp_path):

@@ -9,10 +9,10 @@ import pytest
 from helpers import FORMATS, live, stop_server, user
 
 from scheduler.errors import InferQueueError
-from workloads.analysis.run import Run
+from workloads.analysis.run import RecordedRun
 from workloads.readers import read_workload
 from workloads.traffic import prompts
-from workloads.traffic.schedule import Traffic
+from workloads.traffic.schedule import TrafficSpec
 
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-14 23:59:59.5000000,1200,44\n2024-03-15 "
@@ -112,23 +112,26 @@ def test_chat_layouts(read):
         replace(r, line=1) for r in read(json.dumps([{"conversations": shared}], indent=1))
     ] == chat
     bench = read('{"question_id": 1, "category": "x", "turns": ["Hello?", "More?"]}')
-    assert [(r.question.text, r.follows) for r in bench] == [("Hello?", False), ("More?", True)]
+    assert [(r.prompt_summary.text, r.follows) for r in bench] == [
+        ("Hello?", False),
+        ("More?", True),
+    ]
 
 
 def test_rows_survive_the_edges_of_chunks(read):
     rows = [{"prompt": "é\\" * (i % 97) + "x", "output_tokens": i + 1} for i in range(3000)]
     found = read("\n".join(map(json.dumps, rows)))
-    assert [(r.line, r.question.text) for r in found] == [
+    assert [(r.line, r.prompt_summary.text) for r in found] == [
         (i + 1, row["prompt"]) for i, row in enumerate(rows)
     ]
 
 
 def test_our_own_formats_of_version_1_are_workloads():
     run, rows = (
-        Run.read(FORMATS / "recording-1.jsonl"),
+        RecordedRun.read(FORMATS / "recording-1.jsonl"),
         read_workload(FORMATS / "recording-1.jsonl"),
     )
-    assert [(r.question.text, r.output_tokens) for r in rows] == [
+    assert [(r.prompt_summary.text, r.output_tokens) for r in rows] == [
         (r.arrival.text, r.generated) for r in run.records
     ]
     labels = read_workload(FORMATS / "labels-1.jsonl")
@@ -197,7 +200,7 @@ def test_damage_at_random_gives_rows_or_a_message(read):
         at = draw.randrange(len(text))
         try:
             for row in read(text[:at] + draw.choice(splices) + text[at + draw.randint(0, 6) :]):
-                assert row.prompt_size > 0 and row.question.template >= 0
+                assert row.prompt_length > 0 and row.prompt_summary.template >= 0
         except InferQueueError:
             refused += 1
     assert 300 < refused < 1500
@@ -210,7 +213,7 @@ def test_a_trace_drives_the_real_model_with_forced_lengths(servers, gguf, tmp_pa
     assert server.stopped.wait(90)
     arrivals = {
         (r.arrival.prompt_tokens, r.generated, r.arrival.forced)
-        for r in Run.read(server.recorder.path).records
+        for r in RecordedRun.read(server.recorder.path).records
     }
     assert arrivals == {(70, 9, True), (20, 3, True)}
     assert not list(server.options.state_dir.glob("predictor/*"))
@@ -220,11 +223,11 @@ def test_a_live_chats_next_turn_holds_the_answer_before_it(servers, tmp_path):
     (tmp_path / "chat").write_text(
         '{"turns": ["Tell me about the sea, please.", "More?"], "output_tokens": 12}'
     )
-    server = servers(workload=tmp_path / "chat", traffic=Traffic(think_s=0.05))
+    server = servers(workload=tmp_path / "chat", traffic=TrafficSpec(think_s=0.05))
     server.stop_when_idle = True
     assert server.stopped.wait(90) and not live(server)
     stop_server(server)
-    first, second = Run.read(server.recorder.path).records
+    first, second = RecordedRun.read(server.recorder.path).records
     assert (
         second.arrival.t > first.end.t
         and second.arrival.prompt_tokens > first.arrival.prompt_tokens + 12
@@ -232,6 +235,10 @@ def test_a_live_chats_next_turn_holds_the_answer_before_it(servers, tmp_path):
 
 
 def test_the_built_in_prompts_are_distinct_and_a_burst_mixes_them():
-    assert len({row.question.text for row in prompts.built_in()}) == 200
+    assert len({row.prompt_summary.text for row in prompts.all_prompts()}) == 200
     burst = prompts.draw(40, "mixed", random.Random(0))
-    assert [sum(row in rows for row in burst) for rows in prompts.by_size().values()] == [20, 12, 8]
+    assert [sum(row in rows for row in burst) for rows in prompts.by_answer_size().values()] == [
+        20,
+        12,
+        8,
+    ]

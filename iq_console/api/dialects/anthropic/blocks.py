@@ -8,18 +8,18 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, JsonObject, convert, decode
+from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, JsonObject, convert_fields, decode_body
 from iq_console.api.dialect import Json
 from iq_console.api.errors import invalid, unsupported
 from iq_console.api.prompts.attachments import Attachments, is_attachment
-from iq_console.api.prompts.chat import Chat, Function, Names, past_call
-from iq_console.api.prompts.knobs import Knobs
-from iq_console.api.prompts.thinking import thought_text
-from iq_console.api.threads import without_boilerplate
-from scheduler.models.chat.family import EFFORTS
-from scheduler.models.chat.history import joined
+from iq_console.api.prompts.chat import ChatRequest, DialectNames, Function, past_tool_call
+from iq_console.api.prompts.knobs import SamplingFields
+from iq_console.api.prompts.thinking import reasoning_text
+from iq_console.api.threads import strip_billing_line
+from scheduler.models.chat.family import REASONING_EFFORTS
+from scheduler.models.chat.history import join_paragraphs
 
-_NAMES = Names("msg_", schema="output_config.format", call_prefix="toolu_")
+_NAMES = DialectNames("msg_", schema="output_config.format", call_prefix="toolu_")
 _REFUSED = {
     "mcp_servers": "this server calls no tools itself. Offer them in `tools`.",
     "container": "this server runs no code.",
@@ -75,7 +75,7 @@ class _Output(Struct):
     format: _Format | None = None
 
 
-class MessagesBody(Knobs, kw_only=True):
+class MessagesBody(SamplingFields, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[_Block] = ""
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
@@ -97,7 +97,7 @@ def _blocks(content: Any) -> Sequence[_Block]:
         raise invalid("messages", "a block's content must be text or a list of blocks")
     if content is None or isinstance(content, str):
         return [_Block("text", content or "")]
-    return [b if isinstance(b, _Block) else convert(b, _Block, "messages") for b in content]
+    return [b if isinstance(b, _Block) else convert_fields(b, _Block, "messages") for b in content]
 
 
 def _text(block: _Block, attachments: Attachments) -> str:
@@ -109,9 +109,9 @@ def _text(block: _Block, attachments: Attachments) -> str:
     if block.type == "tool_reference":
         return f"The tool {block.tool_name} can be called."
     if block.type == "search_result":
-        return joined(block.title or "", _all_text(block.content, attachments))
+        return join_paragraphs(block.title or "", _all_text(block.content, attachments))
     if block.type == "document" and source.get("type") in ("text", "content"):
-        return joined(
+        return join_paragraphs(
             block.title or "", _all_text(source.get("data") or source.get("content"), attachments)
         )
     of_a_hosted_tool = block.type.endswith(("_tool_use", "_tool_result"))
@@ -121,12 +121,12 @@ def _text(block: _Block, attachments: Attachments) -> str:
 
 
 def _all_text(content: Any, attachments: Attachments) -> str:
-    return joined(*(_text(block, attachments) for block in _blocks(content)))
+    return join_paragraphs(*(_text(block, attachments) for block in _blocks(content)))
 
 
 def _system(content: Any, attachments: Attachments) -> Iterator[Json]:
-    if text := joined(
-        *(without_boilerplate(_text(block, attachments)) for block in _blocks(content))
+    if text := join_paragraphs(
+        *(strip_billing_line(_text(block, attachments)) for block in _blocks(content))
     ):
         yield {"role": "system", "content": text}
 
@@ -147,8 +147,10 @@ def _assistant(blocks: Sequence[_Block], attachments: Attachments) -> Iterator[J
     yield {
         "role": "assistant",
         "content": _all_text([block for block in blocks if block.type not in others], attachments),
-        "reasoning_content": joined(*(thought_text(block.thinking) for block in blocks)),
-        "tool_calls": [past_call(b.id, b.name, b.input) for b in blocks if b.type == "tool_use"],
+        "reasoning_content": join_paragraphs(*(reasoning_text(block.thinking) for block in blocks)),
+        "tool_calls": [
+            past_tool_call(b.id, b.name, b.input) for b in blocks if b.type == "tool_use"
+        ],
     }
 
 
@@ -158,8 +160,8 @@ def _function(tool: _Tool) -> Function:
     return Function(tool.name, tool.description, tool.input_schema, tool.strict)
 
 
-def read_messages(raw: bytearray) -> tuple[MessagesBody, Chat]:
-    body = decode(raw, MessagesBody, _REFUSED)
+def read_messages(raw: bytearray) -> tuple[MessagesBody, ChatRequest]:
+    body = decode_body(raw, MessagesBody, _REFUSED)
     body.n = 1
     attachments = Attachments(_NAMES.messages)
     messages = list(_system(body.system, attachments))
@@ -175,7 +177,7 @@ def read_messages(raw: bytearray) -> tuple[MessagesBody, Chat]:
         raise invalid("messages", "they hold no text")
     choice, effort = body.tool_choice, body.output_config.effort
     form = body.output_config.format or body.output_format
-    return body, Chat(
+    return body, ChatRequest(
         names=_NAMES,
         messages=messages,
         attachments=attachments,
@@ -185,7 +187,7 @@ def read_messages(raw: bytearray) -> tuple[MessagesBody, Chat]:
         several=choice.type != "tool" and not choice.disable_parallel_tool_use,
         schema=dict(form.schema) if form else None,
         strict_schema=True,
-        effort=(effort if effort in EFFORTS else None) if body.thinks else "none",
+        effort=(effort if effort in REASONING_EFFORTS else None) if body.thinks else "none",
         budget_tokens=body.thinking.budget_tokens if body.thinks else 0,
         variables=body.chat_template_kwargs,
     )

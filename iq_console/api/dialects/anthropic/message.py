@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 
-from iq_console.api.answers import as_object
-from iq_console.api.dialect import Json, Wording, sse
+from iq_console.api.answers import parse_arguments
+from iq_console.api.dialect import Json, ResponseFormatter, sse
 from iq_console.api.dialects.anthropic.errors import error_body
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Generation
-from scheduler.models.chat.parts import Arguments, CallStart, Part, Text
+from scheduler.models.chat.parts import ArgumentsDelta, OutputDelta, TextDelta, ToolCallStart
 
 
-class MessageWording(Wording):
+class MessageWording(ResponseFormatter):
     def __init__(self, shows_thoughts: bool, generation: Generation) -> None:
         self._generation, self._shows_thoughts = generation, shows_thoughts
         self._content: list[Json] = []
@@ -67,7 +67,7 @@ class MessageWording(Wording):
             for part in delta.parts:
                 for event in self._part(part):
                     yield event
-        for event in () if self._content else self._text(Text("content", "")):
+        for event in () if self._content else self._text(TextDelta("content", "")):
             yield event
         for event in self._close(cut=finish == "length"):
             yield event
@@ -86,8 +86,8 @@ class MessageWording(Wording):
         elif finish == "tool_calls":
             reason = "tool_use"
         else:
-            reason = "stop_sequence" if result.stop else "end_turn"
-        stop = result.stop if reason == "stop_sequence" else None
+            reason = "stop_sequence" if result.stop_string else "end_turn"
+        stop = result.stop_string if reason == "stop_sequence" else None
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _event(self, kind: str, **fields: Json) -> Json:
@@ -99,15 +99,15 @@ class MessageWording(Wording):
         self._open, self._arguments = True, ""
         yield self._event("start", content_block=block)
 
-    def _part(self, part: Part) -> Iterator[Json]:
-        if isinstance(part, Text):
+    def _part(self, part: OutputDelta) -> Iterator[Json]:
+        if isinstance(part, TextDelta):
             if part.kind == "content" or self._shows_thoughts:
                 yield from self._text(part)
-        elif isinstance(part, CallStart):
+        elif isinstance(part, ToolCallStart):
             yield from self._begin(
                 {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
             )
-        elif isinstance(part, Arguments):
+        elif isinstance(part, ArgumentsDelta):
             self._arguments += part.text
             yield self._event(
                 "delta", delta={"type": "input_json_delta", "partial_json": part.text}
@@ -115,7 +115,7 @@ class MessageWording(Wording):
         else:
             yield from self._close()
 
-    def _text(self, part: Text) -> Iterator[Json]:
+    def _text(self, part: TextDelta) -> Iterator[Json]:
         kind = "text" if part.kind == "content" else "thinking"
         if not (self._open and self._content[-1]["type"] == kind):
             unsigned = {"signature": ""} if kind == "thinking" else {}
@@ -128,7 +128,7 @@ class MessageWording(Wording):
             return
         block, self._open = self._content[-1], False
         if block["type"] == "tool_use":
-            block["input"] = as_object(self._arguments)
+            block["input"] = parse_arguments(self._arguments)
             if cut:  # As in Anthropic's own streams, the block gets no stop, at which agents act.
                 return
         elif block["type"] == "thinking":

@@ -8,43 +8,50 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from iq_console.api.credentials import api_key, bearer
-from iq_console.api.dialect import Asked, Dialect, Endpoint, Json, Parsed, timestamp
+from iq_console.api.dialect import (
+    Dialect,
+    Endpoint,
+    Json,
+    PreparedRequest,
+    RequestContext,
+    timestamp,
+)
 from iq_console.api.dialects.anthropic.blocks import read_messages
 from iq_console.api.dialects.anthropic.errors import refuse
 from iq_console.api.dialects.anthropic.message import MessageWording
 from iq_console.api.errors import json_response
-from iq_console.api.prompts.chat import chat_wanted, count_tokens, listing_for
-from scheduler.serving.catalog import Listing
+from iq_console.api.prompts.chat import build_chat_generation, count_tokens, find_chat_model
+from scheduler.serving.catalog import ServedModel
 
 
-def _create(asked: Asked) -> Parsed:
+def _create(asked: RequestContext) -> PreparedRequest:
     body, chat = read_messages(asked.body)
-    wanted = chat_wanted(
-        chat, body, listing_for(chat, body.model, asked.service.catalog), asked.caller
+    wanted = build_chat_generation(
+        chat, body, find_chat_model(chat, body.model, asked.service.catalog), asked.caller
     )
-    return Parsed(wanted, partial(MessageWording, body.thinks))
+    return PreparedRequest(wanted, partial(MessageWording, body.thinks))
 
 
-def _count(asked: Asked) -> Response:
+def _count(asked: RequestContext) -> Response:
     body, chat = read_messages(asked.body)
     tokens = count_tokens(chat, body, asked.service.catalog, asked.caller)
     return json_response({"input_tokens": tokens})
 
 
-def _models(asked: Asked) -> Response:
+def _models(asked: RequestContext) -> Response:
     service = asked.service
 
-    def entry(listing: Listing) -> Json:
-        names = {"id": listing.name, "type": "model", "display_name": listing.name}
-        context = listing.context_tokens
+    def entry(served_model: ServedModel) -> Json:
+        names = {"id": served_model.name, "type": "model", "display_name": served_model.name}
+        context = served_model.context_tokens
         longest = min(service.ceiling or context, context)
         limits = {"max_input_tokens": context, "max_tokens": longest}
-        about = {"created_at": timestamp(service.hub.header.started_at), "lifecycle": "active"}
+        about = {"created_at": timestamp(service.bus.header.started_at), "lifecycle": "active"}
         return {**names, **about, **limits}
 
     if name := asked.request.path_params.get("name"):
         return json_response(entry(service.catalog.find(name)))
-    data = [entry(one) for one in service.catalog.listings if one.terms.kind == "generates"]
+    data = [entry(one) for one in service.catalog.models if one.terms.kind == "generates"]
     ids = [one["id"] for one in data] or [None]
     ends = {"first_id": ids[0], "last_id": ids[-1]}
     return json_response({"data": data, "has_more": False, **ends})

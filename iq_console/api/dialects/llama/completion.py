@@ -11,28 +11,28 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from iq_console.api.answers import joined
-from iq_console.api.bodies import decode
-from iq_console.api.dialect import Asked, Json, Parsed, Wording, sse
+from iq_console.api.answers import join_text
+from iq_console.api.bodies import decode_body
+from iq_console.api.dialect import Json, PreparedRequest, RequestContext, ResponseFormatter, sse
 from iq_console.api.dialects.llama.errors import error_body
 from iq_console.api.errors import ApiError, unsupported
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.large_json import raw_json
-from iq_console.api.prompts.knobs import Knobs
+from iq_console.api.prompts.knobs import SamplingFields
 from iq_console.api.prompts.peer_fields import UNSUPPORTED_WITH_RAW_PROMPT
 from iq_console.api.prompts.raw import (
-    Hole,
-    Mixed,
-    Raw,
-    illustrated,
-    infill,
-    raw_prompts,
-    raw_wanted,
-    text_of,
+    InfillInput,
+    RawPrompt,
+    TextOrTokens,
+    build_infill_prompt,
+    build_raw_generation,
+    detokenize,
+    tokenize_raw_prompts,
+    tokenize_with_images,
 )
 from scheduler.core.plan import Logprob
-from scheduler.serving.catalog import Listing
-from scheduler.task import Sampling
+from scheduler.serving.catalog import ServedModel
+from scheduler.task import SamplingParams
 
 _NO_SEED = 0xFFFFFFFF
 _SETTINGS = (
@@ -43,8 +43,8 @@ _SETTINGS = (
 )
 
 
-class _Body(Knobs, kw_only=True):
-    refusals = Knobs.refusals | UNSUPPORTED_WITH_RAW_PROMPT
+class _Body(SamplingFields, kw_only=True):
+    refusals = SamplingFields.refusals | UNSUPPORTED_WITH_RAW_PROMPT
 
     temperature: Annotated[float, Meta(le=100)] | None = None
     n_probs: Annotated[int, Meta(ge=0, le=100)] = 0
@@ -76,7 +76,7 @@ class _Infill(_Body, kw_only=True):
     prompt: str = ""  # the last of the prefix
 
 
-def _prompts(body: _Completion) -> list[Mixed]:
+def _prompts(body: _Completion) -> list[TextOrTokens]:
     """A list with a token in it is one prompt."""
     items = body.prompt if isinstance(body.prompt, list) else [body.prompt]
     plain = [item.prompt_string if isinstance(item, _Media) else item for item in items]
@@ -85,42 +85,54 @@ def _prompts(body: _Completion) -> list[Mixed]:
     return [[part for item in plain for part in (item if isinstance(item, list) else [item])]]
 
 
-def _parsed(prompts: Sequence[Raw], body: _Body, listing: Listing, asked: Asked) -> Parsed:
+def _parsed(
+    prompts: Sequence[RawPrompt], body: _Body, served_model: ServedModel, asked: RequestContext
+) -> PreparedRequest:
     body.n_probs = body.n_probs or int(body.logprobs)
-    sampling = body.sampling(listing.codec, body.n_probs or None)
+    sampling = body.sampling(served_model.codec, body.n_probs or None)
     sampling = replace(sampling, post_sampling=bool(body.n_probs) and body.post_sampling_probs)
-    wanted = raw_wanted(prompts, body, sampling, listing, asked.caller, "cmpl-")
-    return Parsed(wanted, partial(_Completions, body, listing.codec.spellings))
+    wanted = build_raw_generation(prompts, body, sampling, served_model, asked.caller, "cmpl-")
+    return PreparedRequest(
+        wanted, partial(_Completions, body, served_model.codec.pieces_with_special)
+    )
 
 
-def complete(asked: Asked) -> Parsed:
-    body = decode(asked.body, _Completion)
+def complete(asked: RequestContext) -> PreparedRequest:
+    body = decode_body(asked.body, _Completion)
     items = body.prompt if isinstance(body.prompt, list) else [body.prompt]
     if media := [item for item in items if isinstance(item, _Media) and item.multimodal_data]:
         if len(items) > 1:
             raise unsupported("multimodal_data", "beside other prompts. Send it by itself.")
-        listing = asked.service.catalog.find(body.model, able=lambda codec: codec.sees)
+        served_model = asked.service.catalog.find(
+            body.model, supports=lambda codec: codec.supports_images
+        )
         text, images = media[0].prompt_string, media[0].multimodal_data or ()
-        prompt = illustrated(text, images, listing, "multimodal_data")
+        prompt = tokenize_with_images(text, images, served_model, "multimodal_data")
         body.prompt = ""  # The body is kept while the request waits, and must not hold its images.
-        return _parsed([prompt], body, listing, asked)
-    listing = asked.service.catalog.find(body.model)
-    return _parsed(raw_prompts(_prompts(body), body.n, listing), body, listing, asked)
+        return _parsed([prompt], body, served_model, asked)
+    served_model = asked.service.catalog.find(body.model)
+    return _parsed(
+        tokenize_raw_prompts(_prompts(body), body.n, served_model), body, served_model, asked
+    )
 
 
-def fill_in(asked: Asked) -> Parsed:
+def fill_in(asked: RequestContext) -> PreparedRequest:
     """An editor sends all that it has, and counts on the server to cut it."""
-    body = decode(asked.body, _Infill)
-    listing = asked.service.catalog.find(body.model, able=lambda codec: codec.fim)
+    body = decode_body(asked.body, _Infill)
+    served_model = asked.service.catalog.find(body.model, supports=lambda codec: codec.fim)
     prefix = body.input_prefix
     before = prefix + body.prompt if isinstance(prefix, str) else [*prefix, body.prompt]
-    gap = Hole(before, body.input_suffix, [(file.filename, file.text) for file in body.input_extra])
-    context = listing.context_tokens
+    gap = InfillInput(
+        before, body.input_suffix, [(file.filename, file.text) for file in body.input_extra]
+    )
+    context = served_model.context_tokens
     room = context - min(body.cap or context, context // 4)
-    return _parsed([infill(gap, listing, "input_suffix", room)], body, listing, asked)
+    return _parsed(
+        [build_infill_prompt(gap, served_model, "input_suffix", room)], body, served_model, asked
+    )
 
 
-def settings_of(sampling: Sampling, cap: int) -> Json:
+def settings_of(sampling: SamplingParams, cap: int) -> Json:
     fields = asdict(sampling)
     return {name: fields[name] for name in _SETTINGS} | {
         **dict.fromkeys(("n_predict", "max_tokens"), cap),
@@ -132,7 +144,7 @@ def settings_of(sampling: Sampling, cap: int) -> Json:
     }
 
 
-class _Completions(Wording):
+class _Completions(ResponseFormatter):
     def __init__(self, body: _Body, spellings: Sequence[bytes], generation: Generation) -> None:
         self._body, self._spellings, self._generation = body, spellings, generation
         self._new_lines: set[int] = set()
@@ -191,16 +203,16 @@ class _Completions(Wording):
         task, result = generation.tasks[index], generation.results[index]
         tokens, sampling = generation.gains[index].tokens, task.sampling
         limit = result.reason == "length"
-        fields = self._common(index, joined(delta.parts, "content"), delta.logprobs) | {
+        fields = self._common(index, join_text(delta.parts, "content"), delta.logprobs) | {
             "tokens": delta.tokens if self._body.return_tokens else [],
             "stop": True,
             "model": generation.model,
             "generation_settings": settings_of(sampling, generation.caps[index]),
-            "prompt": text_of(task.tokens, self._spellings),
+            "prompt": detokenize(task.tokens, self._spellings),
             "has_new_line": index in self._new_lines,
             "truncated": len(task.tokens) + len(tokens) >= generation.context_tokens,
-            "stop_type": "word" if result.stop else "limit" if limit else "eos",
-            "stopping_word": result.stop,
+            "stop_type": "word" if result.stop_string else "limit" if limit else "eos",
+            "stopping_word": result.stop_string,
             "tokens_cached": len(task.tokens) + max(0, len(tokens) - 1),
             "timings": generation.speeds(index),
             "inferqueue": generation.timing(),

@@ -17,37 +17,44 @@ from iq_console.api.bodies import (
     MAX_MESSAGES,
     MAX_TOOLS,
     JsonObject,
-    convert,
-    decode,
-    refuse_if_vast,
+    convert_fields,
+    decode_body,
+    reject_if_far_too_long,
 )
-from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.dialect import Json, PreparedRequest, RequestContext
 from iq_console.api.dialects.ollama.lines import ChatLines, GenerateLines, head
 from iq_console.api.errors import invalid, json_response, unsupported
-from iq_console.api.generation import Wanted
+from iq_console.api.generation import GenerationRequest
 from iq_console.api.prompts.attachments import Attachments
-from iq_console.api.prompts.chat import Chat, Function, Names, chat_wanted, listing_for, past_call
-from iq_console.api.prompts.knobs import Knobs, TopLogprobs, check_tokens
-from iq_console.api.prompts.pictures import MEDIA
-from iq_console.api.prompts.raw import (
-    Hole,
-    illustrated,
-    infill,
-    raw_prompts,
-    raw_wanted,
+from iq_console.api.prompts.chat import (
+    ChatRequest,
+    DialectNames,
+    Function,
+    build_chat_generation,
+    find_chat_model,
+    past_tool_call,
 )
-from iq_console.api.threads import without_boilerplate
-from scheduler.models.chat.family import EFFORTS
+from iq_console.api.prompts.knobs import SamplingFields, TopLogprobs, check_token_ids
+from iq_console.api.prompts.pictures import MEDIA_MARKER
+from iq_console.api.prompts.raw import (
+    InfillInput,
+    build_infill_prompt,
+    build_raw_generation,
+    tokenize_raw_prompts,
+    tokenize_with_images,
+)
+from iq_console.api.threads import strip_billing_line
+from scheduler.models.chat.family import REASONING_EFFORTS
 from scheduler.models.chat.schemas import Schema
-from scheduler.serving.catalog import Listing
+from scheduler.serving.catalog import ServedModel
 
-_NAMES = Names("ollama-", schema="format")
+_NAMES = DialectNames("ollama-", schema="format")
 _Penalty = Annotated[float, Meta(ge=-10, le=10)]
 _IMAGE_TAG = re.compile(r"\[img-\d+\]")
 _BARE_TEMPLATE = re.compile(r"\{\{-? *\.Prompt *-?\}\}")
 
 
-class _Options(Knobs, kw_only=True):
+class _Options(SamplingFields, kw_only=True):
     temperature: Annotated[float, Meta(le=100)] | None = None
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
@@ -55,7 +62,7 @@ class _Options(Knobs, kw_only=True):
 
 
 class _Body(Struct, kw_only=True):
-    refusals = Knobs.refusals
+    refusals = SamplingFields.refusals
 
     model: Any = ""
     stream: bool = True
@@ -72,31 +79,33 @@ class _Body(Struct, kw_only=True):
             return self.format
         return {"type": "object"} if self.format else None
 
-    def knobs(self) -> Knobs:
+    def knobs(self) -> SamplingFields:
         given = dict(self.options)
         off = {"repeat_penalty": 1.0} if given.get("repeat_penalty") == 0 else {}
-        options = convert(given | off, _Options, "options")
+        options = convert_fields(given | off, _Options, "options")
         if options.num_predict is not None:
             options.max_tokens = options.num_predict if options.num_predict > 0 else -1
         return replace(options, n=1, n_cmpl=None, stream=self.stream)
 
-    def chat(self, messages: list[Json], attachments: Attachments, **more: Any) -> Chat:
+    def chat(self, messages: list[Json], attachments: Attachments, **more: Any) -> ChatRequest:
         off = self.think in (False, "false", "none")
-        return Chat(
+        return ChatRequest(
             names=more.pop("names", _NAMES),
             messages=messages,
             attachments=attachments,
             schema=self.schema,
-            effort="none" if off else str(self.think) if self.think in EFFORTS else None,
+            effort="none" if off else str(self.think) if self.think in REASONING_EFFORTS else None,
             budget_tokens=0 if off else None,
             truncates=self.truncate,
             top_logprobs=self.top_logprobs if self.logprobs else None,
             **more,
         )
 
-    def loaded(self, listing: Listing, nothing: Json) -> Response:
+    def loaded(self, served_model: ServedModel, nothing: Json) -> Response:
         """The answer to a request with no prompt. `keep_alive.py` does the loading."""
-        return json_response(head(listing.name) | nothing | {"done": True, "done_reason": "load"})
+        return json_response(
+            head(served_model.name) | nothing | {"done": True, "done_reason": "load"}
+        )
 
 
 class _FunctionCall(Struct):
@@ -148,14 +157,14 @@ def _messages(given: list[_Message], attachments: Attachments) -> Iterator[Json]
         text = "".join([*map(attachments.add_image, message.images or ()), text])
         fields: Json = {
             "role": role,
-            "content": without_boilerplate(text) if role == "system" else text,
+            "content": strip_billing_line(text) if role == "system" else text,
         }
         if role == "assistant":
             fields |= {"reasoning_content": message.thinking, "tool_calls": []}
             unanswered = {}
             for at, call in enumerate(message.tool_calls or ()):
                 id, function = call.id or f"call_{number}_{at}", call.function
-                fields["tool_calls"].append(past_call(id, function.name, function.arguments))
+                fields["tool_calls"].append(past_tool_call(id, function.name, function.arguments))
                 unanswered.setdefault(function.name, []).append(id)
         elif role == "tool":
             ids = unanswered.get(message.tool_name or "") or [""]
@@ -163,43 +172,54 @@ def _messages(given: list[_Message], attachments: Attachments) -> Iterator[Json]
         yield fields
 
 
-def chat(asked: Asked) -> Parsed | Response:
-    body = decode(asked.body, _ChatBody)
+def chat(asked: RequestContext) -> PreparedRequest | Response:
+    body = decode_body(asked.body, _ChatBody)
     catalog, attachments = asked.service.catalog, Attachments("images")
     if not body.messages:
         nothing = {"message": {"role": "assistant", "content": ""}}
         return body.loaded(catalog.find(body.model, None), nothing)
     tools = [tool.function for tool in body.tools]
     read = body.chat(list(_messages(body.messages, attachments)), attachments, tools=tools)
-    listing = listing_for(read, body.model, catalog)
-    return Parsed(chat_wanted(read, body.knobs(), listing, asked.caller), ChatLines)
+    served_model = find_chat_model(read, body.model, catalog)
+    return PreparedRequest(
+        build_chat_generation(read, body.knobs(), served_model, asked.caller), ChatLines
+    )
 
 
-def _after(context: list[int], truncates: bool, wanted: Wanted, listing: Listing) -> Wanted:
+def _after(
+    context: list[int], truncates: bool, wanted: GenerationRequest, served_model: ServedModel
+) -> GenerationRequest:
     """`context` is an earlier prompt and its answer, as tokens."""
     if truncates:  # a quarter at a time, so that the next turns find their prefix cached
-        stride = max(1, listing.context_tokens // 4)
-        over = len(context) + len(wanted.tasks[0].tokens) + stride // 2 - listing.context_tokens
-        context = (
-            [*listing.codec.start, *context[-(-over // stride) * stride :]] if over > 0 else context
+        stride = max(1, served_model.context_tokens // 4)
+        over = (
+            len(context) + len(wanted.tasks[0].tokens) + stride // 2 - served_model.context_tokens
         )
-    refuse_if_vast(len(context), listing.context_tokens, "context")
-    check_tokens(context, listing.codec, "context")
-    [task], skipped = wanted.tasks, len(listing.codec.start)
-    tokens, settled = [*context, *task.tokens[skipped:]], task.settled + len(context) - skipped
-    pictures = tuple(p._replace(start=p.start + len(context) - skipped) for p in task.pictures)
-    task = replace(task, tokens=tokens, settled=settled, pictures=pictures)
+        context = (
+            [*served_model.codec.bos_tokens, *context[-(-over // stride) * stride :]]
+            if over > 0
+            else context
+        )
+    reject_if_far_too_long(len(context), served_model.context_tokens, "context")
+    check_token_ids(context, served_model.codec, "context")
+    [task], skipped = wanted.tasks, len(served_model.codec.bos_tokens)
+    tokens, settled = (
+        [*context, *task.tokens[skipped:]],
+        task.last_message_end + len(context) - skipped,
+    )
+    pictures = tuple(p._replace(start=p.start + len(context) - skipped) for p in task.images)
+    task = replace(task, tokens=tokens, last_message_end=settled, images=pictures)
     return dataclasses.replace(wanted, tasks=[task])
 
 
-def generate(asked: Asked) -> Parsed | Response:
-    body, catalog = decode(asked.body, _GenerateBody), asked.service.catalog
+def generate(asked: RequestContext) -> PreparedRequest | Response:
+    body, catalog = decode_body(asked.body, _GenerateBody), asked.service.catalog
     if not (body.prompt or body.suffix or body.images):
         return body.loaded(catalog.find(body.model, None), {"response": ""})
     if body.suffix and body.images:
         raise invalid("images", "they cannot stand beside `suffix`")
     able = attrgetter("sees" if body.images else "fim" if body.suffix else "kind")
-    listing, knobs = catalog.find(body.model, able=able), body.knobs()
+    served_model, knobs = catalog.find(body.model, supports=able), body.knobs()
     if body.template and not _BARE_TEMPLATE.fullmatch(body.template.strip()):
         raise unsupported("template", "apply it yourself, and send the prompt with `raw`.")
     if body.raw and (body.system or body.context):
@@ -212,17 +232,25 @@ def generate(asked: Asked) -> Parsed | Response:
         read = body.chat(
             messages, attachments, names=_NAMES._replace(messages="prompt"), opens=not body.context
         )
-        wanted = chat_wanted(read, knobs, listing, asked.caller)
-        wanted = _after(body.context, body.truncate, wanted, listing) if body.context else wanted
-        return Parsed(wanted, partial(GenerateLines, gives_context=True))
+        wanted = build_chat_generation(read, knobs, served_model, asked.caller)
+        wanted = (
+            _after(body.context, body.truncate, wanted, served_model) if body.context else wanted
+        )
+        return PreparedRequest(wanted, partial(GenerateLines, gives_context=True))
     prompts = (
-        [infill(Hole(body.prompt, body.suffix), listing, "suffix")]
+        [build_infill_prompt(InfillInput(body.prompt, body.suffix), served_model, "suffix")]
         if body.suffix
-        else [illustrated(_IMAGE_TAG.sub(MEDIA, body.prompt), body.images, listing, "images")]
+        else [
+            tokenize_with_images(
+                _IMAGE_TAG.sub(MEDIA_MARKER, body.prompt), body.images, served_model, "images"
+            )
+        ]
         if body.images
-        else raw_prompts([body.prompt], 1, listing)
+        else tokenize_raw_prompts([body.prompt], 1, served_model)
     )
     knobs.json_schema = body.schema
-    sampling = knobs.sampling(listing.codec, body.top_logprobs if body.logprobs else None)
-    wanted = raw_wanted(prompts, knobs, sampling, listing, asked.caller, _NAMES.id_prefix, "format")
-    return Parsed(wanted, GenerateLines)
+    sampling = knobs.sampling(served_model.codec, body.top_logprobs if body.logprobs else None)
+    wanted = build_raw_generation(
+        prompts, knobs, sampling, served_model, asked.caller, _NAMES.id_prefix, "format"
+    )
+    return PreparedRequest(wanted, GenerateLines)

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 from msgspec import Meta
 from starlette.responses import Response
 
-from iq_console.api.bodies import decode
-from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.bodies import decode_body
+from iq_console.api.dialect import Json, PreparedRequest, RequestContext
 from iq_console.api.errors import json_response
 from iq_console.api.generation import Generation
-from iq_console.api.prompts.inputs import to_embed
+from iq_console.api.prompts.inputs import build_embedding_request
 from iq_console.api.prompts.truncation import TruncationFields
-from iq_console.api.vectors import VectorForm, Vectors
+from iq_console.api.vectors import EmbeddingFormatter, VectorEncoding
 
 
 class _Body(TruncationFields):
@@ -36,27 +36,33 @@ def _answer(vectors: list[Any], generation: Generation) -> Json:
     }
 
 
-def embed(asked: Asked) -> Parsed | Response:
-    body = decode(asked.body, _Body)
-    listing = asked.service.catalog.find(body.model, "embeds")
+def embed(asked: RequestContext) -> PreparedRequest | Response:
+    body = decode_body(asked.body, _Body)
+    served_model = asked.service.catalog.find(body.model, "embeds")
     inputs = [body.input] if isinstance(body.input, str) else body.input
     if not inputs:
-        return json_response({"model": listing.name, "embeddings": []})
-    form = VectorForm(body.dimensions).check(listing)
-    wanted = to_embed(
-        inputs, listing, asked.caller, "input", body.truncation(listing, by_default=True)
+        return json_response({"model": served_model.name, "embeddings": []})
+    form = VectorEncoding(body.dimensions).check(served_model)
+    wanted = build_embedding_request(
+        inputs, served_model, asked.caller, "input", body.truncation(served_model, by_default=True)
     )
-    return Parsed(wanted, partial(Vectors, form.of, _answer))
+    return PreparedRequest(wanted, partial(EmbeddingFormatter, form.encode, _answer))
 
 
-def embed_one(asked: Asked) -> Parsed | Response:
+def embed_one(asked: RequestContext) -> PreparedRequest | Response:
     """As in Ollama, its vector keeps its own length."""
-    body = decode(asked.body, _Body)
-    listing = asked.service.catalog.find(body.model, "embeds")
+    body = decode_body(asked.body, _Body)
+    served_model = asked.service.catalog.find(body.model, "embeds")
     if body.prompt is None:
         return json_response({"embedding": []})
-    wanted = to_embed([body.prompt], listing, asked.caller, "prompt", body.truncation(listing))
-    return Parsed(
+    wanted = build_embedding_request(
+        [body.prompt], served_model, asked.caller, "prompt", body.truncation(served_model)
+    )
+    return PreparedRequest(
         wanted,
-        partial(Vectors, VectorForm(unit=False).of, lambda vectors, _: {"embedding": vectors[0]}),
+        partial(
+            EmbeddingFormatter,
+            VectorEncoding(unit=False).encode,
+            lambda vectors, _: {"embedding": vectors[0]},
+        ),
     )

@@ -15,20 +15,20 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
-from iq_console.api.bodies import decode
-from iq_console.api.dialect import Asked, Json, Parsed, Wording
+from iq_console.api.bodies import decode_body
+from iq_console.api.dialect import Json, PreparedRequest, RequestContext, ResponseFormatter
 from iq_console.api.errors import ApiError, json_response
-from iq_console.api.generation import Generation, Wanted
-from iq_console.api.prompts.inputs import to_embed
-from iq_console.api.prompts.knobs import Knobs
-from iq_console.api.prompts.raw import raw_prompts, raw_wanted
-from scheduler.serving.catalog import Listing
+from iq_console.api.generation import Generation, GenerationRequest
+from iq_console.api.prompts.inputs import build_embedding_request
+from iq_console.api.prompts.knobs import SamplingFields
+from iq_console.api.prompts.raw import build_raw_generation, tokenize_raw_prompts
+from scheduler.serving.catalog import ServedModel
 from scheduler.serving.service import Service
-from scheduler.task import Caller, Sampling
+from scheduler.task import Caller, SamplingParams
 
 _ZERO = re.compile(r"[+-]?(0*\.?0+\.?(ns|us|µs|ms|s|m|h)?)+")
 _SERVICE_REPLY_S = 60.0
-_Handle = Callable[[Asked], Parsed | Response]
+_Handle = Callable[[RequestContext], PreparedRequest | Response]
 
 
 class _Body(Struct):
@@ -41,7 +41,7 @@ class _Body(Struct):
         return len(text) <= 12 and bool(_ZERO.fullmatch(text))
 
 
-class _Loaded(Wording):
+class _Loaded(ResponseFormatter):
     def __init__(self, answer: Json, generation: Generation) -> None:
         self._answer, self._generation = answer, generation
 
@@ -50,14 +50,17 @@ class _Loaded(Wording):
         return self._answer
 
 
-class _UnloadingAfterwards(Wording):
+class _UnloadingAfterwards(ResponseFormatter):
     """Asks for the unload once its request is in the queue, whose arrival would call it off.
 
     The request is answered even if its model must stay.
     """
 
     def __init__(
-        self, service: Service, wording: Callable[[Generation], Wording], generation: Generation
+        self,
+        service: Service,
+        wording: Callable[[Generation], ResponseFormatter],
+        generation: Generation,
     ) -> None:
         self._unload = partial(service.request_unload, generation.model, generation.tenant)
         self._wording = wording(generation)
@@ -78,35 +81,43 @@ class _UnloadingAfterwards(Wording):
 def with_keep_alive(handle: _Handle) -> _Handle:
     """`handle` must return a `Response` only for a request that has no prompt."""
 
-    def wrapped(asked: Asked) -> Parsed | Response:
+    def wrapped(asked: RequestContext) -> PreparedRequest | Response:
         made = handle(asked)
         if isinstance(made, Response):
             return _load_or_unload(asked, msgspec.json.decode(bytes(made.body)))
-        if b"keep_alive" in asked.body and decode(asked.body, _Body).unloads:
-            return Parsed(made.wanted, partial(_UnloadingAfterwards, asked.service, made.wording))
+        if b"keep_alive" in asked.body and decode_body(asked.body, _Body).unloads:
+            return PreparedRequest(
+                made.wanted, partial(_UnloadingAfterwards, asked.service, made.wording)
+            )
         return made
 
     return wrapped
 
 
-def _load_or_unload(asked: Asked, answer: Json) -> Parsed | Response:
-    body, service = decode(asked.body, _Body), asked.service
-    listing = service.catalog.find(answer.get("model", body.model), None)
+def _load_or_unload(asked: RequestContext, answer: Json) -> PreparedRequest | Response:
+    body, service = decode_body(asked.body, _Body), asked.service
+    served_model = service.catalog.find(answer.get("model", body.model), None)
     if body.unloads:
-        if body.model and not service.catalog.lists(body.model):
+        if body.model and not service.catalog.has_model(body.model):
             raise ApiError(404, f"There is no model {str(body.model)[:80]!r} to unload.")
-        if why := service.request_unload(listing.name, asked.caller.tenant).result(
+        if why := service.request_unload(served_model.name, asked.caller.tenant).result(
             _SERVICE_REPLY_S
         ):
-            raise ApiError(409, f"{listing.name} stays loaded, since {why}.", "model_in_use")
+            raise ApiError(409, f"{served_model.name} stays loaded, since {why}.", "model_in_use")
         return json_response(answer | ({"done_reason": "unload"} if "done" in answer else {}))
-    if any(seat.model == listing.name and seat.running for seat in service.seats()):
+    if any(
+        instance.model == served_model.name and instance.running_count
+        for instance in service.model_instances()
+    ):
         return json_response(answer)
-    return Parsed(_smallest_request(listing, asked.caller), partial(_Loaded, answer))
+    return PreparedRequest(_smallest_request(served_model, asked.caller), partial(_Loaded, answer))
 
 
-def _smallest_request(listing: Listing, caller: Caller) -> Wanted:
-    if listing.codec.kind != "generates":
-        return to_embed(["."], listing, caller, "model")
-    prompts, knobs = raw_prompts(["."], 1, listing), Knobs(max_tokens=0, cache_prompt=False)
-    return raw_wanted(prompts, knobs, Sampling(), listing, caller, "ollama-")
+def _smallest_request(served_model: ServedModel, caller: Caller) -> GenerationRequest:
+    if served_model.codec.kind != "generates":
+        return build_embedding_request(["."], served_model, caller, "model")
+    prompts, knobs = (
+        tokenize_raw_prompts(["."], 1, served_model),
+        SamplingFields(max_tokens=0, cache_prompt=False),
+    )
+    return build_raw_generation(prompts, knobs, SamplingParams(), served_model, caller, "ollama-")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncIterator, Sequence
 
-from iq_console.api.answers import as_object, joined
-from iq_console.api.dialect import Json, Wording, json_line, timestamp
+from iq_console.api.answers import join_text, parse_arguments
+from iq_console.api.dialect import Json, ResponseFormatter, json_line, timestamp
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
-from scheduler.models.chat.parts import Arguments, CallEnd, CallStart, Part
+from scheduler.models.chat.parts import ArgumentsDelta, OutputDelta, ToolCallEnd, ToolCallStart
 
 
 def head(model: str) -> Json:
@@ -21,13 +21,13 @@ def error_body(error: ApiError) -> Json:
     return {"error": f"{lead}{error}"}
 
 
-class _Lines(Wording):
+class _Lines(ResponseFormatter):
     stream_type = "application/x-ndjson"
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
 
-    def said(self, parts: Sequence[Part]) -> Json:
+    def said(self, parts: Sequence[OutputDelta]) -> Json:
         raise NotImplementedError
 
     def _piece(self, delta: Delta) -> Json:
@@ -74,8 +74,8 @@ class _Lines(Wording):
         yield json_line(self._piece(Delta(0, (), (), None)) | self.ending())
 
 
-def _thinking(parts: Sequence[Part]) -> Json:
-    return {"thinking": thought} if (thought := joined(parts, "reasoning")) else {}
+def _thinking(parts: Sequence[OutputDelta]) -> Json:
+    return {"thinking": thought} if (thought := join_text(parts, "reasoning")) else {}
 
 
 class ChatLines(_Lines):
@@ -83,20 +83,20 @@ class ChatLines(_Lines):
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
-        self._call, self._arguments, self._calls = CallStart(""), "", 0
+        self._call, self._arguments, self._calls = ToolCallStart(""), "", 0
 
-    def said(self, parts: Sequence[Part]) -> Json:
+    def said(self, parts: Sequence[OutputDelta]) -> Json:
         calls = []
         for part in parts:
-            if isinstance(part, CallStart):
+            if isinstance(part, ToolCallStart):
                 self._call, self._arguments = part, ""
-            elif isinstance(part, Arguments):
+            elif isinstance(part, ArgumentsDelta):
                 self._arguments += part.text
-            elif isinstance(part, CallEnd):
-                function = {"name": self._call.name, "arguments": as_object(self._arguments)}
+            elif isinstance(part, ToolCallEnd):
+                function = {"name": self._call.name, "arguments": parse_arguments(self._arguments)}
                 calls.append({"id": self._call.id, "function": {"index": self._calls, **function}})
                 self._calls += 1
-        message = {"role": "assistant", "content": joined(parts, "content"), **_thinking(parts)}
+        message = {"role": "assistant", "content": join_text(parts, "content"), **_thinking(parts)}
         return {"message": message | ({"tool_calls": calls} if calls else {})}
 
 
@@ -105,8 +105,8 @@ class GenerateLines(_Lines):
         super().__init__(generation)
         self._gives_context = gives_context
 
-    def said(self, parts: Sequence[Part]) -> Json:
-        return {"response": joined(parts, "content"), **_thinking(parts)}
+    def said(self, parts: Sequence[OutputDelta]) -> Json:
+        return {"response": join_text(parts, "content"), **_thinking(parts)}
 
     def ending(self) -> Json:
         if not self._gives_context:

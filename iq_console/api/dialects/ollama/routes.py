@@ -12,17 +12,17 @@ from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.bodies import decode
+from iq_console.api.bodies import decode_body
 from iq_console.api.credentials import api_key, bearer, in_url
-from iq_console.api.dialect import Asked, Dialect, Endpoint, Json, timestamp
+from iq_console.api.dialect import Dialect, Endpoint, Json, RequestContext, timestamp
 from iq_console.api.dialects.ollama import asking, embedding
 from iq_console.api.dialects.ollama.keep_alive import with_keep_alive
 from iq_console.api.dialects.ollama.lines import error_body
 from iq_console.api.errors import ApiError, json_response
 from scheduler.core.events import HOST
-from scheduler.models.parameters import Parameters
-from scheduler.serving.catalog import Listing, plain_name
-from scheduler.task import Sampling
+from scheduler.models.parameters import SamplingDefaults
+from scheduler.serving.catalog import ServedModel, normalize_model_name
+from scheduler.task import SamplingParams
 
 _API_VERSION = "0.13.4"  # clients choose their features by it, and this one has all that is offered
 _NEVER = "2318-01-01T00:00:00Z"  # Ollama's CLI shows a time so far off as "Forever"
@@ -37,8 +37,8 @@ _INSTEAD = {
 }
 
 
-def _details(listing: Listing) -> Json:
-    card = listing.codec.card
+def _details(served_model: ServedModel) -> Json:
+    card = served_model.codec.card
     return {
         "parent_model": "",
         "format": "gguf",
@@ -49,11 +49,15 @@ def _details(listing: Listing) -> Json:
     }
 
 
-def _capabilities(listing: Listing) -> list[str]:
-    codec = listing.codec
+def _capabilities(served_model: ServedModel) -> list[str]:
+    codec = served_model.codec
     if codec.kind != "generates":
         return ["embedding" if codec.kind == "embeds" else "reranking"]
-    able = {"thinking": codec.chat.thinks, "insert": codec.fim, "vision": codec.sees}
+    able = {
+        "thinking": codec.chat.supports_reasoning,
+        "insert": codec.fim,
+        "vision": codec.supports_images,
+    }
     return ["completion", "tools", *filter(able.get, able)]
 
 
@@ -62,8 +66,8 @@ def _tagged(name: str) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
-def _entry(listing: Listing, name: str) -> Json:
-    card = listing.codec.card
+def _entry(served_model: ServedModel, name: str) -> Json:
+    card = served_model.codec.card
     # It tells one file from another. A hash of the weights would take minutes.
     digest = hashlib.sha256(repr((card.file, card.size_bytes, card.modified_at)).encode())
     return {
@@ -71,38 +75,44 @@ def _entry(listing: Listing, name: str) -> Json:
         "modified_at": timestamp(card.modified_at),
         "size": card.size_bytes,
         "digest": digest.hexdigest(),
-        "details": _details(listing),
-        "capabilities": _capabilities(listing),
+        "details": _details(served_model),
+        "capabilities": _capabilities(served_model),
     }
 
 
-def _tags(asked: Asked) -> Response:
+def _tags(asked: RequestContext) -> Response:
     entries: dict[str, Json] = {}
-    for listing in asked.service.catalog.listings:
-        for name in (listing.name, *listing.terms.aliases):
+    for served_model in asked.service.catalog.models:
+        for name in (served_model.name, *served_model.terms.aliases):
             if name != "*":
-                entries.setdefault(plain_name(name), _entry(listing, name))
+                entries.setdefault(normalize_model_name(name), _entry(served_model, name))
     return json_response({"models": list(entries.values())})
 
 
-def _running(asked: Asked) -> Response:
+def _running(asked: RequestContext) -> Response:
     service, entries = asked.service, []
-    first, now = service.hub.header.model, service.hub.now()
-    loaded = {seat.model: seat for seat in service.seats() if seat.state == "loaded"}
-    for listing in service.catalog.listings:
-        if (seat := loaded.get(listing.name)) is None:
+    first, now = service.bus.header.model, service.bus.now()
+    loaded = {
+        instance.model: instance
+        for instance in service.model_instances()
+        if instance.state == "loaded"
+    }
+    for served_model in service.catalog.models:
+        if (instance := loaded.get(served_model.name)) is None:
             continue
-        terms = seat.terms
+        terms = instance.settings
         taken = {"" if first.gpu_layers else HOST: terms.size_bytes}
-        if listing.name == first.name:
+        if served_model.name == first.name:
             taken = {m.place: m.weights_bytes + m.pool_bytes + m.buffer_bytes for m in first.memory}
         on_gpus = sum(size for place, size in taken.items() if place != HOST)
         expires_at = _NEVER
         if terms.keep_alive_s is not None and not terms.pinned:
-            expires_at = timestamp(time.time() + min(seat.used_s + terms.keep_alive_s - now, 1e9))
+            expires_at = timestamp(
+                time.time() + min(instance.last_used_s + terms.keep_alive_s - now, 1e9)
+            )
         memory = {"size": sum(taken.values()), "size_vram": on_gpus}
-        about = {"expires_at": expires_at, "context_length": listing.context_tokens}
-        entries.append(_entry(listing, listing.name) | memory | about)
+        about = {"expires_at": expires_at, "context_length": served_model.context_tokens}
+        entries.append(_entry(served_model, served_model.name) | memory | about)
     return json_response({"models": entries})
 
 
@@ -112,27 +122,27 @@ class _Named(Struct):
     stream: bool = True
 
 
-def _pull(asked: Asked) -> Response:
+def _pull(asked: RequestContext) -> Response:
     """Clients pull a model to make sure that it is there."""
-    body = decode(asked.body, _Named)
-    if not asked.service.catalog.lists(body.model or body.name):
+    body = decode_body(asked.body, _Named)
+    if not asked.service.catalog.has_model(body.model or body.name):
         message = f"This server fetches no model for a client. {_BY_THE_OPERATOR}"
         raise ApiError(501, message, "not_offered")
     kind = "application/x-ndjson" if body.stream else "application/json"
     return Response(b'{"status":"success"}\n', media_type=kind)
 
 
-def _template(listing: Listing) -> str:
+def _template(served_model: ServedModel) -> str:
     """Clients such as Continue take `.Suffix` in it to mean that the model can infill."""
-    template = listing.codec.card.template
-    return f"{template}{_INFILL_NOTE}" if "insert" in _capabilities(listing) else template
+    template = served_model.codec.card.template
+    return f"{template}{_INFILL_NOTE}" if "insert" in _capabilities(served_model) else template
 
 
-def _parameter_lines(listing: Listing) -> list[str]:
-    card, usual = listing.codec.card, listing.codec.defaults
-    always, plain = ("temperature", "top_k", "top_p", "min_p"), Sampling()
-    values = {"num_ctx": listing.context_tokens, "num_predict": card.default_max_tokens}
-    for name in Parameters.__struct_fields__:
+def _parameter_lines(served_model: ServedModel) -> list[str]:
+    card, usual = served_model.codec.card, served_model.codec.default_sampling
+    always, plain = ("temperature", "top_k", "top_p", "min_p"), SamplingParams()
+    values = {"num_ctx": served_model.context_tokens, "num_predict": card.default_max_tokens}
+    for name in SamplingDefaults.__struct_fields__:
         field = "repeat_window" if name == "repeat_last_n" else name
         if name in always or getattr(usual, field, None) != getattr(plain, field, None):
             values[name] = getattr(usual, field)
@@ -140,36 +150,36 @@ def _parameter_lines(listing: Listing) -> list[str]:
     return [f"{name} {value}" for name, value in pairs if not isinstance(value, tuple | None)]
 
 
-def _show(asked: Asked) -> Response:
-    body = decode(asked.body, _Named)
-    listing = asked.service.catalog.find(body.model or body.name, None)
-    card = listing.codec.card
+def _show(asked: RequestContext) -> Response:
+    body = decode_body(asked.body, _Named)
+    served_model = asked.service.catalog.find(body.model or body.name, None)
+    card = served_model.codec.card
     return json_response(
         {
-            "modelfile": f"FROM {card.file or listing.name}\n",
-            "parameters": "\n".join(_parameter_lines(listing)),
-            "template": _template(listing),
-            "system": card.system,
-            "messages": card.messages,
-            "details": _details(listing),
+            "modelfile": f"FROM {card.file or served_model.name}\n",
+            "parameters": "\n".join(_parameter_lines(served_model)),
+            "template": _template(served_model),
+            "system": card.default_system_prompt,
+            "messages": card.preset_messages,
+            "details": _details(served_model),
             "model_info": {
                 "general.architecture": card.architecture,
-                "general.basename": listing.name,
-                f"{card.architecture}.context_length": listing.context_tokens,
+                "general.basename": served_model.name,
+                f"{card.architecture}.context_length": served_model.context_tokens,
                 f"{card.architecture}.embedding_length": card.dimensions,
             },
-            "capabilities": _capabilities(listing),
+            "capabilities": _capabilities(served_model),
             "modified_at": timestamp(card.modified_at),
         }
     )
 
 
-def _version(asked: Asked) -> Response:
+def _version(asked: RequestContext) -> Response:
     return json_response({"version": _API_VERSION, "inferqueue": version("inferqueue")})
 
 
 def _not_offered(path: str, instead: str) -> Endpoint:
-    def handle(asked: Asked) -> Response:
+    def handle(asked: RequestContext) -> Response:
         raise ApiError(501, instead, "not_offered")
 
     return Endpoint("DELETE" if path == "delete" else "POST", f"/api/{path}", handle, light=True)

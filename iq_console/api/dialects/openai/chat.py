@@ -7,30 +7,30 @@ from functools import partial
 
 from starlette.responses import Response
 
-from iq_console.api.answers import joined
-from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.answers import join_text
+from iq_console.api.dialect import Json, PreparedRequest, RequestContext
 from iq_console.api.dialects.openai.choices import Choices
 from iq_console.api.dialects.openai.conversation import ChatBody, read_chat
 from iq_console.api.errors import json_response, unsupported
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.prompts.chat import chat_wanted, count_tokens, listing_for
-from scheduler.models.chat.parts import Arguments, CallStart
+from iq_console.api.prompts.chat import build_chat_generation, count_tokens, find_chat_model
+from scheduler.models.chat.parts import ArgumentsDelta, ToolCallStart
 
 
-def create(asked: Asked) -> Parsed:
+def create(asked: RequestContext) -> PreparedRequest:
     body, chat = read_chat(asked.body)
     if body.add_generation_prompt is False and not body.continue_final_message:
         advice = "false needs `continue_final_message: true`. Or else use /v1/completions."
         raise unsupported("add_generation_prompt", advice)
-    wanted = chat_wanted(
-        chat, body, listing_for(chat, body.model, asked.service.catalog), asked.caller
+    wanted = build_chat_generation(
+        chat, body, find_chat_model(chat, body.model, asked.service.catalog), asked.caller
     )
-    if body.return_token_ids and wanted.tasks[0].pictures:
+    if body.return_token_ids and wanted.tasks[0].images:
         raise unsupported("return_token_ids", "an image has no token ids. Leave the field out.")
-    return Parsed(wanted, partial(_Chat, body))
+    return PreparedRequest(wanted, partial(_Chat, body))
 
 
-def count(asked: Asked) -> Response:
+def count(asked: RequestContext) -> Response:
     body, chat = read_chat(asked.body)
     tokens = count_tokens(chat, body, asked.service.catalog, asked.caller)
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})
@@ -57,12 +57,12 @@ class _Chat(Choices):
         """In a stream, only a call's first piece has its id and name."""
         calls: list[Json] = []
         for part in delta.parts:
-            if isinstance(part, CallStart):
+            if isinstance(part, ToolCallStart):
                 position = {"index": self._calls[delta.index]} if streamed else {}
                 function = {"name": part.name, "arguments": ""}
                 calls.append(position | {"id": part.id, "type": "function", "function": function})
                 self._calls[delta.index] += 1
-            elif isinstance(part, Arguments):
+            elif isinstance(part, ArgumentsDelta):
                 if not calls:
                     index = self._calls[delta.index] - 1
                     calls.append({"index": index, "function": {"arguments": ""}})
@@ -72,8 +72,8 @@ class _Chat(Choices):
     def choice(self, delta: Delta, streamed: bool) -> Json:
         calls = self._calls_of(delta, streamed)
         fields = {
-            "content": joined(delta.parts, "content"),
-            "reasoning_content": joined(delta.parts, "reasoning"),
+            "content": join_text(delta.parts, "content"),
+            "reasoning_content": join_text(delta.parts, "reasoning"),
             "tool_calls": calls,
         }
         message: Json = {name: value for name, value in fields.items() if value}

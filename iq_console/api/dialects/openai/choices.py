@@ -7,24 +7,28 @@ from typing import ClassVar
 
 from msgspec import Struct, field
 
-from iq_console.api.bodies import Refusal
-from iq_console.api.dialect import Json, Wording, sse
+from iq_console.api.bodies import UnsupportedField
+from iq_console.api.dialect import Json, ResponseFormatter, sse
 from iq_console.api.dialects.openai.errors import error_body
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
 from iq_console.api.prompts.knobs import TopLogprobs
 from iq_console.api.prompts.peer_fields import TOKEN_ID_FIELDS
-from iq_console.api.prompts.thinking import Thinking
+from iq_console.api.prompts.thinking import ReasoningFields
 
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class ChoicesBody(Thinking, kw_only=True):
-    refusals: ClassVar[dict[str, Refusal]] = {
-        **{name: why for name, why in Thinking.refusals.items() if name not in TOKEN_ID_FIELDS},
-        "post_sampling_probs": Refusal("use /completion."),
+class ChoicesBody(ReasoningFields, kw_only=True):
+    refusals: ClassVar[dict[str, UnsupportedField]] = {
+        **{
+            name: why
+            for name, why in ReasoningFields.refusals.items()
+            if name not in TOKEN_ID_FIELDS
+        },
+        "post_sampling_probs": UnsupportedField("use /completion."),
     }
 
     n_probs: TopLogprobs = 0  # It is llama-server's name for `top_logprobs`.
@@ -34,7 +38,7 @@ class ChoicesBody(Thinking, kw_only=True):
     return_tokens_as_token_ids: bool = False
 
 
-class Choices(Wording):
+class Choices(ResponseFormatter):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
@@ -64,7 +68,7 @@ class Choices(Wording):
     def _usage(self) -> Json:
         prompt, cached, output = self.generation.counts()
         details = {"reasoning_tokens": self.generation.thought_tokens}
-        if self.generation.tasks[0].prediction:
+        if self.generation.tasks[0].predicted_output:
             own = [result.drafts.from_prediction for result in self.generation.results.values()]
             drafted, accepted = map(sum, zip(*own, strict=True))
             details["accepted_prediction_tokens"] = accepted

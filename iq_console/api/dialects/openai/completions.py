@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
-from iq_console.api.answers import joined
-from iq_console.api.bodies import decode
-from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.answers import join_text
+from iq_console.api.bodies import decode_body
+from iq_console.api.dialect import Json, PreparedRequest, RequestContext
 from iq_console.api.dialects.openai.choices import Choices, ChoicesBody
 from iq_console.api.dialects.openai.embeddings import TextsOrTokens, inputs_of
 from iq_console.api.errors import invalid, unsupported
@@ -14,7 +14,12 @@ from iq_console.api.generation import Delta, Generation
 from iq_console.api.large_json import raw_json
 from iq_console.api.prompts.knobs import TopLogprobs
 from iq_console.api.prompts.peer_fields import UNSUPPORTED_WITH_RAW_PROMPT
-from iq_console.api.prompts.raw import Hole, infill, raw_prompts, raw_wanted
+from iq_console.api.prompts.raw import (
+    InfillInput,
+    build_infill_prompt,
+    build_raw_generation,
+    tokenize_raw_prompts,
+)
 
 
 class _Body(ChoicesBody, kw_only=True):
@@ -27,25 +32,27 @@ class _Body(ChoicesBody, kw_only=True):
     add_special_tokens: bool = True
 
 
-def create(asked: Asked) -> Parsed:
-    body = decode(asked.body, _Body)
+def create(asked: RequestContext) -> PreparedRequest:
+    body = decode_body(asked.body, _Body)
     body.json_schema = body.json_schema or None
     body.logprobs = body.n_probs or body.logprobs
-    listing = asked.service.catalog.find(body.model, able=lambda one: one.fim or not body.suffix)
+    served_model = asked.service.catalog.find(
+        body.model, supports=lambda one: one.fim or not body.suffix
+    )
     given = inputs_of(body.prompt, "prompt")
     if body.echo and body.logprobs is not None:
         raise unsupported("echo", "the prompt's own logprobs are not computed.")
     if body.suffix and len(given) != 1:
         raise invalid("suffix", "it goes with one prompt")
     prompts = (
-        [infill(Hole(given[0], body.suffix), listing, "suffix")]
+        [build_infill_prompt(InfillInput(given[0], body.suffix), served_model, "suffix")]
         if body.suffix
-        else raw_prompts(given, body.n, listing, body.add_special_tokens)
+        else tokenize_raw_prompts(given, body.n, served_model, body.add_special_tokens)
     )
-    sampling = body.sampling(listing.codec, body.logprobs)
-    wanted = raw_wanted(prompts, body, sampling, listing, asked.caller, "cmpl-")
+    sampling = body.sampling(served_model.codec, body.logprobs)
+    wanted = build_raw_generation(prompts, body, sampling, served_model, asked.caller, "cmpl-")
     texts = [prompt.text for prompt in prompts for _ in range(body.n)]
-    return Parsed(
+    return PreparedRequest(
         wanted, partial(_Completions, body, texts, not asked.request.url.path.startswith("/v1"))
     )
 
@@ -72,7 +79,7 @@ class _Completions(Choices):
     def choice(self, delta: Delta, streamed: bool) -> Json:
         return {
             "index": delta.index,
-            "text": self._echoes.pop(delta.index, "") + joined(delta.parts, "content"),
+            "text": self._echoes.pop(delta.index, "") + join_text(delta.parts, "content"),
             "logprobs": self._logprobs_of(delta) if self._logprobs else None,
             "finish_reason": delta.finish,
             **self.token_ids(delta.index),

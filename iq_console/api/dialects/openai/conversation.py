@@ -8,19 +8,19 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, JsonObject, decode
+from iq_console.api.bodies import MAX_MESSAGES, MAX_TOOLS, JsonObject, decode_body
 from iq_console.api.dialects.openai.choices import ChoicesBody
 from iq_console.api.errors import ApiError, invalid, unsupported
 from iq_console.api.prompts.attachments import Attachments, is_attachment
-from iq_console.api.prompts.chat import Chat, Function, Names
+from iq_console.api.prompts.chat import ChatRequest, DialectNames, Function
 from iq_console.api.prompts.knobs import TopLogprobs
-from iq_console.api.prompts.thinking import thought_text
-from iq_console.api.threads import without_boilerplate
-from scheduler.models.chat.format import Ending
-from scheduler.models.chat.history import joined
+from iq_console.api.prompts.thinking import reasoning_text
+from iq_console.api.threads import strip_billing_line
+from scheduler.models.chat.format import PromptEnding
+from scheduler.models.chat.history import join_paragraphs
 from scheduler.models.chat.schemas import Schema
 
-_NAMES = Names("chatcmpl-")
+_NAMES = DialectNames("chatcmpl-")
 _REFUSED = {
     "audio": "only text is generated.",
     "functions": "use `tools`.",
@@ -110,7 +110,9 @@ class ResponseFormat(_JsonSchema):
             raise ApiError(400, message, "invalid_schema", param)
         schema = dict(given.schema or {})
         if given.description and given.description != schema.get("description"):
-            schema["description"] = joined(given.description, str(schema.get("description") or ""))
+            schema["description"] = join_paragraphs(
+                given.description, str(schema.get("description") or "")
+            )
         return schema
 
 
@@ -162,19 +164,19 @@ def thought_of(content: str | Sequence[ContentPart] | None) -> str:
     """The thoughts among a past answer's parts, as Anthropic's and Mistral's clients keep them."""
     parts = content if isinstance(content, list) else ()
     thoughts = (getattr(p, p.type, None) or p.text for p in parts if p.type in _THOUGHTS)
-    return joined(*map(thought_text, thoughts))
+    return join_paragraphs(*map(reasoning_text, thoughts))
 
 
 def said(role: str, text: str) -> dict[str, Any]:
     if role in ("system", "developer"):
-        return {"role": "system", "content": without_boilerplate(text)}
+        return {"role": "system", "content": strip_billing_line(text)}
     return {"role": role, "content": text}
 
 
 def _message(message: _Message, attachments: Attachments) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(message)
     thought = message.reasoning_content or message.reasoning
-    fields["reasoning_content"] = thought_text(thought) or thought_of(message.content)
+    fields["reasoning_content"] = reasoning_text(thought) or thought_of(message.content)
     return fields | said(message.role, text_of(message.content, "messages", attachments))
 
 
@@ -190,14 +192,14 @@ def _choice(body: ChatBody) -> tuple[list[str] | None, bool, bool]:
     raise invalid("tool_choice", f"it lacks `{choice.type}`")
 
 
-def _ending(body: ChatBody) -> Ending | None:
+def _ending(body: ChatBody) -> PromptEnding | None:
     """vLLM's two flags."""
     if body.continue_final_message and body.add_generation_prompt:
         raise invalid("continue_final_message", "it cannot stand beside `add_generation_prompt`")
     if body.continue_final_message:
-        return Ending.CONTINUES
+        return PromptEnding.CONTINUE_FINAL_MESSAGE
     opens = body.add_generation_prompt or body.continue_final_message is False
-    return Ending.OPENS if opens else None
+    return PromptEnding.NEW_ANSWER if opens else None
 
 
 def _predicted(prediction: _Prediction | None) -> str:
@@ -209,11 +211,11 @@ def _predicted(prediction: _Prediction | None) -> str:
     return "".join(part.text or "" for part in content)
 
 
-def read_chat(raw: bytearray) -> tuple[ChatBody, Chat]:
-    body = decode(raw, ChatBody, _REFUSED)
+def read_chat(raw: bytearray) -> tuple[ChatBody, ChatRequest]:
+    body = decode_body(raw, ChatBody, _REFUSED)
     allowed, forced, several = _choice(body)
     attachments = Attachments(_NAMES.messages)
-    return body, Chat(
+    return body, ChatRequest(
         names=_NAMES,
         messages=[_message(message, attachments) for message in body.messages],
         attachments=attachments,

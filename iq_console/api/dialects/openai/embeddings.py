@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from iq_console.api.bodies import decode
-from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.bodies import decode_body
+from iq_console.api.dialect import Json, PreparedRequest, RequestContext
 from iq_console.api.errors import invalid
 from iq_console.api.generation import Generation
-from iq_console.api.prompts.inputs import Input, to_embed
+from iq_console.api.prompts.inputs import Input, build_embedding_request
 from iq_console.api.prompts.truncation import TruncationFields
-from iq_console.api.vectors import VectorForm, Vectors
+from iq_console.api.vectors import EmbeddingFormatter, VectorEncoding
 
 TextsOrTokens = str | list[str | int | list[int]]
 # OpenAI's ids cannot be told from the model's own, and would give the vector of another text.
@@ -55,14 +55,18 @@ def _answer(vectors: list[Any], generation: Generation) -> Json:
     return {"object": "list", "data": data} | usage(generation)
 
 
-def create(asked: Asked) -> Parsed:
-    body = decode(asked.body, _Body)
+def create(asked: RequestContext) -> PreparedRequest:
+    body = decode_body(asked.body, _Body)
     texts = inputs_of(body.input, "input")
     if not all(isinstance(text, str) for text in texts):
         raise invalid("input", _NO_TOKENS)
-    listing = asked.service.catalog.find(body.model, "embeds")
+    served_model = asked.service.catalog.find(body.model, "embeds")
     unit = body.normalize and body.use_activation
-    form = VectorForm(body.dimensions, unit, body.encoding_format == "base64").check(listing)
-    truncation = body.truncation(listing)
-    wanted = to_embed(texts, listing, asked.caller, "input", truncation, body.add_special_tokens)
-    return Parsed(wanted, partial(Vectors, form.of, _answer))
+    form = VectorEncoding(body.dimensions, unit, body.encoding_format == "base64").check(
+        served_model
+    )
+    truncation = body.truncation(served_model)
+    wanted = build_embedding_request(
+        texts, served_model, asked.caller, "input", truncation, body.add_special_tokens
+    )
+    return PreparedRequest(wanted, partial(EmbeddingFormatter, form.encode, _answer))

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from iq_console.api.bodies import decode
-from iq_console.api.dialect import Asked, Json, Parsed
+from iq_console.api.bodies import decode_body
+from iq_console.api.dialect import Json, PreparedRequest, RequestContext
 from iq_console.api.dialects.openai.embeddings import usage
 from iq_console.api.generation import Generation
-from iq_console.api.prompts.inputs import to_rerank
+from iq_console.api.prompts.inputs import build_rerank_request
 from iq_console.api.prompts.truncation import TruncationFields
-from iq_console.api.vectors import Vectors
+from iq_console.api.vectors import EmbeddingFormatter
 
 
 class _Document(Struct):
@@ -36,14 +36,16 @@ class _Body(TruncationFields):
     return_text: bool = False
 
 
-def create(asked: Asked) -> Parsed:
-    body = decode(asked.body, _Body)
-    listing = asked.service.catalog.find(body.model, "reranks")
+def create(asked: RequestContext) -> PreparedRequest:
+    body = decode_body(asked.body, _Body)
+    served_model = asked.service.catalog.find(body.model, "reranks")
     texts = body.texts or [one if isinstance(one, str) else one.text for one in body.documents]
     param = "texts" if body.texts else "documents"
-    truncation = body.truncation(listing, by_default=not body.texts)
+    truncation = body.truncation(served_model, by_default=not body.texts)
     most = (body.max_tokens_per_query, body.max_tokens_per_doc)
-    wanted = to_rerank(body.query, texts, listing, asked.caller, param, truncation, most)
+    wanted = build_rerank_request(
+        body.query, texts, served_model, asked.caller, param, truncation, most
+    )
 
     def answer(logits: list[float], generation: Generation) -> Json | list[Json]:
         best = sorted(range(len(logits)), key=lambda n: -logits[n])[: body.top_n or None]
@@ -61,4 +63,4 @@ def create(asked: Asked) -> Parsed:
         fields = {"id": generation.id, "object": "list", "results": results, "meta": meta}
         return fields | usage(generation)
 
-    return Parsed(wanted, partial(Vectors, np.ndarray.item, answer))
+    return PreparedRequest(wanted, partial(EmbeddingFormatter, np.ndarray.item, answer))

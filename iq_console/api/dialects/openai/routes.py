@@ -5,25 +5,25 @@ from __future__ import annotations
 from starlette.responses import Response
 
 from iq_console.api.credentials import api_key, bearer, in_url
-from iq_console.api.dialect import Asked, Dialect, Endpoint, Json
+from iq_console.api.dialect import Dialect, Endpoint, Json, RequestContext
 from iq_console.api.dialects.openai import chat, completions, embeddings, rerank
 from iq_console.api.dialects.openai.errors import refuse
 from iq_console.api.dialects.openai.responses.routes import Responses
 from iq_console.api.errors import json_response
-from scheduler.serving.catalog import Listing
+from scheduler.serving.catalog import ServedModel
 
 
-def _models(asked: Asked) -> Response:
-    def entry(listing: Listing) -> Json:
-        about = {"created": int(asked.service.hub.header.started_at), "owned_by": "inferqueue"}
-        ours = {"context_length": listing.context_tokens, "kind": listing.terms.kind}
-        aliases = [alias for alias in listing.terms.aliases if alias != "*"]
-        return {"id": listing.name, "object": "model", **about, **ours, "aliases": aliases}
+def _models(asked: RequestContext) -> Response:
+    def entry(served_model: ServedModel) -> Json:
+        about = {"created": int(asked.service.bus.header.started_at), "owned_by": "inferqueue"}
+        ours = {"context_length": served_model.context_tokens, "kind": served_model.terms.kind}
+        aliases = [alias for alias in served_model.terms.aliases if alias != "*"]
+        return {"id": served_model.name, "object": "model", **about, **ours, "aliases": aliases}
 
     catalog = asked.service.catalog
     if name := asked.request.path_params.get("name"):
         return json_response(entry(catalog.find(name, None)))
-    return json_response({"object": "list", "data": list(map(entry, catalog.listings))})
+    return json_response({"object": "list", "data": list(map(entry, catalog.models))})
 
 
 def _endpoints() -> list[Endpoint]:

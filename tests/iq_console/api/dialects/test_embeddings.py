@@ -13,7 +13,7 @@ from helpers import CHAT, SHORT, cli, client_of, http, live, start_server, stop_
 from scripted import ollama_of
 
 from benchmarks import architectures
-from benchmarks.references import reference_scores, reference_vectors
+from benchmarks.references import reference_embeddings, reference_scores
 from scheduler.models.pull import EMBEDDER, RERANKER
 
 pytestmark = pytest.mark.model
@@ -49,7 +49,7 @@ def embedded(server, given, model="", **more):
 
 def test_vectors_are_the_references_in_every_dialect_and_form(box):
     vectors = embedded(box, TEXTS)
-    assert (vectors * reference_vectors(TEXTS)).sum(axis=1).min() > 0.999
+    assert (vectors * reference_embeddings(TEXTS)).sum(axis=1).min() > 0.999
     same = pytest.approx(vectors, abs=2e-3)
     assert np.vstack([embedded(box, text, encoding_format="float") for text in TEXTS]) == same
     assert np.array(ollama_of(box).embed("embed:latest", TEXTS).embeddings) == same
@@ -206,9 +206,9 @@ def test_an_embedder_can_be_the_only_model(servers):
 
 
 def test_a_causal_embedder_reads_a_long_input_in_chunks(servers, tmp_path):
-    path = architectures.write_random(
+    path = architectures.write_random_model(
         tmp_path / "e.gguf",
-        architectures.full(),
+        architectures.full_attention(),
         {".pooling_type": 3, "tokenizer.ggml.add_bos_token": False},
     )
     server, long = servers(model=str(path), threads=1), "abcdefg " * 200

@@ -106,7 +106,7 @@ def test_careless_paths_are_served_where_they_are(servers):
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_javas_offer_of_http2_is_declined_and_its_body_kept(servers, chunked):
-    host, port = servers().service.hub.header.address.split(":")
+    host, port = servers().service.bus.header.address.split(":")
     data = json.dumps(GENERATING[CHAT])
     head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade, HTTP2-Settings\r\n"
     head += "Upgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
@@ -139,7 +139,7 @@ def test_open_webuis_people_are_told_apart_and_whole(keyed):
     ):
         http(server, "POST", CHAT, key, {f"x-openwebui-user-{name}": value}, json=GENERATING[CHAT])
     people = [
-        e.tenant for e in server.service.hub.subscribe().take() if hasattr(e, "prompt_tokens")
+        e.tenant for e in server.service.bus.subscribe().take() if hasattr(e, "prompt_tokens")
     ]
     assert people == [
         f"web/{p}" for p in ("zoë@a.example", "2", "100%25@a.example", "josé@a.example", "José")
@@ -161,7 +161,7 @@ def test_a_request_may_lower_its_class_and_never_raise_it(keyed):
     assert served_as(high, CHAT, service_tier="flex") == "batch"
     assert served_as(usual, CHAT, service_tier="priority") == "default"
     assert served_as(usual, CHAT, "urgent") == 400
-    arrivals = [e for e in server.service.hub.subscribe().take() if hasattr(e, "key_class")]
+    arrivals = [e for e in server.service.bus.subscribe().take() if hasattr(e, "key_class")]
     assert (arrivals[0].service_class, arrivals[0].key_class) == ("batch", "interactive")
 
 
@@ -186,13 +186,13 @@ def waiting(server, path, headers=None):
 def test_a_waiting_client_is_kept_alive_as_its_protocol_counts(servers, monkeypatch, path, sign):
     monkeypatch.setattr(reply, "KEEP_ALIVE_S", 0.02)
     server = servers()
-    server.service.steer(held=True)
+    server.service.set_controls(held=True)
     with waiting(server, path) as response:
         lines, seen = response.iter_lines(), []
         while sum(bool(re.search(sign, line)) for line in seen) < 3:
             seen.append(next(lines))
         assert phases(server) == ["waiting"]
-        server.service.steer(held=False)
+        server.service.set_controls(held=False)
         seen += lines
     assert totals(server)["completed"] == 1
     kinds = [event.get("type") for event in parsed(seen)]
@@ -229,7 +229,7 @@ def test_overflow_is_worded_so_that_each_client_compacts(servers):
 @pytest.mark.parametrize("headers", [{}, CODEX])
 def test_a_response_that_is_cancelled_says_so(servers, headers):
     server = servers()
-    server.service.steer(held=True)
+    server.service.set_controls(held=True)
     with waiting(server, "/v1/responses", headers) as response:
         path = f"/v1/responses/{response.headers['x-request-id']}/cancel"
         assert http(server, "POST", path).json()["status"] == "cancelled"

@@ -10,7 +10,7 @@ import pytest
 from helpers import CHAT, client_of, events_of, http, live, stop_server, until, user
 from PIL import Image
 from scripted import anthropic_of, ollama_of
-from seeing import DESIGNS, encoded, picture, shown, write_seeing
+from seeing import VISION_ARCHITECTURES, encoded, picture, shown, write_vision_model
 from vision_server import vision_server
 
 from scheduler.core import events as ev
@@ -42,12 +42,12 @@ def cached(usage):
     return usage["prompt_tokens_details"]["cached_tokens"]
 
 
-@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize("design", VISION_ARCHITECTURES)
 def test_an_image_is_cached_by_its_content_and_reuse_changes_no_answer(
     servers, tmp_path, design, monkeypatch
 ):
     monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
-    model, mmproj = write_seeing(tmp_path, design)
+    model, mmproj = write_vision_model(tmp_path, design)
     warm, cold = (
         servers(model=str(model), mmproj=mmproj, threads=1, kv_tokens=2048, reuse=reuse)
         for reuse in (True, False)
@@ -64,11 +64,11 @@ def test_an_image_is_cached_by_its_content_and_reuse_changes_no_answer(
     assert events_of(warm.service, ev.Arrived)[0].image_tokens >= 16
 
 
-@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize("design", VISION_ARCHITECTURES)
 @pytest.mark.parametrize("host_memory_bytes", [0, 1 << 30])
 def test_an_image_survives_a_pause(servers, tmp_path, design, host_memory_bytes, monkeypatch):
     monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
-    model, mmproj = write_seeing(tmp_path, design)
+    model, mmproj = write_vision_model(tmp_path, design)
     options = {"threads": 1, "kv_tokens": 1024, "host_memory_bytes": host_memory_bytes}
     server = servers(model=str(model), mmproj=mmproj, slots=1, reuse=False, **options)
     chat, service = user(shown(picture(1), picture(2))), server.service
@@ -115,7 +115,7 @@ def test_every_dialect_shows_the_model_the_same_image(seer):
 
 
 def test_an_image_as_people_save_it_is_the_same_image(seer):
-    plain = images.decoded(base64.b64decode(picture(6)))
+    plain = images.decode_image(base64.b64decode(picture(6)))
     (exif := Image.Exif())[0x0112] = 6  # a phone's, held upright
     odds, _ = asked(seer, user(shown(encoded(plain))))
     for data in (
@@ -155,7 +155,7 @@ def test_what_is_past_a_limit_or_is_no_image_is_refused_with_its_cause(seer, tmp
 
 
 def test_an_image_is_never_recorded_and_goes_to_the_model_that_sees(servers, tmp_path, gguf):
-    model, mmproj = write_seeing(tmp_path, "gemma3")
+    model, mmproj = write_vision_model(tmp_path, "gemma3")
     server = servers(models=(f"eyes={model}", f"chat={gguf}"), mmproj=mmproj, record_text=True)
     body = {"messages": user(shown(data := picture(1))), "max_tokens": 1}
     assert http(server, "POST", CHAT, json=body | {"model": "gpt-4o"}).json()["model"] == "eyes"
@@ -170,4 +170,4 @@ def test_a_projector_of_another_model_is_refused_at_the_start(servers, tmp_path,
     from scheduler.errors import InferQueueError
 
     with pytest.raises(InferQueueError, match="--mmproj"):
-        servers(model=str(gguf), mmproj=write_seeing(tmp_path, "gemma3")[1])
+        servers(model=str(gguf), mmproj=write_vision_model(tmp_path, "gemma3")[1])

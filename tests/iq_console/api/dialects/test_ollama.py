@@ -52,16 +52,18 @@ def test_a_chat_thinks_calls_and_goes_on(llamas):
 
 
 def test_results_go_with_their_tools_by_name():
-    from iq_console.api.bodies import convert
+    from iq_console.api.bodies import convert_fields
     from iq_console.api.dialects.ollama.asking import _ChatBody, _messages
     from iq_console.api.prompts.attachments import Attachments
-    from scheduler.models.chat.family import THINK
-    from scheduler.models.chat.history import turns_of
+    from scheduler.models.chat.family import THINK_TAGS
+    from scheduler.models.chat.history import normalize_messages
 
     calls = [{"function": {"name": name}} for name in "aba"]
     results = [{"role": "tool", "tool_name": n[0], "content": n} for n in ("b", "a1", "a2")]
-    body = convert({"messages": [{"role": "assistant", "tool_calls": calls}, *results]}, _ChatBody)
-    [turn] = turns_of(list(_messages(body.messages, Attachments("images"))), THINK)
+    body = convert_fields(
+        {"messages": [{"role": "assistant", "tool_calls": calls}, *results]}, _ChatBody
+    )
+    [turn] = normalize_messages(list(_messages(body.messages, Attachments("images"))), THINK_TAGS)
     assert [call.result for call in turn.calls] == ["a1", "b", "a2"]
 
 

@@ -83,11 +83,11 @@ def test_a_key_cannot_unload_what_is_pinned_or_what_another_uses(team, monkeypat
 
 def test_loads_and_unloads_in_a_loop_are_slowed_while_others_are_busy(team, monkeypatch):
     server, secrets, ann, _, _ = team
-    monkeypatch.setattr("scheduler.serving.unloads._LOAD_TIMES_APART", 1e9)
+    monkeypatch.setattr("scheduler.serving.unloads._LOAD_TIMES_BETWEEN_UNLOADS", 1e9)
     with raw_request(server, LONG | {"model": "chat"}, secrets[1]):
         until(lambda: live(server))
         for _ in range(4):
             ann.generate("small"), ann.generate("small", keep_alive=0)
-        assert [seat.loads for seat in server.service.seats()] == [1, 2]
+        assert [instance.loads for instance in server.service.model_instances()] == [1, 2]
     until(lambda: loaded(ann) == ["chat:latest"])
     until(lambda: http(server, "GET", "/health").is_success)  # The predictor may be starting.

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 from helpers import CHAT, http, start_server, stop_server, user
 from PIL import Image
-from seeing import encoded, picture, shown, write_seeing
+from seeing import encoded, picture, shown, write_vision_model
 
 PIXELS = "iVBORw0KGgo="
 URL = f"data:image/png;base64,{PIXELS}"
@@ -33,7 +33,7 @@ def prompt_getter(server, monkeypatch):
         if path in COUNTS:
             count = http(server, "POST", COUNTS[path], json=body).json()
             assert count["input_tokens"] == len(tasks[-1].tokens)
-        spellings = server.service.catalog.find().codec.spellings
+        spellings = server.service.catalog.find().codec.pieces_with_special
         starts = {image.start for image in tasks[-1].pictures}
         return b"".join(
             (b"<seen>" if at in starts else b"") + (spellings[token] if token >= 0 else b"")
@@ -52,7 +52,7 @@ def prompt_of(scripted, monkeypatch):
 @pytest.fixture(scope="module")
 def seer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("seer")
-    model, mmproj = write_seeing(folder, "qwen2vl")
+    model, mmproj = write_vision_model(folder, "qwen2vl")
     server = start_server(str(model), mmproj=mmproj, threads=1, kv_tokens=8192, state_dir=folder)
     yield server
     stop_server(server)

@@ -9,7 +9,7 @@ from helpers import client_of, http, user
 from scripted import PATCH, cued
 
 from iq_console.api.dialects.openai.responses import store
-from iq_console.api.dialects.openai.responses.store import Shelves, Stored
+from iq_console.api.dialects.openai.responses.store import ResponseStore, StoredResponse
 from scheduler.core.events import Log
 
 FUNCTIONS = [{"type": "function", **tool} for tool in TOOLS]
@@ -44,7 +44,7 @@ def result(call, text):
 
 
 def test_codexs_tools_work_and_the_hosted_one_is_left_out(responses, scripted):
-    log = scripted.service.hub.subscribe()
+    log = scripted.service.bus.subscribe()
     request = asking(responses, "calls", tools=CODEX_TOOLS)
     for response in (responses.create(**request), streamed(responses, request)):
         calls = [(c.namespace, c.name, json.loads(c.arguments)) for c in response.output]
@@ -138,7 +138,7 @@ def test_the_store_is_private_and_can_be_declined(keyed):
 
 
 def test_whoever_stores_most_loses_their_oldest(monkeypatch):
-    shelf, one = Shelves(max_bytes=10_000), Stored(b"x" * 872, [], [])
+    shelf, one = ResponseStore(max_bytes=10_000), StoredResponse(b"x" * 872, [], [])
     shelf.put("light", "kept", one)
     shelf.put("web/light", "kept", one)
     for number in range(100):
@@ -147,7 +147,7 @@ def test_whoever_stores_most_loses_their_oldest(monkeypatch):
     assert kept == list(range(92, 100))
     assert shelf.get("light", "kept") and shelf.get("web/light", "kept")
     now = store.time.monotonic()
-    monkeypatch.setattr(store.time, "monotonic", lambda: now + store.KEPT_S + 1)
+    monkeypatch.setattr(store.time, "monotonic", lambda: now + store.RETENTION_S + 1)
     assert shelf.get("light", "kept") is None
 
 

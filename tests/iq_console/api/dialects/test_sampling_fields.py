@@ -9,8 +9,8 @@ import pytest
 from helpers import CHAT, http, start_server, stop_server, totals, url_of, user
 from scripted import parsed
 
-from benchmarks.architectures import full, write_random
-from iq_console.api.prompts.knobs import Knobs
+from benchmarks.architectures import full_attention, write_random_model
+from iq_console.api.prompts.knobs import SamplingFields
 
 pytestmark = pytest.mark.model
 
@@ -50,7 +50,7 @@ REFUSED = {
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sampling")
-    model = write_random(folder / "m.gguf", full())
+    model = write_random_model(folder / "m.gguf", full_attention())
     server = start_server(model=str(model), threads=1, state_dir=folder / "state")
     with httpx.Client(base_url=url_of(server), trust_env=False, timeout=60) as server.client:
         yield server
@@ -82,7 +82,7 @@ def test_the_ollama_packages_sampling_options_are_all_known():
 
     names = list(ollama.Options.model_fields)
     sampling = {*names[names.index("seed") :]} - {"num_predict"}
-    assert sampling <= {*Knobs.__struct_fields__, *Knobs.refusals}
+    assert sampling <= {*SamplingFields.__struct_fields__, *SamplingFields.refusals}
 
 
 def test_repetition_penalty_looks_at_the_whole_prompt(tiny):

@@ -14,8 +14,8 @@ from benchmarks import architectures
 from benchmarks.weights import LlamaShape, write_gguf
 from iq_console.api.config import load_config
 from scheduler.backends.engines import EngineOptions, open_engine
-from scheduler.core.cost import Work
-from scheduler.core.plan import Feed, Plan
+from scheduler.core.cost import StepWork
+from scheduler.core.plan import BatchItem, StepPlan
 from scheduler.task import Task
 
 pytestmark = pytest.mark.model
@@ -57,7 +57,7 @@ def folder(tmp_path_factory):
     write_bert(overflowing, folder / "infinite.gguf")
     write_qwen_reranker(folder / "qwen.gguf")
     write_chat_model_with_nan_for_z(folder / "chat.gguf")
-    architectures.write_random(folder / "causal.gguf", architectures.full(layers=1))
+    architectures.write_random_model(folder / "causal.gguf", architectures.full_attention(layers=1))
     return folder
 
 
@@ -142,8 +142,10 @@ def test_vllms_fields_for_raw_outputs_are_obeyed(box):
 def test_one_requests_nan_does_not_reach_another_in_its_batch(folder):
     engine, _ = open_engine(EngineOptions(model=str(folder / "embed.gguf"), threads=1))
     for id, text in enumerate("az"):
-        engine.open(id, Task(tokens=array("i", TOKENIZER(text).input_ids), ends=[3]))
-    result = engine.execute(Plan([], [Feed(id, 0, 3, True) for id in range(2)], Work(prefill=6)))
+        engine.add_request(id, Task(tokens=array("i", TOKENIZER(text).input_ids), input_ends=[3]))
+    result = engine.execute(
+        StepPlan([], [BatchItem(id, 0, 3, True) for id in range(2)], StepWork(prefill=6))
+    )
     engine.close()
-    vectors = [np.frombuffer(result.requests[id].vectors[0], np.float32) for id in range(2)]
+    vectors = [np.frombuffer(result.requests[id].embeddings[0], np.float32) for id in range(2)]
     assert np.isfinite(vectors).all(axis=1).tolist() == [True, False]

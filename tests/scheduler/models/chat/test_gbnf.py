@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.follower import write_follower
+from benchmarks.follower import write_scripted_model
 from benchmarks.weights import CHATML, byte_vocabulary
 from scheduler.backends.llama.codec import LlamaCodec
 from scheduler.models.chat.gbnf import translate
@@ -17,11 +17,11 @@ pytestmark = pytest.mark.model
 @pytest.fixture(scope="module")
 def codec(tmp_path_factory):
     path = tmp_path_factory.mktemp("gbnf") / "m.gguf"
-    return LlamaCodec(write_follower(path, byte_vocabulary(), CHATML, np.full(8, 2)))
+    return LlamaCodec(write_scripted_model(path, byte_vocabulary(), CHATML, np.full(8, 2)))
 
 
 def allows(codec, grammar):
-    matcher = codec.compile(translate(grammar, codec.encode, len(codec.pieces))).made
+    matcher = codec.compile_grammar(translate(grammar, codec.encode, len(codec.pieces))).native
 
     def allowed(text):
         own, tokens = matcher.deep_copy(), [3 + byte for byte in text.encode()]

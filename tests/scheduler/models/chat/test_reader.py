@@ -9,10 +9,10 @@ from families import ARGUMENTS, SAMPLES, TEXT, THOUGHT, TOOLS, format_of
 from helpers import user
 
 from scheduler.models.chat.families import FAMILIES
-from scheduler.models.chat.format import ChatFormat, Vocabulary
-from scheduler.models.chat.marks import MARK
-from scheduler.models.chat.parts import Arguments, CallStart, Text
-from scheduler.models.chat.reader import Stage
+from scheduler.models.chat.format import ChatFormat, SpecialVocabulary
+from scheduler.models.chat.marks import PLACEHOLDER
+from scheduler.models.chat.parts import ArgumentsDelta, TextDelta, ToolCallStart
+from scheduler.models.chat.reader import AnswerStage
 
 format_of = cache(format_of)
 SCHEMAS = {tool["name"]: tool["parameters"] for tool in TOOLS}
@@ -29,26 +29,26 @@ LFM, M3 = "LFM2.5-8B-A1B", "MiniMax-M3"
 def summed(parts):
     texts, calls = {"reasoning": "", "content": ""}, []
     for part in parts:
-        if isinstance(part, Text):
+        if isinstance(part, TextDelta):
             texts[part.kind] += part.text
-        elif isinstance(part, CallStart):
+        elif isinstance(part, ToolCallStart):
             calls.append([part.name, ""])
-        elif isinstance(part, Arguments):
+        elif isinstance(part, ArgumentsDelta):
             calls[-1][1] += part.text
     return texts["reasoning"], texts["content"], [tuple(call) for call in calls]
 
 
-def read(chat, text, tools=SCHEMAS, stage=Stage.OPEN, cut=False, marked=False):
+def read(chat, text, tools=SCHEMAS, stage=AnswerStage.START, cut=False, marked=False):
     """The same whole, a character at a time, and in random pieces."""
-    text, results = text if marked else chat.marks.mark(text), []
+    text, results = text if marked else chat.special_tokens.to_placeholders(text), []
     draw = random.Random(text.encode(errors="replace"))
     for cuts in ([], range(len(text)), *(draw.choices(range(len(text) + 1), k=k) for k in (1, 9))):
-        reader, cuts = chat.reader(tools, stage), sorted(cuts)
+        reader, cuts = chat.output_parser(tools, stage), sorted(cuts)
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
         parts = [part for piece in pieces for part in reader.feed(piece)]
         results.append(summed(parts + reader.feed("", last=True, cut=cut)))
     assert results.count(results[0]) == len(results), text
-    assert not MARK.search(repr(results[0]).encode().decode("unicode_escape"))
+    assert not PLACEHOLDER.search(repr(results[0]).encode().decode("unicode_escape"))
     return results[0]
 
 
@@ -65,7 +65,7 @@ def test_every_family_has_a_sample():
 def test_a_familys_output_becomes_fields(name):
     chat, sample = format_of(name), SAMPLES[name]
     assert sample.family in chat.family.name
-    stage, lead = chat.write(user("Hi"), TOOLS).stage, sample.thinking()
+    stage, lead = chat.render(user("Hi"), TOOLS).stage, sample.thinking()
     thought = THOUGHT if lead else ""
     assert parsed(chat, lead + sample.text.format(TEXT), stage=stage) == (thought, TEXT, [])
     assert parsed(chat, lead + sample.one, stage=stage) == (thought, "", [WEATHER])
@@ -98,9 +98,11 @@ def test_a_call_as_the_template_writes_it_is_read_back(name):
     call = {"id": "1", "function": {"name": "marker", "arguments": json.dumps(arguments)}}
     messages = [*user("QUESTION"), {"role": "assistant", "tool_calls": [call]}]
     messages.append({"role": "tool", "tool_call_id": "1", "content": "RESULT"})
-    prompt = "".join(chat.write(messages).spans)
+    prompt = "".join(chat.render(messages).spans)
     turn = prompt[prompt.index("QUESTION") : prompt.index("RESULT")]
-    opener = chat.family.calls[0].opener.strip() or ("to=" if chat.family.channels else '{"name')
+    opener = chat.family.call_syntaxes[0].opener.strip() or (
+        "to=" if chat.family.has_channels else '{"name'
+    )
     turn = turn[turn.index(opener) :].partition(SAMPLES[name].end)[0]
     assert parsed(chat, turn, tools={"marker": schema})[2] == [("marker", arguments)]
 
@@ -108,29 +110,40 @@ def test_a_call_as_the_template_writes_it_is_read_back(name):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_arguments_stream_and_a_cut_never_leaks_a_call_as_text(name):
     chat, sample = format_of(name), SAMPLES[name]
-    stage = chat.write(user("Hi"), TOOLS).stage
-    lead, call = chat.marks.mark(sample.thinking()), chat.marks.mark(sample.one)
-    so_far = summed(chat.reader(SCHEMAS, stage).feed(lead + call[: call.index("rich")]))
+    stage = chat.render(user("Hi"), TOOLS).stage
+    lead, call = (
+        chat.special_tokens.to_placeholders(sample.thinking()),
+        chat.special_tokens.to_placeholders(sample.one),
+    )
+    so_far = summed(chat.output_parser(SCHEMAS, stage).feed(lead + call[: call.index("rich")]))
     assert so_far[2] == [("weather", '{"city": "Zü')]
     for end in range(call.index("weather") + 9, len(call), 3):
         _, content, calls = read(chat, lead + call[:end], stage=stage, cut=True, marked=True)
         # With no opener, nothing shows that it is a call until its arguments begin.
-        unmarked = not chat.family.calls[0].opener and not chat.family.channels and not calls
+        unmarked = (
+            not chat.family.call_syntaxes[0].opener and not chat.family.has_channels and not calls
+        )
         assert len(calls) <= 1 and content == (call[:end] if unmarked else ""), end
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_output_is_read_the_same_in_any_pieces(name):
     chat, sample, draw = format_of(name), SAMPLES[name], random.Random(name)
-    text = chat.marks.mark(sample.thinking() + (sample.two or sample.one))
+    text = chat.special_tokens.to_placeholders(sample.thinking() + (sample.two or sample.one))
     for _ in range(12):
         a, b, c = (draw.randrange(len(text)) for _ in range(3))
         damaged = text[:a] + text[b : b + draw.randrange(9)] + text[max(a, c) :]
-        read(chat, damaged, stage=draw.choice(list(Stage)), cut=draw.random() < 0.3, marked=True)
+        read(
+            chat,
+            damaged,
+            stage=draw.choice(list(AnswerStage)),
+            cut=draw.random() < 0.3,
+            marked=True,
+        )
 
 
 CALL = '{"name": "clock", "arguments": {}}'
-PLAIN = ChatFormat("{% for m in messages %}{{ m.content }}{% endfor %}", Vocabulary())
+PLAIN = ChatFormat("{% for m in messages %}{{ m.content }}{% endfor %}", SpecialVocabulary())
 
 
 @pytest.mark.parametrize(
@@ -234,7 +247,14 @@ def test_a_later_thought_is_still_a_thought():
 
 def test_a_thought_goes_on_streaming_after_it_drafts_a_call():
     chat, said = format_of(QWEN), f"Say <tool_call>{CALL}</tool_call> or not"
-    assert summed(chat.reader(SCHEMAS, Stage.THINKING).feed(chat.marks.mark(said)))[0] == said
+    assert (
+        summed(
+            chat.output_parser(SCHEMAS, AnswerStage.IN_REASONING).feed(
+                chat.special_tokens.to_placeholders(said)
+            )
+        )[0]
+        == said
+    )
 
 
 def test_text_that_only_spells_a_token_is_text():

@@ -10,9 +10,9 @@ from families import SAMPLES, TOOLS, WEATHER, format_of
 from helpers import user
 
 from scheduler.errors import InferQueueError, RequestError
-from scheduler.models.chat.format import ChatFormat, Ending, Vocabulary
-from scheduler.models.chat.reader import Stage
-from scheduler.models.chat.template import read_template
+from scheduler.models.chat.format import ChatFormat, PromptEnding, SpecialVocabulary
+from scheduler.models.chat.reader import AnswerStage
+from scheduler.models.chat.template import read_template_file
 
 format_of = cache(format_of)
 # They are for speech, take no text as a message, or read tools from a variable of their own.
@@ -35,7 +35,7 @@ def result(city, text):
 
 def prompt(chat, messages, tools=(), **options):
     chat = format_of(chat) if isinstance(chat, str) else chat
-    return "".join(chat.write(messages, tools, **options).spans)
+    return "".join(chat.render(messages, tools, **options).spans)
 
 
 # Each word that starts with W must reach the model.
@@ -67,11 +67,11 @@ def test_all_82_are_there():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", template_names())
 def test_a_template_drops_nothing_or_says_why(name):
-    chat = ChatFormat(template(name), Vocabulary(start="<s>", end="</s>"))
+    chat = ChatFormat(template(name), SpecialVocabulary(bos_token="<s>", eos_token="</s>"))
     if NOT_FOR_CHAT.search(name):
-        assert "--chat-template" in chat.fault
+        assert "--chat-template" in chat.template_error
         with pytest.raises(RequestError, match=r"refused these messages: \S+.* \w+"):
-            chat.write(CHATS["a tool loop"], TOOLS)
+            chat.render(CHATS["a tool loop"], TOOLS)
         return
     for title, messages in CHATS.items():
         words = {word for m in messages for word in re.findall(r"\bW[a-z]+", json.dumps(m))}
@@ -82,9 +82,9 @@ def test_a_template_drops_nothing_or_says_why(name):
 
 
 def test_a_part_that_no_remedy_saves_is_named():
-    chat = ChatFormat("{{ messages[-1].content }}", Vocabulary())
+    chat = ChatFormat("{{ messages[-1].content }}", SpecialVocabulary())
     with pytest.raises(RequestError, match="leave out the text of a message from the user"):
-        chat.write([*user("a"), said("assistant", "b"), *user("c")])
+        chat.render([*user("a"), said("assistant", "b"), *user("c")])
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -123,7 +123,7 @@ def test_the_model_is_shown_all_of_a_nested_schema(name):
 
 def test_only_a_format_that_is_not_known_is_said_to_be():
     names = ("unsloth-Apriel-1.5", "llama-cpp-rwkv-world", "google-gemma-2-2b-it", "Qwen3-Coder")
-    notices = [bool(ChatFormat(template(name), Vocabulary()).notice) for name in names]
+    notices = [bool(ChatFormat(template(name), SpecialVocabulary()).warning) for name in names]
     assert notices == [True, True, False, False]
 
 
@@ -137,7 +137,7 @@ def test_each_family_gets_its_own_ids_and_its_results_in_order():
     ]
     assert "Waside[TOOL_CALLS]weather[" in text
     for name in ("moonshotai-Kimi-K2", "Kimi-K2-Instruct"):
-        chat = ChatFormat(template(name), Vocabulary())
+        chat = ChatFormat(template(name), SpecialVocabulary())
         text = prompt(chat, [*messages, calling("", "Wc"), result("Wc", "")], TOOLS)
         assert re.findall(r"functions\.weather:(\d)", text) == list("010122")
 
@@ -155,7 +155,7 @@ def test_past_calls_are_written_where_a_template_has_no_place_for_them():
     assert '<|tool_call_start|>[weather(city="Wa")]' in prompt("LFM2-8B-A1B", messages, TOOLS)
     text = prompt("ibm-granite-granite-3.3-2B-Instruct", messages, TOOLS)
     assert '<|tool_call|>[{"name": "weather", "arguments": {"city": "Wa"}}]' in text
-    gemma = ChatFormat(template("google-gemma-2-2b-it"), Vocabulary())
+    gemma = ChatFormat(template("google-gemma-2-2b-it"), SpecialVocabulary())
     assert prompt(gemma, messages, TOOLS).startswith("<start_of_turn>user\nWsystem\n\nYou have")
 
 
@@ -197,9 +197,9 @@ def test_the_prompt_says_where_the_answer_begins():
         for name in ("Qwen3.5-4B", "google-gemma-4-31B-it", "Kimi-K3")
     }
     assert list(stages.values()) == [
-        [Stage.THINKING, Stage.THOUGHT],
-        [Stage.OPEN, Stage.THOUGHT],
-        [Stage.THINKING, Stage.ANSWERING],
+        [AnswerStage.IN_REASONING, AnswerStage.AFTER_REASONING],
+        [AnswerStage.START, AnswerStage.AFTER_REASONING],
+        [AnswerStage.IN_REASONING, AnswerStage.IN_ANSWER_TAGS],
     ]
 
 
@@ -209,13 +209,13 @@ def test_the_prompt_says_where_the_answer_begins():
 )
 def test_a_template_cannot_leave_its_sandbox(source):
     with pytest.raises(RequestError, match="unsafe"):
-        ChatFormat(f"{{{{ {source} }}}}", Vocabulary()).write(user("hi"))
+        ChatFormat(f"{{{{ {source} }}}}", SpecialVocabulary()).render(user("hi"))
 
 
 def test_a_template_that_changes_its_lists_changes_only_its_own():
     source = "{% set _ = tools[0].function.parameters.clear() if tools %}{{ tools }}{{ messages }}"
     tool = WEATHER | {"parameters": {"type": "object"}}
-    prompt(ChatFormat(source, Vocabulary()), user("Hi"), [tool])
+    prompt(ChatFormat(source, SpecialVocabulary()), user("Hi"), [tool])
     assert tool["parameters"] == {"type": "object"}
 
 
@@ -233,13 +233,13 @@ def test_a_template_that_changes_its_lists_changes_only_its_own():
 def test_a_bad_template_file_is_explained(tmp_path, text, cause):
     (tmp_path / "t.jinja").write_text(text)
     with pytest.raises(InferQueueError, match=cause):
-        read_template(tmp_path / "t.jinja")
+        read_template_file(tmp_path / "t.jinja")
 
 
 def test_a_late_system_message_leaves_the_earlier_turns_as_they_were():
     chat = CHATS["a late system message"]
     for name in ("Qwen3.5-4B", "google-gemma-2-2b-it"):
-        writer = ChatFormat(template(name), Vocabulary())
+        writer = ChatFormat(template(name), SpecialVocabulary())
         before, after = prompt(writer, chat[:2]), prompt(writer, chat)
         assert after.startswith(before[: before.index("Wask")]) and "Wtwo" in after
 
@@ -249,8 +249,10 @@ def test_a_begun_answer_is_taken_up_where_it_breaks_off(name):
     chat, sample = format_of(name), SAMPLES[name]
 
     def going_on(last, text):
-        written = chat.write([*user("Wask"), last], ending=Ending.CONTINUES)
-        parts = chat.reader({}, written.stage).feed(chat.marks.mark(text), last=True)
+        written = chat.render([*user("Wask"), last], ending=PromptEnding.CONTINUE_FINAL_MESSAGE)
+        parts = chat.output_parser({}, written.stage).feed(
+            chat.special_tokens.to_placeholders(text), last=True
+        )
         return "".join(written.spans), [(part.kind, part.text) for part in parts]
 
     written, parts = going_on(said("assistant", "Wso far "), " and on")

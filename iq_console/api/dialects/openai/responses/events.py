@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
-from iq_console.api.answers import as_object
-from iq_console.api.dialect import Json, Wording, sse
+from iq_console.api.answers import parse_arguments
+from iq_console.api.dialect import Json, ResponseFormatter, sse
 from iq_console.api.dialects.openai.errors import failure
 from iq_console.api.dialects.openai.responses.tools import ToolOrigin
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Generation
-from scheduler.models.chat.parts import Arguments, CallStart, Part, Text
+from scheduler.models.chat.parts import ArgumentsDelta, OutputDelta, TextDelta, ToolCallStart
 
 # For each kind of text: its item's type and id prefix, and its part's type.
 _KINDS = {
@@ -25,7 +25,7 @@ _CALLS: dict[str, tuple[str, str, Json]] = {
 }
 
 
-class ResponseWording(Wording):
+class ResponseWording(ResponseFormatter):
     def __init__(
         self,
         settings: Json,
@@ -84,7 +84,7 @@ class ResponseWording(Wording):
         if self._open == "custom":
             item["input"] = self._arguments
         elif self._open == "tool_search":
-            item["arguments"] = as_object(self._arguments)
+            item["arguments"] = parse_arguments(self._arguments)
         self._open = None
 
     def _broken_off(self, error: ApiError) -> Iterator[tuple[str, Json]]:
@@ -111,7 +111,7 @@ class ResponseWording(Wording):
             self._logprobs += generation.token_logprobs(delta.logprobs)
             status = "incomplete" if delta.finish == "length" else status
             empty = delta.finish and not delta.parts and not self._output
-            for part in [Text("content", "")] if empty else delta.parts:
+            for part in [TextDelta("content", "")] if empty else delta.parts:
                 for event in self._part(part):
                     yield event
         if self._open in _CALLS:  # A whole call has been closed by now.
@@ -144,10 +144,10 @@ class ResponseWording(Wording):
     def _place(self) -> Json:
         return {"output_index": len(self._output) - 1, "item_id": self._output[-1]["id"]}
 
-    def _part(self, part: Part) -> Iterator[tuple[str, Json]]:
-        if isinstance(part, Text):
+    def _part(self, part: OutputDelta) -> Iterator[tuple[str, Json]]:
+        if isinstance(part, TextDelta):
             yield from self._text(part)
-        elif isinstance(part, CallStart):
+        elif isinstance(part, ToolCallStart):
             name, namespace, kind = self._origins.get(part.name) or ToolOrigin(part.name)
             item_type, prefix, empty = _CALLS[kind]
             fields = {"call_id": part.id, "name": name, **empty}
@@ -155,15 +155,15 @@ class ResponseWording(Wording):
                 item_type, prefix, fields | ({"namespace": namespace} if namespace else {})
             )
             self._open, self._arguments = kind, ""
-        elif isinstance(part, Arguments) and self._open != "function":
+        elif isinstance(part, ArgumentsDelta) and self._open != "function":
             self._arguments += part.text
-        elif isinstance(part, Arguments):
+        elif isinstance(part, ArgumentsDelta):
             self._output[-1]["arguments"] += part.text
             yield "function_call_arguments.delta", self._place() | {"delta": part.text}
         else:
             yield from self._close("completed")
 
-    def _text(self, text: Text) -> Iterator[tuple[str, Json]]:
+    def _text(self, text: TextDelta) -> Iterator[tuple[str, Json]]:
         item_type, prefix, part_type = _KINDS[text.kind]
         spoken = text.kind == "content"
         if self._open != text.kind:
@@ -191,9 +191,9 @@ class ResponseWording(Wording):
             done = {name: item[name] for name in ("name", "arguments")}
             yield "function_call_arguments.done", self._place() | done
         elif self._open == "tool_search":
-            item["arguments"] = as_object(self._arguments)
+            item["arguments"] = parse_arguments(self._arguments)
         elif self._open == "custom":
-            values = list(as_object(self._arguments).values())  # a model may misname the one
+            values = list(parse_arguments(self._arguments).values())  # a model may misname the one
             lone = len(values) == 1 and isinstance(values[0], str)
             text = item["input"] = values[0] if lone else self._arguments
             yield "custom_tool_call_input.delta", self._place() | {"delta": text}

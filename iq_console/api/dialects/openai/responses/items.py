@@ -9,15 +9,15 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from iq_console.api.bodies import MAX_MESSAGES, convert
+from iq_console.api.bodies import MAX_MESSAGES, convert_fields
 from iq_console.api.dialect import Json
 from iq_console.api.dialects.openai.conversation import ContentPart, said, text_of, thought_of
-from iq_console.api.dialects.openai.responses.store import Stored
-from iq_console.api.dialects.openai.responses.tools import Toolbox
+from iq_console.api.dialects.openai.responses.store import StoredResponse
+from iq_console.api.dialects.openai.responses.tools import ToolSet
 from iq_console.api.errors import ApiError, invalid, unsupported
 from iq_console.api.intake import MAX_BODY_BYTES, weight
 from iq_console.api.prompts.attachments import Attachments
-from iq_console.api.prompts.chat import past_call
+from iq_console.api.prompts.chat import past_tool_call
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})(\d{1,6})", re.ASCII)
 MAX_CHAIN_BYTES = 2 * MAX_BODY_BYTES
@@ -51,7 +51,7 @@ def _size(item: bytes) -> int:
     return weight(item) if b'"input_image"' in item or b'"input_file"' in item else len(item)
 
 
-def resolved(given: Sequence[Json], find: Callable[[str], Stored | None]) -> list[bytes]:
+def resolved(given: Sequence[Json], find: Callable[[str], StoredResponse | None]) -> list[bytes]:
     """Each item as JSON, with a stored one in the place of each reference."""
     items, size = [], 0
     for fields in given:
@@ -79,11 +79,11 @@ def latest(items: Sequence[bytes]) -> Sequence[bytes]:
 
 
 def read(items: Sequence[bytes]) -> list[InputItem]:
-    return [convert(msgspec.json.decode(item), InputItem, "input") for item in items]
+    return [convert_fields(msgspec.json.decode(item), InputItem, "input") for item in items]
 
 
 def messages_of(
-    instructions: str | None, items: Sequence[InputItem], toolbox: Toolbox, attachments: Attachments
+    instructions: str | None, items: Sequence[InputItem], toolbox: ToolSet, attachments: Attachments
 ) -> list[Json]:
     messages = [said("system", instructions)] if instructions else []
 
@@ -103,16 +103,18 @@ def messages_of(
                 messages.append(said(item.role, text))
         elif item.type in ("function_call", "custom_tool_call"):
             arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-            call = past_call(item.call_id, toolbox.name_of(item.name, item.namespace), arguments)
+            call = past_tool_call(
+                item.call_id, toolbox.name_of(item.name, item.namespace), arguments
+            )
             assistant().setdefault("tool_calls", []).append(call)
         elif item.type in ("function_call_output", "custom_tool_call_output"):
             messages.append(said("tool", text_of(item.output, "input", attachments)))
             messages[-1]["tool_call_id"] = item.call_id
         elif item.type == "tool_search_call":
-            call = past_call(item.call_id, "tool_search", item.arguments)
+            call = past_tool_call(item.call_id, "tool_search", item.arguments)
             assistant().setdefault("tool_calls", []).append(call)
         elif item.type == "tool_search_output":
-            found = ", ".join(tool.name for tool in Toolbox(item.tools).functions)
+            found = ", ".join(tool.name for tool in ToolSet(item.tools).functions)
             messages.append(said("tool", f"These tools can now be called: {found or 'none'}."))
             messages[-1]["tool_call_id"] = item.call_id
         elif item.type == "image_generation_call":

@@ -11,24 +11,30 @@ import msgspec
 from msgspec import Meta, Struct, field
 from starlette.responses import Response
 
-from iq_console.api.bodies import MAX_MESSAGES, convert, decode
-from iq_console.api.dialect import Asked, Endpoint, Json, Parsed
+from iq_console.api.bodies import MAX_MESSAGES, convert_fields, decode_body
+from iq_console.api.dialect import Endpoint, Json, PreparedRequest, RequestContext
 from iq_console.api.dialects.openai.conversation import ResponseFormat
 from iq_console.api.dialects.openai.errors import is_codex
 from iq_console.api.dialects.openai.responses import items
 from iq_console.api.dialects.openai.responses.events import ResponseWording
-from iq_console.api.dialects.openai.responses.store import Shelves, Stored
-from iq_console.api.dialects.openai.responses.tools import Toolbox
+from iq_console.api.dialects.openai.responses.store import ResponseStore, StoredResponse
+from iq_console.api.dialects.openai.responses.tools import ToolSet
 from iq_console.api.errors import invalid, json_response, unsupported
-from iq_console.api.generation import own_generation
+from iq_console.api.generation import find_own_generation
 from iq_console.api.prompts.attachments import Attachments
-from iq_console.api.prompts.chat import Chat, Names, chat_wanted, count_tokens, listing_for
+from iq_console.api.prompts.chat import (
+    ChatRequest,
+    DialectNames,
+    build_chat_generation,
+    count_tokens,
+    find_chat_model,
+)
 from iq_console.api.prompts.knobs import TopLogprobs
-from iq_console.api.prompts.thinking import Thinking
-from scheduler.errors import ContextError
-from scheduler.models.chat.format import Ending
+from iq_console.api.prompts.thinking import ReasoningFields
+from scheduler.errors import ContextLengthError
+from scheduler.models.chat.format import PromptEnding
 
-_NAMES = Names("resp_", "input", "text.format")
+_NAMES = DialectNames("resp_", "input", "text.format")
 _REFUSED = {
     "conversation": "use `previous_response_id`, or send the whole conversation in `input`.",
     "prompt": "stored prompts do not exist here; use `instructions`.",
@@ -41,7 +47,7 @@ class _TextOptions(Struct):
     format: dict[str, Any] | None = None
 
 
-class _Body(Thinking, kw_only=True):
+class _Body(ReasoningFields, kw_only=True):
     input: str | Annotated[list[dict[str, Any]], Meta(max_length=MAX_MESSAGES)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -58,14 +64,14 @@ class _Body(Thinking, kw_only=True):
 
 class _Read(NamedTuple):
     body: _Body
-    chat: Chat
-    toolbox: Toolbox
+    chat: ChatRequest
+    toolbox: ToolSet
     inputs: Sequence[bytes]
 
 
 class Responses:
     def __init__(self) -> None:
-        self._store = Shelves()
+        self._store = ResponseStore()
         self._noted: set[tuple[str, str]] = set()
 
     def endpoints(self) -> list[Endpoint]:
@@ -79,7 +85,7 @@ class Responses:
             Endpoint("POST", "/responses/{id}/cancel", _cancel, light=True),
         ]
 
-    def _inputs(self, body: _Body, asked: Asked) -> Sequence[bytes]:
+    def _inputs(self, body: _Body, asked: RequestContext) -> Sequence[bytes]:
         find, earlier = partial(self._store.get, asked.caller.tenant), list[bytes]()
         if id := body.previous_response_id:
             if (previous := find(id)) is None:
@@ -91,18 +97,18 @@ class Responses:
         kept = items.latest(whole := earlier + items.resolved(given, find))
         if len(kept) < len(whole) and body.truncation != "auto":
             context = asked.service.catalog.find(body.model).context_tokens
-            raise ContextError(sum(map(len, whole)) // 4, context, "input", exact=False)
+            raise ContextLengthError(sum(map(len, whole)) // 4, context, "input", exact=False)
         return kept
 
-    def _read(self, asked: Asked) -> _Read:
-        body = decode(asked.body, _Body, _REFUSED)
+    def _read(self, asked: RequestContext) -> _Read:
+        body = decode_body(asked.body, _Body, _REFUSED)
         body.n, inputs = 1, self._inputs(body, asked)
         read, attachments = items.read(inputs), Attachments(_NAMES.messages)
-        toolbox = Toolbox([*body.tools, *(tool for item in read for tool in item.tools)])
+        toolbox = ToolSet([*body.tools, *(tool for item in read for tool in item.tools)])
         allowed, forced, several = toolbox.choice(body.tool_choice, body.parallel_tool_calls)
-        form = convert(body.text.format or {}, ResponseFormat, _NAMES.schema)
+        form = convert_fields(body.text.format or {}, ResponseFormat, _NAMES.schema)
         unfinished = read and read[-1].status in ("incomplete", "in_progress")
-        chat = Chat(
+        chat = ChatRequest(
             names=_NAMES,
             messages=items.messages_of(body.instructions, read, toolbox, attachments),
             attachments=attachments,
@@ -115,7 +121,7 @@ class Responses:
             effort=body.effort,
             budget_tokens=body.budget_tokens,
             variables=body.chat_template_kwargs,
-            ending=None if unfinished else Ending.OPENS,
+            ending=None if unfinished else PromptEnding.NEW_ANSWER,
             truncates=body.truncation == "auto",
             top_logprobs=body.top_logprobs
             if body.top_logprobs or "message.output_text.logprobs" in body.include
@@ -123,10 +129,10 @@ class Responses:
         )
         return _Read(body, chat, toolbox, inputs)
 
-    def _create(self, asked: Asked) -> Parsed:
+    def _create(self, asked: RequestContext) -> PreparedRequest:
         body, chat, toolbox, inputs = self._read(asked)
-        wanted = chat_wanted(
-            chat, body, listing_for(chat, body.model, asked.service.catalog), asked.caller
+        wanted = build_chat_generation(
+            chat, body, find_chat_model(chat, body.model, asked.service.catalog), asked.caller
         )
         self._note(toolbox, asked)
         settings = {
@@ -149,12 +155,14 @@ class Responses:
         def keep(response: Json) -> None:
             if settings["store"]:
                 outputs = list(map(msgspec.json.encode, response["output"]))
-                stored = Stored(msgspec.json.encode(response), inputs, outputs)
+                stored = StoredResponse(msgspec.json.encode(response), inputs, outputs)
                 self._store.put(tenant, response["id"], stored)
 
-        return Parsed(wanted, partial(ResponseWording, settings, toolbox.origins, keep, codex))
+        return PreparedRequest(
+            wanted, partial(ResponseWording, settings, toolbox.origins, keep, codex)
+        )
 
-    def _note(self, toolbox: Toolbox, asked: Asked) -> None:
+    def _note(self, toolbox: ToolSet, asked: RequestContext) -> None:
         """Once for each key and kind."""
         key = asked.caller.tenant.partition("/")[0]
         for kind in sorted(toolbox.left_out)[:8]:
@@ -162,25 +170,25 @@ class Responses:
             if (key, shown) not in self._noted and len(self._noted) < _NOTED:
                 self._noted.add((key, shown))
                 text = f"{key} offers a hosted tool, {shown}. It cannot run here, and is left out."
-                asked.service.hub.log("warning", text)
+                asked.service.bus.log("warning", text)
 
-    def _count(self, asked: Asked) -> Response:
+    def _count(self, asked: RequestContext) -> Response:
         body, chat, *_ = self._read(asked)
         tokens = count_tokens(chat, body, asked.service.catalog, asked.caller)
         return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
-    def _stored(self, asked: Asked) -> Stored:
+    def _stored(self, asked: RequestContext) -> StoredResponse:
         id = asked.request.path_params["id"]
         if (stored := self._store.get(asked.caller.tenant, id)) is None:
             raise items.not_stored(f"Response with id {id[:80]!r}", None)
         return stored
 
-    def _retrieve(self, asked: Asked) -> Response:
+    def _retrieve(self, asked: RequestContext) -> Response:
         if asked.request.query_params.get("stream") == "true":
             raise unsupported("stream", "a stored response is given whole.")
         return Response(self._stored(asked).response, media_type="application/json")
 
-    def _input_items(self, asked: Asked) -> Response:
+    def _input_items(self, asked: RequestContext) -> Response:
         query = asked.request.query_params
         token = asked.request.path_params["id"].removeprefix(_NAMES.id_prefix)
         inputs = enumerate(map(msgspec.json.decode, self._stored(asked).inputs))
@@ -194,7 +202,7 @@ class Responses:
         more = len(rest) > len(page)
         return json_response({"object": "list", "data": page, "has_more": more, **ends})
 
-    def _delete(self, asked: Asked) -> Response:
+    def _delete(self, asked: RequestContext) -> Response:
         if not self._store.delete(asked.caller.tenant, id := asked.request.path_params["id"]):
             raise items.not_stored(f"Response with id {id[:80]!r}", None)
         return json_response({"id": id, "object": "response", "deleted": True})
@@ -210,9 +218,9 @@ def _listed(item: Json, id: str) -> Json:
     return item
 
 
-def _cancel(asked: Asked) -> Response:
+def _cancel(asked: RequestContext) -> Response:
     id = asked.request.path_params["id"]
-    (generation := own_generation(asked.active, id, asked.caller.tenant)).cancel("client")
+    (generation := find_own_generation(asked.active, id, asked.caller.tenant)).cancel("client")
     about = {"id": id, "object": "response", "created_at": generation.created}
     tools: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
     return json_response(
@@ -220,5 +228,5 @@ def _cancel(asked: Asked) -> Response:
     )
 
 
-def _compact(asked: Asked) -> Response:
+def _compact(asked: RequestContext) -> Response:
     raise unsupported("compact", 'ask the model for a summary, or send `truncation: "auto"`.')

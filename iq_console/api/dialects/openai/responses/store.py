@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 MAX_BYTES = 256 << 20
-KEPT_S = 24 * 3600
+RETENTION_S = 24 * 3600
 _OVERHEAD = 128  # of an item, beside its JSON
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     response: bytes
     inputs: Sequence[bytes]  # the whole conversation before it, as items of JSON
     outputs: Sequence[bytes]
@@ -24,30 +24,32 @@ class Stored(NamedTuple):
         return sum(len(item) + _OVERHEAD for item in (self.response, *self.inputs, *self.outputs))
 
 
-class Shelves:
+class ResponseStore:
     """When it is full, whoever holds most loses their oldest. Any thread may call it."""
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._shelves: dict[str, dict[str, tuple[Stored, int]]] = {}  # by tenant, oldest first
+        self._shelves: dict[
+            str, dict[str, tuple[StoredResponse, int]]
+        ] = {}  # by tenant, oldest first
         self._expiries: dict[tuple[str, str], float] = {}  # soonest first
         self._keys = Counter[str]()
         self._people: dict[str, Counter[str]] = {}  # of each key
         self._lock = threading.Lock()
 
-    def put(self, tenant: str, id: str, stored: Stored) -> None:
+    def put(self, tenant: str, id: str, stored: StoredResponse) -> None:
         size = stored.size
         with self._lock:
             self._expire()
             self._shelves.setdefault(tenant, {})[id] = stored, size
-            self._expiries[tenant, id] = time.monotonic() + KEPT_S
+            self._expiries[tenant, id] = time.monotonic() + RETENTION_S
             self._count(tenant, size)
             while self._keys.total() > self._max_bytes:
                 [(key, _)] = self._keys.most_common(1)
                 [(heaviest, _)] = self._people[key].most_common(1)
                 self._remove(heaviest, next(iter(self._shelves[heaviest])))
 
-    def get(self, tenant: str, id: str) -> Stored | None:
+    def get(self, tenant: str, id: str) -> StoredResponse | None:
         with self._lock:
             self._expire()
             found = self._shelves.get(tenant, {}).get(id)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from iq_console.api.bodies import MAX_TOOLS, JsonObject, convert
+from iq_console.api.bodies import MAX_TOOLS, JsonObject, convert_fields
 from iq_console.api.dialect import Json
 from iq_console.api.errors import invalid, unsupported
 from iq_console.api.prompts.chat import Function
@@ -52,7 +52,7 @@ class ToolOrigin(NamedTuple):
     kind: str = "function"  # or custom, which takes text, or tool_search
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self, given: Sequence[Json]) -> None:
         self.left_out: set[str] = set()  # kinds that only OpenAI's own servers or models run
         flat = self._flat(given, _Tool(""))  # a search may find a tool that it has found before
@@ -75,10 +75,10 @@ class Toolbox:
             if not isinstance(kind := fields.get("type"), str):
                 raise invalid("tools", "one has no `type`")
             if kind == "tool_search" and fields.get("execution") == "client":
-                yield convert({**fields, "name": kind}, _Tool, "tools"), space
+                yield convert_fields({**fields, "name": kind}, _Tool, "tools"), space
             elif kind not in ("function", "custom", "namespace"):
                 self.left_out.add(kind)
-            elif not (tool := convert(fields, _Tool, "tools")).name:
+            elif not (tool := convert_fields(fields, _Tool, "tools")).name:
                 raise invalid("tools", f"a {kind} has no `name`")
             elif kind == "namespace":
                 yield from self._flat(tool.tools, tool)
@@ -93,13 +93,13 @@ class Toolbox:
         """The tools that may be called, whether one must be, and whether several may."""
         if isinstance(given, str):
             return [] if given == "none" else None, given == "required", several
-        choice = convert(given, _Choice, "tool_choice")
+        choice = convert_fields(given, _Choice, "tool_choice")
         if choice.type in ("function", "custom"):
             return [self.name_of(choice.name, choice.namespace)], True, False
         if choice.type != "allowed_tools":
             raise unsupported("tool_choice", f"no tool of type {choice.type[:40]!r} runs here.")
         names = []
-        for one in (convert(fields, _Choice, "tool_choice") for fields in choice.tools):
+        for one in (convert_fields(fields, _Choice, "tool_choice") for fields in choice.tools):
             if one.type == "namespace":
                 names += [name for name, o in self.origins.items() if o.namespace == one.name]
             elif one.type in ("function", "custom"):
