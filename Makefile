@@ -29,7 +29,7 @@ lint: install
 
 install: .venv/.installed-$(BACKEND)
 
-.venv/.installed-%: pyproject.toml constraints.txt $(wildcard scripts/install/*.py) scheduler/backends/llama/shortlists.c
+.venv/.installed-%: pyproject.toml constraints.txt $(wildcard scripts/install/*.py) scheduler/backends/llama/sampling/topk.c
 	rm -f .venv/.installed*
 	$(PYTHON) -m scripts.install $*
 	echo $* > .venv/.backend

@@ -4,7 +4,7 @@ import os
 import sys
 
 from scheduler.errors import InferQueueError
-from scheduler.files import describe_os_error
+from scheduler.file_utils import describe_os_error
 
 
 def main() -> None:

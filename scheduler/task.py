@@ -8,10 +8,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from scheduler.core.events import Origin
-from scheduler.core.plan import KVPayload
 from scheduler.core.settings import DEFAULT_CROWD
-from scheduler.models.chat.reader import AnswerStage
-from scheduler.predictors.cues import PromptSummary
+from scheduler.core.step_plan import KVPayload
+from scheduler.models.chat.parse.output_parser import AnswerStage
+from scheduler.predictors.prompt_features import PromptSummary
 
 MAX_PENALTY_WINDOW = 4096  # the most tokens that a penalty looks back
 DEFAULT_SAMPLER_ORDER = (

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from scheduler.models.pull import STARTER_MODELS
+from scheduler.models.sources.pull import STARTER_MODELS
 from scripts.terminal_image import capture, draw
 
 _SERVER, _SESSION = "inferqueue-film", "console"

@@ -14,22 +14,22 @@ from pathlib import Path
 
 import recordings
 from iq_console.server import commands
-from iq_console.server.assembly import Server
+from iq_console.server.lifecycle import Server
 from iq_console.server.options import ServerOptions
-from scheduler.backends.engines import EngineOptions
+from scheduler.backends.engine_factory import EngineOptions
 from scheduler.core.events import Sample
 from scheduler.core.settings import Settings
-from scheduler.models.chat.history import Message
-from scheduler.models.pull import STARTER_MODELS
-from scheduler.predictors.cues import PromptSummary
-from scheduler.serving.flight import RequestUpdate
+from scheduler.models.chat.render.normalize_messages import Message
+from scheduler.models.sources.pull import STARTER_MODELS
+from scheduler.predictors.prompt_features import PromptSummary
+from scheduler.serving.requests.request_state import RequestUpdate
 from scheduler.task import Caller, ConversationHints, SamplingParams, Task
-from workloads.row import WorkloadRow
-from workloads.traffic import prompts
-from workloads.traffic.agents import SyntheticAgents
+from workloads.traffic import built_in_prompts
+from workloads.traffic.synthetic_agents import SyntheticAgents
+from workloads.workload_row import WorkloadRow
 
 _AGENTS = ("lint", "tests", "docs", "review", "deps", "triage")
-SHORT, MEDIUM, LONG = prompts.by_answer_size().values()
+SHORT, MEDIUM, LONG = built_in_prompts.by_answer_size().values()
 
 
 class Stage:

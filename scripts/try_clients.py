@@ -18,12 +18,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.common import RunningServer, run_server
-from benchmarks.follower import write_scripted_model
-from benchmarks.namespaces import rerun_isolated
-from benchmarks.weights import byte_vocabulary
-from iq_console.server.keyring import add_key
-from scripts.clients import CLIENTS, DONE, PROOF, Client, ClientSandbox
+from benchmarks.harness.network_namespaces import rerun_isolated
+from benchmarks.harness.servers import RunningServer, run_server
+from benchmarks.synthetic_models.gguf_writer import byte_vocabulary
+from benchmarks.synthetic_models.scripted_model import write_scripted_model
+from iq_console.server.api_key_editing import add_key
+from scripts.client_setups import CLIENTS, DONE, PROOF, Client, ClientSandbox
 
 _CONTEXT = 1 << 17  # each byte is a token
 # Hermes' format, and then a cue that tells the model which of its three answers is due.

@@ -17,9 +17,9 @@ gc.set_threshold(20_000, 20, 100)  # as a server has them
 import pytest
 from helpers import MODEL, cli, client_of, free_port, start_server, start_service, stop_server
 
-from benchmarks import namespaces
-from iq_console.api.config import load_config
-from scheduler.models.pull import pull
+from benchmarks.harness import network_namespaces
+from iq_console.config.config_file import load_config
+from scheduler.models.sources.pull import pull
 
 # Each httpx client would read every certificate again, which takes longer than most requests.
 ssl.create_default_context = cache(ssl.create_default_context)
@@ -43,16 +43,18 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """A test that starts Ray is run again, by itself, in a namespace with no route out."""
-    if not pyfuncitem.get_closest_marker("cluster") or namespaces.is_isolated():
+    if not pyfuncitem.get_closest_marker("cluster") or network_namespaces.is_isolated():
         return None
-    assert namespaces.ISOLATED_ENV_VAR not in os.environ, "the namespace has more than loopback"
-    if why := namespaces.why_unavailable():
+    assert network_namespaces.ISOLATED_ENV_VAR not in os.environ, (
+        "the namespace has more than loopback"
+    )
+    if why := network_namespaces.why_unavailable():
         (pytest.fail if "CI" in os.environ else pytest.skip)(f"No network namespace: {why}")
     again = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid]
     with tempfile.TemporaryDirectory() as folder:
         own = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
         ran = subprocess.run(
-            [*namespaces.ISOLATE_COMMAND, *again],
+            [*network_namespaces.ISOLATE_COMMAND, *again],
             cwd=pyfuncitem.config.rootpath,
             env=own | {"TMPDIR": folder},
             capture_output=True,

@@ -12,8 +12,8 @@ def report_recording(path: str | PathLike[str]) -> dict[str, Any]:
     """What `iq-console report --json` prints. Damage is reported through `warnings`."""
     from msgspec import json
 
-    from workloads.analysis.report import report_run
-    from workloads.analysis.run import RecordedRun
+    from workloads.analysis.recorded_run import RecordedRun
+    from workloads.analysis.run_report import report_run
 
     figures: dict[str, Any] = json.decode(
         json.encode(report_run(RecordedRun.read(Path(path), warn)))

@@ -19,25 +19,40 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TextIO
 
-from benchmarks.gpu import backend, engine, serving
+from benchmarks.gpu import backend_checks, offload_checks, serving_checks
 from benchmarks.gpu.harness import Check, GpuHarness
-from benchmarks.weights import LlamaShape, write_quantized_model
+from benchmarks.synthetic_models.gguf_writer import LlamaShape, write_quantized_model
+from scheduler.backends.llama.bindings import llama_cpp_commit
 from scheduler.backends.llama.devices import gpus
-from scheduler.backends.llama.library import llama_cpp_commit
-from scheduler.backends.llama.opening import default_threads
+from scheduler.backends.llama.loading.open_gguf import default_threads
 from scheduler.errors import InferQueueError, describe_error
-from scheduler.models import host
-from scheduler.models.footprints import format_bytes
-from scheduler.models.pull import pull
+from scheduler.models.hardware import host_memory_limits
+from scheduler.models.sizing.format_sizes import format_bytes
+from scheduler.models.sources.pull import pull
 
 Part = Callable[[GpuHarness], Iterator[Check]]
 _LLAMA_8B = LlamaShape(32, 4096, 32, 8, 14336, 128256, 131072)
 _LIMIT_S, _PEER_S = 460, 90  # The whole run, and the part of that which is kept for the peer.
 _PARTS: tuple[Part, ...] = (
-    *(engine.offloading, engine.pauses, backend.abort, backend.prompt_beside_streams),
-    *(backend.idle_prefixes, backend.quantized_pool, backend.sliding_window, backend.large_restore),
-    *(backend.experts_on_the_cpu, backend.second_model, backend.graph_replay),
-    *(serving.batch, serving.throughput, serving.speculation, serving.loop),
+    *(
+        offload_checks.offloading,
+        offload_checks.pauses,
+        backend_checks.abort,
+        backend_checks.prompt_beside_streams,
+    ),
+    *(
+        backend_checks.idle_prefixes,
+        backend_checks.quantized_pool,
+        backend_checks.sliding_window,
+        backend_checks.large_restore,
+    ),
+    *(backend_checks.experts_on_the_cpu, backend_checks.second_model, backend_checks.graph_replay),
+    *(
+        serving_checks.batch,
+        serving_checks.throughput,
+        serving_checks.speculation,
+        serving_checks.loop,
+    ),
 )
 
 
@@ -82,7 +97,7 @@ def _time_is_up(*_: object) -> None:
 def _about(path: Path, is_random: bool) -> Iterator[str]:
     ours, python = version("inferqueue"), platform.python_version()
     yield f"InferQueue {ours}, llama.cpp {llama_cpp_commit()}, Python {python}"
-    yield f"{platform.platform()}, {default_threads()} cores, {format_bytes(host.total_bytes())}"
+    yield f"{platform.platform()}, {default_threads()} cores, {format_bytes(host_memory_limits.total_bytes())}"
     for device in gpus():
         free = f"{format_bytes(device.free_bytes)} of {format_bytes(device.total_bytes)} free"
         yield f"{device.name}: {device.description}, {free}"
@@ -94,7 +109,7 @@ def _check(given: argparse.Namespace, report: Report, folder: Path) -> None:
     if given.model:
         path = pull(given.model)
     else:
-        shape = engine.SMALL_SHAPE if given.small or not gpus() else _LLAMA_8B
+        shape = offload_checks.SMALL_SHAPE if given.small or not gpus() else _LLAMA_8B
         path = write_quantized_model(folder / "random.gguf", shape)
     for line in _about(path, not given.model):
         report.say(line)
@@ -103,7 +118,7 @@ def _check(given: argparse.Namespace, report: Report, folder: Path) -> None:
             for part in _PARTS:
                 report.run(part, box, _LIMIT_S - (_PEER_S if given.llama_server else 0))
         if given.llama_server:
-            report.run(serving.peer, box, _LIMIT_S)
+            report.run(serving_checks.peer, box, _LIMIT_S)
     verdict = f"{report.failures} checks FAILED" if report.failures else "All passed"
     report.say(f"{verdict}, in {report.seconds:.0f} s")
 

@@ -15,26 +15,26 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from iq_console.server.assembly import Server
 from iq_console.server.commands import Stop
+from iq_console.server.lifecycle import Server
 from iq_console.server.options import ServerOptions
-from scheduler.backends.engine import EngineOptions
-from scheduler.backends.llama import sizing
-from scheduler.backends.llama.codec import LlamaCodec
+from scheduler.backends.interface import EngineOptions
+from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.devices import gpus
 from scheduler.backends.llama.engine import LlamaEngine
-from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.memory import MemoryProfiler
+from scheduler.backends.llama.loading import device_layout
+from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler
+from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.core.settings import MAX_SLOTS, Settings
-from scheduler.models.fit import LoadOptions, MemoryLayout
-from scheduler.models.host import HostMemoryBudget
-from scheduler.serving.flight import RequestResult, RequestUpdate
-from scheduler.serving.model_opener import survey_local_memory
+from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
+from scheduler.models.sizing.fit_to_memory import LoadOptions, MemoryLayout
+from scheduler.serving.registry.model_opener import survey_local_memory
+from scheduler.serving.requests.request_state import RequestResult, RequestUpdate
 from scheduler.serving.service import Service
 from scheduler.task import SamplingParams, Task
-from workloads.row import WorkloadRow
-from workloads.traffic.bench import BenchResult, BenchTarget
-from workloads.traffic.schedule import TrafficSpec
+from workloads.traffic.http_benchmark import BenchResult, BenchTarget
+from workloads.traffic.send_schedule import TrafficSpec
+from workloads.workload_row import WorkloadRow
 
 Check = tuple[bool | None, str]  # None is a figure, with nothing to pass.
 _LONGEST_WAIT_S = 300
@@ -57,7 +57,11 @@ class GpuHarness:
 
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
-        open_, lay_out, free = MemoryProfiler.open, sizing.choose_layout, llama.llama_model_free
+        open_, lay_out, free = (
+            MemoryProfiler.open,
+            device_layout.choose_layout,
+            llama.llama_model_free,
+        )
 
         def open_once(profiler: MemoryProfiler, layout: MemoryLayout, weights: bool) -> Any:
             if not weights or profiler.path != self.path:
@@ -82,7 +86,7 @@ class GpuHarness:
 
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(MemoryProfiler, "open", open_once))
-            stack.enter_context(mock.patch.object(sizing, "choose_layout", as_loaded))
+            stack.enter_context(mock.patch.object(device_layout, "choose_layout", as_loaded))
             stack.enter_context(mock.patch.object(llama, "llama_model_free", free_others))
             yield
         if self._weights is not None:
@@ -105,7 +109,7 @@ class GpuHarness:
             with closing(MemoryProfiler(self.path, gpus(), options.kv_type)) as sizer:
                 room = self.survey.budget_bytes, self.survey.on_gpu
                 options = dataclasses.replace(
-                    options, slots=sizing.max_slots_within(sizer, options, *room)
+                    options, slots=device_layout.max_slots_within(sizer, options, *room)
                 )
         return closing(LlamaEngine(options, self.codec))
 

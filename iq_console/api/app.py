@@ -20,22 +20,22 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from iq_console.api.access import Authenticator, KeyState
-from iq_console.api.dialect import Dialect, Endpoint, PreparedRequest, RequestContext
+from iq_console.api.access.authentication import Authenticator, KeyState
+from iq_console.api.access.resource_quotas import QuotaClaim
+from iq_console.api.access.tenant_workers import SMALL_BYTES, over_request_quota, release_frames
 from iq_console.api.dialects import DIALECTS, dialect_of
+from iq_console.api.endpoint import Dialect, Endpoint, PreparedRequest, RequestContext
 from iq_console.api.errors import ApiError, json_response, retry_after
 from iq_console.api.generation import Generation
-from iq_console.api.intake import SMALL_BYTES, over_request_quota, release_frames
-from iq_console.api.large_json import in_chunks
-from iq_console.api.quotas import QuotaClaim
+from iq_console.api.http.chunked_json import in_chunks
+from iq_console.api.prompts.conversation_keys import conversation_key_from_headers
 from iq_console.api.reply import Reply
-from iq_console.api.status import status_routes
-from iq_console.api.threads import conversation_key_from_headers
+from iq_console.api.status_routes import status_routes
 from scheduler.core.events import Declined
 from scheduler.errors import ContextLengthError, ModelError, RequestError
 from scheduler.serving.service import Service
 from scheduler.task import Caller, Task
-from scheduler.telemetry.metrics import PrometheusMetrics
+from scheduler.telemetry.prometheus_metrics import PrometheusMetrics
 
 _DECLINES_NOTED_A_SECOND = 20
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from scheduler.serving.flight import RequestResult
+from scheduler.serving.requests.request_state import RequestResult
 
 
 def json_response(

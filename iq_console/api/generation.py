@@ -10,16 +10,16 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from iq_console.api.answers import AnswerParser, ParseOptions
+from iq_console.api.access.rate_limits import Reservation
+from iq_console.api.access.resource_quotas import QuotaClaim
 from iq_console.api.errors import ApiError, error_from_result
-from iq_console.api.large_json import raw_json
-from iq_console.api.limits import Reservation
-from iq_console.api.mailbox import running_mailbox
-from iq_console.api.quotas import QuotaClaim
-from scheduler.backends.engine import Compiled
-from scheduler.core.plan import Logprob
-from scheduler.models.chat.parts import OutputDelta
-from scheduler.serving.flight import RequestResult, RequestUpdate
+from iq_console.api.http.chunked_json import raw_json
+from iq_console.api.http.event_loop_mailbox import running_mailbox
+from iq_console.api.output.answer_parser import AnswerParser, ParseOptions
+from scheduler.backends.interface import Compiled
+from scheduler.core.step_plan import Logprob
+from scheduler.models.chat.parse.output_deltas import OutputDelta
+from scheduler.serving.requests.request_state import RequestResult, RequestUpdate
 from scheduler.serving.service import Service
 from scheduler.task import Task
 

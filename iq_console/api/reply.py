@@ -10,11 +10,11 @@ import anyio
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from iq_console.api.dialect import ResponseFormatter
+from iq_console.api.access.tenant_workers import release_frames
+from iq_console.api.endpoint import ResponseFormatter
 from iq_console.api.errors import ApiError, json_response
 from iq_console.api.generation import Generation
-from iq_console.api.intake import release_frames
-from iq_console.api.large_json import large_json_response
+from iq_console.api.http.chunked_json import large_json_response
 
 KEEP_ALIVE_S = 2.0
 _LARGE_BYTES = 256 << 10  # A whole response of this size is written off the event loop.

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from iq_console.cli import options as opt
+from iq_console.cli import shared_options as opt
 from iq_console.cli.output import print_json, print_message, print_table
 from scheduler.errors import InferQueueError
 
 if TYPE_CHECKING:
-    from iq_console.api.config import ApiKey, Config
+    from iq_console.config.config_file import ApiKey, Config
 
 _REPLY_S = 10.0
 _FOLLOWS = "A server on that config follows within five seconds."
@@ -53,8 +53,8 @@ def key(
 
     A tenant's further key takes over its limits and settings, unless flags say otherwise.
     """
-    from iq_console.api.config import load_config
-    from iq_console.server.keyring import add_key, revoke_keys
+    from iq_console.config.config_file import load_config
+    from iq_console.server.api_key_editing import add_key, revoke_keys
 
     fields = {
         "weight": weight,
@@ -90,7 +90,7 @@ def key(
 
 
 def _state_dir(given: Path | None, path: Path, config: "Config") -> Path:
-    from iq_console.server.listing import relative_to_config
+    from iq_console.server.model_specs import relative_to_config
 
     written = config.server.get("state_dir") or config.server.get("state-dir")
     return opt.resolve_state_dir(
@@ -100,9 +100,9 @@ def _state_dir(given: Path | None, path: Path, config: "Config") -> Path:
 
 def _end_requests(revoked: list["ApiKey"], path: Path, state_dir: Path) -> list[str]:
     """Have the config's server drop these keys now, and return what it says of their requests."""
-    from iq_console.server.choices import ChoicesFile
     from iq_console.server.commands import ReloadConfig
-    from iq_console.server.control import SocketLink
+    from iq_console.server.control_socket import SocketLink
+    from iq_console.server.saved_choices import ChoicesFile
     from scheduler.core.events import Mark
 
     unheard = (
@@ -134,8 +134,8 @@ def keys(
     """List the keys and their limits. A key itself is never stored, so it cannot be shown."""
     from msgspec.structs import asdict
 
-    from iq_console.api.config import load_config
-    from iq_console.server.keyring import LIMITS
+    from iq_console.config.config_file import load_config
+    from iq_console.server.api_key_editing import LIMITS
 
     rows: list[dict[str, Any]] = [
         {"id": key.id, "class": key.service_class}

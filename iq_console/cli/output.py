@@ -12,15 +12,15 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from iq_console.reports import words
-from iq_console.reports.plots import COLOURS, Series, plot
+from iq_console.reports import formatting
+from iq_console.reports.terminal_plots import COLOURS, Series, plot
 
 Cells = Sequence[str]
 
 
 def print_message(text: str) -> None:
     with suppress(OSError):  # a closed terminal or pipe must not end a server
-        print(words.sanitize(text), file=sys.stderr, flush=True)
+        print(formatting.sanitize(text), file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
@@ -30,9 +30,9 @@ def print_json(value: object) -> None:
 
 
 def print_line(line: str | Text = "", style: str = "") -> None:
-    text = Text(words.sanitize(line), style) if isinstance(line, str) else line
+    text = Text(formatting.sanitize(line), style) if isinstance(line, str) else line
     if (sys.stdout.encoding or "").lower() != "utf-8":
-        from iq_console.screen.canvas import to_ascii
+        from iq_console.screen.widgets.canvas import to_ascii
 
         text = Text(to_ascii(text.plain))
     Console(highlight=False).print(text, soft_wrap=True)
@@ -40,7 +40,7 @@ def print_line(line: str | Text = "", style: str = "") -> None:
 
 def print_table(title: str, heading: Cells, rows: Iterable[Cells]) -> None:
     """Never cut to the terminal's width: a figure that is missing misleads."""
-    lines = [[words.sanitize(cell)[:48] for cell in row] for row in (heading, *rows)]
+    lines = [[formatting.sanitize(cell)[:48] for cell in row] for row in (heading, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     print_line()
     print_line(title, "bold")

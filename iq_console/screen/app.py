@@ -13,16 +13,17 @@ from textual.filter import LineFilter
 from textual.geometry import Region
 from textual.timer import Timer
 
-from iq_console.screen import actions, guide
-from iq_console.screen.analyst import WhatIfRunner
-from iq_console.screen.canvas import AsciiFilter, Canvas
-from iq_console.screen.desk import UiState
+from iq_console.screen import help_text
 from iq_console.screen.dialogs import Dialog, Menu, Pager
-from iq_console.screen.drawing import PaneContent
+from iq_console.screen.header import draw_header
+from iq_console.screen.keys import registry
+from iq_console.screen.keys.action import ExitReason
 from iq_console.screen.layout import arrange
-from iq_console.screen.operated import ExitReason
-from iq_console.screen.panes.header import draw_header
-from iq_console.screen.sources import ReplaySource
+from iq_console.screen.state.event_sources import ReplaySource
+from iq_console.screen.state.ui_state import UiState
+from iq_console.screen.state.what_if_runner import WhatIfRunner
+from iq_console.screen.widgets.canvas import AsciiFilter, Canvas
+from iq_console.screen.widgets.pane_content import PaneContent
 from iq_console.server import commands as cmd
 from scheduler.errors import InferQueueError
 
@@ -120,7 +121,7 @@ class ConsoleApp(App[ExitReason]):
         top = draw_header(ui, width, height)
         rows = min(len(top.lines), height - 1)
         self._header.show(top, Region(0, 0, width, rows))
-        self._footer.show(guide.footer(ui, width), Region(0, height - 1, width, 1))
+        self._footer.show(help_text.footer(ui, width), Region(0, height - 1, width, 1))
         placed = arrange(ui, Region(0, rows, width, height - rows - 1))
         for canvas in self._panes:
             painter, region = next(placed, (None, Region()))
@@ -181,7 +182,7 @@ class ConsoleApp(App[ExitReason]):
 
     def press(self, key: str) -> bool:
         """Returns whether the key belongs to an action."""
-        for one in actions.available(self.ui):
+        for one in registry.available(self.ui):
             if key in one.keys:
                 one.handler(self, list(one.keys).index(key))
                 return True
@@ -230,10 +231,10 @@ class ConsoleApp(App[ExitReason]):
             self._tick_soon()
 
     def open_help(self) -> None:
-        self.dialog = Pager("Help", guide.help_lines)
+        self.dialog = Pager("Help", help_text.help_lines)
 
     def open_palette(self) -> None:
-        available = (one.keys.items() for one in actions.available(self.ui))
+        available = (one.keys.items() for one in registry.available(self.ui))
         choices = [(key, text, partial(self.press, key)) for own in available for key, text in own]
         self.dialog = Menu("Find an action", "", choices)
 

@@ -11,10 +11,16 @@ from typing import Protocol
 from rich.cells import cell_len
 from rich.text import Text
 
-from iq_console.reports.words import sanitize
-from iq_console.screen.desk import UiState
-from iq_console.screen.drawing import MOVES, ClickTarget, PaneContent, paragraph, window_of
-from iq_console.screen.panes.detail import detail
+from iq_console.reports.formatting import sanitize
+from iq_console.screen.panes.request_detail import detail
+from iq_console.screen.state.ui_state import UiState
+from iq_console.screen.widgets.pane_content import (
+    MOVES,
+    ClickTarget,
+    PaneContent,
+    paragraph,
+    window_of,
+)
 from scheduler.errors import InferQueueError
 
 _MOST_CHARS = 100_000

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 from textual.geometry import Region
 
-from iq_console.screen.desk import UiState
-from iq_console.screen.drawing import Painter, RowDemand
 from iq_console.screen.panes import (
-    cache,
     capacity,
-    log,
+    event_log,
     models,
     people,
-    policies,
-    predictor,
+    policy_comparison,
+    predictor_accuracy,
+    prefix_cache,
     replicas,
-    requests,
+    request_lists,
     timeline,
 )
+from iq_console.screen.state.ui_state import UiState
+from iq_console.screen.widgets.pane_content import Painter, RowDemand
 
 _BORDER = 2
 _NARROW, _WIDE = 72, 120
@@ -45,22 +45,25 @@ def _rows(view: str, width: int) -> list[Band]:
 
     match view:
         case "live":
-            queue = Pane(requests.queue, requests.queue_need, 3)
-            running = Pane(requests.running, requests.running_need, 2)
-            waits = Pane(requests.waits, requests.waits_need)
+            queue = Pane(request_lists.queue, request_lists.queue_need, 3)
+            running = Pane(request_lists.running, request_lists.running_need, 2)
+            waits = Pane(request_lists.waits, request_lists.waits_need)
             return [
                 *beside(queue, running, from_width=_WIDE),
-                *beside(waits, Pane(policies.what_if, policies.what_if_need)),
-                (Pane(policies.this_run, RowDemand(3, 3, 3)),),
+                *beside(waits, Pane(policy_comparison.what_if, policy_comparison.what_if_need)),
+                (Pane(policy_comparison.this_run, RowDemand(3, 3, 3)),),
             ]
         case "people":
             return [(Pane(people.people),), (Pane(people.person, RowDemand(2, 2, 2)),)]
         case "compare":
-            outcomes = Pane(policies.outcomes, policies.outcomes_need)
-            return [(outcomes,), (Pane(policies.latency_curves, RowDemand(5, 5, 1000)),)]
+            outcomes = Pane(policy_comparison.outcomes, policy_comparison.outcomes_need)
+            return [(outcomes,), (Pane(policy_comparison.latency_curves, RowDemand(5, 5, 1000)),)]
         case "predictor":
-            scatter, accuracy = Pane(predictor.scatter, _ANY, 5), Pane(predictor.accuracy, _ANY, 4)
-            worst = Pane(predictor.underestimates, predictor.underestimates_need)
+            scatter, accuracy = (
+                Pane(predictor_accuracy.scatter, _ANY, 5),
+                Pane(predictor_accuracy.accuracy, _ANY, 4),
+            )
+            worst = Pane(predictor_accuracy.underestimates, predictor_accuracy.underestimates_need)
             return [(scatter, accuracy) if width >= _NARROW else (accuracy,), (worst,)]
         case "capacity":
             return beside(Pane(capacity.littles_law, RowDemand(7, 7, 7)), Pane(capacity.lab))
@@ -77,9 +80,11 @@ def _rows(view: str, width: int) -> list[Band]:
                 (Pane(replicas.changes, RowDemand(1, 1, 1000, stretch=1)),),
             ]
         case "cache":
-            lists = beside(Pane(cache.conversations, _ANY, 5), Pane(cache.misses, _ANY, 4))
-            return [(Pane(cache.totals, RowDemand(3, 3, 3)),), *lists]
-    return [(Pane(timeline.timeline if view == "timeline" else log.log),)]
+            lists = beside(
+                Pane(prefix_cache.conversations, _ANY, 5), Pane(prefix_cache.misses, _ANY, 4)
+            )
+            return [(Pane(prefix_cache.totals, RowDemand(3, 3, 3)),), *lists]
+    return [(Pane(timeline.timeline if view == "timeline" else event_log.log),)]
 
 
 def share_rows(needs: list[RowDemand], height: int) -> list[int]:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from scheduler.core.events import AnyEvent
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
-from workloads.traffic.prompts import PromptMix
+from workloads.traffic.built_in_prompts import PromptMix
 
 BURST_SIZE, MAX_BURST = 24, 5000
 MAX_TRAFFIC_PER_S = 100.0

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from iq_console.api.config import Config
-from iq_console.server.listing import build_model_specs
-from scheduler.backends.engines import EngineOptions
+from iq_console.config.config_file import Config
+from iq_console.server.model_specs import build_model_specs
+from scheduler.backends.engine_factory import EngineOptions
 from scheduler.cluster.options import ClusterOptions
 from scheduler.core.settings import Settings
-from scheduler.serving.catalog import ModelSpec
-from scheduler.telemetry.recorder import Retention
-from workloads.traffic.schedule import TrafficSpec
+from scheduler.serving.registry.catalog import ModelSpec
+from scheduler.telemetry.recordings.recorder import Retention
+from workloads.traffic.send_schedule import TrafficSpec
 
 
 @dataclass(frozen=True, kw_only=True)

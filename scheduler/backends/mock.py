@@ -10,15 +10,22 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scheduler.backends.engine import Codec, Compiled, FimTokens, ModelCard
-from scheduler.core.cost import GPU_PRIOR
+from scheduler.backends.interface import Codec, Compiled, FimTokens, ModelCard
+from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.events import ModelInfo, Source
-from scheduler.core.plan import ExportKV, KVPayload, Logprob, RequestOutput, StepPlan, StepResult
 from scheduler.core.settings import ModelKind, OffloadSize
+from scheduler.core.step_plan import (
+    ExportKV,
+    KVPayload,
+    Logprob,
+    RequestOutput,
+    StepPlan,
+    StepResult,
+)
 from scheduler.errors import RequestError
-from scheduler.models.chat.format import ChatFormat, SpecialVocabulary
-from scheduler.models.chat.history import Message
-from scheduler.models.images import Image
+from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
+from scheduler.models.chat.render.normalize_messages import Message
+from scheduler.models.image_decoding import Image
 from scheduler.task import SamplingParams, Task
 
 _FILLER = "this is mock filler text and no model wrote it".split()  # noqa: SIM905

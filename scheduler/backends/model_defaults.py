@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from scheduler.backends.engine import Codec
-from scheduler.models.ollama import Modelfile
-from scheduler.models.parameters import SamplingDefaults
+from scheduler.backends.interface import Codec
+from scheduler.models.sampling_defaults import SamplingDefaults
+from scheduler.models.sources.ollama_store import Modelfile
 from scheduler.task import MAX_PENALTY_WINDOW
 
 

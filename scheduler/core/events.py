@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from scheduler.core.cost import CostModel, Count, MeasuredSteps, Seconds
-from scheduler.core.lengths import EDGES
+from scheduler.core.batch_size import BatchSize
+from scheduler.core.cost_model import CostModel, Count, MeasuredSteps, Seconds
+from scheduler.core.length_distribution import EDGES
 from scheduler.core.settings import DEFAULT_CROWD, Settings
-from scheduler.core.width import BatchSize
 
 FORMAT = 1
 

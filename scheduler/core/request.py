@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from scheduler.core.events import Arrived, DraftStats, Ended, Outcome, Paused
-from scheduler.core.lengths import LengthDistribution
+from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.settings import Settings
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from scheduler.core.cost import CostModel, Seconds
+from scheduler.core.cost_model import CostModel, Seconds
 
 ModelKind = Literal["generates", "embeds", "reranks"]
 Placement = Literal["soonest", "round-robin", "sticky"]  # the last two are baselines

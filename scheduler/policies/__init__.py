@@ -1,16 +1,16 @@
 """The policies, one to a file."""
 
-from scheduler.core.policy import Policy
+from scheduler.core.queueing.policy import Policy
 from scheduler.errors import InferQueueError
-from scheduler.policies.adaptive import Adaptive
+from scheduler.policies.adaptive_aging import Adaptive
+from scheduler.policies.baselines import Protect
 from scheduler.policies.boost import Boost
 from scheduler.policies.deadline import Deadline
 from scheduler.policies.fifo import Fifo
 from scheduler.policies.fifo_lru import FifoLru
-from scheduler.policies.mc_sf import MemoryConstrained
+from scheduler.policies.memory_constrained import MemoryConstrained
 from scheduler.policies.oracle_srpt import OracleSrpt
-from scheduler.policies.protect import Protect
-from scheduler.policies.sejf import ShortestExpectedFirst
+from scheduler.policies.shortest_expected_first import ShortestExpectedFirst
 from scheduler.policies.static_batch import StaticBatch
 
 # In the order of their keys, 1 to 6.

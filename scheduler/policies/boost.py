@@ -1,7 +1,7 @@
 """Boost (Yu and Scully, arXiv 2404.08826), with a Gittins index as the size."""
 
-from scheduler.core.estimates import Estimates
-from scheduler.core.policy import Policy, QueueView
+from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.request import Request
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import islice, takewhile
 
-from scheduler.core.estimates import Estimates
-from scheduler.core.policy import QueueView, ReplicaView
+from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.queueing.policy import QueueView, ReplicaView
 from scheduler.core.request import Request, Tier
 from scheduler.policies.boost import Boost
 

@@ -1,7 +1,7 @@
 """First in, first out."""
 
-from scheduler.core.estimates import Estimates
-from scheduler.core.policy import Policy, QueueView
+from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.request import Request
 
 

@@ -1,6 +1,6 @@
 """Shortest remaining processing time. The simulator gives it the true lengths as predictions."""
 
-from scheduler.policies.sejf import ShortestExpectedFirst
+from scheduler.policies.shortest_expected_first import ShortestExpectedFirst
 
 
 class OracleSrpt(ShortestExpectedFirst):

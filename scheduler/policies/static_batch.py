@@ -1,6 +1,6 @@
 """Waits for a full batch, and runs it to the end together."""
 
-from scheduler.core.policy import ReplicaView
+from scheduler.core.queueing.policy import ReplicaView
 from scheduler.core.request import Request
 from scheduler.policies.fifo import Fifo
 

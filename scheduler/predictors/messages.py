@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from scheduler.predictors.cues import PromptSummary
+from scheduler.predictors.prompt_features import PromptSummary
 
 
 class PredictorSetup(NamedTuple):

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scheduler.errors import InferQueueError
-from scheduler.files import describe_os_error
-from scheduler.predictors.encoder import DistilBertEncoder
-from scheduler.predictors.head import SHIPPED_HEAD, RegressionHead
-from scheduler.predictors.learner import OnlinePredictor, PromptInputs
+from scheduler.file_utils import describe_os_error
+from scheduler.helper_process import Channel, parent_channel
+from scheduler.predictors.distilbert import DistilBertEncoder
 from scheduler.predictors.messages import (
     Answered,
     Health,
@@ -20,8 +19,14 @@ from scheduler.predictors.messages import (
     PredictorReply,
     PredictorSetup,
 )
-from scheduler.predictors.state import load_predictor, save_predictor, set_aside, state_path
-from scheduler.sidecar import Channel, parent_channel
+from scheduler.predictors.online.ensemble import OnlinePredictor, PromptInputs
+from scheduler.predictors.online.saved_state import (
+    load_predictor,
+    save_predictor,
+    set_aside,
+    state_path,
+)
+from scheduler.predictors.regression_head import SHIPPED_HEAD, RegressionHead
 
 _BATCH = 48
 _SAVE_EVERY_S = 10.0

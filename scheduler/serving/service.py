@@ -19,29 +19,34 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
-from scheduler.core.dispatcher import Dispatcher
-from scheduler.core.lengths import LengthDistribution
+from scheduler.core.dispatch.dispatcher import Dispatcher
+from scheduler.core.length_distribution import LengthDistribution
+from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import matches_tenant
-from scheduler.core.seats import ModelInstance
 from scheduler.core.settings import Settings
 from scheduler.errors import ContextLengthError, InferQueueError, ModelError, RequestError
 from scheduler.policies import find_policy
-from scheduler.predictors.link import PredictorProcessClient
 from scheduler.predictors.messages import Health, Notice, PredictorReply, PredictorSetup
-from scheduler.serving.announcing import arrival_of, header_of
-from scheduler.serving.catalog import ModelCatalog, ModelSpec
-from scheduler.serving.fleet import FromReplica, ReplicaSupervisor
-from scheduler.serving.flight import Listener, RequestResult, RequestUpdate
-from scheduler.serving.flights import OutputProcessor
-from scheduler.serving.guessing import LengthPredictions
-from scheduler.serving.liaison import ReplicaManager
-from scheduler.serving.listings import ModelRegistry
-from scheduler.serving.messages import ModelLoaded, ReplicaStopped, StartReplica, StreamedTokens
-from scheduler.serving.model_notices import is_overdue
-from scheduler.serving.ranking import SOONEST_S, QueueOrderPublisher
-from scheduler.serving.steward import ModelManager
+from scheduler.predictors.process_client import PredictorProcessClient
+from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec
+from scheduler.serving.registry.model_manager import ModelManager
+from scheduler.serving.registry.model_registry import ModelRegistry
+from scheduler.serving.registry.model_warnings import is_overdue
+from scheduler.serving.replica_messages import (
+    ModelLoaded,
+    ReplicaStopped,
+    StartReplica,
+    StreamedTokens,
+)
+from scheduler.serving.replicas.replica_manager import ReplicaManager
+from scheduler.serving.replicas.supervisor import FromReplica, ReplicaSupervisor
+from scheduler.serving.requests.length_predictions import LengthPredictions
+from scheduler.serving.requests.output_processor import OutputProcessor
+from scheduler.serving.requests.queue_order_publisher import SOONEST_S, QueueOrderPublisher
+from scheduler.serving.requests.request_state import Listener, RequestResult, RequestUpdate
+from scheduler.serving.start_events import arrival_of, header_of
 from scheduler.task import Task
-from scheduler.telemetry.hub import EventBus
+from scheduler.telemetry.event_bus import EventBus
 
 _CHORES_A_TURN = 256
 _IDLE_S = 1.0

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts.install import ROOT, InstallError, conda_forge, hardware, toolchains
+from scripts.install import ROOT, InstallError, conda_forge, gpu_detection, toolchains
 from scripts.install.toolchains import Environment
 
 VENV = ROOT / ".venv"
@@ -33,7 +33,7 @@ print(devices.describe(devices.gpus()))
 """
 _FETCH_ENCODER = """
 from huggingface_hub import snapshot_download
-from scheduler.predictors.encoder import NAME
+from scheduler.predictors.distilbert import NAME
 snapshot_download(NAME, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
 """
 
@@ -144,7 +144,7 @@ def check_device(backend: str) -> None:
 
 
 def install(named: str) -> None:
-    backend, reason = hardware.choose_backend(named)
+    backend, reason = gpu_detection.choose_backend(named)
     say(f"1/6 Making .venv. The back end is {backend}, since {reason}.")
     make_venv()
     compiler = toolchains.host_compiler()

@@ -10,8 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from scripts.install import InstallError, conda_forge, hardware
-from scripts.install.hardware import NvidiaDriver, Version, output_of, versions_in
+from scripts.install import InstallError, conda_forge, gpu_detection
+from scripts.install.gpu_detection import NvidiaDriver, Version, output_of, versions_in
 
 HERE = Path(__file__).resolve().parent
 TOOLKITS = Path("/usr/local")
@@ -58,7 +58,7 @@ def jobs() -> int:
 def for_backend(backend: str) -> tuple[list[str], Environment]:
     """CMake's arguments, and the variables to build with."""
     if backend == "cuda":
-        return _cuda(hardware.nvidia_driver() or NvidiaDriver(None, ()))
+        return _cuda(gpu_detection.nvidia_driver() or NvidiaDriver(None, ()))
     if backend == "rocm":
         return _rocm()
     if backend == "vulkan":
@@ -125,7 +125,7 @@ def _cuda(driver: NvidiaDriver) -> tuple[list[str], Environment]:
 
 
 def _rocm() -> tuple[list[str], Environment]:
-    if (hipconfig := hardware.hipconfig()) is None:
+    if (hipconfig := gpu_detection.hipconfig()) is None:
         raise InstallError("ROCm's hipconfig is not on PATH. Install ROCm, or use BACKEND=vulkan.")
     compilers, root = (output_of(hipconfig, flag).strip() for flag in ("-l", "-R"))
     compiler = os.environ.get("HIPCXX", f"{compilers}/clang")

@@ -11,24 +11,24 @@ from contextlib import closing
 import httpx
 import numpy as np
 import pytest
-from answers import Asked
+from comparable_answers import Asked
 from helpers import CHAT, COMMAND, cli, events_of, free_port, http, is_ready, until, user
-from seeing import VISION_ARCHITECTURES, picture, shown, write_vision_model
+from sample_images import VISION_ARCHITECTURES, picture, shown, write_vision_model
 
-from benchmarks import architectures
-from benchmarks.graphs import record_attention_shapes
-from iq_console.api.config import load_config
-from scheduler.backends.engines import EngineOptions, open_engine
-from scheduler.backends.llama import sizing
+from benchmarks.harness.attention_shapes import record_attention_shapes
+from benchmarks.synthetic_models import architectures
+from iq_console.config.config_file import load_config
+from scheduler.backends.engine_factory import EngineOptions, open_engine
 from scheduler.backends.llama.devices import gpus
+from scheduler.backends.llama.loading import device_layout
 from scheduler.core import events as ev
-from scheduler.core.cost import GPU_PRIOR
-from scheduler.core.fitting import CostFitter
+from scheduler.core.cost_model import GPU_PRIOR
+from scheduler.core.estimate.cost_fitting import CostFitter
 from scheduler.core.settings import Settings
-from scheduler.models.fit import MemoryLayout
-from scheduler.serving.local import serve_locally
+from scheduler.models.sizing.fit_to_memory import MemoryLayout
+from scheduler.serving.local_startup import serve_locally
 from scheduler.task import Caller
-from workloads.analysis.run import RecordedRun
+from workloads.analysis.recorded_run import RecordedRun
 
 TOLERANCE = 0.05  # Devices round to 16 bits in places. An unsound cache is off by tenths.
 KINDS = ["full", "windowed", "hybrid", "experts"]
@@ -93,7 +93,7 @@ def test_experts_on_the_cpu_get_large_steps_and_a_price_for_their_upload(pair, m
             else MemoryLayout(4096, (5,), cpu_expert_layers=4)
         )
 
-    monkeypatch.setattr(sizing, "choose_layout", on_the_cpu)
+    monkeypatch.setattr(device_layout, "choose_layout", on_the_cpu)
     device, cpu = pair("experts", kv_tokens=4096)
     assert device.hub.header.settings.step_tokens == 2048
     agrees(Asked(device, text(1200, 0), 3), cpu, text(1200, 0))

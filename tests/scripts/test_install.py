@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from scheduler.models import cards, gpu
-from scripts.install import InstallError, conda_forge, hardware, toolchains
+from scheduler.models.hardware import gpu_status, pci_gpus
+from scripts.install import InstallError, conda_forge, gpu_detection, toolchains
 from scripts.install import __main__ as steps
 
 
@@ -52,15 +52,15 @@ def box(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "none"))
     for name in ("CUDACXX", "CXX"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(cards, "PCI_DEVICES", tmp_path / "pci")
-    monkeypatch.setattr(hardware, "ROCM_PROGRAMS", tmp_path / "rocm")
+    monkeypatch.setattr(pci_gpus, "PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(gpu_detection, "ROCM_PROGRAMS", tmp_path / "rocm")
     monkeypatch.setattr(toolchains, "TOOLKITS", tmp_path / "local")
     monkeypatch.setattr(conda_forge, "fetch", box.fetch)
     return box
 
 
 def backend(named="auto"):
-    return hardware.choose_backend(named)[0]
+    return gpu_detection.choose_backend(named)[0]
 
 
 def test_the_back_end_follows_the_card(box):
@@ -71,7 +71,7 @@ def test_the_back_end_follows_the_card(box):
     box.card("0x8086", "0000:04:00.0")
     assert backend() == "vulkan"
     box.card("0x1002")
-    assert hardware.choose_backend("auto") == (
+    assert gpu_detection.choose_backend("auto") == (
         "vulkan",
         "this box has an AMD GPU, and no ROCm compiler",
     )
@@ -122,11 +122,11 @@ def test_the_newest_nvcc_that_works_is_used_unless_one_is_named(box, monkeypatch
 
 
 def test_serving_says_when_an_amd_card_is_left_unused(box, monkeypatch):
-    monkeypatch.setattr(gpu, "_nvidia_gpu_count", lambda: 0)
+    monkeypatch.setattr(gpu_status, "_nvidia_gpu_count", lambda: 0)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert not gpu.unused_gpu_warning()
+    assert not gpu_status.unused_gpu_warning()
     box.card("0x1002")
-    assert "GPU NOT USED: an AMD" in gpu.unused_gpu_warning()
+    assert "GPU NOT USED: an AMD" in gpu_status.unused_gpu_warning()
 
 
 def test_a_driver_that_is_too_old_is_named(box):

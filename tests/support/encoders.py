@@ -2,7 +2,7 @@
 
 import string
 
-from scheduler.models import bert
+from scheduler.models.sources import bert_to_gguf
 
 EMBED_ROUTES = {
     "/v1/embeddings": lambda text: {"input": [text]},
@@ -47,5 +47,5 @@ def write_bert(model, path):
     model.save_pretrained(folder := path.with_suffix(""))
     words = word_pieces(string.ascii_lowercase)
     (folder / "vocab.txt").write_text("".join(f"{word}\n" for word in words))
-    bert.convert(folder, path.stem, path)
+    bert_to_gguf.convert(folder, path.stem, path)
     return path

@@ -13,15 +13,15 @@ from unittest import mock
 import httpx
 import openai
 
-from benchmarks.common import capture_engines
+from benchmarks.harness.servers import capture_engines
 from iq_console.__main__ import main
-from iq_console.server.assembly import Server
 from iq_console.server.commands import Stop
+from iq_console.server.lifecycle import Server
 from iq_console.server.options import ServerOptions
-from scheduler.backends.engines import EngineOptions
+from scheduler.backends.engine_factory import EngineOptions
 from scheduler.core.settings import Settings
-from scheduler.predictors.cues import PromptSummary
-from scheduler.serving.local import serve_locally
+from scheduler.predictors.prompt_features import PromptSummary
+from scheduler.serving.local_startup import serve_locally
 from scheduler.task import Caller, SamplingParams, Task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

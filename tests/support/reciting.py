@@ -8,9 +8,9 @@ import re
 import gguf
 import numpy as np
 
-from benchmarks.follower import write_scripted_model
-from benchmarks.weights import byte_vocabulary
-from scheduler.models.chat.marks import trie_regex
+from benchmarks.synthetic_models.gguf_writer import byte_vocabulary
+from benchmarks.synthetic_models.scripted_model import write_scripted_model
+from scheduler.models.chat.special_tokens import trie_regex
 
 SCRIPT_TOKENS = 450
 

@@ -5,8 +5,8 @@ import asyncio
 from textual import events
 
 from iq_console.screen.app import ConsoleApp
-from iq_console.screen.desk import UiState
-from iq_console.screen.sources import ReplaySource
+from iq_console.screen.state.event_sources import ReplaySource
+from iq_console.screen.state.ui_state import UiState
 
 
 def screen(app):

@@ -3,9 +3,9 @@
 import json
 from dataclasses import replace
 
-from archive import template
-from families import SAMPLES
+from family_samples import SAMPLES
 from helpers import http, url_of
+from llama_cpp_files import template
 from reciting import Cues, special_tokens, write_reciter
 
 _NAME = "Qwen-Qwen3-0.6B"

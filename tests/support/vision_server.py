@@ -2,7 +2,7 @@
 
 from helpers import start_server, stop_server
 
-from benchmarks.projectors import write_vision_model
+from benchmarks.synthetic_models.vision_models import write_vision_model
 
 
 def vision_server(tmp_path_factory, design="qwen2vl", kv_tokens=2048, **options):

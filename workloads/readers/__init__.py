@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import IO
 
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.recording import Warn, open_recording
-from scheduler.textfile import encoding_warning, numbered_lines
-from workloads.readers.jsonrows import MAX_ROW_CHARS, read_json_records
-from workloads.readers.layouts import RecordConverter
-from workloads.readers.recordings import recording_rows
-from workloads.readers.tables import read_csv_records
-from workloads.readers.values import BadValueError
-from workloads.row import WorkloadRow, user_turn
+from scheduler.telemetry.recordings.sequential_reader import Warn, open_recording
+from scheduler.text_file_reader import encoding_warning, numbered_lines
+from workloads.readers.csv_records import read_csv_records
+from workloads.readers.json_records import MAX_ROW_CHARS, read_json_records
+from workloads.readers.numbers_and_dates import BadValueError
+from workloads.readers.record_to_row import RecordConverter
+from workloads.readers.recording_to_rows import recording_rows
+from workloads.workload_row import WorkloadRow, user_turn
 
 MAX_ROWS = 2_000_000
 _MAX_LINES = 4 * MAX_ROWS

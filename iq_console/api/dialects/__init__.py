@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from starlette.datastructures import Headers
 
-from iq_console.api.dialect import Dialect
 from iq_console.api.dialects.anthropic.routes import ANTHROPIC
-from iq_console.api.dialects.llama.routes import LLAMA
+from iq_console.api.dialects.llama_server.routes import LLAMA
 from iq_console.api.dialects.ollama.routes import OLLAMA
 from iq_console.api.dialects.openai.routes import OPENAI
+from iq_console.api.endpoint import Dialect
 
 DIALECTS = (ANTHROPIC, OLLAMA, LLAMA, OPENAI)  # the last claims whatever is left
 

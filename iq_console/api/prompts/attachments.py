@@ -14,11 +14,11 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from iq_console.api.errors import ApiError, unsupported
-from iq_console.api.prompts.pictures import PromptImages
+from iq_console.api.prompts.images import PromptImages
 from scheduler.errors import RequestError
-from scheduler.models.chat.history import Message
-from scheduler.models.images import MAX_IMAGES
-from scheduler.serving.catalog import ServedModel
+from scheduler.models.chat.render.normalize_messages import Message
+from scheduler.models.image_decoding import MAX_IMAGES
+from scheduler.serving.registry.catalog import ServedModel
 
 _TAG = f"attachment{secrets.token_hex(8)}"  # No client learns it, so no text can pass for one.
 _PLACEHOLDER = re.compile(rf"{_TAG}(\d+);(\n?)")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from msgspec.structs import replace
 from rich.text import Text
 
-from iq_console.reports import words
-from iq_console.reports.plots import Series, plot
-from iq_console.screen.desk import UiState
-from iq_console.screen.drawing import PaneContent, gauge, paragraph
-from workloads.analysis.flow import QueueingStats
-from workloads.analysis.theory import busy_batch_size, offered_load
+from iq_console.reports import formatting
+from iq_console.reports.terminal_plots import Series, plot
+from iq_console.screen.state.ui_state import UiState
+from iq_console.screen.widgets.pane_content import PaneContent, gauge, paragraph
+from workloads.analysis.queueing_stats import QueueingStats
+from workloads.analysis.queueing_theory import busy_batch_size, offered_load
 
 _SPAN_S = 300.0
 # The field, its label, its step and its limits.
@@ -66,10 +66,10 @@ def _littles_law(ui: UiState, width: int, height: int) -> PaneContent:
     picture.lines = [
         Text("Little's law: L = rate x time", "bold"),
         Text(
-            f"{found.arrivals_per_s:.2f}/s x {words.seconds(time_s)} = "
+            f"{found.arrivals_per_s:.2f}/s x {formatting.seconds(time_s)} = "
             f"{found.in_system_by_little:.1f} requests"
         ),
-        Text(f"counted in the system: {words.number(found.in_system_sampled, 1)}"),
+        Text(f"counted in the system: {formatting.number(found.in_system_sampled, 1)}"),
         meter("offered load", load),
         meter("slots in use", found.slot_utilisation),
         meter("KV pool now", dashboard.last_sample.kv_running / dashboard.kv_tokens),
@@ -97,7 +97,9 @@ def lab(ui: UiState, width: int, height: int) -> PaneContent:
         picture.lines += paragraph("Press g to play, or e for one step.", width, "dim")
         return picture
     picture.lines.append(
-        Text(f"At {queue.now:.0f} s: backlog {backlog[-1]}, mean {words.seconds(queue.measured_s)}")
+        Text(
+            f"At {queue.now:.0f} s: backlog {backlog[-1]}, mean {formatting.seconds(queue.measured_s)}"
+        )
     )
     picture.footnote = "backlog, second by second"
     times = tuple(queue.now - len(backlog) + 1 + i for i in range(len(backlog)))

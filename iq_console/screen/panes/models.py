@@ -6,11 +6,18 @@ from collections import Counter
 
 from rich.text import Text
 
-from iq_console.reports import words
-from iq_console.reports.journal import describe_event
-from iq_console.screen.desk import UiState
-from iq_console.screen.drawing import Column, PaneContent, RowDemand, Table, paragraph, window_of
-from iq_console.screen.roster import MODEL_INDICATORS, ModelStatus
+from iq_console.reports import formatting
+from iq_console.reports.log_lines import describe_event
+from iq_console.screen.state.model_status import MODEL_INDICATORS, ModelStatus
+from iq_console.screen.state.ui_state import UiState
+from iq_console.screen.widgets.pane_content import (
+    Column,
+    PaneContent,
+    RowDemand,
+    Table,
+    paragraph,
+    window_of,
+)
 from scheduler.core.events import ModelMoved
 from scheduler.core.settings import NO_KV_CACHE
 
@@ -38,11 +45,11 @@ def _room(ui: UiState) -> str:
     room, most = header.settings.room_bytes, header.settings.max_loaded
     if ui.dashboard.request_log.replicas:
         return f"{len(held)} loaded" + (
-            f", {words.byte_size(room)} on each replica" if room else ""
+            f", {formatting.byte_size(room)} on each replica" if room else ""
         )
     count = f"{len(held)} loaded" + f" of at most {most}" * bool(most)
-    taken = words.byte_size(sum(terms.size_bytes for terms in held))
-    return f"{count}, {taken} of {words.byte_size(room)}" if room else count
+    taken = formatting.byte_size(sum(terms.size_bytes for terms in held))
+    return f"{count}, {taken} of {formatting.byte_size(room)}" if room else count
 
 
 def models(ui: UiState, width: int, height: int) -> PaneContent:
@@ -73,17 +80,22 @@ def models(ui: UiState, width: int, height: int) -> PaneContent:
         said = "pinned" if terms.pinned and state == "loaded" else state
         known = bool(terms.size_bytes)
         line = table.row(
-            words.sanitize(terms.name),
+            formatting.sanitize(terms.name),
             terms.kind if known or state != "failed" else "",
             Text(f"{light} {said}" + f" x{copies}" * (copies > 1), style),
-            Text(words.byte_size(terms.size_bytes) if known else "-", "dim" * (state != "loaded")),
-            words.short_count(terms.kv_tokens) if known and terms.kv_tokens < NO_KV_CACHE else "-",
+            Text(
+                formatting.byte_size(terms.size_bytes) if known else "-",
+                "dim" * (state != "loaded"),
+            ),
+            formatting.short_count(terms.kv_tokens)
+            if known and terms.kv_tokens < NO_KV_CACHE
+            else "-",
             *(
-                words.short_count(own[terms.name]) if own[terms.name] else "-"
+                formatting.short_count(own[terms.name]) if own[terms.name] else "-"
                 for own in (running, waiting)
             ),
             str(moved.loads),
-            words.seconds(moved.load_s if moved.loads else None),
+            formatting.seconds(moved.load_s if moved.loads else None),
         )
         picture.add_row(line, "model", terms.name, terms.name == ui.selected_model, width)
     return picture
@@ -97,16 +109,18 @@ def model(ui: UiState, width: int, height: int) -> PaneContent:
         return PaneContent(paragraph(f"↑/↓ selects a model.{keys}", width, "dim"), "Selected")
     terms = one.terms
     if one.state == "failed":
-        return PaneContent(paragraph(one.last_event.why, width, "red"), words.sanitize(terms.name))
+        return PaneContent(
+            paragraph(one.last_event.why, width, "red"), formatting.sanitize(terms.name)
+        )
     stay = "until it is crowded out"
     if terms.keep_alive_s is not None:
-        stay += f", or has been idle for {words.seconds(terms.keep_alive_s)}"
+        stay += f", or has been idle for {formatting.seconds(terms.keep_alive_s)}"
     slots = f"up to {terms.slots}" if terms.auto_slots else terms.slots
     facts = (
         f"It {terms.kind}, on {slots} slots. It stays {'pinned' if terms.pinned else stay}."
         + f" Also known as {', '.join(terms.aliases)}." * bool(terms.aliases)
     )
-    return PaneContent(paragraph(facts, width), words.sanitize(terms.name))
+    return PaneContent(paragraph(facts, width), formatting.sanitize(terms.name))
 
 
 def loads(ui: UiState, width: int, height: int) -> PaneContent:
@@ -115,9 +129,9 @@ def loads(ui: UiState, width: int, height: int) -> PaneContent:
     moves: list[ModelMoved] = [move for move in dashboard.model_events if move.state != "loading"]
     lines = [
         Text.assemble(
-            (words.time_of_day(began + move.t), "dim"),
+            (formatting.time_of_day(began + move.t), "dim"),
             " ",
-            words.sanitize(describe_event(move, "", bool(dashboard.request_log.replicas))[1]),
+            formatting.sanitize(describe_event(move, "", bool(dashboard.request_log.replicas))[1]),
         )
         for move in moves[::-1][:height]
     ]

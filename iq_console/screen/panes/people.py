@@ -6,10 +6,17 @@ import math
 
 from rich.text import Text
 
-from iq_console.reports import words
-from iq_console.screen.desk import SortKeys, UiState
-from iq_console.screen.drawing import Column, PaneContent, Table, fitting, paragraph, window_of
-from iq_console.screen.people import TenantUsage
+from iq_console.reports import formatting
+from iq_console.screen.state.tenant_usage import TenantUsage
+from iq_console.screen.state.ui_state import SortKeys, UiState
+from iq_console.screen.widgets.pane_content import (
+    Column,
+    PaneContent,
+    Table,
+    fitting,
+    paragraph,
+    window_of,
+)
 
 _BLOCKS = "! others wait for them"
 _ORDERS: SortKeys[TenantUsage] = {
@@ -47,7 +54,7 @@ def limits(person: TenantUsage) -> list[Text]:
     )
     return [
         Text(
-            f"{words.short_count(min(now, most))}/{words.short_count(most)} {unit}",
+            f"{formatting.short_count(min(now, most))}/{formatting.short_count(most)} {unit}",
             "yellow" if now >= 0.9 * most else "",
         )
         for now, most, unit in sorted(used, key=lambda limit: -limit[0] / (limit[1] or 1))
@@ -103,16 +110,21 @@ def people(ui: UiState, width: int, height: int) -> PaneContent:
         name = f"  {one.name.partition('/')[2]}" if "/" in one.name else one.name
         state = [Text("HELD", "bold reverse")] * one.held
         line = table.row(
-            Text(words.sanitize(name[:80]), over if one.recent.requests else "dim"),
+            Text(formatting.sanitize(name[:80]), over if one.recent.requests else "dim"),
             Text("!" if one.blocks_others else "", "bold red"),
-            *(words.short_count(count) if count else "-" for count in (one.running, one.waiting)),
-            Text(words.percent(one.share if one.recent.requests else None), over),
-            words.percent(one.fair_share),
+            *(
+                formatting.short_count(count) if count else "-"
+                for count in (one.running, one.waiting)
+            ),
+            Text(formatting.percent(one.share if one.recent.requests else None), over),
+            formatting.percent(one.fair_share),
             _against_due(one, bar, over),
-            words.seconds(one.recent.mean_wait_s),
-            words.seconds(one.recent.longest_wait_s or None),
-            *map(words.short_count, (one.recent.requests, one.recent.tokens)),
-            Text(words.short_count(one.recent.rejected), "yellow" if one.recent.rejected else ""),
+            formatting.seconds(one.recent.mean_wait_s),
+            formatting.seconds(one.recent.longest_wait_s or None),
+            *map(formatting.short_count, (one.recent.requests, one.recent.tokens)),
+            Text(
+                formatting.short_count(one.recent.rejected), "yellow" if one.recent.rejected else ""
+            ),
             Text(" ").join([*state, *limits(one)]),
         )
         picture.add_row(line, "person", one.name, one.name == ui.selected_tenant, width)
@@ -135,7 +147,7 @@ def person(ui: UiState, width: int, height: int) -> PaneContent:
         + ("Others wait for its slots. " if one.blocks_others else "")
         + (f"Weight {grant.weight:g}, class {grant.service_class}. " if grant else "")
         + f"{lately.requests} requests, {lately.rejected} refused, {lately.tokens:,} tokens; "
-        + f"the longest wait {words.seconds(lately.longest_wait_s)}. "
+        + f"the longest wait {formatting.seconds(lately.longest_wait_s)}. "
         + (f"Limits: {', '.join(own.plain for own in limits(one)) or 'none'}." if grant else "")
     )
-    return PaneContent(paragraph(facts, width), words.sanitize(one.name[:120]))
+    return PaneContent(paragraph(facts, width), formatting.sanitize(one.name[:120]))

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from iq_console.reports import words
-from iq_console.reports.journal import describe_event
-from iq_console.screen.board import DashboardState, sender_name
-from iq_console.screen.desk import UiState
-from iq_console.screen.drawing import Column, PaneContent, RowDemand, Table, paragraph, window_of
+from iq_console.reports import formatting
+from iq_console.reports.log_lines import describe_event
+from iq_console.screen.state.dashboard import DashboardState, sender_name
+from iq_console.screen.state.ui_state import UiState
+from iq_console.screen.widgets.pane_content import (
+    Column,
+    PaneContent,
+    RowDemand,
+    Table,
+    paragraph,
+    window_of,
+)
 from scheduler.core.events import ReplicaChanged, ReplicaState, RequestRecord
-from scheduler.telemetry.diagnosis import tokens_per_s
+from scheduler.telemetry.stats.bottleneck_diagnosis import tokens_per_s
 
 # A light, its style, and what it means.
 _DUTIES: dict[ReplicaState, tuple[str, str, str]] = {
@@ -67,15 +74,15 @@ def replicas(ui: UiState, width: int, height: int) -> PaneContent:
         name, (light, style, _) = one.replica, _DUTIES[one.state]
         own = dashboard.replica_gauges.get(name) if one.is_working else None
         line = table.row(
-            words.sanitize(name),
+            formatting.sanitize(name),
             Text(f"{light} {one.state}", style),
-            words.sanitize(one.box) if one.state != "waiting" else "",
-            words.sanitize(one.device).removeprefix("NVIDIA ") * one.is_working,
+            formatting.sanitize(one.box) if one.state != "waiting" else "",
+            formatting.sanitize(one.device).removeprefix("NVIDIA ") * one.is_working,
             str(len(_running(dashboard, name))) if one.is_working else "-",
-            words.percent(own.kv_running / own.kv_tokens) if own and own.kv_tokens else "-",
+            formatting.percent(own.kv_running / own.kv_tokens) if own and own.kv_tokens else "-",
             f"{tokens_per_s(lately.get(name, ())):.0f}" if one.is_working else "-",
-            words.byte_size(own.gpu[0]) if own and own.gpu else "-",
-            words.sanitize(", ".join(_loaded(dashboard, name))),
+            formatting.byte_size(own.gpu[0]) if own and own.gpu else "-",
+            formatting.sanitize(", ".join(_loaded(dashboard, name))),
         )
         picture.add_row(line, "replica", name, name == ui.selected_replica, width)
     return picture
@@ -88,7 +95,7 @@ def replica(ui: UiState, width: int, height: int) -> PaneContent:
     text = f"It stopped: {one.why.rstrip('.')}. " * bool(one.why) + _DUTIES[one.state][2]
     if running := _running(ui.dashboard, one.replica):
         text += f" Running: {', '.join(f'#{r.arrival.id} {sender_name(r)}' for r in running)}."
-    title = f"Replica {words.sanitize(one.replica)}"
+    title = f"Replica {formatting.sanitize(one.replica)}"
     return PaneContent(paragraph(text, width, "red" * bool(one.why))[:height], title)
 
 
@@ -97,7 +104,9 @@ def changes(ui: UiState, width: int, height: int) -> PaneContent:
     began = dashboard.request_log.header.started_at if dashboard.request_log.header else 0.0
     lines = [
         Text.assemble(
-            (words.time_of_day(began + one.t), "dim"), " ", words.sanitize(describe_event(one)[1])
+            (formatting.time_of_day(began + one.t), "dim"),
+            " ",
+            formatting.sanitize(describe_event(one)[1]),
         )
         for one in list(dashboard.replica_events)[::-1][:height]
     ]

@@ -9,9 +9,9 @@ from itertools import chain, groupby
 
 from rich.text import Text
 
-from iq_console.reports import words
-from iq_console.screen.desk import UiState
-from iq_console.screen.drawing import (
+from iq_console.reports import formatting
+from iq_console.screen.state.ui_state import UiState
+from iq_console.screen.widgets.pane_content import (
     PHASE_INKS,
     PHASES,
     ModelLabels,
@@ -22,7 +22,7 @@ from iq_console.screen.drawing import (
     window_of,
 )
 from scheduler.core.events import RequestRecord
-from workloads.analysis.whatif import RequestTimeline, timeline_of
+from workloads.simulate.what_if import RequestTimeline, timeline_of
 
 _LABEL = 16
 _LEGEND = "  ".join(f"{glyph} {phase}" for phase, (glyph, _) in PHASES.items()) + "  x ended early"
@@ -113,7 +113,7 @@ def _ticks(start_s: float, end_s: float, width: int, zero_s: float = 0.0) -> str
     times = [start_s + (end_s - start_s) * i / count for i in range(count)]
     fine = end_s - start_s < 2 * count
     labels = [
-        (t, f"|{t - zero_s:.1f}s" if fine else f"|{words.stopwatch(t - zero_s)}")
+        (t, f"|{t - zero_s:.1f}s" if fine else f"|{formatting.stopwatch(t - zero_s)}")
         for t in times
         if t >= zero_s
     ]
@@ -133,7 +133,7 @@ def timeline(ui: UiState, width: int, height: int) -> PaneContent:
     room = width - indent
     start_s, end_s = bounds(ui)
     marks = [
-        (max(m.t, start_s), f"▼{words.sanitize(m.text)} ")
+        (max(m.t, start_s), f"▼{formatting.sanitize(m.text)} ")
         for m in dashboard.marks
         if m.kind in _MARKED and m.t > start_s - 0.5
     ]
@@ -144,7 +144,7 @@ def timeline(ui: UiState, width: int, height: int) -> PaneContent:
             Text(" " * indent + _axis(marks, start_s, end_s, room), "bold cyan"),
             Text(" " * indent + _ticks(start_s, end_s, room), "dim"),
         ],
-        f"Timeline  {dashboard.source_label}  {words.seconds(end_s - start_s)}, {shown}",
+        f"Timeline  {dashboard.source_label}  {formatting.seconds(end_s - start_s)}, {shown}",
         _LEGEND,
         _INKS,
     )
@@ -191,7 +191,9 @@ def _side_by_side(ui: UiState, width: int, height: int) -> PaneContent:
         return picture
 
     def real(records: list[RequestRecord]) -> tuple[str, list[RequestTimeline | None]]:
-        policies = ", ".join(dict.fromkeys(words.sanitize(record.policy) for record in records))
+        policies = ", ".join(
+            dict.fromkeys(formatting.sanitize(record.policy) for record in records)
+        )
         return f"{dashboard.source_label} {policies}", [timeline_of(record) for record in records]
 
     other = (f"SIMULATED {ui.policy_to_compare}", [simulated.get(r.arrival.id) for r in last])
@@ -206,7 +208,7 @@ def _side_by_side(ui: UiState, width: int, height: int) -> PaneContent:
     leads = ["mean" if all(s[1] for s in spans if s) else "so far" for _, spans in sides]
     span_s = max(max(side, default=0.0) for side in latencies)
     titles = (
-        f"{lead} {words.seconds(sum(side) / max(1, len(side)))}  {name}"[:room].ljust(room)
+        f"{lead} {formatting.seconds(sum(side) / max(1, len(side)))}  {name}"[:room].ljust(room)
         for lead, (name, _), side in zip(leads, sides, latencies, strict=True)
     )
     picture.lines = [

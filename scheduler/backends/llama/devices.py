@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scheduler.backends.llama.library import POINTER, native_function
-from scheduler.models.fit import usable_bytes
-from scheduler.models.gpu import gpu_utilization_percent
+from scheduler.backends.llama.bindings import POINTER, native_function
+from scheduler.models.hardware.gpu_status import gpu_utilization_percent
+from scheduler.models.sizing.fit_to_memory import usable_bytes
 
 _GPU, _INTEGRATED_GPU = 1, 2
 

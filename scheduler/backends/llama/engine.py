@@ -16,22 +16,23 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from scheduler.backends.engine import EngineOptions, RequestTokens
-from scheduler.backends.llama import library
-from scheduler.backends.llama.background import BackgroundJobs
-from scheduler.backends.llama.batch import TokenBatch
-from scheduler.backends.llama.codec import LlamaCodec
+from scheduler.backends.interface import EngineOptions, RequestTokens
+from scheduler.backends.llama import bindings
+from scheduler.backends.llama.background_jobs import BackgroundJobs
+from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.devices import gpu_usage
-from scheduler.backends.llama.drafter import LlamaDrafter, check_draft_model
-from scheduler.backends.llama.library import llama
-from scheduler.backends.llama.loading import LoadedModel, load_model
-from scheduler.backends.llama.opening import default_threads
-from scheduler.backends.llama.sampler import Sampler, is_costly, logits_of, sample
-from scheduler.backends.llama.sequences import HostPageStore, SequenceTable
-from scheduler.backends.llama.shortlists import UNBUILT, Logits, TopKSampler
-from scheduler.backends.llama.tiles import ImagePrefiller
+from scheduler.backends.llama.draft_model import LlamaDrafter, check_draft_model
+from scheduler.backends.llama.kv_cache_ops import HostPageStore, SequenceTable
+from scheduler.backends.llama.loading.model_loader import LoadedModel, load_model
+from scheduler.backends.llama.loading.open_gguf import default_threads
+from scheduler.backends.llama.multimodal.image_prefill import ImagePrefiller
+from scheduler.backends.llama.sampling.sampler import Sampler, is_costly, logits_of, sample
+from scheduler.backends.llama.sampling.topk import UNBUILT, Logits, TopKSampler
+from scheduler.backends.llama.token_batch import TokenBatch
+from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.core.events import Source
-from scheduler.core.plan import (
+from scheduler.core.settings import OffloadSize
+from scheduler.core.step_plan import (
     BatchItem,
     BindRequest,
     CacheOp,
@@ -43,13 +44,12 @@ from scheduler.core.plan import (
     StepPlan,
     StepResult,
 )
-from scheduler.core.settings import OffloadSize
 from scheduler.errors import InferQueueError
-from scheduler.models.pull import check_gguf
+from scheduler.models.sources.pull import check_gguf
 from scheduler.task import ImageInput, SamplingParams, Task
 
 if TYPE_CHECKING:
-    from scheduler.backends.llama.projector import Projector
+    from scheduler.backends.llama.multimodal.projector import Projector
 
 _SAMPLING_S_A_KEY = 0.1  # One key's costly samplers may add about this much to a step.
 _SLOW_MASK_S = (
@@ -112,7 +112,7 @@ class LlamaEngine:
         loaded = load_model(Path(options.model or ""), options, options.threads)
         try:
             if options.mmproj is not None:
-                from scheduler.backends.llama.projector import Projector
+                from scheduler.backends.llama.multimodal.projector import Projector
 
                 on_gpu, threads = bool(loaded.devices), options.threads or default_threads()
                 self._projector = Projector(options.mmproj, loaded.model, on_gpu, threads)
@@ -137,7 +137,7 @@ class LlamaEngine:
             check_gguf(path)
             check_draft_model(path, self.codec, options)
         except InferQueueError as error:
-            library.log_messages.append(("error", f"The draft model is left out. {error}"))
+            bindings.log_messages.append(("error", f"The draft model is left out. {error}"))
         else:
             self.drafter = LlamaDrafter(path, options, kv_tokens, options.threads)
 

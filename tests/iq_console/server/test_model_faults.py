@@ -22,21 +22,23 @@ from helpers import (
     until,
     user,
 )
-from seeing import picture, shown, write_vision_model
+from sample_images import picture, shown, write_vision_model
 
-from benchmarks import architectures
-from benchmarks.common import capture_engines
-from iq_console.api.config import load_config
+from benchmarks.harness.servers import capture_engines
+from benchmarks.synthetic_models import architectures
+from iq_console.config.config_file import load_config
 from iq_console.server import commands as cmd
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.mock import MockEngine
 from scheduler.core import events as ev
-from scheduler.core.cost import GPU_PRIOR
-from scheduler.core.fitting import CostFitter
+from scheduler.core.cost_model import GPU_PRIOR
+from scheduler.core.estimate.cost_fitting import CostFitter
 from scheduler.errors import InferQueueError
-from scheduler.models import content
-from scheduler.models.content import ModelFiles
-from scheduler.serving import berth, fleet, listings, loader, model_notices, model_opener
+from scheduler.models import file_change_detection
+from scheduler.models.file_change_detection import ModelFiles
+from scheduler.serving.registry import model_opener, model_registry, model_warnings
+from scheduler.serving.replicas import supervisor
+from scheduler.serving.worker import model_loader, model_runner
 from scheduler.task import Task
 
 ONE_AT_A_TIME = {"threads": 1, "kv_tokens": 1024, "settings": {"max_loaded": 1}}
@@ -96,7 +98,7 @@ def test_a_touch_counts_as_a_change_if_the_content_could_not_be_read(tmp_path, m
     path.write_bytes(b"weights")
     model = ModelFiles([path])
     with monkeypatch.context() as patch:
-        patch.setattr("scheduler.models.content._whole_digest", fail)
+        patch.setattr("scheduler.models.file_change_detection._whole_digest", fail)
         model.note_loaded()
         until(lambda: all(thread.name != "digest" for thread in threading.enumerate()))
     os.utime(path, (0, 0))
@@ -154,14 +156,14 @@ def test_the_last_good_entry_serves_until_a_new_one_works(servers, files, tmp_pa
     second, cached = odds(server, "a")
     assert np.abs(second - first).max() > 0.05 and not cached
 
-    open_engine = berth.open_engine
+    open_engine = model_runner.open_engine
 
     def out_of_memory_for_c(options, codec):
         if options.model == str(files["c"]):
             raise InferQueueError("No memory.")
         return open_engine(options, codec)
 
-    monkeypatch.setattr(berth, "open_engine", out_of_memory_for_c)
+    monkeypatch.setattr(model_runner, "open_engine", out_of_memory_for_c)
     path.write_text('[models.a]\nsource = "c.gguf"')
     server.send(cmd.ReloadConfig())
     until(lambda: "No memory" in problem(server))
@@ -246,7 +248,7 @@ def test_a_sole_model_that_cannot_come_back_is_unhealthy_until_it_can(servers, f
 
 @pytest.mark.model
 def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(content, "_LONGEST_WRITE_S", 0.3)
+    monkeypatch.setattr(file_change_detection, "_LONGEST_WRITE_S", 0.3)
     (path := tmp_path / "config.toml").write_text(
         entries := "".join(f'[models.{name}]\nsource = "{name}.gguf"\n' for name in "abc")
     )
@@ -281,21 +283,21 @@ def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_pa
 def hanging(servers, monkeypatch):
     """Returns a server on two mocks whose next load of `b` hangs, and the event that ends that."""
     server = servers(models=("a=mock", "b=mock"), settings={"max_loaded": 1})
-    released, open_engine = threading.Event(), berth.open_engine
+    released, open_engine = threading.Event(), model_runner.open_engine
 
     def hang(options, codec):
         released.wait(120)
         return open_engine(options, codec)
 
-    monkeypatch.setattr(berth, "open_engine", hang)
+    monkeypatch.setattr(model_runner, "open_engine", hang)
     yield server, released
     released.set()
 
 
 def test_a_load_that_hangs_is_said_and_given_up_and_the_others_go_on(hanging, monkeypatch):
     server, released = hanging
-    monkeypatch.setattr(loader, "LOAD_LIMIT_S", 2.0)
-    monkeypatch.setattr(model_notices, "_OVERDUE_AFTER_S", 0.0)
+    monkeypatch.setattr(model_loader, "LOAD_LIMIT_S", 2.0)
+    monkeypatch.setattr(model_warnings, "_OVERDUE_AFTER_S", 0.0)
     with ThreadPoolExecutor(1) as pool:
         doomed = pool.submit(ask, server, "b")
         until(lambda: health(server) == (503, "loading"))
@@ -311,13 +313,13 @@ def test_a_load_that_hangs_is_said_and_given_up_and_the_others_go_on(hanging, mo
 @pytest.mark.parametrize("stuck", ["load", "step"])
 def test_a_stop_waits_for_nothing_that_is_stuck(hanging, monkeypatch, stuck):
     server, released = hanging
-    monkeypatch.setattr(fleet, "STUCK_AFTER_S", 600)
-    monkeypatch.setattr(fleet, "_CLOSING_S", 0.2)
+    monkeypatch.setattr(supervisor, "STUCK_AFTER_S", 600)
+    monkeypatch.setattr(supervisor, "_CLOSING_S", 0.2)
     stepping = threading.Event()
     monkeypatch.setattr(MockEngine, "execute", lambda *_: stepping.set() or released.wait(120))
     monkeypatch.setattr(MockEngine, "close", lambda _: None)
     if stuck == "load":
-        monkeypatch.setattr(berth.ModelRunner, "unload", lambda *_: None)
+        monkeypatch.setattr(model_runner.ModelRunner, "unload", lambda *_: None)
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(ask, server, "b" if stuck == "load" else "a")
         until(lambda: stepping.is_set() or "loading" in moves(server, "b"))
@@ -350,7 +352,7 @@ def test_one_limit_on_host_memory_holds_across_models_and_is_reported(servers, f
 
 
 def test_requests_do_not_fail_while_their_models_entry_changes(servers, tmp_path, monkeypatch):
-    monkeypatch.setattr(listings, "_OUTGOING_S", 2.0)
+    monkeypatch.setattr(model_registry, "_OUTGOING_S", 2.0)
     (path := tmp_path / "config.toml").write_text('[models.a]\nsource = "mock"')
     server = servers(model=None, config=load_config(path), config_file=path)
     service, answer = server.service, Listener()

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from helpers import CHAT, LONG, SHORT, events_of, http, live, raw_request, until
 
-from benchmarks import architectures
+from benchmarks.synthetic_models import architectures
 from iq_console.server import commands as cmd
 from scheduler.core import events as ev
 

@@ -16,19 +16,19 @@ import psutil
 import pytest
 from helpers import CHAT, SHORT, cli, until
 
-from benchmarks import outages
-from benchmarks.boxes import HEAD_ADDRESS, ray_environment, ray_node, replica_processes
-from benchmarks.common import run_server
-from benchmarks.namespaces import (
+from benchmarks.cluster import replica_failures
+from benchmarks.harness.network_namespaces import (
     LOCAL_ADDRESS,
     PEER_ADDRESS,
     count_unroutable_packets,
     peer_namespace,
 )
-from scheduler.cluster.joining import choose_resources, join
-from scheduler.cluster.lookout import cluster_status
+from benchmarks.harness.ray_nodes import HEAD_ADDRESS, ray_environment, ray_node, replica_processes
+from benchmarks.harness.servers import run_server
+from scheduler.cluster.driver_messages import JoinRequest, Node
+from scheduler.cluster.node_monitor import cluster_status
 from scheduler.cluster.options import ClusterOptions
-from scheduler.cluster.wire import JoinRequest, Node
+from scheduler.cluster.ray_init import choose_resources, join
 
 LIGHT = ("--predictor", "prompt-length")
 
@@ -79,9 +79,9 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_server(monkeypatch,
 
 @pytest.mark.cluster
 def test_streams_go_on_when_a_replica_on_another_box_is_killed_or_cut_off(gguf):
-    with outages.two_boxes(str(gguf)) as boxes:
-        for fault in outages.FAULTS:
-            found = outages.suffer(boxes, fault, streams=8, tokens=60)
+    with replica_failures.two_boxes(str(gguf)) as boxes:
+        for fault in replica_failures.FAULTS:
+            found = replica_failures.suffer(boxes, fault, streams=8, tokens=60)
             assert found.whole == 8 and found.moved > 0, fault
         until(lambda: states(boxes.served) == ["serving"] * 2)
         replicas = replica_processes(psutil.Process())
@@ -154,9 +154,9 @@ def test_gpus_that_come_late_are_not_taken_for_cores_and_the_operator_is_told(se
 
 def test_rejoining_keeps_to_gpus_though_only_a_head_without_any_is_back(monkeypatch, tmp_path):
     for step in ("_connect", "_inspect"):
-        monkeypatch.setattr(f"scheduler.cluster.joining.{step}", lambda _: None)
+        monkeypatch.setattr(f"scheduler.cluster.ray_init.{step}", lambda _: None)
     found = {"head": Node("a", gpus=0, cores=8), "other": Node("b", gpus=2, cores=8)}
-    monkeypatch.setattr("scheduler.cluster.joining.nodes", lambda: found)
+    monkeypatch.setattr("scheduler.cluster.ray_init.nodes", lambda: found)
     first = join(joining := JoinRequest(ClusterOptions("head:6379")), tmp_path)
     del found["other"]
     again = join(joining._replace(earlier=first), tmp_path)
@@ -176,8 +176,8 @@ def test_doctor_counts_the_places_and_the_memory_that_replicas_need(gguf, monkey
         ran = cli("doctor", "--model", gguf, "--port", 0, "--json", *flags)
         return json.loads(ran.out)["checks"][name]
 
-    monkeypatch.setattr("iq_console.cli.checks.Cluster", cluster)
-    monkeypatch.setattr("scheduler.models.host.total_bytes", lambda: 4 << 30)
+    monkeypatch.setattr("iq_console.cli.server.doctor_checks.Cluster", cluster)
+    monkeypatch.setattr("scheduler.models.hardware.host_memory_limits.total_bytes", lambda: 4 << 30)
     three = check("replicas", "--ray", HEAD_ADDRESS, "--replicas", 3, "--threads", 1)
     assert not three["ok"] and "Only 2 of 3 replicas have a place" in three["text"]
     assert [check("memory", "--replicas", count)["ok"] for count in (2, 16)] == [True, False]

@@ -22,14 +22,14 @@ from helpers import (
 )
 
 from scheduler.core import events as ev
-from scheduler.predictors.cues import PromptSummary
-from scheduler.predictors.encoder import DistilBertEncoder
-from scheduler.predictors.head import SHIPPED_HEAD, RegressionHead
-from scheduler.predictors.learner import OnlinePredictor
-from scheduler.predictors.loops import is_looping
-from scheduler.predictors.state import load_predictor, save_predictor
-from workloads.labels.scoring import kendall_tau
-from workloads.traffic import prompts
+from scheduler.predictors.distilbert import DistilBertEncoder
+from scheduler.predictors.online.ensemble import OnlinePredictor
+from scheduler.predictors.online.saved_state import load_predictor, save_predictor
+from scheduler.predictors.prompt_features import PromptSummary
+from scheduler.predictors.regression_head import SHIPPED_HEAD, RegressionHead
+from scheduler.predictors.repetition_detection import is_looping
+from workloads.predictor_eval.accuracy_metrics import kendall_tau
+from workloads.traffic import built_in_prompts
 
 TITLE = "### Task: Write a long, detailed and thorough heading for the chat below.\n{}\n### End"
 
@@ -57,7 +57,9 @@ def read(head):
 
 @pytest.fixture(scope="module")
 def readings(read):
-    return read([row.prompt_summary.text for row in prompts.draw(200, "mixed", random.Random(0))])
+    return read(
+        [row.prompt_summary.text for row in built_in_prompts.draw(200, "mixed", random.Random(0))]
+    )
 
 
 def median(learner, reading):
@@ -67,7 +69,7 @@ def median(learner, reading):
 def test_the_shipped_head_is_small_and_ranks_prompts_that_it_never_saw(head, read):
     assert SHIPPED_HEAD.stat().st_size < 5_000_000
     sizes, medians = [], []
-    for size, rows in enumerate(prompts.by_answer_size().values()):
+    for size, rows in enumerate(built_in_prompts.by_answer_size().values()):
         medians += [
             median(OnlinePredictor(head), r)
             for r in read([row.prompt_summary.text for row in rows[:30]])
@@ -110,7 +112,9 @@ def test_it_adapts_within_50_answers_to_a_model_three_times_as_wordy(head, readi
 
 def test_it_learns_a_template_without_unlearning_the_rest(head, read, readings):
     learner, fresh, draw = OnlinePredictor(head), OnlinePredictor(head), random.Random(2)
-    titles = read([TITLE.format(row.prompt_summary.text) for row in prompts.all_prompts()[::7]])
+    titles = read(
+        [TITLE.format(row.prompt_summary.text) for row in built_in_prompts.all_prompts()[::7]]
+    )
     for title, other in zip(titles[:25], readings, strict=False):
         learner.learn(title, draw.randint(6, 12), False)
         learner.learn(other, round(1 + median(fresh, other) * draw.lognormvariate(0, 0.5)), False)
@@ -237,10 +241,10 @@ def test_a_mock_run_teaches_nothing(servers):
 
 def test_labelling_resumes_after_a_kill(gguf, tmp_path, monkeypatch):
     # It has no --threads, and two threads mostly wait for each other on a busy machine.
-    monkeypatch.setattr("scheduler.backends.llama.loading.default_threads", lambda: 1)
+    monkeypatch.setattr("scheduler.backends.llama.loading.model_loader.default_threads", lambda: 1)
     monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
     (tmp_path / "prompts.txt").write_text(
-        "".join(f"{row.prompt_summary.text}\n" for row in prompts.all_prompts()[::34])
+        "".join(f"{row.prompt_summary.text}\n" for row in built_in_prompts.all_prompts()[::34])
     )
     out = tmp_path / "labels.jsonl"
     words = [
@@ -280,7 +284,7 @@ def test_labelling_resumes_after_a_kill(gguf, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def contrary(tmp_path_factory):
     """Labels from a model that answers at length exactly where others are brief."""
-    sizes = zip(prompts.by_answer_size().values(), (700, 120, 15), strict=True)
+    sizes = zip(built_in_prompts.by_answer_size().values(), (700, 120, 15), strict=True)
     draw = random.Random(0)
     rows = [
         {"prompt": r.prompt_summary.text, "output_tokens": round(n * draw.lognormvariate(0, 0.2))}
@@ -311,7 +315,7 @@ def test_evaluation_leaks_no_length_and_writes_no_state(contrary, tmp_path):
     draw = random.Random(1)
     noise = [
         {"prompt": row.prompt_summary.text, "output_tokens": draw.randint(5, 900)}
-        for row in prompts.all_prompts()
+        for row in built_in_prompts.all_prompts()
     ]
     assert (
         abs(

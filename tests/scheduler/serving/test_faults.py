@@ -27,15 +27,15 @@ from helpers import (
     until,
 )
 
-from iq_console.api import listener
+from iq_console.api import http_server
 from scheduler.backends.mock import MockEngine
 from scheduler.core.events import OUTCOMES, Ended, Predicted, Status
-from scheduler.serving import fleet
+from scheduler.serving.replicas import supervisor
 from scheduler.task import Task
 
 
 def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers, monkeypatch):
-    monkeypatch.setattr(listener, "CLIENT_STALL_TIMEOUT_S", 1.0)
+    monkeypatch.setattr(http_server, "CLIENT_STALL_TIMEOUT_S", 1.0)
     server, draw = servers(settings={"max_queue": 20}), random.Random(0)
     host, port = server.service.bus.header.address.split(":")
     silent = socket.create_connection((host, int(port)), timeout=30)
@@ -54,7 +54,7 @@ def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers,
 
 
 def test_a_client_that_stops_reading_is_dropped(servers, monkeypatch):
-    monkeypatch.setattr(listener, "CLIENT_STALL_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(http_server, "CLIENT_STALL_TIMEOUT_S", 0.5)
     server = servers()
     monkeypatch.setattr(server.service.catalog.find().codec, "pieces", [b"x" * 100_000] * 4096)
     with raw_request(server, LONG | {"stream": True}):
@@ -76,10 +76,10 @@ def test_a_lost_worker_is_replaced_and_only_what_it_had_begun_fails(servers, mon
     until(lambda: begun.text)
     waiting = submit(server.service, "Hi.", 2)
     until(lambda: len(live(server)) == 2)
-    monkeypatch.setattr(fleet, "STUCK_AFTER_S", 0.6)
+    monkeypatch.setattr(supervisor, "STUCK_AFTER_S", 0.6)
     monkeypatch.setattr(server.engine, "execute", broken)
     assert begun.wait().outcome == "failed"
-    monkeypatch.setattr(fleet, "STUCK_AFTER_S", 60)
+    monkeypatch.setattr(supervisor, "STUCK_AFTER_S", 60)
     released.set()  # and so the step that was given up for stuck returns
     assert waiting.wait().outcome == "completed"
     until(lambda: http(server, "GET", "/health").status_code == 200)
@@ -91,7 +91,7 @@ def test_a_lost_worker_is_replaced_and_only_what_it_had_begun_fails(servers, mon
 
 def test_a_worker_that_keeps_dying_ends_the_server_and_every_client(servers, monkeypatch):
     server = servers(slots=1)
-    monkeypatch.setattr(fleet, "_RESTART_AFTER_S", 0.01)
+    monkeypatch.setattr(supervisor, "_RESTART_AFTER_S", 0.01)
     with ThreadPoolExecutor(2) as pool:
         asked = [pool.submit(http, server, "POST", CHAT, json=LONG) for _ in range(2)]
         until(lambda: len(live(server)) == 2)
@@ -114,7 +114,7 @@ def test_a_machine_that_stood_still_for_an_hour_is_no_stuck_worker(servers, monk
     asked = submit(server.service, "Hi.", 2)
     assert stepping.wait(60)
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
-    monkeypatch.setattr(fleet, "time", later)
+    monkeypatch.setattr(supervisor, "time", later)
     server.service.queue_order().result(60)  # by then the service has looked at its replicas
     released.set()
     assert asked.wait().outcome == "completed"
@@ -139,7 +139,7 @@ def test_a_dead_predictor_is_said_and_restarted_while_serving_goes_on(servers):
 
 
 def test_a_slow_predictor_is_said_and_never_waited_for(servers, monkeypatch):
-    monkeypatch.setattr("scheduler.predictors.link._SLOW_S", 0.2)
+    monkeypatch.setattr("scheduler.predictors.process_client._SLOW_S", 0.2)
     server = servers()
     until(lambda: server.service.ready)
     statuses, pid = server.service.bus.request_log.statuses, server.service.predictor.pid

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from iq_console.api.config import load_config
+from iq_console.config.config_file import load_config
 from scheduler.errors import InferQueueError
 from workloads.readers import read_workload
 

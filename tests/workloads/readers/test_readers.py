@@ -9,10 +9,10 @@ import pytest
 from helpers import FORMATS, live, stop_server, user
 
 from scheduler.errors import InferQueueError
-from workloads.analysis.run import RecordedRun
+from workloads.analysis.recorded_run import RecordedRun
 from workloads.readers import read_workload
-from workloads.traffic import prompts
-from workloads.traffic.schedule import TrafficSpec
+from workloads.traffic import built_in_prompts
+from workloads.traffic.send_schedule import TrafficSpec
 
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-14 23:59:59.5000000,1200,44\n2024-03-15 "
@@ -235,9 +235,11 @@ def test_a_live_chats_next_turn_holds_the_answer_before_it(servers, tmp_path):
 
 
 def test_the_built_in_prompts_are_distinct_and_a_burst_mixes_them():
-    assert len({row.prompt_summary.text for row in prompts.all_prompts()}) == 200
-    burst = prompts.draw(40, "mixed", random.Random(0))
-    assert [sum(row in rows for row in burst) for rows in prompts.by_answer_size().values()] == [
+    assert len({row.prompt_summary.text for row in built_in_prompts.all_prompts()}) == 200
+    burst = built_in_prompts.draw(40, "mixed", random.Random(0))
+    assert [
+        sum(row in rows for row in burst) for rows in built_in_prompts.by_answer_size().values()
+    ] == [
         20,
         12,
         8,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.dialect import Json
+from iq_console.api.endpoint import Json
 from iq_console.api.errors import ApiError, json_response
 
 _OVERLOADED = 529

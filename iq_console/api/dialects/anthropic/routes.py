@@ -7,8 +7,11 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.credentials import api_key, bearer
-from iq_console.api.dialect import (
+from iq_console.api.access.credential_headers import api_key, bearer
+from iq_console.api.dialects.anthropic.errors import refuse
+from iq_console.api.dialects.anthropic.messages_request import read_messages
+from iq_console.api.dialects.anthropic.messages_response import MessageWording
+from iq_console.api.endpoint import (
     Dialect,
     Endpoint,
     Json,
@@ -16,12 +19,9 @@ from iq_console.api.dialect import (
     RequestContext,
     timestamp,
 )
-from iq_console.api.dialects.anthropic.blocks import read_messages
-from iq_console.api.dialects.anthropic.errors import refuse
-from iq_console.api.dialects.anthropic.message import MessageWording
 from iq_console.api.errors import json_response
-from iq_console.api.prompts.chat import build_chat_generation, count_tokens, find_chat_model
-from scheduler.serving.catalog import ServedModel
+from iq_console.api.prompts.chat_prompt import build_chat_generation, count_tokens, find_chat_model
+from scheduler.serving.registry.catalog import ServedModel
 
 
 def _create(asked: RequestContext) -> PreparedRequest:

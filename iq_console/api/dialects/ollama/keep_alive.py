@@ -15,14 +15,14 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
-from iq_console.api.bodies import decode_body
-from iq_console.api.dialect import Json, PreparedRequest, RequestContext, ResponseFormatter
+from iq_console.api.endpoint import Json, PreparedRequest, RequestContext, ResponseFormatter
 from iq_console.api.errors import ApiError, json_response
 from iq_console.api.generation import Generation, GenerationRequest
-from iq_console.api.prompts.inputs import build_embedding_request
-from iq_console.api.prompts.knobs import SamplingFields
-from iq_console.api.prompts.raw import build_raw_generation, tokenize_raw_prompts
-from scheduler.serving.catalog import ServedModel
+from iq_console.api.http.json_decoding import decode_body
+from iq_console.api.prompts.embedding_inputs import build_embedding_request
+from iq_console.api.prompts.raw_prompt import build_raw_generation, tokenize_raw_prompts
+from iq_console.api.prompts.sampling_params import SamplingFields
+from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.service import Service
 from scheduler.task import Caller, SamplingParams
 

@@ -12,16 +12,16 @@ from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.bodies import decode_body
-from iq_console.api.credentials import api_key, bearer, in_url
-from iq_console.api.dialect import Dialect, Endpoint, Json, RequestContext, timestamp
-from iq_console.api.dialects.ollama import asking, embedding
+from iq_console.api.access.credential_headers import api_key, bearer, in_url
+from iq_console.api.dialects.ollama import chat_and_generate, embedding
 from iq_console.api.dialects.ollama.keep_alive import with_keep_alive
-from iq_console.api.dialects.ollama.lines import error_body
+from iq_console.api.dialects.ollama.ndjson_response import error_body
+from iq_console.api.endpoint import Dialect, Endpoint, Json, RequestContext, timestamp
 from iq_console.api.errors import ApiError, json_response
+from iq_console.api.http.json_decoding import decode_body
 from scheduler.core.events import HOST
-from scheduler.models.parameters import SamplingDefaults
-from scheduler.serving.catalog import ServedModel, normalize_model_name
+from scheduler.models.sampling_defaults import SamplingDefaults
+from scheduler.serving.registry.catalog import ServedModel, normalize_model_name
 from scheduler.task import SamplingParams
 
 _API_VERSION = "0.13.4"  # clients choose their features by it, and this one has all that is offered
@@ -194,8 +194,8 @@ def _refuse(error: ApiError, _: Headers) -> Response:
 OLLAMA = Dialect(
     claims=lambda path, _: path.startswith("/api/"),
     endpoints=lambda: [
-        Endpoint("POST", "/api/chat", with_keep_alive(asking.chat)),
-        Endpoint("POST", "/api/generate", with_keep_alive(asking.generate)),
+        Endpoint("POST", "/api/chat", with_keep_alive(chat_and_generate.chat)),
+        Endpoint("POST", "/api/generate", with_keep_alive(chat_and_generate.generate)),
         Endpoint("POST", "/api/embed", with_keep_alive(embedding.embed)),
         Endpoint("POST", "/api/embeddings", with_keep_alive(embedding.embed_one)),
         Endpoint("POST", "/api/show", _show),

@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from msgspec import Struct, field
 
-from iq_console.api.bodies import UnsupportedField
-from iq_console.api.dialect import Json, ResponseFormatter, sse
 from iq_console.api.dialects.openai.errors import error_body
+from iq_console.api.endpoint import Json, ResponseFormatter, sse
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Delta, Generation
-from iq_console.api.prompts.knobs import TopLogprobs
-from iq_console.api.prompts.peer_fields import TOKEN_ID_FIELDS
-from iq_console.api.prompts.thinking import ReasoningFields
+from iq_console.api.http.json_decoding import UnsupportedField
+from iq_console.api.prompts.reasoning_params import ReasoningFields
+from iq_console.api.prompts.sampling_params import TopLogprobs
+from iq_console.api.prompts.unsupported_params import TOKEN_ID_FIELDS
 
 
 class _StreamOptions(Struct):

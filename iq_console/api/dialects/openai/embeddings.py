@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from iq_console.api.bodies import decode_body
-from iq_console.api.dialect import Json, PreparedRequest, RequestContext
+from iq_console.api.dialects.embedding_formatter import EmbeddingFormatter, VectorEncoding
+from iq_console.api.endpoint import Json, PreparedRequest, RequestContext
 from iq_console.api.errors import invalid
 from iq_console.api.generation import Generation
-from iq_console.api.prompts.inputs import Input, build_embedding_request
-from iq_console.api.prompts.truncation import TruncationFields
-from iq_console.api.vectors import EmbeddingFormatter, VectorEncoding
+from iq_console.api.http.json_decoding import decode_body
+from iq_console.api.prompts.embedding_inputs import Input, build_embedding_request
+from iq_console.api.prompts.embedding_truncation import TruncationFields
 
 TextsOrTokens = str | list[str | int | list[int]]
 # OpenAI's ids cannot be told from the model's own, and would give the vector of another text.

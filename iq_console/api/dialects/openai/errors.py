@@ -5,7 +5,7 @@ from __future__ import annotations
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.dialect import EVENT_STREAM, Json, sse
+from iq_console.api.endpoint import EVENT_STREAM, Json, sse
 from iq_console.api.errors import ApiError, json_response
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

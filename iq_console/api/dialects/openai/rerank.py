@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from iq_console.api.bodies import decode_body
-from iq_console.api.dialect import Json, PreparedRequest, RequestContext
+from iq_console.api.dialects.embedding_formatter import EmbeddingFormatter
 from iq_console.api.dialects.openai.embeddings import usage
+from iq_console.api.endpoint import Json, PreparedRequest, RequestContext
 from iq_console.api.generation import Generation
-from iq_console.api.prompts.inputs import build_rerank_request
-from iq_console.api.prompts.truncation import TruncationFields
-from iq_console.api.vectors import EmbeddingFormatter
+from iq_console.api.http.json_decoding import decode_body
+from iq_console.api.prompts.embedding_inputs import build_rerank_request
+from iq_console.api.prompts.embedding_truncation import TruncationFields
 
 
 class _Document(Struct):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from starlette.responses import Response
 
-from iq_console.api.credentials import api_key, bearer, in_url
-from iq_console.api.dialect import Dialect, Endpoint, Json, RequestContext
-from iq_console.api.dialects.openai import chat, completions, embeddings, rerank
+from iq_console.api.access.credential_headers import api_key, bearer, in_url
+from iq_console.api.dialects.openai import chat_completions, embeddings, rerank, text_completions
 from iq_console.api.dialects.openai.errors import refuse
 from iq_console.api.dialects.openai.responses.routes import Responses
+from iq_console.api.endpoint import Dialect, Endpoint, Json, RequestContext
 from iq_console.api.errors import json_response
-from scheduler.serving.catalog import ServedModel
+from scheduler.serving.registry.catalog import ServedModel
 
 
 def _models(asked: RequestContext) -> Response:
@@ -28,9 +28,9 @@ def _models(asked: RequestContext) -> Response:
 
 def _endpoints() -> list[Endpoint]:
     endpoints = [
-        Endpoint("POST", "/chat/completions", chat.create),
-        Endpoint("POST", "/chat/completions/input_tokens", chat.count),
-        Endpoint("POST", "/completions", completions.create),
+        Endpoint("POST", "/chat/completions", chat_completions.create),
+        Endpoint("POST", "/chat/completions/input_tokens", chat_completions.count),
+        Endpoint("POST", "/completions", text_completions.create),
         Endpoint("POST", "/embeddings", embeddings.create),
         Endpoint("POST", "/rerank", rerank.create),
         Endpoint("POST", "/reranking", rerank.create),

@@ -2,7 +2,7 @@
 
 import anthropic
 import pytest
-from families import ARGUMENTS, THOUGHT, TOOLS
+from family_samples import ARGUMENTS, THOUGHT, TOOLS
 from helpers import http, user
 from scripted import anthropic_of, cued, events
 

@@ -12,9 +12,9 @@ from encoders import EMBED_ROUTES, RERANK_ROUTES
 from helpers import CHAT, SHORT, cli, client_of, http, live, start_server, stop_server, until
 from scripted import ollama_of
 
-from benchmarks import architectures
-from benchmarks.references import reference_embeddings, reference_scores
-from scheduler.models.pull import EMBEDDER, RERANKER
+from benchmarks.harness.reference_embeddings import reference_embeddings, reference_scores
+from benchmarks.synthetic_models import architectures
+from scheduler.models.sources.pull import EMBEDDER, RERANKER
 
 pytestmark = pytest.mark.model
 TEXTS = [

@@ -4,7 +4,7 @@ import json
 
 import ollama
 import pytest
-from families import ARGUMENTS, THOUGHT, TOOLS
+from family_samples import ARGUMENTS, THOUGHT, TOOLS
 from helpers import http, user
 from scripted import cued, ollama_of
 
@@ -52,11 +52,11 @@ def test_a_chat_thinks_calls_and_goes_on(llamas):
 
 
 def test_results_go_with_their_tools_by_name():
-    from iq_console.api.bodies import convert_fields
-    from iq_console.api.dialects.ollama.asking import _ChatBody, _messages
+    from iq_console.api.dialects.ollama.chat_and_generate import _ChatBody, _messages
+    from iq_console.api.http.json_decoding import convert_fields
     from iq_console.api.prompts.attachments import Attachments
-    from scheduler.models.chat.family import THINK_TAGS
-    from scheduler.models.chat.history import normalize_messages
+    from scheduler.models.chat.family_spec import THINK_TAGS
+    from scheduler.models.chat.render.normalize_messages import normalize_messages
 
     calls = [{"function": {"name": name}} for name in "aba"]
     results = [{"role": "tool", "tool_name": n[0], "content": n} for n in ("b", "a1", "a2")]

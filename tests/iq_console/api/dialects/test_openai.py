@@ -1,7 +1,7 @@
 """Chat and completions, where clients and the specification ask for more than the plain case."""
 
 import pytest
-from families import TOOLS
+from family_samples import TOOLS
 from helpers import CHAT, FRANCE, GREEDY, client_of, http, user
 from scripted import cued
 

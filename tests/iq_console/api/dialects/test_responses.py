@@ -4,12 +4,12 @@ import json
 
 import openai
 import pytest
-from families import ARGUMENTS, THOUGHT, TOOLS, WEATHER
+from family_samples import ARGUMENTS, THOUGHT, TOOLS, WEATHER
 from helpers import client_of, http, user
 from scripted import PATCH, cued
 
-from iq_console.api.dialects.openai.responses import store
-from iq_console.api.dialects.openai.responses.store import ResponseStore, StoredResponse
+from iq_console.api.dialects.openai.responses import response_store
+from iq_console.api.dialects.openai.responses.response_store import ResponseStore, StoredResponse
 from scheduler.core.events import Log
 
 FUNCTIONS = [{"type": "function", **tool} for tool in TOOLS]
@@ -146,8 +146,10 @@ def test_whoever_stores_most_loses_their_oldest(monkeypatch):
     kept = [number for number in range(100) if shelf.get(f"web/{number % 2}", str(number))]
     assert kept == list(range(92, 100))
     assert shelf.get("light", "kept") and shelf.get("web/light", "kept")
-    now = store.time.monotonic()
-    monkeypatch.setattr(store.time, "monotonic", lambda: now + store.RETENTION_S + 1)
+    now = response_store.time.monotonic()
+    monkeypatch.setattr(
+        response_store.time, "monotonic", lambda: now + response_store.RETENTION_S + 1
+    )
     assert shelf.get("light", "kept") is None
 
 

@@ -10,12 +10,12 @@ import transformers
 from encoders import EMBED_ROUTES, RERANK_ROUTES, random_bert, word_pieces, write_bert
 from helpers import http, start_server, stop_server
 
-from benchmarks import architectures
-from benchmarks.weights import LlamaShape, write_gguf
-from iq_console.api.config import load_config
-from scheduler.backends.engines import EngineOptions, open_engine
-from scheduler.core.cost import StepWork
-from scheduler.core.plan import BatchItem, StepPlan
+from benchmarks.synthetic_models import architectures
+from benchmarks.synthetic_models.gguf_writer import LlamaShape, write_gguf
+from iq_console.config.config_file import load_config
+from scheduler.backends.engine_factory import EngineOptions, open_engine
+from scheduler.core.cost_model import StepWork
+from scheduler.core.step_plan import BatchItem, StepPlan
 from scheduler.task import Task
 
 pytestmark = pytest.mark.model

@@ -11,28 +11,28 @@ import msgspec
 from msgspec import Meta, Struct, field
 from starlette.responses import Response
 
-from iq_console.api.bodies import MAX_MESSAGES, convert_fields, decode_body
-from iq_console.api.dialect import Endpoint, Json, PreparedRequest, RequestContext
-from iq_console.api.dialects.openai.conversation import ResponseFormat
+from iq_console.api.dialects.openai.chat_request import ResponseFormat
 from iq_console.api.dialects.openai.errors import is_codex
-from iq_console.api.dialects.openai.responses import items
-from iq_console.api.dialects.openai.responses.events import ResponseWording
-from iq_console.api.dialects.openai.responses.store import ResponseStore, StoredResponse
-from iq_console.api.dialects.openai.responses.tools import ToolSet
+from iq_console.api.dialects.openai.responses import input_items
+from iq_console.api.dialects.openai.responses.response_store import ResponseStore, StoredResponse
+from iq_console.api.dialects.openai.responses.stream_events import ResponseWording
+from iq_console.api.dialects.openai.responses.tool_definitions import ToolSet
+from iq_console.api.endpoint import Endpoint, Json, PreparedRequest, RequestContext
 from iq_console.api.errors import invalid, json_response, unsupported
 from iq_console.api.generation import find_own_generation
+from iq_console.api.http.json_decoding import MAX_MESSAGES, convert_fields, decode_body
 from iq_console.api.prompts.attachments import Attachments
-from iq_console.api.prompts.chat import (
+from iq_console.api.prompts.chat_prompt import (
     ChatRequest,
     DialectNames,
     build_chat_generation,
     count_tokens,
     find_chat_model,
 )
-from iq_console.api.prompts.knobs import TopLogprobs
-from iq_console.api.prompts.thinking import ReasoningFields
+from iq_console.api.prompts.reasoning_params import ReasoningFields
+from iq_console.api.prompts.sampling_params import TopLogprobs
 from scheduler.errors import ContextLengthError
-from scheduler.models.chat.format import PromptEnding
+from scheduler.models.chat.chat_format import PromptEnding
 
 _NAMES = DialectNames("resp_", "input", "text.format")
 _REFUSED = {
@@ -90,11 +90,11 @@ class Responses:
         if id := body.previous_response_id:
             if (previous := find(id)) is None:
                 what = f"Previous response with id {id[:80]!r}"
-                raise items.not_stored(what, "previous_response_id", 400)
+                raise input_items.not_stored(what, "previous_response_id", 400)
             earlier = [*previous.inputs, *previous.outputs]
         given = body.input
         given = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        kept = items.latest(whole := earlier + items.resolved(given, find))
+        kept = input_items.latest(whole := earlier + input_items.resolved(given, find))
         if len(kept) < len(whole) and body.truncation != "auto":
             context = asked.service.catalog.find(body.model).context_tokens
             raise ContextLengthError(sum(map(len, whole)) // 4, context, "input", exact=False)
@@ -103,14 +103,14 @@ class Responses:
     def _read(self, asked: RequestContext) -> _Read:
         body = decode_body(asked.body, _Body, _REFUSED)
         body.n, inputs = 1, self._inputs(body, asked)
-        read, attachments = items.read(inputs), Attachments(_NAMES.messages)
+        read, attachments = input_items.read(inputs), Attachments(_NAMES.messages)
         toolbox = ToolSet([*body.tools, *(tool for item in read for tool in item.tools)])
         allowed, forced, several = toolbox.choice(body.tool_choice, body.parallel_tool_calls)
         form = convert_fields(body.text.format or {}, ResponseFormat, _NAMES.schema)
         unfinished = read and read[-1].status in ("incomplete", "in_progress")
         chat = ChatRequest(
             names=_NAMES,
-            messages=items.messages_of(body.instructions, read, toolbox, attachments),
+            messages=input_items.messages_of(body.instructions, read, toolbox, attachments),
             attachments=attachments,
             tools=toolbox.functions,
             allowed=allowed,
@@ -180,7 +180,7 @@ class Responses:
     def _stored(self, asked: RequestContext) -> StoredResponse:
         id = asked.request.path_params["id"]
         if (stored := self._store.get(asked.caller.tenant, id)) is None:
-            raise items.not_stored(f"Response with id {id[:80]!r}", None)
+            raise input_items.not_stored(f"Response with id {id[:80]!r}", None)
         return stored
 
     def _retrieve(self, asked: RequestContext) -> Response:
@@ -204,7 +204,7 @@ class Responses:
 
     def _delete(self, asked: RequestContext) -> Response:
         if not self._store.delete(asked.caller.tenant, id := asked.request.path_params["id"]):
-            raise items.not_stored(f"Response with id {id[:80]!r}", None)
+            raise input_items.not_stored(f"Response with id {id[:80]!r}", None)
         return json_response({"id": id, "object": "response", "deleted": True})
 
 

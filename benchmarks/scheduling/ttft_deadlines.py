@@ -1,0 +1,47 @@
+"""How many first tokens are on time under fifo, boost and deadline, on a seeded mix."""
+
+from __future__ import annotations
+
+import random
+
+from scheduler.core.cost_model import GPU_PRIOR
+from scheduler.core.settings import Settings
+from workloads.simulate.compare_policies import simulate_policies
+from workloads.simulate.scenario import Scenario
+from workloads.traffic.send_schedule import TrafficSpec
+from workloads.workload_row import WorkloadRow
+
+_LOAD, _INTERACTIVE_SHARE = 0.85, 0.6
+
+
+def main() -> None:
+    draw, rows = random.Random(0), []
+    for _ in range(2000):
+        interactive = draw.random() < _INTERACTIVE_SHARE
+        typical = draw.lognormvariate(5.0 if interactive else 5.7, 0.7)
+        row = WorkloadRow(
+            prompt_tokens=draw.randint(20, 400 if interactive else 1500),
+            output_tokens=min(4096, 1 + int(typical * draw.lognormvariate(0, 0.7))),
+            predicted_tokens=round(typical),
+            service_class="interactive" if interactive else "batch",
+        )
+        rows.append(row)
+    scenario, settings = (
+        Scenario.from_rows(rows, "column"),
+        Settings(kv_tokens=32768, step_tokens=512),
+    )
+    rate = _LOAD * scenario.capacity_per_s(settings, GPU_PRIOR)
+    traffic = TrafficSpec(pattern="bursty", rate_per_s=rate, requests=1000)
+    trials = simulate_policies(
+        scenario, traffic, settings, GPU_PRIOR, ("fifo", "boost", "deadline"), range(5)
+    )
+    for name, trial in trials.items():
+        latency = trial.summary.latency
+        print(
+            f"SIMULATED {name}: {trial.objectives_met:.1%} on time, mean {latency.mean:.1f} "
+            f"s, p99 {latency.p99:.0f} s"
+        )
+
+
+if __name__ == "__main__":
+    main()

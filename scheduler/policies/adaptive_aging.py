@@ -1,0 +1,24 @@
+"""Shortest expected job first, until a request has waited k mean service times."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from scheduler.core.estimate.request_work import Estimates
+from scheduler.core.queueing.policy import Policy, QueueView
+from scheduler.core.request import Request
+
+
+class Adaptive(Policy):
+    name = "adaptive"
+    promise = "As sejf, but a long wait promotes a request; under heavy load it decays into fifo."
+
+    def key(self, request: Request, estimates: Estimates) -> float:
+        return request.arrival_s if request.promoted else estimates.size_s(request)
+
+    def review(self, view: QueueView) -> Iterator[Request]:
+        before_s = view.now - view.settings.patience * view.estimates.mean_service_s
+        for lane in view.queue.by_account.values():
+            yield from takewhile(lambda request: request.arrival_s < before_s, lane.unpromoted)
+
+    def wait_reason(self, request: Request, view: QueueView) -> str:
+        return "aged" if request.promoted else super().wait_reason(request, view)

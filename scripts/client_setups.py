@@ -1,0 +1,228 @@
+"""How each real client is set up and run, with its telemetry, updates and probes off."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+
+from benchmarks.harness.servers import free_port
+
+PROOF, DONE = "the-file-was-read", "All-done."
+_TASK = "Read proof.txt."
+_LIMIT_S = 420
+_TOOL = {"name": "read", "description": "Reads a file", "parameters": {"type": "object"}}
+_TOOLS = [{"type": "function", "function": _TOOL}]
+
+
+@dataclass(frozen=True)
+class ClientSandbox:
+    installed: Path
+    home: Path
+    work: Path
+    url: str
+    key: str
+    context: int
+
+    def environment(self, **more: str) -> dict[str, str]:
+        """None of the user's own settings or credentials."""
+        return {"PATH": os.environ["PATH"], "HOME": str(self.home), "DO_NOT_TRACK": "1", **more}
+
+    def program(self, pattern: str) -> Path:
+        if found := sorted(self.installed.glob(pattern)):
+            return found[0]
+        raise RuntimeError(f"It is not installed: there is no {pattern} in {self.installed}.")
+
+    def run(self, *command: object, **environment: str) -> str:
+        ran = subprocess.run(
+            list(map(str, command)),
+            cwd=self.work,
+            env=self.environment(**environment),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=_LIMIT_S,
+            check=False,
+        )
+        if ran.returncode:
+            raise RuntimeError(f"It ended with status {ran.returncode}:\n{ran.stdout[-3000:]}")
+        return ran.stdout
+
+    def npm_version(self, package: str) -> str:
+        path = self.program(f"node_modules/{package}/package.json")
+        return str(json.loads(path.read_text())["version"])
+
+    def pip_version(self, package: str) -> str:
+        path = self.program(
+            f"{package}/lib/*/site-packages/{package.replace('-', '_')}-*.dist-info"
+        )
+        return path.stem.partition("-")[2]
+
+
+def _codex(trial: ClientSandbox) -> tuple[str, str]:
+    (home := trial.home / ".codex").mkdir()
+    (home / "config.toml").write_text(f"""
+model = "local"
+model_provider = "inferqueue"
+model_context_window = {trial.context}
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+otel = {{ exporter = "none", metrics_exporter = "none", trace_exporter = "none" }}
+features = {{ plugins = false, apps = false }}
+
+[model_providers.inferqueue]
+name = "InferQueue"
+base_url = "{trial.url}/v1"
+env_key = "INFERQUEUE_KEY"
+""")
+    flags = ("--skip-git-repo-check", "--sandbox", "read-only")
+    program = trial.program("node_modules/.bin/codex")
+    said = trial.run(program, "exec", *flags, _TASK, INFERQUEUE_KEY=trial.key)
+    return trial.npm_version("@openai/codex"), said
+
+
+def _opencode(trial: ClientSandbox) -> tuple[str, str]:
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{trial.url}/v1", "apiKey": trial.key},
+        "models": {"local": {"limit": {"context": trial.context, "output": 4096}}},
+    }
+    config = {"model": "inferqueue/local", "provider": {"inferqueue": provider}}
+    (trial.work / "opencode.json").write_text(json.dumps(config | {"share": "disabled"}))
+    off = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
+    quiet = {f"OPENCODE_DISABLE_{name}": "true" for name in off}
+    program = trial.program("node_modules/opencode-linux-*/bin/opencode")
+    said = trial.run(program, "run", _TASK, **quiet, npm_config_offline="true")
+    return trial.npm_version("opencode-ai"), said
+
+
+def _claude_code(trial: ClientSandbox) -> tuple[str, str]:
+    off = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER")
+    settings = {"ANTHROPIC_BASE_URL": trial.url, "ANTHROPIC_AUTH_TOKEN": trial.key}
+    program = trial.program("node_modules/@anthropic-ai/claude-code-linux-*/claude")
+    said = trial.run(program, "--print", _TASK, **settings, **dict.fromkeys(off, "1"))
+    return trial.npm_version("@anthropic-ai/claude-code"), said
+
+
+_LITELLM = """
+import json, sys
+import litellm
+
+litellm.telemetry = False
+url, key, tools, proof, context = sys.argv[1:]
+for provider, base in (("openai", url + "/v1"), ("anthropic", url), ("ollama_chat", url)):
+    where = {"model": provider + "/local", "api_base": base, "api_key": key, "max_tokens": 64}
+    chat = [{"role": "user", "content": provider + ", read the file." * 40}]
+    message = litellm.completion(messages=chat, tools=json.loads(tools), **where).choices[0].message
+    chat += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": proof}]
+    chunks = litellm.completion(messages=chat, tools=json.loads(tools), stream=True, **where)
+    print("".join(chunk.choices[0].delta.content or "" for chunk in chunks))
+    try:
+        litellm.completion(messages=[{"role": "user", "content": "x" * int(context)}], **where)
+    except litellm.ContextWindowExceededError:
+        continue
+    except litellm.BadRequestError:  # it sorts none of Ollama's errors
+        assert provider == "ollama_chat"
+    else:
+        sys.exit("An overflow was answered.")
+"""
+
+
+def _litellm(trial: ClientSandbox) -> tuple[str, str]:
+    given = (trial.url, trial.key, json.dumps(_TOOLS), PROOF, trial.context)
+    local = {
+        f"LITELLM_LOCAL_{name}": "True" for name in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS")
+    }
+    said = trial.run(trial.program("litellm/bin/python"), "-c", _LITELLM, *given, **local)
+    return trial.pip_version("litellm"), said
+
+
+def _webui_settings(trial: ClientSandbox) -> dict[str, str]:
+    off = ("ANONYMIZED_TELEMETRY", "ENABLE_VERSION_UPDATE_CHECK", "ENABLE_OTEL")
+    on = ("OFFLINE_MODE", "HF_HUB_OFFLINE", "SCARF_NO_ANALYTICS", "BYPASS_MODEL_ACCESS_CONTROL")
+    return trial.environment(
+        **dict.fromkeys(off, "false"),
+        **dict.fromkeys((*on, "ENABLE_FORWARD_USER_INFO_HEADERS"), "true"),
+        DATA_DIR=str(trial.home),
+        RAG_EMBEDDING_ENGINE="openai",  # or it would load a model of its own
+        OPENAI_API_BASE_URL=f"{trial.url}/v1",
+        OPENAI_API_KEY=trial.key,
+        OLLAMA_BASE_URL=trial.url,
+        OLLAMA_API_CONFIGS=json.dumps({"0": {"key": trial.key, "prefix_id": "ollama"}}),
+        FORWARD_USER_INFO_HEADER_JWT_SECRET="only-for-this-trial-" * 2,
+    )
+
+
+def _webui_loop(web: httpx.Client, token: str, model: str) -> str:
+    def answer(messages: list[dict[str, Any]]) -> dict[str, Any]:
+        body = {"model": model, "messages": messages, "tools": _TOOLS, "stream": False}
+        headers = {"authorization": f"Bearer {token}"}
+        response = web.post("/api/chat/completions", json=body, headers=headers)
+        if response.is_error:
+            raise RuntimeError(f"{model}: {response.text}")
+        return dict(response.json()["choices"][0]["message"])
+
+    chat = [{"role": "user", "content": _TASK * 40}]
+    [call] = (message := answer(chat))["tool_calls"]
+    result = {"role": "tool", "tool_call_id": call["id"], "content": PROOF}
+    return str(answer([*chat, message, result])["content"])
+
+
+def _open_webui(trial: ClientSandbox) -> tuple[str, str]:
+    """One person goes through its OpenAI connection, and another through its Ollama one."""
+    port, program = str(free_port()), trial.program("open-webui/bin/open-webui")
+    command = [str(program), "serve", "--host", "127.0.0.1", "--port", port]
+    with (
+        (trial.home / "log").open("w") as log,
+        subprocess.Popen(
+            command, cwd=trial.work, env=_webui_settings(trial), stdout=log, stderr=log
+        ) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as web,
+    ):
+        try:
+            for _ in range(_LIMIT_S):
+                with suppress(httpx.TransportError):
+                    if process.poll() is not None or web.get("/health").is_success:
+                        break
+                time.sleep(1)
+            person = {"name": "A", "email": "ann@example.com", "password": "for-this-trial"}
+            first = web.post("/api/v1/auths/signup", json=person).json()["token"]
+            admin = {"authorization": f"Bearer {first}"}
+            other = person | {"email": "zoë%b@example.com", "role": "user"}
+            second = web.post("/api/v1/auths/add", json=other, headers=admin).json()["token"]
+            listed = web.get("/api/models", headers=admin).json()["data"]
+            models = {model["owned_by"]: model["id"] for model in listed}
+            said = _webui_loop(web, first, models["openai"]) + _webui_loop(
+                web, second, models["ollama"]
+            )
+        except (httpx.HTTPError, KeyError) as error:
+            raise RuntimeError(f"{error!r}\n{(trial.home / 'log').read_text()[-3000:]}") from None
+        finally:
+            process.terminate()
+    return trial.pip_version("open-webui"), said
+
+
+class Client(NamedTuple):
+    run: Callable[[ClientSandbox], tuple[str, str]]  # gives its version, and what it said
+    tool: str = "read"
+    arguments: dict[str, str] = {}
+    loops: int = 1  # of a call and its result
+
+
+CLIENTS = {
+    "codex": Client(_codex, "exec_command", {"cmd": "cat {file}"}),
+    "opencode": Client(_opencode, "read", {"filePath": "{file}"}),
+    "claude-code": Client(_claude_code, "Read", {"file_path": "{file}"}),
+    "litellm": Client(_litellm, loops=3),
+    "open-webui": Client(_open_webui, loops=2),
+}

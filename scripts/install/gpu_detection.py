@@ -1,0 +1,76 @@
+"""Finds the box's GPUs, and chooses llama.cpp's back end for them."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from scheduler.models.hardware.pci_gpus import gpu_vendors
+from scripts.install import InstallError
+
+BACKENDS = ("cuda", "rocm", "vulkan", "metal", "cpu")
+ROCM_PROGRAMS = Path("/opt/rocm/bin")
+
+Version = tuple[int, int]
+
+
+class NvidiaDriver(NamedTuple):
+    cuda: Version | None  # the newest toolkit whose code it runs
+    capabilities: tuple[Version, ...]  # the cards' compute capabilities
+
+
+def output_of(*command: str) -> str:
+    """What a command prints, or nothing if it is missing or fails."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout
+
+
+def versions_in(text: str, after: str) -> list[Version]:
+    found = re.findall(after + r"(\d+)\.(\d+)", text, re.MULTILINE)
+    return [(int(major), int(minor)) for major, minor in found]
+
+
+def nvidia_driver() -> NvidiaDriver | None:
+    if not re.search("^GPU", output_of("nvidia-smi", "-L"), re.MULTILINE):
+        return None
+    cuda = versions_in(output_of("nvidia-smi"), r"CUDA (?:UMD )?Version *: *")
+    cards = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    return NvidiaDriver(max(cuda, default=None), tuple(sorted(set(versions_in(cards, "^")))))
+
+
+def hipconfig() -> str | None:
+    return shutil.which("hipconfig") or shutil.which("hipconfig", path=ROCM_PROGRAMS)
+
+
+def choose_backend(named: str) -> tuple[str, str]:
+    """The back end, and the reason for it."""
+    if named in BACKENDS:
+        return named, "BACKEND names it"
+    if named != "auto":
+        raise InstallError(f"BACKEND={named} is unknown. Choose auto, {', '.join(BACKENDS)}.")
+    if sys.platform == "darwin":
+        return "metal", "this is a Mac"
+    if nvidia_driver():
+        return "cuda", "nvidia-smi lists a GPU"
+    vendors = gpu_vendors()
+    if "NVIDIA" in vendors:
+        raise InstallError(
+            "This box has an NVIDIA card, but `nvidia-smi -L` does not list it. Install NVIDIA's "
+            "driver, or start the container with `--gpus all`. To do without the card, add "
+            "BACKEND=cpu to this command."
+        )
+    has_amd = "AMD" in vendors or "gfx" in output_of("rocminfo")
+    if has_amd and hipconfig():
+        return "rocm", "this box has an AMD GPU and ROCm"
+    if has_amd:
+        return "vulkan", "this box has an AMD GPU, and no ROCm compiler"
+    if "Intel" in vendors:
+        return "vulkan", "this box has an Intel GPU"
+    return "cpu", "no NVIDIA, AMD or Intel card was found"

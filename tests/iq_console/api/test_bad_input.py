@@ -1,0 +1,145 @@
+"""Bad and hostile input to the API, on the real model."""
+
+from functools import reduce
+
+import openai
+import pytest
+from helpers import FRANCE, GREEDY, http, user
+
+from scheduler.backends.llama.tokenizer.codec import LlamaCodec
+from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
+
+
+def test_control_characters_are_served(client):
+    text = "".join(map(chr, range(32))) + "\x7f\x9b[/INST]"
+    assert client.chat.completions.create(
+        messages=user(text), max_tokens=2, stop=["\0"], **GREEDY
+    ).choices
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_over_the_context_gets_both_numbers(client, stream):
+    with pytest.raises(openai.BadRequestError, match=r"2030 tokens.*1024") as caught:
+        client.chat.completions.create(messages=user(" word" * 2000), stream=stream, **GREEDY)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_templates_refusal_is_passed_on(server, client, monkeypatch):
+    chat = ChatFormat("{{ raise_exception('Roles must alternate') }}", SpecialVocabulary())
+    monkeypatch.setattr(server.service.catalog.find().codec, "chat", chat)
+    with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
+        client.chat.completions.create(messages=FRANCE * 2, **GREEDY)
+
+
+def with_schema(schema):
+    named = {"name": "x", "schema": schema, "strict": True}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("chat/completions", with_schema({"type": "banana"}), "response_format"),
+        ("chat/completions", with_schema({"$ref": "http://127.0.0.1:1/schema"}), "response_format"),
+        ("chat/completions", with_schema({"$ref": "#/$defs/missing"}), "response_format"),
+        (
+            "chat/completions",
+            with_schema({"type": "string", "pattern": "(?=a)("}),
+            "response_format",
+        ),
+        (
+            "chat/completions",
+            with_schema({"type": "integer", "minimum": 2, "maximum": 1}),
+            "response_format",
+        ),
+        (
+            "chat/completions",
+            with_schema({"type": "array", "uniqueItems": True}),
+            "response_format",
+        ),
+        ("chat/completions", with_schema({"description": "x" * 70_000}), "response_format"),
+        (
+            "chat/completions",
+            {"messages": user([{"type": "image_url", "image_url": {}}])},
+            "messages",
+        ),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": FRANCE * 2001}, "messages"),
+        ("chat/completions", {"messages": user("x" * 3_000_000)}, "messages"),
+        ("chat/completions", {"temperature": 9}, "temperature"),
+        ("chat/completions", {"max_tokens": -3}, "max_tokens"),
+        ("chat/completions", {"n": 1000}, "n"),
+        ("chat/completions", {"logit_bias": {"999999": 1}}, "logit_bias"),
+        ("chat/completions", {"modalities": ["audio"]}, "modalities"),
+        ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
+        ("chat/completions", {"grammar": "root ::= x"}, "grammar"),
+        ("completions", {"prompt": [10**9]}, "prompt"),
+        ("completions", {"prompt": ""}, "prompt"),
+        ("completions", {"suffix": "end"}, "suffix"),
+        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("responses", {"tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ("responses", {"input": " word" * 2000}, "input"),
+        ("responses", {"input": user([{"type": "input_image"}])}, "input"),
+        ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        ("responses", {"max_output_tokens": "many"}, "max_output_tokens"),
+        ("completions", {"prompt": " word" * 2000}, "prompt"),
+        ("completions", {"lora": [{"id": 0, "scale": 1}]}, "lora"),
+        ("completions", {"guided_regex": "a+"}, "guided_regex"),
+    ],
+)
+def test_what_cannot_be_obeyed_gets_a_400_that_names_it(server, path, fields, param):
+    response = http(
+        server,
+        "POST",
+        f"/v1/{path}",
+        json={"messages": FRANCE, "prompt": "Hi" * (path == "completions"), "input": "Hi"} | fields,
+    )
+    error = response.json()["error"]
+    assert (response.status_code, error["param"], error["type"]) == (
+        400,
+        param,
+        "invalid_request_error",
+    )
+
+
+def test_no_body_can_end_the_process(server):
+    for data in (
+        b"",
+        b"[]",
+        b"\xff\xfe",
+        b'{"messages": "\\ud800"}',
+        b'{"a":' * 100_000,
+        b'{"a":' + b"[" * 70 + b"1" + b"]" * 70 + b"}",
+    ):
+        assert http(server, "POST", "/v1/chat/completions", content=data).status_code == 400
+    assert http(server, "POST", "/v1/completions", content=b" " * (5 << 20)).status_code == 413
+    assert http(server, "GET", "/v1/nothing").json()["error"]["code"] == "unknown_url"
+    assert not server.service.failure
+
+
+def chain(links, link):
+    steps = {f"a{i}": link({"$ref": f"#/$defs/a{i + 1}"}) for i in range(links)}
+    return {"$ref": "#/$defs/a0", "$defs": steps | {f"a{links}": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        chain(1200, lambda inner: {"anyOf": [inner]}),
+        chain(95, lambda inner: reduce(lambda node, _: {"items": node}, range(55), inner)),
+        {"type": "string", "pattern": "^(((a{1000}){1000}){1000}){1000}$"},
+    ],
+    ids=["references", "arrays", "repeats"],
+)
+def test_a_schema_as_deep_as_the_limits_allow_is_served(server, schema):
+    body = {"messages": FRANCE, "max_tokens": 3} | with_schema(schema)
+    assert http(server, "POST", "/v1/chat/completions", json=body).status_code == 200
+
+
+def test_one_vast_word_cannot_overflow_the_tokenizers_stack(gguf, tmp_path):
+    """The copy splits words as Mistral's models do, by std::regex."""
+    data = gguf.read_bytes()
+    at = data.index(b"smollm", data.index(b"tokenizer.ggml.pre"))
+    (tmp_path / "m.gguf").write_bytes(data[:at] + b"tekken" + data[at + 6 :])
+    codec = LlamaCodec(tmp_path / "m.gguf")
+    assert b"".join(codec.pieces[id] for id in codec.encode("a" * 200_000)) == b"a" * 200_000

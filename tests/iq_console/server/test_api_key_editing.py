@@ -1,0 +1,109 @@
+"""A tenant's further keys, and how the commands edit the config."""
+
+from contextlib import ExitStack
+
+import pytest
+from helpers import CHAT, LONG, SHORT, cli, http, live, raw_request, until
+
+from iq_console.config.config_file import hash_api_key, load_config
+
+
+@pytest.fixture
+def config(tmp_path):
+    return tmp_path / "team.toml"
+
+
+def key(config, tenant, *flags):
+    ran = cli("key", tenant, "--config", config, *flags)
+    assert ran.status == 0, ran.err
+    return ran.out.strip()
+
+
+def test_a_further_key_takes_over_its_tenants_settings_unless_flags_say_otherwise(config):
+    def newest(*flags):
+        key(config, "intern", *flags)
+        made = load_config(config).keys[-1]
+        return made.service_class, made.requests_per_minute, made.concurrency, made.metrics
+
+    key(config, "ann", "--tokens-per-minute", 9)
+    newest("--class", "batch", "--requests-per-minute", 5, "--concurrency", 2)
+    assert newest() == ("batch", 5, 2, False)
+    assert newest("--requests-per-minute", 50, "--concurrency", 0) == ("batch", 50, None, False)
+    assert newest("--metrics") == ("default", None, None, True)
+    assert newest("--class", "default") == ("default", 5, 2, False)
+    assert load_config(config).keys[-1].tokens_per_minute is None
+
+
+def test_keys_share_a_limit_that_they_have_alike_and_no_other(config, servers):
+    def status(secret, body=SHORT):
+        return http(server, "POST", CHAT, secret, json=body).status_code
+
+    rate = [
+        key(config, "rate", "--requests-per-minute", 2),
+        key(config, "rate", "--concurrency", 9),
+    ]
+    other_rate = key(config, "rate", "--requests-per-minute", 1)
+    other_tenant = key(config, "other", "--requests-per-minute", 2)
+    tokens = [key(config, "tokens", "--tokens-per-minute", 4), key(config, "tokens")]
+    at_once = [key(config, "at once", "--concurrency", 1), key(config, "at once")]
+    server = servers(config=load_config(config))
+    assert [status(secret) for secret in rate * 2] == [200, 200, 429, 429]
+    assert [status(other_rate), status(other_rate), status(other_tenant)] == [200, 429, 200]
+    assert [status(secret) for secret in tokens] == [200, 429]
+    with raw_request(server, LONG, at_once[0]):
+        until(lambda: live(server))
+        assert status(at_once[1]) == 429
+
+
+def test_keys_that_were_written_with_different_settings_keep_a_limit_each(config, servers):
+    def entry(secret, more=""):
+        tenant = f'tenant = "{secret[0]}"'
+        return f'[[keys]]\n{tenant}\nsha256 = "{hash_api_key(secret)}"\nrequests_per_minute = 1\n{more}\n'
+
+    differing = entry("a1") + entry("a2", 'class = "batch"') + entry("a3", "concurrency = 3")
+    config.write_text(differing + entry("b1") + entry("b2"))
+    server = servers(config=load_config(config))
+    secrets = ("a1", "a2", "a3", "a3", "b1", "b2")
+    statuses = [http(server, "POST", CHAT, secret, json=SHORT).status_code for secret in secrets]
+    assert statuses == [200, 200, 200, 429, 200, 429]
+
+
+def test_revoking_a_key_ends_its_requests_alone_and_says_how_many(config, servers, tmp_path):
+    config.write_text('[server]\nstate_dir = "state"\n')
+    laptop, ui, ann = key(config, "bob"), key(config, "bob"), key(config, "ann")
+    options = {"config": load_config(config), "config_file": config}
+    server = servers(slots=1, state_dir=tmp_path / "state", **options)
+    with ExitStack() as connections:
+        sent = [connections.enter_context(raw_request(server, LONG, k)) for k in [laptop] * 7]
+        for secret in (ui, ann):
+            connections.enter_context(raw_request(server, LONG, secret))
+        until(lambda: len(live(server)) == 9)
+        id = options["config"].keys[0].id
+        ran = cli("key", "bob", "--revoke", "--id", id, "--config", config)
+        assert "Ended 7 requests of bob's" in ran.err
+        assert all(b" 410 " in connection.recv(20) for connection in sent)
+        assert sorted(record.arrival.tenant for record in live(server)) == ["ann", "bob"]
+        ran = cli("key", "ann", "--revoke", "--config", config, "--state-dir", tmp_path / "other")
+        assert "No server on that config answered" in ran.err
+
+
+def test_the_commands_leave_comments_and_other_tables_where_they_were(config):
+    def entry(name):
+        return f'[[keys]]\ntenant = "{name}"\nsha256 = "{name * 64}"\n'
+
+    text = (
+        f"# The team\n{entry('a')}# The box\n[server]\nport = 1 # odd\n\n"
+        f'# B\n{entry("b")}# The model\n[models.q2.5]\nsource = "mock"\n'
+    )
+    config.write_text(text)
+    key(config, 'O"Brien é')
+    assert config.read_text().startswith(text)
+    key(config, 'O"Brien é', "--revoke"), key(config, "a", "--revoke")
+    assert config.read_text().strip() == text.replace(entry("a"), "").strip()
+
+
+def test_a_key_is_added_to_a_list_on_one_line(config):
+    config.write_text(f'keys = [{{tenant = "a", sha256 = "{"a" * 64}"}}] # all\n[server]\n')
+    key(config, "bob")
+    assert [one.tenant for one in load_config(config).keys] == ["a", "bob"]
+    assert "# all" in config.read_text()

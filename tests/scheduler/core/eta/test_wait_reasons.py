@@ -1,0 +1,118 @@
+"""Why a request is said to wait, and holding a tenant."""
+
+import random
+
+import pytest
+from core_rig import Rig
+
+from iq_console.reports.reason_text import wait_label
+from scheduler.core import events as ev
+from scheduler.core.cost_model import GPU_PRIOR
+from scheduler.policies import LIVE
+
+
+def reasons(rig):
+    return {
+        place.id: place.reason for place in rig.dispatcher.queue_positions(rig.now, None, False)
+    }
+
+
+def test_whoever_is_passed_for_the_shares_sake_is_said_to_be_over_its_share():
+    rig = Rig("fifo", slots=1)
+    flood = [rig.add(200, tenant="bob") for _ in range(12)]
+    rig.step()
+    assert set(reasons(rig).values()) == {"in turn"}
+    own = rig.add(200, tenant="ann")
+    rig.step()
+    assert (reasons(rig)[flood[-1]], reasons(rig)[own]) == ("share", "in turn")
+
+
+def test_a_free_slot_says_what_else_is_missing():
+    rig = Rig(slots=3, kv_tokens=100)
+    *_, second, third, fourth = (rig.add(20, prompt=60) for _ in range(4))
+    rig.step()
+    assert [reasons(rig)[id] == "memory" for id in (second, third, fourth)] == [True, True, False]
+    rig = Rig(slots=2, cached_prefixes=4, step_tokens=50)
+    _, follower = (rig.add(5, tokens=[1] * 400 + [n]) for n in (2, 3))
+    rig.step()
+    assert reasons(rig) == {follower: "prefix"}
+
+
+def test_a_pause_names_who_it_was_for():
+    rig = Rig(slots=1)
+    rig.add(2000)
+    rig.step()
+    short = rig.add(5)
+    rig.step()
+    assert [pause.gave_way_to for pause in rig.of(ev.Paused)] == [short]
+
+
+@pytest.mark.parametrize("policy", LIVE)
+def test_a_held_tenant_begins_nothing_takes_no_others_place_and_loses_nothing(policy):
+    rig = Rig(policy, slots=1, max_queue=3)
+    begun, *waiting = (rig.add(30, tenant="web/bob") for _ in range(3))
+    rig.step()
+    rig.dispatcher.hold_tenants(["web"])
+    waiting.append(rig.add(5, tenant="web/eve"))
+    refused = rig.add(5, tenant="web/eve")
+    others = [rig.add(5, tenant="ann") for _ in range(3)]
+    for _ in range(100):
+        rig.step()
+    outcomes = {ended.id: ended.outcome for ended in rig.of(ev.Ended)}
+    assert outcomes == {refused: "rejected"} | dict.fromkeys([begun, *others], "completed")
+    assert reasons(rig) == dict.fromkeys(waiting, "held")
+    rig.dispatcher.hold_tenants([])
+    rig.finish()
+    assert sum(ended.outcome == "completed" for ended in rig.of(ev.Ended)) == 7
+
+
+def test_size_is_the_reason_only_where_it_has_changed_the_order():
+    rig = Rig("sejf", slots=1)
+    rig.add(3000)
+    rig.step()
+    first, second = rig.add(900), rig.add(900)
+    rig.step()
+    assert reasons(rig) == {first: "in turn", second: "in turn"}
+    short = rig.add(5)
+    rig.step()
+    assert reasons(rig) == {short: "overtakes", first: "overtaken", second: "overtaken"}
+
+
+def test_a_request_that_its_prompt_holds_back_says_so():
+    rig = Rig("sejf", cost=GPU_PRIOR, slots=1, kv_tokens=32768)
+    rig.add(3000)
+    rig.step()
+    document, question = rig.add(20, prompt=20000), rig.add(200)
+    rig.step()
+    assert reasons(rig) == {question: "overtakes", document: "prompt"}
+
+
+def test_size_is_no_reason_where_the_operator_changed_the_order():
+    rig = Rig("sejf", slots=1)
+    rig.add(3000)
+    rig.step()
+    small, large = rig.add(50), rig.add(900)
+    rig.dispatcher.move_to_front(large)
+    assert reasons(rig) == {large: "front", small: "in turn"}
+
+
+@pytest.mark.parametrize("policy", LIVE)
+def test_each_reason_of_size_has_a_neighbour_that_bears_it_out(policy):
+    rig, draw, tokens, seen = Rig(policy, slots=2), random.Random(0), {}, set()
+    for _ in range(60):
+        size = draw.choice((30, 60, 120, 300, 400, 900))
+        tokens[rig.add(size, tenant=draw.choice(("ann", "bob")))] = size
+        rig.step()
+        order = list((given := reasons(rig)).keys())
+        for position, id in enumerate(order):
+            ahead, behind = [*rig.view.running, *order[:position]], order[position:]
+            if given[id] == "overtaken":
+                assert any(other > id and tokens[other] < tokens[id] for other in ahead)
+            if given[id] == "overtakes":
+                assert any(other < id and tokens[other] > tokens[id] for other in behind)
+        seen.update(given.values())
+    assert policy in ("fifo", "deadline") or seen >= {"overtaken", "overtakes"}
+
+
+def test_the_reasons_in_older_recordings_are_read_as_comparisons():
+    assert (wait_label("short"), wait_label("long")) == ("ahead of longer", "behind shorter")

@@ -1,0 +1,160 @@
+"""`--model` on a store that is laid out as Ollama's."""
+
+import hashlib
+import json
+
+import pytest
+from helpers import CHAT, cli, events_of, http, user
+
+from benchmarks.synthetic_models import architectures
+from benchmarks.synthetic_models.gguf_writer import CHATML
+from iq_console.config.config_file import Config, ModelEntry
+from iq_console.server.model_specs import build_model_specs
+from scheduler.backends.engine_factory import EngineOptions, open_codec, open_engine
+from scheduler.core import events as ev
+from scheduler.errors import InferQueueError
+from scheduler.models.sources.pull import check_name, pull
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    def add(name, **layers):
+        listed = []
+        for kind, data in layers.items():
+            digest = hashlib.sha256(data).hexdigest()
+            (root / "blobs" / f"sha256-{digest}").write_bytes(data)
+            listed.append(
+                {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
+            )
+        (path := root / "manifests" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
+        return path
+
+    ((root := tmp_path / "store") / "blobs").mkdir(parents=True)
+    monkeypatch.setenv("OLLAMA_MODELS", str(root))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return add
+
+
+def test_it_is_served_in_place_with_its_modelfile(gguf, store, servers):
+    parameters = json.dumps({"temperature": 0.25, "stop": ["."], "num_ctx": 4096}).encode()
+    store(
+        "ollama.example/library/mario/latest",
+        model=gguf.read_bytes(),
+        system=b"You are Mario.",
+        params=parameters,
+    )
+    server = servers(model="mario", kv_tokens=512)
+    assert pull("ollama:Mario:latest").resolve().parent.name == "blobs"
+    assert http(server, "GET", "/api/tags").json()["models"][0]["name"] == "mario:latest"
+    assert (
+        "You are Mario."
+        in http(server, "POST", "/apply-template", json={"messages": user("Hi")}).text
+    )
+    usual = http(server, "GET", "/props").json()["default_generation_settings"]["params"]
+    assert (usual["temperature"], usual["stop"]) == (0.25, ["."])
+    reply = http(
+        server, "POST", CHAT, json={"messages": user("Tell a story."), "max_tokens": 60}
+    ).json()
+    assert "." not in reply["choices"][0]["message"]["content"]
+
+
+def test_a_modelfiles_length_messages_and_template_are_obeyed_and_the_rest_is_said(
+    store, servers, tmp_path, monkeypatch
+):
+    def prompt(**fields):
+        return http(server, "POST", "/apply-template", json=fields).json()["prompt"]
+
+    def length(**options):
+        body = {
+            "prompt": "Hi",
+            "raw": True,
+            "stream": False,
+            "options": {"ignore_eos": True} | options,
+        }
+        return http(server, "POST", "/api/generate", json=body).json()["eval_count"]
+
+    monkeypatch.setattr("benchmarks.synthetic_models.gguf_writer.CHATML", "{{ tools }}" + CHATML)
+    weights = architectures.write_random_model(
+        tmp_path / "tiny.gguf", architectures.full_attention()
+    ).read_bytes()
+    parameters = {"num_predict": 3, "temperature": 1, "seed": 7, "num_ctx": 512, "top_p": 9}
+    store(
+        "ollama.example/team/reviewer/v2",
+        model=weights,
+        system=b"Review.",
+        messages=b'[{"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}]',
+        template=b"{{ .System }}[{{ .Prompt }}]{{ .Response }}.",
+        params=json.dumps(parameters).encode(),
+    )
+    config = Config(models={"team/reviewer:v2": ModelEntry(temperature=0.5)})
+    server = servers(model="ollama:team/reviewer:v2", config=config, threads=1, ceiling=9)
+    assert http(server, "GET", "/api/tags").json()["models"][0]["name"] == "team/reviewer:v2"
+    assert prompt(messages=user("Hi")) == "Review.[Ping]Pong.[Hi]"
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    assert "<|im_start|>" in prompt(messages=user("Hi"), tools=tools)
+    assert [length(), length(num_predict=5), length(num_predict=-1)] == [3, 5, 9]
+    body = {"messages": user("Hi"), "ignore_eos": True}
+    assert http(server, "POST", CHAT, json=body).json()["usage"]["completion_tokens"] == 3
+    shown = http(server, "POST", "/api/show", json={}).json()["parameters"].splitlines()
+    assert {"temperature 0.5", "seed 7", "num_predict 3"} <= set(shown)
+    doctor = cli("doctor", "--model", "team/reviewer:v2", "--port", 0, "--json").out
+    for said in (" ".join(server.service.bus.header.model.notices), doctor):
+        assert all(part in said for part in ("num_ctx 512", "top_p 9", "TEMPLATE has no tools"))
+
+    store("ollama.example/library/agent/latest", model=weights, template=b"{{ .Tools }}")
+    codec, _ = open_codec(EngineOptions(model="agent"))
+    assert "<|im_start|>" in codec.card.template and "`.Tools`" in codec.card.notices[0]
+
+
+def test_what_any_modelfile_asks_in_vain_is_said_at_the_start_and_once(store, servers, tmp_path):
+    def said():
+        return [log.text for log in events_of(server.service, ev.Log) if "num_ctx" in log.text]
+
+    weights = architectures.write_random_model(
+        tmp_path / "tiny.gguf", architectures.full_attention()
+    ).read_bytes()
+    store("ollama.example/library/first/latest", model=weights)
+    store("ollama.example/library/second/latest", model=weights, params=b'{"num_ctx": 512}')
+    server = servers(models=("first", "second"), threads=1)
+    [notice] = said()
+    assert notice.startswith("second:latest: ")
+    body = {"model": "second", "messages": user("Hi"), "max_tokens": 1}
+    assert http(server, "POST", CHAT, json=body).is_success
+    assert said() == [notice]
+
+
+def test_names_as_ollama_lists_them(store):
+    for path in ("ollama.example/library/a/8b", "ollama.example/me/b/q4", "hub.example/me/c/Q8_0"):
+        store(path, model=b"GGUF" + path.encode())
+    for name in ("a:8b", "ollama://library/a:8b", "me/b:q4", "hub.example/me/c:q8_0"):
+        assert (
+            pull(name).read_bytes().endswith(name.rpartition(":")[2].replace("q8", "Q8").encode())
+        )
+    wishes = build_model_specs(
+        ["ollama:me/b:q4", "hub.example/me/c:q8_0"], EngineOptions(), Config(), None, ()
+    )
+    assert [wish.label for wish in wishes] == ["me/b:q4", "hub.example/me/c:Q8_0"]
+    for name in ("ollama:a", "a", "ollama:../../a"):
+        with pytest.raises(InferQueueError, match=r"a:8b, hub.example/me/c:Q8_0, me/b:q4"):
+            check_name(name)
+
+
+@pytest.mark.parametrize(
+    ("layers", "why"),
+    [
+        ({"license": b"x"}, "has no GGUF"),
+        ({"model": b"GGUF", "adapter": b"x"}, "LoRA"),
+        ({"model": b"GGUF\x03\0\0\0" + bytes(16)}, "cannot load.*only its own engine"),
+    ],
+)
+def test_one_that_cannot_be_served_says_why(store, layers, why):
+    store("ollama.example/library/odd/latest", **layers)
+    with pytest.raises(InferQueueError, match=why):
+        open_engine(EngineOptions(model="odd"))
+
+
+def test_a_damaged_manifest_is_named(store):
+    store("ollama.example/library/odd/latest").write_text('{"layers": [{"digest": "../x"}]}')
+    with pytest.raises(InferQueueError, match="is damaged"):
+        check_name("odd")
