@@ -29,7 +29,8 @@ class ContextLengthError(RequestError):
             param,
             "context_length_exceeded",
         )
-        self.tokens, self.context = tokens, context
+        self.tokens = tokens
+        self.context = context
 
 
 class ModelError(RequestError):

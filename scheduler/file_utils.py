@@ -10,7 +10,8 @@ from pathlib import Path
 
 import platformdirs
 
-_SAMPLES, _SAMPLE_BYTES = 1024, 4096
+_SAMPLES = 1024
+_SAMPLE_BYTES = 4096
 
 
 def default_state_dir() -> Path:

@@ -90,7 +90,8 @@ class HelperProcess(Channel):
 
     def close(self, wait_s: float) -> str:
         """Let it finish for so long, then kill it and all that it started. Returns how it ended."""
-        first, self._closed = not self._closed, True
+        first = not self._closed
+        self._closed = True
         self._outbox.put(None)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(wait_s)

@@ -14,7 +14,8 @@ from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
 
 MAX_BYTES = 2 << 30
-_MIN_EXPANDED_BYTES, _EXPANSION = 256 << 20, 20
+_MIN_EXPANDED_BYTES = 256 << 20
+_EXPANSION = 20
 _BINARY = {b"PK\x03\x04": "a zip archive or a workbook", b"PAR1": "Parquet", b"GGUF": "a model"}
 # The Latin code pages other than Western Europe's are left out. With them, a file whose only accent
 # is in "naïve" reads as Polish or Lithuanian.
@@ -46,10 +47,12 @@ def decode_file(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> 
     """It is held in memory. Every kind of line ending reads as a newline."""
     import chardet  # It is slow to import, and `replay` does not need it.
 
-    head, size = file.peek(4)[:4], path.stat().st_size
+    head = file.peek(4)[:4]
+    size = path.stat().st_size
     if kind := _BINARY.get(head):
         raise InferQueueError(f"{path} is {kind}, not text. Save it as CSV or JSONL.")
-    limit, packed = min(limit, max(_MIN_EXPANDED_BYTES, _EXPANSION * size)), head[:2] == b"\x1f\x8b"
+    limit = min(limit, max(_MIN_EXPANDED_BYTES, _EXPANSION * size))
+    packed = head[:2] == b"\x1f\x8b"
     with gzip.open(file) if packed else file as source:
         data = source.read(limit + 1) if size <= limit else b""
     if max(size, len(data)) > limit:

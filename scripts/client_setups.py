@@ -16,7 +16,8 @@ import httpx
 
 from benchmarks.harness.servers import free_port
 
-PROOF, DONE = "the-file-was-read", "All-done."
+PROOF = "the-file-was-read"
+DONE = "All-done."
 _TASK = "Read proof.txt."
 _LIMIT_S = 420
 _TOOL = {"name": "read", "description": "Reads a file", "parameters": {"type": "object"}}
@@ -180,7 +181,8 @@ def _webui_loop(web: httpx.Client, token: str, model: str) -> str:
 
 def _open_webui(trial: ClientSandbox) -> tuple[str, str]:
     """One person goes through its OpenAI connection, and another through its Ollama one."""
-    port, program = str(free_port()), trial.program("open-webui/bin/open-webui")
+    port = str(free_port())
+    program = trial.program("open-webui/bin/open-webui")
     command = [str(program), "serve", "--host", "127.0.0.1", "--port", port]
     with (
         (trial.home / "log").open("w") as log,

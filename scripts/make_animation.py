@@ -11,8 +11,11 @@ from pathlib import Path
 from scheduler.models.sources.pull import STARTER_MODELS
 from scripts.terminal_image import capture, draw
 
-_SERVER, _SESSION = "inferqueue-film", "console"
-_FRAME_S, _HASTE, _MOST_FRAMES = 0.7, 3, 60
+_SERVER = "inferqueue-film"
+_SESSION = "console"
+_FRAME_S = 0.7
+_HASTE = 3
+_MOST_FRAMES = 60
 # The key to press, and how many frames to take after it.
 # The same burst runs to its end under each policy, from an empty server: None waits for that.
 _SCRIPT = (("", 1), ("b", None), ("5", 2), ("a", None), ("Tab Tab s", 8), ("Tab", 4))

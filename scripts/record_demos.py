@@ -34,7 +34,8 @@ SHORT, MEDIUM, LONG = built_in_prompts.by_answer_size().values()
 
 class Stage:
     def __init__(self, server: Server) -> None:
-        self.server, self.service = server, server.service
+        self.server = server
+        self.service = server.service
 
     def caption(self, text: str) -> None:
         self.service.publish_mark("caption", text)
@@ -108,7 +109,8 @@ def blocked_fifo(path: Path) -> None:
 
 def starved_sejf(path: Path) -> None:
     with staged(path, Settings(policy="sejf", slots=1, dial=2.0)) as stage:
-        request_log, upcoming = stage.service.bus.request_log, iter(SHORT * 100)
+        request_log = stage.service.bus.request_log
+        upcoming = iter(SHORT * 100)
 
         def keep_busy() -> None:
             if stage.service.in_flight < 4:
@@ -157,7 +159,8 @@ def full_pool(path: Path) -> None:
 
 def agents(path: Path) -> None:
     with staged(path, Settings(slots=4, kv_tokens=2048)) as stage:
-        codec, request_log = stage.service.catalog.find().codec, stage.service.bus.request_log
+        codec = stage.service.catalog.find().codec
+        request_log = stage.service.bus.request_log
         rows = SyntheticAgents(
             len(_AGENTS), 5, system_tokens=500, task_tokens=300, result_tokens=80
         ).rows(0)

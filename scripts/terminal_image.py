@@ -13,7 +13,9 @@ from rich.style import Style
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
-_WIDTH, _HEIGHT, _MARGIN = 9, 18, 8
+_WIDTH = 9
+_HEIGHT = 18
+_MARGIN = 8
 _COLOURS = [
     *((30, 32, 40), (240, 113, 120), (140, 205, 120), (235, 195, 110)),
     *((95, 135, 200), (200, 140, 225), (100, 200, 215), (215, 218, 225)),
@@ -42,9 +44,11 @@ def draw(ansi: str) -> Image.Image:
     image = Image.new(
         "RGB", (size[0] + 2 * _MARGIN, size[1] + 2 * _MARGIN), _THEME.background_color
     )
-    pen, console = ImageDraw.Draw(image), Console()
+    pen = ImageDraw.Draw(image)
+    console = Console()
     for row, line in enumerate(lines):
-        x, y = _MARGIN, _MARGIN + row * _HEIGHT
+        x = _MARGIN
+        y = _MARGIN + row * _HEIGHT
         for text, given, _ in line.render(console):
             style = given or Style()
             ink: tuple[int, ...] = (

@@ -149,9 +149,12 @@ class Postgres:
     def __init__(self, folder):
         found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
         assert found[-1], "PostgreSQL is missing. Run scripts/install-postgres.sh."
-        self._bin, self._folder, self._databases = Path(found[-1]).parent, folder, 0
+        self._bin = Path(found[-1]).parent
+        self._folder = folder
+        self._databases = 0
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
-        self.port, self.password = free_port(), "hush-hush-9"
+        self.port = free_port()
+        self.password = "hush-hush-9"
         (folder / "password").write_text(self.password)
         if self._user:
             shutil.chown(folder, self._user)

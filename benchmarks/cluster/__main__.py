@@ -22,7 +22,10 @@ from scheduler.models.sources.pull import pull
 from workloads.traffic.http_benchmark import BenchTarget
 from workloads.traffic.send_schedule import TrafficSpec
 
-_SLOTS, _REQUESTS, _ANSWER_TOKENS, _ROUNDS = 4, 8, 120, 6
+_SLOTS = 4
+_REQUESTS = 8
+_ANSWER_TOKENS = 120
+_ROUNDS = 6
 _EACH = ("--threads", 1, "--slots", _SLOTS, "--kv-tokens", 4096, "--speculation", "off")
 # The flags of each server, and its replicas.
 _LAYOUTS: dict[str, tuple[list[tuple[object, ...]], int]] = {
@@ -49,7 +52,8 @@ def _tokens_per_s(urls: list[str], requests: int, tokens: int, seed: int) -> flo
 
 def scaling() -> None:
     """Each layout is up alone, since even an idle Ray takes from the cores."""
-    rates, model = defaultdict(list), str(pull(SMALL_MODEL))
+    rates = defaultdict(list)
+    model = str(pull(SMALL_MODEL))
     for seed in range(_ROUNDS):
         for name in random.Random(seed).sample(list(_LAYOUTS), len(_LAYOUTS)):
             servers, replicas = _LAYOUTS[name]
@@ -62,7 +66,8 @@ def scaling() -> None:
                 rates[name].append(_tokens_per_s(urls, _REQUESTS * replicas, _ANSWER_TOKENS, seed))
         print({name: round(own[-1]) for name, own in rates.items()}, flush=True)
     for name, own in rates.items():
-        mean, gain = statistics.geometric_mean(own), format_ratio(own, rates["one local"])
+        mean = statistics.geometric_mean(own)
+        gain = format_ratio(own, rates["one local"])
         print(f"{name}: {mean:.0f} tok/s, {gain} of one local")
 
 

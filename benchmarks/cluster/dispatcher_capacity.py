@@ -11,7 +11,9 @@ import psutil
 
 from benchmarks.harness.servers import RunningServer, run_server
 
-_SLOTS, _SETTLING_S, _MEASURED_S = 8, 6.0, 15.0
+_SLOTS = 8
+_SETTLING_S = 6.0
+_MEASURED_S = 15.0
 
 
 class _Reading(NamedTuple):

@@ -27,7 +27,9 @@ from benchmarks.harness.servers import RunningServer, run_server
 from scheduler.core.events import RequestRecord
 
 FAULTS = ("kill", "cut")
-_SLOTS, _BEGUN_TOKENS, _PATIENCE_S = 8, 10, 120
+_SLOTS = 8
+_BEGUN_TOKENS = 10
+_PATIENCE_S = 120
 
 
 class TwoBoxes(NamedTuple):
@@ -99,7 +101,8 @@ def _until(what: str, condition: Any) -> None:
 
 def suffer(boxes: TwoBoxes, fault: str, streams: int, tokens: int) -> Aftermath:
     """A box that was cut off comes back as soon as the server has given its replica up."""
-    served, draw = boxes.served, random.Random()
+    served = boxes.served
+    draw = random.Random()
     texts = ("".join(draw.choices("0123456789 ", k=tokens)) for _ in range(streams))
     asked = [_Stream(text if n % 4 < 2 else None, tokens) for n, text in enumerate(texts)]
     with (

@@ -60,7 +60,9 @@ class Report:
     """Each line is written at once, so that a crash leaves all that came before it."""
 
     def __init__(self, file: TextIO) -> None:
-        self.failures, self._file, self._began = 0, file, time.monotonic()
+        self.failures = 0
+        self._file = file
+        self._began = time.monotonic()
 
     @property
     def seconds(self) -> float:
@@ -95,7 +97,8 @@ def _time_is_up(*_: object) -> None:
 
 
 def _about(path: Path, is_random: bool) -> Iterator[str]:
-    ours, python = version("inferqueue"), platform.python_version()
+    ours = version("inferqueue")
+    python = platform.python_version()
     yield f"InferQueue {ours}, llama.cpp {llama_cpp_commit()}, Python {python}"
     yield f"{platform.platform()}, {default_threads()} cores, {format_bytes(host_memory_limits.total_bytes())}"
     for device in gpus():

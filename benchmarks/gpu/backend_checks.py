@@ -26,7 +26,10 @@ from scheduler.serving.registry.catalog import ModelSpec
 from scheduler.serving.registry.catalog_builder import CatalogBuilder
 from scheduler.serving.service import Service
 
-_STREAMS, _LONG_TOKENS, _PROMPT_TOKENS, _ANSWER_TOKENS = 6, 5000, 1500, 400
+_STREAMS = 6
+_LONG_TOKENS = 5000
+_PROMPT_TOKENS = 1500
+_ANSWER_TOKENS = 400
 _FILLING_S = 15.0  # A slow device gets shorter contexts, so that filling the pool takes this long.
 _ABORT = """
 from scheduler.backends.llama.bindings import native
@@ -43,7 +46,8 @@ def abort(box: GpuHarness) -> Iterator[Check]:
 
 def _long_tokens(service: Service) -> int:
     """For each of `_STREAMS` contexts, which leave a quarter of the pool free."""
-    header, tokens = service.bus.header, _LONG_TOKENS
+    header = service.bus.header
+    tokens = _LONG_TOKENS
     while tokens > 100 and _STREAMS * header.cost.prompt_s(tokens) > _FILLING_S:
         tokens = tokens * 4 // 5
     return min(tokens, header.settings.kv_tokens // 8, header.model.context_tokens * 5 // 8)
@@ -55,7 +59,8 @@ def _serving(box: GpuHarness, **changes: Any) -> Any:
 
 def prompt_beside_streams(box: GpuHarness) -> Iterator[Check]:
     with _serving(box, slots=_STREAMS + 1, auto_slots=False) as service:
-        long, took_s = _long_tokens(service), []
+        long = _long_tokens(service)
+        took_s = []
         prompt = long * _PROMPT_TOKENS // _LONG_TOKENS
         for context in (20, long):
             streams = [TimedStream(service, box.tokens(context), 1 << 20) for _ in range(_STREAMS)]
@@ -84,7 +89,8 @@ def _beside_idle_prefixes(box: GpuHarness, kv_type: str) -> Check:
                 for s in [TimedStream(service, box.tokens(20), _ANSWER_TOKENS) for _ in range(2)]
             )
 
-        empty_s, long = min(step_s(), step_s()), _long_tokens(service)
+        empty_s = min(step_s(), step_s())
+        long = _long_tokens(service)
         for stream in [TimedStream(service, box.tokens(long), 1) for _ in range(_STREAMS)]:
             stream.result()
         full_s = min(step_s(), step_s())
@@ -125,7 +131,8 @@ def large_restore(box: GpuHarness) -> Iterator[Check]:
         (reader := TimedStream(service, box.tokens(20), 1 << 20)).first_token_s()
         cached = (back := TimedStream(service, chats[0], 4)).result().cached_tokens
         service.cancel(reader.id, "client")
-        step_s, gap_s = reader.step_s(), service.bus.header.settings.token_gap_s
+        step_s = reader.step_s()
+        gap_s = service.bus.header.settings.token_gap_s
     longest_s = max(after - before for before, after in pairwise(reader.times))
     yield (
         cached > tokens / 2,
@@ -151,7 +158,8 @@ def experts_on_the_cpu(box: GpuHarness) -> Iterator[Check]:
         box.serving(model=str(path)) as service,
     ):
         took_s = TimedStream(service, [100] * 4096, 1).first_token_s()
-        rows, upload_s = service.bus.header.settings.step_tokens, service.bus.header.cost.upload_s
+        rows = service.bus.header.settings.step_tokens
+        upload_s = service.bus.header.cost.upload_s
     text = f"a step takes up to {rows} tokens, and {1000 * upload_s:.1f} ms for its upload"
     yield (rows or 0) >= 2048 and upload_s > 0, f"{text}; 4096 tokens took {took_s:.2f} s"
 
@@ -170,7 +178,8 @@ def second_model(box: GpuHarness) -> Iterator[Check]:
             second = stack.enter_context(
                 closing(open_engine(served_model.options, served_model.codec)[0])
             )
-        offloaded, layers = second.info.gpu_layers, second.info.layers
+        offloaded = second.info.gpu_layers
+        layers = second.info.layers
     yield offloaded == layers, f"beside the first, {offloaded} of its {layers} layers are offloaded"
 
 

@@ -44,7 +44,9 @@ class GpuHarness:
     """`options` are those of `iq-console --model PATH`."""
 
     def __init__(self, path: Path, folder: Path, peer: str | None = None) -> None:
-        self.path, self.folder, self.peer = path, folder, peer
+        self.path = path
+        self.folder = folder
+        self.peer = peer
         self.options = EngineOptions(model=str(path), slots=MAX_SLOTS, auto_slots=True)
         self.codec = LlamaCodec(path)
         self.survey = survey_local_memory(HostMemoryBudget())
@@ -57,17 +59,16 @@ class GpuHarness:
 
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
-        open_, lay_out, free = (
-            MemoryProfiler.open,
-            device_layout.choose_layout,
-            llama.llama_model_free,
-        )
+        open_ = MemoryProfiler.open
+        lay_out = device_layout.choose_layout
+        free = llama.llama_model_free
 
         def open_once(profiler: MemoryProfiler, layout: MemoryLayout, weights: bool) -> Any:
             if not weights or profiler.path != self.path:
                 return open_(profiler, layout, weights)
             if self._weights is None:
-                self._weights, self.layout = open_(profiler, layout, weights), layout
+                self._weights = open_(profiler, layout, weights)
+                self.layout = layout
             return self._weights
 
         def as_loaded(
@@ -145,7 +146,8 @@ class TimedStream:
     def __init__(self, service: Service, prompt: list[int], length: int, **sampling: Any) -> None:
         self.times: list[float] = []
         self._result: RequestResult | None = None
-        self._begun, self._ended = threading.Event(), threading.Event()
+        self._begun = threading.Event()
+        self._ended = threading.Event()
         self.sent_s = time.perf_counter()
         knobs = SamplingParams(ignore_eos=True, **sampling)
         task = Task(tokens=prompt, sampling=knobs, max_tokens=length, streams=True)

@@ -46,7 +46,8 @@ def _logits(engine: LlamaEngine) -> NDArray[np.float32]:
 def offloading(box: GpuHarness) -> Iterator[Check]:
     free = sum(device.free_bytes for device in gpus())
     with box.engine() as engine:
-        info, taken = engine.info, free - sum(device.free_bytes for device in gpus())
+        info = engine.info
+        taken = free - sum(device.free_bytes for device in gpus())
         logits = _logits(engine)
     yield (
         None,
@@ -80,14 +81,16 @@ def _against_the_cpu(path: Path) -> Iterator[Check]:
 
 
 def pauses(box: GpuHarness) -> Iterator[Check]:
-    prompt, answers = box.tokens(_PAUSED_TOKENS), []
+    prompt = box.tokens(_PAUSED_TOKENS)
+    answers = []
     with box.engine(slots=2, auto_slots=False, kv_tokens=4 * _PAUSED_TOKENS) as engine:
         for id, paused in enumerate((False, True)):
             engine.add_request(
                 id, Task(tokens=prompt, sampling=SamplingParams(temperature=0, top_logprobs=5))
             )
             engine.execute(StepPlan([BindRequest(id, id)], [], StepWork()))
-            began, last = time.perf_counter(), _PAUSED_TOKENS - 1
+            began = time.perf_counter()
+            last = _PAUSED_TOKENS - 1
             for start in range(0, last, engine.step_tokens):
                 count = min(engine.step_tokens, last - start)
                 engine.execute(StepPlan([], [BatchItem(id, start, count, False)], StepWork()))

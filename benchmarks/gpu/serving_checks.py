@@ -22,8 +22,12 @@ from scheduler.serving.service import Service
 from workloads.traffic.http_benchmark import BenchResult
 from workloads.workload_row import WorkloadRow
 
-_POOL, _STREAMS, _ANSWER_TOKENS = 8192, 8, 150
-_BURST, _BURST_POOL, _BURST_S = 64, 32768, 4.0
+_POOL = 8192
+_STREAMS = 8
+_ANSWER_TOKENS = 150
+_BURST = 64
+_BURST_POOL = 32768
+_BURST_S = 4.0
 _FIXED_SLOTS = (4, 16, 64)
 _NOISE = 1.15  # Each figure is the better of only two short rounds.
 
@@ -33,10 +37,8 @@ def _url(service: Service) -> str:
 
 
 def throughput(box: GpuHarness) -> Iterator[Check]:
-    wishes, draw = (
-        LoadOptions(slots=_STREAMS, kv_tokens=_POOL, reuse_prefixes=False),
-        random.Random(0),
-    )
+    wishes = LoadOptions(slots=_STREAMS, kv_tokens=_POOL, reuse_prefixes=False)
+    draw = random.Random(0)
     with closing(load_model(box.path, wishes)) as loaded:
         bare = {n: max(bare_tokens_per_s(loaded, n) for _ in range(2)) for n in (1, _STREAMS)}
     with box.serving(kv_tokens=_POOL, speculates=False) as service:

@@ -47,10 +47,8 @@ def record_attention_shapes() -> Iterator[list[AttentionShape]]:
             seen.append(AttentionShape(rows=mask[1] * mask[3], attended=mask[0], view=keys[1]))
         return False
 
-    callback, defaults = (
-        llama.ggml_backend_sched_eval_callback(look),
-        llama.llama_context_default_params,
-    )
+    callback = llama.ggml_backend_sched_eval_callback(look)
+    defaults = llama.llama_context_default_params
 
     def watched() -> Any:
         params = defaults()

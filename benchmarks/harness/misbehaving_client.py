@@ -37,7 +37,8 @@ from scheduler.models.sources.pull import EMBEDDER
 _CHAT = "/v1/chat/completions"
 _ROUNDS = 3
 _AGAIN_S = 0.5  # after a refusal
-_LONGEST_STALL_S, _LONGEST_CASE_S = 0.5, 600
+_LONGEST_STALL_S = 0.5
+_LONGEST_CASE_S = 600
 
 
 def chat_body(text: str, tokens: int, **more: Any) -> dict[str, Any]:
@@ -234,11 +235,9 @@ def _timed(client: httpx.Client, tokens: int) -> float:
 
 def _longest_gap(served: RunningServer, key: str, is_over: Callable[[], bool]) -> float:
     """In the server's CPU seconds, between two tokens of streams that follow one another."""
-    process, longest_s, until_s = (
-        psutil.Process(served.pid),
-        0.0,
-        time.monotonic() + _LONGEST_CASE_S,
-    )
+    process = psutil.Process(served.pid)
+    longest_s = 0.0
+    until_s = time.monotonic() + _LONGEST_CASE_S
     body = chat_body("Hi", 3000, ignore_eos=True, stream=True, logit_bias={"100": 100})
     with httpx.Client(base_url=served.url, timeout=120, trust_env=False) as client:
         client.headers["authorization"] = f"Bearer {key}"
@@ -248,7 +247,8 @@ def _longest_gap(served: RunningServer, key: str, is_over: Callable[[], bool]) -
                 for chunk in response.raise_for_status().iter_raw():
                     if b"data:" in chunk:
                         now_s = sum(process.cpu_times()[:2])
-                        longest_s, last_s = max(longest_s, now_s - (last_s or now_s)), now_s
+                        longest_s = max(longest_s, now_s - (last_s or now_s))
+                        last_s = now_s
                         if is_over():
                             return longest_s
     raise TimeoutError("The heavy requests were not answered in time.")
@@ -256,7 +256,8 @@ def _longest_gap(served: RunningServer, key: str, is_over: Callable[[], bool]) -
 
 def _stall_of(misdeed: Misbehavior, folder: Path) -> float:
     (model, requests), config = _STALLS[misdeed], folder / f"{misdeed.__name__}.toml"
-    own, other = add_key(config, tenant="own"), add_key(config, tenant="other")
+    own = add_key(config, tenant="own")
+    other = add_key(config, tenant="other")
     flags: list[object] = ["--config", config, "--threads", 1, "--kv-tokens", 24_000]
     flags += ["--predictor", "prompt-length", "--speculation", "off"]
     if model != SMALL_MODEL:

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-LOCAL_ADDRESS, PEER_ADDRESS = "10.77.0.1", "10.77.0.2"
+LOCAL_ADDRESS = "10.77.0.1"
+PEER_ADDRESS = "10.77.0.2"
 ISOLATED_ENV_VAR = "INFERQUEUE_ISOLATED"
 # With process ids of its own too, so that all that it started ends with it.
 ISOLATE_COMMAND = (

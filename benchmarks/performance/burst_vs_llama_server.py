@@ -19,7 +19,8 @@ from workloads.traffic import built_in_prompts
 from workloads.traffic.http_benchmark import BenchResult, BenchTarget, headline_figures
 from workloads.traffic.send_schedule import TrafficSpec
 
-_REQUESTS, _MAX_TOKENS = 40, 1024
+_REQUESTS = 40
+_MAX_TOKENS = 1024
 _OURS = "InferQueue"
 Results = dict[str, dict[int, BenchResult]]  # by server, and then by seed
 

@@ -12,7 +12,9 @@ from scheduler.backends.llama.loading.open_gguf import default_threads
 from workloads.traffic.http_benchmark import BenchTarget
 from workloads.traffic.send_schedule import TrafficSpec
 
-_STREAMS, _ANSWER, _ROUNDS = 8, 150, 5
+_STREAMS = 8
+_ANSWER = 150
+_ROUNDS = 5
 
 
 def _cpu_ns(pid: int) -> Counter[Path]:
@@ -27,7 +29,8 @@ def main() -> None:
         children = Path(f"/proc/{served.pid}/task").glob("*/children")
         (predictor,) = (int(pid) for file in children for pid in file.read_text().split())
         pids = {"server": served.pid, "predictor": predictor, "client": os.getpid()}
-        before, began = {name: _cpu_ns(pid) for name, pid in pids.items()}, time.monotonic()
+        before = {name: _cpu_ns(pid) for name, pid in pids.items()}
+        began = time.monotonic()
         for round in range(_ROUNDS):
             texts = (f"{round}{i}: write about a ship that sails far." for i in range(_STREAMS))
             target.run([chat_row(text, _ANSWER) for text in texts], TrafficSpec(), round)

@@ -23,7 +23,8 @@ from workloads.traffic.built_in_prompts import by_answer_size
 
 _PROMPTS = [str(row.messages[0]["content"]) for rows in by_answer_size().values() for row in rows]
 _PEER_SETTINGS = ("-np 4 -c 2048 -b 512 -ub 512", "-np 16 -c 8192 -b 2048 -ub 2048")
-_BATCH, _ROUNDS = 64, 6
+_BATCH = 64
+_ROUNDS = 6
 
 
 def _passages(count: int, seed: int) -> list[str]:
@@ -37,7 +38,8 @@ def _post(url: str, path: str, **body: Any) -> bytes:
 
 
 def _write(url: str, model: str, tokens: int) -> float:
-    began, prompt = time.perf_counter(), f"{random.random()}\ndef fibonacci(n):"
+    began = time.perf_counter()
+    prompt = f"{random.random()}\ndef fibonacci(n):"
     _post(url, "/v1/completions", model=model, prompt=prompt, max_tokens=tokens, ignore_eos=True)
     return time.perf_counter() - began
 
@@ -99,7 +101,8 @@ def embedder(peer: str | None) -> None:
 
 
 def reranker() -> None:
-    same, off = 0, 0.0
+    same = 0
+    off = 0.0
     with run_server(model=RERANKER) as served:
         for seed, query in enumerate(_PROMPTS[::20]):
             body = {"query": query, "documents": (documents := _passages(10, seed))}

@@ -31,11 +31,13 @@ def main(model: str, mmproj: str) -> bool:
                 {"type": "text", "text": "What color is the circle?"},
             ]
             body = {"messages": [{"role": "user", "content": content}], "temperature": 0}
-            url, began = f"{served.url}/v1/chat/completions", time.perf_counter()
+            url = f"{served.url}/v1/chat/completions"
+            began = time.perf_counter()
             reply = (
                 httpx.post(url, json=body, timeout=600, trust_env=False).raise_for_status().json()
             )
-            said, usage = reply["choices"][0]["message"]["content"], reply["usage"]
+            said = reply["choices"][0]["message"]["content"]
+            usage = reply["usage"]
             cached = usage["prompt_tokens_details"]["cached_tokens"]
             right &= [one for one in _COLOURS if one in said.lower()] == [colour]
             print(

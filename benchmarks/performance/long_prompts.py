@@ -37,7 +37,10 @@ from scheduler.models.sources.pull import pull
 from scheduler.simulation.simulator import SimulatedRequest, Simulation, TextBlocks
 from workloads.traffic.synthetic_agents import filler_text
 
-_CONVERSATIONS, _TOKENS, _SYSTEM, _TURNS = 1000, 100_000, 10_000, 3
+_CONVERSATIONS = 1000
+_TOKENS = 100_000
+_SYSTEM = 10_000
+_TURNS = 3
 _POOL = 1 << 20
 
 
@@ -71,7 +74,8 @@ def steps(host_tokens: int) -> None:
     # Prompts are read quickly, so that the steps which only read, and cost least, are few.
     cost = CostModel(GPU_PRIOR.decode_s, prefill_s=1e-5, copy_s=1e-6)
     simulation = Simulation([r for a in range(_CONVERSATIONS) for r in _turns(a)], settings, cost)
-    scheduler, spent = simulation.replicas["1"].schedulers[""], [0.0]
+    scheduler = simulation.replicas["1"].schedulers[""]
+    spent = [0.0]
 
     def timed(call: Callable[..., Any], *arguments: Any) -> Any:
         began = time.perf_counter()
@@ -123,7 +127,9 @@ def stream_beside_turns() -> None:
             ServerOptions(state_dir=Path(state), engine=engine, port=0, predictor="prompt-length")
         )
         server.start()
-        url, times, over = f"http://{server.service.bus.header.address}", [0.0], threading.Event()
+        url = f"http://{server.service.bus.header.address}"
+        times = [0.0]
+        over = threading.Event()
         roles = ("user", "assistant")
         chat = [{"role": roles[n % 2], "content": filler_text(n, 245)} for n in range(441)]
         bodies = [json.dumps({"messages": chat[:n], "max_tokens": 1}) for n in range(401, 442, 2)]

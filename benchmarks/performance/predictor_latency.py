@@ -13,10 +13,8 @@ from workloads.traffic import built_in_prompts
 
 
 def main() -> None:
-    encoder, learner = (
-        DistilBertEncoder(threads=1),
-        OnlinePredictor(RegressionHead.load(SHIPPED_HEAD)),
-    )
+    encoder = DistilBertEncoder(threads=1)
+    learner = OnlinePredictor(RegressionHead.load(SHIPPED_HEAD))
     short = [row.prompt_summary for row in built_in_prompts.all_prompts()[::5]]
 
     def timed(questions: list[PromptSummary]) -> float:

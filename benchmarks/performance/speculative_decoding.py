@@ -38,7 +38,8 @@ _PEER_DRAFTS = (
     "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 15",
     "--spec-type ngram-map-k --spec-ngram-map-k-size-n 6 --spec-ngram-map-k-size-m 31",
 )
-_EDITS, _EDIT_TOKENS = 6, 400
+_EDITS = 6
+_EDIT_TOKENS = 400
 _WORDS = "width height depth weight price count speed level score total limit margin".split()  # noqa: SIM905
 _ROUNDS = {1: 8, 4: 4, 8: 3}  # by streams
 _ANSWER_TOKENS = 80
@@ -48,7 +49,8 @@ _TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 def _edit(seed: int) -> dict[str, object]:
     """A rename in a module that differs with the seed. The answer is begun, since a model this
     small would otherwise explain the code."""
-    draw, functions = random.Random(seed), []
+    draw = random.Random(seed)
+    functions = []
     for _ in range(5):
         a, b, c = draw.sample(_WORDS, 3)
         functions.append(
@@ -70,7 +72,8 @@ def _write(url: str, body: dict[str, object]) -> tuple[float, str]:
         client.post("/v1/chat/completions", json=body | {"max_tokens": 1}).raise_for_status()
         began = time.perf_counter()
         sent = client.post("/v1/chat/completions", json=body | {"max_tokens": _EDIT_TOKENS})
-    answer, took_s = sent.raise_for_status().json(), time.perf_counter() - began
+    answer = sent.raise_for_status().json()
+    took_s = time.perf_counter() - began
     return answer["usage"]["completion_tokens"] / took_s, answer["choices"][0]["message"]["content"]
 
 
@@ -90,7 +93,8 @@ def edit(program: str) -> None:
                 if name == "default" and not seed:
                     print(text)
     for name, own in rates.items():
-        mean, gain = statistics.geometric_mean(own), format_ratio(rates["default"], own)
+        mean = statistics.geometric_mean(own)
+        gain = format_ratio(rates["default"], own)
         print(f"{name}: {mean:.0f} tok/s. The default over that: {gain}")
 
 

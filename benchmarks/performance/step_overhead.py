@@ -29,7 +29,10 @@ from scheduler.core.settings import Settings
 from scheduler.task import Caller, SamplingParams, Task
 
 SHAPE = LlamaShape(1, 256, 4, 2, 256, 128256, 131072)
-_STREAMS, _ANSWER_TOKENS, _SETTLING_STEPS, _LOT = 32, 4000, 40, 50
+_STREAMS = 32
+_ANSWER_TOKENS = 4000
+_SETTLING_STEPS = 40
+_LOT = 50
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ CASES = (
 def _read_streams(address: str, case: Case) -> None:
     """It parses nothing, so that it takes little of the cores."""
     host, _, port = address.partition(":")
-    selector, draw = selectors.DefaultSelector(), random.Random(0)
+    selector = selectors.DefaultSelector()
+    draw = random.Random(0)
     for _ in range(_STREAMS):
         text = "".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=case.prompt_tokens))
         fields = {"max_tokens": _ANSWER_TOKENS, "ignore_eos": True, "stream": True}
@@ -73,14 +77,18 @@ class _Decodes:
     """Stands in for `llama_decode`, and adds up the processor time of the real one."""
 
     def __init__(self) -> None:
-        self._real, self.count, self.seconds = llama.llama_decode, 0, 0.0
-        self.latest, self._on_gpu = (0.0, 0.0, 0.0, 0.0), bool(gpus())
+        self._real = llama.llama_decode
+        self.count = 0
+        self.seconds = 0.0
+        self.latest = (0.0, 0.0, 0.0, 0.0)
+        self._on_gpu = bool(gpus())
 
     def __call__(self, context: Any, batch: Any) -> int:
         self.latest = (self.count, self.seconds, time.perf_counter(), time.process_time())
         began = time.thread_time()
         status: int = self._real(context, batch)
-        self.count, self.seconds = self.count + 1, self.seconds + time.thread_time() - began
+        self.count = self.count + 1
+        self.seconds = self.seconds + time.thread_time() - began
         if self._on_gpu:
             began = time.perf_counter()
             llama.llama_synchronize(context)
@@ -88,7 +96,8 @@ class _Decodes:
         return status
 
     def after(self, steps: int) -> tuple[float, ...]:
-        until, seen = self.count + steps, -1
+        until = self.count + steps
+        seen = -1
         while seen != self.count < until:  # it stands still once the streams have ended
             seen = self.count
             time.sleep(2.0)
@@ -113,14 +122,16 @@ def measure(model: Path, case: Case, state_dir: Path) -> str:
         while sum(record.generated > 0 for record in list(live.values())) < _STREAMS:
             time.sleep(0.2)
         # They declare a length beyond the streams', so none takes a stream's slot.
-        sampling, tokens = SamplingParams(ignore_eos=True), list(range(300, 350))
+        sampling = SamplingParams(ignore_eos=True)
+        tokens = list(range(300, 350))
         waiting = Task(tokens=tokens, sampling=sampling, caller=Caller(origin="api"))
         for _ in range(0, case.queued, _LOT):
             service.submit([waiting] * _LOT)
             time.sleep(0.05)
         while len(live) < _STREAMS + case.queued:
             time.sleep(0.2)
-        before, after = decodes.after(_SETTLING_STEPS), decodes.after(case.steps)
+        before = decodes.after(_SETTLING_STEPS)
+        after = decodes.after(case.steps)
         steps, decode_s, wall_s, cpu_s = (b - a for a, b in zip(before, after, strict=True))
         streaming = sum(record.generated > 0 for record in list(live.values()))
         client.kill()

@@ -22,7 +22,9 @@ from workloads.traffic.http_benchmark import BenchTarget
 from workloads.traffic.send_schedule import TrafficSpec
 from workloads.workload_row import WorkloadRow
 
-_PROMPT, _ANSWER, _SLOTS = 36, 150, 8
+_PROMPT = 36
+_ANSWER = 150
+_SLOTS = 8
 _ROUNDS = {1: 40, 4: 16, 8: 12}  # by streams: about five minutes of each
 
 

@@ -33,7 +33,8 @@ def _ask_until_refused(url: str, client: int, answered_at: dict[str, float]) -> 
 
 def kill_once(folder: Path, draw: random.Random) -> tuple[int, list[float], str]:
     """How many had finished, how long before the kill each lost one had, and any complaint."""
-    port, before = free_port(), set(folder.glob("recordings/*"))
+    port = free_port()
+    before = set(folder.glob("recordings/*"))
     flags = (
         "--model",
         SMALL_MODEL,

@@ -39,7 +39,8 @@ _REPORTS = 10
 class Soak:
     def __init__(self, server: Server, engine: Engine) -> None:
         self._engine = engine
-        self._server, self._service = server, server.service
+        self._server = server
+        self._service = server.service
         self._draw = random.Random(0)
         self._seen: Counter[str] = Counter()
 
@@ -79,7 +80,8 @@ class Soak:
 
     def _connect(self) -> socket.socket:
         host, port = self._service.bus.header.address.split(":")
-        row, stream = self._draw.choice(_ROWS), self._draw.random() < 0.7
+        row = self._draw.choice(_ROWS)
+        stream = self._draw.random() < 0.7
         body = json.dumps({"messages": row.messages, "max_tokens": 200, "stream": stream}).encode()
         head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n"
         connection = socket.create_connection((host, int(port)))
@@ -105,7 +107,8 @@ class Soak:
             client.close()
 
     def mock(self, count: float) -> None:
-        service, draw = self._service, self._draw
+        service = self._service
+        draw = self._draw
         self._engine.prior_cost = GPU_PRIOR.scaled(0.001, 0.001)
         for sent in range(1, int(count) + 1):
             while service.in_flight > 60:

@@ -84,7 +84,9 @@ class Traffic:
     """Each method sends one request of its kind, or makes one edit."""
 
     def __init__(self, served: RunningServer, config: Path, keys: dict[str, str]) -> None:
-        self._served, self._config, self._keys = served, config, keys
+        self._served = served
+        self._config = config
+        self._keys = keys
         self._process = psutil.Process(served.pid)
         self._client = httpx.Client(base_url=served.url, timeout=300, trust_env=False)
         self._draw = draw = random.Random(0)
@@ -111,7 +113,8 @@ class Traffic:
     def _stream(self, model: str, tokens: int, token: int) -> None:
         """Every token is the same one character, so a stream's length counts its tokens."""
         body = self._chat(model, tokens) | {"stream": True, "logit_bias": {token: 100}}
-        generated, last_s = 0, 0.0
+        generated = 0
+        last_s = 0.0
         with self._client.stream(
             "POST", _CHAT, json=body, headers=self._headers("streams")
         ) as reply:
@@ -122,7 +125,8 @@ class Traffic:
                     now_s = sum(self._process.cpu_times()[:2])
                     if generated and now_s - last_s > _LONGEST_STOP_S / 10:
                         self.gaps.append(Gap(now_s - last_s, chunk["id"], generated))
-                    generated, last_s = generated + len(text), now_s
+                    generated = generated + len(text)
+                    last_s = now_s
         self.counts["streams"] += 1
         if generated != tokens:
             self.errors[f"streams: {reply.status_code}, cut short on {model}"] += 1
@@ -181,12 +185,14 @@ def _soak(served: RunningServer, traffic: Traffic, minutes: float) -> list[float
     """Returns the server's peak memory in each period, in MiB."""
     actions = [traffic.stream_from_chat, traffic.stream_from_tiny, traffic.edit]
     actions += [traffic.images, traffic.embeddings, traffic.schemas, traffic.logprobs]
-    over, peaks = threading.Event(), []
+    over = threading.Event()
+    peaks = []
     with ThreadPoolExecutor(len(actions)) as pool:
         loops = [pool.submit(traffic.repeat, action, over) for action in actions]
         try:
             for period in range(1, _REPORTS + 1):
-                end_s, peak = time.monotonic() + 60 * minutes / _REPORTS, 0.0
+                end_s = time.monotonic() + 60 * minutes / _REPORTS
+                peak = 0.0
                 while time.monotonic() < end_s:
                     time.sleep(0.5)
                     peak = max(peak, (status := process_status(served.pid))["rss_mib"])
@@ -207,7 +213,8 @@ def _judge(events: list[ev.AnyEvent], traffic: Traffic, peaks: list[float]) -> b
     loads = sum(isinstance(e, ev.ModelMoved) and e.state == "loaded" for e in events)
     host_mib = max(e.host_bytes for e in events if isinstance(e, ev.Sample)) / 2**20
     third = _REPORTS // 3
-    middle, last = max(peaks[third:-third]), max(peaks[-third:])
+    middle = max(peaks[third:-third])
+    last = max(peaks[-third:])
     longest_s = max(stops, default=0.0)
     print(f"REAL: {len(names)} requests, {loads} loads, {len(pauses)} pauses")
     print(f"Peak memory: {middle:.0f} MiB in the middle third, and {last:.0f} MiB in the last")

@@ -15,7 +15,9 @@ from workloads.traffic import built_in_prompts
 from workloads.traffic.http_benchmark import BenchTarget, summarize_timings
 from workloads.traffic.send_schedule import TrafficSpec
 
-_TIMES, _SPELL_S, _MAX_TOKENS = 10, 60, 64
+_TIMES = 10
+_SPELL_S = 60
+_MAX_TOKENS = 64
 
 
 def main() -> None:

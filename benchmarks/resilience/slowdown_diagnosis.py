@@ -15,20 +15,26 @@ from scheduler.task import SamplingParams, Task
 from scheduler.telemetry.request_log import RequestLog
 from scheduler.telemetry.stats.bottleneck_diagnosis import detect_slowdown
 
-_RATE_PER_S, _MAX_QUEUE, _SPELL_S = 2.5, 30, 20
+_RATE_PER_S = 2.5
+_MAX_QUEUE = 30
+_SPELL_S = 20
 
 
 def main() -> None:
     options = EngineOptions(model="mock", kv_tokens=8192, reuse_prefixes=False)
     with capture_engines() as engines:
         service = serve_locally(options, Settings(max_queue=_MAX_QUEUE))
-    engine, draw, request_log = engines[0], random.Random(0), RequestLog()
+    engine = engines[0]
+    draw = random.Random(0)
+    request_log = RequestLog()
     feed = service.bus.subscribe()
     samples: list[ev.Sample] = []
 
     def serve(seconds: float, named: str | None = None) -> tuple[float | None, float | None]:
         """When the diagnosis first had that name, and when the queue was first empty."""
-        began, seen, empty = service.bus.now(), None, None
+        began = service.bus.now()
+        seen = None
+        empty = None
         while (elapsed := service.bus.now() - began) < seconds:
             time.sleep(draw.expovariate(_RATE_PER_S))
             sampling = SamplingParams(ignore_eos=True)
@@ -46,12 +52,11 @@ def main() -> None:
 
     serve(_SPELL_S)
     for phase, factors in (("prefill", (1, 5)), ("decode", (5, 1))):
-        engine.prior_cost, first = GPU_PRIOR.scaled(*factors), len(request_log.ended)
+        engine.prior_cost = GPU_PRIOR.scaled(*factors)
+        first = len(request_log.ended)
         named_s, _ = serve(_SPELL_S, f"{phase} slowed")
-        fitted, peak = (
-            getattr(samples[-1], f"{phase}_slowdown"),
-            max(s.waiting for s in samples[-_SPELL_S:]),
-        )
+        fitted = getattr(samples[-1], f"{phase}_slowdown")
+        peak = max(s.waiting for s in samples[-_SPELL_S:])
         engine.prior_cost = GPU_PRIOR
         cleared_s, empty_s = serve(2 * _SPELL_S)
         held = [r.range_held for r in list(request_log.ended)[first:] if r.range_held is not None]

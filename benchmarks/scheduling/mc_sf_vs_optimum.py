@@ -13,7 +13,8 @@ from scheduler.core.settings import Settings
 from scheduler.simulation.simulator import SimulatedRequest, simulate
 from scheduler.telemetry.stats.request_summary import latency_s
 
-_INSTANCES, _REQUESTS = 20, 6
+_INSTANCES = 20
+_REQUESTS = 6
 
 
 def total_latency(requests: list[SimulatedRequest], pool: int, policy: str) -> float:
@@ -25,10 +26,12 @@ def least_total_latency(requests: list[SimulatedRequest], pool: int, known: floa
     """Chooses each one's start step. In its k-th step a request holds prompt + k - 1 cells."""
     horizon = sum(request.output_tokens for request in requests)
     starts = [(i, p) for i, r in enumerate(requests) for p in range(horizon - r.output_tokens + 1)]
-    once, cells = np.zeros((len(requests), len(starts))), np.zeros((horizon, len(starts)))
+    once = np.zeros((len(requests), len(starts)))
+    cells = np.zeros((horizon, len(starts)))
     for column, (i, start) in enumerate(starts):
         steps = np.arange(requests[i].output_tokens)
-        once[i, column], cells[start + steps, column] = 1, requests[i].prompt_tokens + steps
+        once[i, column] = 1
+        cells[start + steps, column] = requests[i].prompt_tokens + steps
     ends = np.array([start + requests[i].output_tokens for i, start in starts])
     limits = [
         LinearConstraint(once, 1, 1),

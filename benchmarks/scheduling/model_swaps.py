@@ -32,15 +32,20 @@ from scheduler.telemetry.stats.request_summary import latency_s
 from workloads.analysis.run_report import report_run
 
 _NAMES = ("small", "large")
-_SWAP_S, _RARE, _REQUESTS, _SEEDS = 8.0, 0.2, 1000, 3
+_SWAP_S = 8.0
+_RARE = 0.2
+_REQUESTS = 1000
+_SEEDS = 3
 
 
 def _traffic(per_s: float, seed: int) -> Iterator[SimulatedRequest]:
     """Nothing is known of an answer's length but the prior."""
-    draw, t = random.Random(seed), 0.0
+    draw = random.Random(seed)
+    t = 0.0
     for _ in range(_REQUESTS):
         t += draw.expovariate(per_s)
-        tokens, model = 1 + int(draw.lognormvariate(5, 0.9)), _NAMES[draw.random() < _RARE]
+        tokens = 1 + int(draw.lognormvariate(5, 0.9))
+        model = _NAMES[draw.random() < _RARE]
         yield SimulatedRequest(
             t, draw.randint(50, 500), min(tokens, 4096), PRIOR_LENGTHS, model=model
         )
@@ -49,7 +54,8 @@ def _traffic(per_s: float, seed: int) -> Iterator[SimulatedRequest]:
 def simulated() -> None:
     models = tuple(ModelSettings(name=name, kv_tokens=32_768, load_s=_SWAP_S) for name in _NAMES)
     for per_s in (0.05, 0.1, 0.15, 0.2, 0.3, 0.5):
-        means, longest = {}, {}
+        means = {}
+        longest = {}
         for policy in ("fifo", "boost"):
             settings = Settings(
                 policy=policy, models=models, max_loaded=1, max_stall_s=DEFAULT_MAX_STALL_S
@@ -80,7 +86,8 @@ def _ask(url: str, model: str, tokens: int, key: str = "none") -> float:
     """The odds of its first token, which tell the two models apart."""
     body = {"model": model, "prompt": "The sea is", "max_tokens": tokens, "ignore_eos": True}
     body |= {"temperature": 0, "logprobs": 1}
-    url, headers = f"{url}/v1/completions", {"authorization": f"Bearer {key}"}
+    url = f"{url}/v1/completions"
+    headers = {"authorization": f"Bearer {key}"}
     reply = httpx.post(url, json=body, headers=headers, timeout=300, trust_env=False)
     [choice] = reply.raise_for_status().json()["choices"]
     return float(choice["logprobs"]["token_logprobs"][0])
@@ -144,7 +151,8 @@ def many(swaps: int = 200) -> None:
         loads = asked = 0
         while loads <= swaps:
             list(pool.map(lambda number: _ask(served.url, _NAMES[number % 2], 3), range(60)))
-            found, asked = report_run(served.run()), asked + 60
+            found = report_run(served.run())
+            asked = asked + 60
             loads = found.model_loads
             print(
                 f"REAL {loads} loads, {found.total.completed} of {asked}: {process_status(served.pid)}"

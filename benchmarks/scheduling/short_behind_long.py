@@ -18,7 +18,8 @@ def _play(rows: list[WorkloadRow], *flags: object) -> list[RequestTiming]:
 
 
 def _share(short: RequestTiming, long: RequestTiming) -> str:
-    own, other = short.ended_s - short.due_s, long.ended_s - long.due_s
+    own = short.ended_s - short.due_s
+    other = long.ended_s - long.due_s
     return f"{own:.2f} s of {other:.2f} s = {own / other:.1%}"
 
 

@@ -19,12 +19,14 @@ _LOAD = 0.85
 
 def _write(path: Path, seed: int, count: int, rate_per_s: float) -> Path:
     """A trace without text, so that each length is forced."""
-    draw, now = random.Random(seed), 0.0
+    draw = random.Random(seed)
+    now = 0.0
     lines: list[str] = []
     for _ in range(count):
         # Arrivals come in clumps, so that there is a queue to get right.
         now += draw.expovariate(rate_per_s / 6) if len(lines) % 6 == 0 and lines else 0.0
-        prompt, output = draw.randint(20, 160), min(400, 4 + int(draw.lognormvariate(3.9, 0.9)))
+        prompt = draw.randint(20, 160)
+        output = min(400, 4 + int(draw.lognormvariate(3.9, 0.9)))
         lines.append(
             json.dumps({"arrival_s": now, "prompt_tokens": prompt, "output_tokens": output})
         )
@@ -63,7 +65,8 @@ def judge(slots: int, policy: str, fit: Path, records: list[Path]) -> None:
         flags = ("--slots", slots, "--policies", policy, "--cost", cost, "--predictor", "column")
         return _json("compare", record, *flags)["policies"][policy]["latency"]
 
-    ahead, own = simulated(records[0], fit), [simulated(record, record) for record in records]
+    ahead = simulated(records[0], fit)
+    own = [simulated(record, record) for record in records]
     first, second = (_json("report", record)["total"]["latency"] for record in records)
     for name in ("mean", "p95"):
         real = (first[name] + second[name]) / 2

@@ -11,11 +11,13 @@ from workloads.simulate.scenario import Scenario
 from workloads.traffic.send_schedule import TrafficSpec
 from workloads.workload_row import WorkloadRow
 
-_LOAD, _INTERACTIVE_SHARE = 0.85, 0.6
+_LOAD = 0.85
+_INTERACTIVE_SHARE = 0.6
 
 
 def main() -> None:
-    draw, rows = random.Random(0), []
+    draw = random.Random(0)
+    rows = []
     for _ in range(2000):
         interactive = draw.random() < _INTERACTIVE_SHARE
         typical = draw.lognormvariate(5.0 if interactive else 5.7, 0.7)
@@ -26,10 +28,8 @@ def main() -> None:
             service_class="interactive" if interactive else "batch",
         )
         rows.append(row)
-    scenario, settings = (
-        Scenario.from_rows(rows, "column"),
-        Settings(kv_tokens=32768, step_tokens=512),
-    )
+    scenario = Scenario.from_rows(rows, "column")
+    settings = Settings(kv_tokens=32768, step_tokens=512)
     rate = _LOAD * scenario.capacity_per_s(settings, GPU_PRIOR)
     traffic = TrafficSpec(pattern="bursty", rate_per_s=rate, requests=1000)
     trials = simulate_policies(

@@ -11,7 +11,10 @@ from gguf import TokenType
 from benchmarks.synthetic_models.gguf_writer import LlamaShape, Shapes, byte_vocabulary, write_gguf
 
 Architecture = tuple[str, dict[str, Any], list[Shapes]]  # an architecture, its keys, and its layers
-WIDTH, HEADS, HEAD, WINDOW = 64, 2, 32, 128
+WIDTH = 64
+HEADS = 2
+HEAD = 32
+WINDOW = 128
 VOCABULARY = byte_vocabulary([("<|im_start|>", TokenType.CONTROL)])
 MLP: Shapes = {"ffn_gate": (128, WIDTH), "ffn_up": (128, WIDTH), "ffn_down": (WIDTH, 128)}
 
@@ -94,7 +97,8 @@ def hybrid(
 ) -> Architecture:
     """Qwen 3.5: three recurrent layers to each with attention."""
     groups = states // 2
-    values, mixed = states * state, (2 * groups + states) * state
+    values = states * state
+    mixed = (2 * groups + states) * state
     keys: dict[str, Any] = {
         ".attention.head_count": kv_heads,
         ".attention.head_count_kv": kv_heads,
@@ -192,7 +196,8 @@ def write_random_model(
     shapes |= {f"blk.{i}.{k}": s for i, layer in enumerate(layers) for k, s in layer.items()}
     if architecture == "gemma4":
         shapes["rope_freqs"] = (256,)
-    draw, tensors = np.random.default_rng(0), {}
+    draw = np.random.default_rng(0)
+    tensors = {}
     for name, shape in shapes.items():
         values = draw.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
         if name.endswith(("norm", "freqs")):

@@ -89,7 +89,8 @@ class LlamaShape:
 
     @property
     def tensors(self) -> Shapes:
-        width, kv = self.width, self.width // self.heads * self.kv_heads
+        width = self.width
+        kv = self.width // self.heads * self.kv_heads
         layer: Shapes = {
             "attn_norm": (width,),
             "attn_q": (width, width),

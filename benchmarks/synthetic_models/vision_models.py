@@ -11,7 +11,9 @@ from benchmarks.synthetic_models import architectures
 from benchmarks.synthetic_models.architectures import WIDTH, Architecture, write_random_model
 from benchmarks.synthetic_models.gguf_writer import write_gguf
 
-_INNER, _PATCH, _SIDE = 32, 8, 64
+_INNER = 32
+_PATCH = 8
+_SIDE = 64
 
 
 def _projector(path: Path, kind: str, seed: int) -> Path:

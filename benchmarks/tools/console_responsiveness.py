@@ -39,7 +39,8 @@ class Terminal:
 
     def read(self, seconds: float, until: bytes | None = None) -> tuple[int, float]:
         """The bytes that came, and the time that it took."""
-        data, began = b"", time.perf_counter()
+        data = b""
+        began = time.perf_counter()
         while (left := began + seconds - time.perf_counter()) > 0 and not (until and until in data):
             if select.select([self._master], [], [], left)[0]:
                 data += os.read(self._master, 1 << 16)
@@ -72,7 +73,8 @@ def live(state_dir: Path) -> None:
         print(f"MOCK, 5,000 queued: {terminal.read(8)[0] / 8000:.1f} kB/s to the terminal")
         terminal.press(b"\x1b[6~" * 60)  # deep into the queue, where rows outlast the measurement
         terminal.read(3)
-        delays, cpu_times = [], []
+        delays = []
+        cpu_times = []
         for _ in range(60):
             before = _screen_cpu_s(pid)
             terminal.press(b"\x1b[B")
@@ -89,7 +91,8 @@ def write_day(path: Path) -> None:
     """A bundled run over and over. The figures in it mean nothing; only its size does."""
     header, *events = read_recording(recordings.find(Path("full-pool")), print)
     assert isinstance(header, ev.RunStarted)
-    bus, period_s = EventBus(header), events[-1].t
+    bus = EventBus(header)
+    period_s = events[-1].t
     feed = bus.subscribe()
     with path.open("wb") as file:
         for round in range(int(_DAY_S / period_s)):
@@ -102,7 +105,8 @@ def replay(folder: Path) -> None:
     print(f"replay's first frame: {terminal.read(20, b'REPLAY')[1]:.2f} s")
     terminal.process.kill()
     write_day(path := folder / "day.jsonl")
-    player, worst_s = ReplaySource(path), 0.0
+    player = ReplaySource(path)
+    worst_s = 0.0
     for share in (0.9, 0.1, 0.5, 0.99, 0.3):
         began = time.perf_counter()
         player.seek(share * _DAY_S)

@@ -17,7 +17,8 @@ from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.recordings.recorder import Recorder, Retention
 from scheduler.telemetry.recordings.sequential_reader import read_recording
 
-_DAY_S, _DAYS = 86400, 7
+_DAY_S = 86400
+_DAYS = 7
 
 
 def _moved(event: ev.AnyEvent, by_s: float, by_ids: int, day: int) -> ev.AnyEvent:

@@ -42,7 +42,8 @@ _DECLINES_NOTED_A_SECOND = 20
 
 class _Api:
     def __init__(self, service: Service, gate: Authenticator) -> None:
-        self._service, self._gate = service, gate
+        self._service = service
+        self._gate = gate
         self.active: dict[str, Generation] = {}
         self._declined: deque[float] = deque([-math.inf], _DECLINES_NOTED_A_SECOND)
 
@@ -55,8 +56,11 @@ class _Api:
         return response
 
     async def work(self, dialect: Dialect, endpoint: Endpoint, request: Request) -> ASGIApp:
-        came_s, service, token = time.monotonic(), self._service, secrets.token_hex(12)
-        tasks, permit = [Task(tokens=[], caller=Caller(tenant=""), request_id=f"req_{token}")], None
+        came_s = time.monotonic()
+        service = self._service
+        token = secrets.token_hex(12)
+        tasks = [Task(tokens=[], caller=Caller(tenant=""), request_id=f"req_{token}")]
+        permit = None
         key_state = None
         with ExitStack() as held:
             try:
@@ -121,7 +125,8 @@ class _Api:
         self, dialect: Dialect, request: Request, key_state: KeyState | None, error: ApiError
     ) -> ASGIApp:
         """It holds nothing of the request, since a 429 may be delayed."""
-        response, is_429 = dialect.refuse(error, request.headers), error.status == 429
+        response = dialect.refuse(error, request.headers)
+        is_429 = error.status == 429
 
         async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
             if key_state is not None and is_429:
@@ -134,7 +139,8 @@ class _Api:
         self, dialect: Dialect, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
         """Run `app` if the caller's tenant may keep one more connection busy, and refuse if not."""
-        headers, connection = Headers(scope=scope), scope["state"]["connection"]
+        headers = Headers(scope=scope)
+        connection = scope["state"]["connection"]
         key_state = None
         if not scope["path"].endswith(("/health", "/metrics")):
             with suppress(ApiError):  # The route itself refuses a caller that has no key.
@@ -164,7 +170,8 @@ class _Api:
 
     def _noted(self, error: ApiError, tasks: list[Task]) -> ApiError:
         """Anyone can send a bad request, so only so many of those a second are recorded."""
-        bus, id = self._service.bus, tasks[0].request_id
+        bus = self._service.bus
+        id = tasks[0].request_id
         if error.status == 429:
             for task in tasks:
                 self._service.record_rejection(task, "rate_limit")
@@ -172,7 +179,8 @@ class _Api:
             if len(self._declined) == self._declined.maxlen and bus.now() - self._declined[0] < 1:
                 return error
             self._declined.append(now := bus.now())
-            code, tenant = error.code or "", tasks[0].caller.tenant
+            code = error.code or ""
+            tenant = tasks[0].caller.tenant
             bus.publish(
                 [Declined(t=now, request_id=id, status=error.status, code=code, tenant=tenant)]
             )

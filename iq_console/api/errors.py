@@ -32,7 +32,9 @@ class ApiError(Exception):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
         self.headers = dict(headers or {})
         self.overflow: tuple[int, int] | None = None  # the prompt's tokens, and the context's
 

@@ -24,7 +24,9 @@ from scheduler.serving.service import Service
 from scheduler.task import Task
 
 # About what each takes, in memory or as JSON, whichever is more.
-_UPDATE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 512, 100, 64
+_UPDATE_BYTES = 512
+_TOKEN_BYTES = 100
+_LOGPROB_BYTES = 64
 _ALWAYS_HELD_BYTES = 1 << 20  # So a stream that keeps up never fails for another's sake.
 
 
@@ -91,18 +93,18 @@ class Generation:
         served_model = service.catalog.model_for(self.tasks[0])
         self.id = self.tasks[0].request_id
         self.created = int(time.time())
-        self.model, self.pieces, self._source = (
-            served_model.name,
-            served_model.codec.pieces,
-            served_model.source,
-        )
+        self.model = served_model.name
+        self.pieces = served_model.codec.pieces
+        self._source = served_model.source
         self.context_tokens = served_model.context_tokens
         self.caps = [0 if wanted.silent else service.max_output_tokens(task) for task in self.tasks]
         self.gains = [AnswerProgress() for _ in self.tasks]
-        self.tenant, self.permit = self.tasks[0].caller.tenant, permit
+        self.tenant = self.tasks[0].caller.tenant
+        self.permit = permit
         self.request_ids: list[int] = []
         self.results: dict[int, RequestResult] = {}
-        self._service, self._wanted = service, wanted
+        self._service = service
+        self._wanted = wanted
         # Every id that a client gets holds its request's, so that `explain` takes any of them.
         self.token = self.id.removeprefix(wanted.id_prefix)
         call_prefix = wanted.call_prefix + self.token
@@ -197,7 +199,8 @@ class Generation:
             index, update = self._updates.popleft()
             if self.tasks[0].streams:
                 self.unsent.resize(self.unsent.size - _size_of(update))
-            result, finish = update.result, None
+            result = update.result
+            finish = None
             if result is not None and result.outcome != "completed":
                 raise error_from_result(result, self.model)
             if self._wanted.silent:
@@ -205,7 +208,8 @@ class Generation:
             gains = self.gains[index]
             gains.tokens += update.tokens
             gains.cached_tokens = update.cached_tokens
-            gains.prompt_s, gains.answer_s = update.prompt_s, update.answer_s
+            gains.prompt_s = update.prompt_s
+            gains.answer_s = update.answer_s
             reading = self._readings[index]
             parts = await reading.parts(update.texts, result.reason if result else None)
             if result is not None:

@@ -81,7 +81,8 @@ class _LingeringTransport:
     """
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self.write = transport, transport.write
+        self._transport = transport
+        self.write = transport.write
         self.mid_request = self._lingering = False
 
     def __getattr__(self, name: str) -> Any:
@@ -166,7 +167,8 @@ class _Impatient(HttpToolsProtocol):
             except httptools.HttpParserError:
                 break
             except httptools.HttpParserUpgrade as upgrade:
-                method, version = self.parser.get_method(), self.parser.get_http_version()
+                method = self.parser.get_method()
+                version = self.parser.get_http_version()
                 kept = [b"%s: %s\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
                 if len(kept) == len(self.headers):
                     break
@@ -246,7 +248,8 @@ class HttpServer:
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         for name in ("uvicorn", "asyncio"):
             logger = logging.getLogger(name)
-            logger.handlers, logger.propagate = [_Errors(log)], False
+            logger.handlers = [_Errors(log)]
+            logger.propagate = False
         connections = ConnectionTable(min(_MAX_CONNECTIONS, soft - 128))
         protocol: Any = partial(_Impatient, connections)
         config = uvicorn.Config(

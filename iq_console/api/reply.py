@@ -32,8 +32,11 @@ class Reply:
         on_thread: Callable[[Callable[[], Any]], Awaitable[tuple[Any, float]]],
         active: dict[str, Generation],
     ) -> None:
-        self._generation, self._wording, self._active = generation, wording, active
-        self._refuse, self._on_thread = refuse, on_thread
+        self._generation = generation
+        self._wording = wording
+        self._active = active
+        self._refuse = refuse
+        self._on_thread = on_thread
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
@@ -48,7 +51,8 @@ class Reply:
             del self._active[generation.id]
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation, wording = self._generation, self._wording
+        generation = self._generation
+        wording = self._wording
         try:
             await generation.accepted()
             response = None if generation.tasks[0].streams else await self._whole()
@@ -64,7 +68,8 @@ class Reply:
             await response(scope, receive, send)
 
     async def _whole(self) -> ASGIApp:
-        generation, wording = self._generation, self._wording
+        generation = self._generation
+        wording = self._wording
         await generation.finished()
         timing = generation.timing()
         times = {f"x-{name}-seconds": str(timing[f"{name}_s"]) for name in ("wait", "service")}
@@ -88,7 +93,8 @@ class Reply:
         }
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        quiet, burst_bytes = True, 0
+        quiet = True
+        burst_bytes = 0
 
         async def keep_alive() -> None:
             nonlocal quiet

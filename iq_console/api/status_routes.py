@@ -73,7 +73,8 @@ def status_routes(
         return json_response({"object": "list", **about, "data": rows})
 
     async def cancel(request: Request) -> Response:
-        tenant, id = gate.authenticate(request.headers)[0].tenant, request.path_params["id"]
+        tenant = gate.authenticate(request.headers)[0].tenant
+        id = request.path_params["id"]
         find_own_generation(active, id, tenant).cancel("client")
         return json_response({"id": id, "cancelled": True})
 

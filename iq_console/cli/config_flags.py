@@ -43,7 +43,8 @@ def _value_problem(option: Any, value: object, error: BadParameter) -> str:
         number_format_hint,
     )
 
-    kind, given = option.type_descriptor.annotation, format_toml_value(value)
+    kind = option.type_descriptor.annotation
+    given = format_toml_value(value)
     if error.message.startswith("give "):  # The check is one of our own.
         return f"cannot be {given}: {error.message}"
     if kind in (int, float):
@@ -84,7 +85,8 @@ def flags_from_config(config: Config, path: Path | None, context: Context) -> di
         del known[name]
     values = {}
     for written, value in config.server.items():
-        name, where = written.replace("-", "_"), f"{path}: `{written[:60]}` under [server]"
+        name = written.replace("-", "_")
+        where = f"{path}: `{written[:60]}` under [server]"
         if (option := known.get(name)) is None:
             raise InferQueueError(f"{where} is no serving flag. {_unknown_flag_fix(name, known)}")
         if name != written and name in config.server:

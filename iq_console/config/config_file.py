@@ -112,7 +112,8 @@ def hash_api_key(secret: str) -> str:
 def read_config_text(path: Path) -> str:
     """A code page is often guessed wrongly from one name, so only comments may be in one."""
     file = open_text(path, _MAX_BYTES)
-    text, is_unicode = file.read(), file.encoding.startswith("utf")
+    text = file.read()
+    is_unicode = file.encoding.startswith("utf")
     for number, line in enumerate(text.split("\n"), start=1):
         if not (is_unicode or line.partition("#")[0].isascii()):
             raise InferQueueError(f"{path}: line {number} is not UTF-8. Save the file as UTF-8.")

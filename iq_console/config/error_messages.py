@@ -146,7 +146,9 @@ def _line_problem(line: str, error: str) -> str:
         return "ends the file too early. Close any open quote or bracket."
     if not (assignment := _ASSIGNMENT.fullmatch(line)):
         return "is not a setting. Type `name = value`, or begin a comment with #."
-    name, sign, value = assignment[1][:_SHOWN_CHARS], assignment[2], assignment[3]
+    name = assignment[1][:_SHOWN_CHARS]
+    sign = assignment[2]
+    value = assignment[3]
     if sign != "=":
         return f"has no equals sign. Type `{name} = ...`."
     if value.lower() in ("true", "yes", "on", "false", "no", "off"):

@@ -78,7 +78,8 @@ def writing_csv(facts: Iterable[ReportInput], path: Path) -> Iterator[ReportInpu
 
 
 def _request_row(record: RequestRecord, header: RunStarted) -> tuple[object, ...]:
-    arrival, end = record.arrival, record.end
+    arrival = record.arrival
+    end = record.end
     at = datetime.fromtimestamp(min(header.started_at + arrival.t, 2e11), UTC)
     return (
         *(arrival.id, header.source, arrival.t, arrival.tenant, arrival.service_class),
@@ -120,12 +121,14 @@ class Curves:
             yield fact
 
     def _add(self, name: str, t: float, value: float) -> None:
-        points, stretch = self._points[name], int(t / self._stretch_s)
+        points = self._points[name]
+        stretch = int(t / self._stretch_s)
         if stretch not in points or value > points[stretch][1]:
             points[stretch] = t, value
         if len(points) > _MAX_POINTS:
             self._stretch_s *= 2
-            kept, self._points = self._points, defaultdict(dict)
+            kept = self._points
+            self._points = defaultdict(dict)
             for other, points in kept.items():
                 for point in points.values():
                     self._add(other, *point)

@@ -33,7 +33,8 @@ def seconds(value: float | None) -> str:
 
 
 def seconds_range(low: float, high: float) -> str:
-    low, high = max(0.0, low), max(0.0, high)
+    low = max(0.0, low)
+    high = max(0.0, high)
     if high < 1:
         return "<1s"
     unit, name = (1, "s") if high < 100 else (60, "m") if high < 6000 else (3600, "h")

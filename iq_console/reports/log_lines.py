@@ -10,7 +10,8 @@ from scheduler.telemetry.stats.request_summary import ttft_s
 
 def request_log_line(record: ev.RequestRecord) -> str:
     """Of one that has ended. A failure's own words may quote a schema, and so are left out."""
-    arrival, end = record.arrival, record.end
+    arrival = record.arrival
+    end = record.end
     assert end is not None
     reason = end.reason if end.reason in reason_text.END_REASONS else "error"
     return (

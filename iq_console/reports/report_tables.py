@@ -59,7 +59,8 @@ def _cache(label: str, by_name: Mapping[str, Summary]) -> list[Table]:
 
 
 def summary_tables(label: str, by_name: Mapping[str, Summary]) -> list[Table]:
-    latency, parts = [], []
+    latency = []
+    parts = []
     for name, s in by_name.items():
         counts = (
             format_figure(s.tokens_per_s),
@@ -113,7 +114,8 @@ def _groups(kind: str, groups: Mapping[str, GroupSummary]) -> list[Table]:
 
 
 def headline_lines(report: Report) -> list[str]:
-    model, found = report.model, report.diagnosis
+    model = report.model
+    found = report.diagnosis
     made = f"{report.injected} injected, {report.forced} of forced length"
     served = f"{len(report.models)} models" if len(report.models) > 1 else model.name
     runs = f"{report.runs} runs, the last of them" if report.runs > 1 else "run"
@@ -140,7 +142,9 @@ def headline_lines(report: Report) -> list[str]:
 
 
 def build_tables(report: Report) -> list[Table]:
-    queueing, kv, total = report.queueing, report.kv, report.total
+    queueing = report.queueing
+    kv = report.kv
+    total = report.total
     checks = [
         ["arrivals a second", format_figure(queueing.arrivals_per_s)],
         ["utilisation (a step was running)", formatting.percent(queueing.utilisation)],

@@ -38,7 +38,8 @@ def _short(value: float) -> str:
 
 
 def _scale(figure: Any, axis: str, values: Sequence[float], log: bool, ticks: int) -> None:
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     low, high = (low, high) if high > low else (low - 0.5, high + 0.5)
     places = [low + (high - low) * i / (ticks - 1) for i in range(ticks)]
     figure.ruler(axis).lim(low, high)

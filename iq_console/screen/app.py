@@ -30,7 +30,8 @@ from scheduler.errors import InferQueueError
 _TICK_S = 1 / 3
 _CELLS_A_SECOND = 32_000  # a larger screen is repainted less often, to spare the SSH link
 _AFTER_INPUT_S = 0.06
-_ATTENTION_S, _FRUGAL_REPAINT_S = 30.0, 2.0
+_ATTENTION_S = 30.0
+_FRUGAL_REPAINT_S = 2.0
 _MOST_PANES = 5
 _ALIASES = {"=": "+", "ctrl+c": "q", "ctrl+q": "q"}
 
@@ -74,7 +75,9 @@ class ConsoleApp(App[ExitReason]):
         self.what_if_runner.close()
 
     def tick(self) -> None:
-        ui, self._tick_due, self._ticked_at = self.ui, False, time.monotonic()
+        ui = self.ui
+        self._tick_due = False
+        self._ticked_at = time.monotonic()
         error = ui.dashboard.last_error
         for source in (ui.live, ui.player):
             if source is not None:
@@ -87,7 +90,8 @@ class ConsoleApp(App[ExitReason]):
         dashboard = ui.dashboard
         frugal = self._is_frugal()
         self.what_if_runner.update(dashboard, frugal)
-        ui.what_if, ui.what_if_error = self.what_if_runner.result, self.what_if_runner.error
+        ui.what_if = self.what_if_runner.result
+        ui.what_if_error = self.what_if_runner.error
         if ui.lab_playing and ui.view == "capacity":
             ui.lab.step()
         moving = dashboard.request_log.live or ui.player
@@ -99,7 +103,8 @@ class ConsoleApp(App[ExitReason]):
         rest_s = _FRUGAL_REPAINT_S if frugal else self.size.area / _CELLS_A_SECOND
         resting = rest_s > _TICK_S and time.monotonic() - self._painted_at < rest_s
         if shown != self._painted and not resting:
-            self._painted, self._painted_at = shown, time.monotonic()
+            self._painted = shown
+            self._painted_at = time.monotonic()
             self.repaint()
 
     def _is_frugal(self) -> bool:
@@ -129,7 +134,8 @@ class ConsoleApp(App[ExitReason]):
                 canvas.show(PaneContent(), Region())
             else:
                 canvas.show(painter(ui, region.width - 2, region.height - 2), region)
-        picture, region = PaneContent(), Region()
+        picture = PaneContent()
+        region = Region()
         if self.dialog is not None and width > 4 and height > 2:
             own = min(self.dialog.width, width)
             picture = self.dialog.paint(ui, own - 4, height - 2)
@@ -192,7 +198,8 @@ class ConsoleApp(App[ExitReason]):
         self.type(event.key)
 
     def on_canvas_clicked(self, event: Canvas.Clicked) -> None:
-        desk, spot = self.ui, event.spot
+        desk = self.ui
+        spot = event.spot
         if (self.dialog is not None) != (spot.kind == "choice"):
             return
         match spot.kind, spot.value:
@@ -218,10 +225,8 @@ class ConsoleApp(App[ExitReason]):
             case "rival", str(policy):
                 desk.compared_policy = None if policy == desk.compared_policy else policy
             case "time", _ if desk.player is not None:
-                tape, share = (
-                    self.player.recording,
-                    (event.x - spot.left) / (spot.right - spot.left - 1),
-                )
+                tape = self.player.recording
+                share = (event.x - spot.left) / (spot.right - spot.left - 1)
                 self.player.seek(tape.start_s + share * (tape.end_s - tape.start_s))
         self._repaint_soon()
 

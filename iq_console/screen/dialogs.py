@@ -37,10 +37,12 @@ class Dialog(Protocol):
 
 class _Field:
     def __init__(self, text: str) -> None:
-        self.text, self._at = text, len(text)
+        self.text = text
+        self._at = len(text)
 
     def press(self, key: str, text: str) -> None:
-        before, after = self.text[: self._at], self.text[self._at :]
+        before = self.text[: self._at]
+        after = self.text[self._at :]
         match key:
             case "backspace":
                 before = before[:-1]
@@ -53,14 +55,18 @@ class _Field:
             case "left":
                 before, after = before[:-1], before[-1:] + after
             case "right":
-                before, after = before + after[:1], after[1:]
+                before = before + after[:1]
+                after = after[1:]
             case "home" | "ctrl+a":
-                before, after = "", self.text
+                before = ""
+                after = self.text
             case "end" | "ctrl+e":
-                before, after = self.text, ""
+                before = self.text
+                after = ""
             case _:
                 before += sanitize(text)[: _MOST_CHARS - len(self.text)]
-        self.text, self._at = before + after, len(before)
+        self.text = before + after
+        self._at = len(before)
 
     def line(self, width: int, focused: bool) -> Text:
         before = self.text[: self._at][-width:]
@@ -78,9 +84,13 @@ class Form:
     width = 76
 
     def __init__(self, title: str, fields: dict[str, str], submit: Callable[..., None]) -> None:
-        self._title, self._labels, self._submit = title, list(fields), submit
+        self._title = title
+        self._labels = list(fields)
+        self._submit = submit
         self._fields = [_Field(text) for text in fields.values()]
-        self._focus, self._problem, self._untouched = 0, "", True
+        self._focus = 0
+        self._problem = ""
+        self._untouched = True
 
     def press(self, key: str, text: str) -> bool:
         field = self._fields[self._focus]
@@ -92,7 +102,8 @@ class Form:
                 return True
             return False
         if step := {"tab": 1, "down": 1, "shift+tab": -1, "up": -1}.get(key):
-            self._focus, self._untouched = (self._focus + step) % len(self._fields), True
+            self._focus = (self._focus + step) % len(self._fields)
+            self._untouched = True
             return True
         if self._untouched and (text or key == "backspace"):  # it takes the suggestion's place
             field.press("end", "")
@@ -118,8 +129,11 @@ class Menu:
     width = 76
 
     def __init__(self, title: str, lead: str, choices: Sequence[Choice]) -> None:
-        self._title, self._lead, self._choices = title, lead, choices
-        self._search, self._position = _Field(""), 0
+        self._title = title
+        self._lead = lead
+        self._choices = choices
+        self._search = _Field("")
+        self._position = 0
 
     def _shown(self) -> list[Choice]:
         words = self._search.text.casefold().split()
@@ -142,10 +156,8 @@ class Menu:
 
     def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
         top = paragraph(self._lead, width) or [self._search.line(width, True)]
-        picture, shown = (
-            PaneContent([*top, Text()], self._title, "enter choose  esc close"),
-            self._shown(),
-        )
+        picture = PaneContent([*top, Text()], self._title, "enter choose  esc close")
+        shown = self._shown()
         room = max((len(key) for key, _, _ in self._choices), default=0) + 1
         for i in window_of(len(shown), self._position, min(16, height - len(picture.lines))):
             line = Text.assemble((shown[i][0].ljust(room), "bold"), sanitize(shown[i][1]))
@@ -163,7 +175,9 @@ class Pager:
     width = 110
 
     def __init__(self, title: str, lines: Callable[[int], list[Text]]) -> None:
-        self._title, self._lines, self._top = title, lines, 0
+        self._title = title
+        self._lines = lines
+        self._top = 0
 
     def press(self, key: str, text: str) -> bool:
         self._top = max(0, self._top + MOVES.get(key, 0))

@@ -25,7 +25,8 @@ from scheduler.telemetry.stats.bottleneck_diagnosis import tokens_per_s
 
 _BADGES = {"REAL": "bold reverse green", "MOCK": "bold reverse yellow"}
 _SHORT_OUTCOMES = ("done", "rej", "canc", "t/o", "fail")
-_ERROR_SHOWN_S, _HITS_S = 12.0, 300.0
+_ERROR_SHOWN_S = 12.0
+_HITS_S = 300.0
 Piece = tuple[int, Text]  # the higher its number, the sooner it is left out
 
 
@@ -60,11 +61,9 @@ def _names(dashboard: DashboardState, width: int) -> Text:
 
 def _identity(ui: UiState, width: int) -> Text:
     dashboard = ui.dashboard
-    header, controls, statuses = (
-        dashboard.request_log.header,
-        dashboard.request_log.controls,
-        dashboard.request_log.statuses,
-    )
+    header = dashboard.request_log.header
+    controls = dashboard.request_log.controls
+    statuses = dashboard.request_log.statuses
     assert header is not None
     model = header.model
     badge = Text.assemble(
@@ -108,13 +107,18 @@ def _identity(ui: UiState, width: int) -> Text:
 
 def gauges_line(dashboard: DashboardState, width: int) -> Text:
     assert dashboard.request_log.header is not None
-    sample, totals = dashboard.last_sample, dashboard.request_log.totals
-    host, gpu, up = sample.host, sample.gpu, not dashboard.request_log.all_replicas_down
+    sample = dashboard.last_sample
+    totals = dashboard.request_log.totals
+    host = sample.host
+    gpu = sample.gpu
+    up = not dashboard.request_log.all_replicas_down
     used = sample.kv_running / dashboard.kv_tokens if up else 0.0
     each = dashboard.recent_samples().values()
     lately = [sample for own in each for sample in own]
-    generated, accepted = sum(s.generated for s in lately), sum(s.accepted for s in lately)
-    rate, stride = sum(map(tokens_per_s, each)), generated / max(1, generated - accepted)
+    generated = sum(s.generated for s in lately)
+    accepted = sum(s.accepted for s in lately)
+    rate = sum(map(tokens_per_s, each))
+    stride = generated / max(1, generated - accepted)
     speculates = generated and (accepted or dashboard.request_log.header.settings.draft_rows)
     places = (dashboard.places.get(record.arrival.id) for record in reversed(dashboard.queue()))
     ranges = filter(None, (place.starts_in_s(dashboard.now) for place in places if place))
@@ -164,11 +168,13 @@ def _of(used_bytes: int, total_bytes: int) -> str:
 
 
 def _tabs(ui: UiState, picture: PaneContent, width: int) -> None:
-    tabs, views = Text(), ui.views
+    tabs = Text()
+    views = ui.views
     whole = width >= 76
     gap = "" if whole and width < sum(len(view) + 2 for view in views) + 2 else " "
     for view in views:
-        chosen, left = view == ui.view, tabs.cell_len
+        chosen = view == ui.view
+        left = tabs.cell_len
         name = view.title()[: None if chosen or whole else 3]
         tabs.append(f"[{name}]" if chosen else f"{gap}{name} ", "bold reverse" if chosen else "")
         picture.click_targets.append(
@@ -196,7 +202,8 @@ def _flags(ui: UiState) -> list[Text]:
 
 
 def _scrub_bar(player: ReplaySource, picture: PaneContent, width: int) -> None:
-    tape, now = player.recording, player.dashboard.now
+    tape = player.recording
+    now = player.dashboard.now
     state = "ended " if player.at_end else "▶ play" if player.playing else "paused"
     left = f"{state} {player.speed:>4g}x "
     right = f" {formatting.stopwatch(now)}/{formatting.stopwatch(tape.end_s)}"

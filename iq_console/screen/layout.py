@@ -23,7 +23,8 @@ from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.widgets.pane_content import Painter, RowDemand
 
 _BORDER = 2
-_NARROW, _WIDE = 72, 120
+_NARROW = 72
+_WIDE = 120
 _ANY = RowDemand(1, 1, 1000)
 
 
@@ -59,19 +60,15 @@ def _rows(view: str, width: int) -> list[Band]:
             outcomes = Pane(policy_comparison.outcomes, policy_comparison.outcomes_need)
             return [(outcomes,), (Pane(policy_comparison.latency_curves, RowDemand(5, 5, 1000)),)]
         case "predictor":
-            scatter, accuracy = (
-                Pane(predictor_accuracy.scatter, _ANY, 5),
-                Pane(predictor_accuracy.accuracy, _ANY, 4),
-            )
+            scatter = Pane(predictor_accuracy.scatter, _ANY, 5)
+            accuracy = Pane(predictor_accuracy.accuracy, _ANY, 4)
             worst = Pane(predictor_accuracy.underestimates, predictor_accuracy.underestimates_need)
             return [(scatter, accuracy) if width >= _NARROW else (accuracy,), (worst,)]
         case "capacity":
             return beside(Pane(capacity.littles_law, RowDemand(7, 7, 7)), Pane(capacity.lab))
         case "models":
-            listed, chosen = (
-                Pane(models.models, models.models_need),
-                Pane(models.model, models.model_need),
-            )
+            listed = Pane(models.models, models.models_need)
+            chosen = Pane(models.model, models.model_need)
             return [(listed,), (chosen,), (Pane(models.loads, RowDemand(1, 1, 1000, stretch=1)),)]
         case "replicas":
             return [
@@ -107,16 +104,19 @@ def share_rows(needs: list[RowDemand], height: int) -> list[int]:
 
 
 def arrange(ui: UiState, area: Region) -> Iterator[tuple[Painter, Region]]:
-    rows, y = _rows(ui.view, area.width), area.y
+    rows = _rows(ui.view, area.width)
+    y = area.y
 
     def need_of(row: Band) -> RowDemand:
         own = (pane.need if isinstance(pane.need, RowDemand) else pane.need(ui) for pane in row)
         return RowDemand(*map(max, zip(*own, strict=True)))
 
     for row, height in zip(rows, share_rows(list(map(need_of, rows)), area.height), strict=False):
-        x, weights = 0, sum(pane.weight for pane in row)
+        x = 0
+        weights = sum(pane.weight for pane in row)
         for pane in row:
             width = (area.width - x) * pane.weight // weights
             yield pane.painter, Region(x, y, width, height)
-            x, weights = x + width, weights - pane.weight
+            x = x + width
+            weights = weights - pane.weight
         y += height

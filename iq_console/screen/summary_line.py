@@ -22,8 +22,10 @@ _LEAST_GAIN = 0.05
 
 def _causes(dashboard: DashboardState) -> list[str]:
     """The two largest groups that wait: for a model, which is no tenant's doing, or for a slot."""
-    total, labels = len(dashboard.queue()), ModelLabels(dashboard, 32)
-    models, names = Counter[tuple[str, str]](), Counter[str]()
+    total = len(dashboard.queue())
+    labels = ModelLabels(dashboard, 32)
+    models = Counter[tuple[str, str]]()
+    names = Counter[str]()
     by_reason = Counter[tuple[str, str]]()
     for (name, model, reason), count in dashboard.waiting_counts().items():
         if reason in MODEL_REASONS:
@@ -48,7 +50,8 @@ def _causes(dashboard: DashboardState) -> list[str]:
 def _standing(dashboard: DashboardState) -> list[str]:
     """From the fullest wording to the briefest."""
     assert dashboard.request_log.header is not None
-    queue, busy = dashboard.queue(), len(dashboard.running())
+    queue = dashboard.queue()
+    busy = len(dashboard.running())
     most = max(busy, dashboard.slots)
     slots = f"{busy} of {most} slots busy" if most else "0 running"
     if limit := dashboard.batch_limit:
@@ -73,7 +76,8 @@ def _standing(dashboard: DashboardState) -> list[str]:
 
 
 def _policy(ui: UiState) -> list[str]:
-    result, policy = ui.what_if, ui.dashboard.request_log.controls.policy
+    result = ui.what_if
+    policy = ui.dashboard.request_log.controls.policy
     if result is None or policy not in result.policies or not result.is_conclusive:
         return []
     if suggestion := result.suggestion():
@@ -95,7 +99,8 @@ def _policy(ui: UiState) -> list[str]:
 
 
 def summary_line(ui: UiState, width: int) -> str:
-    standing, found = _standing(ui.dashboard), ui.diagnosis()
+    standing = _standing(ui.dashboard)
+    found = ui.diagnosis()
     clauses = _policy(ui)
     if found.name not in ("idle", "healthy", "queue-bound") and ui.dashboard.request_log.live:
         # The diagnosis is of the last minute, and memory limits nothing while nobody waits.

@@ -94,7 +94,8 @@ def revoke_keys(path: Path, tenant: str, starting: str = "") -> tuple[list[ApiKe
 def _without(text: str, hashes: set[str]) -> str:
     """Comments on lines of their own stay, since they may be about the next entry."""
     document = tomlkit.parse(text)
-    keys, comments = document.get("keys", []), []
+    keys = document.get("keys", [])
+    comments = []
     for index in reversed(range(len(keys))):
         if keys[index]["sha256"] not in hashes:
             continue

@@ -10,7 +10,8 @@ from scheduler.core.events import AnyEvent
 from scheduler.core.settings import MAX_DIAL, MIN_DIAL
 from workloads.traffic.built_in_prompts import PromptMix
 
-BURST_SIZE, MAX_BURST = 24, 5000
+BURST_SIZE = 24
+MAX_BURST = 5000
 MAX_TRAFFIC_PER_S = 100.0
 
 

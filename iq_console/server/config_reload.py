@@ -34,7 +34,9 @@ class ConfigReloader:
         self, options: ServerOptions, service: Service, gate: Authenticator, remembered: ChoicesFile
     ) -> None:
         self.options = self._first = options
-        self._service, self._gate, self._remembered = service, gate, remembered
+        self._service = service
+        self._gate = gate
+        self._remembered = remembered
         self._checked_s = self._changed_s = 0.0
         self._seen: object = ()
         self._taken: object = ()
@@ -45,10 +47,13 @@ class ConfigReloader:
 
     def check(self) -> None:
         """An edit counts once two looks agree, and later still if the file has become shorter."""
-        path, now = self.options.config_file, time.monotonic()
+        path = self.options.config_file
+        now = time.monotonic()
         if path is None or now - self._checked_s < _EVERY_S:
             return
-        self._checked_s, before, self._seen = now, self._seen, _stamp(path)
+        self._checked_s = now
+        before = self._seen
+        self._seen = _stamp(path)
         if self._seen != before:
             self._changed_s = now
         elif self._seen != self._taken:
@@ -82,7 +87,8 @@ class ConfigReloader:
             raise InferQueueError(f"{path} breaks off in a line. If that is meant, end the line.")
 
     def _take(self, text: str, path: Path) -> None:
-        old, config = self.options, None
+        old = self.options
+        config = None
         try:
             config = parse_config(text, path)
             new = old.with_config(config) if old.with_config else replace(old, config=config)
@@ -122,7 +128,8 @@ class ConfigReloader:
 
     def _revoke_as(self, bad: Config | None) -> bool:
         """A typo in a flag must not keep a revoked key alive."""
-        good, listed = self.options.config, {key.sha256 for key in bad.keys} if bad else None
+        good = self.options.config
+        listed = {key.sha256 for key in bad.keys} if bad else None
         kept = tuple(key for key in good.keys if listed is None or key.sha256 in listed)
         if kept != good.keys:
             self._apply(replace(self.options, config=msgspec.structs.replace(good, keys=kept)))
@@ -131,7 +138,9 @@ class ConfigReloader:
     def _apply(self, options: ServerOptions) -> None:
         kept = {key.sha256 for key in options.config.keys}
         revoked = [key for key in self.options.config.keys if key.sha256 not in kept]
-        self.options, service, keys = options, self._service, options.config.client_keys
+        self.options = options
+        service = self._service
+        keys = options.config.client_keys
         self._gate.update_config(options.config)
         for key in revoked:
             service.cancel_key(key.sha256).add_done_callback(partial(self._report_revoked, key))
@@ -154,8 +163,10 @@ class ConfigReloader:
         )
 
     def _say(self) -> None:
-        options, bus = self.options, self._service.bus
-        first, now = _flags(self._first), _flags(options)
+        options = self.options
+        bus = self._service.bus
+        first = _flags(self._first)
+        now = _flags(options)
         changed = {name for name in first.keys() | now.keys() if first.get(name) != now.get(name)}
         count = len(options.config.client_keys)
         if not count and self._gate.requires_key:

@@ -22,7 +22,8 @@ from scheduler.file_utils import describe_os_error
 from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.event_json import DECODE_ERRORS, decode, encode
 
-_SOCKET, _LOCK = "control.sock", "lock"
+_SOCKET = "control.sock"
+_LOCK = "lock"
 _SEND_EVERY_S = 0.1
 _MAX_COMMAND_BYTES = 8 << 20
 _MAX_UNREAD_BATCHES = 50
@@ -97,7 +98,8 @@ class ControlSocket:
 
     def __init__(self, state_dir: Path, perform: Callable[[Command], None]) -> None:
         self.hub: EventBus | None = None  # until there is one, only commands pass
-        self._path, self._perform = state_dir / _SOCKET, perform
+        self._path = state_dir / _SOCKET
+        self._perform = perform
         self._closing = threading.Event()
         self._path.unlink(missing_ok=True)
         self._socket = socket.socket(socket.AF_UNIX)

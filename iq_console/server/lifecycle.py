@@ -146,7 +146,8 @@ class Server:
             check_record_path(options.record)
         stores = parts.enter_context(ExitStack())
         first = self._wishes[0].engine.model
-        startup_guard, address = StartupGuard("mock" if first == "mock" else "real"), ""
+        startup_guard = StartupGuard("mock" if first == "mock" else "real")
+        address = ""
         if options.port is not None:
             listener = parts.enter_context(bind_socket(options.host, options.port))
             parts.callback(HttpServer(startup_guard, listener, self._log_error).close)
@@ -157,7 +158,8 @@ class Server:
         if (service := self._load(address, tell)) is None:
             return False
         parts.callback(service.close)
-        self.service, bus = service, service.bus
+        self.service = service
+        bus = service.bus
         self._state.follow(bus)
         folder = options.state_dir / "recordings"
         usage.start(bus)
@@ -195,7 +197,8 @@ class Server:
 
     def _load(self, address: str, tell: Callable[[str], None]) -> Service | None:
         """On another thread, so that this one can hear a stop. Other commands wait."""
-        options, loaded = self.options, Future[Service]()
+        options = self.options
+        loaded = Future[Service]()
         cluster = options.cluster
         serve = partial(serve_on_cluster, cluster) if cluster else serve_locally
 
@@ -213,7 +216,9 @@ class Server:
                 loaded.set_exception(error)
 
         threading.Thread(target=load, name="loader", daemon=True).start()
-        later, began_s, minutes = [], time.monotonic(), 0
+        later = []
+        began_s = time.monotonic()
+        minutes = 0
         while not wait([loaded], _CHORES_S / 5).done:
             if time.monotonic() - began_s > 60 * (minutes + 1):
                 minutes += 1
@@ -298,7 +303,8 @@ class Server:
         )
 
     def _perform(self, command: cmd.Command) -> None:
-        service, driver = self.service, self.driver
+        service = self.service
+        driver = self.driver
         match command:
             case cmd.SetPolicy(policy):
                 service.set_controls(policy=policy)

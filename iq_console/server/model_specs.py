@@ -43,12 +43,14 @@ def build_model_specs(
     flags: Collection[str],
 ) -> list[ModelSpec]:
     """Those `given` come first. The projector, draft and template in `engine` are the first's."""
-    file, entries = config_file or Path("config"), dict(config.models)
+    file = config_file or Path("config")
+    entries = dict(config.models)
     listed: list[tuple[str, str | None, ModelEntry]] = []
     for one in given or [None] * (not entries):
         name, source = split_model_name(one) if one else ("", None)
         if source in config.models:
-            name, source = name or source, None
+            name = name or source
+            source = None
         elif source and not name:
             name = ollama_store.listed_name(source)
         listed.append((name, source, entries.pop(name, ModelEntry())))

@@ -30,7 +30,8 @@ class ChoicesFile:
     """A flag beats the screen's choice, which beats the config until that is edited."""
 
     def __init__(self, state_dir: Path) -> None:
-        self.choices, self.trouble = SavedChoices(FORMAT), ""
+        self.choices = SavedChoices(FORMAT)
+        self.trouble = ""
         self._path = state_dir / "choices.json"
         try:
             fields = msgspec.json.decode(self._path.read_bytes(), type=dict[str, Any])
@@ -48,7 +49,8 @@ class ChoicesFile:
 
     def steering(self, options: ServerOptions) -> dict[str, Any]:
         """The policy and the dial, where the screen's choice holds."""
-        choices, said = self.choices, options.config.server
+        choices = self.choices
+        said = options.config.server
         chosen = {
             "policy": choices.policy if choices.policy in LIVE else None,
             "dial": choices.dial,
@@ -65,7 +67,8 @@ class ChoicesFile:
 
     def drop_overruled(self, options: ServerOptions) -> None:
         """Once the config names another, a choice is gone, even if that line goes again."""
-        said, before = options.config.server, self.choices.overruled
+        said = options.config.server
+        before = self.choices.overruled
         self.keep(
             **{name: None for name in ("policy", "dial") if said.get(name) != before.get(name)}
         )

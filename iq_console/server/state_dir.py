@@ -18,11 +18,13 @@ _SAID_FOR_S = 60.0
 class StateDirectory:
     def __init__(self, path: Path, perform: Callable[[Command], None]) -> None:
         """Raises if another server has it. One that cannot be written is only said to be."""
-        self._path, self._perform = path, perform
+        self._path = path
+        self._perform = perform
         self._lock: StateLock | None = None
         self._socket: ControlSocket | None = None
         self._hub: EventBus | None = None
-        self._trouble, self._trouble_until_s = "", float("inf")
+        self._trouble = ""
+        self._trouble_until_s = float("inf")
         self._open()
 
     @property
@@ -52,7 +54,8 @@ class StateDirectory:
                 self._trouble_until_s = float("inf")
             self.follow(self._hub)
         elif time.monotonic() > self._trouble_until_s:
-            self._trouble, self._trouble_until_s = "", float("inf")
+            self._trouble = ""
+            self._trouble_until_s = float("inf")
             self._hub.set_status("state", True, "made again")
 
     def close(self) -> None:

@@ -97,7 +97,8 @@ class ErrorIgnoringStream:
     """A stream whose write errors vanish: they would kill Textual's writer, and so freeze it."""
 
     def __init__(self, descriptor: int, encoding: str) -> None:
-        self._descriptor, self._encoding = descriptor, encoding
+        self._descriptor = descriptor
+        self._encoding = encoding
         self._pending: list[str] = []
 
     def write(self, text: str) -> int:
@@ -105,7 +106,8 @@ class ErrorIgnoringStream:
         return len(text)
 
     def flush(self) -> None:
-        data, self._pending = "".join(self._pending).encode(self._encoding, "replace"), []
+        data = "".join(self._pending).encode(self._encoding, "replace")
+        self._pending = []
         with suppress(OSError):
             while data:
                 data = data[os.write(self._descriptor, data) :]

@@ -73,10 +73,8 @@ def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Eng
     if codec is None:
         codec, options = open_codec(options)
     if options.model == "mock":
-        kv_tokens, prefixes = (
-            options.kv_tokens or DEFAULT_KV_TOKENS,
-            CACHED_PREFIXES * options.reuse_prefixes,
-        )
+        kv_tokens = options.kv_tokens or DEFAULT_KV_TOKENS
+        prefixes = CACHED_PREFIXES * options.reuse_prefixes
         return MockEngine(codec, kv_tokens, prefixes, options.name), kv_tokens
 
     from scheduler.backends.llama.embedding_engine import EmbeddingEngine

@@ -90,7 +90,8 @@ class MockEngine:
         self._open: dict[int, tuple[int, int, SamplingParams]] = {}
 
     def add_request(self, id: int, task: Task) -> None:
-        tokens, sampling = task.tokens, task.sampling
+        tokens = task.tokens
+        sampling = task.sampling
         natural = 1 + round(random.Random(sum(tokens)).lognormvariate(4.3, 0.9))
         natural = max(natural, sampling.min_tokens)
         length = sampling.forced_tokens or (1 << 30 if sampling.ignore_eos else natural)
@@ -112,7 +113,8 @@ class MockEngine:
                 prompt_tokens, length, sampling = self._open[feed.id]
                 generated = stepped.cells - prompt_tokens
                 token = generated % (len(_FILLER) * 400)
-                stepped.generated, stepped.tokens = 1, [token]
+                stepped.generated = 1
+                stepped.tokens = [token]
                 stepped.stopped = generated + 1 >= length
                 if sampling.top_logprobs is not None:
                     top = [(token, 0.0)][: sampling.top_logprobs]

@@ -13,7 +13,8 @@ class TopLogprobs(Sequence[tuple[int, float]]):
     __slots__ = ("_logprobs", "_tokens")
 
     def __init__(self, tokens: Iterable[int], logprobs: Iterable[float]) -> None:
-        self._tokens, self._logprobs = array("i", tokens), array("d", logprobs)
+        self._tokens = array("i", tokens)
+        self._logprobs = array("d", logprobs)
 
     def __len__(self) -> int:
         return len(self._tokens)

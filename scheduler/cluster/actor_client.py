@@ -20,7 +20,8 @@ from scheduler.cluster.ray_init import OTHER_BUILD
 from scheduler.cluster.replica_actor import ReplicaActor
 from scheduler.errors import InferQueueError, describe_error
 
-CUT_OFF_S, _LOADING_CUT_OFF_S = 6, 60
+CUT_OFF_S = 6
+_LOADING_CUT_OFF_S = 60
 
 
 class InferQueueReplica(ReplicaActor):
@@ -37,7 +38,8 @@ class ActorClient:
     def __init__(
         self, key: int, reservation: ReplicaResources, tell: Callable[[FromDriver], None]
     ) -> None:
-        self._key, self._tell = key, tell
+        self._key = key
+        self._tell = tell
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._actor = _ACTORS.options(**reservation.options, max_concurrency=3).remote()
         self.task = asyncio.create_task(self._hold())

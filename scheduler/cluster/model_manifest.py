@@ -25,7 +25,8 @@ class ModelManifest(NamedTuple):
     @classmethod
     def of(cls, served_model: ServedModel, alone: bool) -> ModelManifest:
         """A model that is `alone` gets the pool that fits each replica."""
-        options, provenance = served_model.options, served_model.origin
+        options = served_model.options
+        provenance = served_model.origin
         if alone:
             options = replace(options, kv_tokens=provenance.requested.kv_tokens)
         return cls(
@@ -38,7 +39,8 @@ class ModelManifest(NamedTuple):
 
     def open(self, sharing: int) -> ServedModel:
         """Where this box lacks the server's path, it goes by the name that the operator gave."""
-        options, wished = self.options, self.provenance.requested
+        options = self.options
+        wished = self.provenance.requested
         if options.model != "mock":
             from scheduler.backends.llama.loading.open_gguf import default_threads
 

@@ -15,7 +15,8 @@ from scheduler.cluster.driver_messages import (
 )
 from scheduler.cluster.ray_init import choose_resources, nodes, own_node
 
-_LOOK_S, _HEAD_SILENT_S = 2.0, 6.0
+_LOOK_S = 2.0
+_HEAD_SILENT_S = 6.0
 _OUTGROWN = "A box with GPUs has joined a cluster that had none. Restart the server to use them."
 _HEADLESS = "Ray's head does not answer, and replicas outlast it by only a minute."
 

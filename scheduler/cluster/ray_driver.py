@@ -35,7 +35,8 @@ _LEAVING_S = 10.0
 async def _carry(parent: Channel, joining: JoinRequest, reservation: ReplicaResources) -> None:
     from scheduler.cluster.actor_client import ActorClient
 
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
     tethers: dict[int, ActorClient] = {}
 
     def obey(message: ToDriver) -> None:

@@ -19,7 +19,9 @@ from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.serving.registry.model_opener import MemorySurvey, survey_local_memory
 
 _OBJECT_STORE_BYTES = 768 << 20  # a few paused answers on their way. Ray's own is 30% of memory
-_CONNECT_S, _FREED_S, _ANSWER_S = 5.0, 15.0, 120.0
+_CONNECT_S = 5.0
+_FREED_S = 15.0
+_ANSWER_S = 120.0
 _TOKENLESS = "--allow-tokenless"
 OTHER_BUILD = "has another InferQueue than the server's, or none. Install the same one there"
 
@@ -86,7 +88,8 @@ def join(joining: JoinRequest, folder: Path) -> Joined:
 
 def choose_resources(joining: JoinRequest, found: tuple[Node, ...]) -> tuple[ReplicaResources, int]:
     """And how many replicas share a box."""
-    options, most_gpus = joining.options, max(box.gpus for box in found)
+    options = joining.options
+    most_gpus = max(box.gpus for box in found)
     if most_gpus and joining.wants_gpus and not joining.weightless:
         return ReplicaResources(1, 0), min(most_gpus, options.replicas or most_gpus)
     cores = [box.cores for box in found if box.cores] or [1]
@@ -161,10 +164,8 @@ def _inspect(options: ClusterOptions) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
 
-    task, own = (
-        ray.remote(num_cpus=0, max_retries=0)(version_check.introduce),
-        version_check.build(),
-    )
+    task = ray.remote(num_cpus=0, max_retries=0)(version_check.introduce)
+    own = version_check.build()
     asked = [
         (box, task.options(scheduling_strategy=On(id, soft=False)).remote())
         for id, box in nodes().items()
@@ -174,7 +175,8 @@ def _inspect(options: ClusterOptions) -> None:
         try:
             build, has_token = ray.get(answer, timeout=_ANSWER_S)
         except ray.exceptions.RayTaskError:
-            build, has_token = "", True
+            build = ""
+            has_token = True
         except ray.exceptions.RayError:
             continue  # it has just gone, and Ray has yet to notice
         if not (has_token or options.allow_tokenless):

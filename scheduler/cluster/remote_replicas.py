@@ -27,7 +27,8 @@ from scheduler.serving.replica_messages import (
     ReplicaStopped,
 )
 
-_LAST_WORDS_S, _CLOSING_S = 10.0, 15.0
+_LAST_WORDS_S = 10.0
+_CLOSING_S = 15.0
 _LONGEST_TEMP = 30  # Ray's sockets lie 75 bytes below it, and a socket's path may have 107
 
 
@@ -65,7 +66,10 @@ class RemoteReplica:
         relay: HelperProcess,
         tell: Callable[[ReplicaMessage], None],
     ) -> None:
-        self._key, self._name, self._outfit, self._relay = key, name, outfit, relay
+        self._key = key
+        self._name = name
+        self._outfit = outfit
+        self._relay = relay
         self.tell = tell
         self._landed = False
         relay.send(driver_messages.StartActor(key))
@@ -93,8 +97,10 @@ class Cluster:
     def __init__(self, joining: driver_messages.JoinRequest) -> None:
         joining.options.check()
         self.on_sighting: Callable[[int | None, str], object] = lambda *_: None
-        self._joining, self._environment = joining, dict(os.environ)
-        self._keys, self._lock = itertools.count(), threading.Lock()
+        self._joining = joining
+        self._environment = dict(os.environ)
+        self._keys = itertools.count()
+        self._lock = threading.Lock()
         self._replicas: dict[int, RemoteReplica] = {}
         relay = _Relay(joining, self._environment)
         [first] = relay.receive(1) or [None]
@@ -133,7 +139,9 @@ class Cluster:
             elif not isinstance(message, driver_messages.Joined):
                 self._hear(message)
         with self._lock:
-            lost, self._replicas, self._relay = self._replicas, {}, None
+            lost = self._replicas
+            self._replicas = {}
+            self._relay = None
         for replica in lost.values():
             replica.tell(ReplicaStopped(cause))
         relay.close(_CLOSING_S)

@@ -58,8 +58,10 @@ class ReplicaActor:
         self._manifests: dict[str, ModelManifest] = {}
         self._listings: dict[str, ServedModel] = {}
         self._compiled: deque[Compiled] = deque(maxlen=_COMPILED_KEPT)
-        self._unheard_s, self._up = 0, False
-        self._beat_s, self._urgent = 0.0, threading.Event()
+        self._unheard_s = 0
+        self._up = False
+        self._beat_s = 0.0
+        self._urgent = threading.Event()
         threading.Thread(target=self._end_once_orphaned, daemon=True).start()
 
     def _end_once_orphaned(self) -> None:
@@ -95,7 +97,8 @@ class ReplicaActor:
         return pickle.dumps(news)
 
     def _start(self, lease: ActorConfig) -> None:
-        self._lease, self._manifests[lease.first.terms.name] = lease, lease.first
+        self._lease = lease
+        self._manifests[lease.first.terms.name] = lease.first
         recipe = WorkerConfig(self._find, lease.settings, lease.host_memory, _PACE, lease.sharing)
         self._replica = ThreadReplica(recipe, lease.name, self._tell)
 

@@ -48,7 +48,8 @@ def longest_step_s(cost: CostModel, cells: float) -> float:
 
 def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> float:
     """Others' rows slow a key's steps only as its share of the time would, or by half a gap."""
-    total_weight, longest_s = sum(key.weight for key in keys), math.inf
+    total_weight = sum(key.weight for key in keys)
+    longest_s = math.inf
     for weight, rows, cells in keys:
         own_s = cost.decode_step_s(rows, cells)
         longest_s = min(longest_s, max(own_s * total_weight / weight, own_s + gap_s / 2))
@@ -81,12 +82,16 @@ def choose_batch_size(
         fixed_s = step_s - rows * usual_row_s
         # Each request ahead counts by how surely it ends first: one of equal size counts nothing.
         shorter = max(0.0, rows - sizes_s / size_s)
-        rows, context, step_s, sizes_s = rows + 1, context + cells, wider_s, sizes_s + size_s
+        rows = rows + 1
+        context = context + cells
+        step_s = wider_s
+        sizes_s = sizes_s + size_s
         if rows > 1:
             # Only some of those behind it gain as much. The root did best in simulated bursts.
             gain_s += fixed_s * math.sqrt(in_flight / rows) - row_s * shorter
         if gain_s >= best_gain_s or leads_a_key:
-            best_rows, best_gain_s = rows, gain_s
+            best_rows = rows
+            best_gain_s = gain_s
     if best_rows < rows:
         return BatchSize(best_rows, "compute")
     return BatchSize(cap, "cap")

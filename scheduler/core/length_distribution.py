@@ -22,7 +22,8 @@ _FLOOR = 1e-4 / (1 + GRID)
 # mean under a cap as large as the context. So past this many tokens, and the 95th percentile, the
 # survival falls at least as fast as the prior's.
 LONG_ANSWER_TOKENS = 4096
-_TAIL_SHARE, _TAIL_POWER = 0.05, 1.8
+_TAIL_SHARE = 0.05
+_TAIL_POWER = 1.8
 
 
 class LengthDistribution:

@@ -29,16 +29,16 @@ class UpdateRequest(Struct, frozen=True, tag=True):
 
     @classmethod
     def from_request(cls, request: Request, standby: bool = False) -> UpdateRequest:
-        lengths, marks = (
-            request.predicted_length,
-            (request.promoted, request.at_front, request.weight),
-        )
+        lengths = request.predicted_length
+        marks = (request.promoted, request.at_front, request.weight)
         return cls(request.id, lengths.survival, lengths.cap, *marks, standby)
 
     def apply_to(self, request: Request) -> None:
         request.predicted_length = interned_distribution(self.survival, self.cap)
-        request.promoted, request.at_front = self.promoted, self.at_front
-        request.weight, request.standby = self.weight, self.standby
+        request.promoted = self.promoted
+        request.at_front = self.at_front
+        request.weight = self.weight
+        request.standby = self.standby
 
 
 class ResumeState(NamedTuple):
@@ -67,7 +67,8 @@ class AddRequest(Struct, frozen=True, tag=True):
             request.token_ids, request.cache_scope, request.last_message_end = prompt
         if self.resume is not None:
             request.generated, request.draft_savings, since_s, _ = self.resume
-            request.state, request.state_since_s = State.PAUSED, since_s
+            request.state = State.PAUSED
+            request.state_since_s = since_s
             request.first_token_s = request.last_token_s = since_s
         return request
 

@@ -216,13 +216,15 @@ class Request:
 
     def set_cached(self, reusable: int, hosted: int) -> None:
         """Take note of what the cache has for it, while it waits."""
-        self.cached_tokens, self.offloaded_tokens = reusable, hosted
+        self.cached_tokens = reusable
+        self.offloaded_tokens = hosted
         if self.state is State.PAUSED:
             self.computed = reusable
             self.prefilling = not self.generated or reusable < self.tokens - 1
 
     def ended_event(self, outcome: Outcome, reason: str, now: float) -> Ended:
-        t, tokens = max(now, self.state_since_s), self.generated
+        t = max(now, self.state_since_s)
+        tokens = self.generated
         return Ended(t=t, id=self.id, outcome=outcome, reason=reason, output_tokens=tokens)
 
     def interrupted(self, replica: str, cost_s: float, now: float) -> Paused:
@@ -242,4 +244,5 @@ class Request:
             raise AssertionError(f"request {self.id} cannot go from {self.state} to {state}")
         if self.state is State.RUNNING:
             self.service_s += now - self.state_since_s
-        self.state, self.state_since_s = state, now
+        self.state = state
+        self.state_since_s = now

@@ -27,7 +27,8 @@ CLASSES = {
     "batch": ServiceClass(weight=0.25, first_token_s=600.0),
 }
 DEFAULT_DIAL = 0.4
-MIN_DIAL, MAX_DIAL = 0.01, 100.0
+MIN_DIAL = 0.01
+MAX_DIAL = 100.0
 MAX_SLOTS = 128
 MAX_MODELS = MAX_REPLICAS = 64
 CACHED_PREFIXES = 32

@@ -225,11 +225,14 @@ class StepResult:
         """Take in a further step of the same requests."""
         for id, new in later.requests.items():
             old = self.requests[id]
-            old.cells, old.generated = new.cells or old.cells, old.generated + new.generated
+            old.cells = new.cells or old.cells
+            old.generated = old.generated + new.generated
             old.tokens += new.tokens
             old.extra_s += new.extra_s
-            old.stopped, old.called_tool = new.stopped, new.called_tool
-            old.lost, old.failure = new.lost, new.failure
+            old.stopped = new.stopped
+            old.called_tool = new.called_tool
+            old.lost = new.lost
+            old.failure = new.failure
             old.accepted += new.accepted
             old.drafts_s += new.drafts_s
         self.draft_steps += later.draft_steps

@@ -9,7 +9,8 @@ from scheduler.core.request import Request, Tier
 from scheduler.policies.boost import Boost
 
 # Bounds on one review. A request further back than the first is taken to be late.
-_ESTIMATED, _REVIEWED = 32, 16
+_ESTIMATED = 32
+_REVIEWED = 16
 _REVIEW_STEPS = 8
 
 
@@ -34,7 +35,8 @@ class Deadline(Boost):
         return super().tier(request)
 
     def review(self, view: QueueView) -> Iterator[Request]:
-        estimates, queue = view.estimates, view.queue
+        estimates = view.estimates
+        queue = view.queue
         sizes = [view.estimates_of(r.model).size_s(r) for r in view.running.values()]
         start_s = view.now + min(sizes, default=0.0) * len(sizes) / view.replicas
         starts = {}

@@ -12,7 +12,8 @@ from scheduler.errors import InferQueueError
 
 DISTILBERT_REPO = "distilbert/distilbert-base-uncased"
 EMBEDDING_SIZE = 2 * 768
-_FIRST, _LAST = 80, 46
+_FIRST = 80
+_LAST = 46
 _BATCH = 16
 
 
@@ -32,10 +33,8 @@ class DistilBertEncoder:
 
             transformers.logging.set_verbosity_error()
             transformers.logging.disable_progress_bar()
-            model, self._tokenizer = (
-                _load(transformers.AutoModel),
-                _load(transformers.AutoTokenizer),
-            )
+            model = _load(transformers.AutoModel)
+            self._tokenizer = _load(transformers.AutoTokenizer)
         except Exception as error:  # the hub's client raises many kinds
             cause = (str(error).splitlines() or [type(error).__name__])[0]
             raise InferQueueError(

@@ -12,7 +12,8 @@ from scheduler.core.length_distribution import LOG_GRID, Floats, LengthDistribut
 ERRORS: Floats = np.linspace(-10, 10, 201)
 _WIDE = 1 / (1 + np.exp(ERRORS / 1.5))
 _WIDE_SHARE = 0.02
-_MIN_SPREAD, _MAX_SPREAD = 0.15, 1.5
+_MIN_SPREAD = 0.15
+_MAX_SPREAD = 1.5
 LOGISTIC: Floats = 1 / (1 + np.exp(ERRORS / 0.55))
 
 

@@ -26,8 +26,11 @@ from scheduler.predictors.regression_head import (
 
 MAX_EXAMPLES = 10_000  # the kernel matrix is held whole
 _COMPONENTS = 256
-_TERM_SHARE, _CUE_SHARE = 0.3, 0.1
-_NOISE, _FOREIGN_NOISE, _SPREAD_NOISE = 0.45, 2.5, 12.0
+_TERM_SHARE = 0.3
+_CUE_SHARE = 0.1
+_NOISE = 0.45
+_FOREIGN_NOISE = 2.5
+_SPREAD_NOISE = 12.0
 _OUTLIER = 0.8  # a looping answer says little about its prompt
 
 Observed = tuple[int, bool]  # its tokens, and whether it was cut off
@@ -167,7 +170,8 @@ def _fit_errors(
     known = counts > 0
     log_sizes = np.log(0.15 + sizes[known] / counts[known])
     level = float(log_sizes.mean()) if known.any() else -0.5
-    weights, log_spread = np.zeros(len(examples)), np.full(len(examples), level)
+    weights = np.zeros(len(examples))
+    log_spread = np.full(len(examples), level)
     if known.any():
         inverse = _inverse(kernel[np.ix_(known, known)], np.full(known.sum(), _SPREAD_NOISE))
         weights[known] = inverse @ (log_sizes - level)

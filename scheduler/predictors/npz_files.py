@@ -34,7 +34,8 @@ def load_arrays(path: Path, kind: str, version: int) -> Arrays:
                 raise ValueError("it unpacks to more than 256 MiB")
         with np.load(path, allow_pickle=False) as file:
             arrays: Arrays = dict(file)
-        found, written = str(arrays.pop("kind")), int(arrays.pop("format"))
+        found = str(arrays.pop("kind"))
+        written = int(arrays.pop("format"))
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"it is damaged or of another kind ({error})") from None
     if found != kind:

@@ -57,7 +57,9 @@ class _Predictor:
                 self._encoder.embed(["The first call is slow."])
             except InferQueueError as error:
                 self._trouble = str(error)
-        self._setup, self._head, self._pupils = setup, head, dict[str, _Pupil]()
+        self._setup = setup
+        self._head = head
+        self._pupils = dict[str, _Pupil]()
         self._first = self._learner(setup.model)
         self._saved_s = time.monotonic()
         self._told = ""

@@ -27,7 +27,8 @@ class PredictorProcessClient:
 
     def __init__(self, setup: PredictorSetup, on_reply: Callable[[PredictorReply], None]) -> None:
         self.start_attempted = threading.Event()  # it has come up, or failed to, at least once
-        self._setup, self._on_reply = setup, on_reply
+        self._setup = setup
+        self._on_reply = on_reply
         self._unanswered = 0
         self._heard_s = 0.0
         self._health: Health | None = None
@@ -76,7 +77,8 @@ class PredictorProcessClient:
             if self._closing.is_set():
                 return
             pause_s = 1.0 if self._health else min(300.0, 2 * pause_s)
-            self._health, self._slow = None, False
+            self._health = None
+            self._slow = False
             self._on_reply(Notice(f"The predictor's process ended: {self._sidecar.close(0.5)}"))
             self._on_reply(Health(False, "down, so the prior stands in; restarting"))
             self.start_attempted.set()
@@ -84,7 +86,8 @@ class PredictorProcessClient:
             with self._lock:
                 if self._closing.is_set():
                     return
-                self._sidecar, self._unanswered = self._spawn(), 0
+                self._sidecar = self._spawn()
+                self._unanswered = 0
 
     def _hear(self, reply: PredictorReply) -> None:
         with self._lock:

@@ -23,7 +23,8 @@ from scheduler.predictors.npz_files import load_arrays, save_arrays
 from scheduler.predictors.prompt_features import PromptSummary, text_features
 
 SHIPPED_HEAD = Path(__file__).parent / "data" / "head.npz"
-_KIND, _FORMAT = "a predictor head", 1
+_KIND = "a predictor head"
+_FORMAT = 1
 TERMS = 1 << 16
 _TERM = re.compile(r"[^\W\d]+|\S")
 _CUE_WEIGHT = 0.1

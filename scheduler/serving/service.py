@@ -81,7 +81,8 @@ class Service:
         self._fleet = ReplicaSupervisor(replicas, start_replica, self._inbox.put, clustered)
         ready, earlier = self._first_ready()
         listings.note_first(ready)
-        self._listings, settings = listings, listings.settings(ready.settings)
+        self._listings = listings
+        settings = listings.settings(ready.settings)
         self.bus = EventBus(header_of(ready, settings, address))
         self.controls = self.bus.request_log.controls
         self._dispatcher = Dispatcher(settings, find_policy(self.controls.policy), ready.cost)
@@ -101,7 +102,8 @@ class Service:
 
     def _first_ready(self) -> tuple[ModelLoaded, list[FromReplica]]:
         """And all that was heard up to it."""
-        earlier, causes = list[FromReplica](), dict[str, str]()
+        earlier = list[FromReplica]()
+        causes = dict[str, str]()
         with suppress(queue.Empty):
             while len(causes) < len(self._fleet.members):
                 all_failed = causes and causes.keys() == {heard.name for heard in earlier}
@@ -144,7 +146,9 @@ class Service:
     @property
     def health(self) -> ServiceHealth:
         """Whether requests are answered now. It is `degraded` if only some models' are."""
-        instances, now, catalog = self.model_instances(), self.bus.now(), self.catalog
+        instances = self.model_instances()
+        now = self.bus.now()
+        catalog = self.catalog
         down = set(catalog.open_errors)
         down |= {s.model for s in instances} - {s.model for s in instances if s.state != "failed"}
         if self.failure or not self.has_replica or down >= set(catalog.names):
@@ -258,7 +262,8 @@ class Service:
         count = Future[int]()
 
         def cancel() -> None:
-            live, requests = self._flights.live, self._dispatcher.requests
+            live = self._flights.live
+            requests = self._dispatcher.requests
             ids = [id for id in requests if live[id].task.caller.key_id == key_id]
             for id in ids:
                 self._dispatcher.end_request(id, "cancelled", "operator", self.bus.now())
@@ -282,7 +287,8 @@ class Service:
 
     def request_unload(self, model: str, tenant: str) -> Future[str]:
         """A client's wish to unload a model. The future gets the reason if it is refused."""
-        refusal, unloads = Future[str](), self._flights.unloads
+        refusal = Future[str]()
+        unloads = self._flights.unloads
         self._inbox.put(lambda: refusal.set_result(unloads.request(model, tenant, self.bus.now())))
         return refusal
 
@@ -321,9 +327,11 @@ class Service:
         self.bus.publish([ev.RunEnded(t=self.bus.now())])
 
     def _arrival(self, task: Task, before_s: float, prepared_s: float) -> ev.Arrived:
-        model, cap = task.model, 1
+        model = task.model
+        cap = 1
         with suppress(RequestError):  # one that is refused may have no model
-            model, cap = self.catalog.model_for(task).name, self.max_output_tokens(task)
+            model = self.catalog.model_for(task).name
+            cap = self.max_output_tokens(task)
         times = {"before_s": round(before_s, 6), "prepared_s": round(prepared_s, 6)}
         return replace(arrival_of(task, self.bus.now(), next(self._ids), model, cap), **times)
 
@@ -346,7 +354,8 @@ class Service:
         self._flights.tell_listeners()
 
     def _turn(self) -> None:
-        dispatcher, flights = self._dispatcher, self._flights
+        dispatcher = self._dispatcher
+        flights = self._flights
         wait_s = SOONEST_S if dispatcher.requests or self._ranking.wanted else _IDLE_S
         wait_s = max(0.001, min(wait_s, dispatcher.next_decision_s - self.bus.now()))
         with suppress(queue.Empty):

@@ -33,7 +33,8 @@ class DraftPattern:
     def from_counts(
         cls, prompt_tokens: int, output_tokens: int, foreseen: int, missed: int
     ) -> DraftPattern:
-        cycle, likely = min(_CYCLE_TOKENS, output_tokens), foreseen + missed
+        cycle = min(_CYCLE_TOKENS, output_tokens)
+        likely = foreseen + missed
         guessed = round(cycle * min(1.0, likely / output_tokens))
         return cls(prompt_tokens, cycle, guessed, foreseen / likely)
 
@@ -67,7 +68,9 @@ def draft_paces(
     plan: StepPlan, foresights: Mapping[int, DraftPattern], cost: CostModel
 ) -> tuple[StepWork, dict[int, DraftPace]]:
     """Of a plan's requests that have any foresight."""
-    leeway, prospects, holds = plan.draft_budget, {}, {}
+    leeway = plan.draft_budget
+    prospects = {}
+    holds = {}
     if leeway is None or not foresights:
         return plan.work, {}
     for id, start, _, _ in plan.batch:

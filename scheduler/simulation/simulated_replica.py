@@ -64,8 +64,10 @@ class Jump:
 
 class SimulatedBackend:
     def __init__(self, cost: CostModel, answers: GroundTruth | None = None) -> None:
-        self._cost, self._answers = cost, answers or GroundTruth()
-        self.last_cell, self.texts = self._answers.last_cell, self._answers.texts
+        self._cost = cost
+        self._answers = answers or GroundTruth()
+        self.last_cell = self._answers.last_cell
+        self.texts = self._answers.texts
 
     def begin(self, plan: StepPlan, within_s: float) -> Jump:
         """It lasts until the plan lapses, a request ends, or a step has passed `within_s`."""
@@ -88,7 +90,10 @@ class SimulatedBackend:
         return Jump(plan, work, paces, steps, copied_s, step_s, growth_s)
 
     def finish(self, jump: Jump) -> StepResult:
-        plan, work, paces, steps = jump.plan, jump.work, jump.paces, jump.steps
+        plan = jump.plan
+        work = jump.work
+        paces = jump.paces
+        steps = jump.steps
         requests = {}
         for id, start, tokens, samples in plan.batch:
             cells = start + tokens * steps
@@ -108,7 +113,8 @@ class SimulatedBackend:
     def _accept(
         self, id: int, stepped: RequestOutput, pace: DraftPace, plan: StepPlan, work: StepWork
     ) -> None:
-        own, steps = self._answers.foresights[id], stepped.generated
+        own = self._answers.foresights[id]
+        steps = stepped.generated
         earned, own.token_fraction = divmod(
             own.token_fraction + steps * (pace.tokens_per_step - 1), 1
         )
@@ -130,7 +136,10 @@ class SimulatedReplica:
         settings: Settings,
         answers: GroundTruth,
     ) -> None:
-        self.name, self.answers, self._rota, self._models = name, answers, TimeSlicer(), models
+        self.name = name
+        self.answers = answers
+        self._rota = TimeSlicer()
+        self._models = models
         self.busy_until_s = math.inf  # while it is in a jump
         self._jump: tuple[str, Jump, float] | None = None  # with its model, and its start
         self._inbox: list[tuple[str, Command, Prompt | None]] = []
@@ -145,7 +154,8 @@ class SimulatedReplica:
             own = replace(settings.for_model(terms), host_tokens=host_tokens)
             kind = Scheduler if terms.kind == "generates" else EmbeddingScheduler
             scheduler = kind(name, own, LIVE | BASELINES, costs[model])
-            scheduler.loaded, self.schedulers[model] = not self.schedulers, scheduler
+            scheduler.loaded = not self.schedulers
+            self.schedulers[model] = scheduler
 
     @property
     def is_busy(self) -> bool:
@@ -169,7 +179,8 @@ class SimulatedReplica:
             self._put_away(model, now)
         else:
             if isinstance(order, AddRequest) and isinstance(scheduler, EmbeddingScheduler):
-                id, tokens = order.spec.id, order.spec.prompt_tokens
+                id = order.spec.id
+                tokens = order.spec.prompt_tokens
                 count = self.answers.inputs[id]
                 scheduler.input_ends[id] = [tokens * (n + 1) // count for n in range(count)]
             scheduler.handle(order, now, prompt)
@@ -182,14 +193,17 @@ class SimulatedReplica:
         """The model that has come, and how long it took."""
         if now < self.loaded_at_s or (loaded := self._loading) is None:
             return None
-        self.schedulers[loaded[0]].loaded, self._loading, self.loaded_at_s = True, None, math.inf
+        self.schedulers[loaded[0]].loaded = True
+        self._loading = None
+        self.loaded_at_s = math.inf
         return loaded
 
     def plan(self, now: float) -> bool:
         """Whether there is a step to take."""
         for model, order, prompt in self._inbox:
             self._obey(model, order, now, prompt)
-        self._inbox, self._planned = [], None
+        self._inbox = []
+        self._planned = None
         for model, plan in self._rota.schedule(now):
             self._planned = (model, plan) if plan.batch else None
         return self._planned is not None
@@ -199,11 +213,13 @@ class SimulatedReplica:
         model, plan = self._planned
         plan.steps = min(plan.steps, most_steps)
         jump = self._backends[model].begin(plan, until_s - now)
-        self._jump, self.busy_until_s = (model, jump, now), now + jump.seconds
+        self._jump = (model, jump, now)
+        self.busy_until_s = now + jump.seconds
 
     def finish(self) -> None:
         assert self._jump is not None
         model, jump, _ = self._jump
         self.schedulers[model].apply(self._backends[model].finish(jump), self.busy_until_s)
         self._rota.charge(model, jump.seconds)
-        self._jump, self.busy_until_s = None, math.inf
+        self._jump = None
+        self.busy_until_s = math.inf

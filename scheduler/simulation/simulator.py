@@ -101,7 +101,8 @@ class Simulation:
         settings = replace(settings, draft_rows=max_draft_rows(settings.slots) * speculates)
         self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
         self._terms = dict(self.dispatcher.roster.terms)
-        self._answers, costs = GroundTruth(), self.dispatcher.roster.costs
+        self._answers = GroundTruth()
+        costs = self.dispatcher.roster.costs
         self.replicas: dict[str, SimulatedReplica] = {}
         for name in map(str, range(1, settings.replicas + 1)):
             self.dispatcher.add_replica(name, LoadedModelInfo(offload_size=settings.pause))
@@ -112,7 +113,8 @@ class Simulation:
         self.request_log = RequestLog()
         self.request_log.apply(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
         self.now = 0.0
-        self._requests, self._settings = requests, settings
+        self._requests = requests
+        self._settings = settings
         firsts = [(r.arrival_s, i) for i, r in enumerate(requests) if not i or r.think_s is None]
         self._due = [first for first in firsts if first[0] < math.inf]
         self._later = deque(position for arrival_s, position in firsts if arrival_s == math.inf)
@@ -126,8 +128,10 @@ class Simulation:
 
     def step(self, until_s: float = math.inf, forecast: bool = False) -> bool:
         """Make one decision and live through it. False when nothing is left to happen."""
-        dispatcher, replicas = self.dispatcher, self.replicas.values()
-        alone, arrivals = len(replicas) == 1, self._admit()
+        dispatcher = self.dispatcher
+        replicas = self.replicas.values()
+        alone = len(replicas) == 1
+        arrivals = self._admit()
         self._decide()
         awake = [r for r in (replicas if alone else self._stirred.values()) if not r.is_busy]
         stepping = [replica for replica in awake if replica.plan(self.now)]
@@ -158,7 +162,8 @@ class Simulation:
         return True
 
     def _decide(self) -> None:
-        dispatcher, now = self.dispatcher, self.now
+        dispatcher = self.dispatcher
+        now = self.now
         while self._leaving and self._leaving[0][0] <= now:
             _, id, leaving = heapq.heappop(self._leaving)
             dispatcher.end_request(id, leaving.outcome, leaving.reason, now)
@@ -200,7 +205,8 @@ class Simulation:
         count = 0
         while self._due and self._due[0][0] <= self.now:
             arrival_s, position = heapq.heappop(self._due)
-            request, id = self._requests[position], len(self.index_by_id)
+            request = self._requests[position]
+            id = len(self.index_by_id)
             self.index_by_id.append(position)
             prompt_tokens = max(1, request.prompt_tokens)
             terms = self._terms.get(request.model) or next(iter(self._terms.values()))

@@ -31,7 +31,8 @@ class Subscription:
             if self.events is None:
                 self.events = [self._hub.header]
                 self._hub.publish_snapshot()
-            events, self.events = self.events, []
+            events = self.events
+            self.events = []
         return events
 
     def close(self) -> None:

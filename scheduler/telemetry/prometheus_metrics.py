@@ -120,7 +120,8 @@ class PrometheusMetrics:
         gains: list[tuple[int, int]] = []
         match event:
             case ev.Started(id=id) if id in live and live[id].started_s is None:
-                cached, restored = event.cached_tokens, event.restored_tokens
+                cached = event.cached_tokens
+                restored = event.restored_tokens
                 parts = (live[id].arrival.prompt_tokens - cached, cached - restored, restored)
                 for source, tokens in zip(_SOURCES, parts, strict=True):
                     self._prompt.labels(source).inc(max(0, tokens))

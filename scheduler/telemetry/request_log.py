@@ -103,7 +103,8 @@ class RequestLog:
                 self._steer(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
             return
         self._in_step &= event.seq <= self._seq + 1
-        self._seq, self.now = event.seq, max(self.now, event.t)
+        self._seq = event.seq
+        self.now = max(self.now, event.t)
         match event:
             case ev.Arrived():
                 self.totals["offered"] += 1
@@ -116,7 +117,8 @@ class RequestLog:
             case ev.Progress():
                 for row in event.rows:
                     if (record := self.live.get(row.id)) is not None:
-                        record.computed, record.generated = row.computed, row.generated
+                        record.computed = row.computed
+                        record.generated = row.generated
                         _add_text(record, row.text, event.drafted.get(row.id, ()))
             case ev.Controls():
                 self._steer(event)
@@ -171,9 +173,11 @@ class RequestLog:
             case ev.Started():
                 record.phases.append((event.t, "decode" if event.decoding else "prefill"))
                 if record.started_s is None:
-                    record.started_s, record.policy = event.t, self.controls.policy
+                    record.started_s = event.t
+                    record.policy = self.controls.policy
                     record.cached_tokens = record.computed = event.cached_tokens
-                    record.range_held, record.miss = event.range_held, event.miss
+                    record.range_held = event.range_held
+                    record.miss = event.miss
                     record.restored_tokens = event.restored_tokens
                     record.changed_at = event.changed_at
                 if self.replicas and record.replicas[-1:] != (event.replica,):
@@ -195,7 +199,8 @@ class RequestLog:
                 record.losses += event.reason == "replica"
                 record.pause_cost_s += event.cost_s
             case ev.Ended():
-                record.end, record.generated = event, event.output_tokens
+                record.end = event
+                record.generated = event.output_tokens
                 self.totals[event.outcome] += 1
                 self.ended.append(self.live.pop(event.id))
 

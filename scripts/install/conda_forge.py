@@ -15,7 +15,8 @@ _CLIENT = "py-rattler>=0.30,<0.31"  # conda's own library, which pip can install
 
 def fetch(name: str, packages: list[str]) -> Path:
     """The folder that holds these packages. They are fetched only once."""
-    prefix, wanted = TOOLS / name, " ".join(packages)
+    prefix = TOOLS / name
+    wanted = " ".join(packages)
     receipt = prefix / "fetched"
     if receipt.exists() and receipt.read_text() == wanted:
         return prefix

@@ -42,7 +42,8 @@ def _libraries(prefix: Path) -> Path:
     print("Building ggml for lavapipe. This takes about ten minutes, once.", flush=True)
     arguments, variables = toolchains.vulkan(prefix)
     env = os.environ | toolchains.host_compiler() | variables | {"FOR_LAVAPIPE": "1"}
-    cmake, build = prefix / "bin/cmake", home / "build"
+    cmake = prefix / "bin/cmake"
+    build = home / "build"
     arguments += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={prefix}/bin/ninja", "-DLLAMA_BUILD_APP=off"]
     arguments += ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_COMMON=off"]
     subprocess.run(

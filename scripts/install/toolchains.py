@@ -25,7 +25,8 @@ _CUDA_PACKAGES = [
     "cuda-nvml-dev",
     "libcublas-dev",
 ]
-_TURING, _BLACKWELL = (7, 5), (10, 0)
+_TURING = (7, 5)
+_BLACKWELL = (10, 0)
 _BYTES_A_JOB = 2 << 30
 
 Environment = dict[str, str]
@@ -68,7 +69,8 @@ def for_backend(backend: str) -> tuple[list[str], Environment]:
 
 def cuda_versions(driver: NvidiaDriver) -> tuple[Version, Version]:
     """The oldest and the newest toolkit that suit this driver and its cards."""
-    oldest, newest = (12, 0), driver.cuda or (12, 9)
+    oldest = (12, 0)
+    newest = driver.cuda or (12, 9)
     if any(card >= _BLACKWELL for card in driver.capabilities):
         oldest = (12, 8)
     if any(card < _TURING for card in driver.capabilities):

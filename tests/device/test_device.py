@@ -108,7 +108,8 @@ def test_doctor_says_what_serving_puts_on_the_device(tmp_path, kind, kv_tokens):
     flags = ("--model", path, "--kv-tokens", kv_tokens, "--slots", 4, "--port", 0, "--json")
     checks = cli("doctor", *flags).json["checks"]
     with closing(open_engine(EngineOptions(model=str(path), kv_tokens=kv_tokens))[0]) as engine:
-        taken, dense = engine.info.memory[0], engine.prior_cost.dense
+        taken = engine.info.memory[0]
+        dense = engine.prior_cost.dense
     assert checks["memory"]["places"][0]["pool_bytes"] == taken.pool_bytes > 0
     assert checks["memory"]["places"][0]["buffer_bytes"] == pytest.approx(
         taken.buffer_bytes, rel=0.05
@@ -130,7 +131,8 @@ def test_the_cost_model_knows_how_this_back_end_attends(tmp_path, priced_as_a_gp
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_pauses_restores_and_reuse_change_no_answer(pair, kind):
     device, cpu = pair(kind)
-    first, second = text(500, 0), text(900, 1)
+    first = text(500, 0)
+    second = text(900, 1)
     Asked(device, first, 2).ended()
     Asked(device, second, 2).ended()  # which pushes the first out to host memory
     again = Asked(device, [*first, 100, 50], 4)
@@ -211,7 +213,8 @@ def test_with_no_flag_but_the_model_a_burst_is_answered_as_on_the_cpu(gguf, serv
         reply = httpx.post(url + CHAT, json=body, trust_env=False, timeout=1500)
         return reply.raise_for_status().json()["choices"][0]["logprobs"]["content"]
 
-    port, state = free_port(), tmp_path / "state"
+    port = free_port()
+    state = tmp_path / "state"
     command = [*COMMAND, "serve", "--model", gguf, "--port", str(port), "--state-dir", state]
     with subprocess.Popen(command) as process, ThreadPoolExecutor(4) as pool:
         try:

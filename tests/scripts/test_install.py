@@ -12,7 +12,8 @@ from scripts.install import __main__ as steps
 
 class Box:
     def __init__(self, folder):
-        self.folder, self.fetched = folder, []
+        self.folder = folder
+        self.fetched = []
 
     def program(self, path, script):
         (path := self.folder / path).parent.mkdir(parents=True, exist_ok=True)

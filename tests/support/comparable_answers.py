@@ -10,7 +10,9 @@ SAME = SamplingParams(temperature=0, top_logprobs=5, logit_bias={100: 100})
 
 class Asked:
     def __init__(self, service, tokens, length, sampling=SAME, **task):
-        self.result, self._logprobs, self.tokens = None, [], []
+        self.result = None
+        self._logprobs = []
+        self.tokens = []
         task = Task(tokens=tokens, sampling=sampling, max_tokens=length, streams=True, **task)
         (self.id,) = service.submit([task], self._hear)
 

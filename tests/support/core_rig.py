@@ -35,7 +35,8 @@ class Machine:
     """A model on a replica. It keeps its own account of the cells that an engine would hold."""
 
     def __init__(self, name, settings, cost, answers, orders, tallies):
-        self.replica, self.loaded_at_s = name, math.inf
+        self.replica = name
+        self.loaded_at_s = math.inf
         self.backend = SimulatedBackend(cost, answers)
         self.scheduler = Scheduler(name, settings, LIVE | BASELINES, cost)
         self.floor = self.scheduler.view
@@ -45,24 +46,34 @@ class Machine:
 
 class Rig:
     def __init__(self, policy="boost", cost=UNIT_COST, replicas=1, **settings):
-        self.settings, self.cost = Settings(policy=policy, **settings), cost
+        self.settings = Settings(policy=policy, **settings)
+        self.cost = cost
         self.dispatcher = Dispatcher(self.settings, (LIVE | BASELINES)[policy], cost)
-        self.view, self._answers = self.dispatcher.view, GroundTruth()
-        self.now, self.count, self.events = 0.0, 0, []
+        self.view = self.dispatcher.view
+        self._answers = GroundTruth()
+        self.now = 0.0
+        self.count = 0
+        self.events = []
         self._found = {}
-        self.machines, self._prompts, self._calls, self._parcels = {}, {}, set(), {}
+        self.machines = {}
+        self._prompts = {}
+        self._calls = set()
+        self._parcels = {}
         for number in range(1, replicas + 1):
             self.start(str(number))
         self.machine = next(iter(self.machines.values()))
-        self.floor, self.backend = self.machine.floor, self.machine.backend
+        self.floor = self.machine.floor
+        self.backend = self.machine.backend
 
     def start(self, name, cost=None, stamp="", **sizes):
         """Starts a replica, with the first model loaded."""
-        settings, channels = replace(self.settings, **sizes), (deque(), deque())
+        settings = replace(self.settings, **sizes)
+        channels = (deque(), deque())
         models = [terms.name for terms in settings.models] or [""]
         for model in models:
             machine = Machine(name, settings, cost or self.cost, self._answers, *channels)
-            machine.name, machine.scheduler.loaded = instance_name(name, model), model == models[0]
+            machine.name = instance_name(name, model)
+            machine.scheduler.loaded = model == models[0]
             self.machines[machine.name] = machine
         self.dispatcher.add_replica(
             name, LoadedModelInfo(settings.kv_tokens, settings.pause, stamp)
@@ -73,7 +84,8 @@ class Rig:
     def add(self, output, guess=None, prompt=10, tokens=None, scope="", **fields):
         """Every answer is of sevens. `fields` are an arrival's, or `key`, `settled` or `calls`."""
         self.count += 1
-        key, settled = fields.pop("key", ""), fields.pop("settled", 0)
+        key = fields.pop("key", "")
+        settled = fields.pop("settled", 0)
         if fields.pop("calls", False):
             self._calls.add(self.count)
         prompt = len(tokens) if tokens else prompt
@@ -145,7 +157,8 @@ class Rig:
     def work(self, machine, after_plan=lambda: None, spoil=lambda result: None):
         """One step. Returns its plan, and how long it took."""
         if self.now >= machine.loaded_at_s:
-            machine.scheduler.loaded, machine.loaded_at_s = True, math.inf
+            machine.scheduler.loaded = True
+            machine.loaded_at_s = math.inf
             machine.tallies.append(partial(self._report_loaded, machine))
         plan = machine.scheduler.schedule(self.now)
         after_plan()
@@ -154,7 +167,8 @@ class Rig:
         plan.steps = 1
         result = machine.backend.finish(machine.backend.begin(plan, 0))
         for id, stepped in result.requests.items():
-            stepped.tokens, stepped.called_tool = [7] * stepped.generated, id in self._calls
+            stepped.tokens = [7] * stepped.generated
+            stepped.called_tool = id in self._calls
         spoil(result)
         took_s = result.copy_s + result.engine_s
         machine.scheduler.apply(result, self.now + took_s)

@@ -6,7 +6,8 @@ from llama_cpp_files import template
 
 from scheduler.models.chat.chat_format import ChatFormat, SpecialVocabulary
 
-THOUGHT, TEXT = "They want the weather.", "One moment."
+THOUGHT = "They want the weather."
+TEXT = "One moment."
 WEATHER = {
     "name": "weather",
     "description": "The forecast",
@@ -29,10 +30,8 @@ CLOCK = {
 TOOLS = [WEATHER, CLOCK]
 ARGUMENTS = {"city": "Zürich", "days": 3, "hourly": False, "zip": "90210"}
 _JSON = '{"city": "Zürich", "days": 3, "hourly": false, "zip": "90210"}'
-_OBJECT, _EMPTY = (
-    f'{{"name": "weather", "arguments": {_JSON}}}',
-    '{"name": "clock", "arguments": {}}',
-)
+_OBJECT = f'{{"name": "weather", "arguments": {_JSON}}}'
+_EMPTY = '{"name": "clock", "arguments": {}}'
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,8 @@ def _wrapped(opener, first, between, second, closer):
 
 
 _THINK_TAGS = "<think> </think>"
-_WHOLE_THOUGHT, _OPENED_THOUGHT = "<think>\n{}\n</think>\n\n", "{}\n</think>\n\n"
+_WHOLE_THOUGHT = "<think>\n{}\n</think>\n\n"
+_OPENED_THOUGHT = "{}\n</think>\n\n"
 _HERMES = Sample(
     "Hermes", "<|im_end|>", "<|im_start|>", defined="<tool_call> </tool_call>",
     **_wrapped("<tool_call>\n", _OBJECT, "\n</tool_call>\n<tool_call>\n", _EMPTY, "\n</tool_call>"),

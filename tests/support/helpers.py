@@ -31,7 +31,8 @@ FORMATS = Path(__file__).parents[1] / "formats"
 
 def until(condition, timeout_s=90):
     """The limit only turns a hang into a failure; nothing here is a test of speed."""
-    deadline, began_s = time.monotonic() + timeout_s, time.thread_time()
+    deadline = time.monotonic() + timeout_s
+    began_s = time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         # A costly condition is checked less often, or it would take a core from what it awaits.
@@ -171,7 +172,8 @@ def totals(server):
 
 class Listener:
     def __init__(self):
-        self.text, self.result = "", None
+        self.text = ""
+        self.result = None
 
     def __call__(self, _, update):
         self.text += update.text
@@ -216,7 +218,8 @@ class Ran:
 
 def cli(*words):
     """Runs the real entry point in this process. A traceback would fail the test."""
-    out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
+    out = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
+    err = io.StringIO()
     status = 0
     with (
         mock.patch.object(sys, "argv", ["iq-console", *map(str, words)]),

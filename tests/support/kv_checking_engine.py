@@ -16,7 +16,10 @@ class ModelEngine:
     """It fails where llama.cpp would give a wrong answer, or run out of room."""
 
     def __init__(self, settings):
-        self.lines, self.states, self.pages, self.bound = {}, {}, {}, {}
+        self.lines = {}
+        self.states = {}
+        self.pages = {}
+        self.bound = {}
         self.stateful = bool(settings.pause and settings.pause.checkpoints)
         self._settings = settings
         self.parcels = {}  # on their way, by request

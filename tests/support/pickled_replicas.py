@@ -24,7 +24,9 @@ class Remote:
     """It shares nothing with the service, not even the codec."""
 
     def __init__(self, options, settings, name, tell):
-        self._tell, self.errands, self._deaf = tell, [], False
+        self._tell = tell
+        self.errands = []
+        self._deaf = False
         tell(ReplicaPlaced(f"box-{name}"))
         recipe = WorkerConfig(cache(lambda _: listed(options).find("")), settings)
         self._replica = ThreadReplica(recipe, name, self._pass_on)
@@ -52,8 +54,11 @@ class Remotes:
     """A replica has the `options` unless its name is among the `others`."""
 
     def __init__(self, options, settings, **others):
-        self._options, self._settings, self._others = options, settings, others
-        self.named, self.every = {}, []
+        self._options = options
+        self._settings = settings
+        self._others = others
+        self.named = {}
+        self.every = []
 
     def start(self, name, tell):
         own = self._others.get(f"r{name}", self._options)

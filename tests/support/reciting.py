@@ -42,7 +42,9 @@ class Cues:
     """Makes a request's prompt end where one of the scripts begins."""
 
     def __init__(self, client, scripts, first):
-        self._client, self._scripts, self._first = client, list(scripts), first
+        self._client = client
+        self._scripts = list(scripts)
+        self._first = first
 
     def padding(self, script, tokens):
         missing = self._first + self._scripts.index(script) * SCRIPT_TOKENS - tokens

@@ -15,7 +15,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 LIBRARIES = Path(find_spec("llama_cpp").origin).parent / "lib"
-POINTER, SIZE = ctypes.c_void_p, ctypes.c_size_t
+POINTER = ctypes.c_void_p
+SIZE = ctypes.c_size_t
 # Python runs this at its start, so the product itself needs no way to reach such a device.
 _REGISTER = """
 import ctypes
@@ -65,7 +66,8 @@ def devices(folder, *sizes_mib):
     with ExitStack() as stack:
         endpoints = []
         for size in sizes_mib:
-            port, sizes = free_port(), size if isinstance(size, tuple) else (size, size)
+            port = free_port()
+            sizes = size if isinstance(size, tuple) else (size, size)
             command = [sys.executable, __file__, _library(), port, *sizes]
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             process = stack.enter_context(
@@ -91,13 +93,15 @@ def doctor(environment, *flags):
 
 def _serve(library, port, claimed_mib, real_mib):
     """The CPU device, with two of its functions replaced so that its memory has a limit."""
-    rpc, ggml = ctypes.CDLL(library), ctypes.CDLL(str(LIBRARIES / "libggml.so"))
+    rpc = ctypes.CDLL(library)
+    ggml = ctypes.CDLL(str(LIBRARIES / "libggml.so"))
     ggml.ggml_backend_dev_get.restype = ggml.ggml_backend_dev_buffer_type.restype = POINTER
     device = POINTER(ggml.ggml_backend_dev_get(0))
     functions = (POINTER * 3).from_address(device.value)
     buffers = (POINTER * 2).from_address(ggml.ggml_backend_dev_buffer_type(device))
     allocator = ctypes.CFUNCTYPE(POINTER, POINTER, SIZE)
-    allocate, before = allocator(buffers[1]), _allocated_bytes()
+    allocate = allocator(buffers[1])
+    before = _allocated_bytes()
 
     @ctypes.CFUNCTYPE(None, POINTER, ctypes.POINTER(SIZE), ctypes.POINTER(SIZE))
     def memory(_, free, total):
@@ -109,7 +113,8 @@ def _serve(library, port, claimed_mib, real_mib):
         fits = _allocated_bytes() - before + size <= int(real_mib) << 20
         return allocate(kind, size) if fits else None
 
-    functions[2], buffers[1] = ctypes.cast(memory, POINTER), ctypes.cast(limited, POINTER)
+    functions[2] = ctypes.cast(memory, POINTER)
+    buffers[1] = ctypes.cast(limited, POINTER)
     endpoint = f"127.0.0.1:{port}".encode()
     rpc.ggml_backend_rpc_start_server(endpoint, None, SIZE(1), SIZE(1), ctypes.byref(device))
 

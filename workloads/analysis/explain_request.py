@@ -100,18 +100,22 @@ class _Watch:
     """Follows one request through its run's events."""
 
     def __init__(self, record: ev.RequestRecord, request_log: RequestLog) -> None:
-        self.record, self._ledger = record, request_log
+        self.record = record
+        self._ledger = request_log
         others = [r for r in request_log.live.values() if r is not record]
         self.running = {r.arrival.id: r for r in others if not is_waiting(r)}
         self.found = len(others) - len(self.running), len(self.running)
-        self.reasons, self.tenants = defaultdict[str, float](float), defaultdict[str, float](float)
+        self.reasons = defaultdict[str, float](float)
+        self.tenants = defaultdict[str, float](float)
         self.blockers: dict[int, Blocker] = {}
         self.pauses: list[Pause] = []
         self.siblings: list[int] = []
-        self._t, self._reason = request_log.now, ""
+        self._t = request_log.now
+        self._reason = ""
 
     def pass_time(self, until_s: float) -> None:
-        seconds, self._t = max(0.0, until_s - self._t), max(until_s, self._t)
+        seconds = max(0.0, until_s - self._t)
+        self._t = max(until_s, self._t)
         if not seconds or not is_waiting(self.record):
             return
         self.reasons[self._reason] += seconds
@@ -123,7 +127,8 @@ class _Watch:
 
     def note(self, event: ev.AnyEvent) -> None:
         """Once the ledger has it."""
-        own, live = self.record.arrival, self._ledger.live
+        own = self.record.arrival
+        live = self._ledger.live
         if isinstance(event, ev.Ranked):
             if place := next((place for place in event.places if place.id == own.id), None):
                 self._reason = place.reason
@@ -148,7 +153,8 @@ class _Watch:
 
 
 def explain_request(events: Events, query: RequestQuery) -> RequestExplanation | None:
-    request_log, watch = RequestLog(keep=0), None
+    request_log = RequestLog(keep=0)
+    watch = None
     for event in events:
         if watch is not None:
             watch.pass_time(event.t)
@@ -186,9 +192,12 @@ def _declined(event: ev.Declined, header: ev.RunStarted) -> RequestExplanation:
 
 
 def _told(watch: _Watch, request_log: RequestLog) -> RequestExplanation:
-    record, header = watch.record, request_log.header
+    record = watch.record
+    header = request_log.header
     assert header is not None
-    arrival, guess, end = record.arrival, record.prediction, record.end
+    arrival = record.arrival
+    guess = record.prediction
+    end = record.end
 
     def longest(seconds: dict[str, float]) -> dict[str, float]:
         return {name or "in turn": s for name, s in sorted(seconds.items(), key=lambda p: -p[1])}

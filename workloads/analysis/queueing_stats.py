@@ -29,7 +29,8 @@ class QueueingStats:
         self._admitted = self._completed = 0
         self._earlier_s = self._busy_s = self._sampled = self._in_system_s = self._slot_s = 0.0
         self._sizes_s = self._squares = 0.0
-        self._first_s, self._last_s = math.inf, -math.inf
+        self._first_s = math.inf
+        self._last_s = -math.inf
         self._sample: Sample | None = None
         self._shared_busy_s = 0.0  # over the replicas that there were
 
@@ -38,8 +39,10 @@ class QueueingStats:
         return self._earlier_s + max(0.0, self._last_s - self._first_s)
 
     def next_run(self) -> None:
-        self._earlier_s, self._sample = self._span_s, None
-        self._first_s, self._last_s = math.inf, -math.inf
+        self._earlier_s = self._span_s
+        self._sample = None
+        self._first_s = math.inf
+        self._last_s = -math.inf
 
     def add_record(self, record: RequestRecord, now: float, slots: int) -> None:
         if (end := record.end) is not None and end.outcome == "rejected":
@@ -67,7 +70,8 @@ class QueueingStats:
     def figures(self) -> QueueingFigures:
         if (span_s := self._span_s) <= 0:
             return QueueingFigures(0.0, 0.0, 0.0, 0.0, None, 0.0, None)
-        rate, wait_s = self._admitted / span_s, None
+        rate = self._admitted / span_s
+        wait_s = None
         replicas = self._busy_s / self._shared_busy_s if self._shared_busy_s else 1.0
         if square := self._sizes_s * self._sizes_s:
             variation = self._completed * self._squares / square - 1

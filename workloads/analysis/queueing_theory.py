@@ -87,7 +87,9 @@ class QueueLab:
         return QueueLab(self.arrivals_per_s, self.service_per_s, self.variation)
 
     def step(self, seconds: float = 1.0) -> None:
-        draw, end_s, mean_s = self._random, self.now + seconds, 1 / self.service_per_s
+        draw = self._random
+        end_s = self.now + seconds
+        mean_s = 1 / self.service_per_s
         while (arrival_s := self.now + draw.expovariate(self.arrivals_per_s)) < end_s:
             self.now = arrival_s
             spread = self.variation

@@ -31,7 +31,9 @@ class RecordedRun:
     @classmethod
     def from_events(cls, events: Iterable[ev.AnyEvent]) -> RecordedRun:
         request_log = RequestLog()
-        samples, controls, moves = [], [], []
+        samples = []
+        controls = []
+        moves = []
         begins_s = 0.0
         for position, event in enumerate(events):
             request_log.apply(event)
@@ -91,7 +93,8 @@ class RecordedRun:
             return usual
         prior = CPU_PRIOR if header.source == "real" and not header.model.gpu_layers else GPU_PRIOR
         prior = embedding_cost(prior) if terms and terms.kind != "generates" else prior
-        last, prior = last or usual, prior.with_backend_terms_of(usual)
+        last = last or usual
+        prior = prior.with_backend_terms_of(usual)
         return replace(fit_cost(rows, prior), copy_s=last.copy_s, image_s=last.image_s)
 
     def fitted_settings(self) -> Settings:

@@ -79,11 +79,9 @@ class _Gauge:
         self.count = self.total = self.peak = 0
 
     def add(self, cells: int) -> None:
-        self.count, self.total, self.peak = (
-            self.count + 1,
-            self.total + cells,
-            max(self.peak, cells),
-        )
+        self.count = self.count + 1
+        self.total = self.total + cells
+        self.peak = max(self.peak, cells)
 
     def held(self, size: int) -> KvUse:
         mean = self.total / (self.count or 1)
@@ -95,19 +93,21 @@ class ReportBuilder:
 
     def __init__(self, most_exact: float = math.inf) -> None:
         self.runs: list[ev.RunStarted] = []
-        self.total, self.flow, self._symptoms = (
-            SummaryBuilder(most_exact),
-            QueueingStats(),
-            Diagnoser(),
-        )
+        self.total = SummaryBuilder(most_exact)
+        self.flow = QueueingStats()
+        self._symptoms = Diagnoser()
         groups = (
             defaultdict[str, SummaryBuilder](partial(SummaryBuilder, most_exact)) for _ in range(5)
         )
         self.policies, self._classes, self._tenants, self._models, self._replicas = groups
-        self._running, self._paused, self._idle = _Gauge(), _Gauge(), _Gauge()
+        self._running = _Gauge()
+        self._paused = _Gauge()
+        self._idle = _Gauge()
         self._origins = Counter[str]()
         self._now = self._oldest_s = self._switched_s = 0.0
-        self._policy, self._loads, self._pooled_tokens = "", 0, 0
+        self._policy = ""
+        self._loads = 0
+        self._pooled_tokens = 0
 
     def add(self, fact: ReportInput) -> None:
         if isinstance(fact, ev.Sample):
@@ -135,7 +135,8 @@ class ReportBuilder:
 
     def _steer(self, policy: str, t: float) -> None:
         """A policy is listed even if it started nothing."""
-        self._policy, self._switched_s = policy, t
+        self._policy = policy
+        self._switched_s = t
         self.policies[policy] = self.policies[policy]
 
     def _add_sample(self, sample: ev.Sample) -> None:
@@ -151,7 +152,9 @@ class ReportBuilder:
             self._oldest_s = max(self._oldest_s, sample.oldest_reservation_s)
 
     def _add_record(self, record: ev.RequestRecord) -> None:
-        arrival, header, now = record.arrival, self.runs[-1], self._now
+        arrival = record.arrival
+        header = self.runs[-1]
+        now = self._now
         objective_s = header.settings.service_class(arrival.service_class).first_token_s
         entry = summary_entry(record, now, objective_s)
         groups = self._classes[arrival.service_class], self._tenants[arrival.tenant]
@@ -167,8 +170,10 @@ class ReportBuilder:
 
     def build(self, data_since: float, starved_after: float = STARVATION_FACTOR) -> Report:
         """The model, the slots and the pool are the last run's."""
-        header, limit_s = self.runs[-1], self.total.starvation_limit_s(starved_after)
-        settings, size = header.settings, header.model.kv_bytes_per_token
+        header = self.runs[-1]
+        limit_s = self.total.starvation_limit_s(starved_after)
+        settings = header.settings
+        size = header.model.kv_bytes_per_token
 
         def groups(summings: dict[str, SummaryBuilder]) -> dict[str, GroupSummary]:
             return {name: _group(summings[name], limit_s) for name in sorted(summings)}

@@ -73,7 +73,8 @@ def usage_from_record(store: UsageStore, folder: FolderArchive, period: Period) 
     """Whole quarter hours come from the record, and the parts at each end from the recordings."""
     since = min(_rounded(period.since, math.ceil), period.until)
     whole = Period(since, max(since, _rounded(period.until, math.floor)))
-    counted, spans = store.runs(), folder.spans(Period())
+    counted = store.runs()
+    spans = folder.spans(Period())
     sources = {span.header.run: span.header.source for span in folder.spans(period)} | {
         run.run: run.source
         for run in counted.values()

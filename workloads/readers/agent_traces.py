@@ -24,14 +24,16 @@ class PrefixBlocks:
     """One file's. It numbers the blocks, and notes what a cache without limit would have."""
 
     def __init__(self, numbers: NumberParser, name: str) -> None:
-        self._numbers, self._name = numbers, name
+        self._numbers = numbers
+        self._name = name
         self._ids: dict[tuple[str, int | str], int] = {}
         self._last: tuple[str, float] | None = None  # a session, and when its last turn was sent
 
     def with_blocks(self, row: WorkloadRow, hashes: Any, size: int) -> WorkloadRow:
         if not isinstance(hashes, list) or not all(isinstance(h, int | str) for h in hashes):
             raise BadValueError("hash_ids must be a list of whole numbers, one for each block.")
-        known, tokens = len(self._ids), row.prompt_length
+        known = len(self._ids)
+        tokens = row.prompt_length
         hashes = hashes[: -(-tokens // size)]
         ids = [self._ids.setdefault((row.cache_scope, one), len(self._ids)) for one in hashes]
         seen = next((i for i, id in enumerate(ids) if id >= known), len(ids))
@@ -90,9 +92,11 @@ class PrefixBlocks:
 
         The log has no time for the answer, so the whole gap between two calls counts as a pause.
         """
-        session, prompt = str(record["session_id"]), row.messages[-1]["content"]
+        session = str(record["session_id"])
+        prompt = row.messages[-1]["content"]
         sent_s = row.arrival_s or 0.0
-        last, self._last = self._last, (session, sent_s)
+        last = self._last
+        self._last = (session, sent_s)
         follows = last is not None and last[0] == session
         row = replace(
             row,

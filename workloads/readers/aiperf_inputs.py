@@ -84,7 +84,8 @@ class Sessions:
         return row.blocks or TextBlocks(*whole)
 
     def _extending(self, last: WorkloadRow, row: WorkloadRow) -> WorkloadRow:
-        before, own = self._shape(last), self._shape(row)
+        before = self._shape(last)
+        own = self._shape(row)
         held = last.prompt_length + (last.output_tokens or 0)
         ids = np.concatenate([before.ids, [next(self._blocks)], own.ids], dtype=np.intc)
         ends = np.concatenate([before.ends, [held], own.ends + held], dtype=np.intc)

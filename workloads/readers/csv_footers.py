@@ -35,7 +35,8 @@ class FooterFilter:
     def __init__(self, fields: Sequence[str | None], numbers: NumberParser) -> None:
         """`fields` says what each column holds, where that is known."""
         self.left_out: list[int] = []  # These are line numbers.
-        self._fields, self._numbers = fields, numbers
+        self._fields = fields
+        self._numbers = numbers
         counted = (i for i, f in enumerate(fields) if f in ("prompt_tokens", "output_tokens"))
         self._sums = dict.fromkeys(counted, 0.0)
         self._rows = 0
@@ -69,7 +70,9 @@ class FooterFilter:
             held.append((line, cells))
             if not (is_sum or is_note or is_statistic or is_labelled):
                 yield from held
-                held, after_gap, above = [], False, cells
+                held = []
+                after_gap = False
+                above = cells
         self.left_out = sorted([*self.left_out, *(line for line, _ in held)])
 
     def _add(self, cells: list[str]) -> bool:
@@ -82,7 +85,8 @@ class FooterFilter:
                 self._sums[column] += tokens
         self._rows += 1
         # In a series that doubles, every row is the sum of those above it.
-        doubles, self._last_was_sum = self._last_was_sum, bool(matches) and all(matches)
+        doubles = self._last_was_sum
+        self._last_was_sum = bool(matches) and all(matches)
         # Few rows add up by chance, so their sum must also lack a cell.
         telling = self._rows > _MIN_SUMMED_ROWS or (self._rows > 2 and not all(cells))
         return self._last_was_sum and telling and not doubles

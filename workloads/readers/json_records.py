@@ -16,7 +16,9 @@ _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```)[^\n]*)*+")
 
 def read_json_records(text: str, at: int, path: Path) -> Iterator[tuple[int, Any]]:
     """Each value from `at` on, with the line that it starts on."""
-    decoder, line, in_array = json.JSONDecoder(), 1 + text.count("\n", 0, at), False
+    decoder = json.JSONDecoder()
+    line = 1 + text.count("\n", 0, at)
+    in_array = False
 
     def fail(problem: str) -> InferQueueError:
         return InferQueueError(f"{path}, line {line}: {problem}")
@@ -24,7 +26,8 @@ def read_json_records(text: str, at: int, path: Path) -> Iterator[tuple[int, Any
     while (between := _BETWEEN.match(text, at)) and (start := between.end()) < len(text):
         line += text.count("\n", at, start)
         if text[start] == "[]"[in_array]:
-            in_array, at = not in_array, start + 1
+            in_array = not in_array
+            at = start + 1
             continue
         try:
             value, at = decoder.raw_decode(text, start)

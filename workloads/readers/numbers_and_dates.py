@@ -67,7 +67,8 @@ class NumberParser:
         if not _NUMBER.fullmatch(text):
             return math.nan
         if grouped := _GROUPED.fullmatch(text):
-            mark, once = grouped[1], text.count(grouped[1]) == 1
+            mark = grouped[1]
+            once = text.count(grouped[1]) == 1
             decimal_mark = mark == ("," if self.decimal_comma else ".")
             if not once or (whole and not (decimal_mark and text.endswith("000"))):
                 return float(text.replace(mark, ""))
@@ -131,7 +132,8 @@ class NumberParser:
         with open_text(self._path) as file:
             for line in file:
                 if date := _DATE.search(line):
-                    first, second = int(date[1]), int(date[3])
+                    first = int(date[1])
+                    second = int(date[3])
                     if max(first, second) > 12:
                         return first > 12
                     seen[first, second] = date[0]

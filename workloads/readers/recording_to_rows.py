@@ -35,7 +35,8 @@ def _leaving(record: RequestRecord) -> EarlyExit | None:
 
 
 def row_of(record: RequestRecord, real: bool = True) -> WorkloadRow:
-    arrival, guess = record.arrival, record.prediction
+    arrival = record.arrival
+    guess = record.prediction
     return WorkloadRow(
         line=arrival.seq + 1,
         messages=user_turn(arrival.text) if arrival.text else (),
@@ -75,7 +76,8 @@ def recording_rows(path: Path, warn: Warn) -> Iterator[WorkloadRow]:
     for record in _records(request_log, path, warn):
         real = request_log.header is not None and request_log.header.source == "real"
         loads = (m.load_s for m in request_log.models.values() if m.model == record.arrival.model)
-        row, end = replace(row_of(record, real), model_load_s=max(loads, default=None)), record.end
+        row = replace(row_of(record, real), model_load_s=max(loads, default=None))
+        end = record.end
         if record.arrival.conversation is None:
             yield row
         else:

@@ -28,7 +28,8 @@ HOURS_PER_MONTH = 730
 _MOST_AGENTS = 512
 _LOADS = [percent / 100 for percent in range(1, 99)]
 _STEADY_S = 60.0  # Arrivals over less time than this say nothing of a steady rate.
-_MOST_RUNS_FOR_RATE, _MOST_RUNS_FOR_AGENTS = 10, 15
+_MOST_RUNS_FOR_RATE = 10
+_MOST_RUNS_FOR_AGENTS = 15
 REJECTED_S = 1e12
 _OBJECTIVE = re.compile(
     r"(?:(?P<a>mean|max|p\d\d?(?:\.\d+)?)\W*)?(?P<what>ttft|first.?token|latency|wait)\W*?"
@@ -185,9 +186,11 @@ class CapacityPlanner:
 
     def most_agents(self, settings: Settings) -> PolicyCapacity:
         """Doubles, and then bisects. The first turns, which all come at once, are not judged."""
-        rows, best = self.scenario.rows, PolicyCapacity(0.0, 0.0, agents=0)
+        rows = self.scenario.rows
+        best = PolicyCapacity(0.0, 0.0, agents=0)
         turns = len(rows) / len(conversation_ranges(rows))
-        low, high = 0, math.inf
+        low = 0
+        high = math.inf
         while low < _MOST_AGENTS and high - low > max(1, low // 16):
             agents = max(1, 2 * low) if high == math.inf else int(low + high) // 2
             requests = max(self.traffic.requests or len(rows), round(2 * agents * turns))
@@ -197,12 +200,11 @@ class CapacityPlanner:
             if figure_s <= self.objective.limit_s:
                 rate = len(records) / span_s(records, 0.0)
                 load = rate / self.scenario.capacity_per_s(settings, self.cost)
-                low, best = agents, PolicyCapacity(rate, load, agents=agents)
+                low = agents
+                best = PolicyCapacity(rate, load, agents=agents)
             else:
-                high, best = (
-                    agents,
-                    best if low else PolicyCapacity(0.0, 0.0, agents=0, best_s=figure_s),
-                )
+                high = agents
+                best = best if low else PolicyCapacity(0.0, 0.0, agents=0, best_s=figure_s)
         return best
 
     def _search(self, settings: Settings) -> PolicyCapacity:
@@ -256,7 +258,8 @@ class CapacityPlanner:
         name = settings.policy if settings.policy in offers else [*offers][-1]
         without = msgspec.structs.replace(settings, policy=name)
         more = msgspec.structs.replace(without, replicas=settings.replicas + 1)
-        was, offer = offers[name], self._search(more)
+        was = offers[name]
+        offer = self._search(more)
         carried = was.agents or was.rate_per_s
         times = (offer.agents or offer.rate_per_s) / carried if carried else None
 
@@ -278,8 +281,10 @@ class CapacityPlanner:
         demand_per_s: float | None = None,
         price: float | None = None,
     ) -> CapacityPlan:
-        scenario, outline = self.scenario, room.outline
-        settings, fits = self.settings_for(room.slots, room.pool_tokens), room.pool_tokens
+        scenario = self.scenario
+        outline = room.outline
+        settings = self.settings_for(room.slots, room.pool_tokens)
+        fits = room.pool_tokens
         if kv_tokens:
             settings = msgspec.structs.replace(settings, kv_tokens=min(fits, kv_tokens))
         file_s = 0.0 if self.of_agents else arrival_span_s(scenario.rows)
@@ -295,7 +300,8 @@ class CapacityPlanner:
             raise InferQueueError("--gpu-price needs --agents, the number to provide for.")
         if price and not demand_per_s and not self.of_agents:
             raise InferQueueError(f"{no_rate}, so --gpu-price needs a --rate.")
-        mean, largest = scenario.mean_kv_tokens(), scenario.max_kv_tokens()
+        mean = scenario.mean_kv_tokens()
+        largest = scenario.max_kv_tokens()
         requests = self.traffic.requests or len(scenario.rows)
         assumptions = [
             room.assumption,

@@ -15,7 +15,9 @@ from scheduler.predictors.regression_head import SHIPPED_HEAD, RegressionHead
 from workloads.workload_row import WorkloadRow
 
 _UNIFORM_SHARE = 0.02
-_BUCKET_ROWS, _MAX_BUCKETS, _PRIOR_ROWS = 100, 12, 10
+_BUCKET_ROWS = 100
+_MAX_BUCKETS = 12
+_PRIOR_ROWS = 10
 _JITTER = np.exp(0.06 * np.array([-1.5, -0.5, 0.5, 1.5]))
 
 

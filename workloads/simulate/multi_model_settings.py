@@ -37,7 +37,8 @@ def add_workload_models(
     known = {terms.name: terms for terms in recorded.models} if recorded else {}
     models = []
     for name in names:
-        row, terms = firsts[name], known.get(name) or ModelSettings(name=name)
+        row = firsts[name]
+        terms = known.get(name) or ModelSettings(name=name)
         load_s = next(s for s in (swap_s, row.model_load_s, ASSUMED_SWAP_S) if s is not None)
         terms = replace(terms, load_s=load_s)
         if row.inputs:

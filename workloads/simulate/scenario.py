@@ -118,7 +118,8 @@ class Scenario:
             batch = max_throughput_batch_size(cost, settings.slots, settings.kv_tokens, cells)
         token_s = cost.decode_step_s(batch, batch * cells) / batch
         prefill_s = (prompt - cached) * (cost.prefill_s + cost.pair_s * (prompt + cached) / 2)
-        work, gains = StepWork(batch, int(batch * cells)), np.ones(len(self.rows))
+        work = StepWork(batch, int(batch * cells))
+        gains = np.ones(len(self.rows))
         for place, row in enumerate(self.rows):
             if row.draft_guesses[0]:
                 own = DraftPattern.from_counts(
@@ -135,7 +136,8 @@ class Scenario:
         plan = build_schedule(self.rows, traffic, seed)
         for (position, arrival_s, think_s), play in zip(plan, repeat_numbers(plan), strict=True):
             row = self.rows[position]
-            prompt_tokens, cached_tokens = row.prompt_length, row.cached_tokens
+            prompt_tokens = row.prompt_length
+            cached_tokens = row.cached_tokens
             if think_s is not None and row.blocks is None:
                 # A later turn holds the one before it and its answer, and finds them cached.
                 cached_tokens = requests[-1].prompt_tokens + requests[-1].output_tokens

@@ -36,9 +36,11 @@ MAX_REQUESTS = 400
 ANSWER_SIZES = (("short", 50), ("medium", 250), ("long", 1 << 30))  # by tokens in the answer
 _QUANTILES = (np.arange(16) + 0.5) / 16  # of a prediction, from which lengths are drawn
 # A small window gets more draws, since one answer's length weighs more in it.
-_MOST_DRAWS, _REQUESTS_IN_ALL_DRAWS = 4, 100
+_MOST_DRAWS = 4
+_REQUESTS_IN_ALL_DRAWS = 100
 _MIN_REQUESTS = 12
-_MIN_GAIN, _MIN_WAITING = 0.15, 0.05
+_MIN_GAIN = 0.15
+_MIN_WAITING = 0.05
 
 RequestTimeline = tuple[list[tuple[float, Phase]], float | None]  # a request's phases, and its end
 
@@ -216,7 +218,8 @@ def _figures(
 
 def simulate_what_if(window: TrafficWindow) -> WhatIfResult:
     records = window.records
-    draws, ids = _draws(records), [record.arrival.id for record in records]
+    draws = _draws(records)
+    ids = [record.arrival.id for record in records]
     cost = fit_cost(window.steps, window.cost) if window.steps else window.cost
     # These requests were admitted, so no limit turns them away here.
     unlimited = replace(
@@ -235,7 +238,8 @@ def simulate_what_if(window: TrafficWindow) -> WhatIfResult:
         simulation.run(until_s)
         return sorted(simulation.request_log.records(), key=lambda record: record.arrival.id)
 
-    last, first_s = window.controls[-1], records[0].arrival.t
+    last = window.controls[-1]
+    first_s = records[0].arrival.t
     policies = {}
     for name in LIVE:
         controls = [Controls(t=0.0, policy=name, dial=last.dial)]

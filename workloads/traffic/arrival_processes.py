@@ -12,7 +12,8 @@ from workloads.workload_row import WorkloadRow
 
 ArrivalPattern = Literal["file", "poisson", "bursty", "on-off"]
 _BURSTY_VARIATION = 3.0  # the gaps' standard deviation over their mean
-_ON_SHARE, _ARRIVALS_A_SPELL = 0.25, 20
+_ON_SHARE = 0.25
+_ARRIVALS_A_SPELL = 20
 
 
 def draw_arrival_times(pattern: ArrivalPattern, count: int, rate_per_s: float, seed: int) -> Floats:

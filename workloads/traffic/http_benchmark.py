@@ -124,7 +124,8 @@ class BenchTarget:
             async def chat(step: int) -> None:
                 history: list[Any] = []
                 while True:
-                    row, exchange = rows[plan[step][0]], exchanges[step]
+                    row = rows[plan[step][0]]
+                    exchange = exchanges[step]
                     await anyio.sleep(max(0.0, began + exchange.due_s - time.perf_counter()))
                     salt = seed, plays[step]  # a row that comes again must not find itself cached
                     body = self._body(row, history, model, seed * 1_000_003 + step, salt)
@@ -134,7 +135,9 @@ class BenchTarget:
                     if step == len(plan) or (think_s := plan[step][2]) is None:
                         if not later:
                             return
-                        step, history, think_s = later.popleft(), [], 0.0
+                        step = later.popleft()
+                        history = []
+                        think_s = 0.0
                     exchanges[step].due_s = exchange.ended_s + think_s
 
             async with anyio.create_task_group() as tasks:

@@ -98,7 +98,8 @@ class LoadGenerator:
 
         def send(steps: list[int], first: WorkloadRow | None = None) -> None:
             tasks: list[Task] = []
-            chats, leaving = {}, {}
+            chats = {}
+            leaving = {}
             for step in steps:
                 row = first or rows[plan[step][0]]
                 continues = step + 1 < len(plan) and plan[step + 1][2] is not None
@@ -144,7 +145,8 @@ class LoadGenerator:
     def _task(self, row: WorkloadRow, origin: Origin) -> Task | None:
         if row.inputs:
             return None  # a recording keeps none of their text
-        catalog, question = self._service.catalog, row.prompt_summary
+        catalog = self._service.catalog
+        question = row.prompt_summary
         forced = None if row.messages else max(1, row.output_tokens or 1)
         if self._service.bus.header.source == "mock":
             forced = forced or row.output_tokens or self._mock_tokens(row)

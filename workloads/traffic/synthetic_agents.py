@@ -23,7 +23,8 @@ def filler_text(seed: object, tokens: int) -> str:
 def text_for_blocks(row: WorkloadRow, salt: object) -> str:
     """About `prompt_tokens` long. Rows that share blocks begin alike, under the same `salt`."""
     assert row.blocks is not None
-    parts, start = [], 0
+    parts = []
+    start = 0
     for id, end in zip(row.blocks.ids.tolist(), row.blocks.ends.tolist(), strict=True):
         end = min(end, row.prompt_length)
         parts.append(filler_text((salt, row.cache_scope, id), end - start))

@@ -27,11 +27,9 @@ class KeyState:
     """What is one key's own, in front of the queue."""
 
     def __init__(self, key: ApiKey | None) -> None:
-        self.rate_limiter, self.workers, self.quotas = (
-            RateLimiter(key),
-            TenantWorkers(),
-            TenantQuotas(),
-        )
+        self.rate_limiter = RateLimiter(key)
+        self.workers = TenantWorkers()
+        self.quotas = TenantQuotas()
 
 
 def is_loopback(host: str) -> bool:
@@ -45,9 +43,11 @@ class Authenticator:
     """Once it has had a key it never opens again, even with no key left."""
 
     def __init__(self, config: Config, loopback: bool, keyed: bool = False) -> None:
-        self.requires_key, self._loopback = keyed, loopback
+        self.requires_key = keyed
+        self._loopback = loopback
         self._keys: dict[str, KeyState] = {}
-        self._anyone, self._guards_metrics = KeyState(None), False
+        self._anyone = KeyState(None)
+        self._guards_metrics = False
         self._config = self._wanted = config
         self._adopt()
 
@@ -70,7 +70,8 @@ class Authenticator:
         for booths in by_tenant.values():  # A second key buys its tenant no more.
             RateLimiter.share([key_state.rate_limiter for key_state in booths])
             for key_state in booths:
-                key_state.workers, key_state.quotas = booths[0].workers, booths[0].quotas
+                key_state.workers = booths[0].workers
+                key_state.quotas = booths[0].quotas
         self._weights = {key.tenant: key.weight for key in config.client_keys}
         self._mean_weight = statistics.fmean(self._weights.values() or [1.0])
 
@@ -153,7 +154,8 @@ class Authenticator:
         """In the class that it asks for, if that is below its key's."""
         if not asked:
             return caller
-        classes, own = self._config.service_classes(), caller.service_class
+        classes = self._config.service_classes()
+        own = caller.service_class
         if asked not in classes:
             message = f"X-InferQueue-Class must be one of {', '.join(classes)}."
             raise ApiError(400, message, "invalid_value")

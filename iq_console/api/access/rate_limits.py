@@ -16,7 +16,8 @@ from iq_console.config.config_file import ApiKey
 
 MAX_UNQUEUED = 512  # a key's requests that are being read or prepared
 _USUAL_ANSWER = 256
-_REFUSALS_A_MINUTE, _LONGEST_REFUSAL_S = 600, 50.0
+_REFUSALS_A_MINUTE = 600
+_LONGEST_REFUSAL_S = 50.0
 
 
 class _Bucket:
@@ -24,7 +25,8 @@ class _Bucket:
 
     def __init__(self, per_minute: int) -> None:
         self.limit = per_minute
-        self._level, self._at = float(per_minute), time.monotonic()
+        self._level = float(per_minute)
+        self._at = time.monotonic()
 
     def level(self) -> float:
         now = time.monotonic()
@@ -55,7 +57,8 @@ class RateLimiter:
 
     def follow(self, key: ApiKey | None) -> None:
         """What has been used still counts, under the new limits."""
-        self.key, old = key, self._buckets
+        self.key = key
+        old = self._buckets
         limits = (
             {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute} if key else {}
         )
@@ -157,7 +160,8 @@ class Reservation:
     """One request's hold on its key's limits."""
 
     def __init__(self, allowance: RateLimiter, tenant: str) -> None:
-        self.allowance, self._tenant = allowance, tenant
+        self.allowance = allowance
+        self._tenant = tenant
         self._caps: dict[int, int] | None = None  # of the answers in flight, once it is queued
         self._charged: Counter[int] = Counter()  # The tokens of each answer, so far.
         self._ceilings: list[int] = []
@@ -179,7 +183,8 @@ class Reservation:
         allowance.reserved += sum(caps)
         allowance.tenants[self._tenant] += len(caps) - 1
         allowance.unqueued -= Counter({self._tenant: 1})
-        self._caps, self._ceilings = dict(enumerate(caps)), [cap for cap, _ in answers]
+        self._caps = dict(enumerate(caps))
+        self._ceilings = [cap for cap, _ in answers]
 
     def spend(self, index: int, tokens: int) -> None:
         """Charge an answer's new tokens as it grows, since it may run for many minutes."""

@@ -24,19 +24,22 @@ class QuotaClaim:
     """One request's part of a quota. It is given back by resizing it to nothing."""
 
     def __init__(self, quota: Quota, caller: str) -> None:
-        self.quota, self._caller = quota, caller
+        self.quota = quota
+        self._caller = caller
         self.size = 0
 
     def fits(self, size: int) -> bool:
         """Whether it may have this size, beside what the other requests hold."""
-        quota, more = self.quota, size - self.size
+        quota = self.quota
+        more = size - self.size
         is_person = "/" in self._caller
         if is_person and quota.by_caller[self._caller] + more > quota.limit / PERSON_DIVISOR:
             return False
         return quota.total + more <= quota.limit
 
     def resize(self, size: int) -> None:
-        quota, more = self.quota, size - self.size
+        quota = self.quota
+        more = size - self.size
         self.size = size
         quota.total += more
         quota.by_caller[self._caller] += more

@@ -29,8 +29,11 @@ _WITH_IMAGES = 8  # times as much
 _MAX_WITH_IMAGES = MAX_BODY_BYTES * _WITH_IMAGES
 _BASE64 = (string.ascii_letters + string.digits + "+/=").encode()
 SMALL_BYTES = 32 << 10
-MAX_LARGE_BODIES, _A_PERSON = 8, 2
-_UPLOAD_S, _LARGE_BODY_WAIT_S, _MODEL_WAIT_S = 30.0, 60.0, 60.0
+MAX_LARGE_BODIES = 8
+_A_PERSON = 2
+_UPLOAD_S = 30.0
+_LARGE_BODY_WAIT_S = 60.0
+_MODEL_WAIT_S = 60.0
 _FREE_WORK_S = 0.05  # no rest follows less than this
 _REMEMBERED = 4096
 
@@ -78,7 +81,8 @@ async def _expanded(request: Request) -> AsyncIterator[bytes]:
     if encoding not in ("gzip", "x-gzip", "deflate"):
         message = f"Content-Encoding {encoding[:20]!r} is not read. Send gzip, or a plain body."
         raise ApiError(415, message, "unsupported_encoding", headers={"accept-encoding": "gzip"})
-    inflater, sent = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    sent = 0
     with suppress(zlib.error):
         async for chunk in request.stream():
             if (sent := sent + len(chunk)) > _MAX_WITH_IMAGES:
@@ -181,7 +185,8 @@ class TenantWorkers:
             body = await self._read(request, tenant, memory, held)
             memory.resize(len(body))
             bench = self._benches[len(body) > SMALL_BYTES]
-            until_s, delay_s = time.monotonic() + _MODEL_WAIT_S, 0.05
+            until_s = time.monotonic() + _MODEL_WAIT_S
+            delay_s = 0.05
             while True:
                 try:
                     return await bench.run(request, tenant, rivals, partial(prepare, body))
@@ -208,7 +213,8 @@ class TenantWorkers:
                 if len(body) > _MAX_WITH_IMAGES:
                     raise _too_large()
                 if grows_large:
-                    left_s, upload.deadline = upload.deadline - anyio.current_time(), float("inf")
+                    left_s = upload.deadline - anyio.current_time()
+                    upload.deadline = float("inf")
                     await self._hold_a_large_body(tenant, memory, expected, held)
                     upload.deadline = anyio.current_time() + left_s
             if len(body) > MAX_BODY_BYTES < weight(body):

@@ -48,7 +48,9 @@ class EmbeddingFormatter(ResponseFormatter):
         answer: Callable[[list[Any], Generation], Any],
         generation: Generation,
     ) -> None:
-        self._form, self._answer, self._generation = form, answer, generation
+        self._form = form
+        self._answer = answer
+        self._generation = generation
 
     def _finite(self, index: int, data: bytes) -> Values:
         values = np.frombuffer(data, np.float32)

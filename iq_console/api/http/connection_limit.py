@@ -34,7 +34,9 @@ class Connection:
     """Its owner is the client's address at first, and then the tenant whose key it last carried."""
 
     def __init__(self, table: ConnectionTable, owner: str, abort: Callable[[], None]) -> None:
-        self.table, self.abort, self._owner = table, abort, owner
+        self.table = table
+        self.abort = abort
+        self._owner = owner
         self._requests = 0  # A pipelined request begins just before the previous one has ended.
         table.open.add(self)
         self._mark_idle()

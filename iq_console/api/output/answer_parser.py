@@ -58,20 +58,23 @@ def parse_arguments(arguments: str) -> dict[str, Any]:
 class AnswerParser:
     def __init__(self, expected: ParseOptions, chat: ChatFormat, call_ids: Iterator[str]) -> None:
         self.calls = self.thought_tokens = 0
-        self._expected, self._call_ids = expected, call_ids
+        self._expected = expected
+        self._call_ids = call_ids
         self._reader = expected.stage and chat.output_parser(
             expected.tools, expected.stage, expected.spells_controls
         )
         if self._reader is not None:
             weakref.finalize(self, self._reader.close)
         self._name = self._arguments = ""
-        self._echo, self._may_think = expected.echo, chat.supports_reasoning
+        self._echo = expected.echo
+        self._may_think = chat.supports_reasoning
         self._in_think_tags = False
 
     async def parts(self, texts: Sequence[str], reason: str | None) -> list[OutputDelta]:
         """`texts` has each token's. The last come with the `reason` why the answer ended."""
         parts: list[OutputDelta] = [TextDelta("content", self._echo)] if self._echo else []
-        text, self._echo = "".join(texts), ""
+        text = "".join(texts)
+        self._echo = ""
         if self._reader is None:
             return [*parts, TextDelta("content", text)] if text else parts
         if self._may_think:
@@ -84,7 +87,8 @@ class AnswerParser:
             if isinstance(part, ToolCallStart):
                 self.calls += 1
                 part = ToolCallStart(part.name, next(self._call_ids))
-                self._name, self._arguments = part.name, ""
+                self._name = part.name
+                self._arguments = ""
             if self._expected.one_call and self.calls > 1 and not isinstance(part, TextDelta):
                 continue
             if isinstance(part, ArgumentsDelta):

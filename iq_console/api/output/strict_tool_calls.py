@@ -80,7 +80,8 @@ def _validator_class() -> Any:
     """It also knows draft 7's `dependencies` and tuples, which many generators still write."""
     from jsonschema import Draft7Validator, Draft202012Validator, validators
 
-    old, new = Draft7Validator.VALIDATORS, Draft202012Validator.VALIDATORS
+    old = Draft7Validator.VALIDATORS
+    new = Draft202012Validator.VALIDATORS
 
     def items(validator: Any, inner: Any, value: Any, schema: Schema) -> Any:
         return (old if isinstance(inner, list) else new)["items"](validator, inner, value, schema)

@@ -108,8 +108,10 @@ class Attachments:
         surplus = self._surplus_images(messages, new)
 
         def replacement(found: re.Match[str]) -> str:
-            number, newline = int(found[1]), found[2]
-            item, is_new = self._items[number], number in new
+            number = int(found[1])
+            newline = found[2]
+            item = self._items[number]
+            is_new = number in new
             if isinstance(item, _File):
                 if is_new:
                     why = f"content of type {item.kind!r}. Send text, or an image as base64."

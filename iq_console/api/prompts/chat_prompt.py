@@ -111,7 +111,8 @@ def find_chat_model(chat: ChatRequest, name: object, catalog: ModelCatalog) -> S
 
 def write(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
     """Write the prompt of a chat that has been `prepared`."""
-    messages, codec = list(chat.messages), served_model.codec
+    messages = list(chat.messages)
+    codec = served_model.codec
     if codec.card.default_system_prompt and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": codec.card.default_system_prompt})
     first = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
@@ -129,7 +130,8 @@ def write(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
     ]
     chars = sum(map(_chars, messages)) + len(str(described))
     reject_if_far_too_long(chars, served_model.context_tokens, chat.names.messages)
-    ending, last = _ending(chat), messages[-1]
+    ending = _ending(chat)
+    last = messages[-1]
     empty = not (last.get("content") or last.get("reasoning_content"))
     if (
         ending is PromptEnding.CONTINUE_FINAL_MESSAGE
@@ -173,7 +175,8 @@ def _truncated(
     It cuts only at fixed places, at most a quarter of the context apart, so that the next few turns
     begin alike and find their prefix cached.
     """
-    messages, context = chat.messages, served_model.context_tokens
+    messages = chat.messages
+    context = served_model.context_tokens
     room = context - min(cap or context, context // 8)
     first = next((n for n, m in enumerate(messages) if m["role"] != "system"), 0)
     asked = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=len(messages))
@@ -248,7 +251,8 @@ def build_chat_generation(
     chat: ChatRequest, knobs: SamplingFields, served_model: ServedModel, caller: Caller
 ) -> GenerationRequest:
     sent = len(chat.messages)
-    chat, codec = prepared(chat, knobs, served_model, caller), served_model.codec
+    chat = prepared(chat, knobs, served_model, caller)
+    codec = served_model.codec
     conversation = identify_conversation(chat.messages[:sent], knobs.prompt_cache_key)
     written, (tokens, pictures, image_tokens) = _tokens_of(chat, served_model, caller, knobs.cap)
     closed = _NO_PARAMETERS | {"additionalProperties": False}

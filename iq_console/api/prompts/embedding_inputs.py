@@ -28,7 +28,9 @@ _Halves = tuple[Sequence[int], Sequence[int]]
 def _wanted(
     inputs: Iterable[_Halves], served_model: ServedModel, caller: Caller, param: str
 ) -> GenerationRequest:
-    tokens, ends, document_starts = array("i"), array("i"), array("i")
+    tokens = array("i")
+    ends = array("i")
+    document_starts = array("i")
     try:
         for first, second in inputs:
             tokens.extend(first)
@@ -99,7 +101,8 @@ def _pair(query: TokenizedText, document: TokenizedText, codec: Codec) -> _Halve
         start, between, end = codec.pair_affixes
         return [*start, *query.tokens, *between], [*document.tokens, *end]
     # The prompt is tokenized whole, since a text's first and last tokens merge with the template's.
-    texts, spans = {"{query}": query.text, "{document}": document.text}, [""]
+    texts = {"{query}": query.text, "{document}": document.text}
+    spans = [""]
     for part in re.split(r"(\{query\}|\{document\})", codec.card.rerank_template):
         first, *rest = codec.chat.split_special_spellings(texts[part]) if part in texts else [part]
         spans[-1] += first

@@ -83,10 +83,12 @@ class TruncationFields(Struct, kw_only=True):
     truncation_direction: Literal["left", "right", "Left", "Right"] = "right"
 
     def truncation(self, served_model: ServedModel, by_default: bool = False) -> Truncation:
-        limit, asked = served_model.context_tokens, self.truncate_prompt_tokens
+        limit = served_model.context_tokens
+        asked = self.truncate_prompt_tokens
         enabled = by_default if self.truncate is None else self.truncate not in (False, "NONE")
         if asked is not None:
-            enabled, limit = True, limit if asked == -1 else min(asked, limit)
+            enabled = True
+            limit = limit if asked == -1 else min(asked, limit)
         sides = (self.truncation_side, self.truncation_direction.lower())
         return Truncation(
             served_model.codec, limit, enabled, "left" in sides or self.truncate == "START"

@@ -35,7 +35,9 @@ def unmarked(text: str, stand_in: str = "[image]") -> str:
 
 class PromptImages:
     def __init__(self, param: str) -> None:
-        self._param, self._data, self._count = param, dict[str, bytes](), 0
+        self._param = param
+        self._data = dict[str, bytes]()
+        self._count = 0
 
     def __bool__(self) -> bool:
         return bool(self._data)
@@ -79,17 +81,21 @@ class PromptImages:
     def prompt(
         self, spans: Sequence[str], served_model: ServedModel, scope: str | None
     ) -> TokenizedPrompt:
-        codec, context = served_model.codec, served_model.context_tokens
+        codec = served_model.codec
+        context = served_model.context_tokens
         if not self:
             return TokenizedPrompt(codec.encode_spans(spans, scope))
         self.check_seen_by(served_model)
-        runs, marks = [list[str]()], list[str]()
+        runs = [list[str]()]
+        marks = list[str]()
         for span in spans:
             first, *rest = _MARK.split(span)
             runs[-1].append(first)
             marks += rest[::2]
             runs += [[text] for text in rest[1::2]]
-        tokens, pictures, cells = codec.encode_spans(runs[0], scope), list[ImageInput](), 0
+        tokens = codec.encode_spans(runs[0], scope)
+        pictures = list[ImageInput]()
+        cells = 0
         for mark, run in zip(marks, runs[1:], strict=True):
             if len(tokens) > context:  # so the rest need no decoding
                 about = len(tokens) * len(marks) // max(1, len(pictures))

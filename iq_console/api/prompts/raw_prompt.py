@@ -64,7 +64,8 @@ def tokenize_raw_prompts(
     """Their writer does the templating, so a control token's spelling is that token."""
     if not 0 < len(prompts) * n <= MAX_ANSWERS:
         raise invalid("prompt", f"prompts times `n` must be from 1 to {MAX_ANSWERS}")
-    codec, made = served_model.codec, []
+    codec = served_model.codec
+    made = []
     for prompt in prompts:
         reject_if_far_too_long(_size(prompt), served_model.context_tokens, "prompt")
         if isinstance(prompt, str):
@@ -132,7 +133,8 @@ def build_infill_prompt(
     gap: InfillInput, served_model: ServedModel, param: str, room: int | None = None
 ) -> RawPrompt:
     """To fit a `room`, other files are cut first, and then what is furthest from the gap."""
-    codec, fim = served_model.codec, _fim(served_model.codec, param)
+    codec = served_model.codec
+    fim = _fim(served_model.codec, param)
     if room is not None:
         gap = _near(gap, _CHARS_A_TOKEN_AT_MOST * served_model.context_tokens)
     chars = _size(gap.prefix) + _size(gap.suffix) + _size([*map("".join, gap.files)])
@@ -144,7 +146,8 @@ def build_infill_prompt(
         suffix = suffix[: max(room // 4, room - len(prefix))]
         prefix = prefix[max(0, len(prefix) + len(suffix) - room) :]
         files = files[max(0, len(files) + len(prefix) + len(suffix) - room) :]
-    before, after = [fim.prefix, *prefix], [fim.suffix, *suffix]
+    before = [fim.prefix, *prefix]
+    after = [fim.suffix, *suffix]
     sides = [*after, *before] if fim.middle is None else [*before, *after, fim.middle]
     return RawPrompt(detokenize(prefix, codec.pieces), [*codec.bos_tokens, *files, *sides])
 

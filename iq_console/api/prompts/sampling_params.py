@@ -241,7 +241,8 @@ class SamplingFields(Struct, kw_only=True):
     def _dry(self) -> DryParams | None:
         if not self.dry_multiplier:
             return None
-        breakers, window = self.dry_sequence_breakers, self.dry_penalty_last_n
+        breakers = self.dry_sequence_breakers
+        window = self.dry_penalty_last_n
         try:
             if isinstance(breakers, str):
                 breakers = msgspec.json.decode(breakers, type=Breakers)
@@ -257,7 +258,8 @@ class SamplingFields(Struct, kw_only=True):
 
     def _biases(self, codec: Codec) -> dict[int, float]:
         """A token is named by its number, or by text, whose every token is then meant."""
-        biases, given = {}, self.logit_bias
+        biases = {}
+        given = self.logit_bias
         if isinstance(given, dict):
             numbered = (name.removeprefix("-").isdecimal() for name in given)
             names: list[int | str] = [

@@ -83,10 +83,8 @@ def report(
         fix = "Leave out --since and --until." if since or until else "Give its recording's path."
         raise InferQueueError(f"--run names one run in a database. {fix}")
     period = parse_period(since, until) if many else None
-    digest, curves = (
-        ReportBuilder(MAX_EXACT_REQUESTS) if many else ReportBuilder(),
-        csv_export.Curves(),
-    )
+    digest = ReportBuilder(MAX_EXACT_REQUESTS) if many else ReportBuilder()
+    curves = csv_export.Curves()
     with _facts(recording, db, run, period) as (facts, data_since):
         facts = csv_export.writing_csv(facts, csv) if csv else facts
         for fact in curves.following(facts) if html else facts:

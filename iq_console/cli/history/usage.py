@@ -63,7 +63,8 @@ def open_archive(path: Path | None, db: str | None) -> Iterator["RunArchive"]:
     from scheduler.telemetry.usage.sqlite_store import open_usage_for_reading
 
     if not db or _is_in_files(path, db):
-        path, ran = opt.resolve_state_dir(path), None
+        path = opt.resolve_state_dir(path)
+        ran = None
         # The usage record only adds what is known of deleted recordings.
         with suppress(InferQueueError), open_usage_for_reading(path) as store:
             ran = store.periods() if store else None

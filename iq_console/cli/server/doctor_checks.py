@@ -222,7 +222,8 @@ class DoctorChecks:
                 wishes,
                 slots=device_layout.max_slots_within(sizer, wishes, *room),
             )
-            layout, outline = device_layout.choose_layout(sizer, wishes), sizer.outline
+            layout = device_layout.choose_layout(sizer, wishes)
+            outline = sizer.outline
             places = sizer.measure(layout, wishes)
             text = format_sizes.describe_memory_use(
                 layout.kv_tokens, outline.kv_bytes_per_token, places
@@ -276,7 +277,8 @@ class DoctorChecks:
             return "one, in the server's own process"
         with closing(Cluster(make_join_request(self.cluster, self.engine))) as cluster:
             boxes, count, reservation, *_ = cluster.joined
-        on_gpus, places = reservation.gpus, reservation.max_replicas(boxes)
+        on_gpus = reservation.gpus
+        places = reservation.max_replicas(boxes)
         each = "; ".join(f"{box.name} (GPUs: {box.gpus}, cores: {box.cores})" for box in boxes)
         if count > places:
             raise InferQueueError(

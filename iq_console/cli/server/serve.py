@@ -159,7 +159,8 @@ def _configured(build: Callable[..., "ServerOptions"], context: Context) -> "Ser
     """The command's own flags, such as `ascii`, are left in the context."""
     from iq_console.config.config_file import Config, load_config
 
-    path, shared = build().config_file, inspect.signature(_server_options).parameters
+    path = build().config_file
+    shared = inspect.signature(_server_options).parameters
 
     def under(config: Config) -> "ServerOptions":
         flags = flags_from_config(config, path, context)
@@ -332,7 +333,8 @@ def _log(server: "Server") -> None:
     from scheduler.core import events as ev
     from scheduler.telemetry.request_log import RequestLog
 
-    request_log, clustered = RequestLog(), server.options.cluster is not None
+    request_log = RequestLog()
+    clustered = server.options.cluster is not None
     told = (ev.Status, ev.Mark, ev.Declined, ev.ModelMoved, ev.ReplicaChanged)
     while (events := server.take_events()) is not None:
         now = time.strftime("%Y-%m-%d %H:%M:%S")

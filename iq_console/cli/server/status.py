@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from iq_console.screen.state.dashboard import DashboardState
     from iq_console.screen.state.tenant_usage import TenantUsage
 
-_FIRST_WORD_S, _CATCHING_UP_S = 2.0, 0.4
+_FIRST_WORD_S = 2.0
+_CATCHING_UP_S = 0.4
 _LISTED = 10
 _WIDTH = 100
 
@@ -31,20 +32,23 @@ def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
 
     state_dir = opt.resolve_state_dir(state_dir)
     with closing(SocketLink(state_dir)) as link:
-        live, until_s = LiveSource(link, hides_text=True), time.monotonic() + _FIRST_WORD_S
+        live = LiveSource(link, hides_text=True)
+        until_s = time.monotonic() + _FIRST_WORD_S
         while time.monotonic() < until_s and not live.server_gone:
             time.sleep(0.05)
             live.advance()
             if live.dashboard.request_log.header is not None:
                 until_s = min(until_s, time.monotonic() + _CATCHING_UP_S)
-    ui, dashboard = UiState("attached", live, read_only=True, view="people"), live.dashboard
+    ui = UiState("attached", live, read_only=True, view="people")
+    dashboard = live.dashboard
     if (run := dashboard.request_log.header) is None:
         raise InferQueueError(f"The server ({lock_holder(state_dir)}) is still loading. Try again.")
     everyone = people.listed_tenants(ui)
     if json:
         print_json(_figures(dashboard, everyone))
         return
-    model, controls = run.model, dashboard.request_log.controls
+    model = run.model
+    controls = dashboard.request_log.controls
     where = f"http://{run.address}/v1" if run.address else "no API"
     listed = [one.terms.name for one in dashboard.models()]
     name = model.name if model.name in listed else dashboard.main_model
@@ -84,7 +88,8 @@ def status(state_dir: opt.StateDir = None, json: opt.AsJson = False) -> None:
 
 
 def _figures(board: "DashboardState", everyone: list["TenantUsage"]) -> dict[str, Any]:
-    run, request_log = board.request_log.header, board.request_log
+    run = board.request_log.header
+    request_log = board.request_log
     assert run is not None
     return {
         "source": run.source,

@@ -114,7 +114,8 @@ def plan(
     from workloads.simulate.capacity_planning import REJECTED_S, CapacityPlanner, LatencyObjective
     from workloads.simulate.multi_model_settings import describe_models
 
-    goal, gpu_bytes = LatencyObjective.parse(objective), int(_gibibytes(gpu_memory) * 2**30)
+    goal = LatencyObjective.parse(objective)
+    gpu_bytes = int(_gibibytes(gpu_memory) * 2**30)
     path = pull(str(model))
     setup = build().scalable()
     rows = len(setup.scenario.rows)
@@ -137,7 +138,8 @@ def plan(
     with _room(path, gpu_bytes, kv_type, settings) as room, progress_bar(1) as bar:
         if traffic.agents is not None and settings.host_tokens is None:
             outline = room.outline
-            cell, state = outline.kv_bytes_per_token, outline.state_bytes + outline.window_bytes
+            cell = outline.kv_bytes_per_token
+            state = outline.state_bytes + outline.window_bytes
             unit = max(1, cell or state >> 10)
             pause = OffloadSize(
                 unit_bytes=unit, cell_bytes=cell, state_bytes=state, checkpoints=bool(state)

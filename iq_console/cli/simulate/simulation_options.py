@@ -48,7 +48,8 @@ class SimulationSetup:
     def __str__(self) -> str:
         from workloads.simulate.multi_model_settings import describe_models
 
-        pool, models = self.settings.kv_tokens, describe_models(self.settings)
+        pool = self.settings.kv_tokens
+        models = describe_models(self.settings)
         agents = self.traffic.agents
         pace = f"{agents} agents at once" if agents else f"{self.traffic.pattern} arrivals"
         pace += ","

@@ -133,7 +133,8 @@ def _crowds_out(ui: UiState, listed: list[ModelStatus]) -> bool:
 def _load(app: ActionContext, _: int) -> None:
     if (one := _model(app.ui)) is None:
         return
-    name, present = one.terms.name, ("loaded", "loading")
+    name = one.terms.name
+    present = ("loaded", "loading")
     others = [other for other in app.ui.dashboard.models() if other.state in present]
     if one.state not in present and _crowds_out(app.ui, [one, *others]):
         names = ", ".join(other.terms.name for other in others)
@@ -153,7 +154,8 @@ def _unload(app: ActionContext, _: int) -> None:
 def _pin(app: ActionContext, _: int) -> None:
     if (one := _model(app.ui)) is None:
         return
-    name, command = one.terms.name, cmd.PinModel(one.terms.name, not one.terms.pinned)
+    name = one.terms.name
+    command = cmd.PinModel(one.terms.name, not one.terms.pinned)
     if one.terms.pinned:
         _tell(app, command, f"Unpinning {name}.")
     elif _crowds_out(app.ui, app.ui.dashboard.models()):
@@ -232,7 +234,8 @@ def _repeat_burst(app: ActionContext, _: int) -> None:
 
 def _comfortable_rate(ui: UiState) -> float:
     """Where the built-in prompts, at about 150 tokens an answer, keep the box nearly busy."""
-    header, cost = ui.dashboard.request_log.header, ui.dashboard.cost
+    header = ui.dashboard.request_log.header
+    cost = ui.dashboard.cost
     if header is None or cost is None:
         return 1.0
     slots = busy_batch_size(header.settings, cost, 200)

@@ -148,7 +148,8 @@ def _step_lab(app: ActionContext, _: int) -> None:
 
 @action("0", "reset", {"0": "Reset the queue lab"}, views=("capacity",))
 def _reset_lab(app: ActionContext, _: int) -> None:
-    app.ui.lab, app.ui.lab_playing = app.ui.lab.reset(), False
+    app.ui.lab = app.ui.lab.reset()
+    app.ui.lab_playing = False
 
 
 @action("←/→", "seek", {"left": "Seek back", "right": "Seek forward"}, "replay")
@@ -185,7 +186,8 @@ def _moved(names: list[Name], selected: Name | None, rows: int) -> Name | None:
     views=(*_LISTS, "people", "models", "replicas", "log"),
 )
 def _select(app: ActionContext, which: int) -> None:
-    ui, rows = app.ui, list(MOVES.values())[which]
+    ui = app.ui
+    rows = list(MOVES.values())[which]
     if ui.view == "log":
         ui.log_back = min(len(ui.dashboard.logged_events), max(0, ui.log_back - rows))
     elif ui.view == "models":
@@ -217,7 +219,8 @@ def _open(app: ActionContext, _: int) -> None:
 @action("enter", "requests", {"enter": "Show the selected tenant's requests"}, views=("people",))
 def _open_person(app: ActionContext, _: int) -> None:
     if app.ui.selected_tenant is not None:
-        app.ui.view, app.ui.filter = "live", TENANT_FILTER + app.ui.selected_tenant
+        app.ui.view = "live"
+        app.ui.filter = TENANT_FILTER + app.ui.selected_tenant
 
 
 @action(
@@ -244,12 +247,10 @@ def _sort(app: ActionContext, which: int) -> None:
 def _filter(app: ActionContext, which: int) -> None:
     ui = app.ui
     if which:
-        ui.filter, ui.selected_request, ui.selected_tenant, ui.compared_policy = (
-            "",
-            None,
-            None,
-            None,
-        )
+        ui.filter = ""
+        ui.selected_request = None
+        ui.selected_tenant = None
+        ui.compared_policy = None
         ui.selected_model = ui.selected_replica = None
     else:
         fields = {"Show only what holds this text (empty shows all)": ui.filter}

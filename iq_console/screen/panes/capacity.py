@@ -33,7 +33,8 @@ def _littles_law(ui: UiState, width: int, height: int) -> PaneContent:
         picture.lines = [Text("No traffic lately.", "dim")]
         return picture
     settings = dashboard.request_log.header.settings
-    flow, batch = QueueingStats(), busy_batch_size(settings, dashboard.cost)
+    flow = QueueingStats()
+    batch = busy_batch_size(settings, dashboard.cost)
     for record in records:
         flow.add_record(record, dashboard.now, batch)
     for sample in samples:

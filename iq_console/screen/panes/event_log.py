@@ -16,10 +16,8 @@ _STYLES = {"error": "bold red", "warning": "yellow", "action": "bold cyan", "pau
 
 def log(ui: UiState, width: int, height: int) -> PaneContent:
     wanted = ui.filter.removeprefix(TENANT_FILTER).casefold()
-    clustered, events = (
-        bool(ui.dashboard.request_log.replicas),
-        reversed(ui.dashboard.logged_events),
-    )
+    clustered = bool(ui.dashboard.request_log.replicas)
+    events = reversed(ui.dashboard.logged_events)
     described = ((event.t, *describe_event(event, who, clustered)) for event, who in events)
     found = (entry for entry in described if wanted in f"{entry[1]} {entry[2]}".casefold())
     entries = list(islice(found, ui.log_back + height))

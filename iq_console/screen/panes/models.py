@@ -42,7 +42,8 @@ def _room(ui: UiState) -> str:
     if (header := ui.dashboard.request_log.header) is None:
         return ""
     held = [one.terms for one in ui.dashboard.models() if one.state in ("loaded", "loading")]
-    room, most = header.settings.room_bytes, header.settings.max_loaded
+    room = header.settings.room_bytes
+    most = header.settings.max_loaded
     if ui.dashboard.request_log.replicas:
         return f"{len(held)} loaded" + (
             f", {formatting.byte_size(room)} on each replica" if room else ""
@@ -53,7 +54,8 @@ def _room(ui: UiState) -> str:
 
 
 def models(ui: UiState, width: int, height: int) -> PaneContent:
-    dashboard, listed = ui.dashboard, rows(ui)
+    dashboard = ui.dashboard
+    listed = rows(ui)
     title = f"Models: {_room(ui)}  {dashboard.source_label}"
     if not listed:
         return PaneContent(paragraph("No model matches.", width, "dim"), title)

@@ -141,7 +141,8 @@ def person(ui: UiState, width: int, height: int) -> PaneContent:
     ) is None:
         keys = " h holds them, and x cancels their work." * ui.controls_server
         return PaneContent(paragraph(f"↑/↓ selects someone.{keys}", width, "dim"), "Selected")
-    lately, grant = one.recent, one.grant
+    lately = one.recent
+    grant = one.grant
     facts = (
         "Held: what has begun goes on, and the rest waits. " * one.held
         + ("Others wait for its slots. " if one.blocks_others else "")

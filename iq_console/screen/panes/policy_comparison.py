@@ -31,7 +31,8 @@ from scheduler.policies import LIVE
 from scheduler.telemetry.request_log import waited_s
 from workloads.simulate.what_if import ANSWER_SIZES, WhatIfResult
 
-_RUN_S, _LABEL = 300.0, 8
+_RUN_S = 300.0
+_LABEL = 8
 _WIDE = 56
 _FEW_UNFINISHED = 0.05
 
@@ -55,7 +56,8 @@ def _this_run(dashboard: DashboardState, width: int) -> PaneContent:
     def column(t: float) -> int:
         return max(0, min(room - 1, int((t - first_s) / span_s * room)))
 
-    depths, waits = [0.0] * room, np.zeros(room)
+    depths = [0.0] * room
+    waits = np.zeros(room)
     for sample, until_s in zip(samples, [*(s.t for s in samples[1:]), dashboard.now], strict=False):
         for x in range(column(sample.t), column(until_s) + 1):
             depths[x] = max(depths[x], sample.waiting)
@@ -105,7 +107,8 @@ def _verdict(ui: UiState, result: WhatIfResult, width: int) -> Text:
             f"{f'Press {key}: ' * ui.controls_server}{name} would cut the mean {gain:.0%}",
             "bold green",
         )
-    simulated, real = formatting.seconds(result.as_run.mean), formatting.seconds(result.real.mean)
+    simulated = formatting.seconds(result.as_run.mean)
+    real = formatting.seconds(result.real.mean)
     error = f"Error on what has really run: {result.simulation_error:+.0%}"
     means = f"mean {simulated}, against {real} {ui.dashboard.source_label}"
     return Text(fitting(width, f"{error} ({means})", error), "dim")
@@ -154,7 +157,9 @@ def what_if(ui: UiState, width: int, height: int) -> PaneContent:
     roomy = height > len(LIVE)
     picture = PaneContent([table.heading] * roomy, title)
     for name in (name for name in LIVE if name in shown):
-        figures, label, mark = result.policies[name], policy_label(name), _mark(ui, name)
+        figures = result.policies[name]
+        label = policy_label(name)
+        mark = _mark(ui, name)
         change = round(100 * result.wait_change(name))
         picture.click_targets.append(ClickTarget(len(picture.lines), 0, width, "rival", name))
         line = table.row(

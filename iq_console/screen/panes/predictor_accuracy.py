@@ -37,7 +37,8 @@ _ORDERS: SortKeys[RequestRecord] = {
     "length": lambda r: -r.generated,
     "tenant": lambda r: r.arrival.tenant,
 }
-_KEPT, _WINDOW = 400, 30
+_KEPT = 400
+_WINDOW = 30
 _NOTHING = "No answer has ended by itself since it was predicted."
 
 

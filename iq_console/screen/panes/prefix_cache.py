@@ -43,7 +43,8 @@ def _started(dashboard: DashboardState) -> list[RequestRecord]:
 
 
 def _bar(parts: list[tuple[float, str, str]], whole: float, width: int) -> Text:
-    bar, so_far = Text(), 0.0
+    bar = Text()
+    so_far = 0.0
     for cells, char, style in parts:
         so_far += cells
         bar.append(char * (min(width, round(so_far / whole * width)) - len(bar)), style)
@@ -63,7 +64,9 @@ def totals(ui: UiState, width: int, height: int) -> PaneContent:
         why = "Prefixes are not reused." if use else "This run says nothing of its cache."
         picture.lines = paragraph(why, width, "dim")
         return picture
-    settings, sample, room = header.settings, dashboard.last_sample, max(4, min(40, width - 52))
+    settings = header.settings
+    sample = dashboard.last_sample
+    room = max(4, min(40, width - 52))
 
     def meter(label: str, parts: list[tuple[float, str, str]], whole: int, shared: int) -> Text:
         used = sum(part[0] for part in parts)

@@ -31,7 +31,8 @@ _DUTIES: dict[ReplicaState, tuple[str, str, str]] = {
 
 
 def rows(ui: UiState) -> list[ReplicaChanged]:
-    every, wanted = ui.dashboard.request_log.replicas.values(), ui.filter.casefold()
+    every = ui.dashboard.request_log.replicas.values()
+    wanted = ui.filter.casefold()
     return [r for r in every if wanted in f"{r.replica} {r.state} {r.box} {r.device}".casefold()]
 
 
@@ -50,7 +51,8 @@ def _loaded(dashboard: DashboardState, name: str) -> list[str]:
 
 
 def replicas(ui: UiState, width: int, height: int) -> PaneContent:
-    dashboard, listed = ui.dashboard, rows(ui)
+    dashboard = ui.dashboard
+    listed = rows(ui)
     every = dashboard.request_log.replicas.values()
     title = f"Replicas: {sum(one.is_working for one in every)} of {len(every)} work  {dashboard.source_label}"
     if not listed:
@@ -67,7 +69,8 @@ def replicas(ui: UiState, width: int, height: int) -> PaneContent:
         Column("GPU", 9, 4, right=True),
         Column("models", 0, 2, least=8),
     )
-    table, lately = Table(columns, width), dashboard.recent_samples()
+    table = Table(columns, width)
+    lately = dashboard.recent_samples()
     picture = PaneContent([table.heading], title, "tok/s: while it is busy")
     position = next((i for i, one in enumerate(listed) if one.replica == ui.selected_replica), None)
     for one in (listed[i] for i in window_of(len(listed), position, height - 1)):

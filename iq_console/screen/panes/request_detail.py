@@ -47,7 +47,8 @@ def _standing(record: RequestRecord, dashboard: DashboardState) -> str:
     if not is_waiting(record):
         return f"Running: it was started under {record.policy}."
     id = record.arrival.id
-    place, reason = dashboard.places.get(id), dashboard.wait_reasons()[id]
+    place = dashboard.places.get(id)
+    reason = dashboard.wait_reasons()[id]
     if place is None or not reason:
         return f"In the queue: {why_waiting(record, dashboard)}."
     position = (position_of(id, dashboard.queue()) or 0) + 1
@@ -80,7 +81,8 @@ def detail(ui: UiState, width: int, height: int) -> PaneContent:
     dashboard = ui.dashboard
     if (record := dashboard.find(ui.selected_request)) is None:
         return PaneContent([Text("That request is no longer kept.")], "Request", "esc close")
-    arrival, now = record.arrival, dashboard.now
+    arrival = record.arrival
+    now = dashboard.now
     spent = (
         f"Waited {formatting.seconds(waited_s(record, now))}, served "
         f"{formatting.seconds(served_s(record, now))}"

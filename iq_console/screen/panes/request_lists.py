@@ -109,7 +109,8 @@ def queue(ui: UiState, width: int, height: int) -> PaneContent:
         return picture
     rows = window_of(len(records), position_of(ui.selected_request, records), height - 1)
     shown = [records[i] for i in rows]
-    whys, names = [why_waiting(r, dashboard) for r in shown], who_width(shown, max(8, width // 5))
+    whys = [why_waiting(r, dashboard) for r in shown]
+    names = who_width(shown, max(8, width // 5))
     models = ModelLabels(dashboard, max(8, width // 7))
     columns = (
         Column("#", len(str(len(everyone))) + 1),
@@ -127,7 +128,8 @@ def queue(ui: UiState, width: int, height: int) -> PaneContent:
 
     def row(record: RequestRecord, position: int, why: str) -> Text:
         id = record.arrival.id
-        place, moved = dashboard.places.get(id), dashboard.places_moved(id)
+        place = dashboard.places.get(id)
+        moved = dashboard.places_moved(id)
         starts = place.starts_in_s(dashboard.now) if place else None
         arrow = Text("↑", "bold green") if moved > 0 else Text("↓" * (moved < 0), "bold red")
         return table.row(
@@ -169,9 +171,13 @@ def _progress(
 ) -> Text:
     phase = record.phases[-1][1]
     if phase == "prefill":
-        done, whole, about = record.computed, record.arrival.prompt_tokens + record.generated, ""
+        done = record.computed
+        whole = record.arrival.prompt_tokens + record.generated
+        about = ""
     else:
-        done, whole, about = record.generated, predicted_lengths(record).interval()[1], "~"
+        done = record.generated
+        whole = predicted_lengths(record).interval()[1]
+        about = "~"
     style = "red" if record.looping else "yellow" if done > whole else PHASES[phase][1]
     columns = (
         Column("id", max(4, 1 + len(str(record.arrival.id)))),
@@ -231,7 +237,8 @@ def _running(ui: UiState, width: int, height: int) -> PaneContent:
     if len(rows) < len(records):
         picture.footnote = f"{len(records) - len(rows)} more"
     elif any(record.drafted for record in records):
-        picture.footnote, picture.legend_colours = "█ accepted drafts", {"█": DRAFT_COLOUR}
+        picture.footnote = "█ accepted drafts"
+        picture.legend_colours = {"█": DRAFT_COLOUR}
     return picture
 
 

@@ -128,7 +128,8 @@ def _page(ui: UiState, records: Sequence[RequestRecord], height: int, newest: bo
 def timeline(ui: UiState, width: int, height: int) -> PaneContent:
     if ui.side_by_side:
         return _side_by_side(ui, width, height)
-    dashboard, records = ui.dashboard, rows(ui)
+    dashboard = ui.dashboard
+    records = rows(ui)
     indent = _indent(models := ModelLabels(dashboard, 8))
     room = width - indent
     start_s, end_s = bounds(ui)
@@ -176,7 +177,9 @@ def _burst(ui: UiState, which: int) -> list[RequestRecord]:
 
 
 def _side_by_side(ui: UiState, width: int, height: int) -> PaneContent:
-    dashboard, last, before = ui.dashboard, _burst(ui, -1), _burst(ui, -2)
+    dashboard = ui.dashboard
+    last = _burst(ui, -1)
+    before = _burst(ui, -2)
     picture = PaneContent(
         title="The same burst under two policies", footnote=_LEGEND, legend_colours=_INKS
     )

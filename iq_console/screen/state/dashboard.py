@@ -25,7 +25,8 @@ MODEL_REASONS = ("unloaded", "loading", "failed", "swapping")
 _BEYOND_ANY_TENANT = ("held", "prefix", *MODEL_REASONS)
 _NOTABLE_WAIT_S = 1.0
 _MOVE_SHOWN_S = 4.0
-_PEAK_S, _LATELY_S = 5.0, 4.0
+_PEAK_S = 5.0
+_LATELY_S = 4.0
 _SAMPLES, _MOST_SAMPLES = 600, 9600  # for each replica, and in all
 
 
@@ -78,7 +79,8 @@ class DashboardState:
     def memoized(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """Keeps a result until an event comes or the clock moves, so that a key finds it ready."""
         if self._cached_for != (self.version, self.now):
-            self._cached, self._cached_for = {}, (self.version, self.now)
+            self._cached = {}
+            self._cached_for = (self.version, self.now)
         if key not in self._cached:
             self._cached[key] = compute()
         value: Value = self._cached[key]
@@ -246,7 +248,8 @@ class DashboardState:
 
     def _rank(self, event: ev.Ranked) -> None:
         """A request has moved if it changed places with another, not if all advanced."""
-        before, self.places = self.places, {place.id: place for place in event.places}
+        before = self.places
+        self.places = {place.id: place for place in event.places}
         if event.head_only:
             self.places |= {
                 id: place
@@ -295,8 +298,10 @@ class DashboardState:
         return self._reasons
 
     def _reason(self, record: ev.RequestRecord, away: Mapping[str, str]) -> str:
-        controls, arrival = self.request_log.controls, record.arrival
-        place, paused = self.places.get(arrival.id), record.phases[-1][1] == "paused"
+        controls = self.request_log.controls
+        arrival = record.arrival
+        place = self.places.get(arrival.id)
+        paused = record.phases[-1][1] == "paused"
         ranked = place.reason if place else ""
         holds = controls.held_tenants
         if controls.held or (

@@ -19,7 +19,8 @@ _STEPS = (ev.Arrived, ev.Started, ev.Paused, ev.Ended, ev.Mark)
 class LiveSource:
     def __init__(self, link: ServerLink, hides_text: bool = False) -> None:
         self.dashboard = DashboardState()
-        self.link, self._hides_text = link, hides_text
+        self.link = link
+        self._hides_text = hides_text
         self.server_gone = False
         self._began = float("inf")  # when the run began, on this process's clock
 
@@ -74,7 +75,8 @@ class ReplaySource:
         self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + notches, 0), len(SPEEDS) - 1)]
 
     def jump(self, forward: bool) -> None:
-        now, tape = self.dashboard.now, self.recording
+        now = self.dashboard.now
+        tape = self.recording
         times = [mark.t for mark in tape.marks]
         if forward:
             self.seek(min((t for t in times if t > now), default=tape.end_s))

@@ -45,7 +45,8 @@ def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
     """An older recording lists none, and has one."""
     if (header := request_log.header) is None:
         return []
-    settings, info = header.settings, header.model
+    settings = header.settings
+    info = header.model
     if not settings.models:
         size = sum(place.total_bytes for place in info.memory)
         only = replace(settings.single_model, name=info.name, size_bytes=size)

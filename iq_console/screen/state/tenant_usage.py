@@ -12,7 +12,8 @@ from scheduler.core.request import matches_tenant
 from scheduler.telemetry.request_log import RequestLog, is_waiting, served_s, waited_s
 
 SPAN_S = 300.0
-_BUCKET_S, _MINUTE_S = 5.0, 60.0
+_BUCKET_S = 5.0
+_MINUTE_S = 60.0
 _WELL_OVER = 1.2
 Delayed = Sequence[tuple[ev.RequestRecord, str]]  # what waits for a slot or memory, with its reason
 
@@ -109,15 +110,14 @@ class UsageTracker:
                     if age_s < _MINUTE_S:
                         person.last_minute.add(tab)
         for record in request_log.live.values():
-            tab, waits = UsageTotals.of(record, now), is_waiting(record)
+            tab = UsageTotals.of(record, now)
+            waits = is_waiting(record)
             for person in persons(record.arrival.tenant):
                 person.recent.add(tab)
                 if now - record.arrival.t < _MINUTE_S:
                     person.last_minute.add(tab)
-                person.waiting, person.running = (
-                    person.waiting + waits,
-                    person.running + (not waits),
-                )
+                person.waiting = person.waiting + waits
+                person.running = person.running + (not waits)
         keys = [person for name, person in everyone.items() if "/" not in name]
         served_s = sum(key.recent.service_s for key in keys) or 1.0
         for name, person in everyone.items():

@@ -16,7 +16,8 @@ from scheduler.helper_process import HelperProcess
 from workloads.simulate.what_if import MAX_REQUESTS, TrafficWindow, WhatIfResult, recent_records
 
 _MIN_PAUSE_S = 2.0
-_RESTART_S, _HELD_S = 3.0, 600.0
+_RESTART_S = 3.0
+_HELD_S = 600.0
 _REST, _FRUGAL_REST = 8, 150  # the pause after a simulation, in multiples of its processor time
 _BURST = 8  # The queue has grown by a burst once it has doubled, and by so many more.
 _PREVIEW = 60  # A large burst is first simulated with only so many of its waiting requests.
@@ -50,7 +51,8 @@ class WhatIfRunner:
         self._board: DashboardState | None = None
         self._asked: tuple[object, ...] = ()
         self._pending: DashboardState | None = None
-        self._answered_at, self._spent_s = -math.inf, 0.0
+        self._answered_at = -math.inf
+        self._spent_s = 0.0
         self._predicted = 0  # of those that waited at the last simulation
         self._previewed = False  # whether the last simulation was of a part of a burst
         self._look_again_s, self._interval_s = math.inf, _SECOND_LOOK_S  # on the board's clock
@@ -58,12 +60,10 @@ class WhatIfRunner:
 
     def update(self, dashboard: DashboardState, frugal: bool) -> None:
         if dashboard is not self._board:
-            self._board, self.result, self._asked, self._answered_at = (
-                dashboard,
-                None,
-                (),
-                -math.inf,
-            )
+            self._board = dashboard
+            self.result = None
+            self._asked = ()
+            self._answered_at = -math.inf
         if self._pending is not None:
             self._collect()
             return
@@ -87,7 +87,8 @@ class WhatIfRunner:
         resting = time.monotonic() < self._answered_at + rest_s and not (began or ended or outdated)
         if (resting or state == self._asked) and not self._previewed:
             return
-        self._asked, self._predicted = state, predicted
+        self._asked = state
+        self._predicted = predicted
         if began or outdated:
             self._interval_s = _SECOND_LOOK_S if began else 2 * self._interval_s
             self._look_again_s = dashboard.now + self._interval_s
@@ -113,10 +114,8 @@ class WhatIfRunner:
             samples = (sample for sample in dashboard.samples if sample.t >= records[0].arrival.t)
             own = (sample for sample in samples if sample.model in ("", dashboard.main_model))
             steps = [row for sample in own for row in sample.steps if row.seconds]
-            settings, controls = (
-                _as_measured(dashboard, request_log.header.settings),
-                list(dashboard.controls_history),
-            )
+            settings = _as_measured(dashboard, request_log.header.settings)
+            controls = list(dashboard.controls_history)
             self._sidecar.send(
                 TrafficWindow(records, settings, controls, dashboard.cost, steps, dashboard.now)
             )
@@ -127,13 +126,16 @@ class WhatIfRunner:
         replies = self._sidecar.receive(1, timeout_s=0)
         if replies is None:
             self.error = f"The simulation ended ({self._sidecar.close(0)}); restarting it."
-            self._sidecar, self._asked, self._answered_at = None, (), time.monotonic() + _RESTART_S
+            self._sidecar = None
+            self._asked = ()
+            self._answered_at = time.monotonic() + _RESTART_S
             self.result = None
         elif not replies:
             return
         elif self._pending is self._board:
             self.result, self._spent_s = replies[0]
-            self.error, self._answered_at = "", time.monotonic()
+            self.error = ""
+            self._answered_at = time.monotonic()
         self._pending = None
 
     def close(self) -> None:

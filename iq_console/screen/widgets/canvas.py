@@ -63,7 +63,8 @@ class Canvas(Widget):
     class Clicked(Message):
         def __init__(self, spot: ClickTarget, x: int) -> None:
             super().__init__()
-            self.spot, self.x = spot, x
+            self.spot = spot
+            self.x = x
 
     class Wheeled(Message):
         def __init__(self, key: str) -> None:
@@ -80,16 +81,20 @@ class Canvas(Widget):
     def show(self, new: PaneContent, region: Region) -> None:
         """An empty region hides it."""
         if region != self._region:
-            self._region, self.display = region, bool(region)
+            self._region = region
+            self.display = bool(region)
             self.styles.offset = region.offset
             self.styles.width, self.styles.height = region.size
-        old, self.picture, width = self.picture, new, region.width
+        old = self.picture
+        self.picture = new
+        width = region.width
         if (new.title, new.footnote) != (old.title, old.footnote):
             signs = (f"{word} " for word in new.footnote.split(" "))
             note = Content.assemble(
                 *((s, f"ansi_{new.legend_colours.get(s[:-1], 'default')}") for s in signs)
             )
-            self.border_title, self.border_subtitle = Content(new.title), note.rstrip()
+            self.border_title = Content(new.title)
+            self.border_subtitle = note.rstrip()
         if new is not old:
             looks = [(line.plain, line.style, tuple(line.spans)) for line in new.lines]
             pairs = enumerate(zip_longest(looks, self._looks))

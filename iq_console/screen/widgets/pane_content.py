@@ -108,7 +108,8 @@ class Table:
                 continue
             spare = column.width - cell_len(str(cell))
             if spare < 0:
-                cell, spare = Text.assemble(cell), 0
+                cell = Text.assemble(cell)
+                spare = 0
                 cell.truncate(max(1, column.width), overflow="ellipsis")
             before, after = (spare, 0) if column.right else (0, spare)
             parts += [" " * (gap + before), cell]
@@ -122,7 +123,9 @@ def paragraph(text: str, width: int, style: str = "") -> list[Text]:
 
 def answer_of(record: RequestRecord) -> Text:
     """On one line, with its accepted drafts in their own ink."""
-    answer, text, start = record.answer, Text(), 0
+    answer = record.answer
+    text = Text()
+    start = 0
     for first, end in record.drafted:
         text.append(formatting.sanitize(answer[start:first]))
         text.append(formatting.sanitize(answer[max(start, first) : end]), DRAFT_COLOUR)
@@ -131,7 +134,9 @@ def answer_of(record: RequestRecord) -> Text:
 
 
 def answer_lines(record: RequestRecord, width: int) -> list[Text]:
-    whole, lines, start = answer_of(record), [], 0
+    whole = answer_of(record)
+    lines = []
+    start = 0
     for line in wrap(whole.plain, max(8, width)):
         start = whole.plain.index(line, start)
         lines.append(whole[start : (start := start + len(line))])
@@ -164,7 +169,8 @@ def levels(values: Sequence[float], top: float, width: int) -> str:
 
 def who(record: RequestRecord, width: int = 24) -> Text:
     """Where there is no room for both, a person is named and not their key."""
-    name, arrival = sender_name(record), record.arrival
+    name = sender_name(record)
+    arrival = record.arrival
     if name != arrival.tenant:
         return Text(name, "italic")
     name = name.partition("/")[2] or name if len(name) > width else name

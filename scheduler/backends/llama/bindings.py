@@ -37,12 +37,17 @@ llama.llama_backend_init()
 # A plain ctypes call gives up the GIL and must win it back from the screen, token after token.
 _holding_gil = ctypes.PyDLL(llama.llama_cpp._lib._name)
 logits_of = _holding_gil.llama_get_logits
-logits_of.argtypes, logits_of.restype = [POINTER], POINTER
-apply, accept = _holding_gil.llama_sampler_apply, _holding_gil.llama_sampler_accept
-apply.argtypes, apply.restype = [POINTER, POINTER], None
-accept.argtypes, accept.restype = [POINTER, ctypes.c_int32], None
+logits_of.argtypes = [POINTER]
+logits_of.restype = POINTER
+apply = _holding_gil.llama_sampler_apply
+accept = _holding_gil.llama_sampler_accept
+apply.argtypes = [POINTER, POINTER]
+apply.restype = None
+accept.argtypes = [POINTER, ctypes.c_int32]
+accept.restype = None
 remove = _holding_gil.llama_memory_seq_rm
-remove.argtypes, remove.restype = [POINTER, *[ctypes.c_int32] * 3], ctypes.c_bool
+remove.argtypes = [POINTER, *[ctypes.c_int32] * 3]
+remove.restype = ctypes.c_bool
 
 
 def native_function(name: str, returns: Any, *takes: Any) -> Any:

@@ -11,7 +11,8 @@ from scheduler.backends.llama.bindings import POINTER, native_function
 from scheduler.models.hardware.gpu_status import gpu_utilization_percent
 from scheduler.models.sizing.fit_to_memory import usable_bytes
 
-_GPU, _INTEGRATED_GPU = 1, 2
+_GPU = 1
+_INTEGRATED_GPU = 2
 
 
 class _Properties(ctypes.Structure):

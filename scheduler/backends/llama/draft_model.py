@@ -49,8 +49,10 @@ def can_speculate(path: Path) -> bool:
 
 def check_draft_model(path: Path, target: LlamaCodec, wishes: LoadOptions) -> int:
     """Raises unless it can draft for the target. Returns the bytes that it will take."""
-    draft, fix = LlamaCodec(path), "Choose a smaller model of the same family as its draft."
-    name, theirs = target.card.name, target.pieces_with_special
+    draft = LlamaCodec(path)
+    fix = "Choose a smaller model of the same family as its draft."
+    name = target.card.name
+    theirs = target.pieces_with_special
     if target.kind != "generates" or draft.kind != "generates":
         raise InferQueueError(
             f"{path.name} cannot draft for {name}: both must generate text. Leave out the draft."
@@ -99,7 +101,8 @@ class LlamaDrafter:
         self._lines = [_Line(sequence) for sequence in range(wishes.slots)]  # the stalest first
         self._texts: RequestTokens = {}
         self._fitter = CostFitter(GPU_PRIOR if self.info.gpu_layers else CPU_PRIOR)
-        self._unfitted_s, self.cost = 0.0, self._fitter.model
+        self._unfitted_s = 0.0
+        self.cost = self._fitter.model
 
     def warm_up(self) -> None:
         line = self._lines[0]
@@ -110,7 +113,8 @@ class LlamaDrafter:
         self._refit()
 
     def begin_step(self, texts: RequestTokens) -> dict[int, int]:
-        self._texts, unread = texts, {}
+        self._texts = texts
+        unread = {}
         room = self._loaded.kv_tokens
         for id, (tokens, _) in texts.items():
             if len(tokens) < min(room, self.info.context_tokens):
@@ -130,7 +134,9 @@ class LlamaDrafter:
                 for line in free
             }
             line = max(free, key=lambda one: alike[one] * (2 * alike[one] > len(one.cells)))
-            line.owner, line.scope, line.sure = id, scope, alike[line]
+            line.owner = id
+            line.scope = scope
+            line.sure = alike[line]
             self._lines.remove(line)
             self._lines.append(line)
         end = min(len(line.cells), len(tokens) - 1)
@@ -200,7 +206,8 @@ class LlamaDrafter:
 
     def _refit(self) -> None:
         self._fitter.close_period()
-        self._unfitted_s, self.cost = 0.0, self._fitter.model
+        self._unfitted_s = 0.0
+        self.cost = self._fitter.model
 
     def _trim(self, line: _Line, cells: int) -> None:
         if cells < len(line.cells):

@@ -72,13 +72,16 @@ class _Opened:
             params = llama.llama_context_default_params()
             params.n_ctx = max(self.context_tokens, self.step_tokens)
             params.n_batch = params.n_ubatch = self.step_tokens
-            params.n_seq_max, params.kv_unified = MAX_INPUTS_PER_STEP, True
-            params.embeddings, params.pooling_type = True, codec.purpose.pooling
+            params.n_seq_max = MAX_INPUTS_PER_STEP
+            params.kv_unified = True
+            params.embeddings = True
+            params.pooling_type = codec.purpose.pooling
             params.n_threads = params.n_threads_batch = options.threads or default_threads()
             if not (context := llama.llama_init_from_model(model, params)):
                 raise load_error(f"run {path}", "Lower its kv_tokens, or try another GGUF of it.")
             undo.callback(llama.llama_free, context)
-            self.context, self.layers = context, llama.llama_model_n_layer(model) + 1
+            self.context = context
+            self.layers = llama.llama_model_n_layer(model) + 1
             self.gpu_layers = min(self.layers, sum(count for _, count in places))
             layout = MemoryLayout(self.context_tokens, (self.gpu_layers,) * len(places))
             self.memory = context_footprints(context, self.devices, layout)
@@ -98,7 +101,8 @@ class EmbeddingEngine:
     offload_size: OffloadSize | None = None
 
     def __init__(self, options: EngineOptions, codec: LlamaCodec) -> None:
-        self.codec, self._options = codec, options
+        self.codec = codec
+        self._options = options
         self._opened = opened = _Opened(options, codec, weights=True)
         self.info = ModelInfo(
             name=options.name or codec.card.name,
@@ -127,7 +131,9 @@ class EmbeddingEngine:
         self._tasks.pop(id, None)
 
     def execute(self, plan: StepPlan) -> StepResult:
-        result, inputs, began = StepResult(), [], perf_counter()
+        result = StepResult()
+        inputs = []
+        began = perf_counter()
         for id, start, count, last in plan.batch:
             task = self._tasks[id]
             for n in range(
@@ -159,7 +165,8 @@ class EmbeddingEngine:
             self._batch.fill([(n, start, run, True) for n, run in enumerate(runs)], every_row=True)
             batch = llama.llama_batch.from_buffer_copy(self._batch.struct)
             if (rows := self._typed_rows(inputs)) is not None:
-                batch.token, batch.embd = None, rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+                batch.token = None
+                batch.embd = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
             if status := llama.llama_decode(context, batch):
                 self._clear_cache(erase=True)
                 raise _DecodeError(f"llama_decode returned {status}")
@@ -187,7 +194,8 @@ class EmbeddingEngine:
         if (second := self.codec.purpose.second_text) is None:
             return None
         tokens = array("i", (token for pair in pairs for token in pair.tokens))
-        rows, start = np.empty((len(tokens), len(second)), np.float32), 0
+        rows = np.empty((len(tokens), len(second)), np.float32)
+        start = 0
         if not _token_rows(
             self._opened.model, tokens.buffer_info()[0], len(tokens), rows.ctypes.data
         ):

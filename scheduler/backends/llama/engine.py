@@ -79,7 +79,9 @@ class LlamaEngine:
     source: Source = "real"
 
     def __init__(self, options: EngineOptions, codec: LlamaCodec) -> None:
-        self.codec, self._options, self._shelf = codec, options, HostPageStore()
+        self.codec = codec
+        self._options = options
+        self._shelf = HostPageStore()
         self._sessions: dict[int, _Session] = {}
         self._ends = frozenset(codec.eog_tokens)
         self._projector: Projector | None = None
@@ -87,7 +89,8 @@ class LlamaEngine:
         self._background = BackgroundJobs()
         self.drafter: LlamaDrafter | None = None
         loaded = self._load(options)
-        chat, info = codec.chat, loaded.info
+        chat = codec.chat
+        info = loaded.info
         unused = options.draft and options.speculates and not loaded.draft_rows
         draft = "This model cannot take tokens back, so its draft model is not used." * bool(unused)
         notices = tuple(
@@ -98,7 +101,8 @@ class LlamaEngine:
         self.info = replace(info, name=name, chat_format=chat.family.name, notices=notices)
         if self.drafter is not None:
             self.info = replace(self.info, draft=self.drafter.info.name)
-        self.kv_tokens, self.draft_rows = loaded.kv_tokens, loaded.draft_rows
+        self.kv_tokens = loaded.kv_tokens
+        self.draft_rows = loaded.draft_rows
         self.prior_cost = loaded.prior
         self.step_tokens: int = llama.llama_n_batch(loaded.context)
         self.cached_prefixes = max(0, loaded.sequences - options.slots - 1)
@@ -114,7 +118,8 @@ class LlamaEngine:
             if options.mmproj is not None:
                 from scheduler.backends.llama.multimodal.projector import Projector
 
-                on_gpu, threads = bool(loaded.devices), options.threads or default_threads()
+                on_gpu = bool(loaded.devices)
+                threads = options.threads or default_threads()
                 self._projector = Projector(options.mmproj, loaded.model, on_gpu, threads)
             if options.draft is not None and loaded.draft_rows:
                 self._load_drafter(Path(options.draft), options, loaded.kv_tokens)
@@ -122,7 +127,8 @@ class LlamaEngine:
             self._close_companions()
             loaded.close()
             raise
-        self._loaded, self.context = loaded, loaded.context
+        self._loaded = loaded
+        self.context = loaded.context
         shape = (loaded.sequences, loaded.pause, loaded.whole)
         self.sequences = SequenceTable(loaded.context, *shape, self._shelf)
         if self._projector is not None:
@@ -173,15 +179,14 @@ class LlamaEngine:
             self.drafter.warm_up()
 
     def add_request(self, id: int, task: Task) -> None:
-        tokens, sampling = task.tokens, task.sampling
+        tokens = task.tokens
+        sampling = task.sampling
         end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
         scope = task.caller.cache_scope if self._options.reuse_prefixes else None
         (known := array("i", tokens)).extend(task.resumed_tokens)
         brought = len(task.resumed_tokens), task.kv_payload
-        key, costly = (
-            task.caller.tenant.partition("/")[0],
-            is_costly(sampling, len(self.codec.pieces)),
-        )
+        key = task.caller.tenant.partition("/")[0]
+        costly = is_costly(sampling, len(self.codec.pieces))
         self._sessions[id] = _Session(
             known, sampling, end, task.images, scope, *brought, key, costly
         )
@@ -227,7 +232,8 @@ class LlamaEngine:
             self._tiles.before(op)
         match op:
             case BindRequest(id, line) if id in self._sessions:
-                self._sessions[id].line, self._sessions[id].parcel = line, None
+                self._sessions[id].line = line
+                self._sessions[id].parcel = None
             case ExportKV(id) if parcel := self.sequences.pack(op):
                 result.kv_payloads[id] = parcel
             case ImportKV(id) if parcel := self._sessions[id].parcel:
@@ -246,7 +252,8 @@ class LlamaEngine:
         """
         spent_s = defaultdict[str, float](float)
         for feed in sorted(feeds, key=lambda feed: self._sessions[feed.id].sampled_at):
-            session, began = self._sessions[feed.id], thread_time()
+            session = self._sessions[feed.id]
+            began = thread_time()
             outcome = spent_s[session.key] < _SAMPLING_S_A_KEY and self._is_prepared(session)
             if isinstance(outcome, str):
                 result.requests[feed.id] = RequestOutput(failure=outcome)
@@ -255,12 +262,14 @@ class LlamaEngine:
             else:
                 (sampler := self._sampler_of(session)).compute_mask()
                 spent_s[session.key] += thread_time() - began + sampler.draw_s
-                session.preparing, session.sampled_at = None, perf_counter()
+                session.preparing = None
+                session.sampled_at = perf_counter()
 
     def _is_prepared(self, session: _Session) -> bool | str:
         """Whether its sampler's slow parts are ready, or else why they could not be made."""
         if session.preparing is None:
-            sampler, sampling = session.sampler, session.sampling
+            sampler = session.sampler
+            sampling = session.sampling
             job: Callable[[], object]
             if sampler is None and (sampling.grammar or sampling.dry):
                 job = partial(self.codec.prepare_sampling, sampling)
@@ -274,15 +283,19 @@ class LlamaEngine:
         return outcome if isinstance(outcome := session.preparing.result(), str) else True
 
     def _step(self, feeds: list[BatchItem], plan: StepPlan, result: StepResult) -> None:
-        runs, firsts, rows = [], {}, 0
+        runs = []
+        firsts = {}
+        rows = 0
         for id, start, count, samples in feeds:
-            session, draft = self._sessions[id], plan.drafts.get(id, ())
+            session = self._sessions[id]
+            draft = plan.drafts.get(id, ())
             tokens = session.tokens[start : start + count]
             tokens.extend(draft)
             position = self.sequences.position(session.line, start)
             runs.append((self.sequences.of(session.line), position, tokens, samples + len(draft)))
             if samples:
-                firsts[id], rows = rows, rows + 1 + len(draft)
+                firsts[id] = rows
+                rows = rows + 1 + len(draft)
         self._batch.fill(runs)
         began = perf_counter()
         status = llama.llama_decode(self.context, self._batch.struct)
@@ -308,7 +321,8 @@ class LlamaEngine:
     ) -> None:
         """Each position is sampled as if there were no draft. The next row is used only if the
         sample is the token that it was computed from, so the distribution stays exact."""
-        sampled, drafts = rows, plan.drafts
+        sampled = rows
+        drafts = plan.drafts
         # A slow grammar would hold the other streams up for each draft in turn.
         until_s = thread_time() + (plan.draft_budget.added_s if plan.draft_budget else math.inf)
         while rows:
@@ -316,7 +330,9 @@ class LlamaEngine:
             sample(logits, samplers, self._drawer)
             following = {}
             for id, row in rows.items():
-                stepped, sampler, draft = result.requests[id], samplers[row], drafts.get(id, ())
+                stepped = result.requests[id]
+                sampler = samplers[row]
+                draft = drafts.get(id, ())
                 self._take(self._sessions[id], sampler, stepped)
                 goes_on = stepped.generated <= len(draft) and not (
                     stepped.stopped or stepped.failure
@@ -333,7 +349,8 @@ class LlamaEngine:
 
     def _sampler_of(self, session: _Session) -> Sampler:
         if session.sampler is None:
-            tokens, end = session.tokens, len(session.tokens) - session.written
+            tokens = session.tokens
+            end = len(session.tokens) - session.written
             session.sampler = Sampler(session.sampling, self.codec, tokens[:end], tokens[end:])
         return session.sampler
 

@@ -22,7 +22,8 @@ from scheduler.core.settings import OffloadSize
 
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _FAR = 1 << 25  # a position that no pool reaches
-_FREED_BUFFERS, _LARGEST_FREED_BYTES = 2, 512 << 20
+_FREED_BUFFERS = 2
+_LARGEST_FREED_BYTES = 512 << 20
 _Blob = NDArray[np.uint8]
 # Under M-RoPE an image has fewer positions than cells. From each of these cells on, so many fewer.
 _Lags = tuple[tuple[int, int], ...]
@@ -57,10 +58,14 @@ class SequenceTable:
         self, context: Any, count: int, size: OffloadSize, whole: bool, shelf: HostPageStore
     ) -> None:
         self.ids: dict[int, int] = {}  # from a line to its sequence
-        self._shelf, self.pages, self._page_lags = shelf, shelf.pages, shelf.lags
+        self._shelf = shelf
+        self.pages = shelf.pages
+        self._page_lags = shelf.lags
         self._lags: dict[int, _Lags] = {}  # by line
         self.invalid: set[int] = set()
-        self._context, self._stateful, self._whole = context, size.checkpoints, whole
+        self._context = context
+        self._stateful = size.checkpoints
+        self._whole = whole
         self._memory = llama.llama_get_memory(context)
         self._scratch, *self._free = reversed(range(count))
         self._far_window = self._one_far_cell() if size.window_tokens and not whole else None
@@ -157,7 +162,8 @@ class SequenceTable:
             return self._read(sequence, 0 if self._whole else _STATE_ONLY)
         if self._whole:
             return np.empty(0, np.uint8)
-        start, end = self.position(op.seq_id, op.start), self.position(op.seq_id, op.end)
+        start = self.position(op.seq_id, op.start)
+        end = self.position(op.seq_id, op.end)
         llama.llama_memory_seq_cp(self._memory, sequence, self._scratch, start, end)
         blob = self._read(self._scratch, 0)
         self._clear(self._scratch)

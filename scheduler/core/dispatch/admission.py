@@ -27,7 +27,8 @@ def is_at_a_limit(view: QueueView) -> bool:
 
 def limit_met(newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]) -> str | None:
     """The limit that it would break by waiting, if any."""
-    settings, queue = view.settings, view.queue
+    settings = view.settings
+    queue = view.queue
     most = math.inf if settings.max_queue is None else settings.max_queue
     if queue.is_held(newcomer):  # they have places of their own, so holding one shuts nobody out
         return "held" if len(queue.held) >= most else None
@@ -70,7 +71,9 @@ def gives_up_its_place(newcomer: Request, view: QueueView, limit: str) -> Reques
     """
     if limit == "held":
         return None
-    queue, shares, own = view.queue, view.queue.shares, newcomer.account
+    queue = view.queue
+    shares = view.queue.shares
+    own = newcomer.account
     holdings: dict[Account, float] = dict(shares.in_flight)
     asked = 1.0
     if limit == "work_limit":
@@ -81,7 +84,8 @@ def gives_up_its_place(newcomer: Request, view: QueueView, limit: str) -> Reques
     def over(
         accounts: list[Account], party: Callable[[Account], Account], heads: bool
     ) -> Request | None:
-        held, flying = defaultdict[Account, float](float), defaultdict[Account, int](int)
+        held = defaultdict[Account, float](float)
+        flying = defaultdict[Account, int](int)
         for account, count in shares.in_flight.items():
             held[party(account)] += holdings.get(account, 0.0)
             flying[party(account)] += count

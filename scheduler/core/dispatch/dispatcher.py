@@ -48,15 +48,19 @@ class Dispatcher:
     def __init__(self, settings: Settings, policy: Policy, cost: CostModel) -> None:
         self.requests: dict[int, Request] = {}
         self.roster = roster = ReplicaTable(settings, cost)
-        self.seats, self._orders, self._events = roster.seats, roster.orders, roster.events
+        self.seats = roster.seats
+        self._orders = roster.orders
+        self._events = roster.events
         self._dial = settings.dial
         estimates = roster.estimates(self._dial)
         self.view = QueueView(settings, policy, next(iter(estimates.values())))
-        self._forecasts, self._calibration = Forecasts(), LengthCalibration()
+        self._forecasts = Forecasts()
+        self._calibration = LengthCalibration()
         self._lineage = ConversationTracker()
         self._usher = Router(roster, self._lineage)
         self._endings: dict[int, tuple[ev.Outcome, str]] = {}  # that a replica has been told of
-        self._expiries, self._stranded = Expiries(), OversizedRequests()
+        self._expiries = Expiries()
+        self._stranded = OversizedRequests()
         self._shares_moved = self._estimates_due = False
         self._untold, self._told_s = set[str](), -math.inf  # the seats with old standings
         self._steps_since_sort = 0
@@ -114,7 +118,8 @@ class Dispatcher:
         """Queue a request, or return its rejection. With `Clues`, a replica says what is cached."""
         view = self.view
         view.now = max(view.now, arrival.t)
-        reusable, pace = cached if isinstance(cached, int) else 0, FIRST_TURN
+        reusable = cached if isinstance(cached, int) else 0
+        pace = FIRST_TURN
         if isinstance(cached, PromptFingerprint):
             arrival, pace = self._lineage.trace(arrival, cached)
         model = arrival.model if view.settings.models else ""
@@ -173,13 +178,15 @@ class Dispatcher:
     def set_controls(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
         """Take the operator's controls. The queue is in its new order when this returns."""
         view = self.view
-        view.held, view.draining = held, draining
+        view.held = held
+        view.draining = draining
         if policy is not view.policy or dial != self._dial:
             waiting = view.queue.clear()
             for request in self.requests.values():
                 request.promoted &= policy is view.policy
                 self._forecasts.of(request).withdraw(request)
-            view.policy, self._dial = policy, dial
+            view.policy = policy
+            self._dial = dial
             self._adopt(waiting)
         self.roster.steer(self.view)
 
@@ -189,7 +196,8 @@ class Dispatcher:
         if (tenants := frozenset(tenants)) != frozenset(queue.held_tenants):
             parked = {request.account: request for request in queue.held.values()}
             waiting = list(queue.by_account)
-            requests, queue.held_tenants = queue.clear(), tenants
+            requests = queue.clear()
+            queue.held_tenants = tenants
             for request in parked.values():  # time held earns no credit
                 queue.shares.catch_up(request.account, waiting)
             self._adopt(requests, self.view.estimates_by_model)
@@ -198,7 +206,8 @@ class Dispatcher:
 
     def configure(self, configured: ev.Configured) -> None:
         """New limits, classes and weights. They hold for the requests in flight too."""
-        models, settings = self.view.settings.models, configured.settings
+        models = self.view.settings.models
+        settings = configured.settings
         self.view.settings = settings
         if settings.models != models:
             self.roster.follow(settings, configured.t)
@@ -208,7 +217,8 @@ class Dispatcher:
             if grant := grants.get(request.account.key_account):
                 weight = grant.weight * settings.service_class(grant.service_class).weight
                 if (weight, grant.crowd) != (request.weight, request.max_people):
-                    request.weight, request.max_people = weight, grant.crowd
+                    request.weight = weight
+                    request.max_people = grant.crowd
                     self._amend(request)
         self._expiries = Expiries()
         self._expiries.add(self.requests.values(), settings)
@@ -233,18 +243,18 @@ class Dispatcher:
     def apply_stats(self, name: str, tally: SchedulerStats) -> None:
         if (instance := self.seats.get(name)) is None:
             return
-        instance.free_cells, instance.obstacle = tally.free_cells, tally.obstacle
+        instance.free_cells = tally.free_cells
+        instance.obstacle = tally.obstacle
         self._steps_since_sort += tally.steps
         view = self.view
         for id, computed, generated, work_s, saved in tally.progress:
             if (request := self.requests.get(id)) is not None:
-                request.computed, request.generated, request.draft_savings = (
-                    computed,
-                    generated,
-                    saved,
-                )
+                request.computed = computed
+                request.generated = generated
+                request.draft_savings = saved
                 if computed > request.max_computed:
-                    request.max_computed, instance.has_served = computed, True
+                    request.max_computed = computed
+                    instance.has_served = True
                 view.queue.shares.charge(request, work_s)
         shared = bool(tally.progress) and len(view.queue.shares.in_flight) > 1
         self._usher.heard_from(instance, reorders=shared and len(view.queue.by_account) > 1)
@@ -294,8 +304,11 @@ class Dispatcher:
 
     def _tell_standings(self) -> None:
         if self._shares_moved:
-            self._untold, self._shares_moved = set(self.seats), False
-        now, shares, told = self.view.now, self.view.queue.shares, self._untold
+            self._untold = set(self.seats)
+            self._shares_moved = False
+        now = self.view.now
+        shares = self.view.queue.shares
+        told = self._untold
         if len(self.roster.replicas) > 1 and now < self._told_s + _STANDINGS_S:
             told = told & self._orders.keys()
         else:
@@ -322,7 +335,8 @@ class Dispatcher:
             if request.state is State.WAITING:
                 request.cache_hit_tokens = request.cached_tokens = event.cached_tokens
                 event, request.recomputed_tokens = self._lineage.explain(event)
-            request.offloaded_tokens, request.prefilling = 0, not event.decoding
+            request.offloaded_tokens = 0
+            request.prefilling = not event.decoding
             request.set_state(State.RUNNING, event.t)
             event = replace(event, range_held=self._forecasts.of(request).started(request, event.t))
         elif isinstance(event, ev.Paused):
@@ -338,7 +352,8 @@ class Dispatcher:
         self._events.append(event)
 
     def _close(self, ended: ev.Ended) -> None:
-        view, request = self.view, self.requests.pop(ended.id)
+        view = self.view
+        request = self.requests.pop(ended.id)
         if view.running.pop(request.id, None) is None:
             view.queue.remove(request)
             self.roster.withdraw(request.replica, request.id)
@@ -368,7 +383,8 @@ class Dispatcher:
             self.view.enqueue(request)
 
     def _refusal(self, request: Request) -> ev.Ended | None:
-        view, instances = self.view, list(self.seats.values())
+        view = self.view
+        instances = list(self.seats.values())
         terms = self.roster.terms.get(request.model)
         if view.draining or terms is None or request.prompt_tokens > terms.kv_tokens:
             reason = "draining" if view.draining else "context" if terms else "unlisted"
@@ -406,7 +422,8 @@ class Dispatcher:
     def _expect(self, request: Request, lengths: LengthDistribution, by: str) -> None:
         lengths = self._calibration.correct(request.id, lengths, by, request.model)
         lengths = lengths.capped(request.max_tokens)
-        request.predicted_length, now = lengths, self.view.now
+        request.predicted_length = lengths
+        now = self.view.now
         self._events.append(
             ev.Predicted(t=now, id=request.id, survival=lengths.survival, cap=lengths.cap, by=by)
         )
@@ -429,7 +446,8 @@ class Dispatcher:
         view.queue.split |= len(view.estimates_by_model) > 1
         for request in waiting:
             view.enqueue(request)
-        self._steps_since_sort, self._usher.due = 0, True
+        self._steps_since_sort = 0
+        self._usher.due = True
 
     def _refresh_estimates(self) -> None:
         view = self.view

@@ -18,7 +18,8 @@ class OversizedRequests:
         ] = {}  # a model's largest pool, and since when
 
     def follow(self, roster: ReplicaTable, now: float) -> None:
-        was, self._cramped = self._cramped, {}
+        was = self._cramped
+        self._cramped = {}
         for model, instances in group_by_model(
             s for s in roster.seats.values() if not s.draining
         ).items():

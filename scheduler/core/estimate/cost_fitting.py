@@ -75,7 +75,9 @@ def _hopeful(cost: CostModel, measured: Collection[int]) -> CostModel:
 
     So rows that were not `measured` cost as little as those below them, down to half the fit's.
     """
-    fitted, table, known = cost.decode_s, list(cost.decode_s), 0
+    fitted = cost.decode_s
+    table = list(cost.decode_s)
+    known = 0
     for place, rows in enumerate(BATCH_SIZES):
         if place in measured:
             known = place
@@ -97,13 +99,16 @@ class CostFitter:
         self._sums: dict[tuple[int, bool], list[float]] = {}
         self._measured = set(range(len(BATCH_SIZES)))
         self._unusual_s = self._fitted_s = self._pending_s = 0.0
-        self._copied_cells, self._copied_s = 200.0, 200.0 * prior.copy_s
-        self._image_cells, self._image_s = 1.0, prior.image_s
+        self._copied_cells = 200.0
+        self._copied_s = 200.0 * prior.copy_s
+        self._image_cells = 1.0
+        self._image_s = prior.image_s
 
     @property
     def model(self) -> CostModel:
         model = self._usual.scaled(self.decode_slowdown, self.prefill_slowdown)
-        copy_s, image_s = self._copied_s / self._copied_cells, self._image_s / self._image_cells
+        copy_s = self._copied_s / self._copied_cells
+        image_s = self._image_s / self._image_cells
         return replace(model, copy_s=copy_s, image_s=image_s)
 
     def observe(self, work: StepWork, seconds: float, steps: int = 1) -> None:

@@ -18,7 +18,8 @@ from scheduler.core.length_distribution import GRID, LOG_GRID, Floats, LengthDis
 
 # These say what is known, stand in until a prediction comes, or are made of this traffic already.
 _TAKEN_AS_GIVEN = ("prior", "declared", "looping", "oracle", "simulated", "template")
-_WINDOW, _PRIOR_ANSWERS = 1000, 8.0
+_WINDOW = 1000
+_PRIOR_ANSWERS = 8.0
 _LOGS: Floats = np.linspace(-8, 8, 161)
 _LOGISTIC: Floats = 1 / (1 + np.exp(_LOGS / 0.55))
 _UNIFORM = 0.02  # the chance that the answer has any length, up to the longest seen
@@ -31,7 +32,9 @@ class _Errors:
     def __init__(self) -> None:
         self._answers: deque[tuple[float, float, bool]] = deque(maxlen=_WINDOW)
         self._seen = self._fitted_at = 0
-        self._shift, self._around, self._uniform = 0.0, _LOGISTIC, np.zeros(len(GRID))
+        self._shift = 0.0
+        self._around = _LOGISTIC
+        self._uniform = np.zeros(len(GRID))
 
     def add(self, log_median: float, tokens: int, censored: bool) -> None:
         self._answers.append((log_median, math.log(tokens), censored))

@@ -56,7 +56,8 @@ class Estimates:
         if not request.prefilling:
             return 0.0
         done = request.computed or request.cached_tokens
-        cost, left = self.cost, request.tokens - done
+        cost = self.cost
+        left = request.tokens - done
         images_s = cost.image_s * min(left, request.image_tokens)
         return cost.prompt_s(left, done) + cost.copy_s * request.offloaded_tokens + images_s
 
@@ -143,7 +144,8 @@ class SizeHistory:
     """Each model's last few thousand completed requests. A prior stands in for the first few."""
 
     def __init__(self) -> None:
-        self.completed, self.draft_savings = 0, DraftSavings()
+        self.completed = 0
+        self.draft_savings = DraftSavings()
         self._rows = defaultdict[str, deque[tuple[int, int, float, int, float]]](
             lambda: deque(maxlen=2000)
         )
@@ -172,10 +174,13 @@ class SizeHistory:
         generating = [terms.name for terms, _ in models if terms.kind == "generates"]
         counted = generating or [terms.name for terms, _ in models]
         few = sum(len(self._rows[name]) for name in counted) < _PRIOR_UNTIL
-        own, sizes, services = {}, [], []
+        own = {}
+        sizes = []
+        services = []
         for terms, cost in models:
             rows = np.array(self._rows[terms.name], dtype=np.float64).reshape(-1, 5)
-            slots, seen = terms.slots, len(rows)
+            slots = terms.slots
+            seen = len(rows)
             if seen < _PRIOR_UNTIL:
                 step_s = cost.batch_s(1 if terms.auto_slots else slots)
                 rows = np.vstack([rows, [(50, n, n * step_s, 0, 0) for n in _PRIOR_TOKENS]])

@@ -72,7 +72,8 @@ class Forecaster:
         """Whether the first range that it was given held; None if it got none."""
         if (quote := self._quoted.pop(request.id, None)) is None:
             return None
-        early, late = now < quote[0], now > quote[1]
+        early = now < quote[0]
+        late = now > quote[1]
         self._log_early = min(0.5, max(-4.0, self._log_early + _LEARNING_RATE * (_MISS - early)))
         self._log_late = min(2.5, max(-0.5, self._log_late + _LEARNING_RATE * (late - _MISS)))
         return not early and not late
@@ -115,7 +116,8 @@ class Forecaster:
                 (instance for instance in instances if instance.state == "loading"), None
             ):
                 left_s = loading.state_since_s + loading.load_s - view.now
-                low, high = low + max(0.0, left_s / 2), high + max(0.0, left_s + loading.load_s)
+                low = low + max(0.0, left_s / 2)
+                high = high + max(0.0, left_s + loading.load_s)
             else:
                 low = low + room_in_s[0] + instances[0].load_s
                 high = high + room_in_s[1] + others_s + instances[0].load_s
@@ -132,7 +134,8 @@ class Forecaster:
             high = high + barred * (others_s + 2 * instances[0].load_s)
         earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
         latest = (np.ceil(100 * (view.now + high)) / 100).tolist()
-        places, why = [], reasons(order, view, instances)
+        places = []
+        why = reasons(order, view, instances)
         serving = reliable_seats(instances, view)
         for request, reason, first, last in zip(order, why, earliest, latest, strict=True):
             if not any(instance.can_fit(request) for instance in serving):
@@ -159,18 +162,21 @@ class Forecaster:
 
     def _waits(self, order: list[Request], view: QueueView) -> tuple[Floats, Floats]:
         free_in = self._slots_free_in(view)
-        step_s, draws = _step_s(view), np.arange(_DRAWS)
+        step_s = _step_s(view)
+        draws = np.arange(_DRAWS)
         starts = []
         for request in order[:_DRAWN_PLACES]:
             slot = free_in.argmin(axis=1)
             starts.append(free_in[draws, slot])
             free_in[draws, slot] += self._draw_s(request, view, step_s)
         ordered = np.sort(starts, axis=1)
-        low, high = ordered[:, int(_MISS * _DRAWS)], ordered[:, -1 - int(_MISS * _DRAWS)]
+        low = ordered[:, int(_MISS * _DRAWS)]
+        high = ordered[:, -1 - int(_MISS * _DRAWS)]
         # Further back the sum is near normal; each size is taken to vary by its own mean.
         sizes = np.array([view.queue.size_s(r) for r in order[_DRAWN_PLACES - 1 : -1]])
         sizes = sizes / view.replicas
-        middle, half = (low[-1] + high[-1]) / 2, (high[-1] - low[-1]) / 2
+        middle = (low[-1] + high[-1]) / 2
+        half = (high[-1] - low[-1]) / 2
         means = middle + np.cumsum(sizes)
         spreads = np.sqrt(half**2 + _Z**2 * np.cumsum(sizes**2))
         return np.append(low, np.maximum(means - spreads, 0)), np.append(high, means + spreads)
@@ -208,7 +214,8 @@ class Forecaster:
         margin = keys[:, None] - new_keys - view.now * policy.ages
         # For how long a request like each recent one would still get ahead.
         open_s = np.maximum(margin, 0) if policy.ages else np.where(margin > 0, np.inf, 0)
-        base, spread = np.stack([low[solved], high[solved]]), 2 * flow * sizes
+        base = np.stack([low[solved], high[solved]])
+        spread = 2 * flow * sizes
         added = np.zeros_like(base)
         for _ in range(8):
             exposure = np.minimum(open_s, (base + added)[..., None])
@@ -232,7 +239,8 @@ def _as_new(
 ) -> tuple[float, float]:
     """The size and key of such a request, arriving at time 0."""
     request = Request.from_spec(RequestSpec(0, 0.0, prompt, lengths.cap, Account("", "")), lengths)
-    request.cached_tokens, request.usual_token_cost = reusable, share
+    request.cached_tokens = reusable
+    request.usual_token_cost = share
     return estimates.size_s(request), policy.key(request, estimates)
 
 

@@ -17,7 +17,8 @@ def reasons(
     """`order` is the head of the queue. The policy's word counts only where no other holds."""
     # As many as there are free slots wait for something else than a slot.
     obstacles = [s.obstacle for s in instances if s.obstacle for _ in range(s.free_slots)]
-    shares, yielding = view.queue.shares, view.queue.over_share()
+    shares = view.queue.shares
+    yielding = view.queue.over_share()
     served = {request.account for request in view.running.values()}
 
     @cache
@@ -27,7 +28,8 @@ def reasons(
 
     worst = order[0].rank  # of those ahead: only the shares put a worse rank before a better
     for position, (request, by_size) in enumerate(zip(order, _by_size(order, view), strict=True)):
-        passed, worst = request.rank < worst, max(worst, request.rank)
+        passed = request.rank < worst
+        worst = max(worst, request.rank)
         if view.held:
             yield "held"
         elif instances and not any(instance.accepts(request) for instance in instances):

@@ -9,7 +9,9 @@ from scheduler.core.kvcache.prefix_tree import SHARED, Node
 from scheduler.core.kvcache.reuse_prediction import PRIOR_REUSE_FORECAST
 from scheduler.core.request import Request
 
-IDLE, WANTED, PROMISED = 0, 1, 2
+IDLE = 0
+WANTED = 1
+PROMISED = 2
 CacheValue = tuple[int, float]
 
 _PASSED_OVER_CHANCE = 0.02
@@ -18,7 +20,9 @@ _SHARED_S = 10.0  # a prefix of several conversations is taken to be wanted this
 
 class EvictionPolicy:
     def __init__(self, cost: CostModel, stateful: bool) -> None:
-        self.cost, self.reuse, self.now = cost, PRIOR_REUSE_FORECAST, 0.0
+        self.cost = cost
+        self.reuse = PRIOR_REUSE_FORECAST
+        self.now = 0.0
         self.lru = False  # the least recently used goes first, whoever waits for it
         self.host_reservations: dict[Request, int] = {}  # the paused that host memory has room for
         self._stateful = stateful

@@ -96,7 +96,8 @@ class KVCacheManager:
             )
             nodes = match.node.path()
             away = sum(p.end - p.start for n in nodes for p in n.pages if p.end <= match.edge)
-            cost, reread = self.eviction.cost, away - (match.edge - match.cells)
+            cost = self.eviction.cost
+            reread = away - (match.edge - match.cells)
             copy_s = cost.copy_s * self.store.sizes.page_size(away)
             if not away or copy_s <= cost.prompt_s(reread, match.cells - reread):
                 break
@@ -137,7 +138,8 @@ class KVCacheManager:
 
     def cells_left_after(self, request: Request, without: Sequence[Request] = ()) -> int:
         """The cells that would be left if these were paused and it started."""
-        held, leaving = self.running_cells, None
+        held = self.running_cells
+        leaving = None
         if without:
             leaving = Counter(node for r in without for node in self._holds[r].leaf.path())
             held -= sum(n.end - n.start for n, count in leaving.items() if count == n.ref_count)
@@ -155,10 +157,13 @@ class KVCacheManager:
         returned, and the rest stay in the store.
         """
         assert request not in self.stale_claims
-        store, claim, root = self.store, self._claims.get(request), self.root_of(request)
+        store = self.store
+        claim = self._claims.get(request)
+        root = self.root_of(request)
         match = claim.match if claim else PrefixMatch(root, 0, 0, 0)
         store.quotas.mark_active(request, self.eviction.now)
-        parent, tenant = self._pin(match), request.account.tenant
+        parent = self._pin(match)
+        tenant = request.account.tenant
         state = parent.checkpoints.pop(match.cells, None)  # out of eviction's reach, until used
         store.take(spare, tenant)
         urgent = store.take_ops() if spare else []
@@ -168,7 +173,9 @@ class KVCacheManager:
         self._note_passed_over(parent, request)
         self._unclaim(request)
         leaf = Node(parent, match.cells, match.cells, request.tokens, writer=request, ref_count=1)
-        leaf.conversation, leaf.tenant, ids = request.conversation, tenant, request.token_ids
+        leaf.conversation = request.conversation
+        leaf.tenant = tenant
+        ids = request.token_ids
         leaf.tokens = None if ids is None else ids[leaf.start :]
         store.take(leaf.end - leaf.start, tenant)
         store.free += spare
@@ -179,10 +186,12 @@ class KVCacheManager:
         if state is not None:
             store.ops.append(LoadCheckpoint(state.id, leaf.seq_id, state.size))
             store.keep_unsent(state)
-            parent.checkpoints[match.cells], store.hosted[parent] = state, None
+            parent.checkpoints[match.cells] = state
+            store.hosted[parent] = None
         hold = self._holds[request] = _Hold(leaf)
         self.eviction.host_reservations.pop(request, None)
-        request.computed, request.offloaded_tokens = match.cells, 0
+        request.computed = match.cells
+        request.offloaded_tokens = 0
         if ids is None:
             # A simulated request without tokens is taken at its word on what it finds cached.
             request.computed = leaf.resident = max(match.cells, request.spec.cached_tokens)
@@ -197,7 +206,8 @@ class KVCacheManager:
 
     def _would_follow(self, waiting: Request, leaf: Node) -> bool:
         """Whether this new reader has enough of its prompt to be worth searching the tree again."""
-        match, ids = self._claims[waiting].match, waiting.token_ids
+        match = self._claims[waiting].match
+        ids = waiting.token_ids
         reach = max(_least_awaited(waiting, match), match.awaited + 1, leaf.start + 1)
         return ids is not None and reach < waiting.tokens and leaf.agrees_up_to(ids, reach)
 
@@ -262,7 +272,8 @@ class KVCacheManager:
 
         They are other tenants' cells within their quotas, which host memory has no room for.
         """
-        store, limit = self.store, self.store.host_limit
+        store = self.store
+        limit = self.store.host_limit
         if limit is None or limit >= self.capacity or not store.quotas.are_contested:
             return {}
         idle = Counter[str]()
@@ -320,13 +331,15 @@ class KVCacheManager:
 
     def has_host_room(self, request: Request, cells: int) -> bool:
         """For its pause, beside those that are paused already and others' cache within quota."""
-        store, promised = self.store, self.eviction.host_reservations
+        store = self.store
+        promised = self.eviction.host_reservations
         if store.host_limit is None:
             return True
         left = store.host_limit - sum(promised.values()) - cells
         if left < 0 or left >= store.host_cells or not store.quotas.are_contested:
             return left >= 0
-        own, paused = request.account.tenant, Counter[str]()
+        own = request.account.tenant
+        paused = Counter[str]()
         for other, size in promised.items():
             paused[other.account.tenant] += size
         used = store.host_used + Counter({own: store.host_limit})
@@ -377,7 +390,8 @@ class KVCacheManager:
 
     def _let_go(self, request: Request, kind: int | None, state: CacheValue | None) -> None:
         """`state` is what a checkpoint of it is worth, if it is to have one."""
-        store, leaf = self.store, self._holds.pop(request).leaf
+        store = self.store
+        leaf = self._holds.pop(request).leaf
         store.quotas.mark_active(request, self.eviction.now)
         if self.needs_checkpoints:
             if state is not None and leaf.resident > leaf.start:
@@ -386,12 +400,14 @@ class KVCacheManager:
         path = leaf.path()
         for node in path:
             self._count_holder(node, -1)
-            node.used_s, node.passed_over = self.eviction.now, False
+            node.used_s = self.eviction.now
+            node.passed_over = False
             node.kind = node.kind if kind is None else kind
             if node.conversation != request.conversation:
                 node.conversation = SHARED
         store.free += leaf.end - leaf.resident
-        leaf.writer, leaf.end = None, leaf.resident
+        leaf.writer = None
+        leaf.end = leaf.resident
         store.cut(leaf, leaf.resident)
         if state is not None:
             self._tidy([node for node in path if node.end > node.start])

@@ -11,13 +11,15 @@ from scheduler.core.step_plan import ExportKV, KVLayout
 def export_kv(pool: KVCacheManager, request: Request) -> KVLayout | None:
     """The cache keeps what it had. None, if nothing can be copied out."""
     pool.claim(request)
-    match, store = pool.match_of(request), pool.store
+    match = pool.match_of(request)
+    store = pool.store
     if not match.cells or match.edge != match.cells:
         return None
     nodes = [node for node in reversed(match.node.path()) if node.start < match.cells]
     pages = [page for node in nodes for page in node.pages if page.end <= match.cells]
     resident = pages[0].start if pages else match.cells
-    stretches, line = [(page.end, page.size) for page in pages], 0
+    stretches = [(page.end, page.size) for page in pages]
+    line = 0
     if resident:
         tip = next(node for node in reversed(nodes) if node.start < resident)
         while not tip.seq_id:
@@ -41,9 +43,12 @@ def import_kv(pool: KVCacheManager, request: Request, luggage: KVLayout) -> None
     """Before its first claim. Where host memory has no room, it is computed again."""
     if not pool.has_host_room(request, luggage.size):
         return
-    ids, root, cells = request.token_ids, pool.root_of(request), luggage.cells
+    ids = request.token_ids
+    root = pool.root_of(request)
+    cells = luggage.cells
     node = Node(root, end=cells, tokens=None if ids is None else ids[:cells])
-    node.conversation, node.used_s = request.conversation, pool.eviction.now
+    node.conversation = request.conversation
+    node.used_s = pool.eviction.now
     node.tenant = request.account.tenant
     if pool.store.lodge(request.id, node, luggage):
         pool.eviction.host_reservations[request] = luggage.size

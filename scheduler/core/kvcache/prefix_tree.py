@@ -60,7 +60,8 @@ class Node:
         return [child for alike in self.children.values() for child in alike]
 
     def adopt(self, child: Node) -> None:
-        child.parent, child.first = self, child.tokens[0] if child.tokens else 0
+        child.parent = self
+        child.first = child.tokens[0] if child.tokens else 0
         self.children.setdefault(child.first, []).append(child)
 
     def disown(self, child: Node) -> None:
@@ -71,14 +72,16 @@ class Node:
     def _give_place(self, other: Node) -> None:
         """Among its parent's children. The other begins with the same token."""
         assert self.parent is not None
-        other.parent, other.first = self.parent, self.first
+        other.parent = self.parent
+        other.first = self.first
         for siblings in (self.parent.children[self.first], self.parent.resident_children):
             if self in siblings:
                 siblings[siblings.index(self)] = other
 
     def path(self) -> list[Node]:
         """Itself and its ancestors, the root apart."""
-        nodes, node = [], self
+        nodes = []
+        node = self
         while node.parent is not None:
             nodes.append(node)
             node = node.parent
@@ -117,17 +120,23 @@ class Node:
         self._give_place(upper)
         if self.tokens is not None:
             cut = at - self.start
-            upper.tokens, self.tokens = self.tokens[:cut], self.tokens[cut:]
+            upper.tokens = self.tokens[:cut]
+            self.tokens = self.tokens[cut:]
         upper.pages = [page for page in self.pages if page.end <= at]
         self.pages = self.pages[len(upper.pages) :]
         upper.checkpoints = {p: self.checkpoints.pop(p) for p in list(self.checkpoints) if p <= at}
         if self.resident <= at and self.writer is None:
-            upper.seq_id, self.seq_id = self.seq_id, 0
+            upper.seq_id = self.seq_id
+            self.seq_id = 0
         else:
             upper.resident_children.append(self)
-        upper.ref_count, upper.claims = self.ref_count, dict(self.claims)
-        upper.used_s, upper.kind, upper.conversation = self.used_s, self.kind, self.conversation
-        self.start, self.resident = at, max(self.resident, at)
+        upper.ref_count = self.ref_count
+        upper.claims = dict(self.claims)
+        upper.used_s = self.used_s
+        upper.kind = self.kind
+        upper.conversation = self.conversation
+        self.start = at
+        self.resident = max(self.resident, at)
         upper.adopt(self)
         return upper
 
@@ -157,7 +166,8 @@ def match_prefix(
     root: Node, ids: array[int] | None, limit: int, stateful: bool, hosted: bool
 ) -> PrefixMatch:
     """A `stateful` model can start only from a checkpoint. Unless `hosted`, pages do not count."""
-    best, leader = root, None
+    best = root
+    leader = None
     cells = common = awaited = 0
     nodes = [root]
     for node in nodes:
@@ -176,9 +186,11 @@ def match_prefix(
             if ready == child.end:
                 nodes.append(child)
             if child.writer is not None and reach > max(ready, awaited):
-                leader, awaited = child, reach
+                leader = child
+                awaited = reach
             if stateful:
                 ready = max((p for p in child.checkpoints if p <= ready), default=0)
             if ready > max(cells, child.start):
-                best, cells = child, ready
+                best = child
+                cells = ready
     return PrefixMatch(best, cells, best.page_end(cells), common, leader, awaited)

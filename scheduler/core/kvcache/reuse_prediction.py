@@ -18,7 +18,8 @@ from scheduler.core.length_distribution import Floats
 
 _EDGES: Floats = np.array([0.0, *(2 ** (k / 2) for k in range(-2, 27))])  # to over two hours
 _AGES: list[float] = _EDGES[:-1].tolist()
-_TURNS, _PRIOR_TURNS = 4000, 12.0
+_TURNS = 4000
+_PRIOR_TURNS = 12.0
 _QUICK_S = 15.0
 FIRST_TURN, QUICK, SLOW = 0, 1, 2  # a turn's pace: what the gap before it was like
 KINDS = 6

@@ -65,7 +65,8 @@ class TenantQuotas:
     def divide(self, total: float, used: Mapping[str, int]) -> dict[str, tuple[bool, float]]:
         """Returns for each active user whether its key is under its quota, and its own quota."""
         people = defaultdict[str, dict[str, float]](dict)
-        key_used, key_weights = Counter[str](), dict[str, float]()
+        key_used = Counter[str]()
+        key_weights = dict[str, float]()
         for tenant, amount in used.items():
             if amount and (terms := self._active.get(tenant)):
                 key = key_of(tenant)

@@ -32,7 +32,8 @@ from scheduler.core.step_plan import (
     TrimSequence,
 )
 
-_PAGE_CELLS, _PAGES_A_POOL = 1024, 32
+_PAGE_CELLS = 1024
+_PAGES_A_POOL = 32
 DEFAULT_HOST_LIMIT_FACTOR = 4  # that host memory keeps, where it has no limit
 _HOSTED_NODES = 4096
 _REAPPRAISED_S = 1.0
@@ -75,7 +76,8 @@ class TieredStore:
         self._appraised_s = -math.inf
 
     def take_ops(self) -> list[CacheOp]:
-        ops, self.ops = self.ops, []
+        ops = self.ops
+        self.ops = []
         self._unsent.clear()
         return ops
 
@@ -119,7 +121,8 @@ class TieredStore:
         self.free -= cells
 
     def _least_protected(self, used: Mapping[str, int]) -> list[Node]:
-        protections, idle = self.quotas.protections(used), defaultdict(list)
+        protections = self.quotas.protections(used)
+        idle = defaultdict(list)
         for node in self.tips:
             if not node.ref_count:
                 idle[protections.get(node.tenant, UNPROTECTED)].append(node)
@@ -138,7 +141,8 @@ class TieredStore:
             lines = Counter(map(_TENANT, (node, *self.tips)))
             self._evict(math.inf, self._least_protected(lines))
         if parent.seq_id:
-            node.seq_id, parent.seq_id = parent.seq_id, 0
+            node.seq_id = parent.seq_id
+            parent.seq_id = 0
             del self.tips[parent]
         else:
             node.seq_id = next(self._ids)
@@ -166,7 +170,8 @@ class TieredStore:
 
     def checkpoint(self, node: Node, worth: CacheValue) -> None:
         """Keep the state of its line, if host memory has room."""
-        position, size = node.resident, self.sizes.checkpoint_size(node.resident)
+        position = node.resident
+        size = self.sizes.checkpoint_size(node.resident)
         if position not in node.checkpoints and self._host_room(size, worth, node.tenant):
             page = node.checkpoints[position] = self._new_page(node, position, position, size)
             self._save(SaveCheckpoint(page.id, node.seq_id, size), node)
@@ -225,7 +230,8 @@ class TieredStore:
 
     def _vacate(self, node: Node, resident: int) -> None:
         """Take a line's last cells out of the pool."""
-        line, parent = node.seq_id, node.parent
+        line = node.seq_id
+        parent = node.parent
         assert parent is not None
         self.free += node.resident - resident
         node.resident = resident
@@ -236,7 +242,8 @@ class TieredStore:
             if parent.parent is None or parent.resident_children:
                 self.ops.append(DropSequence(line))
                 return
-            parent.seq_id, self.tips[parent] = line, None
+            parent.seq_id = line
+            self.tips[parent] = None
         if self.ops and isinstance(self.ops[-1], TrimSequence) and self.ops[-1].seq_id == line:
             self.ops.pop()
         self.ops.append(TrimSequence(line, resident))
@@ -309,7 +316,8 @@ class TieredStore:
 
     def set_host_limit(self, cells: int) -> None:
         """Discards what is over the new limit. The pages of paused answers go last."""
-        self.host_limit, self._appraised_s = cells, -math.inf
+        self.host_limit = cells
+        self._appraised_s = -math.inf
         while self.host_cells > cells:
             if (cheapest := self._cheapest_hosted(self.quotas.protections(self.host_used))) is None:
                 return
@@ -325,7 +333,8 @@ class TieredStore:
         self, protections: Mapping[str, Protection]
     ) -> tuple[_Priority, Node] | None:
         if (now := self._appraiser.now) - self._appraised_s >= _REAPPRAISED_S:
-            self._offers, self._appraised_s = 0, now
+            self._offers = 0
+            self._appraised_s = now
             self._cheapest.clear()
             for node in self.hosted:
                 self._offer_up(node)
@@ -354,7 +363,8 @@ class TieredStore:
     def _offer_up(self, node: Node) -> None:
         if self._offers > 4 * _HOSTED_NODES:
             self._cheapest.clear()
-            self._offers, self._appraised_s = 0, -math.inf
+            self._offers = 0
+            self._appraised_s = -math.inf
         if node.checkpoints or _sheds_a_page(node):
             entry = self._hosted_worth(node), next(self._ids), node
             heapq.heappush(self._cheapest[node.tenant], entry)

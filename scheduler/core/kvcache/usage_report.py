@@ -20,7 +20,8 @@ def cache_usage(pool: KVCacheManager) -> CacheUsage:
         shared = node.conversation == SHARED or node.ref_count > 1
         own = cells[SHARED if shared else node.conversation]
         size = (node.end if node.ref_count else node.resident) - node.start
-        held, idle = held + size * bool(node.ref_count), idle + size * (not node.ref_count)
+        held = held + size * bool(node.ref_count)
+        idle = idle + size * (not node.ref_count)
         own[0] += size
         own[2] = max(own[2], node.ref_count)
     if pool.store.free < 0 or (held, idle) != (pool.running_cells, pool.idle_cells):

@@ -65,7 +65,8 @@ class FairShares:
         self._count(request, -1)
 
     def _count(self, request: Request, change: int) -> None:
-        account, key = request.account, request.account.key_account
+        account = request.account
+        key = request.account.key_account
         before = self.in_flight[account]
         self.in_flight[account] += change
         self._people[key] += bool(before + change) - bool(before)
@@ -126,6 +127,7 @@ class FairShares:
         shares = cls()
         shares.slack_s = slack_s
         for account, own_s, key_s, heads in standings:
-            shares._own[account], shares._keys[account.key_account] = own_s, key_s
+            shares._own[account] = own_s
+            shares._keys[account.key_account] = key_s
             shares._heads[account.key_account] = heads
         return shares

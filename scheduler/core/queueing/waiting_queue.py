@@ -85,7 +85,8 @@ class WaitingQueue:
     def remove(self, request: Request) -> None:
         if self.held.pop(request.id, None):
             return
-        lane, size_s = self.by_account[request.account], self._sizes.pop(request.id)
+        lane = self.by_account[request.account]
+        size_s = self._sizes.pop(request.id)
         lane.by_rank.remove(request)
         if not request.promoted:
             lane.unpromoted.remove(request)

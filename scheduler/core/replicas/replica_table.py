@@ -67,7 +67,8 @@ class ReplicaTable:
         instance = ModelInstance(
             replica, terms, self.costs[terms.name], terms.kv_tokens, "unloaded"
         )
-        instance.load_s, instance.state_since_s = terms.load_s, now
+        instance.load_s = terms.load_s
+        instance.state_since_s = now
         instance.retired = terms.name not in self._listed
         instance.draining = any(other.draining for other in own.values())
         self.seats[instance.name] = own[terms.name] = instance
@@ -145,18 +146,20 @@ class ReplicaTable:
     def loaded(
         self, instance: ModelInstance, fittings: LoadedModelInfo, took_s: float, now: float
     ) -> None:
-        instance.loaded_info, instance.batch_size = fittings, None
+        instance.loaded_info = fittings
+        instance.batch_size = None
         instance.free_cells = instance.free_cells if instance.loads else instance.kv_tokens
-        instance.load_s, instance.loads, instance.failures = took_s, instance.loads + 1, 0
-        instance.last_used_s, instance.wanted_loaded, instance.has_served = (
-            now,
-            instance.wanted_loaded and None,
-            False,
-        )
+        instance.load_s = took_s
+        instance.loads = instance.loads + 1
+        instance.failures = 0
+        instance.last_used_s = now
+        instance.wanted_loaded = instance.wanted_loaded and None
+        instance.has_served = False
         self._move(instance, "loaded", "", now)
 
     def failed(self, instance: ModelInstance, cause: str, now: float) -> None:
-        instance.failures, instance.wanted_loaded = instance.failures + 1, None
+        instance.failures = instance.failures + 1
+        instance.wanted_loaded = None
         self._move(instance, "failed", cause, now)
 
     def block(self, instance: ModelInstance, why: str, now: float) -> None:
@@ -175,12 +178,10 @@ class ReplicaTable:
             instance.last_used_s = now if loaded else instance.last_used_s
 
     def _move(self, instance: ModelInstance, state: ev.ModelState, why: str, now: float) -> None:
-        instance.state, instance.state_since_s, instance.arrival_cutoff_s, self.changed = (
-            state,
-            now,
-            math.inf,
-            True,
-        )
+        instance.state = state
+        instance.state_since_s = now
+        instance.arrival_cutoff_s = math.inf
+        self.changed = True
         if instance.model:
             moved = ev.ModelMoved(
                 t=now, model=instance.model, replica=instance.replica, state=state
@@ -194,7 +195,8 @@ class ReplicaTable:
         self._drop_retired(view)
         if not (due := [own for own in self.replicas.values() if not self._is_settled(own)]):
             return []
-        hopeless, promised = Counter[str](), set[str]()
+        hopeless = Counter[str]()
+        promised = set[str]()
         present = Counter(s.model for s in self.seats.values() if _is_present(s))
         # One replica makes room for a model: the one that has begun to, or else the least busy.
         for own in sorted((list(own.values()) for own in due), key=_reluctance):
@@ -244,11 +246,13 @@ class ReplicaTable:
             instance.arrival_cutoff_s = until_s
         for instance in moves.hopeless:
             if instance.state != "failed":
-                instance.wanted_loaded, instance.failures = None, 0
+                instance.wanted_loaded = None
+                instance.failures = 0
                 why = instance.load_blocker or "The pinned models leave it no room."
                 self._move(instance, "failed", why, now)
         for instance in moves.unload:
-            instance.wanted_loaded, instance.restore_s = None, 0.0
+            instance.wanted_loaded = None
+            instance.restore_s = 0.0
             self._move(instance, "unloaded", moves.why, now)
             if moves.load is None:
                 self.orders[instance.name].append(UnloadModel())

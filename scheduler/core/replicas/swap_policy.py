@@ -24,7 +24,8 @@ from scheduler.core.schedule.stall_limit import TURNS_PER_LIMIT
 _SLOWER = 1.25  # than the last, that a load is allowed to be where a stall's limit is at stake
 _TURN_S = 1.0  # from a load's end to a paused answer's next token
 _SWAPS_A_TURN = 4.0  # Keys with endless work take turns of this many times the swaps' time.
-_FIRST_RETRY_S, _LAST_RETRY_S = 10.0, 600.0
+_FIRST_RETRY_S = 10.0
+_LAST_RETRY_S = 600.0
 
 
 @dataclass
@@ -69,7 +70,8 @@ class _Side(NamedTuple):
 
 
 def _side(instance: ModelInstance, view: QueueView) -> _Side:
-    queue, estimates = view.queue.for_model(instance.model), view.estimates_of(instance.model)
+    queue = view.queue.for_model(instance.model)
+    estimates = view.estimates_of(instance.model)
     paused = [r for r in instance.waiting.values() if r.state is State.PAUSED]
     running = list(instance.running.values())
     voices: list[Request] = []
@@ -103,7 +105,8 @@ def _rivals(
     def dearness(side: _Side) -> tuple[bool, float, float]:
         return side.seat.settings.pinned, side.work_s, side.seat.last_used_s
 
-    staying, leaving = [instance], []
+    staying = [instance]
+    leaving = []
     begun = any(request.state is State.PAUSED for request in instance.waiting.values())
     for side in sorted(loaded, key=dearness, reverse=True):
         if _fit([*staying, side.seat], view):
@@ -128,7 +131,8 @@ def _return_s(instance: ModelInstance) -> float:
 
 def _visit_s(side: _Side, view: QueueView) -> float:
     """Returns the time from ordering its load until each of its begun answers has had a token."""
-    instance, begun = side.seat, side.begun
+    instance = side.seat
+    begun = side.begun
     largest = max((request.tokens for request in begun), default=1)
     at_once = max(1, min(instance.slots, instance.kv_tokens // largest))
     rounds = max(0, math.ceil(len(begun) / at_once) - 1)
@@ -139,7 +143,8 @@ def _visit_s(side: _Side, view: QueueView) -> float:
 def _back_by_s(sides: Iterable[_Side], view: QueueView) -> float:
     """When their loads must begin, one after another, to keep the limit on stalls."""
     limit_s = view.settings.max_stall_s or math.inf
-    due_s, ahead_s = math.inf, 0.0
+    due_s = math.inf
+    ahead_s = 0.0
     for side in sorted(sides, key=attrgetter("stalled_since_s")):
         ahead_s += _visit_s(side, view)
         due_s = min(due_s, side.stalled_since_s + limit_s - ahead_s)
@@ -183,10 +188,8 @@ def _has_earned_it(wanted: _Side, rivals: Sequence[_Side], view: QueueView) -> b
     counts = Counter(request.account for request in (*present, *wanted.voices))
     if not present or len(counts) < 2:
         return False
-    people, heads = (
-        Counter(account.key_account for account in counts),
-        view.queue.shares.people_counted,
-    )
+    people = Counter(account.key_account for account in counts)
+    heads = view.queue.shares.people_counted
     wanted_weight, rival_weight = (
         sum(
             r.weight * heads(r.account) / people[r.account.key_account] / counts[r.account]
@@ -212,7 +215,8 @@ def _cannot_return(sides: Sequence[_Side]) -> bool:
 
 def _make_way(wanted: _Side, rivals: list[_Side], others: list[_Side], view: QueueView) -> Moves:
     """The rivals start nothing more. What they have begun is paused, or is let finish."""
-    now, leaving = view.now, [side.seat for side in rivals]
+    now = view.now
+    leaving = [side.seat for side in rivals]
     swap = Moves(wanted.seat, leaving, "crowded")
     wait = Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
     if not (busy := [side for side in rivals if side.begun]):
@@ -281,7 +285,8 @@ def _bar_s(side: _Side, yielding: set[Account], view: QueueView) -> float:
 
 
 def _is_its_turn(wanted: _Side, rivals: list[_Side], others: list[_Side], view: QueueView) -> bool:
-    instance, yielding = wanted.seat, view.queue.over_share()
+    instance = wanted.seat
+    yielding = view.queue.over_share()
     bar_s = _bar_s(wanted, yielding, view)
     wanted = _may_pass(wanted, [*rivals, *others], yielding, view)
     owed = any(request.arrival_s <= bar_s for _, request in _bars(rivals, view))
@@ -300,7 +305,8 @@ def _is_its_turn(wanted: _Side, rivals: list[_Side], others: list[_Side], view: 
 
 def _stay(away: Sequence[_Side], loaded: Sequence[_Side], view: QueueView) -> Moves:
     """Nothing moves, but no request starts that the policy puts behind those of absent models."""
-    bars, yielding = dict[ModelInstance, float](), view.queue.over_share()
+    bars = dict[ModelInstance, float]()
+    yielding = view.queue.over_share()
     for wanted in away:
         bar_s = _bar_s(wanted, yielding, view)
         for side in _rivals(wanted.seat, loaded, view) or ():
@@ -325,7 +331,8 @@ def _next(away: Sequence[_Side], loaded: Sequence[_Side], view: QueueView) -> Mo
 
 def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: QueueView) -> Moves:
     """No load begins that would keep a paused answer away for too long."""
-    now, is_due = view.now, view.now >= _back_by_s(away, view)
+    now = view.now
+    is_due = view.now >= _back_by_s(away, view)
     if not is_due:
         decided = _next(away, loaded, view)
         coming = next((side for side in away if side.seat is decided.load), None)
@@ -334,7 +341,8 @@ def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: QueueVie
             return decided
     first = min(away, key=attrgetter("stalled_since_s")).seat
     rivals = _rivals(first, loaded, view) or []
-    leaving, busy = [side.seat for side in rivals], [side for side in rivals if side.begun]
+    leaving = [side.seat for side in rivals]
+    busy = [side for side in rivals if side.begun]
     if not busy or (is_due and _served_s(busy, view) >= _TURN_S and not _cannot_return(busy)):
         return Moves(first, leaving, "stall")
     return Moves(open_until_s=dict.fromkeys(leaving, -math.inf))
@@ -342,10 +350,12 @@ def _next_in_time(away: Sequence[_Side], loaded: Sequence[_Side], view: QueueVie
 
 def moves(instances: Sequence[ModelInstance], elsewhere: set[str], view: QueueView) -> Moves:
     """One replica's next. The models `elsewhere` are in memory on another."""
-    now, sides = view.now, [_side(instance, view) for instance in instances]
+    now = view.now
+    sides = [_side(instance, view) for instance in instances]
     loaded = [side for side in sides if side.seat.state == "loaded"]
     for side in loaded:
-        instance, keep_s = side.seat, side.seat.settings.keep_alive_s
+        instance = side.seat
+        keep_s = side.seat.settings.keep_alive_s
         if not (side.running or instance.waiting or view.queue.for_model(instance.model)):
             if instance.wanted_loaded is False:
                 return Moves(unload=[instance], why="operator")

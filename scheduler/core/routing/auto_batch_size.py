@@ -19,7 +19,8 @@ from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Account, Request
 
 # A choice holds for this long, unless the requests in flight change by this share of their number.
-_HOLDS_S, _CHANGE = 0.25, 1 / 8
+_HOLDS_S = 0.25
+_CHANGE = 1 / 8
 _FURTHEST = 1024  # How far into the queue it looks, for all the replicas together.
 
 
@@ -31,7 +32,8 @@ class Widths:
         self, view: QueueView, instances: Sequence[ModelInstance]
     ) -> Iterator[tuple[ModelInstance, BatchSize]]:
         """The new widths among one model's open `seats`. Each gets an equal part of the queue."""
-        model, count = instances[0].model, len(instances)
+        model = instances[0].model
+        count = len(instances)
         queue = view.queue.for_model(model)
         in_flight = len(queue) + sum(instance.running_count for instance in instances)
         then_s, were, replicas = self._chosen.get(model, (-math.inf, 0, 0))

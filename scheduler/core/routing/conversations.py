@@ -27,7 +27,8 @@ from scheduler.core.request import Request, State
 
 _BLOCK = 16
 _REWRITTEN = 3 * _BLOCK  # tokens at a prompt's end that a template may write anew in the next turn
-_STRANDS, _BLOCKS = 4096, 8 << 20
+_STRANDS = 4096
+_BLOCKS = 8 << 20
 _FACTORS = np.random.default_rng(0).integers(1 << 62, size=_BLOCK, dtype=np.uint64) * 2 + 1
 
 Hashes = NDArray[np.uint64]
@@ -186,7 +187,9 @@ class ConversationTracker:
 
     def _chain(self, clues: PromptFingerprint) -> list[tuple[_Strand, int]]:
         """Prompts with ever more blocks in common, and how many."""
-        hashes, chain, blocks = clues.hashes, list[tuple[_Strand, int]](), 0
+        hashes = clues.hashes
+        chain = list[tuple[_Strand, int]]()
+        blocks = 0
         while blocks < len(hashes):
             if (strand := self._named.get((clues.scope, int(hashes[blocks])))) is None:
                 break

@@ -59,7 +59,8 @@ def soonest(
     """
     named = {instance.name: own for instance, own in backlogs.items()}
     free = {own for own in backlogs.values() if own.has_a_slot or own.paused}
-    passed, planned = 0, set()
+    passed = 0
+    planned = set()
 
     def head() -> Iterator[Request]:
         for request in islice(view.queue.in_order(), _FURTHEST + len(free) * view.settings.slots):
@@ -75,7 +76,8 @@ def soonest(
         options = _options(request, view, backlogs, holder, lineage, was_put_off(request))
         if (best := _choose(request, options, holder)) is None:
             continue
-        own, paused = best.backlog, request.state is State.PAUSED
+        own = best.backlog
+        paused = request.state is State.PAUSED
         if holder and paused:
             holder.paused -= 1
         # Where it must wait for cells, or a worse one might take its slot, the replica decides.
@@ -130,12 +132,14 @@ def _options(
         special = (own for own in (holder, home and backlogs.get(home)) if own and own in able)
         able = [*special, *heapq.nsmallest(_WEIGHED, able, attrgetter("prospect_s"))]
     readings = {own: _reading(request, own.seat, holder, lineage) for own in able}
-    least_s, left = min((s for s, _ in readings.values()), default=0.0), request.steps_left
+    least_s = min((s for s, _ in readings.values()), default=0.0)
+    left = request.steps_left
     options = []
     for own, (reading_s, with_state) in readings.items():
         cleared = own is holder and request.id not in own.seat.standby
         opening = own.opening(request.tokens, after=cleared and own.seat.obstacle == "memory")
-        wait_s, work_s = opening.wait_s, reading_s + left * opening.step_s
+        wait_s = opening.wait_s
+        work_s = reading_s + left * opening.step_s
         displaces = bool(
             opening.ended and not (paused or put_off) and own.gives_way(request, view)
         ) and (work_s < wait_s)
@@ -151,7 +155,8 @@ def _reading(
     request: Request, instance: ModelInstance, holder: Backlog | None, lineage: ConversationTracker
 ) -> tuple[float, bool]:
     """The time to have its cells there, and whether they are best sent."""
-    cost, here = instance.cost, holder is not None and holder.seat is instance
+    cost = instance.cost
+    here = holder is not None and holder.seat is instance
     if here and request.state is State.PAUSED:
         cached = request.cached_tokens
     else:
@@ -160,7 +165,8 @@ def _reading(
     reading_s = cost.prompt_s(left, cached) + cost.image_s * min(left, request.image_tokens)
     if here or holder is None or request.state is not State.PAUSED:
         return reading_s + here * cost.copy_s * request.offloaded_tokens, False
-    cells, source = request.cached_tokens, holder.seat
+    cells = request.cached_tokens
+    source = holder.seat
     if not can_send(request, source, instance):
         return reading_s, False
     sending_s = (source.cost.copy_s + cost.copy_s) * cells

@@ -39,7 +39,8 @@ class Backlog:
 
     @classmethod
     def of(cls, instance: ModelInstance, view: QueueView) -> Backlog:
-        running, cost = instance.running.values(), instance.cost
+        running = instance.running.values()
+        cost = instance.cost
         step_s = cost.decode_step_s(len(running), sum(r.tokens for r in running))
         reading_s = sum(
             cost.prompt_s(max(0, r.tokens - done), done)
@@ -69,14 +70,19 @@ class Backlog:
 
     def opening(self, cells: int, after: int = 0) -> Opening:
         """No sooner than `after` so many have ended."""
-        instance, ends = self.seat, self.ends
-        free, ended, wait_s = self.cells, 0, self.from_s
+        instance = self.seat
+        ends = self.ends
+        free = self.cells
+        ended = 0
+        wait_s = self.from_s
         while (left := len(ends) - ended) and (
             ended < after
             or left >= instance.slots
             or free < cells + headroom(left, instance.kv_tokens)
         ):
-            wait_s, free, ended = max(wait_s, ends[ended][0]), free + ends[ended][1], ended + 1
+            wait_s = max(wait_s, ends[ended][0])
+            free = free + ends[ended][1]
+            ended = ended + 1
         context = max(0, instance.kv_tokens - free) + cells
         return Opening(wait_s, ended, instance.cost.decode_step_s(left + 1, context), left)
 
@@ -97,7 +103,8 @@ class Backlog:
         self.from_s = opening.wait_s
         self.reading_s = max(self.reading_s, opening.wait_s) + reading_s
         if opening.ended:
-            self.blocked, self.rivals = True, ()
+            self.blocked = True
+            self.rivals = ()
         insort(self.ends, (self.reading_s + opening.step_s * request.steps_left, request.tokens))
         self._look_ahead()
 

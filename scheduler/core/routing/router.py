@@ -39,8 +39,10 @@ _ID = attrgetter("id")
 class Router:
     def __init__(self, roster: ReplicaTable, lineage: ConversationTracker) -> None:
         self.due = False  # the queue or a replica's room has changed
-        self._roster, self._lineage = roster, lineage
-        self._seats, self._orders = roster.seats, roster.orders
+        self._roster = roster
+        self._lineage = lineage
+        self._seats = roster.seats
+        self._orders = roster.orders
         self._newcomers: dict[int, Request] = {}  # to be offered, whatever their rank
         self._homeless: dict[int, Request] = {}  # begun, and held by none
         self._bound: dict[Request, ModelInstance] = {}  # the recalled that a place is kept for
@@ -48,7 +50,8 @@ class Router:
         self._cleared_s: dict[int, float] = {}
         self._backlogs: dict[ModelInstance, Backlog] = {}
         self._widths = Widths()
-        self._placed_s, self._stale = -math.inf, False
+        self._placed_s = -math.inf
+        self._stale = False
         self._turns = Counter[str]()
         self._stuck = OrderedDict[int, ModelInstance]()
 
@@ -76,7 +79,8 @@ class Router:
 
     def take_back(self, request: Request, luggage: KVLayout | None = None) -> None:
         """Its replica no longer has it. It must not be in the queue, since its price may change."""
-        bound, source = self._bound.get(request), self._seats[request.replica]
+        bound = self._bound.get(request)
+        source = self._seats[request.replica]
         self.forget(request)
         if luggage is not None:
             self._luggage[request.id] = source.kv_format, luggage
@@ -94,7 +98,8 @@ class Router:
             self._backlogs.pop(instance, None)
         for books in (self._newcomers, self._homeless, self._luggage):
             books.pop(request.id, None)
-        request.replica, self.due = "", True
+        request.replica = ""
+        self.due = True
 
     def _unbind(self, request: Request, instance: ModelInstance) -> None:
         instance.recalled.discard(request.id)
@@ -133,7 +138,8 @@ class Router:
             elif instances:
                 self._place_at_once(view.for_model(model, instances[0].slots), instances)
         self._newcomers.clear()
-        self._placed_s, self._stale = view.now, False
+        self._placed_s = view.now
+        self._stale = False
         self.due = self._roster.changed = False
 
     def _recall_the_barred(self, instance: ModelInstance, every: list[ModelInstance]) -> None:
@@ -212,10 +218,8 @@ class Router:
         """The baselines, as a proxy does it: each in turn, or each conversation in turn."""
         if sum(len(instance.waiting) for instance in instances) >= len(view.queue):
             return
-        model, queued = (
-            instances[0].model,
-            (lane.by_rank for lane in view.queue.by_account.values()),
-        )
+        model = instances[0].model
+        queued = (lane.by_rank for lane in view.queue.by_account.values())
         for request in sorted((r for own in queued for r in own if not r.replica), key=_ID):
             if (
                 instance := self._stuck.pop(request.conversation, None)
@@ -243,7 +247,8 @@ class Router:
             )
 
     def _offer(self, request: Request, instance: ModelInstance, standby: bool = False) -> None:
-        request.replica, instance.waiting[request.id] = instance.name, request
+        request.replica = instance.name
+        instance.waiting[request.id] = request
         instance.standby |= {request.id} if standby else set()
         resumption = None
         if self._homeless.pop(request.id, None):

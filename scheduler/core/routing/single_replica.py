@@ -15,7 +15,8 @@ from scheduler.core.request import Request, State
 _SPARE = 2  # candidates beyond those that would fill every slot at once
 _KEPT = 8  # more may stay, since giving one back and offering it again costs messages
 # A replica keeps the prefix of a request that it holds, so it holds these past their turn.
-KEPT_WARM, WARM_TOKENS = 256, 256
+KEPT_WARM = 256
+WARM_TOKENS = 256
 
 
 def owed(queue: WaitingQueue, instance: ModelInstance) -> list[Request]:

@@ -9,7 +9,8 @@ from scheduler.core.schedule.forward_passes import split_into_passes
 from scheduler.core.step_plan import BatchItem, DraftBudget, StepPlan
 
 # On a CPU, attention over fewer than 64 new tokens takes a path half as fast.
-_MIN_CHUNK, _MIN_LONE_CHUNK = 8, 64
+_MIN_CHUNK = 8
+_MIN_LONE_CHUNK = 64
 # With no stream to stall, a step only has to end soon enough to notice an arrival or a cancel.
 _LONE_GAPS = 5
 # A step that uploads weights reads for this many times as long, or it would do little else.
@@ -40,7 +41,8 @@ def image_cells(request: Request, tokens: int) -> int:
 
 def _around_images(request: Request, tokens: int) -> int:
     """A chunk is text up to the next image, or one whole image."""
-    ids, start = request.token_ids, request.computed
+    ids = request.token_ids
+    start = request.computed
     if ids is None:
         return tokens
     if ids[start] >= 0:
@@ -50,7 +52,8 @@ def _around_images(request: Request, tokens: int) -> int:
 
 def leeway_for(feeds: list[BatchItem], floor: ReplicaView, step_s: float) -> DraftBudget:
     """Drafts hold up the other streams no longer than a prompt may."""
-    settings, running = floor.settings, floor.running
+    settings = floor.settings
+    running = floor.running
     alone = len(running) == 1 and not floor.shares_device
     return DraftBudget(
         min(settings.draft_rows, (settings.step_tokens or FOREVER) - len(feeds)),
@@ -76,7 +79,8 @@ def fill_step(floor: ReplicaView, cost: CostModel) -> StepPlan:
     if not prompts:
         return plain
 
-    decodes, context = plain.work.decodes, plain.work.context
+    decodes = plain.work.decodes
+    context = plain.work.context
     gap_s = floor.settings.token_gap_s
     lone_s = _LONE_GAPS * gap_s
     # Short prompts that came together are best read together: one token is not yet a stream.

@@ -16,7 +16,8 @@ class ChunkedCopy:
     def __init__(self, id: int, urgent: list[CacheOp], spare_cells: int) -> None:
         """The `urgent` operations come before the start's, and free the `spare_cells`."""
         self.id = id  # of the request that is starting
-        self._urgent, self._later = urgent, deque[CacheOp]()
+        self._urgent = urgent
+        self._later = deque[CacheOp]()
         self._spare_cells = spare_cells
 
     @property
@@ -29,20 +30,21 @@ class ChunkedCopy:
         self._spare_cells -= streams
         if not streams or self._spare_cells < 0:
             return self.take_all(())
-        ops, self._urgent = self._urgent, []
-        left, copied = (
-            copied_cells - sum(op.size for op in ops if isinstance(op, CopyOp)),
-            bool(ops),
-        )
+        ops = self._urgent
+        self._urgent = []
+        left = copied_cells - sum(op.size for op in ops if isinstance(op, CopyOp))
+        copied = bool(ops)
         while self._later:
             if isinstance(op := self._later[0], CopyOp):
                 if copied and op.size > left:
                     break
-                left, copied = left - op.size, True
+                left = left - op.size
+                copied = True
             ops.append(self._later.popleft())
         return ops
 
     def take_all(self, new: Iterable[CacheOp]) -> list[CacheOp]:
         ops = [*self._urgent, *self._later, *new]
-        self._urgent, self._later = [], deque()
+        self._urgent = []
+        self._later = deque()
         return ops

@@ -40,23 +40,27 @@ class EmbeddingScheduler(Scheduler):
 
     def _fill(self) -> StepPlan:
         """Whole inputs, for no longer than a gap between another model's tokens."""
-        floor, running = self.view, self.view.running.values()
+        floor = self.view
+        running = self.view.running.values()
         self.input_ends = {id: ends for id, ends in self.input_ends.items() if id in self.requests}
         yielding = floor.queue.shares.over_share({request.account for request in running})
         for request in running:
             floor.update_rank(request)
         affordable = int(floor.settings.token_gap_s / max(self.cost.prefill_s, 1e-12))
-        room, places = min(affordable, floor.settings.step_tokens or FOREVER), MAX_INPUTS_PER_STEP
+        room = min(affordable, floor.settings.step_tokens or FOREVER)
+        places = MAX_INPUTS_PER_STEP
         feeds: list[BatchItem] = []
         for request in sorted(
             running, key=lambda r: (not r.at_front, r.account in yielding, r.rank)
         ):
-            ends, start = self.input_ends[request.id], request.computed
+            ends = self.input_ends[request.id]
+            start = request.computed
             first = bisect_right(ends, start)
             fitting = min(bisect_right(ends, start + room), first + places)
             last = max(fitting, first + (not feeds))
             if last == first:
                 break
             feeds.append(BatchItem(request.id, start, ends[last - 1] - start, last == len(ends)))
-            room, places = room - feeds[-1].num_tokens, places - (last - first)
+            room = room - feeds[-1].num_tokens
+            places = places - (last - first)
         return StepPlan([], feeds, StepWork(prefill=sum(feed.num_tokens for feed in feeds)))

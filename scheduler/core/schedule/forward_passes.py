@@ -49,10 +49,12 @@ def split_into_passes(
     """The step's work, and the requests whose chunks begin a further pass."""
     context = sum(feed.start for feed in decodes)
     cells = context + len(decodes)
-    passes, splits = [Pass(len(decodes), cells, cells, run=1)], []
+    passes = [Pass(len(decodes), cells, cells, run=1)]
+    splits = []
     for chunk in chunks:
         last = passes[-1]
-        joined, alone = last.with_feed(chunk), Pass().with_feed(chunk)
+        joined = last.with_feed(chunk)
+        alone = Pass().with_feed(chunk)
         apart_s = last.backend_s(cost, used_cells) + alone.backend_s(cost, used_cells)
         if last.rows and cost.prefill_base_s + apart_s < joined.backend_s(cost, used_cells):
             passes.append(alone)

@@ -15,7 +15,8 @@ _SHARE_REVIEW_STEPS = 16
 def steps_until_review(floor: ReplicaView) -> int:
     if not floor.queue:
         return FOREVER
-    steps, lanes = floor.policy.steady_steps(floor), floor.queue.by_account
+    steps = floor.policy.steady_steps(floor)
+    lanes = floor.queue.by_account
     heads = (lane.by_rank[0] for lane in lanes.values())
     if len(lanes) > 1 and not floor.held and any(preemption.fits(r, floor) for r in heads):
         return 1  # the next token may make it the turn of one that fits

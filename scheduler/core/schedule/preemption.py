@@ -35,7 +35,8 @@ def fits(request: Request, floor: ReplicaView) -> bool:
 
 def has_cells(request: Request, floor: ReplicaView, without: Sequence[Request] = ()) -> bool:
     """This is all that one needs to take others' place, since that makes the batch no wider."""
-    pool, staying = floor.kv_cache, len(floor.running) - len(without)
+    pool = floor.kv_cache
+    staying = len(floor.running) - len(without)
     left = pool.cells_left_after(request, without) - headroom(staying, pool.capacity)
     if not 0 <= left < pool.idle_cells:
         return left >= 0
@@ -60,7 +61,8 @@ def _reserved_from(request: Request, beside: Iterable[Request], reserved: Mappin
 
 def short_of_cells(floor: ReplicaView) -> Request | None:
     """Whom to pause so that each running answer has the cell for its next token, if anyone."""
-    pool, running = floor.kv_cache, floor.running.values()
+    pool = floor.kv_cache
+    running = floor.running.values()
     left = pool.available - sum(not request.prefilling for request in running)
     reserved = pool.protected_cells(running) if 0 <= left < pool.idle_cells else {}
     if left >= sum(reserved.values()):
@@ -76,7 +78,8 @@ def _lasts(request: Request, floor: ReplicaView) -> bool:
     """Whether the free cells last until its start has gained more than a pause for memory costs."""
     if not floor.running:
         return True
-    cost, batch = floor.estimates.cost, (request, *floor.running.values())
+    cost = floor.estimates.cost
+    batch = (request, *floor.running.values())
     if floor.kv_cache.has_host_room(request, request.tokens):
         pause_s = 2 * cost.copy_s * request.tokens
     else:

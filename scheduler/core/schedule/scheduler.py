@@ -50,7 +50,8 @@ class Scheduler:
         pool = KVCacheManager(settings, cost)
         self.view = ReplicaView(settings, policies[settings.policy], estimates, kv_cache=pool)
         self.loaded = True
-        self._name, self._policies = name, policies
+        self._name = name
+        self._policies = policies
         self._tally = SchedulerStats(0)
         self._gains: dict[int, RequestProgress] = {}
         self._obstacle = ""
@@ -59,8 +60,10 @@ class Scheduler:
         self._steady_until_s = math.inf  # or a stalled answer's turn begins or ends
 
     def take_stats(self) -> SchedulerStats:
-        tally, self._tally = self._tally, SchedulerStats(0)
-        tally.free_cells, tally.progress = self.view.kv_cache.available, list(self._gains.values())
+        tally = self._tally
+        self._tally = SchedulerStats(0)
+        tally.free_cells = self.view.kv_cache.available
+        tally.progress = list(self._gains.values())
         tally.obstacle = self._obstacle
         self._gains.clear()
         return tally
@@ -159,7 +162,8 @@ class Scheduler:
         copied_cells = budget_s / max(self.cost.copy_s, 1e-12)
         ops = transfer.take(floor.kv_cache.store.take_ops(), len(plan.batch), copied_cells)
         if transfer.is_done:
-            self._transfer, self._steady_steps = None, 0
+            self._transfer = None
+            self._steady_steps = 0
         if not plan.batch:
             plan = self._fill()
         plan.ops = ops
@@ -167,7 +171,8 @@ class Scheduler:
 
     def take_ops(self) -> list[CacheOp]:
         """All that the engine has yet to carry out."""
-        transfer, self._transfer = self._transfer, None
+        transfer = self._transfer
+        self._transfer = None
         ops = self.view.kv_cache.store.take_ops()
         return transfer.take_all(ops) if transfer else ops
 
@@ -179,7 +184,8 @@ class Scheduler:
     def unload(self, now: float) -> None:
         """Its model is leaving. The next plan moves what is worth keeping to host memory."""
         self._set_clock(now)
-        self.loaded, self._obstacle = False, ""
+        self.loaded = False
+        self._obstacle = ""
         for request in list(self.requests.values()):
             if request.state is State.WAITING:
                 self._give_back(request)
@@ -216,16 +222,15 @@ class Scheduler:
     def _set_clock(self, now: float) -> None:
         appraiser = self.view.kv_cache.eviction
         self.view.now = appraiser.now = now
-        appraiser.cost, appraiser.lru = self.cost, self.view.policy.evicts_by_age
+        appraiser.cost = self.cost
+        appraiser.lru = self.view.policy.evicts_by_age
 
     def _advance(self, request: Request, stepped: RequestOutput) -> None:
         floor = self.view
         saved = stepped.accepted - stepped.drafts_s / floor.estimates.token_s
         work_s = floor.estimates.token_s * (stepped.generated - saved) + stepped.extra_s
-        request.draft_savings, request.drafts = (
-            request.draft_savings + saved,
-            stepped.drafts or request.drafts,
-        )
+        request.draft_savings = request.draft_savings + saved
+        request.drafts = stepped.drafts or request.drafts
         if request.prefilling:
             read = stepped.cells - request.computed
             work_s += self.cost.prompt_s(read, request.computed)
@@ -233,7 +238,8 @@ class Scheduler:
         floor.queue.shares.charge(request, work_s)
         if stepped.generated or stepped.stopped:
             if request.prefilling:
-                request.prefilling, self._steady_steps = False, 0
+                request.prefilling = False
+                self._steady_steps = 0
                 self._tally.events.append(Prefilled(t=floor.now, id=request.id, replica=self._name))
             request.first_token_s = request.first_token_s if request.generated else floor.now
             request.last_token_s = floor.now
@@ -281,17 +287,21 @@ class Scheduler:
             self._enqueue(request)
 
     def _steer(self, order: SetControls) -> None:
-        floor, policy = self.view, self._policies[order.policy]
+        floor = self.view
+        policy = self._policies[order.policy]
         waiting = floor.queue.clear()
         if policy is not floor.policy:
             for request in self.requests.values():
                 request.promoted = False
-        floor.policy, floor.held, floor.draining = policy, order.held, order.draining
+        floor.policy = policy
+        floor.held = order.held
+        floor.draining = order.draining
         floor.queue.held_tenants = order.held_tenants
         floor.settings = replace(
             floor.settings, max_stall_s=order.max_stall_s, token_gap_s=order.token_gap_s
         )
-        floor.estimates, floor.queue.shares.slack_s = order.estimates, order.estimates.slack_s
+        floor.estimates = order.estimates
+        floor.queue.shares.slack_s = order.estimates.slack_s
         for request in waiting:
             self._enqueue(request)
 
@@ -323,7 +333,8 @@ class Scheduler:
             floor.kv_cache.keep_free(min(floor.settings.draft_rows, floor.kv_cache.capacity // 16))
 
     def _decide(self) -> None:
-        floor, policy = self.view, self.view.policy
+        floor = self.view
+        policy = self.view.policy
         for request in floor.running.values():
             if floor.queue or request.prefilling:
                 floor.update_rank(request)
@@ -388,7 +399,8 @@ class Scheduler:
         floor.queue.remove(request)
         floor.stalled.pop(request.id, None)
         first = request.state is State.WAITING
-        restored, common = request.offloaded_tokens, floor.kv_cache.common_tokens(request)
+        restored = request.offloaded_tokens
+        common = floor.kv_cache.common_tokens(request)
         self._admit(request)
         request.set_state(State.RUNNING, floor.now)
         floor.running[request.id] = request
@@ -406,7 +418,9 @@ class Scheduler:
         self._reprice()
 
     def _admit(self, request: Request) -> None:
-        floor, pool, cost = self.view, self.view.kv_cache, self.cost
+        floor = self.view
+        pool = self.view.kv_cache
+        cost = self.cost
         offloads = preemption.should_offload_idle(request, floor)
         streams = sum(not other.prefilling for other in floor.running.values())
         wanted = request.tokens - request.cached_tokens + request.offloaded_tokens
@@ -428,12 +442,14 @@ class Scheduler:
             kept = "host" if floor.kv_cache.can_offload(request) else kept
             floor.kv_cache.preempt(request)
         if floor.policy.restarts:
-            kept, request.generated = "restart", 0
+            kept = "restart"
+            request.generated = 0
             if request.token_ids is not None:
                 del request.token_ids[request.prompt_tokens :]
         del floor.running[request.id]
         request.set_state(State.PAUSED, floor.now)
-        request.slice_ends_s, request.preempted_out_of_order = None, False
+        request.slice_ends_s = None
+        request.preempted_out_of_order = False
         if request.generated:
             floor.stalled[request.id] = request
         self._enqueue(request, reprice=True)

@@ -17,7 +17,9 @@ TURNS_PER_LIMIT = 30  # that a slot can give within the limit, where copies are 
 _CHUNKED = 3.0  # a prompt is read that much slower beside running answers
 # The turns may take so much of the slots' time, by whom a pause is for. So a key's own pauses
 # never use up what another key needs.
-_OWN_LOAD, _FELLOWS_LOAD, _STRANGERS_LOAD = 0.5, 0.6, 0.75
+_OWN_LOAD = 0.5
+_FELLOWS_LOAD = 0.6
+_STRANGERS_LOAD = 0.75
 
 
 def _return_s(request: Request, floor: ReplicaView) -> float:
@@ -45,7 +47,8 @@ def next_due(floor: ReplicaView) -> tuple[float, Request | None]:
     if limit_s is None or not floor.stalled:
         return math.inf, None
     stalled = sorted(floor.stalled.values(), key=lambda request: request.last_token_s)
-    due_s, ahead_s = math.inf, 0.0
+    due_s = math.inf
+    ahead_s = 0.0
     # Memory may hold fewer than the slots do.
     lanes = max(1, min(floor.batch_rows, floor.kv_cache.capacity // max(r.tokens for r in stalled)))
     for request in stalled:

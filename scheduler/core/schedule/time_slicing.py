@@ -38,7 +38,8 @@ class TimeSlicer:
         for name in (*idle, *busy):
             scheduler = self.schedulers[name]
             scheduler.view.shares_device = len(busy) > 1
-            plan, self._planned_s[name] = scheduler.schedule(now), now
+            plan = scheduler.schedule(now)
+            self._planned_s[name] = now
             if len(busy) > 1:
                 turn = int(_TURN_S / max(scheduler.cost.step_s(plan.work), 1e-9))
                 plan.steps = 1 if name in overdue else max(1, min(plan.steps, turn))
@@ -53,7 +54,8 @@ class TimeSlicer:
         That happens while others spend their credit, or after one slow step of its own. It then
         takes one step out of turn, and is charged for it.
         """
-        scheduler, still_s = self.schedulers[name], now - self._planned_s.get(name, now)
+        scheduler = self.schedulers[name]
+        still_s = now - self._planned_s.get(name, now)
         running = scheduler.view.running.values()
         if still_s <= _STREAM_GAP_S or not any(r.streams and r.generated for r in running):
             return False

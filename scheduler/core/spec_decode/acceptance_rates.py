@@ -17,7 +17,8 @@ class AcceptanceRates:
             usual.chances if isinstance(usual, AcceptanceRates) else usual
         )
         self.chances: list[float] = list(self._priors)
-        self._hits, self._tries = [0.0] * len(self.chances), [0.0] * len(self.chances)
+        self._hits = [0.0] * len(self.chances)
+        self._tries = [0.0] * len(self.chances)
 
     def record(self, kind: int, right: bool) -> None:
         if self._usual is not None:

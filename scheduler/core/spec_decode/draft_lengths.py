@@ -36,7 +36,8 @@ class DraftChoice(NamedTuple):
 
 def min_useful_chance(work: StepWork, cost: CostModel) -> float:
     """No token that is less likely pays for its row, even where rows come cheapest."""
-    rows, base_s = work.decodes, cost.batch_s(work.decodes)
+    rows = work.decodes
+    base_s = cost.batch_s(work.decodes)
     row_s = min(
         ((cost.batch_s(n) - base_s) / (n - rows) for n in BATCH_SIZES if n > rows), default=0
     )
@@ -66,7 +67,8 @@ def choose_draft_lengths(
     series = [_unequal(likeliest, prospects, drafter)]
     if (cost.masked_s or cost.reshape_s) and len(prospects) == work.decodes:
         series.append(_equal(prospects.values(), rows, drafter))
-    best_gain, best = _MARGIN, None
+    best_gain = _MARGIN
+    best = None
     for options in series:
         for option in options:
             step_s = cost.step_s(_with_drafts(work, cost, option, last_rows)) + option.drafting_s
@@ -74,7 +76,8 @@ def choose_draft_lengths(
                 break
             gain = (1 + option.tokens / work.decodes) * plain_s / max(step_s, 1e-12)
             if gain > best_gain:
-                best_gain, best = gain, option
+                best_gain = gain
+                best = option
     if best is None:
         return DraftChoice({}, work)
     if best.each:
@@ -115,10 +118,13 @@ def _unequal(
     drafter: CostModel | None,
 ) -> Iterator[_Option]:
     """The likeliest tokens of all, one more in each option."""
-    tokens, context, drafting_s = 0.0, 0, 0.0
+    tokens = 0.0
+    context = 0
+    drafting_s = 0.0
     abreast = Counter[int]()  # in each of the draft model's steps
     for count, (doubt, depth, id) in enumerate(likeliest, start=1):
-        tokens, context = tokens - doubt, context + prospects[id].context
+        tokens = tokens - doubt
+        context = context + prospects[id].context
         if drafter is not None and prospects[id].needs_draft_model:
             drafting_s -= drafter.batch_s(abreast[depth]) if abreast[depth] else 0.0
             abreast[depth] += 1
@@ -131,7 +137,9 @@ def _equal(
 ) -> Iterator[_Option]:
     """Drafts of one length, padded where need be, so that no row attends to another's cells."""
     longest = min(rows // len(prospects), *(prospect.max_length for prospect in prospects))
-    context, tokens, drafting_s = sum(prospect.context for prospect in prospects), 0.0, 0.0
+    context = sum(prospect.context for prospect in prospects)
+    tokens = 0.0
+    drafting_s = 0.0
     for length in range(1, longest + 1):
         guessed = [prospect for prospect in prospects if len(prospect.chances) >= length]
         tokens += sum(prospect.chances[length - 1] for prospect in guessed)

@@ -12,7 +12,8 @@ import numpy as np
 MAX_NGRAM = 8
 SEPARATOR = -1  # between two texts. Like an image's cell, it is never drafted
 _MOST_SLOTS = 1 << 20
-_RECENT_TOKENS, _RECENT_TENANTS = 32768, 128
+_RECENT_TOKENS = 32768
+_RECENT_TENANTS = 128
 
 NgramHashes = tuple[int, int, int]
 
@@ -33,7 +34,8 @@ class NgramIndex:
     def __init__(self, tokens: Sequence[int], room: int) -> None:
         self.tokens = array("i", [SEPARATOR] * MAX_NGRAM)
         slots = min(_MOST_SLOTS, 1 << (4 * (len(tokens) + room)).bit_length())
-        self._table, self._mask = array("i", bytes(4 * slots)), slots - 1
+        self._table = array("i", bytes(4 * slots))
+        self._mask = slots - 1
         self.extend(tokens)
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -47,7 +49,9 @@ class NgramIndex:
 
     def append(self, token: int, keys: NgramHashes) -> None:
         """`keys` are of the tokens before it."""
-        table, mask, place = self._table, self._mask, len(self.tokens)
+        table = self._table
+        mask = self._mask
+        place = len(self.tokens)
         table[keys[0] & mask] = table[keys[1] & mask] = table[keys[2] & mask] = place
         self.tokens.append(token)
 
@@ -60,7 +64,8 @@ class NgramIndex:
         return 0, 0
 
     def matched(self, place: int, text: Sequence[int], most: int) -> int:
-        tokens, count = self.tokens, 0
+        tokens = self.tokens
+        count = 0
         while count < most and tokens[place - 1 - count] == text[-1 - count] != SEPARATOR:
             count += 1
         return count

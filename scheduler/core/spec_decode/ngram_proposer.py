@@ -35,18 +35,24 @@ class NgramProposer:
         usual: AcceptanceRates,
     ) -> None:
         self.foreseen = self.missed = 0  # of its likely guesses
-        self._own, self._odds = NgramIndex(prompt, _ANSWER_ROOM), AcceptanceRates(usual)
+        self._own = NgramIndex(prompt, _ANSWER_ROOM)
+        self._odds = AcceptanceRates(usual)
         self._answer_at = len(self._own.tokens)
         self._keys: NgramHashes = ngram_hashes(self._own.tokens[-MAX_NGRAM:])
         self._sources = [(self._own, _OWN)]
         if recent is not None:
             self._sources.append((recent, _RECENT))
-        self._corpus, self._source, self._place, self._matched = self._own, _OWN, 0, 0
+        self._corpus = self._own
+        self._source = _OWN
+        self._place = 0
+        self._matched = 0
         self._left: tuple[NgramIndex, int, int] | None = None  # where a long match broke, and when
         self._predicted = NgramIndex(prediction, 0) if prediction else None
         if self._predicted is not None:
             self._sources.insert(0, (self._predicted, _PREDICTED))
-            self._corpus, self._source, self._place = self._predicted, _PREDICTED, MAX_NGRAM
+            self._corpus = self._predicted
+            self._source = _PREDICTED
+            self._place = MAX_NGRAM
             self._left = self._predicted, MAX_NGRAM, self._answer_at
 
     @property
@@ -61,17 +67,22 @@ class NgramProposer:
         return self._source * len(_MATCHES) + _BANDS[min(_LONGEST, self._matched + ahead)]
 
     def append(self, token: int) -> None:
-        own, source, place = self._own, self._corpus.tokens, self._place
+        own = self._own
+        source = self._corpus.tokens
+        place = self._place
         right = False
         if 0 < place < len(source):
-            kind, right = self._kind(0), source[place] == token
+            kind = self._kind(0)
+            right = source[place] == token
             if self._odds.chances[kind] >= _LIKELY:
-                self.foreseen, self.missed = self.foreseen + right, self.missed + (not right)
+                self.foreseen = self.foreseen + right
+                self.missed = self.missed + (not right)
             self._odds.record(kind, right)
         own.append(token, self._keys)
         self._keys = ngram_hashes(own.tokens[-MAX_NGRAM:])
         if right:
-            self._place, self._matched = place + 1, self._matched + 1
+            self._place = place + 1
+            self._matched = self._matched + 1
         else:
             if self._matched >= MAX_NGRAM:
                 self._left = self._corpus, place, len(own.tokens)
@@ -91,8 +102,11 @@ class NgramProposer:
         for corpus, source in self._sources:
             place, matched = corpus.find(self._keys, text, _COMPARED)
             if place and (chance := chances[source * len(_MATCHES) + _BANDS[matched]]) > best:
-                self._corpus, self._source, best = corpus, source, chance
-                self._place, self._matched = place, matched
+                self._corpus = corpus
+                self._source = source
+                best = chance
+                self._place = place
+                self._matched = matched
 
     def _resume(self, corpus: NgramIndex, left: int, when: int) -> None:
         """At first as if one token had been replaced, and later after the last one written."""
@@ -103,14 +117,18 @@ class NgramProposer:
         with suppress(ValueError):
             place = place or 1 + corpus.tokens.index(text[-1], left, left + _DETOUR_TOKENS)
         if 0 < place < len(corpus.tokens):
-            self._corpus, self._source, self._place = corpus, _RESUMED, place
+            self._corpus = corpus
+            self._source = _RESUMED
+            self._place = place
             self._matched = corpus.matched(place, text, _COMPARED)
 
     def propose(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
         """The next tokens, each with the chance that it and all before it are right."""
         tokens: list[int] = []
         chances: list[float] = []
-        source, place, chance = self._corpus.tokens, self._place, 1.0
+        source = self._corpus.tokens
+        place = self._place
+        chance = 1.0
         for ahead in range(most if place else 0):
             chance *= self._odds.chances[self._kind(ahead)]
             if place + ahead < len(source):

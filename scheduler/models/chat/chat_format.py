@@ -142,7 +142,8 @@ class ChatFormat:
 
     def _thinking(self, effort: str | None) -> dict[str, Any]:
         """An effort that the model lacks becomes the nearest that it has."""
-        family, on = self.family, effort != "none"
+        family = self.family
+        on = effort != "none"
         variables: dict[str, Any] = {"enable_thinking": on}
         if effort and family.reasoning_switch:
             variables[family.reasoning_switch[0]] = family.reasoning_switch[2 if on else 1]
@@ -169,7 +170,8 @@ class ChatFormat:
             tools = [
                 t | {"parameters": simplify_for_template(t["parameters"], levels)} for t in tools
             ]
-        turns, begun = normalize_messages(messages, self.family.reasoning_tags), None
+        turns = normalize_messages(messages, self.family.reasoning_tags)
+        begun = None
         if ending is PromptEnding.CONTINUE_FINAL_MESSAGE:
             begun = self._guard(_begun(turns.pop(), self.family.reasoning_tags))
             effort = effort if begun.thought or begun.thinking else "none"
@@ -180,7 +182,8 @@ class ChatFormat:
         try:
             text = writer.render(turns, self._guard(tools), variables)
             last = writer.render([Turn("user", self._gap)], (), variables).rpartition(self._gap)[2]
-            stage, more = self._stage(text[-200:].rstrip()), ""
+            stage = self._stage(text[-200:].rstrip())
+            more = ""
             if begun is not None:
                 more, stage = self._opening(begun, stage, self._lead(writer, variables, last))
         except TemplateError as error:

@@ -85,7 +85,8 @@ def _dsml(block: str) -> ToolCallSyntax:
         "</｜DSML｜parameter>\n",
         dict.fromkeys(_TYPES, "false") | {"string": "true"},
     )
-    head, tail = '<｜DSML｜invoke name="$name">\n', "</｜DSML｜invoke>\n"
+    head = '<｜DSML｜invoke name="$name">\n'
+    tail = "</｜DSML｜invoke>\n"
     return ToolCallSyntax(
         f"<｜DSML｜{block}>\n", head, parameters, tail, closer=f"</｜DSML｜{block}>"
     )

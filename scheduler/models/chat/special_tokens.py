@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 PLACEHOLDER_RANGE = "\ud800-\udfff"
 PLACEHOLDER = re.compile(f"[{PLACEHOLDER_RANGE}]")
-_FIRST_MARK, _MARKS = 0xD800, 2048
+_FIRST_MARK = 0xD800
+_MARKS = 2048
 
 
 class SpecialToken(NamedTuple):

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import psutil
 
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 # For cgroups v2 and v1: the controller's name, and then its limit, its use, and the part of that
 # which is page cache that the kernel would drop.
 _CGROUP_FILES = (

@@ -4,7 +4,8 @@ from pathlib import Path
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
-_DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"
+_DISPLAY_CLASS = "0x03"
+_ACCELERATOR_CLASS = "0x12"
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
 
 

@@ -11,7 +11,8 @@ DEFAULT_KV_TOKENS = 16384  # a CPU's, and the least that a GPU is given
 KV_TOKENS_MULTIPLE = 256  # llama.cpp rounds a pool up to this
 _MARGIN_BYTES = 1 << 30
 _AUTO_CONTEXTS = 16
-_LEAST_CAP, _LEAST_SLOTS_BYTES = 4, 256 << 20
+_LEAST_CAP = 4
+_LEAST_SLOTS_BYTES = 256 << 20
 _GPU_SLOTS_SHARE, _CPU_SLOTS_SHARE = 1 / 2, 1 / 8  # A CPU gains less from a wide batch.
 
 
@@ -142,7 +143,8 @@ def _balanced(
         spare = [room - need for need, room in zip(measure(layout), rooms, strict=True)]
         if min(spare) >= 0:
             return layout
-        layers, fullest = list(layout.layers_per_device), spare.index(min(spare))
+        layers = list(layout.layers_per_device)
+        fullest = spare.index(min(spare))
         if sum(spare) < 0 or not layers[fullest]:
             break
         layers[fullest] -= 1

@@ -82,7 +82,8 @@ def _parameters(written: dict[str, Any]) -> tuple[SamplingDefaults, list[str]]:
             obeyed = msgspec.convert({name: value}, SamplingDefaults).as_dict()
             why = _SET_ELSEWHERE.get(name, "it has no meaning here")
         except msgspec.ValidationError:
-            obeyed, why = {}, "it is out of range"
+            obeyed = {}
+            why = "it is out of range"
         usable |= obeyed
         if not obeyed:
             notices.append(f"The Modelfile's `{name[:40]} {str(value)[:40]}` is not used: {why}.")
@@ -133,7 +134,8 @@ class OllamaModel:
         """A name for its weights. They stay where they are."""
         blob = self.blobs["model"].absolute()
         folder = model_cache_dir() / "ollama" / hashlib.sha256(bytes(blob)).hexdigest()[:16]
-        link, draft = folder / f"{self.name.replace('/', '--')}.gguf", secrets.token_hex(8)
+        link = folder / f"{self.name.replace('/', '--')}.gguf"
+        draft = secrets.token_hex(8)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / draft).symlink_to(blob)

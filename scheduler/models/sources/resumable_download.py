@@ -19,7 +19,8 @@ def download(repo: str, name: str, target: Path) -> None:
     """`hf_hub_download` starts again from nothing in a new process, which hurts at 5 GB."""
     url = hf_hub_url(repo, name)
     metadata = get_hf_file_metadata(url)
-    size, etag = metadata.size or 0, metadata.etag or ""
+    size = metadata.size or 0
+    etag = metadata.etag or ""
     part = target.with_name(f"{target.name}.{hashlib.sha256(etag.encode()).hexdigest()[:8]}.part")
     part.touch()
     have = part.stat().st_size

@@ -17,7 +17,8 @@ SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model
 
 def convert(folder: Path, name: str, target: Path) -> None:
     config, tokenizer, chat = (json.loads((folder / f).read_bytes()) for f in SOURCE_FILES[:3])
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)

@@ -31,7 +31,8 @@ _REQUEST_CUES = len(request_features(PromptSummary("", 0)))
 _LOSS_MEMORY = 0.02
 _MARGIN = 0.93
 _FIRST_DOUBT = 0.35
-_TENANT_VARIANCE, _TEMPLATE_VARIANCE = 0.1, 0.15
+_TENANT_VARIANCE = 0.1
+_TEMPLATE_VARIANCE = 0.15
 
 
 class OnlinePredictor:

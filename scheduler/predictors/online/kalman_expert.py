@@ -15,8 +15,10 @@ from scheduler.predictors.npz_files import Arrays
 _GROUPS = 4096
 _WINDOW = 500
 _PRIOR_ANSWERS = 30.0
-_LEVEL_DRIFT, _GROUP_DRIFT = 2e-5, 2e-4
-_SHIFT_MEMORY, _SHIFT_ALARM = 0.08, 0.6
+_LEVEL_DRIFT = 2e-5
+_GROUP_DRIFT = 2e-4
+_SHIFT_MEMORY = 0.08
+_SHIFT_ALARM = 0.6
 _OUTLIER = 2.5
 _FURTHEST_TAIL = 35.0  # Beyond so many standard deviations, `erfc` underflows.
 
@@ -71,7 +73,8 @@ class KalmanExpert:
             key, effect, variance = groups[0]
             groups[0] = (key, effect, variance + error**2)
             total += error**2
-        z, certainty = error / math.sqrt(total), 1.0
+        z = error / math.sqrt(total)
+        certainty = 1.0
         if censored:
             # All that is known is that it was longer: take the mean and variance of that tail.
             z = min(z, _FURTHEST_TAIL)
@@ -112,7 +115,8 @@ class KalmanExpert:
             self._covariance.shape,
         ):
             raise ValueError("its arrays have the wrong shapes")
-        self._weights, self._covariance = state["weights"], state["covariance"]
+        self._weights = state["weights"]
+        self._covariance = state["covariance"]
         self._groups = {int(key): (a, b) for key, a, b in state["groups"].tolist()}
         self._errors.extend((error, bool(cut)) for error, cut in state["errors"].tolist())
         self._survival = None

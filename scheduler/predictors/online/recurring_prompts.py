@@ -11,7 +11,8 @@ from scheduler.core.length_distribution import Floats, LengthDistribution
 from scheduler.predictors.error_distribution import LOGISTIC, lengths_of
 
 _KEPT = 4096
-_MIN_ANSWERS, _MEMORY = 3, 20
+_MIN_ANSWERS = 3
+_MEMORY = 20
 _STEADY = 0.4
 
 
@@ -37,7 +38,8 @@ class RecurringPrompts:
         return lengths_of(mean, 0.05 + 1.3 * own_error + 0.6 / answers, LOGISTIC)
 
     def learn(self, template: int, tokens: int, censored: bool, expert_log_tokens: float) -> None:
-        old, value = self._histories.pop(template, _History()), math.log(max(1, tokens))
+        old = self._histories.pop(template, _History())
+        value = math.log(max(1, tokens))
         new = old
         if not censored or (old.answers and value > old.mean):
             answers = min(_MEMORY, old.answers + 1)

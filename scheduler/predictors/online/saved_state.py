@@ -12,7 +12,8 @@ from scheduler.predictors.npz_files import NewerFormatError, load_arrays, save_a
 from scheduler.predictors.online.ensemble import OnlinePredictor
 from scheduler.predictors.regression_head import RegressionHead
 
-_KIND, _FORMAT = "learned predictor state", 1
+_KIND = "learned predictor state"
+_FORMAT = 1
 
 
 def state_path(state_dir: Path, model: str, head: RegressionHead | None) -> Path:

@@ -119,7 +119,8 @@ class ModelCatalog:
         everyone: list[ServedModel | UnavailableModel] = [*self.models, *self.unavailable]
         everyone.sort(key=lambda one: self.names.index(one.terms.name))
         fitting = [one for one in everyone if one.codec and kind in (None, one.codec.kind)]
-        verb, names = _VERBS[kind or "generates"], ", ".join(one.terms.name for one in fitting)
+        verb = _VERBS[kind or "generates"]
+        names = ", ".join(one.terms.name for one in fitting)
         found = next((one for one in everyone if _answers_to(wanted, one.terms)), None)
         if found and found.codec and kind not in (None, found.codec.kind):
             cannot = f"{found.terms.name} {found.codec.kind}, and cannot {verb}."

@@ -47,7 +47,8 @@ class CatalogBuilder:
 
     def watched_files(self) -> list[ModelFiles]:
         """The files of each model and each bad entry. Any thread may ask."""
-        models, failures = list(self._opened.values()), list(self._failures.values())
+        models = list(self._opened.values())
+        failures = list(self._failures.values())
         return [one.files for one in models] + [failure.files for failure in failures]
 
     def drop_superseded(self) -> None:
@@ -57,7 +58,8 @@ class CatalogBuilder:
 
     def note_failed_load(self, name: str, cause: str) -> None:
         """If that was the first load of a changed entry, the last good one takes its place."""
-        one, good = self._opened.get(name), self._last_loaded.pop(name, None)
+        one = self._opened.get(name)
+        good = self._last_loaded.pop(name, None)
         if one is None or good is None or one.files.was_loaded or good.files.may_have_changed:
             return
         self._opened[name] = good
@@ -69,10 +71,13 @@ class CatalogBuilder:
         self, wishes: Sequence[ModelSpec], max_loaded: int | None, anew: Collection[str] = ()
     ) -> ModelCatalog:
         """Those named in `anew` are opened again. It raises if no listed model has ever opened."""
-        entries, is_first = [wish.engine for wish in wishes], not self._codecs
+        entries = [wish.engine for wish in wishes]
+        is_first = not self._codecs
         self._failures = {entry: why for entry, why in self._failures.items() if entry in entries}
         opened: dict[ModelSpec, OpenedModel] = {}
-        unready, order, bad_entries = [], [], {}
+        unready = []
+        order = []
+        bad_entries = {}
         for wish in wishes:
             name = self._names.get(wish.engine, wish.label)
             taken = {other.options.name for other in opened.values()}
@@ -80,7 +85,8 @@ class CatalogBuilder:
             failure = self._failures.get(wish.engine)
             if one is not None:
                 name = one.options.name
-                opened[wish], self._codecs[name] = one, one.codec
+                opened[wish] = one
+                self._codecs[name] = one.codec
                 if failure is not None:
                     bad_entries[name] = failure.cause
             elif failure is not None:

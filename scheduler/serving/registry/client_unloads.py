@@ -48,7 +48,8 @@ class ClientUnloads:
 
     def watch(self, now: float) -> None:
         """Carry out the unloads that are due. Call it before the dispatcher decides."""
-        roster, queue = self._dispatcher.roster, self._dispatcher.view.queue
+        roster = self._dispatcher.roster
+        queue = self._dispatcher.view.queue
         for model, tenant in list(self._pending.items()):
             instances = roster.of(model)
             if queue.for_model(model) or any(instance.running_count for instance in instances):

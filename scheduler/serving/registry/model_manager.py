@@ -28,7 +28,9 @@ class ModelManager:
         bus: EventBus,
         post: Callable[[Callable[[], object]], None],
     ) -> None:
-        self._listings, self._dispatcher, self._hub = listings, dispatcher, bus
+        self._listings = listings
+        self._dispatcher = dispatcher
+        self._hub = bus
         self._grants: tuple[ev.KeyLimits, ...] = ()
         self._notices = ModelWarnings(bus)
         self._stuck: dict[
@@ -43,7 +45,8 @@ class ModelManager:
         )
 
     def configure(self, settings: Settings, grants: Sequence[ev.KeyLimits]) -> None:
-        self._grants, settings = tuple(grants), self._listings.settings(settings)
+        self._grants = tuple(grants)
+        settings = self._listings.settings(settings)
         configured = ev.Configured(t=self._hub.now(), settings=settings, grants=self._grants)
         self._dispatcher.configure(configured)
 
@@ -74,7 +77,8 @@ class ModelManager:
 
     def _load_replacements(self) -> None:
         """A changed model that was in use is loaded at once, so that no client finds its fault."""
-        catalog, roster = self._listings.catalog, self._dispatcher.roster
+        catalog = self._listings.catalog
+        roster = self._dispatcher.roster
         for served_model in catalog.models:
             if served_model.name in self._replaced:
                 roster.wish(served_model.name, True, self._hub.now())
@@ -99,7 +103,8 @@ class ModelManager:
         roster = self._dispatcher.roster
         # A model that is in memory goes on with its old weights. Its next load takes the new ones.
         for name in self._to_reopen:
-            edition, instances = self._listings.find(name).version, roster.of(name)
+            edition = self._listings.find(name).version
+            instances = roster.of(name)
             is_away = instances and all(
                 instance.state in ("unloaded", "failed") for instance in instances
             )
@@ -111,7 +116,8 @@ class ModelManager:
 
     def _retry_when_all_have_failed(self) -> None:
         """`/health` then says 503, so a load balancer sends no request that would start a load."""
-        instances, now = self._dispatcher.seats.values(), self._hub.now()
+        instances = self._dispatcher.seats.values()
+        now = self._hub.now()
         if all(
             instance.state == "failed" and now > instance.state_since_s + _RETRY_S
             for instance in instances
@@ -128,7 +134,8 @@ class ModelManager:
         self._listings.find(model).files.note_loaded()
 
     def hear(self, replica: str, news: ModelLoaded | ModelLoadFailed | StuckLoadReturned) -> None:
-        dispatcher, now = self._dispatcher, self._hub.now()
+        dispatcher = self._dispatcher
+        now = self._hub.now()
         model = news.info.name if isinstance(news, ModelLoaded) else news.model
         if (instance := dispatcher.seats.get(instance_name(replica, model))) is None:
             return
@@ -149,7 +156,8 @@ class ModelManager:
 
     def wish(self, model: str, loaded: bool) -> None:
         """A model that has failed, or has new files or a bad entry, is opened anew to be loaded."""
-        roster, catalog = self._dispatcher.roster, self._listings.catalog
+        roster = self._dispatcher.roster
+        catalog = self._listings.catalog
         troubled = {*catalog.open_errors, *self._to_reopen, *catalog.bad_entries}
         if loaded and (model in troubled or any(s.state == "failed" for s in roster.of(model))):
             self._listings.reopen(model)

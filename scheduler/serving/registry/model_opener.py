@@ -70,7 +70,8 @@ class OpenedModel(NamedTuple):
 
 class ModelOpener:
     def __init__(self, host_memory: HostMemoryBudget, survey: MemorySurvey | None) -> None:
-        self._host_memory, self._survey = host_memory, survey
+        self._host_memory = host_memory
+        self._survey = survey
         self._editions = itertools.count()
 
     @property
@@ -79,7 +80,8 @@ class ModelOpener:
 
     def open(self, wish: ModelSpec, models: int) -> OpenedModel:
         """So many `models` are listed, and its slots' states are sized for its part of the room."""
-        wished, template = wish.engine, None
+        wished = wish.engine
+        template = None
         if wished.model != "mock":
             template = read_template_file(wished.chat_template)
             self._survey = self._survey or survey_local_memory(self._host_memory)
@@ -127,7 +129,9 @@ class ModelOpener:
         }
 
     def listing(self, wish: ModelSpec, one: OpenedModel, first: bool) -> ServedModel:
-        codec, options, pool = one.codec, one.options, one.appetite.max_kv_tokens
+        codec = one.codec
+        options = one.options
+        pool = one.appetite.max_kv_tokens
         mock = options.model == "mock"
         cost = GPU_PRIOR if mock or (self._survey and self._survey.on_gpu) else CPU_PRIOR
         usual_keep_s = None if first else KEEP_ALIVE_S

@@ -54,7 +54,8 @@ class ModelRegistry:
     def __init__(
         self, library: Opener, wishes: Sequence[ModelSpec], max_loaded: int | None
     ) -> None:
-        self._library, self._listed = library, (wishes, max_loaded)
+        self._library = library
+        self._listed = (wishes, max_loaded)
         self.catalog = self._wanted = library.build(wishes, max_loaded)
         for one in self.catalog.unavailable:
             if one.terms.name == wishes[0].label:  # or another would silently be the default
@@ -77,7 +78,8 @@ class ModelRegistry:
     def note_first(self, ready: ModelLoaded) -> None:
         """Loading may have chosen its pool, or stepped down."""
         first, *others = self.catalog.models
-        kv_tokens, context = ready.settings.kv_tokens, ready.info.context_tokens
+        kv_tokens = ready.settings.kv_tokens
+        context = ready.info.context_tokens
         self._library.keep_kv_size(first.name, kv_tokens, context)
         options = first.options
         if first.terms.kind == "generates":
@@ -97,10 +99,8 @@ class ModelRegistry:
     def _watch_files(self) -> None:
         changed: set[ModelFiles] = set()
         while not self._closed.wait(_VERIFY_FILES_EVERY_S):
-            before, changed = (
-                changed,
-                set(filter(ModelFiles.check_for_change, self._library.watched_files())),
-            )
+            before = changed
+            changed = set(filter(ModelFiles.check_for_change, self._library.watched_files()))
             if changed != before:
                 self._jobs.put(self._make_catalog)
 
@@ -148,7 +148,10 @@ class ModelRegistry:
         in_use = {
             name: served_model for name, served_model in self._in_use.items() if name in seated
         }
-        ready, unready, outgoing, now = [], list(wanted.unavailable), [], time.monotonic()
+        ready = []
+        unready = list(wanted.unavailable)
+        outgoing = []
+        now = time.monotonic()
         for served_model in wanted.models:
             old = in_use.get(served_model.name, served_model)
             if old.version != served_model.version:

@@ -39,7 +39,8 @@ class ModelWarnings:
 
     def catalog_changed(self, catalog: ModelCatalog) -> None:
         """Reports the models that could not be opened, and what a Modelfile asks in vain."""
-        troubles, moved = catalog.open_errors, partial(ev.ModelMoved, t=self._hub.now())
+        troubles = catalog.open_errors
+        moved = partial(ev.ModelMoved, t=self._hub.now())
         for name in self._troubles.keys() - troubles.keys():
             self._hub.publish([moved(model=name, state="unloaded", why="unlisted")])
         for name, why in troubles.items() - self._troubles.items():

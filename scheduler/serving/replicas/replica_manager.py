@@ -41,8 +41,12 @@ class ReplicaManager:
         steward: ModelManager,
         bus: EventBus,
     ) -> None:
-        self._fleet, self._dispatcher, self._flights = fleet, dispatcher, flights
-        self._steward, self._hub, self._totals = steward, bus, Totals()
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._flights = flights
+        self._steward = steward
+        self._hub = bus
+        self._totals = Totals()
         self._clocks_set_s = 0.0
 
     def send_orders(self) -> None:
@@ -53,11 +57,13 @@ class ReplicaManager:
             self._fleet.send(replica, CommandBatch(now, orders, tasks, model=model))
 
     def _task(self, offer: AddRequest) -> Task:
-        flight, resumption = self._flights.live[offer.spec.id], offer.resume
+        flight = self._flights.live[offer.spec.id]
+        resumption = offer.resume
         return flight.resumed(resumption.kv_layout is not None) if resumption else flight.task
 
     def hear(self, heard: FromReplica) -> None:
-        dispatcher, name = self._dispatcher, heard.name
+        dispatcher = self._dispatcher
+        name = heard.name
         first = heard.news if name not in dispatcher.roster.replicas else None
         if isinstance(first, ModelLoaded) and not self._steward.is_current(first):
             heard = heard._replace(news=ReplicaStopped("its model was changed while it loaded"))
@@ -85,7 +91,8 @@ class ReplicaManager:
         self._tell_changes()
 
     def _welcome(self, heard: FromReplica, ready: ModelLoaded) -> None:
-        name, info = heard.name, ready.info
+        name = heard.name
+        info = ready.info
         self._steward.note_loaded(info.name)
         self._dispatcher.add_replica(name, ready.fittings, info.name)
         self._dispatcher.set_cost(name, info.name, ready.cost)
@@ -96,12 +103,14 @@ class ReplicaManager:
             self._hub.log("warning", f"replica {name}: {info.warning}")
 
     def _lose(self, name: str, cause: str) -> None:
-        dispatcher, fleet = self._dispatcher, self._fleet
+        dispatcher = self._dispatcher
+        fleet = self._fleet
         for instance in dispatcher.roster.at(name):
             for request in (*instance.running.values(), *instance.waiting.values()):
                 if request.state is not State.WAITING:  # tokens come more often than tallies
                     request.generated = len(self._flights.live[request.id].tokens)
-        now, silent_s = self._hub.now(), fleet.members[name].silent_s
+        now = self._hub.now()
+        silent_s = fleet.members[name].silent_s
         dispatcher.lose_replica(name, "worker", now, fleet.clustered, silent_s)
         self._totals.forget(name)
         if cause and not (fleet.clustered or fleet.hopeless):
@@ -121,7 +130,8 @@ class ReplicaManager:
 
     def watch(self) -> None:
         """Call after each decision."""
-        fleet, roster = self._fleet, self._dispatcher.roster
+        fleet = self._fleet
+        roster = self._dispatcher.roster
         fleet.watch()
         if not fleet.clustered:
             return
@@ -130,7 +140,8 @@ class ReplicaManager:
             for name in roster.replicas:
                 fleet.send(name, CommandBatch(now))
         for name, member in fleet.members.items():
-            instances, draining = roster.at(name), member.state == "draining"
+            instances = roster.at(name)
+            draining = member.state == "draining"
             if any(instance.draining != draining for instance in instances):
                 roster.drain(name, draining)
             elif draining and not any(
@@ -140,7 +151,8 @@ class ReplicaManager:
         self._tell_changes()
 
     def _tell_changes(self) -> None:
-        bus, members = self._hub, self._fleet.members if self._fleet.clustered else {}
+        bus = self._hub
+        members = self._fleet.members if self._fleet.clustered else {}
         changes = [
             ev.ReplicaChanged(
                 t=bus.now(), replica=name, state=m.state, box=m.box, device=m.device, why=m.why
@@ -177,6 +189,7 @@ class ReplicaManager:
             self._dispatcher.set_cost(event.replica, event.model, event.cost)
         if self._fleet.clustered:
             event = self._totals.add(event, len(self._dispatcher.roster.replicas))
-        waiting, memory = self._dispatcher.view.queue, psutil.virtual_memory()
+        waiting = self._dispatcher.view.queue
+        memory = psutil.virtual_memory()
         host = ev.HostUsage(psutil.cpu_percent(), memory.total - memory.available, memory.total)
         return replace(event, waiting=len(waiting) + len(waiting.held), host=host)

@@ -24,8 +24,10 @@ STUCK_AFTER_S = 60.0
 _FROZEN_S = 5.0
 _CLOSING_S = 3.0  # Once the server is stopping, a replica that is silent for so long is left.
 _RELOAD_LIMIT_S = 900.0  # A replica that is restarted in this process has so long to load.
-_MOST_FAILURES, _FAILURES_WITHIN_S = 3, 600.0
-_RESTART_AFTER_S, _SLOWEST_RETRY_S = 0.5, 20.0
+_MOST_FAILURES = 3
+_FAILURES_WITHIN_S = 600.0
+_RESTART_AFTER_S = 0.5
+_SLOWEST_RETRY_S = 20.0
 
 
 class FromReplica(NamedTuple):
@@ -77,7 +79,8 @@ class ReplicaSupervisor:
     ) -> None:
         self.members: dict[str, SupervisedReplica] = {}
         self.clustered = clustered
-        self._start, self._post = start, post
+        self._start = start
+        self._post = post
         self._watched_s = time.monotonic()
         self._closing = False
         self._places = count
@@ -94,7 +97,8 @@ class ReplicaSupervisor:
     def follow(self, places: int) -> None:
         """A place that is new to the cluster gets a replica, unless one already waits for it."""
         active = sum(not member.retired for member in self.members.values())
-        more, self._places = places - max(self._places, active), places
+        more = places - max(self._places, active)
+        self._places = places
         self._grow_to(len(self.members) + more)
 
     def _grow_to(self, count: int) -> None:
@@ -138,7 +142,9 @@ class ReplicaSupervisor:
 
     def _launch(self, name: str) -> None:
         member = self.members[name]
-        life, member.state, member.leaving = member.life, "waiting", False
+        life = member.life
+        member.state = "waiting"
+        member.leaving = False
         member.heard_s = time.monotonic()
         member.replica = self._start(name, lambda n: self._post(FromReplica(name, life, n)))
 
@@ -147,17 +153,22 @@ class ReplicaSupervisor:
             replica.send(errand)
 
     def believe(self, heard: FromReplica) -> ReplicaMessage | None:
-        member, news = self.members[heard.name], heard.news
+        member = self.members[heard.name]
+        news = heard.news
         if heard.life != member.life:
             return None
         if not isinstance(news, ReplicaStopped):
             member.heard_s = time.monotonic()
         if isinstance(news, ReplicaPlaced):
-            member.state, member.box, member.misses = "loading", news.node, 0
+            member.state = "loading"
+            member.box = news.node
+            member.misses = 0
         if isinstance(news, ModelLoaded) and not member.up:
             same = member.first is not None and member.first.info.name == news.info.name
             first = member.first if member.first and same and not self.clustered else news
-            member.first, member.state, member.why = first, "serving", ""
+            member.first = first
+            member.state = "serving"
+            member.why = ""
             member.device = news.info.device
             if news.settings.kv_tokens < first.settings.kv_tokens or (
                 news.info.gpu_layers < first.info.gpu_layers
@@ -180,20 +191,23 @@ class ReplicaSupervisor:
             lately = (t for t in member.failures_s if now - t < _FAILURES_WITHIN_S)
             member.failures_s = [*lately, now]
             member.again_s = now + _RESTART_AFTER_S * len(member.failures_s)
-        member.state, member.why = "lost", cause
+        member.state = "lost"
+        member.why = cause
 
     def _let_go(self, member: SupervisedReplica) -> None:
         if member.replica is not None:
             member.replica.send(
                 CommandBatch(0.0, shut_down=True)
             )  # in case it comes back to its senses
-        member.replica, member.life = None, member.life + 1
+        member.replica = None
+        member.life = member.life + 1
 
     def watch(self) -> None:
         """Call every second or so."""
         now = time.monotonic()
         # Where the whole process or machine stood still, that is no fault of a replica's.
-        frozen, self._watched_s = now - self._watched_s > _FROZEN_S, now
+        frozen = now - self._watched_s > _FROZEN_S
+        self._watched_s = now
         for name, member in self.members.items():
             member.heard_s = now if frozen else member.heard_s
             if cause := self._why_stuck(member, now - member.heard_s):

@@ -70,7 +70,8 @@ class Detokenizer:
     def _add(self, token: int) -> str:
         self._tokens += 1
         if token in self._sampling.stop_tokens:
-            self.stopped, self._at_line_limit = True, False
+            self.stopped = True
+            self._at_line_limit = False
             if not self._sampling.include_stop:
                 return ""
         mark = self._marks.placeholder_by_token.get(token, "")
@@ -89,18 +90,18 @@ class Detokenizer:
 
     def _release(self) -> str:
         """Give up the held text that comes before any stop string, be it found or possible."""
-        held, base, reader = self._held, self._released_chars, self._reader
+        held = self._held
+        base = self._released_chars
+        reader = self._reader
         if reader is not None and reader.classified_chars == self._undecided_at:
             return ""
         safe = len(held) - _held_back(held, self._stops)
         if self._tokens > self._sampling.min_tokens:
             if found := min(self._matches(), default=None):
                 at, stop = found
-                self.stopped, self.stop_string, self._held = (
-                    True,
-                    self._marks.to_spellings(stop),
-                    "",
-                )
+                self.stopped = True
+                self.stop_string = self._marks.to_spellings(stop)
+                self._held = ""
                 return held[: at + len(stop)] if self._sampling.include_stop else held[:at]
             if reader is not None:
                 # A match that ends past what the reader has settled may yet be in the text.
@@ -110,8 +111,10 @@ class Detokenizer:
                             stop, max(0, reader.classified_chars - base - len(stop) + 1)
                         )
                     ) >= 0:
-                        safe, self._undecided_at = min(safe, at), reader.classified_chars
-        self._held, self._released_chars = held[safe:], base + safe
+                        safe = min(safe, at)
+                        self._undecided_at = reader.classified_chars
+        self._held = held[safe:]
+        self._released_chars = base + safe
         return held[:safe]
 
     def _matches(self) -> Iterator[tuple[int, str]]:
@@ -142,5 +145,6 @@ class Detokenizer:
         if self._reader is not None and self._held:
             self._reader.feed("", last=True)
             text = self._release()
-        text, self._held = text + self._held, ""
+        text = text + self._held
+        self._held = ""
         return text

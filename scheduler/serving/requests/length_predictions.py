@@ -58,7 +58,8 @@ class LengthPredictions:
         )
 
     def settle(self, flight: RequestState, ended: Ended) -> None:
-        id, key = ended.id, flight.request.account.key_account
+        id = ended.id
+        key = flight.request.account.key_account
         teaches = (
             flight.listing.source == "real"
             and flight.task.has_natural_length

@@ -35,7 +35,9 @@ class OutputProcessor:
         self.live: dict[int, RequestState] = {}
         self.guessing: LengthPredictions | None = None
         self.unloads = ClientUnloads(dispatcher)
-        self._dispatcher, self._listings, self._hub = dispatcher, listings, bus
+        self._dispatcher = dispatcher
+        self._listings = listings
+        self._hub = bus
         self._listeners: dict[int, Callable[[RequestUpdate], None]] = {}
         self._updates: list[tuple[Callable[[RequestUpdate], None], RequestUpdate]] = []
         self._grown: dict[int, RequestState] = {}
@@ -44,7 +46,8 @@ class OutputProcessor:
     def submit(
         self, arrival: ev.Arrived, task: Task, listener: Callable[[RequestUpdate], None]
     ) -> None:
-        sampling, dispatcher = task.sampling, self._dispatcher
+        sampling = task.sampling
+        dispatcher = self._dispatcher
         try:
             served_model = self._listings.catalog.model_for(task)
         except ModelError:  # since its tokens were made
@@ -55,7 +58,8 @@ class OutputProcessor:
             return
         may_stop = sampling.grammar or sampling.stop or sampling.stop_tokens
         known = task.input_ends or (sampling.ignore_eos and not may_stop)
-        scope, talk = task.caller.cache_scope, task.conversation
+        scope = task.caller.cache_scope
+        talk = task.conversation
         cached: PromptFingerprint | int = 0
         if scope is not None and served_model.options.reuse_prefixes and not task.input_ends:
             scope = f"{served_model.version} {scope}"
@@ -98,7 +102,8 @@ class OutputProcessor:
 
     def publish(self) -> bool:
         """Publish the dispatcher's events, with progress. False if it had none."""
-        events, now = self._dispatcher.take_events(), self._hub.now()
+        events = self._dispatcher.take_events()
+        now = self._hub.now()
         moved: dict[int, RequestState] = {}
         if self._dispatcher.view.running and now - self._progress_s >= _PROGRESS_S:
             self._progress_s = now
@@ -143,7 +148,9 @@ class OutputProcessor:
             self._updates.append((self._listeners.pop(id), self.live.pop(id).end(ended)))
 
     def tell_listeners(self) -> None:
-        updates, self._updates, now = self._updates, [], self._hub.now()
+        updates = self._updates
+        self._updates = []
+        now = self._hub.now()
         for id, flight in self._grown.items():
             if id in self.live and (update := flight.news(now)):
                 updates.append((self._listeners[id], update))

@@ -9,10 +9,13 @@ from concurrent.futures import Future
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.events import QueuePosition, Ranked
 
-SOONEST_S, _CHANGED_S, _UNCHANGED_S = 0.25, 0.5, 2.0
+SOONEST_S = 0.25
+_CHANGED_S = 0.5
+_UNCHANGED_S = 2.0
 _HEAD = 64  # more than a screen shows
 # Seconds between orderings of the whole queue, for each request in it.
-_UNASKED_S, _ASKED_S = 0.01, 0.001
+_UNASKED_S = 0.01
+_ASKED_S = 0.001
 
 
 class QueueOrderPublisher:
@@ -53,7 +56,8 @@ class QueueOrderPublisher:
         whole = waiting <= _HEAD or now - self._whole_s >= waiting * _UNASKED_S
         places = self._dispatcher.queue_positions(now, None if whole else _HEAD, quoted=True)
         self._whole_s = now if whole else self._whole_s
-        self._head_s, self._shown = now, bool(places)
+        self._head_s = now
+        self._shown = bool(places)
         return Ranked(t=now, places=places, head_only=not whole)
 
     def _answer_askers(self, now: float, waiting: int) -> None:

@@ -60,7 +60,9 @@ class RequestState:
     def __init__(
         self, task: Task, arrival: ev.Arrived, request: Request, served_model: ServedModel
     ) -> None:
-        self.task, self.request, self.listing = task, request, served_model
+        self.task = task
+        self.request = request
+        self.listing = served_model
         self.tokens: list[int] = []
         self.cached_tokens = 0
         self.looping = False
@@ -72,7 +74,8 @@ class RequestState:
         self._drafted: list[tuple[int, int]] = []  # stretches of that
         self._vectors: list[bytes] = []
         self._sent = 0  # tokens
-        self._served_s, self._runs_since_s = 0.0, math.inf
+        self._served_s = 0.0
+        self._runs_since_s = math.inf
         self._prompt_s: float | None = None
         self._logprobs: list[Logprob] = []
 
@@ -84,7 +87,9 @@ class RequestState:
 
     def resumed(self, with_state: bool) -> Task:
         """For another replica. Inputs that it embeds are all read again."""
-        parcel, self.parcel, self._vectors = self.parcel, None, []
+        parcel = self.parcel
+        self.parcel = None
+        self._vectors = []
         return replace(
             self.task, resumed_tokens=tuple(self.tokens), kv_payload=parcel if with_state else None
         )
@@ -104,7 +109,8 @@ class RequestState:
             self.cached_tokens = self.cached_tokens or event.cached_tokens
             self._runs_since_s = event.t
         elif isinstance(event, ev.Paused):
-            self._served_s, self._runs_since_s = self._service_s(event.t), math.inf
+            self._served_s = self._service_s(event.t)
+            self._runs_since_s = math.inf
             if event.reason in ("lost", "replica") and not self.tokens:
                 self.cached_tokens = 0
         elif self._prompt_s is None:
@@ -114,8 +120,10 @@ class RequestState:
         return self._served_s + max(0.0, now - self._runs_since_s)
 
     def advance(self) -> tuple[ev.ProgressRow, ev.TextSpans]:
-        shown, drafted = self._unshown, tuple(self._drafted)
-        self._unshown, self._drafted = "", []
+        shown = self._unshown
+        drafted = tuple(self._drafted)
+        self._unshown = ""
+        self._drafted = []
         private = self.task.caller.origin == "api"
         generated = len(self.tokens)
         # Tokens come more often than tallies do.
@@ -125,7 +133,8 @@ class RequestState:
     def end(self, ended: ev.Ended) -> RequestUpdate:
         if held := self._answer.finish():
             self._grow([held])
-        request, reason = self.request, ended.reason
+        request = self.request
+        reason = ended.reason
         if reason == "stop" and self._answer.ended_by_line_limit:
             reason = "length"
         elif (
@@ -151,7 +160,8 @@ class RequestState:
 
     def _grow(self, texts: list[str], drafted: Container[int] = ()) -> None:
         for place, text in enumerate(texts):
-            plain, start = self._answer.plain(text), len(self._unshown)
+            plain = self._answer.plain(text)
+            start = len(self._unshown)
             self._unshown += plain
             self._unsent.append(text if self.task.is_chat else plain)
             if place in drafted and plain:
@@ -166,5 +176,7 @@ class RequestState:
         update = RequestUpdate(
             self._unsent, self.tokens[self._sent :], self._logprobs, result, *so_far
         )
-        self._unsent, self._logprobs, self._sent = [], [], len(self.tokens)
+        self._unsent = []
+        self._logprobs = []
+        self._sent = len(self.tokens)
         return update

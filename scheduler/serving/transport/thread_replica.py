@@ -14,7 +14,9 @@ class ThreadReplica:
     def __init__(
         self, recipe: WorkerConfig, name: str, tell: Callable[[ReplicaMessage], None]
     ) -> None:
-        self._recipe, self._name, self._tell = recipe, name, tell
+        self._recipe = recipe
+        self._name = name
+        self._tell = tell
         self._inbox = Inbox()
         threading.Thread(target=self._run, name="worker", daemon=True).start()
 

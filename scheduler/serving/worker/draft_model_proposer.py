@@ -10,7 +10,8 @@ from scheduler.core.spec_decode.acceptance_rates import AcceptanceRates
 from scheduler.core.spec_decode.draft_lengths import DraftCandidate, DraftChoice
 
 # A kind of guess is how sure the draft model was, in fifths. The last is any, before it is made.
-_PRIORS, _ANY = (0.2, 0.35, 0.5, 0.7, 0.9, 0.7), 5
+_PRIORS = (0.2, 0.35, 0.5, 0.7, 0.9, 0.7)
+_ANY = 5
 _DEEPEST = 12
 _READ_IN_PASSING = 4  # tokens, with the first guess
 _KEPT = 0.97  # of the usual odds, at each answer's end
@@ -58,7 +59,8 @@ class DraftModelProposer:
         guesses: dict[int, Draft] = {id: ([], []) for id in chosen if id not in behind}
         drafts = {id: tokens for id, (tokens, _) in guesses.items()}
         while drafts:
-            found, drafts = drafter.propose(drafts), {}
+            found = drafter.propose(drafts)
+            drafts = {}
             for id, (token, sureness) in found.items():
                 tokens, chances = guesses[id]
                 kind = min(_ANY - 1, int(sureness * _ANY)) if sureness > 0 else 0

@@ -21,7 +21,8 @@ from scheduler.serving.replica_messages import ModelLoadFailed, ReplicaMessage, 
 from scheduler.serving.worker.model_runner import ModelRunner
 
 # A load may take this long, and also the time to read its weights from a slow network disk.
-LOAD_LIMIT_S, _SLOWEST_BYTES_PER_S = 60.0, 25e6
+LOAD_LIMIT_S = 60.0
+_SLOWEST_BYTES_PER_S = 25e6
 
 
 def load_model(
@@ -32,7 +33,8 @@ def load_model(
     The time leaves out warming up, which happens only once.
     """
     _refuse_changed_files(served_model)
-    began, is_new = time.perf_counter(), berth is None
+    began = time.perf_counter()
+    is_new = berth is None
     if berth is None:
         berth = ModelRunner(replica, served_model, settings)
     else:
@@ -76,8 +78,12 @@ class ModelLoader:
         tell: Callable[[ReplicaMessage], None],
         on_loaded: Callable[[str, ModelRunner, float], None],
     ) -> None:
-        self._replica, self._find, self._settings = replica, find, settings
-        self._post, self._tell, self._on_loaded = post, tell, on_loaded
+        self._replica = replica
+        self._find = find
+        self._settings = settings
+        self._post = post
+        self._tell = tell
+        self._on_loaded = on_loaded
         self._active: list[_Load] = []
         self._given_up: list[_Load] = []
         self._late_s: dict[str, float] = {}  # How long each model's load took, if it was given up.

@@ -38,7 +38,8 @@ class ModelRunner:
 
     def __init__(self, replica: str, served_model: ServedModel, settings: Settings) -> None:
         self.engine, kv_tokens = open_engine(served_model.options, served_model.codec)
-        engine, generates = self.engine, served_model.terms.kind == "generates"
+        engine = self.engine
+        generates = served_model.terms.kind == "generates"
         self.settings = replace(
             settings.for_model(served_model.terms),
             kv_tokens=kv_tokens,
@@ -55,7 +56,8 @@ class ModelRunner:
         self._parcels: dict[int, KVPayload] = {}
         self._image_reader = engine if isinstance(engine, _ReadsImages) else None
         self.meter = StepProfiler(engine, replica)
-        self._replica, self._generates = replica, generates
+        self._replica = replica
+        self._generates = generates
         self.speculator: SpecDecoder | None = None
         self.outputs: dict[int, NewTokens] = {}
         self.streamed = False  # some of those are a stream's
@@ -66,7 +68,8 @@ class ModelRunner:
         self._answers: dict[int, Detokenizer] = {}  # of those whose text must be watched
 
     def warm_up(self) -> None:
-        settings, kind = self.settings, Scheduler if self._generates else EmbeddingScheduler
+        settings = self.settings
+        kind = Scheduler if self._generates else EmbeddingScheduler
         if self._generates:
             self.meter.warm_up(self.engine, settings)
         else:
@@ -89,7 +92,8 @@ class ModelRunner:
             self.settings = replace(self.settings, host_tokens=cells)
 
     def ready(self, took_s: float) -> ModelLoaded:
-        engine, cost = self.engine, self.meter.fitter.model
+        engine = self.engine
+        cost = self.meter.fitter.model
         facts = (took_s, self._stamp, self._edition)
         return ModelLoaded(engine.source, engine.info, self.settings, cost, *facts)
 
@@ -166,7 +170,8 @@ class ModelRunner:
         for count, token in enumerate(stepped.tokens, start=1):
             ends_a_line = "\n" in answer.add((token,))
             if answer.stopped or (ends_a_line and self._is_late(id, now)):
-                stepped.stopped, stepped.failure = True, ""
+                stepped.stopped = True
+                stepped.failure = ""
                 if count < stepped.generated and isinstance(self.engine, Speculating):
                     stepped.cells -= stepped.generated - count
                     stepped.generated = count
@@ -176,15 +181,19 @@ class ModelRunner:
         stepped.called_tool = answer.called_tool
 
     def _is_late(self, id: int, now: float) -> bool:
-        limit_s, request = self._tasks[id].sampling.last_line_s, self.scheduler.requests[id]
+        limit_s = self._tasks[id].sampling.last_line_s
+        request = self.scheduler.requests[id]
         return bool(limit_s and request.generated) and now - request.first_token_s > limit_s
 
     def take_outputs(self) -> list[NewTokens]:
-        outputs, self.outputs, self.streamed = list(self.outputs.values()), {}, False
+        outputs = list(self.outputs.values())
+        self.outputs = {}
+        self.streamed = False
         return outputs
 
     def take_news(self, events: list[ev.Sample | ev.Log], model: str) -> ReplicaReport:
-        tally, outputs = self.scheduler.take_stats(), self.take_outputs()
+        tally = self.scheduler.take_stats()
+        outputs = self.take_outputs()
         for id in (*tally.returned, *(e.id for e in tally.events if isinstance(e, ev.Ended))):
             if id not in self.scheduler.requests:  # it may have been given back, and offered again
                 self.engine.remove_request(id)
@@ -192,7 +201,8 @@ class ModelRunner:
                 self._answers.pop(id, None)
                 if self.speculator is not None:
                     self.speculator.forget(id)
-        parcels, self._parcels = self._parcels, {}
+        parcels = self._parcels
+        self._parcels = {}
         return ReplicaReport(outputs, tally, events, model, parcels)
 
     def unload(self, now: float) -> None:

@@ -53,12 +53,12 @@ class SpecDecoder:
     def __init__(
         self, engine: Speculating, scheduler: Scheduler, tasks: Mapping[int, Task]
     ) -> None:
-        self._engine, self._scheduler, self._tasks = engine, scheduler, tasks
-        self._recent, self._odds, self._modelled = (
-            RecentAnswers(),
-            AcceptanceRates(PRIOR_ACCEPTANCE_RATES),
-            DraftModelProposer(),
-        )
+        self._engine = engine
+        self._scheduler = scheduler
+        self._tasks = tasks
+        self._recent = RecentAnswers()
+        self._odds = AcceptanceRates(PRIOR_ACCEPTANCE_RATES)
+        self._modelled = DraftModelProposer()
         self._followed: dict[int, _Followed] = {}
         self._added_s = self._drafting_s = 0.0  # in this step
 
@@ -69,7 +69,8 @@ class SpecDecoder:
             rows := leeway.rows_available(plan.batch)
         ) <= 0:
             return plan
-        cost, starts = self._scheduler.cost, {feed.id: feed.start for feed in plan.batch}
+        cost = self._scheduler.cost
+        starts = {feed.id: feed.start for feed in plan.batch}
         work = replace(plan.work, context=sum(starts.values()))
         least = min_useful_chance(work, cost)
         most = {
@@ -106,7 +107,9 @@ class SpecDecoder:
         """The draft model's, for the answers where it is likelier to be right than known text."""
         if (drafter := self._engine.drafter) is None:
             return {}
-        began, modelled, cost = perf_counter(), self._modelled, self._scheduler.cost
+        began = perf_counter()
+        modelled = self._modelled
+        cost = self._scheduler.cost
         unread = {
             id: tokens
             for id, tokens in drafter.begin_step(self._engine.request_tokens(found)).items()
@@ -142,7 +145,8 @@ class SpecDecoder:
         rows = sum(map(len, plan.drafts.values()))
         result.draft_steps.append((plan.work, result.engine_s))
         for id, draft in plan.drafts.items():
-            stepped, followed = result.requests[id], self._followed[id]
+            stepped = result.requests[id]
+            followed = self._followed[id]
             accepted = stepped.accepted = max(0, stepped.generated - 1)
             stepped.drafts_s += self._added_s * len(draft) / rows
             followed.drafted += len(draft)

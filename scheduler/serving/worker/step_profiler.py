@@ -26,7 +26,8 @@ _STEPS_TO_REPLAY = 2
 
 class StepProfiler:
     def __init__(self, engine: Engine, replica: str) -> None:
-        self._model, self._replica = engine.info.name, replica
+        self._model = engine.info.name
+        self._replica = replica
         self.fitter = CostFitter(engine.prior_cost)
         self._gpu_use = engine.gpu_usage
         self._generated = self._drafted = self._accepted = 0
@@ -62,10 +63,12 @@ class StepProfiler:
 
     def sample(self, scheduler: Scheduler, now: float) -> Sample:
         steps = self.fitter.close_period()
-        floor, pool = scheduler.view, scheduler.view.kv_cache
+        floor = scheduler.view
+        pool = scheduler.view.kv_cache
         cache = cache_usage(pool)
         if told := cache != self._cache or now - self._cache_s >= _CACHE_RETOLD_S:
-            self._cache, self._cache_s = cache, now
+            self._cache = cache
+            self._cache_s = now
         sample = Sample(
             t=now,
             model=self._model,
@@ -109,11 +112,13 @@ class StepProfiler:
 
     def warm_up(self, engine: Engine, settings: Settings) -> None:
         """Page the weights in and time a few steps, for a cost model from the start."""
-        slots, kv_tokens = settings.slots, settings.kv_tokens
+        slots = settings.slots
+        kv_tokens = settings.kv_tokens
         prompt = min(_WARM_UP_PROMPT, kv_tokens // 2)
         batches = dict.fromkeys(min(batch, slots) for batch in _WARM_UP_BATCHES)
         self._time_batch(engine, 1, 1, counts=False)
-        spent_s, timed = 0.0, set()
+        spent_s = 0.0
+        timed = set()
         for batch, tokens in ((1, prompt), *((batch, 1) for batch in batches)):
             if spent_s < _WARM_UP_S and tokens and batch * (tokens + 4) <= kv_tokens:
                 spent_s += self._time_batch(engine, batch, tokens)
@@ -126,7 +131,8 @@ class StepProfiler:
 
     def _time_batch(self, engine: Engine, batch: int, tokens: int, counts: bool = True) -> float:
         """A prompt of so many `tokens` for each sequence, and then a few steps."""
-        ids, prior = range(-batch, 0), engine.prior_cost
+        ids = range(-batch, 0)
+        prior = engine.prior_cost
         for id in ids:
             engine.add_request(
                 id,
@@ -150,7 +156,8 @@ class StepProfiler:
 
     def _time_drafts(self, engine: Engine, sizes: list[int]) -> None:
         """A step that seems dear is never tried, so what it costs must be known beforehand."""
-        spent_s, prior = 0.0, engine.prior_cost
+        spent_s = 0.0
+        prior = engine.prior_cost
         for rows in sizes:
             if spent_s > _WARM_UP_S:
                 break

@@ -36,10 +36,12 @@ from scheduler.serving.worker.model_loader import ModelLoader, load_model
 from scheduler.serving.worker.model_runner import ModelRunner
 
 PROGRESS_S = 0.25
-_SAMPLE_S, _IDLE_SAMPLE_S = 1.0, 5.0
+_SAMPLE_S = 1.0
+_IDLE_SAMPLE_S = 5.0
 _ERRANDS_A_STEP = 256
 # Streams hear of every step, unless sending would then take most of the interpreter's time.
-_BEAT_S, _BEAT_S_A_STREAM = 0.002, 0.0003
+_BEAT_S = 0.002
+_BEAT_S_A_STREAM = 0.0003
 Inbox = queue.SimpleQueue[CommandBatch | Callable[[], None]]
 
 
@@ -61,7 +63,10 @@ class Worker:
     def __init__(
         self, name: str, recipe: WorkerConfig, inbox: Inbox, tell: Callable[[ReplicaMessage], None]
     ) -> None:
-        self._name, self._recipe, self._inbox, self._tell = name, recipe, inbox, tell
+        self._name = name
+        self._recipe = recipe
+        self._inbox = inbox
+        self._tell = tell
         self._berths: dict[str, ModelRunner] = {}
         self._rota = TimeSlicer()
         self._loader = ModelLoader(
@@ -89,16 +94,20 @@ class Worker:
         )
 
     def _work(self) -> None:
-        busy, mark = False, 0.0
+        busy = False
+        mark = 0.0
         while not self._last:
             # The time since the last step counts in the next, unless a model left meanwhile.
-            was_busy, busy, self._unloaded = busy and not self._unloaded, False, False
+            was_busy = busy and not self._unloaded
+            busy = False
+            self._unloaded = False
             for model, planned in self._rota.schedule(self._now()):
                 berth = self._berths[model]
                 mark = mark if was_busy else time.perf_counter()
                 plan, result = self._execute(berth, planned)
                 berth.scheduler.apply(result, self._now())
-                began, mark = mark, time.perf_counter()
+                began = mark
+                mark = time.perf_counter()
                 berth.meter.step(plan, result, mark - began)
                 self._rota.charge(model, mark - began)
                 busy |= bool(plan.batch or berth.scheduler.view.running)
@@ -167,7 +176,8 @@ class Worker:
             berth.engine.close()
 
     def _arrive(self, model: str, berth: ModelRunner, took_s: float) -> None:
-        self._berths[model], self._rota.schedulers[model] = berth, berth.scheduler
+        self._berths[model] = berth
+        self._rota.schedulers[model] = berth.scheduler
         berth.scheduler.loaded = True
         self._divide_host_memory()
         self._tell(berth.ready(took_s))
@@ -210,11 +220,13 @@ class Worker:
         return berth.step(plan, self._now())
 
     def _report(self, last: bool = False) -> None:
-        now, berths = self._now(), self._berths
+        now = self._now()
+        berths = self._berths
         samples = self._samples(now) if last or now >= self._sample_due_s() else None
         beats = now >= self._told_s + PROGRESS_S
         for model, berth in berths.items():
-            scheduler, events = berth.scheduler, (samples or {}).pop(model, [])
+            scheduler = berth.scheduler
+            events = (samples or {}).pop(model, [])
             if events or scheduler.has_updates or (beats and scheduler.view.running):
                 self._tell(berth.take_news(events, model))
                 beats |= len(berths) == 1
@@ -241,10 +253,8 @@ class Worker:
         for model, berth in sampled.items():
             scheduler = berth.scheduler
             sample = replace(berth.meter.sample(scheduler, now), **gauges)
-            scheduler.cost, berth.stepped = (
-                sample.cost or scheduler.cost,
-                bool(scheduler.view.running),
-            )
+            scheduler.cost = sample.cost or scheduler.cost
+            berth.stepped = bool(scheduler.view.running)
             # During a load, llama.cpp's log is the loader's, to find a failure's cause in.
             logs = [] if self._loader.is_loading else take_engine_logs(berth.engine, now)
             # Each load says the same again, at length.

@@ -23,7 +23,10 @@ _SILENT_S = 5.0
 class PostgresMirror:
     def __init__(self, url: str, bus: EventBus, recorder: Recorder, keep_text: bool) -> None:
         self.error = "the last batch took too long"
-        self._url, self._hub, self._recorder, self._keep_text = url, bus, recorder, keep_text
+        self._url = url
+        self._hub = bus
+        self._recorder = recorder
+        self._keep_text = keep_text
         self._closing = threading.Event()
         self._busy_since_s: float | None = None
         self._thread = threading.Thread(target=self._run, name="database", daemon=True)

@@ -26,11 +26,13 @@ class RunWriter:
     """Takes one run's events in order. Writing one twice changes nothing."""
 
     def __init__(self, connection: Connection, header: ev.RunStarted) -> None:
-        self._connection, self._encoding = connection, stored_encoding(connection)
+        self._connection = connection
+        self._encoding = stored_encoding(connection)
         self._ledger = RequestLog()
         self._run = self._text(header.run)
         self._began = datetime.fromtimestamp(header.started_at, UTC)
-        model, settings = header.model, header.settings
+        model = header.model
+        settings = header.settings
         about = (header.source, self._text(model.name), self._text(model.device))
         row = (self._run, self._began, None, *about, settings.slots, settings.displayed_kv_tokens)
         self._insert("iq_runs", [row])
@@ -93,7 +95,9 @@ class RunWriter:
         return self._insert("iq_events", events)
 
     def _request_row(self, record: ev.RequestRecord) -> tuple[Any, ...]:
-        arrival, end, guess = record.arrival, record.end, record.prediction
+        arrival = record.arrival
+        end = record.end
+        guess = record.prediction
         assert end is not None
         names = (arrival.tenant, arrival.service_class, arrival.origin, record.policy)
         return (

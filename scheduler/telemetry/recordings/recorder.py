@@ -78,10 +78,14 @@ class Recorder:
     ) -> None:
         self.path = named or folder / f"{bus.header.run}.0001.jsonl"
         self.error = ""
-        self._hub, self._feed = bus, bus.subscribe()
-        self._rotates, self._keep_text, self._retention = named is None, keep_text, retention
+        self._hub = bus
+        self._feed = bus.subscribe()
+        self._rotates = named is None
+        self._keep_text = keep_text
+        self._retention = retention
         self._may_prune = may_prune
-        self._part, self._part_bytes = 1, 0
+        self._part = 1
+        self._part_bytes = 0
         self._descriptor: int | None = None
         self._unwritten = bytearray()
         self._pruned_s = -float("inf")
@@ -120,7 +124,8 @@ class Recorder:
         if full and isinstance(event, ev.Snapshot) and self._write():
             # A part begins with the header and a snapshot, so it can be read without the others.
             self._close_file()
-            self._part, self._part_bytes = self._part + 1, 0
+            self._part = self._part + 1
+            self._part_bytes = 0
             self.path = self.path.with_name(f"{event.run}.{self._part:04}.jsonl")
             self._pruned_s = -float("inf")
             self._add(self._hub.header)

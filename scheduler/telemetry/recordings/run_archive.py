@@ -79,7 +79,8 @@ class RunArchive(Protocol):
 
 def report_inputs(runs: Iterable[Events], period: Period) -> Iterator[ReportInput]:
     for events in runs:
-        request_log, header = RequestLog(), next(events)
+        request_log = RequestLog()
+        header = next(events)
         assert isinstance(header, ev.RunStarted)
         request_log.apply(header)
         since_s, until_s = (limit - header.started_at for limit in period)
@@ -122,7 +123,8 @@ class FolderArchive:
 
     def __init__(self, path: Path, warn: Warn, ran: Mapping[str, Period] | None = None) -> None:
         """`ran` says when each run was served, even one whose recording is gone."""
-        self._warn, self._ran = warn, ran or {}
+        self._warn = warn
+        self._ran = ran or {}
         folder = path / "recordings" if (path / "recordings").is_dir() else path
         files = recording_parts(path) if path.is_file() else sorted(folder.glob("[!.]*"))
         runs: defaultdict[str, dict[float, _Part]] = defaultdict(dict)
@@ -189,7 +191,8 @@ class FolderArchive:
     ) -> Events:
         yield header
         passed = tuple(f'{{"type":{gap}"{kind}"' for gap in ("", " ") for kind in sorted(skipped))
-        seq, damaged = 0, False
+        seq = 0
+        damaged = False
         for line in lines:
             if line.startswith(passed) or line.isspace():
                 continue
@@ -216,7 +219,8 @@ def _part(path: Path) -> _Part:
 
 def _span(parts: list[_Part]) -> RecordedSpan:
     """Where the last part's tail cannot be read, as when it is compressed, the span has no end."""
-    header, last = parts[0].header, parts[-1].path
+    header = parts[0].header
+    last = parts[-1].path
     with open_binary(last) as file:
         file.seek(max(0, last.stat().st_size - (1 << 16)))
         tail = file.read().decode(errors="replace")

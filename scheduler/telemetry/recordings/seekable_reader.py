@@ -109,12 +109,14 @@ class SeekableRecording:
         yield self.header
         first = max(0, bisect_right(self._starts, from_s) - 1)
         data = self._parts[first]
-        low, high = 0, len(data)
+        low = 0
+        high = len(data)
         while high - low > 256:
             middle = (low + high) // 2
             low, high = (middle, high) if _time_after(data, middle) <= from_s else (low, middle)
         at = max(0, data.rfind(_SNAPSHOT, 0, low))
-        skipping, seq = True, -1
+        skipping = True
+        seq = -1
         for data in self._parts[first:]:
             while at < len(data):
                 line = _line(data, at)

@@ -79,7 +79,8 @@ def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
         if warnings <= _MAX_WARNINGS:
             warn(problem)
 
-    seq, lines = 0, _lines(path, note)
+    seq = 0
+    lines = _lines(path, note)
     header = next(lines).event
     assert isinstance(header, ev.RunStarted)
     yield header

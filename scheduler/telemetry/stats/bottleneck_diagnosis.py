@@ -36,7 +36,8 @@ def _prefill_s(sample: Sample) -> float:
     seconds = 0.0
     for row in sample.steps:
         if row.work.prefill:
-            decodes, cost = row.work.decodes, sample.cost
+            decodes = row.work.decodes
+            cost = sample.cost
             alone_s = row.steps * cost.batch_s(decodes) if cost and decodes else 0.0
             attending_s = cost.context_s * row.work.context if cost else 0.0
             seconds += max(0.0, row.seconds - alone_s - attending_s)
@@ -94,10 +95,12 @@ class Diagnoser:
 
     def add_model_change(self, move: ModelMoved) -> None:
         if move.state == "loaded" and move.loads > 1:
-            self._reloads, self._loading_s = self._reloads + 1, self._loading_s + move.load_s
+            self._reloads = self._reloads + 1
+            self._loading_s = self._loading_s + move.load_s
 
     def add_record(self, record: RequestRecord, now: float) -> None:
-        tenant, came_s = record.arrival.tenant, record.arrival.t
+        tenant = record.arrival.tenant
+        came_s = record.arrival.t
         held = any(
             came_s < self.held_until_s.get(n, 0.0) for n in (tenant, tenant.partition("/")[0])
         )
@@ -151,7 +154,8 @@ class Diagnoser:
             )
         wait_s = self._wait_s / self._requests
         service_s = self._service_s / self._ended if self._ended else busy
-        queueing, prefill = wait_s > 0.5 * service_s, self._prefill_s / busy
+        queueing = wait_s > 0.5 * service_s
+        prefill = self._prefill_s / busy
         if prefill > 0.5 and (queueing or self._first_s > self._requests):
             return Diagnosis(
                 "prefill-bound",

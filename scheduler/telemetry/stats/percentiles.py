@@ -50,7 +50,8 @@ class PercentileTable:
     """
 
     def __init__(self, width: int, most_rows: float = math.inf) -> None:
-        self._width, self._most = width, width * most_rows
+        self._width = width
+        self._most = width * most_rows
         self._rows = array("d")
         self._bins: NDArray[np.int32] | None = None
         self._sums: Floats | None = None  # of the binned: count, sum, sum of squares, largest

@@ -60,10 +60,13 @@ def ttft_s(record: RequestRecord) -> float | None:
 
 def longest_stall_s(record: RequestRecord) -> float:
     """From leaving off decoding to taking it up again, at the longest."""
-    longest_s, left_s, decoding = 0.0, None, False
+    longest_s = 0.0
+    left_s = None
+    decoding = False
     for t, phase in record.phases:
         if phase == "decode" and left_s is not None:
-            longest_s, left_s = max(longest_s, t - left_s), None
+            longest_s = max(longest_s, t - left_s)
+            left_s = None
         elif phase != "decode" and decoding:
             left_s = t
         decoding = phase == "decode"
@@ -97,9 +100,12 @@ class SummaryEntry(NamedTuple):
 
 
 def summary_entry(record: RequestRecord, now: float, objective_s: float = math.inf) -> SummaryEntry:
-    end, first_s, times = record.end, ttft_s(record), (math.nan,) * 6
+    end = record.end
+    first_s = ttft_s(record)
+    times = (math.nan,) * 6
     if end is not None and end.outcome == "completed":
-        wait_s, service_s = record.wait_s, record.service_s
+        wait_s = record.wait_s
+        service_s = record.service_s
         times = (
             *(wait_s + service_s, wait_s, service_s),
             math.nan if first_s is None else first_s,
@@ -124,14 +130,18 @@ class SummaryBuilder:
         self._outcomes: Counter[str] = Counter()
         self._times = PercentileTable(7, most_exact)
         self._counts: list[float] = [0] * 8
-        self._run, self._earlier_s = 0, 0.0
-        self._first_s, self._last_s = math.inf, -math.inf
+        self._run = 0
+        self._earlier_s = 0.0
+        self._first_s = math.inf
+        self._last_s = -math.inf
 
     def add(self, entry: SummaryEntry, run: int = 0) -> None:
         """Each run has a clock of its own."""
         if run != self._run:
-            self._run, self._earlier_s = run, self._span_s
-            self._first_s, self._last_s = math.inf, -math.inf
+            self._run = run
+            self._earlier_s = self._span_s
+            self._first_s = math.inf
+            self._last_s = -math.inf
         self._outcomes[entry.outcome] += 1
         self._first_s = min(self._first_s, entry.arrived_s)
         self._last_s = max(self._last_s, entry.ended_s)

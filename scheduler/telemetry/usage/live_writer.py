@@ -34,7 +34,8 @@ class UsageWriter:
         """Count what the recordings hold beyond the record, as at the first start."""
         self.error = ""
         self.old_runs_counted = False  # Until this is true, no recording may be deleted.
-        self._state_dir, self._tell = state_dir, tell
+        self._state_dir = state_dir
+        self._tell = tell
         self._store: UsageStore | None = None
         self._hub: EventBus | None = None
         self._thread: threading.Thread | None = None
@@ -50,7 +51,8 @@ class UsageWriter:
 
     def start(self, bus: EventBus) -> None:
         """Call this before the run's first request."""
-        self._hub, self._tell = bus, lambda text: bus.log("warning", text)
+        self._hub = bus
+        self._tell = lambda text: bus.log("warning", text)
         feed = bus.subscribe(may_skip=False)
         self._thread = threading.Thread(
             target=self._run, args=(bus, feed), name="usage", daemon=True
@@ -73,7 +75,8 @@ class UsageWriter:
             committed.wait(_MAX_WAIT_S)
 
     def _run(self, bus: EventBus, feed: Subscription) -> None:
-        fold, stored_seq = UsageAccumulator(bus.header), -1
+        fold = UsageAccumulator(bus.header)
+        stored_seq = -1
         waiter: threading.Event | None = threading.Event()
         while waiter is not None:
             with suppress(queue.Empty):
@@ -85,7 +88,8 @@ class UsageWriter:
                 store = self._open()
                 if fold.seq > stored_seq:
                     store.add(fold, bus.header.started_at)
-                stored_seq, self.error = fold.seq, ""
+                stored_seq = fold.seq
+                self.error = ""
             except Exception as error:  # The feed must be read, whatever became of the store.
                 self._note(error)
             if (was_troubled or self.error) and not bus.request_log.run_ended:
@@ -105,7 +109,8 @@ class UsageWriter:
             self._store = self._undamaged_store()
         elif not self._store.path.exists():
             self._state_dir.mkdir(0o700, parents=True, exist_ok=True)
-            removed, self._store = self._store, self._store.restore_deleted_file()
+            removed = self._store
+            self._store = self._store.restore_deleted_file()
             self._tell(f"{removed.path} was removed, and has been written again.")
         if not self.old_runs_counted:
             self._count_old_runs(self._store)

@@ -121,7 +121,9 @@ class UsageStore:
 
     def add(self, fold: UsageAccumulator, counted_from: float) -> None:
         """If this fails, the fold keeps its changes for the next try."""
-        changes, header, db = fold.changes(), fold.header, self._db
+        changes = fold.changes()
+        header = fold.header
+        db = self._db
         with db:
             db.execute("BEGIN IMMEDIATE")
             for key, change in changes.items():

@@ -81,7 +81,8 @@ class UsageAccumulator:
 
     def __init__(self, header: ev.RunStarted, counted_seq: int = 0) -> None:
         """The events up to `counted_seq` are in the totals already."""
-        self.header, self.seq = header, counted_seq
+        self.header = header
+        self.seq = counted_seq
         self._ledger = RequestLog()
         self._resuming = counted_seq > 0
         self._changes: UsageRows = defaultdict(UsageCounts)
@@ -100,7 +101,8 @@ class UsageAccumulator:
             request_log.apply(event)
             request_log.ended.clear()
             return
-        self._resuming, self.seq = False, max(self.seq, event.seq)
+        self._resuming = False
+        self.seq = max(self.seq, event.seq)
         ids = _requests_in(event)
         for id in ids:
             if id in request_log.live and id not in self._changing:

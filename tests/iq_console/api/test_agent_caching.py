@@ -66,14 +66,17 @@ def test_the_answers_to_one_request_are_one_conversation_and_one_miss(servers):
 def test_three_chats_in_turn_on_a_hybrid_model_reuse_their_earlier_turns(servers, tmp_path):
     path = architectures.write_random_model(tmp_path / "m.gguf", architectures.hybrid())
     client = client_of(servers(model=str(path), kv_tokens=8192, threads=1))
-    chats, sizes, draw = [[], [], []], [0, 0, 0], random.Random(0)
+    chats = [[], [], []]
+    sizes = [0, 0, 0]
+    draw = random.Random(0)
     earlier = reused = 0
     for _ in range(4):
         for number, chat in enumerate(chats):
             chat += user("".join(draw.choices("abcdefgh ", k=300)))
             answer = client.chat.completions.create(model="any", messages=chat, max_tokens=8)
             chat.append({"role": "assistant", "content": answer.choices[0].message.content})
-            earlier, sizes[number] = earlier + sizes[number], answer.usage.total_tokens
+            earlier = earlier + sizes[number]
+            sizes[number] = answer.usage.total_tokens
             reused += answer.usage.prompt_tokens_details.cached_tokens
     assert reused >= 0.9 * earlier > 0
 
@@ -104,6 +107,7 @@ def test_a_server_plays_a_trace_in_its_shape(servers, tmp_path):
 
 def test_a_part_is_tokenized_once_for_each_scope():
     asked = []
-    memo, tokenize = TokenizationCache(), lambda data: asked.append(data) or list(data)
+    memo = TokenizationCache()
+    tokenize = lambda data: asked.append(data) or list(data)
     found = [memo.get_or_tokenize(b"ab", scope, tokenize) for scope in ("ann", "ann", "bob")]
     assert found == [[97, 98]] * 3 and len(asked) == 2

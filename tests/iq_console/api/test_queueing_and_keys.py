@@ -86,7 +86,8 @@ def test_a_long_queue_keeps_its_order_on_the_screen_and_every_position_in_the_ap
     server = servers(settings={"policy": "sejf"})
     server.send(commands.Hold(True))
     until(lambda: server.service.bus.request_log.controls.held)
-    screen, feed = LiveSource(server), server.service.bus.subscribe()
+    screen = LiveSource(server)
+    feed = server.service.bus.subscribe()
     ids = [submit(server.service, "Go.", 900 - i, {"ignore_eos": True}).id for i in range(400)]
 
     def shown():
@@ -221,7 +222,8 @@ def test_config_version_1_loads_and_mistakes_are_named(tmp_path):
         True,
     )
     assert config.service_classes()["interactive"].first_token_s == 1.5
-    path, good = tmp_path / "c.toml", (FORMATS / "config-1.toml").read_text()
+    path = tmp_path / "c.toml"
+    good = (FORMATS / "config-1.toml").read_text()
     path.write_bytes(good.replace("\n", "\r\n").encode("utf-16"))
     assert load_config(path) == config
     for old, new, named in (
@@ -237,7 +239,8 @@ def test_config_version_1_loads_and_mistakes_are_named(tmp_path):
 
 @pytest.mark.slow
 def test_a_config_damaged_at_random_loads_or_gives_a_message(tmp_path):
-    draw, path = random.Random(0), tmp_path / "c.toml"
+    draw = random.Random(0)
+    path = tmp_path / "c.toml"
     good = (FORMATS / "config-1.toml").read_bytes()
     values = [b"nan", b"inf", b"-1", b"0", b"1e999", b"true", b'""', b"[]", b"{}", b"1979-05-27"]
     values += [b"9" * 5000, b"[" * 5000, b"{a=" * 5000, b'"\\ud800"', b"\0", b"\xff", b"\n[keys]"]
@@ -288,7 +291,8 @@ def test_a_stop_refuses_new_work_and_lets_the_rest_finish(servers):
 
 
 def test_bench_counts_all_outcomes_and_compares_two_servers(servers):
-    roomy, cramped = servers(), servers(slots=1, settings={"max_queue": 1})
+    roomy = servers()
+    cramped = servers(slots=1, settings={"max_queue": 1})
     flags = ("--requests", 6, "--max-tokens", 60, "--ignore-eos", "--json")
     found = cli("bench", url_of(roomy), "--against", url_of(cramped), *flags).json
     (own,), (other,) = found["server"], found["against"]

@@ -217,7 +217,8 @@ def test_a_models_own_markup_becomes_calls_and_reasoning(
     server, client, monkeypatch, said, reasoning, content
 ):
     """The small model knows neither format, so a grammar makes it write each."""
-    engine, open_session = server.engine, server.engine.add_request
+    engine = server.engine
+    open_session = server.engine.add_request
     script = f"start: {json.dumps(said)}"
     monkeypatch.setattr(
         engine,

@@ -231,7 +231,8 @@ def test_replay_without_a_file_offers_the_bundled_ones():
 @pytest.mark.parametrize("size", [(80, 24), (140, 40)], ids=lambda size: f"{size[0]}x{size[1]}")
 def test_snapshots_of_every_view(size, monkeypatch):
     monkeypatch.setattr("time.localtime", time.gmtime)
-    ui, pictures = paused(POOL, 0.6), []
+    ui = paused(POOL, 0.6)
+    pictures = []
 
     async def script(pilot):
         await shown(pilot, lambda: ui.what_if)

@@ -70,7 +70,9 @@ def test_keys_that_were_written_with_different_settings_keep_a_limit_each(config
 
 def test_revoking_a_key_ends_its_requests_alone_and_says_how_many(config, servers, tmp_path):
     config.write_text('[server]\nstate_dir = "state"\n')
-    laptop, ui, ann = key(config, "bob"), key(config, "bob"), key(config, "ann")
+    laptop = key(config, "bob")
+    ui = key(config, "bob")
+    ann = key(config, "ann")
     options = {"config": load_config(config), "config_file": config}
     server = servers(slots=1, state_dir=tmp_path / "state", **options)
     with ExitStack() as connections:

@@ -65,7 +65,8 @@ def health(server):
 def test_keys_come_and_go_and_the_last_ones_going_opens_nothing(start, config):
     server = start()
     assert status(server) == 200
-    ann, bob = key(config, "ann"), key(config, "bob")
+    ann = key(config, "ann")
+    bob = key(config, "bob")
     until(lambda: health(server).text == "2 keys")
     assert [status(server, secret) for secret in (None, ann, bob)] == [401, 200, 200]
     assert cli("key", "bob", "--revoke", "--config", config).status == 0
@@ -96,7 +97,8 @@ def test_keys_come_and_go_and_the_last_ones_going_opens_nothing(start, config):
 def test_a_bad_edit_keeps_the_last_good_config_and_is_said(start, config, spoil):
     config.write_text("# The team's keys\n")
     ann = key(config, "ann", "--requests-per-minute", 10)
-    server, good = start(), config.read_text()
+    server = start()
+    good = config.read_text()
     spoil(config)
     until(lambda: not health(server).ok)
     assert "team.toml" in health(server).text and (status(server, ann), status(server)) == (
@@ -109,7 +111,8 @@ def test_a_bad_edit_keeps_the_last_good_config_and_is_said(start, config, spoil)
 
 def test_a_file_that_has_lost_its_end_is_believed_only_if_it_stays_so(start, config, monkeypatch):
     ann = key(config, "ann")
-    half, bob = config.read_text(), key(config, "bob")
+    half = config.read_text()
+    bob = key(config, "bob")
     monkeypatch.setattr("iq_console.server.config_reload._SHORTER_AFTER_S", 1e9)
     following = (server := start())._following
     config.write_text(half)
@@ -167,7 +170,8 @@ def test_choices_of_format_1_are_kept_and_damaged_ones_stop_nothing(start, tmp_p
 
 @pytest.mark.terminal
 def test_flags_stand_in_the_config_and_serve_logs_each_request_without_its_text(config, tmp_path):
-    port, log = free_port(), tmp_path / "log"
+    port = free_port()
+    log = tmp_path / "log"
     flags = f'model = "mock"\npredictor = "prompt-length"\nstate-dir = "state"\nport = {port}\n'
     config.write_text(text := f"[server]\n{flags}slots = 2\nmax_tokens = 5\n")
 
@@ -249,7 +253,8 @@ def test_root_leaves_a_config_to_its_owner(config):
 
 
 def test_metrics_are_sound_and_are_confined_to_a_key_of_their_own(start, config):
-    ann, scraper = key(config, "ann"), key(config, "prometheus", "--metrics")
+    ann = key(config, "ann")
+    scraper = key(config, "prometheus", "--metrics")
     server = start()
 
     def figures(secret):
@@ -259,7 +264,8 @@ def test_metrics_are_sound_and_are_confined_to_a_key_of_their_own(start, config)
     results = [submit(server.service, "word " * 40, 3).wait() for _ in range(2)]
     endless = submit(server.service, "Go.", 4000, {"ignore_eos": True})
     until(lambda: figures(scraper)["inferqueue_output_tokens_total",] > 20)
-    found, prompt = figures(scraper), "inferqueue_prompt_tokens_total"
+    found = figures(scraper)
+    prompt = "inferqueue_prompt_tokens_total"
     assert endless.result is None and found[prompt, "pool"] >= results[1].cached_tokens > 30
     sent = 2 * results[0].prompt_tokens + live(server)[0].arrival.prompt_tokens
     assert found[prompt, "pool"] + found[prompt, "computed"] == sent
@@ -274,7 +280,8 @@ def test_version_names_ours_and_llama_cpps():
 
 
 def test_a_typo_in_a_flag_does_not_keep_a_revoked_key_alive(start, config):
-    ann, bob = key(config, "ann"), key(config, "bob")
+    ann = key(config, "ann")
+    bob = key(config, "bob")
     server = start()
     server._following.options = replace(server._following.options, with_config=lambda _: 1 / 0)
     assert cli("key", "bob", "--revoke", "--config", config).status == 0

@@ -173,7 +173,8 @@ def test_the_last_good_entry_serves_until_a_new_one_works(servers, files, tmp_pa
 @pytest.mark.model
 def test_the_same_content_goes_on_and_new_content_starts_afresh(servers, files):
     server = servers(models=listed(files, "abc"), **ONE_AT_A_TIME)
-    before, other = odds(server, "a")[0], odds(server, "c")[0]
+    before = odds(server, "a")[0]
+    other = odds(server, "c")[0]
     for rewrite in (files["a"].touch, lambda: files["a"].write_bytes(files["a"].read_bytes())):
         assert ask(server, "b").is_success
         rewrite()
@@ -189,7 +190,8 @@ def test_the_same_content_goes_on_and_new_content_starts_afresh(servers, files):
 
 @pytest.mark.model
 def test_an_answer_that_is_paused_for_a_swap_outlives_a_touch(servers, files, monkeypatch):
-    server, execute = servers(models=listed(files, "ab"), **ONE_AT_A_TIME), LlamaEngine.execute
+    server = servers(models=listed(files, "ab"), **ONE_AT_A_TIME)
+    execute = LlamaEngine.execute
     swapped = threading.Event()
 
     def slowly(engine, plan):
@@ -225,7 +227,8 @@ def test_a_replaced_projector_is_not_answered_from_the_cache(servers, files, tmp
 def test_nothing_is_unloaded_for_a_model_whose_file_is_gone(servers, files):
     server = servers(models=listed(files, "ba"), **ONE_AT_A_TIME)
     assert ask(server, "a").is_success
-    whole, settled = files["b"].read_bytes(), moves(server, "a")
+    whole = files["b"].read_bytes()
+    settled = moves(server, "a")
     for damage in (files["b"].unlink, lambda: files["b"].write_bytes(whole[:-5000])):
         damage()
         assert ask(server, "b").status_code == 500 and ask(server, "a").is_success
@@ -253,7 +256,9 @@ def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_pa
         entries := "".join(f'[models.{name}]\nsource = "{name}.gguf"\n' for name in "abc")
     )
     server = servers(model=None, config=load_config(path), config_file=path, **ONE_AT_A_TIME)
-    fetching, done, open_codec = threading.Event(), threading.Event(), model_opener.open_codec
+    fetching = threading.Event()
+    done = threading.Event()
+    open_codec = model_opener.open_codec
 
     def download(options, template):
         fetching.set()
@@ -283,7 +288,8 @@ def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_pa
 def hanging(servers, monkeypatch):
     """Returns a server on two mocks whose next load of `b` hangs, and the event that ends that."""
     server = servers(models=("a=mock", "b=mock"), settings={"max_loaded": 1})
-    released, open_engine = threading.Event(), model_runner.open_engine
+    released = threading.Event()
+    open_engine = model_runner.open_engine
 
     def hang(options, codec):
         released.wait(120)
@@ -355,7 +361,8 @@ def test_requests_do_not_fail_while_their_models_entry_changes(servers, tmp_path
     monkeypatch.setattr(model_registry, "_OUTGOING_S", 2.0)
     (path := tmp_path / "config.toml").write_text('[models.a]\nsource = "mock"')
     server = servers(model=None, config=load_config(path), config_file=path)
-    service, answer = server.service, Listener()
+    service = server.service
+    answer = Listener()
     prepared = Task(
         tokens=[1], max_tokens=2, model="a", model_version=service.catalog.find().edition
     )

@@ -70,7 +70,9 @@ def is_running(pid):
 
 class Box:
     def __init__(self, state_dir):
-        self.state_dir, self.port, self.processes = state_dir, free_port(), []
+        self.state_dir = state_dir
+        self.port = free_port()
+        self.processes = []
         self.flags = [
             "--model",
             "mock",
@@ -187,7 +189,8 @@ def test_sigterm_drains_and_a_second_start_says_what_is_there(box, tmp_path, pos
     assert (
         "already serving on port" in cli("serve", *box.flags, "--state-dir", tmp_path / "other").err
     )
-    statuses, link = [], SocketLink(box.state_dir)
+    statuses = []
+    link = SocketLink(box.state_dir)
     asking = threading.Thread(target=lambda: statuses.append(box.ask(100)))
     asking.start()
     until(lambda: any(hasattr(event, "prompt_tokens") for event in link.take_events()))

@@ -57,7 +57,8 @@ def test_a_flag_beats_the_file_and_a_path_starts_at_the_config(tmp_path):
         wishes = build_model_specs(given, EngineOptions(slots=7), config, file, flags)
         return [(wish.engine.name, wish.engine.model, wish.engine.slots) for wish in wishes]
 
-    a, b = ("a", str(tmp_path / "a.gguf"), 2), ("b", str(tmp_path / "b.gguf"), 3)
+    a = ("a", str(tmp_path / "a.gguf"), 2)
+    b = ("b", str(tmp_path / "b.gguf"), 3)
     assert listed([]) == [a, b] and listed(["b"]) == [b, a]
     assert listed(["b=x/y:Q4"], ["slots"]) == [("b", "x/y:Q4", 7), (*a[:2], 7)]
     (odd := tmp_path / "n=1.gguf").touch()
@@ -69,7 +70,8 @@ def test_a_flag_beats_the_file_and_a_path_starts_at_the_config(tmp_path):
 
 def test_models_are_listed_in_every_dialect_and_only_those_can_be_named(configured):
     server = configured(mocks("chat", "small", more='aliases = ["gpt-4o-mini"]'))
-    listed, tagged = ["chat", "small"], ["chat:latest", "small:latest"]
+    listed = ["chat", "small"]
+    tagged = ["chat:latest", "small:latest"]
     assert [model.id for model in client_of(server).models.list()] == listed
     assert [model.id for model in anthropic_of(server).models.list()] == listed
     assert [model.model for model in ollama_of(server).list().models] == [
@@ -97,7 +99,8 @@ def test_a_short_request_passes_long_answers_on_another_model(configured):
 
 def test_the_config_adds_and_removes_models_while_serving(configured):
     server = configured(mocks("chat", "old"))
-    path, statuses = server.options.config_file, server.service.bus.request_log.statuses
+    path = server.options.config_file
+    statuses = server.service.bus.request_log.statuses
     with ThreadPoolExecutor(1) as pool:
         begun = pool.submit(ask, server, "old", LONG | {"max_tokens": 200})
         until(lambda: any(record.first_token_s for record in live(server)))
@@ -146,7 +149,8 @@ def test_a_model_that_is_not_ready_keeps_its_requests_from_the_others(configured
         return f'[models.a]\nsource = "{source}"\naliases = ["*"]\n[models.b]\nsource = "b.gguf"'
 
     server = configured('[models.b]\nsource = "b.gguf"', threads=1, kv_tokens=512)
-    path, request_log = server.options.config_file, server.service.bus.request_log
+    path = server.options.config_file
+    request_log = server.service.bus.request_log
     path.write_text(listed("typo.gguf"))
     until(lambda: server.service.catalog.unavailable)
     assert [ask(server, n).status_code for n in ("a", "gpt-5", "b")] == [500, 500, 200]

@@ -140,7 +140,8 @@ def test_a_cluster_without_a_token_needs_the_flag(monkeypatch):
 
 def test_gpus_that_come_late_are_not_taken_for_cores_and_the_operator_is_told(services):
     joining = JoinRequest(ClusterOptions("head:6379", None, False))
-    cpu, gpus = Node("a", gpus=0, cores=8), Node("b", gpus=2, cores=8)
+    cpu = Node("a", gpus=0, cores=8)
+    gpus = Node("b", gpus=2, cores=8)
     on_cores, on_gpus = (choose_resources(joining, (first,))[0] for first in (cpu, gpus))
     assert cluster_status(joining, on_gpus, (cpu, gpus, gpus)) == (4, "")
     assert cluster_status(joining, on_cores, (cpu, cpu)) == (2, "")

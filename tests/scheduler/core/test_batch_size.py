@@ -80,7 +80,8 @@ def test_the_fullest_batch_is_bounded_by_the_pool_and_stops_short_of_an_upload()
 def test_a_width_that_was_never_tried_is_tried_and_then_known(dear_row_s):
     """The prior says that every row is dear. Up to 24 they are not, and beyond that they may be."""
     real = CostModel(tuple(0.01 + 1e-4 * n + dear_row_s * max(0, n - 24) for n in BATCH_SIZES))
-    fitter, rows = CostFitter(CPU_PRIOR), 1
+    fitter = CostFitter(CPU_PRIOR)
+    rows = 1
     for second in range(120):
         fitter.observe(StepWork(rows), 1.0, steps=round(1 / real.batch_s(rows)))
         fitter.close_period()
@@ -91,7 +92,9 @@ def test_a_width_that_was_never_tried_is_tried_and_then_known(dear_row_s):
 
 
 def requests(count, per_s=None):
-    draw, made, at_s = random.Random(1), [], 0.0
+    draw = random.Random(1)
+    made = []
+    at_s = 0.0
     for _ in range(count):
         guess = draw.lognormvariate(5, 0.7)
         tokens = min(2000, 1 + int(guess * draw.lognormvariate(0, 0.5)))
@@ -221,7 +224,8 @@ def test_a_full_queue_refuses_in_a_burst_too():
 
 
 def test_whoever_another_is_paused_for_starts():
-    draw, rig = random.Random(0), Rig(cost=GPU_PRIOR, kv_tokens=2000, host_tokens=0, **AUTO)
+    draw = random.Random(0)
+    rig = Rig(cost=GPU_PRIOR, kv_tokens=2000, host_tokens=0, **AUTO)
     for step in range(3000):
         if step % 40 == 0:
             rig.add(draw.choice((10, 30, 600)), prompt=draw.randint(50, 300))
@@ -241,7 +245,8 @@ def test_every_request_ends_under_any_policy_limits_and_replicas(seed):
     rig = Rig(cost=CPU_PRIOR, cached_prefixes=4, step_tokens=512, **AUTO, **limits, **sizes)
     for step in range(120):
         for _ in range(draw.choice((0, 0, 1, 12))):
-            tenant, tokens = draw.choice("aaab") if step > 10 else "a", draw.choice((3, 20, 60))
+            tenant = draw.choice("aaab") if step > 10 else "a"
+            tokens = draw.choice((3, 20, 60))
             rig.add(tokens, tokens=[draw.randint(1, 3)] * draw.randint(1, 30), tenant=tenant)
         if step % 20 == 0:
             rig.switch(draw.choice(list(LIVE)))

@@ -68,7 +68,8 @@ def median(learner, reading):
 
 def test_the_shipped_head_is_small_and_ranks_prompts_that_it_never_saw(head, read):
     assert SHIPPED_HEAD.stat().st_size < 5_000_000
-    sizes, medians = [], []
+    sizes = []
+    medians = []
     for size, rows in enumerate(built_in_prompts.by_answer_size().values()):
         medians += [
             median(OnlinePredictor(head), r)
@@ -80,10 +81,8 @@ def test_the_shipped_head_is_small_and_ranks_prompts_that_it_never_saw(head, rea
 
 def test_it_reads_the_end_of_a_long_prompt_and_the_last_turn_of_a_chat(head, read):
     filler = "The committee met on Tuesday and discussed the budget for the coming year. " * 200
-    brief, long = (
-        "Did they meet? Answer yes or no in one word.",
-        "Write a detailed essay of 1500 words on this.",
-    )
+    brief = "Did they meet? Answer yes or no in one word."
+    long = "Write a detailed essay of 1500 words on this."
     answer = {"role": "assistant", "content": "Done."}
     chats = [
         filler + brief,
@@ -97,7 +96,9 @@ def test_it_reads_the_end_of_a_long_prompt_and_the_last_turn_of_a_chat(head, rea
 
 @pytest.mark.parametrize("before", [0, 600])
 def test_it_adapts_within_50_answers_to_a_model_three_times_as_wordy(head, readings, before):
-    learner, fresh, draw = OnlinePredictor(head), OnlinePredictor(head), random.Random(1)
+    learner = OnlinePredictor(head)
+    fresh = OnlinePredictor(head)
+    draw = random.Random(1)
     for factor, count in ((1, before), (3, 50)):
         for reading in draw.choices(readings[:100], k=count):
             learner.learn(
@@ -111,7 +112,9 @@ def test_it_adapts_within_50_answers_to_a_model_three_times_as_wordy(head, readi
 
 
 def test_it_learns_a_template_without_unlearning_the_rest(head, read, readings):
-    learner, fresh, draw = OnlinePredictor(head), OnlinePredictor(head), random.Random(2)
+    learner = OnlinePredictor(head)
+    fresh = OnlinePredictor(head)
+    draw = random.Random(2)
     titles = read(
         [TITLE.format(row.prompt_summary.text) for row in built_in_prompts.all_prompts()[::7]]
     )
@@ -127,7 +130,10 @@ def test_it_learns_a_template_without_unlearning_the_rest(head, read, readings):
 
 
 def test_cut_off_answers_are_not_taken_for_short_ones_and_intervals_calibrate(head, readings):
-    learner, fresh, draw, held = OnlinePredictor(head), OnlinePredictor(head), random.Random(3), []
+    learner = OnlinePredictor(head)
+    fresh = OnlinePredictor(head)
+    draw = random.Random(3)
+    held = []
     for number, reading in enumerate(draw.choices(readings, k=1500)):
         reading = reading._replace(template=number)
         tokens = round(1 + median(fresh, reading) * draw.lognormvariate(0, 1.2))
@@ -215,7 +221,8 @@ def test_serving_predicts_learns_and_sets_damaged_state_aside(servers, gguf, tmp
 def test_a_prediction_that_can_wait_does_so_for_a_short_prompt_only(servers, words, waits):
     service = servers(settings={"token_gap_s": 0.001}).service
     until(lambda: service.ready)
-    ask, all_read = service.predictor.ask, []
+    ask = service.predictor.ask
+    all_read = []
 
     def watched(*asked):
         all_read.append(

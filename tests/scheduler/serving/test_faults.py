@@ -36,7 +36,8 @@ from scheduler.task import Task
 
 def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers, monkeypatch):
     monkeypatch.setattr(http_server, "CLIENT_STALL_TIMEOUT_S", 1.0)
-    server, draw = servers(settings={"max_queue": 20}), random.Random(0)
+    server = servers(settings={"max_queue": 20})
+    draw = random.Random(0)
     host, port = server.service.bus.header.address.split(":")
     silent = socket.create_connection((host, int(port)), timeout=30)
     silent.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: local")
@@ -63,7 +64,8 @@ def test_a_client_that_stops_reading_is_dropped(servers, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["dead", "stuck"])
 def test_a_lost_worker_is_replaced_and_only_what_it_had_begun_fails(servers, monkeypatch, fault):
-    server, released = servers(slots=1, settings={"policy": "fifo"}), threading.Event()
+    server = servers(slots=1, settings={"policy": "fifo"})
+    released = threading.Event()
     execute = server.engine.execute
 
     def broken(plan):
@@ -102,7 +104,9 @@ def test_a_worker_that_keeps_dying_ends_the_server_and_every_client(servers, mon
 
 
 def test_a_machine_that_stood_still_for_an_hour_is_no_stuck_worker(servers, monkeypatch):
-    server, stepping, released = servers(), threading.Event(), threading.Event()
+    server = servers()
+    stepping = threading.Event()
+    released = threading.Event()
     execute = server.engine.execute
 
     def interrupted(plan):
@@ -142,7 +146,8 @@ def test_a_slow_predictor_is_said_and_never_waited_for(servers, monkeypatch):
     monkeypatch.setattr("scheduler.predictors.process_client._SLOW_S", 0.2)
     server = servers()
     until(lambda: server.service.ready)
-    statuses, pid = server.service.bus.request_log.statuses, server.service.predictor.pid
+    statuses = server.service.bus.request_log.statuses
+    pid = server.service.predictor.pid
     os.kill(pid, signal.SIGSTOP)
     assert http(server, "POST", CHAT, json=SHORT).status_code == 200
     until(lambda: "slow" in statuses["predictor"].text)
@@ -154,7 +159,8 @@ def test_every_waiting_request_gets_its_prediction_and_a_flood_delays_no_other_k
     service = servers().service
     until(lambda: service.ready)
     service.set_controls(held=True)
-    feed, predicted = service.bus.subscribe(), []
+    feed = service.bus.subscribe()
+    predicted = []
     flood = [task(service, "Go.", None, tenant="flood")] * 2300
     *_, other = service.submit([*flood, task(service, "Hi.", None, tenant="other")])
 

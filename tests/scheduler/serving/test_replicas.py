@@ -44,7 +44,8 @@ def replicas_of(service, one):
 
 
 def test_both_serve_pause_and_cancel_under_one_set_of_shares(pair):
-    service, forced = pair("mock"), {"ignore_eos": True}
+    service = pair("mock")
+    forced = {"ignore_eos": True}
     longs = [submit(service, f"Long {n}.", 3000, forced, tenant="jobs") for n in range(2)]
     until(lambda: all(one.text for one in longs))
     flood = [submit(service, f"More {n}.", 3000, forced, tenant="jobs") for n in range(30)]
@@ -77,7 +78,8 @@ def test_real_replicas_give_what_one_alone_does(pair, services, tmp_path):
 
 @pytest.mark.slow
 def test_a_lost_replicas_answer_goes_on_elsewhere_and_nothing_that_it_still_says_is_heard(pair):
-    service, forced = pair("mock"), {"ignore_eos": True}
+    service = pair("mock")
+    forced = {"ignore_eos": True}
     whole, broken = (submit(service, "Go on.", 150, forced) for _ in range(2))
     until(lambda: len(broken.text) > 50)
     service.remotes.named[replicas_of(service, broken)[0]].lose()

@@ -40,7 +40,8 @@ def test_the_pools_and_the_host_memory_of_two_models_add_up(servers, tmp_path):
 
 def test_host_memory_is_the_replicas_total_and_not_the_sampled_models():
     bus = EventBus(next(read_recording(FORMATS / "recording-1.jsonl", print)))
-    metrics, own = PrometheusMetrics(bus), ev.CacheUsage((), 0, 0, 0, host=7)
+    metrics = PrometheusMetrics(bus)
+    own = ev.CacheUsage((), 0, 0, 0, host=7)
     bus.publish([ev.Sample(t=1, model="b", cache=own, host_tokens=30, host_bytes=900)])
     found = series(metrics.render().decode())
     assert (found["kv_used_tokens", "idle", "host"], found["host_cache_bytes",]) == (30, 900)

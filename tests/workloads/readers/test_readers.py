@@ -127,10 +127,8 @@ def test_rows_survive_the_edges_of_chunks(read):
 
 
 def test_our_own_formats_of_version_1_are_workloads():
-    run, rows = (
-        RecordedRun.read(FORMATS / "recording-1.jsonl"),
-        read_workload(FORMATS / "recording-1.jsonl"),
-    )
+    run = RecordedRun.read(FORMATS / "recording-1.jsonl")
+    rows = read_workload(FORMATS / "recording-1.jsonl")
     assert [(r.prompt_summary.text, r.output_tokens) for r in rows] == [
         (r.arrival.text, r.generated) for r in run.records
     ]

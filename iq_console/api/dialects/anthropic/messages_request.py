@@ -181,7 +181,8 @@ def read_messages(raw: bytearray) -> tuple[MessagesBody, ChatRequest]:
             attachments.mark_old()
     if not messages:
         raise invalid("messages", "they hold no text")
-    choice, effort = body.tool_choice, body.output_config.effort
+    choice = body.tool_choice
+    effort = body.output_config.effort
     form = body.output_config.format or body.output_format
     return body, ChatRequest(
         names=_NAMES,

@@ -19,7 +19,8 @@ from scheduler.models.chat.parse.output_deltas import (
 
 class MessageWording(ResponseFormatter):
     def __init__(self, shows_thoughts: bool, generation: Generation) -> None:
-        self._generation, self._shows_thoughts = generation, shows_thoughts
+        self._generation = generation
+        self._shows_thoughts = shows_thoughts
         self._content: list[Json] = []
         self._open = self._started = False
         self._arguments = ""
@@ -57,7 +58,8 @@ class MessageWording(ResponseFormatter):
         return sse({"type": "message_start", "message": message}, "message_start")
 
     def _usage(self) -> Json:
-        gains, prompt = self._generation.gains[0], len(self._generation.tasks[0].tokens)
+        gains = self._generation.gains[0]
+        prompt = len(self._generation.tasks[0].tokens)
         return {
             "input_tokens": prompt - gains.cached_tokens,
             "cache_read_input_tokens": gains.cached_tokens,
@@ -66,7 +68,8 @@ class MessageWording(ResponseFormatter):
         }
 
     async def _events(self) -> AsyncIterator[Json]:
-        generation, finish = self._generation, None
+        generation = self._generation
+        finish = None
         async for delta in generation.deltas():
             finish = delta.finish
             for part in delta.parts:
@@ -101,7 +104,8 @@ class MessageWording(ResponseFormatter):
     def _begin(self, block: Json) -> Iterator[Json]:
         yield from self._close()
         self._content.append(block)
-        self._open, self._arguments = True, ""
+        self._open = True
+        self._arguments = ""
         yield self._event("start", content_block=block)
 
     def _part(self, part: OutputDelta) -> Iterator[Json]:
@@ -131,7 +135,8 @@ class MessageWording(ResponseFormatter):
     def _close(self, cut: bool = False) -> Iterator[Json]:
         if not self._open:
             return
-        block, self._open = self._content[-1], False
+        block = self._content[-1]
+        self._open = False
         if block["type"] == "tool_use":
             block["input"] = parse_arguments(self._arguments)
             if cut:  # As in Anthropic's own streams, the block gets no stop, at which agents act.

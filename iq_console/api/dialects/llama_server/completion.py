@@ -106,7 +106,8 @@ def complete(asked: RequestContext) -> PreparedRequest:
         served_model = asked.service.catalog.find(
             body.model, supports=lambda codec: codec.supports_images
         )
-        text, images = media[0].prompt_string, media[0].multimodal_data or ()
+        text = media[0].prompt_string
+        images = media[0].multimodal_data or ()
         prompt = tokenize_with_images(text, images, served_model, "multimodal_data")
         body.prompt = ""  # The body is kept while the request waits, and must not hold its images.
         return _parsed([prompt], body, served_model, asked)
@@ -146,7 +147,9 @@ def settings_of(sampling: SamplingParams, cap: int) -> Json:
 
 class _Completions(ResponseFormatter):
     def __init__(self, body: _Body, spellings: Sequence[bytes], generation: Generation) -> None:
-        self._body, self._spellings, self._generation = body, spellings, generation
+        self._body = body
+        self._spellings = spellings
+        self._generation = generation
         self._new_lines: set[int] = set()
 
     async def whole(self) -> Json | list[Json]:
@@ -199,9 +202,12 @@ class _Completions(ResponseFormatter):
             yield chunk
 
     def _last(self, delta: Delta) -> Json:
-        generation, index = self._generation, delta.index
-        task, result = generation.tasks[index], generation.results[index]
-        tokens, sampling = generation.gains[index].tokens, task.sampling
+        generation = self._generation
+        index = delta.index
+        task = generation.tasks[index]
+        result = generation.results[index]
+        tokens = generation.gains[index].tokens
+        sampling = task.sampling
         limit = result.reason == "length"
         fields = self._common(index, join_text(delta.parts, "content"), delta.logprobs) | {
             "tokens": delta.tokens if self._body.return_tokens else [],

@@ -137,10 +137,8 @@ def _slots(asked: RequestContext) -> Response:
         for instance in asked.service.model_instances()
         if instance.model == served_model.name
     )
-    context, slots = (
-        served_model.context_tokens,
-        range(max(busy, _total_slots(asked, served_model))),
-    )
+    context = served_model.context_tokens
+    slots = range(max(busy, _total_slots(asked, served_model)))
     return json_response([{"id": n, "n_ctx": context, "is_processing": n < busy} for n in slots])
 
 

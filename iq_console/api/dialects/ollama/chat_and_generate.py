@@ -151,7 +151,8 @@ def _messages(given: list[_Message], attachments: Attachments) -> Iterator[Json]
     """A result may name only its tool, and then answers the first such call that has none."""
     unanswered: dict[str, list[str]] = {}
     for number, message in enumerate(given):
-        role, text = message.role.lower(), message.content or ""
+        role = message.role.lower()
+        text = message.content or ""
         if role not in ("system", "user", "assistant", "tool"):
             raise invalid("messages", f"{role[:40]!r} is no role")
         text = "".join([*map(attachments.add_image, message.images or ()), text])
@@ -163,7 +164,8 @@ def _messages(given: list[_Message], attachments: Attachments) -> Iterator[Json]
             fields |= {"reasoning_content": message.thinking, "tool_calls": []}
             unanswered = {}
             for at, call in enumerate(message.tool_calls or ()):
-                id, function = call.id or f"call_{number}_{at}", call.function
+                id = call.id or f"call_{number}_{at}"
+                function = call.function
                 fields["tool_calls"].append(past_tool_call(id, function.name, function.arguments))
                 unanswered.setdefault(function.name, []).append(id)
         elif role == "tool":
@@ -174,7 +176,8 @@ def _messages(given: list[_Message], attachments: Attachments) -> Iterator[Json]
 
 def chat(asked: RequestContext) -> PreparedRequest | Response:
     body = decode_body(asked.body, _ChatBody)
-    catalog, attachments = asked.service.catalog, Attachments("images")
+    catalog = asked.service.catalog
+    attachments = Attachments("images")
     if not body.messages:
         nothing = {"message": {"role": "assistant", "content": ""}}
         return body.loaded(catalog.find(body.model, None), nothing)
@@ -203,23 +206,23 @@ def _after(
     reject_if_far_too_long(len(context), served_model.context_tokens, "context")
     check_token_ids(context, served_model.codec, "context")
     [task], skipped = wanted.tasks, len(served_model.codec.bos_tokens)
-    tokens, settled = (
-        [*context, *task.tokens[skipped:]],
-        task.last_message_end + len(context) - skipped,
-    )
+    tokens = [*context, *task.tokens[skipped:]]
+    settled = task.last_message_end + len(context) - skipped
     pictures = tuple(p._replace(start=p.start + len(context) - skipped) for p in task.images)
     task = replace(task, tokens=tokens, last_message_end=settled, images=pictures)
     return dataclasses.replace(wanted, tasks=[task])
 
 
 def generate(asked: RequestContext) -> PreparedRequest | Response:
-    body, catalog = decode_body(asked.body, _GenerateBody), asked.service.catalog
+    body = decode_body(asked.body, _GenerateBody)
+    catalog = asked.service.catalog
     if not (body.prompt or body.suffix or body.images):
         return body.loaded(catalog.find(body.model, None), {"response": ""})
     if body.suffix and body.images:
         raise invalid("images", "they cannot stand beside `suffix`")
     able = attrgetter("sees" if body.images else "fim" if body.suffix else "kind")
-    served_model, knobs = catalog.find(body.model, supports=able), body.knobs()
+    served_model = catalog.find(body.model, supports=able)
+    knobs = body.knobs()
     if body.template and not _BARE_TEMPLATE.fullmatch(body.template.strip()):
         raise unsupported("template", "apply it yourself, and send the prompt with `raw`.")
     if body.raw and (body.system or body.context):

@@ -43,7 +43,8 @@ class _Body(Struct):
 
 class _Loaded(ResponseFormatter):
     def __init__(self, answer: Json, generation: Generation) -> None:
-        self._answer, self._generation = answer, generation
+        self._answer = answer
+        self._generation = generation
 
     async def whole(self) -> Json:
         await self._generation.wholes()
@@ -95,7 +96,8 @@ def with_keep_alive(handle: _Handle) -> _Handle:
 
 
 def _load_or_unload(asked: RequestContext, answer: Json) -> PreparedRequest | Response:
-    body, service = decode_body(asked.body, _Body), asked.service
+    body = decode_body(asked.body, _Body)
+    service = asked.service
     served_model = service.catalog.find(answer.get("model", body.model), None)
     if body.unloads:
         if body.model and not service.catalog.has_model(body.model):
@@ -116,8 +118,6 @@ def _load_or_unload(asked: RequestContext, answer: Json) -> PreparedRequest | Re
 def _smallest_request(served_model: ServedModel, caller: Caller) -> GenerationRequest:
     if served_model.codec.kind != "generates":
         return build_embedding_request(["."], served_model, caller, "model")
-    prompts, knobs = (
-        tokenize_raw_prompts(["."], 1, served_model),
-        SamplingFields(max_tokens=0, cache_prompt=False),
-    )
+    prompts = tokenize_raw_prompts(["."], 1, served_model)
+    knobs = SamplingFields(max_tokens=0, cache_prompt=False)
     return build_raw_generation(prompts, knobs, SamplingParams(), served_model, caller, "ollama-")

@@ -42,7 +42,8 @@ class _Lines(ResponseFormatter):
 
     def ending(self) -> Json:
         """The wait counts in the total alone."""
-        generation, gains = self.generation, self.generation.gains[0]
+        generation = self.generation
+        gains = self.generation.gains[0]
         result, (prompt, cached, output) = generation.results[0], generation.counts()
         seconds = {
             "total": result.wait_s + result.service_s,
@@ -88,13 +89,16 @@ class ChatLines(_Lines):
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
-        self._call, self._arguments, self._calls = ToolCallStart(""), "", 0
+        self._call = ToolCallStart("")
+        self._arguments = ""
+        self._calls = 0
 
     def said(self, parts: Sequence[OutputDelta]) -> Json:
         calls = []
         for part in parts:
             if isinstance(part, ToolCallStart):
-                self._call, self._arguments = part, ""
+                self._call = part
+                self._arguments = ""
             elif isinstance(part, ArgumentsDelta):
                 self._arguments += part.text
             elif isinstance(part, ToolCallEnd):

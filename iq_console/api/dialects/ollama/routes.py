@@ -90,8 +90,10 @@ def _tags(asked: RequestContext) -> Response:
 
 
 def _running(asked: RequestContext) -> Response:
-    service, entries = asked.service, []
-    first, now = service.bus.header.model, service.bus.now()
+    service = asked.service
+    entries = []
+    first = service.bus.header.model
+    now = service.bus.now()
     loaded = {
         instance.model: instance
         for instance in service.model_instances()
@@ -139,8 +141,10 @@ def _template(served_model: ServedModel) -> str:
 
 
 def _parameter_lines(served_model: ServedModel) -> list[str]:
-    card, usual = served_model.codec.card, served_model.codec.default_sampling
-    always, plain = ("temperature", "top_k", "top_p", "min_p"), SamplingParams()
+    card = served_model.codec.card
+    usual = served_model.codec.default_sampling
+    always = ("temperature", "top_k", "top_p", "min_p")
+    plain = SamplingParams()
     values = {"num_ctx": served_model.context_tokens, "num_predict": card.default_max_tokens}
     for name in SamplingDefaults.__struct_fields__:
         field = "repeat_window" if name == "repeat_last_n" else name

@@ -37,7 +37,8 @@ def count(asked: RequestContext) -> Response:
 
 
 class _Chat(Choices):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, generation: Generation) -> None:
         super().__init__(body, generation)

@@ -182,7 +182,8 @@ def _message(message: _Message, attachments: Attachments) -> dict[str, Any]:
 
 def _choice(body: ChatBody) -> tuple[list[str] | None, bool, bool]:
     """The tools that may be called, whether one must be, and whether several may."""
-    choice, several = body.tool_choice, body.parallel_tool_calls
+    choice = body.tool_choice
+    several = body.parallel_tool_calls
     if isinstance(choice, str):
         return [] if choice == "none" else None, choice == "required", several
     if choice.type == "function" and choice.function:

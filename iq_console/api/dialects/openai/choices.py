@@ -46,7 +46,8 @@ class Choices(ResponseFormatter):
         self.generation = generation
         self._include_usage = bool(body.stream_options.include_usage)
         self._always_timed = body.timings_per_token
-        self.returns_ids, self.names_by_id = body.return_token_ids, body.return_tokens_as_token_ids
+        self.returns_ids = body.return_token_ids
+        self.names_by_id = body.return_tokens_as_token_ids
         # A client that wants ids pairs them with logprobs, so a token with no text gets one too.
         self.shows_every_token = self.returns_ids or self.names_by_id
         self._ids_sent: dict[int, int] = {}  # by answer

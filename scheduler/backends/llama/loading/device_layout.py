@@ -29,7 +29,8 @@ def choose_layout(
     profiler: MemoryProfiler, wishes: LoadOptions, rooms: Sequence[int] | None = None
 ) -> MemoryLayout:
     """Raises where the host's part cannot fit: that would end in the kernel's killing us."""
-    outline, memory = profiler.outline, host_memory_limits.total_bytes()
+    outline = profiler.outline
+    memory = host_memory_limits.total_bytes()
     if rooms is None and wishes.kv_tokens_fitted:
         free = [device.free_bytes for device in profiler.devices]
         free[:1] = [max(0, size - wishes.reserved_bytes) for size in free[:1]]
@@ -137,7 +138,8 @@ def fit_warning(
     for device, place in zip(profiler.devices, places[:-1], strict=False):
         if place.total_bytes > device.free_bytes:
             return f"{device.name} has only {format_bytes(device.free_bytes)} free. Lower --gpu-layers."
-    offloaded, layers = sum(layout.layers_per_device), profiler.outline.layers
+    offloaded = sum(layout.layers_per_device)
+    layers = profiler.outline.layers
     if not profiler.devices or offloaded in (layers, wishes.gpu_layers):
         return ""
     return (

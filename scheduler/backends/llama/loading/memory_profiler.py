@@ -102,8 +102,11 @@ class MemoryProfiler:
     """Lays a model out as serving would, but reads no weights and allocates nothing."""
 
     def __init__(self, path: Path, devices: Sequence[Device], kv_type: str) -> None:
-        self.path, self.devices, self._kv_type = path, devices, kv_type
-        self.model, self._laid_out = open_model(path, weights=False), MemoryLayout(0)
+        self.path = path
+        self.devices = devices
+        self._kv_type = kv_type
+        self.model = open_model(path, weights=False)
+        self._laid_out = MemoryLayout(0)
         try:
             self.outline = self._outline()
         except InferQueueError:
@@ -159,7 +162,8 @@ class MemoryProfiler:
     ) -> tuple[MemoryFootprint, ...]:
         if (placed := replace(layout, kv_tokens=0)) != self._laid_out:
             self.close()
-            self.model, self._laid_out = self.open(layout, weights=False), placed
+            self.model = self.open(layout, weights=False)
+            self._laid_out = placed
         context = open_context(self.model, layout, counts, self._kv_type)
         try:
             return context_footprints(context, self.devices, layout, counts.rows)

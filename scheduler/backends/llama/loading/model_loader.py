@@ -40,7 +40,9 @@ _SHARES = (0.9, 0.8, 0.75, 0.75, 0.7, 0.7, 0.5, 0.5)
 _STATE_UNITS = 1024  # where a model has no cells, its state counts as this many
 _CPU_MASKED_SHARE = 0.25  # A CPU skips most of the work for a masked cell.
 # These are assumed of an 8B model on a GPU, as the rest of its prior is.
-_CONVERT_S, _RESHAPE_S, _BUS_BYTES_PER_S = 2e-7, 0.003, 12e9
+_CONVERT_S = 2e-7
+_RESHAPE_S = 0.003
+_BUS_BYTES_PER_S = 12e9
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ class LoadedModel:
 def load_model(path: Path, wishes: LoadOptions, threads: int | None = None) -> LoadedModel:
     with closing(MemoryProfiler(path, devices.gpus(), wishes.kv_type)) as sizer:
         first = layout = device_layout.choose_layout(sizer, wishes)
-        shares, eased = iter(_SHARES), wishes
+        shares = iter(_SHARES)
+        eased = wishes
         while True:
             try:
                 return _load(sizer, wishes, layout, first, threads or default_threads())
@@ -86,7 +89,8 @@ def _load(
     first: MemoryLayout,
     threads: int,
 ) -> LoadedModel:
-    outline, counts = profiler.outline, context_sizes(profiler.outline, wishes)
+    outline = profiler.outline
+    counts = context_sizes(profiler.outline, wishes)
     with ExitStack() as undo:
         model = profiler.open(layout, weights=True)
         undo.callback(llama.llama_model_free, model)
@@ -119,7 +123,8 @@ def _load(
         notices=tuple(filter(None, notices)),
     )
     prior = _prior(outline, layout, wishes, places[-1].weights_bytes, dense)
-    sizes, rows = (layout.kv_tokens, counts.sequences, pause), rows_for_drafts(outline, wishes)
+    sizes = (layout.kv_tokens, counts.sequences, pause)
+    rows = rows_for_drafts(outline, wishes)
     return LoadedModel(
         model,
         context,
@@ -170,7 +175,8 @@ def _stepped_down(first: MemoryLayout, layout: MemoryLayout) -> str:
 
 def _pause_size(model: Any, context: Any, outline: ModelShape) -> OffloadSize:
     """From the size of a real sequence's state, after one token and after two."""
-    batch, sizes = TokenBatch(1, 1), []
+    batch = TokenBatch(1, 1)
+    sizes = []
     for position in range(2):
         batch.fill([(0, position, [0], True)])
         if llama.llama_decode(context, batch.struct):
@@ -185,7 +191,8 @@ def _pause_size(model: Any, context: Any, outline: ModelShape) -> OffloadSize:
     cell_bytes = max(0, two - one)
     window_bytes = max(0, two_windowed - one_windowed) if window_tokens else 0
     if outline.whole_sequences_only:
-        window_tokens, window_bytes = llama.llama_n_ctx(context), cell_bytes
+        window_tokens = llama.llama_n_ctx(context)
+        window_bytes = cell_bytes
     return OffloadSize(
         unit_bytes=outline.kv_bytes_per_token or window_bytes or max(1, one // _STATE_UNITS),
         state_bytes=max(0, one - cell_bytes),

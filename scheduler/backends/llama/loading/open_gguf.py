@@ -60,12 +60,15 @@ def open_model(
     """`host_experts` are layers' numbers. Without `weights`, nothing is read or allocated."""
     check_gguf(path)
     params = llama.llama_model_default_params()
-    params.no_alloc, params.vocab_only = not weights, vocab_only
+    params.no_alloc = not weights
+    params.vocab_only = vocab_only
     # A mapped file that is overwritten in place changes the answers, or ends the process.
-    params.load_mode, params.lazy_mode = llama.LLAMA_LOAD_MODE_NONE, llama.LLAMA_LAZY_MODE_OFF
+    params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+    params.lazy_mode = llama.LLAMA_LAZY_MODE_OFF
     handles = (POINTER * (len(layers) + 1))(*(device.handle for device, _ in layers))
     split = (ctypes.c_float * llama.llama_max_devices())(*(count for _, count in layers))
-    params.devices, params.tensor_split = ctypes.addressof(handles), split
+    params.devices = ctypes.addressof(handles)
+    params.tensor_split = split
     params.n_gpu_layers = sum(count for _, count in layers)
     numbers = "|".join(map(str, host_experts))
     pattern = ctypes.create_string_buffer(rf"^blk\.({numbers})\.ffn_\w+_(ch)?exps".encode())
@@ -84,7 +87,8 @@ def open_model(
 def open_context(
     model: Any, layout: MemoryLayout, counts: ContextSizes, kv_type: str, threads: int = 1
 ) -> Any:
-    params, kv_tokens = llama.llama_context_default_params(), layout.kv_tokens
+    params = llama.llama_context_default_params()
+    kv_tokens = layout.kv_tokens
     # A smaller context would cap the batch below the number of sequences.
     params.n_ctx = max(kv_tokens, KV_TOKENS_MULTIPLE)
     params.n_seq_max, params.n_outputs_max, params.swa_full = counts

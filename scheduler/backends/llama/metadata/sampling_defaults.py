@@ -28,7 +28,8 @@ _KEYS: dict[str, tuple[str, float, float]] = {
 
 
 def own_sampling(model: Any) -> SamplingParams:
-    usual, fields = SamplingParams(), dict[str, Any]()
+    usual = SamplingParams()
+    fields = dict[str, Any]()
     for key, (name, least, most) in _KEYS.items():
         with suppress(ValueError):
             value = float(read_metadata(model, f"general.sampling.{key}") or "")

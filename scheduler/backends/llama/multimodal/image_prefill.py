@@ -57,8 +57,10 @@ class ImagePrefiller:
         sequences: SequenceTable,
         background: BackgroundJobs,
     ) -> None:
-        self._projector, self._context = projector, context
-        self._sequences, self._background = sequences, background
+        self._projector = projector
+        self._context = context
+        self._sequences = sequences
+        self._background = background
         self._readings: dict[int, _Reading] = {}
 
     def feed(
@@ -73,7 +75,8 @@ class ImagePrefiller:
             reading = _Reading(picture, line, reading.chunks, feed.start)
         self._readings[feed.id] = reading
         if reading.encoding is None:
-            source, first = reading.chunks or picture.data, feed.start - picture.start
+            source = reading.chunks or picture.data
+            first = feed.start - picture.start
             encode = partial(self._projector.encode, source, first, feed.num_tokens)
             reading.encoding = self._background.start("images", encode)
         if (
@@ -90,7 +93,9 @@ class ImagePrefiller:
     def _read_piece(
         self, feed: BatchItem, reading: _Reading, tile: Tile, result: StepResult
     ) -> RequestOutput | None:
-        sequences, line, began = self._sequences, reading.line, perf_counter()
+        sequences = self._sequences
+        line = reading.line
+        began = perf_counter()
         position = sequences.position(line, feed.start)
         wanted = reading.piece_cells if tile.is_causal else feed.num_tokens
         cells = range(reading.cells_read, min(feed.num_tokens, reading.cells_read + wanted))
@@ -105,7 +110,8 @@ class ImagePrefiller:
             return RequestOutput(feed.start)
         end = feed.start + feed.num_tokens
         sequences.note_position(line, end, position + tile.positions)
-        reading.cells_read, reading.encoding = 0, None
+        reading.cells_read = 0
+        reading.encoding = None
         if feed.start - reading.picture.start == max(tile.chunks.tiles):
             del self._readings[feed.id]
         result.image_s += tile.encoding_s

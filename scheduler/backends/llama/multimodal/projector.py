@@ -108,7 +108,8 @@ class Projector:
         check_gguf(path)
         self._width = llama.llama_model_n_embd_inp(model)
         params = mtmd.mtmd_context_params_default()
-        params.use_gpu, params.n_threads = on_gpu, threads
+        params.use_gpu = on_gpu
+        params.n_threads = threads
         params.print_timings = params.warmup = False
         self._open(path, model, params)
         if not mtmd.mtmd_support_vision(self._context):
@@ -144,7 +145,8 @@ class Projector:
         if isinstance(image, bytes):
             picture = image_decoding.decode_image(image)
             image = Chunks(self._context, *picture.size, picture.tobytes())
-        decoding_s, began = thread_time() - began, perf_counter()
+        decoding_s = thread_time() - began
+        began = perf_counter()
         chunk = image.tiles.get(first_cell)
         if chunk is None or cells not in image.runs or mtmd.mtmd_encode_chunk(self._context, chunk):
             raise RequestError("an image could not be encoded")

@@ -14,7 +14,8 @@ class ReasoningLimiter:
     """It follows the answer with the reader that the client's text goes through."""
 
     def __init__(self, budget: ReasoningBudget, codec: LlamaCodec) -> None:
-        self._codec, self._left = codec, budget.tokens
+        self._codec = codec
+        self._left = budget.tokens
         self._reader = codec.chat.output_parser({name: {} for name in budget.tools}, budget.stage)
         weakref.finalize(self, self._reader.close)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

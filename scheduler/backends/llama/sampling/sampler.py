@@ -31,7 +31,8 @@ from scheduler.core.step_plan import Logprob
 from scheduler.task import SamplingParams
 
 # A grammar may take so long to apply, and more for each token.
-_MASK_ALLOWANCE_S, _MASK_S_A_TOKEN = 1.0, 0.015
+_MASK_ALLOWANCE_S = 1.0
+_MASK_S_A_TOKEN = 0.015
 _FEW_BIASES = 8  # so many are quicker one by one
 _WIDEST_CUT = Cutoff(1024, -math.log(1e-5))
 _USUAL_REPEAT_WINDOW = 256
@@ -60,7 +61,9 @@ def logits_of(context: Any, rows: int, vocabulary: int) -> Logits:
 
 def sample(logits: Logits, samplers: dict[int, Sampler], drawer: TopKSampler) -> None:
     """Each draws from its row, which it may change."""
-    address, stride, jobs = logits.ctypes.data, logits.strides[0], {}
+    address = logits.ctypes.data
+    stride = logits.strides[0]
+    jobs = {}
     for row, sampler in samplers.items():
         sampler.compute_mask()
         if math.isnan(logits[row, 0]):  # A NaN in any layer reaches every logit.
@@ -116,12 +119,14 @@ class Sampler:
         if written and sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + len(written))
         # Of the last token:
-        self.token, self.failure = 0, ""
+        self.token = 0
+        self.failure = ""
         self.logprob: Logprob | None = None
 
         self._vocabulary = len(codec.pieces)
         self.costly = is_costly(sampling, self._vocabulary)  # Only such a sampler is timed.
-        self.mask_s, self.draw_s = 0.0, _FIRST_DRAW_S if self.costly else 0.0
+        self.mask_s = 0.0
+        self.draw_s = _FIRST_DRAW_S if self.costly else 0.0
         self._mask: bytes | None = None  # The tokens that its grammar allows next, once known.
         self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         self._address = ctypes.cast(self._chain, ctypes.c_void_p).value
@@ -131,7 +136,8 @@ class Sampler:
         if sampling.grammar:
             self._matcher = codec.compile_grammar(sampling.grammar).native.deep_copy()
         self._allowance_s = _MASK_ALLOWANCE_S
-        self._post_sampling, self._top_logprobs = sampling.post_sampling, sampling.top_logprobs
+        self._post_sampling = sampling.post_sampling
+        self._top_logprobs = sampling.top_logprobs
         self._raw: Logits | None = None
         self._thoughts = ReasoningLimiter(sampling.budget, codec) if sampling.budget else None
         bias = {**sampling.logit_bias, **dict.fromkeys(codec.suppressed_tokens, -np.inf)}
@@ -242,7 +248,8 @@ class Sampler:
 
     def follow(self, token: int) -> None:
         """One that its chain has accepted."""
-        self.token, self._mask = token, None
+        self.token = token
+        self._mask = None
         if not self.edits:
             return
         self._tokens_to_minimum -= 1
@@ -263,7 +270,8 @@ class Sampler:
 def _as_sampled(found: _Array, top: int | None) -> Logprob:
     """With the chances that the samplers left."""
     left = np.frombuffer(ctypes.string_at(found.data, found.size * _SIZE), CANDIDATE)
-    token, chance = int(left[found.selected]["id"]), float(left[found.selected]["p"])
+    token = int(left[found.selected]["id"])
+    chance = float(left[found.selected]["p"])
     if not chance > 0:  # the greedy sampler computes none
         return Logprob(token, 0.0, [(token, 0.0)][:top])
     best = left[np.argsort(-left["p"])[:top]]
@@ -278,7 +286,8 @@ def _logprob(logits: Logits, token: int, top: int) -> Logprob:
     ids = np.flatnonzero(logits >= max(np.partition(logits, -count)[-count], _LOWEST))
     ids = ids[np.argsort(-logits[ids], kind="stable")[:top]]
     best = logits[ids].astype(np.float64)
-    own, highest = float(logits[token]), float(logits.max())
+    own = float(logits[token])
+    highest = float(logits.max())
     logits -= highest
     total = highest + math.log(np.exp(logits, out=logits).sum())
     return Logprob(token, own - total, TopLogprobs(ids.tolist(), (best - total).tolist()))

@@ -35,7 +35,8 @@ def _primed(stage: Any, tokens: Sequence[int], window: int) -> Any:
 
 
 def stages_of(sampling: SamplingParams, codec: LlamaCodec, prompt: Sequence[int]) -> list[Any]:
-    stages, vocabulary = [], len(codec.pieces)
+    stages = []
+    vocabulary = len(codec.pieces)
     if sampling.repeat_penalty != 1:
         window = MAX_PENALTY_WINDOW if sampling.repeat_window < 0 else sampling.repeat_window
         penalties = (window, sampling.repeat_penalty, 0.0, 0.0)

@@ -33,7 +33,8 @@ _built = find_spec("scheduler.backends.llama.sampling._topk")
 UNBUILT = "" if _built else "Sampling is slow, since InferQueue's C was not built. Reinstall it."
 if _built:
     _draw = ctypes.CDLL(_built.origin).draw
-    _draw.argtypes, _draw.restype = [ctypes.c_char_p, *[ctypes.c_size_t] * 7], None
+    _draw.argtypes = [ctypes.c_char_p, *[ctypes.c_size_t] * 7]
+    _draw.restype = None
 
 
 class Cutoff(NamedTuple):
@@ -45,19 +46,22 @@ class Cutoff(NamedTuple):
 
 def candidates_of(ids: NDArray[np.intp], logits: Logits) -> Candidates:
     found = np.zeros(len(ids), CANDIDATE)
-    found["id"], found["logit"] = ids, logits
+    found["id"] = ids
+    found["logit"] = logits
     return found
 
 
 class TopKSampler:
     def __init__(self, vocabulary: int, spare_cores: int) -> None:
         threads = 1 + min(_MOST_HELPERS, max(0, spare_cores))
-        self._vocabulary, self._scratch = vocabulary, np.empty((threads, 3 * vocabulary), CANDIDATE)
+        self._vocabulary = vocabulary
+        self._scratch = np.empty((threads, 3 * vocabulary), CANDIDATE)
         self._own, *self._others = (row.ctypes.data for row in self._scratch)
 
     def draw(self, jobs: Sequence[bytes]) -> Sequence[int]:
         """Each one's token, which its chain has accepted. It is -1 where none was drawn."""
-        tokens, taken = array("i", [-1]) * len(jobs), array("q", [0])
+        tokens = array("i", [-1]) * len(jobs)
+        taken = array("q", [0])
         if UNBUILT or not jobs:
             return tokens
         places = (taken.buffer_info()[0], tokens.buffer_info()[0])

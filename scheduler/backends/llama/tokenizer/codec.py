@@ -70,12 +70,14 @@ class LlamaCodec:
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         self._wordpiece = WordPiece(model) if is_wordpiece(model) else None
         self.purpose = purpose_of(path, model, pooling)
-        self.kind, self.supports_images = self.purpose.kind, mmproj is not None
+        self.kind = self.purpose.kind
+        self.supports_images = mmproj is not None
         is_nfc = read_metadata(model, "tokenizer.ggml.pre") in _NFC_TOKENIZERS
         self._composes_accents = is_nfc and self.kind != "generates"
         spellings: list[bytes] = []
         self.pieces_with_special: Sequence[bytes] = spellings
-        controls, defined = {}, {}
+        controls = {}
+        defined = {}
         greedy = set()  # these take the spaces before them, so no part may begin with one
         buffer: Any = ctypes.create_string_buffer(4096)
         for id in range(llama.llama_vocab_n_tokens(vocab)):
@@ -90,7 +92,8 @@ class LlamaCodec:
                 defined[piece.decode(errors="replace")] = id
         self._control = re.compile(trie_regex({*controls, *filter(str.strip, defined)} - greedy))
         self._memo = TokenizationCache()
-        bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+        bos = llama.llama_vocab_bos(vocab)
+        eos = llama.llama_vocab_eos(vocab)
         adds_bos = llama.llama_vocab_get_add_bos(vocab) and bos >= 0
         self.bos_tokens: Sequence[int] = [bos] if adds_bos else []
         names = {id: text for text, id in (controls | defined).items()}
@@ -102,8 +105,10 @@ class LlamaCodec:
         self._lead = (
             newline if b"".join(self.pieces_with_special[id] for id in newline) == b" \n" else []
         )
-        start, end = names.get(bos, ""), names.get(eos, "")
-        own, tool_source = gguf_chat_template(model), gguf_chat_template(model, b"tool_use")
+        start = names.get(bos, "")
+        end = names.get(eos, "")
+        own = gguf_chat_template(model)
+        tool_source = gguf_chat_template(model, b"tool_use")
         if modelfile_template and own and re.search(r"\btools\b", own):
             tool_source = tool_source or own
         self.has_template = bool(template or modelfile_template or own)
@@ -113,7 +118,9 @@ class LlamaCodec:
             notice = "The Modelfile's TEMPLATE has no tools, so chats with tools use the GGUF's."
             self.card = self.card._replace(notices=(notice,))
         self.fim = fim_of(vocab, controls)
-        self._path, self._model, self._mmproj = path, model, mmproj
+        self._path = path
+        self._model = model
+        self._mmproj = mmproj
         self._projector: Projector | None = None
         self.chat = ChatFormat(
             source,

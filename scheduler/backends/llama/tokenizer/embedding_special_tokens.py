@@ -12,7 +12,8 @@ from scheduler.backends.llama.tokenizer.wordpiece import is_wordpiece
 def around_text(model: Any) -> tuple[list[int], list[int]]:
     """The tokens before and after a text."""
     vocab = llama.llama_model_get_vocab(model)
-    bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+    bos = llama.llama_vocab_bos(vocab)
+    eos = llama.llama_vocab_eos(vocab)
     if is_wordpiece(model):
         return [bos], [llama.llama_vocab_sep(vocab)]
     start = [bos] if llama.llama_vocab_get_add_bos(vocab) and bos >= 0 else []

@@ -88,7 +88,8 @@ def purpose_of(path: Path, model: Any, chosen: Pooling | None = None) -> Purpose
 def _second_text(file: int, path: Path, types: str | None) -> NDArray[np.float32] | None:
     if types != "2" or (id := _find(file, b"token_types.weight")) < 0 or _type(file, id) != _F32:
         return None
-    count, start = _size(file, id) // 4, _data_offset(file) + _offset(file, id)
+    count = _size(file, id) // 4
+    start = _data_offset(file) + _offset(file, id)
     if len(values := np.fromfile(path, np.float32, count, offset=start)) < count:
         return None  # loading it will say that it is cut short
     first, second = values.reshape(2, -1)

@@ -40,7 +40,9 @@ class WordPiece:
         # The library then works on the caller's thread, and not in one pool that all keys share.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         vocab = llama.llama_model_get_vocab(model)
-        tokens, special, added = [], [], []
+        tokens = []
+        special = []
+        added = []
         for id in range(llama.llama_vocab_n_tokens(vocab)):
             text = llama.llama_vocab_get_text(vocab, id).decode(errors="replace")
             kind = llama.llama_vocab_get_attr(vocab, id)
@@ -50,7 +52,8 @@ class WordPiece:
             elif kind & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
                 added.append(tokens[-1])
         ids = {token: id for id, token in enumerate(tokens)}
-        lowercase, strip_accents = _flag(model, "lowercase"), _flag(model, "strip_accents")
+        lowercase = _flag(model, "lowercase")
+        strip_accents = _flag(model, "strip_accents")
         if lowercase is None:
             # Most files do not say. A vocabulary holds only what its normalizer lets through.
             lowercase = "A" not in ids

@@ -67,7 +67,8 @@ def _repeated(term: str, written: str) -> str:
 
 
 def _words(source: str) -> list[_Word]:
-    words, at = [], 0
+    words = []
+    at = 0
     while (found := _WORD.match(source, at)) and found.lastgroup != "end":
         assert found.lastgroup
         words.append((found.lastgroup, found[found.lastgroup]))
@@ -99,7 +100,10 @@ def _rules(source: str) -> dict[str, list[_Word]]:
 
 def _as_a_loop(name: str, body: list[_Word]) -> list[_Word]:
     """`a ::= x a | y` is `(x)* (y)`, which needs no recursion."""
-    opening, closing, bar, itself = ("sign", "("), ("sign", ")"), ("sign", "|"), ("name", name)
+    opening = ("sign", "(")
+    closing = ("sign", ")")
+    bar = ("sign", "|")
+    itself = ("name", name)
     choices: list[list[_Word]] = [[]]
     depth = 0
     for word in body:

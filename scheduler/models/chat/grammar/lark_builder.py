@@ -61,7 +61,8 @@ class LarkBuilder:
         return " ".join(self._terms(form, holes or {})) or EMPTY
 
     def _terms(self, form: str, holes: Mapping[str, str]) -> list[str]:
-        terms, text = [], ""
+        terms = []
+        text = ""
         for run in self._marks.split(self._marks.to_placeholders(form)):
             for at, piece in enumerate([""] if isinstance(run, int) else _HOLE.split(run)):
                 if isinstance(run, int) or (at % 2 and piece not in holes):

@@ -36,7 +36,8 @@ def chat_answer_grammar(
     What a grammar cannot hold is let go, except of the tools that are `strict`, and of a
     `strict_schema`.
     """
-    family, grammar = chat.family, LarkBuilder(chat.special_tokens)
+    family = chat.family
+    grammar = LarkBuilder(chat.special_tokens)
     thought = EMPTY
     if stage is AnswerStage.IN_REASONING:
         thought = f"{grammar.text_until(family.reasoning_tags.close)} {_GAP}"
@@ -49,7 +50,8 @@ def chat_answer_grammar(
     elif stage is AnswerStage.AFTER_REASONING:
         thought = _GAP
 
-    opened, closed = EMPTY, EMPTY
+    opened = EMPTY
+    closed = EMPTY
     if family.answer_tags and family.has_channels:
         opened = grammar.markup(family.answer_tags.open)
     elif family.answer_tags:
@@ -58,7 +60,8 @@ def chat_answer_grammar(
             if stage is AnswerStage.IN_ANSWER_TAGS
             else grammar.markup(family.answer_tags.open)
         )
-        opened, closed = f"({opener})?", f"({opener} {grammar.markup(family.answer_tags.close)})?"
+        opened = f"({opener})?"
+        closed = f"({opener} {grammar.markup(family.answer_tags.close)})?"
     choices = (
         []
         if schema is None

@@ -52,11 +52,13 @@ def _text(variant: Schema) -> str:
     """What a raw string may be."""
     if "enum" in variant:
         return either(*map(literal, variant["enum"]))
-    least, most = _count(variant, "minLength") or 0, _count(variant, "maxLength")
+    least = _count(variant, "minLength") or 0
+    most = _count(variant, "maxLength")
     terms = [f"/(?s:.{{{least},{'' if most is None else most}}})/"]
     if isinstance(pattern := variant.get("pattern"), str):
         # A schema's pattern may match anywhere, and a grammar's must match the whole.
-        before, after = pattern.startswith("^"), pattern.endswith("$")
+        before = pattern.startswith("^")
+        after = pattern.endswith("$")
         core = re.sub(r"(\\.)|/", lambda m: m[1] or r"\/", pattern[before : len(pattern) - after])
         core = core.replace("\n", r"\n")
         terms.append(f"({ANY_TEXT * (not before)} /(?:{core})/ {ANY_TEXT * (not after)})")
@@ -72,11 +74,14 @@ class ArgumentGrammar:
         strict: bool,
     ) -> None:
         self._strict = strict
-        self._grammar, self._notation, self._schemas = grammar, notation, SchemaResolver(schema)
+        self._grammar = grammar
+        self._notation = notation
+        self._schemas = SchemaResolver(schema)
         self._rules: dict[tuple[int, str | None], str] = {}
 
     def build(self) -> str:
-        notation, root = self._notation, self._schemas.root
+        notation = self._notation
+        root = self._schemas.root
         objects = [v for v in self._schemas.variants(root) if v["type"] == "object"]
         if not objects:
             raise RequestError("A tool's parameters must be an object.")
@@ -93,7 +98,8 @@ class ArgumentGrammar:
     def _members(self, variant: Schema, others: Any) -> str:
         """A few named ones may come in any order; more, in that in which the model saw them."""
         self._check(variant)
-        grammar, notation = self._grammar, self._notation
+        grammar = self._grammar
+        notation = self._notation
         comma = literal(notation.comma) if isinstance(notation, LiteralArguments) else EMPTY
         required = variant.get("required")
         required = [str(key) for key in required] if isinstance(required, list) else []
@@ -120,7 +126,8 @@ class ArgumentGrammar:
         )  # Gemma's template sorts them
         first = rest = EMPTY
         for key in reversed(sorted(keys, key=str.lower) if raw else keys):
-            member, optional = self._member(key, named[key]), key not in required
+            member = self._member(key, named[key])
+            optional = key not in required
             first = grammar.rule(f"{member} {rest}" + f" | {first}" * optional)
             rest = grammar.rule(f"({comma} {member}){'?' * optional} {rest}")
         return first
@@ -142,14 +149,16 @@ class ArgumentGrammar:
             return self._memo(schema, key, lambda variant: self._tag(notation, variant, holes))
         name = self._grammar.markup("$key" + notation.assign, holes)
         if key is None and notation != PYTHON_ARGUMENTS:
-            quote, assign = notation.quote, literal(notation.assign)
+            quote = notation.quote
+            assign = literal(notation.assign)
             name = either(
                 name, f"{self._grammar.markup(quote)} {self._grammar.text_until(quote)} {assign}"
             )
         return f"{name} {self._value(schema)}"
 
     def _tag(self, tagged: TaggedArguments, variant: Schema, holes: Mapping[str, str]) -> str:
-        grammar, kind = self._grammar, variant["type"]
+        grammar = self._grammar
+        kind = variant["type"]
         head = grammar.markup(tagged.head, {**holes, "type": tagged.types.get(kind, "")})
         if kind == "string":
             self._check(variant)
@@ -166,7 +175,8 @@ class ArgumentGrammar:
         return self._memo(schema, None, self._literal)
 
     def _literal(self, variant: Schema) -> str:
-        notation, kind = self._notation, variant["type"]
+        notation = self._notation
+        kind = variant["type"]
         assert isinstance(notation, LiteralArguments)
         if notation == PYTHON_ARGUMENTS:  # JSON's strings and numbers are Python's too
             return either(self._json(variant), *_python_words(variant))
@@ -186,7 +196,8 @@ class ArgumentGrammar:
 
     def _items(self, variant: Schema, item: str, comma: str) -> str:
         self._check(variant)
-        least, most = _count(variant, "minItems") or 0, _count(variant, "maxItems")
+        least = _count(variant, "minItems") or 0
+        most = _count(variant, "maxItems")
         if least > _MOST_ITEMS or (most is not None and most < least):
             raise RequestError(f"`minItems` is over `maxItems`, or over {_MOST_ITEMS}.")
         if most == 0:

@@ -27,7 +27,10 @@ _BEYOND_A_GRAMMAR = (
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 # Generators write a type's whole range, which is beyond a grammar.
-_SMALLEST_BOUND, _LARGEST_BOUND, _LARGEST_COUNT, _MULTIPLE_DIGITS = 1e-30, 1e18, 1 << 31, 9
+_SMALLEST_BOUND = 1e-30
+_LARGEST_BOUND = 1e18
+_LARGEST_COUNT = 1 << 31
+_MULTIPLE_DIGITS = 9
 _DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]*)?")
 _MOST_INLINED = 500
 _MOST_COPIED_CHARS = 128 << 10
@@ -103,7 +106,8 @@ def _is_beyond_a_grammar(word: str, value: Any) -> bool:
 
 def _with_definitions(root: Schema) -> Schema:
     """Copy into `$defs` whatever is referred to elsewhere, where easing might move or miss it."""
-    schemas, names = SchemaResolver(root), dict[str, str]()
+    schemas = SchemaResolver(root)
+    names = dict[str, str]()
     targets: list[tuple[str, Any]] = []
     chars = 0
 
@@ -111,7 +115,8 @@ def _with_definitions(root: Schema) -> Schema:
         nonlocal chars
         if not isinstance(node, dict):
             return node
-        out, reference = _each_inside(node, redirected), str(node.get("$ref", ""))
+        out = _each_inside(node, redirected)
+        reference = str(node.get("$ref", ""))
         if not reference.startswith("#/") or _DEFINITION.fullmatch(reference):
             return out
         is_new = reference not in names and chars < _MOST_COPIED_CHARS
@@ -158,7 +163,8 @@ def simplify_for_template(schema: Schema, levels: int) -> Schema:
 
     References are inlined, and whatever it would still leave out goes into the description.
     """
-    schemas, budget = SchemaResolver(schema), _MOST_INLINED
+    schemas = SchemaResolver(schema)
+    budget = _MOST_INLINED
 
     def inline(node: Any, within: tuple[str, ...] = ()) -> Any:
         nonlocal budget

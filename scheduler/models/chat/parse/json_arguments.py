@@ -23,7 +23,9 @@ class JsonArgumentParser:
     def __init__(
         self, cursor: StreamCursor, schemas: SchemaResolver, emit: Emit, quote: str = '"'
     ) -> None:
-        self._cursor, self._schemas, self._emit = cursor, schemas, emit
+        self._cursor = cursor
+        self._schemas = schemas
+        self._emit = emit
         self._raw_quote = "" if quote == '"' else quote
 
     def parse_object(self, schema: Any, depth: int = 0) -> Incremental[None]:
@@ -61,7 +63,9 @@ class JsonArgumentParser:
         return key
 
     def parse_value(self, schema: Any, depth: int = 0) -> Incremental[None]:
-        cursor, emit, kinds = self._cursor, self._emit, self._schemas.allowed_types(schema)
+        cursor = self._cursor
+        emit = self._emit
+        kinds = self._schemas.allowed_types(schema)
         first = yield from cursor.skip_spaces()
         if not first or depth > MAX_DEPTH:
             raise ParseError
@@ -70,7 +74,8 @@ class JsonArgumentParser:
         elif first in "[(":
             closer = yield from self.open_bracket("[(")
             emit("[")
-            comma, item = "", self._schemas.item_schema(schema)
+            comma = ""
+            item = self._schemas.item_schema(schema)
             while (yield from self.has_next_item(closer)):
                 emit(comma)
                 yield from self.parse_value(item, depth + 1)
@@ -127,7 +132,8 @@ class JsonArgumentParser:
     def _escape(self) -> Incremental[str]:
         """What follows a backslash. One that means nothing, as in a regular expression, stays."""
         cursor = self._cursor
-        start, letter = cursor.position, (yield from cursor.peek())
+        start = cursor.position
+        letter = yield from cursor.peek()
         if letter in _ESCAPES:
             cursor.position += 1
             return _ESCAPES[letter]

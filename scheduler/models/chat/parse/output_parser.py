@@ -51,7 +51,8 @@ class OutputParser:
         # the `text_spans` is a thought, a call or markup. The rest cannot be told yet.
         self.content_spans: list[range] = []
         self.classified_chars = self._text_end = 0
-        self._family, self._marks = family, marks
+        self._family = family
+        self._marks = marks
         self._unmarked = marks.to_spellings if spells_controls else marks.to_visible_text
         self._cursor = StreamCursor(marks)
         self._calls = ToolParser(self._cursor, tools, self._add)
@@ -61,7 +62,8 @@ class OutputParser:
         self._openers = [calls.opener for calls in self._syntaxes if calls.opener]
         self._parts: list[OutputDelta] = []
         # Whitespace next to markup belongs to the markup.
-        self._space, self._after_markup = "", stage not in (AnswerStage.START, AnswerStage.IN_TEXT)
+        self._space = ""
+        self._after_markup = stage not in (AnswerStage.START, AnswerStage.IN_TEXT)
         self._steps = self._channels(stage) if family.has_channels else self._turn(stage, spaced)
 
     def advance(self, text: str) -> None:
@@ -73,9 +75,11 @@ class OutputParser:
         """`cut` says that the cap ended it, and not the model."""
         self.advance(text)
         if last:
-            self._cursor.ended, self._calls.truncated = True, cut
+            self._cursor.ended = True
+            self._calls.truncated = cut
             next(self._steps, None)
-        parts, self._parts = self._parts, []
+        parts = self._parts
+        self._parts = []
         return parts
 
     def close(self) -> None:
@@ -101,7 +105,9 @@ class OutputParser:
             self._parts.append(part)
 
     def _markup(self) -> None:
-        self._space, self._after_markup, self.classified_chars = "", True, self._cursor.position
+        self._space = ""
+        self._after_markup = True
+        self.classified_chars = self._cursor.position
 
     def _extend_text_span(self, text: str, hold_space: bool) -> None:
         """`text` ends at the cursor. Whitespace that may belong to markup stays out of the span."""
@@ -174,7 +180,9 @@ class OutputParser:
     def _ends_in_calls(self) -> Incremental[bool]:
         """Some models go from a thought straight to their calls. Calls that more follows were a
         draft."""
-        cursor, start, ends = self._cursor, self._cursor.position, False
+        cursor = self._cursor
+        start = self._cursor.position
+        ends = False
         if not (yield from cursor.looking_at(*self._openers)):
             return False
         self.in_reasoning = False
@@ -182,7 +190,9 @@ class OutputParser:
             if calls.opener and (yield from self._drafts.parse_calls(calls)):
                 ends = not (yield from cursor.skip_spaces()) and not self._calls.truncated
                 break
-        cursor.position, cursor.hit_end, self.in_reasoning = start, False, not ends
+        cursor.position = start
+        cursor.hit_end = False
+        self.in_reasoning = not ends
         return ends
 
     def _run_of_calls(self) -> Incremental[bool]:
@@ -193,7 +203,8 @@ class OutputParser:
         return False
 
     def _content(self, closers: list[str]) -> Incremental[None]:
-        cursor, family = self._cursor, self._family
+        cursor = self._cursor
+        family = self._family
         opener = family.reasoning_tags.open
         if family.reasons_anywhere:  # then a stray half of a thought's markup is no text either
             closers = [*closers, family.reasoning_tags.close, opener[: opener.index(">") + 1]]
@@ -216,7 +227,8 @@ class OutputParser:
 
     def _channels(self, stage: AnswerStage) -> Incremental[None]:
         """Each message has a header, which names its channel and perhaps a tool."""
-        cursor, spoken = self._cursor, set[TextKind]()
+        cursor = self._cursor
+        spoken = set[TextKind]()
         if stage in (AnswerStage.IN_REASONING, AnswerStage.IN_TEXT):
             begun: TextKind = "reasoning" if self.in_reasoning else "content"
             spoken.add(begun)
@@ -235,7 +247,8 @@ class OutputParser:
             aside = "<|channel|>analysis" in heading or name not in ("", "assistant", "user")
             kind: TextKind = "reasoning" if aside else "content"
             self.in_reasoning = kind == "reasoning" and not recipient
-            self._space, self._after_markup = "\n\n" * (kind in spoken), False
+            self._space = "\n\n" * (kind in spoken)
+            self._after_markup = False
             spoken.add(kind)
             yield from self._message(kind)
 

@@ -96,7 +96,9 @@ class StreamCursor:
 
     def match_markup(self, form: str) -> Incremental[dict[str, str] | None]:
         """Passes over a form and returns its holes, or stays where it is."""
-        start, holes, atoms = self.position, {}, _atoms(self.special_tokens, form)
+        start = self.position
+        holes = {}
+        atoms = _atoms(self.special_tokens, form)
         for atom, following in zip(atoms, [*atoms[1:], ""], strict=False):
             yield from self.skip_spaces()
             if atom.startswith("$"):

@@ -27,7 +27,10 @@ class TaggedArgumentParser:
         calls: ToolCallSyntax,
         tagged: TaggedArguments,
     ) -> None:
-        self._cursor, self._schemas, self._emit, self._tagged = cursor, schemas, emit, tagged
+        self._cursor = cursor
+        self._schemas = schemas
+        self._emit = emit
+        self._tagged = tagged
         self._call_ends = (calls.tail, calls.closer)  # a model may leave out the first
         self._run_end = calls.tail + calls.closer
 
@@ -53,7 +56,8 @@ class TaggedArgumentParser:
         return holes
 
     def _value(self, schema: Any, holes: dict[str, str], depth: int) -> Incremental[None]:
-        cursor, tagged = self._cursor, self._tagged
+        cursor = self._cursor
+        tagged = self._tagged
         kinds = self._schemas.allowed_types(schema)
         declared = {kind for kind, word in tagged.types.items() if word == holes.get("type")}
         kinds = kinds & declared or kinds
@@ -95,9 +99,11 @@ class TaggedArgumentParser:
 
     def _text(self, kinds: set[str], choices: list[str], tail: str) -> Incremental[None]:
         """It is held back only while it could still turn out not to be a string."""
-        cursor, emit = self._cursor, self._emit
+        cursor = self._cursor
+        emit = self._emit
         newline = "\n" * self._tagged.tail.startswith("\n")
-        held, flowing = "", False
+        held = ""
+        flowing = False
 
         def add(text: str) -> None:
             nonlocal held, flowing
@@ -123,7 +129,8 @@ class TaggedArgumentParser:
 
     def _ends_here(self, tail: str) -> Incremental[bool]:
         """A file being written may itself hold the closing tag, so what follows it decides."""
-        cursor, start = self._cursor, self._cursor.position
+        cursor = self._cursor
+        start = self._cursor.position
         if not (yield from cursor.skip_markup(tail)):
             return (yield from cursor.looking_at(self._run_end))  # the model left the tag out
         ends = (yield from cursor.looking_at(self._tagged.head, *self._call_ends)) or not (

@@ -40,12 +40,15 @@ class ToolParser:
         self, cursor: StreamCursor, tools: Mapping[str, Schema], emit: Callable[[OutputDelta], None]
     ) -> None:
         self.truncated = False  # the cap ended the answer
-        self._cursor, self._tools, self._emit = cursor, tools, emit
+        self._cursor = cursor
+        self._tools = tools
+        self._emit = emit
         self._open = self._has_arguments = False
 
     def parse_calls(self, calls: ToolCallSyntax) -> Incremental[bool]:
         """Passes over a run of calls, or stays where it is."""
-        cursor, start = self._cursor, self._cursor.position
+        cursor = self._cursor
+        start = self._cursor.position
         opened = (yield from cursor.match_markup(calls.opener)) is not None
         # After a special token the model surely means a call, even of a tool that is not there.
         marked = bool(PLACEHOLDER.search(cursor.text, start, cursor.position))
@@ -91,7 +94,8 @@ class ToolParser:
         return True
 
     def _call(self, calls: ToolCallSyntax, marked: bool) -> Incremental[bool]:
-        cursor, start = self._cursor, self._cursor.position
+        cursor = self._cursor
+        start = self._cursor.position
         try:
             if calls.is_json_object:
                 yield from self._envelope(calls, marked)
@@ -120,7 +124,8 @@ class ToolParser:
         cursor = self._cursor
         silent = JsonArgumentParser(cursor, SchemaResolver(ANY_SCHEMA), lambda _: None)
         closer = yield from silent.open_bracket("{")
-        name, arguments_at = None, None
+        name = None
+        arguments_at = None
         while (yield from silent.has_next_item(closer)):
             key = yield from silent.parse_key()
             if key == "name":
@@ -142,7 +147,8 @@ class ToolParser:
         if arguments_at is None:
             self._write("{}")
         else:
-            end, cursor.position = cursor.position, arguments_at
+            end = cursor.position
+            cursor.position = arguments_at
             yield from self._arguments(name or "", calls)
             cursor.position = end
 
@@ -157,7 +163,8 @@ class ToolParser:
         self._cursor.position = end
 
     def _arguments(self, name: str, calls: ToolCallSyntax) -> Incremental[None]:
-        schemas, notation = SchemaResolver(self._tools.get(name, ANY_SCHEMA)), calls.arguments
+        schemas = SchemaResolver(self._tools.get(name, ANY_SCHEMA))
+        notation = calls.arguments
         if isinstance(notation, TaggedArguments):
             yield from TaggedArgumentParser(
                 self._cursor, schemas, self._write, calls, notation
@@ -196,7 +203,8 @@ class ToolParser:
 
     def _begin(self, name: str, marked: bool) -> None:
         self._check(name, marked)
-        self._open, self._has_arguments = True, False
+        self._open = True
+        self._has_arguments = False
         self._emit(ToolCallStart(name))
 
     def _end(self) -> None:

@@ -76,7 +76,8 @@ def normalize_messages(messages: Sequence[Message], thought: Delimiters) -> list
     turns: list[Turn] = []
     unanswered: list[PastToolCall] = []
     for message in messages:
-        role, text = message["role"], message.get("content") or ""
+        role = message["role"]
+        text = message.get("content") or ""
         if role == "tool":
             id = message.get("tool_call_id")
             latest = [call for call in turns[-1].calls if call.result is None] if turns else []

@@ -35,7 +35,9 @@ class TurnShape(NamedTuple):
     results: tuple[bool, ...] = ()  # whether each call has one
 
 
-_SYSTEM, _USER, _ASSISTANT = TurnShape("system"), TurnShape("user"), TurnShape("assistant")
+_SYSTEM = TurnShape("system")
+_USER = TurnShape("user")
+_ASSISTANT = TurnShape("assistant")
 _PLAIN_CHAT = (_SYSTEM, _USER, _ASSISTANT, _USER)
 _TOOL_CHAT = (
     *(_SYSTEM, _USER, TurnShape("assistant", True, True, (True, True)), _ASSISTANT),
@@ -66,7 +68,8 @@ def _without_repeats(shapes: Sequence[TurnShape]) -> tuple[TurnShape, ...]:
 class PromptRenderer:
     def __init__(self, source: str, family: ModelFamily, constants: Mapping[str, Any]) -> None:
         self._template = JinjaTemplate(source, family.template_patches)
-        self._family, self._constants = family, constants
+        self._family = family
+        self._constants = constants
         self._inline_thoughts = family.inline_reasoning and family.reasoning_tags.close in source
         self._tag = f"a{secrets.token_hex(8)}"
         self._choose = lru_cache(256)(self._search)

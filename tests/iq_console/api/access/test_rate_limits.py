@@ -57,7 +57,8 @@ def test_one_key_does_every_misdeed_at_once_and_another_still_gets_its_share(key
     stop_server(server)
     run = RecordedRun.read(server.recorder.path)
     ours = [record for record in run.records if record.arrival.tenant == "own"]
-    began_s, ended_s = ours[0].arrival.t, max(record.end.t for record in ours)
+    began_s = ours[0].arrival.t
+    ended_s = max(record.end.t for record in ours)
     meanwhile = sum(r.generated for r in run.records if began_s < r.end.t <= ended_s)
     # Its share is one in five, against a key with four people or more.
     assert 80 * 60 / meanwhile > 0.18 and meanwhile > 80 * 60
@@ -82,7 +83,8 @@ def test_caps_that_go_unused_refuse_nobody(keyed):
 
 def test_one_persons_long_answer_and_unfinished_bodies_hold_up_no_other(keyed):
     server, key = keyed([("web", "--trust-user-headers", "--tokens-per-minute", 4000)])
-    bob, large = {"X-OpenWebUI-User-Name": "bob"}, SHORT | {"padding": "x" * 100_000}
+    bob = {"X-OpenWebUI-User-Name": "bob"}
+    large = SHORT | {"padding": "x" * 100_000}
     with ExitStack() as held:
         for _ in range(20):
             held.enter_context(unfinished(server, key, b" " * 100_000, person="ann"))
@@ -166,7 +168,9 @@ def test_a_keys_large_bodies_wait_for_their_places_and_small_ones_do_not(keyed, 
 
 def test_nobody_waits_for_another_keys_tokenizing(keyed, monkeypatch):
     server, ann, bob = keyed([("ann",), ("bob",)])
-    codec, stuck, released = server.engine.codec, threading.Event(), threading.Event()
+    codec = server.engine.codec
+    stuck = threading.Event()
+    released = threading.Event()
     encode = codec.encode
 
     def slow(text):

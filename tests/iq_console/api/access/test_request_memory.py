@@ -157,7 +157,8 @@ def test_a_large_response_is_written_off_the_event_loop(seer, monkeypatch, path,
     length = {"n_predict": 150, "num_predict": 150, "ignore_eos": True}
     monkeypatch.setattr(reply, "_LARGE_BYTES", 20_000)
     monkeypatch.setattr(chunked_json, "_CHUNK_BYTES", 1000)
-    deltas, threads = Generation.deltas, set()
+    deltas = Generation.deltas
+    threads = set()
 
     def noting(generation):
         threads.add(threading.current_thread().name)

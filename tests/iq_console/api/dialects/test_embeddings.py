@@ -211,7 +211,8 @@ def test_a_causal_embedder_reads_a_long_input_in_chunks(servers, tmp_path):
         architectures.full_attention(),
         {".pooling_type": 3, "tokenizer.ggml.add_bos_token": False},
     )
-    server, long = servers(model=str(path), threads=1), "abcdefg " * 200
+    server = servers(model=str(path), threads=1)
+    long = "abcdefg " * 200
     together = embedded(server, ["one", long, "two", f"z{long[1:]}"])
     assert np.vstack([embedded(server, one) for one in ("one", long, "two")]) == pytest.approx(
         together[:3], abs=2e-3

@@ -71,7 +71,8 @@ def test_the_limits_cover_every_route(keyed):
     server, free, metered = keyed([("a",), ("b", "--requests-per-minute", 1)])
     http(server, "POST", "/tokenize", metered, json={})
     zipped = {"content-encoding": "gzip"}
-    bomb, deep = gzip.compress(b" " * (64 << 20), 1), b'{"a":' + b"[" * 70 + b"1" + b"]" * 70 + b"}"
+    bomb = gzip.compress(b" " * (64 << 20), 1)
+    deep = b'{"a":' + b"[" * 70 + b"1" + b"]" * 70 + b"}"
     for path, body in POSTS.items():
         data = json.dumps(body).encode()
         statuses = [
@@ -188,7 +189,8 @@ def test_a_waiting_client_is_kept_alive_as_its_protocol_counts(servers, monkeypa
     server = servers()
     server.service.set_controls(held=True)
     with waiting(server, path) as response:
-        lines, seen = response.iter_lines(), []
+        lines = response.iter_lines()
+        seen = []
         while sum(bool(re.search(sign, line)) for line in seen) < 3:
             seen.append(next(lines))
         assert phases(server) == ["waiting"]
@@ -219,7 +221,8 @@ def test_overload_is_worded_so_that_each_client_retries(servers):
 
 
 def test_overflow_is_worded_so_that_each_client_compacts(servers):
-    server, body = servers(kv_tokens=256), {"input": "word " * 300, "stream": True}
+    server = servers(kv_tokens=256)
+    body = {"input": "word " * 300, "stream": True}
     error = http(server, "POST", "/v1/responses", json=body).json()["error"]
     assert "This model's maximum context length is 256 tokens" in error["message"]
     [event] = parsed(http(server, "POST", "/v1/responses", headers=CODEX, json=body).iter_lines())
@@ -299,7 +302,9 @@ def field_names():
 
 @pytest.mark.parametrize("path", SEEDS)
 def test_no_body_gets_a_500(scripted, path):
-    draw, names, statuses = random.Random(path), field_names(), set()
+    draw = random.Random(path)
+    names = field_names()
+    statuses = set()
     with httpx.Client(base_url=url_of(scripted), trust_env=False, timeout=60) as client:
         for _ in range(300):
             body = mutated(SEEDS[path], draw) if draw.random() < 0.5 else SEEDS[path]

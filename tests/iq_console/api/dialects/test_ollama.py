@@ -32,7 +32,8 @@ def test_a_chat_thinks_calls_and_goes_on(llamas):
     request = asking(
         llamas.chat, "thought_calls", lambda p: {"messages": user(p), "tools": OFFERED}
     )
-    whole, pieces = llamas.chat(**request), list(llamas.chat(**request, stream=True))
+    whole = llamas.chat(**request)
+    pieces = list(llamas.chat(**request, stream=True))
     for replies in ([whole], pieces):
         messages = [reply.message for reply in replies]
         assert "".join(message.thinking or "" for message in messages) == THOUGHT

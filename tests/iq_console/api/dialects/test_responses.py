@@ -138,7 +138,8 @@ def test_the_store_is_private_and_can_be_declined(keyed):
 
 
 def test_whoever_stores_most_loses_their_oldest(monkeypatch):
-    shelf, one = ResponseStore(max_bytes=10_000), StoredResponse(b"x" * 872, [], [])
+    shelf = ResponseStore(max_bytes=10_000)
+    one = StoredResponse(b"x" * 872, [], [])
     shelf.put("light", "kept", one)
     shelf.put("web/light", "kept", one)
     for number in range(100):

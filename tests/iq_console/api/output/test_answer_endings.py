@@ -13,8 +13,10 @@ from scripted import anthropic_of, events, ollama_of
 
 pytestmark = pytest.mark.model
 
-NAME, FIRST = "Qwen-Qwen3-0.6B", 700
-THOUGHT, FILE = "One.\n\nTwo END.", {"text": "a END b\n\nc"}
+NAME = "Qwen-Qwen3-0.6B"
+FIRST = 700
+THOUGHT = "One.\n\nTwo END."
+FILE = {"text": "a END b\n\nc"}
 CALL = f"<tool_call>\n{json.dumps({'name': 'write', 'arguments': FILE})}\n</tool_call>"
 BREAKS = "a\u2028b\u2029c\u0085d"
 SCRIPTS = {
@@ -58,7 +60,8 @@ def by_responses(server, text, max_tokens, **fields):
     *_, last = client_of(server).responses.create(
         **request, max_output_tokens=max_tokens, stream=True, extra_body=fields
     )
-    response, items = last.response, last.response.output
+    response = last.response
+    items = last.response.output
     return Said(
         "".join(item.content[0].text for item in items if item.type == "reasoning"),
         response.output_text,
@@ -121,7 +124,8 @@ class Dialect:
 
 @pytest.fixture(scope="module")
 def reciter(tmp_path_factory):
-    folder, vocabulary = tmp_path_factory.mktemp("endings"), special_tokens(SAMPLES[NAME])
+    folder = tmp_path_factory.mktemp("endings")
+    vocabulary = special_tokens(SAMPLES[NAME])
     model = write_reciter(folder / "m.gguf", vocabulary, template(NAME), SCRIPTS.values(), FIRST)
     server = start_server(model=str(model), slots=1, threads=1, state_dir=folder / "state")
     yield server
@@ -160,7 +164,8 @@ def test_a_stop_string_just_before_the_limit_is_no_cut(dialect):
 
 
 def test_a_thought_is_hidden_or_inlined_or_cut_short_as_asked(dialect):
-    text, tagged = "First.\n\nSecond.", f"<think>{THOUGHT}</think>"
+    text = "First.\n\nSecond."
+    tagged = f"<think>{THOUGHT}</think>"
     assert dialect("text", include_reasoning=False)[:2] == ("", text)
     assert dialect("text", reasoning_format="hidden")[:2] == ("", text)
     assert dialect("text", separate_reasoning=False)[:2] == ("", tagged + text)

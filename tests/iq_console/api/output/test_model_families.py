@@ -53,7 +53,8 @@ def streamed(client, request):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_family_thinks_calls_and_goes_on(name, tmp_path):
     sample = SAMPLES[name]
-    lead, thought = sample.thinking(), THOUGHT if sample.thought else ""
+    lead = sample.thinking()
+    thought = THOUGHT if sample.thought else ""
     calls = [("weather", ARGUMENTS), ("clock", {})][: 2 if sample.two else 1]
     beside = sample.beside.format(TEXT)
     # After a result, these templates go on without opening a thought.
@@ -176,7 +177,8 @@ def test_a_budget_does_not_cut_a_call_and_any_word_for_effort_is_taken(tmp_path)
 
 
 def test_a_special_token_can_be_a_stop_string(tmp_path):
-    name, scripts = "Qwen-Qwen3-0.6B", {"a": "One<|im_start|>Two <tool_call>Three"}
+    name = "Qwen-Qwen3-0.6B"
+    scripts = {"a": "One<|im_start|>Two <tool_call>Three"}
     with reciting(tmp_path, name, scripts, first=200) as (client, cue):
         for stop, text in (
             ("<|im_start|>", "One"),
@@ -204,7 +206,8 @@ def test_a_gguf_may_keep_a_second_template_for_tools(tmp_path):
 
 
 def test_a_ggufs_own_sampling_is_the_default(tmp_path):
-    name, scripts = "Qwen-Qwen3-0.6B", {"a": "abcdefgh"}
+    name = "Qwen-Qwen3-0.6B"
+    scripts = {"a": "abcdefgh"}
     b = 3 + ord("b")
     keys = {"general.sampling.temp": 50.0, "general.sampling.top_k": 0}
     keys |= {"general.sampling.sequence": "temp;top-k", "tokenizer.ggml.suppress_tokens": [b]}

@@ -52,7 +52,8 @@ def test_an_image_is_cached_by_its_content_and_reuse_changes_no_answer(
         servers(model=str(model), mmproj=mmproj, threads=1, kv_tokens=2048, reuse=reuse)
         for reuse in (True, False)
     )
-    first, other = user(shown(picture(1))), user(shown(picture(2)))
+    first = user(shown(picture(1)))
+    other = user(shown(picture(2)))
     odds, usage = asked(warm, first)
     assert np.abs(asked(warm, other)[0] - odds).max() > 10 * TOLERANCE
     later = [*first, {"role": "assistant", "content": "Yes."}, *user(shown(picture(3), picture(1)))]
@@ -71,7 +72,8 @@ def test_an_image_survives_a_pause(servers, tmp_path, design, host_memory_bytes,
     model, mmproj = write_vision_model(tmp_path, design)
     options = {"threads": 1, "kv_tokens": 1024, "host_memory_bytes": host_memory_bytes}
     server = servers(model=str(model), mmproj=mmproj, slots=1, reuse=False, **options)
-    chat, service = user(shown(picture(1), picture(2))), server.service
+    chat = user(shown(picture(1), picture(2)))
+    service = server.service
     alone, _ = asked(server, chat, 600)
     with ThreadPoolExecutor(1) as pool:
         while not any(pause.generated for pause in events_of(service, ev.Paused)):
@@ -85,7 +87,8 @@ def test_an_image_survives_a_pause(servers, tmp_path, design, host_memory_bytes,
 
 
 def test_every_dialect_shows_the_model_the_same_image(seer):
-    data, greedy = picture(5), {"model": "any", "temperature": 0}
+    data = picture(5)
+    greedy = {"model": "any", "temperature": 0}
     source = {"type": "base64", "media_type": "image/png", "data": data}
     url = f"data:image/png;base64,{data}"
     bare = {"prompt_string": "See <__media__> this.", "multimodal_data": [data]}
@@ -101,7 +104,8 @@ def test_every_dialect_shows_the_model_the_same_image(seer):
         [*user("Look."), {"role": "assistant", "content": [call]}, *user([result])],
     ):
         anthropic_of(seer).messages.create(model="any", messages=messages, max_tokens=1)
-    ollama, once = ollama_of(seer), {"num_predict": 1}
+    ollama = ollama_of(seer)
+    once = {"num_predict": 1}
     ollama.chat("any", [{"role": "user", "content": "Hi", "images": [data]}], options=once)
     assert min(ollama.generate("any", "Hi", images=[data], options=once).context) >= 0
     ollama.generate("any", "[img-0] Hi", images=[data], options=once, raw=True)

@@ -19,7 +19,8 @@ COUNTS = {
 
 def prompt_getter(server, monkeypatch):
     """Sends a request, and returns the prompt that the engine got, or else the error."""
-    tasks, submit = [], server.service.submit
+    tasks = []
+    submit = server.service.submit
 
     def noting(given, *more):
         tasks.extend(given)

@@ -22,7 +22,8 @@ HOUR_S = 3600
 
 def write_run(state, hours_ago, tenants, policy="boost", text=""):
     """A request every ten minutes, which waits as many seconds as its number."""
-    began, model = time.time() - hours_ago * HOUR_S, ev.ModelInfo("mock")
+    began = time.time() - hours_ago * HOUR_S
+    model = ev.ModelInfo("mock")
     run = time.strftime("%Y%m%dT%H%M%S-abcdef", time.gmtime(began))
     about = {"format": 1, "source": "mock", "model": model, "cost": CPU_PRIOR}
     bus = EventBus(
@@ -30,7 +31,8 @@ def write_run(state, hours_ago, tenants, policy="boost", text=""):
     )
     recorder = Recorder(bus, None, state / "recordings", True, Retention(part_bytes=3000))
     for id, tenant in enumerate(tenants, start=1):
-        t, name = 600.0 * id, f"chatcmpl-{hours_ago:012x}{id:012x}"
+        t = 600.0 * id
+        name = f"chatcmpl-{hours_ago:012x}{id:012x}"
         sizes = {"prompt_tokens": 10, "max_tokens": 9, "text": text}
         bus.publish([ev.Arrived(t=t, id=id, tenant=tenant, request_id=name, **sizes)])
         bus.publish([ev.Started(t=t + id, id=id, cached_tokens=4), ev.Prefilled(t=t + id, id=id)])
@@ -182,7 +184,9 @@ def test_compare_replays_a_recordings_cancels_and_refusals(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_percentiles_in_bounded_memory_are_within_their_stated_error(seed):
-    draw, bounded, exact = random.Random(seed), PercentileTable(1, most_rows=64), PercentileTable(1)
+    draw = random.Random(seed)
+    bounded = PercentileTable(1, most_rows=64)
+    exact = PercentileTable(1)
     values = [draw.lognormvariate(0, 2) * (draw.random() > 0.2) for _ in range(3000)]
     for value in values:
         bounded.add([value]), exact.add([value])

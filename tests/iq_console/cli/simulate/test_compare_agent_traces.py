@@ -127,7 +127,8 @@ def test_replicas_keep_agents_with_their_caches_where_a_round_robin_does_not(tra
         flags = ("--replicas", 4, "--agents", 7, "--placement", placement)
         return cli("compare", traces, *POOL, *flags).json["policies"]["boost"]
 
-    soonest, in_turn = summary("soonest"), summary("round-robin")
+    soonest = summary("soonest")
+    in_turn = summary("round-robin")
     assert soonest["completed"] == in_turn["completed"] == 80
     assert soonest["cached_tokens"] > 1.2 * in_turn["cached_tokens"]
     assert soonest["latency"]["mean"] < in_turn["latency"]["mean"]

@@ -21,7 +21,8 @@ def record_burst(path, ending, max_tokens=4000):
     """Thirty requests come at once. Ten complete, and the others end so, or never."""
     about = {"source": "mock", "model": ev.ModelInfo("mock"), "settings": Settings()}
     bus = EventBus(ev.RunStarted(t=0, run="r", format=1, started_at=1e9, cost=GPU_PRIOR, **about))
-    recorder, draw = Recorder(bus, path, path.parent, False, Retention()), random.Random(0)
+    recorder = Recorder(bus, path, path.parent, False, Retention())
+    draw = random.Random(0)
     sizes = {"prompt_tokens": 20, "max_tokens": max_tokens}
     bus.publish(ev.Arrived(t=id / 1000, id=id, conversation=id, **sizes) for id in range(30))
     for id in range(10):
@@ -82,7 +83,8 @@ def test_plan_makes_no_steady_rate_of_a_burst_and_counts_up_to_its_total(
     flags = ("--model", gguf, "--gpu-memory", 2, "--policies", "fifo,boost", "--requests", 60)
     monkeypatch.setattr("tqdm.tqdm", lambda **how: tqdm(**how | {"delay": 0, "mininterval": 0}))
     ran = cli("plan", path, *flags, "--json")
-    found, assumed = ran.json, " ".join(ran.json["assumptions"])
+    found = ran.json
+    assumed = " ".join(ran.json["assumptions"])
     assert found["demand_per_s"] is None and "no steady rate" in assumed and "poisson" in assumed
     assert all(one["rate_per_s"] > 0 and one["gpus"] is None for one in found["policies"].values())
     assert "1 of 30 runs" in ran.err and "30 of 30 runs" in ran.err and "fifo carries" in ran.err

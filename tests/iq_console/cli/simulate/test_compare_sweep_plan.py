@@ -27,7 +27,8 @@ UNIT_FLAGS = ("--predictor", "column", "--slots", 1, "--cost", "unit")
 
 @pytest.fixture
 def workload(tmp_path):
-    draw, rows = random.Random(0), []
+    draw = random.Random(0)
+    rows = []
     for i in range(300):
         typical = draw.lognormvariate(4.5, 0.9)
         output = 1 + int(typical * draw.lognormvariate(0, 0.4))
@@ -52,7 +53,8 @@ def workload(tmp_path):
     ids=["M/M/1", "M/D/1", "bimodal"],
 )
 def test_fifo_waits_as_pollaczek_khinchine_says(size, variation):
-    draw, rate = random.Random(1), 0.5 / 500
+    draw = random.Random(1)
+    rate = 0.5 / 500
     times = draw_arrival_times("poisson", 15_000, rate, 1).tolist()
     requests = [SimulatedRequest(t, 1, size(draw), PRIOR_LENGTHS) for t in times]
     request_log = simulate(requests, Settings(policy="fifo", slots=1, kv_tokens=1 << 20), UNIT_COST)

@@ -56,7 +56,8 @@ def test_at_80x24_it_says_who_waits_and_the_real_reason(servers):
         submit(server.service, "Go.", *ENDLESS, tenant="ann")
         await shown(pilot, "over share")
         await shown(pilot, "CPU ")
-        app, lines = pilot.app, screen(pilot.app).split("\n")
+        app = pilot.app
+        lines = screen(pilot.app).split("\n")
         for title in ("Queue", "Running", "Wait"):
             rows = [line for line in pane(app, title) if re.search(r"#\d", line)]
             assert rows and all(re.search("ann|bob|carol", row) for row in rows)
@@ -142,7 +143,8 @@ def test_a_read_only_screen_changes_nothing_and_shows_no_text(servers):
         await shown(pilot, "read-only")
         for view in ui.views:
             for key in every_key:
-                ui.view, ui.filter = view, ""
+                ui.view = view
+                ui.filter = ""
                 run_of_keys(pilot.app, ["down", key, "y", "enter", "escape"])
                 await pilot.pause(0)
         ui.view = "live"
@@ -187,10 +189,12 @@ def test_text_and_enter_twice_in_one_write_is_one_prompt(servers):
 
 @pytest.mark.slow
 def test_10000_random_keys_in_fast_runs_never_crash_it(servers):
-    server, draw = servers(settings={"max_queue": 60}), random.Random(0)
+    server = servers(settings={"max_queue": 60})
+    draw = random.Random(0)
     keys = [key for one in registry.ACTIONS for key in one.keys if key != "q"]
     keys += [*MOVES, *"yz~/é日", "backspace", "delete", "ctrl+w", "f1", *["escape", "tab"] * 4]
-    ui, seen = UiState("attached", LiveSource(server)), set()
+    ui = UiState("attached", LiveSource(server))
+    seen = set()
 
     async def script(pilot):
         for run in range(400):

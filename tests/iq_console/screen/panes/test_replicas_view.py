@@ -86,7 +86,8 @@ def test_with_no_replica_left_status_says_so_and_a_stop_does_not_call_them_drain
 
 
 def test_a_loss_is_in_the_metrics_explain_the_report_and_the_replay(server):
-    service, where = server.service, ("--state-dir", server.options.state_dir)
+    service = server.service
+    where = ("--state-dir", server.options.state_dir)
     ask(server, LONG | {"max_tokens": 150})
     (first,) = until(lambda: [r.replicas[0] for r in live(server) if r.generated > 5])
     service.remotes.named[first].lose()

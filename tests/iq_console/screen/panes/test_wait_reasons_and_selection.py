@@ -28,7 +28,9 @@ class Scene:
     """A link whose events the test writes. It keeps the commands that it is sent."""
 
     def __init__(self, models=(), **settings):
-        self.sent, self._ids, self._places = [], count(1), []
+        self.sent = []
+        self._ids = count(1)
+        self._places = []
         self.desk = UiState("attached", LiveSource(self))
         self.board = self.desk.dashboard
         terms = tuple(ModelSettings(name=name, slots=4) for name in models)
@@ -287,7 +289,8 @@ def test_an_action_reaches_the_request_that_it_names_while_the_queue_moves():
 
 
 def test_a_key_goes_over_no_waiting_request_that_is_off_the_screen(monkeypatch):
-    scene, seen = Scene(), set()
+    scene = Scene()
+    seen = set()
     scene.add("ann", running=4, waiting=500)
 
     def waited_s(record, now):

@@ -31,7 +31,8 @@ class InProcess:
 def watched(monkeypatch):
     """A replay of a real burst, an analyst, and a function that moves both to a time."""
     monkeypatch.setattr(what_if_runner, "HelperProcess", InProcess)
-    ui, own = paused(recordings.find(Path("blocked-fifo")), 0), what_if_runner.WhatIfRunner()
+    ui = paused(recordings.find(Path("blocked-fifo")), 0)
+    own = what_if_runner.WhatIfRunner()
 
     def play(after_s):
         ui.player._play_to(ui.player.recording.first_arrival_s + after_s)

@@ -72,7 +72,9 @@ def test_others_are_served_while_an_image_is_decoded(seer, monkeypatch):
 
 @pytest.mark.parametrize("interruption", [None, "pause", "cancel"])
 def test_an_image_read_in_pieces_gives_the_same_answer(seer, monkeypatch, interruption):
-    service, read, pieces = seer.service, projector.Tile.read, []
+    service = seer.service
+    read = projector.Tile.read
+    pieces = []
     with monkeypatch.context() as patch:
         patch.setattr(image_prefill, "_FEWEST_CELLS", 256)
         whole = show(seer).logprobs()
@@ -119,7 +121,8 @@ def test_others_are_served_while_a_slow_grammar_is_applied(seer, monkeypatch):
 def test_a_keys_costly_rows_take_turns_and_are_charged_to_it(seer, monkeypatch):
     alone = Asked(seer.service, [50], 40).logprobs()
     monkeypatch.setattr(engine, "_SAMPLING_S_A_KEY", 1e-9)
-    execute, steps = seer.engine.execute, []
+    execute = seer.engine.execute
+    steps = []
 
     def recording(plan):
         result = execute(plan)

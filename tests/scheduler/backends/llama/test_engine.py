@@ -114,7 +114,8 @@ def test_there_is_one_bos_whoever_adds_it(engine, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_text_holds_no_half_character_and_no_part_of_a_stop(seed):
-    draw, data = random.Random(seed), "a😀 ST 日本 STO é STOP never".encode()
+    draw = random.Random(seed)
+    data = "a😀 ST 日本 STO é STOP never".encode()
     cuts = sorted(draw.sample(range(len(data)), 12))
     codec = MockCodec()
     codec.pieces = [data[a:b] for a, b in zip([0, *cuts], [*cuts, len(data)], strict=True)]
@@ -153,7 +154,8 @@ def test_the_ceiling_and_the_context_end_an_answer_and_a_loop_is_noticed(serving
 
 
 def test_no_text_crosses_conversations_as_slots_are_cancelled_and_reused(serving):
-    service, draw = serving(slots=3, kv_tokens=256, reuse=True), random.Random(0)
+    service = serving(slots=3, kv_tokens=256, reuse=True)
+    draw = random.Random(0)
     capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
     asked = []
     for _ in range(6):
@@ -173,9 +175,12 @@ def test_no_text_crosses_conversations_as_slots_are_cancelled_and_reused(serving
 
 @pytest.mark.parametrize(("failures", "outcome"), [(1, "completed"), (2, "failed")])
 def test_a_failed_decode_touches_only_its_own_requests(serving, monkeypatch, failures, outcome):
-    service, decode, left = serving(slots=1, policy="fifo"), llama.llama_decode, [-3] * failures
+    service = serving(slots=1, policy="fifo")
+    decode = llama.llama_decode
+    left = [-3] * failures
     monkeypatch.setattr(llama, "llama_decode", lambda *args: left.pop() if left else decode(*args))
-    touched, other = submit(service, "Hello", 5, FORCED), submit(service, "Hello", 5, FORCED)
+    touched = submit(service, "Hello", 5, FORCED)
+    other = submit(service, "Hello", 5, FORCED)
     assert (touched.wait().outcome, other.wait().outcome) == (outcome, "completed")
 
 

@@ -37,7 +37,8 @@ def ask(service, prompts, length, jostled=False):
         Task(tokens=tokens, sampling=sampling, max_tokens=length, streams=True)
         for tokens in prompts
     ]
-    begun, logprobs = threading.Event(), [[] for _ in prompts]
+    begun = threading.Event()
+    logprobs = [[] for _ in prompts]
 
     def hear(index, update):
         logprobs[index] += update.logprobs
@@ -80,7 +81,8 @@ def chats(codec, draw, count):
 @pytest.mark.parametrize("design", ["windowed", "gpt_oss", "full"])
 def test_120_requests_over_six_system_prompts_match_a_cold_server(serving, tmp_path, design):
     path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
-    warm, cold = serving(path, 8192, reuse=True), serving(path, 512, reuse=False)
+    warm = serving(path, 8192, reuse=True)
+    cold = serving(path, 512, reuse=False)
     reused = 0
     for prompt in chats(warm.catalog.find().codec, random.Random(0), 120):
         (found,), (right,) = ask(warm, [prompt], 2), ask(cold, [prompt], 2)
@@ -92,7 +94,8 @@ def test_120_requests_over_six_system_prompts_match_a_cold_server(serving, tmp_p
 @pytest.mark.parametrize("design", ["windowed", "hybrid", "mla", "recurrent"])
 def test_crowds_that_are_paused_match_a_cold_server(serving, tmp_path, design):
     path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
-    warm, cold = serving(path, 1280, reuse=True), serving(path, 1024, reuse=False, slots=1)
+    warm = serving(path, 1280, reuse=True)
+    cold = serving(path, 1024, reuse=False, slots=1)
     prompts = chats(warm.catalog.find().codec, random.Random(1), 16)
     for prompt, found in zip(prompts, ask(warm, prompts, 100, jostled=True), strict=True):
         (right,) = ask(cold, [prompt], 100)
@@ -104,7 +107,8 @@ def turns_at_random(draw, count):
     """Rounds of prompts that extend, repeat or leave earlier ones, with their answers' lengths."""
     texts = [draw.choices(range(40, 120), k=length) for length in (60, 200)]
     for _ in range(count):
-        prompts, length = [], draw.choice([2, 8, 60])
+        prompts = []
+        length = draw.choice([2, 8, 60])
         for _ in range(draw.choice([1, 2, 5])):
             text = draw.choice(texts[:2] + texts[-10:])
             text = text[: draw.choice([500, 500, 500, draw.randint(20, 500)])]
@@ -126,10 +130,12 @@ def test_random_turns_pauses_and_evictions_match_a_cold_server(
     warm = serving(path, 768, reuse=True, slots=3, host_tokens=8000 if design != "full" else 900)
     cold = serving(path, 768, reuse=False, slots=1)
     for prompts, length in turns_at_random(random.Random(design), 20):
-        found, right = ask(warm, prompts, length, jostled=True), ask(cold, prompts, length)
+        found = ask(warm, prompts, length, jostled=True)
+        right = ask(cold, prompts, length)
         for one, other in zip(found, right, strict=True):
             np.testing.assert_allclose(figures(one), figures(other), atol=TOLERANCE)
-    starts, pauses = events_of(warm, ev.Started), events_of(warm, ev.Paused)
+    starts = events_of(warm, ev.Started)
+    pauses = events_of(warm, ev.Paused)
     assert sum(start.cached_tokens > 100 for start in starts) > 10
     assert any(start.restored_tokens for start in starts)
     assert pauses and "lost" not in {pause.reason for pause in pauses}
@@ -137,7 +143,8 @@ def test_random_turns_pauses_and_evictions_match_a_cold_server(
 
 def test_a_page_that_cannot_come_back_costs_a_reading_and_no_wrong_answer(serving, tmp_path):
     path = architectures.write_random_model(tmp_path / "m.gguf", architectures.hybrid())
-    warm, draw = serving(path, 512, reuse=True, host_tokens=100_000), random.Random(0)
+    warm = serving(path, 512, reuse=True, host_tokens=100_000)
+    draw = random.Random(0)
     first, second = (draw.choices(range(40, 120), k=400) for _ in range(2))
     (right,), _ = ask(warm, [first], 3), ask(warm, [second], 3)
     warm.engine.sequences.pages.clear()

@@ -70,8 +70,11 @@ def test_answers_come_with_the_chances_that_the_model_gives_them(serving, tmp_pa
     path = architectures.write_random_model(
         tmp_path / "m.gguf", architectures.full_attention(layers=2)
     )
-    plain, drafting = serving(path, speculates=False), serving(path, slots=1)
-    letters, prompt, length = ids("abc"), ids("abcabcaabbcc" * 3), 4
+    plain = serving(path, speculates=False)
+    drafting = serving(path, slots=1)
+    letters = ids("abc")
+    prompt = ids("abcabcaabbcc" * 3)
+    length = 4
     narrow = {"temperature": 1.5, "top_p": 1, "min_p": 0, "top_k": 3}
     narrow["logit_bias"] = dict.fromkeys(letters, 100)
     starts = [s for n in range(length) for s in itertools.product(letters, repeat=n)]
@@ -82,7 +85,8 @@ def test_answers_come_with_the_chances_that_the_model_gives_them(serving, tmp_pa
     }
     answers = list(itertools.product(letters, repeat=length))
     chances = np.exp([sum(after[a[:n]][a[n]] for n in range(length)) for a in answers])
-    likeliest, count = answers[chances.argmax()], 4000
+    likeliest = answers[chances.argmax()]
+    count = 4000
     found = ask(
         drafting,
         *(
@@ -100,7 +104,8 @@ def test_answers_come_with_the_chances_that_the_model_gives_them(serving, tmp_pa
 
     def fit(samples):
         counts = Counter(samples)
-        seen, due = np.array([counts[a] for a in answers]), count * chances / chances.sum()
+        seen = np.array([counts[a] for a in answers])
+        due = count * chances / chances.sum()
         rare = due < 5
         every = chisquare(*([*c[~rare], c[rare].sum()] if rare.any() else c for c in (seen, due)))
         return min(every.pvalue, binomtest(counts[likeliest], count, chances.max()).pvalue)
@@ -127,7 +132,8 @@ KNOBS = {
 
 def test_a_seed_gives_the_same_answer_under_every_knob_and_cap(serving, tmp_path):
     path = follower(tmp_path / "m.gguf", ids(REFRAIN))
-    plain, drafting = serving(path, speculates=False), serving(path)
+    plain = serving(path, speculates=False)
+    drafting = serving(path)
     for name, knobs in KNOBS.items():
         tasks = [
             Task(
@@ -139,7 +145,8 @@ def test_a_seed_gives_the_same_answer_under_every_knob_and_cap(serving, tmp_path
             )
             for seed, cap in enumerate((2, 3, 50, 101, 300, 300))
         ]
-        found, right = ask(drafting, *tasks), ask(plain, *tasks)
+        found = ask(drafting, *tasks)
+        right = ask(plain, *tasks)
         assert sum(one.result.drafts.accepted for one in found) > 20, name
         for one, other in zip(found, right, strict=True):
             assert (one.tokens, one.text) == (other.tokens, other.text), name
@@ -156,8 +163,10 @@ def figures(update):
 @pytest.mark.parametrize("design", ["full", "windowed", "gpt_oss", "mla"])
 def test_rejected_drafts_leave_nothing_for_pauses_or_later_turns(serving, tmp_path, design):
     path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
-    warm, cold = serving(path, kv_tokens=900, reuse=True), serving(path, speculates=False)
-    draw, prompts = random.Random(design), [ids(letter * 20) for letter in "abcde"]
+    warm = serving(path, kv_tokens=900, reuse=True)
+    cold = serving(path, speculates=False)
+    draw = random.Random(design)
+    prompts = [ids(letter * 20) for letter in "abcde"]
 
     def turn(prompt):
         """A grammar dictates an answer that repeats itself, but never for long."""
@@ -202,7 +211,8 @@ def test_recent_answers_draft_for_their_own_tenant_alone(serving, tmp_path):
 
 def test_a_draft_model_follows_answers_that_leave_its_drafts(serving, tmp_path):
     path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention())
-    service, draw = serving(path, draft=str(path)), random.Random(0)
+    service = serving(path, draft=str(path))
+    draw = random.Random(0)
     assert service.bus.header.model.draft
     cool = SamplingParams(temperature=0.12, seed=1, ignore_eos=True, top_logprobs=1)
     tasks = [

@@ -99,8 +99,11 @@ def test_a_restore_copies_a_few_pages_a_step_into_buffers_that_it_reuses(serving
     )
     right = Asked(service, text(5000, 0), 2).logprobs()
     Asked(service, text(6000, 1), 1).ended()
-    steps, buffers, old = [], [], list(service.engine.sequences.pages.values())
-    execute, buffer = LlamaEngine.execute, HostPageStore.buffer
+    steps = []
+    buffers = []
+    old = list(service.engine.sequences.pages.values())
+    execute = LlamaEngine.execute
+    buffer = HostPageStore.buffer
 
     def noting(engine, plan):
         if plan.copied_cells:
@@ -139,10 +142,8 @@ main()
 
 
 def test_the_cause_of_an_abort_is_in_the_log_and_the_recording(tmp_path):
-    path, port = (
-        architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention(1)),
-        free_port(),
-    )
+    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention(1))
+    port = free_port()
     flags = ["--model", path, "--port", str(port), "--state-dir", tmp_path / "state"]
     command = [sys.executable, "-c", ABORTS, "serve", "--predictor", "prompt-length", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -68,7 +68,8 @@ class Watched(Rig):
                     undone = at in victims and self._is_unserved(*other)
                     assert not undone, f"{move} undoes an eviction that has served nothing"
                 ids = {id for id, r in self.dispatcher.requests.items() if r.model == move.model}
-                self._came_for[at], evicted = (ids, evicted), set()
+                self._came_for[at] = (ids, evicted)
+                evicted = set()
         self._checked = len(moves)
 
     def _is_unserved(self, replica, model):
@@ -138,7 +139,8 @@ class Core(RuleBasedStateMachine):
         steps=st.integers(10, 40),
     )
     def clients_keep_asking(self, clients, steps):
-        rig, ids = self.rig, [0] * len(clients)
+        rig = self.rig
+        ids = [0] * len(clients)
         for _ in range(steps):
             for n, (tenant, model, output) in enumerate(clients):
                 if ids[n] not in rig.dispatcher.requests:
@@ -218,7 +220,8 @@ class Core(RuleBasedStateMachine):
 
     @invariant()
     def cells_add_up_and_each_request_is_in_one_place(self):
-        rig, dispatcher = self.rig, self.rig.dispatcher
+        rig = self.rig
+        dispatcher = self.rig.dispatcher
         for machine in rig.machines.values():
             cache_usage(machine.floor.kv_cache)
             assert len(machine.floor.running) <= rig.settings.slots

@@ -31,12 +31,14 @@ def test_gamma_matches_the_closed_form_for_exponential_sizes():
 
 
 def test_the_cost_model_is_fitted_and_follows_a_slowdown_of_either_phase():
-    fitter, draw = CostFitter(GPU_PRIOR), random.Random(0)
+    fitter = CostFitter(GPU_PRIOR)
+    draw = random.Random(0)
 
     def run(truth, periods):
         for _ in range(periods):
             for _ in range(40):
-                n, prefill = draw.randint(1, 4), draw.choice([0, 0, 0, 60])
+                n = draw.randint(1, 4)
+                prefill = draw.choice([0, 0, 0, 60])
                 work = StepWork(
                     n, n * draw.randint(50, 900), prefill, prefill * draw.randint(30, 2000)
                 )

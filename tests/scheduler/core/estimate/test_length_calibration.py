@@ -10,7 +10,9 @@ from scheduler.core.length_distribution import LengthDistribution
 
 def held(by, cap=1 << 20):
     """How often the 80% interval held, early and late, for a predictor that is biased and smug."""
-    draw, calibration, hits = np.random.default_rng(0), LengthCalibration(), []
+    draw = np.random.default_rng(0)
+    calibration = LengthCalibration()
+    hits = []
     for id in range(900):
         median = float(np.exp(draw.normal(4.5, 0.5)))
         tokens = 1 + int(2 * median * np.exp(draw.normal(0, 0.8)))

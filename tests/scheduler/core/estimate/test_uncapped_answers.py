@@ -56,7 +56,8 @@ def test_one_answer_that_fills_its_context_hardly_moves_the_estimates():
             request = Request.from_spec(
                 RequestSpec(0, 0.0, 50, CONTEXT, Account("", "")), PRIOR_LENGTHS
             )
-            request.generated, request.service_s = tokens, tokens / 40
+            request.generated = tokens
+            request.service_s = tokens / 40
             history.add(request)
         found = history.estimates([(terms, GPU_PRIOR)], 0.4)[""]
         return found.window_s, found.slack_s, found.batch_size, found.mean_service_s

@@ -13,12 +13,15 @@ from scheduler.policies import LIVE
 def fail_and_retry(rig):
     instance = rig.dispatcher.seats["1"]
     rig.dispatcher.roster.failed(instance, "a fault", rig.now)
-    instance.state, instance.load_s = "loading", 100.0
+    instance.state = "loading"
+    instance.load_s = 100.0
 
 
 def load_for_too_long(rig):
     instance = rig.dispatcher.seats["1"]
-    instance.state, instance.load_s, rig.now = "loading", 1.0, 3.0
+    instance.state = "loading"
+    instance.load_s = 1.0
+    rig.now = 3.0
 
 
 OBSTACLES = {

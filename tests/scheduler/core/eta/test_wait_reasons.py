@@ -70,7 +70,8 @@ def test_size_is_the_reason_only_where_it_has_changed_the_order():
     rig = Rig("sejf", slots=1)
     rig.add(3000)
     rig.step()
-    first, second = rig.add(900), rig.add(900)
+    first = rig.add(900)
+    second = rig.add(900)
     rig.step()
     assert reasons(rig) == {first: "in turn", second: "in turn"}
     short = rig.add(5)
@@ -82,7 +83,8 @@ def test_a_request_that_its_prompt_holds_back_says_so():
     rig = Rig("sejf", cost=GPU_PRIOR, slots=1, kv_tokens=32768)
     rig.add(3000)
     rig.step()
-    document, question = rig.add(20, prompt=20000), rig.add(200)
+    document = rig.add(20, prompt=20000)
+    question = rig.add(200)
     rig.step()
     assert reasons(rig) == {question: "overtakes", document: "prompt"}
 
@@ -91,21 +93,26 @@ def test_size_is_no_reason_where_the_operator_changed_the_order():
     rig = Rig("sejf", slots=1)
     rig.add(3000)
     rig.step()
-    small, large = rig.add(50), rig.add(900)
+    small = rig.add(50)
+    large = rig.add(900)
     rig.dispatcher.move_to_front(large)
     assert reasons(rig) == {large: "front", small: "in turn"}
 
 
 @pytest.mark.parametrize("policy", LIVE)
 def test_each_reason_of_size_has_a_neighbour_that_bears_it_out(policy):
-    rig, draw, tokens, seen = Rig(policy, slots=2), random.Random(0), {}, set()
+    rig = Rig(policy, slots=2)
+    draw = random.Random(0)
+    tokens = {}
+    seen = set()
     for _ in range(60):
         size = draw.choice((30, 60, 120, 300, 400, 900))
         tokens[rig.add(size, tenant=draw.choice(("ann", "bob")))] = size
         rig.step()
         order = list((given := reasons(rig)).keys())
         for position, id in enumerate(order):
-            ahead, behind = [*rig.view.running, *order[:position]], order[position:]
+            ahead = [*rig.view.running, *order[:position]]
+            behind = order[position:]
             if given[id] == "overtaken":
                 assert any(other > id and tokens[other] < tokens[id] for other in ahead)
             if given[id] == "overtakes":

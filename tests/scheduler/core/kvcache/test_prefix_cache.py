@@ -99,7 +99,8 @@ def test_the_answers_to_one_short_prompt_read_it_once(pause):
 
 @KINDS
 def test_more_slots_do_not_make_the_search_for_prefixes_dearer(pause, monkeypatch):
-    compared, agrees_until = Counter(), Node.agrees_until
+    compared = Counter()
+    agrees_until = Node.agrees_until
 
     def counting(*arguments):
         compared[slots] += 1
@@ -117,9 +118,11 @@ def test_more_slots_do_not_make_the_search_for_prefixes_dearer(pause, monkeypatc
 def test_a_follower_waits_for_its_prefix_alone_and_holds_nobody_up():
     rig = Rig(slots=8, cached_prefixes=8, step_tokens=50, cost=GPU_PRIOR)
     prefix = [1] * 100
-    long, _ = rig.add(2, tokens=[2] * 2000), rig.add(2, tokens=prefix + [3] * 3000)
+    long = rig.add(2, tokens=[2] * 2000)
+    _ = rig.add(2, tokens=prefix + [3] * 3000)
     rig.step()
-    follower, bystander = rig.add(2, tokens=[*prefix, 4]), rig.add(2, tokens=[5] * 150)
+    follower = rig.add(2, tokens=[*prefix, 4])
+    bystander = rig.add(2, tokens=[5] * 150)
     rig.step()
     assert bystander in rig.floor.running and follower not in rig.floor.running
     rig.finish()
@@ -153,7 +156,8 @@ def test_a_lower_host_limit_holds_at_once_and_paused_answers_go_last(pause):
     id = rig.add(20, tokens=words("paused", 400))
     while len(rig.of(ev.Prefilled)) < 4:
         rig.step()
-    scheduler, engine = rig.machine.scheduler, rig.machine.engine
+    scheduler = rig.machine.scheduler
+    engine = rig.machine.engine
     scheduler.unload(rig.now)
     rig.step()
     for limit in (450, 0):
@@ -239,7 +243,9 @@ def test_a_prefix_that_a_waiting_request_needs_goes_last():
 
 
 def test_the_chance_of_a_return_is_learned_from_the_gaps():
-    returns, called, ended = ReusePredictor(), turn_kind(QUICK, True), turn_kind(QUICK, False)
+    returns = ReusePredictor()
+    called = turn_kind(QUICK, True)
+    ended = turn_kind(QUICK, False)
     for number in range(200):
         returns.turn_ended(called, number)  # and never comes back
         returns.turn_ended(ended, number).returned_s = number + 3
@@ -255,7 +261,8 @@ def test_a_cold_request_is_not_starved_by_warm_ones():
     rig.finish()
     ids = [rig.add(10, tokens=text) for text in texts]
     cold = rig.add(10, tokens=words("cold", 2000))
-    arrived_s, window_s = rig.now, 0.0
+    arrived_s = rig.now
+    window_s = 0.0
     while cold not in rig.view.running:
         rig.step()
         window_s = max(window_s, rig.view.estimates.window_s)

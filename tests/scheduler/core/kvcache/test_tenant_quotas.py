@@ -59,7 +59,8 @@ def test_a_flood_evicts_only_its_own_prefixes(shortage, owner, flooder, monkeypa
 
 
 def test_more_names_buy_a_key_no_more_than_its_crowd():
-    rig, people = rig_with(kv_tokens=300, host_tokens=700), [f"ui/{n}" for n in range(8)]
+    rig = rig_with(kv_tokens=300, host_tokens=700)
+    people = [f"ui/{n}" for n in range(8)]
     assert cached_after_a_flood(rig, "ann", people, tokens=130) == 130
 
 

@@ -15,7 +15,8 @@ from scheduler.telemetry.stats.request_summary import longest_stall_s
 
 
 def tokens_by_tenant(rig):
-    tenants, served = {event.id: event.tenant for event in rig.of(ev.Arrived)}, Counter()
+    tenants = {event.id: event.tenant for event in rig.of(ev.Arrived)}
+    served = Counter()
     for end in rig.of(ev.Ended):
         served[tenants[end.id]] += end.output_tokens
     return served
@@ -110,7 +111,8 @@ def test_a_keys_people_share_alike_however_much_one_sends():
 def test_the_work_of_preparing_a_request_is_charged():
     rig = Rig("fifo", slots=1)
     rig.add(5, tenant="a")
-    dear, cheap = rig.add(5, tenant="b", prepared_s=5000.0), rig.add(5, tenant="c")
+    dear = rig.add(5, tenant="b", prepared_s=5000.0)
+    cheap = rig.add(5, tenant="c")
     assert rig.order()[1:] == [cheap, dear]
 
 
@@ -118,7 +120,8 @@ def test_the_work_of_preparing_a_request_is_charged():
 @pytest.mark.parametrize("memory", [{}, {"kv_tokens": 2000}, {"kv_tokens": 2000, "host_tokens": 0}])
 def test_a_begun_answer_never_stands_still_past_the_limit(policy, memory):
     def longest(max_stall_s):
-        rig, draw = Rig(policy, GPU_PRIOR, max_stall_s=max_stall_s, **memory), random.Random(0)
+        rig = Rig(policy, GPU_PRIOR, max_stall_s=max_stall_s, **memory)
+        draw = random.Random(0)
         for _ in range(5):
             rig.add(900, prompt=50)
         for step in range(1800):
@@ -135,13 +138,15 @@ def test_a_begun_answer_never_stands_still_past_the_limit(policy, memory):
 
 @pytest.mark.parametrize("name", ["bad", "bad/{}"])
 def test_a_keys_own_pauses_never_use_up_what_another_key_needs(name):
-    rig, waits = Rig(cost=GPU_PRIOR, slots=2, max_stall_s=3.0), []
+    rig = Rig(cost=GPU_PRIOR, slots=2, max_stall_s=3.0)
+    waits = []
     for number in range(80):
         rig.add(3000, LengthDistribution.with_median(10), tenant=name.format(number))
     for _ in range(60):
         for _ in range(40):
             rig.step()
-        small, sent_s = rig.add(1, tenant="good"), rig.now
+        small = rig.add(1, tenant="good")
+        sent_s = rig.now
         while small in rig.dispatcher.requests:
             rig.step()
         waits.append(rig.now - sent_s)
@@ -150,7 +155,8 @@ def test_a_keys_own_pauses_never_use_up_what_another_key_needs(name):
 
 def test_the_answer_that_is_paused_is_one_that_nobody_is_watching():
     rig = Rig(cost=GPU_PRIOR, slots=2, max_stall_s=30)
-    watched, unwatched = rig.add(900), rig.add(600, streams=False)
+    watched = rig.add(900)
+    unwatched = rig.add(600, streams=False)
     for _ in range(40):
         rig.step()
     rig.add(5)
@@ -161,7 +167,8 @@ def test_the_answer_that_is_paused_is_one_that_nobody_is_watching():
 @pytest.mark.parametrize("policy", ["adaptive", "deadline"])
 def test_reading_the_queue_changes_nothing(policy):
     def story(reads):
-        rig, draw = Rig(policy, slots=1, patience=0.2), random.Random(0)
+        rig = Rig(policy, slots=1, patience=0.2)
+        draw = random.Random(0)
         for _ in range(600):
             if draw.random() < 0.06:
                 rig.add(draw.choice([3, 40]))

@@ -29,7 +29,8 @@ def request(t, model, tokens=100, **more):
 def run(requests, models, **settings):
     """The records, and the moves."""
     simulation = Simulation(requests, Settings(models=tuple(models), **settings), GPU_PRIOR)
-    moves, apply = [], simulation.request_log.apply
+    moves = []
+    apply = simulation.request_log.apply
     simulation.request_log.apply = lambda event: (moves.append(event), apply(event))
     simulation.run()
     records = sorted(simulation.request_log.records(), key=lambda record: record.arrival.id)
@@ -43,7 +44,9 @@ TIGHT = [("boost", 7), ("boost", 13), ("deadline", 7)]
 
 @pytest.mark.parametrize(("policy", "seed"), [*product(LIVE, range(2)), *TIGHT])
 def test_all_is_served_within_the_room_and_the_limit_on_stalls(policy, seed):
-    draw, t, requests = random.Random(f"{policy} {seed}"), 0.0, []
+    draw = random.Random(f"{policy} {seed}")
+    t = 0.0
+    requests = []
     sizes = {name: draw.randint(3, 6) for name in "abc"}
     models = [
         terms(name, size_bytes=size, load_s=draw.uniform(1, 6)) for name, size in sizes.items()
@@ -51,7 +54,8 @@ def test_all_is_served_within_the_room_and_the_limit_on_stalls(policy, seed):
     models.append(terms("e", kind="embeds", kv_tokens=NO_KV_CACHE, size_bytes=1, load_s=1.0))
     for _ in range(60):
         t += draw.expovariate(0.3)
-        tokens, tenant = draw.choice([5, 50, 300, 2500]), draw.choice("xyz")
+        tokens = draw.choice([5, 50, 300, 2500])
+        tenant = draw.choice("xyz")
         requests.append(request(t, draw.choice("aaabbce"), tokens, tenant=tenant))
     records, moves = run(requests, models, policy=policy, room_bytes=8, max_stall_s=30.0)
     held = {}

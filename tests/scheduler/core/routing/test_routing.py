@@ -41,10 +41,8 @@ def run_until(rig, condition):
 
 def test_a_request_is_bound_only_when_a_slot_frees_whatever_was_predicted():
     rig = pair("fifo")
-    soon, late = (
-        rig.add(20, LengthDistribution.with_median(300, 0.2)),
-        rig.add(600, LengthDistribution.with_median(200, 0.2)),
-    )
+    soon = rig.add(20, LengthDistribution.with_median(300, 0.2))
+    late = rig.add(600, LengthDistribution.with_median(200, 0.2))
     run_until(rig, lambda: len(rig.of(ev.Started)) == 2)
     third = rig.add(5)
     rig.finish()
@@ -65,7 +63,8 @@ def test_a_request_waits_for_a_fast_replica_only_where_it_then_finishes_first():
 
 @pytest.mark.parametrize(("busy_for", "stays"), [(20, True), (3000, False)])
 def test_a_conversation_stays_with_its_cache_until_waiting_costs_more(busy_for, stays):
-    rig, text = pair("fifo"), words(1, 4000)
+    rig = pair("fifo")
+    text = words(1, 4000)
     first = rig.add(4, tokens=text)
     rig.finish()
     home = rig.start_of(first).replica
@@ -182,7 +181,8 @@ def test_tenants_share_all_the_replicas_as_one():
 
 @pytest.mark.parametrize(("placement", "order"), [("round-robin", "1212"), ("sticky", "1111")])
 def test_the_baselines_go_in_turn_by_request_or_by_conversation(placement, order):
-    rig, text = pair("fifo", placement=placement), words(1, 300)
+    rig = pair("fifo", placement=placement)
+    text = words(1, 300)
     for turn in range(4):
         rig.add(4, tokens=text)
         rig.finish()

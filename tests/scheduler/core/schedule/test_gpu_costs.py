@@ -46,7 +46,8 @@ def test_drafts_beside_long_contexts_are_padded_to_one_length():
 
 def test_drafts_keep_their_length_where_a_new_shape_costs_more_than_it_gains():
     def changes(cost):
-        draw, shapes = random.Random(0), [1]
+        draw = random.Random(0)
+        shapes = [1]
         for _ in range(100):
             chance = draw.uniform(0.74, 0.82)
             prospect = DraftCandidate([chance**n for n in range(1, 30)], 0, max_length=40)
@@ -64,7 +65,8 @@ def test_drafts_keep_their_length_where_a_new_shape_costs_more_than_it_gains():
 def test_the_fit_finds_each_term_that_the_back_end_has():
     prior = replace(CUDA, pool_s=2e-7, upload_s=0.1)
     real = replace(prior, masked_s=3e-8, pool_s=6e-8, upload_s=0.25, reshape_s=0.008)
-    draw, rows = random.Random(0), []
+    draw = random.Random(0)
+    rows = []
     for _ in range(400):
         chunks = [BatchItem(99, draw.randint(0, 3000), draw.randint(1, 60), False)] * draw.randint(
             0, 1
@@ -120,7 +122,8 @@ def test_a_large_restore_is_spread_over_steps_and_streams_go_on(pause):
     reader = rig.add(150, tokens=[3] * 20)
     for _ in range(3):
         rig.step()
-    back, plans = rig.add(2, tokens=[1] * 6001), []
+    back = rig.add(2, tokens=[1] * 6001)
+    plans = []
     while back in rig.dispatcher.requests:
         plans.append(rig.step())
     assert rig.start_of(back).restored_tokens > 5000

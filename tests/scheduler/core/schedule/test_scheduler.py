@@ -81,7 +81,9 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
 def test_under_boost_nobody_is_overtaken_after_their_window(seed):
     draw = random.Random(seed)
     rig = Rig(slots=draw.randint(1, 3), dial=40.0, kv_tokens=draw.choice([300, 9000]))
-    windows, passes, old = {}, 0, 0
+    windows = {}
+    passes = 0
+    old = 0
     for _ in range(2500):
         if draw.random() < 0.05 * rig.view.settings.slots:
             rig.add(draw.choice([4, 8, 12, 120]))
@@ -107,7 +109,9 @@ def test_a_switch_sorts_the_queue_at_once_and_loses_nothing():
     rig = Rig("fifo", slots=1)
     rig.add(50)
     rig.step()
-    long, short, medium = rig.add(400), rig.add(5), rig.add(60)
+    long = rig.add(400)
+    short = rig.add(5)
+    medium = rig.add(60)
     assert rig.order() == [long, short, medium]
     rig.switch("sejf")
     assert rig.order() == [short, medium, long]
@@ -268,7 +272,8 @@ def test_a_range_is_judged_only_while_what_it_rested_on_stands():
     rig = Rig("sejf", slots=1)
     rig.add(20)
     rig.step()
-    long, short = rig.add(300, PRIOR_LENGTHS), rig.add(5, PRIOR_LENGTHS)
+    long = rig.add(300, PRIOR_LENGTHS)
+    short = rig.add(5, PRIOR_LENGTHS)
     rig.order()
     for id, tokens in ((long, 300), (short, 5)):
         rig.dispatcher.set_prediction(

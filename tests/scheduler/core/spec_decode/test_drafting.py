@@ -26,12 +26,14 @@ def rate(prospects, lengths, work, cost):
 def test_no_other_lengths_give_more_tokens_for_the_steps_cost(seed):
     draw = random.Random(seed)
     rises = (draw.random() ** 3 * 0.01 for _ in BATCH_SIZES[1:])
-    cost, work = CostModel(tuple(itertools.accumulate(rises, initial=0.01))), StepWork(3, 0)
+    cost = CostModel(tuple(itertools.accumulate(rises, initial=0.01)))
+    work = StepWork(3, 0)
     prospects = {}
     for id in range(3):
         odds = (draw.random() ** 0.3 for _ in range(draw.randint(0, 5)))
         prospects[id] = DraftCandidate(list(itertools.accumulate(odds, float.__mul__)), 0)
-    rows, added_s = draw.randint(0, 12), draw.choice([0.002, 0.01, 1.0])
+    rows = draw.randint(0, 12)
+    added_s = draw.choice([0.002, 0.01, 1.0])
 
     def allowed(lengths):
         count = sum(lengths.values())
@@ -39,10 +41,8 @@ def test_no_other_lengths_give_more_tokens_for_the_steps_cost(seed):
 
     every = itertools.product(*(range(len(own.chances) + 1) for own in prospects.values()))
     best = max(rate(prospects, e, work, cost) for n in every if allowed(e := dict(enumerate(n))))
-    choice, plain = (
-        choose_draft_lengths(prospects, work, cost, rows, added_s),
-        rate(prospects, {}, work, cost),
-    )
+    choice = choose_draft_lengths(prospects, work, cost, rows, added_s)
+    plain = rate(prospects, {}, work, cost)
     assert allowed(choice.lengths) and choice.work.decodes == 3 + sum(choice.lengths.values())
     found = rate(prospects, choice.lengths, work, cost)
     assert found == pytest.approx(best if best > 1.03 * plain else plain)
@@ -50,10 +50,8 @@ def test_no_other_lengths_give_more_tokens_for_the_steps_cost(seed):
 
 
 def test_nothing_is_drafted_where_rows_or_a_draft_model_cost_what_they_save():
-    sure, work = (
-        {1: DraftCandidate([0.99**n for n in range(1, 9)], 0, needs_draft_model=True)},
-        StepWork(1, 0),
-    )
+    sure = {1: DraftCandidate([0.99**n for n in range(1, 9)], 0, needs_draft_model=True)}
+    work = StepWork(1, 0)
     assert not choose_draft_lengths(sure, work, LINEAR, 64, 1.0).lengths
     assert not choose_draft_lengths(sure, work, GPU_PRIOR, 64, 1.0, drafter=GPU_PRIOR).lengths
     assert choose_draft_lengths(
@@ -100,7 +98,8 @@ def test_an_edit_of_known_text_is_foreseen_but_for_its_changes(source):
 
 
 def test_guesses_that_keep_failing_lose_their_chance():
-    draw, usual = random.Random(0), AcceptanceRates(PRIOR_ACCEPTANCE_RATES)
+    draw = random.Random(0)
+    usual = AcceptanceRates(PRIOR_ACCEPTANCE_RATES)
     seeker = NgramProposer([], [], None, usual)
     for _ in range(300):  # the same three tokens, and then any other
         for token in (1, 2, 3, draw.randrange(10, 10_000)):
@@ -124,7 +123,8 @@ def ends(requests, cost, **settings):
 
 
 def test_the_simulator_drafts_only_where_it_pays():
-    plain, edit = [request(0, 1000)], [request(0, 1000, foresight=(950, 25))]
+    plain = [request(0, 1000)]
+    edit = [request(0, 1000, foresight=(950, 25))]
     assert ends(edit, GPU_PRIOR)[0] < 0.3 * ends(plain, GPU_PRIOR)[0]
     assert ends(edit, LINEAR)[0] == pytest.approx(ends(plain, LINEAR)[0])
 

@@ -36,7 +36,8 @@ def test_it_is_half_of_what_is_free_unless_it_is_given(cgroup):
 
 
 def test_a_limit_on_any_cgroup_above_holds_and_page_cache_counts_as_free(cgroup):
-    own, stat = "0::/team.slice/iq.service\n", f"anon 5\ninactive_file {3 * GIB}"
+    own = "0::/team.slice/iq.service\n"
+    stat = f"anon 5\ninactive_file {3 * GIB}"
     cgroup(own, "team.slice/iq.service", max="max", current=GIB, stat=stat)
     cgroup(own, "team.slice", max=16 * GIB, current=9 * GIB, stat=stat)
     assert (host_memory_limits.total_bytes(), HostMemoryBudget().cache_bytes()) == (

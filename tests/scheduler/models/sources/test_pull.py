@@ -61,7 +61,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.starts, server.stall = [], threading.Event()
+    server.starts = []
+    server.stall = threading.Event()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     server.env = os.environ | {
         "HF_ENDPOINT": endpoint,

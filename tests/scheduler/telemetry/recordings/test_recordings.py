@@ -107,7 +107,8 @@ def test_the_python_api_gives_the_commands_report(tmp_path):
 
 
 def test_what_came_before_a_tear_is_read(tmp_path):
-    data, path = V1.read_bytes(), tmp_path / "torn.jsonl"
+    data = V1.read_bytes()
+    path = tmp_path / "torn.jsonl"
     path.write_bytes(data[: data.rindex(b'{"type":"ended"') + 30])
     ran = cli("report", path, "--json")
     assert "torn" in ran.err and (
@@ -137,7 +138,9 @@ def test_a_recording_saved_another_way_reads_the_same(tmp_path):
 
 @pytest.mark.slow
 def test_damage_at_random_gives_a_report_or_a_message(tmp_path):
-    draw, data, path = random.Random(0), V1.read_bytes(), tmp_path / "fuzzed"
+    draw = random.Random(0)
+    data = V1.read_bytes()
+    path = tmp_path / "fuzzed"
     statuses = set()
     for _ in range(120):
         damaged = bytearray(data)
@@ -194,7 +197,9 @@ def test_retention_deletes_only_our_oldest_parts(tmp_path):
 
 
 def test_nothing_is_lost_over_a_spell_of_full_disk(tmp_path, monkeypatch):
-    bus, write, room = EventBus(header()), os.write, [500]
+    bus = EventBus(header())
+    write = os.write
+    room = [500]
     recorder = Recorder(bus, tmp_path / "run", tmp_path, False, Retention())
 
     def nearly_full(descriptor, data):
@@ -215,7 +220,8 @@ def test_nothing_is_lost_over_a_spell_of_full_disk(tmp_path, monkeypatch):
 
 def test_a_reader_that_falls_behind_skips_ahead_and_is_right_again(monkeypatch):
     monkeypatch.setattr(hub_module, "_MAX_BEHIND", 50)
-    bus, request_log = EventBus(header()), RequestLog()
+    bus = EventBus(header())
+    request_log = RequestLog()
     feed = bus.subscribe()
     traffic(bus, 0, 100)
     events = feed.take()

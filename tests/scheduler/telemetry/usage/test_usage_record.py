@@ -42,7 +42,8 @@ TENANTS = ("ann", "web/zoë", "web/bob")
 
 def new_hub(number=0):
     about = {"source": "mock", "model": ev.ModelInfo("a"), "settings": Settings()}
-    run, began = f"2025013{number}T120000-abcdef", BEGAN + 86400 * number
+    run = f"2025013{number}T120000-abcdef"
+    began = BEGAN + 86400 * number
     return EventBus(
         ev.RunStarted(t=0, run=run, format=1, started_at=began, cost=CPU_PRIOR, **about)
     )
@@ -51,7 +52,8 @@ def new_hub(number=0):
 def serve(bus, ids):
     """A request comes every five minutes. Every tenth is refused."""
     for id in ids:
-        t, who = 300.0 * id + 1, {"tenant": TENANTS[id % 3], "model": "ab"[id % 2]}
+        t = 300.0 * id + 1
+        who = {"tenant": TENANTS[id % 3], "model": "ab"[id % 2]}
         bus.publish([ev.Arrived(t=t, id=id, prompt_tokens=10, max_tokens=9, **who)])
         if id % 10 == 9:
             bus.publish([ev.Ended(t=t, id=id, outcome="rejected", reason="rate_limit")])
@@ -80,7 +82,8 @@ def fill(state):
 
 def test_the_first_start_counts_the_recordings_before_it_deletes_them(servers, tmp_path):
     record_run(tmp_path)
-    old, month = list((tmp_path / "recordings").iterdir()), ("--until", "2025-03-01T00:00Z")
+    old = list((tmp_path / "recordings").iterdir())
+    month = ("--until", "2025-03-01T00:00Z")
     for part in old:
         os.utime(part, (BEGAN, BEGAN))
     before = usage(tmp_path, *month)
@@ -127,7 +130,8 @@ def test_an_answer_that_was_received_is_on_record_after_sigkill_with_no_recordin
 
 @pytest.mark.parametrize(("counted", "recorded"), [(20, 70), (70, 20), (70, 70)])
 def test_after_a_kill_whichever_got_further_counts_and_only_once(tmp_path, counted, recorded):
-    bus, writer = new_hub(), UsageWriter(tmp_path, print)
+    bus = new_hub()
+    writer = UsageWriter(tmp_path, print)
     writer.start(bus)
     recorder = Recorder(bus, None, tmp_path / "recordings", False, Retention(part_bytes=3000))
     bus.publish(
@@ -148,10 +152,13 @@ def test_after_a_kill_whichever_got_further_counts_and_only_once(tmp_path, count
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_totals_do_not_depend_on_where_the_events_are_cut(seed):
-    draw, bus, generated = random.Random(seed), new_hub(), {}
+    draw = random.Random(seed)
+    bus = new_hub()
+    generated = {}
     feed = bus.subscribe()
     for step in range(1, 150):
-        t, id = 30.0 * step, draw.choice([*generated, step])
+        t = 30.0 * step
+        id = draw.choice([*generated, step])
         if id not in generated:
             generated[id] = 0
             bus.publish([ev.Arrived(t=t, id=id, prompt_tokens=id, max_tokens=999)])
@@ -160,12 +167,15 @@ def test_the_totals_do_not_depend_on_where_the_events_are_cut(seed):
         ended = ev.Ended(
             t=t, id=id, outcome=draw.choice(ev.OUTCOMES), reason="stop", output_tokens=tokens
         )
-        started, progress = ev.Started(t=t, id=id), (ev.ProgressRow(id, id, tokens),)
+        started = ev.Started(t=t, id=id)
+        progress = (ev.ProgressRow(id, id, tokens),)
         bus.publish([event := draw.choice([started, ev.Progress(t=t, rows=progress), ended])])
         if event is ended:
             del generated[id]
-    events, request_log = feed.take(), RequestLog()
-    right, found = defaultdict(UsageCounts), defaultdict(UsageCounts)
+    events = feed.take()
+    request_log = RequestLog()
+    right = defaultdict(UsageCounts)
+    found = defaultdict(UsageCounts)
     for event in events:
         request_log.apply(event)
     for record in request_log.records():
@@ -226,7 +236,8 @@ def test_a_report_knows_of_a_run_that_expired_after_one_that_is_kept(tmp_path):
 
 def test_a_record_that_is_removed_while_serving_is_written_again(tmp_path):
     record_run(state := tmp_path / "state", requests=5)
-    bus, writer = new_hub(1), UsageWriter(state, print)
+    bus = new_hub(1)
+    writer = UsageWriter(state, print)
     writer.start(bus)
     serve(bus, range(3))
     state.rename(tmp_path / "gone")
@@ -268,7 +279,8 @@ def test_version_1_opens_whole_and_can_be_added_to(tmp_path):
 
 
 def test_a_named_recording_still_counts_after_it_is_moved_away(tmp_path):
-    bus, named = new_hub(), tmp_path / "named.jsonl"
+    bus = new_hub()
+    named = tmp_path / "named.jsonl"
     recorder = Recorder(bus, named, tmp_path / "recordings", False, Retention())
     serve(bus, range(5))
     recorder.close()

@@ -53,7 +53,8 @@ def _size(item: bytes) -> int:
 
 def resolved(given: Sequence[Json], find: Callable[[str], StoredResponse | None]) -> list[bytes]:
     """Each item as JSON, with a stored one in the place of each reference."""
-    items, size = [], 0
+    items = []
+    size = 0
     for fields in given:
         untyped = fields.get("type") is None and "id" in fields and "content" not in fields
         if untyped or fields.get("type") == "item_reference":

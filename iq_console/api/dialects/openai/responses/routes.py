@@ -86,7 +86,8 @@ class Responses:
         ]
 
     def _inputs(self, body: _Body, asked: RequestContext) -> Sequence[bytes]:
-        find, earlier = partial(self._store.get, asked.caller.tenant), list[bytes]()
+        find = partial(self._store.get, asked.caller.tenant)
+        earlier = list[bytes]()
         if id := body.previous_response_id:
             if (previous := find(id)) is None:
                 what = f"Previous response with id {id[:80]!r}"
@@ -103,7 +104,8 @@ class Responses:
     def _read(self, asked: RequestContext) -> _Read:
         body = decode_body(asked.body, _Body, _REFUSED)
         body.n, inputs = 1, self._inputs(body, asked)
-        read, attachments = input_items.read(inputs), Attachments(_NAMES.messages)
+        read = input_items.read(inputs)
+        attachments = Attachments(_NAMES.messages)
         toolbox = ToolSet([*body.tools, *(tool for item in read for tool in item.tools)])
         allowed, forced, several = toolbox.choice(body.tool_choice, body.parallel_tool_calls)
         form = convert_fields(body.text.format or {}, ResponseFormat, _NAMES.schema)
@@ -150,7 +152,8 @@ class Responses:
             ],
             "truncation": body.truncation,
         }
-        tenant, codex = asked.caller.tenant, is_codex(asked.request.headers)
+        tenant = asked.caller.tenant
+        codex = is_codex(asked.request.headers)
 
         def keep(response: Json) -> None:
             if settings["store"]:

@@ -39,7 +39,9 @@ class ResponseWording(ResponseFormatter):
         for_codex: bool,
         generation: Generation,
     ) -> None:
-        self._generation, self._origins, self._keep = generation, origins, keep
+        self._generation = generation
+        self._origins = origins
+        self._keep = keep
         self._for_codex = for_codex
         self._output: list[Json] = []
         self._open: str | None = None  # a kind of call or of text, while the last grows
@@ -93,7 +95,8 @@ class ResponseWording(ResponseFormatter):
         self._open = None
 
     def _broken_off(self, error: ApiError) -> Iterator[tuple[str, Json]]:
-        response, cancelled = self._response, error.code == "cancelled"
+        response = self._response
+        cancelled = error.code == "cancelled"
         self._leave_incomplete()
         if cancelled and not self._for_codex:
             response["status"] = "cancelled"
@@ -108,7 +111,8 @@ class ResponseWording(ResponseFormatter):
         )
 
     async def _events(self) -> AsyncIterator[tuple[str, Json]]:
-        generation, response = self._generation, self._response
+        generation = self._generation
+        response = self._response
         yield "created", {"response": response}
         yield "in_progress", {"response": response}
         status = "completed"
@@ -159,7 +163,8 @@ class ResponseWording(ResponseFormatter):
             yield from self._add(
                 item_type, prefix, fields | ({"namespace": namespace} if namespace else {})
             )
-            self._open, self._arguments = kind, ""
+            self._open = kind
+            self._arguments = ""
         elif isinstance(part, ArgumentsDelta) and self._open != "function":
             self._arguments += part.text
         elif isinstance(part, ArgumentsDelta):
@@ -181,7 +186,8 @@ class ResponseWording(ResponseFormatter):
             yield "content_part.added", self._place() | {"content_index": 0, "part": part}
         part = self._output[-1]["content"][0]
         part["text"] += text.text
-        logprobs, self._logprobs = self._logprobs, []
+        logprobs = self._logprobs
+        self._logprobs = []
         part.get("logprobs", []).extend(logprobs)
         delta = {"content_index": 0, "delta": text.text} | (
             {"logprobs": logprobs} if spoken else {}
@@ -209,5 +215,6 @@ class ResponseWording(ResponseFormatter):
             done = {name: part[name] for name in ("text", "logprobs") if name in part}
             yield f"{part['type']}.done", place | done
             yield "content_part.done", place | {"part": part}
-        self._open, item["status"] = None, status
+        self._open = None
+        item["status"] = status
         yield "output_item.done", self._item()

@@ -41,7 +41,8 @@ def mixture(tmp_path_factory):
 @contextmanager
 def serving(folder, environment, model, *flags):
     """Its URL, and what it printed as it started."""
-    port, log = free_port(), folder / "log"
+    port = free_port()
+    log = folder / "log"
     words = ["--model", model, "--port", port, "--state-dir", folder / "state", "--threads", 1]
     command = [*COMMAND, "serve", "--predictor", "prompt-length", *map(str, (*words, *flags))]
     with log.open("w") as file, subprocess.Popen(command, env=environment, stderr=file) as process:
@@ -91,7 +92,8 @@ def test_the_pool_is_as_large_as_fits_or_as_the_slots_can_use(tmp_path, dense):
         checks = doctor(environment, "--model", dense, "--slots", 4)
         with serving(tmp_path, environment, dense, "--slots", 4):
             pass
-    header, memory = recorded(tmp_path).header, checks["memory"]
+    header = recorded(tmp_path).header
+    memory = checks["memory"]
     assert checks["gpu"]["text"].count("free") == 2
     assert header.settings.kv_tokens == pytest.approx(memory["kv_tokens"], abs=256)
     rooms = [size * 7 / 8 * 2**20 for size in (400, 300)]
@@ -110,7 +112,8 @@ def test_experts_give_way_before_layers(tmp_path, servers, mixture, size_mib, wh
         found = logprobs(url, "Hi", 3)
     cpu = url_of(servers(model=str(mixture), threads=1, state_dir=tmp_path / "cpu"))
     np.testing.assert_allclose(found, logprobs(cpu, "Hi", 3), atol=0.005)
-    model, said = recorded(tmp_path).header.model, (tmp_path / "log").read_text()
+    model = recorded(tmp_path).header.model
+    said = (tmp_path / "log").read_text()
     assert (model.gpu_layers == model.layers, "experts in 8 of 8" in said) == (whole, not whole)
     assert "layers are on the CPU" in said and "RPC0" in said and "RPC1" in said and "host" in said
 

@@ -135,7 +135,8 @@ def test_a_pause_is_charged_its_real_size(tmp_path, design):
             engine.execute(
                 StepPlan([BindRequest(id, id)], [BatchItem(id, 0, cells, False)], StepWork())
             )
-            size, pages = engine.offload_size, engine.sequences.pages
+            size = engine.offload_size
+            pages = engine.sequences.pages
             state = [SaveCheckpoint(0, id, 0), ClearState(id)] * size.checkpoints
             engine.execute(StepPlan([*state, SavePage(1, id, 0, cells, 0)], [], StepWork()))
             worth = size.page_size(cells) + size.checkpoints * size.checkpoint_size(cells)
@@ -147,7 +148,9 @@ def test_a_layout_fits_and_gives_things_up_in_order():
     for _ in range(300):
         outline = ModelShape(draw.randint(2, 40), draw.choice((4096, 131072)), draw.random() < 0.5)
         wishes = LoadOptions(slots=draw.choice((1, 4)))
-        dense, experts, cell = draw.randint(10, 99) * 1000, 400_000 * outline.has_experts, 2
+        dense = draw.randint(10, 99) * 1000
+        experts = 400_000 * outline.has_experts
+        cell = 2
 
         def measure(layout, dense=dense, experts=experts, cell=cell, outline=outline):
             resident = experts * (1 - layout.cpu_expert_layers / (outline.layers - 1))

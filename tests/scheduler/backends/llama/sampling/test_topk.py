@@ -43,16 +43,19 @@ def test_rows_of_mixed_settings_pick_as_the_whole_chain_does(monkeypatch, width,
 
     monkeypatch.setattr(topk, "_WORTH_HELP", 0)
     assert not topk.UNBUILT
-    short, drawer = samplers(), topk.TopKSampler(width, spare_cores=width % 3)
+    short = samplers()
+    drawer = topk.TopKSampler(width, spare_cores=width % 3)
     monkeypatch.setattr(sampler, "first_cut", lambda *_: None)
-    whole, draw = samplers(), np.random.default_rng(width)
+    whole = samplers()
+    draw = np.random.default_rng(width)
     leaning = 2 * draw.standard_normal(width)  # so that tokens repeat, and penalties matter
     for _ in range(60):
         logits = (level + leaning + draw.standard_normal((max(short) + 1, width))).astype("f")
         sampler.sample(logits.copy(), short, drawer)
         sampler.sample(logits.copy(), whole, drawer)
         assert [one.token for one in short.values()] == [one.token for one in whole.values()]
-        told, row = short[max(short)].logprob, logits[-1].astype(float)
+        told = short[max(short)].logprob
+        row = logits[-1].astype(float)
         row -= np.logaddexp.reduce(row)
         assert [token for token, _ in told.top] == np.argsort(-row)[:4].tolist()
         assert told.logprob == pytest.approx(row[told.token], abs=1e-4)

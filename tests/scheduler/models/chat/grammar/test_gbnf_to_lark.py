@@ -24,7 +24,8 @@ def allows(codec, grammar):
     matcher = codec.compile_grammar(translate(grammar, codec.encode, len(codec.pieces))).native
 
     def allowed(text):
-        own, tokens = matcher.deep_copy(), [3 + byte for byte in text.encode()]
+        own = matcher.deep_copy()
+        tokens = [3 + byte for byte in text.encode()]
         return own.try_consume_tokens(tokens) == len(tokens) and own.is_accepting()
 
     return allowed

@@ -53,7 +53,8 @@ def family_codec(folder, name):
 
 def babble(codec, matcher, draw):
     """A model that picks any token allowed, and a special one or a bracket sooner than a byte."""
-    answer, text = Detokenizer(Task(tokens=[], stage=AnswerStage.START), codec), ""
+    answer = Detokenizer(Task(tokens=[], stage=AnswerStage.START), codec)
+    text = ""
     marks = codec.chat.special_tokens.placeholder_by_token
     while not matcher.is_stopped():
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
@@ -67,7 +68,8 @@ def babble(codec, matcher, draw):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_forced_call_fits_its_schema(name, tmp_path):
-    tools, draw = {"f": SCHEMA, "f_2": SCHEMA}, random.Random(name)
+    tools = {"f": SCHEMA, "f_2": SCHEMA}
+    draw = random.Random(name)
     codec = family_codec(tmp_path, name)
     chat = codec.chat
     chat.supports_reasoning = False  # babble would never close a thought that ends in text

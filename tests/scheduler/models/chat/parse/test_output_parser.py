@@ -16,18 +16,19 @@ from scheduler.models.chat.special_tokens import PLACEHOLDER
 
 format_of = cache(format_of)
 SCHEMAS = {tool["name"]: tool["parameters"] for tool in TOOLS}
-WEATHER, CLOCK = ("weather", ARGUMENTS), ("clock", {})
-QWEN, XML, GEMMA, OSS = (
-    "Qwen-Qwen3-0.6B",
-    "Qwen3-Coder",
-    "google-gemma-4-31B-it",
-    "openai-gpt-oss-120b",
-)
-LFM, M3 = "LFM2.5-8B-A1B", "MiniMax-M3"
+WEATHER = ("weather", ARGUMENTS)
+CLOCK = ("clock", {})
+QWEN = "Qwen-Qwen3-0.6B"
+XML = "Qwen3-Coder"
+GEMMA = "google-gemma-4-31B-it"
+OSS = "openai-gpt-oss-120b"
+LFM = "LFM2.5-8B-A1B"
+M3 = "MiniMax-M3"
 
 
 def summed(parts):
-    texts, calls = {"reasoning": "", "content": ""}, []
+    texts = {"reasoning": "", "content": ""}
+    calls = []
     for part in parts:
         if isinstance(part, TextDelta):
             texts[part.kind] += part.text
@@ -40,10 +41,12 @@ def summed(parts):
 
 def read(chat, text, tools=SCHEMAS, stage=AnswerStage.START, cut=False, marked=False):
     """The same whole, a character at a time, and in random pieces."""
-    text, results = text if marked else chat.special_tokens.to_placeholders(text), []
+    text = text if marked else chat.special_tokens.to_placeholders(text)
+    results = []
     draw = random.Random(text.encode(errors="replace"))
     for cuts in ([], range(len(text)), *(draw.choices(range(len(text) + 1), k=k) for k in (1, 9))):
-        reader, cuts = chat.output_parser(tools, stage), sorted(cuts)
+        reader = chat.output_parser(tools, stage)
+        cuts = sorted(cuts)
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
         parts = [part for piece in pieces for part in reader.feed(piece)]
         results.append(summed(parts + reader.feed("", last=True, cut=cut)))
@@ -63,9 +66,11 @@ def test_every_family_has_a_sample():
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_familys_output_becomes_fields(name):
-    chat, sample = format_of(name), SAMPLES[name]
+    chat = format_of(name)
+    sample = SAMPLES[name]
     assert sample.family in chat.family.name
-    stage, lead = chat.render(user("Hi"), TOOLS).stage, sample.thinking()
+    stage = chat.render(user("Hi"), TOOLS).stage
+    lead = sample.thinking()
     thought = THOUGHT if lead else ""
     assert parsed(chat, lead + sample.text.format(TEXT), stage=stage) == (thought, TEXT, [])
     assert parsed(chat, lead + sample.one, stage=stage) == (thought, "", [WEATHER])
@@ -109,12 +114,11 @@ def test_a_call_as_the_template_writes_it_is_read_back(name):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_arguments_stream_and_a_cut_never_leaks_a_call_as_text(name):
-    chat, sample = format_of(name), SAMPLES[name]
+    chat = format_of(name)
+    sample = SAMPLES[name]
     stage = chat.render(user("Hi"), TOOLS).stage
-    lead, call = (
-        chat.special_tokens.to_placeholders(sample.thinking()),
-        chat.special_tokens.to_placeholders(sample.one),
-    )
+    lead = chat.special_tokens.to_placeholders(sample.thinking())
+    call = chat.special_tokens.to_placeholders(sample.one)
     so_far = summed(chat.output_parser(SCHEMAS, stage).feed(lead + call[: call.index("rich")]))
     assert so_far[2] == [("weather", '{"city": "Zü')]
     for end in range(call.index("weather") + 9, len(call), 3):
@@ -128,7 +132,9 @@ def test_arguments_stream_and_a_cut_never_leaks_a_call_as_text(name):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_output_is_read_the_same_in_any_pieces(name):
-    chat, sample, draw = format_of(name), SAMPLES[name], random.Random(name)
+    chat = format_of(name)
+    sample = SAMPLES[name]
+    draw = random.Random(name)
     text = chat.special_tokens.to_placeholders(sample.thinking() + (sample.two or sample.one))
     for _ in range(12):
         a, b, c = (draw.randrange(len(text)) for _ in range(3))
@@ -246,7 +252,8 @@ def test_a_later_thought_is_still_a_thought():
 
 
 def test_a_thought_goes_on_streaming_after_it_drafts_a_call():
-    chat, said = format_of(QWEN), f"Say <tool_call>{CALL}</tool_call> or not"
+    chat = format_of(QWEN)
+    said = f"Say <tool_call>{CALL}</tool_call> or not"
     assert (
         summed(
             chat.output_parser(SCHEMAS, AnswerStage.IN_REASONING).feed(

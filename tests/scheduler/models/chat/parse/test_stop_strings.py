@@ -27,7 +27,9 @@ def read(chat, stage, text):
 
 def stopped(chat, stage, text, stop, draw):
     """What is sent on of a text that comes in tokens of random lengths."""
-    first, pieces, tokens = len(chat.special_tokens.by_placeholder) + 1, [], []
+    first = len(chat.special_tokens.by_placeholder) + 1
+    pieces = []
+    tokens = []
     for run in chat.special_tokens.split(text):
         tokens += [run] if isinstance(run, int) else []
         rest = "" if isinstance(run, int) else run
@@ -44,7 +46,9 @@ def stopped(chat, stage, text, stop, draw):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_stop_string_counts_in_the_text_alone(name):
-    chat, sample, draw = format_of(name), SAMPLES[name], random.Random(name)
+    chat = format_of(name)
+    sample = SAMPLES[name]
+    draw = random.Random(name)
     stage = chat.render(user("Hi"), TOOLS).stage
     for said in (
         sample.one,

@@ -240,13 +240,15 @@ def test_a_late_system_message_leaves_the_earlier_turns_as_they_were():
     chat = CHATS["a late system message"]
     for name in ("Qwen3.5-4B", "google-gemma-2-2b-it"):
         writer = ChatFormat(template(name), SpecialVocabulary())
-        before, after = prompt(writer, chat[:2]), prompt(writer, chat)
+        before = prompt(writer, chat[:2])
+        after = prompt(writer, chat)
         assert after.startswith(before[: before.index("Wask")]) and "Wtwo" in after
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_begun_answer_is_taken_up_where_it_breaks_off(name):
-    chat, sample = format_of(name), SAMPLES[name]
+    chat = format_of(name)
+    sample = SAMPLES[name]
 
     def going_on(last, text):
         written = chat.render([*user("Wask"), last], ending=PromptEnding.CONTINUE_FINAL_MESSAGE)
