@@ -35,5 +35,5 @@ for _command in (
     doctor.doctor,
 ):
     cli.command()(_command)
-cli.command(epilog=_POLICIES)(compare.simulate_policies)
+cli.command("compare", epilog=_POLICIES)(compare.simulate_policies)
 cli.command("import")(report_import.import_recordings)

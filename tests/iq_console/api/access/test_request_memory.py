@@ -174,7 +174,7 @@ def test_a_large_response_is_written_off_the_event_loop(seer, monkeypatch, path,
     st.recursive(
         st.none() | st.integers(-9, 9) | st.text(max_size=3),
         lambda inner: (
-            st.builds(list.__mul__, st.has_model(inner, max_size=2), st.sampled_from([1, 32, 33]))
+            st.builds(list.__mul__, st.lists(inner, max_size=2), st.sampled_from([1, 32, 33]))
             | st.dictionaries(st.text(max_size=2), inner, max_size=3)
         ),
         max_leaves=3,

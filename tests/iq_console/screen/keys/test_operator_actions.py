@@ -213,7 +213,7 @@ def test_10000_random_keys_in_fast_runs_never_crash_it(servers):
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(
-    st.has_model(st.has_model(st.integers(1, 30), min_size=3, max_size=3), min_size=1),
+    st.lists(st.lists(st.integers(1, 30), min_size=3, max_size=3), min_size=1),
     st.integers(0, 60),
 )
 def test_rows_are_all_given_out_and_none_lies_idle_while_a_pane_needs_it(wants, height):

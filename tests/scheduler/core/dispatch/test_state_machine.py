@@ -88,7 +88,7 @@ class Core(RuleBasedStateMachine):
 
     @initialize(
         replicas=st.sampled_from([2, 1]),
-        loads_s=st.has_model(st.sampled_from([0.01, 0.5, 4.0]), min_size=1, max_size=3),
+        loads_s=st.lists(st.sampled_from([0.01, 0.5, 4.0]), min_size=1, max_size=3),
         max_loaded=st.sampled_from([1, 1, 2]),
         dial=st.sampled_from([0.4, 50.0]),
         policy=POLICIES,
@@ -120,7 +120,7 @@ class Core(RuleBasedStateMachine):
         return self.machine(number).name.partition("/")[2]
 
     @rule(
-        batch=st.has_model(st.tuples(LENGTHS, LENGTHS, st.integers(0, 1), LENGTHS), max_size=8),
+        batch=st.lists(st.tuples(LENGTHS, LENGTHS, st.integers(0, 1), LENGTHS), max_size=8),
         tenant=TENANTS,
         model=ANY,
         streams=st.booleans(),
@@ -133,7 +133,7 @@ class Core(RuleBasedStateMachine):
             )
 
     @rule(
-        clients=st.has_model(
+        clients=st.lists(
             st.tuples(TENANTS, ANY, st.sampled_from([2, 30])), min_size=2, max_size=5
         ),
         steps=st.integers(10, 40),

@@ -51,7 +51,7 @@ def test_the_starter_tokenizes_every_script_as_transformers_does(starter):
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(
-    st.has_model(st.text(max_size=8) | st.sampled_from([*SPECIAL, " ", "##", "ing"])).map("".join)
+    st.lists(st.text(max_size=8) | st.sampled_from([*SPECIAL, " ", "##", "ing"])).map("".join)
 )
 def test_the_starter_tokenizes_any_text_as_transformers_does(starter, text):
     assert_same_tokens(*starter, text)
