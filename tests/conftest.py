@@ -24,17 +24,12 @@ from scheduler.models.sources.pull import pull
 # Each httpx client would read every certificate again, which takes longer than most requests.
 ssl.create_default_context = cache(ssl.create_default_context)
 
+# A test that uses one of these fixtures gets its marker.
 _MARKERS = {"gguf": "model", "scripted": "model", "postgres": "postgres", "servers": "slow"}
-_SLOW_FILES = {
-    *("test_predictor", "test_models", "test_shares", "test_swaps"),
-    *("test_state_machine", "test_simulation", "test_agents", "test_history"),
-}
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.stem in _SLOW_FILES:
-            item.add_marker("slow")
         for fixture, marker in _MARKERS.items():
             if fixture in item.fixturenames:
                 item.add_marker(marker)
