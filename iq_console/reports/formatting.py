@@ -65,6 +65,12 @@ def number(value: float | None, digits: int = 2) -> str:
     return "-" if value is None else f"{value:,.{digits}f}"
 
 
+def slots(count: int, auto: bool) -> str:
+    """Word the limit on running requests: "4 slots", or "up to 64 slots" under `--slots auto`."""
+    text = "1 slot" if count == 1 else f"{count} slots"
+    return f"up to {text}" if auto else text
+
+
 def time_of_day(unix_s: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(min(unix_s, 2e11)))
 

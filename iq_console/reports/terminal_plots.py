@@ -72,4 +72,4 @@ def plot(
             figure.draw(figure.signal(x[at], y[at], marker=plotext.marker(one.marker, pixel=pixel)))
     _scale(figure, "x", [v for x, _, _ in drawn for v in x], log_x, max(2, min(5, width // 12)))
     _scale(figure, "y", [v for _, y, _ in drawn for v in y], log_y, max(2, min(5, height // 3)))
-    return list(Text.from_ansi(figure.build().parse_string().rstrip("\n")).split("\n"))
+    return list(Text.from_ansi(figure.build().string().rstrip("\n")).split("\n"))

@@ -109,7 +109,11 @@ def _figures(board: "DashboardState", everyone: list["TenantUsage"]) -> dict[str
         "problems": {one.part: one.text for one in request_log.statuses.values() if not one.ok},
         "tenants": {
             one.name: {
-                name: getattr(one, name) for name in ("running", "waiting", "share", "due", "held")
+                "running": one.running,
+                "waiting": one.waiting,
+                "share": one.share,
+                "due": one.fair_share,
+                "held": one.held,
             }
             for one in everyone
         },
