@@ -220,7 +220,7 @@ def generate(asked: RequestContext) -> PreparedRequest | Response:
         return body.loaded(catalog.find(body.model, None), {"response": ""})
     if body.suffix and body.images:
         raise invalid("images", "they cannot stand beside `suffix`")
-    able = attrgetter("sees" if body.images else "fim" if body.suffix else "kind")
+    able = attrgetter("supports_images" if body.images else "fim" if body.suffix else "kind")
     served_model = catalog.find(body.model, supports=able)
     knobs = body.knobs()
     if body.template and not _BARE_TEMPLATE.fullmatch(body.template.strip()):
