@@ -246,3 +246,7 @@ class Request:
             self.service_s += now - self.state_since_s
         self.state = state
         self.state_since_s = now
+
+
+DispatcherRequest = Request
+ReplicaRequest = Request

@@ -6,7 +6,8 @@ It alone says that a request has ended. Whatever a replica says of one afterward
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -34,7 +35,7 @@ from scheduler.core.replicas.replica_table import ReplicaTable
 from scheduler.core.request import Account, Request, RequestSpec, State
 from scheduler.core.routing.conversations import ConversationTracker, PromptFingerprint
 from scheduler.core.routing.router import Router
-from scheduler.core.settings import Settings
+from scheduler.core.settings import ModelSettings, Settings
 from scheduler.core.step_plan import KVLayout
 
 _LONG_QUEUE = 256
@@ -66,6 +67,99 @@ class Dispatcher:
         self._steps_since_sort = 0
         self._adopt([])
 
+    @property
+    def running(self) -> Mapping[int, Request]:
+        return self.view.running
+
+    @property
+    def queue_length(self) -> int:
+        return len(self.view.queue)
+
+    @property
+    def waiting_count(self) -> int:
+        return len(self.requests) - len(self.view.running)
+
+    def held_request_ids(self) -> list[int]:
+        return list(self.view.queue.held)
+
+    def waiting_in_order(self) -> Iterator[Request]:
+        return self.view.queue.in_order()
+
+    def has_backlog(self) -> bool:
+        usable = (each for each in self.seats.values() if each.generates_now and not each.obstacle)
+        return len(self.view.queue) > sum(instance.free_slots for instance in usable)
+
+    def has_work(self, model: str) -> bool:
+        is_running = any(instance.running for instance in self.roster.of(model))
+        return is_running or bool(self.view.queue.for_model(model))
+
+    def in_flight_by_account(self) -> Counter[Account]:
+        return self.view.queue.shares.in_flight.copy()
+
+    @property
+    def settings(self) -> Settings:
+        return self.view.settings
+
+    @property
+    def policy(self) -> Policy:
+        return self.view.policy
+
+    @property
+    def draining(self) -> bool:
+        return self.view.draining
+
+    @property
+    def held(self) -> bool:
+        return self.view.held
+
+    @property
+    def estimates(self) -> Estimates:
+        return self.view.estimates
+
+    @property
+    def models(self) -> Mapping[str, ModelSettings]:
+        return self.roster.terms
+
+    def cost_of(self, model: str) -> CostModel:
+        return self.roster.costs[model]
+
+    @property
+    def replica_names(self) -> Collection[str]:
+        return self.roster.replicas.keys()
+
+    def instances(self) -> list[ModelInstance]:
+        return list(self.seats.values())
+
+    def instances_of(self, model: str) -> list[ModelInstance]:
+        return self.roster.of(model)
+
+    def instances_on(self, replica: str) -> list[ModelInstance]:
+        return self.roster.at(replica)
+
+    def find_instance(self, name: str) -> ModelInstance | None:
+        return self.seats.get(name)
+
+    def load_failed(self, name: str, cause: str, now: float) -> None:
+        self.roster.failed(self.seats[name], cause, now)
+
+    def block_load(self, name: str, why: str, now: float) -> None:
+        self.roster.block(self.seats[name], why, now)
+
+    def load_model(self, model: str, now: float) -> None:
+        self.roster.wish(model, True, now)
+
+    def unload_model(self, model: str, now: float) -> None:
+        self.roster.wish(model, False, now)
+
+    def set_replica_draining(self, name: str, draining: bool) -> None:
+        self.roster.drain(name, draining)
+
+    def is_replica_draining(self, name: str) -> bool:
+        return any(instance.draining for instance in self.roster.at(name))
+
+    def is_replica_idle(self, name: str) -> bool:
+        return not any(i.running or i.waiting or i.state == "loading" for i in self.roster.at(name))
+
     def take_events(self) -> list[ev.AnyEvent]:
         events = self._events.copy()
         self._events.clear()
@@ -76,7 +170,13 @@ class Dispatcher:
         self._brief(self.roster.at(name))
 
     def lose_replica(
-        self, name: str, reason: str, now: float, resumes: bool = False, silent_s: float = 0.0
+        self,
+        name: str,
+        reason: str,
+        now: float,
+        resumes: bool = False,
+        silent_s: float = 0.0,
+        generated: Callable[[int], int] | None = None,
     ) -> None:
         """What it had begun `resumes` elsewhere, as paused since it fell silent, or fails."""
         self.view.now = max(self.view.now, now)
@@ -84,6 +184,8 @@ class Dispatcher:
             for request in [*instance.running.values(), *instance.waiting.values()]:
                 request.replicas_lost += (runs := request.state is State.RUNNING)
                 begun = request.state is not State.WAITING
+                if begun and generated is not None:
+                    request.generated = generated(request.id)
                 if begun and (not resumes or request.replicas_lost > _MOST_LOSSES):
                     self._close(replace(request.ended_event("failed", reason, now), replica=name))
                     continue
