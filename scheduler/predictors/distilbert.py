@@ -1,4 +1,4 @@
-"""Frozen DistilBERT: a prompt's two ends go in, one vector comes out."""
+"""Embeds the text of prompts with a frozen DistilBERT, as input for the regression head."""
 
 from __future__ import annotations
 
@@ -11,66 +11,80 @@ from numpy.typing import NDArray
 from scheduler.errors import InferQueueError
 
 DISTILBERT_REPO = "distilbert/distilbert-base-uncased"
+# An embedding joins two of DistilBERT's vectors: the mean of all tokens, and the first token.
 EMBEDDING_SIZE = 2 * 768
-_FIRST = 80
-_LAST = 46
-_BATCH = 16
+# A prompt's instruction is usually at its start or its end, so only the two ends are read.
+_FIRST_TOKENS = 80
+_LAST_TOKENS = 46
+_BATCH_SIZE = 16
 
 
-def _load(kind: Any) -> Any:
+def _load_pretrained(auto_class: Any) -> Any:
+    """Load from the local cache without touching the network, and download only if that fails."""
     try:
-        return kind.from_pretrained(DISTILBERT_REPO, local_files_only=True)
+        return auto_class.from_pretrained(DISTILBERT_REPO, local_files_only=True)
     except (OSError, ValueError):
-        return kind.from_pretrained(DISTILBERT_REPO)
+        return auto_class.from_pretrained(DISTILBERT_REPO)
 
 
 class DistilBertEncoder:
+    """Runs DistilBERT on the CPU, since all of a GPU's memory is reserved for the served models."""
+
     def __init__(self, threads: int | None = None) -> None:
-        """It runs on the CPU, since all of a GPU's memory is planned for the models."""
         try:
             import torch
             import transformers
 
             transformers.logging.set_verbosity_error()
             transformers.logging.disable_progress_bar()
-            model = _load(transformers.AutoModel)
-            self._tokenizer = _load(transformers.AutoTokenizer)
-        except Exception as error:  # the hub's client raises many kinds
+            model = _load_pretrained(transformers.AutoModel)
+            self._tokenizer = _load_pretrained(transformers.AutoTokenizer)
+        except Exception as error:  # Hugging Face's client raises errors of many classes.
             cause = (str(error).splitlines() or [type(error).__name__])[0]
             raise InferQueueError(
-                f"Cannot load {DISTILBERT_REPO}: {cause} Check the network, or use --predictor prompt-length."
+                f"Cannot load {DISTILBERT_REPO}: {cause} "
+                "Check the network, or use --predictor prompt-length."
             ) from None
         if threads:
             torch.set_num_threads(threads)
-        # Over twice as fast where the processor has it, and far slower where it has not.
-        bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-        self._model = model.eval().to(torch.bfloat16 if bfloat16 else torch.float32)
+        # bfloat16 is over twice as fast on a processor that supports it, and far slower on others.
+        has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+        self._model = model.eval().to(torch.bfloat16 if has_bfloat16 else torch.float32)
 
     def embed(self, texts: Sequence[str], progress: bool = False) -> NDArray[np.float32]:
-        """The mean of the last layer beside its first token, for each text."""
-        import torch
+        """Return one embedding for each text. `progress` shows a bar if there are many texts."""
         from tqdm import tqdm
 
+        unique_texts = list(dict.fromkeys(texts))
+        token_rows = self._tokenize(unique_texts)
+        embeddings = np.zeros((len(token_rows), EMBEDDING_SIZE), np.float32)
+        # Texts of similar length share a batch, so that little of each batch is padding.
+        by_length = sorted(range(len(token_rows)), key=lambda i: len(token_rows[i]))
+        # With `disable=None`, tqdm shows its bar only on a terminal.
+        disable = None if progress and len(token_rows) > 10 * _BATCH_SIZE else True
+        for start in tqdm(
+            range(0, len(by_length), _BATCH_SIZE), "Reading prompts", disable=disable
+        ):
+            batch = by_length[start : start + _BATCH_SIZE]
+            embeddings[batch] = self._embed_batch([token_rows[i] for i in batch])
+        row_of = {text: i for i, text in enumerate(unique_texts)}
+        return embeddings[[row_of[text] for text in texts]]
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
         tokenizer = self._tokenizer
-        unique = list(dict.fromkeys(texts))
-        rows = [
-            [
-                tokenizer.cls_token_id,
-                *(ids if len(ids) <= _FIRST + _LAST else ids[:_FIRST] + ids[-_LAST:]),
-                tokenizer.sep_token_id,
-            ]
-            for ids in tokenizer(unique, add_special_tokens=False)["input_ids"]
-        ]
-        vectors = np.zeros((len(rows), EMBEDDING_SIZE), np.float32)
-        order = sorted(range(len(rows)), key=lambda i: len(rows[i]))  # so that little is padding
-        hidden = None if progress and len(rows) > 10 * _BATCH else True
-        for start in tqdm(range(0, len(rows), _BATCH), "Reading prompts", disable=hidden):
-            chosen = order[start : start + _BATCH]
-            batch = tokenizer.pad({"input_ids": [rows[i] for i in chosen]}, return_tensors="pt")
-            with torch.inference_mode():
-                states = self._model(**batch).last_hidden_state.float()
-                mask = batch["attention_mask"][..., None]
-                pooled = torch.cat([(states * mask).sum(1) / mask.sum(1), states[:, 0]], dim=1)
-            vectors[chosen] = pooled.numpy()
-        position = {text: i for i, text in enumerate(unique)}
-        return vectors[[position[text] for text in texts]]
+        rows = []
+        for tokens in tokenizer(texts, add_special_tokens=False)["input_ids"]:
+            if len(tokens) > _FIRST_TOKENS + _LAST_TOKENS:
+                tokens = tokens[:_FIRST_TOKENS] + tokens[-_LAST_TOKENS:]
+            rows.append([tokenizer.cls_token_id, *tokens, tokenizer.sep_token_id])
+        return rows
+
+    def _embed_batch(self, token_rows: list[list[int]]) -> NDArray[np.float32]:
+        import torch
+
+        batch = self._tokenizer.pad({"input_ids": token_rows}, return_tensors="pt")
+        with torch.inference_mode():
+            states = self._model(**batch).last_hidden_state.float()
+            mask = batch["attention_mask"][..., None]
+            mean = (states * mask).sum(1) / mask.sum(1)
+            return torch.cat([mean, states[:, 0]], dim=1).numpy()

@@ -1,4 +1,8 @@
-"""The shape of the predictor's errors, from answers that ended and answers that were cut off."""
+"""Turns a predicted log length and its spread into a distribution, shaped like past errors.
+
+An error is the true log length less the predicted one, divided by the prediction's spread. A
+distribution of errors is stored as its survival function at the points of `ERROR_GRID`.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +12,34 @@ from numpy.typing import NDArray
 from scheduler.core.estimate.length_calibration import kaplan_meier
 from scheduler.core.length_distribution import LOG_GRID, Floats, LengthDistribution
 
-# Errors in log length, in units of each prediction's own spread.
-ERRORS: Floats = np.linspace(-10, 10, 201)
-_WIDE = 1 / (1 + np.exp(ERRORS / 1.5))
-_WIDE_SHARE = 0.02
+ERROR_GRID: Floats = np.linspace(-10, 10, 201)
+# Errors are assumed to be logistic until some have been seen.
+PRIOR_ERRORS: Floats = 1 / (1 + np.exp(ERROR_GRID / 0.55))
+
+# A little of this wider distribution is mixed into each prediction, to allow for surprises.
+_HEAVY_TAIL = 1 / (1 + np.exp(ERROR_GRID / 1.5))
+_HEAVY_TAIL_SHARE = 0.02
 _MIN_SPREAD = 0.15
 _MAX_SPREAD = 1.5
-LOGISTIC: Floats = 1 / (1 + np.exp(ERRORS / 0.55))
 
 
-def error_survival(
+def fit_errors(
     errors: Floats, censored: NDArray[np.bool_], prior: Floats, prior_weight: float
 ) -> Floats:
-    return kaplan_meier(ERRORS, errors, censored, prior, prior_weight)
+    """Return the survival function of some errors, with `prior` counted as `prior_weight` more.
+
+    A `censored` error is that of an answer which was cut off, so the true error is at least that.
+    """
+    return kaplan_meier(ERROR_GRID, errors, censored, prior, prior_weight)
 
 
-def lengths_of(log_tokens: float, spread: float, survival: Floats) -> LengthDistribution:
-    heavy = (1 - _WIDE_SHARE) * survival + _WIDE_SHARE * _WIDE
-    return LengthDistribution.from_survival(
-        np.interp((LOG_GRID - log_tokens) / spread, ERRORS, heavy, 1, 0)
-    )
+def length_distribution(log_tokens: float, spread: float, errors: Floats) -> LengthDistribution:
+    """Center a survival function of `errors` on a predicted log length, scaled by `spread`."""
+    mixed = (1 - _HEAVY_TAIL_SHARE) * errors + _HEAVY_TAIL_SHARE * _HEAVY_TAIL
+    survival = np.interp((LOG_GRID - log_tokens) / spread, ERROR_GRID, mixed, left=1, right=0)
+    return LengthDistribution.from_survival(survival)
 
 
-def spread_of(log_spread: Floats) -> Floats:
+def spread_from_log(log_spread: Floats) -> Floats:
+    """Convert the regression head's log spreads to spreads, within plausible bounds."""
     return np.clip(np.exp(log_spread), _MIN_SPREAD, _MAX_SPREAD)

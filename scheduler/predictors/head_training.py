@@ -1,9 +1,16 @@
-"""Fits a head to prompts and the lengths of their answers."""
+"""Trains a regression head on prompts and the lengths of their answers.
+
+The fit is kernel ridge regression on log length, done twice. The first fit gives a leave-one-out
+prediction for each prompt. Those predictions say how long the answers that were cut off would have
+been, and which answers are outliers, and the second fit uses targets corrected for both. A third
+regression, on the sizes of the leave-one-out errors, learns each prompt's spread.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,171 +18,223 @@ from scipy import linalg, stats
 
 from scheduler.core.length_distribution import Floats
 from scheduler.predictors.distilbert import EMBEDDING_SIZE
-from scheduler.predictors.error_distribution import LOGISTIC, error_survival, spread_of
+from scheduler.predictors.error_distribution import PRIOR_ERRORS, fit_errors, spread_from_log
 from scheduler.predictors.prompt_features import PromptSummary, text_features
 from scheduler.predictors.regression_head import (
+    BLOCK_ROWS,
     POINT_SCALE,
-    TERMS,
-    Features,
+    TERM_BUCKETS,
     Float32s,
+    HeadInputs,
     RegressionHead,
-    count_terms,
+    append_text_features,
     gaussian_kernel,
-    with_cues,
+    hash_terms,
 )
 
-MAX_EXAMPLES = 10_000  # the kernel matrix is held whole
-_COMPONENTS = 256
-_TERM_SHARE = 0.3
-_CUE_SHARE = 0.1
-_NOISE = 0.45
-_FOREIGN_NOISE = 2.5
-_SPREAD_NOISE = 12.0
-_OUTLIER = 0.8  # a looping answer says little about its prompt
+# The kernel matrix has a row and a column for each example, and is held in memory whole.
+MAX_EXAMPLES = 10_000
 
-Observed = tuple[int, bool]  # its tokens, and whether it was cut off
+# Embeddings are projected onto this many principal components.
+_COMPONENTS = 256
+# These weigh the two linear kernels against the Gaussian one.
+_TERM_KERNEL_WEIGHT = 0.3
+_TEXT_KERNEL_WEIGHT = 0.1
+# These are the ridge penalties: for a model's lengths, for people's lengths, and for spreads.
+_MODEL_NOISE = 0.45
+_PEOPLE_NOISE = 2.5
+_SPREAD_NOISE = 12.0
+# A target is clipped to within this much of its prediction, since a looping answer's length says
+# little about its prompt.
+_MAX_LOG_ERROR = 0.8
+# The log length of an answer that was cut off is taken to be normal, with this standard deviation.
+_CENSORED_SPREAD = 0.7
+# Adding this to the log of a typical error gives about the log of a standard deviation.
+_TYPICAL_ERROR_TO_SPREAD = 0.2
+
+# The number of tokens in an answer, and whether the answer was cut off.
+Observed = tuple[int, bool]
 
 
 @dataclass(frozen=True)
 class TrainingExample:
-    """`answers` are the target model's. `hints` are other models' log lengths, on its scale."""
+    """A prompt, with the lengths of the answers that it got."""
 
     prompt: PromptSummary
-    answers: tuple[Observed, ...]
-    hints: tuple[float, ...] = ()
-    by_people: bool = False  # answered by people, whose lengths rank like a model's but run shorter
+    answers: tuple[Observed, ...]  # From the model whose lengths are to be predicted.
+    hints: tuple[float, ...] = ()  # Other models' log lengths, shifted to that model's level.
+    by_people: bool = False  # People's answers rank like a model's, but run shorter.
 
 
-def _blank_head(
-    questions: Sequence[PromptSummary], vectors: Float32s, own: NDArray[np.bool_]
+class _LengthFit(NamedTuple):
+    """A fit of log length: `slope` times the base head's prediction, `level`, and a kernel."""
+
+    slope: float
+    level: float
+    weights: Floats
+
+
+def fit_head(
+    examples: Sequence[TrainingExample], embeddings: Float32s, base: RegressionHead | None = None
 ) -> RegressionHead:
-    """A head that predicts nothing yet, with a projection and word rarities from this data."""
-    cues = np.array([text_features(question) for question in questions], np.float32)
-    inputs = with_cues(vectors, cues)
-    center = inputs[own].mean(0)
-    scale = np.ones(inputs.shape[1], np.float32)
-    scale[:EMBEDDING_SIZE] = 1 / (
-        inputs[:, :EMBEDDING_SIZE].std(0) * np.sqrt(EMBEDDING_SIZE) + 1e-3
+    """Train a head. With a `base`, it starts from that head's predictions and learns the rest."""
+    prompts = [example.prompt for example in examples]
+    by_people = np.array([example.by_people for example in examples])
+    if by_people.all():
+        by_people[:] = False  # With no model's answers to go by, people's are the target.
+    by_model = ~by_people
+    head = base or _untrained_head(prompts, embeddings, by_model)
+    inputs = head.inputs(prompts, embeddings)
+    base_predictions = head.predict(inputs)[:, 0]
+    # The fit uses the points as they will be stored, so that rounding them adds no error.
+    points = np.clip(np.round(inputs.points * POINT_SCALE), -127, 127).astype(np.int8)
+    rounded_inputs = replace(inputs, points=(points / POINT_SCALE).astype(np.float32))
+    kernel = _kernel_matrix(rounded_inputs, by_people)
+    inverse = _ridge_inverse(kernel, np.where(by_people, _PEOPLE_NOISE, _MODEL_NOISE))
+
+    raw_targets = _mean_log_lengths(examples, None)
+    first_fit = _fit_lengths(raw_targets, base_predictions, inverse, by_model)
+    leave_one_out = raw_targets - first_fit.weights / inverse.diagonal()
+    errors = _mean_log_lengths(examples, leave_one_out) - leave_one_out
+    targets = leave_one_out + np.clip(errors, -_MAX_LOG_ERROR, _MAX_LOG_ERROR)
+    fit = _fit_lengths(targets, base_predictions, inverse, by_model)
+    spread_weights, spread_level, error_survival = _fit_spreads(
+        examples, leave_one_out, kernel, by_model
     )
-    standard = (inputs - center) * scale
-    axes = linalg.eigh(standard.T @ standard)[1][:, ::-1][:, :_COMPONENTS]
-    # Distances are measured against the spread of the more unusual prompts.
-    reach = np.sqrt(np.quantile(((standard @ axes) ** 2).sum(1), 0.9)) + 1e-3
-    seen = count_terms(questions).sum(axis=0)
+
+    weights = np.column_stack([fit.weights, spread_weights]).astype(np.float32)
+    # The new head keeps a part of the base's length weights, and none of its spread weights.
+    kept = np.array([fit.slope, 0], np.float32)
+    term_weights = head.term_weights * kept + _TERM_KERNEL_WEIGHT * inputs.terms.T @ weights
+    return replace(
+        head,
+        points=np.vstack([head.points, points]),
+        point_weights=np.vstack([head.point_weights * kept, weights]),
+        cue_weights=head.cue_weights * kept
+        + _TEXT_KERNEL_WEIGHT * inputs.text_features.T @ weights,
+        term_weights=term_weights.astype(np.float16),
+        intercept=(head.intercept * kept + [fit.level, spread_level]).astype(np.float32),
+        errors=error_survival,
+    )
+
+
+def _untrained_head(
+    prompts: Sequence[PromptSummary], embeddings: Float32s, by_model: NDArray[np.bool_]
+) -> RegressionHead:
+    """Return a head with zero weights, whose projection and term rarities suit these prompts."""
+    features = np.array([text_features(prompt) for prompt in prompts], np.float32)
+    vectors = append_text_features(embeddings, features)
+    center = vectors[by_model].mean(0)
+    scale = np.ones(vectors.shape[1], np.float32)
+    deviations = vectors[:, :EMBEDDING_SIZE].std(0)
+    scale[:EMBEDDING_SIZE] = 1 / (deviations * np.sqrt(EMBEDDING_SIZE) + 1e-3)
+    standardized = (vectors - center) * scale
+    _, eigenvectors = linalg.eigh(standardized.T @ standardized)
+    axes = eigenvectors[:, ::-1][:, :_COMPONENTS]
+    # The projection is scaled so that nine prompts in ten lie within a distance of 1.
+    radius = np.sqrt(np.quantile(((standardized @ axes) ** 2).sum(1), 0.9)) + 1e-3
+    term_counts = hash_terms(prompts).sum(axis=0)
+    # A term that only one prompt has would merely memorize that prompt, so it is left out.
+    rarity = np.where(term_counts > 1, np.log(1 + len(prompts) / (1 + term_counts)), 0)
     return RegressionHead(
         center=center,
-        projection=(axes * scale[:, None] / reach).astype(np.float16),
-        rarity=(np.log(1 + len(questions) / (1 + seen)) * (seen > 1)).astype(np.float16),
+        projection=(axes * scale[:, None] / radius).astype(np.float16),
+        rarity=rarity.astype(np.float16),
         points=np.zeros((0, _COMPONENTS), np.int8),
         point_weights=np.zeros((0, 2), np.float32),
-        cue_weights=np.zeros((cues.shape[1], 2), np.float32),
-        term_weights=np.zeros((TERMS, 2), np.float16),
+        cue_weights=np.zeros((features.shape[1], 2), np.float32),
+        term_weights=np.zeros((TERM_BUCKETS, 2), np.float16),
         intercept=np.zeros(2, np.float32),
-        errors=LOGISTIC,
+        errors=PRIOR_ERRORS,
     )
 
 
-def _kernel(features: Features, foreign: NDArray[np.bool_]) -> Float32s:
-    kernel = gaussian_kernel(features.points, features.points)
+def _kernel_matrix(inputs: HeadInputs, by_people: NDArray[np.bool_]) -> Float32s:
+    """Return the similarity of each pair of examples, summed over the head's three parts."""
+    kernel = gaussian_kernel(inputs.points, inputs.points)
     # People's answers get a level and a shape of their own on top, which prediction leaves out.
-    theirs = np.ix_(foreign, foreign)
-    kernel[theirs] = 1.3 * kernel[theirs] + 4
-    kernel += _CUE_SHARE * (features.cues @ features.cues.T)
-    for start in range(0, len(kernel), 1024):
-        block = features.terms[start : start + 1024] @ features.terms.T
-        kernel[start : start + 1024] += _TERM_SHARE * block.toarray()
+    both_by_people = np.ix_(by_people, by_people)
+    kernel[both_by_people] = 1.3 * kernel[both_by_people] + 4
+    kernel += _TEXT_KERNEL_WEIGHT * (inputs.text_features @ inputs.text_features.T)
+    for start in range(0, len(kernel), BLOCK_ROWS):
+        block = inputs.terms[start : start + BLOCK_ROWS] @ inputs.terms.T
+        kernel[start : start + BLOCK_ROWS] += _TERM_KERNEL_WEIGHT * block.toarray()
     return kernel
 
 
-def _inverse(kernel: Float32s, noise: Floats) -> Float32s:
+def _ridge_inverse(kernel: Float32s, noise: Floats) -> Float32s:
+    """Return the inverse of a kernel matrix with `noise` added to its diagonal."""
     noisy = kernel.copy()
     noisy[np.diag_indices_from(noisy)] += noise.astype(np.float32)
     inverse: Float32s = linalg.inv(noisy, overwrite_a=True, check_finite=False, assume_a="pos")
     return inverse
 
 
-def _targets(examples: Sequence[TrainingExample], guesses: Floats | None) -> Floats:
-    """Mean log lengths. One that was cut off counts as what a longer one is expected to be."""
+def _mean_log_lengths(examples: Sequence[TrainingExample], predictions: Floats | None) -> Floats:
+    """Return the regression target of each example, which is the mean log length of its answers.
+
+    Given `predictions`, an answer that was cut off counts as its expected length beyond the cut.
+    """
     targets = []
     for i, example in enumerate(examples):
-        logs = []
+        log_lengths = []
         for tokens, censored in example.answers:
-            value = float(np.log(max(1, tokens)))
-            if censored and guesses is not None:
-                z = (value - guesses[i]) / 0.7
-                value = guesses[i] + 0.7 * np.exp(stats.norm.logpdf(z) - stats.norm.logsf(z))
-            logs += [value, value]  # the target model's own answers count double
-        targets.append(np.mean([*logs, *example.hints]))
+            log_tokens = float(np.log(max(1, tokens)))
+            if censored and predictions is not None:
+                z = (log_tokens - predictions[i]) / _CENSORED_SPREAD
+                tail_mean = np.exp(stats.norm.logpdf(z) - stats.norm.logsf(z))
+                log_tokens = predictions[i] + _CENSORED_SPREAD * tail_mean
+            # The target model's own answers count twice as much as other models' hints.
+            log_lengths += [log_tokens, log_tokens]
+        targets.append(np.mean([*log_lengths, *example.hints]))
     return np.array(targets)
 
 
-def fit_head(
-    examples: Sequence[TrainingExample], vectors: Float32s, base: RegressionHead | None = None
-) -> RegressionHead:
-    """With a `base`, the fit starts from its predictions and learns what they miss."""
-    questions = [example.prompt for example in examples]
-    foreign = np.array([example.by_people for example in examples])
-    foreign &= not foreign.all()
-    own = ~foreign
-    head = base or _blank_head(questions, vectors, own)
-    features = head.features(questions, vectors)
-    points = np.clip(np.round(features.points * POINT_SCALE), -127, 127).astype(np.int8)
-    start = head.predict(features)[:, 0]
-    kernel = _kernel(replace(features, points=(points / POINT_SCALE).astype(np.float32)), foreign)
-
-    inverse = _inverse(kernel, np.where(foreign, _FOREIGN_NOISE, _NOISE))
-
-    def solve(targets: Floats) -> tuple[float, float, Floats]:
-        # How much of the base to keep: its regression slope, drawn towards 1.
-        centered = start[own] - start[own].mean()
-        slope = (centered @ targets[own] + 2) / (centered @ centered + 2)
-        level = (targets - slope * start)[own].mean()
-        return slope, level, inverse @ (targets - slope * start - level).astype(np.float32)
-
-    rough = _targets(examples, None)
-    guesses = rough - solve(rough)[2] / inverse.diagonal()  # each as if it had been left out
-    misses = np.clip(_targets(examples, guesses) - guesses, -_OUTLIER, _OUTLIER)
-    slope, level, weights = solve(guesses + misses)
-
-    spread_weights, spread_level, errors = _fit_errors(examples, guesses, kernel, own)
-    both = np.column_stack([weights, spread_weights]).astype(np.float32)
-    keep = np.array([slope, 0], np.float32)
-    return replace(
-        head,
-        points=np.vstack([head.points, points]),
-        point_weights=np.vstack([head.point_weights * keep, both]),
-        cue_weights=head.cue_weights * keep + _CUE_SHARE * features.cues.T @ both,
-        term_weights=(head.term_weights * keep + _TERM_SHARE * features.terms.T @ both).astype(
-            np.float16
-        ),
-        intercept=(head.intercept * keep + [level, spread_level]).astype(np.float32),
-        errors=errors,
-    )
+def _fit_lengths(
+    targets: Floats, base_predictions: Floats, inverse: Float32s, by_model: NDArray[np.bool_]
+) -> _LengthFit:
+    """Regress log lengths on the base head's predictions, and fit the kernel to what is left."""
+    centered = base_predictions[by_model] - base_predictions[by_model].mean()
+    # The 2 draws the slope towards 1, so that a few examples cannot discard the base head.
+    slope = (centered @ targets[by_model] + 2) / (centered @ centered + 2)
+    residuals = targets - slope * base_predictions
+    level = residuals[by_model].mean()
+    return _LengthFit(slope, level, inverse @ (residuals - level).astype(np.float32))
 
 
-def _fit_errors(
-    examples: Sequence[TrainingExample], guesses: Floats, kernel: Float32s, own: NDArray[np.bool_]
+def _fit_spreads(
+    examples: Sequence[TrainingExample],
+    predictions: Floats,
+    kernel: Float32s,
+    by_model: NDArray[np.bool_],
 ) -> tuple[Floats, float, Floats]:
-    """Weights and a level for the log spread, and the shape of the errors in units of it."""
-    rows = [
-        (i, np.log(max(1, tokens)) - guesses[i], censored)
-        for i in np.flatnonzero(own).tolist()
+    """Fit each prompt's log spread to the errors of its leave-one-out prediction.
+
+    Returns the kernel weights, the intercept, and the survival function of the errors in units of
+    the fitted spreads.
+    """
+    answers = [
+        (i, np.log(max(1, tokens)) - predictions[i], censored)
+        for i in np.flatnonzero(by_model).tolist()
         for tokens, censored in examples[i].answers
     ]
-    owner, error, censored = (np.array(column) for column in zip(*rows, strict=True))
-    # An answer cut off below its prediction shows no error either way.
-    telling = ~censored | (error > 0)
-    counts = np.bincount(owner[telling], minlength=len(examples))
-    sizes = np.bincount(owner[telling], np.abs(error[telling]), len(examples))
+    example_of, errors, censored = (np.array(column) for column in zip(*answers, strict=True))
+    # An answer that was cut off below its prediction shows no error in either direction.
+    informative = ~censored | (errors > 0)
+    counts = np.bincount(example_of[informative], minlength=len(examples))
+    error_sums = np.bincount(example_of[informative], np.abs(errors[informative]), len(examples))
     known = counts > 0
-    log_sizes = np.log(0.15 + sizes[known] / counts[known])
-    level = float(log_sizes.mean()) if known.any() else -0.5
+
+    level = -0.5
     weights = np.zeros(len(examples))
-    log_spread = np.full(len(examples), level)
+    log_spreads = np.full(len(examples), level)
     if known.any():
-        inverse = _inverse(kernel[np.ix_(known, known)], np.full(known.sum(), _SPREAD_NOISE))
-        weights[known] = inverse @ (log_sizes - level)
-        log_spread[known] = log_sizes - weights[known] / inverse.diagonal()
-    level_up = 0.2  # from a typical error to about a standard deviation
-    standard = error / spread_of(log_spread[owner] + level_up)
-    return weights, level + level_up, error_survival(standard, censored, LOGISTIC, 20.0)
+        log_errors = np.log(0.15 + error_sums[known] / counts[known])
+        level = float(log_errors.mean())
+        inverse = _ridge_inverse(kernel[np.ix_(known, known)], np.full(known.sum(), _SPREAD_NOISE))
+        weights[known] = inverse @ (log_errors - level)
+        log_spreads[:] = level
+        log_spreads[known] = log_errors - weights[known] / inverse.diagonal()
+    spreads = spread_from_log(log_spreads[example_of] + _TYPICAL_ERROR_TO_SPREAD)
+    survival = fit_errors(errors / spreads, censored, PRIOR_ERRORS, prior_weight=20.0)
+    return weights, level + _TYPICAL_ERROR_TO_SPREAD, survival

@@ -1,4 +1,4 @@
-"""What the service and the predictor's process say to each other."""
+"""The messages that pass between the service and the length predictor's process."""
 
 from __future__ import annotations
 
@@ -7,39 +7,54 @@ from typing import NamedTuple
 
 from scheduler.predictors.prompt_features import PromptSummary
 
+# From the service to the predictor.
+
 
 class PredictorSetup(NamedTuple):
-    predictor: str
-    model: str
-    state_dir: Path | None
+    """The first message to a new predictor process, which tells it what to load."""
+
+    predictor: str  # The value of `--predictor`: "distilbert", "prompt-length" or a head's path.
+    model: str  # The name of the default model.
+    state_dir: Path | None  # With None, nothing that the predictor learns is saved.
 
 
 class Predict(NamedTuple):
+    """Asks the predictor for the length of one request's answer."""
+
     id: int
     prompt: PromptSummary
-    model: str = ""  # with none, the brief's
+    model: str = ""  # An empty name means the default model.
 
 
 class Answered(NamedTuple):
-    """With no tokens, there is nothing to learn."""
+    """Tells the predictor the true length of an answer, so that it can learn from its error."""
 
     id: int
-    tokens: int
-    censored: bool
+    tokens: int  # With zero, the predictor only forgets the request.
+    censored: bool  # The answer was cut off, and would have been at least this long.
+
+
+# From the predictor to the service.
 
 
 class Prediction(NamedTuple):
+    """The predicted distribution of one answer's length."""
+
     id: int
-    survival: tuple[float, ...]
-    by: str
+    survival: tuple[float, ...]  # As in `LengthDistribution.survival`.
+    by: str  # The name of the expert that made the prediction, or "template".
 
 
 class Health(NamedTuple):
+    """Says whether the predictor works, and names the expert in use or the problem."""
+
     ok: bool
     text: str
 
 
 class Notice(NamedTuple):
+    """A warning from the predictor for the server's log."""
+
     text: str
 
 

@@ -1,4 +1,4 @@
-"""Versioned files of named arrays: numpy's .npz, which holds no code."""
+"""Saves and loads the predictor's arrays as versioned .npz files, which can hold no code."""
 
 from __future__ import annotations
 
@@ -14,34 +14,40 @@ from numpy.typing import NDArray
 from scheduler.file_utils import atomic_write
 
 Arrays = dict[str, NDArray[Any]]
-_MAX_BYTES = 256 << 20
+
+# A small compressed file can unpack to gigabytes, so its size is checked before it is read.
+_MAX_UNPACKED_BYTES = 256 << 20
 
 
 class NewerFormatError(ValueError):
-    pass
+    """The file was written by a later version of InferQueue, and is not damaged."""
 
 
 def save_arrays(path: Path, kind: str, version: int, arrays: Mapping[str, Any]) -> None:
-    with atomic_write(path) as draft, draft.open("wb") as file:
+    """Write named arrays atomically, with a `kind` and a `version` for `load_arrays` to check."""
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         np.savez_compressed(file, kind=kind, format=version, **arrays)
 
 
 def load_arrays(path: Path, kind: str, version: int) -> Arrays:
-    """Raises ValueError for a damaged file, and OSError for one that cannot be read."""
+    """Read the arrays of a file of this `kind`, whose format is no newer than `version`.
+
+    Raises ValueError if the file is damaged or of another kind, and OSError if it is unreadable.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED_BYTES:
                 raise ValueError("it unpacks to more than 256 MiB")
         with np.load(path, allow_pickle=False) as file:
             arrays: Arrays = dict(file)
-        found = str(arrays.pop("kind"))
-        written = int(arrays.pop("format"))
+        found_kind = str(arrays.pop("kind"))
+        found_version = int(arrays.pop("format"))
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"it is damaged or of another kind ({error})") from None
-    if found != kind:
-        raise ValueError(f"it holds {found}, not {kind}")
-    if written > version:
-        raise NewerFormatError(f"it has format {written}, from a newer InferQueue")
-    if not all(np.isfinite(a).all() for a in arrays.values() if a.dtype.kind == "f"):
+    if found_kind != kind:
+        raise ValueError(f"it holds {found_kind}, not {kind}")
+    if found_version > version:
+        raise NewerFormatError(f"it has format {found_version}, from a newer InferQueue")
+    if not all(np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f"):
         raise ValueError("it holds numbers that are not finite")
     return arrays

@@ -1,4 +1,8 @@
-"""The predictor's own process, where torch can take neither the worker's GIL nor its life."""
+"""The main loop of the length predictor's process.
+
+The predictor has a process of its own so that torch holds neither the server's GIL nor its OpenMP
+threads, and so that a crash in torch loses nothing but predictions.
+"""
 
 from __future__ import annotations
 
@@ -16,125 +20,147 @@ from scheduler.predictors.messages import (
     Notice,
     Predict,
     Prediction,
-    PredictorReply,
     PredictorSetup,
 )
 from scheduler.predictors.online.ensemble import OnlinePredictor, PromptInputs
 from scheduler.predictors.online.saved_state import (
     load_predictor,
+    rename_damaged,
     save_predictor,
-    set_aside,
     state_path,
 )
 from scheduler.predictors.regression_head import SHIPPED_HEAD, RegressionHead
 
-_BATCH = 48
+# Messages are taken in batches of at most this many, whose prompts are embedded together.
+_MAX_BATCH = 48
 _SAVE_EVERY_S = 10.0
 
 
 @dataclass
-class _Pupil:
-    """What is learned of one model."""
+class _ModelPredictor:
+    """The predictor for one served model, and the file that it is saved in."""
 
-    learner: OnlinePredictor
+    predictor: OnlinePredictor
     path: Path | None
-    saved_answers: int
+    saved_answers: int  # The number of answers that it had learned from when it was last saved.
 
 
-class _Predictor:
+class _PredictorServer:
+    """Answers the service's messages, with a separate online predictor for each served model."""
+
     def __init__(self, setup: PredictorSetup, channel: Channel) -> None:
-        self._channel = channel
-        self._readings: dict[int, tuple[OnlinePredictor, PromptInputs]] = {}
-        self._encoder: DistilBertEncoder | None = None
-        self._trouble = ""
-        head = None
-        if setup.predictor != "prompt-length":
-            try:
-                head = RegressionHead.load(
-                    SHIPPED_HEAD if setup.predictor == "distilbert" else Path(setup.predictor)
-                )
-                self._encoder = DistilBertEncoder(1)
-                self._encoder.embed(["The first call is slow."])
-            except InferQueueError as error:
-                self._trouble = str(error)
         self._setup = setup
-        self._head = head
-        self._pupils = dict[str, _Pupil]()
-        self._first = self._learner(setup.model)
-        self._saved_s = time.monotonic()
-        self._told = ""
-        self._tell_health()
+        self._channel = channel
+        self._head: RegressionHead | None = None
+        self._encoder: DistilBertEncoder | None = None
+        self._load_error = ""
+        if setup.predictor != "prompt-length":
+            self._load_head_and_encoder()
+        self._models: dict[str, _ModelPredictor] = {}
+        # A request's inputs are kept from its prediction until its answer's length is known.
+        self._in_flight: dict[int, tuple[OnlinePredictor, PromptInputs]] = {}
+        self._default_predictor = self._predictor_for(setup.model)
+        self._saved_at_s = time.monotonic()
+        self._reported_health = ""
+        self._report_health()
 
-    def _learner(self, model: str) -> OnlinePredictor:
-        if (model := model or self._setup.model) not in self._pupils:
-            folder = self._setup.state_dir
-            learner, path = self._load(state_path(folder, model, self._head) if folder else None)
-            self._pupils[model] = _Pupil(learner, path, learner.answers)
-        return self._pupils[model].learner
-
-    def _load(self, path: Path | None) -> tuple[OnlinePredictor, Path | None]:
-        if path is not None:
-            try:
-                try:
-                    return load_predictor(self._head, path), path
-                except ValueError as error:
-                    kept = set_aside(path)
-                    self._send(Notice(f"Learning anew: {error}. The old state is kept at {kept}."))
-            except (InferQueueError, OSError) as error:
-                self._send(Notice(f"{error} What is learned in this run will not be saved."))
-                path = None
-        return OnlinePredictor(self._head), path
-
-    def _send(self, reply: PredictorReply) -> None:
-        self._channel.send(reply)
-
-    def _tell_health(self) -> None:
-        text = self._first.best_expert
-        if self._trouble:
-            text = f"prompt-length. {self._trouble}"
-        elif self._encoder and text != "distilbert":
-            text += ", which lately beats distilbert"
-        if text != self._told:
-            self._told = text
-            self._send(Health(not self._trouble, text))
-
-    def serve(self) -> None:
-        while (messages := self._channel.receive(_BATCH, _SAVE_EVERY_S)) is not None:
-            asks = [message for message in messages if isinstance(message, Predict)]
-            for model in dict.fromkeys(ask.model for ask in asks):
-                self._predict([ask for ask in asks if ask.model == model], self._learner(model))
+    def run(self) -> None:
+        """Predict and learn until the service closes the channel, and then save."""
+        while (messages := self._channel.receive(_MAX_BATCH, _SAVE_EVERY_S)) is not None:
+            requests = [message for message in messages if isinstance(message, Predict)]
+            for model in dict.fromkeys(request.model for request in requests):
+                self._predict(model, [request for request in requests if request.model == model])
             for message in messages:
                 if isinstance(message, Answered):
-                    asked = self._readings.pop(message.id, None)
-                    if asked is not None and message.tokens:
-                        asked[0].learn(asked[1], message.tokens, message.censored)
-            self._tell_health()
-            if time.monotonic() - self._saved_s >= _SAVE_EVERY_S:
+                    self._learn(message)
+            self._report_health()
+            if time.monotonic() - self._saved_at_s >= _SAVE_EVERY_S:
                 self._save()
         self._save()
 
-    def _predict(self, asks: list[Predict], learner: OnlinePredictor) -> None:
-        questions = [ask.prompt for ask in asks]
-        vectors = self._encoder.embed([q.text for q in questions]) if self._encoder else None
-        guesses = []
-        for ask, reading in zip(asks, learner.featurize(questions, vectors), strict=True):
-            self._readings[ask.id] = learner, reading
-            lengths, by = learner.predict(reading)
-            guesses.append(Prediction(ask.id, lengths.survival, by))
-        self._send(guesses)
+    def _predict(self, model: str, requests: list[Predict]) -> None:
+        predictor = self._predictor_for(model)
+        prompts = [request.prompt for request in requests]
+        embeddings = None
+        if self._encoder:
+            embeddings = self._encoder.embed([prompt.text for prompt in prompts])
+        predictions = []
+        for request, inputs in zip(requests, predictor.featurize(prompts, embeddings), strict=True):
+            self._in_flight[request.id] = (predictor, inputs)
+            distribution, by = predictor.predict(inputs)
+            predictions.append(Prediction(request.id, distribution.survival, by))
+        self._channel.send(predictions)
+
+    def _learn(self, answer: Answered) -> None:
+        if answer.id not in self._in_flight:
+            return
+        predictor, inputs = self._in_flight.pop(answer.id)
+        if answer.tokens:
+            predictor.learn(inputs, answer.tokens, answer.censored)
+
+    def _report_health(self) -> None:
+        """Tell the service which expert is in use, if that has changed."""
+        text = self._default_predictor.best_expert
+        if self._load_error:
+            text = f"prompt-length. {self._load_error}"
+        elif self._encoder and text != "distilbert":
+            text += ", which lately beats distilbert"
+        if text != self._reported_health:
+            self._reported_health = text
+            self._channel.send(Health(ok=not self._load_error, text=text))
+
+    def _load_head_and_encoder(self) -> None:
+        """Load the head and DistilBERT. If either fails, prediction goes by the prompt's length."""
+        name = self._setup.predictor
+        try:
+            self._head = RegressionHead.load(SHIPPED_HEAD if name == "distilbert" else Path(name))
+            self._encoder = DistilBertEncoder(threads=1)
+            self._encoder.embed(["The first call is slow."])
+        except InferQueueError as error:
+            self._load_error = str(error)
+
+    def _predictor_for(self, model: str) -> OnlinePredictor:
+        model = model or self._setup.model
+        if model not in self._models:
+            predictor, path = self._restore(model)
+            self._models[model] = _ModelPredictor(predictor, path, predictor.answers)
+        return self._models[model].predictor
+
+    def _restore(self, model: str) -> tuple[OnlinePredictor, Path | None]:
+        """Return a model's predictor as it was last saved, and where to save it, if anywhere."""
+        if not self._setup.state_dir:
+            return OnlinePredictor(self._head), None
+        path = state_path(self._setup.state_dir, model, self._head)
+        try:
+            return self._load_or_start_anew(path), path
+        except (InferQueueError, OSError) as error:
+            self._warn(f"{error} What is learned in this run will not be saved.")
+            return OnlinePredictor(self._head), None
+
+    def _load_or_start_anew(self, path: Path) -> OnlinePredictor:
+        try:
+            return load_predictor(self._head, path)
+        except ValueError as error:
+            kept_at = rename_damaged(path)
+            self._warn(f"Learning anew: {error}. The old state is kept at {kept_at}.")
+            return OnlinePredictor(self._head)
 
     def _save(self) -> None:
-        for pupil in self._pupils.values():
-            if pupil.path is not None and pupil.learner.answers != pupil.saved_answers:
+        for model in self._models.values():
+            if model.path is not None and model.predictor.answers != model.saved_answers:
                 try:
-                    save_predictor(pupil.learner, pupil.path)
+                    save_predictor(model.predictor, model.path)
                 except OSError as error:
-                    self._send(Notice(f"Cannot save {pupil.path}: {describe_os_error(error)}."))
-            pupil.saved_answers = pupil.learner.answers
-        self._saved_s = time.monotonic()
+                    self._warn(f"Cannot save {model.path}: {describe_os_error(error)}.")
+            model.saved_answers = model.predictor.answers
+        self._saved_at_s = time.monotonic()
+
+    def _warn(self, text: str) -> None:
+        self._channel.send(Notice(text))
 
 
 if __name__ == "__main__":
     with parent_channel() as parent:
-        if first := parent.receive(1):
-            _Predictor(first[0], parent).serve()
+        first_messages = parent.receive(1)
+        if first_messages:
+            _PredictorServer(first_messages[0], parent).run()

@@ -1,4 +1,7 @@
-"""What the predictor reads of a request, and the plain cues in it."""
+"""Summarizes a request for the length predictor, and extracts simple numeric features from it.
+
+A saved head has one weight for each text feature, so a change to those needs a new file format.
+"""
 
 from __future__ import annotations
 
@@ -9,30 +12,36 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-_KEPT_CHARS = 1200  # of each end: more than DistilBERT reads
+# A summary keeps this much of each end of a long text, which is more than DistilBERT reads.
+_KEPT_CHARS = 1200
+# Prompts are taken to come from one template if this much of their user text agrees.
 _TEMPLATE_CHARS = 40
 
 
 @dataclass(frozen=True, slots=True)
 class PromptSummary:
-    """`text` is the last user turn, cut down to its two ends."""
+    """The parts of a request that the length predictor reads, small enough to send to it."""
 
-    text: str
-    chars: int
+    text: str  # The last user message, cut down to its two ends.
+    chars: int  # The length of that message before it was cut.
     prompt_tokens: int = 0
     tenant: str = "local"
-    turn: int = 1
-    system: str = ""
-    last_answer_chars: int = 0
+    turn: int = 1  # The number of user messages in the chat.
+    system: str = ""  # The start of the system prompt.
+    last_answer_chars: int = 0  # The length of the assistant's previous message.
     max_tokens: int | None = None
-    structured: bool = False  # a schema or a forced tool call shapes the answer
+    structured: bool = False  # A schema or a forced tool call shapes the answer.
 
     @classmethod
     def from_messages(cls, messages: Sequence[Mapping[str, Any]], **known: Any) -> PromptSummary:
-        def texts(*roles: str) -> list[str]:
+        """Summarize a chat. `known` gives the fields that the messages do not tell."""
+
+        def texts_of(*roles: str) -> list[str]:
             return [str(m.get("content") or "") for m in messages if m.get("role") in roles]
 
-        turns = texts("user") or texts("tool", "system") or [""]
+        turns = texts_of("user") or texts_of("tool", "system") or [""]
+        system_prompts = texts_of("system")
+        answers = texts_of("assistant")
         text = turns[-1]
         if len(text) > 2 * _KEPT_CHARS:
             text = f"{text[:_KEPT_CHARS]} {text[-_KEPT_CHARS:]}"
@@ -40,21 +49,22 @@ class PromptSummary:
             text,
             len(turns[-1]),
             turn=len(turns),
-            system="".join(texts("system")[:1])[:_KEPT_CHARS],
-            last_answer_chars=len("".join(texts("assistant")[-1:])),
+            system=system_prompts[0][:_KEPT_CHARS] if system_prompts else "",
+            last_answer_chars=len(answers[-1]) if answers else 0,
             **known,
         )
 
     def with_request(self, prompt_tokens: int, tenant: str) -> PromptSummary:
+        """Return a copy with the two facts that are known only once the request is submitted."""
         return replace(self, prompt_tokens=prompt_tokens, tenant=tenant)
 
     @property
     def template(self) -> int:
-        """Equal for requests that open alike, as those filled in from one template do."""
+        """A hash of the prompt's opening, equal for prompts filled in from one client template."""
         return zlib.crc32(f"{self.system[:200]}|{self.text[:_TEMPLATE_CHARS]}".encode())
 
 
-_NUMBERS = {
+_NUMBER_WORDS = {
     "a single": 1,
     "one": 1,
     "two": 2,
@@ -69,8 +79,8 @@ _NUMBERS = {
     "twelve": 12,
     "twenty": 20,
 }
-_NUMBER = rf"(\d{{1,5}}|{'|'.join(_NUMBERS)})"
-_TOKENS_PER = {
+_NUMBER = rf"(\d{{1,5}}|{'|'.join(_NUMBER_WORDS)})"
+_TOKENS_PER_UNIT = {
     "word": 1.35,
     "character": 0.25,
     "sentence": 25,
@@ -80,13 +90,21 @@ _TOKENS_PER = {
     "stanza": 40,
     "page": 500,
 }
-_AMOUNT = re.compile(rf"\b{_NUMBER}\+?[ -](?:short |or more |or less )?({'|'.join(_TOKENS_PER)})")
-_ITEMS = re.compile(rf"\b(?:list(?: of)?|give(?: me)?|name|top|suggest|generate) {_NUMBER}\b")
-_PATTERNS = [
+# Matches a requested length, such as "300 words" or "two short paragraphs".
+_REQUESTED_LENGTH = re.compile(
+    rf"\b{_NUMBER}\+?[ -](?:short |or more |or less )?({'|'.join(_TOKENS_PER_UNIT)})"
+)
+# Matches a requested number of items, such as "list five".
+_REQUESTED_ITEMS = re.compile(
+    rf"\b(?:list(?: of)?|give(?: me)?|name|top|suggest|generate) {_NUMBER}\b"
+)
+_ASKS_FOR_BREVITY = r"\b(?:brief|briefly|short|concise|concisely|succinct|tl;?dr|quick)\b"
+# Each pattern gives one feature, which is 1 if the text matches it.
+_KEYWORD_PATTERNS = [
     re.compile(pattern)
     for pattern in (
         r"\byes or no\b|\btrue or false\b|\byes/no\b",
-        r"\b(?:brief|briefly|short|concise|concisely|succinct|tl;?dr|quick)\b",
+        _ASKS_FOR_BREVITY,
         r"\b(?:only|just) (?:the|with|output|answer|give|return)\b|no explanation|nothing else",
         r"\b(?:in detail|detailed|comprehensive|thorough|in.depth|elaborate|complete|full)\b",
         r"step.by.step|\bsteps\b|\bguide\b|\btutorial\b",
@@ -108,41 +126,54 @@ _PATTERNS = [
         r"\?\s*$",
     )
 ]
+# The log of about 300 tokens. Subtracting it centers the feature for a requested length on zero.
 _TYPICAL_LOG_TOKENS = 5.7
 
 
-def _count(word: str) -> int:
-    return max(1, _NUMBERS.get(word) or int(word))
+def _parse_number(word: str) -> int:
+    return max(1, _NUMBER_WORDS.get(word) or int(word))
 
 
-def text_features(question: PromptSummary) -> list[float]:
-    """Cues that the shipped head is fitted on."""
-    text = question.text.lower()
-    amounts = [_count(n) * _TOKENS_PER[unit] for n, unit in _AMOUNT.findall(text)]
-    items = [_count(n) for n in _ITEMS.findall(text)]
-    size = math.log1p(question.chars) - 5
+def text_features(prompt: PromptSummary) -> list[float]:
+    """Return the features of a prompt's text that the regression head is trained on.
+
+    They are its size, any length or number of items that it asks for, and its keywords. Each is
+    scaled to lie near zero.
+    """
+    text = prompt.text.lower()
+    requested_tokens = [
+        _parse_number(number) * _TOKENS_PER_UNIT[unit]
+        for number, unit in _REQUESTED_LENGTH.findall(text)
+    ]
+    requested_items = [_parse_number(number) for number in _REQUESTED_ITEMS.findall(text)]
+    log_chars = math.log1p(prompt.chars) - 5
+    log_requested_tokens = 0.0
+    if requested_tokens:
+        log_requested_tokens = math.log(min(4000, 2 + max(requested_tokens))) - _TYPICAL_LOG_TOKENS
     return [
-        size / 2,
-        size * size / 8,
+        log_chars / 2,
+        log_chars * log_chars / 8,
         math.log1p(text.count("\n")) / 2,
         math.log1p(text.count("?")),
-        float(bool(amounts)),
-        math.log(min(4000, 2 + max(amounts))) - _TYPICAL_LOG_TOKENS if amounts else 0.0,
-        math.log(min(50, max(items)) / 4) if items else 0.0,
-        *(float(bool(pattern.search(text))) for pattern in _PATTERNS),
+        1.0 if requested_tokens else 0.0,
+        log_requested_tokens,
+        math.log(min(50, max(requested_items)) / 4) if requested_items else 0.0,
+        *(1.0 if pattern.search(text) else 0.0 for pattern in _KEYWORD_PATTERNS),
     ]
 
 
-def request_features(question: PromptSummary) -> list[float]:
-    """Cues that no public data set has, so their weights are learned while serving."""
-    system = question.system.lower()
-    previous = question.last_answer_chars
+def request_features(prompt: PromptSummary) -> list[float]:
+    """Return the features of a request beyond its text, such as its turn and `max_tokens`.
+
+    No public data set has these features, so their weights are learned while serving.
+    """
+    system = prompt.system.lower()
     return [
-        math.log(question.turn),
-        float(question.structured),
-        float(question.max_tokens is not None),
-        math.log(min(question.max_tokens or 512, 4096) / 512) / 2,
-        math.log(previous / 1000) / 2 if previous else 0.0,
-        float(bool(system)),
-        float(bool(_PATTERNS[1].search(system))),
+        math.log(prompt.turn),
+        1.0 if prompt.structured else 0.0,
+        0.0 if prompt.max_tokens is None else 1.0,
+        math.log(min(prompt.max_tokens or 512, 4096) / 512) / 2,
+        math.log(prompt.last_answer_chars / 1000) / 2 if prompt.last_answer_chars else 0.0,
+        1.0 if system else 0.0,
+        1.0 if re.search(_ASKS_FOR_BREVITY, system) else 0.0,
     ]

@@ -1,4 +1,8 @@
-"""The predictor: three experts that learn from each answer, and the choice between them."""
+"""Predicts an answer's length with whichever of three experts has lately been most accurate.
+
+The experts start from the DistilBERT head, from the prompt's length, and from the tenant's history.
+All three learn from every answer. A recurring prompt's own history overrides them.
+"""
 
 from __future__ import annotations
 
@@ -10,137 +14,183 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler.core.length_distribution import LengthDistribution
-from scheduler.predictors.error_distribution import LOGISTIC, spread_of
+from scheduler.predictors.error_distribution import PRIOR_ERRORS, spread_from_log
 from scheduler.predictors.npz_files import Arrays
 from scheduler.predictors.online.kalman_expert import ExpertInputs, KalmanExpert
 from scheduler.predictors.online.recurring_prompts import RecurringPrompts
 from scheduler.predictors.prompt_features import PromptSummary, request_features
 from scheduler.predictors.regression_head import Float32s, RegressionHead
 
-
-class PromptInputs(NamedTuple):
-    """A question as each expert sees it. It holds no text."""
-
-    template: int
-    inputs: dict[str, ExpertInputs]
-
-
-_TYPICAL = math.log(250)
+_TYPICAL_LOG_TOKENS = math.log(250)
+# The DistilBERT expert learns a weight for this many of the head's principal components.
 _COMPONENTS = 128
-_REQUEST_CUES = len(request_features(PromptSummary("", 0)))
-_LOSS_MEMORY = 0.02
-_MARGIN = 0.93
-_FIRST_DOUBT = 0.35
+_REQUEST_FEATURES = len(request_features(PromptSummary("", 0)))
+# An expert's loss is a moving mean of its errors, in which each new error has this weight.
+_LOSS_RATE = 0.02
+# An error in log length counts in the loss as at most this much.
+_MAX_LOSS = 3.0
+# Another expert replaces the preferred one only if its loss is below this share of that one's.
+_SWITCH_RATIO = 0.93
+# The head's errors were measured on other traffic, so its first predictions get this much more
+# spread.
+_INITIAL_EXTRA_SPREAD = 0.35
+# These are the prior variances of a tenant's offset and of a template's offset, in log length.
 _TENANT_VARIANCE = 0.1
 _TEMPLATE_VARIANCE = 0.15
 
 
+class PromptInputs(NamedTuple):
+    """A prompt reduced to the numbers that each expert needs. It holds none of the text."""
+
+    template: int  # The hash of the prompt's opening.
+    by_expert: dict[str, ExpertInputs]
+
+
 class OnlinePredictor:
-    """Without a head it predicts from the prompt's length and the tenant's history alone."""
+    """Predicts the lengths of one model's answers, and learns from each answer that ends.
+
+    Without a `head`, it has only the experts for the prompt's length and the tenant's history.
+    `only` names an expert that is to make every prediction.
+    """
 
     def __init__(self, head: RegressionHead | None, only: str | None = None) -> None:
         self.head = head
-        self.answers = 0
-        self._experts: dict[str, KalmanExpert] = {}
+        self.answers = 0  # The number of answers that it has learned from.
+        self._experts: dict[str, KalmanExpert] = {}  # The preferred expert is first.
         if head is not None:
-            variances = [
-                [0.5, 0.05],
-                [0.1] * _REQUEST_CUES,
-                [0.015] * len(head.cue_weights),
-                [0.2] * _COMPONENTS,
+            prior_variances = [
+                [0.5, 0.05],  # The intercept, and the slope on the head's own prediction.
+                np.full(_REQUEST_FEATURES, 0.1),
+                np.full(len(head.cue_weights), 0.015),
+                np.full(_COMPONENTS, 0.2),
             ]
-            self._experts["distilbert"] = KalmanExpert(np.concatenate(variances), head.errors)
-        self._experts["prompt-length"] = KalmanExpert(np.array([1.0, 0.05]), LOGISTIC)
-        self._experts["tenant-history"] = KalmanExpert(np.array([1.0]), LOGISTIC)
+            self._experts["distilbert"] = KalmanExpert(np.hstack(prior_variances), head.errors)
+        self._experts["prompt-length"] = KalmanExpert(np.array([1.0, 0.05]), PRIOR_ERRORS)
+        self._experts["tenant-history"] = KalmanExpert(np.array([1.0]), PRIOR_ERRORS)
         self._losses = dict.fromkeys(self._experts, 1.0)
-        self._templates = RecurringPrompts()
+        self._recurring = RecurringPrompts()
         self._only = only
 
     @property
     def best_expert(self) -> str:
-        """The first expert, unless another has lately done clearly better."""
-        first = next(iter(self._losses))
+        """The name of the preferred expert, or of another that has lately done clearly better."""
+        if self._only:
+            return self._only
+        preferred = next(iter(self._losses))
         best = min(self._losses, key=self._losses.__getitem__)
-        return self._only or (best if self._losses[best] < _MARGIN * self._losses[first] else first)
+        return best if self._losses[best] < _SWITCH_RATIO * self._losses[preferred] else preferred
 
     def featurize(
-        self, questions: Sequence[PromptSummary], vectors: Float32s | None
+        self, prompts: Sequence[PromptSummary], embeddings: Float32s | None
     ) -> list[PromptInputs]:
-        readings = []
-        for question in questions:
-            size = math.log(max(1, question.prompt_tokens or question.chars / 4) / 50)
-            tenant = (_tenant_key(question), 1.0)
-            by_length = ExpertInputs(_TYPICAL + 0.2 * size, 1.0, np.array([1.0, size]), ())
-            by_tenant = ExpertInputs(_TYPICAL, 1.0, np.array([1.0]), (tenant,))
-            inputs = {"prompt-length": by_length, "tenant-history": by_tenant}
-            readings.append(PromptInputs(question.template, inputs))
-        if self.head is not None and vectors is not None:
-            features = self.head.features(questions, vectors)
-            log_tokens, log_spread = self.head.predict(features).T
-            spreads = spread_of(log_spread)
-            for i, question in enumerate(questions):
-                base = float(log_tokens[i])
-                parts = [[1.0, base - _TYPICAL], request_features(question), features.cues[i]]
-                readings[i].inputs["distilbert"] = ExpertInputs(
-                    base,
-                    float(spreads[i]),
-                    np.concatenate([*parts, features.points[i, :_COMPONENTS]]),
-                    (
-                        (question.template, _TEMPLATE_VARIANCE),
-                        (_tenant_key(question), _TENANT_VARIANCE),
-                    ),
-                )
-        return readings
+        """Turn prompts into inputs for `predict` and `learn`.
 
-    def predict(self, reading: PromptInputs) -> tuple[LengthDistribution, str]:
-        if self._only is None and (lengths := self._templates.predict(reading.template)):
-            return lengths, "template"
-        name = self._speaker(reading)
-        # The head's errors were measured on other traffic, and are too narrow for this at first.
-        doubt = _FIRST_DOUBT / (1 + self.answers / 20) if name == "distilbert" else 0.0
-        return self._experts[name].predict(reading.inputs[name], doubt), name
+        Without the prompts' `embeddings`, the DistilBERT expert takes no part in predicting them.
+        """
+        featurized = [_inputs_without_head(prompt) for prompt in prompts]
+        if self.head is not None and embeddings is not None:
+            from_head = _distilbert_inputs(self.head, prompts, embeddings)
+            for inputs, expert_inputs in zip(featurized, from_head, strict=True):
+                inputs.by_expert["distilbert"] = expert_inputs
+        return featurized
 
-    def _speaker(self, reading: PromptInputs) -> str:
-        return self.best_expert if self.best_expert in reading.inputs else "prompt-length"
+    def predict(self, inputs: PromptInputs) -> tuple[LengthDistribution, str]:
+        """Return the distribution of an answer's length, and the name of what predicted it."""
+        if self._only is None:
+            distribution = self._recurring.predict(inputs.template)
+            if distribution is not None:
+                return distribution, "template"
+        name = self._expert_for(inputs)
+        extra_spread = 0.0
+        if name == "distilbert":
+            extra_spread = _INITIAL_EXTRA_SPREAD / (1 + self.answers / 20)
+        return self._experts[name].predict(inputs.by_expert[name], extra_spread), name
 
-    def baseline(self, reading: PromptInputs) -> LengthDistribution:
-        return self._experts["prompt-length"].predict(reading.inputs["prompt-length"])
+    def baseline(self, inputs: PromptInputs) -> LengthDistribution:
+        """Predict from the prompt's length alone, as a yardstick for the other experts."""
+        return self._experts["prompt-length"].predict(inputs.by_expert["prompt-length"])
 
-    def learn(self, reading: PromptInputs, tokens: int, censored: bool) -> None:
+    def learn(self, inputs: PromptInputs, tokens: int, censored: bool) -> None:
+        """Learn from an answer of `tokens` tokens. A `censored` answer was cut off there."""
         self.answers += 1
-        speaker = self._speaker(reading)
-        if self._only is None and len(reading.inputs) == len(self._experts):
-            known = self._templates.predict(reading.template) is not None
-            center, _ = self._experts[speaker].center(reading.inputs[speaker])
-            self._templates.learn(reading.template, tokens, censored, center)
-            if known:
-                return  # it would only pull the experts away from all the other prompts
+        has_every_expert = len(inputs.by_expert) == len(self._experts)
+        if self._only is None and has_every_expert:
+            was_recurring = self._recurring.predict(inputs.template) is not None
+            name = self._expert_for(inputs)
+            expert_log_tokens = self._experts[name].log_length(inputs.by_expert[name])
+            self._recurring.learn(inputs.template, tokens, censored, expert_log_tokens)
+            if was_recurring:
+                return  # This answer would only pull the experts away from all the other prompts.
         errors = {
-            name: self._experts[name].learn(inputs, tokens, censored)
-            for name, inputs in reading.inputs.items()
+            name: self._experts[name].learn(expert_inputs, tokens, censored)
+            for name, expert_inputs in inputs.by_expert.items()
         }
+        known_errors = {name: error for name, error in errors.items() if error is not None}
         # The experts are compared only on answers that show the error of them all.
-        if len(errors) == len(self._experts) and None not in errors.values():
-            for name, error in errors.items():
-                self._losses[name] += _LOSS_MEMORY * (
-                    min(3.0, abs(error or 0)) - self._losses[name]
-                )
+        if len(known_errors) == len(self._experts):
+            for name, error in known_errors.items():
+                self._losses[name] += _LOSS_RATE * (min(_MAX_LOSS, abs(error)) - self._losses[name])
 
-    def state(self) -> Arrays:
-        state = {"answers": np.array(self.answers), "templates": self._templates.state()}
+    def _expert_for(self, inputs: PromptInputs) -> str:
+        return self.best_expert if self.best_expert in inputs.by_expert else "prompt-length"
+
+    def to_arrays(self) -> Arrays:
+        """Return all that has been learned, under the keys of a saved state file."""
+        arrays = {"answers": np.array(self.answers), "templates": self._recurring.to_array()}
         for name, expert in self._experts.items():
-            state[f"{name}.loss"] = np.array(self._losses[name])
-            state |= {f"{name}.{key}": value for key, value in expert.state().items()}
-        state["head"] = np.array(self.head.identity if self.head else 0)
-        return state
+            arrays[f"{name}.loss"] = np.array(self._losses[name])
+            arrays |= {f"{name}.{key}": array for key, array in expert.to_arrays().items()}
+        arrays["head"] = np.array(self.head.identity if self.head else 0)
+        return arrays
 
-    def restore(self, state: Arrays) -> None:
-        self.answers = int(state["answers"])
-        self._templates.restore(state["templates"])
+    def restore(self, arrays: Arrays) -> None:
+        """Take over the learned state that `to_arrays` returned."""
+        self.answers = int(arrays["answers"])
+        self._recurring.restore(arrays["templates"])
         for name, expert in self._experts.items():
-            self._losses[name] = float(state[f"{name}.loss"])
-            expert.restore({k.split(".")[1]: v for k, v in state.items() if k.startswith(name)})
+            prefix = f"{name}."
+            self._losses[name] = float(arrays[f"{prefix}loss"])
+            own_keys = [key for key in arrays if key.startswith(prefix)]
+            expert.restore({key.removeprefix(prefix): arrays[key] for key in own_keys})
 
 
-def _tenant_key(question: PromptSummary) -> int:
-    return (1 << 32) + zlib.crc32(question.tenant.encode())
+def _inputs_without_head(prompt: PromptSummary) -> PromptInputs:
+    log_prompt_size = math.log(max(1, prompt.prompt_tokens or prompt.chars / 4) / 50)
+    by_length = ExpertInputs(
+        base=_TYPICAL_LOG_TOKENS + 0.2 * log_prompt_size,
+        spread=1.0,
+        features=np.array([1.0, log_prompt_size]),
+        groups=(),
+    )
+    by_tenant = ExpertInputs(
+        base=_TYPICAL_LOG_TOKENS,
+        spread=1.0,
+        features=np.array([1.0]),
+        groups=((_tenant_group(prompt), 1.0),),
+    )
+    return PromptInputs(prompt.template, {"prompt-length": by_length, "tenant-history": by_tenant})
+
+
+def _distilbert_inputs(
+    head: RegressionHead, prompts: Sequence[PromptSummary], embeddings: Float32s
+) -> list[ExpertInputs]:
+    head_inputs = head.inputs(prompts, embeddings)
+    log_lengths, log_spreads = head.predict(head_inputs).T
+    spreads = spread_from_log(log_spreads)
+    inputs = []
+    for i, prompt in enumerate(prompts):
+        base = float(log_lengths[i])
+        features = [
+            [1.0, base - _TYPICAL_LOG_TOKENS],
+            request_features(prompt),
+            head_inputs.text_features[i],
+            head_inputs.points[i, :_COMPONENTS],
+        ]
+        groups = ((prompt.template, _TEMPLATE_VARIANCE), (_tenant_group(prompt), _TENANT_VARIANCE))
+        inputs.append(ExpertInputs(base, float(spreads[i]), np.hstack(features), groups))
+    return inputs
+
+
+def _tenant_group(prompt: PromptSummary) -> int:
+    """Return the group key of a prompt's tenant, which lies above every template's 32-bit key."""
+    return (1 << 32) + zlib.crc32(prompt.tenant.encode())

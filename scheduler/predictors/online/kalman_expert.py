@@ -1,122 +1,171 @@
-"""One way of predicting log length that learns from each answer: a Kalman filter on its errors."""
+"""Corrects a base prediction of log length with a Kalman filter, which learns from each answer.
+
+The correction is linear in the prompt's features, plus an offset for each group that the prompt
+belongs to, such as its tenant. The filter's state is the weights and the offsets. Their variances
+grow a little at each answer, so the filter keeps following traffic that drifts.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from scheduler.core.length_distribution import Floats, LengthDistribution
-from scheduler.predictors.error_distribution import error_survival, lengths_of
+from scheduler.predictors.error_distribution import fit_errors, length_distribution
 from scheduler.predictors.npz_files import Arrays
 
-_GROUPS = 4096
-_WINDOW = 500
+# Beyond this many groups, the least recently used is forgotten.
+_MAX_GROUPS = 4096
+# The shape of a prediction is fitted to this many of the latest errors.
+_ERROR_WINDOW = 500
+# In that fit, the prior shape counts as this many answers.
 _PRIOR_ANSWERS = 30.0
-_LEVEL_DRIFT = 2e-5
+# Each answer adds this much variance to the intercept, and to the offsets of its groups.
+_INTERCEPT_DRIFT = 2e-5
 _GROUP_DRIFT = 2e-4
-_SHIFT_MEMORY = 0.08
-_SHIFT_ALARM = 0.6
-_OUTLIER = 2.5
-_FURTHEST_TAIL = 35.0  # Beyond so many standard deviations, `erfc` underflows.
+# The bias is a moving mean of the errors, in which each new error has this weight.
+_BIAS_RATE = 0.08
+# A bias beyond this many standard deviations means that the traffic has changed.
+_BIAS_ALARM = 0.6
+# An error beyond this many standard deviations is blamed on the prompt's first group.
+_OUTLIER_Z = 2.5
+# No answer moves the filter by more than an error of this many standard deviations would.
+_MAX_STEP_Z = 3.0
+# Beyond this many standard deviations, `erfc` underflows.
+_MAX_TAIL_Z = 35.0
 
 
 @dataclass(frozen=True)
 class ExpertInputs:
-    """The first feature is the constant 1. A group is a tenant or a template."""
+    """What one expert needs to know of a prompt."""
 
-    base: float
-    spread: float
-    features: Floats
-    groups: tuple[tuple[int, float], ...]  # each one's key, and how much such groups vary
+    base: float  # The log length that the expert corrects.
+    spread: float  # The expected size of the error, in log length.
+    features: Floats  # The first is the constant 1, whose weight is the intercept.
+    # The key of each group that the prompt is in, and the prior variance of that group's offset.
+    groups: tuple[tuple[int, float], ...]
+
+
+class _GroupOffset(NamedTuple):
+    """How much longer one tenant's or template's answers are than predicted, in log length."""
+
+    mean: float
+    variance: float
 
 
 class KalmanExpert:
+    """One way of predicting an answer's length, which improves with each answer that it sees."""
+
     def __init__(self, prior_variances: Floats, prior_errors: Floats) -> None:
         self._weights = np.zeros(len(prior_variances))
         self._covariance = np.diag(prior_variances)
-        self._groups: dict[int, tuple[float, float]] = {}  # effect and its variance
-        self._errors: deque[tuple[float, bool]] = deque(maxlen=_WINDOW)
+        self._offsets: dict[int, _GroupOffset] = {}  # The least recently used is first.
+        # Each error is in units of its prediction's spread, with whether the answer was cut off.
+        self._errors: deque[tuple[float, bool]] = deque(maxlen=_ERROR_WINDOW)
         self._prior_errors = prior_errors
-        self._survival: Floats | None = prior_errors
-        self._shift = 0.0
+        self._fitted_errors: Floats | None = prior_errors  # None when a new fit is needed.
+        self._bias = 0.0
 
-    def center(self, inputs: ExpertInputs) -> tuple[float, float]:
-        """The log length and its spread."""
+    def log_length(self, inputs: ExpertInputs) -> float:
+        """Return the center of the prediction for a prompt, as a log of tokens."""
         log_tokens = inputs.base + float(self._weights @ inputs.features)
-        log_tokens += sum(self._groups[key][0] for key, _ in inputs.groups if key in self._groups)
-        return min(12.0, max(0.0, log_tokens)), inputs.spread
+        log_tokens += sum(
+            self._offsets[key].mean for key, _ in inputs.groups if key in self._offsets
+        )
+        return min(12.0, max(0.0, log_tokens))
 
-    def predict(self, inputs: ExpertInputs, doubt: float = 0.0) -> LengthDistribution:
-        """`doubt` widens it by a further spread, in log length."""
-        if self._survival is None:
+    def predict(self, inputs: ExpertInputs, extra_spread: float = 0.0) -> LengthDistribution:
+        """Return the distribution of an answer's length, with `extra_spread` in log length."""
+        if self._fitted_errors is None:
             errors, censored = np.array(self._errors).reshape(-1, 2).T
-            self._survival = error_survival(
+            self._fitted_errors = fit_errors(
                 errors, censored > 0, self._prior_errors, _PRIOR_ANSWERS
             )
-        log_tokens, spread = self.center(inputs)
-        return lengths_of(log_tokens, math.hypot(spread, doubt), self._survival)
+        spread = math.hypot(inputs.spread, extra_spread)
+        return length_distribution(self.log_length(inputs), spread, self._fitted_errors)
 
     def learn(self, inputs: ExpertInputs, tokens: int, censored: bool) -> float | None:
-        """Returns the error made, in log length, unless the cut hides it."""
-        center, spread = self.center(inputs)
-        error = math.log(max(1, tokens)) - center
-        self._covariance[0, 0] += _LEVEL_DRIFT
+        """Update the filter with an answer's length, and return the error made, in log length.
+
+        Returns None if the answer was cut off short of the prediction, which hides the error.
+        """
+        error = math.log(max(1, tokens)) - self.log_length(inputs)
+        self._covariance[0, 0] += _INTERCEPT_DRIFT
         gain = self._covariance @ inputs.features
-        groups = [(key, *self._groups.pop(key, (0.0, prior))) for key, prior in inputs.groups]
-        total = float(gain @ inputs.features) + sum(g[2] for g in groups) + spread**2
-        surprise = error / math.sqrt(total)
-        if groups and abs(surprise) > _OUTLIER and not censored:
-            # So large an error is more likely this group's own than everybody's.
-            key, effect, variance = groups[0]
-            groups[0] = (key, effect, variance + error**2)
-            total += error**2
-        z = error / math.sqrt(total)
-        certainty = 1.0
+        offsets = [
+            self._offsets.pop(key, _GroupOffset(0.0, prior_variance))
+            for key, prior_variance in inputs.groups
+        ]
+        offset_variance = sum(offset.variance for offset in offsets)
+        variance = float(gain @ inputs.features) + offset_variance + inputs.spread**2
+        surprise_z = error / math.sqrt(variance)
+        if offsets and abs(surprise_z) > _OUTLIER_Z and not censored:
+            # So large an error more likely belongs to this group than to all the traffic.
+            offsets[0] = _GroupOffset(offsets[0].mean, offsets[0].variance + error**2)
+            variance += error**2
+
+        z = error / math.sqrt(variance)
+        information = 1.0
         if censored:
-            # All that is known is that it was longer: take the mean and variance of that tail.
-            z = min(z, _FURTHEST_TAIL)
-            mean = math.sqrt(2 / math.pi) * math.exp(-z * z / 2) / math.erfc(z / math.sqrt(2))
-            z, certainty = mean, min(1.0, max(0.0, mean * (mean - z)))
-        step = min(3.0, max(-3.0, z)) / math.sqrt(total)
+            z, information = _beyond_the_cut(z)
+        step = min(_MAX_STEP_Z, max(-_MAX_STEP_Z, z)) / math.sqrt(variance)
         self._weights += gain * step
-        self._covariance -= np.outer(gain, gain) * (certainty / total)
-        for key, effect, variance in groups:
-            left = variance * (1 - variance * certainty / total) + _GROUP_DRIFT
-            self._groups[key] = (effect + variance * step, left)
-        while len(self._groups) > _GROUPS:
-            del self._groups[next(iter(self._groups))]
-        self._errors.append((error / spread, censored))
-        self._survival = None
-        self._watch_for_shift(z if censored else surprise)
+        self._covariance -= np.outer(gain, gain) * (information / variance)
+        for (key, _), offset in zip(inputs.groups, offsets, strict=True):
+            self._offsets[key] = _GroupOffset(
+                offset.mean + offset.variance * step,
+                offset.variance * (1 - offset.variance * information / variance) + _GROUP_DRIFT,
+            )
+        while len(self._offsets) > _MAX_GROUPS:
+            del self._offsets[next(iter(self._offsets))]
+
+        self._errors.append((error / inputs.spread, censored))
+        self._fitted_errors = None
+        self._track_bias(z if censored else surprise_z)
         return error if error > 0 or not censored else None
 
-    def _watch_for_shift(self, z: float) -> None:
-        """A run of errors on one side means that the traffic changed: be quick to follow."""
-        self._shift += _SHIFT_MEMORY * (min(1.0, max(-1.0, z)) - self._shift)
-        if abs(self._shift) > _SHIFT_ALARM:
-            self._shift = 0.0
+    def _track_bias(self, z: float) -> None:
+        """Loosen the intercept after a run of errors on one side, so that it catches up quickly."""
+        self._bias += _BIAS_RATE * (min(1.0, max(-1.0, z)) - self._bias)
+        if abs(self._bias) > _BIAS_ALARM:
+            self._bias = 0.0
             self._covariance[0, 0] += 0.2
             self._errors.clear()
 
-    def state(self) -> Arrays:
+    def to_arrays(self) -> Arrays:
+        groups = [(key, *offset) for key, offset in self._offsets.items()]
         return {
             "weights": self._weights,
             "covariance": self._covariance,
-            "groups": np.array([(key, *g) for key, g in self._groups.items()]).reshape(-1, 3),
+            "groups": np.array(groups).reshape(-1, 3),
             "errors": np.array(self._errors, dtype=np.float64).reshape(-1, 2),
         }
 
-    def restore(self, state: Arrays) -> None:
-        if (state["weights"].shape, state["covariance"].shape) != (
-            self._weights.shape,
-            self._covariance.shape,
-        ):
+    def restore(self, arrays: Arrays) -> None:
+        """Take over the state from `to_arrays`. Raises ValueError if it is of another shape."""
+        weights = arrays["weights"]
+        covariance = arrays["covariance"]
+        if weights.shape != self._weights.shape or covariance.shape != self._covariance.shape:
             raise ValueError("its arrays have the wrong shapes")
-        self._weights = state["weights"]
-        self._covariance = state["covariance"]
-        self._groups = {int(key): (a, b) for key, a, b in state["groups"].tolist()}
-        self._errors.extend((error, bool(cut)) for error, cut in state["errors"].tolist())
-        self._survival = None
+        self._weights = weights
+        self._covariance = covariance
+        self._offsets = {
+            int(key): _GroupOffset(mean, variance)
+            for key, mean, variance in arrays["groups"].tolist()
+        }
+        self._errors.extend((error, bool(cut)) for error, cut in arrays["errors"].tolist())
+        self._fitted_errors = None
+
+
+def _beyond_the_cut(cut_z: float) -> tuple[float, float]:
+    """Return the mean of a standard normal above `cut_z`, and the share of its variance removed.
+
+    All that is known of an answer that was cut off is that it would have been longer.
+    """
+    z = min(cut_z, _MAX_TAIL_Z)
+    mean = math.sqrt(2 / math.pi) * math.exp(-z * z / 2) / math.erfc(z / math.sqrt(2))
+    return mean, min(1.0, max(0.0, mean * (mean - z)))

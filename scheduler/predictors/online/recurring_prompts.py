@@ -1,4 +1,8 @@
-"""Remembers recurring templates, such as chat-title requests, whose answers hardly vary."""
+"""Predicts the length of answers to recurring prompts from their own history.
+
+Clients fill in fixed templates, such as a request for a chat's title, whose answers hardly vary in
+length. A template is known by a hash of how its prompts open.
+"""
 
 from __future__ import annotations
 
@@ -8,56 +12,73 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler.core.length_distribution import Floats, LengthDistribution
-from scheduler.predictors.error_distribution import LOGISTIC, lengths_of
+from scheduler.predictors.error_distribution import PRIOR_ERRORS, length_distribution
 
-_KEPT = 4096
+# Beyond this many templates, the least recently used is forgotten.
+_MAX_TEMPLATES = 4096
+# A template's history is trusted once it has this many answers.
 _MIN_ANSWERS = 3
-_MEMORY = 20
-_STEADY = 0.4
+# The moving means follow about this many of a template's latest answers.
+_WINDOW_ANSWERS = 20
+# A template predicts itself only if its mean error in log length is below this,
+_MAX_ERROR = 0.4
+# and is also below this share of the experts' error on the same answers.
+_MAX_ERROR_RATIO = 0.6
 
 
 class _History(NamedTuple):
-    """Moving means, in log length."""
+    """The moving means of one template's answers, in log length."""
 
     answers: float = 0.0
     mean: float = 0.0
-    own_error: float = 0.0
-    expert_error: float = 0.0
+    own_error: float = 0.0  # The absolute error of predicting by `mean`.
+    expert_error: float = 0.0  # The absolute error that the best expert made.
+
+    def with_answer(self, log_tokens: float, expert_log_tokens: float) -> _History:
+        answers = min(_WINDOW_ANSWERS, self.answers + 1)
+        own_error = abs(log_tokens - self.mean) if self.answers else 0.0
+        expert_error = abs(log_tokens - expert_log_tokens)
+        return _History(
+            answers,
+            self.mean + (log_tokens - self.mean) / answers,
+            self.own_error + (own_error - self.own_error) / max(1, answers - 1),
+            self.expert_error + (expert_error - self.expert_error) / answers,
+        )
 
 
 class RecurringPrompts:
-    """A template speaks for itself once its own mean has done better than the experts."""
+    """Predicts each template's mean answer length, where that has beaten the experts."""
 
     def __init__(self) -> None:
-        self._histories: dict[int, _History] = {}
+        self._histories: dict[int, _History] = {}  # The least recently used is first.
 
     def predict(self, template: int) -> LengthDistribution | None:
-        answers, mean, own_error, expert_error = self._histories.get(template, _History())
-        if answers < _MIN_ANSWERS or own_error > min(_STEADY, 0.6 * expert_error):
+        """Return a template's own prediction, or None if the experts should predict instead."""
+        history = self._histories.get(template)
+        if history is None or history.answers < _MIN_ANSWERS:
             return None
-        return lengths_of(mean, 0.05 + 1.3 * own_error + 0.6 / answers, LOGISTIC)
+        if history.own_error > min(_MAX_ERROR, _MAX_ERROR_RATIO * history.expert_error):
+            return None
+        spread = 0.05 + 1.3 * history.own_error + 0.6 / history.answers
+        return length_distribution(history.mean, spread, PRIOR_ERRORS)
 
     def learn(self, template: int, tokens: int, censored: bool, expert_log_tokens: float) -> None:
-        old = self._histories.pop(template, _History())
-        value = math.log(max(1, tokens))
-        new = old
-        if not censored or (old.answers and value > old.mean):
-            answers = min(_MEMORY, old.answers + 1)
-            error = abs(value - old.mean) if old.answers else 0.0
-            new = _History(
-                answers,
-                old.mean + (value - old.mean) / answers,
-                old.own_error + (error - old.own_error) / max(1, answers - 1),
-                old.expert_error + (abs(value - expert_log_tokens) - old.expert_error) / answers,
-            )
-        self._histories[template] = new
-        if len(self._histories) > _KEPT:
+        """Add an answer to a template's history, with what the best expert predicted for it."""
+        history = self._histories.pop(template, _History())
+        log_tokens = math.log(max(1, tokens))
+        # An answer that was cut off is informative only if it had already passed the mean.
+        if not censored or (history.answers and log_tokens > history.mean):
+            history = history.with_answer(log_tokens, expert_log_tokens)
+        self._histories[template] = history
+        if len(self._histories) > _MAX_TEMPLATES:
             del self._histories[next(iter(self._histories))]
 
-    def state(self) -> Floats:
-        return np.array([(key, *history) for key, history in self._histories.items()]).reshape(
-            -1, 5
-        )
+    def to_array(self) -> Floats:
+        rows = [(template, *history) for template, history in self._histories.items()]
+        return np.array(rows).reshape(-1, 1 + len(_History._fields))
 
-    def restore(self, state: Floats) -> None:
-        self._histories = {int(key): _History(a, b, c, d) for key, a, b, c, d in state.tolist()}
+    def restore(self, rows: Floats) -> None:
+        self._histories = {
+            int(template): _History(answers, mean, own_error, expert_error)
+            for template, answers, mean, own_error, expert_error in rows.tolist()
+        }

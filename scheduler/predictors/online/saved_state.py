@@ -1,4 +1,4 @@
-"""Keeps what the predictor has learned, in one file for each model and head."""
+"""Saves and loads what the online predictor has learned, in one file for each model and head."""
 
 from __future__ import annotations
 
@@ -12,25 +12,31 @@ from scheduler.predictors.npz_files import NewerFormatError, load_arrays, save_a
 from scheduler.predictors.online.ensemble import OnlinePredictor
 from scheduler.predictors.regression_head import RegressionHead
 
-_KIND = "learned predictor state"
-_FORMAT = 1
+_FILE_KIND = "learned predictor state"
+_FILE_FORMAT = 1
 
 
 def state_path(state_dir: Path, model: str, head: RegressionHead | None) -> Path:
-    """What was learned corrects one head's errors, so it is of no use to another."""
+    """Return the file for a model's learned state.
+
+    The name includes the head's checksum, since corrections to one head are of no use to another.
+    """
     name = re.sub(r"[^\w.-]", "_", model)[:120]
     return state_dir / "predictor" / f"{name}.{head.identity if head else 0:08x}.npz"
 
 
-def save_predictor(learner: OnlinePredictor, path: Path) -> None:
-    save_arrays(path, _KIND, _FORMAT, learner.state())
+def save_predictor(predictor: OnlinePredictor, path: Path) -> None:
+    save_arrays(path, _FILE_KIND, _FILE_FORMAT, predictor.to_arrays())
 
 
 def load_predictor(head: RegressionHead | None, path: Path) -> OnlinePredictor:
-    """Raises ValueError if the file is damaged."""
-    learner = OnlinePredictor(head)
+    """Return the predictor saved at `path`, or a new predictor if there is no such file.
+
+    Raises ValueError if the file is damaged, and InferQueueError if it is unreadable or too new.
+    """
+    predictor = OnlinePredictor(head)
     try:
-        learner.restore(load_arrays(path, _KIND, _FORMAT))
+        predictor.restore(load_arrays(path, _FILE_KIND, _FILE_FORMAT))
     except (FileNotFoundError, NotADirectoryError):
         pass
     except NewerFormatError as error:
@@ -39,8 +45,9 @@ def load_predictor(head: RegressionHead | None, path: Path) -> OnlinePredictor:
         raise InferQueueError(f"Cannot read {path}: {describe_os_error(error)}.") from None
     except (KeyError, TypeError) as error:
         raise ValueError(f"it lacks {error}") from None
-    return learner
+    return predictor
 
 
-def set_aside(path: Path) -> Path:
+def rename_damaged(path: Path) -> Path:
+    """Move a damaged state file out of the way without deleting it, and return its new path."""
     return path.rename(path.with_suffix(f".damaged-{time.strftime('%Y%m%dT%H%M%S')}"))
