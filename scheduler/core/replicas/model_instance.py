@@ -29,6 +29,12 @@ def instance_name(replica: str, model: str) -> str:
     return f"{replica}/{model}" if model else replica
 
 
+def split_instance_name(name: str) -> tuple[str, str]:
+    """Returns the replica and the model that an instance's name is made of."""
+    replica, _, model = name.partition("/")
+    return replica, model
+
+
 @dataclass(eq=False)
 class ModelInstance:
     replica: str
