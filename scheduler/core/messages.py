@@ -1,4 +1,9 @@
-"""What the dispatcher tells a replica's scheduler, and what it hears back. All is plain data."""
+"""The commands that the dispatcher sends to a replica's scheduler, and the stats that come back.
+
+All of them are plain data, so a replica can be a thread, a process or a Ray actor. A replica
+carries out commands in the order sent, between two steps. It may have started or finished a
+request by then, and ignores a command that no longer applies.
+"""
 
 from __future__ import annotations
 
@@ -12,28 +17,36 @@ from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
 from scheduler.core.kvcache.reuse_prediction import ReuseForecast
 from scheduler.core.length_distribution import interned_distribution
 from scheduler.core.queueing.fair_shares import ShareUsage
-from scheduler.core.request import Prompt, Request, RequestSpec, State
+from scheduler.core.request import Prompt, ReplicaRequest, Request, RequestSpec, State
 from scheduler.core.step_plan import KVLayout
 
 
 class UpdateRequest(Struct, frozen=True, tag=True):
-    """All that can change a request's rank from outside."""
+    """Tells a replica the current prediction and priority of a request that it holds."""
 
     id: int
+    # These two are the predicted `LengthDistribution`.
     survival: tuple[float, ...]
     cap: int
     promoted: bool = False
     at_front: bool = False
     weight: float = 1.0
-    standby: bool = False  # it keeps its prefix there, and may not start yet
+    standby: bool = False  # The request keeps its cached prefix there, but may not start yet.
 
     @classmethod
     def from_request(cls, request: Request, standby: bool = False) -> UpdateRequest:
-        lengths = request.predicted_length
-        marks = (request.promoted, request.at_front, request.weight)
-        return cls(request.id, lengths.survival, lengths.cap, *marks, standby)
+        return cls(
+            id=request.id,
+            survival=request.predicted_length.survival,
+            cap=request.predicted_length.cap,
+            promoted=request.promoted,
+            at_front=request.at_front,
+            weight=request.weight,
+            standby=standby,
+        )
 
-    def apply_to(self, request: Request) -> None:
+    def apply_to(self, request: ReplicaRequest) -> None:
+        """Updates the replica's copy of the request, which must be out of the queue meanwhile."""
         request.predicted_length = interned_distribution(self.survival, self.cap)
         request.promoted = self.promoted
         request.at_front = self.at_front
@@ -42,57 +55,63 @@ class UpdateRequest(Struct, frozen=True, tag=True):
 
 
 class ResumeState(NamedTuple):
-    """How far a request got on another replica."""
+    """How far a paused request got on the replica that it is migrating from."""
 
     generated: int
     draft_savings: float
     paused_at_s: float
-    kv_layout: KVLayout | None
+    kv_layout: KVLayout | None  # Without one, its KV state is recomputed from its tokens.
 
 
 class AddRequest(Struct, frozen=True, tag=True):
-    """A candidate, to start when its turn comes."""
+    """Gives a replica a request, which the replica starts when the request's turn comes."""
 
     spec: RequestSpec
     update: UpdateRequest
     resume: ResumeState | None = None
 
-    def build_request(self, prompt: Prompt | None) -> Request:
-        """The replica's own copy."""
-        request = Request.from_spec(
-            self.spec, interned_distribution(self.update.survival, self.update.cap)
-        )
+    def build_request(self, prompt: Prompt | None) -> ReplicaRequest:
+        """Returns the replica's own copy of the request."""
+        predicted_length = interned_distribution(self.update.survival, self.update.cap)
+        request = ReplicaRequest.from_spec(self.spec, predicted_length)
         self.update.apply_to(request)
         if prompt is not None:
-            request.token_ids, request.cache_scope, request.last_message_end = prompt
+            request.token_ids = prompt.tokens
+            request.cache_scope = prompt.cache_scope
+            request.last_message_end = prompt.last_message_end
         if self.resume is not None:
-            request.generated, request.draft_savings, since_s, _ = self.resume
             request.state = State.PAUSED
-            request.state_since_s = since_s
-            request.first_token_s = request.last_token_s = since_s
+            request.state_since_s = self.resume.paused_at_s
+            request.generated = self.resume.generated
+            request.draft_savings = self.resume.draft_savings
+            request.first_token_s = request.last_token_s = self.resume.paused_at_s
         return request
 
 
 class RevokeRequest(Struct, frozen=True, tag=True):
-    """Give a candidate back, unless it has started."""
+    """Asks a replica to give a waiting request back, unless the request has started by then."""
 
     id: int
 
 
 class MigrateRequest(Struct, frozen=True, tag=True):
-    """Give a paused answer back, unless it is running again."""
+    """Asks a replica to give a paused request back, unless the request has resumed by then."""
 
     id: int
-    with_kv: bool
+    with_kv: bool  # The replica exports the request's KV state, for the next one to import.
 
 
 class AbortRequest(Struct, frozen=True, tag=True):
+    """Tells a replica to end a request now, as when it is cancelled or times out."""
+
     id: int
     outcome: Outcome
     reason: str
 
 
 class SetControls(Struct, frozen=True, tag=True):
+    """Tells a replica the policy, estimates, holds and limits that it should schedule by."""
+
     policy: str
     estimates: Estimates
     held: bool
@@ -103,31 +122,36 @@ class SetControls(Struct, frozen=True, tag=True):
 
 
 class SetBatchSize(Struct, frozen=True, tag=True):
-    """Run at most this many at once."""
+    """Tells a replica how many requests it may run at once, under `--slots auto`."""
 
     batch_size: BatchSize
 
 
 class SetFairShares(Struct, frozen=True, tag=True):
+    """Tells a replica how much work each active tenant has had, on all the replicas together."""
+
     usage: list[ShareUsage]
 
 
 class SetReuseForecast(Struct, frozen=True, tag=True):
-    """How soon conversations come back."""
+    """Tells a replica how soon conversations tend to come back, which guides cache eviction."""
 
     forecast: ReuseForecast
 
 
 class LoadModel(Struct, frozen=True, tag=True):
-    """Bring this model into memory, once those have left."""
+    """Tells a replica to load a model, after it has unloaded the models in `replaces`."""
 
     replaces: tuple[str, ...] = ()
 
 
 class UnloadModel(Struct, frozen=True, tag=True):
-    drop_cache: bool = False  # what it has cached goes too
+    """Tells a replica to unload a model. Its cache stays in host memory, unless `drop_cache`."""
+
+    drop_cache: bool = False
 
 
+# Each command is addressed to one model on one replica.
 Command = (
     AddRequest
     | UpdateRequest
@@ -144,7 +168,7 @@ Command = (
 
 
 class RequestProgress(NamedTuple):
-    """Where a request has got to, and the work done for it since the last tally."""
+    """How far a running request has got, and the work done for it since the last stats."""
 
     id: int
     computed: int
@@ -154,14 +178,14 @@ class RequestProgress(NamedTuple):
 
 
 class SchedulerStats(Struct):
-    """What a scheduler has done since its last one."""
+    """Tells the dispatcher what a replica's scheduler has done since its last stats."""
 
-    free_cells: int
+    free_cells: int  # The part of the KV cache that no running request uses.
     steps: int = 0
     progress: list[RequestProgress] = []
     events: list[Started | Prefilled | Paused | Ended] = []
-    # For a waiting request: the tokens that it would find cached, and those of them in host memory.
+    # By id, the tokens that a queued request would find cached, and how many are offloaded.
     cache_matches: dict[int, tuple[int, int]] = {}
-    returned: list[int] = []
-    kv_layouts: dict[int, KVLayout] = {}  # of some of those
-    obstacle: str = ""  # to its next request, where a slot is free: memory, or prefix
+    returned: list[int] = []  # The requests that the replica has given back.
+    kv_layouts: dict[int, KVLayout] = {}  # For the returned requests whose KV state was exported.
+    obstacle: str = ""  # What keeps the next request from a free slot: "memory" or "prefix".

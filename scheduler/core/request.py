@@ -1,4 +1,12 @@
-"""A request as the scheduler sees it. It holds no true length."""
+"""A request as the dispatcher and the replicas' schedulers see it. None knows its true length.
+
+- `RequestSpec` is what is fixed at admission. It travels to the replica unchanged.
+- `Request` adds what policies rank by: the predicted length, the progress and the cache hit.
+- `DispatcherRequest` and `ReplicaRequest` add what only one side needs. Each side has its own
+  object for the same request, and the two are kept in step by the messages of `messages.py`.
+
+Which replica holds a request is not stored here, but in `routing/placement.py`.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +15,30 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from scheduler.core.events import Arrived, DraftStats, Ended, Outcome, Paused
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.settings import Settings
 
+# However well speculative decoding does, a token is expected to cost this share of a plain one.
+MIN_TOKEN_COST = 0.1
+# In an answer's own token cost, its tenant's usual cost has the weight of this many tokens.
+_USUAL_COST_TOKENS = 32
+
 
 class State(Enum):
-    WAITING = "waiting"
+    """Where a request is in its life. `_LEGAL_CHANGES` lists the ways from one to the next."""
+
+    WAITING = "waiting"  # It has never started.
     RUNNING = "running"
-    PAUSED = "paused"
+    PAUSED = "paused"  # It was preempted, and waits to resume.
     ENDED = "ended"
 
 
-_LEGAL = {
+_LEGAL_CHANGES = {
     State.WAITING: (State.RUNNING, State.ENDED),
     State.RUNNING: (State.PAUSED, State.ENDED),
     State.PAUSED: (State.RUNNING, State.ENDED),
@@ -33,21 +47,23 @@ _LEGAL = {
 
 
 class Tier(IntEnum):
-    """Sorts before a policy's key."""
+    """A priority band. Requests are sorted by tier first, and by the policy's key within one."""
 
-    FRONT = 0  # the operator put it there
-    PROMOTED = 1
-    SHELTERED = 2
+    FRONT = 0  # The operator moved the request to the front of the queue.
+    PROMOTED = 1  # The policy promoted it, for its long wait or its deadline.
+    SHELTERED = 2  # It was promoted and has started, so normal requests do not outrank it yet.
     NORMAL = 3
 
 
+# A request's tier, its policy's key and its id. The smallest rank is served first.
 Rank = tuple[Tier, float, int]
-MIN_TOKEN_COST = 0.1
-_USUAL_TOKENS = 32  # what is usual counts as so many of an answer's own
 
 
 class Account(NamedTuple):
-    """A person behind a trusted key is the tenant "key's tenant/person"."""
+    """One tenant in one class, which is the unit that gets a fair share.
+
+    A person behind a trusted API key is a tenant too, named "tenant/person".
+    """
 
     tenant: str
     service_class: str
@@ -55,198 +71,230 @@ class Account(NamedTuple):
     @property
     @lru_cache(8192)  # noqa: B019  An account is a small value, and the cache is bounded.
     def key_account(self) -> Account:
+        """The account of the whole API key, which all the people behind that key share."""
         return Account(self.tenant.partition("/")[0], self.service_class)
 
 
 def matches_tenant(tenant: str, names: Collection[str]) -> bool:
-    """Naming a key's tenant names all its people."""
+    """Returns whether a tenant is among `names`. An API key's name covers all its people."""
     return tenant in names or tenant.partition("/")[0] in names
 
 
 class RequestSpec(Struct, frozen=True):
-    """What is known of a request when it is admitted, and never changes."""
+    """The facts about a request that are known when it is admitted, and never change."""
 
-    id: int
+    id: int  # Ids rise with the time of arrival.
     arrival_s: float
     prompt_tokens: int
     max_tokens: int
     account: Account
-    weight: float = 1.0
-    max_people: float = 1.0
-    ttft_deadline_s: float = 0.0
+    weight: float = 1.0  # The API key's weight times the class's weight.
+    max_people: float = 1.0  # The key's people together weigh at most this many times `weight`.
+    ttft_deadline_s: float = 0.0  # When its class wants the first token to be out.
     streams: bool = True
-    cached_tokens: int = 0
-    conversation: int = 0
-    pace: int = 0  # of that conversation
-    key_share: tuple[Account, float] | None = (
-        None  # its key and weight, if it asked for a lower class
-    )
-    model: str = ""
+    cached_tokens: int = 0  # A cache hit that is taken on trust, in simulations without tokens.
+    conversation: int = 0  # The id of its conversation's first request.
+    pace: int = 0  # How soon this turn followed the last one, as `reuse_prediction.py` sorts it.
+    # If the client asked for a lower class: the key's own account and weight, which pay too.
+    key_share: tuple[Account, float] | None = None
+    model: str = ""  # This is empty where the settings list no models.
     image_tokens: int = 0
-    has_prediction: bool = False
-    usual_token_cost: float = 1.0  # of its tenant's requests
+    has_prediction: bool = False  # The client sent a predicted output, to draft from.
+    usual_token_cost: float = 1.0  # The `Request.token_cost` of its tenant's recent answers.
 
     @classmethod
     def from_arrival(
-        cls, arrival: Arrived, settings: Settings, reusable: int, pace: int, share: float = 1.0
+        cls,
+        arrival: Arrived,
+        settings: Settings,
+        cached_tokens: int,
+        pace: int,
+        usual_token_cost: float,
     ) -> RequestSpec:
+        """Builds the spec of a request, with the weight and deadline that its class gives."""
         service_class = settings.service_class(arrival.service_class)
-        payer = None
+        key_share = None
         if arrival.key_class:
-            weight = arrival.weight * settings.service_class(arrival.key_class).weight
-            payer = Account(arrival.tenant, arrival.key_class).key_account, weight
+            key_weight = arrival.weight * settings.service_class(arrival.key_class).weight
+            key_share = (Account(arrival.tenant, arrival.key_class).key_account, key_weight)
         return cls(
-            arrival.id,
-            arrival.t,
-            arrival.prompt_tokens,
-            arrival.max_tokens,
-            Account(arrival.tenant, arrival.service_class),
-            arrival.weight * service_class.weight,
-            arrival.crowd,
-            arrival.t - arrival.before_s + service_class.first_token_s,
-            arrival.streams,
-            reusable,
-            arrival.id if arrival.conversation is None else arrival.conversation,
-            pace,
-            payer,
-            arrival.model if settings.models else "",
-            arrival.image_tokens,
-            arrival.has_prediction,
-            share,
+            id=arrival.id,
+            arrival_s=arrival.t,
+            prompt_tokens=arrival.prompt_tokens,
+            max_tokens=arrival.max_tokens,
+            account=Account(arrival.tenant, arrival.service_class),
+            weight=arrival.weight * service_class.weight,
+            max_people=arrival.crowd,
+            ttft_deadline_s=arrival.t - arrival.before_s + service_class.first_token_s,
+            streams=arrival.streams,
+            cached_tokens=cached_tokens,
+            conversation=arrival.id if arrival.conversation is None else arrival.conversation,
+            pace=pace,
+            key_share=key_share,
+            model=arrival.model if settings.models else "",
+            image_tokens=arrival.image_tokens,
+            has_prediction=arrival.has_prediction,
+            usual_token_cost=usual_token_cost,
         )
 
 
 class Prompt(NamedTuple):
-    """What a replica needs of a request, to reuse prefixes."""
+    """A request's tokens, which a replica's scheduler needs to look it up in the prefix cache."""
 
     tokens: array[int]
-    cache_scope: str  # prefixes are shared within one
-    last_message_end: int = (
-        0  # where a chat's last message ends; its next turn may write the rest anew
-    )
+    cache_scope: str  # Only requests with the same scope share cached prefixes.
+    last_message_end: int = 0  # A chat's next turn may rewrite the tokens after this position.
 
 
 def is_mid_image(token: int) -> bool:
-    """An image's cells have negative tokens: its first an even one, and the others odd ones.
+    """Returns whether a token stands for a part of an image other than its start.
 
-    It is read, saved and dropped whole, since its cells may see each other, or share a position.
+    An image's tokens are negative: the first is even, and the rest are odd. An image is prefilled,
+    offloaded and evicted whole, since its tokens may attend to each other or share a position.
     """
     return token < 0 and token % 2 == 1
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """Ids rise with arrival. The dispatcher has one of these, and so has the replica."""
+    """The part of a request that both the dispatcher and a replica keep, and policies rank by."""
 
-    # The ticket's fields, in its order.
+    spec: RequestSpec
+    # These are copies of the spec's fields that are read at every step.
     id: int
     arrival_s: float
     prompt_tokens: int
     max_tokens: int
     account: Account
-    weight: float
-    max_people: float  # its key's people together weigh at most this many times `weight`
-    ttft_deadline_s: float  # for its first token
-    streams: bool
-    cached_tokens: int  # prompt tokens that it expects to find cached
-    conversation: int
-    pace: int
-    key_share: tuple[Account, float] | None
     model: str
-    image_tokens: int
-    has_prediction: bool
-    usual_token_cost: float
 
-    spec: RequestSpec
+    # Priority. The weights start as the spec's, and change when the config is edited.
+    weight: float
+    max_people: float
     predicted_length: LengthDistribution
-    state: State = State.WAITING
-    generated: int = 0
-    computed: int = 0  # tokens whose cells are filled, in the pool or in host memory
-    offloaded_tokens: int = 0  # of the reusable, those in host memory
-    cache_hit_tokens: int = 0  # tokens that it did find, when it first started
-    recomputed_tokens: int = 0  # and those that it would have, had they not been evicted
-    promoted: bool = False
-    at_front: bool = False
+    promoted: bool = False  # by the policy
+    at_front: bool = False  # by the operator
     rank: Rank = (Tier.NORMAL, 0.0, 0)
+
+    # Progress.
+    state: State = State.WAITING
     state_since_s: float = 0.0
-    service_s: float = 0.0
     prefilling: bool = True
-    draft_savings: float = 0.0  # tokens' worth of work, by its drafts, less what they cost
+    computed: int = 0  # Tokens whose KV state exists, in the KV cache or in host memory.
+    generated: int = 0
+    draft_savings: float = 0.0  # Tokens' worth of work that drafts have saved, net of their cost.
 
-    replica: str = ""  # that holds it, as the dispatcher knows
-    max_computed: int = 0  # This is the most that `computed` has been, as the dispatcher knows.
-    replicas_lost: int = 0  # replicas that were lost while it ran on them
-
-    # Only a replica knows these.
-    standby: bool = False
-    token_ids: array[int] | None = None  # None where prefixes are not reused
-    cache_scope: str = ""
-    last_message_end: int = 0
-    first_token_s: float = 0.0
-    last_token_s: float = 0.0
-    slice_ends_s: float | None = None  # while it runs on a slot that was lent, to end a stall
-    preempted_out_of_order: bool = False  # it was paused in the place of one that ranks worse
-    drafts: DraftStats | None = None
+    # The cache hit that the request expects when it next starts.
+    cached_tokens: int = 0
+    offloaded_tokens: int = 0  # The part of the hit that must be restored from host memory.
 
     @classmethod
-    def from_spec(cls, spec: RequestSpec, lengths: LengthDistribution) -> Request:
-        fields: tuple[Any, ...] = (*astuple(spec), spec, lengths.capped(spec.max_tokens))
-        return cls(*fields)
-
-    def in_time_slice(self, now: float) -> bool:
-        return self.slice_ends_s is not None and (now < self.slice_ends_s or self.prefilling)
+    def from_spec(cls, spec: RequestSpec, predicted_length: LengthDistribution) -> Self:
+        """Builds a waiting request. Its predicted length is cut off at its `max_tokens`."""
+        return cls(
+            spec=spec,
+            id=spec.id,
+            arrival_s=spec.arrival_s,
+            prompt_tokens=spec.prompt_tokens,
+            max_tokens=spec.max_tokens,
+            account=spec.account,
+            model=spec.model,
+            weight=spec.weight,
+            max_people=spec.max_people,
+            predicted_length=predicted_length.capped(spec.max_tokens),
+            cached_tokens=spec.cached_tokens,
+        )
 
     @property
     def tokens(self) -> int:
-        """The cells that its next token needs."""
+        """The length of the prompt and the answer so far, which is the KV cache it needs now."""
         return self.prompt_tokens + self.generated
 
     @property
     def token_cost(self) -> float:
-        """What its next tokens should cost, as a share of what they would without drafts."""
+        """The expected cost of the next token with speculative decoding, where 1 is without."""
+        usual_cost = self.spec.usual_token_cost
         if not self.generated:
-            return self.usual_token_cost
-        spent = self.usual_token_cost * _USUAL_TOKENS + self.generated - self.draft_savings
-        return min(1.0, max(MIN_TOKEN_COST, spent / (_USUAL_TOKENS + self.generated)))
+            return usual_cost
+        spent = usual_cost * _USUAL_COST_TOKENS + self.generated - self.draft_savings
+        return min(1.0, max(MIN_TOKEN_COST, spent / (_USUAL_COST_TOKENS + self.generated)))
 
     @property
     def steps_left(self) -> float:
-        """The expected number of its remaining tokens, less what drafts will save."""
+        """The expected number of decode steps until the answer ends, allowing for drafts."""
         return self.token_cost * self.predicted_length.expected_remaining(self.generated)
 
-    def set_cached(self, reusable: int, hosted: int) -> None:
-        """Take note of what the cache has for it, while it waits."""
-        self.cached_tokens = reusable
-        self.offloaded_tokens = hosted
+    def set_cached(self, cached_tokens: int, offloaded_tokens: int) -> None:
+        """Records how many tokens of a queued request are cached, and how many are offloaded."""
+        self.cached_tokens = cached_tokens
+        self.offloaded_tokens = offloaded_tokens
         if self.state is State.PAUSED:
-            self.computed = reusable
-            self.prefilling = not self.generated or reusable < self.tokens - 1
+            self.computed = cached_tokens
+            self.prefilling = not self.generated or cached_tokens < self.tokens - 1
+
+    def set_state(self, state: State, now: float) -> None:
+        """Moves the request to another state. Raises AssertionError if the change is illegal."""
+        if state not in _LEGAL_CHANGES[self.state]:
+            raise AssertionError(f"request {self.id} cannot go from {self.state} to {state}")
+        self.state = state
+        self.state_since_s = now
+
+
+@dataclass(slots=True, eq=False)
+class DispatcherRequest(Request):
+    """The dispatcher's copy of a request, with the history that only the dispatcher keeps."""
+
+    service_s: float = 0.0  # The time that it has run, up to its last pause or its end.
+    cache_hit_tokens: int = 0  # The prompt tokens that it found cached when it first started.
+    recomputed_tokens: int = 0  # The further tokens that it would have found, but for eviction.
+    max_computed: int = 0  # The highest that `computed` has been.
+    replicas_lost: int = 0  # How many replicas have died while they ran it.
+
+    def set_state(self, state: State, now: float) -> None:
+        if self.state is State.RUNNING:
+            self.service_s += now - self.state_since_s
+        Request.set_state(self, state, now)  # A dataclass with slots cannot use a bare super().
 
     def ended_event(self, outcome: Outcome, reason: str, now: float) -> Ended:
-        t = max(now, self.state_since_s)
-        tokens = self.generated
-        return Ended(t=t, id=self.id, outcome=outcome, reason=reason, output_tokens=tokens)
+        """Returns the event for a request that the dispatcher ends without a replica's word."""
+        return Ended(
+            t=max(now, self.state_since_s),
+            id=self.id,
+            outcome=outcome,
+            reason=reason,
+            output_tokens=self.generated,
+        )
 
-    def interrupted(self, replica: str, cost_s: float, now: float) -> Paused:
-        """By the loss of its replica."""
+    def interrupted_event(self, replica: str, recompute_s: float, now: float) -> Paused:
+        """Returns the event for a running request that is paused because its replica was lost."""
         return Paused(
             t=max(now, self.state_since_s),
             id=self.id,
             reason="replica",
             kept="recompute",
             generated=self.generated,
-            cost_s=cost_s,
+            cost_s=recompute_s,
             replica=replica,
         )
 
-    def set_state(self, state: State, now: float) -> None:
-        if state not in _LEGAL[self.state]:
-            raise AssertionError(f"request {self.id} cannot go from {self.state} to {state}")
-        if self.state is State.RUNNING:
-            self.service_s += now - self.state_since_s
-        self.state = state
-        self.state_since_s = now
 
+@dataclass(slots=True, eq=False)
+class ReplicaRequest(Request):
+    """A replica's copy of a request, with what only its scheduler and its KV cache need."""
 
-DispatcherRequest = Request
-ReplicaRequest = Request
+    standby: bool = False  # It keeps its cached prefix here, but may not start yet.
+
+    # These come from its `Prompt`. There are no token ids where prefixes are not reused.
+    token_ids: array[int] | None = None
+    cache_scope: str = ""
+    last_message_end: int = 0
+
+    first_token_s: float = 0.0
+    last_token_s: float = 0.0
+    slice_ends_s: float | None = None  # This is set while it runs on a slot lent to end its stall.
+    preempted_out_of_order: bool = False  # It was paused in the place of one that ranks worse.
+    drafts: DraftStats | None = None
+
+    def in_time_slice(self, now: float) -> bool:
+        """Returns whether the request runs on a slot lent to end its stall, and may keep it."""
+        return self.slice_ends_s is not None and (now < self.slice_ends_s or self.prefilling)

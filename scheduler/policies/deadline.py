@@ -16,7 +16,9 @@ _REVIEW_STEPS = 8
 
 def _latest_start_s(request: Request, view: QueueView) -> float:
     step_s = view.estimates.step_s
-    return request.ttft_deadline_s - view.estimates_of(request.model).prefill_s(request) - step_s
+    return (
+        request.spec.ttft_deadline_s - view.estimates_of(request.model).prefill_s(request) - step_s
+    )
 
 
 class Deadline(Boost):
@@ -25,7 +27,7 @@ class Deadline(Boost):
 
     def key(self, request: Request, estimates: Estimates) -> float:
         urgent = request.promoted and not request.generated
-        return request.ttft_deadline_s if urgent else super().key(request, estimates)
+        return request.spec.ttft_deadline_s if urgent else super().key(request, estimates)
 
     def tier(self, request: Request) -> Tier:
         if request.promoted and request.generated:

@@ -4,7 +4,7 @@ import math
 
 from scheduler.core.estimate.request_work import Estimates
 from scheduler.core.queueing.policy import FOREVER, Policy, ReplicaView
-from scheduler.core.request import Request
+from scheduler.core.request import ReplicaRequest, Request
 
 # The paper takes its predictions as upper bounds. A pause catches the answers that pass this one.
 _UPPER = 0.7
@@ -23,7 +23,7 @@ class MemoryConstrained(Policy):
     def key(self, request: Request, estimates: Estimates) -> float:
         return _steps_left(request)
 
-    def admits(self, request: Request, floor: ReplicaView) -> bool:
+    def admits(self, request: ReplicaRequest, floor: ReplicaView) -> bool:
         """Whether the cells of those still running fit at every predicted completion step."""
         if len(floor.running) >= floor.slots:
             return False

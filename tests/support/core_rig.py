@@ -1,12 +1,17 @@
-"""The pure core, driven by hand on a virtual clock."""
+"""Drives the dispatcher and the replicas' schedulers by hand, on a virtual clock.
+
+`Rig.step` runs one whole round. A test that wants late messages calls its parts instead: `decide`,
+`deliver_commands`, `run_step` and `deliver_stats`.
+"""
 
 import math
 from array import array
 from collections import deque
 from functools import partial
+from typing import NamedTuple
 
 import pytest
-from kv_checking_engine import ModelEngine
+from kv_checking_engine import KVCheckingEngine
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
@@ -16,7 +21,7 @@ from scheduler.core.kvcache.usage_report import cache_usage
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.messages import AddRequest, LoadModel, MigrateRequest, UnloadModel
 from scheduler.core.replicas.model_instance import LoadedModelInfo, instance_name
-from scheduler.core.replicas.replica_table import SWAP_REVIEW_S
+from scheduler.core.replicas.swap_review import SWAP_REVIEW_S
 from scheduler.core.request import Prompt
 from scheduler.core.routing.conversations import PromptFingerprint, block_hashes
 from scheduler.core.schedule.scheduler import Scheduler
@@ -25,195 +30,260 @@ from scheduler.core.step_plan import StepPlan
 from scheduler.policies import BASELINES, LIVE
 from scheduler.simulation.simulated_replica import GroundTruth, SimulatedBackend
 
+# Every answer is this one token, repeated.
+ANSWER_TOKEN = 7
+
 
 def seeds(count):
-    """`make quick` runs the first fifth of them."""
+    """Returns seeds to parametrize a test by. `make quick` runs only the first fifth of them."""
     return [pytest.param(n, marks=pytest.mark.slow if n >= count / 5 else ()) for n in range(count)]
 
 
-class Machine:
-    """A model on a replica. It keeps its own account of the cells that an engine would hold."""
+class Channel:
+    """The messages that are on their way between the dispatcher and one replica."""
 
-    def __init__(self, name, settings, cost, answers, orders, tallies):
-        self.replica = name
-        self.loaded_at_s = math.inf
-        self.backend = SimulatedBackend(cost, answers)
-        self.scheduler = Scheduler(name, settings, LIVE | BASELINES, cost)
-        self.floor = self.scheduler.view
-        self.engine = ModelEngine(settings)
-        self.orders, self.tallies = orders, tallies  # on their way, for all the replica's models
+    def __init__(self):
+        self.commands = deque()  # Each is paired with the instance that it is for.
+        self.reports = deque()  # Each is a call to make on the dispatcher.
+
+
+class RigInstance:
+    """One model on one replica: a real scheduler, a simulated backend and a checking engine."""
+
+    def __init__(self, replica, model, settings, cost, truth, channel):
+        self.replica = replica
+        self.model = model
+        self.name = instance_name(replica, model)
+        self.channel = channel
+        self.scheduler = Scheduler(replica, settings, LIVE | BASELINES, cost)
+        self.view = self.scheduler.view
+        self.backend = SimulatedBackend(cost, truth)
+        self.engine = KVCheckingEngine(settings)
+        self.loaded_at_s = math.inf  # When the load that is under way will end.
+
+
+class _PromptText(NamedTuple):
+    tokens: list | None
+    scope: str
+    last_message_end: int
 
 
 class Rig:
+    """A dispatcher and its replicas. `instance`, `replica_view` and `backend` are the first's."""
+
     def __init__(self, policy="boost", cost=UNIT_COST, replicas=1, **settings):
         self.settings = Settings(policy=policy, **settings)
         self.cost = cost
         self.dispatcher = Dispatcher(self.settings, (LIVE | BASELINES)[policy], cost)
-        self.view = self.dispatcher.view
-        self._answers = GroundTruth()
         self.now = 0.0
-        self.count = 0
+        self.last_id = 0
         self.events = []
-        self._found = {}
-        self.machines = {}
+        self.instances = {}
+        self._truth = GroundTruth()
         self._prompts = {}
-        self._calls = set()
-        self._parcels = {}
+        self._tool_callers = set()
+        self._kv_payloads = {}  # By request, the KV state that is migrating.
+        self._events_by_type = {}
         for number in range(1, replicas + 1):
-            self.start(str(number))
-        self.machine = next(iter(self.machines.values()))
-        self.floor = self.machine.floor
-        self.backend = self.machine.backend
+            self.start_replica(str(number))
+        self.instance = next(iter(self.instances.values()))
+        self.replica_view = self.instance.view
+        self.backend = self.instance.backend
 
-    def start(self, name, cost=None, stamp="", **sizes):
-        """Starts a replica, with the first model loaded."""
+    def start_replica(self, name, cost=None, kv_format="", **sizes):
+        """Starts a replica, with the first model loaded. `sizes` override the rig's settings."""
         settings = replace(self.settings, **sizes)
-        channels = (deque(), deque())
-        models = [terms.name for terms in settings.models] or [""]
+        channel = Channel()
+        models = [model.name for model in settings.models] or [""]
         for model in models:
-            machine = Machine(name, settings, cost or self.cost, self._answers, *channels)
-            machine.name = instance_name(name, model)
-            machine.scheduler.loaded = model == models[0]
-            self.machines[machine.name] = machine
-        self.dispatcher.add_replica(
-            name, LoadedModelInfo(settings.kv_tokens, settings.pause, stamp)
-        )
+            instance = RigInstance(name, model, settings, cost or self.cost, self._truth, channel)
+            instance.scheduler.loaded = model == models[0]
+            self.instances[instance.name] = instance
+        info = LoadedModelInfo(settings.kv_tokens, settings.pause, kv_format)
+        self.dispatcher.add_replica(name, info)
         if cost:
             self.dispatcher.set_cost(name, "", cost)
 
-    def add(self, output, guess=None, prompt=10, tokens=None, scope="", **fields):
-        """Every answer is of sevens. `fields` are an arrival's, or `key`, `settled` or `calls`."""
-        self.count += 1
-        key = fields.pop("key", "")
-        settled = fields.pop("settled", 0)
-        if fields.pop("calls", False):
-            self._calls.add(self.count)
+    def add(
+        self,
+        output,
+        guess=None,
+        prompt=10,
+        tokens=None,
+        scope="",
+        key="",
+        last_message_end=0,
+        calls=False,
+        **arrival_fields,
+    ):
+        """Submits a request whose answer will have `output` tokens, and returns its id.
+
+        `guess` is its predicted length. With `tokens` it goes through the prefix cache, and `key`
+        may name its conversation. If it `calls`, its answer ends in a tool call.
+        """
+        self.last_id += 1
+        id = self.last_id
+        if calls:
+            self._tool_callers.add(id)
         prompt = len(tokens) if tokens else prompt
-        self.backend.last_cell[self.count] = prompt + output - 1
-        cap = max(1, self.settings.kv_tokens - prompt)
+        self.backend.last_cell[id] = prompt + output - 1
+        self._prompts[id] = _PromptText(tokens, scope, last_message_end)
+        max_tokens = max(1, self.settings.kv_tokens - prompt)
         arrival = ev.Arrived(
-            t=self.now, id=self.count, prompt_tokens=prompt, max_tokens=cap, **fields
+            t=self.now, id=id, prompt_tokens=prompt, max_tokens=max_tokens, **arrival_fields
         )
-        self._prompts[self.count] = tokens, scope, settled
         cached = PromptFingerprint(scope, block_hashes(tokens), key) if tokens else 0
         guess = guess or LengthDistribution.with_median(output, 0.2)
         self.dispatcher.submit(arrival, guess, "simulated", cached)
-        return self.count
+        return id
 
-    def switch(self, policy, held=False):
+    def set_policy(self, policy, held=False):
         self.dispatcher.set_controls(LIVE[policy], self.settings.dial, held, False)
 
     def cancel(self, id):
         self.dispatcher.end_request(id, "cancelled", "test", self.now)
 
-    def decide(self):
-        for name, orders in self.dispatcher.decide(self.now).items():
-            machine = self.machines[name]
-            machine.orders += ((machine, order) for order in orders)
-        self.events += self.dispatcher.take_events()
-
-    def deliver(self, machine):
-        """Every order for its replica arrives."""
-        while machine.orders:
-            machine, order = machine.orders.popleft()
-            if type(order) in (LoadModel, UnloadModel):
-                self._swap(machine, order)
-                continue
-            tokens, *rest = self._prompts[order.spec.id] if type(order) is AddRequest else [None]
-            if type(order) is AddRequest and order.resume:
-                tokens = tokens and tokens + [7] * order.resume.generated
-                machine.engine.parcels[order.spec.id] = self._parcels.pop(order.spec.id, None)
-            machine.scheduler.handle(order, self.now, tokens and Prompt(array("i", tokens), *rest))
-            if type(order) is MigrateRequest or (type(order) is AddRequest and order.resume):
-                machine.engine.execute(StepPlan(machine.scheduler.take_ops(), [], StepWork()), None)
-                self._parcels |= machine.engine.parcels
-                machine.engine.parcels.clear()
-
-    def _swap(self, machine, order):
-        leaving = [machine]
-        if type(order) is LoadModel:
-            machine.loaded_at_s = self.now + self.dispatcher.seats[machine.name].settings.load_s
-            leaving = [self.machines[instance_name(machine.replica, m)] for m in order.replaces]
-        for other in leaving:
-            other.scheduler.unload(self.now)
-            other.engine.execute(other.scheduler.schedule(self.now), self._text)
-            assert not other.engine.cells
-            self._report(other)
-
-    def _report(self, machine):
-        hear = partial(self.dispatcher.apply_stats, machine.name, machine.scheduler.take_stats())
-        machine.tallies.append(hear)
-
-    def _report_loaded(self, machine):
-        instance = self.dispatcher.seats[machine.name]
-        fittings = LoadedModelInfo(self.settings.kv_tokens, self.settings.pause)
-        self.dispatcher.model_loaded(instance.name, fittings, instance.settings.load_s, self.now)
-
-    def _text(self, id):
-        tokens, scope, _ = self._prompts[id]
-        sevens = [7] * (self.backend.last_cell[id] - len(tokens or ()))
-        return (scope, tokens + sevens) if tokens else (id, sevens)
-
-    def work(self, machine, after_plan=lambda: None, spoil=lambda result: None):
-        """One step. Returns its plan, and how long it took."""
-        if self.now >= machine.loaded_at_s:
-            machine.scheduler.loaded = True
-            machine.loaded_at_s = math.inf
-            machine.tallies.append(partial(self._report_loaded, machine))
-        plan = machine.scheduler.schedule(self.now)
-        after_plan()
-        machine.engine.execute(plan, self._text)
-        cache_usage(machine.floor.kv_cache)
-        plan.steps = 1
-        result = machine.backend.finish(machine.backend.begin(plan, 0))
-        for id, stepped in result.requests.items():
-            stepped.tokens = [7] * stepped.generated
-            stepped.called_tool = id in self._calls
-        spoil(result)
-        took_s = result.copy_s + result.engine_s
-        machine.scheduler.apply(result, self.now + took_s)
-        self._report(machine)
-        return plan, took_s
-
-    def hear(self, name):
-        while self.machines[name].tallies:
-            self.machines[name].tallies.popleft()()
-        self.events += self.dispatcher.take_events()
-
     def step(self, after_plan=lambda: None):
-        """Every message arrives at once. Returns the first replica's plan."""
+        """Runs one round in which every message arrives at once. Returns the first plan."""
         self.decide()
-        done = []
-        for name, machine in self.machines.items():
-            self.deliver(machine)
-            done.append(self.work(machine, after_plan))
-            self.hear(name)
-        self.now += max(took_s for _, took_s in done) or (
-            SWAP_REVIEW_S if self.settings.models else 0
-        )
-        return done[0][0]
+        plans = []
+        longest_s = 0.0
+        for instance in self.instances.values():
+            self.deliver_commands(instance)
+            plan, took_s = self.run_step(instance, after_plan)
+            self.deliver_stats(instance)
+            plans.append(plan)
+            longest_s = max(longest_s, took_s)
+        if not longest_s and self.settings.models:  # A load or a swap needs time to pass.
+            longest_s = SWAP_REVIEW_S
+        self.now += longest_s
+        return plans[0]
 
     def finish(self):
+        """Steps until every request has ended."""
         for _ in range(50_000):
             self.step()
             if not self.dispatcher.requests:
                 return
         raise AssertionError("the work never ended")
 
-    def of(self, kind):
-        seen, found = self._found.get(kind, (0, []))
-        found = found + [event for event in self.events[seen:] if isinstance(event, kind)]
-        self._found[kind] = len(self.events), found
+    def events_of(self, kind):
+        """Returns the events of one type so far, in a list that later events do not change."""
+        seen, found = self._events_by_type.get(kind, (0, []))
+        if new := [event for event in self.events[seen:] if isinstance(event, kind)]:
+            found = found + new
+        self._events_by_type[kind] = (len(self.events), found)
         return found
 
     def start_of(self, id):
-        return next(start for start in self.of(ev.Started) if start.id == id)
+        """Returns the event of a request's first start."""
+        return next(start for start in self.events_of(ev.Started) if start.id == id)
 
-    def order(self):
-        """Once the replicas have priced the newcomers."""
+    def queue_order(self):
+        """Returns the waiting requests' ids in order, after the replicas report cache hits."""
         self.decide()
-        for name, machine in self.machines.items():
-            self.deliver(machine)
-            self._report(machine)
-            self.hear(name)
-        return [place.id for place in self.dispatcher.queue_positions(self.now, None, quoted=True)]
+        for instance in self.instances.values():
+            self.deliver_commands(instance)
+            self.report_stats(instance)
+            self.deliver_stats(instance)
+        return [each.id for each in self.dispatcher.queue_positions(self.now, None, quoted=True)]
+
+    def decide(self):
+        """Lets the dispatcher decide, and puts its commands on their way."""
+        for name, commands in self.dispatcher.decide(self.now).items():
+            instance = self.instances[name]
+            instance.channel.commands += ((instance, command) for command in commands)
+        self.events += self.dispatcher.take_events()
+
+    def deliver_commands(self, instance):
+        """Delivers every command that is on its way to this instance's replica."""
+        commands = instance.channel.commands
+        while commands:
+            target, command = commands.popleft()
+            match command:
+                case LoadModel():
+                    load_s = self.dispatcher.find_instance(target.name).settings.load_s
+                    target.loaded_at_s = self.now + load_s
+                    for model in command.replaces:
+                        self._unload(self.instances[instance_name(target.replica, model)])
+                case UnloadModel():
+                    self._unload(target)
+                case AddRequest():
+                    self._add_request(target, command)
+                case MigrateRequest():
+                    target.scheduler.handle(command, self.now)
+                    self._copy_kv(target)
+                case _:
+                    target.scheduler.handle(command, self.now)
+
+    def run_step(self, instance, after_plan=lambda: None, spoil=lambda result: None):
+        """Runs one step of one instance, and returns its plan and its time.
+
+        `after_plan` is called before the plan is carried out, and `spoil` may change the result.
+        """
+        if self.now >= instance.loaded_at_s:
+            instance.scheduler.loaded = True
+            instance.loaded_at_s = math.inf
+            instance.channel.reports.append(partial(self._report_loaded, instance))
+        plan = instance.scheduler.schedule(self.now)
+        after_plan()
+        instance.engine.execute(plan, self._text_of)
+        cache_usage(instance.view.kv_cache)  # This raises if the KV cache's counts do not add up.
+        plan.steps = 1
+        result = instance.backend.finish(instance.backend.begin(plan, 0))
+        for id, output in result.requests.items():
+            output.tokens = [ANSWER_TOKEN] * output.generated
+            output.called_tool = id in self._tool_callers
+        spoil(result)
+        took_s = result.copy_s + result.engine_s
+        instance.scheduler.apply(result, self.now + took_s)
+        self.report_stats(instance)
+        return plan, took_s
+
+    def report_stats(self, instance):
+        """Puts an instance's stats on their way to the dispatcher."""
+        stats = instance.scheduler.take_stats()
+        instance.channel.reports.append(partial(self.dispatcher.apply_stats, instance.name, stats))
+
+    def deliver_stats(self, instance):
+        """Delivers every report that is on its way from this instance's replica."""
+        reports = instance.channel.reports
+        while reports:
+            reports.popleft()()
+        self.events += self.dispatcher.take_events()
+
+    def _add_request(self, instance, command):
+        id = command.spec.id
+        tokens, scope, last_message_end = self._prompts[id]
+        prompt = None
+        if tokens:
+            answer = [ANSWER_TOKEN] * command.resume.generated if command.resume else []
+            prompt = Prompt(array("i", tokens + answer), scope, last_message_end)
+        instance.scheduler.handle(command, self.now, prompt)
+        if command.resume:
+            instance.engine.kv_payloads[id] = self._kv_payloads.pop(id, None)
+            self._copy_kv(instance)
+
+    def _copy_kv(self, instance):
+        """Carries out a migration's export or import at once, as a real replica does."""
+        instance.engine.execute(StepPlan(instance.scheduler.take_ops(), [], StepWork()), None)
+        self._kv_payloads |= instance.engine.kv_payloads
+        instance.engine.kv_payloads.clear()
+
+    def _unload(self, instance):
+        instance.scheduler.unload(self.now)
+        instance.engine.execute(instance.scheduler.schedule(self.now), self._text_of)
+        assert not instance.engine.cells
+        self.report_stats(instance)
+
+    def _report_loaded(self, instance):
+        load_s = self.dispatcher.find_instance(instance.name).settings.load_s
+        info = LoadedModelInfo(self.settings.kv_tokens, self.settings.pause)
+        self.dispatcher.model_loaded(instance.name, info, load_s, self.now)
+
+    def _text_of(self, id):
+        """Returns a request's cache scope, and the tokens of its prompt and its whole answer."""
+        tokens, scope, _ = self._prompts[id]
+        if not tokens:  # It shares no prefix, so its id serves as a scope.
+            return id, [ANSWER_TOKEN] * self.backend.last_cell[id]
+        return scope, tokens + [ANSWER_TOKEN] * (self.backend.last_cell[id] - len(tokens))

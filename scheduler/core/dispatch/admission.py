@@ -1,10 +1,14 @@
-"""Decides whether the queue has room for a newcomer, and who gives up a place so that it does."""
+"""Applies the queue limits to a new request, and picks whose request is rejected when one is hit.
+
+A full queue does not simply reject the newcomer. If another tenant has more than its fair share of
+the queue, that tenant's newest request is rejected instead, so a flood shuts nobody else out.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from scheduler.core.queueing.policy import QueueView
@@ -13,102 +17,122 @@ from scheduler.core.request import Account, Request, State
 from scheduler.core.schedule.preemption import headroom
 
 
-def excess_s(view: QueueView) -> float:
-    """How far the waiting work, shared among the replicas, is over its limit."""
+def excess_work_s(view: QueueView) -> float:
+    """Returns by how much the queued work for each replica exceeds `max_queued_work_s`."""
     limit_s = view.settings.max_queued_work_s or math.inf
     return max(0.0, view.queue.work_s / view.replicas - limit_s)
 
 
 def is_at_a_limit(view: QueueView) -> bool:
-    """Whether a newcomer is refused, unless enough of the queue can start at once."""
-    most = view.settings.max_queue
-    return (most is not None and len(view.queue) >= most) or excess_s(view) > 0
+    """Returns whether the queue is at a limit, counting even requests that could start at once."""
+    max_queue = view.settings.max_queue
+    return (max_queue is not None and len(view.queue) >= max_queue) or excess_work_s(view) > 0
 
 
-def limit_met(newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]) -> str | None:
-    """The limit that it would break by waiting, if any."""
-    settings = view.settings
+def exceeded_limit(
+    newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]
+) -> str | None:
+    """Returns the limit that a new request would exceed, as a rejection's reason, or None."""
     queue = view.queue
-    most = math.inf if settings.max_queue is None else settings.max_queue
-    if queue.is_held(newcomer):  # they have places of their own, so holding one shuts nobody out
-        return "held" if len(queue.held) >= most else None
-    overworked = excess_s(view) > 0
+    max_queue = math.inf if view.settings.max_queue is None else view.settings.max_queue
+    # Held requests have a limit of their own, so that holding one tenant shuts no other out.
+    if queue.is_held(newcomer):
+        return "held" if len(queue.held) >= max_queue else None
     if not is_at_a_limit(view):
         return None
     serving = group_by_model(instance for instance in instances if not instance.draining)
-    starting = (_starting(newcomer, view, own) for own in serving.values())
-    waiting = len(queue) + 1 - sum(starting)
-    if waiting > most:
+    starting = sum(_count_startable(newcomer, view, group) for group in serving.values())
+    waiting = len(queue) + 1 - starting
+    if waiting > max_queue:
         return "queue_full"
-    return "work_limit" if waiting and overworked else None
+    return "work_limit" if waiting and excess_work_s(view) > 0 else None
 
 
-def _starting(newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]) -> int:
-    """How many of the queue, and the newcomer, have both a slot and cells to start on."""
-    running = {instance: instance.running_count for instance in instances}
-    cells = {instance: instance.free_cells for instance in instances}
-    free = 0 if view.held else sum(instance.free_slots for instance in instances)
-    started = 0
+def _count_startable(newcomer: Request, view: QueueView, instances: Sequence[ModelInstance]) -> int:
+    """Counts one model's requests, the newcomer last, that have a slot and KV cache to start on."""
+    if view.held:
+        return 0
     model = instances[0].model
-    waiting = islice(view.queue.for_model(model).in_order(), free)
-    for request in [*waiting, *[newcomer] * (newcomer.model == model)][:free]:
-        for instance in instances:
-            needed = request.tokens + headroom(running[instance], instance.kv_tokens)
-            if running[instance] < instance.slots and needed <= cells[instance]:
-                running[instance] += 1
-                cells[instance] -= request.tokens
-                started += 1
-                break
-        else:
-            break
-    return started
+    free_slots = sum(instance.free_slots for instance in instances)
+    candidates = list(islice(view.queue.for_model(model).in_order(), free_slots))
+    if newcomer.model == model and len(candidates) < free_slots:
+        candidates.append(newcomer)
+    running = {instance: instance.running_count for instance in instances}
+    free_cells = {instance: instance.free_cells for instance in instances}
+
+    def fits(request: Request, instance: ModelInstance) -> bool:
+        needed = request.tokens + headroom(running[instance], instance.kv_tokens)
+        return running[instance] < instance.slots and needed <= free_cells[instance]
+
+    for started, request in enumerate(candidates):
+        chosen = next((instance for instance in instances if fits(request, instance)), None)
+        if chosen is None:
+            return started
+        running[chosen] += 1
+        free_cells[chosen] -= request.tokens
+    return len(candidates)
 
 
-def gives_up_its_place(newcomer: Request, view: QueueView, limit: str) -> Request | None:
-    """The newest request of whoever is furthest over their share of what has run out.
+def request_to_reject_instead(newcomer: Request, view: QueueView, limit: str) -> Request | None:
+    """Returns the newest request of whoever is furthest over their share of an exhausted limit.
 
-    Keys are compared first, and then the people behind the newcomer's own key.
+    API keys are compared first, and then the people behind the newcomer's own key. None means that
+    nobody has a larger share than the newcomer would, so the newcomer itself is rejected.
     """
     if limit == "held":
         return None
-    queue = view.queue
-    shares = view.queue.shares
     own = newcomer.account
-    holdings: dict[Account, float] = dict(shares.in_flight)
-    asked = 1.0
-    if limit == "work_limit":
-        holdings = {account: lane.work_s for account, lane in queue.by_account.items()}
-        asked = view.estimates_of(newcomer.model).size_s(newcomer)
-    weights = {account: lane.by_rank[0].weight for account, lane in queue.by_account.items()}
+    queued = view.queue.by_account
+    other_keys = [account for account in queued if account.key_account != own.key_account]
+    same_key = [each for each in queued if each.key_account == own.key_account and each != own]
+    by_work = limit == "work_limit"
+    of_other_key = _newest_over_share(newcomer, other_keys, view, by_work, by_key=True)
+    return of_other_key or _newest_over_share(newcomer, same_key, view, by_work, by_key=False)
 
-    def over(
-        accounts: list[Account], party: Callable[[Account], Account], heads: bool
-    ) -> Request | None:
-        held = defaultdict[Account, float](float)
-        flying = defaultdict[Account, int](int)
-        for account, count in shares.in_flight.items():
-            held[party(account)] += holdings.get(account, 0.0)
-            flying[party(account)] += count
 
-        def share(account: Account, change: float = 0.0) -> float:
-            weight: float = weights.get(account, newcomer.weight) * (
-                shares.people_counted(account) if heads else 1
-            )
-            return (held[party(account)] + change) / weight
+def _newest_over_share(
+    newcomer: Request, rivals: list[Account], view: QueueView, by_work: bool, by_key: bool
+) -> Request | None:
+    """Returns the newest unstarted request of the rival with the largest share, if it must yield.
 
-        for account in sorted(accounts, key=lambda a: (share(a), holdings[a]), reverse=True):
-            unstarted = (r for r in queue.by_account[account].by_rank if r.state is State.WAITING)
-            if (newest := max(unstarted, key=lambda r: r.id, default=None)) is not None:
-                size = queue.size_s(newest) if limit == "work_limit" else 1.0
-                # However small a share, it is at least one request.
-                first = not flying[party(own)] and flying[party(account)] > 1
-                return newest if first or share(account, -size) >= share(own, asked) else None
-        return None
+    A share is the queued work if `by_work`, and otherwise the requests in flight, over the weight.
+    It is summed over whole API keys if `by_key`, and is otherwise each person's own.
+    """
+    queue = view.queue
+    usage: dict[Account, float]
+    if by_work:
+        usage = {account: queued.work_s for account, queued in queue.by_account.items()}
+        newcomer_usage = view.estimates_of(newcomer.model).size_s(newcomer)
+    else:
+        usage = dict(queue.shares.in_flight)
+        newcomer_usage = 1.0
 
-    strangers = [account for account in queue.by_account if account.key_account != own.key_account]
-    fellows = [
-        account
-        for account in queue.by_account
-        if account.key_account == own.key_account and account != own
-    ]
-    return over(strangers, lambda a: a.key_account, True) or over(fellows, lambda a: a, False)
+    def party(account: Account) -> Account:
+        return account.key_account if by_key else account
+
+    party_usage = defaultdict[Account, float](float)
+    party_requests = defaultdict[Account, int](int)
+    for account, count in queue.shares.in_flight.items():
+        party_usage[party(account)] += usage.get(account, 0.0)
+        party_requests[party(account)] += count
+
+    def share(account: Account, change: float = 0.0) -> float:
+        queued = queue.by_account.get(account)
+        weight: float = newcomer.weight if queued is None else queued.by_rank[0].weight
+        if by_key:
+            weight *= queue.shares.people_counted(account)
+        return (party_usage[party(account)] + change) / weight
+
+    for rival in sorted(rivals, key=lambda each: (share(each), usage[each]), reverse=True):
+        unstarted = (
+            each for each in queue.by_account[rival].by_rank if each.state is State.WAITING
+        )
+        newest: Request | None = max(unstarted, key=lambda request: request.id, default=None)
+        if newest is None:
+            continue
+        # However small the newcomer's share is, it is at least one request.
+        if not party_requests[party(newcomer.account)] and party_requests[party(rival)] > 1:
+            return newest
+        freed = queue.size_s(newest) if by_work else 1.0
+        return newest if share(rival, -freed) >= share(newcomer.account, newcomer_usage) else None
+    return None

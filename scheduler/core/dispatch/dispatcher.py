@@ -1,173 +1,468 @@
-"""The dispatcher: it admits, keeps the shares, ranks the one queue, and feeds the replicas.
+"""The dispatcher admits requests, ranks them in one queue, and feeds them to the replicas.
 
-It alone says that a request has ended. Whatever a replica says of one afterwards is ignored.
+A request comes in by `submit`, goes out to a replica in `decide`, and is followed to its end in
+`apply_stats`. Only the dispatcher says that a request has ended, and it says so exactly once.
+Whatever a replica reports of that request afterwards is ignored.
 """
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
 from scheduler.core.dispatch import admission
-from scheduler.core.dispatch.expiries import Expiries
-from scheduler.core.dispatch.queue_timeouts import OversizedRequests
+from scheduler.core.dispatch.auto_batch_size import AutoBatchSizer
+from scheduler.core.dispatch.estimate_refresh import EstimateRefresher
+from scheduler.core.dispatch.queue_timeouts import OversizedRequests, QueueTimeouts
+from scheduler.core.dispatch.share_updates import ShareUpdater
+from scheduler.core.dispatch.status import DispatcherStatus
 from scheduler.core.estimate.length_calibration import LengthCalibration
 from scheduler.core.estimate.request_work import Estimates
-from scheduler.core.eta.queue_positions import Forecasts
-from scheduler.core.eta.start_time import reliable_seats
+from scheduler.core.eta.queue_positions import QueueEta
 from scheduler.core.kvcache.reuse_prediction import FIRST_TURN
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.messages import (
     AbortRequest,
     Command,
     SchedulerStats,
-    SetFairShares,
+    SetBatchSize,
     SetReuseForecast,
 )
 from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance
+from scheduler.core.replicas.outbox import Outbox
 from scheduler.core.replicas.replica_table import ReplicaTable
-from scheduler.core.request import Account, Request, RequestSpec, State
+from scheduler.core.replicas.swap_review import next_swap_review_s, review_swaps
+from scheduler.core.request import Account, DispatcherRequest, Request, RequestSpec, State
 from scheduler.core.routing.conversations import ConversationTracker, PromptFingerprint
 from scheduler.core.routing.router import Router
-from scheduler.core.settings import ModelSettings, Settings
+from scheduler.core.settings import Settings
 from scheduler.core.step_plan import KVLayout
 
-_LONG_QUEUE = 256
-_MOST_LOSSES = 2  # one that outlives so many replicas may be what ends them
-_STANDINGS_S = 0.25  # with several replicas, each hears of the shares at least so often
+# A request that was running when more replicas than this died is failed, as it may be the cause.
+_MAX_REPLICAS_LOST = 2
 
 
-class Dispatcher:
-    """Tell it what has happened, then call `decide` and deliver the orders, each in its order."""
+class Dispatcher(DispatcherStatus):
+    """Owns the queue and every request in flight. It does no I/O, and reads no clock.
+
+    The caller reports what has happened, calls `decide`, and delivers the commands that come back.
+    `take_events` then gives the events to publish. Only one thread may call these methods.
+    """
 
     def __init__(self, settings: Settings, policy: Policy, cost: CostModel) -> None:
-        self.requests: dict[int, Request] = {}
-        self.roster = roster = ReplicaTable(settings, cost)
-        self.seats = roster.seats
-        self._orders = roster.orders
-        self._events = roster.events
+        self._outbox = Outbox()
+        replicas = ReplicaTable(settings, cost, self._outbox)
         self._dial = settings.dial
-        estimates = roster.estimates(self._dial)
-        self.view = QueueView(settings, policy, next(iter(estimates.values())))
-        self._forecasts = Forecasts()
+        self._refresher = EstimateRefresher(replicas)
+        estimates = self._refresher.compute(self._dial)
+        super().__init__(QueueView(settings, policy, next(iter(estimates.values()))), replicas)
+        self._conversations = ConversationTracker()
+        self._router = Router(replicas, self._conversations, self._outbox)
         self._calibration = LengthCalibration()
-        self._lineage = ConversationTracker()
-        self._usher = Router(roster, self._lineage)
-        self._endings: dict[int, tuple[ev.Outcome, str]] = {}  # that a replica has been told of
-        self._expiries = Expiries()
-        self._stranded = OversizedRequests()
-        self._shares_moved = self._estimates_due = False
-        self._untold, self._told_s = set[str](), -math.inf  # the seats with old standings
-        self._steps_since_sort = 0
-        self._adopt([])
+        self._eta = QueueEta(replicas)
+        self._timeouts = QueueTimeouts(settings.queue_timeout_s)
+        self._oversized = OversizedRequests()
+        self._batch_sizer = AutoBatchSizer()
+        self._share_updater = ShareUpdater(replicas, self._outbox)
+        # The outcome and reason for each request whose replica has been told to abort it.
+        self._aborting: dict[int, tuple[ev.Outcome, str]] = {}
+        self._rerank(estimates)
+
+    # 1. A request arrives.
+
+    def submit(
+        self,
+        arrival: ev.Arrived,
+        lengths: LengthDistribution,
+        by: str,
+        cached: int | PromptFingerprint = 0,
+    ) -> ev.Ended | None:
+        """Queues a request with its predicted length, or returns the event of its rejection.
+
+        `by` names the predictor. `cached` is the prompt's fingerprint where prefixes are reused.
+        A simulation without tokens gives a number of cached tokens instead, which is believed.
+        """
+        view = self._view
+        view.now = max(view.now, arrival.t)
+        if isinstance(cached, PromptFingerprint):
+            arrival, pace = self._conversations.identify(arrival, cached)
+            cached_tokens = 0
+        else:
+            pace = FIRST_TURN
+            cached_tokens = cached
+        model = arrival.model if view.settings.models else ""
+        token_cost = self._refresher.usual_token_cost(arrival, model)
+        spec = RequestSpec.from_arrival(arrival, view.settings, cached_tokens, pace, token_cost)
+        request = DispatcherRequest.from_spec(spec, lengths)
+        self._outbox.publish(arrival)
+        if rejection := self._check_admission(request):
+            self._conversations.note_ended(rejection)
+            self._outbox.publish(rejection)
+            return rejection
+
+        self._requests[request.id] = request
+        self._store_prediction(request, lengths, by)
+        view.queue.shares.add_request(request, view.queue.by_account)
+        view.queue.shares.charge(request, arrival.prepared_s)
+        view.enqueue(request)
+        self._router.add_request(request, may_be_cached=isinstance(cached, PromptFingerprint))
+        self._share_updater.note_changed()
+        self._timeouts.add(request)
+        self._eta.note_arrival(request)
+        for instance in self.instances_of(request.model):
+            instance.note_arrival(arrival.t)
+        return None
+
+    def _check_admission(self, request: DispatcherRequest) -> ev.Ended | None:
+        """Returns a new request's rejection, if any. It may reject others to make it a place."""
+        view = self._view
+        if view.draining:
+            return request.ended_event("rejected", "draining", view.now)
+        if request.model not in self.models:
+            return request.ended_event("rejected", "unlisted", view.now)
+        if request.prompt_tokens > self.models[request.model].kv_tokens:
+            return request.ended_event("rejected", "context", view.now)
+        if admission.is_at_a_limit(view):  # In a burst, the batch size was chosen for far fewer.
+            self._update_batch_sizes()
+        has_displaced = False
+        while limit := admission.exceeded_limit(request, view, self.instances()):
+            other = admission.request_to_reject_instead(request, view, limit)
+            if other is None:
+                if has_displaced:
+                    break
+                rejection = request.ended_event("rejected", limit, view.now)
+                return replace(rejection, retry_after_s=self._retry_after_s(request))
+            self.end_request(other.id, "rejected", limit, view.now, self._retry_after_s(other))
+            has_displaced = True
+            if limit == "queue_full":  # One place is enough, where work may take several.
+                break
+        return None
+
+    def _retry_after_s(self, request: Request) -> float:
+        """Returns the time until the queue could take a rejected request, or 0 if it is unknown."""
+        view = self._view
+        if not self._eta.can_estimate(request, view):
+            return 0.0
+        return self._eta.next_free_slot_s(request.model, view) + admission.excess_work_s(view)
+
+    def record_rejection(self, arrival: ev.Arrived, reason: str) -> None:
+        """Publishes the events of a request that was rejected before it reached the queue."""
+        self._outbox.publish(arrival)
+        self._outbox.publish(
+            ev.Ended(t=arrival.t, id=arrival.id, outcome="rejected", reason=reason)
+        )
+
+    def set_prediction(self, id: int, lengths: LengthDistribution, by: str, now: float) -> None:
+        """Ranks a request again by a new predicted length, unless it has ended."""
+        if request := self._requests.get(id):
+            self._view.now = now
+            self._store_prediction(request, lengths, by)
+            self._eta.withdraw_quote(request)
+            self._priority_changed(request)
+
+    def _store_prediction(self, request: Request, lengths: LengthDistribution, by: str) -> None:
+        lengths = self._calibration.correct(request.id, lengths, by, request.model)
+        lengths = request.predicted_length = lengths.capped(request.max_tokens)
+        predicted = ev.Predicted(
+            t=self._view.now, id=request.id, survival=lengths.survival, cap=lengths.cap, by=by
+        )
+        self._outbox.publish(predicted)
+
+    # 2. It is sent to a replica.
+
+    def decide(self, now: float) -> dict[str, list[Command]]:
+        """Does all that is due, and returns the commands for each model instance, by its name."""
+        view = self._view
+        view.now = now
+        self._end_expired_requests()
+        if estimates := self._refresher.refresh_if_due(view, self._dial):
+            self._rerank(estimates)
+            self._replicas.send_controls(view)
+        if forecast := self._conversations.refit_reuse_forecast(now):
+            self._replicas.send_if_loaded(self.instances(), SetReuseForecast(forecast))
+        self._review_promotions()
+        self._swap_models()
+        self._update_batch_sizes()
+        self._router.route(view)
+        self._share_updater.send_updates(view.queue.shares, now)
+        return self._outbox.take_commands()
 
     @property
-    def running(self) -> Mapping[int, Request]:
-        return self.view.running
-
-    @property
-    def queue_length(self) -> int:
-        return len(self.view.queue)
-
-    @property
-    def waiting_count(self) -> int:
-        return len(self.requests) - len(self.view.running)
-
-    def held_request_ids(self) -> list[int]:
-        return list(self.view.queue.held)
-
-    def waiting_in_order(self) -> Iterator[Request]:
-        return self.view.queue.in_order()
-
-    def has_backlog(self) -> bool:
-        usable = (each for each in self.seats.values() if each.generates_now and not each.obstacle)
-        return len(self.view.queue) > sum(instance.free_slots for instance in usable)
-
-    def has_work(self, model: str) -> bool:
-        is_running = any(instance.running for instance in self.roster.of(model))
-        return is_running or bool(self.view.queue.for_model(model))
-
-    def in_flight_by_account(self) -> Counter[Account]:
-        return self.view.queue.shares.in_flight.copy()
-
-    @property
-    def settings(self) -> Settings:
-        return self.view.settings
-
-    @property
-    def policy(self) -> Policy:
-        return self.view.policy
-
-    @property
-    def draining(self) -> bool:
-        return self.view.draining
-
-    @property
-    def held(self) -> bool:
-        return self.view.held
-
-    @property
-    def estimates(self) -> Estimates:
-        return self.view.estimates
-
-    @property
-    def models(self) -> Mapping[str, ModelSettings]:
-        return self.roster.terms
-
-    def cost_of(self, model: str) -> CostModel:
-        return self.roster.costs[model]
-
-    @property
-    def replica_names(self) -> Collection[str]:
-        return self.roster.replicas.keys()
-
-    def instances(self) -> list[ModelInstance]:
-        return list(self.seats.values())
-
-    def instances_of(self, model: str) -> list[ModelInstance]:
-        return self.roster.of(model)
-
-    def instances_on(self, replica: str) -> list[ModelInstance]:
-        return self.roster.at(replica)
-
-    def find_instance(self, name: str) -> ModelInstance | None:
-        return self.seats.get(name)
-
-    def load_failed(self, name: str, cause: str, now: float) -> None:
-        self.roster.failed(self.seats[name], cause, now)
-
-    def block_load(self, name: str, why: str, now: float) -> None:
-        self.roster.block(self.seats[name], why, now)
-
-    def load_model(self, model: str, now: float) -> None:
-        self.roster.wish(model, True, now)
-
-    def unload_model(self, model: str, now: float) -> None:
-        self.roster.wish(model, False, now)
-
-    def set_replica_draining(self, name: str, draining: bool) -> None:
-        self.roster.drain(name, draining)
-
-    def is_replica_draining(self, name: str) -> bool:
-        return any(instance.draining for instance in self.roster.at(name))
-
-    def is_replica_idle(self, name: str) -> bool:
-        return not any(i.running or i.waiting or i.state == "loading" for i in self.roster.at(name))
+    def next_decision_s(self) -> float:
+        """When `decide` must next be called, even if nothing has happened."""
+        return min(self._timeouts.next_deadline_s, next_swap_review_s(self._replicas, self._view))
 
     def take_events(self) -> list[ev.AnyEvent]:
-        events = self._events.copy()
-        self._events.clear()
-        return events
+        """Removes and returns the events since the last call, in order."""
+        return self._outbox.take_events()
 
-    def add_replica(self, name: str, fittings: LoadedModelInfo, model: str | None = None) -> None:
-        self.roster.add_replica(name, fittings, model, self.view.now)
-        self._brief(self.roster.at(name))
+    def _end_expired_requests(self) -> None:
+        """Ends the requests that have timed out, or that fit none of the remaining replicas."""
+        view = self._view
+        now = view.now
+        for request in self._timeouts.take_expired(now):
+            retry_s = now - request.arrival_s if self._eta.can_estimate(request, view) else 0.0
+            self.end_request(request.id, "timed_out", "queue_timeout", now, retry_s)
+        if self._replicas.changed:
+            view.replicas = max(1, self._replicas.serving_count)
+            if view.replicas != view.estimates.replicas:
+                self._refresher.note_capacity_changed()
+            self._oversized.update(self.instances(), now)
+        in_flight = self._requests.values()
+        for request, why in self._oversized.expired(in_flight, self._router.is_placed, now):
+            self.end_request(request.id, "failed", why, now)
+
+    def _review_promotions(self) -> None:
+        view = self._view
+        for request in list(view.policy.review(view)):
+            view.queue.remove(request)
+            request.promoted = not request.promoted
+            view.enqueue(request)
+            self._priority_changed(request)
+
+    def _swap_models(self) -> None:
+        """Orders the loads and unloads that are due, and fails the requests that none can serve."""
+        for model in review_swaps(self._replicas, self._view, self._router.is_placed):
+            for id in [id for id, request in self._requests.items() if request.model == model]:
+                self.end_request(id, "failed", "model", self._view.now)
+
+    def _update_batch_sizes(self) -> None:
+        for instance, batch_size in self._batch_sizer.changes(self._view, self.instances()):
+            if batch_size.slots > instance.slots:
+                self._router.note_queue_changed()
+            instance.set_batch_size(batch_size)
+            self._outbox.send(instance, SetBatchSize(batch_size))
+
+    # 3. The replica reports on it.
+
+    def apply_stats(self, name: str, stats: SchedulerStats) -> None:
+        """Takes in what one model instance's scheduler has done since its last stats."""
+        instance = self._replicas.find(name)
+        if instance is None:
+            return
+        self._apply_progress(instance, stats)
+        for event in stats.events:
+            if request := self._requests.get(event.id):
+                self._apply_event(request, instance, event)
+        for id, (cached_tokens, offloaded_tokens) in stats.cache_matches.items():
+            request = self._requests.get(id)
+            if request is not None and request.state is not State.RUNNING:
+                request.set_cached(cached_tokens, offloaded_tokens)
+                self._conversations.note_cache_match(request, instance)
+                self._requeue(request)
+        for id in stats.returned:
+            if request := self._requests.get(id):
+                self._take_back(request, stats.kv_layouts.get(id))
+
+    def _apply_progress(self, instance: ModelInstance, stats: SchedulerStats) -> None:
+        """Updates the running requests' token counts, and charges the work to the fair shares."""
+        queue = self._view.queue
+        advanced = False
+        for id, computed, generated, work_s, draft_savings in stats.progress:
+            if request := self._requests.get(id):
+                request.computed = computed
+                request.generated = generated
+                request.draft_savings = draft_savings
+                if computed > request.max_computed:
+                    request.max_computed = computed
+                    advanced = True
+                queue.shares.charge(request, work_s)
+        instance.note_stats(stats.free_cells, stats.obstacle, advanced)
+        self._refresher.note_steps(stats.steps)
+        is_contested = bool(stats.progress) and len(queue.shares.in_flight) > 1
+        self._router.note_progress(instance, is_contested and len(queue.by_account) > 1)
+        if is_contested:
+            self._share_updater.note_contested_work()
+
+    def _apply_event(
+        self,
+        request: DispatcherRequest,
+        instance: ModelInstance,
+        event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended,
+    ) -> None:
+        match event:
+            case ev.Started():
+                self._start(request, instance, event)
+            case ev.Prefilled():
+                request.prefilling = False
+                self._outbox.publish(event)
+            case ev.Paused():
+                self._pause(request, instance, event)
+            case ev.Ended():
+                self._finish(event)
+
+    def _start(
+        self, request: DispatcherRequest, instance: ModelInstance, event: ev.Started
+    ) -> None:
+        self._view.queue.remove(request)
+        self._view.running[request.id] = request
+        self._router.note_started(request)
+        self._conversations.note_started(request, instance)
+        instance.note_use(event.t)
+        if request.state is State.WAITING:
+            request.cache_hit_tokens = request.cached_tokens = event.cached_tokens
+            event, request.recomputed_tokens = self._conversations.explain_miss(event)
+        request.offloaded_tokens = 0
+        request.prefilling = not event.decoding
+        request.set_state(State.RUNNING, event.t)
+        self._outbox.publish(replace(event, range_held=self._eta.judge_start(request, event.t)))
+
+    def _pause(self, request: Request, instance: ModelInstance, event: ev.Paused) -> None:
+        del self._view.running[request.id]
+        self._router.note_paused(request)
+        request.set_state(State.PAUSED, event.t)
+        request.generated = event.generated
+        if event.reason == "swap":
+            instance.note_swap_pause(event.cost_s)
+        self._view.enqueue(request)
+        self._outbox.publish(event)
+
+    def _take_back(self, request: DispatcherRequest, kv_layout: KVLayout | None = None) -> None:
+        """Handles a queued request that its replica has given back, or was lost with."""
+        view = self._view
+        if request.id in self._aborting:  # No replica is left to confirm the abort.
+            outcome, reason = self._aborting[request.id]
+            self._finish(request.ended_event(outcome, reason, view.now))
+            return
+        is_waiting = request.state is State.WAITING
+        # With one replica, a waiting request will go back to the same cache, and its hit stands.
+        if not (is_waiting and len(self.replica_names) == 1):
+            view.queue.remove(request)
+            request.set_cached(request.spec.cached_tokens if is_waiting else 0, 0)
+            view.enqueue(request)
+        self._router.take_back(request, kv_layout)
+
+    # 4. It ends.
+
+    def end_request(
+        self, id: int, outcome: ev.Outcome, reason: str, now: float, retry_after_s: float = 0.0
+    ) -> None:
+        """Ends a request early. One that has started ends when its replica says how far it got."""
+        request = self._requests.get(id)
+        if request is None:
+            return
+        instance = self._router.instance_of(request)
+        if instance is not None:
+            self._outbox.send(instance, AbortRequest(id, outcome, reason))
+            self._aborting.setdefault(id, (outcome, reason))
+        if instance is None or request.state is State.WAITING:
+            ended = request.ended_event(outcome, reason, now)
+            self._finish(replace(ended, retry_after_s=retry_after_s))
+
+    def _finish(self, ended: ev.Ended) -> None:
+        """Removes a request from every record, learns from it, and publishes its end."""
+        view = self._view
+        request = self._requests.pop(ended.id)
+        was_running = view.running.pop(request.id, None) is not None
+        if not was_running:
+            view.queue.remove(request)
+        if instance := self._router.instance_of(request):
+            if was_running:
+                instance.note_use(ended.t)
+            else:
+                self._outbox.withdraw_request(instance, request.id)
+        self._router.remove_request(request)
+        self._aborting.pop(request.id, None)
+        request.set_state(State.ENDED, ended.t)
+        view.queue.shares.remove_request(request)
+        if request.account not in view.queue.shares.in_flight:
+            self._share_updater.note_changed()
+        self._eta.withdraw_quote(request)
+        self._calibration.record_answer(request.id, ended)
+        self._conversations.note_ended(ended)
+        if ended.outcome == "completed":
+            self._refresher.note_completed(request)
+        self._outbox.publish(ended)
+
+    # The queue's order, and the operator's controls over it.
+
+    def queue_positions(
+        self, now: float, limit: int | None, quoted: bool
+    ) -> tuple[ev.QueuePosition, ...]:
+        """Returns the first `limit` waiting requests, each with a wait reason and a start range.
+
+        Ranges that are `quoted` are judged when the requests start. Otherwise nothing changes.
+        """
+        return self._eta.positions(self._view.at(now), limit, quoted)
+
+    def move_to_front(self, id: int) -> None:
+        if request := self._requests.get(id):
+            request.at_front = True
+            self._priority_changed(request)
+
+    def set_controls(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
+        """Applies the operator's controls. The queue is in its new order when this returns."""
+        view = self._view
+        view.held = held
+        view.draining = draining
+        if policy is not view.policy or dial != self._dial:
+            for request in self._requests.values():
+                self._eta.withdraw_quote(request)
+                if policy is not view.policy:
+                    request.promoted = False
+            view.policy = policy
+            self._dial = dial
+            self._rerank(self._refresher.compute(dial))
+        self._replicas.send_controls(view)
+
+    def hold_tenants(self, tenants: Iterable[str]) -> None:
+        """Keeps these tenants' requests from starting, and releases any other held tenants."""
+        queue = self._view.queue
+        tenants = frozenset(tenants)
+        if tenants == queue.held_tenants:
+            return
+        for account in dict.fromkeys(request.account for request in queue.held.values()):
+            queue.shares.catch_up(account, queue.by_account)  # Time spent held earns no credit.
+        queue.set_held_tenants(tenants)
+        self._rerank(self._view.estimates_by_model)
+        self._share_updater.note_changed()
+        self._replicas.send_controls(self._view)
+
+    def configure(self, configured: ev.Configured) -> None:
+        """Applies new models, limits, classes and weights, to the requests in flight too."""
+        settings = configured.settings
+        models_changed = settings.models != self.settings.models
+        self._view.settings = settings
+        if models_changed:
+            self._replicas.set_models(settings, configured.t)
+            self._rerank(self._refresher.compute(self._dial))
+        keys = {Account(key.tenant, key.service_class): key for key in configured.grants}
+        for request in self._requests.values():
+            if key := keys.get(request.account.key_account):
+                weight = key.weight * settings.service_class(key.service_class).weight
+                if weight != request.weight or key.crowd != request.max_people:
+                    request.weight = weight
+                    request.max_people = key.crowd
+                    self._priority_changed(request)
+        self._timeouts = QueueTimeouts(settings.queue_timeout_s, self._requests.values())
+        self._outbox.publish(configured)
+        self._replicas.send_controls(self._view)
+
+    def _priority_changed(self, request: Request) -> None:
+        self._requeue(request)
+        self._router.send_update(request)
+
+    def _requeue(self, request: Request) -> None:
+        if request.state is not State.RUNNING:
+            self._view.queue.remove(request)
+            self._view.enqueue(request)
+            self._router.note_queue_changed()
+
+    def _rerank(self, estimates: dict[str, Estimates]) -> None:
+        self._view.rerank(estimates)
+        self._refresher.note_sorted()
+        self._router.note_queue_changed()
+
+    # Replicas and their models.
+
+    def add_replica(self, name: str, info: LoadedModelInfo, model: str | None = None) -> None:
+        """Adds a replica that has one model loaded: the first, unless `model` names another."""
+        self._replicas.add_replica(name, info, model, self._view.now)
+        self._initialize(self.instances_on(name))
 
     def lose_replica(
         self,
@@ -178,386 +473,64 @@ class Dispatcher:
         silent_s: float = 0.0,
         generated: Callable[[int], int] | None = None,
     ) -> None:
-        """What it had begun `resumes` elsewhere, as paused since it fell silent, or fails."""
-        self.view.now = max(self.view.now, now)
-        for instance in self.roster.at(name):
-            for request in [*instance.running.values(), *instance.waiting.values()]:
-                request.replicas_lost += (runs := request.state is State.RUNNING)
-                begun = request.state is not State.WAITING
-                if begun and generated is not None:
-                    request.generated = generated(request.id)
-                if begun and (not resumes or request.replicas_lost > _MOST_LOSSES):
-                    self._close(replace(request.ended_event("failed", reason, now), replica=name))
+        """Removes a replica that has died, and puts its waiting requests back in the queue.
+
+        Its started requests fail, or if it `resumes` they count as paused since it fell silent.
+        `generated` gives a request's output tokens by id, where the caller knows of later ones.
+        """
+        self._view.now = max(self._view.now, now)
+        for instance in self.instances_on(name):
+            for id in [*instance.running, *instance.waiting]:
+                request = self._requests[id]
+                if request.state is State.WAITING:
+                    self._take_back(request)
                     continue
-                if runs:
-                    cost_s = instance.cost.prompt_s(request.computed)
-                    self._follow(
-                        request, instance, request.interrupted(name, cost_s, now - silent_s)
-                    )
+                if generated is not None:
+                    request.generated = generated(id)
+                if request.state is State.RUNNING:
+                    request.replicas_lost += 1
+                if not resumes or request.replicas_lost > _MAX_REPLICAS_LOST:
+                    self._finish(replace(request.ended_event("failed", reason, now), replica=name))
+                    continue
+                if request.state is State.RUNNING:
+                    recompute_s = instance.cost.prompt_s(request.computed)
+                    paused = request.interrupted_event(name, recompute_s, now - silent_s)
+                    self._pause(request, instance, paused)
                 self._take_back(request)
-        self.roster.lose_replica(name)
+        self._replicas.remove_replica(name)
 
-    def model_loaded(self, name: str, fittings: LoadedModelInfo, took_s: float, now: float) -> None:
-        """A seat's model has come into memory."""
-        self.roster.loaded(self.seats[name], fittings, took_s, now)
-        self._brief([self.seats[name]])
-
-    def _brief(self, instances: list[ModelInstance]) -> None:
-        self.roster.steer(self.view, instances)
-        self.roster.tell(
-            (instance.name for instance in instances),
-            SetReuseForecast(self._lineage.returns.forecast),
-        )
-        self._shares_moved = True
-
-    def submit(
-        self,
-        arrival: ev.Arrived,
-        lengths: LengthDistribution,
-        by: str,
-        cached: int | PromptFingerprint = 0,
-    ) -> ev.Ended | None:
-        """Queue a request, or return its rejection. With `Clues`, a replica says what is cached."""
-        view = self.view
-        view.now = max(view.now, arrival.t)
-        reusable = cached if isinstance(cached, int) else 0
-        pace = FIRST_TURN
-        if isinstance(cached, PromptFingerprint):
-            arrival, pace = self._lineage.trace(arrival, cached)
-        model = arrival.model if view.settings.models else ""
-        share = self.roster.sizes.draft_savings.token_share(arrival, model)
-        request = Request.from_spec(
-            RequestSpec.from_arrival(arrival, view.settings, reusable, pace, share), lengths
-        )
-        self._events.append(arrival)
-        if refusal := self._refusal(request):
-            self._lineage.end(refusal)
-            self._events.append(refusal)
-            return refusal
-        self.requests[request.id] = request
-        self._expect(request, lengths, by)
-        self._forecasts.of(request).arrived(request)
-        for instance in self.roster.of(request.model):
-            instance.arrivals.append(arrival.t)
-        view.queue.shares.add_request(request, view.queue.by_account)
-        view.queue.shares.charge(request, arrival.prepared_s)
-        view.enqueue(request)
-        self._usher.due = self._shares_moved = True
-        if isinstance(cached, PromptFingerprint):
-            self._usher.welcome(request)
-        self._expiries.add([request], view.settings)
-        return None
-
-    def record_rejection(self, arrival: ev.Arrived, reason: str) -> None:
-        """Count a request that was turned away before it reached the queue."""
-        ended = ev.Ended(t=arrival.t, id=arrival.id, outcome="rejected", reason=reason)
-        self._events += [arrival, ended]
-
-    def set_prediction(self, id: int, lengths: LengthDistribution, by: str, now: float) -> None:
-        if (request := self.requests.get(id)) is not None:
-            self.view.now = now
-            self._expect(request, lengths, by)
-            self._forecasts.of(request).withdraw(request)
-            self._amend(request)
-
-    def end_request(
-        self, id: int, outcome: ev.Outcome, reason: str, now: float, retry_after_s: float = 0.0
-    ) -> None:
-        """One that has begun ends once its replica has said how far it got."""
-        if (request := self.requests.get(id)) is not None:
-            if request.replica:
-                self._orders[request.replica].append(AbortRequest(id, outcome, reason))
-                self._endings.setdefault(id, (outcome, reason))
-            if request.state is State.WAITING or not request.replica:
-                ended = request.ended_event(outcome, reason, now)
-                self._close(replace(ended, retry_after_s=retry_after_s))
-
-    def move_to_front(self, id: int) -> None:
-        if (request := self.requests.get(id)) is not None:
-            request.at_front = True
-            self._amend(request)
-
-    def set_controls(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
-        """Take the operator's controls. The queue is in its new order when this returns."""
-        view = self.view
-        view.held = held
-        view.draining = draining
-        if policy is not view.policy or dial != self._dial:
-            waiting = view.queue.clear()
-            for request in self.requests.values():
-                request.promoted &= policy is view.policy
-                self._forecasts.of(request).withdraw(request)
-            view.policy = policy
-            self._dial = dial
-            self._adopt(waiting)
-        self.roster.steer(self.view)
-
-    def hold_tenants(self, tenants: Iterable[str]) -> None:
-        """Nothing of these tenants' begins, and those held before are released."""
-        queue = self.view.queue
-        if (tenants := frozenset(tenants)) != frozenset(queue.held_tenants):
-            parked = {request.account: request for request in queue.held.values()}
-            waiting = list(queue.by_account)
-            requests = queue.clear()
-            queue.held_tenants = tenants
-            for request in parked.values():  # time held earns no credit
-                queue.shares.catch_up(request.account, waiting)
-            self._adopt(requests, self.view.estimates_by_model)
-            self._shares_moved = True
-            self.roster.steer(self.view)
-
-    def configure(self, configured: ev.Configured) -> None:
-        """New limits, classes and weights. They hold for the requests in flight too."""
-        models = self.view.settings.models
-        settings = configured.settings
-        self.view.settings = settings
-        if settings.models != models:
-            self.roster.follow(settings, configured.t)
-            self._adopt(self.view.queue.clear())
-        grants = {Account(g.tenant, g.service_class): g for g in configured.grants}
-        for request in self.requests.values():
-            if grant := grants.get(request.account.key_account):
-                weight = grant.weight * settings.service_class(grant.service_class).weight
-                if (weight, grant.crowd) != (request.weight, request.max_people):
-                    request.weight = weight
-                    request.max_people = grant.crowd
-                    self._amend(request)
-        self._expiries = Expiries()
-        self._expiries.add(self.requests.values(), settings)
-        self._events.append(configured)
-        self.roster.steer(self.view)
+    def set_replica_draining(self, name: str, draining: bool) -> None:
+        """Starts or stops draining a replica: it starts nothing, and its paused requests leave."""
+        self._replicas.set_draining(name, draining)
 
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
-        self.roster.set_cost(replica, model, cost)
-        self._estimates_due = True
+        """Takes the newly measured speed of one model on one replica."""
+        self._replicas.set_cost(replica, model, cost)
+        self._refresher.note_capacity_changed()
 
-    def queue_positions(
-        self, now: float, most: int | None, quoted: bool
-    ) -> tuple[ev.QueuePosition, ...]:
-        """Unless the ranges are `quoted`, to be judged when they start, it changes nothing."""
-        return self._forecasts.places(self.view.at(now), self.roster, most, quoted)
+    def load_model(self, model: str, now: float) -> None:
+        """Has a model loaded on every replica, though no request may be waiting for it."""
+        self._replicas.request_load(model, now)
 
-    @property
-    def next_decision_s(self) -> float:
-        """When `decide` must be called, even if nothing has happened."""
-        return min(self._expiries.next_s, self.roster.next_review_s(self.view))
+    def unload_model(self, model: str, now: float) -> None:
+        """Has a model unloaded from every replica, once it has no work left."""
+        self._replicas.request_unload(model)
 
-    def apply_stats(self, name: str, tally: SchedulerStats) -> None:
-        if (instance := self.seats.get(name)) is None:
-            return
-        instance.free_cells = tally.free_cells
-        instance.obstacle = tally.obstacle
-        self._steps_since_sort += tally.steps
-        view = self.view
-        for id, computed, generated, work_s, saved in tally.progress:
-            if (request := self.requests.get(id)) is not None:
-                request.computed = computed
-                request.generated = generated
-                request.draft_savings = saved
-                if computed > request.max_computed:
-                    request.max_computed = computed
-                    instance.has_served = True
-                view.queue.shares.charge(request, work_s)
-        shared = bool(tally.progress) and len(view.queue.shares.in_flight) > 1
-        self._usher.heard_from(instance, reorders=shared and len(view.queue.by_account) > 1)
-        self._shares_moved |= shared and len(self.seats) > 1
-        for event in tally.events:
-            if (request := self.requests.get(event.id)) is not None:
-                self._follow(request, instance, event)
-        for id, price in tally.cache_matches.items():
-            if (request := self.requests.get(id)) is not None and id not in view.running:
-                request.set_cached(*price)
-                self._lineage.priced(request, instance)
-                self._requeue(request)
-        for id in tally.returned:
-            if (request := self.requests.get(id)) is not None:
-                self._take_back(request, tally.kv_layouts.get(id))
+    def model_loaded(self, name: str, info: LoadedModelInfo, took_s: float, now: float) -> None:
+        """Records that the named instance has finished loading, and can take requests."""
+        self._initialize([self._replicas.model_loaded(name, info, took_s, now)])
 
-    def decide(self, now: float) -> dict[str, list[Command]]:
-        """The orders for each replica."""
-        view = self.view
-        view.now = now
-        for request in self._expiries.due(now):
-            retry_s = now - request.arrival_s if self._can_foresee(request) else 0.0
-            self.end_request(request.id, "timed_out", "queue_timeout", now, retry_s)
-        if self.roster.changed:
-            view.replicas = self.roster.breadth
-            self._estimates_due |= view.replicas != view.estimates.replicas
-            self._stranded.follow(self.roster, now)
-        for request, why in self._stranded.due(self.requests.values(), now):
-            self.end_request(request.id, "failed", why, now)
-        self._refresh_estimates()
-        if (outlook := self._lineage.returns.refit_if_due(now)) is not None:
-            self.roster.tell(self.seats, SetReuseForecast(outlook))
-        for request in list(view.policy.review(view)):
-            view.queue.remove(request)
-            request.promoted = not request.promoted
-            view.enqueue(request)
-            self._amend(request)
-        for model in self.roster.review(view):
-            for request in [r for r in self.requests.values() if r.model == model]:
-                self.end_request(request.id, "failed", "model", now)
-        self._usher.resize(view)
-        self._usher.place(view)
-        self._tell_standings()
-        orders = dict(self._orders)
-        self._orders.clear()
-        return orders
+    def load_failed(self, name: str, cause: str, now: float) -> None:
+        """Records that the named instance could not be loaded. It is retried after a backoff."""
+        self._replicas.load_failed(name, cause, now)
 
-    def _tell_standings(self) -> None:
-        if self._shares_moved:
-            self._untold = set(self.seats)
-            self._shares_moved = False
-        now = self.view.now
-        shares = self.view.queue.shares
-        told = self._untold
-        if len(self.roster.replicas) > 1 and now < self._told_s + _STANDINGS_S:
-            told = told & self._orders.keys()
-        else:
-            self._told_s = now
-        if told:
-            self.roster.tell(sorted(told), SetFairShares(shares.usage_of(shares.in_flight)))
-            self._untold = self._untold - told
+    def block_load(self, name: str, why: str, now: float) -> None:
+        """Forbids loading the named instance, for this reason. An empty reason allows it again."""
+        self._replicas.block_load(name, why, now)
 
-    def _follow(
-        self,
-        request: Request,
-        instance: ModelInstance,
-        event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended,
-    ) -> None:
-        view = self.view
-        if isinstance(event, ev.Ended):
-            self._close(event)
-            return
-        if isinstance(event, ev.Started):
-            view.queue.remove(request)
-            view.running[request.id] = request
-            self._usher.started(request, instance)
-            instance.last_used_s = event.t
-            if request.state is State.WAITING:
-                request.cache_hit_tokens = request.cached_tokens = event.cached_tokens
-                event, request.recomputed_tokens = self._lineage.explain(event)
-            request.offloaded_tokens = 0
-            request.prefilling = not event.decoding
-            request.set_state(State.RUNNING, event.t)
-            event = replace(event, range_held=self._forecasts.of(request).started(request, event.t))
-        elif isinstance(event, ev.Paused):
-            self._usher.paused(view.running.pop(request.id), instance)
-            request.set_state(State.PAUSED, event.t)
-            request.generated = event.generated
-            if event.reason == "swap":
-                instance.restore_s += event.cost_s
-            view.enqueue(request)
-        else:
-            request.prefilling = False
-        self._usher.due |= not isinstance(event, ev.Prefilled)
-        self._events.append(event)
-
-    def _close(self, ended: ev.Ended) -> None:
-        view = self.view
-        request = self.requests.pop(ended.id)
-        if view.running.pop(request.id, None) is None:
-            view.queue.remove(request)
-            self.roster.withdraw(request.replica, request.id)
-        else:
-            self.seats[request.replica].last_used_s = ended.t
-        self._usher.forget(request)
-        request.set_state(State.ENDED, ended.t)
-        view.queue.shares.remove_request(request)
-        self._shares_moved |= request.account not in view.queue.shares.in_flight
-        self._endings.pop(request.id, None)
-        self._forecasts.of(request).withdraw(request)
-        self._calibration.record_answer(request.id, ended)
-        self._lineage.end(ended)
-        if ended.outcome == "completed":
-            (sizes := self.roster.sizes).add(request)
-            self._estimates_due |= sizes.completed % min(64, 1 + sizes.completed // 8) == 0
-        self._events.append(ended)
-
-    def _take_back(self, request: Request, luggage: KVLayout | None = None) -> None:
-        if ending := self._endings.get(request.id):
-            self._close(request.ended_event(*ending, self.view.now))
-        elif request.state is State.WAITING and len(self.roster.replicas) == 1:
-            self._usher.forget(request)  # its price still holds
-        else:
-            self.view.queue.remove(request)
-            self._usher.take_back(request, luggage)
-            self.view.enqueue(request)
-
-    def _refusal(self, request: Request) -> ev.Ended | None:
-        view = self.view
-        instances = list(self.seats.values())
-        terms = self.roster.terms.get(request.model)
-        if view.draining or terms is None or request.prompt_tokens > terms.kv_tokens:
-            reason = "draining" if view.draining else "context" if terms else "unlisted"
-            return request.ended_event("rejected", reason, view.now)
-        if admission.is_at_a_limit(view):  # In a burst, the width was chosen for far fewer.
-            self._usher.resize(view)
-        made_room = False
-        while limit := admission.limit_met(request, view, instances):
-            loser = admission.gives_up_its_place(request, view, limit)
-            if loser is None and made_room:
-                break
-            retry_s = self._retry_after_s(loser or request)
-            if loser is None:
-                return replace(
-                    request.ended_event("rejected", limit, view.now), retry_after_s=retry_s
-                )
-            self.end_request(loser.id, "rejected", limit, view.now, retry_s)
-            made_room = True
-            if limit == "queue_full":
-                break
-        return None
-
-    def _can_foresee(self, request: Request) -> bool:
-        """Whether a time can be told for its start."""
-        instances = reliable_seats(self.roster.of(request.model), self.view)
-        return bool(instances) and not self.view.queue.is_held(request)
-
-    def _retry_after_s(self, request: Request) -> float:
-        """Returns the time until the queue has room for it, or zero if none can be told."""
-        if not self._can_foresee(request):
-            return 0.0
-        own = self.view.for_model(request.model, self.roster.terms[request.model].slots)
-        return self._forecasts.of(request).next_start_s(own) + admission.excess_s(self.view)
-
-    def _expect(self, request: Request, lengths: LengthDistribution, by: str) -> None:
-        lengths = self._calibration.correct(request.id, lengths, by, request.model)
-        lengths = lengths.capped(request.max_tokens)
-        request.predicted_length = lengths
-        now = self.view.now
-        self._events.append(
-            ev.Predicted(t=now, id=request.id, survival=lengths.survival, cap=lengths.cap, by=by)
-        )
-
-    def _requeue(self, request: Request) -> None:
-        if request.state is not State.RUNNING:
-            self.view.queue.remove(request)
-            self.view.enqueue(request)
-            self._usher.due = True
-
-    def _amend(self, request: Request) -> None:
-        self._requeue(request)
-        self._usher.amend(request)
-
-    def _adopt(self, waiting: list[Request], estimates: dict[str, Estimates] | None = None) -> None:
-        view = self.view
-        view.estimates_by_model = estimates or self.roster.estimates(self._dial)
-        view.estimates = next(iter(view.estimates_by_model.values()))
-        view.queue.shares.slack_s = view.estimates.slack_s
-        view.queue.split |= len(view.estimates_by_model) > 1
-        for request in waiting:
-            view.enqueue(request)
-        self._steps_since_sort = 0
-        self._usher.due = True
-
-    def _refresh_estimates(self) -> None:
-        view = self.view
-        # Sorting costs by the length of the queue, so a long one is sorted that much less often.
-        rest = max(len(view.queue) // 16, 2 * (len(view.queue) - _LONG_QUEUE))
-        if self._estimates_due and self._steps_since_sort >= rest:
-            self._estimates_due = False
-            estimates = self.roster.estimates(self._dial)
-            if not all(new.is_close_to(view.estimates_of(name)) for name, new in estimates.items()):
-                self._adopt(view.queue.clear(), estimates)
-                self.roster.steer(self.view)
+    def _initialize(self, instances: list[ModelInstance]) -> None:
+        """Sends new or newly loaded instances all that they need to schedule as the others do."""
+        self._replicas.send_controls(self._view, instances)
+        forecast = SetReuseForecast(self._conversations.reuse_forecast)
+        self._replicas.send_if_loaded(instances, forecast)
+        self._share_updater.note_changed()

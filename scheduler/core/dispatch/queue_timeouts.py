@@ -1,36 +1,79 @@
-"""Says which requests are too long for every replica that is left, and have waited enough."""
+"""Finds the requests that have waited too long: past the queue timeout, or for a larger replica."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from scheduler.core.replicas.model_instance import ModelInstance, group_by_model
-from scheduler.core.replicas.replica_table import ReplicaTable
-from scheduler.core.request import Request
+from scheduler.core.request import Request, State
 
-OVERSIZED_WAIT_S = 60.0  # time for a larger replica to come back
+# A request that fits none of the remaining replicas waits this long for a larger one to come back.
+OVERSIZED_WAIT_S = 60.0
+
+
+class QueueTimeouts:
+    """Tracks the time by which each request must have started, under `--queue-timeout`."""
+
+    def __init__(self, timeout_s: float | None, requests: Iterable[Request] = ()) -> None:
+        self._timeout_s = timeout_s
+        self._deadlines: deque[tuple[float, Request]] = deque()  # The earliest is first.
+        for request in requests:
+            self.add(request)
+
+    def add(self, request: Request) -> None:
+        """Starts timing a request. Requests must be added in the order of their arrival."""
+        if self._timeout_s is not None:
+            self._deadlines.append((request.arrival_s + self._timeout_s, request))
+
+    @property
+    def next_deadline_s(self) -> float:
+        return self._deadlines[0][0] if self._deadlines else math.inf
+
+    def take_expired(self, now: float) -> Iterator[Request]:
+        """Yields each request that is past its deadline and has never started."""
+        while self._deadlines:
+            deadline_s, request = self._deadlines[0]
+            if request.state is State.WAITING:
+                if deadline_s > now:
+                    return
+                yield request
+            self._deadlines.popleft()
 
 
 class OversizedRequests:
+    """Tracks the models whose remaining replicas all have a smaller KV cache than configured."""
+
     def __init__(self) -> None:
-        self._cramped: dict[
-            str, tuple[ModelInstance, float]
-        ] = {}  # a model's largest pool, and since when
+        # For each such model: its largest instance, and since when it has had no full-sized one.
+        self._undersized: dict[str, tuple[ModelInstance, float]] = {}
 
-    def follow(self, roster: ReplicaTable, now: float) -> None:
-        was = self._cramped
-        self._cramped = {}
-        for model, instances in group_by_model(
-            s for s in roster.seats.values() if not s.draining
-        ).items():
-            largest = max(instances, key=lambda instance: instance.kv_tokens)
+    def update(self, instances: Iterable[ModelInstance], now: float) -> None:
+        """Takes note of the instances that there are, after a replica has come, gone or drained."""
+        before = self._undersized
+        self._undersized = {}
+        serving = (instance for instance in instances if not instance.draining)
+        for model, group in group_by_model(serving).items():
+            largest = max(group, key=lambda instance: instance.kv_tokens)
             if largest.kv_tokens < largest.settings.kv_tokens:
-                self._cramped[model] = largest, was[model][1] if model in was else now
+                since_s = before[model][1] if model in before else now
+                self._undersized[model] = (largest, since_s)
 
-    def due(self, requests: Iterable[Request], now: float) -> Iterator[tuple[Request, str]]:
-        """Each with the reason for its failure."""
-        for model, (largest, since_s) in self._cramped.items():
+    def expired(
+        self, requests: Collection[Request], is_placed: Callable[[Request], bool], now: float
+    ) -> list[tuple[Request, str]]:
+        """Returns the requests that fit no replica and have waited enough, each with the reason."""
+        expired = []
+        for model, (largest, since_s) in self._undersized.items():
+            if now < since_s + OVERSIZED_WAIT_S:
+                continue
             why = f"the replicas that are left hold only {largest.kv_tokens} tokens"
-            for request in list(requests) if now >= since_s + OVERSIZED_WAIT_S else ():
-                if request.model == model and not (request.replica or largest.can_fit(request)):
-                    yield request, why
+            for request in requests:
+                if (
+                    request.model == model
+                    and not is_placed(request)
+                    and not largest.can_fit(request)
+                ):
+                    expired.append((request, why))
+        return expired

@@ -12,7 +12,7 @@ import numpy as np
 from scheduler.core.batch_size import max_throughput_batch_size
 from scheduler.core.cost_model import CostModel
 from scheduler.core.length_distribution import LONG_ANSWER_TOKENS, PRIOR_LENGTHS, Floats
-from scheduler.core.request import MIN_TOKEN_COST, Request
+from scheduler.core.request import MIN_TOKEN_COST, DispatcherRequest, Request
 from scheduler.core.settings import ModelSettings
 from scheduler.core.spec_decode.tenant_savings import DraftSavings
 
@@ -58,7 +58,7 @@ class Estimates:
         done = request.computed or request.cached_tokens
         cost = self.cost
         left = request.tokens - done
-        images_s = cost.image_s * min(left, request.image_tokens)
+        images_s = cost.image_s * min(left, request.spec.image_tokens)
         return cost.prompt_s(left, done) + cost.copy_s * request.offloaded_tokens + images_s
 
     def size_s(self, request: Request) -> float:
@@ -150,7 +150,7 @@ class SizeHistory:
             lambda: deque(maxlen=2000)
         )
 
-    def add(self, request: Request) -> None:
+    def add(self, request: DispatcherRequest) -> None:
         self.completed += 1
         uncached = request.prompt_tokens - request.cache_hit_tokens
         row = (

@@ -1,61 +1,93 @@
-"""Puts the forecasts for each model together, as one queue."""
+"""Merges every model's estimated starts into the one queue that users see."""
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
-from scheduler.core.eta.start_time import Forecaster
+from scheduler.core.eta.start_time import (
+    StartTimeEstimator,
+    SwapDelay,
+    drain_range_s,
+    next_free_slot_s,
+    predictable_instances,
+)
 from scheduler.core.events import QueuePosition
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.replica_table import ReplicaTable
 from scheduler.core.request import Request
 
 
-class Forecasts:
-    def __init__(self) -> None:
-        self._forecasters = defaultdict[str, Forecaster](Forecaster)
+class QueueEta:
+    """Answers the dispatcher's questions about start times, with an estimator for each model."""
 
-    def of(self, request: Request) -> Forecaster:
-        return self._forecasters[request.model]
+    def __init__(self, replicas: ReplicaTable) -> None:
+        self._replicas = replicas
+        self._estimators = defaultdict[str, StartTimeEstimator](StartTimeEstimator)
 
-    def places(
-        self, view: QueueView, roster: ReplicaTable, most: int | None, quoted: bool
+    def note_arrival(self, request: Request) -> None:
+        self._estimators[request.model].note_arrival(request)
+
+    def withdraw_quote(self, request: Request) -> None:
+        """Forgets a request's range, because it ended or its prediction or the policy changed."""
+        self._estimators[request.model].withdraw_quote(request)
+
+    def judge_start(self, request: Request, now: float) -> bool | None:
+        """Returns whether a request started within its quoted range, or None if it had none."""
+        return self._estimators[request.model].judge_start(request, now)
+
+    def can_estimate(self, request: Request, view: QueueView) -> bool:
+        """Returns whether a request's start can be estimated, with no hold or fault in its way."""
+        instances = predictable_instances(self._replicas.instances_of(request.model), view)
+        return bool(instances) and not view.queue.is_held(request)
+
+    def next_free_slot_s(self, model: str, view: QueueView) -> float:
+        """Returns the median time until one of a model's slots becomes free."""
+        return next_free_slot_s(view.for_model(model, self._replicas.models[model].slots))
+
+    def positions(
+        self, view: QueueView, limit: int | None, quoted: bool
     ) -> tuple[QueuePosition, ...]:
-        """Those with no time come last, and those of held tenants last of all."""
-        running_s = sum(view.estimates_of(r.model).size_s(r) for r in view.running.values())
-        each = []
-        for model, terms in roster.terms.items():
-            own = view.for_model(model, terms.slots)
-            others_s = running_s + view.queue.work_s - own.queue.work_s
-            instances = roster.of(model)
-            is_away = bool(own.queue) and all(instance.state != "loaded" for instance in instances)
-            room_in_s = self._room_in_s(view, roster) if is_away else (0.0, 0.0)
-            each.append(
-                self._forecasters[model].places(own, instances, most, quoted, others_s, room_in_s)
-            )
-        held = (QueuePosition(id, "held", view.now, view.now) for id in sorted(view.queue.held))
-        merged = heapq.merge(
-            *each, key=lambda place: (place.starts_in_s(view.now) is None, place.earliest_s)
-        )
-        return tuple(islice((*merged, *held), most))
+        """Returns the first `limit` waiting requests by estimated start.
 
-    def _room_in_s(self, view: QueueView, roster: ReplicaTable) -> tuple[float, float]:
-        """Under a policy that never pauses, a model leaves only once its answers have ended."""
-        instances = roster.seats.values()
+        Requests with no estimate come after the others, and those of held tenants come last.
+        """
+        running = view.running.values()
+        running_s = sum(view.estimates_of(request.model).size_s(request) for request in running)
+        by_model = []
+        for model, settings in self._replicas.models.items():
+            model_view = view.for_model(model, settings.slots)
+            instances = self._replicas.instances_of(model)
+            needs_load = bool(model_view.queue) and all(
+                each.state != "loaded" for each in instances
+            )
+            delay = SwapDelay(
+                other_work_s=running_s + view.queue.work_s - model_view.queue.work_s,
+                drain_range_s=self._soonest_unload_range_s(view) if needs_load else (0.0, 0.0),
+            )
+            estimator = self._estimators[model]
+            by_model.append(estimator.positions(model_view, instances, limit, quoted, delay))
+
+        def start_order(position: QueuePosition) -> tuple[bool, float]:
+            return position.starts_in_s(view.now) is None, position.earliest_s
+
+        held = (QueuePosition(id, "held", view.now, view.now) for id in sorted(view.queue.held))
+        return tuple(islice(chain(heapq.merge(*by_model, key=start_order), held), limit))
+
+    def _soonest_unload_range_s(self, view: QueueView) -> tuple[float, float]:
+        """Returns the range of the time until some loaded model can be swapped out.
+
+        Under a policy that never preempts, that is only once its running answers have ended.
+        """
+        instances = self._replicas.instances()
         if view.policy.pauses or any(instance.state == "loading" for instance in instances):
             return 0.0, 0.0
-        drains_s = (
-            self._forecasters[instance.model].drained_in_s(
-                replace(
-                    view.for_model(instance.model, instance.slots),
-                    running=instance.running,
-                    replicas=1,
-                )
-            )
-            for instance in instances
-            if instance.state == "loaded" and not instance.settings.pinned
-        )
-        return min(drains_s, default=(0.0, 0.0))
+        ranges_s = []
+        for instance in instances:
+            if instance.state == "loaded" and not instance.settings.pinned:
+                model_view = view.for_model(instance.model, instance.slots)
+                instance_view = replace(model_view, running=instance.running, replicas=1)
+                ranges_s.append(drain_range_s(instance_view))
+        return min(ranges_s, default=(0.0, 0.0))

@@ -1,4 +1,14 @@
-"""Gives each waiting request a reason and a range for its start."""
+"""Estimates when each waiting request of one model will start, as an 80% range.
+
+The estimate is made in four stages:
+
+1. A Monte Carlo run plays the head of the queue onto the slots, with lengths drawn from each
+   request's prediction. Further back, the sum of the sizes is taken to be normally distributed.
+2. The work of future arrivals that the policy will let overtake is added, assuming that requests
+   go on arriving as they recently have.
+3. Each end of the range is scaled by a factor learned from how often it has lately been missed.
+4. If the model is not loaded, or is about to be swapped out, the time of the swaps is added.
+"""
 
 from __future__ import annotations
 
@@ -7,247 +17,300 @@ from collections import deque
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from scheduler.core.estimate.request_work import Estimates
-from scheduler.core.eta.wait_reasons import reasons
+from scheduler.core.eta.wait_reasons import wait_reasons
 from scheduler.core.events import QueuePosition
 from scheduler.core.length_distribution import Floats, LengthDistribution
 from scheduler.core.queueing.policy import Policy, QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Account, Request, RequestSpec, State, Tier
 
+# The share of starts that should fall before the range, and also the share that fall after it.
+_MISS_RATE = 0.1
+# A normal distribution leaves that share beyond this many standard deviations.
+_Z = 1.28
+# The Monte Carlo run has this many draws, and covers this many places at the head of the queue.
 _DRAWS = 40
-_DRAWN_PLACES = 32
-_SHUFFLED = np.random.default_rng(0).permuted(
+_SIMULATED_PLACES = 32
+# Each row has the same evenly spaced quantiles in another order. A request draws by the row that
+# its id picks, so its range does not jitter from one estimate to the next.
+_SHUFFLED_QUANTILES = np.random.default_rng(0).permuted(
     np.tile((np.arange(_DRAWS) + 0.5) / _DRAWS, (61, 1)), axis=1
 )
+# Future arrivals are modelled on this many of the latest.
+_RECENT_ARRIVALS = 48
+# A burst gives no rate, so future arrivals are taken to use at most this share of the capacity.
+_MAX_FUTURE_LOAD = 0.9
+# Overtaking is solved for about this many further places, and interpolated for those between.
 _SOLVED_PLACES = 128
-_Z = 1.28
-_SIDES = np.array([[-_Z / 2], [_Z / 2]])
-_MISS = 0.1  # on each side
+# Overtaking lengthens a wait, which lets more overtake. This many rounds find the fixed point.
+_OVERTAKING_ROUNDS = 8
+# The two ends of the range lie this many standard deviations from the mean overtaking work.
+_RANGE_ENDS = np.array([[-_Z / 2], [_Z / 2]])
+# Each judged start moves the logarithm of a correction factor by up to this much.
 _LEARNING_RATE = 0.1
-_NUDGE_S = 0.05
+# No range is narrower than this, since starting a request takes some time even on a free slot.
+_MIN_RANGE_S = 0.05
 
 
-def reliable_seats(instances: Iterable[ModelInstance], view: QueueView) -> list[ModelInstance]:
-    """Returns the seats where a start can be foreseen.
+class SwapDelay(NamedTuple):
+    """What a model's requests may have to wait for, if another model has the memory first."""
 
-    There is none while the operator holds admission, or the server drains and may stop first. Nor
-    does one count whose last load failed, or whose load has taken twice as long as expected.
+    other_work_s: float  # The expected work of the other models' queues, and of all that runs.
+    drain_range_s: tuple[float, float]  # The range of the time until a model can be unloaded.
+
+
+def predictable_instances(
+    instances: Iterable[ModelInstance], view: QueueView
+) -> list[ModelInstance]:
+    """Returns the instances on which a request's start can be estimated.
+
+    There are none while the operator holds admission, or the server drains and may stop first. Nor
+    does an instance count if its last load failed, or its load has taken twice the expected time.
     """
     if view.held or view.draining:
         return []
-    return [
-        instance
-        for instance in instances
-        if not (instance.draining or instance.failures or instance.state == "failed")
-        and not (instance.load_blocker and instance.state != "loaded")
-        and not (
-            instance.state == "loading" and view.now > instance.state_since_s + 2 * instance.load_s
-        )
-    ]
+    return [instance for instance in instances if _is_predictable(instance, view.now)]
 
 
-class Forecaster:
-    """Plays the queue forward on lengths drawn from the predictions, then allows for newcomers.
+def _is_predictable(instance: ModelInstance, now: float) -> bool:
+    if instance.draining or instance.failures or instance.state == "failed":
+        return False
+    if instance.load_blocker and instance.state != "loaded":
+        return False
+    return instance.state != "loading" or now <= instance.state_since_s + 2 * instance.load_s
 
-    Each end of the range is moved by how often it has lately been missed.
-    """
+
+class StartTimeEstimator:
+    """Estimates the starts of one model's requests, and learns from how its estimates turn out."""
 
     def __init__(self) -> None:
-        self._recent: deque[Request] = deque(maxlen=48)
-        self._quoted: dict[int, tuple[float, float]] = {}
-        self._log_early = self._log_late = 0.0
+        self._recent: deque[Request] = deque(maxlen=_RECENT_ARRIVALS)
+        self._quoted: dict[int, tuple[float, float]] = {}  # Each request's first published range.
+        # These are the logarithms of the factors that correct the two ends of every range.
+        self._log_early = 0.0
+        self._log_late = 0.0
 
-    def arrived(self, request: Request) -> None:
+    def note_arrival(self, request: Request) -> None:
         self._recent.append(request)
 
-    def withdraw(self, request: Request) -> None:
-        """Its range no longer stands: it left, or what the range rested on has changed."""
+    def withdraw_quote(self, request: Request) -> None:
+        """Forgets a request's range, because it ended or its prediction or the policy changed."""
         self._quoted.pop(request.id, None)
 
-    def started(self, request: Request, now: float) -> bool | None:
-        """Whether the first range that it was given held; None if it got none."""
-        if (quote := self._quoted.pop(request.id, None)) is None:
+    def judge_start(self, request: Request, now: float) -> bool | None:
+        """Returns whether a request started within its quoted range, or None if it had none."""
+        quote = self._quoted.pop(request.id, None)
+        if quote is None:
             return None
-        early = now < quote[0]
-        late = now > quote[1]
-        self._log_early = min(0.5, max(-4.0, self._log_early + _LEARNING_RATE * (_MISS - early)))
-        self._log_late = min(2.5, max(-0.5, self._log_late + _LEARNING_RATE * (late - _MISS)))
-        return not early and not late
+        earliest_s, latest_s = quote
+        was_early = now < earliest_s
+        was_late = now > latest_s
+        early_step = _MISS_RATE - 1 if was_early else _MISS_RATE
+        late_step = 1 - _MISS_RATE if was_late else -_MISS_RATE
+        self._log_early = min(0.5, max(-4.0, self._log_early + _LEARNING_RATE * early_step))
+        self._log_late = min(2.5, max(-0.5, self._log_late + _LEARNING_RATE * late_step))
+        return not (was_early or was_late)
 
-    def next_start_s(self, view: QueueView) -> float:
-        """The median time until a slot is free, past those that are about to be taken."""
-        if not view.running and (head := view.queue.head()):
-            return float(np.median(self._draw_s(head, view, _step_s(view))))
-        return max(_NUDGE_S, float(np.median(self._slots_free_in(view).min(axis=1))))
-
-    def drained_in_s(self, view: QueueView) -> tuple[float, float]:
-        """The range of the time until every running request has ended."""
-        low_s, high_s = np.quantile(self._slots_free_in(view).max(axis=1), [_MISS, 1 - _MISS])
-        return low_s, high_s
-
-    def places(
+    def positions(
         self,
         view: QueueView,
         instances: list[ModelInstance],
-        most: int | None,
+        limit: int | None,
         quoted: bool,
-        others_s: float = 0.0,
-        room_in_s: tuple[float, float] = (0.0, 0.0),
-    ) -> tuple[QueuePosition, ...]:
-        """Of one model's.
+        swap_delay: SwapDelay,
+    ) -> list[QueuePosition]:
+        """Returns the first `limit` queued requests in order, each with its reason and its range.
 
-        If that is not loaded, it may wait for `others_s` of others' work, and for the range
-        `room_in_s` until another model can leave.
+        If the ranges are `quoted`, each request's first is kept, to be judged when it starts.
         """
-        policy = view.policy
-        order = list(islice(view.queue.in_order(), most))
+        order = list(islice(view.queue.in_order(), limit))
         if not order:
-            return ()
-        low, high = self._waits(order, view)
-        low, high = self._with_newcomers(low, high, order, view, policy)
+            return []
+        low, high = _waits_without_arrivals(order, view)
+        low, high = self._add_overtaking(low, high, order, view)
         low = np.minimum(low * math.exp(self._log_early), high)
-        high = np.maximum(high * math.exp(self._log_late), low) + _NUDGE_S
-        if instances and all(instance.state != "loaded" for instance in instances):
-            if loading := next(
-                (instance for instance in instances if instance.state == "loading"), None
-            ):
-                left_s = loading.state_since_s + loading.load_s - view.now
-                low = low + max(0.0, left_s / 2)
-                high = high + max(0.0, left_s + loading.load_s)
-            else:
-                low = low + room_in_s[0] + instances[0].load_s
-                high = high + room_in_s[1] + others_s + instances[0].load_s
-        elif instances and all(
-            instance.arrival_cutoff_s < math.inf
-            for instance in instances
-            if instance.accepts_requests
-        ):
-            # Those that the model no longer takes wait for it to leave, and to come back.
-            barred = np.array(
-                [not any(instance.accepts(r) for instance in instances) for r in order]
-            )
-            low = low + barred * instances[0].load_s
-            high = high + barred * (others_s + 2 * instances[0].load_s)
+        high = np.maximum(high * math.exp(self._log_late), low) + _MIN_RANGE_S
+        if instances:
+            low, high = _add_swaps(low, high, order, instances, view.now, swap_delay)
         earliest = (np.floor(100 * (view.now + low)) / 100).tolist()
         latest = (np.ceil(100 * (view.now + high)) / 100).tolist()
-        places = []
-        why = reasons(order, view, instances)
-        serving = reliable_seats(instances, view)
-        for request, reason, first, last in zip(order, why, earliest, latest, strict=True):
-            if not any(instance.can_fit(request) for instance in serving):
-                places.append(QueuePosition(request.id, reason, view.now, view.now))
+
+        reasons = wait_reasons(order, view, instances)
+        predictable = predictable_instances(instances, view)
+        positions = []
+        for request, reason, first_s, last_s in zip(order, reasons, earliest, latest, strict=True):
+            if not any(instance.can_fit(request) for instance in predictable):
+                positions.append(QueuePosition(request.id, reason, view.now, view.now))
                 continue
-            places.append(QueuePosition(request.id, reason, first, last))
+            positions.append(QueuePosition(request.id, reason, first_s, last_s))
             if quoted and request.state is State.WAITING:
-                self._quoted.setdefault(request.id, (first, last))
-        return tuple(places)
+                self._quoted.setdefault(request.id, (first_s, last_s))
+        return positions
 
-    def _draw_s(self, request: Request, view: QueueView, step_s: float) -> Floats:
-        tokens = _drawn_tokens(
-            request.predicted_length, request.generated, request.id % len(_SHUFFLED)
-        )
-        reading_s = view.estimates.prefill_s(request) * max(1, len(view.running) / view.replicas)
-        return tokens * (step_s * request.token_cost) + reading_s
-
-    def _slots_free_in(self, view: QueueView) -> Floats:
-        """Draws by slots. Whatever holds the queue back, it moves when a running request ends."""
-        if not view.running:
-            return np.zeros((_DRAWS, view.settings.slots * view.replicas))
-        step_s = _step_s(view)
-        return np.column_stack([self._draw_s(r, view, step_s) for r in view.running.values()])
-
-    def _waits(self, order: list[Request], view: QueueView) -> tuple[Floats, Floats]:
-        free_in = self._slots_free_in(view)
-        step_s = _step_s(view)
-        draws = np.arange(_DRAWS)
-        starts = []
-        for request in order[:_DRAWN_PLACES]:
-            slot = free_in.argmin(axis=1)
-            starts.append(free_in[draws, slot])
-            free_in[draws, slot] += self._draw_s(request, view, step_s)
-        ordered = np.sort(starts, axis=1)
-        low = ordered[:, int(_MISS * _DRAWS)]
-        high = ordered[:, -1 - int(_MISS * _DRAWS)]
-        # Further back the sum is near normal; each size is taken to vary by its own mean.
-        sizes = np.array([view.queue.size_s(r) for r in order[_DRAWN_PLACES - 1 : -1]])
-        sizes = sizes / view.replicas
-        middle = (low[-1] + high[-1]) / 2
-        half = (high[-1] - low[-1]) / 2
-        means = middle + np.cumsum(sizes)
-        spreads = np.sqrt(half**2 + _Z**2 * np.cumsum(sizes**2))
-        return np.append(low, np.maximum(means - spreads, 0)), np.append(high, means + spreads)
-
-    def _with_newcomers(
-        self, low: Floats, high: Floats, order: list[Request], view: QueueView, policy: Policy
+    def _add_overtaking(
+        self, low: Floats, high: Floats, order: list[Request], view: QueueView
     ) -> tuple[Floats, Floats]:
-        """Add the work that will overtake each request, if arrivals go on as they have."""
+        """Adds to each wait the work that will overtake it, if arrivals go on as they have."""
         estimates = view.estimates
         span_s = view.now - self._recent[0].arrival_s
-        if span_s < 4 * estimates.mean_size_s / view.replicas:
+        if span_s < 4 * estimates.mean_size_s / view.replicas:  # That is too short to give a rate.
             return low, high
-        sizes, new_keys = np.array(
-            [
-                _as_new(
-                    r.predicted_length,
-                    r.prompt_tokens,
-                    r.cached_tokens,
-                    r.usual_token_cost,
-                    policy,
-                    estimates,
-                )
-                for r in self._recent
-            ]
-        ).T
+        arrivals = [
+            _size_and_key(
+                request.predicted_length,
+                request.prompt_tokens,
+                request.cached_tokens,
+                request.spec.usual_token_cost,
+                view.policy,
+                estimates,
+            )
+            for request in self._recent
+        ]
+        sizes, arrival_keys = np.array(arrivals).T
         sizes = sizes / view.replicas
-        # A burst is no rate: take the arrivals as a flow at no more than nine tenths of capacity.
-        flow = sizes / max(span_s, sizes.sum() / 0.9)
-        # Far back in a long queue, the places between those solved are interpolated.
-        every = np.arange(len(order))
+        # Each recent request stands for a flow of others like it, in seconds of work a second.
+        flows = sizes / max(span_s, sizes.sum() / _MAX_FUTURE_LOAD)
+        variances = 2 * flows * sizes
+
+        places = np.arange(len(order))
         stride = 1 + len(order) // _SOLVED_PLACES
-        solved = np.concatenate([every[:_DRAWN_PLACES], every[_DRAWN_PLACES::stride]])
-        ranks = [order[i].rank for i in solved.tolist()]
+        solved = np.concatenate([places[:_SIMULATED_PLACES], places[_SIMULATED_PLACES::stride]])
+        ranks = [order[place].rank for place in solved.tolist()]
         keys = np.array([key if tier is Tier.NORMAL else -np.inf for tier, key, _ in ranks])
-        margin = keys[:, None] - new_keys - view.now * policy.ages
-        # For how long a request like each recent one would still get ahead.
-        open_s = np.maximum(margin, 0) if policy.ages else np.where(margin > 0, np.inf, 0)
-        base = np.stack([low[solved], high[solved]])
-        spread = 2 * flow * sizes
-        added = np.zeros_like(base)
-        for _ in range(8):
-            exposure = np.minimum(open_s, (base + added)[..., None])
-            added = np.maximum(exposure @ flow + _SIDES * np.sqrt(exposure @ spread), 0)
-        return low + np.interp(every, solved, added[0]), high + np.interp(every, solved, added[1])
+        # For each place and each flow, find for how much longer a new arrival would get ahead.
+        margins = keys[:, None] - arrival_keys
+        if view.policy.ages:
+            overtakes_for_s = np.maximum(margins - view.now, 0)
+        else:
+            overtakes_for_s = np.where(margins > 0, np.inf, 0)
+
+        waits = np.stack([low[solved], high[solved]])
+        added = np.zeros_like(waits)
+        for _ in range(_OVERTAKING_ROUNDS):
+            exposed_s = np.minimum(overtakes_for_s, (waits + added)[..., None])
+            added = np.maximum(exposed_s @ flows + _RANGE_ENDS * np.sqrt(exposed_s @ variances), 0)
+        return low + np.interp(places, solved, added[0]), high + np.interp(places, solved, added[1])
+
+
+def next_free_slot_s(view: QueueView) -> float:
+    """Returns the median time until a slot is free, past any that is about to be taken."""
+    if not view.running and (head := view.queue.head()):
+        return float(np.median(_draw_service_s(head, view, _step_s(view))))
+    return max(_MIN_RANGE_S, float(np.median(_draw_slots_free_s(view).min(axis=1))))
+
+
+def drain_range_s(view: QueueView) -> tuple[float, float]:
+    """Returns the 80% range of the time until every running request has ended."""
+    low_s, high_s = np.quantile(_draw_slots_free_s(view).max(axis=1), [_MISS_RATE, 1 - _MISS_RATE])
+    return low_s, high_s
+
+
+def _waits_without_arrivals(order: list[Request], view: QueueView) -> tuple[Floats, Floats]:
+    """Returns the two ends of each request's wait, if nothing else were to arrive."""
+    free_in_s = _draw_slots_free_s(view)
+    step_s = _step_s(view)
+    draws = np.arange(_DRAWS)
+    starts = []
+    for request in order[:_SIMULATED_PLACES]:
+        first_free = free_in_s.argmin(axis=1)
+        starts.append(free_in_s[draws, first_free])
+        free_in_s[draws, first_free] += _draw_service_s(request, view, step_s)
+    sorted_starts = np.sort(starts, axis=1)
+    missed_draws = int(_MISS_RATE * _DRAWS)
+    low = sorted_starts[:, missed_draws]
+    high = sorted_starts[:, -1 - missed_draws]
+
+    # Further back the sum is nearly normal. Each size's standard deviation is taken to be its mean.
+    sizes = np.array([view.queue.size_s(request) for request in order[_SIMULATED_PLACES - 1 : -1]])
+    sizes = sizes / view.replicas
+    means = (low[-1] + high[-1]) / 2 + np.cumsum(sizes)
+    spreads = np.sqrt(((high[-1] - low[-1]) / 2) ** 2 + _Z**2 * np.cumsum(sizes**2))
+    return np.append(low, np.maximum(means - spreads, 0)), np.append(high, means + spreads)
+
+
+def _add_swaps(
+    low: Floats,
+    high: Floats,
+    order: list[Request],
+    instances: list[ModelInstance],
+    now: float,
+    delay: SwapDelay,
+) -> tuple[Floats, Floats]:
+    """Adds to each wait the model loads that must come before the request can start."""
+    load_s = instances[0].load_s
+    if all(instance.state != "loaded" for instance in instances):
+        loading = next((instance for instance in instances if instance.state == "loading"), None)
+        if loading is not None:
+            left_s = loading.state_since_s + loading.load_s - now
+            return low + max(0.0, left_s / 2), high + max(0.0, left_s + loading.load_s)
+        soonest_s, latest_s = delay.drain_range_s
+        return low + soonest_s + load_s, high + latest_s + delay.other_work_s + load_s
+    if any(each.accepts_requests and each.arrival_cutoff_s == math.inf for each in instances):
+        return low, high
+    # The requests that the model no longer accepts wait for it to be swapped out and back in.
+    accepted = np.array([any(each.accepts(request) for each in instances) for request in order])
+    return (
+        np.where(accepted, low, low + load_s),
+        np.where(accepted, high, high + (delay.other_work_s + 2 * load_s)),
+    )
+
+
+def _draw_slots_free_s(view: QueueView) -> Floats:
+    """Returns when each slot becomes free: a row for each draw, and a column for each slot.
+
+    Only running requests' slots count. Whatever holds the queue back, it moves when one ends.
+    """
+    if not view.running:
+        return np.zeros((_DRAWS, view.settings.slots * view.replicas))
+    step_s = _step_s(view)
+    return np.column_stack([_draw_service_s(each, view, step_s) for each in view.running.values()])
+
+
+def _draw_service_s(request: Request, view: QueueView, step_s: float) -> Floats:
+    """Returns, for each draw, how much longer a request would occupy a slot."""
+    row = request.id % len(_SHUFFLED_QUANTILES)
+    tokens = _draw_remaining_tokens(request.predicted_length, request.generated, row)
+    prefill_s = view.estimates.prefill_s(request) * max(1, len(view.running) / view.replicas)
+    return tokens * (step_s * request.token_cost) + prefill_s
 
 
 @lru_cache(maxsize=256)
-def _drawn_tokens(lengths: LengthDistribution, generated: int, shuffle: int) -> Floats:
-    return lengths.quantiles(_SHUFFLED[shuffle], generated) - generated
+def _draw_remaining_tokens(length: LengthDistribution, generated: int, row: int) -> Floats:
+    return length.quantiles(_SHUFFLED_QUANTILES[row], generated) - generated
 
 
 @lru_cache(maxsize=256)
-def _as_new(
-    lengths: LengthDistribution,
-    prompt: int,
-    reusable: int,
-    share: float,
+def _size_and_key(
+    length: LengthDistribution,
+    prompt_tokens: int,
+    cached_tokens: int,
+    usual_token_cost: float,
     policy: Policy,
     estimates: Estimates,
 ) -> tuple[float, float]:
-    """The size and key of such a request, arriving at time 0."""
-    request = Request.from_spec(RequestSpec(0, 0.0, prompt, lengths.cap, Account("", "")), lengths)
-    request.cached_tokens = reusable
-    request.usual_token_cost = share
+    """Returns the expected work and the policy's key of such a request, arriving at time 0."""
+    spec = RequestSpec(
+        id=0,
+        arrival_s=0.0,
+        prompt_tokens=prompt_tokens,
+        max_tokens=length.cap,
+        account=Account("", ""),
+        cached_tokens=cached_tokens,
+        usual_token_cost=usual_token_cost,
+    )
+    request = Request.from_spec(spec, length)
     return estimates.size_s(request), policy.key(request, estimates)
 
 
 def _step_s(view: QueueView) -> float:
+    """Returns the time of a decode step with the current batch, or a full one if none runs."""
+    running = len(view.running)
+    slots = view.settings.slots
+    batch = min(math.ceil(running / view.replicas), slots) if running else slots
     context = sum(request.tokens for request in view.running.values())
-    batch = (
-        min(math.ceil(len(view.running) / view.replicas), view.settings.slots)
-        or view.settings.slots
-    )
-    return view.estimates.cost.decode_step_s(batch, context * batch / max(batch, len(view.running)))
+    return view.estimates.cost.decode_step_s(batch, context * batch / max(batch, running))

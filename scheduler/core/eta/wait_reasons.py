@@ -1,4 +1,4 @@
-"""Says in a word why each waiting request stands where it does."""
+"""Gives each waiting request a one-word reason for its place in the queue, such as "share"."""
 
 from __future__ import annotations
 
@@ -11,25 +11,33 @@ from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Account, Request, State
 
 
-def reasons(
+def wait_reasons(
     order: Sequence[Request], view: QueueView, instances: Sequence[ModelInstance]
 ) -> Iterator[str]:
-    """`order` is the head of the queue. The policy's word counts only where no other holds."""
-    # As many as there are free slots wait for something else than a slot.
-    obstacles = [s.obstacle for s in instances if s.obstacle for _ in range(s.free_slots)]
+    """Yields a reason for each request in `order`, which is the head of one model's queue.
+
+    Holds, models, memory and fair shares come first. Only where none applies is the reason the
+    policy's own, or the request's size.
+    """
+    # For each slot that is free, one request at the head waits for something other than a slot.
+    obstacles = [
+        each.obstacle for each in instances if each.obstacle for _ in range(each.free_slots)
+    ]
     shares = view.queue.shares
-    yielding = view.queue.over_share()
-    served = {request.account for request in view.running.values()}
+    over_share = view.queue.over_share()
+    running_accounts = {request.account for request in view.running.values()}
 
     @cache
-    def is_over(account: Account) -> bool:
-        leads = (shares.lead_s(account, other) for other in served)
-        return account in yielding or max(leads, default=0.0) > shares.slack_s
+    def is_over_share(account: Account) -> bool:
+        leads_s = (shares.lead_s(account, other) for other in running_accounts)
+        return account in over_share or max(leads_s, default=0.0) > shares.slack_s
 
-    worst = order[0].rank  # of those ahead: only the shares put a worse rank before a better
-    for position, (request, by_size) in enumerate(zip(order, _by_size(order, view), strict=True)):
-        passed = request.rank < worst
-        worst = max(worst, request.rank)
+    size_reasons = _size_reasons(order, view)
+    worst_rank_ahead = order[0].rank
+    for position, (request, size_reason) in enumerate(zip(order, size_reasons, strict=True)):
+        # Only the fair shares put a worse rank ahead of a better one.
+        was_passed = request.rank < worst_rank_ahead
+        worst_rank_ahead = max(worst_rank_ahead, request.rank)
         if view.held:
             yield "held"
         elif instances and not any(instance.accepts(request) for instance in instances):
@@ -38,34 +46,36 @@ def reasons(
             yield "front"
         elif position < len(obstacles):
             yield obstacles[position]
-        elif passed or is_over(request.account):
+        elif was_passed or is_over_share(request.account):
             yield "share"
         elif request.state is State.PAUSED:
             yield "paused"
         else:
-            yield view.policy.wait_reason(request, view) or by_size
+            yield view.policy.wait_reason(request, view) or size_reason
 
 
-def _by_size(order: Sequence[Request], view: QueueView) -> Iterator[str]:
-    """Says of each request how its expected work has moved it from the order of arrival.
+def _size_reasons(order: Sequence[Request], view: QueueView) -> Iterator[str]:
+    """Yields for each request how its expected work has moved it from the order of arrival.
 
-    A reason compares it with other requests, and never calls it short or long by itself: the same
+    A reason compares the request with others, and never calls it short or long by itself: the same
     size overtakes in one part of the queue, and is overtaken in another.
     """
     estimates = view.estimates
-    sizes = [(request.id, view.queue.size_s(request)) for request in order]
-    running = (
-        (r.id, estimates.token_s * r.predicted_length.expected_remaining())
-        for r in view.running.values()
-    )
-    newest_ahead = accumulate(sizes, max, initial=max(running, default=(0, 0.0)))
-    oldest_behind = reversed(list(accumulate(reversed(sizes), min)))
-    for request, (own_id, own_s), (newest_id, newest_s), (oldest_id, oldest_s) in zip(
-        order, sizes, newest_ahead, oldest_behind, strict=False
-    ):
-        if newest_id > own_id and newest_s < own_s:
-            yield "prompt" if estimates.prefill_s(request) > own_s / 2 else "overtaken"
-        elif oldest_id < own_id and oldest_s > own_s:
+    # These are pairs of an id and a size. Ids rise with arrival, so the largest pair is the newest.
+    queued = [(request.id, view.queue.size_s(request)) for request in order]
+    running = [
+        (request.id, estimates.token_s * request.predicted_length.expected_remaining())
+        for request in view.running.values()
+    ]
+    newest_ahead = list(accumulate(queued, max, initial=max(running, default=(0, 0.0))))
+    oldest_behind = list(accumulate(reversed(queued), min))[::-1]
+    for position, request in enumerate(order):
+        _, size_s = queued[position]
+        newest_id, newest_size_s = newest_ahead[position]
+        oldest_id, oldest_size_s = oldest_behind[position]
+        if newest_id > request.id and newest_size_s < size_s:
+            yield "prompt" if estimates.prefill_s(request) > size_s / 2 else "overtaken"
+        elif oldest_id < request.id and oldest_size_s > size_s:
             yield "overtakes"
         else:
             yield "in turn"

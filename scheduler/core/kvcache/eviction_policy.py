@@ -7,7 +7,7 @@ import math
 from scheduler.core.cost_model import CostModel
 from scheduler.core.kvcache.prefix_tree import SHARED, Node
 from scheduler.core.kvcache.reuse_prediction import PRIOR_REUSE_FORECAST
-from scheduler.core.request import Request
+from scheduler.core.request import ReplicaRequest
 
 IDLE = 0
 WANTED = 1
@@ -24,7 +24,9 @@ class EvictionPolicy:
         self.reuse = PRIOR_REUSE_FORECAST
         self.now = 0.0
         self.lru = False  # the least recently used goes first, whoever waits for it
-        self.host_reservations: dict[Request, int] = {}  # the paused that host memory has room for
+        self.host_reservations: dict[
+            ReplicaRequest, int
+        ] = {}  # the paused that host memory has room for
         self._stateful = stateful
 
     def value(self, node: Node, start: int) -> CacheValue:

@@ -15,7 +15,7 @@ from scheduler.core.cost_model import CostModel
 from scheduler.core.kvcache.eviction_policy import PROMISED, WANTED, CacheValue, EvictionPolicy
 from scheduler.core.kvcache.prefix_tree import SHARED, Node, PrefixMatch, match_prefix
 from scheduler.core.kvcache.tiered_store import TieredStore
-from scheduler.core.request import Rank, Request, State
+from scheduler.core.request import Rank, ReplicaRequest, State
 from scheduler.core.settings import Settings
 from scheduler.core.step_plan import BindRequest, CacheOp, ClearState, LoadCheckpoint
 
@@ -38,7 +38,7 @@ class _Hold:
     stops: list[int] = field(default_factory=list)  # where its prompt gets a checkpoint
 
 
-def _least_awaited(request: Request, match: PrefixMatch) -> int:
+def _least_awaited(request: ReplicaRequest, match: PrefixMatch) -> int:
     """Returns how much of its prompt another must be reading, for a wait to be worth it."""
     return min(match.cells + _WORTH_A_WAIT, request.tokens - 1)
 
@@ -54,8 +54,8 @@ class KVCacheManager:
         self.store = TieredStore(settings, self.eviction)
         self.stale_claims = self.store.stale_claims
         self.roots: dict[str | int, Node] = {}  # by scope, or by the id of one that shares nothing
-        self._claims: dict[Request, _Claim] = {}
-        self._holds: dict[Request, _Hold] = {}
+        self._claims: dict[ReplicaRequest, _Claim] = {}
+        self._holds: dict[ReplicaRequest, _Hold] = {}
         # Windows are never shared, and have a pool of their own that is no larger.
         window = self.store.sizes.window_tokens if self.needs_checkpoints else 0
         self._window = window and window + (settings.step_tokens or self.capacity)
@@ -77,14 +77,14 @@ class KVCacheManager:
     def idle_cells(self) -> int:
         return self.capacity - self.running_cells - self.store.free
 
-    def _windows(self, without: Sequence[Request] = ()) -> int:
+    def _windows(self, without: Sequence[ReplicaRequest] = ()) -> int:
         if not self._window:
             return 0
         return sum(
             min(h.leaf.end, self._window) for r, h in self._holds.items() if r not in without
         )
 
-    def claim(self, request: Request) -> None:
+    def claim(self, request: ReplicaRequest) -> None:
         """Find what a waiting request can start from, set its price, and mark that as wanted."""
         self._unclaim(request)
         if request.token_ids is None and request.state is State.WAITING:
@@ -110,23 +110,25 @@ class KVCacheManager:
         self._claims[request] = claim
         request.set_cached(match.cells, away)
 
-    def match_of(self, request: Request) -> PrefixMatch:
+    def match_of(self, request: ReplicaRequest) -> PrefixMatch:
         return self._claims[request].match
 
-    def awaits_prefix(self, request: Request) -> bool:
+    def awaits_prefix(self, request: ReplicaRequest) -> bool:
         """Whether a running request is reading a part of its prompt, so that it had better wait."""
         return request in self._claims and self._claims[request].match.leader is not None
 
-    def prefill_rank(self, request: Request) -> Rank:
+    def prefill_rank(self, request: ReplicaRequest) -> Rank:
         """A running request's, or that of a better one which waits for what it has yet to read."""
         leaf = self._holds[request].leaf
         followers = (other.rank for other, reach in leaf.claims.items() if reach > leaf.resident)
         return min((request.rank, *followers))
 
-    def common_tokens(self, request: Request) -> int:
+    def common_tokens(self, request: ReplicaRequest) -> int:
         return self._claims[request].match.common if request in self._claims else 0
 
-    def shared_with_running(self, request: Request, leaving: Counter[Node] | None = None) -> int:
+    def shared_with_running(
+        self, request: ReplicaRequest, leaving: Counter[Node] | None = None
+    ) -> int:
         if (claim := self._claims.get(request)) is None:
             return 0
         cells = claim.match.cells
@@ -136,7 +138,9 @@ class KVCacheManager:
             if node.ref_count > (leaving[node] if leaving else 0)
         )
 
-    def cells_left_after(self, request: Request, without: Sequence[Request] = ()) -> int:
+    def cells_left_after(
+        self, request: ReplicaRequest, without: Sequence[ReplicaRequest] = ()
+    ) -> int:
         """The cells that would be left if these were paused and it started."""
         held = self.running_cells
         leaving = None
@@ -149,7 +153,7 @@ class KVCacheManager:
         return self.capacity - max(held, self._windows(without) + min(request.tokens, self._window))
 
     def allocate(
-        self, request: Request, offload_idle: bool = False, spare: int = 0
+        self, request: ReplicaRequest, offload_idle: bool = False, spare: int = 0
     ) -> list[CacheOp]:
         """Bring back what it claimed, and reserve the rest of its cells.
 
@@ -173,7 +177,7 @@ class KVCacheManager:
         self._note_passed_over(parent, request)
         self._unclaim(request)
         leaf = Node(parent, match.cells, match.cells, request.tokens, writer=request, ref_count=1)
-        leaf.conversation = request.conversation
+        leaf.conversation = request.spec.conversation
         leaf.tenant = tenant
         ids = request.token_ids
         leaf.tokens = None if ids is None else ids[leaf.start :]
@@ -204,7 +208,7 @@ class KVCacheManager:
                 self.stale_claims[other] = None
         return urgent
 
-    def _would_follow(self, waiting: Request, leaf: Node) -> bool:
+    def _would_follow(self, waiting: ReplicaRequest, leaf: Node) -> bool:
         """Whether this new reader has enough of its prompt to be worth searching the tree again."""
         match = self._claims[waiting].match
         ids = waiting.token_ids
@@ -244,15 +248,15 @@ class KVCacheManager:
         node.ref_count += change
         self.running_cells += ((node.ref_count > 0) - was_held) * (node.end - node.start)
 
-    def _note_passed_over(self, parent: Node, request: Request) -> None:
+    def _note_passed_over(self, parent: Node, request: ReplicaRequest) -> None:
         for child in parent.resident_children:
-            if child.conversation == request.conversation and not child.ref_count:
+            if child.conversation == request.spec.conversation and not child.ref_count:
                 tail = list(child.subtree())
                 if max(node.end for node in tail) <= (1 + _PASSED_OVER_SHARE) * parent.end:
                     for node in tail:
                         node.passed_over = True
 
-    def grow(self, request: Request, cells: int) -> None:
+    def grow(self, request: ReplicaRequest, cells: int) -> None:
         leaf = self._holds[request].leaf
         if (more := cells - leaf.end) > 0:
             self.store.take(more, leaf.tenant)
@@ -267,7 +271,7 @@ class KVCacheManager:
             self.store.take(cells)
             self.store.free += cells
 
-    def protected_cells(self, askers: Collection[Request]) -> dict[str, int]:
+    def protected_cells(self, askers: Collection[ReplicaRequest]) -> dict[str, int]:
         """Returns the idle cells that these should leave alone, by tenant.
 
         They are other tenants' cells within their quotas, which host memory has no room for.
@@ -291,7 +295,7 @@ class KVCacheManager:
             and store.host_used[tenant] + store.sizes.page_size(idle[tenant]) > in_host[tenant][1]
         }
 
-    def next_checkpoint(self, request: Request) -> int:
+    def next_checkpoint(self, request: ReplicaRequest) -> int:
         """Where a step must end, since a state can be kept only between steps."""
         if not self.needs_checkpoints:
             return self.capacity + 1
@@ -299,7 +303,7 @@ class KVCacheManager:
         stops = (*hold.stops, *hold.leaf.claims.values())
         return min((stop for stop in stops if stop > request.computed), default=self.capacity + 1)
 
-    def advance(self, request: Request, cells: int, tokens: Sequence[int]) -> None:
+    def advance(self, request: ReplicaRequest, cells: int, tokens: Sequence[int]) -> None:
         """Its cells are now filled this far. Call it before the request's own count moves."""
         self.grow(request, cells)
         leaf = self._holds[request].leaf
@@ -313,7 +317,7 @@ class KVCacheManager:
         if at_stop:
             self.store.checkpoint(leaf, (WANTED, math.inf))
 
-    def offload_size(self, request: Request) -> int:
+    def offload_size(self, request: ReplicaRequest) -> int:
         """The host memory that a pause of it takes, once the pool needs its cells."""
         size = self.store.sizes
         if (hold := self._holds.get(request)) is None:
@@ -324,12 +328,12 @@ class KVCacheManager:
             request.computed
         )
 
-    def can_offload(self, request: Request) -> bool:
+    def can_offload(self, request: ReplicaRequest) -> bool:
         if self.store.host_limit is None:
             return request.computed > 0
         return request.computed > 0 and self.has_host_room(request, self.offload_size(request))
 
-    def has_host_room(self, request: Request, cells: int) -> bool:
+    def has_host_room(self, request: ReplicaRequest, cells: int) -> bool:
         """For its pause, beside those that are paused already and others' cache within quota."""
         store = self.store
         promised = self.eviction.host_reservations
@@ -349,13 +353,13 @@ class KVCacheManager:
             if tenant != own
         )
 
-    def preempt(self, request: Request) -> None:
+    def preempt(self, request: ReplicaRequest) -> None:
         """Its cells stay where they are until others need the room. It must `claim` them next."""
         if saved := self.can_offload(request):
             self.eviction.host_reservations[request] = self.offload_size(request)
         self._let_go(request, None, (PROMISED, 0.0) if saved else (WANTED, math.inf))
 
-    def release(self, request: Request, kind: int) -> None:
+    def release(self, request: ReplicaRequest, kind: int) -> None:
         """It is leaving, after that `kind` of turn. Its cells stay, if another can use them."""
         self.eviction.host_reservations.pop(request, None)
         self._unclaim(request)
@@ -367,7 +371,7 @@ class KVCacheManager:
         if not root.children and not root.claims:
             del self.roots[self._scope(request)]
 
-    def discard(self, request: Request, doubted: bool) -> None:
+    def discard(self, request: ReplicaRequest, doubted: bool) -> None:
         """Forget its own cells. Where the engine `doubted` them, every idle one goes too."""
         hold = self._holds.get(request)
         if hold is not None:
@@ -388,7 +392,7 @@ class KVCacheManager:
             else:
                 self.store.cut(node, node.start)
 
-    def _let_go(self, request: Request, kind: int | None, state: CacheValue | None) -> None:
+    def _let_go(self, request: ReplicaRequest, kind: int | None, state: CacheValue | None) -> None:
         """`state` is what a checkpoint of it is worth, if it is to have one."""
         store = self.store
         leaf = self._holds.pop(request).leaf
@@ -403,7 +407,7 @@ class KVCacheManager:
             node.used_s = self.eviction.now
             node.passed_over = False
             node.kind = node.kind if kind is None else kind
-            if node.conversation != request.conversation:
+            if node.conversation != request.spec.conversation:
                 node.conversation = SHARED
         store.free += leaf.end - leaf.resident
         leaf.writer = None
@@ -429,10 +433,10 @@ class KVCacheManager:
             for position in sorted(node.checkpoints)[1 : 1 - _CHECKPOINTS_A_NODE]:
                 self.store.drop_checkpoint(node, position)
 
-    def _scope(self, request: Request) -> str | int:
+    def _scope(self, request: ReplicaRequest) -> str | int:
         return request.id if request.token_ids is None else request.cache_scope
 
-    def root_of(self, request: Request) -> Node:
+    def root_of(self, request: ReplicaRequest) -> Node:
         scope = self._scope(request)
         if scope not in self.roots:
             if len(self.roots) >= _SCOPES:
@@ -440,7 +444,7 @@ class KVCacheManager:
             self.roots[scope] = Node(None)
         return self.roots[scope]
 
-    def _unclaim(self, request: Request) -> None:
+    def _unclaim(self, request: ReplicaRequest) -> None:
         self.stale_claims.pop(request, None)
         if (claim := self._claims.pop(request, None)) is not None:
             for node in claim.nodes:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from scheduler.core.kvcache.manager import KVCacheManager
 from scheduler.core.kvcache.prefix_tree import Node
-from scheduler.core.request import Request
+from scheduler.core.request import ReplicaRequest
 from scheduler.core.step_plan import ExportKV, KVLayout
 
 
-def export_kv(pool: KVCacheManager, request: Request) -> KVLayout | None:
+def export_kv(pool: KVCacheManager, request: ReplicaRequest) -> KVLayout | None:
     """The cache keeps what it had. None, if nothing can be copied out."""
     pool.claim(request)
     match = pool.match_of(request)
@@ -39,7 +39,7 @@ def export_kv(pool: KVCacheManager, request: Request) -> KVLayout | None:
     return KVLayout(tuple(stretches), pages[-1].size if pool.needs_checkpoints else None)
 
 
-def import_kv(pool: KVCacheManager, request: Request, luggage: KVLayout) -> None:
+def import_kv(pool: KVCacheManager, request: ReplicaRequest, luggage: KVLayout) -> None:
     """Before its first claim. Where host memory has no room, it is computed again."""
     if not pool.has_host_room(request, luggage.size):
         return
@@ -47,7 +47,7 @@ def import_kv(pool: KVCacheManager, request: Request, luggage: KVLayout) -> None
     root = pool.root_of(request)
     cells = luggage.cells
     node = Node(root, end=cells, tokens=None if ids is None else ids[:cells])
-    node.conversation = request.conversation
+    node.conversation = request.spec.conversation
     node.used_s = pool.eviction.now
     node.tenant = request.account.tenant
     if pool.store.lodge(request.id, node, luggage):

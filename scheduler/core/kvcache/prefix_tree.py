@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.core.request import Request
+from scheduler.core.request import ReplicaRequest
 
 SHARED = -1  # in place of a conversation, on a node that several have used
 
@@ -46,9 +46,11 @@ class Node:
     pages: list[HostPage] = field(default_factory=list)
     checkpoints: dict[int, HostPage] = field(default_factory=dict)  # by position
     seq_id: int = 0  # the engine's sequence that ends here; it holds the ancestors' cells too
-    writer: Request | None = None  # the running request whose newest cells these are
+    writer: ReplicaRequest | None = None  # the running request whose newest cells these are
     ref_count: int = 0  # running requests that pass through it
-    claims: dict[Request, int] = field(default_factory=dict)  # waiting ones, and how far they reach
+    claims: dict[ReplicaRequest, int] = field(
+        default_factory=dict
+    )  # waiting ones, and how far they reach
 
     # Of its last use.
     used_s: float = 0.0

@@ -74,6 +74,10 @@ class TurnGap:
     ended_s: float
     returned_s: float = math.inf
 
+    def note_return(self, now: float) -> None:
+        """Records that the conversation's next turn has arrived. Only the first return counts."""
+        self.returned_s = min(self.returned_s, now)
+
 
 class ReusePredictor:
     """A turn that has had no sequel yet counts as away so far, and as nothing after."""

@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from scheduler.core.request import Request
+from scheduler.core.request import ReplicaRequest
 
 ACTIVE_S = 900.0  # A tenant that has sent nothing for this long has no quota.
 
@@ -54,9 +54,9 @@ class TenantQuotas:
     def are_contested(self) -> bool:
         return len(self._active) > 1
 
-    def mark_active(self, request: Request, now: float) -> None:
+    def mark_active(self, request: ReplicaRequest, now: float) -> None:
         """Its tenant is active. Asking for a lower class does not change the key's weight."""
-        weight = request.key_share[1] if request.key_share else request.weight
+        weight = request.spec.key_share[1] if request.spec.key_share else request.weight
         self._active[request.account.tenant] = _Terms(weight, request.max_people, now)
         self._active.move_to_end(request.account.tenant)
         while next(iter(self._active.values())).seen_s < now - ACTIVE_S:

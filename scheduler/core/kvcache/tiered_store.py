@@ -17,7 +17,7 @@ from typing import NamedTuple
 from scheduler.core.kvcache.eviction_policy import PROMISED, CacheValue, EvictionPolicy
 from scheduler.core.kvcache.prefix_tree import HostPage, Node
 from scheduler.core.kvcache.tenant_quotas import UNPROTECTED, Protection, TenantQuotas
-from scheduler.core.request import Request, is_mid_image
+from scheduler.core.request import ReplicaRequest, is_mid_image
 from scheduler.core.settings import OffloadSize, Settings
 from scheduler.core.step_plan import (
     CacheOp,
@@ -63,7 +63,9 @@ class TieredStore:
         self.sizes = settings.pause or OffloadSize(unit_bytes=1, cell_bytes=1)
         self.tips: dict[Node, None] = {}  # the nodes that have a line
         self.hosted: dict[Node, None] = {}  # those that have pages or checkpoints
-        self.stale_claims: dict[Request, None] = {}  # waiting requests whose match may have changed
+        self.stale_claims: dict[
+            ReplicaRequest, None
+        ] = {}  # waiting requests whose match may have changed
         self.ops: list[CacheOp] = []
         self._appraiser = appraiser
         self._most_lines = settings.slots + settings.cached_prefixes

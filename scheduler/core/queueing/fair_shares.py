@@ -1,133 +1,169 @@
-"""Fair shares (after VTC): between keys, and between the people behind one key."""
+"""Keeps fair shares of the work: between API keys, and between the people behind one key.
+
+This follows the Virtual Token Counter (VTC, arXiv 2401.00588). Each tenant has a counter of the
+work that it has been served, divided by its weight. A tenant whose counter is too far ahead of
+another waiting tenant's must yield. A tenant that comes back from being idle has its counter
+raised to the others', so that time away earns no credit.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from scheduler.core.request import Account, Request
 
+# Past this many counters, those of tenants with no request in flight are forgotten.
 _MAX_ACCOUNTS = 4096
 
 
 class ShareUsage(NamedTuple):
-    """What a replica must know of an account, to judge as the dispatcher would."""
+    """One tenant's counters, which are all that a replica needs to judge as the dispatcher does."""
 
     account: Account
-    account_s: float
-    key_s: float
-    people: float
+    account_s: float  # The weighted work that this tenant or person has had.
+    key_s: float  # The same for its whole API key.
+    people: float  # How many times its weight the key counts now.
 
 
 class FairShares:
-    """Work is charged twice, over its weight: to the person's account, and to the key's.
+    """Counts each tenant's weighted work, and says which tenants are over their fair share.
 
-    So a new name changes nothing between keys. A key weighs as much as its people with requests
-    in flight, up to its `crowd`.
+    Work is charged twice: to the person who asked, and to that person's API key. Keys are compared
+    by the second counter, so inventing new people gains a key nothing. A key weighs as much as its
+    people with requests in flight, up to its `max_people`.
     """
 
     def __init__(self) -> None:
-        self.slack_s = 0.0  # how far ahead of the least served an account may get
-        self.in_flight: Counter[Account] = Counter()
-        self._own: defaultdict[Account, float] = defaultdict(float)
-        self._keys: defaultdict[Account, float] = defaultdict(float)
-        self._people: Counter[Account] = Counter()
-        self._heads: dict[Account, float] = {}
+        self.slack_s = 0.0  # How far ahead of the least served a tenant may get.
+        self.in_flight: Counter[Account] = Counter()  # The number of each tenant's requests.
+        self._account_s: defaultdict[Account, float] = defaultdict(float)
+        self._key_s: defaultdict[Account, float] = defaultdict(float)
+        self._active_people: Counter[Account] = Counter()  # by key
+        self._people_counted: dict[Account, float] = {}  # The same, up to the key's `max_people`.
+
+    @classmethod
+    def from_usage(cls, usage: Iterable[ShareUsage], slack_s: float) -> FairShares:
+        """Builds fair shares from a copy of another's counters, as `usage_of` returns them."""
+        shares = cls()
+        shares.slack_s = slack_s
+        for account, account_s, key_s, people in usage:
+            shares._account_s[account] = account_s
+            shares._key_s[account.key_account] = key_s
+            shares._people_counted[account.key_account] = people
+        return shares
+
+    def usage_of(self, accounts: Iterable[Account]) -> list[ShareUsage]:
+        """Returns a copy of the counters of these tenants, which can be sent to a replica."""
+        return [
+            ShareUsage(
+                account,
+                self._account_s[account],
+                self._key_s[account.key_account],
+                self.people_counted(account),
+            )
+            for account in accounts
+        ]
+
+    def set_slack(self, slack_s: float) -> None:
+        """Sets how far ahead of the least served waiting tenant another may get."""
+        self.slack_s = slack_s
 
     def people_counted(self, account: Account) -> float:
-        """How many times its weight the account's key counts now."""
-        return self._heads.get(account.key_account, 1.0)
+        """Returns how many times its weight a tenant's API key counts now."""
+        return self._people_counted.get(account.key_account, 1.0)
 
     def add_request(self, request: Request, waiting: Collection[Account]) -> None:
-        self.catch_up(request.account, waiting)
-        self._count(request, 1)
-
-    def catch_up(self, account: Account, waiting: Collection[Account]) -> None:
-        """Lift a returning account to those that wait, so that time away earns no credit."""
-        key = account.key_account
-        if not waiting:  # nobody is owed anything, so the accounts start level again
-            self._own.clear()
-            self._keys.clear()
-        elif account not in waiting:
-            if len(self._own) > _MAX_ACCOUNTS:
-                self._own = defaultdict(float, {a: self._own[a] for a in self.in_flight})
-            if fellows := [self._own[other] for other in waiting if other.key_account == key]:
-                self._own[account] = max(self._own[account], min(fellows))
-            else:
-                self._keys[key] = max(
-                    self._keys[key], min(self._keys[a.key_account] for a in waiting)
-                )
-                busy = (self._own[other] for other in self.in_flight if other.key_account == key)
-                self._own[account] = max(self._own[account], min(busy, default=0.0))
+        """Counts a new request as in flight. `waiting` are the tenants with queued requests."""
+        account = request.account
+        self.catch_up(account, waiting)
+        if account not in self.in_flight:
+            self._active_people[account.key_account] += 1
+        self.in_flight[account] += 1
+        self._recount_people(request)
 
     def remove_request(self, request: Request) -> None:
-        self._count(request, -1)
-
-    def _count(self, request: Request, change: int) -> None:
+        """Stops counting a request that has ended as in flight."""
         account = request.account
-        key = request.account.key_account
-        before = self.in_flight[account]
-        self.in_flight[account] += change
-        self._people[key] += bool(before + change) - bool(before)
-        self._heads[key] = min(self._people[key], request.max_people)
+        self.in_flight[account] -= 1
         if not self.in_flight[account]:
             del self.in_flight[account]
-        if not self._people[key]:
-            del self._people[key], self._heads[key]
+            self._active_people[account.key_account] -= 1
+        self._recount_people(request)
+
+    def _recount_people(self, request: Request) -> None:
+        key = request.account.key_account
+        if self._active_people[key]:
+            self._people_counted[key] = min(self._active_people[key], request.max_people)
+        else:
+            del self._active_people[key]
+            del self._people_counted[key]
+
+    def catch_up(self, account: Account, waiting: Collection[Account]) -> None:
+        """Raises a returning tenant's counters to the waiting ones', so idling earns no credit."""
+        if not waiting:  # Nobody is owed anything, so all start level again.
+            self._account_s.clear()
+            self._key_s.clear()
+            return
+        if account in waiting:
+            return
+        if len(self._account_s) > _MAX_ACCOUNTS:
+            kept = {active: self._account_s[active] for active in self.in_flight}
+            self._account_s = defaultdict(float, kept)
+        key = account.key_account
+        peers = [other for other in waiting if other.key_account == key]
+        if not peers:  # The whole key is returning.
+            least_key_s = min(self._key_s[other.key_account] for other in waiting)
+            self._key_s[key] = max(self._key_s[key], least_key_s)
+            peers = [other for other in self.in_flight if other.key_account == key]
+        least_peer_s = min((self._account_s[peer] for peer in peers), default=0.0)
+        self._account_s[account] = max(self._account_s[account], least_peer_s)
 
     def charge(self, request: Request, work_s: float) -> None:
+        """Adds work that was done for a request to the counters of its tenant and its API key."""
         account = request.account
-        self._own[account] += work_s / request.weight
-        self._keys[account.key_account] += work_s / (request.weight * self.people_counted(account))
-        if request.key_share:  # or asking for a lower class would add a share to the key's own
-            key, weight = request.key_share
-            self._keys[key] += work_s / (
-                weight * max(self.people_counted(key), self.people_counted(account))
-            )
+        people = self.people_counted(account)
+        self._account_s[account] += work_s / request.weight
+        self._key_s[account.key_account] += work_s / (request.weight * people)
+        # The key's own class pays too, or asking for a lower class would gain it a second share.
+        if request.spec.key_share:
+            key, weight = request.spec.key_share
+            self._key_s[key] += work_s / (weight * max(self.people_counted(key), people))
 
     def lead_s(self, account: Account, over: Account) -> float:
-        """In the leader's own work, so that a crowd may get no further ahead than one person."""
+        """Returns how much more weighted work one tenant has had than another.
+
+        Between API keys the lead is counted in the leading key's own work, so that a key with many
+        people may get no further ahead than a single person.
+        """
         if account.key_account == over.key_account:
-            return self._own[account] - self._own[over]
-        lead_s = self._keys[account.key_account] - self._keys[over.key_account]
+            return self._account_s[account] - self._account_s[over]
+        lead_s = self._key_s[account.key_account] - self._key_s[over.key_account]
         return lead_s * self.people_counted(account if lead_s > 0 else over)
 
     def over_share(self, waiting: Collection[Account]) -> set[Account]:
-        """Those of them that must yield. One at least need not."""
+        """Returns the `waiting` tenants that must yield to the others. It never returns all."""
         if len(waiting) < 2:
             return set()
-        least: dict[Account, float] = {}
+        least_in_key_s: dict[Account, float] = {}
         for account in waiting:
-            least[account.key_account] = min(
-                self._own[account], least.get(account.key_account, float("inf"))
-            )
-        neediest_s = min(self._keys[key] for key in least)
-        return {
-            account
-            for account in waiting
-            if (self._keys[account.key_account] - neediest_s) * self.people_counted(account)
-            > self.slack_s
-            or self._own[account] > least[account.key_account] + self.slack_s
-        }
+            key = account.key_account
+            least_in_key_s[key] = min(self._account_s[account], least_in_key_s.get(key, math.inf))
+        least_key_s = min(self._key_s[key] for key in least_in_key_s)
+        over_share = set()
+        for account in waiting:
+            key = account.key_account
+            key_lead_s = (self._key_s[key] - least_key_s) * self.people_counted(account)
+            leads_own_key = self._account_s[account] > least_in_key_s[key] + self.slack_s
+            if key_lead_s > self.slack_s or leads_own_key:
+                over_share.add(account)
+        return over_share
 
     def least_served(self, waiting: Iterable[Account]) -> Account:
+        """Returns the least served tenant of the least served API key."""
         return min(
-            waiting, key=lambda account: (self._keys[account.key_account], self._own[account])
+            waiting,
+            key=lambda account: (self._key_s[account.key_account], self._account_s[account]),
         )
-
-    def usage_of(self, accounts: Iterable[Account]) -> list[ShareUsage]:
-        return [
-            ShareUsage(a, self._own[a], self._keys[a.key_account], self.people_counted(a))
-            for a in accounts
-        ]
-
-    @classmethod
-    def from_usage(cls, standings: Iterable[ShareUsage], slack_s: float) -> FairShares:
-        shares = cls()
-        shares.slack_s = slack_s
-        for account, own_s, key_s, heads in standings:
-            shares._own[account] = own_s
-            shares._keys[account.key_account] = key_s
-            shares._heads[account.key_account] = heads
-        return shares

@@ -1,124 +1,162 @@
-"""What a policy decides, and what it may look at."""
+"""The interface of a scheduling policy, and the views of the requests that a policy may read.
+
+The policies themselves are in `scheduler/policies`. The dispatcher owns the one `QueueView`, and
+each replica's scheduler owns a `ReplicaView`. Everything else only reads them.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import ClassVar, Generic
 
 import msgspec
 
 from scheduler.core.batch_size import BatchSize
 from scheduler.core.estimate.request_work import Estimates
 from scheduler.core.kvcache.manager import KVCacheManager
-from scheduler.core.queueing.waiting_queue import WaitingQueue
-from scheduler.core.request import Rank, Request, Tier
+from scheduler.core.queueing.waiting_queue import RequestT, WaitingQueue
+from scheduler.core.request import Rank, ReplicaRequest, Request, State, Tier
 from scheduler.core.settings import Settings
 
-FOREVER = 1 << 30
+FOREVER = 1 << 30  # A number of steps or tokens that stands for no limit.
+
+
+class Policy:
+    """Ranks requests. Memory safety, limits and fair shares hold whatever a policy decides.
+
+    A subclass needs only `name`, `promise` and `key`.
+    """
+
+    name: ClassVar[str]
+    promise: ClassVar[str]  # One line for users, on what the policy guarantees and what it cannot.
+    pauses: ClassVar[bool] = False  # It preempts a running request for one that ranks better.
+    ages: ClassVar[bool] = False  # Its key is the arrival time less a head start.
+    restarts: ClassVar[bool] = False  # A preempted request loses its answer, and starts again.
+    evicts_by_age: ClassVar[bool] = False  # The prefix cache evicts the least recently used.
+
+    def key(self, request: Request, estimates: Estimates) -> float:
+        """Returns a request's sort key within its tier. The smallest key is served first."""
+        raise NotImplementedError
+
+    def tier(self, request: Request) -> Tier:
+        """Returns a request's priority band, which is compared before its key."""
+        return Tier.PROMOTED if request.promoted else Tier.NORMAL
+
+    def admits(self, request: ReplicaRequest, view: ReplicaView) -> bool:
+        """Returns whether the head of a replica's queue may start now, given that it fits."""
+        return True
+
+    def review(self, view: QueueView) -> Iterable[Request]:
+        """Returns the queued requests to promote, and the promoted ones to demote."""
+        return ()
+
+    def overtaking_cutoff_s(self, request: Request, estimates: Estimates) -> float:
+        """Returns the last arrival time that may overtake a request, even to save a model swap."""
+        return request.arrival_s if request.promoted else math.inf
+
+    def steady_steps(self, view: ReplicaView) -> int:
+        """Returns for how many steps a replica may keep its batch before it asks `admits` again."""
+        return FOREVER
+
+    def wait_reason(self, request: Request, view: QueueView) -> str:
+        """Returns a word for why a request has its place in the queue, or "" if its size is why."""
+        return ""
 
 
 @dataclass(slots=True)
-class QueueView:
-    """The requests that wait and run: all of them at the dispatcher. Policies only read it."""
+class _View(Generic[RequestT]):
+    """The queued and running requests, with the policy and the estimates that rank them."""
 
     settings: Settings
     policy: Policy
     estimates: Estimates
-    queue: WaitingQueue = field(default_factory=WaitingQueue)
-    running: dict[int, Request] = field(default_factory=dict)
+    queue: WaitingQueue[RequestT] = field(default_factory=WaitingQueue)
+    running: dict[int, RequestT] = field(default_factory=dict)
     now: float = 0.0
-    draining: bool = False  # nothing more will arrive
-    held: bool = False  # the operator lets nothing start
-    estimates_by_model: dict[str, Estimates] = field(
-        default_factory=dict
-    )  # `estimates` are the first's
-    replicas: int = 1  # that take requests
+    draining: bool = False  # No more requests will arrive.
+    held: bool = False  # The operator lets no request start.
 
-    def at(self, now: float) -> QueueView:
-        return replace(self, now=now)
+    def estimates_of(self, model: str) -> Estimates:
+        return self.estimates
+
+    def rank_of(self, request: Request) -> Rank:
+        """Returns the rank that a request would get now, without storing it."""
+        tier = Tier.FRONT if request.at_front else self.policy.tier(request)
+        return tier, self.policy.key(request, self.estimates_of(request.model)), request.id
+
+    def update_rank(self, request: Request) -> None:
+        """Stores a fresh rank on a request, which must not be in the queue."""
+        request.rank = self.rank_of(request)
+
+
+@dataclass(slots=True)
+class QueueView(_View[Request]):
+    """The dispatcher's view: every request, for every model and on every replica."""
+
+    # The field `estimates` holds those of the first model.
+    estimates_by_model: dict[str, Estimates] = field(default_factory=dict)
+    replicas: int = 1  # How many replicas take requests.
 
     def estimates_of(self, model: str) -> Estimates:
         return self.estimates_by_model.get(model, self.estimates)
 
+    def at(self, now: float) -> QueueView:
+        """Returns a view of the same requests with another clock, and leaves this one as it is."""
+        return replace(self, now=now)
+
     def for_model(self, model: str, slots: int) -> QueueView:
-        """The part that is one model's."""
-        if not self.queue.split:
+        """Returns a view of only one model's requests, as if each replica had so many slots."""
+        if not self.queue.is_split_by_model:
             return self
         return replace(
             self,
             settings=msgspec.structs.replace(self.settings, slots=slots),
             estimates=self.estimates_of(model),
             queue=self.queue.for_model(model),
-            running={id: r for id, r in self.running.items() if r.model == model},
+            running={id: request for id, request in self.running.items() if request.model == model},
         )
 
-    def rank_of(self, request: Request) -> Rank:
-        tier = Tier.FRONT if request.at_front else self.policy.tier(request)
-        return tier, self.policy.key(request, self.estimates_of(request.model)), request.id
-
-    def update_rank(self, request: Request) -> None:
-        request.rank = self.rank_of(request)
-
     def enqueue(self, request: Request) -> None:
+        """Ranks a request, and adds it to the queue."""
         self.update_rank(request)
         self.queue.add(request, self.estimates_of(request.model).size_s(request))
 
+    def rerank(self, estimates_by_model: dict[str, Estimates]) -> None:
+        """Adopts these estimates, and sorts the whole queue again by the current policy."""
+        waiting = self.queue.clear()
+        self.estimates_by_model = estimates_by_model
+        self.estimates = next(iter(estimates_by_model.values()))
+        self.queue.shares.set_slack(self.estimates.slack_s)
+        if len(estimates_by_model) > 1:
+            self.queue.split_by_model()
+        for request in waiting:
+            self.enqueue(request)
+
 
 @dataclass(slots=True, kw_only=True)
-class ReplicaView(QueueView):
-    """One replica's own requests, and its memory."""
+class ReplicaView(_View[ReplicaRequest]):
+    """A scheduler's view: the requests that one model holds on one replica, and its KV cache."""
 
     kv_cache: KVCacheManager
-    stalled: dict[int, Request] = field(default_factory=dict)  # paused after their first token
-    shares_device: bool = False  # another model has work on the same device
-    batch_size: BatchSize | None = None  # under `--slots auto`, as the dispatcher last chose it
+    # The requests that were paused after their first token.
+    stalled: dict[int, ReplicaRequest] = field(default_factory=dict)
+    shares_device: bool = False  # Another model has work on the same device.
+    batch_size: BatchSize | None = None  # The dispatcher's last choice, under `--slots auto`.
 
     @property
     def slots(self) -> int:
-        """How many may run at once now."""
+        """How many requests may run at once now."""
         return self.batch_size.slots if self.batch_size else self.settings.slots
 
     @property
     def batch_rows(self) -> int:
-        """How many share the machine while others wait."""
+        """How many requests share each step at times when others are waiting."""
         return max(1, len(self.running)) if self.settings.auto_slots else self.settings.slots
 
-
-class Policy:
-    """Memory safety, limits and fairness are the scheduler's, and hold under every policy."""
-
-    name: ClassVar[str]
-    promise: ClassVar[str]  # what it promises and what it does not, in a line
-    pauses: ClassVar[bool] = False  # a running request, for a better one
-    ages: ClassVar[bool] = False  # its key is an arrival time, less some head start
-    restarts: ClassVar[bool] = False  # what overflows the pool, in place of a pause
-    evicts_by_age: ClassVar[bool] = False  # the least recently used, whoever is about to need it
-
-    def key(self, request: Request, estimates: Estimates) -> float:
-        """The smallest goes first."""
-        raise NotImplementedError
-
-    def tier(self, request: Request) -> Tier:
-        return Tier.PROMOTED if request.promoted else Tier.NORMAL
-
-    def admits(self, request: Request, floor: ReplicaView) -> bool:
-        """Whether the head of the queue may start now, given room for it."""
-        return True
-
-    def review(self, view: QueueView) -> Iterable[Request]:
-        """Waiting requests to promote, or to demote if they are promoted."""
-        return ()
-
-    def overtaking_cutoff_s(self, request: Request, estimates: Estimates) -> float:
-        """What arrives after this may not start before it, even to spare a swap of models."""
-        return request.arrival_s if request.promoted else math.inf
-
-    def steady_steps(self, floor: ReplicaView) -> int:
-        """For how many steps these answers hold while something waits and nothing else happens."""
-        return FOREVER
-
-    def wait_reason(self, request: Request, view: QueueView) -> str:
-        """Why a waiting request stands where it does, in a word, if not for its size."""
-        return ""
+    def enqueue(self, request: ReplicaRequest) -> None:
+        """Ranks a request, and adds it to the queue. Standby holds it only until it has started."""
+        self.update_rank(request)
+        standby = request.standby and request.state is State.WAITING
+        self.queue.add(request, self.estimates.size_s(request), standby)

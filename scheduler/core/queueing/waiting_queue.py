@@ -1,143 +1,176 @@
-"""The waiting requests in service order: by rank, as far as the shares allow."""
+"""Keeps waiting and paused requests in service order: by rank, as far as the fair shares allow."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
+from typing import Generic, TypeVar
 
 from sortedcontainers import SortedKeyList
 
-from scheduler.core.queueing.fair_shares import FairShares
+from scheduler.core.queueing.fair_shares import FairShares, ShareUsage
 from scheduler.core.request import Account, Request, State, Tier, matches_tenant
+
+RequestT = TypeVar("RequestT", bound=Request)
 
 _RANK = attrgetter("rank")
 _ARRIVAL = attrgetter("arrival_s", "id")
-_LANES_FOR_A_PLACE = 16
+# Judging the fair shares takes time for each tenant. So for each this many tenants, `in_order`
+# yields one more request before it judges them again.
+_ACCOUNTS_PER_EXTRA_REQUEST = 16
 
 
 class AccountQueue:
-    """The waiting requests of one account."""
+    """The queued requests of one tenant in one class."""
 
     def __init__(self) -> None:
         self.by_rank = SortedKeyList(key=_RANK)
-        self.unpromoted = SortedKeyList(key=_ARRIVAL)
-        self.work_s = 0.0
+        self.unpromoted = SortedKeyList(key=_ARRIVAL)  # The oldest is first.
+        self.work_s = 0.0  # The expected work of all its requests.
+
+    def add(self, request: Request, size_s: float) -> None:
+        self.by_rank.add(request)
+        if not request.promoted:
+            self.unpromoted.add(request)
+        self.work_s += size_s
+
+    def remove(self, request: Request, size_s: float) -> None:
+        self.by_rank.remove(request)
+        if not request.promoted:
+            self.unpromoted.remove(request)
+        self.work_s -= size_s
 
     def unpromoted_since(self, arrival_s: float) -> Iterator[Request]:
-        """Those not promoted that arrived from then on, oldest first."""
+        """Yields the requests that arrived from `arrival_s` on and are not promoted, by age."""
         found: Iterator[Request] = self.unpromoted.irange_key(min_key=(arrival_s, -1))
         return found
 
 
-class WaitingQueue:
-    """A request's rank and promotion must not change while it is in here.
+class WaitingQueue(Generic[RequestT]):
+    """The requests that wait to start or to resume, in one sorted queue for each tenant.
 
-    A held tenant's requests that have not begun are `parked`, and count in nothing else. So
-    are those on standby at a replica.
+    The next request is the best ranked one among the tenants that are within their fair share. A
+    request's rank and promotion must not change while it is queued: remove it, and add it again.
+
+    A request that may not start is kept apart in `held`, and counts in no length, work or order.
     """
 
     def __init__(self, shares: FairShares | None = None) -> None:
-        self.by_account: dict[Account, AccountQueue] = {}
         self.shares = shares or FairShares()
-        self.split = False  # by model; to be changed only while it is empty
-        self._parts: dict[str, WaitingQueue] = {}
-        self.work_s = 0.0
-        self.held_tenants: Collection[str] = ()  # to be changed only while it is empty
-        self.held: dict[int, Request] = {}
-        self._sizes: dict[int, float] = {}
+        self.by_account: dict[Account, AccountQueue] = {}
+        self.work_s = 0.0  # The expected work of all the requests.
+        self.held: dict[int, RequestT] = {}
+        self.held_tenants: frozenset[str] = frozenset()
+        self.is_split_by_model = False
+        self._by_model: dict[str, WaitingQueue[RequestT]] = {}
+        self._sizes_s: dict[int, float] = {}
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._sizes_s)
 
-    def for_model(self, model: str) -> WaitingQueue:
-        """Those that wait for one model, in the same order."""
-        if self.split and model not in self._parts:
-            self._parts[model] = WaitingQueue(self.shares)
-        return self._parts[model] if self.split else self
-
-    def size_s(self, request: Request) -> float:
-        return self._sizes[request.id]
-
-    def is_held(self, request: Request) -> bool:
-        if request.state is not State.WAITING:
-            return False
-        if request.standby or not self.held_tenants or request.at_front:
-            return request.standby
-        return matches_tenant(request.account.tenant, self.held_tenants)
-
-    def add(self, request: Request, size_s: float) -> None:
-        if self.is_held(request):
+    def add(self, request: RequestT, size_s: float, standby: bool = False) -> None:
+        """Queues a ranked request of this much expected work. One on `standby` is held."""
+        if standby or self.is_held(request):
             self.held[request.id] = request
             return
-        lane = self.by_account.get(request.account)
-        if lane is None:
-            lane = self.by_account[request.account] = AccountQueue()
-        lane.by_rank.add(request)
-        if not request.promoted:
-            lane.unpromoted.add(request)
-        self._sizes[request.id] = size_s
-        lane.work_s += size_s
+        account_queue = self.by_account.get(request.account)
+        if account_queue is None:
+            account_queue = self.by_account[request.account] = AccountQueue()
+        account_queue.add(request, size_s)
+        self._sizes_s[request.id] = size_s
         self.work_s += size_s
-        if self.split:
+        if self.is_split_by_model:
             self.for_model(request.model).add(request, size_s)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: RequestT) -> None:
         if self.held.pop(request.id, None):
             return
-        lane = self.by_account[request.account]
-        size_s = self._sizes.pop(request.id)
-        lane.by_rank.remove(request)
-        if not request.promoted:
-            lane.unpromoted.remove(request)
-        if not lane.by_rank:
+        size_s = self._sizes_s.pop(request.id)
+        account_queue = self.by_account[request.account]
+        account_queue.remove(request, size_s)
+        if not account_queue.by_rank:
             del self.by_account[request.account]
-        lane.work_s -= size_s
         self.work_s -= size_s
-        if self.split:
-            self._parts[request.model].remove(request)
+        if self.is_split_by_model:
+            self._by_model[request.model].remove(request)
 
-    def clear(self) -> list[Request]:
-        """Take out every request, leaving the shares as they are."""
-        requests = [request for lane in self.by_account.values() for request in lane.by_rank]
+    def clear(self) -> list[RequestT]:
+        """Removes and returns every request, held ones too. The fair shares stay as they are."""
+        requests = [request for queue in self.by_account.values() for request in queue.by_rank]
         requests += self.held.values()
         self.held.clear()
         self.by_account.clear()
-        self._parts.clear()
-        self._sizes.clear()
+        self._by_model.clear()
+        self._sizes_s.clear()
         self.work_s = 0.0
         return requests
 
-    def over_share(self) -> set[Account]:
-        return self.shares.over_share(self.by_account)
+    def head(self) -> RequestT | None:
+        """Returns the request that should start next, or None if the queue is empty."""
+        over_share = self.over_share()
+        heads: Iterator[RequestT] = (queue.by_rank[0] for queue in self.by_account.values())
+        return min((head for head in heads if _may_go(head, over_share)), key=_RANK, default=None)
 
-    def head(self) -> Request | None:
-        yielding = self.over_share()
-        heads = (lane.by_rank[0] for lane in self.by_account.values())
-        return min((r for r in heads if _may_go(r, yielding)), key=_RANK, default=None)
+    def in_order(self) -> Iterator[RequestT]:
+        """Yields the requests in the order in which they would start if no other arrived.
 
-    def in_order(self) -> Iterator[Request]:
-        """The order of service if nothing else arrived, charging a copy of the shares as it goes.
-
-        Judging the shares costs by the number of lanes, so with many it is done less often.
+        Each request's expected work is charged to a copy of the fair shares as it is yielded, so
+        that the tenants take turns as they would in service.
         """
         if len(self.by_account) == 1:
             yield from next(iter(self.by_account.values())).by_rank
             return
         shares = FairShares.from_usage(self.shares.usage_of(self.by_account), self.shares.slack_s)
-        rests = {account: iter(lane.by_rank) for account, lane in self.by_account.items()}
-        heads: dict[Account, Request] = {account: next(rest) for account, rest in rests.items()}
+        rests = {account: iter(queue.by_rank) for account, queue in self.by_account.items()}
+        heads: dict[Account, RequestT] = {account: next(rest) for account, rest in rests.items()}
         while heads:
-            yielding = shares.over_share(heads)
-            ready = (request for request in heads.values() if _may_go(request, yielding))
-            for request in heapq.nsmallest(1 + len(heads) // _LANES_FOR_A_PLACE, ready, _RANK):
+            over_share = shares.over_share(heads)
+            ready = (head for head in heads.values() if _may_go(head, over_share))
+            count = 1 + len(heads) // _ACCOUNTS_PER_EXTRA_REQUEST
+            for request in heapq.nsmallest(count, ready, _RANK):
                 yield request
-                shares.charge(request, self._sizes[request.id])
-                if (following := next(rests[request.account], None)) is None:
+                shares.charge(request, self._sizes_s[request.id])
+                following = next(rests[request.account], None)
+                if following is None:
                     del heads[request.account]
                 else:
                     heads[request.account] = following
 
+    def over_share(self) -> set[Account]:
+        """Returns the tenants in the queue that must yield, because they are over their share."""
+        return self.shares.over_share(self.by_account)
 
-def _may_go(request: Request, yielding: set[Account]) -> bool:
-    return request.account not in yielding or request.rank[0] is Tier.FRONT
+    def size_s(self, request: Request) -> float:
+        """Returns the expected work that a request had when it was queued."""
+        return self._sizes_s[request.id]
+
+    def is_held(self, request: Request) -> bool:
+        """Returns whether the operator's hold on a tenant keeps this request from starting."""
+        if not self.held_tenants or request.state is not State.WAITING or request.at_front:
+            return False
+        return matches_tenant(request.account.tenant, self.held_tenants)
+
+    def set_held_tenants(self, tenants: frozenset[str]) -> None:
+        """Sets whose requests are held. It applies to the requests that are added from now on."""
+        self.held_tenants = tenants
+
+    def replace_shares(self, usage: Iterable[ShareUsage], slack_s: float) -> None:
+        """Replaces the fair shares of a replica's queue by the dispatcher's latest counters."""
+        self.shares = FairShares.from_usage(usage, slack_s)
+
+    def split_by_model(self) -> None:
+        """Starts keeping a queue for each model too. The queue must be empty."""
+        self.is_split_by_model = True
+
+    def for_model(self, model: str) -> WaitingQueue[RequestT]:
+        """Returns the part of the queue that waits for one model. The caller must only read it."""
+        if not self.is_split_by_model:
+            return self
+        if model not in self._by_model:
+            self._by_model[model] = WaitingQueue(self.shares)
+        return self._by_model[model]
+
+
+def _may_go(request: Request, over_share: set[Account]) -> bool:
+    return request.account not in over_share or request.rank[0] is Tier.FRONT

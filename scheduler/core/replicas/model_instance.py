@@ -1,4 +1,4 @@
-"""The dispatcher's picture of one model on one replica."""
+"""What the dispatcher knows of one model on one replica, whether or not it is loaded there."""
 
 from __future__ import annotations
 
@@ -14,18 +14,22 @@ from scheduler.core.events import ModelState
 from scheduler.core.request import Request, State
 from scheduler.core.settings import ModelSettings, OffloadSize
 
-_ASSUMED = OffloadSize(unit_bytes=128 << 10, cell_bytes=128 << 10)  # an 8B model's
+# Until a replica reports the size of its KV state, that of an 8B model is assumed.
+_ASSUMED_OFFLOAD_SIZE = OffloadSize(unit_bytes=128 << 10, cell_bytes=128 << 10)
+# The swap policy judges how fast requests for a model arrive by this many of the latest.
+_ARRIVALS_KEPT = 64
 
 
 class LoadedModelInfo(NamedTuple):
-    """What only a replica that has loaded the model can say of it."""
+    """The facts about a model that a replica can report only once it has loaded the model."""
 
-    kv_tokens: int = 0  # with none, its terms say
+    kv_tokens: int = 0  # The KV cache's real size. With 0, the model's settings give it.
     offload_size: OffloadSize | None = None
-    kv_format: str = ""  # state moves only between seats with the same
+    kv_format: str = ""  # KV state can migrate only between instances with the same format.
 
 
 def instance_name(replica: str, model: str) -> str:
+    """Returns the address of one model on one replica, by which commands and stats travel."""
     return f"{replica}/{model}" if model else replica
 
 
@@ -37,33 +41,45 @@ def split_instance_name(name: str) -> tuple[str, str]:
 
 @dataclass(eq=False)
 class ModelInstance:
+    """One model on one replica: its load state, its capacity and the requests that it holds.
+
+    `ReplicaTable` owns the instances. All others read the fields, and write only through methods.
+    """
+
     replica: str
     settings: ModelSettings
     cost: CostModel
-    free_cells: int
-    state: ModelState = "loaded"
-    loaded_info: LoadedModelInfo = LoadedModelInfo()  # noqa: RUF009
-    draining: bool = False
-    obstacle: str = ""
-    batch_size: BatchSize | None = None  # under `--slots auto`, once it has been chosen
-    running: dict[int, Request] = field(default_factory=dict)  # that run now
-    waiting: dict[int, Request] = field(default_factory=dict)  # its candidates, and those paused
-    recalled: set[int] = field(default_factory=set)
-    standby: set[int] = field(default_factory=set)
 
-    load_s: float = 0.0
+    # Loading and unloading.
+    state: ModelState = "unloaded"
+    state_since_s: float = 0.0
+    loaded_info: LoadedModelInfo = field(default_factory=LoadedModelInfo)
+    load_s: float = 0.0  # How long its last load took, or until then the configured guess.
     loads: int = 0
-    failures: int = 0  # in a row
-    state_since_s: float = 0.0  # in this state
+    failures: int = 0  # How many loads in a row have failed.
+    load_blocker: str = ""  # Why the model cannot be loaded now, if it cannot.
+    wanted_loaded: bool | None = None  # The operator's pending request to load or unload it.
+    draining: bool = False
+    retired: bool = False  # It is no longer configured, and goes once its requests have ended.
+
+    # Capacity. The first two are from the replica's last stats.
+    free_cells: int = 0
+    obstacle: str = ""
+    batch_size: BatchSize | None = None  # This is set only under `--slots auto`.
+
+    # The requests that it holds, by id. `PlacementTable` keeps these up to date.
+    running: dict[int, Request] = field(default_factory=dict)
+    waiting: dict[int, Request] = field(default_factory=dict)  # The paused ones are here too.
+
+    # What the swap policy reads.
     last_used_s: float = 0.0
+    arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_ARRIVALS_KEPT))
     has_served: bool = True  # Since its last load, it has taken some request further than before.
-    restore_s: float = 0.0  # This is the cost of the pauses at its last unloading.
-    max_stall_s: float | None = None  # It lowers the usual limit, in preparation for a swap.
-    arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=64))
-    arrival_cutoff_s: float = math.inf  # later arrivals must wait for another model's turn
-    wanted_loaded: bool | None = None  # the operator's: that it be loaded, or unloaded
-    load_blocker: str = ""  # This says why its model cannot be loaded now, if it cannot.
-    retired: bool = False  # it is no longer listed, and goes once its requests have ended
+    restore_s: float = 0.0  # The time to restore the requests that its last unload paused.
+
+    # What the swap policy sets, to prepare a swap.
+    arrival_cutoff_s: float = math.inf  # Later arrivals must wait until another model has run.
+    max_stall_s: float | None = None  # A limit on stalls that is lower than the configured one.
 
     @property
     def model(self) -> str:
@@ -75,8 +91,17 @@ class ModelInstance:
 
     @property
     def slots(self) -> int:
-        """How many may run at once now."""
+        """How many requests may run at once now."""
         return self.batch_size.slots if self.batch_size else self.settings.slots
+
+    @property
+    def running_count(self) -> int:
+        return len(self.running)
+
+    @property
+    def free_slots(self) -> int:
+        """How many more requests may start. It is 0 if the batch size fell below what runs."""
+        return max(0, self.slots - len(self.running))
 
     @property
     def kv_tokens(self) -> int:
@@ -87,45 +112,86 @@ class ModelInstance:
         return self.loaded_info.kv_format
 
     @property
-    def running_count(self) -> int:
-        return len(self.running)
-
-    @property
-    def free_slots(self) -> int:
-        """More may be running than a batch that has just been narrowed has slots."""
-        return max(0, self.slots - self.running_count)
-
-    @property
     def accepts_requests(self) -> bool:
         return self.state == "loaded" and not self.draining
 
     @property
     def generates_now(self) -> bool:
+        """Whether the model is loaded and generates text, as opposed to embedding or reranking."""
         return self.state == "loaded" and self.settings.kind == "generates"
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the instance holds no request, and is not loading."""
+        return not (self.running or self.waiting or self.state == "loading")
+
+    def paused_requests(self) -> list[Request]:
+        return [request for request in self.waiting.values() if request.state is State.PAUSED]
+
     def kv_bytes(self, cells: int) -> int:
-        size = self.loaded_info.offload_size or _ASSUMED
+        """Returns the size of the KV state of so many tokens, once it is copied off the device."""
+        size = self.loaded_info.offload_size or _ASSUMED_OFFLOAD_SIZE
         return size.unit_bytes * (size.page_size(cells) + size.checkpoint_size(cells))
 
     def can_fit(self, request: Request) -> bool:
-        """A pool that is smaller than the others must hold its expected answer too."""
+        """Returns whether the instance's KV cache is large enough for a request.
+
+        A cache of the configured size fits whatever was admitted. A smaller one, on a smaller GPU,
+        must hold the request's expected answer too.
+        """
         if self.kv_tokens >= self.settings.kv_tokens:
             return True
-        return (
-            request.tokens + request.predicted_length.expected_remaining(request.generated)
-            <= self.kv_tokens
-        )
+        remaining = request.predicted_length.expected_remaining(request.generated)
+        return request.tokens + remaining <= self.kv_tokens
 
     def is_eligible(self, request: Request) -> bool:
-        urged = request.at_front or request.state is State.PAUSED
-        return (urged or request.arrival_s <= self.arrival_cutoff_s) and self.can_fit(request)
+        """Returns whether a request fits this instance, and is not shut out by a coming swap."""
+        ignores_cutoff = request.at_front or request.state is State.PAUSED
+        in_time = ignores_cutoff or request.arrival_s <= self.arrival_cutoff_s
+        return in_time and self.can_fit(request)
 
     def accepts(self, request: Request) -> bool:
+        """Returns whether this request can be sent to this instance now."""
         return self.accepts_requests and self.is_eligible(request)
+
+    def add_waiting(self, request: Request) -> None:
+        """Lists a request that was sent to this instance, or was paused here, as waiting."""
+        self.running.pop(request.id, None)
+        self.waiting[request.id] = request
+
+    def add_running(self, request: Request) -> None:
+        """Lists a request that was waiting on this instance as running."""
+        self.running[request.id] = self.waiting.pop(request.id)
+
+    def remove_request(self, request: Request) -> None:
+        self.running.pop(request.id, None)
+        self.waiting.pop(request.id, None)
+
+    def set_batch_size(self, batch_size: BatchSize) -> None:
+        self.batch_size = batch_size
+
+    def note_stats(self, free_cells: int, obstacle: str, advanced: bool) -> None:
+        """Records a replica's stats. If a request has `advanced`, the last load was not in vain."""
+        self.free_cells = free_cells
+        self.obstacle = obstacle
+        if advanced:
+            self.has_served = True
+
+    def note_arrival(self, now: float) -> None:
+        """Records that a request for this model arrived, whichever replica will serve it."""
+        self.arrivals.append(now)
+
+    def note_use(self, now: float) -> None:
+        """Restarts the model's keep-alive, as a request starts or ends here."""
+        self.last_used_s = now
+
+    def note_swap_pause(self, cost_s: float) -> None:
+        """Adds the cost of a pause for a model swap to the cost of bringing this model back."""
+        self.restore_s += cost_s
 
 
 def group_by_model(instances: Iterable[ModelInstance]) -> dict[str, list[ModelInstance]]:
-    found: dict[str, list[ModelInstance]] = {}
+    groups: dict[str, list[ModelInstance]] = {}
     for instance in instances:
-        found.setdefault(instance.model, []).append(instance)
-    return found
+        groups.setdefault(instance.model, []).append(instance)
+    return groups

@@ -1,283 +1,302 @@
-"""The dispatcher's books on replicas and models: seats, costs, and what is in memory where."""
+"""Tracks the replicas, the configured models, and the load state of each model on each replica.
+
+Every replica has an instance of every model. An instance goes from "unloaded" to "loading", and
+on to "loaded" or "failed". Each such change is published as a `ModelMoved` event.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-
-from msgspec.structs import replace
+from collections.abc import Collection, Iterable, Mapping
 
 from scheduler.core import events as ev
 from scheduler.core.cost_model import CostModel
-from scheduler.core.estimate.request_work import Estimates, SizeHistory
-from scheduler.core.messages import AddRequest, Command, LoadModel, SetControls, UnloadModel
+from scheduler.core.messages import Command, LoadModel, SetControls, UnloadModel
 from scheduler.core.queueing.policy import QueueView
-from scheduler.core.replicas import swap_policy
 from scheduler.core.replicas.model_instance import LoadedModelInfo, ModelInstance, group_by_model
+from scheduler.core.replicas.outbox import Outbox
+from scheduler.core.replicas.swap_policy import SwapDecision
 from scheduler.core.settings import ModelSettings, Settings
-
-SWAP_REVIEW_S = 0.25  # while a model is waited for
-
-
-def _is_present(instance: ModelInstance) -> bool:
-    return instance.state in ("loaded", "loading") and not instance.draining
-
-
-def _reluctance(own: list[ModelInstance]) -> tuple[bool, int]:
-    return all(s.arrival_cutoff_s == math.inf for s in own), sum(
-        instance.running_count for instance in own
-    )
 
 
 class ReplicaTable:
-    def __init__(self, settings: Settings, cost: CostModel) -> None:
-        self.seats: dict[str, ModelInstance] = {}
-        self.orders: defaultdict[str, list[Command]] = defaultdict(list)
-        self.events: list[ev.AnyEvent] = []
-        self.sizes = SizeHistory()
-        self.terms: dict[str, ModelSettings] = {}  # the retired among them
-        self.costs: dict[str, CostModel] = {}
-        self.changed = False  # who may start where
-        self.replicas: dict[str, dict[str, ModelInstance]] = {}  # and their seats, by model
-        self._usual_cost = cost
-        self.follow(settings, 0.0)
+    """Owns every `ModelInstance`, and sends the commands that load, unload and configure them."""
 
-    def follow(self, settings: Settings, now: float) -> None:
-        models = settings.models or [settings.single_model] * (not any(self.terms))
-        listed = self._listed = {terms.name: terms for terms in models}
-        self.terms = listed | {name: t for name, t in self.terms.items() if name not in listed}
-        for name, terms in listed.items():
-            self.costs.setdefault(name, terms.cost or self._usual_cost)
-            for replica, own in self.replicas.items():
-                if (instance := own.get(name)) is None:
-                    self._add(replica, terms, now)
-                elif name:
-                    instance.settings = terms
-        for instance in self.seats.values():
-            instance.retired = instance.model not in listed
-            if instance.state == "failed" and not (
-                instance.failures or instance.load_blocker
-            ):  # It lacked room.
-                self._move(instance, "unloaded", "", now)
-        self.changed = True
+    def __init__(self, settings: Settings, cost: CostModel, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._default_cost = cost
+        self._instances: dict[str, ModelInstance] = {}  # by name
+        self._by_replica: dict[str, dict[str, ModelInstance]] = {}  # and then by model
+        self._configured: dict[str, ModelSettings] = {}
+        self._models: dict[str, ModelSettings] = {}  # The configured, and then the retired.
+        self._costs: dict[str, CostModel] = {}
+        self._changed = False
+        self.set_models(settings, 0.0)
 
-    def _add(self, replica: str, terms: ModelSettings, now: float) -> None:
-        own = self.replicas[replica]
-        instance = ModelInstance(
-            replica, terms, self.costs[terms.name], terms.kv_tokens, "unloaded"
-        )
-        instance.load_s = terms.load_s
-        instance.state_since_s = now
-        instance.retired = terms.name not in self._listed
-        instance.draining = any(other.draining for other in own.values())
-        self.seats[instance.name] = own[terms.name] = instance
+    # Looking things up.
+
+    @property
+    def models(self) -> Mapping[str, ModelSettings]:
+        """The configured models, and those that were removed but still have requests."""
+        return self._models
+
+    @property
+    def replica_names(self) -> Collection[str]:
+        return self._by_replica.keys()
+
+    @property
+    def instance_count(self) -> int:
+        return len(self._instances)
+
+    @property
+    def serving_count(self) -> int:
+        """How many replicas are not draining."""
+        return len({each.replica for each in self._instances.values() if not each.draining})
+
+    @property
+    def changed(self) -> bool:
+        """Whether it has changed which requests may start where, since `clear_changed`."""
+        return self._changed
+
+    def clear_changed(self) -> None:
+        self._changed = False
+
+    def find(self, name: str) -> ModelInstance | None:
+        return self._instances.get(name)
+
+    def instances(self) -> list[ModelInstance]:
+        return list(self._instances.values())
+
+    def instances_of(self, model: str) -> list[ModelInstance]:
+        return [instance for instance in self._instances.values() if instance.model == model]
+
+    def instances_on(self, replica: str) -> list[ModelInstance]:
+        return list(self._by_replica.get(replica, {}).values())
+
+    def cost_of(self, model: str) -> CostModel:
+        """Returns the cost model that a model's requests are ranked and charged by."""
+        return self._costs[model]
+
+    # Replicas.
 
     def add_replica(
-        self, replica: str, fittings: LoadedModelInfo, model: str | None, now: float
+        self, replica: str, info: LoadedModelInfo, model: str | None, now: float
     ) -> None:
-        """It comes with one model loaded: the first, unless another is named."""
-        own = self.replicas[replica] = {}
-        for terms in self.terms.values():
-            self._add(replica, terms, now)
-        if (instance := own.get(next(iter(self.terms)) if model is None else model)) is not None:
-            self.loaded(instance, fittings, instance.load_s, now)
-            instance.has_served = True  # It was not loaded for any request.
+        """Adds a replica that has one model loaded: the first, unless `model` names another."""
+        self._by_replica[replica] = {}
+        for settings in self._models.values():
+            self._add_instance(replica, settings, now)
+        if model is None:
+            model = next(iter(self._models))
+        instance = self._by_replica[replica].get(model)
+        if instance is not None:
+            self._mark_loaded(instance, info, instance.load_s, now)
+            instance.has_served = True  # No request caused this load, so none is owed service.
 
-    def lose_replica(self, replica: str) -> None:
-        for instance in self.replicas.pop(replica, {}).values():
-            del self.seats[instance.name]
-            self.orders.pop(instance.name, None)
-        self.changed = True
+    def remove_replica(self, replica: str) -> None:
+        for instance in self._by_replica.pop(replica, {}).values():
+            del self._instances[instance.name]
+            self._outbox.discard_commands(instance)
+        self._changed = True
 
-    def drain(self, replica: str, draining: bool) -> None:
-        """Nothing more starts there, and what is paused there leaves."""
-        for instance in self.at(replica):
+    def set_draining(self, replica: str, draining: bool) -> None:
+        """Starts or stops draining a replica: it starts nothing, and its paused requests leave."""
+        for instance in self.instances_on(replica):
             instance.draining = draining
-        self.changed = True
-
-    def at(self, replica: str) -> list[ModelInstance]:
-        return list(self.replicas.get(replica, {}).values())
-
-    @property
-    def serving(self) -> list[str]:
-        return [*dict.fromkeys(s.replica for s in self.seats.values() if not s.draining)]
-
-    @property
-    def breadth(self) -> int:
-        """How many replicas serve, or 1 if none does."""
-        return max(1, len(self.serving))
+        self._changed = True
 
     def set_cost(self, replica: str, model: str, cost: CostModel) -> None:
-        """Ranks and shares go by the replica of middling speed."""
-        if (instance := self.replicas.get(replica, {}).get(model)) is not None:
-            instance.cost = cost
-            costs = [one.cost for one in self.of(model) if one.loads or one is instance]
-            costs.sort(key=lambda one: one.batch_s(instance.settings.slots))
-            self.costs[model] = costs[len(costs) // 2]
+        """Stores one instance's measured speed. Ranks and shares go by the median replica's."""
+        instance = self._by_replica.get(replica, {}).get(model)
+        if instance is None:
+            return
+        instance.cost = cost
+        measured = [
+            each.cost for each in self.instances_of(model) if each.loads or each is instance
+        ]
+        measured.sort(key=lambda each: each.batch_s(instance.settings.slots))
+        self._costs[model] = measured[len(measured) // 2]
 
-    def steer(self, view: QueueView, instances: Iterable[ModelInstance] | None = None) -> None:
-        """Tells them how things stand: by default, all."""
-        holds = (view.held, view.draining, frozenset(view.queue.held_tenants))
-        for instance in self.seats.values() if instances is None else instances:
-            limits = (instance.max_stall_s or view.settings.max_stall_s, view.settings.token_gap_s)
-            steer = SetControls(
-                view.policy.name, view.estimates_of(instance.model), *holds, *limits
-            )
-            self.orders[instance.name].append(steer)
+    # The configured models.
 
-    def tell(self, names: Iterable[str], order: Command) -> None:
-        for name in names:
-            if name in self.seats and self.seats[name].state == "loaded":
-                self.orders[name].append(order)
+    def set_models(self, settings: Settings, now: float) -> None:
+        """Follows a new list of models. A model that is no longer listed is marked as retired."""
+        configured = settings.models
+        if not configured and not any(self._models):  # No model has ever had a name.
+            configured = (settings.single_model,)
+        self._configured = {model.name: model for model in configured}
+        retired = {name: old for name, old in self._models.items() if name not in self._configured}
+        self._models = self._configured | retired
+        for name, model in self._configured.items():
+            self._costs.setdefault(name, model.cost or self._default_cost)
+            for replica, instances in self._by_replica.items():
+                if name not in instances:
+                    self._add_instance(replica, model, now)
+                elif name:
+                    instances[name].settings = model
+        for instance in self._instances.values():
+            instance.retired = instance.model not in self._configured
+            lacked_memory = not (instance.failures or instance.load_blocker)
+            if instance.state == "failed" and lacked_memory:  # It may fit under the new config.
+                self._set_state(instance, "unloaded", now)
+        self._changed = True
 
-    def withdraw(self, name: str, id: int) -> None:
-        """An offer that has not yet left."""
-        if orders := self.orders.get(name):
-            orders[:] = [o for o in orders if not (isinstance(o, AddRequest) and o.spec.id == id)]
+    def remove_retired_models(self, view: QueueView) -> None:
+        """Unloads and forgets each model that is no longer configured, once it has no requests."""
+        if len(self._models) == len(self._configured):
+            return
+        retired = (instance for instance in self._instances.values() if instance.retired)
+        for model, instances in group_by_model(retired).items():
+            has_held = any(request.model == model for request in view.queue.held.values())
+            is_busy = not all(instance.is_idle for instance in instances)
+            if is_busy or has_held or view.queue.for_model(model):
+                continue
+            del self._models[model]
+            del self._costs[model]
+            for instance in instances:
+                del self._by_replica[instance.replica][model]
+                del self._instances[instance.name]
+                self._set_state(instance, "unloaded", view.now, why="unlisted")
+                self._outbox.send(instance, UnloadModel(drop_cache=True))
 
-    def of(self, model: str) -> list[ModelInstance]:
-        return [instance for instance in self.seats.values() if instance.model == model]
+    def _add_instance(self, replica: str, settings: ModelSettings, now: float) -> None:
+        on_replica = self._by_replica[replica]
+        instance = ModelInstance(
+            replica,
+            settings,
+            self._costs[settings.name],
+            state_since_s=now,
+            load_s=settings.load_s,
+            draining=any(other.draining for other in on_replica.values()),
+            retired=settings.name not in self._configured,
+            free_cells=settings.kv_tokens,
+        )
+        on_replica[settings.name] = instance
+        self._instances[instance.name] = instance
 
-    def estimates(self, dial: float) -> dict[str, Estimates]:
-        models = [(terms, self.costs[name]) for name, terms in self.terms.items()]
-        return self.sizes.estimates(models, dial, self.breadth)
+    # Loading and unloading.
 
-    def loaded(
-        self, instance: ModelInstance, fittings: LoadedModelInfo, took_s: float, now: float
-    ) -> None:
-        instance.loaded_info = fittings
-        instance.batch_size = None
-        instance.free_cells = instance.free_cells if instance.loads else instance.kv_tokens
-        instance.load_s = took_s
-        instance.loads = instance.loads + 1
-        instance.failures = 0
-        instance.last_used_s = now
-        instance.wanted_loaded = instance.wanted_loaded and None
-        instance.has_served = False
-        self._move(instance, "loaded", "", now)
+    def model_loaded(
+        self, name: str, info: LoadedModelInfo, took_s: float, now: float
+    ) -> ModelInstance:
+        """Records that an instance's load has succeeded, and returns the instance."""
+        instance = self._instances[name]
+        self._mark_loaded(instance, info, took_s, now)
+        return instance
 
-    def failed(self, instance: ModelInstance, cause: str, now: float) -> None:
-        instance.failures = instance.failures + 1
+    def load_failed(self, name: str, cause: str, now: float) -> None:
+        instance = self._instances[name]
+        instance.failures += 1
         instance.wanted_loaded = None
-        self._move(instance, "failed", cause, now)
+        self._set_state(instance, "failed", now, why=cause)
 
-    def block(self, instance: ModelInstance, why: str, now: float) -> None:
-        """Forbids loading the seat's model for this reason, or with none allows it at once."""
+    def block_load(self, name: str, why: str, now: float) -> None:
+        """Forbids loading an instance, for this reason. An empty reason allows it again at once."""
+        instance = self._instances[name]
         if instance.load_blocker and not why and instance.state == "failed":
             instance.failures = 0
-            self._move(instance, "unloaded", "", now)
+            self._set_state(instance, "unloaded", now)
         instance.load_blocker = why
 
-    def wish(self, model: str, loaded: bool, now: float) -> None:
-        for instance in self.of(model):
-            instance.wanted_loaded = (
-                None if loaded == (instance.state in ("loaded", "loading")) else loaded
-            )
-            instance.state = "unloaded" if loaded and instance.state == "failed" else instance.state
-            instance.last_used_s = now if loaded else instance.last_used_s
+    def request_load(self, model: str, now: float) -> None:
+        """Records that the operator wants a model loaded. The swap policy decides when."""
+        for instance in self.instances_of(model):
+            instance.wanted_loaded = None if instance.state in ("loaded", "loading") else True
+            instance.last_used_s = now
+            if instance.state == "failed":
+                instance.state = "unloaded"
 
-    def _move(self, instance: ModelInstance, state: ev.ModelState, why: str, now: float) -> None:
-        instance.state = state
-        instance.state_since_s = now
-        instance.arrival_cutoff_s = math.inf
-        self.changed = True
-        if instance.model:
-            moved = ev.ModelMoved(
-                t=now, model=instance.model, replica=instance.replica, state=state
-            )
-            self.events.append(
-                replace(moved, why=why, load_s=instance.load_s, loads=instance.loads)
-            )
+    def request_unload(self, model: str) -> None:
+        """Records that the operator wants a model unloaded, once it has no work left."""
+        for instance in self.instances_of(model):
+            instance.wanted_loaded = False if instance.state in ("loaded", "loading") else None
 
-    def review(self, view: QueueView) -> list[str]:
-        """Orders loads and unloads. Returns the models whose requests cannot be served."""
-        self._drop_retired(view)
-        if not (due := [own for own in self.replicas.values() if not self._is_settled(own)]):
-            return []
-        hopeless = Counter[str]()
-        promised = set[str]()
-        present = Counter(s.model for s in self.seats.values() if _is_present(s))
-        # One replica makes room for a model: the one that has begun to, or else the least busy.
-        for own in sorted((list(own.values()) for own in due), key=_reluctance):
-            present.subtract(instance.model for instance in own if _is_present(instance))
-            elsewhere = promised | set(+present)
-            if own[0].draining:
-                elsewhere = set(self.terms)
-            elif not any(instance.running_count or instance.waiting for instance in own):
-                elsewhere = {m for m in elsewhere if not self._needs_help(m, own, view)}
-            moves = swap_policy.moves(own, elsewhere, view)
-            hopeless.update(instance.model for instance in moves.hopeless if not instance.draining)
-            self._carry_out(moves, own, view)
-            present.update(instance.model for instance in own if _is_present(instance))
-            if moves.open_until_s:
-                promised |= {instance.model for instance in own if instance.state == "unloaded"}
-        return [model for model, count in hopeless.items() if count >= len(self.serving)]
-
-    def _needs_help(self, model: str, idle: list[ModelInstance], view: QueueView) -> bool:
-        """Whether its queue would outlast a load here, and another back."""
-        instances = [instance for instance in self.of(model) if _is_present(instance)]
-        loads_s = 2 * max(instance.load_s for instance in idle)
-        coming = not instances or any(instance.state == "loading" for instance in instances)
-        return not coming and view.queue.for_model(model).work_s > loads_s * len(instances)
-
-    def _is_settled(self, own: dict[str, ModelInstance]) -> bool:
-        return all(
-            instance.state == "loaded" and self._stays(instance) for instance in own.values()
-        )
-
-    def _stays(self, instance: ModelInstance) -> bool:
-        return (
-            instance.settings.keep_alive_s is None
-            and instance.wanted_loaded is None
-            and instance.arrival_cutoff_s == math.inf
-        )
-
-    def _carry_out(
-        self, moves: swap_policy.Moves, instances: list[ModelInstance], view: QueueView
-    ) -> None:
+    def apply_swap(self, decision: SwapDecision, replica: str, view: QueueView) -> None:
+        """Carries out the swap policy's decision for one replica."""
         now = view.now
-        for instance in instances:
-            if (limit_s := moves.max_stall_s.get(instance)) != instance.max_stall_s:
-                instance.max_stall_s = limit_s
-                self.steer(view, [instance])
-            until_s = moves.open_until_s.get(instance, math.inf)
-            self.changed |= until_s != instance.arrival_cutoff_s
-            instance.arrival_cutoff_s = until_s
-        for instance in moves.hopeless:
+        for instance in self.instances_on(replica):
+            max_stall_s = decision.max_stall_s.get(instance)
+            if max_stall_s != instance.max_stall_s:
+                instance.max_stall_s = max_stall_s
+                self.send_controls(view, [instance])
+            cutoff_s = decision.arrival_cutoff_s.get(instance, math.inf)
+            if cutoff_s != instance.arrival_cutoff_s:
+                instance.arrival_cutoff_s = cutoff_s
+                self._changed = True
+        for instance in decision.cannot_load:
             if instance.state != "failed":
                 instance.wanted_loaded = None
                 instance.failures = 0
                 why = instance.load_blocker or "The pinned models leave it no room."
-                self._move(instance, "failed", why, now)
-        for instance in moves.unload:
+                self._set_state(instance, "failed", now, why)
+        for instance in decision.unload:
             instance.wanted_loaded = None
             instance.restore_s = 0.0
-            self._move(instance, "unloaded", moves.why, now)
-            if moves.load is None:
-                self.orders[instance.name].append(UnloadModel())
-        if moves.load is not None:
-            self._move(moves.load, "loading", "", now)
-            self.orders[moves.load.name].append(
-                LoadModel(tuple(instance.model for instance in moves.unload))
-            )
+            self._set_state(instance, "unloaded", now, decision.why)
+            if decision.load is None:  # Otherwise the `LoadModel` below names it.
+                self._outbox.send(instance, UnloadModel())
+        if decision.load is not None:
+            self._set_state(decision.load, "loading", now)
+            replaces = tuple(instance.model for instance in decision.unload)
+            self._outbox.send(decision.load, LoadModel(replaces))
 
-    def _drop_retired(self, view: QueueView) -> None:
-        for model, instances in group_by_model(s for s in self.seats.values() if s.retired).items():
-            parked = any(request.model == model for request in view.queue.held.values())
-            busy = any(
-                instance.running_count or instance.waiting or instance.state == "loading"
-                for instance in instances
-            )
-            if not (busy or parked or view.queue.for_model(model)):
-                del self.terms[model], self.costs[model]
-                for instance in instances:
-                    del self.replicas[instance.replica][model]
-                    self._move(self.seats.pop(instance.name), "unloaded", "unlisted", view.now)
-                    self.orders[instance.name].append(UnloadModel(drop_cache=True))
+    def _mark_loaded(
+        self, instance: ModelInstance, info: LoadedModelInfo, took_s: float, now: float
+    ) -> None:
+        instance.loaded_info = info
+        instance.batch_size = None
+        if not instance.loads:
+            instance.free_cells = instance.kv_tokens
+        instance.load_s = took_s
+        instance.loads += 1
+        instance.failures = 0
+        instance.last_used_s = now
+        instance.has_served = False
+        if instance.wanted_loaded:  # A request to unload it, made meanwhile, still stands.
+            instance.wanted_loaded = None
+        self._set_state(instance, "loaded", now)
 
-    def next_review_s(self, view: QueueView) -> float:
-        """When `review` may decide otherwise, though nothing has happened."""
-        away = (instance.model for instance in self.seats.values() if instance.state != "loaded")
-        waited_for = not view.held and any(map(view.queue.for_model, away))
-        return view.now + SWAP_REVIEW_S if waited_for else math.inf
+    def _set_state(
+        self, instance: ModelInstance, state: ev.ModelState, now: float, why: str = ""
+    ) -> None:
+        instance.state = state
+        instance.state_since_s = now
+        instance.arrival_cutoff_s = math.inf
+        self._changed = True
+        if instance.model:
+            moved = ev.ModelMoved(
+                t=now,
+                model=instance.model,
+                state=state,
+                replica=instance.replica,
+                why=why,
+                load_s=instance.load_s,
+                loads=instance.loads,
+            )
+            self._outbox.publish(moved)
+
+    # Commands to many instances.
+
+    def send_controls(
+        self, view: QueueView, instances: Iterable[ModelInstance] | None = None
+    ) -> None:
+        """Sends the current policy, estimates, holds and limits to these instances, or to all."""
+        if instances is None:
+            instances = self._instances.values()
+        for instance in instances:
+            controls = SetControls(
+                policy=view.policy.name,
+                estimates=view.estimates_of(instance.model),
+                held=view.held,
+                draining=view.draining,
+                held_tenants=view.queue.held_tenants,
+                max_stall_s=instance.max_stall_s or view.settings.max_stall_s,
+                token_gap_s=view.settings.token_gap_s,
+            )
+            self._outbox.send(instance, controls)
+
+    def send_if_loaded(self, instances: Iterable[ModelInstance], command: Command) -> None:
+        """Sends a command to each of these instances whose model is loaded."""
+        for instance in instances:
+            if instance.state == "loaded":
+                self._outbox.send(instance, command)

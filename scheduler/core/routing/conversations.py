@@ -1,8 +1,8 @@
-"""Tells which conversation a prompt belongs to, and why it was not found in the cache.
+"""Finds the conversation that a prompt continues, and the replica likely to have its prefix cached.
 
-It remembers prompts as hashes, long after their cells have gone. The client's key names a
-conversation where there is one, and otherwise the prefix does. It also remembers which
-replica read each, and so is likely to have it.
+Prompts are remembered as hashes of blocks of tokens, long after their KV state is evicted. That
+also tells why a prompt missed the prefix cache: it was new, it was evicted, or its text changed.
+A client may name its conversation with a key. Otherwise the prompt's prefix identifies it.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from scheduler.core import events as ev
 from scheduler.core.kvcache.reuse_prediction import (
     FIRST_TURN,
+    ReuseForecast,
     ReusePredictor,
     TurnGap,
     pace_of,
@@ -25,210 +26,282 @@ from scheduler.core.kvcache.reuse_prediction import (
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Request, State
 
-_BLOCK = 16
-_REWRITTEN = 3 * _BLOCK  # tokens at a prompt's end that a template may write anew in the next turn
-_STRANDS = 4096
-_BLOCKS = 8 << 20
-_FACTORS = np.random.default_rng(0).integers(1 << 62, size=_BLOCK, dtype=np.uint64) * 2 + 1
+_BLOCK_TOKENS = 16
+# A chat template may rewrite this many tokens at a prompt's end when the next turn is added.
+_REWRITTEN_TOKENS = 3 * _BLOCK_TOKENS
+# Past either of these limits, the least recently used prompt is forgotten.
+_MAX_PROMPTS = 4096
+_MAX_BLOCKS = 8 << 20
+# A block's hash is the sum of its tokens, each times one of these odd numbers.
+_FACTORS = np.random.default_rng(0).integers(1 << 62, size=_BLOCK_TOKENS, dtype=np.uint64) * 2 + 1
 
 Hashes = NDArray[np.uint64]
+# A prompt is looked up by its cache scope and one of three things: the hash of its first block
+# that no earlier prompt had, the client's key, or the negated hash of its first user message.
+_LookupKey = tuple[str, str | int]
 
 
 class PromptFingerprint(NamedTuple):
-    scope: str
-    hashes: Hashes  # one for each block, of the whole prompt up to its end
-    key: str = ""  # the client's own, for the conversation
-    opening: int = 0  # a hash of its first user message
-    continues: bool = False  # it holds an earlier answer
+    """What the dispatcher is told of a prompt, to match it with earlier ones without its text."""
+
+    cache_scope: str
+    hashes: Hashes  # These come from `block_hashes`.
+    conversation_key: str = ""  # The client's own name for the conversation, if it gave one.
+    first_message_hash: int = 0  # The hash of the first user message, or 0 for a raw prompt.
+    has_earlier_answer: bool = False
+
+    @property
+    def conversation_lookup(self) -> _LookupKey:
+        return self.cache_scope, self.conversation_key or -self.first_message_hash
 
 
 def block_hashes(tokens: ArrayLike) -> Hashes:
-    """A collision can mislead only a diagnosis: cells are found by the tokens themselves."""
+    """Returns a hash for each whole block of tokens, which covers all the blocks before it too.
+
+    A collision can cause no wrong output, since the prefix cache compares the tokens themselves.
+    """
     ids = np.asarray(tokens)
-    blocks = ids[: len(ids) // _BLOCK * _BLOCK].astype(np.uint64)
-    mixed = blocks.reshape(-1, _BLOCK) @ _FACTORS
+    blocks = ids[: len(ids) // _BLOCK_TOKENS * _BLOCK_TOKENS].astype(np.uint64)
+    mixed = blocks.reshape(-1, _BLOCK_TOKENS) @ _FACTORS
     mixed += np.arange(1, len(mixed) + 1, dtype=np.uint64) * _FACTORS[0]
     mixed = (mixed ^ (mixed >> np.uint64(31))) * _FACTORS[1]
     return np.cumsum(mixed ^ (mixed >> np.uint64(29)), dtype=np.uint64)
 
 
-class _Home(NamedTuple):
-    tokens: int  # of a strand's
-    reader: Request
+class _CachedPrefix(NamedTuple):
+    """How many of a prompt's tokens one instance has computed, and for which request."""
+
+    tokens: int
+    request: Request
 
 
 @dataclass(slots=True, eq=False)
-class _Strand:
-    """A prompt, which each prompt that extends it replaces."""
+class _SeenPrompt:
+    """A remembered prompt. The next turn of its conversation replaces it."""
 
     hashes: Hashes
-    id: int
+    request_id: int
     tokens: int
     conversation: int
-    first_tokens: int  # of its conversation's first prompt
-    names: list[tuple[str, str | int]]
-    gap: TurnGap | None = None
-    homes: dict[ModelInstance, _Home] = field(default_factory=dict)
+    first_prompt_tokens: int  # The length of its conversation's first prompt.
+    lookups: list[_LookupKey] = field(default_factory=list)
+    gap: TurnGap | None = None  # This times the wait for the next turn, once the answer has ended.
+    cached_on: dict[ModelInstance, _CachedPrefix] = field(default_factory=dict)
 
 
 class _Turn(NamedTuple):
-    strand: _Strand
+    """What is known of how a request in flight relates to earlier prompts."""
+
+    prompt: _SeenPrompt
     pace: int
-    common: int
-    before: int  # the tokens of its conversation's last prompt, if it had one
-    kin: list[tuple[_Strand, int]]  # and the tokens in common, from the most
-    prices: dict[ModelInstance, int]  # what replicas have said that they have of it
+    common_tokens: int  # The longest prefix that it shares with any earlier prompt.
+    previous_tokens: int  # The length of its conversation's previous prompt, or 0 with none.
+    relatives: list[tuple[_SeenPrompt, int]]  # Prompts and the tokens in common, the most first.
+    reported_hits: dict[ModelInstance, int]  # The cache hits that replicas have reported for it.
 
 
 class ConversationTracker:
+    """Remembers recent prompts: their conversations, and the instances that computed them."""
+
     def __init__(self) -> None:
-        self.returns = ReusePredictor()
-        self._strands: dict[_Strand, None] = {}  # least recently used first
-        # By scope, and by the hash of a first new block, a client's key or an opening.
-        self._named: dict[tuple[str, str | int], _Strand] = {}
-        self._blocks = 0
-        self._turns: dict[int, _Turn] = {}  # of the requests in flight
+        self._reuse = ReusePredictor()
+        self._prompts: dict[_SeenPrompt, None] = {}  # The least recently used is first.
+        self._by_lookup: dict[_LookupKey, _SeenPrompt] = {}
+        self._blocks = 0  # The number of hashes in all the prompts.
+        self._turns: dict[int, _Turn] = {}  # by request id
 
-    def trace(self, arrival: ev.Arrived, clues: PromptFingerprint) -> tuple[ev.Arrived, int]:
-        """The arrival with its place among the others, and its pace."""
-        chain = self._chain(clues)
-        closest, blocks = chain[-1] if chain else (None, 0)
-        common = blocks * _BLOCK
-        last = self._last_turn(clues, closest, common)
+    @property
+    def reuse_forecast(self) -> ReuseForecast:
+        """The current estimate of how soon conversations come back."""
+        return self._reuse.forecast
+
+    def refit_reuse_forecast(self, now: float) -> ReuseForecast | None:
+        """Returns a new forecast, if enough turns have ended since the last one."""
+        return self._reuse.refit_if_due(now)
+
+    def identify(
+        self, arrival: ev.Arrived, fingerprint: PromptFingerprint
+    ) -> tuple[ev.Arrived, int]:
+        """Remembers a new prompt. Returns its event with its conversation added, and its pace."""
+        relatives = self._find_relatives(fingerprint)
+        closest, common_tokens = relatives[0] if relatives else (None, 0)
+        previous = self._previous_turn(fingerprint, closest, common_tokens)
         pace = FIRST_TURN
-        if last is not None and last.gap is not None:
-            last.gap.returned_s = min(last.gap.returned_s, arrival.t)
-            pace = pace_of(arrival.t - last.gap.ended_s)
-        strand = _Strand(
-            clues.hashes,
-            arrival.id,
-            arrival.prompt_tokens,
-            last.conversation if last else arrival.id,
-            last.first_tokens if last else arrival.prompt_tokens,
-            [],
+        if previous is not None and previous.gap is not None:
+            previous.gap.note_return(arrival.t)
+            pace = pace_of(arrival.t - previous.gap.ended_s)
+        prompt = _SeenPrompt(
+            hashes=fingerprint.hashes,
+            request_id=arrival.id,
+            tokens=arrival.prompt_tokens,
+            conversation=previous.conversation if previous else arrival.id,
+            first_prompt_tokens=previous.first_prompt_tokens if previous else arrival.prompt_tokens,
         )
-        kin = [(one, reach * _BLOCK) for one, reach in reversed(chain)]
-        self._turns[arrival.id] = _Turn(strand, pace, common, last.tokens if last else 0, kin, {})
-        if closest is not None and closest is last and _covers(common, closest.tokens):
-            homes = closest.homes.items()
-            strand.homes = {instance: _Home(min(common, had), by) for instance, (had, by) in homes}
-            for name in self._forget(closest):
-                self._name(strand, name)
-        elif blocks < len(clues.hashes):
-            self._name(strand, (clues.scope, int(clues.hashes[blocks])))
-        if clues.key or clues.opening:
-            self._name(strand, (clues.scope, clues.key or -clues.opening))
-        self._strands[strand] = None
-        self._blocks += len(strand.hashes)
-        while len(self._strands) > _STRANDS or self._blocks > _BLOCKS:
-            self._forget(next(iter(self._strands)))
-        earlier = closest.id if closest else None
-        return replace(
-            arrival, conversation=strand.conversation, earlier=earlier, common_tokens=common
-        ), pace
+        previous_tokens = previous.tokens if previous else 0
+        self._turns[arrival.id] = _Turn(prompt, pace, common_tokens, previous_tokens, relatives, {})
 
-    def explain(self, started: ev.Started) -> tuple[ev.Started, int]:
-        """The event with its reason for a miss, and the tokens lost to eviction.
+        common_blocks = common_tokens // _BLOCK_TOKENS
+        if previous is not None and previous is closest and _covers(common_tokens, previous.tokens):
+            self._replace(previous, prompt, common_tokens)
+        elif common_blocks < len(prompt.hashes):
+            self._add_lookup(prompt, (fingerprint.cache_scope, int(prompt.hashes[common_blocks])))
+        if fingerprint.conversation_key or fingerprint.first_message_hash:
+            self._add_lookup(prompt, fingerprint.conversation_lookup)
+        self._remember(prompt)
 
-        The replica's `changed_at` is where the prompt leaves all that the replica still has.
+        identified = replace(
+            arrival,
+            conversation=prompt.conversation,
+            earlier=closest.request_id if closest else None,
+            common_tokens=common_tokens,
+        )
+        return identified, pace
+
+    def explain_miss(self, started: ev.Started) -> tuple[ev.Started, int]:
+        """Returns a first start's event with the reason for its cache miss, and the tokens evicted.
+
+        In the replica's event, `changed_at` is how far the prompt matches anything that the replica
+        still knows. In the returned event it is set only if the conversation's text was changed.
         """
-        if (turn := self._turns.get(started.id)) is None:
+        turn = self._turns.get(started.id)
+        if turn is None:
             return replace(started, changed_at=None), 0
-        common = max(turn.common, started.changed_at or 0)
+        known_to_replica = started.changed_at or 0
+        common = max(turn.common_tokens, known_to_replica)
+        replica_forgot = known_to_replica < common
         evicted = common - started.cached_tokens
-        changed = turn.before - common
-        if changed > _REWRITTEN and (changed >= evicted or (started.changed_at or 0) >= common):
+        changed = turn.previous_tokens - common
+        if changed > _REWRITTEN_TOKENS and (changed >= evicted or not replica_forgot):
             return replace(started, miss="changed", changed_at=common), 0
-        lost = evicted > _REWRITTEN and (turn.before or (started.changed_at or 0) < common)
-        known = turn.before or started.cached_tokens >= turn.strand.tokens - 1
-        miss: ev.MissReason | None = "evicted" if lost else None if known else "new"
-        return replace(started, miss=miss, changed_at=None), evicted if lost else 0
+        if evicted > _REWRITTEN_TOKENS and (turn.previous_tokens or replica_forgot):
+            return replace(started, miss="evicted", changed_at=None), evicted
+        is_hit = turn.previous_tokens or started.cached_tokens >= turn.prompt.tokens - 1
+        return replace(started, miss=None if is_hit else "new", changed_at=None), 0
 
-    def end(self, ended: ev.Ended) -> None:
-        if (turn := self._turns.pop(ended.id, None)) is not None and ended.output_tokens:
-            turn.strand.gap = self.returns.turn_ended(turn_kind(turn.pace, ended.called), ended.t)
-
-    def settle(self, request: Request, instance: ModelInstance) -> None:
-        """It has started there, and its conversation has left wherever it was."""
-        if (turn := self._turns.get(request.id)) is None:
-            return
-        turn.prices.clear()
-        homes = turn.strand.homes
-        for old in [
-            s for s, home in homes.items() if home.reader.conversation == request.conversation
-        ]:
-            del homes[old]
-        homes[instance] = _Home(request.prompt_tokens, request)
-        for strand, tokens in turn.kin:
-            if instance not in strand.homes or strand.homes[instance].tokens < tokens:
-                strand.homes[instance] = _Home(tokens, request)
-
-    def priced(self, request: Request, instance: ModelInstance) -> None:
-        if (turn := self._turns.get(request.id)) is not None:
-            turn.prices[instance] = request.cached_tokens
-
-    def cached_at(self, request: Request, instance: ModelInstance) -> int:
-        """The tokens of its prompt that a replica has, or is reading, as far as is known."""
-        if (turn := self._turns.get(request.id)) is None:
-            return 0
-        cached = turn.prices.get(instance, 0)
-        for strand, tokens in turn.kin:
-            if (home := strand.homes.get(instance)) is not None:
-                reading = home.reader.prefilling and home.reader.state is State.RUNNING
-                if reading or instance not in turn.prices:
-                    cached = max(cached, min(tokens, home.tokens))
-        return cached
-
-    def home_of(self, request: Request) -> ModelInstance | None:
-        """The replica that has read most of its prompt."""
+    def note_started(self, request: Request, instance: ModelInstance) -> None:
+        """Records that an instance computes a prompt, and that its conversation is now there."""
         turn = self._turns.get(request.id)
-        homes = next((strand.homes for strand, _ in turn.kin if strand.homes), {}) if turn else {}
-        return max(reversed(homes), key=lambda instance: homes[instance].tokens, default=None)
+        if turn is None:
+            return
+        turn.reported_hits.clear()
+        cached_on = turn.prompt.cached_on
+        for other, prefix in list(cached_on.items()):
+            if prefix.request.spec.conversation == request.spec.conversation:
+                del cached_on[other]
+        cached_on[instance] = _CachedPrefix(request.prompt_tokens, request)
+        for relative, common_tokens in turn.relatives:
+            known = relative.cached_on.get(instance)
+            if known is None or known.tokens < common_tokens:
+                relative.cached_on[instance] = _CachedPrefix(common_tokens, request)
 
-    def _chain(self, clues: PromptFingerprint) -> list[tuple[_Strand, int]]:
-        """Prompts with ever more blocks in common, and how many."""
-        hashes = clues.hashes
-        chain = list[tuple[_Strand, int]]()
+    def note_cache_match(self, request: Request, instance: ModelInstance) -> None:
+        """Records the cache hit that an instance has just reported for a queued request."""
+        if turn := self._turns.get(request.id):
+            turn.reported_hits[instance] = request.cached_tokens
+
+    def note_ended(self, ended: ev.Ended) -> None:
+        """Starts timing the gap until the conversation's next turn, if this one had an answer."""
+        turn = self._turns.pop(ended.id, None)
+        if turn is not None and ended.output_tokens:
+            turn.prompt.gap = self._reuse.turn_ended(turn_kind(turn.pace, ended.called), ended.t)
+
+    def cached_tokens_on(self, request: Request, instance: ModelInstance) -> int:
+        """Returns how much of a request's prompt an instance probably has, or is prefilling.
+
+        The instance's own report is trusted over the history, except for a prefill in progress.
+        """
+        turn = self._turns.get(request.id)
+        if turn is None:
+            return 0
+        cached_tokens = turn.reported_hits.get(instance, 0)
+        for relative, common_tokens in turn.relatives:
+            if prefix := relative.cached_on.get(instance):
+                in_progress = prefix.request.prefilling and prefix.request.state is State.RUNNING
+                if in_progress or instance not in turn.reported_hits:
+                    cached_tokens = max(cached_tokens, min(common_tokens, prefix.tokens))
+        return cached_tokens
+
+    def instance_with_prefix(self, request: Request) -> ModelInstance | None:
+        """Returns the instance that has computed the most of a request's prompt, if any has."""
+        turn = self._turns.get(request.id)
+        if turn is None:
+            return None
+        for relative, _ in turn.relatives:
+            if relative.cached_on:
+                newest_first = reversed(relative.cached_on.items())
+                instance, _ = max(newest_first, key=lambda item: item[1].tokens)
+                return instance
+        return None
+
+    def _find_relatives(self, fingerprint: PromptFingerprint) -> list[tuple[_SeenPrompt, int]]:
+        """Returns earlier prompts that begin like this one, with the tokens in common, most first.
+
+        Each prompt is indexed by its first block that was new. So the search follows one prompt as
+        far as it matches, looks up the next block, and goes on with the prompt found there.
+        """
+        hashes = fingerprint.hashes
+        relatives = []
         blocks = 0
         while blocks < len(hashes):
-            if (strand := self._named.get((clues.scope, int(hashes[blocks])))) is None:
+            prompt = self._by_lookup.get((fingerprint.cache_scope, int(hashes[blocks])))
+            if prompt is None:
                 break
-            count = min(len(hashes), len(strand.hashes))
-            differs = hashes[:count] != strand.hashes[:count]
-            if (reach := int(differs.argmax()) if differs.any() else count) <= blocks:
+            count = min(len(hashes), len(prompt.hashes))
+            differs = hashes[:count] != prompt.hashes[:count]
+            common_blocks = int(differs.argmax()) if differs.any() else count
+            if common_blocks <= blocks:
                 break
-            chain.append((strand, reach))
-            blocks = reach
-        for strand, _ in reversed(chain):  # none may be forgotten before those found through it
-            self._strands[strand] = self._strands.pop(strand)
-        return chain
+            blocks = common_blocks
+            relatives.append((prompt, blocks * _BLOCK_TOKENS))
+        relatives.reverse()
+        # In this order, a prompt is never forgotten before those that are found through it.
+        for prompt, _ in relatives:
+            self._prompts[prompt] = self._prompts.pop(prompt)
+        return relatives
 
-    def _last_turn(
-        self, clues: PromptFingerprint, closest: _Strand | None, common: int
-    ) -> _Strand | None:
-        named = self._named.get((clues.scope, clues.key or -clues.opening))
-        if clues.key:
-            akin = closest and named and closest.conversation == named.conversation
-            return closest if akin else named
-        may_continue = clues.continues or not clues.opening  # of a raw prompt, nothing is known
-        if may_continue and closest is not None and _covers(common, closest.first_tokens):
+    def _previous_turn(
+        self, fingerprint: PromptFingerprint, closest: _SeenPrompt | None, common_tokens: int
+    ) -> _SeenPrompt | None:
+        """Returns the prompt of the turn that this prompt continues, if it continues any."""
+        named = self._by_lookup.get(fingerprint.conversation_lookup)
+        if fingerprint.conversation_key:
+            if closest and named and closest.conversation == named.conversation:
+                return closest
+            return named
+        is_raw_prompt = not fingerprint.first_message_hash
+        may_continue = fingerprint.has_earlier_answer or is_raw_prompt
+        if may_continue and closest and _covers(common_tokens, closest.first_prompt_tokens):
             return closest
-        return named if clues.continues else None
+        return named if fingerprint.has_earlier_answer else None
 
-    def _name(self, strand: _Strand, name: tuple[str, str | int]) -> None:
-        if name not in strand.names:
-            strand.names.append(name)
-        self._named[name] = strand
+    def _replace(self, old: _SeenPrompt, new: _SeenPrompt, common_tokens: int) -> None:
+        """Lets a conversation's new prompt take over the old one's lookups and cached prefixes."""
+        for instance, prefix in old.cached_on.items():
+            new.cached_on[instance] = prefix._replace(tokens=min(common_tokens, prefix.tokens))
+        for lookup in self._forget(old):
+            self._add_lookup(new, lookup)
 
-    def _forget(self, strand: _Strand) -> list[tuple[str, str | int]]:
-        """Returns the names that it had."""
-        del self._strands[strand]
-        self._blocks -= len(strand.hashes)
-        names = [name for name in strand.names if self._named.get(name) is strand]
-        for name in names:
-            del self._named[name]
-        return names
+    def _add_lookup(self, prompt: _SeenPrompt, lookup: _LookupKey) -> None:
+        if lookup not in prompt.lookups:
+            prompt.lookups.append(lookup)
+        self._by_lookup[lookup] = prompt
+
+    def _remember(self, prompt: _SeenPrompt) -> None:
+        self._prompts[prompt] = None
+        self._blocks += len(prompt.hashes)
+        while len(self._prompts) > _MAX_PROMPTS or self._blocks > _MAX_BLOCKS:
+            self._forget(next(iter(self._prompts)))
+
+    def _forget(self, prompt: _SeenPrompt) -> list[_LookupKey]:
+        """Drops a remembered prompt. Returns the lookups that still led to it."""
+        del self._prompts[prompt]
+        self._blocks -= len(prompt.hashes)
+        lookups = [lookup for lookup in prompt.lookups if self._by_lookup.get(lookup) is prompt]
+        for lookup in lookups:
+            del self._by_lookup[lookup]
+        return lookups
 
 
-def _covers(common: int, tokens: int) -> bool:
-    return common >= max(tokens - _REWRITTEN, tokens / 2)
+def _covers(common_tokens: int, prompt_tokens: int) -> bool:
+    """Returns whether a common prefix is all of an earlier prompt, but for its rewritten end."""
+    return common_tokens >= max(prompt_tokens - _REWRITTEN_TOKENS, prompt_tokens / 2)

@@ -1,12 +1,16 @@
-"""Plans the head of the queue onto several replicas, each request where it will finish first.
+"""Routes the head of the queue over several replicas, each request to where it would end first.
 
-It changes nothing. Only those that can start are bound by it, and the rest are planned anew.
+This is greedy list scheduling. The requests are taken in queue order. For each, every instance is
+given a cost: the wait for a slot, the prefill of what is not cached there, the decoding, and the
+harm that any recomputing does to others. The request is planned onto the cheapest, which lengthens
+that instance's backlog for the next one. Only a request that can start about now is really sent.
+The rest are planned afresh at the next change, so a wrong prediction commits nothing.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,161 +19,223 @@ from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Request, State
 from scheduler.core.routing.conversations import ConversationTracker
+from scheduler.core.routing.placement import Placement, PlacementTable
 from scheduler.core.routing.replica_backlog import Backlog, Opening
-from scheduler.core.routing.single_replica import owed
+from scheduler.core.routing.single_replica import owed_before_swap
 
-MOST_MOVED_BYTES = 256 << 20
-_LINK_BYTES_PER_S = 100e6  # assumed, by way of the dispatcher
-_WEIGHED = 4  # of the replicas that hold nothing of a request's, those that look best
-_FURTHEST, _PASSED_OVER = 256, 4  # in the queue; and once no slot is left
-_RECALL_S = 0.05
-# In a crowded cache, what is read anew pushes out others' prefixes, which push out more in turn.
-_EVICTIONS = 100  # more gains little on Claude Code's traces
+# A paused request with more KV state than this is recomputed on its new replica, and not sent.
+_MAX_MIGRATED_BYTES = 256 << 20
+# The speed that is assumed for KV state, which travels between replicas through the dispatcher.
+_LINK_BYTES_PER_S = 100e6
+# Of the instances that have nothing cached for a request, only this many of the best are costed.
+_SHORTLIST = 4
+# Planning looks this far into the queue, beyond the requests that could fill the free slots.
+_LOOKAHEAD = 256
+# Once no slot is left, planning stops after this many more requests that cannot start.
+_MAX_PASSED_OVER = 4
+# A request leaves its replica only for one that is faster by more than this, the time of a revoke.
+_REVOKE_S = 0.05
+# A request that could have started for this long, and has not, is not expected to preempt another.
+_PREEMPTION_OVERDUE_S = 1.0
+# In a full cache, a recomputed prompt evicts other prefixes, whose recomputing evicts more. So its
+# time counts up to this many times over. A higher factor gains little on Claude Code's traces.
+_EVICTION_FACTOR = 100
 
 
-class Placing(NamedTuple):
+class Assignment(NamedTuple):
+    """A request that should start about now, and the instance on which it should."""
+
     request: Request
-    seat: ModelInstance
-    with_state: bool  # its cells are sent there, and not computed again
+    instance: ModelInstance
+    with_kv: bool  # Its KV state is sent there, and not recomputed.
+
+
+class _Prefill(NamedTuple):
+    """What it takes to have a request's KV state on one instance."""
+
+    seconds: float
+    with_kv: bool
 
 
 class _Option(NamedTuple):
+    """One instance that a request could go to."""
+
     cost_s: float
     backlog: Backlog
     opening: Opening
-    reading_s: float
-    with_state: bool
-    displaces: bool
+    prefill: _Prefill
+    preempts: bool
 
     @property
-    def is_now(self) -> bool:
-        return self.displaces or not (self.opening.ended or self.backlog.blocked)
+    def starts_now(self) -> bool:
+        return self.preempts or not (self.opening.must_end or self.backlog.has_queue)
 
 
-def soonest(
-    view: QueueView,
-    backlogs: dict[ModelInstance, Backlog],
-    lineage: ConversationTracker,
-    homeless: Iterable[Request],
-    was_put_off: Callable[[Request], bool],
-) -> Iterator[Placing]:
-    """Those that may start, and where. `view` is of one model, and the `backlogs` are used up.
+def can_send_kv(paused: Request, source: ModelInstance, target: ModelInstance) -> bool:
+    """Returns whether a paused request's KV state can be sent from one instance to another."""
+    if source.kv_format != target.kv_format:
+        return False
+    return source.kv_bytes(paused.cached_tokens) <= _MAX_MIGRATED_BYTES
 
-    One that `was_put_off` has been free to start for a while, so no pause is counted on for it.
-    """
-    named = {instance.name: own for instance, own in backlogs.items()}
-    free = {own for own in backlogs.values() if own.has_a_slot or own.paused}
-    passed = 0
-    planned = set()
 
-    def head() -> Iterator[Request]:
-        for request in islice(view.queue.in_order(), _FURTHEST + len(free) * view.settings.slots):
-            if passed > _PASSED_OVER:
+class EarliestFinishPlanner:
+    """Makes one plan for one model's requests. It changes nothing but the backlogs given."""
+
+    def __init__(
+        self,
+        view: QueueView,
+        backlogs: dict[ModelInstance, Backlog],
+        placements: PlacementTable,
+        conversations: ConversationTracker,
+    ) -> None:
+        self._view = view
+        self._backlogs = backlogs
+        self._placements = placements
+        self._conversations = conversations
+        # These may yet take a request at once: into a free slot, or in the place of a paused one.
+        self._open = {
+            each for each in backlogs.values() if each.has_free_slot or each.unplanned_paused
+        }
+        self._passed_over = 0
+
+    def plan(self, unplaced_paused: Iterable[Request]) -> list[Assignment]:
+        """Returns the requests that should start about now, each with its instance."""
+        owed = [owed_before_swap(self._view.queue, instance) for instance in self._backlogs]
+        planned: set[Request] = set()
+        assignments = []
+        for request in chain(self._head_of_queue(), unplaced_paused, *owed):
+            if request not in planned:
+                planned.add(request)
+                if assignment := self._plan_one(request):
+                    assignments.append(assignment)
+        return assignments
+
+    def _head_of_queue(self) -> Iterator[Request]:
+        furthest = _LOOKAHEAD + len(self._open) * self._view.settings.slots
+        for request in islice(self._view.queue.in_order(), furthest):
+            if self._passed_over > _MAX_PASSED_OVER:
                 return
             yield request
 
-    for request in chain(head(), homeless, *(owed(view.queue, instance) for instance in backlogs)):
-        holder = named.get(request.replica)
-        if request in planned or (request.replica and not _is_settled(request, holder)):
-            continue
-        planned.add(request)
-        options = _options(request, view, backlogs, holder, lineage, was_put_off(request))
-        if (best := _choose(request, options, holder)) is None:
-            continue
-        own = best.backlog
-        paused = request.state is State.PAUSED
-        if holder and paused:
-            holder.paused -= 1
-        # Where it must wait for cells, or a worse one might take its slot, the replica decides.
-        is_next = not own.blocked and (own.has_a_slot or own.paused or own.gives_way(request, view))
-        stays = own is holder or not request.replica
-        if best.is_now or (stays and (is_next or paused)):
-            yield Placing(request, own.seat, best.with_state)
+    def _plan_one(self, request: Request) -> Assignment | None:
+        """Plans a request onto its best instance. Returns the assignment if it should go now."""
+        placement = self._placements[request]
+        holder = None  # The backlog of the instance that holds the request.
+        if placement.instance is not None:
+            holder = self._backlogs.get(placement.instance)
+            if holder is None or placement.is_revoking:
+                return None
+        best = _choose(self._options(placement, holder), placement, holder)
+        if best is None:
+            return None
+
+        backlog = best.backlog
+        is_paused = request.state is State.PAUSED
+        if holder is not None and is_paused:
+            holder.note_paused_planned()
+        # A request that is next in line is sent too, unless that takes a revoke. It may be waiting
+        # only for KV cache, or be able to preempt another, and the replica can judge that better.
+        needs_no_revoke = holder is None or holder is backlog
+        goes = best.starts_now or (
+            needs_no_revoke and (is_paused or self._is_next(request, backlog))
+        )
+        if not goes and not self._open:
+            self._passed_over += 1
+
+        backlog.add(request, best.opening, best.prefill.seconds)
+        if not backlog.has_free_slot and (backlog.has_queue or not backlog.unplanned_paused):
+            self._open.discard(backlog)
+        return Assignment(request, backlog.instance, best.prefill.with_kv) if goes else None
+
+    def _is_next(self, request: Request, backlog: Backlog) -> bool:
+        if backlog.has_queue:
+            return False
+        if backlog.has_free_slot or backlog.unplanned_paused:
+            return True
+        return backlog.may_preempt_for(request, self._view)
+
+    def _options(self, placement: Placement, holder: Backlog | None) -> list[_Option]:
+        """Costs the instances for a request, by its time to finish and its harm to others."""
+        view = self._view
+        request = placement.request
+        prefills = {
+            backlog: self._prefill(request, backlog.instance, placement.instance)
+            for backlog in self._shortlist(request, holder)
+        }
+        least_prefill_s = min((prefill.seconds for prefill in prefills.values()), default=0.0)
+        steps_left = request.steps_left
+        is_overdue = view.now - placement.chosen_s > _PREEMPTION_OVERDUE_S
+        can_preempt = request.state is not State.PAUSED and not is_overdue
+        options = []
+        for backlog, prefill in prefills.items():
+            is_ready_here = backlog is holder and not placement.is_standby
+            lacks_memory = is_ready_here and backlog.instance.obstacle == "memory"
+            opening = backlog.opening(request.tokens, must_end=1 if lacks_memory else 0)
+            work_s = prefill.seconds + steps_left * opening.step_s
+            preempts = (
+                can_preempt
+                and opening.must_end > 0
+                and work_s < opening.wait_s
+                and backlog.may_preempt_for(request, view)
+            )
+            # A request that preempts does not wait, but delays the preempted one by its own work.
+            delay_s = work_s if preempts else opening.wait_s
+            cost_s = max(delay_s, backlog.prefill_s) + work_s
+            # Prefill that another instance would spare holds up the batch, and evicts prefixes.
+            harm = opening.batch_mates + _EVICTION_FACTOR * view.estimates.recompute_share
+            cost_s += (prefill.seconds - least_prefill_s) * harm
+            options.append(_Option(cost_s, backlog, opening, prefill, preempts))
+        return options
+
+    def _shortlist(self, request: Request, holder: Backlog | None) -> list[Backlog]:
+        """Returns the instances worth costing: its holder, its prefix's, and the least loaded."""
+        eligible = [
+            backlog
+            for instance, backlog in self._backlogs.items()
+            if backlog is holder or instance.is_eligible(request)
+        ]
+        if len(eligible) <= _SHORTLIST:
+            return eligible
+        shortlist = [] if holder is None else [holder]
+        cached_on = self._conversations.instance_with_prefix(request)
+        if cached_on in self._backlogs and self._backlogs[cached_on] in eligible:
+            shortlist.append(self._backlogs[cached_on])
+        return shortlist + heapq.nsmallest(_SHORTLIST, eligible, attrgetter("typical_finish_s"))
+
+    def _prefill(
+        self, request: Request, target: ModelInstance, source: ModelInstance | None
+    ) -> _Prefill:
+        """Finds the quicker way to get a request's KV state to `target`: computing or sending."""
+        cost = target.cost
+        is_paused = request.state is State.PAUSED
+        if is_paused and source is target:
+            cached = request.cached_tokens
         else:
-            passed += not free
-        own.add(request, best.opening, best.reading_s)
-        if not own.has_a_slot and (own.blocked or not own.paused):
-            free.discard(own)
+            known = self._conversations.cached_tokens_on(request, target)
+            cached = max(request.spec.cached_tokens, known)
+        left = max(0, request.tokens - 1 - cached)
+        compute_s = cost.prompt_s(left, cached) + cost.image_s * min(
+            left, request.spec.image_tokens
+        )
+        if source is target:
+            return _Prefill(compute_s + cost.copy_s * request.offloaded_tokens, False)
+        if source is None or not is_paused or not can_send_kv(request, source, target):
+            return _Prefill(compute_s, False)
+        cells = request.cached_tokens
+        send_s = (source.cost.copy_s + cost.copy_s) * cells
+        send_s += source.kv_bytes(cells) / _LINK_BYTES_PER_S
+        send_s += cost.prompt_s(max(0, request.tokens - 1 - cells), cells)
+        return _Prefill(min(compute_s, send_s), send_s < compute_s)
 
 
-def can_send(paused: Request, source: ModelInstance, target: ModelInstance) -> bool:
-    return (
-        source.kv_format == target.kv_format
-        and source.kv_bytes(paused.cached_tokens) <= MOST_MOVED_BYTES
-    )
-
-
-def _is_settled(request: Request, holder: Backlog | None) -> bool:
-    return holder is not None and request.id not in holder.seat.recalled
-
-
-def _choose(request: Request, options: list[_Option], holder: Backlog | None) -> _Option | None:
+def _choose(options: list[_Option], placement: Placement, holder: Backlog | None) -> _Option | None:
+    """Returns the cheapest option, unless its gain is too small to move a placed request for."""
     best = min(options, key=attrgetter("cost_s"), default=None)
     here = next((option for option in options if option.backlog is holder), None)
     if best is None or here is None:
         return best
-    starting = here.is_now and holder and request.id not in holder.seat.standby
-    if starting or here.cost_s < best.cost_s + _RECALL_S:
+    is_about_to_start = here.starts_now and not placement.is_standby
+    if is_about_to_start or here.cost_s < best.cost_s + _REVOKE_S:
         return here
-    return best if best.is_now or request.state is State.WAITING else here
-
-
-def _options(
-    request: Request,
-    view: QueueView,
-    backlogs: dict[ModelInstance, Backlog],
-    holder: Backlog | None,
-    lineage: ConversationTracker,
-    put_off: bool,
-) -> list[_Option]:
-    """A cost is the request's time to finish, and what its moving takes from others."""
-    paused = request.state is State.PAUSED
-    able = [
-        own for instance, own in backlogs.items() if own is holder or instance.is_eligible(request)
-    ]
-    if len(able) > _WEIGHED:
-        home = lineage.home_of(request)
-        special = (own for own in (holder, home and backlogs.get(home)) if own and own in able)
-        able = [*special, *heapq.nsmallest(_WEIGHED, able, attrgetter("prospect_s"))]
-    readings = {own: _reading(request, own.seat, holder, lineage) for own in able}
-    least_s = min((s for s, _ in readings.values()), default=0.0)
-    left = request.steps_left
-    options = []
-    for own, (reading_s, with_state) in readings.items():
-        cleared = own is holder and request.id not in own.seat.standby
-        opening = own.opening(request.tokens, after=cleared and own.seat.obstacle == "memory")
-        wait_s = opening.wait_s
-        work_s = reading_s + left * opening.step_s
-        displaces = bool(
-            opening.ended and not (paused or put_off) and own.gives_way(request, view)
-        ) and (work_s < wait_s)
-        cost_s = max(work_s if displaces else wait_s, own.reading_s) + work_s
-        cost_s += (reading_s - least_s) * (
-            opening.beside + _EVICTIONS * view.estimates.recompute_share
-        )
-        options.append(_Option(cost_s, own, opening, reading_s, with_state, displaces))
-    return options
-
-
-def _reading(
-    request: Request, instance: ModelInstance, holder: Backlog | None, lineage: ConversationTracker
-) -> tuple[float, bool]:
-    """The time to have its cells there, and whether they are best sent."""
-    cost = instance.cost
-    here = holder is not None and holder.seat is instance
-    if here and request.state is State.PAUSED:
-        cached = request.cached_tokens
-    else:
-        cached = max(request.spec.cached_tokens, lineage.cached_at(request, instance))
-    left = max(0, request.tokens - 1 - cached)
-    reading_s = cost.prompt_s(left, cached) + cost.image_s * min(left, request.image_tokens)
-    if here or holder is None or request.state is not State.PAUSED:
-        return reading_s + here * cost.copy_s * request.offloaded_tokens, False
-    cells = request.cached_tokens
-    source = holder.seat
-    if not can_send(request, source, instance):
-        return reading_s, False
-    sending_s = (source.cost.copy_s + cost.copy_s) * cells
-    sending_s += source.kv_bytes(cells) / _LINK_BYTES_PER_S
-    sending_s += cost.prompt_s(max(0, request.tokens - 1 - cells), cells)
-    return min(reading_s, sending_s), sending_s < reading_s
+    # A paused request migrates only to start at once, since its state is costly to move twice.
+    return best if best.starts_now or placement.request.state is State.WAITING else here

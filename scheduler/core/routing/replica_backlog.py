@@ -1,4 +1,4 @@
-"""Foresees when one replica will have room, as requests are planned onto it."""
+"""Predicts when a model instance will have a free slot and enough KV cache for one more request."""
 
 from __future__ import annotations
 
@@ -8,106 +8,125 @@ from typing import NamedTuple
 
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance
-from scheduler.core.request import Account, Rank, Request, State
-from scheduler.core.schedule.preemption import headroom
+from scheduler.core.request import Account, Rank, Request
+from scheduler.core.schedule.preemption import grounds_for_preemption, headroom
 
-_USUAL_TOKENS = 100
+# Instances are shortlisted by how soon they would finish an answer of this length.
+_TYPICAL_ANSWER_TOKENS = 100
 
 
 class Opening(NamedTuple):
-    """Room for one more, once so many of those before it have ended."""
+    """The earliest point at which an instance could start one more request."""
 
     wait_s: float
-    ended: int
-    step_s: float  # with it
-    beside: int  # others
+    must_end: int  # How many of the requests ahead of it must end first.
+    step_s: float  # The length of a decode step once it has joined the batch.
+    batch_mates: int  # How many others would run beside it.
 
 
 @dataclass(slots=True, eq=False)
 class Backlog:
-    """Times are from now."""
+    """One instance's running requests, and those that the router has planned onto it so far.
 
-    seat: ModelInstance
-    ends: list[tuple[float, int]]  # when each is expected to end, and the cells that it frees
-    cells: int  # free
-    reading_s: float  # until the prompts before it are read
-    rivals: tuple[tuple[Rank, Account], ...]  # each account's worst that runs
-    paused: int  # that have yet to be planned
-    from_s: float = 0.0  # the start of the last that was planned
-    blocked: bool = False  # one that was planned has to wait
-    prospect_s: float = 0.0  # when a usual request would finish
+    All times are seconds from now.
+    """
+
+    instance: ModelInstance
+    ends: list[tuple[float, int]]  # When each request should end, and the KV cache that it frees.
+    free_cells: int
+    prefill_s: float  # The time until all the prompts so far are prefilled.
+    worst_ranks: tuple[tuple[Account, Rank], ...]  # Each tenant's likeliest to be preempted.
+    unplanned_paused: int  # The paused requests there that the router has not planned yet.
+    last_start_s: float = 0.0  # When the last request that was planned starts.
+    has_queue: bool = False  # A request that was planned has to wait for another to end.
+    typical_finish_s: float = 0.0  # When a typical request would finish, if it were planned next.
 
     @classmethod
-    def of(cls, instance: ModelInstance, view: QueueView) -> Backlog:
+    def from_instance(cls, instance: ModelInstance, view: QueueView) -> Backlog:
+        """Builds the backlog of what an instance runs now, with nothing planned onto it."""
         running = instance.running.values()
-        cost = instance.cost
-        step_s = cost.decode_step_s(len(running), sum(r.tokens for r in running))
-        reading_s = sum(
-            cost.prompt_s(max(0, r.tokens - done), done)
-            for r in running
-            if r.prefilling
-            for done in [r.computed or r.cached_tokens]
+        step_s = instance.cost.decode_step_s(len(running), sum(each.tokens for each in running))
+        prefill_s = sum(_prefill_left_s(each, instance) for each in running if each.prefilling)
+        ends = sorted((prefill_s + step_s * each.steps_left, each.tokens) for each in running)
+        worst_ranks: dict[Account, Rank] = {}
+        if view.policy.pauses:
+            for request in running:
+                rank = view.rank_of(request)
+                worst_ranks[request.account] = max(rank, worst_ranks.get(request.account, rank))
+        paused = len(instance.paused_requests())
+        backlog = cls(
+            instance, ends, instance.free_cells, prefill_s, tuple(worst_ranks.items()), paused
         )
-        ends = sorted((reading_s + step_s * r.steps_left, r.tokens) for r in running)
-        worst: dict[Account, Rank] = {}
-        for request in running if view.policy.pauses else ():
-            rank = view.rank_of(request)
-            if not request.at_front:
-                worst[request.account] = max(rank, worst.get(request.account, rank))
-        rivals = tuple((rank, account) for account, rank in worst.items())
-        paused = sum(r.state is State.PAUSED for r in instance.waiting.values())
-        backlog = cls(instance, ends, instance.free_cells, reading_s, rivals, paused)
-        backlog._look_ahead()
+        backlog._update_typical_finish()
         return backlog
 
     def copy(self) -> Backlog:
-        known = (self.cells, self.reading_s, self.rivals, self.paused)
-        return Backlog(self.seat, self.ends.copy(), *known, prospect_s=self.prospect_s)
+        """Returns a copy to plan onto. This backlog must have nothing planned onto it."""
+        return Backlog(
+            self.instance,
+            self.ends.copy(),
+            self.free_cells,
+            self.prefill_s,
+            self.worst_ranks,
+            self.unplanned_paused,
+            typical_finish_s=self.typical_finish_s,
+        )
 
     @property
-    def has_a_slot(self) -> bool:
-        return not self.blocked and len(self.ends) < self.seat.slots
+    def has_free_slot(self) -> bool:
+        return not self.has_queue and len(self.ends) < self.instance.slots
 
-    def opening(self, cells: int, after: int = 0) -> Opening:
-        """No sooner than `after` so many have ended."""
-        instance = self.seat
-        ends = self.ends
-        free = self.cells
+    def opening(self, cells: int, must_end: int = 0) -> Opening:
+        """Returns when a request of so many tokens could start, after at least `must_end` end."""
+        instance = self.instance
+        free_cells = self.free_cells
+        wait_s = self.last_start_s
         ended = 0
-        wait_s = self.from_s
-        while (left := len(ends) - ended) and (
-            ended < after
+        left = len(self.ends)
+        while left and (
+            ended < must_end
             or left >= instance.slots
-            or free < cells + headroom(left, instance.kv_tokens)
+            or free_cells < cells + headroom(left, instance.kv_tokens)
         ):
-            wait_s = max(wait_s, ends[ended][0])
-            free = free + ends[ended][1]
-            ended = ended + 1
-        context = max(0, instance.kv_tokens - free) + cells
+            end_s, freed_cells = self.ends[ended]
+            wait_s = max(wait_s, end_s)
+            free_cells += freed_cells
+            ended += 1
+            left -= 1
+        context = max(0, instance.kv_tokens - free_cells) + cells
         return Opening(wait_s, ended, instance.cost.decode_step_s(left + 1, context), left)
 
-    def gives_way(self, request: Request, view: QueueView) -> bool:
-        """Whether the replica would think of pausing another for it."""
+    def may_preempt_for(self, request: Request, view: QueueView) -> bool:
+        """Returns whether the instance's scheduler has grounds to preempt another for a request."""
         shares = view.queue.shares
-        for rank, account in self.rivals:
-            lead_s = shares.lead_s(account, request.account)
-            if request.at_front or lead_s > shares.slack_s:
-                return True
-            if request.rank < rank and lead_s >= -shares.slack_s / 2:
+        for account, rank in self.worst_ranks:
+            if grounds_for_preemption(request, account, rank, shares):
                 return True
         return False
 
-    def add(self, request: Request, opening: Opening, reading_s: float) -> None:
-        self.cells += sum(cells for _, cells in self.ends[: opening.ended]) - request.tokens
-        del self.ends[: opening.ended]
-        self.from_s = opening.wait_s
-        self.reading_s = max(self.reading_s, opening.wait_s) + reading_s
-        if opening.ended:
-            self.blocked = True
-            self.rivals = ()
-        insort(self.ends, (self.reading_s + opening.step_s * request.steps_left, request.tokens))
-        self._look_ahead()
+    def note_paused_planned(self) -> None:
+        """Records that one of the instance's paused requests was planned, here or elsewhere."""
+        self.unplanned_paused -= 1
 
-    def _look_ahead(self) -> None:
-        opening = self.opening(sum(cells for _, cells in self.ends) // max(1, len(self.ends)))
-        self.prospect_s = max(opening.wait_s, self.reading_s) + _USUAL_TOKENS * opening.step_s
+    def add(self, request: Request, opening: Opening, prefill_s: float) -> None:
+        """Plans a request onto the instance at this opening, so that later ones queue behind it."""
+        self.free_cells += sum(cells for _, cells in self.ends[: opening.must_end]) - request.tokens
+        del self.ends[: opening.must_end]
+        self.last_start_s = opening.wait_s
+        self.prefill_s = max(self.prefill_s, opening.wait_s) + prefill_s
+        if opening.must_end:
+            self.has_queue = True
+            self.worst_ranks = ()
+        insort(self.ends, (self.prefill_s + opening.step_s * request.steps_left, request.tokens))
+        self._update_typical_finish()
+
+    def _update_typical_finish(self) -> None:
+        mean_cells = sum(cells for _, cells in self.ends) // max(1, len(self.ends))
+        opening = self.opening(mean_cells)
+        start_s = max(opening.wait_s, self.prefill_s)
+        self.typical_finish_s = start_s + _TYPICAL_ANSWER_TOKENS * opening.step_s
+
+
+def _prefill_left_s(request: Request, instance: ModelInstance) -> float:
+    done = request.computed or request.cached_tokens
+    return instance.cost.prompt_s(max(0, request.tokens - done), done)

@@ -1,7 +1,8 @@
-"""Keeps the books on who holds each waiting request, and gives the orders that change that.
+"""Sends queued requests to replicas, and revokes or migrates them when another is a better place.
 
-With several replicas, a request on *standby* only keeps its prefix where it is. It is *cleared*
-to start when its turn has come and there is room, so that nothing is bound early.
+A replica holds only the few requests that it may soon start. Where several replicas have a model,
+a request is bound to one only when it can start. Until then it may be on *standby* at the replica
+that has its prefix cached, which keeps the prefix from eviction and commits nothing.
 """
 
 from __future__ import annotations
@@ -16,246 +17,290 @@ from scheduler.core.messages import (
     MigrateRequest,
     ResumeState,
     RevokeRequest,
-    SetBatchSize,
     UpdateRequest,
 )
 from scheduler.core.queueing.policy import QueueView
 from scheduler.core.replicas.model_instance import ModelInstance, group_by_model
+from scheduler.core.replicas.outbox import Outbox
 from scheduler.core.replicas.replica_table import ReplicaTable
 from scheduler.core.request import Request, State
-from scheduler.core.routing.auto_batch_size import Widths
 from scheduler.core.routing.conversations import ConversationTracker
-from scheduler.core.routing.earliest_finish import can_send, soonest
+from scheduler.core.routing.earliest_finish import EarliestFinishPlanner, can_send_kv
+from scheduler.core.routing.placement import READY, REVOKING_STANDBY, STANDBY, PlacementTable
 from scheduler.core.routing.replica_backlog import Backlog
-from scheduler.core.routing.single_replica import KEPT_WARM, WARM_TOKENS, candidates
+from scheduler.core.routing.single_replica import (
+    MAX_PROTECTED_REQUESTS,
+    PROTECTED_PREFIX_TOKENS,
+    choose_candidates,
+)
 from scheduler.core.step_plan import KVLayout
 
-_REPLANNED_S = 0.25  # when nothing but progress has been heard of
-_PUT_OFF_S = 1.0
-_STUCK_CONVERSATIONS = 65536
-_ID = attrgetter("id")
+# While running requests only make progress, the routing is planned again at most this often.
+_REPLAN_S = 0.25
+# The `sticky` baseline remembers the replica of this many conversations.
+_MAX_STICKY_CONVERSATIONS = 65536
 
 
 class Router:
-    def __init__(self, roster: ReplicaTable, lineage: ConversationTracker) -> None:
-        self.due = False  # the queue or a replica's room has changed
-        self._roster = roster
-        self._lineage = lineage
-        self._seats = roster.seats
-        self._orders = roster.orders
-        self._newcomers: dict[int, Request] = {}  # to be offered, whatever their rank
-        self._homeless: dict[int, Request] = {}  # begun, and held by none
-        self._bound: dict[Request, ModelInstance] = {}  # the recalled that a place is kept for
-        self._luggage: dict[int, tuple[str, KVLayout]] = {}  # with its stamp
-        self._cleared_s: dict[int, float] = {}
+    """Decides where each request waits and runs. It owns the `PlacementTable` that records this."""
+
+    def __init__(
+        self, replicas: ReplicaTable, conversations: ConversationTracker, outbox: Outbox
+    ) -> None:
+        self._replicas = replicas
+        self._conversations = conversations
+        self._outbox = outbox
+        self._placements = PlacementTable()
+        self._arrivals: dict[int, Request] = {}  # New requests whose cache hit is not known yet.
+        # An instance's backlog is kept until the instance reports, or its requests change.
         self._backlogs: dict[ModelInstance, Backlog] = {}
-        self._widths = Widths()
-        self._placed_s = -math.inf
-        self._stale = False
-        self._turns = Counter[str]()
-        self._stuck = OrderedDict[int, ModelInstance]()
+        self._must_route = False  # The queue has changed, or a replica's capacity has.
+        self._has_progress = False  # Running requests have advanced since the last routing.
+        self._routed_s = -math.inf
+        # These two are for the `round-robin` and `sticky` baselines.
+        self._round_robin_turns: Counter[str] = Counter()  # by model
+        self._sticky_instances: OrderedDict[int, ModelInstance] = OrderedDict()  # by conversation
 
-    def welcome(self, request: Request) -> None:
-        self._newcomers[request.id] = request
-
-    def heard_from(self, instance: ModelInstance, reorders: bool) -> None:
-        """Progress `reorders` a queue of several accounts."""
-        self._stale |= self._backlogs.pop(instance, None) is not None or reorders
-        self.due |= reorders and len(self._roster.replicas) == 1
-
-    def started(self, request: Request, instance: ModelInstance) -> None:
-        instance.running[request.id] = instance.waiting.pop(request.id)
-        self._unbind(request, instance)
-        self._lineage.settle(request, instance)
-
-    def paused(self, request: Request, instance: ModelInstance) -> None:
-        instance.waiting[request.id] = instance.running.pop(request.id)
-
-    def amend(self, request: Request) -> None:
-        if (instance := self._seats.get(request.replica)) is not None:
-            self._orders[instance.name].append(
-                UpdateRequest.from_request(request, request.id in instance.standby)
-            )
-
-    def take_back(self, request: Request, luggage: KVLayout | None = None) -> None:
-        """Its replica no longer has it. It must not be in the queue, since its price may change."""
-        bound = self._bound.get(request)
-        source = self._seats[request.replica]
-        self.forget(request)
-        if luggage is not None:
-            self._luggage[request.id] = source.kv_format, luggage
-        if request.state is State.PAUSED:
-            self._homeless[request.id] = request
-        request.set_cached(request.spec.cached_tokens * (request.state is State.WAITING), 0)
-        if bound and self._seats.get(bound.name) is bound and bound.accepts(request):
-            self._offer(request, bound)
-
-    def forget(self, request: Request) -> None:
-        if (instance := self._seats.get(request.replica)) is not None:
-            instance.waiting.pop(request.id, None)
-            instance.running.pop(request.id, None)
-            self._unbind(request, instance)
-            self._backlogs.pop(instance, None)
-        for books in (self._newcomers, self._homeless, self._luggage):
-            books.pop(request.id, None)
-        request.replica = ""
-        self.due = True
-
-    def _unbind(self, request: Request, instance: ModelInstance) -> None:
-        instance.recalled.discard(request.id)
-        instance.standby.discard(request.id)
-        self._bound.pop(request, None)
-        self._cleared_s.pop(request.id, None)
-
-    def resize(self, view: QueueView) -> None:
-        choosing = (s for s in self._seats.values() if s.settings.auto_slots and s.accepts_requests)
-        for instances in group_by_model(choosing).values():
-            for instance, width in self._widths.revise(view, instances):
-                self.due |= width.slots > instance.slots
-                instance.batch_size = width
-                self._orders[instance.name].append(SetBatchSize(width))
-
-    def place(self, view: QueueView) -> None:
-        stale = self._stale and view.now >= self._placed_s + _REPLANNED_S
-        if not (self.due or self._roster.changed or stale) or not self._seats:
+    def route(self, view: QueueView) -> None:
+        """Places the head of each model's queue, if anything has changed since the last call."""
+        is_stale = self._has_progress and view.now >= self._routed_s + _REPLAN_S
+        if not (self._must_route or self._replicas.changed or is_stale):
             return
-        if self._roster.changed:
+        by_model = group_by_model(self._replicas.instances())
+        if not by_model:
+            return
+        if self._replicas.changed:
             self._backlogs.clear()
-        for model, every in group_by_model(self._seats.values()).items():
-            for instance in every:
-                self._recall_the_barred(instance, every)
-            if not view.queue.for_model(model):
-                continue
-            instances = [instance for instance in every if instance.accepts_requests]
-            newcomers = [r for r in self._newcomers.values() if r.model == model]
-            homeless = [r for r in self._homeless.values() if r.model == model]
-            if len(instances) == 1:
-                self._place_alone(view, instances[0], newcomers + homeless)
-            elif instances and view.settings.placement == "soonest":
-                self._place_soonest(
-                    view.for_model(model, instances[0].slots), instances, newcomers, homeless
-                )
-            elif instances:
-                self._place_at_once(view.for_model(model, instances[0].slots), instances)
-        self._newcomers.clear()
-        self._placed_s = view.now
-        self._stale = False
-        self.due = self._roster.changed = False
+        for model, instances in by_model.items():
+            for instance in instances:
+                self._revoke_ineligible(instance, instances)
+            accepting = [instance for instance in instances if instance.accepts_requests]
+            if accepting and view.queue.for_model(model):
+                self._route_model(view, model, accepting)
+        self._arrivals.clear()
+        self._routed_s = view.now
+        self._must_route = False
+        self._has_progress = False
+        self._replicas.clear_changed()
 
-    def _recall_the_barred(self, instance: ModelInstance, every: list[ModelInstance]) -> None:
-        if not instance.waiting or (
-            instance.accepts_requests and instance.arrival_cutoff_s == math.inf
-        ):
+    def _route_model(self, view: QueueView, model: str, instances: list[ModelInstance]) -> None:
+        arrivals = [request for request in self._arrivals.values() if request.model == model]
+        paused = [each for each in self._placements.unplaced_paused() if each.model == model]
+        if len(instances) == 1:
+            self._route_to_one(view, instances[0], arrivals + paused)
             return
-        others = [
-            one for one in every if one.accepts_requests or (instance.draining and not one.draining)
-        ]
-        for request in instance.waiting.values():
-            if request.state is State.WAITING and (
-                instance.draining or not instance.is_eligible(request)
-            ):
-                self._recall(request)
-            elif not instance.accepts_requests and (
-                takers := [one for one in others if one.is_eligible(request)]
-            ):
-                self._recall(request, any(can_send(request, instance, one) for one in takers))
+        view = view.for_model(model, instances[0].slots)
+        if view.settings.placement == "soonest":
+            self._route_by_finish_time(view, instances, paused)
+            self._protect_prefixes(arrivals, instances)
+        else:
+            self._route_round_robin(view, instances)
 
-    def _place_alone(
-        self, view: QueueView, instance: ModelInstance, newcomers: list[Request]
+    def _route_to_one(
+        self, view: QueueView, instance: ModelInstance, urgent: list[Request]
     ) -> None:
-        offers, recalls = candidates(view.queue.for_model(instance.model), instance, newcomers)
-        for request in recalls:
-            self._recall(request)
-        for id in sorted(instance.standby):
+        """Keeps the only instance of a model supplied with the head of that model's queue."""
+        queue = view.queue.for_model(instance.model)
+        to_send, to_revoke = choose_candidates(queue, instance, urgent, self._placements)
+        for request in to_revoke:
+            self._revoke(request, instance)
+        # Any request on standby dates from a time when the model had other instances.
+        for id in sorted(self._placements.ids_in(instance, STANDBY, REVOKING_STANDBY)):
             self._set_standby(instance.waiting[id], False)
-        for request in offers:
-            self._offer(request, instance)
+        for request in to_send:
+            self._send(request, instance)
 
-    def _place_soonest(
-        self,
-        view: QueueView,
-        instances: Sequence[ModelInstance],
-        newcomers: list[Request],
-        homeless: list[Request],
+    def _route_by_finish_time(
+        self, view: QueueView, instances: Sequence[ModelInstance], paused: list[Request]
     ) -> None:
-        for instance in instances:
-            if instance not in self._backlogs:
-                self._backlogs[instance] = Backlog.of(instance, view)
-        backlogs = {instance: self._backlogs[instance].copy() for instance in instances}
-        for request, instance in self._bound.items():
-            if own := backlogs.get(instance):
-                own.add(request, own.opening(request.tokens), 0.0)
+        """Lets each request start where it would finish first, and puts the others on standby."""
+        placements = self._placements
+        backlogs = self._fresh_backlogs(view, instances)
+        planner = EarliestFinishPlanner(view, backlogs, placements, self._conversations)
+        assignments = planner.plan(paused)
 
-        def was_put_off(request: Request) -> bool:
-            return view.now - self._cleared_s.get(request.id, math.inf) > _PUT_OFF_S
-
-        spots = list(soonest(view, backlogs, self._lineage, homeless, was_put_off))
-        cleared = {
-            request.id for request, instance, _ in spots if request.replica in ("", instance.name)
+        staying = {
+            request.id
+            for request, instance, _ in assignments
+            if placements[request].instance is instance
         }
         for instance in instances:
-            for id in sorted(
-                instance.waiting.keys() - instance.standby - instance.recalled - cleared
-            ):
+            for id in sorted(placements.ids_in(instance, READY) - staying):
                 self._set_standby(instance.waiting[id], True)
-        for request, instance, with_state in spots:
-            self._cleared_s.setdefault(request.id, view.now)
-            if not request.replica:
-                self._offer(request, instance)
-            elif request.replica == instance.name:
+        for request, instance, with_kv in assignments:
+            placements.note_chosen(request, view.now)
+            holder = placements[request].instance
+            if holder is None:
+                self._send(request, instance)
+            elif holder is instance:
                 self._set_standby(request, False)
             else:
-                self._bound[request] = instance
-                self._recall(request, with_state)
-        for request in newcomers:
-            home = None if request.replica else self._lineage.home_of(request)
-            if home is None or home not in backlogs or len(home.standby) >= KEPT_WARM:
-                continue
-            if home.is_eligible(request) and self._lineage.cached_at(request, home) >= WARM_TOKENS:
-                self._offer(request, home, standby=True)
+                self._revoke(request, holder, with_kv, destination=instance)
 
-    def _place_at_once(self, view: QueueView, instances: Sequence[ModelInstance]) -> None:
-        """The baselines, as a proxy does it: each in turn, or each conversation in turn."""
+    def _fresh_backlogs(
+        self, view: QueueView, instances: Sequence[ModelInstance]
+    ) -> dict[ModelInstance, Backlog]:
+        """Returns a backlog to plan onto for each instance, with the requests on their way."""
+        backlogs = {}
+        for instance in instances:
+            if instance not in self._backlogs:
+                self._backlogs[instance] = Backlog.from_instance(instance, view)
+            backlogs[instance] = self._backlogs[instance].copy()
+        for placement in self._placements.with_destination():
+            if placement.destination in backlogs:
+                backlog = backlogs[placement.destination]
+                backlog.add(placement.request, backlog.opening(placement.request.tokens), 0.0)
+        return backlogs
+
+    def _protect_prefixes(self, arrivals: list[Request], instances: list[ModelInstance]) -> None:
+        """Puts each new request that has to wait on standby where its prefix is cached."""
+        for request in arrivals:
+            if self._placements.is_placed(request):
+                continue
+            instance = self._conversations.instance_with_prefix(request)
+            if instance is None or instance not in instances or not instance.is_eligible(request):
+                continue
+            on_standby = self._placements.count_in(instance, STANDBY, REVOKING_STANDBY)
+            cached_tokens = self._conversations.cached_tokens_on(request, instance)
+            if on_standby < MAX_PROTECTED_REQUESTS and cached_tokens >= PROTECTED_PREFIX_TOKENS:
+                self._send(request, instance, standby=True)
+
+    def _route_round_robin(self, view: QueueView, instances: Sequence[ModelInstance]) -> None:
+        """Binds every request at once, as a proxy would: each in turn, or each conversation."""
         if sum(len(instance.waiting) for instance in instances) >= len(view.queue):
             return
         model = instances[0].model
-        queued = (lane.by_rank for lane in view.queue.by_account.values())
-        for request in sorted((r for own in queued for r in own if not r.replica), key=_ID):
-            if (
-                instance := self._stuck.pop(request.conversation, None)
-            ) not in instances or instance is None:
-                instance = instances[self._turns[model] % len(instances)]
-                self._turns[model] += 1
+        queued = (request for each in view.queue.by_account.values() for request in each.by_rank)
+        unplaced = [request for request in queued if not self._placements.is_placed(request)]
+        for request in sorted(unplaced, key=attrgetter("id")):
+            conversation = request.spec.conversation
+            instance = self._sticky_instances.pop(conversation, None)
+            if instance is None or instance not in instances:
+                instance = instances[self._round_robin_turns[model] % len(instances)]
+                self._round_robin_turns[model] += 1
             if view.settings.placement == "sticky":
-                self._stuck[request.conversation] = instance
-                if len(self._stuck) > _STUCK_CONVERSATIONS:
-                    self._stuck.popitem(last=False)
-            self._offer(request, instance)
+                self._sticky_instances[conversation] = instance
+                if len(self._sticky_instances) > _MAX_STICKY_CONVERSATIONS:
+                    self._sticky_instances.popitem(last=False)
+            self._send(request, instance)
+
+    def _revoke_ineligible(self, instance: ModelInstance, peers: list[ModelInstance]) -> None:
+        """Takes back the requests of an instance that is draining, or being swapped out."""
+        if not instance.waiting:
+            return
+        if instance.accepts_requests and instance.arrival_cutoff_s == math.inf:
+            return
+        # From a draining replica, requests also go to one that has yet to load the model.
+        if instance.draining:
+            targets = [peer for peer in peers if not peer.draining]
+        else:
+            targets = [peer for peer in peers if peer.accepts_requests]
+        for request in instance.waiting.values():
+            is_shut_out = instance.draining or not instance.is_eligible(request)
+            if request.state is State.WAITING and is_shut_out:
+                self._revoke(request, instance)
+            elif not instance.accepts_requests:
+                eligible = [target for target in targets if target.is_eligible(request)]
+                if eligible:
+                    with_kv = any(can_send_kv(request, instance, target) for target in eligible)
+                    self._revoke(request, instance, with_kv)
+
+    # Each of these changes a placement, and sends the replica the command that goes with it.
+
+    def _send(self, request: Request, instance: ModelInstance, standby: bool = False) -> None:
+        resume = None
+        if request.state is State.PAUSED:
+            placement = self._placements[request]
+            kv_layout = placement.kv_layout if placement.kv_format == instance.kv_format else None
+            resume = ResumeState(
+                request.generated, request.draft_savings, request.state_since_s, kv_layout
+            )
+            self._backlogs.pop(instance, None)
+        self._placements.place(request, instance, standby)
+        update = UpdateRequest.from_request(request, standby)
+        self._outbox.send(instance, AddRequest(request.spec, update, resume))
 
     def _set_standby(self, request: Request, standby: bool) -> None:
-        instance = self._seats[request.replica]
-        if request.state is State.WAITING and standby != (request.id in instance.standby):
-            instance.standby ^= {request.id}
-            self.amend(request)
+        if request.state is State.WAITING and standby != self._placements[request].is_standby:
+            self._placements.set_standby(request, standby)
+            self.send_update(request)
 
-    def _recall(self, request: Request, with_state: bool = False) -> None:
-        if request.id not in (instance := self._seats[request.replica]).recalled:
-            instance.recalled.add(request.id)
-            waits = request.state is State.WAITING
-            self._orders[instance.name].append(
-                RevokeRequest(request.id) if waits else MigrateRequest(request.id, with_state)
-            )
+    def _revoke(
+        self,
+        request: Request,
+        holder: ModelInstance,
+        with_kv: bool = False,
+        destination: ModelInstance | None = None,
+    ) -> None:
+        if self._placements[request].is_revoking:
+            return
+        self._placements.revoke(request, destination)
+        if request.state is State.WAITING:
+            self._outbox.send(holder, RevokeRequest(request.id))
+        else:
+            self._outbox.send(holder, MigrateRequest(request.id, with_kv))
 
-    def _offer(self, request: Request, instance: ModelInstance, standby: bool = False) -> None:
-        request.replica = instance.name
-        instance.waiting[request.id] = request
-        instance.standby |= {request.id} if standby else set()
-        resumption = None
-        if self._homeless.pop(request.id, None):
-            stamp, luggage = self._luggage.pop(request.id, ("", None))
-            so_far = (request.generated, request.draft_savings, request.state_since_s)
-            resumption = ResumeState(*so_far, luggage if stamp == instance.kv_format else None)
+    # The dispatcher calls the rest, to ask where a request is and to report what has happened.
+
+    def instance_of(self, request: Request) -> ModelInstance | None:
+        """Returns the instance that holds a request, if any does."""
+        return self._placements[request].instance
+
+    def is_placed(self, request: Request) -> bool:
+        return self._placements.is_placed(request)
+
+    def add_request(self, request: Request, may_be_cached: bool) -> None:
+        """Takes a new request. If it `may_be_cached`, a replica is asked early for its hit."""
+        self._placements.add(request)
+        if may_be_cached:
+            self._arrivals[request.id] = request
+        self._must_route = True
+
+    def send_update(self, request: Request) -> None:
+        """Sends a request's prediction and priority to the replica that holds it, if any does."""
+        placement = self._placements[request]
+        if placement.instance is not None:
+            update = UpdateRequest.from_request(request, placement.is_standby)
+            self._outbox.send(placement.instance, update)
+
+    def note_queue_changed(self) -> None:
+        """Makes the next call of `route` plan afresh, as ranks or capacity have changed."""
+        self._must_route = True
+
+    def note_progress(self, instance: ModelInstance, reorders_queue: bool) -> None:
+        """Takes note of an instance's progress, which can reorder the queue by the fair shares."""
+        had_backlog = self._backlogs.pop(instance, None) is not None
+        if had_backlog or reorders_queue:
+            self._has_progress = True
+        if reorders_queue and len(self._replicas.replica_names) == 1:
+            self._must_route = True
+
+    def note_started(self, request: Request) -> None:
+        self._placements.start(request)
+        self._must_route = True
+
+    def note_paused(self, request: Request) -> None:
+        self._placements.pause(request)
+        self._must_route = True
+
+    def take_back(self, request: Request, kv_layout: KVLayout | None = None) -> None:
+        """Unplaces a request that its replica no longer has, and sends it to its destination."""
+        destination = self._placements[request].destination
+        self._forget_routing(request)
+        self._placements.take_back(request, kv_layout)
+        if destination is None or self._replicas.find(destination.name) is not destination:
+            return
+        if destination.accepts(request):
+            self._send(request, destination)
+
+    def remove_request(self, request: Request) -> None:
+        """Forgets a request that has ended."""
+        self._forget_routing(request)
+        self._placements.remove(request)
+
+    def _forget_routing(self, request: Request) -> None:
+        instance = self.instance_of(request)
+        if instance is not None:
             self._backlogs.pop(instance, None)
-        self._orders[instance.name].append(
-            AddRequest(request.spec, UpdateRequest.from_request(request, standby), resumption)
-        )
+        self._arrivals.pop(request.id, None)
+        self._must_route = True

@@ -1,4 +1,8 @@
-"""Chooses the candidates of a replica that is the only one with its model."""
+"""Picks the queued requests that a replica should hold, when no other replica has its model.
+
+The replica holds enough of the head of the queue to fill every slot without asking, and no more,
+so that a long queue costs its steps nothing.
+"""
 
 from __future__ import annotations
 
@@ -11,45 +15,65 @@ from operator import attrgetter
 from scheduler.core.queueing.waiting_queue import WaitingQueue
 from scheduler.core.replicas.model_instance import ModelInstance
 from scheduler.core.request import Request, State
+from scheduler.core.routing.placement import READY, STANDBY, PlacementTable
 
-_SPARE = 2  # candidates beyond those that would fill every slot at once
-_KEPT = 8  # more may stay, since giving one back and offering it again costs messages
-# A replica keeps the prefix of a request that it holds, so it holds these past their turn.
-KEPT_WARM = 256
-WARM_TOKENS = 256
+# A replica is sent this many more requests than would fill all its slots.
+_SPARE_REQUESTS = 2
+# It may keep this many more still, since revoking a request and sending it again costs messages.
+_SURPLUS_KEPT = 8
+# A replica keeps the cached prefix of each request that it holds. So a request with this many
+# cached tokens is held long before its turn, to protect its prefix from eviction.
+PROTECTED_PREFIX_TOKENS = 256
+# An instance holds at most this many requests for that reason.
+MAX_PROTECTED_REQUESTS = 256
 
 
-def owed(queue: WaitingQueue, instance: ModelInstance) -> list[Request]:
-    """What a model must serve before it makes way. All that rank before them may be barred."""
+def choose_candidates(
+    queue: WaitingQueue[Request],
+    instance: ModelInstance,
+    urgent: Iterable[Request],
+    placements: PlacementTable,
+) -> tuple[list[Request], list[Request]]:
+    """Returns the requests to send to an instance, and those to revoke from it.
+
+    The `urgent` ones are sent whatever their rank: new arrivals, since only the replica knows
+    their cache hit, and paused requests, since only a replica can keep the limit on their stall.
+    """
+    fitting = filter(instance.can_fit, queue.in_order())
+    wanted = list(islice(fitting, instance.slots + _SPARE_REQUESTS))
+    wanted += owed_before_swap(queue, instance)
+    if len(queue.by_account) > 1:
+        # To judge the fair shares, the replica must see the tenant that the others are ahead of.
+        least_served = queue.shares.least_served(queue.by_account)
+        wanted.append(queue.by_account[least_served].by_rank[0])
+    to_send = [
+        request
+        for request in dict.fromkeys((*wanted, *urgent))
+        if not placements.is_placed(request) and instance.is_eligible(request)
+    ]
+
+    if placements.count_in(instance, READY, STANDBY) <= len(wanted) + _SURPLUS_KEPT:
+        return to_send, []
+    held = instance.waiting.values()
+    cached = (request for request in held if request.cached_tokens >= PROTECTED_PREFIX_TOKENS)
+    kept = {*wanted, *heapq.nsmallest(MAX_PROTECTED_REQUESTS, cached, attrgetter("rank"))}
+    to_revoke = [
+        request for request in held if request not in kept and request.state is State.WAITING
+    ]
+    return to_send, to_revoke
+
+
+def owed_before_swap(queue: WaitingQueue[Request], instance: ModelInstance) -> list[Request]:
+    """Returns requests that an instance must still serve before its model is swapped out.
+
+    They are looked for in each tenant's own queue, because all of the head of the whole queue may
+    have arrived after the instance's cutoff.
+    """
     if instance.arrival_cutoff_s == math.inf:
         return []
-    orders = (own for lane in queue.by_account.values() for own in (lane.unpromoted, lane.by_rank))
-    return [
-        r
-        for own in orders
-        for r in own.islice(stop=max(2, instance.slots))
-        if instance.is_eligible(r)
-    ]
-
-
-def candidates(
-    queue: WaitingQueue, instance: ModelInstance, newcomers: Iterable[Request]
-) -> tuple[list[Request], list[Request]]:
-    """The requests to offer, and those to recall. It changes nothing.
-
-    A newcomer is offered whatever its rank, since only the replica knows what is cached.
-    """
-    wanted = list(islice(filter(instance.can_fit, queue.in_order()), instance.slots + _SPARE))
-    wanted += owed(queue, instance)
-    if len(queue.by_account) > 1:  # a replica must see whom the others are ahead of
-        wanted.append(queue.by_account[queue.shares.least_served(queue.by_account)].by_rank[0])
-    offers = [
-        r for r in dict.fromkeys((*wanted, *newcomers)) if not r.replica and instance.is_eligible(r)
-    ]
-    if len(instance.waiting) - len(instance.recalled) <= len(wanted) + _KEPT:
-        return offers, []
-    warm = (r for r in instance.waiting.values() if r.cached_tokens >= WARM_TOKENS)
-    keep = {*wanted, *heapq.nsmallest(KEPT_WARM, warm, attrgetter("rank"))}
-    return offers, [
-        r for r in instance.waiting.values() if r not in keep and r.state is State.WAITING
-    ]
+    count = max(2, instance.slots)
+    candidates: list[Request] = []
+    for account_queue in queue.by_account.values():
+        candidates += account_queue.unpromoted.islice(stop=count)
+        candidates += account_queue.by_rank.islice(stop=count)
+    return list(filter(instance.is_eligible, candidates))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from scheduler.core.cost_model import CostModel, StepWork
 from scheduler.core.queueing.policy import FOREVER, ReplicaView
-from scheduler.core.request import Request, is_mid_image
+from scheduler.core.request import ReplicaRequest, is_mid_image
 from scheduler.core.schedule.forward_passes import split_into_passes
 from scheduler.core.step_plan import BatchItem, DraftBudget, StepPlan
 
@@ -18,7 +18,7 @@ _READING_AN_UPLOAD = 4
 
 
 def _had_better_wait(
-    prompt: Request, floor: ReplicaView, cost: CostModel, budget_s: float, work: StepWork
+    prompt: ReplicaRequest, floor: ReplicaView, cost: CostModel, budget_s: float, work: StepWork
 ) -> bool:
     """Whether it is read sooner by letting the streams end, and then in large chunks."""
     if not floor.settings.small_chunks_dear or prompt.generated:
@@ -33,13 +33,13 @@ def _had_better_wait(
     return (steps - tokens / chunk) * cost.step_s(work) < reading_s
 
 
-def image_cells(request: Request, tokens: int) -> int:
+def image_cells(request: ReplicaRequest, tokens: int) -> int:
     """Of its next `tokens`."""
     ids = request.token_ids
-    return tokens if request.image_tokens and ids and ids[request.computed] < 0 else 0
+    return tokens if request.spec.image_tokens and ids and ids[request.computed] < 0 else 0
 
 
-def _around_images(request: Request, tokens: int) -> int:
+def _around_images(request: ReplicaRequest, tokens: int) -> int:
     """A chunk is text up to the next image, or one whole image."""
     ids = request.token_ids
     start = request.computed
@@ -121,7 +121,7 @@ def fill_step(floor: ReplicaView, cost: CostModel) -> StepPlan:
 
 
 def _chunks(
-    prompts: list[Request],
+    prompts: list[ReplicaRequest],
     floor: ReplicaView,
     cost: CostModel,
     budget_s: float,
@@ -136,7 +136,7 @@ def _chunks(
             tokens = min(tokens, max(int(budget_s / token_s), 0 if chunks else least))
         if tokens <= 0:
             break
-        if request.image_tokens:
+        if request.spec.image_tokens:
             tokens = _around_images(request, tokens)
         chunks.append(BatchItem(request.id, start, tokens, start + tokens == request.tokens))
         # The engine spreads an image's tile over many steps, and other prompts need not wait.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from scheduler.core.cost_model import CostModel, StepWork
 from scheduler.core.queueing.policy import FOREVER, Policy
-from scheduler.core.request import Request
+from scheduler.core.request import ReplicaRequest
 from scheduler.core.schedule.scheduler import Scheduler
 from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import BatchItem, StepPlan
@@ -34,7 +34,7 @@ class EmbeddingScheduler(Scheduler):
     def _empty_pool(self) -> None:
         """What has been read stays read."""
 
-    def _give_back(self, request: Request, with_state: bool = False) -> None:
+    def _give_back(self, request: ReplicaRequest, with_state: bool = False) -> None:
         """It has no state to send."""
         super()._give_back(request)
 

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from typing import Literal
 
 from scheduler.core.kvcache.tenant_quotas import key_of
+from scheduler.core.queueing.fair_shares import FairShares
 from scheduler.core.queueing.policy import ReplicaView
-from scheduler.core.request import Request, Tier
+from scheduler.core.request import Account, Rank, ReplicaRequest, Request, Tier
+
+Grounds = Literal["operator", "fair_share", "rank"]
 
 PAYBACK = 2.0
 _READER_TOKENS_PER_S = 10.0
 _WIDTH_SLACK = 1.1  # A batch that is up to this much too wide is left to narrow as answers end.
 
 
-def pause_cost_s(request: Request, floor: ReplicaView) -> float:
+def pause_cost_s(request: ReplicaRequest, floor: ReplicaView) -> float:
     cost = floor.estimates.cost
     if floor.kv_cache.can_offload(request):
         return 2 * cost.copy_s * floor.kv_cache.offload_size(request)
@@ -26,14 +30,16 @@ def headroom(running: int, kv_tokens: int) -> int:
     return (running + 1) * min(16, kv_tokens // 128) if running else 0
 
 
-def fits(request: Request, floor: ReplicaView) -> bool:
+def fits(request: ReplicaRequest, floor: ReplicaView) -> bool:
     """Whether it can start beside all that run."""
     if len(floor.running) >= floor.slots or not has_cells(request, floor):
         return False
     return not floor.settings.auto_slots or _lasts(request, floor)
 
 
-def has_cells(request: Request, floor: ReplicaView, without: Sequence[Request] = ()) -> bool:
+def has_cells(
+    request: ReplicaRequest, floor: ReplicaView, without: Sequence[ReplicaRequest] = ()
+) -> bool:
     """This is all that one needs to take others' place, since that makes the batch no wider."""
     pool = floor.kv_cache
     staying = len(floor.running) - len(without)
@@ -44,7 +50,9 @@ def has_cells(request: Request, floor: ReplicaView, without: Sequence[Request] =
     return left >= _reserved_from(request, beside, pool.protected_cells([request]))
 
 
-def _reserved_from(request: Request, beside: Iterable[Request], reserved: Mapping[str, int]) -> int:
+def _reserved_from(
+    request: ReplicaRequest, beside: Iterable[ReplicaRequest], reserved: Mapping[str, int]
+) -> int:
     """Returns the cells of others' cache that it may not take.
 
     Its key's only running request may take other keys', and its tenant's only one its fellows'.
@@ -59,7 +67,7 @@ def _reserved_from(request: Request, beside: Iterable[Request], reserved: Mappin
     )
 
 
-def short_of_cells(floor: ReplicaView) -> Request | None:
+def short_of_cells(floor: ReplicaView) -> ReplicaRequest | None:
     """Whom to pause so that each running answer has the cell for its next token, if anyone."""
     pool = floor.kv_cache
     running = floor.running.values()
@@ -74,7 +82,7 @@ def short_of_cells(floor: ReplicaView) -> Request | None:
     )
 
 
-def _lasts(request: Request, floor: ReplicaView) -> bool:
+def _lasts(request: ReplicaRequest, floor: ReplicaView) -> bool:
     """Whether the free cells last until its start has gained more than a pause for memory costs."""
     if not floor.running:
         return True
@@ -95,7 +103,7 @@ def _lasts(request: Request, floor: ReplicaView) -> bool:
     return growth <= left
 
 
-def should_offload_idle(request: Request, floor: ReplicaView) -> bool:
+def should_offload_idle(request: ReplicaRequest, floor: ReplicaView) -> bool:
     """Whether idle prefixes would slow its steps by more than copying them out and back takes."""
     cost = floor.estimates.cost
     if not (cell_s := cost.idle_cell_s(len(floor.running) + 1)):
@@ -107,7 +115,7 @@ def should_offload_idle(request: Request, floor: ReplicaView) -> bool:
     )
 
 
-def surplus(floor: ReplicaView) -> list[Request]:
+def surplus(floor: ReplicaView) -> list[ReplicaRequest]:
     """Whom to pause, where the batch has become much wider than it should be."""
     if not floor.policy.pauses or len(floor.running) <= _WIDTH_SLACK * floor.slots + 1:
         return []
@@ -122,7 +130,7 @@ def surplus(floor: ReplicaView) -> list[Request]:
     ]
 
 
-def behind_followers(floor: ReplicaView) -> Request | None:
+def behind_followers(floor: ReplicaView) -> ReplicaRequest | None:
     """The next that can start, while each ahead of it waits for a prefix and has a slot kept."""
     nearest = islice(floor.queue.in_order(), max(0, floor.slots - len(floor.running)))
     other = next(
@@ -131,17 +139,17 @@ def behind_followers(floor: ReplicaView) -> Request | None:
     return other if other and floor.policy.admits(other, floor) and fits(other, floor) else None
 
 
-def _comfort(request: Request, floor: ReplicaView) -> tuple[bool, float]:
+def _comfort(request: ReplicaRequest, floor: ReplicaView) -> tuple[bool, float]:
     """How little a pause would be felt (after Andes): not streamed, or far ahead of its reader."""
     if floor.settings.max_stall_s is None:
         return False, 0.0
-    if not request.streams:
+    if not request.spec.streams:
         return True, 0.0
     read = (floor.now - request.first_token_s) * _READER_TOKENS_PER_S if request.generated else 0
     return False, max(0.0, request.generated - read)
 
 
-def worst_first(floor: ReplicaView) -> list[Request]:
+def worst_first(floor: ReplicaView) -> list[ReplicaRequest]:
     """The running requests, from the first to give way. Their ranks must be fresh."""
     shares = floor.queue.shares
     ahead = {
@@ -158,17 +166,36 @@ def worst_first(floor: ReplicaView) -> list[Request]:
     )
 
 
-def _gives_way(running: Request, waiting: Request, floor: ReplicaView) -> bool:
-    if running.at_front or waiting.at_front:
-        return not running.at_front
-    # Between half the slack and the whole, neither unseats the other; so they cannot take turns.
-    shares = floor.queue.shares
-    lead_s = shares.lead_s(running.account, waiting.account)
-    unfair = lead_s > shares.slack_s
-    if not unfair and (waiting.rank > running.rank or lead_s < -shares.slack_s / 2):
+def grounds_for_preemption(
+    waiting: Request, running_account: Account, running_rank: Rank, shares: FairShares
+) -> Grounds | None:
+    """Returns why a waiting request may preempt a running one, or None if it may not.
+
+    This is the one rule of who may preempt whom. A replica's scheduler goes on to weigh the cost of
+    the pause, and the router uses the rule to predict what a scheduler will do.
+    """
+    if running_rank[0] is Tier.FRONT:
+        return None
+    if waiting.at_front:
+        return "operator"
+    lead_s = shares.lead_s(running_account, waiting.account)
+    if lead_s > shares.slack_s:
+        return "fair_share"
+    # With a lead between half the slack and the whole, neither tenant may preempt the other, so
+    # that two tenants cannot keep preempting each other in turn.
+    if waiting.rank < running_rank and lead_s >= -shares.slack_s / 2:
+        return "rank"
+    return None
+
+
+def _gives_way(running: ReplicaRequest, waiting: ReplicaRequest, floor: ReplicaView) -> bool:
+    grounds = grounds_for_preemption(waiting, running.account, running.rank, floor.queue.shares)
+    if grounds is None:
         return False
+    if grounds == "operator":
+        return True
     gain_s = floor.estimates.gittins_index_s(running) * floor.batch_rows
-    if not unfair and waiting.rank[0] is running.rank[0] and running.slice_ends_s is None:
+    if grounds == "rank" and waiting.rank[0] is running.rank[0] and running.slice_ends_s is None:
         gain_s = min(gain_s, running.rank[1] - waiting.rank[1])
         if waiting.rank[0] is Tier.PROMOTED:
             return False
@@ -179,7 +206,7 @@ def _gives_way(running: Request, waiting: Request, floor: ReplicaView) -> bool:
     return gain_s > PAYBACK * pause_cost_s(running, floor) * len(floor.running)
 
 
-def _keeps_its_turn(running: Request, waiting: Request, floor: ReplicaView) -> bool:
+def _keeps_its_turn(running: ReplicaRequest, waiting: ReplicaRequest, floor: ReplicaView) -> bool:
     """Another key waits only until the turn has given a token, and been worth its copy."""
     if not running.in_time_slice(floor.now):
         return False
@@ -189,9 +216,9 @@ def _keeps_its_turn(running: Request, waiting: Request, floor: ReplicaView) -> b
 
 
 def _enough(
-    waiting: Request, floor: ReplicaView, choices: Iterable[Request]
-) -> list[Request] | None:
-    victims: list[Request] = []
+    waiting: ReplicaRequest, floor: ReplicaView, choices: Iterable[ReplicaRequest]
+) -> list[ReplicaRequest] | None:
+    victims: list[ReplicaRequest] = []
     for running in choices:
         victims.append(running)
         if has_cells(waiting, floor, victims):
@@ -200,8 +227,8 @@ def _enough(
 
 
 def displaced_by(
-    waiting: Request, floor: ReplicaView, spared: set[int], pauses: bool
-) -> list[Request] | None:
+    waiting: ReplicaRequest, floor: ReplicaView, spared: set[int], pauses: bool
+) -> list[ReplicaRequest] | None:
     """Whom to pause for this request, or None if no swap is both enough and worth its cost.
 
     Under a policy that `pauses` nobody, only a slot that was lent for a turn is taken back.
@@ -220,7 +247,7 @@ def displaced_by(
     return _enough(waiting, floor, dict.fromkeys((*own, *choices)))
 
 
-def lenders_to(stalled: Request, floor: ReplicaView) -> list[Request] | None:
+def lenders_to(stalled: ReplicaRequest, floor: ReplicaView) -> list[ReplicaRequest] | None:
     """Whom to pause for a stalled answer's turn, or None while others' turns are in the way."""
     if fits(stalled, floor):
         return []

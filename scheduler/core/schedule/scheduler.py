@@ -24,9 +24,8 @@ from scheduler.core.messages import (
     SetControls,
     UpdateRequest,
 )
-from scheduler.core.queueing.fair_shares import FairShares
 from scheduler.core.queueing.policy import Policy, ReplicaView
-from scheduler.core.request import Prompt, Request, State
+from scheduler.core.request import Prompt, ReplicaRequest, State
 from scheduler.core.schedule import multi_step, preemption, stall_limit
 from scheduler.core.schedule.batching import decodes_only, fill_step, image_cells, leeway_for
 from scheduler.core.schedule.chunked_copies import ChunkedCopy
@@ -45,7 +44,7 @@ class Scheduler:
         self, name: str, settings: Settings, policies: Mapping[str, Policy], cost: CostModel
     ) -> None:
         self.cost = cost
-        self.requests: dict[int, Request] = {}
+        self.requests: dict[int, ReplicaRequest] = {}
         estimates = SizeHistory().estimates([(settings.single_model, cost)], settings.dial)[""]
         pool = KVCacheManager(settings, cost)
         self.view = ReplicaView(settings, policies[settings.policy], estimates, kv_cache=pool)
@@ -109,9 +108,8 @@ class Scheduler:
             case messages.SetReuseForecast(outlook):
                 self.view.kv_cache.eviction.reuse = outlook
             case messages.SetFairShares(rows):
-                shares = self.view.queue.shares = FairShares.from_usage(
-                    rows, self.view.estimates.slack_s
-                )
+                self.view.queue.replace_shares(rows, self.view.estimates.slack_s)
+                shares = self.view.queue.shares
                 for gain in self._gains.values():  # the dispatcher has yet to hear of these
                     if gain.id in self.requests:
                         shares.charge(self.requests[gain.id], gain.work_s)
@@ -119,7 +117,7 @@ class Scheduler:
     def _is(self, id: int, state: State) -> bool:
         return id in self.requests and self.requests[id].state is state
 
-    def _accept(self, request: Request, luggage: KVLayout | None) -> None:
+    def _accept(self, request: ReplicaRequest, luggage: KVLayout | None) -> None:
         self.requests[request.id] = request
         if request.generated:
             self.view.stalled[request.id] = request
@@ -196,7 +194,7 @@ class Scheduler:
     def _empty_pool(self) -> None:
         self.view.kv_cache.store.empty()
 
-    def _give_back(self, request: Request, with_state: bool = False) -> None:
+    def _give_back(self, request: ReplicaRequest, with_state: bool = False) -> None:
         self.view.queue.remove(request)
         self.view.stalled.pop(request.id, None)
         if with_state and (luggage := export_kv(self.view.kv_cache, request)):
@@ -225,7 +223,7 @@ class Scheduler:
         appraiser.cost = self.cost
         appraiser.lru = self.view.policy.evicts_by_age
 
-    def _advance(self, request: Request, stepped: RequestOutput) -> None:
+    def _advance(self, request: ReplicaRequest, stepped: RequestOutput) -> None:
         floor = self.view
         saved = stepped.accepted - stepped.drafts_s / floor.estimates.token_s
         work_s = floor.estimates.token_s * (stepped.generated - saved) + stepped.extra_s
@@ -264,7 +262,7 @@ class Scheduler:
             floor.queue.remove(request)
             floor.stalled.pop(id, None)
         request.set_state(State.ENDED, floor.now)
-        floor.kv_cache.release(request, turn_kind(request.pace, called))
+        floor.kv_cache.release(request, turn_kind(request.spec.pace, called))
         self._steady_steps = 0
         self._tally.events.append(
             Ended(
@@ -279,7 +277,7 @@ class Scheduler:
             )
         )
 
-    def _amend(self, request: Request, terms: UpdateRequest) -> None:
+    def _amend(self, request: ReplicaRequest, terms: UpdateRequest) -> None:
         if waits := request.state is not State.RUNNING:
             self.view.queue.remove(request)
         terms.apply_to(request)
@@ -296,16 +294,16 @@ class Scheduler:
         floor.policy = policy
         floor.held = order.held
         floor.draining = order.draining
-        floor.queue.held_tenants = order.held_tenants
+        floor.queue.set_held_tenants(order.held_tenants)
         floor.settings = replace(
             floor.settings, max_stall_s=order.max_stall_s, token_gap_s=order.token_gap_s
         )
         floor.estimates = order.estimates
-        floor.queue.shares.slack_s = order.estimates.slack_s
+        floor.queue.shares.set_slack(order.estimates.slack_s)
         for request in waiting:
             self._enqueue(request)
 
-    def _enqueue(self, request: Request, reprice: bool = False) -> None:
+    def _enqueue(self, request: ReplicaRequest, reprice: bool = False) -> None:
         if reprice:
             self.view.kv_cache.claim(request)
             if request.token_ids is not None or request.state is State.PAUSED:
@@ -365,7 +363,7 @@ class Scheduler:
         self._steady_steps = multi_step.steps_until_review(floor)
         self._steady_until_s = multi_step.next_review_s(floor)
 
-    def _make_room(self, head: Request, spared: set[int]) -> bool:
+    def _make_room(self, head: ReplicaRequest, spared: set[int]) -> bool:
         floor = self.view
         lent = any(request.slice_ends_s is not None for request in floor.running.values())
         if not floor.policy.pauses and not lent:
@@ -394,7 +392,7 @@ class Scheduler:
                 self._start(stalled)
                 stalled.slice_ends_s = ends_s
 
-    def _start(self, request: Request) -> None:
+    def _start(self, request: ReplicaRequest) -> None:
         floor = self.view
         floor.queue.remove(request)
         floor.stalled.pop(request.id, None)
@@ -417,7 +415,7 @@ class Scheduler:
         )
         self._reprice()
 
-    def _admit(self, request: Request) -> None:
+    def _admit(self, request: ReplicaRequest) -> None:
         floor = self.view
         pool = self.view.kv_cache
         cost = self.cost
@@ -432,7 +430,9 @@ class Scheduler:
         spare = max(0, min(streams * (2 * math.ceil(steps) + 1), pool.cells_left_after(request)))
         self._transfer = ChunkedCopy(request.id, pool.allocate(request, offloads, spare), spare)
 
-    def _pause(self, request: Request, reason: str, taker: Request | None = None) -> None:
+    def _pause(
+        self, request: ReplicaRequest, reason: str, taker: ReplicaRequest | None = None
+    ) -> None:
         floor = self.view
         cost_s = preemption.pause_cost_s(request, floor)
         kept: Literal["host", "recompute", "restart"] = "recompute"

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from scheduler.core.queueing.policy import ReplicaView
-from scheduler.core.request import Request
+from scheduler.core.request import ReplicaRequest
 from scheduler.core.schedule.preemption import PAYBACK, fits, pause_cost_s
 
 TURNS_PER_LIMIT = 30  # that a slot can give within the limit, where copies are cheap
@@ -22,7 +22,7 @@ _FELLOWS_LOAD = 0.6
 _STRANGERS_LOAD = 0.75
 
 
-def _return_s(request: Request, floor: ReplicaView) -> float:
+def _return_s(request: ReplicaRequest, floor: ReplicaView) -> float:
     """From getting a slot to its next token."""
     cost = floor.estimates.cost
     step_s = floor.estimates.step_s + floor.settings.token_gap_s
@@ -33,7 +33,7 @@ def _return_s(request: Request, floor: ReplicaView) -> float:
     return (2 * copy_s if copy_s > floor.settings.token_gap_s else copy_s) + step_s
 
 
-def turn_s(request: Request, floor: ReplicaView) -> float:
+def turn_s(request: ReplicaRequest, floor: ReplicaView) -> float:
     return _turn_s(_return_s(request, floor), floor.settings.max_stall_s or 0.0)
 
 
@@ -41,7 +41,7 @@ def _turn_s(return_s: float, limit_s: float) -> float:
     return max(limit_s / TURNS_PER_LIMIT, min(PAYBACK * return_s, limit_s / 4), return_s)
 
 
-def next_due(floor: ReplicaView) -> tuple[float, Request | None]:
+def next_due(floor: ReplicaView) -> tuple[float, ReplicaRequest | None]:
     """When the longest stalled must get its turn, so that each of those behind it still can."""
     limit_s = floor.settings.max_stall_s
     if limit_s is None or not floor.stalled:
@@ -60,13 +60,13 @@ def next_due(floor: ReplicaView) -> tuple[float, Request | None]:
     return due_s, stalled[0]
 
 
-def _load(floor: ReplicaView, more: Sequence[Request] = ()) -> float:
+def _load(floor: ReplicaView, more: Sequence[ReplicaRequest] = ()) -> float:
     """The share of the slots' time that the stalled need for their turns."""
     turns_s = sum(turn_s(request, floor) for request in (*floor.stalled.values(), *more))
     return turns_s / (floor.batch_rows * (floor.settings.max_stall_s or math.inf))
 
 
-def _allowed_load(paused: Request, waiting: Request) -> float:
+def _allowed_load(paused: ReplicaRequest, waiting: ReplicaRequest) -> float:
     if paused.account == waiting.account:
         return _OWN_LOAD
     return (
@@ -76,7 +76,7 @@ def _allowed_load(paused: Request, waiting: Request) -> float:
     )
 
 
-def can_afford(victims: list[Request], waiting: Request, floor: ReplicaView) -> bool:
+def can_afford(victims: list[ReplicaRequest], waiting: ReplicaRequest, floor: ReplicaView) -> bool:
     """Whether these may be paused by choice: their turns, with the others', must fit the limit."""
     begun = [request for request in victims if request.generated]
     if (limit_s := floor.settings.max_stall_s) is None or not begun:
@@ -85,7 +85,7 @@ def can_afford(victims: list[Request], waiting: Request, floor: ReplicaView) -> 
     return back_in_time and _load(floor, begun) <= min(_allowed_load(r, waiting) for r in begun)
 
 
-def in_its_place(head: Request, floor: ReplicaView) -> Request:
+def in_its_place(head: ReplicaRequest, floor: ReplicaView) -> ReplicaRequest:
     """Whoever has too many answers paused goes on with one of those, and begins no other."""
     if head.generated or head.at_front or (load := _load(floor)) <= _OWN_LOAD:
         return head

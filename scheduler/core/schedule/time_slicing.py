@@ -57,7 +57,7 @@ class TimeSlicer:
         scheduler = self.schedulers[name]
         still_s = now - self._planned_s.get(name, now)
         running = scheduler.view.running.values()
-        if still_s <= _STREAM_GAP_S or not any(r.streams and r.generated for r in running):
+        if still_s <= _STREAM_GAP_S or not any(r.spec.streams and r.generated for r in running):
             return False
         share = self._weights[name] / sum(self._weights.values())
         return still_s > scheduler.cost.batch_s(len(running)) / share

@@ -20,7 +20,7 @@ class DraftSavings:
 
     def add(self, request: Request) -> None:
         for tenant in (None, request.account.tenant):
-            key = (request.model, request.has_prediction, tenant)
+            key = (request.model, request.spec.has_prediction, tenant)
             tokens, saved = self._sums.pop(key, (0.0, 0.0))
             self._sums[key] = (
                 _KEPT * tokens + request.generated,

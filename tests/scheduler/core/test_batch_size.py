@@ -158,16 +158,16 @@ def test_the_batch_narrows_once_predictions_tell_the_requests_apart():
     ]
     for _ in range(3):
         rig.step()
-    assert len(rig.floor.running) == 24
+    assert len(rig.replica_view.running) == 24
     for n, id in enumerate(ids):
         rig.dispatcher.set_prediction(
             id, LengthDistribution.with_median(10 * 2 ** (n // 4), 0.1), "oracle", rig.now
         )
     for _ in range(5):
         rig.step()
-    assert set(ids[:4]) <= rig.floor.running.keys() <= set(ids[:16])
-    assert rig.machine.scheduler.batch_size.limited_by == "compute"
-    assert {pause.reason for pause in rig.of(ev.Paused)} == {"batch"}
+    assert set(ids[:4]) <= rig.replica_view.running.keys() <= set(ids[:16])
+    assert rig.instance.scheduler.batch_size.limited_by == "compute"
+    assert {pause.reason for pause in rig.events_of(ev.Paused)} == {"batch"}
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_it_says_what_limits_the_batch(limit, sizes):
         rig.add(50, prompt=100)
     for _ in range(5):
         rig.step()
-    assert rig.machine.scheduler.batch_size == (len(rig.floor.running), limit)
+    assert rig.instance.scheduler.batch_size == (len(rig.replica_view.running), limit)
 
 
 def test_a_flood_slows_another_keys_stream_by_about_half_a_gap():
@@ -212,10 +212,13 @@ def test_a_hold_is_not_taken_for_a_lack_of_memory():
     rig = Rig(cost=GPU_PRIOR, **AUTO)
     rig.add(50)
     rig.step()
-    rig.switch("boost", held=True)
+    rig.set_policy("boost", held=True)
     rig.add(50)
     rig.step()
-    assert len(rig.floor.queue) == 1 and rig.machine.scheduler.batch_size.limited_by != "memory"
+    assert (
+        len(rig.replica_view.queue) == 1
+        and rig.instance.scheduler.batch_size.limited_by != "memory"
+    )
 
 
 def test_a_full_queue_refuses_in_a_burst_too():
@@ -230,8 +233,8 @@ def test_whoever_another_is_paused_for_starts():
         if step % 40 == 0:
             rig.add(draw.choice((10, 30, 600)), prompt=draw.randint(50, 300))
         rig.step()
-    starts = {(start.id, start.t) for start in rig.of(ev.Started)}
-    swaps = [pause for pause in rig.of(ev.Paused) if pause.gave_way_to]
+    starts = {(start.id, start.t) for start in rig.events_of(ev.Started)}
+    swaps = [pause for pause in rig.events_of(ev.Paused) if pause.gave_way_to]
     assert swaps and all((pause.gave_way_to, pause.t) in starts for pause in swaps)
 
 
@@ -249,11 +252,11 @@ def test_every_request_ends_under_any_policy_limits_and_replicas(seed):
             tokens = draw.choice((3, 20, 60))
             rig.add(tokens, tokens=[draw.randint(1, 3)] * draw.randint(1, 30), tenant=tenant)
         if step % 20 == 0:
-            rig.switch(draw.choice(list(LIVE)))
+            rig.set_policy(draw.choice(list(LIVE)))
         rig.step()
         rig.dispatcher.queue_positions(rig.now, 16, quoted=True)
     rig.finish()
-    assert sorted(end.id for end in rig.of(ev.Ended)) == list(range(1, rig.count + 1))
+    assert sorted(end.id for end in rig.events_of(ev.Ended)) == list(range(1, rig.last_id + 1))
 
 
 def test_a_prompt_is_not_kept_waiting_by_another_keys_many_better_ones():
@@ -273,4 +276,4 @@ def test_a_narrow_batch_does_not_stop_one_keys_stream_for_anothers_requests(othe
     for _ in range(others):
         rig.add(200, tenant="b")
     rig.finish()
-    assert stream not in [pause.id for pause in rig.of(ev.Paused)]
+    assert stream not in [pause.id for pause in rig.events_of(ev.Paused)]

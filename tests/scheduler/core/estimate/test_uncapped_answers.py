@@ -10,7 +10,7 @@ from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.estimate.request_work import SizeHistory
 from scheduler.core.length_distribution import GRID, PRIOR_LENGTHS, LengthDistribution
-from scheduler.core.request import Account, Request, RequestSpec
+from scheduler.core.request import Account, DispatcherRequest, RequestSpec
 from scheduler.core.settings import ModelSettings
 
 CONTEXT = 131_072
@@ -42,7 +42,7 @@ def test_as_many_are_admitted_and_run_at_once_as_under_a_small_cap():
             rig.add(50, PREDICTED.capped(cap))
         rig.step()
         last = rig.dispatcher.queue_positions(rig.now, None, False)[-1]
-        return len(rig.dispatcher.requests), len(rig.floor.running), last.latest_s
+        return len(rig.dispatcher.requests), len(rig.replica_view.running), last.latest_s
 
     (admitted, width, start_s), uncapped = outcome(4096), outcome(CONTEXT)
     assert uncapped[:2] == (admitted, width) and uncapped[2] < 1.5 * start_s
@@ -53,7 +53,7 @@ def test_one_answer_that_fills_its_context_hardly_moves_the_estimates():
         history = SizeHistory()
         terms = ModelSettings(name="", slots=128, auto_slots=True, kv_tokens=CONTEXT)
         for tokens in [*range(100, 500, 4), longest]:
-            request = Request.from_spec(
+            request = DispatcherRequest.from_spec(
                 RequestSpec(0, 0.0, 50, CONTEXT, Account("", "")), PRIOR_LENGTHS
             )
             request.generated = tokens
@@ -67,16 +67,16 @@ def test_one_answer_that_fills_its_context_hardly_moves_the_estimates():
 
 def test_a_smaller_replica_takes_requests_and_hands_over_an_answer_that_outgrows_it():
     rig = Rig("fifo", GPU_PRIOR, slots=1, kv_tokens=1000)
-    rig.start("2", kv_tokens=100)
-    rig.dispatcher.roster.drain("1", True)
+    rig.start_replica("2", kv_tokens=100)
+    rig.dispatcher.set_replica_draining("1", True)
     short, long = (rig.add(tokens, LengthDistribution.with_median(20)) for tokens in (20, 300))
     for _ in range(150):
         rig.step()
-    rig.dispatcher.roster.drain("1", False)
+    rig.dispatcher.set_replica_draining("1", False)
     rig.finish()
-    assert [(s.id, s.replica) for s in rig.of(ev.Started)] == [
+    assert [(s.id, s.replica) for s in rig.events_of(ev.Started)] == [
         (short, "2"),
         (long, "2"),
         (long, "1"),
     ]
-    assert [end.output_tokens for end in rig.of(ev.Ended)] == [20, 300]
+    assert [end.output_tokens for end in rig.events_of(ev.Ended)] == [20, 300]

@@ -11,14 +11,14 @@ from scheduler.policies import LIVE
 
 
 def fail_and_retry(rig):
-    instance = rig.dispatcher.seats["1"]
-    rig.dispatcher.roster.failed(instance, "a fault", rig.now)
+    instance = rig.dispatcher.find_instance("1")
+    rig.dispatcher.load_failed(instance.name, "a fault", rig.now)
     instance.state = "loading"
     instance.load_s = 100.0
 
 
 def load_for_too_long(rig):
-    instance = rig.dispatcher.seats["1"]
+    instance = rig.dispatcher.find_instance("1")
     instance.state = "loading"
     instance.load_s = 1.0
     rig.now = 3.0
@@ -26,9 +26,9 @@ def load_for_too_long(rig):
 
 OBSTACLES = {
     "a held tenant": lambda rig: rig.dispatcher.hold_tenants(["local"]),
-    "held admission": lambda rig: rig.switch("boost", held=True),
+    "held admission": lambda rig: rig.set_policy("boost", held=True),
     "no replica": lambda rig: rig.dispatcher.lose_replica("1", "worker", rig.now),
-    "a draining replica": lambda rig: rig.dispatcher.roster.drain("1", True),
+    "a draining replica": lambda rig: rig.dispatcher.set_replica_draining("1", True),
     "a model that failed": fail_and_retry,
     "an overdue load": load_for_too_long,
 }
@@ -50,8 +50,8 @@ def test_a_time_is_told_only_if_nothing_unforeseeable_is_in_the_way(obstacle):
     told = ranges(rig)
     rig.now += 11
     rig.decide()
-    assert {end.outcome for end in rig.of(ev.Ended)} == {"rejected", "timed_out"}
-    told += [end.retry_after_s for end in rig.of(ev.Ended)]
+    assert {end.outcome for end in rig.events_of(ev.Ended)} == {"rejected", "timed_out"}
+    told += [end.retry_after_s for end in rig.events_of(ev.Ended)]
     assert {bool(time) for time in told} == {obstacle is None}
 
 
@@ -64,7 +64,7 @@ def test_no_time_is_told_while_the_server_drains():
 
 def test_no_time_is_told_to_a_request_that_is_too_long_for_the_replicas_that_are_left():
     rig = Rig(kv_tokens=1000)
-    rig.dispatcher.seats["1"].loaded_info = LoadedModelInfo(kv_tokens=100)
+    rig.dispatcher.find_instance("1").loaded_info = LoadedModelInfo(kv_tokens=100)
     rig.add(50, prompt=500)
     assert ranges(rig) == [None]
 

@@ -44,7 +44,7 @@ def test_a_pause_names_who_it_was_for():
     rig.step()
     short = rig.add(5)
     rig.step()
-    assert [pause.gave_way_to for pause in rig.of(ev.Paused)] == [short]
+    assert [pause.gave_way_to for pause in rig.events_of(ev.Paused)] == [short]
 
 
 @pytest.mark.parametrize("policy", LIVE)
@@ -58,12 +58,12 @@ def test_a_held_tenant_begins_nothing_takes_no_others_place_and_loses_nothing(po
     others = [rig.add(5, tenant="ann") for _ in range(3)]
     for _ in range(100):
         rig.step()
-    outcomes = {ended.id: ended.outcome for ended in rig.of(ev.Ended)}
+    outcomes = {ended.id: ended.outcome for ended in rig.events_of(ev.Ended)}
     assert outcomes == {refused: "rejected"} | dict.fromkeys([begun, *others], "completed")
     assert reasons(rig) == dict.fromkeys(waiting, "held")
     rig.dispatcher.hold_tenants([])
     rig.finish()
-    assert sum(ended.outcome == "completed" for ended in rig.of(ev.Ended)) == 7
+    assert sum(ended.outcome == "completed" for ended in rig.events_of(ev.Ended)) == 7
 
 
 def test_size_is_the_reason_only_where_it_has_changed_the_order():
@@ -111,7 +111,7 @@ def test_each_reason_of_size_has_a_neighbour_that_bears_it_out(policy):
         rig.step()
         order = list((given := reasons(rig)).keys())
         for position, id in enumerate(order):
-            ahead = [*rig.view.running, *order[:position]]
+            ahead = [*rig.dispatcher.running, *order[:position]]
             behind = order[position:]
             if given[id] == "overtaken":
                 assert any(other > id and tokens[other] < tokens[id] for other in ahead)

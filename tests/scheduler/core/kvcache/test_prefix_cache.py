@@ -59,20 +59,22 @@ def test_random_turns_pauses_and_evictions_never_give_a_wrong_cell(seed, pause):
             text = text + words(draw.random(), draw.choice([0, 3, 30]))
             output = draw.choice([1, 5, 25])
             for _ in range(draw.choice([1, 1, 3])):
-                rig.add(output, tokens=text, scope=draw.choice("aab"), settled=len(text) - 3)
+                rig.add(
+                    output, tokens=text, scope=draw.choice("aab"), last_message_end=len(text) - 3
+                )
             texts.append(text + [7] * output)
         elif roll < 0.18:
-            rig.cancel(rig.count - draw.randint(0, 4))
+            rig.cancel(rig.last_id - draw.randint(0, 4))
         elif roll < 0.2:
-            rig.dispatcher.move_to_front(rig.count)
+            rig.dispatcher.move_to_front(rig.last_id)
         rig.step()
     rig.finish()
     rig.step()
-    pool = rig.floor.kv_cache
-    assert pool.running_cells == 0 and rig.machine.engine.cells == pool.idle_cells
-    assert sum(page[0] for page in rig.machine.engine.pages.values()) == pool.store.host_cells
+    pool = rig.replica_view.kv_cache
+    assert pool.running_cells == 0 and rig.instance.engine.cells == pool.idle_cells
+    assert sum(page[0] for page in rig.instance.engine.pages.values()) == pool.store.host_cells
     stateless_or_room = pause is None or rig.settings.host_tokens != 0
-    assert any(start.cached_tokens for start in rig.of(ev.Started)) == stateless_or_room
+    assert any(start.cached_tokens for start in rig.events_of(ev.Started)) == stateless_or_room
 
 
 @KINDS
@@ -84,8 +86,8 @@ def test_requests_that_come_together_read_their_prefix_once_and_all_run(policy, 
     read = together = 0
     while rig.dispatcher.requests:
         read += rig.step().work.prefill
-        together = max(together, len(rig.floor.running))
-    assert (read, together, rig.of(ev.Paused)) == (1500 + 8 * 20, 8, [])
+        together = max(together, len(rig.replica_view.running))
+    assert (read, together, rig.events_of(ev.Paused)) == (1500 + 8 * 20, 8, [])
 
 
 @KINDS
@@ -94,7 +96,7 @@ def test_the_answers_to_one_short_prompt_read_it_once(pause):
     for _ in range(4):
         rig.add(5, tokens=words(0, 20))
     rig.finish()
-    assert [start.cached_tokens for start in rig.of(ev.Started)] == [0, 19, 19, 19]
+    assert [start.cached_tokens for start in rig.events_of(ev.Started)] == [0, 19, 19, 19]
 
 
 @KINDS
@@ -124,9 +126,9 @@ def test_a_follower_waits_for_its_prefix_alone_and_holds_nobody_up():
     follower = rig.add(2, tokens=[*prefix, 4])
     bystander = rig.add(2, tokens=[5] * 150)
     rig.step()
-    assert bystander in rig.floor.running and follower not in rig.floor.running
+    assert bystander in rig.replica_view.running and follower not in rig.replica_view.running
     rig.finish()
-    assert [ended.id for ended in rig.of(ev.Ended)][:3] == [follower, bystander, long]
+    assert [ended.id for ended in rig.events_of(ev.Ended)][:3] == [follower, bystander, long]
     assert rig.start_of(follower).cached_tokens == 100
 
 
@@ -136,7 +138,10 @@ def test_a_follower_reads_for_itself_when_its_leader_is_cancelled():
     rig.step()
     rig.cancel(leader)
     rig.finish()
-    assert rig.start_of(follower).cached_tokens == 128 and rig.of(ev.Ended)[-1].output_tokens == 5
+    assert (
+        rig.start_of(follower).cached_tokens == 128
+        and rig.events_of(ev.Ended)[-1].output_tokens == 5
+    )
 
 
 @KINDS
@@ -154,10 +159,10 @@ def test_a_lower_host_limit_holds_at_once_and_paused_answers_go_last(pause):
     for chat in range(3):
         turn(rig, words(chat, 400))
     id = rig.add(20, tokens=words("paused", 400))
-    while len(rig.of(ev.Prefilled)) < 4:
+    while len(rig.events_of(ev.Prefilled)) < 4:
         rig.step()
-    scheduler = rig.machine.scheduler
-    engine = rig.machine.engine
+    scheduler = rig.instance.scheduler
+    engine = rig.instance.engine
     scheduler.unload(rig.now)
     rig.step()
     for limit in (450, 0):
@@ -167,14 +172,14 @@ def test_a_lower_host_limit_holds_at_once_and_paused_answers_go_last(pause):
         assert scheduler.requests[id].cached_tokens == (400 if limit else 0)
     scheduler.loaded = True
     rig.finish()
-    assert rig.of(ev.Ended)[-1].output_tokens == 20
+    assert rig.events_of(ev.Ended)[-1].output_tokens == 20
 
 
 def test_nothing_is_copied_where_reading_it_again_is_cheaper():
     rig = cached(cost=CostModel(GPU_PRIOR.decode_s, prefill_s=1e-5, copy_s=1e-3), kv_tokens=1000)
     for chat in range(3):
         turn(rig, words(chat, 800))
-    assert rig.floor.kv_cache.store.host_cells == 0
+    assert rig.replica_view.kv_cache.store.host_cells == 0
     assert turn(rig, words(0, 810)).miss == "evicted"
 
 
@@ -182,13 +187,13 @@ def test_sharing_survives_a_pause():
     rig = cached(slots=2, kv_tokens=1500)
     for number in range(2):
         rig.add(60, tokens=words("system", 1000) + words(number, 100))
-    while len(rig.of(ev.Prefilled)) < 2:
+    while len(rig.events_of(ev.Prefilled)) < 2:
         rig.step()
     rig.dispatcher.move_to_front(rig.add(20, tokens=words("other", 330)))
     restored = 0
     while rig.dispatcher.requests:
         restored += sum(op.size for op in rig.step().ops if isinstance(op, RestorePage))
-    assert len(rig.of(ev.Paused)) == 1 and 0 < restored <= 110
+    assert len(rig.events_of(ev.Paused)) == 1 and 0 < restored <= 110
 
 
 @KINDS
@@ -203,7 +208,7 @@ def test_scopes_stay_apart_in_host_memory_too(pause):
 @pytest.mark.parametrize("pause", [HYBRID, WINDOWED])
 def test_a_state_is_kept_where_the_last_message_ends_and_where_prompts_part(pause):
     rig = cached(pause=pause)
-    turn(rig, [*words(0, 300), 1, 2, 3], settled=300)
+    turn(rig, [*words(0, 300), 1, 2, 3], last_message_end=300)
     assert turn(rig, [*words(0, 300), 1, 9, *words(1, 50)]).cached_tokens == 300
     starts = [turn(rig, words(0, 200) + words(chat, 50)) for chat in (2, 3)]
     assert [start.cached_tokens for start in starts] == [0, 200]
@@ -222,7 +227,7 @@ def test_each_miss_has_its_reason():
     assert turn(rig, second[:701] + words(3, 210)).miss == "evicted"
     rekeyed = turn(rig, words("system", 123) + words("new date", 300), key="b")
     assert (rekeyed.miss, rekeyed.changed_at) == ("changed", 123)
-    assert [a.conversation for a in rig.of(ev.Arrived)] == [1, 2, 1, 1, 5, 1, 2]
+    assert [a.conversation for a in rig.events_of(ev.Arrived)] == [1, 2, 1, 1, 5, 1, 2]
 
 
 @pytest.mark.parametrize(("policy", "kept"), [("boost", 0), ("fifo-lru", 1)])
@@ -263,21 +268,21 @@ def test_a_cold_request_is_not_starved_by_warm_ones():
     cold = rig.add(10, tokens=words("cold", 2000))
     arrived_s = rig.now
     window_s = 0.0
-    while cold not in rig.view.running:
+    while cold not in rig.dispatcher.running:
         rig.step()
-        window_s = max(window_s, rig.view.estimates.window_s)
+        window_s = max(window_s, rig.dispatcher.estimates.window_s)
         ids = [
             id if id in rig.dispatcher.requests else rig.add(10, tokens=text)
             for id, text in zip(ids, texts, strict=True)
         ]
         assert rig.now < arrived_s + window_s + 2
-    assert len(rig.of(ev.Ended)) > 6
+    assert len(rig.events_of(ev.Ended)) > 6
 
 
 def test_the_census_tells_what_is_shared_from_what_is_each_conversations():
     rig = cached(kv_tokens=1000, host_tokens=5000)
     for chat in range(3):
         turn(rig, words("system", 200) + words(chat, 300), output=1)
-    use = cache_usage(rig.floor.kv_cache)
+    use = cache_usage(rig.replica_view.kv_cache)
     assert (use.shared_pool, use.shared_host, use.conversations) == (200, 0, 3)
     assert [one.pool + one.host for one in use.largest] == [300] * 3 and use.host >= 100

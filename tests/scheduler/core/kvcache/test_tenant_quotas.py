@@ -84,4 +84,4 @@ def test_idle_prefixes_hold_nobody_back_where_host_memory_can_take_them():
     for chat in range(4):
         say(rig, "batch", words(chat, 100), 5)
     rig.step()
-    assert len(rig.floor.running) == 4 and not rig.of(ev.Paused)
+    assert len(rig.replica_view.running) == 4 and not rig.events_of(ev.Paused)

@@ -15,9 +15,9 @@ from scheduler.telemetry.stats.request_summary import longest_stall_s
 
 
 def tokens_by_tenant(rig):
-    tenants = {event.id: event.tenant for event in rig.of(ev.Arrived)}
+    tenants = {event.id: event.tenant for event in rig.events_of(ev.Arrived)}
     served = Counter()
-    for end in rig.of(ev.Ended):
+    for end in rig.events_of(ev.Ended):
         served[tenants[end.id]] += end.output_tokens
     return served
 
@@ -39,22 +39,22 @@ def test_whoever_fills_the_queue_gives_way(limit, flooder, other):
         rig.step()
         small = rig.add(2, tenant=other)
         assert small in rig.dispatcher.requests
-        assert len(rig.view.queue) <= limit.get("max_queue", 12)
+        assert rig.dispatcher.queue_length <= limit.get("max_queue", 12)
         while small in rig.dispatcher.requests:
             rig.step()
     assert tokens_by_tenant(rig)[other] == 30
-    refusals = [end for end in rig.of(ev.Ended) if end.outcome == "rejected" and end.t]
+    refusals = [end for end in rig.events_of(ev.Ended) if end.outcome == "rejected" and end.t]
     assert refusals and all(end.retry_after_s > 0 for end in refusals)
 
 
 def test_places_in_a_full_queue_go_by_weight():
     rig = Rig("fifo", slots=1, max_queue=40)
-    rig.switch("fifo", held=True)
+    rig.set_policy("fifo", held=True)
     for _ in range(60):
         rig.add(9, tenant="light")
     for _ in range(60):
         rig.add(9, tenant="heavy", weight=3.0)
-    assert Counter(r.account.tenant for r in rig.view.queue.in_order()) == {
+    assert Counter(r.account.tenant for r in rig.dispatcher.waiting_in_order()) == {
         "light": 10,
         "heavy": 30,
     }
@@ -65,17 +65,17 @@ def test_max_queue_counts_those_that_memory_keeps_waiting():
     for _ in range(20):
         rig.add(50, prompt=900)
     rig.step()
-    assert (len(rig.view.running), len(rig.view.queue)) == (1, 1)
+    assert (len(rig.dispatcher.running), rig.dispatcher.queue_length) == (1, 1)
 
 
 @pytest.mark.parametrize("policy", LIVE)
 @pytest.mark.parametrize(("crowd", "replicas"), [(4, 1), (1, 1), (4, 2)])
 def test_new_names_buy_a_key_no_more_than_its_crowd(policy, crowd, replicas):
     rig = Rig(policy, slots=2, replicas=replicas)
-    while len(rig.of(ev.Ended)) < 250:
+    while len(rig.events_of(ev.Ended)) < 250:
         tenants = Counter(r.account.key_account.tenant for r in rig.dispatcher.requests.values())
         for _ in range(12 - tenants["web"]):
-            rig.add(10, tenant=f"web/{rig.count}", crowd=crowd)
+            rig.add(10, tenant=f"web/{rig.last_id}", crowd=crowd)
         for _ in range(12 - tenants["ide"]):
             rig.add(10, tenant="ide")
         rig.step()
@@ -88,10 +88,10 @@ def test_a_newcomer_waits_no_longer_behind_a_crowd_than_behind_one_person():
         rig = Rig("fifo", slots=1)
         for number in range(400):
             rig.add(10, tenant=name_of(number))
-        while len(rig.of(ev.Ended)) < 200:
+        while len(rig.events_of(ev.Ended)) < 200:
             rig.step()
         own = rig.add(10, tenant="ide")
-        while own not in (ended := [end.id for end in rig.of(ev.Ended)]):
+        while own not in (ended := [end.id for end in rig.events_of(ev.Ended)]):
             rig.step()
         return len(ended) - 201
 
@@ -103,7 +103,7 @@ def test_a_keys_people_share_alike_however_much_one_sends():
     for tenant, count in (("web/ann", 300), ("web/bob", 60), ("ide", 100)):
         for _ in range(count):
             rig.add(10, tenant=tenant)
-    while len(rig.of(ev.Ended)) < 150:
+    while len(rig.events_of(ev.Ended)) < 150:
         rig.step()
     assert list(tokens_by_tenant(rig).values()) == [pytest.approx(500, rel=0.2)] * 3
 
@@ -113,7 +113,7 @@ def test_the_work_of_preparing_a_request_is_charged():
     rig.add(5, tenant="a")
     dear = rig.add(5, tenant="b", prepared_s=5000.0)
     cheap = rig.add(5, tenant="c")
-    assert rig.order()[1:] == [cheap, dear]
+    assert rig.queue_order()[1:] == [cheap, dear]
 
 
 @pytest.mark.parametrize("policy", LIVE)
@@ -150,7 +150,7 @@ def test_a_keys_own_pauses_never_use_up_what_another_key_needs(name):
         while small in rig.dispatcher.requests:
             rig.step()
         waits.append(rig.now - sent_s)
-    assert len(rig.floor.stalled) > 15 and max(waits) < 0.3 and max(stalls(rig)) <= 3.0
+    assert len(rig.replica_view.stalled) > 15 and max(waits) < 0.3 and max(stalls(rig)) <= 3.0
 
 
 def test_the_answer_that_is_paused_is_one_that_nobody_is_watching():
@@ -161,7 +161,7 @@ def test_the_answer_that_is_paused_is_one_that_nobody_is_watching():
         rig.step()
     rig.add(5)
     rig.finish()
-    assert [pause.id for pause in rig.of(ev.Paused)] == [unwatched] != [watched]
+    assert [pause.id for pause in rig.events_of(ev.Paused)] == [unwatched] != [watched]
 
 
 @pytest.mark.parametrize("policy", ["adaptive", "deadline"])
@@ -185,8 +185,8 @@ def test_an_idle_replica_takes_what_waits_at_another():
     for tokens in (400, 5, 5, 5, 5, 5):
         rig.add(tokens, LengthDistribution.with_median(5))
     rig.finish()
-    assert max(end.t for end in rig.of(ev.Ended) if end.id > 1) < 40
-    assert {start.replica for start in rig.of(ev.Started) if start.id > 1} == {"2"}
+    assert max(end.t for end in rig.events_of(ev.Ended) if end.id > 1) < 40
+    assert {start.replica for start in rig.events_of(ev.Started) if start.id > 1} == {"2"}
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_asking_for_a_lower_class_gives_way_and_buys_nothing(classes, share):
         for name in classes:
             lowered = "interactive" * (name != "interactive")
             rig.add(10, tenant="sly", service_class=name, key_class=lowered)
-    while len(rig.of(ev.Ended)) < 400:
+    while len(rig.events_of(ev.Ended)) < 400:
         rig.step()
     served = tokens_by_tenant(rig)
     assert served["sly"] / served.total() == pytest.approx(share, abs=0.025)

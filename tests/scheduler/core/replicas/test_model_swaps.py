@@ -83,18 +83,18 @@ def test_fifo_keeps_its_order_when_a_start_is_reported_before_its_first_step():
         rig.now += 0.1
 
     def report_starts():
-        for name, machine in rig.machines.items():
-            rig._report(machine)
-            rig.hear(name)
+        for machine in rig.instances.values():
+            rig.report_stats(machine)
+            rig.deliver_stats(machine)
         rig.decide()
 
     while rig.dispatcher.requests:
         rig.step(after_plan=report_starts)
         # The worker takes its next step before the dispatcher has answered the last one's report.
-        for machine in rig.machines.values():
-            rig.deliver(machine)
-            rig.work(machine)
-    assert [start.id for start in rig.of(ev.Started)] == ids
+        for machine in rig.instances.values():
+            rig.deliver_commands(machine)
+            rig.run_step(machine)
+    assert [start.id for start in rig.events_of(ev.Started)] == ids
 
 
 @pytest.mark.parametrize("policy", LIVE)

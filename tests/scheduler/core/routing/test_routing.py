@@ -28,7 +28,7 @@ def words(seed, count):
 
 
 def starts(rig, id):
-    return [start for start in rig.of(ev.Started) if start.id == id]
+    return [start for start in rig.events_of(ev.Started) if start.id == id]
 
 
 def run_until(rig, condition):
@@ -43,21 +43,21 @@ def test_a_request_is_bound_only_when_a_slot_frees_whatever_was_predicted():
     rig = pair("fifo")
     soon = rig.add(20, LengthDistribution.with_median(300, 0.2))
     late = rig.add(600, LengthDistribution.with_median(200, 0.2))
-    run_until(rig, lambda: len(rig.of(ev.Started)) == 2)
+    run_until(rig, lambda: len(rig.events_of(ev.Started)) == 2)
     third = rig.add(5)
     rig.finish()
     assert rig.start_of(third).replica == rig.start_of(soon).replica != rig.start_of(late).replica
-    assert [end.id for end in rig.of(ev.Ended)] == [soon, third, late]
+    assert [end.id for end in rig.events_of(ev.Ended)] == [soon, third, late]
 
 
 def test_a_request_waits_for_a_fast_replica_only_where_it_then_finishes_first():
     for ahead, chosen in ((10, "1"), (4000, "2")):
         rig = pair("fifo", replicas=1)
-        rig.start("2", GPU_PRIOR.scaled(10, 10))
+        rig.start_replica("2", GPU_PRIOR.scaled(10, 10))
         first = rig.add(ahead)
-        run_until(rig, lambda rig=rig: rig.of(ev.Started))
+        run_until(rig, lambda rig=rig: rig.events_of(ev.Started))
         second = rig.add(100)
-        run_until(rig, lambda rig=rig: len(rig.of(ev.Started)) == 2)
+        run_until(rig, lambda rig=rig: len(rig.events_of(ev.Started)) == 2)
         assert (rig.start_of(first).replica, rig.start_of(second).replica) == ("1", chosen)
 
 
@@ -84,29 +84,31 @@ def test_a_paused_answer_moves_to_an_idle_replica_and_its_state_only_to_a_like_o
     run_until(rig, lambda: rig.dispatcher.requests[long].generated > 20)
     rig.add(300)
     rig.dispatcher.move_to_front(2)
-    run_until(rig, lambda: rig.of(ev.Paused))
-    rig.start("2", stamp=stamp)
+    run_until(rig, lambda: rig.events_of(ev.Paused))
+    rig.start_replica("2", kv_format=stamp)
     read = 0
     while len(starts(rig, long)) < 2 or rig.dispatcher.requests[long].prefilling:
         rig.decide()
-        for name, machine in rig.machines.items():
-            rig.deliver(machine)
-            plan, took_s = rig.work(machine)
+        for name, machine in rig.instances.items():
+            rig.deliver_commands(machine)
+            plan, took_s = rig.run_step(machine)
             read += plan.work.prefill * (name == "2")
-            rig.hear(name)
+            rig.deliver_stats(machine)
         rig.now += took_s + 0.01
-    assert starts(rig, long)[1].replica == "2" and not rig.of(ev.Ended)
+    assert starts(rig, long)[1].replica == "2" and not rig.events_of(ev.Ended)
     assert (read > 2000) if stamp else (read <= 1)
 
 
 def test_a_draining_replica_finishes_what_it_runs_and_starts_nothing():
     rig = pair("fifo")
     ids = [rig.add(30) for _ in range(6)]
-    run_until(rig, lambda: len(rig.of(ev.Started)) == 2)
-    rig.dispatcher.roster.drain("2", True)
+    run_until(rig, lambda: len(rig.events_of(ev.Started)) == 2)
+    rig.dispatcher.set_replica_draining("2", True)
     rig.finish()
-    assert Counter(start.replica for start in rig.of(ev.Started)) == {"1": 5, "2": 1}
-    assert {(end.id, end.output_tokens) for end in rig.of(ev.Ended)} == {(id, 30) for id in ids}
+    assert Counter(start.replica for start in rig.events_of(ev.Started)) == {"1": 5, "2": 1}
+    assert {(end.id, end.output_tokens) for end in rig.events_of(ev.Ended)} == {
+        (id, 30) for id in ids
+    }
 
 
 def test_a_request_that_outlives_three_replicas_is_failed_and_not_tried_on_a_fourth():
@@ -115,9 +117,9 @@ def test_a_request_that_outlives_three_replicas_is_failed_and_not_tried_on_a_fou
     for count in range(1, 4):
         run_until(rig, lambda count=count: len(starts(rig, id)) == count)
         rig.dispatcher.lose_replica(name := starts(rig, id)[-1].replica, "worker", rig.now, True)
-        rig.start(name)
+        rig.start_replica(name)
     rig.finish()
-    assert [(end.outcome, end.reason) for end in rig.of(ev.Ended)] == [("failed", "worker")]
+    assert [(end.outcome, end.reason) for end in rig.events_of(ev.Ended)] == [("failed", "worker")]
 
 
 def test_the_time_that_a_replica_was_silent_counts_as_a_pause_and_is_not_blamed_on_memory():
@@ -126,11 +128,11 @@ def test_the_time_that_a_replica_was_silent_counts_as_a_pause_and_is_not_blamed_
     run_until(rig, lambda: all(rig.dispatcher.requests[id].generated for id in ids))
     rig.now += 7
     rig.dispatcher.lose_replica("1", "worker", rig.now, True, silent_s=7)
-    del rig.machines["1"]
+    del rig.instances["1"]
     rig.finish()
     about = {"run": "r", "format": 1, "source": "simulated", "model": ev.ModelInfo("m")}
     header = ev.RunStarted(t=0, started_at=0, settings=rig.settings, cost=GPU_PRIOR, **about)
-    moved = rig.of(ev.Paused)[0]
+    moved = rig.events_of(ev.Paused)[0]
     events = [header, *rig.events]
     events.insert(events.index(moved), ev.Sample(t=moved.t + 7))  # of the other replica
     story = explain_request(events, RequestQuery(number=moved.id))
@@ -147,9 +149,9 @@ def test_no_offer_leaves_for_a_request_that_ended_after_its_replica_gave_it_back
     run_until(rig, lambda: rig.dispatcher.requests[long].generated > 20)
     rig.dispatcher.move_to_front(rig.add(300))
     waiting = rig.add(5)
-    run_until(rig, lambda: rig.of(ev.Paused))
-    rig.start("2")
-    unsent = rig.dispatcher.roster.orders
+    run_until(rig, lambda: rig.events_of(ev.Paused))
+    rig.start_replica("2")
+    unsent = rig.dispatcher._outbox._commands
     run_until(rig, lambda: any(isinstance(order, AddRequest) for order in unsent.get("2", ())))
     rig.cancel(waiting)
     orders = rig.dispatcher.decide(rig.now)["2"]
@@ -158,16 +160,16 @@ def test_no_offer_leaves_for_a_request_that_ended_after_its_replica_gave_it_back
 
 def test_the_window_for_overtaking_shrinks_as_replicas_come_and_grows_as_they_go():
     rig = pair(replicas=1)
-    alone_s = rig.view.estimates.window_s
+    alone_s = rig.dispatcher.estimates.window_s
     for name in "234":
-        rig.start(name)
+        rig.start_replica(name)
     rig.step()
-    windows_s = [one.floor.estimates.window_s for one in rig.machines.values()]
-    assert [rig.view.estimates.window_s, *windows_s] == pytest.approx([alone_s / 4] * 5)
+    windows_s = [one.view.estimates.window_s for one in rig.instances.values()]
+    assert [rig.dispatcher.estimates.window_s, *windows_s] == pytest.approx([alone_s / 4] * 5)
     for name in "34":
-        rig.dispatcher.roster.drain(name, True)
+        rig.dispatcher.set_replica_draining(name, True)
     rig.step()
-    assert rig.view.estimates.window_s == pytest.approx(alone_s / 2)
+    assert rig.dispatcher.estimates.window_s == pytest.approx(alone_s / 2)
 
 
 def test_tenants_share_all_the_replicas_as_one():
@@ -175,8 +177,8 @@ def test_tenants_share_all_the_replicas_as_one():
     for tenant, count in (("flood", 200), ("other", 60)):
         for _ in range(count):
             rig.add(20, tenant=tenant)
-    run_until(rig, lambda: len(rig.of(ev.Ended)) >= 100)
-    assert 40 <= sum(end.id > 200 for end in rig.of(ev.Ended)) <= 60
+    run_until(rig, lambda: len(rig.events_of(ev.Ended)) >= 100)
+    assert 40 <= sum(end.id > 200 for end in rig.events_of(ev.Ended)) <= 60
 
 
 @pytest.mark.parametrize(("placement", "order"), [("round-robin", "1212"), ("sticky", "1111")])
@@ -187,4 +189,4 @@ def test_the_baselines_go_in_turn_by_request_or_by_conversation(placement, order
         rig.add(4, tokens=text)
         rig.finish()
         text = text + [7] * 4 + words(turn, 30)
-    assert "".join(start.replica for start in rig.of(ev.Started)) == order
+    assert "".join(start.replica for start in rig.events_of(ev.Started)) == order

@@ -103,10 +103,10 @@ def test_idle_prefixes_leave_the_pool_where_they_slow_every_step(cost, moved):
     rig.finish()
     rig.add(2, tokens=[2] * 20)  # too short an answer to repay the copies
     rig.finish()
-    assert rig.floor.kv_cache.idle_cells > 2000
+    assert rig.replica_view.kv_cache.idle_cells > 2000
     rig.add(500, tokens=[3] * 20)
     assert any(isinstance(op, SavePage) for op in rig.step().ops) == moved
-    assert (rig.floor.kv_cache.idle_cells == 0) == moved
+    assert (rig.replica_view.kv_cache.idle_cells == 0) == moved
     back = rig.add(2, tokens=[1] * 2001)
     rig.finish()
     assert rig.start_of(back).cached_tokens == 2000
@@ -131,7 +131,7 @@ def test_a_large_restore_is_spread_over_steps_and_streams_go_on(pause):
     assert max(plan.copied_cells for plan in plans) <= 500
     assert all(reader in {feed.id for feed in plan.batch} for plan in plans)
     rig.finish()
-    assert not rig.of(ev.Paused)
+    assert not rig.events_of(ev.Paused)
 
 
 def test_spread_copies_never_overfill_the_pool_or_give_a_wrong_cell():
@@ -146,10 +146,10 @@ def test_spread_copies_never_overfill_the_pool_or_give_a_wrong_cell():
             if draw.random() < 0.12:
                 rig.add(draw.randint(1, 40), tokens=[draw.randint(1, 4)] * draw.randint(5, 200))
             if draw.random() < 0.03:
-                rig.cancel(rig.count - draw.randint(0, 3))
+                rig.cancel(rig.last_id - draw.randint(0, 3))
             plan = rig.step()
-            spread += bool(plan.copied_cells) and rig.machine.scheduler.has_pending_cache_work
+            spread += bool(plan.copied_cells) and rig.instance.scheduler.has_pending_cache_work
         rig.finish()
         rig.step()
-        assert rig.machine.engine.cells == rig.floor.kv_cache.idle_cells
+        assert rig.instance.engine.cells == rig.replica_view.kv_cache.idle_cells
     assert spread > 100

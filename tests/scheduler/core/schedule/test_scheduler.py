@@ -29,12 +29,12 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
     )
 
     def no_slot_idles():
-        head = rig.floor.queue.head()
-        assert head or len(rig.view.queue) <= len(rig.floor.running)
+        head = rig.replica_view.queue.head()
+        assert head or rig.dispatcher.queue_length <= len(rig.replica_view.running)
         assert head is None or not (
-            preemption.fits(head, rig.floor)
-            and rig.floor.policy.admits(head, rig.floor)
-            and not rig.floor.kv_cache.awaits_prefix(head)
+            preemption.fits(head, rig.replica_view)
+            and rig.replica_view.policy.admits(head, rig.replica_view)
+            and not rig.replica_view.kv_cache.awaits_prefix(head)
         )
 
     for _ in range(400):
@@ -54,27 +54,29 @@ def test_random_traffic_conserves_cells_and_ends_each_request_once(seed):
                 **who,
             )
         elif roll < 0.23:
-            rig.cancel(draw.randint(0, rig.count))
+            rig.cancel(draw.randint(0, rig.last_id))
         elif roll < 0.25:
-            rig.switch(draw.choice(list(LIVE)))
+            rig.set_policy(draw.choice(list(LIVE)))
         elif roll < 0.26:
-            rig.dispatcher.move_to_front(draw.randint(0, rig.count))
+            rig.dispatcher.move_to_front(draw.randint(0, rig.last_id))
         elif roll < 0.29:
             rig.dispatcher.set_prediction(
-                draw.randint(0, rig.count),
+                draw.randint(0, rig.last_id),
                 LengthDistribution.with_median(draw.randint(1, 80)),
                 "test",
                 rig.now,
             )
         elif roll < 0.31:
-            assert len(set(rig.order())) == len(rig.view.queue)
+            assert len(set(rig.queue_order())) == rig.dispatcher.queue_length
         rig.step(no_slot_idles)
     rig.finish()
     rig.step()
-    assert Counter(event.id for event in rig.of(ev.Ended)) == Counter(range(1, rig.count + 1))
-    assert all(event.outcome != "failed" for event in rig.of(ev.Ended))
-    assert rig.floor.kv_cache.available == rig.view.settings.kv_tokens
-    assert rig.machine.engine.cells == rig.floor.kv_cache.idle_cells
+    assert Counter(event.id for event in rig.events_of(ev.Ended)) == Counter(
+        range(1, rig.last_id + 1)
+    )
+    assert all(event.outcome != "failed" for event in rig.events_of(ev.Ended))
+    assert rig.replica_view.kv_cache.available == rig.dispatcher.settings.kv_tokens
+    assert rig.instance.engine.cells == rig.replica_view.kv_cache.idle_cells
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -85,23 +87,23 @@ def test_under_boost_nobody_is_overtaken_after_their_window(seed):
     passes = 0
     old = 0
     for _ in range(2500):
-        if draw.random() < 0.05 * rig.view.settings.slots:
+        if draw.random() < 0.05 * rig.dispatcher.settings.slots:
             rig.add(draw.choice([4, 8, 12, 120]))
         if draw.random() < 0.003:
-            rig.cancel(draw.randint(0, rig.count))
+            rig.cancel(draw.randint(0, rig.last_id))
         seen = len(rig.events)
         rig.step()
         arrivals = {id: request.arrival_s for id, request in rig.dispatcher.requests.items()}
         for id in arrivals:
-            windows[id] = max(windows.get(id, 0), rig.view.estimates.window_s)
+            windows[id] = max(windows.get(id, 0), rig.dispatcher.estimates.window_s)
         for start in (
             e for e in rig.events[seen:] if isinstance(e, ev.Started) and e.id in arrivals
         ):
-            for waiting in rig.view.queue.in_order():
+            for waiting in rig.dispatcher.waiting_in_order():
                 if waiting.id < start.id:
                     passes += 1
                     assert arrivals[start.id] - waiting.arrival_s <= windows[waiting.id]
-        old += any(rig.now - r.arrival_s > windows[r.id] for r in rig.view.queue.in_order())
+        old += any(rig.now - r.arrival_s > windows[r.id] for r in rig.dispatcher.waiting_in_order())
     assert passes and old, "the traffic must both overtake and outlast a window"
 
 
@@ -112,11 +114,11 @@ def test_a_switch_sorts_the_queue_at_once_and_loses_nothing():
     long = rig.add(400)
     short = rig.add(5)
     medium = rig.add(60)
-    assert rig.order() == [long, short, medium]
-    rig.switch("sejf")
-    assert rig.order() == [short, medium, long]
+    assert rig.queue_order() == [long, short, medium]
+    rig.set_policy("sejf")
+    assert rig.queue_order() == [short, medium, long]
     rig.finish()
-    assert [(e.id, e.output_tokens) for e in rig.of(ev.Ended)] == [
+    assert [(e.id, e.output_tokens) for e in rig.events_of(ev.Ended)] == [
         (1, 50),
         (short, 5),
         (medium, 60),
@@ -132,20 +134,20 @@ def test_a_short_request_takes_a_slot_from_long_ones_which_resume_whole():
         rig.step()
     short = rig.add(8)
     rig.step()
-    assert short in rig.view.running
+    assert short in rig.dispatcher.running
     rig.finish()
-    assert [event.output_tokens for event in rig.of(ev.Ended)] == [8, 400, 400, 400, 400]
+    assert [event.output_tokens for event in rig.events_of(ev.Ended)] == [8, 400, 400, 400, 400]
 
 
 def test_a_swap_that_costs_more_than_it_gains_is_not_made():
     def swaps(host_tokens):
         rig = Rig(cost=CPU_PRIOR, slots=1, host_tokens=host_tokens)
         rig.add(60, prompt=4000)
-        while not rig.of(ev.Prefilled):
+        while not rig.events_of(ev.Prefilled):
             rig.step()
         rig.add(8)
         rig.finish()
-        return len(rig.of(ev.Paused))
+        return len(rig.events_of(ev.Paused))
 
     assert (swaps(None), swaps(0)) == (1, 0)
 
@@ -156,8 +158,10 @@ def test_a_full_pool_pauses_and_fails_nobody(host_tokens, kept):
     for _ in range(4):
         rig.add(400, prompt=36)
     rig.finish()
-    assert [(e.outcome, e.output_tokens) for e in rig.of(ev.Ended)] == [("completed", 400)] * 4
-    assert {(event.reason, event.kept) for event in rig.of(ev.Paused)} == {("memory", kept)}
+    assert [(e.outcome, e.output_tokens) for e in rig.events_of(ev.Ended)] == [
+        ("completed", 400)
+    ] * 4
+    assert {(event.reason, event.kept) for event in rig.events_of(ev.Paused)} == {("memory", kept)}
 
 
 def test_a_long_prompt_neither_blocks_a_greeting_nor_stalls_a_stream():
@@ -171,7 +175,7 @@ def test_a_long_prompt_neither_blocks_a_greeting_nor_stalls_a_stream():
         plan = rig.step()
         assert stream in [feed.id for feed in plan.batch]
         assert CPU_PRIOR.step_s(plan.work) < 0.08
-    assert [event.id for event in rig.of(ev.Ended)] == [hi, vast]
+    assert [event.id for event in rig.events_of(ev.Ended)] == [hi, vast]
 
 
 def test_short_prompts_that_come_just_behind_a_first_token_are_read_in_one_step():
@@ -195,8 +199,8 @@ def test_one_tenants_flood_does_not_hold_back_anothers_chat(policy):
         rig.add(16, tenant="jobs")
     chat = rig.add(600, tenant="chat")
     rig.finish()
-    started_s = next(event.t for event in rig.of(ev.Started) if event.id == chat)
-    ends = {event.id: event.t for event in rig.of(ev.Ended)}
+    started_s = next(event.t for event in rig.events_of(ev.Started) if event.id == chat)
+    ends = {event.id: event.t for event in rig.events_of(ev.Ended)}
     assert sum(t <= started_s for t in ends.values()) < 40
     assert sum(started_s < t < ends[chat] for t in ends.values()) > 25
 
@@ -206,9 +210,9 @@ def test_tenants_are_served_in_proportion_to_their_weights():
     for _ in range(300):
         rig.add(20, tenant="light")
         rig.add(20, tenant="heavy", weight=3.0)
-    while len(rig.of(ev.Ended)) < 240:
+    while len(rig.events_of(ev.Ended)) < 240:
         rig.step()
-    heavy = sum(event.id % 2 == 0 for event in rig.of(ev.Ended))
+    heavy = sum(event.id % 2 == 0 for event in rig.events_of(ev.Ended))
     assert heavy / (240 - heavy) == pytest.approx(3, rel=0.15)
 
 
@@ -233,20 +237,22 @@ def test_a_cached_prompt_counts_as_cheaper_within_its_scope_only():
     cold = rig.add(20, tokens=[2] * 2000)
     warm = rig.add(20, tokens=[1] * 7950 + [3] * 50)
     stranger = rig.add(20, tokens=[1] * 7950 + [3] * 50, scope="other")
-    assert rig.order() == [warm, cold, stranger]
+    assert rig.queue_order() == [warm, cold, stranger]
     rig.finish()
-    assert {e.id: e.cached_tokens for e in rig.of(ev.Started) if e.cached_tokens} == {warm: 7950}
+    assert {e.id: e.cached_tokens for e in rig.events_of(ev.Started) if e.cached_tokens} == {
+        warm: 7950
+    }
 
 
 def test_idle_prefixes_give_way_before_anyone_is_paused():
     rig = Rig("fifo", kv_tokens=300, cached_prefixes=4)
     rig.add(2, tokens=[1] * 200)
     rig.finish()
-    assert rig.floor.kv_cache.idle_cells == 201
+    assert rig.replica_view.kv_cache.idle_cells == 201
     rig.add(100, tokens=[2] * 20)
     rig.add(100, tokens=[3] * 20)
     rig.finish()
-    assert not rig.of(ev.Paused)
+    assert not rig.events_of(ev.Paused)
 
 
 def test_limits_refuse_with_a_retry_time_and_the_queue_expires():
@@ -254,10 +260,10 @@ def test_limits_refuse_with_a_retry_time_and_the_queue_expires():
     for _ in range(6):
         rig.add(100)
     rig.step()
-    assert [event.outcome for event in rig.of(ev.Ended)] == ["rejected"] * 4
+    assert [event.outcome for event in rig.events_of(ev.Ended)] == ["rejected"] * 4
     rig.add(100)
     rig.finish()
-    *_, refused, expired, done = rig.of(ev.Ended)
+    *_, refused, expired, done = rig.events_of(ev.Ended)
     assert refused.retry_after_s == pytest.approx(100, rel=0.2)
     assert (expired.outcome, expired.t, done.outcome) == ("timed_out", 30, "completed")
 
@@ -265,7 +271,7 @@ def test_limits_refuse_with_a_retry_time_and_the_queue_expires():
     for _ in range(5):
         rig.add(100)
     rig.step()
-    assert [event.reason for event in rig.of(ev.Ended)] == ["work_limit"] * 2
+    assert [event.reason for event in rig.events_of(ev.Ended)] == ["work_limit"] * 2
 
 
 def test_a_range_is_judged_only_while_what_it_rested_on_stands():
@@ -274,22 +280,25 @@ def test_a_range_is_judged_only_while_what_it_rested_on_stands():
     rig.step()
     long = rig.add(300, PRIOR_LENGTHS)
     short = rig.add(5, PRIOR_LENGTHS)
-    rig.order()
+    rig.queue_order()
     for id, tokens in ((long, 300), (short, 5)):
         rig.dispatcher.set_prediction(
             id, LengthDistribution.with_median(tokens, 0.2), "test", rig.now
         )
-    rig.order()
+    rig.queue_order()
     rig.finish()
-    assert [(e.id, e.range_held) for e in rig.of(ev.Started)][1:] == [(short, True), (long, True)]
+    assert [(e.id, e.range_held) for e in rig.events_of(ev.Started)][1:] == [
+        (short, True),
+        (long, True),
+    ]
 
 
 def test_a_late_result_for_a_cancelled_request_changes_nothing():
     rig = Rig()
     id = rig.add(1)
     rig.step(lambda: rig.cancel(id))
-    assert [event.outcome for event in rig.of(ev.Ended)] == ["cancelled"]
-    assert rig.floor.kv_cache.free == rig.floor.kv_cache.capacity
+    assert [event.outcome for event in rig.events_of(ev.Ended)] == ["cancelled"]
+    assert rig.replica_view.kv_cache.free == rig.replica_view.kv_cache.capacity
 
 
 def test_mc_sf_waits_where_fifo_overflows():
@@ -298,6 +307,6 @@ def test_mc_sf_waits_where_fifo_overflows():
         for _ in range(3):
             rig.add(60, LengthDistribution.exactly(60), prompt=5)
         rig.finish()
-        return len(rig.of(ev.Paused))
+        return len(rig.events_of(ev.Paused))
 
     assert pauses("mc-sf") == 0 < pauses("fifo")

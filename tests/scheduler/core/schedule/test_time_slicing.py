@@ -11,7 +11,7 @@ def scheduler_of(tenant, streams):
     rig.add(5000, tenant=tenant, streams=streams)
     for _ in range(3):
         rig.step()
-    return rig.machine.scheduler, rig.now
+    return rig.instance.scheduler, rig.now
 
 
 def test_a_stream_whose_model_is_over_its_share_slows_down_and_does_not_stop():

@@ -1,0 +1,111 @@
+"""Keeps each replica's batch size up to date, for the models that run with `--slots auto`.
+
+The dispatcher does this because only it sees the whole queue. The formula is in `batch_size.py`.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
+
+from scheduler.core.batch_size import (
+    BatchCandidate,
+    BatchSize,
+    KeyLoad,
+    choose_batch_size,
+    fair_step_s,
+)
+from scheduler.core.queueing.policy import QueueView
+from scheduler.core.replicas.model_instance import ModelInstance, group_by_model
+from scheduler.core.request import Account, Request
+
+# A choice stands for this long, unless the load changes sooner.
+_CHOICE_LASTS_S = 0.25
+# The load counts as changed once the number of requests in flight has moved by this share.
+_LOAD_CHANGE = 1 / 8
+# A choice looks at most this far into the queue, for all the replicas together.
+_LOOKAHEAD = 1024
+
+_RANK = attrgetter("rank")
+
+
+class _Choice(NamedTuple):
+    """When a model's batch sizes were last chosen, and for what load."""
+
+    at_s: float = -math.inf
+    in_flight: int = 0
+    instances: int = 0
+
+
+class AutoBatchSizer:
+    """Chooses the instances' batch sizes again whenever the last choice has become stale."""
+
+    def __init__(self) -> None:
+        self._last_choices: dict[str, _Choice] = {}  # by model
+
+    def changes(
+        self, view: QueueView, instances: Sequence[ModelInstance]
+    ) -> Iterator[tuple[ModelInstance, BatchSize]]:
+        """Yields each instance whose batch size should change, with its new size."""
+        sized = (each for each in instances if each.settings.auto_slots and each.accepts_requests)
+        for model, group in group_by_model(sized).items():
+            queue = view.queue.for_model(model)
+            in_flight = len(queue) + sum(instance.running_count for instance in group)
+            if self._choice_stands(model, in_flight, len(group), view.now):
+                continue
+            self._last_choices[model] = _Choice(view.now, in_flight, len(group))
+            # Each of n instances is taken to get every n-th request of the queue.
+            furthest = min(_LOOKAHEAD, len(group) * (group[0].settings.slots + 1))
+            waiting = list(islice(queue.in_order(), 0, furthest, len(group)))
+            for instance in group:
+                load = instance.running_count + len(queue) / len(group)
+                batch_size = _batch_size_for(instance, waiting, load, view)
+                if batch_size != instance.batch_size:
+                    yield instance, batch_size
+
+    def _choice_stands(self, model: str, in_flight: int, instances: int, now: float) -> bool:
+        last = self._last_choices.get(model, _Choice())
+        load_is_steady = abs(in_flight - last.in_flight) <= _LOAD_CHANGE * last.in_flight
+        return load_is_steady and instances == last.instances and now < last.at_s + _CHOICE_LASTS_S
+
+
+def _batch_size_for(
+    instance: ModelInstance, waiting: list[Request], load: float, view: QueueView
+) -> BatchSize:
+    """Chooses the batch size of an instance that has `load` requests to serve in all."""
+    requests = _in_running_order(instance, waiting, view)
+    by_key: dict[Account, list[Request]] = {}
+    for request in requests:
+        by_key.setdefault(request.account.key_account, []).append(request)
+
+    key_loads = []
+    first_streams: set[Request | None] = set()
+    for own in by_key.values():
+        weight = own[0].weight * view.queue.shares.people_counted(own[0].account)
+        key_loads.append(KeyLoad(weight, len(own), sum(request.tokens for request in own)))
+        if len(by_key) > 1:
+            first_streams.add(next((request for request in own if request.spec.streams), None))
+
+    index_s = view.estimates_of(instance.model).gittins_index_s
+    candidates = (
+        BatchCandidate(index_s(each), each.tokens, each.spec.streams, each in first_streams)
+        for each in requests
+    )
+    fair_s = fair_step_s(key_loads, instance.cost, view.settings.token_gap_s)
+    return choose_batch_size(candidates, load, instance.cost, instance.settings.slots, fair_s)
+
+
+def _in_running_order(
+    instance: ModelInstance, waiting: list[Request], view: QueueView
+) -> list[Request]:
+    """Returns the running and the waiting requests in the order in which they would get slots."""
+    running = list(instance.running.values())
+    if not view.policy.pauses:
+        return running + waiting
+    for request in running:
+        view.update_rank(request)
+    return list(heapq.merge(sorted(running, key=_RANK), waiting, key=_RANK))
