@@ -8,7 +8,6 @@ raised to the others', so that time away earns no credit.
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -50,22 +49,20 @@ class FairShares:
         shares = cls()
         shares.slack_s = slack_s
         for account, account_s, key_s, people in usage:
+            key = account.key_account
             shares._account_s[account] = account_s
-            shares._key_s[account.key_account] = key_s
-            shares._people_counted[account.key_account] = people
+            shares._key_s[key] = key_s
+            shares._people_counted[key] = people
         return shares
 
     def usage_of(self, accounts: Iterable[Account]) -> list[ShareUsage]:
         """Returns a copy of the counters of these tenants, which can be sent to a replica."""
-        return [
-            ShareUsage(
-                account,
-                self._account_s[account],
-                self._key_s[account.key_account],
-                self.people_counted(account),
-            )
-            for account in accounts
-        ]
+        usage = []
+        for account in accounts:
+            key = account.key_account
+            people = self._people_counted.get(key, 1.0)
+            usage.append(ShareUsage(account, self._account_s[account], self._key_s[key], people))
+        return usage
 
     def set_slack(self, slack_s: float) -> None:
         """Sets how far ahead of the least served waiting tenant another may get."""
@@ -147,18 +144,18 @@ class FairShares:
         """Returns the `waiting` tenants that must yield to the others. It never returns all."""
         if len(waiting) < 2:
             return set()
-        least_in_key_s: dict[Account, float] = {}
+        by_key: defaultdict[Account, list[Account]] = defaultdict(list)
         for account in waiting:
-            key = account.key_account
-            least_in_key_s[key] = min(self._account_s[account], least_in_key_s.get(key, math.inf))
-        least_key_s = min(self._key_s[key] for key in least_in_key_s)
-        over_share = set()
-        for account in waiting:
-            key = account.key_account
-            key_lead_s = (self._key_s[key] - least_key_s) * self.people_counted(account)
-            leads_own_key = self._account_s[account] > least_in_key_s[key] + self.slack_s
-            if key_lead_s > self.slack_s or leads_own_key:
-                over_share.add(account)
+            by_key[account.key_account].append(account)
+        least_key_s = min(self._key_s[key] for key in by_key)
+        over_share: set[Account] = set()
+        for key, people in by_key.items():
+            key_lead_s = (self._key_s[key] - least_key_s) * self._people_counted.get(key, 1.0)
+            if key_lead_s > self.slack_s:
+                over_share.update(people)
+            elif len(people) > 1:
+                most_s = min(self._account_s[person] for person in people) + self.slack_s
+                over_share.update(person for person in people if self._account_s[person] > most_s)
         return over_share
 
     def least_served(self, waiting: Iterable[Account]) -> Account:

@@ -52,17 +52,25 @@ def decide_swap(
     is_placed: Callable[[Request], bool],
 ) -> SwapDecision:
     """Decides the next change among one replica's models. Others serve the models `elsewhere`."""
-    demands = [costs.demand_for(instance, view, is_placed) for instance in instances]
-    loaded = [demand for demand in demands if demand.instance.state == "loaded"]
-    for demand in loaded:
-        if why := _reason_to_unload_idle(demand.instance, view):
-            return SwapDecision(unload=[demand.instance], why=why)
+    for instance in instances:
+        if why := _reason_to_unload_idle(instance, view):
+            return SwapDecision(unload=[instance], why=why)
 
+    missing = [
+        costs.demand_for(instance, view, is_placed)
+        for instance in instances
+        if _needs_loading(instance, elsewhere, view)
+    ]
+    if not missing:
+        return SwapDecision()
+    loaded = [
+        costs.demand_for(instance, view, is_placed)
+        for instance in instances
+        if instance.state == "loaded"
+    ]
     wanted: list[ModelDemand] = []
     cannot_load: list[ModelInstance] = []
-    for demand in demands:
-        if not _needs_loading(demand, elsewhere):
-            continue
+    for demand in missing:
         if _can_load(demand.instance, loaded, view):
             wanted.append(demand)
         else:
@@ -81,7 +89,7 @@ def decide_swap(
 
 def _reason_to_unload_idle(instance: ModelInstance, view: QueueView) -> str:
     """Returns why a loaded model with no work should be unloaded, or "" if it should stay."""
-    if instance.running or instance.waiting or view.queue.for_model(instance.model):
+    if instance.state != "loaded" or not instance.is_idle or view.queue.for_model(instance.model):
         return ""
     if instance.wanted_loaded is False:
         return "operator"
@@ -91,13 +99,16 @@ def _reason_to_unload_idle(instance: ModelInstance, view: QueueView) -> str:
     return "idle" if view.now - instance.last_used_s >= keep_alive_s else ""
 
 
-def _needs_loading(demand: ModelDemand, elsewhere: set[str]) -> bool:
-    instance = demand.instance
+def _needs_loading(instance: ModelInstance, elsewhere: set[str], view: QueueView) -> bool:
+    """Returns whether the operator, a stalled answer or the queue calls for a model's load."""
     if instance.state not in ("unloaded", "failed"):
         return False
-    if instance.wanted_loaded or instance.settings.pinned or demand.stalled_since_s < math.inf:
+    if instance.wanted_loaded or instance.settings.pinned:
         return True
-    return bool(demand.waiting) and instance.model not in elsewhere
+    if any(request.generated for request in instance.paused_requests()):
+        return True
+    has_queue = not view.held and bool(view.queue.for_model(instance.model))
+    return has_queue and instance.model not in elsewhere
 
 
 def _can_load(instance: ModelInstance, loaded: Sequence[ModelDemand], view: QueueView) -> bool:
