@@ -1,4 +1,4 @@
-"""Adds keys to the config and removes them. The rest of its text, its owner and its mode stay."""
+"""Adds API keys to the config file and revokes them, keeping its comments, owner and mode."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import fcntl
 import os
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,71 +29,79 @@ from scheduler.errors import InferQueueError
 from scheduler.file_utils import atomic_write, describe_os_error
 
 LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrency")
-# tomlkit gathers all [[keys]] tables in one place, which would part them and the tables between
-# them from their comments. So it is given the text one [[keys]] table at a time.
-_KEY_HEADING = re.compile(r"^(?=[ \t]*\[\[)", re.MULTILINE)
+_MINIMAL_CONFIG = f"version = {CONFIG_VERSION}\n"
+# tomlkit gathers all [[keys]] tables in one place, which would move the tables between them away
+# from their comments. So the text is split before each [[keys]] heading, and edited in parts.
+_BEFORE_KEY_HEADING = re.compile(r"^(?=[ \t]*\[\[)", re.MULTILINE)
 
 
 def add_key(path: Path, tenant: str, **fields: object) -> str:
-    """Returns the key. The config gets only its hash.
+    """Create an API key for a tenant, and return its secret. The config gets only its hash.
 
-    A field that is None is taken from the tenant's other keys, and a limit of 0 is no limit.
+    A field that is None is inherited from the tenant's other keys, and a limit of 0 means no limit.
     """
     secret = f"iq-{secrets.token_urlsafe(32)}"
     given = {name: value for name, value in fields.items() if value is not None}
 
-    def add(text: str, config: Config) -> str:
-        inherited = {} if given.get("metrics") else _inherited(config, tenant, given)
-        own = {name: value for name, value in given.items() if value}
-        entry = {"tenant": tenant, "sha256": hash_api_key(secret), **inherited, **own}
-        if problem := find_entry_problem(entry, ApiKey, "of a key", {}):
+    def with_new_key(text: str, config: Config) -> str:
+        entry: dict[str, object] = {"tenant": tenant, "sha256": hash_api_key(secret)}
+        if not given.get("metrics"):
+            entry |= _inherited_fields(config, tenant, given)
+        entry |= {name: value for name, value in given.items() if value}
+        problem = find_entry_problem(entry, ApiKey, "of a key", {})
+        if problem:
             raise InferQueueError(problem)
         document = tomlkit.parse(text)
-        if isinstance(inline := document.get("keys"), Array):
-            inline.append(entry)
+        existing = document.get("keys")
+        if isinstance(existing, Array):  # The file has the form `keys = [{...}, {...}]`.
+            existing.append(entry)
             return document.as_string()
         return f"{text.rstrip()}\n\n{tomlkit.dumps({'keys': [entry]})}".lstrip()
 
-    _edit(path, add)
+    _edit_config(path, with_new_key)
     return secret
 
 
-def _inherited(config: Config, tenant: str, given: Mapping[str, object]) -> dict[str, Any]:
-    """The settings of a tenant's newest key, with the lowest of each limit among all its keys."""
-    if not (keys := [key for key in config.client_keys if key.tenant == tenant]):
+def _inherited_fields(config: Config, tenant: str, given: Mapping[str, object]) -> dict[str, Any]:
+    """Return the settings of a tenant's newest key, with the lowest limits of any of its keys."""
+    keys = [key for key in config.client_keys if key.tenant == tenant]
+    if not keys:
         return {}
-    settings = msgspec.to_builtins(keys[-1])
+    fields = msgspec.to_builtins(keys[-1])
     for name in LIMITS:
-        if limits := [limit for key in keys if (limit := getattr(key, name))]:
-            settings |= {name: min(limits), "shares_limits": True}
-    return {name: v for name, v in settings.items() if name not in ("tenant", "sha256", *given)}
+        limits = [getattr(key, name) for key in keys if getattr(key, name)]
+        if limits:
+            fields |= {name: min(limits), "shares_limits": True}
+    not_inherited = {"tenant", "sha256", *given}
+    return {name: value for name, value in fields.items() if name not in not_inherited}
 
 
-def revoke_keys(path: Path, tenant: str, starting: str = "") -> tuple[list[ApiKey], Config]:
-    """Those of a tenant whose hash has that start. Returns them, and what is left."""
+def revoke_keys(path: Path, tenant: str, id_prefix: str = "") -> tuple[list[ApiKey], Config]:
+    """Remove a tenant's keys whose hash starts with a prefix. Return them, and the new config."""
     revoked: list[ApiKey] = []
 
-    def revoke(text: str, config: Config) -> str:
+    def without_revoked_keys(text: str, config: Config) -> str:
         revoked.extend(
-            k for k in config.keys if k.tenant == tenant and k.sha256.startswith(starting)
+            key for key in config.keys if key.tenant == tenant and key.sha256.startswith(id_prefix)
         )
         if not revoked:
             raise InferQueueError(
                 f"{path} has no such key of {tenant!r}. `iq-console keys` lists them."
             )
         hashes = {key.sha256 for key in revoked}
-        text = "".join(_without(part, hashes) for part in _KEY_HEADING.split(text))
-        return (
-            text if text.strip() else f"version = {CONFIG_VERSION}\n"
-        )  # A server ignores an empty file.
+        text = "".join(_remove_keys(part, hashes) for part in _BEFORE_KEY_HEADING.split(text))
+        return text if text.strip() else _MINIMAL_CONFIG  # A server ignores an empty file.
 
-    read_config_text(path)
-    left = _edit(path, revoke)
-    return revoked, left
+    read_config_text(path)  # This raises for a missing file, which an edit would create.
+    remaining = _edit_config(path, without_revoked_keys)
+    return revoked, remaining
 
 
-def _without(text: str, hashes: set[str]) -> str:
-    """Comments on lines of their own stay, since they may be about the next entry."""
+def _remove_keys(text: str, hashes: set[str]) -> str:
+    """Remove keys from a part of the config that has at most one [[keys]] table.
+
+    Comments on lines of their own stay, since they may be about the next entry.
+    """
     document = tomlkit.parse(text)
     keys = document.get("keys", [])
     comments = []
@@ -107,24 +116,31 @@ def _without(text: str, hashes: set[str]) -> str:
     return "".join(comment.as_string() for comment in comments) + document.as_string()
 
 
-def _edit(path: Path, change: Callable[[str, Config], str]) -> Config:
+def _edit_config(path: Path, edit: Callable[[str, Config], str]) -> Config:
+    """Replace the config's text with `edit(text, config)` atomically, if the result is valid."""
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # or two commands at once would lose one's key
-            text = read_config_text(path) if target.exists() else f"version = {CONFIG_VERSION}\n"
-            text = change(text, parse_config(text, path))
+        with _locked(target.parent):  # Otherwise two commands at once would lose one's key.
+            text = read_config_text(path) if target.exists() else _MINIMAL_CONFIG
+            text = edit(text, parse_config(text, path))
             config = parse_config(text, path)
             with atomic_write(target) as draft:
                 draft.touch(0o600)
                 draft.write_text(text, "utf-8")
                 draft.chmod(target.stat().st_mode if target.exists() else 0o600)
-        finally:
-            os.close(folder)
     except TOMLKitError:
         raise InferQueueError(f"{path} is laid out unusually. Change it in an editor.") from None
     except OSError as error:
         raise InferQueueError(f"Cannot write {path}: {describe_os_error(error)}.") from None
     return config
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,4 +1,8 @@
-"""Follows the config while serving. A bad edit changes nothing, and the header says so."""
+"""Applies edits of the config file while the server runs: API keys, limits, models and settings.
+
+A bad edit leaves the last good config in force, and the console's header shows the error. The
+one exception is that a key which the edit removed is still revoked.
+"""
 
 from __future__ import annotations
 
@@ -20,186 +24,232 @@ from scheduler.policies import find_policy
 from scheduler.serving.registry.catalog import ModelSpec
 from scheduler.serving.service import Service
 
-_EVERY_S = 0.5
-# A file that is half written can be valid, and look as if its last keys had been revoked.
-_SHORTER_AFTER_S = 3.5
-RELOADABLE_FLAGS = frozenset(
-    {"policy", "dial", "max_queue", "max_queued_work", "queue_timeout"}
-    | {"max_stall", "max_tokens", "token_gap", "drain", "max_loaded"}
+_POLL_INTERVAL_S = 0.5
+# A half-written file can be valid, and look as if its last keys had been revoked. So a file that
+# has become shorter is believed only after it has stayed the same for this long.
+_SHORTER_FILE_DELAY_S = 3.5
+# An edit of any other setting under [server] takes a restart.
+_RELOADABLE_SETTINGS = frozenset(
+    {
+        "policy",
+        "dial",
+        "max_queue",
+        "max_queued_work",
+        "queue_timeout",
+        "max_stall",
+        "max_tokens",
+        "token_gap",
+        "drain",
+        "max_loaded",
+    }
 )
 
 
 class ConfigReloader:
-    def __init__(
-        self, options: ServerOptions, service: Service, gate: Authenticator, remembered: ChoicesFile
-    ) -> None:
-        self.options = self._first = options
-        self._service = service
-        self._gate = gate
-        self._remembered = remembered
-        self._checked_s = self._changed_s = 0.0
-        self._seen: object = ()
-        self._taken: object = ()
-        self._good_text = ""
-        with suppress(InferQueueError):  # The first check reports it.
-            self._good_text = read_config_text(options.config_file) if options.config_file else ""
-        self._apply(options)
+    """Watches the config file, and gives each good version to the service and authenticator."""
 
-    def check(self) -> None:
-        """An edit counts once two looks agree, and later still if the file has become shorter."""
+    def __init__(
+        self,
+        options: ServerOptions,
+        service: Service,
+        authenticator: Authenticator,
+        choices_file: ChoicesFile,
+    ) -> None:
+        self.options = options  # These are the options in force, with the last good config.
+        self._startup_options = options
+        self._service = service
+        self._authenticator = authenticator
+        self._choices_file = choices_file
+        self._polled_at = 0.0
+        self._changed_at = 0.0
+        self._seen_stamp: object = ()  # The file's stamp at the last poll.
+        self._handled_stamp: object = ()  # The stamp of the version last applied or rejected.
+        self._good_text = ""
+        if options.config_file:
+            with suppress(InferQueueError):  # The first poll reports the error.
+                self._good_text = read_config_text(options.config_file)
+        self._apply_options(options)
+
+    def poll(self) -> None:
+        """Reload the config if it has changed, and has then stayed the same for two polls."""
         path = self.options.config_file
         now = time.monotonic()
-        if path is None or now - self._checked_s < _EVERY_S:
+        if path is None or now - self._polled_at < _POLL_INTERVAL_S:
             return
-        self._checked_s = now
-        before = self._seen
-        self._seen = _stamp(path)
-        if self._seen != before:
-            self._changed_s = now
-        elif self._seen != self._taken:
-            self._read(path, may_be_shorter=now - self._changed_s >= _SHORTER_AFTER_S)
+        self._polled_at = now
+        stamp = _file_stamp(path)
+        if stamp != self._seen_stamp:
+            self._seen_stamp = stamp
+            self._changed_at = now
+        elif stamp != self._handled_stamp:
+            self._reload(path, accept_shorter=now - self._changed_at >= _SHORTER_FILE_DELAY_S)
 
-    def reload(self) -> None:
-        """Follow the file now, since whoever wrote it says that it is whole."""
-        if path := self.options.config_file:
-            self._seen = _stamp(path)
-            self._read(path, may_be_shorter=True)
+    def reload_now(self) -> None:
+        """Reload the config without waiting, because its writer has said that it is complete."""
+        path = self.options.config_file
+        if path is not None:
+            self._seen_stamp = _file_stamp(path)
+            self._reload(path, accept_shorter=True)
 
-    def _read(self, path: Path, may_be_shorter: bool) -> None:
+    def _reload(self, path: Path, accept_shorter: bool) -> None:
         try:
             text = read_config_text(path)
-            self._check_whole(text, path)
+            self._check_not_truncated(text, path)
         except InferQueueError as error:
-            self._taken = self._seen
-            self._service.bus.set_status("config", False, f"{error} The last good config holds.")
+            self._handled_stamp = self._seen_stamp
+            self._report_problem(f"{error} The last good config holds.")
             return
-        if _stamp(path) == self._seen and (may_be_shorter or len(text) >= len(self._good_text)):
-            self._taken = self._seen
-            self._take(text, path)
+        unchanged_since_poll = _file_stamp(path) == self._seen_stamp
+        if unchanged_since_poll and (accept_shorter or len(text) >= len(self._good_text)):
+            self._handled_stamp = self._seen_stamp
+            self._apply_text(text, path)
 
-    def _check_whole(self, text: str, path: Path) -> None:
-        """Raises for what an interrupted save leaves, however long it stays."""
+    def _check_not_truncated(self, text: str, path: Path) -> None:
+        """Reject what an interrupted save leaves: an empty file, or the old text cut mid-line."""
         if not text.strip() and self.options.config != Config():
             raise InferQueueError(f"{path} is empty. If that is meant, write `version = 1` in it.")
-        rest = self._good_text.removeprefix(text)
-        was_cut = rest.strip() and rest != self._good_text
-        if was_cut and not (text.endswith("\n") or rest.startswith("\n")):
+        if not text or not self._good_text.startswith(text):
+            return
+        missing = self._good_text[len(text) :]
+        if missing.strip() and not (text.endswith("\n") or missing.startswith("\n")):
             raise InferQueueError(f"{path} breaks off in a line. If that is meant, end the line.")
 
-    def _take(self, text: str, path: Path) -> None:
+    def _apply_text(self, text: str, path: Path) -> None:
         old = self.options
         config = None
         try:
             config = parse_config(text, path)
             new = old.with_config(config) if old.with_config else replace(old, config=config)
             find_policy(new.settings.policy)
-            wishes = self._wishes(config)
-        except Exception as error:  # no edit may end the server
-            but = ", but for the keys that it lacks" * self._revoke_as(config)
-            self._service.bus.set_status(
-                "config", False, f"{error} The last good config holds{but}."
-            )
+            model_specs = self._model_specs(config)
+        except Exception as error:  # No edit may bring the server down.
+            revoked_any = config is not None and self._revoke_keys_missing_from(config)
+            exception = ", but for the keys that it lacks" if revoked_any else ""
+            self._report_problem(f"{error} The last good config holds{exception}.")
             return
+
         self._good_text = text
-        with suppress(InferQueueError):  # the header says that the folder is unwritable
-            self._remembered.drop_overruled(new)
+        with suppress(InferQueueError):  # The header already says that the folder is unwritable.
+            self._choices_file.drop_stale_overrides(new)
         if config == old.config:
-            self._say()
+            self._publish_status()
             return
-        self._apply(new)
-        self._service.set_models(wishes, new.settings.max_loaded)
-        for name in ("policy", "dial"):
-            if getattr(new.settings, name) != getattr(old.settings, name):
-                self._service.set_controls(**{name: getattr(new.settings, name)})
-        self._service.publish_mark("config", f"{path.name} was edited: {_change(old, new)}")
+        self._apply_options(new)
+        self._service.set_models(model_specs, new.settings.max_loaded)
+        # The operator may have changed these two on the screen, which only an edit of them undoes.
+        if new.settings.policy != old.settings.policy:
+            self._service.set_controls(policy=new.settings.policy)
+        if new.settings.dial != old.settings.dial:
+            self._service.set_controls(dial=new.settings.dial)
+        changes = _describe_changes(old.config, new.config)
+        self._service.publish_mark("config", f"{path.name} was edited: {changes}")
 
-    def _wishes(self, config: Config) -> list[ModelSpec]:
-        """No edit brings in the default model, or takes it away."""
-        first = self._first
-        given = first.models or first.engine.model
-        if not given and not first.config.models:
-            first = replace(first, models=(None,))
-        elif not given and not config.models:
-            raise InferQueueError(f"{first.config_file} lists no model. List one.")
-        wishes = replace(first, config=config).model_specs
-        if (wishes[0].engine.model == "mock") != (self._service.bus.header.source == "mock"):
+    def _model_specs(self, config: Config) -> list[ModelSpec]:
+        """Return the models under a new config. No edit adds or drops the default model."""
+        options = self._startup_options
+        if not options.models and not options.engine.model:  # No flag named a model.
+            if not options.config.models:
+                options = replace(options, models=(None,))
+            elif not config.models:
+                raise InferQueueError(f"{options.config_file} lists no model. List one.")
+        specs = replace(options, config=config).model_specs
+        if (specs[0].engine.model == "mock") != (self._service.bus.header.source == "mock"):
             raise InferQueueError("A change between the mock and real models takes a restart.")
-        return wishes
+        return specs
 
-    def _revoke_as(self, bad: Config | None) -> bool:
-        """A typo in a flag must not keep a revoked key alive."""
+    def _revoke_keys_missing_from(self, rejected: Config) -> bool:
+        """Revoke the API keys that a rejected config lacks, and return whether there were any.
+
+        Otherwise a typo elsewhere in the file would keep a revoked key alive.
+        """
         good = self.options.config
-        listed = {key.sha256 for key in bad.keys} if bad else None
-        kept = tuple(key for key in good.keys if listed is None or key.sha256 in listed)
-        if kept != good.keys:
-            self._apply(replace(self.options, config=msgspec.structs.replace(good, keys=kept)))
-        return kept != good.keys
+        listed = {key.sha256 for key in rejected.keys}
+        kept = tuple(key for key in good.keys if key.sha256 in listed)
+        if kept == good.keys:
+            return False
+        self._apply_options(replace(self.options, config=msgspec.structs.replace(good, keys=kept)))
+        return True
 
-    def _apply(self, options: ServerOptions) -> None:
+    def _apply_options(self, options: ServerOptions) -> None:
+        """Put a config's keys and limits in force, and cancel the requests of revoked keys."""
         kept = {key.sha256 for key in options.config.keys}
         revoked = [key for key in self.options.config.keys if key.sha256 not in kept]
         self.options = options
         service = self._service
-        keys = options.config.client_keys
-        self._gate.update_config(options.config)
+        self._authenticator.update_config(options.config)
         for key in revoked:
             service.cancel_key(key.sha256).add_done_callback(partial(self._report_revoked, key))
-        settings = msgspec.structs.replace(
-            options.settings, classes=options.config.service_classes()
-        )
-        service.update_settings(settings, [key.grant for key in keys])
+
+        client_keys = options.config.client_keys
+        classes = options.config.service_classes()
+        settings = msgspec.structs.replace(options.settings, classes=classes)
+        service.update_settings(settings, [key.grant for key in client_keys])
         service.ceiling = options.ceiling
-        if options.config_file is not None:
-            self._say()
-            if keys:
-                with suppress(InferQueueError):  # the header says that the folder is unwritable
-                    self._remembered.keep(keyed_config=str(options.config_file.resolve()))
+        if options.config_file is None:
+            return
+        self._publish_status()
+        if client_keys:
+            with suppress(
+                InferQueueError
+            ):  # The header already says that the folder is unwritable.
+                self._choices_file.note_config_has_keys(options.config_file)
 
-    def _report_revoked(self, key: ApiKey, ended: Future[int]) -> None:
-        """`key --revoke` finds this by the key's id, and prints it."""
-        count = f"{ended.result()} request{'' if ended.result() == 1 else 's'}"
-        self._service.publish_mark(
-            "revoke", f"Ended {count} of {key.tenant}'s revoked key {key.id}."
-        )
+    def _report_revoked(self, key: ApiKey, cancelled: Future[int]) -> None:
+        """Publish a mark, which `iq-console key --revoke` finds by the key's id and prints."""
+        requests = _counted(cancelled.result(), "request")
+        text = f"Ended {requests} of {key.tenant}'s revoked key {key.id}."
+        self._service.publish_mark("revoke", text)
 
-    def _say(self) -> None:
-        options = self.options
-        bus = self._service.bus
-        first = _flags(self._first)
-        now = _flags(options)
-        changed = {name for name in first.keys() | now.keys() if first.get(name) != now.get(name)}
-        count = len(options.config.client_keys)
-        if not count and self._gate.requires_key:
-            bus.set_status("config", False, "no key is left, so everyone is refused. Make one.")
-        elif waiting := sorted(changed - RELOADABLE_FLAGS - options.flags):
-            bus.set_status(
-                "config", False, f"followed, but for {', '.join(waiting)}: restart for that."
-            )
+    def _publish_status(self) -> None:
+        """Report the number of API keys, or that none is left, or that an edit needs a restart."""
+        at_startup = _server_settings(self._startup_options.config)
+        now = _server_settings(self.options.config)
+        names = at_startup.keys() | now.keys()
+        edited = {name for name in names if at_startup.get(name) != now.get(name)}
+        need_restart = sorted(edited - _RELOADABLE_SETTINGS - self.options.flags)
+        key_count = len(self.options.config.client_keys)
+        if not key_count and self._authenticator.requires_key:
+            self._report_problem("no key is left, so everyone is rejected. Make one.")
+        elif need_restart:
+            self._report_problem(f"reloaded, but for {', '.join(need_restart)}: restart for that.")
         else:
-            bus.set_status("config", True, f"{count} key{'s' * (count != 1)}")
+            self._service.bus.set_status("config", True, _counted(key_count, "key"))
+
+    def _report_problem(self, text: str) -> None:
+        self._service.bus.set_status("config", False, text)
 
 
-def _stamp(path: Path) -> object:
-    """What changes whenever the file does."""
-    with suppress(OSError):
+def _file_stamp(path: Path) -> object:
+    """Return a value that changes whenever the file does, or None if the file is missing."""
+    try:
         stat = path.stat()
-        return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-    return None
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _flags(options: ServerOptions) -> dict[str, object]:
-    return {name.replace("-", "_"): value for name, value in options.config.server.items()}
+def _server_settings(config: Config) -> dict[str, object]:
+    return {name.replace("-", "_"): value for name, value in config.server.items()}
 
 
-def _change(old: ServerOptions, new: ServerOptions) -> str:
-    before, after = ({key.sha256: key for key in one.config.keys} for one in (old, new))
-    groups = {
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _describe_changes(old: Config, new: Config) -> str:
+    """Sum up an edit for the log, as in "added ann; revoked bob"."""
+    before = {key.sha256: key for key in old.keys}
+    after = {key.sha256: key for key in new.keys}
+    keys_by_change = {
         "added": [key for sha, key in after.items() if sha not in before],
         "revoked": [key for sha, key in before.items() if sha not in after],
-        "changed": [key for sha, key in after.items() if before.get(sha, key) != key],
+        "changed": [key for sha, key in after.items() if sha in before and before[sha] != key],
     }
-    parts = (
-        f"{verb} {', '.join(k.tenant for k in keys[:8])}" for verb, keys in groups.items() if keys
-    )
-    models = "its models changed" * (old.config.models != new.config.models)
-    return "; ".join(filter(None, (*parts, models))) or "its settings changed"
+    changes = [
+        f"{change} {', '.join(key.tenant for key in keys[:8])}"
+        for change, keys in keys_by_change.items()
+        if keys
+    ]
+    if old.models != new.models:
+        changes.append("its models changed")
+    return "; ".join(changes) or "its settings changed"

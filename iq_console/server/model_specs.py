@@ -1,4 +1,4 @@
-"""Which models are served, from the flags and the config together."""
+"""Works out which models to serve, and with what options, from `--model` flags and the config."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from iq_console.config.config_file import MODEL_NAME_PATTERN, Config, ModelEntry
 from iq_console.config.error_messages import model_header
@@ -18,74 +19,112 @@ from scheduler.models.sources import ollama_store
 from scheduler.serving.registry.catalog import ModelSpec, normalize_model_name
 
 
-def split_model_name(given: str) -> tuple[str, str]:
-    """`NAME=SOURCE`, unless all of it names a file."""
-    name, _, source = given.partition("=")
-    named = source and re.match(MODEL_NAME_PATTERN, name) and not os.path.isfile(given)  # noqa: PTH113
-    return (name, source) if named else ("", given)
+class _RequestedModel(NamedTuple):
+    """A model that a `--model` flag names, or the config, or both."""
+
+    name: str  # If this is empty, the model is named after its file.
+    flag_source: str | None
+    entry: ModelEntry  # This is empty if the config has no [models.NAME] table for it.
+
+
+def split_model_name(argument: str) -> tuple[str, str]:
+    """Split `--model NAME=SOURCE` in two. The name is "" for a bare source or a file's path."""
+    name, _, source = argument.partition("=")
+    if source and re.match(MODEL_NAME_PATTERN, name) and not os.path.isfile(argument):  # noqa: PTH113
+        return name, source
+    return "", argument
 
 
 def relative_to_config(config_file: Path, path: str) -> Path:
-    return config_file.parent / os.path.expanduser(path)  # noqa: PTH111  (it never raises)
+    """Resolve a path that is written in the config file, starting from that file's folder."""
+    # Unlike `Path.expanduser`, this does not raise for an unknown user.
+    return config_file.parent / os.path.expanduser(path)  # noqa: PTH111
 
 
 def source_relative_to_config(config_file: Path, source: str) -> str:
-    return (
-        str(relative_to_config(config_file, source)) if source.lower().endswith(".gguf") else source
-    )
+    """Resolve a model's source from the config's folder if it is a file, and not a repository."""
+    if source.lower().endswith(".gguf"):
+        return str(relative_to_config(config_file, source))
+    return source
 
 
 def build_model_specs(
-    given: Sequence[str | None],
+    model_flags: Sequence[str | None],
     engine: EngineOptions,
     config: Config,
     config_file: Path | None,
     flags: Collection[str],
 ) -> list[ModelSpec]:
-    """Those `given` come first. The projector, draft and template in `engine` are the first's."""
-    file = config_file or Path("config")
-    entries = dict(config.models)
-    listed: list[tuple[str, str | None, ModelEntry]] = []
-    for one in given or [None] * (not entries):
-        name, source = split_model_name(one) if one else ("", None)
-        if source in config.models:
+    """Return a spec for each `--model` flag, and then for each other model in the config.
+
+    None in `model_flags` stands for the default model. A model's entry in the config overrides
+    `engine`, except for the options in `flags`, which were given on the command line. The
+    projector, draft model and chat template in `engine` apply only to the first model.
+    """
+    config_file = config_file or Path("config")
+    engine_for_others = replace(engine, mmproj=None, draft=None, chat_template=None)
+    specs: list[ModelSpec] = []
+    for name, source, entry in _requested_models(model_flags, config):
+        if not source and entry.source:
+            source = source_relative_to_config(config_file, entry.source)
+        if name and not source:
+            header = model_header(name)
+            raise InferQueueError(f"{config_file}: {header} has no `source`. Give it one.")
+        base = engine_for_others if specs else engine
+        changes = {
+            option: value
+            for option, value in _entry_options(entry, config_file).items()
+            if value and not (option in flags and getattr(base, option))
+        }
+        if "slots" in changes:
+            changes["auto_slots"] = entry.slots == "auto"
+        options = replace(base, name=name, model=source, **changes)
+        specs.append(ModelSpec(options, entry.aliases, entry.keep_alive_s, entry.pinned))
+    _check_servable_together(specs)
+    return specs
+
+
+def _requested_models(model_flags: Sequence[str | None], config: Config) -> list[_RequestedModel]:
+    """Pair each `--model` flag with the config's entry of that name, and add the other entries."""
+    if not model_flags and not config.models:
+        model_flags = [None]
+    unclaimed = dict(config.models)
+    requested = []
+    for argument in model_flags:
+        name, source = split_model_name(argument) if argument else ("", None)
+        if source in config.models:  # The flag only moves one of the config's models to the front.
             name = name or source
             source = None
         elif source and not name:
             name = ollama_store.listed_name(source)
-        listed.append((name, source, entries.pop(name, ModelEntry())))
-    listed += [(name, None, entry) for name, entry in entries.items()]
-    wishes = list[ModelSpec]()
-    for name, source, entry in listed:
-        if name and not (source or entry.source):
-            raise InferQueueError(f"{file}: {model_header(name)} has no `source`. Give it one.")
-        own = {
-            "slots": MAX_SLOTS if entry.slots == "auto" else entry.slots,
-            "kv_tokens": entry.kv_tokens,
-            "pooling": entry.pooling,
-            "parameters": SamplingDefaults(**entry.as_dict()),
-            "mmproj": entry.mmproj and relative_to_config(file, entry.mmproj),
-            "draft": entry.draft and source_relative_to_config(file, entry.draft),
-            "chat_template": entry.chat_template and relative_to_config(file, entry.chat_template),
-        }
-        usual = replace(engine, mmproj=None, draft=None, chat_template=None) if wishes else engine
-        changes = {k: v for k, v in own.items() if v and not (k in flags and getattr(usual, k))}
-        if "slots" in changes:
-            changes["auto_slots"] = entry.slots == "auto"
-        source = source or (entry.source and source_relative_to_config(file, entry.source))
-        options = replace(usual, name=name, model=source, **changes)  # type: ignore[arg-type]
-        wishes.append(ModelSpec(options, entry.aliases, entry.keep_alive_s, entry.pinned))
-    _check_names(wishes)
-    return wishes
+        requested.append(_RequestedModel(name, source, unclaimed.pop(name, ModelEntry())))
+    return requested + [_RequestedModel(name, None, entry) for name, entry in unclaimed.items()]
 
 
-def _check_names(wishes: Sequence[ModelSpec]) -> None:
-    if len(wishes) > MAX_MODELS:
-        raise InferQueueError(f"{len(wishes)} models are listed. List at most {MAX_MODELS}.")
-    owners: dict[str, int] = {}
-    for number, wish in enumerate(wishes):
-        for name in filter(None, (wish.engine.name, *wish.aliases)):
-            if owners.setdefault(normalize_model_name(name), number) != number and name != "*":
+def _entry_options(entry: ModelEntry, config_file: Path) -> dict[str, Any]:
+    """Translate a config entry into fields of `EngineOptions`. A field that it omits is falsy."""
+    template = entry.chat_template
+    return {
+        "slots": MAX_SLOTS if entry.slots == "auto" else entry.slots,
+        "kv_tokens": entry.kv_tokens,
+        "pooling": entry.pooling,
+        "parameters": SamplingDefaults(**entry.as_dict()),
+        "mmproj": entry.mmproj and relative_to_config(config_file, entry.mmproj),
+        "draft": entry.draft and source_relative_to_config(config_file, entry.draft),
+        "chat_template": template and relative_to_config(config_file, template),
+    }
+
+
+def _check_servable_together(specs: Sequence[ModelSpec]) -> None:
+    """Raise for too many models, for two that share a name, or for the mock beside a real one."""
+    if len(specs) > MAX_MODELS:
+        raise InferQueueError(f"{len(specs)} models are listed. List at most {MAX_MODELS}.")
+    index_by_name: dict[str, int] = {}
+    for index, spec in enumerate(specs):
+        for name in (spec.engine.name, *spec.aliases):
+            if name in ("", "*"):
+                continue
+            if index_by_name.setdefault(normalize_model_name(name), index) != index:
                 raise InferQueueError(f"Two models are named {name}. Give one another name.")
-    if len({wish.engine.model == "mock" for wish in wishes}) > 1:
+    if len({spec.engine.model == "mock" for spec in specs}) > 1:
         raise InferQueueError("The mock cannot be served beside a real model. Leave one out.")

@@ -1,4 +1,4 @@
-"""All that a server is told at its start."""
+"""The options that a server starts with, once its flags and its config file are merged."""
 
 from __future__ import annotations
 
@@ -18,33 +18,49 @@ from workloads.traffic.send_schedule import TrafficSpec
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
+    """Everything that `Server` needs to start. Most fields hold the flag of the same name."""
+
     state_dir: Path
+
+    # What to serve
     engine: EngineOptions = field(default_factory=EngineOptions)
-    models: tuple[str | None, ...] = ()  # each as `--model` gives it; with none, the engine's
+    # The value of each `--model` flag. If there is none, the model is `engine.model`.
+    models: tuple[str | None, ...] = ()
     settings: Settings = field(default_factory=Settings)
-    cluster: ClusterOptions | None = None  # None: one process
-    config: Config = field(default_factory=Config)
-    host_memory_bytes: float | None = None  # None: by what the box has free
-    ceiling: int | None = None
-    predictor: str = "distilbert"
+    cluster: ClusterOptions | None = None  # None serves from this process, without Ray.
+    host_memory_bytes: float | None = None  # None sizes the host cache by the free memory.
+    ceiling: int | None = None  # This is `--max-tokens`, the limit on any answer's length.
+    predictor: str = "distilbert"  # It may also be "prompt-length", or a trained head's path.
+    drain_s: float = 30.0
+
+    # The HTTP API
     host: str = "127.0.0.1"
-    port: int | None = None  # None: no API
+    port: int | None = None  # None turns the API off.
     allow_keyless: bool = False
-    record: Path | None = None
+
+    # What to store
+    record: Path | None = None  # None records into the state directory.
     record_text: bool = False
     retention: Retention = field(default_factory=Retention)
     db: str | None = None
+
+    # A workload that the server sends to itself
     workload: Path | None = None
     traffic: TrafficSpec = field(default_factory=TrafficSpec)
     seed: int = 0
-    drain_s: float = 30.0
+
+    # The config file
+    config: Config = field(default_factory=Config)
     config_file: Path | None = None
-    flags: frozenset[str] = frozenset()  # given on the command line, and so not the config's to set
-    with_config: Callable[[Config], ServerOptions] | None = (
-        None  # the same flags, with another config
-    )
+    # The names of the flags given on the command line, which the config cannot override.
+    flags: frozenset[str] = frozenset()
+    # This builds the options again from the same flags and an edited config.
+    with_config: Callable[[Config], ServerOptions] | None = None
 
     @property
     def model_specs(self) -> list[ModelSpec]:
-        given = self.models or [self.engine.model] * bool(self.engine.model)
-        return build_model_specs(given, self.engine, self.config, self.config_file, self.flags)
+        """The models to serve. This raises `InferQueueError` if they are listed wrongly."""
+        models = self.models
+        if not models and self.engine.model:
+            models = (self.engine.model,)
+        return build_model_specs(models, self.engine, self.config, self.config_file, self.flags)

@@ -1,4 +1,4 @@
-"""What a server keeps of the operator's choices, from one run to the next."""
+"""Saves the operator's choices in `choices.json`, so that they survive a restart of the server."""
 
 from __future__ import annotations
 
@@ -14,67 +14,83 @@ from scheduler.errors import InferQueueError
 from scheduler.file_utils import atomic_write, describe_os_error
 from scheduler.policies import LIVE
 
-FORMAT = 1
+_FORMAT = 1
 
 
 class SavedChoices(Struct, omit_defaults=True):
+    """The contents of `choices.json`."""
+
     format: int
+    # The policy and dial that the operator chose on the screen, if any.
     policy: str | None = None
     dial: Annotated[float, Meta(ge=MIN_DIAL, le=MAX_DIAL)] | None = None
-    overruled: dict[str, Any] = {}  # what the config said, when each of those two was chosen
+    # The config's own policy and dial, at the time when the screen's choice overrode each.
+    overruled: dict[str, Any] = {}
     held_tenants: tuple[str, ...] = ()
-    keyed_config: str = ""  # the path of a config that has had keys
+    keyed_config: str = ""  # The path of a config file that has had API keys.
 
 
 class ChoicesFile:
-    """A flag beats the screen's choice, which beats the config until that is edited."""
+    """Reads and writes a state directory's `choices.json`.
+
+    For the policy and the dial, a flag overrides the choice made on the screen. That choice
+    overrides the config file, until the same setting is edited there.
+    """
 
     def __init__(self, state_dir: Path) -> None:
-        self.choices = SavedChoices(FORMAT)
-        self.trouble = ""
+        self.choices = SavedChoices(_FORMAT)
+        self.read_error = ""  # A damaged file is only reported, and the server starts without it.
         self._path = state_dir / "choices.json"
         try:
-            fields = msgspec.json.decode(self._path.read_bytes(), type=dict[str, Any])
-            if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
-                raise InferQueueError(
-                    f"{self._path} is from a newer InferQueue. Upgrade to use it."
-                )
-            self.choices = msgspec.convert(fields, SavedChoices)
+            self.choices = self._read()
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-            self.trouble = (
+            self.read_error = (
                 f"{self._path} cannot be read ({error}), so earlier choices are not kept."
             )
 
-    def steering(self, options: ServerOptions) -> dict[str, Any]:
-        """The policy and the dial, where the screen's choice holds."""
-        choices = self.choices
-        said = options.config.server
-        chosen = {
-            "policy": choices.policy if choices.policy in LIVE else None,
-            "dial": choices.dial,
+    def _read(self) -> SavedChoices:
+        fields = msgspec.json.decode(self._path.read_bytes(), type=dict[str, Any])
+        if isinstance(fields.get("format"), int) and fields["format"] > _FORMAT:
+            raise InferQueueError(f"{self._path} is from a newer InferQueue. Upgrade to use it.")
+        return msgspec.convert(fields, SavedChoices)
+
+    def overrides(self, options: ServerOptions) -> dict[str, Any]:
+        """Return the saved policy and dial by name, less any that a flag or an edit overrides."""
+        saved = {
+            "policy": self.choices.policy if self.choices.policy in LIVE else None,
+            "dial": self.choices.dial,
         }
         return {
             name: value
-            for name, value in chosen.items()
-            if value and name not in options.flags and said.get(name) == choices.overruled.get(name)
+            for name, value in saved.items()
+            if value and name not in options.flags and not self._was_edited(name, options)
         }
 
-    def choose(self, name: str, value: object, options: ServerOptions) -> None:
+    def _was_edited(self, name: str, options: ServerOptions) -> bool:
+        return options.config.server.get(name) != self.choices.overruled.get(name)
+
+    def save_override(self, name: str, value: object, options: ServerOptions) -> None:
+        """Save the operator's choice of "policy" or "dial", with the config value it overrides."""
         overruled = self.choices.overruled | {name: options.config.server.get(name)}
-        self.keep(overruled=overruled, **{name: value})
+        self.save(overruled=overruled, **{name: value})
 
-    def drop_overruled(self, options: ServerOptions) -> None:
-        """Once the config names another, a choice is gone, even if that line goes again."""
-        said = options.config.server
-        before = self.choices.overruled
-        self.keep(
-            **{name: None for name in ("policy", "dial") if said.get(name) != before.get(name)}
-        )
+    def drop_stale_overrides(self, options: ServerOptions) -> None:
+        """Forget a saved policy or dial that the config has changed, even if it changes back."""
+        self.save(**{name: None for name in ("policy", "dial") if self._was_edited(name, options)})
 
-    def keep(self, **changes: Any) -> None:
-        if (choices := msgspec.structs.replace(self.choices, **changes)) == self.choices:
+    def config_has_had_keys(self, config_file: Path) -> bool:
+        """Return whether a server on this state directory has seen API keys in this config."""
+        return self.choices.keyed_config == str(config_file.resolve())
+
+    def note_config_has_keys(self, config_file: Path) -> None:
+        self.save(keyed_config=str(config_file.resolve()))
+
+    def save(self, **changes: Any) -> None:
+        """Change fields of `choices`, and write the file. They hold even if the write fails."""
+        choices = msgspec.structs.replace(self.choices, **changes)
+        if choices == self.choices:
             return
         self.choices = choices
         try:
@@ -82,5 +98,6 @@ class ChoicesFile:
                 draft.write_bytes(msgspec.json.encode(choices))
         except OSError as error:
             raise InferQueueError(
-                f"Cannot write {self._path}: {describe_os_error(error)}. A restart will forget this."
+                f"Cannot write {self._path}: {describe_os_error(error)}. "
+                "A restart will forget this."
             ) from None

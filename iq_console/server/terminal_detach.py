@@ -1,4 +1,7 @@
-"""Lets the process outlive its terminal, and give the shell its prompt back."""
+"""Lets a server that was started with its console go on serving without the terminal.
+
+That happens when the operator detaches, and when the terminal goes away, as on a dropped SSH link.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +13,16 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
 from scheduler.errors import InferQueueError
 
-_PR_SET_PDEATHSIG = 1
-_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_PR_SET_PDEATHSIG = 1  # This is the number of the option in <linux/prctl.h>.
+_FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def require_terminal(instead: str) -> None:
+    """Raise if there is no terminal for the console. `instead` tells the user what else to run."""
     if not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") == "dumb":
         raise InferQueueError(
             "The console needs a terminal, and there is none here (over SSH, use ssh -t). "
@@ -25,76 +30,92 @@ def require_terminal(instead: str) -> None:
         )
 
 
-def _die_with_parent(on: bool) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if on else 0)
-
-
 def fork_for_detach() -> Callable[[], None]:
-    """Fork, leaving the shell a parent that only waits. Call this before any thread starts.
+    """Fork, and return in the child a function that gives the shell its prompt back.
 
-    A shell waits for the process that it started, so that one cannot be the one that stays.
-    Returns, in the child, a function that sends the waiter home.
+    A shell waits for the process that it started, so that process cannot be the one that stays.
+    The parent only waits for the child, and exits early if the child detaches. Call this before
+    any thread starts.
     """
-    released, release = os.pipe()
-    if child := os.fork():
-        os.close(release)
-        for number in _FORWARDED:
-            signal.signal(number, lambda number, _: os.kill(child, number))
-        if os.read(released, 1):
-            os._exit(0)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        os._exit(status if status >= 0 else 128 - status)
-    os.close(released)
-    _die_with_parent(True)
+    detach_reader, detach_writer = os.pipe()
+    child = os.fork()
+    if child:
+        os.close(detach_writer)
+        _wait_for_child(child, detach_reader)
+    os.close(detach_reader)
+    _set_parent_death_signal(signal.SIGKILL)
 
     def detach() -> None:
-        _die_with_parent(False)
+        _set_parent_death_signal(0)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         os.setsid()
         release_terminal()
-        os.write(release, b"1")
+        os.write(detach_writer, b"1")
 
     return detach
 
 
+def _wait_for_child(child: int, detach_reader: int) -> NoReturn:
+    """Pass signals on to the child, and exit when it detaches, or with its status when it ends."""
+    for number in _FORWARDED_SIGNALS:
+        signal.signal(number, lambda received, _: os.kill(child, received))
+    if os.read(detach_reader, 1):
+        os._exit(0)
+    _, wait_status = os.waitpid(child, 0)
+    status = os.waitstatus_to_exitcode(wait_status)
+    os._exit(status if status >= 0 else 128 - status)  # A shell reports signal N as 128 + N.
+
+
+def _set_parent_death_signal(number: int) -> None:
+    """Have Linux send this process a signal when its parent dies. Zero turns that off."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
 def release_terminal() -> None:
-    """Swap the terminal for an input that stays silent and outputs that take anything."""
-    silent, _kept_open = os.pipe()
-    os.set_blocking(silent, False)  # a reader that the old input has just woken must not hang
-    os.dup2(silent, 0)
+    """Point stdin at a pipe that never has data, and stdout and stderr at /dev/null."""
+    silent_input, _writer_kept_open = os.pipe()
+    # A thread that the old stdin has just woken will read from this pipe, and must not hang.
+    os.set_blocking(silent_input, False)
+    os.dup2(silent_input, 0)
     with open(os.devnull, "wb") as null:  # noqa: PTH123
         os.dup2(null.fileno(), 1)
         os.dup2(null.fileno(), 2)
 
 
 class HangupWatcher:
-    """Notices a terminal that has gone, with or without SIGHUP. Textual would spin on it."""
+    """Releases the terminal and calls `on_hangup` when it goes away, with or without a SIGHUP.
+
+    Left alone, Textual would spin on the dead terminal.
+    """
 
     def __init__(self, on_hangup: Callable[[], object]) -> None:
         self.happened = False
         self._on_hangup = on_hangup
         terminal = os.dup(0)
-        signal.signal(signal.SIGHUP, lambda *_: self._hang_up())
+        signal.signal(signal.SIGHUP, lambda *_: self._handle_hangup())
         threading.Thread(target=self._watch, args=[terminal], name="hangup", daemon=True).start()
 
     def _watch(self, terminal: int) -> None:
         poller = select.poll()
-        poller.register(terminal, 0)  # a hang-up is reported unasked
+        poller.register(terminal, 0)  # `poll` reports a hang-up even if no event is asked for.
         poller.poll()
-        self._hang_up()
+        self._handle_hangup()
         os.close(terminal)
 
-    def _hang_up(self) -> None:
+    def _handle_hangup(self) -> None:
         if not self.happened:
             self.happened = True
             release_terminal()
-            with suppress(RuntimeError):
+            with suppress(RuntimeError):  # The console's event loop may already have closed.
                 self._on_hangup()
 
 
 class ErrorIgnoringStream:
-    """A stream whose write errors vanish: they would kill Textual's writer, and so freeze it."""
+    """A text stream to the terminal that ignores write errors.
+
+    Such an error would kill Textual's writer thread, and the console would then freeze.
+    """
 
     def __init__(self, descriptor: int, encoding: str) -> None:
         self._descriptor = descriptor
@@ -110,7 +131,8 @@ class ErrorIgnoringStream:
         self._pending = []
         with suppress(OSError):
             while data:
-                data = data[os.write(self._descriptor, data) :]
+                written = os.write(self._descriptor, data)
+                data = data[written:]
 
     def fileno(self) -> int:
         return self._descriptor

@@ -34,9 +34,9 @@ from iq_console.server.api_key_editing import add_key
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
-    monkeypatch.setattr("iq_console.server.config_reload._EVERY_S", 0.0)
-    monkeypatch.setattr("iq_console.server.config_reload._SHORTER_AFTER_S", 0.0)
-    monkeypatch.setattr("iq_console.server.lifecycle._CHORES_S", 0.02)
+    monkeypatch.setattr("iq_console.server.config_reload._POLL_INTERVAL_S", 0.0)
+    monkeypatch.setattr("iq_console.server.config_reload._SHORTER_FILE_DELAY_S", 0.0)
+    monkeypatch.setattr("iq_console.server.lifecycle._HOUSEKEEPING_INTERVAL_S", 0.02)
     (path := tmp_path / "team.toml").write_text("")
     return path
 
@@ -73,7 +73,7 @@ def test_keys_come_and_go_and_the_last_ones_going_opens_nothing(start, config):
     until(lambda: status(server, bob) == 401)
     assert status(server, ann) == 200
     config.write_text("version = 1\n")
-    until(lambda: "everyone is refused" in health(server).text)
+    until(lambda: "everyone is rejected" in health(server).text)
     assert (status(server), status(server, ann)) == (401, 401)
     stop_server(server)
     again = start()
@@ -113,16 +113,16 @@ def test_a_file_that_has_lost_its_end_is_believed_only_if_it_stays_so(start, con
     ann = key(config, "ann")
     half = config.read_text()
     bob = key(config, "bob")
-    monkeypatch.setattr("iq_console.server.config_reload._SHORTER_AFTER_S", 1e9)
-    following = (server := start())._following
+    monkeypatch.setattr("iq_console.server.config_reload._SHORTER_FILE_DELAY_S", 1e9)
+    reloader = (server := start())._config_reloader
     config.write_text(half)
     for _ in range(3):
-        until(lambda before=following._checked_s: following._checked_s > before)
+        until(lambda before=reloader._polled_at: reloader._polled_at > before)
     assert status(server, bob) == 200
-    monkeypatch.setattr("iq_console.server.config_reload._SHORTER_AFTER_S", 0.0)
+    monkeypatch.setattr("iq_console.server.config_reload._SHORTER_FILE_DELAY_S", 0.0)
     until(lambda: status(server, bob) == 401)
     assert cli("key", "ann", "--revoke", "--config", config).status == 0
-    until(lambda: "everyone is refused" in health(server).text)
+    until(lambda: "everyone is rejected" in health(server).text)
     assert (status(server), status(server, ann)) == (401, 401)
 
 
@@ -283,7 +283,7 @@ def test_a_typo_in_a_flag_does_not_keep_a_revoked_key_alive(start, config):
     ann = key(config, "ann")
     bob = key(config, "bob")
     server = start()
-    server._following.options = replace(server._following.options, with_config=lambda _: 1 / 0)
+    server._config_reloader.options = replace(server._config_reloader.options, with_config=lambda _: 1 / 0)
     assert cli("key", "bob", "--revoke", "--config", config).status == 0
     until(lambda: status(server, bob) == 401)
     until(lambda: "but for the keys that it lacks" in health(server).text)
