@@ -1,205 +1,247 @@
-"""The boxes that open over the console.
+"""The dialogs that open over the console: forms, menus, a scrolling page and a request's detail.
 
-Each takes its keys at once and in order, so a fast run of them does what slow typing would.
+They are plain objects rather than Textual screens, which take a moment to mount. So every key is
+handled at once and in order, and a fast run of keys does exactly what slow typing would.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rich.cells import cell_len
 from rich.text import Text
 
 from iq_console.reports.formatting import sanitize
-from iq_console.screen.panes.request_detail import detail
+from iq_console.screen.panes.request_detail import draw_request_detail
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import (
-    MOVES,
-    ClickTarget,
-    PaneContent,
-    paragraph,
-    window_of,
-)
+from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.table import SCROLL_KEYS, visible_rows
+from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.errors import InferQueueError
 
-_MOST_CHARS = 100_000
+_MAX_INPUT_CHARS = 100_000
+_MAX_MENU_ROWS = 16
+_FOCUS_KEYS = {"tab": 1, "down": 1, "shift+tab": -1, "up": -1}
 
 
 class Dialog(Protocol):
-    width: int
+    """A box that takes all of the keyboard's input while it is open. Escape always closes it."""
 
-    def press(self, key: str, text: str) -> bool:
-        """`text` is what was typed or pasted, if anything. False closes it, as escape does."""
+    width: int  # The preferred width, including the border.
 
-    def paint(self, ui: UiState, width: int, height: int) -> PaneContent: ...
+    def handle_key(self, key: str, text: str) -> bool:
+        """Handle a key, and return whether to stay open. `text` is what was typed or pasted."""
+
+    def draw(self, ui: UiState, width: int, height: int) -> PaneContent: ...
 
 
-class _Field:
-    def __init__(self, text: str) -> None:
+class _TextInput:
+    """One line of editable text, with a cursor and the usual readline keys."""
+
+    def __init__(self, text: str = "") -> None:
         self.text = text
-        self._at = len(text)
+        self._cursor = len(text)
 
-    def press(self, key: str, text: str) -> None:
-        before = self.text[: self._at]
-        after = self.text[self._at :]
+    def clear(self) -> None:
+        self.text = ""
+        self._cursor = 0
+
+    def handle_key(self, key: str, text: str) -> None:
+        before = self.text[: self._cursor]
+        after = self.text[self._cursor :]
         match key:
-            case "backspace":
-                before = before[:-1]
-            case "delete":
-                after = after[1:]
-            case "ctrl+w":
-                before = before[: before.rstrip().rfind(" ") + 1]
-            case "ctrl+u":
-                before = ""
             case "left":
-                before, after = before[:-1], before[-1:] + after
+                self._cursor = max(0, self._cursor - 1)
             case "right":
-                before = before + after[:1]
-                after = after[1:]
+                self._cursor = min(len(self.text), self._cursor + 1)
             case "home" | "ctrl+a":
-                before = ""
-                after = self.text
+                self._cursor = 0
             case "end" | "ctrl+e":
-                before = self.text
-                after = ""
+                self._cursor = len(self.text)
+            case "backspace":
+                self._set_text(before[:-1], after)
+            case "delete":
+                self._set_text(before, after[1:])
+            case "ctrl+w":
+                self._set_text(before[: before.rstrip().rfind(" ") + 1], after)
+            case "ctrl+u":
+                self._set_text("", after)
             case _:
-                before += sanitize(text)[: _MOST_CHARS - len(self.text)]
-        self.text = before + after
-        self._at = len(before)
+                self._set_text(before + sanitize(text)[: _MAX_INPUT_CHARS - len(self.text)], after)
 
-    def line(self, width: int, focused: bool) -> Text:
-        before = self.text[: self._at][-width:]
+    def _set_text(self, before_cursor: str, after_cursor: str) -> None:
+        self.text = before_cursor + after_cursor
+        self._cursor = len(before_cursor)
+
+    def draw(self, width: int, focused: bool) -> Text:
+        """Draw the text, scrolled sideways so that the cursor is in view."""
+        before = self.text[: self._cursor][-width:]
         while before and cell_len(before) >= width:
             before = before[1:]
-        after = self.text[self._at :][:width].ljust(width)
-        line = Text.assemble(before, (after[:1], "reverse" * focused), after[1:], style="underline")
+        after = self.text[self._cursor :][:width].ljust(width)
+        cursor = (after[:1], "reverse" if focused else "")
+        line = Text.assemble(before, cursor, after[1:], style="underline")
         line.truncate(width)
         return line
 
 
 class Form:
-    """`submit` gets the fields' text. If it raises, the form stays open with the message."""
+    """A dialog of labelled text fields, each with a suggested value that typing replaces.
+
+    Enter calls `submit` with the text of each field. If that raises an `InferQueueError`, the form
+    stays open and shows the message.
+    """
 
     width = 76
 
     def __init__(self, title: str, fields: dict[str, str], submit: Callable[..., None]) -> None:
         self._title = title
         self._labels = list(fields)
+        self._inputs = [_TextInput(suggestion) for suggestion in fields.values()]
         self._submit = submit
-        self._fields = [_Field(text) for text in fields.values()]
         self._focus = 0
-        self._problem = ""
-        self._untouched = True
+        self._just_focused = True
+        self._error = ""
 
-    def press(self, key: str, text: str) -> bool:
-        field = self._fields[self._focus]
+    def handle_key(self, key: str, text: str) -> bool:
         if key == "enter":
             try:
-                self._submit(*(field.text.strip() for field in self._fields))
+                self._submit(*(field.text.strip() for field in self._inputs))
             except InferQueueError as error:
-                self._problem = str(error)
+                self._error = str(error)
                 return True
             return False
-        if step := {"tab": 1, "down": 1, "shift+tab": -1, "up": -1}.get(key):
-            self._focus = (self._focus + step) % len(self._fields)
-            self._untouched = True
+        if key in _FOCUS_KEYS:
+            self._focus = (self._focus + _FOCUS_KEYS[key]) % len(self._inputs)
+            self._just_focused = True
             return True
-        if self._untouched and (text or key == "backspace"):  # it takes the suggestion's place
-            field.press("end", "")
-            field.press("ctrl+u", "")
-        self._untouched = False
-        field.press(key, text)
+        field = self._inputs[self._focus]
+        if self._just_focused and (text or key == "backspace"):
+            field.clear()
+        self._just_focused = False
+        field.handle_key(key, text)
         return True
 
-    def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
+    def draw(self, ui: UiState, width: int, height: int) -> PaneContent:
         lines = []
-        for i, (label, field) in enumerate(zip(self._labels, self._fields, strict=True)):
-            lines += [Text(label), field.line(width, i == self._focus)]
-        note = "enter accept  " + "tab next  " * (len(self._fields) > 1) + "esc close"
-        return PaneContent(lines + paragraph(self._problem, width, "bold red"), self._title, note)
+        for index, (label, field) in enumerate(zip(self._labels, self._inputs, strict=True)):
+            lines += [Text(label), field.draw(width, focused=index == self._focus)]
+        lines += paragraph(self._error, width, "bold red")
+        if len(self._inputs) > 1:
+            return PaneContent(lines, self._title, "enter accept  tab next  esc close")
+        return PaneContent(lines, self._title, "enter accept  esc close")
 
 
-Choice = tuple[str, str, Callable[[], object]]  # its key, its words, and what it does
+class Choice(NamedTuple):
+    """One row of a `Menu`."""
+
+    key: str
+    label: str
+    run: Callable[[], object]
 
 
 class Menu:
-    """Without a `lead`, typing narrows the choices, and their keys are only shown."""
+    """A dialog of choices, picked with the arrow keys and Enter, or with the mouse.
+
+    A menu with a `question` also takes each choice's key. A menu without one has a search field
+    instead, and shows the keys only as a reminder.
+    """
 
     width = 76
 
-    def __init__(self, title: str, lead: str, choices: Sequence[Choice]) -> None:
+    def __init__(self, title: str, choices: Sequence[Choice], question: str = "") -> None:
         self._title = title
-        self._lead = lead
         self._choices = choices
-        self._search = _Field("")
-        self._position = 0
+        self._question = question
+        self._search = _TextInput()
+        self._highlighted = 0
 
-    def _shown(self) -> list[Choice]:
+    @classmethod
+    def confirm(cls, title: str, question: str, run: Callable[[], object]) -> Menu:
+        """Return a yes-or-no menu. No is highlighted, so a stray Enter does nothing."""
+        return cls(title, [Choice("n", "No", lambda: None), Choice("y", "Yes", run)], question)
+
+    def _matching_choices(self) -> list[Choice]:
         words = self._search.text.casefold().split()
-        return [c for c in self._choices if all(word in c[1].casefold() for word in words)]
+        return [c for c in self._choices if all(word in c.label.casefold() for word in words)]
 
-    def press(self, key: str, text: str) -> bool:
-        shown = self._shown()
-        chosen = [choice for choice in shown if self._lead and text and choice[0] == text]
+    def _chosen_by(self, key: str, text: str, choices: list[Choice]) -> Choice | None:
         if key in ("enter", "click"):
-            chosen = shown[int(text) if key == "click" else self._position :]
-        if chosen:
-            chosen[0][2]()
+            index = int(text) if key == "click" else self._highlighted
+            return choices[index] if index < len(choices) else None
+        if self._question and text:
+            return next((choice for choice in choices if choice.key == text), None)
+        return None
+
+    def handle_key(self, key: str, text: str) -> bool:
+        """A mouse click arrives as the key "click", with the index of its row as the text."""
+        choices = self._matching_choices()
+        chosen = self._chosen_by(key, text, choices)
+        if chosen is not None:
+            chosen.run()
             return False
-        if key in MOVES:
-            self._position = max(0, min(len(shown) - 1, self._position + MOVES[key]))
-        elif not self._lead:
-            self._search.press(key, text)
-            self._position = 0
+        if key in SCROLL_KEYS:
+            self._highlighted = max(0, min(len(choices) - 1, self._highlighted + SCROLL_KEYS[key]))
+        elif not self._question:
+            self._search.handle_key(key, text)
+            self._highlighted = 0
         return True
 
-    def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
-        top = paragraph(self._lead, width) or [self._search.line(width, True)]
-        picture = PaneContent([*top, Text()], self._title, "enter choose  esc close")
-        shown = self._shown()
-        room = max((len(key) for key, _, _ in self._choices), default=0) + 1
-        for i in window_of(len(shown), self._position, min(16, height - len(picture.lines))):
-            line = Text.assemble((shown[i][0].ljust(room), "bold"), sanitize(shown[i][1]))
-            line.stylize("reverse" * (i == self._position))
-            picture.click_targets.append(ClickTarget(len(picture.lines), 0, width, "choice", i))
-            picture.lines.append(line)
-        return picture
-
-
-def confirming(title: str, question: str, act: Callable[[], object]) -> Menu:
-    return Menu(title, question, [("n", "No", lambda: None), ("y", "Yes", act)])
+    def draw(self, ui: UiState, width: int, height: int) -> PaneContent:
+        top = paragraph(self._question, width) or [self._search.draw(width, focused=True)]
+        content = PaneContent([*top, Text()], self._title, "enter choose  esc close")
+        choices = self._matching_choices()
+        key_width = 1 + max((len(choice.key) for choice in self._choices), default=0)
+        rows = min(_MAX_MENU_ROWS, height - len(content.lines))
+        for index in visible_rows(len(choices), self._highlighted, rows):
+            choice = choices[index]
+            line = Text.assemble((choice.key.ljust(key_width), "bold"), sanitize(choice.label))
+            if index == self._highlighted:
+                line.stylize("reverse")
+            content.add_click_target(0, width, "choice", index)
+            content.lines.append(line)
+        return content
 
 
 class Pager:
+    """A dialog that scrolls through a long text. `lines_at` wraps that text to a given width."""
+
     width = 110
 
-    def __init__(self, title: str, lines: Callable[[int], list[Text]]) -> None:
+    def __init__(self, title: str, lines_at: Callable[[int], list[Text]]) -> None:
         self._title = title
-        self._lines = lines
+        self._lines_at = lines_at
         self._top = 0
 
-    def press(self, key: str, text: str) -> bool:
-        self._top = max(0, self._top + MOVES.get(key, 0))
+    def handle_key(self, key: str, text: str) -> bool:
+        self._top = max(0, self._top + SCROLL_KEYS.get(key, 0))
         return text not in ("q", "?")
 
-    def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
-        lines = self._lines(width)
-        top = self._top = max(0, min(self._top, len(lines) - height))
-        note = f"↑/↓ scroll  esc close  {min(len(lines), top + height)}/{len(lines)}"
-        return PaneContent(lines[top : top + height], self._title, note)
+    def draw(self, ui: UiState, width: int, height: int) -> PaneContent:
+        lines = self._lines_at(width)
+        self._top = max(0, min(self._top, len(lines) - height))
+        bottom = min(len(lines), self._top + height)
+        footnote = f"↑/↓ scroll  esc close  {bottom}/{len(lines)}"
+        return PaneContent(lines[self._top : bottom], self._title, footnote)
 
 
-class Detail:
+class RequestDialog:
+    """A dialog that shows the selected request.
+
+    It passes a few keys on to the view behind it, so the operator can cancel the request, move it
+    to the front, select another or pause a replay without closing the dialog.
+    """
+
     width = 100
 
-    def __init__(self, press: Callable[[str], object]) -> None:
-        self._press = press
+    def __init__(self, run_key: Callable[[str], object]) -> None:
+        self._run_key = run_key
 
-    def press(self, key: str, text: str) -> bool:
+    def handle_key(self, key: str, text: str) -> bool:
         if key in ("x", "f", "up", "down", "space"):
-            self._press(key)
+            self._run_key(key)
         return key not in ("q", "enter")
 
-    def paint(self, ui: UiState, width: int, height: int) -> PaneContent:
-        return detail(ui, width, height)
+    def draw(self, ui: UiState, width: int, height: int) -> PaneContent:
+        return draw_request_detail(ui, width, height)

@@ -1,257 +1,334 @@
-"""The lines above every view: what is served, how it goes, and anything that is wrong."""
+"""Draws the lines above every view: the server's identity, its gauges, any alerts, and the tabs."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rich.text import Text
 
-from iq_console.reports import formatting
+from iq_console.reports import formatting as fmt
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.event_sources import ReplaySource
-from iq_console.screen.state.model_status import MODEL_INDICATORS, short_names
 from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.summary_line import summary_line
-from iq_console.screen.widgets.pane_content import (
-    DRAFT_COLOUR,
-    ClickTarget,
-    PaneContent,
-    gauge,
-    paragraph,
-)
-from scheduler.core.events import OUTCOMES
+from iq_console.screen.widgets.bars import gauge
+from iq_console.screen.widgets.model_labels import MODEL_SYMBOLS, short_names
+from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.request_labels import DRAFT_COLOUR
+from iq_console.screen.widgets.text_fitting import paragraph
+from scheduler.core.events import OUTCOMES, RunStarted, Sample
 from scheduler.telemetry.stats.bottleneck_diagnosis import tokens_per_s
 
-_BADGES = {"REAL": "bold reverse green", "MOCK": "bold reverse yellow"}
-_SHORT_OUTCOMES = ("done", "rej", "canc", "t/o", "fail")
+_BADGE_STYLES = {"REAL": "bold reverse green", "MOCK": "bold reverse yellow"}
+_SHORT_OUTCOME_NAMES = {
+    "completed": "done",
+    "rejected": "rej",
+    "cancelled": "canc",
+    "timed_out": "t/o",
+    "failed": "fail",
+}
 _ERROR_SHOWN_S = 12.0
-_HITS_S = 300.0
-Piece = tuple[int, Text]  # the higher its number, the sooner it is left out
+_HIT_RATE_WINDOW_S = 300.0
+_KV_NEARLY_FULL = 0.9
 
 
-def _line(left: Sequence[Piece], right: Sequence[Piece], width: int) -> Text:
-    pieces = [(need, side, t) for side, own in enumerate((left, right)) for need, t in own if t]
-    while sum(text.cell_len + 2 for *_, text in pieces) - 2 > width:
-        if not (dearest := max(reversed(pieces), key=lambda piece: piece[0]))[0]:
+class _Item(NamedTuple):
+    """A piece of a header line. A narrow line drops the highest `drop_order` first, but never 0."""
+
+    text: Text
+    drop_order: int = 0
+
+
+def draw_header(ui: UiState, width: int, screen_height: int) -> PaneContent:
+    dashboard = ui.dashboard
+    run = dashboard.request_log.header
+    if run is None:
+        text = "Waiting for the server..." if ui.live else "No recording is open."
+        return PaneContent([Text(text)])
+    summary = Text(summary_line(ui, width), "bold yellow" if dashboard.queue() else "bold green")
+    content = PaneContent(
+        [
+            _identity_line(ui, run, width),
+            summary,
+            *_message_or_gauges(ui, width),
+            *_unusual_controls(ui),
+            *_caption_and_alerts(ui, run, width, screen_height),
+        ]
+    )
+    if ui.replay:
+        _add_seek_bar(content, ui.replay, width)
+    _add_tabs(content, ui, width)
+    return content
+
+
+def _justify(left: Sequence[_Item], right: Sequence[_Item], width: int) -> Text:
+    """Set items against a line's left and right edges, dropping the lesser ones until they fit."""
+    kept = [item for item in (*left, *right) if item.text]
+    while sum(item.text.cell_len + 2 for item in kept) - 2 > width:
+        least_needed = max(reversed(kept), key=lambda item: item.drop_order)
+        if least_needed.drop_order == 0:
             break
-        pieces = [piece for piece in pieces if piece is not dearest]
-    a, b = (Text("  ").join(text for _, own, text in pieces if own == side) for side in (0, 1))
-    a.truncate(max(0, width - b.cell_len - 1), overflow="ellipsis", pad=True)
-    return Text.assemble(a, " ", b)
+        kept = [item for item in kept if item is not least_needed]
+
+    def joined(side: Sequence[_Item]) -> Text:
+        return Text("  ").join(item.text for item in side if any(item is other for other in kept))
+
+    left_text = joined(left)
+    right_text = joined(right)
+    left_text.truncate(max(0, width - right_text.cell_len - 1), overflow="ellipsis", pad=True)
+    return Text.assemble(left_text, " ", right_text)
 
 
-def _names(dashboard: DashboardState, width: int) -> Text:
-    """With several, each has a light for its state. If they do not fit, they are counted."""
-    listed = dashboard.models()
-    if len(listed) == 1 and listed[0].state == "loaded":
-        name = Text(formatting.sanitize(listed[0].terms.name), "bold")
+def _identity_line(ui: UiState, run: RunStarted, width: int) -> Text:
+    """Draw the first line: the source, models and device, then the policy and the time of day."""
+    dashboard = ui.dashboard
+    request_log = dashboard.request_log
+    source = dashboard.source_label
+    badges = Text()
+    if ui.replay:
+        badges.append(" REPLAY ", "bold reverse cyan")
+    badges.append(f" {source} ", _BADGE_STYLES.get(source, "reverse"))
+
+    device = fmt.sanitize(run.model.device).removeprefix("NVIDIA ")[:22]
+    if request_log.replicas:
+        up = sum(1 for replica in request_log.replicas.values() if replica.is_working)
+        device = f"{up} x {device}"
+    # The models get what the other items that are never dropped leave over.
+    reserved = len(device) + (56 if ui.replay else 48)
+    models = _model_names(dashboard, max(8, width - reserved))
+    left = [_Item(badges), _Item(models), _Item(Text(device))]
+    if run.model.layers:
+        layers = Text(f"{run.model.gpu_layers}/{run.model.layers} layers on GPU")
+        partly_offloaded = 0 < run.model.gpu_layers < run.model.layers
+        left.append(_Item(layers, drop_order=1 if partly_offloaded else 3))
+    if not ui.replay:
+        left.append(_Item(Text(fmt.sanitize(run.address), "dim"), drop_order=2))
+    if ui.read_only:
+        left.append(_Item(Text("read-only", "dim"), drop_order=1))
+    elif ui.role == "attached":
+        left.append(_Item(Text("attached", "dim"), drop_order=4))
+
+    controls = request_log.controls
+    right = [_Item(Text.assemble("policy ", (fmt.sanitize(controls.policy), "bold cyan")))]
+    if controls.policy in ("boost", "deadline"):
+        dial = f"dial {controls.dial:g}, window {fmt.seconds(dashboard.last_sample.window_s)}"
+        right.append(_Item(Text(dial), drop_order=4))
+    unix_time = dashboard.unix_time(dashboard.now) if ui.replay else time.time()
+    right.append(_Item(Text(fmt.time_of_day(unix_time))))
+    if not ui.replay:
+        right.append(_Item(_storage_indicators(dashboard), drop_order=1))
+    return _justify(left, right, width)
+
+
+def _model_names(dashboard: DashboardState, width: int) -> Text:
+    """Name the models, each with a symbol for its load state, or count them if they do not fit."""
+    models = dashboard.models()
+    if len(models) == 1 and models[0].state == "loaded":
+        name = Text(fmt.sanitize(models[0].name), "bold")
         name.truncate(width, overflow="ellipsis")
         return name
-    lights = [Text(*MODEL_INDICATORS[one.state]) for one in listed]
-    room = max(6, (width + 2) // len(listed) - 4)
-    labels = short_names([one.terms.name for one in listed], room)
-    whole = sum(len(name) + 4 for name in labels) - 2 <= width
-    names = (
-        Text(formatting.sanitize(name), "bold") for name in (labels if whole else labels.values())
+    names = [model.name for model in models]
+    extra = len(" ●  ")  # Each name is followed by its symbol and a gap.
+    if sum(len(name) + extra for name in names) - 2 > width:
+        names = list(short_names(names, max(6, (width + 2) // len(names) - extra)).values())
+    symbols = [Text(*MODEL_SYMBOLS[model.state]) for model in models]
+    named = Text("  ").join(
+        Text(fmt.sanitize(name), "bold") + " " + symbol
+        for name, symbol in zip(names, symbols, strict=True)
     )
-    each = Text("  ").join(name + " " + light for name, light in zip(names, lights, strict=True))
-    return each if each.cell_len <= width else Text.assemble(f"{len(listed)} models ", *lights[:8])
+    if named.cell_len <= width:
+        return named
+    return Text.assemble(f"{len(models)} models ", *symbols[:8])
 
 
-def _identity(ui: UiState, width: int) -> Text:
+def _storage_indicators(dashboard: DashboardState) -> Text:
+    """Show whether the recording and the database are being written."""
+    indicators = []
+    for part, label in (("recording", "rec"), ("database", "db")):
+        status = dashboard.request_log.statuses.get(part)
+        if status and status.ok:
+            indicators.append(Text(f"● {label}", "green"))
+        elif status:
+            indicators.append(Text(f"! {label}", "bold red"))
+    return Text(" ").join(indicators)
+
+
+def _message_or_gauges(ui: UiState, width: int) -> list[Text]:
+    """Return the gauges, unless a notice or a server error has their place for a few seconds."""
     dashboard = ui.dashboard
-    header = dashboard.request_log.header
-    controls = dashboard.request_log.controls
-    statuses = dashboard.request_log.statuses
-    assert header is not None
-    model = header.model
-    badge = Text.assemble(
-        (f" {dashboard.source_label} ", _BADGES.get(dashboard.source_label, "reverse"))
-    )
-    if ui.player:
-        badge = Text.assemble((" REPLAY ", "bold reverse cyan"), badge)
-    device = formatting.sanitize(model.device).removeprefix("NVIDIA ")[:22]
-    if replicas := dashboard.request_log.replicas.values():
-        device = f"{sum(one.is_working for one in replicas)} x {device}"
-    offloaded = f"{model.gpu_layers}/{model.layers} layers on GPU" * bool(model.layers)
-    name = _names(dashboard, max(8, width - 48 - len(device) - 8 * bool(ui.player)))
-    now = header.started_at + dashboard.now if ui.player else time.time()
-    role = "read-only" if ui.read_only else "attached" * (ui.role == "attached")
-    policy = Text.assemble("policy ", (formatting.sanitize(controls.policy), "bold cyan"))
-    boosts = controls.policy in ("boost", "deadline")
-    dial = f"dial {controls.dial:g}, window {formatting.seconds(dashboard.last_sample.window_s)}"
-    lights = [
-        Text(f"● {label}", "green") if status.ok else Text(f"! {label}", "bold red")
-        for part, label in (("recording", "rec"), ("database", "db"))
-        if (status := statuses.get(part)) and not ui.player
-    ]
-    return _line(
-        [
-            (0, badge),
-            (0, name),
-            (0, Text(device)),
-            (1 if 0 < model.gpu_layers < model.layers else 3, Text(offloaded)),
-            (2, Text(formatting.sanitize(header.address) * (ui.player is None), "dim")),
-            (1 if ui.read_only else 4, Text(role, "dim")),
-        ],
-        [
-            (0, policy),
-            (4, Text(dial * boosts)),
-            (0, Text(formatting.time_of_day(now))),
-            (1, Text(" ").join(lights)),
-        ],
-        width,
-    )
-
-
-def gauges_line(dashboard: DashboardState, width: int) -> Text:
-    assert dashboard.request_log.header is not None
-    sample = dashboard.last_sample
-    totals = dashboard.request_log.totals
-    host = sample.host
-    gpu = sample.gpu
-    up = not dashboard.request_log.all_replicas_down
-    used = sample.kv_running / dashboard.kv_tokens if up else 0.0
-    each = dashboard.recent_samples().values()
-    lately = [sample for own in each for sample in own]
-    generated = sum(s.generated for s in lately)
-    accepted = sum(s.accepted for s in lately)
-    rate = sum(map(tokens_per_s, each))
-    stride = generated / max(1, generated - accepted)
-    speculates = generated and (accepted or dashboard.request_log.header.settings.draft_rows)
-    places = (dashboard.places.get(record.arrival.id) for record in reversed(dashboard.queue()))
-    ranges = filter(None, (place.starts_in_s(dashboard.now) for place in places if place))
-    last = dashboard.memoized("backlog", lambda: next(ranges, None))
-    hits = dashboard.memoized("hit rate", lambda: dashboard.cache_hit_rate(_HITS_S))
-    names = [name.replace("_", " ") for name in OUTCOMES] if width >= 160 else _SHORT_OUTCOMES
-    outcomes = [
-        (
-            1 if totals[outcome] else 5,
-            Text(
-                f"{formatting.short_count(totals[outcome])} {name}",
-                "red" if totals[outcome] and i else "",
-            ),
-        )
-        for i, (outcome, name) in enumerate(zip(OUTCOMES, names, strict=True))
-    ]
-    machine = (
-        f"CPU {host.cpu_percent:.0f}%  mem {_of(host.used_bytes, host.total_bytes)}" if host else ""
-    )
-    busy = f" {gpu[2]}%" if gpu and gpu[2] else ""  # only NVIDIA's driver says
-    return _line(
-        [
-            (0, Text(f"{rate:.0f} tok/s")),
-            (
-                1 if accepted else 4,
-                Text(f"{stride:.1f}/step" * bool(speculates), DRAFT_COLOUR * (accepted > 0)),
-            ),
-            (
-                2,
-                Text(
-                    f"backlog {formatting.seconds(sum(last) / 2)}" if last and up else "", "yellow"
-                ),
-            ),
-            (0, Text(f"KV {used:.0%}", "red" * (used > 0.9))),
-            (4, gauge(used, 10, "red" if used > 0.9 else "green")),
-            (3, Text("" if hits is None else f"cached {hits:.0%}")),
-            (0, Text(f"GPU {_of(gpu[0], gpu[1])}{busy}" if gpu else "")),
-            (0, Text(machine)),
-        ],
-        outcomes,
-        width,
-    )
-
-
-def _of(used_bytes: int, total_bytes: int) -> str:
-    return f"{used_bytes / 2**30:.1f}/{total_bytes / 2**30:.0f}G"
-
-
-def _tabs(ui: UiState, picture: PaneContent, width: int) -> None:
-    tabs = Text()
-    views = ui.views
-    whole = width >= 76
-    gap = "" if whole and width < sum(len(view) + 2 for view in views) + 2 else " "
-    for view in views:
-        chosen = view == ui.view
-        left = tabs.cell_len
-        name = view.title()[: None if chosen or whole else 3]
-        tabs.append(f"[{name}]" if chosen else f"{gap}{name} ", "bold reverse" if chosen else "")
-        picture.click_targets.append(
-            ClickTarget(len(picture.lines), left, tabs.cell_len, "view", view)
-        )
-        tabs.append(" " * (chosen and not gap))
-    predictor = ui.dashboard.request_log.statuses.get("predictor")
-    by = f"predictor: {formatting.sanitize(predictor.text)}" if predictor and predictor.ok else ""
-    picture.lines.append(_line([(0, tabs)], [(3, Text(by, "dim"))], width))
-
-
-def _flags(ui: UiState) -> list[Text]:
-    """What the operator has left in an unusual state."""
-    controls = ui.dashboard.request_log.controls
-    held = ", ".join(controls.held_tenants[:8]) + ", ..." * (len(controls.held_tenants) > 8)
-    flags = (
-        ("STOPPING" * controls.draining, "bold reverse red"),
-        ("ADMISSION HELD" * controls.held, "bold reverse red"),
-        (f"HELD: {held}" * bool(held), "bold reverse red"),
-        (f"injecting {controls.traffic_per_s:.2g}/s" * bool(controls.traffic_per_s), "yellow"),
-        (f"filter: {ui.filter[:40]} (esc clears)" * bool(ui.filter), "bold yellow"),
-    )
-    shown = [Text(formatting.sanitize(text), style) for text, style in flags if text]
-    return [Text("  ").join(shown)] if shown else []
-
-
-def _scrub_bar(player: ReplaySource, picture: PaneContent, width: int) -> None:
-    tape = player.recording
-    now = player.dashboard.now
-    state = "ended " if player.at_end else "▶ play" if player.playing else "paused"
-    left = f"{state} {player.speed:>4g}x "
-    right = f" {formatting.stopwatch(now)}/{formatting.stopwatch(tape.end_s)}"
-    room = max(2, width - len(left) - len(right))
-
-    def column(t: float) -> int:
-        share = (t - tape.start_s) / max(tape.end_s - tape.start_s, 1e-9)
-        return min(room - 1, max(0, int(share * room)))
-
-    cells = ["━" if x < column(now) else "─" for x in range(room)]
-    for mark in tape.marks:
-        cells[column(mark.t)] = "┼"
-    cells[column(now)] = "●"
-    picture.click_targets.append(
-        ClickTarget(len(picture.lines), len(left), len(left) + room, "time", None)
-    )
-    picture.lines.append(Text.assemble(left, ("".join(cells), "cyan"), right))
-
-
-def _message(ui: UiState, width: int) -> list[Text]:
-    """For a few seconds, one takes the gauges' place."""
-    dashboard = ui.dashboard
-    if ui.notice[1] > time.monotonic():
-        return paragraph(ui.notice[0], width, "bold yellow")[:2]
-    if dashboard.last_error is not None and dashboard.now - dashboard.last_error.t < _ERROR_SHOWN_S:
-        return paragraph(dashboard.last_error.text, width, "bold red")[:2]
+    error = dashboard.last_error
+    if ui.notice:
+        return paragraph(ui.notice, width, "bold yellow")[:2]
+    if error is not None and dashboard.now - error.t < _ERROR_SHOWN_S:
+        return paragraph(error.text, width, "bold red")[:2]
     return [gauges_line(dashboard, width)]
 
 
-def draw_header(ui: UiState, width: int, height: int) -> PaneContent:
-    request_log = ui.dashboard.request_log
-    if request_log.header is None:
-        return PaneContent(
-            [Text("Waiting for the server..." if ui.live else "No recording is open.")]
-        )
-    said = Text(summary_line(ui, width), "bold yellow" if ui.dashboard.queue() else "bold green")
-    picture = PaneContent([_identity(ui, width), said, *_message(ui, width), *_flags(ui)])
-    if caption := next((m for m in reversed(ui.dashboard.marks) if m.kind == "caption"), None):
-        picture.lines += paragraph(caption.text, width, "bold")[:2]
-    alerts = [f"{s.part}: {s.text}" for s in request_log.statuses.values() if not s.ok]
-    alerts += [request_log.header.model.warning, ui.player.recording.warning if ui.player else ""]
-    if failed := [one.terms.name[:24] for one in ui.dashboard.models() if one.state == "failed"]:
+def gauges_line(dashboard: DashboardState, width: int) -> Text:
+    """Draw the throughput, backlog, KV cache use and hardware use, and the outcomes so far."""
+    sample = dashboard.last_sample
+    items = _throughput_items(dashboard)
+    kv_used = 0.0
+    if not dashboard.request_log.all_replicas_down:
+        kv_used = sample.kv_running / dashboard.kv_tokens
+        last_eta = dashboard.memoized("last ETA", lambda: _last_eta(dashboard))
+        if last_eta:
+            backlog = Text(f"backlog {fmt.seconds(sum(last_eta) / 2)}", "yellow")
+            items.append(_Item(backlog, drop_order=2))
+    nearly_full = kv_used > _KV_NEARLY_FULL
+    items.append(_Item(Text(f"KV {kv_used:.0%}", "red" if nearly_full else "")))
+    items.append(_Item(gauge(kv_used, 10, "red" if nearly_full else "green"), drop_order=4))
+    hit_rate = dashboard.memoized("hit rate", lambda: dashboard.cache_hit_rate(_HIT_RATE_WINDOW_S))
+    if hit_rate is not None:
+        items.append(_Item(Text(f"cached {hit_rate:.0%}"), drop_order=3))
+    items += _hardware_items(sample)
+    return _justify(items, _outcome_items(dashboard, width), width)
+
+
+def _throughput_items(dashboard: DashboardState) -> list[_Item]:
+    """Return tokens a second and, under speculative decoding, a request's tokens in each step."""
+    run = dashboard.request_log.header
+    assert run is not None
+    samples_by_replica = dashboard.recent_samples().values()
+    items = [_Item(Text(f"{sum(map(tokens_per_s, samples_by_replica)):.0f} tok/s"))]
+    samples = [sample for replica_samples in samples_by_replica for sample in replica_samples]
+    generated = sum(sample.generated for sample in samples)
+    accepted = sum(sample.accepted for sample in samples)
+    per_step = f"{generated / max(1, generated - accepted):.1f}/step"
+    if generated and accepted:
+        items.append(_Item(Text(per_step, DRAFT_COLOUR), drop_order=1))
+    elif generated and run.settings.draft_rows:
+        items.append(_Item(Text(per_step), drop_order=4))
+    return items
+
+
+def _last_eta(dashboard: DashboardState) -> tuple[float, float] | None:
+    """Return the estimated start of the last request in the queue that has an estimate."""
+    for record in reversed(dashboard.queue()):
+        position = dashboard.queue_positions.get(record.arrival.id)
+        eta = position.starts_in_s(dashboard.now) if position else None
+        if eta:
+            return eta
+    return None
+
+
+def _hardware_items(sample: Sample) -> list[_Item]:
+    def gibibytes(used_bytes: int, total_bytes: int) -> str:
+        return f"{used_bytes / 2**30:.1f}/{total_bytes / 2**30:.0f}G"
+
+    items = []
+    if sample.gpu:
+        used_bytes, total_bytes, busy_percent = sample.gpu
+        text = f"GPU {gibibytes(used_bytes, total_bytes)}"
+        if busy_percent:  # Only NVIDIA's driver reports this.
+            text += f" {busy_percent}%"
+        items.append(_Item(Text(text)))
+    if sample.host:
+        memory = gibibytes(sample.host.used_bytes, sample.host.total_bytes)
+        items.append(_Item(Text(f"CPU {sample.host.cpu_percent:.0f}%  mem {memory}")))
+    return items
+
+
+def _outcome_items(dashboard: DashboardState, width: int) -> list[_Item]:
+    items = []
+    for outcome in OUTCOMES:
+        count = dashboard.request_log.totals[outcome]
+        name = outcome.replace("_", " ") if width >= 160 else _SHORT_OUTCOME_NAMES[outcome]
+        style = "red" if count and outcome != "completed" else ""
+        text = Text(f"{fmt.short_count(count)} {name}", style)
+        items.append(_Item(text, drop_order=1 if count else 5))
+    return items
+
+
+def _unusual_controls(ui: UiState) -> list[Text]:
+    """Return a line that reminds the operator of any stop, hold, injected traffic or filter."""
+    controls = ui.dashboard.request_log.controls
+    flags = []
+    if controls.draining:
+        flags.append(Text("STOPPING", "bold reverse red"))
+    if controls.held:
+        flags.append(Text("ADMISSION HELD", "bold reverse red"))
+    if controls.held_tenants:
+        names = ", ".join(controls.held_tenants[:8])
+        if len(controls.held_tenants) > 8:
+            names += ", ..."
+        flags.append(Text(fmt.sanitize(f"HELD: {names}"), "bold reverse red"))
+    if controls.traffic_per_s:
+        flags.append(Text(f"injecting {controls.traffic_per_s:.2g}/s", "yellow"))
+    if ui.filter:
+        flags.append(Text(fmt.sanitize(f"filter: {ui.filter[:40]} (esc clears)"), "bold yellow"))
+    return [Text("  ").join(flags)] if flags else []
+
+
+def _caption_and_alerts(ui: UiState, run: RunStarted, width: int, screen_height: int) -> list[Text]:
+    """Return a demo's latest caption, then everything that is wrong, then the model's notices."""
+    dashboard = ui.dashboard
+    lines = []
+    caption = next((mark for mark in reversed(dashboard.marks) if mark.kind == "caption"), None)
+    if caption:
+        lines += paragraph(caption.text, width, "bold")[:2]
+
+    statuses = dashboard.request_log.statuses.values()
+    alerts = [f"{status.part}: {status.text}" for status in statuses if not status.ok]
+    if run.model.warning:
+        alerts.append(run.model.warning)
+    if ui.replay and ui.replay.recording.warning:
+        alerts.append(ui.replay.recording.warning)
+    failed = [model.name[:24] for model in dashboard.models() if model.state == "failed"]
+    if failed:
         alerts.append(f"{', '.join(failed)} cannot be loaded. The Models view has the cause.")
-    for alert in filter(None, alerts):
-        picture.lines += paragraph(alert, width, "bold reverse red")[: 3 if height >= 24 else 1]
-    for notice in request_log.header.model.notices:
-        picture.lines += paragraph(notice, width, "yellow")[: 2 if height >= 24 else 1]
-    if ui.player:
-        _scrub_bar(ui.player, picture, width)
-    _tabs(ui, picture, width)
-    return picture
+    low_screen = screen_height < 24
+    for alert in alerts:
+        lines += paragraph(alert, width, "bold reverse red")[: 1 if low_screen else 3]
+    for notice in run.model.notices:
+        lines += paragraph(notice, width, "yellow")[: 1 if low_screen else 2]
+    return lines
+
+
+def _add_seek_bar(content: PaneContent, replay: ReplaySource, width: int) -> None:
+    """Append a replay's progress bar, which has a tick at each mark and seeks on a click."""
+    recording = replay.recording
+    now = replay.dashboard.now
+    state = "▶ play" if replay.playing else "paused"
+    if replay.at_end:
+        state = "ended "
+    left = f"{state} {replay.speed:>4g}x "
+    right = f" {fmt.stopwatch(now)}/{fmt.stopwatch(recording.end_s)}"
+    bar_width = max(2, width - len(left) - len(right))
+
+    def column_at(t: float) -> int:
+        fraction = (t - recording.start_s) / max(recording.end_s - recording.start_s, 1e-9)
+        return min(bar_width - 1, max(0, int(fraction * bar_width)))
+
+    bar = list(("━" * column_at(now)).ljust(bar_width, "─"))
+    for mark in recording.marks:
+        bar[column_at(mark.t)] = "┼"
+    bar[column_at(now)] = "●"
+    content.add_click_target(len(left), len(left) + bar_width, "seek_bar", None)
+    content.lines.append(Text.assemble(left, ("".join(bar), "cyan"), right))
+
+
+def _add_tabs(content: PaneContent, ui: UiState, width: int) -> None:
+    """Append the views' tabs. A narrow screen gets them closer together, or abbreviated."""
+    views = ui.views
+    abbreviated = width < 76
+    tight = not abbreviated and width < sum(len(view) + 2 for view in views) + 2
+    tabs = Text()
+    for view in views:
+        left = tabs.cell_len
+        if view == ui.view:
+            tabs.append(f"[{view.title()}]", "bold reverse")
+        else:
+            name = view.title()[:3] if abbreviated else view.title()
+            tabs.append(f"{name} " if tight else f" {name} ")
+        content.add_click_target(left, tabs.cell_len, "view", view)
+        if tight and view == ui.view:
+            tabs.append(" ")
+
+    right = []
+    predictor = ui.dashboard.request_log.statuses.get("predictor")
+    if predictor and predictor.ok:
+        right.append(_Item(Text(f"predictor: {fmt.sanitize(predictor.text)}", "dim"), drop_order=3))
+    content.lines.append(_justify([_Item(tabs)], right, width))

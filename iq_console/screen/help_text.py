@@ -1,118 +1,123 @@
-"""The footer and the help text, both made from the declared actions."""
+"""Builds the help page that `?` opens: the policies, keys, figures and wait reasons."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from rich.text import Text
 
 from iq_console.reports.reason_text import WAIT_REASONS
-from iq_console.screen.keys.registry import ACTIONS, available
-from iq_console.screen.state.ui_state import VIEWS, UiState
-from iq_console.screen.widgets.pane_content import POLICY_RANGE, ClickTarget, PaneContent, paragraph
+from iq_console.screen.keys.action import Availability
+from iq_console.screen.keys.registry import ACTIONS
+from iq_console.screen.state.ui_state import VIEWS
+from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.policies import LIVE
 
+_TERM_WIDTH = 18
+_MAX_KEYS_LISTED = 3  # An action with more keys gets one entry, with its first and last.
 _FIGURES = {
     "REAL": (
-        "llama.cpp ran. MOCK is a cost model with filler text, SIMULATED a cost model on a "
-        "virtual clock, and REPLAY a recording."
+        "llama.cpp produced these figures. MOCK is a cost model with filler text, SIMULATED is a "
+        "cost model on a virtual clock, and REPLAY is a recording."
     ),
     "predicted": (
-        "The median length in tokens, and the range that 80% of answers should fall in. (prior) "
-        "means that the predictor has not answered yet."
+        "The predicted median of the output tokens, and the range that 80% of answers should fall "
+        "in. (prior) means that the predictor has not answered yet."
     ),
-    "starts": "When it should get a slot, as a range that should hold 80% of the time.",
-    "↑ ↓": "The request has just changed places with another.",
-    "who": "The tenant; or injected or typed, for traffic made here. A * marks an injected tenant.",
-    "212/~340": "Tokens generated, against the predicted median. In prefill: prompt tokens read.",
-    "ratio": "Time waiting or paused, over time served. Above 10, the wait dwarfs the job.",
+    "ETA": "The estimated time until the request starts, as a range that holds 80% of the time.",
+    "↑ ↓": "The request has just changed places with another in the queue.",
+    "tenant": (
+        "The name of the request's API key. Traffic made from this screen shows as injected or "
+        "typed, and a * marks a tenant whose request was injected."
+    ),
+    "212/~340": (
+        "Output tokens so far, against the predicted median. During prefill: prompt tokens "
+        "processed, against the whole prompt."
+    ),
+    "ratio": "Time spent waiting or paused, divided by time being served. Above 10 it is red.",
     "2.4/step": (
-        "Tokens that an answer gains in a step. Above 1, drafts are being accepted: they stand "
-        "out in the running text."
+        "The tokens that a request gains in each step. Above 1, speculative decoding is having "
+        "drafts accepted, and they are coloured in the running text."
     ),
-    "KV": "The share of the pool that running requests hold.",
-    "cached": "The share of the last five minutes' prompt tokens that did not have to be read.",
-    "backlog": "How long the last in the queue is expected to wait.",
-    "CPU, mem": "Of the whole box that the server runs on.",
-    "load": "Work offered, over what the box can do. Above 1, the queue grows.",
-    "share, due": (
-        "A tenant's part of the last five minutes' time in slots, and its part by weight among "
-        "those who asked. It may use more than is due while nobody else waits."
+    "KV": "The fraction of the KV cache that running requests hold.",
+    "cached": "The prefix cache's hit rate, over the last five minutes' prompt tokens.",
+    "backlog": "How long the last request in the queue is expected to wait.",
+    "CPU, mem": "These are for the whole machine that the server runs on.",
+    "load": "The work that arrives, divided by what the server can do. Above 1, the queue grows.",
+    "share, fair": (
+        "A tenant's share of the last five minutes' slot time, and its fair share by weight among "
+        "the active tenants. It may use more than its fair share while nobody else waits."
     ),
     "!": (
-        "In red, in the People view: they hold more than their due of the slots now, while "
-        "someone who holds less is waiting."
+        "In the People view, in red: the tenant holds more than its fair share of the slots now, "
+        "while one that holds less is waiting."
     ),
     "outcomes": (
-        "done, rej, canc, t/o and fail: completed, rejected, cancelled, timed out and failed."
+        "done, rej, canc, t/o and fail stand for completed, rejected, cancelled, timed out and "
+        "failed."
     ),
-    "window": "Under boost, nothing that arrives this much later than a request can pass it.",
+    "window": "Under boost, a request cannot be overtaken by one that arrives this much later.",
     "what-if": (
-        "The last ten minutes (400 requests at most) under each policy, played until the last "
-        "ends, with the predictions made at the time. Unfinished requests get lengths drawn from "
-        "their predictions. The bar is the mean wait, and p99 is of the latency. A switch is "
-        "suggested only for a gain over 15% and three times the simulation's error, at little "
-        "cost to the p99."
+        "A simulation of the last ten minutes (400 requests at most) under each policy, with the "
+        "predictions made at the time. It runs until the last request ends, and unfinished "
+        "requests get lengths drawn from their predictions. The bar is the mean wait, and p99 is "
+        "of the latency. A switch is suggested only for a gain above both 15% and three times the "
+        "simulation's error, at little cost to the p99."
     ),
-    "misses": (
-        "new: a conversation's first turn. evicted: its cells had left both the pool and host "
-        "memory. changed: its prompt differs from its last turn's, from that token on."
+    "cache misses": (
+        "new: the first turn of a conversation. evicted: its prefix had left both the KV cache and "
+        "host memory. changed: its prompt differs from its last turn's, from that token on."
     ),
-    "tool 4s": "In the Cache view: its last answer called a tool that long ago.",
-    "starved": "Still passed by later arrivals after waiting 20 mean service times.",
+    "tool 4s": "In the Cache view: the conversation's last answer called a tool that long ago.",
+    "starved": "Requests still being overtaken after waiting 20 times the mean service time.",
 }
-
-
-def footer(ui: UiState, width: int) -> PaneContent:
-    """One line. Help and the palette have what it has no room for."""
-    back = ui.player is not None and ui.live is not None
-    entries = [(one, "back" if back and one.shown == "q" else one.label) for one in available(ui)]
-    while (
-        len(entries) > 1 and sum(len(one.shown + label) + 3 for one, label in entries) > width + 2
-    ):
-        entries.remove(max(reversed(entries), key=lambda entry: entry[0].need))
-    picture = PaneContent([line := Text()])
-    for one, label in entries:
-        entry = Text.assemble((one.shown, "bold cyan"), " ", label)
-        several = len(one.shown) > 1 and "/" in one.shown
-        keys = list(one.keys)[: one.shown.count("/") + 1 if several else 1]
-        for i, key in enumerate(keys if one.shown != POLICY_RANGE else ()):
-            left = line.cell_len + 2 * i
-            right = line.cell_len + entry.cell_len if i == len(keys) - 1 else left + 2
-            picture.click_targets.append(ClickTarget(0, left, right, "key", key))
-        line.append_text(entry).append("  ")
-    line.rstrip()
-    return picture
 
 
 @lru_cache(maxsize=4)
 def help_lines(width: int) -> list[Text]:
-    def section(title: str, entries: list[tuple[str, str]]) -> list[Text]:
-        lines = [Text(title, "bold underline")]
-        for name, text in entries:
-            for i, line in enumerate(paragraph(text, width - 14)):
-                lines.append(Text.assemble((f"{name * (not i):<14}", "bold cyan"), line))
-        return [*lines, Text()]
-
-    def keys(when: str) -> list[tuple[str, str]]:
-        entries = []
-        for one in (one for one in ACTIONS if one.when == when):
-            where = f" ({', '.join(one.views)})" * (one.views != VIEWS)
-            if len(one.keys) > 3:
-                first, *_, last = one.keys.values()
-                entries.append((one.shown, f"{first} ... {last.lower()}{where}"))
-            else:
-                entries += [(key, text + where) for key, text in one.keys.items()]
-        return entries
-
-    policies = [(f"{key} {name}", p.promise) for key, (name, p) in enumerate(LIVE.items(), start=1)]
-    mouse = ("mouse", "Selects, opens, scrolls and seeks.")
-    why = [(brief, f"{text[0].upper()}{text[1:]}.") for brief, text in WAIT_REASONS.values()]
-    return [
-        *section("Policies", policies),
-        *section("Keys while serving", keys("live")),
-        *section("Keys everywhere", [*keys("always"), *keys("private"), mouse]),
-        *section("Keys in a replay", keys("replay")),
-        *section("Figures", list(_FIGURES.items())),
-        *section("Why a request waits", why),
+    policies = [
+        (f"{number} {name}", policy.promise)
+        for number, (name, policy) in enumerate(LIVE.items(), start=1)
     ]
+    everywhere = [
+        *_key_entries("always"),
+        *_key_entries("not_read_only"),
+        ("mouse", "Selects, opens, scrolls and seeks."),
+    ]
+    wait_reasons = [
+        (label, f"{explanation[0].upper()}{explanation[1:]}.")
+        for label, explanation in WAIT_REASONS.values()
+    ]
+    return [
+        *_section("Policies", policies, width),
+        *_section("Keys while serving", _key_entries("live"), width),
+        *_section("Keys everywhere", everywhere, width),
+        *_section("Keys in a replay", _key_entries("replay"), width),
+        *_section("Figures", _FIGURES.items(), width),
+        *_section("Why a request waits", wait_reasons, width),
+    ]
+
+
+def _section(title: str, entries: Iterable[tuple[str, str]], width: int) -> list[Text]:
+    """Lay out pairs of a term and its explanation in two columns, under a title."""
+    lines = [Text(title, "bold underline")]
+    for term, explanation in entries:
+        for number, line in enumerate(paragraph(explanation, width - _TERM_WIDTH)):
+            margin = term if number == 0 else ""
+            lines.append(Text.assemble((margin.ljust(_TERM_WIDTH), "bold cyan"), line))
+    return [*lines, Text()]
+
+
+def _key_entries(availability: Availability) -> list[tuple[str, str]]:
+    entries = []
+    for action in ACTIONS:
+        if action.availability != availability:
+            continue
+        views = "" if action.views == VIEWS else f" ({', '.join(action.views)})"
+        if len(action.keys) > _MAX_KEYS_LISTED:
+            first, *_, last = (key.description for key in action.keys)
+            entries.append((action.key_hint, f"{first} ... {last.lower()}{views}"))
+        else:
+            entries += [(key.name, key.description + views) for key in action.keys]
+    return entries

@@ -1,8 +1,8 @@
-"""Where each pane stands. Panes take rows by need, so an empty one costs a full one little."""
+"""Decides which panes each view has, and divides the screen's rows and columns among them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from textual.geometry import Region
@@ -15,108 +15,155 @@ from iq_console.screen.panes import (
     policy_comparison,
     predictor_accuracy,
     prefix_cache,
+    queue_history,
     replicas,
     request_lists,
     timeline,
 )
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import Painter, RowDemand
+from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
 
-_BORDER = 2
-_NARROW = 72
-_WIDE = 120
-_ANY = RowDemand(1, 1, 1000)
+MAX_PANES = 5  # The Live view has the most.
+BORDER_SIZE = 2  # A pane's border takes this many rows, and as many columns.
+_UNLIMITED_ROWS = 1000
+_ANY_HEIGHT = RowDemand(1, 1, _UNLIMITED_ROWS)
+_TAKES_SPARE_ROWS = RowDemand(1, 1, _UNLIMITED_ROWS, stretch=1)
+# Below these screen widths, panes that would stand side by side are stacked.
+_TWO_PANES_WIDTH = 72
+_TWO_TABLES_WIDTH = 120
 
 
 @dataclass(frozen=True)
 class Pane:
-    painter: Painter
-    need: Callable[[UiState], RowDemand] | RowDemand = _ANY
-    weight: int = 1  # for the width, beside others
+    """A pane's drawing function, with how much of the screen it wants."""
+
+    draw: Callable[[UiState, int, int], PaneContent]  # It is given the width and height inside.
+    rows: Callable[[UiState], RowDemand] | RowDemand = _ANY_HEIGHT
+    width_weight: int = 1  # Panes that stand side by side share the width in this proportion.
 
 
+# The panes that stand side by side, and so have the same height.
 Band = tuple[Pane, ...]
 
 
-def _rows(view: str, width: int) -> list[Band]:
-    """From the top. On a low screen the last are left out."""
-
-    def beside(*panes: Pane, from_width: int = _NARROW) -> list[Band]:
-        return [panes] if width >= from_width else [(pane,) for pane in panes]
-
-    match view:
-        case "live":
-            queue = Pane(request_lists.queue, request_lists.queue_need, 3)
-            running = Pane(request_lists.running, request_lists.running_need, 2)
-            waits = Pane(request_lists.waits, request_lists.waits_need)
-            return [
-                *beside(queue, running, from_width=_WIDE),
-                *beside(waits, Pane(policy_comparison.what_if, policy_comparison.what_if_need)),
-                (Pane(policy_comparison.this_run, RowDemand(3, 3, 3)),),
-            ]
-        case "people":
-            return [(Pane(people.people),), (Pane(people.person, RowDemand(2, 2, 2)),)]
-        case "compare":
-            outcomes = Pane(policy_comparison.outcomes, policy_comparison.outcomes_need)
-            return [(outcomes,), (Pane(policy_comparison.latency_curves, RowDemand(5, 5, 1000)),)]
-        case "predictor":
-            scatter = Pane(predictor_accuracy.scatter, _ANY, 5)
-            accuracy = Pane(predictor_accuracy.accuracy, _ANY, 4)
-            worst = Pane(predictor_accuracy.underestimates, predictor_accuracy.underestimates_need)
-            return [(scatter, accuracy) if width >= _NARROW else (accuracy,), (worst,)]
-        case "capacity":
-            return beside(Pane(capacity.littles_law, RowDemand(7, 7, 7)), Pane(capacity.lab))
-        case "models":
-            listed = Pane(models.models, models.models_need)
-            chosen = Pane(models.model, models.model_need)
-            return [(listed,), (chosen,), (Pane(models.loads, RowDemand(1, 1, 1000, stretch=1)),)]
-        case "replicas":
-            return [
-                (Pane(replicas.replicas, replicas.replicas_need),),
-                (Pane(replicas.replica, RowDemand(2, 3, 3)),),
-                (Pane(replicas.changes, RowDemand(1, 1, 1000, stretch=1)),),
-            ]
-        case "cache":
-            lists = beside(
-                Pane(prefix_cache.conversations, _ANY, 5), Pane(prefix_cache.misses, _ANY, 4)
-            )
-            return [(Pane(prefix_cache.totals, RowDemand(3, 3, 3)),), *lists]
-    return [(Pane(timeline.timeline if view == "timeline" else event_log.log),)]
+def arrange(ui: UiState, area: Region) -> list[tuple[Pane, Region]]:
+    """Place the current view's panes in an area. A low screen leaves out the last of them."""
+    bands = _bands(ui.view, area.width)
+    heights = share_rows([_band_demand(band, ui) for band in bands], area.height)
+    placed = []
+    y = area.y
+    for band, height in zip(bands, heights, strict=False):
+        x = 0
+        remaining_weight = sum(pane.width_weight for pane in band)
+        for pane in band:
+            width = (area.width - x) * pane.width_weight // remaining_weight
+            placed.append((pane, Region(x, y, width, height)))
+            x += width
+            remaining_weight -= pane.width_weight
+        y += height
+    return placed
 
 
-def share_rows(needs: list[RowDemand], height: int) -> list[int]:
-    """Each gets its least, then in turn what is fair, and then they grow alike to their most."""
+def _band_demand(band: Band, ui: UiState) -> RowDemand:
+    """Return the greatest demand of a band's panes, field by field."""
+    demands = [pane.rows if isinstance(pane.rows, RowDemand) else pane.rows(ui) for pane in band]
+    return RowDemand(*map(max, zip(*demands, strict=True)))
+
+
+def share_rows(demands: list[RowDemand], height: int) -> list[int]:
+    """Divide the screen's rows among bands of panes, and return their heights with borders.
+
+    From the top, each band gets its minimum, and bands that do not fit are left out. Each then
+    gets its preferred height in the same order. After that the lowest band grows a row at a time
+    until all have their maximum. So an empty pane takes little space from a full one.
+    """
     heights: list[int] = []
-    for need in needs:
+    for demand in demands:
         spare = height - sum(heights)
-        if spare < need.least + _BORDER and heights:
+        if heights and spare < demand.minimum + BORDER_SIZE:
             break
-        heights.append(min(spare, need.least + _BORDER))
-    for i in range(len(heights)):
-        heights[i] = max(
-            heights[i], min(needs[i].fair + _BORDER, heights[i] + height - sum(heights))
-        )
+        heights.append(min(spare, demand.minimum + BORDER_SIZE))
+    bands = range(len(heights))
+    for band in bands:
+        lacking = max(0, demands[band].preferred + BORDER_SIZE - heights[band])
+        heights[band] += min(lacking, height - sum(heights))
     while sum(heights) < height:
-        hungry = [i for i, own in enumerate(heights) if own < needs[i].most + _BORDER]
-        roomy = hungry or [max(range(len(heights)), key=lambda i: needs[i].stretch)]
-        heights[min(roomy, key=heights.__getitem__)] += 1
+        growing = [band for band in bands if heights[band] < demands[band].maximum + BORDER_SIZE]
+        if growing:
+            heights[min(growing, key=lambda band: heights[band])] += 1
+        else:
+            heights[max(bands, key=lambda band: demands[band].stretch)] += 1
     return heights
 
 
-def arrange(ui: UiState, area: Region) -> Iterator[tuple[Painter, Region]]:
-    rows = _rows(ui.view, area.width)
-    y = area.y
+def _bands(view: str, width: int) -> list[Band]:
+    """Return a view's panes, from the top of the screen down."""
 
-    def need_of(row: Band) -> RowDemand:
-        own = (pane.need if isinstance(pane.need, RowDemand) else pane.need(ui) for pane in row)
-        return RowDemand(*map(max, zip(*own, strict=True)))
+    def side_by_side(*panes: Pane, min_width: int = _TWO_PANES_WIDTH) -> list[Band]:
+        return [panes] if width >= min_width else stacked(*panes)
 
-    for row, height in zip(rows, share_rows(list(map(need_of, rows)), area.height), strict=False):
-        x = 0
-        weights = sum(pane.weight for pane in row)
-        for pane in row:
-            width = (area.width - x) * pane.weight // weights
-            yield pane.painter, Region(x, y, width, height)
-            x = x + width
-            weights = weights - pane.weight
-        y += height
+    def stacked(*panes: Pane) -> list[Band]:
+        return [(pane,) for pane in panes]
+
+    match view:
+        case "live":
+            return [
+                *side_by_side(
+                    Pane(request_lists.draw_queue, request_lists.queue_rows, width_weight=3),
+                    Pane(request_lists.draw_running, request_lists.running_rows, width_weight=2),
+                    min_width=_TWO_TABLES_WIDTH,
+                ),
+                *side_by_side(
+                    Pane(request_lists.draw_wait_bars, request_lists.wait_bars_rows),
+                    Pane(policy_comparison.draw_summary, policy_comparison.summary_rows),
+                ),
+                *stacked(Pane(queue_history.draw_queue_history, RowDemand.exactly(3))),
+            ]
+        case "people":
+            return stacked(
+                Pane(people.draw_table),
+                Pane(people.draw_selected, RowDemand.exactly(2)),
+            )
+        case "timeline":
+            return stacked(Pane(timeline.draw_timeline))
+        case "compare":
+            return stacked(
+                Pane(policy_comparison.draw_table, policy_comparison.table_rows),
+                Pane(policy_comparison.draw_latency_curves, RowDemand(5, 5, _UNLIMITED_ROWS)),
+            )
+        case "predictor":
+            scatter = Pane(predictor_accuracy.draw_scatter, width_weight=5)
+            accuracy = Pane(predictor_accuracy.draw_accuracy, width_weight=4)
+            worst = Pane(
+                predictor_accuracy.draw_underestimates, predictor_accuracy.underestimates_rows
+            )
+            if width < _TWO_PANES_WIDTH:
+                return stacked(accuracy, worst)
+            return [(scatter, accuracy), (worst,)]
+        case "capacity":
+            return side_by_side(
+                Pane(capacity.draw_load, RowDemand.exactly(7)),
+                Pane(capacity.draw_queue_lab),
+            )
+        case "cache":
+            return [
+                *stacked(Pane(prefix_cache.draw_meters, RowDemand.exactly(3))),
+                *side_by_side(
+                    Pane(prefix_cache.draw_conversations, width_weight=5),
+                    Pane(prefix_cache.draw_misses, width_weight=4),
+                ),
+            ]
+        case "models":
+            return stacked(
+                Pane(models.draw_table, models.table_rows),
+                Pane(models.draw_selected, models.selected_rows),
+                Pane(models.draw_history, _TAKES_SPARE_ROWS),
+            )
+        case "replicas":
+            return stacked(
+                Pane(replicas.draw_table, replicas.table_rows),
+                Pane(replicas.draw_selected, RowDemand(2, 3, 3)),
+                Pane(replicas.draw_history, _TAKES_SPARE_ROWS),
+            )
+        case _:
+            return stacked(Pane(event_log.draw_log))

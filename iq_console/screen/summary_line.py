@@ -1,4 +1,7 @@
-"""One line of plain words: who waits, why, and whether the policy helps."""
+"""Writes the header's one-line summary: who is waiting and why, and whether the policy helps.
+
+Each part of the line has several wordings, longest first, and the longest line that fits is used.
+"""
 
 from __future__ import annotations
 
@@ -6,107 +9,147 @@ from collections import Counter
 
 from iq_console.reports import reason_text
 from iq_console.reports.formatting import sanitize
-from iq_console.screen.state.dashboard import MODEL_REASONS, DashboardState
+from iq_console.screen.state.dashboard import MODEL_WAIT_REASONS, DashboardState
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import ModelLabels, fitting, key_of
+from iq_console.screen.widgets.model_labels import ModelLabels
+from iq_console.screen.widgets.policy_labels import policy_key
+from iq_console.screen.widgets.text_fitting import first_that_fits
 
-_TOLD_REASONS = ("share", "held", "memory")
-_MODEL_STATES = {
+_MODEL_WAIT_PHRASES = {
     "unloaded": "not loaded",
     "loading": "which is loading",
     "failed": "which failed to load",
     "swapping": "which is swapping out",
 }
-_LEAST_GAIN = 0.05
+# These diagnoses would only repeat what the line says about the queue.
+_UNREMARKABLE_DIAGNOSES = ("idle", "healthy", "queue-bound")
+_MIN_NOTABLE_GAIN = 0.05  # A policy whose wait is within this fraction of FIFO's ties with it.
 
 
-def _causes(dashboard: DashboardState) -> list[str]:
-    """The two largest groups that wait: for a model, which is no tenant's doing, or for a slot."""
-    total = len(dashboard.queue())
-    labels = ModelLabels(dashboard, 32)
-    models = Counter[tuple[str, str]]()
-    names = Counter[str]()
-    by_reason = Counter[tuple[str, str]]()
-    for (name, model, reason), count in dashboard.waiting_counts().items():
-        if reason in MODEL_REASONS:
-            models[model, reason] += count
-        else:
-            names[name] += count
-            by_reason[name, reason] += count
-    causes = Counter[str]()
-    for (model, reason), count in models.items():
-        lead = f"{count} " if count < total else ""
-        causes[f"{lead}for {labels.of(model)}, {_MODEL_STATES[reason]}"] = count
-    for name, count in names.most_common(1):
-        text = sanitize(name[:24]) + (f" {count}" if count < total else "")
-        for reason in _TOLD_REASONS:
-            if by_reason[name, reason] > ((count - 1) / 2 if reason == "share" else 0):
-                text += f", {reason_text.wait_label(reason)}"
-                break
-        causes[text] = count
-    return [text for text, _ in causes.most_common(2)]
+def summary_line(ui: UiState, width: int) -> str:
+    """Return a line such as "7 waiting (bob), 2 of 2 slots busy; boost saves 40% vs FIFO"."""
+    queue_wordings = _queue_wordings(ui.dashboard)
+    remarks = _policy_wordings(ui)
+    diagnosis = ui.diagnosis()
+    if diagnosis.name not in _UNREMARKABLE_DIAGNOSES and ui.dashboard.request_log.live:
+        name: str = diagnosis.name
+        if name == "memory-bound" and not ui.dashboard.queue():
+            # The diagnosis covers the last minute, and memory limits nothing while nothing waits.
+            name = f"lately {name}"
+        explained = f"{name}: {diagnosis.evidence}"
+        remarks = [*(f"{explained}; {remark}" for remark in remarks), explained, name]
+    # A remark is dropped before the queue's part is cut to less than its second wording.
+    full_lines = [f"{queue}; {remark}" for queue in queue_wordings[:2] for remark in remarks]
+    return first_that_fits(width, *full_lines, *queue_wordings)
 
 
-def _standing(dashboard: DashboardState) -> list[str]:
-    """From the fullest wording to the briefest."""
-    assert dashboard.request_log.header is not None
-    queue = dashboard.queue()
-    busy = len(dashboard.running())
-    most = max(busy, dashboard.slots)
-    slots = f"{busy} of {most} slots busy" if most else "0 running"
-    if limit := dashboard.batch_limit:
-        limited = queue and (limit != "cap" or busy >= dashboard.slots)
-        slots = f"{busy} running" + (
-            f", batch limited by {reason_text.BATCH_LIMITS[limit]}" if limited else ""
-        )
-    awaited = {model for _, model, reason in dashboard.waiting_counts() if reason == "loading"}
-    loads = (one.terms.name for one in dashboard.models() if one.state == "loading")
-    if loading := next((name for name in loads if name not in awaited), ""):
-        slots = f"{slots}, " * bool(busy) + f"loading {sanitize(loading[:24])}"
+def _queue_wordings(dashboard: DashboardState) -> list[str]:
+    """Say how many requests are waiting, whose they are, and how busy the slots are."""
+    count = len(dashboard.queue())
+    waiting = f"{count} waiting"
     if dashboard.request_log.all_replicas_down:
-        return [f"{len(queue)} waiting, and no replica works", "No replica works"][not queue :]
-    if not queue:
-        return [f"Nobody waits, {slots}", "Nobody waits"] if busy else ["Idle"]
-    waiting = f"{len(queue)} waiting"
+        if not count:
+            return ["No replica is up"]
+        return [f"{waiting}, and no replica is up", "No replica is up"]
+    if not count:
+        if not dashboard.running():
+            return ["Idle"]
+        return [f"Nobody waits, {_slots_phrase(dashboard)}", "Nobody waits"]
     if dashboard.request_log.controls.held:
         return [f"{waiting}: admission is held, and nothing starts", f"{waiting}, held"]
-    causes = _causes(dashboard)
-    whole = f"{waiting} ({'; '.join(causes)})"
-    return [f"{whole}, {slots}", whole, f"{waiting} ({causes[0]})", waiting]
+    groups = _largest_waiting_groups(dashboard)
+    with_groups = f"{waiting} ({'; '.join(groups)})"
+    return [
+        f"{with_groups}, {_slots_phrase(dashboard)}",
+        with_groups,
+        f"{waiting} ({groups[0]})",
+        waiting,
+    ]
 
 
-def _policy(ui: UiState) -> list[str]:
+def _slots_phrase(dashboard: DashboardState) -> str:
+    """Say how many requests run, what limits the batch size, and whether a model is loading."""
+    running = len(dashboard.running())
+    slots = max(running, dashboard.slots)
+    limit = dashboard.batch_limit
+    if limit is None:
+        phrase = f"{running} of {slots} slots busy" if slots else "0 running"
+    else:
+        phrase = f"{running} running"
+        if dashboard.queue() and (limit != "cap" or running >= dashboard.slots):
+            phrase += f", batch limited by {reason_text.BATCH_LIMITS[limit]}"
+
+    # A load that requests are waiting for is already named as their reason.
+    awaited = {model for _, model, reason in dashboard.waiting_counts() if reason == "loading"}
+    for model in dashboard.models():
+        if model.state == "loading" and model.name not in awaited:
+            loading = f"loading {sanitize(model.name[:24])}"
+            return f"{phrase}, {loading}" if running else loading
+    return phrase
+
+
+def _largest_waiting_groups(dashboard: DashboardState) -> list[str]:
+    """Describe the two largest groups of waiting requests.
+
+    Requests that wait for their model are grouped by model, since no tenant is to blame for that.
+    Of the others, only the sender with the most requests forms a group.
+    """
+    total = len(dashboard.queue())
+    by_model = Counter[tuple[str, str]]()
+    by_sender = Counter[str]()
+    by_sender_and_reason = Counter[tuple[str, str]]()
+    for (sender, model, reason), count in dashboard.waiting_counts().items():
+        if reason in MODEL_WAIT_REASONS:
+            by_model[model, reason] += count
+        else:
+            by_sender[sender] += count
+            by_sender_and_reason[sender, reason] += count
+
+    groups = Counter[str]()
+    model_labels = ModelLabels(dashboard, max_width=32)
+    for (model, reason), count in by_model.items():
+        text = f"for {model_labels.label(model)}, {_MODEL_WAIT_PHRASES[reason]}"
+        groups[text if count == total else f"{count} {text}"] = count
+    for sender, count in by_sender.most_common(1):
+        text = sanitize(sender[:24])
+        if count < total:
+            text += f" {count}"
+        if 2 * by_sender_and_reason[sender, "share"] >= count:
+            text += f", {reason_text.wait_label('share')}"
+        elif by_sender_and_reason[sender, "held"]:
+            text += f", {reason_text.wait_label('held')}"
+        elif by_sender_and_reason[sender, "memory"]:
+            text += f", {reason_text.wait_label('memory')}"
+        groups[text] = count
+    return [text for text, _ in groups.most_common(2)]
+
+
+def _policy_wordings(ui: UiState) -> list[str]:
+    """Suggest a better policy from the what-if, or else compare the current policy with FIFO."""
     result = ui.what_if
     policy = ui.dashboard.request_log.controls.policy
     if result is None or policy not in result.policies or not result.is_conclusive:
         return []
-    if suggestion := result.suggestion():
+    suggestion = result.suggestion()
+    if suggestion:
         name, gain = suggestion
-        press = f"press {key_of(name)}: " * ui.controls_server
-        return [f"{lead}{name} would be {gain:.0%} quicker (SIMULATED)" for lead in (press, "")]
+        claim = f"{name} would be {gain:.0%} quicker (SIMULATED)"
+        return [f"press {policy_key(name)}: {claim}", claim] if ui.controls_server else [claim]
     if policy == "fifo":
         return []
-    # After a switch the simulation is of what it would have done, given all this traffic.
+
     saved = -result.wait_change(policy)
-    if abs(saved) < _LEAST_GAIN:
-        return [f"{policy} and FIFO {same} (SIMULATED)" for same in ("wait alike here", "tie")]
+    if abs(saved) < _MIN_NOTABLE_GAIN:
+        return [
+            f"{policy} and FIFO wait alike here (SIMULATED)",
+            f"{policy} and FIFO tie (SIMULATED)",
+        ]
     verb = "save" if saved > 0 else "add"
-    verb = (
-        f"{verb}s" if result.single_policy and result.current_policy == policy else f"would {verb}"
-    )
-    whose = f"{'of' if saved > 0 else 'to'} FIFO's wait"
-    return [f"{policy} {verb} {abs(saved):.0%} {words} (SIMULATED)" for words in (whose, "vs FIFO")]
-
-
-def summary_line(ui: UiState, width: int) -> str:
-    standing = _standing(ui.dashboard)
-    found = ui.diagnosis()
-    clauses = _policy(ui)
-    if found.name not in ("idle", "healthy", "queue-bound") and ui.dashboard.request_log.live:
-        # The diagnosis is of the last minute, and memory limits nothing while nobody waits.
-        past = found.name == "memory-bound" and not ui.dashboard.queue()
-        name = f"lately {found.name}" if past else found.name
-        told = f"{name}: {found.evidence}"
-        clauses = [*(f"{told}; {clause}" for clause in clauses), told, name]
-    lines = [f"{one}; {clause}" for one in standing[:2] for clause in clauses]
-    return fitting(width, *lines, *standing)
+    preposition = "of" if saved > 0 else "to"
+    # After a switch, the figure is what the policy would have done with all of the traffic.
+    served_all = result.single_policy and result.current_policy == policy
+    claim = f"{policy} {verb}s" if served_all else f"{policy} would {verb}"
+    return [
+        f"{claim} {abs(saved):.0%} {preposition} FIFO's wait (SIMULATED)",
+        f"{claim} {abs(saved):.0%} vs FIFO (SIMULATED)",
+    ]

@@ -1,110 +1,142 @@
-"""How much more the box can take, and a queue to play with."""
+"""Draws the Capacity view: the server's load and headroom, and a toy queue to experiment with."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from rich.text import Text
 
-from iq_console.reports import formatting
+from iq_console.reports import formatting as fmt
 from iq_console.reports.terminal_plots import Series, plot
+from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import PaneContent, gauge, paragraph
+from iq_console.screen.widgets.bars import gauge
+from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.text_fitting import paragraph
+from scheduler.core.cost_model import CostModel
+from scheduler.core.events import RequestRecord
+from scheduler.core.settings import Settings
 from workloads.analysis.queueing_stats import QueueingStats
 from workloads.analysis.queueing_theory import busy_batch_size, offered_load
 
-_SPAN_S = 300.0
-# The field, its label, its step and its limits.
-KNOBS = (
-    ("arrivals_per_s", "arrivals a second", 0.25, 0.25, 20.0),
-    ("service_per_s", "service a second", 0.25, 0.25, 20.0),
-    ("variation", "variability (SCV)", 0.5, 0.0, 10.0),
+_WINDOW_S = 300.0
+
+
+class LabParameter(NamedTuple):
+    """A setting of the queue lab that the operator can change with the arrow keys."""
+
+    field: str  # The name of the attribute of `QueueLab`.
+    label: str
+    step: float
+    minimum: float
+    maximum: float
+
+
+LAB_PARAMETERS = (
+    LabParameter("arrivals_per_s", "arrivals a second", step=0.25, minimum=0.25, maximum=20.0),
+    LabParameter("service_per_s", "service a second", step=0.25, minimum=0.25, maximum=20.0),
+    LabParameter("variation", "variability (SCV)", step=0.5, minimum=0.0, maximum=10.0),
 )
 
 
-def littles_law(ui: UiState, width: int, height: int) -> PaneContent:
-    return ui.memoized(("little", width, height), lambda: _littles_law(ui, width, height))
+def draw_load(ui: UiState, width: int, height: int) -> PaneContent:
+    """Check the last five minutes against Little's law, and show how much more traffic fits."""
+    return ui.memoized(("load", width), lambda: _load_content(ui.dashboard, width))
 
 
-def _littles_law(ui: UiState, width: int, height: int) -> PaneContent:
-    dashboard = ui.dashboard
-    picture = PaneContent(title=f"Last 5 minutes  {dashboard.source_label}")
-    records, samples = dashboard.recent_activity(_SPAN_S)
-    if not records or dashboard.request_log.header is None or dashboard.cost is None:
-        picture.lines = [Text("No traffic lately.", "dim")]
-        return picture
-    settings = dashboard.request_log.header.settings
-    flow = QueueingStats()
-    batch = busy_batch_size(settings, dashboard.cost)
+def _load_content(dashboard: DashboardState, width: int) -> PaneContent:
+    title = f"Last 5 minutes  {dashboard.source_label}"
+    records, samples = dashboard.recent_activity(_WINDOW_S)
+    header = dashboard.request_log.header
+    cost = dashboard.cost
+    if not records or header is None or cost is None:
+        return PaneContent([Text("No traffic lately.", "dim")], title)
+
+    stats = QueueingStats()
+    batch_size = busy_batch_size(header.settings, cost)
     for record in records:
-        flow.add_record(record, dashboard.now, batch)
+        stats.add_record(record, dashboard.now, batch_size)
     for sample in samples:
-        flow.add_sample(sample)
-    found = flow.figures()
+        stats.add_sample(sample)
+    figures = stats.figures()
+    in_system = figures.in_system_by_little
+    mean_time_s = in_system / (figures.arrivals_per_s or 1)
+    load = _total_offered_load(dashboard, records, header.settings, cost)
+
+    def meter(label: str, fraction: float) -> Text:
+        bar = gauge(fraction, max(4, min(30, width - 22)), "red" if fraction > 0.9 else "green")
+        return Text.assemble(f"{label:<13}", bar, f" {fraction:.0%}")
+
+    product = f"{figures.arrivals_per_s:.2f}/s x {fmt.seconds(mean_time_s)}"
+    lines = [
+        Text("Little's law: L = rate x time", "bold"),
+        Text(f"{product} = {in_system:.1f} requests"),
+        Text(f"counted in the system: {fmt.number(figures.in_system_sampled, 1)}"),
+        meter("offered load", load),
+        meter("slots in use", figures.slot_utilisation),
+        meter("KV cache now", dashboard.last_sample.kv_running / dashboard.kv_tokens),
+        Text.assemble("Headroom: ", (_headroom(load, len(dashboard.queue())), "bold")),
+    ]
+    return PaneContent(lines, title)
+
+
+def _total_offered_load(
+    dashboard: DashboardState, records: list[RequestRecord], settings: Settings, cost: CostModel
+) -> float:
+    """Sum the models' offered loads, each worked out with that model's own slots and costs."""
+    main_model = dashboard.main_model
     load = 0.0
-    for terms, *_ in dashboard.models():
-        own = [r for r in records if (r.arrival.model or dashboard.main_model) == terms.name]
-        cost = dashboard.costs.get(terms.name) or terms.cost or dashboard.cost
-        sized = replace(
+    for model in dashboard.models():
+        model_records = [r for r in records if (r.arrival.model or main_model) == model.name]
+        model_cost = dashboard.costs.get(model.name) or model.settings.cost or cost
+        model_settings = replace(
             settings,
-            slots=terms.slots,
-            auto_slots=terms.auto_slots,
+            slots=model.settings.slots,
+            auto_slots=model.settings.auto_slots,
             replicas=dashboard.request_log.serving_replicas,
         )
-        load += offered_load(own, sized, cost, dashboard.now, _SPAN_S)
-    time_s = found.in_system_by_little / (found.arrivals_per_s or 1)
-    room = max(4, min(30, width - 22))
-
-    def meter(label: str, share: float) -> Text:
-        return Text.assemble(
-            f"{label:<13}", gauge(share, room, "red" if share > 0.9 else "green"), f" {share:.0%}"
-        )
-
-    headroom = (
-        f"{1 / load:.1f} times this traffic" if 0 < load < 1 else "none" if load else "all of it"
-    )
-    if (waiting := len(dashboard.queue())) and load < 1:
-        headroom = f"none now; {waiting} waiting"
-    picture.lines = [
-        Text("Little's law: L = rate x time", "bold"),
-        Text(
-            f"{found.arrivals_per_s:.2f}/s x {formatting.seconds(time_s)} = "
-            f"{found.in_system_by_little:.1f} requests"
-        ),
-        Text(f"counted in the system: {formatting.number(found.in_system_sampled, 1)}"),
-        meter("offered load", load),
-        meter("slots in use", found.slot_utilisation),
-        meter("KV pool now", dashboard.last_sample.kv_running / dashboard.kv_tokens),
-        Text.assemble("Headroom: ", (headroom, "bold")),
-    ]
-    return picture
+        load += offered_load(model_records, model_settings, model_cost, dashboard.now, _WINDOW_S)
+    return load
 
 
-def lab(ui: UiState, width: int, height: int) -> PaneContent:
-    queue = ui.lab
-    picture = PaneContent(title="Queue lab  SIMULATED")
-    for i, (name, label, *_) in enumerate(KNOBS):
-        chosen = i == ui.lab_knob
-        line = f"{'▶' if chosen else ' '} {label:<18}{getattr(queue, name):>6g}"
-        picture.lines.append(Text(line, "bold cyan" if chosen else ""))
-    load = f"Load {queue.arrivals_per_s / queue.service_per_s:.2f}"
-    if (expected_s := queue.expected_s) is None:
-        picture.lines += paragraph(
-            f"{load}: no steady state; the backlog grows for ever.", width, "bold red"
-        )
+def _headroom(load: float, waiting: int) -> str:
+    if load >= 1:
+        return "none"
+    if waiting:
+        return f"none now; {waiting} waiting"
+    return f"{1 / load:.1f} times this traffic" if load else "all of it"
+
+
+def draw_queue_lab(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draw the queue lab, a simulated single-server queue: its settings and its backlog so far."""
+    lab = ui.lab
+    content = PaneContent(title="Queue lab  SIMULATED")
+    for index, parameter in enumerate(LAB_PARAMETERS):
+        setting = f"{parameter.label:<18}{getattr(lab, parameter.field):>6g}"
+        if index == ui.lab_parameter:
+            content.lines.append(Text(f"▶ {setting}", "bold cyan"))
+        else:
+            content.lines.append(Text(f"  {setting}"))
+
+    load = f"Load {lab.arrivals_per_s / lab.service_per_s:.2f}"
+    if lab.expected_s is None:
+        overload = f"{load}: no steady state; the backlog grows for ever."
+        content.lines += paragraph(overload, width, "bold red")
     else:
-        picture.lines += paragraph(f"{load}: mean {expected_s:.3g} s in the system.", width, "bold")
-    backlog = queue.backlog[-2 * width :]
-    if not backlog:
-        picture.lines += paragraph("Press g to play, or e for one step.", width, "dim")
-        return picture
-    picture.lines.append(
-        Text(
-            f"At {queue.now:.0f} s: backlog {backlog[-1]}, mean {formatting.seconds(queue.measured_s)}"
+        content.lines += paragraph(
+            f"{load}: mean {lab.expected_s:.3g} s in the system.", width, "bold"
         )
+
+    backlog = lab.backlog[-2 * width :]  # A Braille plot has two dots across each character.
+    if not backlog:
+        content.lines += paragraph("Press g to play, or e for one step.", width, "dim")
+        return content
+    content.lines.append(
+        Text(f"At {lab.now:.0f} s: backlog {backlog[-1]}, mean {fmt.seconds(lab.measured_s)}")
     )
-    picture.footnote = "backlog, second by second"
-    times = tuple(queue.now - len(backlog) + 1 + i for i in range(len(backlog)))
-    picture.lines += plot(
-        (Series(times, tuple(backlog), colour="yellow"),), width, height - len(picture.lines)
-    )
-    return picture
+    times = tuple(lab.now - len(backlog) + 1 + second for second in range(len(backlog)))
+    series = Series(times, tuple(backlog), colour="yellow")
+    content.lines += plot((series,), width, height - len(content.lines))
+    content.footnote = "backlog, second by second"
+    return content

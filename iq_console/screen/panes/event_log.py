@@ -1,4 +1,4 @@
-"""Events and llama.cpp's messages, a line each."""
+"""Draws the Log view: the server's events and llama.cpp's messages, newest at the bottom."""
 
 from __future__ import annotations
 
@@ -6,28 +6,43 @@ from itertools import islice
 
 from rich.text import Text
 
-from iq_console.reports import formatting
+from iq_console.reports import formatting as fmt
 from iq_console.reports.log_lines import describe_event
 from iq_console.screen.state.ui_state import TENANT_FILTER, UiState
-from iq_console.screen.widgets.pane_content import PaneContent, paragraph
+from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.text_fitting import paragraph
 
-_STYLES = {"error": "bold red", "warning": "yellow", "action": "bold cyan", "paused": "magenta"}
+_STYLE_BY_KIND = {
+    "error": "bold red",
+    "warning": "yellow",
+    "action": "bold cyan",
+    "paused": "magenta",
+}
 
 
-def log(ui: UiState, width: int, height: int) -> PaneContent:
+def draw_log(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draw the log entries that match the filter, and stop `ui.log_scroll` at the oldest."""
+    dashboard = ui.dashboard
     wanted = ui.filter.removeprefix(TENANT_FILTER).casefold()
-    clustered = bool(ui.dashboard.request_log.replicas)
-    events = reversed(ui.dashboard.logged_events)
-    described = ((event.t, *describe_event(event, who, clustered)) for event, who in events)
-    found = (entry for entry in described if wanted in f"{entry[1]} {entry[2]}".casefold())
-    entries = list(islice(found, ui.log_back + height))
-    ui.log_back = max(0, min(ui.log_back, len(entries) - height))
+    on_cluster = bool(dashboard.request_log.replicas)
+    newest_first = (
+        (event.t, *describe_event(event, tenant, on_cluster))
+        for event, tenant in reversed(dashboard.logged_events)
+    )
+    matching = (
+        (t, kind, text) for t, kind, text in newest_first if wanted in f"{kind} {text}".casefold()
+    )
+    entries = list(islice(matching, ui.log_scroll + height))
+    ui.log_scroll = max(0, min(ui.log_scroll, len(entries) - height))
+
     lines: list[Text] = []
-    began = ui.dashboard.request_log.header.started_at if ui.dashboard.request_log.header else 0.0
-    for t, kind, text in reversed(entries[ui.log_back :]):
-        lead = Text.assemble(
-            (f"{formatting.time_of_day(began + t)} ", "dim"), (f"{kind:<10}", _STYLES.get(kind, ""))
+    for t, kind, text in reversed(entries[ui.log_scroll :]):
+        prefix = Text.assemble(
+            (f"{fmt.time_of_day(dashboard.unix_time(t))} ", "dim"),
+            (f"{kind:<10}", _STYLE_BY_KIND.get(kind, "")),
         )
-        for i, line in enumerate(paragraph(text[:1000], width - lead.cell_len)):
-            lines.append(Text.assemble(" " * lead.cell_len if i else lead, line))
-    return PaneContent(lines[-height:], "Log", f"{ui.log_back} newer below" * bool(ui.log_back))
+        indent = " " * prefix.cell_len
+        for number, line in enumerate(paragraph(text[:1000], width - prefix.cell_len)):
+            lines.append(Text.assemble(prefix if number == 0 else indent, line))
+    footnote = f"{ui.log_scroll} newer below" if ui.log_scroll else ""
+    return PaneContent(lines[-height:], "Log", footnote)

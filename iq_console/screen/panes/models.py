@@ -1,4 +1,4 @@
-"""The models: which are in memory, who waits for each, and what loading has cost."""
+"""Draws the Models view: which models are loaded, their queues, and recent loads and unloads."""
 
 from __future__ import annotations
 
@@ -6,137 +6,157 @@ from collections import Counter
 
 from rich.text import Text
 
-from iq_console.reports import formatting
+from iq_console.reports import formatting as fmt
 from iq_console.reports.log_lines import describe_event
-from iq_console.screen.state.model_status import MODEL_INDICATORS, ModelStatus
+from iq_console.screen.state.dashboard import DashboardState
+from iq_console.screen.state.model_status import ModelStatus
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import (
+from iq_console.screen.widgets.model_labels import MODEL_SYMBOLS
+from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.table import (
+    FILL,
     Column,
-    PaneContent,
-    RowDemand,
     Table,
-    paragraph,
-    window_of,
+    index_of,
+    number_column,
+    visible_rows,
 )
-from scheduler.core.events import ModelMoved
+from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.settings import NO_KV_CACHE
 
 
-def rows(ui: UiState) -> list[ModelStatus]:
+def listed_models(ui: UiState) -> list[ModelStatus]:
     wanted = ui.filter.casefold()
-    return [one for one in ui.dashboard.models() if wanted in one.terms.name.casefold()]
+    return [model for model in ui.dashboard.models() if wanted in model.name.casefold()]
 
 
-def models_need(ui: UiState) -> RowDemand:
-    count = 1 + max(1, len(rows(ui)))
-    return RowDemand(min(count, 3), min(count, 10), count)
+def selected_model(ui: UiState) -> ModelStatus | None:
+    """Return the selected model, unless the filter hides it."""
+    return next((model for model in listed_models(ui) if model.name == ui.selected_model), None)
 
 
-def model_need(ui: UiState) -> RowDemand:
-    """The cause of a failure may be long."""
-    failed = any(one.state == "failed" and one.terms.name == ui.selected_model for one in rows(ui))
-    return RowDemand(2, 7, 7) if failed else RowDemand(2, 2, 2)
+def table_rows(ui: UiState) -> RowDemand:
+    return RowDemand.for_table(1 + max(1, len(listed_models(ui))), minimum=3, preferred=10)
 
 
-def _room(ui: UiState) -> str:
-    if (header := ui.dashboard.request_log.header) is None:
-        return ""
-    held = [one.terms for one in ui.dashboard.models() if one.state in ("loaded", "loading")]
-    room = header.settings.room_bytes
-    most = header.settings.max_loaded
-    if ui.dashboard.request_log.replicas:
-        return f"{len(held)} loaded" + (
-            f", {formatting.byte_size(room)} on each replica" if room else ""
-        )
-    count = f"{len(held)} loaded" + f" of at most {most}" * bool(most)
-    taken = formatting.byte_size(sum(terms.size_bytes for terms in held))
-    return f"{count}, {taken} of {formatting.byte_size(room)}" if room else count
-
-
-def models(ui: UiState, width: int, height: int) -> PaneContent:
+def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draw a row for each model, with its state, its memory, its requests and its loads."""
     dashboard = ui.dashboard
-    listed = rows(ui)
-    title = f"Models: {_room(ui)}  {dashboard.source_label}"
-    if not listed:
+    models = listed_models(ui)
+    title = f"Models: {_memory_summary(dashboard)}  {dashboard.source_label}"
+    if not models:
         return PaneContent(paragraph("No model matches.", width, "dim"), title)
-    running, waiting = (
-        Counter(r.arrival.model for r in own) for own in (dashboard.running(), dashboard.queue())
-    )
-    names = max(len(one.terms.name) for one in listed)
-    figures = (("memory", 9, 0), ("pool", 5, 3), ("run", 3, 0), ("queue", 5, 0))
+    longest_name = max(len(model.name) for model in models)
     columns = (
-        Column("model", 0, least=min(names, 14)),
-        Column("kind", 9, 2),
+        Column("model", FILL, min_width=min(longest_name, 14)),
+        Column("kind", 9, drop_order=2),
         Column("state", 12 if dashboard.request_log.replicas else 10),
-        *(Column(*column, right=True) for column in (*figures, ("loads", 5, 0), ("takes", 5, 1))),
+        number_column("memory", 9),
+        number_column("KV", 5, drop_order=3),
+        number_column("run", 3),
+        number_column("queue", 5),
+        number_column("loads", 5),
+        number_column("took", 5, drop_order=1),
     )
     table = Table(columns, width)
-    picture = PaneContent([table.heading], title, "takes: the time of its last load")
-    position = next(
-        (i for i, one in enumerate(listed) if one.terms.name == ui.selected_model), None
+    content = PaneContent([table.heading], title, "KV: cache size in tokens  took: its last load")
+    running = Counter(record.arrival.model for record in dashboard.running())
+    waiting = Counter(record.arrival.model for record in dashboard.queue())
+    selected = index_of(ui.selected_model, (model.name for model in models))
+    for index in visible_rows(len(models), selected, height - 1):
+        model = models[index]
+        line = _model_row(table, model, running[model.name], waiting[model.name])
+        content.add_selectable_row(line, width, "model", model.name, ui.selected_model)
+    return content
+
+
+def _memory_summary(dashboard: DashboardState) -> str:
+    """Say how many models are in memory, against the limits on their number and size."""
+    header = dashboard.request_log.header
+    if header is None:
+        return ""
+    in_memory = [model for model in dashboard.models() if model.takes_memory]
+    budget_bytes = header.settings.room_bytes
+    summary = f"{len(in_memory)} loaded"
+    if dashboard.request_log.replicas:
+        if budget_bytes:
+            summary += f", {fmt.byte_size(budget_bytes)} on each replica"
+        return summary
+    if header.settings.max_loaded:
+        summary += f" of at most {header.settings.max_loaded}"
+    if budget_bytes:
+        used_bytes = sum(model.settings.size_bytes for model in in_memory)
+        summary += f", {fmt.byte_size(used_bytes)} of {fmt.byte_size(budget_bytes)}"
+    return summary
+
+
+def _model_row(table: Table, model: ModelStatus, running: int, waiting: int) -> Text:
+    settings = model.settings
+    loaded = model.state == "loaded"
+    size_known = bool(settings.size_bytes)  # It is zero until the model's file has been read.
+    symbol = MODEL_SYMBOLS[model.state]
+    state = f"{symbol.char} {'pinned' if loaded and settings.pinned else model.state}"
+    if model.loaded_copies > 1:
+        state += f" x{model.loaded_copies}"
+    has_kv_cache = size_known and settings.kv_tokens < NO_KV_CACHE
+    loads = model.last_event.loads
+    return table.row(
+        fmt.sanitize(model.name),
+        settings.kind if size_known or model.state != "failed" else "",
+        Text(state, symbol.style),
+        Text(fmt.byte_size(settings.size_bytes) if size_known else "-", "" if loaded else "dim"),
+        fmt.short_count(settings.kv_tokens) if has_kv_cache else "-",
+        fmt.short_count(running) if running else "-",
+        fmt.short_count(waiting) if waiting else "-",
+        str(loads),
+        fmt.seconds(model.last_event.load_s if loads else None),
     )
-    for terms, state, moved, copies in (
-        listed[i] for i in window_of(len(listed), position, height - 1)
-    ):
-        light, style = MODEL_INDICATORS[state]
-        said = "pinned" if terms.pinned and state == "loaded" else state
-        known = bool(terms.size_bytes)
-        line = table.row(
-            formatting.sanitize(terms.name),
-            terms.kind if known or state != "failed" else "",
-            Text(f"{light} {said}" + f" x{copies}" * (copies > 1), style),
-            Text(
-                formatting.byte_size(terms.size_bytes) if known else "-",
-                "dim" * (state != "loaded"),
-            ),
-            formatting.short_count(terms.kv_tokens)
-            if known and terms.kv_tokens < NO_KV_CACHE
-            else "-",
-            *(
-                formatting.short_count(own[terms.name]) if own[terms.name] else "-"
-                for own in (running, waiting)
-            ),
-            str(moved.loads),
-            formatting.seconds(moved.load_s if moved.loads else None),
+
+
+def selected_rows(ui: UiState) -> RowDemand:
+    model = selected_model(ui)
+    if model is not None and model.state == "failed":
+        return RowDemand(2, 7, 7)  # The cause of a failure may be long.
+    return RowDemand.exactly(2)
+
+
+def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
+    """Describe the selected model's slots and keep-alive, or why it failed to load."""
+    model = selected_model(ui)
+    if model is None:
+        hint = "↑/↓ selects a model."
+        if ui.controls_server:
+            hint += " l loads it, u unloads it, and p pins it."
+        return PaneContent(paragraph(hint, width, "dim"), "Selected")
+    title = fmt.sanitize(model.name)
+    if model.state == "failed":
+        return PaneContent(paragraph(model.last_event.why, width, "red"), title)
+    settings = model.settings
+    text = f"It {settings.kind}, with {fmt.slots(settings.slots, settings.auto_slots)}. "
+    if settings.pinned:
+        text += "It is pinned, so it stays loaded."
+    elif settings.keep_alive_s is None:
+        text += "It stays loaded until another model needs its memory."
+    else:
+        text += (
+            "It stays loaded until another model needs its memory, or it has been idle for "
+            f"{fmt.seconds(settings.keep_alive_s)}."
         )
-        picture.add_row(line, "model", terms.name, terms.name == ui.selected_model, width)
-    return picture
+    if settings.aliases:
+        text += f" Aliases: {', '.join(settings.aliases)}."
+    return PaneContent(paragraph(text, width), title)
 
 
-def model(ui: UiState, width: int, height: int) -> PaneContent:
-    if (
-        one := next((one for one in rows(ui) if one.terms.name == ui.selected_model), None)
-    ) is None:
-        keys = " l loads it, u unloads it, and p pins it." * ui.controls_server
-        return PaneContent(paragraph(f"↑/↓ selects a model.{keys}", width, "dim"), "Selected")
-    terms = one.terms
-    if one.state == "failed":
-        return PaneContent(
-            paragraph(one.last_event.why, width, "red"), formatting.sanitize(terms.name)
-        )
-    stay = "until it is crowded out"
-    if terms.keep_alive_s is not None:
-        stay += f", or has been idle for {formatting.seconds(terms.keep_alive_s)}"
-    slots = f"up to {terms.slots}" if terms.auto_slots else terms.slots
-    facts = (
-        f"It {terms.kind}, on {slots} slots. It stays {'pinned' if terms.pinned else stay}."
-        + f" Also known as {', '.join(terms.aliases)}." * bool(terms.aliases)
-    )
-    return PaneContent(paragraph(facts, width), formatting.sanitize(terms.name))
-
-
-def loads(ui: UiState, width: int, height: int) -> PaneContent:
+def draw_history(ui: UiState, width: int, height: int) -> PaneContent:
+    """List the latest loads, unloads and failures of models, newest first."""
     dashboard = ui.dashboard
-    began = dashboard.request_log.header.started_at if dashboard.request_log.header else 0.0
-    moves: list[ModelMoved] = [move for move in dashboard.model_events if move.state != "loading"]
-    lines = [
-        Text.assemble(
-            (formatting.time_of_day(began + move.t), "dim"),
-            " ",
-            formatting.sanitize(describe_event(move, "", bool(dashboard.request_log.replicas))[1]),
-        )
-        for move in moves[::-1][:height]
-    ]
+    on_cluster = bool(dashboard.request_log.replicas)
+    events = [event for event in reversed(dashboard.model_events) if event.state != "loading"]
+    lines = []
+    for event in events[:height]:
+        _, text = describe_event(event, "", on_cluster)
+        time = fmt.time_of_day(dashboard.unix_time(event.t))
+        lines.append(Text.assemble((time, "dim"), " ", fmt.sanitize(text)))
     return PaneContent(
         lines or [Text("None since this screen opened.", "dim")], "Loads and unloads"
     )

@@ -1,4 +1,4 @@
-"""Who uses the box, against what each is due."""
+"""Draws the People view: each tenant's use of the server, against its fair share and its limits."""
 
 from __future__ import annotations
 
@@ -6,149 +6,185 @@ import math
 
 from rich.text import Text
 
-from iq_console.reports import formatting
+from iq_console.reports import formatting as fmt
 from iq_console.screen.state.tenant_usage import TenantUsage
 from iq_console.screen.state.ui_state import SortKeys, UiState
-from iq_console.screen.widgets.pane_content import (
+from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.table import (
+    FILL,
     Column,
-    PaneContent,
     Table,
-    fitting,
-    paragraph,
-    window_of,
+    index_of,
+    number_column,
+    visible_rows,
 )
+from iq_console.screen.widgets.text_fitting import first_that_fits, paragraph
 
-_BLOCKS = "! others wait for them"
-_ORDERS: SortKeys[TenantUsage] = {
-    "": lambda p: (not p.blocks_others, -p.waiting, -p.share, p.name),
-    "share": lambda p: -p.share,
-    "wait": lambda p: -(p.recent.mean_wait_s or 0.0),
-    "requests": lambda p: -p.recent.requests,
-    "tokens": lambda p: -p.recent.tokens,
-    "refusals": lambda p: -p.recent.rejected,
-    "name": lambda p: p.name,
+_BLOCKER_LEGEND = "! others wait for them"
+_NEARLY_SPENT = 0.9  # A limit is shown in yellow once this fraction of it is used.
+_SORT_KEYS: SortKeys[TenantUsage] = {
+    "": lambda tenant: (not tenant.blocks_others, -tenant.waiting, -tenant.share, tenant.name),
+    "share": lambda tenant: -tenant.share,
+    "wait": lambda tenant: -(tenant.recent.mean_wait_s or 0.0),
+    "requests": lambda tenant: -tenant.recent.requests,
+    "tokens": lambda tenant: -tenant.recent.tokens,
+    "rejections": lambda tenant: -tenant.recent.rejected,
+    "name": lambda tenant: tenant.name,
 }
 
 
 def listed_tenants(ui: UiState) -> list[TenantUsage]:
-    """Each key, and under it its people. Rows stay as they were drawn, and new ones come last."""
+    """Return each API key's tenant followed by its people, leaving out what the filter hides.
 
-    def in_order(persons: list[TenantUsage]) -> list[TenantUsage]:
-        found = ui.sorted(persons, _ORDERS)
-        return sorted(found, key=lambda one: ui.people_order.get(one.name, math.inf))
+    Rows that `ui.tenant_rows` has a place for keep their order, and new rows come after them.
+    """
 
-    keys = in_order(ui.dashboard.tenant_usage())
-    everyone = (one for key in keys for one in (key, *in_order(key.people)))
-    return [one for one in everyone if ui.matches_tenant(one.name)]
+    def in_order(tenants: list[TenantUsage]) -> list[TenantUsage]:
+        by_sort_key = ui.sorted(tenants, _SORT_KEYS)
+        return sorted(by_sort_key, key=lambda tenant: ui.tenant_rows.get(tenant.name, math.inf))
+
+    rows = []
+    for key in in_order(ui.dashboard.tenant_usage()):
+        rows += [key, *in_order(key.people)]
+    return [tenant for tenant in rows if ui.filter_matches_tenant(tenant.name)]
 
 
-def limits(person: TenantUsage) -> list[Text]:
-    """Each with what is used of it. A limit refills, so a minute can hold more than it."""
-    if (grant := person.grant) is None:
-        return []
-    minute = person.last_minute
-    used = (
-        (minute.requests - minute.rejected, grant.requests_per_minute, "req/min"),
-        (minute.tokens, grant.tokens_per_minute, "tok/min"),
-        (person.running + person.waiting, grant.concurrency, "at once"),
+def selected_tenant(ui: UiState) -> TenantUsage | None:
+    """Return the selected tenant, unless the filter hides it."""
+    return next((row for row in listed_tenants(ui) if row.name == ui.selected_tenant), None)
+
+
+def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draw a row for each tenant. The rows stay in place while one is selected."""
+    if ui.selected_tenant is None:
+        ui.tenant_rows = {}
+    tenants = listed_tenants(ui)
+    ui.tenant_rows = {tenant.name: row for row, tenant in enumerate(tenants)}
+    title = f"People, last 5 minutes{ui.sort_suffix(_SORT_KEYS)}  {ui.dashboard.source_label}"
+    if not tenants:
+        return PaneContent(paragraph("Nobody has sent a request lately.", width, "dim"), title)
+
+    bar_width = 20 if width >= 130 else 10
+    table = Table(_columns(tenants, width, bar_width), width)
+    content = PaneContent([table.heading], title, legend_colours={"█": "green", "!": "red"})
+    selected = index_of(ui.selected_tenant, (tenant.name for tenant in tenants))
+    page = visible_rows(len(tenants), selected, height - 1)
+    for index in page:
+        tenant = tenants[index]
+        line = _tenant_row(table, tenant, bar_width)
+        content.add_selectable_row(line, width, "tenant", tenant.name, ui.selected_tenant)
+
+    if table.has_column(""):
+        footnote = "█ share of slot time  │ fair share, by weight"
+    else:
+        footnote = "share: of slot time  fair: by weight"
+    if any(tenant.blocks_others for tenant in tenants):
+        footnote = first_that_fits(width - 2, f"{_BLOCKER_LEGEND}  {footnote}", _BLOCKER_LEGEND)
+    if len(page) < len(tenants):
+        paging = f"{page.start + 1}-{page.stop} of {len(tenants)}"
+        footnote = first_that_fits(width - 2, f"{footnote}  {paging}", paging)
+    content.footnote = footnote
+    return content
+
+
+def _row_name(tenant: TenantUsage) -> str:
+    """Return a key's name, or a person's name indented under their key's."""
+    return f"  {tenant.name.partition('/')[2]}" if tenant.is_person else tenant.name
+
+
+def _columns(tenants: list[TenantUsage], width: int, bar_width: int) -> tuple[Column, ...]:
+    longest_name = max(len(_row_name(tenant)) for tenant in tenants)
+    any_limits = any(_limit_labels(tenant) for tenant in tenants)
+    max_name_width = width // 6 if any_limits else width // 4
+    return (
+        Column("tenant", max(6, min(longest_name, max_name_width))),
+        Column(" ", 1),  # This holds the "!" of a tenant that others wait for.
+        number_column("run", 3),
+        number_column("queue", 5),
+        number_column("share", 5),
+        number_column("fair", 4),
+        Column("", bar_width, drop_order=5),
+        number_column("wait", 5, drop_order=1),
+        number_column("worst", 5, drop_order=6),
+        number_column("reqs", 4, drop_order=3),
+        number_column("tokens", 6, drop_order=4),
+        number_column("rejected", 8, drop_order=1),
+        Column("limits", FILL, min_width=14),
     )
-    return [
-        Text(
-            f"{formatting.short_count(min(now, most))}/{formatting.short_count(most)} {unit}",
-            "yellow" if now >= 0.9 * most else "",
-        )
-        for now, most, unit in sorted(used, key=lambda limit: -limit[0] / (limit[1] or 1))
-        if most
-    ]
 
 
-def _against_due(person: TenantUsage, width: int, style: str) -> Text:
-    cells = ["█" if x < round(person.share * width) else " " for x in range(width)]
-    bar = Text("".join(cells), style or "green")
-    if person.fair_share is None:
+def _tenant_row(table: Table, tenant: TenantUsage, bar_width: int) -> Text:
+    recent = tenant.recent
+    style = "red" if tenant.blocks_others else ""
+    limits = _limit_labels(tenant)
+    if tenant.held:
+        limits.insert(0, Text("HELD", "bold reverse"))
+    return table.row(
+        Text(fmt.sanitize(_row_name(tenant)[:80]), style if recent.requests else "dim"),
+        Text("!" if tenant.blocks_others else "", "bold red"),
+        fmt.short_count(tenant.running) if tenant.running else "-",
+        fmt.short_count(tenant.waiting) if tenant.waiting else "-",
+        Text(fmt.percent(tenant.share if recent.requests else None), style),
+        fmt.percent(tenant.fair_share),
+        _share_bar(tenant, bar_width, style or "green"),
+        fmt.seconds(recent.mean_wait_s),
+        fmt.seconds(recent.longest_wait_s or None),
+        fmt.short_count(recent.requests),
+        fmt.short_count(recent.tokens),
+        Text(fmt.short_count(recent.rejected), "yellow" if recent.rejected else ""),
+        Text(" ").join(limits),
+    )
+
+
+def _share_bar(tenant: TenantUsage, width: int, style: str) -> Text:
+    """Draw a tenant's share as a bar, with a tick where its fair share lies."""
+    bar = Text(("█" * round(tenant.share * width)).ljust(width), style)
+    if tenant.fair_share is None:
         return bar
-    at = min(width - 1, int(person.fair_share * width))
-    return Text.assemble(bar[:at], ("│", "bold"), bar[at + 1 :])
+    tick = min(width - 1, int(tenant.fair_share * width))
+    return Text.assemble(bar[:tick], ("│", "bold"), bar[tick + 1 :])
 
 
-def _table(everyone: list[TenantUsage], width: int) -> tuple[Table, int]:
-    names = max(len(one.name.rpartition("/")[2]) + 2 * ("/" in one.name) for one in everyone)
-    figures = (("run", 3, 0), ("queue", 5, 0), ("share", 5, 0), ("due", 4, 0))
-    more = (("wait", 5, 1), ("worst", 5, 6), ("asked", 5, 3), ("tokens", 6, 4), ("refused", 7, 1))
-    bar = 20 if width >= 130 else 10
-    columns = (
-        Column("who", max(6, min(names, width // (6 if any(map(limits, everyone)) else 4)))),
-        Column(" ", 1),
-        *(Column(*column, right=True) for column in figures),
-        Column("", bar, 5),
-        *(Column(*column, right=True) for column in more),
-        Column("limits", 0, 0, least=14),
+def _limit_labels(tenant: TenantUsage) -> list[Text]:
+    """Return a label such as "3/10 req/min" for each of a key's limits, the fullest first."""
+    limits = tenant.limits
+    if limits is None:
+        return []
+    candidates = (
+        (tenant.last_minute.admitted, limits.requests_per_minute, "req/min"),
+        (tenant.last_minute.tokens, limits.tokens_per_minute, "tok/min"),
+        (tenant.running + tenant.waiting, limits.concurrency, "at once"),
     )
-    return Table(columns, width), bar
+    in_force = [(used, limit, unit) for used, limit, unit in candidates if limit]
+    labels = []
+    for used, limit, unit in sorted(in_force, key=lambda entry: -entry[0] / entry[1]):
+        # A rate limit refills as it is used, so a minute's use can exceed it.
+        text = f"{fmt.short_count(min(used, limit))}/{fmt.short_count(limit)} {unit}"
+        labels.append(Text(text, "yellow" if used >= _NEARLY_SPENT * limit else ""))
+    return labels
 
 
-def people(ui: UiState, width: int, height: int) -> PaneContent:
-    if ui.selected_tenant is None:  # Rows move only while nobody is selected.
-        ui.people_order = {}
-    everyone = listed_tenants(ui)
-    ui.people_order = {one.name: place for place, one in enumerate(everyone)}
-    title = f"People, last 5 minutes{ui.sorted_by(_ORDERS)}  {ui.dashboard.source_label}"
-    if not everyone:
-        return PaneContent(paragraph("Nobody has asked for anything lately.", width, "dim"), title)
-    table, bar = _table(everyone, width)
-    legend = "█ share of the slots' time  │ due, by weight" if table.has("") else ""
-    picture = PaneContent(
-        [table.heading], title, legend or "share: of the slots' time  due: by weight"
+def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
+    """Describe the selected tenant in full, including what its row is too narrow for."""
+    tenant = selected_tenant(ui)
+    if tenant is None:
+        hint = "↑/↓ selects a tenant."
+        if ui.controls_server:
+            hint += " h holds it, and x cancels its requests."
+        return PaneContent(paragraph(hint, width, "dim"), "Selected")
+    recent = tenant.recent
+    sentences = []
+    if tenant.held:
+        sentences.append("Held: its started requests go on, and the rest wait.")
+    if tenant.blocks_others:
+        sentences.append("Others wait for its slots.")
+    if tenant.limits:
+        sentences.append(f"Weight {tenant.limits.weight:g}, class {tenant.limits.service_class}.")
+    sentences.append(
+        f"{recent.requests} requests, {recent.rejected} rejected, {recent.tokens:,} tokens; "
+        f"longest wait {fmt.seconds(recent.longest_wait_s)}."
     )
-    picture.legend_colours = {"█": "green", "!": "red"}
-    if any(one.blocks_others for one in everyone):
-        picture.footnote = fitting(width - 2, f"{_BLOCKS}  {picture.footnote}", _BLOCKS)
-    position = next((i for i, one in enumerate(everyone) if one.name == ui.selected_tenant), None)
-    page = window_of(len(everyone), position, height - 1)
-    for one in (everyone[i] for i in page):
-        over = "red" if one.blocks_others else ""
-        name = f"  {one.name.partition('/')[2]}" if "/" in one.name else one.name
-        state = [Text("HELD", "bold reverse")] * one.held
-        line = table.row(
-            Text(formatting.sanitize(name[:80]), over if one.recent.requests else "dim"),
-            Text("!" if one.blocks_others else "", "bold red"),
-            *(
-                formatting.short_count(count) if count else "-"
-                for count in (one.running, one.waiting)
-            ),
-            Text(formatting.percent(one.share if one.recent.requests else None), over),
-            formatting.percent(one.fair_share),
-            _against_due(one, bar, over),
-            formatting.seconds(one.recent.mean_wait_s),
-            formatting.seconds(one.recent.longest_wait_s or None),
-            *map(formatting.short_count, (one.recent.requests, one.recent.tokens)),
-            Text(
-                formatting.short_count(one.recent.rejected), "yellow" if one.recent.rejected else ""
-            ),
-            Text(" ").join([*state, *limits(one)]),
-        )
-        picture.add_row(line, "person", one.name, one.name == ui.selected_tenant, width)
-    if len(page) < len(everyone):
-        count = f"{page.start + 1}-{page.stop} of {len(everyone)}"
-        picture.footnote = fitting(width - 2, f"{picture.footnote}  {count}", count)
-    return picture
-
-
-def person(ui: UiState, width: int, height: int) -> PaneContent:
-    """All that the selected row has no room for."""
-    if (
-        one := next((one for one in listed_tenants(ui) if one.name == ui.selected_tenant), None)
-    ) is None:
-        keys = " h holds them, and x cancels their work." * ui.controls_server
-        return PaneContent(paragraph(f"↑/↓ selects someone.{keys}", width, "dim"), "Selected")
-    lately = one.recent
-    grant = one.grant
-    facts = (
-        "Held: what has begun goes on, and the rest waits. " * one.held
-        + ("Others wait for its slots. " if one.blocks_others else "")
-        + (f"Weight {grant.weight:g}, class {grant.service_class}. " if grant else "")
-        + f"{lately.requests} requests, {lately.rejected} refused, {lately.tokens:,} tokens; "
-        + f"the longest wait {formatting.seconds(lately.longest_wait_s)}. "
-        + (f"Limits: {', '.join(own.plain for own in limits(one)) or 'none'}." if grant else "")
-    )
-    return PaneContent(paragraph(facts, width), formatting.sanitize(one.name[:120]))
+    if tenant.limits:
+        limits = ", ".join(label.plain for label in _limit_labels(tenant))
+        sentences.append(f"Limits: {limits or 'none'}.")
+    return PaneContent(paragraph(" ".join(sentences), width), fmt.sanitize(tenant.name[:120]))

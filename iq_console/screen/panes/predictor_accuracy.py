@@ -1,4 +1,4 @@
-"""How the predictions have held up."""
+"""Draws the Predictor view, which compares predicted output lengths with the actual ones."""
 
 from __future__ import annotations
 
@@ -7,22 +7,20 @@ from functools import lru_cache
 import numpy as np
 from rich.text import Text
 
-from iq_console.reports import formatting
+from iq_console.reports import formatting as fmt
 from iq_console.reports.terminal_plots import Series, plot
 from iq_console.screen.state.dashboard import predicted_lengths
 from iq_console.screen.state.ui_state import SortKeys, UiState
-from iq_console.screen.widgets.pane_content import (
-    Column,
-    PaneContent,
-    RowDemand,
-    Table,
-    paragraph,
-    position_of,
-    prompt_of,
-    who,
-    who_width,
-    window_of,
+from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.request_labels import (
+    add_request_row,
+    prompt_preview,
+    selected_index,
+    sender_column,
+    sender_label,
 )
+from iq_console.screen.widgets.table import FILL, Column, Table, number_column, visible_rows
+from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import RequestRecord
 from scheduler.core.length_distribution import LengthDistribution
 from workloads.predictor_eval.accuracy_metrics import (
@@ -32,127 +30,148 @@ from workloads.predictor_eval.accuracy_metrics import (
     with_known_coverage,
 )
 
-_ORDERS: SortKeys[RequestRecord] = {
+_MAX_SCORED_REQUESTS = 400
+_MAX_UNDERESTIMATES = 12
+_CORRELATION_WINDOW = 30  # Each point of the correlation plot is over this many requests.
+_SORT_KEYS: SortKeys[RequestRecord] = {
     "": lambda _: 0,
-    "length": lambda r: -r.generated,
-    "tenant": lambda r: r.arrival.tenant,
+    "length": lambda record: -record.generated,
+    "tenant": lambda record: record.arrival.tenant,
 }
-_KEPT = 400
-_WINDOW = 30
-_NOTHING = "No answer has ended by itself since it was predicted."
 
 
-def _scored(ui: UiState) -> list[tuple[RequestRecord, ScoredPrediction]]:
-    """Forced lengths say nothing of the predictor, but a mock run has no others to show."""
-    mock = ui.dashboard.source_label == "MOCK"
+@lru_cache(maxsize=1024)
+def _cached_interval(lengths: LengthDistribution) -> tuple[int, int, int]:
+    return lengths.interval()
+
+
+def _was_cut_off(record: RequestRecord) -> bool:
+    return record.end is None or record.end.reason != "stop"
+
+
+def _scored_requests(ui: UiState) -> list[tuple[RequestRecord, ScoredPrediction]]:
+    """Pair the latest finished requests that the predictor answered for with their predictions."""
+    # A forced length says nothing about the predictor, but a mock run has no other kind to show.
+    include_forced = ui.dashboard.source_label == "MOCK"
     records = [
         record
         for record in ui.dashboard.request_log.ended
         if record.generated
         and record.prediction
         and record.prediction.by not in ("prior", "declared")
-        and (mock or not record.arrival.forced)
+        and (include_forced or not record.arrival.forced)
     ]
-    return [
-        (
-            r,
-            ScoredPrediction(
-                *_interval(predicted_lengths(r)),
-                r.generated,
-                r.end is None or r.end.reason != "stop",
-            ),
-        )
-        for r in ui.matching(records)[-_KEPT:]
-    ]
+    scored = []
+    for record in ui.filter_requests(records)[-_MAX_SCORED_REQUESTS:]:
+        interval = _cached_interval(predicted_lengths(record))
+        scored.append((record, ScoredPrediction(*interval, record.generated, _was_cut_off(record))))
+    return scored
 
 
-@lru_cache(maxsize=1024)
-def _interval(lengths: LengthDistribution) -> tuple[int, int, int]:
-    return lengths.interval()
+def draw_scatter(ui: UiState, width: int, height: int) -> PaneContent:
+    """Plot actual against predicted length on log scales, with a diagonal for an exact match."""
+    title = "Actual (up) against predicted tokens"
+    points = [point for _, point in _scored_requests(ui)]
+    if not points:
+        why = "No request with a predicted length has finished yet."
+        return PaneContent(paragraph(why, width, "dim"), title)
 
+    def markers(cut_off: bool, marker: str, colour: str) -> Series:
+        chosen = [point for point in points if point.censored == cut_off]
+        predicted = tuple(point.median for point in chosen)
+        actual = tuple(point.actual for point in chosen)
+        return Series(predicted, actual, marker, colour, joined=False)
 
-def worst_rows(ui: UiState) -> list[RequestRecord]:
-    under = [
-        (point.actual / point.median, r) for r, point in _scored(ui) if point.actual > point.median
-    ]
-    worst = [record for _, record in sorted(under, key=lambda pair: -pair[0])][:12]
-    return ui.sorted(worst, _ORDERS)
-
-
-def underestimates_need(ui: UiState) -> RowDemand:
-    rows = 1 + len(worst_rows(ui))
-    return RowDemand(min(rows, 3), min(rows, 4), rows)
-
-
-def scatter(ui: UiState, width: int, height: int) -> PaneContent:
-    picture = PaneContent(title="Actual (up) against predicted tokens")
-    if not (points := [point for _, point in _scored(ui)]):
-        picture.lines = paragraph(_NOTHING, width, "dim")
-        return picture
-    values = [value for point in points for value in (point.median, point.actual)]
-    ends = (min(values), max(values))
-    series = [Series(ends, ends)]
-    picture.footnote = "o ended  ^ cut off  line: exact"
-    picture.legend_colours = {"o": "cyan", "^": "red"}
-    for cut, marker, colour in ((False, "o", "cyan"), (True, "^", "red")):
-        own = [point for point in points if point.censored == cut]
-        series.append(
-            Series(
-                tuple(p.median for p in own), tuple(p.actual for p in own), marker, colour, False
-            )
-        )
-    picture.lines = plot(tuple(series), width, height, log_x=True, log_y=True)
-    return picture
-
-
-def accuracy(ui: UiState, width: int, height: int) -> PaneContent:
-    status = ui.dashboard.request_log.statuses.get("predictor")
-    picture = PaneContent(
-        paragraph(f"Predicting by {status.text}" if status else "", width), "Accuracy"
+    lengths = [length for point in points for length in (point.median, point.actual)]
+    diagonal = (min(lengths), max(lengths))
+    series = (
+        Series(diagonal, diagonal),
+        markers(cut_off=False, marker="o", colour="cyan"),
+        markers(cut_off=True, marker="^", colour="red"),
     )
-    if not (points := [point for _, point in _scored(ui)]):
-        return picture
-    result = measure_accuracy(points)
-    picture.lines += [
-        Text(
-            f"80% range held {formatting.percent(result.coverage_80)} of {len(with_known_coverage(points))}"
-        ),
-        Text(f"Rank correlation {formatting.number(result.kendall_tau)} (1 is best)"),
-        Text(f"Over twice the guess: {formatting.percent(result.underestimated)}"),
+    lines = list(plot(series, width, height, log_x=True, log_y=True))
+    return PaneContent(lines, title, "o ended  ^ cut off  line: exact", {"o": "cyan", "^": "red"})
+
+
+def draw_accuracy(ui: UiState, width: int, height: int) -> PaneContent:
+    """Show the predictor's accuracy figures, and plot its rank correlation over time."""
+    content = PaneContent(title="Accuracy")
+    status = ui.dashboard.request_log.statuses.get("predictor")
+    if status:
+        content.lines += paragraph(f"Predicting by {status.text}", width)
+    points = [point for _, point in _scored_requests(ui)]
+    if not points:
+        return content
+    accuracy = measure_accuracy(points)
+    judged = len(with_known_coverage(points))
+    content.lines += [
+        Text(f"80% range held {fmt.percent(accuracy.coverage_80)} of {judged}"),
+        Text(f"Rank correlation {fmt.number(accuracy.kendall_tau)} (1 is best)"),
+        Text(f"Over twice the prediction: {fmt.percent(accuracy.underestimated)}"),
     ]
-    ends = sorted(set(np.linspace(min(10, len(points)), len(points), 16).astype(int).tolist()))
-    windows = [points[max(0, end - _WINDOW) : end] for end in ends]
-    taus = (kendall_tau([p.median for p in w], [p.actual for p in w]) or 0.0 for w in windows)
-    if len(ends) > 1:
-        series = (
-            Series((ends[0], ends[0]), (0, 1), " ", joined=False),
-            Series(tuple(ends), tuple(taus), colour="green"),
-        )
-        picture.lines += (drawn := plot(series, width, height - len(picture.lines)))
-        picture.footnote = f"correlation over each last {_WINDOW}" * bool(drawn)
-    return picture
+    chart = _correlation_plot(points, width, height - len(content.lines))
+    if chart:
+        content.lines += chart
+        content.footnote = f"correlation over each last {_CORRELATION_WINDOW}"
+    return content
 
 
-def underestimates(ui: UiState, width: int, height: int) -> PaneContent:
-    worst = worst_rows(ui)
-    page = window_of(len(worst), position_of(ui.selected_request, worst), height - 1)
-    records = [worst[i] for i in page]
-    names = who_width(records, max(8, width // 5))
-    sizes = (Column("predicted", 9, right=True), Column("actual", 7, right=True))
-    columns = (Column("id", 6), Column("who", names), *sizes)
-    table = Table((*columns, Column("times", 6, right=True), Column("prompt", 0, 1)), width)
-    picture = PaneContent([table.heading], f"Worst underestimates{ui.sorted_by(_ORDERS)}")
+def _correlation_plot(points: list[ScoredPrediction], width: int, height: int) -> list[Text]:
+    """Plot Kendall's tau over a sliding window of requests, at up to 16 places."""
+    window_ends = np.linspace(min(10, len(points)), len(points), 16).astype(int).tolist()
+    window_ends = sorted(set(window_ends))
+    if len(window_ends) < 2:
+        return []
+    taus = []
+    for end in window_ends:
+        window = points[max(0, end - _CORRELATION_WINDOW) : end]
+        taus.append(kendall_tau([p.median for p in window], [p.actual for p in window]) or 0.0)
+    # Two blank markers keep 0 and 1 on the vertical axis.
+    axis_range = Series((window_ends[0], window_ends[0]), (0, 1), " ", joined=False)
+    curve = Series(tuple(window_ends), tuple(taus), colour="green")
+    return list(plot((axis_range, curve), width, height))
+
+
+def listed_underestimates(ui: UiState) -> list[RequestRecord]:
+    """Return the requests whose output exceeded its predicted median by the largest factor."""
+    factors = [
+        (point.actual / point.median, record)
+        for record, point in _scored_requests(ui)
+        if point.actual > point.median
+    ]
+    factors.sort(key=lambda pair: -pair[0])
+    return ui.sorted([record for _, record in factors[:_MAX_UNDERESTIMATES]], _SORT_KEYS)
+
+
+def underestimates_rows(ui: UiState) -> RowDemand:
+    return RowDemand.for_table(1 + len(listed_underestimates(ui)), minimum=3, preferred=4)
+
+
+def draw_underestimates(ui: UiState, width: int, height: int) -> PaneContent:
+    worst = listed_underestimates(ui)
+    records = [worst[i] for i in visible_rows(len(worst), selected_index(ui, worst), height - 1)]
+    senders = sender_column(records, width)
+    columns = (
+        Column("id", 6),
+        senders,
+        number_column("predicted", 9),
+        number_column("actual", 7),
+        number_column("times", 6),
+        Column("prompt", FILL, drop_order=1),
+    )
+    table = Table(columns, width)
+    content = PaneContent([table.heading], f"Worst underestimates{ui.sort_suffix(_SORT_KEYS)}")
+    if any(map(_was_cut_off, records)):
+        content.footnote = "+ cut off, so it would have been longer"
     for record in records:
-        median = predicted_lengths(record).interval()[1]
-        cut = "+" * (record.end is not None and record.end.reason != "stop")
-        picture.footnote = picture.footnote or "+ cut off, so it would have been longer" * bool(cut)
-        figures = (
-            who(record, names),
+        _, median, _ = predicted_lengths(record).interval()
+        line = table.row(
+            f"#{record.arrival.id}",
+            sender_label(record, senders.width),
             str(median),
-            f"{record.generated}{cut}",
+            f"{record.generated}+" if _was_cut_off(record) else str(record.generated),
             f"{record.generated / median:.1f}",
+            prompt_preview(record),
         )
-        picture.add_request(
-            table.row(f"#{record.arrival.id}", *figures, prompt_of(record)), record, ui, width
-        )
-    return picture
+        add_request_row(content, line, record, ui, width)
+    return content

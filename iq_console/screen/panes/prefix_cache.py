@@ -1,188 +1,218 @@
-"""What the cache holds for whom, how often it is hit, and why it was last missed."""
+"""Draws the Cache view: how full the prefix cache is, whose tokens it holds, and recent misses."""
 
 from __future__ import annotations
 
 from rich.text import Text
 
-from iq_console.reports import formatting, reason_text
+from iq_console.reports import formatting as fmt
+from iq_console.reports.reason_text import cache_miss_label
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import SortKeys, UiState
-from iq_console.screen.widgets.pane_content import (
-    Column,
-    PaneContent,
-    Table,
-    gauge,
-    paragraph,
-    position_of,
-    who,
-    who_width,
-    window_of,
+from iq_console.screen.widgets.bars import Symbol, gauge, stacked_bar
+from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.request_labels import (
+    add_request_row,
+    selected_index,
+    sender_column,
+    sender_label,
 )
-from scheduler.core.events import ConversationCells, RequestRecord
+from iq_console.screen.widgets.table import FILL, Column, Table, number_column, visible_rows
+from iq_console.screen.widgets.text_fitting import paragraph
+from scheduler.core.events import CacheUsage, ConversationCells, RequestRecord
 from scheduler.core.kvcache.tiered_store import DEFAULT_HOST_LIMIT_FACTOR
+from scheduler.core.settings import Settings
 
-_SPAN_S = 300.0
-_HOLDINGS: SortKeys[ConversationCells] = {
+_HIT_RATE_WINDOW_S = 300.0
+_RUNNING = Symbol("█", "green")
+_IDLE = Symbol("▓", "cyan")
+_ON_HOST = Symbol("▒", "blue")
+_FREE = Symbol("░", "dim")
+
+# The two tables share the view's sort choice, so each press of `s` moves both to their next key.
+_CONVERSATION_SORT_KEYS: SortKeys[ConversationCells] = {
     "": lambda _: 0,
-    "pool": lambda one: -one.pool,
-    "host": lambda one: -one.host,
-    "age": lambda one: one.conversation,
+    "KV": lambda cells: -cells.pool,
+    "host": lambda cells: -cells.host,
+    "age": lambda cells: cells.conversation,
 }
-_MISSES: SortKeys[RequestRecord] = {
+_MISS_SORT_KEYS: SortKeys[RequestRecord] = {
     "": lambda _: 0,
-    "read": lambda r: r.cached_tokens - r.arrival.prompt_tokens,
-    "tenant": lambda r: r.arrival.tenant,
-    "reason": lambda r: r.miss,
+    "size": lambda record: -_uncached_tokens(record),
+    "tenant": lambda record: record.arrival.tenant,
+    "reason": lambda record: record.miss,
 }
 
 
-def _started(dashboard: DashboardState) -> list[RequestRecord]:
-    """Oldest first."""
-    records = (*dashboard.request_log.ended, *dashboard.request_log.live.values())
-    return sorted((r for r in records if r.started_s is not None), key=lambda r: r.started_s or 0)
+def _uncached_tokens(record: RequestRecord) -> int:
+    return record.arrival.prompt_tokens - record.cached_tokens
 
 
-def _bar(parts: list[tuple[float, str, str]], whole: float, width: int) -> Text:
-    bar = Text()
-    so_far = 0.0
-    for cells, char, style in parts:
-        so_far += cells
-        bar.append(char * (min(width, round(so_far / whole * width)) - len(bar)), style)
-    return bar
+def _started_requests(dashboard: DashboardState) -> list[RequestRecord]:
+    """Return the requests that have started, in the order that they did."""
+    started = (record for record in dashboard.all_requests() if record.started_s is not None)
+    return sorted(started, key=lambda record: record.started_s or 0)
 
 
-def totals(ui: UiState, width: int, height: int) -> PaneContent:
+def draw_meters(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draw three meters: the KV cache in use, host memory in use, and the cache hit rate."""
     dashboard = ui.dashboard
-    picture = PaneContent(
-        title=f"Cache  {dashboard.source_label}", footnote="█ running  ▓ idle  ▒ in host memory"
+    content = PaneContent(
+        title=f"Cache  {dashboard.source_label}",
+        footnote="█ running  ▓ idle  ▒ in host memory",
+        legend_colours={symbol.char: symbol.style for symbol in (_RUNNING, _IDLE, _ON_HOST)},
     )
-    picture.legend_colours = {"█": "green", "▓": "cyan", "▒": "blue"}
-    if (header := dashboard.request_log.header) is None:
-        return picture
-    reuses = header.settings.cached_prefixes or len(dashboard.models()) > 1
-    if (use := dashboard.cache) is None or not reuses:
-        why = "Prefixes are not reused." if use else "This run says nothing of its cache."
-        picture.lines = paragraph(why, width, "dim")
-        return picture
-    settings = header.settings
+    header = dashboard.request_log.header
+    usage = dashboard.cache
+    if header is None:
+        return content
+    if usage is None:
+        content.lines = paragraph("This run has no figures for its cache.", width, "dim")
+    elif not header.settings.cached_prefixes and len(dashboard.models()) <= 1:
+        content.lines = paragraph("Prefix caching is off.", width, "dim")
+    else:
+        bar_width = max(4, min(40, width - 52))
+        sample = dashboard.last_sample
+        in_kv_cache = [(sample.kv_running, _RUNNING), (sample.kv_idle, _IDLE)]
+        content.lines = [
+            _token_meter("KV", in_kv_cache, dashboard.kv_tokens, usage.shared_pool, bar_width),
+            _host_meter(dashboard, header.settings, usage, bar_width),
+            _hit_meter(dashboard, bar_width),
+        ]
+    return content
+
+
+def _token_meter(
+    label: str, parts: list[tuple[int, Symbol]], capacity: int, shared: int, bar_width: int
+) -> Text:
+    used = sum(tokens for tokens, _ in parts)
+    return Text.assemble(
+        f"{label:<6}",
+        stacked_bar([*parts, (capacity, _FREE)], max(1, capacity), bar_width),
+        f" {fmt.short_count(used)} of {fmt.short_count(capacity)} tokens, "
+        f"{fmt.short_count(shared)} shared",
+    )
+
+
+def _host_meter(
+    dashboard: DashboardState, settings: Settings, usage: CacheUsage, bar_width: int
+) -> Text:
     sample = dashboard.last_sample
-    room = max(4, min(40, width - 52))
-
-    def meter(label: str, parts: list[tuple[float, str, str]], whole: int, shared: int) -> Text:
-        used = sum(part[0] for part in parts)
-        bar = _bar([*parts, (whole, "░", "dim")], max(1, whole), room)
-        counts = f" {formatting.short_count(used)} of {formatting.short_count(whole)} tokens"
+    limit_bytes = sample.host_limit_bytes
+    if limit_bytes:  # All the models share this limit, and their tokens differ in size.
+        parts = [(sample.host_bytes, _ON_HOST), (limit_bytes, _FREE)]
         return Text.assemble(
-            f"{label:<6}", bar, f"{counts}, {formatting.short_count(shared)} shared"
+            "host  ",
+            stacked_bar(parts, limit_bytes, bar_width),
+            f" {fmt.byte_size(sample.host_bytes)} of {fmt.byte_size(limit_bytes)}, "
+            f"{fmt.short_count(usage.host)} tokens",
         )
+    if settings.host_tokens is None:
+        limit = max(usage.host, DEFAULT_HOST_LIMIT_FACTOR * dashboard.kv_tokens)
+    else:
+        limit = settings.host_tokens * dashboard.request_log.serving_replicas
+    return _token_meter("host", [(usage.host, _ON_HOST)], limit, usage.shared_host, bar_width)
 
-    lately = [r for r in _started(dashboard) if (r.started_s or 0) >= dashboard.now - _SPAN_S]
-    sent = sum(record.arrival.prompt_tokens for record in lately)
-    hit = sum(record.cached_tokens for record in lately) / (sent or 1)
-    back = sum(record.restored_tokens for record in lately) / (sent or 1)
-    rate = f" {hit:.0%} of {formatting.short_count(sent)} in 5 min, {back:.0%} from host"
-    pooled = [(sample.kv_running * 1.0, "█", "green"), (sample.kv_idle, "▓", "cyan")]
-    limit = settings.host_tokens and settings.host_tokens * dashboard.request_log.serving_replicas
-    limit = (
-        max(use.host, DEFAULT_HOST_LIMIT_FACTOR * dashboard.kv_tokens) if limit is None else limit
+
+def _hit_meter(dashboard: DashboardState, bar_width: int) -> Text:
+    since_s = dashboard.now - _HIT_RATE_WINDOW_S
+    recent = [r for r in _started_requests(dashboard) if (r.started_s or 0) >= since_s]
+    prompt_tokens = sum(record.arrival.prompt_tokens for record in recent)
+    if not prompt_tokens:
+        return Text.assemble("hits  ", gauge(0, bar_width), " no prompts lately")
+    hit_rate = sum(record.cached_tokens for record in recent) / prompt_tokens
+    from_host = sum(record.restored_tokens for record in recent) / prompt_tokens
+    return Text.assemble(
+        "hits  ",
+        gauge(hit_rate, bar_width),
+        f" {hit_rate:.0%} of {fmt.short_count(prompt_tokens)} in 5 min, {from_host:.0%} from host",
     )
-    host = meter("host", [(use.host, "▒", "blue")], limit, use.shared_host)
-    if most := sample.host_limit_bytes:  # All the models share it, and their tokens differ in size.
-        bar = _bar([(sample.host_bytes, "▒", "blue"), (most, "░", "dim")], most, room)
-        sizes = f" {formatting.byte_size(sample.host_bytes)} of {formatting.byte_size(most)}"
-        host = Text.assemble("host  ", bar, f"{sizes}, {formatting.short_count(use.host)} tokens")
-    picture.lines = [
-        meter("pool", pooled, dashboard.kv_tokens, use.shared_pool),
-        host,
-        Text.assemble("hits  ", gauge(hit, room), rate if sent else " no prompts lately"),
-    ]
-    return picture
 
 
-def conversations(ui: UiState, width: int, height: int) -> PaneContent:
+def draw_conversations(ui: UiState, width: int, height: int) -> PaneContent:
+    """List the conversations with the most cached tokens, each under its first request's id."""
     dashboard = ui.dashboard
-    table = Table(
-        (
-            Column("began", 6, 1),
-            Column("who", 9),
-            Column("pool", 5, 0, True),
-            Column("host", 5, 0, True),
-            Column("now", 11, 2),
-            Column("", 0, 3),
-        ),
-        width,
+    columns = (
+        Column("first", 6, drop_order=1),
+        Column("tenant", 9),
+        number_column("KV", 5),
+        number_column("host", 5),
+        Column("state", 11, drop_order=2),
+        Column("", FILL, drop_order=3),
     )
-    picture = PaneContent([table.heading], f"By conversation{ui.sorted_by(_HOLDINGS)}")
-    if (use := dashboard.cache) is None:
-        return picture
-    records = sorted(
-        (*dashboard.request_log.ended, *dashboard.request_log.live.values()),
-        key=lambda r: r.arrival.id,
-    )
-    latest = {r.arrival.conversation or r.arrival.id: r for r in records}
-    most = max((one.pool + one.host for one in use.largest), default=0)
-    most = max(1, most, use.shared_pool + use.shared_host)
+    table = Table(columns, width)
+    title = f"By conversation{ui.sort_suffix(_CONVERSATION_SORT_KEYS)}"
+    content = PaneContent([table.heading], title)
+    usage = dashboard.cache
+    if usage is None:
+        return content
+    shared = usage.shared_pool + usage.shared_host
+    largest = max(1, shared, *(cells.pool + cells.host for cells in usage.largest))
 
-    def add(name: str, tenant: Text, pool: int, host: int, now: str, running: bool) -> None:
-        parts = [(pool * 1.0, *(("█", "green") if running else ("▓", "cyan"))), (host, "▒", "blue")]
-        bar = _bar(parts, most, max(0, table.spare))
-        picture.lines.append(
-            table.row(
-                name, tenant, formatting.short_count(pool), formatting.short_count(host), now, bar
-            )
-        )
+    def add_row(name: str, tenant: Text, state: str, cells: ConversationCells) -> None:
+        parts = [(cells.pool, _RUNNING if cells.running else _IDLE), (cells.host, _ON_HOST)]
+        bar = stacked_bar(parts, largest, max(0, table.fill_width))
+        counts = (fmt.short_count(cells.pool), fmt.short_count(cells.host))
+        content.lines.append(table.row(name, tenant, *counts, state, bar))
 
-    if use.shared_pool or use.shared_host:
-        add("shared", Text("several", "italic"), use.shared_pool, use.shared_host, "", False)
+    if shared:
+        shared_cells = ConversationCells(0, usage.shared_pool, usage.shared_host, running=False)
+        add_row("shared", Text("several", "italic"), "", shared_cells)
+
+    records = sorted(dashboard.all_requests(), key=lambda record: record.arrival.id)
+    latest_turns = {r.arrival.conversation or r.arrival.id: r for r in records}
     shown = 0
-    for one in ui.sorted(use.largest, _HOLDINGS):
-        record = latest.get(one.conversation)
-        if len(picture.lines) >= height or (ui.filter and not (record and ui.matching([record]))):
+    for cells in ui.sorted(usage.largest, _CONVERSATION_SORT_KEYS):
+        if len(content.lines) >= height:
+            break
+        turn = latest_turns.get(cells.conversation)
+        if ui.filter and not (turn and ui.filter_requests([turn])):
             continue
-        now = "idle"
-        if record is not None and record.end is None:
-            now = record.phases[-1][1]
-        elif record is not None and record.end is not None:
-            now = f"{'tool' if record.end.called else now} "
-            now += formatting.seconds(dashboard.now - record.end.t)
-        tenant = who(record, 9) if record else Text("-")
-        add(f"#{one.conversation}", tenant, one.pool, one.host, now, one.running)
+        tenant = sender_label(turn, 9) if turn else Text("-")
+        add_row(f"#{cells.conversation}", tenant, _conversation_state(turn, dashboard.now), cells)
         shown += 1
-    picture.footnote = f"{shown} of {use.conversations}; tokens that are its alone"
-    return picture
+    content.footnote = f"{shown} of {usage.conversations}; unshared tokens only"
+    return content
 
 
-def missed(ui: UiState) -> list[RequestRecord]:
-    newest_first = [record for record in reversed(_started(ui.dashboard)) if record.miss]
-    return ui.sorted(ui.matching(newest_first), _MISSES)
+def _conversation_state(latest_turn: RequestRecord | None, now: float) -> str:
+    """Return the turn's phase while it runs, and then the time since it ended or called a tool."""
+    if latest_turn is None:
+        return "idle"
+    end = latest_turn.end
+    if end is None:
+        return latest_turn.phases[-1][1]
+    return f"{'tool' if end.called else 'idle'} {fmt.seconds(now - end.t)}"
 
 
-def misses(ui: UiState, width: int, height: int) -> PaneContent:
-    records = missed(ui)
-    names = who_width(records[:200], max(8, width // 5))
-    table = Table(
-        (
-            Column("#", 5, 2),
-            Column("ago", 5, 3, True),
-            Column("who", names),
-            Column("read", 5, 1, True),
-            Column("why", 0, least=min(22, width - 10)),
-        ),
-        width,
+def listed_misses(ui: UiState) -> list[RequestRecord]:
+    newest_first = [record for record in reversed(_started_requests(ui.dashboard)) if record.miss]
+    return ui.sorted(ui.filter_requests(newest_first), _MISS_SORT_KEYS)
+
+
+def draw_misses(ui: UiState, width: int, height: int) -> PaneContent:
+    """List the latest requests that missed the prefix cache, each with the cause."""
+    records = listed_misses(ui)
+    senders = sender_column(records[:200], width)
+    columns = (
+        Column("#", 5, drop_order=2),
+        number_column("ago", 5, drop_order=3),
+        senders,
+        number_column("miss", 4, drop_order=1),
+        Column("reason", FILL, min_width=min(22, width - 10)),
     )
-    picture = PaneContent([table.heading], f"Last misses{ui.sorted_by(_MISSES)}")
-    picture.footnote = "read: tokens not cached" * table.has("read")
-    for position in window_of(len(records), position_of(ui.selected_request, records), height - 1):
-        record = records[position]
+    table = Table(columns, width)
+    content = PaneContent([table.heading], f"Cache misses{ui.sort_suffix(_MISS_SORT_KEYS)}")
+    if table.has_column("miss"):
+        content.footnote = "miss: tokens not cached"
+    for index in visible_rows(len(records), selected_index(ui, records), height - 1):
+        record = records[index]
+        reason = cache_miss_label(record.miss, record.changed_at)
         line = table.row(
             str(record.arrival.id),
-            formatting.seconds(ui.dashboard.now - (record.started_s or 0)),
-            who(record, names),
-            formatting.short_count(record.arrival.prompt_tokens - record.cached_tokens),
-            Text(
-                reason_text.cache_miss_label(record.miss, record.changed_at),
-                "" if record.miss == "new" else "yellow",
-            ),
+            fmt.seconds(ui.dashboard.now - (record.started_s or 0)),
+            sender_label(record, senders.width),
+            fmt.short_count(_uncached_tokens(record)),
+            Text(reason, "" if record.miss == "new" else "yellow"),
         )
-        picture.add_request(line, record, ui, width)
-    return picture
+        add_request_row(content, line, record, ui, width)
+    return content

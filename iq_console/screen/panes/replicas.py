@@ -1,116 +1,141 @@
-"""The replicas of a cluster: where each is, what it runs, and what has become of them."""
+"""Draws the Replicas view of a cluster: each replica's node, state and load, and recent changes."""
 
 from __future__ import annotations
 
 from rich.text import Text
 
-from iq_console.reports import formatting
+from iq_console.reports import formatting as fmt
 from iq_console.reports.log_lines import describe_event
 from iq_console.screen.state.dashboard import DashboardState, sender_name
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import (
+from iq_console.screen.widgets.bars import Symbol
+from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.table import (
+    FILL,
     Column,
-    PaneContent,
-    RowDemand,
     Table,
-    paragraph,
-    window_of,
+    index_of,
+    number_column,
+    visible_rows,
 )
+from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import ReplicaChanged, ReplicaState, RequestRecord
 from scheduler.telemetry.stats.bottleneck_diagnosis import tokens_per_s
 
-# A light, its style, and what it means.
-_DUTIES: dict[ReplicaState, tuple[str, str, str]] = {
-    "serving": ("●", "green", "It takes requests."),
-    "draining": ("▶", "yellow", "It finishes what it runs, and then frees its GPU."),
-    "loading": ("▶", "yellow", "It is fetching or loading its model."),
-    "waiting": ("○", "yellow", "It starts as soon as the cluster has a GPU or cores for it."),
-    "drained": ("○", "dim", "It holds nothing, until it is put back to work."),
-    "lost": ("!", "bold red", "It restarts, unless lost thrice in ten minutes: then s does it."),
+_STATE_SYMBOLS: dict[ReplicaState, Symbol] = {
+    "serving": Symbol("●", "green"),
+    "draining": Symbol("▶", "yellow"),
+    "loading": Symbol("▶", "yellow"),
+    "waiting": Symbol("○", "yellow"),
+    "drained": Symbol("○", "dim"),
+    "lost": Symbol("!", "bold red"),
+}
+_STATE_EXPLANATIONS: dict[ReplicaState, str] = {
+    "serving": "It takes requests.",
+    "draining": "It finishes its running requests, and then frees its GPU.",
+    "loading": "It is fetching or loading its model.",
+    "waiting": "It starts as soon as the cluster has a GPU or cores for it.",
+    "drained": "It uses no GPU or memory until it is started again.",
+    "lost": "It restarts by itself. After three losses in ten minutes, press s to start it.",
 }
 
 
-def rows(ui: UiState) -> list[ReplicaChanged]:
-    every = ui.dashboard.request_log.replicas.values()
+def listed_replicas(ui: UiState) -> list[ReplicaChanged]:
+    """Return the latest event of each replica that matches the filter."""
     wanted = ui.filter.casefold()
-    return [r for r in every if wanted in f"{r.replica} {r.state} {r.box} {r.device}".casefold()]
+    return [
+        replica
+        for replica in ui.dashboard.request_log.replicas.values()
+        if wanted in f"{replica.replica} {replica.state} {replica.box} {replica.device}".casefold()
+    ]
 
 
-def replicas_need(ui: UiState) -> RowDemand:
-    count = 1 + max(1, len(rows(ui)))
-    return RowDemand(min(count, 3), min(count, 10), count)
-
-
-def _running(dashboard: DashboardState, name: str) -> list[RequestRecord]:
+def _running_on(dashboard: DashboardState, name: str) -> list[RequestRecord]:
     return [record for record in dashboard.running() if record.replicas[-1:] == (name,)]
 
 
-def _loaded(dashboard: DashboardState, name: str) -> list[str]:
-    moves = dashboard.request_log.models.values()
-    return [move.model for move in moves if move.replica == name and move.state == "loaded"]
+def _models_loaded_on(dashboard: DashboardState, name: str) -> list[str]:
+    events = dashboard.request_log.models.values()
+    return [event.model for event in events if event.replica == name and event.state == "loaded"]
 
 
-def replicas(ui: UiState, width: int, height: int) -> PaneContent:
+def table_rows(ui: UiState) -> RowDemand:
+    return RowDemand.for_table(1 + max(1, len(listed_replicas(ui))), minimum=3, preferred=10)
+
+
+def draw_table(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draw a row for each replica, with its state, its hardware, its load and its models."""
     dashboard = ui.dashboard
-    listed = rows(ui)
-    every = dashboard.request_log.replicas.values()
-    title = f"Replicas: {sum(one.is_working for one in every)} of {len(every)} work  {dashboard.source_label}"
-    if not listed:
-        why = "No replica matches." if every else "This run is one process, with no cluster."
+    all_replicas = dashboard.request_log.replicas.values()
+    up = sum(1 for replica in all_replicas if replica.is_working)
+    title = f"Replicas: {up} of {len(all_replicas)} up  {dashboard.source_label}"
+    replicas = listed_replicas(ui)
+    if not replicas:
+        why = "No replica matches." if all_replicas else "This run is one process, with no cluster."
         return PaneContent(paragraph(why, width, "dim"), title)
+    node_width = max(len("node"), *(len(replica.box) for replica in replicas))
+    device_width = max(len("device"), *(len(replica.device) for replica in replicas))
     columns = (
-        Column("#", 2, right=True),
+        number_column("#", 2),
         Column("state", 10),
-        Column("box", min(15, max(3, *(len(one.box) for one in listed))), 1),
-        Column("device", min(22, max(6, *(len(one.device) for one in listed))), 3),
-        Column("run", 3, right=True),
-        Column("KV", 4, right=True),
-        Column("tok/s", 5, right=True),
-        Column("GPU", 9, 4, right=True),
-        Column("models", 0, 2, least=8),
+        Column("node", min(node_width, 15), drop_order=1),
+        Column("device", min(device_width, 22), drop_order=3),
+        number_column("run", 3),
+        number_column("KV", 4),
+        number_column("tok/s", 5),
+        number_column("GPU", 9, drop_order=4),
+        Column("models", FILL, drop_order=2),
     )
     table = Table(columns, width)
-    lately = dashboard.recent_samples()
-    picture = PaneContent([table.heading], title, "tok/s: while it is busy")
-    position = next((i for i, one in enumerate(listed) if one.replica == ui.selected_replica), None)
-    for one in (listed[i] for i in window_of(len(listed), position, height - 1)):
-        name, (light, style, _) = one.replica, _DUTIES[one.state]
-        own = dashboard.replica_gauges.get(name) if one.is_working else None
+    content = PaneContent([table.heading], title, "tok/s: while it is busy")
+    samples = dashboard.recent_samples()
+    selected = index_of(ui.selected_replica, (replica.replica for replica in replicas))
+    for index in visible_rows(len(replicas), selected, height - 1):
+        replica = replicas[index]
+        name = replica.replica
+        symbol = _STATE_SYMBOLS[replica.state]
+        working = replica.is_working
+        gauges = dashboard.replica_gauges.get(name) if working else None
+        kv_used = gauges.kv_running / gauges.kv_tokens if gauges and gauges.kv_tokens else None
         line = table.row(
-            formatting.sanitize(name),
-            Text(f"{light} {one.state}", style),
-            formatting.sanitize(one.box) if one.state != "waiting" else "",
-            formatting.sanitize(one.device).removeprefix("NVIDIA ") * one.is_working,
-            str(len(_running(dashboard, name))) if one.is_working else "-",
-            formatting.percent(own.kv_running / own.kv_tokens) if own and own.kv_tokens else "-",
-            f"{tokens_per_s(lately.get(name, ())):.0f}" if one.is_working else "-",
-            formatting.byte_size(own.gpu[0]) if own and own.gpu else "-",
-            formatting.sanitize(", ".join(_loaded(dashboard, name))),
+            fmt.sanitize(name),
+            Text(f"{symbol.char} {replica.state}", symbol.style),
+            "" if replica.state == "waiting" else fmt.sanitize(replica.box),
+            fmt.sanitize(replica.device).removeprefix("NVIDIA ") if working else "",
+            str(len(_running_on(dashboard, name))) if working else "-",
+            fmt.percent(kv_used),
+            f"{tokens_per_s(samples.get(name, ())):.0f}" if working else "-",
+            fmt.byte_size(gauges.gpu[0]) if gauges and gauges.gpu else "-",
+            fmt.sanitize(", ".join(_models_loaded_on(dashboard, name))),
         )
-        picture.add_row(line, "replica", name, name == ui.selected_replica, width)
-    return picture
+        content.add_selectable_row(line, width, "replica", name, ui.selected_replica)
+    return content
 
 
-def replica(ui: UiState, width: int, height: int) -> PaneContent:
-    if (one := ui.dashboard.request_log.replicas.get(ui.selected_replica or "")) is None:
-        keys = " d drains it, s puts it back to work, and n adds one." * ui.controls_server
-        return PaneContent(paragraph(f"↑/↓ selects a replica.{keys}", width, "dim"), "Selected")
-    text = f"It stopped: {one.why.rstrip('.')}. " * bool(one.why) + _DUTIES[one.state][2]
-    if running := _running(ui.dashboard, one.replica):
+def draw_selected(ui: UiState, width: int, height: int) -> PaneContent:
+    """Explain the selected replica's state, and list the requests that it is running."""
+    replica = ui.dashboard.request_log.replicas.get(ui.selected_replica or "")
+    if replica is None:
+        hint = "↑/↓ selects a replica."
+        if ui.controls_server:
+            hint += " d drains it, s starts it again, and n adds one."
+        return PaneContent(paragraph(hint, width, "dim"), "Selected")
+    text = _STATE_EXPLANATIONS[replica.state]
+    if replica.why:
+        text = f"It stopped: {replica.why.rstrip('.')}. {text}"
+    running = _running_on(ui.dashboard, replica.replica)
+    if running:
         text += f" Running: {', '.join(f'#{r.arrival.id} {sender_name(r)}' for r in running)}."
-    title = f"Replica {formatting.sanitize(one.replica)}"
-    return PaneContent(paragraph(text, width, "red" * bool(one.why))[:height], title)
+    lines = paragraph(text, width, "red" if replica.why else "")
+    return PaneContent(lines[:height], f"Replica {fmt.sanitize(replica.replica)}")
 
 
-def changes(ui: UiState, width: int, height: int) -> PaneContent:
+def draw_history(ui: UiState, width: int, height: int) -> PaneContent:
+    """List the latest changes in the replicas' states, newest first."""
     dashboard = ui.dashboard
-    began = dashboard.request_log.header.started_at if dashboard.request_log.header else 0.0
-    lines = [
-        Text.assemble(
-            (formatting.time_of_day(began + one.t), "dim"),
-            " ",
-            formatting.sanitize(describe_event(one)[1]),
-        )
-        for one in list(dashboard.replica_events)[::-1][:height]
-    ]
+    lines = []
+    for event in list(reversed(dashboard.replica_events))[:height]:
+        _, text = describe_event(event)
+        time = fmt.time_of_day(dashboard.unix_time(event.t))
+        lines.append(Text.assemble((time, "dim"), " ", fmt.sanitize(text)))
     return PaneContent(lines or [Text("None since this screen opened.", "dim")], "Changes")

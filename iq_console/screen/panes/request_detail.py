@@ -1,64 +1,115 @@
-"""One request: its prediction, its history, and why it stands where it does."""
+"""Draws the dialog for one request: its wait reason, predicted length, history and text."""
 
 from __future__ import annotations
 
 import numpy as np
 from rich.text import Text
 
-from iq_console.reports import formatting, reason_text
-from iq_console.screen.panes.timeline import strip
-from iq_console.screen.state.dashboard import MODEL_REASONS, DashboardState, predicted_lengths
+from iq_console.reports import formatting as fmt
+from iq_console.reports import reason_text
+from iq_console.screen.state.dashboard import MODEL_WAIT_REASONS, DashboardState, predicted_lengths
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import (
-    PaneContent,
-    answer_lines,
-    levels,
-    paragraph,
-    position_of,
-    prompt_of,
-)
+from iq_console.screen.widgets.bars import phase_strip, sparkline
+from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.request_labels import answer_lines, prompt_preview
+from iq_console.screen.widgets.table import index_of
+from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import RequestRecord
 from scheduler.core.length_distribution import EDGES
 from scheduler.telemetry.request_log import is_waiting, served_s, waited_s
 from workloads.simulate.what_if import timeline_of
 
-_BEYOND_A_PAUSE = ("held", "front", *MODEL_REASONS)
-_JUST_CAME_S = 2.0
+# A paused request is labelled with the cause of its preemption, unless it has one of these reasons.
+_REASONS_SHOWN_OVER_A_PAUSE = ("held", "front", *MODEL_WAIT_REASONS)
+_JUST_ARRIVED_S = 2.0
 
 
-def why_waiting(record: RequestRecord, dashboard: DashboardState) -> str:
-    """In a few words."""
+def wait_reason_label(record: RequestRecord, dashboard: DashboardState) -> str:
+    """Say in a few words why a queued request is waiting, such as "paused for ann"."""
     reason = dashboard.wait_reasons()[record.arrival.id]
-    if record.phases[-1][1] == "paused" and reason not in _BEYOND_A_PAUSE:
-        whom = record.paused_for.rpartition("/")[2]
-        if record.gave_way_to is not None and record.paused_for == record.arrival.tenant:
-            whom = f"#{record.gave_way_to}"
-        return formatting.sanitize(
-            reason_text.pause_label(whom[:40], record.gave_way_to is not None)
-        )
-    if not reason:
-        return "just came" if dashboard.now - record.arrival.t < _JUST_CAME_S else "not ranked yet"
-    return formatting.sanitize(reason_text.wait_label(reason))
+    if record.phases[-1][1] == "paused" and reason not in _REASONS_SHOWN_OVER_A_PAUSE:
+        preempted_for_request = record.gave_way_to is not None
+        if preempted_for_request and record.paused_for == record.arrival.tenant:
+            cause = f"#{record.gave_way_to}"
+        else:
+            cause = record.paused_for.rpartition("/")[2]
+        return fmt.sanitize(reason_text.pause_label(cause[:40], preempted_for_request))
+    if reason:
+        return fmt.sanitize(reason_text.wait_label(reason))
+    just_arrived = dashboard.now - record.arrival.t < _JUST_ARRIVED_S
+    return "just arrived" if just_arrived else "not ranked yet"
 
 
-def _standing(record: RequestRecord, dashboard: DashboardState) -> str:
+def draw_request_detail(ui: UiState, width: int, height: int) -> PaneContent:
+    dashboard = ui.dashboard
+    record = dashboard.find_request(ui.selected_request)
+    if record is None:
+        return PaneContent([Text("That request is no longer kept.")], "Request", "esc close")
+    arrival = record.arrival
+    end_s = record.end.t if record.end else dashboard.now
+    lines = [
+        *paragraph(_state_sentence(record, dashboard), width, "bold"),
+        *paragraph(_facts(record, dashboard), width),
+        Text(),
+        *_prediction_lines(record, width),
+        Text(),
+        *paragraph(_history_sentence(record, dashboard.now), width),
+        phase_strip(timeline_of(record), arrival.t, end_s, dashboard.now, width),
+        Text(),
+        *paragraph(prompt_preview(record), width, "dim")[:2],
+    ]
+    lines += answer_lines(record, width)[-max(1, height - 2 - len(lines)) :]
+    title = f"Request #{arrival.id}  {fmt.sanitize(arrival.request_id[:60])}".rstrip()
+    if ui.controls_server and record.end is None:
+        return PaneContent(lines, title, "x cancel  f to the front  esc close")
+    return PaneContent(lines, title, "esc close")
+
+
+def _state_sentence(record: RequestRecord, dashboard: DashboardState) -> str:
+    """Say how a request ended, or that it runs, or where it is in the queue and why."""
     if record.end is not None:
         return f"{record.end.outcome.replace('_', ' ').capitalize()} ({record.end.reason})."
     if not is_waiting(record):
         return f"Running: it was started under {record.policy}."
     id = record.arrival.id
-    place = dashboard.places.get(id)
+    label = wait_reason_label(record, dashboard)
+    position = dashboard.queue_positions.get(id)
     reason = dashboard.wait_reasons()[id]
-    if place is None or not reason:
-        return f"In the queue: {why_waiting(record, dashboard)}."
-    position = (position_of(id, dashboard.queue()) or 0) + 1
-    starts = place.starts_in_s(dashboard.now)
-    why = f"{why_waiting(record, dashboard)}: {reason_text.wait_explanation(reason)}"
-    likely = f" Likely to start in {formatting.seconds_range(*starts)}." if starts else ""
-    return f"Number {position} in the queue, {why}.{likely}"
+    if position is None or not reason:
+        return f"In the queue: {label}."
+    number = 1 + (index_of(id, (queued.arrival.id for queued in dashboard.queue())) or 0)
+    sentence = f"Number {number} in the queue, {label}: {reason_text.wait_explanation(reason)}."
+    eta = position.starts_in_s(dashboard.now)
+    if eta:
+        sentence += f" Likely to start in {fmt.seconds_range(*eta)}."
+    return sentence
 
 
-def _prediction(record: RequestRecord, width: int) -> list[Text]:
+def _facts(record: RequestRecord, dashboard: DashboardState) -> str:
+    """Describe a request's sender, token counts, cache hit, drafts and replicas."""
+    arrival = record.arrival
+    sender = arrival.tenant
+    if len(dashboard.models()) > 1:
+        sender += f" on {arrival.model}"
+    origin = f"{arrival.origin}, forced length" if arrival.forced else arrival.origin
+    cached = f"{record.cached_tokens} cached"
+    if record.miss:
+        cached += f"; {reason_text.cache_miss_label(record.miss, record.changed_at)}"
+    facts = (
+        f"{sender}, class {arrival.service_class}, {origin}. "
+        f"{arrival.prompt_tokens} prompt tokens ({cached}), "
+        f"{record.generated} generated of at most {arrival.max_tokens}."
+    )
+    drafts = record.end.drafts if record.end else None
+    if drafts and drafts.drafted:
+        facts += f" Of {drafts.drafted} draft tokens, {drafts.accepted} were accepted."
+    if record.replicas:
+        facts += f" {reason_text.replicas_sentence(record.replicas)}"
+    return facts
+
+
+def _prediction_lines(record: RequestRecord, width: int) -> list[Text]:
+    """Describe a request's predicted length, and draw its distribution as a histogram."""
     if record.prediction is None:
         return []
     lengths = predicted_lengths(record)
@@ -67,53 +118,22 @@ def _prediction(record: RequestRecord, width: int) -> list[Text]:
     if record.looping:
         text += f" It is looping, so it is expected to run to its cap of {lengths.cap}."
     elif record.generated and record.end is None:
-        text += f" After {record.generated}: about {lengths.interval(record.generated)[1]} in all."
-    # Each bar is the chance of one step up the logarithmic scale; the last also holds the cap's.
+        _, median_now, _ = lengths.interval(record.generated)
+        text += f" After {record.generated}: about {median_now} in all."
+    # The bins are on a logarithmic scale. The last one includes the chance of reaching the cap.
     chances = -np.diff([*lengths.survival[:-1], 0.0])
-    bars = levels(chances.tolist(), float(chances.max()), min(len(chances), width - 12))
+    histogram = sparkline(chances.tolist(), float(chances.max()), min(len(chances), width - 12))
     return [
         *paragraph(text, width),
-        Text.assemble(f"{EDGES[1]} ", (bars, "cyan"), f" {lengths.cap}"),
+        Text.assemble(f"{EDGES[1]} ", (histogram, "cyan"), f" {lengths.cap}"),
     ]
 
 
-def detail(ui: UiState, width: int, height: int) -> PaneContent:
-    dashboard = ui.dashboard
-    if (record := dashboard.find(ui.selected_request)) is None:
-        return PaneContent([Text("That request is no longer kept.")], "Request", "esc close")
-    arrival = record.arrival
-    now = dashboard.now
-    spent = (
-        f"Waited {formatting.seconds(waited_s(record, now))}, served "
-        f"{formatting.seconds(served_s(record, now))}"
+def _history_sentence(record: RequestRecord, now: float) -> str:
+    phases = ", ".join(
+        f"{phase} +{fmt.seconds(t - record.arrival.t)}" for t, phase in record.phases[-12:]
     )
-    history = ", ".join(
-        f"{phase} +{formatting.seconds(t - arrival.t)}" for t, phase in record.phases[-12:]
+    return (
+        f"Waited {fmt.seconds(waited_s(record, now))}, "
+        f"served {fmt.seconds(served_s(record, now))}, preempted {record.pauses} times: {phases}."
     )
-    miss = reason_text.cache_miss_label(record.miss, record.changed_at)
-    model = f" on {arrival.model}" if len(dashboard.models()) > 1 else ""
-    facts = (
-        f"{arrival.tenant}{model}, class {arrival.service_class}, {arrival.origin}"
-        f"{', forced length' * arrival.forced}. {arrival.prompt_tokens} prompt tokens "
-        f"({record.cached_tokens} cached{'; ' * bool(miss)}{miss}), "
-        f"{record.generated} generated of at most {arrival.max_tokens}."
-    )
-    if record.end and (drafts := record.end.drafts) and drafts.drafted:
-        facts += f" Of {drafts.drafted} drafts, {drafts.accepted} were accepted."
-    if record.replicas:
-        facts += f" {reason_text.replicas_sentence(record.replicas)}"
-    lines = [
-        *paragraph(_standing(record, dashboard), width, "bold"),
-        *paragraph(facts, width),
-        Text(),
-        *_prediction(record, width),
-        Text(),
-        *paragraph(f"{spent}, paused {record.pauses} times: {history}.", width),
-        strip(timeline_of(record), arrival.t, record.end.t if record.end else now, now, width),
-        Text(),
-        *paragraph(prompt_of(record), width, "dim")[:2],
-    ]
-    lines += answer_lines(record, width)[-max(1, height - 2 - len(lines)) :]
-    keys = "x cancel  f to the front  " * (ui.controls_server and record.end is None)
-    title = f"Request #{arrival.id}  {formatting.sanitize(arrival.request_id[:60])}".rstrip()
-    return PaneContent(lines, title, f"{keys}esc close")

@@ -1,4 +1,4 @@
-"""The panes that list requests: the queue, the running jobs, and their waits."""
+"""Draws the Live view's lists of requests: the queue, those running, and their wait and service."""
 
 from __future__ import annotations
 
@@ -6,288 +6,343 @@ from collections import Counter
 from functools import partial
 from itertools import islice
 
-from rich.cells import cell_len
 from rich.text import Text
 
-from iq_console.reports import formatting
-from iq_console.screen.panes.request_detail import why_waiting
+from iq_console.reports import formatting as fmt
+from iq_console.screen.panes.request_detail import wait_reason_label
 from iq_console.screen.state.dashboard import DashboardState, predicted_lengths, sender_name
 from iq_console.screen.state.ui_state import SortKeys, UiState
-from iq_console.screen.widgets.pane_content import (
+from iq_console.screen.widgets.bars import PHASE_LEGEND_COLOURS, PHASE_SYMBOLS, gauge
+from iq_console.screen.widgets.model_labels import ModelLabels
+from iq_console.screen.widgets.pane_content import PaneContent, RowDemand
+from iq_console.screen.widgets.request_labels import (
     DRAFT_COLOUR,
-    PHASE_INKS,
-    PHASES,
-    Column,
-    ModelLabels,
-    PaneContent,
-    RowDemand,
-    Table,
+    add_request_row,
     answer_lines,
-    answer_of,
-    fitting,
-    gauge,
-    position_of,
-    prompt_of,
-    who,
-    who_width,
-    window_of,
+    answer_tail,
+    prompt_preview,
+    selected_index,
+    sender_column,
+    sender_label,
 )
+from iq_console.screen.widgets.table import FILL, Column, Table, number_column, visible_rows
+from iq_console.screen.widgets.text_fitting import first_that_fits
 from scheduler.core.events import RequestRecord
 from scheduler.telemetry.request_log import served_s, waited_s
 
-_ORDERS: SortKeys[RequestRecord] = {
+_MAX_LINES_PER_RUNNING_REQUEST = 8
+_HIGH_WAIT_RATIO = 10  # A wait of more than this multiple of the service time is shown in red.
+_SORT_KEYS: SortKeys[RequestRecord] = {
     "": lambda _: 0,
-    "wait": lambda r: r.arrival.t + r.service_s,
+    # The wait is the time since arrival less the service, so this puts the longest wait first.
+    "wait": lambda record: record.arrival.t + record.service_s,
     "tenant": sender_name,
-    "predicted length": lambda r: -predicted_lengths(r).interval()[1],
-    "prompt length": lambda r: -r.arrival.prompt_tokens,
+    "predicted length": lambda record: -predicted_lengths(record).interval()[1],
+    "prompt length": lambda record: -record.arrival.prompt_tokens,
 }
 
 
-def listed(ui: UiState, records: list[RequestRecord]) -> list[RequestRecord]:
-    """`records` are the board's queue, or its running requests."""
-
-    def compute() -> list[RequestRecord]:
-        found = ui.matching(records)
-        return ui.sorted(found, _ORDERS) if ui.view in ui.sorts else found
-
-    return ui.memoized(id(records), compute)
+def listed_queue(ui: UiState) -> list[RequestRecord]:
+    return ui.memoized("listed queue", lambda: _filter_and_sort(ui, ui.dashboard.queue()))
 
 
-def queue_need(ui: UiState) -> RowDemand:
-    rows = 1 + ui.dashboard.recent_peaks()[0]
-    return RowDemand(min(rows, 4), min(rows, 8), rows, stretch=int(rows > 1))
+def listed_running(ui: UiState) -> list[RequestRecord]:
+    return ui.memoized("listed running", lambda: _filter_and_sort(ui, ui.dashboard.running()))
 
 
-def running_need(ui: UiState) -> RowDemand:
-    count = ui.dashboard.recent_peaks()[1]
-    return RowDemand(max(1, min(count, 4)), min(count, 8), 4 * count)
+def _filter_and_sort(ui: UiState, records: list[RequestRecord]) -> list[RequestRecord]:
+    """Apply the operator's filter and sort. With neither, this returns `records` itself."""
+    matching = ui.filter_requests(records)
+    return ui.sorted(matching, _SORT_KEYS) if ui.view in ui.sorts else matching
 
 
-def waits_need(ui: UiState) -> RowDemand:
-    count = len(ui.dashboard.request_log.ended) + len(ui.dashboard.running())
-    return RowDemand(max(1, min(count, 3)), min(count, 3), min(count, 12), stretch=2)
+def _model_labels(dashboard: DashboardState, pane_width: int, drop_order: int = 0) -> ModelLabels:
+    return ModelLabels(dashboard, max(8, pane_width // 7), drop_order)
 
 
-def _predicted(record: RequestRecord) -> Text:
-    low, median, high = map(
-        formatting.short_count, predicted_lengths(record).interval(record.generated)
-    )
-    if inputs := record.arrival.inputs:
-        return Text(f"{formatting.short_count(inputs):>4} to read", "dim")
-    if record.looping:
-        return Text("looping", "red")
-    if record.prediction is not None and record.prediction.by == "prior":
-        return Text(f"{median:>4} (prior)", "dim")
-    return Text.assemble(f"{median:>4} ", (f"({low}-{high})" * (low != high), "dim"))
+# The queue
 
 
-def _welcome(ui: UiState, width: int) -> list[Text]:
-    header = ui.dashboard.request_log.header
-    if ui.filter or not ui.controls_server or header is None or ui.dashboard.request_log.totals:
-        return [Text("Nothing that matches waits." if ui.filter else "Nothing waits.", "dim")]
-    tips = "b sends a burst, n types a prompt, ? explains"
-    url = f". Clients: http://{header.address}/v1" * bool(header.address)
-    return [Text(formatting.sanitize(fitting(width, tips + url, tips)), "dim")]
+def queue_rows(ui: UiState) -> RowDemand:
+    waiting = ui.dashboard.peak_waiting()
+    return RowDemand.for_table(1 + waiting, minimum=4, preferred=8, stretch=1 if waiting else 0)
 
 
-def _positions(dashboard: DashboardState) -> dict[int, int]:
-    """Each waiting request's place in the order of service, by id."""
-    return dashboard.memoized(
-        "positions", lambda: {r.arrival.id: i for i, r in enumerate(dashboard.queue())}
-    )
+def draw_queue(ui: UiState, width: int, height: int) -> PaneContent:
+    """List the waiting requests, each with its predicted length, ETA and wait reason.
 
-
-def queue(ui: UiState, width: int, height: int) -> PaneContent:
+    Only the rows on show are looked at, so a key press costs little even with thousands waiting.
+    """
     dashboard = ui.dashboard
-    everyone = dashboard.queue()
-    records = listed(ui, everyone)
-    count = f"{len(records)}" + f" of {len(everyone)}" * bool(ui.filter)
-    picture = PaneContent(title=f"Queue {count}{ui.sorted_by(_ORDERS)}")
+    queue = dashboard.queue()
+    records = listed_queue(ui)
+    count = f"{len(records)} of {len(queue)}" if ui.filter else str(len(records))
+    content = PaneContent(title=f"Queue {count}{ui.sort_suffix(_SORT_KEYS)}")
     if not records:
-        picture.lines = _welcome(ui, width)
-        return picture
-    rows = window_of(len(records), position_of(ui.selected_request, records), height - 1)
-    shown = [records[i] for i in rows]
-    whys = [why_waiting(r, dashboard) for r in shown]
-    names = who_width(shown, max(8, width // 5))
-    models = ModelLabels(dashboard, max(8, width // 7))
+        content.lines = [Text(_empty_queue_text(ui, width), "dim")]
+        return content
+
+    page = visible_rows(len(records), selected_index(ui, records), height - 1)
+    shown = [records[index] for index in page]
+    reasons = [wait_reason_label(record, dashboard) for record in shown]
+    senders = sender_column(shown, width)
+    models = _model_labels(dashboard, width)
     columns = (
-        Column("#", len(str(len(everyone))) + 1),
-        Column("id", len(str(max(dashboard.request_log.live))) + 1, need=3),
-        Column("who", names),
+        Column("#", len(str(len(queue))) + 1),
+        Column("id", len(str(max(dashboard.request_log.live))) + 1, drop_order=3),
+        senders,
         models.column,
-        Column("predicted", 15, need=1),
-        Column("wait", 5, right=True),
-        Column("starts", 6, need=2, right=True),
-        Column("why", max(10, min(width // 3, max(map(len, whys))))),
-        Column("prompt", 0, need=4),
+        Column("predicted", 15, drop_order=1),
+        number_column("wait", 5),
+        number_column("ETA", 6, drop_order=2),
+        Column("reason", max(10, min(width // 3, max(map(len, reasons))))),
+        Column("prompt", FILL, drop_order=4),
     )
     table = Table(columns, width)
-    picture.lines.append(table.heading)
+    content.lines.append(table.heading)
 
-    def row(record: RequestRecord, position: int, why: str) -> Text:
+    def queue_row(record: RequestRecord, queue_index: int, reason: str) -> Text:
         id = record.arrival.id
-        place = dashboard.places.get(id)
-        moved = dashboard.places_moved(id)
-        starts = place.starts_in_s(dashboard.now) if place else None
-        arrow = Text("↑", "bold green") if moved > 0 else Text("↓" * (moved < 0), "bold red")
+        position = dashboard.queue_positions.get(id)
+        eta = position.starts_in_s(dashboard.now) if position else None
         return table.row(
-            Text.assemble(str(position + 1), arrow),
+            Text.assemble(str(queue_index + 1), _move_arrow(dashboard.places_moved(id))),
             f"#{id}",
-            who(record, names),
-            models.of(record.arrival.model),
-            _predicted(record),
-            formatting.seconds(waited_s(record, dashboard.now)),
-            formatting.seconds_range(*starts) if starts else "",
-            why,
-            Text(prompt_of(record), "dim"),
+            sender_label(record, senders.width),
+            models.label(record.arrival.model),
+            _predicted_length_cell(record),
+            fmt.seconds(waited_s(record, dashboard.now)),
+            fmt.seconds_range(*eta) if eta else "",
+            reason,
+            Text(prompt_preview(record), "dim"),
         )
 
-    for i, record, why in zip(rows, shown, whys, strict=True):
-        position = i if records is everyone else _positions(dashboard)[record.arrival.id]
-        line = dashboard.memoized(
-            ("row", position, columns, width), partial(row, record, position, why)
-        )
-        picture.add_request(line, record, ui, width)
-    if len(rows) < len(records):
-        tenants = ui.memoized("tenants", lambda: Counter(map(sender_name, records)).most_common(3))
-        whose = formatting.sanitize(", ".join(f"{name[:20]} {count}" for name, count in tenants))
-        page = f"{rows.start + 1}-{rows.stop} of {len(records)}"
-        picture.footnote = fitting(width - 2, f"{page}: {whose}", page)
-    return picture
+    for index, record, reason in zip(page, shown, reasons, strict=True):
+        queue_index = index if records is queue else _queue_indices(dashboard)[record.arrival.id]
+        key = ("queue row", queue_index, columns, width)
+        line = dashboard.memoized(key, partial(queue_row, record, queue_index, reason))
+        add_request_row(content, line, record, ui, width)
+
+    if len(page) < len(records):
+        paging = f"{page.start + 1}-{page.stop} of {len(records)}"
+        top_senders = ui.memoized("top senders", lambda: _top_senders(records))
+        content.footnote = first_that_fits(width - 2, f"{paging}: {top_senders}", paging)
+    return content
 
 
-def _tail(record: RequestRecord, width: int) -> Text:
-    answer = answer_of(record)
-    start = max(0, len(answer) - max(1, width))
-    while start < len(answer) and cell_len(answer.plain[start:]) >= width:
-        start += 1
-    return Text("…" * (start > 0)) + answer[start:]
+def _empty_queue_text(ui: UiState, width: int) -> str:
+    """Say that the queue is empty or, before a server's first request, how to send one."""
+    if ui.filter:
+        return "Nothing that matches waits."
+    request_log = ui.dashboard.request_log
+    if not ui.controls_server or request_log.header is None or request_log.totals:
+        return "Nothing waits."
+    tips = "b sends a burst, n types a prompt, ? explains"
+    address = request_log.header.address
+    if not address:
+        return tips
+    return fmt.sanitize(first_that_fits(width, f"{tips}. Clients: http://{address}/v1", tips))
 
 
-def _progress(
-    record: RequestRecord, width: int, names: int, models: ModelLabels, with_text: bool
+def _queue_indices(dashboard: DashboardState) -> dict[int, int]:
+    """Return each waiting request's index in the whole queue, by id."""
+    return dashboard.memoized(
+        "queue indices", lambda: {r.arrival.id: index for index, r in enumerate(dashboard.queue())}
+    )
+
+
+def _move_arrow(places_up: int) -> Text:
+    if places_up > 0:
+        return Text("↑", "bold green")
+    return Text("↓", "bold red") if places_up < 0 else Text()
+
+
+def _predicted_length_cell(record: RequestRecord) -> Text:
+    if record.arrival.inputs:  # An embedding or reranking request generates nothing.
+        return Text(f"{fmt.short_count(record.arrival.inputs):>4} inputs", "dim")
+    if record.looping:
+        return Text("looping", "red")
+    low, median, high = map(fmt.short_count, predicted_lengths(record).interval(record.generated))
+    if record.prediction is not None and record.prediction.by == "prior":
+        return Text(f"{median:>4} (prior)", "dim")
+    return Text.assemble(f"{median:>4} ", ("" if low == high else f"({low}-{high})", "dim"))
+
+
+def _top_senders(records: list[RequestRecord]) -> str:
+    counts = Counter(map(sender_name, records)).most_common(3)
+    return fmt.sanitize(", ".join(f"{name[:20]} {count}" for name, count in counts))
+
+
+# The running requests
+
+
+def running_rows(ui: UiState) -> RowDemand:
+    running = ui.dashboard.peak_running()
+    return RowDemand(max(1, min(running, 4)), min(running, 8), 4 * running)
+
+
+def draw_running(ui: UiState, width: int, height: int) -> PaneContent:
+    """List the running requests, each with its progress and as much of its text as fits."""
+    key = ("running", width, height, selected_index(ui, ui.dashboard.running()))
+    return ui.memoized(key, lambda: _running_content(ui, width, height))
+
+
+def _running_content(ui: UiState, width: int, height: int) -> PaneContent:
+    dashboard = ui.dashboard
+    content = PaneContent(title=_running_title(dashboard))
+    records = listed_running(ui)
+    if not records:
+        text = "Nothing that matches is running." if ui.filter else "Nothing is running."
+        content.lines = [Text(text, "dim")]
+        return content
+
+    # Space is kept for the recent peak, so that rows do not jump each time a request ends.
+    sharers = max(len(records), min(height, dashboard.peak_running()))
+    lines_each = max(1, min(_MAX_LINES_PER_RUNNING_REQUEST, height // sharers))
+    senders = sender_column(records, width, heading="")
+    models = _model_labels(dashboard, width)
+    page = visible_rows(len(records), selected_index(ui, records), height // lines_each)
+    for index in page:
+        record = records[index]
+        line = _progress_row(record, width, senders, models, with_answer=lines_each == 1)
+        add_request_row(content, line, record, ui, width)
+        content.lines += _text_lines(record, width, lines_each - 1)
+
+    if len(page) < len(records):
+        content.footnote = f"{len(records) - len(page)} more"
+    elif any(record.drafted for record in records):
+        content.footnote = "█ accepted drafts"
+        content.legend_colours = {"█": DRAFT_COLOUR}
+    return content
+
+
+def _running_title(dashboard: DashboardState) -> str:
+    """Return a title such as "Running 3/8" and, under `--slots auto`, what limits the batch."""
+    running = len(dashboard.running())
+    slots = dashboard.slots
+    title = f"Running {running}/{slots}" if slots else "Running 0"
+    limit = dashboard.batch_limit
+    if limit is None:
+        return title
+    if limit != "cap" or running >= slots:
+        return f"{title}, limit: {limit}"
+    # A request that waits although the batch is under its cap shows a reason of its own.
+    return title if dashboard.queue() else f"{title}, under the cap"
+
+
+def _progress_row(
+    record: RequestRecord, width: int, senders: Column, models: ModelLabels, with_answer: bool
 ) -> Text:
+    """Draw a running request's progress through its prefill, or towards its predicted length."""
     phase = record.phases[-1][1]
     if phase == "prefill":
         done = record.computed
-        whole = record.arrival.prompt_tokens + record.generated
-        about = ""
+        expected = record.arrival.prompt_tokens + record.generated
+        counts = f"{fmt.short_count(done)}/{fmt.short_count(expected)}"
     else:
         done = record.generated
-        whole = predicted_lengths(record).interval()[1]
-        about = "~"
-    style = "red" if record.looping else "yellow" if done > whole else PHASES[phase][1]
+        _, expected, _ = predicted_lengths(record).interval()
+        counts = f"{fmt.short_count(done)}/~{fmt.short_count(expected)}"
+    if record.looping:
+        style = "red"
+    elif done > expected:
+        style = "yellow"
+    else:
+        style = PHASE_SYMBOLS[phase].style
+
+    short_bar_width = 8
     columns = (
         Column("id", max(4, 1 + len(str(record.arrival.id)))),
-        Column("who", names),
+        senders,
         models.column,
-        Column("phase", 7, need=1 + 2 * with_text),
-        Column("bar", 8 if with_text else 0, need=2),
-        Column("count", 10, right=True),
-        *[Column("text", 0, need=4, least=16)] * with_text,
+        Column("phase", 7, drop_order=3 if with_answer else 1),
+        Column("bar", short_bar_width if with_answer else FILL, drop_order=2),
+        number_column("tokens", 10),
+        Column("answer", FILL, drop_order=4, min_width=16, shown=with_answer),
     )
     table = Table(columns, width)
     return table.row(
         Text(f"#{record.arrival.id}", "bold"),
-        who(record, names),
-        models.of(record.arrival.model),
+        sender_label(record, senders.width),
+        models.label(record.arrival.model),
         Text("looping" if record.looping else phase, style),
-        gauge(done / max(1, whole), 8 if with_text else table.spare, style),
-        f"{formatting.short_count(done)}/{about}{formatting.short_count(whole)}",
-        *[_tail(record, table.spare)] * with_text,
+        gauge(done / max(1, expected), short_bar_width if with_answer else table.fill_width, style),
+        counts,
+        answer_tail(record, table.fill_width) if with_answer else "",
     )
 
 
-def running(ui: UiState, width: int, height: int) -> PaneContent:
-    key = ("running", width, height, position_of(ui.selected_request, ui.dashboard.running()))
-    return ui.memoized(key, lambda: _running(ui, width, height))
+def _text_lines(record: RequestRecord, width: int, count: int) -> list[Text]:
+    """Return exactly `count` lines of a running request's prompt and the end of its answer."""
+    lines = []
+    if count > 1 or not record.answer:
+        lines.append(Text(prompt_preview(record), "dim"))
+    answer_count = count - len(lines)
+    if answer_count > 1:
+        lines += answer_lines(record, width)[-answer_count:]
+    elif answer_count == 1:
+        lines.append(answer_tail(record, width))
+    while len(lines) < count:
+        lines.append(Text())
+    return lines[:count]
 
 
-def _running(ui: UiState, width: int, height: int) -> PaneContent:
+# Wait against service
+
+
+def wait_bars_rows(ui: UiState) -> RowDemand:
+    count = len(ui.dashboard.request_log.ended) + len(ui.dashboard.running())
+    return RowDemand(max(1, min(count, 3)), min(count, 3), min(count, 12), stretch=2)
+
+
+def draw_wait_bars(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draw the wait and service time of the running and latest finished requests, on one scale."""
     dashboard = ui.dashboard
-    slots = dashboard.slots
-    picture = PaneContent(
-        title=f"Running {len(dashboard.running())}/{slots}" if slots else "Running 0"
-    )
-    if limit := dashboard.batch_limit:
-        if limit != "cap" or len(dashboard.running()) >= slots:
-            picture.title += f", limit: {limit}"
-        elif not dashboard.queue():  # What waits under the cap has a reason of its own.
-            picture.title += ", under the cap"
-    if not (records := listed(ui, dashboard.running())):
-        nothing = "Nothing that matches is running." if ui.filter else "No job is running."
-        picture.lines = [Text(nothing, "dim")]
-        return picture
-    each = max(1, min(8, height // max(len(records), min(height, dashboard.recent_peaks()[1]))))
-    names = who_width(records, max(8, width // 5))
-    models = ModelLabels(dashboard, max(8, width // 7))
-    rows = window_of(len(records), position_of(ui.selected_request, records), height // each)
-    for position in rows:
-        record = records[position]
-        line = _progress(record, width, names, models, each == 1)
-        picture.add_request(line, record, ui, width)
-        below = [Text(prompt_of(record), "dim")] if each > 2 or not record.answer else []
-        if each - len(below) > 2:
-            below += answer_lines(record, width)[len(below) + 1 - each :]
-        else:
-            below.append(_tail(record, width))
-        picture.lines += [*below, *[Text()] * each][: each - 1]
-    if len(rows) < len(records):
-        picture.footnote = f"{len(records) - len(rows)} more"
-    elif any(record.drafted for record in records):
-        picture.footnote = "█ accepted drafts"
-        picture.legend_colours = {"█": DRAFT_COLOUR}
-    return picture
+    finished = (r for r in reversed(dashboard.request_log.ended) if r.started_s is not None)
+    records = ui.filter_requests([*dashboard.running(), *islice(finished, 200)])[:height]
+    key = ("wait bars", width, height, selected_index(ui, records))
+    return ui.memoized(key, lambda: _wait_bars_content(ui, records, width))
 
 
-def waits(ui: UiState, width: int, height: int) -> PaneContent:
-    """The running requests, then those that ended last. Every bar is on one scale of time."""
-    dashboard = ui.dashboard
-    served = (
-        record for record in reversed(dashboard.request_log.ended) if record.started_s is not None
-    )
-    records = ui.matching([*dashboard.running(), *islice(served, 200)])[:height]
-    key = ("waits", width, height, position_of(ui.selected_request, records))
-    return ui.memoized(key, lambda: _waits(ui, records, width))
-
-
-def _waits(ui: UiState, records: list[RequestRecord], width: int) -> PaneContent:
-    dashboard = ui.dashboard
-    picture = PaneContent(title="Wait / service", legend_colours=PHASE_INKS)
-    times = [
-        (waited_s(record, dashboard.now), served_s(record, dashboard.now)) for record in records
-    ]
-    longest = max((wait + service for wait, service in times), default=0.0) or 1.0
-    names = who_width(records, max(8, width // 5))
-    digits = max((len(str(record.arrival.id)) for record in records), default=0)
-    models = ModelLabels(dashboard, max(8, width // 7), need=3)
+def _wait_bars_content(ui: UiState, records: list[RequestRecord], width: int) -> PaneContent:
+    content = PaneContent(title="Wait / service", legend_colours=PHASE_LEGEND_COLOURS)
+    if not records:
+        content.lines = [Text("No request has run yet.", "dim")]
+        return content
+    now = ui.dashboard.now
+    times = [(waited_s(record, now), served_s(record, now)) for record in records]
+    longest_s = max(wait_s + service_s for wait_s, service_s in times) or 1.0
+    senders = sender_column(records, width, heading="")
+    models = _model_labels(ui.dashboard, width, drop_order=3)
     columns = (
-        Column("id", digits + 1, need=2),
-        Column("who", names),
+        Column("id", 1 + max(len(str(record.arrival.id)) for record in records), drop_order=2),
+        senders,
         models.column,
-        Column("bar", 0, least=6),
-        Column("times", 11, 1, True),
-        Column("ratio", 5, 3, True),
+        Column("bar", FILL, min_width=6),
+        number_column("times", 11, drop_order=1),
+        number_column("ratio", 5, drop_order=3),
     )
     table = Table(columns, width)
-    picture.footnote = ("░ wait  █ service" + "  ratio" * table.has("ratio")) * bool(records)
-    for record, (wait, service) in zip(records, times, strict=True):
-        waiting = min(table.spare - 1, round(wait / longest * table.spare))
-        serving = max(1, min(table.spare - waiting, round(service / longest * table.spare)))
-        ratio = wait / service if service else 0.0
+    content.footnote = "░ wait  █ service"
+    if table.has_column("ratio"):
+        content.footnote += "  ratio"
+
+    bar_width = table.fill_width
+    for record, (wait_s, service_s) in zip(records, times, strict=True):
+        # The service always gets a character, however brief it was.
+        wait_chars = min(bar_width - 1, round(wait_s / longest_s * bar_width))
+        service_chars = max(
+            1, min(bar_width - wait_chars, round(service_s / longest_s * bar_width))
+        )
+        ratio = wait_s / service_s if service_s else 0.0
+        ratio_text = f"{ratio:.1f}" if ratio < 100 else fmt.short_count(ratio)
         line = table.row(
             f"#{record.arrival.id}",
-            who(record, names),
-            models.of(record.arrival.model),
-            Text.assemble(("░" * waiting, "yellow"), ("█" * serving, "green")),
-            f"{formatting.seconds(wait)}/{formatting.seconds(service)}",
-            Text(
-                f"{ratio:.1f}" if ratio < 100 else formatting.short_count(ratio),
-                "red" if ratio > 10 else "",
-            ),
+            sender_label(record, senders.width),
+            models.label(record.arrival.model),
+            Text.assemble(("░" * wait_chars, "yellow"), ("█" * service_chars, "green")),
+            f"{fmt.seconds(wait_s)}/{fmt.seconds(service_s)}",
+            Text(ratio_text, "red" if ratio > _HIGH_WAIT_RATIO else ""),
         )
-        picture.add_request(line, record, ui, width)
-    picture.lines = picture.lines or [Text("No request has run yet.", "dim")]
-    return picture
+        add_request_row(content, line, record, ui, width)
+    return content

@@ -1,230 +1,260 @@
-"""A row for each request, with its phases laid along time."""
+"""Draws the Timeline view: a row for each request, with its phases laid out along time.
+
+Its side-by-side mode shows the operator's last burst under two policies.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain, groupby
+from typing import NamedTuple
 
 from rich.text import Text
 
-from iq_console.reports import formatting
+from iq_console.reports import formatting as fmt
+from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.ui_state import UiState
-from iq_console.screen.widgets.pane_content import (
-    PHASE_INKS,
-    PHASES,
-    ModelLabels,
-    PaneContent,
-    paragraph,
-    position_of,
-    who,
-    window_of,
-)
+from iq_console.screen.widgets.bars import PHASE_LEGEND_COLOURS, PHASE_SYMBOLS, phase_strip
+from iq_console.screen.widgets.model_labels import ModelLabels
+from iq_console.screen.widgets.pane_content import PaneContent
+from iq_console.screen.widgets.request_labels import add_request_row, selected_index, sender_label
+from iq_console.screen.widgets.table import visible_rows
+from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import RequestRecord
 from workloads.simulate.what_if import RequestTimeline, timeline_of
 
-_LABEL = 16
-_LEGEND = "  ".join(f"{glyph} {phase}" for phase, (glyph, _) in PHASES.items()) + "  x ended early"
-_INKS = PHASE_INKS | {"x": "red"}
-_MARKED = ("burst", "policy", "hold", "dial", "traffic")
+_PHASE_LEGEND = "  ".join(f"{symbol.char} {phase}" for phase, symbol in PHASE_SYMBOLS.items())
+_LEGEND = f"{_PHASE_LEGEND}  x ended early"
+_LEGEND_COLOURS = PHASE_LEGEND_COLOURS | {"x": "red"}
+_SHOWN_MARK_KINDS = ("burst", "policy", "hold", "dial", "traffic")
+_ID_AND_SENDER_WIDTH = 16
+_COLUMNS_PER_TICK = 14
+# Until the operator zooms, the timeline spans the recent requests, within these bounds.
+_MIN_FITTED_S = 5.0
 _MAX_FITTED_S = 300.0
 
 
-def bounds(ui: UiState) -> tuple[float, float]:
-    """The stretch of time on show."""
-    request_log = ui.dashboard.request_log
-    last = request_log.ended[-1].end if request_log.ended and not request_log.live else None
-    end_s = ui.timeline_end_s or (last.t if last else ui.dashboard.now)
+class _RowLabels:
+    """Formats the left margin of each row: a request's id, its sender and its model."""
+
+    def __init__(self, dashboard: DashboardState) -> None:
+        self._models = ModelLabels(dashboard, max_width=8)
+        self.width = _ID_AND_SENDER_WIDTH
+        if self._models.column.shown:
+            self.width += self._models.column.width + 1
+        self.blank = " " * self.width
+
+    def label(self, record: RequestRecord) -> Text:
+        label = Text(f"#{record.arrival.id}")
+        if record.end is not None and record.end.outcome != "completed":
+            label.append("x", "bold red")
+        label.append(" ").append(sender_label(record, 9))
+        label.truncate(_ID_AND_SENDER_WIDTH - 1, overflow="ellipsis", pad=True)
+        if self._models.column.shown:
+            label.append(f" {self._models.label(record.arrival.model)}")
+        label.truncate(self.width, pad=True)
+        return label
+
+
+def time_range(ui: UiState) -> tuple[float, float]:
+    """Return the start and end of the time on show. An idle server's ends at its last request."""
+    dashboard = ui.dashboard
+    request_log = dashboard.request_log
+    last_end = request_log.ended[-1].end if request_log.ended and not request_log.live else None
+    end_s = ui.timeline_end_s or (last_end.t if last_end else dashboard.now)
     if ui.timeline_span_s:
         return end_s - ui.timeline_span_s, end_s
-    arrivals = (r.arrival.t for r in chain(request_log.ended, request_log.live.values()))
-    fitted = (t for t in arrivals if t > end_s - _MAX_FITTED_S)
-    start_s = ui.dashboard.memoized(
-        ("fit", end_s), lambda: min(fitted, default=end_s - _MAX_FITTED_S)
-    )
-    return min(start_s, end_s - 5), end_s
+
+    def first_arrival_s() -> float:
+        earliest_s = end_s - _MAX_FITTED_S
+        arrivals = (record.arrival.t for record in dashboard.all_requests())
+        return min((t for t in arrivals if t > earliest_s), default=earliest_s)
+
+    start_s = dashboard.memoized(("first arrival", end_s), first_arrival_s)
+    return min(start_s, end_s - _MIN_FITTED_S), end_s
 
 
-def rows(ui: UiState) -> list[RequestRecord]:
-    """By arrival. Those refused on the spot would crowd out the rest, and take a filter to see."""
-    if ui.side_by_side:
-        return _burst(ui, -1)
-    span = bounds(ui)
-    return ui.memoized(("timeline", span), lambda: _within(ui, *span))
+def listed_requests(ui: UiState) -> list[RequestRecord]:
+    """Return the requests that have a row, in order of arrival."""
+    if ui.timeline_side_by_side:
+        return _burst_requests(ui.dashboard, bursts_ago=0)
+    start_s, end_s = time_range(ui)
+    return ui.memoized(("timeline", start_s, end_s), lambda: _requests_within(ui, start_s, end_s))
 
 
-def _within(ui: UiState, start_s: float, end_s: float) -> list[RequestRecord]:
-    request_log = ui.dashboard.request_log
-    records = [
-        record
-        for record in (*request_log.ended, *request_log.live.values())
-        if record.arrival.t <= end_s
-        and (record.end is None or record.end.t >= start_s)
-        and (ui.filter or record.end is None or record.end.t > record.arrival.t)
+def _requests_within(ui: UiState, start_s: float, end_s: float) -> list[RequestRecord]:
+    def is_shown(record: RequestRecord) -> bool:
+        if record.arrival.t > end_s:
+            return False
+        if record.end is None:
+            return True
+        # Requests rejected on arrival would crowd out the rest, so only a filter shows them.
+        rejected_on_arrival = record.end.t <= record.arrival.t
+        return record.end.t >= start_s and (bool(ui.filter) or not rejected_on_arrival)
+
+    records = ui.filter_requests(list(filter(is_shown, ui.dashboard.all_requests())))
+    return sorted(records, key=lambda record: record.arrival.id)
+
+
+def draw_timeline(ui: UiState, width: int, height: int) -> PaneContent:
+    """Draw the requests under a time axis and the operator's marks, scrolled to the newest."""
+    if ui.timeline_side_by_side:
+        return _draw_side_by_side(ui, width, height)
+    dashboard = ui.dashboard
+    records = listed_requests(ui)
+    labels = _RowLabels(dashboard)
+    strip_width = width - labels.width
+    start_s, end_s = time_range(ui)
+    marks = [
+        (max(mark.t, start_s), f"▼{fmt.sanitize(mark.text)} ")
+        for mark in dashboard.marks
+        # A burst's mark comes just before its first request, where a fitted timeline starts.
+        if mark.kind in _SHOWN_MARK_KINDS and mark.t > start_s - 0.5
     ]
-    return sorted(ui.matching(records), key=lambda record: record.arrival.id)
+    selected = selected_index(ui, records)
+    page = visible_rows(len(records), len(records) if selected is None else selected, height - 2)
+    paging = f"rows {page.start + 1}-{page.stop} of {len(records)}" if records else "no requests"
+    content = PaneContent(
+        [
+            Text(labels.blank + _place_labels(marks, start_s, end_s, strip_width), "bold cyan"),
+            Text(labels.blank + _time_axis(start_s, end_s, strip_width), "dim"),
+        ],
+        f"Timeline  {dashboard.source_label}  {fmt.seconds(end_s - start_s)}, {paging}",
+        _LEGEND,
+        _LEGEND_COLOURS,
+    )
+    for index in page:
+        record = records[index]
+        strip = dashboard.memoized(
+            ("phase strip", record.arrival.id, start_s, end_s, strip_width),
+            partial(phase_strip, timeline_of(record), start_s, end_s, dashboard.now, strip_width),
+        )
+        add_request_row(content, labels.label(record) + strip, record, ui, width)
+    return content
 
 
-def strip(spans: RequestTimeline, start_s: float, end_s: float, now: float, width: int) -> Text:
-    phases, ended_s = spans
-    times = [t for t, _ in phases]
-    step_s = max(end_s - start_s, 1e-9) / max(1, width)
-    last_s = now if ended_s is None else ended_s
-    cells: list[str | None] = []
-    for x in range(width):
-        left_s = start_s + x * step_s
-        present = times[0] < left_s + step_s and left_s <= last_s
-        # The last cell shows how it ended, so that even the briefest service is seen.
-        at_s = last_s if last_s < left_s + step_s else left_s + step_s / 2
-        cells.append(phases[max(0, bisect_right(times, at_s) - 1)][1] if present else None)
-    line = Text()
-    for phase, run in groupby(cells):
-        glyph, style = PHASES[phase] if phase else (" ", "")
-        line.append(glyph * len(list(run)), style)
-    return line
-
-
-def _indent(models: ModelLabels) -> int:
-    return _LABEL + (models.column.width + 1 if models.column.shown else 0)
-
-
-def _label(record: RequestRecord, models: ModelLabels) -> Text:
-    early = record.end is not None and record.end.outcome != "completed"
-    label = Text.assemble(f"#{record.arrival.id}", ("x" * early, "bold red"), " ", who(record, 9))
-    label.truncate(_LABEL - 1, overflow="ellipsis", pad=True)
-    if models.column.shown:
-        label.append(f" {models.of(record.arrival.model)}")
-    label.truncate(_indent(models), pad=True)
-    return label
-
-
-def _axis(labels: Sequence[tuple[float, str]], start_s: float, end_s: float, width: int) -> str:
+def _place_labels(
+    labels: Sequence[tuple[float, str]], start_s: float, end_s: float, width: int
+) -> str:
+    """Write each label at its time's column. A later label cuts off one that it overlaps."""
     line = ""
     for t, label in labels:
-        x = min(width - 1, int((t - start_s) / max(end_s - start_s, 1e-9) * width))
         if start_s <= t <= end_s:
+            x = min(width - 1, int((t - start_s) / max(end_s - start_s, 1e-9) * width))
             line = line[:x].ljust(x) + label
     return line[:width]
 
 
-def _ticks(start_s: float, end_s: float, width: int, zero_s: float = 0.0) -> str:
-    count = max(1, width // 14)
-    times = [start_s + (end_s - start_s) * i / count for i in range(count)]
-    fine = end_s - start_s < 2 * count
-    labels = [
-        (t, f"|{t - zero_s:.1f}s" if fine else f"|{formatting.stopwatch(t - zero_s)}")
-        for t in times
-        if t >= zero_s
-    ]
-    return _axis(labels, start_s, end_s, width)
+def _time_axis(start_s: float, end_s: float, width: int) -> str:
+    count = max(1, width // _COLUMNS_PER_TICK)
+    needs_tenths = end_s - start_s < 2 * count
+    ticks = []
+    for number in range(count):
+        t = start_s + (end_s - start_s) * number / count
+        if t >= 0:
+            ticks.append((t, f"|{t:.1f}s" if needs_tenths else f"|{fmt.stopwatch(t)}"))
+    return _place_labels(ticks, start_s, end_s, width)
 
 
-def _page(ui: UiState, records: Sequence[RequestRecord], height: int, newest: bool) -> range:
-    position = position_of(ui.selected_request, records)
-    return window_of(len(records), len(records) * newest if position is None else position, height)
+# Side by side
 
 
-def timeline(ui: UiState, width: int, height: int) -> PaneContent:
-    if ui.side_by_side:
-        return _side_by_side(ui, width, height)
-    dashboard = ui.dashboard
-    records = rows(ui)
-    indent = _indent(models := ModelLabels(dashboard, 8))
-    room = width - indent
-    start_s, end_s = bounds(ui)
-    marks = [
-        (max(m.t, start_s), f"▼{formatting.sanitize(m.text)} ")
-        for m in dashboard.marks
-        if m.kind in _MARKED and m.t > start_s - 0.5
-    ]
-    page = _page(ui, records, height - 2, newest=True)
-    shown = f"rows {page.start + 1}-{page.stop} of {len(records)}" if records else "no requests"
-    picture = PaneContent(
-        [
-            Text(" " * indent + _axis(marks, start_s, end_s, room), "bold cyan"),
-            Text(" " * indent + _ticks(start_s, end_s, room), "dim"),
-        ],
-        f"Timeline  {dashboard.source_label}  {formatting.seconds(end_s - start_s)}, {shown}",
-        _LEGEND,
-        _INKS,
-    )
-    for record in (records[i] for i in page):
-        key = ("strip", record.arrival.id, start_s, end_s, room)
-        line = dashboard.memoized(
-            key, partial(strip, timeline_of(record), start_s, end_s, dashboard.now, room)
-        )
-        picture.add_request(_label(record, models) + line, record, ui, width)
-    return picture
+class _BurstRun(NamedTuple):
+    """One side of the comparison: a real or simulated run of a burst."""
+
+    title: str
+    timelines: list[RequestTimeline | None]  # None is for a request that the run lacks.
+
+    @classmethod
+    def real(cls, dashboard: DashboardState, records: list[RequestRecord]) -> _BurstRun:
+        policies = ", ".join(dict.fromkeys(fmt.sanitize(record.policy) for record in records))
+        return cls(f"{dashboard.source_label} {policies}", list(map(timeline_of, records)))
+
+    def arrivals_and_ends(self) -> list[tuple[float, float | None]]:
+        return [(phases[0][0], end_s) for phases, end_s in filter(None, self.timelines)]
+
+    def start_s(self) -> float:
+        return min((arrival_s for arrival_s, _ in self.arrivals_and_ends()), default=0.0)
+
+    def latencies(self, now: float) -> list[float]:
+        return [(end_s or now) - arrival_s for arrival_s, end_s in self.arrivals_and_ends()]
+
+    def heading(self, now: float) -> str:
+        """Return the run's mean latency and its title. A real run may still be under way."""
+        latencies = self.latencies(now)
+        finished = all(end_s for _, end_s in self.arrivals_and_ends())
+        mean_s = sum(latencies) / max(1, len(latencies))
+        return f"{'mean' if finished else 'so far'} {fmt.seconds(mean_s)}  {self.title}"
 
 
-def _burst(ui: UiState, which: int) -> list[RequestRecord]:
-    """The requests of a burst, counting back from the last: those that arrived with its mark."""
-    dashboard = ui.dashboard
-    marks = [mark for mark in dashboard.marks if mark.kind == "burst"]
-    if len(marks) < -which:
+def _burst_requests(dashboard: DashboardState, bursts_ago: int) -> list[RequestRecord]:
+    """Return the requests of one of the operator's bursts, where 0 is the latest.
+
+    They are the injected requests that follow the burst's mark, whose text gives their number.
+    """
+    newest_first = [mark for mark in reversed(dashboard.marks) if mark.kind == "burst"]
+    if bursts_ago >= len(newest_first):
         return []
-    size = next(
-        (int(word) for word in marks[which].text.replace(",", " ").split() if word.isdigit()), 0
-    )
-    records = (
-        r
-        for r in (*dashboard.request_log.ended, *dashboard.request_log.live.values())
-        if r.arrival.origin == "injected"
-    )
-    after = [record for record in records if record.arrival.seq > marks[which].seq]
-    return sorted(after, key=lambda record: record.arrival.id)[:size]
+    mark = newest_first[bursts_ago]
+    size = next((int(word) for word in mark.text.replace(",", " ").split() if word.isdigit()), 0)
+    later = [
+        record
+        for record in dashboard.all_requests()
+        if record.arrival.origin == "injected" and record.arrival.seq > mark.seq
+    ]
+    return sorted(later, key=lambda record: record.arrival.id)[:size]
 
 
-def _side_by_side(ui: UiState, width: int, height: int) -> PaneContent:
+def _runs_to_compare(ui: UiState, burst: list[RequestRecord]) -> list[_BurstRun]:
+    """Pair a burst with its earlier real run if it is a repeat, or else with its simulation."""
+    if not burst:
+        return []
     dashboard = ui.dashboard
-    last = _burst(ui, -1)
-    before = _burst(ui, -2)
-    picture = PaneContent(
-        title="The same burst under two policies", footnote=_LEGEND, legend_colours=_INKS
-    )
+    earlier = _burst_requests(dashboard, bursts_ago=1)
+    is_repeat = [r.arrival.text for r in earlier] == [r.arrival.text for r in burst]
+    if is_repeat and not ui.compared_policy:
+        return [_BurstRun.real(dashboard, earlier), _BurstRun.real(dashboard, burst)]
     simulated = ui.what_if.policies[ui.policy_to_compare].timelines if ui.what_if else {}
-    repeated = [r.arrival.text for r in before] == [r.arrival.text for r in last]
-    if not last or not (repeated or last[0].arrival.id in simulated):
+    if not is_repeat and burst[0].arrival.id not in simulated:
+        return []
+    timelines = [simulated.get(record.arrival.id) for record in burst]
+    return [
+        _BurstRun.real(dashboard, burst),
+        _BurstRun(f"SIMULATED {ui.policy_to_compare}", timelines),
+    ]
+
+
+def _draw_side_by_side(ui: UiState, width: int, height: int) -> PaneContent:
+    now = ui.dashboard.now
+    content = PaneContent([], "The same burst under two policies", _LEGEND, _LEGEND_COLOURS)
+    burst = listed_requests(ui)
+    runs = _runs_to_compare(ui, burst)
+    if not runs:
         hint = (
             "Press b for a burst. It is shown beside its simulation under another policy (p "
             "picks which), or beside its real repeat if you switch policy and press a."
         )
-        picture.lines = paragraph(hint, width, "dim")
-        return picture
+        content.lines = paragraph(hint, width, "dim")
+        return content
 
-    def real(records: list[RequestRecord]) -> tuple[str, list[RequestTimeline | None]]:
-        policies = ", ".join(
-            dict.fromkeys(formatting.sanitize(record.policy) for record in records)
-        )
-        return f"{dashboard.source_label} {policies}", [timeline_of(record) for record in records]
-
-    other = (f"SIMULATED {ui.policy_to_compare}", [simulated.get(r.arrival.id) for r in last])
-    sides = (
-        [real(before), real(last)] if repeated and not ui.compared_policy else [real(last), other]
-    )
-    indent = _indent(models := ModelLabels(dashboard, 8))
-    room = (width - indent - 1) // 2
-    starts = [min(s[0][0][0] for s in spans if s) for _, spans in sides if any(spans)]
-    latencies = [[(s[1] or dashboard.now) - s[0][0][0] for s in spans if s] for _, spans in sides]
-    # A simulation runs to its end, while a real burst may still be under way.
-    leads = ["mean" if all(s[1] for s in spans if s) else "so far" for _, spans in sides]
-    span_s = max(max(side, default=0.0) for side in latencies)
-    titles = (
-        f"{lead} {formatting.seconds(sum(side) / max(1, len(side)))}  {name}"[:room].ljust(room)
-        for lead, (name, _), side in zip(leads, sides, latencies, strict=True)
-    )
-    picture.lines = [
-        Text(" " * indent + "│".join(titles), "bold"),
-        Text(" " * indent + "│".join([_ticks(0.0, span_s, room).ljust(room)] * 2), "dim"),
+    labels = _RowLabels(ui.dashboard)
+    strip_width = (width - labels.width - 1) // 2
+    span_s = max(max(run.latencies(now), default=0.0) for run in runs)
+    headings = [run.heading(now)[:strip_width].ljust(strip_width) for run in runs]
+    axis = _time_axis(0.0, span_s, strip_width).ljust(strip_width)
+    content.lines = [
+        Text(labels.blank + "│".join(headings), "bold"),
+        Text(f"{labels.blank}{axis}│{axis}", "dim"),
     ]
-    for i in _page(ui, last, height - 2, newest=False):
-        strips = (
-            strip(own, start_s, start_s + span_s, dashboard.now, room)
-            if (own := spans[i])
-            else Text(" " * room)
-            for (_, spans), start_s in zip(sides, starts, strict=False)
-        )
-        line = _label(last[i], models) + Text("│").join(strips)
-        picture.add_request(line, last[i], ui, width)
-    return picture
+    starts_s = [run.start_s() for run in runs]
+    for index in visible_rows(len(burst), selected_index(ui, burst), height - 2):
+        strips = []
+        for run, start_s in zip(runs, starts_s, strict=True):
+            timeline = run.timelines[index]
+            if timeline is None:
+                strips.append(Text(" " * strip_width))
+            else:
+                strips.append(phase_strip(timeline, start_s, start_s + span_s, now, strip_width))
+        line = labels.label(burst[index]) + Text("│").join(strips)
+        add_request_row(content, line, burst[index], ui, width)
+    return content

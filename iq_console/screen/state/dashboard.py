@@ -1,9 +1,9 @@
-"""Folds events into what the panes show."""
+"""Folds a server's event stream into the figures that the console's panes show."""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import lru_cache, reduce
 from itertools import takewhile
 from operator import add
@@ -21,316 +21,410 @@ from scheduler.core.settings import BatchLimit
 from scheduler.telemetry.request_log import RequestLog, is_waiting, waited_s
 
 Value = TypeVar("Value")
-MODEL_REASONS = ("unloaded", "loading", "failed", "swapping")
-_BEYOND_ANY_TENANT = ("held", "prefix", *MODEL_REASONS)
-_NOTABLE_WAIT_S = 1.0
-_MOVE_SHOWN_S = 4.0
-_PEAK_S = 5.0
-_LATELY_S = 4.0
-_SAMPLES, _MOST_SAMPLES = 600, 9600  # for each replica, and in all
+
+# The wait reasons which say that a request's model is not available.
+MODEL_WAIT_REASONS = ("unloaded", "loading", "failed", "swapping")
+# The wait reasons that have nothing to do with a shortage of slots or memory.
+_UNCONTENDED_WAIT_REASONS = frozenset({"held", "prefix", *MODEL_WAIT_REASONS})
+# The Log view leaves these events out, because they are frequent or repeat a mark.
+_UNLOGGED_EVENTS = (ev.Ranked, ev.Snapshot, ev.Prefilled, ev.Controls, ev.Configured)
+
+_NOTABLE_WAIT_S = 1.0  # No other tenant is blamed for a shorter wait.
+_QUEUE_MOVE_SHOWN_S = 4.0  # An arrow marks a request's move in the queue for this long.
+_PEAK_WINDOW_S = 5.0
+_RECENT_SAMPLES_S = 4.0
+_RECENT_SAMPLES_PER_MODEL = 3
+_KEPT_SAMPLES_PER_REPLICA = 600  # Samples come once a second, so this is ten minutes.
+_MAX_KEPT_SAMPLES = 9600
 
 
 @lru_cache(maxsize=4096)
-def _lengths(survival: tuple[float, ...], cap: int) -> LengthDistribution:
+def _length_distribution(survival: tuple[float, ...], cap: int) -> LengthDistribution:
     return LengthDistribution(survival, cap)
 
 
 def predicted_lengths(record: ev.RequestRecord) -> LengthDistribution:
-    guess = record.prediction
-    return _lengths(guess.survival, guess.cap) if guess else PRIOR_LENGTHS
+    """Return the predicted distribution of a request's output length, or else the prior."""
+    prediction = record.prediction
+    if prediction is None:
+        return PRIOR_LENGTHS
+    return _length_distribution(prediction.survival, prediction.cap)
 
 
 def sender_name(record: ev.RequestRecord) -> str:
-    """The tenant; or, for traffic that the operator made, how it was made."""
+    """Return a request's tenant, or "injected" or "typed" if the operator made the request."""
     arrival = record.arrival
-    made = arrival.tenant == "local" and arrival.origin in ("injected", "typed")
-    return arrival.origin if made else arrival.tenant
+    if arrival.tenant == "local" and arrival.origin in ("injected", "typed"):
+        return arrival.origin
+    return arrival.tenant
 
 
 class DashboardState:
+    """The recent history of one server's run, built up by calling `apply` with each event.
+
+    The queue may hold thousands of requests, and the screen is redrawn at every key press. So what
+    is derived from the events is computed on first use, and kept until an event changes it.
+    """
+
     def __init__(self) -> None:
         self.request_log = RequestLog(keep=2000)
-        self.now = 0.0
-        self.version = 0  # rises with every event
-        self.samples: deque[ev.Sample] = deque(maxlen=_SAMPLES)
+        self.now = 0.0  # Seconds since the run started. The source moves it between events.
+        self.version = 0  # The number of events applied.
+
+        self.samples: deque[ev.Sample] = deque(maxlen=_KEPT_SAMPLES_PER_REPLICA)
         self.marks: deque[ev.Mark] = deque(maxlen=500)
         self.controls_history: deque[ev.Controls] = deque(maxlen=200)
-        self.logged_events: deque[tuple[ev.AnyEvent, str]] = deque(
-            maxlen=3000
-        )  # with a request's tenant
-        self.places: dict[int, ev.QueuePosition] = {}
-        self.costs: dict[str, CostModel] = {}  # by model
         self.model_events: deque[ev.ModelMoved] = deque(maxlen=200)
         self.replica_events: deque[ev.ReplicaChanged] = deque(maxlen=200)
-        self.replica_gauges: dict[str, ev.ReplicaGauges] = {}  # by replica, on a cluster
-        self._caches: dict[str, ev.CacheUsage] = {}
+        # The Log view's events, each with its request's tenant where it has one.
+        self.logged_events: deque[tuple[ev.AnyEvent, str]] = deque(maxlen=3000)
+        self.last_error: ev.Log | None = None
+
+        self.queue_positions: dict[int, ev.QueuePosition] = {}  # By request id, in queue order.
+        self.costs: dict[str, CostModel] = {}  # By model.
+        self.replica_gauges: dict[str, ev.ReplicaGauges] = {}  # Only a cluster has these.
+        self._cache_usage_by_model: dict[str, ev.CacheUsage] = {}
+        # By request id: how many places the request last moved up the queue, and when.
+        self._queue_moves: dict[int, tuple[int, float]] = {}
+        self._usage_tracker = UsageTracker()
+
+        # The fields below are derived from those above. None means out of date.
         self._models: list[ModelStatus] | None = None
-        self.last_error: ev.Log | None = None  # the latest
-        self._moves: dict[int, tuple[int, float]] = {}
         self._queue: list[ev.RequestRecord] | None = None
-        self._running: list[ev.RequestRecord] = []
-        self._reasons: dict[int, str] | None = None
-        self._counts: Counter[tuple[str, str, str]] | None = None
-        self._tabs = UsageTracker()
-        self._people: tuple[int, list[TenantUsage]] | None = None  # and the second that it is of
-        self._cached: dict[Hashable, Any] = {}
-        self._cached_for = (0, 0.0)
+        self._running: list[ev.RequestRecord] = []  # This is computed together with `_queue`.
+        self._wait_reasons: dict[int, str] | None = None
+        self._waiting_counts: Counter[tuple[str, str, str]] | None = None
+        self._tenant_usage: list[TenantUsage] | None = None
+        self._tenant_usage_second = 0
+        self._memo: dict[Hashable, Any] = {}
+        self._memo_valid_for = (self.version, self.now)
+
+    def apply(self, event: ev.AnyEvent) -> None:
+        """Update the dashboard with the next event of the run."""
+        request_log = self.request_log
+        record = None
+        if isinstance(event, ev.Started | ev.Paused | ev.Ended):
+            record = request_log.live.get(event.id)  # Applying `Ended` removes it from there.
+        request_log.apply(event)
+        self.version += 1
+        self.now = max(self.now, event.t)
+        if not self.controls_history or self.controls_history[-1] is not request_log.controls:
+            self.controls_history.append(request_log.controls)
+
+        match event:
+            # The first two cases are the frequent events. They leave the queue's order as it is.
+            case ev.Progress() | ev.Predicted():
+                return
+            case ev.Sample():
+                self._apply_sample(event)
+                return
+            case ev.Ranked():
+                self._apply_ranking(event)
+            case ev.RunStarted() | ev.Configured() | ev.Snapshot():
+                self._models = None
+            case ev.ModelMoved():
+                self._apply_model_event(event)
+            case ev.ReplicaChanged():
+                self._apply_replica_event(event)
+            case ev.Mark():
+                self.marks.append(event)
+            case ev.Log(level="error"):
+                self.last_error = event
+            case ev.Arrived():
+                self._usage_tracker.note_arrival(event)
+            case ev.Declined(tenant=tenant) if tenant:
+                rejection = UsageTotals(requests=1, rejected=1)
+                self._usage_tracker.add_finished(tenant, rejection, event.t)
+            case ev.Started():
+                self.queue_positions.pop(event.id, None)
+            case ev.Ended() if record is not None:
+                totals = UsageTotals.from_request(record, event.t)
+                self._usage_tracker.add_finished(record.arrival.tenant, totals, event.t)
+
+        self._queue = self._tenant_usage = self._wait_reasons = self._waiting_counts = None
+        if not isinstance(event, _UNLOGGED_EVENTS):
+            self.logged_events.append((event, record.arrival.tenant if record else ""))
+
+    def _apply_sample(self, sample: ev.Sample) -> None:
+        self.samples.append(sample)
+        if sample.own:
+            self.replica_gauges[sample.replica] = sample.own
+        if sample.cost:
+            self.costs[sample.model or self.main_model] = sample.cost
+        if sample.cache:
+            self._cache_usage_by_model[sample.model] = sample.cache
+
+    def _apply_ranking(self, ranking: ev.Ranked) -> None:
+        """Take a new queue order, and note the requests that changed places with another.
+
+        Places are compared among the requests still waiting, so nothing counts as a move when the
+        whole queue advances.
+        """
+        old = self.queue_positions
+        new = {position.id: position for position in ranking.places}
+        if ranking.head_only:
+            for id, position in old.items():
+                if id not in new and id in self.request_log.live:
+                    new[id] = position
+        self.queue_positions = new
+
+        old_order = [id for id in old if id in new] + sorted(id for id in new if id not in old)
+        old_index = {id: index for index, id in enumerate(old_order)}
+        self._queue_moves = {
+            id: (places, at_s)
+            for id, (places, at_s) in self._queue_moves.items()
+            if ranking.t - at_s < _QUEUE_MOVE_SHOWN_S
+        }
+        for index, id in enumerate(new):
+            if index != old_index[id]:
+                self._queue_moves[id] = (old_index[id] - index, ranking.t)
+
+    def _apply_model_event(self, event: ev.ModelMoved) -> None:
+        self._models = None
+        self.model_events.append(event)
+        if event.state == "unloaded":
+            self._cache_usage_by_model.pop(event.model, None)
+        elif event.state == "loaded":
+            # A long queue is seldom ranked, so a wait for a model would be shown long after it.
+            for id, position in list(self.queue_positions.items()):
+                if position.reason == "model":
+                    self.queue_positions[id] = replace(position, reason="")
+
+    def _apply_replica_event(self, event: ev.ReplicaChanged) -> None:
+        self._models = None
+        self.replica_events.append(event)
+        self.replica_gauges.pop(event.replica, None)
+        wanted = _KEPT_SAMPLES_PER_REPLICA * len(self.request_log.replicas)
+        self.samples = deque(self.samples, maxlen=min(wanted, _MAX_KEPT_SAMPLES))
 
     def memoized(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """Keeps a result until an event comes or the clock moves, so that a key finds it ready."""
-        if self._cached_for != (self.version, self.now):
-            self._cached = {}
-            self._cached_for = (self.version, self.now)
-        if key not in self._cached:
-            self._cached[key] = compute()
-        value: Value = self._cached[key]
+        """Return `compute()`, reusing the result for `key` until an event comes or time moves."""
+        if self._memo_valid_for != (self.version, self.now):
+            self._memo = {}
+            self._memo_valid_for = (self.version, self.now)
+        if key not in self._memo:
+            self._memo[key] = compute()
+        value: Value = self._memo[key]
         return value
+
+    # The server and its models
 
     @property
     def source_label(self) -> str:
-        return self.request_log.header.source.upper() if self.request_log.header else ""
-
-    @property
-    def last_sample(self) -> ev.Sample:
-        return self.samples[-1] if self.samples else ev.Sample(t=0.0)
-
-    @property
-    def main_model(self) -> str:
-        """That generates, if any does."""
-        listed = [one.terms for one in self.models()]
-        return min(listed, key=lambda terms: terms.kind != "generates").name if listed else ""
-
-    @property
-    def cost(self) -> CostModel | None:
+        """The word that says what produced the figures: REAL, MOCK or SIMULATED."""
         header = self.request_log.header
-        return self.costs.get(self.main_model) or (header.cost if header else None)
+        return header.source.upper() if header else ""
 
-    @property
-    def cache(self) -> ev.CacheUsage | None:
-        """Of all the models together."""
-        if len(self._caches) < 2:
-            return next(iter(self._caches.values()), None)
-        fields = zip(*map(astuple, self._caches.values()), strict=True)
-        return ev.CacheUsage(*(reduce(add, own) for own in fields))
-
-    @property
-    def slots(self) -> int:
-        """Of the loaded models. Beside others, one that only reads counts those in use."""
-        listed = self.models()
-        if len(listed) == 1:
-            return listed[0].terms.slots * self.request_log.serving_replicas
-        generating = (one for one in listed if one.terms.kind == "generates")
-        reading = sum(bool(record.arrival.inputs) for record in self.running())
-        return reading + sum(one.terms.slots * one.loaded_copies for one in generating)
-
-    @property
-    def batch_limit(self) -> BatchLimit | None:
-        """Under `--slots auto`, what limits the batch now, on most of the replicas.
-
-        Samples come once a second, so the queue's own reasons decide whether it is memory.
-        """
-        if not any(one.terms.auto_slots for one in self.models()):
-            return None
-        reasons = {reason for _, _, reason in self.waiting_counts()}
-        if "memory" in reasons:
-            return "memory"
-        latest = {
-            (s.model, s.replica): s.width
-            for own in self.recent_samples().values()
-            for s in own[::-1]
-        }
-        limits = Counter(width.limited_by for width in latest.values() if width)
-        if reasons <= set(_BEYOND_ANY_TENANT):
-            del limits["memory"]
-        return limits.most_common(1)[0][0] if limits else "cap"
-
-    @property
-    def kv_tokens(self) -> int:
+    def unix_time(self, run_s: float) -> float:
+        """Convert seconds since the start of the run to Unix time."""
         header = self.request_log.header
-        return self.last_sample.kv_tokens or (header.settings.kv_tokens if header else 1)
+        return run_s + (header.started_at if header else 0.0)
 
     def models(self) -> list[ModelStatus]:
         if self._models is None:
             self._models = model_statuses(self.request_log)
         return self._models
 
-    def apply(self, event: ev.AnyEvent) -> None:
-        ledger = self.request_log
-        own = isinstance(event, ev.Started | ev.Paused | ev.Ended)
-        record = ledger.live.get(getattr(event, "id", -1)) if own else None
-        ledger.apply(event)
-        self.version += 1
-        self.now = max(self.now, event.t)
-        if not self.controls_history or self.controls_history[-1] is not ledger.controls:
-            self.controls_history.append(ledger.controls)
-        match event:
-            case ev.Progress() | ev.Predicted():
-                return
-            case ev.Sample():
-                self.samples.append(event)
-                if event.own:
-                    self.replica_gauges[event.replica] = event.own
-                if event.cost:
-                    self.costs[event.model or self.main_model] = event.cost
-                if event.cache:
-                    self._caches[event.model] = event.cache
-                return
-            case ev.Ranked():
-                self._rank(event)
-            case ev.RunStarted() | ev.Configured() | ev.Snapshot():
-                self._models = None
-            case ev.ModelMoved():
-                self._models = None
-                self.model_events.append(event)
-                if event.state == "unloaded":
-                    self._caches.pop(event.model, None)
-                elif event.state == "loaded":  # The next ranking of a long queue may be far off.
-                    for place in [p for p in self.places.values() if p.reason == "model"]:
-                        self.places[place.id] = replace(place, reason="")
-            case ev.ReplicaChanged():
-                self._models = None
-                self.replica_events.append(event)
-                self.replica_gauges.pop(event.replica, None)
-                kept = min(_MOST_SAMPLES, _SAMPLES * len(ledger.replicas))
-                self.samples = deque(self.samples, kept)
-            case ev.Mark():
-                self.marks.append(event)
-            case ev.Log(level="error"):
-                self.last_error = event
-            case ev.Arrived():
-                self._tabs.arrived(event)
-            case ev.Declined(tenant=tenant) if tenant:
-                self._tabs.add(tenant, UsageTotals(requests=1, rejected=1), event.t)
-            case ev.Started():
-                self.places.pop(event.id, None)
-            case ev.Ended() if record is not None:
-                self._tabs.add(record.arrival.tenant, UsageTotals.of(record, event.t), event.t)
-        self._queue = self._people = self._reasons = self._counts = None
-        if not isinstance(
-            event, ev.Ranked | ev.Snapshot | ev.Prefilled | ev.Controls | ev.Configured
-        ):
-            self.logged_events.append((event, record.arrival.tenant if record else ""))
+    @property
+    def main_model(self) -> str:
+        """The name of the first model that generates text, or else of the first model."""
+        models = self.models()
+        for model in models:
+            if model.settings.kind == "generates":
+                return model.name
+        return models[0].name if models else ""
 
-    def tenant_usage(self) -> list[TenantUsage]:
-        if self._people is None or self._people[0] != int(self.now):
-            delayed = [
-                (record, reason)
-                for record, reason in zip(self.queue(), self.wait_reasons().values(), strict=True)
-                if reason not in _BEYOND_ANY_TENANT and waited_s(record, self.now) > _NOTABLE_WAIT_S
-            ]
-            found = (
-                self._tabs.people(self.request_log, delayed, self.now)
-                if self.request_log.header
-                else []
-            )
-            self._people = int(self.now), found
-        return self._people[1]
+    @property
+    def cost(self) -> CostModel | None:
+        """The latest cost model of the main model."""
+        header = self.request_log.header
+        return self.costs.get(self.main_model) or (header.cost if header else None)
 
-    def recent_peaks(self) -> tuple[int, int]:
-        """The most that waited and ran in the last seconds, so that panes do not jump in size."""
-        lately = list(takewhile(lambda s: s.t > self.now - _PEAK_S, reversed(self.samples)))
-        waiting = max([len(self.queue()), *(sample.waiting for sample in lately)])
-        return waiting, max([len(self.running()), *(sample.running for sample in lately)])
+    @property
+    def cache(self) -> ev.CacheUsage | None:
+        """The use of the prefix cache, summed over all models."""
+        usages = list(self._cache_usage_by_model.values())
+        if len(usages) < 2:
+            return usages[0] if usages else None
+        values_by_field = zip(*map(astuple, usages), strict=True)
+        return ev.CacheUsage(*(reduce(add, values) for values in values_by_field))
 
-    def recent_samples(self) -> dict[str, list[ev.Sample]]:
-        """Each replica's last few samples."""
-        found: dict[str, list[ev.Sample]] = {}
-        for sample in takewhile(lambda s: s.t > self.now - _LATELY_S, reversed(self.samples)):
-            if len(own := found.setdefault(sample.replica, [])) < 3 * len(self.models()):
-                own.append(sample)
-        return found
+    @property
+    def kv_tokens(self) -> int:
+        """The size of the KV cache in tokens, summed over all models and replicas."""
+        header = self.request_log.header
+        return self.last_sample.kv_tokens or (header.settings.kv_tokens if header else 1)
 
-    def cache_hit_rate(self, span_s: float) -> float | None:
-        """Of the prompt tokens of the requests that started lately."""
-        started = [r for r in self.recent_activity(span_s)[0] if r.started_s is not None]
-        sent = sum(record.arrival.prompt_tokens for record in started)
-        return sum(record.cached_tokens for record in started) / sent if sent else None
+    @property
+    def slots(self) -> int:
+        """The number of requests that the loaded models can run at once.
 
-    def _rank(self, event: ev.Ranked) -> None:
-        """A request has moved if it changed places with another, not if all advanced."""
-        before = self.places
-        self.places = {place.id: place for place in event.places}
-        if event.head_only:
-            self.places |= {
-                id: place
-                for id, place in before.items()
-                if id not in self.places and id in self.request_log.live
-            }
-        old = [id for id in before if id in self.places]
-        old += sorted(id for id in self.places if id not in before)
-        was = {id: position for position, id in enumerate(old)}
-        self._moves = {
-            id: move for id, move in self._moves.items() if event.t - move[1] < _MOVE_SHOWN_S
-        }
-        for position, id in enumerate(self.places):
-            if position != was[id]:
-                self._moves[id] = (was[id] - position, event.t)
+        Beside other models, an embedding or reranking model counts only the slots that it uses.
+        """
+        models = self.models()
+        if len(models) == 1:
+            return models[0].settings.slots * self.request_log.serving_replicas
+        embedding = sum(1 for record in self.running() if record.arrival.inputs)
+        generating = sum(
+            model.settings.slots * model.loaded_copies
+            for model in models
+            if model.settings.kind == "generates"
+        )
+        return embedding + generating
 
-    def places_moved(self, id: int) -> int:
-        """By how many places it lately moved up; negative for down."""
-        places, at_s = self._moves.get(id, (0, 0.0))
-        return places if self.now - at_s < _MOVE_SHOWN_S else 0
+    @property
+    def batch_limit(self) -> BatchLimit | None:
+        """What limits the batch size on most replicas, or None without `--slots auto`.
+
+        Samples come only once a second, so the queue's wait reasons decide whether it is memory.
+        """
+        if not any(model.settings.auto_slots for model in self.models()):
+            return None
+        reasons = {reason for _, _, reason in self.waiting_counts()}
+        if "memory" in reasons:
+            return "memory"
+        latest_sizes = {}
+        for samples in self.recent_samples().values():
+            for sample in reversed(samples):
+                latest_sizes[sample.model, sample.replica] = sample.width
+        limits = Counter(size.limited_by for size in latest_sizes.values() if size)
+        if reasons <= _UNCONTENDED_WAIT_REASONS:
+            del limits["memory"]
+        return limits.most_common(1)[0][0] if limits else "cap"
+
+    # Requests
 
     def queue(self) -> list[ev.RequestRecord]:
-        """In service order. Of those not yet ranked, the paused stand first and newcomers last."""
+        """Return the waiting and paused requests, in the order that they will be served.
+
+        Of the requests that the server has not ranked yet, paused ones come first, and new ones
+        last.
+        """
         if self._queue is None:
-            waiting = {
-                id: record for id, record in self.request_log.live.items() if is_waiting(record)
-            }
-            ranked = [waiting.pop(id) for id in self.places if id in waiting]
-            paused = [waiting.pop(id) for id, record in list(waiting.items()) if record.pauses]
-            self._queue = [*paused, *ranked, *waiting.values()]
-            self._running = [r for r in self.request_log.live.values() if not is_waiting(r)]
+            live = self.request_log.live
+            unranked = {id: record for id, record in live.items() if is_waiting(record)}
+            ranked = [unranked.pop(id) for id in self.queue_positions if id in unranked]
+            paused = [record for record in unranked.values() if record.pauses]
+            new = [record for record in unranked.values() if not record.pauses]
+            self._queue = [*paused, *ranked, *new]
+            self._running = [record for record in live.values() if not is_waiting(record)]
         return self._queue
 
     def running(self) -> list[ev.RequestRecord]:
         self.queue()
         return self._running
 
-    def wait_reasons(self) -> dict[int, str]:
-        """Why each request in the queue waits, by id. It is empty for one not yet ranked.
+    def all_requests(self) -> list[ev.RequestRecord]:
+        """Return the finished requests that are still kept, and then those in flight."""
+        return [*self.request_log.ended, *self.request_log.live.values()]
 
-        Holds, loads and pauses are known before the queue is ranked again, so they come first.
-        """
-        if self._reasons is None:
-            away = {one.terms.name: one.state for one in self.models() if one.state != "loaded"}
-            self._reasons = {r.arrival.id: self._reason(r, away) for r in self.queue()}
-        return self._reasons
-
-    def _reason(self, record: ev.RequestRecord, away: Mapping[str, str]) -> str:
-        controls = self.request_log.controls
-        arrival = record.arrival
-        place = self.places.get(arrival.id)
-        paused = record.phases[-1][1] == "paused"
-        ranked = place.reason if place else ""
-        holds = controls.held_tenants
-        if controls.held or (
-            holds and not paused and ranked != "front" and matches_tenant(arrival.tenant, holds)
-        ):
-            return "held"
-        if arrival.model in away:
-            return away[arrival.model]
-        if paused and not ranked:
-            return "memory" if record.paused_for == "memory" else "paused"
-        return "swapping" if ranked == "model" else ranked
-
-    def waiting_counts(self) -> Counter[tuple[str, str, str]]:
-        """How many wait, by `name_of`, model and reason."""
-        if self._counts is None:
-            pairs = zip(self.queue(), self.wait_reasons().values(), strict=True)
-            self._counts = Counter((sender_name(r), r.arrival.model, reason) for r, reason in pairs)
-        return self._counts
-
-    def find(self, id: int | None) -> ev.RequestRecord | None:
+    def find_request(self, id: int | None) -> ev.RequestRecord | None:
         if id is None:
             return None
         ended = (record for record in reversed(self.request_log.ended) if record.arrival.id == id)
         return self.request_log.live.get(id) or next(ended, None)
 
+    def places_moved(self, id: int) -> int:
+        """Return how many places a request has just moved up the queue, or a negative for down."""
+        places, at_s = self._queue_moves.get(id, (0, 0.0))
+        return places if self.now - at_s < _QUEUE_MOVE_SHOWN_S else 0
+
+    def wait_reasons(self) -> dict[int, str]:
+        """Return each queued request's wait reason by id, or "" if it has not been ranked yet."""
+        if self._wait_reasons is None:
+            unavailable = {m.name: m.state for m in self.models() if m.state != "loaded"}
+            self._wait_reasons = {
+                record.arrival.id: self._wait_reason(record, unavailable) for record in self.queue()
+            }
+        return self._wait_reasons
+
+    def _wait_reason(self, record: ev.RequestRecord, unavailable: Mapping[str, str]) -> str:
+        """Return the reason from the last ranking, unless a hold, load or pause overrides it."""
+        controls = self.request_log.controls
+        arrival = record.arrival
+        position = self.queue_positions.get(arrival.id)
+        ranked_reason = position.reason if position else ""
+        paused = record.phases[-1][1] == "paused"
+        if controls.held:
+            return "held"
+        # A tenant's hold spares its started requests, and those that were moved to the front.
+        spared = paused or ranked_reason == "front"
+        held_tenants = controls.held_tenants
+        if held_tenants and not spared and matches_tenant(arrival.tenant, held_tenants):
+            return "held"
+        if arrival.model in unavailable:
+            return unavailable[arrival.model]
+        if paused and not ranked_reason:
+            return "memory" if record.paused_for == "memory" else "paused"
+        return "swapping" if ranked_reason == "model" else ranked_reason
+
+    def _queue_with_reasons(self) -> Iterator[tuple[ev.RequestRecord, str]]:
+        return zip(self.queue(), self.wait_reasons().values(), strict=True)
+
+    def waiting_counts(self) -> Counter[tuple[str, str, str]]:
+        """Count the queued requests by sender, model and wait reason."""
+        if self._waiting_counts is None:
+            self._waiting_counts = Counter(
+                (sender_name(record), record.arrival.model, reason)
+                for record, reason in self._queue_with_reasons()
+            )
+        return self._waiting_counts
+
+    # Recent history
+
+    @property
+    def last_sample(self) -> ev.Sample:
+        return self.samples[-1] if self.samples else ev.Sample(t=0.0)
+
+    def _samples_newest_first(self, span_s: float) -> Iterator[ev.Sample]:
+        return takewhile(lambda sample: sample.t > self.now - span_s, reversed(self.samples))
+
+    def recent_samples(self) -> dict[str, list[ev.Sample]]:
+        """Return the samples of the last few seconds by replica, newest first."""
+        limit = _RECENT_SAMPLES_PER_MODEL * len(self.models())
+        by_replica: dict[str, list[ev.Sample]] = {}
+        for sample in self._samples_newest_first(_RECENT_SAMPLES_S):
+            samples = by_replica.setdefault(sample.replica, [])
+            if len(samples) < limit:
+                samples.append(sample)
+        return by_replica
+
+    def peak_waiting(self) -> int:
+        """Return the longest queue of the last few seconds, for a pane height that stays steady."""
+        sampled = (sample.waiting for sample in self._samples_newest_first(_PEAK_WINDOW_S))
+        return max([len(self.queue()), *sampled])
+
+    def peak_running(self) -> int:
+        """Return the largest batch of the last few seconds, for a pane height that stays steady."""
+        sampled = (sample.running for sample in self._samples_newest_first(_PEAK_WINDOW_S))
+        return max([len(self.running()), *sampled])
+
     def recent_activity(self, span_s: float) -> tuple[list[ev.RequestRecord], list[ev.Sample]]:
-        """The requests that were in the system lately, and the samples of that time."""
-        first_s = self.now - span_s
-        ended = [r for r in self.request_log.ended if r.end is not None and r.end.t >= first_s]
-        return [*ended, *self.request_log.live.values()], [
-            s for s in self.samples if s.t >= first_s
-        ]
+        """Return the requests that were in flight in the last `span_s`, and that time's samples."""
+        start_s = self.now - span_s
+        ended = [r for r in self.request_log.ended if r.end is not None and r.end.t >= start_s]
+        samples = [sample for sample in self.samples if sample.t >= start_s]
+        return [*ended, *self.request_log.live.values()], samples
+
+    def cache_hit_rate(self, span_s: float) -> float | None:
+        """Return the fraction of recent prompt tokens that were found in the prefix cache."""
+        records, _ = self.recent_activity(span_s)
+        started = [record for record in records if record.started_s is not None]
+        prompt_tokens = sum(record.arrival.prompt_tokens for record in started)
+        if not prompt_tokens:
+            return None
+        return sum(record.cached_tokens for record in started) / prompt_tokens
+
+    def tenant_usage(self) -> list[TenantUsage]:
+        """Return the recent use of each API key's tenant, at most a second out of date."""
+        if self._tenant_usage is None or self._tenant_usage_second != int(self.now):
+            delayed = [
+                (record, reason)
+                for record, reason in self._queue_with_reasons()
+                if reason not in _UNCONTENDED_WAIT_REASONS
+                and waited_s(record, self.now) > _NOTABLE_WAIT_S
+            ]
+            tracker = self._usage_tracker
+            self._tenant_usage = tracker.usage_by_key(self.request_log, delayed, self.now)
+            self._tenant_usage_second = int(self.now)
+        return self._tenant_usage

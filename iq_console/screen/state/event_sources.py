@@ -1,4 +1,4 @@
-"""Where a board's events come from: a running server, or a recording."""
+"""Feeds a `DashboardState` with events, from a running server or from a recording."""
 
 from __future__ import annotations
 
@@ -12,51 +12,74 @@ from scheduler.telemetry.event_bus import HISTORY_S
 from scheduler.telemetry.event_json import without_any_text
 from scheduler.telemetry.recordings.seekable_reader import SeekableRecording
 
-SPEEDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
-_STEPS = (ev.Arrived, ev.Started, ev.Paused, ev.Ended, ev.Mark)
+_REPLAY_SPEEDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+# Stepping through a replay stops at these events, and runs past samples and progress reports.
+_STEP_EVENTS = (ev.Arrived, ev.Started, ev.Paused, ev.Ended, ev.Mark)
+# A replay opens this long before the first request, which skips the time that the model loaded.
+_LEAD_IN_S = 0.5
 
 
 class LiveSource:
+    """Follows a running server. With `hides_text`, prompts and answers are dropped on arrival."""
+
     def __init__(self, link: ServerLink, hides_text: bool = False) -> None:
         self.dashboard = DashboardState()
         self.link = link
-        self._hides_text = hides_text
         self.server_gone = False
-        self._began = float("inf")  # when the run began, on this process's clock
+        self._hides_text = hides_text
+        # The start of the server's run on this process's monotonic clock. Events arrive late and
+        # never early, so the earliest estimate is the best.
+        self._run_started_at = float("inf")
 
     def advance(self) -> None:
+        """Apply the events that have arrived, and move the dashboard's clock to the present."""
         events = self.link.take_events()
         self.server_gone = events is None
-        for event in events or ():
-            self.dashboard.apply(without_any_text(event) if self._hides_text else event)
         if events:
-            self._began = min(self._began, time.monotonic() - self.dashboard.request_log.now)
-        self.dashboard.now = max(self.dashboard.now, time.monotonic() - self._began)
+            for event in events:
+                self.dashboard.apply(without_any_text(event) if self._hides_text else event)
+            estimate = time.monotonic() - self.dashboard.request_log.now
+            self._run_started_at = min(self._run_started_at, estimate)
+        self.dashboard.now = max(self.dashboard.now, time.monotonic() - self._run_started_at)
 
 
 class ReplaySource:
+    """Plays a recording like a video: it can pause, step, seek and change speed."""
+
     def __init__(self, path: Path) -> None:
         self.recording = SeekableRecording(path)
         self.playing = True
         self.speed = 1.0
-        self.seek(self.recording.first_arrival_s - 0.5)
-
-    def seek(self, to_s: float) -> None:
-        to_s = min(max(to_s, self.recording.start_s), self.recording.end_s)
-        self.dashboard = DashboardState()
-        self._events = self.recording.events(to_s - HISTORY_S, to_s)
-        self._next = next(self._events, None)
-        self._play_to(to_s)
-
-    def advance(self) -> None:
-        elapsed_s = time.monotonic() - self._at if self.playing else 0.0
-        self._play_to(min(self.dashboard.now + elapsed_s * self.speed, self.recording.end_s))
+        self._next_event: ev.AnyEvent | None = None
+        self.seek(self.recording.first_arrival_s - _LEAD_IN_S)
 
     @property
     def at_end(self) -> bool:
         return self.dashboard.now >= self.recording.end_s
 
-    def toggle(self) -> None:
+    def advance(self) -> None:
+        """Play the part of the recording that is due since the last call."""
+        elapsed_s = time.monotonic() - self._played_at if self.playing else 0.0
+        self.play_to(min(self.dashboard.now + elapsed_s * self.speed, self.recording.end_s))
+
+    def play_to(self, to_s: float) -> None:
+        """Apply the events up to a later time of the recording to the current dashboard."""
+        while self._next_event is not None and self._next_event.t <= to_s:
+            self.dashboard.apply(self._next_event)
+            self._next_event = next(self._events, None)
+        self.dashboard.now = to_s
+        self._played_at = time.monotonic()
+
+    def seek(self, to_s: float) -> None:
+        """Jump to any time of the recording, building a new dashboard from the events before it."""
+        to_s = min(max(to_s, self.recording.start_s), self.recording.end_s)
+        self.dashboard = DashboardState()
+        self._events = self.recording.events(to_s - HISTORY_S, to_s)
+        self._next_event = next(self._events, None)
+        self.play_to(to_s)
+
+    def toggle_pause(self) -> None:
+        """Pause or resume the replay. A replay that has ended starts again from the beginning."""
         if self.at_end:
             self.seek(self.recording.start_s)
             self.playing = True
@@ -64,29 +87,26 @@ class ReplaySource:
             self.playing = not self.playing
 
     def step(self) -> None:
-        """Pause at the next thing that happens to a request."""
+        """Pause the replay at the next mark, or the next change in a request's state."""
         self.playing = False
-        while (event := self._next) is not None:
-            self._play_to(max(event.t, self.dashboard.now))
-            if isinstance(event, _STEPS):
+        while self._next_event is not None:
+            event = self._next_event
+            self.play_to(max(event.t, self.dashboard.now))
+            if isinstance(event, _STEP_EVENTS):
                 return
 
-    def change_speed(self, notches: int) -> None:
-        self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + notches, 0), len(SPEEDS) - 1)]
+    def change_speed(self, steps: int) -> None:
+        """Double the replay's speed `steps` times, or halve it if `steps` is negative."""
+        index = _REPLAY_SPEEDS.index(self.speed) + steps
+        self.speed = _REPLAY_SPEEDS[min(max(index, 0), len(_REPLAY_SPEEDS) - 1)]
 
-    def jump(self, forward: bool) -> None:
-        now = self.dashboard.now
-        tape = self.recording
-        times = [mark.t for mark in tape.marks]
-        if forward:
-            self.seek(min((t for t in times if t > now), default=tape.end_s))
-        else:  # with some grace, or a playing replay could never get past the last mark
-            grace_s = self.speed if self.playing else 0.0
-            self.seek(max((t for t in times if t < now - grace_s), default=tape.start_s))
+    def seek_next_mark(self) -> None:
+        later = (mark.t for mark in self.recording.marks if mark.t > self.dashboard.now)
+        self.seek(min(later, default=self.recording.end_s))
 
-    def _play_to(self, to_s: float) -> None:
-        while self._next is not None and self._next.t <= to_s:
-            self.dashboard.apply(self._next)
-            self._next = next(self._events, None)
-        self.dashboard.now = to_s
-        self._at = time.monotonic()
+    def seek_previous_mark(self) -> None:
+        # A playing replay ignores the marks of its last second. Otherwise each press would
+        # return to the mark that the press before had reached.
+        before_s = self.dashboard.now - (self.speed if self.playing else 0.0)
+        earlier = (mark.t for mark in self.recording.marks if mark.t < before_s)
+        self.seek(max(earlier, default=self.recording.start_s))

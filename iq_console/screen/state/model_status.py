@@ -1,64 +1,65 @@
-"""Where each model stands, as the events tell it."""
+"""Works out from the event stream whether each of the server's models is loaded."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from os.path import commonprefix
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from scheduler.core.events import ModelMoved, ModelState
+from scheduler.core.events import ModelMoved, ModelState, RunStarted
 from scheduler.core.settings import ModelSettings
 from scheduler.telemetry.request_log import RequestLog
 
-# From the nearest to serving.
-MODEL_INDICATORS: dict[ModelState, tuple[str, str]] = {
-    "loaded": ("●", "green"),
-    "loading": ("▶", "yellow"),
-    "unloaded": ("○", "dim"),
-    "failed": ("!", "bold red"),
-}
+# Where replicas differ, a model is shown in the last of these states that any replica has it in.
+_STATES_WORST_FIRST: tuple[ModelState, ...] = ("failed", "unloaded", "loading", "loaded")
 
 
 class ModelStatus(NamedTuple):
-    terms: ModelSettings
+    """One model's load state, summed up over all replicas."""
+
+    settings: ModelSettings
     state: ModelState
-    last_event: ModelMoved  # its last, on the replica where it is nearest to serving
-    loaded_copies: int  # that are loaded
+    last_event: ModelMoved  # The event that put the model in `state`.
+    loaded_copies: int  # The number of replicas that have the model loaded.
 
+    @property
+    def name(self) -> str:
+        return self.settings.name
 
-def short_names(names: Sequence[str], width: int) -> dict[str, str]:
-    """Cuts each name to `width` characters, keeping the part that tells it from the others."""
-    found = {}
-    for name in names:
-        prefixes = (commonprefix([name, other]) for other in names if other != name)  # noqa: RUF071
-        shared = max(map(len, prefixes), default=0)
-        start = 0 if shared < width - 2 else min(shared, len(name) - width + 1)
-        rest = f"…{name[start:]}" if start > 0 and len(name) > width else name
-        found[name] = rest if len(rest) <= width else f"{rest[: width - 1]}…"
-    return found
+    @property
+    def terms(self) -> ModelSettings:
+        return self.settings
+
+    @property
+    def takes_memory(self) -> bool:
+        return self.state in ("loaded", "loading")
 
 
 def model_statuses(request_log: RequestLog) -> list[ModelStatus]:
-    """An older recording lists none, and has one."""
-    if (header := request_log.header) is None:
+    """Return the status of every model that the server lists, in the server's order."""
+    header = request_log.header
+    if header is None:
         return []
-    settings = header.settings
-    info = header.model
-    if not settings.models:
-        size = sum(place.total_bytes for place in info.memory)
-        only = replace(settings.single_model, name=info.name, size_bytes=size)
-        loaded = ModelMoved(t=0.0, model=info.name, state="loaded", loads=1)
-        return [ModelStatus(only, "loaded", loaded, 1)]
-    terms = {one.name: one for one in settings.models}
-    moves = {name: ModelMoved(t=0.0, model=name, state="unloaded") for name in terms}
-    nearness = list(MODEL_INDICATORS).index
-    for move in sorted(request_log.models.values(), key=lambda move: -nearness(move.state)):
-        moves[move.model] = move
-    copies = Counter(move.model for move in request_log.models.values() if move.state == "loaded")
+    if not header.settings.models:
+        return [_sole_model_status(header)]
+
+    listed = {model.name: model for model in header.settings.models}
+    events = request_log.models.values()
+    best_events = {name: ModelMoved(t=0.0, model=name, state="unloaded") for name in listed}
+    for event in sorted(events, key=lambda event: _STATES_WORST_FIRST.index(event.state)):
+        best_events[event.model] = event
+    copies = Counter(event.model for event in events if event.state == "loaded")
     return [
-        ModelStatus(terms.get(name) or ModelSettings(name=name), m.state, m, copies[name])
-        for name, m in moves.items()
+        ModelStatus(listed.get(name) or ModelSettings(name=name), event.state, event, copies[name])
+        for name, event in best_events.items()
     ]
+
+
+def _sole_model_status(header: RunStarted) -> ModelStatus:
+    """Describe the model of an older recording, which lists none and always has one loaded."""
+    name = header.model.name
+    size_bytes = sum(footprint.total_bytes for footprint in header.model.memory)
+    settings = replace(header.settings.single_model, name=name, size_bytes=size_bytes)
+    loaded = ModelMoved(t=0.0, model=name, state="loaded", loads=1)
+    return ModelStatus(settings, "loaded", loaded, loaded_copies=1)

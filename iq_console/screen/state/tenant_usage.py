@@ -1,4 +1,9 @@
-"""Each tenant's last minutes: its share against its due, its waits, its use and its refusals."""
+"""Computes the People view's figures: each tenant's recent use, against its fair share.
+
+A tenant's name is that of an API key, such as `web`. An end user behind a trusted key is a
+"person", named like `web/ann`, and counts both under that name and under the key's. These figures
+are only for display. The scheduler enforces fair shares in `scheduler.core.queueing`.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +14,48 @@ from dataclasses import dataclass, field
 
 from scheduler.core import events as ev
 from scheduler.core.request import matches_tenant
+from scheduler.core.settings import Settings
 from scheduler.telemetry.request_log import RequestLog, is_waiting, served_s, waited_s
 
-SPAN_S = 300.0
+_RECENT_S = 300.0
+_MINUTE_S = 60.0  # Rate limits are given for a minute.
 _BUCKET_S = 5.0
-_MINUTE_S = 60.0
-_WELL_OVER = 1.2
-Delayed = Sequence[tuple[ev.RequestRecord, str]]  # what waits for a slot or memory, with its reason
+# A tenant is well over its fair share once it has used this multiple of that share.
+_WELL_OVER_SHARE = 1.2
+
+# Requests that have been kept waiting for a slot or for memory, each with its wait reason.
+DelayedRequests = Sequence[tuple[ev.RequestRecord, str]]
+
+
+def key_tenant(tenant: str) -> str:
+    """Return the tenant of the API key behind a name: `web` for both `web` and `web/ann`."""
+    return tenant.partition("/")[0]
 
 
 @dataclass(slots=True)
 class UsageTotals:
-    """Sums over some requests."""
+    """Request counts, tokens and times, summed over a set of requests."""
 
-    requests: int = 0
+    requests: int = 0  # This includes the rejected ones.
     rejected: int = 0
-    tokens: int = 0  # of prompts and answers, as a limit counts them
+    tokens: int = 0  # Prompt and output tokens, as a rate limit counts them.
     service_s: float = 0.0
     wait_s: float = 0.0
     longest_wait_s: float = 0.0
+
+    @classmethod
+    def from_request(cls, record: ev.RequestRecord, now: float) -> UsageTotals:
+        if record.end is not None and record.end.outcome == "rejected":
+            return cls(requests=1, rejected=1)
+        prompt_tokens = 0 if record.started_s is None else record.arrival.prompt_tokens
+        wait_s = waited_s(record, now)
+        return cls(
+            requests=1,
+            tokens=prompt_tokens + record.generated,
+            service_s=served_s(record, now),
+            wait_s=wait_s,
+            longest_wait_s=wait_s,
+        )
 
     def add(self, other: UsageTotals) -> None:
         self.requests += other.requests
@@ -37,162 +65,209 @@ class UsageTotals:
         self.wait_s += other.wait_s
         self.longest_wait_s = max(self.longest_wait_s, other.longest_wait_s)
 
-    @classmethod
-    def of(cls, record: ev.RequestRecord, now: float) -> UsageTotals:
-        if record.end is not None and record.end.outcome == "rejected":
-            return cls(1, 1)
-        tokens = record.arrival.prompt_tokens * (record.started_s is not None) + record.generated
-        wait_s = waited_s(record, now)
-        return cls(1, 0, tokens, served_s(record, now), wait_s, wait_s)
+    @property
+    def admitted(self) -> int:
+        return self.requests - self.rejected
 
     @property
     def mean_wait_s(self) -> float | None:
-        return (
-            self.wait_s / (self.requests - self.rejected) if self.requests > self.rejected else None
-        )
+        return self.wait_s / self.admitted if self.admitted else None
 
 
 @dataclass(slots=True)
 class TenantUsage:
-    """A key's tenant, or one of the `people` behind it."""
+    """One row of the People view: an API key's tenant, or one person behind that key."""
 
     name: str
-    recent: UsageTotals = field(default_factory=UsageTotals)
+    recent: UsageTotals = field(default_factory=UsageTotals)  # The last five minutes.
     last_minute: UsageTotals = field(default_factory=UsageTotals)
     running: int = 0
     waiting: int = 0
-    share: float = 0.0  # of the time in slots
-    fair_share: float | None = None  # by weight, among those who asked lately
-    held: bool = False
-    blocks_others: bool = False
-    grant: ev.KeyLimits | None = None
+    share: float = 0.0  # Its fraction of all tenants' recent service time.
+    # The fraction that its weight entitles it to. It is None with no recent request admitted.
+    fair_share: float | None = None
+    held: bool = False  # The operator has put it on hold.
+    blocks_others: bool = False  # Others are waiting because it is over its fair share of slots.
+    limits: ev.KeyLimits | None = None  # Only a key's row has limits and people.
     people: list[TenantUsage] = field(default_factory=list)
+
+    @property
+    def is_person(self) -> bool:
+        return "/" in self.name
 
 
 class UsageTracker:
-    """Those of the requests that ended, so that a flood of them costs no memory."""
+    """Sums the last five minutes' finished requests by tenant.
+
+    The sums are kept in buckets of a few seconds, so a flood of requests takes no extra memory.
+    """
 
     def __init__(self) -> None:
         self._buckets: dict[int, defaultdict[str, UsageTotals]] = {}
-        self._grants: dict[str, ev.KeyLimits] = {}  # as arrivals tell, for tenants without a key
+        # A tenant that has no key in the config is known only from the requests that it sends.
+        self._limits_from_arrivals: dict[str, ev.KeyLimits] = {}
 
-    def add(self, tenant: str, tab: UsageTotals, now: float) -> None:
-        if (bucket := int(now / _BUCKET_S)) not in self._buckets:
-            oldest = bucket - SPAN_S / _BUCKET_S
-            self._buckets = {b: tabs for b, tabs in self._buckets.items() if b > oldest}
-            self._buckets[bucket] = defaultdict(UsageTotals)
-        self._buckets[bucket][tenant].add(tab)
+    def note_arrival(self, arrival: ev.Arrived) -> None:
+        key = key_tenant(arrival.tenant)
+        limits = ev.KeyLimits(key, arrival.weight, arrival.service_class, arrival.crowd)
+        self._limits_from_arrivals[key] = limits
 
-    def arrived(self, arrival: ev.Arrived) -> None:
-        key = arrival.tenant.partition("/")[0]
-        self._grants[key] = ev.KeyLimits(key, arrival.weight, arrival.service_class, arrival.crowd)
+    def add_finished(self, tenant: str, totals: UsageTotals, now: float) -> None:
+        number = int(now / _BUCKET_S)
+        if number not in self._buckets:
+            oldest = number - _RECENT_S / _BUCKET_S
+            self._buckets = {n: bucket for n, bucket in self._buckets.items() if n > oldest}
+            self._buckets[number] = defaultdict(UsageTotals)
+        self._buckets[number][tenant].add(totals)
 
-    def people(self, request_log: RequestLog, delayed: Delayed, now: float) -> list[TenantUsage]:
-        """One for each key's tenant."""
-        everyone: dict[str, TenantUsage] = {}
-
-        def persons(tenant: str) -> list[TenantUsage]:
-            key = tenant.partition("/")[0]
-            everyone.setdefault(key, TenantUsage(key, grant=self._grants.get(key)))
-            if tenant not in everyone:
-                everyone[key].people.append(everyone.setdefault(tenant, TenantUsage(tenant)))
-            return [everyone[name] for name in {key, tenant}]
-
-        for grant in request_log.configured.grants if request_log.configured else ():
-            persons(grant.tenant)[0].grant = grant
-        for name in request_log.controls.held_tenants:
-            persons(name)
-        for bucket, tabs in self._buckets.items():
-            age_s = now - (bucket + 1) * _BUCKET_S
-            for tenant, tab in tabs.items() if age_s < SPAN_S else ():
-                for person in persons(tenant):
-                    person.recent.add(tab)
-                    if age_s < _MINUTE_S:
-                        person.last_minute.add(tab)
-        for record in request_log.live.values():
-            tab = UsageTotals.of(record, now)
-            waits = is_waiting(record)
-            for person in persons(record.arrival.tenant):
-                person.recent.add(tab)
-                if now - record.arrival.t < _MINUTE_S:
-                    person.last_minute.add(tab)
-                person.waiting = person.waiting + waits
-                person.running = person.running + (not waits)
-        keys = [person for name, person in everyone.items() if "/" not in name]
-        served_s = sum(key.recent.service_s for key in keys) or 1.0
-        for name, person in everyone.items():
-            person.share = person.recent.service_s / served_s
-            person.held = matches_tenant(name, request_log.controls.held_tenants)
-        _divide(keys, request_log)
-        _mark_blockers(everyone, request_log, delayed)
+    def usage_by_key(
+        self, request_log: RequestLog, delayed: DelayedRequests, now: float
+    ) -> list[TenantUsage]:
+        """Return a row for each API key's tenant, with the rows of its people inside it."""
+        if request_log.header is None:
+            return []
+        settings = request_log.header.settings
+        rows = self._sum_usage(request_log, now)
+        keys = [row for row in rows.values() if not row.is_person]
+        total_service_s = sum(key.recent.service_s for key in keys) or 1.0
+        for row in rows.values():
+            row.share = row.recent.service_s / total_service_s
+            row.held = matches_tenant(row.name, request_log.controls.held_tenants)
+        _assign_fair_shares(keys, settings)
+        _mark_blockers(rows, request_log, settings, delayed)
         return keys
+
+    def _sum_usage(self, request_log: RequestLog, now: float) -> dict[str, TenantUsage]:
+        """Return a row by name for every key and person, with finished and live requests summed."""
+        rows: dict[str, TenantUsage] = {}
+
+        def rows_for(tenant: str) -> list[TenantUsage]:
+            """Return the rows that a tenant's requests count in, its key's first."""
+            key = key_tenant(tenant)
+            if key not in rows:
+                rows[key] = TenantUsage(key, limits=self._limits_from_arrivals.get(key))
+            if tenant == key:
+                return [rows[key]]
+            if tenant not in rows:
+                rows[tenant] = TenantUsage(tenant)
+                rows[key].people.append(rows[tenant])
+            return [rows[key], rows[tenant]]
+
+        # Configured keys and held tenants get a row even when they have sent nothing.
+        if request_log.configured:
+            for limits in request_log.configured.grants:
+                rows_for(limits.tenant)[0].limits = limits
+        for tenant in request_log.controls.held_tenants:
+            rows_for(tenant)
+
+        for number, bucket in self._buckets.items():
+            age_s = now - (number + 1) * _BUCKET_S
+            if age_s >= _RECENT_S:
+                continue
+            for tenant, totals in bucket.items():
+                for row in rows_for(tenant):
+                    row.recent.add(totals)
+                    if age_s < _MINUTE_S:
+                        row.last_minute.add(totals)
+
+        for record in request_log.live.values():
+            totals = UsageTotals.from_request(record, now)
+            for row in rows_for(record.arrival.tenant):
+                row.recent.add(totals)
+                if now - record.arrival.t < _MINUTE_S:
+                    row.last_minute.add(totals)
+                if is_waiting(record):
+                    row.waiting += 1
+                else:
+                    row.running += 1
+        return rows
+
+
+def _assign_fair_shares(keys: list[TenantUsage], settings: Settings) -> None:
+    """Split the server by weight among the keys with a recent request admitted.
+
+    This follows the scheduler's rule. A key's weight is multiplied by that of its class, and by its
+    number of active people up to the key's `crowd`. Its people split its share equally.
+    """
+    active_keys = [key for key in keys if key.recent.admitted]
+    active_people = {
+        key.name: [person for person in key.people if person.recent.admitted] for key in active_keys
+    }
+    weights = {}
+    for key in active_keys:
+        limits = key.limits or ev.KeyLimits(key.name)
+        class_weight = settings.service_class(limits.service_class).weight
+        head_count = min(max(1, len(active_people[key.name])), limits.crowd)
+        weights[key.name] = limits.weight * class_weight * head_count
+
+    total_weight = sum(weights.values())
+    for key in active_keys:
+        key.fair_share = weights[key.name] / total_weight
+        people = active_people[key.name]
+        for person in people:
+            person.fair_share = key.fair_share / len(people)
 
 
 def _mark_blockers(
-    everyone: dict[str, TenantUsage], request_log: RequestLog, delayed: Delayed
+    rows: dict[str, TenantUsage],
+    request_log: RequestLog,
+    settings: Settings,
+    delayed: DelayedRequests,
 ) -> None:
-    """Each model has its own slots, which keys share, and people too."""
-    assert request_log.header is not None
-    several = len(request_log.header.settings.models) > 1
-    running = defaultdict[str, list[str]](list)
-    waiting = defaultdict[str, set[tuple[str, str]]](set)
+    """Set `blocks_others` on the keys and people that keep others waiting.
+
+    Each model has its own slots, so each is judged apart: once between keys, and once between
+    people.
+    """
+
+    def model_of(record: ev.RequestRecord) -> str:
+        return record.arrival.model if len(settings.models) > 1 else ""
+
+    running_by_model = defaultdict[str, list[str]](list)
     for record in request_log.live.values():
         if not is_waiting(record):
-            running[record.arrival.model if several else ""].append(record.arrival.tenant)
+            running_by_model[model_of(record)].append(record.arrival.tenant)
+    waiting_by_model = defaultdict[str, set[tuple[str, str]]](set)
     for record, reason in delayed:
-        waiting[record.arrival.model if several else ""].add((record.arrival.tenant, reason))
-    for model, tenants in waiting.items():
-        keys = {(tenant.partition("/")[0], reason) for tenant, reason in tenants}
-        slots = Counter(tenant.partition("/")[0] for tenant in running[model])
-        for name in _blockers(slots, keys, everyone):
-            everyone[name].blocks_others = True
-        for name in _blockers(Counter(running[model]), tenants, everyone):
-            everyone[name].blocks_others |= "/" in name
+        waiting_by_model[model_of(record)].add((record.arrival.tenant, reason))
+
+    for model, waiting in waiting_by_model.items():
+        running = running_by_model[model]
+        waiting_keys = {(key_tenant(tenant), reason) for tenant, reason in waiting}
+        for name in _find_blockers(Counter(map(key_tenant, running)), waiting_keys, rows):
+            rows[name].blocks_others = True
+        for name in _find_blockers(Counter(running), waiting, rows):
+            if rows[name].is_person:
+                rows[name].blocks_others = True
 
 
-def _blockers(
-    slots: Counter[str], waiting: set[tuple[str, str]], everyone: dict[str, TenantUsage]
+def _find_blockers(
+    slots_held: Counter[str], waiting: set[tuple[str, str]], rows: dict[str, TenantUsage]
 ) -> list[str]:
-    """Those who hold more than their due of the slots, while one who holds less is waiting.
+    """Return the tenants over their fair share of slots, if a tenant under its share is waiting.
 
-    Only those who run or wait now have a due. Slots do not divide evenly, so one slot too many
-    counts only against someone who has had well over their due of the last minutes. If such a
-    one waits as "over share", nobody else is to blame.
+    `waiting` holds pairs of a tenant and a wait reason. The slots are split among only the tenants
+    that run or wait now. Slots do not divide evenly, so a tenant may round its share up, unless it
+    has been well over its share in the last minutes. If such a tenant is itself waiting for being
+    over its share, nobody else is blamed for that wait.
     """
-    present = [everyone[name] for name in slots.keys() | {name for name, _ in waiting}]
-    all_dues = sum(one.fair_share or 0.0 for one in present) or 1.0
-    all_shares = sum(one.share for one in present) or 1.0
-    dues = {one.name: (one.fair_share or 0.0) / all_dues for one in present}
-    due_slots = {name: round(due * slots.total(), 6) for name, due in dues.items()}
-    over = {one.name for one in present if one.share / all_shares > _WELL_OVER * dues[one.name]}
-    wronged = (name for name, reason in waiting if reason != "share" or name not in over)
-    if not any(slots[name] < due_slots[name] for name in wronged):
+    present = [rows[name] for name in slots_held.keys() | {name for name, _ in waiting}]
+    total_fair_share = sum(row.fair_share or 0.0 for row in present) or 1.0
+    total_share = sum(row.share for row in present) or 1.0
+    fair_slots = {}
+    well_over = set()
+    for row in present:
+        fair_share = (row.fair_share or 0.0) / total_fair_share
+        fair_slots[row.name] = round(fair_share * slots_held.total(), 6)
+        if row.share / total_share > _WELL_OVER_SHARE * fair_share:
+            well_over.add(row.name)
+
+    blameless = (name for name, reason in waiting if reason != "share" or name not in well_over)
+    if not any(slots_held[name] < fair_slots[name] for name in blameless):
         return []
-    return [
-        name
-        for name, count in slots.items()
-        if count > (due_slots[name] if name in over else math.ceil(due_slots[name]))
-    ]
-
-
-def _divide(keys: list[TenantUsage], request_log: RequestLog) -> None:
-    """As the shares do, among those who have had any request admitted lately."""
-    assert request_log.header is not None
-    weights = {}
-    for key in keys:
-        if key.recent.requests > key.recent.rejected:
-            grant = key.grant or ev.KeyLimits(key.name)
-            weight = (
-                grant.weight * request_log.header.settings.service_class(grant.service_class).weight
-            )
-            heads = sum(one.recent.requests > one.recent.rejected for one in key.people)
-            weights[key.name] = weight * min(max(1, heads), grant.crowd), heads
-    whole = sum(weight for weight, _ in weights.values())
-    for key in keys:
-        if key.name in weights:
-            weight, heads = weights[key.name]
-            key.fair_share = weight / whole
-            for one in key.people:
-                one.fair_share = (
-                    key.fair_share / heads if one.recent.requests > one.recent.rejected else None
-                )
+    blockers = []
+    for name, held in slots_held.items():
+        allowed = fair_slots[name] if name in well_over else math.ceil(fair_slots[name])
+        if held > allowed:
+            blockers.append(name)
+    return blockers

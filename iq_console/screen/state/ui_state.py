@@ -1,4 +1,4 @@
-"""What the operator is looking at: the source, the view, the selection and the filter."""
+"""Holds what the operator has chosen to look at: the source, view, selection, filter and sort."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from iq_console.screen.state.dashboard import DashboardState
 from iq_console.screen.state.event_sources import LiveSource, ReplaySource
@@ -18,128 +18,173 @@ from workloads.analysis.queueing_theory import QueueLab
 from workloads.simulate.what_if import WhatIfResult
 
 VIEWS = (
-    *("live", "people", "timeline", "compare", "predictor"),
-    *("capacity", "cache", "models", "replicas", "log"),
+    "live",
+    "people",
+    "timeline",
+    "compare",
+    "predictor",
+    "capacity",
+    "cache",
+    "models",
+    "replicas",
+    "log",
 )
-RECENT_S = 60.0
-TENANT_FILTER = "tenant:"  # A filter that begins so names one tenant exactly, with its people.
+# A filter with this prefix matches exactly one tenant, together with the people behind it.
+TENANT_FILTER = "tenant:"
+_DIAGNOSIS_WINDOW_S = 60.0
+_NOTICE_SHOWN_S = 4.0
+# Request ids are random text, so a shorter filter would match some by chance.
+_MIN_REQUEST_ID_FILTER_CHARS = 9
+
+# How the console was started: in the server's own process, by `attach`, or by `replay`.
 Role = Literal["owner", "attached", "replay"]
-_NOTICE_S = 4.0
 Item = TypeVar("Item")
-SortKeys = Mapping[str, Callable[[Item], Any]]  # a table's ways to sort; the first is its own
+# A table's sort keys by name. The first is the table's default order, and is named "".
+SortKeys = Mapping[str, Callable[[Item], Any]]
+
+
+class SortChoice(NamedTuple):
+    """How the operator has sorted the tables of one view."""
+
+    key_number: int = 0  # This counts on through each table's sort keys, and wraps around.
+    reverse: bool = False
 
 
 @dataclass
 class UiState:
-    role: Role  # how the console was started
+    """All the state that the panes draw from, and that the operator's keys change."""
+
+    role: Role
     live: LiveSource | None = None
-    player: ReplaySource | None = None  # shown in place of the live run while there is one
+    replay: ReplaySource | None = None  # While there is a replay, it is shown instead of `live`.
     read_only: bool = False
     recordings_dir: Path | None = None
     view: str = "live"
-    selected_tenant: str | None = None  # selected in the People view
-    people_order: dict[str, int] = field(default_factory=dict)  # each row's place, as last drawn
-    selected_model: str | None = None  # and in the Models view
-    selected_replica: str | None = None  # and in the Replicas view
-    sorts: dict[str, tuple[int, bool]] = field(default_factory=dict)  # by view: turns, reversed
-    selected_request: int | None = None
     filter: str = ""
+    sorts: dict[str, SortChoice] = field(default_factory=dict)  # By view.
+
+    selected_request: int | None = None
+    selected_tenant: str | None = None
+    selected_model: str | None = None
+    selected_replica: str | None = None
+
     what_if: WhatIfResult | None = None
     what_if_error: str = ""
-    compared_policy: str | None = None  # the policy whose what-if is picked out
-    timeline_span_s: float | None = None  # None: fit what there is
-    timeline_end_s: float | None = None  # None: follow the present
-    side_by_side: bool = False
-    log_back: int = 0
+    compared_policy: str | None = None  # The policy whose what-if the operator has picked.
+
+    # The row that each tenant was last drawn in, which it keeps while any row is selected.
+    tenant_rows: dict[str, int] = field(default_factory=dict)
+    timeline_span_s: float | None = None  # None fits the timeline to the recent requests.
+    timeline_end_s: float | None = None  # None makes the timeline follow the present.
+    timeline_side_by_side: bool = False
+    log_scroll: int = 0  # The number of newer entries hidden below the Log view.
     lab: QueueLab = field(default_factory=QueueLab)
     lab_playing: bool = False
-    lab_knob: int = 0
-    notice: tuple[str, float] = ("", 0.0)  # and until when, on the monotonic clock
-    _diagnosed: tuple[object, Diagnosis] | None = None
+    lab_parameter: int = 0  # The index of the queue lab's selected parameter.
+
+    _notice: str = ""
+    _notice_expires_at: float = 0.0  # On the monotonic clock.
+    _diagnosis: Diagnosis | None = None
+    _diagnosis_key: object = None
 
     @property
     def dashboard(self) -> DashboardState:
-        source = self.player or self.live
+        source = self.replay or self.live
         return source.dashboard if source else DashboardState()
 
     @property
-    def policy_to_compare(self) -> str:
-        in_force = self.dashboard.request_log.controls.policy
-        return (
-            self.compared_policy
-            if self.compared_policy in LIVE
-            else "fifo"
-            if in_force == "boost"
-            else "boost"
-        )
-
-    @property
     def views(self) -> list[str]:
-        shown = self.dashboard.request_log.replicas or self.view == "replicas"
-        return [view for view in VIEWS if shown or view != "replicas"]
+        """The views that have a tab. The Replicas view has one only on a cluster."""
+        if self.dashboard.request_log.replicas or self.view == "replicas":
+            return list(VIEWS)
+        return [view for view in VIEWS if view != "replicas"]
 
     @property
     def controls_server(self) -> bool:
-        return self.live is not None and self.player is None and not self.read_only
+        """Whether the operator's keys can change a running server now."""
+        return self.live is not None and self.replay is None and not self.read_only
+
+    @property
+    def policy_to_compare(self) -> str:
+        """The policy to show beside the current one: the operator's pick, or a useful default."""
+        if self.compared_policy in LIVE:
+            return self.compared_policy
+        return "fifo" if self.dashboard.request_log.controls.policy == "boost" else "boost"
+
+    @property
+    def notice(self) -> str:
+        """The message that `show_notice` put in the header, or "" once it has expired."""
+        return self._notice if time.monotonic() < self._notice_expires_at else ""
 
     def show_notice(self, text: str) -> None:
-        self.notice = (text, time.monotonic() + _NOTICE_S)
+        """Show a message in the header for a few seconds. An empty text clears the last one."""
+        self._notice = text
+        self._notice_expires_at = time.monotonic() + _NOTICE_SHOWN_S
 
     def memoized(self, key: Hashable, compute: Callable[[], Item]) -> Item:
-        """As the board's, for what also depends on the view's filter and sort order."""
+        """Return `compute()`, reusing the result until the dashboard, filter or sort changes."""
         return self.dashboard.memoized((key, self.filter, self.sorts.get(self.view)), compute)
 
-    def _order(self, orders: SortKeys[Any]) -> tuple[str, bool]:
-        turns, reverse = self.sorts.get(self.view, (0, False))
-        return list(orders)[turns % len(orders)], reverse
+    @property
+    def sort_choice(self) -> SortChoice:
+        return self.sorts.get(self.view, SortChoice())
 
-    def sorted(self, items: Sequence[Item], orders: SortKeys[Item]) -> list[Item]:
-        name, reverse = self._order(orders)
-        return sorted(items, key=orders[name])[:: -1 if reverse else 1]
+    def _sort_key_name(self, sort_keys: SortKeys[Any]) -> str:
+        return list(sort_keys)[self.sort_choice.key_number % len(sort_keys)]
 
-    def sorted_by(self, orders: SortKeys[Any]) -> str:
-        """For a title."""
-        name, reverse = self._order(orders)
-        return f", by {name}" * bool(name) + ", reversed" * reverse
+    def sorted(self, items: Sequence[Item], sort_keys: SortKeys[Item]) -> list[Item]:
+        """Sort a table's rows by whichever of its sort keys the operator has chosen."""
+        rows = sorted(items, key=sort_keys[self._sort_key_name(sort_keys)])
+        if self.sort_choice.reverse:
+            rows.reverse()  # Unlike `sorted(reverse=True)`, this also reverses rows that tie.
+        return rows
 
-    def matches_tenant(self, name: str) -> bool:
+    def sort_suffix(self, sort_keys: SortKeys[Any]) -> str:
+        """Describe the chosen sort for the end of a pane's title, as in ", by wait, reversed"."""
+        name = self._sort_key_name(sort_keys)
+        suffix = f", by {name}" if name else ""
+        return f"{suffix}, reversed" if self.sort_choice.reverse else suffix
+
+    def filter_matches_tenant(self, name: str) -> bool:
         if self.filter.startswith(TENANT_FILTER):
             return matches_tenant(name, [self.filter.removeprefix(TENANT_FILTER)])
         return self.filter.casefold() in name.casefold()
 
-    def matching(self, records: list[RequestRecord]) -> list[RequestRecord]:
+    def filter_requests(self, records: list[RequestRecord]) -> list[RequestRecord]:
+        """Return the requests that match the filter. With no filter, that is the same list."""
         if not self.filter:
             return records
         if self.filter.startswith(TENANT_FILTER):
-            return [record for record in records if self.matches_tenant(record.arrival.tenant)]
+            return [r for r in records if self.filter_matches_tenant(r.arrival.tenant)]
         wanted = self.filter.casefold()
+        several_models = len(self.dashboard.models()) > 1
 
-        def words(record: RequestRecord) -> str:
+        def searchable_text(record: RequestRecord) -> str:
             arrival = record.arrival
+            words = [f"#{arrival.id}", arrival.tenant, arrival.service_class, arrival.origin]
+            if several_models:
+                words.append(arrival.model)
+            if len(wanted) >= _MIN_REQUEST_ID_FILTER_CHARS:
+                words.append(arrival.request_id)
             state = record.end.outcome if record.end else record.phases[-1][1]
-            about = f"#{arrival.id} {arrival.tenant} {arrival.service_class} {arrival.origin}"
-            about += f" {arrival.model}" * (len(self.dashboard.models()) > 1)
-            about += f" {arrival.request_id}" * (len(wanted) > 8)
-            return f"{about} {state} {arrival.text}".casefold()
+            return " ".join([*words, state, arrival.text]).casefold()
 
-        return [record for record in records if wanted in words(record)]
+        return [record for record in records if wanted in searchable_text(record)]
 
     def diagnosis(self) -> Diagnosis:
-        """Of the last minute, worked out once for each sample."""
-        dashboard = self.dashboard
-        key = (id(dashboard), dashboard.last_sample.seq)
-        if self._diagnosed is None or self._diagnosed[0] != key:
-            records, samples = dashboard.recent_activity(RECENT_S)
-            found = Diagnosis("idle", "nothing is in flight")
-            if dashboard.request_log.header and (
-                dashboard.request_log.live or dashboard.last_sample.steps
-            ):
-                settings = dashboard.request_log.header.settings
-                moves = [
-                    move for move in dashboard.model_events if move.t > dashboard.now - RECENT_S
-                ]
-                found = diagnose(
-                    records, samples, settings, dashboard.now, dashboard.controls_history, moves
-                )
-            self._diagnosed = (key, found)
-        return self._diagnosed[1]
+        """Return the server's bottleneck over the last minute, worked out once for each sample."""
+        key = (id(self.dashboard), self.dashboard.last_sample.seq)
+        if self._diagnosis is None or self._diagnosis_key != key:
+            self._diagnosis = _diagnose_last_minute(self.dashboard)
+            self._diagnosis_key = key
+        return self._diagnosis
+
+
+def _diagnose_last_minute(dashboard: DashboardState) -> Diagnosis:
+    header = dashboard.request_log.header
+    if header is None or not (dashboard.request_log.live or dashboard.last_sample.steps):
+        return Diagnosis("idle", "nothing is in flight")
+    now = dashboard.now
+    records, samples = dashboard.recent_activity(_DIAGNOSIS_WINDOW_S)
+    loads = [event for event in dashboard.model_events if event.t > now - _DIAGNOSIS_WINDOW_S]
+    return diagnose(records, samples, header.settings, now, dashboard.controls_history, loads)

@@ -1,143 +1,201 @@
-"""Keeps the what-if simulation of a board's recent traffic up to date, from another process."""
+"""Keeps the what-if up to date: a simulation of the recent traffic under every policy.
+
+The simulation runs in a helper process, and competes with the model for the CPU. So the runner
+rests between simulations, for a multiple of the CPU time that the last one took. A burst of
+requests cuts the rest short, because it makes the last result worthless: the burst is simulated as
+soon as its lengths are predicted, again at doubling intervals, and once more when it has ended.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
 import time
-from itertools import takewhile
 
 from msgspec.structs import replace
 
 from iq_console.screen.state.dashboard import DashboardState
+from scheduler.core.events import RequestRecord
 from scheduler.core.request import matches_tenant
 from scheduler.core.settings import Settings
 from scheduler.helper_process import HelperProcess
 from workloads.simulate.what_if import MAX_REQUESTS, TrafficWindow, WhatIfResult, recent_records
 
-_MIN_PAUSE_S = 2.0
-_RESTART_S = 3.0
-_HELD_S = 600.0
-_REST, _FRUGAL_REST = 8, 150  # the pause after a simulation, in multiples of its processor time
-_BURST = 8  # The queue has grown by a burst once it has doubled, and by so many more.
-_PREVIEW = 60  # A large burst is first simulated with only so many of its waiting requests.
-_SECOND_LOOK_S = 5.0  # A burst is simulated again after so long, and then at doubling intervals.
-_PREDICTIONS_S = 3.0  # A simulation waits so long for a burst's predictions.
-
-
-def _count_predictions(dashboard: DashboardState) -> tuple[int, int]:
-    """How many at the head of the queue have their prediction, and how many have none."""
-    guesses = [record.prediction for record in dashboard.queue()[:MAX_REQUESTS]]
-    missing = sum(guess is None or guess.by == "prior" for guess in guesses)
-    return len(guesses) - missing, missing
-
-
-def _as_measured(dashboard: DashboardState, settings: Settings) -> Settings:
-    """The first model that generates is left to the cost that the simulation is given."""
-    load_s = {one.terms.name: one.last_event.load_s for one in dashboard.models()}
-    costs = {t.name: dashboard.costs.get(t.name, t.cost) for t in settings.models}
-    costs[dashboard.main_model] = None
-    models = (
-        replace(t, cost=costs[t.name], load_s=load_s[t.name] or t.load_s) for t in settings.models
-    )
-    return replace(settings, models=tuple(models), replicas=dashboard.request_log.serving_replicas)
+_MIN_REST_S = 2.0
+# The rest after a simulation, as a multiple of the CPU time that the simulation took.
+_REST_FACTOR = 8
+_LOW_CPU_REST_FACTOR = 150
+_RESTART_DELAY_S = 3.0  # A helper process that has died is started again after this long.
+_HOLD_WINDOW_S = 600.0  # A tenant that was held within this time is left out of the simulation.
+# A burst has started once the queue has doubled, and grown by this many requests more.
+_MIN_BURST = 8
+_PREVIEW_REQUESTS = 60  # A large burst is first simulated with only this many waiting requests.
+_FIRST_REFRESH_S = 5.0  # The first of the doubling intervals at which a burst is simulated again.
+_PREDICTION_WAIT_S = 3.0  # A simulation waits at most this long for a burst's predictions.
 
 
 class WhatIfRunner:
+    """Decides when to simulate, and exchanges traffic and results with the helper process."""
+
     def __init__(self) -> None:
         self.result: WhatIfResult | None = None
         self.error = ""
-        self._sidecar: HelperProcess | None = None
-        self._board: DashboardState | None = None
-        self._asked: tuple[object, ...] = ()
-        self._pending: DashboardState | None = None
-        self._answered_at = -math.inf
-        self._spent_s = 0.0
-        self._predicted = 0  # of those that waited at the last simulation
-        self._previewed = False  # whether the last simulation was of a part of a burst
-        self._look_again_s, self._interval_s = math.inf, _SECOND_LOOK_S  # on the board's clock
-        self._predicted_at = -math.inf  # when the predictor was last seen to keep up
+        self._process: HelperProcess | None = None
+        self._dashboard: DashboardState | None = None
+        # The dashboard whose traffic the helper is simulating now, or None while it is idle.
+        self._simulating: DashboardState | None = None
 
-    def update(self, dashboard: DashboardState, frugal: bool) -> None:
-        if dashboard is not self._board:
-            self._board = dashboard
+        # These describe the last simulation.
+        self._last_traffic: tuple[object, ...] = ()
+        self._last_predicted_count = 0
+        self._last_was_preview = False
+        self._last_cpu_s = 0.0
+
+        # These two are on the monotonic clock.
+        self._resting_since = -math.inf
+        self._predictor_kept_up_at = -math.inf
+        # These two are on the dashboard's clock.
+        self._next_refresh_s = math.inf
+        self._refresh_interval_s = _FIRST_REFRESH_S
+
+    def update(self, dashboard: DashboardState, low_cpu: bool) -> None:
+        """Collect a finished simulation, or start one if it is due. This never blocks."""
+        if dashboard is not self._dashboard:  # A replay has opened, closed or jumped.
+            self._dashboard = dashboard
             self.result = None
-            self._asked = ()
-            self._answered_at = -math.inf
-        if self._pending is not None:
-            self._collect()
+            self._last_traffic = ()
+            self._resting_since = -math.inf
+        if self._simulating is None:
+            self._start_if_due(dashboard, low_cpu)
+        else:
+            self._collect_result()
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.close(0)
+
+    def _start_if_due(self, dashboard: DashboardState, low_cpu: bool) -> None:
+        predicted_count, unpredicted_count = _count_predictions(dashboard)
+        if unpredicted_count < _MIN_BURST:
+            self._predictor_kept_up_at = time.monotonic()
+        elif time.monotonic() < self._predictor_kept_up_at + _PREDICTION_WAIT_S:
             return
-        request_log = dashboard.request_log
-        state = (
-            sum(request_log.totals.values()),
-            request_log.controls,
-            int(dashboard.now) if request_log.live else None,
-        )
-        predicted, missing = _count_predictions(dashboard)
-        if missing < _BURST:
-            self._predicted_at = time.monotonic()
-        elif time.monotonic() < self._predicted_at + _PREDICTIONS_S:
+
+        in_flight = bool(dashboard.request_log.live)
+        burst_started = predicted_count >= 2 * self._last_predicted_count + _MIN_BURST
+        burst_ended = self._last_predicted_count >= _MIN_BURST and not in_flight
+        # A burst's first result rests on few measured steps, and on no finished answer.
+        refresh_due = in_flight and dashboard.now >= self._next_refresh_s
+        ready = burst_started or burst_ended or refresh_due or self._has_rested(low_cpu)
+        traffic = _traffic_fingerprint(dashboard)
+        if not (self._last_was_preview or (ready and traffic != self._last_traffic)):
             return
-        # A burst's start and its end each make the last result worthless, so they end the rest.
-        began = predicted >= 2 * self._predicted + _BURST
-        ended = self._predicted >= _BURST and not request_log.live
-        # A burst's first result rests on few measured steps and no finished answer.
-        outdated = bool(request_log.live) and dashboard.now >= self._look_again_s
-        rest_s = max(_MIN_PAUSE_S, (_FRUGAL_REST if frugal else _REST) * self._spent_s)
-        resting = time.monotonic() < self._answered_at + rest_s and not (began or ended or outdated)
-        if (resting or state == self._asked) and not self._previewed:
-            return
-        self._asked = state
-        self._predicted = predicted
-        if began or outdated:
-            self._interval_s = _SECOND_LOOK_S if began else 2 * self._interval_s
-            self._look_again_s = dashboard.now + self._interval_s
-        self._sidecar = self._sidecar or HelperProcess("workloads.simulate.what_if")
-        # How long they were held is no policy's doing.
-        lately = takewhile(
-            lambda one: one.t > dashboard.now - _HELD_S, reversed(dashboard.controls_history)
-        )
-        changes = list(dashboard.controls_history)[-1 - len(list(lately)) :]
-        held = {tenant for one in changes for tenant in one.held_tenants}
-        free = [r for r in request_log.records() if not matches_tenant(r.arrival.tenant, held)]
-        records = recent_records(free, dashboard.now)
+
+        self._last_traffic = traffic
+        self._last_predicted_count = predicted_count
+        if burst_started or refresh_due:
+            doubled_s = 2 * self._refresh_interval_s
+            self._refresh_interval_s = _FIRST_REFRESH_S if burst_started else doubled_s
+            self._next_refresh_s = dashboard.now + self._refresh_interval_s
+        self._start_simulation(dashboard, may_preview=burst_started)
+
+    def _has_rested(self, low_cpu: bool) -> bool:
+        factor = _LOW_CPU_REST_FACTOR if low_cpu else _REST_FACTOR
+        return time.monotonic() >= self._resting_since + max(_MIN_REST_S, factor * self._last_cpu_s)
+
+    def _start_simulation(self, dashboard: DashboardState, may_preview: bool) -> None:
+        if self._process is None:
+            self._process = HelperProcess("workloads.simulate.what_if")
+        records = _records_to_simulate(dashboard)
         # Hundreds of requests take many seconds to simulate, so the first of them go ahead alone.
-        preview = [r for r in records if not r.end][: len(dashboard.running()) + _PREVIEW]
-        self._previewed = began and len(preview) >= _PREVIEW and len(records) >= 2 * len(preview)
-        if self._previewed:
+        in_flight = [record for record in records if not record.end]
+        preview = in_flight[: len(dashboard.running()) + _PREVIEW_REQUESTS]
+        self._last_was_preview = (
+            may_preview and _PREVIEW_REQUESTS <= len(preview) <= len(records) / 2
+        )
+        if self._last_was_preview:
             records = preview
         if len(records) < 2:
             self.result = None
-        elif request_log.header is not None and dashboard.cost is not None:
-            # They are sent from another thread, while this one goes on folding events into them.
-            records = [record if record.end else copy.copy(record) for record in records]
-            samples = (sample for sample in dashboard.samples if sample.t >= records[0].arrival.t)
-            own = (sample for sample in samples if sample.model in ("", dashboard.main_model))
-            steps = [row for sample in own for row in sample.steps if row.seconds]
-            settings = _as_measured(dashboard, request_log.header.settings)
-            controls = list(dashboard.controls_history)
-            self._sidecar.send(
-                TrafficWindow(records, settings, controls, dashboard.cost, steps, dashboard.now)
-            )
-            self._pending = dashboard
+            return
+        window = _traffic_window(dashboard, records)
+        if window is not None:
+            self._process.send(window)
+            self._simulating = dashboard
 
-    def _collect(self) -> None:
-        assert self._sidecar is not None
-        replies = self._sidecar.receive(1, timeout_s=0)
+    def _collect_result(self) -> None:
+        assert self._process is not None
+        replies = self._process.receive(1, timeout_s=0)
         if replies is None:
-            self.error = f"The simulation ended ({self._sidecar.close(0)}); restarting it."
-            self._sidecar = None
-            self._asked = ()
-            self._answered_at = time.monotonic() + _RESTART_S
+            self.error = f"The simulation ended ({self._process.close(0)}); restarting it."
             self.result = None
+            self._process = None
+            self._last_traffic = ()
+            self._resting_since = time.monotonic() + _RESTART_DELAY_S
         elif not replies:
             return
-        elif self._pending is self._board:
-            self.result, self._spent_s = replies[0]
+        elif self._simulating is self._dashboard:
+            self.result, self._last_cpu_s = replies[0]
             self.error = ""
-            self._answered_at = time.monotonic()
-        self._pending = None
+            self._resting_since = time.monotonic()
+        self._simulating = None
 
-    def close(self) -> None:
-        if self._sidecar is not None:
-            self._sidecar.close(0)
+
+def _count_predictions(dashboard: DashboardState) -> tuple[int, int]:
+    """Count the requests at the head of the queue that have a predicted length, and that do not."""
+    head = dashboard.queue()[:MAX_REQUESTS]
+    predicted = sum(1 for record in head if record.prediction and record.prediction.by != "prior")
+    return predicted, len(head) - predicted
+
+
+def _traffic_fingerprint(dashboard: DashboardState) -> tuple[object, ...]:
+    """Return a value that stays the same for as long as a new simulation would add nothing."""
+    request_log = dashboard.request_log
+    second = int(dashboard.now) if request_log.live else None
+    return sum(request_log.totals.values()), request_log.controls, second
+
+
+def _records_to_simulate(dashboard: DashboardState) -> list[RequestRecord]:
+    """Return the recent requests, less those of held tenants, whose waits no policy caused."""
+    held_tenants: set[str] = set()
+    for controls in reversed(dashboard.controls_history):
+        held_tenants.update(controls.held_tenants)
+        if controls.t <= dashboard.now - _HOLD_WINDOW_S:
+            break
+    records = dashboard.request_log.records()
+    not_held = [r for r in records if not matches_tenant(r.arrival.tenant, held_tenants)]
+    return recent_records(not_held, dashboard.now)
+
+
+def _traffic_window(
+    dashboard: DashboardState, records: list[RequestRecord]
+) -> TrafficWindow | None:
+    """Package requests for the helper process, with the settings and step times of their period."""
+    header = dashboard.request_log.header
+    cost = dashboard.cost
+    if header is None or cost is None:
+        return None
+    # Another thread sends the records while this one goes on applying events to the live ones.
+    records = [record if record.end else copy.copy(record) for record in records]
+    main_model = dashboard.main_model
+    steps = []
+    for sample in dashboard.samples:
+        if sample.t >= records[0].arrival.t and sample.model in ("", main_model):
+            steps += [measured for measured in sample.steps if measured.seconds]
+    settings = _measured_settings(dashboard, header.settings)
+    controls = list(dashboard.controls_history)
+    return TrafficWindow(records, settings, controls, cost, steps, dashboard.now)
+
+
+def _measured_settings(dashboard: DashboardState, settings: Settings) -> Settings:
+    """Return the server's settings with the measured costs, load times and number of replicas.
+
+    The main model gets no cost here, because the simulation fits one to the window's steps.
+    """
+    load_times_s = {model.name: model.last_event.load_s for model in dashboard.models()}
+    models = []
+    for model in settings.models:
+        is_main = model.name == dashboard.main_model
+        cost = None if is_main else dashboard.costs.get(model.name, model.cost)
+        models.append(replace(model, cost=cost, load_s=load_times_s[model.name] or model.load_s))
+    return replace(settings, models=tuple(models), replicas=dashboard.request_log.serving_replicas)

@@ -1,127 +1,116 @@
-"""The one widget that every pane is: it repaints only the lines that changed."""
+"""The Textual widget that puts a pane's content on the screen, and reports clicks on it."""
 
 from __future__ import annotations
 
 from itertools import zip_longest
 
-from rich.cells import cell_len
-from rich.segment import Segment
 from rich.style import StyleType
 from rich.text import Span, Text
 from textual import events
-from textual.color import Color
 from textual.content import Content
-from textual.filter import LineFilter
 from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
+from iq_console.screen.widgets.ascii_filter import to_ascii as to_ascii
 from iq_console.screen.widgets.pane_content import ClickTarget, PaneContent
 
-Look = tuple[str, StyleType, tuple[Span, ...]]  # all that decides how a line is drawn
-_STAND_INS = {
-    "-": "─▄",
-    "=": "━▅",
-    "|": "│┃",
-    "+": "╭╮╰╯┌┐└┘├┤┬┴┼▓",
-    "#": "█▇",
-    "*": "●▆",
-    ":": "▒",
-    "o": "○",
-    ".": "░▃·",
-    "_": "▁▂",
-    "^": "↑▲",
-    "v": "↓▼",
-    "<": "←◀",
-    ">": "→▶",
-    "~": "…",
-}
-_ASCII = {ord(char): plain for plain, chars in _STAND_INS.items() for char in chars}
-
-
-def to_ascii(text: str) -> str:
-    """Each character keeps its width."""
-
-    def plain(char: str) -> str:
-        if "\u2800" <= char <= "\u28ff":
-            return " ..:::###"[(ord(char) & 0xFF).bit_count()]
-        return char if char.isascii() else " " if "▀" <= char <= "▟" else "?" * cell_len(char)
-
-    text = text.translate(_ASCII)
-    return text if text.isascii() else "".join(map(plain, text))
-
-
-class AsciiFilter(LineFilter):
-    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
-        return [Segment(to_ascii(text), style, control) for text, style, control in segments]
+# A line's text and styles in a hashable form. Lines with equal keys look the same.
+_LineKey = tuple[str, StyleType, tuple[Span, ...]]
 
 
 class Canvas(Widget):
+    """Shows a `PaneContent` in a region of the screen.
+
+    It repaints only the lines that changed, which keeps the console quick over SSH.
+    """
+
     ALLOW_SELECT = False
 
     class Clicked(Message):
-        def __init__(self, spot: ClickTarget, x: int) -> None:
+        """The mouse was clicked on one of the content's click targets, in column `x`."""
+
+        def __init__(self, target: ClickTarget, x: int) -> None:
             super().__init__()
-            self.spot = spot
+            self.target = target
             self.x = x
 
-    class Wheeled(Message):
+    class Scrolled(Message):
+        """The mouse wheel was turned. `key` names the arrow key that does the same."""
+
         def __init__(self, key: str) -> None:
             super().__init__()
             self.key = key
 
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
-        self.picture = PaneContent()
+        self.pane_content = PaneContent()
         self._region = Region()
-        self._looks: list[Look] = []
-        self._strips: dict[Look | None, Strip] = {}  # A line that scrolls keeps its strip.
+        self._line_keys: list[_LineKey] = []
+        # Rendered lines are cached by content, so a line that only scrolls is not rendered again.
+        # The key None is for the blank lines below the content.
+        self._rendered: dict[_LineKey | None, Strip] = {}
 
-    def show(self, new: PaneContent, region: Region) -> None:
-        """An empty region hides it."""
+    def show(self, content: PaneContent, region: Region) -> None:
+        """Move the canvas to a region of the screen, and draw new content there."""
         if region != self._region:
             self._region = region
             self.display = bool(region)
             self.styles.offset = region.offset
             self.styles.width, self.styles.height = region.size
-        old = self.picture
-        self.picture = new
-        width = region.width
-        if (new.title, new.footnote) != (old.title, old.footnote):
-            signs = (f"{word} " for word in new.footnote.split(" "))
-            note = Content.assemble(
-                *((s, f"ansi_{new.legend_colours.get(s[:-1], 'default')}") for s in signs)
-            )
-            self.border_title = Content(new.title)
-            self.border_subtitle = note.rstrip()
-        if new is not old:
-            looks = [(line.plain, line.style, tuple(line.spans)) for line in new.lines]
-            pairs = enumerate(zip_longest(looks, self._looks))
-            if changed := [Region(0, y, width, 1) for y, (now, was) in pairs if now != was]:
-                self.refresh(*changed)
-            self._looks = looks
-            self._strips = {look: self._strips[look] for look in self._strips.keys() & looks}
+        old = self.pane_content
+        self.pane_content = content
+        if (content.title, content.footnote) != (old.title, old.footnote):
+            self.border_title = Content(content.title)
+            self.border_subtitle = _coloured_footnote(content)
+        if content is not old:
+            self._refresh_changed_lines()
+
+    def hide(self) -> None:
+        self.show(PaneContent(), Region())
+
+    def _refresh_changed_lines(self) -> None:
+        keys = [(line.plain, line.style, tuple(line.spans)) for line in self.pane_content.lines]
+        changed = [
+            Region(0, y, self._region.width, 1)
+            for y, (new, old) in enumerate(zip_longest(keys, self._line_keys))
+            if new != old
+        ]
+        if changed:
+            self.refresh(*changed)
+        self._line_keys = keys
+        self._rendered = {key: self._rendered[key] for key in self._rendered.keys() & keys}
 
     def render_line(self, y: int) -> Strip:
-        look = self._looks[y] if y < len(self._looks) else None
-        if look not in self._strips:
-            line = Text.assemble(*self.picture.lines[y : y + 1], end="")
+        key = self._line_keys[y] if y < len(self._line_keys) else None
+        if key not in self._rendered:
+            line = Text.assemble(*self.pane_content.lines[y : y + 1], end="")
             line.truncate(self.content_size.width, overflow="ellipsis", pad=True)
-            self._strips[look] = Strip(line.render(self.app.console)).apply_style(self.rich_style)
-        return self._strips[look]
+            self._rendered[key] = Strip(line.render(self.app.console)).apply_style(self.rich_style)
+        return self._rendered[key]
 
     def on_resize(self) -> None:
-        self._strips.clear()
+        self._rendered.clear()
 
     def on_click(self, event: events.Click) -> None:
-        if (at := event.get_content_offset(self)) is not None:
-            for spot in self.picture.click_targets:
-                if spot.y == at.y and spot.left <= at.x < spot.right:
-                    self.post_message(self.Clicked(spot, at.x))
+        offset = event.get_content_offset(self)
+        if offset is None:
+            return
+        for target in self.pane_content.click_targets:
+            if target.y == offset.y and target.left <= offset.x < target.right:
+                self.post_message(self.Clicked(target, offset.x))
 
     def on_mouse_scroll_down(self) -> None:
-        self.post_message(self.Wheeled("down"))
+        self.post_message(self.Scrolled("down"))
 
     def on_mouse_scroll_up(self) -> None:
-        self.post_message(self.Wheeled("up"))
+        self.post_message(self.Scrolled("up"))
+
+
+def _coloured_footnote(content: PaneContent) -> Content:
+    words = (
+        (f"{word} ", f"ansi_{content.legend_colours.get(word, 'default')}")
+        for word in content.footnote.split(" ")
+    )
+    return Content.assemble(*words).rstrip()

@@ -1,16 +1,18 @@
-"""The Models view, through Textual's pilot."""
+"""The Models view, on a server whose two models do not fit in memory together."""
 
 import re
 import threading
 
+import pytest
 from helpers import CHAT, LONG, SHORT, http, live, until
-from screens import drive, pane, shown
+from screens import pane_lines, run_console, wait_for
 
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import UiState
 from iq_console.server.commands import CancelTenant
 
 
+@pytest.mark.terminal
 def test_the_operator_sees_who_waits_for_a_model_and_loads_unloads_and_pins(servers):
     settings = {"max_loaded": 1, "policy": "fifo"}
     server = servers(models=("chat=mock", "small=mock"), settings=settings)
@@ -20,32 +22,32 @@ def test_the_operator_sees_who_waits_for_a_model_and_loads_unloads_and_pins(serv
         threading.Thread(target=http, args=(server, "POST", CHAT), kwargs=options).start()
 
     def row(app, name):
-        return next(line for line in pane(app, "Models") if line.startswith(name))
+        return next(line for line in pane_lines(app, "Models") if line.startswith(name))
 
     async def script(pilot):
         app = pilot.app
-        await shown(pilot, "chat ●  small ○")
+        await wait_for(pilot, "chat ●  small ○")
         ask("chat", LONG)
         until(lambda: any(record.first_token_s for record in live(server)))
         ask("small", SHORT)
-        await shown(pilot, "1 waiting (for small, not loaded)")
-        assert re.search("local +small .* model not loaded", pane(app, "Queue")[1])
+        await wait_for(pilot, "1 waiting (for small, not loaded)")
+        assert re.search("local +small .* model not loaded", pane_lines(app, "Queue")[1])
         await pilot.press("shift+tab", "shift+tab")
-        await shown(pilot, "Models: 1 loaded of at most 1")
+        await wait_for(pilot, "Models: 1 loaded of at most 1")
         assert row(app, "small").split()[-4:-2] == ["-", "1"]
         server.send(CancelTenant("local"))
-        await shown(pilot, "Idle")
+        await wait_for(pilot, "Idle")
         await pilot.press("down", "down", "l")
-        await shown(pilot, "Load small? It needs room from chat.")
+        await wait_for(pilot, "Load small? It needs memory from chat.")
         await pilot.press("y")
-        await shown(pilot, lambda: "● loaded" in row(app, "small"))
+        await wait_for(pilot, lambda: "● loaded" in row(app, "small"))
         await pilot.press("p")
-        await shown(pilot, "Pin small?")
+        await wait_for(pilot, "Pin small?")
         await pilot.press("y")
-        await shown(pilot, lambda: "● pinned" in row(app, "small"))
+        await wait_for(pilot, lambda: "● pinned" in row(app, "small"))
         await pilot.press("u")
-        await shown(pilot, "Unload small, once it is idle?")
+        await wait_for(pilot, "Unload small, once it is idle?")
         await pilot.press("y")
-        await shown(pilot, "small unloaded (operator)")
+        await wait_for(pilot, "small unloaded (operator)")
 
-    drive(UiState("attached", LiveSource(server)), script, size=(80, 24))
+    run_console(UiState("attached", LiveSource(server)), script, size=(80, 24))

@@ -1,4 +1,4 @@
-"""What the operator sees of replicas, and does to them. They are threads here, without Ray."""
+"""The Replicas view and its keys. The replicas are threads here, so no test needs Ray."""
 
 import threading
 from unittest import mock
@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, events_of, http, live, stop_server, until
 from pickled_replicas import Remotes
-from screens import drive, pane, paused, run_of_keys, shown
+from screens import pane_lines, paused_replay, run_console, send_keys_at_once, wait_for
 
 from iq_console.screen.state.event_sources import LiveSource
 from iq_console.screen.state.ui_state import VIEWS, UiState
@@ -18,8 +18,8 @@ from scheduler.core.events import Mark
 
 @pytest.fixture
 def server(servers, monkeypatch):
-    def serve(options, wishes, settings, host_memory, **more):
-        return Remotes(wishes[0].engine, settings).serve(options.replicas, **more)
+    def serve(options, model_specs, settings, host_memory, **more):
+        return Remotes(model_specs[0].engine, settings).serve(options.replicas, **more)
 
     monkeypatch.setattr(lifecycle, "serve_on_cluster", serve)
     server = servers(slots=1, cluster=ClusterOptions(replicas=2))
@@ -27,45 +27,47 @@ def server(servers, monkeypatch):
     return server
 
 
-def ask(server, body):
+def ask_in_background(server, body):
     threading.Thread(target=http, args=(server, "POST", CHAT), kwargs={"json": body}).start()
 
 
-def test_the_operator_drains_a_replica_puts_it_back_and_adds_another(server):
+@pytest.mark.terminal
+def test_the_operator_drains_a_replica_starts_it_again_and_adds_another(server):
     def states(app):
-        return [line.split()[2] for line in pane(app, "Replicas")[1:]]
+        return [line.split()[2] for line in pane_lines(app, "Replicas")[1:]]
 
     async def script(pilot):
         app = pilot.app
-        ask(server, LONG)
-        ask(server, LONG)
-        until(lambda: sum(bool(record.first_token_s) for record in live(server)) == 2)
+        ask_in_background(server, LONG)
+        ask_in_background(server, LONG)
+        until(lambda: len([record for record in live(server) if record.first_token_s]) == 2)
         await pilot.press("shift+tab", "shift+tab")
-        await shown(pilot, "Replicas: 2 of 2 work")
+        await wait_for(pilot, "Replicas: 2 of 2 up")
         await pilot.press("down", "d")
-        await shown(pilot, "Drain replica 1?")
+        await wait_for(pilot, "Drain replica 1?")
         await pilot.press("y")
-        await shown(pilot, lambda: states(app) == ["draining", "serving"])
+        await wait_for(pilot, lambda: states(app) == ["draining", "serving"])
         await pilot.press("down", "d", "y")
-        await shown(pilot, "No replica but 2 serves")
+        await wait_for(pilot, "No replica but 2 serves")
         server.send(CancelTenant("local"))
-        await shown(pilot, lambda: states(app) == ["drained", "serving"])
+        await wait_for(pilot, lambda: states(app) == ["drained", "serving"])
         await pilot.press("up", "s", "n")
-        await shown(pilot, lambda: states(app) == ["serving"] * 3)
+        await wait_for(pilot, lambda: states(app) == ["serving"] * 3)
 
-    drive(UiState("attached", LiveSource(server)), script, size=(80, 24))
+    run_console(UiState("attached", LiveSource(server)), script, size=(80, 24))
 
 
+@pytest.mark.terminal
 def test_a_read_only_screen_shows_the_replicas_and_cannot_touch_them(server):
     ui = UiState("attached", LiveSource(server, hides_text=True), read_only=True)
 
     async def script(pilot):
         await pilot.press("shift+tab", "shift+tab")
-        await shown(pilot, "Replicas: 2 of 2 work")
-        run_of_keys(pilot.app, ["down", "d", "n", "s"])
-        await shown(pilot, "It takes requests.")
+        await wait_for(pilot, "Replicas: 2 of 2 up")
+        send_keys_at_once(pilot.app, ["down", "d", "n", "s"])
+        await wait_for(pilot, "It takes requests.")
 
-    drive(ui, script)
+    run_console(ui, script)
     assert set(ui.views) == set(VIEWS) and not events_of(server.service, Mark)
 
 
@@ -76,19 +78,20 @@ def test_with_no_replica_left_status_says_so_and_a_stop_does_not_call_them_drain
         for remote in list(service.remotes.named.values()):
             remote.lose()
         until(lambda: service.bus.request_log.all_replicas_down)
-    ask(server, SHORT)
+    ask_in_background(server, SHORT)
     until(lambda: live(server))
-    said = cli("status", "--state-dir", server.options.state_dir).out
-    assert "1 waiting, and no replica works" in said and "backlog" not in said
-    assert "replicas 1, 2 stopped (its process ended)" in said
+    output = cli("status", "--state-dir", server.options.state_dir).out
+    assert "1 waiting, and no replica is up" in output and "backlog" not in output
+    assert "replicas 1, 2 stopped (its process ended)" in output
     stop_server(server)
-    assert {one.state for one in service.bus.request_log.replicas.values()} == {"lost"}
+    assert {replica.state for replica in service.bus.request_log.replicas.values()} == {"lost"}
 
 
+@pytest.mark.terminal
 def test_a_loss_is_in_the_metrics_explain_the_report_and_the_replay(server):
     service = server.service
     where = ("--state-dir", server.options.state_dir)
-    ask(server, LONG | {"max_tokens": 150})
+    ask_in_background(server, LONG | {"max_tokens": 150})
     (first,) = until(lambda: [r.replicas[0] for r in live(server) if r.generated > 5])
     service.remotes.named[first].lose()
     until(lambda: not live(server) and service.bus.request_log.serving_replicas == 2)
@@ -100,15 +103,14 @@ def test_a_loss_is_in_the_metrics_explain_the_report_and_the_replay(server):
     stop_server(server)
     other = {"1": "2", "2": "1"}[first]
     assert cli("explain", 1, *where, "--json").json["replicas"] == [first, other]
-    assert f"replica {first}, and then on {other}" in " ".join(
-        cli("explain", 1, *where).out.split()
-    )
+    explanation = " ".join(cli("explain", 1, *where).out.split())
+    assert f"replica {first}, and then on {other}" in explanation
     (recording,) = (server.options.state_dir / "recordings").iterdir()
     groups = cli("report", recording, "--json").json["replicas"]
     assert other in groups and sum(group["completed"] for group in groups.values()) == 2
 
     async def script(pilot):
         await pilot.press("shift+tab", "shift+tab")
-        await shown(pilot, "box-2")
+        await wait_for(pilot, "box-2")
 
-    drive(paused(recording, 1.0), script)
+    run_console(paused_replay(recording, 1.0), script)

@@ -1,106 +1,108 @@
-"""The what-if in the first seconds of a burst, when no answer's length is known yet."""
+"""When the what-if is simulated, and what it shows in the first seconds of a burst."""
 
-from pathlib import Path
+import os
+import signal
 
 import pytest
-from screens import paused
+from helpers import live, totals
+from screens import BURST_RECORDING, paused_replay, run_console, wait_for
 
-import recordings
 from iq_console.screen.panes import policy_comparison
 from iq_console.screen.state import what_if_runner
+from iq_console.screen.state.event_sources import LiveSource
+from iq_console.screen.state.ui_state import UiState
 from iq_console.screen.summary_line import summary_line
-from scheduler.core import events as ev
-from scheduler.core.length_distribution import LengthDistribution
-from workloads.simulate import what_if
-
-
-class InProcess:
-    """Stands in for the analyst's process. It keeps each window, and simulates none."""
-
-    def __init__(self, module):
-        self.windows = []
-
-    def send(self, window):
-        self.windows.append(window)
-
-    def receive(self, most, timeout_s):
-        return [(None, 1.0)]
+from workloads.simulate.what_if import simulate_what_if
 
 
 @pytest.fixture
-def watched(monkeypatch):
-    """A replay of a real burst, an analyst, and a function that moves both to a time."""
-    monkeypatch.setattr(what_if_runner, "HelperProcess", InProcess)
-    ui = paused(recordings.find(Path("blocked-fifo")), 0)
-    own = what_if_runner.WhatIfRunner()
-
-    def play(after_s):
-        ui.player._play_to(ui.player.recording.first_arrival_s + after_s)
-        for _ in range(2):
-            own.update(ui.dashboard, frugal=True)
-        return own._sidecar.windows
-
-    return ui, play
+def ui():
+    """A console paused just before a real burst of 18 requests."""
+    return paused_replay(BURST_RECORDING, 0)
 
 
-def test_a_bursts_gain_shows_before_any_of_it_has_ended(watched):
-    ui, play = watched
-    ui.what_if = result = what_if.simulate_what_if(play(3)[-1])
+@pytest.fixture
+def windows_after(ui, monkeypatch):
+    """A function that plays to some seconds after the burst, and returns all windows sent so far.
+
+    The runner is in its low-CPU mode, and its helper process is a fake that simulates nothing.
+    """
+    windows = []
+
+    class FakeHelperProcess:
+        def __init__(self, module):
+            self.send = windows.append
+
+        def receive(self, most, timeout_s):
+            return [(None, 1.0)]
+
+    monkeypatch.setattr(what_if_runner, "HelperProcess", FakeHelperProcess)
+    runner = what_if_runner.WhatIfRunner()
+
+    def play(seconds):
+        ui.replay.play_to(ui.replay.recording.first_arrival_s + seconds)
+        for _ in range(2):  # One update sends a window, and the next collects its result.
+            runner.update(ui.dashboard, low_cpu=True)
+        return windows
+
+    return play
+
+
+def test_a_bursts_gain_shows_before_any_of_its_requests_has_ended(ui, windows_after):
+    ui.what_if = result = simulate_what_if(windows_after(3)[-1])
     assert result.real.unfinished == result.requests == 18
     for figures in result.policies.values():
         assert figures.timelines.keys() == result.real.timelines.keys() and not figures.unfinished
     assert result.wait_change("boost") < -0.4 and abs(result.simulation_error) < 0.1
     assert "quicker (SIMULATED)" in summary_line(ui, 160)
     for width, height in ((38, 3), (78, 9)):
-        picture = policy_comparison.what_if(ui, width, height)
-        fifo, boost = (
-            next(line.plain for line in picture.lines if line.plain.startswith(name))
-            for name in ("1 fifo", "5 boost")
-        )
+        content = policy_comparison.draw_summary(ui, width, height)
+        (fifo,) = (line.plain for line in content.lines if line.plain.startswith("1 fifo"))
+        (boost,) = (line.plain for line in content.lines if line.plain.startswith("5 boost"))
         assert fifo.count("█") > 1.5 * boost.count("█") > 0 and "%" in boost
-    assert "18 lengths are predictions" in picture.footnote
+    assert "18 lengths are predictions" in content.footnote
     # The real run has not reached its end, so its figures would look better than any policy's.
-    assert not any("REAL" in line.plain for line in policy_comparison.outcomes(ui, 78, 9).lines)
+    assert not any("REAL" in line.plain for line in policy_comparison.draw_table(ui, 78, 9).lines)
 
 
-def test_the_start_and_the_end_of_a_burst_are_simulated_at_once_on_a_resting_screen(watched):
-    _, play = watched
-    assert len(play(0.01)) == 1
-    assert [len(window.records) for window in play(3)][1:] == [18]
-    assert len(play(6)) == 2
-    assert all(record.end for record in play(60)[2].records)
+def test_the_start_and_the_end_of_a_burst_are_simulated_without_a_rest(windows_after):
+    assert len(windows_after(0.01)) == 1
+    assert [len(window.records) for window in windows_after(3)][1:] == [18]
+    assert len(windows_after(6)) == 2
+    assert all(record.end for record in windows_after(60)[2].records)
 
 
-def test_a_burst_is_simulated_again_at_doubling_intervals_on_a_resting_screen(watched):
-    _, play = watched
-    first = len(play(3))
-    assert [len(play(t)) - first for t in (7, 8.5, 15, 19)] == [0, 1, 1, 2]
+def test_a_burst_is_simulated_again_at_doubling_intervals(windows_after):
+    first = len(windows_after(3))
+    assert [len(windows_after(seconds)) - first for seconds in (7, 8.5, 15, 19)] == [0, 1, 1, 2]
 
 
-def test_the_head_of_a_large_burst_is_simulated_first_and_then_all_of_it(watched, monkeypatch):
-    monkeypatch.setattr(what_if_runner, "_PREVIEW", 4)
-    _, play = watched
-    play(3)
-    preview, whole = play(3)
+def test_the_head_of_a_large_burst_is_simulated_first_and_then_all(windows_after, monkeypatch):
+    monkeypatch.setattr(what_if_runner, "_PREVIEW_REQUESTS", 4)
+    windows_after(3)
+    preview, whole = windows_after(3)
     assert 4 < len(preview.records) <= 9 and len(whole.records) == 18
-    assert len(play(4)) == 2
+    assert len(windows_after(4)) == 2
 
 
-def test_a_simulation_waits_for_a_bursts_predictions(watched):
-    _, play = watched
-    assert not play(-0.4) and not play(0.01)
-    (window,) = play(3)
+def test_a_simulation_waits_for_a_bursts_predictions(windows_after):
+    assert not windows_after(-0.4) and not windows_after(0.01)
+    (window,) = windows_after(3)
     assert all(record.prediction.by != "prior" for record in window.records)
 
 
-def test_an_unfinished_answer_is_not_taken_to_be_as_long_as_predicted():
-    lengths = LengthDistribution.with_median(200)
-    drawn = []
-    for id in range(200):
-        arrival = ev.Arrived(t=0.0, id=id, prompt_tokens=9, max_tokens=9999)
-        record = ev.RequestRecord(arrival, [(0.0, "decode")], "fifo", generated=50)
-        own = what_if._answer_tokens(record, lengths, 4)
-        assert own == what_if._answer_tokens(record, lengths, 4) and min(own) > 50
-        drawn.append(own[0])
-    low, _, high = lengths.interval(50)
-    assert 0.7 < sum(low <= tokens <= high for tokens in drawn) / len(drawn) < 0.9
+@pytest.mark.terminal
+def test_a_helper_process_that_dies_is_reported_and_restarted(servers, monkeypatch):
+    monkeypatch.setattr(what_if_runner, "_RESTART_DELAY_S", 0.5)
+    server = servers()
+
+    async def script(pilot):
+        await pilot.press("b")
+        await wait_for(pilot, "◀ live")
+        os.kill(pilot.app.what_if_runner._process.pid, signal.SIGKILL)
+        await pilot.press("b")
+        await wait_for(pilot, "restarting")
+        await wait_for(pilot, "◀ live")
+        assert live(server) or totals(server)["completed"] == 48
+
+    run_console(UiState("owner", LiveSource(server)), script, what_if=True)
