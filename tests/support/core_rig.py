@@ -6,7 +6,7 @@
 
 import math
 from array import array
-from collections import deque
+from collections import Counter, deque
 from functools import partial
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ from scheduler.simulation.simulated_replica import GroundTruth, SimulatedBackend
 
 # Every answer is this one token, repeated.
 ANSWER_TOKEN = 7
+# A test fails once it has waited this many steps for something to happen.
+_MAX_STEPS = 50_000
 
 
 def seeds(count):
@@ -159,13 +161,18 @@ class Rig:
         self.now += longest_s
         return plans[0]
 
+    def step_until(self, condition):
+        """Steps until a condition holds, which it may do already."""
+        for _ in range(_MAX_STEPS):
+            if condition():
+                return
+            self.step()
+        raise AssertionError("the condition never held")
+
     def finish(self):
         """Steps until every request has ended."""
-        for _ in range(50_000):
-            self.step()
-            if not self.dispatcher.requests:
-                return
-        raise AssertionError("the work never ended")
+        self.step()
+        self.step_until(lambda: not self.dispatcher.requests)
 
     def events_of(self, kind):
         """Returns the events of one type so far, in a list that later events do not change."""
@@ -178,6 +185,14 @@ class Rig:
     def start_of(self, id):
         """Returns the event of a request's first start."""
         return next(start for start in self.events_of(ev.Started) if start.id == id)
+
+    def output_tokens_by_tenant(self):
+        """Returns how many tokens each tenant's ended requests have had."""
+        tenants = {arrival.id: arrival.tenant for arrival in self.events_of(ev.Arrived)}
+        tokens = Counter()
+        for ended in self.events_of(ev.Ended):
+            tokens[tenants[ended.id]] += ended.output_tokens
+        return tokens
 
     def queue_order(self):
         """Returns the waiting requests' ids in order, after the replicas report cache hits."""

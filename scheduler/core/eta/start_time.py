@@ -199,7 +199,8 @@ class StartTimeEstimator:
 
 def next_free_slot_s(view: QueueView) -> float:
     """Returns the median time until a slot is free, past any that is about to be taken."""
-    if not view.running and (head := view.queue.head()):
+    head = None if view.running else view.queue.head()
+    if head is not None:
         return float(np.median(_draw_service_s(head, view, _step_s(view))))
     return max(_MIN_RANGE_S, float(np.median(_draw_slots_free_s(view).min(axis=1))))
 

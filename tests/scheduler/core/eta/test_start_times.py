@@ -1,4 +1,6 @@
-"""No start time or Retry-After is told where none can be known."""
+"""Start times allow for model swaps, and none is given, nor a Retry-After, where it is unknown."""
+
+import random
 
 import pytest
 from core_rig import Rig
@@ -35,9 +37,9 @@ OBSTACLES = {
 
 
 def ranges(rig):
-    return [
-        place.starts_in_s(rig.now) for place in rig.dispatcher.queue_positions(rig.now, None, False)
-    ]
+    """Returns for each waiting request the range of the time until its start, or None."""
+    positions = rig.dispatcher.queue_positions(rig.now, None, quoted=False)
+    return [position.starts_in_s(rig.now) for position in positions]
 
 
 @pytest.mark.parametrize("obstacle", [None, *OBSTACLES])
@@ -58,7 +60,7 @@ def test_a_time_is_told_only_if_nothing_unforeseeable_is_in_the_way(obstacle):
 def test_no_time_is_told_while_the_server_drains():
     rig = Rig(slots=1)
     rig.add(50)
-    rig.dispatcher.set_controls(LIVE["boost"], rig.settings.dial, False, True)
+    rig.dispatcher.set_controls(LIVE["boost"], rig.settings.dial, held=False, draining=True)
     assert ranges(rig) == [None]
 
 
@@ -85,12 +87,29 @@ def test_the_earliest_start_includes_the_answers_that_must_end_before_a_swap():
     rig.step()
     waiting = rig.add(5, model="b")
     rig.decide()
-    told_at_s, ((low_s, high_s),) = rig.now, ranges(rig)
+    told_at_s = rig.now
+    [(low_s, high_s)] = ranges(rig)
     rig.finish()
     waited_s = rig.start_of(waiting).t - told_at_s
     assert waited_s / 2 < low_s <= waited_s <= high_s
 
 
 def test_a_range_that_has_passed_is_no_longer_told():
-    place = ev.QueuePosition(1, "short", 10.0, 12.0)
-    assert [place.starts_in_s(now) for now in (9.0, 11.0, 12.0)] == [(1, 3), (0, 1), None]
+    position = ev.QueuePosition(1, "short", 10.0, 12.0)
+    assert [position.starts_in_s(now) for now in (9.0, 11.0, 12.0)] == [(1, 3), (0, 1), None]
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "deadline"])
+def test_asking_for_start_times_changes_nothing(policy):
+    def events(reads):
+        rig = Rig(policy, slots=1, patience=0.2)
+        draw = random.Random(0)
+        for _ in range(600):
+            if draw.random() < 0.06:
+                rig.add(draw.choice([3, 40]))
+            if reads:
+                rig.dispatcher.queue_positions(rig.now + 500, None, quoted=False)
+            rig.step()
+        return rig.events
+
+    assert events(reads=True) == events(reads=False)

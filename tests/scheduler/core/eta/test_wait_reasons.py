@@ -1,4 +1,4 @@
-"""Why a request is said to wait, and holding a tenant."""
+"""Each waiting request is given the true reason for its wait, a hold on its tenant included."""
 
 import random
 
@@ -12,12 +12,12 @@ from scheduler.policies import LIVE
 
 
 def reasons(rig):
-    return {
-        place.id: place.reason for place in rig.dispatcher.queue_positions(rig.now, None, False)
-    }
+    """Returns each waiting request's reason by its id, in the order of the queue."""
+    positions = rig.dispatcher.queue_positions(rig.now, None, quoted=False)
+    return {position.id: position.reason for position in positions}
 
 
-def test_whoever_is_passed_for_the_shares_sake_is_said_to_be_over_its_share():
+def test_a_request_that_fair_shares_hold_back_is_said_to_be_over_its_share():
     rig = Rig("fifo", slots=1)
     flood = [rig.add(200, tenant="bob") for _ in range(12)]
     rig.step()
@@ -27,7 +27,7 @@ def test_whoever_is_passed_for_the_shares_sake_is_said_to_be_over_its_share():
     assert (reasons(rig)[flood[-1]], reasons(rig)[own]) == ("share", "in turn")
 
 
-def test_a_free_slot_says_what_else_is_missing():
+def test_with_a_free_slot_the_reason_is_memory_or_a_prefix():
     rig = Rig(slots=3, kv_tokens=100)
     *_, second, third, fourth = (rig.add(20, prompt=60) for _ in range(4))
     rig.step()
@@ -38,7 +38,7 @@ def test_a_free_slot_says_what_else_is_missing():
     assert reasons(rig) == {follower: "prefix"}
 
 
-def test_a_pause_names_who_it_was_for():
+def test_a_preemption_names_the_request_that_it_was_for():
     rig = Rig(slots=1)
     rig.add(2000)
     rig.step()
@@ -48,9 +48,9 @@ def test_a_pause_names_who_it_was_for():
 
 
 @pytest.mark.parametrize("policy", LIVE)
-def test_a_held_tenant_begins_nothing_takes_no_others_place_and_loses_nothing(policy):
+def test_a_held_tenant_starts_nothing_takes_no_others_place_and_loses_nothing(policy):
     rig = Rig(policy, slots=1, max_queue=3)
-    begun, *waiting = (rig.add(30, tenant="web/bob") for _ in range(3))
+    started, *waiting = (rig.add(30, tenant="web/bob") for _ in range(3))
     rig.step()
     rig.dispatcher.hold_tenants(["web"])
     waiting.append(rig.add(5, tenant="web/eve"))
@@ -59,7 +59,7 @@ def test_a_held_tenant_begins_nothing_takes_no_others_place_and_loses_nothing(po
     for _ in range(100):
         rig.step()
     outcomes = {ended.id: ended.outcome for ended in rig.events_of(ev.Ended)}
-    assert outcomes == {refused: "rejected"} | dict.fromkeys([begun, *others], "completed")
+    assert outcomes == {refused: "rejected"} | dict.fromkeys([started, *others], "completed")
     assert reasons(rig) == dict.fromkeys(waiting, "held")
     rig.dispatcher.hold_tenants([])
     rig.finish()
@@ -109,7 +109,8 @@ def test_each_reason_of_size_has_a_neighbour_that_bears_it_out(policy):
         size = draw.choice((30, 60, 120, 300, 400, 900))
         tokens[rig.add(size, tenant=draw.choice(("ann", "bob")))] = size
         rig.step()
-        order = list((given := reasons(rig)).keys())
+        given = reasons(rig)
+        order = list(given)
         for position, id in enumerate(order):
             ahead = [*rig.dispatcher.running, *order[:position]]
             behind = order[position:]
