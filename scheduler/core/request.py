@@ -1,4 +1,4 @@
-"""A request as the dispatcher and the replicas' schedulers see it. None knows its true length.
+"""The scheduler's record of a request. It holds a predicted answer length, never the true one.
 
 - `RequestSpec` is what is fixed at admission. It travels to the replica unchanged.
 - `Request` adds what policies rank by: the predicted length, the progress and the cache hit.
@@ -30,7 +30,7 @@ _USUAL_COST_TOKENS = 32
 
 
 class State(Enum):
-    """Where a request is in its life. `_LEGAL_CHANGES` lists the ways from one to the next."""
+    """Whether a request is waiting, running, paused or over. `_LEGAL_CHANGES` has the changes."""
 
     WAITING = "waiting"  # It has never started.
     RUNNING = "running"

@@ -42,7 +42,7 @@ class _Choice(NamedTuple):
 
 
 class AutoBatchSizer:
-    """Chooses the instances' batch sizes again whenever the last choice has become stale."""
+    """Chooses each replica's batch size again, when the load changes or the choice grows old."""
 
     def __init__(self) -> None:
         self._last_choices: dict[str, _Choice] = {}  # by model
@@ -76,7 +76,7 @@ class AutoBatchSizer:
 def _batch_size_for(
     instance: ModelInstance, waiting: list[Request], load: float, view: QueueView
 ) -> BatchSize:
-    """Chooses the batch size of an instance that has `load` requests to serve in all."""
+    """Chooses the batch size for one model on one replica, which has `load` requests to serve."""
     requests = _in_running_order(instance, waiting, view)
     by_key: dict[Account, list[Request]] = {}
     for request in requests:

@@ -284,6 +284,7 @@ class Dispatcher(DispatcherStatus):
         instance: ModelInstance,
         event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended,
     ) -> None:
+        """Applies a start, prefill, pause or end on a replica to the dispatcher's own copy."""
         match event:
             case ev.Started():
                 self._start(request, instance, event)
@@ -395,7 +396,7 @@ class Dispatcher(DispatcherStatus):
             self._priority_changed(request)
 
     def set_controls(self, policy: Policy, dial: float, held: bool, draining: bool) -> None:
-        """Applies the operator's controls. The queue is in its new order when this returns."""
+        """Applies the operator's policy, dial, hold and drain, and sorts the queue if needed."""
         view = self._view
         view.held = held
         view.draining = draining

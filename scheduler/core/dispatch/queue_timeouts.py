@@ -50,7 +50,7 @@ class OversizedRequests:
         self._undersized: dict[str, tuple[ModelInstance, float]] = {}
 
     def update(self, instances: Iterable[ModelInstance], now: float) -> None:
-        """Takes note of the instances that there are, after a replica has come, gone or drained."""
+        """Finds the models left with only small KV caches, after replicas come, go or drain."""
         before = self._undersized
         self._undersized = {}
         serving = (instance for instance in instances if not instance.draining)

@@ -18,7 +18,7 @@ _MAX_AGE_S = 0.25
 
 
 class ShareUpdater:
-    """Tracks which instances have an outdated copy of the fair shares, and updates them."""
+    """Tracks which replicas have an outdated copy of the fair shares, and updates them."""
 
     def __init__(self, replicas: ReplicaTable, outbox: Outbox) -> None:
         self._replicas = replicas
@@ -32,12 +32,12 @@ class ShareUpdater:
         self._has_changed = True
 
     def note_contested_work(self) -> None:
-        """Records work charged while several tenants compete, which other instances cannot see."""
+        """Records that one replica served one of several tenants, which the others cannot see."""
         if self._replicas.instance_count > 1:
             self._has_changed = True
 
     def send_updates(self, shares: FairShares, now: float) -> None:
-        """Sends the counters to the instances that are due an update."""
+        """Sends the fair shares' counters to each model instance that is due an update."""
         if self._has_changed:
             self._outdated = {instance.name for instance in self._replicas.instances()}
             self._has_changed = False

@@ -31,11 +31,11 @@ class QueueEta:
         self._estimators[request.model].note_arrival(request)
 
     def withdraw_quote(self, request: Request) -> None:
-        """Forgets a request's range, because it ended or its prediction or the policy changed."""
+        """Forgets a request's published ETA, as it ended or its prediction or policy changed."""
         self._estimators[request.model].withdraw_quote(request)
 
     def judge_start(self, request: Request, now: float) -> bool | None:
-        """Returns whether a request started within its quoted range, or None if it had none."""
+        """Returns whether a request started within its first published ETA, or None with none."""
         return self._estimators[request.model].judge_start(request, now)
 
     def can_estimate(self, request: Request, view: QueueView) -> bool:

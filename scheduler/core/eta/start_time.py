@@ -99,11 +99,11 @@ class StartTimeEstimator:
         self._recent.append(request)
 
     def withdraw_quote(self, request: Request) -> None:
-        """Forgets a request's range, because it ended or its prediction or the policy changed."""
+        """Forgets a request's published ETA, as it ended or its prediction or policy changed."""
         self._quoted.pop(request.id, None)
 
     def judge_start(self, request: Request, now: float) -> bool | None:
-        """Returns whether a request started within its quoted range, or None if it had none."""
+        """Returns whether a request started within its first published ETA, or None with none."""
         quote = self._quoted.pop(request.id, None)
         if quote is None:
             return None

@@ -45,7 +45,7 @@ class FairShares:
 
     @classmethod
     def from_usage(cls, usage: Iterable[ShareUsage], slack_s: float) -> FairShares:
-        """Builds fair shares from a copy of another's counters, as `usage_of` returns them."""
+        """Builds fair shares from a snapshot of the tenants' counters, as `usage_of` returns it."""
         shares = cls()
         shares.slack_s = slack_s
         for account, account_s, key_s, people in usage:
@@ -69,7 +69,7 @@ class FairShares:
         self.slack_s = slack_s
 
     def people_counted(self, account: Account) -> float:
-        """Returns how many times its weight a tenant's API key counts now."""
+        """Returns the multiplier on an API key's weight: its active people, up to their limit."""
         return self._people_counted.get(account.key_account, 1.0)
 
     def add_request(self, request: Request, waiting: Collection[Account]) -> None:

@@ -84,6 +84,7 @@ class WaitingQueue(Generic[RequestT]):
             self.for_model(request.model).add(request, size_s)
 
     def remove(self, request: RequestT) -> None:
+        """Takes a queued or held request out of the queue."""
         if self.held.pop(request.id, None):
             return
         size_s = self._sizes_s.pop(request.id)
@@ -160,7 +161,7 @@ class WaitingQueue(Generic[RequestT]):
         self.shares = FairShares.from_usage(usage, slack_s)
 
     def split_by_model(self) -> None:
-        """Starts keeping a queue for each model too. The queue must be empty."""
+        """Makes an empty queue keep a sub-queue for each model, which `for_model` then returns."""
         self.is_split_by_model = True
 
     def for_model(self, model: str) -> WaitingQueue[RequestT]:

@@ -145,13 +145,13 @@ class ModelInstance:
         return request.tokens + remaining <= self.kv_tokens
 
     def is_eligible(self, request: Request) -> bool:
-        """Returns whether a request fits this instance, and is not shut out by a coming swap."""
+        """Returns whether a request fits the KV cache here, and no coming model swap bars it."""
         ignores_cutoff = request.at_front or request.state is State.PAUSED
         in_time = ignores_cutoff or request.arrival_s <= self.arrival_cutoff_s
         return in_time and self.can_fit(request)
 
     def accepts(self, request: Request) -> bool:
-        """Returns whether this request can be sent to this instance now."""
+        """Returns whether the model is loaded here, and this request may be sent to it now."""
         return self.accepts_requests and self.is_eligible(request)
 
     def add_waiting(self, request: Request) -> None:

@@ -232,7 +232,7 @@ def _swap_is_due(
         return True
     if not incoming.waiting:
         return False
-    # Once no more may overtake the incoming model's requests, the outgoing models have no work.
+    # The swap is due once the cutoff has passed, and all that may still overtake have started.
     may_overtake = (request.arrival_s <= cutoff_s for _, request in _cutoffs(outgoing, view))
     if cutoff_s <= view.now and not any(may_overtake):
         return True

@@ -63,7 +63,7 @@ def next_swap_review_s(replicas: ReplicaTable, view: QueueView) -> float:
 
 
 def _is_settled(instance: ModelInstance) -> bool:
-    """Returns whether an instance is loaded, with nothing pending that could unload it."""
+    """Returns whether a model is loaded on a replica, with nothing pending that could unload it."""
     return (
         instance.state == "loaded"
         and instance.settings.keep_alive_s is None

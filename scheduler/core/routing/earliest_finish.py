@@ -58,7 +58,7 @@ class _Prefill(NamedTuple):
 
 
 class _Option(NamedTuple):
-    """One instance that a request could go to."""
+    """One replica that a request could be routed to, with the cost of running it there."""
 
     cost_s: float
     backlog: Backlog
@@ -79,7 +79,10 @@ def can_send_kv(paused: Request, source: ModelInstance, target: ModelInstance) -
 
 
 class EarliestFinishPlanner:
-    """Makes one plan for one model's requests. It changes nothing but the backlogs given."""
+    """Picks a replica for each request at the head of one model's queue, in a single pass.
+
+    The planner adds the requests to the backlogs that it is given, and changes nothing else.
+    """
 
     def __init__(
         self,
@@ -118,7 +121,7 @@ class EarliestFinishPlanner:
             yield request
 
     def _plan_one(self, request: Request) -> Assignment | None:
-        """Plans a request onto its best instance. Returns the assignment if it should go now."""
+        """Books a request on its best replica. Returns the assignment if it should be sent now."""
         placement = self._placements[request]
         holder = None  # The backlog of the instance that holds the request.
         if placement.instance is not None:
@@ -155,7 +158,7 @@ class EarliestFinishPlanner:
         return backlog.may_preempt_for(request, self._view)
 
     def _options(self, placement: Placement, holder: Backlog | None) -> list[_Option]:
-        """Costs the instances for a request, by its time to finish and its harm to others."""
+        """Scores each replica for a request, by its time to finish there and harm to others."""
         view = self._view
         request = placement.request
         prefills = {
@@ -188,7 +191,7 @@ class EarliestFinishPlanner:
         return options
 
     def _shortlist(self, request: Request, holder: Backlog | None) -> list[Backlog]:
-        """Returns the instances worth costing: its holder, its prefix's, and the least loaded."""
+        """Returns the replicas worth scoring: those with the request or its prefix, or idlest."""
         eligible = [
             backlog
             for instance, backlog in self._backlogs.items()
@@ -229,7 +232,7 @@ class EarliestFinishPlanner:
 
 
 def _choose(options: list[_Option], placement: Placement, holder: Backlog | None) -> _Option | None:
-    """Returns the cheapest option, unless its gain is too small to move a placed request for."""
+    """Returns the cheapest replica for a request, or its current one if moving gains too little."""
     best = min(options, key=attrgetter("cost_s"), default=None)
     here = next((option for option in options if option.backlog is holder), None)
     if best is None or here is None:

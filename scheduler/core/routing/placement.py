@@ -29,13 +29,19 @@ class PlacementState(IntEnum):
     REVOKING_STANDBY = auto()  # The same, for a request that is on standby.
 
 
-UNPLACED, READY, STANDBY, RUNNING, REVOKING, REVOKING_STANDBY = PlacementState
+UNPLACED = PlacementState.UNPLACED
+READY = PlacementState.READY
+STANDBY = PlacementState.STANDBY
+RUNNING = PlacementState.RUNNING
+REVOKING = PlacementState.REVOKING
+REVOKING_STANDBY = PlacementState.REVOKING_STANDBY
 
 _LEGAL_CHANGES = {
     UNPLACED: (READY, STANDBY),
+    # Any placed request becomes UNPLACED when it ends, is given back, or loses its replica.
     READY: (RUNNING, STANDBY, REVOKING, UNPLACED),
     STANDBY: (RUNNING, READY, REVOKING_STANDBY, UNPLACED),
-    RUNNING: (READY, UNPLACED),
+    RUNNING: (READY, UNPLACED),  # A preempted request is READY again, on the same replica.
     REVOKING: (RUNNING, UNPLACED),
     REVOKING_STANDBY: (RUNNING, REVOKING, UNPLACED),
 }
@@ -43,7 +49,7 @@ _LEGAL_CHANGES = {
 
 @dataclass(slots=True, eq=False)
 class Placement:
-    """Where one request is. Only `PlacementTable` writes it."""
+    """Which replica holds one request, and in what state. Only `PlacementTable` writes it."""
 
     request: Request
     state: PlacementState = UNPLACED
@@ -170,7 +176,7 @@ class PlacementTable:
         self._with_destination.pop(placement.request.id, None)
 
     def _change(self, placement: Placement, state: PlacementState) -> ModelInstance:
-        """Makes one change of state, if it is legal. Returns the instance that it concerns."""
+        """Changes a placement's state, or raises if that is illegal. Returns its instance."""
         id = placement.request.id
         instance = placement.instance
         if instance is None or state not in _LEGAL_CHANGES[placement.state]:

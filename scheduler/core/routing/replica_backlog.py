@@ -16,7 +16,7 @@ _TYPICAL_ANSWER_TOKENS = 100
 
 
 class Opening(NamedTuple):
-    """The earliest point at which an instance could start one more request."""
+    """The earliest point at which a replica could start one more request."""
 
     wait_s: float
     must_end: int  # How many of the requests ahead of it must end first.
@@ -26,7 +26,7 @@ class Opening(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Backlog:
-    """One instance's running requests, and those that the router has planned onto it so far.
+    """One replica's expected work: its running requests, and those routed to it in this round.
 
     All times are seconds from now.
     """
@@ -43,7 +43,7 @@ class Backlog:
 
     @classmethod
     def from_instance(cls, instance: ModelInstance, view: QueueView) -> Backlog:
-        """Builds the backlog of what an instance runs now, with nothing planned onto it."""
+        """Builds a replica's backlog from the requests that one of its models is running now."""
         running = instance.running.values()
         step_s = instance.cost.decode_step_s(len(running), sum(each.tokens for each in running))
         prefill_s = sum(_prefill_left_s(each, instance) for each in running if each.prefilling)
@@ -61,7 +61,7 @@ class Backlog:
         return backlog
 
     def copy(self) -> Backlog:
-        """Returns a copy to plan onto. This backlog must have nothing planned onto it."""
+        """Returns a scratch copy of a fresh backlog, which one round of routing may add to."""
         return Backlog(
             self.instance,
             self.ends.copy(),
@@ -97,7 +97,7 @@ class Backlog:
         return Opening(wait_s, ended, instance.cost.decode_step_s(left + 1, context), left)
 
     def may_preempt_for(self, request: Request, view: QueueView) -> bool:
-        """Returns whether the instance's scheduler has grounds to preempt another for a request."""
+        """Returns whether the replica's scheduler has grounds to preempt another for a request."""
         shares = view.queue.shares
         for account, rank in self.worst_ranks:
             if grounds_for_preemption(request, account, rank, shares):
@@ -105,11 +105,11 @@ class Backlog:
         return False
 
     def note_paused_planned(self) -> None:
-        """Records that one of the instance's paused requests was planned, here or elsewhere."""
+        """Records that one of the replica's paused requests was routed, here or elsewhere."""
         self.unplanned_paused -= 1
 
     def add(self, request: Request, opening: Opening, prefill_s: float) -> None:
-        """Plans a request onto the instance at this opening, so that later ones queue behind it."""
+        """Books a request on the replica at this opening, so that later ones queue behind it."""
         self.free_cells += sum(cells for _, cells in self.ends[: opening.must_end]) - request.tokens
         del self.ends[: opening.must_end]
         self.last_start_s = opening.wait_s

@@ -84,6 +84,7 @@ class Router:
         self._replicas.clear_changed()
 
     def _route_model(self, view: QueueView, model: str, instances: list[ModelInstance]) -> None:
+        """Routes one model's queue over the instances that have the model loaded."""
         arrivals = [request for request in self._arrivals.values() if request.model == model]
         paused = [each for each in self._placements.unplaced_paused() if each.model == model]
         if len(instances) == 1:
@@ -140,7 +141,7 @@ class Router:
     def _fresh_backlogs(
         self, view: QueueView, instances: Sequence[ModelInstance]
     ) -> dict[ModelInstance, Backlog]:
-        """Returns a backlog to plan onto for each instance, with the requests on their way."""
+        """Returns a scratch backlog for each replica, counting the requests that migrate to it."""
         backlogs = {}
         for instance in instances:
             if instance not in self._backlogs:
@@ -166,7 +167,7 @@ class Router:
                 self._send(request, instance, standby=True)
 
     def _route_round_robin(self, view: QueueView, instances: Sequence[ModelInstance]) -> None:
-        """Binds every request at once, as a proxy would: each in turn, or each conversation."""
+        """Assigns every queued request at once, as a proxy would: round-robin, or sticky."""
         if sum(len(instance.waiting) for instance in instances) >= len(view.queue):
             return
         model = instances[0].model
@@ -208,6 +209,7 @@ class Router:
     # Each of these changes a placement, and sends the replica the command that goes with it.
 
     def _send(self, request: Request, instance: ModelInstance, standby: bool = False) -> None:
+        """Sends an unplaced request to a replica, with its progress so far if it is paused."""
         resume = None
         if request.state is State.PAUSED:
             placement = self._placements[request]
@@ -232,6 +234,7 @@ class Router:
         with_kv: bool = False,
         destination: ModelInstance | None = None,
     ) -> None:
+        """Asks a replica to give back a waiting or paused request, unless it was asked already."""
         if self._placements[request].is_revoking:
             return
         self._placements.revoke(request, destination)
