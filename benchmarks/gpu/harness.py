@@ -59,7 +59,7 @@ class GpuHarness:
 
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
-        open_ = MemoryProfiler.open
+        open_ = MemoryProfiler.open_with_layout
         lay_out = device_layout.choose_layout
         free = llama.llama_model_free
 
@@ -86,7 +86,7 @@ class GpuHarness:
                 free(model)
 
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(MemoryProfiler, "open", open_once))
+            stack.enter_context(mock.patch.object(MemoryProfiler, "open_with_layout", open_once))
             stack.enter_context(mock.patch.object(device_layout, "choose_layout", as_loaded))
             stack.enter_context(mock.patch.object(llama, "llama_model_free", free_others))
             yield

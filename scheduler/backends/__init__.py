@@ -1,1 +1,7 @@
-"""What executes a plan: llama.cpp, or the cost model on a real or a virtual clock."""
+"""Inference backends, which execute the step plans that the scheduler makes.
+
+`interface` defines the `Engine` and `Codec` protocols, and `engine_factory` opens the
+implementation that `--model` names. `llama` runs real models on llama.cpp, and `mock` only sleeps
+for as long as the cost model says. `top_logprobs` is outside `llama` so that a process can receive
+log-probabilities from a remote replica without loading llama.cpp.
+"""

@@ -1,29 +1,44 @@
-"""Opens the engine that `--model` names."""
+"""Opens the codec and the engine for the model that `--model` names.
+
+`open_codec` downloads the model and loads only its vocabulary. `open_engine` loads the weights.
+llama.cpp is imported inside the functions, so that the mock and the reports never load it.
+"""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import structs
 
 from scheduler.backends.interface import Codec, Engine, EngineOptions
 from scheduler.backends.mock import MockCodec, MockEngine
-from scheduler.backends.model_defaults import set_defaults
 from scheduler.core.events import Log
 from scheduler.core.settings import CACHED_PREFIXES, NO_KV_CACHE
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import sampled_digest
 from scheduler.models.chat.render.jinja_template import read_template_file
 from scheduler.models.file_change_detection import ModelFiles
+from scheduler.models.sampling_defaults import SamplingDefaults
 from scheduler.models.sizing.fit_to_memory import DEFAULT_KV_TOKENS
 from scheduler.models.sources import ollama_store
+from scheduler.models.sources.ollama_store import Modelfile
 from scheduler.models.sources.pull import check_gguf, default_model, pull
+from scheduler.task import MAX_PENALTY_WINDOW
 
-__all__ = ["EngineOptions", "choose_model", "take_engine_logs", "open_codec", "open_engine"]
+if TYPE_CHECKING:
+    from scheduler.backends.llama.tokenizer.codec import LlamaCodec
+
+__all__ = ["EngineOptions", "choose_model", "open_codec", "open_engine", "take_engine_logs"]
+
+# This much is reserved for a multimodal projector's compute buffers, on top of its weights.
 _PROJECTOR_BUFFER_BYTES = 512 << 20
 
 
 def choose_model(model: str | None) -> str:
+    """Return `model`, or if it is None, a default model that suits the free GPU memory."""
     if model is not None:
         return model
     from scheduler.backends.llama.devices import gpus
@@ -32,50 +47,87 @@ def choose_model(model: str | None) -> str:
 
 
 def open_codec(options: EngineOptions, template: str | None = None) -> tuple[Codec, EngineOptions]:
-    """It fetches the model if need be. The options come back naming its file."""
+    """Download a model if necessary, and open its tokenizer and chat template.
+
+    The options that are returned name local files, and reserve memory for the projector and the
+    draft model.
+    """
     if options.model == "mock":
         if options.draft is not None:
             raise InferQueueError("The mock takes no draft model. Load a real one with --model.")
-        set_defaults(mock := MockCodec(), ollama_store.Modelfile(), options.parameters)
+        mock = MockCodec()
+        _apply_defaults(mock, Modelfile(), options.parameters)
         return mock, options
     template = template or read_template_file(options.chat_template)
     path = pull(choose_model(options.model))
 
     from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 
-    stored = ollama_store.find_model(options.model or "")
-    modelfile = stored.modelfile(with_template=not template) if stored else ollama_store.Modelfile()
+    ollama_model = ollama_store.find_model(options.model or "")
+    modelfile = Modelfile()
+    mmproj = options.mmproj
+    if ollama_model:
+        modelfile = ollama_model.modelfile(with_template=not template)
+        mmproj = mmproj or ollama_model.blobs.get("projector")
     options = replace(options, modelfile_template=options.modelfile_template or modelfile.template)
-    mmproj = options.mmproj or (stored.blobs.get("projector") if stored else None)
     if mmproj is not None:
-        check_gguf(mmproj := mmproj.expanduser().absolute())
+        mmproj = mmproj.expanduser().absolute()
+        check_gguf(mmproj)
         options = replace(options, reserved_bytes=mmproj.stat().st_size + _PROJECTOR_BUFFER_BYTES)
+
     codec = LlamaCodec(path, template, mmproj, options.pooling, options.modelfile_template)
     if mmproj is not None and codec.kind != "generates":
         raise InferQueueError(
             f"{path.name} {codec.kind}, and takes no projector. Leave out mmproj."
         )
-    if options.draft is not None and options.speculates:
-        from scheduler.backends.llama.draft_model import can_speculate, check_draft_model
-
-        if codec.kind != "generates" or can_speculate(path):
-            draft = pull(options.draft)
-            reserved_bytes = options.reserved_bytes + check_draft_model(draft, codec, options)
-            options = replace(options, draft=str(draft), reserved_bytes=reserved_bytes)
-    if stored and codec.kind == "generates":
-        stored.check_template(codec.has_template)
-    set_defaults(codec, modelfile, options.parameters)
+    options = _resolve_draft_model(options, path, codec)
+    if ollama_model and codec.kind == "generates":
+        ollama_model.check_template(codec.has_template)
+    _apply_defaults(codec, modelfile, options.parameters)
     return codec, replace(options, model=str(path), mmproj=mmproj)
 
 
+def _resolve_draft_model(options: EngineOptions, path: Path, codec: LlamaCodec) -> EngineOptions:
+    """Download and check the draft model, if one will be used, and reserve memory for it."""
+    if options.draft is None or not options.speculates:
+        return options
+    from scheduler.backends.llama.draft_model import can_speculate, check_draft_model
+
+    if codec.kind == "generates" and not can_speculate(path):
+        return options  # The engine tells the operator that the draft model is not used.
+    draft = pull(options.draft)
+    reserved_bytes = options.reserved_bytes + check_draft_model(draft, codec, options)
+    return replace(options, draft=str(draft), reserved_bytes=reserved_bytes)
+
+
+def _apply_defaults(codec: Codec, modelfile: Modelfile, configured: SamplingDefaults) -> None:
+    """Override a GGUF's default sampling parameters with the Modelfile's, and then the config's."""
+    parameters = modelfile.parameters.as_dict() | configured.as_dict()
+    max_tokens = parameters.pop("num_predict", 0)
+    if "repeat_last_n" in parameters:
+        parameters["repeat_window"] = min(parameters.pop("repeat_last_n"), MAX_PENALTY_WINDOW)
+    if parameters.get("seed") == -1:  # This is Ollama's way to ask for a random seed.
+        del parameters["seed"]
+    codec.default_sampling = structs.replace(codec.default_sampling, **parameters)
+    codec.card = codec.card._replace(
+        default_system_prompt=modelfile.system,
+        preset_messages=modelfile.messages,
+        default_max_tokens=max_tokens if max_tokens > 0 else None,
+        notices=(*codec.card.notices, *modelfile.notices) if codec.kind == "generates" else (),
+    )
+
+
 def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Engine, int]:
-    """The engine, and the size of its pool. A `codec` comes with the options from `open_codec`."""
+    """Load a model, and return its engine and the size of its KV cache in tokens.
+
+    A caller that passes `codec` must also pass the options that `open_codec` returned with it.
+    """
     if codec is None:
         codec, options = open_codec(options)
     if options.model == "mock":
         kv_tokens = options.kv_tokens or DEFAULT_KV_TOKENS
-        prefixes = CACHED_PREFIXES * options.reuse_prefixes
-        return MockEngine(codec, kv_tokens, prefixes, options.name), kv_tokens
+        cached_prefixes = CACHED_PREFIXES if options.reuse_prefixes else 0
+        return MockEngine(codec, kv_tokens, cached_prefixes, options.name), kv_tokens
 
     from scheduler.backends.llama.embedding_engine import EmbeddingEngine
     from scheduler.backends.llama.engine import LlamaEngine
@@ -89,19 +141,19 @@ def open_engine(options: EngineOptions, codec: Codec | None = None) -> tuple[Eng
 
 
 def fingerprint(options: EngineOptions) -> str:
-    """Of the files that `open_codec` found."""
+    """Return a quick digest of the model and projector files that `open_codec` resolved."""
     if options.model == "mock":
         return "mock"
     return " ".join(sampled_digest(Path(path)) for path in (options.model, options.mmproj) if path)
 
 
 def model_files(options: EngineOptions) -> ModelFiles:
-    """Returns the files that `open_codec` found, and that cached state depends on."""
+    """Return the model and projector files, since a change to either invalidates the KV cache."""
     return ModelFiles(() if options.model == "mock" else (options.model, options.mmproj))
 
 
 def check_projector(options: EngineOptions) -> None:
-    """Refuses a projector that was made for another model, without loading the model's weights."""
+    """Raise if the projector was made for another model. The model's weights are not loaded."""
     if options.mmproj is None or options.model == "mock":
         return
     from scheduler.backends.llama.bindings import llama
@@ -116,25 +168,29 @@ def check_projector(options: EngineOptions) -> None:
 
 
 def kv_compatibility_stamp(engine: Engine, files: str, kv_type: str) -> str:
-    """Engines with the same one can go on from each other's state."""
+    """Return a string that is equal for two engines only if they can exchange KV cache contents.
+
+    `files` is the model's `fingerprint`.
+    """
     if engine.source != "real":
         return engine.source
     from scheduler.backends.llama.bindings import llama_cpp_commit
 
-    # Cells are laid out for the kind of attention that the device has.
+    # The layout of the cells depends on the kind of attention, which differs between CPU and GPU.
     return f"{files} {kv_type} {llama_cpp_commit()} {bool(engine.info.gpu_layers)}"
 
 
 def take_engine_logs(engine: Engine, now: float) -> list[Log]:
-    """What llama.cpp has logged since the last call."""
+    """Return the lines that llama.cpp has logged since the last call, as events."""
     if engine.source != "real":
         return []
     from scheduler.backends.llama.bindings import log_messages
 
-    logged = []
-    with suppress(IndexError):
+    logs = []
+    with suppress(IndexError):  # A loading thread may empty the queue at any time.
         while True:
             level, text = log_messages.popleft()
-            level = "info" if level == "warning" else level  # it warns of much that is in order
-            logged.append(Log(t=now, level=level, text=f"llama.cpp: {text}"))
-    return logged
+            if level == "warning":  # llama.cpp warns about many harmless things.
+                level = "info"
+            logs.append(Log(t=now, level=level, text=f"llama.cpp: {text}"))
+    return logs

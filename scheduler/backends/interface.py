@@ -1,4 +1,7 @@
-"""What a replica needs of something that generates text."""
+"""The protocols that a backend implements: `Engine` runs a model, and `Codec` tokenizes for it.
+
+An engine that also implements `Speculating` can verify the drafts of speculative decoding.
+"""
 
 from __future__ import annotations
 
@@ -21,32 +24,42 @@ from scheduler.models.sizing.fit_to_memory import LoadOptions
 from scheduler.task import SamplingParams, Task
 
 Pooling = Literal["mean", "cls", "last"]
+# Maps a request's id to its tokens so far (prompt and output) and its cache scope.
+RequestTokens = Mapping[int, tuple[Sequence[int], str | None]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(LoadOptions):
-    model: str | None = None
-    name: str = ""  # with none, its file's
+    """The operator's choices for one model: which files to load, and how to run them."""
+
+    model: str | None = None  # What `--model` takes. None chooses by the free GPU memory.
+    name: str = ""  # The name that clients use. It defaults to the file's name.
     threads: int | None = None
     chat_template: Path | None = None
     mmproj: Path | None = None
-    draft: str | None = None  # named as a model is
-    pooling: Pooling | None = None  # overrides the GGUF's, for a model that embeds
+    draft: str | None = None  # The draft model, in any form that `model` takes.
+    pooling: Pooling | None = None  # This overrides the pooling in an embedding model's GGUF.
     parameters: SamplingDefaults = SamplingDefaults()  # noqa: RUF009  (it is frozen)
-    modelfile_template: str | None = None  # in Jinja; `open_codec` sets it, for other replicas
+    # The TEMPLATE of an Ollama Modelfile, as Jinja. `open_codec` sets it, so that replicas on other
+    # nodes need no Ollama store.
+    modelfile_template: str | None = None
 
 
 class Compiled:
-    """A part of a sampler that is slow to make. Its codec finds it again while anyone holds it."""
+    """A compiled grammar or DRY sampler, which is slow to build.
 
-    def __init__(self, made: Any) -> None:
-        self.native = made
+    The codec caches these objects by weak reference, so the API holds on to a request's objects
+    until the engine has built the request's sampler from them.
+    """
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
 
 
 class ModelCard(NamedTuple):
-    """What a client may be told of a model."""
+    """Facts about a model that the API reports to clients or applies to their prompts."""
 
-    file: str = ""  # without its folder
+    file: str = ""  # The GGUF's name, without its folder.
     size_bytes: int = 0
     modified_at: float = 0.0
     architecture: str = "mock"
@@ -55,20 +68,24 @@ class ModelCard(NamedTuple):
     template: str = ""
     bos_text: str = ""
     eos_text: str = ""
-    default_system_prompt: str = ""  # for a chat that brings none
-    preset_messages: tuple[Message, ...] = ()  # that begin every chat, after its system prompt
-    default_max_tokens: int | None = None  # for a request that sets no limit
-    notices: tuple[str, ...] = ()  # for the operator, on what a Modelfile asks in vain
-    dimensions: int = 0  # of its vectors
-    rerank_template: str = ""  # a reranker's prompt, with {query} and {document} in it
+    default_system_prompt: str = ""  # This is used for a chat that has no system message.
+    preset_messages: tuple[Message, ...] = ()  # These follow the system prompt in every chat.
+    default_max_tokens: int | None = None  # This is used for a request that sets no limit.
+    notices: tuple[str, ...] = ()  # These tell the operator which parts of a Modelfile are ignored.
+    dimensions: int = 0  # The length of an embedding.
+    rerank_template: str = ""  # A reranker's prompt, with {query} and {document} in it.
 
     @property
     def name(self) -> str:
+        """The file's name without its extension or shard number."""
         return re.sub(r"(-00001-of-\d+)?\.gguf$", "", self.file) or "mock"
 
 
 class FimTokens(NamedTuple):
-    """The tokens of fill-in-the-middle. With no `middle`, the suffix comes first."""
+    """A code model's special tokens for fill-in-the-middle prompts.
+
+    A model without a `middle` token, such as Codestral, takes the suffix before the prefix.
+    """
 
     prefix: int
     suffix: int
@@ -78,109 +95,122 @@ class FimTokens(NamedTuple):
 
 
 class Codec(Protocol):
-    """Between text and tokens. Safe to call from any thread."""
+    """A model's tokenizer, chat template and grammar compiler. Any thread may call it."""
 
-    pieces: Sequence[bytes]  # each token's text; nothing for a control token
-    pieces_with_special: Sequence[bytes]  # the same, with control tokens spelled out
-    bos_tokens: Sequence[int]  # what a prompt begins with
+    pieces: Sequence[bytes]  # The text of each token. A control token's is empty.
+    pieces_with_special: Sequence[bytes]  # The text of each token, control tokens included.
+    bos_tokens: Sequence[int]  # The BOS token that starts every prompt, if the model wants one.
     chat: ChatFormat
     default_sampling: SamplingParams
     card: ModelCard
     fim: FimTokens | None
     kind: ModelKind
-    supports_images: bool  # it has a projector for images
-    text_affixes: tuple[Sequence[int], Sequence[int]]  # of an input that it embeds
-    pair_affixes: Sequence[Sequence[int]]  # before, between and after a query and a document
+    supports_images: bool
+    # The special tokens before and after a text to embed.
+    text_affixes: tuple[Sequence[int], Sequence[int]]
+    # The special tokens before, between and after a reranker's query and document.
+    pair_affixes: Sequence[Sequence[int]]
 
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> list[int]:
+        """Tokenize a raw prompt, adding BOS and parsing the special tokens that it spells."""
 
     def encode_part(self, text: str, controls: bool) -> array[int]:
-        """With no `start`. Without `controls`, what spells a special token stays text."""
+        """Tokenize text without adding BOS. Special tokens are parsed only if `controls` is set."""
 
     def encode_spans(self, spans: Sequence[str], scope: str | None = None) -> array[int]:
-        """Within a `scope`, what an earlier prompt held need not be tokenized again."""
+        """Tokenize a rendered chat, adding BOS. No token crosses from one span into the next.
 
-    def encode_image(self, image: Image) -> array[int]: ...
+        Long passages are cached within a `scope`, so a conversation's history is tokenized once.
+        """
+
+    def encode_image(self, image: Image) -> array[int]:
+        """Return the tokens that stand for an image in a prompt. Its own cells are negative."""
 
     def encode_continuation(self, text: str, scope: str | None = None) -> array[int]:
-        """The tokens of text that follows other text."""
+        """Tokenize text that follows other text, so with no BOS and no added leading space."""
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
-    ) -> list[int]: ...
+    ) -> list[int]:
+        """Render messages with the chat template, and tokenize the result."""
 
-    def compile_grammar(self, lark: str) -> Compiled: ...
+    def compile_grammar(self, lark: str) -> Compiled:
+        """Compile a grammar in llguidance's Lark syntax, or raise `RequestError`."""
 
     def prepare_sampling(self, sampling: SamplingParams) -> list[Compiled]:
-        """Makes its slow parts on this thread, so that the worker need not."""
+        """Compile a request's grammar and DRY sampler now, so that the worker thread need not."""
 
 
 class Engine(Protocol):
-    """Only one thread may call it at a time."""
+    """A loaded model that executes step plans. Only one thread may call it at a time."""
 
     source: Source
     info: ModelInfo
-    prior_cost: CostModel
-    step_tokens: int
-    cached_prefixes: int
-    offload_size: OffloadSize | None
+    prior_cost: CostModel  # The step times to assume until real steps have been measured.
+    step_tokens: int  # The most tokens in one step.
+    cached_prefixes: int  # The most idle prefixes that the KV cache can hold. 0 turns reuse off.
+    offload_size: OffloadSize | None  # What a sequence takes when it is offloaded to host memory.
 
     @property
     def codec(self) -> Codec: ...
 
-    def add_request(self, id: int, task: Task) -> None: ...
+    def add_request(self, id: int, task: Task) -> None:
+        """Register a request's tokens and sampling parameters, so that plans can name it."""
 
     def remove_request(self, id: int) -> None:
-        """Its cells stay until a plan drops them."""
+        """Free a request's tokens and sampler. Its KV cells stay until a plan drops them."""
 
-    def execute(self, plan: StepPlan) -> StepResult: ...
+    def execute(self, plan: StepPlan) -> StepResult:
+        """Apply a plan's KV cache operations in order, run its batch, and sample where it says."""
 
     def gpu_usage(self) -> tuple[int, int, int] | None:
-        """Bytes used, bytes in all and percent busy, over the devices that hold the model."""
+        """Return used bytes, total bytes and percent busy for the model's GPUs. None on a CPU."""
 
     def unload(self) -> None:
-        """Free the model. It keeps its requests, and its pages in host memory."""
+        """Free the weights and the KV cache, but keep the requests and the pages in host memory."""
 
-    def reload(self) -> None: ...
+    def reload(self) -> None:
+        """Load the model again after `unload`, with a KV cache of the same size."""
 
     def close(self) -> None: ...
 
 
-RequestTokens = Mapping[
-    int, tuple[Sequence[int], str | None]
-]  # requests' tokens, and their cache scopes
-
-
 class Drafter(Protocol):
-    """A draft model."""
+    """A small model that proposes draft tokens for speculative decoding."""
 
     cost: CostModel
 
-    def warm_up(self) -> None: ...
+    def warm_up(self) -> None:
+        """Time a few steps of the draft model, to fit `cost`."""
 
-    def begin_step(self, texts: RequestTokens) -> dict[int, int]:
-        """Begins a step. For each that it has room for, the tokens that it has yet to read."""
+    def begin_step(self, requests: RequestTokens) -> dict[int, int]:
+        """Tell the draft model the current tokens of the requests in this step.
 
-    def prefill(self, id: int, most: int) -> None: ...
+        The result holds each request that fits the draft model's KV cache, with the number of its
+        tokens that the draft model has yet to prefill.
+        """
+
+    def prefill(self, id: int, max_tokens: int) -> None:
+        """Catch the draft model up on a request, by at most `max_tokens`."""
 
     def propose(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
-        """The token after each of this step's drafts so far, and how sure it is of that."""
+        """Return the likeliest token after each request's draft so far, with its probability."""
 
 
 @runtime_checkable
 class Speculating(Protocol):
-    """An engine that checks a plan's drafts. With no `draft_rows` it must be given none."""
+    """An engine that can verify the draft tokens in a plan, for speculative decoding."""
 
-    draft_rows: int
+    draft_rows: int  # The most draft tokens in one step. With 0, no plan may hold drafts.
 
     @property
     def drafter(self) -> Drafter | None: ...
 
     def request_tokens(self, ids: Iterable[int]) -> RequestTokens:
-        """Of those without images."""
+        """Return these requests' tokens for the draft model, leaving out requests with images."""
 
     def in_vocabulary(self, tokens: Sequence[int]) -> bool:
-        """Whether all are in its vocabulary."""
+        """Whether a draft is not empty and has only tokens that the target model knows."""
 
     def truncate(self, id: int, cells: int) -> None:
-        """Leave a request only so many cells."""
+        """Remove a request's KV cells after the first `cells`."""

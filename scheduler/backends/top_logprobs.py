@@ -1,4 +1,4 @@
-"""A compact form for a token's likeliest alternatives, of which an answer may hold millions."""
+"""Compact storage for `top_logprobs`, of which one answer may hold millions of entries."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class TopLogprobs(Sequence[tuple[int, float]]):
-    """Tokens and their log-probabilities. It takes a tenth of the memory of a list of pairs."""
+    """A sequence of (token, log-probability) pairs that takes a tenth of a list's memory."""
 
     __slots__ = ("_logprobs", "_tokens")
 

@@ -1,7 +1,7 @@
-"""Runs one request's slow work beside the steps, so that the other streams go on meanwhile.
+"""Runs a request's slow preparation on another thread, so that other requests keep decoding.
 
-Only the worker's thread calls this. Each job has a thread that ends with it, since a thread that
-has run llama.cpp keeps an OpenMP team, and a second team slows every step.
+Only the worker's thread calls this module. Each job gets a thread that ends with it, because a
+thread that has run llama.cpp keeps an OpenMP team, and a second team slows every step.
 """
 
 from __future__ import annotations
@@ -13,12 +13,14 @@ from typing import TypeVar
 
 from scheduler.errors import RequestError
 
-Returned = TypeVar("Returned")
-_QUICK_S = 0.002  # A job that takes less is done within the step that started it.
+T = TypeVar("T")
+
+# The worker waits this long for a new job, so that a quick job does not cost its request a step.
+_QUICK_JOB_S = 0.002
 _IDLE_WAIT_S = 0.02
 
 
-def _run(job: Callable[[], Returned], future: Future[Returned | str]) -> None:
+def _run(job: Callable[[], T], future: Future[T | str]) -> None:
     try:
         future.set_result(job())
     except RequestError as error:
@@ -28,25 +30,31 @@ def _run(job: Callable[[], Returned], future: Future[Returned | str]) -> None:
 
 
 class BackgroundJobs:
-    """Each lane runs one job at a time."""
+    """Threads for slow jobs, with at most one job at a time in each named lane.
+
+    Images share one lane, and each API key has a lane for its grammars.
+    """
 
     def __init__(self) -> None:
         self._threads: dict[str, threading.Thread] = {}
 
-    def start(self, lane: str, job: Callable[[], Returned]) -> Future[Returned | str] | None:
-        """None while the lane is busy. A RequestError's message takes the place of a result."""
-        self._threads = {name: one for name, one in self._threads.items() if one.is_alive()}
+    def start(self, lane: str, job: Callable[[], T]) -> Future[T | str] | None:
+        """Start a job, or return None if its lane is busy.
+
+        If the job raises `RequestError`, the future's result is the error's message.
+        """
+        self._threads = {name: t for name, t in self._threads.items() if t.is_alive()}
         if lane in self._threads:
             return None
-        future: Future[Returned | str] = Future()
+        future: Future[T | str] = Future()
         thread = threading.Thread(target=_run, args=(job, future), name="background", daemon=True)
         self._threads[lane] = thread
         thread.start()
-        thread.join(_QUICK_S)
+        thread.join(_QUICK_JOB_S)
         return future
 
     def wait_briefly(self) -> None:
-        """For a step that could do nothing, so that the worker does not spin."""
+        """Wait a moment for the jobs, so that a worker with no other work does not spin."""
         for thread in self._threads.values():
             thread.join(_IDLE_WAIT_S / len(self._threads))
 

@@ -1,4 +1,4 @@
-"""The loaded library: its log, calls that keep the GIL, and those that the bindings lack."""
+"""Initializes llama.cpp, captures its log and aborts, and binds what llama-cpp-python lacks."""
 
 from __future__ import annotations
 
@@ -14,55 +14,53 @@ import llama_cpp
 
 from scheduler.core.events import Level
 
-# The bindings' pointer types say too little to check against.
+# llama-cpp-python's pointer types are too loose to type-check against.
 llama: Any = llama_cpp
-_LEVELS: dict[int, Level] = {2: "info", 3: "warning", 4: "error"}
-_NO_MEMORY = re.compile(r"to alloc|bad_alloc|out of memory|outofdevicememory", re.IGNORECASE)
 POINTER = ctypes.c_void_p
 
+_GGML_LOG_LEVELS: dict[int, Level] = {2: "info", 3: "warning", 4: "error"}
+_OUT_OF_MEMORY = re.compile(r"to alloc|bad_alloc|out of memory|outofdevicememory", re.IGNORECASE)
+# An abort's cause includes the errors among this many of the last log lines.
+_ABORT_CONTEXT_LINES = 8
+
+# The log lines of llama.cpp that have not been turned into events yet.
 log_messages: deque[tuple[Level, str]] = deque(maxlen=400)
+# Each of these is called with the cause of an abort, just before the process ends.
+abort_listeners: list[Callable[[str], None]] = []
 
 
-def _log(level: int, text: bytes, _: object) -> None:
+def native_function(name: str, return_type: Any, *argument_types: Any) -> Any:
+    """Bind a function of llama.cpp, or of a library that it links, by its symbol name."""
+    return ctypes.CFUNCTYPE(return_type, *argument_types)((name, llama.llama_cpp._lib))
+
+
+def _function_holding_gil(name: str, return_type: Any, *argument_types: Any) -> Any:
+    """Bind a short function of llama.cpp so that calling it does not release the GIL.
+
+    An ordinary ctypes call releases the GIL, and the worker would then have to win it back from
+    the console's thread for every token.
+    """
+    return ctypes.PYFUNCTYPE(return_type, *argument_types)((name, llama.llama_cpp._lib))
+
+
+get_logits = _function_holding_gil("llama_get_logits", POINTER, POINTER)
+sampler_apply = _function_holding_gil("llama_sampler_apply", None, POINTER, POINTER)
+sampler_accept = _function_holding_gil("llama_sampler_accept", None, POINTER, ctypes.c_int32)
+memory_seq_rm = _function_holding_gil(
+    "llama_memory_seq_rm", ctypes.c_bool, POINTER, ctypes.c_int32, ctypes.c_int32, ctypes.c_int32
+)
+
+
+def _on_log(level: int, text: bytes, _user_data: object) -> None:
     line = text.decode(errors="replace").strip()
-    if level in _LEVELS and line.strip("."):
-        log_messages.append((_LEVELS[level], line))
+    if level in _GGML_LOG_LEVELS and line.strip("."):  # Dots alone are a progress bar.
+        log_messages.append((_GGML_LOG_LEVELS[level], line))
 
 
-# Left alone, llama.cpp writes to standard error, where the screen is drawn.
-callback = llama.llama_log_callback(_log)
-llama.llama_log_set(callback, None)
-llama.llama_backend_init()
-
-# A plain ctypes call gives up the GIL and must win it back from the screen, token after token.
-_holding_gil = ctypes.PyDLL(llama.llama_cpp._lib._name)
-logits_of = _holding_gil.llama_get_logits
-logits_of.argtypes = [POINTER]
-logits_of.restype = POINTER
-apply = _holding_gil.llama_sampler_apply
-accept = _holding_gil.llama_sampler_accept
-apply.argtypes = [POINTER, POINTER]
-apply.restype = None
-accept.argtypes = [POINTER, ctypes.c_int32]
-accept.restype = None
-remove = _holding_gil.llama_memory_seq_rm
-remove.argtypes = [POINTER, *[ctypes.c_int32] * 3]
-remove.restype = ctypes.c_bool
-
-
-def native_function(name: str, returns: Any, *takes: Any) -> Any:
-    """A function of llama.cpp, or of a library that it links, which the bindings leave out."""
-    return ctypes.CFUNCTYPE(returns, *takes)((name, llama.llama_cpp._lib))
-
-
-abort_listeners: list[
-    Callable[[str], None]
-] = []  # Each gets the cause, just before the process ends.
-
-
-def _abort(message: bytes) -> None:
-    """A CUDA error's details are logged first, and its message only says where it happened."""
-    errors = [text for level, text in list(log_messages)[-8:] if level == "error"]
+def _on_abort(message: bytes) -> None:
+    # For a CUDA error, `message` only says where it happened. The details were logged before.
+    recent = list(log_messages)[-_ABORT_CONTEXT_LINES:]
+    errors = [text for level, text in recent if level == "error"]
     cause = f"llama.cpp aborted: {' '.join((*errors, message.decode(errors='replace')))}"
     with suppress(OSError):
         os.write(2, f"{cause}\n".encode())
@@ -70,25 +68,32 @@ def _abort(message: bytes) -> None:
         listener(cause)
 
 
+# By default llama.cpp logs to standard error, where the console is drawn.
+log_callback = llama.llama_log_callback(_on_log)
+llama.llama_log_set(log_callback, None)
+llama.llama_backend_init()
+
 _AbortCallback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-abort_callback = _AbortCallback(_abort)
-native_function("ggml_set_abort_callback", POINTER, _AbortCallback)(abort_callback)
+_abort_callback = _AbortCallback(_on_abort)
+native_function("ggml_set_abort_callback", POINTER, _AbortCallback)(_abort_callback)
 
 
 def attends_per_sequence() -> bool:
-    """Whether the context that was just made attends to each sequence's own cells alone.
+    """Whether the newest context computes attention over each sequence's own KV cells alone.
 
-    llama.cpp says so only in its log.
+    Otherwise every token goes over the whole used KV cache. llama.cpp says which only in its log.
     """
-    said = [text for _, text in list(log_messages) if "over K/V rows" in text]
-    return bool(said) and said[-1].endswith("enabled")
+    lines = [text for _, text in list(log_messages) if "over K/V rows" in text]
+    return bool(lines) and lines[-1].endswith("enabled")
 
 
 def ran_out_of_memory() -> bool:
-    return any(level == "error" and _NO_MEMORY.search(text) for level, text in log_messages)
+    """Whether llama.cpp has logged a failed allocation since the log was last cleared."""
+    return any(level == "error" and _OUT_OF_MEMORY.search(text) for level, text in log_messages)
 
 
-def last_error() -> str:
+def first_error() -> str:
+    """Return the first error in llama.cpp's log, which is the cause of any that follow."""
     errors = [text for level, text in log_messages if level == "error"]
     return errors[0] if errors else "it gave no reason"
 

@@ -1,4 +1,4 @@
-"""A small model that writes drafts for a large one, in a pool of its own."""
+"""Runs the small draft model of speculative decoding, in a llama.cpp context of its own."""
 
 from __future__ import annotations
 
@@ -11,215 +11,287 @@ from time import perf_counter
 
 import numpy as np
 
-from scheduler.backends.interface import RequestTokens
+from scheduler.backends.interface import EngineOptions, RequestTokens
 from scheduler.backends.llama import bindings
 from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler, can_truncate
 from scheduler.backends.llama.loading.model_loader import load_model
-from scheduler.backends.llama.sampling.sampler import logits_of
+from scheduler.backends.llama.sampling.sampler import last_logits
 from scheduler.backends.llama.token_batch import TokenBatch
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, StepWork
 from scheduler.core.estimate.cost_fitting import CostFitter
 from scheduler.errors import InferQueueError
 from scheduler.models.sizing.fit_to_memory import DEFAULT_KV_TOKENS, LoadOptions, MemoryLayout
+from scheduler.models.sources.pull import check_gguf
 
-_MOST_CELLS = 32768
-_PADDING_TOKENS = 128  # sizes of one family pad their vocabulary differently
-_REFIT_S = 1.0
+_MAX_KV_TOKENS = 32768
+# The models of one family pad their vocabularies to different sizes, within this many tokens.
+_MAX_VOCABULARY_PADDING = 128
+# The draft model's cost model is fitted again each time that it has run for this long.
+_REFIT_AFTER_S = 1.0
+# Warming up runs steps of these sizes. Only the long one is timed as a prefill.
+_WARM_UP_PREFILL_TOKENS = 48
+_WARM_UP_STEPS = (1, 1, 1, 2, 4, _WARM_UP_PREFILL_TOKENS, 1)
 
 
-def _own_wishes(wishes: LoadOptions, kv_tokens: int) -> LoadOptions:
+def _draft_options(target: LoadOptions, kv_tokens: int) -> LoadOptions:
     return LoadOptions(
-        slots=wishes.slots,
-        kv_tokens=min(kv_tokens, _MOST_CELLS),
-        kv_type=wishes.kv_type,
-        gpu_layers=0 if wishes.gpu_layers == 0 else None,
+        slots=target.slots,
+        kv_tokens=min(kv_tokens, _MAX_KV_TOKENS),
+        kv_type=target.kv_type,
+        gpu_layers=0 if target.gpu_layers == 0 else None,
         reuse_prefixes=False,
         speculates=False,
-        kv_tokens_fitted=True,  # Its room was reserved when the model that it drafts for was fitted.
+        kv_tokens_fitted=True,  # Fitting the target model has reserved the draft model's memory.
         needs_full_rollback=True,
     )
 
 
 def can_speculate(path: Path) -> bool:
-    with closing(MemoryProfiler(path, (), "f16")) as sizer:
-        return can_truncate(sizer.outline)
+    """Whether a model can roll back rejected draft tokens, which recurrent models cannot."""
+    with closing(MemoryProfiler(path, (), "f16")) as profiler:
+        return can_truncate(profiler.outline)
 
 
-def check_draft_model(path: Path, target: LlamaCodec, wishes: LoadOptions) -> int:
-    """Raises unless it can draft for the target. Returns the bytes that it will take."""
+def _vocabulary_mismatch(draft: LlamaCodec, target: LlamaCodec) -> str:
+    """Describe the first difference between two vocabularies, or return "" if they agree."""
+    draft_pieces = draft.pieces_with_special
+    target_pieces = target.pieces_with_special
+    if abs(len(draft_pieces) - len(target_pieces)) > _MAX_VOCABULARY_PADDING:
+        return f"{len(draft_pieces)} tokens against {len(target_pieces)}"
+    for id, (ours, theirs) in enumerate(zip(draft_pieces, target_pieces, strict=False)):
+        # Control tokens are skipped, since models of one family name the spare ones differently.
+        if ours != theirs and draft.pieces[id] and target.pieces[id]:
+            return f"token {id} is {ours[:40]!r} against {theirs[:40]!r}"
+    return ""
+
+
+def check_draft_model(path: Path, target: LlamaCodec, options: LoadOptions) -> int:
+    """Check that the model at `path` can draft for `target`, and return the bytes that it needs."""
     draft = LlamaCodec(path)
-    fix = "Choose a smaller model of the same family as its draft."
-    name = target.card.name
-    theirs = target.pieces_with_special
     if target.kind != "generates" or draft.kind != "generates":
         raise InferQueueError(
-            f"{path.name} cannot draft for {name}: both must generate text. Leave out the draft."
+            f"{path.name} cannot draft for {target.card.name}: both must generate text. "
+            "Leave out the draft."
         )
-    if abs(len(draft.pieces_with_special) - len(theirs)) > _PADDING_TOKENS:
-        sizes = f"{len(draft.pieces_with_special)} tokens against {len(theirs)}"
-        raise InferQueueError(f"{path.name} has another vocabulary than {name}: {sizes}. {fix}")
-    for id, (own, other) in enumerate(zip(draft.pieces_with_special, theirs, strict=False)):
-        # Models of one family give their spare control tokens different names.
-        if own != other and draft.pieces[id] and target.pieces[id]:
-            texts = f"token {id} is {own[:40]!r} against {other[:40]!r}"
-            raise InferQueueError(f"{path.name} has another vocabulary than {name}: {texts}. {fix}")
-    own_wishes = _own_wishes(wishes, wishes.kv_tokens or _MOST_CELLS)
-    with closing(MemoryProfiler(path, (), wishes.kv_type)) as sizer:
-        if not can_truncate(sizer.outline):
+    if mismatch := _vocabulary_mismatch(draft, target):
+        raise InferQueueError(
+            f"{path.name} has another vocabulary than {target.card.name}: {mismatch}. "
+            "Choose a smaller model of the same family as its draft."
+        )
+    draft_options = _draft_options(options, options.kv_tokens or _MAX_KV_TOKENS)
+    with closing(MemoryProfiler(path, (), options.kv_type)) as profiler:
+        if not can_truncate(profiler.outline):
             raise InferQueueError(
-                f"{path.name} cannot take tokens back, so it cannot draft. Choose one with no "
-                "recurrent layers."
+                f"{path.name} cannot roll back rejected tokens, so it cannot draft. Choose a draft "
+                "model with no recurrent layers."
             )
-        return sizer.measure(MemoryLayout(own_wishes.kv_tokens or DEFAULT_KV_TOKENS), own_wishes)[
-            -1
-        ].total_bytes
+        layout = MemoryLayout(draft_options.kv_tokens or DEFAULT_KV_TOKENS)
+        return profiler.measure(layout, draft_options)[-1].total_bytes
+
+
+def load_drafter(
+    path: Path, target: LlamaCodec, options: EngineOptions, kv_tokens: int
+) -> LlamaDrafter | None:
+    """Load a draft model, or log an error and return None if its file is no longer usable.
+
+    The file was checked when the model was first listed, but may have changed since.
+    """
+    try:
+        check_gguf(path)
+        check_draft_model(path, target, options)
+    except InferQueueError as error:
+        bindings.log_messages.append(("error", f"The draft model is left out. {error}"))
+        return None
+    return LlamaDrafter(path, options, kv_tokens, options.threads)
 
 
 @dataclass(slots=True, eq=False)
-class _Line:
-    sequence: int
-    cells: array[int] = field(default_factory=lambda: array("i"))
-    scope: str | None = None
-    owner: int | None = None
-    sure: int = 0  # so many of its cells are known to be its owner's
+class _DraftSequence:
+    """One sequence in the draft model's KV cache."""
+
+    llama_id: int
+    tokens: array[int] = field(default_factory=lambda: array("i"))
+    cache_scope: str | None = None
+    request_id: int | None = None  # The request that used it last.
+    num_verified: int = 0  # The leading tokens that are known to match that request's.
 
 
 class LlamaDrafter:
-    """A line outlasts its request, so that a conversation's next turn need not be read again."""
+    """A draft model that proposes greedy continuations for the running requests.
+
+    It keeps one sequence for each slot. A sequence outlives its request, so a conversation's next
+    turn can reuse the prefix. A failed step costs only its drafts, and never fails a request.
+    """
 
     def __init__(
-        self, path: Path, wishes: LoadOptions, kv_tokens: int, threads: int | None
+        self, path: Path, options: LoadOptions, kv_tokens: int, threads: int | None
     ) -> None:
-        self._loaded = loaded = load_model(path, _own_wishes(wishes, kv_tokens), threads)
+        loaded = load_model(path, _draft_options(options, kv_tokens), threads)
+        self._loaded = loaded
         self.info = loaded.info
         self._memory = llama.llama_get_memory(loaded.context)
-        self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded.model))
-        self._step_tokens = llama.llama_n_batch(loaded.context)
-        self._batch = TokenBatch(self._step_tokens, loaded.sequences)
-        self._lines = [_Line(sequence) for sequence in range(wishes.slots)]  # the stalest first
-        self._texts: RequestTokens = {}
+        self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded.model))
+        self._batch = TokenBatch(loaded.step_tokens, loaded.sequences)
+        # The least recently assigned sequence is first.
+        self._sequences = [_DraftSequence(llama_id) for llama_id in range(options.slots)]
+        self._requests: RequestTokens = {}  # The requests of the current step.
         self._fitter = CostFitter(GPU_PRIOR if self.info.gpu_layers else CPU_PRIOR)
-        self._unfitted_s = 0.0
+        self._run_since_fit_s = 0.0
         self.cost = self._fitter.model
 
     def warm_up(self) -> None:
-        line = self._lines[0]
-        for number, count in enumerate((1, 1, 1, 2, 4, 48, 1)):
-            if len(line.cells) + count < self._loaded.kv_tokens:
-                self._decode({line: [0] * count}, samples=count < 48, timed=number > 0)
-        self._trim(line, 0)
+        sequence = self._sequences[0]
+        for step, num_tokens in enumerate(_WARM_UP_STEPS):
+            if len(sequence.tokens) + num_tokens < self._loaded.kv_tokens:
+                samples = num_tokens < _WARM_UP_PREFILL_TOKENS
+                self._decode({sequence: [0] * num_tokens}, samples, timed=step > 0)
+        self._truncate(sequence, 0)
         self._refit()
 
-    def begin_step(self, texts: RequestTokens) -> dict[int, int]:
-        self._texts = texts
-        unread = {}
-        room = self._loaded.kv_tokens
-        for id, (tokens, _) in texts.items():
-            if len(tokens) < min(room, self.info.context_tokens):
-                room -= len(tokens)
-                unread[id] = len(tokens) - 1 - self._line_of(id).sure
-        return unread
+    def begin_step(self, requests: RequestTokens) -> dict[int, int]:
+        self._requests = requests
+        tokens_behind = {}
+        free_cells = self._loaded.kv_tokens
+        for id, (tokens, _) in requests.items():
+            if len(tokens) < min(free_cells, self.info.context_tokens):
+                free_cells -= len(tokens)
+                # A request's last token is left for `propose`, which needs its logits.
+                tokens_behind[id] = len(tokens) - 1 - self._sync_sequence(id).num_verified
+        return tokens_behind
 
-    def _line_of(self, id: int) -> _Line:
-        tokens, scope = self._texts[id]
-        line = next((line for line in self._lines if line.owner == id), None)
-        if line is None:
-            free = [line for line in self._lines if line.owner not in self._texts]
-            alike = {
-                line: _common(line.cells, tokens)
-                if scope is not None and line.scope == scope
-                else 0
-                for line in free
-            }
-            line = max(free, key=lambda one: alike[one] * (2 * alike[one] > len(one.cells)))
-            line.owner = id
-            line.scope = scope
-            line.sure = alike[line]
-            self._lines.remove(line)
-            self._lines.append(line)
-        end = min(len(line.cells), len(tokens) - 1)
-        line.sure = min(line.sure, end)
-        while line.sure < end and line.cells[line.sure] == tokens[line.sure]:
-            line.sure += 1
-        self._trim(line, line.sure)
-        return line
-
-    def prefill(self, id: int, most: int) -> None:
-        line, (tokens, _) = self._line_of(id), self._texts[id]
-        end = min(len(tokens) - 1, line.sure + min(most, self._step_tokens))
-        if self._decode({line: tokens[line.sure : end]}, samples=False):
-            line.sure = end
+    def prefill(self, id: int, max_tokens: int) -> None:
+        sequence = self._sync_sequence(id)
+        tokens, _ = self._requests[id]
+        start = sequence.num_verified
+        end = min(len(tokens) - 1, start + min(max_tokens, self._loaded.step_tokens))
+        if self._decode({sequence: tokens[start:end]}, samples=False):
+            sequence.num_verified = end
 
     def propose(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, float]]:
-        lines = {line.owner: line for line in self._lines}
-        fed = {
-            lines[id]: draft[-1:] or self._texts[id][0][len(lines[id].cells) :]
-            for id, draft in drafts.items()
-        }
-        began = perf_counter()
-        if not self._decode(fed, samples=True, timed=False):
+        by_request = {sequence.request_id: sequence for sequence in self._sequences}
+        inputs = {}
+        for id, draft in drafts.items():
+            sequence = by_request[id]
+            tokens, _ = self._requests[id]
+            inputs[sequence] = draft[-1:] if draft else tokens[len(sequence.tokens) :]
+        started = perf_counter()
+        if not self._decode(inputs, samples=True, timed=False):
             return {}
-        logits = logits_of(self._loaded.context, len(fed), self._vocabulary)
-        best = logits.argmax(axis=1)
-        logits -= logits[np.arange(len(fed)), best, None]
-        chances = 1 / np.exp(logits, out=logits).sum(axis=1)
-        self._time(fed, True, perf_counter() - began)
-        return dict(zip(drafts, zip(best.tolist(), chances.tolist(), strict=True), strict=True))
-
-    def _decode(
-        self, fed: Mapping[_Line, Sequence[int]], samples: bool, timed: bool = True
-    ) -> bool:
-        """A failure costs only drafts."""
-        wanted = sum(map(len, fed.values()))
-        for line in sorted(self._lines, key=lambda line: line.owner in self._texts):
-            full = wanted + sum(len(one.cells) for one in self._lines) > self._loaded.kv_tokens
-            if full and line not in fed:
-                self._trim(line, 0)
-        if not 0 < wanted <= self._step_tokens:
-            return False
-        self._batch.fill(
-            (line.sequence, len(line.cells), [t * (t < self._vocabulary) for t in tokens], samples)
-            for line, tokens in fed.items()
-        )
-        began = perf_counter()
-        status = llama.llama_decode(self._loaded.context, self._batch.struct)
-        llama.llama_synchronize(self._loaded.context)
-        for line, tokens in fed.items():
-            line.cells.extend(tokens)
-            if status:
-                self._trim(line, 0)
-        if timed and not status:
-            self._time(fed, samples, perf_counter() - began)
-        return not status
-
-    def _time(self, fed: Mapping[_Line, Sequence[int]], samples: bool, seconds: float) -> None:
-        rows = sum(map(len, fed.values()))
-        pairs = sum(len(tokens) * len(line.cells) for line, tokens in fed.items())
-        self._fitter.observe(
-            StepWork(rows, pairs) if samples else StepWork(0, 0, rows, pairs), seconds
-        )
-        self._unfitted_s += seconds
-        if self._unfitted_s > _REFIT_S:
-            self._refit()
-
-    def _refit(self) -> None:
-        self._fitter.close_period()
-        self._unfitted_s = 0.0
-        self.cost = self._fitter.model
-
-    def _trim(self, line: _Line, cells: int) -> None:
-        if cells < len(line.cells):
-            bindings.remove(self._memory, line.sequence, cells, -1)
-            del line.cells[cells:]
-            line.sure = min(line.sure, cells)
+        logits = last_logits(self._loaded.context, len(inputs), self._vocab_size)
+        best_tokens = logits.argmax(axis=1)
+        # This is the softmax of each row, at its best token.
+        logits -= logits[np.arange(len(inputs)), best_tokens, None]
+        probabilities = 1 / np.exp(logits, out=logits).sum(axis=1)
+        self._record_time(inputs, samples=True, seconds=perf_counter() - started)
+        proposals = zip(best_tokens.tolist(), probabilities.tolist(), strict=True)
+        return dict(zip(drafts, proposals, strict=True))
 
     def close(self) -> None:
         self._loaded.close()
 
+    def _sync_sequence(self, id: int) -> _DraftSequence:
+        """Return a request's sequence, cut back to the tokens that the request really has."""
+        tokens, _ = self._requests[id]
+        sequence = next((s for s in self._sequences if s.request_id == id), None)
+        if sequence is None:
+            sequence = self._assign_sequence(id)
+        limit = min(len(sequence.tokens), len(tokens) - 1)
+        verified = min(sequence.num_verified, limit)
+        while verified < limit and sequence.tokens[verified] == tokens[verified]:
+            verified += 1
+        sequence.num_verified = verified
+        self._truncate(sequence, verified)
+        return sequence
 
-def _common(one: Sequence[int], other: Sequence[int]) -> int:
-    length = min(len(one), len(other))
-    differing = np.flatnonzero(np.array(one[:length]) != np.array(other[:length]))
-    return int(differing[0]) if len(differing) else length
+    def _assign_sequence(self, id: int) -> _DraftSequence:
+        """Give a new request the idle sequence that shares the longest prefix with it.
+
+        A prefix counts only if it is over half of the sequence, so that a shared system prompt
+        does not evict another conversation. With no such match, the oldest sequence is taken.
+        """
+        tokens, scope = self._requests[id]
+        shared_tokens = {}
+        for idle in self._sequences:
+            if idle.request_id not in self._requests:
+                may_share = scope is not None and idle.cache_scope == scope
+                shared_tokens[idle] = _common_prefix_length(idle.tokens, tokens) if may_share else 0
+
+        def match_length(idle: _DraftSequence) -> int:
+            return shared_tokens[idle] if 2 * shared_tokens[idle] > len(idle.tokens) else 0
+
+        sequence = max(shared_tokens, key=match_length)
+        sequence.request_id = id
+        sequence.cache_scope = scope
+        sequence.num_verified = shared_tokens[sequence]
+        self._sequences.remove(sequence)
+        self._sequences.append(sequence)
+        return sequence
+
+    def _decode(
+        self, inputs: Mapping[_DraftSequence, Sequence[int]], samples: bool, timed: bool = True
+    ) -> bool:
+        """Append tokens to sequences in one forward pass. False if that failed."""
+        num_tokens = sum(map(len, inputs.values()))
+        self._evict_for(num_tokens, inputs)
+        if not 0 < num_tokens <= self._loaded.step_tokens:
+            return False
+        num_logits = 1 if samples else 0
+        runs = []
+        for sequence, tokens in inputs.items():
+            # The target model's vocabulary may have padding that the draft model's lacks.
+            known_tokens = [token if token < self._vocab_size else 0 for token in tokens]
+            runs.append((sequence.llama_id, len(sequence.tokens), known_tokens, num_logits))
+        self._batch.fill(runs)
+
+        started = perf_counter()
+        status = llama.llama_decode(self._loaded.context, self._batch.struct)
+        llama.llama_synchronize(self._loaded.context)
+        for sequence, tokens in inputs.items():
+            sequence.tokens.extend(tokens)
+            if status:
+                self._truncate(sequence, 0)
+        if timed and not status:
+            self._record_time(inputs, samples, perf_counter() - started)
+        return not status
+
+    def _evict_for(self, num_tokens: int, inputs: Mapping[_DraftSequence, Sequence[int]]) -> None:
+        """Clear sequences outside `inputs`, the idle ones first, until `num_tokens` more fit."""
+        for sequence in sorted(self._sequences, key=lambda s: s.request_id in self._requests):
+            used_cells = sum(len(s.tokens) for s in self._sequences)
+            if used_cells + num_tokens <= self._loaded.kv_tokens:
+                return
+            if sequence not in inputs:
+                self._truncate(sequence, 0)
+
+    def _truncate(self, sequence: _DraftSequence, length: int) -> None:
+        if length < len(sequence.tokens):
+            bindings.memory_seq_rm(self._memory, sequence.llama_id, length, -1)
+            del sequence.tokens[length:]
+            sequence.num_verified = min(sequence.num_verified, length)
+
+    def _record_time(
+        self, inputs: Mapping[_DraftSequence, Sequence[int]], samples: bool, seconds: float
+    ) -> None:
+        rows = sum(map(len, inputs.values()))
+        pairs = sum(len(tokens) * len(sequence.tokens) for sequence, tokens in inputs.items())
+        if samples:
+            work = StepWork(decodes=rows, context=pairs)
+        else:
+            work = StepWork(prefill=rows, pairs=pairs)
+        self._fitter.observe(work, seconds)
+        self._run_since_fit_s += seconds
+        if self._run_since_fit_s > _REFIT_AFTER_S:
+            self._refit()
+
+    def _refit(self) -> None:
+        self._fitter.close_period()
+        self._run_since_fit_s = 0.0
+        self.cost = self._fitter.model
+
+
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.array(first[:length]) != np.array(second[:length]))
+    return int(differences[0]) if len(differences) else length

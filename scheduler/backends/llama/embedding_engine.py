@@ -1,15 +1,18 @@
-"""Runs a model that embeds or reranks: each input by itself, and many in a step."""
+"""The llama.cpp engine for embedding and reranking models.
+
+Each input is its own sequence, and one step runs many inputs. Nothing is cached between steps.
+"""
 
 from __future__ import annotations
 
 import ctypes
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,45 +33,59 @@ from scheduler.core.cost_model import CPU_PRIOR, GPU_PRIOR, embedding_cost
 from scheduler.core.events import MemoryFootprint, ModelInfo, Source
 from scheduler.core.schedule.embedding_scheduler import MAX_INPUTS_PER_STEP
 from scheduler.core.settings import OffloadSize
-from scheduler.core.step_plan import RequestOutput, StepPlan, StepResult
+from scheduler.core.step_plan import BatchItem, RequestOutput, StepPlan, StepResult
 from scheduler.models.sizing.fit_to_memory import MemoryLayout
 from scheduler.task import Task
 
-_USUAL_CONTEXT = 8192
-_CAUSAL_CHUNK = 512  # each token of a chunk takes a row of logits
-_BY_LAST_TOKEN = (llama.LLAMA_POOLING_TYPE_LAST, llama.LLAMA_POOLING_TYPE_RANK)
-_WITH_SOFTMAX = ("qwen3", "qwen3vl")  # llama.cpp gives these rerankers' labels as probabilities.
-_token_rows = native_function(
+_DEFAULT_CONTEXT_TOKENS = 8192
+# A causal model that pools its last token is run in chunks of this size, since every token of a
+# chunk takes a row of logits. Any other model needs a whole input in one step.
+_MIN_STEP_TOKENS = 512
+_LAST_TOKEN_POOLINGS = (llama.LLAMA_POOLING_TYPE_LAST, llama.LLAMA_POOLING_TYPE_RANK)
+# For these rerankers, llama.cpp outputs probabilities and not logits.
+_SOFTMAX_ARCHITECTURES = ("qwen3", "qwen3vl")
+_ALL_LAYERS = 9999
+
+_get_token_embeddings = native_function(
     "_Z29llama_model_get_tok_embd_rowsPK11llama_modelPKijPf",
     *(ctypes.c_uint32, POINTER, POINTER, ctypes.c_uint32, POINTER),
 )
 
+_Floats = NDArray[np.float32]
+
 
 class _Input(NamedTuple):
-    request: int
+    """One text to embed, or one pair of a query and a document to score."""
+
+    request_id: int
     tokens: Sequence[int]
-    document_start: int
+    document_start: int  # The index of the document's first token, in a pair.
 
 
 class _DecodeError(Exception):
     pass
 
 
-class _Opened:
-    """On one device, since such models are small."""
+class _LoadedEncoder:
+    """An embedding or reranking model and its context. It is small, so it uses at most one GPU."""
 
     def __init__(self, options: EngineOptions, codec: LlamaCodec, weights: bool) -> None:
         path = Path(options.model or "")
         self.devices = [] if options.gpu_layers == 0 else devices.gpus()[:1]
-        with ExitStack() as undo:
-            places = [(device, options.gpu_layers or 9999) for device in self.devices]
-            self.model = model = open_model(path, places, weights=weights)
-            undo.callback(llama.llama_model_free, model)
-            trained = llama.llama_model_n_ctx_train(model) or _USUAL_CONTEXT
-            self.context_tokens: int = min(trained, options.kv_tokens or _USUAL_CONTEXT)
-            causal = read_metadata(model, f"{codec.card.architecture}.attention.causal") != "false"
-            in_chunks = causal and codec.purpose.pooling in _BY_LAST_TOKEN
-            self.step_tokens = _CAUSAL_CHUNK if in_chunks else max(self.context_tokens, 512)
+        offloads = [(device, options.gpu_layers or _ALL_LAYERS) for device in self.devices]
+        with ExitStack() as cleanup:
+            self.model = open_model(path, offloads, weights=weights)
+            cleanup.callback(llama.llama_model_free, self.model)
+
+            trained = llama.llama_model_n_ctx_train(self.model) or _DEFAULT_CONTEXT_TOKENS
+            self.context_tokens: int = min(trained, options.kv_tokens or _DEFAULT_CONTEXT_TOKENS)
+            causal_key = f"{codec.card.architecture}.attention.causal"
+            is_causal = read_metadata(self.model, causal_key) != "false"
+            if is_causal and codec.purpose.pooling in _LAST_TOKEN_POOLINGS:
+                self.step_tokens = _MIN_STEP_TOKENS
+            else:
+                self.step_tokens = max(self.context_tokens, _MIN_STEP_TOKENS)
+
             params = llama.llama_context_default_params()
             params.n_ctx = max(self.context_tokens, self.step_tokens)
             params.n_batch = params.n_ubatch = self.step_tokens
@@ -77,25 +94,30 @@ class _Opened:
             params.embeddings = True
             params.pooling_type = codec.purpose.pooling
             params.n_threads = params.n_threads_batch = options.threads or default_threads()
-            if not (context := llama.llama_init_from_model(model, params)):
+            self.context = llama.llama_init_from_model(self.model, params)
+            if not self.context:
                 raise load_error(f"run {path}", "Lower its kv_tokens, or try another GGUF of it.")
-            undo.callback(llama.llama_free, context)
-            self.context = context
-            self.layers = llama.llama_model_n_layer(model) + 1
-            self.gpu_layers = min(self.layers, sum(count for _, count in places))
-            layout = MemoryLayout(self.context_tokens, (self.gpu_layers,) * len(places))
-            self.memory = context_footprints(context, self.devices, layout)
-            self.close = undo.pop_all().close
+            cleanup.callback(llama.llama_free, self.context)
+
+            self.layers = llama.llama_model_n_layer(self.model) + 1
+            self.gpu_layers = min(self.layers, sum(count for _, count in offloads))
+            layout = MemoryLayout(self.context_tokens, (self.gpu_layers,) * len(offloads))
+            self.footprints = context_footprints(self.context, self.devices, layout)
+            self.close = cleanup.pop_all().close
 
 
-def measure(options: EngineOptions, codec: LlamaCodec) -> tuple[int, tuple[MemoryFootprint, ...]]:
-    """Its context, and what it would take."""
-    opened = _Opened(options, codec, weights=False)
-    opened.close()
-    return opened.context_tokens, opened.memory
+def measure_encoder(
+    options: EngineOptions, codec: LlamaCodec
+) -> tuple[int, tuple[MemoryFootprint, ...]]:
+    """Return an embedding model's context length and memory use, without loading its weights."""
+    encoder = _LoadedEncoder(options, codec, weights=False)
+    encoder.close()
+    return encoder.context_tokens, encoder.footprints
 
 
 class EmbeddingEngine:
+    """An `Engine` that outputs an embedding, or a reranker's score, for each input of a request."""
+
     source: Source = "real"
     cached_prefixes = 0
     offload_size: OffloadSize | None = None
@@ -103,24 +125,26 @@ class EmbeddingEngine:
     def __init__(self, options: EngineOptions, codec: LlamaCodec) -> None:
         self.codec = codec
         self._options = options
-        self._opened = opened = _Opened(options, codec, weights=True)
+        encoder = _LoadedEncoder(options, codec, weights=True)
+        self._encoder = encoder
         self.info = ModelInfo(
             name=options.name or codec.card.name,
-            device=devices.describe_devices(opened.devices),
-            gpu_layers=opened.gpu_layers,
-            layers=opened.layers,
-            context_tokens=opened.context_tokens,
-            memory=opened.memory,
-            notices=tuple(filter(None, [codec.purpose.notice])),
+            device=devices.describe_devices(encoder.devices),
+            gpu_layers=encoder.gpu_layers,
+            layers=encoder.layers,
+            context_tokens=encoder.context_tokens,
+            memory=encoder.footprints,
+            notices=(codec.purpose.notice,) if codec.purpose.notice else (),
         )
-        self.prior_cost = embedding_cost(GPU_PRIOR if opened.gpu_layers else CPU_PRIOR)
-        self.step_tokens = opened.step_tokens
-        self._width = llama.llama_model_n_embd_out(opened.model)
-        self._reranks = codec.kind == "reranks"
-        if self._reranks:
-            self._width = llama.llama_model_n_cls_out(opened.model)
-            first_label = llama.llama_model_cls_label(opened.model, 0) or b""
-            self._yes_first = first_label.lower() in (b"yes", b"true", b"relevant")
+        self.prior_cost = embedding_cost(GPU_PRIOR if encoder.gpu_layers else CPU_PRIOR)
+        self.step_tokens = encoder.step_tokens
+        self._is_reranker = codec.kind == "reranks"
+        if self._is_reranker:
+            self._output_width = llama.llama_model_n_cls_out(encoder.model)
+            first_label = llama.llama_model_cls_label(encoder.model, 0) or b""
+            self._first_label_is_yes = first_label.lower() in (b"yes", b"true", b"relevant")
+        else:
+            self._output_width = llama.llama_model_n_embd_out(encoder.model)
         self._batch = TokenBatch(self.step_tokens, MAX_INPUTS_PER_STEP)
         self._tasks: dict[int, Task] = {}
 
@@ -131,88 +155,105 @@ class EmbeddingEngine:
         self._tasks.pop(id, None)
 
     def execute(self, plan: StepPlan) -> StepResult:
+        started = perf_counter()
         result = StepResult()
-        inputs = []
-        began = perf_counter()
-        for id, start, count, last in plan.batch:
-            task = self._tasks[id]
-            for n in range(
-                bisect_right(task.input_ends, start), bisect_right(task.input_ends, start + count)
-            ):
-                tokens = task.tokens[task.input_ends[n - 1] if n else 0 : task.input_ends[n]]
-                document_start = task.document_starts[n] if task.document_starts else len(tokens)
-                inputs.append(_Input(id, tokens, document_start))
-            result.requests[id] = RequestOutput(start + count, stopped=last)
+        inputs: list[_Input] = []
+        for item in plan.batch:
+            inputs += self._inputs_of(item)
+            # The scheduler sets `samples` on the item that holds a request's last input.
+            output = RequestOutput(item.start + item.num_tokens, stopped=item.samples)
+            result.requests[item.id] = output
         try:
-            outputs = self._read(inputs)
+            outputs = self._forward(inputs)
             if len(inputs) > 1 and not np.isfinite(outputs).all():
-                # One input's NaN spreads to all in its batch, which may be other requests'.
-                outputs = [self._read([one])[0] for one in inputs]
+                # One input's NaN spreads to its whole batch, which may hold other requests.
+                outputs = [self._forward([input])[0] for input in inputs]
         except _DecodeError as error:
             return StepResult(dict.fromkeys(result.requests, RequestOutput(failure=str(error))))
-        for one, output in zip(inputs, outputs, strict=True):
-            values = self._logit(output) if self._reranks else output
-            result.requests[one.request].embeddings.append(values.tobytes())
-        result.engine_s = perf_counter() - began
+        for input, values in zip(inputs, outputs, strict=True):
+            if self._is_reranker:
+                values = self._relevance_logit(values)
+            result.requests[input.request_id].embeddings.append(values.tobytes())
+        result.engine_s = perf_counter() - started
         return result
 
-    def _read(self, inputs: list[_Input]) -> list[NDArray[np.float32]]:
-        """The model's output for each input. Only a lone input can be longer than a step."""
-        context = self._opened.context
-        longest = max((len(one.tokens) for one in inputs), default=0)
+    def _inputs_of(self, item: BatchItem) -> Iterator[_Input]:
+        """Yield the inputs that end within a batch item's range of its request's tokens."""
+        task = self._tasks[item.id]
+        first = bisect_right(task.input_ends, item.start)
+        stop = bisect_right(task.input_ends, item.start + item.num_tokens)
+        for index in range(first, stop):
+            start = task.input_ends[index - 1] if index else 0
+            tokens = task.tokens[start : task.input_ends[index]]
+            document_start = task.document_starts[index] if task.document_starts else len(tokens)
+            yield _Input(item.id, tokens, document_start)
+
+    def _forward(self, inputs: list[_Input]) -> list[_Floats]:
+        """Return the model's pooled output for each input. Only a lone input may exceed a step."""
+        context = self._encoder.context
+        longest = max((len(input.tokens) for input in inputs), default=0)
         for start in range(0, longest, self.step_tokens):
-            runs = [one.tokens[start : start + self.step_tokens] for one in inputs]
-            self._batch.fill([(n, start, run, True) for n, run in enumerate(runs)], every_row=True)
+            chunks = [input.tokens[start : start + self.step_tokens] for input in inputs]
+            runs = [(llama_id, start, chunk, 1) for llama_id, chunk in enumerate(chunks)]
+            self._batch.fill(runs, all_logits=True)
             batch = llama.llama_batch.from_buffer_copy(self._batch.struct)
-            if (rows := self._typed_rows(inputs)) is not None:
+            embeddings = self._embed_with_token_types(inputs)
+            if embeddings is not None:
                 batch.token = None
-                batch.embd = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+                batch.embd = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
             if status := llama.llama_decode(context, batch):
-                self._clear_cache(erase=True)
+                self._clear_kv_cache(erase=True)
                 raise _DecodeError(f"llama_decode returned {status}")
-        pointers = (llama.llama_get_embeddings_seq(context, n) for n in range(len(inputs)))
-        outputs = [np.ctypeslib.as_array(pointer, (self._width,)).copy() for pointer in pointers]
-        # Masking a cell does not hide a NaN in it.
-        self._clear_cache(erase=not np.isfinite(outputs).all())
+        outputs = []
+        for llama_id in range(len(inputs)):
+            pointer = llama.llama_get_embeddings_seq(context, llama_id)
+            outputs.append(np.ctypeslib.as_array(pointer, (self._output_width,)).copy())
+        # A NaN must be erased, since masking its KV cell would not hide it from the next batch.
+        self._clear_kv_cache(erase=not np.isfinite(outputs).all())
         return outputs
 
-    def _clear_cache(self, erase: bool) -> None:
-        if memory := llama.llama_get_memory(self._opened.context):
+    def _clear_kv_cache(self, erase: bool) -> None:
+        if memory := llama.llama_get_memory(self._encoder.context):
             llama.llama_memory_clear(memory, erase)
 
-    def _logit(self, labels: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The log-odds that a document is relevant, from the output for each of the labels."""
+    def _relevance_logit(self, labels: _Floats) -> _Floats:
+        """Turn a reranker's output for each label into the log-odds that a document is relevant."""
         if len(labels) != 2:
             return labels[:1]
-        if self.codec.card.architecture in _WITH_SOFTMAX:
+        if self.codec.card.architecture in _SOFTMAX_ARCHITECTURES:
             labels = np.log(np.maximum(labels, np.finfo(np.float32).tiny))
+        no_then_yes = labels[::-1] if self._first_label_is_yes else labels
         with np.errstate(invalid="ignore"):
-            return np.diff(labels[::-1] if self._yes_first else labels)
+            return np.diff(no_then_yes)
 
-    def _typed_rows(self, pairs: list[_Input]) -> Any:
-        """The tokens' own rows, with what tells a document from its query."""
-        if (second := self.codec.purpose.second_text) is None:
+    def _embed_with_token_types(self, pairs: list[_Input]) -> _Floats | None:
+        """Look up the input embeddings of query-document pairs, adding BERT's token type.
+
+        llama.cpp gives every token the first type, so it cannot tell a document from its query.
+        The result is None for a model that needs no token types.
+        """
+        document_offset = self.codec.purpose.document_type_offset
+        if document_offset is None:
             return None
         tokens = array("i", (token for pair in pairs for token in pair.tokens))
-        rows = np.empty((len(tokens), len(second)), np.float32)
-        start = 0
-        if not _token_rows(
-            self._opened.model, tokens.buffer_info()[0], len(tokens), rows.ctypes.data
-        ):
+        rows = np.empty((len(tokens), len(document_offset)), np.float32)
+        address, count = tokens.buffer_info()
+        if not _get_token_embeddings(self._encoder.model, address, count, rows.ctypes.data):
             return None
+        start = 0
         for pair in pairs:
-            rows[start + pair.document_start : start + len(pair.tokens)] += second
+            rows[start + pair.document_start : start + len(pair.tokens)] += document_offset
             start += len(pair.tokens)
         return rows
 
     def gpu_usage(self) -> tuple[int, int, int] | None:
-        return devices.gpu_usage(self._opened.devices)
+        return devices.gpu_usage(self._encoder.devices)
 
     def unload(self) -> None:
-        self._opened.close()
+        self._encoder.close()
 
     def reload(self) -> None:
-        self._opened = _Opened(self._options, self.codec, weights=True)
+        self._encoder = _LoadedEncoder(self._options, self.codec, weights=True)
 
     def close(self) -> None:
-        self._opened.close()
+        self._encoder.close()

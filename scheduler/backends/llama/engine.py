@@ -1,4 +1,12 @@
-"""Continuous batching: executes the core's plans on llama.cpp."""
+"""Executes the scheduler's step plans on llama.cpp, with continuous batching.
+
+`LlamaEngine.execute` is one step. It applies the plan's KV cache operations, calls `llama_decode`
+on the batch, and samples a token for each request that is decoding. It also verifies the plan's
+draft tokens, for speculative decoding.
+
+The engine may defer a request whose image or grammar is still being prepared in the background. It
+then reports no progress for that request, and the next plan holds the same batch item again.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +25,19 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from scheduler.backends.interface import EngineOptions, RequestTokens
-from scheduler.backends.llama import bindings
 from scheduler.backends.llama.background_jobs import BackgroundJobs
 from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.devices import gpu_usage
-from scheduler.backends.llama.draft_model import LlamaDrafter, check_draft_model
+from scheduler.backends.llama.draft_model import LlamaDrafter, load_drafter
 from scheduler.backends.llama.kv_cache_ops import HostPageStore, SequenceTable
 from scheduler.backends.llama.loading.model_loader import LoadedModel, load_model
 from scheduler.backends.llama.loading.open_gguf import default_threads
 from scheduler.backends.llama.multimodal.image_prefill import ImagePrefiller
-from scheduler.backends.llama.sampling.sampler import Sampler, is_costly, logits_of, sample
-from scheduler.backends.llama.sampling.topk import UNBUILT, Logits, TopKSampler
+from scheduler.backends.llama.sampling.sampler import Sampler, is_costly, last_logits, sample_rows
+from scheduler.backends.llama.sampling.topk import MISSING_EXTENSION_NOTICE, Logits, TopKSampler
 from scheduler.backends.llama.token_batch import TokenBatch
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
-from scheduler.core.events import Source
+from scheduler.core.events import ModelInfo, Source
 from scheduler.core.settings import OffloadSize
 from scheduler.core.step_plan import (
     BatchItem,
@@ -45,74 +52,324 @@ from scheduler.core.step_plan import (
     StepResult,
 )
 from scheduler.errors import InferQueueError
-from scheduler.models.sources.pull import check_gguf
 from scheduler.task import ImageInput, SamplingParams, Task
 
 if TYPE_CHECKING:
     from scheduler.backends.llama.multimodal.projector import Projector
 
-_SAMPLING_S_A_KEY = 0.1  # One key's costly samplers may add about this much to a step.
-_SLOW_MASK_S = (
-    0.02  # After a grammar's mask has taken this long, the next is made in the background.
-)
+# The costly samplers of one API key may add about this much time to a step.
+_SAMPLING_BUDGET_PER_KEY_S = 0.1
+# After a grammar's token mask has taken this long, its next mask is computed in the background.
+_SLOW_MASK_S = 0.02
 
 
 @dataclass(slots=True)
-class _Session:
-    tokens: array[int]
+class _Request:
+    """What the engine keeps for a request between steps."""
+
+    tokens: array[int]  # The prompt, followed by the output so far.
     sampling: SamplingParams
-    forced_end: int | None
-    pictures: tuple[ImageInput, ...]
-    scope: str | None
-    written: int  # of its tokens, the last ones that another replica wrote
-    parcel: KVPayload | None
-    key: str  # The tenant, without the person.
-    costly: bool  # Its sampler counts against its key's time in each step.
-    sampled_at: float = 0.0
-    preparing: Future[object] | None = None
-    sampler: Sampler | None = None  # made at its first token, so that waiting costs little
-    line: int = 0
-    retried: bool = False
+    forced_end: int | None  # The length of `tokens` at which a forced answer ends.
+    images: tuple[ImageInput, ...]
+    cache_scope: str | None
+    num_resumed: int  # The output tokens that another replica generated before a migration.
+    kv_payload: KVPayload | None  # The KV cache that a migrated request brought along.
+    api_key: str  # The tenant's name, without the person.
+    has_costly_sampler: bool  # If so, sampling counts against the key's budget in each step.
+    last_sampled_at: float = 0.0
+    preparation: Future[object] | None = None  # The background job that its sampler waits for.
+    sampler: Sampler | None = None  # This is built at the first token, so waiting costs little.
+    seq_id: int = 0
+    was_retried: bool = False
 
 
 class LlamaEngine:
+    """The engine for a model that generates text. It implements `Engine` and `Speculating`."""
+
     source: Source = "real"
 
     def __init__(self, options: EngineOptions, codec: LlamaCodec) -> None:
         self.codec = codec
         self._options = options
-        self._shelf = HostPageStore()
-        self._sessions: dict[int, _Session] = {}
-        self._ends = frozenset(codec.eog_tokens)
-        self._projector: Projector | None = None
-        self._tiles: ImagePrefiller | None = None
+        self._requests: dict[int, _Request] = {}
+        self._eog_tokens = frozenset(codec.eog_tokens)
+        self._host_pages = HostPageStore()
         self._background = BackgroundJobs()
+        self._projector: Projector | None = None
+        self._image_prefiller: ImagePrefiller | None = None
         self.drafter: LlamaDrafter | None = None
+
         loaded = self._load(options)
-        chat = codec.chat
-        info = loaded.info
-        unused = options.draft and options.speculates and not loaded.draft_rows
-        draft = "This model cannot take tokens back, so its draft model is not used." * bool(unused)
-        notices = tuple(
-            filter(None, (*info.notices, chat.template_error, chat.warning, draft, UNBUILT))
-        )
-        notices += codec.card.notices
-        name = options.name or info.name
-        self.info = replace(info, name=name, chat_format=chat.family.name, notices=notices)
-        if self.drafter is not None:
-            self.info = replace(self.info, draft=self.drafter.info.name)
+        self.info = self._describe(loaded)
         self.kv_tokens = loaded.kv_tokens
         self.draft_rows = loaded.draft_rows
-        self.prior_cost = loaded.prior
-        self.step_tokens: int = llama.llama_n_batch(loaded.context)
+        self.prior_cost = loaded.prior_cost
+        self.step_tokens = loaded.step_tokens
+        self.offload_size: OffloadSize | None = loaded.offload_size
+        # The sequences that are left beside the slots and one scratch sequence hold idle prefixes.
         self.cached_prefixes = max(0, loaded.sequences - options.slots - 1)
-        self.offload_size: OffloadSize | None = loaded.pause
+
         cores = default_threads()
-        taken = 1 if info.gpu_layers >= info.layers > 0 else options.threads or cores
-        self._drawer = TopKSampler(len(codec.pieces), cores - taken)
+        is_all_on_gpu = loaded.info.gpu_layers >= loaded.info.layers > 0
+        busy_cores = 1 if is_all_on_gpu else options.threads or cores
+        self._topk = TopKSampler(len(codec.pieces), spare_cores=cores - busy_cores)
         self._batch = TokenBatch(self.step_tokens, loaded.sequences)
 
+    def add_request(self, id: int, task: Task) -> None:
+        sampling = task.sampling
+        tokens = array("i", task.tokens)
+        forced_end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
+        tokens.extend(task.resumed_tokens)
+        self._requests[id] = _Request(
+            tokens=tokens,
+            sampling=sampling,
+            forced_end=forced_end,
+            images=task.images,
+            cache_scope=task.caller.cache_scope if self._options.reuse_prefixes else None,
+            num_resumed=len(task.resumed_tokens),
+            kv_payload=task.kv_payload,
+            api_key=task.caller.tenant.partition("/")[0],
+            has_costly_sampler=is_costly(sampling, len(self.codec.pieces)),
+        )
+
+    def remove_request(self, id: int) -> None:
+        request = self._requests.pop(id, None)
+        if request is not None and request.sampler is not None:
+            request.sampler.close()
+
+    def execute(self, plan: StepPlan) -> StepResult:
+        """Run one step: apply the plan's KV cache operations, then decode and sample its batch."""
+        result = StepResult()
+        for op in plan.ops:
+            self._apply_cache_op(op, result)
+        if self.context is None:  # Spare buffers do not count against the limit on host memory.
+            self._host_pages.spare_buffers.clear()
+        self._handle_special_items(plan.batch, result)
+
+        passes: list[list[BatchItem]] = [[]]
+        for item in plan.batch:
+            if item.id in plan.pass_starts:
+                passes.append([])
+            if item.id not in result.requests:
+                passes[-1].append(item)
+        for items in passes:
+            if items:
+                self._forward_pass(items, plan, result)
+
+        if plan.batch and not result.engine_s:  # Every item was deferred.
+            self._background.wait_briefly()
+        return result
+
+    def _forward_pass(self, items: list[BatchItem], plan: StepPlan, result: StepResult) -> None:
+        """Call `llama_decode` once on these items and their drafts, and sample from the logits."""
+        sequences = self.sequences
+        runs = []
+        first_rows = {}  # This maps a request that samples to its first row of logits.
+        total_rows = 0
+        for id, start, num_tokens, samples in items:
+            request = self._requests[id]
+            draft = plan.drafts.get(id, ())
+            tokens = request.tokens[start : start + num_tokens]
+            tokens.extend(draft)
+            num_rows = 0
+            if samples:
+                num_rows = 1 + len(draft)
+                first_rows[id] = total_rows
+                total_rows += num_rows
+            position = sequences.position(request.seq_id, start)
+            runs.append((sequences.llama_id(request.seq_id), position, tokens, num_rows))
+        self._batch.fill(runs)
+
+        started = perf_counter()
+        status = llama.llama_decode(self.context, self._batch.struct)
+        if self.info.gpu_layers:
+            # Wait for the GPU here, without the GIL, and not inside the sampler, which holds it.
+            llama.llama_synchronize(self.context)
+        result.engine_s += perf_counter() - started
+
+        if status:
+            for item in items:
+                result.requests[item.id] = self._handle_failed_decode(item.id, status)
+            return
+        for id, start, num_tokens, _ in items:
+            result.requests[id] = RequestOutput(start + num_tokens)
+        if total_rows:
+            logits = last_logits(self.context, total_rows, len(self.codec.pieces))
+            self._sample_and_verify(logits, first_rows, plan, result)
+
+    def _sample_and_verify(
+        self, logits: Logits, first_rows: Mapping[int, int], plan: StepPlan, result: StepResult
+    ) -> None:
+        """Sample each request's next token, and a further token for each accepted draft token.
+
+        Every position is sampled as if there were no draft. The next row of logits is used only if
+        the sampled token equals the draft token that the row was computed from, so speculative
+        decoding leaves the output distribution exact.
+        """
+        drafts = plan.drafts
+        # Verifying has a time limit, since a slow grammar delays all streams at each draft token.
+        deadline = thread_time() + (plan.draft_budget.added_s if plan.draft_budget else math.inf)
+        rows = first_rows
+        while rows:
+            samplers = {row: self._sampler_for(self._requests[id]) for id, row in rows.items()}
+            sample_rows(logits, samplers, self._topk)
+            next_rows = {}
+            for id, row in rows.items():
+                output = result.requests[id]
+                sampler = samplers[row]
+                draft = drafts.get(id, ())
+                self._record_token(self._requests[id], sampler, output)
+                if output.generated > len(draft) or output.stopped or output.failure:
+                    continue
+                if sampler.token == draft[output.generated - 1] and sampler.mask_s <= _SLOW_MASK_S:
+                    next_rows[id] = row + 1
+            rows = next_rows if next_rows and thread_time() < deadline else {}
+
+        # Keep the KV cells of the accepted draft tokens, and remove those of the rejected ones.
+        for id in drafts.keys() & first_rows.keys():
+            output = result.requests[id]
+            output.cells += max(0, output.generated - 1)
+            if output.generated <= len(drafts[id]):
+                self.truncate(id, output.cells)
+
+    def _sampler_for(self, request: _Request) -> Sampler:
+        if request.sampler is None:
+            prompt_length = len(request.tokens) - request.num_resumed
+            prompt = request.tokens[:prompt_length]
+            resumed = request.tokens[prompt_length:]
+            request.sampler = Sampler(request.sampling, self.codec, prompt, resumed)
+        return request.sampler
+
+    def _record_token(self, request: _Request, sampler: Sampler, output: RequestOutput) -> None:
+        """Append the sampled token to a request, and check whether the request has finished."""
+        if sampler.failure:
+            output.failure = sampler.failure
+            return
+        token = sampler.token
+        request.tokens.append(token)
+        output.tokens.append(token)
+        output.generated += 1
+        output.extra_s += sampler.mask_s + sampler.sample_s
+        if sampler.logprob is not None:
+            output.logprobs.append(sampler.logprob)
+        output.stopped = (
+            token in self._eog_tokens
+            or len(request.tokens) == request.forced_end
+            or sampler.is_grammar_complete
+        )
+
+    def _handle_failed_decode(self, id: int, status: int) -> RequestOutput:
+        """Have a request recomputed after its first failed step, and fail it after its second."""
+        request = self._requests[id]
+        self.sequences.invalid.add(request.seq_id)
+        if request.was_retried:
+            return RequestOutput(lost=True, failure=f"llama_decode returned {status}")
+        request.was_retried = True
+        return RequestOutput(lost=True)
+
+    # The methods below prepare a step.
+
+    def _apply_cache_op(self, op: CacheOp, result: StepResult) -> None:
+        started = perf_counter()
+        if self._image_prefiller is not None:
+            self._image_prefiller.before_cache_op(op)
+        match op:
+            case BindRequest(id, seq_id):
+                if id in self._requests:
+                    self._requests[id].seq_id = seq_id
+                    self._requests[id].kv_payload = None
+            case ExportKV(id):
+                if payload := self.sequences.export_kv(op):
+                    result.kv_payloads[id] = payload
+            case ImportKV(id):
+                if payload := self._requests[id].kv_payload:
+                    self.sequences.import_kv(op, payload)
+            case _:
+                self.sequences.apply(op)
+        if isinstance(op, CopyOp):
+            result.copy_s += perf_counter() - started
+
+    def _handle_special_items(self, batch: list[BatchItem], result: StepResult) -> None:
+        """Put an output in `result` for each batch item that stays out of the forward passes.
+
+        Those are items whose KV cache was lost, images, and items whose sampler is not ready.
+        """
+        costly_items = []
+        for item in batch:
+            request = self._requests[item.id]
+            if request.seq_id in self.sequences.invalid:
+                result.requests[item.id] = RequestOutput(lost=True)
+            elif self._image_prefiller and request.images and request.tokens[item.start] < 0:
+                output = self._image_prefiller.prefill(item, request.seq_id, request.images, result)
+                result.requests[item.id] = output or self._handle_failed_decode(item.id, -1)
+            elif request.has_costly_sampler and item.samples:
+                costly_items.append(item)
+        if costly_items:
+            self._prepare_costly_samplers(costly_items, result)
+
+    def _prepare_costly_samplers(self, items: list[BatchItem], result: StepResult) -> None:
+        """Prepare costly samplers within each API key's time budget, and defer the other items.
+
+        All streams wait for a step, so one key's costly requests take turns. The request that has
+        gone longest without a token is first.
+        """
+        spent_s = defaultdict[str, float](float)
+        for item in sorted(items, key=lambda item: self._requests[item.id].last_sampled_at):
+            request = self._requests[item.id]
+            started = thread_time()
+            has_time = spent_s[request.api_key] < _SAMPLING_BUDGET_PER_KEY_S
+            if not (has_time and self._poll_preparation(request)):
+                result.requests[item.id] = RequestOutput(item.start)
+                continue
+            error = request.preparation.result() if request.preparation else None
+            if isinstance(error, str):
+                result.requests[item.id] = RequestOutput(failure=error)
+                continue
+            sampler = self._sampler_for(request)
+            sampler.compute_mask()
+            spent_s[request.api_key] += thread_time() - started + sampler.sample_s
+            request.preparation = None
+            request.last_sampled_at = perf_counter()
+
+    def _poll_preparation(self, request: _Request) -> bool:
+        """Start the background job that a request's sampler needs, if any. True once it is over."""
+        if request.preparation is None:
+            sampler = request.sampler
+            job: Callable[[], object]
+            if sampler is None and (request.sampling.grammar or request.sampling.dry):
+                job = partial(self.codec.prepare_sampling, request.sampling)
+            elif sampler is not None and sampler.needs_mask and sampler.mask_s > _SLOW_MASK_S:
+                job = sampler.compute_mask
+            else:
+                return True
+            request.preparation = self._background.start(f"key {request.api_key}", job)
+        return request.preparation is not None and request.preparation.done()
+
+    def note_running(self, ids: Container[int]) -> None:
+        """Discard the partly prefilled image of any request that is no longer running."""
+        if self._image_prefiller is not None:
+            self._image_prefiller.keep_only(ids)
+
+    # The methods below implement `Speculating`.
+
+    def truncate(self, id: int, cells: int) -> None:
+        self.sequences.truncate(self._requests[id].seq_id, cells)
+
+    def request_tokens(self, ids: Iterable[int]) -> RequestTokens:
+        tokens = {}
+        for id in ids:
+            request = self._requests[id]
+            if not request.images:
+                tokens[id] = (request.tokens, request.cache_scope)
+        return tokens
+
+    def in_vocabulary(self, tokens: Sequence[int]) -> bool:
+        return 0 <= max(tokens, default=-1) < len(self.codec.pieces)
+
+    # The methods below load and unload the model.
+
     def _load(self, options: EngineOptions) -> LoadedModel:
+        """Load the model, and its projector and draft model if it has them."""
         loaded = load_model(Path(options.model or ""), options, options.threads)
         try:
             if options.mmproj is not None:
@@ -122,274 +379,74 @@ class LlamaEngine:
                 threads = options.threads or default_threads()
                 self._projector = Projector(options.mmproj, loaded.model, on_gpu, threads)
             if options.draft is not None and loaded.draft_rows:
-                self._load_drafter(Path(options.draft), options, loaded.kv_tokens)
+                draft_path = Path(options.draft)
+                self.drafter = load_drafter(draft_path, self.codec, options, loaded.kv_tokens)
         except InferQueueError:
-            self._close_companions()
+            self._close_projector_and_drafter()
             loaded.close()
             raise
         self._loaded = loaded
         self.context = loaded.context
-        shape = (loaded.sequences, loaded.pause, loaded.whole)
-        self.sequences = SequenceTable(loaded.context, *shape, self._shelf)
+        self.sequences = SequenceTable(loaded, self._host_pages)
         if self._projector is not None:
-            self._tiles = ImagePrefiller(
+            self._image_prefiller = ImagePrefiller(
                 self._projector, self.context, self.sequences, self._background
             )
         return loaded
 
-    def _load_drafter(self, path: Path, options: EngineOptions, kv_tokens: int) -> None:
-        """Its file was checked when it was listed, and may have changed since."""
-        try:
-            check_gguf(path)
-            check_draft_model(path, self.codec, options)
-        except InferQueueError as error:
-            bindings.log_messages.append(("error", f"The draft model is left out. {error}"))
-        else:
-            self.drafter = LlamaDrafter(path, options, kv_tokens, options.threads)
+    def _describe(self, loaded: LoadedModel) -> ModelInfo:
+        """Add the model's name, chat format, draft model and notices to what the loader found."""
+        chat = self.codec.chat
+        notices = [*loaded.info.notices, chat.template_error, chat.warning]
+        if self._options.draft and self._options.speculates and not loaded.draft_rows:
+            notices.append(
+                "This model cannot roll back rejected tokens, so its draft model is not used."
+            )
+        notices += [MISSING_EXTENSION_NOTICE, *self.codec.card.notices]
+        return replace(
+            loaded.info,
+            name=self._options.name or loaded.info.name,
+            chat_format=chat.family.name,
+            notices=tuple(notice for notice in notices if notice),
+            draft=self.drafter.info.name if self.drafter else "",
+        )
 
-    def _close_companions(self) -> None:
+    def _close_projector_and_drafter(self) -> None:
         self._background.join()
-        for companion in (self._projector, self.drafter):
-            if companion is not None:
-                companion.close()
-        self._projector = self._tiles = self.drafter = None
+        if self._projector is not None:
+            self._projector.close()
+        if self.drafter is not None:
+            self.drafter.close()
+        self._projector = None
+        self._image_prefiller = None
+        self.drafter = None
 
     def unload(self) -> None:
-        self._close_companions()
+        self._close_projector_and_drafter()
         if self.context:
             self._loaded.close()
         self.context = None
-        self._shelf.freed.clear()
+        self._host_pages.spare_buffers.clear()
 
     def reload(self) -> None:
-        loaded = self._load(
-            dataclasses.replace(
-                self._options, kv_tokens=self.kv_tokens, kv_tokens_fitted=self._loaded.on_devices
-            )
+        options = dataclasses.replace(
+            self._options,
+            kv_tokens=self.kv_tokens,
+            kv_tokens_fitted=self._loaded.is_fully_offloaded,
         )
-        if (
-            loaded.kv_tokens < self.kv_tokens
-            or llama.llama_n_batch(loaded.context) < self.step_tokens
-        ):
+        loaded = self._load(options)
+        if loaded.kv_tokens < self.kv_tokens or loaded.step_tokens < self.step_tokens:
             self.unload()
             raise InferQueueError(
-                "It has less memory now than when it was first loaded. Free some."
+                "Less memory is free now than when the model was first loaded. Free some."
             )
         if self.drafter is not None:
             self.drafter.warm_up()
-
-    def add_request(self, id: int, task: Task) -> None:
-        tokens = task.tokens
-        sampling = task.sampling
-        end = len(tokens) + sampling.forced_tokens if sampling.forced_tokens else None
-        scope = task.caller.cache_scope if self._options.reuse_prefixes else None
-        (known := array("i", tokens)).extend(task.resumed_tokens)
-        brought = len(task.resumed_tokens), task.kv_payload
-        key = task.caller.tenant.partition("/")[0]
-        costly = is_costly(sampling, len(self.codec.pieces))
-        self._sessions[id] = _Session(
-            known, sampling, end, task.images, scope, *brought, key, costly
-        )
-
-    def remove_request(self, id: int) -> None:
-        if (session := self._sessions.pop(id, None)) and session.sampler:
-            session.sampler.close()
-
-    def execute(self, plan: StepPlan) -> StepResult:
-        result = StepResult()
-        for op in plan.ops:
-            began = perf_counter()
-            self._apply(op, result)
-            if isinstance(op, CopyOp):
-                result.copy_s += perf_counter() - began
-        if self.context is None:  # Spare buffers lie outside the limit on host memory.
-            self._shelf.freed.clear()
-        costly = []
-        for feed in plan.batch:
-            if (session := self._sessions[feed.id]).line in self.sequences.invalid:
-                result.requests[feed.id] = RequestOutput(lost=True)
-            elif self._tiles and session.pictures and session.tokens[feed.start] < 0:
-                stepped = self._tiles.feed(feed, session.line, session.pictures, result)
-                result.requests[feed.id] = stepped or self._recover(feed.id, -1)
-            elif session.costly and feed.samples:
-                costly.append(feed)
-        if costly:
-            self._prepare_samplers(costly, result)
-        passes: list[list[BatchItem]] = [[]]
-        for feed in plan.batch:
-            if feed.id in plan.pass_starts:
-                passes.append([])
-            if feed.id not in result.requests:
-                passes[-1].append(feed)
-        for feeds in filter(None, passes):
-            self._step(feeds, plan, result)
-        if plan.batch and not result.engine_s:
-            self._background.wait_briefly()
-        return result
-
-    def _apply(self, op: CacheOp, result: StepResult) -> None:
-        if self._tiles is not None:
-            self._tiles.before(op)
-        match op:
-            case BindRequest(id, line) if id in self._sessions:
-                self._sessions[id].line = line
-                self._sessions[id].parcel = None
-            case ExportKV(id) if parcel := self.sequences.pack(op):
-                result.kv_payloads[id] = parcel
-            case ImportKV(id) if parcel := self._sessions[id].parcel:
-                self.sequences.unpack(op, parcel)
-            case _:
-                self.sequences.apply(op)
-
-    def note_running(self, ids: Container[int]) -> None:
-        if self._tiles is not None:
-            self._tiles.keep_only(ids)
-
-    def _prepare_samplers(self, feeds: list[BatchItem], result: StepResult) -> None:
-        """Ready the costly samplers, and put off the feeds for which their key has no time left.
-
-        Every stream waits for a step, so a key's costly rows take turns, the longest waiting first.
-        """
-        spent_s = defaultdict[str, float](float)
-        for feed in sorted(feeds, key=lambda feed: self._sessions[feed.id].sampled_at):
-            session = self._sessions[feed.id]
-            began = thread_time()
-            outcome = spent_s[session.key] < _SAMPLING_S_A_KEY and self._is_prepared(session)
-            if isinstance(outcome, str):
-                result.requests[feed.id] = RequestOutput(failure=outcome)
-            elif not outcome:
-                result.requests[feed.id] = RequestOutput(feed.start)
-            else:
-                (sampler := self._sampler_of(session)).compute_mask()
-                spent_s[session.key] += thread_time() - began + sampler.draw_s
-                session.preparing = None
-                session.sampled_at = perf_counter()
-
-    def _is_prepared(self, session: _Session) -> bool | str:
-        """Whether its sampler's slow parts are ready, or else why they could not be made."""
-        if session.preparing is None:
-            sampler = session.sampler
-            sampling = session.sampling
-            job: Callable[[], object]
-            if sampler is None and (sampling.grammar or sampling.dry):
-                job = partial(self.codec.prepare_sampling, sampling)
-            elif sampler is not None and sampler.needs_mask and sampler.mask_s > _SLOW_MASK_S:
-                job = sampler.compute_mask
-            else:
-                return True
-            session.preparing = self._background.start(f"key {session.key}", job)
-        if session.preparing is None or not session.preparing.done():
-            return False
-        return outcome if isinstance(outcome := session.preparing.result(), str) else True
-
-    def _step(self, feeds: list[BatchItem], plan: StepPlan, result: StepResult) -> None:
-        runs = []
-        firsts = {}
-        rows = 0
-        for id, start, count, samples in feeds:
-            session = self._sessions[id]
-            draft = plan.drafts.get(id, ())
-            tokens = session.tokens[start : start + count]
-            tokens.extend(draft)
-            position = self.sequences.position(session.line, start)
-            runs.append((self.sequences.of(session.line), position, tokens, samples + len(draft)))
-            if samples:
-                firsts[id] = rows
-                rows = rows + 1 + len(draft)
-        self._batch.fill(runs)
-        began = perf_counter()
-        status = llama.llama_decode(self.context, self._batch.struct)
-        if self.info.gpu_layers:
-            # Wait here, without the GIL, and not inside the sampler, which holds it.
-            llama.llama_synchronize(self.context)
-        result.engine_s += perf_counter() - began
-        for id, start, count, _ in feeds:
-            result.requests[id] = (
-                self._recover(id, status) if status else RequestOutput(start + count)
-            )
-        if rows and not status:
-            self._sample(
-                logits_of(self.context, rows, len(self.codec.pieces)), firsts, plan, result
-            )
-
-    def _sample(
-        self,
-        logits: Logits,
-        rows: Mapping[int, int],
-        plan: StepPlan,
-        result: StepResult,
-    ) -> None:
-        """Each position is sampled as if there were no draft. The next row is used only if the
-        sample is the token that it was computed from, so the distribution stays exact."""
-        sampled = rows
-        drafts = plan.drafts
-        # A slow grammar would hold the other streams up for each draft in turn.
-        until_s = thread_time() + (plan.draft_budget.added_s if plan.draft_budget else math.inf)
-        while rows:
-            samplers = {row: self._sampler_of(self._sessions[id]) for id, row in rows.items()}
-            sample(logits, samplers, self._drawer)
-            following = {}
-            for id, row in rows.items():
-                stepped = result.requests[id]
-                sampler = samplers[row]
-                draft = drafts.get(id, ())
-                self._take(self._sessions[id], sampler, stepped)
-                goes_on = stepped.generated <= len(draft) and not (
-                    stepped.stopped or stepped.failure
-                )
-                is_quick = sampler.mask_s <= _SLOW_MASK_S
-                if goes_on and is_quick and sampler.token == draft[stepped.generated - 1]:
-                    following[id] = row + 1
-            rows = following if following and thread_time() < until_s else {}
-        for id in drafts.keys() & sampled.keys():
-            stepped = result.requests[id]
-            stepped.cells += max(0, stepped.generated - 1)
-            if stepped.generated <= len(drafts[id]):
-                self.truncate(id, stepped.cells)
-
-    def _sampler_of(self, session: _Session) -> Sampler:
-        if session.sampler is None:
-            tokens = session.tokens
-            end = len(session.tokens) - session.written
-            session.sampler = Sampler(session.sampling, self.codec, tokens[:end], tokens[end:])
-        return session.sampler
-
-    def _take(self, session: _Session, sampler: Sampler, stepped: RequestOutput) -> None:
-        if sampler.failure:
-            stepped.failure = sampler.failure
-            return
-        session.tokens.append(token := sampler.token)
-        stepped.tokens.append(token)
-        stepped.generated += 1
-        stepped.extra_s += sampler.mask_s + sampler.draw_s
-        if sampler.logprob is not None:
-            stepped.logprobs.append(sampler.logprob)
-        forced = len(session.tokens) == session.forced_end
-        stepped.stopped = token in self._ends or forced or sampler.complete
-
-    def truncate(self, id: int, cells: int) -> None:
-        self.sequences.take_back(self._sessions[id].line, cells)
-
-    def request_tokens(self, ids: Iterable[int]) -> RequestTokens:
-        sessions = ((id, self._sessions[id]) for id in ids)
-        return {id: (one.tokens, one.scope) for id, one in sessions if not one.pictures}
-
-    def in_vocabulary(self, tokens: Sequence[int]) -> bool:
-        return 0 <= max(tokens, default=-1) < len(self.codec.pieces)
-
-    def _recover(self, id: int, status: int) -> RequestOutput:
-        """The requests of a failed step are computed again once; a second failure ends them."""
-        session = self._sessions[id]
-        self.sequences.invalid.add(session.line)
-        if session.retried:
-            return RequestOutput(lost=True, failure=f"llama_decode returned {status}")
-        session.retried = True
-        return RequestOutput(lost=True)
 
     def gpu_usage(self) -> tuple[int, int, int] | None:
         return gpu_usage(self._loaded.devices)
 
     def close(self) -> None:
-        for id in list(self._sessions):
+        for id in list(self._requests):
             self.remove_request(id)
         self.unload()

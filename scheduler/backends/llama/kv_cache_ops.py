@@ -1,14 +1,17 @@
-"""Carries out the core's operations on llama.cpp's sequences.
+"""Applies the scheduler's KV cache operations (fork, trim, offload, restore) to llama.cpp.
 
-A line that an operation failed on is spoiled, and so is whatever is made from it. The core hears
-of that when a request would go on from such a line, so no answer ever does.
+A sequence is marked invalid when an operation on it fails, and so is any sequence forked from it.
+The engine reports a request on an invalid sequence as lost, and the scheduler recomputes it. So no
+answer is ever generated from a damaged KV cache.
+
+Besides its KV cells, a sequence may have a state: the recurrent layers' state, or the cells of the
+sliding-window layers. A state cannot be cut or shared, so it is saved apart, as a checkpoint.
 """
 
 from __future__ import annotations
 
 import ctypes
 from collections import deque
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,235 +19,275 @@ from numpy.typing import NDArray
 
 from scheduler.backends.llama import bindings
 from scheduler.backends.llama.bindings import llama
+from scheduler.backends.llama.loading.model_loader import LoadedModel
 from scheduler.backends.llama.token_batch import TokenBatch
 from scheduler.core import step_plan as ops
-from scheduler.core.settings import OffloadSize
 
+# These flags choose what llama.cpp serializes of a sequence.
+_EVERYTHING = 0
 _STATE_ONLY = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-_FAR = 1 << 25  # a position that no pool reaches
-_FREED_BUFFERS = 2
-_LARGEST_FREED_BYTES = 512 << 20
-_Blob = NDArray[np.uint8]
-# Under M-RoPE an image has fewer positions than cells. From each of these cells on, so many fewer.
-_Lags = tuple[tuple[int, int], ...]
+# No real token has this position, since no KV cache is so large.
+_UNUSED_POSITION = 1 << 25
+_MAX_SPARE_BUFFERS = 2
+_MAX_SPARE_BUFFER_BYTES = 512 << 20
+
+_Buffer = NDArray[np.uint8]
+# With M-RoPE, an image takes fewer positions than KV cells. Each (cell, lag) pair says that from
+# that cell on, a token's position is its cell index minus the lag.
+_PositionLags = tuple[tuple[int, int], ...]
 
 
-@dataclass
 class HostPageStore:
-    """Host memory, which outlasts the model's stay on its devices."""
+    """The KV cache pages that have been offloaded to host memory. They survive a model swap."""
 
-    pages: dict[int, _Blob] = field(default_factory=dict)
-    lags: dict[int, _Lags] = field(default_factory=dict)  # by page
-    # The first write to a new buffer faults on every page of it, so the last ones freed are reused.
-    freed: deque[_Blob] = field(default_factory=lambda: deque(maxlen=_FREED_BUFFERS))
+    def __init__(self) -> None:
+        self.pages: dict[int, _Buffer] = {}
+        self.position_lags: dict[int, _PositionLags] = {}  # Only pages with images have an entry.
+        # The first write to a new buffer causes page faults, so the last ones freed are reused.
+        self.spare_buffers: deque[_Buffer] = deque(maxlen=_MAX_SPARE_BUFFERS)
 
-    def release(self, page: int) -> None:
-        blob = self.pages.pop(page, None)
-        if blob is not None and blob.flags.owndata and len(blob) <= _LARGEST_FREED_BYTES:
-            self.freed.append(blob)
+    def allocate(self, size_bytes: int) -> _Buffer:
+        """Return a buffer for a new page, reusing a spare buffer if one has exactly this size."""
+        for index, buffer in enumerate(self.spare_buffers):
+            if len(buffer) == size_bytes:
+                del self.spare_buffers[index]
+                return buffer
+        return np.empty(size_bytes, np.uint8)
 
-    def buffer(self, size: int) -> _Blob:
-        for position, blob in enumerate(self.freed):
-            if len(blob) == size:
-                del self.freed[position]
-                return blob
-        return np.empty(size, np.uint8)
+    def free(self, page: int) -> None:
+        buffer = self.pages.pop(page, None)
+        if buffer is not None and buffer.flags.owndata and len(buffer) <= _MAX_SPARE_BUFFER_BYTES:
+            self.spare_buffers.append(buffer)
 
 
 class SequenceTable:
-    """With `whole`, llama.cpp cannot copy a part of a sequence, so all of it is the state."""
+    """Maps the scheduler's sequences onto those of one llama.cpp context, and operates on them.
 
-    def __init__(
-        self, context: Any, count: int, size: OffloadSize, whole: bool, shelf: HostPageStore
-    ) -> None:
-        self.ids: dict[int, int] = {}  # from a line to its sequence
-        self._shelf = shelf
-        self.pages = shelf.pages
-        self._page_lags = shelf.lags
-        self._lags: dict[int, _Lags] = {}  # by line
+    A `seq_id` is the scheduler's number for a sequence. A `llama_id` is one of the context's fixed
+    set of sequence ids, one of which is kept as scratch space for copies.
+    """
+
+    def __init__(self, loaded: LoadedModel, host: HostPageStore) -> None:
+        self.llama_ids: dict[int, int] = {}
         self.invalid: set[int] = set()
-        self._context = context
-        self._stateful = size.checkpoints
-        self._whole = whole
-        self._memory = llama.llama_get_memory(context)
-        self._scratch, *self._free = reversed(range(count))
-        self._far_window = self._one_far_cell() if size.window_tokens and not whole else None
+        self.pages = host.pages
+        self._host = host
+        self._position_lags: dict[int, _PositionLags] = {}
+        self._context = loaded.context
+        self._memory = llama.llama_get_memory(loaded.context)
+        self._has_state = loaded.offload_size.checkpoints
+        # For some architectures llama.cpp cannot copy part of a sequence. The whole sequence is
+        # then treated as state, and its pages are empty.
+        self._is_all_state = loaded.whole_sequences_only
+        self._scratch, *self._free_ids = reversed(range(loaded.sequences))
+        self._dummy_window = None
+        if loaded.offload_size.window_tokens and not self._is_all_state:
+            self._dummy_window = self._make_dummy_window()
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.llama_ids)
 
-    def of(self, line: int) -> int:
-        if line not in self.ids:
-            self.ids[line] = self._free.pop()
-        return self.ids[line]
+    def llama_id(self, seq_id: int) -> int:
+        """Return llama.cpp's id for a sequence, assigning a free id at its first use."""
+        if seq_id not in self.llama_ids:
+            self.llama_ids[seq_id] = self._free_ids.pop()
+        return self.llama_ids[seq_id]
 
-    def position(self, line: int, cell: int) -> int:
-        return cell - lags[-1][1] if (lags := self._lags_to(line, cell)) else cell
+    def position(self, seq_id: int, cell: int) -> int:
+        """Return the RoPE position of a sequence's cell. The two differ only after an image."""
+        lags = self._lags_up_to(seq_id, cell)
+        return cell - lags[-1][1] if lags else cell
 
-    def take_back(self, line: int, cells: int) -> None:
-        if not bindings.remove(self._memory, self.of(line), self.position(line, cells), -1):
-            self.invalid.add(line)
+    def set_position(self, seq_id: int, cell: int, position: int) -> None:
+        """Record the RoPE position of the first cell after an image."""
+        if position != self.position(seq_id, cell):
+            earlier = self._position_lags.get(seq_id, ())
+            self._position_lags[seq_id] = (*earlier, (cell, cell - position))
 
-    def rewind(self, line: int, cells: int) -> None:
-        """Take back any number of cells. A state or a window cannot be, so its line is spoiled."""
-        if self._stateful:
-            self._clear(self.of(line))
-            self.invalid.add(line)
+    def truncate(self, seq_id: int, cells: int) -> None:
+        """Remove the few cells after a sequence's first `cells`, such as a rejected draft's."""
+        start = self.position(seq_id, cells)
+        if not bindings.memory_seq_rm(self._memory, self.llama_id(seq_id), start, -1):
+            self.invalid.add(seq_id)
+
+    def rewind(self, seq_id: int, cells: int) -> None:
+        """Cut a sequence back to `cells`, however far that is.
+
+        A state cannot be rewound, so a sequence that has one becomes invalid instead.
+        """
+        if self._has_state:
+            self._clear(self.llama_id(seq_id))
+            self.invalid.add(seq_id)
         else:
-            self.take_back(line, cells)
-
-    def note_position(self, line: int, cell: int, position: int) -> None:
-        """After an image."""
-        if position != self.position(line, cell):
-            self._lags[line] = (*self._lags.get(line, ()), (cell, cell - position))
-
-    def _lags_to(self, line: int, cell: int) -> _Lags:
-        return (
-            tuple(lag for lag in self._lags[line] if lag[0] <= cell) if line in self._lags else ()
-        )
-
-    def _follow_lags(self, op: ops.CacheOp) -> None:
-        match op:
-            case ops.ForkSequence(line, source, cells) if source in self._lags:
-                self._lags[line] = self._lags_to(source, cells)
-            case ops.TrimSequence(line, cells) if line in self._lags:
-                self._lags[line] = self._lags_to(line, cells)
-            case ops.SavePage(page, line, _, end) if line in self._lags:
-                self._page_lags[page] = self._lags_to(line, end)
-            case ops.RestorePage(page, line) if page in self._page_lags:
-                self._lags[line] = self._page_lags.pop(page)
-            case ops.DiscardPage(page):
-                self._page_lags.pop(page, None)
-            case ops.DropSequence(line):
-                self._lags.pop(line, None)
-
-    def pack(self, op: ops.ExportKV) -> ops.KVPayload | None:
-        blobs = [self.pages.get(page) for page in op.pages]
-        lags = [self._page_lags.get(page, ()) for page in op.pages]
-        if op.cells:
-            pooled = ops.SavePage(0, op.seq_id, 0, op.cells, op.size)
-            blobs.insert(0, None if op.seq_id in self.invalid else self._copy_out(pooled))
-            lags.insert(0, self._lags_to(op.seq_id, op.cells))
-        pages = tuple(blob.tobytes() for blob in blobs if blob is not None)
-        return ops.KVPayload(pages, tuple(lags)) if len(pages) == len(blobs) else None
-
-    def unpack(self, op: ops.ImportKV, parcel: ops.KVPayload) -> None:
-        for page, data, lags in zip(op.pages, parcel.pages, parcel.lags, strict=True):
-            self.pages[page] = np.frombuffer(data, np.uint8)
-            if lags:
-                self._page_lags[page] = lags
+            self.truncate(seq_id, cells)
 
     def apply(self, op: ops.CacheOp) -> None:
-        self._follow_lags(op)
+        """Carry out one operation on a sequence or a page. A failure invalidates the sequence."""
+        self._update_position_lags(op)
         match op:
             case ops.DiscardPage(page):
-                self._shelf.release(page)
-            case ops.DropSequence(line):
-                self._clear(self.of(line))
-                self._free.append(self.ids.pop(line))
-                self.invalid.discard(line)
-            case ops.SavePage(page, line) | ops.SaveCheckpoint(page, line):
-                if line not in self.invalid and (blob := self._copy_out(op)) is not None:
-                    self.pages[page] = blob
-            case (
-                ops.ForkSequence()
-                | ops.TrimSequence()
-                | ops.RestorePage()
-                | ops.LoadCheckpoint()
-                | ops.ClearState()
-            ):
-                if not self._change(op):
-                    self.invalid.add(op.seq_id)
+                self._host.free(page)
+            case ops.DropSequence(seq_id):
+                self._clear(self.llama_id(seq_id))
+                self._free_ids.append(self.llama_ids.pop(seq_id))
+                self.invalid.discard(seq_id)
+            case ops.SavePage(page, seq_id, start, end) if seq_id not in self.invalid:
+                self._store_page(page, self._read_cells(seq_id, start, end))
+            case ops.SaveCheckpoint(page, seq_id) if seq_id not in self.invalid:
+                state = self._serialize(self.llama_id(seq_id), self._checkpoint_flags)
+                self._store_page(page, state)
+            case ops.ForkSequence(seq_id, source_seq_id, cells):
+                self._check(seq_id, self._fork(seq_id, source_seq_id, cells))
+            case ops.TrimSequence(seq_id, cells) if not self._is_all_state:
+                start = self.position(seq_id, cells)
+                llama_id = self.llama_id(seq_id)
+                self._check(seq_id, llama.llama_memory_seq_rm(self._memory, llama_id, start, -1))
+            case ops.RestorePage(page, seq_id):
+                self._check(seq_id, self._append_cells(self.pages.get(page), self.llama_id(seq_id)))
+                self._host.free(page)
+            case ops.LoadCheckpoint(page, seq_id):
+                state = self.pages.get(page)
+                llama_id = self.llama_id(seq_id)
+                self._check(seq_id, self._deserialize(state, llama_id, self._checkpoint_flags))
+            case ops.ClearState(seq_id):
+                self._check(seq_id, self._clear_state(self.llama_id(seq_id)))
 
-    def _copy_out(self, op: ops.SavePage | ops.SaveCheckpoint) -> _Blob | None:
-        sequence = self.of(op.seq_id)
-        if isinstance(op, ops.SaveCheckpoint):
-            return self._read(sequence, 0 if self._whole else _STATE_ONLY)
-        if self._whole:
-            return np.empty(0, np.uint8)
-        start = self.position(op.seq_id, op.start)
-        end = self.position(op.seq_id, op.end)
-        llama.llama_memory_seq_cp(self._memory, sequence, self._scratch, start, end)
-        blob = self._read(self._scratch, 0)
-        self._clear(self._scratch)
-        return blob
+    def export_kv(self, op: ops.ExportKV) -> ops.KVPayload | None:
+        """Serialize a request's KV cache for migration. None if any part of it is missing."""
+        buffers = [self.pages.get(page) for page in op.pages]
+        lags = [self._host.position_lags.get(page, ()) for page in op.pages]
+        if op.cells:
+            if op.seq_id in self.invalid:
+                return None
+            buffers.insert(0, self._read_cells(op.seq_id, 0, op.cells))
+            lags.insert(0, self._lags_up_to(op.seq_id, op.cells))
+        pages = tuple(buffer.tobytes() for buffer in buffers if buffer is not None)
+        return ops.KVPayload(pages, tuple(lags)) if len(pages) == len(buffers) else None
 
-    def _change(self, op: ops.CacheOp) -> bool:
+    def import_kv(self, op: ops.ImportKV, payload: ops.KVPayload) -> None:
+        """Store the KV cache that a migrated request brought along, as pages in host memory."""
+        for page, data, lags in zip(op.pages, payload.pages, payload.lags, strict=True):
+            self.pages[page] = np.frombuffer(data, np.uint8)
+            if lags:
+                self._host.position_lags[page] = lags
+
+    @property
+    def _checkpoint_flags(self) -> int:
+        return _EVERYTHING if self._is_all_state else int(_STATE_ONLY)
+
+    def _check(self, seq_id: int, succeeded: bool) -> None:
+        if not succeeded:
+            self.invalid.add(seq_id)
+
+    def _store_page(self, page: int, buffer: _Buffer | None) -> None:
+        if buffer is not None:  # Otherwise restoring the page fails, which is noticed then.
+            self.pages[page] = buffer
+
+    def _lags_up_to(self, seq_id: int, cell: int) -> _PositionLags:
+        if seq_id not in self._position_lags:
+            return ()
+        return tuple(lag for lag in self._position_lags[seq_id] if lag[0] <= cell)
+
+    def _update_position_lags(self, op: ops.CacheOp) -> None:
+        """Copy, cut or drop the position lags along with the cells that an operation affects."""
+        sequence_lags = self._position_lags
+        page_lags = self._host.position_lags
         match op:
-            case ops.ForkSequence(line, source, cells):
-                sequence = self.of(line)
-                if not self._whole:
-                    end = self.position(line, cells)
-                    llama.llama_memory_seq_cp(self._memory, self.of(source), sequence, 0, end)
-                return self._strip(sequence) and source not in self.invalid
-            case ops.TrimSequence(line, cells) if not self._whole:
-                end = self.position(line, cells)
-                return bool(llama.llama_memory_seq_rm(self._memory, self.of(line), end, -1))
-            case ops.RestorePage(page, line):
-                restored = self._append(self.pages.get(page), self.of(line))
-                self._shelf.release(page)
-                return restored
-            case ops.LoadCheckpoint(page, line):
-                flags = 0 if self._whole else _STATE_ONLY
-                return self._write(self.pages.get(page), self.of(line), flags)
-            case ops.ClearState(line):
-                return self._strip(self.of(line))
-        return True
+            case ops.ForkSequence(seq_id, source_seq_id, cells) if source_seq_id in sequence_lags:
+                sequence_lags[seq_id] = self._lags_up_to(source_seq_id, cells)
+            case ops.TrimSequence(seq_id, cells) if seq_id in sequence_lags:
+                sequence_lags[seq_id] = self._lags_up_to(seq_id, cells)
+            case ops.SavePage(page, seq_id, _, end) if seq_id in sequence_lags:
+                page_lags[page] = self._lags_up_to(seq_id, end)
+            case ops.RestorePage(page, seq_id) if page in page_lags:
+                sequence_lags[seq_id] = page_lags.pop(page)
+            case ops.DiscardPage(page):
+                page_lags.pop(page, None)
+            case ops.DropSequence(seq_id):
+                sequence_lags.pop(seq_id, None)
 
-    def _append(self, blob: _Blob | None, sequence: int) -> bool:
-        """A restore wipes its destination, so it goes by way of the scratch sequence."""
-        if self._whole:
-            return blob is not None
-        if restored := self._write(blob, self._scratch, 0):
-            llama.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
+    def _fork(self, seq_id: int, source_seq_id: int, cells: int) -> bool:
+        """Share the first cells of a source sequence with a new one. False if that failed."""
+        llama_id = self.llama_id(seq_id)
+        if not self._is_all_state:
+            end = self.position(seq_id, cells)
+            llama.llama_memory_seq_cp(self._memory, self.llama_id(source_seq_id), llama_id, 0, end)
+        return self._clear_state(llama_id) and source_seq_id not in self.invalid
+
+    def _read_cells(self, seq_id: int, start: int, end: int) -> _Buffer | None:
+        """Serialize a range of cells, by way of the scratch sequence. None if that failed."""
+        llama_id = self.llama_id(seq_id)
+        if self._is_all_state:
+            return np.empty(0, np.uint8)
+        first = self.position(seq_id, start)
+        last = self.position(seq_id, end)
+        llama.llama_memory_seq_cp(self._memory, llama_id, self._scratch, first, last)
+        buffer = self._serialize(self._scratch, _EVERYTHING)
+        self._clear(self._scratch)
+        return buffer
+
+    def _append_cells(self, buffer: _Buffer | None, llama_id: int) -> bool:
+        """Restore a page to the end of a sequence. False if that failed.
+
+        Deserializing wipes its destination, so the cells pass through the scratch sequence.
+        """
+        if self._is_all_state:
+            return buffer is not None
+        restored = self._deserialize(buffer, self._scratch, _EVERYTHING)
+        if restored:
+            llama.llama_memory_seq_cp(self._memory, self._scratch, llama_id, -1, -1)
         self._clear(self._scratch)
         return restored
 
-    def _strip(self, sequence: int) -> bool:
-        """Leave a sequence only the cells that can be shared, cut and saved in parts.
+    def _clear_state(self, llama_id: int) -> bool:
+        """Remove a sequence's state, leaving the cells that can be shared, cut and saved in parts.
 
-        llama.cpp has no call for that. Restoring a window replaces the one that was there, and
-        copying from an empty sequence takes a recurrent state away.
+        llama.cpp has no call for that. So a sliding window is replaced by a dummy of one cell,
+        which is then removed, and a recurrent state is overwritten from the empty scratch sequence.
         """
-        if not self._stateful:
+        if not self._has_state:
             return True
-        if self._whole:
-            self._clear(sequence)
+        if self._is_all_state:
+            self._clear(llama_id)
             return True
-        window = self._far_window
-        if window is not None and llama.llama_memory_seq_pos_min(self._memory, sequence) < 0:
-            window = None
-        replaced = window is None or self._write(window, sequence, _STATE_ONLY)
-        llama.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
-        return replaced and bool(llama.llama_memory_seq_rm(self._memory, sequence, _FAR, -1))
+        memory = self._memory
+        replaced = True
+        if self._dummy_window is not None and llama.llama_memory_seq_pos_min(memory, llama_id) >= 0:
+            replaced = self._deserialize(self._dummy_window, llama_id, _STATE_ONLY)
+        llama.llama_memory_seq_cp(memory, self._scratch, llama_id, -1, -1)
+        return replaced and bool(llama.llama_memory_seq_rm(memory, llama_id, _UNUSED_POSITION, -1))
 
-    def _one_far_cell(self) -> _Blob | None:
+    def _make_dummy_window(self) -> _Buffer | None:
+        """Serialize a sliding window that holds one token, at a position that is never used."""
         batch = TokenBatch(1, self._scratch + 1)
-        batch.fill([(self._scratch, _FAR, [0], True)])
+        batch.fill([(self._scratch, _UNUSED_POSITION, [0], 1)])
         llama.llama_decode(self._context, batch.struct)
-        blob = self._read(self._scratch, _STATE_ONLY)
+        buffer = self._serialize(self._scratch, _STATE_ONLY)
         self._clear(self._scratch)
-        return blob
+        return buffer
 
-    def _clear(self, sequence: int) -> None:
-        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+    def _clear(self, llama_id: int) -> None:
+        llama.llama_memory_seq_rm(self._memory, llama_id, -1, -1)
 
-    def _read(self, sequence: int, flags: int) -> _Blob | None:
-        size = llama.llama_state_seq_get_size_ext(self._context, sequence, flags)
+    def _serialize(self, llama_id: int, flags: int) -> _Buffer | None:
+        size = llama.llama_state_seq_get_size_ext(self._context, llama_id, flags)
         try:
-            blob = self._shelf.buffer(size)
+            buffer = self._host.allocate(size)
         except MemoryError:
             return None
-        arguments = (self._context, _address(blob), size, sequence, flags)
-        return blob if llama.llama_state_seq_get_data_ext(*arguments) else None
-
-    def _write(self, blob: _Blob | None, sequence: int, flags: int) -> bool:
-        return blob is not None and bool(
-            llama.llama_state_seq_set_data_ext(
-                self._context, _address(blob), len(blob), sequence, flags
-            )
+        written = llama.llama_state_seq_get_data_ext(
+            self._context, _pointer_to(buffer), size, llama_id, flags
         )
+        return buffer if written else None
+
+    def _deserialize(self, buffer: _Buffer | None, llama_id: int, flags: int) -> bool:
+        if buffer is None:
+            return False
+        read = llama.llama_state_seq_set_data_ext(
+            self._context, _pointer_to(buffer), len(buffer), llama_id, flags
+        )
+        return bool(read)
 
 
-def _address(blob: _Blob) -> Any:
-    return blob.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+def _pointer_to(buffer: _Buffer) -> Any:
+    return buffer.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

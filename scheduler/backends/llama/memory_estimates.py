@@ -1,58 +1,66 @@
-"""Measures what a model would take, to share a device with others."""
+"""Estimates a model's memory use before loading it, so that several models can share a GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from scheduler.backends.interface import EngineOptions
-from scheduler.backends.llama import devices, embedding_engine
+from scheduler.backends.llama import devices
+from scheduler.backends.llama.embedding_engine import measure_encoder
 from scheduler.backends.llama.loading.device_layout import max_slots_within, single_gpu_footprint
 from scheduler.backends.llama.loading.memory_profiler import MemoryProfiler, context_sizes
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
-from scheduler.core.events import MemoryFootprint
 from scheduler.models.sizing.fit_to_memory import DEFAULT_KV_TOKENS
 from scheduler.models.sizing.split_kv_budget import MemoryEstimate
 
-_PROBED_TOKENS = 4096
-
-
-def _in_the_room(memory: Sequence[MemoryFootprint]) -> int:
-    return sum(place.total_bytes for place in (memory[:-1] if devices.gpus() else memory))
+# The bytes for each token are the slope between two KV cache sizes that are this far apart.
+_PROBE_TOKENS = 4096
 
 
 def estimate_memory(
     options: EngineOptions, codec: LlamaCodec, on_gpu: bool, room_bytes: int
 ) -> tuple[MemoryEstimate, int, int]:
-    """Also the longest context that it can have, and its slots."""
+    """Return a model's memory estimate, its longest context in tokens, and its number of slots.
+
+    `room_bytes` is the memory that all models share. It limits the slots of a model that keeps a
+    recurrent state or a sliding window for each.
+    """
     if codec.kind != "generates":
-        context, memory = embedding_engine.measure(options, codec)
-        return MemoryEstimate(_in_the_room(memory)), context, options.slots
-    with closing(
-        MemoryProfiler(Path(options.model or ""), devices.gpus(), options.kv_type)
-    ) as sizer:
-        options = replace(options, slots=max_slots_within(sizer, options, room_bytes, on_gpu))
-        # Until the pool is larger than all the sequences' windows, those grow with it too.
-        windows = sizer.outline.window_tokens * context_sizes(sizer.outline, options).sequences
-        least = min(windows, options.kv_tokens or windows) + _PROBED_TOKENS
-        small, large = (
-            single_gpu_footprint(sizer, options, n).total_bytes
-            for n in (least, least + _PROBED_TOKENS)
-        )
-        context = sizer.outline.context_tokens or DEFAULT_KV_TOKENS
-        layers = sizer.outline.layers
-    share = (
-        min(1.0, options.gpu_layers / layers) if on_gpu and options.gpu_layers is not None else 1
+        context_tokens, footprints = measure_encoder(options, codec)
+        if devices.gpus():  # The last footprint, the host's, is not part of the shared memory.
+            footprints = footprints[:-1]
+        total_bytes = sum(footprint.total_bytes for footprint in footprints)
+        return MemoryEstimate(total_bytes), context_tokens, options.slots
+
+    path = Path(options.model or "")
+    with closing(MemoryProfiler(path, devices.gpus(), options.kv_type)) as profiler:
+        shape = profiler.outline
+        options = replace(options, slots=max_slots_within(profiler, options, room_bytes, on_gpu))
+        # Sliding windows grow with the KV cache until it can hold them all, so probe above that.
+        window_tokens = shape.window_tokens * context_sizes(shape, options).sequences
+        small_tokens = min(window_tokens, options.kv_tokens or window_tokens) + _PROBE_TOKENS
+        small = single_gpu_footprint(profiler, options, small_tokens)
+        large = single_gpu_footprint(profiler, options, small_tokens + _PROBE_TOKENS)
+    bytes_per_token = math.ceil(max(0, large.total_bytes - small.total_bytes) / _PROBE_TOKENS)
+    base_bytes = small.total_bytes - bytes_per_token * small_tokens + options.reserved_bytes
+
+    offloaded_share = 1.0
+    if on_gpu and options.gpu_layers is not None:
+        offloaded_share = min(1.0, options.gpu_layers / shape.layers)
+    context_tokens = shape.context_tokens or DEFAULT_KV_TOKENS
+    if options.kv_tokens:
+        max_kv_tokens = options.kv_tokens
+    elif on_gpu and offloaded_share:
+        max_kv_tokens = options.max_full_contexts * context_tokens
+    else:
+        max_kv_tokens = DEFAULT_KV_TOKENS
+    estimate = MemoryEstimate(
+        int(offloaded_share * base_bytes),
+        kv_bytes_per_token=int(offloaded_share * bytes_per_token),
+        max_kv_tokens=max_kv_tokens,
+        is_fixed=bool(options.kv_tokens),
     )
-    each = -(-max(0, large - small) // _PROBED_TOKENS)
-    base = small - each * least + options.reserved_bytes
-    most = options.kv_tokens or (
-        options.max_full_contexts * context if on_gpu and share else DEFAULT_KV_TOKENS
-    )
-    return (
-        MemoryEstimate(int(share * base), int(share * each), most, bool(options.kv_tokens)),
-        context,
-        options.slots,
-    )
+    return estimate, context_tokens, options.slots

@@ -1,4 +1,7 @@
-"""The one account of memory that serving, `doctor` and `plan` share."""
+"""Chooses the KV cache's size and the layers on each GPU, for the memory of this machine.
+
+Serving, `doctor` and `plan` all use this module, so they agree on what fits.
+"""
 
 from __future__ import annotations
 
@@ -21,126 +24,157 @@ from scheduler.models.sizing.fit_to_memory import (
 )
 from scheduler.models.sizing.format_sizes import format_bytes
 
-# llama.cpp keeps books on each cell even of a pool that it only measures.
-_MOST_TOKENS = 1 << 24
+# Even in a dry run llama.cpp allocates bookkeeping for each KV cell, so the size must be limited.
+_MAX_KV_TOKENS = 1 << 24
 
 
 def choose_layout(
-    profiler: MemoryProfiler, wishes: LoadOptions, rooms: Sequence[int] | None = None
+    profiler: MemoryProfiler, options: LoadOptions, device_bytes: Sequence[int] | None = None
 ) -> MemoryLayout:
-    """Raises where the host's part cannot fit: that would end in the kernel's killing us."""
-    outline = profiler.outline
-    memory = host_memory_limits.total_bytes()
-    if rooms is None and wishes.kv_tokens_fitted:
-        free = [device.free_bytes for device in profiler.devices]
-        free[:1] = [max(0, size - wishes.reserved_bytes) for size in free[:1]]
-        # A model that spills would fill whatever it is given, so that one leaves a margin again.
-        if is_fully_offloaded(outline, layout := choose_layout(profiler, wishes, free)):
-            return layout
-    if rooms is None:
-        rooms = [device.room_bytes for device in profiler.devices]
-        rooms[:1] = [max(0, room - wishes.reserved_bytes) for room in rooms[:1]]
-    asked = wishes.kv_tokens or 0
-    if asked > _MOST_TOKENS or asked * outline.kv_bytes_per_token > memory + sum(rooms):
+    """Choose a layout that fits in `device_bytes` on each GPU, or by default in their free memory.
+
+    This raises if the host's part does not fit, since the kernel would otherwise kill the server.
+    """
+    shape = profiler.outline
+    if device_bytes is None:
+        if options.kv_tokens_fitted:
+            # A margin was left when `kv_tokens` was fitted, so none is left again. But a model that
+            # spills to the CPU fills whatever it is given, so that case falls through.
+            free_bytes = [device.free_bytes for device in profiler.devices]
+            layout = choose_layout(profiler, options, _minus_reserved(free_bytes, options))
+            if is_fully_offloaded(shape, layout):
+                return layout
+        device_bytes = _minus_reserved([device.room_bytes for device in profiler.devices], options)
+
+    host_bytes = host_memory_limits.total_bytes()
+    _check_kv_tokens(shape, options.kv_tokens or 0, host_bytes + sum(device_bytes))
+
+    def bytes_on_each_gpu(candidate: MemoryLayout) -> list[int]:
+        return [footprint.total_bytes for footprint in profiler.measure(candidate, options)[:-1]]
+
+    layout = fit_to_memory(shape, options, device_bytes, bytes_on_each_gpu)
+    needed_bytes = profiler.measure(layout, options)[-1].total_bytes
+    if not profiler.devices:
+        needed_bytes += options.reserved_bytes
+    if needed_bytes > host_bytes:
         raise InferQueueError(
-            f"A pool of {asked} tokens takes {format_bytes(asked * outline.kv_bytes_per_token)}, of "
-            f"{format_bytes(memory + sum(rooms))}, and none can be over {_MOST_TOKENS} tokens. "
-            "Lower --kv-tokens."
-        )
-    layout = fit_to_memory(
-        outline,
-        wishes,
-        rooms,
-        lambda one: [f.total_bytes for f in profiler.measure(one, wishes)[:-1]],
-    )
-    beside = 0 if profiler.devices else wishes.reserved_bytes
-    if (needed := profiler.measure(layout, wishes)[-1].total_bytes + beside) > memory:
-        raise InferQueueError(
-            f"{profiler.path.name} needs {format_bytes(needed)} of host memory with {layout.kv_tokens} KV "
-            f"tokens, of {format_bytes(memory)}. Lower --kv-tokens or --slots, or choose a smaller "
-            "model."
+            f"{profiler.path.name} needs {format_bytes(needed_bytes)} of host memory with "
+            f"{layout.kv_tokens} KV tokens, of {format_bytes(host_bytes)}. Lower --kv-tokens or "
+            "--slots, or choose a smaller model."
         )
     return layout
 
 
-def is_fully_offloaded(outline: ModelShape, layout: MemoryLayout) -> bool:
-    return sum(layout.layers_per_device) == outline.layers and not layout.cpu_expert_layers
+def _minus_reserved(device_bytes: list[int], options: LoadOptions) -> list[int]:
+    """Take the memory for the projector and the draft model from the first GPU."""
+    if not device_bytes:
+        return []
+    return [max(0, device_bytes[0] - options.reserved_bytes), *device_bytes[1:]]
+
+
+def _check_kv_tokens(shape: ModelShape, kv_tokens: int, total_bytes: int) -> None:
+    kv_bytes = kv_tokens * shape.kv_bytes_per_token
+    if kv_tokens > _MAX_KV_TOKENS or kv_bytes > total_bytes:
+        raise InferQueueError(
+            f"A KV cache of {kv_tokens} tokens takes {format_bytes(kv_bytes)}, of "
+            f"{format_bytes(total_bytes)}, and none can be over {_MAX_KV_TOKENS} tokens. "
+            "Lower --kv-tokens."
+        )
+
+
+def is_fully_offloaded(shape: ModelShape, layout: MemoryLayout) -> bool:
+    """Whether every layer, with all of its experts, is on a GPU."""
+    return sum(layout.layers_per_device) == shape.layers and not layout.cpu_expert_layers
 
 
 def single_gpu_footprint(
-    profiler: MemoryProfiler, wishes: LoadOptions, kv_tokens: int
+    profiler: MemoryProfiler, options: LoadOptions, kv_tokens: int
 ) -> MemoryFootprint:
-    """Measured on this machine's first GPU. Where it has none, the CPU's layout stands in."""
+    """Measure the whole model on this machine's first GPU, or on the CPU if there is no GPU."""
     layers = (profiler.outline.layers,) if profiler.devices else ()
-    return profiler.measure(MemoryLayout(kv_tokens, layers), wishes)[0]
+    return profiler.measure(MemoryLayout(kv_tokens, layers), options)[0]
 
 
 def max_slots_within(
-    profiler: MemoryProfiler, wishes: LoadOptions, room_bytes: int, on_gpu: bool
+    profiler: MemoryProfiler, options: LoadOptions, room_bytes: int, on_gpu: bool
 ) -> int:
-    """The most slots that `--slots auto` may use, in so much memory."""
-    if not (wishes.auto_slots and (profiler.outline.state_bytes or profiler.outline.window_bytes)):
-        return wishes.slots
-    pool = min(wishes.kv_tokens or DEFAULT_KV_TOKENS, _MOST_TOKENS)
-    least_bytes = single_gpu_footprint(profiler, replace(wishes, slots=1), pool).total_bytes
-    spare_bytes = room_bytes - least_bytes - wishes.reserved_bytes
-    return max_auto_slots(profiler.outline, wishes.slots, spare_bytes, on_gpu)
+    """Return the most slots that `--slots auto` may use within `room_bytes`.
+
+    Memory limits the slots only for a model that keeps a recurrent state or a window for each.
+    """
+    shape = profiler.outline
+    if not (options.auto_slots and (shape.state_bytes or shape.window_bytes)):
+        return options.slots
+    kv_tokens = min(options.kv_tokens or DEFAULT_KV_TOKENS, _MAX_KV_TOKENS)
+    one_slot = single_gpu_footprint(profiler, replace(options, slots=1), kv_tokens)
+    spare_bytes = room_bytes - one_slot.total_bytes - options.reserved_bytes
+    return max_auto_slots(shape, options.slots, spare_bytes, on_gpu)
 
 
-def max_kv_tokens_within(profiler: MemoryProfiler, wishes: LoadOptions, room_bytes: int) -> int:
-    """The largest pool beside the whole model on one GPU; 0 if there is no room for any."""
-    outline = profiler.outline
-    each = outline.kv_bytes_per_token
-    most = room_bytes // each if each else wishes.max_full_contexts * outline.context_tokens
-    return largest_kv_tokens(
-        0,
-        min(most, _MOST_TOKENS),
-        lambda tokens: single_gpu_footprint(profiler, wishes, tokens).total_bytes <= room_bytes,
-    )
+def max_kv_tokens_within(profiler: MemoryProfiler, options: LoadOptions, room_bytes: int) -> int:
+    """Return the largest KV cache that fits on one GPU beside the whole model, or else 0."""
+    shape = profiler.outline
+    if shape.kv_bytes_per_token:
+        upper_bound = room_bytes // shape.kv_bytes_per_token
+    else:
+        upper_bound = options.max_full_contexts * shape.context_tokens
+
+    def fits(kv_tokens: int) -> bool:
+        return single_gpu_footprint(profiler, options, kv_tokens).total_bytes <= room_bytes
+
+    return largest_kv_tokens(0, min(upper_bound, _MAX_KV_TOKENS), fits)
 
 
 def smaller_layout(
-    profiler: MemoryProfiler, wishes: LoadOptions, failed: MemoryLayout, share: float
+    profiler: MemoryProfiler, options: LoadOptions, failed: MemoryLayout, share: float
 ) -> tuple[LoadOptions, MemoryLayout] | None:
-    """What to try when memory ran out: `share` of what the devices held, or else half the pool."""
+    """Return the options and layout to try after a load ran out of memory. None if none is left.
+
+    GPUs get `share` of what the failed layout put on them. On a CPU, the KV cache is halved.
+    """
     if failed.layers_per_device:
-        rooms = [int(share * one.total_bytes) for one in profiler.measure(failed, wishes)[:-1]]
-        wishes = replace(wishes, gpu_layers=None)
-        return wishes, choose_layout(profiler, wishes, rooms)
+        on_gpus = profiler.measure(failed, options)[:-1]
+        device_bytes = [int(share * footprint.total_bytes) for footprint in on_gpus]
+        options = replace(options, gpu_layers=None)
+        return options, choose_layout(profiler, options, device_bytes)
     if failed.kv_tokens <= KV_TOKENS_MULTIPLE:
         return None
-    return wishes, MemoryLayout(max(KV_TOKENS_MULTIPLE, failed.kv_tokens // 2))
+    return options, MemoryLayout(max(KV_TOKENS_MULTIPLE, failed.kv_tokens // 2))
 
 
-def expert_notice(outline: ModelShape, layout: MemoryLayout) -> str:
+def expert_notice(shape: ModelShape, layout: MemoryLayout) -> str:
+    """Tell the operator how many layers keep their experts on the CPU. Empty if none does."""
     if not layout.cpu_expert_layers:
         return ""
-    layers = f"{layout.cpu_expert_layers} of {outline.layers - 1} layers"
+    layers = f"{layout.cpu_expert_layers} of {shape.layers - 1} layers"
     return f"To fit, the experts in {layers} are on the CPU."
 
 
-def quantized_kv_notice(wishes: LoadOptions, layout: MemoryLayout) -> str:
-    if wishes.kv_type == "f16" or not layout.layers_per_device:
+def quantized_kv_notice(options: LoadOptions, layout: MemoryLayout) -> str:
+    """Tell the operator that a quantized KV cache slows a GPU down. Empty where that is not so."""
+    if options.kv_type == "f16" or not layout.layers_per_device:
         return ""
     return (
-        f"With --kv-type {wishes.kv_type}, a GPU converts the whole used pool to f16 at each step, "
-        "so steps slow down as it fills. Leave the flag out, unless the pool is too small without."
+        f"With --kv-type {options.kv_type}, a GPU converts the whole used KV cache to f16 at each "
+        "step, so steps slow down as it fills. Leave the flag out, unless the KV cache is too "
+        "small without it."
     )
 
 
 def fit_warning(
     profiler: MemoryProfiler,
-    wishes: LoadOptions,
+    options: LoadOptions,
     layout: MemoryLayout,
-    places: Sequence[MemoryFootprint],
+    footprints: Sequence[MemoryFootprint],
 ) -> str:
-    """Layers on the CPU are no fault where the operator asked for that."""
-    for device, place in zip(profiler.devices, places[:-1], strict=False):
-        if place.total_bytes > device.free_bytes:
-            return f"{device.name} has only {format_bytes(device.free_bytes)} free. Lower --gpu-layers."
+    """Warn if a GPU is overcommitted, or if layers are on the CPU without the operator asking."""
+    for device, footprint in zip(profiler.devices, footprints[:-1], strict=False):
+        if footprint.total_bytes > device.free_bytes:
+            free = format_bytes(device.free_bytes)
+            return f"{device.name} has only {free} free. Lower --gpu-layers."
     offloaded = sum(layout.layers_per_device)
     layers = profiler.outline.layers
-    if not profiler.devices or offloaded in (layers, wishes.gpu_layers):
+    if not profiler.devices or offloaded in (layers, options.gpu_layers):
         return ""
     return (
         f"Only {offloaded} of {layers} layers are on the GPU, so answers are slow. "

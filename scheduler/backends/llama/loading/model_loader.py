@@ -1,4 +1,4 @@
-"""Loads a GGUF, on the devices as far as it fits, and steps down if memory runs out."""
+"""Loads a text model with as much on the GPUs as fits, and retries with less if memory runs out."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from scheduler.backends.interface import ModelCard
-from scheduler.backends.llama import bindings, devices
+from scheduler.backends.llama import bindings
 from scheduler.backends.llama.bindings import llama
-from scheduler.backends.llama.devices import Device
+from scheduler.backends.llama.devices import Device, describe_devices, gpus
 from scheduler.backends.llama.loading import device_layout
 from scheduler.backends.llama.loading.memory_profiler import (
     MemoryProfiler,
@@ -35,169 +35,186 @@ from scheduler.errors import InferQueueError
 from scheduler.models.hardware.gpu_status import unused_gpu_warning
 from scheduler.models.sizing.fit_to_memory import LoadOptions, MemoryLayout, ModelShape
 
-# Of what the devices held when memory ran out, try after try.
-_SHARES = (0.9, 0.8, 0.75, 0.75, 0.7, 0.7, 0.5, 0.5)
-_STATE_UNITS = 1024  # where a model has no cells, its state counts as this many
-_CPU_MASKED_SHARE = 0.25  # A CPU skips most of the work for a masked cell.
-# These are assumed of an 8B model on a GPU, as the rest of its prior is.
-_CONVERT_S = 2e-7
-_RESHAPE_S = 0.003
-_BUS_BYTES_PER_S = 12e9
+# Each retry gives the GPUs this share of what the failed attempt put on them. After these, none.
+_RETRY_SHARES = (0.9, 0.8, 0.75, 0.75, 0.7, 0.7, 0.5, 0.5)
+# Host memory is counted in KV cells. A purely recurrent model has none, so its state is this many.
+_CELLS_PER_STATE = 1024
+# A CPU skips most of the work for a masked KV cell, and pays only this share.
+_CPU_MASKED_SHARE = 0.25
+# The next three are assumed for an 8B model on a GPU, like the rest of `GPU_PRIOR`.
+_DEQUANTIZE_S_PER_CELL = 2e-7
+_GRAPH_REBUILD_S = 0.003
+_UPLOAD_BYTES_PER_S = 12e9
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A llama.cpp model and its context, with the limits and costs that loading them settled."""
+
     model: Any
     context: Any
     info: ModelInfo
+    devices: tuple[Device, ...]  # The GPUs that hold at least one layer.
     kv_tokens: int
     sequences: int
-    pause: OffloadSize
-    devices: tuple[Device, ...]
-    whole: bool
+    step_tokens: int
     draft_rows: int
-    prior: CostModel
-    on_devices: bool  # All of it is.
+    offload_size: OffloadSize
+    prior_cost: CostModel
+    whole_sequences_only: bool  # If set, llama.cpp cannot copy or remove a part of a sequence.
+    is_fully_offloaded: bool
 
     def close(self) -> None:
         llama.llama_free(self.context)
         llama.llama_model_free(self.model)
 
 
-def load_model(path: Path, wishes: LoadOptions, threads: int | None = None) -> LoadedModel:
-    with closing(MemoryProfiler(path, devices.gpus(), wishes.kv_type)) as sizer:
-        first = layout = device_layout.choose_layout(sizer, wishes)
-        shares = iter(_SHARES)
-        eased = wishes
+def load_model(path: Path, options: LoadOptions, threads: int | None = None) -> LoadedModel:
+    """Choose a layout for a GGUF and load it, trying smaller layouts while memory runs out."""
+    threads = threads or default_threads()
+    with closing(MemoryProfiler(path, gpus(), options.kv_type)) as profiler:
+        first_layout = device_layout.choose_layout(profiler, options)
+        layout = first_layout
+        retry_options = options
+        shares = iter(_RETRY_SHARES)
         while True:
             try:
-                return _load(sizer, wishes, layout, first, threads or default_threads())
+                return _load_layout(profiler, options, layout, first_layout, threads)
             except OutOfMemoryError as error:
-                if (
-                    lower := device_layout.smaller_layout(sizer, eased, layout, next(shares, 0.0))
-                ) is None:
+                share = next(shares, 0.0)
+                smaller = device_layout.smaller_layout(profiler, retry_options, layout, share)
+                if smaller is None:
                     raise InferQueueError(
                         f"{error} Free some, lower --slots, or choose a smaller model."
                     ) from None
-                eased, layout = lower
+                retry_options, layout = smaller
 
 
-def _load(
+def _load_layout(
     profiler: MemoryProfiler,
-    wishes: LoadOptions,
+    options: LoadOptions,
     layout: MemoryLayout,
-    first: MemoryLayout,
+    first_layout: MemoryLayout,
     threads: int,
 ) -> LoadedModel:
-    outline = profiler.outline
-    counts = context_sizes(profiler.outline, wishes)
-    with ExitStack() as undo:
-        model = profiler.open(layout, weights=True)
-        undo.callback(llama.llama_model_free, model)
-        context = open_context(model, layout, counts, wishes.kv_type, threads)
-        dense = not bindings.attends_per_sequence()
-        undo.callback(llama.llama_free, context)
-        places = context_footprints(context, profiler.devices, layout, counts.rows)
-        # On a thread that then ends, since one that has decoded keeps an OpenMP team.
+    shape = profiler.outline
+    sizes = context_sizes(shape, options)
+    with ExitStack() as cleanup:
+        model = profiler.open_with_layout(layout, weights=True)
+        cleanup.callback(llama.llama_model_free, model)
+        context = open_context(model, layout, sizes, options.kv_type, threads)
+        cleanup.callback(llama.llama_free, context)
+        is_dense = not bindings.attends_per_sequence()
+        footprints = context_footprints(context, profiler.devices, layout, sizes.logit_rows)
+        # A thread that has decoded keeps an OpenMP team, so this runs on a thread that then ends.
         with ThreadPoolExecutor(1) as thread:
-            pause = thread.submit(_pause_size, model, context, outline).result()
-        undo.pop_all()
-    used = tuple(
-        device for device, n in zip(profiler.devices, layout.layers_per_device, strict=False) if n
-    )
+            offload_size = thread.submit(_measure_offload_size, model, context, shape).result()
+        cleanup.pop_all()
+
+    offloads = zip(profiler.devices, layout.layers_per_device, strict=False)
+    used_devices = tuple(device for device, layers in offloads if layers)
     notices = (
-        _stepped_down(first, layout),
-        device_layout.expert_notice(outline, layout),
-        device_layout.quantized_kv_notice(wishes, layout),
+        _retry_notice(first_layout, layout),
+        device_layout.expert_notice(shape, layout),
+        device_layout.quantized_kv_notice(options, layout),
     )
-    warning = device_layout.fit_warning(profiler, wishes, layout, places)
+    if profiler.devices or options.gpu_layers == 0:
+        warning = device_layout.fit_warning(profiler, options, layout, footprints)
+    else:
+        warning = unused_gpu_warning()
     info = ModelInfo(
         name=ModelCard(profiler.path.name).name,
-        device=devices.describe_devices(used),
+        device=describe_devices(used_devices),
         gpu_layers=sum(layout.layers_per_device),
-        layers=outline.layers,
-        context_tokens=min(outline.context_tokens or layout.kv_tokens, layout.kv_tokens),
-        kv_bytes_per_token=outline.kv_bytes_per_token,
-        warning=warning if profiler.devices or wishes.gpu_layers == 0 else unused_gpu_warning(),
-        memory=places,
-        notices=tuple(filter(None, notices)),
+        layers=shape.layers,
+        context_tokens=min(shape.context_tokens or layout.kv_tokens, layout.kv_tokens),
+        kv_bytes_per_token=shape.kv_bytes_per_token,
+        warning=warning,
+        memory=footprints,
+        notices=tuple(notice for notice in notices if notice),
     )
-    prior = _prior(outline, layout, wishes, places[-1].weights_bytes, dense)
-    sizes = (layout.kv_tokens, counts.sequences, pause)
-    rows = rows_for_drafts(outline, wishes)
     return LoadedModel(
-        model,
-        context,
-        info,
-        *sizes,
-        used,
-        outline.whole_sequences_only,
-        rows,
-        prior,
-        device_layout.is_fully_offloaded(outline, layout),
+        model=model,
+        context=context,
+        info=info,
+        devices=used_devices,
+        kv_tokens=layout.kv_tokens,
+        sequences=sizes.sequences,
+        step_tokens=llama.llama_n_batch(context),
+        draft_rows=rows_for_drafts(shape, options),
+        offload_size=offload_size,
+        prior_cost=_prior_cost(shape, layout, options, footprints[-1].weights_bytes, is_dense),
+        whole_sequences_only=shape.whole_sequences_only,
+        is_fully_offloaded=device_layout.is_fully_offloaded(shape, layout),
     )
 
 
-def _prior(
-    outline: ModelShape,
+def _prior_cost(
+    shape: ModelShape,
     layout: MemoryLayout,
-    wishes: LoadOptions,
+    options: LoadOptions,
     host_weights_bytes: int,
-    dense: bool,
+    is_dense: bool,
 ) -> CostModel:
-    """It has the terms that this back end and layout bring. Measured steps then correct them."""
+    """Return the cost model to start from, with the terms that this back end and layout add.
+
+    `is_dense` means that every token attends over the whole used KV cache, with a mask.
+    """
     prior = GPU_PRIOR if layout.layers_per_device else CPU_PRIOR
-    # llama.cpp gives a recurrent model's sequences equal runs by itself.
-    masks = dense or not outline.state_bytes
-    prior = replace(prior, dense=dense, masked_s=prior.pair_s if masks else 0.0)
+    # llama.cpp splits a recurrent model's batch into runs of equal length, which need no masking.
+    pays_for_masking = is_dense or not shape.state_bytes
+    prior = replace(prior, dense=is_dense, masked_s=prior.pair_s if pays_for_masking else 0.0)
     if not layout.layers_per_device:
         return replace(prior, masked_s=_CPU_MASKED_SHARE * prior.masked_s)
-    uploads = not device_layout.is_fully_offloaded(outline, layout)
+    uploads_weights = not device_layout.is_fully_offloaded(shape, layout)
     return replace(
         prior,
-        pool_s=0.0 if wishes.kv_type == "f16" else _CONVERT_S,
-        upload_s=host_weights_bytes / _BUS_BYTES_PER_S if uploads else 0.0,
-        reshape_s=_RESHAPE_S,
+        pool_s=0.0 if options.kv_type == "f16" else _DEQUANTIZE_S_PER_CELL,
+        upload_s=host_weights_bytes / _UPLOAD_BYTES_PER_S if uploads_weights else 0.0,
+        reshape_s=_GRAPH_REBUILD_S,
     )
 
 
-def _stepped_down(first: MemoryLayout, layout: MemoryLayout) -> str:
-    if layout == first:
+def _retry_notice(first: MemoryLayout, final: MemoryLayout) -> str:
+    """Tell the operator what was given up after running out of memory. Empty if nothing was."""
+    if final == first:
         return ""
-    changes = (
-        ("KV tokens", first.kv_tokens, layout.kv_tokens),
-        ("layers on GPU", sum(first.layers_per_device), sum(layout.layers_per_device)),
-        ("layers' experts on CPU", first.cpu_expert_layers, layout.cpu_expert_layers),
+    quantities = (
+        ("KV tokens", first.kv_tokens, final.kv_tokens),
+        ("layers on GPU", sum(first.layers_per_device), sum(final.layers_per_device)),
+        ("layers' experts on CPU", first.cpu_expert_layers, final.cpu_expert_layers),
     )
-    said = [f"{what} from {old} to {new}" for what, old, new in changes if old != new]
-    return f"Memory ran out, so loading stepped down: {', '.join(said) or 'another split'}."
+    changes = [f"{name} from {old} to {new}" for name, old, new in quantities if old != new]
+    return f"Memory ran out, so loading stepped down: {', '.join(changes) or 'another split'}."
 
 
-def _pause_size(model: Any, context: Any, outline: ModelShape) -> OffloadSize:
-    """From the size of a real sequence's state, after one token and after two."""
+def _measure_offload_size(model: Any, context: Any, shape: ModelShape) -> OffloadSize:
+    """Measure what a sequence takes in host memory, from its size after one token and after two."""
     batch = TokenBatch(1, 1)
-    sizes = []
+    total_bytes = []
+    state_bytes = []  # The part that is a recurrent state or a sliding window.
     for position in range(2):
-        batch.fill([(0, position, [0], True)])
+        batch.fill([(0, position, [0], 1)])
         if llama.llama_decode(context, batch.struct):
             raise load_error("run the model", "Try another GGUF of it.")
-        sizes += [
-            llama.llama_state_seq_get_size_ext(context, 0, flags)
-            for flags in (0, llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
-        ]
+        state_only = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        total_bytes.append(llama.llama_state_seq_get_size_ext(context, 0, 0))
+        state_bytes.append(llama.llama_state_seq_get_size_ext(context, 0, state_only))
     llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, -1, -1)
-    one, one_windowed, two, two_windowed = sizes
-    window_tokens = llama.llama_model_n_swa(model)
-    cell_bytes = max(0, two - one)
-    window_bytes = max(0, two_windowed - one_windowed) if window_tokens else 0
-    if outline.whole_sequences_only:
+
+    cell_bytes = max(0, total_bytes[1] - total_bytes[0])
+    if shape.whole_sequences_only:  # The whole sequence is treated as one window.
         window_tokens = llama.llama_n_ctx(context)
         window_bytes = cell_bytes
+    else:
+        window_tokens = llama.llama_model_n_swa(model)
+        window_bytes = max(0, state_bytes[1] - state_bytes[0]) if window_tokens else 0
+    recurrent_unit_bytes = max(1, total_bytes[0] // _CELLS_PER_STATE)
     return OffloadSize(
-        unit_bytes=outline.kv_bytes_per_token or window_bytes or max(1, one // _STATE_UNITS),
-        state_bytes=max(0, one - cell_bytes),
+        unit_bytes=shape.kv_bytes_per_token or window_bytes or recurrent_unit_bytes,
+        state_bytes=max(0, total_bytes[0] - cell_bytes),
         cell_bytes=cell_bytes - window_bytes,
         window_bytes=window_bytes,
         window_tokens=window_tokens,
-        checkpoints=bool(window_tokens or outline.state_bytes),
+        checkpoints=bool(window_tokens or shape.state_bytes),
     )

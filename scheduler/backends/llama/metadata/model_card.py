@@ -1,4 +1,4 @@
-"""What a GGUF says of itself."""
+"""Reads a model's description, chat templates and fill-in-the-middle tokens from its GGUF."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from scheduler.backends.llama.loading.open_gguf import read_metadata
 from scheduler.models.file_change_detection import gguf_shards
 
 
-def card_of(path: Path, model: Any) -> ModelCard:
+def read_model_card(path: Path, model: Any) -> ModelCard:
+    """Fill in the parts of a model card that come from the file and its metadata."""
     from gguf import LlamaFileType
 
     quantization = ""
     with suppress(ValueError):
-        kind = LlamaFileType(int(read_metadata(model, "general.file_type") or ""))
-        quantization = kind.name.partition("_")[2]
+        file_type = LlamaFileType(int(read_metadata(model, "general.file_type") or ""))
+        quantization = file_type.name.partition("_")[2]  # MOSTLY_Q4_K_M becomes Q4_K_M.
     architecture = read_metadata(model, "general.architecture") or ""
-    widths = (read_metadata(model, f"{architecture}.embedding_length{end}") for end in ("_out", ""))
-    rerank_template = llama.llama_model_chat_template(model, b"rerank") or b""
+    output_width = read_metadata(model, f"{architecture}.embedding_length_out")
+    hidden_width = read_metadata(model, f"{architecture}.embedding_length")
     return ModelCard(
         file=path.name,
         size_bytes=sum(shard.stat().st_size for shard in gguf_shards(path) if shard.exists()),
@@ -30,17 +31,28 @@ def card_of(path: Path, model: Any) -> ModelCard:
         architecture=architecture,
         size_label=read_metadata(model, "general.size_label") or "",
         quantization=quantization,
-        dimensions=int(next(filter(None, widths), 0)),
-        rerank_template=rerank_template.decode(errors="replace"),
+        dimensions=int(output_width or hidden_width or 0),
+        rerank_template=gguf_chat_template(model, b"rerank") or "",
     )
 
 
-def fim_of(vocab: Any, controls: Mapping[str, int]) -> FimTokens | None:
-    names = ("pre", "suf", "mid", "rep", "sep")
-    ids = (getattr(llama, f"llama_vocab_fim_{name}")(vocab) for name in names)
-    prefix, suffix, middle, repo, file = (id if id >= 0 else None for id in ids)
-    if "[PREFIX]" in controls and "[SUFFIX]" in controls:  # Codestral's
-        return FimTokens(controls["[PREFIX]"], controls["[SUFFIX]"], None)
-    if prefix is None or suffix is None or middle is None:
+def gguf_chat_template(model: Any, name: bytes | None = None) -> str | None:
+    """Return the GGUF's default chat template, or the template with this name, if it has one."""
+    source = llama.llama_model_chat_template(model, name)
+    return source.decode(errors="replace") if source else None
+
+
+def read_fim_tokens(vocab: Any, control_tokens: Mapping[str, int]) -> FimTokens | None:
+    """Return a model's fill-in-the-middle tokens, or None if it cannot do infill."""
+    if "[PREFIX]" in control_tokens and "[SUFFIX]" in control_tokens:  # These are Codestral's.
+        return FimTokens(control_tokens["[PREFIX]"], control_tokens["[SUFFIX]"], middle=None)
+    prefix = llama.llama_vocab_fim_pre(vocab)
+    suffix = llama.llama_vocab_fim_suf(vocab)
+    middle = llama.llama_vocab_fim_mid(vocab)
+    repo = llama.llama_vocab_fim_rep(vocab)
+    file = llama.llama_vocab_fim_sep(vocab)
+    if min(prefix, suffix, middle) < 0:  # llama.cpp returns -1 for a token that the model lacks.
         return None
-    return FimTokens(prefix, suffix, middle, repo, file)
+    return FimTokens(
+        prefix, suffix, middle, repo if repo >= 0 else None, file if file >= 0 else None
+    )

@@ -1,4 +1,4 @@
-"""How a GGUF's makers want it sampled."""
+"""Reads the default sampling parameters and the suppressed tokens from a GGUF."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.loading.open_gguf import read_metadata
 from scheduler.task import SamplingParams, normalize_sampler_names
 
-# Under `general.sampling`: the field of `Sampling`, and the range outside which a value is ignored.
-_KEYS: dict[str, tuple[str, float, float]] = {
+# Each key under `general.sampling` maps to a field of `SamplingParams`, and to the lowest and
+# highest values that are accepted. A value outside that range is ignored.
+_SAMPLING_KEYS: dict[str, tuple[str, float, float]] = {
     "temp": ("temperature", 0, 100),
     "top_k": ("top_k", 0, 1 << 30),
     "top_p": ("top_p", 0, 1),
@@ -27,22 +28,24 @@ _KEYS: dict[str, tuple[str, float, float]] = {
 }
 
 
-def own_sampling(model: Any) -> SamplingParams:
-    usual = SamplingParams()
-    fields = dict[str, Any]()
-    for key, (name, least, most) in _KEYS.items():
+def read_default_sampling(model: Any) -> SamplingParams:
+    """Return the sampling parameters that a GGUF recommends, with llama-server's for the rest."""
+    defaults = SamplingParams()
+    fields: dict[str, Any] = {}
+    for key, (field, lowest, highest) in _SAMPLING_KEYS.items():
         with suppress(ValueError):
             value = float(read_metadata(model, f"general.sampling.{key}") or "")
-            if least <= value <= most:
-                fields[name] = type(getattr(usual, name))(value)
-    names = re.findall(r"[\w-]+", read_metadata(model, "general.sampling.sequence") or "")
-    if names:
-        fields["order"] = normalize_sampler_names(names)
+            if lowest <= value <= highest:
+                field_type = type(getattr(defaults, field))
+                fields[field] = field_type(value)
+    sampler_names = re.findall(r"[\w-]+", read_metadata(model, "general.sampling.sequence") or "")
+    if sampler_names:
+        fields["order"] = normalize_sampler_names(sampler_names)
     return SamplingParams(**fields)
 
 
-def suppressed_tokens(vocab: Any) -> list[int]:
-    """Those that the model must never write, such as the placeholders of images."""
+def read_suppressed_tokens(vocab: Any) -> list[int]:
+    """Return the tokens that a model must never generate, such as its image placeholders."""
     count = ctypes.c_int32()
     tokens = llama.llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
     return list(tokens[: count.value]) if count.value else []

@@ -1,9 +1,9 @@
-"""Reads images into the KV cache without holding up the other streams.
+"""Prefills images into the KV cache in small pieces, so that other requests keep decoding.
 
-The core feeds an image one whole tile at a time. A tile is first decoded and encoded in the
-background, and then read in pieces, one in each step. Until the last piece is in, its feed is
-reported as put off, so the core knows nothing of the cells that are already there. They are taken
-back as soon as the core stops the request or changes its line.
+The scheduler plans an image one whole tile at a time. The tile is encoded in the background, and
+then prefilled one piece in each step. Until the last piece is in, the engine reports the request as
+deferred, so the scheduler does not know about the cells that are already filled. Those cells are
+removed as soon as the scheduler stops the request or changes its sequence.
 """
 
 from __future__ import annotations
@@ -29,27 +29,30 @@ from scheduler.core.step_plan import (
 from scheduler.task import ImageInput
 
 if TYPE_CHECKING:
-    from scheduler.backends.llama.multimodal.projector import Chunks, Projector, Tile
+    from scheduler.backends.llama.multimodal.projector import EncodedTile, ImageChunks, Projector
 
-_PIECE_S = 0.15  # About this much of a step goes to reading images.
-_FEWEST_CELLS = 16
+# About this much of a step goes to prefilling images.
+_IMAGE_BUDGET_S = 0.15
+_MIN_PIECE_CELLS = 16
 
 
 @dataclass
-class _Reading:
-    """One request's progress through one image."""
+class _ImageProgress:
+    """How far one request has got with prefilling one image."""
 
-    picture: ImageInput
-    line: int
-    chunks: Chunks | None = None
-    # These are of the current tile.
-    start: int = -1
-    encoding: Future[Tile | str] | None = None
-    cells_read: int = 0
-    piece_cells: int = 2 * _FEWEST_CELLS
+    image: ImageInput
+    seq_id: int
+    chunks: ImageChunks | None = None  # This is kept, so that the file is decoded only once.
+    # The remaining fields describe the current tile.
+    tile_start: int = 0  # The cell of the sequence at which the tile starts.
+    encoding: Future[EncodedTile | str] | None = None
+    cells_done: int = 0
+    piece_cells: int = 2 * _MIN_PIECE_CELLS
 
 
 class ImagePrefiller:
+    """Tracks the images that an engine's requests are prefilling, and advances them each step."""
+
     def __init__(
         self,
         projector: Projector,
@@ -61,75 +64,81 @@ class ImagePrefiller:
         self._context = context
         self._sequences = sequences
         self._background = background
-        self._readings: dict[int, _Reading] = {}
+        self._progress: dict[int, _ImageProgress] = {}
 
-    def feed(
-        self, feed: BatchItem, line: int, pictures: Sequence[ImageInput], result: StepResult
+    def prefill(
+        self, item: BatchItem, seq_id: int, images: Sequence[ImageInput], result: StepResult
     ) -> RequestOutput | None:
-        """None if `llama_decode` failed."""
-        picture = max(picture for picture in pictures if picture.start <= feed.start)
-        reading = self._readings.get(feed.id)
-        if reading is None or reading.picture is not picture:
-            reading = _Reading(picture, line)
-        if (reading.start, reading.line) != (feed.start, line):
-            reading = _Reading(picture, line, reading.chunks, feed.start)
-        self._readings[feed.id] = reading
-        if reading.encoding is None:
-            source = reading.chunks or picture.data
-            first = feed.start - picture.start
-            encode = partial(self._projector.encode, source, first, feed.num_tokens)
-            reading.encoding = self._background.start("images", encode)
-        if (
-            reading.encoding is None
-            or not reading.encoding.done()
-            or result.engine_s > _PIECE_S / 2
-        ):
-            return RequestOutput(feed.start)
-        if isinstance(tile := reading.encoding.result(), str):
-            return RequestOutput(failure=tile)
-        reading.chunks = tile.chunks
-        return self._read_piece(feed, reading, tile, result)
+        """Advance the tile in a batch item by one step's work. None if `llama_decode` failed."""
+        image = max(image for image in images if image.start <= item.start)
+        progress = self._progress.get(item.id)
+        if progress is None or progress.image is not image:
+            progress = _ImageProgress(image, seq_id, tile_start=item.start)
+        elif progress.tile_start != item.start or progress.seq_id != seq_id:
+            progress = _ImageProgress(image, seq_id, progress.chunks, tile_start=item.start)
+        self._progress[item.id] = progress
 
-    def _read_piece(
-        self, feed: BatchItem, reading: _Reading, tile: Tile, result: StepResult
+        if progress.encoding is None:
+            source = progress.chunks or image.data
+            offset = item.start - image.start
+            encode = partial(self._projector.encode_tile, source, offset, item.num_tokens)
+            progress.encoding = self._background.start("images", encode)
+        step_is_full = result.engine_s > _IMAGE_BUDGET_S / 2
+        if progress.encoding is None or not progress.encoding.done() or step_is_full:
+            return RequestOutput(item.start)
+        tile = progress.encoding.result()
+        if isinstance(tile, str):
+            return RequestOutput(failure=tile)
+        progress.chunks = tile.image
+        return self._prefill_piece(item, progress, tile, result)
+
+    def _prefill_piece(
+        self, item: BatchItem, progress: _ImageProgress, tile: EncodedTile, result: StepResult
     ) -> RequestOutput | None:
         sequences = self._sequences
-        line = reading.line
-        began = perf_counter()
-        position = sequences.position(line, feed.start)
-        wanted = reading.piece_cells if tile.is_causal else feed.num_tokens
-        cells = range(reading.cells_read, min(feed.num_tokens, reading.cells_read + wanted))
-        if not tile.read(cells, self._context, position, sequences.of(line)):
-            del self._readings[feed.id]
+        started = perf_counter()
+        position = sequences.position(progress.seq_id, item.start)
+        piece_cells = progress.piece_cells if tile.is_causal else item.num_tokens
+        cells = range(progress.cells_done, min(item.num_tokens, progress.cells_done + piece_cells))
+        if not tile.prefill(cells, self._context, position, sequences.llama_id(progress.seq_id)):
+            del self._progress[item.id]
             return None
-        result.engine_s += (spent_s := perf_counter() - began)
-        if cells.stop < feed.num_tokens:
-            in_time = max(_FEWEST_CELLS, int(len(cells) * _PIECE_S / spent_s))
-            reading.piece_cells = min(in_time, llama.llama_n_ubatch(self._context))
-            reading.cells_read = cells.stop
-            return RequestOutput(feed.start)
-        end = feed.start + feed.num_tokens
-        sequences.note_position(line, end, position + tile.positions)
-        reading.cells_read = 0
-        reading.encoding = None
-        if feed.start - reading.picture.start == max(tile.chunks.tiles):
-            del self._readings[feed.id]
-        result.image_s += tile.encoding_s
-        result.image_cells += feed.num_tokens
-        return RequestOutput(end, extra_s=tile.decoding_s)
+        spent_s = perf_counter() - started
+        result.engine_s += spent_s
+
+        if cells.stop < item.num_tokens:
+            cells_in_budget = max(_MIN_PIECE_CELLS, int(len(cells) * _IMAGE_BUDGET_S / spent_s))
+            progress.piece_cells = min(cells_in_budget, llama.llama_n_ubatch(self._context))
+            progress.cells_done = cells.stop
+            return RequestOutput(item.start)
+
+        end = item.start + item.num_tokens
+        sequences.set_position(progress.seq_id, end, position + tile.num_positions)
+        progress.cells_done = 0
+        progress.encoding = None
+        is_last_tile = item.start - progress.image.start == max(tile.image.tiles)
+        if is_last_tile:
+            del self._progress[item.id]
+        result.image_s += tile.encode_s
+        result.image_cells += item.num_tokens
+        return RequestOutput(end, extra_s=tile.file_decode_s)
 
     def keep_only(self, running: Container[int]) -> None:
-        for id in [id for id in self._readings if id not in running]:
-            self._drop(id)
+        """Discard the progress of every request that is not among the `running` ones."""
+        for id in list(self._progress):
+            if id not in running:
+                self._discard(id)
 
-    def before(self, op: CacheOp) -> None:
-        """Copying a line's earlier cells is safe. Other operations need it as the core has it."""
-        if not isinstance(op, SavePage | ExportKV):
-            line = getattr(op, "seq_id", None)
-            for id in [id for id, one in self._readings.items() if one.line == line]:
-                if self._readings[id].cells_read:
-                    self._drop(id)
+    def before_cache_op(self, op: CacheOp) -> None:
+        """Remove a half-prefilled tile from the sequence that an operation is about to change."""
+        if isinstance(op, SavePage | ExportKV):  # These only copy cells from before the tile.
+            return
+        seq_id = getattr(op, "seq_id", None)
+        for id, progress in list(self._progress.items()):
+            if progress.seq_id == seq_id and progress.cells_done:
+                self._discard(id)
 
-    def _drop(self, id: int) -> None:
-        if (reading := self._readings.pop(id)).cells_read:
-            self._sequences.rewind(reading.line, reading.start)
+    def _discard(self, id: int) -> None:
+        progress = self._progress.pop(id)
+        if progress.cells_done:
+            self._sequences.rewind(progress.seq_id, progress.tile_start)

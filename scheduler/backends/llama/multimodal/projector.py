@@ -1,4 +1,4 @@
-"""Turns images into cells, through llama.cpp's multimodal library."""
+"""Wraps the multimodal projector (`--mmproj`), which turns an image into input embeddings."""
 
 from __future__ import annotations
 
@@ -24,69 +24,78 @@ from scheduler.models import image_decoding
 from scheduler.models.sources.pull import check_gguf
 
 mtmd: Any = mtmd_cpp
-mtmd.mtmd_helper_log_set(bindings.callback, None)
-_TEXT = 0
-_ONE_STEP = 512  # an image whose cells see each other must be read in one
+mtmd.mtmd_helper_log_set(bindings.log_callback, None)
+
+_TEXT_CHUNK = 0  # This is MTMD_INPUT_CHUNK_TYPE_TEXT.
+# An image with non-causal attention must be prefilled in one step, so it is limited to this size.
+_MAX_NON_CAUSAL_TOKENS = 512
 
 
-class Chunks:
-    """One image as its model takes it: runs of tokens, and between them the image or its tiles."""
+class ImageChunks:
+    """An image as mtmd lays it out for a model: one or more tiles, with text tokens around them.
 
-    def __init__(self, context: Any, width: int, height: int, pixels: bytes | None) -> None:
+    Without `pixels`, the layout is known but the tiles cannot be encoded.
+    """
+
+    def __init__(self, mtmd_context: Any, width: int, height: int, pixels: bytes | None) -> None:
         data = pixels and ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
         bitmap = mtmd.mtmd_bitmap_init(width, height, data)
         chunks = mtmd.mtmd_input_chunks_init()
         weakref.finalize(self, mtmd.mtmd_input_chunks_free, chunks).atexit = False
         marker = mtmd.mtmd_default_marker()
         text = mtmd.mtmd_input_text(marker, len(marker), False, True)
-        status = mtmd.mtmd_tokenize(
-            context, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1
-        )
+        bitmaps = (ctypes.c_void_p * 1)(bitmap)
+        status = mtmd.mtmd_tokenize(mtmd_context, chunks, ctypes.byref(text), bitmaps, 1)
         mtmd.mtmd_bitmap_free(bitmap)
         if status:
             raise RequestError(f"The model cannot take an image of {width} by {height} pixels.")
-        self.runs: list[list[int] | int] = []  # tokens, or how many cells
-        self.tiles: dict[int, Any] = {}  # by their first cell
-        cells = 0
-        for number in range(mtmd.mtmd_input_chunks_size(chunks)):
-            chunk = mtmd.mtmd_input_chunks_get(chunks, number)
+
+        # Each part is a list of text tokens, or a tile's number of KV cells.
+        self.parts: list[list[int] | int] = []
+        # This maps the offset of a tile's first cell to the tile's mtmd chunk.
+        self.tiles: dict[int, Any] = {}
+        offset = 0
+        for index in range(mtmd.mtmd_input_chunks_size(chunks)):
+            chunk = mtmd.mtmd_input_chunks_get(chunks, index)
             count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
-            if mtmd.mtmd_input_chunk_get_type(chunk) == _TEXT:
+            if mtmd.mtmd_input_chunk_get_type(chunk) == _TEXT_CHUNK:
                 ids = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))
-                self.runs.append(ids[:count])
+                self.parts.append(ids[:count])
             else:
-                self.runs.append(count)
-                self.tiles[cells] = chunk
-            cells += count
+                self.parts.append(count)
+                self.tiles[offset] = chunk
+            offset += count
 
 
 @dataclass
-class Tile:
-    """An image, or one of its tiles, as rows for the language model."""
+class EncodedTile:
+    """A whole image, or one tile of it, as input embeddings for the language model."""
 
-    _projector: Any
-    chunks: Chunks  # It owns the memory of `_chunk`.
-    _chunk: Any
-    _rows: NDArray[np.float32]
-    decoding_s: float
-    encoding_s: float
+    mtmd_context: Any
+    image: ImageChunks  # This owns the memory of `chunk`.
+    chunk: Any
+    embeddings: NDArray[np.float32]  # It has one row for each KV cell.
+    file_decode_s: float  # The CPU time that turning the image file into pixels took.
+    encode_s: float  # The time that the projector took.
 
     @property
     def is_causal(self) -> bool:
-        """If not, its cells see each other, and must be read together."""
-        return not mtmd.mtmd_decode_use_non_causal(self._projector, self._chunk)
+        """Whether the tile has causal attention. If not, it must be prefilled all at once."""
+        return not mtmd.mtmd_decode_use_non_causal(self.mtmd_context, self.chunk)
 
     @property
-    def positions(self) -> int:
-        return int(mtmd.mtmd_input_chunk_get_n_pos(self._chunk))
+    def num_positions(self) -> int:
+        """The RoPE positions that the tile takes, which with M-RoPE are fewer than its cells."""
+        return int(mtmd.mtmd_input_chunk_get_n_pos(self.chunk))
 
-    def read(self, cells: range, context: Any, position: int, sequence: int) -> bool:
-        """Decode some of its cells. `position` is that of its first. False if that failed."""
-        positions = self._positions_of(cells, position)
-        batch = TokenBatch(len(cells), sequence + 1)
-        batch.fill([(sequence, 0, [0] * len(cells), 0)])
+    def prefill(self, cells: range, context: Any, tile_position: int, llama_id: int) -> bool:
+        """Run `llama_decode` on a range of the tile's cells. False if that failed."""
+        positions = self._positions(cells, tile_position)
+        embeddings = self.embeddings[cells.start :]
+        batch = TokenBatch(len(cells), llama_id + 1)
+        batch.fill([(llama_id, 0, [0] * len(cells), 0)])
         batch.struct.token = None
-        batch.struct.embd = self._rows[cells.start :].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        batch.struct.embd = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         batch.struct.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
         llama.llama_set_causal_attn(context, self.is_causal)
         status = llama.llama_decode(context, batch.struct)
@@ -94,62 +103,76 @@ class Tile:
         llama.llama_set_causal_attn(context, True)
         return not status
 
-    def _positions_of(self, cells: range, first: int) -> NDArray[np.int32]:
-        """Under M-RoPE a cell has four coordinates, and a batch lists them one axis at a time."""
-        if not mtmd.mtmd_decode_use_mrope(self._projector):
-            return first + np.array(cells, np.int32)
-        image = mtmd.mtmd_input_chunk_get_tokens_image(self._chunk)
-        points = (mtmd.mtmd_image_tokens_get_decoder_pos(image, first, cell) for cell in cells)
+    def _positions(self, cells: range, tile_position: int) -> NDArray[np.int32]:
+        """Return the cells' positions. M-RoPE has four for each cell, listed one axis at a time."""
+        if not mtmd.mtmd_decode_use_mrope(self.mtmd_context):
+            return tile_position + np.array(cells, np.int32)
+        tokens = mtmd.mtmd_input_chunk_get_tokens_image(self.chunk)
+        points = (mtmd.mtmd_image_tokens_get_decoder_pos(tokens, tile_position, c) for c in cells)
         return np.array([(p.t, p.y, p.x, p.z) for p in points], np.int32).T.copy()
 
 
 class Projector:
+    """A loaded multimodal projector. Loading raises if it was made for another model."""
+
     def __init__(self, path: Path, model: Any, on_gpu: bool, threads: int) -> None:
         check_gguf(path)
-        self._width = llama.llama_model_n_embd_inp(model)
+        self._embedding_width = llama.llama_model_n_embd_inp(model)
         params = mtmd.mtmd_context_params_default()
         params.use_gpu = on_gpu
         params.n_threads = threads
-        params.print_timings = params.warmup = False
+        params.print_timings = False
+        params.warmup = False
         self._open(path, model, params)
         if not mtmd.mtmd_support_vision(self._context):
-            raise InferQueueError(f"{path} is no projector for images. Give --mmproj another.")
+            raise InferQueueError(f"{path} is not a projector for images. Give --mmproj another.")
         if mtmd.mtmd_decode_use_non_causal(self._context, None):
             self.close()
-            params.image_max_tokens = _ONE_STEP
+            params.image_max_tokens = _MAX_NON_CAUSAL_TOKENS
             self._open(path, model, params)
 
     def _open(self, path: Path, model: Any, params: Any) -> None:
         bindings.log_messages.clear()
-        if not (context := mtmd.mtmd_init_from_file(os.fsencode(path), model, params)):
+        self._context = mtmd.mtmd_init_from_file(os.fsencode(path), model, params)
+        if not self._context:
             raise load_error(
                 f"load the projector {path}", "Give --mmproj the one made for this model."
             )
-        self._context, self.close = context, weakref.finalize(self, mtmd.mtmd_free, context)
+        self.close = weakref.finalize(self, mtmd.mtmd_free, self._context)
         self.close.atexit = False
 
-    def tokens(self, image: image_decoding.Image) -> array[int]:
-        """It needs no pixels. The cells' tokens stand for the image's content."""
+    def tokenize(self, image: image_decoding.Image) -> array[int]:
+        """Return an image's prompt tokens, without decoding its pixels.
+
+        Each cell of a tile gets a negative token that is derived from the image's content, so that
+        the prefix cache can match images as it matches text.
+        """
         tokens = array("i")
-        for run in Chunks(self._context, image.width, image.height, None).runs:
-            tokens.extend(
-                image_decoding.placeholder_tokens(image, len(tokens), run)
-                if isinstance(run, int)
-                else run
-            )
+        for part in ImageChunks(self._context, image.width, image.height, None).parts:
+            if isinstance(part, int):
+                tokens.extend(image_decoding.placeholder_tokens(image, len(tokens), part))
+            else:
+                tokens.extend(part)
         return tokens
 
-    def encode(self, image: Chunks | bytes, first_cell: int, cells: int) -> Tile:
-        """One tile of an image, which is decoded first if need be. Only one thread may call it."""
-        began = thread_time()
+    def encode_tile(self, image: ImageChunks | bytes, offset: int, num_cells: int) -> EncodedTile:
+        """Encode the tile that starts `offset` cells into an image. This is not thread-safe.
+
+        `image` is the image's file, or the chunks that an earlier tile of it came with.
+        """
+        started = thread_time()
         if isinstance(image, bytes):
-            picture = image_decoding.decode_image(image)
-            image = Chunks(self._context, *picture.size, picture.tobytes())
-        decoding_s = thread_time() - began
-        began = perf_counter()
-        chunk = image.tiles.get(first_cell)
-        if chunk is None or cells not in image.runs or mtmd.mtmd_encode_chunk(self._context, chunk):
+            pixels = image_decoding.decode_image(image)
+            image = ImageChunks(self._context, *pixels.size, pixels.tobytes())
+        file_decode_s = thread_time() - started
+
+        started = perf_counter()
+        chunk = image.tiles.get(offset)
+        is_as_tokenized = chunk is not None and num_cells in image.parts
+        if not is_as_tokenized or mtmd.mtmd_encode_chunk(self._context, chunk):
             raise RequestError("an image could not be encoded")
         output = mtmd.mtmd_get_output_embd(self._context)
-        rows = np.ctypeslib.as_array(output, (cells * self._width,)).reshape(cells, -1).copy()
-        return Tile(self._context, image, chunk, rows, decoding_s, perf_counter() - began)
+        values = np.ctypeslib.as_array(output, (num_cells * self._embedding_width,))
+        embeddings = values.reshape(num_cells, -1).copy()
+        encode_s = perf_counter() - started
+        return EncodedTile(self._context, image, chunk, embeddings, file_decode_s, encode_s)

@@ -1,4 +1,4 @@
-"""Ends a thought that has used up its budget, by writing its closer for the model."""
+"""Enforces a reasoning budget, by forcing the tokens that close the model's reasoning."""
 
 from __future__ import annotations
 
@@ -11,36 +11,48 @@ from scheduler.task import ReasoningBudget
 
 
 class ReasoningLimiter:
-    """It follows the answer with the reader that the client's text goes through."""
+    """Counts one answer's reasoning tokens, and closes the reasoning when its budget is used up.
+
+    It follows the answer with the same output parser that the API uses, so that both agree on
+    where reasoning starts and ends.
+    """
 
     def __init__(self, budget: ReasoningBudget, codec: LlamaCodec) -> None:
         self._codec = codec
-        self._left = budget.tokens
-        self._reader = codec.chat.output_parser({name: {} for name in budget.tools}, budget.stage)
-        weakref.finalize(self, self._reader.close)
+        self._tokens_left = budget.tokens
+        chat = codec.chat
+        self._parser = chat.output_parser({name: {} for name in budget.tools}, budget.stage)
+        weakref.finalize(self, self._parser.close)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._closer = codec.chat.special_tokens.to_placeholders(
-            codec.chat.family.reasoning_tags.close
-        )
-        self._latest = ""
-        self._owed: deque[int] = deque()
+        self._closing_tag = chat.special_tokens.to_placeholders(chat.family.reasoning_tags.close)
+        self._recent_text = ""  # The end of the answer, no longer than the closing tag.
+        self._forced_tokens: deque[int] = deque()
 
-    def forced(self) -> int | None:
-        """The token that must come next, if any."""
-        in_a_character = self._decoder.getstate()[0]
-        if not self._owed and self._left <= 0 and self._reader.in_reasoning and not in_a_character:
-            closer = self._closer
-            begun = max(n for n in range(len(closer)) if self._latest.endswith(closer[:n]))
-            gap = "" if begun or self._codec.chat.family.has_channels else "\n"
-            for run in self._codec.chat.special_tokens.split(gap + closer[begun:]):
-                self._owed += (
-                    [run] if isinstance(run, int) else self._codec.encode_continuation(run)
-                )
-        return self._owed.popleft() if self._owed else None
+    def take_forced_token(self) -> int | None:
+        """Return the token that must come next, or None if the model may choose freely."""
+        if not self._forced_tokens and self._tokens_left <= 0 and self._parser.in_reasoning:
+            undecoded_bytes, _ = self._decoder.getstate()
+            if not undecoded_bytes:  # A character that is half written is finished first.
+                self._queue_closing_tag()
+        return self._forced_tokens.popleft() if self._forced_tokens else None
 
-    def note(self, token: int) -> None:
-        self._left -= self._reader.in_reasoning
-        mark = self._codec.chat.special_tokens.placeholder_by_token.get(token)
-        text = mark or self._decoder.decode(self._codec.pieces[token])
-        self._latest = (self._latest + text)[-len(self._closer) :]
-        self._reader.feed(text)
+    def _queue_closing_tag(self) -> None:
+        """Queue the tokens of the closing tag, or of its rest if the model has already begun it."""
+        chat = self._codec.chat
+        tag = self._closing_tag
+        written = max(n for n in range(len(tag)) if self._recent_text.endswith(tag[:n]))
+        separator = "" if written or chat.family.has_channels else "\n"
+        for part in chat.special_tokens.split(separator + tag[written:]):
+            if isinstance(part, int):
+                self._forced_tokens.append(part)
+            else:
+                self._forced_tokens.extend(self._codec.encode_continuation(part))
+
+    def accept(self, token: int) -> None:
+        """Feed the answer's next token to the parser, and charge it to the budget if it reasons."""
+        if self._parser.in_reasoning:
+            self._tokens_left -= 1
+        placeholder = self._codec.chat.special_tokens.placeholder_by_token.get(token)
+        text = placeholder or self._decoder.decode(self._codec.pieces[token])
+        self._recent_text = (self._recent_text + text)[-len(self._closing_tag) :]
+        self._parser.feed(text)

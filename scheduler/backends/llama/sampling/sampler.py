@@ -1,4 +1,9 @@
-"""Picks requests' next tokens."""
+"""Samples the next token of each request in a step, and computes its log-probabilities.
+
+A row of logits is first processed in place: logit bias, grammar mask, reasoning budget and
+`min_tokens`. The request's llama.cpp sampler chain then picks a token. It sees only the top tokens
+where that gives the same result, and otherwise the whole vocabulary.
+"""
 
 from __future__ import annotations
 
@@ -15,35 +20,44 @@ from msgspec.structs import replace
 from scheduler.backends.llama import bindings
 from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.sampling.reasoning_budget import ReasoningLimiter
-from scheduler.backends.llama.sampling.sampler_chain import first_cut, repeat_window, stages_of
+from scheduler.backends.llama.sampling.sampler_chain import (
+    build_chain,
+    first_cutoff,
+    penalized_prompt_tokens,
+)
 from scheduler.backends.llama.sampling.topk import (
     CANDIDATE,
     Candidates,
     Cutoff,
     Logits,
     TopKSampler,
-    candidates_of,
-    job,
+    make_candidates,
+    pack_job,
 )
 from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 from scheduler.backends.top_logprobs import TopLogprobs
 from scheduler.core.step_plan import Logprob
 from scheduler.task import SamplingParams
 
-# A grammar may take so long to apply, and more for each token.
-_MASK_ALLOWANCE_S = 1.0
-_MASK_S_A_TOKEN = 0.015
-_FEW_BIASES = 8  # so many are quicker one by one
-_WIDEST_CUT = Cutoff(1024, -math.log(1e-5))
-_USUAL_REPEAT_WINDOW = 256
-_FIRST_DRAW_S = 0.01  # A costly sampler is taken to need this long, until it has been timed.
+# A grammar's masks draw on a time budget of this size, which refills a little with each token.
+# The request fails when the budget is used up.
+_MASK_BUDGET_S = 1.0
+_MASK_REFILL_PER_TOKEN_S = 0.015
+# Up to this many banned tokens are quicker to set one by one than through numpy's indexing.
+_FEW_BIASES = 8
+# A wider cutoff may keep most of the vocabulary, which saves no time and makes it unpredictable.
+_WIDEST_CUTOFF = Cutoff(k=1024, margin=-math.log(1e-5))
+# A repetition penalty over more prompt tokens than this makes a sampler costly.
+_CHEAP_PENALTY_WINDOW = 256
+# A costly sampler is assumed to take this long for a token, until it has been timed.
+_ASSUMED_SAMPLE_S = 0.01
+_MAX_FAILURE_CHARS = 200
 _NAN_FAILURE = "the model gave NaN. Its weights may be damaged, or overflow at this precision"
-_SIZE = CANDIDATE.itemsize
-_LOWEST = float(np.finfo(np.float32).min)
+_LOWEST_LOGIT = float(np.finfo(np.float32).min)
 
 
-class _Array(ctypes.Structure):
-    """A `llama_token_data_array` that takes a bare address."""
+class _TokenDataArray(ctypes.Structure):
+    """llama.cpp's `llama_token_data_array`, with its data as a bare address."""
 
     _fields_ = (
         ("data", ctypes.c_size_t),
@@ -53,14 +67,17 @@ class _Array(ctypes.Structure):
     )
 
 
-def logits_of(context: Any, rows: int, vocabulary: int) -> Logits:
-    """The last step's, in llama.cpp's own memory."""
-    memory: Any = (ctypes.c_float * (rows * vocabulary)).from_address(bindings.logits_of(context))
-    return np.frombuffer(memory, np.float32).reshape(rows, vocabulary)
+def last_logits(context: Any, rows: int, vocab_size: int) -> Logits:
+    """Return the logits of the last `llama_decode`, as a view of llama.cpp's own memory."""
+    memory: Any = (ctypes.c_float * (rows * vocab_size)).from_address(bindings.get_logits(context))
+    return np.frombuffer(memory, np.float32).reshape(rows, vocab_size)
 
 
-def sample(logits: Logits, samplers: dict[int, Sampler], drawer: TopKSampler) -> None:
-    """Each draws from its row, which it may change."""
+def sample_rows(logits: Logits, samplers: dict[int, Sampler], topk: TopKSampler) -> None:
+    """Have each sampler pick a token from the row of logits that is its key in `samplers`.
+
+    The results are left in each sampler's `token`, `logprob` and `failure`. The rows are changed.
+    """
     address = logits.ctypes.data
     stride = logits.strides[0]
     jobs = {}
@@ -69,225 +86,263 @@ def sample(logits: Logits, samplers: dict[int, Sampler], drawer: TopKSampler) ->
         if math.isnan(logits[row, 0]):  # A NaN in any layer reaches every logit.
             sampler.failure = _NAN_FAILURE
             continue
-        began = thread_time() if sampler.costly else 0.0
-        if sampler.edits:
-            sampler.edit(logits[row])
-        if sampler.cut is not None and not sampler.failure:
-            jobs[row] = sampler.job(address + row * stride)
-        if sampler.costly:
-            sampler.draw_s = thread_time() - began
-    drawn = dict(zip(jobs, drawer.draw([*jobs.values()]), strict=True))
+        started = thread_time() if sampler.is_costly else 0.0
+        if sampler.processes_logits:
+            sampler.process_logits(logits[row])
+        if sampler.cutoff is not None and not sampler.failure:
+            jobs[row] = sampler.topk_job(address + row * stride)
+        if sampler.is_costly:
+            sampler.sample_s = thread_time() - started
+
+    tokens = dict(zip(jobs, topk.sample([*jobs.values()]), strict=True))
     for row, sampler in samplers.items():
-        began = thread_time() if sampler.costly else 0.0
+        started = thread_time() if sampler.is_costly else 0.0
         if not sampler.failure:
-            token = drawn.get(row, -1)
-            sampler.follow(token if token >= 0 else sampler.draw_among_all(logits[row]))
-        if sampler.costly:
-            sampler.draw_s += thread_time() - began
+            token = tokens.get(row, -1)
+            if token < 0:
+                token = sampler.sample_whole_vocabulary(logits[row])
+            sampler.advance(token)
+        if sampler.is_costly:
+            sampler.sample_s += thread_time() - started
 
 
-def _cut_of(sampling: SamplingParams, vocabulary: int) -> Cutoff | None:
-    """A cut that may keep most of the vocabulary saves nothing, and its time could not be told."""
-    cut = None if sampling.post_sampling else first_cut(sampling, vocabulary)
+def _usable_cutoff(sampling: SamplingParams, vocab_size: int) -> Cutoff | None:
+    """Return the cutoff for the top-k fast path, or None if a request must take the slow path."""
+    if sampling.post_sampling:
+        return None
+    cutoff = first_cutoff(sampling, vocab_size)
+    if cutoff is None or cutoff.k > _WIDEST_CUTOFF.k or cutoff.margin > _WIDEST_CUTOFF.margin:
+        return None
+    return cutoff
+
+
+def is_costly(sampling: SamplingParams, vocab_size: int) -> bool:
+    """Whether these parameters can make building a sampler, or sampling a token, unusually slow."""
     return (
-        cut if cut and cut.best <= _WIDEST_CUT.best and cut.margin <= _WIDEST_CUT.margin else None
-    )
-
-
-def is_costly(sampling: SamplingParams, vocabulary: int) -> bool:
-    """Whether making its sampler, or drawing a token, can take far longer than is usual."""
-    return (
-        _cut_of(sampling, vocabulary) is None
+        _usable_cutoff(sampling, vocab_size) is None
         or sampling.grammar is not None
         or sampling.top_logprobs is not None
         or len(sampling.logit_bias) > _FEW_BIASES
-        or repeat_window(sampling) > _USUAL_REPEAT_WINDOW
+        or penalized_prompt_tokens(sampling) > _CHEAP_PENALTY_WINDOW
     )
 
 
 class Sampler:
-    """It outlives a pause, so its random numbers, penalties and grammar go on where they were."""
+    """One request's sampling state: its random numbers, penalties and position in its grammar.
+
+    The sampler survives a preemption. After a migration a new one is built, and replays the
+    `resumed` tokens that the other replica generated.
+    """
 
     def __init__(
         self,
         sampling: SamplingParams,
         codec: LlamaCodec,
         prompt: Sequence[int] = (),
-        written: Sequence[int] = (),
+        resumed: Sequence[int] = (),
     ) -> None:
-        """It goes on after what was `written`, with random numbers that are not those again."""
-        if written and sampling.seed is not None:
-            sampling = replace(sampling, seed=sampling.seed + len(written))
-        # Of the last token:
-        self.token = 0
-        self.failure = ""
-        self.logprob: Logprob | None = None
+        if resumed and sampling.seed is not None:  # Do not draw the same random numbers again.
+            sampling = replace(sampling, seed=sampling.seed + len(resumed))
+        self._vocab_size = len(codec.pieces)
+        self._chain = build_chain(sampling, codec, prompt)
+        self._chain_address = ctypes.cast(self._chain, ctypes.c_void_p).value
+        self.cutoff = _usable_cutoff(sampling, self._vocab_size)
+        self.is_costly = is_costly(sampling, self._vocab_size)  # Only costly samplers are timed.
 
-        self._vocabulary = len(codec.pieces)
-        self.costly = is_costly(sampling, self._vocabulary)  # Only such a sampler is timed.
+        # These describe the last token that was sampled.
+        self.token = 0
+        self.logprob: Logprob | None = None
+        self.failure = ""
         self.mask_s = 0.0
-        self.draw_s = _FIRST_DRAW_S if self.costly else 0.0
-        self._mask: bytes | None = None  # The tokens that its grammar allows next, once known.
-        self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
-        self._address = ctypes.cast(self._chain, ctypes.c_void_p).value
-        for stage in stages_of(sampling, codec, prompt):
-            llama.llama_sampler_chain_add(self._chain, stage)
-        self._matcher: Any = None
+        self.sample_s = _ASSUMED_SAMPLE_S if self.is_costly else 0.0
+
+        self._matcher: Any = None  # llguidance's position in the request's grammar.
         if sampling.grammar:
             self._matcher = codec.compile_grammar(sampling.grammar).native.deep_copy()
-        self._allowance_s = _MASK_ALLOWANCE_S
-        self._post_sampling = sampling.post_sampling
+        self._mask: bytes | None = None  # A bit for each token that the grammar allows next.
+        self._mask_budget_s = _MASK_BUDGET_S
+
         self._top_logprobs = sampling.top_logprobs
-        self._raw: Logits | None = None
-        self._thoughts = ReasoningLimiter(sampling.budget, codec) if sampling.budget else None
+        self._post_sampling = sampling.post_sampling
+        self._raw_logits: Logits | None = None  # A copy of the row from before it was processed.
+
+        self._limiter = ReasoningLimiter(sampling.budget, codec) if sampling.budget else None
+        self._tokens_until_minimum = sampling.min_tokens
+        self._ending_tokens = [*codec.eog_tokens, *sampling.stop_tokens]
+        self._set_up_logit_bias(sampling, codec)
+        self._set_up_penalties(sampling, prompt)
+        self.processes_logits = bool(
+            len(self._bias_ids)
+            or self._tracks_penalties
+            or sampling.min_tokens
+            or self._matcher is not None
+            or self._top_logprobs is not None
+            or self._limiter is not None
+        )
+
+        for token in resumed:
+            if self._limiter:
+                self._limiter.take_forced_token()
+            bindings.sampler_accept(self._chain_address, token)
+            self.advance(token)
+
+    def _set_up_logit_bias(self, sampling: SamplingParams, codec: LlamaCodec) -> None:
         bias = {**sampling.logit_bias, **dict.fromkeys(codec.suppressed_tokens, -np.inf)}
         if (sampling.ignore_eos or sampling.forced_tokens) and self._matcher is None:
             bias |= dict.fromkeys(codec.eog_tokens, -np.inf)
-        self._biased = np.array(list(bias), dtype=np.intp)
-        self._bias = np.array(list(bias.values()), dtype=np.float32)
-        few = len(bias) <= _FEW_BIASES and all(one == -np.inf for one in bias.values())
-        self._barred = list(bias) if few else None
-        self._tokens_to_minimum = sampling.min_tokens
-        self._endings = [*codec.eog_tokens, *sampling.stop_tokens]
+        self._bias_ids = np.array(list(bias), dtype=np.intp)
+        self._bias_values = np.array(list(bias.values()), dtype=np.float32)
+        only_bans = all(value == -np.inf for value in bias.values())
+        self._few_banned = list(bias) if only_bans and len(bias) <= _FEW_BIASES else None
 
-        # A penalty changes a token's rank, so all that may have one go past the shortlist.
-        self.cut = _cut_of(sampling, self._vocabulary)
-        self._aside: Candidates | None = None
-        self._penalizes = self.cut is not None and bool(
+    def _set_up_penalties(self, sampling: SamplingParams, prompt: Sequence[int]) -> None:
+        """Start tracking the tokens that a penalty may apply to, for the top-k fast path.
+
+        A penalty changes a token's rank after the top k have been selected. So such tokens are
+        taken out of the selection, and always passed to the chain beside it.
+        """
+        self._tracks_penalties = self.cutoff is not None and bool(
             sampling.repeat_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         )
-        self._seen = {t for t in prompt[max(0, len(prompt) - repeat_window(sampling)) :] if t >= 0}
-        self._penalized = array("l", self._seen)
-        self.edits = bool(bias or self._penalizes or sampling.min_tokens) or any(
-            part is not None for part in (self._matcher, self._top_logprobs, self._thoughts)
-        )
-        for token in written:
-            if self._thoughts:
-                self._thoughts.forced()
-            bindings.accept(self._address, token)
-            self.follow(token)
+        window_start = max(0, len(prompt) - penalized_prompt_tokens(sampling))
+        self._penalized_set = {token for token in prompt[window_start:] if token >= 0}
+        self._penalized_ids = array("l", self._penalized_set)
+        self._penalized_candidates: Candidates | None = None
 
     @property
-    def complete(self) -> bool:
-        """Whether its grammar allows nothing more."""
+    def is_grammar_complete(self) -> bool:
+        """Whether the request has a grammar that allows no further token."""
         return self._matcher is not None and bool(self._matcher.is_stopped())
-
-    def edit(self, logits: Logits) -> None:
-        if self._top_logprobs is not None and not self._post_sampling:
-            self._raw = logits.copy()
-        if self._barred is None:
-            logits[self._biased] += self._bias
-        for token in self._barred or ():
-            logits[token] = -math.inf
-        if self._thoughts and (forced := self._thoughts.forced()) is not None:
-            logits[:] = -np.inf
-            logits[forced] = 0
-        elif self._matcher is not None:
-            self._apply_mask(logits)
-        if self._tokens_to_minimum > 0:
-            self._bar_endings(logits)
-        if self._penalized and self._penalizes:
-            ids = np.array(self._penalized, np.intp)
-            ids = ids[logits[ids] != -np.inf]
-            self._aside = candidates_of(ids, logits[ids])
-            logits[ids] = -np.inf
-
-    def _bar_endings(self, logits: Logits) -> None:
-        """Keep the answer from ending, unless its grammar allows nothing else."""
-        original = logits[self._endings]
-        logits[self._endings] = -np.inf
-        if logits.max() == -np.inf:
-            logits[self._endings] = original
 
     @property
     def needs_mask(self) -> bool:
+        """Whether the request has a grammar whose next token mask has not been computed yet."""
         return self._matcher is not None and self._mask is None
 
     def compute_mask(self) -> None:
-        """It needs no logits, so it may be done before the step, and on another thread."""
-        if self.needs_mask:
-            began = thread_time()
-            self._mask = self._matcher.compute_bitmask()
-            self.mask_s = thread_time() - began
-            self._allowance_s = min(
-                _MASK_ALLOWANCE_S, self._allowance_s + _MASK_S_A_TOKEN - self.mask_s
-            )
+        """Compute the tokens that the grammar allows next, if that is still to be done.
 
-    def _apply_mask(self, logits: Logits) -> None:
+        This needs no logits, so it may run before the step, and on another thread.
+        """
+        if self.needs_mask:
+            started = thread_time()
+            self._mask = self._matcher.compute_bitmask()
+            self.mask_s = thread_time() - started
+            refilled_s = self._mask_budget_s + _MASK_REFILL_PER_TOKEN_S - self.mask_s
+            self._mask_budget_s = min(_MASK_BUDGET_S, refilled_s)
+
+    def process_logits(self, logits: Logits) -> None:
+        """Apply the logit bias, reasoning budget, grammar and `min_tokens` to a row, in place."""
+        if self._top_logprobs is not None and not self._post_sampling:
+            self._raw_logits = logits.copy()
+        if self._few_banned is None:
+            logits[self._bias_ids] += self._bias_values
+        else:
+            for token in self._few_banned:
+                logits[token] = -math.inf
+        forced_token = self._limiter.take_forced_token() if self._limiter else None
+        if forced_token is not None:
+            logits[:] = -np.inf
+            logits[forced_token] = 0
+        elif self._matcher is not None:
+            self._apply_grammar_mask(logits)
+        if self._tokens_until_minimum > 0:
+            self._ban_ending_tokens(logits)
+        if self._penalized_ids and self._tracks_penalties:
+            ids = np.array(self._penalized_ids, np.intp)
+            ids = ids[logits[ids] != -np.inf]
+            self._penalized_candidates = make_candidates(ids, logits[ids])
+            logits[ids] = -np.inf
+
+    def _apply_grammar_mask(self, logits: Logits) -> None:
         assert self._mask is not None
         mask = np.frombuffer(self._mask, np.uint8)
-        barred = np.unpackbits(~mask, count=self._vocabulary, bitorder="little").view(np.bool_)
-        if self._allowance_s < 0:
-            self._fail("it is too slow to apply. Write it with less ambiguity or recursion")
-        elif self._matcher.is_error() or barred.all():
-            self._fail(self._matcher.get_error())
-        np.copyto(logits, -np.inf, where=barred)
+        banned = np.unpackbits(~mask, count=self._vocab_size, bitorder="little").view(np.bool_)
+        if self._mask_budget_s < 0:
+            self._fail_grammar("it is too slow to apply. Write it with less ambiguity or recursion")
+        elif self._matcher.is_error() or banned.all():
+            self._fail_grammar(self._matcher.get_error())
+        np.copyto(logits, -np.inf, where=banned)
 
-    def _fail(self, cause: str) -> None:
-        self.failure = f"its grammar could not go on: {cause}"[:200]
+    def _fail_grammar(self, cause: str) -> None:
+        self.failure = f"its grammar could not go on: {cause}"[:_MAX_FAILURE_CHARS]
 
-    def job(self, logits: int) -> bytes:
-        assert self.cut is not None
-        aside = (0, 0) if self._aside is None else (self._aside.ctypes.data, len(self._aside))
-        return job(self._address, *self.cut, logits, *aside)
+    def _ban_ending_tokens(self, logits: Logits) -> None:
+        """Keep the answer from ending, unless its grammar allows nothing else."""
+        original = logits[self._ending_tokens]
+        logits[self._ending_tokens] = -np.inf
+        if logits.max() == -np.inf:
+            logits[self._ending_tokens] = original
 
-    def draw_among_all(self, logits: Logits) -> int:
-        if self._aside is not None:
-            logits[self._aside["id"]] = self._aside["logit"]
-        # XTC and typical sampling can pick a token of no probability, so barred ones are left out.
+    def topk_job(self, logits_address: int) -> bytes:
+        """Pack the job that has `TopKSampler` run this request's chain on a row of logits."""
+        assert self.cutoff is not None
+        penalized = self._penalized_candidates
+        extra = (0, 0) if penalized is None else (penalized.ctypes.data, len(penalized))
+        return pack_job(self._chain_address, *self.cutoff, logits_address, *extra)
+
+    def sample_whole_vocabulary(self, logits: Logits) -> int:
+        """Run the chain on every token that is not banned. This is the slow path."""
+        if self._penalized_candidates is not None:
+            logits[self._penalized_candidates["id"]] = self._penalized_candidates["logit"]
+        # XTC and typical sampling can pick a token of zero probability, so banned ones are removed.
         allowed = np.flatnonzero(logits != -np.inf)
-        ids = allowed if len(allowed) else np.arange(self._vocabulary)
-        candidates = candidates_of(ids, logits[ids])
-        left = _Array(candidates.ctypes.data, len(candidates), -1, False)
-        bindings.apply(self._address, ctypes.addressof(left))
-        token = ctypes.c_int32.from_address(left.data + left.selected * _SIZE).value
+        ids = allowed if len(allowed) else np.arange(self._vocab_size)
+        candidates = make_candidates(ids, logits[ids])
+        remaining = _TokenDataArray(candidates.ctypes.data, len(candidates), -1, False)
+        bindings.sampler_apply(self._chain_address, ctypes.addressof(remaining))
+        selected_address = remaining.data + remaining.selected * CANDIDATE.itemsize
+        token = ctypes.c_int32.from_address(selected_address).value
         if self._post_sampling:
-            self.logprob = _as_sampled(left, self._top_logprobs)
-        bindings.accept(self._address, token)
+            self.logprob = _post_sampling_logprob(remaining, self._top_logprobs)
+        bindings.sampler_accept(self._chain_address, token)
         return token
 
-    def follow(self, token: int) -> None:
-        """One that its chain has accepted."""
+    def advance(self, token: int) -> None:
+        """Record the token that the chain has just picked, and move the grammar past it."""
         self.token = token
         self._mask = None
-        if not self.edits:
+        if not self.processes_logits:
             return
-        self._tokens_to_minimum -= 1
-        if self._raw is not None:
-            self.logprob = _logprob(self._raw, token, self._top_logprobs or 0)
-        if self._penalizes and token not in self._seen:
-            self._seen.add(token)
-            self._penalized.append(token)
+        self._tokens_until_minimum -= 1
+        if self._raw_logits is not None:
+            self.logprob = _model_logprob(self._raw_logits, token, self._top_logprobs or 0)
+        if self._tracks_penalties and token not in self._penalized_set:
+            self._penalized_set.add(token)
+            self._penalized_ids.append(token)
         if self._matcher is not None and not self._matcher.consume_token(token):
-            self._fail(self._matcher.get_error())
-        elif self._thoughts:
-            self._thoughts.note(token)
+            self._fail_grammar(self._matcher.get_error())
+        elif self._limiter:
+            self._limiter.accept(token)
 
     def close(self) -> None:
         llama.llama_sampler_free(self._chain)
 
 
-def _as_sampled(found: _Array, top: int | None) -> Logprob:
-    """With the chances that the samplers left."""
-    left = np.frombuffer(ctypes.string_at(found.data, found.size * _SIZE), CANDIDATE)
-    token = int(left[found.selected]["id"])
-    chance = float(left[found.selected]["p"])
-    if not chance > 0:  # the greedy sampler computes none
-        return Logprob(token, 0.0, [(token, 0.0)][:top])
-    best = left[np.argsort(-left["p"])[:top]]
+def _post_sampling_logprob(remaining: _TokenDataArray, num_top: int | None) -> Logprob:
+    """Return log-probabilities from the distribution that was left after the chain's filters."""
+    data = ctypes.string_at(remaining.data, remaining.size * CANDIDATE.itemsize)
+    candidates = np.frombuffer(data, CANDIDATE)
+    token = int(candidates[remaining.selected]["id"])
+    probability = float(candidates[remaining.selected]["p"])
+    if not probability > 0:  # The greedy sampler computes no probabilities.
+        return Logprob(token, 0.0, [(token, 0.0)][:num_top])
+    best = candidates[np.argsort(-candidates["p"])[:num_top]]
     best = best[best["p"] > 0]
-    others = TopLogprobs(best["id"].tolist(), map(math.log, best["p"].tolist()))
-    return Logprob(token, math.log(chance), others)
+    top = TopLogprobs(best["id"].tolist(), map(math.log, best["p"].tolist()))
+    return Logprob(token, math.log(probability), top)
 
 
-def _logprob(logits: Logits, token: int, top: int) -> Logprob:
-    """It spoils the logits."""
-    count = min(max(1, top), len(logits))
-    ids = np.flatnonzero(logits >= max(np.partition(logits, -count)[-count], _LOWEST))
-    ids = ids[np.argsort(-logits[ids], kind="stable")[:top]]
-    best = logits[ids].astype(np.float64)
-    own = float(logits[token])
+def _model_logprob(logits: Logits, token: int, num_top: int) -> Logprob:
+    """Return log-probabilities from the model's own distribution. This overwrites `logits`."""
+    count = min(max(1, num_top), len(logits))
+    threshold = max(np.partition(logits, -count)[-count], _LOWEST_LOGIT)
+    top_ids = np.flatnonzero(logits >= threshold)
+    top_ids = top_ids[np.argsort(-logits[top_ids], kind="stable")[:num_top]]
+    top_logits = logits[top_ids].astype(np.float64)
+    token_logit = float(logits[token])
     highest = float(logits.max())
     logits -= highest
-    total = highest + math.log(np.exp(logits, out=logits).sum())
-    return Logprob(token, own - total, TopLogprobs(ids.tolist(), (best - total).tolist()))
+    log_sum_exp = highest + math.log(np.exp(logits, out=logits).sum())
+    top = TopLogprobs(top_ids.tolist(), (top_logits - log_sum_exp).tolist())
+    return Logprob(token, token_logit - log_sum_exp, top)

@@ -1,4 +1,5 @@
-// Runs llama.cpp's samplers on the few tokens that they could pick. See shortlists.py.
+// Selects the best few tokens of each row of logits, and runs llama.cpp's samplers on only those.
+// topk.py calls this, and explains why the result is the same as on the whole vocabulary.
 
 #include <float.h>
 #include <stdatomic.h>
@@ -7,22 +8,29 @@
 #include <stddef.h>
 #include <string.h>
 
-enum { BLOCK = 32, AHEAD = 1024, CACHE_LINE = 16 };  // in logits
+// These sizes are counted in logits.
+enum {
+    BLOCK = 32,  // A block is compared with the threshold by vector instructions, all at once.
+    PREFETCH_DISTANCE = 1024,
+    CACHE_LINE = 16,
+};
 
+// These two match llama.cpp's llama_token_data and llama_token_data_array.
 typedef struct { int32_t id; float logit, p; } Candidate;
 typedef struct { Candidate *data; size_t size; int64_t selected; bool sorted; } Candidates;
 
+// One row to sample from. topk.py packs this struct.
 typedef struct {
     void *chain;
-    int64_t best;
-    double margin;
+    int64_t k;                   // The k highest logits are kept,
+    double margin;               // and so is any logit within this margin of the highest.
     const float *logits;
-    const Candidate *aside;
-    int64_t aside_count;
+    const Candidate *penalized;  // These tokens go to the chain whatever their logits are.
+    int64_t penalized_count;
 } Job;
 
-// Puts a logit in the place of a heap's least.
-static void sift(float *heap, int64_t size, float logit) {
+// Replaces the smallest value of a min-heap with a larger logit.
+static void replace_smallest(float *heap, int64_t size, float logit) {
     int64_t at = 0;
     for (int64_t child = 1; child < size; at = child, child = 2 * at + 1) {
         child += child + 1 < size && heap[child + 1] < heap[child];
@@ -32,48 +40,57 @@ static void sift(float *heap, int64_t size, float logit) {
     heap[at] = logit;
 }
 
-// In the order of their ids. The bar only rises, so nearly every block is passed over whole.
-static size_t shortlist(const Job *job, int64_t width, float *heap, Candidate *found) {
+// Writes the tokens that a job keeps to `found`, in the order of their ids, and returns their count.
+// The threshold only rises during the scan, so nearly every block is skipped whole.
+static size_t select_candidates(const Job *job, int64_t vocab_size, float *heap, Candidate *found) {
     const float *logits = job->logits;
-    const int64_t best = job->best < width ? job->best : width;
-    float bar = -FLT_MAX, highest = -FLT_MAX;
+    const int64_t k = job->k < vocab_size ? job->k : vocab_size;
+    float threshold = -FLT_MAX, highest = -FLT_MAX;
     size_t count = 0, kept = 0;
-    for (int64_t i = 0; i < best; i++) heap[i] = bar;
-    for (int64_t start = 0; start < width; start += BLOCK) {
-        if (start + BLOCK <= width) {
-            int reaching = 0;
-            for (int i = 0; i < BLOCK; i += CACHE_LINE) __builtin_prefetch(logits + start + AHEAD + i);
-            for (int i = 0; i < BLOCK; i++) reaching |= -(logits[start + i] >= bar);
-            if (!reaching) continue;
+    for (int64_t i = 0; i < k; i++) heap[i] = threshold;
+    for (int64_t start = 0; start < vocab_size; start += BLOCK) {
+        if (start + BLOCK <= vocab_size) {
+            int any_passes = 0;
+            for (int i = 0; i < BLOCK; i += CACHE_LINE) {
+                __builtin_prefetch(logits + start + PREFETCH_DISTANCE + i);
+            }
+            for (int i = 0; i < BLOCK; i++) any_passes |= -(logits[start + i] >= threshold);
+            if (!any_passes) continue;
         }
-        for (int64_t id = start; id < start + BLOCK && id < width; id++) {
+        for (int64_t id = start; id < start + BLOCK && id < vocab_size; id++) {
             const float logit = logits[id];
-            if (!(logit >= bar)) continue;
+            if (!(logit >= threshold)) continue;  // Written this way, the test skips NaN too.
             found[count++] = (Candidate){(int32_t)id, logit, 0};
-            if (logit > heap[0]) sift(heap, best, logit);
+            if (logit > heap[0]) replace_smallest(heap, k, logit);
             if (logit > highest) highest = logit;
-            bar = heap[0] < highest - job->margin ? heap[0] : highest - job->margin;
+            threshold = heap[0] < highest - job->margin ? heap[0] : highest - job->margin;
         }
     }
+    // Drop the tokens that passed only an earlier, lower threshold.
     for (size_t i = 0; i < count; i++) {
-        if (found[i].logit >= bar) found[kept++] = found[i];
+        if (found[i].logit >= threshold) found[kept++] = found[i];
     }
     return kept;
 }
 
-// Several threads may run it at once. A job that finds no finite logit leaves its token alone.
+// Samples a token for each job, into `tokens`. A job with no finite logit leaves its entry alone.
+// Several threads may run this at once on the same jobs, and each claims jobs through `next_job`.
+// A thread's `scratch` has room for three times the vocabulary: two for candidates, one for the heap.
 void draw(
-    const Job *jobs, int64_t count, _Atomic int64_t *taken, int32_t *tokens, int64_t width,
-    Candidate *scratch,  // three times the width
-    void (*apply)(void *, Candidates *), void (*accept)(void *, int32_t)
+    const Job *jobs, int64_t count, _Atomic int64_t *next_job, int32_t *tokens, int64_t vocab_size,
+    Candidate *scratch, void (*apply)(void *, Candidates *), void (*accept)(void *, int32_t)
 ) {
-    for (int64_t n; (n = atomic_fetch_add(taken, 1)) < count;) {
+    float *heap = (float *)(scratch + 2 * vocab_size);
+    for (int64_t n; (n = atomic_fetch_add(next_job, 1)) < count;) {
         const Job *job = jobs + n;
-        const size_t size = shortlist(job, width, (float *)(scratch + 2 * width), scratch);
+        const size_t size = select_candidates(job, vocab_size, heap, scratch);
         if (!size) continue;
-        if (job->aside_count) memcpy(scratch + size, job->aside, job->aside_count * sizeof *scratch);
-        Candidates left = {scratch, size + job->aside_count, -1, false};
-        apply(job->chain, &left);
-        accept(job->chain, tokens[n] = left.data[left.selected].id);
+        if (job->penalized_count) {
+            memcpy(scratch + size, job->penalized, job->penalized_count * sizeof *scratch);
+        }
+        Candidates candidates = {scratch, size + job->penalized_count, -1, false};
+        apply(job->chain, &candidates);
+        tokens[n] = candidates.data[candidates.selected].id;
+        accept(job->chain, tokens[n]);
     }
 }

@@ -1,4 +1,4 @@
-"""Runs native code that recurses on a client's input, where a usual stack would overflow."""
+"""Runs native code on a large stack, so that deep recursion on a client's input cannot crash it."""
 
 from __future__ import annotations
 
@@ -9,22 +9,31 @@ from typing import TypeVar
 
 from scheduler.errors import RequestError
 
-Returned = TypeVar("Returned")
-_SPARE_BYTES = 2 << 20  # of any thread's own stack
-_sizing = threading.Lock()
+T = TypeVar("T")
+
+# Any thread is assumed to have this much of its stack free.
+_SAFE_STACK_BYTES = 2 << 20
+# `threading.stack_size` is a setting of the whole process.
+_stack_size_lock = threading.Lock()
 
 
-def with_stack(size_bytes: int, call: Callable[[], Returned]) -> Returned:
-    """Only the part that is used takes memory, and it is given back with the thread."""
-    if size_bytes <= _SPARE_BYTES:
+def call_with_stack(size_bytes: int, call: Callable[[], T]) -> T:
+    """Run `call` with at least `size_bytes` of stack, on a new thread if that is necessary.
+
+    Only the part of the stack that is used takes memory, and it is freed with the thread.
+    """
+    if size_bytes <= _SAFE_STACK_BYTES:
         return call()
+    rounded_bytes = (size_bytes // _SAFE_STACK_BYTES + 2) * _SAFE_STACK_BYTES
     with ThreadPoolExecutor(1) as thread:
-        with _sizing:  # the size is a setting of the whole process
-            usual = threading.stack_size((size_bytes // _SPARE_BYTES + 2) * _SPARE_BYTES)
+        with _stack_size_lock:
+            previous_bytes = threading.stack_size(rounded_bytes)
             try:
-                result = thread.submit(call)
+                future = thread.submit(call)
             except RuntimeError:
-                raise RequestError("The server lacks the memory for it. Send less.") from None
+                raise RequestError(
+                    "The server lacks the memory for this input. Send less."
+                ) from None
             finally:
-                threading.stack_size(usual)
-        return result.result()
+                threading.stack_size(previous_bytes)
+        return future.result()

@@ -1,4 +1,4 @@
-"""Remembers the tokens of long parts of prompts, so that a turn tokenizes only what is new."""
+"""Caches the tokens of long prompt passages, so that a chat's next turn tokenizes only new text."""
 
 from __future__ import annotations
 
@@ -7,29 +7,37 @@ import threading
 from array import array
 from collections.abc import Callable
 
-_MOST_TOKENS = 16 << 20
+_MAX_CACHED_TOKENS = 16 << 20  # That is 64 MiB.
 
 
 class TokenizationCache:
-    """Any thread may call it. Scopes are kept apart, since a hit can be told by its speed."""
+    """A thread-safe LRU cache from a passage's hash to its tokens.
+
+    Cache scopes never share entries, since a client could tell a hit by its speed.
+    """
 
     def __init__(self) -> None:
-        self._parts: dict[tuple[str, bytes], array[int]] = {}  # least recently used first
-        self._tokens = 0
+        # The least recently used entry is first.
+        self._entries: dict[tuple[str, bytes], array[int]] = {}
+        self._num_tokens = 0
         self._lock = threading.Lock()
 
     def get_or_tokenize(
         self, data: bytes, scope: str, tokenize: Callable[[bytes], array[int]]
     ) -> array[int]:
-        key = scope, hashlib.sha256(data).digest()
+        """Return the tokens of `data`, calling `tokenize` outside the lock on a cache miss."""
+        key = (scope, hashlib.sha256(data).digest())
         with self._lock:
-            if (found := self._parts.pop(key, None)) is not None:
-                self._parts[key] = found
-                return found
-        made = tokenize(data)
+            cached = self._entries.pop(key, None)
+            if cached is not None:
+                self._entries[key] = cached
+                return cached
+        tokens = tokenize(data)
         with self._lock:
-            self._tokens += len(made) - len(self._parts.get(key, ()))
-            self._parts[key] = made
-            while self._tokens > _MOST_TOKENS:
-                self._tokens -= len(self._parts.pop(next(iter(self._parts))))
-        return made
+            # Another thread may have added the same entry meanwhile.
+            self._num_tokens += len(tokens) - len(self._entries.get(key, ()))
+            self._entries[key] = tokens
+            while self._num_tokens > _MAX_CACHED_TOKENS:
+                oldest = next(iter(self._entries))
+                self._num_tokens -= len(self._entries.pop(oldest))
+        return tokens

@@ -1,7 +1,7 @@
 """Tokenizes for a WordPiece GGUF with the `tokenizers` library, as `transformers` does.
 
 llama.cpp's own WordPiece turns each Hangul syllable into its first consonant, and drops the vowel
-signs of Indic scripts. Different words then get the same vector.
+signs of Indic scripts. Different words would then get the same embedding.
 """
 
 from __future__ import annotations
@@ -15,45 +15,50 @@ from scheduler.backends.llama.bindings import llama
 from scheduler.backends.llama.loading.open_gguf import read_metadata
 
 _BERT_UNKNOWN_ID = 100
-_SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPECIAL_ATTRIBUTES = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 # Some converters mark these as control tokens, but `transformers` reads them as plain text.
-_PLACEHOLDER = re.compile(r"\[unused\d+\]")
+_UNUSED_TOKEN = re.compile(r"\[unused\d+\]")
 # The library needs some 300 bytes for each token of a call, so a long text is cut between words.
 # A word of over 100 letters is one unknown token, so the rest of such a word is left out.
-_PART = re.compile(r"(?s)(.{1,65536}(?=[ \n]|\Z)|.{65536}[A-Za-z0-9]{0,101})[A-Za-z0-9]*")
+_TEXT_PART = re.compile(r"(?s)(.{1,65536}(?=[ \n]|\Z)|.{65536}[A-Za-z0-9]{0,101})[A-Za-z0-9]*")
 
 
-def _original(text: str) -> str:
-    """A GGUF marks the start of a word, where WordPiece marks what continues one."""
+def _to_wordpiece_spelling(text: str) -> str:
+    """Respell a token. A GGUF marks the start of a word, and WordPiece marks a continuation."""
     return text[1:] if text.startswith("▁") and len(text) > 1 else f"##{text}"
 
 
-def _flag(model: Any, name: str) -> bool | None:
+def _normalizer_flag(model: Any, name: str) -> bool | None:
     value = read_metadata(model, f"tokenizer.ggml.normalizer.{name}")
     return None if value is None else value == "true"
 
 
-class WordPiece:
+class WordPieceTokenizer:
+    """BERT's tokenizer, rebuilt from the vocabulary in a GGUF."""
+
     def __init__(self, model: Any) -> None:
         from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-        # The library then works on the caller's thread, and not in one pool that all keys share.
+        # The library then works on the caller's thread, and not in a pool that all API keys share.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         vocab = llama.llama_model_get_vocab(model)
         tokens = []
-        special = []
-        added = []
+        special_tokens = []
+        added_tokens = []
         for id in range(llama.llama_vocab_n_tokens(vocab)):
             text = llama.llama_vocab_get_text(vocab, id).decode(errors="replace")
-            kind = llama.llama_vocab_get_attr(vocab, id)
-            tokens.append(text if kind & _SPECIAL else _original(text))
-            if kind & _SPECIAL and not _PLACEHOLDER.fullmatch(text):
-                special.append(text)
-            elif kind & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
-                added.append(tokens[-1])
+            attributes = llama.llama_vocab_get_attr(vocab, id)
+            is_special = attributes & _SPECIAL_ATTRIBUTES
+            token = text if is_special else _to_wordpiece_spelling(text)
+            tokens.append(token)
+            if is_special and not _UNUSED_TOKEN.fullmatch(text):
+                special_tokens.append(token)
+            elif attributes & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
+                added_tokens.append(token)
         ids = {token: id for id, token in enumerate(tokens)}
-        lowercase = _flag(model, "lowercase")
-        strip_accents = _flag(model, "strip_accents")
+
+        lowercase = _normalizer_flag(model, "lowercase")
+        strip_accents = _normalizer_flag(model, "strip_accents")
         if lowercase is None:
             # Most files do not say. A vocabulary holds only what its normalizer lets through.
             lowercase = "A" not in ids
@@ -64,18 +69,13 @@ class WordPiece:
             lowercase=lowercase, strip_accents=strip_accents
         )
         self._tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        self._tokenizer.add_special_tokens(special)
-        self._tokenizer.add_tokens(added)
+        self._tokenizer.add_special_tokens(special_tokens)
+        self._tokenizer.add_tokens(added_tokens)
 
     def encode(self, text: str) -> array[int]:
-        """The tokens of `text`, in which the spelling of a special token is that token."""
+        """Tokenize a text, parsing the special tokens that it spells."""
         ids = array("i")
-        for part in _PART.findall(text):
+        for part in _TEXT_PART.findall(text):
             # Unlike `encode`, this releases the GIL.
             ids.extend(self._tokenizer.encode_batch_fast([part])[0].ids)
         return ids
-
-
-def is_wordpiece(model: Any) -> bool:
-    vocab = llama.llama_model_get_vocab(model)
-    return bool(llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_WPM)
