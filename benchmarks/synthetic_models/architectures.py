@@ -63,7 +63,7 @@ def sliding_window() -> Architecture:
     return "gemma3", {".attention.sliding_window": WINDOW}, [layer] * 6
 
 
-def gpt_oss() -> Architecture:
+def gpt_oss(layers: int = 4) -> Architecture:
     keys: dict[str, Any] = {
         ".expert_count": 4,
         ".expert_used_count": 2,
@@ -72,7 +72,7 @@ def gpt_oss() -> Architecture:
     layer = _attention() | _experts(4, 64)
     layer |= {f"{name}.bias": shape[:-1] for name, shape in _experts(4, 64).items()}
     layer |= {"post_attention_norm": (WIDTH,), "attn_sinks": (HEADS,), "attn_output.bias": (WIDTH,)}
-    return "gpt-oss", keys | {".attention.sliding_window": WINDOW}, [layer] * 4
+    return "gpt-oss", keys | {".attention.sliding_window": WINDOW}, [layer] * layers
 
 
 def gemma_4() -> Architecture:
@@ -134,7 +134,7 @@ def qwen_35_9b() -> Architecture:
     return hybrid(layers=32, state=128, states=32, kv_heads=4, head=256)
 
 
-def recurrent() -> Architecture:
+def recurrent(layers: int = 4) -> Architecture:
     keys: dict[str, Any] = {
         ".attention.head_count": 0,
         ".attention.head_count_kv": 0,
@@ -155,12 +155,12 @@ def recurrent() -> Architecture:
         "ssm_d": (128,),
         "ssm_out": (WIDTH, 128),
     }
-    return "mamba", keys, [layer] * 4
+    return "mamba", keys, [layer] * layers
 
 
-def mla() -> Architecture:
+def mla(layers: int = 4) -> Architecture:
     keys: dict[str, Any] = {
-        ".leading_dense_block_count": 4,
+        ".leading_dense_block_count": layers,
         ".expert_feed_forward_length": 64,
         ".expert_shared_count": 0,
         ".rope.dimension_count": 64,
@@ -184,7 +184,7 @@ def mla() -> Architecture:
         "attn_output": (WIDTH, HEADS * 128),
         "ffn_norm": (WIDTH,),
     }
-    return "deepseek2", keys, [layer] * 4
+    return "deepseek2", keys, [layer] * layers
 
 
 def write_random_model(

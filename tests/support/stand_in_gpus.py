@@ -1,6 +1,7 @@
 """Stand-in GPUs: llama.cpp's RPC devices, served on loopback from this machine's own memory.
 
-They show where things go, and nothing about speed. As a program, this is one such device.
+They show where a model's layers go, and nothing about speed. Run as a program, this file serves one
+such device.
 """
 
 import ctypes
@@ -27,18 +28,19 @@ for endpoint in {endpoints!r}:
 """
 
 
-class _Heap(ctypes.Structure):
-    _fields_ = (("figures", SIZE * 10),)
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("fields", SIZE * 10),)
 
 
 def _allocated_bytes():
-    """By this process, as the C library counts it."""
-    figures = ctypes.CFUNCTYPE(_Heap)(("mallinfo2", ctypes.CDLL(None)))().figures
-    return figures[4] + figures[7]
+    """Return the bytes that this process has taken from malloc, in mapped and heap blocks."""
+    fields = ctypes.CFUNCTYPE(_Mallinfo)(("mallinfo2", ctypes.CDLL(None)))().fields
+    return fields[4] + fields[7]
 
 
 @cache
 def _library():
+    """Compile llama.cpp's RPC back end once, and return the path of the library."""
     from llama_cpp_files import llama_cpp_source
 
     ggml = llama_cpp_source() / "ggml"
@@ -58,8 +60,11 @@ def _listening(port):
 
 
 @contextmanager
-def devices(folder, *sizes_mib):
-    """The environment for a process that sees them. A size may be a pair: claimed, and real."""
+def stand_in_gpus(folder, *sizes_mib):
+    """Start a stand-in GPU of each size, and yield the environment for a process that sees them.
+
+    A size may be a pair: the memory that the GPU claims to have, and the less that it really has.
+    """
     from helpers import free_port, until
 
     environment = os.environ | {"LD_LIBRARY_PATH": str(LIBRARIES), "OMP_NUM_THREADS": "1"}
@@ -85,14 +90,21 @@ def devices(folder, *sizes_mib):
         yield environment | {"PYTHONPATH": str(folder / "site")}
 
 
-def doctor(environment, *flags):
+def run_python(environment, code, *arguments):
+    """Run Python code in a process that sees the stand-in GPUs, and return what it prints."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.check_output(command, env=environment, text=True)
+
+
+def run_doctor(environment, *flags):
+    """Run `doctor` in a process that sees the stand-in GPUs, and return its checks."""
     command = [sys.executable, "-m", "iq_console", "doctor", "--port", "0", "--json"]
     ran = subprocess.run([*command, *map(str, flags)], env=environment, capture_output=True)
     return json.loads(ran.stdout)["checks"]
 
 
 def _serve(library, port, claimed_mib, real_mib):
-    """The CPU device, with two of its functions replaced so that its memory has a limit."""
+    """Serve the CPU device over RPC, with two functions replaced so that its memory is limited."""
     rpc = ctypes.CDLL(library)
     ggml = ctypes.CDLL(str(LIBRARIES / "libggml.so"))
     ggml.ggml_backend_dev_get.restype = ggml.ggml_backend_dev_buffer_type.restype = POINTER

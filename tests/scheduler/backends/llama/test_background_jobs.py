@@ -1,51 +1,54 @@
-"""One request's images and samplers do not stop the others, and change no answer."""
+"""One request's images and costly samplers do not stall other requests, or change any answer."""
 
 import base64
 import threading
 from types import SimpleNamespace
 
 import pytest
-from comparable_answers import Asked
+from comparable_answers import ask, assert_same_logprobs
 from helpers import events_of, until
 from sample_images import picture
 from vision_server import vision_server
 
 from scheduler.backends.llama import engine
-from scheduler.backends.llama.multimodal import image_prefill, projector
-from scheduler.backends.llama.sampling import sampler
+from scheduler.backends.llama.multimodal import image_prefill
+from scheduler.backends.llama.multimodal.projector import EncodedTile
+from scheduler.backends.llama.sampling.sampler import Sampler
 from scheduler.core import events as ev
 from scheduler.models import image_decoding
 from scheduler.task import Caller, ImageInput, SamplingParams
 
 pytestmark = pytest.mark.model
+
 ENDLESS = SamplingParams(temperature=0, ignore_eos=True)
-OTHER = Caller(tenant="other", cache_scope=None)
+OTHER_TENANT = Caller(tenant="other", cache_scope=None)
 
 
 @pytest.fixture(scope="module", params=["qwen2vl", "qwen35"])
-def seer(request, tmp_path_factory):
-    """The second model has a recurrent state, which cannot be taken back."""
+def server(request, tmp_path_factory):
+    """The second model has a recurrent state, which cannot be rewound."""
     yield from vision_server(tmp_path_factory, request.param, 1024, speculates=False)
 
 
-one_model = pytest.mark.parametrize("seer", ["qwen2vl"], indirect=True)
+on_one_model = pytest.mark.parametrize("server", ["qwen2vl"], indirect=True)
 
 
-def show(server, scope=None):
-    """Asks about an image of 256 cells."""
+def ask_about_image(server, cache_scope=None):
+    """Submit a prompt with an image of 256 KV cells."""
     data = base64.b64decode(picture(1, (256, 256)))
-    tokens = [
-        70,
-        71,
-        *server.engine.codec.encode_image(image_decoding.validate_image(data, "")),
-        72,
-    ]
-    task = {"pictures": (ImageInput(2, data),), "image_tokens": 256}
-    return Asked(server.service, tokens, 3, caller=Caller(cache_scope=scope), **task)
+    image_tokens = server.engine.codec.encode_image(image_decoding.validate_image(data, ""))
+    return ask(
+        server.service,
+        [70, 71, *image_tokens, 72],
+        max_tokens=3,
+        caller=Caller(cache_scope=cache_scope),
+        images=(ImageInput(2, data),),
+        image_tokens=256,
+    )
 
 
-def block(monkeypatch, owner, name):
-    """Makes a function wait, off the worker's thread, until `released` is set."""
+def block_in_background(monkeypatch, owner, name):
+    """Make a function wait for the event `released` whenever a background job calls it."""
     gate = SimpleNamespace(entered=threading.Event(), released=threading.Event())
     original = getattr(owner, name)
 
@@ -59,85 +62,92 @@ def block(monkeypatch, owner, name):
     return gate
 
 
-@one_model
-def test_others_are_served_while_an_image_is_decoded(seer, monkeypatch):
-    gate = block(monkeypatch, image_decoding, "decoded")
-    shown = show(seer)
+@on_one_model
+def test_others_are_served_while_an_image_is_decoded(server, monkeypatch):
+    gate = block_in_background(monkeypatch, image_decoding, "decode_image")
+    with_image = ask_about_image(server)
     assert gate.entered.wait(60)
-    assert Asked(seer.service, [50] * 400, 20, ENDLESS, caller=OTHER).ended().output_tokens == 20
-    assert shown.result is None
+    other = ask(server.service, [50] * 400, 20, ENDLESS, caller=OTHER_TENANT)
+    assert other.wait().output_tokens == 20
+    assert with_image.result is None
     gate.released.set()
-    shown.ended()
+    with_image.wait()
 
 
-@pytest.mark.parametrize("interruption", [None, "pause", "cancel"])
-def test_an_image_read_in_pieces_gives_the_same_answer(seer, monkeypatch, interruption):
-    service = seer.service
-    read = projector.Tile.read
-    pieces = []
+@pytest.mark.parametrize("interruption", [None, "preempt", "cancel"])
+def test_an_image_prefilled_in_pieces_gives_the_same_answer(server, monkeypatch, interruption):
+    service = server.service
     with monkeypatch.context() as patch:
-        patch.setattr(image_prefill, "_FEWEST_CELLS", 256)
-        whole = show(seer).logprobs()
-    monkeypatch.setattr(image_prefill, "_PIECE_S", 0)
+        patch.setattr(image_prefill, "_MIN_PIECE_CELLS", 256)
+        in_one_piece = ask_about_image(server)
+        in_one_piece.wait()
 
-    def reading(tile, cells, *where):
+    real_prefill = EncodedTile.prefill
+    pieces = []
+
+    def recording_prefill(tile, cells, *arguments):
         pieces.append(cells)
         if interruption and len(pieces) == 3:
-            image_prefill._PIECE_S = -1  # No step has time for a further piece.
-        return read(tile, cells, *where)
+            image_prefill._IMAGE_BUDGET_S = -1  # No step has time for a further piece.
+        return real_prefill(tile, cells, *arguments)
 
-    monkeypatch.setattr(projector.Tile, "read", reading)
-    shown = show(seer, scope := f"scope {interruption}")
+    monkeypatch.setattr(image_prefill, "_IMAGE_BUDGET_S", 0)
+    monkeypatch.setattr(EncodedTile, "prefill", recording_prefill)
+    cache_scope = f"scope {interruption}"
+    in_pieces = ask_about_image(server, cache_scope)
     until(lambda: len(pieces) >= 3)
     if interruption == "cancel":
-        service.cancel(shown.id, "client")
-    if interruption:  # It fits only if the cells that were read have been taken back.
-        stranger = Asked(service, [50] * 1000, 1, ENDLESS, caller=OTHER)
-        service.move_to_front(stranger.id)
-        stranger.ended()
-        assert not any(pause.id == stranger.id for pause in events_of(service, ev.Paused))
-        image_prefill._PIECE_S = 0
-    shown = show(seer, scope) if interruption == "cancel" else shown
-    assert shown.logprobs() == pytest.approx(whole, abs=0.005)
-    starts = [cells.start for cells in pieces]
-    assert max(map(len, pieces)) <= 32 and (starts.count(0) > 1) == bool(interruption)
+        service.cancel(in_pieces.id, "client")
+    if interruption:  # The intruder fits only if the image's cells have been removed.
+        intruder = ask(service, [50] * 1000, 1, ENDLESS, caller=OTHER_TENANT)
+        service.move_to_front(intruder.id)
+        intruder.wait()
+        assert not any(event.id == intruder.id for event in events_of(service, ev.Paused))
+        image_prefill._IMAGE_BUDGET_S = 0
+    if interruption == "cancel":
+        in_pieces = ask_about_image(server, cache_scope)
+    assert_same_logprobs(in_pieces, in_one_piece)
+    attempts = [cells.start for cells in pieces].count(0)
+    assert max(map(len, pieces)) <= 32 and (attempts > 1) == bool(interruption)
 
 
-@one_model
-def test_others_are_served_while_a_slow_grammar_is_applied(seer, monkeypatch):
+@on_one_model
+def test_others_are_served_while_a_slow_grammar_mask_is_computed(server, monkeypatch):
     sampling = SamplingParams(temperature=0, grammar="start: /[a-z]{12}/")
-    usual = Asked(seer.service, [50], 20, sampling)
-    usual.ended()
+    usual = ask(server.service, [50], 20, sampling)
+    usual.wait()
     monkeypatch.setattr(engine, "_SLOW_MASK_S", 0)
-    gate = block(monkeypatch, sampler.Sampler, "compute_mask")
-    slow = Asked(seer.service, [50], 20, sampling)
+    gate = block_in_background(monkeypatch, Sampler, "compute_mask")
+    slow = ask(server.service, [50], 20, sampling)
     assert gate.entered.wait(60)
-    assert Asked(seer.service, [51], 20, sampling=ENDLESS, caller=OTHER).ended().output_tokens == 20
+    assert ask(server.service, [51], 20, ENDLESS, caller=OTHER_TENANT).wait().output_tokens == 20
     gate.released.set()
-    assert slow.ended() and slow.tokens == usual.tokens
+    assert slow.wait() and slow.tokens == usual.tokens
 
 
-@one_model
-def test_a_keys_costly_rows_take_turns_and_are_charged_to_it(seer, monkeypatch):
-    alone = Asked(seer.service, [50], 40).logprobs()
-    monkeypatch.setattr(engine, "_SAMPLING_S_A_KEY", 1e-9)
-    execute = seer.engine.execute
+@on_one_model
+def test_one_keys_costly_samplers_take_turns_and_are_charged_to_it(server, monkeypatch):
+    service = server.service
+    alone = ask(service, [50], 40)
+    alone.wait()
+    real_execute = server.engine.execute
     steps = []
 
-    def recording(plan):
-        result = execute(plan)
-        steps.append({id: (one.generated, one.own_s) for id, one in result.requests.items()})
+    def recording_execute(plan):
+        result = real_execute(plan)
+        steps.append({id: (out.generated, out.extra_s) for id, out in result.requests.items()})
         return result
 
-    monkeypatch.setattr(seer.engine, "execute", recording)
-    seer.service.set_controls(held=True)
-    own = [Asked(seer.service, [50], 40) for _ in range(3)]
-    other = Asked(seer.service, [51], 100, caller=OTHER)
-    seer.service.set_controls(held=False)
-    for one in own:
-        assert one.logprobs() == pytest.approx(alone, abs=0.005)
-    other.ended()
+    monkeypatch.setattr(engine, "_SAMPLING_BUDGET_PER_KEY_S", 1e-9)
+    monkeypatch.setattr(server.engine, "execute", recording_execute)
+    service.set_controls(held=True)
+    same_key = [ask(service, [50], 40) for _ in range(3)]
+    other = ask(service, [51], 100, caller=OTHER_TENANT)
+    service.set_controls(held=False)
+    for answer in same_key:
+        assert_same_logprobs(answer, alone)
+    other.wait()
     shared = [step for step in steps if len(step) == 4]
     assert shared and all(step[other.id][0] == 1 for step in shared)
-    assert {sum(step[one.id][0] for one in own) for step in shared} == {1}
-    assert all(any(step[one.id][1] > 0 for step in shared) for one in own)
+    assert {sum(step[answer.id][0] for answer in same_key) for step in shared} == {1}
+    assert all(any(step[answer.id][1] > 0 for step in shared) for answer in same_key)

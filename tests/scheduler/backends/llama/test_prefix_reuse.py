@@ -1,153 +1,150 @@
-"""Reusing a prefix, or resuming, never changes an answer, whatever the model keeps."""
+"""On every architecture, cache hits and resumed requests give the same answers as a cold server."""
 
 import random
 import threading
-from dataclasses import replace
 
-import numpy as np
 import pytest
-from helpers import events_of, until
+from comparable_answers import (
+    REPEATED_TOKEN,
+    ask,
+    assert_same_logprobs,
+    complete_tasks,
+    streamed_task,
+    submit_tasks,
+    write_tiny_model,
+)
+from helpers import events_of
 
-from benchmarks.synthetic_models import architectures
 from scheduler.backends.llama.loading import memory_profiler
 from scheduler.core import events as ev
 from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.estimate.cost_fitting import CostFitter
-from scheduler.task import Caller, SamplingParams, Task
+from scheduler.task import Caller, Task
 
 pytestmark = pytest.mark.model
 
-TOLERANCE = 0.005  # an unsound prefix is off by tenths
 
-
-@pytest.fixture
-def serving(services, monkeypatch):
-    # These models are so small that, measured, no copy and no pause would be worth making.
+@pytest.fixture(autouse=True)
+def _costs_as_on_a_gpu(monkeypatch):
+    """At these models' measured speed, no copy and no preemption would be worth making."""
     monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)
-    return lambda path, kv_tokens, **options: services(
-        path, kv_tokens=kv_tokens, threads=1, **options
-    )
 
 
-def ask(service, prompts, length, jostled=False):
-    """Each prompt's last update. Every answer is the same token, so that they can be compared."""
-    sampling = SamplingParams(temperature=0, top_logprobs=5, logit_bias={100: 100})
-    lasts = {}
-    tasks = [
-        Task(tokens=tokens, sampling=sampling, max_tokens=length, streams=True)
-        for tokens in prompts
-    ]
-    begun = threading.Event()
-    logprobs = [[] for _ in prompts]
-
-    def hear(index, update):
-        logprobs[index] += update.logprobs
-        if update.logprobs:
-            begun.set()
-        if update.result:
-            lasts[index] = replace(update, logprobs=logprobs[index])
-
-    service.submit(tasks, hear)
-    if jostled:  # a stranger that needs most of the pool goes first
-        begun.wait(90)
-        most = service.bus.header.settings.kv_tokens - 168
-        stranger = Task(tokens=[50] * most, max_tokens=1, caller=Caller(cache_scope=None))
-        service.move_to_front(*service.submit([stranger]))
-    until(lambda: len(lasts) == len(prompts))
-    return [lasts[index] for index in range(len(prompts))]
+def complete(service, prompts, max_tokens):
+    return complete_tasks(service, [streamed_task(prompt, max_tokens) for prompt in prompts])
 
 
-def figures(update):
-    assert update.result.outcome == "completed"
-    return np.array([[e.logprob, *(value for _, value in e.top)] for e in update.logprobs])
+def complete_with_preemption(service, prompts, max_tokens):
+    """Once an answer has started, put a request that needs most of the KV cache at the front."""
+    first_token = threading.Event()
+    tasks = [streamed_task(prompt, max_tokens) for prompt in prompts]
+    answers = submit_tasks(service, tasks, first_token)
+    assert first_token.wait(90)
+    tokens = [50] * (service.bus.header.settings.kv_tokens - 168)
+    intruder = Task(tokens=tokens, max_tokens=1, caller=Caller(cache_scope=None))
+    service.move_to_front(*service.submit([intruder]))
+    for answer in answers:
+        answer.wait()
+    return answers
 
 
-def chats(codec, draw, count):
-    def words(least, most):
-        return "".join(draw.choices("abcdefgh ", k=draw.randint(least, most)))
+def chats_over_six_system_prompts(service, rng, count):
+    def text(shortest, longest):
+        return "".join(rng.choices("abcdefgh ", k=rng.randint(shortest, longest)))
 
-    systems = [words(200, 400) for _ in range(6)]
-    return [
-        codec.encode_chat(
-            [
-                {"role": "system", "content": draw.choice(systems)},
-                {"role": "user", "content": words(10, 60)},
-            ]
-        )
-        for _ in range(count)
-    ]
-
-
-@pytest.mark.parametrize("design", ["windowed", "gpt_oss", "full"])
-def test_120_requests_over_six_system_prompts_match_a_cold_server(serving, tmp_path, design):
-    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
-    warm = serving(path, 8192, reuse=True)
-    cold = serving(path, 512, reuse=False)
-    reused = 0
-    for prompt in chats(warm.catalog.find().codec, random.Random(0), 120):
-        (found,), (right,) = ask(warm, [prompt], 2), ask(cold, [prompt], 2)
-        np.testing.assert_allclose(figures(found), figures(right), atol=TOLERANCE)
-        reused += found.result.cached_tokens >= 200
-    assert reused >= 40
-
-
-@pytest.mark.parametrize("design", ["windowed", "hybrid", "mla", "recurrent"])
-def test_crowds_that_are_paused_match_a_cold_server(serving, tmp_path, design):
-    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
-    warm = serving(path, 1280, reuse=True)
-    cold = serving(path, 1024, reuse=False, slots=1)
-    prompts = chats(warm.catalog.find().codec, random.Random(1), 16)
-    for prompt, found in zip(prompts, ask(warm, prompts, 100, jostled=True), strict=True):
-        (right,) = ask(cold, [prompt], 100)
-        np.testing.assert_allclose(figures(found), figures(right), atol=TOLERANCE)
-    assert any(isinstance(event, ev.Paused) for event in warm.hub.subscribe().take())
-
-
-def turns_at_random(draw, count):
-    """Rounds of prompts that extend, repeat or leave earlier ones, with their answers' lengths."""
-    texts = [draw.choices(range(40, 120), k=length) for length in (60, 200)]
+    system_prompts = [text(200, 400) for _ in range(6)]
+    prompts = []
     for _ in range(count):
+        system = {"role": "system", "content": rng.choice(system_prompts)}
+        question = {"role": "user", "content": text(10, 60)}
+        prompts.append(service.engine.codec.encode_chat([system, question]))
+    return prompts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sliding_window", "gpt_oss", "full_attention"])
+def test_120_requests_over_six_system_prompts_match_a_cold_server(services, tmp_path, architecture):
+    path = write_tiny_model(tmp_path, architecture)
+    caching = services(path, kv_tokens=8192, reuse=True)
+    cold = services(path, kv_tokens=512, reuse=False)
+    hits = 0
+    for prompt in chats_over_six_system_prompts(caching, random.Random(0), 120):
+        answer = ask(caching, prompt, 2)
+        if answer.wait().cached_tokens >= 200:
+            hits += 1
+        assert_same_logprobs(answer, ask(cold, prompt, 2))
+    assert hits >= 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sliding_window", "hybrid", "mla", "recurrent"])
+def test_many_preempted_requests_match_a_cold_server(services, tmp_path, architecture):
+    path = write_tiny_model(tmp_path, architecture)
+    caching = services(path, kv_tokens=1280, reuse=True)
+    cold = services(path, kv_tokens=1024, reuse=False, slots=1)
+    prompts = chats_over_six_system_prompts(caching, random.Random(1), 16)
+    answers = complete_with_preemption(caching, prompts, 100)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_same_logprobs(answer, ask(cold, prompt, 100))
+    assert events_of(caching, ev.Paused)
+
+
+def random_turns(rng, rounds):
+    """Yield rounds of prompts that extend, repeat or branch from earlier ones, with a length."""
+    texts = [rng.choices(range(40, 120), k=length) for length in (60, 200)]
+    for _ in range(rounds):
         prompts = []
-        length = draw.choice([2, 8, 60])
-        for _ in range(draw.choice([1, 2, 5])):
-            text = draw.choice(texts[:2] + texts[-10:])
-            text = text[: draw.choice([500, 500, 500, draw.randint(20, 500)])]
-            prompts.append(text + draw.choices(range(40, 120), k=draw.choice([0, 5, 70])))
-        texts += [prompt + [100] * length for prompt in prompts]
-        yield prompts, length
+        max_tokens = rng.choice([2, 8, 60])
+        for _ in range(rng.choice([1, 2, 5])):
+            text = rng.choice(texts[:2] + texts[-10:])
+            text = text[: rng.choice([500, 500, 500, rng.randint(20, 500)])]
+            prompts.append(text + rng.choices(range(40, 120), k=rng.choice([0, 5, 70])))
+        texts += [prompt + [REPEATED_TOKEN] * max_tokens for prompt in prompts]
+        yield prompts, max_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "design", ["full", "windowed", "gpt_oss", "hybrid", "recurrent", "mla", "whole"]
+    ("case", "architecture"),
+    [
+        ("full", "full_attention"),
+        ("windowed", "sliding_window"),
+        ("gpt_oss", "gpt_oss"),
+        ("hybrid", "hybrid"),
+        ("recurrent", "recurrent"),
+        ("mla", "mla"),
+        ("whole", "hybrid"),
+    ],
 )
-def test_random_turns_pauses_and_evictions_match_a_cold_server(
-    serving, tmp_path, monkeypatch, design
+def test_random_turns_preemptions_and_evictions_match_a_cold_server(
+    services, tmp_path, monkeypatch, case, architecture
 ):
-    if design == "whole":  # as for the architectures whose sequences cannot be cut
-        monkeypatch.setattr(memory_profiler, "_COPIED_WHOLE", ("qwen35",))
-    shape = getattr(architectures, "hybrid" if design == "whole" else design)()
-    path = architectures.write_random_model(tmp_path / "m.gguf", shape)
-    warm = serving(path, 768, reuse=True, slots=3, host_tokens=8000 if design != "full" else 900)
-    cold = serving(path, 768, reuse=False, slots=1)
-    for prompts, length in turns_at_random(random.Random(design), 20):
-        found = ask(warm, prompts, length, jostled=True)
-        right = ask(cold, prompts, length)
-        for one, other in zip(found, right, strict=True):
-            np.testing.assert_allclose(figures(one), figures(other), atol=TOLERANCE)
-    starts = events_of(warm, ev.Started)
-    pauses = events_of(warm, ev.Paused)
+    if case == "whole":  # Treat the model like those whose sequences cannot be cut.
+        monkeypatch.setattr(memory_profiler, "_WHOLE_SEQUENCE_ARCHITECTURES", ("qwen35",))
+    path = write_tiny_model(tmp_path, architecture)
+    host_tokens = 900 if case == "full" else 8000
+    caching = services(path, kv_tokens=768, reuse=True, slots=3, host_tokens=host_tokens)
+    cold = services(path, kv_tokens=768, reuse=False, slots=1)
+    for prompts, max_tokens in random_turns(random.Random(case), 20):
+        answers = complete_with_preemption(caching, prompts, max_tokens)
+        for answer, expected in zip(answers, complete(cold, prompts, max_tokens), strict=True):
+            assert_same_logprobs(answer, expected)
+    starts = events_of(caching, ev.Started)
+    preemptions = events_of(caching, ev.Paused)
     assert sum(start.cached_tokens > 100 for start in starts) > 10
     assert any(start.restored_tokens for start in starts)
-    assert pauses and "lost" not in {pause.reason for pause in pauses}
+    assert preemptions and "lost" not in {preemption.reason for preemption in preemptions}
 
 
-def test_a_page_that_cannot_come_back_costs_a_reading_and_no_wrong_answer(serving, tmp_path):
-    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.hybrid())
-    warm = serving(path, 512, reuse=True, host_tokens=100_000)
-    draw = random.Random(0)
-    first, second = (draw.choices(range(40, 120), k=400) for _ in range(2))
-    (right,), _ = ask(warm, [first], 3), ask(warm, [second], 3)
-    warm.engine.sequences.pages.clear()
-    for found in ask(warm, [first, first], 3):
-        np.testing.assert_allclose(figures(found), figures(right), atol=TOLERANCE)
-    assert "lost" in {pause.reason for pause in events_of(warm, ev.Paused)}
+def test_a_page_that_cannot_be_restored_is_recomputed(services, tmp_path):
+    path = write_tiny_model(tmp_path, "hybrid")
+    service = services(path, kv_tokens=512, reuse=True, host_tokens=100_000)
+    rng = random.Random(0)
+    first = rng.choices(range(40, 120), k=400)
+    second = rng.choices(range(40, 120), k=400)
+    (expected,) = complete(service, [first], 3)
+    complete(service, [second], 3)  # This offloads the first prompt to host memory.
+    service.engine.sequences.pages.clear()
+    for answer in complete(service, [first, first], 3):
+        assert_same_logprobs(answer, expected)
+    assert "lost" in {preemption.reason for preemption in events_of(service, ev.Paused)}

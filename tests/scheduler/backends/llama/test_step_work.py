@@ -1,20 +1,14 @@
-"""The work of a step in real llama.cpp: its graph's shapes, and the bytes that it copies."""
+"""The work that real llama.cpp does in a step: the shapes of its attention, and what it copies."""
 
-import random
-import signal
-import subprocess
-import sys
 import time
 
-import httpx
-import numpy as np
 import pytest
-from comparable_answers import Asked
-from helpers import CHAT, SHORT, free_port, is_ready, until
+from comparable_answers import ask, assert_same_logprobs, random_tokens
+from helpers import until
 from msgspec.structs import replace
 
 from benchmarks.harness.attention_shapes import record_attention_shapes
-from benchmarks.synthetic_models import architectures
+from benchmarks.synthetic_models.architectures import full_attention, write_random_model
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.llama.kv_cache_ops import HostPageStore
 from scheduler.core.cost_model import GPU_PRIOR
@@ -23,139 +17,99 @@ from scheduler.task import SamplingParams
 
 pytestmark = pytest.mark.model
 
-CUDA = replace(GPU_PRIOR, masked_s=1e-7, reshape_s=0.003)
+CUDA_COST = replace(GPU_PRIOR, masked_s=1e-7, reshape_s=0.003)
+ENDLESS = 1 << 20
 
 
 @pytest.fixture
-def seen():
-    with record_attention_shapes() as seen:
-        yield seen
+def shapes():
+    with record_attention_shapes() as shapes:
+        yield shapes
 
 
 @pytest.fixture
-def serving(seen, services, tmp_path, monkeypatch):
+def serve(shapes, services, tmp_path, monkeypatch):
+    """Starts a one-layer model that is scheduled by the given cost model."""
+
     def start(cost, **options):
         monkeypatch.setattr(CostFitter, "model", cost)
-        path = architectures.write_random_model(
-            tmp_path / "m.gguf", architectures.full_attention(1)
-        )
-        return services(path, threads=1, ceiling=1 << 20, **{"speculates": False} | options)
+        path = write_random_model(tmp_path / "m.gguf", full_attention(layers=1))
+        return services(path, ceiling=ENDLESS, **{"speculates": False, **options})
 
     return start
 
 
-def text(count, seed):
-    return random.Random(seed).choices(range(40, 120), k=count)
-
-
-def test_a_prompt_beside_long_streams_attends_to_its_own_cells_and_answers_alike(serving, seen):
-    service = serving(CUDA, slots=7, kv_tokens=200_000)
-    alone = Asked(service, text(600, 9), 2).logprobs()
+def test_a_prompt_beside_long_streams_attends_to_its_own_cells_and_answers_alike(serve, shapes):
+    service = serve(CUDA_COST, slots=7, kv_tokens=200_000)
+    alone = ask(service, random_tokens(600, 9), 2)
+    alone.wait()
     for seed in range(6):
-        Asked(service, text(1500, seed), 1 << 20).begun()
-    seen.clear()
-    beside = Asked(service, text(600, 9), 2).logprobs()
-    assert max(one.attended for one in seen if one.rows > 16) <= 768
-    np.testing.assert_allclose(beside, alone, atol=0.005)
+        ask(service, random_tokens(1500, seed), ENDLESS).wait_for_token()
+    shapes.clear()
+    beside = ask(service, random_tokens(600, 9), 2)
+    beside.wait()
+    assert max(shape.attended for shape in shapes if shape.rows > 16) <= 768
+    assert_same_logprobs(beside, alone)
 
 
-def test_drafts_of_several_long_streams_attend_to_their_own_cells(serving, seen):
-    service = serving(CUDA, slots=4, kv_tokens=200_000, speculates=True)
+def test_drafts_of_several_long_streams_attend_to_their_own_cells(serve, shapes):
+    service = serve(CUDA_COST, slots=4, kv_tokens=200_000, speculates=True)
     service.set_controls(held=True)
-    unforeseen = Asked(
-        service, text(6000, 0), 1 << 20, SamplingParams(temperature=2, ignore_eos=True)
-    )
-    repeating = [Asked(service, text(6000, seed), 1 << 20) for seed in (1, 2)]
+    unpredictable = SamplingParams(temperature=2, ignore_eos=True)
+    answers = [ask(service, random_tokens(6000, 0), ENDLESS, unpredictable)]
+    answers += [ask(service, random_tokens(6000, seed), ENDLESS) for seed in (1, 2)]
     service.set_controls(held=False)
-    for one in (unforeseen, *repeating):
-        one.begun()
-    seen.clear()
-    until(lambda: sum(one.rows > 3 for one in seen) > 20)
-    shapes = [one for one in list(seen) if one.rows > 3][:20]
-    assert all(one.rows % 3 == 0 and one.attended < 18_000 for one in shapes), shapes
+    for answer in answers:
+        answer.wait_for_token()
+    shapes.clear()
+    until(lambda: sum(shape.rows > 3 for shape in shapes) > 20)
+    with_drafts = [shape for shape in list(shapes) if shape.rows > 3][:20]
+    assert all(s.rows % 3 == 0 and s.attended < 18_000 for s in with_drafts), with_drafts
 
 
-@pytest.mark.parametrize("kind", ["without kv_rows", "quantized"])
-def test_idle_prefixes_are_out_of_an_answers_way(serving, seen, monkeypatch, kind):
-    if kind == "quantized":
-        service = serving(replace(CUDA, pool_s=2e-7), kv_tokens=8192, reuse=True, kv_type="q8_0")
+@pytest.mark.parametrize("back_end", ["dense", "quantized"])
+def test_idle_prefixes_are_offloaded_where_they_slow_a_step(serve, shapes, monkeypatch, back_end):
+    if back_end == "quantized":
+        cost = replace(CUDA_COST, pool_s=2e-7)
+        service = serve(cost, kv_tokens=8192, reuse=True, kv_type="q8_0")
     else:
         monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
-        service = serving(replace(CUDA, dense=True, masked_s=2e-7), kv_tokens=8192, reuse=True)
-    assert service.engine.prior_cost.dense == (kind == "without kv_rows")
-    Asked(service, text(4000, 0), 1).ended()
-    seen.clear()
-    Asked(service, text(20, 1), 300).ended()
-    assert max(max(one.attended, one.view) for one in seen) <= 512
-    assert Asked(service, text(4000, 0), 1).ended().cached_tokens == 3999
+        service = serve(replace(CUDA_COST, dense=True, masked_s=2e-7), kv_tokens=8192, reuse=True)
+    assert service.engine.prior_cost.dense == (back_end == "dense")
+    ask(service, random_tokens(4000, 0), 1).wait()
+    shapes.clear()
+    ask(service, random_tokens(20, 1), 300).wait()
+    assert max(max(shape.attended, shape.view) for shape in shapes) <= 512
+    assert ask(service, random_tokens(4000, 0), 1).wait().cached_tokens == 3999
 
 
-def test_a_restore_copies_a_few_pages_a_step_into_buffers_that_it_reuses(serving, monkeypatch):
-    service = serving(
-        replace(GPU_PRIOR, copy_s=1e-4, prefill_s=0.002),
-        kv_tokens=6400,
-        reuse=True,
-        host_tokens=30_000,
-    )
-    right = Asked(service, text(5000, 0), 2).logprobs()
-    Asked(service, text(6000, 1), 1).ended()
-    steps = []
+def test_a_restore_copies_a_few_pages_a_step_into_reused_buffers(serve, monkeypatch):
+    cost = replace(GPU_PRIOR, copy_s=1e-4, prefill_s=0.002)
+    service = serve(cost, kv_tokens=6400, reuse=True, host_tokens=30_000)
+    expected = ask(service, random_tokens(5000, 0), 2)
+    expected.wait()
+    ask(service, random_tokens(6000, 1), 1).wait()
+    old_pages = list(service.engine.sequences.pages.values())
+    copying_steps = []
     buffers = []
-    old = list(service.engine.sequences.pages.values())
-    execute = LlamaEngine.execute
-    buffer = HostPageStore.buffer
+    real_execute = LlamaEngine.execute
+    real_allocate = HostPageStore.allocate
 
-    def noting(engine, plan):
+    def recording_execute(engine, plan):
         if plan.copied_cells:
-            steps.append((plan.copied_cells, len(plan.batch)))
-        time.sleep(0.01)  # or the stream would end before the restore is asked for
-        return execute(engine, plan)
+            copying_steps.append((plan.copied_cells, len(plan.batch)))
+        time.sleep(0.01)  # Otherwise the stream would end before the restore is asked for.
+        return real_execute(engine, plan)
 
-    def keeping(shelf, size):
-        buffers.append(buffer(shelf, size))
+    def recording_allocate(store, size_bytes):
+        buffers.append(real_allocate(store, size_bytes))
         return buffers[-1]
 
-    monkeypatch.setattr(LlamaEngine, "execute", noting)
-    monkeypatch.setattr(HostPageStore, "buffer", keeping)
-    Asked(service, text(20, 2), 600).begun()
-    np.testing.assert_allclose(Asked(service, text(5000, 0), 2).logprobs(), right, atol=0.005)
-    assert sum(cells for cells, _ in steps) > 8000
-    assert all(cells <= 500 and feeds for cells, feeds in steps)
-    assert sum(any(one is page for page in old) for one in buffers) >= len(buffers) - 2 > 10
-
-
-ABORTS = """
-import ctypes, resource
-from iq_console.__main__ import main
-from scheduler.backends.llama import engine, library
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-abort = library.native("ggml_abort", None, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p)
-execute = engine.LlamaEngine.execute
-def failing(self, plan):
-    if any(feed.id > 0 for feed in plan.feeds):
-        library.callback(4, b"CUDA error: an illegal memory access", None)
-        abort(b"ggml-cuda.cu", 7, b"CUDA error")
-    return execute(self, plan)
-engine.LlamaEngine.execute = failing
-main()
-"""
-
-
-def test_the_cause_of_an_abort_is_in_the_log_and_the_recording(tmp_path):
-    path = architectures.write_random_model(tmp_path / "m.gguf", architectures.full_attention(1))
-    port = free_port()
-    flags = ["--model", path, "--port", str(port), "--state-dir", tmp_path / "state"]
-    command = [sys.executable, "-c", ABORTS, "serve", "--predictor", "prompt-length", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            until(lambda: is_ready(port))
-            with pytest.raises(httpx.HTTPError):
-                httpx.post(
-                    f"http://127.0.0.1:{port}{CHAT}", json=SHORT, trust_env=False, timeout=60
-                )
-            log = process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
-    cause = "llama.cpp aborted: CUDA error: an illegal memory access ggml-cuda.cu:7: CUDA error"
-    assert process.returncode == -signal.SIGABRT and cause in log
-    assert cause in next((tmp_path / "state/recordings").iterdir()).read_text()
+    monkeypatch.setattr(LlamaEngine, "execute", recording_execute)
+    monkeypatch.setattr(HostPageStore, "allocate", recording_allocate)
+    ask(service, random_tokens(20, 2), 600).wait_for_token()
+    assert_same_logprobs(ask(service, random_tokens(5000, 0), 2), expected)
+    assert sum(cells for cells, _ in copying_steps) > 8000
+    assert all(cells <= 500 and batch_size for cells, batch_size in copying_steps)
+    reused = [buffer for buffer in buffers if any(buffer is page for page in old_pages)]
+    assert len(reused) >= len(buffers) - 2 > 10

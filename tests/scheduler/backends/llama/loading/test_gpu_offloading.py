@@ -1,8 +1,7 @@
-"""Offloading, on two stand-in devices. Each server is a process of its own, which sees them."""
+"""Offloading to stand-in GPUs. Each server is a process of its own, so that it can see them."""
 
 import json
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -10,10 +9,15 @@ import httpx
 import numpy as np
 import pynvml
 import pytest
-from helpers import COMMAND, free_port, until, url_of, user
-from stand_in_gpus import devices, doctor
+from comparable_answers import TOLERANCE, write_tiny_model
+from helpers import CHAT, COMMAND, free_port, start_server, stop_server, until, url_of, user
+from stand_in_gpus import run_doctor, run_python, stand_in_gpus
 
-from benchmarks.synthetic_models import architectures
+from benchmarks.synthetic_models.architectures import (
+    full_attention,
+    mixture_of_experts,
+    write_random_model,
+)
 from scheduler.backends.llama.loading.model_loader import load_model
 from scheduler.models.hardware import gpu_status
 from scheduler.models.sizing.fit_to_memory import LoadOptions
@@ -23,31 +27,28 @@ pytestmark = pytest.mark.model
 
 
 @pytest.fixture(scope="module")
-def dense(tmp_path_factory):
-    """Eight layers of 12 MiB."""
-    path = tmp_path_factory.mktemp("dense") / "m.gguf"
-    return architectures.write_random_model(path, architectures.full_attention(8, 16384))
+def dense_model(tmp_path_factory):
+    """A model with eight layers of 12 MiB."""
+    return write_random_model(tmp_path_factory.mktemp("dense") / "m.gguf", full_attention(8, 16384))
 
 
 @pytest.fixture(scope="module")
-def mixture(tmp_path_factory):
-    """Eight layers, each with 48 MiB of experts, which is much beside a large step's buffers."""
-    path = tmp_path_factory.mktemp("mixture") / "m.gguf"
-    return architectures.write_random_model(
-        path, architectures.mixture_of_experts(8, 1024, count=64)
-    )
+def moe_model(tmp_path_factory):
+    """A model with eight layers, whose 48 MiB of experts each outweigh a large step's buffers."""
+    path = tmp_path_factory.mktemp("moe") / "m.gguf"
+    return write_random_model(path, mixture_of_experts(8, 1024, count=64))
 
 
 @contextmanager
-def serving(folder, environment, model, *flags):
-    """Its URL, and what it printed as it started."""
+def server_process(folder, environment, model, *flags):
+    """Run a server and yield its URL. What it prints goes to the file `log` in `folder`."""
     port = free_port()
     log = folder / "log"
     words = ["--model", model, "--port", port, "--state-dir", folder / "state", "--threads", 1]
     command = [*COMMAND, "serve", "--predictor", "prompt-length", *map(str, (*words, *flags))]
     with log.open("w") as file, subprocess.Popen(command, env=environment, stderr=file) as process:
         try:
-            # It serves by the time it says this. A device takes one client, so its predictor hangs.
+            # /health cannot be used: a stand-in takes only one client, so the predictor hangs.
             until(lambda: "recording" in log.read_text() or process.poll() is not None)
             assert process.poll() is None, log.read_text()
             yield f"http://127.0.0.1:{port}"
@@ -55,159 +56,171 @@ def serving(folder, environment, model, *flags):
             process.terminate()
 
 
-def recorded(folder):
-    return RecordedRun.read(next((folder / "state/recordings").iterdir()))
+def recording_in(folder):
+    return next((folder / "state/recordings").iterdir())
 
 
-def logprobs(url, text, tokens):
-    body = {"messages": user(text), "max_tokens": tokens, "temperature": 0, "logprobs": True}
-    body |= {"logit_bias": {"100": 100}, "top_logprobs": 3}
-    reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=90, trust_env=False).json()
+def top_logprobs(url, text, max_tokens):
+    body = {"messages": user(text), "max_tokens": max_tokens, "temperature": 0}
+    body |= {"logit_bias": {"100": 100}, "logprobs": True, "top_logprobs": 3}
+    reply = httpx.post(url + CHAT, json=body, timeout=90, trust_env=False).json()
     entries = reply["choices"][0]["logprobs"]["content"]
     return [[top["logprob"] for top in entry["top_logprobs"]] for entry in entries]
 
 
-@pytest.mark.parametrize("design", ["windowed", "hybrid"])
-def test_requests_paused_on_two_devices_match_a_cpu(tmp_path, servers, design):
-    path = architectures.write_random_model(tmp_path / "m.gguf", getattr(architectures, design)())
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sliding_window", "hybrid"])
+def test_requests_preempted_on_two_gpus_match_a_cpu(tmp_path, servers, architecture):
+    path = write_tiny_model(tmp_path, architecture)
     texts = [f"{n} " + "abc" * 60 for n in range(4)]
     with (
-        devices(tmp_path, 100, 100) as environment,
-        serving(tmp_path, environment, path, "--kv-tokens", 1024) as url,
+        stand_in_gpus(tmp_path, 100, 100) as environment,
+        server_process(tmp_path, environment, path, "--kv-tokens", 1024) as url,
         ThreadPoolExecutor(4) as threads,
     ):
-        found = list(threads.map(lambda text: logprobs(url, text, 200), texts))
-    cpu = url_of(servers(model=str(path), threads=1, state_dir=tmp_path / "cpu"))
-    right = [logprobs(cpu, text, 200) for text in texts]
-    np.testing.assert_allclose(found, right, atol=0.005)
-    lines = next((tmp_path / "state/recordings").iterdir()).read_text().splitlines()
-    paused = [event for event in map(json.loads, lines) if event["type"] == "paused"]
-    assert paused and all(event["kept"] == "host" for event in paused)
-    model = recorded(tmp_path).header.model
-    assert model.gpu_layers == model.layers and all(place.layers for place in model.memory[:2])
+        on_gpus = list(threads.map(lambda text: top_logprobs(url, text, 200), texts))
+    cpu_url = url_of(servers(model=str(path), threads=1, state_dir=tmp_path / "cpu"))
+    on_cpu = [top_logprobs(cpu_url, text, 200) for text in texts]
+    np.testing.assert_allclose(on_gpus, on_cpu, atol=TOLERANCE)
+    events = map(json.loads, recording_in(tmp_path).read_text().splitlines())
+    preemptions = [event for event in events if event["type"] == "paused"]
+    assert preemptions and all(event["kept"] == "host" for event in preemptions)
+    model = RecordedRun.read(recording_in(tmp_path)).header.model
+    assert model.gpu_layers == model.layers and all(gpu.layers for gpu in model.memory[:2])
 
 
-def test_the_pool_is_as_large_as_fits_or_as_the_slots_can_use(tmp_path, dense):
-    with devices(tmp_path, 400, 300) as environment:
-        checks = doctor(environment, "--model", dense, "--slots", 4)
-        with serving(tmp_path, environment, dense, "--slots", 4):
+@pytest.mark.slow
+def test_the_kv_cache_is_as_large_as_fits_or_as_the_slots_can_use(tmp_path, dense_model):
+    with stand_in_gpus(tmp_path, 400, 300) as environment:
+        checks = run_doctor(environment, "--model", dense_model, "--slots", 4)
+        with server_process(tmp_path, environment, dense_model, "--slots", 4):
             pass
-    header = recorded(tmp_path).header
-    memory = checks["memory"]
+    header = RecordedRun.read(recording_in(tmp_path)).header
     assert checks["gpu"]["text"].count("free") == 2
-    assert header.settings.kv_tokens == pytest.approx(memory["kv_tokens"], abs=256)
-    rooms = [size * 7 / 8 * 2**20 for size in (400, 300)]
-    shares = [p.total_bytes / room for p, room in zip(header.model.memory, rooms, strict=False)]
-    assert header.settings.kv_tokens > 16384 and 0.97 < max(shares) <= 1
-    with devices(tmp_path, 4000, 4000) as environment:
-        assert doctor(environment, "--model", dense, "--slots", 2)["memory"]["kv_tokens"] == 65536
+    assert header.settings.kv_tokens == pytest.approx(checks["memory"]["kv_tokens"], abs=256)
+    usable_bytes = [size_mib * 7 / 8 * 2**20 for size_mib in (400, 300)]
+    used = zip(header.model.memory, usable_bytes, strict=False)
+    fullest = max(gpu.total_bytes / usable for gpu, usable in used)
+    assert header.settings.kv_tokens > 16384 and 0.97 < fullest <= 1
+    with stand_in_gpus(tmp_path, 4000, 4000) as environment:
+        checks = run_doctor(environment, "--model", dense_model, "--slots", 2)
+    assert checks["memory"]["kv_tokens"] == 65536
 
 
-@pytest.mark.parametrize(("size_mib", "whole"), [(260, True), (40, False)])
-def test_experts_give_way_before_layers(tmp_path, servers, mixture, size_mib, whole):
+@pytest.fixture(scope="module")
+def moe_logprobs_on_cpu(moe_model, tmp_path_factory):
+    server = start_server(str(moe_model), state_dir=tmp_path_factory.mktemp("cpu"), kv_tokens=256)
+    try:
+        return top_logprobs(url_of(server), "Hi", 3)
+    finally:
+        stop_server(server)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size_mib", "all_layers_fit"), [(260, True), (40, False)])
+def test_experts_move_to_the_cpu_before_layers_do(
+    tmp_path, moe_model, moe_logprobs_on_cpu, size_mib, all_layers_fit
+):
     with (
-        devices(tmp_path, size_mib, size_mib) as environment,
-        serving(tmp_path, environment, mixture) as url,
+        stand_in_gpus(tmp_path, size_mib, size_mib) as environment,
+        server_process(tmp_path, environment, moe_model) as url,
     ):
-        found = logprobs(url, "Hi", 3)
-    cpu = url_of(servers(model=str(mixture), threads=1, state_dir=tmp_path / "cpu"))
-    np.testing.assert_allclose(found, logprobs(cpu, "Hi", 3), atol=0.005)
-    model = recorded(tmp_path).header.model
-    said = (tmp_path / "log").read_text()
-    assert (model.gpu_layers == model.layers, "experts in 8 of 8" in said) == (whole, not whole)
-    assert "layers are on the CPU" in said and "RPC0" in said and "RPC1" in said and "host" in said
+        on_gpus = top_logprobs(url, "Hi", 3)
+    np.testing.assert_allclose(on_gpus, moe_logprobs_on_cpu, atol=TOLERANCE)
+    model = RecordedRun.read(recording_in(tmp_path)).header.model
+    log = (tmp_path / "log").read_text()
+    assert (model.gpu_layers == model.layers) == all_layers_fit
+    assert ("experts in 8 of 8" in log) == (not all_layers_fit)
+    assert "layers are on the CPU" in log and "RPC0" in log and "RPC1" in log and "host" in log
 
 
-def test_a_load_that_runs_out_of_memory_steps_down_and_says_so(tmp_path, dense):
+@pytest.mark.slow
+def test_a_load_that_runs_out_of_memory_steps_down_and_says_so(tmp_path, dense_model):
     with (
-        devices(tmp_path, (400, 200), 400) as environment,
-        serving(tmp_path, environment, dense) as url,
+        stand_in_gpus(tmp_path, (400, 200), 400) as environment,
+        server_process(tmp_path, environment, dense_model) as url,
     ):
-        assert len(logprobs(url, "Hi", 2)) == 2
+        assert len(top_logprobs(url, "Hi", 2)) == 2
     assert "Memory ran out, so loading stepped down: KV tokens" in (tmp_path / "log").read_text()
 
 
-def test_a_second_model_is_not_charged_the_margin_again(tmp_path, dense):
-    """What the first one's back end takes as it runs comes out of the margin."""
-    with devices(tmp_path, 1000) as environment:
-        command = [sys.executable, "-c", _TWO_MODELS, dense]
-        assert subprocess.check_output(command, env=environment).split() == [b"9", b"9"]
-
-
-_TWO_MODELS = """
+LOAD_TWO_MODELS = """
 import sys
 from scheduler.backends.engine_factory import EngineOptions, open_engine
+from scheduler.backends.llama.bindings import POINTER, native_function
 from scheduler.backends.llama.devices import gpus
-from scheduler.backends.llama.bindings import POINTER, native
-from scheduler.serving.registry.catalog import Wish
-from scheduler.serving.registry.catalog_builder import Library
-wishes = [Wish(EngineOptions(model=sys.argv[1], name=name, threads=1)) for name in "ab"]
-first, second = Library().catalog(wishes, None).listings
+from scheduler.serving.registry.catalog import ModelSpec
+from scheduler.serving.registry.catalog_builder import CatalogBuilder
+
+specs = [ModelSpec(EngineOptions(model=sys.argv[1], name=name, threads=1)) for name in "ab"]
+first, second = CatalogBuilder().build(specs, None).models
 print(open_engine(first.options, first.codec)[0].info.gpu_layers)
-kind = native("ggml_backend_dev_buffer_type", POINTER, POINTER)(gpus()[0].handle)
-assert native("ggml_backend_buft_alloc_buffer", POINTER, POINTER, POINTER)(kind, 80 << 20)
+buffer_type = native_function("ggml_backend_dev_buffer_type", POINTER, POINTER)(gpus()[0].handle)
+allocate = native_function("ggml_backend_buft_alloc_buffer", POINTER, POINTER, POINTER)
+assert allocate(buffer_type, 80 << 20)
 print(open_engine(second.options, second.codec)[0].info.gpu_layers)
 """
 
 
-def test_the_default_model_goes_by_the_devices_that_llama_cpp_sees(tmp_path):
+@pytest.mark.slow
+def test_a_second_model_is_not_charged_the_margin_again(tmp_path, dense_model):
+    """The scratch memory that the first model takes as it runs comes out of the margin."""
+    with stand_in_gpus(tmp_path, 1000) as environment:
+        assert run_python(environment, LOAD_TWO_MODELS, dense_model).split() == ["9", "9"]
+
+
+@pytest.mark.slow
+def test_the_default_model_depends_on_the_gpus_that_llama_cpp_sees(tmp_path):
     code = "from scheduler.backends.engine_factory import choose_model; print(choose_model(None))"
-    for sizes, name in (((5000, 5000), "8B"), ((5000,), "360M")):
-        with devices(tmp_path, *sizes) as environment:
-            assert name in subprocess.check_output(
-                [sys.executable, "-c", code], env=environment, text=True
-            )
+    for sizes_mib, model_size in (((5000, 5000), "8B"), ((5000,), "360M")):
+        with stand_in_gpus(tmp_path, *sizes_mib) as environment:
+            assert model_size in run_python(environment, code)
 
 
-def test_doctor_sizes_a_replica_for_one_gpu_of_the_box(tmp_path, dense):
+@pytest.mark.slow
+def test_doctor_sizes_a_replica_for_one_gpu_of_the_node(tmp_path, dense_model):
     """The cluster is one that cannot be joined, so no Ray is started."""
-    with devices(tmp_path, 400, 400) as environment:
-        whole, one = (
-            doctor(environment, "--model", dense, *flags)["memory"]["places"]
-            for flags in ((), ("--ray", f"127.0.0.1:{free_port()}"))
-        )
-    assert (len(whole), len(one)) == (3, 2)  # the host is the last
+    with stand_in_gpus(tmp_path, 400, 400) as environment:
+        local = run_doctor(environment, "--model", dense_model)
+        ray_address = f"127.0.0.1:{free_port()}"
+        replica = run_doctor(environment, "--model", dense_model, "--ray", ray_address)
+    # The last place is the host.
+    assert (len(local["memory"]["places"]), len(replica["memory"]["places"])) == (3, 2)
 
 
-def test_the_gpu_benchmarks_checks_pass(tmp_path):
-    with devices(tmp_path, 1500, 1500) as environment:
-        command = [sys.executable, "-c", _OFFLOADING]
-        ran = subprocess.run([*command, tmp_path], env=environment, capture_output=True)
-    assert ran.stdout.split() == [b"True"] * 6, ran.stderr
-
-
-_OFFLOADING = """
+RUN_GPU_CHECKS = """
 import sys
 from pathlib import Path
-from benchmarks.gpu.offload_checks import SMALL, offloading, pauses
-from benchmarks.gpu.harness import Box
-from benchmarks.synthetic_models.gguf_writer import write_quantized
+from benchmarks.gpu.harness import GpuHarness
+from benchmarks.gpu.offload_checks import SMALL_SHAPE, offloading, pauses
+from benchmarks.synthetic_models.gguf_writer import write_quantized_model
+
 folder = Path(sys.argv[1])
-box = Box(write_quantized(folder / "m.gguf", SMALL), folder)
-with box.keeping_weights():
-    print(*(passed for passed, _ in (*offloading(box), *pauses(box)) if passed is not None))
+harness = GpuHarness(write_quantized_model(folder / "m.gguf", SMALL_SHAPE), folder)
+with harness.keeping_weights():
+    checks = [*offloading(harness), *pauses(harness)]
+print(*(passed for passed, _ in checks if passed is not None))
 """
 
 
-def test_a_card_that_only_nvml_sees_is_said_loudly(dense, monkeypatch):
-    """And whatever else NVML refuses to say, nothing depends on it."""
+@pytest.mark.slow
+def test_the_gpu_benchmarks_offloading_checks_pass(tmp_path):
+    with stand_in_gpus(tmp_path, 1500, 1500) as environment:
+        assert run_python(environment, RUN_GPU_CHECKS, tmp_path).split() == ["True"] * 6
+
+
+def test_a_gpu_that_only_nvml_sees_gets_a_loud_warning(dense_model, monkeypatch):
+    """NVML also refuses to give the utilization here, and nothing depends on that."""
 
     def refuse(*_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
 
     monkeypatch.setattr(gpu_status, "_nvidia_gpu_count", lambda: 2)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByPciBusId", refuse)
-    loaded = load_model(dense, LoadOptions(kv_tokens=256), 1)
+    loaded = load_model(dense_model, LoadOptions(kv_tokens=256), threads=1)
     loaded.close()
-    assert (
-        loaded.info.device,
-        loaded.info.gpu_layers,
-        gpu_status.gpu_utilization_percent("0:1"),
-    ) == (
-        "CPU",
-        0,
-        0,
-    )
+    assert (loaded.info.device, loaded.info.gpu_layers) == ("CPU", 0)
+    assert gpu_status.gpu_utilization_percent("0:1") == 0
     assert "GPU NOT USED" in loaded.info.warning and "GGML_CUDA=on" in loaded.info.warning
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not gpu_status.unused_gpu_warning()

@@ -1,4 +1,4 @@
-"""A sampler picks from its shortlist what llama.cpp's chain picks from the whole vocabulary."""
+"""The top-k fast path picks the same tokens as llama.cpp's chain on the whole vocabulary."""
 
 from types import SimpleNamespace
 
@@ -10,7 +10,7 @@ from scheduler.task import SamplingParams
 
 pytestmark = pytest.mark.model
 
-SETTINGS = [
+SAMPLING_CASES = [
     {},
     {"temperature": 0},
     {"top_k": 1},
@@ -29,35 +29,41 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize(("width", "level"), [(90, 0), (1000, -30), (5000, 0), (4096, -6), (9, 0)])
-def test_rows_of_mixed_settings_pick_as_the_whole_chain_does(monkeypatch, width, level):
-    codec = SimpleNamespace(pieces=[b""] * width, suppressed=(), ends=(2,))
+def make_samplers(vocab_size):
+    """Return a sampler for each case, by its row. Every sixth row is left without one."""
+    codec = SimpleNamespace(pieces=[b""] * vocab_size, suppressed_tokens=(), eog_tokens=(2,))
+    return {
+        case + case // 5: sampler.Sampler(SamplingParams(**fields, seed=case), codec, range(9))
+        for case, fields in enumerate(SAMPLING_CASES)
+    }
 
-    def samplers():
-        return {  # with rows between that nobody samples
-            number + number // 5: sampler.Sampler(
-                SamplingParams(**own, seed=number), codec, range(9)
-            )
-            for number, own in enumerate(SETTINGS)
-        }
 
-    monkeypatch.setattr(topk, "_WORTH_HELP", 0)
-    assert not topk.UNBUILT
-    short = samplers()
-    drawer = topk.TopKSampler(width, spare_cores=width % 3)
-    monkeypatch.setattr(sampler, "first_cut", lambda *_: None)
-    whole = samplers()
-    draw = np.random.default_rng(width)
-    leaning = 2 * draw.standard_normal(width)  # so that tokens repeat, and penalties matter
+@pytest.mark.parametrize(
+    ("vocab_size", "mean_logit"), [(90, 0), (1000, -30), (5000, 0), (4096, -6), (9, 0)]
+)
+def test_rows_with_mixed_parameters_pick_as_the_whole_chain_does(
+    monkeypatch, vocab_size, mean_logit
+):
+    assert not topk.MISSING_EXTENSION_NOTICE
+    monkeypatch.setattr(topk, "_MIN_LOGITS_FOR_HELPERS", 0)
+    topk_sampler = topk.TopKSampler(vocab_size, spare_cores=vocab_size % 3)
+    fast = make_samplers(vocab_size)
+    monkeypatch.setattr(sampler, "first_cutoff", lambda *_: None)
+    slow = make_samplers(vocab_size)
+    last_row = max(fast)
+    rng = np.random.default_rng(vocab_size)
+    preference = 2 * rng.standard_normal(vocab_size)  # Tokens then repeat, so penalties matter.
     for _ in range(60):
-        logits = (level + leaning + draw.standard_normal((max(short) + 1, width))).astype("f")
-        sampler.sample(logits.copy(), short, drawer)
-        sampler.sample(logits.copy(), whole, drawer)
-        assert [one.token for one in short.values()] == [one.token for one in whole.values()]
-        told = short[max(short)].logprob
-        row = logits[-1].astype(float)
-        row -= np.logaddexp.reduce(row)
-        assert [token for token, _ in told.top] == np.argsort(-row)[:4].tolist()
-        assert told.logprob == pytest.approx(row[told.token], abs=1e-4)
-    for one in (*short.values(), *whole.values()):
-        one.close()
+        noise = rng.standard_normal((last_row + 1, vocab_size))
+        logits = (mean_logit + preference + noise).astype("f")
+        sampler.sample_rows(logits.copy(), fast, topk_sampler)
+        sampler.sample_rows(logits.copy(), slow, topk_sampler)
+        assert [s.token for s in fast.values()] == [s.token for s in slow.values()]
+
+        reported = fast[last_row].logprob
+        expected = logits[last_row].astype(float)
+        expected -= np.logaddexp.reduce(expected)
+        assert [token for token, _ in reported.top] == np.argsort(-expected)[:4].tolist()
+        assert reported.logprob == pytest.approx(expected[reported.token], abs=1e-4)
+    for opened in (*fast.values(), *slow.values()):
+        opened.close()

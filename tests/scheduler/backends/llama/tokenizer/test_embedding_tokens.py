@@ -31,11 +31,11 @@ TEXTS = [
     "a [SEP] b[MASK]c [sep] [unused0] [UNK] ##a ▁ a▁b covid Covid",
     "",
 ]
-HEAD = {"cls.output.weight": np.zeros((1, 64), np.float32)}
+CLASSIFICATION_HEAD = {"cls.output.weight": np.zeros((1, 64), np.float32)}
 
 
 @pytest.fixture(scope="module")
-def starter():
+def default_embedder():
     return LlamaCodec(pull(EMBEDDER)), transformers.AutoTokenizer.from_pretrained(EMBEDDER)
 
 
@@ -44,21 +44,20 @@ def assert_same_tokens(codec, tokenizer, text):
     assert [*start, *codec.encode_part(text, True), *end] == tokenizer(text).input_ids
 
 
-def test_the_starter_tokenizes_every_script_as_transformers_does(starter):
+def test_the_default_embedder_tokenizes_every_script_as_transformers_does(default_embedder):
     for text in [*TEXTS, "several words " * 6000]:
-        assert_same_tokens(*starter, text)
+        assert_same_tokens(*default_embedder, text)
 
 
+@pytest.mark.slow
 @settings(max_examples=100, derandomize=True, deadline=None)
-@given(
-    st.lists(st.text(max_size=8) | st.sampled_from([*SPECIAL, " ", "##", "ing"])).map("".join)
-)
-def test_the_starter_tokenizes_any_text_as_transformers_does(starter, text):
-    assert_same_tokens(*starter, text)
+@given(st.lists(st.text(max_size=8) | st.sampled_from([*SPECIAL, " ", "##", "ing"])).map("".join))
+def test_the_default_embedder_tokenizes_any_text_as_transformers_does(default_embedder, text):
+    assert_same_tokens(*default_embedder, text)
 
 
 def write_word_pieces(path, words, added, flags):
-    """In the form that llama.cpp's converter gives a vocabulary."""
+    """Write a WordPiece vocabulary in the form that llama.cpp's converter gives it."""
     kinds = gguf.TokenType
     writer = gguf.GGUFWriter(path, "bert")
     writer.add_causal_attention(False)
@@ -86,7 +85,7 @@ def write_word_pieces(path, words, added, flags):
         ("ACOSéù가", {"lowercase": False, "strip_accents": True}, False, True),
     ],
 )
-def test_case_and_accents_go_by_the_files_flags_or_else_its_vocabulary(
+def test_case_and_accents_follow_the_files_flags_or_else_its_vocabulary(
     tmp_path, more_letters, flags, lowercase, strip_accents
 ):
     words = word_pieces(f"{string.ascii_lowercase}▁{more_letters}")
@@ -100,22 +99,20 @@ def test_case_and_accents_go_by_the_files_flags_or_else_its_vocabulary(
 
 
 def pair_tokens(codec, query, document, limit=512):
+    """Return the tokens that the API gives a reranker for a query and a document."""
     terms = SimpleNamespace(kind="reranks")
     served_model = SimpleNamespace(
-        codec=codec, name="m", edition=0, terms=terms, context_tokens=limit
+        codec=codec, name="m", version=0, terms=terms, context_tokens=limit
     )
     truncation = Truncation(codec, limit, enabled=True)
-    return list(
-        build_rerank_request(query, [document], served_model, Caller(), "d", truncation)
-        .tasks[0]
-        .tokens
-    )
+    request = build_rerank_request(query, [document], served_model, Caller(), "d", truncation)
+    return list(request.tasks[0].tokens)
 
 
 def write_encoder(path, architecture, keys, tensors):
-    usual = {".attention.causal": False, "tokenizer.ggml.add_eos_token": True}
-    usual |= {"tokenizer.ggml.seperator_token_id": 2}
-    return write_gguf(path, architecture, usual | keys, tensors, byte_vocabulary(end="</s>"))
+    common_keys = {".attention.causal": False, "tokenizer.ggml.add_eos_token": True}
+    common_keys |= {"tokenizer.ggml.seperator_token_id": 2}
+    return write_gguf(path, architecture, common_keys | keys, tensors, byte_vocabulary(end="</s>"))
 
 
 @pytest.mark.parametrize(
@@ -130,11 +127,9 @@ def write_encoder(path, architecture, keys, tensors):
 )
 def test_each_family_has_its_own_separators(tmp_path, architecture, add_sep, expected):
     keys = {} if add_sep is None else {"tokenizer.ggml.add_sep_token": add_sep}
-    codec = LlamaCodec(write_encoder(tmp_path / "m.gguf", architecture, keys, HEAD))
-    assert (
-        b"".join(codec.pieces_with_special[id] for id in pair_tokens(codec, "q", "d")).decode()
-        == expected
-    )
+    codec = LlamaCodec(write_encoder(tmp_path / "m.gguf", architecture, keys, CLASSIFICATION_HEAD))
+    pieces = [codec.pieces_with_special[id] for id in pair_tokens(codec, "q", "d")]
+    assert b"".join(pieces).decode() == expected
 
 
 @pytest.mark.parametrize(
@@ -142,7 +137,7 @@ def test_each_family_has_its_own_separators(tmp_path, architecture, add_sep, exp
 )
 def test_accents_are_composed_where_transformers_does_so(tmp_path, tokenizer, composes):
     keys = {"tokenizer.ggml.pre": tokenizer}
-    codec = LlamaCodec(write_encoder(tmp_path / "m.gguf", "bert", keys, HEAD))
+    codec = LlamaCodec(write_encoder(tmp_path / "m.gguf", "bert", keys, CLASSIFICATION_HEAD))
     assert (pair_tokens(codec, "q", "e\u0301") == pair_tokens(codec, "q", "\xe9")) == composes
 
 
