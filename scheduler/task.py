@@ -1,4 +1,7 @@
-"""A request as plain data: the same from the dialect that reads it to the engine that runs it."""
+"""A request as plain data: its tokens, its sampling parameters and its caller.
+
+Every API dialect builds a `Task`, and the same object travels through the service to the engine.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,9 @@ from scheduler.core.step_plan import KVPayload
 from scheduler.models.chat.parse.output_parser import AnswerStage
 from scheduler.predictors.prompt_features import PromptSummary
 
-MAX_PENALTY_WINDOW = 4096  # the most tokens that a penalty looks back
+# No repetition penalty looks back further than this many tokens.
+MAX_PENALTY_WINDOW = 4096
+# This is the order of llama.cpp's own sampler chain.
 DEFAULT_SAMPLER_ORDER = (
     "dry",
     "top_n_sigma",
@@ -24,36 +29,48 @@ DEFAULT_SAMPLER_ORDER = (
     "xtc",
     "temperature",
 )
-_SAMPLER_ALIASES = {"temp": "temperature", "nucleus": "top_p", "topk": "top_k", "topp": "top_p"}
-_SAMPLER_ALIASES |= {"minp": "min_p", "typ": "typ_p", "typical": "typ_p", "typical_p": "typ_p"}
+# llama.cpp also accepts these names for the samplers above.
+_SAMPLER_ALIASES = {
+    "temp": "temperature",
+    "nucleus": "top_p",
+    "topk": "top_k",
+    "topp": "top_p",
+    "minp": "min_p",
+    "typ": "typ_p",
+    "typical": "typ_p",
+    "typical_p": "typ_p",
+}
 
 
 def normalize_sampler_names(names: Iterable[str]) -> tuple[str, ...]:
-    """From any of llama.cpp's spellings."""
-    plain = (name.lower().replace("-", "_") for name in names)
-    return tuple(_SAMPLER_ALIASES.get(name, name) for name in plain)
+    """Returns the names that `DEFAULT_SAMPLER_ORDER` uses, given any of llama.cpp's spellings."""
+    lowered = (name.lower().replace("-", "_") for name in names)
+    return tuple(_SAMPLER_ALIASES.get(name, name) for name in lowered)
 
 
 class DryParams(NamedTuple):
-    """A penalty on going on with a run of tokens that has been written before."""
+    """The settings of the DRY sampler, which penalizes a token that extends a repeated run."""
 
     multiplier: float
-    base: float
-    allowed_length: int
-    window: int
-    breakers: tuple[str, ...]
+    base: float  # The penalty is multiplied by this for each further token of the run.
+    allowed_length: int  # A repeated run up to this long is not penalized.
+    window: int  # How many tokens back it looks.
+    breakers: tuple[str, ...]  # A run does not continue across any of these strings.
 
 
 class ReasoningBudget(NamedTuple):
-    """For thinking."""
+    """A limit on an answer's reasoning, after which the model is made to close it and answer."""
 
     tokens: int
-    stage: AnswerStage
-    tools: tuple[str, ...] = ()  # a call of one is never cut short
+    stage: AnswerStage  # Where the prompt leaves off, which may be inside the reasoning already.
+    tools: tuple[str, ...] = ()  # A call of one of these tools is never cut short.
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
-    """The defaults are llama-server's, for a model that names none."""
+    """How an answer's tokens are chosen, and what ends it.
+
+    The fields down to `order` are llama.cpp's samplers, with llama-server's defaults.
+    """
 
     temperature: float = 0.8
     top_k: int = 40
@@ -83,74 +100,80 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0  # No end token, stop token or stop string counts before so many tokens.
     spells_controls: bool = False  # Control tokens are spelled out in the answer's text.
     ignore_eos: bool = False
-    top_logprobs: int | None = None
-    post_sampling: bool = False  # logprobs are of what the samplers left, and not the model's own
-    grammar: str | None = None  # its source, for `Codec.compile`
-    min_indent: int = 0  # a line that is indented less ends the answer
-    last_line_s: float = 0.0  # so long after its first token, the end of a line does
+    top_logprobs: int | None = None  # How many alternatives each token lists. None asks for none.
+    post_sampling: bool = False  # Log-probabilities are taken after the samplers, not before.
+    grammar: str | None = None  # The source of a grammar that the answer must follow.
+    min_indent: int = 0  # A line that is indented by less than this ends the answer.
+    last_line_s: float = 0.0  # This long after the first token, the next newline ends the answer.
     budget: ReasoningBudget | None = None
-    forced_tokens: int | None = None  # an exact length that the scheduler is not told
+    # An exact length that the scheduler is not told, for replaying a workload's true lengths.
+    forced_tokens: int | None = None
 
     @property
     def may_end_at_any_token(self) -> bool:
-        """Whether an end token may come at any point."""
+        """Whether nothing ever keeps the model from sampling an end token."""
         return not (self.grammar or self.min_tokens or self.ignore_eos or self.forced_tokens)
 
 
 class Caller(Struct, frozen=True, kw_only=True):
+    """Who sent a request, which decides its fair share and whose cached prefixes it may reuse."""
+
     tenant: str = "local"
     service_class: str = "default"
-    key_class: str = ""  # its key's own, if it asked for a lower one
+    key_class: str = ""  # The API key's own class, if the request asked for a lower one.
     weight: float = 1.0
-    crowd: float = DEFAULT_CROWD
-    cache_scope: str | None = ""  # prefixes are shared within one; None turns reuse off
+    crowd: float = DEFAULT_CROWD  # The people behind the key weigh at most this many together.
+    cache_scope: str | None = ""  # Prefixes are shared within one scope. None turns reuse off.
     origin: Origin = "typed"
-    key_id: str = ""  # The hash of its API key, so that revoking the key can end it.
+    key_id: str = ""  # The hash of the API key, so that revoking the key can cancel the request.
 
 
 class ConversationHints(Struct, frozen=True, kw_only=True):
-    """What tells one from another, beyond the prompt's prefix."""
+    """What tells which conversation a request belongs to, apart from its prompt's prefix."""
 
-    key: str = ""  # the client's own
-    opening: int = 0  # a hash of a chat's first user message
-    continues: bool = False  # the chat holds an earlier answer
+    key: str = ""  # The client's own name for the conversation, if it gave one.
+    opening: int = 0  # A hash of the chat's first user message.
+    continues: bool = False  # Whether the chat holds an earlier answer.
 
 
 class ImageInput(NamedTuple):
-    start: int  # its first token, in the prompt
-    data: bytes  # as its client sent it
+    """An image in a prompt."""
+
+    start: int  # The index in the prompt of the image's first token.
+    data: bytes  # The image file, as the client sent it.
 
 
 class Task(Struct, frozen=True, kw_only=True):
-    tokens: Sequence[int]  # an array, where it may be long
-    prompt_summary: PromptSummary = PromptSummary("", 0)  # what its length is predicted from
-    model: str = ""  # with none, the catalog's first
-    model_version: int = 0  # of the model's listing, whose codec made the tokens
-    input_ends: Sequence[
-        int
-    ] = ()  # where each input ends, if it embeds or reranks and has no answer
-    document_starts: Sequence[int] = ()  # within each input, if it is a query and a document
+    """One tokenized request: to generate an answer, or to embed or rerank some inputs."""
+
+    tokens: Sequence[int]  # A long prompt is an `array`, which takes far less memory than a list.
+    prompt_summary: PromptSummary = PromptSummary("", 0)  # The length predictor's input.
+    model: str = ""  # An empty name means the default model.
+    model_version: int = 0  # The `ServedModel.version` whose tokenizer made the tokens.
+    # Where each input ends in `tokens`. Only a task that embeds or reranks has any.
+    input_ends: Sequence[int] = ()
+    # For reranking, where the document starts within each input, after the query.
+    document_starts: Sequence[int] = ()
     images: tuple[ImageInput, ...] = ()
-    image_tokens: int = 0
+    image_tokens: int = 0  # How many of the tokens stand for images.
     caller: Caller = Caller()
     sampling: SamplingParams = SamplingParams()
     max_tokens: int | None = None
     streams: bool = False
-    stage: AnswerStage | None = (
-        None  # Where a chat's prompt leaves off. With none, the answer is raw.
-    )
-    tools: tuple[str, ...] = ()  # The names of those that it may call.
-    last_message_end: int = 0  # the tokens up to the end of a chat's last message
+    # The part of a chat's answer in which the prompt leaves off. It is None for a raw completion.
+    stage: AnswerStage | None = None
+    tools: tuple[str, ...] = ()  # The names of the tools that the answer may call.
+    last_message_end: int = 0  # How many tokens there are up to the end of a chat's last message.
     conversation: ConversationHints = ConversationHints()
-    request_id: str = ""  # as its client is told
-    predicted_output: Sequence[int] = ()  # what its client expects the answer to be
-    # Where it goes on from another replica:
+    request_id: str = ""  # The id that the client is given.
+    predicted_output: Sequence[int] = ()  # The answer that the client expects, as a draft source.
+    # A request that migrates from another replica has its answer so far, and perhaps its KV cache.
     resumed_tokens: Sequence[int] = ()
     kv_payload: KVPayload | None = None
 
     @property
     def is_chat(self) -> bool:
-        """Whether its text is read as a chat format, so that special tokens stay, as marks."""
+        """Whether the answer is parsed as a chat format, for which its special tokens are kept."""
         return self.stage is not None
 
     @property
@@ -159,7 +182,7 @@ class Task(Struct, frozen=True, kw_only=True):
 
     @property
     def has_forced_length(self) -> bool:
-        """Whether its length was set beforehand."""
+        """Whether the answer's length was set beforehand, and not left to the model."""
         sampling = self.sampling
         if self.max_tokens is not None and sampling.min_tokens >= self.max_tokens:
             return True
@@ -167,5 +190,5 @@ class Task(Struct, frozen=True, kw_only=True):
 
     @property
     def has_natural_length(self) -> bool:
-        """Whether the model alone chooses where it ends, so that a predictor may learn from it."""
+        """Whether the model alone chooses where the answer ends, so the predictor may learn it."""
         return not (self.has_forced_length or self.sampling.min_tokens)
