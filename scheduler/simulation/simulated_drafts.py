@@ -1,4 +1,9 @@
-"""Speculation in a simulation: the real chooser, on answers that repeat known text in stretches."""
+"""Models speculative decoding in a simulation, which has token counts but no text to draft from.
+
+An answer is taken to alternate between new text, where no draft is proposed, and text that repeats
+something known, where each draft token is accepted with one fixed chance. The real
+`choose_draft_lengths` decides how long the drafts are.
+"""
 
 from __future__ import annotations
 
@@ -16,76 +21,84 @@ from scheduler.core.spec_decode.draft_lengths import (
 )
 from scheduler.core.step_plan import StepPlan
 
+# One stretch of new text and one of repeated text together have this many tokens.
 _CYCLE_TOKENS = 128
 
 
 @dataclass(slots=True)
 class DraftPattern:
-    """Each cycle of an answer is new text, and then text that is guessed at one chance a token."""
+    """Which tokens of a simulated answer can be drafted, and how often a draft is right."""
 
     prompt_tokens: int
-    cycle: int
-    guessed: int  # tokens of a cycle
-    chance: float
-    token_fraction: float = 0.0  # of a token, that its steps have earned
+    cycle_tokens: int
+    draftable_tokens: int  # The last this many tokens of each cycle repeat known text.
+    acceptance_rate: float
+    token_fraction: float = 0.0  # The part of an accepted token that earlier steps have earned.
 
     @classmethod
     def from_counts(
-        cls, prompt_tokens: int, output_tokens: int, foreseen: int, missed: int
+        cls, prompt_tokens: int, output_tokens: int, hits: int, misses: int
     ) -> DraftPattern:
-        cycle = min(_CYCLE_TOKENS, output_tokens)
-        likely = foreseen + missed
-        guessed = round(cycle * min(1.0, likely / output_tokens))
-        return cls(prompt_tokens, cycle, guessed, foreseen / likely)
+        """Returns the pattern of a recorded answer, from its right and wrong n-gram guesses."""
+        cycle_tokens = min(_CYCLE_TOKENS, output_tokens)
+        guesses = hits + misses
+        draftable_tokens = round(cycle_tokens * min(1.0, guesses / output_tokens))
+        return cls(prompt_tokens, cycle_tokens, draftable_tokens, hits / guesses)
 
-    def stretch(self, cell: int) -> tuple[bool, int]:
-        """Whether the token after this cell is guessed, and for how many tokens that stays so."""
-        left = self.cycle - (cell + 1 - self.prompt_tokens) % self.cycle
-        return (True, left) if left <= self.guessed else (False, left - self.guessed)
+    def stretch_after(self, cell: int) -> tuple[bool, int]:
+        """Returns whether the token after a cell can be drafted, and for how many that stays so."""
+        left_in_cycle = self.cycle_tokens - (cell + 1 - self.prompt_tokens) % self.cycle_tokens
+        if left_in_cycle <= self.draftable_tokens:
+            return True, left_in_cycle
+        return False, left_in_cycle - self.draftable_tokens
+
+    def chances(self, length: int) -> list[float]:
+        """Returns, for each token of a draft, the chance that the draft is accepted that far."""
+        return [self.acceptance_rate**depth for depth in range(1, length + 1)]
 
     def speedup(self, work: StepWork, cost: CostModel, settings: Settings) -> float:
-        """Over its whole answer, if all in a step of this `work` were like it."""
-        chances = [self.chance**depth for depth in range(1, MAX_DRAFT_TOKENS + 1)]
-        prospect = DraftCandidate(
-            chances, work.context // work.decodes * settings.small_chunks_dear
-        )
-        limits = max_draft_rows(settings.slots), max(cost.step_s(work), settings.token_gap_s)
+        """Returns how much faster the whole answer is, if every request in the step is like it."""
+        context = work.context // work.decodes if settings.small_chunks_dear else 0
+        candidate = DraftCandidate(self.chances(MAX_DRAFT_TOKENS), context)
+        candidates = dict.fromkeys(range(work.decodes), candidate)
+        added_s = max(cost.step_s(work), settings.token_gap_s)
         choice = choose_draft_lengths(
-            dict.fromkeys(range(work.decodes), prospect), work, cost, *limits
+            candidates, work, cost, max_draft_rows(settings.slots), added_s
         )
-        return self.cycle / (self.cycle - self.guessed + self.guessed / choice.speedup)
+        new_tokens = self.cycle_tokens - self.draftable_tokens
+        return self.cycle_tokens / (new_tokens + self.draftable_tokens / choice.speedup)
 
 
 class DraftPace(NamedTuple):
-    """How one request goes on, step after step."""
+    """How fast one request advances with its drafts, until its pattern's stretch ends."""
 
-    tokens_per_step: float  # on average
-    drafted: int
-    valid_for_tokens: int  # tokens
+    tokens_per_step: float  # This is the expected number, accepted drafts included.
+    drafted: int  # The length of its draft in each step.
+    valid_for_tokens: int
 
 
 def draft_paces(
-    plan: StepPlan, foresights: Mapping[int, DraftPattern], cost: CostModel
+    plan: StepPlan, patterns: Mapping[int, DraftPattern], cost: CostModel
 ) -> tuple[StepWork, dict[int, DraftPace]]:
-    """Of a plan's requests that have any foresight."""
-    leeway = plan.draft_budget
-    prospects = {}
-    holds = {}
-    if leeway is None or not foresights:
+    """Returns a step's work with drafts added, and the pace of each request that has a pattern."""
+    budget = plan.draft_budget
+    if budget is None or not patterns:
         return plan.work, {}
+    candidates = {}
+    stretch_tokens = {}
     for id, start, _, _ in plan.batch:
-        if (own := foresights.get(id)) is not None:
-            guessed, holds[id] = own.stretch(start)
-            room = min(MAX_DRAFT_TOKENS, leeway.max_cells[id] - start - 1)
-            most = guessed * min(room, holds[id])
-            chances = [own.chance**depth for depth in range(1, most + 1)]
-            prospects[id] = DraftCandidate(
-                chances, start * leeway.drafts_pay_for_context, max_length=room
-            )
-    lengths, work, _ = choose_draft_lengths(
-        prospects, plan.work, cost, leeway.rows_available(plan.batch), leeway.added_s
-    )
-    return work, {
-        id: DraftPace(1 + sum(own.chances[: lengths.get(id, 0)]), lengths.get(id, 0), holds[id])
-        for id, own in prospects.items()
-    }
+        pattern = patterns.get(id)
+        if pattern is None:
+            continue
+        is_draftable, stretch_tokens[id] = pattern.stretch_after(start)
+        max_length = min(MAX_DRAFT_TOKENS, budget.max_cells[id] - start - 1)
+        length = min(max_length, stretch_tokens[id]) if is_draftable else 0
+        context = start if budget.drafts_pay_for_context else 0
+        candidates[id] = DraftCandidate(pattern.chances(length), context, max_length=max_length)
+    rows = budget.rows_available(plan.batch)
+    choice = choose_draft_lengths(candidates, plan.work, cost, rows, budget.added_s)
+    paces = {}
+    for id, candidate in candidates.items():
+        drafted = choice.lengths.get(id, 0)
+        paces[id] = DraftPace(1 + sum(candidate.chances[:drafted]), drafted, stretch_tokens[id])
+    return choice.work, paces

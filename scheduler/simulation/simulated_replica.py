@@ -1,21 +1,24 @@
-"""Executes plans with the cost model, many steps in one jump."""
+"""A replica with the real schedulers and no engine, whose step times come from the cost model.
+
+A plan of decodes holds for many steps. They are simulated together, as one *jump* of the clock,
+which is what makes a simulation fast.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from scheduler.core.cost_model import CostModel, StepWork
-from scheduler.core.messages import AddRequest, Command, LoadModel, UnloadModel
+from scheduler.core.messages import AddRequest, Command
 from scheduler.core.request import Prompt
-from scheduler.core.schedule.embedding_scheduler import EmbeddingScheduler
-from scheduler.core.schedule.scheduler import Scheduler
-from scheduler.core.schedule.time_slicing import TimeSlicer
+from scheduler.core.schedule.command_handler import CommandHandler, enqueue_request, make_scheduler
 from scheduler.core.settings import ModelSettings, Settings
 from scheduler.core.step_plan import RequestOutput, StepPlan, StepResult
 from scheduler.policies import BASELINES, LIVE
@@ -24,28 +27,32 @@ from scheduler.simulation.simulated_drafts import DraftPace, DraftPattern, draft
 
 @dataclass
 class GroundTruth:
-    """What no scheduler may know, by request."""
+    """What only the simulated engine knows about each request, and no scheduler may see."""
 
-    last_cell: dict[int, int] = field(default_factory=dict)  # how many are filled when it ends
-    # Prompt and answer, if the cache is simulated.
+    # How many KV cells the request has filled when its answer ends.
+    last_cell: dict[int, int] = field(default_factory=dict)
+    # The tokens of its prompt and its answer, if the prefix cache is simulated.
     texts: dict[int, NDArray[np.intc]] = field(default_factory=dict)
-    calls: set[int] = field(default_factory=set)  # whose answer calls a tool
-    inputs: dict[int, int] = field(default_factory=dict)  # of those that have no answer
-    unseen: dict[int, int] = field(default_factory=dict)  # cells of images, yet to be made
-    foresights: dict[int, DraftPattern] = field(default_factory=dict)
+    # The requests whose answers end in a tool call.
+    tool_callers: set[int] = field(default_factory=set)
+    # How many inputs it has, if it embeds or reranks.
+    input_counts: dict[int, int] = field(default_factory=dict)
+    # The cells of its images, until the time to encode them has been charged.
+    unencoded_image_cells: dict[int, int] = field(default_factory=dict)
+    draft_patterns: dict[int, DraftPattern] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Jump:
-    """Steps that are under way."""
+    """Consecutive steps of one plan, which are simulated at once."""
 
     plan: StepPlan
-    work: StepWork  # of each, with its drafts
+    work: StepWork  # The work of each step, with its drafts.
     paces: dict[int, DraftPace]
     steps: int
-    copied_s: float
-    step_s: float
-    growth_s: float  # from each step to the next
+    copy_s: float  # The time of the plan's cache copies, which come before its first step.
+    step_s: float  # The time of the first step.
+    growth_s: float  # Each step takes this much longer than the last, as the contexts grow.
 
     @property
     def engine_s(self) -> float:
@@ -53,80 +60,106 @@ class Jump:
 
     @property
     def seconds(self) -> float:
-        return self.copied_s + self.engine_s
+        return self.copy_s + self.engine_s
 
     def cut(self, after_s: float) -> None:
-        """It ends with the step that is then under way."""
+        """Ends the jump with the step that is under way `after_s` seconds into it."""
         if self.steps > 1:
-            begun = math.ceil((after_s - self.copied_s) / self.step_s)
-            self.steps = max(1, min(self.steps, begun))
+            steps_begun = math.ceil((after_s - self.copy_s) / self.step_s)
+            self.steps = max(1, min(self.steps, steps_begun))
 
 
 class SimulatedBackend:
-    def __init__(self, cost: CostModel, answers: GroundTruth | None = None) -> None:
+    """Stands in for one model's engine. `begin` times a plan, and `finish` gives its result."""
+
+    def __init__(self, cost: CostModel, truth: GroundTruth) -> None:
         self._cost = cost
-        self._answers = answers or GroundTruth()
-        self.last_cell = self._answers.last_cell
-        self.texts = self._answers.texts
+        self._truth = truth
+        self.last_cell = truth.last_cell
 
     def begin(self, plan: StepPlan, within_s: float) -> Jump:
-        """It lasts until the plan lapses, a request ends, or a step has passed `within_s`."""
-        copied_s = self._cost.copy_s * plan.copied_cells if plan.ops else 0.0
-        work, paces = draft_paces(plan, self._answers.foresights, self._cost)
-        step_s = self._cost.step_s(work)
-        growth_s = self._cost.context_s * work.decodes
+        """Returns the longest jump in which the plan holds and no request goes past its end.
+
+        It also ends within `within_s`, unless a single step takes longer.
+        """
+        cost = self._cost
+        copy_s = cost.copy_s * plan.copied_cells if plan.ops else 0.0
+        work, paces = draft_paces(plan, self._truth.draft_patterns, cost)
+        step_s = cost.step_s(work)
+        growth_s = cost.context_s * work.decodes
         steps = plan.steps
         if steps > 1:
-            steps = min(steps, *(self.last_cell[feed.id] - feed.start for feed in plan.batch))
-            for id, start, _, _ in plan.batch if paces else ():
+            steps = self._steps_until_a_change(plan, paces)
+            slowest_step_s = step_s + growth_s * steps
+            if slowest_step_s * steps > within_s - copy_s:
+                steps = max(1, math.floor((within_s - copy_s) / slowest_step_s))
+        if self._truth.unencoded_image_cells:
+            for item in plan.batch:
+                step_s += cost.image_s * self._truth.unencoded_image_cells.pop(item.id, 0)
+        return Jump(plan, work, paces, steps, copy_s, step_s, growth_s)
+
+    def _steps_until_a_change(self, plan: StepPlan, paces: Mapping[int, DraftPace]) -> int:
+        """Returns the steps until the plan lapses, an answer ends, or a draft's pace changes."""
+        steps = min(plan.steps, *(self.last_cell[item.id] - item.start for item in plan.batch))
+        if paces:
+            for id, start, _, _ in plan.batch:
                 if pace := paces.get(id):
                     tokens = min(plan.steps, pace.valid_for_tokens, self.last_cell[id] - start)
                     steps = max(1, min(steps, int(tokens / pace.tokens_per_step)))
-            slowest_s = step_s + growth_s * steps
-            if slowest_s * steps > within_s - copied_s:
-                steps = max(1, math.floor((within_s - copied_s) / slowest_s))
-        for feed in plan.batch if self._answers.unseen else ():
-            step_s += self._cost.image_s * self._answers.unseen.pop(feed.id, 0)
-        return Jump(plan, work, paces, steps, copied_s, step_s, growth_s)
+        return steps
 
     def finish(self, jump: Jump) -> StepResult:
-        plan = jump.plan
-        work = jump.work
-        paces = jump.paces
+        """Returns what a real engine would have reported after the jump's steps."""
+        truth = self._truth
         steps = jump.steps
-        requests = {}
-        for id, start, tokens, samples in plan.batch:
-            cells = start + tokens * steps
-            if id in self._answers.inputs:
-                requests[id] = RequestOutput(cells, stopped=samples)
+        outputs = {}
+        for id, start, num_tokens, samples in jump.plan.batch:
+            cells = start + num_tokens * steps
+            if id in truth.input_counts:
+                outputs[id] = RequestOutput(cells, stopped=samples)
                 continue
-            stepped = requests[id] = RequestOutput(cells, steps * samples)
-            if id in paces and paces[id].drafted:
-                self._accept(id, stepped, paces[id], plan, work)
-            stepped.stopped = samples and stepped.cells >= self.last_cell[id]
-            if samples and id in self.texts:
-                end = stepped.cells + 1
-                stepped.tokens = self.texts[id][end - stepped.generated : end].tolist()
-                stepped.called_tool = stepped.stopped and id in self._answers.calls
-        return StepResult(requests, steps, copy_s=jump.copied_s, engine_s=jump.engine_s)
+            output = outputs[id] = RequestOutput(cells, steps if samples else 0)
+            if id in jump.paces and jump.paces[id].drafted:
+                self._accept_drafts(id, output, jump)
+            output.stopped = samples and output.cells >= self.last_cell[id]
+            if samples and id in truth.texts:
+                end = output.cells + 1
+                output.tokens = truth.texts[id][end - output.generated : end].tolist()
+                output.called_tool = output.stopped and id in truth.tool_callers
+        return StepResult(outputs, steps, copy_s=jump.copy_s, engine_s=jump.engine_s)
 
-    def _accept(
-        self, id: int, stepped: RequestOutput, pace: DraftPace, plan: StepPlan, work: StepWork
-    ) -> None:
-        own = self._answers.foresights[id]
-        steps = stepped.generated
-        earned, own.token_fraction = divmod(
-            own.token_fraction + steps * (pace.tokens_per_step - 1), 1
-        )
-        stepped.accepted = min(int(earned), self.last_cell[id] - stepped.cells)
-        stepped.cells += stepped.accepted
-        stepped.generated += stepped.accepted
-        added_s = steps * (self._cost.step_s(work) - self._cost.step_s(plan.work))
-        stepped.drafts_s = added_s * pace.drafted / (work.decodes - plan.work.decodes)
+    def _accept_drafts(self, id: int, output: RequestOutput, jump: Jump) -> None:
+        """Adds the expected number of accepted draft tokens to an output, and their cost."""
+        pattern = self._truth.draft_patterns[id]
+        pace = jump.paces[id]
+        steps = output.generated
+        expected = pattern.token_fraction + steps * (pace.tokens_per_step - 1)
+        whole_tokens, pattern.token_fraction = divmod(expected, 1)
+        output.accepted = min(int(whole_tokens), self.last_cell[id] - output.cells)
+        output.cells += output.accepted
+        output.generated += output.accepted
+        added_s = steps * (self._cost.step_s(jump.work) - self._cost.step_s(jump.plan.work))
+        output.drafts_s = added_s * pace.drafted / (jump.work.decodes - jump.plan.work.decodes)
 
 
-class SimulatedReplica:
-    """It begins with the first of its models loaded."""
+class _RunningJump(NamedTuple):
+    model: str
+    jump: Jump
+    began_s: float
+
+
+class SimulatedLoad(NamedTuple):
+    """A model's load, with its time including that of the unloads that made room for it."""
+
+    model: str
+    load_s: float
+
+
+class SimulatedReplica(CommandHandler[Prompt | None]):
+    """A replica on the virtual clock, which starts with the first of its models loaded.
+
+    The simulator calls `schedule`, then `begin_jump`, and `finish_jump` at `busy_until_s`.
+    """
 
     def __init__(
         self,
@@ -134,92 +167,96 @@ class SimulatedReplica:
         models: Mapping[str, ModelSettings],
         costs: Mapping[str, CostModel],
         settings: Settings,
-        answers: GroundTruth,
+        truth: GroundTruth,
     ) -> None:
+        super().__init__()
         self.name = name
-        self.answers = answers
-        self._rota = TimeSlicer()
+        self.schedulers = self.time_slicer.schedulers
+        # When the jump and the load that are under way will end, or infinity if there is none.
+        self.busy_until_s = math.inf
+        self.loaded_at_s = math.inf
         self._models = models
-        self.busy_until_s = math.inf  # while it is in a jump
-        self._jump: tuple[str, Jump, float] | None = None  # with its model, and its start
-        self._inbox: list[tuple[str, Command, Prompt | None]] = []
-        self.schedulers = self._rota.schedulers
-        self.loaded_at_s = math.inf  # of the load that is under way
-        self._loading: tuple[str, float] | None = None
-        self._planned: tuple[str, StepPlan] | None = None
-        self._backends = {model: SimulatedBackend(costs[model], self.answers) for model in models}
-        caching = max(1, sum(terms.kind == "generates" for terms in models.values()))
-        host_tokens = settings.host_tokens and settings.host_tokens // caching
-        for model, terms in models.items():
-            own = replace(settings.for_model(terms), host_tokens=host_tokens)
-            kind = Scheduler if terms.kind == "generates" else EmbeddingScheduler
-            scheduler = kind(name, own, LIVE | BASELINES, costs[model])
-            scheduler.loaded = not self.schedulers
+        self._truth = truth
+        self._backends = {model: SimulatedBackend(costs[model], truth) for model in models}
+        self._inbox: list[tuple[str, Command, Mapping[int, Prompt | None]]] = []
+        self._scheduled: tuple[str, StepPlan] | None = None
+        self._running: _RunningJump | None = None
+        self._load: SimulatedLoad | None = None
+
+        # As on a live replica, the models that have a KV cache share the host memory evenly.
+        generating = [model for model in models.values() if model.kind == "generates"]
+        host_tokens = settings.host_tokens and settings.host_tokens // max(1, len(generating))
+        for index, (model, model_settings) in enumerate(models.items()):
+            own_settings = replace(settings.for_model(model_settings), host_tokens=host_tokens)
+            scheduler = make_scheduler(
+                model_settings.kind, name, own_settings, LIVE | BASELINES, costs[model]
+            )
+            scheduler.loaded = index == 0
             self.schedulers[model] = scheduler
 
     @property
     def is_busy(self) -> bool:
-        return self._jump is not None
+        return self._running is not None
 
-    def post(self, model: str, order: Command, now: float, prompt: Prompt | None) -> None:
-        """It is obeyed between two steps."""
-        self._inbox.append((model, order, prompt))
-        if self._jump is not None:
-            _, jump, began_s = self._jump
+    def post(
+        self, model: str, command: Command, prompts: Mapping[int, Prompt | None], now: float
+    ) -> None:
+        """Queues a command, and cuts any jump short so that it is handled after this step."""
+        self._inbox.append((model, command, prompts))
+        if self._running is not None:
+            _, jump, began_s = self._running
             jump.cut(now - began_s)
             self.busy_until_s = max(now, began_s + jump.seconds)
 
-    def _obey(self, model: str, order: Command, now: float, prompt: Prompt | None) -> None:
-        scheduler = self.schedulers[model]
-        if isinstance(order, LoadModel):
-            leaving_s = sum(self._put_away(name, now) for name in order.replaces)
-            self._loading = model, leaving_s + self._models[model].load_s
-            self.loaded_at_s = now + self._loading[1]
-        elif isinstance(order, UnloadModel):
-            self._put_away(model, now)
-        else:
-            if isinstance(order, AddRequest) and isinstance(scheduler, EmbeddingScheduler):
-                id = order.spec.id
-                tokens = order.spec.prompt_tokens
-                count = self.answers.inputs[id]
-                scheduler.input_ends[id] = [tokens * (n + 1) // count for n in range(count)]
-            scheduler.handle(order, now, prompt)
-
-    def _put_away(self, model: str, now: float) -> float:
-        (scheduler := self.schedulers[model]).unload(now)
-        return scheduler.cost.copy_s * scheduler.schedule(now).copied_cells
-
-    def finish_loading(self, now: float) -> tuple[str, float] | None:
-        """The model that has come, and how long it took."""
-        if now < self.loaded_at_s or (loaded := self._loading) is None:
-            return None
-        self.schedulers[loaded[0]].loaded = True
-        self._loading = None
-        self.loaded_at_s = math.inf
-        return loaded
-
-    def plan(self, now: float) -> bool:
-        """Whether there is a step to take."""
-        for model, order, prompt in self._inbox:
-            self._obey(model, order, now, prompt)
+    def schedule(self, now: float) -> bool:
+        """Handles the queued commands and plans the next step. Returns whether there is one."""
+        for model, command, prompts in self._inbox:
+            self.handle_command(model, command, prompts, now)
         self._inbox = []
-        self._planned = None
-        for model, plan in self._rota.schedule(now):
-            self._planned = (model, plan) if plan.batch else None
-        return self._planned is not None
+        self._scheduled = None
+        for model, plan in self.time_slicer.schedule(now):
+            self._scheduled = (model, plan) if plan.batch else None
+        return self._scheduled is not None
 
-    def begin(self, now: float, until_s: float, most_steps: int) -> None:
-        assert self._planned is not None
-        model, plan = self._planned
-        plan.steps = min(plan.steps, most_steps)
+    def begin_jump(self, now: float, until_s: float, max_steps: int) -> None:
+        """Starts the scheduled plan, for as many steps as hold and end by `until_s`."""
+        assert self._scheduled is not None
+        model, plan = self._scheduled
+        plan.steps = min(plan.steps, max_steps)
         jump = self._backends[model].begin(plan, until_s - now)
-        self._jump = (model, jump, now)
+        self._running = _RunningJump(model, jump, now)
         self.busy_until_s = now + jump.seconds
 
-    def finish(self) -> None:
-        assert self._jump is not None
-        model, jump, _ = self._jump
+    def finish_jump(self) -> None:
+        """Applies the result of the jump that ends at `busy_until_s`."""
+        assert self._running is not None
+        model, jump, _ = self._running
         self.schedulers[model].apply(self._backends[model].finish(jump), self.busy_until_s)
-        self._rota.charge(model, jump.seconds)
-        self._jump = None
+        self.time_slicer.charge(model, jump.seconds)
+        self._running = None
         self.busy_until_s = math.inf
+
+    def finish_load(self, now: float) -> SimulatedLoad | None:
+        """Completes and returns the load that is under way, if its time has come."""
+        load = self._load
+        if load is None or now < self.loaded_at_s:
+            return None
+        self.schedulers[load.model].loaded = True
+        self._load = None
+        self.loaded_at_s = math.inf
+        return load
+
+    def add_request(
+        self, model: str, command: AddRequest, payload: Prompt | None, now: float
+    ) -> None:
+        tokens = command.spec.prompt_tokens
+        count = self._truth.input_counts.get(command.spec.id, 0)
+        input_ends = [tokens * (index + 1) // count for index in range(count)]
+        enqueue_request(self.schedulers[model], command, payload, input_ends, now)
+
+    def start_load(self, model: str, unload_s: float, now: float) -> None:
+        self._load = SimulatedLoad(model, unload_s + self._models[model].load_s)
+        self.loaded_at_s = now + self._load.load_s
+
+    def unload_engine(self, model: str, offload_plan: StepPlan) -> float:
+        return self.schedulers[model].cost.copy_s * offload_plan.copied_cells

@@ -1,4 +1,8 @@
-"""Runs the core on a virtual clock."""
+"""A discrete-event simulation of a server: requests in, and the log of what became of them out.
+
+The dispatcher and the schedulers are the live server's own. Only the engines and the clock are
+simulated, so a policy behaves here as it would in production.
+"""
 
 from __future__ import annotations
 
@@ -19,272 +23,349 @@ from scheduler.core.cost_model import CostModel
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.messages import AddRequest
-from scheduler.core.queueing.policy import FOREVER
-from scheduler.core.replicas.model_instance import LoadedModelInfo, instance_name
+from scheduler.core.queueing.policy import FOREVER, Policy
+from scheduler.core.replicas.model_instance import (
+    LoadedModelInfo,
+    instance_name,
+    split_instance_name,
+)
 from scheduler.core.request import Prompt
 from scheduler.core.routing.conversations import PromptFingerprint, block_hashes
-from scheduler.core.settings import DEFAULT_CROWD, Settings
+from scheduler.core.settings import DEFAULT_CROWD, ModelSettings, Settings
 from scheduler.core.spec_decode.draft_lengths import max_draft_rows
 from scheduler.policies import find_policy
 from scheduler.simulation.simulated_drafts import DraftPattern
 from scheduler.simulation.simulated_replica import GroundTruth, SimulatedReplica
 from scheduler.telemetry.request_log import RequestLog
 
-# With several replicas:
-_UNHEARD_STEPS = 64  # the most that one takes between two reports
-_MESSAGE_S = 0.001  # until the dispatcher acts on what a plan has brought about
+# Among several replicas, each one reports to the dispatcher after this many steps at most.
+_MAX_UNREPORTED_STEPS = 64
+# Among several replicas, the dispatcher acts on a report after this delay.
+_MESSAGE_DELAY_S = 0.001
 
 
 class TextBlocks(NamedTuple):
-    """The shape of a text. Texts agree for as long as their blocks' ids do."""
+    """A text that is known only as a run of blocks, which is enough to simulate a prefix cache.
+
+    Two texts share a prefix for as long as their blocks have the same ids.
+    """
 
     ids: NDArray[np.intc]
-    ends: NDArray[np.intc]  # in tokens
+    ends: NDArray[np.intc]  # The offset in tokens at which each block ends.
 
     def scaled(self, factor: float) -> TextBlocks:
+        """Returns the same blocks with every length multiplied by `factor`."""
         return TextBlocks(self.ids, np.round(self.ends * factor).astype(np.intc))
 
     def tokens(self, count: int, rest: int) -> NDArray[np.intc]:
-        """Those past its last block are all `rest`."""
+        """Returns `count` stand-in tokens: each block's id, and `rest` after the last block."""
         ends = np.minimum(np.append(self.ends, count), count)
         return np.repeat(np.append(self.ids, np.intc(rest)), np.diff(ends, prepend=0))
 
 
 class EarlyExit(NamedTuple):
-    """An end that no policy had a say in. One that is rejected never reaches the queue."""
+    """A recorded end that no policy had a say in, such as a client's cancelling, to be replayed."""
 
-    after_s: float
-    outcome: ev.Outcome
+    after_s: float  # The time from the request's arrival.
+    outcome: ev.Outcome  # A request that was "rejected" never reaches the queue.
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class SimulatedRequest:
-    """With `think_s`, it arrives that long after the request before it in the list has ended.
+    """One request of a simulated workload, with its true length and its predicted one."""
 
-    At an `arrival_s` of infinity, it arrives when a conversation ends. With `blocks`, of its
-    prompt and perhaps its answer, the cache is simulated; without, `cached_tokens` is believed.
-    """
-
+    # With infinity, the request starts a new conversation when an earlier one has ended.
     arrival_s: float
     prompt_tokens: int
     output_tokens: int
     predicted: LengthDistribution
     max_tokens: int | None = None
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # These count as a cache hit, unless `blocks` is given.
     tenant: str = "local"
     service_class: str = "default"
     weight: float = 1.0
+    # With this, the request arrives so long after the one before it in the list has ended.
     think_s: float | None = None
-    crowd: float = DEFAULT_CROWD
+    crowd: float = DEFAULT_CROWD  # The people behind its key weigh at most this many together.
     streams: bool = True
     predicted_by: str = "simulated"
+    # With the blocks of its prompt, and perhaps of its answer, the prefix cache is simulated.
     blocks: TextBlocks | None = None
-    scope: str = ""
-    conversation: str = ""  # the client's key
-    calls_tool: bool = False  # its answer calls a tool
+    scope: str = ""  # Prefixes are only shared within one scope.
+    conversation: str = ""  # The client's own key for the conversation, if it gave one.
+    calls_tool: bool = False
     early_exit: EarlyExit | None = None
-    model: str = ""  # one of the settings', or else their first
+    model: str = ""  # A name that is not in the settings means their first model.
     image_tokens: int = 0
-    inputs: int = 0  # that it embeds or reranks, taken to be of one length
-    draft_guesses: tuple[int, int] = (0, 0)  # likely guesses at its answer: those right, and wrong
-    has_prediction: bool = False
+    inputs: int = 0  # How many inputs it embeds or reranks. They are taken to be equally long.
+    # How many n-gram guesses at its answer were right, and how many were wrong.
+    draft_guesses: tuple[int, int] = (0, 0)
+    has_prediction: bool = False  # Whether its client sent a predicted output.
 
 
 class Simulation:
+    """One run of a workload, which can be paused and continued under other controls."""
+
     def __init__(
         self, requests: Sequence[SimulatedRequest], settings: Settings, cost: CostModel
     ) -> None:
         if len(settings.models) == 1 and settings.models[0].kind == "generates":
-            settings = replace(settings, models=())  # so that the settings' own sizes hold
+            settings = replace(settings, models=())  # The settings' own sizes then apply to it.
         speculates = any(request.draft_guesses[0] for request in requests)
-        settings = replace(settings, draft_rows=max_draft_rows(settings.slots) * speculates)
-        self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
-        self._terms = dict(self.dispatcher.roster.terms)
-        self._answers = GroundTruth()
-        costs = self.dispatcher.roster.costs
-        self.replicas: dict[str, SimulatedReplica] = {}
-        for name in map(str, range(1, settings.replicas + 1)):
-            self.dispatcher.add_replica(name, LoadedModelInfo(offload_size=settings.pause))
-            self.replicas[name] = SimulatedReplica(
-                name, self._terms, costs, settings, self._answers
-            )
-        self._stirred = dict(self.replicas)  # something has happened there since its last plan
+        settings = replace(settings, draft_rows=max_draft_rows(settings.slots) if speculates else 0)
+        self.now = 0.0
         self.request_log = RequestLog()
         self.request_log.apply(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
-        self.now = 0.0
+        self.index_by_id: list[int] = []  # Each request's index in `requests`, by its id.
         self._requests = requests
         self._settings = settings
-        firsts = [(r.arrival_s, i) for i, r in enumerate(requests) if not i or r.think_s is None]
-        self._due = [first for first in firsts if first[0] < math.inf]
-        self._later = deque(position for arrival_s, position in firsts if arrival_s == math.inf)
-        heapq.heapify(self._due)
-        self._leaving: list[tuple[float, int, EarlyExit]] = []
-        self.index_by_id: list[int] = []  # in `requests`, by id
+        self._truth = GroundTruth()
+
+        self.dispatcher = Dispatcher(settings, find_policy(settings.policy, simulated=True), cost)
+        self._models = dict(self.dispatcher.models)
+        costs = {model: self.dispatcher.cost_of(model) for model in self._models}
+        self.replicas: dict[str, SimulatedReplica] = {}
+        for number in range(1, settings.replicas + 1):
+            name = str(number)
+            self.dispatcher.add_replica(name, LoadedModelInfo(offload_size=settings.pause))
+            self.replicas[name] = SimulatedReplica(name, self._models, costs, settings, self._truth)
+        # The replicas that have had a command or finished a jump since they last scheduled.
+        self._to_schedule = dict(self.replicas)
+
+        self._arrivals: list[tuple[float, int]] = []  # A heap of times, each with an index.
+        self._unstarted_conversations: deque[int] = deque()
+        for index, request in enumerate(requests):
+            if index > 0 and request.think_s is not None:
+                continue
+            if request.arrival_s < math.inf:
+                self._arrivals.append((request.arrival_s, index))
+            else:
+                self._unstarted_conversations.append(index)
+        heapq.heapify(self._arrivals)
+        self._early_exits: list[tuple[float, int, EarlyExit]] = []  # A heap, with request ids.
+
+    @property
+    def in_flight(self) -> int:
+        """How many requests are waiting or running."""
+        return len(self.dispatcher.requests)
+
+    def set_controls(self, policy: Policy, dial: float, held: bool) -> None:
+        """Changes the operator's controls from the current time on."""
+        self.dispatcher.set_controls(policy, dial, held, False)
 
     def run(self, until_s: float = math.inf, forecast: bool = False) -> None:
+        """Simulates up to a time, or to the end. `simulate` explains `forecast`."""
         while self.step(until_s, forecast):
             pass
 
     def step(self, until_s: float = math.inf, forecast: bool = False) -> bool:
-        """Make one decision and live through it. False when nothing is left to happen."""
+        """Makes one round of decisions, and moves the clock on to the next thing that happens.
+
+        Returns False once nothing more will happen, or the clock has reached `until_s`.
+        """
         dispatcher = self.dispatcher
         replicas = self.replicas.values()
-        alone = len(replicas) == 1
-        arrivals = self._admit()
-        self._decide()
-        awake = [r for r in (replicas if alone else self._stirred.values()) if not r.is_busy]
-        stepping = [replica for replica in awake if replica.plan(self.now)]
-        news = self._collect(awake)
-        self._stirred.clear()
-        if forecast and arrivals:
+        is_single = len(replicas) == 1
+        any_arrived = self._admit_arrivals()
+        self._dispatch()
+        candidates = replicas if is_single else self._to_schedule.values()
+        scheduling = [replica for replica in candidates if not replica.is_busy]
+        stepping = [replica for replica in scheduling if replica.schedule(self.now)]
+        has_updates = self._collect_stats(scheduling)
+        self._to_schedule.clear()
+        if forecast and any_arrived:
             dispatcher.queue_positions(self.now, None, quoted=True)
         if self.now >= until_s:
             return False
-        coming = (heap[0][0] for heap in (self._due, self._leaving) if heap)
-        loaded_s = min(replica.loaded_at_s for replica in replicas)
-        next_s = min(*coming, dispatcher.next_decision_s, until_s, loaded_s)
+
+        load_ends_s = min(replica.loaded_at_s for replica in replicas)
+        upcoming_s = [heap[0][0] for heap in (self._arrivals, self._early_exits) if heap]
+        next_s = min(*upcoming_s, dispatcher.next_decision_s, until_s, load_ends_s)
         for replica in stepping:
-            replica.begin(self.now, *(next_s, FOREVER) if alone else (math.inf, _UNHEARD_STEPS))
-        done_s = min(replica.busy_until_s for replica in replicas)
-        if alone:  # nothing is decided in the middle of its step
-            next_s = done_s if stepping else next_s
-        else:
-            next_s = min(next_s, done_s, self.now + _MESSAGE_S if news else math.inf)
-        is_idle = next_s == math.inf or not (self._due or news or min(done_s, loaded_s) < math.inf)
-        if is_idle and dispatcher.requests and not dispatcher.view.draining:
-            # A policy that waits for a full batch must be told that none will come.
+            if is_single:  # Only the known events can interrupt it, so it jumps up to the first.
+                replica.begin_jump(self.now, next_s, FOREVER)
+            else:  # Another replica's report may lead to a command, which then cuts the jump.
+                replica.begin_jump(self.now, math.inf, _MAX_UNREPORTED_STEPS)
+        jump_ends_s = min(replica.busy_until_s for replica in replicas)
+        if not is_single:
+            next_s = min(next_s, jump_ends_s)
+            if has_updates:
+                next_s = min(next_s, self.now + _MESSAGE_DELAY_S)
+        elif stepping:
+            next_s = jump_ends_s  # Nothing is decided in the middle of a lone replica's step.
+
+        is_active = self._arrivals or has_updates or min(jump_ends_s, load_ends_s) < math.inf
+        is_stuck = next_s == math.inf or not is_active
+        if is_stuck and dispatcher.requests and not dispatcher.draining:
+            # A policy that waits for a full batch must be told that no more requests will come.
             self._set_draining(True)
-        elif next_s < math.inf:
-            self._live_until(max(self.now, next_s))
-        else:
+            return True
+        if next_s == math.inf:
             return False
+        self._advance_to(max(self.now, next_s))
         return True
 
-    def _decide(self) -> None:
+    def _set_draining(self, draining: bool) -> None:
+        self.dispatcher.set_controls(self.dispatcher.policy, self._settings.dial, False, draining)
+
+    def _admit_arrivals(self) -> bool:
+        """Submits the requests whose time has come, and returns whether any reached admission."""
+        any_arrived = False
+        while self._arrivals and self._arrivals[0][0] <= self.now:
+            arrival_s, index = heapq.heappop(self._arrivals)
+            request = self._requests[index]
+            model = self._models.get(request.model) or next(iter(self._models.values()))
+            arrival = _arrival_event(request, len(self.index_by_id), arrival_s, model)
+            self.index_by_id.append(index)
+            early_exit = request.early_exit
+            if early_exit is not None and early_exit.outcome == "rejected":
+                self.dispatcher.record_rejection(arrival, early_exit.reason)
+            else:
+                self._submit(request, arrival, model)
+                any_arrived = True
+        return any_arrived
+
+    def _submit(self, request: SimulatedRequest, arrival: ev.Arrived, model: ModelSettings) -> None:
+        id = arrival.id
+        output_tokens = max(1, request.output_tokens)
+        if request.early_exit is not None:
+            exit_s = arrival.t + request.early_exit.after_s
+            heapq.heappush(self._early_exits, (exit_s, id, request.early_exit))
+            # Its true length was never seen, so it runs until its exit.
+            output_tokens = arrival.max_tokens
+        self._record_truth(request, arrival, model, output_tokens)
+
+        cached: int | PromptFingerprint = min(request.cached_tokens, arrival.prompt_tokens - 1)
+        if request.blocks is not None:
+            hashes = block_hashes(self._truth.texts[id][: arrival.prompt_tokens])
+            cached = PromptFingerprint(model.name + request.scope, hashes, request.conversation)
+        if self.dispatcher.draining:  # A conversation's next turn has come after all.
+            self._set_draining(False)
+        if self._settings.policy == "oracle-srpt":
+            exact = LengthDistribution.exactly(output_tokens)
+            self.dispatcher.submit(arrival, exact, "oracle", cached)
+        else:
+            self.dispatcher.submit(arrival, request.predicted, request.predicted_by, cached)
+
+    def _record_truth(
+        self,
+        request: SimulatedRequest,
+        arrival: ev.Arrived,
+        model: ModelSettings,
+        output_tokens: int,
+    ) -> None:
+        """Tells the simulated engines how a request will turn out."""
+        truth = self._truth
+        id = arrival.id
+        prompt_tokens = arrival.prompt_tokens
+        truth.last_cell[id] = prompt_tokens + output_tokens - 1
+        if model.kind != "generates":
+            truth.input_counts[id] = min(prompt_tokens, max(1, request.inputs))
+        if request.image_tokens:
+            truth.unencoded_image_cells[id] = request.image_tokens
+        hits, misses = request.draft_guesses
+        if hits:
+            pattern = DraftPattern.from_counts(prompt_tokens, output_tokens, hits, misses)
+            truth.draft_patterns[id] = pattern
+        if request.blocks is not None:
+            # Past its known blocks, the text has a token that no other request has.
+            truth.texts[id] = request.blocks.tokens(prompt_tokens + output_tokens, rest=-1 - id)
+        if request.calls_tool:
+            truth.tool_callers.add(id)
+
+    def _dispatch(self) -> None:
+        """Tells the dispatcher of exits and loads, and delivers its commands to the replicas."""
         dispatcher = self.dispatcher
         now = self.now
-        while self._leaving and self._leaving[0][0] <= now:
-            _, id, leaving = heapq.heappop(self._leaving)
-            dispatcher.end_request(id, leaving.outcome, leaving.reason, now)
+        while self._early_exits and self._early_exits[0][0] <= now:
+            _, id, early_exit = heapq.heappop(self._early_exits)
+            dispatcher.end_request(id, early_exit.outcome, early_exit.reason, now)
         for name, replica in self.replicas.items():
-            if (loaded := replica.finish_loading(now)) is not None:
-                fittings = LoadedModelInfo(offload_size=self._settings.pause)
-                dispatcher.model_loaded(instance_name(name, loaded[0]), fittings, loaded[1], now)
-        for instance, orders in dispatcher.decide(now).items():
-            name, _, model = instance.partition("/")
-            replica = self._stirred[name] = self.replicas[name]
-            for order in orders:
-                prompt = self._prompt(order) if isinstance(order, AddRequest) else None
-                replica.post(model, order, now, prompt)
+            load = replica.finish_load(now)
+            if load is not None:
+                info = LoadedModelInfo(offload_size=self._settings.pause)
+                dispatcher.model_loaded(instance_name(name, load.model), info, load.load_s, now)
+        for instance, commands in dispatcher.decide(now).items():
+            name, model = split_instance_name(instance)
+            replica = self.replicas[name]
+            self._to_schedule[name] = replica
+            prompts = {
+                command.spec.id: self._prompt(command)
+                for command in commands
+                if isinstance(command, AddRequest)
+            }
+            for command in commands:
+                replica.post(model, command, prompts, now)
 
-    def _live_until(self, then_s: float) -> None:
-        self.now = then_s
-        done = {name: r for name, r in self.replicas.items() if r.busy_until_s <= then_s}
-        for replica in done.values():
-            replica.finish()
-        self._stirred |= done
-        self._collect(done.values())
-
-    def _prompt(self, offer: AddRequest) -> Prompt | None:
-        spec = offer.spec
-        if (text := self._answers.texts.get(spec.id)) is None:
-            return None
+    def _prompt(self, command: AddRequest) -> Prompt | None:
+        """Returns a request's tokens so far, or None if its prefix cache is not simulated."""
+        spec = command.spec
+        text = self._truth.texts.get(spec.id)
         request = self._requests[self.index_by_id[spec.id]]
-        ends = request.blocks.ends if request.blocks else np.zeros(0)
-        settled = int(ends[ends <= spec.prompt_tokens].max(initial=0))
-        known = spec.prompt_tokens + (offer.resume.generated if offer.resume else 0)
-        return Prompt(array("i", text[:known].tobytes()), request.scope, settled)
+        if text is None or request.blocks is None:
+            return None
+        block_ends = request.blocks.ends
+        last_message_end = int(block_ends[block_ends <= spec.prompt_tokens].max(initial=0))
+        known_tokens = spec.prompt_tokens + (command.resume.generated if command.resume else 0)
+        return Prompt(array("i", text[:known_tokens].tobytes()), request.scope, last_message_end)
 
-    def _set_draining(self, draining: bool) -> None:
-        self.dispatcher.set_controls(
-            self.dispatcher.view.policy, self._settings.dial, False, draining
-        )
+    def _advance_to(self, then_s: float) -> None:
+        self.now = then_s
+        finished = {name: one for name, one in self.replicas.items() if one.busy_until_s <= then_s}
+        for replica in finished.values():
+            replica.finish_jump()
+        self._to_schedule |= finished
+        self._collect_stats(finished.values())
 
-    def _admit(self) -> int:
-        count = 0
-        while self._due and self._due[0][0] <= self.now:
-            arrival_s, position = heapq.heappop(self._due)
-            request = self._requests[position]
-            id = len(self.index_by_id)
-            self.index_by_id.append(position)
-            prompt_tokens = max(1, request.prompt_tokens)
-            terms = self._terms.get(request.model) or next(iter(self._terms.values()))
-            generates = terms.kind == "generates"
-            room = max(1, terms.kv_tokens - prompt_tokens) if generates else 1
-            arrival = ev.Arrived(
-                t=arrival_s,
-                id=id,
-                prompt_tokens=prompt_tokens,
-                max_tokens=min(request.max_tokens or room, room),
-                tenant=request.tenant,
-                service_class=request.service_class,
-                weight=request.weight,
-                crowd=request.crowd,
-                streams=request.streams,
-                model=terms.name,
-                image_tokens=request.image_tokens,
-                has_prediction=request.has_prediction,
-            )
-            if (leaving := request.early_exit) is not None:
-                if leaving.outcome == "rejected":
-                    self.dispatcher.record_rejection(arrival, leaving.reason)
-                    continue
-                heapq.heappush(self._leaving, (arrival_s + leaving.after_s, id, leaving))
-            # How long it would have gone on is unknown, so it goes on until it leaves.
-            output_tokens = arrival.max_tokens if leaving else max(1, request.output_tokens)
-            self._answers.last_cell[id] = prompt_tokens + output_tokens - 1
-            if not generates:
-                self._answers.inputs[id] = min(prompt_tokens, max(1, request.inputs))
-            if request.image_tokens:
-                self._answers.unseen[id] = request.image_tokens
-            if request.draft_guesses[0]:
-                foresight = DraftPattern.from_counts(
-                    prompt_tokens, output_tokens, *request.draft_guesses
-                )
-                self._answers.foresights[id] = foresight
-            oracle = self._settings.policy == "oracle-srpt"
-            lengths = LengthDistribution.exactly(output_tokens) if oracle else request.predicted
-            if self.dispatcher.view.draining:  # a chat's next turn has come after all
-                self._set_draining(False)
-            cached: int | PromptFingerprint = min(request.cached_tokens, prompt_tokens - 1)
-            if request.blocks is not None:
-                text = request.blocks.tokens(prompt_tokens + output_tokens, rest=-1 - id)
-                self._answers.texts[id] = text
-                cached = PromptFingerprint(
-                    terms.name + request.scope,
-                    block_hashes(text[:prompt_tokens]),
-                    request.conversation,
-                )
-            if request.calls_tool:
-                self._answers.calls.add(id)
-            self.dispatcher.submit(
-                arrival, lengths, "oracle" if oracle else request.predicted_by, cached
-            )
-            count += 1
-        return count
+    def _collect_stats(self, replicas: Iterable[SimulatedReplica]) -> bool:
+        """Gives the replicas' stats to the dispatcher, and logs the events that result.
 
-    def _collect(self, replicas: Iterable[SimulatedReplica]) -> bool:
-        """Whether they had more than progress to tell."""
-        news = False
+        Returns whether any replica had more to report than its requests' progress.
+        """
+        has_updates = False
         for replica in replicas:
             for model, scheduler in replica.schedulers.items():
-                news |= scheduler.has_updates
-                self.dispatcher.apply_stats(
-                    instance_name(replica.name, model), scheduler.take_stats()
-                )
+                has_updates |= scheduler.has_updates
+                instance = instance_name(replica.name, model)
+                self.dispatcher.apply_stats(instance, scheduler.take_stats())
         for event in self.dispatcher.take_events():
             self.request_log.apply(event)
             if isinstance(event, ev.Ended):
-                position = self.index_by_id[event.id] + 1
-                following = self._requests[position] if position < len(self._requests) else None
-                if following is not None and following.think_s is not None:
-                    heapq.heappush(self._due, (event.t + following.think_s, position))
-                elif self._later:
-                    heapq.heappush(self._due, (event.t, self._later.popleft()))
-                self._answers.texts.pop(event.id, None)
-                self._answers.foresights.pop(event.id, None)
-        return news
+                self._request_ended(event)
+        return has_updates
+
+    def _request_ended(self, ended: ev.Ended) -> None:
+        """Schedules the conversation's next turn, or else the start of another conversation."""
+        next_index = self.index_by_id[ended.id] + 1
+        think_s = self._requests[next_index].think_s if next_index < len(self._requests) else None
+        if think_s is not None:
+            heapq.heappush(self._arrivals, (ended.t + think_s, next_index))
+        elif self._unstarted_conversations:
+            heapq.heappush(self._arrivals, (ended.t, self._unstarted_conversations.popleft()))
+        self._truth.texts.pop(ended.id, None)
+        self._truth.draft_patterns.pop(ended.id, None)
+
+
+def _arrival_event(
+    request: SimulatedRequest, id: int, arrival_s: float, model: ModelSettings
+) -> ev.Arrived:
+    prompt_tokens = max(1, request.prompt_tokens)
+    context_left = max(1, model.kv_tokens - prompt_tokens) if model.kind == "generates" else 1
+    return ev.Arrived(
+        t=arrival_s,
+        id=id,
+        prompt_tokens=prompt_tokens,
+        max_tokens=min(request.max_tokens or context_left, context_left),
+        tenant=request.tenant,
+        service_class=request.service_class,
+        weight=request.weight,
+        crowd=request.crowd,
+        streams=request.streams,
+        model=model.name,
+        image_tokens=request.image_tokens,
+        has_prediction=request.has_prediction,
+    )
 
 
 def simulate(
@@ -293,7 +374,10 @@ def simulate(
     cost: CostModel,
     forecast: bool = False,
 ) -> RequestLog:
-    """With `forecast`, each request is given its range of start times, and the range is scored."""
+    """Runs a workload to its end, and returns the record of every request.
+
+    With `forecast`, each request also gets an estimated start, which is checked when it starts.
+    """
     simulation = Simulation(requests, settings, cost)
     simulation.run(forecast=forecast)
     return simulation.request_log

@@ -1,0 +1,106 @@
+"""The rule by which a replica carries out the dispatcher's commands, live or simulated.
+
+Most commands go straight to one model's `Scheduler`. Loads, unloads, new requests and migrations
+also need an engine, which the live worker and the simulated replica each supply in a subclass.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
+
+from scheduler.core.cost_model import CostModel
+from scheduler.core.messages import AddRequest, Command, LoadModel, MigrateRequest, UnloadModel
+from scheduler.core.queueing.policy import Policy
+from scheduler.core.request import Prompt
+from scheduler.core.schedule.embedding_scheduler import EmbeddingScheduler
+from scheduler.core.schedule.scheduler import Scheduler
+from scheduler.core.schedule.time_slicing import TimeSlicer
+from scheduler.core.settings import ModelKind, Settings
+from scheduler.core.step_plan import StepPlan
+
+# What travels with each `AddRequest`: a whole task to a worker, or only a prompt in a simulation.
+Payload = TypeVar("Payload")
+
+
+class CommandHandler(ABC, Generic[Payload]):
+    """The part of a replica that routes commands. Its `time_slicer` has the models' schedulers."""
+
+    def __init__(self) -> None:
+        self.time_slicer = TimeSlicer()
+
+    def handle_command(
+        self, model: str, command: Command, payloads: Mapping[int, Payload], now: float
+    ) -> None:
+        """Carries out a command between two steps. `payloads` is by request id."""
+        if isinstance(command, LoadModel):
+            unload_s = sum(self._unload(name, now) for name in command.replaces)
+            self.start_load(model, unload_s, now)
+            return
+        scheduler = self.time_slicer.schedulers.get(model)
+        if scheduler is None:  # The model has never been loaded here, so it has nothing to change.
+            return
+        if isinstance(command, AddRequest):
+            self.add_request(model, command, payloads[command.spec.id], now)
+        elif isinstance(command, UnloadModel):
+            self._unload(model, now)
+            if command.drop_cache:
+                del self.time_slicer.schedulers[model]
+                self.discard_model(model)
+        else:
+            scheduler.handle(command, now)
+            if isinstance(command, MigrateRequest):
+                self.export_kv(model)
+
+    def _unload(self, model: str, now: float) -> float:
+        """Preempts a model's requests and frees its engine. Returns how long that took."""
+        scheduler = self.time_slicer.schedulers[model]
+        if not scheduler.loaded:
+            return 0.0
+        scheduler.unload(now)
+        return self.unload_engine(model, scheduler.schedule(now))
+
+    @abstractmethod
+    def add_request(self, model: str, command: AddRequest, payload: Payload, now: float) -> None:
+        """Gives a new request to the model's engine, and to its scheduler by `enqueue_request`."""
+
+    @abstractmethod
+    def start_load(self, model: str, unload_s: float, now: float) -> None:
+        """Starts loading a model while the others keep stepping. `unload_s` went to making room."""
+
+    @abstractmethod
+    def unload_engine(self, model: str, offload_plan: StepPlan) -> float:
+        """Offloads a model's cache by the plan, frees its weights, and returns the time taken."""
+
+    def discard_model(self, model: str) -> None:
+        """Frees what is left of an unloaded model that is no longer served."""
+
+    def export_kv(self, model: str) -> None:
+        """Copies out the KV cache contents of a request that is about to migrate."""
+
+
+def make_scheduler(
+    kind: ModelKind,
+    replica: str,
+    settings: Settings,
+    policies: Mapping[str, Policy],
+    cost: CostModel,
+) -> Scheduler:
+    """Returns the scheduler for a model that generates, or for one that embeds or reranks."""
+    if kind == "generates":
+        return Scheduler(replica, settings, policies, cost)
+    return EmbeddingScheduler(replica, settings, policies, cost)
+
+
+def enqueue_request(
+    scheduler: Scheduler,
+    command: AddRequest,
+    prompt: Prompt | None,
+    input_ends: Sequence[int],
+    now: float,
+) -> None:
+    """Queues a new request at a scheduler. Only an embedding scheduler needs its `input_ends`."""
+    if isinstance(scheduler, EmbeddingScheduler):
+        scheduler.input_ends[command.spec.id] = input_ends
+    scheduler.handle(command, now, prompt)
