@@ -1,4 +1,4 @@
-"""The relay's hold on one actor: it carries packets both ways, and notices when it is lost."""
+"""The driver's connection to one Ray actor: it carries packets both ways, and notices its loss."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import ray
 
-from scheduler.cluster import version_check
 from scheduler.cluster.driver_messages import (
     ActorPlaced,
     ActorStopped,
@@ -16,82 +15,96 @@ from scheduler.cluster.driver_messages import (
     Packet,
     ReplicaResources,
 )
-from scheduler.cluster.ray_init import OTHER_BUILD
 from scheduler.cluster.replica_actor import ReplicaActor
+from scheduler.cluster.version_check import VERSION_MISMATCH, source_digest
 from scheduler.errors import InferQueueError, describe_error
 
-CUT_OFF_S = 6
-_LOADING_CUT_OFF_S = 60
+# An actor that does not answer a ping for this long is given up, and its requests move elsewhere.
+_PING_TIMEOUT_S = 6
+# Until it has loaded its first model, an actor may be this slow to answer.
+_LOADING_PING_TIMEOUT_S = 60
 
 
 class InferQueueReplica(ReplicaActor):
-    """`ps` and `ray status` show this name."""
+    """The actor class that Ray runs. `ps` and `ray status` show its name."""
 
-    def introduce(self) -> tuple[str, str]:
-        return ray.util.get_node_ip_address(), version_check.build()
+    def identify(self) -> tuple[str, str]:
+        """Returns the address of the actor's node, and the digest of the code there."""
+        return ray.util.get_node_ip_address(), source_digest()
 
 
-_ACTORS: Any = ray.remote(InferQueueReplica)
+_RemoteActor: Any = ray.remote(InferQueueReplica)
 
 
 class ActorClient:
+    """Starts one actor and talks to it. When `task` ends or is cancelled, the actor is killed."""
+
     def __init__(
-        self, key: int, reservation: ReplicaResources, tell: Callable[[FromDriver], None]
+        self, key: int, resources: ReplicaResources, send_to_server: Callable[[FromDriver], None]
     ) -> None:
         self._key = key
-        self._tell = tell
+        self._send_to_server = send_to_server
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        self._actor = _ACTORS.options(**reservation.options, max_concurrency=3).remote()
-        self.task = asyncio.create_task(self._hold())
-        self.task.add_done_callback(self._sever)
+        # The actor needs a thread for each of the three loops below.
+        self._actor = _RemoteActor.options(**resources.ray_options, max_concurrency=3).remote()
+        self.task = asyncio.create_task(self._run())
+        self.task.add_done_callback(self._stop_actor)
 
     def send(self, data: bytes) -> None:
         self._outbox.put_nowait(data)
 
-    async def _hold(self) -> None:
-        box, build = await self._actor.introduce.remote()  # which waits for a place
-        if build != version_check.build():
-            raise InferQueueError(f"its box {box} {OTHER_BUILD}")
-        self._tell(ActorPlaced(self._key, box))
+    async def _run(self) -> None:
+        node, digest = await self._actor.identify.remote()  # This waits until Ray places the actor.
+        if digest != source_digest():
+            raise InferQueueError(f"its node {node} {VERSION_MISMATCH}")
+        self._send_to_server(ActorPlaced(self._key, node))
         async with asyncio.TaskGroup() as group:
-            for work in (self._write, self._read, self._ping):
-                group.create_task(work())
+            group.create_task(self._write_loop())
+            group.create_task(self._read_loop())
+            group.create_task(self._ping_loop())
 
-    def _sever(self, task: asyncio.Task[None]) -> None:
+    def _stop_actor(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
-        self._tell(ActorStopped(self._key, _cause(error)))
-        # It waits for the cluster's head, which may be what is lost.
+        self._send_to_server(ActorStopped(self._key, _describe_stop(error)))
+        # `ray.kill` waits for the cluster's head, which may be the very thing that is lost.
         asyncio.get_running_loop().run_in_executor(None, ray.kill, self._actor)
 
-    async def _write(self) -> None:
-        """One call at a time, since an actor with threads takes them in any order."""
+    async def _write_loop(self) -> None:
+        """Makes one call at a time, since a threaded actor would take several in any order."""
         while True:
             packets = [await self._outbox.get()]
-            packets += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+            while not self._outbox.empty():
+                packets.append(self._outbox.get_nowait())
             await self._actor.put.remote(packets)
 
-    async def _read(self) -> None:
+    async def _read_loop(self) -> None:
         while True:
-            self._tell(Packet(self._key, await self._actor.take.remote()))
+            self._send_to_server(Packet(self._key, await self._actor.take.remote()))
 
-    async def _ping(self) -> None:
-        """Apart from the packets, which may be large. A pause of this whole box counts as 1 s."""
-        limit_s = _LOADING_CUT_OFF_S
+    async def _ping_loop(self) -> None:
+        """Raises when the actor stops answering. Pings go apart from packets, which may be large.
+
+        The wait is counted in sleeps of a second, so that a suspended machine loses no actor.
+        """
+        timeout_s = _LOADING_PING_TIMEOUT_S
         while True:
             answer = asyncio.ensure_future(self._actor.ping.remote())
             try:
-                for _ in range(limit_s):
+                for _ in range(timeout_s):
                     await asyncio.sleep(1)
                     if answer.done():
                         break
                 else:
-                    raise InferQueueError(f"it has not answered for {limit_s} s")
+                    raise InferQueueError(f"it has not answered for {timeout_s} s")
             finally:
                 answer.cancel()
-            limit_s = CUT_OFF_S if answer.result() else limit_s
+            has_loaded = answer.result()
+            if has_loaded:
+                timeout_s = _PING_TIMEOUT_S
 
 
-def _cause(error: BaseException | None) -> str:
+def _describe_stop(error: BaseException | None) -> str:
+    """Returns why an actor stopped, in words that follow the replica's name in a status line."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, ray.exceptions.ActorUnavailableError):
@@ -100,4 +113,4 @@ def _cause(error: BaseException | None) -> str:
         return "its process ended"
     if isinstance(error, ray.exceptions.RayTaskError):
         error = error.cause
-    return describe_error(error)[:300] if isinstance(error, Exception) else "it was told to go"
+    return describe_error(error)[:300] if isinstance(error, Exception) else "it was told to stop"

@@ -1,7 +1,13 @@
-"""What passes between the server and its relay. A replica's own messages go inside, unread."""
+"""The messages between the server and the process that is Ray's driver.
+
+The server first sends a `JoinRequest`, and gets `Joined` or `JoinFailed`. Each actor is then known
+by a key that the server chooses. A replica's own messages travel in `Packet`s, which the driver
+never unpickles.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from scheduler.cluster.options import ClusterOptions
@@ -10,88 +16,106 @@ from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.serving.registry.model_opener import MemorySurvey
 
 
-class JoinRequest(NamedTuple):
-    """The server's first, beside a folder for Ray's files."""
-
-    options: ClusterOptions
-    wants_gpus: bool = True
-    threads: int | None = None
-    weightless: bool = False  # as the mock is: it takes no GPU and no cores
-    host_memory: HostMemoryBudget | None = None  # with none, a replica's room is not surveyed
-    earlier: Joined | None = None  # its terms hold, though the boxes with GPUs may not be back yet
-
-
 class Node(NamedTuple):
+    """One machine of the cluster, with the resources that Ray may hand out on it."""
+
     name: str
     gpus: int
     cores: int
 
 
 class ReplicaResources(NamedTuple):
-    """What Ray sets aside for each replica."""
+    """The GPUs and cores that Ray reserves for each replica."""
 
     gpus: int
     cores: float
 
     @property
-    def options(self) -> dict[str, Any]:
+    def ray_options(self) -> dict[str, Any]:
         return {"num_gpus": self.gpus, "num_cpus": self.cores, "scheduling_strategy": "SPREAD"}
 
-    def max_replicas(self, found: tuple[Node, ...]) -> int:
-        if not (self.gpus or self.cores):
-            return MAX_REPLICAS
-        return sum(box.gpus if self.gpus else int(box.cores / self.cores) for box in found)
+    def max_replicas(self, nodes: Sequence[Node]) -> int:
+        """Returns how many replicas with these resources the nodes have room for."""
+        if self.gpus:
+            return sum(node.gpus for node in nodes)
+        if self.cores:
+            return sum(int(node.cores / self.cores) for node in nodes)
+        return MAX_REPLICAS
 
-    def default_replicas(self, found: tuple[Node, ...]) -> int:
-        """Without `--replicas`: one for each GPU, or else for each box."""
-        each = (box.gpus if self.gpus else box.cores >= self.cores for box in found)
-        return min(MAX_REPLICAS, sum(each))
+    def default_replicas(self, nodes: Sequence[Node]) -> int:
+        """Returns the number to run without `--replicas`: one for each GPU, or else each node."""
+        if self.gpus:
+            count = sum(node.gpus for node in nodes)
+        else:
+            count = len([node for node in nodes if node.cores >= self.cores])
+        return min(MAX_REPLICAS, count)
+
+
+class JoinRequest(NamedTuple):
+    """Asks the driver to start or join a cluster, and says what the replicas will need."""
+
+    options: ClusterOptions
+    wants_gpus: bool = True
+    threads: int | None = None
+    is_mock: bool = False  # A mock replica reserves no GPU and no cores.
+    host_memory: HostMemoryBudget | None = None  # With this, a replica's memory is surveyed.
+    # When the driver is restarted, the first join's choices stand, since the nodes that have GPUs
+    # may not be back yet.
+    earlier: Joined | None = None
 
 
 class Joined(NamedTuple):
+    """Says that the driver has joined the cluster, and how the replicas will be laid out on it."""
+
     nodes: tuple[Node, ...]
     replicas: int
     resources: ReplicaResources
-    sharing: int  # replicas on a box, among which its cores are divided
+    replicas_per_node: int  # This many replicas share one node's cores and host memory.
     survey: MemorySurvey | None
 
 
 class JoinFailed(NamedTuple):
-    """Or no longer."""
+    """Says that the driver could not join the cluster, or has since lost it."""
 
     cause: str
 
 
 class ClusterStatus(NamedTuple):
-    """How the cluster stands, every few seconds."""
+    """The driver's report on the cluster, which comes every few seconds."""
 
-    replicas: int | None  # that there should be, if that follows its boxes
-    trouble: str
+    replicas: int | None  # How many there should be, or None if that does not follow the nodes.
+    problem: str  # This is empty while all is well.
 
 
 class StartActor(NamedTuple):
+    """Asks the driver for a new actor, which may have to wait for free resources."""
+
     key: int
 
 
 class ActorPlaced(NamedTuple):
+    """Says that an actor has started on a node, and can take packets."""
+
     key: int
-    box: str
+    node: str
 
 
 class Packet(NamedTuple):
-    """A pickled list, going either way."""
+    """A pickled list of messages to or from one actor."""
 
     key: int
     data: bytes
 
 
 class StopActor(NamedTuple):
+    """Asks the driver to kill an actor, after giving it this long to send its last messages."""
+
     key: int
     after_s: float
 
 
 class ActorStopped(NamedTuple):
-    """The last of a replica."""
+    """Says that an actor has been killed or lost. It is the last message with its key."""
 
     key: int
     cause: str

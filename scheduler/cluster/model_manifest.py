@@ -1,4 +1,4 @@
-"""Tells another process which model to load, and has it refuse any other file."""
+"""Describes a model to a remote replica, which opens its own copy and refuses any other file."""
 
 from __future__ import annotations
 
@@ -16,53 +16,60 @@ from scheduler.serving.registry.catalog import ModelOrigin, ServedModel
 
 
 class ModelManifest(NamedTuple):
-    terms: ModelSettings
-    options: EngineOptions  # with the server's paths
-    provenance: ModelOrigin
+    """The part of a `ServedModel` that can be pickled, from which another node can rebuild it."""
+
+    settings: ModelSettings
+    options: EngineOptions  # These hold the paths on the server's machine.
+    origin: ModelOrigin
     context_tokens: int
-    edition: int
+    version: int
 
     @classmethod
-    def of(cls, served_model: ServedModel, alone: bool) -> ModelManifest:
-        """A model that is `alone` gets the pool that fits each replica."""
-        options = served_model.options
-        provenance = served_model.origin
-        if alone:
-            options = replace(options, kv_tokens=provenance.requested.kv_tokens)
-        return cls(
-            served_model.terms,
-            options,
-            provenance,
-            served_model.context_tokens,
-            served_model.version,
-        )
+    def from_model(cls, model: ServedModel, is_only_model: bool) -> ModelManifest:
+        """Returns a model's manifest. Each replica sizes an only model's KV cache for itself."""
+        options = model.options
+        if is_only_model:
+            options = replace(options, kv_tokens=model.origin.requested.kv_tokens)
+        return cls(model.terms, options, model.origin, model.context_tokens, model.version)
 
-    def open(self, sharing: int) -> ServedModel:
-        """Where this box lacks the server's path, it goes by the name that the operator gave."""
-        options = self.options
-        wished = self.provenance.requested
-        if options.model != "mock":
-            from scheduler.backends.llama.loading.open_gguf import default_threads
-
-            options = replace(
-                options,
-                model=options.model if _is_here(options.model) else wished.model,
-                draft=options.draft if _is_here(options.draft) else wished.draft,
-                mmproj=options.mmproj if _is_here(options.mmproj) else wished.mmproj,
-                chat_template=None,
-                reserved_bytes=0,
-                threads=options.threads or max(1, default_threads() // sharing),
-            )
-        codec, options = open_codec(options, self.provenance.template)
-        if fingerprint(options) != self.provenance.fingerprint:
+    def open(self, replicas_per_node: int) -> ServedModel:
+        """Opens the model on this node, or raises InferQueueError if its files are not the same."""
+        is_mock = self.options.model == "mock"
+        options = self.options if is_mock else self._local_options(replicas_per_node)
+        codec, options = open_codec(options, self.origin.template)
+        if fingerprint(options) != self.origin.fingerprint:
             raise InferQueueError(
                 f"{options.model} is not the file that the server opened. Copy the server's "
                 "there, with any projector."
             )
-        terms = msgspec.structs.replace(self.terms, kv_tokens=options.kv_tokens or 1)
-        known = (self.context_tokens, options, self.provenance, self.edition, model_files(options))
-        return ServedModel(terms, "mock" if options.model == "mock" else "real", codec, *known)
+        return ServedModel(
+            # This is the least KV cache that a load must get. Any will do if no size is fixed.
+            msgspec.structs.replace(self.settings, kv_tokens=options.kv_tokens or 1),
+            source="mock" if is_mock else "real",
+            codec=codec,
+            context_tokens=self.context_tokens,
+            options=options,
+            origin=self.origin,
+            version=self.version,
+            files=model_files(options),
+        )
+
+    def _local_options(self, replicas_per_node: int) -> EngineOptions:
+        """Uses the server's paths where this node has them, and otherwise the operator's names."""
+        from scheduler.backends.llama.loading.open_gguf import default_threads
+
+        options = self.options
+        requested = self.origin.requested
+        return replace(
+            options,
+            model=options.model if _is_file(options.model) else requested.model,
+            draft=options.draft if _is_file(options.draft) else requested.draft,
+            mmproj=options.mmproj if _is_file(options.mmproj) else requested.mmproj,
+            chat_template=None,  # Its text comes with the origin.
+            reserved_bytes=0,
+            threads=options.threads or max(1, default_threads() // replicas_per_node),
+        )
 
 
-def _is_here(path: str | Path | None) -> bool:
+def _is_file(path: str | Path | None) -> bool:
     return path is not None and Path(path).is_file()

@@ -1,9 +1,9 @@
-"""Watches the cluster from the relay: its boxes, its head, and Ray on this box."""
+"""Polls Ray from the driver's process, and tells the server of new nodes and of a lost head."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from scheduler.cluster.driver_messages import (
     ClusterStatus,
@@ -13,39 +13,49 @@ from scheduler.cluster.driver_messages import (
     Node,
     ReplicaResources,
 )
-from scheduler.cluster.ray_init import choose_resources, nodes, own_node
+from scheduler.cluster.ray_init import choose_resources, live_nodes, own_node_id
 
-_LOOK_S = 2.0
-_HEAD_SILENT_S = 6.0
-_OUTGROWN = "A box with GPUs has joined a cluster that had none. Restart the server to use them."
-_HEADLESS = "Ray's head does not answer, and replicas outlast it by only a minute."
+# Ray is asked for its nodes this often.
+_POLL_INTERVAL_S = 2.0
+# The head is reported as lost when it has not answered for this long.
+_HEAD_TIMEOUT_S = 6.0
 
 
 def cluster_status(
-    joining: JoinRequest, reservation: ReplicaResources, found: tuple[Node, ...]
+    request: JoinRequest, resources: ReplicaResources, nodes: Sequence[Node]
 ) -> ClusterStatus:
-    fixed = joining.options.replicas is not None or joining.options.is_local
-    outgrown = choose_resources(joining, found)[0].gpus > reservation.gpus
-    return ClusterStatus(
-        None if fixed else reservation.default_replicas(found), _OUTGROWN * outgrown
-    )
+    """Returns how many replicas these nodes call for, and warns of GPUs that came too late."""
+    is_fixed = request.options.replicas is not None or request.options.is_local
+    replicas = None if is_fixed else resources.default_replicas(nodes)
+    best_resources, _ = choose_resources(request, nodes)
+    problem = ""
+    if best_resources.gpus > resources.gpus:
+        problem = (
+            "A node with GPUs has joined a cluster that had none. Restart the server to use them."
+        )
+    return ClusterStatus(replicas, problem)
 
 
-async def watch(
-    joining: JoinRequest, reservation: ReplicaResources, tell: Callable[[FromDriver], None]
+async def monitor_nodes(
+    request: JoinRequest, resources: ReplicaResources, send: Callable[[FromDriver], None]
 ) -> None:
-    """A driver outlives its box's Ray, but would then wait for ever for each new actor."""
-    own = own_node()
-    advice = " Start Ray on each box again." * (not joining.options.is_local)
+    """Sends the cluster's status every few seconds, until Ray ends on the driver's own node.
+
+    That end is reported as a failure. The driver would outlive it, but never get another actor.
+    """
+    own_id = own_node_id()
+    head_lost = "Ray's head does not answer, and replicas outlast it by only a minute."
+    if not request.options.is_local:
+        head_lost += " Start Ray on each node again."
     while True:
-        await asyncio.sleep(_LOOK_S)
-        looking = asyncio.create_task(asyncio.to_thread(nodes))
-        await asyncio.wait([looking], timeout=_HEAD_SILENT_S)
-        if not looking.done() or looking.exception():
-            tell(ClusterStatus(None, _HEADLESS + advice))
-            await asyncio.wait([looking])
-        elif own in (found := looking.result()):
-            tell(cluster_status(joining, reservation, tuple(found.values())))
+        await asyncio.sleep(_POLL_INTERVAL_S)
+        poll = asyncio.create_task(asyncio.to_thread(live_nodes))
+        await asyncio.wait([poll], timeout=_HEAD_TIMEOUT_S)
+        if not poll.done() or poll.exception():
+            send(ClusterStatus(None, head_lost))
+            await asyncio.wait([poll])
+        elif own_id in poll.result():
+            send(cluster_status(request, resources, list(poll.result().values())))
         else:
-            tell(JoinFailed("Ray ended on the server's box"))
+            send(JoinFailed("Ray ended on the server's node"))
             return

@@ -1,7 +1,8 @@
-"""The process that is Ray's driver. It ends when the server does, and its actors with it.
+"""The helper process that is Ray's driver, and carries messages between the server and the actors.
 
-Ray takes over its driver's signals and output, and ends it when the cluster's head is lost. So
-the server, which holds a terminal and clients, is not that process.
+Ray takes over its driver's signals and output, and ends the driver when the cluster's head is
+lost. The server holds a terminal and clients, so it must not be that process. This one ends when
+the server does, and its actors end with it.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 from scheduler.cluster.driver_messages import (
@@ -24,77 +26,88 @@ from scheduler.cluster.driver_messages import (
     StopActor,
     ToDriver,
 )
-from scheduler.cluster.node_monitor import watch
-from scheduler.cluster.ray_init import join, prepare
+from scheduler.cluster.node_monitor import monitor_nodes
+from scheduler.cluster.ray_init import join, prepare_environment
 from scheduler.errors import InferQueueError
 from scheduler.helper_process import Channel, parent_channel
 
-_LEAVING_S = 10.0
-
-
-async def _carry(parent: Channel, joining: JoinRequest, reservation: ReplicaResources) -> None:
-    from scheduler.cluster.actor_client import ActorClient
-
-    loop = asyncio.get_running_loop()
-    ended = asyncio.Event()
-    tethers: dict[int, ActorClient] = {}
-
-    def obey(message: ToDriver) -> None:
-        match message:
-            case StartActor(key):
-                tethers[key] = ActorClient(key, reservation, parent.send)
-                tethers[key].task.add_done_callback(lambda _: tethers.pop(key))
-            case Packet(key, data) if key in tethers:
-                tethers[key].send(data)
-            case StopActor(key, after_s) if key in tethers:
-                loop.call_later(after_s, tethers[key].task.cancel)
-
-    def read() -> None:
-        if (messages := parent.receive(256, timeout_s=0)) is None:
-            loop.remove_reader(parent.fileno())
-            ended.set()
-        for message in messages or ():
-            obey(message)
-
-    loop.add_reader(parent.fileno(), read)
-    watching = asyncio.create_task(watch(joining, reservation, parent.send))
-    await ended.wait()
-    watching.cancel()
-
-
-def _end_with(parent: Channel, folder: Path) -> None:
-    """Even while Ray waits for a head that never answers."""
-    poller = select.poll()
-    poller.register(parent.fileno(), select.POLLRDHUP)
-    poller.poll()
-    threading.Event().wait(_LEAVING_S)
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # a sidecar leads a group of its own
-
-
-def _serve(parent: Channel, joining: JoinRequest, folder: Path) -> None:
-    try:
-        prepare(joining.options, folder)
-        joined = join(joining, folder)
-    except Exception as error:  # Ray raises many kinds
-        cause = " ".join(str(error).split())
-        known = isinstance(error, InferQueueError)
-        parent.send(JoinFailed(cause if known else f"Ray did not start: {cause[:400]}"))
-        return
-    parent.send(joined)
-    asyncio.run(_carry(parent, joining, joined.resources))
+# Once the server has gone, this process has this long to shut Ray down before it is killed.
+_SHUTDOWN_LIMIT_S = 10.0
+# The event loop gets a turn after this many of the server's messages at most.
+_MAX_MESSAGES_PER_READ = 256
 
 
 def main() -> None:
-    with parent_channel() as parent:
-        for joining, folder in parent.receive(1) or ():
-            threading.Thread(target=_end_with, args=[parent, folder], daemon=True).start()
-            try:
-                _serve(parent, joining, folder)
-            finally:
-                if "ray" in sys.modules:
-                    sys.modules["ray"].shutdown()
-                shutil.rmtree(folder, ignore_errors=True)
+    with parent_channel() as server:
+        first = server.receive(1)
+        if not first:
+            return
+        request, folder = first[0]
+        threading.Thread(target=_exit_with_server, args=[server, folder], daemon=True).start()
+        try:
+            _join_and_forward(server, request, folder)
+        finally:
+            if "ray" in sys.modules:
+                sys.modules["ray"].shutdown()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _join_and_forward(server: Channel, request: JoinRequest, folder: Path) -> None:
+    try:
+        prepare_environment(request.options, folder)
+        joined = join(request, folder)
+    except Exception as error:  # Ray raises many kinds.
+        cause = " ".join(str(error).split())
+        if not isinstance(error, InferQueueError):
+            cause = f"Ray did not start: {cause[:400]}"
+        server.send(JoinFailed(cause))
+        return
+    server.send(joined)
+    asyncio.run(_forward(server, request, joined.resources))
+
+
+async def _forward(server: Channel, request: JoinRequest, resources: ReplicaResources) -> None:
+    """Starts and stops actors and passes packets to them, until the server closes its channel."""
+    # This imports Ray, which must wait until `prepare_environment` has run.
+    from scheduler.cluster.actor_client import ActorClient
+
+    loop = asyncio.get_running_loop()
+    server_closed = asyncio.Event()
+    clients: dict[int, ActorClient] = {}
+
+    def handle(message: ToDriver) -> None:
+        match message:
+            case StartActor(key):
+                clients[key] = ActorClient(key, resources, server.send)
+                clients[key].task.add_done_callback(lambda _: clients.pop(key))
+            case Packet(key, data) if key in clients:
+                clients[key].send(data)
+            case StopActor(key, after_s) if key in clients:
+                loop.call_later(after_s, clients[key].task.cancel)
+
+    def read_from_server() -> None:
+        messages = server.receive(_MAX_MESSAGES_PER_READ, timeout_s=0)
+        if messages is None:
+            loop.remove_reader(server.fileno())
+            server_closed.set()
+            return
+        for message in messages:
+            handle(message)
+
+    loop.add_reader(server.fileno(), read_from_server)
+    monitor = asyncio.create_task(monitor_nodes(request, resources, server.send))
+    await server_closed.wait()
+    monitor.cancel()
+
+
+def _exit_with_server(server: Channel, folder: Path) -> None:
+    """Kills this process soon after the server has gone, even if Ray is waiting for a dead head."""
+    poller = select.poll()
+    poller.register(server.fileno(), select.POLLRDHUP)
+    poller.poll()
+    time.sleep(_SHUTDOWN_LIMIT_S)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # A helper process leads its own group, which holds only Ray's.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Starts a cluster on loopback or joins one, and works out what each replica takes of it."""
+"""Starts Ray on loopback or joins a cluster, and chooses the resources that each replica reserves.
+
+This runs in the driver's process. Ray is imported inside the functions, because it reads its
+settings from the environment at import, and `prepare_environment` must come first.
+"""
 
 from __future__ import annotations
 
@@ -8,200 +12,223 @@ import secrets
 import site
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from scheduler.cluster import version_check
 from scheduler.cluster.driver_messages import Joined, JoinRequest, Node, ReplicaResources
 from scheduler.cluster.options import ClusterOptions
+from scheduler.cluster.version_check import VERSION_MISMATCH, inspect_node, source_digest
 from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.serving.registry.model_opener import MemorySurvey, survey_local_memory
 
-_OBJECT_STORE_BYTES = 768 << 20  # a few paused answers on their way. Ray's own is 30% of memory
-_CONNECT_S = 5.0
-_FREED_S = 15.0
-_ANSWER_S = 120.0
-_TOKENLESS = "--allow-tokenless"
-OTHER_BUILD = "has another InferQueue than the server's, or none. Install the same one there"
+# This holds a few migrating requests' KV cache contents. Ray's default is 30% of the memory.
+OBJECT_STORE_BYTES = 768 << 20
+# A head that accepts no connection within this long is taken to be down.
+_CONNECT_TIMEOUT_S = 5.0
+# A server that has just ended may hold the cluster's GPUs or cores for up to this long.
+_RESOURCES_WAIT_S = 15.0
+# A task on another node may take this long, since its Python may have to start from a cold disk.
+_TASK_TIMEOUT_S = 120.0
+# Ray counts cores in steps of one ten-thousandth.
+_CORE_FRACTIONS = 10_000
 
 
-def prepare(options: ClusterOptions, folder: Path) -> None:
-    """Before Ray is imported, since it reads its settings then."""
+def prepare_environment(options: ClusterOptions, folder: Path) -> None:
+    """Turns Ray's usage reports off and its token on, and keeps a local Ray on loopback."""
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
     if options.is_local:
-        # With this file in its home, Ray asks no cloud's metadata service what box it is on.
+        # With this file in its home, Ray asks no cloud's metadata service what machine it is on.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.pop("RAY_AUTH_TOKEN_PATH", None)
         os.environ |= {
-            "PYTHONUSERBASE": site.getuserbase(),
+            "PYTHONUSERBASE": site.getuserbase(),  # The user's packages must survive the new HOME.
             "HOME": str(folder),
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it listens beyond loopback
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray listens beyond loopback.
             "RAY_worker_niceness": "0",
         }
-    elif not _has_token():
-        if not options.allow_tokenless:
-            raise InferQueueError(
-                f"There is no token for the cluster at {options.address}. Put it in "
-                f"~/.ray/auth_token or RAY_AUTH_TOKEN. If it has none, pass {_TOKENLESS}."
-            )
-        os.environ["RAY_AUTH_MODE"] = "disabled"
-    os.chdir(folder)  # Ray puts this folder on its actors' path
+    else:
+        if token_path := os.environ.get("RAY_AUTH_TOKEN_PATH"):  # It must survive the `chdir`.
+            os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(token_path).absolute())
+        if not _has_token():
+            if not options.allow_tokenless:
+                raise InferQueueError(
+                    f"There is no token for the cluster at {options.address}. Put it in "
+                    "~/.ray/auth_token or RAY_AUTH_TOKEN. If it has none, pass --allow-tokenless."
+                )
+            os.environ["RAY_AUTH_MODE"] = "disabled"
+    os.chdir(folder)  # Ray puts the working directory on its actors' import path.
 
 
 def _has_token() -> bool:
-    if path := os.environ.get("RAY_AUTH_TOKEN_PATH"):
-        os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(path).absolute())
-    return (
-        bool(os.environ.get("RAY_AUTH_TOKEN"))
-        or Path(path or Path.home() / ".ray" / "auth_token").is_file()
-    )
+    token_file = os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token"
+    return bool(os.environ.get("RAY_AUTH_TOKEN")) or Path(token_file).is_file()
 
 
-def join(joining: JoinRequest, folder: Path) -> Joined:
-    options = joining.options
+def join(request: JoinRequest, folder: Path) -> Joined:
+    """Connects this process to Ray and lays the replicas out, or raises InferQueueError."""
+    options = request.options
     if options.is_local:
-        _start(folder)
+        _start_local(folder)
     else:
         _connect(options)
-        _inspect(options)
-    found = tuple(sorted(nodes().values()))
-    if joining.earlier is not None:
-        return joining.earlier._replace(nodes=found)
-    reservation, sharing = choose_resources(joining, found)
-    replicas = options.replicas or reservation.default_replicas(found)
-    if options.is_local and reservation.gpus and replicas > found[0].gpus:
+        _check_nodes(options)
+    nodes = tuple(sorted(live_nodes().values()))
+    if request.earlier is not None:
+        return request.earlier._replace(nodes=nodes)
+    resources, replicas_per_node = choose_resources(request, nodes)
+    replicas = options.replicas or resources.default_replicas(nodes)
+    if options.is_local and resources.gpus and replicas > nodes[0].gpus:
         raise InferQueueError(
-            f"--replicas {replicas} needs as many GPUs, and this box has {found[0].gpus}."
+            f"--replicas {replicas} needs as many GPUs, and this machine has {nodes[0].gpus}."
         )
-    if not reservation.default_replicas(found):
+    if not resources.default_replicas(nodes):
         raise InferQueueError(
-            f"No box of the cluster has {reservation.cores:g} cores for a replica. Lower "
-            "--threads, or add a box."
+            f"No node of the cluster has {resources.cores:g} cores for a replica. Lower "
+            "--threads, or add a node."
         )
     survey = None
-    if joining.host_memory is not None and not joining.weightless:
-        survey = _survey(reservation, joining.host_memory, sharing)
-    return Joined(found, replicas, reservation, sharing, survey)
+    if request.host_memory is not None and not request.is_mock:
+        survey = _survey_memory(resources, request.host_memory, replicas_per_node)
+    return Joined(nodes, replicas, resources, replicas_per_node, survey)
 
 
-def choose_resources(joining: JoinRequest, found: tuple[Node, ...]) -> tuple[ReplicaResources, int]:
-    """And how many replicas share a box."""
-    options = joining.options
-    most_gpus = max(box.gpus for box in found)
-    if most_gpus and joining.wants_gpus and not joining.weightless:
-        return ReplicaResources(1, 0), min(most_gpus, options.replicas or most_gpus)
-    cores = [box.cores for box in found if box.cores] or [1]
-    sharing = math.ceil((options.replicas or 1) / len(cores))
-    if options.is_local or joining.weightless:
-        return ReplicaResources(0, 0), sharing
-    part = min(cores) // sharing or math.floor(1e4 * min(cores) / sharing) / 1e4
-    return ReplicaResources(0, joining.threads or part), sharing
+def choose_resources(request: JoinRequest, nodes: Sequence[Node]) -> tuple[ReplicaResources, int]:
+    """Returns what Ray should reserve for each replica, and how many replicas share a node.
+
+    A replica takes one GPU if the cluster has any. Otherwise it takes an equal part of the smallest
+    node's cores, which spreads the replicas over the nodes.
+    """
+    options = request.options
+    most_gpus = max(node.gpus for node in nodes)
+    if most_gpus and request.wants_gpus and not request.is_mock:
+        return ReplicaResources(gpus=1, cores=0), min(most_gpus, options.replicas or most_gpus)
+    core_counts = [node.cores for node in nodes if node.cores] or [1]
+    replicas_per_node = math.ceil((options.replicas or 1) / len(core_counts))
+    if options.is_local or request.is_mock:
+        return ReplicaResources(gpus=0, cores=0), replicas_per_node
+    cores: float = min(core_counts) // replicas_per_node
+    if not cores:
+        cores = _CORE_FRACTIONS * min(core_counts) // replicas_per_node / _CORE_FRACTIONS
+    return ReplicaResources(gpus=0, cores=request.threads or cores), replicas_per_node
 
 
-def _start(folder: Path) -> None:
-    import ray
-
-    ray.init(
-        "local",
-        include_dashboard=False,
-        log_to_driver=False,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        resources={"TPU": 0},  # or it asks Google's metadata service
-        _temp_dir=str(folder),
-    )
-
-
-def _connect(options: ClusterOptions) -> None:
-    import ray
-    from ray._raylet import GcsClient  # type: ignore[attr-defined]
-
-    try:
-        socket.create_connection(options.head, _CONNECT_S).close()  # Ray would try for minutes
-    except OSError as error:
-        raise InferQueueError(
-            f"Cannot reach a cluster at {options.address}: {describe_os_error(error)}. Start its head with "
-            "`ray start --head`, or give --ray local."
-        ) from None
-    try:
-        GcsClient(options.address)  # `init` would try a wrong token for 20 s, and then hide why
-        ray.init(options.address, log_to_driver=False)
-    except ray.exceptions.AuthenticationError:
-        raise InferQueueError(
-            f"The cluster at {options.address} was not given its token. Put that in "
-            "~/.ray/auth_token or RAY_AUTH_TOKEN."
-        ) from None
-    except Exception as error:  # Ray raises many kinds
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise InferQueueError(
-            f"Cannot join the cluster at {options.address}: {cause}. This box must be one of its "
-            f"own, with the same Ray and Python: run `ray start --address {options.address}` here."
-        ) from None
-
-
-def nodes() -> dict[str, Node]:
+def live_nodes() -> dict[str, Node]:
+    """Returns the cluster's nodes that are alive, by Ray's node id."""
     import ray
 
     return {
         node["NodeID"]: Node(
-            node["NodeManagerAddress"],
-            *(int(node["Resources"].get(kind, 0)) for kind in ("GPU", "CPU")),
+            name=node["NodeManagerAddress"],
+            gpus=int(node["Resources"].get("GPU", 0)),
+            cores=int(node["Resources"].get("CPU", 0)),
         )
         for node in ray.nodes()
         if node["Alive"]
     }
 
 
-def own_node() -> str:
+def own_node_id() -> str:
     import ray
 
     return str(ray.get_runtime_context().get_node_id())
 
 
-def _inspect(options: ClusterOptions) -> None:
-    """A cluster without a token takes any, so only its own boxes can say that it has none."""
+def _start_local(folder: Path) -> None:
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
 
-    task = ray.remote(num_cpus=0, max_retries=0)(version_check.introduce)
-    own = version_check.build()
-    asked = [
-        (box, task.options(scheduling_strategy=On(id, soft=False)).remote())
-        for id, box in nodes().items()
-        if box.gpus or box.cores
-    ]
-    for box, answer in asked:
+    ray.init(
+        "local",
+        include_dashboard=False,
+        log_to_driver=False,
+        object_store_memory=OBJECT_STORE_BYTES,
+        resources={"TPU": 0},  # Otherwise Ray asks Google's metadata service about TPUs.
+        _temp_dir=str(folder),
+    )
+
+
+def _connect(options: ClusterOptions) -> None:
+    try:
+        # Ray itself would keep trying an unreachable head for minutes.
+        socket.create_connection(options.parse_head_address(), _CONNECT_TIMEOUT_S).close()
+    except OSError as error:
+        raise InferQueueError(
+            f"Cannot reach a cluster at {options.address}: {describe_os_error(error)}. Start its "
+            "head with `ray start --head`, or give --ray local."
+        ) from None
+
+    import ray
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    try:
+        GcsClient(options.address)  # `ray.init` would try a wrong token for 20 s, and hide why.
+        ray.init(options.address, log_to_driver=False)
+    except ray.exceptions.AuthenticationError:
+        raise InferQueueError(
+            f"The cluster at {options.address} was not given its token. Put that in "
+            "~/.ray/auth_token or RAY_AUTH_TOKEN."
+        ) from None
+    except Exception as error:  # Ray raises many kinds.
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise InferQueueError(
+            f"Cannot join the cluster at {options.address}: {cause}. This machine must be one of "
+            "its nodes, with the same Ray and Python: run "
+            f"`ray start --address {options.address}` here."
+        ) from None
+
+
+def _check_nodes(options: ClusterOptions) -> None:
+    """Raises unless every node runs the server's code, and requires a token where it must.
+
+    A cluster without a token accepts any token. So only its nodes can say that it has none.
+    """
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    task = ray.remote(num_cpus=0, max_retries=0)(inspect_node)
+    pending = []
+    for node_id, node in live_nodes().items():
+        if node.gpus or node.cores:
+            on_that_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+            pending.append((node, task.options(scheduling_strategy=on_that_node).remote()))
+    for node, answer in pending:
+        mismatch = InferQueueError(f"The node {node.name} {VERSION_MISMATCH}.")
         try:
-            build, has_token = ray.get(answer, timeout=_ANSWER_S)
-        except ray.exceptions.RayTaskError:
-            build = ""
-            has_token = True
+            digest, requires_token = ray.get(answer, timeout=_TASK_TIMEOUT_S)
+        except ray.exceptions.RayTaskError:  # The node could not even import the task.
+            raise mismatch from None
         except ray.exceptions.RayError:
-            continue  # it has just gone, and Ray has yet to notice
-        if not (has_token or options.allow_tokenless):
+            continue  # The node has just gone, and Ray has yet to notice.
+        if not (requires_token or options.allow_tokenless):
             raise InferQueueError(
                 f"The cluster at {options.address} asks for no token, so anyone who can reach it "
-                f"can run code there. Start it with RAY_AUTH_MODE=token, or pass {_TOKENLESS}."
+                "can run code there. Start it with RAY_AUTH_MODE=token, or pass --allow-tokenless."
             )
-        if build != own:
-            raise InferQueueError(f"The box {box.name} {OTHER_BUILD}.")
+        if digest != source_digest():
+            raise mismatch
 
 
-def _survey(
-    reservation: ReplicaResources, host_memory: HostMemoryBudget, sharing: int
+def _survey_memory(
+    resources: ReplicaResources, host_memory: HostMemoryBudget, replicas_per_node: int
 ) -> MemorySurvey:
+    """Measures a replica's memory, in a task that reserves just what a replica would."""
     import ray
 
-    kind, wanted = ("GPU", 1) if reservation.gpus else ("CPU", reservation.cores)
-    until_s = time.monotonic() + _FREED_S  # a server that has just ended may still hold them
-    while ray.available_resources().get(kind, 0) < wanted:
-        if time.monotonic() > until_s:
+    kind = "GPU" if resources.gpus else "CPU"
+    needed = resources.gpus or resources.cores
+    deadline_s = time.monotonic() + _RESOURCES_WAIT_S
+    while ray.available_resources().get(kind, 0) < needed:
+        if time.monotonic() > deadline_s:
             raise InferQueueError(
                 f"Others hold the cluster's {kind}s, and none is free for a replica. `ray status` "
                 "shows what is in use."
             )
         time.sleep(0.5)
-    task = ray.remote(**reservation.options, max_calls=1)(survey_local_memory)
-    found: MemorySurvey = ray.get(task.remote(host_memory, sharing), timeout=_ANSWER_S)
-    return found
+    # With `max_calls=1` the task's process ends, which frees the GPU memory that looking took.
+    task = ray.remote(**resources.ray_options, max_calls=1)(survey_local_memory)
+    survey: MemorySurvey = ray.get(
+        task.remote(host_memory, replicas_per_node), timeout=_TASK_TIMEOUT_S
+    )
+    return survey

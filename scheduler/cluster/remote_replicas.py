@@ -1,4 +1,4 @@
-"""The server's end of the relay, and a replica that lies beyond it."""
+"""The server's side of a cluster: it runs Ray's driver process, and reaches replicas through it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from scheduler.cluster import driver_messages
+from scheduler.cluster.driver_messages import (
+    ActorPlaced,
+    ActorStopped,
+    ClusterStatus,
+    Joined,
+    JoinFailed,
+    JoinRequest,
+    Packet,
+    StartActor,
+    StopActor,
+)
 from scheduler.cluster.model_manifest import ModelManifest
-from scheduler.cluster.replica_actor import ActorConfig
+from scheduler.cluster.replica_actor import ActorConfig, ToActor
 from scheduler.core.messages import LoadModel
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
@@ -22,148 +32,169 @@ from scheduler.helper_process import HelperProcess
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.serving.replica_messages import (
     CommandBatch,
-    ReplicaMessage,
     ReplicaPlaced,
     ReplicaStopped,
+    SendToService,
 )
 
-_LAST_WORDS_S = 10.0
-_CLOSING_S = 15.0
-_LONGEST_TEMP = 30  # Ray's sockets lie 75 bytes below it, and a socket's path may have 107
+# A replica that is told to shut down has this long for its last report before its actor is killed.
+_LAST_REPORT_S = 10.0
+# The driver has this long to shut Ray down before it is killed.
+_DRIVER_EXIT_S = 15.0
+# Ray's sockets lie 75 bytes below the temporary directory, and a socket's path may have only 107.
+_MAX_TEMP_DIR_BYTES = 30
 
 
-class _Relay(HelperProcess):
-    """Either side removes its folder, since the other may have been killed."""
+class _DriverProcess(HelperProcess):
+    """The process that runs `ray_driver.py`, with a temporary folder for Ray's files.
 
-    def __init__(
-        self, joining: driver_messages.JoinRequest, environment: Mapping[str, str]
-    ) -> None:
+    Both it and the server remove that folder, since either may be killed.
+    """
+
+    def __init__(self, request: JoinRequest, environment: Mapping[str, str]) -> None:
         super().__init__("scheduler.cluster.ray_driver", environment)
-        under = "/tmp" if len(tempfile.gettempdirb()) > _LONGEST_TEMP else None
-        self._folder = Path(tempfile.mkdtemp(prefix="iq", dir=under))
-        self.send((joining, self._folder))
+        parent = "/tmp" if len(tempfile.gettempdirb()) > _MAX_TEMP_DIR_BYTES else None
+        self._folder = Path(tempfile.mkdtemp(prefix="iq", dir=parent))
+        self.send((request, self._folder))
 
     def close(self, wait_s: float) -> str:
-        ending = super().close(wait_s)
+        exit_description = super().close(wait_s)
         shutil.rmtree(self._folder, ignore_errors=True)
-        return ending
+        return exit_description
 
 
 class RemoteReplicaConfig(NamedTuple):
-    """What every replica is made from."""
+    """What every remote replica is started with."""
 
-    find: Callable[[str], ModelManifest]  # with no name, the first
+    find_manifest: Callable[[str], ModelManifest]  # An empty name gives the model to load first.
     settings: Settings
     host_memory: HostMemoryBudget | None
 
 
 class RemoteReplica:
+    """The service's handle on a replica in a Ray actor. Creating the handle asks for the actor."""
+
     def __init__(
         self,
         key: int,
         name: str,
-        outfit: RemoteReplicaConfig,
-        relay: HelperProcess,
-        tell: Callable[[ReplicaMessage], None],
+        config: RemoteReplicaConfig,
+        driver: HelperProcess,
+        send_to_service: SendToService,
     ) -> None:
+        self.send_to_service = send_to_service
         self._key = key
         self._name = name
-        self._outfit = outfit
-        self._relay = relay
-        self.tell = tell
-        self._landed = False
-        relay.send(driver_messages.StartActor(key))
+        self._config = config
+        self._driver = driver
+        self._is_placed = False
+        driver.send(StartActor(key))
 
-    def land(self, box: str, sharing: int) -> None:
-        find, settings, host_memory = self._outfit
-        self._post([ActorConfig(self._name, settings, host_memory, sharing, find(""))])
-        self._landed = True
-        self.tell(ReplicaPlaced(box))
+    def configure_actor(self, node: str, replicas_per_node: int) -> None:
+        """Tells the newly placed actor which model to load, and tells the service where it is."""
+        find_manifest, settings, host_memory = self._config
+        first_model = find_manifest("")
+        config = ActorConfig(self._name, settings, host_memory, replicas_per_node, first_model)
+        self._send_to_actor([config])
+        self._is_placed = True
+        self.send_to_service(ReplicaPlaced(node))
 
-    def send(self, errand: CommandBatch) -> None:
-        if landed := self._landed:
-            loads = any(isinstance(order, LoadModel) for order in errand.orders)
-            self._post([self._outfit.find(errand.model), errand] if loads else [errand])
-        if errand.shut_down:
-            self._relay.send(driver_messages.StopActor(self._key, _LAST_WORDS_S * landed))
+    def send(self, batch: CommandBatch) -> None:
+        """Sends commands to the actor, after the manifest of any model that they load."""
+        is_placed = self._is_placed  # Another thread may set this meanwhile.
+        if is_placed:
+            if any(isinstance(command, LoadModel) for command in batch.commands):
+                self._send_to_actor([self._config.find_manifest(batch.model), batch])
+            else:
+                self._send_to_actor([batch])
+        if batch.shut_down:
+            self._driver.send(StopActor(self._key, _LAST_REPORT_S if is_placed else 0.0))
 
-    def _post(self, messages: list[ActorConfig | ModelManifest | CommandBatch]) -> None:
-        self._relay.send(driver_messages.Packet(self._key, pickle.dumps(messages)))
+    def _send_to_actor(self, messages: list[ToActor]) -> None:
+        self._driver.send(Packet(self._key, pickle.dumps(messages)))
 
 
 class Cluster:
-    """Making one joins it, or raises. A relay that is lost is replaced with the next replica."""
+    """A joined Ray cluster on which replicas can be started.
 
-    def __init__(self, joining: driver_messages.JoinRequest) -> None:
-        joining.options.check()
-        self.on_sighting: Callable[[int | None, str], object] = lambda *_: None
-        self._joining = joining
-        self._environment = dict(os.environ)
+    If the driver's process is lost, so are all the replicas. The next replica to be started then
+    starts a new driver.
+    """
+
+    def __init__(self, request: JoinRequest) -> None:
+        """Starts or joins the cluster, or raises InferQueueError."""
+        request.options.check()
+        # This is called on the driver's listening thread, with the fields of each `ClusterStatus`.
+        self.on_status: Callable[[int | None, str], object] = lambda *_: None
+        self._request = request
+        self._environment = dict(os.environ)  # Later drivers must see the GPUs, as this one does.
         self._keys = itertools.count()
         self._lock = threading.Lock()
         self._replicas: dict[int, RemoteReplica] = {}
-        relay = _Relay(joining, self._environment)
-        [first] = relay.receive(1) or [None]
-        if not isinstance(first, driver_messages.Joined):
-            ending = relay.close(_CLOSING_S)
-            raise InferQueueError(first.cause if first else f"Ray did not start: {ending}")
-        self.joined: driver_messages.Joined = first
-        self._relay: HelperProcess | None = self._attend(relay)
+        driver = _DriverProcess(request, self._environment)
+        replies = driver.receive(1)
+        if not replies or not isinstance(replies[0], Joined):
+            exit_description = driver.close(_DRIVER_EXIT_S)
+            cause = replies[0].cause if replies else f"Ray did not start: {exit_description}"
+            raise InferQueueError(cause)
+        self.joined: Joined = replies[0]
+        self._driver: HelperProcess | None = driver
+        self._start_listening(driver)
 
-    def start(
-        self, outfit: RemoteReplicaConfig, name: str, tell: Callable[[ReplicaMessage], None]
+    def start_replica(
+        self, config: RemoteReplicaConfig, name: str, send_to_service: SendToService
     ) -> RemoteReplica:
+        """Asks for a new replica without waiting for it. Given `config`, it is a `StartReplica`."""
         with self._lock:
-            again = self._joining._replace(earlier=self.joined)
-            self._relay = self._relay or self._attend(_Relay(again, self._environment))
+            if self._driver is None:
+                request = self._request._replace(earlier=self.joined)
+                self._driver = _DriverProcess(request, self._environment)
+                self._start_listening(self._driver)
             key = next(self._keys)
-            replica = self._replicas[key] = RemoteReplica(key, name, outfit, self._relay, tell)
+            replica = RemoteReplica(key, name, config, self._driver, send_to_service)
+            self._replicas[key] = replica
         return replica
 
     def close(self) -> None:
-        if (relay := self._relay) is not None:
-            relay.close(_CLOSING_S)
+        driver = self._driver
+        if driver is not None:
+            driver.close(_DRIVER_EXIT_S)
 
-    def _attend(self, relay: HelperProcess) -> HelperProcess:
-        threading.Thread(target=self._listen, args=[relay], name="relay", daemon=True).start()
-        return relay
+    def _start_listening(self, driver: HelperProcess) -> None:
+        threading.Thread(target=self._listen, args=[driver], name="ray driver", daemon=True).start()
 
-    def _listen(self, relay: HelperProcess) -> None:
+    def _listen(self, driver: HelperProcess) -> None:
+        """Delivers the driver's messages until it ends, and then reports all its replicas lost."""
         cause = "the link to Ray was lost"
-        for message in relay:
-            if isinstance(message, driver_messages.JoinFailed):
+        for message in driver:
+            if isinstance(message, JoinFailed):
                 cause = message.cause
                 break
-            if isinstance(message, driver_messages.ClusterStatus):
-                self.on_sighting(*message)
-            elif not isinstance(message, driver_messages.Joined):
-                self._hear(message)
+            if isinstance(message, ClusterStatus):
+                self.on_status(message.replicas, message.problem)
+            elif not isinstance(message, Joined):
+                self._deliver(message)
         with self._lock:
             lost = self._replicas
             self._replicas = {}
-            self._relay = None
+            self._driver = None
         for replica in lost.values():
-            replica.tell(ReplicaStopped(cause))
-        relay.close(_CLOSING_S)
+            replica.send_to_service(ReplicaStopped(cause))
+        driver.close(_DRIVER_EXIT_S)
 
-    def _hear(
-        self,
-        message: driver_messages.ActorPlaced
-        | driver_messages.Packet
-        | driver_messages.ActorStopped,
-    ) -> None:
+    def _deliver(self, message: ActorPlaced | Packet | ActorStopped) -> None:
         with self._lock:
             replica = self._replicas.get(message.key)
-            if isinstance(message, driver_messages.ActorStopped):
+            if isinstance(message, ActorStopped):
                 self._replicas.pop(message.key, None)
         if replica is None:
             return
-        if isinstance(message, driver_messages.ActorPlaced):
-            replica.land(message.box, self.joined.sharing)
-        elif isinstance(message, driver_messages.ActorStopped):
-            replica.tell(ReplicaStopped(message.cause))
+        if isinstance(message, ActorPlaced):
+            replica.configure_actor(message.node, self.joined.replicas_per_node)
+        elif isinstance(message, ActorStopped):
+            replica.send_to_service(ReplicaStopped(message.cause))
         else:
-            for news in pickle.loads(message.data):
-                if isinstance(news, ReplicaStopped) and self._relay is not None:
-                    self._relay.send(driver_messages.StopActor(message.key, 0.0))
-                replica.tell(news)
+            for replica_message in pickle.loads(message.data):
+                if isinstance(replica_message, ReplicaStopped) and self._driver is not None:
+                    self._driver.send(StopActor(message.key, 0.0))
+                replica.send_to_service(replica_message)

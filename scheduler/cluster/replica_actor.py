@@ -1,4 +1,4 @@
-"""A replica inside an actor: the local one, with queues where its thread's neighbours were."""
+"""The body of a Ray actor: an ordinary thread replica, whose messages come and go as pickles."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from scheduler.models.hardware.host_memory_limits import (
 )
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.replica_messages import (
+    GIL_SWITCH_INTERVAL_S,
     CommandBatch,
     ModelLoaded,
     ReplicaMessage,
@@ -32,101 +33,133 @@ from scheduler.serving.replica_messages import (
 from scheduler.serving.transport.thread_replica import ThreadReplica
 from scheduler.serving.worker.worker import WorkerConfig
 
-_ORPHANED_S = 15
-_PACE = 1 - 1e-4  # more than clocks differ by
+# An actor that has had no ping for this long exits, since it would hold its GPU for nobody.
+_ORPHANED_AFTER_S = 15
+# The worker's clock runs slow by more than two machines' clocks differ, so it is never ahead.
+_CLOCK_RATE = 1 - 1e-4
+# This many compiled grammars are kept alive, so that the worker finds them in the codec's cache.
 _COMPILED_KEPT = 256
-_CPU_BEAT_S = 0.2  # a call through Ray takes milliseconds of the cores that the model needs
+# On a CPU, mere progress is sent only this often, since each call through Ray takes milliseconds
+# of the cores that the model needs.
+_CPU_SEND_INTERVAL_S = 0.2
 
 
 class ActorConfig(NamedTuple):
-    """A lodger's first message. Manifests and errands follow."""
+    """The first message that an actor gets. Model manifests and command batches follow it."""
 
     name: str
     settings: Settings
     host_memory: HostMemoryBudget | None
-    sharing: int
-    first: ModelManifest
+    replicas_per_node: int
+    first_model: ModelManifest
+
+
+ToActor = ActorConfig | ModelManifest | CommandBatch
 
 
 class ReplicaActor:
-    """Ray calls each method on a thread of its own, and one call of each at a time."""
+    """Hosts one replica. The driver calls `put`, `take` and `ping`, each on a thread of its own."""
+
+    _config: ActorConfig
+    _replica: ThreadReplica
 
     def __init__(self) -> None:
-        sys.setswitchinterval(0.0002)  # as the service does, for its worker's sake
+        sys.setswitchinterval(GIL_SWITCH_INTERVAL_S)
         tune_malloc_to_release_memory()
-        self._news: queue.SimpleQueue[ReplicaMessage] = queue.SimpleQueue()
         self._manifests: dict[str, ModelManifest] = {}
-        self._listings: dict[str, ServedModel] = {}
+        self._models: dict[str, ServedModel] = {}
         self._compiled: deque[Compiled] = deque(maxlen=_COMPILED_KEPT)
-        self._unheard_s = 0
-        self._up = False
-        self._beat_s = 0.0
-        self._urgent = threading.Event()
-        threading.Thread(target=self._end_once_orphaned, daemon=True).start()
-
-    def _end_once_orphaned(self) -> None:
-        """Cut off, it would hold its GPU for nobody. A pause of the whole box counts as 1 s."""
-        while self._unheard_s < _ORPHANED_S:
-            time.sleep(1)
-            self._unheard_s += 1
-        os._exit(1)
+        self._outbox: queue.SimpleQueue[ReplicaMessage] = queue.SimpleQueue()
+        self._send_interval_s = 0.0
+        self._has_urgent_message = threading.Event()
+        self._has_loaded = False
+        self._seconds_since_ping = 0
+        threading.Thread(target=self._exit_when_orphaned, daemon=True).start()
 
     def ping(self) -> bool:
-        """Whether it has loaded its first model."""
-        self._unheard_s = 0
-        return self._up
+        """Keeps the actor alive, and returns whether it has loaded its first model."""
+        self._seconds_since_ping = 0
+        return self._has_loaded
+
+    def _exit_when_orphaned(self) -> None:
+        """Counts sleeps and reads no clock, so that a suspended machine does not lose its actor."""
+        while self._seconds_since_ping < _ORPHANED_AFTER_S:
+            time.sleep(1)
+            self._seconds_since_ping += 1
+        os._exit(1)
 
     def put(self, packets: list[bytes]) -> None:
-        for message in (one for packet in packets for one in pickle.loads(packet)):
-            if isinstance(message, CommandBatch):
-                self._prepare(message)
-                self._replica.send(message)
-            elif isinstance(message, ModelManifest):
-                self._manifests[message.terms.name] = message
-            else:
-                self._start(message)
+        """Handles the server's messages. Each packet is a pickled list of them."""
+        for packet in packets:
+            for message in pickle.loads(packet):
+                self._handle(message)
+
+    def _handle(self, message: ToActor) -> None:
+        if isinstance(message, CommandBatch):
+            self._compile_grammars(message)
+            self._replica.send(message)
+        elif isinstance(message, ModelManifest):
+            self._manifests[message.settings.name] = message
+        else:
+            self._start_worker(message)
+
+    def _start_worker(self, config: ActorConfig) -> None:
+        self._config = config
+        self._manifests[config.first_model.settings.name] = config.first_model
+        worker_config = WorkerConfig(
+            self._find_model,
+            config.settings,
+            config.host_memory,
+            _CLOCK_RATE,
+            config.replicas_per_node,
+        )
+        self._replica = ThreadReplica(worker_config, config.name, self._queue_message)
+
+    def _find_model(self, name: str) -> ServedModel:
+        """Returns a model as its latest manifest describes it, opening it if it is new here."""
+        manifest = self._manifests[name] if name else self._config.first_model
+        model = self._models.get(manifest.settings.name)
+        if model is None or model.version != manifest.version:
+            model = manifest.open(self._config.replicas_per_node)
+            self._models[model.name] = model
+        return model
+
+    def _compile_grammars(self, batch: CommandBatch) -> None:
+        """Compiles new requests' grammars on this thread, so that the worker need not stall."""
+        model = self._models.get(batch.model)
+        if model is None:
+            return
+        for task in batch.tasks.values():
+            with suppress(RequestError):  # The worker meets the same error, and fails that request.
+                self._compiled += model.codec.prepare_sampling(task.sampling)
+
+    def _queue_message(self, message: ReplicaMessage) -> None:
+        if isinstance(message, ModelLoaded) and not self._has_loaded:
+            self._has_loaded = True
+            if message.source == "real" and not message.info.gpu_layers:
+                self._send_interval_s = _CPU_SEND_INTERVAL_S
+            gc.freeze()  # No collection between two steps then walks all that was loaded.
+        self._outbox.put(message)
+        if not _is_only_progress(message):
+            self._has_urgent_message.set()
 
     def take(self) -> bytes:
-        """All the news, once there is any. More of the same waits for the beat."""
-        due_s = time.monotonic() + self._beat_s
-        news = [self._news.get()]
-        self._urgent.wait(due_s - time.monotonic())
-        self._urgent.clear()
-        while not self._news.empty():
-            news.append(self._news.get())
-        return pickle.dumps(news)
+        """Waits for the replica's messages, and returns them as a pickled list.
 
-    def _start(self, lease: ActorConfig) -> None:
-        self._lease = lease
-        self._manifests[lease.first.terms.name] = lease.first
-        recipe = WorkerConfig(self._find, lease.settings, lease.host_memory, _PACE, lease.sharing)
-        self._replica = ThreadReplica(recipe, lease.name, self._tell)
-
-    def _find(self, name: str) -> ServedModel:
-        manifest = self._manifests[name] if name else self._lease.first
-        served_model = self._listings.get(manifest.terms.name)
-        if served_model is None or served_model.version != manifest.edition:
-            served_model = self._listings[manifest.terms.name] = manifest.open(self._lease.sharing)
-        return served_model
-
-    def _prepare(self, errand: CommandBatch) -> None:
-        """Grammars are compiled here, so that the worker's streams go on meanwhile."""
-        if (served_model := self._listings.get(errand.model)) is not None:
-            for task in errand.tasks.values():
-                with suppress(RequestError):  # the worker will fail that request alone
-                    self._compiled += served_model.codec.prepare_sampling(task.sampling)
-
-    def _tell(self, news: ReplicaMessage) -> None:
-        if isinstance(news, ModelLoaded) and not self._up:
-            self._up = True
-            self._beat_s = _CPU_BEAT_S * (news.source == "real" and not news.info.gpu_layers)
-            gc.freeze()  # so that no collection walks what was loaded, between two steps
-        self._news.put(news)
-        if not _is_progress(news):
-            self._urgent.set()
+        Messages that only carry progress are collected until the send interval is over.
+        """
+        due_s = time.monotonic() + self._send_interval_s
+        messages = [self._outbox.get()]
+        self._has_urgent_message.wait(due_s - time.monotonic())
+        self._has_urgent_message.clear()
+        while not self._outbox.empty():
+            messages.append(self._outbox.get())
+        return pickle.dumps(messages)
 
 
-def _is_progress(news: ReplicaMessage) -> bool:
-    if isinstance(news, ReplicaReport):
-        return not (news.tally.events or news.tally.returned or news.tally.cache_matches)
-    return isinstance(news, StreamedTokens)
+def _is_only_progress(message: ReplicaMessage) -> bool:
+    """Whether a message holds nothing that the dispatcher must act on."""
+    if isinstance(message, ReplicaReport):
+        stats = message.stats
+        return not (stats.events or stats.returned or stats.cache_matches)
+    return isinstance(message, StreamedTokens)

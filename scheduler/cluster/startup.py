@@ -1,4 +1,4 @@
-"""Starts a service whose replicas are on a cluster."""
+"""Starts a service whose replicas run on a Ray cluster."""
 
 from __future__ import annotations
 
@@ -22,40 +22,49 @@ from scheduler.serving.service import Service
 
 
 def make_join_request(options: ClusterOptions, engine: EngineOptions) -> JoinRequest:
-    return JoinRequest(options, engine.gpu_layers != 0, engine.threads, engine.model == "mock")
+    """Returns the request to join a cluster with replicas that run this engine."""
+    return JoinRequest(
+        options,
+        wants_gpus=engine.gpu_layers != 0,
+        threads=engine.threads,
+        is_mock=engine.model == "mock",
+    )
 
 
 def serve_on_cluster(
     options: ClusterOptions,
-    wishes: Sequence[ModelSpec],
+    model_specs: Sequence[ModelSpec],
     settings: Settings,
     *,
     host_memory: HostMemoryBudget | None = None,
     ceiling: int | None = None,
     address: str = "",
 ) -> Service:
-    if len(wishes) == 1:  # before Ray takes its time to start
-        check_name(wishes[0].engine.model)
-    joining = make_join_request(options, wishes[0].engine)
-    cluster = Cluster(joining._replace(host_memory=host_memory or HostMemoryBudget()))
-    with ExitStack() as unless_served:
-        unless_served.callback(cluster.close)
-        # The GPUs are the replicas'. Only to look at one takes some of its memory.
+    """Joins the cluster, and returns a running service once one replica has loaded its model."""
+    if len(model_specs) == 1:  # A mistyped name should fail before Ray takes its time to start.
+        check_name(model_specs[0].engine.model)
+    request = make_join_request(options, model_specs[0].engine)
+    cluster = Cluster(request._replace(host_memory=host_memory or HostMemoryBudget()))
+    with ExitStack() as cleanup:
+        cleanup.callback(cluster.close)
+        # The GPUs belong to the replicas, and merely looking at one takes some of its memory.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        library = CatalogBuilder(host_memory, cluster.joined.survey)
-        listings = ModelRegistry(library, wishes, settings.max_loaded)
+        builder = CatalogBuilder(host_memory, cluster.joined.survey)
+        registry = ModelRegistry(builder, model_specs, settings.max_loaded)
 
-        def find(name: str) -> ModelManifest:
-            return ModelManifest.of(listings.find(name), alone=len(listings.catalog.names) == 1)
+        def find_manifest(name: str) -> ModelManifest:
+            is_only_model = len(registry.catalog.names) == 1
+            return ModelManifest.from_model(registry.find(name), is_only_model)
 
+        config = RemoteReplicaConfig(find_manifest, settings, host_memory)
         service = Service(
-            listings,
-            partial(cluster.start, RemoteReplicaConfig(find, settings, host_memory)),
+            registry,
+            partial(cluster.start_replica, config),
             replicas=cluster.joined.replicas,
             clustered=True,
             ceiling=ceiling,
             address=address,
         )
-        cluster.on_sighting = service.update_cluster_status
-        service.on_close.push(unless_served.pop_all())
+        cluster.on_status = service.update_cluster_status
+        service.on_close.push(cleanup.pop_all())
     return service

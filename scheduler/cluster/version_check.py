@@ -1,4 +1,4 @@
-"""What is asked of a box before any model goes there."""
+"""Checks that a node runs the same InferQueue as the server, since the two exchange pickles."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from pathlib import Path
 
 import scheduler
 
+# This completes an error message that begins by naming the node.
+VERSION_MISMATCH = "has another InferQueue than the server's, or none. Install the same one there"
+
 
 @cache
-def build() -> str:
-    """Of this package's source. Only processes with the same one understand each other."""
+def source_digest() -> str:
+    """Returns a digest of this package's source code as it is installed on this node."""
     digest = hashlib.blake2b(digest_size=8)
     for path in sorted(Path(scheduler.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
-def introduce() -> tuple[str, bool]:
-    """This box's build, and whether Ray asks for a token here."""
-    return build(), os.environ.get("RAY_AUTH_MODE", "").lower() == "token"
+def inspect_node() -> tuple[str, bool]:
+    """Runs as a Ray task, and returns the node's source digest and whether it requires a token."""
+    return source_digest(), os.environ.get("RAY_AUTH_MODE", "").lower() == "token"

@@ -1,1 +1,10 @@
-"""Serves tasks live: the service that feeds the dispatcher, and the replicas that it feeds."""
+"""Runs the pure core as a live server, with real threads, clocks and engines.
+
+`service.py` is the entry point. Other threads put the commands of `commands.py` in its inbox, and
+its one thread drives the dispatcher. It talks to replicas only through `replica_messages.py`.
+
+On the service's side, `requests/` turns tokens into text for clients, `registry/` knows the
+models, and `replicas/` starts and restarts the replicas. On a replica's side, `worker/` is the
+loop that steps the models, and `transport/` is where that loop runs. `local_startup.py` puts the
+two sides together in one process, and `scheduler.cluster` does so on Ray.
+"""

@@ -1,11 +1,11 @@
-"""Starts a service on one replica in this process."""
+"""Starts a service whose one replica is a thread of this process, which is the default."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
 
-from scheduler.backends.engine_factory import EngineOptions
+from scheduler.backends.interface import EngineOptions
 from scheduler.core.settings import Settings
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.serving.registry.catalog import ModelSpec
@@ -24,7 +24,8 @@ def serve_locally(
     ceiling: int | None = None,
     address: str = "",
 ) -> Service:
-    wishes = [ModelSpec(models)] if isinstance(models, EngineOptions) else models
-    listings = ModelRegistry(CatalogBuilder(host_memory), wishes, settings.max_loaded)
-    start = partial(ThreadReplica, WorkerConfig(listings.find, settings, host_memory))
-    return Service(listings, start, ceiling=ceiling, address=address)
+    """Opens the models, and returns a running service once the first of them is loaded."""
+    model_specs = [ModelSpec(models)] if isinstance(models, EngineOptions) else models
+    registry = ModelRegistry(CatalogBuilder(host_memory), model_specs, settings.max_loaded)
+    config = WorkerConfig(registry.find, settings, host_memory)
+    return Service(registry, partial(ThreadReplica, config), ceiling=ceiling, address=address)

@@ -1,4 +1,11 @@
-"""All that passes between the service and a replica. Each can be serialized."""
+"""The messages between the service and a replica, which are the only link between the two.
+
+The service sends `CommandBatch`, and a replica answers with the kinds of `ReplicaMessage`. Every
+message is plain data that can be pickled, so a replica may be a thread, a process or a Ray actor.
+
+A replica's first `ModelLoaded` says that it is up, and `ReplicaStopped` is its last message. In
+between it must send a `ReplicaReport` every few seconds, or it is taken to be stuck.
+"""
 
 from __future__ import annotations
 
@@ -15,79 +22,89 @@ from scheduler.core.settings import Settings
 from scheduler.core.step_plan import KVPayload, Logprob
 from scheduler.task import Task
 
+# A process that holds a worker switches threads this often. So while other threads handle the
+# worker's messages, it still wins the GIL back soon after each call into llama.cpp.
+GIL_SWITCH_INTERVAL_S = 0.0002
+
 
 class CommandBatch(Struct, frozen=True):
-    """The one message that a replica takes."""
+    """The dispatcher's commands for one model on a replica. A replica takes no other message."""
 
-    t: float  # on the run's clock, which the replica follows
-    orders: list[Command] = []
-    tasks: dict[int, Task] = {}  # of the offers
-    shut_down: bool = False  # report, free the models, and end
-    model: str = ""  # whose orders they are
+    t: float  # The time on the run's clock, by which the replica sets its own.
+    commands: list[Command] = []
+    tasks: dict[int, Task] = {}  # The task of each `AddRequest` among the commands, by request id.
+    shut_down: bool = False  # Tells the replica to report once more, free its models and stop.
+    model: str = ""
 
 
 class ReplicaPlaced(Struct, frozen=True, tag=True):
-    """A cluster has found it a place, where it is loading."""
+    """Says that the cluster has found a node for the replica, which is now loading its model."""
 
     node: str
 
 
 class ModelLoaded(Struct, frozen=True, tag=True):
-    """A model has been loaded. A replica's first says that it is up."""
+    """Says that a replica has loaded a model, and gives what is only known after loading."""
 
     source: ev.Source
     info: ev.ModelInfo
-    settings: Settings  # with what only the loaded model can say
-    cost: CostModel
+    settings: Settings  # These hold the sizes that the load chose, such as the KV cache's.
+    cost: CostModel  # This was fitted to the steps of the warm-up.
     load_s: float
-    stamp: str = ""
-    model_version: int = 0
+    kv_format: str = ""  # KV cache contents can only move between replicas with the same format.
+    model_version: int = 0  # This is the `ServedModel.version` that was loaded.
 
     @property
-    def fittings(self) -> LoadedModelInfo:
-        return LoadedModelInfo(self.settings.kv_tokens, self.settings.pause, self.stamp)
+    def loaded_info(self) -> LoadedModelInfo:
+        """The part of this message that the dispatcher keeps."""
+        return LoadedModelInfo(self.settings.kv_tokens, self.settings.pause, self.kv_format)
 
 
 class ModelLoadFailed(Struct, frozen=True, tag=True):
+    """Says that a replica could not load a model. The replica's other models keep serving."""
+
     model: str
     cause: str
-    stuck: bool = False  # The load is still running, so another cannot begin.
+    stuck: bool = False  # The load timed out and is still running, so another cannot begin.
 
 
 class StuckLoadReturned(Struct, frozen=True, tag=True):
-    """A load that was stuck has returned, so its model may be tried again."""
+    """Says that a load that had timed out has returned, so its model may be tried again."""
 
     model: str
 
 
 class NewTokens(NamedTuple):
+    """What one request has produced since the replica's last message about it."""
+
     id: int
     tokens: list[int]
     logprobs: list[Logprob]
-    embeddings: list[bytes]
-    drafted: list[int]  # the places among `tokens` of accepted drafts
+    embeddings: list[bytes]  # One float32 vector for each input that has been finished.
+    drafted: list[int]  # The indexes in `tokens` of the accepted draft tokens.
 
 
 class StreamedTokens(Struct, frozen=True, tag=True):
-    """Between bulletins, for the streams' sake. The dispatcher need not hear of it."""
+    """Carries tokens to streaming clients between two reports, without involving the dispatcher."""
 
     outputs: list[NewTokens]
 
 
 class ReplicaReport(Struct, frozen=True, tag=True):
-    """One comes every few seconds, even from a replica that is idle."""
+    """What one model on a replica has done since its last report. It is also the heartbeat."""
 
     outputs: list[NewTokens]
-    tally: SchedulerStats
+    stats: SchedulerStats
     events: list[ev.Sample | ev.Log] = []
     model: str = ""
-    kv_payloads: dict[int, KVPayload] = {}  # of the tally's luggage
+    # The KV cache contents of the requests that are migrating to another replica, by request id.
+    kv_payloads: dict[int, KVPayload] = {}
 
 
 class ReplicaStopped(Struct, frozen=True, tag=True):
-    """Its last message."""
+    """Says that a replica has stopped or is lost. Nothing that it sends afterwards counts."""
 
-    cause: str = ""  # none, if it was told to go
+    cause: str = ""  # This is empty if the replica was told to shut down.
 
 
 ReplicaMessage = (
@@ -101,12 +118,22 @@ ReplicaMessage = (
 )
 
 
+class FromReplica(NamedTuple):
+    """A replica's message as it lies in the service's inbox, marked with its sender."""
+
+    name: str
+    incarnation: int  # This rises at each restart, so that a dead replica's messages are ignored.
+    message: ReplicaMessage
+
+
 class Replica(Protocol):
-    """The models on one set of devices."""
+    """The service's handle on a replica, which serves the models on one set of devices."""
 
-    def send(self, errand: CommandBatch) -> None:
-        """Never waits."""
+    def send(self, batch: CommandBatch) -> None:
+        """Queues a batch of commands for the replica, without blocking."""
 
 
-# From its name, and where its news goes.
-StartReplica = Callable[[str, Callable[[ReplicaMessage], None]], Replica]
+# A replica calls this, from any thread, to send a message to the service.
+SendToService = Callable[[ReplicaMessage], None]
+# Starts the replica of a given name without waiting for it. Each kind of replica provides one.
+StartReplica = Callable[[str, SendToService], Replica]

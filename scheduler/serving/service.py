@@ -1,7 +1,13 @@
-"""The dispatcher, live: tasks and controls go in from any thread, and events come out.
+"""The live service: it takes requests from any thread, and runs the dispatcher on its own thread.
 
-One thread does the work. It takes what has come, lets the dispatcher decide, sends each replica
-its orders, and tells the listeners.
+A request passes through this file in this order:
+
+1. `submit`, on the caller's thread, puts it in the inbox.
+2. `_admit`, on the service's thread like all that follows, hands it to the dispatcher.
+3. `_dispatch` sends it to a replica, once the dispatcher has chosen one.
+4. `_receive` passes the replica's tokens to the output processor, which calls the listener.
+
+Any thread may call the public methods. They only read state, or queue a command of `commands.py`.
 """
 
 from __future__ import annotations
@@ -10,60 +16,73 @@ import itertools
 import queue
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, assert_never
 
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
-from scheduler.core.length_distribution import LengthDistribution
-from scheduler.core.replicas.model_instance import ModelInstance
+from scheduler.core.messages import AddRequest
+from scheduler.core.replicas.model_instance import ModelInstance, instance_name, split_instance_name
 from scheduler.core.request import matches_tenant
 from scheduler.core.settings import Settings
-from scheduler.errors import ContextLengthError, InferQueueError, ModelError, RequestError
+from scheduler.errors import ContextLengthError, ModelError, RequestError
 from scheduler.policies import find_policy
-from scheduler.predictors.messages import Health, Notice, PredictorReply, PredictorSetup
+from scheduler.predictors.messages import PredictorSetup
 from scheduler.predictors.process_client import PredictorProcessClient
+from scheduler.serving import commands as cmd
 from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec
+from scheduler.serving.registry.client_unloads import ClientUnloads
 from scheduler.serving.registry.model_manager import ModelManager
 from scheduler.serving.registry.model_registry import ModelRegistry
-from scheduler.serving.registry.model_warnings import is_overdue
 from scheduler.serving.replica_messages import (
+    GIL_SWITCH_INTERVAL_S,
+    CommandBatch,
+    FromReplica,
     ModelLoaded,
+    ReplicaReport,
     ReplicaStopped,
     StartReplica,
     StreamedTokens,
 )
 from scheduler.serving.replicas.replica_manager import ReplicaManager
-from scheduler.serving.replicas.supervisor import FromReplica, ReplicaSupervisor
+from scheduler.serving.replicas.supervisor import ReplicaSupervisor
+from scheduler.serving.requests.admission_inputs import arrival_event, cache_hint, initial_length
 from scheduler.serving.requests.length_predictions import LengthPredictions
 from scheduler.serving.requests.output_processor import OutputProcessor
-from scheduler.serving.requests.queue_order_publisher import SOONEST_S, QueueOrderPublisher
-from scheduler.serving.requests.request_state import Listener, RequestResult, RequestUpdate
-from scheduler.serving.start_events import arrival_of, header_of
+from scheduler.serving.requests.queue_order_publisher import QueueOrderPublisher
+from scheduler.serving.requests.request_state import (
+    Listener,
+    RequestListener,
+    RequestState,
+    rejection,
+)
+from scheduler.serving.run_start import run_started_event, wait_for_first_model
 from scheduler.task import Task
 from scheduler.telemetry.event_bus import EventBus
 
-_CHORES_A_TURN = 256
-_IDLE_S = 1.0
-_STRAGGLERS_S = 30.0  # that it is not ready for, after the first replica is
-_UNPLACED_S = 10.0  # that it waits for others to find a place, when all that had one have failed
-_LIVE_SETTINGS = (
-    *("classes", "max_queue", "max_queued_work_s", "queue_timeout_s"),
-    *("max_stall_s", "token_gap_s"),
-)
-_Chore = FromReplica | Callable[[], object]
+# The dispatcher decides after this many commands at most, so that a flood cannot starve it.
+_MAX_COMMANDS_PER_TURN = 256
+# The loop turns at least this often while there are requests, to publish their progress.
+_BUSY_TURN_S = 0.25
+# With no requests, the loop still turns this often to check on the replicas and the models.
+_IDLE_TURN_S = 1.0
+# After the first replica is up, the service waits this long for the others before it is ready.
+_STARTUP_GRACE_S = 30.0
+
 ServiceHealth = Literal["ok", "degraded", "loading", "draining", "failed"]
 
 
 class Service:
+    """Serves tasks on a set of replicas, and publishes all that happens on its event `bus`."""
+
     def __init__(
         self,
-        listings: ModelRegistry,
+        registry: ModelRegistry,
         start_replica: StartReplica,
         *,
         replicas: int = 1,
@@ -71,129 +90,44 @@ class Service:
         ceiling: int | None = None,
         address: str = "",
     ) -> None:
-        """Returns once a replica is ready, and raises if none could load."""
-        # A worker wins the GIL back this soon after each call into llama.cpp.
-        sys.setswitchinterval(0.0002)
-        self.failure = ""  # why it can serve no more
-        self.ceiling = ceiling  # With none, an answer may run to the end of the context.
-        self.on_close = ExitStack()  # once its replicas have gone
-        self._inbox: queue.SimpleQueue[_Chore] = queue.SimpleQueue()
-        self._fleet = ReplicaSupervisor(replicas, start_replica, self._inbox.put, clustered)
-        ready, earlier = self._first_ready()
-        listings.note_first(ready)
-        self._listings = listings
-        settings = listings.settings(ready.settings)
-        self.bus = EventBus(header_of(ready, settings, address))
-        self.controls = self.bus.request_log.controls
-        self._dispatcher = Dispatcher(settings, find_policy(self.controls.policy), ready.cost)
-        self._flights = OutputProcessor(self._dispatcher, listings, self.bus)
-        self._steward = ModelManager(listings, self._dispatcher, self.bus, self._inbox.put)
-        parts = (self._dispatcher, self._flights, self._steward, self.bus)
-        self._liaison = ReplicaManager(self._fleet, *parts)
-        self._ranking = QueueOrderPublisher(self._dispatcher)
+        """Starts the replicas, and returns once one has loaded its model. Raises if none could."""
+        sys.setswitchinterval(GIL_SWITCH_INTERVAL_S)
+        self.failure = ""  # This says why the service can no longer serve, once that is so.
+        self.ceiling = ceiling  # This is the operator's limit on any answer's tokens.
+        self.on_close = ExitStack()  # `close` unwinds this once the replicas have stopped.
+        self._inbox: queue.SimpleQueue[cmd.ServiceCommand] = queue.SimpleQueue()
         self._ids = itertools.count(1)
-        self._lock = threading.RLock()  # ids rise with arrival times, and none slips past the end
-        self._unseen: set[int] = set()  # submitted, and not yet taken by the thread
-        self._closing = self._closed = False
-        for heard in earlier:
-            self._hear(heard)
+        # Under this lock, ids rise with arrival times and no request slips in behind the shutdown.
+        self._lock = threading.RLock()
+        self._ids_in_inbox: set[int] = set()
+        self._closing = False
+        self._closed = False
+
+        self._registry = registry
+        self._supervisor = ReplicaSupervisor(replicas, start_replica, self._inbox.put, clustered)
+        first, early_messages = wait_for_first_model(self._supervisor, self._inbox)
+        registry.record_first_load(first)
+        settings = registry.with_models(first.settings)
+        self.bus = bus = EventBus(run_started_event(first, settings, address))
+        self.controls = bus.request_log.controls
+
+        dispatcher = Dispatcher(settings, find_policy(self.controls.policy), first.cost)
+        self._dispatcher = dispatcher
+        self._outputs = OutputProcessor(dispatcher, bus, self._request_ended)
+        self._predictions = LengthPredictions(dispatcher, bus, self._outputs.requests)
+        self._queue_order = QueueOrderPublisher(dispatcher, bus)
+        self._models = ModelManager(registry, dispatcher, bus)
+        self._client_unloads = ClientUnloads(dispatcher)
+        self._replicas = ReplicaManager(
+            self._supervisor, dispatcher, self._outputs, self._models, bus
+        )
+        self._models.start(lambda catalog: self._inbox.put(cmd.AdoptCatalog(catalog)))
+        for received in early_messages:
+            self._receive(received)
         self._thread = threading.Thread(target=self._run, name="service", daemon=True)
         self._thread.start()
 
-    def _first_ready(self) -> tuple[ModelLoaded, list[FromReplica]]:
-        """And all that was heard up to it."""
-        earlier = list[FromReplica]()
-        causes = dict[str, str]()
-        with suppress(queue.Empty):
-            while len(causes) < len(self._fleet.members):
-                all_failed = causes and causes.keys() == {heard.name for heard in earlier}
-                heard = self._inbox.get(timeout=_UNPLACED_S if all_failed else None)
-                assert isinstance(heard, FromReplica)
-                earlier.append(heard)
-                if isinstance(heard.news, ModelLoaded):
-                    return heard.news, earlier
-                if isinstance(heard.news, ReplicaStopped):
-                    causes.setdefault(heard.name, heard.news.cause)
-        self._fleet.close(0.0)
-        raise InferQueueError(next(iter(causes.values())))
-
-    def start_predictor(self, brief: PredictorSetup) -> None:
-        self.bus.set_status("predictor", True, "loading; the prior stands in")
-        link = PredictorProcessClient(
-            brief, lambda found: self._inbox.put(partial(self._learn, found))
-        )
-        self._flights.guessing = LengthPredictions(link)
-
-    @property
-    def catalog(self) -> ModelCatalog:
-        return self._listings.catalog
-
-    @property
-    def predictor(self) -> PredictorProcessClient | None:
-        return self._flights.guessing.link if self._flights.guessing else None
-
-    @property
-    def ready(self) -> bool:
-        loading = (m.state == "loading" and not m.life for m in list(self._fleet.members.values()))
-        if self.bus.now() < _STRAGGLERS_S and any(loading):
-            return False
-        return self.predictor is None or self.predictor.start_attempted.is_set()
-
-    @property
-    def has_replica(self) -> bool:
-        return bool(self._dispatcher.roster.replicas)
-
-    @property
-    def health(self) -> ServiceHealth:
-        """Whether requests are answered now. It is `degraded` if only some models' are."""
-        instances = self.model_instances()
-        now = self.bus.now()
-        catalog = self.catalog
-        down = set(catalog.open_errors)
-        down |= {s.model for s in instances} - {s.model for s in instances if s.state != "failed"}
-        if self.failure or not self.has_replica or down >= set(catalog.names):
-            return "failed"
-        if self.controls.draining:
-            return "draining"
-        overdue = {instance.model for instance in instances if is_overdue(instance, now)}
-        if not self.ready or (
-            overdue and all(instance.state != "loaded" for instance in instances)
-        ):
-            return "loading"
-        return "degraded" if down or overdue else "ok"
-
-    def model_instances(self) -> list[ModelInstance]:
-        """To read, and only their state and counts."""
-        return list(self._dispatcher.seats.values())
-
-    @property
-    def in_flight(self) -> int:
-        return len(self._unseen) + len(self._flights.live)
-
-    def max_output_tokens(self, task: Task) -> int:
-        """The most tokens that its answer can have."""
-        room = (
-            1 if task.input_ends else self.catalog.model_for(task).context_tokens - len(task.tokens)
-        )
-        return max(1, min(task.max_tokens or room, room, self.ceiling or room))
-
-    def validate_prompt(self, task: Task, param: str = "prompt") -> None:
-        """A prompt over the context is counted as rejected, and raises RequestError."""
-        context = self.catalog.model_for(task).context_tokens
-        if not task.tokens:
-            raise RequestError("The prompt is empty.", param)
-        if len(task.tokens) > context and not task.input_ends:
-            self.record_rejection(task, "context")
-            raise ContextLengthError(len(task.tokens), context, param)
-
-    def check_model_files(self, task: Task) -> None:
-        """Raises ModelError, with 503, while the files that its model would load are in doubt."""
-        served_model = self.catalog.model_for(task)
-        is_loaded = any(
-            s.model == served_model.name and s.state == "loaded" for s in self.model_instances()
-        )
-        if not is_loaded and served_model.files.may_have_changed:
-            raise ModelError.not_ready(served_model.name, failed=False)
+    # Submitting and cancelling requests.
 
     def submit(
         self,
@@ -202,242 +136,252 @@ class Service:
         before_s: float = 0.0,
         prepared_s: float = 0.0,
     ) -> list[int]:
-        """They arrive together. The service's thread calls `listener`, so it must not wait.
+        """Queues tasks that arrived together, and returns their request ids.
 
-        `before_s` has passed since their first byte, and `prepared_s` of that was work.
+        The service's thread calls `listener` with every update, so the listener must not block.
+        `before_s` is the time since the tasks' first byte came. `prepared_s` is how much of that
+        was work, such as tokenizing, which is charged to the tenant's fair share.
         """
         for task in tasks:
             self.validate_prompt(task)
         with self._lock:
-            arrivals = [self._arrival(t, before_s, prepared_s / len(tasks)) for t in tasks]
+            arrivals = [self._arrival(task, before_s, prepared_s / len(tasks)) for task in tasks]
             if self._closed:
                 for index, task in enumerate(tasks):
-                    listener(
-                        index,
-                        RequestUpdate(
-                            result=RequestResult("rejected", "shutdown", len(task.tokens))
-                        ),
-                    )
+                    listener(index, rejection("shutdown", len(task.tokens)))
             else:
-                self._unseen.update(arrival.id for arrival in arrivals)
-                self._inbox.put(partial(self._accept, arrivals, tasks, listener))
+                self._ids_in_inbox.update(arrival.id for arrival in arrivals)
+                self._inbox.put(cmd.SubmitRequests(arrivals, tasks, listener))
         return [arrival.id for arrival in arrivals]
 
+    def validate_prompt(self, task: Task, param: str = "prompt") -> None:
+        """Raises RequestError if a prompt is empty or too long. The latter counts as rejected."""
+        context_tokens = self.catalog.model_for(task).context_tokens
+        if not task.tokens:
+            raise RequestError("The prompt is empty.", param)
+        if len(task.tokens) > context_tokens and not task.input_ends:
+            self.record_rejection(task, "context")
+            raise ContextLengthError(len(task.tokens), context_tokens, param)
+
+    def check_model_files(self, task: Task) -> None:
+        """Raises ModelError if the task's model must be loaded from files that may have changed."""
+        model = self.catalog.model_for(task)
+        if not self._models.is_loaded(model.name) and model.files.may_have_changed:
+            raise ModelError.not_ready(model.name, failed=False)
+
+    def max_output_tokens(self, task: Task) -> int:
+        """Returns the least of the task's own limit, the operator's, and the context left."""
+        if task.input_ends:
+            return 1
+        context_left = self.catalog.model_for(task).context_tokens - len(task.tokens)
+        limits = [limit for limit in (task.max_tokens, self.ceiling) if limit]
+        return max(1, min([context_left, *limits]))
+
     def record_rejection(self, task: Task, reason: str) -> None:
-        """Count one that was turned away before the queue."""
+        """Counts a task that was rejected before the queue, for instance by a rate limit."""
         with self._lock:
-            self._inbox.put(
-                partial(self._dispatcher.record_rejection, self._arrival(task, 0, 0), reason)
-            )
+            self._inbox.put(cmd.RecordRejection(self._arrival(task, 0.0, 0.0), reason))
 
     def cancel(self, id: int, reason: str) -> None:
-        self._inbox.put(
-            lambda: self._dispatcher.end_request(id, "cancelled", reason, self.bus.now())
-        )
-
-    def move_to_front(self, id: int) -> None:
-        self._inbox.put(partial(self._dispatcher.move_to_front, id))
-        self._inbox.put(self._ranking.hurry)
-
-    def set_controls(self, **changes: Any) -> None:
-        """Move any of the fields of `Controls`."""
-        with self._lock:
-            controls = replace(self.controls, **changes)
-            find_policy(controls.policy)
-            self.controls = controls
-            self._inbox.put(partial(self._steer, controls))
+        self._inbox.put(cmd.CancelRequest(id, reason))
 
     def cancel_tenant(self, tenant: str, reason: str) -> None:
-        """All that it has in flight, and all that its people have."""
-
-        def cancel() -> None:
-            for id, request in list(self._dispatcher.requests.items()):
-                if matches_tenant(request.account.tenant, [tenant]):
-                    self._dispatcher.end_request(id, "cancelled", reason, self.bus.now())
-
-        self._inbox.put(cancel)
+        """Cancels every request of a tenant, and of the people behind its key."""
+        self._inbox.put(cmd.CancelTenant(tenant, reason))
 
     def cancel_key(self, key_id: str) -> Future[int]:
-        """End all that a revoked API key has in flight. The future gets their number."""
-        count = Future[int]()
-
-        def cancel() -> None:
-            live = self._flights.live
-            requests = self._dispatcher.requests
-            ids = [id for id in requests if live[id].task.caller.key_id == key_id]
-            for id in ids:
-                self._dispatcher.end_request(id, "cancelled", "operator", self.bus.now())
-            count.set_result(len(ids))
-
-        self._inbox.put(cancel)
-        return count
-
-    def update_settings(self, wanted: Settings, grants: Sequence[ev.KeyLimits]) -> None:
-        """Of the settings, it takes those that can change while serving."""
-        changes = {name: getattr(wanted, name) for name in _LIVE_SETTINGS}
-        settings = replace(self.bus.header.settings, **changes)
-        self._inbox.put(partial(self._steward.configure, settings, grants))
-
-    def set_models(self, wishes: Sequence[ModelSpec], max_loaded: int | None) -> None:
-        self._inbox.put(partial(self._steward.relist, wishes, max_loaded))
-
-    def load(self, model: str, loaded: bool = True) -> None:
-        """Or unload it, once it has no work."""
-        self._inbox.put(partial(self._steward.wish, model, loaded))
-
-    def request_unload(self, model: str, tenant: str) -> Future[str]:
-        """A client's wish to unload a model. The future gets the reason if it is refused."""
-        refusal = Future[str]()
-        unloads = self._flights.unloads
-        self._inbox.put(lambda: refusal.set_result(unloads.request(model, tenant, self.bus.now())))
-        return refusal
-
-    def set_pinned(self, model: str, pinned: bool) -> None:
-        self._inbox.put(partial(self._steward.pin, model, pinned))
-
-    def drain(self, replica: str, draining: bool) -> None:
-        """Or put it back to work."""
-        self._inbox.put(partial(self._liaison.drain, replica, draining))
-
-    def add_replica(self) -> None:
-        self._inbox.put(partial(self._liaison.drain, None, False))
-
-    def update_cluster_status(self, places: int | None, trouble: str) -> None:
-        self._inbox.put(partial(self._liaison.follow, places, trouble))
-
-    def publish_mark(self, kind: str, text: str) -> None:
-        self.bus.publish([ev.Mark(t=self.bus.now(), kind=kind, text=text)])
-
-    def queue_order(self) -> Future[tuple[ev.QueuePosition, ...]]:
-        """The whole queue in order, soon. Asking changes nothing: it does not even wake it."""
-        if not self.in_flight:
-            (nobody := Future[tuple[ev.QueuePosition, ...]]()).set_result(())
-            return nobody
-        return self._ranking.ask()
-
-    def close(self) -> None:
-        """Cancel what is left, and end the run."""
-        self.set_controls(draining=True)
-        self._inbox.put(self._shut_down)
-        self._thread.join()
-        self.on_close.close()
-        self._listings.close()
-        if self.predictor is not None:
-            self.predictor.close()
-        self.bus.publish([ev.RunEnded(t=self.bus.now())])
+        """Cancels every request of a revoked API key. The future gets how many there were."""
+        cancelled = Future[int]()
+        self._inbox.put(cmd.CancelKey(key_id, cancelled))
+        return cancelled
 
     def _arrival(self, task: Task, before_s: float, prepared_s: float) -> ev.Arrived:
         model = task.model
-        cap = 1
-        with suppress(RequestError):  # one that is refused may have no model
+        max_tokens = 1
+        with suppress(RequestError):  # A rejected task may name a model that is not served.
             model = self.catalog.model_for(task).name
-            cap = self.max_output_tokens(task)
-        times = {"before_s": round(before_s, 6), "prepared_s": round(prepared_s, 6)}
-        return replace(arrival_of(task, self.bus.now(), next(self._ids), model, cap), **times)
+            max_tokens = self.max_output_tokens(task)
+        now = self.bus.now()
+        return arrival_event(task, next(self._ids), now, model, max_tokens, before_s, prepared_s)
 
-    # The rest runs on the service's thread.
+    # The service's thread.
 
     def _run(self) -> None:
         try:
-            while not (self._closing and self._fleet.gone):
+            while not (self._closing and self._supervisor.all_stopped):
                 self._turn()
-        except Exception as error:  # whatever it was, no client may be left waiting
+        except Exception as error:  # Whatever went wrong, no client may be left waiting.
             self._fail(f"The dispatcher stopped ({type(error).__name__}: {error}).")
-            self._fleet.close(self.bus.now())
+            self._supervisor.close(self.bus.now())
         with self._lock:
             self._closed = True
-        self._flights.abandon(self.failure or "shutdown")
+        self._outputs.fail_all(self.failure or "shutdown")
         while not self._inbox.empty():
-            chore = self._inbox.get()
-            if isinstance(chore, partial) and chore.func == self._accept:
-                chore()
-        self._flights.tell_listeners()
+            command = self._inbox.get()
+            if isinstance(command, cmd.SubmitRequests):
+                self._handle(command)
+        self._outputs.notify_listeners()
 
     def _turn(self) -> None:
-        dispatcher = self._dispatcher
-        flights = self._flights
-        wait_s = SOONEST_S if dispatcher.requests or self._ranking.wanted else _IDLE_S
-        wait_s = max(0.001, min(wait_s, dispatcher.next_decision_s - self.bus.now()))
+        """Handles what has come in, lets the dispatcher decide, and passes the results on."""
         with suppress(queue.Empty):
-            chore = self._stream_until_a_chore(self.bus.now() + wait_s)
-            for _ in range(_CHORES_A_TURN):
-                self._hear(chore) if isinstance(chore, FromReplica) else chore()
-                chore = self._inbox.get_nowait()
-            self._hear(chore) if isinstance(chore, FromReplica) else chore()
-        flights.unloads.watch(self.bus.now())
-        self._liaison.send_orders()
-        self._steward.watch()
-        if flights.publish():
-            self._ranking.note_change()
-        flights.tell_listeners()
-        if flights.guessing:
-            instances = (
-                instance for instance in dispatcher.seats.values() if not instance.obstacle
-            )
-            idle_slots = sum(
-                instance.free_slots for instance in instances if instance.generates_now
-            )
-            flights.guessing.ask(anyone_waits=len(dispatcher.view.queue) > idle_slots)
-        if ranked := self._ranking.due(self.bus.now()):
-            self.bus.publish([ranked])
-        self._liaison.watch()
+            self._handle(self._wait_for_command())
+            for _ in range(_MAX_COMMANDS_PER_TURN):
+                self._handle(self._inbox.get_nowait())
+        self._client_unloads.run_due(self.bus.now())
+        self._dispatch()
+        self._models.check_models()
+        if self._outputs.publish_events():
+            self._queue_order.mark_changed()
+        self._outputs.notify_listeners()
+        self._predictions.send_due()
+        self._queue_order.publish_if_due()
+        self._replicas.check_replicas()
 
-    def _stream_until_a_chore(self, until_s: float) -> _Chore:
-        """Tokens come at every step, and on a CPU whatever is done for them holds up the model."""
+    def _wait_for_command(self) -> cmd.ServiceCommand:
+        """Returns the next command that needs a turn, or raises `queue.Empty` when a turn is due.
+
+        Streamed tokens are passed on meanwhile without a turn. They come after every step, and on
+        a CPU any work that this thread does for them slows the model down.
+        """
+        is_busy = self._dispatcher.requests or self._queue_order.shows_waiting_requests
+        wait_s = _BUSY_TURN_S if is_busy else _IDLE_TURN_S
+        now = self.bus.now()
+        deadline_s = now + max(0.001, min(wait_s, self._dispatcher.next_decision_s - now))
         while True:
-            chore = self._inbox.get(timeout=max(0.0, until_s - self.bus.now()))
-            gained = isinstance(chore, FromReplica) and isinstance(chore.news, StreamedTokens)
-            if not (gained and isinstance(chore, FromReplica) and self.bus.now() < until_s):
-                return chore
-            self._hear(chore)
+            command = self._inbox.get(timeout=max(0.0, deadline_s - self.bus.now()))
+            if not (
+                isinstance(command, FromReplica)
+                and isinstance(command.message, StreamedTokens)
+                and self.bus.now() < deadline_s
+            ):
+                return command
+            self._receive(command)
             if self._inbox.empty():
-                self._flights.tell_listeners()
+                self._outputs.notify_listeners()
 
-    def _accept(self, arrivals: list[ev.Arrived], tasks: Sequence[Task], hear: Listener) -> None:
-        for index, (arrival, task) in enumerate(zip(arrivals, tasks, strict=True)):
-            if self._closed:
-                self._flights.turn_away(arrival, partial(hear, index))
-            else:
-                self._flights.submit(arrival, task, partial(hear, index))
-            self._unseen.discard(arrival.id)
+    def _handle(self, command: cmd.ServiceCommand) -> None:
+        match command:
+            case FromReplica():
+                self._receive(command)
+            case cmd.SubmitRequests(arrivals, tasks, listener):
+                for index, (arrival, task) in enumerate(zip(arrivals, tasks, strict=True)):
+                    self._admit(arrival, task, partial(listener, index))
+                    self._ids_in_inbox.discard(arrival.id)
+            case cmd.FromPredictor(reply):
+                self._predictions.handle_reply(reply)
+            case cmd.RecordRejection(arrival, reason):
+                self._dispatcher.record_rejection(arrival, reason)
+            case cmd.CancelRequest(id, reason):
+                self._end_requests([id], "cancelled", reason)
+            case cmd.CancelTenant(tenant, reason):
+                requests = self._dispatcher.requests.values()
+                ids = [one.id for one in requests if matches_tenant(one.account.tenant, [tenant])]
+                self._end_requests(ids, "cancelled", reason)
+            case cmd.CancelKey(key_id, cancelled):
+                ids = self._outputs.unfinished_ids_of_key(key_id)
+                self._end_requests(ids, "cancelled", "operator")
+                cancelled.set_result(len(ids))
+            case cmd.MoveToFront(id):
+                self._dispatcher.move_to_front(id)
+                self._queue_order.refresh_now()
+            case cmd.SetControls(controls):
+                self._apply_controls(controls)
+            case cmd.UpdateSettings(settings, key_limits):
+                self._models.configure(settings, key_limits)
+            case cmd.SetModels(model_specs, max_loaded):
+                self._registry.set_models(model_specs, max_loaded)
+            case cmd.AdoptCatalog(catalog):
+                self._models.adopt(catalog)
+            case cmd.LoadModel(model):
+                self._models.load(model)
+            case cmd.UnloadModel(model):
+                self._models.unload(model)
+            case cmd.SetPinned(model, pinned):
+                self._models.set_pinned(model, pinned)
+            case cmd.RequestUnload(model, tenant, refusal):
+                refusal.set_result(self._client_unloads.request(model, tenant, self.bus.now()))
+            case cmd.AddReplica():
+                self._replicas.add()
+            case cmd.DrainReplica(replica):
+                self._replicas.drain(replica)
+            case cmd.ResumeReplica(replica):
+                self._replicas.resume(replica)
+            case cmd.UpdateClusterStatus(replica_count, problem):
+                self._replicas.update_cluster_status(replica_count, problem)
+            case cmd.ShutDown():
+                self._shut_down()
+            case _:
+                assert_never(command)
 
-    def _hear(self, heard: FromReplica) -> None:
-        self._liaison.hear(heard)
-        if (
-            isinstance(heard.news, ReplicaStopped | ModelLoaded)
-            and self._fleet.hopeless
-            and not self._closing
-        ):
-            cause = next((m.why for m in self._fleet.members.values() if m.given_up), "")
-            self._fail(f"The worker keeps stopping ({cause.rstrip('.')}).")
-            self._shut_down()
+    def _admit(self, arrival: ev.Arrived, task: Task, listener: RequestListener) -> None:
+        """Hands a new request to the dispatcher, which either queues or rejects it."""
+        if self._closed:
+            self._outputs.reject_after_shutdown(arrival, listener)
+            return
+        try:
+            model = self.catalog.model_for(task)
+        except ModelError:  # The model was changed or removed after the prompt was tokenized.
+            self._dispatcher.record_rejection(arrival, "unlisted")
+            self._outputs.queue_update(listener, rejection("unlisted", 0))
+            return
+        length, predicted_by = initial_length(task, arrival.max_tokens)
+        rejected = self._dispatcher.submit(arrival, length, predicted_by, cache_hint(task, model))
+        if rejected is not None:
+            update = rejection(rejected.reason, len(task.tokens), rejected.retry_after_s)
+            self._outputs.queue_update(listener, update)
+            return
+        state = self._outputs.add_request(arrival, task, model, listener)
+        self._client_unloads.request_arrived(model.name)
+        if predicted_by == "prior":
+            self._predictions.add_request(state)
 
-    def _steer(self, controls: ev.Controls) -> None:
-        self._flights.publish()
+    def _dispatch(self) -> None:
+        """Lets the dispatcher decide, and sends its commands to the replicas with their tasks."""
+        now = self.bus.now()
+        for instance, commands in self._dispatcher.decide(now).items():
+            tasks = {
+                command.spec.id: self._outputs.task_for(command)
+                for command in commands
+                if isinstance(command, AddRequest)
+            }
+            replica, model = split_instance_name(instance)
+            self._supervisor.send(replica, CommandBatch(now, commands, tasks, model=model))
+
+    def _receive(self, received: FromReplica) -> None:
+        """Passes a replica's tokens to the output processor, and its stats to the dispatcher."""
+        match message := self._replicas.accept(received):
+            case StreamedTokens(outputs):
+                self._outputs.add_tokens(outputs)
+            case ReplicaReport(outputs, stats, events, model, kv_payloads):
+                self._outputs.add_tokens(outputs)
+                self._outputs.keep_kv_payloads(kv_payloads)
+                self._dispatcher.apply_stats(instance_name(received.name, model), stats)
+                self._replicas.publish_samples(events)
+            case _:
+                self._replicas.handle_state_change(received.name, message)
+                may_be_the_last = isinstance(received.message, ReplicaStopped | ModelLoaded)
+                if may_be_the_last and self._supervisor.all_retired and not self._closing:
+                    self._fail(f"The worker keeps stopping ({self._supervisor.give_up_cause}).")
+                    self._shut_down()
+
+    def _request_ended(self, state: RequestState, ended: ev.Ended, now: float) -> None:
+        self._client_unloads.request_ended(state.model.name, state.task.caller.tenant, now)
+        self._predictions.request_ended(state, ended)
+
+    def _apply_controls(self, controls: ev.Controls) -> None:
+        self._outputs.publish_events()  # What happened under the old controls is recorded first.
         policy = find_policy(controls.policy)
         self._dispatcher.set_controls(policy, controls.dial, controls.held, controls.draining)
         self._dispatcher.hold_tenants(controls.held_tenants)
         self.bus.publish([replace(controls, t=self.bus.now())])
-        for id in list(self._dispatcher.view.queue.held) if controls.draining else ():
-            self._dispatcher.end_request(id, "cancelled", "shutdown", self.bus.now())
-        self._ranking.hurry()
+        if controls.draining:
+            self._end_requests(self._dispatcher.held_request_ids(), "cancelled", "shutdown")
+        self._queue_order.refresh_now()
 
-    def _learn(self, finding: PredictorReply) -> None:
-        guessing = self._flights.guessing
-        if isinstance(finding, Health):
-            was = self.bus.request_log.statuses.get("predictor")
-            if guessing and was and finding.ok and not was.ok:
-                guessing.start_over()
-            self.bus.set_status("predictor", finding.ok, finding.text)
-        elif isinstance(finding, Notice):
-            self.bus.log("warning", finding.text)
-        elif guessing:
-            for id, survival, by in finding:
-                guessing.heard(id)
-                if (flight := self._flights.live.get(id)) is not None and not flight.looping:
-                    self._dispatcher.set_prediction(
-                        id, LengthDistribution(survival), by, self.bus.now()
-                    )
+    def _end_requests(self, ids: Sequence[int], outcome: ev.Outcome, reason: str) -> None:
+        for id in ids:
+            self._dispatcher.end_request(id, outcome, reason, self.bus.now())
 
     def _fail(self, failure: str) -> None:
         self.failure = failure
@@ -445,10 +389,138 @@ class Service:
 
     def _shut_down(self) -> None:
         self._closing = True
-        for id in list(self._dispatcher.requests):
-            if self.failure:
-                self._dispatcher.end_request(id, "failed", "worker", self.bus.now())
-            else:
-                self._dispatcher.end_request(id, "cancelled", "shutdown", self.bus.now())
-        self._liaison.send_orders()
-        self._fleet.close(self.bus.now())
+        if self.failure:
+            self._end_requests(list(self._dispatcher.requests), "failed", "worker")
+        else:
+            self._end_requests(list(self._dispatcher.requests), "cancelled", "shutdown")
+        self._dispatch()
+        self._supervisor.close(self.bus.now())
+
+    # The operator's actions. `commands.py` says what each one does.
+
+    def start_predictor(self, setup: PredictorSetup) -> None:
+        """Starts the length predictor's process. Until it is up, requests get the prior."""
+        self._predictions.start(setup, lambda reply: self._inbox.put(cmd.FromPredictor(reply)))
+
+    def move_to_front(self, id: int) -> None:
+        self._inbox.put(cmd.MoveToFront(id))
+
+    def set_controls(self, **changes: Any) -> None:
+        """Changes the given fields of `ev.Controls`. An unknown policy raises at once."""
+        with self._lock:
+            controls = replace(self.controls, **changes)
+            find_policy(controls.policy)
+            self.controls = controls
+            self._inbox.put(cmd.SetControls(controls))
+
+    def update_settings(self, wanted: Settings, key_limits: Sequence[ev.KeyLimits]) -> None:
+        """Applies the settings that can change while serving, and ignores the others."""
+        settings = replace(
+            self.bus.header.settings,
+            classes=wanted.classes,
+            max_queue=wanted.max_queue,
+            max_queued_work_s=wanted.max_queued_work_s,
+            queue_timeout_s=wanted.queue_timeout_s,
+            max_stall_s=wanted.max_stall_s,
+            token_gap_s=wanted.token_gap_s,
+        )
+        self._inbox.put(cmd.UpdateSettings(settings, key_limits))
+
+    def set_models(self, model_specs: Sequence[ModelSpec], max_loaded: int | None) -> None:
+        self._inbox.put(cmd.SetModels(model_specs, max_loaded))
+
+    def load_model(self, model: str) -> None:
+        self._inbox.put(cmd.LoadModel(model))
+
+    def unload_model(self, model: str) -> None:
+        self._inbox.put(cmd.UnloadModel(model))
+
+    def load(self, model: str, loaded: bool = True) -> None:
+        self._inbox.put(cmd.LoadModel(model) if loaded else cmd.UnloadModel(model))
+
+    def drain(self, replica: str, draining: bool) -> None:
+        self._inbox.put(cmd.DrainReplica(replica) if draining else cmd.ResumeReplica(replica))
+
+    def set_pinned(self, model: str, pinned: bool) -> None:
+        self._inbox.put(cmd.SetPinned(model, pinned))
+
+    def request_unload(self, model: str, tenant: str) -> Future[str]:
+        """Asks for an unload on a client's behalf. The future gets the reason if it is refused."""
+        refusal = Future[str]()
+        self._inbox.put(cmd.RequestUnload(model, tenant, refusal))
+        return refusal
+
+    def add_replica(self) -> None:
+        self._inbox.put(cmd.AddReplica())
+
+    def drain_replica(self, replica: str) -> None:
+        self._inbox.put(cmd.DrainReplica(replica))
+
+    def resume_replica(self, replica: str) -> None:
+        self._inbox.put(cmd.ResumeReplica(replica))
+
+    def update_cluster_status(self, replica_count: int | None, problem: str) -> None:
+        self._inbox.put(cmd.UpdateClusterStatus(replica_count, problem))
+
+    def publish_mark(self, kind: str, text: str) -> None:
+        """Adds a labelled mark, such as the start of a burst, to the run's events."""
+        self.bus.publish([ev.Mark(t=self.bus.now(), kind=kind, text=text)])
+
+    def close(self) -> None:
+        """Cancels the remaining requests, waits for the replicas to stop, and ends the run."""
+        self.set_controls(draining=True)
+        self._inbox.put(cmd.ShutDown())
+        self._thread.join()
+        self.on_close.close()
+        self._registry.close()
+        self._predictions.close()
+        self.bus.publish([ev.RunEnded(t=self.bus.now())])
+
+    # The service's state, for any thread to read.
+
+    @property
+    def catalog(self) -> ModelCatalog:
+        """The models that are served now. A catalog never changes, but is replaced whole."""
+        return self._registry.catalog
+
+    @property
+    def predictor(self) -> PredictorProcessClient | None:
+        return self._predictions.client
+
+    @property
+    def in_flight(self) -> int:
+        """How many requests have been submitted and have not yet ended."""
+        return len(self._ids_in_inbox) + len(self._outputs.requests)
+
+    @property
+    def has_replica(self) -> bool:
+        return bool(self._dispatcher.replica_names)
+
+    @property
+    def ready(self) -> bool:
+        """Whether the replicas and the length predictor have had their chance to start."""
+        if self.bus.now() < _STARTUP_GRACE_S and self._supervisor.is_starting:
+            return False
+        return self.predictor is None or self.predictor.start_attempted.is_set()
+
+    @property
+    def health(self) -> ServiceHealth:
+        """Whether requests are being answered. It is `degraded` if only some models answer."""
+        models = self._models.health()
+        if self.failure or not self.has_replica or models == "failed":
+            return "failed"
+        if self.controls.draining:
+            return "draining"
+        return models if self.ready else "loading"
+
+    def model_instances(self) -> list[ModelInstance]:
+        """Returns each model on each replica. The caller may only read their states and counts."""
+        return self._dispatcher.instances()
+
+    def queue_order(self) -> Future[tuple[ev.QueuePosition, ...]]:
+        """Returns a future for the order of the whole queue. Asking affects no scheduling."""
+        if self.in_flight:
+            return self._queue_order.request_order()
+        empty = Future[tuple[ev.QueuePosition, ...]]()
+        empty.set_result(())
+        return empty

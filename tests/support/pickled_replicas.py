@@ -1,4 +1,4 @@
-"""Replicas with only bytes between them and the service, as on a cluster, and a link to cut."""
+"""A stand-in for a cluster: thread replicas whose messages are pickled, and which can be lost."""
 
 import pickle
 from functools import cache
@@ -12,64 +12,71 @@ from scheduler.serving.transport.thread_replica import ThreadReplica
 from scheduler.serving.worker.worker import WorkerConfig
 
 
-def over_the_wire(message):
+def _pickled_copy(message):
     return pickle.loads(pickle.dumps(message))
 
 
-def listed(options):
+def _registry_of(options):
     return ModelRegistry(CatalogBuilder(), [ModelSpec(options)], None)
 
 
-class Remote:
-    """It shares nothing with the service, not even the codec."""
+class PickledReplica:
+    """A replica that shares no object with the service, not even the codec."""
 
-    def __init__(self, options, settings, name, tell):
-        self._tell = tell
-        self.errands = []
-        self._deaf = False
-        tell(ReplicaPlaced(f"box-{name}"))
-        recipe = WorkerConfig(cache(lambda _: listed(options).find("")), settings)
-        self._replica = ThreadReplica(recipe, name, self._pass_on)
+    def __init__(self, options, settings, name, send_to_service):
+        self.batches = []  # All that the service has sent it.
+        self._send_to_service = send_to_service
+        self._is_lost = False
+        send_to_service(ReplicaPlaced(f"box-{name}"))
+        config = WorkerConfig(cache(lambda _: _registry_of(options).find("")), settings)
+        self._replica = ThreadReplica(config, name, self._forward)
 
-    def _pass_on(self, news):
-        self._tell(over_the_wire(news))
-        if isinstance(news, ReplicaStopped):  # as the relay does, once it has ended the actor
-            self._tell(ReplicaStopped("it was told to go"))
+    def _forward(self, message):
+        self._send_to_service(_pickled_copy(message))
+        if isinstance(message, ReplicaStopped):  # Ray's driver says so too, as it kills the actor.
+            self._send_to_service(ReplicaStopped("it was told to stop"))
 
-    def send(self, errand):
-        self.errands.append(errand)
-        if not self._deaf:
-            self._replica.send(over_the_wire(errand))
+    def send(self, batch):
+        self.batches.append(batch)
+        if not self._is_lost:
+            self._replica.send(_pickled_copy(batch))
 
     def lose(self):
-        """It is given up, and yet goes on working and talking, as one that comes back would."""
-        self._deaf = True
-        self._tell(ReplicaStopped("its process ended"))
+        """Reports the replica as lost. It keeps working and sending, as one that is cut off may."""
+        self._is_lost = True
+        self._send_to_service(ReplicaStopped("its process ended"))
 
-    def end(self):
+    def shut_down(self):
         self._replica.send(CommandBatch(0.0, shut_down=True))
 
 
 class Remotes:
-    """A replica has the `options` unless its name is among the `others`."""
+    """Starts pickled replicas with these engine options, or with their own in `options_by_name`."""
 
-    def __init__(self, options, settings, **others):
+    def __init__(self, options, settings, options_by_name=None):
+        self.named = {}  # The latest replica of each name.
         self._options = options
         self._settings = settings
-        self._others = others
-        self.named = {}
-        self.every = []
+        self._options_by_name = options_by_name or {}
+        self._all = []
 
-    def start(self, name, tell):
-        own = self._others.get(f"r{name}", self._options)
-        self.named[name] = Remote(own, self._settings, name, tell)
-        self.every.append(self.named[name])
-        return self.named[name]
-
-    def serve(self, replicas, **more):
+    def serve(self, replicas, **service_options):
+        """Returns a running service, which has this object as its attribute `remotes`."""
+        registry = _registry_of(self._options)
         service = Service(
-            listed(self._options), self.start, replicas=replicas, clustered=True, **more
+            registry, self._start, replicas=replicas, clustered=True, **service_options
         )
         service.remotes = self
-        service.on_close.callback(lambda: [one.end() for one in self.every])
+        service.on_close.callback(self._shut_down_all)
         return service
+
+    def _start(self, name, send_to_service):
+        options = self._options_by_name.get(name, self._options)
+        replica = PickledReplica(options, self._settings, name, send_to_service)
+        self.named[name] = replica
+        self._all.append(replica)
+        return replica
+
+    def _shut_down_all(self):
+        for replica in self._all:
+            replica.shut_down()

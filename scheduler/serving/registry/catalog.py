@@ -1,4 +1,8 @@
-"""The models by name. Each has a codec, which needs only its vocabulary and no engine."""
+"""The catalog of served models, in which a request's model is looked up by name or alias.
+
+An entry has its model's codec (the tokenizer and the chat format), which needs no loaded weights.
+So a request can be prepared for a model that is not in memory.
+"""
 
 from __future__ import annotations
 
@@ -14,41 +18,44 @@ from scheduler.errors import ModelError
 from scheduler.models.file_change_detection import ModelFiles
 from scheduler.task import Task
 
+# How an error message says what each kind of model does.
 _VERBS = {"generates": "generate text", "embeds": "make embeddings", "reranks": "rerank"}
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """One model, as the operator lists it."""
+    """A model as the operator lists it, in the config or on the command line."""
 
     engine: EngineOptions
     aliases: tuple[str, ...] = ()
-    keep_alive_s: float | None = None
+    keep_alive_s: float | None = None  # How long it stays loaded while idle. None is the default.
     pinned: bool = False
 
     @property
     def label(self) -> str:
-        """Its name, as far as that is known before it is opened."""
+        """The model's name, as far as that can be known before the model is opened."""
         return self.engine.name or Path(self.engine.model or "default").name.removesuffix(".gguf")
 
 
 class ModelOrigin(NamedTuple):
-    """What another box needs, to open the same model."""
+    """What a replica on another node needs in order to open the very same model."""
 
-    requested: EngineOptions
-    template: str | None
-    fingerprint: str
+    requested: EngineOptions  # These have the operator's names, before they were resolved to paths.
+    template: str | None  # The text of the operator's chat template, if there is one.
+    fingerprint: str  # A digest of the model's files.
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    terms: ModelSettings
+    """A model that has been opened and takes requests, whether or not it is loaded."""
+
+    terms: ModelSettings  # What the dispatcher is told of the model.
     source: Source
     codec: Codec
     context_tokens: int
-    options: EngineOptions
+    options: EngineOptions  # What a replica loads the model with.
     origin: ModelOrigin
-    version: int  # another file, or other sizes, under the same name has another
+    version: int  # This changes when other files or sizes are served under the same name.
     files: ModelFiles
 
     @property
@@ -57,49 +64,49 @@ class ServedModel:
 
 
 class UnavailableModel(NamedTuple):
-    """A model that is listed, but is being changed, or could not be opened."""
+    """A listed model that could not be opened, or whose old version has yet to be unloaded."""
 
     terms: ModelSettings
-    error: str
-    codec: Codec | None  # the last that it had
-    files: ModelFiles  # It is opened again when one of these changes.
+    error: str  # Why it could not be opened. This is empty if it only waits for its old version.
+    codec: Codec | None  # The last codec that it had, if it has ever been opened.
+    files: ModelFiles  # The model is opened again when one of these changes.
 
 
-def normalize_model_name(name: object) -> str:
-    """Ollama's clients add a tag to a name that has none."""
-    return name.casefold().removesuffix(":latest") if isinstance(name, str) else ""
-
-
-def _answers_to(name: str, terms: ModelSettings) -> bool:
-    return name in map(normalize_model_name, (terms.name, *terms.aliases))
-
-
-def _source_names(model: ServedModel | UnavailableModel) -> set[str]:
-    """The names of its repository and its file, which mean this model whatever it is listed as."""
-    if isinstance(model, UnavailableModel):
-        return set()
-    source = (model.origin.requested.model or "").removeprefix("ollama:")
-    return {
-        normalize_model_name(name) for name in (source, Path(source).name, model.codec.card.name)
-    }
+_ListedModel = ServedModel | UnavailableModel
 
 
 @dataclass(frozen=True)
 class ModelCatalog:
+    """An immutable snapshot of the listed models, which any thread may read."""
+
     models: tuple[ServedModel, ...]
     unavailable: Sequence[UnavailableModel]
-    names: Sequence[str]  # of both, as the operator lists them
-    memory_budget_bytes: int | None = None
+    names: Sequence[str]  # The names of both kinds above, in the operator's order.
+    memory_budget_bytes: int | None = None  # The memory that a replica's loaded models share.
     max_loaded: int | None = None
-    # These models serve under their last good entry, since the new one has this fault.
+    # These models serve under their last good config entry, since the new one has this error.
     bad_entries: Mapping[str, str] = field(default_factory=dict)
-    # These have just been replaced. They still take the requests that were prepared for them.
+    # These versions have just been replaced. They still take the requests prepared for them.
     replaced: tuple[ServedModel, ...] = ()
 
     @property
     def open_errors(self) -> dict[str, str]:
-        """The models that could not be opened, each with the cause."""
-        return {one.terms.name: one.error for one in self.unavailable if one.error}
+        """The error of each model that could not be opened, by the model's name."""
+        return {model.terms.name: model.error for model in self.unavailable if model.error}
+
+    def has_model(self, name: str) -> bool:
+        """Whether an available model has this name or alias."""
+        wanted = normalize_model_name(name)
+        return any(_is_called(model, wanted) for model in self.models)
+
+    def model_for(self, task: Task) -> ServedModel:
+        """Returns the model version that tokenized a task, or raises ModelError if it is gone."""
+        if not task.model:
+            return self.find()
+        for model in (*self.models, *self.replaced):
+            if model.name == task.model and model.version == task.model_version:
+                return model
+        raise ModelError.not_ready(task.model, failed=False)
 
     def find(
         self,
@@ -108,55 +115,88 @@ class ModelCatalog:
         supports: Callable[[Codec], object] = lambda _: True,
         exact: bool = False,
     ) -> ServedModel:
-        """The model that serves a request for `name`.
+        """Returns the model that serves a request for `name`, or raises ModelError.
 
-        While only one can generate what is asked, it serves any name but another model's. An
-        embedder or reranker never does, since two models' vectors and scores cannot be compared.
-        With `exact`, no model of any kind does.
+        A name or alias that matches always decides. Otherwise the candidates are the models of
+        this `kind`, narrowed to those whose codec `supports` the request if there are any such.
+        If there is only one, it serves any unknown name. With `exact` it does not, and neither does
+        an embedding or reranking model, since two models' vectors or scores cannot be compared.
         """
         wanted = normalize_model_name(name)
-        # One that is not ready keeps its place, or its requests would go to another model.
-        everyone: list[ServedModel | UnavailableModel] = [*self.models, *self.unavailable]
-        everyone.sort(key=lambda one: self.names.index(one.terms.name))
-        fitting = [one for one in everyone if one.codec and kind in (None, one.codec.kind)]
-        verb = _VERBS[kind or "generates"]
-        names = ", ".join(one.terms.name for one in fitting)
-        found = next((one for one in everyone if _answers_to(wanted, one.terms)), None)
-        if found and found.codec and kind not in (None, found.codec.kind):
-            cannot = f"{found.terms.name} {found.codec.kind}, and cannot {verb}."
-            raise ModelError(cannot + f" Choose among: {names}." * bool(names), 400)
-        fitting = [one for one in fitting if one.codec and supports(one.codec)] or fitting
-        unknown = [one for one in everyone if one.codec is None]
-        if found is None and fitting and not wanted:
-            found = fitting[0]
+        # An unavailable model keeps its place, or its requests would go to another model.
+        listed: list[_ListedModel] = [*self.models, *self.unavailable]
+        listed.sort(key=lambda model: self.names.index(model.terms.name))
+        of_kind = [model for model in listed if model.codec and kind in (None, model.codec.kind)]
         exact = bool(wanted) and (exact or kind in ("embeds", "reranks"))
-        if found is None and exact:
-            found = next((one for one in fitting if wanted in _source_names(one)), None)
-        found = found or next((one for one in fitting + unknown if "*" in one.terms.aliases), None)
-        if found is None and not exact and len(only := fitting or unknown) == 1:
-            found = only[0]
+
+        found = next((model for model in listed if _is_called(model, wanted)), None)
+        if found is None:
+            supporting = [model for model in of_kind if model.codec and supports(model.codec)]
+            never_opened = [model for model in listed if model.codec is None]
+            found = _fallback(wanted, supporting or of_kind, never_opened, exact)
+        elif found.codec and kind is not None and found.codec.kind != kind:
+            message = f"{found.terms.name} {found.codec.kind}, and cannot {_VERBS[kind]}."
+            if of_kind:
+                message += f" Choose among: {_join_names(of_kind)}."
+            raise ModelError(message, 400)
+
+        if found is None:
+            raise self._not_found(name, kind, of_kind, exact)
         if isinstance(found, UnavailableModel):
             failed = bool(found.error) and not found.files.may_have_changed
             raise ModelError.not_ready(found.terms.name, failed)
-        if found is not None:
-            return found
-        if not fitting:
-            kinds = ", ".join(f"{one.name} {one.terms.kind}" for one in self.models)
-            raise ModelError(f"No model here can {verb}: {kinds}.", 400)
-        task = f" that can {verb}" if kind else ""
-        message = f"There is no model {str(name)[:80]!r}{task}. Choose among: {names}."
+        return found
+
+    def _not_found(
+        self, name: object, kind: ModelKind | None, of_kind: Sequence[_ListedModel], exact: bool
+    ) -> ModelError:
+        verb = _VERBS[kind or "generates"]
+        if not of_kind:
+            kinds = ", ".join(f"{model.name} {model.terms.kind}" for model in self.models)
+            return ModelError(f"No model here can {verb}: {kinds}.", 400)
+        ability = f" that can {verb}" if kind else ""
+        message = f"There is no model {str(name)[:80]!r}{ability}."
+        message += f" Choose among: {_join_names(of_kind)}."
         if exact:
             message += " If one of them is meant, the operator can add the name to its `aliases`."
-        raise ModelError(message, 404)
+        return ModelError(message, 404)
 
-    def has_model(self, name: str) -> bool:
-        return any(_answers_to(normalize_model_name(name), one.terms) for one in self.models)
 
-    def model_for(self, task: Task) -> ServedModel:
-        """The one whose codec made its tokens."""
-        if not task.model:
-            return self.find()
-        for served_model in (*self.models, *self.replaced):
-            if (task.model, task.model_version) == (served_model.name, served_model.version):
-                return served_model
-        raise ModelError.not_ready(task.model, failed=False)
+def normalize_model_name(name: object) -> str:
+    """Folds a name's case, and removes the `:latest` that Ollama's clients add to it."""
+    return name.casefold().removesuffix(":latest") if isinstance(name, str) else ""
+
+
+def _is_called(model: _ListedModel, wanted: str) -> bool:
+    return wanted in map(normalize_model_name, (model.terms.name, *model.terms.aliases))
+
+
+def _join_names(models: Sequence[_ListedModel]) -> str:
+    return ", ".join(model.terms.name for model in models)
+
+
+def _fallback(
+    wanted: str,
+    candidates: Sequence[_ListedModel],
+    never_opened: Sequence[_ListedModel],
+    exact: bool,
+) -> _ListedModel | None:
+    """Returns the model that serves a name under which no model is listed, if any does."""
+    if candidates and not wanted:
+        return candidates[0]
+    if exact:
+        for model in candidates:
+            if isinstance(model, ServedModel) and wanted in _source_names(model):
+                return model
+    for model in (*candidates, *never_opened):
+        if "*" in model.terms.aliases:
+            return model
+    possible = candidates or never_opened
+    return possible[0] if len(possible) == 1 and not exact else None
+
+
+def _source_names(model: ServedModel) -> set[str]:
+    """Returns the names of a model's repository and file, which identify it under any alias."""
+    source = (model.origin.requested.model or "").removeprefix("ollama:")
+    names = (source, Path(source).name, model.codec.card.name)
+    return set(map(normalize_model_name, names))

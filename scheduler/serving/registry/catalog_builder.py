@@ -1,4 +1,4 @@
-"""Makes a catalog of the models that the operator lists, and remembers what each entry opened."""
+"""Builds a catalog from the operator's list of models, reopening only those that have changed."""
 
 from __future__ import annotations
 
@@ -15,134 +15,151 @@ from scheduler.serving.registry.model_opener import MemorySurvey, ModelOpener, O
 
 
 class _Failure(NamedTuple):
+    """Why a config entry could not be opened or loaded."""
+
     cause: str
     files: ModelFiles  # The entry is tried again when one of these changes.
 
 
 class CatalogBuilder:
-    """One thread calls it at a time. A model that is listed as before keeps its pool.
+    """Builds one catalog after another, and remembers what it opened for each config entry.
 
-    A model whose entry is changed to one that cannot be opened, or that fails at its first load,
-    goes on under its last good entry.
+    A model whose entry is unchanged keeps its version and its KV cache size. If an entry is changed
+    to one that cannot be opened, or that fails at its first load, the model keeps serving under its
+    last good entry. Only one thread may call this at a time, except for `watched_files`.
     """
 
     def __init__(
         self, host_memory: HostMemoryBudget | None = None, survey: MemorySurvey | None = None
     ) -> None:
-        """With no `survey`, the models are for this process."""
+        """`survey` is a remote replica's memory. Without it, models are sized for this machine."""
         self._opener = ModelOpener(host_memory or HostMemoryBudget(), survey)
-        self._opened: dict[str, OpenedModel] = {}  # by name
-        self._names: dict[EngineOptions, str] = {}  # of the entries that those were opened for
-        self._last_loaded: dict[
-            str, OpenedModel
-        ] = {}  # by name, until its successor has been loaded
+        # These three are by model name.
+        self._opened: dict[str, OpenedModel] = {}
+        self._last_good: dict[str, OpenedModel] = {}  # Each is kept until its successor has loaded.
+        self._last_codecs: dict[str, Codec] = {}
+        # These two are by config entry, and no entry is in both.
+        self._names: dict[EngineOptions, str] = {}
         self._failures: dict[EngineOptions, _Failure] = {}
-        self._codecs: dict[str, Codec] = {}
-
-    def keep_kv_size(self, name: str, kv_tokens: int, context_tokens: int) -> None:
-        """What loading made of a model that was left to choose."""
-        if (one := self._opened[name]).codec.kind == "generates":
-            appetite = one.appetite._replace(max_kv_tokens=kv_tokens, is_fixed=True)
-            self._opened[name] = one._replace(appetite=appetite, context_tokens=context_tokens)
-
-    def watched_files(self) -> list[ModelFiles]:
-        """The files of each model and each bad entry. Any thread may ask."""
-        models = list(self._opened.values())
-        failures = list(self._failures.values())
-        return [one.files for one in models] + [failure.files for failure in failures]
-
-    def drop_superseded(self) -> None:
-        """Frees each last good model whose successor has been loaded, or is no longer listed."""
-        untried = {name for name, one in self._opened.items() if not one.files.was_loaded}
-        self._last_loaded = {n: one for n, one in self._last_loaded.items() if n in untried}
-
-    def note_failed_load(self, name: str, cause: str) -> None:
-        """If that was the first load of a changed entry, the last good one takes its place."""
-        one = self._opened.get(name)
-        good = self._last_loaded.pop(name, None)
-        if one is None or good is None or one.files.was_loaded or good.files.may_have_changed:
-            return
-        self._opened[name] = good
-        for entry in [entry for entry, its_name in self._names.items() if its_name == name]:
-            del self._names[entry]
-            self._failures[entry] = _Failure(cause, ModelFiles(one.files.paths))
 
     def build(
-        self, wishes: Sequence[ModelSpec], max_loaded: int | None, anew: Collection[str] = ()
+        self, model_specs: Sequence[ModelSpec], max_loaded: int | None, reopen: Collection[str] = ()
     ) -> ModelCatalog:
-        """Those named in `anew` are opened again. It raises if no listed model has ever opened."""
-        entries = [wish.engine for wish in wishes]
-        is_first = not self._codecs
+        """Returns a catalog of these models, or raises if none of them has ever been opened.
+
+        The models named in `reopen` are opened again even if their entries are unchanged.
+        """
+        is_first_build = not self._last_codecs
+        entries = [spec.engine for spec in model_specs]
         self._failures = {entry: why for entry, why in self._failures.items() if entry in entries}
         opened: dict[ModelSpec, OpenedModel] = {}
-        unready = []
-        order = []
+        unavailable = []
+        names = []
         bad_entries = {}
-        for wish in wishes:
-            name = self._names.get(wish.engine, wish.label)
-            taken = {other.options.name for other in opened.values()}
-            one = self._open_or_keep(wish, name, name in anew, len(wishes), taken)
-            failure = self._failures.get(wish.engine)
-            if one is not None:
-                name = one.options.name
-                opened[wish] = one
-                self._codecs[name] = one.codec
+        for spec in model_specs:
+            name = self._names.get(spec.engine, spec.label)
+            taken_names = {other.options.name for other in opened.values()}
+            model = self._open_or_keep(spec, name, name in reopen, len(model_specs), taken_names)
+            failure = self._failures.get(spec.engine)
+            if model is not None:
+                name = model.options.name
+                opened[spec] = model
+                self._last_codecs[name] = model.codec
                 if failure is not None:
                     bad_entries[name] = failure.cause
             elif failure is not None:
-                terms = ModelSettings(name=name, aliases=wish.aliases)
-                unready.append(
-                    UnavailableModel(terms, failure.cause, self._codecs.get(name), failure.files)
-                )
-            order.append(name)
-        if not opened and not self._codecs.keys() & order:
-            raise InferQueueError(unready[0].error)
-        # Only a model that is alone from the start has its pool chosen as it loads.
-        if len(opened) > 1 or (opened and not is_first):
+                settings = ModelSettings(name=name, aliases=spec.aliases)
+                codec = self._last_codecs.get(name)
+                unavailable.append(UnavailableModel(settings, failure.cause, codec, failure.files))
+            names.append(name)
+        if not opened and not self._last_codecs.keys() & names:
+            raise InferQueueError(unavailable[0].error)
+        # Only a model that is alone from the start has its KV cache's size chosen as it loads.
+        if len(opened) > 1 or (opened and not is_first_build):
             opened = self._opener.divide_memory(opened, max_loaded)
-        self._remember(opened, order)
-        listings = tuple(
-            self._opener.listing(*pair, n == 0) for n, pair in enumerate(opened.items())
+        self._remember(opened, names)
+        models = tuple(
+            self._opener.served_model(spec, model, is_default=index == 0)
+            for index, (spec, model) in enumerate(opened.items())
         )
-        return ModelCatalog(
-            listings, unready, order, self._opener.room_bytes, max_loaded, bad_entries
-        )
+        budget_bytes = self._opener.budget_bytes
+        return ModelCatalog(models, unavailable, names, budget_bytes, max_loaded, bad_entries)
 
     def _open_or_keep(
-        self, wish: ModelSpec, name: str, anew: bool, models: int, taken: Collection[str]
+        self,
+        spec: ModelSpec,
+        name: str,
+        reopen: bool,
+        model_count: int,
+        taken_names: Collection[str],
     ) -> OpenedModel | None:
-        """Returns what serves an entry: what it had, a new opening, or the last good one."""
-        old = None if name in taken else self._opened.get(name)
-        failure = self._failures.get(wish.engine)
+        """Returns what serves an entry: the model that it had, a new one, or the last good one."""
+        entry = spec.engine
+        old = None if name in taken_names else self._opened.get(name)
+        failure = self._failures.get(entry)
         if failure is None:
-            is_due = old is None or wish.engine not in self._names
+            must_open = old is None or entry not in self._names
         else:
-            is_due = failure.files.changed
-        if not (is_due or anew):
+            must_open = failure.files.changed
+        if not (must_open or reopen):
             return old
-        engine = wish.engine
-        named = (engine.model, engine.mmproj, engine.chat_template, engine.draft)
-        tried = [path for one in (old, failure) if one for path in one.files.paths]
-        watched = ModelFiles([*named, *tried])
+        # The files are looked at before the attempt, so that a change during it is not missed.
+        named_paths = (entry.model, entry.mmproj, entry.chat_template, entry.draft)
+        known_paths = [path for before in (old, failure) if before for path in before.files.paths]
+        files = ModelFiles([*named_paths, *known_paths])
         try:
-            one = self._opener.open(wish, models)
-            if one.options.name in taken:
+            model = self._opener.open(spec, model_count)
+            if model.options.name in taken_names:
                 raise InferQueueError(
-                    f"Two models are named {one.options.name}. Name one: NAME=SOURCE."
+                    f"Two models are named {model.options.name}. Name one: NAME=SOURCE."
                 )
         except InferQueueError as error:
-            self._failures[engine] = _Failure(str(error), watched)
-            return None if old is None or (anew and old.files.changed) else old
-        self._failures.pop(engine, None)
-        return one
+            self._failures[entry] = _Failure(str(error), files)
+            return None if old is None or (reopen and old.files.changed) else old
+        self._failures.pop(entry, None)
+        return model
 
-    def _remember(self, opened: dict[ModelSpec, OpenedModel], order: Sequence[str]) -> None:
-        self._last_loaded |= {n: one for n, one in self._opened.items() if one.files.was_loaded}
-        self._opened = {one.options.name: one for one in opened.values()}
+    def _remember(self, opened: dict[ModelSpec, OpenedModel], names: Sequence[str]) -> None:
+        for name, model in self._opened.items():
+            if model.files.was_loaded:
+                self._last_good[name] = model
+        self._opened = {model.options.name: model for model in opened.values()}
         self.drop_superseded()
         self._names = {
-            wish.engine: one.options.name
-            for wish, one in opened.items()
-            if wish.engine not in self._failures
+            spec.engine: model.options.name
+            for spec, model in opened.items()
+            if spec.engine not in self._failures
         }
-        self._codecs = {name: codec for name, codec in self._codecs.items() if name in order}
+        self._last_codecs = {
+            name: codec for name, codec in self._last_codecs.items() if name in names
+        }
+
+    def keep_kv_size(self, name: str, kv_tokens: int, context_tokens: int) -> None:
+        """Fixes a model's KV cache and context at the sizes that its first load chose."""
+        model = self._opened[name]
+        if model.codec.kind == "generates":
+            memory = model.memory._replace(max_kv_tokens=kv_tokens, is_fixed=True)
+            self._opened[name] = model._replace(memory=memory, context_tokens=context_tokens)
+
+    def record_failed_load(self, name: str, cause: str) -> None:
+        """Goes back to a model's last good entry, if its new entry failed at its first load."""
+        failed = self._opened.get(name)
+        good = self._last_good.pop(name, None)
+        if failed is None or good is None or failed.files.was_loaded or good.files.may_have_changed:
+            return
+        self._opened[name] = good
+        for entry, entry_name in list(self._names.items()):
+            if entry_name == name:
+                del self._names[entry]
+                self._failures[entry] = _Failure(cause, ModelFiles(failed.files.paths))
+
+    def drop_superseded(self) -> None:
+        """Frees each last good model whose successor has been loaded, or is no longer listed."""
+        untried = {name for name, model in self._opened.items() if not model.files.was_loaded}
+        self._last_good = {name: good for name, good in self._last_good.items() if name in untried}
+
+    def watched_files(self) -> list[ModelFiles]:
+        """Returns the files of each model and of each failed entry. Any thread may call this."""
+        models = list(self._opened.values())
+        failures = list(self._failures.values())
+        return [model.files for model in models] + [failure.files for failure in failures]

@@ -1,4 +1,4 @@
-"""Unloads a model at a client's request, where that costs no other tenant anything."""
+"""Unloads a model when a client asks, by Ollama's `keep_alive: 0`, unless others use the model."""
 
 from __future__ import annotations
 
@@ -8,33 +8,39 @@ from scheduler.core.dispatch.dispatcher import Dispatcher
 
 # A tenant counts as using a model for this long after a request, which is Ollama's keep-alive.
 IN_USE_S = 300.0
-# While others are busy, a model's unloads are this many of its load times apart, so that a
-# client that loads and unloads in a loop cannot keep the box loading.
+# While other tenants are busy, a model's unloads are this many of its load times apart. So a
+# client that loads and unloads in a loop cannot keep the machine loading.
 _LOAD_TIMES_BETWEEN_UNLOADS = 10
 
 
 class ClientUnloads:
-    """Only the service's thread calls it."""
+    """Grants or refuses clients' requests to unload, and carries out the granted ones when idle.
+
+    Only the service's thread may call it.
+    """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._pending: dict[str, str] = {}  # The tenant that asked, by model.
-        self._last_users: dict[str, dict[str, float]] = {}  # Each model's last two, and when.
-        self._unloaded_s: dict[str, float] = {}
+        # All three are by model.
+        self._pending: dict[str, str] = {}  # The tenant that has asked for the unload.
+        self._last_users: dict[str, dict[str, float]] = {}  # The last two tenants, with the times.
+        self._last_unload_s: dict[str, float] = {}
 
-    def arrived(self, model: str) -> None:
-        """A new request calls off its model's unload."""
+    def request_arrived(self, model: str) -> None:
+        """Calls off the model's pending unload, since the model is wanted again."""
         self._pending.pop(model, None)
 
-    def ended(self, model: str, tenant: str, now: float) -> None:
+    def request_ended(self, model: str, tenant: str, now: float) -> None:
+        """Records a model's use. Its last two tenants suffice to tell whether another used it."""
         users = self._last_users.get(model, {})
         others = [(name, used_s) for name, used_s in users.items() if name != tenant]
         self._last_users[model] = dict([*others[-1:], (tenant, now)])
 
     def request(self, model: str, tenant: str, now: float) -> str:
-        """Unload the model after the tenant's own requests. Returns why not, or an empty string."""
-        instances = self._dispatcher.roster.of(model)
-        users = {r.account.tenant for r in self._dispatcher.requests.values() if r.model == model}
+        """Schedules an unload for after the tenant's own requests, or returns why not."""
+        instances = self._dispatcher.instances_of(model)
+        requests = self._dispatcher.requests.values()
+        users = {request.account.tenant for request in requests if request.model == model}
         if not users and all(instance.state in ("unloaded", "failed") for instance in instances):
             return ""
         if any(instance.settings.pinned for instance in instances):
@@ -46,21 +52,19 @@ class ClientUnloads:
         self._pending[model] = tenant
         return ""
 
-    def watch(self, now: float) -> None:
-        """Carry out the unloads that are due. Call it before the dispatcher decides."""
-        roster = self._dispatcher.roster
-        queue = self._dispatcher.view.queue
+    def run_due(self, now: float) -> None:
+        """Carries out the pending unloads that are due. Call it before the dispatcher decides."""
+        dispatcher = self._dispatcher
         for model, tenant in list(self._pending.items()):
-            instances = roster.of(model)
-            if queue.for_model(model) or any(instance.running_count for instance in instances):
+            if dispatcher.has_work(model):
                 continue
-            apart_s = _LOAD_TIMES_BETWEEN_UNLOADS * max(
-                (instance.load_s for instance in instances), default=0.0
-            )
-            too_soon = now < self._unloaded_s.get(model, -math.inf) + apart_s
-            if too_soon and any(account.tenant != tenant for account in queue.shares.in_flight):
+            instances = dispatcher.instances_of(model)
+            load_s = max((instance.load_s for instance in instances), default=0.0)
+            since_last_s = now - self._last_unload_s.get(model, -math.inf)
+            is_too_soon = since_last_s < _LOAD_TIMES_BETWEEN_UNLOADS * load_s
+            if is_too_soon and any(a.tenant != tenant for a in dispatcher.in_flight_by_account()):
                 continue
             del self._pending[model]
             if not any(instance.settings.pinned for instance in instances):
-                self._unloaded_s[model] = now
-                roster.wish(model, False, now)
+                self._last_unload_s[model] = now
+                dispatcher.unload_model(model, now)

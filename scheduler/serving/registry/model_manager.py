@@ -1,170 +1,223 @@
-"""Keeps the dispatcher's models in step with the catalog, the replicas and the operator."""
+"""Applies new catalogs, load results and the operator's loads and unloads to the dispatcher."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from enum import Enum, auto
+from typing import Literal, NamedTuple
 
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
 from scheduler.core.replicas.model_instance import ModelInstance, instance_name
 from scheduler.core.settings import Settings
-from scheduler.serving.registry.catalog import ModelCatalog, ModelSpec
+from scheduler.serving.registry.catalog import ModelCatalog
 from scheduler.serving.registry.model_registry import ModelRegistry
-from scheduler.serving.registry.model_warnings import ModelWarnings
+from scheduler.serving.registry.model_warnings import ModelWarnings, is_load_overdue
 from scheduler.serving.replica_messages import ModelLoaded, ModelLoadFailed, StuckLoadReturned
 from scheduler.telemetry.event_bus import EventBus
 
-_RETRY_S = 60.0
+# When every model has failed to load, one is tried again after this long.
+_RETRY_AFTER_S = 60.0
+
+
+class _Stage(Enum):
+    """How far the change from a model's old version to its new one has got."""
+
+    # The files on disk have changed. The model serves from memory until it is unloaded.
+    FILES_CHANGED = auto()
+    # The model is unloaded, and the registry has been asked to open it again.
+    REOPENING = auto()
+    # The new version is open, and the old one was loaded. So the new one is loaded as soon as the
+    # old one is dropped, and any fault in it shows before a client meets it.
+    REPLACING = auto()
+
+
+class _Change(NamedTuple):
+    stage: _Stage
+    version: int | None = None  # The version whose files have changed.
 
 
 class ModelManager:
-    """Only the service's thread calls it. `post` has that thread do something later."""
+    """Keeps the dispatcher's models in step with the registry, the replicas and the operator.
 
-    def __init__(
-        self,
-        listings: ModelRegistry,
-        dispatcher: Dispatcher,
-        bus: EventBus,
-        post: Callable[[Callable[[], object]], None],
-    ) -> None:
-        self._listings = listings
+    Only the service's thread may call it, except for `is_loaded` and `health`.
+    """
+
+    def __init__(self, registry: ModelRegistry, dispatcher: Dispatcher, bus: EventBus) -> None:
+        self._registry = registry
         self._dispatcher = dispatcher
-        self._hub = bus
-        self._grants: tuple[ev.KeyLimits, ...] = ()
-        self._notices = ModelWarnings(bus)
-        self._stuck: dict[
-            ModelInstance, str
-        ] = {}  # These have a load that was given up, and still runs.
-        self._replaced: set[str] = set()  # These were loaded when their new edition came.
-        self._to_reopen: set[str] = set()  # Their files have changed since they were opened.
-        self._reopened: set[int] = set()  # These editions have been sent to be opened again.
-        self._notices.catalog_changed(listings.catalog)
-        listings.follow(
-            lambda catalog: post(partial(self._adopt, catalog)), self._notices.catalog_failed
-        )
+        self._bus = bus
+        self._warnings = ModelWarnings(bus)
+        self._key_limits: tuple[ev.KeyLimits, ...] = ()
+        self._changes: dict[str, _Change] = {}  # By name, for the models that are being changed.
+        # The instances whose load has timed out and is still running, each with the error to show.
+        self._stuck_loads: dict[ModelInstance, str] = {}
 
-    def configure(self, settings: Settings, grants: Sequence[ev.KeyLimits]) -> None:
-        self._grants = tuple(grants)
-        settings = self._listings.settings(settings)
-        configured = ev.Configured(t=self._hub.now(), settings=settings, grants=self._grants)
+    def start(self, on_catalog: Callable[[ModelCatalog], None]) -> None:
+        """Starts following the models. `on_catalog` must get each new catalog to `adopt`."""
+        self._warnings.report_catalog(self._registry.catalog)
+        self._registry.start(on_catalog, self._warnings.report_build_error)
+
+    def is_loaded(self, model: str) -> bool:
+        """Whether any replica has the model in memory."""
+        instances = self._dispatcher.instances()
+        return any(instance.model == model and instance.state == "loaded" for instance in instances)
+
+    def health(self) -> Literal["ok", "degraded", "loading", "failed"]:
+        """Returns whether all of the listed models can answer, or some, or none yet, or none."""
+        instances = self._dispatcher.instances()
+        catalog = self._registry.catalog
+        working = {instance.model for instance in instances if instance.state != "failed"}
+        failed = {instance.model for instance in instances} - working
+        failed.update(catalog.open_errors)
+        if failed.issuperset(catalog.names):
+            return "failed"
+        now = self._bus.now()
+        any_overdue = any(is_load_overdue(instance, now) for instance in instances)
+        if any_overdue and all(instance.state != "loaded" for instance in instances):
+            return "loading"
+        return "degraded" if failed or any_overdue else "ok"
+
+    # The config and the catalog.
+
+    def configure(self, settings: Settings, key_limits: Sequence[ev.KeyLimits]) -> None:
+        """Gives the dispatcher these settings, together with the current catalog's models."""
+        self._key_limits = tuple(key_limits)
+        settings = self._registry.with_models(settings)
+        configured = ev.Configured(t=self._bus.now(), settings=settings, grants=self._key_limits)
         self._dispatcher.configure(configured)
 
-    def relist(self, wishes: Sequence[ModelSpec], max_loaded: int | None) -> None:
-        self._listings.relist(wishes, max_loaded)
+    def adopt(self, catalog: ModelCatalog) -> None:
+        """Starts the switch to a newly built catalog. `check_models` completes it."""
+        self._update_catalog(catalog)
+        self._warnings.report_bad_entries(self._registry.catalog)
 
-    def _adopt(self, wanted: ModelCatalog | None = None) -> None:
-        before = self._listings.catalog
-        self._listings.adopt(self._dispatcher.roster.terms, wanted)
-        catalog = self._listings.catalog
+    def _update_catalog(self, wanted: ModelCatalog | None = None) -> None:
+        before = self._registry.catalog
+        self._registry.update_catalog(self._dispatcher.models, wanted)
+        catalog = self._registry.catalog
         if catalog != before:
-            self.configure(self._dispatcher.view.settings, self._grants)
-        self._load_replacements()
-        self._notices.catalog_changed(catalog)
-        if wanted is not None:
-            self._notices.bad_entries(catalog)
-        changed = {
-            served_model.name for served_model in catalog.models if served_model.files.changed
-        }
-        for name in filter(self._is_loaded, changed - self._to_reopen):
-            self._notices.files_changed_while_loaded(name)
-        self._to_reopen = changed
-        self._reopened &= {one.version for one in catalog.models if one.files.changed}
+            self.configure(self._dispatcher.settings, self._key_limits)
+        self._warnings.report_catalog(catalog)
+        self._advance_changes(catalog)
         self._block_doomed_loads()
 
-    def _is_loaded(self, model: str) -> bool:
-        return any(instance.state == "loaded" for instance in self._dispatcher.roster.of(model))
-
-    def _load_replacements(self) -> None:
-        """A changed model that was in use is loaded at once, so that no client finds its fault."""
-        catalog = self._listings.catalog
-        roster = self._dispatcher.roster
-        for served_model in catalog.models:
-            if served_model.name in self._replaced:
-                roster.wish(served_model.name, True, self._hub.now())
-        changing = {one.terms.name for one in catalog.unavailable if not one.error}
-        self._replaced = {n for n in changing if n in self._replaced or self._is_loaded(n)}
+    def _advance_changes(self, catalog: ModelCatalog) -> None:
+        """Works out each model's `_Stage` anew, and loads the versions that are now available."""
+        replacing = {name for name, one in self._changes.items() if one.stage is _Stage.REPLACING}
+        outdated = {name: one for name, one in self._changes.items() if name not in replacing}
+        self._changes = {}
+        for model in catalog.models:
+            if model.name in replacing:
+                self._dispatcher.load_model(model.name, self._bus.now())
+            if not model.files.changed:
+                continue
+            change = outdated.get(model.name)
+            if change is None and self.is_loaded(model.name):
+                self._warnings.report_files_changed(model.name)
+            if change is None or change.version != model.version:
+                change = _Change(_Stage.FILES_CHANGED, model.version)
+            self._changes[model.name] = change
+        for waiting in catalog.unavailable:
+            name = waiting.terms.name
+            if not waiting.error and (name in replacing or self.is_loaded(name)):
+                self._changes[name] = _Change(_Stage.REPLACING)
 
     def _block_doomed_loads(self) -> None:
-        """No model is unloaded to make room for a load that cannot work."""
-        roster = self._dispatcher.roster
-        self._stuck = {s: why for s, why in self._stuck.items() if roster.seats.get(s.name) is s}
-        for instance in roster.seats.values():
-            why = self._stuck.get(instance, "")
-            if self._listings.find(instance.model).files.changed:
-                why = "Its files have been changed or removed."
-            if why != instance.load_blocker:
-                roster.block(instance, why, self._hub.now())
+        """Forbids the loads that cannot work, so that no other model is unloaded for their sake."""
+        instances = self._dispatcher.instances()
+        self._stuck_loads = {one: why for one, why in self._stuck_loads.items() if one in instances}
+        for instance in instances:
+            blocker = self._stuck_loads.get(instance, "")
+            if self._registry.find(instance.model).files.changed:
+                blocker = "Its files have been changed or removed."
+            self._dispatcher.block_load(instance.name, blocker, self._bus.now())
 
-    def watch(self) -> None:
-        """Call after each decision."""
-        if self._listings.changing:
-            self._adopt()
-        roster = self._dispatcher.roster
-        # A model that is in memory goes on with its old weights. Its next load takes the new ones.
-        for name in self._to_reopen:
-            edition = self._listings.find(name).version
-            instances = roster.of(name)
-            is_away = instances and all(
-                instance.state in ("unloaded", "failed") for instance in instances
-            )
-            if is_away and edition not in self._reopened:
-                self._reopened.add(edition)
-                self._listings.reopen(name)
-        self._retry_when_all_have_failed()
-        self._notices.overdue_loads(roster.seats.values())
+    def check_models(self) -> None:
+        """Moves the models' changes on, and retries failed loads. Call it after each decision."""
+        if self._registry.is_changing:
+            self._update_catalog()
+        for name, change in self._changes.items():
+            if change.stage is _Stage.FILES_CHANGED and self._is_unloaded_everywhere(name):
+                self._changes[name] = change._replace(stage=_Stage.REOPENING)
+                self._registry.reopen(name)
+        instances = self._dispatcher.instances()
+        self._retry_if_all_failed(instances)
+        self._warnings.report_overdue_loads(instances)
 
-    def _retry_when_all_have_failed(self) -> None:
-        """`/health` then says 503, so a load balancer sends no request that would start a load."""
-        instances = self._dispatcher.seats.values()
-        now = self._hub.now()
-        if all(
-            instance.state == "failed" and now > instance.state_since_s + _RETRY_S
-            for instance in instances
-        ):
-            for instance in instances:
-                if not instance.load_blocker:
-                    self._dispatcher.roster.wish(instance.model, True, now)
-                    break
+    def _is_unloaded_everywhere(self, model: str) -> bool:
+        instances = self._dispatcher.instances_of(model)
+        return bool(instances) and all(one.state in ("unloaded", "failed") for one in instances)
 
-    def is_current(self, ready: ModelLoaded) -> bool:
-        return self._listings.is_current(ready)
+    def _retry_if_all_failed(self, instances: Sequence[ModelInstance]) -> None:
+        """Tries a load unasked, since a load balancer sends nothing while `/health` says 503."""
+        now = self._bus.now()
+        for instance in instances:
+            if instance.state != "failed" or now <= instance.state_since_s + _RETRY_AFTER_S:
+                return
+        for instance in instances:
+            if not instance.load_blocker:
+                self._dispatcher.load_model(instance.model, now)
+                return
 
-    def note_loaded(self, model: str) -> None:
-        self._listings.find(model).files.note_loaded()
+    # The replicas' loads.
 
-    def hear(self, replica: str, news: ModelLoaded | ModelLoadFailed | StuckLoadReturned) -> None:
+    def is_current(self, loaded: ModelLoaded) -> bool:
+        """Whether the version that a replica has loaded is still in the catalog."""
+        return self._registry.is_current(loaded)
+
+    def mark_loaded(self, model: str) -> None:
+        """Marks the server's record of a model's files as loaded, which makes its entry a good one.
+
+        A remote replica has its own record of its own copies, which its loader marks.
+        """
+        self._registry.find(model).files.note_loaded()
+
+    def handle_load_result(
+        self, replica: str, result: ModelLoaded | ModelLoadFailed | StuckLoadReturned
+    ) -> None:
+        """Tells the dispatcher how a load ended on a replica that was already up."""
         dispatcher = self._dispatcher
-        now = self._hub.now()
-        model = news.info.name if isinstance(news, ModelLoaded) else news.model
-        if (instance := dispatcher.seats.get(instance_name(replica, model))) is None:
+        now = self._bus.now()
+        model = result.info.name if isinstance(result, ModelLoaded) else result.model
+        instance = dispatcher.find_instance(instance_name(replica, model))
+        if instance is None:
             return
-        if isinstance(news, StuckLoadReturned):
-            self._stuck.pop(instance, None)
-        elif isinstance(news, ModelLoadFailed):
-            dispatcher.roster.failed(instance, news.cause, now)
-            self._listings.note_failed_load(model, news.cause)
-            if news.stuck:
-                self._stuck[instance] = news.cause
+        if isinstance(result, StuckLoadReturned):
+            self._stuck_loads.pop(instance, None)
+        elif isinstance(result, ModelLoadFailed):
+            dispatcher.load_failed(instance.name, result.cause, now)
+            self._registry.record_failed_load(model, result.cause)
+            if result.stuck:
+                self._stuck_loads[instance] = result.cause
         else:
             if not instance.loads:
-                self._notices.warn_once(model, (news.info.warning, *news.info.notices))
-            self.note_loaded(model)
-            dispatcher.set_cost(replica, model, news.cost)
-            dispatcher.model_loaded(instance.name, news.fittings, news.load_s, now)
+                self._warnings.warn_once(model, (result.info.warning, *result.info.notices))
+            self.mark_loaded(model)
+            dispatcher.set_cost(replica, model, result.cost)
+            dispatcher.model_loaded(instance.name, result.loaded_info, result.load_s, now)
         self._block_doomed_loads()
 
-    def wish(self, model: str, loaded: bool) -> None:
-        """A model that has failed, or has new files or a bad entry, is opened anew to be loaded."""
-        roster = self._dispatcher.roster
-        catalog = self._listings.catalog
-        troubled = {*catalog.open_errors, *self._to_reopen, *catalog.bad_entries}
-        if loaded and (model in troubled or any(s.state == "failed" for s in roster.of(model))):
-            self._listings.reopen(model)
-        elif not loaded:
-            self.pin(model, False)
-        roster.wish(model, loaded, self._hub.now())
+    # The operator's actions.
 
-    def pin(self, model: str, pinned: bool) -> None:
-        self._listings.pins[model] = pinned
-        self._adopt()
+    def load(self, model: str) -> None:
+        """Loads a model. One that has failed or has changed files is opened again first."""
+        catalog = self._registry.catalog
+        change = self._changes.get(model)
+        if (
+            model in catalog.open_errors
+            or model in catalog.bad_entries
+            or (change is not None and change.stage is not _Stage.REPLACING)
+            or any(instance.state == "failed" for instance in self._dispatcher.instances_of(model))
+        ):
+            self._registry.reopen(model)
+        self._dispatcher.load_model(model, self._bus.now())
+
+    def unload(self, model: str) -> None:
+        """Unpins a model, and unloads it once it has no work."""
+        self.set_pinned(model, False)
+        self._dispatcher.unload_model(model, self._bus.now())
+
+    def set_pinned(self, model: str, pinned: bool) -> None:
+        self._registry.set_pinned(model, pinned)
+        self._update_catalog()

@@ -1,4 +1,4 @@
-"""Fetches and opens a model, and sizes its pool and slots for the memory that there is."""
+"""Fetches a model and reads its vocabulary, and sizes its KV cache and slots for the memory."""
 
 from __future__ import annotations
 
@@ -25,23 +25,28 @@ from scheduler.serving.registry.catalog import ModelOrigin, ModelSpec, ServedMod
 if TYPE_CHECKING:
     from scheduler.backends.llama.devices import Device
 
+# An idle model is unloaded after this long, unless it is the default one or its entry says more.
 KEEP_ALIVE_S = 900.0
-_INPUT_SLOTS = 32
-_LOAD_BASE_S, _LOAD_BYTES_PER_S = 0.3, 1e9  # until a load has been measured
+# An embedding or reranking model has no KV cache to limit it, and runs this many requests at once.
+_EMBEDDING_SLOTS = 32
+# Until a model's load has been timed, it is assumed to take this long plus the time to read it.
+_LOAD_BASE_S = 0.3
+_LOAD_BYTES_PER_S = 1e9
 
 
 class MemorySurvey(NamedTuple):
-    """What a replica has for its models, before any is loaded."""
+    """The memory that a replica has for its models, measured before any is loaded."""
 
-    budget_bytes: int
-    free_gpu_bytes: int | None  # none, on a CPU
+    budget_bytes: int  # What the loaded models may take together, on the GPUs if there are any.
+    free_gpu_bytes: int | None  # This is None on a machine without a GPU.
 
     @classmethod
     def from_gpus(cls, gpus: Sequence[Device]) -> MemorySurvey:
-        return cls(sum(one.room_bytes for one in gpus), sum(one.free_bytes for one in gpus))
+        return cls(sum(gpu.room_bytes for gpu in gpus), sum(gpu.free_bytes for gpu in gpus))
 
     @property
     def default_model_name(self) -> str:
+        """The model that is served on this hardware if the operator names none."""
         return default_model(self.free_gpu_bytes or 0)
 
     @property
@@ -49,107 +54,134 @@ class MemorySurvey(NamedTuple):
         return self.free_gpu_bytes is not None
 
 
-def survey_local_memory(host_memory: HostMemoryBudget, sharing: int = 1) -> MemorySurvey:
-    """So many replicas are `sharing` this box's memory."""
+def survey_local_memory(host_memory: HostMemoryBudget, replicas_per_node: int = 1) -> MemorySurvey:
+    """Measures this machine's GPUs, or without any, one replica's part of the host memory."""
     from scheduler.backends.llama import devices
 
     if gpus := devices.gpus():
         return MemorySurvey.from_gpus(gpus)
-    return MemorySurvey(host_memory.model_bytes(sharing), None)
+    return MemorySurvey(host_memory.model_bytes(replicas_per_node), None)
 
 
 class OpenedModel(NamedTuple):
+    """A model that has been opened, before its aliases, pin and keep-alive are applied."""
+
     codec: Codec
     options: EngineOptions
-    provenance: ModelOrigin
-    edition: int
+    origin: ModelOrigin
+    version: int
     files: ModelFiles
-    appetite: MemoryEstimate
+    memory: MemoryEstimate
     context_tokens: int
 
 
 class ModelOpener:
+    """Opens models for replicas with a given amount of memory, and numbers their versions."""
+
     def __init__(self, host_memory: HostMemoryBudget, survey: MemorySurvey | None) -> None:
+        """Without a `survey`, this machine is surveyed when the first real model is opened."""
         self._host_memory = host_memory
         self._survey = survey
-        self._editions = itertools.count()
+        self._versions = itertools.count()
 
     @property
-    def room_bytes(self) -> int | None:
+    def budget_bytes(self) -> int | None:
+        """The memory that a replica's loaded models share, or None if only mocks are served."""
         return self._survey.budget_bytes if self._survey else None
 
-    def open(self, wish: ModelSpec, models: int) -> OpenedModel:
-        """So many `models` are listed, and its slots' states are sized for its part of the room."""
-        wished = wish.engine
+    def open(self, spec: ModelSpec, model_count: int) -> OpenedModel:
+        """Fetches and opens one of `model_count` listed models, or raises InferQueueError."""
+        requested = spec.engine
         template = None
-        if wished.model != "mock":
-            template = read_template_file(wished.chat_template)
+        if requested.model != "mock":
+            template = read_template_file(requested.chat_template)
             self._survey = self._survey or survey_local_memory(self._host_memory)
-            if wished.model is None:
-                wished = dataclasses.replace(wished, model=self._survey.default_model_name)
-        codec, options = open_codec(wished, template)
+            if requested.model is None:
+                requested = dataclasses.replace(requested, model=self._survey.default_model_name)
+        codec, options = open_codec(requested, template)
         options = dataclasses.replace(options, name=options.name or codec.card.name)
         files = model_files(options)
-        known = (ModelOrigin(wished, template, fingerprint(options)), next(self._editions), files)
+        origin = ModelOrigin(requested, template, fingerprint(options))
+        version = next(self._versions)
         if options.model == "mock":
-            pool = options.kv_tokens or DEFAULT_KV_TOKENS
-            return OpenedModel(codec, options, *known, MemoryEstimate(0, 0, pool), pool)
+            context_tokens = options.kv_tokens or DEFAULT_KV_TOKENS
+            memory = MemoryEstimate(0, 0, context_tokens)
+        else:
+            memory, context_tokens, slots = self._estimate_memory(options, codec, model_count)
+            options = dataclasses.replace(options, slots=slots)
+        return OpenedModel(codec, options, origin, version, files, memory, context_tokens)
 
+    def _estimate_memory(
+        self, options: EngineOptions, codec: Codec, model_count: int
+    ) -> tuple[MemoryEstimate, int, int]:
+        """Returns a real model's memory needs, its context, and the slots that fit its share."""
         from scheduler.backends.llama.memory_estimates import estimate_memory
         from scheduler.backends.llama.tokenizer.codec import LlamaCodec
 
-        assert isinstance(codec, LlamaCodec) and self._survey is not None
-        needs, context, slots = estimate_memory(
-            options, codec, self._survey.on_gpu, self._survey.budget_bytes // models
-        )
+        survey = self._survey
+        assert isinstance(codec, LlamaCodec) and survey is not None
+        share_bytes = survey.budget_bytes // model_count
+        memory, context_tokens, slots = estimate_memory(options, codec, survey.on_gpu, share_bytes)
         check_projector(options)
-        memory_bytes = (self._survey.free_gpu_bytes or 0) + total_bytes()
-        if needs.is_fixed and needs.kv_bytes_per_token * needs.max_kv_tokens > memory_bytes:
+        machine_bytes = (survey.free_gpu_bytes or 0) + total_bytes()
+        if memory.is_fixed and memory.kv_bytes_per_token * memory.max_kv_tokens > machine_bytes:
             raise InferQueueError(
-                f"A pool of {needs.max_kv_tokens:,} tokens for {options.name} takes more memory than "
-                "this box has. Lower --kv-tokens, or its kv_tokens."
+                f"A KV cache of {memory.max_kv_tokens:,} tokens for {options.name} takes more "
+                "memory than this machine has. Lower --kv-tokens, or its kv_tokens."
             )
-        return OpenedModel(codec, dataclasses.replace(options, slots=slots), *known, needs, context)
+        return memory, context_tokens, slots
 
     def divide_memory(
         self, opened: dict[ModelSpec, OpenedModel], max_loaded: int | None
     ) -> dict[ModelSpec, OpenedModel]:
-        appetites = [one.appetite._replace(pinned=wish.pinned) for wish, one in opened.items()]
-        pools = split_kv_budget(appetites, self.room_bytes or 0, max_loaded)
-        return {
-            wish: one._replace(
-                appetite=one.appetite._replace(max_kv_tokens=pool, is_fixed=True),
-                options=dataclasses.replace(
-                    one.options,
-                    kv_tokens=pool or one.options.kv_tokens,
-                    kv_tokens_fitted=one.appetite.size_bytes(pool) <= (self.room_bytes or 0),
-                ),
+        """Returns the models, each with a fixed KV cache size from its share of the budget."""
+        budget_bytes = self.budget_bytes or 0
+        estimates = [model.memory._replace(pinned=spec.pinned) for spec, model in opened.items()]
+        kv_sizes = split_kv_budget(estimates, budget_bytes, max_loaded)
+        divided = {}
+        for (spec, model), kv_tokens in zip(opened.items(), kv_sizes, strict=True):
+            options = dataclasses.replace(
+                model.options,
+                kv_tokens=kv_tokens or model.options.kv_tokens,
+                kv_tokens_fitted=model.memory.size_bytes(kv_tokens) <= budget_bytes,
             )
-            for (wish, one), pool in zip(opened.items(), pools, strict=True)
-        }
+            memory = model.memory._replace(max_kv_tokens=kv_tokens, is_fixed=True)
+            divided[spec] = model._replace(memory=memory, options=options)
+        return divided
 
-    def listing(self, wish: ModelSpec, one: OpenedModel, first: bool) -> ServedModel:
-        codec = one.codec
-        options = one.options
-        pool = one.appetite.max_kv_tokens
-        mock = options.model == "mock"
-        cost = GPU_PRIOR if mock or (self._survey and self._survey.on_gpu) else CPU_PRIOR
-        usual_keep_s = None if first else KEEP_ALIVE_S
-        terms = ModelSettings(
+    def served_model(self, spec: ModelSpec, model: OpenedModel, is_default: bool) -> ServedModel:
+        """Returns a model's catalog entry, with guesses at its costs until those are measured."""
+        codec = model.codec
+        options = model.options
+        kv_tokens = model.memory.max_kv_tokens
+        is_mock = options.model == "mock"
+        cost = GPU_PRIOR if is_mock or (self._survey and self._survey.on_gpu) else CPU_PRIOR
+        keep_alive_s = spec.keep_alive_s
+        if keep_alive_s is None and not is_default:
+            keep_alive_s = KEEP_ALIVE_S
+        settings = ModelSettings(
             name=options.name,
             kind=codec.kind,
             slots=options.slots,
             auto_slots=options.auto_slots,
-            kv_tokens=pool or NO_KV_CACHE,
-            size_bytes=one.appetite.size_bytes(pool),
+            kv_tokens=kv_tokens or NO_KV_CACHE,
+            size_bytes=model.memory.size_bytes(kv_tokens),
             load_s=_LOAD_BASE_S + codec.card.size_bytes / _LOAD_BYTES_PER_S,
             cost=cost,
-            pinned=wish.pinned,
-            keep_alive_s=usual_keep_s if wish.keep_alive_s is None else wish.keep_alive_s,
-            aliases=wish.aliases,
+            pinned=spec.pinned,
+            keep_alive_s=keep_alive_s,
+            aliases=spec.aliases,
         )
         if codec.kind != "generates":
-            terms = replace(terms, slots=_INPUT_SLOTS, auto_slots=False, cost=embedding_cost(cost))
-        context = min(one.context_tokens, terms.kv_tokens)
-        known = (context, options, one.provenance, one.edition, one.files)
-        return ServedModel(terms, "mock" if mock else "real", codec, *known)
+            cost = embedding_cost(cost)
+            settings = replace(settings, slots=_EMBEDDING_SLOTS, auto_slots=False, cost=cost)
+        return ServedModel(
+            settings,
+            source="mock" if is_mock else "real",
+            codec=codec,
+            context_tokens=min(model.context_tokens, settings.kv_tokens),
+            options=options,
+            origin=model.origin,
+            version=model.version,
+            files=model.files,
+        )

@@ -1,4 +1,8 @@
-"""Keeps the catalog as the operator lists it, while serving."""
+"""Holds the current catalog, and builds a new one when the config or a model's files change.
+
+Two threads of its own do the slow work. One builds the catalogs, since a model may have to be
+downloaded. The other watches the files, so that a download never delays noticing a change.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from scheduler.core.settings import ModelSettings, Settings
+from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError
 from scheduler.models.file_change_detection import ModelFiles
 from scheduler.serving.registry.catalog import (
@@ -23,164 +26,209 @@ from scheduler.serving.registry.catalog import (
 )
 from scheduler.serving.replica_messages import ModelLoaded
 
-_VERIFY_FILES_EVERY_S = 0.25
-_OUTGOING_S = 0.5  # A request takes far less from its preparation to the queue.
+# The models' files are checked this often, which costs one `stat` each while nothing changes.
+_CHECK_FILES_EVERY_S = 0.25
+# A model's outgoing version still takes requests for this long, since some were tokenized for it.
+# A request takes far less than this from its preparation to the queue.
+_OUTGOING_S = 0.5
 
 
-class Opener(Protocol):
-    """The library, as far as the service may know it."""
+class Builder(Protocol):
+    """The methods of `CatalogBuilder`, declared here so that the service imports no llama.cpp."""
 
     def build(
-        self, wishes: Sequence[ModelSpec], max_loaded: int | None, anew: Collection[str] = ()
+        self, model_specs: Sequence[ModelSpec], max_loaded: int | None, reopen: Collection[str] = ()
     ) -> ModelCatalog: ...
 
     def keep_kv_size(self, name: str, kv_tokens: int, context_tokens: int) -> None: ...
 
-    def watched_files(self) -> list[ModelFiles]: ...
+    def record_failed_load(self, name: str, cause: str) -> None: ...
 
     def drop_superseded(self) -> None: ...
 
-    def note_failed_load(self, name: str, cause: str) -> None: ...
+    def watched_files(self) -> list[ModelFiles]: ...
+
+
+class _Rebuild(NamedTuple):
+    """A job for the builder's thread, which always ends in a new catalog."""
+
+    reopen: tuple[str, ...] = ()  # These models are opened again, even if they look unchanged.
+    failed_load: tuple[str, str] | None = None  # A model whose load has failed, and the cause.
 
 
 class ModelRegistry:
-    """Any thread may read `catalog`, and call `find`. The service's does the rest.
+    """Owns the catalog that is being served, and the newer one that the config may ask for.
 
-    Once it follows the models, a thread of its own makes each new catalog, since a model
-    may have to be fetched, and its disk may be slow. Another watches the files, so that a download
-    and a change of some other model's file never wait for each other.
+    The two differ while a changed model's old version is still in use. Any thread may read
+    `catalog` and call `find`. Only the service's thread may do anything else.
     """
 
     def __init__(
-        self, library: Opener, wishes: Sequence[ModelSpec], max_loaded: int | None
+        self, builder: Builder, model_specs: Sequence[ModelSpec], max_loaded: int | None
     ) -> None:
-        self._library = library
-        self._listed = (wishes, max_loaded)
-        self.catalog = self._wanted = library.build(wishes, max_loaded)
-        for one in self.catalog.unavailable:
-            if one.terms.name == wishes[0].label:  # or another would silently be the default
-                raise InferQueueError(one.error)
-        self.pins: dict[str, bool] = {}  # the operator's, over the config's
-        self._in_use = {served_model.name: served_model for served_model in self.catalog.models}
-        self._outgoing_until_s: dict[int, float] = {}  # by edition
+        """Builds the first catalog, and raises if the first model listed cannot be opened."""
+        self.catalog = builder.build(model_specs, max_loaded)
+        for model in self.catalog.unavailable:
+            # Going on would silently make another model the default.
+            if model.terms.name == model_specs[0].label:
+                raise InferQueueError(model.error)
+        self._builder = builder
+        self._listed = (model_specs, max_loaded)
+        self._wanted = self.catalog
+        self._in_use = {model.name: model for model in self.catalog.models}
+        self._pins: dict[str, bool] = {}  # The operator's choices, which override the config's.
+        self._outgoing_until_s: dict[int, float] = {}  # By version.
+        self._jobs: queue.SimpleQueue[_Rebuild | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self._jobs: queue.SimpleQueue[Callable[[], ModelCatalog] | None] = queue.SimpleQueue()
 
     def find(self, name: str) -> ServedModel:
-        """For a replica. One that is no longer listed stays until its requests have ended."""
-        return self._in_use[name] if name else (*self.catalog.models, *self._in_use.values())[0]
+        """Returns the version of a model that replicas should load. No name means the default.
 
-    def is_current(self, ready: ModelLoaded) -> bool:
-        """It may have been changed or dropped while a replica loaded it."""
-        listed = ((served_model.name, served_model.version) for served_model in self.catalog.models)
-        return (ready.info.name, ready.model_version) in listed
+        A model that has been removed or replaced is still found until its requests have ended.
+        """
+        if name:
+            return self._in_use[name]
+        return (*self.catalog.models, *self._in_use.values())[0]
 
-    def note_first(self, ready: ModelLoaded) -> None:
-        """Loading may have chosen its pool, or stepped down."""
+    def is_current(self, loaded: ModelLoaded) -> bool:
+        """Whether the version that a replica has loaded is still in the catalog."""
+        return any(
+            model.name == loaded.info.name and model.version == loaded.model_version
+            for model in self.catalog.models
+        )
+
+    def record_first_load(self, loaded: ModelLoaded) -> None:
+        """Gives the default model the KV cache size, context and costs that its load settled."""
         first, *others = self.catalog.models
-        kv_tokens = ready.settings.kv_tokens
-        context = ready.info.context_tokens
-        self._library.keep_kv_size(first.name, kv_tokens, context)
+        kv_tokens = loaded.settings.kv_tokens
+        context_tokens = loaded.info.context_tokens
+        self._builder.keep_kv_size(first.name, kv_tokens, context_tokens)
         options = first.options
         if first.terms.kind == "generates":
             options = dataclasses.replace(options, kv_tokens=kv_tokens)
-        terms = replace(first.terms, kv_tokens=kv_tokens, cost=ready.cost, load_s=ready.load_s)
-        first = dataclasses.replace(first, terms=terms, context_tokens=context, options=options)
-        self.catalog = self._wanted = dataclasses.replace(self.catalog, models=(first, *others))
+        first = dataclasses.replace(
+            first,
+            terms=replace(first.terms, kv_tokens=kv_tokens, cost=loaded.cost, load_s=loaded.load_s),
+            context_tokens=context_tokens,
+            options=options,
+        )
+        self.catalog = dataclasses.replace(self.catalog, models=(first, *others))
+        self._wanted = self.catalog
         self._in_use[first.name] = first
 
-    def follow(
-        self, adopt: Callable[[ModelCatalog], None], fail: Callable[[Exception], None]
-    ) -> None:
-        """From now on, a new catalog goes to `adopt` whenever the entries or their files change."""
-        threading.Thread(target=self._run, args=(adopt, fail), name="library", daemon=True).start()
-        threading.Thread(target=self._watch_files, name="model files", daemon=True).start()
-
-    def _watch_files(self) -> None:
-        changed: set[ModelFiles] = set()
-        while not self._closed.wait(_VERIFY_FILES_EVERY_S):
-            before = changed
-            changed = set(filter(ModelFiles.check_for_change, self._library.watched_files()))
-            if changed != before:
-                self._jobs.put(self._make_catalog)
-
-    def _run(
-        self, adopt: Callable[[ModelCatalog], None], fail: Callable[[Exception], None]
-    ) -> None:
-        while True:
-            try:
-                job = self._jobs.get(timeout=_VERIFY_FILES_EVERY_S)
-            except queue.Empty:
-                self._library.drop_superseded()
-                continue
-            if job is None:
-                return
-            try:
-                adopt(job())
-            except Exception as error:  # Whatever it was, the models stay as they are.
-                fail(error)
-
-    def _make_catalog(self, anew: Collection[str] = ()) -> ModelCatalog:
-        return self._library.build(*self._listed, anew)
-
-    def relist(self, wishes: Sequence[ModelSpec], max_loaded: int | None) -> None:
-        if (wishes, max_loaded) != self._listed:
-            self._listed = wishes, max_loaded
-            self._jobs.put(self._make_catalog)
-
-    def reopen(self, name: str) -> None:
-        self._jobs.put(partial(self._make_catalog, [name]))
-
-    def note_failed_load(self, name: str, cause: str) -> None:
-        def job() -> ModelCatalog:
-            self._library.note_failed_load(name, cause)
-            return self._make_catalog()
-
-        self._jobs.put(job)
-
-    @property
-    def changing(self) -> bool:
-        return len(self.catalog.models) < len(self._wanted.models)
-
-    def adopt(self, seated: Collection[str], wanted: ModelCatalog | None = None) -> None:
-        """A new edition waits until the old one is no longer among the `seated`."""
-        self._wanted = wanted = wanted or self._wanted
-        in_use = {
-            name: served_model for name, served_model in self._in_use.items() if name in seated
-        }
-        ready = []
-        unready = list(wanted.unavailable)
-        outgoing = []
-        now = time.monotonic()
-        for served_model in wanted.models:
-            old = in_use.get(served_model.name, served_model)
-            if old.version != served_model.version:
-                unready.append(
-                    UnavailableModel(served_model.terms, "", served_model.codec, served_model.files)
-                )
-                until_s = self._outgoing_until_s.setdefault(old.version, now + _OUTGOING_S)
-                if now < until_s and not old.files.changed:
-                    outgoing.append(old)
-                continue
-            pinned = self.pins.get(served_model.name, served_model.terms.pinned)
-            kept = {"kv_tokens": old.terms.kv_tokens, "cost": old.terms.cost, "pinned": pinned}
-            ready.append(dataclasses.replace(old, terms=replace(served_model.terms, **kept)))
-        self._in_use = in_use | {served_model.name: served_model for served_model in ready}
-        self.catalog = dataclasses.replace(
-            wanted, models=tuple(ready), unavailable=unready, replaced=tuple(outgoing)
-        )
-        if not self.changing:
-            self._outgoing_until_s.clear()
-
-    def settings(self, others: Settings) -> Settings:
+    def with_models(self, settings: Settings) -> Settings:
+        """Returns `settings` with the current catalog's models and its limits on memory."""
         catalog = self.catalog
-        served = sorted(
-            (*catalog.models, *catalog.replaced), key=lambda one: catalog.names.index(one.name)
+        models = [*catalog.models, *catalog.replaced]
+        models.sort(key=lambda model: catalog.names.index(model.name))
+        return replace(
+            settings,
+            models=tuple(model.terms for model in models),
+            max_loaded=catalog.max_loaded,
+            room_bytes=catalog.memory_budget_bytes,
         )
-        models: tuple[ModelSettings, ...] = tuple(served_model.terms for served_model in served)
-        room = {"max_loaded": catalog.max_loaded, "room_bytes": catalog.memory_budget_bytes}
-        return replace(others, models=models, **room)
+
+    # Building new catalogs.
+
+    def start(
+        self, on_catalog: Callable[[ModelCatalog], None], on_error: Callable[[Exception], None]
+    ) -> None:
+        """Starts the threads. The builder's thread calls back with each catalog or error."""
+        threading.Thread(
+            target=self._build_catalogs, args=(on_catalog, on_error), name="catalog", daemon=True
+        ).start()
+        threading.Thread(target=self._watch_files, name="model files", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
         self._jobs.put(None)
+
+    def set_models(self, model_specs: Sequence[ModelSpec], max_loaded: int | None) -> None:
+        """Starts building a catalog of these models, unless they are the ones already listed."""
+        if (model_specs, max_loaded) != self._listed:
+            self._listed = (model_specs, max_loaded)
+            self._jobs.put(_Rebuild())
+
+    def reopen(self, name: str) -> None:
+        """Starts building a catalog in which one model is opened again from its files."""
+        self._jobs.put(_Rebuild(reopen=(name,)))
+
+    def record_failed_load(self, name: str, cause: str) -> None:
+        """Starts building a catalog in which the model may fall back to its last good entry."""
+        self._jobs.put(_Rebuild(failed_load=(name, cause)))
+
+    def _watch_files(self) -> None:
+        changed_before: set[ModelFiles] = set()
+        while not self._closed.wait(_CHECK_FILES_EVERY_S):
+            changed = {files for files in self._builder.watched_files() if files.check_for_change()}
+            if changed != changed_before:
+                self._jobs.put(_Rebuild())
+            changed_before = changed
+
+    def _build_catalogs(
+        self, on_catalog: Callable[[ModelCatalog], None], on_error: Callable[[Exception], None]
+    ) -> None:
+        while True:
+            try:
+                job = self._jobs.get(timeout=_CHECK_FILES_EVERY_S)
+            except queue.Empty:
+                self._builder.drop_superseded()
+                continue
+            if job is None:
+                return
+            try:
+                if job.failed_load is not None:
+                    self._builder.record_failed_load(*job.failed_load)
+                on_catalog(self._builder.build(*self._listed, job.reopen))
+            except Exception as error:  # Whatever went wrong, the models stay as they are.
+                on_error(error)
+
+    # Switching to a new catalog.
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether some model's new version is still waiting for its old one to be dropped."""
+        return len(self.catalog.models) < len(self._wanted.models)
+
+    def set_pinned(self, name: str, pinned: bool) -> None:
+        """Overrides the config's pin of a model, from the next call of `update_catalog` on."""
+        self._pins[name] = pinned
+
+    def update_catalog(
+        self, names_in_use: Collection[str], wanted: ModelCatalog | None = None
+    ) -> None:
+        """Brings `catalog` as close to the latest `wanted` one as the models in use allow.
+
+        The dispatcher knows one version of each name. So a model's new version is listed as
+        unavailable until the dispatcher has dropped the old one from `names_in_use`.
+        """
+        if wanted is not None:
+            self._wanted = wanted
+        in_use = {name: model for name, model in self._in_use.items() if name in names_in_use}
+        available = []
+        unavailable = list(self._wanted.unavailable)
+        replaced = []
+        now = time.monotonic()
+        for new in self._wanted.models:
+            old = in_use.get(new.name, new)
+            if old.version == new.version:
+                available.append(self._with_new_settings(old, new))
+                continue
+            unavailable.append(UnavailableModel(new.terms, "", new.codec, new.files))
+            until_s = self._outgoing_until_s.setdefault(old.version, now + _OUTGOING_S)
+            if now < until_s and not old.files.changed:
+                replaced.append(old)
+        self._in_use = in_use | {model.name: model for model in available}
+        self.catalog = dataclasses.replace(
+            self._wanted, models=tuple(available), unavailable=unavailable, replaced=tuple(replaced)
+        )
+        if not self.is_changing:
+            self._outgoing_until_s.clear()
+
+    def _with_new_settings(self, old: ServedModel, new: ServedModel) -> ServedModel:
+        """Returns a model with its new aliases, keep-alive and pin, and the sizes that it had."""
+        pinned = self._pins.get(new.name, new.terms.pinned)
+        settings = replace(
+            new.terms, kv_tokens=old.terms.kv_tokens, cost=old.terms.cost, pinned=pinned
+        )
+        return dataclasses.replace(old, terms=settings)

@@ -1,9 +1,8 @@
-"""Tells the operator what is wrong with the models, and says each thing once."""
+"""Tells the operator what is wrong with the models, without repeating a warning."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from functools import partial
+from collections.abc import Iterable
 
 from scheduler.core import events as ev
 from scheduler.core.replicas.model_instance import ModelInstance
@@ -11,71 +10,80 @@ from scheduler.errors import describe_error
 from scheduler.serving.registry.catalog import ModelCatalog
 from scheduler.telemetry.event_bus import EventBus
 
+# A load is overdue once it has taken this long, and also this many times its expected time.
 _OVERDUE_AFTER_S = 10.0
+_OVERDUE_FACTOR = 3
 
 
-def is_overdue(instance: ModelInstance, now: float) -> bool:
-    """Whether a load has taken far longer than it was expected to."""
-    return instance.state == "loading" and now - instance.state_since_s > max(
-        _OVERDUE_AFTER_S, 3 * instance.load_s
-    )
+def is_load_overdue(instance: ModelInstance, now: float) -> bool:
+    """Whether a model has been loading for far longer than it was expected to."""
+    limit_s = max(_OVERDUE_AFTER_S, _OVERDUE_FACTOR * instance.load_s)
+    return instance.state == "loading" and now - instance.state_since_s > limit_s
 
 
 class ModelWarnings:
-    """Only the service's thread calls it, except for `catalog_failed`."""
+    """Publishes log lines and statuses about the models, and remembers which it has published.
+
+    Only the service's thread may call it, except for `report_build_error`.
+    """
 
     def __init__(self, bus: EventBus) -> None:
-        self._hub = bus
-        first = bus.header.model  # The header already has its notices.
-        self._warned = {(first.name, notice) for notice in (first.warning, *first.notices)}
-        self._troubles: dict[str, str] = {}
+        self._bus = bus
+        first = bus.header.model  # The run's header already shows the first model's warnings.
+        self._warned = {(first.name, warning) for warning in (first.warning, *first.notices)}
+        self._open_errors: dict[str, str] = {}
         self._overdue: set[ModelInstance] = set()
 
-    def warn_once(self, model: str, notices: Iterable[str]) -> None:
-        for notice in notices:
-            if notice and (model, notice) not in self._warned:
-                self._warned.add((model, notice))
-                self._hub.log("warning", f"{model}: {notice}")
+    def warn_once(self, model: str, warnings: Iterable[str]) -> None:
+        """Logs each of a model's warnings that is not empty and has not been logged before."""
+        for warning in warnings:
+            if warning and (model, warning) not in self._warned:
+                self._warned.add((model, warning))
+                self._bus.log("warning", f"{model}: {warning}")
 
-    def catalog_changed(self, catalog: ModelCatalog) -> None:
-        """Reports the models that could not be opened, and what a Modelfile asks in vain."""
-        troubles = catalog.open_errors
-        moved = partial(ev.ModelMoved, t=self._hub.now())
-        for name in self._troubles.keys() - troubles.keys():
-            self._hub.publish([moved(model=name, state="unloaded", why="unlisted")])
-        for name, why in troubles.items() - self._troubles.items():
-            self._hub.publish([moved(model=name, state="failed", why=why)])
-        self._troubles = troubles
-        for served_model in catalog.models:
-            self.warn_once(served_model.name, served_model.codec.card.notices)
+    def report_catalog(self, catalog: ModelCatalog) -> None:
+        """Reports the models that cannot be opened, and any settings that a Modelfile lost."""
+        errors = catalog.open_errors
+        now = self._bus.now()
+        for name in self._open_errors.keys() - errors.keys():
+            self._bus.publish([ev.ModelMoved(t=now, model=name, state="unloaded", why="unlisted")])
+        for name, error in errors.items() - self._open_errors.items():
+            self._bus.publish([ev.ModelMoved(t=now, model=name, state="failed", why=error)])
+        self._open_errors = errors
+        for model in catalog.models:
+            self.warn_once(model.name, model.codec.card.notices)
 
-    def catalog_failed(self, error: Exception) -> None:
-        self._hub.set_status(
-            "models", False, f"{describe_error(error)} The models stay as they were."
-        )
+    def report_build_error(self, error: Exception) -> None:
+        """Reports that no new catalog could be built at all."""
+        text = f"{describe_error(error)} The models stay as they were."
+        self._bus.set_status("models", False, text)
 
-    def bad_entries(self, catalog: ModelCatalog) -> None:
+    def report_bad_entries(self, catalog: ModelCatalog) -> None:
+        """Reports the models that serve under an earlier config entry, or that none does now."""
         text = " ".join(
             f"{name} goes on under its last good entry. {cause}"
             for name, cause in catalog.bad_entries.items()
         )
-        was = self._hub.request_log.statuses.get("models")
-        if text != (was.text if was and not was.ok else ""):
-            self._hub.set_status("models", not text, text or "every entry is in order")
+        status = self._bus.request_log.statuses.get("models")
+        shown = status.text if status and not status.ok else ""
+        if text != shown:
+            self._bus.set_status("models", not text, text or "every entry is in order")
 
-    def files_changed_while_loaded(self, model: str) -> None:
-        self._hub.log(
+    def report_files_changed(self, model: str) -> None:
+        """Warns that a loaded model no longer matches its files on disk."""
+        self._bus.log(
             "warning",
             f"{model}: its files have been changed or removed. It goes on with what is in memory "
             "until it is swapped out, or loaded again from the Models view.",
         )
 
-    def overdue_loads(self, instances: Collection[ModelInstance]) -> None:
-        now = self._hub.now()
-        overdue = {instance for instance in instances if is_overdue(instance, now)}
+    def report_overdue_loads(self, instances: Iterable[ModelInstance]) -> None:
+        now = self._bus.now()
+        overdue = {instance for instance in instances if is_load_overdue(instance, now)}
         for instance in overdue - self._overdue:
-            took = (
-                f"{now - instance.state_since_s:.0f} s, where {instance.load_s:.1f} s was expected"
+            self._bus.log(
+                "warning",
+                f"{instance.model} is still loading after {now - instance.state_since_s:.0f} s, "
+                f"where {instance.load_s:.1f} s was expected.",
             )
-            self._hub.log("warning", f"{instance.model} is still loading after {took}.")
         self._overdue = overdue

@@ -1,195 +1,209 @@
-"""Carries the dispatcher's orders to the replicas, and their news back to all who need it."""
+"""Tells the dispatcher and the operator when a replica comes up, is drained or is lost."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import psutil
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
-from scheduler.core.messages import AddRequest
-from scheduler.core.replicas.model_instance import instance_name
-from scheduler.core.request import State
 from scheduler.errors import InferQueueError
 from scheduler.serving.registry.model_manager import ModelManager
 from scheduler.serving.replica_messages import (
     CommandBatch,
+    FromReplica,
     ModelLoaded,
     ModelLoadFailed,
-    ReplicaReport,
+    ReplicaMessage,
     ReplicaStopped,
-    StreamedTokens,
     StuckLoadReturned,
 )
-from scheduler.serving.replicas.supervisor import FromReplica, ReplicaSupervisor
+from scheduler.serving.replicas.supervisor import ReplicaSupervisor
 from scheduler.serving.requests.output_processor import OutputProcessor
-from scheduler.serving.usage_totals import Totals
-from scheduler.task import Task
+from scheduler.serving.usage_totals import ClusterTotals
 from scheduler.telemetry.event_bus import EventBus
 
-_CLOCKS_S = 30.0  # an idle replica's would drift
+# A remote replica is sent the time at least this often, or its clock would drift while it is idle.
+_CLOCK_SYNC_INTERVAL_S = 30.0
 
 
 class ReplicaManager:
-    """Only the service's thread calls it."""
+    """Keeps the dispatcher's replicas and the run's events in step with the supervisor.
+
+    It also publishes the replicas' samples. Only the service's thread may call it.
+    """
 
     def __init__(
         self,
-        fleet: ReplicaSupervisor,
+        supervisor: ReplicaSupervisor,
         dispatcher: Dispatcher,
-        flights: OutputProcessor,
-        steward: ModelManager,
+        outputs: OutputProcessor,
+        models: ModelManager,
         bus: EventBus,
     ) -> None:
-        self._fleet = fleet
+        self._supervisor = supervisor
         self._dispatcher = dispatcher
-        self._flights = flights
-        self._steward = steward
-        self._hub = bus
-        self._totals = Totals()
-        self._clocks_set_s = 0.0
+        self._outputs = outputs
+        self._models = models
+        self._bus = bus
+        self._totals = ClusterTotals()
+        self._clocks_synced_s = 0.0
 
-    def send_orders(self) -> None:
-        now = self._hub.now()
-        for name, orders in self._dispatcher.decide(now).items():
-            tasks = {o.spec.id: self._task(o) for o in orders if isinstance(o, AddRequest)}
-            replica, _, model = name.partition("/")
-            self._fleet.send(replica, CommandBatch(now, orders, tasks, model=model))
+    def accept(self, received: FromReplica) -> ReplicaMessage | None:
+        """Returns the message that the service should act on, or None if its sender is lost.
 
-    def _task(self, offer: AddRequest) -> Task:
-        flight = self._flights.live[offer.spec.id]
-        resumption = offer.resume
-        return flight.resumed(resumption.kv_layout is not None) if resumption else flight.task
+        A replica that comes up with an outdated model counts as stopped, and is restarted.
+        """
+        message = received.message
+        if (
+            isinstance(message, ModelLoaded)
+            and received.name not in self._dispatcher.replica_names
+            and not self._models.is_current(message)
+        ):
+            stopped = ReplicaStopped("its model was changed while it loaded")
+            received = received._replace(message=stopped)
+        return self._supervisor.accept(received)
 
-    def hear(self, heard: FromReplica) -> None:
-        dispatcher = self._dispatcher
-        name = heard.name
-        first = heard.news if name not in dispatcher.roster.replicas else None
-        if isinstance(first, ModelLoaded) and not self._steward.is_current(first):
-            heard = heard._replace(news=ReplicaStopped("its model was changed while it loaded"))
-        match news := self._fleet.believe(heard):
-            case StreamedTokens(outputs):
-                for output in outputs:
-                    self._flights.add(output)
-                return
-            case ReplicaReport(outputs, tally, events, model, parcels):
-                for output in outputs:
-                    self._flights.add(output)
-                for id in parcels.keys() & self._flights.live.keys():
-                    self._flights.live[id].parcel = parcels[id]
-                dispatcher.apply_stats(instance_name(name, model), tally)
-                self._hub.publish([self._noted(event) for event in events])
-                return
-            case ModelLoaded() | ModelLoadFailed() | StuckLoadReturned() if (
-                name in dispatcher.roster.replicas
-            ):
-                self._steward.hear(name, news)
-            case ModelLoaded():
-                self._welcome(heard, news)
-            case ReplicaStopped(cause):
-                self._lose(name, cause)
-        self._tell_changes()
+    def handle_state_change(self, name: str, message: ReplicaMessage | None) -> None:
+        """Acts on an accepted message about a replica's start, its stop or a model's load."""
+        if isinstance(message, ReplicaStopped):
+            self._replica_stopped(name, message.cause)
+        elif name in self._dispatcher.replica_names:
+            if isinstance(message, ModelLoaded | ModelLoadFailed | StuckLoadReturned):
+                self._models.handle_load_result(name, message)
+        elif isinstance(message, ModelLoaded):
+            self._replica_came_up(name, message)
+        self._publish_states()
 
-    def _welcome(self, heard: FromReplica, ready: ModelLoaded) -> None:
-        name = heard.name
-        info = ready.info
-        self._steward.note_loaded(info.name)
-        self._dispatcher.add_replica(name, ready.fittings, info.name)
-        self._dispatcher.set_cost(name, info.name, ready.cost)
-        if not self._fleet.clustered:
-            if heard.life:
-                self._hub.set_status("worker", True, f"replica {name} was restarted")
-        elif info.warning and info.warning != self._hub.header.model.warning:
-            self._hub.log("warning", f"replica {name}: {info.warning}")
+    def _replica_came_up(self, name: str, loaded: ModelLoaded) -> None:
+        info = loaded.info
+        self._models.mark_loaded(info.name)
+        self._dispatcher.add_replica(name, loaded.loaded_info, info.name)
+        self._dispatcher.set_cost(name, info.name, loaded.cost)
+        if self._supervisor.clustered:
+            if info.warning and info.warning != self._bus.header.model.warning:
+                self._bus.log("warning", f"replica {name}: {info.warning}")
+        elif self._supervisor.replicas[name].incarnation > 0:
+            self._bus.set_status("worker", True, f"replica {name} was restarted")
 
-    def _lose(self, name: str, cause: str) -> None:
-        dispatcher = self._dispatcher
-        fleet = self._fleet
-        for instance in dispatcher.roster.at(name):
-            for request in (*instance.running.values(), *instance.waiting.values()):
-                if request.state is not State.WAITING:  # tokens come more often than tallies
-                    request.generated = len(self._flights.live[request.id].tokens)
-        now = self._hub.now()
-        silent_s = fleet.members[name].silent_s
-        dispatcher.lose_replica(name, "worker", now, fleet.clustered, silent_s)
-        self._totals.forget(name)
-        if cause and not (fleet.clustered or fleet.hopeless):
-            self._hub.set_status("worker", False, f"replica {name} stopped ({cause}); restarting")
+    def _replica_stopped(self, name: str, cause: str) -> None:
+        """On a cluster, the replica's started requests resume elsewhere. Otherwise they fail."""
+        supervisor = self._supervisor
+        self._dispatcher.lose_replica(
+            name,
+            "worker",
+            self._bus.now(),
+            supervisor.clustered,
+            supervisor.replicas[name].silent_s,
+            generated=self._outputs.generated_tokens,
+        )
+        self._totals.remove_replica(name)
+        if cause and not (supervisor.clustered or supervisor.all_retired):
+            self._bus.set_status("worker", False, f"replica {name} stopped ({cause}); restarting")
 
-    def drain(self, name: str | None, draining: bool) -> None:
-        """With no name, another is added."""
-        try:
-            self._fleet.add() if name is None else self._fleet.drain(name, draining)
-        except InferQueueError as error:
-            self._hub.log("error", str(error))
-
-    def follow(self, places: int | None, trouble: str) -> None:
-        if places is not None:
-            self._fleet.follow(places)
-        self._tell_trouble("cluster", trouble, "Ray is in order")
-
-    def watch(self) -> None:
-        """Call after each decision."""
-        fleet = self._fleet
-        roster = self._dispatcher.roster
-        fleet.watch()
-        if not fleet.clustered:
+    def check_replicas(self) -> None:
+        """Restarts lost replicas, and stops drained ones. Call it after each decision."""
+        supervisor = self._supervisor
+        supervisor.check()
+        if not supervisor.clustered:
             return
-        if (now := self._hub.now()) > self._clocks_set_s + _CLOCKS_S:
-            self._clocks_set_s = now
-            for name in roster.replicas:
-                fleet.send(name, CommandBatch(now))
-        for name, member in fleet.members.items():
-            instances = roster.at(name)
-            draining = member.state == "draining"
-            if any(instance.draining != draining for instance in instances):
-                roster.drain(name, draining)
-            elif draining and not any(
-                s.running or s.waiting or s.state == "loading" for s in instances
-            ):
-                fleet.dismiss(name, now)
-        self._tell_changes()
+        dispatcher = self._dispatcher
+        now = self._bus.now()
+        if now > self._clocks_synced_s + _CLOCK_SYNC_INTERVAL_S:
+            self._clocks_synced_s = now
+            for name in dispatcher.replica_names:
+                supervisor.send(name, CommandBatch(now))
+        for name in dispatcher.replica_names:
+            draining = supervisor.replicas[name].state == "draining"
+            if dispatcher.is_replica_draining(name) != draining:
+                dispatcher.set_replica_draining(name, draining)
+            elif draining and dispatcher.is_replica_idle(name):
+                supervisor.stop(name, now)
+        self._publish_states()
 
-    def _tell_changes(self) -> None:
-        bus = self._hub
-        members = self._fleet.members if self._fleet.clustered else {}
+    def add(self) -> None:
+        with self._logging_refusal():
+            self._supervisor.add()
+
+    def drain(self, name: str) -> None:
+        with self._logging_refusal():
+            self._supervisor.drain(name)
+
+    def resume(self, name: str) -> None:
+        with self._logging_refusal():
+            self._supervisor.resume(name)
+
+    @contextmanager
+    def _logging_refusal(self) -> Iterator[None]:
+        """Shows the operator why an action was refused, since no caller waits for the answer."""
+        try:
+            yield
+        except InferQueueError as error:
+            self._bus.log("error", str(error))
+
+    def update_cluster_status(self, replica_count: int | None, problem: str) -> None:
+        """Starts replicas on any new nodes, and shows or clears the cluster's problem."""
+        if replica_count is not None:
+            self._supervisor.set_cluster_capacity(replica_count)
+        self._set_status("cluster", problem, "Ray is in order")
+
+    def _publish_states(self) -> None:
+        """On a cluster, publishes an event for each replica whose state has changed."""
+        if not self._supervisor.clustered:
+            return
+        published = self._bus.request_log.replicas
         changes = [
             ev.ReplicaChanged(
-                t=bus.now(), replica=name, state=m.state, box=m.box, device=m.device, why=m.why
+                t=self._bus.now(),
+                replica=name,
+                state=replica.state,
+                box=replica.node,
+                device=replica.device,
+                why=replica.stop_cause,
             )
-            for name, m in members.items()
-            if name not in bus.request_log.replicas
-            or bus.request_log.replicas[name].state != m.state
+            for name, replica in self._supervisor.replicas.items()
+            if name not in published or published[name].state != replica.state
         ]
         if not changes:
             return
-        self._flights.publish()
-        bus.publish(changes)
-        troubled: dict[str, list[str]] = {}
-        for name, member in members.items():
-            if member.why and member.state != "drained":
-                troubled.setdefault(member.why.rstrip("."), []).append(name)
-        text = "; ".join(
-            f"replica{'s' * (len(names) > 1)} {', '.join(names)} stopped ({why})"
-            for why, names in troubled.items()
-        )
-        if not self._fleet.hopeless:
-            self._tell_trouble("worker", text, "the replicas are in order")
+        self._outputs.publish_events()  # The requests' earlier events must come first.
+        self._bus.publish(changes)
+        if not self._supervisor.all_retired:
+            self._set_status("worker", self._describe_failures(), "the replicas are in order")
 
-    def _tell_trouble(self, part: str, trouble: str, otherwise: str) -> None:
-        """Only of a change. A part that has never had any is not spoken of."""
-        was = self._hub.request_log.statuses.get(part)
-        if (was.text if was else otherwise) != (trouble or otherwise):
-            self._hub.set_status(part, not trouble, trouble or otherwise)
+    def _describe_failures(self) -> str:
+        """Returns one line that names the failed replicas, grouped by cause."""
+        names_by_cause: dict[str, list[str]] = {}
+        for name, replica in self._supervisor.replicas.items():
+            if replica.stop_cause and replica.state != "drained":
+                names_by_cause.setdefault(replica.stop_cause.rstrip("."), []).append(name)
+        failures = []
+        for cause, names in names_by_cause.items():
+            noun = "replicas" if len(names) > 1 else "replica"
+            failures.append(f"{noun} {', '.join(names)} stopped ({cause})")
+        return "; ".join(failures)
 
-    def _noted(self, event: ev.Sample | ev.Log) -> ev.Sample | ev.Log:
-        if isinstance(event, ev.Log):
-            return event
-        if event.cost is not None:
-            self._dispatcher.set_cost(event.replica, event.model, event.cost)
-        if self._fleet.clustered:
-            event = self._totals.add(event, len(self._dispatcher.roster.replicas))
-        waiting = self._dispatcher.view.queue
+    def _set_status(self, part: str, problem: str, text_if_fine: str) -> None:
+        """Publishes a change of status. A part that has never had a problem gets no status."""
+        before = self._bus.request_log.statuses.get(part)
+        text = problem or text_if_fine
+        if text != (before.text if before else text_if_fine):
+            self._bus.set_status(part, not problem, text)
+
+    def publish_samples(self, events: Iterable[ev.Sample | ev.Log]) -> None:
+        """Publishes a replica's samples and log lines, and gives the dispatcher its new costs."""
+        completed = [self._complete(one) if isinstance(one, ev.Sample) else one for one in events]
+        self._bus.publish(completed)
+
+    def _complete(self, sample: ev.Sample) -> ev.Sample:
+        """Adds what a replica cannot know: the queue's length, this host's load and the totals."""
+        if sample.cost is not None:
+            self._dispatcher.set_cost(sample.replica, sample.model, sample.cost)
+        if self._supervisor.clustered:
+            sample = self._totals.add(sample, len(self._dispatcher.replica_names))
         memory = psutil.virtual_memory()
         host = ev.HostUsage(psutil.cpu_percent(), memory.total - memory.available, memory.total)
-        return replace(event, waiting=len(waiting) + len(waiting.held), host=host)
+        return replace(sample, waiting=self._dispatcher.waiting_count, host=host)

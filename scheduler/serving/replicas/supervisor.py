@@ -1,17 +1,29 @@
-"""Keeps the replicas running: it notices one that has died or is stuck, and starts another."""
+"""Keeps the replicas running: it notices one that has died or is stuck, and starts it again.
+
+A replica's state changes as follows.
+
+    from               to        when
+    waiting            loading   the cluster has found it a node (a local replica skips this)
+    waiting, loading   serving   it has loaded its first model
+    serving            draining  the operator drains it, which `resume` undoes
+    draining           drained   it has stopped
+    any other          lost      it has died, or has been silent for too long
+    lost               waiting   it is restarted after a pause, unless it has failed too often
+    lost, drained      waiting   the operator resumes it
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from scheduler.core.events import ReplicaState
 from scheduler.core.settings import MAX_REPLICAS
 from scheduler.errors import InferQueueError
 from scheduler.serving.replica_messages import (
     CommandBatch,
+    FromReplica,
     ModelLoaded,
     Replica,
     ReplicaMessage,
@@ -20,216 +32,276 @@ from scheduler.serving.replica_messages import (
     StartReplica,
 )
 
+# A replica reports every few seconds, so one that is silent for this long is stuck in a step.
 STUCK_AFTER_S = 60.0
-_FROZEN_S = 5.0
-_CLOSING_S = 3.0  # Once the server is stopping, a replica that is silent for so long is left.
-_RELOAD_LIMIT_S = 900.0  # A replica that is restarted in this process has so long to load.
-_MOST_FAILURES = 3
-_FAILURES_WITHIN_S = 600.0
+# Once the server is stopping, a replica that is silent for this long is no longer waited for.
+_CLOSING_S = 3.0
+# A gap this long between two checks means that the whole process or machine was suspended.
+_SUSPENDED_AFTER_S = 5.0
+# A replica that is restarted in this process has this long to load its model.
+_RELOAD_LIMIT_S = 900.0
+# A replica that fails this often within the window below is not restarted again.
+_MAX_FAILURES = 3
+_FAILURE_WINDOW_S = 600.0
+# The pause before a restart is this long for each recent failure.
 _RESTART_AFTER_S = 0.5
-_SLOWEST_RETRY_S = 20.0
-
-
-class FromReplica(NamedTuple):
-    name: str
-    life: int  # which of the replicas that have had this name
-    news: ReplicaMessage
+# The pause before another try at finding a node grows by this much each time, up to the maximum.
+_PLACEMENT_RETRY_S = 2.0
+_MAX_PLACEMENT_RETRY_S = 20.0
 
 
 @dataclass
 class SupervisedReplica:
+    """What the supervisor knows of the replica with one name, across all its restarts."""
+
     state: ReplicaState = "waiting"
-    box: str = ""
+    node: str = ""
     device: str = ""
-    why: str = ""
-    replica: Replica | None = None
-    life: int = 0
-    first: ModelLoaded | None = None
-    leaving: bool = False  # it has been told to go, for good
-    heard_s: float = 0.0
-    failures_s: list[float] = field(default_factory=list)
-    misses: int = 0  # launches in a row that found no place
-    again_s: float = 0.0  # when it is launched again, once it is lost
+    stop_cause: str = ""  # Why it was last lost. This is cleared once it serves again.
+    handle: Replica | None = None  # This is None while no incarnation is running.
+    incarnation: int = 0
+    first_load: ModelLoaded | None = None  # A restart must get as much memory as this load had.
+    told_to_stop: bool = False
+    last_heard_s: float = 0.0
+    failure_times_s: list[float] = field(default_factory=list)
+    failed_placements: int = 0  # The starts in a row for which the cluster found no node.
+    restart_at_s: float = 0.0
 
     @property
     def silent_s(self) -> float:
-        return time.monotonic() - self.heard_s
+        return time.monotonic() - self.last_heard_s
 
     @property
-    def up(self) -> bool:
+    def is_up(self) -> bool:
         return self.state in ("serving", "draining")
 
     @property
-    def given_up(self) -> bool:
-        return self.state == "lost" and len(self.failures_s) >= _MOST_FAILURES
+    def is_given_up(self) -> bool:
+        """Whether the replica has failed too often to be restarted."""
+        return self.state == "lost" and len(self.failure_times_s) >= _MAX_FAILURES
 
     @property
-    def retired(self) -> bool:
-        return self.given_up or self.state == "drained"
+    def is_retired(self) -> bool:
+        """Whether the replica will stay down unless the operator resumes it."""
+        return self.is_given_up or self.state == "drained"
 
 
 class ReplicaSupervisor:
-    """Only the service's thread calls it. What a lost replica still says is never believed.
+    """Starts, stops and restarts the replicas. Only the service's thread may change it.
 
-    On a cluster, a replica may come back on other hardware, and others carry its requests on.
+    Whatever a lost replica still sends is ignored. On a cluster, a restarted replica may come up
+    on other hardware, and the other replicas continue its requests meanwhile.
     """
 
     def __init__(
         self, count: int, start: StartReplica, post: Callable[[FromReplica], None], clustered: bool
     ) -> None:
-        self.members: dict[str, SupervisedReplica] = {}
+        """Starts `count` replicas. `post` puts one of their messages in the service's inbox."""
         self.clustered = clustered
+        self._replicas: dict[str, SupervisedReplica] = {}
         self._start = start
         self._post = post
-        self._watched_s = time.monotonic()
+        self._last_check_s = time.monotonic()
         self._closing = False
-        self._places = count
+        self._cluster_capacity = count
         self._grow_to(count)
 
     @property
-    def gone(self) -> bool:
-        return all(member.replica is None for member in self.members.values())
+    def replicas(self) -> Mapping[str, SupervisedReplica]:
+        """Every replica that there has been, by name, for reading only."""
+        return self._replicas
 
     @property
-    def hopeless(self) -> bool:
-        return all(member.retired for member in self.members.values())
+    def is_starting(self) -> bool:
+        """Whether any replica is loading its model for the first time. Any thread may ask."""
+        replicas = list(self._replicas.values())
+        return any(one.state == "loading" and one.incarnation == 0 for one in replicas)
 
-    def follow(self, places: int) -> None:
-        """A place that is new to the cluster gets a replica, unless one already waits for it."""
-        active = sum(not member.retired for member in self.members.values())
-        more = places - max(self._places, active)
-        self._places = places
-        self._grow_to(len(self.members) + more)
+    @property
+    def all_stopped(self) -> bool:
+        return all(replica.handle is None for replica in self._replicas.values())
 
-    def _grow_to(self, count: int) -> None:
-        for number in range(len(self.members), 0 if self._closing else min(count, MAX_REPLICAS)):
-            self.members[str(number + 1)] = SupervisedReplica()
-            self._launch(str(number + 1))
+    @property
+    def all_retired(self) -> bool:
+        """Whether no replica is up or will come back, so that the server cannot go on."""
+        return all(replica.is_retired for replica in self._replicas.values())
 
-    def add(self) -> None:
-        self._refuse_unless_clustered()
-        if len(self.members) >= MAX_REPLICAS:
-            raise InferQueueError(f"There can be at most {MAX_REPLICAS} replicas.")
-        self._grow_to(len(self.members) + 1)
+    @property
+    def give_up_cause(self) -> str:
+        """Why the first replica that failed too often last stopped, without a final period."""
+        causes = (one.stop_cause for one in self._replicas.values() if one.is_given_up)
+        return next(causes, "").rstrip(".")
 
-    def drain(self, name: str, draining: bool) -> None:
-        """Or put it back to work, whatever has become of it."""
-        self._refuse_unless_clustered()
-        if (member := self.members.get(name)) is None:
-            raise InferQueueError(f"There is no replica {name}.")
-        others = (m for m in self.members.values() if m is not member)
-        if draining and not member.retired and all(other.state != "serving" for other in others):
-            raise InferQueueError(f"No replica but {name} serves. Wait for another, or add one.")
-        if member.up and member.leaving:
-            raise InferQueueError(f"Replica {name} is still leaving. Try again in a moment.")
-        if member.up:
-            member.state = "draining" if draining else "serving"
-        elif draining:
-            self._let_go(member)
-            member.state = "drained"
-        elif member.replica is None and not self._closing:
-            member.failures_s.clear()
-            self._launch(name)
+    def send(self, name: str, batch: CommandBatch) -> None:
+        """Sends commands to a replica, or drops them if it is not running."""
+        handle = self._replicas[name].handle
+        if handle is not None:
+            handle.send(batch)
 
-    def dismiss(self, name: str, t: float) -> None:
-        if not (member := self.members[name]).leaving:
-            member.leaving = True
-            self.send(name, CommandBatch(t, shut_down=True))
+    def accept(self, received: FromReplica) -> ReplicaMessage | None:
+        """Updates the sender's state, and returns the message that the service should act on.
 
-    def _refuse_unless_clustered(self) -> None:
-        if not self.clustered:
-            raise InferQueueError("This server is one process. Start it with --ray for replicas.")
-
-    def _launch(self, name: str) -> None:
-        member = self.members[name]
-        life = member.life
-        member.state = "waiting"
-        member.leaving = False
-        member.heard_s = time.monotonic()
-        member.replica = self._start(name, lambda n: self._post(FromReplica(name, life, n)))
-
-    def send(self, name: str, errand: CommandBatch) -> None:
-        if (replica := self.members[name].replica) is not None:
-            replica.send(errand)
-
-    def believe(self, heard: FromReplica) -> ReplicaMessage | None:
-        member = self.members[heard.name]
-        news = heard.news
-        if heard.life != member.life:
+        That is None if the sender is an incarnation that has been written off.
+        """
+        replica = self._replicas[received.name]
+        message = received.message
+        if received.incarnation != replica.incarnation:
             return None
-        if not isinstance(news, ReplicaStopped):
-            member.heard_s = time.monotonic()
-        if isinstance(news, ReplicaPlaced):
-            member.state = "loading"
-            member.box = news.node
-            member.misses = 0
-        if isinstance(news, ModelLoaded) and not member.up:
-            same = member.first is not None and member.first.info.name == news.info.name
-            first = member.first if member.first and same and not self.clustered else news
-            member.first = first
-            member.state = "serving"
-            member.why = ""
-            member.device = news.info.device
-            if news.settings.kv_tokens < first.settings.kv_tokens or (
-                news.info.gpu_layers < first.info.gpu_layers
-            ):
-                news = ReplicaStopped("it came back with less memory than it had")
-        if isinstance(news, ReplicaStopped):
-            self._lose(member, news.cause)
-        return news
+        if not isinstance(message, ReplicaStopped):
+            replica.last_heard_s = time.monotonic()
+        if isinstance(message, ReplicaPlaced):
+            replica.state = "loading"
+            replica.node = message.node
+            replica.failed_placements = 0
+        if isinstance(message, ModelLoaded) and not replica.is_up:
+            message = self._mark_up(replica, message)
+        if isinstance(message, ReplicaStopped):
+            self._mark_stopped(replica, message.cause)
+        return message
 
-    def _lose(self, member: SupervisedReplica, cause: str) -> None:
+    def _mark_up(self, replica: SupervisedReplica, loaded: ModelLoaded) -> ReplicaMessage:
+        """Returns `loaded`, or a failure if a local replica has come back with less memory."""
+        first = replica.first_load
+        if first is None or self.clustered or first.info.name != loaded.info.name:
+            first = loaded
+        replica.first_load = first
+        replica.state = "serving"
+        replica.stop_cause = ""
+        replica.device = loaded.info.device
+        has_smaller_cache = loaded.settings.kv_tokens < first.settings.kv_tokens
+        if has_smaller_cache or loaded.info.gpu_layers < first.info.gpu_layers:
+            return ReplicaStopped("it came back with less memory than it had")
+        return loaded
+
+    def _mark_stopped(self, replica: SupervisedReplica, cause: str) -> None:
         now = time.monotonic()
-        self._let_go(member)
-        if member.state == "draining" or self._closing:
-            member.state = "drained"
+        self._write_off(replica)
+        if replica.state == "draining" or self._closing:
+            replica.state = "drained"
             return
-        if self.clustered and member.state == "waiting":  # the cluster's fault, which may pass
-            member.misses += 1
-            member.again_s = now + min(_SLOWEST_RETRY_S, 2 * member.misses)
+        if self.clustered and replica.state == "waiting":
+            # Finding no node is the cluster's fault and may pass, so it counts as no failure.
+            replica.failed_placements += 1
+            pause_s = min(_MAX_PLACEMENT_RETRY_S, _PLACEMENT_RETRY_S * replica.failed_placements)
         else:
-            lately = (t for t in member.failures_s if now - t < _FAILURES_WITHIN_S)
-            member.failures_s = [*lately, now]
-            member.again_s = now + _RESTART_AFTER_S * len(member.failures_s)
-        member.state = "lost"
-        member.why = cause
+            recent = [t for t in replica.failure_times_s if now - t < _FAILURE_WINDOW_S]
+            replica.failure_times_s = [*recent, now]
+            pause_s = _RESTART_AFTER_S * len(replica.failure_times_s)
+        replica.restart_at_s = now + pause_s
+        replica.state = "lost"
+        replica.stop_cause = cause
 
-    def _let_go(self, member: SupervisedReplica) -> None:
-        if member.replica is not None:
-            member.replica.send(
-                CommandBatch(0.0, shut_down=True)
-            )  # in case it comes back to its senses
-        member.replica = None
-        member.life = member.life + 1
+    def _write_off(self, replica: SupervisedReplica) -> None:
+        """Stops listening to the running incarnation, and tells it to stop in case it recovers."""
+        if replica.handle is not None:
+            replica.handle.send(CommandBatch(0.0, shut_down=True))
+        replica.handle = None
+        replica.incarnation += 1
 
-    def watch(self) -> None:
-        """Call every second or so."""
+    def check(self) -> None:
+        """Reports stuck replicas as stopped, and restarts lost ones. Call it every second or so."""
         now = time.monotonic()
-        # Where the whole process or machine stood still, that is no fault of a replica's.
-        frozen = now - self._watched_s > _FROZEN_S
-        self._watched_s = now
-        for name, member in self.members.items():
-            member.heard_s = now if frozen else member.heard_s
-            if cause := self._why_stuck(member, now - member.heard_s):
-                self._post(FromReplica(name, member.life, ReplicaStopped(cause)))
-            lost = member.state == "lost" and not (member.given_up or self._closing)
-            if lost and now >= member.again_s:
+        was_suspended = now - self._last_check_s > _SUSPENDED_AFTER_S
+        self._last_check_s = now
+        for name, replica in self._replicas.items():
+            if was_suspended:  # The silence was not the replica's fault.
+                replica.last_heard_s = now
+            if cause := self._why_stuck(replica, now - replica.last_heard_s):
+                self._post(FromReplica(name, replica.incarnation, ReplicaStopped(cause)))
+            may_restart = replica.state == "lost" and not (replica.is_given_up or self._closing)
+            if may_restart and now >= replica.restart_at_s:
                 self._launch(name)
 
-    def _why_stuck(self, member: SupervisedReplica, silent_s: float) -> str:
+    def _why_stuck(self, replica: SupervisedReplica, silent_s: float) -> str:
         limit_s = _CLOSING_S if self._closing else STUCK_AFTER_S
-        if member.up and silent_s > limit_s:
+        if replica.is_up and silent_s > limit_s:
             return f"one step has taken over {limit_s:g} s"
-        if member.state == "waiting" and not self.clustered and silent_s > _RELOAD_LIMIT_S:
+        if replica.state == "waiting" and not self.clustered and silent_s > _RELOAD_LIMIT_S:
             return f"its load has taken over {_RELOAD_LIMIT_S:g} s"
         return ""
 
-    def close(self, t: float) -> None:
-        """One that is still loading is not waited for."""
+    def _launch(self, name: str) -> None:
+        replica = self._replicas[name]
+        incarnation = replica.incarnation
+        replica.state = "waiting"
+        replica.told_to_stop = False
+        replica.last_heard_s = time.monotonic()
+        replica.handle = self._start(
+            name, lambda message: self._post(FromReplica(name, incarnation, message))
+        )
+
+    def _grow_to(self, count: int) -> None:
+        while len(self._replicas) < min(count, MAX_REPLICAS) and not self._closing:
+            name = str(len(self._replicas) + 1)
+            self._replicas[name] = SupervisedReplica()
+            self._launch(name)
+
+    def set_cluster_capacity(self, capacity: int) -> None:
+        """Starts a replica for each place that the cluster has gained, unless one already waits."""
+        active = [one for one in self._replicas.values() if not one.is_retired]
+        gained = capacity - max(self._cluster_capacity, len(active))
+        self._cluster_capacity = capacity
+        self._grow_to(len(self._replicas) + gained)
+
+    def add(self) -> None:
+        """Starts one more replica, or raises InferQueueError with the reason why not."""
+        self._require_cluster()
+        if len(self._replicas) >= MAX_REPLICAS:
+            raise InferQueueError(f"There can be at most {MAX_REPLICAS} replicas.")
+        self._grow_to(len(self._replicas) + 1)
+
+    def drain(self, name: str) -> None:
+        """Marks a replica as draining, or raises InferQueueError if no other one is serving."""
+        replica = self._find(name)
+        others = (other for other in self._replicas.values() if other is not replica)
+        if not replica.is_retired and all(other.state != "serving" for other in others):
+            raise InferQueueError(f"No replica but {name} serves. Wait for another, or add one.")
+        self._require_not_stopping(name)
+        if replica.is_up:
+            replica.state = "draining"
+        else:
+            self._write_off(replica)
+            replica.state = "drained"
+
+    def resume(self, name: str) -> None:
+        """Puts a replica back to work, which starts it again if it is drained or lost."""
+        replica = self._find(name)
+        self._require_not_stopping(name)
+        if replica.is_up:
+            replica.state = "serving"
+        elif replica.handle is None and not self._closing:
+            replica.failure_times_s.clear()
+            self._launch(name)
+
+    def _find(self, name: str) -> SupervisedReplica:
+        self._require_cluster()
+        if name not in self._replicas:
+            raise InferQueueError(f"There is no replica {name}.")
+        return self._replicas[name]
+
+    def _require_cluster(self) -> None:
+        if not self.clustered:
+            raise InferQueueError("This server is one process. Start it with --ray for replicas.")
+
+    def _require_not_stopping(self, name: str) -> None:
+        replica = self._replicas[name]
+        if replica.is_up and replica.told_to_stop:
+            raise InferQueueError(f"Replica {name} is still stopping. Try again in a moment.")
+
+    def stop(self, name: str, now: float) -> None:
+        """Tells a replica to shut down, unless it has been told. `now` is on the run's clock."""
+        replica = self._replicas[name]
+        if not replica.told_to_stop:
+            replica.told_to_stop = True
+            self.send(name, CommandBatch(now, shut_down=True))
+
+    def close(self, now: float) -> None:
+        """Tells every replica to shut down. One that is still loading is not waited for."""
         self._closing = True
-        for name, member in self.members.items():
-            self.dismiss(name, t)
-            member.heard_s = time.monotonic()
-            if not member.up:
-                self._let_go(member)
-                member.state = "lost" if member.why and member.state != "drained" else "drained"
+        for name, replica in self._replicas.items():
+            self.stop(name, now)
+            replica.last_heard_s = time.monotonic()
+            if not replica.is_up:
+                self._write_off(replica)
+                has_failed = replica.stop_cause and replica.state != "drained"
+                replica.state = "lost" if has_failed else "drained"

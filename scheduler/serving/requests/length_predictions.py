@@ -1,75 +1,134 @@
-"""Decides which requests the predictor is asked about, and when, and teaches it their lengths."""
+"""Asks the predictor's process how long each answer will be, and reports the true lengths to it."""
 
 from __future__ import annotations
 
-from scheduler.core.events import Ended
+from collections.abc import Callable, Mapping
+
+from scheduler.core import events as ev
+from scheduler.core.dispatch.dispatcher import Dispatcher
+from scheduler.core.length_distribution import LengthDistribution
 from scheduler.core.request import Account
+from scheduler.predictors.messages import Health, Notice, PredictorReply, PredictorSetup
 from scheduler.predictors.process_client import PredictorProcessClient
 from scheduler.serving.requests.request_state import RequestState
+from scheduler.telemetry.event_bus import EventBus
 
-_UNPREDICTED_TOKENS = 32
-_AT_ONCE = 64  # so that a flood puts another key's prediction off by one batch at most
+# With no backlog, predictions are put off no longer than until an answer has this many tokens.
+_MAX_TOKENS_UNPREDICTED = 32
+# With only this many outstanding, one API key's flood delays another key's by one batch at most.
+_MAX_OUTSTANDING = 64
 
 
 class LengthPredictions:
-    def __init__(self, link: PredictorProcessClient) -> None:
-        self.link = link
-        self._unasked: dict[Account, dict[int, RequestState]] = {}  # by key
-        self._awaited: dict[int, RequestState] = {}
-        self._asked: set[int] = set()
+    """Decides when each request's length is predicted, and gives the result to the dispatcher.
 
-    def want(self, flight: RequestState) -> None:
-        self._unasked.setdefault(flight.request.account.key_account, {})[flight.request.id] = flight
+    API keys take turns at the predictor. Until its prediction comes, a request is ranked by the
+    prior. Only the service's thread may call this, except for `start` and `close`.
+    """
 
-    def heard(self, id: int) -> None:
-        self._awaited.pop(id, None)
+    def __init__(
+        self, dispatcher: Dispatcher, bus: EventBus, requests: Mapping[int, RequestState]
+    ) -> None:
+        self.client: PredictorProcessClient | None = None
+        self._dispatcher = dispatcher
+        self._bus = bus
+        self._requests = requests
+        self._unsent: dict[Account, dict[int, RequestState]] = {}  # By API key, in turn order.
+        self._outstanding: dict[int, RequestState] = {}
+        self._sent_ids: set[int] = set()  # The predictor keeps these until it is told their end.
 
-    def start_over(self) -> None:
-        """The predictor is back, and may have lost what it was asked."""
-        for flight in self._awaited.values():
-            self.want(flight)
-        self._awaited.clear()
+    def start(self, setup: PredictorSetup, on_reply: Callable[[PredictorReply], None]) -> None:
+        """Starts the predictor's process. `on_reply` must get each reply to `handle_reply`."""
+        self._bus.set_status("predictor", True, "loading; the prior stands in")
+        self.client = PredictorProcessClient(setup, on_reply)
 
-    def ask(self, anyone_waits: bool) -> None:
-        """A prediction takes a core, and eight together take as long as two apart.
+    def close(self) -> None:
+        if self.client is not None:
+            self.client.close()
 
-        So with nobody waiting, they are put off until all have a first token, or one is well on.
+    def add_request(self, state: RequestState) -> None:
+        if self.client is not None:
+            key = state.request.account.key_account
+            self._unsent.setdefault(key, {})[state.request.id] = state
+
+    def send_due(self) -> None:
+        """Sends requests to the predictor, one from each API key in turn."""
+        if not self._unsent or self._can_wait():
+            return
+        while self._unsent and len(self._outstanding) < _MAX_OUTSTANDING:
+            key = next(iter(self._unsent))
+            states = self._unsent.pop(key)
+            id = next(iter(states))
+            was_sent = self._send(states[id])
+            if was_sent:
+                self._outstanding[id] = states.pop(id)
+                self._sent_ids.add(id)
+            if states:
+                self._unsent[key] = states  # This puts the key at the back of the line.
+            if not was_sent:
+                return
+
+    def _can_wait(self) -> bool:
+        """Whether to put predictions off, so that they do not delay anyone's first token.
+
+        A prediction takes a CPU core, and a batch of eight takes no longer than two single ones.
+        Without a backlog there is nothing to rank, so they wait until every answer has started.
         """
-        if self._unasked and not anyone_waits:
-            counts = [len(f.tokens) for own in self._unasked.values() for f in own.values()]
-            if min(counts) == 0 and max(counts) < _UNPREDICTED_TOKENS:
-                return
-        while self._unasked and len(self._awaited) < _AT_ONCE:
-            key = next(iter(self._unasked))
-            own = self._unasked.pop(key)
-            id = next(iter(own))
-            if self._ask(own[id]):
-                self._awaited[id] = own.pop(id)
-                self._asked.add(id)
-            if own:
-                self._unasked[key] = own  # and so to the back
-            if id in own:
-                return
+        if self._dispatcher.has_backlog():
+            return False
+        counts = [len(one.tokens) for states in self._unsent.values() for one in states.values()]
+        return min(counts) == 0 and max(counts) < _MAX_TOKENS_UNPREDICTED
 
-    def _ask(self, flight: RequestState) -> bool:
-        """What is learned belongs to a model's file, whatever it is named."""
-        return self.link.request_prediction(
-            flight.request.id, flight.task.prompt_summary, flight.listing.codec.card.name
-        )
+    def _send(self, state: RequestState) -> bool:
+        """Asks for one prediction, and returns False if the predictor is too far behind."""
+        assert self.client is not None
+        # What the predictor learns belongs to the model's file, whatever name it is served under.
+        model = state.model.codec.card.name
+        return self.client.request_prediction(state.request.id, state.task.prompt_summary, model)
 
-    def settle(self, flight: RequestState, ended: Ended) -> None:
+    def handle_reply(self, reply: PredictorReply) -> None:
+        """Applies a batch of predictions, or publishes the predictor's health or its warning."""
+        if isinstance(reply, Health):
+            before = self._bus.request_log.statuses.get("predictor")
+            if reply.ok and before is not None and not before.ok:
+                self._resend_outstanding()
+            self._bus.set_status("predictor", reply.ok, reply.text)
+        elif isinstance(reply, Notice):
+            self._bus.log("warning", reply.text)
+        else:
+            for id, survival, predicted_by in reply:
+                self._outstanding.pop(id, None)
+                state = self._requests.get(id)
+                if state is not None and not state.is_looping:
+                    length = LengthDistribution(survival)
+                    self._dispatcher.set_prediction(id, length, predicted_by, self._bus.now())
+
+    def _resend_outstanding(self) -> None:
+        """Queues the unanswered requests again, since a restarted predictor has lost them."""
+        for state in self._outstanding.values():
+            self.add_request(state)
+        self._outstanding.clear()
+
+    def request_ended(self, state: RequestState, ended: ev.Ended) -> None:
+        """Tells the predictor of a request's end, with its length if the model chose that."""
+        if self.client is None:
+            return
         id = ended.id
-        key = flight.request.account.key_account
-        teaches = (
-            flight.listing.source == "real"
-            and flight.task.has_natural_length
-            and ended.output_tokens
-        )
-        unasked = self._unasked.get(key, {}).pop(id, None)
-        if not self._unasked.get(key, True):
-            del self._unasked[key]
-        self._awaited.pop(id, None)
-        if id in self._asked or (unasked and teaches and self._ask(flight)):
-            self._asked.discard(id)
-            tokens = ended.output_tokens if teaches else 0
-            self.link.report_answer(id, tokens, censored=ended.reason != "stop")
+        was_unsent = self._remove_unsent(state)
+        self._outstanding.pop(id, None)
+        is_natural = state.model.source == "real" and state.task.has_natural_length
+        tokens_to_learn = ended.output_tokens if is_natural else 0
+        # The predictor can only learn from a prompt that it has seen, so one is sent even now.
+        if id in self._sent_ids or (was_unsent and tokens_to_learn and self._send(state)):
+            self._sent_ids.discard(id)
+            self.client.report_answer(id, tokens_to_learn, censored=ended.reason != "stop")
+
+    def _remove_unsent(self, state: RequestState) -> bool:
+        """Takes a request out of the line for the predictor, and returns whether it was in it."""
+        key = state.request.account.key_account
+        states = self._unsent.get(key, {})
+        if states.pop(state.request.id, None) is None:
+            return False
+        if not states:
+            del self._unsent[key]
+        return True

@@ -1,162 +1,184 @@
-"""Carries what happens to each task to its listener, and to the run's events."""
+"""Turns the replicas' tokens into text for each request's listener, and publishes the run's events.
+
+The service calls three methods in turn. `add_tokens` detokenizes what a replica has sent.
+`publish_events` follows the dispatcher's events, by which requests start, pause and end.
+`notify_listeners` then hands each client its new text, or its result.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
-from scheduler.core.length_distribution import PRIOR_LENGTHS, LengthDistribution
-from scheduler.core.routing.conversations import PromptFingerprint, block_hashes
-from scheduler.errors import ModelError
-from scheduler.predictors import repetition_detection
-from scheduler.serving.registry.client_unloads import ClientUnloads
-from scheduler.serving.registry.model_registry import ModelRegistry
+from scheduler.core.length_distribution import LengthDistribution
+from scheduler.core.messages import AddRequest
+from scheduler.core.step_plan import KVPayload
+from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.replica_messages import NewTokens
-from scheduler.serving.requests.length_predictions import LengthPredictions
-from scheduler.serving.requests.request_state import RequestResult, RequestState, RequestUpdate
+from scheduler.serving.requests.request_state import (
+    RequestListener,
+    RequestState,
+    RequestUpdate,
+    rejection,
+)
 from scheduler.task import Task
 from scheduler.telemetry.event_bus import EventBus
 
-_PROGRESS_S = 0.2
-
-
-def _progress(moved: dict[int, RequestState], t: float) -> list[ev.Progress]:
-    advances = [flight.advance() for flight in moved.values()]
-    drafted = {row.id: stretches for row, stretches in advances if stretches}
-    rows = tuple(row for row, _ in advances)
-    return [ev.Progress(t=t, rows=rows, drafted=drafted)] if rows else []
+# The running requests' progress goes into the event stream at most this often.
+_PROGRESS_INTERVAL_S = 0.2
 
 
 class OutputProcessor:
-    """Only the service's thread calls it."""
+    """Owns the output of every request in flight. Only the service's thread may call it."""
 
-    def __init__(self, dispatcher: Dispatcher, listings: ModelRegistry, bus: EventBus) -> None:
-        self.live: dict[int, RequestState] = {}
-        self.guessing: LengthPredictions | None = None
-        self.unloads = ClientUnloads(dispatcher)
-        self._dispatcher = dispatcher
-        self._listings = listings
-        self._hub = bus
-        self._listeners: dict[int, Callable[[RequestUpdate], None]] = {}
-        self._updates: list[tuple[Callable[[RequestUpdate], None], RequestUpdate]] = []
-        self._grown: dict[int, RequestState] = {}
-        self._progress_s = 0.0
-
-    def submit(
-        self, arrival: ev.Arrived, task: Task, listener: Callable[[RequestUpdate], None]
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        bus: EventBus,
+        on_ended: Callable[[RequestState, ev.Ended, float], None],
     ) -> None:
-        sampling = task.sampling
-        dispatcher = self._dispatcher
-        try:
-            served_model = self._listings.catalog.model_for(task)
-        except ModelError:  # since its tokens were made
-            dispatcher.record_rejection(arrival, "unlisted")
-            self._updates.append(
-                (listener, RequestUpdate(result=RequestResult("rejected", "unlisted", 0)))
-            )
-            return
-        may_stop = sampling.grammar or sampling.stop or sampling.stop_tokens
-        known = task.input_ends or (sampling.ignore_eos and not may_stop)
-        scope = task.caller.cache_scope
-        talk = task.conversation
-        cached: PromptFingerprint | int = 0
-        if scope is not None and served_model.options.reuse_prefixes and not task.input_ends:
-            scope = f"{served_model.version} {scope}"
-            cached = PromptFingerprint(
-                scope, block_hashes(task.tokens), talk.key, talk.opening, talk.continues
-            )
-        lengths, by = (
-            (LengthDistribution.exactly(arrival.max_tokens), "declared")
-            if known
-            else (PRIOR_LENGTHS, "prior")
-        )
-        if refusal := dispatcher.submit(arrival, lengths, by, cached):
-            retry_s = refusal.retry_after_s
-            result = RequestResult(
-                "rejected", refusal.reason, len(task.tokens), retry_after_s=retry_s
-            )
-            self._updates.append((listener, RequestUpdate(result=result)))
-            return
-        flight = self.live[arrival.id] = RequestState(
-            task, arrival, dispatcher.requests[arrival.id], served_model
-        )
-        self.unloads.arrived(served_model.name)
-        self._listeners[arrival.id] = listener
-        self._updates.append((listener, RequestUpdate()))
-        if self.guessing and not known:
-            self.guessing.want(flight)
+        """`on_ended` is called with each request that ends, its last event and the time."""
+        self._dispatcher = dispatcher
+        self._bus = bus
+        self._on_ended = on_ended
+        self._states: dict[int, RequestState] = {}
+        self._with_new_tokens: dict[int, RequestState] = {}
+        self._queued_updates: list[tuple[RequestListener, RequestUpdate]] = []
+        self._last_progress_s = 0.0
 
-    def add(self, output: NewTokens) -> None:
-        if (flight := self.live.get(output.id)) is None:
-            return
-        checks = len(flight.tokens) // repetition_detection.CHECK_EVERY
-        flight.add(output)
-        self._grown[output.id] = flight
-        natural = flight.listing.source == "real" and not flight.task.has_forced_length
-        due = len(flight.tokens) // repetition_detection.CHECK_EVERY > checks and not flight.looping
-        if natural and due and repetition_detection.is_looping(flight.tokens):
-            flight.looping = True
-            endless = LengthDistribution.exactly(flight.request.max_tokens)
-            self._dispatcher.set_prediction(output.id, endless, "looping", self._hub.now())
+    @property
+    def requests(self) -> Mapping[int, RequestState]:
+        """The requests that have been admitted, and whose end has not yet been published."""
+        return self._states
 
-    def publish(self) -> bool:
-        """Publish the dispatcher's events, with progress. False if it had none."""
+    def add_request(
+        self, arrival: ev.Arrived, task: Task, model: ServedModel, listener: RequestListener
+    ) -> RequestState:
+        """Starts following an admitted request. An empty update tells its listener of that."""
+        request = self._dispatcher.requests[arrival.id]
+        state = RequestState(task, arrival, request, model, listener)
+        self._states[arrival.id] = state
+        self.queue_update(listener, RequestUpdate())
+        return state
+
+    def add_tokens(self, outputs: Iterable[NewTokens]) -> None:
+        """Detokenizes new tokens. Those of a request that has already ended are dropped."""
+        for output in outputs:
+            state = self._states.get(output.id)
+            if state is None:
+                continue
+            state.add_tokens(output)
+            self._with_new_tokens[output.id] = state
+            if state.detect_looping():
+                # An answer that only repeats itself will run to its limit, so it is ranked as such.
+                endless = LengthDistribution.exactly(state.request.max_tokens)
+                self._dispatcher.set_prediction(output.id, endless, "looping", self._bus.now())
+
+    def publish_events(self) -> bool:
+        """Publishes the dispatcher's new events, and returns whether there were any.
+
+        A `Progress` event with the answers' new text goes first. It covers the running requests
+        if it is due, and always those that have just been preempted or have ended.
+        """
         events = self._dispatcher.take_events()
-        now = self._hub.now()
-        moved: dict[int, RequestState] = {}
-        if self._dispatcher.view.running and now - self._progress_s >= _PROGRESS_S:
-            self._progress_s = now
-            moved = {id: self.live[id] for id in self._dispatcher.view.running}
-        ends = []
+        now = self._bus.now()
+        progressed: dict[int, RequestState] = {}
+        if self._dispatcher.running and now - self._last_progress_s >= _PROGRESS_INTERVAL_S:
+            self._last_progress_s = now
+            progressed = {id: self._states[id] for id in self._dispatcher.running}
+        endings = []
         for event in events:
             if not isinstance(event, ev.Started | ev.Prefilled | ev.Paused | ev.Ended):
                 continue
-            if (flight := self.live.get(event.id)) is None:
+            state = self._states.get(event.id)
+            if state is None:
                 continue
             if isinstance(event, ev.Ended):
-                ends.append(event)
+                endings.append(event)
             else:
-                flight.note(event)
+                state.apply_event(event)
             if isinstance(event, ev.Started):
-                moved.pop(event.id, None)
-            elif flight.tokens and not isinstance(event, ev.Prefilled):
-                moved[event.id] = flight
-        for ended in ends:
-            flight = self.live.pop(ended.id)
-            self.unloads.ended(flight.listing.name, flight.task.caller.tenant, now)
-            self._updates.append((self._listeners.pop(ended.id), flight.end(ended)))
-            if self.guessing:
-                self.guessing.settle(flight, ended)
-        self._hub.publish([*_progress(moved, events[0].t if events else now), *events])
+                progressed.pop(event.id, None)  # Its progress must not come before its start.
+            elif isinstance(event, ev.Paused | ev.Ended) and state.tokens:
+                progressed[event.id] = state
+        for ended in endings:
+            self._on_ended(self._finish(ended), ended, now)
+        progress = _progress_events(progressed.values(), events[0].t if events else now)
+        self._bus.publish([*progress, *events])
         return bool(events)
 
-    def turn_away(self, arrival: ev.Arrived, listener: Callable[[RequestUpdate], None]) -> None:
-        """One that came as the service ended."""
-        ended = ev.Ended(t=arrival.t, id=arrival.id, outcome="rejected", reason="shutdown")
-        self._hub.publish([arrival, ended])
-        result = RequestResult(ended.outcome, ended.reason, arrival.prompt_tokens)
-        self._updates.append((listener, RequestUpdate(result=result)))
+    def _finish(self, ended: ev.Ended) -> RequestState:
+        state = self._states.pop(ended.id)
+        self.queue_update(state.listener, state.finish(ended))
+        return state
 
-    def abandon(self, reason: str) -> None:
-        """End whatever is left, without the dispatcher, which may be what broke."""
-        self._hub.publish(self._dispatcher.take_events())
-        for id in list(self.live):
-            ended = ev.Ended(t=self._hub.now(), id=id, outcome="failed", reason=reason)
-            if id in self._hub.request_log.live:
-                self._hub.publish([ended])
-            self._updates.append((self._listeners.pop(id), self.live.pop(id).end(ended)))
+    def queue_update(self, listener: RequestListener, update: RequestUpdate) -> None:
+        """Keeps an update for `notify_listeners`, so that no client gets ahead of the events."""
+        self._queued_updates.append((listener, update))
 
-    def tell_listeners(self) -> None:
-        updates = self._updates
-        self._updates = []
-        now = self._hub.now()
-        for id, flight in self._grown.items():
-            if id in self.live and (update := flight.news(now)):
-                updates.append((self._listeners[id], update))
-        self._grown.clear()
+    def notify_listeners(self) -> None:
+        """Calls the listeners with the queued updates, and then with their answers' new text."""
+        updates = self._queued_updates
+        self._queued_updates = []
+        now = self._bus.now()
+        for id, state in self._with_new_tokens.items():
+            if id in self._states and (update := state.take_update(now)):
+                updates.append((state.listener, update))
+        self._with_new_tokens.clear()
         for listener, update in updates:
             try:
                 listener(update)
-            except Exception as error:  # the other listeners must still hear
-                self._hub.log("error", f"A listener failed: {type(error).__name__}")
+            except Exception as error:  # The other listeners must still be called.
+                self._bus.log("error", f"A listener failed: {type(error).__name__}")
+
+    def task_for(self, command: AddRequest) -> Task:
+        """Returns the task to send with a command, with its answer so far if it is migrating."""
+        state = self._states[command.spec.id]
+        if command.resume is None:
+            return state.task
+        return state.task_to_resume(with_kv=command.resume.kv_layout is not None)
+
+    def keep_kv_payloads(self, kv_payloads: Mapping[int, KVPayload]) -> None:
+        """Keeps migrating requests' KV cache contents until they are sent to their next replica."""
+        for id, payload in kv_payloads.items():
+            if id in self._states:
+                self._states[id].kv_payload = payload
+
+    def generated_tokens(self, id: int) -> int:
+        """Returns how many tokens a request has, which may be more than the dispatcher knows."""
+        return len(self._states[id].tokens)
+
+    def unfinished_ids_of_key(self, key_id: str) -> list[int]:
+        """Returns the ids of an API key's requests that the dispatcher has not yet ended."""
+        ids = self._dispatcher.requests
+        return [id for id in ids if self._states[id].task.caller.key_id == key_id]
+
+    def reject_after_shutdown(self, arrival: ev.Arrived, listener: RequestListener) -> None:
+        """Rejects a request that was still in the inbox when the service's loop ended."""
+        ended = ev.Ended(t=arrival.t, id=arrival.id, outcome="rejected", reason="shutdown")
+        self._bus.publish([arrival, ended])
+        self.queue_update(listener, rejection(ended.reason, arrival.prompt_tokens))
+
+    def fail_all(self, reason: str) -> None:
+        """Fails every remaining request without the dispatcher, which may be what broke."""
+        self._bus.publish(self._dispatcher.take_events())
+        for id in list(self._states):
+            ended = ev.Ended(t=self._bus.now(), id=id, outcome="failed", reason=reason)
+            if id in self._bus.request_log.live:
+                self._bus.publish([ended])
+            self._finish(ended)
+
+
+def _progress_events(states: Iterable[RequestState], t: float) -> list[ev.Progress]:
+    """Returns one event with these requests' progress, or none if there are no requests."""
+    rows = []
+    drafted = {}
+    for state in states:
+        row, drafted_spans = state.take_progress()
+        rows.append(row)
+        if drafted_spans:
+            drafted[row.id] = drafted_spans
+    if not rows:
+        return []
+    return [ev.Progress(t=t, rows=tuple(rows), drafted=drafted)]

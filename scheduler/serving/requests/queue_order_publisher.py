@@ -1,4 +1,8 @@
-"""Decides when the queue's order is worked out, so that a long queue costs a step no more."""
+"""Publishes the waiting requests' positions and estimated starts, for the console and `status`.
+
+Working out the order takes time in proportion to the queue's length. So the longer the queue, the
+less often all of it is ordered, and in between only its head is.
+"""
 
 from __future__ import annotations
 
@@ -6,66 +10,89 @@ import math
 import queue
 from concurrent.futures import Future
 
+from scheduler.core import events as ev
 from scheduler.core.dispatch.dispatcher import Dispatcher
-from scheduler.core.events import QueuePosition, Ranked
+from scheduler.telemetry.event_bus import EventBus
 
-SOONEST_S = 0.25
-_CHANGED_S = 0.5
-_UNCHANGED_S = 2.0
-_HEAD = 64  # more than a screen shows
-# Seconds between orderings of the whole queue, for each request in it.
-_UNASKED_S = 0.01
-_ASKED_S = 0.001
+# The order is published this often while requests come and go.
+_CHANGED_INTERVAL_S = 0.5
+# It is published this often otherwise, since the estimated starts move with time.
+_UNCHANGED_INTERVAL_S = 2.0
+# The head of the queue is this many requests, which is more than a screen shows.
+_HEAD_LENGTH = 64
+# Each waiting request adds this much to the time between two publications of the whole queue.
+_WHOLE_INTERVAL_S_PER_REQUEST = 0.01
+# Callers of `request_order` get a new order at most this often.
+_MIN_QUERY_INTERVAL_S = 0.25
+# Each waiting request adds this much to how long those callers are given the same order.
+_QUERY_REUSE_S_PER_REQUEST = 0.001
+
+QueueOrder = tuple[ev.QueuePosition, ...]
 
 
 class QueueOrderPublisher:
-    """Published ranges are judged and learned from, so no asker changes when they are made."""
+    """Decides when the queue's order is worked out, both for `Ranked` events and on request.
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    A published estimate is later compared with the true start, and the estimator learns from that.
+    So queries are answered separately, and never change when or what the service publishes.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, bus: EventBus) -> None:
+        # Whether the last event listed any request, so that another must follow to clear it.
+        self.shows_waiting_requests = False
         self._dispatcher = dispatcher
-        self._changed = self._shown = False
-        self._head_s = self._whole_s = self._answered_s = -math.inf
-        self._askers: queue.SimpleQueue[Future[tuple[QueuePosition, ...]]] = queue.SimpleQueue()
-        self._answer: tuple[QueuePosition, ...] = ()
+        self._bus = bus
+        self._has_changed = False
+        self._published_s = -math.inf
+        self._published_whole_s = -math.inf
+        self._queries: queue.SimpleQueue[Future[QueueOrder]] = queue.SimpleQueue()
+        self._queried_order: QueueOrder = ()
+        self._queried_s = -math.inf
 
-    @property
-    def wanted(self) -> bool:
-        return self._shown
+    def request_order(self) -> Future[QueueOrder]:
+        """Returns a future for the whole queue's order. Only this method is safe on any thread."""
+        order = Future[QueueOrder]()
+        self._queries.put(order)
+        return order
 
-    def ask(self) -> Future[tuple[QueuePosition, ...]]:
-        """The one call that any thread may make."""
-        self._askers.put(answer := Future[tuple[QueuePosition, ...]]())
-        return answer
+    def mark_changed(self) -> None:
+        self._has_changed = True
 
-    def note_change(self) -> None:
-        self._changed = True
+    def refresh_now(self) -> None:
+        """Makes the whole order due at once, so that the operator sees what an action did."""
+        self._has_changed = True
+        self._published_s = -math.inf
+        self._published_whole_s = -math.inf
 
-    def hurry(self) -> None:
-        """The operator has reordered the queue, and should see it at once."""
-        self._changed = True
-        self._head_s = self._whole_s = -math.inf
-
-    def due(self, now: float) -> Ranked | None:
-        waiting = len(self._dispatcher.requests) - len(self._dispatcher.view.running)
-        self._answer_askers(now, waiting)
-        if now - self._head_s < (_CHANGED_S if self._changed else _UNCHANGED_S):
-            return None
-        self._changed = False
-        if not waiting and not self._shown:
-            return None
-        whole = waiting <= _HEAD or now - self._whole_s >= waiting * _UNASKED_S
-        places = self._dispatcher.queue_positions(now, None if whole else _HEAD, quoted=True)
-        self._whole_s = now if whole else self._whole_s
-        self._head_s = now
-        self._shown = bool(places)
-        return Ranked(t=now, places=places, head_only=not whole)
-
-    def _answer_askers(self, now: float, waiting: int) -> None:
-        if self._askers.empty() or now - self._answered_s < SOONEST_S:
+    def publish_if_due(self) -> None:
+        """Answers any queries, and publishes a `Ranked` event if one is due."""
+        now = self._bus.now()
+        waiting = self._dispatcher.waiting_count
+        self._answer_queries(now, waiting)
+        interval_s = _CHANGED_INTERVAL_S if self._has_changed else _UNCHANGED_INTERVAL_S
+        if now - self._published_s < interval_s:
             return
-        if now - self._answered_s >= waiting * _ASKED_S:
-            self._answer = self._dispatcher.queue_positions(now, None, quoted=False)
-            self._answered_s = now
-        while not self._askers.empty():
-            if (asker := self._askers.get()).set_running_or_notify_cancel():
-                asker.set_result(self._answer)
+        self._has_changed = False
+        if not waiting and not self.shows_waiting_requests:
+            return
+        is_whole_due = now - self._published_whole_s >= waiting * _WHOLE_INTERVAL_S_PER_REQUEST
+        head_only = waiting > _HEAD_LENGTH and not is_whole_due
+        limit = _HEAD_LENGTH if head_only else None
+        positions = self._dispatcher.queue_positions(now, limit, quoted=True)
+        self._published_s = now
+        if not head_only:
+            self._published_whole_s = now
+        self.shows_waiting_requests = bool(positions)
+        self._bus.publish([ev.Ranked(t=now, places=positions, head_only=head_only)])
+
+    def _answer_queries(self, now: float, waiting: int) -> None:
+        age_s = now - self._queried_s
+        if self._queries.empty() or age_s < _MIN_QUERY_INTERVAL_S:
+            return
+        if age_s >= waiting * _QUERY_REUSE_S_PER_REQUEST:
+            self._queried_order = self._dispatcher.queue_positions(now, None, quoted=False)
+            self._queried_s = now
+        while not self._queries.empty():
+            query = self._queries.get()
+            if query.set_running_or_notify_cancel():
+                query.set_result(self._queried_order)

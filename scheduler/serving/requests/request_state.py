@@ -1,4 +1,4 @@
-"""A task between its acceptance and its end: its text so far, and what its listener hears."""
+"""One request's output so far, and the updates and the result that its client receives."""
 
 from __future__ import annotations
 
@@ -9,174 +9,223 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
-from scheduler.core.request import Request
+from scheduler.core.request import DispatcherRequest
 from scheduler.core.step_plan import KVPayload, Logprob
+from scheduler.predictors import repetition_detection
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.replica_messages import NewTokens
 from scheduler.serving.requests.detokenizer import Detokenizer
 from scheduler.task import Task
 
 _NO_DRAFTS = ev.DraftStats()
-_MOST_UNSENT_TOKENS = 128
+# The API gets an update after this many tokens even if it is not streaming them, so that it can
+# charge the answer to its key's rate limit as the answer grows.
+_MAX_UNSENT_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)
 class RequestResult:
+    """How a request ended, with its token counts and timings."""
+
     outcome: ev.Outcome
     reason: str
     prompt_tokens: int
     output_tokens: int = 0
-    cached_tokens: int = 0
-    wait_s: float = 0.0
-    service_s: float = 0.0
-    retry_after_s: float = 0.0
-    stop_string: str = ""  # the stop string that ended it
-    embeddings: Sequence[bytes] = ()  # of float32, one for each input
+    cached_tokens: int = 0  # The prompt tokens that were found in the prefix cache.
+    wait_s: float = 0.0  # The time since its first byte that the request was not running.
+    service_s: float = 0.0  # The time that it was running.
+    retry_after_s: float = 0.0  # When to try again after a rejection, or 0 if that is unknown.
+    stop_string: str = ""  # The stop string that ended the answer, if one did.
+    embeddings: Sequence[bytes] = ()  # One float32 vector for each input.
     drafts: ev.DraftStats = _NO_DRAFTS
 
 
 @dataclass(frozen=True, slots=True)
 class RequestUpdate:
-    """The first is empty and says that the task was accepted. The last has the result."""
+    """What a request has produced since its previous update.
 
-    texts: Sequence[str] = ()  # what each token set free, and last of all what was held back
+    An admitted request's first update is empty. Every request's last update has the `result`.
+    """
+
+    # The text that each token released. The last update adds any text that was still held back.
+    texts: Sequence[str] = ()
     tokens: Sequence[int] = ()
     logprobs: Sequence[Logprob] = ()
     result: RequestResult | None = None
-    # So far:
+    # These three are totals for the request so far.
     cached_tokens: int = 0
-    prompt_s: float = 0.0
-    answer_s: float = 0.0
+    prompt_s: float = 0.0  # The time spent on prefill.
+    answer_s: float = 0.0  # The time spent on decoding.
 
     @property
     def text(self) -> str:
         return "".join(self.texts)
 
 
-Listener = Callable[[int, RequestUpdate], None]  # by the task's place among those submitted with it
+# Receives the updates of tasks that were submitted together, each with its task's index.
+Listener = Callable[[int, RequestUpdate], None]
+# Receives the updates of one request.
+RequestListener = Callable[[RequestUpdate], None]
+
+
+def rejection(reason: str, prompt_tokens: int, retry_after_s: float = 0.0) -> RequestUpdate:
+    """Returns the only update that a rejected request gets."""
+    result = RequestResult("rejected", reason, prompt_tokens, retry_after_s=retry_after_s)
+    return RequestUpdate(result=result)
 
 
 class RequestState:
+    """The service's record of one request's output, from its admission to its end.
+
+    New text has two readers, which take it at different rates: the client's listener, through
+    `take_update`, and the event stream, through `take_progress`.
+    """
+
     def __init__(
-        self, task: Task, arrival: ev.Arrived, request: Request, served_model: ServedModel
+        self,
+        task: Task,
+        arrival: ev.Arrived,
+        request: DispatcherRequest,
+        model: ServedModel,
+        listener: RequestListener,
     ) -> None:
         self.task = task
-        self.request = request
-        self.listing = served_model
+        self.request = request  # The dispatcher owns this, and it is only read here.
+        self.model = model
+        self.listener = listener
         self.tokens: list[int] = []
-        self.cached_tokens = 0
-        self.looping = False
-        self.parcel: KVPayload | None = None  # while it moves
-        self._came_s = arrival.t - arrival.before_s
-        self._answer = Detokenizer(task, served_model.codec)
-        self._unsent: list[str] = []
-        self._unshown = ""
-        self._drafted: list[tuple[int, int]] = []  # stretches of that
-        self._vectors: list[bytes] = []
-        self._sent = 0  # tokens
-        self._served_s = 0.0
-        self._runs_since_s = math.inf
-        self._prompt_s: float | None = None
-        self._logprobs: list[Logprob] = []
+        self.is_looping = False
+        self.kv_payload: KVPayload | None = None  # This is set while the request is migrating.
+        self._detokenizer = Detokenizer(task, model.codec)
+        self._embeddings: list[bytes] = []
+        self._cached_tokens = 0
+        self._looping_checks = 0
 
-    def add(self, output: NewTokens) -> None:
+        # What the listener has yet to get.
+        self._sent_tokens = 0
+        self._unsent_texts: list[str] = []
+        self._unsent_logprobs: list[Logprob] = []
+
+        # What the event stream has yet to get, and the spans of it that were accepted drafts.
+        self._unpublished_text = ""
+        self._drafted_spans: list[tuple[int, int]] = []
+
+        self._first_byte_s = arrival.t - arrival.before_s
+        self._service_before_s = 0.0  # The time that the request ran before its last preemption.
+        self._running_since_s = math.inf
+        self._prefill_s: float | None = None
+
+    def add_tokens(self, output: NewTokens) -> None:
         self.tokens += output.tokens
-        self._logprobs += output.logprobs
-        self._vectors += output.embeddings
-        self._grow([self._answer.add((token,)) for token in output.tokens], {*output.drafted})
+        self._unsent_logprobs += output.logprobs
+        self._embeddings += output.embeddings
+        texts = [self._detokenizer.add((token,)) for token in output.tokens]
+        self._add_texts(texts, {*output.drafted})
 
-    def resumed(self, with_state: bool) -> Task:
-        """For another replica. Inputs that it embeds are all read again."""
-        parcel = self.parcel
-        self.parcel = None
-        self._vectors = []
-        return replace(
-            self.task, resumed_tokens=tuple(self.tokens), kv_payload=parcel if with_state else None
-        )
+    def _add_texts(self, texts: list[str], drafted: Container[int] = ()) -> None:
+        for index, text in enumerate(texts):
+            visible = self._detokenizer.to_visible_text(text)
+            start = len(self._unpublished_text)
+            self._unpublished_text += visible
+            # A chat's output parser needs the placeholders of the special tokens.
+            self._unsent_texts.append(text if self.task.is_chat else visible)
+            if index in drafted and visible:
+                if self._drafted_spans and self._drafted_spans[-1][1] == start:
+                    start = self._drafted_spans.pop()[0]
+                self._drafted_spans.append((start, len(self._unpublished_text)))
 
-    def news(self, now: float) -> RequestUpdate | None:
-        """What its listener should hear now.
+    def detect_looping(self) -> bool:
+        """Returns True once, when the answer is first found to be repeating itself."""
+        checks_due = len(self.tokens) // repetition_detection.CHECK_EVERY
+        if checks_due == self._looping_checks or self.is_looping:
+            return False
+        self._looping_checks = checks_due
+        if self.model.source == "real" and not self.task.has_forced_length:
+            self.is_looping = repetition_detection.is_looping(self.tokens)
+        return self.is_looping
 
-        The API hears of every answer as it grows, so that it can hold a key to its limits.
-        """
-        has_text = self.task.streams and any(self._unsent)
-        overdue = len(self.tokens) - self._sent >= _MOST_UNSENT_TOKENS
-        due = has_text or (overdue and self.task.caller.origin == "api")
-        return self._update(now, None) if due else None
-
-    def note(self, event: ev.Started | ev.Prefilled | ev.Paused) -> None:
+    def apply_event(self, event: ev.Started | ev.Prefilled | ev.Paused) -> None:
+        """Updates the request's timings and its count of cached tokens."""
         if isinstance(event, ev.Started):
-            self.cached_tokens = self.cached_tokens or event.cached_tokens
-            self._runs_since_s = event.t
+            self._cached_tokens = self._cached_tokens or event.cached_tokens
+            self._running_since_s = event.t
         elif isinstance(event, ev.Paused):
-            self._served_s = self._service_s(event.t)
-            self._runs_since_s = math.inf
+            self._service_before_s = self._service_s(event.t)
+            self._running_since_s = math.inf
             if event.reason in ("lost", "replica") and not self.tokens:
-                self.cached_tokens = 0
-        elif self._prompt_s is None:
-            self._prompt_s = self._service_s(event.t)
+                self._cached_tokens = 0  # The cache hit was lost before it was of any use.
+        elif self._prefill_s is None:
+            self._prefill_s = self._service_s(event.t)
 
     def _service_s(self, now: float) -> float:
-        return self._served_s + max(0.0, now - self._runs_since_s)
+        return self._service_before_s + max(0.0, now - self._running_since_s)
 
-    def advance(self) -> tuple[ev.ProgressRow, ev.TextSpans]:
-        shown = self._unshown
-        drafted = tuple(self._drafted)
-        self._unshown = ""
-        self._drafted = []
-        private = self.task.caller.origin == "api"
-        generated = len(self.tokens)
-        # Tokens come more often than tallies do.
-        computed = self.request.computed + max(0, generated - self.request.generated)
-        return ev.ProgressRow(self.request.id, computed, generated, shown, private), drafted
+    def take_update(self, now: float) -> RequestUpdate | None:
+        """Returns the update that is due to the listener, if there is one."""
+        has_text_to_stream = self.task.streams and any(self._unsent_texts)
+        is_overdue = len(self.tokens) - self._sent_tokens >= _MAX_UNSENT_TOKENS
+        if has_text_to_stream or (is_overdue and self.task.caller.origin == "api"):
+            return self._make_update(now, None)
+        return None
 
-    def end(self, ended: ev.Ended) -> RequestUpdate:
-        if held := self._answer.finish():
-            self._grow([held])
-        request = self.request
-        reason = ended.reason
-        if reason == "stop" and self._answer.ended_by_line_limit:
-            reason = "length"
-        elif (
-            reason == "length" and self._answer.stop_string
-        ):  # It was in text that was still held back.
-            reason = "stop"
-        return self._update(
-            ended.t,
-            RequestResult(
-                ended.outcome,
-                reason,
-                request.prompt_tokens,
-                ended.output_tokens,
-                self.cached_tokens,
-                wait_s=max(0.0, ended.t - self._came_s - request.service_s),
-                service_s=request.service_s,
-                retry_after_s=ended.retry_after_s,
-                stop_string=self._answer.stop_string,
-                embeddings=self._vectors,
-                drafts=ended.drafts or _NO_DRAFTS,
-            ),
-        )
-
-    def _grow(self, texts: list[str], drafted: Container[int] = ()) -> None:
-        for place, text in enumerate(texts):
-            plain = self._answer.plain(text)
-            start = len(self._unshown)
-            self._unshown += plain
-            self._unsent.append(text if self.task.is_chat else plain)
-            if place in drafted and plain:
-                if self._drafted and self._drafted[-1][1] == start:
-                    start = self._drafted.pop()[0]
-                self._drafted.append((start, len(self._unshown)))
-
-    def _update(self, now: float, result: RequestResult | None) -> RequestUpdate:
+    def _make_update(self, now: float, result: RequestResult | None) -> RequestUpdate:
         service_s = self._service_s(now)
-        prompt_s = service_s if self._prompt_s is None else self._prompt_s
-        so_far = (self.cached_tokens, prompt_s, max(0.0, service_s - prompt_s))
+        prefill_s = service_s if self._prefill_s is None else self._prefill_s
         update = RequestUpdate(
-            self._unsent, self.tokens[self._sent :], self._logprobs, result, *so_far
+            self._unsent_texts,
+            self.tokens[self._sent_tokens :],
+            self._unsent_logprobs,
+            result,
+            self._cached_tokens,
+            prefill_s,
+            max(0.0, service_s - prefill_s),
         )
-        self._unsent = []
-        self._logprobs = []
-        self._sent = len(self.tokens)
+        self._unsent_texts = []
+        self._unsent_logprobs = []
+        self._sent_tokens = len(self.tokens)
         return update
+
+    def take_progress(self) -> tuple[ev.ProgressRow, ev.TextSpans]:
+        """Returns the request's row for a `Progress` event, and the drafted spans of its text."""
+        request = self.request
+        generated = len(self.tokens)
+        # Tokens arrive more often than the stats from which the dispatcher takes its counts.
+        computed = request.computed + max(0, generated - request.generated)
+        is_private = self.task.caller.origin == "api"
+        row = ev.ProgressRow(request.id, computed, generated, self._unpublished_text, is_private)
+        drafted_spans = tuple(self._drafted_spans)
+        self._unpublished_text = ""
+        self._drafted_spans = []
+        return row, drafted_spans
+
+    def task_to_resume(self, with_kv: bool) -> Task:
+        """Returns the task from which another replica continues this request."""
+        kv_payload = self.kv_payload if with_kv else None
+        self.kv_payload = None
+        self._embeddings = []  # An embedding request starts again from its first input.
+        return replace(self.task, resumed_tokens=tuple(self.tokens), kv_payload=kv_payload)
+
+    def finish(self, ended: ev.Ended) -> RequestUpdate:
+        """Returns the last update, with the rest of the text and the request's result."""
+        if held_back := self._detokenizer.finish():
+            self._add_texts([held_back])
+        reason = ended.reason
+        if reason == "stop" and self._detokenizer.ended_by_line_limit:
+            reason = "length"
+        elif reason == "length" and self._detokenizer.stop_string:
+            reason = "stop"  # The stop string was in text that was still held back.
+        request = self.request
+        result = RequestResult(
+            ended.outcome,
+            reason,
+            request.prompt_tokens,
+            ended.output_tokens,
+            self._cached_tokens,
+            wait_s=max(0.0, ended.t - self._first_byte_s - request.service_s),
+            service_s=request.service_s,
+            retry_after_s=ended.retry_after_s,
+            stop_string=self._detokenizer.stop_string,
+            embeddings=self._embeddings,
+            drafts=ended.drafts or _NO_DRAFTS,
+        )
+        return self._make_update(ended.t, result)

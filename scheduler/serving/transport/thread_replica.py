@@ -1,32 +1,31 @@
-"""A replica in this process: a thread that loads the first model, and then works."""
+"""Runs a replica's worker on a thread of this process."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 
 from scheduler.errors import describe_error
-from scheduler.serving.replica_messages import CommandBatch, ReplicaMessage, ReplicaStopped
-from scheduler.serving.worker.worker import Inbox, Worker, WorkerConfig
+from scheduler.serving.replica_messages import CommandBatch, ReplicaStopped, SendToService
+from scheduler.serving.worker.worker import Worker, WorkerConfig, WorkerInbox
 
 
 class ThreadReplica:
-    def __init__(
-        self, recipe: WorkerConfig, name: str, tell: Callable[[ReplicaMessage], None]
-    ) -> None:
-        self._recipe = recipe
+    """A replica whose worker thread starts at once. Messages are passed without being copied."""
+
+    def __init__(self, config: WorkerConfig, name: str, send_to_service: SendToService) -> None:
+        self._config = config
         self._name = name
-        self._tell = tell
-        self._inbox = Inbox()
+        self._send_to_service = send_to_service
+        self._inbox = WorkerInbox()
         threading.Thread(target=self._run, name="worker", daemon=True).start()
 
-    def send(self, errand: CommandBatch) -> None:
-        self._inbox.put(errand)
+    def send(self, batch: CommandBatch) -> None:
+        self._inbox.put(batch)
 
     def _run(self) -> None:
         cause = ""
         try:
-            Worker(self._name, self._recipe, self._inbox, self._tell).run()
-        except Exception as error:  # whatever it was, no client may be left waiting
+            Worker(self._name, self._config, self._inbox, self._send_to_service).run()
+        except Exception as error:  # Whatever went wrong, no client may be left waiting.
             cause = describe_error(error)
-        self._tell(ReplicaStopped(cause))
+        self._send_to_service(ReplicaStopped(cause))

@@ -1,4 +1,8 @@
-"""Has a draft model write drafts, where that pays."""
+"""Proposes speculative drafts with a small draft model, and learns how often they are accepted.
+
+A draft token's chance of acceptance is learned for each request, by how confident the draft model
+was of that token. A draft grows one token at a time for as long as its chance stays high enough.
+"""
 
 from __future__ import annotations
 
@@ -9,78 +13,113 @@ from scheduler.backends.interface import Drafter
 from scheduler.core.spec_decode.acceptance_rates import AcceptanceRates
 from scheduler.core.spec_decode.draft_lengths import DraftCandidate, DraftChoice
 
-# A kind of guess is how sure the draft model was, in fifths. The last is any, before it is made.
-_PRIORS = (0.2, 0.35, 0.5, 0.7, 0.9, 0.7)
-_ANY = 5
-_DEEPEST = 12
-_READ_IN_PASSING = 4  # tokens, with the first guess
-_KEPT = 0.97  # of the usual odds, at each answer's end
+# Acceptance rates are kept for this many equal bins of the draft model's confidence.
+_CONFIDENCE_BINS = 5
+# One more rate covers every token, for planning a draft before its confidence is known.
+_ANY_CONFIDENCE = _CONFIDENCE_BINS
+# The rates that are assumed at first: one for each bin, and then the overall one.
+_PRIOR_RATES = (0.2, 0.35, 0.5, 0.7, 0.9, 0.7)
+# The rates shared by all requests keep this much of their weight each time an answer ends.
+_RATE_DECAY = 0.97
+# No draft is longer than this, since each token takes a step of the draft model.
+_MAX_DRAFT_LENGTH = 12
+# A draft goes on while its chance is at least this share of the one that its plan assumed.
+_MIN_SHARE_OF_PLANNED_CHANCE = 0.9
+# The draft model can read this many tokens that it has missed along with its first proposal.
+_MAX_UNREAD_TOKENS = 4
 
-Draft = tuple[list[int], list[float]]  # tokens, and each one's chance with all before it
+# A draft's tokens, and for each the chance that it is accepted along with all those before it.
+Draft = tuple[list[int], list[float]]
 
 
 class DraftModelProposer:
+    """Drives the draft model for one target model's requests."""
+
     def __init__(self) -> None:
-        self._usual = AcceptanceRates(_PRIORS)
-        self._odds: dict[int, AcceptanceRates] = {}
-        self._guessed: dict[int, list[tuple[int, int]]] = {}  # in this step, each with its kind
-        self.spent_s: dict[int, float] = {}  # on each, in this step
+        self._shared_rates = AcceptanceRates(_PRIOR_RATES)
+        self._rates: dict[int, AcceptanceRates] = {}
+        # For the current step: each proposed token with its confidence bin, and the time taken.
+        self._proposed: dict[int, list[tuple[int, int]]] = {}
+        self._spent_s: dict[int, float] = {}
 
-    def chance(self, id: int) -> float:
-        if id not in self._odds:
-            self._odds[id] = AcceptanceRates(self._usual)
-        return self._odds[id].chances[_ANY]
+    def acceptance_rate(self, id: int) -> float:
+        """Returns the chance that the draft model gets a request's next token right."""
+        if id not in self._rates:
+            self._rates[id] = AcceptanceRates(self._shared_rates)
+        return self._rates[id].chances[_ANY_CONFIDENCE]
 
-    def prospect(self, id: int, most: int, context: int) -> DraftCandidate:
-        chance = self.chance(id)
-        chances = [chance**n for n in range(1, 1 + min(most, _DEEPEST))]
-        return DraftCandidate(chances, context, needs_draft_model=True, max_length=most)
+    def candidate(self, id: int, max_length: int, context: int) -> DraftCandidate:
+        """Describes the draft that a request could get, without running the draft model."""
+        rate = self.acceptance_rate(id)
+        chances = [rate**length for length in range(1, 1 + min(max_length, _MAX_DRAFT_LENGTH))]
+        return DraftCandidate(chances, context, needs_draft_model=True, max_length=max_length)
 
-    def write(
+    def propose(
         self,
         drafter: Drafter,
         choice: DraftChoice,
         unread: Mapping[int, int],
-        most: Mapping[int, int],
-        worth_s: Callable[[int], float],
-        within_s: float,
+        max_lengths: Mapping[int, int],
+        expected_saving_s: Callable[[int], float],
+        budget_s: float,
     ) -> dict[int, Draft]:
-        """For those in `unread` that the `choice` gave a draft. One that the model is behind with
-        is read instead, if the rest of its answer is `worth_s` the reading."""
-        chosen = [id for id in choice.lengths if id in unread]
-        behind = [id for id in chosen if unread[id] > _READ_IN_PASSING]
-        began = perf_counter()
-        if repaying := [id for id in behind if drafter.cost.prompt_s(unread[id]) < worth_s(id)]:
-            affordable = int(within_s / max(drafter.cost.prefill_s, 1e-9))
-            nearest = min(repaying, key=unread.__getitem__)
-            drafter.prefill(nearest, max(_READ_IN_PASSING, affordable))
-            self.spent_s = {nearest: perf_counter() - began}
-            return {}  # that has taken the step's allowance
-        guesses: dict[int, Draft] = {id: ([], []) for id in chosen if id not in behind}
-        drafts = {id: tokens for id, (tokens, _) in guesses.items()}
-        while drafts:
-            found = drafter.propose(drafts)
-            drafts = {}
-            for id, (token, sureness) in found.items():
-                tokens, chances = guesses[id]
-                kind = min(_ANY - 1, int(sureness * _ANY)) if sureness > 0 else 0
-                self._guessed.setdefault(id, []).append((token, kind))
-                tokens.append(token)
-                chances.append(self._odds[id].chances[kind] * (chances[-1] if chances else 1))
-                # It goes on while the next token is as likely as the last that was planned for.
-                planned = self.chance(id) ** (choice.lengths[id] - 1)
-                if chances[-1] >= 0.9 * planned and len(tokens) < min(most[id], _DEEPEST):
-                    drafts[id] = tokens
-        self.spent_s = {id: (perf_counter() - began) / len(guesses) for id in guesses}
-        return guesses
+        """Returns drafts for the requests that are both in `unread` and given a length by `choice`.
 
-    def note(self, id: int, tokens: list[int]) -> None:
-        for (guess, kind), token in zip(self._guessed.pop(id, ()), tokens, strict=False):
-            self._odds[id].record(kind, guess == token)
-            self._odds[id].record(_ANY, guess == token)
-            if guess != token:
+        `unread` says how many of each request's tokens the draft model has yet to see. If it is far
+        behind on a request whose `expected_saving_s` repays catching up, then this step's
+        `budget_s` goes to that prefill, and there are no drafts.
+        """
+        began_s = perf_counter()
+        chosen = [id for id in choice.lengths if id in unread]
+        behind = [id for id in chosen if unread[id] > _MAX_UNREAD_TOKENS]
+        repaying = [
+            id for id in behind if drafter.cost.prompt_s(unread[id]) < expected_saving_s(id)
+        ]
+        if repaying:
+            nearest = min(repaying, key=lambda id: unread[id])
+            affordable_tokens = int(budget_s / max(drafter.cost.prefill_s, 1e-9))
+            drafter.prefill(nearest, max(_MAX_UNREAD_TOKENS, affordable_tokens))
+            self._spent_s = {nearest: perf_counter() - began_s}
+            return {}
+        drafts: dict[int, Draft] = {id: ([], []) for id in chosen if id not in behind}
+        growing = {id: tokens for id, (tokens, _) in drafts.items()}
+        while growing:
+            proposals = drafter.propose(growing)
+            growing = {}
+            for id, (token, confidence) in proposals.items():
+                tokens, chances = drafts[id]
+                confidence_bin = _confidence_bin(confidence)
+                self._proposed.setdefault(id, []).append((token, confidence_bin))
+                chance_so_far = chances[-1] if chances else 1.0
+                tokens.append(token)
+                chances.append(chance_so_far * self._rates[id].chances[confidence_bin])
+                planned_chance = self.acceptance_rate(id) ** (choice.lengths[id] - 1)
+                is_likely = chances[-1] >= _MIN_SHARE_OF_PLANNED_CHANCE * planned_chance
+                if is_likely and len(tokens) < min(max_lengths[id], _MAX_DRAFT_LENGTH):
+                    growing[id] = tokens
+        self._spent_s = {id: (perf_counter() - began_s) / len(drafts) for id in drafts}
+        return drafts
+
+    def take_spent_s(self, id: int) -> float:
+        """Returns a request's share of the draft model's time in the current step."""
+        return self._spent_s.pop(id, 0.0)
+
+    def record_tokens(self, id: int, tokens: list[int]) -> None:
+        """Compares a request's draft with its true tokens, up to the first that differs."""
+        proposed = self._proposed.pop(id, ())
+        for (draft_token, confidence_bin), token in zip(proposed, tokens, strict=False):
+            is_accepted = draft_token == token
+            self._rates[id].record(confidence_bin, is_accepted)
+            self._rates[id].record(_ANY_CONFIDENCE, is_accepted)
+            if not is_accepted:
                 break
 
-    def forget(self, id: int) -> None:
-        if self._odds.pop(id, None) is not None:
-            self._usual.decay(_KEPT)
+    def remove_request(self, id: int) -> None:
+        if self._rates.pop(id, None) is not None:
+            self._shared_rates.decay(_RATE_DECAY)
+
+
+def _confidence_bin(confidence: float) -> int:
+    if confidence > 0:  # This also keeps a NaN out.
+        return min(_CONFIDENCE_BINS - 1, int(confidence * _CONFIDENCE_BINS))
+    return 0

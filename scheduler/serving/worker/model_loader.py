@@ -1,4 +1,4 @@
-"""Loads a replica's models in the background, and gives up on a load that does not return.
+"""Loads a replica's models on background threads, and gives up on a load that does not return.
 
 A thread cannot be ended from outside. So a load that is given up keeps its engine, and frees it if
 it ever returns. Until then, its model is not loaded again.
@@ -12,125 +12,131 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 
 from scheduler.core.settings import Settings
 from scheduler.errors import InferQueueError, describe_error
 from scheduler.serving.registry.catalog import ServedModel
-from scheduler.serving.replica_messages import ModelLoadFailed, ReplicaMessage, StuckLoadReturned
+from scheduler.serving.replica_messages import ModelLoadFailed, SendToService, StuckLoadReturned
 from scheduler.serving.worker.model_runner import ModelRunner
 
-# A load may take this long, and also the time to read its weights from a slow network disk.
+# A load may take this long, plus the time to read its weights at the rate below.
 LOAD_LIMIT_S = 60.0
+# This is the rate of a slow network disk.
 _SLOWEST_BYTES_PER_S = 25e6
 
 
 def load_model(
-    replica: str, served_model: ServedModel, settings: Settings, berth: ModelRunner | None = None
+    replica: str, model: ServedModel, settings: Settings, runner: ModelRunner | None = None
 ) -> tuple[ModelRunner, float]:
-    """Loads a model, or loads it again into its `berth`, and returns how long that took.
+    """Loads a model on this thread, and returns its runner and how long the load took.
 
-    The time leaves out warming up, which happens only once.
+    A model that was loaded before is loaded back into its `runner`. The time leaves out the
+    warm-up, which only the first load has.
     """
-    _refuse_changed_files(served_model)
-    began = time.perf_counter()
-    is_new = berth is None
-    if berth is None:
-        berth = ModelRunner(replica, served_model, settings)
+    _refuse_changed_files(model)
+    began_s = time.perf_counter()
+    is_first_load = runner is None
+    if runner is None:
+        runner = ModelRunner(replica, model, settings)
     else:
-        berth.engine.reload()
-    took_s = time.perf_counter() - began
+        runner.engine.reload()
+    load_s = time.perf_counter() - began_s
     try:
-        _refuse_changed_files(served_model)
-        served_model.files.note_loaded()
-        if is_new:
-            berth.warm_up()
+        _refuse_changed_files(model)
+        model.files.note_loaded()  # From now on there is cached state that a change would spoil.
+        if is_first_load:
+            runner.warm_up()
     except BaseException:
-        berth.engine.unload()
+        runner.engine.unload()
         raise
-    return berth, took_s
+    return runner, load_s
 
 
-def _refuse_changed_files(served_model: ServedModel) -> None:
-    if served_model.files.check_for_change():
+def _refuse_changed_files(model: ServedModel) -> None:
+    if model.files.check_for_change():
         raise InferQueueError("Its files were changed or removed after it was opened.")
 
 
 @dataclass(eq=False)
-class _Load:
+class BackgroundLoad:
+    """A load on its own thread. It is put in the worker's inbox once `result` is set."""
+
     model: str
-    berth: ModelRunner | None  # It has one if it was loaded before.
-    unloading_s: float
+    runner: ModelRunner | None  # The model's runner, if it has been loaded before.
+    unload_s: float  # The time spent unloading other models to make room for this one.
     result: Future[tuple[ModelRunner, float]] = field(default_factory=Future)
     began_s: float = field(default_factory=time.monotonic)
     limit_s: float = math.inf
 
 
 class ModelLoader:
-    """Only the worker's thread calls it. `post` has that thread do something between two steps."""
+    """Starts and times a worker's background loads. Only the worker's thread may call it."""
 
     def __init__(
         self,
         replica: str,
-        find: Callable[[str], ServedModel],
+        find_model: Callable[[str], ServedModel],
         settings: Settings,
-        post: Callable[[Callable[[], None]], None],
-        tell: Callable[[ReplicaMessage], None],
-        on_loaded: Callable[[str, ModelRunner, float], None],
+        on_returned: Callable[[BackgroundLoad], None],
+        send: SendToService,
     ) -> None:
+        """`on_returned` runs on a load's thread, and must have the worker's call `finish`."""
         self._replica = replica
-        self._find = find
+        self._find_model = find_model
         self._settings = settings
-        self._post = post
-        self._tell = tell
-        self._on_loaded = on_loaded
-        self._active: list[_Load] = []
-        self._given_up: list[_Load] = []
-        self._late_s: dict[str, float] = {}  # How long each model's load took, if it was given up.
+        self._on_returned = on_returned
+        self._send = send
+        self._active: list[BackgroundLoad] = []
+        self._given_up: list[BackgroundLoad] = []
+        # How long a model's load took in the end, if it was given up. Its next gets twice that.
+        self._slow_load_s: dict[str, float] = {}
 
     @property
     def is_loading(self) -> bool:
         return bool(self._active)
 
-    def start(self, model: str, berth: ModelRunner | None, unloading_s: float) -> None:
-        load = _Load(model, berth, unloading_s)
+    def start(self, model: str, runner: ModelRunner | None, unload_s: float) -> None:
+        load = BackgroundLoad(model, runner, unload_s)
         self._active.append(load)
-        load.result.add_done_callback(lambda _: self._post(partial(self._finish, load)))
-        threading.Thread(target=self._run, args=(load, berth), name="loader", daemon=True).start()
+        load.result.add_done_callback(lambda _: self._on_returned(load))
+        threading.Thread(target=self._run, args=(load,), name="loader", daemon=True).start()
 
-    def _run(self, load: _Load, berth: ModelRunner | None) -> None:
+    def _run(self, load: BackgroundLoad) -> None:
         try:
-            served_model = self._find(
-                load.model
-            )  # On a cluster this may download it, with no limit.
-            limit_s = LOAD_LIMIT_S + served_model.codec.card.size_bytes / _SLOWEST_BYTES_PER_S
+            # On a cluster this may download the model, which has no time limit.
+            model = self._find_model(load.model)
+            limit_s = LOAD_LIMIT_S + model.codec.card.size_bytes / _SLOWEST_BYTES_PER_S
             load.began_s = time.monotonic()
-            load.limit_s = max(limit_s, 2 * self._late_s.get(load.model, 0.0))
-            berth, took_s = load_model(self._replica, served_model, self._settings, berth)
-            if berth.settings.kv_tokens < served_model.terms.kv_tokens:
-                berth.engine.close()
-                raise InferQueueError("There is no memory for its pool. Lower its kv_tokens.")
-            load.result.set_result((berth, took_s))
-        except Exception as error:  # Whatever it was, only this model's requests fail.
+            load.limit_s = max(limit_s, 2 * self._slow_load_s.get(load.model, 0.0))
+            runner, load_s = load_model(self._replica, model, self._settings, load.runner)
+            if runner.settings.kv_tokens < model.terms.kv_tokens:
+                runner.engine.close()
+                raise InferQueueError("There is no memory for its KV cache. Lower its kv_tokens.")
+            load.result.set_result((runner, load_s))
+        except Exception as error:  # Whatever went wrong, only this model's requests fail.
             load.result.set_exception(error)
 
-    def _finish(self, load: _Load) -> None:
-        error = load.result.exception()
+    def finish(self, load: BackgroundLoad) -> tuple[ModelRunner, float] | None:
+        """Returns a finished load's runner, and the time that the whole model swap took.
+
+        If the load failed or had been given up, this tells the service and returns None.
+        """
         if load in self._given_up:
             self._given_up.remove(load)
-            self._late_s[load.model] = time.monotonic() - load.began_s
-            _free(load.result)
-            self._tell(StuckLoadReturned(load.model))
-            return
+            self._slow_load_s[load.model] = time.monotonic() - load.began_s
+            _unload_abandoned(load.result)
+            self._send(StuckLoadReturned(load.model))
+            return None
         self._active.remove(load)
+        error = load.result.exception()
         if isinstance(error, Exception):
-            self._tell(ModelLoadFailed(load.model, describe_error(error)))
-        else:
-            berth, took_s = load.result.result()
-            self._on_loaded(load.model, berth, load.unloading_s + took_s)
+            self._send(ModelLoadFailed(load.model, describe_error(error)))
+            return None
+        runner, load_s = load.result.result()
+        return runner, load.unload_s + load_s
 
-    def watch(self) -> None:
-        """Gives up on any load that is past its limit. Call it every few seconds."""
+    def give_up_on_overdue(self) -> None:
+        """Reports each load that is past its time limit as failed. Call it every few seconds."""
         for load in list(self._active):
             if time.monotonic() - load.began_s > load.limit_s:
                 self._active.remove(load)
@@ -139,18 +145,19 @@ class ModelLoader:
                     f"Its load has not returned after {load.limit_s:.0f} s. "
                     "Check the disk that holds it, and the GPU."
                 )
-                self._tell(ModelLoadFailed(load.model, cause, stuck=True))
+                self._send(ModelLoadFailed(load.model, cause, stuck=True))
 
-    def is_using(self, berth: ModelRunner) -> bool:
-        """Whether a load's thread may be inside that berth's engine, so nothing may free it."""
-        return any(load.berth is berth for load in (*self._active, *self._given_up))
+    def is_using(self, runner: ModelRunner) -> bool:
+        """Whether a load's thread may be inside this runner's engine, so nothing may free it."""
+        return any(load.runner is runner for load in (*self._active, *self._given_up))
 
     def close(self) -> None:
-        """It waits for no load. Each frees its engine when it returns."""
+        """Abandons the loads without waiting for them. Each frees its model when it returns."""
         for load in (*self._active, *self._given_up):
-            load.result.add_done_callback(_free)
+            load.result.add_done_callback(_unload_abandoned)
 
 
-def _free(result: Future[tuple[ModelRunner, float]]) -> None:
+def _unload_abandoned(result: Future[tuple[ModelRunner, float]]) -> None:
     if result.exception() is None:
-        result.result()[0].engine.unload()
+        runner, _ = result.result()
+        runner.engine.unload()

@@ -1,4 +1,4 @@
-"""One model at a replica: its engine, its scheduler, and its requests' output."""
+"""Executes one model's steps on its engine, and collects the new tokens for the service."""
 
 from __future__ import annotations
 
@@ -12,36 +12,52 @@ from scheduler.backends.engine_factory import kv_compatibility_stamp, open_engin
 from scheduler.backends.interface import Speculating
 from scheduler.core import events as ev
 from scheduler.core.cost_model import StepWork
-from scheduler.core.messages import AddRequest, MigrateRequest
-from scheduler.core.request import Prompt
-from scheduler.core.schedule.embedding_scheduler import EmbeddingScheduler
+from scheduler.core.estimate.cost_fitting import CostFitter
+from scheduler.core.messages import AddRequest
+from scheduler.core.request import Prompt, Request
+from scheduler.core.schedule.command_handler import enqueue_request, make_scheduler
 from scheduler.core.schedule.scheduler import Scheduler
-from scheduler.core.settings import Settings
+from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import KVPayload, RequestOutput, StepPlan, StepResult
 from scheduler.policies import LIVE
 from scheduler.serving.registry.catalog import ServedModel
-from scheduler.serving.replica_messages import ModelLoaded, NewTokens, ReplicaReport
+from scheduler.serving.replica_messages import ModelLoaded, NewTokens, ReplicaReport, StreamedTokens
 from scheduler.serving.requests.detokenizer import Detokenizer
+from scheduler.serving.usage_totals import Gauges
 from scheduler.serving.worker.spec_decoder import SpecDecoder
 from scheduler.serving.worker.step_profiler import StepProfiler
+from scheduler.serving.worker.warm_up import warm_up_embedding, warm_up_generation
 from scheduler.task import Task
+
+# Streams get their tokens after every step, unless sending would then take most of the
+# interpreter's time. So two sends are at least this far apart, plus the second for each request.
+_MIN_STREAM_INTERVAL_S = 0.002
+_STREAM_INTERVAL_S_PER_REQUEST = 0.0003
 
 
 @runtime_checkable
-class _ReadsImages(Protocol):
+class _EncodesImages(Protocol):
+    """An engine that encodes images in the background."""
+
     def note_running(self, ids: Container[int]) -> None:
-        """Whatever it has read of any other request's image is given up."""
+        """Drops the partly encoded images of every request but these."""
 
 
 class ModelRunner:
-    """Making one loads its model, and times a few steps."""
+    """One model on one replica: its engine, its scheduler, and its requests' unsent output.
 
-    def __init__(self, replica: str, served_model: ServedModel, settings: Settings) -> None:
-        self.engine, kv_tokens = open_engine(served_model.options, served_model.codec)
-        engine = self.engine
-        generates = served_model.terms.kind == "generates"
+    Constructing it loads the model, and `warm_up` must follow before any other call. A runner
+    outlives an unload, so that its offloaded cache and its cost model are there at the next load.
+    """
+
+    scheduler: Scheduler
+    profiler: StepProfiler
+
+    def __init__(self, replica: str, model: ServedModel, settings: Settings) -> None:
+        engine, kv_tokens = open_engine(model.options, model.codec)
+        self.engine = engine
         self.settings = replace(
-            settings.for_model(served_model.terms),
+            settings.for_model(model.terms),
             kv_tokens=kv_tokens,
             step_tokens=engine.step_tokens,
             small_chunks_dear=engine.source == "real" and not engine.info.gpu_layers,
@@ -49,165 +65,234 @@ class ModelRunner:
             pause=engine.offload_size,
             draft_rows=engine.draft_rows if isinstance(engine, Speculating) else 0,
         )
-        self._stamp = kv_compatibility_stamp(
-            engine, served_model.origin.fingerprint, served_model.options.kv_type
-        )
-        self._edition = served_model.version
-        self._parcels: dict[int, KVPayload] = {}
-        self._image_reader = engine if isinstance(engine, _ReadsImages) else None
-        self.meter = StepProfiler(engine, replica)
+        self.stepped_since_sample = False
         self._replica = replica
-        self._generates = generates
-        self.speculator: SpecDecoder | None = None
-        self.outputs: dict[int, NewTokens] = {}
-        self.streamed = False  # some of those are a stream's
-        self.streams_again_s = 0.0
-        self.stepped = False  # since its last sample
-        self._last_rows = 0  # of the last step, if it only decoded
+        self._kind = model.terms.kind
+        self._model_version = model.version
+        self._kv_format = kv_compatibility_stamp(
+            engine, model.origin.fingerprint, model.options.kv_type
+        )
+        self._image_encoder = engine if isinstance(engine, _EncodesImages) else None
+        self._spec_decoder: SpecDecoder | None = None
         self._tasks: dict[int, Task] = {}
-        self._answers: dict[int, Detokenizer] = {}  # of those whose text must be watched
+        self._stop_checkers: dict[int, Detokenizer] = {}  # For the requests with stop conditions.
+        self._last_decode_rows = 0  # The last step's batch size, or 0 if it had any prefill.
+
+        # What has yet to be sent to the service.
+        self._outputs: dict[int, NewTokens] = {}
+        self._has_stream_output = False
+        self._next_stream_s = 0.0
+        self._kv_payloads: dict[int, KVPayload] = {}
 
     def warm_up(self) -> None:
-        settings = self.settings
-        kind = Scheduler if self._generates else EmbeddingScheduler
-        if self._generates:
-            self.meter.warm_up(self.engine, settings)
+        """Times a few steps for a first cost model, and then creates the scheduler with it."""
+        engine = self.engine
+        fitter = CostFitter(engine.prior_cost)
+        if self._kind == "generates":
+            warm_up_generation(engine, fitter, self.settings)
         else:
-            self.meter.warm_up_on_inputs(self.engine)
-        self.scheduler = kind(self._replica, settings, LIVE, self.meter.fitter.model)
-        if isinstance(self.engine, Speculating) and settings.draft_rows:
-            self.speculator = SpecDecoder(self.engine, self.scheduler, self._tasks)
-            if self.engine.drafter is not None:
-                self.engine.drafter.warm_up()
+            warm_up_embedding(engine, fitter)
+        self.profiler = StepProfiler(engine, fitter, self._replica)
+        self.scheduler = make_scheduler(
+            self._kind, self._replica, self.settings, LIVE, fitter.model
+        )
+        if isinstance(engine, Speculating) and self.settings.draft_rows:
+            self._spec_decoder = SpecDecoder(engine, self.scheduler, self._tasks)
+            if engine.drafter is not None:
+                engine.drafter.warm_up()
 
     @property
-    def host_bytes(self) -> int:
-        pause = self.engine.offload_size
-        return self.scheduler.view.kv_cache.store.host_cells * pause.unit_bytes if pause else 0
+    def running(self) -> Mapping[int, Request]:
+        return self.scheduler.view.running
 
-    def allow_host(self, size_bytes: float) -> None:
-        if (pause := self.engine.offload_size) is not None:
-            self.scheduler.set_host_limit(cells := int(size_bytes / pause.unit_bytes))
-            self._copy()
-            self.settings = replace(self.settings, host_tokens=cells)
+    # A request's way in.
 
-    def ready(self, took_s: float) -> ModelLoaded:
-        engine = self.engine
-        cost = self.meter.fitter.model
-        facts = (took_s, self._stamp, self._edition)
-        return ModelLoaded(engine.source, engine.info, self.settings, cost, *facts)
-
-    def accept(self, offer: AddRequest, tasks: Mapping[int, Task], now: float) -> None:
-        id = offer.spec.id
-        task = tasks[id]
+    def add_request(self, command: AddRequest, task: Task, now: float) -> None:
+        """Queues a request at the scheduler, and registers it with the engine."""
+        id = command.spec.id
         self._tasks[id] = replace(task, kv_payload=None)
-        if offer.resume is not None and task.kv_payload is None:  # it could not be packed
-            offer = replace(offer, resume=offer.resume._replace(kv_layout=None))
-        scope = task.caller.cache_scope if self.engine.cached_prefixes else None
-        if scope is None and task.images:  # the core must see where its images lie
-            scope = f"\0{id}"
-        prompt = (
-            None if scope is None else Prompt(array("i", task.tokens), scope, task.last_message_end)
-        )
-        if prompt is not None:
-            prompt.tokens.extend(task.resumed_tokens)
-        if isinstance(self.scheduler, EmbeddingScheduler):
-            self.scheduler.input_ends[id] = task.input_ends
-        self.scheduler.handle(offer, now, prompt)
+        if command.resume is not None and task.kv_payload is None:
+            # Its last replica could not export its KV cache contents, so they are recomputed.
+            command = replace(command, resume=command.resume._replace(kv_layout=None))
+        enqueue_request(self.scheduler, command, self._prompt(id, task), task.input_ends, now)
         self.engine.add_request(id, task)
         sampling = task.sampling
-        stops = sampling.stop or sampling.stop_tokens
-        if stops or sampling.min_indent or sampling.last_line_s or task.has_tools:
-            self._answers[id] = Detokenizer(task, self.engine.codec)
-            self._answers[id].add(task.resumed_tokens)
+        has_stops = sampling.stop or sampling.stop_tokens
+        if has_stops or sampling.min_indent or sampling.last_line_s or task.has_tools:
+            self._stop_checkers[id] = Detokenizer(task, self.engine.codec)
+            self._stop_checkers[id].add(task.resumed_tokens)
         if task.kv_payload is not None:
-            self._copy()
+            self.run_cache_ops()
 
-    def give_up(self, move: MigrateRequest, now: float) -> None:
-        self.scheduler.handle(move, now)
-        self._copy()
+    def _prompt(self, id: int, task: Task) -> Prompt | None:
+        """Returns the tokens for the prefix cache, or None if the scheduler does not need them."""
+        scope = task.caller.cache_scope if self.engine.cached_prefixes else None
+        if scope is None:
+            if not task.images:
+                return None
+            scope = f"\0{id}"  # The scheduler must see where the images lie, but shares nothing.
+        tokens = array("i", task.tokens)
+        tokens.extend(task.resumed_tokens)
+        return Prompt(tokens, scope, task.last_message_end)
 
-    def _copy(self) -> None:
-        """At once, so that a request and its parcel never part."""
-        plan = StepPlan(self.scheduler.take_ops(), [], StepWork())
-        self.meter.step(plan, result := self._execute(plan), 0.0)
-        self._parcels |= result.kv_payloads
-
-    def _execute(self, plan: StepPlan) -> StepResult:
-        if self._image_reader is not None:
-            self._image_reader.note_running(self.scheduler.view.running)
-        return self.engine.execute(plan)
+    # One step.
 
     def step(self, plan: StepPlan, now: float) -> StepResult:
-        if self.speculator is not None:
-            plan = self.speculator.draft(plan, self._last_rows)
+        """Executes one step with any speculative drafts, and keeps its tokens for sending."""
+        if self._spec_decoder is not None:
+            plan = self._spec_decoder.add_drafts(plan, self._last_decode_rows)
         result = self._execute(plan)
         for id in [id for id in plan.drafts if not result.requests[id].generated]:
-            del plan.drafts[id]  # Its feed was put off, so its drafts were not checked.
+            del plan.drafts[id]  # The engine put this request off, so its draft was not checked.
         rows = 0 if plan.work.prefill else plan.work.decodes
         if rows and not plan.drafts and self.engine.prior_cost.reshape_s:
-            result.reshapes = int(rows != self._last_rows)
-        self._last_rows = rows
-        for id, stepped in result.requests.items():
-            if not (stepped.tokens or stepped.embeddings):
+            result.reshapes = int(rows != self._last_decode_rows)
+        self._last_decode_rows = rows
+        for id, output in result.requests.items():
+            if not (output.tokens or output.embeddings):
                 continue
-            if answer := self._answers.get(id):
-                self._watch(id, answer, stepped, now)
-            if (output := self.outputs.get(id)) is None:
-                output = self.outputs[id] = NewTokens(id, [], [], [], [])
-            if stepped.generated > 1:
-                output.drafted.extend(len(output.tokens) + n for n in range(stepped.generated - 1))
-            output.tokens.extend(stepped.tokens)
-            output.logprobs.extend(stepped.logprobs)
-            output.embeddings.extend(stepped.embeddings)
-            self.streamed |= self._tasks[id].streams
-        if self.speculator is not None:
-            self.speculator.note(plan, result)
+            if checker := self._stop_checkers.get(id):
+                self._check_stop(id, checker, output, now)
+            unsent = self._outputs.get(id)
+            if unsent is None:
+                unsent = self._outputs[id] = NewTokens(id, [], [], [], [])
+            if output.generated > 1:  # Every token but the last was an accepted draft.
+                first = len(unsent.tokens)
+                unsent.drafted.extend(range(first, first + output.generated - 1))
+            unsent.tokens.extend(output.tokens)
+            unsent.logprobs.extend(output.logprobs)
+            unsent.embeddings.extend(output.embeddings)
+            self._has_stream_output |= self._tasks[id].streams
+        if self._spec_decoder is not None:
+            self._spec_decoder.record_step(plan, result)
         return result
 
-    def _watch(self, id: int, answer: Detokenizer, stepped: RequestOutput, now: float) -> None:
-        """What a step wrote past the answer's end is taken back."""
-        for count, token in enumerate(stepped.tokens, start=1):
-            ends_a_line = "\n" in answer.add((token,))
-            if answer.stopped or (ends_a_line and self._is_late(id, now)):
-                stepped.stopped = True
-                stepped.failure = ""
-                if count < stepped.generated and isinstance(self.engine, Speculating):
-                    stepped.cells -= stepped.generated - count
-                    stepped.generated = count
-                    del stepped.tokens[count:], stepped.logprobs[count:]
-                    self.engine.truncate(id, stepped.cells)
-                break
-        stepped.called_tool = answer.called_tool
+    def _execute(self, plan: StepPlan) -> StepResult:
+        if self._image_encoder is not None:
+            self._image_encoder.note_running(self.running)
+        return self.engine.execute(plan)
 
-    def _is_late(self, id: int, now: float) -> bool:
+    def _check_stop(self, id: int, checker: Detokenizer, output: RequestOutput, now: float) -> None:
+        """Ends an answer that meets a stop condition, and undoes any drafts accepted past it."""
+        for count, token in enumerate(output.tokens, start=1):
+            ends_a_line = "\n" in checker.add((token,))
+            if checker.stopped or (ends_a_line and self._is_out_of_time(id, now)):
+                output.stopped = True
+                output.failure = ""
+                if count < output.generated and isinstance(self.engine, Speculating):
+                    output.cells -= output.generated - count
+                    output.generated = count
+                    del output.tokens[count:]
+                    del output.logprobs[count:]
+                    self.engine.truncate(id, output.cells)
+                break
+        output.called_tool = checker.called_tool
+
+    def _is_out_of_time(self, id: int, now: float) -> bool:
+        """Whether the request's `last_line_s` has passed, so that this line is its last."""
         limit_s = self._tasks[id].sampling.last_line_s
         request = self.scheduler.requests[id]
         return bool(limit_s and request.generated) and now - request.first_token_s > limit_s
 
-    def take_outputs(self) -> list[NewTokens]:
-        outputs = list(self.outputs.values())
-        self.outputs = {}
-        self.streamed = False
+    def add_draft_stats(self, result: StepResult) -> None:
+        """Gives each request in a result its totals of speculative decoding so far."""
+        if self._spec_decoder is not None:
+            self._spec_decoder.add_stats(result)
+
+    # The tokens' way out.
+
+    def take_streamed_tokens(self, now: float) -> StreamedTokens | None:
+        """Returns the unsent tokens, if a stream is waiting for some and a send is due."""
+        if not self._has_stream_output or now < self._next_stream_s:
+            return None
+        interval_s = _MIN_STREAM_INTERVAL_S + _STREAM_INTERVAL_S_PER_REQUEST * len(self._outputs)
+        self._next_stream_s = now + interval_s
+        return StreamedTokens(self._take_outputs())
+
+    def take_report(self, model: str, events: list[ev.Sample | ev.Log]) -> ReplicaReport:
+        """Returns all that is unsent, and forgets the requests that have ended or left."""
+        stats = self.scheduler.take_stats()
+        ended_ids = [event.id for event in stats.events if isinstance(event, ev.Ended)]
+        for id in (*stats.returned, *ended_ids):
+            if id not in self.scheduler.requests:  # A returned request may have been sent again.
+                self._remove_request(id)
+        kv_payloads = self._kv_payloads
+        self._kv_payloads = {}
+        return ReplicaReport(self._take_outputs(), stats, events, model, kv_payloads)
+
+    def _take_outputs(self) -> list[NewTokens]:
+        outputs = list(self._outputs.values())
+        self._outputs = {}
+        self._has_stream_output = False
         return outputs
 
-    def take_news(self, events: list[ev.Sample | ev.Log], model: str) -> ReplicaReport:
-        tally = self.scheduler.take_stats()
-        outputs = self.take_outputs()
-        for id in (*tally.returned, *(e.id for e in tally.events if isinstance(e, ev.Ended))):
-            if id not in self.scheduler.requests:  # it may have been given back, and offered again
-                self.engine.remove_request(id)
-                self._tasks.pop(id, None)
-                self._answers.pop(id, None)
-                if self.speculator is not None:
-                    self.speculator.forget(id)
-        parcels = self._parcels
-        self._parcels = {}
-        return ReplicaReport(outputs, tally, events, model, parcels)
+    def _remove_request(self, id: int) -> None:
+        self.engine.remove_request(id)
+        self._tasks.pop(id, None)
+        self._stop_checkers.pop(id, None)
+        if self._spec_decoder is not None:
+            self._spec_decoder.remove_request(id)
 
-    def unload(self, now: float) -> None:
+    # Memory, and what the service is told about the model.
+
+    def run_cache_ops(self) -> None:
+        """Executes the pending cache operations now, without a step.
+
+        A migration does this, so that a request and its KV cache contents always travel together.
+        """
+        plan = StepPlan(self.scheduler.take_ops(), [], StepWork())
+        result = self._execute(plan)
+        self.profiler.record(plan, result, 0.0)
+        self._kv_payloads |= result.kv_payloads
+
+    def set_host_limit(self, size_bytes: float) -> None:
+        """Limits the model's offloaded cache, and evicts at once whatever no longer fits."""
+        if self.engine.offload_size is not None:
+            cells = int(size_bytes / self.engine.offload_size.unit_bytes)
+            self.scheduler.set_host_limit(cells)
+            self.run_cache_ops()
+            self.settings = replace(self.settings, host_tokens=cells)
+
+    def unload(self, offload_plan: StepPlan) -> None:
+        """Executes the plan that moves the cache to host memory, and frees the model's weights."""
+        self.profiler.record(offload_plan, self._execute(offload_plan), 0.0)
+        self.engine.unload()
+
+    def loaded_message(self, load_s: float) -> ModelLoaded:
+        return ModelLoaded(
+            self.engine.source,
+            self.engine.info,
+            self.settings,
+            self.profiler.cost,
+            load_s,
+            self._kv_format,
+            self._model_version,
+        )
+
+    def gauges(self) -> Gauges:
+        """Returns this model's part of the replica's gauges. An unloaded one has a host cache."""
+        cache = self.scheduler.view.kv_cache
+        gauges = Gauges(kv_paused=sum(cache.eviction.host_reservations.values()))
         if self.scheduler.loaded:
-            self.scheduler.unload(now)
-            plan = self.scheduler.schedule(now)
-            self.meter.step(plan, self._execute(plan), 0.0)
-            self.engine.unload()
+            gauges = gauges._replace(running=len(self.running))
+            if self.settings.kv_tokens < NO_KV_CACHE:
+                gauges = gauges._replace(
+                    kv_running=cache.running_cells,
+                    kv_idle=cache.idle_cells,
+                    kv_tokens=cache.capacity,
+                )
+        if self.engine.offload_size:
+            gauges = gauges._replace(
+                host_tokens=cache.store.host_cells,
+                host_limit_tokens=self.settings.host_tokens or 0,
+                host_bytes=cache.store.host_cells * self.engine.offload_size.unit_bytes,
+            )
+        return gauges
+
+    def take_sample(self, now: float) -> ev.Sample:
+        """Returns the measurements since the last sample, and gives the scheduler the new costs."""
+        sample = self.profiler.take_sample(self.scheduler, now)
+        if sample.cost is not None:
+            self.scheduler.cost = sample.cost
+        self.stepped_since_sample = bool(self.running)
+        return sample

@@ -1,4 +1,10 @@
-"""Adds drafts to one model's steps, and learns from what comes of them."""
+"""Speculative decoding for one model: proposes drafts, adds those that pay to a step, and learns.
+
+Each decoding request gets a draft by n-gram lookup in its prompt, its client's predicted output and
+its tenant's recent answers. A draft model, if there is one, replaces the drafts that it is likelier
+to get right. `choose_draft_lengths` then cuts them all to the lengths that the cost model expects
+to speed the step up most. The engine checks the drafts within the step itself.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +14,7 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
-from scheduler.backends.interface import Speculating
+from scheduler.backends.interface import Drafter, Speculating
 from scheduler.core.cost_model import StepWork
 from scheduler.core.events import DraftStats
 from scheduler.core.schedule.scheduler import Scheduler
@@ -25,30 +31,27 @@ from scheduler.core.step_plan import DraftBudget, StepPlan, StepResult
 from scheduler.serving.worker.draft_model_proposer import Draft, DraftModelProposer
 from scheduler.task import Task
 
-_PADDING = 0  # Any token will do, since it is checked as any other draft is.
-
-
-def _prospects(
-    guesses: Mapping[int, Draft], contexts: Mapping[int, int], most: Mapping[int, int]
-) -> dict[int, DraftCandidate]:
-    return {
-        id: DraftCandidate(own, contexts[id], max_length=most[id])
-        for id, (_, own) in guesses.items()
-    }
+# Drafts are padded with this where a step is cheaper if they all have one length. Any token will
+# do, since padding is checked like the rest of the draft.
+_PADDING_TOKEN = 0
 
 
 @dataclass(slots=True)
-class _Followed:
-    seeker: NgramProposer
-    tenant: str | None  # whose recent answers it reads and joins
+class _RequestDrafts:
+    """One request's n-gram proposer, and its counts of draft tokens."""
+
+    ngrams: NgramProposer
+    history_key: str | None  # Names the recent answers that it may read, and will be added to.
     drafted: int = 0
     accepted: int = 0
-    predicted: tuple[int, int] = (0, 0)  # the same two
-    follows_prediction: bool = False  # in this step
+    # The same two counts, for the drafts that were taken from the client's predicted output.
+    predicted_drafted: int = 0
+    predicted_accepted: int = 0
+    follows_prediction: bool = False  # Whether the current step's draft is one of those.
 
 
 class SpecDecoder:
-    """Call `draft`, execute the plan that it returns, and `note` the result."""
+    """Call `add_drafts`, execute the plan that it returns, and give the result to `record_step`."""
 
     def __init__(
         self, engine: Speculating, scheduler: Scheduler, tasks: Mapping[int, Task]
@@ -56,125 +59,166 @@ class SpecDecoder:
         self._engine = engine
         self._scheduler = scheduler
         self._tasks = tasks
-        self._recent = RecentAnswers()
-        self._odds = AcceptanceRates(PRIOR_ACCEPTANCE_RATES)
-        self._modelled = DraftModelProposer()
-        self._followed: dict[int, _Followed] = {}
-        self._added_s = self._drafting_s = 0.0  # in this step
+        self._recent_answers = RecentAnswers()
+        self._ngram_rates = AcceptanceRates(PRIOR_ACCEPTANCE_RATES)
+        self._draft_model = DraftModelProposer()
+        self._requests: dict[int, _RequestDrafts] = {}
+        # What the current step's drafts cost: in the target model's step, and in the draft model.
+        self._added_step_s = 0.0
+        self._drafting_s = 0.0
 
-    def draft(self, plan: StepPlan, last_rows: int) -> StepPlan:
-        """`last_rows` are those of the step before."""
-        self._added_s = self._drafting_s = 0.0
-        if (leeway := plan.draft_budget) is None or (
-            rows := leeway.rows_available(plan.batch)
-        ) <= 0:
+    def add_drafts(self, plan: StepPlan, last_rows: int) -> StepPlan:
+        """Returns the plan with drafts, or the same plan if none would pay.
+
+        `last_rows` is the size of the step before, since a change of size costs time on a GPU.
+        """
+        self._added_step_s = 0.0
+        self._drafting_s = 0.0
+        budget = plan.draft_budget
+        if budget is None:
+            return plan
+        rows = budget.rows_available(plan.batch)
+        if rows <= 0:
             return plan
         cost = self._scheduler.cost
-        starts = {feed.id: feed.start for feed in plan.batch}
+        starts = {item.id: item.start for item in plan.batch}
         work = replace(plan.work, context=sum(starts.values()))
-        least = min_useful_chance(work, cost)
-        most = {
-            id: min(MAX_DRAFT_TOKENS, leeway.max_cells[id] - at - 1) for id, at in starts.items()
+        min_chance = min_useful_chance(work, cost)
+        max_lengths = {
+            id: min(MAX_DRAFT_TOKENS, budget.max_cells[id] - start - 1)
+            for id, start in starts.items()
         }
-        guesses = {id: self._follow(id).seeker.propose(most[id], least) for id in starts}
-        if self._engine.drafter is None and not any(tokens for tokens, _ in guesses.values()):
+        drafts = {id: self._state(id).ngrams.propose(max_lengths[id], min_chance) for id in starts}
+        drafter = self._engine.drafter
+        if drafter is None and not any(tokens for tokens, _ in drafts.values()):
             return plan
-        contexts = {id: start * leeway.drafts_pay_for_context for id, start in starts.items()}
-        written = self._write(guesses, most, contexts, work, leeway._replace(rows=rows))
-        guesses |= written
-        if not any(chances for _, chances in guesses.values()):
+
+        # A context length of 0 says that a request's draft tokens cost no attention of their own.
+        contexts = starts if budget.drafts_pay_for_context else dict.fromkeys(starts, 0)
+        from_model: dict[int, Draft] = {}
+        if drafter is not None:
+            from_model = self._run_draft_model(
+                drafter, drafts, max_lengths, contexts, work, budget._replace(rows=rows)
+            )
+            drafts |= from_model
+        if not any(chances for _, chances in drafts.values()):
             return plan
-        prospects = _prospects(guesses, contexts, most)
-        added_s = leeway.added_s - self._drafting_s
-        choice = choose_draft_lengths(prospects, work, cost, rows, added_s, last_rows=last_rows)
+
+        candidates = _candidates(drafts, contexts, max_lengths)
+        added_s = budget.added_s - self._drafting_s
+        choice = choose_draft_lengths(candidates, work, cost, rows, added_s, last_rows=last_rows)
         if not choice.lengths:
             return plan
-        drafts = {id: [*guesses[id][0], *[_PADDING] * n][:n] for id, n in choice.lengths.items()}
-        for id in drafts:
-            followed = self._followed[id]
-            followed.follows_prediction = followed.seeker.follows_prediction and id not in written
-        self._added_s = max(0.0, cost.step_s(choice.work) - cost.step_s(work))
-        return StepPlan(plan.ops, plan.batch, choice.work, plan.steps, leeway, drafts)
+        chosen = {}
+        for id, length in choice.lengths.items():
+            tokens = drafts[id][0][:length]
+            chosen[id] = [*tokens, *[_PADDING_TOKEN] * (length - len(tokens))]
+            state = self._requests[id]
+            state.follows_prediction = state.ngrams.follows_prediction and id not in from_model
+        self._added_step_s = max(0.0, cost.step_s(choice.work) - cost.step_s(work))
+        return StepPlan(plan.ops, plan.batch, choice.work, plan.steps, budget, chosen)
 
-    def _write(
+    def _run_draft_model(
         self,
-        found: Mapping[int, Draft],
-        most: Mapping[int, int],
+        drafter: Drafter,
+        ngram_drafts: Mapping[int, Draft],
+        max_lengths: Mapping[int, int],
         contexts: Mapping[int, int],
         work: StepWork,
-        leeway: DraftBudget,
+        budget: DraftBudget,
     ) -> dict[int, Draft]:
-        """The draft model's, for the answers where it is likelier to be right than known text."""
-        if (drafter := self._engine.drafter) is None:
-            return {}
-        began = perf_counter()
-        modelled = self._modelled
+        """Returns the draft model's drafts, for the requests where it should beat the n-grams."""
+        began_s = perf_counter()
+        proposer = self._draft_model
         cost = self._scheduler.cost
         unread = {
-            id: tokens
-            for id, tokens in drafter.begin_step(self._engine.request_tokens(found)).items()
-            if modelled.chance(id) > max(found[id][1], default=0.0)
+            id: count
+            for id, count in drafter.begin_step(self._engine.request_tokens(ngram_drafts)).items()
+            if proposer.acceptance_rate(id) > max(ngram_drafts[id][1], default=0.0)
         }
-        prospects = _prospects(found, contexts, most)
-        prospects |= {id: modelled.prospect(id, most[id], contexts[id]) for id in unread}
+        candidates = _candidates(ngram_drafts, contexts, max_lengths)
+        for id in unread:
+            candidates[id] = proposer.candidate(id, max_lengths[id], contexts[id])
         choice = choose_draft_lengths(
-            prospects, work, cost, leeway.rows, leeway.added_s, drafter.cost
+            candidates, work, cost, budget.rows, budget.added_s, drafter.cost
         )
-        saved_s = cost.step_s(work) * (1 - 1 / choice.speedup) / max(1, len(choice.lengths))
+        step_saving_s = cost.step_s(work) * (1 - 1 / choice.speedup)
+        token_saving_s = step_saving_s / max(1, len(choice.lengths))
 
-        def worth_s(id: int) -> float:
+        def expected_saving_s(id: int) -> float:
             request = self._scheduler.requests[id]
-            return saved_s * request.predicted_length.expected_remaining(request.generated)
+            return token_saving_s * request.predicted_length.expected_remaining(request.generated)
 
-        written = modelled.write(drafter, choice, unread, most, worth_s, leeway.added_s)
-        self._drafting_s = perf_counter() - began
-        return {id: guess for id, guess in written.items() if self._engine.in_vocabulary(guess[0])}
+        drafts = proposer.propose(
+            drafter, choice, unread, max_lengths, expected_saving_s, budget.added_s
+        )
+        self._drafting_s = perf_counter() - began_s
+        return {id: draft for id, draft in drafts.items() if self._engine.in_vocabulary(draft[0])}
 
-    def note(self, plan: StepPlan, result: StepResult) -> None:
-        for id, stepped in result.requests.items():
-            if stepped.tokens:
-                add = self._follow(id).seeker.append
-                for token in stepped.tokens:
-                    add(token)
+    def record_step(self, plan: StepPlan, result: StepResult) -> None:
+        """Learns from a step's tokens, and adds what its drafts gained and cost to its result."""
+        for id, output in result.requests.items():
+            if output.tokens:
+                append = self._state(id).ngrams.append
+                for token in output.tokens:
+                    append(token)
             if self._drafting_s:
-                self._modelled.note(id, stepped.tokens)
-                stepped.drafts_s = self._modelled.spent_s.pop(id, 0.0)
+                self._draft_model.record_tokens(id, output.tokens)
+                output.drafts_s = self._draft_model.take_spent_s(id)
         result.drafting_s = self._drafting_s
         if not plan.drafts:
             return
-        rows = sum(map(len, plan.drafts.values()))
+        draft_rows = sum(map(len, plan.drafts.values()))
         result.draft_steps.append((plan.work, result.engine_s))
         for id, draft in plan.drafts.items():
-            stepped = result.requests[id]
-            followed = self._followed[id]
-            accepted = stepped.accepted = max(0, stepped.generated - 1)
-            stepped.drafts_s += self._added_s * len(draft) / rows
-            followed.drafted += len(draft)
-            followed.accepted += accepted
-            if followed.follows_prediction:
-                before = followed.predicted
-                followed.predicted = before[0] + len(draft), before[1] + accepted
+            output = result.requests[id]
+            output.accepted = max(0, output.generated - 1)
+            output.drafts_s += self._added_step_s * len(draft) / draft_rows
+            state = self._requests[id]
+            state.drafted += len(draft)
+            state.accepted += output.accepted
+            if state.follows_prediction:
+                state.predicted_drafted += len(draft)
+                state.predicted_accepted += output.accepted
 
-    def _follow(self, id: int) -> _Followed:
-        if id in self._followed:
-            return self._followed[id]
-        task = self._tasks[id]
-        scope = task.caller.cache_scope
-        tenant = None if scope is None else f"{scope}\0{task.caller.tenant}"
-        recent = self._recent.for_tenant(tenant) if tenant else None
-        seeker = NgramProposer(task.tokens, task.predicted_output, recent, self._odds)
-        for token in task.resumed_tokens:
-            seeker.append(token)
-        self._followed[id] = _Followed(seeker, tenant)
-        return self._followed[id]
+    def add_stats(self, result: StepResult) -> None:
+        """Gives each request in a result its totals so far, which its last event will report."""
+        for id, output in result.requests.items():
+            state = self._requests.get(id)
+            if state is not None and (state.drafted or state.ngrams.foreseen):
+                output.drafts = DraftStats(
+                    state.drafted,
+                    state.accepted,
+                    (state.predicted_drafted, state.predicted_accepted),
+                    state.ngrams.foreseen,
+                    state.ngrams.missed,
+                )
 
-    def sum_up(self, result: StepResult) -> None:
-        for id, stepped in result.requests.items():
-            if (own := self._followed.get(id)) and (own.drafted or own.seeker.foreseen):
-                guesses = (own.seeker.foreseen, own.seeker.missed)
-                stepped.drafts = DraftStats(own.drafted, own.accepted, own.predicted, *guesses)
+    def remove_request(self, id: int) -> None:
+        """Forgets a request, and keeps its answer for drafting its tenant's later ones."""
+        self._draft_model.remove_request(id)
+        state = self._requests.pop(id, None)
+        if state is not None and state.history_key:
+            self._recent_answers.add(state.history_key, state.ngrams.answer)
 
-    def forget(self, id: int) -> None:
-        self._modelled.forget(id)
-        if (followed := self._followed.pop(id, None)) and followed.tenant:
-            self._recent.add(followed.tenant, followed.seeker.answer)
+    def _state(self, id: int) -> _RequestDrafts:
+        """Returns a request's state, which is created when the request first decodes."""
+        if id not in self._requests:
+            task = self._tasks[id]
+            scope = task.caller.cache_scope
+            history_key = None if scope is None else f"{scope}\0{task.caller.tenant}"
+            history = self._recent_answers.for_tenant(history_key) if history_key else None
+            ngrams = NgramProposer(task.tokens, task.predicted_output, history, self._ngram_rates)
+            for token in task.resumed_tokens:
+                ngrams.append(token)
+            self._requests[id] = _RequestDrafts(ngrams, history_key)
+        return self._requests[id]
+
+
+def _candidates(
+    drafts: Mapping[int, Draft], contexts: Mapping[int, int], max_lengths: Mapping[int, int]
+) -> dict[int, DraftCandidate]:
+    return {
+        id: DraftCandidate(chances, contexts[id], max_length=max_lengths[id])
+        for id, (_, chances) in drafts.items()
+    }

@@ -1,4 +1,9 @@
-"""A replica's loop: take orders, plan, execute, apply, and report."""
+"""A replica's loop: schedule a step, execute it, apply the result, report, and take commands.
+
+All of a replica's models step on this one thread. Each thread that has run llama.cpp keeps its own
+OpenMP team, and two teams make each other sleep at every barrier, which costs a third of the
+throughput. That is also why a thread that loads a model ends as soon as it is done.
+"""
 
 from __future__ import annotations
 
@@ -9,275 +14,254 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from scheduler.backends.engine_factory import take_engine_logs
 from scheduler.core import events as ev
-from scheduler.core.messages import (
-    AddRequest,
-    Command,
-    LoadModel,
-    MigrateRequest,
-    SchedulerStats,
-    UnloadModel,
-)
-from scheduler.core.schedule.time_slicing import TimeSlicer
-from scheduler.core.settings import NO_KV_CACHE, Settings
+from scheduler.core.messages import AddRequest, SchedulerStats
+from scheduler.core.schedule.command_handler import CommandHandler
+from scheduler.core.settings import Settings
 from scheduler.core.step_plan import BatchItem, StepPlan, StepResult
 from scheduler.models.hardware.host_memory_limits import HostMemoryBudget
 from scheduler.serving.registry.catalog import ServedModel
-from scheduler.serving.replica_messages import (
-    CommandBatch,
-    ReplicaMessage,
-    ReplicaReport,
-    StreamedTokens,
-)
-from scheduler.serving.worker.model_loader import ModelLoader, load_model
+from scheduler.serving.replica_messages import CommandBatch, ReplicaReport, SendToService
+from scheduler.serving.usage_totals import Gauges, with_summed_gauges
+from scheduler.serving.worker.model_loader import BackgroundLoad, ModelLoader, load_model
 from scheduler.serving.worker.model_runner import ModelRunner
+from scheduler.task import Task
 
-PROGRESS_S = 0.25
-_SAMPLE_S = 1.0
-_IDLE_SAMPLE_S = 5.0
-_ERRANDS_A_STEP = 256
-# Streams hear of every step, unless sending would then take most of the interpreter's time.
-_BEAT_S = 0.002
-_BEAT_S_A_STREAM = 0.0003
-Inbox = queue.SimpleQueue[CommandBatch | Callable[[], None]]
+# While requests run, the dispatcher is told of their progress at least this often.
+_PROGRESS_INTERVAL_S = 0.25
+# A sample of the gauges and the step times is taken this often while there is work.
+_SAMPLE_INTERVAL_S = 1.0
+# An idle replica takes a sample this often, which also tells the service that it is alive.
+_IDLE_SAMPLE_INTERVAL_S = 5.0
+# The next step is taken after this many messages at most, so that a flood cannot stall answers.
+_MAX_MESSAGES_PER_STEP = 256
+
+# A worker receives the service's commands, and each background load once it has returned.
+WorkerInbox = queue.SimpleQueue[CommandBatch | BackgroundLoad]
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What a replica is made from. A codec only answers questions, so one can serve several."""
+    """What a worker needs in order to load and serve models."""
 
-    find: Callable[[str], ServedModel]  # with no name, the first
+    find_model: Callable[[str], ServedModel]  # An empty name gives the model to load first.
     settings: Settings
-    host_memory: HostMemoryBudget | None = None  # with none, the settings say
-    pace: float = 1.0  # of its clock. Another box's runs a little slow, so that it is never ahead
-    sharing: int = 1  # So many replicas share the box.
+    host_memory: HostMemoryBudget | None = None  # Without this, `settings.host_tokens` holds.
+    # A remote worker's clock runs a little slow, so that it is never ahead of the service's.
+    clock_rate: float = 1.0
+    replicas_per_node: int = 1  # This many replicas share the machine's host memory.
 
 
-class Worker:
-    """All its models step on one thread. Each thread that has decoded keeps an OpenMP team, and
-    two teams sleep at every barrier: a third of the throughput. So one that loads a model ends."""
+class Worker(CommandHandler[Task]):
+    """Runs one replica's models on the calling thread, until it is told to shut down."""
 
     def __init__(
-        self, name: str, recipe: WorkerConfig, inbox: Inbox, tell: Callable[[ReplicaMessage], None]
+        self, name: str, config: WorkerConfig, inbox: WorkerInbox, send: SendToService
     ) -> None:
+        super().__init__()
         self._name = name
-        self._recipe = recipe
+        self._config = config
         self._inbox = inbox
-        self._tell = tell
-        self._berths: dict[str, ModelRunner] = {}
-        self._rota = TimeSlicer()
-        self._loader = ModelLoader(
-            name, recipe.find, recipe.settings, inbox.put, tell, self._arrive
-        )
-        self._clock_s = -math.inf  # the run's time, less this machine's
-        self._told_s = self._sampled_s = 0.0
-        self._last = self._unloaded = False
+        self._send = send
+        self._runners: dict[str, ModelRunner] = {}
+        self._loader = ModelLoader(name, config.find_model, config.settings, inbox.put, send)
+        self._clock_offset_s = -math.inf  # The run's time minus this machine's.
+        self._last_progress_s = 0.0
+        self._last_sample_s = 0.0
         self._host_limit_bytes = 0
+        self._shutting_down = False
+        # Whether the time since the last step was all overhead, which counts toward the next one.
+        self._is_back_to_back = False
 
     def run(self) -> None:
+        """Loads the first model and serves. Every engine is freed when this returns or raises."""
         try:
-            self._load_first()
-            self._obey(self._inbox.get())
-            self._work()
+            first = self._config.find_model("")
+            self._add_runner(first.name, *load_model(self._name, first, self._config.settings))
+            self._handle_message(self._inbox.get())  # The first batch sets the clock.
+            self._loop()
         finally:
             self._loader.close()
-            for berth in self._berths.values():
-                self._free(berth)
+            for runner in self._runners.values():
+                self._close_runner(runner)
 
-    def _load_first(self) -> None:
-        served_model = self._recipe.find("")
-        self._arrive(
-            served_model.name, *load_model(self._name, served_model, self._recipe.settings)
-        )
-
-    def _work(self) -> None:
-        busy = False
-        mark = 0.0
-        while not self._last:
-            # The time since the last step counts in the next, unless a model left meanwhile.
-            was_busy = busy and not self._unloaded
-            busy = False
-            self._unloaded = False
-            for model, planned in self._rota.schedule(self._now()):
-                berth = self._berths[model]
-                mark = mark if was_busy else time.perf_counter()
-                plan, result = self._execute(berth, planned)
-                berth.scheduler.apply(result, self._now())
-                began = mark
-                mark = time.perf_counter()
-                berth.meter.step(plan, result, mark - began)
-                self._rota.charge(model, mark - began)
-                busy |= bool(plan.batch or berth.scheduler.view.running)
-                berth.stepped |= busy
-            if not busy:
+    def _loop(self) -> None:
+        step_began_s = 0.0
+        while not self._shutting_down:
+            is_busy = False
+            for model, plan in self.time_slicer.schedule(self._now()):
+                runner = self._runners[model]
+                if not self._is_back_to_back:
+                    step_began_s = time.perf_counter()
+                result = self._execute(runner, plan)
+                runner.scheduler.apply(result, self._now())
+                step_ended_s = time.perf_counter()
+                runner.profiler.record(plan, result, step_ended_s - step_began_s)
+                self.time_slicer.charge(model, step_ended_s - step_began_s)
+                step_began_s = step_ended_s
+                is_busy |= bool(plan.batch or runner.running)
+                runner.stepped_since_sample |= is_busy
+            self._is_back_to_back = is_busy
+            if is_busy:
+                self._handle_inbox(0.0)
+            else:
                 self._report()
-            self._take_errands(0.0 if busy else self._idle_s())
-        self._report(last=True)
+                self._handle_inbox(self._idle_wait_s())
+        self._report(final=True)
 
-    def _now(self) -> float:
-        return round(self._recipe.pace * time.monotonic() + self._clock_s, 6)
+    def _execute(self, runner: ModelRunner, plan: StepPlan) -> StepResult:
+        """Runs as many steps as the plan holds for, unless a request ends or a message comes.
 
-    def _sample_due_s(self) -> float:
-        active = any(berth.stepped or berth.scheduler.requests for berth in self._berths.values())
-        return self._sampled_s + (_SAMPLE_S if active else _IDLE_SAMPLE_S)
-
-    def _idle_s(self) -> float:
-        if any(berth.scheduler.requests for berth in self._berths.values()):
-            return PROGRESS_S
-        return max(0.01, self._sample_due_s() - self._now())
-
-    def _take_errands(self, wait_s: float) -> None:
-        with suppress(queue.Empty):
-            for _ in range(_ERRANDS_A_STEP):
-                self._obey(self._inbox.get(wait_s > 0, wait_s or None))
-                wait_s = 0.0
-
-    def _obey(self, errand: CommandBatch | Callable[[], None]) -> None:
-        if not isinstance(errand, CommandBatch):
-            errand()
-            return
-        # The errand that took least time to come gives the best reading of the run's clock.
-        self._clock_s = max(self._clock_s, errand.t - self._recipe.pace * time.monotonic())
-        self._last |= errand.shut_down
-        for order in errand.orders:
-            self._carry_out(order, errand)
-
-    def _carry_out(self, order: Command, errand: CommandBatch) -> None:
-        self._unloaded |= isinstance(order, LoadModel | UnloadModel)
-        if isinstance(order, LoadModel):
-            self._load(errand.model, order)
-        elif (berth := self._berths.get(errand.model)) is None:
-            return
-        elif isinstance(order, UnloadModel):
-            berth.unload(self._now())
-            if order.drop_cache:
-                del self._rota.schedulers[errand.model]
-                self._free(self._berths.pop(errand.model))
-                self._divide_host_memory()
-        elif isinstance(order, AddRequest):
-            berth.accept(order, errand.tasks, self._now())
-        elif isinstance(order, MigrateRequest):
-            berth.give_up(order, self._now())
-        else:
-            berth.scheduler.handle(order, self._now())
-
-    def _load(self, model: str, order: LoadModel) -> None:
-        """The models that stay go on meanwhile."""
-        began = time.perf_counter()
-        for name in order.replaces:
-            self._berths[name].unload(self._now())
-        self._loader.start(model, self._berths.get(model), time.perf_counter() - began)
-
-    def _free(self, berth: ModelRunner) -> None:
-        if not self._loader.is_using(berth):
-            berth.engine.close()
-
-    def _arrive(self, model: str, berth: ModelRunner, took_s: float) -> None:
-        self._berths[model] = berth
-        self._rota.schedulers[model] = berth.scheduler
-        berth.scheduler.loaded = True
-        self._divide_host_memory()
-        self._tell(berth.ready(took_s))
-
-    def _divide_host_memory(self) -> None:
-        caching = [berth for berth in self._berths.values() if berth.engine.offload_size]
-        if self._recipe.host_memory is not None and caching:
-            held_bytes = sum(berth.host_bytes for berth in caching)
-            limit = self._recipe.host_memory.cache_bytes(self._recipe.sharing, held_bytes)
-            self._host_limit_bytes = int(limit)
-            for berth in caching:
-                berth.allow_host(limit / len(caching))
-
-    def _execute(self, berth: ModelRunner, plan: StepPlan) -> tuple[StepPlan, StepResult]:
-        """Take as many steps as the plan holds for, unless something ends or an errand comes.
-
-        Each step empties the processor's caches, so the scheduler costs far more between two
-        steps than it does in a loop of its own.
+        Each step empties the processor's caches, which makes the scheduler slow between two steps.
+        So it is not consulted again while its plan is sure to stay the same.
         """
-        until_s = self._now() + PROGRESS_S
-        done = latest = self._step(berth, plan)
+        until_s = self._now() + _PROGRESS_INTERVAL_S
+        result = self._step(runner, plan)
+        latest = result
         while (
-            done.steps < plan.steps
-            and done.most_generated < plan.steps
+            result.steps < plan.steps
+            and result.most_generated < plan.steps
             and not any(one.stopped or one.lost or one.failure for one in latest.requests.values())
             and self._inbox.empty()
             and self._now() < until_s
         ):
-            feeds = [BatchItem(id, one.cells, 1, True) for id, one in done.requests.items()]
-            latest = self._step(
-                berth, StepPlan([], feeds, plan.work, draft_budget=plan.draft_budget)
-            )
-            done.extend(latest)
-        if berth.speculator is not None:
-            berth.speculator.sum_up(done)
-        return plan, done
+            batch = [BatchItem(id, one.cells, 1, True) for id, one in result.requests.items()]
+            next_plan = StepPlan([], batch, plan.work, draft_budget=plan.draft_budget)
+            latest = self._step(runner, next_plan)
+            result.extend(latest)
+        runner.add_draft_stats(result)
+        return result
 
-    def _step(self, berth: ModelRunner, plan: StepPlan) -> StepResult:
-        self._report()  # here, so that others' work overlaps the engine's, which needs no GIL
-        return berth.step(plan, self._now())
+    def _step(self, runner: ModelRunner, plan: StepPlan) -> StepResult:
+        # Reporting wakes other threads. Their work then overlaps the engine's, which needs no GIL.
+        self._report()
+        return runner.step(plan, self._now())
 
-    def _report(self, last: bool = False) -> None:
+    def _now(self) -> float:
+        return round(self._config.clock_rate * time.monotonic() + self._clock_offset_s, 6)
+
+    # Messages from the service and the loader.
+
+    def _idle_wait_s(self) -> float:
+        if any(runner.scheduler.requests for runner in self._runners.values()):
+            return _PROGRESS_INTERVAL_S
+        return max(0.01, self._next_sample_s() - self._now())
+
+    def _handle_inbox(self, wait_s: float) -> None:
+        """Handles the messages that have come, waiting up to `wait_s` for the first."""
+        with suppress(queue.Empty):
+            for _ in range(_MAX_MESSAGES_PER_STEP):
+                self._handle_message(self._inbox.get(wait_s > 0, wait_s or None))
+                wait_s = 0.0
+
+    def _handle_message(self, message: CommandBatch | BackgroundLoad) -> None:
+        if isinstance(message, BackgroundLoad):
+            if loaded := self._loader.finish(message):
+                self._add_runner(message.model, *loaded)
+            return
+        # The batch that spent the least time on its way gives the best reading of the run's clock.
+        offset_s = message.t - self._config.clock_rate * time.monotonic()
+        self._clock_offset_s = max(self._clock_offset_s, offset_s)
+        self._shutting_down |= message.shut_down
+        for command in message.commands:
+            self.handle_command(message.model, command, message.tasks, self._now())
+
+    def add_request(self, model: str, command: AddRequest, payload: Task, now: float) -> None:
+        self._runners[model].add_request(command, payload, now)
+
+    def export_kv(self, model: str) -> None:
+        self._runners[model].run_cache_ops()
+
+    def start_load(self, model: str, unload_s: float, now: float) -> None:
+        self._is_back_to_back = False
+        self._loader.start(model, self._runners.get(model), unload_s)
+
+    def unload_engine(self, model: str, offload_plan: StepPlan) -> float:
+        self._is_back_to_back = False
+        began_s = time.perf_counter()
+        self._runners[model].unload(offload_plan)
+        return time.perf_counter() - began_s
+
+    def discard_model(self, model: str) -> None:
+        self._is_back_to_back = False
+        self._close_runner(self._runners.pop(model))
+        self._divide_host_memory()
+
+    def _add_runner(self, model: str, runner: ModelRunner, load_s: float) -> None:
+        self._runners[model] = runner
+        self.time_slicer.schedulers[model] = runner.scheduler
+        runner.scheduler.loaded = True
+        self._divide_host_memory()
+        self._send(runner.loaded_message(load_s))
+
+    def _close_runner(self, runner: ModelRunner) -> None:
+        if not self._loader.is_using(runner):
+            runner.engine.close()
+
+    def _divide_host_memory(self) -> None:
+        """Splits the host memory for offloaded KV cache evenly among the models that can use it."""
+        budget = self._config.host_memory
+        runners = [runner for runner in self._runners.values() if runner.engine.offload_size]
+        if budget is None or not runners:
+            return
+        used_bytes = sum(runner.gauges().host_bytes for runner in runners)
+        limit_bytes = budget.cache_bytes(self._config.replicas_per_node, used_bytes)
+        self._host_limit_bytes = int(limit_bytes)
+        for runner in runners:
+            runner.set_host_limit(limit_bytes / len(runners))
+
+    # Messages to the service.
+
+    def _report(self, final: bool = False) -> None:
+        """Sends each model's report if one is due, and otherwise its streams' new tokens."""
         now = self._now()
-        berths = self._berths
-        samples = self._samples(now) if last or now >= self._sample_due_s() else None
-        beats = now >= self._told_s + PROGRESS_S
-        for model, berth in berths.items():
-            scheduler = berth.scheduler
-            events = (samples or {}).pop(model, [])
-            if events or scheduler.has_updates or (beats and scheduler.view.running):
-                self._tell(berth.take_news(events, model))
-                beats |= len(berths) == 1
-            elif berth.streamed and now >= berth.streams_again_s:
-                berth.streams_again_s = now + _BEAT_S + _BEAT_S_A_STREAM * len(berth.outputs)
-                self._tell(StreamedTokens(berth.take_outputs()))
-        for events in (samples or {}).values():  # with no model at all, it is still alive
-            self._tell(ReplicaReport([], SchedulerStats(0), events))
-        if beats:
-            self._told_s = now
+        samples = self._take_samples(now) if final or now >= self._next_sample_s() else {}
+        is_progress_due = now >= self._last_progress_s + _PROGRESS_INTERVAL_S
+        for model, runner in self._runners.items():
+            events = samples.pop(model, [])
+            if events or runner.scheduler.has_updates or (is_progress_due and runner.running):
+                self._send(runner.take_report(model, events))
+                if len(self._runners) == 1:  # This report has covered all the progress there is.
+                    self._last_progress_s = now
+            elif streamed := runner.take_streamed_tokens(now):
+                self._send(streamed)
+        for events in samples.values():  # A replica with no loaded model must still seem alive.
+            self._send(ReplicaReport([], SchedulerStats(0), events))
+        if is_progress_due:
+            self._last_progress_s = now
 
-    def _samples(self, now: float) -> dict[str, list[ev.Sample | ev.Log]]:
-        """One for each model that has stepped, or else for the first. The gauges are of all."""
-        self._sampled_s = now
-        self._loader.watch()
-        loaded = {model: b for model, b in self._berths.items() if b.scheduler.loaded}
-        sampled = {m: b for m, b in self._berths.items() if b.stepped} or dict(
-            [*loaded.items()][:1]
-        )
-        gauges = self._gauges()
-        if not sampled:
-            return {"": [replace(ev.Sample(t=now, replica=self._name), **gauges)]}
-        found: dict[str, list[ev.Sample | ev.Log]] = {}
-        for model, berth in sampled.items():
-            scheduler = berth.scheduler
-            sample = replace(berth.meter.sample(scheduler, now), **gauges)
-            scheduler.cost = sample.cost or scheduler.cost
-            berth.stepped = bool(scheduler.view.running)
-            # During a load, llama.cpp's log is the loader's, to find a failure's cause in.
-            logs = [] if self._loader.is_loading else take_engine_logs(berth.engine, now)
-            # Each load says the same again, at length.
-            kept = (log for log in logs if log.level != "info" or len(self._berths) == 1)
-            found[model] = [sample, *kept]
-        return found
+    def _next_sample_s(self) -> float:
+        for runner in self._runners.values():
+            if runner.stepped_since_sample or runner.scheduler.requests:
+                return self._last_sample_s + _SAMPLE_INTERVAL_S
+        return self._last_sample_s + _IDLE_SAMPLE_INTERVAL_S
 
-    def _gauges(self) -> dict[str, int]:
-        """Sums them over the models. One that is unloaded still has its cache in host memory."""
-        berths = self._berths.values()
-        loaded = [berth for berth in berths if berth.scheduler.loaded]
-        pools = [b.scheduler.view.kv_cache for b in loaded if b.settings.kv_tokens < NO_KV_CACHE]
-        caching = [berth for berth in berths if berth.engine.offload_size]
-        return {
-            "running": sum(len(berth.scheduler.view.running) for berth in loaded),
-            "kv_running": sum(pool.running_cells for pool in pools),
-            "kv_idle": sum(pool.idle_cells for pool in pools),
-            "kv_tokens": sum(pool.capacity for pool in pools),
-            "kv_paused": sum(
-                sum(b.scheduler.view.kv_cache.eviction.host_reservations.values()) for b in berths
-            ),
-            "host_tokens": sum(b.scheduler.view.kv_cache.store.host_cells for b in caching),
-            "host_limit_tokens": sum(berth.settings.host_tokens or 0 for berth in caching),
-            "host_bytes": sum(berth.host_bytes for berth in caching),
-            "host_limit_bytes": self._host_limit_bytes,
-        }
+    def _take_samples(self, now: float) -> dict[str, list[ev.Sample | ev.Log]]:
+        """Returns a sample and the engine's log for each model that has stepped.
+
+        If none has, the first loaded model stands in. Every sample has the whole replica's gauges.
+        """
+        self._last_sample_s = now
+        self._loader.give_up_on_overdue()
+        gauges = [runner.gauges() for runner in self._runners.values()]
+        gauges.append(Gauges(host_limit_bytes=self._host_limit_bytes))
+        models = [model for model, one in self._runners.items() if one.stepped_since_sample]
+        if not models:
+            models = [model for model, one in self._runners.items() if one.scheduler.loaded][:1]
+        if not models:
+            return {"": [with_summed_gauges(ev.Sample(t=now, replica=self._name), gauges)]}
+        samples: dict[str, list[ev.Sample | ev.Log]] = {}
+        for model in models:
+            runner = self._runners[model]
+            sample = with_summed_gauges(runner.take_sample(now), gauges)
+            samples[model] = [sample, *self._take_logs(runner, now)]
+        return samples
+
+    def _take_logs(self, runner: ModelRunner, now: float) -> list[ev.Log]:
+        if self._loader.is_loading:  # The loader needs llama.cpp's log to explain a failure.
+            return []
+        logs = take_engine_logs(runner.engine, now)
+        if len(self._runners) > 1:  # Every model swap would repeat the same long description.
+            return [log for log in logs if log.level != "info"]
+        return logs

@@ -1,4 +1,4 @@
-"""Faults, injected into a server. The mock keeps the timing out of it."""
+"""Faults in clients, the worker, the predictor and the disk, injected into a mock server."""
 
 import os
 import random
@@ -8,6 +8,8 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -37,21 +39,21 @@ from scheduler.task import Task
 def test_clients_that_stall_or_leave_hold_up_nobody_and_are_all_counted(servers, monkeypatch):
     monkeypatch.setattr(http_server, "CLIENT_STALL_TIMEOUT_S", 1.0)
     server = servers(settings={"max_queue": 20})
-    draw = random.Random(0)
+    rng = random.Random(0)
     host, port = server.service.bus.header.address.split(":")
     silent = socket.create_connection((host, int(port)), timeout=30)
     silent.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: local")
     stalled = [raw_request(server, LONG | {"stream": True}) for _ in range(4)]
     until(lambda: len(live(server)) == 4)
     assert http(server, "POST", CHAT, json=SHORT).status_code == 200
-    crowd = [raw_request(server, LONG | {"stream": draw.random() < 0.5}) for _ in range(150)]
+    flood_clients = [raw_request(server, LONG | {"stream": rng.random() < 0.5}) for _ in range(150)]
     until(lambda: totals(server)["rejected"] == 130)
-    for connection in draw.sample(crowd + stalled, 154):
+    for connection in rng.sample(flood_clients + stalled, 154):
         connection.close()
     until(lambda: not live(server))
     assert totals(server)["offered"] == sum(totals(server)[outcome] for outcome in OUTCOMES) == 155
-    with silent, pytest.raises((ConnectionResetError, EOFError)):
-        raise EOFError if silent.recv(1) == b"" else AssertionError
+    with silent, suppress(ConnectionResetError):
+        assert silent.recv(1) == b""  # The server has closed the connection, or has reset it.
 
 
 def test_a_client_that_stops_reading_is_dropped(servers, monkeypatch):
@@ -63,7 +65,7 @@ def test_a_client_that_stops_reading_is_dropped(servers, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["dead", "stuck"])
-def test_a_lost_worker_is_replaced_and_only_what_it_had_begun_fails(servers, monkeypatch, fault):
+def test_a_lost_worker_is_replaced_and_only_its_started_requests_fail(servers, monkeypatch, fault):
     server = servers(slots=1, settings={"policy": "fifo"})
     released = threading.Event()
     execute = server.engine.execute
@@ -74,36 +76,36 @@ def test_a_lost_worker_is_replaced_and_only_what_it_had_begun_fails(servers, mon
         released.wait(60)
         return execute(plan)
 
-    begun = submit(server.service, "Go.", 4000, {"ignore_eos": True})
-    until(lambda: begun.text)
+    started = submit(server.service, "Go.", 4000, {"ignore_eos": True})
+    until(lambda: started.text)
     waiting = submit(server.service, "Hi.", 2)
     until(lambda: len(live(server)) == 2)
     monkeypatch.setattr(supervisor, "STUCK_AFTER_S", 0.6)
     monkeypatch.setattr(server.engine, "execute", broken)
-    assert begun.wait().outcome == "failed"
+    assert started.wait().outcome == "failed"
     monkeypatch.setattr(supervisor, "STUCK_AFTER_S", 60)
-    released.set()  # and so the step that was given up for stuck returns
+    released.set()  # The step that was given up as stuck now returns.
     assert waiting.wait().outcome == "completed"
     until(lambda: http(server, "GET", "/health").status_code == 200)
     stop_server(server)
-    assert [end.id for end in events_of(server.service, Ended)] == [begun.id, waiting.id]
-    said = [status for status in events_of(server.service, Status) if status.part == "worker"]
-    assert [status.ok for status in said] == [False, True] and not server.failure
+    assert [end.id for end in events_of(server.service, Ended)] == [started.id, waiting.id]
+    reported = [status for status in events_of(server.service, Status) if status.part == "worker"]
+    assert [status.ok for status in reported] == [False, True] and not server.failure
 
 
 def test_a_worker_that_keeps_dying_ends_the_server_and_every_client(servers, monkeypatch):
     server = servers(slots=1)
     monkeypatch.setattr(supervisor, "_RESTART_AFTER_S", 0.01)
     with ThreadPoolExecutor(2) as pool:
-        asked = [pool.submit(http, server, "POST", CHAT, json=LONG) for _ in range(2)]
+        sent = [pool.submit(http, server, "POST", CHAT, json=LONG) for _ in range(2)]
         until(lambda: len(live(server)) == 2)
         monkeypatch.setattr(MockEngine, "execute", lambda *_: 1 / 0)
-        assert [future.result().status_code for future in asked] == [500, 500]
+        assert [future.result().status_code for future in sent] == [500, 500]
     assert server.stopped.wait(60) and "keeps stopping (ZeroDivisionError" in server.failure
     assert totals(server)["offered"] == totals(server)["failed"] == 2
 
 
-def test_a_machine_that_stood_still_for_an_hour_is_no_stuck_worker(servers, monkeypatch):
+def test_a_machine_that_was_suspended_for_an_hour_has_no_stuck_worker(servers, monkeypatch):
     server = servers()
     stepping = threading.Event()
     released = threading.Event()
@@ -115,24 +117,24 @@ def test_a_machine_that_stood_still_for_an_hour_is_no_stuck_worker(servers, monk
         return execute(plan)
 
     monkeypatch.setattr(server.engine, "execute", interrupted)
-    asked = submit(server.service, "Hi.", 2)
+    sent = submit(server.service, "Hi.", 2)
     assert stepping.wait(60)
     later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
     monkeypatch.setattr(supervisor, "time", later)
-    server.service.queue_order().result(60)  # by then the service has looked at its replicas
+    server.service.queue_order().result(60)  # By then the service has checked its replicas.
     released.set()
-    assert asked.wait().outcome == "completed"
+    assert sent.wait().outcome == "completed"
 
 
-def test_a_listener_that_fails_is_logged_and_the_others_still_hear(servers):
+def test_a_listener_that_fails_is_logged_and_the_others_are_still_called(servers):
     server = servers()
-    feed = server.service.bus.subscribe()
+    subscription = server.service.bus.subscribe()
     server.service.submit([Task(tokens=[1])], lambda *_: 1 / 0)
     assert submit(server.service, "Hi.", 2).wait().outcome == "completed"
-    assert any("ZeroDivisionError" in getattr(event, "text", "") for event in feed.take())
+    assert any("ZeroDivisionError" in getattr(event, "text", "") for event in subscription.take())
 
 
-def test_a_dead_predictor_is_said_and_restarted_while_serving_goes_on(servers):
+def test_a_dead_predictor_is_reported_and_restarted_while_serving_goes_on(servers):
     server = servers()
     until(lambda: server.service.ready)
     statuses = server.service.bus.request_log.statuses
@@ -142,7 +144,7 @@ def test_a_dead_predictor_is_said_and_restarted_while_serving_goes_on(servers):
     until(lambda: statuses["predictor"].ok)
 
 
-def test_a_slow_predictor_is_said_and_never_waited_for(servers, monkeypatch):
+def test_a_slow_predictor_is_reported_and_never_waited_for(servers, monkeypatch):
     monkeypatch.setattr("scheduler.predictors.process_client._SLOW_S", 0.2)
     server = servers()
     until(lambda: server.service.ready)
@@ -159,13 +161,15 @@ def test_every_waiting_request_gets_its_prediction_and_a_flood_delays_no_other_k
     service = servers().service
     until(lambda: service.ready)
     service.set_controls(held=True)
-    feed = service.bus.subscribe()
+    subscription = service.bus.subscribe()
     predicted = []
     flood = [task(service, "Go.", None, tenant="flood")] * 2300
     *_, other = service.submit([*flood, task(service, "Hi.", None, tenant="other")])
 
     def all_predicted():
-        predicted.extend(e.id for e in feed.take() if isinstance(e, Predicted) and e.by != "prior")
+        predicted.extend(
+            e.id for e in subscription.take() if isinstance(e, Predicted) and e.by != "prior"
+        )
         return len(predicted) == 2301
 
     until(all_predicted)
@@ -190,12 +194,10 @@ def test_a_full_disk_an_unwritable_state_and_a_clock_jump_do_not_stop_serving(
     servers, tmp_path, monkeypatch
 ):
     (tmp_path / "file").touch()
-    server = servers(state_dir=tmp_path / "file" / "state", record=type(tmp_path)("/dev/full"))
+    server = servers(state_dir=tmp_path / "file" / "state", record=Path("/dev/full"))
     monkeypatch.setattr("time.time", lambda: 1e9)
     reply = http(server, "POST", CHAT, json=SHORT).json()
     assert 0 <= reply["inferqueue"]["wait_s"] < 60
     statuses = server.service.bus.request_log.statuses
-    assert (
-        "No space left" in statuses["recording"].text
-        and "Not a directory" in statuses["state"].text
-    )
+    assert "No space left" in statuses["recording"].text
+    assert "Not a directory" in statuses["state"].text
