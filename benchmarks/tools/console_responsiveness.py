@@ -20,7 +20,8 @@ import recordings
 from benchmarks.harness.servers import IQ_CONSOLE, process_status
 from iq_console.screen.state.event_sources import ReplaySource
 from iq_console.server import commands
-from iq_console.server.control_socket import SocketLink, lock_holder
+from iq_console.server.control_socket import SocketLink
+from iq_console.server.state_lock import lock_holder
 from scheduler.core import events as ev
 from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.event_json import encode
