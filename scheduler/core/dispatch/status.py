@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from types import SimpleNamespace
-from typing import Any
 
 from scheduler.core.cost_model import CostModel
 from scheduler.core.estimate.request_work import Estimates
@@ -131,31 +129,3 @@ class DispatcherStatus:
     def is_replica_idle(self, name: str) -> bool:
         """Returns whether a replica holds no request and loads no model, so that it can stop."""
         return all(instance.is_idle for instance in self.instances_on(name))
-
-    # These three go once their last callers use the methods above.
-
-    @property
-    def view(self) -> QueueView:
-        return self._view
-
-    @property
-    def seats(self) -> dict[str, ModelInstance]:
-        return {instance.name: instance for instance in self.instances()}
-
-    @property
-    def roster(self) -> Any:
-        table = self._replicas
-        return SimpleNamespace(
-            at=table.instances_on,
-            of=table.instances_of,
-            block=lambda instance, why, now: table.block_load(instance.name, why, now),
-            failed=lambda instance, cause, now: table.load_failed(instance.name, cause, now),
-            wish=lambda m, load, now: (
-                table.request_load(m, now) if load else table.request_unload(m)
-            ),
-            drain=table.set_draining,
-            costs={model: table.cost_of(model) for model in list(table.models)},
-            replicas=table.replica_names,
-            seats=self.seats,
-            terms=table.models,
-        )

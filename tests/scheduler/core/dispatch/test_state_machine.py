@@ -186,7 +186,7 @@ class Core(RuleBasedStateMachine):
         if load:
             self.rig.dispatcher.load_model(model, self.rig.now)
         else:
-            self.rig.dispatcher.unload_model(model, self.rig.now)
+            self.rig.dispatcher.unload_model(model)
 
     @rule(ago=IDS_AGO)
     def cancel(self, ago):
