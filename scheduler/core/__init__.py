@@ -1,1 +1,10 @@
-"""The pure core: facts go in, plans and events come out. It does no I/O and reads no clock."""
+"""The scheduling core. It does no I/O and reads no clock, so the server and the simulator share it.
+
+One dispatcher (`dispatch/`) admits requests, ranks them (`queueing/`), estimates their starts
+(`eta/`), and sends them (`routing/`) to the models on its replicas (`replicas/`). On each replica,
+a scheduler (`schedule/`) plans every step over a KV cache (`kvcache/`), with speculative decoding
+(`spec_decode/`). Both sides price work with `estimate/`.
+
+The modules at this level are the types that all those share. `messages` pass between the dispatcher
+and a scheduler, a `step_plan` between a scheduler and its engine, and `events` go out to all.
+"""

@@ -1,9 +1,9 @@
-"""Chooses how many requests run at once, under `--slots auto`.
+"""Chooses the batch size, which is how many requests run at once, under `--slots auto`.
 
 A step has a fixed cost, which all its rows share, and a cost for each row. One more row gives its
-request a token without a step of its own, and those behind it start that much sooner. It also
-lengthens the step for the shorter requests, which would otherwise have ended first. The batch is
-as wide as makes the gain, less that delay, greatest.
+request a token without a step of its own, so the requests behind it start that much sooner. The row
+also lengthens the step for shorter requests, which would otherwise have finished first. The batch
+size is the one that maximizes that gain less that delay.
 """
 
 from __future__ import annotations
@@ -15,45 +15,32 @@ from typing import NamedTuple
 from scheduler.core.cost_model import BATCH_SIZES, CostModel
 from scheduler.core.settings import BatchLimit
 
-_READABLE_STEP_S = 1 / 8  # People read about five tokens a second.
+# People read about five tokens a second, so eight a second stays ahead of them.
+_READABLE_STEP_S = 1 / 8
+
+
+class BatchSize(NamedTuple):
+    """How many requests may run at once, and what keeps that number from being larger."""
+
+    slots: int
+    limited_by: BatchLimit
 
 
 class BatchCandidate(NamedTuple):
+    """What the choice of a batch size needs to know about one request."""
+
     size_s: float  # Its Gittins index: the work that it takes for each chance of finishing.
     cells: int
     streams: bool
-    is_first_stream_of_key: bool = (
-        False  # It is its key's first stream, and other keys have requests too.
-    )
+    is_first_stream_of_key: bool = False  # This is set only while other API keys have requests too.
 
 
 class KeyLoad(NamedTuple):
-    """What one key has at the head of the order."""
+    """The weight of one API key, and the requests that it has near the head of the queue."""
 
     weight: float
     rows: int
     cells: int
-
-
-class BatchSize(NamedTuple):
-    slots: int
-    limited_by: BatchLimit  # What keeps it from being wider.
-
-
-def longest_step_s(cost: CostModel, cells: float) -> float:
-    """A stream should keep up with its reader, unless it could not even alone."""
-    alone_s = cost.decode_step_s(1, cells)
-    return max(_READABLE_STEP_S, 2 * alone_s) if alone_s <= _READABLE_STEP_S else math.inf
-
-
-def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> float:
-    """Others' rows slow a key's steps only as its share of the time would, or by half a gap."""
-    total_weight = sum(key.weight for key in keys)
-    longest_s = math.inf
-    for weight, rows, cells in keys:
-        own_s = cost.decode_step_s(rows, cells)
-        longest_s = min(longest_s, max(own_s * total_weight / weight, own_s + gap_s / 2))
-    return longest_s if len(keys) > 1 else math.inf
 
 
 def choose_batch_size(
@@ -63,33 +50,40 @@ def choose_batch_size(
     cap: int,
     fair_s: float = math.inf,
 ) -> BatchSize:
-    """`order` is the head of the `in_flight` requests, in the order in which they would run.
+    """Grow the batch one request at a time, and return the size at which it gained most.
 
-    Where all of them should run, the width also has room for the newcomers that would. As long as
-    steps stay short enough, it is never so narrow that one key's requests stop another's stream.
+    `order` is the first of the `in_flight` requests, in the order in which they would run. If all
+    of them should run, the result is `cap`, so that newcomers can join. The batch includes each API
+    key's first stream, unless its steps would then be unreadably slow or longer than `fair_s`.
     """
-    rows = best_rows = context = 0
-    step_s = sizes_s = gain_s = best_gain_s = 0.0
-    limit_s = math.inf
-    for size_s, cells, streams, leads_a_key in order:
-        wider_s = cost.decode_step_s(rows + 1, context + cells)
-        if streams and limit_s == math.inf:
-            limit_s = longest_step_s(cost, cells)
-        if rows == cap or (rows and wider_s > min(limit_s, fair_s)):
+    rows = 0
+    context = 0
+    step_s = 0.0
+    sizes_s = 0.0
+    gain_s = 0.0
+    best_rows = 0
+    best_gain_s = 0.0
+    readable_s = math.inf
+    for size_s, cells, streams, is_first_stream_of_key in order:
+        next_step_s = cost.decode_step_s(rows + 1, context + cells)
+        if streams and readable_s == math.inf:
+            readable_s = _readable_step_s(cost, cells)
+        if rows == cap or (rows and next_step_s > min(readable_s, fair_s)):
             return BatchSize(best_rows, "cap" if best_rows == cap else "compute")
-        row_s = wider_s - step_s
-        usual_row_s = cost.decode_step_s(rows + 1, context + context / max(1, rows)) - step_s
-        fixed_s = step_s - rows * usual_row_s
-        # Each request ahead counts by how surely it ends first: one of equal size counts nothing.
-        shorter = max(0.0, rows - sizes_s / size_s)
-        rows = rows + 1
-        context = context + cells
-        step_s = wider_s
-        sizes_s = sizes_s + size_s
-        if rows > 1:
-            # Only some of those behind it gain as much. The root did best in simulated bursts.
-            gain_s += fixed_s * math.sqrt(in_flight / rows) - row_s * shorter
-        if gain_s >= best_gain_s or leads_a_key:
+        if rows:
+            typical_row_s = cost.decode_step_s(rows + 1, context + context / rows) - step_s
+            fixed_s = step_s - rows * typical_row_s
+            # A request ahead counts by how surely it finishes first. An equal one counts nothing.
+            shorter_requests = max(0.0, rows - sizes_s / size_s)
+            # Only some of the requests behind gain a whole step. A square root did best in
+            # simulated bursts.
+            saved_s = fixed_s * math.sqrt(in_flight / (rows + 1))
+            gain_s += saved_s - (next_step_s - step_s) * shorter_requests
+        rows += 1
+        context += cells
+        step_s = next_step_s
+        sizes_s += size_s
+        if gain_s >= best_gain_s or is_first_stream_of_key:
             best_rows = rows
             best_gain_s = gain_s
     if best_rows < rows:
@@ -97,8 +91,33 @@ def choose_batch_size(
     return BatchSize(cap, "cap")
 
 
+def _readable_step_s(cost: CostModel, cells: float) -> float:
+    """Return the longest step that lets a stream keep up with a reader.
+
+    There is no limit for a stream that could not keep up even if it ran alone.
+    """
+    alone_s = cost.decode_step_s(1, cells)
+    return max(_READABLE_STEP_S, 2 * alone_s) if alone_s <= _READABLE_STEP_S else math.inf
+
+
+def fair_step_s(keys: Collection[KeyLoad], cost: CostModel, gap_s: float) -> float:
+    """Return the longest step that is fair to every API key in the batch.
+
+    Other keys' rows may slow a key's steps as much as time-sharing by weight would, or by half of
+    the inter-token budget `gap_s` if that is more.
+    """
+    if len(keys) <= 1:
+        return math.inf
+    total_weight = sum(key.weight for key in keys)
+    longest_s = math.inf
+    for weight, rows, cells in keys:
+        alone_s = cost.decode_step_s(rows, cells)
+        longest_s = min(longest_s, max(alone_s * total_weight / weight, alone_s + gap_s / 2))
+    return longest_s
+
+
 def max_throughput_batch_size(cost: CostModel, cap: int, kv_tokens: int, cells: float) -> int:
-    """The width that gives most tokens a second, for requests that hold so many `cells` each."""
-    most = max(1, min(cap, int(kv_tokens / max(1.0, cells))))
-    widths = (most, *(rows for rows in reversed(BATCH_SIZES) if rows < most))
-    return min(widths, key=lambda rows: cost.decode_step_s(rows, rows * cells) / rows)
+    """Return the batch size with the most tokens a second, for requests of `cells` cells each."""
+    largest = max(1, min(cap, int(kv_tokens / max(1.0, cells))))
+    sizes = (largest, *(rows for rows in reversed(BATCH_SIZES) if rows < largest))
+    return min(sizes, key=lambda rows: cost.decode_step_s(rows, rows * cells) / rows)

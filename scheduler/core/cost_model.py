@@ -1,4 +1,8 @@
-"""What a step of llama.cpp costs, in seconds."""
+"""Predicts how many seconds a step of llama.cpp takes, from the work that the step does.
+
+The model is a table of step times by batch size, plus a linear term for each other kind of work.
+`estimate.cost_fitting` fits it to measured steps. Recordings store all the structs here.
+"""
 
 from __future__ import annotations
 
@@ -8,86 +12,102 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-# Step time is not linear in the batch, so it is a table over these sizes. Recordings store it.
+# Step time is not linear in the batch size, so it is tabulated at these sizes.
 BATCH_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256)
-# From this many rows on, llama.cpp uploads the weights that are in host memory to the device.
+# For a pass with at least this many rows, llama.cpp uploads weights in host memory to the device.
 UPLOAD_ROWS = 32
+# Only some backends have these terms of `CostModel`. A term that is zero stays zero in a fit.
+BACKEND_TERMS = ("masked_s", "pool_s", "upload_s", "reshape_s")
 
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
 class StepWork(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """What a step does."""
+    """The amounts of work in one step, each of which the cost model has a price for.
 
-    decodes: Count = 0
-    context: Count = 0  # cells that the decoding requests attend to
-    prefill: Count = 0
-    pairs: Count = 0  # each prefilled token times the cells that it attends to
-    passes: Count = 0  # calls of `llama_decode` beyond the first
-    masked: Count = 0  # each row times the other sequences' cells that attention goes over
-    pool: Count = 0  # cells in use, idle prefixes included, once for each pass
-    uploads: Count = 0  # passes of at least `UPLOAD_ROWS`
-    reshapes: Count = 0  # decoding steps with another number of rows than the step before
+    A row is one token that the step feeds to the model. A pass is one call of `llama_decode`.
+    """
+
+    decodes: Count = 0  # Rows that generate a token, drafts included.
+    context: Count = 0  # KV cells that those rows attend to.
+    prefill: Count = 0  # Rows of prompts.
+    pairs: Count = 0  # Each prompt row times the cells that it attends to.
+    passes: Count = 0  # Passes beyond the first.
+    masked: Count = 0  # Each row times the cells of other sequences that attention masks out.
+    pool: Count = 0  # KV cells in use, idle prefixes included, counted once for each pass.
+    uploads: Count = 0  # Passes of at least `UPLOAD_ROWS` rows.
+    reshapes: Count = 0  # Decode steps whose number of rows differs from the previous step's.
 
 
 class MeasuredSteps(Struct, frozen=True, array_like=True):
-    """Steps with the same number of decodes; the rest of `work` is summed over them."""
+    """The total time of some steps that had the same number of decodes.
+
+    `work.decodes` is that number, and the other fields of `work` are summed over the steps.
+    """
 
     work: StepWork
     steps: Count
     seconds: Seconds
 
 
+def table_index(decodes: int) -> int:
+    """Return the index of the smallest of `BATCH_SIZES` that holds a batch, or the last index."""
+    return min(bisect_left(BATCH_SIZES, decodes), len(BATCH_SIZES) - 1)
+
+
 class CostModel(Struct, frozen=True):
+    """The price in seconds of each kind of work in `StepWork`, for one model on one machine."""
+
+    # The time of a decode step with no context, at each of `BATCH_SIZES`.
     decode_s: Annotated[tuple[Seconds, ...], Meta(min_length=15, max_length=15)]
-    context_s: Seconds = 0.0
-    prefill_base_s: Seconds = 0.0  # of a step that decodes nothing
-    prefill_s: Seconds = 0.0
-    pair_s: Seconds = 0.0
-    copy_s: Seconds = 0.0  # to move one cell to host memory, or back
-    image_s: Seconds = 0.0  # to make one cell of an image, before it is read
-    # The rest depend on the back end. A term that it does not have is zero, and stays so in a fit.
-    masked_s: Seconds = 0.0
-    pool_s: Seconds = 0.0  # to convert one cell of a quantized pool
-    upload_s: Seconds = 0.0
-    reshape_s: Seconds = 0.0  # to build a step's graph, in place of replaying the last one
-    dense: bool = False  # every row attends over the whole used pool
+    context_s: Seconds = 0.0  # For each cell that a decode attends to.
+    prefill_base_s: Seconds = 0.0  # The fixed cost of a pass that decodes nothing.
+    prefill_s: Seconds = 0.0  # For each prompt token.
+    pair_s: Seconds = 0.0  # For each cell that each prompt token attends to.
+    copy_s: Seconds = 0.0  # To move one cell to host memory, or back.
+    image_s: Seconds = 0.0  # To encode one cell of an image, before its prefill.
+    masked_s: Seconds = 0.0  # For each cell that each row masks out.
+    pool_s: Seconds = 0.0  # To convert one cell of a quantized KV cache, in each pass.
+    upload_s: Seconds = 0.0  # To upload the weights that are in host memory, in a large pass.
+    reshape_s: Seconds = 0.0  # To build a step's graph, instead of replaying the previous one.
+    dense: bool = False  # Every row attends over all the cells in use, and masks other sequences'.
 
     def batch_s(self, decodes: int) -> float:
-        i = min(bisect_left(BATCH_SIZES, decodes), len(BATCH_SIZES) - 1)
+        """Return the time of a decode step with no context, interpolated from the table."""
+        i = table_index(decodes)
         if i == 0:
             return self.decode_s[0]
         share = (BATCH_SIZES[i] - decodes) / (BATCH_SIZES[i] - BATCH_SIZES[i - 1])
         return self.decode_s[i] - share * (self.decode_s[i] - self.decode_s[i - 1])
 
     def decode_step_s(self, decodes: int, context: float) -> float:
-        """With no idle prefix in the pool."""
-        cell_s = self.context_s + self.pool_s + self.dense * self.masked_s * max(0, decodes - 1)
-        return self.batch_s(decodes) + cell_s * context + self.upload_s * (decodes >= UPLOAD_ROWS)
+        """Return the time of a decode step over `context` cells in all, with no idle prefixes."""
+        cell_s = self.context_s + self.pool_s
+        if self.dense:
+            cell_s += self.masked_s * max(0, decodes - 1)
+        upload_s = self.upload_s if decodes >= UPLOAD_ROWS else 0.0
+        return self.batch_s(decodes) + cell_s * context + upload_s
 
     def step_s(self, work: StepWork) -> float:
-        base = self.batch_s(work.decodes) if work.decodes else self.prefill_base_s
-        attention = self.context_s * work.context + self.pair_s * work.pairs
-        attention += self.masked_s * work.masked + self.pool_s * work.pool
-        fixed = self.prefill_base_s * work.passes + self.upload_s * work.uploads
-        return (
-            base
-            + self.prefill_s * work.prefill
-            + attention
-            + fixed
-            + self.reshape_s * work.reshapes
-        )
+        """Return the time of a step that does `work`."""
+        base_s = self.batch_s(work.decodes) if work.decodes else self.prefill_base_s
+        prompts_s = self.prefill_s * work.prefill
+        attention_s = self.context_s * work.context + self.pair_s * work.pairs
+        attention_s += self.masked_s * work.masked + self.pool_s * work.pool
+        passes_s = self.prefill_base_s * work.passes + self.upload_s * work.uploads
+        return base_s + prompts_s + attention_s + passes_s + self.reshape_s * work.reshapes
 
     def idle_cell_s(self, rows: int) -> float:
-        """What each idle cell in the pool adds to a step."""
-        return self.pool_s + self.dense * self.masked_s * rows
+        """Return the time that each cell of an idle prefix adds to a step of `rows` rows."""
+        return self.pool_s + self.masked_s * rows if self.dense else self.pool_s
 
     def prompt_s(self, tokens: int, start: int = 0) -> float:
-        """To prefill `tokens` after `start` cells."""
+        """Return the time to prefill `tokens` tokens that follow `start` cached ones."""
         return tokens * (self.prefill_s + self.pair_s * (start + tokens / 2))
 
     def scaled(self, decode: float, prefill: float) -> CostModel:
+        """Return a copy with the costs of decode and of prefill multiplied by these factors."""
         return replace(
             self,
             decode_s=tuple(seconds * decode for seconds in self.decode_s),
@@ -102,26 +122,39 @@ class CostModel(Struct, frozen=True):
         )
 
     def with_backend_terms_of(self, other: CostModel) -> CostModel:
-        """With the terms that depend on the back end, in proportion to its own steps."""
+        """Return a copy with the `BACKEND_TERMS` of `other`, scaled to this model's step time."""
         scale = self.batch_s(1) / max(other.batch_s(1), 1e-9)
-        terms = {name: scale * getattr(other, name) for name in _BACKEND_TERMS}
+        terms = {name: scale * getattr(other, name) for name in BACKEND_TERMS}
         return replace(self, dense=other.dense, **terms)
 
 
-_BACKEND_TERMS = ("masked_s", "pool_s", "upload_s", "reshape_s")
-
-
 def embedding_cost(cost: CostModel) -> CostModel:
-    """Of a model that reads each input by itself, and keeps nothing."""
-    return CostModel(cost.decode_s, 0.0, cost.prefill_base_s / 4, cost.prefill_s / 4)
+    """Derive the prior for an embedding or reranking model, which is small and keeps no cache."""
+    return CostModel(
+        cost.decode_s, prefill_base_s=cost.prefill_base_s / 4, prefill_s=cost.prefill_s / 4
+    )
 
 
+# Every step takes one second, so that a simulation's times count steps.
 UNIT_COST = CostModel((1.0,) * len(BATCH_SIZES), prefill_base_s=1.0)
 
-# Priors, not measurements: the rough shape of an 8B model on a GPU and of a small one on a CPU.
+# This is the rough shape of an 8B model on a GPU. It is assumed, not measured.
 GPU_PRIOR = CostModel(
-    tuple(0.012 + 0.0006 * (n - 1) for n in BATCH_SIZES), 3e-7, 0.012, 2.5e-4, 1e-8, 1e-5, 5e-4
+    decode_s=tuple(0.012 + 0.0006 * (rows - 1) for rows in BATCH_SIZES),
+    context_s=3e-7,
+    prefill_base_s=0.012,
+    prefill_s=2.5e-4,
+    pair_s=1e-8,
+    copy_s=1e-5,
+    image_s=5e-4,
 )
+# This is the rough shape of a small model on a CPU. It is assumed, not measured.
 CPU_PRIOR = CostModel(
-    tuple(0.008 + 0.002 * (n - 1) for n in BATCH_SIZES), 3e-6, 0.008, 1.2e-3, 4e-7, 7e-6, 0.03
+    decode_s=tuple(0.008 + 0.002 * (rows - 1) for rows in BATCH_SIZES),
+    context_s=3e-6,
+    prefill_base_s=0.008,
+    prefill_s=1.2e-3,
+    pair_s=4e-7,
+    copy_s=7e-6,
+    image_s=0.03,
 )

@@ -1,4 +1,8 @@
-"""A distribution of answer lengths, and what it says once part of the answer is out."""
+"""The predicted distribution of an answer's length, and what it implies once the answer has begun.
+
+A distribution is stored as its survival function: the chance that the answer is longer than each of
+a fixed series of lengths.
+"""
 
 from __future__ import annotations
 
@@ -11,122 +15,139 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-# Five edges to each doubling. Recordings store distributions on these edges, so they are fixed.
+# These are the lengths at which a survival function is stored, five to each doubling. Recordings
+# store distributions on these edges, so the edges must never change.
 EDGES: tuple[int, ...] = (0, *sorted({round(2 ** (k / 5)) for k in range(101)}))
 MAX_TOKENS = EDGES[-1]
 GRID: Floats = np.array(EDGES, dtype=np.float64)
 LOG_GRID: Floats = np.log(np.maximum(GRID, 0.25))
-# No length is impossible, so conditioning on any number of tokens is defined.
-_FLOOR = 1e-4 / (1 + GRID)
-# What is learned from answers that were cut off says little of the far tail, which would decide the
-# mean under a cap as large as the context. So past this many tokens, and the 95th percentile, the
-# survival falls at least as fast as the prior's.
+
+# No length is impossible, so that conditioning on any number of generated tokens is defined.
+_MIN_SURVIVAL = 1e-4 / (1 + GRID)
+
+# Answers that were cut off teach little about the far tail, which would decide the mean under a cap
+# as large as the context. So the tail is bounded past both this length and `_TAIL_SHARE`.
 LONG_ANSWER_TOKENS = 4096
 _TAIL_SHARE = 0.05
+# In that tail, survival falls at least as fast as this power of the length, as the prior's does.
 _TAIL_POWER = 1.8
 
 
 class LengthDistribution:
-    """`survival[i]` is P(length > EDGES[i]), linear in between and cut off at `cap`."""
+    """An immutable distribution of an answer's length in tokens.
+
+    `survival[i]` is the chance that the length exceeds `EDGES[i]`, and is linear between edges. No
+    answer is longer than `cap`.
+    """
 
     def __init__(self, survival: Sequence[float], cap: int = MAX_TOKENS) -> None:
         self.cap = min(cap, EDGES[len(survival) - 1])
         self.survival = tuple(survival[: bisect_left(EDGES, self.cap) + 1])
-        self._indexes: dict[int, float] = {}
+        self._gittins_by_bucket: dict[int, float] = {}
 
     @classmethod
     def from_survival(cls, survival: Floats) -> LengthDistribution:
-        """From P(length > edge) at every edge, rounded as a recording will store it."""
-        falling = np.minimum.accumulate(np.clip(survival, _FLOOR, 1.0))
+        """Build a distribution from a raw survival function at every edge.
+
+        The values are made to fall, bounded in the tail, and rounded as a recording stores them.
+        """
+        falling = np.minimum.accumulate(np.clip(survival, _MIN_SURVIVAL, 1.0))
         tail = (GRID >= LONG_ANSWER_TOKENS) & (falling <= _TAIL_SHARE)
         steepness = GRID[tail] ** _TAIL_POWER
         bounded = np.minimum.accumulate(falling[tail] * steepness) / steepness
-        falling[tail] = np.maximum(bounded, _FLOOR[tail])
-        return cls([1.0, *(float(f"{p:.4g}") for p in falling[1:])])
+        falling[tail] = np.maximum(bounded, _MIN_SURVIVAL[tail])
+        return cls([1.0, *(float(f"{chance:.4g}") for chance in falling[1:])])
 
     @classmethod
     @lru_cache(1024)
     def with_median(cls, median: float, scale: float = 0.55) -> LengthDistribution:
-        """A log-logistic distribution: the heavy-tailed shape used where little is known."""
+        """Return a log-logistic distribution, the heavy-tailed shape for when little is known."""
         return cls.from_survival(1 / (1 + np.exp((LOG_GRID - np.log(median)) / scale)))
 
     @classmethod
     def exactly(cls, tokens: int) -> LengthDistribution:
+        """Return the distribution of an answer whose length is known."""
         return cls((1.0,) * len(EDGES), max(1, tokens))
 
     def capped(self, cap: int) -> LengthDistribution:
+        """Return the distribution of the same answer if it is cut off at `cap` tokens."""
         return self if cap >= self.cap else interned_distribution(self.survival, cap)
 
-    @cached_property
-    def _curve(self) -> tuple[Floats, Floats, Floats]:
-        """The edges up to the cap, the survival there, and the area under it so far."""
-        edges = GRID[: len(self.survival)].copy()
-        alive = np.array(self.survival)
-        alive[-1] = np.interp(self.cap, edges, alive)
-        edges[-1] = self.cap
-        area = np.zeros(len(edges))
-        np.cumsum(np.diff(edges) * (alive[1:] + alive[:-1]) / 2, out=area[1:])
-        return edges, alive, area
-
-    def _edge(self, generated: int) -> int:
-        return min(bisect_right(EDGES, generated), len(self.survival) - 1) - 1
-
-    def _alive(self, generated: int) -> float:
-        i = self._edge(generated)
-        share = (min(generated, self.cap) - EDGES[i]) / (EDGES[i + 1] - EDGES[i])
-        return self.survival[i] + share * (self.survival[i + 1] - self.survival[i])
-
     def expected_remaining(self, generated: int = 0) -> float:
-        """The expected number of tokens still to come."""
+        """Return the expected number of tokens still to come, after `generated` tokens."""
         if generated >= self.cap:
             return 1.0
-        i = self._edge(generated)
-        area = self._curve[2]
-        alive = self._alive(generated)
-        used = (generated - EDGES[i]) * (self.survival[i] + alive) / 2
-        return max(1.0, (area.item(-1) - area.item(i) - used) / alive)
+        i = self._bucket(generated)
+        _, _, area = self._curve
+        survival = self._survival_at(generated)
+        area_in_bucket = (generated - EDGES[i]) * (self.survival[i] + survival) / 2
+        return max(1.0, (area.item(-1) - area.item(i) - area_in_bucket) / survival)
 
     def quantiles(self, shares: Floats, generated: int = 0) -> Floats:
-        """Quantiles of the whole length, given that it is over `generated`."""
-        edges, alive, _ = self._curve
-        level = (1 - shares) * self._alive(generated)
-        tokens = np.where(level <= alive[-1], self.cap, np.interp(-level, -alive, edges))
+        """Return quantiles of the answer's whole length, given that it exceeds `generated`."""
+        edges, survival, _ = self._curve
+        levels = (1 - shares) * self._survival_at(generated)
+        tokens = np.where(levels <= survival[-1], self.cap, np.interp(-levels, -survival, edges))
         return np.maximum(tokens, generated + 1.0)
 
     def quantile(self, share: float, generated: int = 0) -> float:
         return float(self.quantiles(np.array([share]), generated)[0])
 
     def interval(self, generated: int = 0) -> tuple[int, int, int]:
-        """The 10th, 50th and 90th percentiles."""
+        """Return the 10th, 50th and 90th percentiles of the answer's whole length."""
         low, median, high = self.quantiles(np.array([0.1, 0.5, 0.9]), generated)
         return round(low), round(median), round(high)
 
     def gittins_index(self, generated: int = 0, upfront: float = 0.0) -> float:
-        """The least expected work per chance of finishing, in tokens, over every stopping point.
+        """Return the answer's Gittins index in tokens. Serving the smallest minimizes mean latency.
 
-        `upfront` is work, such as a prefill, that comes before any chance of finishing.
+        For each length at which one might give up on the answer, divide the expected work until
+        then by the chance of finishing by then. The index is the least of those ratios. `upfront`
+        is work in tokens, such as a prefill, that comes before any chance of finishing.
         """
-        i = self._edge(generated)
-        index = None if upfront else self._indexes.get(i)
+        i = self._bucket(generated)
+        index = None if upfront else self._gittins_by_bucket.get(i)
         if index is None:
-            _, alive, area = self._curve
-            finishing = np.maximum(alive[i] - alive[i + 1 :], 1e-300)
-            finishing[-1] = alive[i]
-            index = float(((upfront * alive[i] + area[i + 1 :] - area[i]) / finishing).min())
+            _, survival, area = self._curve
+            finish_chances = np.maximum(survival[i] - survival[i + 1 :], 1e-300)
+            finish_chances[-1] = survival[i]  # At its cap, the answer is certain to finish.
+            expected_work = upfront * survival[i] + area[i + 1 :] - area[i]
+            index = float((expected_work / finish_chances).min())
             if not upfront:
-                self._indexes[i] = index
+                self._gittins_by_bucket[i] = index
         return min(index, upfront + max(1, self.cap - generated))
+
+    @cached_property
+    def _curve(self) -> tuple[Floats, Floats, Floats]:
+        """The edges up to the cap, the survival at each, and the area under it up to each."""
+        edges = GRID[: len(self.survival)].copy()
+        survival = np.array(self.survival)
+        survival[-1] = np.interp(self.cap, edges, survival)
+        edges[-1] = self.cap
+        area = np.zeros(len(edges))
+        np.cumsum(np.diff(edges) * (survival[1:] + survival[:-1]) / 2, out=area[1:])
+        return edges, survival, area
+
+    def _bucket(self, generated: int) -> int:
+        """Return the index of the last edge at or below `generated`, short of the final edge."""
+        return min(bisect_right(EDGES, generated), len(self.survival) - 1) - 1
+
+    def _survival_at(self, generated: int) -> float:
+        i = self._bucket(generated)
+        share = (min(generated, self.cap) - EDGES[i]) / (EDGES[i + 1] - EDGES[i])
+        return self.survival[i] + share * (self.survival[i + 1] - self.survival[i])
 
 
 @lru_cache(4096)
 def interned_distribution(survival: tuple[float, ...], cap: int) -> LengthDistribution:
-    """Equal distributions are one object, so what is worked out from them is worked out once."""
+    """Return one shared object for equal distributions, so that they share their cached results."""
     return LengthDistribution(survival, cap)
 
 
 def tokens_to_next_edge(generated: int) -> int:
-    """How long a Gittins index holds."""
+    """Return how many more tokens an answer can generate before its Gittins index changes."""
     return EDGES[min(bisect_right(EDGES, generated), len(EDGES) - 1)] - generated
 
 
+# A request has this distribution until its prediction arrives.
 PRIOR_LENGTHS = LengthDistribution.with_median(250)

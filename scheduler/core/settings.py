@@ -1,4 +1,4 @@
-"""How a scheduler is set up."""
+"""The settings of the dispatcher and of each replica's scheduler. Recordings store them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,32 @@ from msgspec.structs import replace
 from scheduler.core.cost_model import CostModel, Seconds
 
 ModelKind = Literal["generates", "embeds", "reranks"]
-Placement = Literal["soonest", "round-robin", "sticky"]  # the last two are baselines
+# This is how requests are routed to replicas. All but "soonest" are baselines for simulations.
+Placement = Literal["soonest", "round-robin", "sticky"]
 BatchLimit = Literal["compute", "memory", "cap"]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Size = Annotated[int, Meta(ge=0, le=2**53)]
 
+# A lower dial brings `boost` nearer to shortest-first. Much below this default, its p99 latency on
+# the reference workload is over 1.2 times FIFO's.
+DEFAULT_DIAL = 0.4
+MIN_DIAL = 0.01
+MAX_DIAL = 100.0
+MAX_SLOTS = 128
+MAX_MODELS = 64
+MAX_REPLICAS = 64
+# By default the KV cache keeps this many idle prefixes, beyond one for each slot.
+CACHED_PREFIXES = 32
+# This is the `kv_tokens` of a model that has no KV cache. It is so large that it limits nothing.
+NO_KV_CACHE = 1 << 40
+# The people behind one trusted API key together get at most this many times the key's weight.
+DEFAULT_CROWD = 4.0
+DEFAULT_MAX_STALL_S = 30.0
+
 
 class ServiceClass(Struct, frozen=True, forbid_unknown_fields=True):
+    """A class of requests: a multiplier for their fair share, and a target time to first token."""
+
     weight: Positive
     first_token_s: Positive
 
@@ -26,81 +45,79 @@ CLASSES = {
     "default": ServiceClass(weight=1.0, first_token_s=15.0),
     "batch": ServiceClass(weight=0.25, first_token_s=600.0),
 }
-DEFAULT_DIAL = 0.4
-MIN_DIAL = 0.01
-MAX_DIAL = 100.0
-MAX_SLOTS = 128
-MAX_MODELS = MAX_REPLICAS = 64
-CACHED_PREFIXES = 32
-NO_KV_CACHE = 1 << 40  # the `kv_tokens` of a model that keeps nothing
-DEFAULT_CROWD = 4.0
-DEFAULT_MAX_STALL_S = 30.0
 
 
 class OffloadSize(Struct, frozen=True, kw_only=True):
-    """What a prefix takes in host memory."""
+    """How much host memory a model's cached prefix takes once it is offloaded.
 
-    unit_bytes: Annotated[int, Meta(ge=1)]  # what counts as one cell
-    state_bytes: Size = 0  # whatever its length
-    cell_bytes: Size = 0
-    window_bytes: Size = 0  # more, for each of its last `window_tokens` cells
+    Host memory is counted in cells of `unit_bytes` each, so that it compares with the KV cache.
+    """
+
+    unit_bytes: Annotated[int, Meta(ge=1)]
+    state_bytes: Size = 0  # The recurrent state, whose size does not depend on the prefix's length.
+    cell_bytes: Size = 0  # For each token, in the layers with full attention.
+    window_bytes: Size = 0  # For each of the last `window_tokens`, in the sliding-window layers.
     window_tokens: Size = 0
-    checkpoints: bool = False  # the model can go on only from a state that was kept
+    checkpoints: bool = False  # The model can continue a prefix only from a saved state.
 
     def page_size(self, cells: int) -> int:
+        """Return the host memory that a page of this many KV cells takes, in units."""
         return max(1, -(-cells * self.cell_bytes // self.unit_bytes))
 
     def checkpoint_size(self, cells: int) -> int:
-        windowed = min(cells, self.window_tokens) * self.window_bytes
-        return -(-(self.state_bytes + windowed) // self.unit_bytes)
+        """Return the host memory that the state after a prefix of this length takes, in units."""
+        window_bytes = min(cells, self.window_tokens) * self.window_bytes
+        return -(-(self.state_bytes + window_bytes) // self.unit_bytes)
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What scheduling must know of one of the models."""
+    """What the scheduler must know about one of several served models."""
 
     name: str
     kind: ModelKind = "generates"
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4
     auto_slots: bool = False
     kv_tokens: Annotated[int, Meta(ge=1)] = 8192
-    size_bytes: Size = 0  # of `room_bytes`, while it is loaded
-    load_s: Seconds = 0.0  # until one has been measured
+    size_bytes: Size = 0  # How much of `Settings.room_bytes` the model takes while it is loaded.
+    load_s: Seconds = 0.0  # An estimate of its load time, used until a load has been timed.
     cost: CostModel | None = None
-    pinned: bool = False
-    keep_alive_s: Seconds | None = None  # with none, it stays until it is crowded out
+    pinned: bool = False  # The model is never unloaded to make space for another.
+    keep_alive_s: Seconds | None = None  # With None, it stays until another model needs its memory.
     aliases: tuple[str, ...] = ()
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """A limit of `None` is no limit."""
+    """All that the scheduler is configured with. A limit of None means no limit."""
 
     policy: str = "boost"
-    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 4  # How many requests may run at once.
     auto_slots: bool = False  # The scheduler chooses how many run at once, up to `slots`.
-    kv_tokens: Annotated[int, Meta(ge=1)] = 8192
-    host_tokens: Annotated[int, Meta(ge=0)] | None = None
-    pause: OffloadSize | None = None  # with none, a pause takes just its cells
-    cached_prefixes: Annotated[int, Meta(ge=0)] = 0  # in the pool, beyond one for each slot
+    kv_tokens: Annotated[int, Meta(ge=1)] = 8192  # The size of the KV cache.
+    host_tokens: Annotated[int, Meta(ge=0)] | None = None  # Host memory for offloaded prefixes.
+    pause: OffloadSize | None = None  # With None, an offloaded token takes one of `host_tokens`.
+    # The KV cache keeps this many idle prefixes, beyond one for each slot.
+    cached_prefixes: Annotated[int, Meta(ge=0)] = 0
     dial: Positive = DEFAULT_DIAL
-    patience: Positive = 10.0  # adaptive's k
-    token_gap_s: Positive = 0.05  # what a prompt may add to the gap between others' tokens
-    step_tokens: Annotated[int, Meta(ge=1)] | None = None
-    small_chunks_dear: bool = False  # as on a CPU
-    draft_rows: Annotated[int, Meta(ge=0)] = 0  # in a step; with none, it does not speculate
+    patience: Positive = 10.0  # `adaptive` promotes a request after this many mean service times.
+    token_gap_s: Positive = 0.05  # How much a prefill may add to others' inter-token latency.
+    step_tokens: Annotated[int, Meta(ge=1)] | None = None  # The token budget of one step.
+    small_chunks_dear: bool = False  # Small prefill chunks cost more for each token, as on a CPU.
+    # A step may verify this many draft tokens. Zero turns speculative decoding off.
+    draft_rows: Annotated[int, Meta(ge=0)] = 0
     max_queue: Annotated[int, Meta(ge=0)] | None = None
     max_queued_work_s: Positive | None = None
     queue_timeout_s: Positive | None = None
-    max_stall_s: Positive | None = None
+    max_stall_s: Positive | None = None  # How long a started answer may go without a token.
     classes: dict[str, ServiceClass] = field(default_factory=CLASSES.copy)
-    models: tuple[ModelSettings, ...] = ()  # with none, there is one, of the sizes above
-    max_loaded: Annotated[int, Meta(ge=1)] | None = None
-    room_bytes: Size | None = None  # for the models that are loaded
-    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1  # the sizes above are each one's
+    models: tuple[ModelSettings, ...] = ()  # If empty, there is one model, with the sizes above.
+    max_loaded: Annotated[int, Meta(ge=1)] | None = None  # How many models may be loaded at once.
+    room_bytes: Size | None = None  # The memory that all the loaded models must fit in.
+    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1  # Each has the sizes above.
     placement: Placement = "soonest"
 
     @property
     def displayed_kv_tokens(self) -> int:
-        """Of the first model, as people are told."""
+        """The size of the first model's KV cache as users see it, which is 0 if it has none."""
         return 0 if self.kv_tokens == NO_KV_CACHE else self.kv_tokens
 
     @property
@@ -109,15 +126,17 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @property
     def single_model(self) -> ModelSettings:
-        """The terms of the one model that there is where none is listed."""
+        """The settings of the one unnamed model that is served when `models` is empty."""
         return ModelSettings(
             name="", slots=self.slots, auto_slots=self.auto_slots, kv_tokens=self.kv_tokens
         )
 
-    def for_model(self, terms: ModelSettings) -> Settings:
+    def for_model(self, model: ModelSettings) -> Settings:
+        """Return a copy with one model's slots and KV cache size, for that model's scheduler."""
         return replace(
-            self, slots=terms.slots, auto_slots=terms.auto_slots, kv_tokens=terms.kv_tokens
+            self, slots=model.slots, auto_slots=model.auto_slots, kv_tokens=model.kv_tokens
         )
 
     def service_class(self, name: str) -> ServiceClass:
+        """Return the class with this name, or the built-in default class if there is none."""
         return self.classes.get(name) or CLASSES["default"]

@@ -1,4 +1,9 @@
-"""What the core asks of a backend, and what the backend answers."""
+"""The interface between a scheduler and its engine: a `StepPlan` goes in, a `StepResult` comes out.
+
+A plan is a list of cache operations and then one batch. The operations speak of sequences in the KV
+cache, known by `seq_id`, and of pages of host memory, known by `page`. The scheduler chooses both
+kinds of id, and never reuses one. The `size` of a copy is the host memory that it takes, in cells.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +14,9 @@ from typing import NamedTuple
 from scheduler.core.cost_model import StepWork
 from scheduler.core.events import DraftStats
 
-# A line is one of the engine's sequences, and a page is a piece of host memory. `worth` is the
-# size of a copy, in cells.
-
 
 class ForkSequence(NamedTuple):
-    """Begin a line with the first `cells` of another."""
+    """Start a new sequence that shares the first `cells` cells of another."""
 
     seq_id: int
     source_seq_id: int
@@ -22,23 +24,27 @@ class ForkSequence(NamedTuple):
 
 
 class BindRequest(NamedTuple):
-    """A request goes on from the end of this line."""
+    """Make request `id` continue from the end of a sequence."""
 
     id: int
     seq_id: int
 
 
 class TrimSequence(NamedTuple):
+    """Remove all but the first `cells` cells from a sequence."""
+
     seq_id: int
     cells: int
 
 
 class DropSequence(NamedTuple):
+    """Remove a sequence from the KV cache. Cells that it shares with other sequences stay."""
+
     seq_id: int
 
 
 class SavePage(NamedTuple):
-    """Copy some of a line's cells to a new page."""
+    """Copy a sequence's cells from `start` to `end` into a new page of host memory."""
 
     page: int
     seq_id: int
@@ -48,7 +54,7 @@ class SavePage(NamedTuple):
 
 
 class RestorePage(NamedTuple):
-    """Move a page to the end of a line."""
+    """Append a page's cells to a sequence, and free the page."""
 
     page: int
     seq_id: int
@@ -56,11 +62,13 @@ class RestorePage(NamedTuple):
 
 
 class DiscardPage(NamedTuple):
+    """Free a page of host memory."""
+
     page: int
 
 
 class SaveCheckpoint(NamedTuple):
-    """Copy a line's recurrent state, or its sliding window, to a new page."""
+    """Copy a sequence's recurrent state, or its sliding window, into a new page of host memory."""
 
     page: int
     seq_id: int
@@ -68,7 +76,7 @@ class SaveCheckpoint(NamedTuple):
 
 
 class LoadCheckpoint(NamedTuple):
-    """Give a line the state of a checkpoint, which stays."""
+    """Give a sequence the state that `SaveCheckpoint` saved in a page. The page is kept."""
 
     page: int
     seq_id: int
@@ -76,28 +84,16 @@ class LoadCheckpoint(NamedTuple):
 
 
 class ClearState(NamedTuple):
-    """Take a line's state away, and leave its cells."""
+    """Free an idle sequence's recurrent state or sliding window, and keep its other cells."""
 
     seq_id: int
 
 
-class KVLayout(NamedTuple):
-    """The shape of a paused answer's cells. Their bytes travel beside the orders."""
-
-    pages: tuple[tuple[int, int], ...]  # where each ends, and its worth
-    checkpoint_size: int | None  # the worth of the checkpoint after them
-
-    @property
-    def cells(self) -> int:
-        return self.pages[-1][0]
-
-    @property
-    def size(self) -> int:
-        return sum(worth for _, worth in self.pages) + (self.checkpoint_size or 0)
-
-
 class ExportKV(NamedTuple):
-    """Copy a line's first cells, if any, and then these pages, for a request that is leaving."""
+    """Copy out the KV cache of request `id`, which is migrating to another replica.
+
+    The payload is the first `cells` cells of a sequence, if any, and then the contents of `pages`.
+    """
 
     id: int
     seq_id: int
@@ -107,7 +103,7 @@ class ExportKV(NamedTuple):
 
 
 class ImportKV(NamedTuple):
-    """Make these pages of what a request has brought along."""
+    """Store the payload that the migrated request `id` brought with it as these new pages."""
 
     id: int
     pages: tuple[int, ...]
@@ -126,54 +122,79 @@ CacheOp = (
 )
 
 
+class KVLayout(NamedTuple):
+    """Describes a migrating request's `KVPayload` to the schedulers, which never see its bytes."""
+
+    pages: tuple[tuple[int, int], ...]  # The position at which each page ends, and its size.
+    checkpoint_size: int | None  # None if the model needs no checkpoint after the pages.
+
+    @property
+    def cells(self) -> int:
+        last_end, _ = self.pages[-1]
+        return last_end
+
+    @property
+    def size(self) -> int:
+        """The host memory that the whole payload takes, in cells."""
+        return sum(size for _, size in self.pages) + (self.checkpoint_size or 0)
+
+
 class KVPayload(NamedTuple):
-    """A paused answer's pages. Only an engine with the same stamp may read them."""
+    """The bytes of a migrating request's KV cache. Only an engine of the same format can use it."""
 
     pages: tuple[bytes, ...]
-    lags: tuple[tuple[tuple[int, int], ...], ...] = ()  # of each one's positions, after images
+    # For each page, how far the model's positions lag behind its cells after each image.
+    lags: tuple[tuple[tuple[int, int], ...], ...] = ()
 
 
 class BatchItem(NamedTuple):
+    """One request's part of a batch: one token to decode, or a chunk of its prompt to prefill."""
+
     id: int
-    start: int
+    start: int  # The position of the first token, which is also how many the request has cached.
     num_tokens: int
-    samples: bool
+    samples: bool  # A new token is sampled after these. It is false for all but a last chunk.
 
 
 class DraftBudget(NamedTuple):
-    """What drafts may take, for as long as a plan holds."""
+    """The limits on speculative decoding in each step of a plan."""
 
-    rows: int  # in one step
-    added_s: float  # to one step
-    cells: int  # of all its requests together
-    max_cells: dict[int, int]  # of each
-    drafts_pay_for_context: bool  # each draft attends to its context anew, as on a CPU
+    rows: int  # The most draft tokens in one step.
+    added_s: float  # The most time that drafts may add to one step.
+    cells: int  # The most cells that the batch's requests may hold together, drafts included.
+    max_cells: dict[int, int]  # The most cells that each request may hold, by its id.
+    drafts_pay_for_context: bool  # Each draft token costs its context's attention, as on a CPU.
 
-    def rows_available(self, feeds: list[BatchItem]) -> int:
-        return min(self.rows, self.cells - sum(feed.start + 1 for feed in feeds))
+    def rows_available(self, batch: list[BatchItem]) -> int:
+        """Return how many draft tokens fit in a step with this batch of decodes."""
+        return min(self.rows, self.cells - sum(item.start + 1 for item in batch))
 
 
 @dataclass(slots=True)
 class StepPlan:
-    """The operations in order, then one step.
+    """What an engine is to do next: carry out `ops` in order, and then run `batch` as one step.
 
-    A plan of decodes alone holds until one of its requests has generated `steps` tokens.
+    A batch that only decodes may be run again and again, without asking the scheduler, until one of
+    its requests stops or has generated `steps` tokens.
     """
 
     ops: list[CacheOp]
     batch: list[BatchItem]
-    work: StepWork
+    work: StepWork  # The work of one step, for the cost model.
     steps: int = 1
-    draft_budget: DraftBudget | None = None
-    drafts: dict[int, list[int]] = field(default_factory=dict)  # to follow these requests' feeds
-    pass_starts: frozenset[int] = frozenset()  # these requests' feeds each begin a further pass
+    draft_budget: DraftBudget | None = None  # With None, the step must not speculate.
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # Tokens to verify, by request id.
+    pass_starts: frozenset[int] = frozenset()  # Each of these requests starts a new forward pass.
 
     @property
     def copied_cells(self) -> int:
+        """The total size of the plan's copies to and from host memory."""
         return sum(op.size for op in self.ops if isinstance(op, CopyOp))
 
 
 class Logprob(NamedTuple):
+    """A token's log-probability, and the likeliest tokens at its position with theirs."""
+
     token: int
     logprob: float
     top: Sequence[tuple[int, float]]
@@ -181,60 +202,62 @@ class Logprob(NamedTuple):
 
 @dataclass(slots=True)
 class RequestOutput:
-    """What came of one request in a plan.
+    """What an engine did for one request in a plan.
 
-    An engine may put a feed off. It then reports the cells as they were, with nothing generated,
-    and the next plan has the same feed again.
+    An engine may defer a batch item, for instance while an image is being encoded. It then reports
+    the request's cells unchanged, with nothing generated, and the next plan repeats the item.
     """
 
-    cells: int = 0  # that are filled now
-    generated: int = 0  # none, one or several
-    tokens: list[int] = field(default_factory=list)  # a simulation may have only their number
+    cells: int = 0  # How many of the request's tokens are now in the KV cache.
+    generated: int = 0  # The number of new tokens.
+    tokens: list[int] = field(default_factory=list)  # A simulation may leave this empty.
     logprobs: list[Logprob] = field(default_factory=list)
-    extra_s: float = 0.0  # spent on it alone, beyond what a token costs
-    stopped: bool = False  # the answer is complete
-    called_tool: bool = False  # and it calls a tool
-    embeddings: list[bytes] = field(default_factory=list)  # of float32, one for each input
-    lost: bool = False  # its cells must be computed again
-    failure: str = ""
-    accepted: int = 0  # of the generated, the drafts
-    drafts_s: float = 0.0  # what its drafts added to the steps
-    drafts: DraftStats | None = None  # of its whole answer so far
+    extra_s: float = 0.0  # Time spent on this request alone, such as on its grammar.
+    stopped: bool = False  # The answer is complete.
+    called_tool: bool = False  # The complete answer calls a tool.
+    embeddings: list[bytes] = field(default_factory=list)  # A float32 vector for each input.
+    lost: bool = False  # The request's cells could not be restored, and must be recomputed.
+    failure: str = ""  # If set, the request ends as failed for this reason.
+    accepted: int = 0  # How many of the new tokens were accepted drafts.
+    drafts_s: float = 0.0  # The time that the request's drafts added to the steps.
+    drafts: DraftStats | None = None  # The totals for its whole answer so far.
 
 
 @dataclass(slots=True)
 class StepResult:
+    """What came of executing a plan: each request's output, and the timings for the cost model."""
+
     requests: dict[int, RequestOutput] = field(default_factory=dict)
-    steps: int = 1  # for timing alone
+    steps: int = 1  # How many steps the timings cover.
     copy_s: float = 0.0
-    engine_s: float = 0.0  # running the model: not copies, samplers or the making of images
+    engine_s: float = 0.0  # Time in the model itself, without copies, sampling or image encoding.
     image_s: float = 0.0
     image_cells: int = 0
-    draft_steps: list[tuple[StepWork, float]] = field(
-        default_factory=list
-    )  # such steps, and their time
-    drafting_s: float = 0.0  # in a draft model
-    reshapes: int = 0  # of the steps without drafts, those of another shape than the one before
-    kv_payloads: dict[int, KVPayload] = field(default_factory=dict)  # that were packed, by request
+    # The work and the time of each step that verified drafts.
+    draft_steps: list[tuple[StepWork, float]] = field(default_factory=list)
+    drafting_s: float = 0.0  # Time in the draft model.
+    reshapes: int = 0  # How many steps without drafts had another shape than the step before.
+    kv_payloads: dict[int, KVPayload] = field(default_factory=dict)  # From `ExportKV`, by request.
 
     @property
     def most_generated(self) -> int:
-        return max((one.generated for one in self.requests.values()), default=0)
+        """The largest number of tokens that any one request generated."""
+        return max((output.generated for output in self.requests.values()), default=0)
 
     def extend(self, later: StepResult) -> None:
-        """Take in a further step of the same requests."""
+        """Add the result of a later decode step of the same requests."""
         for id, new in later.requests.items():
-            old = self.requests[id]
-            old.cells = new.cells or old.cells
-            old.generated = old.generated + new.generated
-            old.tokens += new.tokens
-            old.extra_s += new.extra_s
-            old.stopped = new.stopped
-            old.called_tool = new.called_tool
-            old.lost = new.lost
-            old.failure = new.failure
-            old.accepted += new.accepted
-            old.drafts_s += new.drafts_s
+            total = self.requests[id]
+            total.cells = new.cells or total.cells
+            total.generated += new.generated
+            total.tokens += new.tokens
+            total.extra_s += new.extra_s
+            total.stopped = new.stopped
+            total.called_tool = new.called_tool
+            total.lost = new.lost
+            total.failure = new.failure
+            total.accepted += new.accepted
+            total.drafts_s += new.drafts_s
         self.draft_steps += later.draft_steps
         self.drafting_s += later.drafting_s
         self.steps += later.steps

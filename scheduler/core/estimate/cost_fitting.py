@@ -1,180 +1,240 @@
-"""Fits the cost model to measured steps."""
+"""Fits the cost model to the steps that a replica has timed, and follows changes in its speed."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 
 import numpy as np
 from msgspec.structs import astuple, replace
 
-from scheduler.core.cost_model import BATCH_SIZES, CostModel, MeasuredSteps, StepWork
-
-_SPEED_MEMORY_S = 1.5
-_UNUSUAL = 2.0
-_NEW_NORMAL_S = 300.0
-_USUAL_AFTER_S = 3.0
-_TIMED_SHARE = 0.75  # The rest keeps each rise above zero, from where no fit could move it.
-_TERMS = (
-    *("context_s", "prefill_base_s", "prefill_s", "pair_s"),
-    *("masked_s", "pool_s", "upload_s", "reshape_s"),
+from scheduler.core.cost_model import (
+    BACKEND_TERMS,
+    BATCH_SIZES,
+    CostModel,
+    MeasuredSteps,
+    StepWork,
+    table_index,
 )
 
-
-def _features(row: MeasuredSteps) -> list[float]:
-    """One for each rise in the table, so that a fit without negatives never falls; then terms."""
-    work = row.work
-    rises = [
-        row.steps * min(1.0, max(0.0, (work.decodes - low) / (high - low)))
-        for low, high in zip((0, *BATCH_SIZES), BATCH_SIZES, strict=False)
-    ]
-    bases = work.passes + (0 if work.decodes else row.steps)
-    backend = (work.masked, work.pool, work.uploads, work.reshapes)
-    return [*rises, work.context, bases, work.prefill, work.pairs, *backend]
-
-
-def fit_cost(rows: Sequence[MeasuredSteps], prior: CostModel) -> CostModel:
-    """Non-negative least squares. What the rows leave open keeps the prior's shape."""
-    from scipy.optimize import nnls
-
-    design = np.array([_features(row) for row in rows])
-    seconds = np.array([row.seconds for row in rows])
-    terms = [getattr(prior, name) for name in _TERMS]
-    guess = np.array([*np.diff(prior.decode_s, prepend=0.0), *terms])
-    guess *= seconds.sum() / (design @ guess).sum()
-    pull = 0.03 * seconds.mean()
-    factors, _ = nnls(
-        np.vstack([design * guess, pull * np.eye(len(guess))]),
-        np.concatenate([seconds, np.full(len(guess), pull)]),
-        maxiter=2000,
-    )
-    fitted = np.maximum(factors, 0.01) * guess
-    table = tuple(np.cumsum(fitted[: len(BATCH_SIZES)]).tolist())
-    terms = fitted[len(BATCH_SIZES) :].tolist()
-    return replace(prior, decode_s=table, **dict(zip(_TERMS, terms, strict=True)))
-
-
-def _place(decodes: int) -> int:
-    """The entry of the table that a step of so many rows tells most about."""
-    return min(bisect_left(BATCH_SIZES, decodes), len(BATCH_SIZES) - 1)
-
-
-def _measured_places(rows: Collection[MeasuredSteps]) -> set[int]:
-    """Those with enough steps to outweigh the prior."""
-    seconds = defaultdict[int, float](float)
-    for row in rows:
-        if row.work.decodes:
-            seconds[_place(row.work.decodes)] += row.seconds
-    enough_s = sum(row.seconds for row in rows) / len(rows) / 2
-    return {place for place, total_s in seconds.items() if total_s >= enough_s}
-
-
-def _hopeful(cost: CostModel, measured: Collection[int]) -> CostModel:
-    """A width that seemed dear would never be tried, and so its cost never learned.
-
-    So rows that were not `measured` cost as little as those below them, down to half the fit's.
-    """
-    fitted = cost.decode_s
-    table = list(cost.decode_s)
-    known = 0
-    for place, rows in enumerate(BATCH_SIZES):
-        if place in measured:
-            known = place
-        elif known:
-            row_s = (fitted[known] - fitted[0]) / (BATCH_SIZES[known] - 1)
-            rise_s = fitted[place] - fitted[known]
-            hoped_s = max(rise_s / 2, row_s * (rows - BATCH_SIZES[known]))
-            table[place] = fitted[known] + min(rise_s, hoped_s)
-    return replace(cost, decode_s=tuple(table))
+# The fields of `CostModel` that are fitted beside its table, in the order of `_design_row`.
+_LINEAR_TERMS = ("context_s", "prefill_base_s", "prefill_s", "pair_s", *BACKEND_TERMS)
+# A slowdown is a moving mean over about this many seconds of steps.
+_SLOWDOWN_WINDOW_S = 1.5
+# Steps that are more than this many times slower than usual are left out of the fit,
+_UNUSUAL_SLOWDOWN = 2.0
+# but only once this many seconds of steps have shown what is usual,
+_USUAL_AFTER_S = 3.0
+# and only for this many seconds, after which the slower speed is the new normal.
+_NEW_NORMAL_AFTER_S = 300.0
+# After the warm-up, this share of the prior's table is the measured one. The rest keeps each rise
+# in the table above zero, since the fit only multiplies the rises.
+_MEASURED_SHARE = 0.75
+# Each new copy or image multiplies the weight of the earlier ones by this.
+_RATE_DECAY = 0.9
 
 
 class CostFitter:
-    """A shape fitted over minutes, times two speeds that follow the last seconds."""
+    """Maintains one model's cost model from the steps, copies and images that it is shown.
+
+    The model is the product of two parts. The usual costs are refitted every few seconds, to
+    minutes of steps. Two slowdown factors, for decode and for prefill, follow the last seconds.
+    """
 
     def __init__(self, prior: CostModel) -> None:
-        self.decode_slowdown = self.prefill_slowdown = 1.0
-        self._prior = self._usual = prior
+        self.decode_slowdown = 1.0
+        self.prefill_slowdown = 1.0
+        self._prior = prior
+        self._usual = prior
         self._history: deque[MeasuredSteps] = deque(maxlen=400)
-        self._sums: dict[tuple[int, bool], list[float]] = {}
-        self._measured = set(range(len(BATCH_SIZES)))
-        self._unusual_s = self._fitted_s = self._pending_s = 0.0
-        self._copied_cells = 200.0
-        self._copied_s = 200.0 * prior.copy_s
-        self._image_cells = 1.0
-        self._image_s = prior.image_s
+        # The current period's totals, by the number of decodes and whether the steps prefilled.
+        self._period_totals: dict[tuple[int, bool], list[float]] = {}
+        self._measured_indexes = set(range(len(BATCH_SIZES)))
+        self._fitted_s = 0.0  # The time of the steps that have been fitted.
+        self._unfitted_s = 0.0  # The time of the steps that wait for the next fit.
+        self._unusual_s = 0.0  # The time of the latest run of unusually slow steps.
+        self._copy_rate = _MovingRate(prior.copy_s, prior_cells=200.0)
+        self._image_rate = _MovingRate(prior.image_s, prior_cells=1.0)
 
     @property
     def model(self) -> CostModel:
+        """The cost model at the machine's current speed."""
         model = self._usual.scaled(self.decode_slowdown, self.prefill_slowdown)
-        copy_s = self._copied_s / self._copied_cells
-        image_s = self._image_s / self._image_cells
-        return replace(model, copy_s=copy_s, image_s=image_s)
+        return replace(model, copy_s=self._copy_rate.cell_s, image_s=self._image_rate.cell_s)
 
     def observe(self, work: StepWork, seconds: float, steps: int = 1) -> None:
-        """`work` is that of each step, but for `reshapes`, which counts those of them all."""
-        *each, reshapes = astuple(work)[1:]
-        totals = (*(count * steps for count in each), reshapes, steps, seconds)
-        sums = self._sums.setdefault((work.decodes, work.prefill > 0), [0.0] * len(totals))
-        for i, value in enumerate(totals):
-            sums[i] += value
-        expected = self._usual.step_s(work) * steps - self._usual.reshape_s * reshapes * (steps - 1)
-        decode_s = self._usual.decode_step_s(work.decodes, work.context) if work.decodes else 0.0
-        if work.decodes and _place(work.decodes) > max(self._measured, default=0):
-            return  # A step wider than any before says nothing of the machine's speed.
-        if not work.prefill:
-            self.decode_slowdown = _follow(self.decode_slowdown, seconds, expected)
-        elif expected - decode_s > decode_s * self.decode_slowdown / (4 * self.prefill_slowdown):
-            # Only where the prompt is a large enough part of the step to be told from noise.
-            spent = max(seconds - decode_s * self.decode_slowdown, seconds / 10)
-            self.prefill_slowdown = _follow(self.prefill_slowdown, spent, expected - decode_s)
+        """Take in `steps` equal steps that took `seconds` together.
 
-    def end_warm_up(self) -> None:
-        """The table timed so far becomes most of the prior, so that later fits do not forget it."""
-        self.close_period()
-        timed = self._usual
-        generic = self._prior.scaled(*[timed.batch_s(8) / self._prior.batch_s(8)] * 2)
-        pairs = zip(timed.decode_s, generic.decode_s, strict=True)
-        table = tuple(_TIMED_SHARE * own + (1 - _TIMED_SHARE) * other for own, other in pairs)
-        self._prior = replace(generic, decode_s=table)
+        `work` is that of each step, except for `work.reshapes`, which is the total of them all.
+        """
+        _, *per_step, reshapes = astuple(work)
+        amounts = (*(count * steps for count in per_step), reshapes, steps, seconds)
+        totals = self._period_totals.setdefault(
+            (work.decodes, work.prefill > 0), [0.0] * len(amounts)
+        )
+        for i, amount in enumerate(amounts):
+            totals[i] += amount
+        # A batch that is larger than any measured before says nothing about the machine's speed.
+        if not work.decodes or table_index(work.decodes) <= max(self._measured_indexes, default=0):
+            self._update_slowdowns(work, seconds, steps)
 
     def observe_copy(self, cells: int, seconds: float) -> None:
-        self._copied_cells = 0.9 * self._copied_cells + cells
-        self._copied_s = 0.9 * self._copied_s + seconds
+        """Take in the time of copying some cells to or from host memory."""
+        self._copy_rate.add(cells, seconds)
 
     def observe_image(self, cells: int, seconds: float) -> None:
-        self._image_cells = 0.9 * self._image_cells + cells
-        self._image_s = 0.9 * self._image_s + seconds
+        """Take in the time of encoding some cells of an image."""
+        self._image_rate.add(cells, seconds)
 
     def close_period(self) -> tuple[MeasuredSteps, ...]:
-        """Refit if it is due, and return the steps seen since the last call."""
-        rows = tuple(
+        """Return the steps observed since the previous call, and refit the model if that is due."""
+        period = tuple(
             MeasuredSteps(StepWork(decodes, *map(int, counts)), int(steps), seconds)
-            for (decodes, _), (*counts, steps, seconds) in self._sums.items()
+            for (decodes, _), (*counts, steps, seconds) in self._period_totals.items()
         )
-        self._sums.clear()
-        busy_s = sum(row.seconds for row in rows)
+        self._period_totals.clear()
+        busy_s = sum(measured.seconds for measured in period)
         slowdown = max(self.decode_slowdown, self.prefill_slowdown)
-        if slowdown > _UNUSUAL and self._fitted_s > _USUAL_AFTER_S:
-            # A passing slowdown must not become the yardstick that it is noticed by.
+        if slowdown > _UNUSUAL_SLOWDOWN and self._fitted_s > _USUAL_AFTER_S:
+            # A passing slowdown is kept out of the usual costs, which it is measured against.
             self._unusual_s += busy_s
-            if self._unusual_s > _NEW_NORMAL_S:
+            if self._unusual_s > _NEW_NORMAL_AFTER_S:
                 self._history.clear()
                 self._fitted_s = 0.0
-            return rows
+            return period
         self._unusual_s = 0.0
-        self._history.extend(rows)
-        self._pending_s += busy_s
-        if self._pending_s > min(10.0, self._fitted_s / 3):
-            self._measured = _measured_places(self._history)
-            self._usual = _hopeful(fit_cost(self._history, self._prior), self._measured)
-            self._fitted_s += self._pending_s
-            self._pending_s = 0.0
-            self.decode_slowdown = self.prefill_slowdown = 1.0
-        return rows
+        self._history.extend(period)
+        self._unfitted_s += busy_s
+        if self._unfitted_s > min(10.0, self._fitted_s / 3):
+            self._refit()
+        return period
+
+    def end_warm_up(self) -> None:
+        """Make the table that the warm-up measured most of the prior, so later fits keep it."""
+        self.close_period()
+        scale = self._usual.batch_s(8) / self._prior.batch_s(8)
+        scaled_prior = self._prior.scaled(scale, scale)
+        table = tuple(
+            _MEASURED_SHARE * measured_s + (1 - _MEASURED_SHARE) * prior_s
+            for measured_s, prior_s in zip(self._usual.decode_s, scaled_prior.decode_s, strict=True)
+        )
+        self._prior = replace(scaled_prior, decode_s=table)
+
+    def _update_slowdowns(self, work: StepWork, seconds: float, steps: int) -> None:
+        usual = self._usual
+        expected_s = usual.step_s(work) * steps - usual.reshape_s * work.reshapes * (steps - 1)
+        if not work.prefill:
+            self.decode_slowdown = _updated_slowdown(self.decode_slowdown, seconds, expected_s)
+            return
+        usual_decode_s = usual.decode_step_s(work.decodes, work.context) if work.decodes else 0.0
+        usual_prefill_s = expected_s - usual_decode_s
+        decode_s = usual_decode_s * self.decode_slowdown
+        # A prefill that is a small part of its step cannot be told from noise.
+        if usual_prefill_s > decode_s / (4 * self.prefill_slowdown):
+            prefill_s = max(seconds - decode_s, seconds / 10)
+            self.prefill_slowdown = _updated_slowdown(
+                self.prefill_slowdown, prefill_s, usual_prefill_s
+            )
+
+    def _refit(self) -> None:
+        self._measured_indexes = _well_measured_indexes(self._history)
+        fitted = fit_cost(self._history, self._prior)
+        self._usual = _optimistic_where_unmeasured(fitted, self._measured_indexes)
+        self._fitted_s += self._unfitted_s
+        self._unfitted_s = 0.0
+        self.decode_slowdown = 1.0
+        self.prefill_slowdown = 1.0
 
 
-def _follow(slowdown: float, seconds: float, expected_s: float) -> float:
-    weight = min(0.2, seconds / _SPEED_MEMORY_S, 2 * slowdown * expected_s / _SPEED_MEMORY_S)
-    # One stalled step, as when the process was stopped, is no change of speed.
+class _MovingRate:
+    """The seconds that some operation takes for each cell, weighted towards its latest runs."""
+
+    def __init__(self, prior_cell_s: float, prior_cells: float) -> None:
+        self._cells = prior_cells
+        self._seconds = prior_cells * prior_cell_s
+
+    @property
+    def cell_s(self) -> float:
+        return self._seconds / self._cells
+
+    def add(self, cells: int, seconds: float) -> None:
+        self._cells = _RATE_DECAY * self._cells + cells
+        self._seconds = _RATE_DECAY * self._seconds + seconds
+
+
+def _updated_slowdown(slowdown: float, seconds: float, expected_s: float) -> float:
+    """Move a slowdown factor towards the ratio of some steps' time to their expected time."""
+    weight = min(0.2, seconds / _SLOWDOWN_WINDOW_S, 2 * slowdown * expected_s / _SLOWDOWN_WINDOW_S)
+    # The ratio is capped, since one stalled step, as in a stopped process, is no change of speed.
     return slowdown + weight * (min(seconds / expected_s, 8 * slowdown) - slowdown)
+
+
+def fit_cost(measurements: Sequence[MeasuredSteps], prior: CostModel) -> CostModel:
+    """Fit a cost model to measured steps, by non-negative least squares.
+
+    The unknowns are factors on the prior's terms, each weakly pulled towards 1. So a term that the
+    measurements leave open keeps the prior's proportions, and a term that is zero stays zero.
+    """
+    from scipy.optimize import nnls
+
+    design = np.array([_design_row(measured) for measured in measurements])
+    seconds = np.array([measured.seconds for measured in measurements])
+    prior_terms = [getattr(prior, name) for name in _LINEAR_TERMS]
+    scaled_prior = np.array([*np.diff(prior.decode_s, prepend=0.0), *prior_terms])
+    scaled_prior *= seconds.sum() / (design @ scaled_prior).sum()
+    pull = 0.03 * seconds.mean()
+    factors, _ = nnls(
+        np.vstack([design * scaled_prior, pull * np.eye(len(scaled_prior))]),
+        np.concatenate([seconds, np.full(len(scaled_prior), pull)]),
+        maxiter=2000,
+    )
+    fitted = np.maximum(factors, 0.01) * scaled_prior
+    table = tuple(np.cumsum(fitted[: len(BATCH_SIZES)]).tolist())
+    terms = dict(zip(_LINEAR_TERMS, fitted[len(BATCH_SIZES) :].tolist(), strict=True))
+    return replace(prior, decode_s=table, **terms)
+
+
+def _design_row(measured: MeasuredSteps) -> list[float]:
+    """Return how much some steps use of each rise in the table, and of each of `_LINEAR_TERMS`.
+
+    The table is fitted as its rises, so that non-negative coefficients keep it from ever falling.
+    """
+    work = measured.work
+    rises = [
+        measured.steps * min(1.0, max(0.0, (work.decodes - low) / (high - low)))
+        for low, high in zip((0, *BATCH_SIZES), BATCH_SIZES, strict=False)
+    ]
+    prefill_passes = work.passes if work.decodes else work.passes + measured.steps
+    backend_work = (work.masked, work.pool, work.uploads, work.reshapes)
+    return [*rises, work.context, prefill_passes, work.prefill, work.pairs, *backend_work]
+
+
+def _well_measured_indexes(measurements: Collection[MeasuredSteps]) -> set[int]:
+    """Return the indexes of the table whose batch sizes ran long enough to outweigh the prior."""
+    seconds = defaultdict[int, float](float)
+    for measured in measurements:
+        if measured.work.decodes:
+            seconds[table_index(measured.work.decodes)] += measured.seconds
+    enough_s = sum(measured.seconds for measured in measurements) / len(measurements) / 2
+    return {index for index, total_s in seconds.items() if total_s >= enough_s}
+
+
+def _optimistic_where_unmeasured(cost: CostModel, measured_indexes: Collection[int]) -> CostModel:
+    """Lower the costs of batch sizes that have not been measured, so that they will be tried.
+
+    A batch size that seemed expensive would never be chosen, and so its true cost never learned. So
+    its extra rows cost as little as the measured rows below, but at least half of what was fitted.
+    """
+    fitted = cost.decode_s
+    table = list(fitted)
+    last_measured = 0
+    for index, rows in enumerate(BATCH_SIZES):
+        if index in measured_indexes:
+            last_measured = index
+        elif last_measured:
+            measured_rows = BATCH_SIZES[last_measured]
+            row_s = (fitted[last_measured] - fitted[0]) / (measured_rows - 1)
+            fitted_rise_s = fitted[index] - fitted[last_measured]
+            optimistic_rise_s = max(fitted_rise_s / 2, row_s * (rows - measured_rows))
+            table[index] = fitted[last_measured] + min(fitted_rise_s, optimistic_rise_s)
+    return replace(cost, decode_s=tuple(table))

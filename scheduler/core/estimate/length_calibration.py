@@ -1,8 +1,8 @@
-"""Corrects how sure the predictions are, by the answers that have ended.
+"""Recalibrates predicted answer lengths against the answers that have ended.
 
-A prediction that is too sure gives a long answer a head start that it keeps too long, and the
-tail pays. So only its median is believed, and the spread around that is the one seen here. What
-is kept is pairs of lengths, and nothing of a prompt.
+An overconfident prediction gives a long answer a head start that it keeps for too long, which hurts
+tail latency. So only a prediction's median is believed, and the spread around the median is
+replaced by the errors seen in this run. Only pairs of lengths are kept, and nothing of a prompt.
 """
 
 from __future__ import annotations
@@ -16,84 +16,103 @@ from numpy.typing import NDArray
 from scheduler.core.events import Ended
 from scheduler.core.length_distribution import GRID, LOG_GRID, Floats, LengthDistribution
 
-# These say what is known, stand in until a prediction comes, or are made of this traffic already.
-_TAKEN_AS_GIVEN = ("prior", "declared", "looping", "oracle", "simulated", "template")
-_WINDOW = 1000
+# Predictions from these sources are exact, or placeholders, or already fitted to this traffic.
+_UNCORRECTED_SOURCES = ("prior", "declared", "looping", "oracle", "simulated", "template")
+# The errors are fitted to this many of the latest answers.
+_WINDOW_ANSWERS = 1000
+# In that fit, the prior shape counts as this many answers.
 _PRIOR_ANSWERS = 8.0
-_LOGS: Floats = np.linspace(-8, 8, 161)
-_LOGISTIC: Floats = 1 / (1 + np.exp(_LOGS / 0.55))
-_UNIFORM = 0.02  # the chance that the answer has any length, up to the longest seen
-_SMOOTHING = np.exp(-0.5 * (np.arange(-4, 5) / 1.2) ** 2)
+# An error is a log of the true length over the predicted median, and is tabulated at these points.
+_ERROR_GRID: Floats = np.linspace(-8, 8, 161)
+_PRIOR_ERRORS: Floats = 1 / (1 + np.exp(_ERROR_GRID / 0.55))
+# With this chance, an answer is taken to have any length at all, up to the longest seen.
+_UNIFORM_CHANCE = 0.02
+# A fitted survival function is smoothed by a Gaussian over this many points on each side.
+_SMOOTHING_RADIUS = 4
+_SMOOTHING = np.exp(-0.5 * (np.arange(-_SMOOTHING_RADIUS, _SMOOTHING_RADIUS + 1) / 1.2) ** 2)
 
 
-class _Errors:
-    """Of one way of predicting."""
+class LengthCalibration:
+    """Corrects each prediction by the past errors of the same predictor for the same model."""
 
     def __init__(self) -> None:
-        self._answers: deque[tuple[float, float, bool]] = deque(maxlen=_WINDOW)
-        self._seen = self._fitted_at = 0
-        self._shift = 0.0
-        self._around = _LOGISTIC
-        self._uniform = np.zeros(len(GRID))
+        self._errors: defaultdict[tuple[str, str], _PredictorErrors] = defaultdict(_PredictorErrors)
+        # For each request in flight, this has its predictor's errors and its predicted log median.
+        self._in_flight: dict[int, tuple[_PredictorErrors, float]] = {}
+
+    def correct(
+        self, id: int, predicted: LengthDistribution, by: str, model: str = ""
+    ) -> LengthDistribution:
+        """Return the calibrated form of a request's prediction, which the predictor `by` made."""
+        if by in _UNCORRECTED_SOURCES or len(predicted.survival) < len(GRID):
+            return predicted
+        errors = self._errors[model, by]
+        log_median = math.log(predicted.quantile(0.5))
+        self._in_flight[id] = (errors, log_median)
+        return errors.correct(predicted, log_median)
+
+    def record_answer(self, id: int, ended: Ended) -> None:
+        """Learn from the true length of a request that has ended, and forget the request."""
+        if id not in self._in_flight:
+            return
+        errors, log_median = self._in_flight.pop(id)
+        if ended.output_tokens:
+            errors.add(log_median, ended.output_tokens, censored=ended.reason != "stop")
+
+
+class _PredictorErrors:
+    """The distribution of one predictor's recent errors for one model."""
+
+    def __init__(self) -> None:
+        # Each answer is its predicted log median, its true log length, and whether it was cut off.
+        self._answers: deque[tuple[float, float, bool]] = deque(maxlen=_WINDOW_ANSWERS)
+        self._seen = 0
+        self._seen_at_fit = 0
+        self._mean_error = 0.0
+        self._error_survival = _PRIOR_ERRORS  # This is centered on the mean error.
+        self._uniform_survival = np.zeros(len(GRID))
 
     def add(self, log_median: float, tokens: int, censored: bool) -> None:
         self._answers.append((log_median, math.log(tokens), censored))
         self._seen += 1
 
-    def correct(self, lengths: LengthDistribution, log_median: float) -> LengthDistribution:
-        if self._seen - self._fitted_at > min(64, self._fitted_at // 8):
+    def correct(self, predicted: LengthDistribution, log_median: float) -> LengthDistribution:
+        """Blend a prediction with the fitted errors around its median, by how many were seen."""
+        if self._seen - self._seen_at_fit > min(64, self._seen_at_fit // 8):
             self._fit()
-        if not self._fitted_at:
-            return lengths
-        around = np.interp(LOG_GRID - log_median - self._shift, _LOGS, self._around, 1, 0)
-        seen = (1 - _UNIFORM) * around + _UNIFORM * self._uniform
-        trust = self._fitted_at / (self._fitted_at + _PRIOR_ANSWERS)
-        return LengthDistribution.from_survival(
-            trust * seen + (1 - trust) * np.array(lengths.survival)
-        )
+        if not self._seen_at_fit:
+            return predicted
+        errors = LOG_GRID - log_median - self._mean_error
+        around_median = np.interp(errors, _ERROR_GRID, self._error_survival, left=1, right=0)
+        fitted = (1 - _UNIFORM_CHANCE) * around_median + _UNIFORM_CHANCE * self._uniform_survival
+        trust = self._seen_at_fit / (self._seen_at_fit + _PRIOR_ANSWERS)
+        blended = trust * fitted + (1 - trust) * np.array(predicted.survival)
+        return LengthDistribution.from_survival(blended)
 
     def _fit(self) -> None:
-        medians, logs, cut = np.array(self._answers).T
-        self._shift = float((logs - medians).mean())
-        errors = logs - medians - self._shift
-        self._around = kaplan_meier(_LOGS, errors, cut > 0, _LOGISTIC, _PRIOR_ANSWERS)
-        self._uniform = np.clip(1 - GRID / np.exp(logs.max()), 0, 1)
-        self._fitted_at = self._seen
-
-
-class LengthCalibration:
-    def __init__(self) -> None:
-        self._errors: defaultdict[tuple[str, str], _Errors] = defaultdict(_Errors)
-        self._predicted: dict[int, tuple[_Errors, float]] = {}  # of those in flight
-
-    def correct(
-        self, id: int, lengths: LengthDistribution, by: str, model: str = ""
-    ) -> LengthDistribution:
-        if by in _TAKEN_AS_GIVEN or len(lengths.survival) < len(GRID):
-            return lengths
-        errors, log_median = self._predicted[id] = (
-            self._errors[model, by],
-            math.log(lengths.quantile(0.5)),
+        log_medians, log_lengths, censored = np.array(self._answers).T
+        errors = log_lengths - log_medians
+        self._mean_error = float(errors.mean())
+        self._error_survival = kaplan_meier(
+            _ERROR_GRID, errors - self._mean_error, censored > 0, _PRIOR_ERRORS, _PRIOR_ANSWERS
         )
-        return errors.correct(lengths, log_median)
-
-    def record_answer(self, id: int, ended: Ended) -> None:
-        if (predicted := self._predicted.pop(id, None)) and ended.output_tokens:
-            predicted[0].add(predicted[1], ended.output_tokens, ended.reason != "stop")
+        self._uniform_survival = np.clip(1 - GRID / np.exp(log_lengths.max()), 0, 1)
+        self._seen_at_fit = self._seen
 
 
 def kaplan_meier(
     grid: Floats, values: Floats, censored: NDArray[np.bool_], prior: Floats, prior_weight: float
 ) -> Floats:
-    """Their survival over `grid`, smoothed, with `prior` counted as that many more answers.
+    """Return a smoothed Kaplan-Meier estimate of the survival function of `values`, on `grid`.
 
-    An answer that was cut off counts as running up to its cut, and as nothing after.
+    A `censored` value is known only to be a lower bound. The survival function `prior` counts as
+    `prior_weight` further values.
     """
     bins = np.clip(np.searchsorted(grid, values), 1, len(grid) - 1)
     ended = np.bincount(bins[~censored], minlength=len(grid)).astype(np.float64)
     ended[1:] -= prior_weight * np.diff(prior)
-    running = np.cumsum(np.bincount(bins, minlength=len(grid))[::-1])[::-1].astype(np.float64)
-    running += prior_weight * np.append(1.0, prior[:-1])
-    survival = np.cumprod(1 - ended / np.maximum(running, 1e-12))
-    smooth = np.convolve(np.pad(survival, 4, "edge"), _SMOOTHING / _SMOOTHING.sum(), "valid")
-    return np.asarray(smooth, dtype=np.float64)
+    at_risk = np.cumsum(np.bincount(bins, minlength=len(grid))[::-1])[::-1].astype(np.float64)
+    at_risk += prior_weight * np.append(1.0, prior[:-1])
+    survival = np.cumprod(1 - ended / np.maximum(at_risk, 1e-12))
+    padded = np.pad(survival, _SMOOTHING_RADIUS, "edge")
+    return np.asarray(np.convolve(padded, _SMOOTHING / _SMOOTHING.sum(), "valid"), dtype=np.float64)

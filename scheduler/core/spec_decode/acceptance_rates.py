@@ -1,38 +1,46 @@
-"""How often each kind of guess has been right: for a model, and within one answer."""
+"""Learns how often each kind of draft token is accepted, for a model and within one answer."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-_PRIOR_TRIES = 8.0
-_MOST_TRIES = 256.0  # past so many, the older half is forgotten
+# The prior rate counts as this many observed tokens.
+_PRIOR_TRIALS = 8.0
+# Past this many trials of one kind, its counts are halved, so that recent tokens count most.
+_MAX_TRIALS = 256.0
 
 
 class AcceptanceRates:
-    """Kinds are numbered. With few tries of its own, it goes by the `usual`."""
+    """The estimated chance of acceptance for each kind of draft token. Callers number the kinds.
 
-    def __init__(self, usual: AcceptanceRates | Sequence[float]) -> None:
-        self._usual = usual if isinstance(usual, AcceptanceRates) else None
-        self._priors: Sequence[float] = (
-            usual.chances if isinstance(usual, AcceptanceRates) else usual
-        )
+    `prior` is either fixed rates, or a model's rates if these are one answer's. In that case the
+    answer's rates start from the model's, and each trial is recorded in both.
+    """
+
+    def __init__(self, prior: AcceptanceRates | Sequence[float]) -> None:
+        self._parent = prior if isinstance(prior, AcceptanceRates) else None
+        self._priors = prior.chances if isinstance(prior, AcceptanceRates) else prior
         self.chances: list[float] = list(self._priors)
-        self._hits = [0.0] * len(self.chances)
-        self._tries = [0.0] * len(self.chances)
+        self._accepted = [0.0] * len(self.chances)
+        self._trials = [0.0] * len(self.chances)
 
     def record(self, kind: int, right: bool) -> None:
-        if self._usual is not None:
-            self._usual.record(kind, right)
-        self._hits[kind] += right
-        self._tries[kind] += 1
-        self._fade(kind, 0.5 if self._tries[kind] > _MOST_TRIES else 1.0)
+        """Count one proposed token of this kind, which turned out `right` or wrong."""
+        if self._parent is not None:
+            self._parent.record(kind, right)
+        if right:
+            self._accepted[kind] += 1
+        self._trials[kind] += 1
+        self._rescale(kind, 0.5 if self._trials[kind] > _MAX_TRIALS else 1.0)
 
     def decay(self, kept: float) -> None:
-        """So that a guess which costs something to make is tried again, now and then."""
+        """Multiply all counts by `kept`, so that a kind that was given up on is tried again."""
         for kind in range(len(self.chances)):
-            self._fade(kind, kept)
+            self._rescale(kind, kept)
 
-    def _fade(self, kind: int, kept: float) -> None:
-        hits = self._hits[kind] = self._hits[kind] * kept
-        tries = self._tries[kind] = self._tries[kind] * kept
-        self.chances[kind] = (hits + _PRIOR_TRIES * self._priors[kind]) / (tries + _PRIOR_TRIES)
+    def _rescale(self, kind: int, factor: float) -> None:
+        """Multiply one kind's counts by `factor`, and recompute its chance."""
+        self._accepted[kind] *= factor
+        self._trials[kind] *= factor
+        accepted = self._accepted[kind] + _PRIOR_TRIALS * self._priors[kind]
+        self.chances[kind] = accepted / (self._trials[kind] + _PRIOR_TRIALS)

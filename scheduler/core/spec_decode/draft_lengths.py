@@ -1,4 +1,9 @@
-"""Chooses the draft lengths that give a step the most tokens for its cost (after SmartSpec)."""
+"""Chooses how many draft tokens each answer gets in a step (after SmartSpec, arXiv 2406.14066).
+
+Each draft token adds a row to the step, and is accepted with some chance. The choice maximizes the
+expected tokens a second, by the cost model. Two series of options are tried: adding the likeliest
+tokens of all answers one at a time, and giving every answer a draft of the same length.
+"""
 
 from __future__ import annotations
 
@@ -8,44 +13,62 @@ from typing import NamedTuple
 
 from scheduler.core.cost_model import BATCH_SIZES, UPLOAD_ROWS, CostModel, StepWork
 
-MAX_DRAFT_TOKENS = 47  # for one answer, in one step
-_MARGIN = 1.03  # costs and chances are estimates, so a smaller gain is not worth the risk
-_LEAST_CHANCE = 0.1
-_MOST_ROWS = 512
-
-
-def max_draft_rows(slots: int) -> int:
-    """The drafts that a step has room for. Each takes a row of logits."""
-    return min(max(64, 2 * slots), _MOST_ROWS - slots)
+# One answer gets at most this many draft tokens in a step, which with its own token makes 48 rows.
+MAX_DRAFT_TOKENS = 47
+# Costs and chances are estimates, so a smaller speedup than this is not worth the risk.
+_MIN_SPEEDUP = 1.03
+# A token that is less likely than this is never proposed, however cheap its row.
+_MIN_CHANCE = 0.1
+# Each row of a step needs a row of logits, and this bounds their memory.
+_MAX_LOGIT_ROWS = 512
 
 
 class DraftCandidate(NamedTuple):
-    """What could be drafted for one answer."""
+    """The draft that could be verified for one answer."""
 
-    chances: Sequence[float]  # for each token, that it and all before it are right
-    context: int  # the cells that each adds to the step's attention
-    needs_draft_model: bool = False  # a draft model has yet to write them
-    max_length: int = 0  # the longest that its draft may be, with padding
+    chances: Sequence[float]  # For each token, the chance that it and all before it are accepted.
+    context: int  # The cells that each draft token adds to the step's attention.
+    needs_draft_model: bool = False  # A draft model has yet to generate these tokens.
+    max_length: int = 0  # The draft may be padded up to this length.
 
 
 class DraftChoice(NamedTuple):
-    lengths: dict[int, int]
-    work: StepWork  # of the step, with its drafts
-    speedup: float = 1.0  # in tokens a second, over the step without them
+    """The drafts that a step should verify, and what they are expected to gain."""
+
+    lengths: dict[int, int]  # By request id. An answer that gets no draft is left out.
+    work: StepWork  # The step's work, drafts included.
+    speedup: float = 1.0  # The ratio of tokens a second with the drafts to those without.
+
+
+class _Option(NamedTuple):
+    """What one set of drafts would add to a step."""
+
+    rows: int
+    accepted: float  # The expected number of accepted tokens.
+    context: int
+    drafting_s: float = 0.0  # The time in the draft model.
+    equal_length: int = 0  # The length of every answer's draft, or 0 if the lengths differ.
+
+
+_NO_DRAFTS = _Option(rows=0, accepted=0.0, context=0)
+
+
+def max_draft_rows(slots: int) -> int:
+    """Return how many draft tokens a step may verify, on an engine with this many slots."""
+    return min(max(64, 2 * slots), _MAX_LOGIT_ROWS - slots)
 
 
 def min_useful_chance(work: StepWork, cost: CostModel) -> float:
-    """No token that is less likely pays for its row, even where rows come cheapest."""
+    """Return the chance below which a draft token cannot repay even the cheapest extra row."""
     rows = work.decodes
-    base_s = cost.batch_s(work.decodes)
-    row_s = min(
-        ((cost.batch_s(n) - base_s) / (n - rows) for n in BATCH_SIZES if n > rows), default=0
-    )
-    return max(_LEAST_CHANCE, rows * row_s / max(cost.step_s(work), 1e-12))
+    base_s = cost.batch_s(rows)
+    row_costs_s = ((cost.batch_s(n) - base_s) / (n - rows) for n in BATCH_SIZES if n > rows)
+    cheapest_row_s = min(row_costs_s, default=0)
+    return max(_MIN_CHANCE, rows * cheapest_row_s / max(cost.step_s(work), 1e-12))
 
 
 def choose_draft_lengths(
-    prospects: Mapping[int, DraftCandidate],
+    candidates: Mapping[int, DraftCandidate],
     work: StepWork,
     cost: CostModel,
     rows: int,
@@ -53,97 +76,99 @@ def choose_draft_lengths(
     drafter: CostModel | None = None,
     last_rows: int | None = None,
 ) -> DraftChoice:
-    """`work` is the step's without drafts. They may add so many `rows`, and so much time.
+    """Return the draft lengths that give a step the most expected tokens a second.
 
-    A step with the `last_rows` of the step before can replay its graph.
+    `work` is the step without drafts, to which they may add `rows` rows and `added_s` seconds.
+    `drafter` is the draft model's cost. `last_rows` is the previous step's size: a step of the same
+    size is cheaper on a backend that can replay its graph.
     """
-    last_rows = work.decodes if last_rows is None else last_rows
-    plain_s = max(cost.step_s(_with_drafts(work, cost, _Option(0, 0.0, 0), last_rows)), 1e-12)
+    if last_rows is None:
+        last_rows = work.decodes
+    plain_s = max(cost.step_s(_work_with(_NO_DRAFTS, work, cost, last_rows)), 1e-12)
     likeliest = sorted(
         (-chance, depth, id)
-        for id, prospect in prospects.items()
-        for depth, chance in enumerate(prospect.chances)
+        for id, candidate in candidates.items()
+        for depth, chance in enumerate(candidate.chances)
     )[: max(0, rows)]
-    series = [_unequal(likeliest, prospects, drafter)]
-    if (cost.masked_s or cost.reshape_s) and len(prospects) == work.decodes:
-        series.append(_equal(prospects.values(), rows, drafter))
-    best_gain = _MARGIN
+    all_series = [_likeliest_first_options(likeliest, candidates, drafter)]
+    if (cost.masked_s or cost.reshape_s) and len(candidates) == work.decodes:
+        all_series.append(_equal_length_options(candidates.values(), rows, drafter))
+
     best = None
-    for options in series:
-        for option in options:
-            step_s = cost.step_s(_with_drafts(work, cost, option, last_rows)) + option.drafting_s
+    best_speedup = _MIN_SPEEDUP
+    for series in all_series:
+        for option in series:
+            step_s = cost.step_s(_work_with(option, work, cost, last_rows)) + option.drafting_s
             if step_s - plain_s > added_s + cost.reshape_s:
                 break
-            gain = (1 + option.tokens / work.decodes) * plain_s / max(step_s, 1e-12)
-            if gain > best_gain:
-                best_gain = gain
+            speedup = (1 + option.accepted / work.decodes) * plain_s / max(step_s, 1e-12)
+            if speedup > best_speedup:
                 best = option
+                best_speedup = speedup
     if best is None:
         return DraftChoice({}, work)
-    if best.each:
-        lengths = dict.fromkeys(prospects, best.each)
+    if best.equal_length:
+        lengths = dict.fromkeys(candidates, best.equal_length)
     else:
         lengths = dict(Counter(id for _, _, id in likeliest[: best.rows]))
-    return DraftChoice(lengths, _with_drafts(work, cost, best, last_rows), best_gain)
+    return DraftChoice(lengths, _work_with(best, work, cost, last_rows), best_speedup)
 
 
-class _Option(NamedTuple):
-    """What some drafts would add to a step."""
-
-    rows: int
-    tokens: float  # that are expected to be accepted
-    context: int
-    drafting_s: float = 0.0
-    each: int = 0  # the length of every answer's draft, if they are equal
-
-
-def _with_drafts(work: StepWork, cost: CostModel, option: _Option, last_rows: int) -> StepWork:
+def _work_with(option: _Option, work: StepWork, cost: CostModel, last_rows: int) -> StepWork:
+    """Return the work of a decode step once an option's drafts are added to it."""
     rows = work.decodes + option.rows
-    masked = work.masked * rows // work.decodes
-    if cost.masked_s and not cost.dense and option.rows and not option.each:
+    if cost.masked_s and not cost.dense and option.rows and not option.equal_length:
+        # With drafts of unequal lengths, each row attends over the other sequences' cells too.
         masked = rows * (work.context - work.context // work.decodes)
+    else:
+        masked = work.masked * rows // work.decodes
     return StepWork(
         rows,
         work.context + option.context,
         masked=masked,
         pool=work.pool,
-        uploads=int(bool(cost.upload_s) and rows >= UPLOAD_ROWS),
-        reshapes=int(bool(cost.reshape_s) and rows != last_rows),
+        uploads=1 if cost.upload_s and rows >= UPLOAD_ROWS else 0,
+        reshapes=1 if cost.reshape_s and rows != last_rows else 0,
     )
 
 
-def _unequal(
+def _likeliest_first_options(
     likeliest: Sequence[tuple[float, int, int]],
-    prospects: Mapping[int, DraftCandidate],
+    candidates: Mapping[int, DraftCandidate],
     drafter: CostModel | None,
 ) -> Iterator[_Option]:
-    """The likeliest tokens of all, one more in each option."""
-    tokens = 0.0
+    """Yield the options of drafting the one likeliest token, the two likeliest, and so on."""
+    accepted = 0.0
     context = 0
     drafting_s = 0.0
-    abreast = Counter[int]()  # in each of the draft model's steps
-    for count, (doubt, depth, id) in enumerate(likeliest, start=1):
-        tokens = tokens - doubt
-        context = context + prospects[id].context
-        if drafter is not None and prospects[id].needs_draft_model:
-            drafting_s -= drafter.batch_s(abreast[depth]) if abreast[depth] else 0.0
-            abreast[depth] += 1
-            drafting_s += drafter.decode_step_s(abreast[depth], prospects[id].context)
-        yield _Option(count, tokens, context, drafting_s)
+    drafter_rows = Counter[int]()  # The draft model takes one step for each depth.
+    for rows, (negated_chance, depth, id) in enumerate(likeliest, start=1):
+        candidate = candidates[id]
+        accepted -= negated_chance
+        context += candidate.context
+        if drafter is not None and candidate.needs_draft_model:
+            if drafter_rows[depth]:
+                drafting_s -= drafter.batch_s(drafter_rows[depth])
+            drafter_rows[depth] += 1
+            drafting_s += drafter.decode_step_s(drafter_rows[depth], candidate.context)
+        yield _Option(rows, accepted, context, drafting_s)
 
 
-def _equal(
-    prospects: Collection[DraftCandidate], rows: int, drafter: CostModel | None
+def _equal_length_options(
+    candidates: Collection[DraftCandidate], rows: int, drafter: CostModel | None
 ) -> Iterator[_Option]:
-    """Drafts of one length, padded where need be, so that no row attends to another's cells."""
-    longest = min(rows // len(prospects), *(prospect.max_length for prospect in prospects))
-    context = sum(prospect.context for prospect in prospects)
-    tokens = 0.0
+    """Yield the options of giving every answer a draft of one token, of two, and so on.
+
+    Short drafts are padded. With equal lengths, llama.cpp attends over each sequence separately.
+    """
+    longest = min(rows // len(candidates), *(candidate.max_length for candidate in candidates))
+    context = sum(candidate.context for candidate in candidates)
+    accepted = 0.0
     drafting_s = 0.0
     for length in range(1, longest + 1):
-        guessed = [prospect for prospect in prospects if len(prospect.chances) >= length]
-        tokens += sum(prospect.chances[length - 1] for prospect in guessed)
-        modelled = [prospect.context for prospect in guessed if prospect.needs_draft_model]
-        if drafter is not None and modelled:
-            drafting_s += drafter.decode_step_s(len(modelled), sum(modelled))
-        yield _Option(length * len(prospects), tokens, length * context, drafting_s, length)
+        unpadded = [candidate for candidate in candidates if len(candidate.chances) >= length]
+        accepted += sum(candidate.chances[length - 1] for candidate in unpadded)
+        contexts = [candidate.context for candidate in unpadded if candidate.needs_draft_model]
+        if drafter is not None and contexts:
+            drafting_s += drafter.decode_step_s(len(contexts), sum(contexts))
+        yield _Option(length * len(candidates), accepted, length * context, drafting_s, length)

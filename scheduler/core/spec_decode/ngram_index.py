@@ -1,4 +1,4 @@
-"""Texts in which the latest tokens of an answer can be found again, in constant time."""
+"""Indexes a text by its n-grams, so that an answer's last tokens are found in constant time."""
 
 from __future__ import annotations
 
@@ -9,9 +9,14 @@ from typing import Any
 
 import numpy as np
 
-MAX_NGRAM = 8
-SEPARATOR = -1  # between two texts. Like an image's cell, it is never drafted
-_MOST_SLOTS = 1 << 20
+# A text is indexed by its n-grams of these lengths, and the longest is looked up first.
+_NGRAM_LENGTHS = (8, 4, 2)
+MAX_NGRAM = _NGRAM_LENGTHS[0]
+# This token separates two texts in one index. Like an image's negative tokens, it is never drafted.
+SEPARATOR = -1
+
+_MAX_TABLE_SIZE = 1 << 20
+# This many tokens of recent answers are kept, for each of this many tenants.
 _RECENT_TOKENS = 32768
 _RECENT_TENANTS = 128
 
@@ -19,7 +24,10 @@ NgramHashes = tuple[int, int, int]
 
 
 def ngram_hashes(last: Sequence[Any]) -> Any:
-    """Hashes of the last 8, 4 and 2 of eight tokens. Eight arrays give arrays of them."""
+    """Return hashes of the last 8, 4 and 2 of eight tokens.
+
+    Given eight numpy arrays instead, it hashes many positions at once and returns three arrays.
+    """
     a, b, c, d, e, f, g, h = last
     two = h * 0x9E3779B97F + g * 0xC2B2AE3D27
     four = two + f * 0x165667B19F + e * 0x85EBCA77C3 + 0x27D4EB2F17
@@ -28,64 +36,77 @@ def ngram_hashes(last: Sequence[Any]) -> Any:
 
 
 class NgramIndex:
-    """Its table has the last place that followed each run of tokens. A place may be wrong, since
-    hashes collide, so whoever asks must compare."""
+    """A text, with a hash table from each n-gram to the position after its latest occurrence.
 
-    def __init__(self, tokens: Sequence[int], room: int) -> None:
+    The text is padded in front with separators, so position 0 can stand for "not found". The table
+    is sized for `spare_tokens` more tokens, and never grows.
+    """
+
+    def __init__(self, tokens: Sequence[int], spare_tokens: int) -> None:
         self.tokens = array("i", [SEPARATOR] * MAX_NGRAM)
-        slots = min(_MOST_SLOTS, 1 << (4 * (len(tokens) + room)).bit_length())
-        self._table = array("i", bytes(4 * slots))
-        self._mask = slots - 1
+        table_size = min(_MAX_TABLE_SIZE, 1 << (4 * (len(tokens) + spare_tokens)).bit_length())
+        self._table = array("i", bytes(4 * table_size))
+        self._mask = table_size - 1
         self.extend(tokens)
 
     def extend(self, tokens: Sequence[int]) -> None:
         start = len(self.tokens)
         self.tokens.extend(tokens)
-        known = np.array(self.tokens[start - MAX_NGRAM :], np.int64)
-        places = np.arange(start, len(self.tokens), dtype=np.intc)
+        padded = np.array(self.tokens[start - MAX_NGRAM :], np.int64)
+        positions = np.arange(start, len(self.tokens), dtype=np.intc)
         table = np.frombuffer(self._table, np.intc)
-        for keys in ngram_hashes([known[i : i + len(places)] for i in range(MAX_NGRAM)]):
-            table[keys & self._mask] = places
+        for hashes in ngram_hashes([padded[i : i + len(positions)] for i in range(MAX_NGRAM)]):
+            table[hashes & self._mask] = positions
 
-    def append(self, token: int, keys: NgramHashes) -> None:
-        """`keys` are of the tokens before it."""
+    def append(self, token: int, hashes: NgramHashes) -> None:
+        """Add one token to the text. `hashes` are those of the n-grams just before the token."""
         table = self._table
         mask = self._mask
-        place = len(self.tokens)
-        table[keys[0] & mask] = table[keys[1] & mask] = table[keys[2] & mask] = place
+        table[hashes[0] & mask] = table[hashes[1] & mask] = table[hashes[2] & mask] = len(
+            self.tokens
+        )
         self.tokens.append(token)
 
-    def find(self, keys: NgramHashes, text: Sequence[int], most: int) -> tuple[int, int]:
-        """A place, and how many of the last tokens of `text` stand before it too."""
-        for key, least in zip(keys, (8, 4, 2), strict=True):
-            place = self._table[key & self._mask]
-            if place and (matched := self.matched(place, text, most)) >= least:
-                return place, matched
+    def find(self, hashes: NgramHashes, text: Sequence[int], limit: int) -> tuple[int, int]:
+        """Look up the end of another `text`, whose last n-grams have these `hashes`.
+
+        Returns the position after the match and its length up to `limit`, or (0, 0) if none.
+        """
+        for ngram_hash, length in zip(hashes, _NGRAM_LENGTHS, strict=True):
+            position = self._table[ngram_hash & self._mask]
+            if position:
+                # Hashes collide, so the tokens themselves must be compared.
+                matched = self.match_length(position, text, limit)
+                if matched >= length:
+                    return position, matched
         return 0, 0
 
-    def matched(self, place: int, text: Sequence[int], most: int) -> int:
+    def match_length(self, position: int, text: Sequence[int], limit: int) -> int:
+        """Return how many of the last tokens of `text`, up to `limit`, also precede `position`."""
         tokens = self.tokens
         count = 0
-        while count < most and tokens[place - 1 - count] == text[-1 - count] != SEPARATOR:
+        while count < limit and tokens[position - 1 - count] == text[-1 - count] != SEPARATOR:
             count += 1
         return count
 
 
 class RecentAnswers:
-    """Each tenant's own. Nothing of one tenant's can be reached by another's name."""
+    """An index of each tenant's latest answers. No tenant can draft from another's text."""
 
     def __init__(self) -> None:
-        self._corpora = OrderedDict[str, NgramIndex]()
+        self._indexes = OrderedDict[str, NgramIndex]()  # The least recently extended is first.
 
     def for_tenant(self, tenant: str) -> NgramIndex | None:
-        return self._corpora.get(tenant)
+        return self._indexes.get(tenant)
 
     def add(self, tenant: str, answer: Sequence[int]) -> None:
-        corpus = self._corpora.pop(tenant, None)
-        if corpus is None or len(corpus.tokens) + len(answer) > _RECENT_TOKENS:
-            kept = corpus.tokens[-_RECENT_TOKENS // 2 :] if corpus else ()
-            corpus = NgramIndex(kept, _RECENT_TOKENS - 1 - len(kept))
-        corpus.extend([*answer[-_RECENT_TOKENS // 2 :], SEPARATOR])
-        self._corpora[tenant] = corpus
-        if len(self._corpora) > _RECENT_TENANTS:
-            self._corpora.popitem(last=False)
+        """Index a finished answer. A tenant's index that is full is rebuilt from its newer half."""
+        half = _RECENT_TOKENS // 2
+        index = self._indexes.pop(tenant, None)
+        if index is None or len(index.tokens) + len(answer) > _RECENT_TOKENS:
+            kept = index.tokens[-half:] if index else ()
+            index = NgramIndex(kept, _RECENT_TOKENS - 1 - len(kept))
+        index.extend([*answer[-half:], SEPARATOR])
+        self._indexes[tenant] = index
+        if len(self._indexes) > _RECENT_TENANTS:
+            self._indexes.popitem(last=False)

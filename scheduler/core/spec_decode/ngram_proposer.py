@@ -1,144 +1,190 @@
-"""Follows one answer, and guesses that it goes on as some known text did (after SuffixDecoding).
+"""Proposes draft tokens by finding an answer's last tokens in known text (after SuffixDecoding).
 
-Every token shows whether the guess was right, so the odds are learned even where none is drafted.
+The known texts are the request's own prompt and answer, its tenant's recent answers, and the
+client's `prediction`. The proposer keeps a cursor in one of them, and proposes what follows the
+cursor. Each generated token shows whether the next proposal was right, so acceptance rates are
+learned even while nothing is drafted.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
+from typing import NamedTuple
 
 from scheduler.core.spec_decode.acceptance_rates import AcceptanceRates
 from scheduler.core.spec_decode.ngram_index import MAX_NGRAM, NgramHashes, NgramIndex, ngram_hashes
 
-# A kind of guess is where it comes from, and how long the match before it is.
-_OWN, _RECENT, _PREDICTED, _RESUMED = range(4)
-_MATCHES = (0, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-_LONGEST = _MATCHES[-1]
-_BANDS = [bisect_right(_MATCHES, matched) - 1 for matched in range(_LONGEST + 1)]
-_FOUND = (0.1, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
-_EXPECTED = (0.5, 0.7, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95, 0.95, 0.95)
-PRIOR_ACCEPTANCE_RATES = (*_FOUND, *_FOUND, *_EXPECTED, *_EXPECTED)
-_COMPARED = 32
-_DETOUR_TOKENS = 24  # an edit mostly takes up its source again within so many
-_ANSWER_ROOM = 4096
-_LIKELY = 0.5
+# An acceptance rate is learned for each source of a match and each bucket of its length.
+_OWN_TEXT = 0
+_RECENT_ANSWERS = 1
+_PREDICTION = 2
+_RESUMED_MATCH = 3  # A long match that broke, as at an edit, and was picked up again.
+_BUCKET_STARTS = (0, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_LONGEST_MATCH = _BUCKET_STARTS[-1]
+_BUCKET_OF = [bisect_right(_BUCKET_STARTS, length) - 1 for length in range(_LONGEST_MATCH + 1)]
+
+# These are the prior rates by bucket: for a match found by search, and for one that was expected.
+_FOUND_RATES = (0.1, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
+_EXPECTED_RATES = (0.5, 0.7, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95, 0.95, 0.95)
+PRIOR_ACCEPTANCE_RATES = (*_FOUND_RATES, *_FOUND_RATES, *_EXPECTED_RATES, *_EXPECTED_RATES)
+
+# A new match is measured backwards for at most this many tokens.
+_MAX_COMPARED = 32
+# An edit usually returns to the text that it copies within this many tokens.
+_MAX_EDIT_TOKENS = 24
+# The index of a request's own text is sized for an answer of this many tokens.
+_EXPECTED_ANSWER_TOKENS = 4096
+# A proposal with at least this chance counts in `foreseen` or `missed`.
+_CONFIDENT_CHANCE = 0.5
+
+
+class _BrokenMatch(NamedTuple):
+    """Where a long match stopped agreeing with the answer."""
+
+    text: NgramIndex
+    position: int
+    own_length: int  # The length of the request's own text at that moment.
 
 
 class NgramProposer:
+    """Follows one answer token by token, and proposes its continuation from known text."""
+
     def __init__(
         self,
         prompt: Sequence[int],
         prediction: Sequence[int],
         recent: NgramIndex | None,
-        usual: AcceptanceRates,
+        model_rates: AcceptanceRates,
     ) -> None:
-        self.foreseen = self.missed = 0  # of its likely guesses
-        self._own = NgramIndex(prompt, _ANSWER_ROOM)
-        self._odds = AcceptanceRates(usual)
-        self._answer_at = len(self._own.tokens)
-        self._keys: NgramHashes = ngram_hashes(self._own.tokens[-MAX_NGRAM:])
-        self._sources = [(self._own, _OWN)]
+        self.foreseen = 0  # Confident proposals that were right.
+        self.missed = 0  # Confident proposals that were wrong.
+        self._rates = AcceptanceRates(model_rates)
+        self._own = NgramIndex(prompt, _EXPECTED_ANSWER_TOKENS)
+        self._answer_start = len(self._own.tokens)
+        self._hashes: NgramHashes = ngram_hashes(self._own.tokens[-MAX_NGRAM:])
+        self._searched = [(self._own, _OWN_TEXT)]
         if recent is not None:
-            self._sources.append((recent, _RECENT))
-        self._corpus = self._own
-        self._source = _OWN
-        self._place = 0
+            self._searched.append((recent, _RECENT_ANSWERS))
+
+        # The cursor is at `_position` of `_text`, after `_matched` tokens that the answer also ends
+        # with. A position of 0 means that there is no match.
+        self._text = self._own
+        self._source = _OWN_TEXT
+        self._position = 0
         self._matched = 0
-        self._left: tuple[NgramIndex, int, int] | None = None  # where a long match broke, and when
-        self._predicted = NgramIndex(prediction, 0) if prediction else None
-        if self._predicted is not None:
-            self._sources.insert(0, (self._predicted, _PREDICTED))
-            self._corpus = self._predicted
-            self._source = _PREDICTED
-            self._place = MAX_NGRAM
-            self._left = self._predicted, MAX_NGRAM, self._answer_at
+        self._broken: _BrokenMatch | None = None
+
+        self._prediction = NgramIndex(prediction, 0) if prediction else None
+        if self._prediction is not None:
+            self._searched.insert(0, (self._prediction, _PREDICTION))
+            self._move_cursor(self._prediction, _PREDICTION, position=MAX_NGRAM, matched=0)
+            self._broken = _BrokenMatch(self._prediction, MAX_NGRAM, self._answer_start)
 
     @property
     def answer(self) -> Sequence[int]:
-        return self._own.tokens[self._answer_at :]
+        return self._own.tokens[self._answer_start :]
 
     @property
     def follows_prediction(self) -> bool:
-        return self._corpus is self._predicted
+        """Whether the next proposal comes from the client's `prediction`."""
+        return self._text is self._prediction
 
-    def _kind(self, ahead: int) -> int:
-        return self._source * len(_MATCHES) + _BANDS[min(_LONGEST, self._matched + ahead)]
-
-    def append(self, token: int) -> None:
-        own = self._own
-        source = self._corpus.tokens
-        place = self._place
-        right = False
-        if 0 < place < len(source):
-            kind = self._kind(0)
-            right = source[place] == token
-            if self._odds.chances[kind] >= _LIKELY:
-                self.foreseen = self.foreseen + right
-                self.missed = self.missed + (not right)
-            self._odds.record(kind, right)
-        own.append(token, self._keys)
-        self._keys = ngram_hashes(own.tokens[-MAX_NGRAM:])
-        if right:
-            self._place = place + 1
-            self._matched = self._matched + 1
-        else:
-            if self._matched >= MAX_NGRAM:
-                self._left = self._corpus, place, len(own.tokens)
-            self._place = self._matched = 0
-        if self._matched < MAX_NGRAM:
-            self._seek()
-
-    def _seek(self) -> None:
-        """A long match is taken up again if it can be. Otherwise the likeliest wins."""
-        text = self._own.tokens
-        if self._left is not None and not (self._place and self._source in (_PREDICTED, _RESUMED)):
-            self._resume(*self._left)
-        if self._place and self._source == _RESUMED:
-            return
-        chances = self._odds.chances
-        best = chances[self._kind(0)] if self._place else 0.0
-        for corpus, source in self._sources:
-            place, matched = corpus.find(self._keys, text, _COMPARED)
-            if place and (chance := chances[source * len(_MATCHES) + _BANDS[matched]]) > best:
-                self._corpus = corpus
-                self._source = source
-                best = chance
-                self._place = place
-                self._matched = matched
-
-    def _resume(self, corpus: NgramIndex, left: int, when: int) -> None:
-        """At first as if one token had been replaced, and later after the last one written."""
-        text = self._own.tokens
-        place = left + 1 if when == len(text) else 0
-        if len(text) - when >= _DETOUR_TOKENS:
-            self._left = None
-        with suppress(ValueError):
-            place = place or 1 + corpus.tokens.index(text[-1], left, left + _DETOUR_TOKENS)
-        if 0 < place < len(corpus.tokens):
-            self._corpus = corpus
-            self._source = _RESUMED
-            self._place = place
-            self._matched = corpus.matched(place, text, _COMPARED)
-
-    def propose(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
-        """The next tokens, each with the chance that it and all before it are right."""
+    def propose(self, max_tokens: int, min_chance: float) -> tuple[list[int], list[float]]:
+        """Return the next tokens, and for each the chance that it and all before it are right."""
         tokens: list[int] = []
         chances: list[float] = []
-        source = self._corpus.tokens
-        place = self._place
+        position = self._position
+        if not position:
+            return tokens, chances
+        known = self._text.tokens
         chance = 1.0
-        for ahead in range(most if place else 0):
-            chance *= self._odds.chances[self._kind(ahead)]
-            if place + ahead < len(source):
-                token = source[place + ahead]
-            elif self._corpus is self._own:  # it repeats itself, and the copy overtakes its source
-                token = tokens[place + ahead - len(source)]
+        for ahead in range(max_tokens):
+            chance *= self._rates.chances[self._kind(ahead)]
+            if position + ahead < len(known):
+                token = known[position + ahead]
+            elif self._text is self._own:
+                # The answer is repeating itself, so the proposal continues from its own tokens.
+                token = tokens[position + ahead - len(known)]
             else:
                 break
-            if chance < least_chance or token < 0:
+            if chance < min_chance or token < 0:
                 break
             tokens.append(token)
             chances.append(chance)
         return tokens, chances
+
+    def append(self, token: int) -> None:
+        """Take in the answer's next token, learn from it, and advance or replace the match."""
+        own = self._own
+        known = self._text.tokens
+        position = self._position
+        right = False
+        if 0 < position < len(known):
+            kind = self._kind(0)
+            right = known[position] == token
+            if self._rates.chances[kind] >= _CONFIDENT_CHANCE:
+                if right:
+                    self.foreseen += 1
+                else:
+                    self.missed += 1
+            self._rates.record(kind, right)
+        own.append(token, self._hashes)
+        self._hashes = ngram_hashes(own.tokens[-MAX_NGRAM:])
+        if right:
+            self._position += 1
+            self._matched += 1
+        else:
+            if self._matched >= MAX_NGRAM:
+                self._broken = _BrokenMatch(self._text, position, len(own.tokens))
+            self._position = 0
+            self._matched = 0
+        if self._matched < MAX_NGRAM:
+            self._find_better_match()
+
+    def _kind(self, ahead: int) -> int:
+        """Return which acceptance rate applies to the token that is `ahead` of the cursor."""
+        bucket = _BUCKET_OF[min(_LONGEST_MATCH, self._matched + ahead)]
+        return self._source * len(_BUCKET_STARTS) + bucket
+
+    def _move_cursor(self, text: NgramIndex, source: int, position: int, matched: int) -> None:
+        self._text = text
+        self._source = source
+        self._position = position
+        self._matched = matched
+
+    def _find_better_match(self) -> None:
+        """Resume a long match that broke, or else move to the match with the best rate."""
+        is_on_expected_text = self._position and self._source in (_PREDICTION, _RESUMED_MATCH)
+        if self._broken is not None and not is_on_expected_text:
+            self._resume(self._broken)
+        if self._position and self._source == _RESUMED_MATCH:
+            return
+        chances = self._rates.chances
+        best_chance = chances[self._kind(0)] if self._position else 0.0
+        for text, source in self._searched:
+            position, matched = text.find(self._hashes, self._own.tokens, _MAX_COMPARED)
+            if position:
+                chance = chances[source * len(_BUCKET_STARTS) + _BUCKET_OF[matched]]
+                if chance > best_chance:
+                    best_chance = chance
+                    self._move_cursor(text, source, position, matched)
+
+    def _resume(self, broken: _BrokenMatch) -> None:
+        """Try to put the cursor back in the text that the answer was copying before an edit."""
+        own_tokens = self._own.tokens
+        known = broken.text.tokens
+        tokens_since = len(own_tokens) - broken.own_length
+        if tokens_since >= _MAX_EDIT_TOKENS:
+            self._broken = None
+        if tokens_since == 0:
+            position = broken.position + 1  # At first, assume that one token was replaced.
+        else:
+            end = broken.position + _MAX_EDIT_TOKENS
+            try:
+                position = known.index(own_tokens[-1], broken.position, end) + 1
+            except ValueError:
+                return
+        if position < len(known):
+            matched = broken.text.match_length(position, own_tokens, _MAX_COMPARED)
+            self._move_cursor(broken.text, _RESUMED_MATCH, position, matched)

@@ -1,4 +1,4 @@
-"""What speculation has lately saved each tenant, so that its next request is sized by that."""
+"""Tracks the work that speculative decoding saves each tenant, for ranking its next requests."""
 
 from __future__ import annotations
 
@@ -7,31 +7,42 @@ from collections import OrderedDict
 from scheduler.core.events import Arrived
 from scheduler.core.request import MIN_TOKEN_COST, Request
 
-_KEPT = 0.9  # of what the earlier answers showed, at each new one
+# Each new answer multiplies the weight of the earlier answers by this.
+_DECAY = 0.9
+# In a tenant's own saving, the saving of all tenants together counts as this many tokens.
 _PRIOR_TOKENS = 64
-_MOST_ENTRIES = 8192
+# Beyond this many entries, the least recently updated is forgotten.
+_MAX_ENTRIES = 8192
+
+# A key is a model, whether the client sent a `prediction`, and a tenant or None for all tenants.
+_Key = tuple[str, bool, str | None]
 
 
 class DraftSavings:
-    """Requests that bring a prediction are counted apart. A new tenant goes by the others."""
+    """The moving share of each tenant's tokens that drafts have saved, net of the drafts' cost."""
 
     def __init__(self) -> None:
-        self._sums = OrderedDict[tuple[str, bool, str | None], tuple[float, float]]()
+        self._totals = OrderedDict[_Key, tuple[float, float]]()  # Tokens generated, and saved.
 
     def add(self, request: Request) -> None:
+        """Count a completed request, both for its tenant and for all tenants together."""
         for tenant in (None, request.account.tenant):
             key = (request.model, request.spec.has_prediction, tenant)
-            tokens, saved = self._sums.pop(key, (0.0, 0.0))
-            self._sums[key] = (
-                _KEPT * tokens + request.generated,
-                _KEPT * saved + request.draft_savings,
+            generated, saved = self._totals.pop(key, (0.0, 0.0))
+            self._totals[key] = (
+                _DECAY * generated + request.generated,
+                _DECAY * saved + request.draft_savings,
             )
-        if len(self._sums) > _MOST_ENTRIES:
-            self._sums.popitem(last=False)
+        if len(self._totals) > _MAX_ENTRIES:
+            self._totals.popitem(last=False)
 
     def token_share(self, arrival: Arrived, model: str) -> float:
+        """Return the expected cost of a new request's tokens, where 1 is their cost without drafts.
+
+        A tenant with little history is expected to save what the other tenants do.
+        """
         saving = 0.0
         for tenant in (None, arrival.tenant):
-            tokens, saved = self._sums.get((model, arrival.has_prediction, tenant), (0.0, 0.0))
-            saving = (saved + _PRIOR_TOKENS * saving) / (tokens + _PRIOR_TOKENS)
+            generated, saved = self._totals.get((model, arrival.has_prediction, tenant), (0.0, 0.0))
+            saving = (saved + _PRIOR_TOKENS * saving) / (generated + _PRIOR_TOKENS)
         return min(1.0, max(MIN_TOKEN_COST, 1 - saving))
