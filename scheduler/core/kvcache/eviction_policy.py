@@ -1,65 +1,96 @@
-"""What would be lost with a node's last cells. The least goes first."""
+"""Decides the order of eviction from the prefix cache, and which evicted cells to offload.
+
+Idle prefixes go first, by the time to recompute a cell times the chance that it is soon reused
+(after Continuum, arXiv 2511.02230). Then go the prefixes that waiting requests want, from the
+worst-ranked request's on. The cells of preempted requests that have a reservation go last.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from scheduler.core.cost_model import CostModel
 from scheduler.core.kvcache.prefix_tree import SHARED, Node
 from scheduler.core.kvcache.reuse_prediction import PRIOR_REUSE_FORECAST
 from scheduler.core.request import ReplicaRequest
 
-IDLE = 0
-WANTED = 1
-PROMISED = 2
+# The value of some cells is one of these levels, and then a score. The lowest is evicted first.
 CacheValue = tuple[int, float]
+IDLE = 0
+WANTED = 1  # A waiting or running request will use the cells.
+RESERVED = 2  # The cells are a preempted request's, which was promised host memory for them.
 
-_PASSED_OVER_CHANCE = 0.02
-_SHARED_S = 10.0  # a prefix of several conversations is taken to be wanted this soon, at first
+IN_USE_VALUE: CacheValue = (WANTED, math.inf)
+RESERVED_VALUE: CacheValue = (RESERVED, 0.0)
+
+# This is the chance of reuse of a branch that its conversation has abandoned.
+_ABANDONED_CHANCE = 0.02
+# A prefix that several conversations share is expected to be reused this soon after its last use.
+_SHARED_REUSE_S = 10.0
 
 
 class EvictionPolicy:
-    def __init__(self, cost: CostModel, stateful: bool) -> None:
+    """Puts a value on cached cells, which is what evicting them would lose.
+
+    `host_reservations` is the manager's record of which preempted requests have a reservation.
+    """
+
+    def __init__(
+        self,
+        cost: CostModel,
+        needs_checkpoints: bool,
+        host_reservations: Mapping[ReplicaRequest, int],
+    ) -> None:
         self.cost = cost
         self.reuse = PRIOR_REUSE_FORECAST
         self.now = 0.0
-        self.lru = False  # the least recently used goes first, whoever waits for it
-        self.host_reservations: dict[
-            ReplicaRequest, int
-        ] = {}  # the paused that host memory has room for
-        self._stateful = stateful
+        self.lru = False  # Evict the least recently used, even if a waiting request wants it.
+        self.host_reservations = host_reservations
+        self._needs_checkpoints = needs_checkpoints
 
     def value(self, node: Node, start: int) -> CacheValue:
-        """Of its cells from `start` on."""
-        if node.claims and (wanting := [r for r, reach in node.claims.items() if reach > start]):
-            if any(request in self.host_reservations for request in wanting):
-                return PROMISED, 0.0
-            if not self.lru:
-                return WANTED, -min(request.rank[1] for request in wanting)
+        """Return the value of a node's cells from position `start` on."""
+        if node.claims:
+            claimants = [request for request, end in node.claims.items() if end > start]
+            if any(request in self.host_reservations for request in claimants):
+                return RESERVED_VALUE
+            if claimants and not self.lru:
+                return WANTED, -min(request.rank[1] for request in claimants)
         if node.ref_count:
-            return WANTED, math.inf
-        if self._useless(node, start):
+            return IN_USE_VALUE
+        if self._is_unusable(node, start):
             return IDLE, -math.inf
         if self.lru:
-            return IDLE, node.used_s
-        idle_s = self.now - node.used_s
-        density = self.reuse.density(node.kind, idle_s)
+            return IDLE, node.last_used_s
+        idle_s = self.now - node.last_used_s
+        density = self.reuse.density(node.turn_kind, idle_s)
         if node.conversation == SHARED:
-            density = max(density, 1 / (_SHARED_S + idle_s))
-        elif node.passed_over:
-            density *= _PASSED_OVER_CHANCE
+            density = max(density, 1 / (_SHARED_REUSE_S + idle_s))
+        elif node.is_abandoned:
+            density *= _ABANDONED_CHANCE
         return IDLE, density * (self.cost.prompt_s(1, node.end) or 1.0)
 
-    def should_offload(self, node: Node, start: int, worth: CacheValue, size: int) -> bool:
-        """Whether to save its cells from `start` on, which take `size` of host memory."""
-        if self._useless(node, start):
-            return False
-        chance = 1.0
-        if worth[0] == IDLE and not (self.lru or node.conversation == SHARED):
-            chance = _PASSED_OVER_CHANCE if node.passed_over else self.reuse.chances[node.kind]
-        copy_s = self.cost.copy_s * size
-        return copy_s <= chance * (self.cost.prompt_s(node.resident - start, start) - copy_s)
+    def should_offload(self, node: Node, start: int, value: CacheValue, size: int) -> bool:
+        """Return whether copying evicted cells to host memory is likely to save time overall.
 
-    def _useless(self, node: Node, start: int) -> bool:
-        """Cells that lead to no checkpoint."""
-        return self._stateful and not node.children and max(node.checkpoints, default=0) <= start
+        The cells are a node's resident ones from `start` on, and would take `size` of host memory.
+        """
+        if self._is_unusable(node, start):
+            return False
+        level, _ = value
+        if level != IDLE or self.lru or node.conversation == SHARED:
+            reuse_chance = 1.0
+        elif node.is_abandoned:
+            reuse_chance = _ABANDONED_CHANCE
+        else:
+            reuse_chance = self.reuse.chances[node.turn_kind]
+        copy_s = self.cost.copy_s * size
+        recompute_s = self.cost.prompt_s(node.resident - start, start)
+        return copy_s <= reuse_chance * (recompute_s - copy_s)
+
+    def _is_unusable(self, node: Node, start: int) -> bool:
+        """Return whether cells lead to no checkpoint, in a model that can start only from one."""
+        if not self._needs_checkpoints or node.children:
+            return False
+        return max(node.checkpoints, default=0) <= start

@@ -1,4 +1,4 @@
-"""Packs a paused answer's cells for another replica, and lodges them in that one's host memory."""
+"""Exports a preempted request's KV cache for another replica, and imports it at that replica."""
 
 from __future__ import annotations
 
@@ -8,47 +8,58 @@ from scheduler.core.request import ReplicaRequest
 from scheduler.core.step_plan import ExportKV, KVLayout
 
 
-def export_kv(pool: KVCacheManager, request: ReplicaRequest) -> KVLayout | None:
-    """The cache keeps what it had. None, if nothing can be copied out."""
-    pool.claim(request)
-    match = pool.match_of(request)
-    store = pool.store
-    if not match.cells or match.edge != match.cells:
+def export_kv(cache: KVCacheManager, request: ReplicaRequest) -> KVLayout | None:
+    """Queue a copy of a preempted request's cached cells, and return the layout of the copy.
+
+    This replica's cache keeps the cells too. Returns None if they cannot be copied out.
+    """
+    cache.claim(request)
+    match = cache.claims.match_of(request)
+    if match is None or not match.cells or match.page_end != match.cells:
         return None
     nodes = [node for node in reversed(match.node.path()) if node.start < match.cells]
     pages = [page for node in nodes for page in node.pages if page.end <= match.cells]
-    resident = pages[0].start if pages else match.cells
-    stretches = [(page.end, page.size) for page in pages]
-    line = 0
-    if resident:
-        tip = next(node for node in reversed(nodes) if node.start < resident)
-        while not tip.seq_id:
-            tip = tip.resident_children[0]
-        if (
-            pool.needs_checkpoints and tip.ref_count
-        ):  # a copy of its line would hold another's state
-            return None
-        stretches.insert(0, (resident, store.sizes.page_size(resident)))
-        line = tip.seq_id
-    if pool.needs_checkpoints:
-        pages.append(nodes[-1].checkpoints[match.cells])
+    layout = [(page.end, page.size) for page in pages]
+
+    # The cells before the first page are in the KV cache, and travel as one more page.
+    resident_cells = pages[0].start if pages else match.cells
+    resident_size = 0
+    seq_id = 0
+    if resident_cells:
+        last_resident = next(node for node in reversed(nodes) if node.start < resident_cells)
+        leaf = last_resident.sequence_leaf()
+        if cache.needs_checkpoints and leaf.ref_count:
+            return None  # A copy of that sequence would hold another request's recurrent state.
+        seq_id = leaf.seq_id
+        resident_size = cache.store.sizes.page_size(resident_cells)
+        layout.insert(0, (resident_cells, resident_size))
+
+    checkpoint_size = None
+    if cache.needs_checkpoints:
+        checkpoint = nodes[-1].checkpoints[match.cells]
+        pages.append(checkpoint)
+        checkpoint_size = checkpoint.size
     for page in pages:
-        store.keep_unsent(page)
-    worth = stretches[0][1] if resident else 0
-    store.ops.append(ExportKV(request.id, line, resident, tuple(page.id for page in pages), worth))
-    return KVLayout(tuple(stretches), pages[-1].size if pool.needs_checkpoints else None)
+        cache.store.confirm_save(page)
+    page_ids = tuple(page.id for page in pages)
+    cache.store.add_op(ExportKV(request.id, seq_id, resident_cells, page_ids, resident_size))
+    return KVLayout(tuple(layout), checkpoint_size)
 
 
-def import_kv(pool: KVCacheManager, request: ReplicaRequest, luggage: KVLayout) -> None:
-    """Before its first claim. Where host memory has no room, it is computed again."""
-    if not pool.has_host_room(request, luggage.size):
+def import_kv(cache: KVCacheManager, request: ReplicaRequest, layout: KVLayout) -> None:
+    """Put a migrated request's cells into host memory, before the request's first `claim`.
+
+    If host memory has no space, nothing is imported, and the request will recompute its cells.
+    """
+    if not cache.has_host_room(request, layout.size):
         return
-    ids = request.token_ids
-    root = pool.root_of(request)
-    cells = luggage.cells
-    node = Node(root, end=cells, tokens=None if ids is None else ids[:cells])
-    node.conversation = request.spec.conversation
-    node.used_s = pool.eviction.now
-    node.tenant = request.account.tenant
-    if pool.store.lodge(request.id, node, luggage):
-        pool.eviction.host_reservations[request] = luggage.size
+    node = Node(
+        cache.claims.root_of(request),
+        end=layout.cells,
+        tokens=None if request.token_ids is None else request.token_ids[: layout.cells],
+        tenant=request.account.tenant,
+        last_used_s=cache.eviction.now,
+        conversation=request.spec.conversation,
+    )
+    if cache.store.import_node(request.id, node, layout):
+        cache.host_reservations[request] = layout.size

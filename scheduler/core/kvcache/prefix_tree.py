@@ -1,4 +1,4 @@
-"""The tree of prefixes, and the search for the longest that a request can start from."""
+"""The radix tree of cached token prefixes, and the search for a prompt's longest cache hit."""
 
 from __future__ import annotations
 
@@ -11,77 +11,68 @@ import numpy as np
 
 from scheduler.core.request import ReplicaRequest
 
-SHARED = -1  # in place of a conversation, on a node that several have used
+# This stands in for the conversation of a node that several conversations have used.
+SHARED = -1
 
 
 class HostPage(NamedTuple):
-    """A piece of host memory: the cells from `start` to `end`, or the state after `end`."""
+    """A piece of host memory, with the cells from `start` to `end` or a checkpoint at `end`."""
 
     id: int
     start: int
     end: int
-    size: int  # in cells
-    tenant: str
+    size: int  # The host memory that it takes, in cells.
+    tenant: str  # The tenant whose quota it counts against.
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """The tokens from `start` to `end` of every prompt that passes through it.
+    """The tokens from position `start` to `end` of every prompt that passes through this node.
 
-    Its cells are in the pool up to `resident`. The rest are in `pages`, or have yet to be read by
-    its `reader`. Siblings may begin alike, where one could not start from the other's cells.
+    The node's cells are in the KV cache up to `resident`. The rest are either offloaded in `pages`,
+    or have yet to be computed by the node's `writer`. Unlike in a plain radix tree, two siblings
+    may begin with the same tokens, where one request could not start from the other's cells.
     """
 
     parent: Node | None
     start: int = 0
     resident: int = 0
     end: int = 0
-    tokens: array[int] | None = None  # none where the whole tree is one request's own
-    first: int = 0  # of its tokens
-    tenant: str = ""  # It counts in the quota of the tenant whose request computed it.
-    children: dict[int, list[Node]] = field(default_factory=dict)  # by their first token
-    resident_children: list[Node] = field(
-        default_factory=list
-    )  # the children that have cells in the pool
+    tokens: array[int] | None = None  # None in the private tree of a request that shares nothing.
+    first_token: int = 0  # This is the node's key in its parent's `children`.
+    tenant: str = ""  # The node counts against the quota of the tenant that computed it.
+    children: dict[int, list[Node]] = field(default_factory=dict)
+    resident_children: list[Node] = field(default_factory=list)  # Those with cells in the KV cache.
     pages: list[HostPage] = field(default_factory=list)
-    checkpoints: dict[int, HostPage] = field(default_factory=dict)  # by position
-    seq_id: int = 0  # the engine's sequence that ends here; it holds the ancestors' cells too
-    writer: ReplicaRequest | None = None  # the running request whose newest cells these are
-    ref_count: int = 0  # running requests that pass through it
-    claims: dict[ReplicaRequest, int] = field(
-        default_factory=dict
-    )  # waiting ones, and how far they reach
+    checkpoints: dict[int, HostPage] = field(default_factory=dict)  # Saved states, by position.
+    # This is the engine's sequence that ends in this node and covers its ancestors, or else 0.
+    seq_id: int = 0
+    writer: ReplicaRequest | None = None  # The running request whose newest cells these are.
+    ref_count: int = 0  # How many running requests pass through the node.
+    # These are the waiting requests that want the node's cells, and up to which position.
+    claims: dict[ReplicaRequest, int] = field(default_factory=dict)
 
-    # Of its last use.
-    used_s: float = 0.0
-    kind: int = 0  # of turn
+    # The eviction policy values an idle node by its last use.
+    last_used_s: float = 0.0
+    turn_kind: int = 0
     conversation: int = 0
-    passed_over: bool = False  # its conversation has gone on another way
+    is_abandoned: bool = False  # Its conversation has since continued on another branch.
 
-    def each_child(self) -> list[Node]:
-        return [child for alike in self.children.values() for child in alike]
+    def all_children(self) -> list[Node]:
+        return [child for siblings in self.children.values() for child in siblings]
 
-    def adopt(self, child: Node) -> None:
+    def add_child(self, child: Node) -> None:
         child.parent = self
-        child.first = child.tokens[0] if child.tokens else 0
-        self.children.setdefault(child.first, []).append(child)
+        child.first_token = child.tokens[0] if child.tokens else 0
+        self.children.setdefault(child.first_token, []).append(child)
 
-    def disown(self, child: Node) -> None:
-        self.children[child.first].remove(child)
-        if not self.children[child.first]:
-            del self.children[child.first]
-
-    def _give_place(self, other: Node) -> None:
-        """Among its parent's children. The other begins with the same token."""
-        assert self.parent is not None
-        other.parent = self.parent
-        other.first = self.first
-        for siblings in (self.parent.children[self.first], self.parent.resident_children):
-            if self in siblings:
-                siblings[siblings.index(self)] = other
+    def remove_child(self, child: Node) -> None:
+        self.children[child.first_token].remove(child)
+        if not self.children[child.first_token]:
+            del self.children[child.first_token]
 
     def path(self) -> list[Node]:
-        """Itself and its ancestors, the root apart."""
+        """Return this node and its ancestors, nearest first, without the root."""
         nodes = []
         node = self
         while node.parent is not None:
@@ -90,43 +81,56 @@ class Node:
         return nodes
 
     def subtree(self) -> Iterator[Node]:
+        """Yield this node and its descendants, each parent before its children."""
         nodes = [self]
         for node in nodes:
-            nodes += node.each_child()
+            nodes += node.all_children()
             yield node
 
-    def agrees_until(self, ids: array[int] | None, limit: int) -> int:
+    def sequence_leaf(self) -> Node:
+        """Return a node, this one or a descendant, whose sequence covers this node's cells."""
+        node = self
+        while not node.seq_id:
+            node = node.resident_children[0]
+        return node
+
+    def match_end(self, token_ids: array[int] | None, limit: int) -> int:
+        """Return the position, at most `limit`, up to which this node agrees with a prompt."""
         end = min(self.end, limit)
-        if self.tokens is None or ids is None or end <= self.start:
+        if self.tokens is None or token_ids is None or end <= self.start:
             return end
         count = end - self.start
         own = np.frombuffer(self.tokens, np.intc, count)
-        differs = own != np.frombuffer(ids, np.intc, count, self.start * ids.itemsize)
-        first = int(differs.argmax())
-        return self.start + first if differs[first] else end
+        differs = own != np.frombuffer(token_ids, np.intc, count, self.start * token_ids.itemsize)
+        first_difference = int(differs.argmax())
+        return self.start + first_difference if differs[first_difference] else end
 
-    def agrees_up_to(self, ids: array[int], position: int) -> bool:
-        """Whether it has those tokens that far. This is much cheaper than `agrees_until`."""
+    def matches_up_to(self, token_ids: array[int], position: int) -> bool:
+        """Return whether this node agrees with a prompt up to `position`, by a quick compare."""
         count = max(0, position - self.start)
         if self.tokens is None or position > self.end:
             return False
-        return self.tokens[:count] == ids[self.start : self.start + count]
+        return self.tokens[:count] == token_ids[self.start : self.start + count]
 
-    def page_end(self, position: int) -> int:
-        """A page comes back whole or not at all."""
-        return next((p.end for p in self.pages if p.start < position < p.end), position)
+    def round_up_to_page(self, position: int) -> int:
+        """Return the end of the page that `position` is inside, since pages are restored whole."""
+        return next((page.end for page in self.pages if page.start < position < page.end), position)
 
     def split(self, at: int) -> Node:
-        """Returns a new parent that ends at `at`, which must not be inside a page."""
+        """Move the tokens before position `at` into a new parent, and return that parent.
+
+        `at` must not be inside a page.
+        """
         upper = Node(self.parent, self.start, min(self.resident, at), at, tenant=self.tenant)
-        self._give_place(upper)
+        self._replace_with(upper)
         if self.tokens is not None:
-            cut = at - self.start
-            upper.tokens = self.tokens[:cut]
-            self.tokens = self.tokens[cut:]
+            upper.tokens = self.tokens[: at - self.start]
+            self.tokens = self.tokens[at - self.start :]
         upper.pages = [page for page in self.pages if page.end <= at]
         self.pages = self.pages[len(upper.pages) :]
-        upper.checkpoints = {p: self.checkpoints.pop(p) for p in list(self.checkpoints) if p <= at}
+        for position in list(self.checkpoints):
+            if position <= at:
+                upper.checkpoints[position] = self.checkpoints.pop(position)
         if self.resident <= at and self.writer is None:
             upper.seq_id = self.seq_id
             self.seq_id = 0
@@ -134,19 +138,22 @@ class Node:
             upper.resident_children.append(self)
         upper.ref_count = self.ref_count
         upper.claims = dict(self.claims)
-        upper.used_s = self.used_s
-        upper.kind = self.kind
+        upper.last_used_s = self.last_used_s
+        upper.turn_kind = self.turn_kind
         upper.conversation = self.conversation
         self.start = at
         self.resident = max(self.resident, at)
-        upper.adopt(self)
+        upper.add_child(self)
         return upper
 
     def absorb_parent(self) -> Node:
-        """It must be an only child, of a parent that is all in the pool. Returns that parent."""
+        """Merge the parent into this node, and return the parent, which has left the tree.
+
+        This node must be the parent's only child, and all the parent's cells must be resident.
+        """
         upper = self.parent
         assert upper is not None
-        upper._give_place(self)
+        upper._replace_with(self)
         if self.tokens is not None and upper.tokens is not None:
             self.tokens = upper.tokens + self.tokens
         self.checkpoints |= upper.checkpoints
@@ -154,45 +161,65 @@ class Node:
         self.start = upper.start
         return upper
 
+    def _replace_with(self, other: Node) -> None:
+        """Give this node's place under its parent to a node that begins with the same token."""
+        assert self.parent is not None
+        other.parent = self.parent
+        other.first_token = self.first_token
+        for siblings in (self.parent.children[self.first_token], self.parent.resident_children):
+            if self in siblings:
+                siblings[siblings.index(self)] = other
+
 
 class PrefixMatch(NamedTuple):
-    node: Node  # where `cells` ends, unless that has been split since
-    cells: int  # that a request can start from now
-    edge: int  # the same, or the end of the page that they end in
-    common: int  # tokens that some prompt has in common with it, usable or not
-    leader: Node | None = None  # a reader that has yet to get as far as `awaited`
-    awaited: int = 0
+    """The best cache hit for a prompt, and any longer one that is still being computed."""
+
+    node: Node  # The node in which the hit ends, unless that node has since been split.
+    cells: int  # The length of the hit.
+    page_end: int  # The same length, rounded up to the end of any page that the hit ends inside.
+    common: int  # The longest prefix that any cached prompt has in common, usable or not.
+    pending_node: Node | None = None  # A node whose writer is still prefilling a longer hit.
+    pending_cells: int = 0  # The length that the hit will then have.
 
 
 def match_prefix(
-    root: Node, ids: array[int] | None, limit: int, stateful: bool, hosted: bool
+    root: Node, token_ids: array[int] | None, limit: int, needs_checkpoint: bool, use_host: bool
 ) -> PrefixMatch:
-    """A `stateful` model can start only from a checkpoint. Unless `hosted`, pages do not count."""
-    best = root
-    leader = None
-    cells = common = awaited = 0
-    nodes = [root]
-    for node in nodes:
-        for child in node.children.get(ids[node.end] if ids else 0, ()):
-            if ids and stateful and common > child.start:
-                # Thousands of siblings may begin alike, so those that add nothing are skipped.
-                useful = min(common + 1, child.end, *child.checkpoints)
+    """Find the longest cached prefix of a prompt, of at most `limit` tokens.
+
+    With `needs_checkpoint`, the hit must end at a saved state. Offloaded cells count only with
+    `use_host`.
+    """
+    best_node = root
+    cells = 0
+    common = 0
+    pending_node = None
+    pending_cells = 0
+    fully_matched = [root]
+    for node in fully_matched:
+        for child in node.children.get(token_ids[node.end] if token_ids else 0, ()):
+            if token_ids and needs_checkpoint and common > child.start:
+                # Thousands of siblings may begin alike, so one is skipped cheaply unless it agrees
+                # far enough to improve some part of the result.
+                useful_from = min(common + 1, child.end, *child.checkpoints)
                 if child.writer is not None:
-                    useful = min(useful, max(child.resident, awaited) + 1)
-                if not child.agrees_up_to(ids, useful):
+                    useful_from = min(useful_from, max(child.resident, pending_cells) + 1)
+                if not child.matches_up_to(token_ids, useful_from):
                     continue
-            if (reach := child.agrees_until(ids, limit)) <= child.start:
+            matched = child.match_end(token_ids, limit)
+            if matched <= child.start:
                 continue
-            common = max(common, reach)
-            ready = reach if hosted and child.writer is None else min(reach, child.resident)
-            if ready == child.end:
-                nodes.append(child)
-            if child.writer is not None and reach > max(ready, awaited):
-                leader = child
-                awaited = reach
-            if stateful:
-                ready = max((p for p in child.checkpoints if p <= ready), default=0)
-            if ready > max(cells, child.start):
-                best = child
-                cells = ready
-    return PrefixMatch(best, cells, best.page_end(cells), common, leader, awaited)
+            common = max(common, matched)
+            usable = matched if use_host and child.writer is None else min(matched, child.resident)
+            if usable == child.end:
+                fully_matched.append(child)
+            if child.writer is not None and matched > max(usable, pending_cells):
+                pending_node = child
+                pending_cells = matched
+            if needs_checkpoint:
+                usable = max((at for at in child.checkpoints if at <= usable), default=0)
+            if usable > max(cells, child.start):
+                best_node = child
+                cells = usable
+    page_end = best_node.round_up_to_page(cells)
+    return PrefixMatch(best_node, cells, page_end, common, pending_node, pending_cells)

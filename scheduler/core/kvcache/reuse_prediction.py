@@ -1,7 +1,9 @@
-"""Learns how soon a conversation comes back, by how its turn ended (after Continuum).
+"""Predicts how soon a conversation's cached prefix will be reused, for the sake of eviction.
 
-A prefix that stays takes room until it is wanted. So its worth is the chance of a return for each
-second of room that it takes, over the best time to hold it: a Gittins index, upside down.
+The gap before a conversation's next turn is learned for each kind of turn: whether it called a
+tool, and how quickly it followed the turn before (after Continuum, arXiv 2511.02230). A cached
+prefix takes memory until it is reused. So its value is the chance of reuse for each second that it
+is kept, over the best time to keep it for. That is the reciprocal of a Gittins index.
 """
 
 from __future__ import annotations
@@ -16,99 +18,138 @@ from msgspec import Struct
 
 from scheduler.core.length_distribution import Floats
 
-_EDGES: Floats = np.array([0.0, *(2 ** (k / 2) for k in range(-2, 27))])  # to over two hours
-_AGES: list[float] = _EDGES[:-1].tolist()
-_TURNS = 4000
+# Gaps between turns are tabulated at these times, which reach to over two hours.
+_EDGES_S: Floats = np.array([0.0, *(2 ** (k / 2) for k in range(-2, 27))])
+_BUCKET_STARTS_S: list[float] = _EDGES_S[:-1].tolist()
+# The forecast is fitted to this many of the latest turns.
+_WINDOW_TURNS = 4000
+# In that fit, the prior of each kind counts as this many turns.
 _PRIOR_TURNS = 12.0
-_QUICK_S = 15.0
-FIRST_TURN, QUICK, SLOW = 0, 1, 2  # a turn's pace: what the gap before it was like
-KINDS = 6
+
+# A turn's pace says what the gap before it was like.
+FIRST_TURN = 0
+QUICK = 1
+SLOW = 2
+_QUICK_GAP_S = 15.0
 
 
 def pace_of(gap_s: float) -> int:
-    return QUICK if gap_s < _QUICK_S else SLOW
+    """Return the pace of a turn that arrived `gap_s` after its conversation's previous turn."""
+    return QUICK if gap_s < _QUICK_GAP_S else SLOW
 
 
-def turn_kind(pace: int, called: bool) -> int:
-    return 2 * pace + called
+def turn_kind(pace: int, called_tool: bool) -> int:
+    """Number the six kinds of turn, which are the three paces without and with a tool call."""
+    return 2 * pace + 1 if called_tool else 2 * pace
 
 
-def _prior(median_s: float, returning: float) -> Floats:
-    """The share that has not come back by each edge."""
-    return 1 - returning + returning / (1 + (_EDGES / median_s) ** 1.2)
+def _prior_survival(median_s: float, return_chance: float) -> Floats:
+    """Return the share of conversations that have not returned by each of `_EDGES_S`."""
+    return 1 - return_chance + return_chance / (1 + (_EDGES_S / median_s) ** 1.2)
 
 
 # The medians are those of Claude Code's traces in callanjfox/kv-cache-tester.
-_PRIORS = [_prior(9.0, 0.97) if k % 2 else _prior(145.0, 0.7 if k else 0.4) for k in range(KINDS)]
+_AFTER_TOOL_CALL = _prior_survival(median_s=9.0, return_chance=0.97)
+_AFTER_FIRST_ANSWER = _prior_survival(median_s=145.0, return_chance=0.4)
+_AFTER_LATER_ANSWER = _prior_survival(median_s=145.0, return_chance=0.7)
+# This has one survival function for each `turn_kind`.
+_PRIOR_SURVIVALS = [
+    _AFTER_FIRST_ANSWER,
+    _AFTER_TOOL_CALL,
+    _AFTER_LATER_ANSWER,
+    _AFTER_TOOL_CALL,
+    _AFTER_LATER_ANSWER,
+    _AFTER_TOOL_CALL,
+]
 
 
 class ReuseForecast(Struct, frozen=True):
-    """By kind of turn, and by how long it has been idle."""
+    """How likely an idle prefix is to be reused, by the kind of turn that last used it."""
 
+    # For each kind and each bucket of idle time, the chance of reuse for each second of keeping.
     densities: tuple[tuple[float, ...], ...]
-    chances: tuple[float, ...]  # of coming back at all
+    chances: tuple[float, ...]  # For each kind, the chance of being reused at all.
 
     @classmethod
     def from_survivals(cls, survivals: list[Floats]) -> ReuseForecast:
+        """Build a forecast from each kind's share of conversations still away at each edge."""
         densities = []
         for away in survivals:
-            held_s = np.append(0.0, np.cumsum(np.diff(_EDGES) * (away[1:] + away[:-1]) / 2))
-            rates = (
-                (away[i] - away[i + 1 :]) / (held_s[i + 1 :] - held_s[i]) for i in range(len(_AGES))
-            )
-            densities.append(tuple(float(rate.max()) for rate in rates))
+            kept_s = np.append(0.0, np.cumsum(np.diff(_EDGES_S) * (away[1:] + away[:-1]) / 2))
+            best_rates = []
+            for i in range(len(_BUCKET_STARTS_S)):
+                rates = (away[i] - away[i + 1 :]) / (kept_s[i + 1 :] - kept_s[i])
+                best_rates.append(float(rates.max()))
+            densities.append(tuple(best_rates))
         return cls(tuple(densities), tuple(1 - float(away[-1]) for away in survivals))
 
     def density(self, kind: int, idle_s: float) -> float:
-        """Of equals, the one that has been idle longer is worth less."""
+        """Return the chance of reuse for each further second that an idle prefix is kept."""
         idle_s = max(0.0, idle_s)
-        return self.densities[kind][bisect_right(_AGES, idle_s) - 1] / (1 + idle_s * 1e-4)
+        bucket = bisect_right(_BUCKET_STARTS_S, idle_s) - 1
+        # The divisor breaks ties within a bucket against the prefix that has been idle longer.
+        return self.densities[kind][bucket] / (1 + idle_s * 1e-4)
 
 
-PRIOR_REUSE_FORECAST = ReuseForecast.from_survivals(_PRIORS)
+PRIOR_REUSE_FORECAST = ReuseForecast.from_survivals(_PRIOR_SURVIVALS)
 
 
 @dataclass(slots=True)
 class TurnGap:
+    """The time between the end of a conversation's turn and the arrival of its next turn."""
+
     kind: int
     ended_s: float
-    returned_s: float = math.inf
+    returned_s: float = math.inf  # This stays infinite until the next turn arrives.
 
     def note_return(self, now: float) -> None:
-        """Records that the conversation's next turn has arrived. Only the first return counts."""
+        """Record that the conversation's next turn has arrived. Only the first return counts."""
         self.returned_s = min(self.returned_s, now)
 
 
 class ReusePredictor:
-    """A turn that has had no sequel yet counts as away so far, and as nothing after."""
+    """Fits a `ReuseForecast` to the gaps between recent turns. The dispatcher owns the only one."""
 
     def __init__(self) -> None:
-        self._gaps: deque[TurnGap] = deque(maxlen=_TURNS)
-        self._seen = self._fitted_at = 0
         self.forecast = PRIOR_REUSE_FORECAST
+        self._gaps: deque[TurnGap] = deque(maxlen=_WINDOW_TURNS)
+        self._seen = 0
+        self._seen_at_fit = 0
 
     def turn_ended(self, kind: int, now: float) -> TurnGap:
-        self._gaps.append(gap := TurnGap(kind, now))
+        """Open a gap, on which the caller calls `note_return` if the conversation returns."""
+        gap = TurnGap(kind, now)
+        self._gaps.append(gap)
         self._seen += 1
         return gap
 
     def refit_if_due(self, now: float) -> ReuseForecast | None:
-        """A new outlook, if enough turns have ended since the last."""
-        if self._seen - self._fitted_at < min(256, 16 + self._fitted_at // 8):
+        """Return a new forecast if enough turns have ended since the last fit, and else None."""
+        if self._seen - self._seen_at_fit < min(256, 16 + self._seen_at_fit // 8):
             return None
-        self._fitted_at = self._seen
-        kinds, ended_s, returned_s = np.array(
-            [(gap.kind, gap.ended_s, gap.returned_s) for gap in self._gaps]
-        ).T
-        ages = np.maximum(np.minimum(returned_s, now) - ended_s, 0.0)
+        self._seen_at_fit = self._seen
+        rows = [(gap.kind, gap.ended_s, gap.returned_s) for gap in self._gaps]
+        kinds, ended_s, returned_s = np.array(rows).T
+        gaps_s = np.maximum(np.minimum(returned_s, now) - ended_s, 0.0)
+        has_returned = returned_s < math.inf
         survivals = []
-        for kind, prior in enumerate(_PRIORS):
-            own = kinds == kind
-            watched = np.clip((ages[own, None] - _EDGES[:-1]) / np.diff(_EDGES), 0, 1)
-            back = np.histogram(ages[own & (returned_s < math.inf)], _EDGES)[0]
-            # One that came back within a span was at risk for all of it.
-            at_risk = watched[returned_s[own] == math.inf].sum(axis=0) + back[::-1].cumsum()[::-1]
-            hazard = (back - _PRIOR_TURNS * np.diff(prior)) / (at_risk + _PRIOR_TURNS * prior[:-1])
-            survivals.append(np.append(1.0, np.cumprod(1 - hazard)))
+        for kind, prior in enumerate(_PRIOR_SURVIVALS):
+            of_kind = kinds == kind
+            closed_s = gaps_s[of_kind & has_returned]
+            open_s = gaps_s[of_kind & ~has_returned]
+            survivals.append(_fit_survival(closed_s, open_s, prior))
         self.forecast = ReuseForecast.from_survivals(survivals)
         return self.forecast
+
+
+def _fit_survival(closed_s: Floats, open_s: Floats, prior: Floats) -> Floats:
+    """Estimate the share of conversations still away at each edge, from gaps of one kind.
+
+    A gap that is still open counts as away for as long as it has lasted, and as nothing after.
+    """
+    returns, _ = np.histogram(closed_s, _EDGES_S)
+    open_at_risk = np.clip((open_s[:, None] - _EDGES_S[:-1]) / np.diff(_EDGES_S), 0, 1).sum(axis=0)
+    # A conversation that returned within a bucket counts as at risk for the whole bucket.
+    at_risk = open_at_risk + returns[::-1].cumsum()[::-1]
+    hazard = (returns - _PRIOR_TURNS * np.diff(prior)) / (at_risk + _PRIOR_TURNS * prior[:-1])
+    return np.append(1.0, np.cumprod(1 - hazard))

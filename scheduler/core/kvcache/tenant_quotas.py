@@ -1,6 +1,7 @@
-"""Divides the cache among tenants by weight: first among keys, then among the people behind each.
+"""Divides the prefix cache into fair shares: by weight among API keys, and equally within a key.
 
-A quota reserves nothing by itself. It says whose prefixes are evicted first when room runs out.
+A quota reserves nothing by itself, and any tenant may use what the others leave. When something
+runs out, eviction takes first from the tenants that are over their quota of it.
 """
 
 from __future__ import annotations
@@ -10,79 +11,102 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from scheduler.core.request import ReplicaRequest
+from scheduler.core.request import Request
 
-ACTIVE_S = 900.0  # A tenant that has sent nothing for this long has no quota.
+# A tenant that has run no request for this long has no quota.
+ACTIVE_S = 900.0
 
-# Whether a tenant's key is under its quota, and whether the tenant is. The least is evicted first.
+# This is whether a tenant's API key is under its quota, and then whether the tenant is. The tenants
+# with the lowest protection are evicted from first.
 Protection = tuple[bool, bool]
 UNPROTECTED: Protection = (False, False)
 
 
-class _Terms(NamedTuple):
+class Quota(NamedTuple):
+    """One tenant's fair share of a part of the cache."""
+
+    amount: float
+    key_is_under: bool  # The tenant's API key as a whole uses less than its own quota.
+
+
+class _ActiveTenant(NamedTuple):
     weight: float
-    crowd: float
-    seen_s: float
+    max_people: float
+    last_seen_s: float
 
 
 def key_of(tenant: str) -> str:
+    """Return the name of a tenant's API key. A person behind a trusted key is "key/person"."""
     return tenant.partition("/")[0]
 
 
-def _is_under(used: float, quota: float) -> bool:
-    """The largest user may have exactly its quota, as it gets all that the others leave."""
-    return used < quota and not math.isclose(used, quota)
-
-
-def _divide(
-    total: float, used: Mapping[str, float], weights: Mapping[str, float]
-) -> dict[str, float]:
-    """Gives each its part by weight, and gives the larger users what the smaller leave."""
-    unit = total / sum(weights.values())
-    large = {name for name, weight in weights.items() if used[name] > unit * weight}
-    if large:
-        left = total - sum(used[name] for name in weights if name not in large)
-        unit = left / sum(weights[name] for name in large)
-    return {name: unit * weight for name, weight in weights.items()}
-
-
 class TenantQuotas:
+    """Tracks which tenants are active, and divides any scarce part of the cache among them."""
+
     def __init__(self) -> None:
-        self._active = OrderedDict[str, _Terms]()  # The one that was seen longest ago is first.
+        self._active = OrderedDict[str, _ActiveTenant]()  # The least recently seen is first.
 
     @property
     def are_contested(self) -> bool:
+        """Whether several tenants are active. With only one, quotas can be ignored."""
         return len(self._active) > 1
 
-    def mark_active(self, request: ReplicaRequest, now: float) -> None:
-        """Its tenant is active. Asking for a lower class does not change the key's weight."""
-        weight = request.spec.key_share[1] if request.spec.key_share else request.weight
-        self._active[request.account.tenant] = _Terms(weight, request.max_people, now)
-        self._active.move_to_end(request.account.tenant)
-        while next(iter(self._active.values())).seen_s < now - ACTIVE_S:
+    def mark_active(self, request: Request, now: float) -> None:
+        """Count a request's tenant as active, and forget the tenants that have gone quiet."""
+        weight = request.weight
+        if request.spec.key_share:
+            _, weight = request.spec.key_share  # Asking for a lower class does not lower the quota.
+        tenant = request.account.tenant
+        self._active[tenant] = _ActiveTenant(weight, request.max_people, now)
+        self._active.move_to_end(tenant)
+        while next(iter(self._active.values())).last_seen_s < now - ACTIVE_S:
             self._active.popitem(last=False)
 
-    def divide(self, total: float, used: Mapping[str, int]) -> dict[str, tuple[bool, float]]:
-        """Returns for each active user whether its key is under its quota, and its own quota."""
-        people = defaultdict[str, dict[str, float]](dict)
+    def divide(self, total: float, used: Mapping[str, int]) -> dict[str, Quota]:
+        """Return the quota of `total` for each active tenant that has `used` some of it."""
+        people_of_key = defaultdict[str, dict[str, float]](dict)  # Each person has a weight of 1.
         key_used = Counter[str]()
-        key_weights = dict[str, float]()
+        key_weights: dict[str, float] = {}
         for tenant, amount in used.items():
-            if amount and (terms := self._active.get(tenant)):
+            if amount and tenant in self._active:
+                active = self._active[tenant]
                 key = key_of(tenant)
-                people[key][tenant] = 1.0
+                people_of_key[key][tenant] = 1.0
                 key_used[key] += amount
-                key_weights[key] = terms.weight * min(len(people[key]), terms.crowd)
-        if not people:
+                key_weights[key] = active.weight * min(len(people_of_key[key]), active.max_people)
+        if not people_of_key:
             return {}
-        return {
-            tenant: (_is_under(key_used[key], key_quota), quota)
-            for key, key_quota in _divide(total, key_used, key_weights).items()
-            for tenant, quota in _divide(key_quota, used, people[key]).items()
-        }
+        quotas = {}
+        for key, key_quota in _divide_by_weight(total, key_used, key_weights).items():
+            key_is_under = _is_under(key_used[key], key_quota)
+            for tenant, quota in _divide_by_weight(key_quota, used, people_of_key[key]).items():
+                quotas[tenant] = Quota(quota, key_is_under)
+        return quotas
 
     def protections(self, used: Mapping[str, int]) -> dict[str, Protection]:
-        """`used` is of something that has run out, and includes what is being asked for."""
+        """Return how well each active tenant is protected from eviction.
+
+        `used` is each tenant's use of whatever has run out, including the amount being asked for.
+        """
         total = sum(amount for tenant, amount in used.items() if tenant in self._active)
-        quotas = self.divide(total, used).items()
-        return {name: (under, _is_under(used[name], quota)) for name, (under, quota) in quotas}
+        return {
+            tenant: (quota.key_is_under, _is_under(used[tenant], quota.amount))
+            for tenant, quota in self.divide(total, used).items()
+        }
+
+
+def _divide_by_weight(
+    total: float, used: Mapping[str, float], weights: Mapping[str, float]
+) -> dict[str, float]:
+    """Divide `total` by weight, after giving the heavy users what the light users leave unused."""
+    per_weight = total / sum(weights.values())
+    heavy = {name for name, weight in weights.items() if used[name] > per_weight * weight}
+    if heavy:
+        left = total - sum(used[name] for name in weights if name not in heavy)
+        per_weight = left / sum(weights[name] for name in heavy)
+    return {name: per_weight * weight for name, weight in weights.items()}
+
+
+def _is_under(used: float, quota: float) -> bool:
+    # The heaviest user gets all that the others leave, so up to rounding it uses exactly its quota.
+    return used < quota and not math.isclose(used, quota)

@@ -1,22 +1,27 @@
-"""Where the tree's cells are: in the pool, or in host memory, and never in both.
+"""Evicts cached prefixes from the KV cache, offloads them to host memory, and restores them.
 
-Cells leave from the end of a prefix, a page at a time. Each change is also an order to the engine.
-What is evicted is taken first from the tenants that are over their quota of what has run out.
+A cell of the prefix tree is in the KV cache or in host memory, and never in both. Cells are evicted
+from the end of a prefix, a page at a time. Each leaf of the resident part of the tree is one
+sequence of the engine. Every change here also queues the operation that the engine must carry out.
 """
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from operator import itemgetter
 
-from scheduler.core.kvcache.eviction_policy import PROMISED, CacheValue, EvictionPolicy
+from scheduler.core.kvcache.eviction_policy import (
+    RESERVED,
+    RESERVED_VALUE,
+    CacheValue,
+    EvictionPolicy,
+)
+from scheduler.core.kvcache.host_memory import HostMemory, can_drop_last_page
 from scheduler.core.kvcache.prefix_tree import HostPage, Node
-from scheduler.core.kvcache.tenant_quotas import UNPROTECTED, Protection, TenantQuotas
+from scheduler.core.kvcache.tenant_quotas import UNPROTECTED, TenantQuotas
 from scheduler.core.request import ReplicaRequest, is_mid_image
 from scheduler.core.settings import OffloadSize, Settings
 from scheduler.core.step_plan import (
@@ -26,385 +31,374 @@ from scheduler.core.step_plan import (
     ForkSequence,
     ImportKV,
     KVLayout,
+    LoadCheckpoint,
     RestorePage,
     SaveCheckpoint,
     SavePage,
     TrimSequence,
 )
 
-_PAGE_CELLS = 1024
-_PAGES_A_POOL = 32
-DEFAULT_HOST_LIMIT_FACTOR = 4  # that host memory keeps, where it has no limit
-_HOSTED_NODES = 4096
-_REAPPRAISED_S = 1.0
-_TENANT = attrgetter("tenant")
-_Heap = list[tuple[CacheValue, int, Node]]
-
-
-class _Priority(NamedTuple):
-    """The least leaves host memory first."""
-
-    is_promised: bool
-    protection: Protection
-    worth: CacheValue
-
-
-def _priority(worth: CacheValue, protection: Protection) -> _Priority:
-    return _Priority(worth[0] == PROMISED, protection, worth)
+_MAX_PAGE_CELLS = 1024
+# A small KV cache has smaller pages, so that one eviction never takes a large part of it.
+_MIN_PAGES_IN_CACHE = 32
 
 
 class TieredStore:
-    def __init__(self, settings: Settings, appraiser: EvictionPolicy) -> None:
-        self.free = settings.kv_tokens
-        self.host_cells = 0
-        self.host_used = Counter[str]()  # These are the same cells, by tenant.
-        self.quotas = TenantQuotas()
-        self.host_limit = settings.host_tokens
+    """Owns the location of every cell in the prefix tree, and the queue of cache operations."""
+
+    def __init__(self, settings: Settings, eviction: EvictionPolicy) -> None:
+        self.free = settings.kv_tokens  # Cells of the KV cache that hold nothing.
         self.sizes = settings.pause or OffloadSize(unit_bytes=1, cell_bytes=1)
-        self.tips: dict[Node, None] = {}  # the nodes that have a line
-        self.hosted: dict[Node, None] = {}  # those that have pages or checkpoints
-        self.stale_claims: dict[
-            ReplicaRequest, None
-        ] = {}  # waiting requests whose match may have changed
-        self.ops: list[CacheOp] = []
-        self._appraiser = appraiser
-        self._most_lines = settings.slots + settings.cached_prefixes
-        self._page = max(1, min(_PAGE_CELLS, settings.kv_tokens // _PAGES_A_POOL))
-        self._usual_limit = DEFAULT_HOST_LIMIT_FACTOR * settings.kv_tokens
-        self._ids = itertools.count(1)
-        self._unsent: dict[int, CacheOp] = {}  # saves that the engine has yet to hear of, by page
-        self._cheapest = defaultdict[str, _Heap](list)  # These are each tenant's hosted nodes.
-        self._offers = 0  # This counts their entries, the stale among them.
-        self._appraised_s = -math.inf
+        self.quotas = TenantQuotas()
+        self.host = HostMemory(settings, eviction, self.quotas)
+        # These are the waiting requests whose cache hit may have changed, as an ordered set.
+        self.stale_claims: dict[ReplicaRequest, None] = {}
+        self._eviction = eviction
+        self._sequence_leaves: dict[Node, None] = {}  # The nodes that have a `seq_id`, in order.
+        self._max_sequences = settings.slots + settings.cached_prefixes
+        self._page_cells = max(1, min(_MAX_PAGE_CELLS, settings.kv_tokens // _MIN_PAGES_IN_CACHE))
+        self._ids = itertools.count(1)  # This numbers both sequences and pages.
+        self._ops: list[CacheOp] = []
+        # A queued save is cancelled if its page is discarded before anything reads it.
+        self._cancellable_saves: dict[int, CacheOp] = {}
+
+    @property
+    def host_cells(self) -> int:
+        return self.host.cells
+
+    # The queue of operations for the engine.
+
+    @property
+    def has_ops(self) -> bool:
+        return bool(self._ops)
+
+    def add_op(self, op: CacheOp) -> None:
+        self._ops.append(op)
 
     def take_ops(self) -> list[CacheOp]:
-        ops = self.ops
-        self.ops = []
-        self._unsent.clear()
+        """Return the queued operations in order, and empty the queue."""
+        ops = self._ops
+        self._ops = []
+        self._cancellable_saves.clear()
         return ops
 
-    def unsettle(self, node: Node) -> None:
-        self.stale_claims.update(dict.fromkeys(node.claims))
+    def confirm_save(self, page: HostPage) -> None:
+        """Keep a page's queued save from being cancelled, because a later operation reads it."""
+        self._cancellable_saves.pop(page.id, None)
+
+    # The shape of the tree.
 
     def split(self, node: Node, at: int) -> Node:
+        """Split a node at a position, and return the new parent that holds the earlier tokens."""
         upper = node.split(at)
-        for part in (node, upper):
-            self._file(part)
+        self._update_indexes(node)
+        self._update_indexes(upper)
         return upper
 
-    def merge(self, node: Node) -> None:
-        upper = node.absorb_parent()
-        self.hosted.pop(upper, None)
-        self._file(node)
+    def merge_with_parent(self, node: Node) -> None:
+        self.host.forget_node(node.absorb_parent())
+        self._update_indexes(node)
+        self._mark_claims_stale(node)
 
-    def pooled_nodes(self) -> dict[Node, None]:
+    def truncate(self, node: Node, end: int) -> None:
+        """Forget a node's cells from `end` on, and all its descendants. None may be in use."""
+        for descendant in reversed(list(node.subtree())):
+            self._truncate_leaf(descendant, end if descendant is node else descendant.start)
+
+    def drop_idle(self, root: Node) -> None:
+        """Drop all of a tree that no running request uses, and all its checkpoints."""
+        nodes = root.all_children()
+        for node in nodes:
+            if node.ref_count:
+                nodes += node.all_children()
+                for position in list(node.checkpoints):
+                    self.drop_checkpoint(node, position)
+            else:
+                self.truncate(node, node.start)
+
+    def resident_nodes(self) -> dict[Node, None]:
+        """Return every node that has cells in the KV cache, as an ordered set."""
         nodes: dict[Node, None] = {}
-        for node in self.tips:
+        for node in self._sequence_leaves:
             while node.parent is not None and node not in nodes:
                 nodes[node] = None
                 node = node.parent
         return nodes
 
-    def pool_used(self) -> Counter[str]:
-        """Returns each tenant's cells in the pool, held and idle."""
+    def resident_cells_by_tenant(self) -> Counter[str]:
+        """Return each tenant's cells in the KV cache, both running and idle."""
         used = Counter[str]()
-        for node in self.pooled_nodes():
+        for node in self.resident_nodes():
             used[node.tenant] += (node.end if node.writer else node.resident) - node.start
         return used
 
-    def take(self, cells: int, tenant: str = "") -> None:
-        """Cells for a request. Idle prefixes give way."""
+    # Taking cells and sequences of the KV cache.
+
+    def take_cells(self, cells: int, tenant: str = "") -> None:
+        """Take free cells for one of a tenant's requests, evicting idle prefixes as needed."""
         while self.free < cells:
-            if self.quotas.are_contested:  # After each page, another may be over its quota.
-                used = self.pool_used() + Counter({tenant: cells})
+            if self.quotas.are_contested:
+                # One page goes at a time, since after each another tenant may be over its quota.
+                used = self.resident_cells_by_tenant() + Counter({tenant: cells})
                 self._evict(self.free + 1, self._least_protected(used))
             else:
                 self._evict(cells)
         self.free -= cells
 
-    def _least_protected(self, used: Mapping[str, int]) -> list[Node]:
-        protections = self.quotas.protections(used)
-        idle = defaultdict(list)
-        for node in self.tips:
-            if not node.ref_count:
-                idle[protections.get(node.tenant, UNPROTECTED)].append(node)
-        return idle[min(idle, default=UNPROTECTED)]
+    def return_cells(self, cells: int) -> None:
+        """Give back cells that were taken and never filled."""
+        self.free += cells
 
-    def empty(self) -> None:
-        """Nobody may hold anything. What is worth its copy goes to host memory."""
-        while self.tips:
-            self._evict(math.inf)
+    def open_sequence(self, node: Node) -> None:
+        """Give a sequence to a node that has no resident cells yet, covering its ancestors' cells.
 
-    def branch(self, node: Node) -> None:
-        """Give a line to a node that has none of its own cells in the pool yet."""
+        The node takes over its parent's sequence if there is one, and otherwise forks another.
+        """
         parent = node.parent
         assert parent is not None
-        while not parent.seq_id and len(self.tips) >= self._most_lines:
-            lines = Counter(map(_TENANT, (node, *self.tips)))
-            self._evict(math.inf, self._least_protected(lines))
+        while not parent.seq_id and len(self._sequence_leaves) >= self._max_sequences:
+            sequences = Counter(leaf.tenant for leaf in (node, *self._sequence_leaves))
+            self._evict(math.inf, self._least_protected(sequences))
         if parent.seq_id:
             node.seq_id = parent.seq_id
             parent.seq_id = 0
-            del self.tips[parent]
+            del self._sequence_leaves[parent]
         else:
             node.seq_id = next(self._ids)
             if node.start:
-                source = parent
-                while not source.seq_id:
-                    source = source.resident_children[0]
-                self.ops.append(ForkSequence(node.seq_id, source.seq_id, node.start))
-        self.tips[node] = None
+                self._ops.append(
+                    ForkSequence(node.seq_id, parent.sequence_leaf().seq_id, node.start)
+                )
+        self._sequence_leaves[node] = None
         parent.resident_children.append(node)
 
-    def bring_back(self, node: Node) -> None:
-        """Page by page, so that what it pushes out can take its place in host memory."""
+    def restore(self, node: Node) -> None:
+        """Bring a node's offloaded cells back into the KV cache.
+
+        It goes page by page, so that what it evicts can take its place in host memory.
+        """
         while node.pages:
             page = node.pages[0]
-            self.take(page.end - page.start, node.tenant)
+            self.take_cells(page.end - page.start, node.tenant)
             if not node.seq_id:
-                self.branch(node)
-            self.ops.append(RestorePage(page.id, node.seq_id, page.size))
-            self._unsent.pop(page.id, None)
-            self._count_host(node.pages.pop(0), -1)
+                self.open_sequence(node)
+            self._ops.append(RestorePage(page.id, node.seq_id, page.size))
+            self.confirm_save(page)
+            self.host.remove_page(node.pages.pop(0))
             node.resident = page.end
-        self._file(node)
-        self.unsettle(node)
+        self._update_indexes(node)
+        self._mark_claims_stale(node)
 
-    def checkpoint(self, node: Node, worth: CacheValue) -> None:
-        """Keep the state of its line, if host memory has room."""
-        position = node.resident
-        size = self.sizes.checkpoint_size(node.resident)
-        if position not in node.checkpoints and self._host_room(size, worth, node.tenant):
-            page = node.checkpoints[position] = self._new_page(node, position, position, size)
-            self._save(SaveCheckpoint(page.id, node.seq_id, size), node)
+    # Eviction from the KV cache.
 
-    def lodge(self, id: int, node: Node, luggage: KVLayout) -> bool:
-        """Put a new node into the tree, with a request's luggage as its pages."""
-        assert node.parent is not None
-        if not self._host_room(luggage.size, (PROMISED, 0.0), node.tenant):
-            return False
-        for end, worth in luggage.pages:
-            start = node.pages[-1].end if node.pages else 0
-            node.pages.append(self._new_page(node, start, end, worth))
-        if luggage.checkpoint_size is not None:
-            node.checkpoints[node.end] = self._new_page(
-                node, node.end, node.end, luggage.checkpoint_size
-            )
-        node.parent.adopt(node)
-        self.ops.append(
-            ImportKV(id, tuple(p.id for p in (*node.pages, *node.checkpoints.values())))
-        )
-        self._file(node)
-        self._offer_up(node)
-        return True
+    def evict_all(self) -> None:
+        """Empty the KV cache, offloading what is worth its copy. No request may be running."""
+        while self._sequence_leaves:
+            self._evict(math.inf)
 
-    def drop_checkpoint(self, node: Node, position: int) -> None:
-        self._discard(node.checkpoints.pop(position))
-        self._file(node)
-        self.unsettle(node)
+    def offload_idle(self) -> None:
+        """Evict the idle prefixes that no request waits for, as far as host memory has space."""
 
-    def keep_unsent(self, page: HostPage) -> None:
-        """A later order reads it, so its saving cannot be called off."""
-        self._unsent.pop(page.id, None)
+        def can_offload(node: Node) -> bool:
+            size = self.sizes.page_size(node.resident - node.start)
+            fits = self.host.cells + size <= self.host.idle_limit
+            return fits and not node.ref_count and not node.claims
 
-    def cut(self, node: Node, end: int) -> None:
-        """Forget its cells from `end` on, and all that follow them. Nobody may hold those."""
-        for below in reversed(list(node.subtree())):
-            self._shorten(below, end if below is node else below.start)
+        while node := next(filter(can_offload, self._sequence_leaves), None):
+            self._evict(math.inf, [node])
 
-    def _shorten(self, node: Node, end: int) -> None:
+    def _least_protected(self, used: Mapping[str, int]) -> list[Node]:
+        """Return the idle leaves of the tenants whose quotas protect them least."""
+        protections = self.quotas.protections(used)
+        idle_leaves = defaultdict(list)
+        for node in self._sequence_leaves:
+            if not node.ref_count:
+                idle_leaves[protections.get(node.tenant, UNPROTECTED)].append(node)
+        return idle_leaves[min(idle_leaves, default=UNPROTECTED)]
+
+    def _evict(self, wanted_free: float, candidates: Iterable[Node] | None = None) -> None:
+        """Evict pages from the end of the least valuable idle leaf among `candidates`, or all.
+
+        It stops when `wanted_free` cells are free, or when the leaf's next page is at another level
+        of value, since another leaf may then be the cheapest.
+        """
+        idle_leaves = [
+            (self._eviction.value(node, self._last_page_start(node)), node)
+            for node in candidates or self._sequence_leaves
+            if not node.ref_count
+        ]
+        if not idle_leaves:
+            raise AssertionError(f"{wanted_free} cells are needed, and only {self.free} can be had")
+        value, node = min(idle_leaves, key=itemgetter(0))
+        self._mark_claims_stale(node)
+        while node.seq_id and self.free < wanted_free:
+            start = self._last_page_start(node)
+            if self._eviction.value(node, start)[0] != value[0]:
+                return
+            self._offload_or_drop(node, start, value)
+
+    def _last_page_start(self, node: Node) -> int:
+        """Return where the last page of a node's resident cells begins. No page splits an image."""
+        start = max(node.start, node.resident - self._page_cells)
+        while node.tokens and start > node.start and is_mid_image(node.tokens[start - node.start]):
+            start -= 1
+        return start
+
+    def _offload_or_drop(self, node: Node, start: int, value: CacheValue) -> None:
+        """Evict a leaf's resident cells from `start` on, to host memory if they are worth it."""
+        size = self.sizes.page_size(node.resident - start)
+        # The later pages that are already offloaded would be useless without this one.
+        is_worth_saving = node.pages or self._eviction.should_offload(node, start, value, size)
+        if is_worth_saving and self._make_host_space(size, value, node.tenant):
+            page = self._new_page(node, start, node.resident, size)
+            node.pages.insert(0, page)
+            self._queue_save(SavePage(page.id, node.seq_id, start, node.resident, size), node)
+            self._trim_sequence(node, start)
+        else:
+            self.truncate(node, start)
+
+    def _truncate_leaf(self, node: Node, end: int) -> None:
+        """Forget a leaf's cells from `end` on in both tiers, and remove the leaf if none remain."""
         parent = node.parent
         assert parent is not None and not node.children
-        self.unsettle(node)
+        self._mark_claims_stale(node)
         while node.pages and node.pages[-1].start >= end:
-            self._discard(node.pages.pop())
-        for position in [p for p in node.checkpoints if p > end]:
-            self._discard(node.checkpoints.pop(position))
+            self._discard_page(node.pages.pop())
+        for position in list(node.checkpoints):
+            if position > end:
+                self._discard_page(node.checkpoints.pop(position))
         if node.seq_id and (end < node.resident or end == node.start):
-            self._vacate(node, end)
+            self._trim_sequence(node, end)
         node.end = end
         if node.tokens is not None:
             del node.tokens[end - node.start :]
-        self._file(node)
+        self._update_indexes(node)
         if end == node.start:
-            parent.disown(node)
-            self._offer_up(parent)
+            parent.remove_child(node)
+            self.host.mark_evictable(parent)
 
-    def _vacate(self, node: Node, resident: int) -> None:
-        """Take a line's last cells out of the pool."""
-        line = node.seq_id
+    def _trim_sequence(self, node: Node, end: int) -> None:
+        """Free a leaf's resident cells from `end` on.
+
+        If none remain, the leaf's sequence passes to its parent, unless another covers the parent.
+        """
+        seq_id = node.seq_id
         parent = node.parent
         assert parent is not None
-        self.free += node.resident - resident
-        node.resident = resident
-        if resident == node.start:
+        self.free += node.resident - end
+        node.resident = end
+        if end == node.start:
             node.seq_id = 0
-            del self.tips[node]
+            del self._sequence_leaves[node]
             parent.resident_children.remove(node)
             if parent.parent is None or parent.resident_children:
-                self.ops.append(DropSequence(line))
+                self._ops.append(DropSequence(seq_id))
                 return
-            parent.seq_id = line
-            self.tips[parent] = None
-        if self.ops and isinstance(self.ops[-1], TrimSequence) and self.ops[-1].seq_id == line:
-            self.ops.pop()
-        self.ops.append(TrimSequence(line, resident))
+            parent.seq_id = seq_id
+            self._sequence_leaves[parent] = None
+        last_op = self._ops[-1] if self._ops else None
+        if isinstance(last_op, TrimSequence) and last_op.seq_id == seq_id:
+            self._ops.pop()
+        self._ops.append(TrimSequence(seq_id, end))
 
-    def offload_idle(self) -> None:
-        """Move out the idle prefixes that nobody waits for, as far as host memory has room."""
-        limit = self._usual_limit if self.host_limit is None else self.host_limit
+    # Host memory.
 
-        def movable(node: Node) -> bool:
-            fits = self.host_cells + self.sizes.page_size(node.resident - node.start) <= limit
-            return fits and not (node.ref_count or node.claims)
+    def save_checkpoint(self, node: Node, value: CacheValue) -> None:
+        """Save the state of a leaf's sequence, if host memory has space for one of this value."""
+        position = node.resident
+        size = self.sizes.checkpoint_size(position)
+        if position not in node.checkpoints and self._make_host_space(size, value, node.tenant):
+            page = self._new_page(node, position, position, size)
+            node.checkpoints[position] = page
+            self._queue_save(SaveCheckpoint(page.id, node.seq_id, size), node)
 
-        while node := next(filter(movable, self.tips), None):
-            self._evict(math.inf, [node])
+    def load_checkpoint(self, node: Node, checkpoint: HostPage, seq_id: int) -> None:
+        """Give a sequence the state of a checkpoint, and put the checkpoint back in its node."""
+        self._ops.append(LoadCheckpoint(checkpoint.id, seq_id, checkpoint.size))
+        self.confirm_save(checkpoint)
+        node.checkpoints[checkpoint.end] = checkpoint
+        self.host.update_node(node)
 
-    def _evict(self, wanted: float, among: Iterable[Node] | None = None) -> None:
-        """From the end of the idle line that is worth least, until that is no longer so."""
+    def drop_checkpoint(self, node: Node, position: int) -> None:
+        self._discard_page(node.checkpoints.pop(position))
+        self._update_indexes(node)
+        self._mark_claims_stale(node)
 
-        def last_page(node: Node) -> int:
-            start = max(node.start, node.resident - self._page)
-            while (
-                node.tokens and start > node.start and is_mid_image(node.tokens[start - node.start])
-            ):
-                start -= 1
-            return start
+    def import_node(self, request_id: int, node: Node, layout: KVLayout) -> bool:
+        """Add a node whose cells a migrating request brought, as pages of host memory.
 
-        appraise = self._appraiser.value
-        idle = [
-            (appraise(node, last_page(node)), node)
-            for node in among or self.tips
-            if not node.ref_count
-        ]
-        if not idle:
-            raise AssertionError(f"{wanted} cells are needed, and only {self.free} can be had")
-        worth, node = min(idle, key=lambda pair: pair[0])
-        self.unsettle(node)
-        while node.seq_id and self.free < wanted and appraise(node, last_page(node))[0] == worth[0]:
-            start = last_page(node)
-            size = self.sizes.page_size(node.resident - start)
-            repays = node.pages or self._appraiser.should_offload(node, start, worth, size)
-            if repays and self._host_room(size, worth, node.tenant):
-                page = self._new_page(node, start, node.resident, size)
-                node.pages.insert(0, page)
-                self._save(SavePage(page.id, node.seq_id, start, node.resident, size), node)
-                self._vacate(node, start)
-            else:
-                self.cut(node, start)
-
-    def _host_room(self, size: int, worth: CacheValue, tenant: str) -> bool:
-        """Makes room out of what is less protected by its quota, or else is worth no more."""
-        limit = self.host_limit
-        if limit is None:
-            if worth[0] == PROMISED:
-                return True
-            limit = self._usual_limit
-        if size > limit:
+        Returns False, and leaves the node out of the tree, if host memory has no space.
+        """
+        assert node.parent is not None
+        if not self._make_host_space(layout.size, RESERVED_VALUE, node.tenant):
             return False
-        while (is_full := self.host_cells + size > limit) or len(self.hosted) >= _HOSTED_NODES:
-            protections = {}
-            if self.quotas.are_contested:
-                used = self.host_used.copy() if is_full else Counter(map(_TENANT, self.hosted))
-                used[tenant] += size if is_full else 1
-                protections = self.quotas.protections(used)
-            cheapest = self._cheapest_hosted(protections)
-            own = _priority(worth, protections.get(tenant, UNPROTECTED))
-            if cheapest is None or cheapest[0] > own or cheapest[0].is_promised:
-                return False
-            self._shed(cheapest[1])
+        start = 0
+        for end, size in layout.pages:
+            node.pages.append(self._new_page(node, start, end, size))
+            start = end
+        if layout.checkpoint_size is not None:
+            node.checkpoints[node.end] = self._new_page(
+                node, node.end, node.end, layout.checkpoint_size
+            )
+        node.parent.add_child(node)
+        page_ids = tuple(page.id for page in (*node.pages, *node.checkpoints.values()))
+        self._ops.append(ImportKV(request_id, page_ids))
+        self._update_indexes(node)
+        self.host.mark_evictable(node)
         return True
 
     def set_host_limit(self, cells: int) -> None:
-        """Discards what is over the new limit. The pages of paused answers go last."""
-        self.host_limit = cells
-        self._appraised_s = -math.inf
-        while self.host_cells > cells:
-            if (cheapest := self._cheapest_hosted(self.quotas.protections(self.host_used))) is None:
-                return
-            self._shed(cheapest[1])
+        """Set the limit on host memory, and evict what is over it. Reserved pages go last."""
+        self.host.set_limit(cells)
+        while victim := self.host.victim_over_limit():
+            self._evict_from_host(victim)
 
-    def _shed(self, node: Node) -> None:
-        if _sheds_a_page(node):
-            self._shorten(node, node.pages[-1].start)
+    def _make_host_space(self, size: int, value: CacheValue, tenant: str) -> bool:
+        """Evict from host memory until a new page fits. Returns False if the page cannot stay."""
+        if self.host.limit is None and value[0] == RESERVED:
+            return True
+        if size > self.host.idle_limit:
+            return False
+        while not self.host.has_space(size):
+            victim = self.host.victim_for(size, value, tenant)
+            if victim is None:
+                return False
+            self._evict_from_host(victim)
+        return True
+
+    def _evict_from_host(self, node: Node) -> None:
+        if can_drop_last_page(node):
+            self._truncate_leaf(node, node.pages[-1].start)
         else:
             self.drop_checkpoint(node, min(node.checkpoints))
 
-    def _cheapest_hosted(
-        self, protections: Mapping[str, Protection]
-    ) -> tuple[_Priority, Node] | None:
-        if (now := self._appraiser.now) - self._appraised_s >= _REAPPRAISED_S:
-            self._offers = 0
-            self._appraised_s = now
-            self._cheapest.clear()
-            for node in self.hosted:
-                self._offer_up(node)
-        candidates = [
-            (_priority(top[0], protections.get(tenant, UNPROTECTED)), top[1])
-            for tenant, heap in self._cheapest.items()
-            if (top := self._top_of(heap))
-        ]
-        return min(candidates, key=itemgetter(0), default=None)
-
-    def _top_of(self, heap: _Heap) -> tuple[CacheValue, Node] | None:
-        while heap:
-            was, order, node = heap[0]
-            if node not in self.hosted or not (node.checkpoints or _sheds_a_page(node)):
-                heapq.heappop(heap)
-            elif (worth := self._hosted_worth(node)) > was:
-                heapq.heapreplace(heap, (worth, order, node))
-            else:
-                return worth, node
-        return None
-
-    def _hosted_worth(self, node: Node) -> CacheValue:
-        start = node.pages[-1].start if _sheds_a_page(node) else min(node.checkpoints) - 1
-        return self._appraiser.value(node, start)
-
-    def _offer_up(self, node: Node) -> None:
-        if self._offers > 4 * _HOSTED_NODES:
-            self._cheapest.clear()
-            self._offers = 0
-            self._appraised_s = -math.inf
-        if node.checkpoints or _sheds_a_page(node):
-            entry = self._hosted_worth(node), next(self._ids), node
-            heapq.heappush(self._cheapest[node.tenant], entry)
-            self._offers += 1
-
     def _new_page(self, node: Node, start: int, end: int, size: int) -> HostPage:
-        self._count_host(page := HostPage(next(self._ids), start, end, size, node.tenant), 1)
+        page = HostPage(next(self._ids), start, end, size, node.tenant)
+        self.host.add_page(page)
         return page
 
-    def _count_host(self, page: HostPage, sign: int) -> None:
-        self.host_cells += sign * page.size
-        self.host_used[page.tenant] += sign * page.size
-        if not self.host_used[page.tenant]:
-            del self.host_used[page.tenant]
+    def _queue_save(self, save: SavePage | SaveCheckpoint, node: Node) -> None:
+        self._ops.append(save)
+        self._cancellable_saves[save.page] = save
+        self.host.update_node(node)
+        self.host.mark_evictable(node)
 
-    def _save(self, op: SavePage | SaveCheckpoint, node: Node) -> None:
-        self.ops.append(op)
-        self._unsent[op.page] = op
-        self.hosted[node] = None
-        self._offer_up(node)
-
-    def _discard(self, page: HostPage) -> None:
-        self._count_host(page, -1)
-        if (save := self._unsent.pop(page.id, None)) is not None:
-            self.ops = [op for op in self.ops if op is not save]
+    def _discard_page(self, page: HostPage) -> None:
+        self.host.remove_page(page)
+        save = self._cancellable_saves.pop(page.id, None)
+        if save is None:
+            self._ops.append(DiscardPage(page.id))
         else:
-            self.ops.append(DiscardPage(page.id))
+            self._ops = [op for op in self._ops if op is not save]
 
-    def _file(self, node: Node) -> None:
-        for files, belongs in (
-            (self.tips, node.seq_id),
-            (self.hosted, node.pages or node.checkpoints),
-        ):
-            if belongs:
-                files[node] = None
-            else:
-                files.pop(node, None)
+    # Bookkeeping after a change to a node.
 
+    def _update_indexes(self, node: Node) -> None:
+        if node.seq_id:
+            self._sequence_leaves[node] = None
+        else:
+            self._sequence_leaves.pop(node, None)
+        self.host.update_node(node)
 
-def _sheds_a_page(node: Node) -> bool:
-    return bool(node.pages) and not node.children and not node.ref_count
+    def _mark_claims_stale(self, node: Node) -> None:
+        self.stale_claims.update(dict.fromkeys(node.claims))

@@ -1,41 +1,74 @@
-"""Counts the cache by conversation, for the screen, and checks that its cells add up."""
+"""Counts the cached cells by conversation for the console, and checks that the books add up."""
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from dataclasses import dataclass
 
 from scheduler.core.events import CacheUsage, ConversationCells
 from scheduler.core.kvcache.manager import KVCacheManager
 from scheduler.core.kvcache.prefix_tree import SHARED
 
+# A report lists only this many of the largest conversations, which is about one screen.
 MAX_LISTED_CONVERSATIONS = 24
 
 
-def cache_usage(pool: KVCacheManager) -> CacheUsage:
-    """Raises if the cells do not add up."""
-    cells: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0, 0])  # pool, host, holders
-    held = idle = 0
-    for node in pool.store.pooled_nodes():
-        shared = node.conversation == SHARED or node.ref_count > 1
-        own = cells[SHARED if shared else node.conversation]
-        size = (node.end if node.ref_count else node.resident) - node.start
-        held = held + size * bool(node.ref_count)
-        idle = idle + size * (not node.ref_count)
-        own[0] += size
-        own[2] = max(own[2], node.ref_count)
-    if pool.store.free < 0 or (held, idle) != (pool.running_cells, pool.idle_cells):
+@dataclass(slots=True)
+class _Cells:
+    """The totals of one conversation, while they are being counted."""
+
+    resident: int = 0
+    host: int = 0
+    is_running: bool = False
+
+
+def cache_usage(cache: KVCacheManager) -> CacheUsage:
+    """Walk the prefix tree, and return its cells by conversation.
+
+    Raises AssertionError if the walk disagrees with the manager's running totals.
+    """
+    by_conversation: defaultdict[int, _Cells] = defaultdict(_Cells)
+    running_cells = 0
+    idle_cells = 0
+    for node in cache.store.resident_nodes():
+        cells = by_conversation[SHARED if node.ref_count > 1 else node.conversation]
+        if node.ref_count:
+            running_cells += node.end - node.start
+            cells.resident += node.end - node.start
+            cells.is_running = True
+        else:
+            idle_cells += node.resident - node.start
+            cells.resident += node.resident - node.start
+    if (
+        cache.store.free < 0
+        or running_cells != cache.running_cells
+        or idle_cells != cache.idle_cells
+    ):
         raise AssertionError(
-            f"{held} held and {idle} idle cells are counted as {pool.running_cells} and {pool.idle_cells}"
+            f"{running_cells} running and {idle_cells} idle cells are counted as "
+            f"{cache.running_cells} and {cache.idle_cells}"
         )
-    for node in pool.store.hosted:
-        own = cells[node.conversation]
-        own[1] += pool.store.sizes.page_size(node.end - node.resident) if node.pages else 0
-        for state in node.checkpoints.values():
-            own[1] += state.size
-    shared_pool, shared_host, _ = cells.pop(SHARED, (0, 0, 0))
+    for node in cache.store.host.nodes:
+        cells = by_conversation[node.conversation]
+        if node.pages:
+            cells.host += cache.store.sizes.page_size(node.end - node.resident)
+        for checkpoint in node.checkpoints.values():
+            cells.host += checkpoint.size
+
+    shared = by_conversation.pop(SHARED, _Cells())
     largest = heapq.nlargest(
-        MAX_LISTED_CONVERSATIONS, cells.items(), lambda item: item[1][0] + item[1][1]
+        MAX_LISTED_CONVERSATIONS,
+        by_conversation.items(),
+        key=lambda item: item[1].resident + item[1].host,
     )
-    holdings = tuple(ConversationCells(id, own[0], own[1], own[2] > 0) for id, own in largest)
-    return CacheUsage(holdings, len(cells), shared_pool, shared_host, pool.store.host_cells)
+    return CacheUsage(
+        largest=tuple(
+            ConversationCells(id, cells.resident, cells.host, cells.is_running)
+            for id, cells in largest
+        ),
+        conversations=len(by_conversation),
+        shared_pool=shared.resident,
+        shared_host=shared.host,
+        host=cache.host_cells,
+    )

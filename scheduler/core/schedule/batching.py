@@ -1,4 +1,8 @@
-"""Fills one step: a token for each decoding request, then prompt chunks (after Sarathi-Serve)."""
+"""Builds each step's batch, with chunked prefill (after Sarathi-Serve, arXiv 2403.02310).
+
+Every decoding request gets one token. Chunks of prompts are then added in order of rank, within a
+budget of time rather than of tokens, so that a long prompt never stalls the streams beside it.
+"""
 
 from __future__ import annotations
 
@@ -8,139 +12,171 @@ from scheduler.core.request import ReplicaRequest, is_mid_image
 from scheduler.core.schedule.forward_passes import split_into_passes
 from scheduler.core.step_plan import BatchItem, DraftBudget, StepPlan
 
-# On a CPU, attention over fewer than 64 new tokens takes a path half as fast.
-_MIN_CHUNK = 8
-_MIN_LONE_CHUNK = 64
-# With no stream to stall, a step only has to end soon enough to notice an arrival or a cancel.
-_LONE_GAPS = 5
-# A step that uploads weights reads for this many times as long, or it would do little else.
-_READING_AN_UPLOAD = 4
+# A step prefills at least this many tokens whatever its budget, so that prompts always advance.
+_MIN_CHUNK_TOKENS = 8
+# On a CPU, attention over fewer new tokens than this takes a path that is half as fast.
+_EFFICIENT_CHUNK_TOKENS = 64
+# With no stream to stall, a step may take this many times `--token-gap`. It only has to end soon
+# enough to notice an arrival or a cancellation.
+_GAPS_WITHOUT_STREAMS = 5
+# A step that uploads weights prefills for this many times as long, or it would do little else.
+_PREFILL_PER_UPLOAD = 4
 
 
-def _had_better_wait(
-    prompt: ReplicaRequest, floor: ReplicaView, cost: CostModel, budget_s: float, work: StepWork
-) -> bool:
-    """Whether it is read sooner by letting the streams end, and then in large chunks."""
-    if not floor.settings.small_chunks_dear or prompt.generated:
-        return False
-    tokens = prompt.tokens - prompt.computed
-    reading_s = cost.prompt_s(tokens, prompt.computed)
-    chunk = max(_MIN_CHUNK, tokens * budget_s / max(reading_s, 1e-9))
-    if chunk >= min(tokens, _MIN_LONE_CHUNK):
-        return False
-    streams = (r for r in floor.running.values() if not r.prefilling)
-    steps = max(r.predicted_length.expected_remaining(r.generated) for r in streams)
-    return (steps - tokens / chunk) * cost.step_s(work) < reading_s
-
-
-def image_cells(request: ReplicaRequest, tokens: int) -> int:
-    """Of its next `tokens`."""
-    ids = request.token_ids
-    return tokens if request.spec.image_tokens and ids and ids[request.computed] < 0 else 0
-
-
-def _around_images(request: ReplicaRequest, tokens: int) -> int:
-    """A chunk is text up to the next image, or one whole image."""
-    ids = request.token_ids
-    start = request.computed
-    if ids is None:
-        return tokens
-    if ids[start] >= 0:
-        return next((n for n in range(tokens) if ids[start + n] < 0), tokens)
-    return next(n for n in range(1, len(ids) - start) if not is_mid_image(ids[start + n]))
-
-
-def leeway_for(feeds: list[BatchItem], floor: ReplicaView, step_s: float) -> DraftBudget:
-    """Drafts hold up the other streams no longer than a prompt may."""
-    settings = floor.settings
-    running = floor.running
-    alone = len(running) == 1 and not floor.shares_device
-    return DraftBudget(
-        min(settings.draft_rows, (settings.step_tokens or FOREVER) - len(feeds)),
-        max(step_s, settings.token_gap_s * (_LONE_GAPS if alone else 1)),
-        floor.kv_cache.free + sum(feed.start + 1 for feed in feeds),
-        {id: running[id].prompt_tokens + running[id].max_tokens - 1 for id, *_ in feeds},
-        settings.small_chunks_dear,
-    )
-
-
-def decodes_only(floor: ReplicaView, cost: CostModel, without: int | None = None) -> StepPlan:
-    feeds = [
-        BatchItem(request.id, request.computed, 1, True)
-        for request in floor.running.values()
-        if not request.prefilling and request.id != without
-    ]
-    return StepPlan([], feeds, split_into_passes(feeds, (), cost, floor.kv_cache.used)[0])
-
-
-def fill_step(floor: ReplicaView, cost: CostModel) -> StepPlan:
-    plain = decodes_only(floor, cost)
-    prompts = [request for request in floor.running.values() if request.prefilling]
-    if not prompts:
-        return plain
-
-    decodes = plain.work.decodes
-    context = plain.work.context
-    gap_s = floor.settings.token_gap_s
-    lone_s = _LONE_GAPS * gap_s
-    # Short prompts that came together are best read together: one token is not yet a stream.
-    streaming = floor.shares_device or (
-        decodes
-        and any(
-            cost.prompt_s(r.tokens - r.computed, r.computed) > lone_s
-            if r.prefilling
-            else r.generated > 1
-            for r in floor.running.values()
+def build_batch(view: ReplicaView, cost: CostModel) -> StepPlan:
+    """Return a plan, without cache operations, that has every decode and some prefill chunks."""
+    decodes = decode_batch(view, cost)
+    prefills = [request for request in view.running.values() if request.prefilling]
+    if not prefills:
+        return decodes
+    # In a large batch, prompts queue for the steps' budget, so fair shares must hold here too.
+    over_share = view.queue.shares.over_share({request.account for request in prefills})
+    prefills.sort(
+        key=lambda request: (
+            not request.at_front,
+            request.account in over_share,
+            view.kv_cache.prefill_rank(request),
         )
     )
-    budget_s = max(gap_s, cost.decode_step_s(decodes, context)) if streaming else lone_s
-    # In a wide batch, prompts queue for the steps' budget, so the shares must hold here too.
-    yielding = floor.queue.shares.over_share({request.account for request in prompts})
-    prompts.sort(
-        key=lambda r: (not r.at_front, r.account in yielding, floor.kv_cache.prefill_rank(r))
-    )
-    if (
-        streaming
-        and not floor.shares_device
-        and _had_better_wait(prompts[0], floor, cost, budget_s, plain.work)
-    ):
-        return plain
-    budget_s = max(budget_s, _READING_AN_UPLOAD * cost.upload_s)
-    limits = (
-        (floor.settings.step_tokens or FOREVER) - decodes,
-        _MIN_CHUNK if streaming else _MIN_LONE_CHUNK,
-    )
-    chunks = _chunks(prompts, floor, cost, budget_s, *limits)
-    work, splits = split_into_passes(plain.batch, chunks, cost, floor.kv_cache.used)
+
+    work = decodes.work
+    protects_streams = view.shares_device or (work.decodes > 0 and _has_streams(view, cost))
+    if protects_streams:
+        budget_s = max(view.settings.token_gap_s, cost.decode_step_s(work.decodes, work.context))
+        min_tokens = _MIN_CHUNK_TOKENS
+        if not view.shares_device and _is_quicker_to_wait(prefills[0], view, cost, budget_s, work):
+            return decodes
+    else:
+        budget_s = _GAPS_WITHOUT_STREAMS * view.settings.token_gap_s
+        min_tokens = _EFFICIENT_CHUNK_TOKENS
+    budget_s = max(budget_s, _PREFILL_PER_UPLOAD * cost.upload_s)
+
+    plan = _with_prefill_chunks(decodes, prefills, view, cost, budget_s, min_tokens)
     # Further passes and masked attention come out of the same budget, up to half of it.
-    added_s = cost.prefill_base_s * work.passes + cost.masked_s * (work.masked - plain.work.masked)
-    if streaming and added_s > 0:
-        chunks = _chunks(prompts, floor, cost, max(budget_s / 2, budget_s - added_s), *limits)
-        work, splits = split_into_passes(plain.batch, chunks, cost, floor.kv_cache.used)
-    return StepPlan([], plain.batch + chunks, work, pass_starts=splits)
+    added_masked = plan.work.masked - work.masked
+    overhead_s = cost.prefill_base_s * plan.work.passes + cost.masked_s * added_masked
+    if protects_streams and overhead_s > 0:
+        budget_s = max(budget_s / 2, budget_s - overhead_s)
+        plan = _with_prefill_chunks(decodes, prefills, view, cost, budget_s, min_tokens)
+    return plan
 
 
-def _chunks(
-    prompts: list[ReplicaRequest],
-    floor: ReplicaView,
+def decode_batch(view: ReplicaView, cost: CostModel, without: int | None = None) -> StepPlan:
+    """Return a plan with one token for each decoding request, except the one with id `without`."""
+    batch = [
+        BatchItem(request.id, request.computed, 1, True)
+        for request in view.running.values()
+        if not request.prefilling and request.id != without
+    ]
+    work, _ = split_into_passes(batch, (), cost, view.kv_cache.used)
+    return StepPlan([], batch, work)
+
+
+def draft_budget(decodes: list[BatchItem], view: ReplicaView, step_s: float) -> DraftBudget:
+    """Return what drafts may add to a decode step. They delay others no more than a prefill may."""
+    settings = view.settings
+    running = view.running
+    gap_s = settings.token_gap_s
+    if len(running) == 1 and not view.shares_device:
+        gap_s *= _GAPS_WITHOUT_STREAMS
+    return DraftBudget(
+        rows=min(settings.draft_rows, (settings.step_tokens or FOREVER) - len(decodes)),
+        added_s=max(step_s, gap_s),
+        cells=view.kv_cache.free + sum(item.start + 1 for item in decodes),
+        max_cells={
+            item.id: running[item.id].prompt_tokens + running[item.id].max_tokens - 1
+            for item in decodes
+        },
+        drafts_pay_for_context=settings.small_chunks_dear,
+    )
+
+
+def is_at_image(request: ReplicaRequest) -> bool:
+    """Return whether the next token that a request must prefill is part of an image."""
+    if not request.spec.image_tokens or not request.token_ids:
+        return False
+    return request.token_ids[request.computed] < 0
+
+
+def _has_streams(view: ReplicaView, cost: CostModel) -> bool:
+    """Return whether the decoding requests need protection from a long step.
+
+    Short prompts that arrived together are best prefilled together. So answers that have only their
+    first token are not protected, unless one of the prompts is long.
+    """
+    long_step_s = _GAPS_WITHOUT_STREAMS * view.settings.token_gap_s
+    for request in view.running.values():
+        if request.prefilling:
+            if cost.prompt_s(request.tokens - request.computed, request.computed) > long_step_s:
+                return True
+        elif request.generated > 1:
+            return True
+    return False
+
+
+def _is_quicker_to_wait(
+    request: ReplicaRequest, view: ReplicaView, cost: CostModel, budget_s: float, work: StepWork
+) -> bool:
+    """Return whether a prefill finishes sooner by waiting for the running answers to end.
+
+    It could then use large chunks, which on a CPU cost about half as much for each token.
+    """
+    if not view.settings.small_chunks_dear or request.generated:
+        return False
+    tokens = request.tokens - request.computed
+    prefill_s = cost.prompt_s(tokens, request.computed)
+    chunk_tokens = max(_MIN_CHUNK_TOKENS, tokens * budget_s / max(prefill_s, 1e-9))
+    if chunk_tokens >= min(tokens, _EFFICIENT_CHUNK_TOKENS):
+        return False
+    steps_to_wait = max(
+        other.predicted_length.expected_remaining(other.generated)
+        for other in view.running.values()
+        if not other.prefilling
+    )
+    return (steps_to_wait - tokens / chunk_tokens) * cost.step_s(work) < prefill_s
+
+
+def _with_prefill_chunks(
+    decodes: StepPlan,
+    prefills: list[ReplicaRequest],
+    view: ReplicaView,
     cost: CostModel,
     budget_s: float,
-    room: int,
-    least: int,
-) -> list[BatchItem]:
+    min_tokens: int,
+) -> StepPlan:
+    """Add a chunk of each prompt in turn to the decodes, until the time or the tokens run out."""
+    token_budget = (view.settings.step_tokens or FOREVER) - len(decodes.batch)
     chunks: list[BatchItem] = []
-    for request in prompts:
+    for request in prefills:
         start = request.computed
-        tokens = min(min(request.tokens, floor.kv_cache.next_checkpoint(request)) - start, room)
-        if (token_s := cost.prompt_s(1, start)) > 0:
-            tokens = min(tokens, max(int(budget_s / token_s), 0 if chunks else least))
+        end = min(request.tokens, view.kv_cache.next_checkpoint(request))
+        tokens = min(end - start, token_budget)
+        token_s = cost.prompt_s(1, start)
+        if token_s > 0:
+            tokens = min(tokens, max(int(budget_s / token_s), 0 if chunks else min_tokens))
         if tokens <= 0:
             break
         if request.spec.image_tokens:
-            tokens = _around_images(request, tokens)
-        chunks.append(BatchItem(request.id, start, tokens, start + tokens == request.tokens))
-        # The engine spreads an image's tile over many steps, and other prompts need not wait.
-        if not image_cells(request, tokens):
+            tokens = _align_with_images(request, tokens)
+        chunks.append(
+            BatchItem(request.id, start, tokens, samples=start + tokens == request.tokens)
+        )
+        # The engine spreads an image over many steps by itself, so an image uses no budget here.
+        if not is_at_image(request):
             budget_s -= cost.prompt_s(tokens, start)
-            room -= tokens
-    return chunks
+            token_budget -= tokens
+    work, pass_starts = split_into_passes(decodes.batch, chunks, cost, view.kv_cache.used)
+    return StepPlan([], decodes.batch + chunks, work, pass_starts=pass_starts)
+
+
+def _align_with_images(request: ReplicaRequest, tokens: int) -> int:
+    """Adjust a prefill chunk's length to either the text up to an image, or one whole image."""
+    token_ids = request.token_ids
+    start = request.computed
+    if token_ids is None:
+        return tokens
+    if token_ids[start] >= 0:
+        return next((n for n in range(tokens) if token_ids[start + n] < 0), tokens)
+    return next(
+        n for n in range(1, len(token_ids) - start) if not is_mid_image(token_ids[start + n])
+    )

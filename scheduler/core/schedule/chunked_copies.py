@@ -1,50 +1,107 @@
-"""Spreads the copies that a start needs over several steps, so that the other streams go on.
+"""Spreads a start's copies to and from host memory over several steps, so that streams continue.
 
-The store's books change at once, and only the engine is behind. It has the cells for the streams
-to grow meanwhile, because those were freed before the start and are not used by it.
+The KV cache manager's books change at once, and only the engine lags behind. The streams can still
+grow meanwhile, into spare cells that were freed before the start and that it does not use.
 """
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterable
 
-from scheduler.core.step_plan import CacheOp, CopyOp
+from scheduler.core.cost_model import CostModel
+from scheduler.core.queueing.policy import ReplicaView
+from scheduler.core.request import ReplicaRequest
+from scheduler.core.step_plan import CacheOp, CopyOp, StepPlan
 
 
 class ChunkedCopy:
-    def __init__(self, id: int, urgent: list[CacheOp], spare_cells: int) -> None:
-        """The `urgent` operations come before the start's, and free the `spare_cells`."""
-        self.id = id  # of the request that is starting
-        self._urgent = urgent
-        self._later = deque[CacheOp]()
+    """The cache operations of one starting request, which are released a few in each step.
+
+    `spare_ops` free the `spare_cells` that the streams grow into, and all go in the first step.
+    """
+
+    def __init__(self, request_id: int, spare_ops: list[CacheOp], spare_cells: int) -> None:
+        self.request_id = request_id
+        self._spare_ops = spare_ops
         self._spare_cells = spare_cells
+        self._queued = deque[CacheOp]()
 
     @property
     def is_done(self) -> bool:
-        return not self._later
+        return not self._queued
 
-    def take(self, new: Iterable[CacheOp], streams: int, copied_cells: float) -> list[CacheOp]:
-        """For one step: so many cells of copies, or all of them once the streams have no room."""
-        self._later += new
-        self._spare_cells -= streams
-        if not streams or self._spare_cells < 0:
+    def take_for_step(self, decodes: StepPlan, view: ReplicaView, cost: CostModel) -> list[CacheOp]:
+        """Return the operations to carry out before one decode step, within a prefill's budget.
+
+        All that remain are returned if there is no stream to protect, or no spare cell left.
+        """
+        self._queued += view.kv_cache.take_ops()
+        self._spare_cells -= len(decodes.batch)
+        if not decodes.batch or self._spare_cells < 0:
             return self.take_all(())
-        ops = self._urgent
-        self._urgent = []
-        left = copied_cells - sum(op.size for op in ops if isinstance(op, CopyOp))
-        copied = bool(ops)
-        while self._later:
-            if isinstance(op := self._later[0], CopyOp):
-                if copied and op.size > left:
+        ops = self._spare_ops
+        self._spare_ops = []
+        budget_s = max(view.settings.token_gap_s, cost.step_s(decodes.work))
+        budget_cells = budget_s / max(cost.copy_s, 1e-12)
+        budget_cells -= sum(op.size for op in ops if isinstance(op, CopyOp))
+        has_progressed = bool(
+            ops
+        )  # Each step makes some progress, even if that exceeds its budget.
+        while self._queued:
+            op = self._queued[0]
+            if isinstance(op, CopyOp):
+                if has_progressed and op.size > budget_cells:
                     break
-                left = left - op.size
-                copied = True
-            ops.append(self._later.popleft())
+                budget_cells -= op.size
+                has_progressed = True
+            ops.append(self._queued.popleft())
         return ops
 
-    def take_all(self, new: Iterable[CacheOp]) -> list[CacheOp]:
-        ops = [*self._urgent, *self._later, *new]
-        self._urgent = []
-        self._later = deque()
+    def take_all(self, later_ops: Iterable[CacheOp]) -> list[CacheOp]:
+        """Return all the operations that remain, followed by `later_ops`."""
+        ops = [*self._spare_ops, *self._queued, *later_ops]
+        self._spare_ops = []
+        self._queued.clear()
         return ops
+
+
+def allocate(request: ReplicaRequest, view: ReplicaView, cost: CostModel) -> ChunkedCopy | None:
+    """Allocate a starting request's KV cache.
+
+    Returns a `ChunkedCopy` if the copies that this takes would stall streams, and otherwise None.
+    """
+    cache = view.kv_cache
+    offload_idle = _should_offload_idle(request, view)
+    if offload_idle:
+        evicted_cells = cache.idle_cells
+    else:
+        needed_cells = request.tokens - request.cached_tokens + request.offloaded_tokens
+        evicted_cells = min(cache.idle_cells, max(0, needed_cells - cache.free))
+    copy_s = cost.copy_s * (request.offloaded_tokens + evicted_cells)
+    copy_steps = copy_s / view.settings.token_gap_s
+    streams = sum(1 for other in view.running.values() if not other.prefilling)
+    if not streams or copy_steps <= 1:
+        cache.allocate(request, offload_idle)
+        return None
+    # Whole pages fill a step's budget badly, so the copies may take twice as many steps.
+    stream_growth = streams * (2 * math.ceil(copy_steps) + 1)
+    spare_cells = max(0, min(stream_growth, cache.cells_left_after(request)))
+    spare_ops = cache.allocate(request, offload_idle, spare_cells)
+    return ChunkedCopy(request.id, spare_ops, spare_cells)
+
+
+def _should_offload_idle(request: ReplicaRequest, view: ReplicaView) -> bool:
+    """Return whether idle prefixes would cost a request more time than offloading and restoring.
+
+    On some backends every step pays for each occupied cell, even for those that it does not use.
+    """
+    cost = view.estimates.cost
+    cell_step_s = cost.idle_cell_s(len(view.running) + 1)
+    if not cell_step_s:
+        return False
+    cell_s = cell_step_s * request.predicted_length.expected_remaining(request.generated)
+    if cost.dense:
+        cell_s += cost.masked_s * max(0, request.tokens - request.cached_tokens)
+    return cell_s > 2 * cost.copy_s

@@ -1,4 +1,4 @@
-"""Schedules a model that embeds or reranks. A request is many inputs, read a few in each step."""
+"""Schedules an embedding or reranking model, whose requests are lists of independent inputs."""
 
 from __future__ import annotations
 
@@ -14,53 +14,59 @@ from scheduler.core.schedule.scheduler import Scheduler
 from scheduler.core.settings import NO_KV_CACHE, Settings
 from scheduler.core.step_plan import BatchItem, StepPlan
 
-MAX_INPUTS_PER_STEP = 64  # in a step
+# The engine gives each input of a step a sequence of its own, and has this many.
+MAX_INPUTS_PER_STEP = 64
 
 
 class EmbeddingScheduler(Scheduler):
-    """It keeps nothing between steps, so a pause is free, and its pool is only a count."""
+    """A scheduler that treats a request's inputs as one long prompt, cut only between inputs.
+
+    The model keeps no state between steps. So preemption is free, and the KV cache is unlimited and
+    serves only to remember how far each request has got.
+    """
 
     def __init__(
         self, name: str, settings: Settings, policies: Mapping[str, Policy], cost: CostModel
     ) -> None:
-        unbounded = replace(
+        unlimited = replace(
             settings, kv_tokens=NO_KV_CACHE, host_tokens=None, cached_prefixes=FOREVER, pause=None
         )
-        super().__init__(name, unbounded, policies, cost)
-        self.input_ends: dict[
-            int, Sequence[int]
-        ] = {}  # of each request's inputs, set before its offer
+        super().__init__(name, unlimited, policies, cost)
+        # The caller puts the position at which each input ends here, before it adds the request.
+        self.input_ends: dict[int, Sequence[int]] = {}
 
-    def _empty_pool(self) -> None:
-        """What has been read stays read."""
-
-    def _give_back(self, request: ReplicaRequest, with_state: bool = False) -> None:
-        """It has no state to send."""
-        super()._give_back(request)
-
-    def _fill(self) -> StepPlan:
-        """Whole inputs, for no longer than a gap between another model's tokens."""
-        floor = self.view
-        running = self.view.running.values()
+    def _build_batch(self) -> StepPlan:
+        """Batch whole inputs in order of rank, for at most the `--token-gap` of other models."""
+        view = self.view
         self.input_ends = {id: ends for id, ends in self.input_ends.items() if id in self.requests}
-        yielding = floor.queue.shares.over_share({request.account for request in running})
+        running = list(self.running.values())
+        over_share = self.waiting.shares.over_share({request.account for request in running})
         for request in running:
-            floor.update_rank(request)
-        affordable = int(floor.settings.token_gap_s / max(self.cost.prefill_s, 1e-12))
-        room = min(affordable, floor.settings.step_tokens or FOREVER)
-        places = MAX_INPUTS_PER_STEP
-        feeds: list[BatchItem] = []
-        for request in sorted(
-            running, key=lambda r: (not r.at_front, r.account in yielding, r.rank)
-        ):
+            view.update_rank(request)
+        running.sort(
+            key=lambda request: (not request.at_front, request.account in over_share, request.rank)
+        )
+        tokens_in_gap = int(view.settings.token_gap_s / max(self.cost.prefill_s, 1e-12))
+        token_budget = min(tokens_in_gap, view.settings.step_tokens or FOREVER)
+        input_budget = MAX_INPUTS_PER_STEP
+        batch: list[BatchItem] = []
+        for request in running:
             ends = self.input_ends[request.id]
             start = request.computed
-            first = bisect_right(ends, start)
-            fitting = min(bisect_right(ends, start + room), first + places)
-            last = max(fitting, first + (not feeds))
-            if last == first:
-                break
-            feeds.append(BatchItem(request.id, start, ends[last - 1] - start, last == len(ends)))
-            room = room - feeds[-1].num_tokens
-            places = places - (last - first)
-        return StepPlan([], feeds, StepWork(prefill=sum(feed.num_tokens for feed in feeds)))
+            done = bisect_right(ends, start)
+            inputs = min(bisect_right(ends, start + token_budget) - done, input_budget)
+            if inputs <= 0:
+                if batch:
+                    break
+                inputs = 1  # A step takes at least one input, however long.
+            tokens = ends[done + inputs - 1] - start
+            batch.append(BatchItem(request.id, start, tokens, samples=done + inputs == len(ends)))
+            token_budget -= tokens
+            input_budget -= inputs
+        return StepPlan([], batch, StepWork(prefill=sum(item.num_tokens for item in batch)))
+
+    def _evict_all(self) -> None:
+        """Evict nothing, so that inputs which are done stay done while the model is unloaded."""
+
+    def _return_to_dispatcher(self, request: ReplicaRequest, with_kv: bool = False) -> None:
+        super()._return_to_dispatcher(request, with_kv=False)  # There is no KV cache to export.

@@ -1,8 +1,9 @@
-"""Divides a step into passes, each of which is one call of `llama_decode`, and counts their work.
+"""Splits a step's batch into forward passes (calls of `llama_decode`), and counts their work.
 
-llama.cpp attends over each sequence's own cells only where every sequence in the pass has the same
-number of tokens. Otherwise each row goes over all their cells, and masks the others'. A pass of
-its own spares a prompt that, at the price of reading the weights again.
+llama.cpp attends over each sequence's own cells only if every sequence in a pass has the same
+number of tokens. Otherwise each row attends over the cells of all of them, and masks out the
+others'. A separate pass spares a prompt chunk that waste, at the price of reading the weights
+again.
 """
 
 from __future__ import annotations
@@ -14,51 +15,59 @@ from scheduler.core.cost_model import UPLOAD_ROWS, CostModel, StepWork
 from scheduler.core.step_plan import BatchItem
 
 
-class Pass(NamedTuple):
-    rows: int = 0
-    cells: int = 0  # of all its sequences
-    own_pairs: int = 0  # each row times its own sequence's cells
-    run: int = 0  # the tokens of each sequence, or 0 if they differ
+class _Pass(NamedTuple):
+    """The shape of one forward pass."""
 
-    def with_feed(self, feed: BatchItem) -> Pass:
-        end = feed.start + feed.num_tokens
-        run = feed.num_tokens if not self.rows or self.run == feed.num_tokens else 0
-        return Pass(
-            self.rows + feed.num_tokens,
+    rows: int = 0
+    cells: int = 0  # The cells of all its sequences together.
+    own_pairs: int = 0  # Each row times the cells of its own sequence.
+    equal_tokens: int = 0  # The number of tokens of every sequence, or 0 if the numbers differ.
+
+    def with_item(self, item: BatchItem) -> _Pass:
+        end = item.start + item.num_tokens
+        stays_equal = not self.rows or self.equal_tokens == item.num_tokens
+        return _Pass(
+            self.rows + item.num_tokens,
             self.cells + end,
-            self.own_pairs + feed.num_tokens * end,
-            run,
+            self.own_pairs + item.num_tokens * end,
+            item.num_tokens if stays_equal else 0,
         )
 
-    def masked(self, cost: CostModel, used_cells: int) -> int:
+    def masked_pairs(self, cost: CostModel, used_cells: int) -> int:
+        """Return the rows times the other sequences' cells that attention computes and discards."""
         if cost.dense:
             return max(0, self.rows * used_cells - self.own_pairs)
-        if self.run:
+        if self.equal_tokens:
             return 0
         return max(0, self.rows * min(self.cells, used_cells) - self.own_pairs)
 
-    def backend_s(self, cost: CostModel, used_cells: int) -> float:
-        """What it costs beyond its tokens and their own attention."""
-        upload_s = cost.upload_s * (self.rows >= UPLOAD_ROWS)
-        return cost.masked_s * self.masked(cost, used_cells) + cost.pool_s * used_cells + upload_s
+    def overhead_s(self, cost: CostModel, used_cells: int) -> float:
+        """Return what the pass costs on this backend beyond its tokens and their own attention."""
+        masked_s = cost.masked_s * self.masked_pairs(cost, used_cells)
+        upload_s = cost.upload_s if self.rows >= UPLOAD_ROWS else 0.0
+        return masked_s + cost.pool_s * used_cells + upload_s
 
 
 def split_into_passes(
     decodes: Sequence[BatchItem], chunks: Sequence[BatchItem], cost: CostModel, used_cells: int
 ) -> tuple[StepWork, frozenset[int]]:
-    """The step's work, and the requests whose chunks begin a further pass."""
-    context = sum(feed.start for feed in decodes)
+    """Return a step's work, and the ids of the requests whose chunks should start a new pass.
+
+    The decodes share the first pass. Each prefill chunk joins the pass before it, unless a new pass
+    is quicker. `used_cells` is how many cells of the whole KV cache are occupied.
+    """
+    context = sum(item.start for item in decodes)
     cells = context + len(decodes)
-    passes = [Pass(len(decodes), cells, cells, run=1)]
-    splits = []
+    passes = [_Pass(len(decodes), cells, own_pairs=cells, equal_tokens=1)]
+    pass_starts = []
     for chunk in chunks:
         last = passes[-1]
-        joined = last.with_feed(chunk)
-        alone = Pass().with_feed(chunk)
-        apart_s = last.backend_s(cost, used_cells) + alone.backend_s(cost, used_cells)
-        if last.rows and cost.prefill_base_s + apart_s < joined.backend_s(cost, used_cells):
+        joined = last.with_item(chunk)
+        alone = _Pass().with_item(chunk)
+        apart_s = last.overhead_s(cost, used_cells) + alone.overhead_s(cost, used_cells)
+        if last.rows and cost.prefill_base_s + apart_s < joined.overhead_s(cost, used_cells):
             passes.append(alone)
-            splits.append(chunk.id)
+            pass_starts.append(chunk.id)
         else:
             passes[-1] = joined
     work = StepWork(
@@ -66,9 +75,9 @@ def split_into_passes(
         context=context,
         prefill=sum(chunk.num_tokens for chunk in chunks),
         pairs=sum(chunk.num_tokens * (2 * chunk.start + chunk.num_tokens) // 2 for chunk in chunks),
-        passes=len(splits),
-        masked=sum(one.masked(cost, used_cells) for one in passes) if cost.masked_s else 0,
+        passes=len(pass_starts),
+        masked=sum(each.masked_pairs(cost, used_cells) for each in passes) if cost.masked_s else 0,
         pool=used_cells * len(passes) if cost.pool_s else 0,
-        uploads=sum(one.rows >= UPLOAD_ROWS for one in passes) if cost.upload_s else 0,
+        uploads=sum(1 for each in passes if each.rows >= UPLOAD_ROWS) if cost.upload_s else 0,
     )
-    return work, frozenset(splits)
+    return work, frozenset(pass_starts)

@@ -1,45 +1,70 @@
-"""Says for how long a replica's choice of who runs holds, while others wait."""
+"""Decides for how many decode steps a replica may keep its batch before it schedules again.
+
+The worker runs those steps in a tight loop, and the simulator takes them in one jump. A review is
+the scheduler's decision of which requests run.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from scheduler.core.length_distribution import tokens_to_next_edge
 from scheduler.core.queueing.policy import FOREVER, ReplicaView
-from scheduler.core.schedule import preemption, stall_limit
+from scheduler.core.schedule import stall_limit
+from scheduler.core.schedule.start_conditions import fits
+from scheduler.core.step_plan import BatchItem
 
-MIN_RERANK_STEPS = 8
-_SHARE_REVIEW_STEPS = 16
+# A running request's rank is refreshed no more often than once in this many steps.
+_MIN_RERANK_STEPS = 8
+# While another tenant waits, the fair shares are checked at least once in this many steps.
+_FAIR_SHARE_REVIEW_STEPS = 16
 
 
-def steps_until_review(floor: ReplicaView) -> int:
-    if not floor.queue:
+def steps_until_review(view: ReplicaView) -> int:
+    """Return how many steps may pass before a waiting request could deserve to start."""
+    if not view.queue:
         return FOREVER
-    steps = floor.policy.steady_steps(floor)
-    lanes = floor.queue.by_account
-    heads = (lane.by_rank[0] for lane in lanes.values())
-    if len(lanes) > 1 and not floor.held and any(preemption.fits(r, floor) for r in heads):
-        return 1  # the next token may make it the turn of one that fits
-    if floor.policy.pauses:
-        for request in floor.running.values():
-            edge = max(MIN_RERANK_STEPS, tokens_to_next_edge(request.generated))
-            shared = len(lanes) > 1 or request.account not in lanes
-            steps = min(steps, edge, _SHARE_REVIEW_STEPS if shared else FOREVER)
+    steps = view.policy.steady_steps(view)
+    queues = view.queue.by_account
+    several_tenants_wait = len(queues) > 1
+    if several_tenants_wait and not view.held:
+        heads = (queue.by_rank[0] for queue in queues.values())
+        if any(fits(head, view) for head in heads):
+            return 1  # The next token may tip the fair shares towards a request that fits.
+    if view.policy.pauses:
+        for request in view.running.values():
+            steps = min(steps, max(_MIN_RERANK_STEPS, tokens_to_next_edge(request.generated)))
+            if several_tenants_wait or request.account not in queues:
+                steps = min(steps, _FAIR_SHARE_REVIEW_STEPS)
     return steps
 
 
-def next_review_s(floor: ReplicaView) -> float:
-    """When a stalled answer's turn begins or ends."""
-    turns = (r.slice_ends_s or 0.0 for r in floor.running.values() if floor.queue)
-    return min(
-        (t for t in (stall_limit.next_due(floor)[0], *turns) if t > floor.now), default=math.inf
-    )
+def next_review_s(view: ReplicaView) -> float:
+    """Return the next time at which a stalled answer's time slice begins or ends."""
+    next_slice_s, _ = stall_limit.next_due(view)
+    times_s = [next_slice_s]
+    if view.queue:
+        times_s += [
+            request.slice_ends_s for request in view.running.values() if request.slice_ends_s
+        ]
+    return min((time_s for time_s in times_s if time_s > view.now), default=math.inf)
 
 
-def steps_that_hold(floor: ReplicaView, decodes: int, steady: int, in_time: float) -> int:
-    """Of a plan that only decodes. So many steps are `in_time` for the next review."""
-    to_cap = min(r.max_tokens - r.generated for r in floor.running.values())
-    steps = min(steady, to_cap, floor.kv_cache.free // decodes + 1)
-    if decodes < len(floor.running):  # a prompt waits for these to end, but not for ever
-        steps = min(steps, MIN_RERANK_STEPS)
-    return max(1, min(steps, int(0.9 * in_time))) if in_time < math.inf else steps
+def repeats(
+    view: ReplicaView, decodes: Sequence[BatchItem], steps_to_review: int, steps_in_time: float
+) -> int:
+    """Return for how many steps a batch that only decodes may be repeated.
+
+    It stops at the next review, whether that is due by steps or by the clock, and before any
+    request passes its `max_tokens` or the free cells run out.
+    """
+    steps_to_cap = min(request.max_tokens - request.generated for request in view.running.values())
+    steps = min(steps_to_review, steps_to_cap, view.kv_cache.free // len(decodes) + 1)
+    if len(decodes) < len(view.running):
+        # A prefill is waiting for these answers to end, and that choice is made again soon.
+        steps = min(steps, _MIN_RERANK_STEPS)
+    if steps_in_time < math.inf:
+        # The step time is an estimate, so the plan stops a little short of a review by the clock.
+        steps = max(1, min(steps, int(0.9 * steps_in_time)))
+    return steps

@@ -1,10 +1,17 @@
-"""One replica's scheduler: orders and results go in, plans and tallies come out."""
+"""The scheduler of one model on one replica, which does continuous batching with preemption.
+
+A replica's worker, or the simulator, runs this loop, and passes the dispatcher's commands to
+`handle` between its rounds:
+
+    plan = scheduler.schedule(now)
+    result = engine.execute(plan)
+    scheduler.apply(result, now)
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Literal
 
 from msgspec.structs import replace
 
@@ -12,459 +19,423 @@ from scheduler.core import messages
 from scheduler.core.batch_size import BatchSize
 from scheduler.core.cost_model import CostModel, StepWork
 from scheduler.core.estimate.request_work import SizeHistory
-from scheduler.core.events import Ended, Outcome, Paused, Prefilled, Started
+from scheduler.core.events import Outcome
 from scheduler.core.kvcache.manager import KVCacheManager
 from scheduler.core.kvcache.migration import export_kv, import_kv
 from scheduler.core.kvcache.reuse_prediction import turn_kind
-from scheduler.core.messages import (
-    AddRequest,
-    Command,
-    RequestProgress,
-    SchedulerStats,
-    SetControls,
-    UpdateRequest,
-)
 from scheduler.core.queueing.policy import Policy, ReplicaView
 from scheduler.core.request import Prompt, ReplicaRequest, State
-from scheduler.core.schedule import multi_step, preemption, stall_limit
-from scheduler.core.schedule.batching import decodes_only, fill_step, image_cells, leeway_for
-from scheduler.core.schedule.chunked_copies import ChunkedCopy
+from scheduler.core.schedule import batching, multi_step, preemption, stall_limit, start_conditions
+from scheduler.core.schedule.chunked_copies import ChunkedCopy, allocate
+from scheduler.core.schedule.stats_collector import KVFate, StatsCollector
 from scheduler.core.settings import Settings
-from scheduler.core.step_plan import CacheOp, KVLayout, RequestOutput, StepPlan, StepResult
+from scheduler.core.step_plan import CacheOp, RequestOutput, StepPlan, StepResult
 
 
 class Scheduler:
-    """Call `plan`, have a backend execute it, and `apply` the result. Orders go between.
+    """Decides which requests run in each step, and owns those requests and their KV cache.
 
-    It holds only a few of the waiting requests, but ranks them as the dispatcher does. So it
-    starts and pauses between two steps, without asking.
+    It holds only the first few of the dispatcher's waiting requests, and ranks them by the same
+    policy. So it starts and preempts requests between two steps without asking the dispatcher.
     """
 
     def __init__(
         self, name: str, settings: Settings, policies: Mapping[str, Policy], cost: CostModel
     ) -> None:
         self.cost = cost
-        self.requests: dict[int, ReplicaRequest] = {}
-        estimates = SizeHistory().estimates([(settings.single_model, cost)], settings.dial)[""]
-        pool = KVCacheManager(settings, cost)
-        self.view = ReplicaView(settings, policies[settings.policy], estimates, kv_cache=pool)
         self.loaded = True
-        self._name = name
+        self.kv_cache = KVCacheManager(settings, cost)
+        estimates = SizeHistory().estimates([(settings.single_model, cost)], settings.dial)[""]
+        # The policy and the other modules of this package read the scheduler's state through this.
+        self.view = ReplicaView(
+            settings, policies[settings.policy], estimates, kv_cache=self.kv_cache
+        )
+        self.waiting = self.view.queue  # Preempted requests wait here too.
+        self.running = self.view.running
+        self.requests: dict[int, ReplicaRequest] = {}  # Both the waiting and the running ones.
         self._policies = policies
-        self._tally = SchedulerStats(0)
-        self._gains: dict[int, RequestProgress] = {}
-        self._obstacle = ""
-        self._transfer: ChunkedCopy | None = None  # Nothing else starts until it is done.
-        self._steady_steps = 0  # until who runs is decided again
-        self._steady_until_s = math.inf  # or a stalled answer's turn begins or ends
+        self._stats = StatsCollector(name)
+        # While a start's copies are spread over several steps, no other request starts.
+        self._copy: ChunkedCopy | None = None
+        # The running set is reviewed again after this many steps, or at this time.
+        self._steps_until_review = 0
+        self._next_review_s = math.inf
 
-    def take_stats(self) -> SchedulerStats:
-        tally = self._tally
-        self._tally = SchedulerStats(0)
-        tally.free_cells = self.view.kv_cache.available
-        tally.progress = list(self._gains.values())
-        tally.obstacle = self._obstacle
-        self._gains.clear()
-        return tally
+    def schedule(self, now: float) -> StepPlan:
+        """Choose who runs, and return the cache operations and the batch of the next step."""
+        self._set_clock(now)
+        self._allocate_decode_cells()
+        self._refresh_cache_hits()
+        if not self.loaded:
+            return StepPlan(self.take_ops(), [], StepWork())
+        is_review_due = self._steps_until_review <= 0 or now >= self._next_review_s
+        if self._copy is None and (is_review_due or not self.running):
+            self._review_running_set()
+        if self._copy is not None:
+            return self._plan_with_copies(self._copy)
+        plan = self._build_batch()
+        if plan.batch and not plan.work.prefill:
+            self._allow_drafts_and_repeats(plan)
+        plan.ops = self.take_ops()
+        return plan
+
+    def apply(self, result: StepResult, now: float) -> None:
+        """Take in what the engine did with the last plan, and end the requests that finished."""
+        self._set_clock(now)
+        self._steps_until_review -= max(result.steps, result.most_generated)
+        self._stats.add_steps(result.steps)
+        for id, output in result.requests.items():
+            request = self.requests.get(id)
+            if request is None:
+                continue  # It was aborted while the step ran.
+            has_progress = output.cells > request.computed or output.generated or output.stopped
+            if has_progress and output.cells and request.state is State.RUNNING:
+                self._advance(request, output)
+            if output.lost and request.state is State.RUNNING:
+                self._preempt(request, "lost")
+            if output.failure and id in self.requests:
+                self._finish(request, "failed", output.failure)
+
+    def handle(self, command: messages.Command, now: float, prompt: Prompt | None = None) -> None:
+        """Carry out one of the dispatcher's commands, or ignore it if it no longer applies.
+
+        Where prefixes are reused, an `AddRequest` comes with its `prompt` and any answer so far.
+        """
+        self._set_clock(now)
+        self._steps_until_review = 0
+        match command:
+            case messages.AddRequest():
+                self._add(command, prompt)
+            case messages.UpdateRequest(id) if id in self.requests:
+                self._update(self.requests[id], command)
+            case messages.RevokeRequest(id) if self._is_in_state(id, State.WAITING):
+                self._return_to_dispatcher(self.requests[id])
+            case messages.MigrateRequest(id, with_kv) if self._is_in_state(id, State.PAUSED):
+                self._return_to_dispatcher(self.requests[id], with_kv)
+            case messages.AbortRequest(id, outcome, reason) if id in self.requests:
+                self._finish(self.requests[id], outcome, reason)
+            case messages.SetControls():
+                self._set_controls(command)
+            case messages.SetBatchSize(batch_size):
+                self.view.batch_size = batch_size
+            case messages.SetReuseForecast(forecast):
+                self.kv_cache.set_reuse_forecast(forecast)
+            case messages.SetFairShares():
+                self._set_fair_shares(command)
+
+    def take_stats(self) -> messages.SchedulerStats:
+        """Return the report of all that has happened since the previous call."""
+        return self._stats.take(free_cells=self.kv_cache.available)
+
+    def take_ops(self) -> list[CacheOp]:
+        """Return all the cache operations that the engine has yet to carry out."""
+        ops = self.kv_cache.take_ops()
+        if self._copy is not None:
+            ops = self._copy.take_all(ops)
+            self._copy = None
+        return ops
+
+    def unload(self, now: float) -> None:
+        """Preempt every request so the model can unload. The next plan offloads the KV cache."""
+        self._set_clock(now)
+        self.loaded = False
+        self._stats.obstacle = ""
+        for request in list(self.requests.values()):
+            if request.state is State.WAITING:
+                self._return_to_dispatcher(request)
+            elif request.state is State.RUNNING:
+                self._preempt(request, "swap")
+        self._evict_all()
+
+    def set_host_limit(self, cells: int) -> None:
+        """Limit the cache in host memory, evicting at once, even while the model is unloaded."""
+        if self.view.settings.displayed_kv_tokens:
+            self.kv_cache.set_host_limit(cells)
 
     @property
     def batch_size(self) -> BatchSize | None:
-        """Under `--slots auto`: how many may run now, and what keeps more from running."""
-        if self.view.batch_size and self._obstacle == "memory" and not self.view.held:
-            return BatchSize(len(self.view.running), "memory")
+        """Under `--slots auto`, how many requests may run now, and what keeps more from running."""
+        if self.view.batch_size and self._stats.obstacle == "memory" and not self.view.held:
+            return BatchSize(len(self.running), "memory")
         return self.view.batch_size
 
     @property
     def has_updates(self) -> bool:
-        """Whether the next tally holds more than progress."""
-        return bool(self._tally.events or self._tally.cache_matches or self._tally.returned)
+        """Whether the next stats hold more than progress, and so should be sent without delay."""
+        return self._stats.has_updates
 
     @property
     def has_pending_cache_work(self) -> bool:
-        """Whether its next plan would do something, even with nothing to run."""
-        return bool(
-            self._transfer or self.view.kv_cache.store.ops or self.view.kv_cache.stale_claims
-        )
+        """Whether `schedule` has something to do even if no request runs."""
+        return self._copy is not None or self.kv_cache.has_pending_work
 
-    def handle(self, order: Command, now: float, prompt: Prompt | None = None) -> None:
-        """An offer comes with its prompt and any answer so far, where prefixes are reused."""
-        self._set_clock(now)
-        self._steady_steps = 0
-        match order:
-            case AddRequest():
-                self._accept(order.build_request(prompt), order.resume and order.resume.kv_layout)
-            case UpdateRequest(id) if id in self.requests:
-                self._amend(self.requests[id], order)
-            case messages.RevokeRequest(id) if self._is(id, State.WAITING):
-                self._give_back(self.requests[id])
-            case messages.MigrateRequest(id, with_state) if self._is(id, State.PAUSED):
-                self._give_back(self.requests[id], with_state)
-            case messages.AbortRequest(id, outcome, reason):
-                self._end(id, outcome, reason)
-            case SetControls():
-                self._steer(order)
-            case messages.SetBatchSize(width):
-                self.view.batch_size = width
-            case messages.SetReuseForecast(outlook):
-                self.view.kv_cache.eviction.reuse = outlook
-            case messages.SetFairShares(rows):
-                self.view.queue.replace_shares(rows, self.view.estimates.slack_s)
-                shares = self.view.queue.shares
-                for gain in self._gains.values():  # the dispatcher has yet to hear of these
-                    if gain.id in self.requests:
-                        shares.charge(self.requests[gain.id], gain.work_s)
+    # Choosing who runs.
 
-    def _is(self, id: int, state: State) -> bool:
-        return id in self.requests and self.requests[id].state is state
+    def _allocate_decode_cells(self) -> None:
+        """Give each running request a cell for its next token, preempting if the cache is full."""
+        while victim := preemption.victim_for_memory(self.view):
+            self._preempt(victim, "memory")
+        for request in self.running.values():
+            self.kv_cache.grow(request, request.tokens)
+        draft_rows = self.view.settings.draft_rows
+        if self.running and draft_rows:
+            self.kv_cache.keep_free(min(draft_rows, self.kv_cache.capacity // 16))
 
-    def _accept(self, request: ReplicaRequest, luggage: KVLayout | None) -> None:
-        self.requests[request.id] = request
-        if request.generated:
-            self.view.stalled[request.id] = request
-        if luggage is not None:
-            import_kv(self.view.kv_cache, request, luggage)
-        self._enqueue(request, reprice=True)
+    def _review_running_set(self) -> None:
+        """Preempt and start requests, and decide when to do so next."""
+        view = self.view
+        for request in self.running.values():
+            if self.waiting or request.prefilling:
+                view.update_rank(request)
+        for victim in preemption.victims_of_oversized_batch(view):
+            if stall_limit.allows_preempting([victim], victim, view):
+                self._preempt(victim, "batch")
+        self._resume_stalled()
+        self._start_waiting()
+        self._stats.obstacle = "" if self._copy else start_conditions.obstacle(view)
+        self._steps_until_review = multi_step.steps_until_review(view)
+        self._next_review_s = multi_step.next_review_s(view)
 
-    def schedule(self, now: float) -> StepPlan:
-        floor = self.view
-        self._set_clock(now)
-        self._grow()
-        self._reprice()
-        if not self.loaded:
-            return StepPlan(self.take_ops(), [], StepWork())
-        due = self._steady_steps <= 0 or not floor.running or now >= self._steady_until_s
-        if due and self._transfer is None:
-            self._decide()
-        if self._transfer is not None:
-            return self._beside(self._transfer)
-        plan = self._fill()
-        if plan.batch and not plan.work.prefill:
-            step_s = self.cost.step_s(plan.work)
-            if floor.settings.draft_rows:
-                plan.draft_budget = leeway_for(plan.batch, floor, step_s)
-            in_time = (self._steady_until_s - now) / max(step_s, 1e-9)
-            plan.steps = multi_step.steps_that_hold(
-                floor, len(plan.batch), self._steady_steps, in_time
-            )
-        plan.ops = self.take_ops()
-        return plan
+    def _resume_stalled(self) -> None:
+        """Give a time slice to each preempted answer that would otherwise stall for too long."""
+        view = self.view
+        while self._copy is None:
+            due_s, stalled = stall_limit.next_due(view)
+            if stalled is None or due_s > view.now:
+                return
+            victims = preemption.victims_for_time_slice(stalled, view)
+            if victims is None:
+                return
+            for victim in victims:
+                self._preempt(victim, "stall", stalled)
+            if start_conditions.has_cells(stalled, view):
+                slice_ends_s = view.now + stall_limit.slice_s(stalled, view)
+                self._start(stalled)
+                stalled.slice_ends_s = slice_ends_s
 
-    def _fill(self) -> StepPlan:
-        return fill_step(self.view, self.cost)
+    def _start_waiting(self) -> None:
+        """Start requests from the head of the queue, until one neither fits nor may preempt."""
+        view = self.view
+        just_started: set[int] = set()
+        while not view.held and self._copy is None:
+            request = self.waiting.head()
+            if request is None or not view.policy.admits(request, view):
+                return
+            if self.kv_cache.awaits_prefix(request):
+                request = start_conditions.next_past_prefix_waiters(view)
+                if request is None:
+                    return
+            elif start_conditions.fits(request, view):
+                request = stall_limit.stalled_instead_of(request, view) or request
+            elif not self._preempt_for(request, just_started):
+                return
+            elif not start_conditions.has_cells(request, view):
+                continue  # The preemptions evicted a checkpoint that its cache hit depended on.
+            self._start(request)
+            just_started.add(request.id)
 
-    def _beside(self, transfer: ChunkedCopy) -> StepPlan:
-        """Copies take the place of prompts in this step, and have their budget."""
-        floor = self.view
-        plan = decodes_only(floor, self.cost, without=transfer.id)
-        budget_s = max(floor.settings.token_gap_s, self.cost.step_s(plan.work))
-        copied_cells = budget_s / max(self.cost.copy_s, 1e-12)
-        ops = transfer.take(floor.kv_cache.store.take_ops(), len(plan.batch), copied_cells)
-        if transfer.is_done:
-            self._transfer = None
-            self._steady_steps = 0
+    def _preempt_for(self, request: ReplicaRequest, just_started: set[int]) -> bool:
+        """Preempt running requests so that a better one fits. Returns False if none should be."""
+        victims = preemption.victims_for(request, self.view, just_started)
+        if victims is None:
+            return False
+        if not request.at_front and not stall_limit.allows_preempting(victims, request, self.view):
+            return False
+        worst_ranked = max(self.running.values(), key=lambda running: running.rank)
+        for victim in victims:
+            self._preempt(victim, "policy", request)
+            victim.preempted_out_of_order = worst_ranked not in victims
+        return True
+
+    # Building the step.
+
+    def _build_batch(self) -> StepPlan:
+        return batching.build_batch(self.view, self.cost)
+
+    def _allow_drafts_and_repeats(self, plan: StepPlan) -> None:
+        """Let a plan that only decodes speculate, and repeat until the next review."""
+        view = self.view
+        step_s = self.cost.step_s(plan.work)
+        if view.settings.draft_rows:
+            plan.draft_budget = batching.draft_budget(plan.batch, view, step_s)
+        steps_in_time = (self._next_review_s - view.now) / max(step_s, 1e-9)
+        plan.steps = multi_step.repeats(view, plan.batch, self._steps_until_review, steps_in_time)
+
+    def _plan_with_copies(self, copy: ChunkedCopy) -> StepPlan:
+        """Plan a step in which the next part of a chunked copy takes the place of prefill."""
+        plan = batching.decode_batch(self.view, self.cost, without=copy.request_id)
+        ops = copy.take_for_step(plan, self.view, self.cost)
+        if copy.is_done:
+            self._copy = None
+            self._steps_until_review = 0
         if not plan.batch:
-            plan = self._fill()
+            plan = self._build_batch()
         plan.ops = ops
         return plan
 
-    def take_ops(self) -> list[CacheOp]:
-        """All that the engine has yet to carry out."""
-        transfer = self._transfer
-        self._transfer = None
-        ops = self.view.kv_cache.store.take_ops()
-        return transfer.take_all(ops) if transfer else ops
+    # The changes in a request's state.
 
-    def set_host_limit(self, cells: int) -> None:
-        """Shrinks the cache in host memory to this at once, even while the model is unloaded."""
-        if self.view.settings.displayed_kv_tokens:
-            self.view.kv_cache.store.set_host_limit(cells)
-
-    def unload(self, now: float) -> None:
-        """Its model is leaving. The next plan moves what is worth keeping to host memory."""
-        self._set_clock(now)
-        self.loaded = False
-        self._obstacle = ""
-        for request in list(self.requests.values()):
-            if request.state is State.WAITING:
-                self._give_back(request)
-            elif request.state is State.RUNNING:
-                self._pause(request, "swap")
-        self._empty_pool()
-
-    def _empty_pool(self) -> None:
-        self.view.kv_cache.store.empty()
-
-    def _give_back(self, request: ReplicaRequest, with_state: bool = False) -> None:
-        self.view.queue.remove(request)
-        self.view.stalled.pop(request.id, None)
-        if with_state and (luggage := export_kv(self.view.kv_cache, request)):
-            self._tally.kv_layouts[request.id] = luggage
-        self.view.kv_cache.release(self.requests.pop(request.id), 0)
-        self._tally.returned.append(request.id)
-
-    def apply(self, result: StepResult, now: float) -> None:
-        self._set_clock(now)
-        self._steady_steps -= max(result.steps, result.most_generated)
-        self._tally.steps += result.steps
-        for id, stepped in result.requests.items():
-            if (request := self.requests.get(id)) is None:
-                continue
-            moved = stepped.cells > request.computed or stepped.generated or stepped.stopped
-            if moved and stepped.cells and request.state is State.RUNNING:
-                self._advance(request, stepped)
-            if stepped.lost and request.state is State.RUNNING:
-                self._pause(request, "lost")
-            if stepped.failure:
-                self._end(id, "failed", stepped.failure)
-
-    def _set_clock(self, now: float) -> None:
-        appraiser = self.view.kv_cache.eviction
-        self.view.now = appraiser.now = now
-        appraiser.cost = self.cost
-        appraiser.lru = self.view.policy.evicts_by_age
-
-    def _advance(self, request: ReplicaRequest, stepped: RequestOutput) -> None:
-        floor = self.view
-        saved = stepped.accepted - stepped.drafts_s / floor.estimates.token_s
-        work_s = floor.estimates.token_s * (stepped.generated - saved) + stepped.extra_s
-        request.draft_savings = request.draft_savings + saved
-        request.drafts = stepped.drafts or request.drafts
-        if request.prefilling:
-            read = stepped.cells - request.computed
-            work_s += self.cost.prompt_s(read, request.computed)
-            work_s += self.cost.image_s * image_cells(request, read)
-        floor.queue.shares.charge(request, work_s)
-        if stepped.generated or stepped.stopped:
-            if request.prefilling:
-                request.prefilling = False
-                self._steady_steps = 0
-                self._tally.events.append(Prefilled(t=floor.now, id=request.id, replica=self._name))
-            request.first_token_s = request.first_token_s if request.generated else floor.now
-            request.last_token_s = floor.now
-            if request.token_ids is not None:
-                request.token_ids.extend(stepped.tokens)
-        floor.kv_cache.advance(request, stepped.cells, stepped.tokens)
-        request.computed = stepped.cells
-        request.generated += stepped.generated
-        if before := self._gains.get(request.id):
-            work_s += before.work_s
-        progress = (request.computed, request.generated, work_s, request.draft_savings)
-        self._gains[request.id] = RequestProgress(request.id, *progress)
-        if stepped.stopped or request.generated >= request.max_tokens:
-            reason = "stop" if stepped.stopped else "length"
-            self._end(request.id, "completed", reason, stepped.called_tool)
-
-    def _end(self, id: int, outcome: Outcome, reason: str, called: bool = False) -> None:
-        if (request := self.requests.pop(id, None)) is None:
-            return
-        floor = self.view
-        if floor.running.pop(id, None) is None:
-            floor.queue.remove(request)
-            floor.stalled.pop(id, None)
-        request.set_state(State.ENDED, floor.now)
-        floor.kv_cache.release(request, turn_kind(request.spec.pace, called))
-        self._steady_steps = 0
-        self._tally.events.append(
-            Ended(
-                t=floor.now,
-                id=id,
-                outcome=outcome,
-                reason=reason,
-                output_tokens=request.generated,
-                called=called,
-                drafts=request.drafts,
-                replica=self._name,
-            )
-        )
-
-    def _amend(self, request: ReplicaRequest, terms: UpdateRequest) -> None:
-        if waits := request.state is not State.RUNNING:
-            self.view.queue.remove(request)
-        terms.apply_to(request)
-        if waits:
-            self._enqueue(request)
-
-    def _steer(self, order: SetControls) -> None:
-        floor = self.view
-        policy = self._policies[order.policy]
-        waiting = floor.queue.clear()
-        if policy is not floor.policy:
-            for request in self.requests.values():
-                request.promoted = False
-        floor.policy = policy
-        floor.held = order.held
-        floor.draining = order.draining
-        floor.queue.set_held_tenants(order.held_tenants)
-        floor.settings = replace(
-            floor.settings, max_stall_s=order.max_stall_s, token_gap_s=order.token_gap_s
-        )
-        floor.estimates = order.estimates
-        floor.queue.shares.set_slack(order.estimates.slack_s)
-        for request in waiting:
-            self._enqueue(request)
-
-    def _enqueue(self, request: ReplicaRequest, reprice: bool = False) -> None:
-        if reprice:
-            self.view.kv_cache.claim(request)
-            if request.token_ids is not None or request.state is State.PAUSED:
-                self._tally.cache_matches[request.id] = (
-                    request.cached_tokens,
-                    request.offloaded_tokens,
-                )
-        self.view.enqueue(request)
-        self._steady_steps = 0
-
-    def _reprice(self) -> None:
-        """Rank again those for whom the cache has changed."""
-        for request in list(self.view.kv_cache.stale_claims):
-            self.view.queue.remove(request)
-            self._enqueue(request, reprice=True)
-
-    def _grow(self) -> None:
-        """Give each running request the cell for its next token, pausing the worst to find it."""
-        floor = self.view
-        while victim := preemption.short_of_cells(floor):
-            self._pause(victim, "memory")
-        for request in floor.running.values():
-            floor.kv_cache.grow(request, request.tokens)
-        if floor.running and floor.settings.draft_rows:
-            floor.kv_cache.keep_free(min(floor.settings.draft_rows, floor.kv_cache.capacity // 16))
-
-    def _decide(self) -> None:
-        floor = self.view
-        policy = self.view.policy
-        for request in floor.running.values():
-            if floor.queue or request.prefilling:
-                floor.update_rank(request)
-        for request in preemption.surplus(floor):
-            if stall_limit.can_afford([request], request, floor):
-                self._pause(request, "batch")
-        self._give_turns()
-        started: set[int] = set()
-        while not floor.held and (head := floor.queue.head()) and policy.admits(head, floor):
-            if self._transfer is not None:
-                break
-            if floor.kv_cache.awaits_prefix(head):
-                if (other := preemption.behind_followers(floor)) is None:
-                    break
-                self._start(other)
-                started.add(other.id)
-                continue
-            if preemption.fits(head, floor):
-                head = stall_limit.in_its_place(head, floor)
-            elif not self._make_room(head, started):
-                break
-            if preemption.has_cells(head, floor):  # the pauses may have cost it a checkpoint
-                self._start(head)
-                started.add(head.id)
-        self._obstacle = ""
-        if not self._transfer and len(floor.running) < floor.slots and (head := floor.queue.head()):
-            self._obstacle = "prefix" if floor.kv_cache.awaits_prefix(head) else "memory"
-        self._steady_steps = multi_step.steps_until_review(floor)
-        self._steady_until_s = multi_step.next_review_s(floor)
-
-    def _make_room(self, head: ReplicaRequest, spared: set[int]) -> bool:
-        floor = self.view
-        lent = any(request.slice_ends_s is not None for request in floor.running.values())
-        if not floor.policy.pauses and not lent:
-            return False
-        victims = preemption.displaced_by(head, floor, spared, floor.policy.pauses)
-        if victims is None or not (head.at_front or stall_limit.can_afford(victims, head, floor)):
-            return False
-        worst = max(floor.running.values(), key=lambda request: request.rank)
-        for victim in victims:
-            self._pause(victim, "policy", head)
-            victim.preempted_out_of_order = worst not in victims
-        return True
-
-    def _give_turns(self) -> None:
-        floor = self.view
-        while self._transfer is None:
-            due_s, stalled = stall_limit.next_due(floor)
-            if stalled is None or due_s > floor.now:
-                return
-            if (lenders := preemption.lenders_to(stalled, floor)) is None:
-                return
-            for lender in lenders:
-                self._pause(lender, "stall", stalled)
-            if preemption.has_cells(stalled, floor):
-                ends_s = floor.now + stall_limit.turn_s(stalled, floor)
-                self._start(stalled)
-                stalled.slice_ends_s = ends_s
+    def _add(self, command: messages.AddRequest, prompt: Prompt | None) -> None:
+        request = command.build_request(prompt)
+        self.requests[request.id] = request
+        if command.resume and command.resume.kv_layout:
+            import_kv(self.kv_cache, request, command.resume.kv_layout)
+        self._wait(request)
 
     def _start(self, request: ReplicaRequest) -> None:
-        floor = self.view
-        floor.queue.remove(request)
-        floor.stalled.pop(request.id, None)
-        first = request.state is State.WAITING
-        restored = request.offloaded_tokens
-        common = floor.kv_cache.common_tokens(request)
-        self._admit(request)
-        request.set_state(State.RUNNING, floor.now)
-        floor.running[request.id] = request
-        self._tally.events.append(
-            Started(
-                t=floor.now,
-                id=request.id,
-                cached_tokens=request.computed if first else 0,
-                decoding=not request.prefilling,
-                replica=self._name,
-                restored_tokens=min(restored, request.computed) if first else 0,
-                changed_at=common if first else None,
-            )
-        )
-        self._reprice()
+        """Move a waiting or preempted request into the running batch."""
+        self._stop_waiting(request)
+        offloaded_tokens = request.offloaded_tokens
+        common_tokens = self.kv_cache.common_tokens(request)
+        self._copy = allocate(request, self.view, self.cost)
+        self._stats.started(request, self.view.now, offloaded_tokens, common_tokens)
+        request.set_state(State.RUNNING, self.view.now)
+        self.running[request.id] = request
+        self._refresh_cache_hits()
 
-    def _admit(self, request: ReplicaRequest) -> None:
-        floor = self.view
-        pool = self.view.kv_cache
-        cost = self.cost
-        offloads = preemption.should_offload_idle(request, floor)
-        streams = sum(not other.prefilling for other in floor.running.values())
-        wanted = request.tokens - request.cached_tokens + request.offloaded_tokens
-        evicted = pool.idle_cells if offloads else min(pool.idle_cells, max(0, wanted - pool.free))
-        steps = cost.copy_s * (request.offloaded_tokens + evicted) / floor.settings.token_gap_s
-        if not streams or steps <= 1:
-            pool.allocate(request, offloads)
-            return
-        spare = max(0, min(streams * (2 * math.ceil(steps) + 1), pool.cells_left_after(request)))
-        self._transfer = ChunkedCopy(request.id, pool.allocate(request, offloads, spare), spare)
+    def _advance(self, request: ReplicaRequest, output: RequestOutput) -> None:
+        """Record a request's new cells and tokens, and charge the work to its fair share."""
+        now = self.view.now
+        token_s = self.view.estimates.token_s
+        saved_tokens = output.accepted - output.drafts_s / token_s
+        work_s = token_s * (output.generated - saved_tokens) + output.extra_s
+        if request.prefilling:
+            prefilled = output.cells - request.computed
+            work_s += self.cost.prompt_s(prefilled, request.computed)
+            if batching.is_at_image(request):
+                work_s += self.cost.image_s * prefilled
+        self.waiting.shares.charge(request, work_s)
+        if output.generated or output.stopped:
+            if request.prefilling:
+                request.prefilling = False
+                self._steps_until_review = 0
+                self._stats.prefilled(request, now)
+            if not request.generated:
+                request.first_token_s = now
+            request.last_token_s = now
+            if request.token_ids is not None:
+                request.token_ids.extend(output.tokens)
+        self.kv_cache.advance(request, output.cells, output.tokens)
+        request.computed = output.cells
+        request.generated += output.generated
+        request.draft_savings += saved_tokens
+        request.drafts = output.drafts or request.drafts
+        self._stats.progressed(request, work_s)
+        if output.stopped or request.generated >= request.max_tokens:
+            reason = "stop" if output.stopped else "length"
+            self._finish(request, "completed", reason, output.called_tool)
 
-    def _pause(
-        self, request: ReplicaRequest, reason: str, taker: ReplicaRequest | None = None
+    def _preempt(
+        self, request: ReplicaRequest, reason: str, in_favor_of: ReplicaRequest | None = None
     ) -> None:
-        floor = self.view
-        cost_s = preemption.pause_cost_s(request, floor)
-        kept: Literal["host", "recompute", "restart"] = "recompute"
-        if reason == "lost" or floor.policy.restarts:
-            floor.kv_cache.discard(request, doubted=reason == "lost")
+        """Move a running request back to the queue. Its cells stay cached if they can."""
+        view = self.view
+        cost_s = preemption.preemption_cost_s(request, view)
+        fate: KVFate = "recompute"
+        if reason == "lost" or view.policy.restarts:
+            # An engine that has lost one request's cells may have lost any that are idle.
+            self.kv_cache.discard(request, all_idle=reason == "lost")
         else:
-            kept = "host" if floor.kv_cache.can_offload(request) else kept
-            floor.kv_cache.preempt(request)
-        if floor.policy.restarts:
-            kept = "restart"
+            if self.kv_cache.can_offload(request):
+                fate = "host"
+            self.kv_cache.preempt(request)
+        if view.policy.restarts:
+            fate = "restart"
             request.generated = 0
             if request.token_ids is not None:
                 del request.token_ids[request.prompt_tokens :]
-        del floor.running[request.id]
-        request.set_state(State.PAUSED, floor.now)
+        del self.running[request.id]
+        request.set_state(State.PAUSED, view.now)
         request.slice_ends_s = None
         request.preempted_out_of_order = False
+        self._wait(request)
+        self._refresh_cache_hits()
+        self._stats.preempted(request, view.now, reason, fate, cost_s, in_favor_of)
+        if request.tokens > self.kv_cache.capacity:
+            self._return_to_dispatcher(request)  # It continues on a replica with a larger cache.
+
+    def _finish(
+        self, request: ReplicaRequest, outcome: Outcome, reason: str, called_tool: bool = False
+    ) -> None:
+        del self.requests[request.id]
+        if self.running.pop(request.id, None) is None:
+            self._stop_waiting(request)
+        request.set_state(State.ENDED, self.view.now)
+        self.kv_cache.release(request, turn_kind(request.spec.pace, called_tool))
+        self._steps_until_review = 0
+        self._stats.ended(request, self.view.now, outcome, reason, called_tool)
+
+    def _return_to_dispatcher(self, request: ReplicaRequest, with_kv: bool = False) -> None:
+        """Give up a request that is not running, so that another replica can take it."""
+        self._stop_waiting(request)
+        kv_layout = export_kv(self.kv_cache, request) if with_kv else None
+        del self.requests[request.id]
+        self.kv_cache.release(request)
+        self._stats.returned(request, kv_layout)
+
+    def _evict_all(self) -> None:
+        self.kv_cache.evict_all()
+
+    # The waiting queue.
+
+    def _wait(self, request: ReplicaRequest) -> None:
+        """Look a request up in the prefix cache, and queue it at the rank that its hit gives it."""
         if request.generated:
-            floor.stalled[request.id] = request
-        self._enqueue(request, reprice=True)
-        self._reprice()
-        self._tally.events.append(
-            Paused(
-                t=floor.now,
-                id=request.id,
-                reason=reason,
-                kept=kept,
-                generated=request.generated,
-                cost_s=cost_s,
-                gave_way_to=taker.id if taker else None,
-                replica=self._name,
-            )
+            self.view.stalled[request.id] = request
+        self.kv_cache.claim(request)
+        if request.token_ids is not None or request.state is State.PAUSED:
+            self._stats.cache_hit_changed(request)
+        self.view.enqueue(request)
+        self._steps_until_review = 0
+
+    def _stop_waiting(self, request: ReplicaRequest) -> None:
+        self.waiting.remove(request)
+        self.view.stalled.pop(request.id, None)
+
+    def _refresh_cache_hits(self) -> None:
+        """Queue again each waiting request whose cache hit may have changed."""
+        for request in list(self.kv_cache.stale_claims):
+            self.waiting.remove(request)
+            self._wait(request)
+
+    def _update(self, request: ReplicaRequest, update: messages.UpdateRequest) -> None:
+        if request.state is State.RUNNING:
+            update.apply_to(request)
+        else:
+            self.waiting.remove(request)
+            update.apply_to(request)
+            self.view.enqueue(request)
+
+    def _set_controls(self, controls: messages.SetControls) -> None:
+        """Adopt the dispatcher's policy, estimates and holds, and sort the queue by them."""
+        view = self.view
+        queued = self.waiting.clear()
+        policy = self._policies[controls.policy]
+        if policy is not view.policy:
+            for request in self.requests.values():
+                request.promoted = False
+        view.policy = policy
+        view.estimates = controls.estimates
+        view.held = controls.held
+        view.draining = controls.draining
+        view.settings = replace(
+            view.settings, max_stall_s=controls.max_stall_s, token_gap_s=controls.token_gap_s
         )
-        if request.tokens > floor.kv_cache.capacity:  # It goes on at a replica with a larger pool.
-            self._give_back(request)
+        self.waiting.set_held_tenants(controls.held_tenants)
+        self.waiting.shares.set_slack(controls.estimates.slack_s)
+        for request in queued:
+            view.enqueue(request)
+
+    def _set_fair_shares(self, command: messages.SetFairShares) -> None:
+        """Adopt the dispatcher's counters, and add the work that it has not yet been told of."""
+        self.waiting.replace_shares(command.usage, self.view.estimates.slack_s)
+        for progress in self._stats.unreported_progress():
+            if progress.id in self.requests:
+                self.waiting.shares.charge(self.requests[progress.id], progress.work_s)
+
+    def _is_in_state(self, id: int, state: State) -> bool:
+        return id in self.requests and self.requests[id].state is state
+
+    def _set_clock(self, now: float) -> None:
+        self.view.now = now
+        self.kv_cache.set_conditions(now, self.cost, lru=self.view.policy.evicts_by_age)

@@ -1,6 +1,8 @@
-"""Keeps a begun answer from standing still for longer than `max_stall_s`.
+"""Keeps a started answer from going without a token for longer than `--max-stall`.
 
-Before that it gets a turn: a slot that nobody may take, for long enough to be worth the copy.
+Before its limit runs out, a preempted answer gets a time slice: a slot that it keeps for long
+enough to be worth restoring its cells. To keep that possible, no answer is preempted by choice
+unless all the stalled answers can still get their slices in time.
 """
 
 from __future__ import annotations
@@ -11,84 +13,108 @@ from operator import attrgetter
 
 from scheduler.core.queueing.policy import ReplicaView
 from scheduler.core.request import ReplicaRequest
-from scheduler.core.schedule.preemption import PAYBACK, fits, pause_cost_s
+from scheduler.core.schedule.preemption import MIN_PAYBACK, preemption_cost_s
+from scheduler.core.schedule.start_conditions import fits
 
-TURNS_PER_LIMIT = 30  # that a slot can give within the limit, where copies are cheap
-_CHUNKED = 3.0  # a prompt is read that much slower beside running answers
-# The turns may take so much of the slots' time, by whom a pause is for. So a key's own pauses
-# never use up what another key needs.
-_OWN_LOAD = 0.5
-_FELLOWS_LOAD = 0.6
-_STRANGERS_LOAD = 0.75
-
-
-def _return_s(request: ReplicaRequest, floor: ReplicaView) -> float:
-    """From getting a slot to its next token."""
-    cost = floor.estimates.cost
-    step_s = floor.estimates.step_s + floor.settings.token_gap_s
-    if request.prefilling:
-        return _CHUNKED * floor.estimates.prefill_s(request) + step_s
-    copy_s = 2 * cost.copy_s * floor.kv_cache.offload_size(request)
-    # Copies longer than a gap are spread over steps, which may then take as long again.
-    return (2 * copy_s if copy_s > floor.settings.token_gap_s else copy_s) + step_s
+# Where copies are cheap, one slot gives this many time slices within the stall limit.
+TURNS_PER_LIMIT = 30
+# A chunked prefill beside running answers takes about this many times as long as one alone.
+_CHUNKED_PREFILL_SLOWDOWN = 3.0
+# Time slices may take these shares of the slots' time, by whom a preemption is for. The shares rise
+# so that a tenant's own preemptions never use up what another tenant needs to get in.
+_MAX_LOAD_FOR_SAME_TENANT = 0.5
+_MAX_LOAD_FOR_SAME_KEY = 0.6
+_MAX_LOAD_FOR_OTHER_KEY = 0.75
 
 
-def turn_s(request: ReplicaRequest, floor: ReplicaView) -> float:
-    return _turn_s(_return_s(request, floor), floor.settings.max_stall_s or 0.0)
+def next_due(view: ReplicaView) -> tuple[float, ReplicaRequest | None]:
+    """Return when the next time slice must begin, and the longest-stalled answer, which gets it.
 
-
-def _turn_s(return_s: float, limit_s: float) -> float:
-    return max(limit_s / TURNS_PER_LIMIT, min(PAYBACK * return_s, limit_s / 4), return_s)
-
-
-def next_due(floor: ReplicaView) -> tuple[float, ReplicaRequest | None]:
-    """When the longest stalled must get its turn, so that each of those behind it still can."""
-    limit_s = floor.settings.max_stall_s
-    if limit_s is None or not floor.stalled:
+    The time is early enough that every other stalled answer can have its slice afterwards.
+    """
+    limit_s = view.settings.max_stall_s
+    if limit_s is None or not view.stalled:
         return math.inf, None
-    stalled = sorted(floor.stalled.values(), key=lambda request: request.last_token_s)
+    stalled = sorted(view.stalled.values(), key=attrgetter("last_token_s"))
+    # The KV cache may hold fewer of these answers at once than there are slots.
+    fit_in_cache = view.kv_cache.capacity // max(request.tokens for request in stalled)
+    parallel_slices = max(1, min(view.batch_rows, fit_in_cache))
     due_s = math.inf
-    ahead_s = 0.0
-    # Memory may hold fewer than the slots do.
-    lanes = max(1, min(floor.batch_rows, floor.kv_cache.capacity // max(r.tokens for r in stalled)))
+    earlier_slices_s = 0.0
     for request in stalled:
-        return_s = _return_s(request, floor)
-        own_s = _turn_s(return_s, limit_s)
-        latest_s = request.last_token_s + limit_s - return_s
-        due_s = min(due_s, latest_s - own_s - ahead_s)
-        ahead_s += own_s / lanes
+        resume_s = _resume_s(request, view)
+        own_slice_s = _slice_s(resume_s, limit_s)
+        latest_start_s = request.last_token_s + limit_s - resume_s
+        due_s = min(due_s, latest_start_s - own_slice_s - earlier_slices_s)
+        earlier_slices_s += own_slice_s / parallel_slices
     return due_s, stalled[0]
 
 
-def _load(floor: ReplicaView, more: Sequence[ReplicaRequest] = ()) -> float:
-    """The share of the slots' time that the stalled need for their turns."""
-    turns_s = sum(turn_s(request, floor) for request in (*floor.stalled.values(), *more))
-    return turns_s / (floor.batch_rows * (floor.settings.max_stall_s or math.inf))
+def slice_s(request: ReplicaRequest, view: ReplicaView) -> float:
+    """Return the length of the time slice that a stalled answer would get."""
+    return _slice_s(_resume_s(request, view), view.settings.max_stall_s or 0.0)
 
 
-def _allowed_load(paused: ReplicaRequest, waiting: ReplicaRequest) -> float:
-    if paused.account == waiting.account:
-        return _OWN_LOAD
-    return (
-        _FELLOWS_LOAD
-        if paused.account.key_account == waiting.account.key_account
-        else _STRANGERS_LOAD
-    )
-
-
-def can_afford(victims: list[ReplicaRequest], waiting: ReplicaRequest, floor: ReplicaView) -> bool:
-    """Whether these may be paused by choice: their turns, with the others', must fit the limit."""
-    begun = [request for request in victims if request.generated]
-    if (limit_s := floor.settings.max_stall_s) is None or not begun:
+def allows_preempting(
+    victims: list[ReplicaRequest], waiting: ReplicaRequest, view: ReplicaView
+) -> bool:
+    """Return whether the stall limit can still be kept if `victims` are preempted for `waiting`."""
+    limit_s = view.settings.max_stall_s
+    answering = [victim for victim in victims if victim.generated]
+    if limit_s is None or not answering:
         return True
-    back_in_time = all(_CHUNKED * pause_cost_s(r, floor) < limit_s / 2 for r in begun)
-    return back_in_time and _load(floor, begun) <= min(_allowed_load(r, waiting) for r in begun)
+    for victim in answering:
+        if _CHUNKED_PREFILL_SLOWDOWN * preemption_cost_s(victim, view) >= limit_s / 2:
+            return False  # It could not be brought back in time.
+    return _load(view, answering) <= min(_max_load(victim, waiting) for victim in answering)
 
 
-def in_its_place(head: ReplicaRequest, floor: ReplicaView) -> ReplicaRequest:
-    """Whoever has too many answers paused goes on with one of those, and begins no other."""
-    if head.generated or head.at_front or (load := _load(floor)) <= _OWN_LOAD:
-        return head
-    own = (r for r in floor.stalled.values() if r.account.key_account == head.account.key_account)
-    owed = [r for r in own if load > _allowed_load(r, head) and fits(r, floor)]
-    return min(owed, key=attrgetter("rank"), default=head)
+def stalled_instead_of(head: ReplicaRequest, view: ReplicaView) -> ReplicaRequest | None:
+    """Return a stalled answer that should resume in place of a new request of the same API key.
+
+    A key that has too many stalled answers continues one of those before it starts another.
+    """
+    if head.generated or head.at_front:
+        return None
+    load = _load(view)
+    if load <= _MAX_LOAD_FOR_SAME_TENANT:
+        return None
+    candidates = [
+        request
+        for request in view.stalled.values()
+        if request.account.key_account == head.account.key_account
+        and load > _max_load(request, head)
+        and fits(request, view)
+    ]
+    return min(candidates, key=attrgetter("rank"), default=None)
+
+
+def _resume_s(request: ReplicaRequest, view: ReplicaView) -> float:
+    """Return the time from a preempted answer's getting a slot until its next token."""
+    token_gap_s = view.settings.token_gap_s
+    step_s = view.estimates.step_s + token_gap_s
+    if request.prefilling:
+        return _CHUNKED_PREFILL_SLOWDOWN * view.estimates.prefill_s(request) + step_s
+    copy_s = 2 * view.estimates.cost.copy_s * view.kv_cache.offload_size(request)
+    if copy_s > token_gap_s:
+        copy_s *= 2  # The copy is spread over steps, which may take as long again.
+    return copy_s + step_s
+
+
+def _slice_s(resume_s: float, limit_s: float) -> float:
+    worth_resuming_s = min(MIN_PAYBACK * resume_s, limit_s / 4)
+    return max(limit_s / TURNS_PER_LIMIT, worth_resuming_s, resume_s)
+
+
+def _load(view: ReplicaView, newly_stalled: Sequence[ReplicaRequest] = ()) -> float:
+    """Return the share of the slots' time that the stalled answers need for their time slices."""
+    slices_s = sum(slice_s(request, view) for request in (*view.stalled.values(), *newly_stalled))
+    return slices_s / (view.batch_rows * (view.settings.max_stall_s or math.inf))
+
+
+def _max_load(victim: ReplicaRequest, waiting: ReplicaRequest) -> float:
+    if victim.account == waiting.account:
+        return _MAX_LOAD_FOR_SAME_TENANT
+    if victim.account.key_account == waiting.account.key_account:
+        return _MAX_LOAD_FOR_SAME_KEY
+    return _MAX_LOAD_FOR_OTHER_KEY

@@ -1,4 +1,9 @@
-"""Shares one device among the models that are loaded on it, step by step."""
+"""Shares one device's time among the models that are loaded on it, by weighted fair queueing.
+
+Each model has a virtual time, which is the device time that it has used divided by its weight. The
+busy model with the least virtual time takes the next step. A model's weight is that of the API keys
+that it serves. A key that uses several models divides its weight among them, and so gains nothing.
+"""
 
 from __future__ import annotations
 
@@ -9,74 +14,101 @@ from scheduler.core.request import Account
 from scheduler.core.schedule.scheduler import Scheduler
 from scheduler.core.step_plan import StepPlan
 
-_CREDIT_S = 0.25  # that an idle model may save up, so that a keystroke's completion runs at once
-_TURN_S = 0.02
-_STREAM_GAP_S = 0.1
+# An idle model may save up this much device time, so that a short request to it runs at once.
+_MAX_CREDIT_S = 0.25
+# While several models are busy, one repeats its decode step for at most this long.
+_SLICE_S = 0.02
+# A model's streams are not overdue for a step until they have waited at least this long.
+_MIN_OVERDUE_S = 0.1
 
 
 class TimeSlicer:
-    """A model's part of the time is the weight of those it serves. A key that uses several
-    divides its weight among them, so more models buy it nothing."""
+    """Chooses which of a replica's models takes the next step."""
 
     def __init__(self) -> None:
-        self.schedulers: dict[str, Scheduler] = {}
-        self._had_s = defaultdict[str, float](float)  # over its weight
-        self._weights: dict[str, float] = {}
-        self._planned_s: dict[str, float] = {}  # When each model last had its turn.
+        self.schedulers: dict[str, Scheduler] = {}  # By model.
+        self._virtual_s = defaultdict[str, float](float)
+        self._weights: dict[str, float] = {}  # Only busy models have one.
+        self._scheduled_at_s: dict[str, float] = {}
 
     def schedule(self, now: float) -> Iterator[tuple[str, StepPlan]]:
-        """Carry out each before asking for the next. Only the last can hold a step."""
-        busy = [name for name, own in self.schedulers.items() if own.requests and own.loaded]
+        """Yield models with their plans, until one plan has a batch to run.
+
+        The plans before that have only cache operations. Execute each before asking for the next.
+        """
+        busy = [
+            model
+            for model, scheduler in self.schedulers.items()
+            if scheduler.requests and scheduler.loaded
+        ]
         if len(self.schedulers) > 1:
-            self._weigh(busy)
-            busy.sort(key=self._had_s.__getitem__)
-        overdue = [name for name in busy[1:] if self._is_overdue(name, now)]
-        busy.sort(key=lambda name: name not in overdue)
-        idle = (
-            n for n, own in self.schedulers.items() if n not in busy and own.has_pending_cache_work
-        )
-        for name in (*idle, *busy):
-            scheduler = self.schedulers[name]
-            scheduler.view.shares_device = len(busy) > 1
+            self._update_weights(busy)
+            busy.sort(key=self._virtual_s.__getitem__)
+        overdue = [model for model in busy[1:] if self._is_overdue(model, now)]
+        busy.sort(key=lambda model: model not in overdue)
+        idle_with_cache_work = [
+            model
+            for model, scheduler in self.schedulers.items()
+            if model not in busy and scheduler.has_pending_cache_work
+        ]
+        is_shared = len(busy) > 1
+        for model in idle_with_cache_work + busy:
+            scheduler = self.schedulers[model]
+            scheduler.view.shares_device = is_shared
             plan = scheduler.schedule(now)
-            self._planned_s[name] = now
-            if len(busy) > 1:
-                turn = int(_TURN_S / max(scheduler.cost.step_s(plan.work), 1e-9))
-                plan.steps = 1 if name in overdue else max(1, min(plan.steps, turn))
-            yield name, plan
+            self._scheduled_at_s[model] = now
+            if model in overdue:
+                plan.steps = 1
+            elif is_shared:
+                steps_in_slice = int(_SLICE_S / max(scheduler.cost.step_s(plan.work), 1e-9))
+                plan.steps = max(1, min(plan.steps, steps_in_slice))
+            yield model, plan
             if plan.batch:
                 return
-            self._weights.pop(name, None)  # it had nothing to run, and so saves up no time
+            self._weights.pop(model, None)  # It had nothing to run, and so counts as idle.
 
-    def _is_overdue(self, name: str, now: float) -> bool:
-        """Whether its streams have stood still for longer than its share of the time explains.
+    def charge(self, model: str, seconds: float) -> None:
+        """Count the device time that a model's plan took."""
+        self._virtual_s[model] += seconds / self._weights.get(model, 1.0)
 
-        That happens while others spend their credit, or after one slow step of its own. It then
-        takes one step out of turn, and is charged for it.
+    def _is_overdue(self, model: str, now: float) -> bool:
+        """Return whether a model's streams have stalled for longer than its weight explains.
+
+        That happens while other models spend their credit, or after one slow step of its own. The
+        model then takes one step out of turn, and is charged for it.
         """
-        scheduler = self.schedulers[name]
-        still_s = now - self._planned_s.get(name, now)
-        running = scheduler.view.running.values()
-        if still_s <= _STREAM_GAP_S or not any(r.spec.streams and r.generated for r in running):
+        waited_s = now - self._scheduled_at_s.get(model, now)
+        if waited_s <= _MIN_OVERDUE_S:
             return False
-        share = self._weights[name] / sum(self._weights.values())
-        return still_s > scheduler.cost.batch_s(len(running)) / share
+        scheduler = self.schedulers[model]
+        running = scheduler.running.values()
+        if not any(request.spec.streams and request.generated for request in running):
+            return False
+        share = self._weights[model] / sum(self._weights.values())
+        return waited_s > scheduler.cost.batch_s(len(running)) / share
 
-    def charge(self, name: str, seconds: float) -> None:
-        self._had_s[name] += seconds / self._weights.get(name, 1.0)
-
-    def _weigh(self, busy: list[str]) -> None:
-        keys: dict[str, dict[Account, float]] = {}
-        for name in busy:
-            own = self.schedulers[name]
-            heads = own.view.queue.shares.people_counted
-            served = (own.view.running or own.requests).values()
-            keys[name] = {r.account.key_account: r.weight * heads(r.account) for r in served}
-        uses = Counter(key for own in keys.values() for key in own)
-        weights = {name: sum(w / uses[key] for key, w in own.items()) for name, own in keys.items()}
-        clock_s = min((self._had_s[n] for n in busy if n in self._weights), default=None)
-        for name in weights.keys() - self._weights.keys():
-            floor_s = max(self._had_s.values(), default=0.0) if clock_s is None else clock_s
-            credit_s = _CREDIT_S / weights[name] * (clock_s is not None)
-            self._had_s[name] = max(self._had_s[name], floor_s - credit_s)
+    def _update_weights(self, busy: list[str]) -> None:
+        """Weigh the busy models, and move each newly busy one's virtual time up to the others'."""
+        key_weights = {model: _key_weights(self.schedulers[model]) for model in busy}
+        models_of_key = Counter(key for keys in key_weights.values() for key in keys)
+        weights = {
+            model: sum(weight / models_of_key[key] for key, weight in keys.items())
+            for model, keys in key_weights.items()
+        }
+        still_busy_s = [self._virtual_s[model] for model in busy if model in self._weights]
+        for model in weights.keys() - self._weights.keys():
+            if still_busy_s:
+                earliest_s = min(still_busy_s) - _MAX_CREDIT_S / weights[model]
+            else:
+                earliest_s = max(self._virtual_s.values(), default=0.0)
+            self._virtual_s[model] = max(self._virtual_s[model], earliest_s)
         self._weights = weights
+
+
+def _key_weights(scheduler: Scheduler) -> dict[Account, float]:
+    """Return the weight of each API key that a scheduler runs, or if none runs, that it holds."""
+    shares = scheduler.waiting.shares
+    return {
+        request.account.key_account: request.weight * shares.people_counted(request.account)
+        for request in (scheduler.running or scheduler.requests).values()
+    }

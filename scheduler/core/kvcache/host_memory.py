@@ -1,0 +1,176 @@
+"""Accounts for the cache pages in host memory, and chooses which to evict when that is full."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import NamedTuple
+
+from scheduler.core.kvcache.eviction_policy import RESERVED, CacheValue, EvictionPolicy
+from scheduler.core.kvcache.prefix_tree import HostPage, Node
+from scheduler.core.kvcache.tenant_quotas import UNPROTECTED, Protection, TenantQuotas
+from scheduler.core.settings import Settings
+
+# Where host memory has no limit, idle prefixes may still take only this many KV caches' worth.
+DEFAULT_HOST_LIMIT_FACTOR = 4
+# At most this many nodes have pages or checkpoints, which bounds the work of searching the tree.
+_MAX_NODES = 4096
+# Values fall as prefixes age, so the heaps are rebuilt once they are this old.
+_HEAP_LIFETIME_S = 1.0
+
+# An entry is a node's value when it was pushed, a serial number to break ties, and the node.
+_Heap = list[tuple[CacheValue, int, Node]]
+
+
+class _Priority(NamedTuple):
+    """A page's right to stay in host memory. The page with the lowest is evicted first."""
+
+    is_reserved: bool
+    protection: Protection
+    value: CacheValue
+
+    @classmethod
+    def of(cls, value: CacheValue, protection: Protection) -> _Priority:
+        return cls(value[0] == RESERVED, protection, value)
+
+
+def can_drop_last_page(node: Node) -> bool:
+    """Return whether a node has a last page that no longer prefix or running request depends on."""
+    return bool(node.pages) and not node.children and not node.ref_count
+
+
+class HostMemory:
+    """The second tier of the cache. It only counts and ranks: `TieredStore` changes the tree.
+
+    Each tenant has a heap of its evictable nodes by value. Entries are never removed when a node
+    changes, but are checked and corrected when they reach the top.
+    """
+
+    def __init__(self, settings: Settings, eviction: EvictionPolicy, quotas: TenantQuotas) -> None:
+        self.limit = settings.host_tokens
+        self.cells = 0
+        self.cells_by_tenant = Counter[str]()
+        self.nodes: dict[Node, None] = {}  # The nodes that have pages or checkpoints, in order.
+        self._default_limit = DEFAULT_HOST_LIMIT_FACTOR * settings.kv_tokens
+        self._eviction = eviction
+        self._quotas = quotas
+        self._heaps = defaultdict[str, _Heap](list)
+        self._heap_entries = 0  # This counts the outdated entries too.
+        self._heaps_built_s = -math.inf
+        self._serial = itertools.count()
+
+    @property
+    def idle_limit(self) -> int:
+        """The limit on cells that applies to all but the reservations of preempted requests."""
+        return self._default_limit if self.limit is None else self.limit
+
+    def set_limit(self, cells: int) -> None:
+        self.limit = cells
+        self._heaps_built_s = -math.inf
+
+    def add_page(self, page: HostPage) -> None:
+        self._count(page.tenant, page.size)
+
+    def remove_page(self, page: HostPage) -> None:
+        self._count(page.tenant, -page.size)
+
+    def update_node(self, node: Node) -> None:
+        """Add a node to `nodes` or remove it, after its pages or checkpoints have changed."""
+        if node.pages or node.checkpoints:
+            self.nodes[node] = None
+        else:
+            self.nodes.pop(node, None)
+
+    def forget_node(self, node: Node) -> None:
+        """Remove a node that was merged into another, which took over its checkpoints."""
+        self.nodes.pop(node, None)
+
+    def mark_evictable(self, node: Node) -> None:
+        """Make a node a candidate for eviction, if it has a page or a checkpoint that could go."""
+        if self._heap_entries > 4 * _MAX_NODES:
+            self._clear_heaps()
+            self._heaps_built_s = -math.inf
+        if node.checkpoints or can_drop_last_page(node):
+            entry = (self._value_of(node), next(self._serial), node)
+            heapq.heappush(self._heaps[node.tenant], entry)
+            self._heap_entries += 1
+
+    def has_space(self, size: int) -> bool:
+        """Return whether a new page of this size fits without evicting another."""
+        return self.cells + size <= self.idle_limit and len(self.nodes) < _MAX_NODES
+
+    def victim_for(self, size: int, value: CacheValue, tenant: str) -> Node | None:
+        """Return the node to evict from for a new page, or None if all have a better right to stay.
+
+        A node yields if its tenant is less protected by its quota, or if it is worth no more.
+        """
+        protections = {}
+        if self._quotas.are_contested:
+            if self.cells + size > self.idle_limit:
+                used = self.cells_by_tenant.copy()
+                used[tenant] += size
+            else:  # It is the number of nodes that has run out.
+                used = Counter(node.tenant for node in self.nodes)
+                used[tenant] += 1
+            protections = self._quotas.protections(used)
+        lowest = self._lowest_priority(protections)
+        if lowest is None:
+            return None
+        priority, node = lowest
+        new_priority = _Priority.of(value, protections.get(tenant, UNPROTECTED))
+        return None if priority.is_reserved or priority > new_priority else node
+
+    def victim_over_limit(self) -> Node | None:
+        """Return a node to evict from if the limit is exceeded, even one with a reservation."""
+        if self.cells <= self.idle_limit:
+            return None
+        lowest = self._lowest_priority(self._quotas.protections(self.cells_by_tenant))
+        return lowest[1] if lowest else None
+
+    def _lowest_priority(
+        self, protections: Mapping[str, Protection]
+    ) -> tuple[_Priority, Node] | None:
+        now = self._eviction.now
+        if now - self._heaps_built_s >= _HEAP_LIFETIME_S:
+            self._clear_heaps()
+            self._heaps_built_s = now
+            for node in self.nodes:
+                self.mark_evictable(node)
+        candidates = []
+        for tenant, heap in self._heaps.items():
+            if least_valuable := self._top_of(heap):
+                value, node = least_valuable
+                candidates.append((_Priority.of(value, protections.get(tenant, UNPROTECTED)), node))
+        return min(candidates, key=itemgetter(0), default=None)
+
+    def _top_of(self, heap: _Heap) -> tuple[CacheValue, Node] | None:
+        """Return a heap's least valuable node, dropping or moving outdated entries on the way."""
+        while heap:
+            pushed_value, serial, node = heap[0]
+            if node not in self.nodes or not (node.checkpoints or can_drop_last_page(node)):
+                heapq.heappop(heap)
+                continue
+            value = self._value_of(node)
+            if value <= pushed_value:
+                return value, node
+            heapq.heapreplace(heap, (value, serial, node))
+        return None
+
+    def _value_of(self, node: Node) -> CacheValue:
+        """Return the value of what a node would lose next: its last page or first checkpoint."""
+        start = node.pages[-1].start if can_drop_last_page(node) else min(node.checkpoints) - 1
+        return self._eviction.value(node, start)
+
+    def _clear_heaps(self) -> None:
+        self._heaps.clear()
+        self._heap_entries = 0
+
+    def _count(self, tenant: str, change: int) -> None:
+        self.cells += change
+        self.cells_by_tenant[tenant] += change
+        if not self.cells_by_tenant[tenant]:
+            del self.cells_by_tenant[tenant]

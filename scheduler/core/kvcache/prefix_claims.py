@@ -1,0 +1,134 @@
+"""Looks up waiting requests in the prefix cache, and marks their cache hits as wanted.
+
+A claim pins nothing. It only makes its cells among the last to be evicted, and gets its request
+looked up again when those cells change.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from scheduler.core.cost_model import CostModel
+from scheduler.core.kvcache.prefix_tree import Node, PrefixMatch, match_prefix
+from scheduler.core.kvcache.tiered_store import TieredStore
+from scheduler.core.request import ReplicaRequest, State
+
+# Sharing fewer tokens than this is worth neither a wait for another's prefill nor a checkpoint.
+MIN_SHARED_TOKENS = 32
+# Past this many trees, those that eviction has emptied are forgotten.
+_MAX_ROOTS = 16384
+
+
+@dataclass(slots=True)
+class _Claim:
+    match: PrefixMatch
+    nodes: list[Node]  # Every node that lists the request in its `claims`.
+
+
+class PrefixClaims:
+    """Owns the roots of the prefix trees, and each waiting request's claim on a path in one.
+
+    There is one tree for each cache scope, and a private one for each request without token ids.
+    """
+
+    def __init__(self, store: TieredStore, needs_checkpoints: bool) -> None:
+        self.roots: dict[str | int, Node] = {}
+        self._store = store
+        self._needs_checkpoints = needs_checkpoints
+        self._claims: dict[ReplicaRequest, _Claim] = {}
+
+    def claim(self, request: ReplicaRequest, cost: CostModel) -> None:
+        """Find a waiting request's cache hit, record its size on the request, and claim it."""
+        self.unclaim(request)
+        if request.token_ids is None and request.state is State.WAITING:
+            return
+        root = self.root_of(request)
+        match, offloaded = self._match(root, request, use_host=True)
+        if offloaded and not self._is_restore_quicker(match, offloaded, cost):
+            match, offloaded = self._match(root, request, use_host=False)
+        nodes = [root, *match.node.path()]
+        if match.pending_node and match.pending_cells >= _shortest_hit_to_wait_for(request, match):
+            nodes += match.pending_node.path()
+        else:
+            match = match._replace(pending_node=None, pending_cells=0)
+        for node in nodes:
+            node.claims[request] = max(match.cells, match.pending_cells)
+        self._claims[request] = _Claim(match, nodes)
+        request.set_cached(match.cells, offloaded)
+
+    def unclaim(self, request: ReplicaRequest) -> None:
+        self._store.stale_claims.pop(request, None)
+        if claim := self._claims.pop(request, None):
+            for node in claim.nodes:
+                node.claims.pop(request, None)
+
+    def match_of(self, request: ReplicaRequest) -> PrefixMatch | None:
+        """Return the cache hit that a request has claimed, or None if it has no claim."""
+        claim = self._claims.get(request)
+        return claim.match if claim else None
+
+    def track_inherited(self, node: Node) -> None:
+        """Note the claims that a node took over in a split or a merge, so they can be removed."""
+        for request in node.claims:
+            self._claims[request].nodes.append(node)
+
+    def note_new_prefill(self, parent: Node, leaf: Node) -> None:
+        """Mark the claims as stale whose requests might now wait for the prefill of a new leaf."""
+        for request in parent.claims:
+            match = self._claims[request].match
+            worthwhile = _shortest_hit_to_wait_for(request, match)
+            needed = max(worthwhile, match.pending_cells + 1, leaf.start + 1)
+            if request.token_ids is None or needed >= request.tokens:
+                continue
+            if leaf.matches_up_to(request.token_ids, needed):
+                self._store.stale_claims[request] = None
+
+    def note_prefill_progress(self, leaf: Node, cells: int) -> None:
+        """Mark the claims as stale that a leaf will satisfy once it is filled up to `cells`."""
+        for request, wanted in leaf.claims.items():
+            if leaf.resident < wanted <= cells:
+                self._store.stale_claims[request] = None
+
+    def root_of(self, request: ReplicaRequest) -> Node:
+        """Return the root of the tree that a request may share prefixes in, creating it if new."""
+        scope = _scope_of(request)
+        if scope not in self.roots:
+            if len(self.roots) >= _MAX_ROOTS:
+                self.roots = {
+                    name: root for name, root in self.roots.items() if not _is_empty(root)
+                }
+            self.roots[scope] = Node(None)
+        return self.roots[scope]
+
+    def forget_root_if_empty(self, request: ReplicaRequest) -> None:
+        if _is_empty(self.root_of(request)):
+            del self.roots[_scope_of(request)]
+
+    def _match(
+        self, root: Node, request: ReplicaRequest, use_host: bool
+    ) -> tuple[PrefixMatch, int]:
+        """Return a request's longest cache hit, and how many cells must be restored to use it."""
+        # The last token is always computed again, for its logits.
+        limit = request.tokens - 1
+        match = match_prefix(root, request.token_ids, limit, self._needs_checkpoints, use_host)
+        pages = (page for node in match.node.path() for page in node.pages)
+        return match, sum(page.end - page.start for page in pages if page.end <= match.page_end)
+
+    def _is_restore_quicker(self, match: PrefixMatch, offloaded: int, cost: CostModel) -> bool:
+        """Return whether restoring a hit's offloaded pages takes no longer than recomputing it."""
+        useful = offloaded - (match.page_end - match.cells)
+        restore_s = cost.copy_s * self._store.sizes.page_size(offloaded)
+        return restore_s <= cost.prompt_s(useful, match.cells - useful)
+
+
+def _shortest_hit_to_wait_for(request: ReplicaRequest, match: PrefixMatch) -> int:
+    """Return how much of a request's prompt another must be prefilling, to be worth waiting for."""
+    return min(match.cells + MIN_SHARED_TOKENS, request.tokens - 1)
+
+
+def _scope_of(request: ReplicaRequest) -> str | int:
+    return request.id if request.token_ids is None else request.cache_scope
+
+
+def _is_empty(root: Node) -> bool:
+    return not root.children and not root.claims

@@ -1,0 +1,58 @@
+"""Counts the cached cells that other tenants' quotas protect, and that a request may not take."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from scheduler.core.kvcache.tiered_store import TieredStore
+from scheduler.core.request import ReplicaRequest, State
+
+
+def protected_idle_cells(
+    store: TieredStore, capacity: int, takers: Iterable[ReplicaRequest]
+) -> dict[str, int]:
+    """Return, by tenant, the idle cells of the KV cache that the `takers` should not evict.
+
+    Cells are protected if they are within their tenant's quota of the KV cache, and eviction would
+    lose them because that tenant's quota of host memory cannot hold them.
+    """
+    host_limit = store.host.limit
+    if host_limit is None or host_limit >= capacity or not store.quotas.are_contested:
+        return {}
+    idle = Counter[str]()
+    for node in store.resident_nodes():
+        if not node.ref_count and not any(request.state is State.PAUSED for request in node.claims):
+            idle[node.tenant] += node.resident - node.start
+    # The takers are assumed to want all that there is, both of the KV cache and of host memory.
+    wanted = Counter({request.account.tenant: capacity for request in takers})
+    used = store.resident_cells_by_tenant() + wanted
+    host_used = store.host.cells_by_tenant
+    host_quotas = store.quotas.divide(host_limit, host_used + idle + wanted)
+    protected = {}
+    for tenant, quota in store.quotas.divide(capacity, used).items():
+        if not idle[tenant]:
+            continue
+        if host_used[tenant] + store.sizes.page_size(idle[tenant]) > host_quotas[tenant].amount:
+            over_quota = max(0, used[tenant] - int(quota.amount))
+            protected[tenant] = max(0, idle[tenant] - over_quota)
+    return protected
+
+
+def protected_host_cells(
+    store: TieredStore, host_limit: int, taker: str, reservations: Mapping[ReplicaRequest, int]
+) -> float:
+    """Return the host memory that tenants other than `taker` use within their quotas.
+
+    What those tenants have reserved for their preempted requests is left out.
+    """
+    reserved = Counter[str]()
+    for request, size in reservations.items():
+        reserved[request.account.tenant] += size
+    # The taker is assumed to want all of host memory.
+    used = store.host.cells_by_tenant + Counter({taker: host_limit})
+    return sum(
+        max(0.0, min(used[tenant], quota.amount) - reserved[tenant])
+        for tenant, quota in store.quotas.divide(host_limit, used).items()
+        if tenant != taker
+    )

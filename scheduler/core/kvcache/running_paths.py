@@ -1,0 +1,154 @@
+"""Pins the paths of running requests in the prefix tree, and leaves them as idle prefixes after.
+
+A running request pins every node of its cache hit by a reference count, and writes its new cells to
+a leaf of its own. A pinned node is never evicted.
+"""
+
+from __future__ import annotations
+
+from scheduler.core.kvcache.prefix_claims import PrefixClaims
+from scheduler.core.kvcache.prefix_tree import SHARED, Node, PrefixMatch
+from scheduler.core.kvcache.tiered_store import TieredStore
+from scheduler.core.request import ReplicaRequest
+from scheduler.core.step_plan import BindRequest
+
+# A node keeps its first checkpoint, and this many of its newest.
+_NEWEST_CHECKPOINTS = 5
+# A branch that its conversation has left counts as abandoned only if it is at most this share of
+# the common prefix. A longer branch is more likely a second conversation under the same key.
+_ABANDONED_BRANCH_SHARE = 0.25
+
+
+class RunningPaths:
+    """Owns the reference counts of the prefix tree, and so the count of cells that are in use."""
+
+    def __init__(self, store: TieredStore, claims: PrefixClaims) -> None:
+        self.cells = (
+            0  # The cells of all pinned nodes. One that several requests share counts once.
+        )
+        self._store = store
+        self._claims = claims
+
+    def pin(self, match: PrefixMatch) -> Node:
+        """Pin the path up to the end of a hit's last page, and return the path's last node."""
+        node = match.node
+        while node.parent is not None and match.cells <= node.start:
+            node = node.parent
+        if match.page_end < node.end:
+            node = self._split(node, match.page_end)
+        for pinned in node.path():
+            self._add_ref(pinned)
+        return node
+
+    def restore(self, last: Node, cells: int) -> Node:
+        """Restore a pinned path from host memory, and return its node that ends at `cells`.
+
+        The rest of the path's last page is unpinned again.
+        """
+        for node in reversed(last.path()):
+            if node.pages:
+                self._store.restore(node)
+        if cells == last.end:
+            return last
+        upper = self._split(last, cells)
+        self._remove_ref(last)
+        return upper
+
+    def add_leaf(self, request: ReplicaRequest, parent: Node, spare_cells: int) -> Node:
+        """Give a request a leaf, cells and a sequence for the tokens after its cache hit.
+
+        The caller has set `spare_cells` aside. They are freed once the request has its own cells.
+        """
+        _mark_abandoned_branches(parent, request.spec.conversation)
+        start = parent.end
+        leaf = Node(parent, start, resident=start, end=request.tokens, writer=request, ref_count=1)
+        leaf.conversation = request.spec.conversation
+        leaf.tenant = request.account.tenant
+        if request.token_ids is not None:
+            leaf.tokens = request.token_ids[start:]
+        self._store.take_cells(leaf.end - start, leaf.tenant)
+        self._store.return_cells(spare_cells)
+        self.cells += leaf.end - start
+        self._store.open_sequence(leaf)
+        parent.add_child(leaf)
+        self._store.add_op(BindRequest(request.id, leaf.seq_id))
+        return leaf
+
+    def grow(self, leaf: Node, end: int) -> None:
+        """Extend a running request's leaf to position `end`, evicting idle prefixes if need be."""
+        self._store.take_cells(end - leaf.end, leaf.tenant)
+        self.cells += end - leaf.end
+        leaf.end = end
+
+    def unpin(
+        self, leaf: Node, conversation: int, now: float, turn_kind: int | None, compact: bool
+    ) -> None:
+        """Turn a request's path into an idle prefix, and free the cells that it never filled.
+
+        The nodes remember this use for the eviction policy. A `turn_kind` of None keeps their own.
+        """
+        path = leaf.path()
+        for node in path:
+            self._remove_ref(node)
+            node.last_used_s = now
+            node.is_abandoned = False
+            if turn_kind is not None:
+                node.turn_kind = turn_kind
+            if node.conversation != conversation:
+                node.conversation = SHARED
+        self._store.return_cells(leaf.end - leaf.resident)
+        leaf.writer = None
+        leaf.end = leaf.resident
+        self._store.truncate(leaf, leaf.resident)
+        if compact:
+            self._compact([node for node in path if node.end > node.start])
+
+    def _compact(self, path: list[Node]) -> None:
+        """Merge the nodes of a path that no longer branch, and drop their surplus checkpoints."""
+        kept = path[:1]
+        for parent in path[1:]:
+            child = kept[-1]
+            if _can_merge(parent, child):
+                self._store.merge_with_parent(child)
+                self._claims.track_inherited(child)
+            else:
+                kept.append(parent)
+        for node in kept:
+            for position in sorted(node.checkpoints)[1:-_NEWEST_CHECKPOINTS]:
+                self._store.drop_checkpoint(node, position)
+
+    def _split(self, node: Node, at: int) -> Node:
+        upper = self._store.split(node, at)
+        self._claims.track_inherited(upper)
+        return upper
+
+    def _add_ref(self, node: Node) -> None:
+        if not node.ref_count:
+            self.cells += node.end - node.start
+        node.ref_count += 1
+
+    def _remove_ref(self, node: Node) -> None:
+        node.ref_count -= 1
+        if not node.ref_count:
+            self.cells -= node.end - node.start
+
+
+def _mark_abandoned_branches(parent: Node, conversation: int) -> None:
+    """Mark the short branches that a conversation leaves behind by continuing from `parent`."""
+    for child in parent.resident_children:
+        if child.conversation == conversation and not child.ref_count:
+            branch = list(child.subtree())
+            if max(node.end for node in branch) <= (1 + _ABANDONED_BRANCH_SHARE) * parent.end:
+                for node in branch:
+                    node.is_abandoned = True
+
+
+def _can_merge(parent: Node, child: Node) -> bool:
+    """Return whether `child` is the only child of `parent`, and has the same users."""
+    return (
+        parent.ref_count == child.ref_count
+        and parent.conversation == child.conversation
+        and parent.tenant == child.tenant
+        and len(parent.children) == 1
+        and len(parent.children[child.first_token]) == 1
+    )
