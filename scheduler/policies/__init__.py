@@ -1,36 +1,33 @@
-"""The policies, one to a file."""
+"""The scheduling policies, each of which is a subclass of `core.queueing.policy.Policy`.
+
+Each policy that can serve has a file of its own. `boost` is the default, and `deadline` extends it.
+`baselines` has the policies that exist only to be compared with in simulations.
+"""
 
 from scheduler.core.queueing.policy import Policy
 from scheduler.errors import InferQueueError
 from scheduler.policies.adaptive_aging import Adaptive
-from scheduler.policies.baselines import Protect
+from scheduler.policies.baselines import FifoLru, OracleSrpt, Protect, StaticBatch
 from scheduler.policies.boost import Boost
 from scheduler.policies.deadline import Deadline
 from scheduler.policies.fifo import Fifo
-from scheduler.policies.fifo_lru import FifoLru
 from scheduler.policies.memory_constrained import MemoryConstrained
-from scheduler.policies.oracle_srpt import OracleSrpt
 from scheduler.policies.shortest_expected_first import ShortestExpectedFirst
-from scheduler.policies.static_batch import StaticBatch
 
-# In the order of their keys, 1 to 6.
-LIVE: dict[str, Policy] = {
-    policy.name: policy
-    for policy in (
-        Fifo(),
-        ShortestExpectedFirst(),
-        Adaptive(),
-        MemoryConstrained(),
-        Boost(),
-        Deadline(),
-    )
-}
-BASELINES: dict[str, Policy] = {
-    policy.name: policy for policy in (OracleSrpt(), Protect(), StaticBatch(), FifoLru())
-}
+
+def _by_name(*policies: Policy) -> dict[str, Policy]:
+    return {policy.name: policy for policy in policies}
+
+
+# A server can run these. The console's number keys select them in this order.
+LIVE = _by_name(
+    Fifo(), ShortestExpectedFirst(), Adaptive(), MemoryConstrained(), Boost(), Deadline()
+)
+BASELINES = _by_name(OracleSrpt(), Protect(), StaticBatch(), FifoLru())
 
 
 def find_policy(name: str, simulated: bool = False) -> Policy:
+    """Return the policy that a user named. The baselines are allowed only if `simulated`."""
     choices = LIVE | BASELINES if simulated else LIVE
     if name in choices:
         return choices[name]

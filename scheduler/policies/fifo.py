@@ -1,4 +1,4 @@
-"""First in, first out."""
+"""The `fifo` policy: first in, first out."""
 
 from scheduler.core.estimate.request_work import Estimates
 from scheduler.core.queueing.policy import Policy, QueueView
@@ -6,6 +6,8 @@ from scheduler.core.request import Request
 
 
 class Fifo(Policy):
+    """Serves requests in order of arrival, as far as fair shares allow, and ignores predictions."""
+
     name = "fifo"
     promise = "Nobody is overtaken; a long job makes every short one wait."
     ages = True

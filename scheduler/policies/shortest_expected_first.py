@@ -1,4 +1,4 @@
-"""Shortest expected job first."""
+"""The `sejf` policy: shortest expected job first."""
 
 from scheduler.core.estimate.request_work import Estimates
 from scheduler.core.queueing.policy import Policy
@@ -6,6 +6,8 @@ from scheduler.core.request import Request
 
 
 class ShortestExpectedFirst(Policy):
+    """Starts the request with the least expected work, and never preempts for a smaller one."""
+
     name = "sejf"
     promise = "Shortest expected job first, for a low mean; a long job's wait has no bound."
 

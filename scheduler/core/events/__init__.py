@@ -1,0 +1,129 @@
+"""The frozen events that describe everything that happens. Their JSON is the recording format.
+
+`base` has the class that they all extend. `requests` has the events in a request's life, `server`
+those about the server as a whole, `samples` the periodic gauges, and `snapshot` the state that the
+others add up to. Recordings store each field under its name, so no field may be renamed.
+"""
+
+from scheduler.core.events.base import (
+    FORMAT,
+    OUTCOMES,
+    Event,
+    Level,
+    MissReason,
+    ModelState,
+    Origin,
+    Outcome,
+    Phase,
+    ReplicaState,
+    Source,
+)
+from scheduler.core.events.requests import (
+    Arrived,
+    Declined,
+    DraftStats,
+    Ended,
+    Paused,
+    Predicted,
+    Prefilled,
+    Progress,
+    ProgressRow,
+    QueuePosition,
+    Ranked,
+    Started,
+    TextSpans,
+)
+from scheduler.core.events.samples import (
+    CacheUsage,
+    ConversationCells,
+    HostUsage,
+    ReplicaGauges,
+    Sample,
+)
+from scheduler.core.events.server import (
+    HOST,
+    Configured,
+    Controls,
+    KeyLimits,
+    Log,
+    Mark,
+    MemoryFootprint,
+    ModelInfo,
+    ModelMoved,
+    ReplicaChanged,
+    RunEnded,
+    RunStarted,
+    Status,
+)
+from scheduler.core.events.snapshot import RequestRecord, Snapshot
+
+AnyEvent = (
+    RunStarted
+    | RunEnded
+    | Arrived
+    | Declined
+    | Configured
+    | Predicted
+    | Started
+    | Prefilled
+    | Paused
+    | Ended
+    | Progress
+    | Ranked
+    | Sample
+    | Controls
+    | ModelMoved
+    | ReplicaChanged
+    | Mark
+    | Status
+    | Log
+    | Snapshot
+)
+
+__all__ = [
+    "FORMAT",
+    "HOST",
+    "OUTCOMES",
+    "AnyEvent",
+    "Arrived",
+    "CacheUsage",
+    "Configured",
+    "Controls",
+    "ConversationCells",
+    "Declined",
+    "DraftStats",
+    "Ended",
+    "Event",
+    "HostUsage",
+    "KeyLimits",
+    "Level",
+    "Log",
+    "Mark",
+    "MemoryFootprint",
+    "MissReason",
+    "ModelInfo",
+    "ModelMoved",
+    "ModelState",
+    "Origin",
+    "Outcome",
+    "Paused",
+    "Phase",
+    "Predicted",
+    "Prefilled",
+    "Progress",
+    "ProgressRow",
+    "QueuePosition",
+    "Ranked",
+    "ReplicaChanged",
+    "ReplicaGauges",
+    "ReplicaState",
+    "RequestRecord",
+    "RunEnded",
+    "RunStarted",
+    "Sample",
+    "Snapshot",
+    "Source",
+    "Started",
+    "Status",
+    "TextSpans",
+]

@@ -1,0 +1,85 @@
+"""The periodic `Sample` event, which reports a replica's load, memory use and measured speed."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from scheduler.core.batch_size import BatchSize
+from scheduler.core.cost_model import CostModel, Count, MeasuredSteps, Seconds
+from scheduler.core.events.base import Event, PositiveCount
+
+
+class ConversationCells(Struct, frozen=True, array_like=True):
+    """The cached cells that one conversation shares with no other."""
+
+    conversation: Count
+    pool: Count  # In the KV cache.
+    host: Count  # In host memory.
+    running: bool
+
+
+class CacheUsage(Struct, frozen=True):
+    """How the prefix cache's cells are divided among conversations."""
+
+    largest: tuple[ConversationCells, ...]
+    conversations: Count  # How many have cells cached, whether or not they are among the largest.
+    shared_pool: Count  # Cells that several conversations share, in the KV cache.
+    shared_host: Count  # The same, in host memory.
+    host: Count  # All the cells in host memory.
+
+
+class HostUsage(Struct, frozen=True, array_like=True):
+    """The CPU and memory use of the machine that the server runs on."""
+
+    cpu_percent: Seconds
+    used_bytes: Count
+    total_bytes: Count
+
+
+class ReplicaGauges(Struct, frozen=True, array_like=True):
+    """One replica's part of the gauges that a cluster's `Sample` sums over all replicas."""
+
+    running: Count
+    kv_running: Count
+    kv_idle: Count
+    kv_tokens: Count
+    gpu: tuple[Count, Count, Count] | None
+
+
+class Sample(Event, frozen=True, kw_only=True, tag="sample"):
+    """The current gauges, and totals for the steps that ran since the previous sample."""
+
+    waiting: Count = 0
+    running: Count = 0
+    kv_running: Count = 0  # KV cells that running requests hold.
+    kv_idle: Count = 0  # KV cells that hold idle prefixes.
+    kv_paused: Count = 0  # Host memory that is reserved for preempted requests, in cells.
+    oldest_reservation_s: Seconds = 0.0  # The longest time that any request has held its slot.
+    generated: Count = 0
+    steps: tuple[MeasuredSteps, ...] = ()
+    copy_s: Seconds = 0.0
+    overhead_s: Seconds = 0.0  # The part of the steps' time that was outside `llama_decode`.
+    drafted: Count = 0  # Draft tokens, which also count among the steps' decodes.
+    accepted: Count = 0  # Accepted draft tokens, which also count in `generated`.
+    drafting_s: Seconds = 0.0  # Time in the draft model, which is not part of the steps' time.
+    cost: CostModel | None = None
+    # Decode and prefill have lately been this many times slower than usual.
+    decode_slowdown: Seconds = 1.0
+    prefill_slowdown: Seconds = 1.0
+    window_s: Seconds = 0.0  # The largest head start that `boost` gives.
+    gpu: tuple[Count, Count, Count] | None = None  # Bytes used, total bytes, and percent busy.
+    cache: CacheUsage | None = None  # This is sent when it has changed, and now and then.
+    model: str = ""
+    replica: str = ""
+    host: HostUsage | None = None
+    kv_tokens: Count = (
+        0  # With several KV caches, their total size. The cells above are totals too.
+    )
+    own: ReplicaGauges | None = None  # On a cluster, the gauges of this replica alone.
+    replicas: PositiveCount = 1
+    width: BatchSize | None = None  # Under `--slots auto`, this model's on this replica.
+    # These are the cache in host memory and its limit, for all the replica's models together.
+    host_tokens: Count = 0
+    host_limit_tokens: Count = 0
+    host_bytes: Count = 0
+    host_limit_bytes: Count = 0

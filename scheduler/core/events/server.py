@@ -1,0 +1,137 @@
+"""The events about the server as a whole: its run, controls, models, replicas and health."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from scheduler.core.cost_model import CostModel, Count, Seconds
+from scheduler.core.events.base import Event, Level, ModelState, ReplicaState, Source
+from scheduler.core.settings import DEFAULT_CROWD, Settings
+
+# This is the `MemoryFootprint.place` of host memory. Any other place is the name of a device.
+HOST = "host"
+
+
+class MemoryFootprint(Struct, frozen=True):
+    """The memory that a model takes on one device, or on the host."""
+
+    place: str
+    layers: Count = 0
+    weights_bytes: Count = 0
+    pool_bytes: Count = 0  # The KV cache, with each sequence's recurrent state.
+    buffer_bytes: Count = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.pool_bytes + self.buffer_bytes
+
+
+class ModelInfo(Struct, frozen=True):
+    """What users are told about a loaded model: where it runs, its sizes and its chat format."""
+
+    name: str
+    device: str = "none"
+    gpu_layers: Count = 0
+    layers: Count = 0
+    context_tokens: Count = 0
+    kv_bytes_per_token: Count = 0
+    warning: str = ""
+    memory: tuple[MemoryFootprint, ...] = ()
+    chat_format: str = ""
+    notices: tuple[str, ...] = ()  # Facts that an operator should know, although serving works.
+    draft: str = ""  # The name of its draft model.
+
+
+class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
+    """The first event of a run, which says what is served and how."""
+
+    format: int
+    source: Source
+    started_at: Annotated[float, Meta(ge=0, le=2e11)]  # In Unix time.
+    model: ModelInfo
+    settings: Settings
+    cost: CostModel
+    address: str = ""
+
+
+class RunEnded(Event, frozen=True, kw_only=True, tag="run_ended"):
+    """The last event of a run that stopped cleanly."""
+
+
+class Controls(Event, frozen=True, kw_only=True, tag="controls"):
+    """The state of all the operator's controls, published whenever one of them changes."""
+
+    policy: str
+    dial: Annotated[float, Meta(gt=0)]
+    held: bool = False  # No waiting request may start.
+    draining: bool = False  # No new request is admitted.
+    traffic_per_s: Seconds = 0.0  # The rate of the synthetic requests that the console sends.
+    held_tenants: tuple[str, ...] = ()
+
+
+class KeyLimits(Struct, frozen=True, omit_defaults=True):
+    """The weight, class and rate limits of one API key. It holds nothing of the secret itself."""
+
+    tenant: str
+    weight: Annotated[float, Meta(gt=0)] = 1.0
+    service_class: str = "default"
+    crowd: Annotated[float, Meta(ge=1)] = DEFAULT_CROWD
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    concurrency: Count | None = None
+
+
+class Configured(Event, frozen=True, kw_only=True, tag="configured"):
+    """The config that is in force, published at the start and after each edit of its file."""
+
+    settings: Settings
+    grants: tuple[KeyLimits, ...] = ()
+
+
+class ModelMoved(Event, frozen=True, kw_only=True, tag="model_moved"):
+    """A model began to load, finished loading, failed to load, or was unloaded."""
+
+    model: str
+    state: ModelState
+    replica: str = ""
+    why: str = ""  # A reason in one word, or the cause of a failure.
+    load_s: Seconds = 0.0  # The last load's time, with that of unloading the models it replaced.
+    loads: Count = 0  # How many times this model has been loaded.
+
+
+class ReplicaChanged(Event, frozen=True, kw_only=True, tag="replica_changed"):
+    """A replica on a cluster changed its state. A `waiting` replica has no GPU or node yet."""
+
+    replica: str
+    state: ReplicaState
+    box: str = ""  # The node that it runs on.
+    device: str = ""
+    why: str = ""  # The cause of its last loss, until it serves again.
+
+    @property
+    def is_working(self) -> bool:
+        return self.state in ("serving", "draining")
+
+
+class Mark(Event, frozen=True, kw_only=True, tag="mark"):
+    """A note on the run's timeline, for an operator's action or a demo's caption."""
+
+    kind: str
+    text: str
+
+
+class Status(Event, frozen=True, kw_only=True, tag="status"):
+    """The health of a part of the server: the worker, predictor, recording or database."""
+
+    part: str
+    ok: bool
+    text: str
+
+
+class Log(Event, frozen=True, kw_only=True, tag="log"):
+    """A line of the server's log."""
+
+    level: Level
+    text: str
