@@ -1,21 +1,26 @@
-"""Real runs for demos. `scripts/record_demos.py` makes them."""
+"""Recordings of real runs, bundled as demos for `iq-console replay`.
+
+`scripts/record_demos.py` makes them.
+"""
 
 from pathlib import Path
 
-_STORIES = {
-    "blocked-fifo": "A long job blocks FIFO, and a switch clears the queue",
-    "starved-sejf": "Shortest-first holds a long job back; boost starts it within its window",
-    "full-pool": "Three tenants share a full KV pool, and nobody fails",
-    "agents": "Six agents outgrow the pool, and keep their cache",
+_DESCRIPTIONS = {
+    "blocked-fifo": "A long request blocks FIFO, and a policy switch clears the queue",
+    "starved-sejf": "Shortest-first starves a long request, and boost starts it in time",
+    "full-pool": "Three tenants share a full KV cache, and no request fails",
+    "agents": "Six agents outgrow the KV cache, and keep their cached prefixes",
 }
 
 
 def bundled() -> dict[Path, str]:
-    """Each recording's path, and its story."""
-    return {Path(__file__).parent / f"{name}.jsonl": story for name, story in _STORIES.items()}
+    """Return the path of each bundled recording, with a line that describes it."""
+    folder = Path(__file__).parent
+    return {folder / f"{name}.jsonl": description for name, description in _DESCRIPTIONS.items()}
 
 
 def find(path: Path) -> Path:
-    """The bundled recording of that name, unless there is such a file."""
-    named = (own for own in bundled() if own.stem == str(path))
-    return path if path.exists() else next(named, path)
+    """Resolve a name such as `blocked-fifo` to its bundled recording, unless such a file exists."""
+    if path.exists():
+        return path
+    return next((recording for recording in bundled() if recording.stem == str(path)), path)

@@ -1,4 +1,9 @@
-"""Makes the bundled recordings: real runs of the small model, with captions."""
+"""Records the bundled demos: real runs of the smallest starter model, with captions.
+
+Usage: python -m scripts.record_demos [NAME...]
+
+With no name it records them all. The captions are timed for an idle machine with two CPU cores.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +14,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import recordings
 from iq_console.server import commands
 from iq_console.server.lifecycle import Server
 from iq_console.server.options import ServerOptions
-from scheduler.backends.engine_factory import EngineOptions
+from scheduler.backends.interface import EngineOptions
 from scheduler.core.events import Sample
 from scheduler.core.settings import Settings
 from scheduler.models.chat.render.normalize_messages import Message
@@ -28,183 +33,219 @@ from workloads.traffic import built_in_prompts
 from workloads.traffic.synthetic_agents import SyntheticAgents
 from workloads.workload_row import WorkloadRow
 
+_SHORT, _MEDIUM, _LONG = built_in_prompts.by_answer_size().values()
 _AGENTS = ("lint", "tests", "docs", "review", "deps", "triage")
-SHORT, MEDIUM, LONG = built_in_prompts.by_answer_size().values()
+_TURNS_PER_AGENT = 5
+_TIMEOUT_S = 120.0
 
 
-class Stage:
+class Demo:
+    """A server that is being recorded, with the steps that the demos' scripts have in common."""
+
     def __init__(self, server: Server) -> None:
         self.server = server
         self.service = server.service
+        self.request_log = server.service.bus.request_log
 
     def caption(self, text: str) -> None:
+        """Put a line of text in the replay's header, until the next caption."""
         self.service.publish_mark("caption", text)
 
     def send(
-        self, rows: list[WorkloadRow], cap: int, tenant: str = "local", kind: str = "default"
+        self,
+        rows: list[WorkloadRow],
+        max_tokens: int,
+        tenant: str = "local",
+        service_class: str = "default",
     ) -> list[int]:
-        jobs = [
+        """Submit prompts without waiting for their answers, and return the requests' ids."""
+        codec = self.service.catalog.find().codec
+        tasks = [
             Task(
-                tokens=self.service.catalog.find().codec.encode_chat(row.messages),
+                tokens=codec.encode_chat(row.messages),
                 prompt_summary=row.prompt_summary,
                 sampling=SamplingParams(seed=1),
-                max_tokens=cap,
-                caller=Caller(tenant=tenant, service_class=kind, origin="injected"),
+                max_tokens=max_tokens,
+                caller=Caller(tenant=tenant, service_class=service_class, origin="injected"),
             )
             for row in rows
         ]
-        return self.service.submit(jobs)
+        return self.service.submit(tasks)
 
-    def until(
+    def chat(self, agent: str, messages: list[Message], output_tokens: int) -> str:
+        """Run one turn of an agent's conversation, and return the answer."""
+        task = Task(
+            tokens=self.service.catalog.find().codec.encode_chat(messages),
+            prompt_summary=PromptSummary.from_messages(messages),
+            sampling=SamplingParams(seed=1, ignore_eos=True),
+            max_tokens=output_tokens,
+            caller=Caller(tenant=agent, origin="injected"),
+            conversation=ConversationHints(key=agent),
+        )
+        updates = queue.SimpleQueue[RequestUpdate]()
+        self.service.submit([task], lambda _, update: updates.put(update))
+        while True:
+            update = updates.get(timeout=_TIMEOUT_S)
+            if update.result is not None:
+                return update.text
+
+    def wait_until(
         self, condition: Callable[[], object], meanwhile: Callable[[], object] = lambda: None
     ) -> None:
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + _TIMEOUT_S
         while not condition():
             if time.monotonic() > deadline:
-                raise TimeoutError("The run did not go as its story says. Run the script again.")
+                raise TimeoutError("The run did not go as its captions say. Run the script again.")
             meanwhile()
             time.sleep(0.02)
 
     def finish(self, caption: str) -> None:
-        self.until(lambda: not self.service.in_flight)
+        """Wait for every request to end, and leave a last caption up for long enough to read."""
+        self.wait_until(lambda: not self.service.in_flight)
         self.caption(caption)
         time.sleep(3)
 
 
 @contextmanager
-def staged(path: Path, settings: Settings) -> Iterator[Stage]:
+def recording_to(path: Path, settings: Settings) -> Iterator[Demo]:
+    """Run a server that records to `path`, replacing any file there, until the block ends."""
     path.unlink(missing_ok=True)
     engine = EngineOptions(
         model=STARTER_MODELS[0], slots=settings.slots, kv_tokens=settings.kv_tokens
     )
-    with tempfile.TemporaryDirectory() as state:
+    with tempfile.TemporaryDirectory() as state_dir:
         server = Server(
-            ServerOptions(state_dir=Path(state), engine=engine, settings=settings, record=path)
+            ServerOptions(state_dir=Path(state_dir), engine=engine, settings=settings, record=path)
         )
         server.start()
-        stage = Stage(server)
+        demo = Demo(server)
         try:
-            stage.until(lambda: server.service.ready)
-            yield stage
+            demo.wait_until(lambda: server.service.ready)
+            yield demo
         finally:
             server.send(commands.Stop(0))
             server.stopped.wait()
 
 
-def blocked_fifo(path: Path) -> None:
-    with staged(path, Settings(policy="fifo", slots=1)) as stage:
-        stage.caption("One slot, under FIFO. Long jobs arrive, and short ones just behind them.")
-        rows = [*LONG[:4], *SHORT[:14]]
-        stage.service.publish_mark("burst", f"burst of {len(rows)} mixed")
-        stage.send(rows, 700)
+def record_blocked_fifo(path: Path) -> None:
+    """Show head-of-line blocking under FIFO, and a switch to boost that clears it."""
+    with recording_to(path, Settings(policy="fifo", slots=1)) as demo:
+        demo.caption("One slot, under FIFO. Long requests arrive, and short ones just behind them.")
+        rows = [*_LONG[:4], *_SHORT[:14]]
+        demo.service.publish_mark("burst", f"burst of {len(rows)} mixed")
+        demo.send(rows, 700)
         time.sleep(4)
-        stage.caption("Each short job needs a fraction of a second, and waits for every long one.")
+        demo.caption("Each short request needs under a second, and waits for every long one.")
         time.sleep(4)
-        stage.caption("Switch to boost: the long job is paused, and the short ones clear.")
-        stage.server.send(commands.SetPolicy("boost"))
-        stage.until(lambda: stage.service.in_flight <= 4)
-        stage.caption("The long jobs go on where they stopped. Nothing was lost.")
-        stage.finish("All done. In the Timeline view, s sets it beside FIFO.")
+        demo.caption("Switch to boost: the long request is preempted, and the short ones clear.")
+        demo.server.send(commands.SetPolicy("boost"))
+        demo.wait_until(lambda: demo.service.in_flight <= 4)
+        demo.caption("The long requests resume where they stopped. Nothing was lost.")
+        demo.finish("All done. In the Timeline view, s shows this run beside FIFO.")
 
 
-def starved_sejf(path: Path) -> None:
-    with staged(path, Settings(policy="sejf", slots=1, dial=2.0)) as stage:
-        request_log = stage.service.bus.request_log
-        upcoming = iter(SHORT * 100)
+def record_starved_sejf(path: Path) -> None:
+    """Show shortest-first starving a long request, and boost bounding such a request's wait."""
+    with recording_to(path, Settings(policy="sejf", slots=1, dial=2.0)) as demo:
+        short_prompts = cycle(_SHORT)
 
         def keep_busy() -> None:
-            if stage.service.in_flight < 4:
-                stage.send([next(upcoming)], 48, "chat")
+            if demo.service.in_flight < 4:
+                demo.send([next(short_prompts)], 48, "chat")
 
-        def traffic_for(seconds: float) -> None:
+        def keep_busy_for(seconds: float) -> None:
             end = time.monotonic() + seconds
-            stage.until(lambda: time.monotonic() > end, keep_busy)
+            demo.wait_until(lambda: time.monotonic() > end, keep_busy)
 
-        stage.caption("Shortest first. Three clients ask short questions back to back.")
-        traffic_for(3)
-        (long,) = stage.send(LONG[1:2], 300, "chat")
-        stage.caption(
-            f"Long job #{long} arrives. There is always a shorter one, so it never starts."
+        demo.caption("Shortest first. Three clients ask short questions back to back.")
+        keep_busy_for(3)
+        (first,) = demo.send([_LONG[1]], 300, "chat")
+        demo.caption(
+            f"Long request #{first} arrives. There is always a shorter one, so it starves."
         )
-        traffic_for(12)
-        stage.server.send(commands.SetPolicy("boost"))
-        stage.caption(f"Switch to boost: #{long} has waited past the window, so it runs at once.")
-        stage.until(lambda: long not in request_log.live, keep_busy)
-        traffic_for(1)
-        (long,) = stage.send(LONG[2:3], 300, "chat")
-        window_s = [e.window_s for e in stage.server.take_events() or () if isinstance(e, Sample)][
-            -1
-        ]
-        stage.caption(
-            f"Another, #{long}. The window is {window_s:.1f} s: nothing later can pass it."
+        keep_busy_for(12)
+        demo.server.send(commands.SetPolicy("boost"))
+        demo.caption(f"Switch to boost: #{first} has waited past the window, so it runs at once.")
+        demo.wait_until(lambda: first not in demo.request_log.live, keep_busy)
+        keep_busy_for(1)
+
+        (second,) = demo.send([_LONG[2]], 300, "chat")
+        samples = [event for event in demo.server.take_events() or () if isinstance(event, Sample)]
+        window_s = samples[-1].window_s
+        demo.caption(
+            f"Another, #{second}. Nothing that arrives {window_s:.1f} s later overtakes it."
         )
-        stage.until(lambda: long not in request_log.live, keep_busy)
-        stage.finish(f"#{long} started within the window, while the short jobs kept coming.")
+        demo.wait_until(lambda: second not in demo.request_log.live, keep_busy)
+        demo.finish(f"#{second} started within the window, while short requests kept coming.")
 
 
-def full_pool(path: Path) -> None:
-    with staged(path, Settings(slots=4, kv_tokens=512)) as stage:
-        stage.caption("Three tenants share a pool of only 512 tokens. The batch tenant fills it.")
-        stage.send(LONG[4:9], 220, "etl", "batch")
+def record_full_kv_cache(path: Path) -> None:
+    """Show three tenants sharing a KV cache that is too small for them, by preemption."""
+    with recording_to(path, Settings(slots=4, kv_tokens=512)) as demo:
+        demo.caption(
+            "Three tenants share a KV cache of only 512 tokens. The batch tenant fills it."
+        )
+        demo.send(_LONG[4:9], 220, "etl", "batch")
         time.sleep(4)
-        stage.caption("The pool is full, so answers are paused to host memory. Nobody fails.")
+        demo.caption("The KV cache is full, so requests are preempted to host memory. None fails.")
         time.sleep(2)
-        stage.caption("Interactive tenants arrive, and go first without shutting the batch out.")
-        for i in range(8):
-            stage.send([SHORT[20 + i]], 60, "ide", "interactive")
-            stage.send([MEDIUM[i]] * (i % 2), 150, "chat")
+        demo.caption("Interactive tenants arrive, and go first without shutting the batch out.")
+        for number in range(8):
+            demo.send([_SHORT[20 + number]], 60, "ide", "interactive")
+            if number % 2:
+                demo.send([_MEDIUM[number]], 150, "chat")
             time.sleep(1.5)
-        stage.finish("Every request completed. The People view shows each tenant's share.")
+        demo.finish("Every request completed. The People view shows each tenant's share.")
 
 
-def agents(path: Path) -> None:
-    with staged(path, Settings(slots=4, kv_tokens=2048)) as stage:
-        codec = stage.service.catalog.find().codec
-        request_log = stage.service.bus.request_log
+def record_agents(path: Path) -> None:
+    """Show the prefix cache serving six multi-turn agents, one of which rewrites its history."""
+    with recording_to(path, Settings(slots=4, kv_tokens=2048)) as demo:
         rows = SyntheticAgents(
-            len(_AGENTS), 5, system_tokens=500, task_tokens=300, result_tokens=80
+            len(_AGENTS), _TURNS_PER_AGENT, system_tokens=500, task_tokens=300, result_tokens=80
         ).rows(0)
 
-        def work(name: str, turns: list[WorkloadRow]) -> None:
+        def run_agent(index: int) -> None:
+            name = _AGENTS[index]
             messages: list[Message] = []
-            for number, row in enumerate(turns):
+            for turn in range(_TURNS_PER_AGENT):
+                row = rows[index * _TURNS_PER_AGENT + turn]
                 messages += row.messages
-                if name == _AGENTS[0] and number == 3:
-                    stage.caption(f"{name} rewrites an early message, and the miss says where.")
+                if index == 0 and turn == 3:
+                    demo.caption(
+                        f"{name} rewrites an early message, and the cache miss says where."
+                    )
                     messages[2] = {"role": "assistant", "content": "(summarized)"}
-                task = Task(
-                    tokens=codec.encode_chat(messages),
-                    prompt_summary=PromptSummary.from_messages(messages),
-                    sampling=SamplingParams(seed=1, ignore_eos=True),
-                    max_tokens=row.max_tokens,
-                    caller=Caller(tenant=name, origin="injected"),
-                    conversation=ConversationHints(key=name),
-                )
-                updates = queue.SimpleQueue[RequestUpdate]()
-                stage.service.submit([task], partial(_pass_on, updates))
-                while (update := updates.get(timeout=120)).result is None:
-                    pass
-                messages.append({"role": "assistant", "content": update.text})
+                answer = demo.chat(name, messages, row.max_tokens)
+                messages.append({"role": "assistant", "content": answer})
                 time.sleep(1)
 
-        stage.caption("Six agents share a system prompt, which is read once. See the Cache view.")
+        demo.caption(
+            "Six agents share a system prompt, which is computed once. See the Cache view."
+        )
         with ThreadPoolExecutor(len(_AGENTS)) as pool:
-            done = [pool.submit(work, n, rows[5 * i : 5 * i + 5]) for i, n in enumerate(_AGENTS)]
-            stage.until(lambda: request_log.totals["completed"] >= 8)
-            stage.caption("They outgrow the pool. What leaves goes to host memory, and comes back.")
-        for one in done:
-            one.result()
-        stage.finish("Each turn read only what was new, but for the one that was rewritten.")
+            agents = [pool.submit(run_agent, index) for index in range(len(_AGENTS))]
+            demo.wait_until(lambda: demo.request_log.totals["completed"] >= 8)
+            demo.caption("They outgrow the KV cache. Prefixes go to host memory, and are restored.")
+        for agent in agents:
+            agent.result()
+        demo.finish("Each turn computed only its new tokens, except the rewritten one.")
 
 
-def _pass_on(updates: queue.SimpleQueue[RequestUpdate], _: int, update: RequestUpdate) -> None:
-    updates.put(update)
+_RECORDERS = {
+    "blocked-fifo": record_blocked_fifo,
+    "starved-sejf": record_starved_sejf,
+    "full-pool": record_full_kv_cache,
+    "agents": record_agents,
+}
+
+
+def main(names: list[str]) -> None:
+    for path in recordings.bundled():
+        if not names or path.stem in names:
+            _RECORDERS[path.stem](path)
+            path.chmod(0o644)
 
 
 if __name__ == "__main__":
-    for story, target in zip(
-        (blocked_fifo, starved_sejf, full_pool, agents), recordings.bundled(), strict=True
-    ):
-        if target.stem in (sys.argv[1:] or [target.stem]):
-            story(target)
-            target.chmod(0o644)
+    main(sys.argv[1:])

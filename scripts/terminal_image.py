@@ -1,4 +1,7 @@
-"""Draws what tmux shows as a picture, for the README and for looking at the screen."""
+"""Renders what a tmux session shows as an image, for the README and for checking the console.
+
+Usage: python -m scripts.terminal_image OUTPUT.png SESSION [TMUX_SERVER]
+"""
 
 from __future__ import annotations
 
@@ -13,70 +16,100 @@ from rich.style import Style
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
-_WIDTH = 9
-_HEIGHT = 18
+Rgb = tuple[int, ...]
+
+# These sizes are in pixels.
+_CELL_WIDTH = 9
+_CELL_HEIGHT = 18
 _MARGIN = 8
-_COLOURS = [
-    *((30, 32, 40), (240, 113, 120), (140, 205, 120), (235, 195, 110)),
-    *((95, 135, 200), (200, 140, 225), (100, 200, 215), (215, 218, 225)),
-]
-_THEME = TerminalTheme((22, 24, 30), (215, 218, 225), _COLOURS)
-_SHADES = {"█": 1.0, "▓": 0.7, "▒": 0.5, "░": 0.35}
+_FONT_SIZE = 15
+
+_THEME = TerminalTheme(
+    background=(22, 24, 30),
+    foreground=(215, 218, 225),
+    normal=[
+        (30, 32, 40),  # black
+        (240, 113, 120),  # red
+        (140, 205, 120),  # green
+        (235, 195, 110),  # yellow
+        (95, 135, 200),  # blue
+        (200, 140, 225),  # magenta
+        (100, 200, 215),  # cyan
+        (215, 218, 225),  # white
+    ],
+)
+_DIM_OPACITY = 0.6
+# Block characters are drawn as rectangles, since the font's own leave gaps between cells.
+_BLOCK_OPACITIES = {"█": 1.0, "▓": 0.7, "▒": 0.5, "░": 0.35}
 
 
-@cache
-def _font(name: str) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(f"{name}.ttf", 15)
-
-
-def capture(session: str, server: str = "default") -> str:
+def capture_pane(session: str, server: str = "default") -> str:
+    """Return the text that a tmux session shows, with its ANSI colours."""
     command = ["tmux", "-L", server, "capture-pane", "-e", "-N", "-p", "-t", session]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def _blend(ink: tuple[int, ...], paper: tuple[int, ...], share: float) -> tuple[int, ...]:
-    return tuple(round(a * share + b * (1 - share)) for a, b in zip(ink, paper, strict=True))
-
-
-def draw(ansi: str) -> Image.Image:
+def render_image(ansi: str) -> Image.Image:
+    """Draw text with ANSI colours as a dark terminal would."""
     lines = Text.from_ansi(ansi.rstrip("\n")).split("\n", allow_blank=True)
-    size = (max(line.cell_len for line in lines) * _WIDTH, len(lines) * _HEIGHT)
-    image = Image.new(
-        "RGB", (size[0] + 2 * _MARGIN, size[1] + 2 * _MARGIN), _THEME.background_color
-    )
+    width = max(line.cell_len for line in lines) * _CELL_WIDTH + 2 * _MARGIN
+    height = len(lines) * _CELL_HEIGHT + 2 * _MARGIN
+    image = Image.new("RGB", (width, height), _THEME.background_color)
     pen = ImageDraw.Draw(image)
     console = Console()
     for row, line in enumerate(lines):
         x = _MARGIN
-        y = _MARGIN + row * _HEIGHT
-        for text, given, _ in line.render(console):
-            style = given or Style()
-            ink: tuple[int, ...] = (
-                style.color.get_truecolor(_THEME) if style.color else _THEME.foreground_color
-            )
-            paper: tuple[int, ...] = (
-                style.bgcolor.get_truecolor(_THEME, False)
-                if style.bgcolor
-                else _THEME.background_color
-            )
-            ink, paper = (paper, ink) if style.reverse else (ink, paper)
-            ink = _blend(ink, paper, 0.6 if style.dim else 1)
-            for char in text:
-                right = x + _WIDTH * cell_len(char)
-                pen.rectangle((x, y, max(x, right - 1), y + _HEIGHT - 1), paper)
-                if char in _SHADES:
-                    pen.rectangle(
-                        (x, y + 2, right - 1, y + _HEIGHT - 3), _blend(ink, paper, _SHADES[char])
-                    )
-                elif "▉" <= char <= "▏":
-                    eighths = 8 - (ord(char) - ord("█"))
-                    pen.rectangle((x, y + 2, x + _WIDTH * eighths // 8 - 1, y + _HEIGHT - 3), ink)
-                else:
-                    mono = "DejaVuSansMono-Bold" if style.bold else "DejaVuSansMono"
-                    pen.text((x, y), char, ink, _font("DejaVuSans" if "⠀" <= char <= "⣿" else mono))
-                x = right
+        y = _MARGIN + row * _CELL_HEIGHT
+        for segment in line.render(console):
+            for char in segment.text:
+                _draw_char(pen, char, segment.style or Style(), x, y)
+                x += _CELL_WIDTH * cell_len(char)
     return image
 
 
+def _draw_char(pen: ImageDraw.ImageDraw, char: str, style: Style, x: int, y: int) -> None:
+    foreground, background = _colours(style)
+    right = x + _CELL_WIDTH * cell_len(char) - 1
+    pen.rectangle((x, y, max(x, right), y + _CELL_HEIGHT - 1), background)
+    bar_top = y + 2
+    bar_bottom = y + _CELL_HEIGHT - 3
+    if char in _BLOCK_OPACITIES:
+        colour = _blend(foreground, background, _BLOCK_OPACITIES[char])
+        pen.rectangle((x, bar_top, right, bar_bottom), colour)
+    elif "▉" <= char <= "▏":  # Each of these is an eighth narrower than the one before.
+        eighths = 8 - (ord(char) - ord("█"))
+        pen.rectangle((x, bar_top, x + _CELL_WIDTH * eighths // 8 - 1, bar_bottom), foreground)
+    elif "\u2800" <= char <= "\u28ff":  # The monospaced font has no Braille, which plots use.
+        pen.text((x, y), char, foreground, _font("DejaVuSans"))
+    else:
+        font = _font("DejaVuSansMono-Bold" if style.bold else "DejaVuSansMono")
+        pen.text((x, y), char, foreground, font)
+
+
+@cache
+def _colours(style: Style) -> tuple[Rgb, Rgb]:
+    """Return a style's foreground and background, after reverse video and dimming."""
+    foreground: Rgb = _THEME.foreground_color
+    background: Rgb = _THEME.background_color
+    if style.color:
+        foreground = style.color.get_truecolor(_THEME)
+    if style.bgcolor:
+        background = style.bgcolor.get_truecolor(_THEME, foreground=False)
+    if style.reverse:
+        foreground, background = background, foreground
+    return _blend(foreground, background, _DIM_OPACITY if style.dim else 1), background
+
+
+def _blend(foreground: Rgb, background: Rgb, opacity: float) -> Rgb:
+    channels = zip(foreground, background, strict=True)
+    return tuple(round(front * opacity + back * (1 - opacity)) for front, back in channels)
+
+
+@cache
+def _font(name: str) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(f"{name}.ttf", _FONT_SIZE)
+
+
 if __name__ == "__main__":
-    draw(capture(*sys.argv[2:])).save(sys.argv[1])
+    output, *session_and_server = sys.argv[1:]
+    render_image(capture_pane(*session_and_server)).save(output)
