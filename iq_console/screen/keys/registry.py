@@ -211,7 +211,7 @@ ACTIONS = [
     ),
     Action(
         "p",
-        "what if",
+        "compare",
         [Key("p", "Show the next policy's what-if", view.compare_next_policy)],
         views=("timeline", "compare"),
         drop_order=3,

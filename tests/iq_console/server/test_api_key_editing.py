@@ -1,25 +1,32 @@
-"""A tenant's further keys, and how the commands edit the config."""
+"""Adding and revoking API keys: what a new key inherits, and what stays in the config file."""
 
+import os
+import re
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 from helpers import CHAT, LONG, SHORT, cli, http, live, raw_request, until
 
 from iq_console.config.config_file import hash_api_key, load_config
+from iq_console.server.api_key_editing import add_key
 
 
 @pytest.fixture
 def config(tmp_path):
+    """The path of a config file that does not exist yet."""
     return tmp_path / "team.toml"
 
 
 def key(config, tenant, *flags):
+    """Run `iq-console key`, and return the secret that it prints."""
     ran = cli("key", tenant, "--config", config, *flags)
     assert ran.status == 0, ran.err
     return ran.out.strip()
 
 
-def test_a_further_key_takes_over_its_tenants_settings_unless_flags_say_otherwise(config):
+def test_a_tenants_next_key_inherits_its_settings_unless_flags_say_otherwise(config):
     def newest(*flags):
         key(config, "intern", *flags)
         made = load_config(config).keys[-1]
@@ -34,7 +41,7 @@ def test_a_further_key_takes_over_its_tenants_settings_unless_flags_say_otherwis
     assert load_config(config).keys[-1].tokens_per_minute is None
 
 
-def test_keys_share_a_limit_that_they_have_alike_and_no_other(config, servers):
+def test_a_tenants_keys_share_a_limit_only_where_they_have_the_same_one(config, servers):
     def status(secret, body=SHORT):
         return http(server, "POST", CHAT, secret, json=body).status_code
 
@@ -71,13 +78,13 @@ def test_keys_that_were_written_with_different_settings_keep_a_limit_each(config
 def test_revoking_a_key_ends_its_requests_alone_and_says_how_many(config, servers, tmp_path):
     config.write_text('[server]\nstate_dir = "state"\n')
     laptop = key(config, "bob")
-    ui = key(config, "bob")
+    desktop = key(config, "bob")
     ann = key(config, "ann")
     options = {"config": load_config(config), "config_file": config}
     server = servers(slots=1, state_dir=tmp_path / "state", **options)
     with ExitStack() as connections:
-        sent = [connections.enter_context(raw_request(server, LONG, k)) for k in [laptop] * 7]
-        for secret in (ui, ann):
+        sent = [connections.enter_context(raw_request(server, LONG, laptop)) for _ in range(7)]
+        for secret in (desktop, ann):
             connections.enter_context(raw_request(server, LONG, secret))
         until(lambda: len(live(server)) == 9)
         id = options["config"].keys[0].id
@@ -100,12 +107,48 @@ def test_the_commands_leave_comments_and_other_tables_where_they_were(config):
     config.write_text(text)
     key(config, 'O"Brien é')
     assert config.read_text().startswith(text)
-    key(config, 'O"Brien é', "--revoke"), key(config, "a", "--revoke")
+    key(config, 'O"Brien é', "--revoke")
+    key(config, "a", "--revoke")
     assert config.read_text().strip() == text.replace(entry("a"), "").strip()
 
 
 def test_a_key_is_added_to_a_list_on_one_line(config):
     config.write_text(f'keys = [{{tenant = "a", sha256 = "{"a" * 64}"}}] # all\n[server]\n')
     key(config, "bob")
-    assert [one.tenant for one in load_config(config).keys] == ["a", "bob"]
+    assert [entry.tenant for entry in load_config(config).keys] == ["a", "bob"]
     assert "# all" in config.read_text()
+
+
+def test_revoking_leaves_the_rest_of_the_file_as_it_was(config):
+    entries = [f'{{tenant = "{n}", sha256 = "{c * 64}"}}' for n, c in ("aa", "bb", "ac")]
+    config.write_text(f"keys = [{', '.join(entries)}]\n")
+    assert cli("key", "a", "--revoke", "--id", "cc", "--config", config).status == 0
+    listed = cli("keys", "--config", config, "--json").json["keys"]
+    assert [entry["id"] for entry in listed] == ["aaaaaaaa", "bbbbbbbb"]
+    config.write_text("share_cache = true\n")
+    key(config, "ann")
+    key(config, "ann")
+    config.write_text(config.read_text() + "# Bob's laptop\n")
+    key(config, "bob", "--concurrency", 7)
+    assert "Revoked 2" in cli("key", "ann", "--revoke", "--config", config).err
+    left = tomllib.loads(config.read_text())
+    assert left["share_cache"] and len(left["keys"]) == 1 and "# Bob's laptop" in config.read_text()
+    assert re.search(r"bob .* 7", cli("keys", "--config", config).out)
+    assert "no such key" in cli("key", "ann", "--revoke", "--config", config).err
+
+
+def test_keys_made_at_once_are_all_kept(config):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: add_key(config, tenant=str(number)), range(16)))
+    assert len(load_config(config).keys) == 16
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_root_leaves_a_config_to_its_owner(config):
+    config.touch()
+    os.chown(config, 1234, 5678)
+    config.chmod(0o640)
+    for flags in ((), ("--revoke",)):
+        key(config, "ann", *flags)
+        stat = config.stat()
+        assert (stat.st_uid, stat.st_gid, stat.st_mode & 0o777) == (1234, 5678, 0o640)

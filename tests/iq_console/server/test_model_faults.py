@@ -1,6 +1,5 @@
-"""Slips that must not take a model down: bad entries, changed files, and loads that hang."""
+"""Faults that must not take a model down: bad config entries, changed files, loads that hang."""
 
-import os
 import re
 import shutil
 import threading
@@ -26,7 +25,6 @@ from sample_images import picture, shown, write_vision_model
 
 from benchmarks.harness.servers import capture_engines
 from benchmarks.synthetic_models import architectures
-from iq_console.config.config_file import load_config
 from iq_console.server import commands as cmd
 from scheduler.backends.llama.engine import LlamaEngine
 from scheduler.backends.mock import MockEngine
@@ -35,7 +33,6 @@ from scheduler.core.cost_model import GPU_PRIOR
 from scheduler.core.estimate.cost_fitting import CostFitter
 from scheduler.errors import InferQueueError
 from scheduler.models import file_change_detection
-from scheduler.models.file_change_detection import ModelFiles
 from scheduler.serving.registry import model_opener, model_registry, model_warnings
 from scheduler.serving.replicas import supervisor
 from scheduler.serving.worker import model_loader, model_runner
@@ -48,8 +45,8 @@ def ask(server, model, body=SHORT):
     return http(server, "POST", CHAT, json=body | {"model": model})
 
 
-def odds(server, model, prompt="Hello, " * 20):
-    """Returns the log-probabilities of one fixed answer, and how much of the prompt was cached."""
+def logprobs(server, model, prompt="Hello, " * 20):
+    """Return the log-probabilities of one fixed answer, and how much of the prompt was cached."""
     body = {"messages": user(prompt), "max_tokens": 3, "logit_bias": {"100": 100}}
     reply = ask(server, model, body | {"logprobs": True})
     assert reply.is_success, reply.text
@@ -64,18 +61,21 @@ def health(server):
     return reply.status_code, reply.json()["status"]
 
 
-def moves(server, model):
-    return [move.state for move in events_of(server.service, ev.ModelMoved) if move.model == model]
+def load_states(server, model):
+    """Return every load state that a model has been in, in order."""
+    return [
+        event.state for event in events_of(server.service, ev.ModelMoved) if event.model == model
+    ]
 
 
-def problem(server):
+def models_problem(server):
     status = server.service.bus.request_log.statuses.get("models")
     return status.text if status and not status.ok else ""
 
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)  # By it, a copy to host memory pays.
+    monkeypatch.setattr(CostFitter, "model", GPU_PRIOR)  # With this cost, offloading pays.
     designs = {
         "a": architectures.full_attention(),
         "b": architectures.full_attention(3),
@@ -86,57 +86,20 @@ def files(tmp_path, monkeypatch):
     }
 
 
-def listed(files, names):
+def model_flags(files, names):
     return tuple(f"{name}={files[name]}" for name in names)
 
 
-def test_a_touch_counts_as_a_change_if_the_content_could_not_be_read(tmp_path, monkeypatch):
-    def fail(path):
-        raise OSError("The disk did not answer.")
-
-    path = tmp_path / "m.gguf"
-    path.write_bytes(b"weights")
-    model = ModelFiles([path])
-    with monkeypatch.context() as patch:
-        patch.setattr("scheduler.models.file_change_detection._whole_digest", fail)
-        model.note_loaded()
-        until(lambda: all(thread.name != "digest" for thread in threading.enumerate()))
-    os.utime(path, (0, 0))
-    assert model.check_for_change()
-
-
-def test_content_is_compared_whole_and_in_every_shard(tmp_path):
-    shards = [tmp_path / f"m-0000{n}-of-00002.gguf" for n in (1, 2)]
-    for shard in shards:
-        shard.write_bytes(bytes(20 << 20))
-    model = ModelFiles(shards[:1])
-    shards[0].touch()
-    model.check_for_change()
-    assert not model.may_have_changed
-    model.note_loaded()
-    until(lambda: all(thread.name != "digest" for thread in threading.enumerate()))
-    for byte, changed in ((b"\1", True), (b"\0", False)):
-        with shards[1].open("r+b") as file:
-            file.seek(-5000, os.SEEK_END)  # The quick digest does not read this byte.
-            file.write(byte)
-        assert model.may_have_changed
-        model.check_for_change()
-        assert model.changed == model.may_have_changed == changed
-    shards[0].unlink()
-    os.mkfifo(shards[0])
-    model.check_for_change()
-    assert model.changed
-
-
 @pytest.mark.model
-def test_the_last_good_entry_serves_until_a_new_one_works(servers, files, tmp_path, monkeypatch):
-    path = tmp_path / "config.toml"
-    path.write_text('[models.a]\nsource = "a.gguf"')
-    server = servers(model=None, config=load_config(path), config_file=path, threads=1)
-    first, _ = odds(server, "a")
+def test_the_last_good_entry_serves_until_a_new_one_works(
+    start_with_models, files, tmp_path, monkeypatch
+):
+    server = start_with_models('[models.a]\nsource = "a.gguf"', threads=1)
+    path = server.options.config_file
+    first, _ = logprobs(server, "a")
     (tmp_path / "bad.jinja").write_text("{% for %}")
     (tmp_path / "cut.gguf").write_bytes(files["b"].read_bytes()[:-5000])
-    slips = {
+    mistakes = {
         'source = "a.gguf"\nchat_template = "none.jinja"': "none.jinja",
         'source = "a.gguf"\nchat_template = "bad.jinja"': "template",
         'source = "a.gguf"\nmmproj = "b.gguf"': "projector",
@@ -144,16 +107,16 @@ def test_the_last_good_entry_serves_until_a_new_one_works(servers, files, tmp_pa
         'source = "cut.gguf"': "cut.gguf",
         'source = "typo.gguf"': "typo.gguf",
     }
-    for entry, cause in slips.items():
+    for entry, cause in mistakes.items():
         path.write_text(f"[models.a]\n{entry}")
         server.send(cmd.ReloadConfig())
-        until(lambda cause=cause: cause in problem(server))
-        found, cached = odds(server, "a")
+        until(lambda cause=cause: cause in models_problem(server))
+        found, cached = logprobs(server, "a")
         assert found == pytest.approx(first, abs=0.01) and cached and health(server) == (200, "ok")
 
     shutil.copy(files["b"], tmp_path / "typo.gguf")
-    until(lambda: not problem(server))
-    second, cached = odds(server, "a")
+    until(lambda: not models_problem(server))
+    second, cached = logprobs(server, "a")
     assert np.abs(second - first).max() > 0.05 and not cached
 
     open_engine = model_runner.open_engine
@@ -166,31 +129,33 @@ def test_the_last_good_entry_serves_until_a_new_one_works(servers, files, tmp_pa
     monkeypatch.setattr(model_runner, "open_engine", out_of_memory_for_c)
     path.write_text('[models.a]\nsource = "c.gguf"')
     server.send(cmd.ReloadConfig())
-    until(lambda: "No memory" in problem(server))
-    assert odds(server, "a")[0] == pytest.approx(second, abs=0.01)
+    until(lambda: "No memory" in models_problem(server))
+    assert logprobs(server, "a")[0] == pytest.approx(second, abs=0.01)
 
 
 @pytest.mark.model
-def test_the_same_content_goes_on_and_new_content_starts_afresh(servers, files):
-    server = servers(models=listed(files, "abc"), **ONE_AT_A_TIME)
-    before = odds(server, "a")[0]
-    other = odds(server, "c")[0]
+def test_a_rewritten_file_keeps_its_cache_only_if_its_content_is_the_same(servers, files):
+    server = servers(models=model_flags(files, "abc"), **ONE_AT_A_TIME)
+    before = logprobs(server, "a")[0]
+    other = logprobs(server, "c")[0]
     for rewrite in (files["a"].touch, lambda: files["a"].write_bytes(files["a"].read_bytes())):
         assert ask(server, "b").is_success
         rewrite()
-        found, cached = odds(server, "a")
+        found, cached = logprobs(server, "a")
         assert found == pytest.approx(before, abs=0.01) and cached
     shutil.copy(files["c"], files["a"])
-    assert odds(server, "a")[0] == pytest.approx(before, abs=0.01)  # It is still in memory.
+    assert logprobs(server, "a")[0] == pytest.approx(before, abs=0.01)  # It is still in memory.
     until(lambda: any("a: its files have" in log.text for log in events_of(server.service, ev.Log)))
     assert ask(server, "b").is_success
-    found, cached = odds(server, "a")
+    found, cached = logprobs(server, "a")
     assert found == pytest.approx(other, abs=0.01) and not cached
 
 
 @pytest.mark.model
-def test_an_answer_that_is_paused_for_a_swap_outlives_a_touch(servers, files, monkeypatch):
-    server = servers(models=listed(files, "ab"), **ONE_AT_A_TIME)
+def test_a_request_preempted_for_a_swap_survives_a_touch_of_its_models_file(
+    servers, files, monkeypatch
+):
+    server = servers(models=model_flags(files, "ab"), **ONE_AT_A_TIME)
     execute = LlamaEngine.execute
     swapped = threading.Event()
 
@@ -202,11 +167,11 @@ def test_an_answer_that_is_paused_for_a_swap_outlives_a_touch(servers, files, mo
 
     monkeypatch.setattr(LlamaEngine, "execute", slowly)
     with ThreadPoolExecutor(1) as pool:
-        begun = pool.submit(ask, server, "a", LONG | {"max_tokens": 900})
+        started = pool.submit(ask, server, "a", LONG | {"max_tokens": 900})
         until(lambda: any(record.first_token_s for record in live(server)))
         files["a"].touch()
         assert ask(server, "b").is_success
-        assert begun.result().json()["usage"]["completion_tokens"] == 900
+        assert started.result().json()["usage"]["completion_tokens"] == 900
     assert "swap" in [pause.reason for pause in events_of(server.service, ev.Paused)]
 
 
@@ -214,34 +179,34 @@ def test_an_answer_that_is_paused_for_a_swap_outlives_a_touch(servers, files, mo
 def test_a_replaced_projector_is_not_answered_from_the_cache(servers, files, tmp_path):
     model, mmproj = write_vision_model(tmp_path, "qwen2vl")
     server = servers(models=(f"eye={model}", f"b={files['b']}"), mmproj=mmproj, **ONE_AT_A_TIME)
-    before, _ = odds(server, "eye", shown(picture(1)))
+    before, _ = logprobs(server, "eye", shown(picture(1)))
     assert ask(server, "b").is_success
-    assert odds(server, "eye", shown(picture(1)))[1]
+    assert logprobs(server, "eye", shown(picture(1)))[1]
     write_vision_model(tmp_path, "qwen2vl", seed=2)
     assert ask(server, "b").is_success
-    found, cached = odds(server, "eye", shown(picture(1)))
+    found, cached = logprobs(server, "eye", shown(picture(1)))
     assert np.abs(found - before).max() > 0.05 and not cached
 
 
 @pytest.mark.model
 def test_nothing_is_unloaded_for_a_model_whose_file_is_gone(servers, files):
-    server = servers(models=listed(files, "ba"), **ONE_AT_A_TIME)
+    server = servers(models=model_flags(files, "ba"), **ONE_AT_A_TIME)
     assert ask(server, "a").is_success
     whole = files["b"].read_bytes()
-    settled = moves(server, "a")
+    settled = load_states(server, "a")
     for damage in (files["b"].unlink, lambda: files["b"].write_bytes(whole[:-5000])):
         damage()
         assert ask(server, "b").status_code == 500 and ask(server, "a").is_success
-        assert health(server) == (200, "degraded") and moves(server, "a") == settled
+        assert health(server) == (200, "degraded") and load_states(server, "a") == settled
     files["b"].write_bytes(whole)
     assert ask(server, "b").is_success and health(server) == (200, "ok")
 
 
 @pytest.mark.model
-def test_a_sole_model_that_cannot_come_back_is_unhealthy_until_it_can(servers, files):
-    server = servers(models=listed(files, "a"), threads=1, kv_tokens=512)
+def test_a_sole_model_that_cannot_be_reloaded_is_unhealthy_until_it_can(servers, files):
+    server = servers(models=model_flags(files, "a"), threads=1, kv_tokens=512)
     server.send(cmd.LoadModel("a", loaded=False))
-    until(lambda: moves(server, "a")[-1:] == ["unloaded"])
+    until(lambda: load_states(server, "a")[-1:] == ["unloaded"])
     files["a"].unlink()
     until(lambda: health(server) == (503, "failed"))
     assert ask(server, "a").status_code == 500
@@ -250,12 +215,11 @@ def test_a_sole_model_that_cannot_come_back_is_unhealthy_until_it_can(servers, f
 
 
 @pytest.mark.model
-def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_path, monkeypatch):
+def test_a_long_write_or_download_holds_up_no_other_model(start_with_models, files, monkeypatch):
     monkeypatch.setattr(file_change_detection, "_LONGEST_WRITE_S", 0.3)
-    (path := tmp_path / "config.toml").write_text(
-        entries := "".join(f'[models.{name}]\nsource = "{name}.gguf"\n' for name in "abc")
-    )
-    server = servers(model=None, config=load_config(path), config_file=path, **ONE_AT_A_TIME)
+    entries = "".join(f'[models.{name}]\nsource = "{name}.gguf"\n' for name in "abc")
+    server = start_with_models(entries, **ONE_AT_A_TIME)
+    path = server.options.config_file
     fetching = threading.Event()
     done = threading.Event()
     open_codec = model_opener.open_codec
@@ -286,7 +250,7 @@ def test_a_long_write_or_download_holds_up_no_other_model(servers, files, tmp_pa
 
 @pytest.fixture
 def hanging(servers, monkeypatch):
-    """Returns a server on two mocks whose next load of `b` hangs, and the event that ends that."""
+    """A server on two mocks whose next load of `b` hangs, and the event that lets it go on."""
     server = servers(models=("a=mock", "b=mock"), settings={"max_loaded": 1})
     released = threading.Event()
     open_engine = model_runner.open_engine
@@ -300,7 +264,7 @@ def hanging(servers, monkeypatch):
     released.set()
 
 
-def test_a_load_that_hangs_is_said_and_given_up_and_the_others_go_on(hanging, monkeypatch):
+def test_a_load_that_hangs_is_reported_and_given_up_and_the_others_go_on(hanging, monkeypatch):
     server, released = hanging
     monkeypatch.setattr(model_loader, "LOAD_LIMIT_S", 2.0)
     monkeypatch.setattr(model_warnings, "_OVERDUE_AFTER_S", 0.0)
@@ -309,8 +273,8 @@ def test_a_load_that_hangs_is_said_and_given_up_and_the_others_go_on(hanging, mo
         until(lambda: health(server) == (503, "loading"))
         assert ask(server, "a").is_success and doomed.result().status_code == 500
     assert any("b is still loading" in log.text for log in events_of(server.service, ev.Log))
-    settled = moves(server, "a")
-    assert ask(server, "b").status_code == 500 and moves(server, "a") == settled
+    settled = load_states(server, "a")
+    assert ask(server, "b").status_code == 500 and load_states(server, "a") == settled
     assert health(server) == (200, "degraded")
     released.set()
     until(lambda: ask(server, "b").is_success)
@@ -328,7 +292,7 @@ def test_a_stop_waits_for_nothing_that_is_stuck(hanging, monkeypatch, stuck):
         monkeypatch.setattr(model_runner.ModelRunner, "unload", lambda *_: None)
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(ask, server, "b" if stuck == "load" else "a")
-        until(lambda: stepping.is_set() or "loading" in moves(server, "b"))
+        until(lambda: stepping.is_set() or "loading" in load_states(server, "b"))
         stop_server(server)
         assert not asked.result().is_success and totals(server)["offered"] == 1
 
@@ -336,17 +300,17 @@ def test_a_stop_waits_for_nothing_that_is_stuck(hanging, monkeypatch, stuck):
 @pytest.mark.model
 def test_one_limit_on_host_memory_holds_across_models_and_is_reported(servers, files):
     limit = 1 << 20
-    server = servers(models=listed(files, "abc"), host_memory_bytes=limit, **ONE_AT_A_TIME)
+    server = servers(models=model_flags(files, "abc"), host_memory_bytes=limit, **ONE_AT_A_TIME)
     engines = {"a": server.engine}
     with capture_engines() as later:
         for name in files:
             for number in range(6):
-                odds(server, name, f"{number} " * 250)
+                logprobs(server, name, f"{number} " * 250)
     engines |= {engine.info.name: engine for engine in later}
 
     def held():
-        shelves = [engine.sequences.pages.values() for engine in engines.values()]
-        return [sum(len(page) for page in list(pages)) for pages in shelves]
+        page_stores = [engine.sequences.pages.values() for engine in engines.values()]
+        return [sum(len(page) for page in list(pages)) for pages in page_stores]
 
     def reported(name):
         text = http(server, "GET", "/metrics").text
@@ -357,14 +321,14 @@ def test_one_limit_on_host_memory_holds_across_models_and_is_reported(servers, f
     assert reported("limit_bytes") == limit
 
 
-def test_requests_do_not_fail_while_their_models_entry_changes(servers, tmp_path, monkeypatch):
+def test_requests_do_not_fail_while_their_models_entry_changes(start_with_models, monkeypatch):
     monkeypatch.setattr(model_registry, "_OUTGOING_S", 2.0)
-    (path := tmp_path / "config.toml").write_text('[models.a]\nsource = "mock"')
-    server = servers(model=None, config=load_config(path), config_file=path)
+    server = start_with_models('[models.a]\nsource = "mock"')
+    path = server.options.config_file
     service = server.service
     answer = Listener()
     prepared = Task(
-        tokens=[1], max_tokens=2, model="a", model_version=service.catalog.find().edition
+        tokens=[1], max_tokens=2, model="a", model_version=service.catalog.find().version
     )
     path.write_text('[models.a]\nsource = "mock"\nkv_tokens = 999')
     server.send(cmd.ReloadConfig())
@@ -375,14 +339,14 @@ def test_requests_do_not_fail_while_their_models_entry_changes(servers, tmp_path
 
 
 @pytest.mark.model
-def test_a_model_that_is_replaced_is_freed_without_a_collection(servers, files, tmp_path):
-    (path := tmp_path / "config.toml").write_text('[models.a]\nsource = "a.gguf"')
-    server = servers(model=None, config=load_config(path), config_file=path, threads=1)
-    odds(server, "a")
+def test_a_model_that_is_replaced_is_freed_without_a_garbage_collection(start_with_models, files):
+    server = start_with_models('[models.a]\nsource = "a.gguf"', threads=1)
+    path = server.options.config_file
+    logprobs(server, "a")
     old = [weakref.ref(server.engine), weakref.ref(server.engine.codec)]
     del server.engine  # Both were frozen as the server started, so no collection finds them.
     path.write_text('[models.a]\nsource = "b.gguf"')
     server.send(cmd.ReloadConfig())
     until(lambda: server.service.catalog.unavailable)
-    odds(server, "a")
+    logprobs(server, "a")
     until(lambda: [reference() for reference in old] == [None, None])

@@ -1,4 +1,4 @@
-"""Real processes on real terminals: the SSH link, attach, stop and signals."""
+"""The server as a real process: a stalled or dropped terminal, attach, stop and signals."""
 
 import fcntl
 import os
@@ -17,19 +17,20 @@ import httpx
 import pytest
 from helpers import COMMAND, FORMATS, cli, free_port, is_ready, until, user
 
-from iq_console.server.control_socket import SocketLink, lock_holder
-
-pytestmark = pytest.mark.terminal
+from iq_console.server.control_socket import SocketLink
+from iq_console.server.state_lock import lock_holder
 
 
 class Terminal:
-    """With `controlling`, closing it sends SIGHUP."""
+    """A process on a pseudo-terminal. If that is its `controlling` one, closing it sends SIGHUP."""
 
     def __init__(self, words, controlling=True, env=None):
         self.master, slave = pty.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 40, 140, 0, 0))
+        if controlling:
+            words = ["setsid", "--ctty", *words]
         self.process = subprocess.Popen(
-            [*["setsid", "--ctty"] * controlling, *map(str, words)],
+            list(map(str, words)),
             stdin=slave,
             stdout=slave,
             stderr=slave,
@@ -41,6 +42,8 @@ class Terminal:
         self.output = b""
 
     def see(self, text):
+        """Wait until the process has written some text since the last keys were typed."""
+
         def arrived():
             try:
                 self.output += os.read(self.master, 1 << 16)
@@ -54,7 +57,7 @@ class Terminal:
         self.output = b""
         os.write(self.master, keys.encode())
 
-    def ends(self):
+    def exit_status(self):
         until(lambda: self.see("") or self.process.poll() is not None)
         return self.process.returncode
 
@@ -68,7 +71,9 @@ def is_running(pid):
     return state[:1] not in (b"", b"Z")
 
 
-class Box:
+class Machine:
+    """A state directory and a port, and the processes that a test starts on them."""
+
     def __init__(self, state_dir):
         self.state_dir = state_dir
         self.port = free_port()
@@ -112,134 +117,136 @@ class Box:
         return int(lock_holder(self.state_dir).split()[1].rstrip(","))
 
     def report(self):
-        return cli(
-            "report", max((self.state_dir / "recordings").iterdir(), key=os.path.getmtime), "--json"
-        ).json
+        newest = max((self.state_dir / "recordings").iterdir(), key=os.path.getmtime)
+        return cli("report", newest, "--json").json
 
 
 @pytest.fixture
-def box(tmp_path):
-    box = Box(tmp_path / ("a-long-name-" * 9))  # too long for a socket's path
-    yield box
-    if lock_holder(box.state_dir):
-        os.kill(box.pid, signal.SIGKILL)
-    for process in box.processes:
+def machine(tmp_path):
+    machine = Machine(tmp_path / ("a-long-name-" * 9))  # This is too long for a socket's path.
+    yield machine
+    if lock_holder(machine.state_dir):
+        os.kill(machine.pid, signal.SIGKILL)
+    for process in machine.processes:
         process.kill()
         process.wait()
 
 
-def test_a_stalled_terminal_holds_up_neither_serving_nor_a_stop(box):
-    terminal = box.terminal(*box.flags)
+@pytest.mark.terminal
+def test_a_stalled_terminal_holds_up_neither_serving_nor_a_stop(machine):
+    terminal = machine.terminal(*machine.flags)
     terminal.see("sends a burst")
-    with open(f"/proc/{box.pid}/fd/0") as slave:  # noqa: PTH123
+    with open(f"/proc/{machine.pid}/fd/0") as slave:  # noqa: PTH123
         termios.tcflow(slave, termios.TCOOFF)
-    terminal.type("b" + "\t" * 200)  # far more frames than Textual's writer will queue
-    assert [box.ask(40) for _ in range(3)] == [200] * 3
-    assert cli("stop", "--state-dir", box.state_dir, "--drain", 0).status == 0
-    assert terminal.process.wait(60) == 0 and box.report()["total"]["completed"] >= 3
+    terminal.type("b" + "\t" * 200)  # This is far more frames than Textual's writer will queue.
+    assert [machine.ask(40) for _ in range(3)] == [200] * 3
+    assert cli("stop", "--state-dir", machine.state_dir, "--drain", 0).status == 0
+    assert terminal.process.wait(60) == 0 and machine.report()["total"]["completed"] >= 3
 
 
+@pytest.mark.terminal
 @pytest.mark.parametrize("sighup", [True, False])
-def test_serving_outlives_a_dropped_terminal_and_the_operator_comes_back(box, sighup):
-    terminal = box.terminal(*box.flags, controlling=sighup)
+def test_serving_outlives_a_dropped_terminal_and_the_operator_comes_back(machine, sighup):
+    terminal = machine.terminal(*machine.flags, controlling=sighup)
     terminal.see("sends a burst")
     os.close(terminal.master)
-    until(lambda: os.readlink(f"/proc/{box.pid}/fd/1") == os.devnull)  # noqa: PTH115
-    until(lambda: len(children_of(box.pid)) == 1)  # the screen has gone, with its what-if process
-    assert box.ask() == 200
-    viewers = [box.terminal("attach", "--state-dir", box.state_dir) for _ in range(2)]
+    until(lambda: os.readlink(f"/proc/{machine.pid}/fd/1") == os.devnull)  # noqa: PTH115
+    # The console has closed once its what-if process has gone, leaving only the predictor.
+    until(lambda: len(children_of(machine.pid)) == 1)
+    assert machine.ask() == 200
+    viewers = [machine.terminal("attach", "--state-dir", machine.state_dir) for _ in range(2)]
     for viewer in viewers:
         viewer.see("1 done")
     viewers[0].type("2")
     viewers[1].see("sejf")
     viewers[0].type("q")
-    assert viewers[0].ends() == 0 and box.ask() == 200
-    assert cli("stop", "--state-dir", box.state_dir).status == 0
+    assert viewers[0].exit_status() == 0 and machine.ask() == 200
+    assert cli("stop", "--state-dir", machine.state_dir).status == 0
     viewers[1].see("The server has stopped")
     assert terminal.process.wait(60) == 0
 
 
-def test_without_an_api_it_finishes_its_work_after_a_hangup_and_ends(box, tmp_path):
+@pytest.mark.terminal
+def test_without_an_api_it_finishes_its_work_after_a_hangup_and_ends(machine, tmp_path):
     (tmp_path / "w.csv").write_text("prompt_tokens,output_tokens\n5,200\n")
-    terminal = box.terminal(*box.flags, "--no-api", "--workload", tmp_path / "w.csv")
+    terminal = machine.terminal(*machine.flags, "--no-api", "--workload", tmp_path / "w.csv")
     terminal.see("Running 1/128")
     os.close(terminal.master)
-    assert terminal.process.wait(60) == 0 and box.report()["total"]["completed"] == 1
+    assert terminal.process.wait(60) == 0 and machine.report()["total"]["completed"] == 1
 
 
-def test_detaching_gives_the_shell_back(box):
-    terminal = box.terminal(*box.flags, env={"NO_COLOR": "1"})
+@pytest.mark.terminal
+def test_detaching_gives_the_shell_back(machine):
+    terminal = machine.terminal(*machine.flags, env={"NO_COLOR": "1"})
     terminal.see("sends a burst")
     assert not re.search(rb"\x1b\[(\d+;)*3[0-8](;\d+)*m", terminal.output)
     terminal.type("q")
     terminal.see("Detach")
     terminal.type("d")
     terminal.see("iq-console attach")
-    assert terminal.ends() == 0 and box.ask() == 200
-    assert stat.S_IMODE((box.state_dir / "control.sock").stat().st_mode) == 0o600
+    assert terminal.exit_status() == 0 and machine.ask() == 200
+    assert stat.S_IMODE((machine.state_dir / "control.sock").stat().st_mode) == 0o600
 
 
-def test_sigterm_drains_and_a_second_start_says_what_is_there(box, tmp_path, postgres):
+@pytest.mark.slow
+def test_sigterm_drains_and_a_second_server_names_the_first(machine, tmp_path, postgres):
     url = postgres.new_database()
-    process = box.serve("--db", url)
-    assert (
-        "attach --state-dir" in (err := cli("serve", *box.flags).err)
-        and f"pid {process.pid}" in err
-    )
-    assert (
-        "already serving on port" in cli("serve", *box.flags, "--state-dir", tmp_path / "other").err
-    )
+    process = machine.serve("--db", url)
+    same_state_dir = cli("serve", *machine.flags)
+    assert "attach --state-dir" in same_state_dir.err and f"pid {process.pid}" in same_state_dir.err
+    same_port = cli("serve", *machine.flags, "--state-dir", tmp_path / "other")
+    assert "already serving on port" in same_port.err
     statuses = []
-    link = SocketLink(box.state_dir)
-    asking = threading.Thread(target=lambda: statuses.append(box.ask(100)))
+    link = SocketLink(machine.state_dir)
+    asking = threading.Thread(target=lambda: statuses.append(machine.ask(100)))
     asking.start()
     until(lambda: any(hasattr(event, "prompt_tokens") for event in link.take_events()))
     process.terminate()
     asking.join()
     assert (process.wait(60), statuses) == (0, [200])
-    assert box.report() == cli("report", "--db", url, "--json").json
+    assert machine.report() == cli("report", "--db", url, "--json").json
 
 
-def test_after_sigkill_the_recording_holds_what_had_finished_and_the_next_start_is_clean(box):
+@pytest.mark.slow
+def test_after_sigkill_the_recording_holds_what_had_finished_and_the_next_start_is_clean(machine):
     def outcomes():
-        total = box.report()["total"]
+        total = machine.report()["total"]
         return total["completed"], total["unfinished"]
 
     for count in (2, 5, 11):
-        process = box.serve()
+        process = machine.serve()
         (predictor,) = until(lambda process=process: children_of(process.pid))
         with ThreadPoolExecutor(2) as pool:
-            cut_off = [pool.submit(box.ask, 4000) for _ in range(2)]
-            assert [box.ask() for _ in range(count)] == [200] * count
+            cut_off = [pool.submit(machine.ask, 4000) for _ in range(2)]
+            assert [machine.ask() for _ in range(count)] == [200] * count
             until(lambda count=count: outcomes() == (count, 2))
             process.kill()
             assert all(isinstance(asked.exception(), httpx.HTTPError) for asked in cut_off)
         process.wait()
         assert outcomes() == (count, 2)
-        assert "No InferQueue is running" in cli("stop", "--state-dir", box.state_dir).err
+        assert "No InferQueue is running" in cli("stop", "--state-dir", machine.state_dir).err
         until(lambda pid=predictor: not is_running(pid))
 
 
+@pytest.mark.slow
 def test_without_a_terminal_the_console_says_so():
     ran = subprocess.run(
         [*COMMAND, "--model", "mock"], stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
-    assert (
-        ran.returncode == 1
-        and "needs a terminal" in ran.stderr
-        and "iq-console serve" in ran.stderr
-    )
+    assert ran.returncode == 1
+    assert "needs a terminal" in ran.stderr and "iq-console serve" in ran.stderr
 
 
-def test_replay_loads_no_model_and_no_torch(box):
+@pytest.mark.terminal
+def test_replay_loads_no_model_and_no_torch(machine):
     heavy = ("torch", "transformers", "llama_cpp", "huggingface_hub", "psycopg", "scipy", "uvicorn")
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({heavy})); from iq_console.__main__ "
         "import main; main()"
     )
     terminal = Terminal([sys.executable, "-c", script, "replay", FORMATS / "recording-1.jsonl"])
-    box.processes.append(terminal.process)
+    machine.processes.append(terminal.process)
     terminal.see("REPLAY")
     terminal.see("4 done")
     terminal.type("q")
-    assert terminal.ends() == 0
+    assert terminal.exit_status() == 0

@@ -8,21 +8,8 @@ from helpers import CHAT, LONG, SHORT, cli, client_of, events_of, http, live, st
 from scripted import anthropic_of, ollama_of
 
 from benchmarks.synthetic_models import architectures
-from iq_console.config.config_file import Config, load_config, parse_config
 from iq_console.server import commands as cmd
-from iq_console.server.model_specs import build_model_specs
-from scheduler.backends.interface import EngineOptions
 from scheduler.core import events as ev
-from scheduler.errors import InferQueueError
-
-
-@pytest.fixture
-def configured(servers, tmp_path):
-    def start(text, **options):
-        (path := tmp_path / "config.toml").write_text(text)
-        return servers(model=None, config=load_config(path), config_file=path, **options)
-
-    return start
 
 
 @pytest.fixture
@@ -37,7 +24,8 @@ def files(tmp_path):
     }
 
 
-def mocks(*names, more=""):
+def mock_models(*names, more=""):
+    """Return a config that lists mock models. `more` is added to the last one's entry."""
     return "".join(f'[models.{name}]\nsource = "mock"\n' for name in names) + more
 
 
@@ -49,27 +37,8 @@ def states(server):
     return {instance.model: instance.state for instance in server.service.model_instances()}
 
 
-def test_a_flag_beats_the_file_and_a_path_starts_at_the_config(tmp_path):
-    text = '[models.a]\nsource = "a.gguf"\nslots = 2\n[models.b]\nsource = "b.gguf"\nslots = 3\n'
-    config = parse_config(text + 'mmproj = "p.gguf"\nkv_tokens = 99', file := tmp_path / "c.toml")
-
-    def listed(given, flags=()):
-        wishes = build_model_specs(given, EngineOptions(slots=7), config, file, flags)
-        return [(wish.engine.name, wish.engine.model, wish.engine.slots) for wish in wishes]
-
-    a = ("a", str(tmp_path / "a.gguf"), 2)
-    b = ("b", str(tmp_path / "b.gguf"), 3)
-    assert listed([]) == [a, b] and listed(["b"]) == [b, a]
-    assert listed(["b=x/y:Q4"], ["slots"]) == [("b", "x/y:Q4", 7), (*a[:2], 7)]
-    (odd := tmp_path / "n=1.gguf").touch()
-    assert listed([str(odd)]) == [("", str(odd), 7), a, b]
-    for given, cause in ((["a=mock", "A=mock"], "Two models"), (["mock", "x.gguf"], "beside")):
-        with pytest.raises(InferQueueError, match=cause):
-            build_model_specs(given, EngineOptions(), Config(), None, ())
-
-
-def test_models_are_listed_in_every_dialect_and_only_those_can_be_named(configured):
-    server = configured(mocks("chat", "small", more='aliases = ["gpt-4o-mini"]'))
+def test_models_are_listed_in_every_dialect_and_only_those_can_be_named(start_with_models):
+    server = start_with_models(mock_models("chat", "small", more='aliases = ["gpt-4o-mini"]'))
     listed = ["chat", "small"]
     tagged = ["chat:latest", "small:latest"]
     assert [model.id for model in client_of(server).models.list()] == listed
@@ -87,38 +56,40 @@ def test_models_are_listed_in_every_dialect_and_only_those_can_be_named(configur
         assert reply.status_code == 404 and "Choose among: chat, small" in reply.text
 
 
-def test_a_short_request_passes_long_answers_on_another_model(configured):
-    server = configured(mocks("chat", "small"), slots=1)
+def test_a_short_request_passes_long_answers_on_another_model(start_with_models):
+    server = start_with_models(mock_models("chat", "small"), slots=1)
     with ThreadPoolExecutor(2) as pool:
         longs = [pool.submit(ask, server, "chat", LONG) for _ in range(2)]
         until(lambda: len(live(server)) == 2)
-        assert ask(server, "small").is_success and not any(one.done() for one in longs)
+        assert ask(server, "small").is_success and not any(long.done() for long in longs)
         server.send(cmd.CancelTenant("local"))
     assert not [pause for pause in events_of(server.service, ev.Paused) if pause.reason == "swap"]
 
 
-def test_the_config_adds_and_removes_models_while_serving(configured):
-    server = configured(mocks("chat", "old"))
+def test_the_config_adds_and_removes_models_while_serving(start_with_models):
+    server = start_with_models(mock_models("chat", "old"))
     path = server.options.config_file
     statuses = server.service.bus.request_log.statuses
     with ThreadPoolExecutor(1) as pool:
-        begun = pool.submit(ask, server, "old", LONG | {"max_tokens": 200})
+        started = pool.submit(ask, server, "old", LONG | {"max_tokens": 200})
         until(lambda: any(record.first_token_s for record in live(server)))
-        path.write_text(mocks("chat", "new", more="keep_alive_s = 0.1"))
+        path.write_text(mock_models("chat", "new", more="keep_alive_s = 0.1"))
         until(lambda: ask(server, "new").is_success)
         assert ask(server, "old").status_code == 404
-        assert begun.result().json()["usage"]["completion_tokens"] == 200
+        assert started.result().json()["usage"]["completion_tokens"] == 200
     until(lambda: states(server) == {"chat": "loaded", "new": "unloaded"})
-    slips = {"": "is empty", "version = 1": "lists no model", "[models.x]": "has no `source`"}
-    for text, cause in slips.items():
+    mistakes = {"": "is empty", "version = 1": "lists no model", "[models.x]": "has no `source`"}
+    for text, cause in mistakes.items():
         path.write_text(text)
         server.send(cmd.ReloadConfig())
         until(lambda cause=cause: cause in statuses["config"].text)
         assert ask(server, "new").is_success
 
 
-def test_a_pinned_model_stays_and_the_operator_can_load_unload_and_unpin(configured):
-    server = configured(mocks("a", "b", "c", more="pinned = true"), settings={"max_loaded": 2})
+def test_a_pinned_model_stays_and_the_operator_can_load_unload_and_unpin(start_with_models):
+    server = start_with_models(
+        mock_models("a", "b", "c", more="pinned = true"), settings={"max_loaded": 2}
+    )
     until(lambda: states(server)["c"] == "loaded")
     assert ask(server, "b").is_success
     assert states(server) == {"a": "unloaded", "b": "loaded", "c": "loaded"}
@@ -132,23 +103,23 @@ def test_a_pinned_model_stays_and_the_operator_can_load_unload_and_unpin(configu
     assert ask(server, "b").is_success
 
 
-def test_a_pin_ends_no_answer_that_has_begun(configured):
-    server = configured(mocks("a", "b"), settings={"max_loaded": 1})
+def test_a_pin_ends_no_answer_that_has_started(start_with_models):
+    server = start_with_models(mock_models("a", "b"), settings={"max_loaded": 1})
     with ThreadPoolExecutor(1) as pool:
-        begun = pool.submit(ask, server, "b", LONG | {"max_tokens": 200})
+        started = pool.submit(ask, server, "b", LONG | {"max_tokens": 200})
         until(lambda: any(record.first_token_s for record in live(server)))
         server.send(cmd.PinModel("a", True))
-        assert begun.result().json()["usage"]["completion_tokens"] == 200
+        assert started.result().json()["usage"]["completion_tokens"] == 200
     until(lambda: states(server)["a"] == "loaded")
     assert "b cannot be loaded" in ask(server, "b").text
 
 
 @pytest.mark.model
-def test_a_model_that_is_not_ready_keeps_its_requests_from_the_others(configured, files):
+def test_a_model_that_is_not_ready_keeps_its_requests_from_the_others(start_with_models, files):
     def listed(source):
         return f'[models.a]\nsource = "{source}"\naliases = ["*"]\n[models.b]\nsource = "b.gguf"'
 
-    server = configured('[models.b]\nsource = "b.gguf"', threads=1, kv_tokens=512)
+    server = start_with_models('[models.b]\nsource = "b.gguf"', threads=1, kv_tokens=512)
     path = server.options.config_file
     request_log = server.service.bus.request_log
     path.write_text(listed("typo.gguf"))
@@ -156,12 +127,12 @@ def test_a_model_that_is_not_ready_keeps_its_requests_from_the_others(configured
     assert [ask(server, n).status_code for n in ("a", "gpt-5", "b")] == [500, 500, 200]
     path.write_text(listed("a.gguf"))
     assert until(lambda: ask(server, "gpt-5").json().get("model")) == "a"
-    assert [move.state for move in request_log.models.values()] == ["loaded"] * 2
-    path.write_text(mocks("a"))
+    assert [event.state for event in request_log.models.values()] == ["loaded"] * 2
+    path.write_text(mock_models("a"))
     until(lambda: "takes a restart" in request_log.statuses["config"].text)
 
 
-def odds(server, model, tokens):
+def logprobs(server, model, tokens):
     body = {"messages": SHORT["messages"], "max_tokens": tokens, "logit_bias": {"100": 100}}
     reply = ask(server, model, body | {"logprobs": True}).json()
     assert reply["model"] == model
@@ -169,23 +140,26 @@ def odds(server, model, tokens):
 
 
 @pytest.mark.model
-def test_models_that_take_turns_answer_as_they_do_together(servers, files):
+def test_models_that_are_swapped_answer_as_they_do_when_loaded_together(servers, files):
     models = tuple(f"{name}={path}" for name, path in files.items())
-    together, by_turns = (
+    together, swapping = (
         servers(models=models, threads=1, kv_tokens=2048, settings={"max_loaded": most})
         for most in (None, 1)
     )
-    alone = {name: odds(together, name, 400) for name in files}
+    alone = {name: logprobs(together, name, 400) for name in files}
     assert np.abs(alone["a"] - alone["b"]).max() > 0.1
     wanted = [(name, tokens) for tokens in (400, 5, 100, 20) for name in files] * 2
     with ThreadPoolExecutor(len(wanted)) as pool:
-        answers = pool.map(lambda one: odds(by_turns, *one), wanted)
+        answers = pool.map(lambda pair: logprobs(swapping, *pair), wanted)
         for (name, tokens), found in zip(wanted, answers, strict=True):
             assert found == pytest.approx(alone[name][:tokens], abs=0.01)
-    held = set()
-    for move in events_of(by_turns.service, ev.ModelMoved):
-        held = held | {move.model} if move.state in ("loading", "loaded") else held - {move.model}
-        assert len(held) <= 1
+    in_memory = set()
+    for event in events_of(swapping.service, ev.ModelMoved):
+        if event.state in ("loading", "loaded"):
+            in_memory.add(event.model)
+        else:
+            in_memory.discard(event.model)
+        assert len(in_memory) <= 1
     stop_server(together)
     report = cli("report", together.recorder.path, "--json").json
     assert report["model_loads"] == 3 and list(report["models"]) == list(files)

@@ -12,15 +12,15 @@ from helpers import CHAT, SHORT, cli, free_port, health_at, until
 NEVER_LOADS = """
 import threading
 from iq_console.__main__ import main
-from scheduler.serving import berth
-berth.open_engine = lambda *_: threading.Event().wait()
+from scheduler.serving.worker import model_runner
+model_runner.open_engine = lambda *_: threading.Event().wait()
 main()
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["stop", signal.SIGINT, signal.SIGTERM])
-def test_while_it_loads(tmp_path, way):
+@pytest.mark.parametrize("stop_by", ["stop", signal.SIGINT, signal.SIGTERM])
+def test_a_loading_server_answers_503_holds_its_port_and_can_be_stopped(tmp_path, stop_by):
     port = free_port()
     flags = ["--model", "mock", "--port", str(port)]
     command = [sys.executable, "-c", NEVER_LOADS, "serve", *flags, "--state-dir", tmp_path / "a"]
@@ -32,11 +32,11 @@ def test_while_it_loads(tmp_path, way):
             assert (early.status_code, "retry-after" in early.headers) == (503, True)
             second = subprocess.run([*command[:-1], tmp_path / "b"], capture_output=True, text=True)
             assert second.returncode == 1 and "already serving on port" in second.stderr
-            if way == "stop":
+            if stop_by == "stop":
                 assert cli("stop", "--state-dir", tmp_path / "a").status == 0
             else:
-                process.send_signal(way)
-            said = process.communicate(timeout=60)[1]
+                process.send_signal(stop_by)
+            stderr = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert process.returncode == 0 and "Stopped while loading" in said
+    assert process.returncode == 0 and "Stopped while loading" in stderr
