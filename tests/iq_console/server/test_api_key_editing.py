@@ -65,7 +65,8 @@ def test_a_tenants_keys_share_a_limit_only_where_they_have_the_same_one(config, 
 def test_keys_that_were_written_with_different_settings_keep_a_limit_each(config, servers):
     def entry(secret, more=""):
         tenant = f'tenant = "{secret[0]}"'
-        return f'[[keys]]\n{tenant}\nsha256 = "{hash_api_key(secret)}"\nrequests_per_minute = 1\n{more}\n'
+        sha256 = f'sha256 = "{hash_api_key(secret)}"'
+        return f"[[keys]]\n{tenant}\n{sha256}\nrequests_per_minute = 1\n{more}\n"
 
     differing = entry("a1") + entry("a2", 'class = "batch"') + entry("a3", "concurrency = 3")
     config.write_text(differing + entry("b1") + entry("b2"))
