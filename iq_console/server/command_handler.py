@@ -73,15 +73,21 @@ class CommandHandler:
                 mark("prompt", "a typed prompt")
                 self._load_generator.send_typed_prompt(text)
 
-            case cmd.LoadModel(model, loaded):
-                service.load(model, loaded)
-                mark("model", f"{'load' if loaded else 'unload'} {model}")
+            case cmd.LoadModel(model, loaded=True):
+                service.load_model(model)
+                mark("model", f"load {model}")
+            case cmd.LoadModel(model, loaded=False):
+                service.unload_model(model)
+                mark("model", f"unload {model}")
             case cmd.PinModel(model, pinned):
                 service.set_pinned(model, pinned)
                 mark("model", f"{'pin' if pinned else 'unpin'} {model}")
-            case cmd.DrainReplica(replica, draining):
-                mark("replica", f"{'drain' if draining else 'start'} replica {replica}")
-                service.drain(replica, draining)
+            case cmd.DrainReplica(replica, draining=True):
+                mark("replica", f"drain replica {replica}")
+                service.drain_replica(replica)
+            case cmd.DrainReplica(replica, draining=False):
+                mark("replica", f"start replica {replica}")
+                service.resume_replica(replica)
             case cmd.AddReplica():
                 mark("replica", "add a replica")
                 service.add_replica()

@@ -19,7 +19,7 @@ from iq_console.screen.widgets.request_labels import (
 from iq_console.screen.widgets.table import FILL, Column, Table, number_column, visible_rows
 from iq_console.screen.widgets.text_fitting import paragraph
 from scheduler.core.events import CacheUsage, ConversationCells, RequestRecord
-from scheduler.core.kvcache.tiered_store import DEFAULT_HOST_LIMIT_FACTOR
+from scheduler.core.kvcache.host_memory import DEFAULT_HOST_LIMIT_FACTOR
 from scheduler.core.settings import Settings
 
 _HIT_RATE_WINDOW_S = 300.0
