@@ -1,12 +1,17 @@
-"""The way of a request through the API: who it is from, its limits, its body, and its reply."""
+"""The ASGI application, which takes an HTTP request from its route to the scheduler's queue.
+
+`_Api.handle_request` is the place to start reading. It calls the handler of the request's endpoint,
+which each dialect lists in its `routes.py`. The handler of POST /v1/chat/completions is
+`create_chat_completion`, in `dialects/openai/chat_completions.py`.
+
+Everything here runs on the HTTP thread's event loop, except for `_Api._run_handler`.
+"""
 
 from __future__ import annotations
 
-import math
 import re
 import secrets
 import time
-from collections import deque
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -21,267 +26,285 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from iq_console.api.access.authentication import Authenticator, KeyState
-from iq_console.api.access.resource_quotas import QuotaClaim
-from iq_console.api.access.tenant_workers import SMALL_BYTES, over_request_quota, release_frames
-from iq_console.api.dialects import DIALECTS, dialect_of
+from iq_console.api.access.rejection_recorder import RejectionRecorder
+from iq_console.api.access.resource_quotas import QuotaClaim, grow_request_memory
+from iq_console.api.dialects import DIALECTS, find_dialect
 from iq_console.api.endpoint import Dialect, Endpoint, PreparedRequest, RequestContext
-from iq_console.api.errors import ApiError, json_response, retry_after
-from iq_console.api.generation import Generation
-from iq_console.api.http.chunked_json import in_chunks
+from iq_console.api.errors import ApiError, error_from_exception, release_frames, retry_after_header
+from iq_console.api.generation import Generation, GenerationRequest
+from iq_console.api.http.chunked_json import send_in_chunks
+from iq_console.api.http.json_encoding import json_response
 from iq_console.api.prompts.conversation_keys import conversation_key_from_headers
 from iq_console.api.reply import Reply
 from iq_console.api.status_routes import status_routes
-from scheduler.core.events import Declined
-from scheduler.errors import ContextLengthError, ModelError, RequestError
+from scheduler.errors import RequestError
 from scheduler.serving.service import Service
 from scheduler.task import Caller, Task
 from scheduler.telemetry.prometheus_metrics import PrometheusMetrics
 
-_DECLINES_NOTED_A_SECOND = 20
+
+def make_app(service: Service, authenticator: Authenticator, metrics: PrometheusMetrics) -> ASGIApp:
+    """Build the ASGI application that serves every dialect's routes and the status routes."""
+    api = _Api(service, authenticator)
+    shared_routes = status_routes(service, authenticator, metrics, api.active_generations)
+    dialect_apps = {dialect: _make_dialect_app(dialect, api, shared_routes) for dialect in DIALECTS}
+
+    async def route_to_dialect(scope: Scope, receive: Receive, send: Send) -> None:
+        dialect = find_dialect(scope["path"], Headers(scope=scope))
+        await api.run_within_connection_share(dialect, dialect_apps[dialect], scope, receive, send)
+
+    with_cors = CORSMiddleware(
+        route_to_dialect, ["*"], allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+    )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # Allowing every origin is safe only while a web page needs an API key to do anything.
+        if authenticator.requires_key:
+            await with_cors(scope, receive, send)
+        else:
+            await route_to_dialect(scope, receive, send)
+
+    return app
+
+
+def _make_dialect_app(dialect: Dialect, api: _Api, shared_routes: list[Route]) -> ASGIApp:
+    """Build one dialect's router. Every exception becomes an error in that dialect's format."""
+    routes = []
+    for endpoint in dialect.make_endpoints():
+        handle = api.handle_lightweight_request if endpoint.lightweight else api.handle_request
+        handler = partial(handle, dialect, endpoint)
+        routes.append(Route(endpoint.path, handler, methods=[endpoint.method], name=endpoint.path))
+
+    async def on_exception(request: Request, error: Exception) -> Response:
+        api_error = error_from_exception(error, dialect.unknown_route_hint)
+        return dialect.error_response(api_error, request.headers)
+
+    # An exception that only `Exception` matches is also re-raised by Starlette, and so is logged.
+    handled = (ApiError, RequestError, HTTPException, ClientDisconnect, Exception)
+    return Starlette(
+        routes=routes + shared_routes, exception_handlers=dict.fromkeys(handled, on_exception)
+    )
 
 
 class _Api:
-    def __init__(self, service: Service, gate: Authenticator) -> None:
+    """Carries out the steps that all endpoints of all dialects have in common."""
+
+    def __init__(self, service: Service, authenticator: Authenticator) -> None:
         self._service = service
-        self._gate = gate
-        self.active: dict[str, Generation] = {}
-        self._declined: deque[float] = deque([-math.inf], _DECLINES_NOTED_A_SECOND)
+        self._authenticator = authenticator
+        self._rejections = RejectionRecorder(service)
+        self.active_generations: dict[str, Generation] = {}  # These are keyed by request id.
 
-    async def look(self, dialect: Dialect, endpoint: Endpoint, request: Request) -> ASGIApp:
-        caller, _ = self._gate.authenticate(request.headers, dialect.credentials)
-        response = endpoint.handle(
-            RequestContext(request, bytearray(), caller, self._service, self.active)
-        )
-        assert isinstance(response, Response)
-        return response
+    async def handle_request(
+        self, dialect: Dialect, endpoint: Endpoint, request: Request
+    ) -> ASGIApp:
+        """Admit a request, submit it to the scheduler, and return the `Reply` that will answer it.
 
-    async def work(self, dialect: Dialect, endpoint: Endpoint, request: Request) -> ASGIApp:
-        came_s = time.monotonic()
+        If the request is rejected, or needs no model, a plain response is returned instead.
+        """
+        arrived_s = time.monotonic()
         service = self._service
-        token = secrets.token_hex(12)
-        tasks = [Task(tokens=[], caller=Caller(tenant=""), request_id=f"req_{token}")]
-        permit = None
+        id_suffix = secrets.token_hex(12)
+        # A rejection is recorded under `tasks`, which is a placeholder until the body is parsed.
+        tasks = [_placeholder_task(Caller(tenant=""), id_suffix)]
         key_state = None
-        with ExitStack() as held:
+        reservation = None
+        with ExitStack() as cleanup:
             try:
-                caller, key_state = self._gate.authenticate(request.headers, dialect.credentials)
-                tasks = [replace(tasks[0], caller=caller)]
-                permit = key_state.rate_limiter.enter(caller.tenant)
+                # 1. Find the API key, and apply its rate limits before reading the body.
+                caller, key_state = self._authenticate(dialect, request.headers)
+                tasks = [_placeholder_task(caller, id_suffix)]
+                reservation = key_state.rate_limiter.admit(caller.tenant)
                 memory = QuotaClaim(key_state.quotas.request_bytes, caller.tenant)
-                held.callback(memory.resize, 0)
-                rivals = partial(self._gate.rivals, key_state)
-                prepare = partial(self._prepare, endpoint, request, caller)
-                made, prepared_s = await key_state.workers.take(
-                    request, caller.tenant, memory, prepare, rivals
+                cleanup.callback(memory.release)
+
+                # 2. Read the body. The endpoint's handler parses and tokenizes it on a thread.
+                run_handler = partial(self._run_handler, endpoint, request, caller)
+                count_others = partial(self._authenticator.count_other_busy_tenants, key_state)
+                prepared, prepared_s = await key_state.workers.read_and_prepare(
+                    request, caller.tenant, memory, run_handler, count_others
                 )
-                if isinstance(made, Response):
-                    _grow(memory, len(made.body))
-                    permit.abandon()
-                    made.headers.update(key_state.rate_limiter.headers())
-                    return _releasing(held.pop_all(), in_chunks(made))
-                wanted, wording = made
-                tasks = wanted.tasks
-                one_prompt = wanted.answers_each == len(tasks) > 1  # so they are one conversation
-                key = conversation_key_from_headers(request.headers) or token * one_prompt
-                asked_class = request.headers.get("x-inferqueue-class") or wanted.service_class
-                id = wanted.id_prefix + token
-                tasks[:] = [self._named(task, id, key, asked_class) for task in tasks]
+                if isinstance(prepared, Response):
+                    grow_request_memory(memory, len(prepared.body))
+                    reservation.abandon()
+                    prepared.headers.update(key_state.rate_limiter.response_headers())
+                    return _with_cleanup(cleanup.pop_all(), send_in_chunks(prepared))
+
+                # 3. Check the prompts, and then the key again, in case it has just been revoked.
+                generation_request, make_formatter = prepared
+                tasks = generation_request.tasks
+                tasks[:] = self._label_tasks(generation_request, id_suffix, request.headers)
                 for task in tasks:
-                    service.validate_prompt(task, wanted.prompt_param)
-                _grow(memory, wanted.prompt_bytes)
-                answers = [
-                    (service.max_output_tokens(task), task.has_forced_length) for task in tasks
-                ]
-                self._gate.authenticate(
-                    request.headers, dialect.credentials
-                )  # It may be revoked by now.
-                unsent = QuotaClaim(key_state.quotas.response_bytes, caller.tenant)
-                generation = Generation(service, wanted, permit, unsent)
-                refuse = partial(self._refusal, dialect, request, key_state)
-                on_thread = partial(key_state.workers.responses.run, request, caller.tenant, rivals)
-                reply = Reply(generation, wording(generation), refuse, on_thread, self.active)
-                permit.begin(sum(len(task.tokens) for task in tasks), answers)
-                generation.submit(time.monotonic() - came_s, prepared_s)
-                return _releasing(held.pop_all(), reply)
+                    service.validate_prompt(task, generation_request.prompt_param)
+                grow_request_memory(memory, generation_request.prompt_bytes)
+                output_limits = [service.max_output_tokens(task) for task in tasks]
+                self._authenticate(dialect, request.headers)
+
+                # 4. Charge the prompts to the rate limit on tokens, and submit the tasks.
+                unsent_bytes = QuotaClaim(key_state.quotas.response_bytes, caller.tenant)
+                generation = Generation(service, generation_request, reservation, unsent_bytes)
+                reply = Reply(
+                    generation,
+                    make_formatter(generation),
+                    error_response=partial(self._error_response, dialect, request, key_state),
+                    run_on_thread=partial(
+                        key_state.workers.response_thread.run, request, caller.tenant, count_others
+                    ),
+                    active_generations=self.active_generations,
+                )
+                reservation.reserve_tokens(tasks, output_limits)
+                generation.submit(time.monotonic() - arrived_s, prepared_s)
+                return _with_cleanup(cleanup.pop_all(), reply)
             except BaseException as error:
-                if permit is not None:
-                    permit.abandon()
+                if reservation is not None:
+                    reservation.abandon()
                 release_frames(error)
                 if not isinstance(error, ApiError | RequestError):
                     raise
                 error.__traceback__ = None
-                refusal = self._noted(_as_api_error(error, dialect), tasks)
-                return self._refusal(dialect, request, key_state, refusal)
+                api_error = error_from_exception(error, dialect.unknown_route_hint)
+                self._rejections.record(api_error, tasks)
+                return self._error_response(dialect, request, key_state, api_error)
 
-    def _prepare(
-        self, endpoint: Endpoint, request: Request, caller: Caller, body: bytearray
-    ) -> PreparedRequest | Response:
-        made = endpoint.handle(RequestContext(request, body, caller, self._service, self.active))
-        if isinstance(made, PreparedRequest):
-            self._service.check_model_files(made.wanted.tasks[0])
-        return made
-
-    def _refusal(
-        self, dialect: Dialect, request: Request, key_state: KeyState | None, error: ApiError
+    async def handle_lightweight_request(
+        self, dialect: Dialect, endpoint: Endpoint, request: Request
     ) -> ASGIApp:
-        """It holds nothing of the request, since a 429 may be delayed."""
-        response = dialect.refuse(error, request.headers)
-        is_429 = error.status == 429
+        """Answer a request that has no body and needs no model, such as a list of the models."""
+        caller, _ = self._authenticate(dialect, request.headers)
+        ctx = RequestContext(request, bytearray(), caller, self._service, self.active_generations)
+        response = endpoint.handler(ctx)
+        assert isinstance(response, Response)
+        return response
 
-        async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
-            if key_state is not None and is_429:
-                await self._gate.slow_a_flood(key_state)
-            await response(scope, receive, send)
-
-        return refuse
-
-    async def within_share(
+    async def run_within_connection_share(
         self, dialect: Dialect, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """Run `app` if the caller's tenant may keep one more connection busy, and refuse if not."""
+        """Run `app`, or send 429 if the tenant already uses its fair share of the connections."""
         headers = Headers(scope=scope)
-        connection = scope["state"]["connection"]
         key_state = None
         if not scope["path"].endswith(("/health", "/metrics")):
-            with suppress(ApiError):  # The route itself refuses a caller that has no key.
-                caller, key_state = self._gate.authenticate(headers, dialect.credentials)
+            with suppress(ApiError):  # The route itself rejects a caller that has no key.
+                caller, key_state = self._authenticate(dialect, headers)
         if key_state is None:
             await app(scope, receive, send)
             return
-        connection.assign(caller.tenant.partition("/")[0])
-        claim = QuotaClaim(key_state.quotas.connections, caller.tenant)
-        claim.quota.limit = self._gate.connection_share(key_state, connection.table.free)
+
+        connection = scope["state"]["connection"]
+        connection.assign_to_tenant(caller.tenant.partition("/")[0])
+        quota = key_state.quotas.connections
+        quota.limit = self._authenticator.connection_share(key_state, connection.table.busy_left)
+        claim = QuotaClaim(quota, caller.tenant)
         if not claim.fits(1):
-            error = key_state.rate_limiter.over("only its share of the server's connections", 1)
-            task = Task(tokens=[], caller=caller, request_id=f"req_{secrets.token_hex(12)}")
-            await dialect.refuse(self._noted(error, [task]), headers)(scope, receive, send)
+            error = key_state.rate_limiter.limit_error("only its share of the server's connections")
+            self._rejections.record(error, [_placeholder_task(caller, secrets.token_hex(12))])
+            await dialect.error_response(error, headers)(scope, receive, send)
             return
+
         claim.resize(1)
         try:
             with connection.busy():
                 await app(scope, receive, send)
         finally:
-            claim.resize(0)
+            claim.release()
 
-    def _named(self, task: Task, request_id: str, key: str, asked_class: str) -> Task:
-        conversation = replace(task.conversation, key=task.conversation.key or key)
-        caller = self._gate.lowered(task.caller, asked_class)
-        return replace(task, request_id=request_id, conversation=conversation, caller=caller)
+    def _authenticate(self, dialect: Dialect, headers: Headers) -> tuple[Caller, KeyState]:
+        return self._authenticator.authenticate(headers, dialect.credential_readers)
 
-    def _noted(self, error: ApiError, tasks: list[Task]) -> ApiError:
-        """Anyone can send a bad request, so only so many of those a second are recorded."""
-        bus = self._service.bus
-        id = tasks[0].request_id
-        if error.status == 429:
-            for task in tasks:
-                self._service.record_rejection(task, "rate_limit")
-        elif not (error.overflow and tasks[0].tokens):  # the service has counted that
-            if len(self._declined) == self._declined.maxlen and bus.now() - self._declined[0] < 1:
-                return error
-            self._declined.append(now := bus.now())
-            code = error.code or ""
-            tenant = tasks[0].caller.tenant
-            bus.publish(
-                [Declined(t=now, request_id=id, status=error.status, code=code, tenant=tenant)]
+    def _run_handler(
+        self, endpoint: Endpoint, request: Request, caller: Caller, body: bytearray
+    ) -> PreparedRequest | Response:
+        """Call an endpoint's handler. This method runs on one of the tenant's worker threads."""
+        ctx = RequestContext(request, body, caller, self._service, self.active_generations)
+        prepared = endpoint.handler(ctx)
+        if isinstance(prepared, PreparedRequest):
+            self._service.check_model_files(prepared.generation_request.tasks[0])
+        return prepared
+
+    def _label_tasks(
+        self, request: GenerationRequest, id_suffix: str, headers: Headers
+    ) -> list[Task]:
+        """Return a request's tasks with their request id, conversation key and class filled in."""
+        default_key = conversation_key_from_headers(headers)
+        # Several answers to one prompt are one conversation.
+        if not default_key and request.answers_per_prompt == len(request.tasks) > 1:
+            default_key = id_suffix
+        requested_class = headers.get("x-inferqueue-class") or request.requested_class
+        return [
+            replace(
+                task,
+                request_id=request.id_prefix + id_suffix,
+                conversation=replace(task.conversation, key=task.conversation.key or default_key),
+                caller=self._authenticator.with_requested_class(task.caller, requested_class),
             )
-        error.headers["x-request-id"] = id
-        return error
+            for task in request.tasks
+        ]
+
+    def _error_response(
+        self, dialect: Dialect, request: Request, key_state: KeyState | None, error: ApiError
+    ) -> ASGIApp:
+        """Return the response for an error. A 429 is delayed if its key is retrying in a loop.
+
+        The response refers to neither the request nor the error, so a delay holds no body.
+        """
+        response = dialect.error_response(error, request.headers)
+        is_rate_limited = error.status == 429
+
+        async def send_error(scope: Scope, receive: Receive, send: Send) -> None:
+            if key_state is not None and is_rate_limited:
+                await self._authenticator.delay_rejection(key_state)
+            await response(scope, receive, send)
+
+        return send_error
 
 
-def _grow(memory: QuotaClaim, size: int) -> None:
-    """A body has waited for its memory, so only one that becomes far larger is refused here."""
-    if size > max(SMALL_BYTES, 2 * memory.size) and not memory.fits(size):
-        raise over_request_quota(memory)
-    memory.resize(max(size, memory.size))
+def _placeholder_task(caller: Caller, id_suffix: str) -> Task:
+    """Return a task with no prompt, which names a request that is rejected before it is parsed."""
+    return Task(tokens=[], caller=caller, request_id=f"req_{id_suffix}")
 
 
-def _releasing(held: ExitStack, app: ASGIApp) -> ASGIApp:
+def _with_cleanup(cleanup: ExitStack, app: ASGIApp) -> ASGIApp:
+    """Wrap a response so that `cleanup` runs once the response has been sent, or has failed."""
+
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        with held:
+        with cleanup:
             await app(scope, receive, send)
 
     return respond
 
 
-def _as_api_error(error: Exception, dialect: Dialect) -> ApiError:
-    if isinstance(error, ModelError):
-        headers = retry_after(5) if error.status == 503 else {}
-        return ApiError(error.status, str(error), error.code, error.param, headers)
-    if isinstance(error, RequestError):
-        found = ApiError(400, str(error), error.code, error.param)
-        found.overflow = (
-            (error.tokens, error.context) if isinstance(error, ContextLengthError) else None
-        )
-        return found
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}. {dialect.unknown_route}"
-        return ApiError(error.status_code, message, "unknown_url", headers=error.headers)
-    if isinstance(error, ClientDisconnect):
-        return ApiError(400, "The body was cut short.")
-    if isinstance(error, ApiError):
-        return error
-    return ApiError(500, "The server met an error of its own. Its log has the cause.")
-
-
-def _app_of(dialect: Dialect, api: _Api, more: list[Route]) -> ASGIApp:
-    async def explain(request: Request, error: Exception) -> Response:
-        return dialect.refuse(_as_api_error(error, dialect), request.headers)
-
-    routes = [
-        Route(
-            endpoint.path,
-            partial(api.look if endpoint.light else api.work, dialect, endpoint),
-            methods=[endpoint.method],
-            name=endpoint.path,
-        )
-        for endpoint in dialect.endpoints()
-    ]
-    handled = (ApiError, RequestError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes + more, exception_handlers=dict.fromkeys(handled, explain))
-
-
-def make_app(service: Service, gate: Authenticator, metrics: PrometheusMetrics) -> ASGIApp:
-    api = _Api(service, gate)
-    own = status_routes(service, gate, metrics, api.active)
-    apps = {dialect: _app_of(dialect, api, own) for dialect in DIALECTS}
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        dialect = dialect_of(scope["path"], Headers(scope=scope))
-        await api.within_share(dialect, apps[dialect], scope, receive, send)
-
-    # A page that has no key can do nothing, so one that has a key may call.
-    for_pages = CORSMiddleware(
-        app, ["*"], allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
-    )
-
-    async def either(scope: Scope, receive: Receive, send: Send) -> None:
-        await (for_pages if gate.requires_key else app)(scope, receive, send)
-
-    return either
-
-
-def _tidy(path: str) -> str:
-    """Clients join a base URL and a route carelessly. A redirect would lose a proxy's https."""
-    return re.sub(r"^/v1(?=/v1/|/api/)", "", "/" + "/".join(filter(None, path.split("/"))))
-
-
-def error_response_for_path(path: str, headers: Headers, error: ApiError) -> Response:
-    """An error in the shape of the protocol that the request seems to be in."""
-    return dialect_of(_tidy(path), headers).refuse(error, headers)
-
-
 class StartupGuard:
-    """Answers from the moment that the port is bound: with 503, until there is an `app`."""
+    """The outermost ASGI application, which answers 503 until the model has loaded.
+
+    The server binds its port before it loads a model, and sets `app` once it is ready. The guard
+    also normalizes the path of every request.
+    """
 
     def __init__(self, source: str) -> None:
         self.app: ASGIApp | None = None
-        self._source = source
+        self._source = source  # /health reports this as "real" or "mock".
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["path"] = path = _tidy(scope["path"])
-        if (app := self.app) is None and path.endswith("/health"):
-            app = json_response({"status": "loading", "source": self._source}, 503)
-        elif app is None:
-            loading = ApiError(503, "The model is loading.", "loading", None, retry_after(5))
-            app = error_response_for_path(path, Headers(scope=scope), loading)
+        path = _normalize_path(scope["path"])
+        scope["path"] = path
+        app = self.app or self._loading_response(path, Headers(scope=scope))
         await app(scope, receive, send)
+
+    def _loading_response(self, path: str, headers: Headers) -> Response:
+        if path.endswith("/health"):
+            return json_response({"status": "loading", "source": self._source}, 503)
+        error = ApiError(503, "The model is loading.", "loading", headers=retry_after_header(5))
+        return error_response_for_path(path, headers, error)
+
+
+def error_response_for_path(path: str, headers: Headers, error: ApiError) -> Response:
+    """Format an error for a request that was never routed, in the dialect that its path implies."""
+    return find_dialect(_normalize_path(path), headers).error_response(error, headers)
+
+
+def _normalize_path(path: str) -> str:
+    """Remove the extra slashes and the extra /v1 that clients add when they join a base URL.
+
+    The path is rewritten in place, because a redirect would lose a reverse proxy's https.
+    """
+    segments = [segment for segment in path.split("/") if segment]
+    return re.sub(r"^/v1(?=/v1/|/api/)", "", "/" + "/".join(segments))

@@ -1,28 +1,33 @@
-"""Errors, before a dialect has given them its shape."""
+"""Defines `ApiError`, the HTTP error that each dialect formats in its own way, and its causes."""
 
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
-from starlette.responses import Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
+from scheduler.errors import ContextLengthError, ModelError, RequestError
 from scheduler.serving.requests.request_state import RequestResult
 
 
-def json_response(
-    body: Any, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
+class ContextOverflow(NamedTuple):
+    """The two sizes that clients need in order to shorten a prompt that is too long."""
 
-
-def retry_after(seconds: float) -> dict[str, str]:
-    return {"retry-after": str(max(1, math.ceil(seconds)))}
+    prompt_tokens: int
+    context_tokens: int
 
 
 class ApiError(Exception):
+    """An error response, before a dialect has formatted it.
+
+    `code` and `param` follow OpenAI's errors: a name for the kind of error that programs can match
+    on, and the request field that is at fault.
+    """
+
     def __init__(
         self,
         status: int,
@@ -36,46 +41,91 @@ class ApiError(Exception):
         self.code = code
         self.param = param
         self.headers = dict(headers or {})
-        self.overflow: tuple[int, int] | None = None  # the prompt's tokens, and the context's
+        self.context_overflow: ContextOverflow | None = None
 
     @property
-    def overloaded(self) -> bool:
-        """The server cannot take it now, through no fault of its key's."""
+    def is_overload(self) -> bool:
+        """Whether the whole server is busy or unavailable, as opposed to one key being limited."""
         return self.code == "queue_full" or self.status == 503
 
 
-def invalid(param: str, problem: str) -> ApiError:
+def retry_after_header(seconds: float) -> dict[str, str]:
+    """Return a Retry-After header, rounded up to a whole number of seconds and at least 1."""
+    return {"retry-after": str(max(1, math.ceil(seconds)))}
+
+
+def invalid_value(param: str, problem: str) -> ApiError:
+    """Return the 400 error for a request field whose value is wrong."""
     return ApiError(400, f"Invalid `{param}`: {problem}.", "invalid_value", param)
 
 
-def unsupported(param: str, why: str) -> ApiError:
-    return ApiError(400, f"`{param}` is not supported: {why}", "unsupported_parameter", param)
+def unsupported_parameter(param: str, advice: str) -> ApiError:
+    """Return the 400 error for a request field that asks for a feature which this server lacks."""
+    return ApiError(400, f"`{param}` is not supported: {advice}", "unsupported_parameter", param)
+
+
+def invalid_grammar(param: str, error: RequestError) -> ApiError:
+    """Return the 400 error for a schema or grammar that could not be compiled."""
+    return ApiError(400, f"Invalid `{param}`. {error}", "invalid_schema", param)
 
 
 def error_from_result(result: RequestResult, model: str) -> ApiError:
-    """For a request that did not complete."""
+    """Return the HTTP error for a request that the scheduler ended without completing it."""
     if result.reason in ("draining", "shutdown"):
-        return ApiError(503, "The server is stopping.", "shutting_down", headers=retry_after(10))
+        headers = retry_after_header(10)
+        return ApiError(503, "The server is stopping.", "shutting_down", headers=headers)
     if result.reason == "unlisted":
         return ApiError(404, f"The operator has removed {model}.", "model_not_found", "model")
     if result.reason == "model":
         cause = "cannot be loaded, or its files have just been replaced"
         message = f"The model {model} {cause}. The server's log says why."
         return ApiError(500, message, "model_failed", "model")
-    headers = retry_after(result.retry_after_s) if result.retry_after_s else {}
+
+    headers = retry_after_header(result.retry_after_s) if result.retry_after_s else {}
     match result.outcome:
         case "rejected":
-            full = (
-                "The operator holds your requests"
-                if result.reason == "held"
-                else "The queue is full"
-            )
+            is_held = result.reason == "held"
+            cause = "The operator holds your requests" if is_held else "The queue is full"
             when = f"in {headers['retry-after']} s" if headers else "later"
-            return ApiError(429, f"{full}. Try again {when}.", "queue_full", headers=headers)
+            return ApiError(429, f"{cause}. Try again {when}.", "queue_full", headers=headers)
         case "timed_out":
             message = f"The request waited {result.wait_s:.0f} s without starting, and expired."
             return ApiError(503, message, "queue_timeout", headers=headers)
         case "cancelled":
-            # Not a status that clients retry.
+            # Client libraries do not retry a 410, so a cancelled request stays cancelled.
             return ApiError(410, f"The request was cancelled by the {result.reason}.", "cancelled")
     return ApiError(500, f"The request failed: {result.reason}", "server_error")
+
+
+def error_from_exception(error: Exception, unknown_route_hint: str) -> ApiError:
+    """Return the HTTP error for any exception that was raised while a request was handled.
+
+    An unexpected exception becomes a 500 with a fixed message, so no internals reach the client.
+    """
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ModelError):
+        headers = retry_after_header(5) if error.status == 503 else {}
+        return ApiError(error.status, str(error), error.code, error.param, headers)
+    if isinstance(error, RequestError):
+        api_error = ApiError(400, str(error), error.code, error.param)
+        if isinstance(error, ContextLengthError):
+            api_error.context_overflow = ContextOverflow(error.tokens, error.context)
+        return api_error
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}. {unknown_route_hint}"
+        return ApiError(error.status_code, message, "unknown_url", headers=error.headers)
+    if isinstance(error, ClientDisconnect):
+        return ApiError(400, "The body was cut short.")
+    return ApiError(500, "The server met an error of its own. Its log has the cause.")
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Free the local variables in the tracebacks of an exception and of its causes.
+
+    An exception that came from a thread is in a reference cycle with its future. Its frames hold
+    the request's body, which would otherwise stay in memory until a full garbage collection.
+    """
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

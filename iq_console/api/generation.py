@@ -1,4 +1,9 @@
-"""The answers to one HTTP request, carried from the service to the event loop."""
+"""Submits one HTTP request's tasks to the scheduler's service, and receives their output.
+
+A request has one `Task` for each answer that it asks for. The service's thread reports each task's
+new tokens through a callback, and `Generation` queues them on the event loop. A response formatter
+then reads them as `AnswerDelta`s, from `Generation.deltas`.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +13,11 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from iq_console.api.access.rate_limits import Reservation
 from iq_console.api.access.resource_quotas import QuotaClaim
 from iq_console.api.errors import ApiError, error_from_result
-from iq_console.api.http.chunked_json import raw_json
 from iq_console.api.http.event_loop_mailbox import running_mailbox
 from iq_console.api.output.answer_parser import AnswerParser, ParseOptions
 from scheduler.backends.interface import Compiled
@@ -23,279 +27,248 @@ from scheduler.serving.requests.request_state import RequestResult, RequestUpdat
 from scheduler.serving.service import Service
 from scheduler.task import Task
 
-# About what each takes, in memory or as JSON, whichever is more.
+# These estimate the size of unsent output, in memory or as JSON, whichever is larger.
 _UPDATE_BYTES = 512
 _TOKEN_BYTES = 100
 _LOGPROB_BYTES = 64
-_ALWAYS_HELD_BYTES = 1 << 20  # So a stream that keeps up never fails for another's sake.
+# A request may always hold this much unsent output. So a stream whose client keeps up never fails
+# because another of the tenant's requests has filled the quota.
+_GUARANTEED_UNSENT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """What one HTTP request asks for: a task for each answer."""
+    """The work that one HTTP request asks of the model, in a form that no dialect shapes."""
 
-    tasks: list[Task]
-    id_prefix: str
-    answers_each: int = 1  # so many tasks in a row have the same prompt
-    expected: ParseOptions = field(default_factory=ParseOptions)
-    held: Sequence[Compiled] = ()  # so that a replica in this process need not make them again
-    silent: bool = False  # it wants no token, but only its prompt read
-    service_class: str = ""  # that it asks for
-    prompt_param: str = "prompt"
-    call_prefix: str = "call_"
+    tasks: list[Task]  # There is one for each answer.
+    id_prefix: str  # The request's id starts with this, such as "chatcmpl-".
+    answers_per_prompt: int = 1  # So many consecutive tasks have the same prompt.
+    parse_options: ParseOptions = field(default_factory=ParseOptions)
+    # Compiled grammars are kept alive here, so that a replica in this process can reuse them.
+    compiled: Sequence[Compiled] = ()
+    prefill_only: bool = False  # The client asked for zero tokens, to fill the prefix cache.
+    requested_class: str = ""
+    prompt_param: str = "prompt"  # An error about the prompt names this field.
+    tool_call_id_prefix: str = "call_"
 
     @property
     def prompt_bytes(self) -> int:
-        """The memory that its tokens and images take."""
+        """The memory that the prompts' tokens and images take, counting each prompt once."""
         return sum(
-            4 * len(task.tokens) + sum(len(picture.data) for picture in task.images)
-            for task in self.tasks[:: self.answers_each]
+            4 * len(task.tokens) + sum(len(image.data) for image in task.images)
+            for task in self.tasks[:: self.answers_per_prompt]
         )
 
 
 @dataclass(frozen=True)
-class Delta:
-    """What one answer has gained. The last has a `finish`."""
+class AnswerDelta:
+    """New output of one answer. Only the answer's last delta has a `finish_reason`."""
 
-    index: int
-    parts: Sequence[OutputDelta]
-    logprobs: Sequence[Logprob]
-    finish: str | None
+    index: int  # This is the answer's position among the request's tasks.
+    parts: Sequence[OutputDelta] = ()  # These are the parsed content, reasoning and tool calls.
+    logprobs: Sequence[Logprob] = ()
+    finish_reason: str | None = None  # It is "stop", "length" or "tool_calls".
     tokens: Sequence[int] = ()
-    texts: Sequence[str] = ()  # each token's, where the answer is raw text
+    token_texts: Sequence[str] = ()  # This is each token's text, before parsing.
 
 
 @dataclass
 class AnswerProgress:
-    """Of one answer, so far."""
+    """The output tokens and timings of one answer, as far as `Generation.deltas` has read."""
 
     tokens: list[int] = field(default_factory=list)
-    cached_tokens: int = 0
-    prompt_s: float = 0.0
-    answer_s: float = 0.0
+    cached_tokens: int = 0  # So many prompt tokens were found in the prefix cache.
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
 
 
-def _size_of(update: RequestUpdate) -> int:
-    logprobs = sum(1 + len(logprob.top) for logprob in update.logprobs)
-    vectors = sum(map(len, update.result.embeddings)) if update.result else 0
-    return _UPDATE_BYTES + _TOKEN_BYTES * len(update.tokens) + _LOGPROB_BYTES * logprobs + vectors
+class TokenCounts(NamedTuple):
+    """A request's usage. The cached tokens are a part of the prompt tokens."""
+
+    prompt: int
+    cached: int
+    output: int
 
 
 class Generation:
-    """Nothing that it holds may refer back to it: it holds the request's images, and a reference
-    cycle would keep them until a full garbage collection."""
+    """The answers of one HTTP request, from their submission until the response has been sent.
+
+    Nothing that a generation holds may refer back to it. It holds the request's images, and a
+    reference cycle would keep them in memory until a full garbage collection.
+    """
 
     def __init__(
-        self, service: Service, wanted: GenerationRequest, permit: Reservation, unsent: QuotaClaim
+        self,
+        service: Service,
+        request: GenerationRequest,
+        reservation: Reservation,
+        unsent_bytes: QuotaClaim,
     ) -> None:
-        """`unsent` counts what has been generated, until the client has taken it."""
-        self.tasks = wanted.tasks
-        served_model = service.catalog.model_for(self.tasks[0])
-        self.id = self.tasks[0].request_id
-        self.created = int(time.time())
-        self.model = served_model.name
-        self.pieces = served_model.codec.pieces
-        self._source = served_model.source
-        self.context_tokens = served_model.context_tokens
-        self.caps = [0 if wanted.silent else service.max_output_tokens(task) for task in self.tasks]
-        self.gains = [AnswerProgress() for _ in self.tasks]
-        self.tenant = self.tasks[0].caller.tenant
-        self.permit = permit
-        self.request_ids: list[int] = []
-        self.results: dict[int, RequestResult] = {}
         self._service = service
-        self._wanted = wanted
-        # Every id that a client gets holds its request's, so that `explain` takes any of them.
-        self.token = self.id.removeprefix(wanted.id_prefix)
-        call_prefix = wanted.call_prefix + self.token
-        call_ids = (f"{call_prefix}{number}" for number in itertools.count())
-        self._readings = [
-            AnswerParser(wanted.expected, served_model.codec.chat, call_ids) for _ in self.tasks
+        self._request = request
+        self.reservation = reservation
+        self.unsent_bytes = unsent_bytes  # It counts output until the client has been sent it.
+
+        self.tasks = request.tasks
+        self.tenant = self.tasks[0].caller.tenant
+        self.created = int(time.time())
+        self.id = self.tasks[0].request_id
+        # Every id in the response contains this, so `iq-console explain` accepts any of them.
+        self.id_suffix = self.id.removeprefix(request.id_prefix)
+
+        served_model = service.catalog.model_for(self.tasks[0])
+        self.model = served_model.name
+        self.token_pieces = served_model.codec.pieces
+        self.context_tokens = served_model.context_tokens
+        self._source = served_model.source
+        self.output_limits = [
+            0 if request.prefill_only else service.max_output_tokens(task) for task in self.tasks
         ]
+
+        self.scheduler_ids: list[int] = []  # The service knows the tasks by these numbers.
+        self.progress = [AnswerProgress() for _ in self.tasks]
+        self.results: dict[int, RequestResult] = {}  # An answer is added here when it ends.
+        call_id_prefix = request.tool_call_id_prefix + self.id_suffix
+        call_ids = (f"{call_id_prefix}{number}" for number in itertools.count())
+        self._parsers = [
+            AnswerParser(request.parse_options, served_model.codec.chat, call_ids)
+            for _ in self.tasks
+        ]
+
         self._mailbox = running_mailbox()
         self._updates: deque[tuple[int, RequestUpdate]] = deque()
-        self._arrived = asyncio.Event()
-        self.unsent = unsent
-        self._closed = self._overflowed = False
+        self._update_arrived = asyncio.Event()
+        self._is_closed = False
+        self._is_over_quota = False
 
-    def submit(self, before_s: float, prepared_s: float) -> None:
-        self.request_ids = self._service.submit(self.tasks, self._hear, before_s, prepared_s)
+    def submit(self, elapsed_s: float, prepared_s: float) -> None:
+        """Put the tasks in the scheduler's queue.
 
-    async def accepted(self) -> None:
-        """Returns once every answer is in the queue, and raises if any was refused."""
-        while len({index for index, _ in self._updates}) < len(self.tasks):
-            await self._wait()
-        self._check_results()
-
-    async def finished(self) -> None:
-        """Returns once every answer has ended, and raises as soon as one has failed.
-
-        After that, `deltas` and `wholes` never wait, so any thread may read them.
+        `elapsed_s` has passed since the request's first byte, and `prepared_s` of that was work.
         """
-        while True:
-            self._check_results()
-            if len(self.results) == len(self.tasks):
-                return
-            await self._wait()
+        self.scheduler_ids = self._service.submit(
+            self.tasks, self._on_service_update, elapsed_s, prepared_s
+        )
 
-    def _check_results(self) -> None:
-        self._check_overflow()
-        for result in self.results.values():
-            if result.outcome != "completed":
-                raise error_from_result(result, self.model)
+    def _on_service_update(self, index: int, update: RequestUpdate) -> None:
+        """Hand an update to the event loop. The service's thread calls this method."""
+        self._mailbox.post(self._receive_update, index, update)
 
-    def _check_overflow(self) -> None:
-        if self._overflowed:
-            message = (
-                f"This key's unsent responses may hold {self.unsent.quota.limit / 2**20:g} MiB, "
-                "and each person behind it a quarter of that. Stream the answer and read it as it "
-                "comes, or ask for fewer answers, tokens or log-probabilities."
-            )
-            raise ApiError(400, message, "response_too_large")
-
-    def close(self) -> None:
-        """Its reply has ended. Whatever still runs is cancelled."""
-        self.cancel("client")
-        self._closed = True
-        self.unsent.resize(0)
-
-    def cancel(self, reason: str) -> None:
-        for index, id in enumerate(self.request_ids):
-            if index not in self.results:
-                self._service.cancel(id, reason)
-
-    def _hear(self, index: int, update: RequestUpdate) -> None:
-        self._mailbox.post(self._receive, index, update)
-
-    def _receive(self, index: int, update: RequestUpdate) -> None:
+    def _receive_update(self, index: int, update: RequestUpdate) -> None:
+        """Charge an answer's new tokens to the rate limit, and queue the update for `deltas`."""
         if index in self.results:
             return
-        if (result := update.result) is not None:
-            self.results[index] = result
-            served = result.service_s > 0
-            self.permit.end(index, result.output_tokens if served else -result.prompt_tokens)
+        result = update.result
+        if result is None:
+            self.reservation.charge_output(index, len(update.tokens))
         else:
-            self.permit.spend(index, len(update.tokens))
-        if self._closed or self._overflowed:
+            self.results[index] = result
+            has_run = result.service_s > 0
+            total_tokens = result.output_tokens if has_run else -result.prompt_tokens
+            self.reservation.finish_answer(index, total_tokens)
+
+        if self._is_closed or self._is_over_quota:
             return
-        size = self.unsent.size + _size_of(update)
-        if size > _ALWAYS_HELD_BYTES and not self.unsent.fits(size):
-            self._overflowed = True
+        size = self.unsent_bytes.size + _estimate_bytes(update)
+        if size > _GUARANTEED_UNSENT_BYTES and not self.unsent_bytes.fits(size):
+            self._is_over_quota = True
             self.cancel("server")
-        self.unsent.resize(size)
+        self.unsent_bytes.resize(size)
         self._updates.append((index, update))
-        self._arrived.set()
+        self._update_arrived.set()
 
-    async def _wait(self) -> None:
-        await self._arrived.wait()
-        self._arrived.clear()
+    async def wait_until_accepted(self) -> None:
+        """Wait until the scheduler has queued every answer, and raise if it rejected any."""
+        while len({index for index, _ in self._updates}) < len(self.tasks):
+            await self._wait_for_update()
+        self._raise_if_failed()
 
-    async def deltas(self) -> AsyncIterator[Delta]:
+    async def wait_until_finished(self) -> None:
+        """Wait until every answer has ended, and raise as soon as one fails.
+
+        Afterwards `deltas` and `full_answers` never wait, so any thread may call them.
+        """
+        self._raise_if_failed()
+        while len(self.results) < len(self.tasks):
+            await self._wait_for_update()
+            self._raise_if_failed()
+
+    async def deltas(self) -> AsyncIterator[AnswerDelta]:
+        """Yield the parsed output of all answers as it arrives, and raise if any answer fails."""
         while self._updates or len(self.results) < len(self.tasks):
-            self._check_overflow()
+            self._raise_if_over_quota()
             if not self._updates:
-                await self._wait()
+                await self._wait_for_update()
                 continue
             index, update = self._updates.popleft()
             if self.tasks[0].streams:
-                self.unsent.resize(self.unsent.size - _size_of(update))
+                self.unsent_bytes.resize(self.unsent_bytes.size - _estimate_bytes(update))
             result = update.result
-            finish = None
             if result is not None and result.outcome != "completed":
                 raise error_from_result(result, self.model)
-            if self._wanted.silent:
+            if self._request.prefill_only:
                 update = replace(update, texts=(), tokens=(), logprobs=())
-            gains = self.gains[index]
-            gains.tokens += update.tokens
-            gains.cached_tokens = update.cached_tokens
-            gains.prompt_s = update.prompt_s
-            gains.answer_s = update.answer_s
-            reading = self._readings[index]
-            parts = await reading.parts(update.texts, result.reason if result else None)
-            if result is not None:
-                called = reading.calls and result.reason == "stop"
-                finish = "tool_calls" if called else result.reason
-            if parts or update.logprobs or finish:
-                yield Delta(index, parts, update.logprobs, finish, update.tokens, update.texts)
 
-    async def wholes(self) -> list[Delta]:
-        """Each answer as one delta."""
-        deltas: list[list[Delta]] = [[] for _ in self.tasks]
+            progress = self.progress[index]
+            progress.tokens += update.tokens
+            progress.cached_tokens = update.cached_tokens
+            progress.prefill_s = update.prompt_s
+            progress.decode_s = update.answer_s
+
+            parser = self._parsers[index]
+            finish_reason = result.reason if result else None
+            parts = await parser.parse(update.texts, finish_reason)
+            if finish_reason == "stop" and parser.tool_call_count:
+                finish_reason = "tool_calls"
+            if parts or update.logprobs or finish_reason:
+                yield AnswerDelta(
+                    index, parts, update.logprobs, finish_reason, update.tokens, update.texts
+                )
+
+    async def full_answers(self) -> list[AnswerDelta]:
+        """Read all output, and return each answer as a single delta."""
+        deltas_by_answer: list[list[AnswerDelta]] = [[] for _ in self.tasks]
         async for delta in self.deltas():
-            deltas[delta.index].append(delta)
+            deltas_by_answer[delta.index].append(delta)
         return [
-            Delta(
+            AnswerDelta(
                 index,
-                [part for delta in own for part in delta.parts],
-                [logprob for delta in own for logprob in delta.logprobs],
-                own[-1].finish,
-                self.gains[index].tokens,
+                parts=[part for delta in deltas for part in delta.parts],
+                logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+                finish_reason=deltas[-1].finish_reason,
+                tokens=self.progress[index].tokens,
             )
-            for index, own in enumerate(deltas)
+            for index, deltas in enumerate(deltas_by_answer)
         ]
 
-    def token_name(self, token: int, as_id: bool) -> str:
-        """A token as log-probabilities show it: by its text, or by its id as vLLM writes that."""
-        return f"token_id:{token}" if as_id else self.pieces[token].decode(errors="replace")
+    def cancel(self, cancelled_by: str) -> None:
+        """Cancel the answers that have not ended. `cancelled_by` is "client" or "server"."""
+        for index, scheduler_id in enumerate(self.scheduler_ids):
+            if index not in self.results:
+                self._service.cancel(scheduler_id, cancelled_by)
 
-    def token_logprobs(
-        self, logprobs: Sequence[Logprob], every_token: bool = False, as_ids: bool = False
-    ) -> list[Any]:
-        """A token with no text, such as the one that ends an answer, needs `every_token`.
-
-        Each is encoded at once. Millions of small objects would take seconds to collect and free.
-        """
-
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            name = self.token_name(token, as_ids)
-            return {"token": name, "logprob": logprob, "bytes": list(self.pieces[token])}
-
-        return [
-            raw_json(entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]})
-            for token, logprob, top in logprobs
-            if every_token or self.pieces[token]
-        ]
+    def close(self) -> None:
+        """Cancel any unfinished answers and release their memory, once the response has ended."""
+        self.cancel("client")
+        self._is_closed = True
+        self.unsent_bytes.release()
 
     @property
-    def thought_tokens(self) -> int:
-        return sum(reading.thought_tokens for reading in self._readings)
+    def reasoning_tokens(self) -> int:
+        return sum(parser.reasoning_tokens for parser in self._parsers)
 
-    def counts(self) -> tuple[int, int, int]:
-        """Prompt, cached and output tokens. A prompt counts once, however many answers it has."""
-        each = self._wanted.answers_each
-        firsts = [result for index, result in self.results.items() if index % each == 0]
-        return (
-            sum(result.prompt_tokens for result in firsts),
-            sum(result.cached_tokens for result in firsts),
-            sum(len(gains.tokens) for gains in self.gains),
+    def token_counts(self) -> TokenCounts:
+        """Return the usage of a finished request. A prompt with several answers counts once."""
+        per_prompt = self._request.answers_per_prompt
+        first_results = [result for i, result in self.results.items() if i % per_prompt == 0]
+        return TokenCounts(
+            prompt=sum(result.prompt_tokens for result in first_results),
+            cached=sum(result.cached_tokens for result in first_results),
+            output=sum(len(progress.tokens) for progress in self.progress),
         )
 
-    def speeds(self, index: int = 0) -> dict[str, float]:
-        """Of one answer so far, as llama-server's `timings`. Waiting counts in none of them."""
-        gains = self.gains[index]
-        read = len(self.tasks[index].tokens) - gains.cached_tokens
-        figures: dict[str, float] = {"cache_n": gains.cached_tokens}
-        # An answer's first token comes with its prompt.
-        for name, tokens, timed, seconds in (
-            ("prompt", read, read, gains.prompt_s),
-            ("predicted", len(gains.tokens), len(gains.tokens) - 1, gains.answer_s),
-        ):
-            known = timed > 0 and seconds > 0
-            figures |= {
-                f"{name}_n": tokens,
-                f"{name}_ms": round(1000 * seconds, 3),
-                f"{name}_per_token_ms": round(1000 * seconds / timed, 3) if known else 0.0,
-                f"{name}_per_second": round(timed / seconds, 3) if known else 0.0,
-            }
-        if (result := self.results.get(index)) and result.drafts.drafted:
-            figures |= {
-                "draft_n": result.drafts.drafted,
-                "draft_n_accepted": result.drafts.accepted,
-            }
-        return figures
-
-    def timing(self) -> dict[str, Any]:
-        """Of the answer that ended last."""
+    def queue_timing(self) -> dict[str, Any]:
+        """Return a response's `inferqueue` field: the slowest answer's wait and service times."""
         result = max(self.results.values(), key=lambda result: result.wait_s + result.service_s)
         return {
             "request_id": self.id,
@@ -304,9 +277,40 @@ class Generation:
             "service_s": round(result.service_s, 4),
         }
 
+    async def _wait_for_update(self) -> None:
+        await self._update_arrived.wait()
+        self._update_arrived.clear()
 
-def find_own_generation(active: Mapping[str, Generation], id: str, tenant: str) -> Generation:
-    generation = active.get(id)
+    def _raise_if_failed(self) -> None:
+        self._raise_if_over_quota()
+        for result in self.results.values():
+            if result.outcome != "completed":
+                raise error_from_result(result, self.model)
+
+    def _raise_if_over_quota(self) -> None:
+        if self._is_over_quota:
+            limit_mib = self.unsent_bytes.quota.limit / 2**20
+            message = (
+                f"This key's unsent responses may hold {limit_mib:g} MiB, "
+                "and each person behind it a quarter of that. Stream the answer and read it as it "
+                "comes, or ask for fewer answers, tokens or log-probabilities."
+            )
+            raise ApiError(400, message, "response_too_large")
+
+
+def _estimate_bytes(update: RequestUpdate) -> int:
+    logprobs = sum(1 + len(logprob.top) for logprob in update.logprobs)
+    size = _UPDATE_BYTES + _TOKEN_BYTES * len(update.tokens) + _LOGPROB_BYTES * logprobs
+    if update.result:
+        size += sum(map(len, update.result.embeddings))
+    return size
+
+
+def find_own_generation(
+    active_generations: Mapping[str, Generation], request_id: str, tenant: str
+) -> Generation:
+    """Return one of a tenant's requests in flight, or raise a 404, also if it is another's."""
+    generation = active_generations.get(request_id)
     if generation is None or generation.tenant != tenant:
         raise ApiError(404, "You have no request with that id in flight.", "not_found")
     return generation

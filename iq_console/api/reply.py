@@ -1,4 +1,4 @@
-"""Sends a generation, whole or as a stream, and cancels it if the client leaves."""
+"""Sends a request's response, whole or as a stream, and cancels it if the client disconnects."""
 
 from __future__ import annotations
 
@@ -10,117 +10,132 @@ import anyio
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from iq_console.api.access.tenant_workers import release_frames
 from iq_console.api.endpoint import ResponseFormatter
-from iq_console.api.errors import ApiError, json_response
+from iq_console.api.errors import ApiError, release_frames
 from iq_console.api.generation import Generation
-from iq_console.api.http.chunked_json import large_json_response
+from iq_console.api.http.chunked_json import chunked_json_response
+from iq_console.api.http.json_encoding import json_response
 
+# A stream is never silent for longer than this, even while its request waits in the queue.
 KEEP_ALIVE_S = 2.0
-_LARGE_BYTES = 256 << 10  # A whole response of this size is written off the event loop.
-_BURST_BYTES = 16 << 10  # A stream that has fallen behind lets the others go after so much.
+# A whole response of this size is formatted on a worker thread, and not on the event loop.
+_LARGE_RESPONSE_BYTES = 256 << 10
+# A stream that has fallen behind lets the other streams run after sending this much.
+_MAX_BURST_BYTES = 16 << 10
 
 
 class Reply:
-    """An ASGI application. While it runs, its generation stands in `active`."""
+    """The ASGI application that sends the response for one submitted `Generation`.
+
+    While it runs, the generation is listed in `active_generations`, so its tenant can cancel it.
+    """
 
     def __init__(
         self,
         generation: Generation,
-        wording: ResponseFormatter,
-        refuse: Callable[[ApiError], ASGIApp],
-        on_thread: Callable[[Callable[[], Any]], Awaitable[tuple[Any, float]]],
-        active: dict[str, Generation],
+        formatter: ResponseFormatter,
+        error_response: Callable[[ApiError], ASGIApp],
+        run_on_thread: Callable[[Callable[[], Any]], Awaitable[tuple[Any, float]]],
+        active_generations: dict[str, Generation],
     ) -> None:
         self._generation = generation
-        self._wording = wording
-        self._active = active
-        self._refuse = refuse
-        self._on_thread = on_thread
+        self._formatter = formatter
+        self._error_response = error_response
+        self._run_on_thread = run_on_thread
+        self._active_generations = active_generations
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
-        self._active[generation.id] = generation
+        self._active_generations[generation.id] = generation
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(_cancel_on_leaving, receive, tasks.cancel_scope)
-                await self._answer(scope, receive, send)
-                tasks.cancel_scope.cancel()
+            async with anyio.create_task_group() as task_group:
+                task_group.start_soon(_cancel_on_disconnect, receive, task_group.cancel_scope)
+                await self._respond(scope, receive, send)
+                task_group.cancel_scope.cancel()
         finally:
             generation.close()
-            del self._active[generation.id]
+            del self._active_generations[generation.id]
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._generation
-        wording = self._wording
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Send the response. A stream waits until it is queued, so a rejection is still a 429."""
+        response: ASGIApp | None = None
         try:
-            await generation.accepted()
-            response = None if generation.tasks[0].streams else await self._whole()
+            await self._generation.wait_until_accepted()
+            if not self._generation.tasks[0].streams:
+                response = await self._build_full_response()
         except ApiError as error:
             release_frames(error)
             error.headers |= self._headers()
-            response = self._refuse(error)
+            response = self._error_response(error)
         except ClientDisconnect:
             return
         if response is None:
-            await self._stream(wording, send)
+            await self._send_stream(send)
         else:
             await response(scope, receive, send)
 
-    async def _whole(self) -> ASGIApp:
-        generation = self._generation
-        wording = self._wording
-        await generation.finished()
-        timing = generation.timing()
-        times = {f"x-{name}-seconds": str(timing[f"{name}_s"]) for name in ("wait", "service")}
-        if generation.unsent.size < _LARGE_BYTES:
-            return json_response(await wording.whole(), headers=self._headers() | times)
-        body, _ = await self._on_thread(lambda: asyncio.run(wording.whole()))
-        return large_json_response(body, self._headers() | times)
-
-    def _headers(self) -> dict[str, str]:
-        generation = self._generation
-        return generation.permit.allowance.headers() | {
-            **dict.fromkeys(("x-request-id", "request-id"), generation.id),
-            "x-inferqueue-class": generation.tasks[0].caller.service_class,
-        }
-
-    async def _stream(self, wording: ResponseFormatter, send: Send) -> None:
+    async def _send_stream(self, send: Send) -> None:
+        """Send the formatter's chunks as they come, and a keep-alive chunk during each silence."""
+        formatter = self._formatter
         headers = self._headers() | {
-            "content-type": wording.stream_type,
+            "content-type": formatter.stream_content_type,
             "cache-control": "no-cache",
-            "x-accel-buffering": "no",
+            "x-accel-buffering": "no",  # Otherwise nginx would hold the chunks back.
         }
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        quiet = True
-        burst_bytes = 0
+        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        is_silent = True
 
-        async def keep_alive() -> None:
-            nonlocal quiet
+        async def send_keep_alives() -> None:
+            nonlocal is_silent
             while True:
-                quiet = True
+                is_silent = True
                 await anyio.sleep(KEEP_ALIVE_S / 2)
-                if quiet:
-                    await send(
-                        {"type": "http.response.body", "body": wording.ping(), "more_body": True}
-                    )
+                if is_silent:
+                    ping = formatter.keep_alive_chunk()
+                    await send({"type": "http.response.body", "body": ping, "more_body": True})
 
-        # A task group would leave this task's frame, and so the request, in a reference cycle.
-        pinging = asyncio.create_task(keep_alive())
+        # A task group would leave this frame, and so the request, in a reference cycle.
+        keep_alive_task = asyncio.create_task(send_keep_alives())
+        burst_bytes = 0
         try:
-            async for chunk in wording.stream():
-                quiet = False
+            async for chunk in formatter.stream():
+                is_silent = False
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                if (burst_bytes := burst_bytes + len(chunk)) > _BURST_BYTES:
+                burst_bytes += len(chunk)
+                if burst_bytes > _MAX_BURST_BYTES:
                     burst_bytes = 0
                     await asyncio.sleep(0)
         finally:
-            pinging.cancel()
+            keep_alive_task.cancel()
         await send({"type": "http.response.body", "body": b""})
 
+    async def _build_full_response(self) -> ASGIApp:
+        """Wait for every answer to finish, and return the response of a request with no stream."""
+        generation = self._generation
+        formatter = self._formatter
+        await generation.wait_until_finished()
+        timing = generation.queue_timing()
+        timing_headers = {
+            "x-wait-seconds": str(timing["wait_s"]),
+            "x-service-seconds": str(timing["service_s"]),
+        }
+        if generation.unsent_bytes.size < _LARGE_RESPONSE_BYTES:
+            body = await formatter.full_response()
+            return json_response(body, headers=self._headers() | timing_headers)
+        body, _ = await self._run_on_thread(lambda: asyncio.run(formatter.full_response()))
+        return chunked_json_response(body, self._headers() | timing_headers)
 
-async def _cancel_on_leaving(receive: Receive, scope: anyio.CancelScope) -> None:
+    def _headers(self) -> dict[str, str]:
+        generation = self._generation
+        return generation.reservation.rate_limiter.response_headers() | {
+            "x-request-id": generation.id,  # OpenAI's clients read this header.
+            "request-id": generation.id,  # Anthropic's clients read this header.
+            "x-inferqueue-class": generation.tasks[0].caller.service_class,
+        }
+
+
+async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScope) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    scope.cancel()
+    cancel_scope.cancel()

@@ -1,0 +1,9 @@
+"""Decides who may call the API, and how much of the server each API key may use.
+
+`authentication.py` finds a request's key, in the headers that `credential_headers.py` reads. Each
+key has the rate limits of `rate_limits.py`. Each tenant has the quotas on connections and memory of
+`resource_quotas.py`, and the threads of `tenant_workers.py`, on which its prompts are tokenized.
+`rejection_recorder.py` records the requests that are rejected.
+
+All of these act before the queue. Fair shares of the model are decided in `scheduler/core`.
+"""

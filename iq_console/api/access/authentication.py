@@ -1,17 +1,23 @@
-"""Who is calling."""
+"""Authenticates requests by API key, and keeps each key's rate limiter, quotas and workers."""
 
 from __future__ import annotations
 
 import ipaddress
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 
 import anyio
 from msgspec.structs import replace
 from starlette.datastructures import Headers
 
-from iq_console.api.access.credential_headers import Credential, api_key, bearer, person
+from iq_console.api.access.credential_headers import (
+    CredentialReader,
+    read_bearer_token,
+    read_open_webui_user,
+    read_x_api_key,
+)
 from iq_console.api.access.rate_limits import RateLimiter
 from iq_console.api.access.resource_quotas import TenantQuotas
 from iq_console.api.access.tenant_workers import TenantWorkers
@@ -19,12 +25,23 @@ from iq_console.api.errors import ApiError
 from iq_console.config.config_file import ApiKey, Config, hash_api_key
 from scheduler.task import Caller
 
-_OWN_CREDENTIALS = (bearer, api_key)
-_LOCAL_NAMES = ("localhost", "host.docker.internal")
+# The status routes belong to no dialect, and take a key in these headers.
+_DEFAULT_CREDENTIAL_READERS = (read_bearer_token, read_x_api_key)
+# Besides loopback addresses, local programs and containers put these names in the Host header.
+_LOCAL_HOST_NAMES = ("localhost", "host.docker.internal", "0.0.0.0")
+_MAX_PERSON_CHARS = 254  # No e-mail address is longer.
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host name or IP address can be reached only from this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 class KeyState:
-    """What is one key's own, in front of the queue."""
+    """What the API tracks for one API key. A tenant's keys share `workers` and `quotas`."""
 
     def __init__(self, key: ApiKey | None) -> None:
         self.rate_limiter = RateLimiter(key)
@@ -32,145 +49,179 @@ class KeyState:
         self.quotas = TenantQuotas()
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 class Authenticator:
-    """Once it has had a key it never opens again, even with no key left."""
+    """Maps a request's headers to its caller, and to the state of the caller's API key.
 
-    def __init__(self, config: Config, loopback: bool, keyed: bool = False) -> None:
-        self.requires_key = keyed
-        self._loopback = loopback
-        self._keys: dict[str, KeyState] = {}
-        self._anyone = KeyState(None)
-        self._guards_metrics = False
-        self._config = self._wanted = config
-        self._adopt()
+    A server with no keys serves any program, but no web page. Once the server has had a key, it
+    requires one for good, so revoking the last key never opens it to everyone.
+
+    Any thread may call `update_config`. Only the event loop calls the other methods.
+    """
+
+    def __init__(
+        self, config: Config, listens_on_loopback: bool, requires_key: bool = False
+    ) -> None:
+        self.requires_key = requires_key
+        self._listens_on_loopback = listens_on_loopback
+        self._has_had_metrics_key = False
+        self._key_states: dict[str, KeyState] = {}  # These are keyed by the key's hash.
+        self._keyless_state = KeyState(None)  # All callers share it while no key is required.
+        self._config = config
+        self._latest_config = config
+        self._apply_latest_config()
 
     def update_config(self, config: Config) -> None:
-        """The one call that any thread may make. The next request is judged by it."""
+        """Use a reloaded config's keys and classes, starting with the next request."""
         self.requires_key |= bool(config.client_keys)
-        self._wanted = config
-
-    def _adopt(self) -> None:
-        config = self._config = self._wanted
-        self.requires_key |= bool(config.client_keys)
-        self._guards_metrics |= any(key.metrics for key in config.keys)
-        self._keys = {
-            key.sha256: self._keys.get(key.sha256) or KeyState(key) for key in config.keys
-        }
-        by_tenant: dict[str, list[KeyState]] = {}
-        for key in config.keys:
-            self._keys[key.sha256].rate_limiter.follow(key)
-            by_tenant.setdefault(key.tenant, []).append(self._keys[key.sha256])
-        for booths in by_tenant.values():  # A second key buys its tenant no more.
-            RateLimiter.share([key_state.rate_limiter for key_state in booths])
-            for key_state in booths:
-                key_state.workers = booths[0].workers
-                key_state.quotas = booths[0].quotas
-        self._weights = {key.tenant: key.weight for key in config.client_keys}
-        self._mean_weight = statistics.fmean(self._weights.values() or [1.0])
-
-    def rivals(self, key_state: KeyState) -> int:
-        """How many other tenants have anything in flight."""
-        return len(
-            {b.workers for b in self._keys.values() if b.rate_limiter.tenants} - {key_state.workers}
-        )
-
-    def connection_share(self, key_state: KeyState, free: int) -> float:
-        """How many busy connections a tenant may have, while `free` more could become busy.
-
-        A tenant of average weight may have as many as are left, so some always are.
-        """
-        key = key_state.rate_limiter.key
-        if key is None or len(self._weights) == 1:
-            return key_state.quotas.connections.total + free
-        return math.ceil(free * self._weights[key.tenant] / self._mean_weight)
-
-    async def slow_a_flood(self, key_state: KeyState) -> None:
-        """Before a refusal. Even those take time from the model, if they come by the hundred."""
-        if delay_s := key_state.rate_limiter.rejection_delay_s(bool(self.rivals(key_state))):
-            await anyio.sleep(delay_s)
-
-    def _booth(
-        self, headers: Headers, credentials: Sequence[Credential]
-    ) -> tuple[KeyState, ApiKey]:
-        """A client may send a placeholder in one header, and its key in another."""
-        secrets = filter(None, (credential(headers) for credential in credentials))
-        found = next(
-            filter(None, (self._keys.get(hash_api_key(secret)) for secret in secrets)), None
-        )
-        if found is None or found.rate_limiter.key is None:
-            raise ApiError(
-                401,
-                "Send a valid API key as `Authorization: Bearer KEY`.",
-                "invalid_api_key",
-                headers={"www-authenticate": "Bearer"},
-            )
-        return found, found.rate_limiter.key
-
-    def authorize_metrics(self, headers: Headers) -> None:
-        if self._config is not self._wanted:
-            self._adopt()
-        if not (self.requires_key or self._guards_metrics):
-            self._refuse_browsers(headers)
-        elif not self._booth(headers, _OWN_CREDENTIALS)[1].metrics:
-            message = (
-                "Only a metrics key may read these. Make one: `iq-console key NAME --metrics`."
-            )
-            raise ApiError(403, message, "wrong_key")
+        self._latest_config = config
 
     def authenticate(
-        self, headers: Headers, credentials: Sequence[Credential] = _OWN_CREDENTIALS
+        self,
+        headers: Headers,
+        credential_readers: Sequence[CredentialReader] = _DEFAULT_CREDENTIAL_READERS,
     ) -> tuple[Caller, KeyState]:
-        if self._config is not self._wanted:
-            self._adopt()
+        """Return who sent a request, and the state of their key. Raise a 401 or 403 otherwise.
+
+        If the key may name its end users, the caller's tenant has the form "tenant/person".
+        """
+        if self._config is not self._latest_config:
+            self._apply_latest_config()
         if not self.requires_key:
-            self._refuse_browsers(headers)
-            return Caller(origin="api"), self._anyone
-        found, key = self._booth(headers, credentials)
+            self._reject_browsers(headers)
+            return Caller(origin="api"), self._keyless_state
+
+        key, key_state = self._find_key(headers, credential_readers)
         if key.metrics:
             raise ApiError(403, "This key was made only to read /metrics.", "wrong_key")
         tenant = key.tenant
-        if key.trust_user_headers and (user := person(headers)):
-            tenant += f"/{user[:254]}"
-        scope = "" if self._config.share_cache else tenant
+        if key.trust_user_headers:
+            person = read_open_webui_user(headers)
+            if person:
+                tenant += f"/{person[:_MAX_PERSON_CHARS]}"
         caller = Caller(
             tenant=tenant,
             service_class=key.service_class,
             weight=key.weight,
             crowd=key.crowd,
-            cache_scope=scope,
+            cache_scope="" if self._config.share_cache else tenant,
             origin="api",
             key_id=key.sha256,
         )
-        return caller, found
+        return caller, key_state
 
-    def lowered(self, caller: Caller, asked: str) -> Caller:
-        """In the class that it asks for, if that is below its key's."""
-        if not asked:
+    def authorize_metrics(self, headers: Headers) -> None:
+        """Raise unless a request may read /metrics, which takes a metrics key once keys exist."""
+        if self._config is not self._latest_config:
+            self._apply_latest_config()
+        if not (self.requires_key or self._has_had_metrics_key):
+            self._reject_browsers(headers)
+            return
+        key, _ = self._find_key(headers, _DEFAULT_CREDENTIAL_READERS)
+        if not key.metrics:
+            advice = "Make one: `iq-console key NAME --metrics`."
+            raise ApiError(403, f"Only a metrics key may read these. {advice}", "wrong_key")
+
+    def with_requested_class(self, caller: Caller, requested: str) -> Caller:
+        """Move a caller to the class that its request names, if that is lower than its key's."""
+        if not requested:
             return caller
         classes = self._config.service_classes()
-        own = caller.service_class
-        if asked not in classes:
+        if requested not in classes:
             message = f"X-InferQueue-Class must be one of {', '.join(classes)}."
             raise ApiError(400, message, "invalid_value")
-        order = list(classes)
-        lower = (
-            order.index(asked) > order.index(own) and classes[asked].weight <= classes[own].weight
-        )
-        return replace(caller, service_class=asked, key_class=own) if lower else caller
+        key_class = caller.service_class
+        names = list(classes)
+        is_listed_later = names.index(requested) > names.index(key_class)
+        # The config can give a later class more weight, and then asking for it would be a gain.
+        if is_listed_later and classes[requested].weight <= classes[key_class].weight:
+            return replace(caller, service_class=requested, key_class=key_class)
+        return caller
 
-    def _refuse_browsers(self, headers: Headers) -> None:
-        """A page can post to loopback, or point a name of its own at it."""
+    def count_other_busy_tenants(self, key_state: KeyState) -> int:
+        """Count the tenants, other than this key's, that have a request in flight."""
+        # Each tenant has exactly one `workers`, however many keys it has.
+        busy = {
+            state.workers for state in self._key_states.values() if state.rate_limiter.in_flight
+        }
+        return len(busy - {key_state.workers})
+
+    def connection_share(self, key_state: KeyState, busy_left: int) -> float:
+        """Return how many busy connections a tenant may have, while `busy_left` are still free.
+
+        A tenant of average weight may have as many as are still free. Its limit therefore shrinks
+        as it opens more, and some connections always remain for the other tenants.
+        """
+        key = key_state.rate_limiter.key
+        if key is None or len(self._tenant_weights) == 1:
+            return key_state.quotas.connections.total + busy_left
+        return math.ceil(busy_left * self._tenant_weights[key.tenant] / self._mean_weight)
+
+    async def delay_rejection(self, key_state: KeyState) -> None:
+        """Wait before a 429 is sent, if its key is retrying in a loop while others are served.
+
+        Hundreds of rejections a second would take CPU time from the model.
+        """
+        others_busy = self.count_other_busy_tenants(key_state) > 0
+        delay_s = key_state.rate_limiter.rejection_delay_s(others_busy)
+        if delay_s:
+            await anyio.sleep(delay_s)
+
+    def _apply_latest_config(self) -> None:
+        """Adopt the config from `update_config`. A key that remains keeps its recent usage."""
+        config = self._latest_config
+        self._config = config
+        self.requires_key |= bool(config.client_keys)
+        self._has_had_metrics_key |= any(key.metrics for key in config.keys)
+
+        old_states = self._key_states
+        self._key_states = {}
+        states_by_tenant: defaultdict[str, list[KeyState]] = defaultdict(list)
+        for key in config.keys:
+            state = old_states.get(key.sha256) or KeyState(key)
+            state.rate_limiter.update_limits(key)
+            self._key_states[key.sha256] = state
+            states_by_tenant[key.tenant].append(state)
+
+        # A second key must not give its tenant more threads, memory or connections.
+        for states in states_by_tenant.values():
+            RateLimiter.share_limits([state.rate_limiter for state in states])
+            for state in states:
+                state.workers = states[0].workers
+                state.quotas = states[0].quotas
+
+        self._tenant_weights = {key.tenant: key.weight for key in config.client_keys}
+        self._mean_weight = statistics.fmean(self._tenant_weights.values() or [1.0])
+
+    def _find_key(
+        self, headers: Headers, credential_readers: Sequence[CredentialReader]
+    ) -> tuple[ApiKey, KeyState]:
+        """Return the first valid API key in a request's headers, or raise a 401.
+
+        Every header is tried, since a client may send a placeholder in one and its key in another.
+        """
+        for read_credential in credential_readers:
+            secret = read_credential(headers)
+            state = self._key_states.get(hash_api_key(secret)) if secret else None
+            if state is not None and state.rate_limiter.key is not None:
+                return state.rate_limiter.key, state
+        raise ApiError(
+            401,
+            "Send a valid API key as `Authorization: Bearer KEY`.",
+            "invalid_api_key",
+            headers={"www-authenticate": "Bearer"},
+        )
+
+    def _reject_browsers(self, headers: Headers) -> None:
+        """Raise a 403 if a request to a server without keys may have come from a web page.
+
+        Any page can POST to a loopback address, or point its own host name at one (DNS rebinding).
+        """
         host = headers.get("host", "localhost").lower()
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        foreign = self._loopback and not (is_loopback(name) or name in (*_LOCAL_NAMES, "0.0.0.0"))
-        if foreign or "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+        is_local_name = is_loopback(name) or name in _LOCAL_HOST_NAMES
+        may_be_rebound = self._listens_on_loopback and not is_local_name
+        is_from_page = "origin" in headers or headers.get("sec-fetch-site", "none") != "none"
+        if may_be_rebound or is_from_page:
             raise ApiError(
                 403,
                 "A server without keys refuses web pages, and host names other than localhost. "

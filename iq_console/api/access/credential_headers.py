@@ -1,10 +1,9 @@
-"""The headers in which clients say who they are."""
+"""Reads API keys and end users' names from HTTP headers."""
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Callable
-from contextlib import suppress
 from urllib.parse import unquote
 
 import msgspec
@@ -12,51 +11,60 @@ from starlette.datastructures import Headers
 
 from iq_console.api.errors import ApiError
 
-Credential = Callable[[Headers], str]
+# A reader returns the API key from one header, or "" if the request lacks that header.
+CredentialReader = Callable[[Headers], str]
 
 
-def _authorization(headers: Headers, scheme: str) -> str:
-    given, _, value = headers.get("authorization", "").partition(" ")
-    return value.strip() if given.lower() == scheme else ""
+def _read_authorization(headers: Headers, scheme: str) -> str:
+    given_scheme, _, value = headers.get("authorization", "").partition(" ")
+    return value.strip() if given_scheme.lower() == scheme else ""
 
 
-def bearer(headers: Headers) -> str:
-    return _authorization(headers, "bearer")
+def read_bearer_token(headers: Headers) -> str:
+    return _read_authorization(headers, "bearer")
 
 
-def api_key(headers: Headers) -> str:
+def read_x_api_key(headers: Headers) -> str:
     return headers.get("x-api-key", "").strip()
 
 
-def in_url(headers: Headers) -> str:
-    """As in http://me:KEY@host, for a client that has a setting for nothing but its URL."""
-    with suppress(ValueError):
-        name, _, password = base64.b64decode(_authorization(headers, "basic")).partition(b":")
+def read_basic_auth(headers: Headers) -> str:
+    """Return the key from a URL such as http://me:KEY@host, for clients that take only a URL."""
+    try:
+        name, _, password = base64.b64decode(_read_authorization(headers, "basic")).partition(b":")
         return (password or name).decode()
-    return ""
+    except ValueError:
+        return ""
 
 
-class _Claims(msgspec.Struct):
+class _JwtClaims(msgspec.Struct):
     email: str = ""
     sub: str = ""
 
 
-def person(headers: Headers) -> str:
-    """Whom Open WebUI asks for. Its key is what is trusted, so a token's signature is not read."""
+def read_open_webui_user(headers: Headers) -> str:
+    """Return the end user on whose behalf Open WebUI sent a request, or "" if it names none.
 
-    def sent(name: str) -> str:
-        raw = headers.get(f"x-openwebui-user-{name}", "").encode("latin-1")
+    A JWT's signature is not verified, because it is the request's API key that is trusted.
+    """
+
+    def header(suffix: str) -> str:
+        # Starlette decodes headers as Latin-1, but these are sent in UTF-8.
+        raw = headers.get(f"x-openwebui-user-{suffix}", "").encode("latin-1")
         return raw.decode(errors="backslashreplace").strip()
 
-    if plain := sent("email") or sent("id") or unquote(sent("name")):
-        return plain
-    if not (token := sent("jwt")):
+    user = header("email") or header("id") or unquote(header("name"))
+    if user:
+        return user
+    jwt = header("jwt")
+    if not jwt:
         return ""
     try:
-        payload = base64.urlsafe_b64decode(token.split(".")[1] + "==")
-        claims = msgspec.json.decode(payload, type=_Claims)
+        payload = base64.urlsafe_b64decode(jwt.split(".")[1] + "==")
+        claims = msgspec.json.decode(payload, type=_JwtClaims)
     except (ValueError, IndexError, RecursionError, msgspec.MsgspecError):
-        claims = _Claims()
-    if not (name := claims.email or claims.sub):
+        claims = _JwtClaims()
+    user = claims.email or claims.sub
+    if not user:
         raise ApiError(400, "X-OpenWebUI-User-Jwt names no `email` or `sub`.", "invalid_user")
-    return name
+    return user

@@ -1,4 +1,13 @@
-"""One key's limits. They apply from a request's first byte."""
+"""Decides each API key's rate limits: requests a minute, tokens a minute, and concurrency.
+
+The two per-minute rate limits are token buckets. A request is checked twice. `RateLimiter.admit`
+runs before its body is read, and charges one request. `Reservation.reserve_tokens` runs once its
+prompt is tokenized, and charges the prompt. Output tokens are charged as they are generated, so a
+bucket can go into debt. To keep a burst of requests from running far past the limit, each answer in
+flight also reserves the tokens that it is likely to need. A request over any limit gets a 429.
+
+Only the event loop uses this module.
+"""
 
 from __future__ import annotations
 
@@ -7,207 +16,288 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from msgspec.structs import replace
 
-from iq_console.api.access.resource_quotas import PERSON_DIVISOR
-from iq_console.api.errors import ApiError, retry_after
+from iq_console.api.access.resource_quotas import PERSON_SHARE_DIVISOR, is_person
+from iq_console.api.errors import ApiError, retry_after_header
 from iq_console.config.config_file import ApiKey
+from scheduler.task import Task
 
-MAX_UNQUEUED = 512  # a key's requests that are being read or prepared
-_USUAL_ANSWER = 256
-_REFUSALS_A_MINUTE = 600
-_LONGEST_REFUSAL_S = 50.0
+# A key may have this many requests whose bodies are still being read or tokenized.
+MAX_UNQUEUED_REQUESTS = 512
+# An answer reserves at least this many tokens, unless its own limit is lower.
+_MIN_TYPICAL_ANSWER_TOKENS = 256
+# The moving average of answer lengths gives this weight to the newest answer.
+_NEWEST_ANSWER_WEIGHT = 0.25
+# Beyond this rate, a key's 429 responses are delayed.
+_MAX_REJECTIONS_PER_MINUTE = 600
+# A 429 that would be delayed for longer is sent at once, so that delays hold few connections.
+_MAX_REJECTION_DELAY_S = 50.0
+
+_Resource = Literal["requests", "tokens"]
+_RESOURCES: tuple[_Resource, ...] = ("requests", "tokens")
 
 
-class _Bucket:
-    """Refills evenly over a minute."""
+class _TokenBucket:
+    """A token bucket that holds up to `limit`, and refills from empty to full in one minute."""
 
     def __init__(self, per_minute: int) -> None:
         self.limit = per_minute
         self._level = float(per_minute)
-        self._at = time.monotonic()
+        self._refilled_at_s = time.monotonic()
 
     def level(self) -> float:
+        """Return how much the bucket holds now. The level is negative while it is in debt."""
         now = time.monotonic()
-        self._level = min(self.limit, self._level + (now - self._at) * self.limit / 60)
-        self._at = now
+        self._level = min(self.limit, self._level + (now - self._refilled_at_s) * self.limit / 60)
+        self._refilled_at_s = now
         return self._level
 
     def take(self, amount: float) -> None:
         self._level = self.level() - amount
 
     def wait_s(self, amount: float) -> float:
+        """Return the seconds until the bucket holds `amount`, or is full if it never can."""
         return max(0.0, min(amount, self.limit) - self.level()) * 60 / self.limit
 
 
 class RateLimiter:
-    """Only the event loop calls it."""
+    """Enforces the rate limits of one API key. With no key, it only counts what is in flight."""
 
     def __init__(self, key: ApiKey | None) -> None:
-        self.tenants: Counter[str] = Counter()  # answers in flight, by who asked
-        self.unqueued: Counter[str] = Counter()
-        self.reserved = 0  # tokens that answers in flight may yet use
-        self.mean_answer = 0.0  # lately
-        self._buckets: dict[str, _Bucket] = {}
-        self._same_concurrency: Sequence[RateLimiter] = [self]  # The keys that share that limit.
-        self._same_tokens: Sequence[RateLimiter] = [self]
-        self._refusals = _Bucket(_REFUSALS_A_MINUTE)
-        self.follow(key)
-
-    def follow(self, key: ApiKey | None) -> None:
-        """What has been used still counts, under the new limits."""
         self.key = key
-        old = self._buckets
-        limits = (
-            {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute} if key else {}
-        )
-        self._buckets = {name: _Bucket(limit) for name, limit in limits.items() if limit}
-        for name in old.keys() & self._buckets.keys():
-            if old[name].limit == self._buckets[name].limit:
-                self._buckets[name] = copy.copy(old[name])  # It may no longer be shared.
-            else:
-                used = old[name].limit - old[name].level()
-                self.charge(name, min(used, self._buckets[name].limit))
+        # These two count by caller, since a trusted key has a caller for each person.
+        self.in_flight: Counter[str] = Counter()  # Each of a request's answers counts.
+        self.unqueued: Counter[str] = Counter()  # These requests are being read or tokenized.
+        self.reserved_tokens = 0  # The answers in flight are expected to use this many more.
+        self._mean_answer_tokens = 0.0
+        self._buckets: dict[_Resource, _TokenBucket] = {}
+        self._rejections = _TokenBucket(_MAX_REJECTIONS_PER_MINUTE)
+        # These are the limiters, including this one, that use up one limit together.
+        self._concurrency_group: Sequence[RateLimiter] = [self]
+        self._tokens_group: Sequence[RateLimiter] = [self]
+        self.update_limits(key)
 
-    @staticmethod
-    def share(allowances: Sequence[RateLimiter]) -> None:
-        """Join the limits that several of one tenant's keys use up together."""
-        for name in ("requests", "tokens"):
-            for group in _sharing(allowances, f"{name}_per_minute"):
-                emptiest = min((one._buckets[name] for one in group), key=_Bucket.level)
-                for one in group:
-                    one._buckets[name] = emptiest
-                    if name == "tokens":
-                        one._same_tokens = group
-        for group in _sharing(allowances, "concurrency"):
-            for one in group:
-                one._same_concurrency = group
-
-    @property
-    def usual_answer(self) -> int:
-        return max(_USUAL_ANSWER, round(self.mean_answer))
-
-    def headers(self) -> dict[str, str]:
-        headers = {}
-        for name, bucket in self._buckets.items():
-            headers[f"x-ratelimit-limit-{name}"] = str(bucket.limit)
-            headers[f"x-ratelimit-remaining-{name}"] = str(max(0, math.floor(bucket.level())))
-            headers[f"x-ratelimit-reset-{name}"] = f"{math.ceil(bucket.wait_s(bucket.limit))}s"
-        return headers
-
-    def enter(self, tenant: str) -> Reservation:
-        """Raises, with nothing charged, if the key has nothing left."""
-        self.check("requests", 1)
-        self.check("tokens", 1)
-        self.check_answers(1)
-        if self.key and self.unqueued.total() >= MAX_UNQUEUED:
-            raise self.over(f"{MAX_UNQUEUED} requests that are not yet queued", 1)
-        if "/" in tenant and self.unqueued[tenant] >= (own := MAX_UNQUEUED // PERSON_DIVISOR):
-            raise self.over(f"{own} requests that are not yet queued, for each person", 1)
+    def admit(self, tenant: str) -> Reservation:
+        """Charge one request, or raise a 429 and charge nothing if the key is over a rate limit."""
+        self._check_bucket("requests", 1)
+        self._check_bucket("tokens", 1)
+        self.check_concurrency(1)
+        if self.key and self.unqueued.total() >= MAX_UNQUEUED_REQUESTS:
+            raise self.limit_error(f"{MAX_UNQUEUED_REQUESTS} requests that are not yet queued")
+        per_person = MAX_UNQUEUED_REQUESTS // PERSON_SHARE_DIVISOR
+        if is_person(tenant) and self.unqueued[tenant] >= per_person:
+            raise self.limit_error(
+                f"{per_person} requests that are not yet queued, for each person"
+            )
         self.charge("requests", 1)
         return Reservation(self, tenant)
 
-    def check(self, name: str, amount: int) -> None:
-        if (bucket := self._buckets.get(name)) and (wait_s := bucket.wait_s(amount)):
-            raise self.over(f"{bucket.limit} {name} a minute", wait_s)
+    def check_concurrency(self, new_answers: int) -> None:
+        """Raise a 429 if so many more answers would exceed the key's concurrency limit."""
+        limit = self.key.concurrency if self.key else None
+        if not limit:
+            return
+        in_flight = sum(limiter.in_flight.total() for limiter in self._concurrency_group)
+        if in_flight + new_answers > limit:
+            raise self.limit_error(f"{limit} answers at once")
 
-    def check_answers(self, more: int) -> None:
-        most = self.key.concurrency if self.key else None
-        if most and sum(a.tenants.total() for a in self._same_concurrency) + more > most:
-            raise self.over(f"{most} answers at once", 1)
-
-    def has_tokens_beside_reserved(self, amount: int) -> bool:
+    def check_tokens(self, tokens: int) -> None:
+        """Raise a 429 unless the key has so many tokens left, besides those that are reserved."""
+        self._check_bucket("tokens", tokens)
         bucket = self._buckets.get("tokens")
-        reserved = sum(one.reserved for one in self._same_tokens)
-        return not bucket or not reserved or bucket.level() - reserved >= amount
+        reserved = sum(limiter.reserved_tokens for limiter in self._tokens_group)
+        if bucket and reserved and bucket.level() - reserved < tokens:
+            raise self.limit_error("only the tokens that its answers in flight may need")
 
-    def charge(self, name: str, amount: float) -> None:
-        if name in self._buckets:
-            self._buckets[name].take(amount)
+    def _check_bucket(self, resource: _Resource, amount: int) -> None:
+        bucket = self._buckets.get(resource)
+        if bucket is None:
+            return
+        wait_s = bucket.wait_s(amount)
+        if wait_s:
+            raise self.limit_error(f"{bucket.limit} {resource} a minute", wait_s)
 
-    def rejection_delay_s(self, others_busy: bool) -> float:
-        """How long to hold a refusal back, so that a key that retries in a loop is slowed.
+    def charge(self, resource: _Resource, amount: float) -> None:
+        """Use up requests or tokens, even past the limit. A negative amount is a refund."""
+        if resource in self._buckets:
+            self._buckets[resource].take(amount)
 
-        Past the longest delay it is sent at once, so that few connections are ever held.
-        """
-        if (wait_s := self._refusals.wait_s(1)) > _LONGEST_REFUSAL_S * others_busy:
-            return 0.0
-        self._refusals.take(1)
-        return wait_s
+    @property
+    def typical_answer_tokens(self) -> int:
+        """The number of tokens to reserve for an answer whose length is not known."""
+        return max(_MIN_TYPICAL_ANSWER_TOKENS, round(self._mean_answer_tokens))
 
-    def over(self, limit: str, wait_s: float) -> ApiError:
-        headers = self.headers() | retry_after(wait_s)
-        message = f"This key may use {limit}. Try again in {headers['retry-after']} s."
+    def record_answer_length(self, tokens: int) -> None:
+        """Add a finished answer to the moving average behind `typical_answer_tokens`."""
+        self._mean_answer_tokens += (tokens - self._mean_answer_tokens) * _NEWEST_ANSWER_WEIGHT
+
+    def response_headers(self) -> dict[str, str]:
+        """Return OpenAI's x-ratelimit-* headers for the limits that this key has."""
+        headers = {}
+        for resource, bucket in self._buckets.items():
+            remaining = max(0, math.floor(bucket.level()))
+            reset_s = math.ceil(bucket.wait_s(bucket.limit))
+            headers[f"x-ratelimit-limit-{resource}"] = str(bucket.limit)
+            headers[f"x-ratelimit-remaining-{resource}"] = str(remaining)
+            headers[f"x-ratelimit-reset-{resource}"] = f"{reset_s}s"
+        return headers
+
+    def limit_error(self, limit: str, wait_s: float = 1) -> ApiError:
+        """Return the 429 for an exceeded rate limit. `limit` completes "this key may use ..."."""
+        headers = self.response_headers() | retry_after_header(wait_s)
+        retry = f"Try again in {headers['retry-after']} s."
+        message = f"Rate limit exceeded: this key may use {limit}. {retry}"
         return ApiError(429, message, "rate_limit_exceeded", headers=headers)
 
+    def rejection_delay_s(self, others_busy: bool) -> float:
+        """Return how long to delay the next 429, to slow down a client that retries in a loop.
 
-def _sharing(allowances: Sequence[RateLimiter], limit: str) -> Iterable[list[RateLimiter]]:
-    """Groups one tenant's keys that have this limit, by which of them use it up together.
+        Nothing is delayed unless other tenants are busy, since the loop then harms nobody.
+        """
+        wait_s = self._rejections.wait_s(1)
+        max_delay_s = _MAX_REJECTION_DELAY_S if others_busy else 0.0
+        if wait_s > max_delay_s:
+            return 0.0
+        self._rejections.take(1)
+        return wait_s
 
-    Keys that differ in any setting have a limit each, unless one of them has `shares_limits`.
+    def update_limits(self, key: ApiKey | None) -> None:
+        """Adopt a key's limits from a reloaded config. Its recent usage still counts."""
+        self.key = key
+        old_buckets = self._buckets
+        self._buckets = {}
+        for resource in _RESOURCES:
+            limit = getattr(key, f"{resource}_per_minute") if key else None
+            if not limit:
+                continue
+            old = old_buckets.get(resource)
+            if old is not None and old.limit == limit:
+                # The bucket is copied, because the new config may no longer share it.
+                self._buckets[resource] = copy.copy(old)
+                continue
+            self._buckets[resource] = _TokenBucket(limit)
+            if old is not None:
+                self.charge(resource, min(old.limit - old.level(), limit))
+
+    @staticmethod
+    def share_limits(limiters: Sequence[RateLimiter]) -> None:
+        """Given the limiters of one tenant's keys, link those that use up a limit together."""
+        for resource in _RESOURCES:
+            for group in _group_by_shared_limit(limiters, f"{resource}_per_minute"):
+                buckets = [limiter._buckets[resource] for limiter in group]
+                emptiest = min(buckets, key=_TokenBucket.level)
+                for limiter in group:
+                    limiter._buckets[resource] = emptiest
+                    if resource == "tokens":
+                        limiter._tokens_group = group
+        for group in _group_by_shared_limit(limiters, "concurrency"):
+            for limiter in group:
+                limiter._concurrency_group = group
+
+
+def _group_by_shared_limit(
+    limiters: Sequence[RateLimiter], limit_field: str
+) -> Iterable[list[RateLimiter]]:
+    """Group those of a tenant's keys that have a given limit, by which of them share it.
+
+    Keys that are alike in every setting share their limits. Keys that differ have a limit each,
+    unless their values for this limit are equal and one of them sets `shares_limits`.
     """
-    keys = {one: one.key for one in allowances if one.key and getattr(one.key, limit)}
-    shared = {getattr(key, limit) for key in keys.values() if key.shares_limits}
+    keys = {
+        limiter: limiter.key
+        for limiter in limiters
+        if limiter.key and getattr(limiter.key, limit_field)
+    }
+    shared_values = {getattr(key, limit_field) for key in keys.values() if key.shares_limits}
     groups: defaultdict[int | ApiKey, list[RateLimiter]] = defaultdict(list)
-    for one, key in keys.items():
-        value = getattr(key, limit)
-        groups[value if value in shared else replace(key, sha256="")].append(one)
+    for limiter, key in keys.items():
+        value = getattr(key, limit_field)
+        if value in shared_values:
+            groups[value].append(limiter)
+        else:
+            groups[replace(key, sha256="")].append(limiter)
     return groups.values()
 
 
+@dataclass(slots=True)
+class _AnswerTokens:
+    """The token counts of one answer in flight."""
+
+    limit: int
+    reserved: int
+    charged: int = 0
+
+
 class Reservation:
-    """One request's hold on its key's limits."""
+    """One request's hold on its key's rate limits, from its first byte to its last token.
 
-    def __init__(self, allowance: RateLimiter, tenant: str) -> None:
-        self.allowance = allowance
+    A request that reaches the queue calls `reserve_tokens`, and later `finish_answer` once for each
+    of its answers. Any other request calls `abandon`.
+    """
+
+    def __init__(self, rate_limiter: RateLimiter, tenant: str) -> None:
+        self.rate_limiter = rate_limiter
         self._tenant = tenant
-        self._caps: dict[int, int] | None = None  # of the answers in flight, once it is queued
-        self._charged: Counter[int] = Counter()  # The tokens of each answer, so far.
-        self._ceilings: list[int] = []
-        allowance.tenants[tenant] += 1
-        allowance.unqueued[tenant] += 1
+        self._answers: list[_AnswerTokens] = []
+        rate_limiter.in_flight[tenant] += 1
+        rate_limiter.unqueued[tenant] += 1
 
-    def begin(self, prompt_tokens: int, answers: Sequence[tuple[int, bool]]) -> None:
-        """Charges the prompts, and sets tokens aside for each answer until its length is known.
+    def reserve_tokens(self, tasks: Sequence[Task], output_limits: Sequence[int]) -> None:
+        """Charge a request's prompts and reserve tokens for its answers, or raise a 429.
 
-        An answer is its cap, and whether it is sure to run that far.
+        An answer reserves its whole limit if it must run that far, and a typical length otherwise.
         """
-        allowance = self.allowance
-        caps = [cap if sure else min(cap, allowance.usual_answer) for cap, sure in answers]
-        allowance.check_answers(len(caps) - 1)
-        allowance.check("tokens", prompt_tokens + sum(caps[1:]))
-        if not allowance.has_tokens_beside_reserved(prompt_tokens + sum(caps[1:])):
-            raise allowance.over("only the tokens that its answers in flight may need", 1)
-        allowance.charge("tokens", prompt_tokens)
-        allowance.reserved += sum(caps)
-        allowance.tenants[self._tenant] += len(caps) - 1
-        allowance.unqueued -= Counter({self._tenant: 1})
-        self._caps = dict(enumerate(caps))
-        self._ceilings = [cap for cap, _ in answers]
+        limiter = self.rate_limiter
+        answers = []
+        for task, limit in zip(tasks, output_limits, strict=True):
+            typical = min(limit, limiter.typical_answer_tokens)
+            answers.append(_AnswerTokens(limit, limit if task.has_forced_length else typical))
+        prompt_tokens = sum(len(task.tokens) for task in tasks)
 
-    def spend(self, index: int, tokens: int) -> None:
-        """Charge an answer's new tokens as it grows, since it may run for many minutes."""
-        assert self._caps is not None
-        self.allowance.charge("tokens", tokens)
-        self._charged[index] += tokens
-        still_needed = min(self._caps[index], self._ceilings[index] - self._charged[index])
-        self.allowance.reserved -= self._caps[index] - still_needed
-        self._caps[index] = still_needed
+        # `admit` has let the first answer in already, so only the others must fit.
+        extra_answers = answers[1:]
+        limiter.check_concurrency(len(extra_answers))
+        limiter.check_tokens(prompt_tokens + sum(answer.reserved for answer in extra_answers))
 
-    def end(self, index: int, tokens: int) -> None:
-        """Once for each answer. Negative `tokens` give back a prompt that was never served."""
-        assert self._caps is not None
-        self.allowance.reserved -= self._caps.pop(index)
-        self.allowance.charge("tokens", tokens - self._charged[index])
-        if tokens > 0:
-            self.allowance.mean_answer += (tokens - self.allowance.mean_answer) / 4
-        self._leave()
+        limiter.charge("tokens", prompt_tokens)
+        limiter.reserved_tokens += sum(answer.reserved for answer in answers)
+        limiter.in_flight[self._tenant] += len(extra_answers)
+        _decrement(limiter.unqueued, self._tenant)
+        self._answers = answers
+
+    def charge_output(self, index: int, tokens: int) -> None:
+        """Charge an answer's new tokens now, since the answer may run for many more minutes."""
+        answer = self._answers[index]
+        self.rate_limiter.charge("tokens", tokens)
+        answer.charged += tokens
+        still_needed = min(answer.reserved, answer.limit - answer.charged)
+        self.rate_limiter.reserved_tokens -= answer.reserved - still_needed
+        answer.reserved = still_needed
+
+    def finish_answer(self, index: int, total_tokens: int) -> None:
+        """Release an answer's reserved tokens, and correct its charge to `total_tokens`.
+
+        A negative total refunds the prompt of an answer that never ran.
+        """
+        answer = self._answers[index]
+        self.rate_limiter.reserved_tokens -= answer.reserved
+        self.rate_limiter.charge("tokens", total_tokens - answer.charged)
+        if total_tokens > 0:
+            self.rate_limiter.record_answer_length(total_tokens)
+        _decrement(self.rate_limiter.in_flight, self._tenant)
 
     def abandon(self) -> None:
-        """For a request that never reached the queue."""
-        self.allowance.unqueued -= Counter({self._tenant: 1})
-        self._leave()
+        """Release the hold of a request that never reached the queue."""
+        _decrement(self.rate_limiter.unqueued, self._tenant)
+        _decrement(self.rate_limiter.in_flight, self._tenant)
 
-    def _leave(self) -> None:
-        self.allowance.tenants -= Counter({self._tenant: 1})
+
+def _decrement(counts: Counter[str], tenant: str) -> None:
+    """Lower a tenant's count by one, and remove it at zero so that an idle counter is empty."""
+    counts[tenant] -= 1
+    if counts[tenant] <= 0:
+        del counts[tenant]

@@ -1,4 +1,4 @@
-"""Counts what a tenant's requests hold at once: connections, and bytes of memory.
+"""Limits the connections and the memory that one tenant's HTTP requests may hold at once.
 
 Only the event loop uses this module.
 """
@@ -8,49 +8,87 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from iq_console.api.errors import ApiError, retry_after_header
+from iq_console.api.http.request_body import SMALL_BODY_BYTES
+
+# A tenant's request bodies, prompts and images may take this much memory together.
 MAX_REQUEST_BYTES = 256 << 20
+# A tenant's output that has been generated but not yet sent may take this much memory.
 MAX_RESPONSE_BYTES = 512 << 20
-PERSON_DIVISOR = 4  # One person behind a trusted key gets a quarter of the key's limit.
+# One person behind a trusted key gets a quarter of each of the key's quotas.
+PERSON_SHARE_DIVISOR = 4
+
+
+def is_person(tenant: str) -> bool:
+    """Whether a caller is an end user behind a trusted key, and so is named "tenant/person"."""
+    return "/" in tenant
 
 
 class Quota:
+    """A limit on one resource of one tenant, and how much of it each of its callers holds."""
+
     def __init__(self, limit: float = math.inf) -> None:
         self.limit = limit
         self.total = 0
         self.by_caller: Counter[str] = Counter()
 
 
+class TenantQuotas:
+    """The three quotas of one tenant."""
+
+    def __init__(self) -> None:
+        self.connections = Quota()  # Its limit is set for each request, by how many are free.
+        self.request_bytes = Quota(MAX_REQUEST_BYTES)
+        self.response_bytes = Quota(MAX_RESPONSE_BYTES)
+
+
 class QuotaClaim:
-    """One request's part of a quota. It is given back by resizing it to nothing."""
+    """The part of a quota that one request holds."""
 
     def __init__(self, quota: Quota, caller: str) -> None:
         self.quota = quota
-        self._caller = caller
         self.size = 0
+        self._caller = caller
 
     def fits(self, size: int) -> bool:
-        """Whether it may have this size, beside what the other requests hold."""
+        """Whether the claim could have this size without exceeding its quota."""
         quota = self.quota
-        more = size - self.size
-        is_person = "/" in self._caller
-        if is_person and quota.by_caller[self._caller] + more > quota.limit / PERSON_DIVISOR:
-            return False
-        return quota.total + more <= quota.limit
+        growth = size - self.size
+        if is_person(self._caller):
+            person_limit = quota.limit / PERSON_SHARE_DIVISOR
+            if quota.by_caller[self._caller] + growth > person_limit:
+                return False
+        return quota.total + growth <= quota.limit
 
     def resize(self, size: int) -> None:
+        """Set the claim's size, whether or not it fits."""
         quota = self.quota
-        more = size - self.size
+        growth = size - self.size
         self.size = size
-        quota.total += more
-        quota.by_caller[self._caller] += more
+        quota.total += growth
+        quota.by_caller[self._caller] += growth
         if not quota.by_caller[self._caller]:
             del quota.by_caller[self._caller]
 
+    def release(self) -> None:
+        self.resize(0)
 
-class TenantQuotas:
-    """All of one tenant's."""
 
-    def __init__(self) -> None:
-        self.connections = Quota()  # Its limit follows the number that are free.
-        self.request_bytes = Quota(MAX_REQUEST_BYTES)
-        self.response_bytes = Quota(MAX_RESPONSE_BYTES)
+def grow_request_memory(memory: QuotaClaim, size: int) -> None:
+    """Grow a request's memory claim from the size of its body to the size of what it produced.
+
+    The body has already waited for its memory. So a 429 is raised only if the request has more than
+    doubled, and no longer fits.
+    """
+    if size > max(SMALL_BODY_BYTES, 2 * memory.size) and not memory.fits(size):
+        raise request_memory_error(memory)
+    memory.resize(max(size, memory.size))
+
+
+def request_memory_error(memory: QuotaClaim) -> ApiError:
+    """Return the 429 for a tenant whose requests hold all of the memory that they may."""
+    message = (
+        f"This key's requests may hold {memory.quota.limit / 2**20:g} MiB at once, and each person "
+        "behind it a quarter of that. Try again in 5 s."
+    )
+    return ApiError(429, message, "rate_limit_exceeded", headers=retry_after_header(5))

@@ -1,241 +1,223 @@
-"""Shares out the work around the queue: holding bodies, tokenizing, decoding images, compiling
-grammars, and writing large responses.
+"""Reads request bodies, and runs the API's CPU-heavy work on threads that belong to one tenant.
 
-Each tenant has its own places and its own three threads, so nobody waits behind another's work.
+That work is parsing, tokenizing, decoding images, compiling grammars and encoding large responses.
+Each tenant has three threads: for small bodies, for large bodies and for responses. So no tenant
+waits for another tenant's work, and a short prompt never waits for a long one.
 """
 
 from __future__ import annotations
 
-import string
+import math
 import time
-import traceback
-import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
 
-from iq_console.api.access.resource_quotas import QuotaClaim
-from iq_console.api.errors import ApiError, retry_after
+from iq_console.api.access.resource_quotas import QuotaClaim, is_person, request_memory_error
+from iq_console.api.errors import ApiError, release_frames, retry_after_header
+from iq_console.api.http.request_body import (
+    MAX_BODY_BYTES,
+    MAX_BODY_BYTES_WITH_IMAGES,
+    SMALL_BODY_BYTES,
+    body_too_large_error,
+    decompressed_chunks,
+    discounted_size,
+)
 from scheduler.errors import ModelError
 
-MAX_BODY_BYTES = 4 << 20
-_WITH_IMAGES = 8  # times as much
-_MAX_WITH_IMAGES = MAX_BODY_BYTES * _WITH_IMAGES
-_BASE64 = (string.ascii_letters + string.digits + "+/=").encode()
-SMALL_BYTES = 32 << 10
+# A tenant may have this many large bodies being read or prepared at once.
 MAX_LARGE_BODIES = 8
-_A_PERSON = 2
-_UPLOAD_S = 30.0
+# One person behind a trusted key may have this many of them.
+_MAX_LARGE_BODIES_PER_PERSON = 2
+# A client must send its body within this time. Time that the server makes it wait does not count.
+_UPLOAD_TIMEOUT_S = 30.0
+# A large body waits this long for its turn and its memory, and then gets a 429.
 _LARGE_BODY_WAIT_S = 60.0
+# A request waits this long for a model that is being replaced, and then gets a 503.
 _MODEL_WAIT_S = 60.0
-_FREE_WORK_S = 0.05  # no rest follows less than this
-_REMEMBERED = 4096
+# Work that takes less than this is followed by no cooldown, and a wait this short is ignored.
+_NEGLIGIBLE_S = 0.05
+# A thread forgets its callers' usage when it has more entries than this, to bound its memory.
+_MAX_TRACKED_CALLERS = 4096
 
-Made = TypeVar("Made")
-
-
-def release_frames(error: BaseException | None) -> None:
-    """Free the variables of every call that an error, and its causes, came through.
-
-    An error that came from a thread is in a reference cycle with its future. Its frames hold the
-    request's body, which would then stay in memory until a full garbage collection.
-    """
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
-
-
-def _too_large() -> ApiError:
-    limits = f"{MAX_BODY_BYTES >> 20} MiB, or {_MAX_WITH_IMAGES >> 20} MiB with images"
-    message = f"The body is over {limits}."
-    return ApiError(413, message, "request_too_large")
-
-
-def over_request_quota(memory: QuotaClaim) -> ApiError:
-    message = (
-        f"This key's requests may hold {memory.quota.limit / 2**20:g} MiB at once, and each person "
-        "behind it a quarter of that. Try again in 5 s."
-    )
-    return ApiError(429, message, "rate_limit_exceeded", headers=retry_after(5))
-
-
-def weight(data: bytes | bytearray) -> int:
-    """The size of JSON that holds images. Base64 counts for little, since it parses at once."""
-    others = len(data.translate(None, _BASE64))
-    return min(len(data), max(len(data) // _WITH_IMAGES, 4 * others))
-
-
-async def _expanded(request: Request) -> AsyncIterator[bytes]:
-    """A little at a time, so that a compressed body meets every limit as a plain one does."""
-    encoding = request.headers.get("content-encoding", "").strip().lower()
-    if encoding in ("", "identity"):
-        async for chunk in request.stream():
-            yield chunk
-        return
-    if encoding not in ("gzip", "x-gzip", "deflate"):
-        message = f"Content-Encoding {encoding[:20]!r} is not read. Send gzip, or a plain body."
-        raise ApiError(415, message, "unsupported_encoding", headers={"accept-encoding": "gzip"})
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    sent = 0
-    with suppress(zlib.error):
-        async for chunk in request.stream():
-            if (sent := sent + len(chunk)) > _MAX_WITH_IMAGES:
-                raise _too_large()
-            rest = chunk
-            while more := inflater.decompress(rest, SMALL_BYTES):
-                rest = inflater.unconsumed_tail
-                yield more
-                await anyio.lowlevel.checkpoint()
-        if inflater.eof and not inflater.unused_data:
-            return
-    raise ApiError(400, f"The body is not one whole stream of {encoding}.", "invalid_encoding")
-
-
-class _Bench:
-    """One piece of work at a time. Whoever has had least of its time goes next."""
-
-    def __init__(self) -> None:
-        self._thread = anyio.CapacityLimiter(1)
-        self._rests_until_s = 0.0
-        self._spent_s: defaultdict[str, float] = defaultdict(float)
-        self._waiting: list[tuple[str, anyio.Event]] = []
-        self._busy = False
-
-    async def run(
-        self, request: Request, tenant: str, rivals: Callable[[], int], work: Callable[[], Made]
-    ) -> tuple[Made, float]:
-        """What `work` returns, and the seconds that it took.
-
-        The work takes a core and the GIL from the model. So after it the key rests as long, for
-        each of the `rivals`: the other keys that have anything in flight.
-        """
-        waited_from = time.monotonic()
-        async with self._turn(tenant):
-            while rivals() and (rest_s := self._rests_until_s - time.monotonic()) > 0:
-                await anyio.sleep(min(rest_s, 0.1))
-            began = time.monotonic()
-            if began - waited_from > _FREE_WORK_S and await request.is_disconnected():
-                raise ClientDisconnect
-            try:
-                made = await anyio.to_thread.run_sync(work, limiter=self._thread)
-            finally:
-                spent_s = time.monotonic() - began
-                if spent_s > _FREE_WORK_S:
-                    self._rests_until_s = time.monotonic() + spent_s * max(1, rivals())
-        return made, spent_s
-
-    @asynccontextmanager
-    async def _turn(self, tenant: str) -> AsyncIterator[None]:
-        place = (tenant, anyio.Event())
-        self._waiting.append(place)
-        self._call_next()
-        began = time.monotonic()
-        try:
-            await place[1].wait()
-            began = time.monotonic()
-            yield
-        finally:
-            if place[1].is_set():
-                self._spent_s[tenant] += time.monotonic() - began
-                self._busy = False
-            else:
-                self._waiting.remove(place)
-            self._call_next()
-
-    def _call_next(self) -> None:
-        if self._busy:
-            return
-        if not self._waiting or len(self._spent_s) > _REMEMBERED:
-            self._spent_s.clear()
-        if self._waiting:
-            place = min(self._waiting, key=lambda place: self._spent_s[place[0]])
-            self._waiting.remove(place)
-            self._busy = True
-            place[1].set()
+Result = TypeVar("Result")
 
 
 class TenantWorkers:
-    """One key's. Only the event loop calls it."""
+    """One tenant's worker threads, and its limit on large bodies. Only the event loop calls it."""
 
     def __init__(self) -> None:
+        self._small_body_thread = FairThread()
+        self._large_body_thread = FairThread()
+        self.response_thread = FairThread()
         self._large_bodies = anyio.Semaphore(MAX_LARGE_BODIES)
-        self._persons: WeakValueDictionary[str, anyio.Semaphore] = WeakValueDictionary()
-        self._benches = {False: _Bench(), True: _Bench()}  # by whether the body is large
-        self.responses = _Bench()
+        self._large_bodies_by_person = WeakValueDictionary[str, anyio.Semaphore]()
 
-    async def take(
+    async def read_and_prepare(
         self,
         request: Request,
         tenant: str,
         memory: QuotaClaim,
-        prepare: Callable[[bytearray], Made],
-        rivals: Callable[[], int],
-    ) -> tuple[Made, float]:
-        """What `prepare` makes of the body, and the seconds that it took.
+        prepare: Callable[[bytearray], Result],
+        count_other_busy_tenants: Callable[[], int],
+    ) -> tuple[Result, float]:
+        """Read a request's body, and return `prepare(body)` with the seconds that the call took.
 
-        It leaves `memory` at the body's size. While its model is being changed, it tries again.
+        `prepare` runs on a worker thread. It is retried with backoff while the request's model is
+        being replaced. `memory` is left at the size of the body.
         """
-        async with AsyncExitStack() as held:
-            body = await self._read(request, tenant, memory, held)
+        async with AsyncExitStack() as permits:
+            body = await self._read_body(request, tenant, memory, permits)
             memory.resize(len(body))
-            bench = self._benches[len(body) > SMALL_BYTES]
-            until_s = time.monotonic() + _MODEL_WAIT_S
-            delay_s = 0.05
+            is_large = len(body) > SMALL_BODY_BYTES
+            thread = self._large_body_thread if is_large else self._small_body_thread
+            deadline_s = time.monotonic() + _MODEL_WAIT_S
+            backoff_s = 0.05
             while True:
                 try:
-                    return await bench.run(request, tenant, rivals, partial(prepare, body))
+                    return await thread.run(
+                        request, tenant, count_other_busy_tenants, partial(prepare, body)
+                    )
                 except ModelError as error:
-                    late = time.monotonic() > until_s
-                    if error.status != 503 or late or await request.is_disconnected():
+                    is_late = time.monotonic() > deadline_s
+                    if error.status != 503 or is_late or await request.is_disconnected():
                         raise
                     release_frames(error)
-                await anyio.sleep(delay_s)
-                delay_s = min(1.0, 2 * delay_s)
+                await anyio.sleep(backoff_s)
+                backoff_s = min(1.0, 2 * backoff_s)
 
-    async def _read(
-        self, request: Request, tenant: str, memory: QuotaClaim, held: AsyncExitStack
+    async def _read_body(
+        self, request: Request, tenant: str, memory: QuotaClaim, permits: AsyncExitStack
     ) -> bytearray:
-        if (declared := int(request.headers.get("content-length", 0))) > _MAX_WITH_IMAGES:
-            raise _too_large()
-        is_known = declared and "content-encoding" not in request.headers
-        expected = declared if is_known else _MAX_WITH_IMAGES
-        body = bytearray()
-        with anyio.move_on_after(_UPLOAD_S) as upload:
-            async for chunk in _expanded(request):
-                grows_large = len(body) <= SMALL_BYTES < len(body) + len(chunk)
-                body += chunk
-                if len(body) > _MAX_WITH_IMAGES:
-                    raise _too_large()
-                if grows_large:
-                    left_s = upload.deadline - anyio.current_time()
-                    upload.deadline = float("inf")
-                    await self._hold_a_large_body(tenant, memory, expected, held)
-                    upload.deadline = anyio.current_time() + left_s
-            if len(body) > MAX_BODY_BYTES < weight(body):
-                raise _too_large()
-            return body
-        raise ApiError(408, f"The body took over {_UPLOAD_S:g} s to arrive.", "timeout")
+        """Read a whole body. Once it proves to be large, reading pauses until it is admitted."""
+        declared_bytes = int(request.headers.get("content-length", 0))
+        if declared_bytes > MAX_BODY_BYTES_WITH_IMAGES:
+            raise body_too_large_error()
+        size_is_known = declared_bytes and "content-encoding" not in request.headers
+        expected_bytes = declared_bytes if size_is_known else MAX_BODY_BYTES_WITH_IMAGES
 
-    async def _hold_a_large_body(
-        self, tenant: str, memory: QuotaClaim, size: int, held: AsyncExitStack
+        body = bytearray()
+        with anyio.move_on_after(_UPLOAD_TIMEOUT_S) as upload:
+            async for chunk in decompressed_chunks(request):
+                becomes_large = len(body) <= SMALL_BODY_BYTES < len(body) + len(chunk)
+                body += chunk
+                if len(body) > MAX_BODY_BYTES_WITH_IMAGES:
+                    raise body_too_large_error()
+                if becomes_large:
+                    # The upload's clock stops while the server keeps the client waiting.
+                    remaining_s = upload.deadline - anyio.current_time()
+                    upload.deadline = math.inf
+                    await self._admit_large_body(tenant, memory, expected_bytes, permits)
+                    upload.deadline = anyio.current_time() + remaining_s
+            if len(body) > MAX_BODY_BYTES and discounted_size(body) > MAX_BODY_BYTES:
+                raise body_too_large_error()
+            return body
+        raise ApiError(408, f"The body took over {_UPLOAD_TIMEOUT_S:g} s to arrive.", "timeout")
+
+    async def _admit_large_body(
+        self, tenant: str, memory: QuotaClaim, size: int, permits: AsyncExitStack
     ) -> None:
-        """Until there is a place and memory for it, the rest of it is left unread."""
+        """Wait until the tenant may hold one more large body of this size, or raise a 429."""
         with anyio.move_on_after(_LARGE_BODY_WAIT_S):
-            if "/" in tenant:  # one of a key's people
-                own = self._persons.setdefault(tenant, anyio.Semaphore(_A_PERSON))
-                await held.enter_async_context(own)
-            await held.enter_async_context(self._large_bodies)
+            if is_person(tenant):
+                person_semaphore = self._large_bodies_by_person.setdefault(
+                    tenant, anyio.Semaphore(_MAX_LARGE_BODIES_PER_PERSON)
+                )
+                await permits.enter_async_context(person_semaphore)
+            await permits.enter_async_context(self._large_bodies)
             while not memory.fits(size):
                 await anyio.sleep(0.05)
             memory.resize(size)
             return
         if not memory.fits(size):
-            raise over_request_quota(memory)
+            raise request_memory_error(memory)
         message = f"This key may send {MAX_LARGE_BODIES} large bodies at once. Try again in 1 s."
-        raise ApiError(429, message, "rate_limit_exceeded", headers=retry_after(1))
+        raise ApiError(429, message, "rate_limit_exceeded", headers=retry_after_header(1))
+
+
+class _Waiter(NamedTuple):
+    tenant: str
+    turn: anyio.Event
+
+
+class FairThread:
+    """Runs one function at a time off the event loop, for the callers of one tenant.
+
+    The caller that has used the least of the thread's time goes next. The work takes a core and the
+    GIL from the model, so while other tenants are busy, the thread cools down after each function.
+    The cooldown is the function's running time, multiplied by the number of those tenants.
+    """
+
+    def __init__(self) -> None:
+        self._limiter = anyio.CapacityLimiter(1)
+        self._cooldown_ends_s = 0.0
+        self._used_s: defaultdict[str, float] = defaultdict(float)
+        self._waiters: list[_Waiter] = []
+        self._is_busy = False
+
+    async def run(
+        self,
+        request: Request,
+        tenant: str,
+        count_other_busy_tenants: Callable[[], int],
+        work: Callable[[], Result],
+    ) -> tuple[Result, float]:
+        """Wait for the caller's turn, and return `work()` with the seconds that the call took.
+
+        If the client disconnected during the wait, the work is skipped.
+        """
+        queued_s = time.monotonic()
+        async with self._turn(tenant):
+            while count_other_busy_tenants():
+                cooldown_s = self._cooldown_ends_s - time.monotonic()
+                if cooldown_s <= 0:
+                    break
+                await anyio.sleep(min(cooldown_s, 0.1))
+            started_s = time.monotonic()
+            if started_s - queued_s > _NEGLIGIBLE_S and await request.is_disconnected():
+                raise ClientDisconnect
+            try:
+                result = await anyio.to_thread.run_sync(work, limiter=self._limiter)
+            finally:
+                work_s = time.monotonic() - started_s
+                if work_s > _NEGLIGIBLE_S:
+                    cooldown_s = work_s * max(1, count_other_busy_tenants())
+                    self._cooldown_ends_s = time.monotonic() + cooldown_s
+        return result, work_s
+
+    @asynccontextmanager
+    async def _turn(self, tenant: str) -> AsyncIterator[None]:
+        """Wait until the thread is this caller's, and charge it for the time that it is held."""
+        waiter = _Waiter(tenant, anyio.Event())
+        self._waiters.append(waiter)
+        self._wake_next_waiter()
+        started_s = time.monotonic()
+        try:
+            await waiter.turn.wait()
+            started_s = time.monotonic()
+            yield
+        finally:
+            if waiter.turn.is_set():
+                self._used_s[tenant] += time.monotonic() - started_s
+                self._is_busy = False
+            else:
+                self._waiters.remove(waiter)
+            self._wake_next_waiter()
+
+    def _wake_next_waiter(self) -> None:
+        if self._is_busy:
+            return
+        # Past usage counts only while callers compete for the thread.
+        if not self._waiters or len(self._used_s) > _MAX_TRACKED_CALLERS:
+            self._used_s.clear()
+        if self._waiters:
+            waiter = min(self._waiters, key=lambda waiter: self._used_s[waiter.tenant])
+            self._waiters.remove(waiter)
+            self._is_busy = True
+            waiter.turn.set()

@@ -1,4 +1,4 @@
-"""Words the vectors that a generation ends with."""
+"""Formats the embedding vectors or rerank scores of a finished request, for every dialect."""
 
 from __future__ import annotations
 
@@ -12,58 +12,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iq_console.api.endpoint import ResponseFormatter
-from iq_console.api.errors import ApiError, invalid
+from iq_console.api.errors import ApiError, invalid_value
 from iq_console.api.generation import Generation
+from iq_console.api.http.json_encoding import pre_encoded
 from scheduler.serving.registry.catalog import ServedModel
 
-Values = NDArray[np.float32]  # an input's vector, or its one logit
+# The model's output for one input is an embedding, or a reranker's single logit.
+ModelOutput = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class VectorEncoding:
-    dimensions: int | None = None  # the first so many are kept
-    unit: bool = True  # in length
-    packed: bool = False  # as base64 of float32
+    """The form in which a request wants its embeddings."""
 
-    def check(self, served_model: ServedModel) -> VectorEncoding:
-        if not 0 < (self.dimensions or 1) <= (most := served_model.codec.card.dimensions):
-            raise invalid("dimensions", f"{served_model.name} has {most}, so ask for 1 to {most}")
-        return self
+    dimensions: int | None = None  # Only so many leading dimensions are kept.
+    normalize: bool = True  # The vector is scaled to length 1, after it has been cut.
+    as_base64: bool = False  # It is sent as float32 bytes, and not as a list of numbers.
 
-    def encode(self, values: Values) -> msgspec.Raw:
-        vector = values[: self.dimensions or None].astype(np.float64)
-        if self.unit:
+    def validate(self, served_model: ServedModel) -> None:
+        """Raise a 400 if the request asks for more dimensions than the model has."""
+        available = served_model.codec.card.dimensions
+        if not 0 < (self.dimensions or 1) <= available:
+            problem = f"{served_model.name} has {available}, so ask for 1 to {available}"
+            raise invalid_value("dimensions", problem)
+
+    def encode(self, embedding: ModelOutput) -> msgspec.Raw:
+        """Return one embedding as JSON that is ready to send."""
+        vector = embedding[: self.dimensions or None].astype(np.float64)
+        if self.normalize:
             vector /= np.linalg.norm(vector) or 1.0
-        if self.packed:
+        if self.as_base64:
             return msgspec.Raw(b'"%s"' % base64.b64encode(vector.astype("<f4").tobytes()))
-        return msgspec.Raw(msgspec.json.encode(vector.round(10).tolist()))
+        return pre_encoded(vector.round(10).tolist())
 
 
 class EmbeddingFormatter(ResponseFormatter):
-    """The answer to a request to embed or rerank, which fails if a number is not finite."""
+    """Builds an embedding or rerank response, or raises a 500 if the model gave NaN or infinity.
+
+    `encode_output` converts the output for one input, and `build_body` wraps the list of those.
+    """
 
     def __init__(
         self,
-        form: Callable[[Values], Any],
-        answer: Callable[[list[Any], Generation], Any],
+        encode_output: Callable[[ModelOutput], Any],
+        build_body: Callable[[list[Any], Generation], Any],
         generation: Generation,
     ) -> None:
-        self._form = form
-        self._answer = answer
+        self._encode_output = encode_output
+        self._build_body = build_body
         self._generation = generation
 
-    def _finite(self, index: int, data: bytes) -> Values:
-        values = np.frombuffer(data, np.float32)
-        if not np.isfinite(values).all():
-            message = (
-                f"The model {self._generation.model} gave NaN or infinity for item {index}. Its "
-                "weights may be damaged, or overflow at this precision. Try another GGUF of it."
-            )
-            raise ApiError(500, message, "non_finite_output")
-        return values
-
-    async def whole(self) -> Any:
+    async def full_response(self) -> Any:
         generation = self._generation
-        await generation.wholes()
-        vectors = enumerate(generation.results[0].embeddings)
-        return self._answer([self._form(self._finite(*one)) for one in vectors], generation)
+        await generation.full_answers()
+        encoded = []
+        for index, data in enumerate(generation.results[0].embeddings):
+            output = np.frombuffer(data, np.float32)
+            if not np.isfinite(output).all():
+                message = (
+                    f"The model {generation.model} gave NaN or infinity for item {index}. Its "
+                    "weights may be damaged, or overflow at this precision. Try another GGUF of it."
+                )
+                raise ApiError(500, message, "non_finite_output")
+            encoded.append(self._encode_output(output))
+        return self._build_body(encoded, generation)

@@ -1,4 +1,4 @@
-"""Sends a large JSON response in pieces, since encoding it in one call would stop every stream."""
+"""Sends a large JSON response in chunks. Encoding it in one call would stall every other stream."""
 
 from __future__ import annotations
 
@@ -12,48 +12,58 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+# The event loop gets a turn after each chunk of this size.
 _CHUNK_BYTES = 256 << 10
-_ITEMS_AT_ONCE = 32  # A list of at most this many, such as the choices, may have large items.
-
-
-def raw_json(value: Any) -> msgspec.Raw:
-    """A value that is encoded now, and only copied when the response around it is."""
-    return msgspec.Raw(msgspec.json.encode(value))
+# A longer list is encoded this many items at a time. A shorter one, such as a list of choices,
+# may have large items, so each of its items is split further.
+_ITEMS_PER_PIECE = 32
 
 
 def json_pieces(value: Any) -> Iterator[bytes]:
-    """Joined, the pieces are what `msgspec.json.encode` gives. Keys must be strings."""
+    """Yield a value's JSON in small pieces, which join to what `msgspec.json.encode` returns.
+
+    The keys of all dicts in the value must be strings.
+    """
     if isinstance(value, dict) and value:
-        for number, (name, item) in enumerate(value.items()):
-            yield (b"," if number else b"{") + msgspec.json.encode(name) + b":"
+        separator = b"{"
+        for name, item in value.items():
+            yield separator + msgspec.json.encode(name) + b":"
             yield from json_pieces(item)
+            separator = b","
         yield b"}"
-    elif isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
-        for start in range(0, len(value), _ITEMS_AT_ONCE):
-            items = msgspec.json.encode(value[start : start + _ITEMS_AT_ONCE])
-            yield (b"," if start else b"[") + items[1:-1]
+    elif isinstance(value, list) and len(value) > _ITEMS_PER_PIECE:
+        separator = b"["
+        for start in range(0, len(value), _ITEMS_PER_PIECE):
+            in_brackets = msgspec.json.encode(value[start : start + _ITEMS_PER_PIECE])
+            yield separator + in_brackets[1:-1]
+            separator = b","
         yield b"]"
     elif isinstance(value, list) and value:
-        for number, item in enumerate(value):
-            yield b"," if number else b"["
+        separator = b"["
+        for item in value:
+            yield separator
             yield from json_pieces(item)
+            separator = b","
         yield b"]"
     else:
         yield msgspec.json.encode(value)
 
 
-def large_json_response(body: Any, headers: Mapping[str, str]) -> ASGIApp:
-    """It has no Content-Length, since each chunk is encoded only when the client can take it."""
-    head = Headers({**headers, "content-type": "application/json"})
-    return partial(_send, 200, head, json_pieces(body))
+def chunked_json_response(body: Any, headers: Mapping[str, str]) -> ASGIApp:
+    """Return a JSON response that encodes each chunk only when the client is ready for it.
+
+    The response therefore has no Content-Length.
+    """
+    all_headers = Headers({**headers, "content-type": "application/json"})
+    return partial(_send_pieces, 200, all_headers, json_pieces(body))
 
 
-def in_chunks(response: Response) -> ASGIApp:
-    """The same response. A client that reads slowly then has no copy of it in its buffer."""
-    return partial(_send, response.status_code, response.headers, [response.body])
+def send_in_chunks(response: Response) -> ASGIApp:
+    """Wrap a finished response so that a slow client causes no second copy in the write buffer."""
+    return partial(_send_pieces, response.status_code, response.headers, [response.body])
 
 
-async def _send(
+async def _send_pieces(
     status: int,
     headers: Headers,
     pieces: Iterable[bytes | memoryview],

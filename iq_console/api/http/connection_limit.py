@@ -1,7 +1,7 @@
-"""Keeps the open connections within a limit, so that a new one always finds room.
+"""Limits the number of open TCP connections, closing an idle one to accept a new one.
 
-A connection is busy while it carries a request that its key's share has admitted. Any other is
-idle, and may be closed to make room. Only the event loop uses this module.
+A connection is busy while it carries a request that fits its tenant's share of the connections.
+Any other connection is idle. Only the event loop uses this module.
 """
 
 from __future__ import annotations
@@ -9,65 +9,79 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# The rest is left to idle connections, so that a new one stays open until its request has arrived.
-_BUSY_FRACTION = 0.75
+# At most this fraction of the connections may be busy. The rest is kept for idle ones, so that a
+# new connection stays open until its request has arrived.
+_MAX_BUSY_FRACTION = 0.75
 
 
 class ConnectionTable:
+    """Tracks all of the server's open connections, and which of them are idle."""
+
     def __init__(self, limit: int) -> None:
         self.open: set[Connection] = set()
-        self.free = int(limit * _BUSY_FRACTION)  # How many more may become busy.
-        self.idle: dict[str, dict[Connection, None]] = {}  # By owner, the oldest first.
+        self.busy_left = int(limit * _MAX_BUSY_FRACTION)  # This many more may become busy.
+        # The inner dicts serve as ordered sets, with the longest idle connection first.
+        self.idle_by_owner: dict[str, dict[Connection, None]] = {}
         self._limit = limit
 
     def add(self, address: str, abort: Callable[[], None]) -> Connection:
-        """At the limit, the owner with the most idle connections loses its oldest."""
+        """Register a new connection from a client's address. `abort` must close it at once.
+
+        If the table is full, the owner with the most idle connections loses its oldest.
+        """
         if len(self.open) >= self._limit:
-            most = max(self.idle.values(), key=len)
-            oldest = next(iter(most))
-            oldest.forget()
+            most_idle = max(self.idle_by_owner.values(), key=len)
+            oldest = next(iter(most_idle))
+            oldest.remove()
             oldest.abort()
         return Connection(self, f"address {address}", abort)
 
 
 class Connection:
-    """Its owner is the client's address at first, and then the tenant whose key it last carried."""
+    """One open connection.
+
+    Its owner is the client's address at first, and then the tenant whose API key it last carried.
+    """
 
     def __init__(self, table: ConnectionTable, owner: str, abort: Callable[[], None]) -> None:
         self.table = table
         self.abort = abort
         self._owner = owner
-        self._requests = 0  # A pipelined request begins just before the previous one has ended.
+        # This is a count, because a pipelined request starts just before the previous one ends.
+        self._active_requests = 0
         table.open.add(self)
         self._mark_idle()
 
-    def assign(self, tenant: str) -> None:
+    def assign_to_tenant(self, tenant: str) -> None:
         self._unmark_idle()
         self._owner = f"tenant {tenant}"
         self._mark_idle()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
+        """Protect the connection from being closed as idle, for the length of one request."""
         self._unmark_idle()
-        self._requests += 1
-        self.table.free -= 1
+        self._active_requests += 1
+        self.table.busy_left -= 1
         try:
             yield
         finally:
-            self.table.free += 1
-            self._requests -= 1
+            self.table.busy_left += 1
+            self._active_requests -= 1
             self._mark_idle()
 
-    def forget(self) -> None:
+    def remove(self) -> None:
+        """Remove the connection from its table, without closing its socket."""
         self._unmark_idle()
         self.table.open.discard(self)
 
     def _mark_idle(self) -> None:
-        if not self._requests and self in self.table.open:
-            self.table.idle.setdefault(self._owner, {})[self] = None
+        if not self._active_requests and self in self.table.open:
+            self.table.idle_by_owner.setdefault(self._owner, {})[self] = None
 
     def _unmark_idle(self) -> None:
-        if self in (idle := self.table.idle.get(self._owner, {})):
+        idle = self.table.idle_by_owner.get(self._owner, {})
+        if self in idle:
             del idle[self]
             if not idle:
-                del self.table.idle[self._owner]
+                del self.table.idle_by_owner[self._owner]

@@ -1,4 +1,4 @@
-"""Decodes a request's JSON, within the limits on what it may hold."""
+"""Decodes a request's JSON body into a msgspec Struct, and turns any fault into a 400 error."""
 
 from __future__ import annotations
 
@@ -9,94 +9,126 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from iq_console.api.errors import ApiError, unsupported
+from iq_console.api.errors import ApiError, unsupported_parameter
 from scheduler.errors import ContextLengthError
 
+# Code that recurses over a body, such as a chat template, is safe up to this depth of nesting.
 MAX_DEPTH = 64
+# These three limits bound the work that one request can cause.
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 512
 MAX_ANSWERS = 16
-_CHARS_A_TOKEN_AT_MOST = 16
-_ALWAYS_TOKENIZED = 500_000
-
-Body = TypeVar("Body", bound=Struct)
-JsonObject = dict[str, Any] | Annotated[list[Any], Meta(max_length=0)]  # PHP writes {} as [].
-
-_HALF_A_PAIR = re.compile(
+# Real text never averages this many characters a token, so a longer prompt cannot fit.
+_MAX_CHARS_PER_TOKEN = 16
+# A prompt up to this size is always tokenized, so that its error can give the exact count.
+_ALWAYS_TOKENIZED_CHARS = 500_000
+_UTF8_BOM = b"\xef\xbb\xbf"
+# This matches an escaped surrogate that lacks its partner. Group 1 matches the escapes that must be
+# kept: a backslash, and a whole pair.
+_LONE_SURROGATE = re.compile(
     rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE
 )
 
+Body = TypeVar("Body", bound=Struct)
+# An empty list is accepted as an object, because PHP encodes {} as [].
+JsonObject = dict[str, Any] | Annotated[list[Any], Meta(max_length=0)]
+
 
 class UnsupportedField(NamedTuple):
-    """Why a field cannot be obeyed. A body's type may list these by name, as its `refusals`."""
+    """A rule that rejects a request field, unless the field's value has no effect.
+
+    A body's Struct lists its rules by field name, in a class attribute `unsupported_fields`.
+    """
 
     advice: str
-    neutral: tuple[object, ...] = (0,)  # These ask for nothing, like false and anything empty.
+    # These values are accepted, as are null, false and anything empty.
+    neutral_values: tuple[object, ...] = (0,)
 
-    def applies_to(self, value: object) -> bool:
-        return value is not False and value not in (None, "", [], {}, *self.neutral)
-
-
-def reject_if_far_too_long(chars: int, context: int, param: str) -> None:
-    """Tokenizing megabytes only to refuse them would take seconds."""
-    if chars > max(_ALWAYS_TOKENIZED, _CHARS_A_TOKEN_AT_MOST * context):
-        raise ContextLengthError(chars // 4, context, param, exact=False)
-
-
-def decode_json_object(data: bytes | bytearray) -> dict[str, Any]:
-    """Half an emoji, as JavaScript leaves where it cuts a string, becomes U+FFFD."""
-    try:
-        return msgspec.json.decode(data, type=dict[str, Any])
-    except msgspec.DecodeError:
-        mended = _HALF_A_PAIR.sub(lambda found: found[1] or rb"\ufffd", data)
-        return msgspec.json.decode(mended, type=dict[str, Any])
+    def rejects(self, value: object) -> bool:
+        return value is not False and value not in (None, "", [], {}, *self.neutral_values)
 
 
 def decode_body(
-    body: bytearray, kind: type[Body], refused: Mapping[str, str] | None = None
+    body: bytearray, struct: type[Body], unsupported: Mapping[str, str] | None = None
 ) -> Body:
-    """Null stands for a field's default. `refused` has the fields that cannot be obeyed."""
-    too_deep = ApiError(400, f"The body nests over {MAX_DEPTH} levels deep.", "invalid_json")
+    """Decode and validate a request's body.
+
+    `unsupported` maps the fields of features that this server lacks to advice for the client.
+    """
     try:
-        fields = decode_json_object(body.removeprefix(b"\xef\xbb\xbf"))
+        fields = decode_json_object(body.removeprefix(_UTF8_BOM))
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise ApiError(400, f"The body is not a JSON object: {error}.", "invalid_json") from None
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep_error() from None
+    if _is_too_deep(fields):
+        raise _too_deep_error()
+    for name, advice in (unsupported or {}).items():
+        if fields.get(name):
+            raise unsupported_parameter(name, advice)
+    return convert_fields(fields, struct)
+
+
+def decode_json_object(data: bytes | bytearray) -> dict[str, Any]:
+    """Decode a JSON object, replacing each lone surrogate with U+FFFD.
+
+    JavaScript clients send a lone surrogate when they cut a string in the middle of an emoji.
+    """
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except msgspec.DecodeError:
+        repaired = _LONE_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", data)
+        return msgspec.json.decode(repaired, type=dict[str, Any])
+
+
+def convert_fields(value: Any, struct: type[Body], param: str | None = None) -> Body:
+    """Convert decoded JSON to a Struct. A top-level field that is null takes its default.
+
+    An error names `param` as the field at fault, or else the field that msgspec names.
+    """
+    if isinstance(value, dict):
+        value = {name: _int_if_whole(item) for name, item in value.items() if item is not None}
+        for name, rule in getattr(struct, "unsupported_fields", {}).items():
+            if name in value and rule.rejects(value[name]):
+                raise unsupported_parameter(name, rule.advice)
+    try:
+        return msgspec.convert(value, struct, str_keys=True)
+    except msgspec.ValidationError as error:
+        problem = str(error)
+        field = re.search(r"`\$\.(\w+)", problem) or re.search(r"field `(\w+)`", problem)
+        if not param:
+            param = field[1] if field else None
+        message = f"Invalid `{param}`: {problem[:300]}."
+        raise ApiError(400, message, "invalid_value", param) from None
+
+
+def reject_if_far_too_long(chars: int, context_tokens: int, param: str) -> None:
+    """Raise ContextLengthError for a prompt that has too many characters to fit the context.
+
+    This saves the seconds that tokenizing megabytes of text would take.
+    """
+    if chars > max(_ALWAYS_TOKENIZED_CHARS, _MAX_CHARS_PER_TOKEN * context_tokens):
+        raise ContextLengthError(chars // 4, context_tokens, param, exact=False)
+
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    """Whether non-empty objects and lists nest more than `MAX_DEPTH` levels deep."""
     level: list[Any] = [fields]
     for _ in range(MAX_DEPTH):
-        children = (
-            c for node in level for c in (node.values() if isinstance(node, dict) else node)
-        )
-        level = [child for child in children if child and isinstance(child, dict | list)]
-    if level:
-        raise too_deep
-    for name, why in (refused or {}).items():
-        if fields.get(name):
-            raise unsupported(name, why)
-    return convert_fields(fields, kind)
+        next_level = []
+        for node in level:
+            children = node.values() if isinstance(node, dict) else node
+            next_level += [child for child in children if child and isinstance(child, dict | list)]
+        level = next_level
+    return bool(level)
 
 
-def _whole(value: Any) -> Any:
-    """Some languages write every number with a point."""
-    return (
-        int(value)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        else value
-    )
+def _too_deep_error() -> ApiError:
+    return ApiError(400, f"The body nests over {MAX_DEPTH} levels deep.", "invalid_json")
 
 
-def convert_fields(value: Any, kind: type[Body], param: str | None = None) -> Body:
-    if isinstance(value, dict):
-        value = {name: _whole(item) for name, item in value.items() if item is not None}
-        for name, refusal in getattr(kind, "refusals", {}).items():
-            if name in value and refusal.applies_to(value[name]):
-                raise unsupported(name, refusal.advice)
-    try:
-        return msgspec.convert(value, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-        param = param or (named[1] if named else None)
-        raise ApiError(
-            400, f"Invalid `{param}`: {str(error)[:300]}.", "invalid_value", param
-        ) from None
+def _int_if_whole(value: Any) -> Any:
+    """Convert a float such as 40.0 to an int, since some languages write all numbers that way."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value

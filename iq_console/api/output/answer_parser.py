@@ -1,4 +1,8 @@
-"""Reads one answer as its request asked: as raw text, or as thoughts, text and checked calls."""
+"""Parses one answer's streamed text into content, reasoning and tool calls, as its request asks.
+
+The model family's own syntax is handled by the parser in `scheduler/models/chat`. This module adds
+what the request decides: ids for tool calls, strict schemas, and where reasoning is shown.
+"""
 
 from __future__ import annotations
 
@@ -26,96 +30,130 @@ from scheduler.models.chat.parse.output_deltas import (
 )
 from scheduler.models.chat.parse.output_parser import AnswerStage
 
-# Where a thought goes: in a field of its own, in the text between <think> tags, or nowhere.
+# Reasoning is returned in a field of its own, in the content between <think> tags, or not at all.
 ReasoningFormat = Literal["separate", "inline", "hidden"]
 
 
 @dataclass(frozen=True)
 class ParseOptions:
-    """How an answer's text is to be read."""
+    """Says how the answers to a request are parsed. By default an answer is plain text."""
 
-    stage: AnswerStage | None = None  # with none it is raw text, and no fields are picked out of it
-    tools: dict[str, Schema] = field(default_factory=dict)
-    strict: frozenset[str] = frozenset()
-    one_call: bool = False
-    echo: str = ""  # text that goes before it
-    spells_controls: bool = False
-    thoughts: ReasoningFormat = "separate"
+    # This is where in the chat format the prompt leaves off. With None, nothing is parsed.
+    stage: AnswerStage | None = None
+    tools: dict[str, Schema] = field(default_factory=dict)  # These are the callable tools.
+    strict_tools: frozenset[str] = frozenset()  # Their calls are validated against their schemas.
+    single_tool_call: bool = False  # Any tool call after the first is dropped.
+    echo: str = ""  # This text is returned in front of the answer.
+    keep_special_tokens: bool = False
+    reasoning_format: ReasoningFormat = "separate"
+
+
+class AnswerParser:
+    """Turns the text of one answer into `OutputDelta`s, a few tokens at a time."""
+
+    def __init__(
+        self, options: ParseOptions, chat_format: ChatFormat, call_ids: Iterator[str]
+    ) -> None:
+        self.tool_call_count = 0
+        self.reasoning_tokens = 0
+        self._options = options
+        self._call_ids = call_ids
+        self._unsent_echo = options.echo
+        self._supports_reasoning = chat_format.supports_reasoning
+        self._in_think_tags = False
+        self._call_name = ""
+        self._call_arguments = ""
+        self._parser = None
+        if options.stage is not None:
+            self._parser = chat_format.output_parser(
+                options.tools, options.stage, options.keep_special_tokens
+            )
+            # The parser is in a reference cycle with its generator until it is closed.
+            weakref.finalize(self, self._parser.close)
+
+    async def parse(
+        self, token_texts: Sequence[str], finish_reason: str | None
+    ) -> list[OutputDelta]:
+        """Parse the texts of an answer's next tokens. The last call gives a `finish_reason`.
+
+        A call that breaks its tool's strict schema raises a 500.
+        """
+        parts: list[OutputDelta] = []
+        if self._unsent_echo:
+            parts.append(TextDelta("content", self._unsent_echo))
+            self._unsent_echo = ""
+        text = "".join(token_texts)
+        parser = self._parser
+        if parser is None:
+            if text:
+                parts.append(TextDelta("content", text))
+            return parts
+
+        if self._supports_reasoning:
+            # The tokens are fed one by one, to count those that are reasoning or its tags.
+            for token_text in token_texts:
+                was_reasoning = parser.in_reasoning
+                parser.advance(token_text)
+                if was_reasoning or parser.in_reasoning:
+                    self.reasoning_tokens += 1
+            text = ""
+
+        options = self._options
+        is_last = finish_reason is not None
+        for part in parser.feed(text, last=is_last, cut=finish_reason == "length"):
+            if isinstance(part, ToolCallStart):
+                part = ToolCallStart(part.name, next(self._call_ids))
+                self.tool_call_count += 1
+                self._call_name = part.name
+                self._call_arguments = ""
+            is_extra_call = options.single_tool_call and self.tool_call_count > 1
+            if is_extra_call and not isinstance(part, TextDelta):
+                continue
+            if isinstance(part, ArgumentsDelta):
+                self._call_arguments += part.text
+            elif isinstance(part, ToolCallEnd) and self._call_name in options.strict_tools:
+                await self._validate_strict_call()
+            parts += self._apply_reasoning_format(part)
+        if self._in_think_tags and finish_reason == "stop":
+            parts.append(TextDelta("content", THINK_TAGS.close))
+        return parts
+
+    def _apply_reasoning_format(self, part: OutputDelta) -> Iterator[OutputDelta]:
+        """Yield a part, after hiding it or moving it into <think> tags if it is reasoning."""
+        reasoning_format = self._options.reasoning_format
+        if isinstance(part, TextDelta) and part.kind == "reasoning":
+            if reasoning_format == "hidden":
+                return
+            if reasoning_format == "inline":
+                opening_tag = "" if self._in_think_tags else THINK_TAGS.open
+                self._in_think_tags = True
+                yield TextDelta("content", opening_tag + part.text)
+                return
+        if self._in_think_tags:
+            self._in_think_tags = False
+            yield TextDelta("content", THINK_TAGS.close)
+        yield part
+
+    async def _validate_strict_call(self) -> None:
+        name = self._call_name
+        schema = self._options.tools[name]
+        violation = await anyio.to_thread.run_sync(find_violation, self._call_arguments, schema)
+        if violation:
+            message = f"The model's call of {name} breaks its strict schema: {violation}."
+            raise ApiError(500, message, "invalid_tool_call", "tools")
 
 
 def join_text(parts: Sequence[OutputDelta], kind: TextKind) -> str:
+    """Concatenate the content, or the reasoning, among an answer's parsed parts."""
     return "".join(part.text for part in parts if isinstance(part, TextDelta) and part.kind == kind)
 
 
 def parse_arguments(arguments: str) -> dict[str, Any]:
-    """For protocols that carry a call's arguments parsed, though a model may garble them."""
+    """Return a tool call's arguments as an object, for the dialects that do not send a string.
+
+    If the model wrote invalid JSON, the object holds that text under "unparsed_arguments".
+    """
     try:
         return decode_json_object(arguments.encode())
     except (msgspec.MsgspecError, RecursionError):
         return {"unparsed_arguments": arguments}
-
-
-class AnswerParser:
-    def __init__(self, expected: ParseOptions, chat: ChatFormat, call_ids: Iterator[str]) -> None:
-        self.calls = self.thought_tokens = 0
-        self._expected = expected
-        self._call_ids = call_ids
-        self._reader = expected.stage and chat.output_parser(
-            expected.tools, expected.stage, expected.spells_controls
-        )
-        if self._reader is not None:
-            weakref.finalize(self, self._reader.close)
-        self._name = self._arguments = ""
-        self._echo = expected.echo
-        self._may_think = chat.supports_reasoning
-        self._in_think_tags = False
-
-    async def parts(self, texts: Sequence[str], reason: str | None) -> list[OutputDelta]:
-        """`texts` has each token's. The last come with the `reason` why the answer ended."""
-        parts: list[OutputDelta] = [TextDelta("content", self._echo)] if self._echo else []
-        text = "".join(texts)
-        self._echo = ""
-        if self._reader is None:
-            return [*parts, TextDelta("content", text)] if text else parts
-        if self._may_think:
-            for piece in texts:
-                thought = self._reader.in_reasoning
-                self._reader.advance(piece)
-                self.thought_tokens += thought or self._reader.in_reasoning
-            text = ""
-        for part in self._reader.feed(text, last=reason is not None, cut=reason == "length"):
-            if isinstance(part, ToolCallStart):
-                self.calls += 1
-                part = ToolCallStart(part.name, next(self._call_ids))
-                self._name = part.name
-                self._arguments = ""
-            if self._expected.one_call and self.calls > 1 and not isinstance(part, TextDelta):
-                continue
-            if isinstance(part, ArgumentsDelta):
-                self._arguments += part.text
-            elif isinstance(part, ToolCallEnd) and self._name in self._expected.strict:
-                await self._check()
-            parts += self._formatted(part)
-        if self._in_think_tags and reason == "stop":
-            parts.append(TextDelta("content", THINK_TAGS.close))
-        return parts
-
-    def _formatted(self, part: OutputDelta) -> Iterator[OutputDelta]:
-        """Yield what stands for a part, in the format that was asked for thoughts."""
-        thoughts = self._expected.thoughts
-        if not isinstance(part, TextDelta) or part.kind != "reasoning" or thoughts == "separate":
-            if self._in_think_tags:
-                yield TextDelta("content", THINK_TAGS.close)
-            self._in_think_tags = False
-            yield part
-        elif thoughts == "inline":
-            yield TextDelta(
-                "content", part.text if self._in_think_tags else THINK_TAGS.open + part.text
-            )
-            self._in_think_tags = True
-
-    async def _check(self) -> None:
-        schema = self._expected.tools[self._name]
-        if why := await anyio.to_thread.run_sync(find_violation, self._arguments, schema):
-            message = f"The model's call of {self._name} breaks its strict schema: {why}."
-            raise ApiError(500, message, "invalid_tool_call", "tools")

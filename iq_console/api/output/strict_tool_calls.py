@@ -1,7 +1,9 @@
-"""Checks a call that no grammar confined against its tool's strict schema.
+"""Validates a tool call against its strict JSON schema, when no grammar constrained the call.
 
-Patterns are matched by a grammar, since in Python a client's expression could hold the GIL for
-ever. So each keyword of `jsonschema` that would run one is replaced, or refused.
+Validation uses the `jsonschema` package, but never Python's `re`, in which a client's pattern could
+backtrack for ever while it holds the GIL. Each keyword that matches patterns is either replaced by
+one that uses llguidance, or rejected when the request arrives. Both packages are imported on first
+use, because they are slow to import.
 """
 
 from __future__ import annotations
@@ -20,86 +22,28 @@ from scheduler.models.chat.json_schema.simplify import (
 )
 
 
-def reject_if_uncheckable(name: str, schema: Schema) -> None:
-    """Raise if `violation` could not judge the calls of this strict tool."""
+def reject_if_uncheckable(tool_name: str, schema: Schema) -> None:
+    """Raise a 400 if a strict tool's schema has a feature that `find_violation` cannot check."""
     text = json.dumps(schema)
     if '"patternProperties"' in text and '"unevaluatedProperties"' in text:
-        what = "`unevaluatedProperties` beside `patternProperties`"
-    elif irregular := [
-        pattern for pattern in schema_patterns(schema) if not is_supported_pattern(pattern)
-    ]:
-        what = f"the pattern {irregular[0][:80]!r}, which is not a plain regular expression,"
-    else:
-        return
-    message = f"In the tool {name}, {what} cannot be enforced. Change it, or leave `strict` out."
-    raise ApiError(400, message, "invalid_schema", "tools")
+        raise _uncheckable_error(tool_name, "`unevaluatedProperties` beside `patternProperties`")
+    for pattern in schema_patterns(schema):
+        if not is_supported_pattern(pattern):
+            feature = f"the pattern {pattern[:80]!r}, which is not a plain regular expression,"
+            raise _uncheckable_error(tool_name, feature)
 
 
-def _matches(keyword: str, rule: str, value: str) -> bool:
-    from llguidance import LLMatcher, LLTokenizer
-
-    matcher = LLMatcher(LLTokenizer("byte"), string_grammar(keyword, rule), log_level=0)
-    text = json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
-    matcher.consume_tokens(list(text.encode()))
-    if (error := matcher.get_error()) and "doesn't satisfy" not in error:
-        raise ValueError(error)  # The fault is the rule's, and not the value's.
-    return not error
-
-
-def _string_errors(keyword: str, _: Any, rule: Any, value: Any, __: Schema) -> Iterator[Exception]:
-    from jsonschema import ValidationError
-
-    if isinstance(value, str) and not _matches(keyword, str(rule), value):
-        yield ValidationError(f"{value[:80]!r} does not match the {keyword} {rule!r}")
-
-
-def _pattern_properties(validator: Any, rules: Any, value: Any, _: Schema) -> Iterator[Exception]:
-    for key in value if isinstance(value, dict) else ():
-        for pattern, inner in rules.items():
-            if _matches("pattern", pattern, key):
-                yield from validator.descend(value[key], inner, path=key)
-
-
-def _additional_properties(
-    validator: Any, inner: Any, value: Any, schema: Schema
-) -> Iterator[Exception]:
-    from jsonschema import ValidationError
-
-    patterns = schema.get("patternProperties", ())
-    for key in value if isinstance(value, dict) else ():
-        if key in properties(schema) or any(_matches("pattern", one, key) for one in patterns):
-            continue
-        if inner is False:
-            yield ValidationError(f"the property {key[:80]!r} is not allowed")
-        else:
-            yield from validator.descend(value[key], inner, path=key)
-
-
-@cache
-def _validator_class() -> Any:
-    """It also knows draft 7's `dependencies` and tuples, which many generators still write."""
-    from jsonschema import Draft7Validator, Draft202012Validator, validators
-
-    old = Draft7Validator.VALIDATORS
-    new = Draft202012Validator.VALIDATORS
-
-    def items(validator: Any, inner: Any, value: Any, schema: Schema) -> Any:
-        return (old if isinstance(inner, list) else new)["items"](validator, inner, value, schema)
-
-    keywords = {
-        "pattern": partial(_string_errors, "pattern"),
-        "format": partial(_string_errors, "format"),
-        "patternProperties": _pattern_properties,
-        "additionalProperties": _additional_properties,
-        "items": items,
-        "additionalItems": old["additionalItems"],
-        "dependencies": old["dependencies"],
-    }
-    return validators.extend(Draft202012Validator, keywords)
+def _uncheckable_error(tool_name: str, feature: str) -> ApiError:
+    advice = "Change it, or leave `strict` out."
+    message = f"In the tool {tool_name}, {feature} cannot be enforced. {advice}"
+    return ApiError(400, message, "invalid_schema", "tools")
 
 
 def find_violation(arguments: str, schema: Schema) -> str | None:
-    """Say how a call breaks its schema, which has passed `refuse_if_uncheckable`."""
+    """Describe how a tool call's arguments break their schema, or return None if they are valid.
+
+    The schema must have passed `reject_if_uncheckable`.
+    """
     from referencing import Registry
 
     try:
@@ -107,9 +51,90 @@ def find_violation(arguments: str, schema: Schema) -> str | None:
     except ValueError:
         return "its arguments are not JSON"
     try:
-        # A `$schema` would bring back the library's own keywords.
-        plain = json.loads(json.dumps(schema).replace('"$schema":', '"$comment":'))
-        error = next(_validator_class()(plain, registry=Registry()).iter_errors(value), None)
-    except Exception as problem:  # The schema is the client's, and may be anything.
+        # A `$schema` keyword would make jsonschema switch back to its own validator.
+        safe_schema = json.loads(json.dumps(schema).replace('"$schema":', '"$comment":'))
+        # An empty registry keeps jsonschema from fetching a remote `$ref`.
+        validator = _validator_class()(safe_schema, registry=Registry())
+        error = next(validator.iter_errors(value), None)
+    except Exception as problem:  # The schema comes from a client, and may be anything.
         return f"its schema cannot be applied ({type(problem).__name__})"
     return None if error is None else str(error.message)[:200]
+
+
+@cache
+def _validator_class() -> Any:
+    """Build a validator for JSON Schema draft 2020-12 that matches patterns with llguidance.
+
+    It also accepts draft 7's `dependencies` and tuple `items`, which many generators still write.
+    """
+    from jsonschema import Draft7Validator, Draft202012Validator, validators
+
+    draft_7 = Draft7Validator.VALIDATORS
+    draft_2020 = Draft202012Validator.VALIDATORS
+
+    def items_errors(validator: Any, items: Any, value: Any, schema: Schema) -> Any:
+        draft = draft_7 if isinstance(items, list) else draft_2020
+        return draft["items"](validator, items, value, schema)
+
+    keywords = {
+        "pattern": partial(_string_errors, "pattern"),
+        "format": partial(_string_errors, "format"),
+        "patternProperties": _pattern_properties_errors,
+        "additionalProperties": _additional_properties_errors,
+        "items": items_errors,
+        "additionalItems": draft_7["additionalItems"],
+        "dependencies": draft_7["dependencies"],
+    }
+    return validators.extend(Draft202012Validator, keywords)
+
+
+def _string_matches(keyword: str, rule: str, value: str) -> bool:
+    """Whether a string satisfies a schema's `pattern` or `format`, as llguidance matches it."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), string_grammar(keyword, rule), log_level=0)
+    encoded = json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+    matcher.consume_tokens(list(encoded.encode()))
+    error = matcher.get_error()
+    if error and "doesn't satisfy" not in error:
+        raise ValueError(error)  # The rule is at fault, and not the value.
+    return not error
+
+
+def _string_errors(
+    keyword: str, validator: Any, rule: Any, value: Any, schema: Schema
+) -> Iterator[Exception]:
+    from jsonschema import ValidationError
+
+    if isinstance(value, str) and not _string_matches(keyword, str(rule), value):
+        yield ValidationError(f"{value[:80]!r} does not match the {keyword} {rule!r}")
+
+
+def _pattern_properties_errors(
+    validator: Any, subschemas: Any, value: Any, schema: Schema
+) -> Iterator[Exception]:
+    if not isinstance(value, dict):
+        return
+    for key in value:
+        for pattern, subschema in subschemas.items():
+            if _string_matches("pattern", pattern, key):
+                yield from validator.descend(value[key], subschema, path=key)
+
+
+def _additional_properties_errors(
+    validator: Any, subschema: Any, value: Any, schema: Schema
+) -> Iterator[Exception]:
+    from jsonschema import ValidationError
+
+    if not isinstance(value, dict):
+        return
+    patterns = schema.get("patternProperties", ())
+    for key in value:
+        if key in properties(schema):
+            continue
+        if any(_string_matches("pattern", pattern, key) for pattern in patterns):
+            continue
+        if subschema is False:
+            yield ValidationError(f"the property {key[:80]!r} is not allowed")
+        else:
+            yield from validator.descend(value[key], subschema, path=key)

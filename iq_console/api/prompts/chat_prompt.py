@@ -1,330 +1,399 @@
-"""A chat's messages and tools, made into tasks."""
+"""Builds the scheduler's tasks for a chat: renders its template, and tokenizes the prompt.
+
+Each dialect parses its own request into a `ChatRequest`, and calls `build_chat_generation`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from iq_console.api.errors import ApiError, invalid
+from iq_console.api.errors import ApiError, invalid_grammar, invalid_value
 from iq_console.api.generation import GenerationRequest
 from iq_console.api.http.json_decoding import JsonObject, reject_if_far_too_long
 from iq_console.api.output.answer_parser import ParseOptions
 from iq_console.api.output.strict_tool_calls import reject_if_uncheckable
 from iq_console.api.prompts.attachments import Attachments
+from iq_console.api.prompts.chat_truncation import drop_oldest_messages, message_chars
 from iq_console.api.prompts.conversation_keys import identify_conversation
-from iq_console.api.prompts.images import PromptImages, TokenizedPrompt, unmarked
-from iq_console.api.prompts.json_schemas import checked_schema, schema_instruction
-from iq_console.api.prompts.sampling_params import SamplingFields, bad_grammar
+from iq_console.api.prompts.images import PromptImages, TokenizedPrompt, replace_image_markers
+from iq_console.api.prompts.json_schemas import schema_instruction, validate_schema
+from iq_console.api.prompts.sampling_params import SamplingFields
+from scheduler.backends.interface import Codec
 from scheduler.errors import ContextLengthError, RequestError
 from scheduler.models.chat.chat_format import PromptEnding, RenderedPrompt
 from scheduler.models.chat.family_spec import JSON_ARGUMENTS
 from scheduler.models.chat.grammar.structured_output import chat_answer_grammar
 from scheduler.models.chat.json_schema.resolver import Schema
+from scheduler.models.chat.parse.output_parser import AnswerStage
 from scheduler.models.chat.render.normalize_messages import Message
 from scheduler.predictors.prompt_features import PromptSummary
 from scheduler.serving.registry.catalog import ModelCatalog, ServedModel
-from scheduler.task import Caller, ReasoningBudget, Task
+from scheduler.task import Caller, ReasoningBudget, SamplingParams, Task
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
-_PREDICTED_CHARS_A_TOKEN = 6
+# A predicted output is cut to this many characters for each token of context, before tokenizing.
+_PREDICTED_CHARS_PER_TOKEN = 6
 
 
 class Function(Struct):
+    """A tool that the model may call, in the form of OpenAI's function definitions."""
+
     name: Annotated[str, Meta(min_length=1, max_length=128)]
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
 
 
+class ToolChoice(NamedTuple):
+    """A request's limits on which tools the model calls, and how many."""
+
+    allowed: Collection[str] | None = None  # With None, every tool may be called.
+    required: bool = False  # The answer must be a tool call.
+    parallel: bool = True  # The answer may have more than one call.
+
+
 class DialectNames(NamedTuple):
-    """What a protocol calls things."""
+    """The prefixes of a dialect's ids, and the field names that its error messages should use."""
 
     id_prefix: str
-    messages: str = "messages"
-    schema: str = "response_format"
-    call_prefix: str = "call_"
+    messages_param: str = "messages"
+    schema_param: str = "response_format"
+    tool_call_id_prefix: str = "call_"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
+    """A chat's messages, tools and output format, in a form that is the same for every dialect."""
+
     names: DialectNames
     messages: Sequence[Message]
+    # The messages hold placeholders for these, until `resolve_chat` fills in `images`.
     attachments: Attachments
-    album: PromptImages = field(
-        default_factory=lambda: PromptImages("")
-    )  # `prepared` gives it the images.
+    images: PromptImages = field(default_factory=lambda: PromptImages(""))
     tools: Sequence[Function] = ()
-    allowed: Collection[str] | None = None  # the tools that may be called, unless all may
-    forced: bool = False  # one must be
-    several: bool = True
-    schema: Schema | None = None
-    strict_schema: bool = False  # It is refused, and not relaxed, if a grammar cannot hold it.
-    effort: str | None = None
-    budget_tokens: int | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    ending: PromptEnding | None = None  # with none, a last message that can be continued is
-    echo: bool = False  # and the answer repeats it
-    truncates: bool = False  # its oldest messages may be dropped, to fit
-    opens: bool = True  # It begins a conversation, so a Modelfile's messages go before it.
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    response_schema: Schema | None = None
+    # A strict schema that no grammar can enforce is rejected. Any other schema is relaxed.
+    strict_schema: bool = False
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None  # Reasoning is closed after this many tokens.
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    # With None, a final assistant message is continued, and otherwise a new answer starts.
+    ending: PromptEnding | None = None
+    echo: bool = False  # The answer repeats the message that it continues.
+    truncate: bool = False  # The oldest messages may be dropped, so that the prompt fits.
+    add_preset_messages: bool = True  # The messages of an Ollama Modelfile go first.
     top_logprobs: int | None = None
-    prediction: str = ""  # of the answer
+    predicted_output: str = ""  # It is used as a draft, for speculative decoding.
 
     @property
-    def callable(self) -> list[Function]:
-        return [tool for tool in self.tools if self.allowed is None or tool.name in self.allowed]
+    def callable_tools(self) -> list[Function]:
+        """The tools that `tool_choice` allows."""
+        allowed = self.tool_choice.allowed
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether a grammar must constrain the answer, to a tool call or to a JSON schema."""
+        return self.tool_choice.required or self.response_schema is not None
 
 
-def past_tool_call(id: str, name: str, arguments: Any) -> dict[str, Any]:
-    return {"id": id, "function": {"name": name, "arguments": arguments}}
+def build_chat_generation(
+    chat: ChatRequest, params: SamplingFields, served_model: ServedModel, caller: Caller
+) -> GenerationRequest:
+    """Validate, render and tokenize a chat, and return a task for each answer that it asks for."""
+    codec = served_model.codec
+    sent_count = len(chat.messages)  # `resolve_chat` may add a message.
+    chat = resolve_chat(chat, params, served_model, caller)
+    rendered, prompt = _tokenize_chat(chat, served_model, caller, params.output_limit)
+    tool_schemas = _callable_tool_schemas(chat)
+    sampling = _chat_sampling(chat, params, codec, rendered.stage, tool_schemas)
 
+    text_messages = _messages_without_images(chat)
+    summary = PromptSummary.from_messages(
+        text_messages, max_tokens=params.output_limit or None, structured=bool(sampling.grammar)
+    )
+    generation_prompt_tokens = len(codec.encode_spans([rendered.generation_prompt]))
+    task = Task(
+        model=served_model.name,
+        model_version=served_model.version,
+        caller=caller,
+        tokens=prompt.tokens,
+        images=prompt.images,
+        image_tokens=prompt.image_tokens,
+        prompt_summary=summary.with_request(len(prompt.tokens), caller.tenant),
+        sampling=sampling,
+        # The output of a client's own grammar is plain text, and is not parsed.
+        stage=None if params.grammar else rendered.stage,
+        tools=tuple(tool_schemas),
+        last_message_end=max(0, len(prompt.tokens) - generation_prompt_tokens),
+        conversation=identify_conversation(chat.messages[:sent_count], params.prompt_cache_key),
+        predicted_output=_tokenize_predicted_output(chat, served_model),
+    )
 
-def _ending(chat: ChatRequest) -> PromptEnding:
-    """A grammar begins at an answer's start, so it cannot take up one that is half written."""
-    last = chat.messages[-1]
-    open_ended = last["role"] == "assistant" and not last.get("tool_calls")
-    free = not chat.forced and chat.schema is None
-    if chat.ending is PromptEnding.CONTINUE_FINAL_MESSAGE and not (open_ended and free):
-        problem = "only the assistant's text can be continued, with no schema or forced call"
-        raise invalid(chat.names.messages, problem)
-    return chat.ending or (
-        PromptEnding.CONTINUE_FINAL_MESSAGE if open_ended and free else PromptEnding.NEW_ANSWER
+    strict_tools = _tools_to_validate(chat, codec, tool_schemas)
+    echoes = chat.echo and _prompt_ending(chat) is PromptEnding.CONTINUE_FINAL_MESSAGE
+    parse_options = ParseOptions(
+        stage=task.stage,
+        tools=tool_schemas,
+        strict_tools=strict_tools,
+        single_tool_call=not chat.tool_choice.parallel,
+        echo=text_messages[-1]["content"] if echoes else "",
+        keep_special_tokens=sampling.spells_controls,
+        reasoning_format=params.reasoning_output_format,
+    )
+    return params.to_generation_request(
+        [task],
+        codec,
+        parse_options,
+        grammar_param=_grammar_param(chat),
+        id_prefix=chat.names.id_prefix,
+        prompt_param=chat.names.messages_param,
+        tool_call_id_prefix=chat.names.tool_call_id_prefix,
     )
 
 
-def _chars(message: Message) -> int:
-    return len(str([value for value in message.values() if value]))
+def count_prompt_tokens(
+    chat: ChatRequest, params: SamplingFields, catalog: ModelCatalog, caller: Caller
+) -> int:
+    """Return the length of the prompt that `build_chat_generation` would make of a chat."""
+    served_model = find_chat_model(chat, params.model, catalog)
+    chat = resolve_chat(chat, params, served_model, caller)
+    _, prompt = _tokenize_chat(chat, served_model, caller, params.output_limit)
+    return len(prompt.tokens)
 
 
 def find_chat_model(chat: ChatRequest, name: object, catalog: ModelCatalog) -> ServedModel:
-    return catalog.find(
-        name, supports=lambda codec: codec.supports_images or not chat.attachments.has_images
-    )
+    """Return the model that a chat names. If it names none, images go to a vision model."""
+    has_images = chat.attachments.has_images
+    return catalog.find(name, supports=lambda codec: codec.supports_images or not has_images)
 
 
-def write(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
-    """Write the prompt of a chat that has been `prepared`."""
-    messages = list(chat.messages)
-    codec = served_model.codec
-    if codec.card.default_system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": codec.card.default_system_prompt})
-    first = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
-    messages[first:first] = codec.card.preset_messages if chat.opens else ()
-    if chat.schema and (instruction := schema_instruction(chat.schema)):
-        messages.insert(first, {"role": "system", "content": instruction})
-    # The model is shown every tool when a grammar confines it, so that the prompt's start stays.
-    described = [
+def resolve_chat(
+    chat: ChatRequest, params: SamplingFields, served_model: ServedModel, caller: Caller
+) -> ChatRequest:
+    """Return a chat that is ready to render, or raise a 400.
+
+    This resolves attachments, validates schemas, and applies llama-server's `json_schema` and
+    `grammar` fields.
+    """
+    messages, images = chat.attachments.resolve(chat.messages, served_model, caller.cache_scope)
+    images.require_vision_model(served_model)
+    tools = [_validate_tool(tool) for tool in chat.tools]
+    chat = dataclasses.replace(chat, messages=messages, images=images, tools=tools)
+
+    unknown_tools = set(chat.tool_choice.allowed or ()) - {tool.name for tool in tools}
+    if unknown_tools or (chat.tool_choice.required and not chat.callable_tools):
+        message = "`tool_choice` asks for a tool that `tools` lacks."
+        raise ApiError(400, message, param="tool_choice")
+
+    if params.json_schema and chat.response_schema is None:
+        names = chat.names._replace(schema_param="json_schema")
+        chat = dataclasses.replace(chat, response_schema=params.json_schema, names=names)
+    if chat.response_schema is not None:
+        schema = validate_schema(chat.response_schema, chat.names.schema_param)
+        chat = dataclasses.replace(chat, response_schema=schema)
+
+    if params.grammar:
+        if chat.callable_tools or chat.response_schema is not None:
+            raise invalid_value("grammar", "it cannot be combined with tools or a schema")
+        # A grammar applies from the first token, so the prompt must end past any reasoning.
+        if _prompt_ending(chat) is not PromptEnding.CONTINUE_FINAL_MESSAGE:
+            messages = [*messages, {"role": "assistant", "content": ""}]
+        ending = PromptEnding.CONTINUE_FINAL_MESSAGE
+        return dataclasses.replace(chat, messages=messages, ending=ending)
+    if chat.tool_choice.required:
+        return dataclasses.replace(chat, response_schema=None)
+    return chat
+
+
+def render_chat(chat: ChatRequest, served_model: ServedModel) -> RenderedPrompt:
+    """Apply the model's chat template to a chat that `resolve_chat` has returned."""
+    messages = _messages_with_additions(chat, served_model.codec)
+    # When a grammar restricts the calls, the prompt still lists every tool. The prompt's start then
+    # stays the same from one request to the next, and is found in the prefix cache.
+    shown_tools = chat.tools if chat.tool_choice.required else chat.callable_tools
+    tools = [
         {
             "name": tool.name,
             "description": tool.description or "",
             "parameters": tool.parameters or _NO_PARAMETERS,
         }
-        for tool in (chat.tools if chat.forced else chat.callable)
+        for tool in shown_tools
     ]
-    chars = sum(map(_chars, messages)) + len(str(described))
-    reject_if_far_too_long(chars, served_model.context_tokens, chat.names.messages)
-    ending = _ending(chat)
-    last = messages[-1]
-    empty = not (last.get("content") or last.get("reasoning_content"))
-    if (
-        ending is PromptEnding.CONTINUE_FINAL_MESSAGE
-        and not chat.ending
-        and empty
-        and len(messages) > 1
-    ):
-        messages, ending = (
-            messages[:-1],
-            PromptEnding.NEW_ANSWER,
-        )  # some clients hold a place for the answer
+    chars = sum(map(message_chars, messages)) + len(str(tools))
+    reject_if_far_too_long(chars, served_model.context_tokens, chat.names.messages_param)
+
+    ending = _prompt_ending(chat)
+    continues_by_default = chat.ending is None and ending is PromptEnding.CONTINUE_FINAL_MESSAGE
+    last_is_empty = not (messages[-1].get("content") or messages[-1].get("reasoning_content"))
+    if continues_by_default and last_is_empty and len(messages) > 1:
+        # Some clients add an empty assistant message, as a placeholder for the answer.
+        messages = messages[:-1]
+        ending = PromptEnding.NEW_ANSWER
     try:
-        return codec.chat.render(messages, described, chat.variables, chat.effort, ending)
+        return served_model.codec.chat.render(
+            messages, tools, chat.template_variables, chat.reasoning_effort, ending
+        )
     except RequestError as error:
-        raise RequestError(str(error), chat.names.messages) from None
+        raise RequestError(str(error), chat.names.messages_param) from None
 
 
-def _tokens_of(
-    chat: ChatRequest, served_model: ServedModel, caller: Caller, cap: int | None = None
+def past_tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    """Return an entry for the `tool_calls` of an earlier assistant message."""
+    return {"id": call_id, "function": {"name": name, "arguments": arguments}}
+
+
+def _tokenize_chat(
+    chat: ChatRequest, served_model: ServedModel, caller: Caller, output_limit: int | None
 ) -> tuple[RenderedPrompt, TokenizedPrompt]:
-    if chat.truncates:
-        chat = _truncated(dataclasses.replace(chat, truncates=False), served_model, caller, cap)
-    written = write(chat, served_model)
-    return written, chat.album.prompt(written.spans, served_model, caller.cache_scope)
+    """Render and tokenize a chat, after dropping its oldest messages if it asks for that."""
 
+    def tokenize(messages: Sequence[Message]) -> tuple[RenderedPrompt, TokenizedPrompt]:
+        rendered = render_chat(dataclasses.replace(chat, messages=messages), served_model)
+        return rendered, chat.images.tokenize(rendered.spans, served_model, caller.cache_scope)
 
-def count_tokens(
-    chat: ChatRequest, knobs: SamplingFields, catalog: ModelCatalog, caller: Caller
-) -> int:
-    """Count the prompt that the same request would be answered from."""
-    served_model = find_chat_model(chat, knobs.model, catalog)
-    chat = prepared(chat, knobs, served_model, caller)
-    return len(_tokens_of(chat, served_model, caller, knobs.cap)[1].tokens)
+    if not chat.truncate:
+        return tokenize(chat.messages)
 
-
-def _truncated(
-    chat: ChatRequest, served_model: ServedModel, caller: Caller, cap: int | None
-) -> ChatRequest:
-    """It keeps the system prompt and the last question, and leaves room for an answer.
-
-    It cuts only at fixed places, at most a quarter of the context apart, so that the next few turns
-    begin alike and find their prefix cached.
-    """
-    messages = chat.messages
+    # Up to an eighth of the context is left for the answer.
     context = served_model.context_tokens
-    room = context - min(cap or context, context // 8)
-    first = next((n for n, m in enumerate(messages) if m["role"] != "system"), 0)
-    asked = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=len(messages))
-    before = [0, *accumulate(map(_chars, messages))]
-    starts = [
-        n
-        for n, message in enumerate(messages)
-        if message["role"] == "user" or (n > asked and message["role"] == "assistant")
-    ]
+    max_prompt_tokens = context - min(output_limit or context, context // 8)
 
-    def from_on(cut: int) -> ChatRequest:
-        question = [messages[asked]] if asked < cut else []
-        return dataclasses.replace(chat, messages=[*messages[:first], *question, *messages[cut:]])
-
-    def fits(cut: int) -> bool:
+    def fits(messages: Sequence[Message]) -> bool:
         try:
-            return len(_tokens_of(from_on(cut), served_model, caller)[1].tokens) <= room
+            _, prompt = tokenize(messages)
         except ContextLengthError:
             return False
+        return len(prompt.tokens) <= max_prompt_tokens
 
-    if not starts or fits(first):
-        return chat
-    least = before[starts[bisect_left(starts[:-1], True, key=fits)]]
-    stride = 1 << ((before[-1] - least) // 8).bit_length()
-    cuts = (n for n in starts if before[n] >= -(-least // stride) * stride)
-    return from_on(next(cuts, starts[-1]))
+    return tokenize(drop_oldest_messages(chat.messages, fits))
 
 
-def _checked_tool(tool: Function) -> Function:
-    if tool.parameters is None:
-        return tool
-    return replace(tool, parameters=checked_schema(tool.parameters, "tools"))
+def _messages_with_additions(chat: ChatRequest, codec: Codec) -> list[Message]:
+    """Add the model's default system prompt and preset messages, and the response schema."""
+    messages = list(chat.messages)
+    if codec.card.default_system_prompt and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": codec.card.default_system_prompt})
+    after_system = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    if chat.add_preset_messages:
+        messages[after_system:after_system] = codec.card.preset_messages
+    instruction = schema_instruction(chat.response_schema) if chat.response_schema else ""
+    if instruction:
+        messages.insert(after_system, {"role": "system", "content": instruction})
+    return messages
 
 
-def prepared(
-    chat: ChatRequest, knobs: SamplingFields, served_model: ServedModel, caller: Caller
-) -> ChatRequest:
-    """Check a chat, resolve its attachments, and apply the request's `json_schema` or `grammar`."""
-    messages, album = chat.attachments.resolve(chat.messages, served_model, caller.cache_scope)
-    album.check_seen_by(served_model)
-    tools = list(map(_checked_tool, chat.tools))
-    chat = dataclasses.replace(chat, messages=messages, album=album, tools=tools)
-    if {*(chat.allowed or ())} - {tool.name for tool in chat.tools} or (
-        chat.forced and not chat.callable
-    ):
-        message = "`tool_choice` asks for a tool that `tools` lacks."
-        raise ApiError(400, message, None, "tool_choice")
-    if knobs.json_schema and chat.schema is None:
-        names = chat.names._replace(schema="json_schema")
-        chat = dataclasses.replace(chat, schema=knobs.json_schema, names=names)
-    if chat.schema is not None:
-        chat = dataclasses.replace(chat, schema=checked_schema(chat.schema, chat.names.schema))
-    if not knobs.grammar:
-        return dataclasses.replace(chat, schema=None) if chat.forced else chat
-    if chat.callable or chat.schema is not None:
-        raise invalid("grammar", "it cannot stand beside tools or a schema")
-    # It holds from the first token, so the prompt must be past any thought.
-    if _ending(chat) is not PromptEnding.CONTINUE_FINAL_MESSAGE:
-        messages.append({"role": "assistant", "content": ""})
-    return dataclasses.replace(chat, messages=messages, ending=PromptEnding.CONTINUE_FINAL_MESSAGE)
+def _prompt_ending(chat: ChatRequest) -> PromptEnding:
+    """Decide whether the model starts a new answer, or continues the final assistant message.
+
+    A grammar matches from the start of an answer, so a structured answer cannot be continued.
+    """
+    last = chat.messages[-1]
+    ends_in_assistant_text = last["role"] == "assistant" and not last.get("tool_calls")
+    can_continue = ends_in_assistant_text and not chat.is_structured
+    if chat.ending is PromptEnding.CONTINUE_FINAL_MESSAGE and not can_continue:
+        problem = "only the assistant's text can be continued, with no schema or forced call"
+        raise invalid_value(chat.names.messages_param, problem)
+    if chat.ending is not None:
+        return chat.ending
+    return PromptEnding.CONTINUE_FINAL_MESSAGE if can_continue else PromptEnding.NEW_ANSWER
 
 
-def _prediction(chat: ChatRequest, served_model: ServedModel) -> Sequence[int]:
-    """It is only a hint, so what no answer could reach is dropped and not refused."""
-    text = chat.prediction[: _PREDICTED_CHARS_A_TOKEN * served_model.context_tokens]
-    return (
-        served_model.codec.encode_part(text, False)[: served_model.context_tokens] if text else ()
-    )
+def _chat_sampling(
+    chat: ChatRequest,
+    params: SamplingFields,
+    codec: Codec,
+    stage: AnswerStage,
+    tool_schemas: Mapping[str, Schema],
+) -> SamplingParams:
+    """Return a chat's sampling parameters, with its reasoning budget and its grammar."""
+    sampling = params.to_sampling_params(codec, chat.top_logprobs)
+    budgets = list(params.reasoning_budgets.values())
+    if chat.reasoning_budget is not None:
+        budgets.append(chat.reasoning_budget)
+    if budgets and not params.grammar:
+        budget = ReasoningBudget(min(budgets), stage, tuple(tool_schemas))
+        sampling = replace(sampling, budget=budget)
 
-
-def build_chat_generation(
-    chat: ChatRequest, knobs: SamplingFields, served_model: ServedModel, caller: Caller
-) -> GenerationRequest:
-    sent = len(chat.messages)
-    chat = prepared(chat, knobs, served_model, caller)
-    codec = served_model.codec
-    conversation = identify_conversation(chat.messages[:sent], knobs.prompt_cache_key)
-    written, (tokens, pictures, image_tokens) = _tokens_of(chat, served_model, caller, knobs.cap)
-    closed = _NO_PARAMETERS | {"additionalProperties": False}
-    tools = {t.name: closed if t.parameters is None else dict(t.parameters) for t in chat.callable}
-    strict = frozenset(tool.name for tool in chat.callable if tool.strict)
-    structured = chat.forced or chat.schema is not None
-    param = "tools" if chat.forced else chat.names.schema
-    sampling = knobs.sampling(codec, chat.top_logprobs)
-    budgets = [n for n in (chat.budget_tokens, *knobs.thinking_budgets.values()) if n is not None]
-    if budgets and not knobs.grammar:
-        sampling = replace(
-            sampling, budget=ReasoningBudget(min(budgets), written.stage, tuple(tools))
-        )
-    if structured:
+    if chat.is_structured:
         try:
-            lark = chat_answer_grammar(
+            grammar = chat_answer_grammar(
                 codec.chat,
-                written.stage,
-                chat.schema,
-                tools,
-                chat.several,
-                strict,
+                stage,
+                chat.response_schema,
+                tool_schemas,
+                chat.tool_choice.parallel,
+                _strict_tool_names(chat),
                 chat.strict_schema,
             )
         except RequestError as error:
-            raise bad_grammar(param, error) from None
-        sampling = replace(sampling, grammar=lark)
-    elif chat.tools and not tools and not knobs.grammar:
+            raise invalid_grammar(_grammar_param(chat), error) from None
+        return replace(sampling, grammar=grammar)
+    if chat.tools and not tool_schemas and not params.grammar:
+        # `tool_choice` allows no call, so the tokens that would start one are banned.
         banned = dict.fromkeys(codec.chat.tool_call_start_tokens(), -math.inf)
-        sampling = replace(sampling, logit_bias={**sampling.logit_bias, **banned})
-    plain = chat.messages
-    if chat.album:
-        plain = [{**m, "content": unmarked(m.get("content") or "")} for m in plain]
-    question = PromptSummary.from_messages(
-        plain, max_tokens=knobs.cap or None, structured=bool(sampling.grammar)
-    )
-    task = Task(
-        model=served_model.name,
-        model_version=served_model.version,
-        images=pictures,
-        image_tokens=image_tokens,
-        caller=caller,
-        tokens=tokens,
-        prompt_summary=question.with_request(len(tokens), caller.tenant),
-        sampling=sampling,
-        stage=None if knobs.grammar else written.stage,
-        tools=tuple(tools),
-        last_message_end=max(0, len(tokens) - len(codec.encode_spans([written.generation_prompt]))),
-        conversation=conversation,
-        predicted_output=_prediction(chat, served_model),
-    )
-    enforced = structured and codec.chat.family.call_syntaxes[0].arguments == JSON_ARGUMENTS
-    checked_later = frozenset() if enforced else strict
-    for name in sorted(checked_later):
-        reject_if_uncheckable(name, tools[name])
-    repeats = chat.echo and _ending(chat) is PromptEnding.CONTINUE_FINAL_MESSAGE
-    expected = ParseOptions(
-        task.stage,
-        tools,
-        checked_later,
-        one_call=not chat.several,
-        echo=plain[-1]["content"] if repeats else "",
-        spells_controls=sampling.spells_controls,
-        thoughts=knobs.thought_format,
-    )
-    id_prefix, prompt_param, _, call_prefix = chat.names
-    return knobs.wanted(
-        [task],
-        codec,
-        expected,
-        param,
-        id_prefix=id_prefix,
-        prompt_param=prompt_param,
-        call_prefix=call_prefix,
-    )
+        return replace(sampling, logit_bias={**sampling.logit_bias, **banned})
+    return sampling
+
+
+def _grammar_param(chat: ChatRequest) -> str:
+    """Return the request field to blame if a structured answer's grammar does not compile."""
+    return "tools" if chat.tool_choice.required else chat.names.schema_param
+
+
+def _validate_tool(tool: Function) -> Function:
+    if tool.parameters is None:
+        return tool
+    return replace(tool, parameters=validate_schema(tool.parameters, "tools"))
+
+
+def _callable_tool_schemas(chat: ChatRequest) -> dict[str, Schema]:
+    """Return the callable tools' schemas by name. A tool without a schema takes no arguments."""
+    no_arguments = _NO_PARAMETERS | {"additionalProperties": False}
+    return {
+        tool.name: no_arguments if tool.parameters is None else dict(tool.parameters)
+        for tool in chat.callable_tools
+    }
+
+
+def _strict_tool_names(chat: ChatRequest) -> frozenset[str]:
+    return frozenset(tool.name for tool in chat.callable_tools if tool.strict)
+
+
+def _tools_to_validate(
+    chat: ChatRequest, codec: Codec, tool_schemas: Mapping[str, Schema]
+) -> frozenset[str]:
+    """Return the strict tools that no grammar enforces, whose calls are validated afterwards."""
+    if chat.is_structured and codec.chat.family.call_syntaxes[0].arguments == JSON_ARGUMENTS:
+        return frozenset()
+    names = _strict_tool_names(chat)
+    for name in sorted(names):
+        reject_if_uncheckable(name, tool_schemas[name])
+    return names
+
+
+def _messages_without_images(chat: ChatRequest) -> Sequence[Message]:
+    """Return the messages with "[image]" for each image, as the length predictor reads them."""
+    if not chat.images:
+        return chat.messages
+    return [
+        {**message, "content": replace_image_markers(message.get("content") or "", "[image]")}
+        for message in chat.messages
+    ]
+
+
+def _tokenize_predicted_output(chat: ChatRequest, served_model: ServedModel) -> Sequence[int]:
+    """Tokenize a client's prediction. It is only a hint, so a part past the context is dropped."""
+    context = served_model.context_tokens
+    text = chat.predicted_output[: _PREDICTED_CHARS_PER_TOKEN * context]
+    if not text:
+        return ()
+    return served_model.codec.encode_part(text, False)[:context]

@@ -1,4 +1,7 @@
-"""What a request says of the conversation that it belongs to, and what it says in passing."""
+"""Finds the hints that tell which conversation a request continues, such as a session header.
+
+The scheduler uses the hints to keep a conversation's prefix cached between its turns.
+"""
 
 from __future__ import annotations
 
@@ -11,31 +14,39 @@ from typing import Any
 from scheduler.models.chat.render.normalize_messages import Message
 from scheduler.task import ConversationHints
 
-# Codex's, OpenCode's and Claude Code's.
-_KEY_HEADERS = ("session-id", "session_id", "x-session-id", "x-claude-code-session-id")
-# Claude Code opens its system prompt with this. It changes at each request, and is for billing.
+# Codex, OpenCode and Claude Code name their sessions in these headers.
+_SESSION_HEADERS = ("session-id", "session_id", "x-session-id", "x-claude-code-session-id")
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*\s*", re.I)
 
 
-def strip_billing_line(system: str) -> str:
-    return _BILLING_LINE.sub("", system)
-
-
-def hash_client_key(given: Any) -> str:
-    """A client's name for a conversation is its own business, and of any length."""
-    if not given or not isinstance(given, str):
-        return ""
-    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:32]
+def identify_conversation(messages: Sequence[Message], client_key: Any) -> ConversationHints:
+    """Return a chat's conversation hints. `client_key` is the request's `prompt_cache_key`."""
+    first_user_text = next((m["content"] for m in messages if m["role"] == "user"), "")
+    return ConversationHints(
+        key=hash_client_key(client_key),
+        opening=1 + zlib.crc32(first_user_text.encode(errors="replace")),  # Zero means no chat.
+        continues=any(message["role"] == "assistant" for message in messages),
+    )
 
 
 def conversation_key_from_headers(headers: Mapping[str, str]) -> str:
-    return hash_client_key(next(filter(None, map(headers.get, _KEY_HEADERS)), ""))
+    """Return the hash of a coding agent's session id, or "" if no header has one."""
+    for name in _SESSION_HEADERS:
+        if headers.get(name):
+            return hash_client_key(headers[name])
+    return ""
 
 
-def identify_conversation(messages: Sequence[Message], key: Any) -> ConversationHints:
-    first = next((m["content"] for m in messages if m["role"] == "user"), "")
-    return ConversationHints(
-        key=hash_client_key(key),
-        opening=1 + zlib.crc32(first.encode(errors="replace")),
-        continues=any(message["role"] == "assistant" for message in messages),
-    )
+def hash_client_key(client_key: Any) -> str:
+    """Hash a string that a client chose, such as a session id, so that it is short and private."""
+    if not client_key or not isinstance(client_key, str):
+        return ""
+    return hashlib.sha256(client_key.encode(errors="replace")).hexdigest()[:32]
+
+
+def strip_billing_line(system_prompt: str) -> str:
+    """Remove the billing line with which Claude Code starts its system prompt.
+
+    The line changes with each request, so it would make every turn miss the prefix cache.
+    """
+    return _BILLING_LINE.sub("", system_prompt)

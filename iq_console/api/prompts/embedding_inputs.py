@@ -1,12 +1,16 @@
-"""Texts to embed, or a query and its documents, made into one task that is read in pieces."""
+"""Builds the scheduler's task for an embedding or a reranking request.
+
+All of a request's inputs are concatenated into one task, which records where each input ends.
+"""
 
 from __future__ import annotations
 
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from iq_console.api.errors import invalid
+from iq_console.api.errors import invalid_value
 from iq_console.api.generation import GenerationRequest
 from iq_console.api.prompts.embedding_truncation import TokenizedText, Truncation
 from iq_console.api.prompts.sampling_params import check_token_ids
@@ -16,101 +20,60 @@ from scheduler.predictors.prompt_features import PromptSummary
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.task import Caller, Task
 
+# These three limits bound the memory of one request and its response.
 MAX_INPUTS = 16_384
-_MAX_NUMBERS = 1 << 23  # in one answer
-_MAX_TOKENS = 1 << 22  # a query counts once for each document
+_MAX_OUTPUT_FLOATS = 1 << 23
+_MAX_INPUT_TOKENS = 1 << 22  # A query counts once for each document.
 _HOW_TO_TRUNCATE = "To have it cut, send `truncate: true` or `truncate_prompt_tokens: -1`."
-Input = str | Sequence[int]
-# An input's tokens, and those of its document if the model must be told where that starts.
-_Halves = tuple[Sequence[int], Sequence[int]]
+
+EmbeddingInput = str | Sequence[int]
 
 
-def _wanted(
-    inputs: Iterable[_Halves], served_model: ServedModel, caller: Caller, param: str
-) -> GenerationRequest:
-    tokens = array("i")
-    ends = array("i")
-    document_starts = array("i")
-    try:
-        for first, second in inputs:
-            tokens.extend(first)
-            tokens.extend(second)
-            if not first and not second:
-                # A model with no special tokens has nothing to read in an empty text.
-                tokens.extend(served_model.codec.encode_part(" ", False))
-            if len(tokens) == (ends[-1] if ends else 0):
-                raise invalid(param, f"item {len(ends)} has no tokens")
-            if len(tokens) > _MAX_TOKENS:
-                raise invalid(param, f"it comes to over {_MAX_TOKENS:,} tokens. Send it in parts")
-            ends.append(len(tokens))
-            document_starts.append(len(first))
-    except ContextLengthError as error:
-        error.args = (f"Item {len(ends)} of `{param}` is too long. {error} {_HOW_TO_TRUNCATE}",)
-        raise
-    task = Task(
-        model=served_model.name,
-        model_version=served_model.version,
-        caller=caller,
-        tokens=tokens,
-        input_ends=ends,
-        document_starts=document_starts,
-        prompt_summary=PromptSummary(
-            f"({len(ends)} to {served_model.terms.kind[:-1]})", len(tokens)
-        ),
-    )
-    return GenerationRequest([task], f"{served_model.terms.kind[:-1]}-", prompt_param=param)
+class _Segments(NamedTuple):
+    """The tokens of one input. A BERT reranker's document is the second segment."""
 
+    first: Sequence[int]
+    second: Sequence[int] = ()
 
-def _check_count(count: int, most: int, param: str) -> None:
-    if not 0 < count <= most:
-        raise RequestError(f"`{param}` has {count:,} items. Send from 1 to {most:,}.", param)
+    @property
+    def token_count(self) -> int:
+        return len(self.first) + len(self.second)
 
 
 def build_embedding_request(
-    inputs: Sequence[Input],
+    inputs: Sequence[EmbeddingInput],
     served_model: ServedModel,
     caller: Caller,
     param: str,
     truncation: Truncation | None = None,
     add_special: bool = True,
 ) -> GenerationRequest:
-    """Make the task for some texts, or lists of tokens, which may bring their special ones.
+    """Return the task that embeds some texts or lists of token ids.
 
-    As in `transformers`, the spelling of a special token is that token.
+    As in `transformers`, text that spells a special token is read as that token. A list of ids that
+    already has the model's special tokens around it does not get them twice.
     """
     codec = served_model.codec
     truncation = truncation or Truncation(codec, served_model.context_tokens)
-    _check_count(len(inputs), min(MAX_INPUTS, _MAX_NUMBERS // max(1, codec.card.dimensions)), param)
+    max_inputs = min(MAX_INPUTS, _MAX_OUTPUT_FLOATS // max(1, codec.card.dimensions))
+    _check_input_count(len(inputs), max_inputs, param)
     start, end = map(list, codec.text_affixes) if add_special else ([], [])
 
-    def framed(given: Input) -> _Halves:
-        if isinstance(given, str):
-            tokens = truncation.tokenize(given, True, param).tokens
+    def tokenize(text_or_ids: EmbeddingInput) -> _Segments:
+        if isinstance(text_or_ids, str):
+            tokens = truncation.tokenize(text_or_ids, True, param).tokens
         else:
-            check_token_ids(given, codec, param)
-            tokens = given[len(start) :] if given[: len(start)] == start else given
-            tokens = tokens[: -len(end)] if end and tokens[-len(end) :] == end else tokens
-        room = truncation.room(len(tokens), len(start) + len(tokens) + len(end), param)
-        return [*start, *truncation.keep(tokens, room), *end], ()
+            tokens = text_or_ids
+            check_token_ids(tokens, codec, param)
+            if tokens[: len(start)] == start:
+                tokens = tokens[len(start) :]
+            if end and tokens[-len(end) :] == end:
+                tokens = tokens[: -len(end)]
+        total_tokens = len(start) + len(tokens) + len(end)
+        kept_count = truncation.text_tokens_to_keep(len(tokens), total_tokens, param)
+        return _Segments([*start, *truncation.keep(tokens, kept_count), *end])
 
-    return _wanted(map(framed, inputs), served_model, caller, param)
-
-
-def _pair(query: TokenizedText, document: TokenizedText, codec: Codec) -> _Halves:
-    if not codec.card.rerank_template:
-        start, between, end = codec.pair_affixes
-        return [*start, *query.tokens, *between], [*document.tokens, *end]
-    # The prompt is tokenized whole, since a text's first and last tokens merge with the template's.
-    texts = {"{query}": query.text, "{document}": document.text}
-    spans = [""]
-    for part in re.split(r"(\{query\}|\{document\})", codec.card.rerank_template):
-        first, *rest = codec.chat.split_special_spellings(texts[part]) if part in texts else [part]
-        spans[-1] += first
-        spans += rest
-    tokens = codec.encode_part(spans[0], True)
-    for span in spans[1:]:
-        tokens += codec.encode_continuation(span)
-    return tokens, ()
+    return _concatenate_inputs(map(tokenize, inputs), served_model, caller, param)
 
 
 def build_rerank_request(
@@ -120,28 +83,101 @@ def build_rerank_request(
     caller: Caller,
     param: str,
     truncation: Truncation,
-    max_tokens: tuple[int, int] = (0, 0),
+    max_query_tokens: int = 0,
+    max_document_tokens: int = 0,
 ) -> GenerationRequest:
-    """Make the task for a query and its documents. `max_tokens` may limit each of the two."""
-    _check_count(len(documents), MAX_INPUTS, param)
+    """Return the task that scores each document against a query. A limit of 0 means no limit."""
+    _check_input_count(len(documents), MAX_INPUTS, param)
     codec = served_model.codec
-    # In a prompt, special tokens would let a document end the turn and give its own verdict.
-    controls = not codec.card.rerank_template
+    # In a prompt template, special tokens would let a document end the turn and score itself.
+    parse_special = not codec.card.rerank_template
 
-    def tokenized(text: str, most: int) -> TokenizedText:
-        if not most:
-            return truncation.tokenize(text, controls, param)
-        own = truncation._replace(limit=min(most, served_model.context_tokens), enabled=True)
-        return own.cut(own.tokenize(text, controls, param), most)
+    def tokenize(text: str, max_tokens: int) -> TokenizedText:
+        if not max_tokens:
+            return truncation.tokenize(text, parse_special, param)
+        limit = min(max_tokens, served_model.context_tokens)
+        forced = truncation._replace(limit=limit, enabled=True)
+        return forced.cut(forced.tokenize(text, parse_special, param), max_tokens)
 
-    def pairs() -> Iterator[_Halves]:
-        asked = tokenized(query, max_tokens[0])
-        for document in documents:
-            texts = asked, tokenized(document, max_tokens[1])
-            # Text that is cut and then put in a template may come to a token more than planned.
-            while (size := sum(map(len, pair := _pair(*texts, codec)))) > truncation.limit:
-                room = truncation.room(sum(len(text.tokens) for text in texts), size, param)
-                texts = truncation.cut_pair(*texts, room)
+    def pairs() -> Iterator[_Segments]:
+        whole_query = tokenize(query, max_query_tokens)
+        for text in documents:
+            cut_query = whole_query
+            document = tokenize(text, max_document_tokens)
+            pair = _join_pair(cut_query, document, codec)
+            # This may repeat, since text that is cut and put in a template can gain a token.
+            while pair.token_count > truncation.limit:
+                text_tokens = len(cut_query.tokens) + len(document.tokens)
+                kept_count = truncation.text_tokens_to_keep(text_tokens, pair.token_count, param)
+                cut_query, document = truncation.cut_pair(cut_query, document, kept_count)
+                pair = _join_pair(cut_query, document, codec)
             yield pair
 
-    return _wanted(pairs(), served_model, caller, param)
+    return _concatenate_inputs(pairs(), served_model, caller, param)
+
+
+def _join_pair(query: TokenizedText, document: TokenizedText, codec: Codec) -> _Segments:
+    """Combine a query and a document, with the model's separator tokens or its rerank template."""
+    if not codec.card.rerank_template:
+        start, separator, end = codec.pair_affixes
+        return _Segments([*start, *query.tokens, *separator], [*document.tokens, *end])
+
+    # The texts are tokenized again, because their first and last tokens merge with the template's.
+    texts = {"{query}": query.text, "{document}": document.text}
+    spans = [""]
+    for part in re.split(r"(\{query\}|\{document\})", codec.card.rerank_template):
+        if part in texts:
+            first_span, *later_spans = codec.chat.split_special_spellings(texts[part])
+            spans[-1] += first_span
+            spans += later_spans
+        else:
+            spans[-1] += part
+    tokens = codec.encode_part(spans[0], True)
+    for span in spans[1:]:
+        tokens += codec.encode_continuation(span)
+    return _Segments(tokens)
+
+
+def _concatenate_inputs(
+    inputs: Iterable[_Segments], served_model: ServedModel, caller: Caller, param: str
+) -> GenerationRequest:
+    """Join tokenized inputs into one task. `inputs` is lazy, so its errors are raised here."""
+    tokens = array("i")
+    input_ends = array("i")
+    document_starts = array("i")
+    try:
+        for segments in inputs:
+            start = len(tokens)
+            tokens.extend(segments.first)
+            tokens.extend(segments.second)
+            if not segments.token_count:
+                # An empty text has no tokens if the model adds none, so a space is embedded.
+                tokens.extend(served_model.codec.encode_part(" ", False))
+            if len(tokens) == start:
+                raise invalid_value(param, f"item {len(input_ends)} has no tokens")
+            if len(tokens) > _MAX_INPUT_TOKENS:
+                problem = f"it comes to over {_MAX_INPUT_TOKENS:,} tokens. Send it in parts"
+                raise invalid_value(param, problem)
+            input_ends.append(len(tokens))
+            document_starts.append(len(segments.first))
+    except ContextLengthError as error:
+        culprit = f"Item {len(input_ends)} of `{param}` is too long."
+        error.args = (f"{culprit} {error} {_HOW_TO_TRUNCATE}",)
+        raise
+
+    verb = served_model.terms.kind.removesuffix("s")  # This gives "embed" or "rerank".
+    task = Task(
+        model=served_model.name,
+        model_version=served_model.version,
+        caller=caller,
+        tokens=tokens,
+        input_ends=input_ends,
+        document_starts=document_starts,
+        prompt_summary=PromptSummary(f"({len(input_ends)} to {verb})", len(tokens)),
+    )
+    return GenerationRequest([task], id_prefix=f"{verb}-", prompt_param=param)
+
+
+def _check_input_count(count: int, max_count: int, param: str) -> None:
+    if not 0 < count <= max_count:
+        raise RequestError(f"`{param}` has {count:,} items. Send from 1 to {max_count:,}.", param)

@@ -1,4 +1,4 @@
-"""What is done with an input to embed or rerank that is too long: it is cut, or refused."""
+"""Truncates or rejects an embedding or reranking input that is longer than the model's context."""
 
 from __future__ import annotations
 
@@ -7,89 +7,106 @@ from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
 
-from iq_console.api.errors import invalid
+from iq_console.api.errors import invalid_value
 from iq_console.api.http.json_decoding import reject_if_far_too_long
 from iq_console.api.prompts.raw_prompt import detokenize
 from scheduler.backends.interface import Codec
 from scheduler.errors import ContextLengthError
 from scheduler.serving.registry.catalog import ServedModel
 
-_USUAL_CHARS_A_TOKEN = 6
-# A word that is cut in two may give other tokens, so a text is read this far past the limit.
+# The first attempt at a long text tokenizes this many characters for each token that is needed.
+_INITIAL_CHARS_PER_TOKEN = 6
+# A word that is cut in two tokenizes differently, so a text is read this far past the limit.
 _MARGIN_TOKENS = 128
-_Items = TypeVar("_Items", str, Sequence[int])
+
+_TextOrIds = TypeVar("_TextOrIds", str, Sequence[int])
 
 
 class TokenizedText(NamedTuple):
+    """A text and its tokens, which are truncated together."""
+
     text: str
     tokens: Sequence[int]
 
 
 class Truncation(NamedTuple):
+    """One request's rule for inputs that are too long."""
+
     codec: Codec
-    limit: int  # on the tokens of one input, special ones included
-    enabled: bool = False  # Otherwise an input over the limit is refused.
-    left: bool = False  # The start of a text is dropped, and not its end.
+    limit: int  # One input may have this many tokens, including the special ones.
+    enabled: bool = False  # If this is false, an input over the limit is rejected.
+    drop_start: bool = False  # If this is false, the end of a text is dropped.
 
-    def keep(self, items: _Items, count: int) -> _Items:
-        return items[max(0, len(items) - count) :] if self.left else items[:count]
-
-    def tokenize(self, text: str, controls: bool, param: str) -> TokenizedText:
-        """Tokenize a text, or as much of a long one as might be kept."""
+    def tokenize(self, text: str, parse_special: bool, param: str) -> TokenizedText:
+        """Tokenize a text, or only as much of a long text as could be kept."""
         if not self.enabled:
             reject_if_far_too_long(len(text), self.limit, param)
-            return TokenizedText(text, self.codec.encode_part(text, controls))
-        enough = self.limit + _MARGIN_TOKENS
-        chars = _USUAL_CHARS_A_TOKEN * enough
+            return TokenizedText(text, self.codec.encode_part(text, parse_special))
+        needed_tokens = self.limit + _MARGIN_TOKENS
+        chars = _INITIAL_CHARS_PER_TOKEN * needed_tokens
         while True:
-            tokens = self.codec.encode_part(part := self.keep(text, chars), controls)
-            if len(tokens) > enough or chars >= len(text):
-                return TokenizedText(part, tokens)
+            kept_text = self.keep(text, chars)
+            tokens = self.codec.encode_part(kept_text, parse_special)
+            if len(tokens) > needed_tokens or chars >= len(text):
+                return TokenizedText(kept_text, tokens)
             chars *= 4
 
-    def cut(self, given: TokenizedText, count: int) -> TokenizedText:
-        if len(given.tokens) <= count:
-            return given
-        tokens = self.keep(given.tokens, count)
-        return TokenizedText(
-            self.keep(given.text, len(detokenize(tokens, self.codec.pieces_with_special))), tokens
-        )
+    def text_tokens_to_keep(self, text_tokens: int, total_tokens: int, param: str) -> int:
+        """Return how many of an input's text tokens fit the limit, or raise if it is rejected.
 
-    def room(self, text_tokens: int, input_tokens: int, param: str) -> int:
-        """How many of an input's `text_tokens` can stay. It raises if the input is refused."""
-        excess = max(0, input_tokens - self.limit)
+        `total_tokens` includes the special tokens and the template around the text.
+        """
+        excess = max(0, total_tokens - self.limit)
         if excess and not self.enabled:
-            raise ContextLengthError(input_tokens, self.limit, param)
+            raise ContextLengthError(total_tokens, self.limit, param)
         if excess and excess >= text_tokens:
             problem = f"{self.limit} tokens leave no room for text beside the model's special ones"
-            raise invalid("truncate_prompt_tokens", problem)
+            raise invalid_value("truncate_prompt_tokens", problem)
         return text_tokens - excess
 
+    def keep(self, items: _TextOrIds, count: int) -> _TextOrIds:
+        """Return the first `count` characters or tokens, or the last if the start is dropped."""
+        if self.drop_start:
+            return items[max(0, len(items) - count) :]
+        return items[:count]
+
+    def cut(self, text: TokenizedText, max_tokens: int) -> TokenizedText:
+        """Truncate a text's tokens to `max_tokens`, and its characters to match."""
+        if len(text.tokens) <= max_tokens:
+            return text
+        tokens = self.keep(text.tokens, max_tokens)
+        chars = len(detokenize(tokens, self.codec.pieces_with_special))
+        return TokenizedText(self.keep(text.text, chars), tokens)
+
     def cut_pair(
-        self, query: TokenizedText, document: TokenizedText, room: int
+        self, query: TokenizedText, document: TokenizedText, max_tokens: int
     ) -> tuple[TokenizedText, TokenizedText]:
-        """The longer text loses tokens first, as with `longest_first` in `transformers`."""
-        shorter = min(len(query.tokens), len(document.tokens), room // 2)
-        for_query = room - shorter if len(query.tokens) > len(document.tokens) else shorter
-        return self.cut(query, for_query), self.cut(document, room - for_query)
+        """Truncate a pair to `max_tokens` in all, the longer text first, as `transformers` does."""
+        shorter = min(len(query.tokens), len(document.tokens), max_tokens // 2)
+        query_is_longer = len(query.tokens) > len(document.tokens)
+        query_tokens = max_tokens - shorter if query_is_longer else shorter
+        return self.cut(query, query_tokens), self.cut(document, max_tokens - query_tokens)
 
 
 class TruncationFields(Struct, kw_only=True):
-    """The fields by which Ollama's, vLLM's, TEI's and NVIDIA's clients ask for truncation."""
+    """The request fields that control truncation, in the APIs of Ollama, vLLM, TEI and NVIDIA."""
 
     truncate: bool | Literal["NONE", "START", "END"] | None = None
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 is the context
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 means the context.
     truncation_side: Literal["left", "right"] = "right"
     truncation_direction: Literal["left", "right", "Left", "Right"] = "right"
 
-    def truncation(self, served_model: ServedModel, by_default: bool = False) -> Truncation:
+    def to_truncation(self, served_model: ServedModel, by_default: bool = False) -> Truncation:
+        """Return the request's rule. `by_default` says whether to truncate if it sets no field."""
         limit = served_model.context_tokens
-        asked = self.truncate_prompt_tokens
         enabled = by_default if self.truncate is None else self.truncate not in (False, "NONE")
-        if asked is not None:
+        if self.truncate_prompt_tokens is not None:
             enabled = True
-            limit = limit if asked == -1 else min(asked, limit)
-        sides = (self.truncation_side, self.truncation_direction.lower())
-        return Truncation(
-            served_model.codec, limit, enabled, "left" in sides or self.truncate == "START"
+            if self.truncate_prompt_tokens != -1:
+                limit = min(self.truncate_prompt_tokens, limit)
+        drop_start = (
+            self.truncate == "START"
+            or self.truncation_side == "left"
+            or self.truncation_direction.lower() == "left"
         )
+        return Truncation(served_model.codec, limit, enabled, drop_start)

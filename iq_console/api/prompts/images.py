@@ -1,4 +1,7 @@
-"""A request's images. Each stands in its text as a mark, until the text becomes tokens."""
+"""Decodes a request's base64 images, and tokenizes a prompt that has images among its text.
+
+An image is represented in the text by a marker, so that it can pass through the chat template.
+"""
 
 from __future__ import annotations
 
@@ -10,102 +13,127 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from iq_console.api.errors import ApiError, invalid, unsupported
+from iq_console.api.errors import ApiError, invalid_value, unsupported_parameter
 from scheduler.errors import ContextLengthError, RequestError
 from scheduler.models import image_decoding
 from scheduler.serving.registry.catalog import ServedModel
 from scheduler.task import ImageInput
 
-MEDIA_MARKER = "<__media__>"  # llama-server's mark
-_TAG = f"image{secrets.token_hex(8)}"  # no client learns it, so no text can pass for a mark
-_MARK = re.compile(f"({_TAG}[0-9a-f]{{32}})")
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
-_MAX_CHARS = image_decoding.MAX_BYTES * 7 // 5  # of base64, with line breaks
+# llama-server's clients put this in a raw prompt, where an image goes.
+MEDIA_MARKER = "<__media__>"
+# The tag is random and is never sent to clients, so no prompt can forge an image's marker.
+_TAG = f"image{secrets.token_hex(8)}"
+_MARKER = re.compile(f"({_TAG}[0-9a-f]{{32}})")
+_DATA_URL_PREFIX = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+# Base64 takes 4/3 of an image's size, and a little more if it has line breaks.
+_MAX_BASE64_CHARS = image_decoding.MAX_BYTES * 7 // 5
 
 
 class TokenizedPrompt(NamedTuple):
+    """A prompt's tokens and images. The positions that an image fills hold negative tokens."""
+
     tokens: array[int]
-    pictures: tuple[ImageInput, ...] = ()
+    images: tuple[ImageInput, ...] = ()
     image_tokens: int = 0
 
 
-def unmarked(text: str, stand_in: str = "[image]") -> str:
-    return _MARK.sub(stand_in, text)
+def replace_image_markers(text: str, replacement: str) -> str:
+    return _MARKER.sub(replacement, text)
 
 
 class PromptImages:
+    """The images of one prompt, keyed by the markers that represent them in its text."""
+
     def __init__(self, param: str) -> None:
-        self._param = param
-        self._data = dict[str, bytes]()
-        self._count = 0
+        self._param = param  # An error about an image names this request field.
+        self._data_by_marker: dict[str, bytes] = {}
+        self._count = 0  # An image that is sent twice counts twice.
 
     def __bool__(self) -> bool:
-        return bool(self._data)
+        return bool(self._data_by_marker)
 
-    def add(self, given: object) -> str:
-        """From base64, bare or as a `data:` URL. Returns its mark."""
-        if not isinstance(given, str) or not given:
-            raise invalid(self._param, "an image lacks its data. Send it inline, as base64")
-        start = found.end() if (found := _DATA_URL.match(given)) else 0
-        if not start and ":" in given[:16]:
+    def add(self, encoded: object) -> str:
+        """Decode an image from bare base64 or from a `data:` URL, and return its marker."""
+        if not isinstance(encoded, str) or not encoded:
+            raise invalid_value(self._param, "an image lacks its data. Send it inline, as base64")
+        prefix = _DATA_URL_PREFIX.match(encoded)
+        if not prefix and ":" in encoded[:16]:
             why = "an image by its address. This server fetches nothing: send it inline, as base64."
-            raise unsupported(self._param, why)
+            raise unsupported_parameter(self._param, why)
         self._count += 1
         if self._count > image_decoding.MAX_IMAGES:
-            raise invalid(self._param, f"it holds over {image_decoding.MAX_IMAGES} images")
+            raise invalid_value(self._param, f"it holds over {image_decoding.MAX_IMAGES} images")
+
+        start = prefix.end() if prefix else 0
+        end = start + _MAX_BASE64_CHARS
         try:
-            data = base64.b64decode(given[start : start + _MAX_CHARS] + "==")
+            data = base64.b64decode(encoded[start:end] + "==")  # Some clients omit the padding.
         except ValueError:
-            raise invalid(self._param, "an image is not in base64") from None
-        if len(data) > image_decoding.MAX_BYTES or len(given) > start + _MAX_CHARS:
+            raise invalid_value(self._param, "an image is not in base64") from None
+        if len(data) > image_decoding.MAX_BYTES or len(encoded) > end:
             message = f"An image is over {image_decoding.MAX_BYTES >> 20} MiB. Scale it down."
             raise ApiError(413, message, "request_too_large", self._param)
-        mark = _TAG + hashlib.blake2b(data, digest_size=16).hexdigest()
-        self._data[mark] = data
-        return mark
+        marker = _TAG + hashlib.blake2b(data, digest_size=16).hexdigest()
+        self._data_by_marker[marker] = data
+        return marker
 
-    def check_seen_by(self, served_model: ServedModel) -> None:
+    def require_vision_model(self, served_model: ServedModel) -> None:
+        """Raise a 400 if the prompt has images and the model reads only text."""
         if self and not served_model.codec.supports_images:
-            why = f"an image. {served_model.name} reads only text: send none, or name a model that sees."
-            raise unsupported(self._param, why)
+            advice = "send none, or name a vision model."
+            why = f"an image. {served_model.name} reads only text: {advice}"
+            raise unsupported_parameter(self._param, why)
 
-    def encode(self, mark: str, served_model: ServedModel, scope: str | None) -> array[int]:
-        """The tokens of one image. It raises RequestError if the model cannot take the image."""
+    def tokenize_image(
+        self, marker: str, served_model: ServedModel, cache_scope: str | None
+    ) -> array[int]:
+        """Return one image's tokens, or raise RequestError if the model cannot take the image."""
         try:
-            return served_model.codec.encode_image(
-                image_decoding.validate_image(self._data[mark], scope or "")
-            )
+            image = image_decoding.validate_image(self._data_by_marker[marker], cache_scope or "")
+            return served_model.codec.encode_image(image)
         except RequestError as error:
             raise RequestError(str(error), self._param, "invalid_image") from None
 
-    def prompt(
-        self, spans: Sequence[str], served_model: ServedModel, scope: str | None
+    def tokenize(
+        self, spans: Sequence[str], served_model: ServedModel, cache_scope: str | None
     ) -> TokenizedPrompt:
+        """Tokenize a prompt, with each image's tokens in place of its marker.
+
+        The prompt is given as spans of text, and no token crosses from one span into the next.
+        """
         codec = served_model.codec
-        context = served_model.context_tokens
         if not self:
-            return TokenizedPrompt(codec.encode_spans(spans, scope))
-        self.check_seen_by(served_model)
-        runs = [list[str]()]
-        marks = list[str]()
-        for span in spans:
-            first, *rest = _MARK.split(span)
-            runs[-1].append(first)
-            marks += rest[::2]
-            runs += [[text] for text in rest[1::2]]
-        tokens = codec.encode_spans(runs[0], scope)
-        pictures = list[ImageInput]()
-        cells = 0
-        for mark, run in zip(marks, runs[1:], strict=True):
-            if len(tokens) > context:  # so the rest need no decoding
-                about = len(tokens) * len(marks) // max(1, len(pictures))
-                raise ContextLengthError(about, context, self._param, exact=False)
-            own = self.encode(mark, served_model, scope)
-            pictures.append(ImageInput(len(tokens), self._data[mark]))
-            cells += sum(token < 0 for token in own)
-            tokens += own
-            for text in run:
-                tokens += codec.encode_continuation(text, scope)
+            return TokenizedPrompt(codec.encode_spans(spans, cache_scope))
+        self.require_vision_model(served_model)
+
+        markers, span_runs = _split_at_markers(spans)
+        tokens = codec.encode_spans(span_runs[0], cache_scope)
+        images: list[ImageInput] = []
+        image_token_count = 0
+        for marker, following_spans in zip(markers, span_runs[1:], strict=True):
+            if len(tokens) > served_model.context_tokens:
+                # The prompt is too long already, so the other images are not decoded.
+                estimate = len(tokens) * len(markers) // max(1, len(images))
+                context = served_model.context_tokens
+                raise ContextLengthError(estimate, context, self._param, exact=False)
+            image_tokens = self.tokenize_image(marker, served_model, cache_scope)
+            images.append(ImageInput(len(tokens), self._data_by_marker[marker]))
+            image_token_count += sum(1 for token in image_tokens if token < 0)
+            tokens += image_tokens
+            for span in following_spans:
+                tokens += codec.encode_continuation(span, cache_scope)
         if tokens[-1] < 0:
-            raise invalid(self._param, "it ends in an image. Put some text after it")
-        return TokenizedPrompt(tokens, tuple(pictures), cells)
+            raise invalid_value(self._param, "it ends in an image. Put some text after it")
+        return TokenizedPrompt(tokens, tuple(images), image_token_count)
+
+
+def _split_at_markers(spans: Sequence[str]) -> tuple[list[str], list[list[str]]]:
+    """Return the image markers in a prompt, and the spans before, between and after them."""
+    markers: list[str] = []
+    span_runs: list[list[str]] = [[]]
+    for span in spans:
+        first_text, *alternating = _MARKER.split(span)
+        span_runs[-1].append(first_text)
+        markers += alternating[::2]
+        span_runs += [[text] for text in alternating[1::2]]
+    return markers, span_runs

@@ -1,4 +1,4 @@
-"""Checks a client's schemas, and says what the prompt must tell of them."""
+"""Validates the JSON schemas that clients send, and describes a response schema to the model."""
 
 from __future__ import annotations
 
@@ -11,35 +11,47 @@ from iq_console.api.http.json_decoding import JsonObject
 from scheduler.models.chat.json_schema.resolver import Schema
 from scheduler.models.chat.json_schema.simplify import normalize_schema, simplify_for_grammar
 
+# This bounds the time that compiling a schema into a grammar takes.
 MAX_SCHEMA_CHARS = 64 << 10
+_REFERENCE_KEYWORDS = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
-def _objects(schema: JsonObject) -> Iterator[Schema]:
-    nodes: list[Any] = [schema]
-    for node in nodes:
-        if isinstance(node, dict):
-            yield node
-        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-
-
-def checked_schema(schema: JsonObject, param: str) -> Schema:
+def validate_schema(schema: JsonObject, param: str) -> Schema:
+    """Return a schema normalized, or raise a 400 if it is too large or refers to another file."""
     if len(json.dumps(schema)) > MAX_SCHEMA_CHARS:
         message = f"A schema in `{param}` is over {MAX_SCHEMA_CHARS >> 10} KiB."
         raise ApiError(400, message, "invalid_schema", param)
-    for node in _objects(schema):
-        references = (node.get(key) for key in ("$ref", "$dynamicRef", "$recursiveRef"))
-        if any(isinstance(ref, str) and not ref.startswith("#") for ref in references):
-            message = f"A `$ref` in `{param}` points outside its schema. Inline it."
-            raise ApiError(400, message, "invalid_schema", param)
-    plain: Schema = normalize_schema(schema)
-    return plain
+    for node in _nested_objects(schema):
+        for keyword in _REFERENCE_KEYWORDS:
+            reference = node.get(keyword)
+            if isinstance(reference, str) and not reference.startswith("#"):
+                message = f"A `$ref` in `{param}` points outside its schema. Inline it."
+                raise ApiError(400, message, "invalid_schema", param)
+    normalized: Schema = normalize_schema(schema)
+    return normalized
 
 
 def schema_instruction(schema: Schema) -> str:
-    """What the prompt must say of a response schema. It is empty if a grammar conveys it all."""
-    described = any(isinstance(node.get("description"), str) for node in _objects(schema))
-    if not described and simplify_for_grammar(schema, strict=False) == simplify_for_grammar(
-        schema, strict=True
-    ):
-        return ""
+    """Return a system message that shows the model its response schema, or "" if none is needed.
+
+    A message is needed if the schema has descriptions, or rules that a grammar cannot enforce.
+    """
+    nodes = _nested_objects(schema)
+    has_descriptions = any(isinstance(node.get("description"), str) for node in nodes)
+    if not has_descriptions:
+        relaxed = simplify_for_grammar(schema, strict=False)
+        if relaxed == simplify_for_grammar(schema, strict=True):
+            return ""
     return f"Answer in JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+
+
+def _nested_objects(schema: JsonObject) -> Iterator[Schema]:
+    """Yield every JSON object in a schema, at any depth, starting with the schema itself."""
+    pending: list[Any] = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            yield node
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node

@@ -1,4 +1,4 @@
-"""How much a request wants the model to think, in each server's spelling."""
+"""Reads the request fields that set a model's reasoning effort, in OpenAI's and others' forms."""
 
 from __future__ import annotations
 
@@ -7,49 +7,54 @@ from typing import Any
 from iq_console.api.prompts.sampling_params import SamplingFields
 from scheduler.models.chat.family_spec import REASONING_EFFORTS
 
-_OFF = ("none", "off", "disable", "disabled", "false")
-
-
-def reasoning_text(given: Any) -> str:
-    """The text of a past thought, which a client may keep as a string or as a list of parts."""
-    if isinstance(given, list):
-        return "".join(map(reasoning_text, given))
-    if isinstance(given, dict):
-        return reasoning_text(given.get("text") or given.get("thinking"))
-    return given if isinstance(given, str) else ""
+_EFFORTS_MEANING_OFF = ("none", "off", "disable", "disabled", "false")
 
 
 class ReasoningFields(SamplingFields, kw_only=True):
-    chat_template_kwargs: dict[str, Any] = {}
+    """The sampling fields, and the reasoning fields of the OpenAI-compatible endpoints."""
+
+    chat_template_kwargs: dict[str, Any] = {}  # vLLM's clients put `enable_thinking` here.
     reasoning_effort: Any = None
-    reasoning: Any = None
+    reasoning: Any = None  # This is an effort, or an object as in OpenRouter's and Responses' APIs.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self._options.get("exclude") is True:
+        if self._reasoning_options.get("exclude") is True:
             self.include_reasoning = False
 
     @property
-    def _options(self) -> dict[str, Any]:
+    def _reasoning_options(self) -> dict[str, Any]:
         return self.reasoning if isinstance(self.reasoning, dict) else {"effort": self.reasoning}
 
     @property
     def effort(self) -> str | None:
-        """None leaves it to the model, as does any word that names no level."""
-        switch = self.chat_template_kwargs.get("enable_thinking", self._options.get("enabled"))
-        word = str(self.reasoning_effort or self._options.get("effort", "")).lower()
-        asked = self.reasoning_effort or self._options.get("effort") is not None
-        if switch is False or (asked and word in _OFF and not switch):
+        """The requested reasoning effort, or None if the request names no level that is known."""
+        options = self._reasoning_options
+        enabled = self.chat_template_kwargs.get("enable_thinking", options.get("enabled"))
+        given = self.reasoning_effort or options.get("effort")
+        effort = "" if given is None else str(given).lower()
+        if enabled is False or (effort in _EFFORTS_MEANING_OFF and not enabled):
             return "none"
-        return word if word in REASONING_EFFORTS else None
+        return effort if effort in REASONING_EFFORTS else None
 
     @property
-    def budget_tokens(self) -> int | None:
-        """Not every template can turn thinking off, but any thought can be closed at once."""
+    def budget_for_effort(self) -> int | None:
+        """A budget of zero if reasoning is off, since not every template can disable reasoning."""
         return 0 if self.effort == "none" else None
 
     @property
-    def thinking_budgets(self) -> dict[str, int]:
-        tokens = self._options.get("max_tokens")
-        own = {"reasoning.max_tokens": tokens} if type(tokens) is int and tokens >= 0 else {}
-        return super().thinking_budgets | own
+    def reasoning_budgets(self) -> dict[str, int]:
+        budgets = super().reasoning_budgets
+        tokens = self._reasoning_options.get("max_tokens")
+        if type(tokens) is int and tokens >= 0:  # `isinstance` would accept a bool.
+            budgets["reasoning.max_tokens"] = tokens
+        return budgets
+
+
+def reasoning_text(reasoning: Any) -> str:
+    """Return the text of an earlier answer's reasoning, sent as a string or as a list of parts."""
+    if isinstance(reasoning, list):
+        return "".join(map(reasoning_text, reasoning))
+    if isinstance(reasoning, dict):
+        return reasoning_text(reasoning.get("text") or reasoning.get("thinking"))
+    return reasoning if isinstance(reasoning, str) else ""

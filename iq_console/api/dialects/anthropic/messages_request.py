@@ -1,15 +1,14 @@
-"""Reads a Messages request as the chat that it stands for."""
+"""Parses the body of Anthropic's POST /v1/messages into a `ChatRequest`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from iq_console.api.endpoint import Json
-from iq_console.api.errors import invalid, unsupported
+from iq_console.api.errors import invalid_value, unsupported_parameter
 from iq_console.api.http.json_decoding import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -17,22 +16,31 @@ from iq_console.api.http.json_decoding import (
     convert_fields,
     decode_body,
 )
+from iq_console.api.http.json_encoding import Json
 from iq_console.api.prompts.attachments import Attachments, is_attachment
-from iq_console.api.prompts.chat_prompt import ChatRequest, DialectNames, Function, past_tool_call
+from iq_console.api.prompts.chat_prompt import (
+    ChatRequest,
+    DialectNames,
+    Function,
+    ToolChoice,
+    past_tool_call,
+)
 from iq_console.api.prompts.conversation_keys import strip_billing_line
 from iq_console.api.prompts.reasoning_params import reasoning_text
 from iq_console.api.prompts.sampling_params import SamplingFields
 from scheduler.models.chat.family_spec import REASONING_EFFORTS
 from scheduler.models.chat.render.normalize_messages import join_paragraphs
 
-_NAMES = DialectNames("msg_", schema="output_config.format", call_prefix="toolu_")
-_REFUSED = {
+_NAMES = DialectNames("msg_", schema_param="output_config.format", tool_call_id_prefix="toolu_")
+_UNSUPPORTED_FIELDS = {
     "mcp_servers": "this server calls no tools itself. Offer them in `tools`.",
     "container": "this server runs no code.",
 }
 
 
-class _Block(Struct):
+class _ContentBlock(Struct):
+    """A content block of any `type`. Each type uses only a few of the fields."""
+
     type: str
     text: str | None = None
     thinking: Any = None
@@ -49,7 +57,7 @@ class _Block(Struct):
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | list[_ContentBlock]
 
 
 class _Tool(Struct):
@@ -60,53 +68,152 @@ class _Tool(Struct):
     strict: bool | None = None
 
 
-class _ToolChoice(Struct):
+class _ToolChoiceField(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct):
+class _ThinkingConfig(Struct):
     type: str = "disabled"
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
-class _Format(Struct):
+class _OutputFormat(Struct):
     type: Literal["json_schema"]
     schema: JsonObject
 
 
-class _Output(Struct):
+class _OutputConfig(Struct):
     effort: Any = None
-    format: _Format | None = None
+    format: _OutputFormat | None = None
 
 
 class MessagesBody(SamplingFields, kw_only=True):
+    """The JSON body of POST /v1/messages."""
+
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | list[_Block] = ""
+    system: str | list[_ContentBlock] = ""
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = []
-    tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
-    thinking: _Thinking = field(default_factory=_Thinking)
-    output_config: _Output = field(default_factory=_Output)
-    output_format: _Format | None = None
+    tool_choice: _ToolChoiceField = field(default_factory=_ToolChoiceField)
+    thinking: _ThinkingConfig = field(default_factory=_ThinkingConfig)
+    output_config: _OutputConfig = field(default_factory=_OutputConfig)
+    output_format: _OutputFormat | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     @property
-    def thinks(self) -> bool:
-        """Only when asked to: other clients take the first block for the text."""
-        asked = self.chat_template_kwargs.get("enable_thinking")
-        return self.thinking.type != "disabled" if asked is None else bool(asked)
+    def wants_reasoning(self) -> bool:
+        """Whether the request turns reasoning on.
+
+        It is off by default, because clients that did not ask take the first block for the answer.
+        """
+        enable_thinking = self.chat_template_kwargs.get("enable_thinking")
+        if enable_thinking is not None:
+            return bool(enable_thinking)
+        return self.thinking.type != "disabled"
 
 
-def _blocks(content: Any) -> Sequence[_Block]:
-    if not isinstance(content, str | list | None):
-        raise invalid("messages", "a block's content must be text or a list of blocks")
+def parse_messages_request(raw_body: bytearray) -> tuple[MessagesBody, ChatRequest]:
+    """Return a request's validated body, and the chat that it describes."""
+    body = decode_body(raw_body, MessagesBody, _UNSUPPORTED_FIELDS)
+    body.n = 1  # A Messages response has room for only one answer.
+    attachments = Attachments(_NAMES.messages_param)
+    messages = _convert_messages(body, attachments)
+    if not messages:
+        raise invalid_value("messages", "they hold no text")
+
+    effort: str | None = "none"
+    budget: int | None = 0
+    if body.wants_reasoning:
+        requested_effort = body.output_config.effort
+        effort = requested_effort if requested_effort in REASONING_EFFORTS else None
+        budget = body.thinking.budget_tokens
+    output_format = body.output_config.format or body.output_format
+    return body, ChatRequest(
+        names=_NAMES,
+        messages=messages,
+        attachments=attachments,
+        tools=[_convert_tool(tool) for tool in body.tools],
+        tool_choice=_convert_tool_choice(body.tool_choice),
+        response_schema=dict(output_format.schema) if output_format else None,
+        strict_schema=True,
+        reasoning_effort=effort,
+        reasoning_budget=budget,
+        template_variables=body.chat_template_kwargs,
+    )
+
+
+def _convert_messages(body: MessagesBody, attachments: Attachments) -> list[Json]:
+    """Convert a request's messages to OpenAI's form. Consecutive ones of a role form one turn."""
+    messages = _system_messages(_as_blocks(body.system), attachments)
+    for role, group in groupby(body.messages, lambda message: message.role):
+        turn = list(group)
+        blocks = [block for message in turn for block in _as_blocks(message.content)]
+        if role == "system":
+            messages += _system_messages(blocks, attachments)
+        elif role == "user":
+            messages += _user_messages(blocks, attachments)
+        else:
+            messages.append(_assistant_message(blocks, attachments))
+        # A client may keep a message whose attachment was rejected, and send the user's next
+        # message after it. That attachment must not be rejected again.
+        if len(turn) > 1 and all(block.type == "text" for block in _as_blocks(turn[-1].content)):
+            attachments.mark_all_old()
+    return messages
+
+
+def _system_messages(blocks: Sequence[_ContentBlock], attachments: Attachments) -> list[Json]:
+    texts = [strip_billing_line(_block_text(block, attachments)) for block in blocks]
+    content = join_paragraphs(*texts)
+    return [{"role": "system", "content": content}] if content else []
+
+
+def _user_messages(blocks: Sequence[_ContentBlock], attachments: Attachments) -> list[Json]:
+    """Split a user's turn into messages. Tool results go first, as they must follow their calls."""
+    messages = []
+    for block in blocks:
+        if block.type == "tool_result":
+            text = _content_text(block.content, attachments)
+            if block.is_error and "error" not in text[:40].lower():
+                text = f"Error: {text}"
+            messages.append({"role": "tool", "content": text, "tool_call_id": block.tool_use_id})
+    other_blocks = [block for block in blocks if block.type != "tool_result"]
+    if other_blocks:
+        messages.append({"role": "user", "content": _content_text(other_blocks, attachments)})
+    return messages
+
+
+def _assistant_message(blocks: Sequence[_ContentBlock], attachments: Attachments) -> Json:
+    not_content = ("thinking", "redacted_thinking", "tool_use")
+    content_blocks = [block for block in blocks if block.type not in not_content]
+    calls = [block for block in blocks if block.type == "tool_use"]
+    return {
+        "role": "assistant",
+        "content": _content_text(content_blocks, attachments),
+        "reasoning_content": join_paragraphs(*(reasoning_text(block.thinking) for block in blocks)),
+        "tool_calls": [past_tool_call(call.id, call.name, call.input) for call in calls],
+    }
+
+
+def _as_blocks(content: Any) -> Sequence[_ContentBlock]:
+    """Return a `content` field as validated blocks. A string becomes one text block."""
     if content is None or isinstance(content, str):
-        return [_Block("text", content or "")]
-    return [b if isinstance(b, _Block) else convert_fields(b, _Block, "messages") for b in content]
+        return [_ContentBlock("text", content or "")]
+    if not isinstance(content, list):
+        raise invalid_value("messages", "a block's content must be text or a list of blocks")
+    blocks = []
+    for block in content:
+        is_converted = isinstance(block, _ContentBlock)
+        blocks.append(block if is_converted else convert_fields(block, _ContentBlock, "messages"))
+    return blocks
 
 
-def _text(block: _Block, attachments: Attachments) -> str:
+def _content_text(content: Any, attachments: Attachments) -> str:
+    return join_paragraphs(*(_block_text(block, attachments) for block in _as_blocks(content)))
+
+
+def _block_text(block: _ContentBlock, attachments: Attachments) -> str:
+    """Return the text that represents a block in the prompt, or an attachment's placeholder."""
     source = block.source if isinstance(block.source, dict) else {}
     if block.type == "text":
         return block.text or ""
@@ -115,86 +222,29 @@ def _text(block: _Block, attachments: Attachments) -> str:
     if block.type == "tool_reference":
         return f"The tool {block.tool_name} can be called."
     if block.type == "search_result":
-        return join_paragraphs(block.title or "", _all_text(block.content, attachments))
+        return join_paragraphs(block.title or "", _content_text(block.content, attachments))
     if block.type == "document" and source.get("type") in ("text", "content"):
-        return join_paragraphs(
-            block.title or "", _all_text(source.get("data") or source.get("content"), attachments)
-        )
-    of_a_hosted_tool = block.type.endswith(("_tool_use", "_tool_result"))
-    if is_attachment(block.type) or of_a_hosted_tool:
+        text = _content_text(source.get("data") or source.get("content"), attachments)
+        return join_paragraphs(block.title or "", text)
+    is_from_hosted_tool = block.type.endswith(("_tool_use", "_tool_result"))
+    if is_attachment(block.type) or is_from_hosted_tool:
         return attachments.add_file(block.type, block.title)
-    raise unsupported("messages", f"a block of type {block.type[:40]!r}. Send text or images.")
+    why = f"a block of type {block.type[:40]!r}. Send text or images."
+    raise unsupported_parameter("messages", why)
 
 
-def _all_text(content: Any, attachments: Attachments) -> str:
-    return join_paragraphs(*(_text(block, attachments) for block in _blocks(content)))
-
-
-def _system(content: Any, attachments: Attachments) -> Iterator[Json]:
-    if text := join_paragraphs(
-        *(strip_billing_line(_text(block, attachments)) for block in _blocks(content))
-    ):
-        yield {"role": "system", "content": text}
-
-
-def _user(blocks: Sequence[_Block], attachments: Attachments) -> Iterator[Json]:
-    """The results come first, as they must follow their calls."""
-    for block in blocks:
-        if block.type == "tool_result":
-            text = _all_text(block.content, attachments)
-            text = f"Error: {text}" if block.is_error and "error" not in text[:40].lower() else text
-            yield {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
-    if rest := [block for block in blocks if block.type != "tool_result"]:
-        yield {"role": "user", "content": _all_text(rest, attachments)}
-
-
-def _assistant(blocks: Sequence[_Block], attachments: Attachments) -> Iterator[Json]:
-    others = ("thinking", "redacted_thinking", "tool_use")
-    yield {
-        "role": "assistant",
-        "content": _all_text([block for block in blocks if block.type not in others], attachments),
-        "reasoning_content": join_paragraphs(*(reasoning_text(block.thinking) for block in blocks)),
-        "tool_calls": [
-            past_tool_call(b.id, b.name, b.input) for b in blocks if b.type == "tool_use"
-        ],
-    }
-
-
-def _function(tool: _Tool) -> Function:
+def _convert_tool(tool: _Tool) -> Function:
     if tool.type not in (None, "custom"):
-        raise unsupported("tools", f"{tool.type!r:.60} is one that only Anthropic's models know.")
+        why = f"{tool.type!r:.60} is one that only Anthropic's models know."
+        raise unsupported_parameter("tools", why)
     return Function(tool.name, tool.description, tool.input_schema, tool.strict)
 
 
-def read_messages(raw: bytearray) -> tuple[MessagesBody, ChatRequest]:
-    body = decode_body(raw, MessagesBody, _REFUSED)
-    body.n = 1
-    attachments = Attachments(_NAMES.messages)
-    messages = list(_system(body.system, attachments))
-    readers = {"system": _system, "user": _user, "assistant": _assistant}
-    for role, run in groupby(body.messages, lambda message: message.role):  # a run is one turn
-        turn = list(run)
-        blocks = [block for message in turn for block in _blocks(message.content)]
-        messages += readers[role](blocks, attachments)
-        # A client may keep a message that was refused, and send the user's next one after it.
-        if len(turn) > 1 and all(block.type == "text" for block in _blocks(turn[-1].content)):
-            attachments.mark_old()
-    if not messages:
-        raise invalid("messages", "they hold no text")
-    choice = body.tool_choice
-    effort = body.output_config.effort
-    form = body.output_config.format or body.output_format
-    return body, ChatRequest(
-        names=_NAMES,
-        messages=messages,
-        attachments=attachments,
-        tools=[_function(tool) for tool in body.tools],
-        allowed={"none": [], "tool": [choice.name]}.get(choice.type),
-        forced=choice.type in ("any", "tool"),
-        several=choice.type != "tool" and not choice.disable_parallel_tool_use,
-        schema=dict(form.schema) if form else None,
-        strict_schema=True,
-        effort=(effort if effort in REASONING_EFFORTS else None) if body.thinks else "none",
-        budget_tokens=body.thinking.budget_tokens if body.thinks else 0,
-        variables=body.chat_template_kwargs,
+def _convert_tool_choice(choice: _ToolChoiceField) -> ToolChoice:
+    if choice.type == "tool":
+        return ToolChoice(allowed=[choice.name], required=True, parallel=False)
+    return ToolChoice(
+        allowed=[] if choice.type == "none" else None,
+        required=choice.type == "any",
+        parallel=not choice.disable_parallel_tool_use,
     )

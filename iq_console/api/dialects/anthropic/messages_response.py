@@ -1,13 +1,14 @@
-"""Builds a message event by event. The unstreamed form is where the events end up."""
+"""Formats the model's output as an Anthropic message, whole or as a stream of events."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 
 from iq_console.api.dialects.anthropic.errors import error_body
-from iq_console.api.endpoint import Json, ResponseFormatter, sse
+from iq_console.api.endpoint import ResponseFormatter
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Generation
+from iq_console.api.http.json_encoding import Json, sse_event
 from iq_console.api.output.answer_parser import parse_arguments
 from scheduler.models.chat.parse.output_deltas import (
     ArgumentsDelta,
@@ -17,132 +18,166 @@ from scheduler.models.chat.parse.output_deltas import (
 )
 
 
-class MessageWording(ResponseFormatter):
-    def __init__(self, shows_thoughts: bool, generation: Generation) -> None:
+class MessageFormatter(ResponseFormatter):
+    """Builds a message one content block at a time, and yields an event for each change.
+
+    A whole response is built by the same code, with the events discarded, so the two always agree.
+    """
+
+    def __init__(self, shows_reasoning: bool, generation: Generation) -> None:
         self._generation = generation
-        self._shows_thoughts = shows_thoughts
-        self._content: list[Json] = []
-        self._open = self._started = False
-        self._arguments = ""
+        self._shows_reasoning = shows_reasoning
         self._message: Json = {
             "id": generation.id,
             "type": "message",
             "role": "assistant",
             "model": generation.model,
-            **dict.fromkeys(("stop_reason", "stop_sequence")),
+            "stop_reason": None,
+            "stop_sequence": None,
         }
+        self._blocks: list[Json] = []
+        self._last_block_is_open = False
+        self._call_arguments = ""  # This is the JSON so far of the open tool_use block.
+        self._has_sent_start = False
 
-    async def whole(self) -> Json:
+    async def full_response(self) -> Json:
         async for _ in self._events():
             pass
-        extras = {"usage": self._usage(), "inferqueue": self._generation.timing()}
-        return self._message | {"content": self._content, **extras}
+        return self._message | {
+            "content": self._blocks,
+            "usage": self._usage(),
+            "inferqueue": self._generation.queue_timing(),
+        }
 
     async def stream(self) -> AsyncIterator[bytes]:
         try:
             async for event in self._events():
-                yield self._start() + sse(event, event["type"])
+                yield self._message_start_once() + sse_event(event, event["type"])
         except ApiError as error:
-            yield sse(error_body(error), "error")
+            yield sse_event(error_body(error), "error")
 
-    def ping(self) -> bytes:
-        return self._start() + sse({"type": "ping"}, "ping")
+    def keep_alive_chunk(self) -> bytes:
+        return self._message_start_once() + sse_event({"type": "ping"}, "ping")
 
-    def _start(self) -> bytes:
-        """It is held back until something must be sent, by when the cached tokens may be known."""
-        if self._started:
+    def _message_start_once(self) -> bytes:
+        """Return the message_start event at the first call, and nothing at later calls.
+
+        The event is sent as late as possible, so that its usage can include the cached tokens.
+        """
+        if self._has_sent_start:
             return b""
-        self._started = True
-        nothing_yet: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        message = self._message | nothing_yet | {"usage": self._usage() | {"output_tokens": 0}}
-        return sse({"type": "message_start", "message": message}, "message_start")
-
-    def _usage(self) -> Json:
-        gains = self._generation.gains[0]
-        prompt = len(self._generation.tasks[0].tokens)
-        return {
-            "input_tokens": prompt - gains.cached_tokens,
-            "cache_read_input_tokens": gains.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": len(gains.tokens),
+        self._has_sent_start = True
+        message = self._message | {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage() | {"output_tokens": 0},
         }
+        return sse_event({"type": "message_start", "message": message}, "message_start")
 
     async def _events(self) -> AsyncIterator[Json]:
-        generation = self._generation
-        finish = None
-        async for delta in generation.deltas():
-            finish = delta.finish
+        """Yield every event after message_start, and build the whole message along the way."""
+        finish_reason = None
+        async for delta in self._generation.deltas():
+            finish_reason = delta.finish_reason
             for part in delta.parts:
-                for event in self._part(part):
+                for event in self._add_part(part):
                     yield event
-        for event in () if self._content else self._text(TextDelta("content", "")):
+        if not self._blocks:  # Clients expect at least one block, even if it is empty.
+            for event in self._add_text(TextDelta("content", "")):
+                yield event
+        for event in self._close_block(is_cut_short=finish_reason == "length"):
             yield event
-        for event in self._close(cut=finish == "length"):
-            yield event
-        ending = self._ending(finish)
-        self._message |= ending
-        figures = {"usage": self._usage(), "inferqueue": generation.timing()}
-        yield {"type": "message_delta", "delta": ending, **figures}
+
+        stop_fields = self._stop_fields(finish_reason)
+        self._message |= stop_fields
+        yield {
+            "type": "message_delta",
+            "delta": stop_fields,
+            "usage": self._usage(),
+            "inferqueue": self._generation.queue_timing(),
+        }
         yield {"type": "message_stop"}
 
-    def _ending(self, finish: str | None) -> Json:
-        generation = self._generation
-        result, (prompt, _, output) = generation.results[0], generation.counts()
-        if finish == "length":
-            full = prompt + output >= generation.context_tokens
-            reason = "model_context_window_exceeded" if full else "max_tokens"
-        elif finish == "tool_calls":
-            reason = "tool_use"
-        else:
-            reason = "stop_sequence" if result.stop_string else "end_turn"
-        stop = result.stop_string if reason == "stop_sequence" else None
-        return {"stop_reason": reason, "stop_sequence": stop}
-
-    def _event(self, kind: str, **fields: Json) -> Json:
-        return {"type": f"content_block_{kind}", "index": len(self._content) - 1, **fields}
-
-    def _begin(self, block: Json) -> Iterator[Json]:
-        yield from self._close()
-        self._content.append(block)
-        self._open = True
-        self._arguments = ""
-        yield self._event("start", content_block=block)
-
-    def _part(self, part: OutputDelta) -> Iterator[Json]:
+    def _add_part(self, part: OutputDelta) -> Iterator[Json]:
         if isinstance(part, TextDelta):
-            if part.kind == "content" or self._shows_thoughts:
-                yield from self._text(part)
+            if part.kind == "content" or self._shows_reasoning:
+                yield from self._add_text(part)
         elif isinstance(part, ToolCallStart):
-            yield from self._begin(
-                {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
-            )
+            block: Json = {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
+            yield from self._open_block(block)
         elif isinstance(part, ArgumentsDelta):
-            self._arguments += part.text
-            yield self._event(
-                "delta", delta={"type": "input_json_delta", "partial_json": part.text}
-            )
+            self._call_arguments += part.text
+            delta = {"type": "input_json_delta", "partial_json": part.text}
+            yield self._block_event("delta", delta=delta)
         else:
-            yield from self._close()
+            yield from self._close_block()
 
-    def _text(self, part: TextDelta) -> Iterator[Json]:
-        kind = "text" if part.kind == "content" else "thinking"
-        if not (self._open and self._content[-1]["type"] == kind):
-            unsigned = {"signature": ""} if kind == "thinking" else {}
-            yield from self._begin({"type": kind, kind: "", **unsigned})
-        self._content[-1][kind] += part.text
-        yield self._event("delta", delta={"type": f"{kind}_delta", kind: part.text})
+    def _add_text(self, part: TextDelta) -> Iterator[Json]:
+        """Append to the open text or thinking block, and open a new one if the kind changes."""
+        # A block keeps its text in a field that has the same name as its type.
+        block_type = "text" if part.kind == "content" else "thinking"
+        if not (self._last_block_is_open and self._blocks[-1]["type"] == block_type):
+            block = {"type": block_type, block_type: ""}
+            if block_type == "thinking":
+                block["signature"] = ""
+            yield from self._open_block(block)
+        self._blocks[-1][block_type] += part.text
+        delta = {"type": f"{block_type}_delta", block_type: part.text}
+        yield self._block_event("delta", delta=delta)
 
-    def _close(self, cut: bool = False) -> Iterator[Json]:
-        if not self._open:
+    def _open_block(self, block: Json) -> Iterator[Json]:
+        yield from self._close_block()
+        self._blocks.append(block)
+        self._last_block_is_open = True
+        self._call_arguments = ""
+        yield self._block_event("start", content_block=block)
+
+    def _close_block(self, is_cut_short: bool = False) -> Iterator[Json]:
+        if not self._last_block_is_open:
             return
-        block = self._content[-1]
-        self._open = False
+        self._last_block_is_open = False
+        block = self._blocks[-1]
         if block["type"] == "tool_use":
-            block["input"] = parse_arguments(self._arguments)
-            if cut:  # As in Anthropic's own streams, the block gets no stop, at which agents act.
+            block["input"] = parse_arguments(self._call_arguments)
+            if is_cut_short:
+                # Agents run a tool when its block stops, so half a call gets no stop event.
+                # Anthropic's own streams do the same.
                 return
         elif block["type"] == "thinking":
-            # It vouches for nothing, but clients drop a thought that has none.
-            signature = block["signature"] = self._generation.token
-            yield self._event("delta", delta={"type": "signature_delta", "signature": signature})
-        yield self._event("stop")
+            # The signature proves nothing, but clients discard a thinking block that has none.
+            block["signature"] = self._generation.id_suffix
+            delta = {"type": "signature_delta", "signature": block["signature"]}
+            yield self._block_event("delta", delta=delta)
+        yield self._block_event("stop")
+
+    def _block_event(self, action: str, **fields: Json) -> Json:
+        """Return a content_block_start, _delta or _stop event about the last block."""
+        return {"type": f"content_block_{action}", "index": len(self._blocks) - 1, **fields}
+
+    def _stop_fields(self, finish_reason: str | None) -> Json:
+        """Translate an OpenAI-style finish reason to `stop_reason` and `stop_sequence`."""
+        generation = self._generation
+        counts = generation.token_counts()
+        stop_string = generation.results[0].stop_string
+        if finish_reason == "length":
+            context_is_full = counts.prompt + counts.output >= generation.context_tokens
+            stop_reason = "model_context_window_exceeded" if context_is_full else "max_tokens"
+        elif finish_reason == "tool_calls":
+            stop_reason = "tool_use"
+        elif stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop_string}
+        else:
+            stop_reason = "end_turn"
+        return {"stop_reason": stop_reason, "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        """Return the usage so far. Anthropic's `input_tokens` excludes the cached tokens."""
+        progress = self._generation.progress[0]
+        prompt_tokens = len(self._generation.tasks[0].tokens)
+        return {
+            "input_tokens": prompt_tokens - progress.cached_tokens,
+            "cache_read_input_tokens": progress.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(progress.tokens),
+        }

@@ -1,4 +1,4 @@
-"""Anthropic's routes."""
+"""Lists the routes of Anthropic's API, and handles them: messages, token counts and models."""
 
 from __future__ import annotations
 
@@ -7,70 +7,83 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.access.credential_headers import api_key, bearer
-from iq_console.api.dialects.anthropic.errors import refuse
-from iq_console.api.dialects.anthropic.messages_request import read_messages
-from iq_console.api.dialects.anthropic.messages_response import MessageWording
-from iq_console.api.endpoint import (
-    Dialect,
-    Endpoint,
-    Json,
-    PreparedRequest,
-    RequestContext,
-    timestamp,
+from iq_console.api.access.credential_headers import read_bearer_token, read_x_api_key
+from iq_console.api.dialects.anthropic.errors import error_response
+from iq_console.api.dialects.anthropic.messages_request import parse_messages_request
+from iq_console.api.dialects.anthropic.messages_response import MessageFormatter
+from iq_console.api.dialects.response_fields import iso_timestamp
+from iq_console.api.endpoint import Dialect, Endpoint, PreparedRequest, RequestContext
+from iq_console.api.http.json_encoding import Json, json_response
+from iq_console.api.prompts.chat_prompt import (
+    build_chat_generation,
+    count_prompt_tokens,
+    find_chat_model,
 )
-from iq_console.api.errors import json_response
-from iq_console.api.prompts.chat_prompt import build_chat_generation, count_tokens, find_chat_model
 from scheduler.serving.registry.catalog import ServedModel
+from scheduler.serving.service import Service
 
 
-def _create(asked: RequestContext) -> PreparedRequest:
-    body, chat = read_messages(asked.body)
-    wanted = build_chat_generation(
-        chat, body, find_chat_model(chat, body.model, asked.service.catalog), asked.caller
-    )
-    return PreparedRequest(wanted, partial(MessageWording, body.thinks))
+def _create_message(ctx: RequestContext) -> PreparedRequest:
+    body, chat = parse_messages_request(ctx.body)
+    served_model = find_chat_model(chat, body.model, ctx.service.catalog)
+    request = build_chat_generation(chat, body, served_model, ctx.caller)
+    return PreparedRequest(request, partial(MessageFormatter, body.wants_reasoning))
 
 
-def _count(asked: RequestContext) -> Response:
-    body, chat = read_messages(asked.body)
-    tokens = count_tokens(chat, body, asked.service.catalog, asked.caller)
+def _count_tokens(ctx: RequestContext) -> Response:
+    body, chat = parse_messages_request(ctx.body)
+    tokens = count_prompt_tokens(chat, body, ctx.service.catalog, ctx.caller)
     return json_response({"input_tokens": tokens})
 
 
-def _models(asked: RequestContext) -> Response:
-    service = asked.service
-
-    def entry(served_model: ServedModel) -> Json:
-        names = {"id": served_model.name, "type": "model", "display_name": served_model.name}
-        context = served_model.context_tokens
-        longest = min(service.ceiling or context, context)
-        limits = {"max_input_tokens": context, "max_tokens": longest}
-        about = {"created_at": timestamp(service.bus.header.started_at), "lifecycle": "active"}
-        return {**names, **about, **limits}
-
-    if name := asked.request.path_params.get("name"):
-        return json_response(entry(service.catalog.find(name)))
-    data = [entry(one) for one in service.catalog.models if one.terms.kind == "generates"]
-    ids = [one["id"] for one in data] or [None]
-    ends = {"first_id": ids[0], "last_id": ids[-1]}
-    return json_response({"data": data, "has_more": False, **ends})
+def _get_models(ctx: RequestContext) -> Response:
+    """Describe the model that the path names, or list all models that generate text."""
+    catalog = ctx.service.catalog
+    name = ctx.request.path_params.get("name")
+    if name:
+        return json_response(_describe_model(catalog.find(name), ctx.service))
+    models = [model for model in catalog.models if model.terms.kind == "generates"]
+    return json_response(
+        {
+            "data": [_describe_model(model, ctx.service) for model in models],
+            "has_more": False,
+            "first_id": models[0].name if models else None,
+            "last_id": models[-1].name if models else None,
+        }
+    )
 
 
-def _claims(path: str, headers: Headers) -> bool:
-    lists_models = path.startswith("/v1/models") and "anthropic-version" in headers
-    return lists_models or path.startswith("/v1/messages")
+def _describe_model(served_model: ServedModel, service: Service) -> Json:
+    context = served_model.context_tokens
+    return {
+        "id": served_model.name,
+        "type": "model",
+        "display_name": served_model.name,
+        "created_at": iso_timestamp(service.bus.header.started_at),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+        "max_tokens": min(service.ceiling or context, context),
+    }
+
+
+def _matches(path: str, headers: Headers) -> bool:
+    """Whether a request is Anthropic's. Only a header tells its /v1/models from OpenAI's."""
+    if path.startswith("/v1/models"):
+        return "anthropic-version" in headers
+    return path.startswith("/v1/messages")
 
 
 ANTHROPIC = Dialect(
-    claims=_claims,
-    endpoints=lambda: [
-        Endpoint("POST", "/v1/messages", _create),
-        Endpoint("POST", "/v1/messages/count_tokens", _count),
-        Endpoint("GET", "/v1/models", _models, light=True),
-        Endpoint("GET", "/v1/models/{name:path}", _models, light=True),
+    matches=_matches,
+    make_endpoints=lambda: [
+        Endpoint("POST", "/v1/messages", _create_message),
+        Endpoint("POST", "/v1/messages/count_tokens", _count_tokens),
+        Endpoint("GET", "/v1/models", _get_models, lightweight=True),
+        Endpoint("GET", "/v1/models/{name:path}", _get_models, lightweight=True),
     ],
-    credentials=(api_key, bearer),
-    refuse=refuse,
-    unknown_route="POST to /v1/messages. For a batch, send each with X-InferQueue-Class: batch.",
+    credential_readers=(read_x_api_key, read_bearer_token),
+    error_response=error_response,
+    unknown_route_hint=(
+        "POST to /v1/messages. For a batch, send each with X-InferQueue-Class: batch."
+    ),
 )

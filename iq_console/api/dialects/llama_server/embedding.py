@@ -1,4 +1,4 @@
-"""`/embedding`, which takes texts or the model's own tokens, and has one row for each input."""
+"""Handles llama-server's POST /embedding, which takes texts or the model's own token ids."""
 
 from __future__ import annotations
 
@@ -6,40 +6,38 @@ from functools import partial
 from typing import Any, Literal
 
 from iq_console.api.dialects.embedding_formatter import EmbeddingFormatter, VectorEncoding
-from iq_console.api.dialects.openai.embeddings import TextsOrTokens, inputs_of
-from iq_console.api.endpoint import Json, PreparedRequest, RequestContext
-from iq_console.api.errors import invalid
+from iq_console.api.dialects.openai.embeddings import TextsOrTokens, split_inputs
+from iq_console.api.endpoint import PreparedRequest, RequestContext
+from iq_console.api.errors import invalid_value
 from iq_console.api.generation import Generation
 from iq_console.api.http.json_decoding import decode_body
+from iq_console.api.http.json_encoding import Json
 from iq_console.api.prompts.embedding_inputs import build_embedding_request
 from iq_console.api.prompts.embedding_truncation import TruncationFields
 
 
-class _Body(TruncationFields):
+class _EmbeddingBody(TruncationFields):
     content: TextsOrTokens = []
     input: TextsOrTokens | None = None
     model: Any = ""
-    embd_normalize: Literal[-1, 2] = 2
+    embd_normalize: Literal[-1, 2] = 2  # 2 is the Euclidean norm, and -1 is no normalization.
 
 
-def _answer(vectors: list[Any], _: Generation) -> list[Json]:
-    return [{"index": n, "embedding": [one]} for n, one in enumerate(vectors)]
-
-
-def embed(asked: RequestContext) -> PreparedRequest:
-    body = decode_body(asked.body, _Body)
-    catalog = asked.service.catalog
+def create_embeddings(ctx: RequestContext) -> PreparedRequest:
+    body = decode_body(ctx.body, _EmbeddingBody)
+    catalog = ctx.service.catalog
     served_model = catalog.find(body.model, "embeds")
-    inputs = inputs_of(body.content if body.input is None else body.input, "content")
-    has_tokens = not all(isinstance(one, str) for one in inputs)
-    if has_tokens and len(catalog.names) > 1 and not catalog.has_model(body.model):
-        # /tokenize, asked in the same way, may have given another model's tokens.
+    inputs = split_inputs(body.content if body.input is None else body.input, "content")
+    has_token_ids = not all(isinstance(item, str) for item in inputs)
+    if has_token_ids and len(catalog.names) > 1 and not catalog.has_model(body.model):
+        # A /tokenize request that named no model either may have returned another model's ids.
         problem = f"to embed tokens, name the model ({served_model.name}), here and in /tokenize"
-        raise invalid("model", problem)
-    wanted = build_embedding_request(
-        inputs, served_model, asked.caller, "content", body.truncation(served_model)
-    )
-    return PreparedRequest(
-        wanted,
-        partial(EmbeddingFormatter, VectorEncoding(unit=body.embd_normalize == 2).encode, _answer),
-    )
+        raise invalid_value("model", problem)
+    truncation = body.to_truncation(served_model)
+    request = build_embedding_request(inputs, served_model, ctx.caller, "content", truncation)
+    encoding = VectorEncoding(normalize=body.embd_normalize == 2)
+    return PreparedRequest(request, partial(EmbeddingFormatter, encoding.encode, _response_body))
+
+
+def _response_body(vectors: list[Any], generation: Generation) -> list[Json]:
+    return [{"index": index, "embedding": [vector]} for index, vector in enumerate(vectors)]

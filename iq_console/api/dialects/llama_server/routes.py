@@ -1,4 +1,4 @@
-"""llama-server's own routes, and those of them that generate nothing."""
+"""Lists llama-server's native routes, and handles those for tokenizing and for server status."""
 
 from __future__ import annotations
 
@@ -6,27 +6,38 @@ import dataclasses
 from typing import Any
 
 from msgspec import Struct
+from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.access.credential_headers import api_key, bearer, in_url
-from iq_console.api.access.tenant_workers import MAX_BODY_BYTES
-from iq_console.api.dialects.llama_server import completion, embedding
-from iq_console.api.dialects.llama_server.errors import refuse
-from iq_console.api.dialects.openai.chat_request import read_chat
+from iq_console.api.access.credential_headers import (
+    read_basic_auth,
+    read_bearer_token,
+    read_x_api_key,
+)
+from iq_console.api.dialects.llama_server.completion import (
+    create_completion,
+    create_infill,
+    generation_settings,
+)
+from iq_console.api.dialects.llama_server.embedding import create_embeddings
+from iq_console.api.dialects.llama_server.errors import error_response
+from iq_console.api.dialects.openai.chat_request import parse_chat_request
 from iq_console.api.endpoint import Dialect, Endpoint, RequestContext
-from iq_console.api.errors import invalid, json_response
-from iq_console.api.http.chunked_json import raw_json
+from iq_console.api.errors import invalid_value
 from iq_console.api.http.json_decoding import decode_body
-from iq_console.api.prompts.chat_prompt import find_chat_model, prepared, write
-from iq_console.api.prompts.images import MEDIA_MARKER, unmarked
+from iq_console.api.http.json_encoding import json_response, pre_encoded
+from iq_console.api.http.request_body import MAX_BODY_BYTES
+from iq_console.api.prompts.chat_prompt import find_chat_model, render_chat, resolve_chat
+from iq_console.api.prompts.images import MEDIA_MARKER, replace_image_markers
 from iq_console.api.prompts.raw_prompt import detokenize, tokenize_mixed
 from iq_console.api.prompts.sampling_params import check_token_ids
 from scheduler.backends.interface import Codec
 from scheduler.models.chat.chat_format import PromptEnding
 from scheduler.serving.registry.catalog import ServedModel, UnavailableModel
+from scheduler.serving.service import Service
 
 
-class _Tokenize(Struct):
+class _TokenizeBody(Struct):
     model: Any = ""
     content: str | list[str | int] = ""
     add_special: bool = False
@@ -34,88 +45,84 @@ class _Tokenize(Struct):
     with_pieces: bool = False
 
 
-class _Detokenize(Struct):
+class _DetokenizeBody(Struct):
     model: Any = ""
     tokens: list[int] = []
 
 
-def _piece(spelling: bytes) -> str | list[int]:
-    try:
-        return spelling.decode()
-    except UnicodeDecodeError:
-        return list(spelling)
-
-
-def _any_kind(asked: RequestContext, name: object) -> ServedModel:
-    return asked.service.catalog.find(name, None, supports=lambda codec: codec.kind == "generates")
-
-
-def _tokenizer(asked: RequestContext, name: object) -> Codec:
-    """Beside an embedder or a reranker, an unknown name may be meant for either kind of model.
-    The wrong one's tokens would be embedded as noise, so the name must then be a served model's."""
-    if len(asked.body) > MAX_BODY_BYTES:
-        raise invalid("content", f"it is over {MAX_BODY_BYTES >> 20} MiB")
-    catalog = asked.service.catalog
-    models: list[ServedModel | UnavailableModel] = [*catalog.models, *catalog.unavailable]
-    if name and any(one.codec and one.codec.kind != "generates" for one in models):
-        return catalog.find(name, None, exact=True).codec
-    return _any_kind(asked, name).codec
-
-
-def _tokenize(asked: RequestContext) -> Response:
-    body = decode_body(asked.body, _Tokenize)
-    codec = _tokenizer(asked, body.model)
+def _tokenize(ctx: RequestContext) -> Response:
+    body = decode_body(ctx.body, _TokenizeBody)
+    codec = _find_tokenizer(ctx, body.model)
     tokens = tokenize_mixed(body.content, codec, "content", body.parse_special)
     if body.add_special:
         start, end = (codec.bos_tokens, ()) if codec.kind == "generates" else codec.text_affixes
         tokens = [*start, *tokens, *end]
     if not body.with_pieces:
         return json_response({"tokens": tokens})
-    pieces = {
-        id: raw_json({"id": id, "piece": _piece(codec.pieces_with_special[id])}) for id in {*tokens}
+    entries = {
+        token: pre_encoded({"id": token, "piece": _text_or_bytes(codec.pieces_with_special[token])})
+        for token in set(tokens)
     }
-    return json_response({"tokens": [pieces[id] for id in tokens]})
+    return json_response({"tokens": [entries[token] for token in tokens]})
 
 
-def _detokenize(asked: RequestContext) -> Response:
-    body = decode_body(asked.body, _Detokenize)
-    codec = _tokenizer(asked, body.model)
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    """Return a token's text, or its byte values if it is only part of a UTF-8 character."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+def _detokenize(ctx: RequestContext) -> Response:
+    body = decode_body(ctx.body, _DetokenizeBody)
+    codec = _find_tokenizer(ctx, body.model)
     check_token_ids(body.tokens, codec, "tokens")
     return json_response({"content": detokenize(body.tokens, codec.pieces_with_special)})
 
 
-def _apply_template(asked: RequestContext) -> Response:
-    body, chat = read_chat(asked.body)
-    served_model = find_chat_model(chat, body.model, asked.service.catalog)
-    chat = prepared(chat, body, served_model, asked.caller)
-    if body.add_generation_prompt is False and not body.continue_final_message:
+def _find_tokenizer(ctx: RequestContext, name: object) -> Codec:
+    """Return the tokenizer of the model that a /tokenize or /detokenize request names.
+
+    If the server has an embedding or reranking model, an unknown name is an error. Otherwise a
+    client could get the chat model's token ids, and embed them as noise.
+    """
+    if len(ctx.body) > MAX_BODY_BYTES:
+        raise invalid_value("content", f"it is over {MAX_BODY_BYTES >> 20} MiB")
+    catalog = ctx.service.catalog
+    models: list[ServedModel | UnavailableModel] = [*catalog.models, *catalog.unavailable]
+    if name and any(model.codec and model.codec.kind != "generates" for model in models):
+        return catalog.find(name, None, exact=True).codec
+    return _find_any_model(ctx.service, name).codec
+
+
+def _find_any_model(service: Service, name: object) -> ServedModel:
+    """Return the named model of any kind. With no name, prefer a model that generates text."""
+    return service.catalog.find(name, None, supports=lambda codec: codec.kind == "generates")
+
+
+def _apply_template(ctx: RequestContext) -> Response:
+    """Return the prompt text that a chat completion with the same body would be answered from."""
+    body, chat = parse_chat_request(ctx.body)
+    served_model = find_chat_model(chat, body.model, ctx.service.catalog)
+    chat = resolve_chat(chat, body, served_model, ctx.caller)
+    if body.omits_generation_prompt:
         chat = dataclasses.replace(chat, ending=PromptEnding.NO_GENERATION_PROMPT)
-    written = write(chat, served_model)
-    return json_response({"prompt": unmarked("".join(written.spans), MEDIA_MARKER)})
+    prompt = "".join(render_chat(chat, served_model).spans)
+    return json_response({"prompt": replace_image_markers(prompt, MEDIA_MARKER)})
 
 
-def _total_slots(asked: RequestContext, served_model: ServedModel) -> int:
-    instances = (
-        instance
-        for instance in asked.service.model_instances()
-        if instance.model == served_model.name
-    )
-    return (
-        sum(instance.settings.slots for instance in instances if instance.accepts_requests)
-        or served_model.terms.slots
-    )
-
-
-def _props(asked: RequestContext) -> Response:
-    service = asked.service
-    served_model = _any_kind(asked, asked.request.query_params.get("model", ""))
+def _get_props(ctx: RequestContext) -> Response:
+    service = ctx.service
+    served_model = _find_any_model(service, ctx.request.query_params.get("model", ""))
     card = served_model.codec.card
-    cap = min(filter(None, (service.ceiling, card.default_max_tokens)), default=-1)
-    usual = completion.settings_of(served_model.codec.default_sampling, cap)
+    limits = [limit for limit in (service.ceiling, card.default_max_tokens) if limit]
+    settings = generation_settings(served_model.codec.default_sampling, min(limits, default=-1))
+    context = served_model.context_tokens
     return json_response(
         {
-            "default_generation_settings": {"n_ctx": served_model.context_tokens, "params": usual},
-            "total_slots": _total_slots(asked, served_model),
+            "default_generation_settings": {"n_ctx": context, "params": settings},
+            "total_slots": _total_slots(service, served_model),
             "model_alias": served_model.name,
             "model_path": card.file,
             "chat_template": card.template,
@@ -129,35 +136,54 @@ def _props(asked: RequestContext) -> Response:
     )
 
 
-def _slots(asked: RequestContext) -> Response:
-    """For load balancers. It says how many are busy, and nothing of whom for."""
-    served_model = _any_kind(asked, asked.request.query_params.get("model", ""))
+def _get_slots(ctx: RequestContext) -> Response:
+    """Tell a load balancer how many slots are busy, without revealing whose requests they run."""
+    service = ctx.service
+    served_model = _find_any_model(service, ctx.request.query_params.get("model", ""))
     busy = sum(
         instance.running_count
-        for instance in asked.service.model_instances()
+        for instance in service.model_instances()
         if instance.model == served_model.name
     )
-    context = served_model.context_tokens
-    slots = range(max(busy, _total_slots(asked, served_model)))
-    return json_response([{"id": n, "n_ctx": context, "is_processing": n < busy} for n in slots])
+    slots = [
+        {"id": slot, "n_ctx": served_model.context_tokens, "is_processing": slot < busy}
+        for slot in range(max(busy, _total_slots(service, served_model)))
+    ]
+    return json_response(slots)
+
+
+def _total_slots(service: Service, served_model: ServedModel) -> int:
+    """Sum a model's slots over its replicas, or return its setting if no replica is serving it."""
+    serving_slots = sum(
+        instance.settings.slots
+        for instance in service.model_instances()
+        if instance.model == served_model.name and instance.accepts_requests
+    )
+    return serving_slots or served_model.terms.slots
 
 
 _ENDPOINTS = (
-    Endpoint("POST", "/completion", completion.complete),
-    Endpoint("POST", "/infill", completion.fill_in),
-    Endpoint("POST", "/embedding", embedding.embed),
+    Endpoint("POST", "/completion", create_completion),
+    Endpoint("POST", "/infill", create_infill),
+    Endpoint("POST", "/embedding", create_embeddings),
     Endpoint("POST", "/tokenize", _tokenize),
     Endpoint("POST", "/detokenize", _detokenize),
     Endpoint("POST", "/apply-template", _apply_template),
-    Endpoint("GET", "/props", _props, light=True),
-    Endpoint("GET", "/slots", _slots, light=True),
+    Endpoint("GET", "/props", _get_props, lightweight=True),
+    Endpoint("GET", "/slots", _get_slots, lightweight=True),
 )
 _PATHS = frozenset(endpoint.path for endpoint in _ENDPOINTS)
 
-LLAMA = Dialect(
-    claims=lambda path, _: path in _PATHS or path.startswith(("/slots/", "/lora-adapters")),
-    endpoints=lambda: _ENDPOINTS,
-    credentials=(bearer, api_key, in_url),
-    refuse=refuse,
-    unknown_route=f"Of llama-server's own routes, there are {', '.join(sorted(_PATHS))}.",
+
+def _matches(path: str, headers: Headers) -> bool:
+    """Whether a path is llama-server's. Those that are not served get a 404 in its format."""
+    return path in _PATHS or path.startswith(("/slots/", "/lora-adapters"))
+
+
+LLAMA_SERVER = Dialect(
+    matches=_matches,
+    make_endpoints=lambda: _ENDPOINTS,
+    credential_readers=(read_bearer_token, read_x_api_key, read_basic_auth),
+    error_response=error_response,
+    unknown_route_hint=f"Of llama-server's own routes, there are {', '.join(sorted(_PATHS))}.",
 )

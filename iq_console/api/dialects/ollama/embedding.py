@@ -1,4 +1,4 @@
-"""`/api/embed`, which cuts what is too long unless told not to, and the older `/api/embeddings`."""
+"""Handles Ollama's POST /api/embed, and its older POST /api/embeddings."""
 
 from __future__ import annotations
 
@@ -9,60 +9,59 @@ from msgspec import Meta
 from starlette.responses import Response
 
 from iq_console.api.dialects.embedding_formatter import EmbeddingFormatter, VectorEncoding
-from iq_console.api.endpoint import Json, PreparedRequest, RequestContext
-from iq_console.api.errors import json_response
+from iq_console.api.dialects.ollama.ndjson_response import nanoseconds
+from iq_console.api.endpoint import PreparedRequest, RequestContext
 from iq_console.api.generation import Generation
 from iq_console.api.http.json_decoding import decode_body
+from iq_console.api.http.json_encoding import Json, json_response
 from iq_console.api.prompts.embedding_inputs import build_embedding_request
 from iq_console.api.prompts.embedding_truncation import TruncationFields
 
 
-class _Body(TruncationFields):
+class _EmbedBody(TruncationFields):
     model: Any = ""
     input: str | list[str] = []
-    prompt: str | None = None
+    prompt: str | None = None  # The older route takes this field in place of `input`.
     dimensions: Annotated[int, Meta(ge=0)] = 0
 
 
-def _answer(vectors: list[Any], generation: Generation) -> Json:
+def embed(ctx: RequestContext) -> PreparedRequest | Response:
+    """Handle POST /api/embed, which truncates a long input unless the request says not to."""
+    body = decode_body(ctx.body, _EmbedBody)
+    served_model = ctx.service.catalog.find(body.model, "embeds")
+    inputs = [body.input] if isinstance(body.input, str) else body.input
+    if not inputs:
+        return json_response({"model": served_model.name, "embeddings": []})
+    encoding = VectorEncoding(body.dimensions)
+    encoding.validate(served_model)
+    truncation = body.to_truncation(served_model, by_default=True)
+    request = build_embedding_request(inputs, served_model, ctx.caller, "input", truncation)
+    return PreparedRequest(request, partial(EmbeddingFormatter, encoding.encode, _embed_body))
+
+
+def _embed_body(vectors: list[Any], generation: Generation) -> Json:
     result = generation.results[0]
     return {
         "model": generation.model,
         "embeddings": vectors,
-        "total_duration": int(1e9 * (result.wait_s + result.service_s)),
+        "total_duration": nanoseconds(result.wait_s + result.service_s),
         "load_duration": 0,
         "prompt_eval_count": result.prompt_tokens,
-        "inferqueue": generation.timing(),
+        "inferqueue": generation.queue_timing(),
     }
 
 
-def embed(asked: RequestContext) -> PreparedRequest | Response:
-    body = decode_body(asked.body, _Body)
-    served_model = asked.service.catalog.find(body.model, "embeds")
-    inputs = [body.input] if isinstance(body.input, str) else body.input
-    if not inputs:
-        return json_response({"model": served_model.name, "embeddings": []})
-    form = VectorEncoding(body.dimensions).check(served_model)
-    wanted = build_embedding_request(
-        inputs, served_model, asked.caller, "input", body.truncation(served_model, by_default=True)
-    )
-    return PreparedRequest(wanted, partial(EmbeddingFormatter, form.encode, _answer))
-
-
-def embed_one(asked: RequestContext) -> PreparedRequest | Response:
-    """As in Ollama, its vector keeps its own length."""
-    body = decode_body(asked.body, _Body)
-    served_model = asked.service.catalog.find(body.model, "embeds")
+def legacy_embed(ctx: RequestContext) -> PreparedRequest | Response:
+    """Handle POST /api/embeddings, which takes one text and, as in Ollama, does not normalize."""
+    body = decode_body(ctx.body, _EmbedBody)
+    served_model = ctx.service.catalog.find(body.model, "embeds")
     if body.prompt is None:
         return json_response({"embedding": []})
-    wanted = build_embedding_request(
-        [body.prompt], served_model, asked.caller, "prompt", body.truncation(served_model)
-    )
-    return PreparedRequest(
-        wanted,
-        partial(
-            EmbeddingFormatter,
-            VectorEncoding(unit=False).encode,
-            lambda vectors, _: {"embedding": vectors[0]},
-        ),
-    )
+    truncation = body.to_truncation(served_model)
+    request = build_embedding_request([body.prompt], served_model, ctx.caller, "prompt", truncation)
+    encoding = VectorEncoding(normalize=False)
+    return PreparedRequest(request, partial(EmbeddingFormatter, encoding.encode, _legacy_body))
+
+
+def _legacy_body(vectors: list[Any], generation: Generation) -> Json:
+    return {"embedding": vectors[0]}

@@ -1,7 +1,8 @@
-"""Ollama's ways to load and unload a model: a request with no prompt, and `keep_alive: 0`.
+"""Implements Ollama's ways to load and unload a model: an empty request, and `keep_alive: 0`.
 
-A load is a request of one token, so it waits, counts against its key and causes a swap as any other
-does. How long an idle model stays is the operator's choice, so any other `keep_alive` is not used.
+A load is submitted as a request for one token. It therefore waits in the queue, counts against its
+key's rate limits, and causes a model swap like any other request. Any `keep_alive` other than zero
+is ignored, because the operator decides how long an idle model stays loaded.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
-from iq_console.api.endpoint import Json, PreparedRequest, RequestContext, ResponseFormatter
-from iq_console.api.errors import ApiError, json_response
+from iq_console.api.endpoint import Handler, PreparedRequest, RequestContext, ResponseFormatter
+from iq_console.api.errors import ApiError
 from iq_console.api.generation import Generation, GenerationRequest
 from iq_console.api.http.json_decoding import decode_body
+from iq_console.api.http.json_encoding import Json, json_response
 from iq_console.api.prompts.embedding_inputs import build_embedding_request
 from iq_console.api.prompts.raw_prompt import build_raw_generation, tokenize_raw_prompts
 from iq_console.api.prompts.sampling_params import SamplingFields
@@ -26,98 +28,111 @@ from scheduler.serving.registry.catalog import ServedModel
 from scheduler.serving.service import Service
 from scheduler.task import Caller, SamplingParams
 
-_ZERO = re.compile(r"[+-]?(0*\.?0+\.?(ns|us|µs|ms|s|m|h)?)+")
-_SERVICE_REPLY_S = 60.0
-_Handle = Callable[[RequestContext], PreparedRequest | Response]
+# This matches zero in Go's syntax for durations, such as 0, "0s" or "0m0s".
+_ZERO_DURATION = re.compile(r"[+-]?(0*\.?0+\.?(ns|us|µs|ms|s|m|h)?)+")
+# A longer text is not matched, because the pattern could backtrack over it for a long time.
+_MAX_DURATION_CHARS = 12
+_UNLOAD_REPLY_TIMEOUT_S = 60.0
 
 
-class _Body(Struct):
+class _KeepAliveFields(Struct):
     model: Any = ""
     keep_alive: Any = None
 
     @property
-    def unloads(self) -> bool:
-        text = str(self.keep_alive)
-        return len(text) <= 12 and bool(_ZERO.fullmatch(text))
+    def requests_unload(self) -> bool:
+        duration = str(self.keep_alive)
+        return len(duration) <= _MAX_DURATION_CHARS and bool(_ZERO_DURATION.fullmatch(duration))
 
 
-class _Loaded(ResponseFormatter):
-    def __init__(self, answer: Json, generation: Generation) -> None:
-        self._answer = answer
+def with_keep_alive(handler: Handler) -> Handler:
+    """Wrap an endpoint's handler so that its requests can also load and unload the model.
+
+    The handler must return a plain `Response` only for a request that has no prompt.
+    """
+
+    def wrapped(ctx: RequestContext) -> PreparedRequest | Response:
+        prepared = handler(ctx)
+        if isinstance(prepared, Response):
+            return _load_or_unload(ctx, msgspec.json.decode(bytes(prepared.body)))
+        # Searching the bytes first saves decoding most bodies a second time.
+        if b"keep_alive" in ctx.body and decode_body(ctx.body, _KeepAliveFields).requests_unload:
+            make_formatter = partial(_UnloadAfterResponse, ctx.service, prepared.make_formatter)
+            return PreparedRequest(prepared.generation_request, make_formatter)
+        return prepared
+
+    return wrapped
+
+
+def _load_or_unload(ctx: RequestContext, response_body: Json) -> PreparedRequest | Response:
+    """Carry out a request that has no prompt, and then answer it with `response_body`."""
+    fields = decode_body(ctx.body, _KeepAliveFields)
+    service = ctx.service
+    served_model = service.catalog.find(response_body.get("model", fields.model), None)
+    name = served_model.name
+
+    if fields.requests_unload:
+        if fields.model and not service.catalog.has_model(fields.model):
+            raise ApiError(404, f"There is no model {str(fields.model)[:80]!r} to unload.")
+        refusal = service.request_unload(name, ctx.caller.tenant).result(_UNLOAD_REPLY_TIMEOUT_S)
+        if refusal:
+            raise ApiError(409, f"{name} stays loaded, since {refusal}.", "model_in_use")
+        if "done" in response_body:
+            response_body["done_reason"] = "unload"
+        return json_response(response_body)
+
+    instances = service.model_instances()
+    if any(instance.model == name and instance.running_count for instance in instances):
+        return json_response(response_body)  # The model is running, so it is loaded.
+    request = _smallest_request(served_model, ctx.caller)
+    return PreparedRequest(request, partial(_FixedResponse, response_body))
+
+
+def _smallest_request(served_model: ServedModel, caller: Caller) -> GenerationRequest:
+    """Return the cheapest request that makes the scheduler load a model."""
+    if served_model.codec.kind != "generates":
+        return build_embedding_request(["."], served_model, caller, "model")
+    prompts = tokenize_raw_prompts(["."], 1, served_model)
+    params = SamplingFields(max_tokens=0, cache_prompt=False)
+    return build_raw_generation(prompts, params, SamplingParams(), served_model, caller, "ollama-")
+
+
+class _FixedResponse(ResponseFormatter):
+    """Waits for a request to finish, and answers with a given body in place of its output."""
+
+    def __init__(self, body: Json, generation: Generation) -> None:
+        self._body = body
         self._generation = generation
 
-    async def whole(self) -> Json:
-        await self._generation.wholes()
-        return self._answer
+    async def full_response(self) -> Json:
+        await self._generation.full_answers()
+        return self._body
 
 
-class _UnloadingAfterwards(ResponseFormatter):
-    """Asks for the unload once its request is in the queue, whose arrival would call it off.
+class _UnloadAfterResponse(ResponseFormatter):
+    """Wraps a formatter, and asks for the model to be unloaded once the request has finished.
 
-    The request is answered even if its model must stay.
+    It asks only after the request is queued, since a request's arrival cancels a pending unload.
+    The request is answered even if the unload is refused.
     """
 
     def __init__(
         self,
         service: Service,
-        wording: Callable[[Generation], ResponseFormatter],
+        make_formatter: Callable[[Generation], ResponseFormatter],
         generation: Generation,
     ) -> None:
-        self._unload = partial(service.request_unload, generation.model, generation.tenant)
-        self._wording = wording(generation)
-        self.stream_type = self._wording.stream_type
+        self._request_unload = partial(service.request_unload, generation.model, generation.tenant)
+        self._formatter = make_formatter(generation)
+        self.stream_content_type = self._formatter.stream_content_type
 
-    async def whole(self) -> Any:
-        self._unload()
-        return await self._wording.whole()
+    async def full_response(self) -> Any:
+        self._request_unload()
+        return await self._formatter.full_response()
 
     def stream(self) -> AsyncIterator[bytes]:
-        self._unload()
-        return self._wording.stream()
+        self._request_unload()
+        return self._formatter.stream()
 
-    def ping(self) -> bytes:
-        return self._wording.ping()
-
-
-def with_keep_alive(handle: _Handle) -> _Handle:
-    """`handle` must return a `Response` only for a request that has no prompt."""
-
-    def wrapped(asked: RequestContext) -> PreparedRequest | Response:
-        made = handle(asked)
-        if isinstance(made, Response):
-            return _load_or_unload(asked, msgspec.json.decode(bytes(made.body)))
-        if b"keep_alive" in asked.body and decode_body(asked.body, _Body).unloads:
-            return PreparedRequest(
-                made.wanted, partial(_UnloadingAfterwards, asked.service, made.wording)
-            )
-        return made
-
-    return wrapped
-
-
-def _load_or_unload(asked: RequestContext, answer: Json) -> PreparedRequest | Response:
-    body = decode_body(asked.body, _Body)
-    service = asked.service
-    served_model = service.catalog.find(answer.get("model", body.model), None)
-    if body.unloads:
-        if body.model and not service.catalog.has_model(body.model):
-            raise ApiError(404, f"There is no model {str(body.model)[:80]!r} to unload.")
-        if why := service.request_unload(served_model.name, asked.caller.tenant).result(
-            _SERVICE_REPLY_S
-        ):
-            raise ApiError(409, f"{served_model.name} stays loaded, since {why}.", "model_in_use")
-        return json_response(answer | ({"done_reason": "unload"} if "done" in answer else {}))
-    if any(
-        instance.model == served_model.name and instance.running_count
-        for instance in service.model_instances()
-    ):
-        return json_response(answer)
-    return PreparedRequest(_smallest_request(served_model, asked.caller), partial(_Loaded, answer))
-
-
-def _smallest_request(served_model: ServedModel, caller: Caller) -> GenerationRequest:
-    if served_model.codec.kind != "generates":
-        return build_embedding_request(["."], served_model, caller, "model")
-    prompts = tokenize_raw_prompts(["."], 1, served_model)
-    knobs = SamplingFields(max_tokens=0, cache_prompt=False)
-    return build_raw_generation(prompts, knobs, SamplingParams(), served_model, caller, "ollama-")
+    def keep_alive_chunk(self) -> bytes:
+        return self._formatter.keep_alive_chunk()

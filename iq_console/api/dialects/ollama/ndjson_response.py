@@ -1,13 +1,18 @@
-"""Ollama's answers: a line of JSON for each piece, and the figures in the last."""
+"""Formats Ollama's responses and errors. A stream is one JSON object on each line (NDJSON)."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator, Sequence
 
-from iq_console.api.endpoint import Json, ResponseFormatter, json_line, timestamp
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from iq_console.api.dialects.response_fields import format_logprobs, iso_timestamp
+from iq_console.api.endpoint import ResponseFormatter
 from iq_console.api.errors import ApiError
-from iq_console.api.generation import Delta, Generation
+from iq_console.api.generation import AnswerDelta, Generation
+from iq_console.api.http.json_encoding import Json, json_line, json_response
 from iq_console.api.output.answer_parser import join_text, parse_arguments
 from scheduler.models.chat.parse.output_deltas import (
     ArgumentsDelta,
@@ -16,109 +21,141 @@ from scheduler.models.chat.parse.output_deltas import (
     ToolCallStart,
 )
 
-
-def head(model: str) -> Json:
-    return {"model": model, "created_at": timestamp(time.time())}
+_NO_OUTPUT = AnswerDelta(0)
 
 
-def error_body(error: ApiError) -> Json:
-    lead = "the input length exceeds the context length. " if error.overflow else ""
-    return {"error": f"{lead}{error}"}
+def error_response(error: ApiError, request_headers: Headers) -> Response:
+    status = 503 if error.is_overload else error.status
+    return json_response(_error_body(error), status, error.headers)
 
 
-class _Lines(ResponseFormatter):
-    stream_type = "application/x-ndjson"
+def _error_body(error: ApiError) -> Json:
+    if error.context_overflow:
+        # Ollama's clients recognize a context overflow by these words.
+        return {"error": f"the input length exceeds the context length. {error}"}
+    return {"error": str(error)}
+
+
+def model_and_time(model: str) -> Json:
+    """Return the two fields with which every object from /api/chat and /api/generate starts."""
+    return {"model": model, "created_at": iso_timestamp(time.time())}
+
+
+def nanoseconds(seconds: float) -> int:
+    return int(1e9 * seconds)
+
+
+class _NdjsonFormatter(ResponseFormatter):
+    """Formats an answer as objects with new text, and a last one with `done` and statistics."""
+
+    stream_content_type = "application/x-ndjson"
 
     def __init__(self, generation: Generation) -> None:
-        self.generation = generation
+        self._generation = generation
 
-    def said(self, parts: Sequence[OutputDelta]) -> Json:
-        raise NotImplementedError
-
-    def _piece(self, delta: Delta) -> Json:
-        logprobs = self.generation.token_logprobs(delta.logprobs)
-        fields = head(self.generation.model) | self.said(delta.parts) | {"done": False}
-        return fields | ({"logprobs": logprobs} if logprobs else {})
-
-    def ending(self) -> Json:
-        """The wait counts in the total alone."""
-        generation = self.generation
-        gains = self.generation.gains[0]
-        result, (prompt, cached, output) = generation.results[0], generation.counts()
-        seconds = {
-            "total": result.wait_s + result.service_s,
-            "load": 0.0,
-            "prompt_eval": gains.prompt_s,
-            "eval": gains.answer_s,
-        }
-        return {
-            "done": True,
-            "done_reason": result.reason,
-            **{f"{name}_duration": int(1e9 * spent) for name, spent in seconds.items()},
-            "prompt_eval_count": prompt,
-            "prompt_eval_cached_count": cached,
-            "eval_count": output,
-            "inferqueue": generation.timing(),
-        }
-
-    async def whole(self) -> Json:
-        [delta] = await self.generation.wholes()
-        return self._piece(delta) | self.ending()
-
-    def ping(self) -> bytes:
-        """Its clients parse every line, so this is a piece with no text."""
-        return json_line(self._piece(Delta(0, (), (), None)))
+    async def full_response(self) -> Json:
+        [answer] = await self._generation.full_answers()
+        return self._output_object(answer) | self._final_fields()
 
     async def stream(self) -> AsyncIterator[bytes]:
         try:
-            async for delta in self.generation.deltas():
+            async for delta in self._generation.deltas():
                 if delta.parts or delta.logprobs:
-                    yield json_line(self._piece(delta))
+                    yield json_line(self._output_object(delta))
         except ApiError as error:
-            yield json_line(error_body(error))
+            yield json_line(_error_body(error))
             return
-        yield json_line(self._piece(Delta(0, (), (), None)) | self.ending())
+        yield json_line(self._output_object(_NO_OUTPUT) | self._final_fields())
+
+    def keep_alive_chunk(self) -> bytes:
+        """Return an object with no text, because Ollama's clients parse every line as JSON."""
+        return json_line(self._output_object(_NO_OUTPUT))
+
+    def _output_fields(self, parts: Sequence[OutputDelta]) -> Json:
+        """Return the fields that hold the model's output, which differ between the two routes."""
+        raise NotImplementedError
+
+    def _output_object(self, delta: AnswerDelta) -> Json:
+        fields = model_and_time(self._generation.model) | self._output_fields(delta.parts)
+        fields["done"] = False
+        logprobs = format_logprobs(self._generation, delta.logprobs)
+        if logprobs:
+            fields["logprobs"] = logprobs
+        return fields
+
+    def _final_fields(self) -> Json:
+        """Return a finished answer's statistics. Queue wait counts only in `total_duration`."""
+        generation = self._generation
+        progress = generation.progress[0]
+        result = generation.results[0]
+        counts = generation.token_counts()
+        return {
+            "done": True,
+            "done_reason": result.reason,
+            "total_duration": nanoseconds(result.wait_s + result.service_s),
+            "load_duration": 0,
+            "prompt_eval_duration": nanoseconds(progress.prefill_s),
+            "eval_duration": nanoseconds(progress.decode_s),
+            "prompt_eval_count": counts.prompt,
+            "prompt_eval_cached_count": counts.cached,
+            "eval_count": counts.output,
+            "inferqueue": generation.queue_timing(),
+        }
 
 
-def _thinking(parts: Sequence[OutputDelta]) -> Json:
-    return {"thinking": thought} if (thought := join_text(parts, "reasoning")) else {}
-
-
-class ChatLines(_Lines):
-    """A call is sent whole, so one that the cap cut short is not sent."""
+class ChatFormatter(_NdjsonFormatter):
+    """Formats /api/chat's response. A tool call is sent once it is whole, or else not at all."""
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
-        self._call = ToolCallStart("")
-        self._arguments = ""
-        self._calls = 0
+        self._call_start = ToolCallStart("")
+        self._call_arguments = ""
+        self._calls_sent = 0
 
-    def said(self, parts: Sequence[OutputDelta]) -> Json:
+    def _output_fields(self, parts: Sequence[OutputDelta]) -> Json:
         calls = []
         for part in parts:
             if isinstance(part, ToolCallStart):
-                self._call = part
-                self._arguments = ""
+                self._call_start = part
+                self._call_arguments = ""
             elif isinstance(part, ArgumentsDelta):
-                self._arguments += part.text
+                self._call_arguments += part.text
             elif isinstance(part, ToolCallEnd):
-                function = {"name": self._call.name, "arguments": parse_arguments(self._arguments)}
-                calls.append({"id": self._call.id, "function": {"index": self._calls, **function}})
-                self._calls += 1
-        message = {"role": "assistant", "content": join_text(parts, "content"), **_thinking(parts)}
-        return {"message": message | ({"tool_calls": calls} if calls else {})}
+                function = {
+                    "index": self._calls_sent,
+                    "name": self._call_start.name,
+                    "arguments": parse_arguments(self._call_arguments),
+                }
+                calls.append({"id": self._call_start.id, "function": function})
+                self._calls_sent += 1
+        message: Json = {"role": "assistant", "content": join_text(parts, "content")}
+        message |= _thinking_field(parts)
+        if calls:
+            message["tool_calls"] = calls
+        return {"message": message}
 
 
-class GenerateLines(_Lines):
-    def __init__(self, generation: Generation, gives_context: bool = False) -> None:
+class GenerateFormatter(_NdjsonFormatter):
+    """Formats /api/generate's response.
+
+    With `returns_context`, it ends with all token ids, which the client may send back to continue.
+    """
+
+    def __init__(self, generation: Generation, returns_context: bool = False) -> None:
         super().__init__(generation)
-        self._gives_context = gives_context
+        self._returns_context = returns_context
 
-    def said(self, parts: Sequence[OutputDelta]) -> Json:
-        return {"response": join_text(parts, "content"), **_thinking(parts)}
+    def _output_fields(self, parts: Sequence[OutputDelta]) -> Json:
+        return {"response": join_text(parts, "content"), **_thinking_field(parts)}
 
-    def ending(self) -> Json:
-        if not self._gives_context:
-            return super().ending()
-        tokens = [*self.generation.tasks[0].tokens, *self.generation.gains[0].tokens]
-        return super().ending() | {"context": [token for token in tokens if token >= 0]}
+    def _final_fields(self) -> Json:
+        fields = super()._final_fields()
+        if self._returns_context:
+            tokens = [*self._generation.tasks[0].tokens, *self._generation.progress[0].tokens]
+            fields["context"] = [token for token in tokens if token >= 0]  # Images are negative.
+        return fields
+
+
+def _thinking_field(parts: Sequence[OutputDelta]) -> Json:
+    reasoning = join_text(parts, "reasoning")
+    return {"thinking": reasoning} if reasoning else {}

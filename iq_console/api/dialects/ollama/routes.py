@@ -1,4 +1,4 @@
-"""Ollama's routes, and what they say of the models."""
+"""Lists Ollama's routes, and handles those that describe models, such as /api/tags and /api/ps."""
 
 from __future__ import annotations
 
@@ -9,32 +9,162 @@ from importlib.metadata import version
 from typing import Any
 
 from msgspec import Struct
-from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.access.credential_headers import api_key, bearer, in_url
-from iq_console.api.dialects.ollama import chat_and_generate, embedding
+from iq_console.api.access.credential_headers import (
+    read_basic_auth,
+    read_bearer_token,
+    read_x_api_key,
+)
+from iq_console.api.dialects.ollama.chat_and_generate import create_chat, create_generation
+from iq_console.api.dialects.ollama.embedding import embed, legacy_embed
 from iq_console.api.dialects.ollama.keep_alive import with_keep_alive
-from iq_console.api.dialects.ollama.ndjson_response import error_body
-from iq_console.api.endpoint import Dialect, Endpoint, Json, RequestContext, timestamp
-from iq_console.api.errors import ApiError, json_response
+from iq_console.api.dialects.ollama.ndjson_response import error_response
+from iq_console.api.dialects.response_fields import iso_timestamp
+from iq_console.api.endpoint import Dialect, Endpoint, RequestContext
+from iq_console.api.errors import ApiError
 from iq_console.api.http.json_decoding import decode_body
+from iq_console.api.http.json_encoding import Json, json_response
 from scheduler.core.events import HOST
 from scheduler.models.sampling_defaults import SamplingDefaults
 from scheduler.serving.registry.catalog import ServedModel, normalize_model_name
 from scheduler.task import SamplingParams
 
-_API_VERSION = "0.13.4"  # clients choose their features by it, and this one has all that is offered
-_NEVER = "2318-01-01T00:00:00Z"  # Ollama's CLI shows a time so far off as "Forever"
-_INFILL_NOTE = "{# With a `suffix`, it fills in between {{ .Prompt }} and {{ .Suffix }}. #}"
-_BY_THE_OPERATOR = "Its operator does that: `iq-console pull MODEL`, then `--model MODEL`."
-_INSTEAD = {
-    "create": f"Run `ollama create` against Ollama, then serve it here. {_BY_THE_OPERATOR}",
-    "blobs/{digest}": f"This server takes no uploads. {_BY_THE_OPERATOR}",
+# Clients choose their features by Ollama's version, and this one has all that is served here.
+_OLLAMA_VERSION = "0.13.4"
+# Ollama's CLI shows an expiry this far in the future as "Forever".
+_NEVER_EXPIRES = "2318-01-01T00:00:00Z"
+# Clients such as Continue take `.Suffix` in a template to mean that the model can infill.
+_INFILL_COMMENT = "{# With a `suffix`, it fills in between {{ .Prompt }} and {{ .Suffix }}. #}"
+# /api/show lists these sampling parameters even when they have their usual values.
+_ALWAYS_SHOWN_PARAMETERS = ("temperature", "top_k", "top_p", "min_p")
+_HOW_TO_ADD_A_MODEL = "Its operator does that: `iq-console pull MODEL`, then `--model MODEL`."
+# These routes answer 501, with this advice.
+_UNSUPPORTED_ROUTES = {
+    "create": f"Run `ollama create` against Ollama, then serve it here. {_HOW_TO_ADD_A_MODEL}",
+    "blobs/{digest}": f"This server takes no uploads. {_HOW_TO_ADD_A_MODEL}",
     "copy": "Its operator gives a model another name, with `aliases` in the config.",
     "push": "This server publishes no models. Run `ollama push` against Ollama itself.",
     "delete": "This server deletes no models. Its operator can remove the file.",
 }
+
+
+class _ModelNameBody(Struct):
+    model: Any = ""
+    name: Any = ""  # This is the older name of `model`.
+    stream: bool = True
+
+
+def _list_models(ctx: RequestContext) -> Response:
+    """Handle GET /api/tags, which lists each model once under its name and once for each alias."""
+    entries: dict[str, Json] = {}
+    for served_model in ctx.service.catalog.models:
+        for name in (served_model.name, *served_model.terms.aliases):
+            if name != "*":
+                entries.setdefault(normalize_model_name(name), _list_entry(served_model, name))
+    return json_response({"models": list(entries.values())})
+
+
+def _list_loaded_models(ctx: RequestContext) -> Response:
+    """Handle GET /api/ps, which lists the loaded models with their memory and their expiry."""
+    service = ctx.service
+    first_model = service.bus.header.model
+    now = service.bus.now()
+    loaded = {
+        instance.model: instance
+        for instance in service.model_instances()
+        if instance.state == "loaded"
+    }
+    entries = []
+    for served_model in service.catalog.models:
+        instance = loaded.get(served_model.name)
+        if instance is None:
+            continue
+        settings = instance.settings
+
+        # Memory is known by device only for the server's first model. Any other is assumed to be
+        # wholly on the GPU if the first uses one.
+        if served_model.name == first_model.name:
+            by_device = {
+                use.place: use.weights_bytes + use.pool_bytes + use.buffer_bytes
+                for use in first_model.memory
+            }
+            total_bytes = sum(by_device.values())
+            gpu_bytes = total_bytes - by_device.get(HOST, 0)
+        else:
+            total_bytes = settings.size_bytes
+            gpu_bytes = total_bytes if first_model.gpu_layers else 0
+
+        expires_at = _NEVER_EXPIRES
+        if settings.keep_alive_s is not None and not settings.pinned:
+            remaining_s = min(instance.last_used_s + settings.keep_alive_s - now, 1e9)
+            expires_at = iso_timestamp(time.time() + remaining_s)
+
+        entry = _list_entry(served_model, served_model.name)
+        entry["size"] = total_bytes
+        entry["size_vram"] = gpu_bytes
+        entry["expires_at"] = expires_at
+        entry["context_length"] = served_model.context_tokens
+        entries.append(entry)
+    return json_response({"models": entries})
+
+
+def _show_model(ctx: RequestContext) -> Response:
+    body = decode_body(ctx.body, _ModelNameBody)
+    served_model = ctx.service.catalog.find(body.model or body.name, None)
+    card = served_model.codec.card
+    capabilities = _capabilities(served_model)
+    template = card.template + _INFILL_COMMENT if "insert" in capabilities else card.template
+    return json_response(
+        {
+            "modelfile": f"FROM {card.file or served_model.name}\n",
+            "parameters": _modelfile_parameters(served_model),
+            "template": template,
+            "system": card.default_system_prompt,
+            "messages": card.preset_messages,
+            "details": _details(served_model),
+            "model_info": {
+                "general.architecture": card.architecture,
+                "general.basename": served_model.name,
+                f"{card.architecture}.context_length": served_model.context_tokens,
+                f"{card.architecture}.embedding_length": card.dimensions,
+            },
+            "capabilities": capabilities,
+            "modified_at": iso_timestamp(card.modified_at),
+        }
+    )
+
+
+def _pull_model(ctx: RequestContext) -> Response:
+    """Report success for a model that is served. Clients pull a model to check that it exists."""
+    body = decode_body(ctx.body, _ModelNameBody)
+    if not ctx.service.catalog.has_model(body.model or body.name):
+        message = f"This server fetches no model for a client. {_HOW_TO_ADD_A_MODEL}"
+        raise ApiError(501, message, "not_offered")
+    media_type = "application/x-ndjson" if body.stream else "application/json"
+    return Response(b'{"status":"success"}\n', media_type=media_type)
+
+
+def _get_version(ctx: RequestContext) -> Response:
+    return json_response({"version": _OLLAMA_VERSION, "inferqueue": version("inferqueue")})
+
+
+def _list_entry(served_model: ServedModel, name: str) -> Json:
+    card = served_model.codec.card
+    # Ollama lists every name with a tag, and its clients look a model up in that form.
+    has_tag = ":" in name.rpartition("/")[2]
+    tagged_name = name if has_tag else f"{name}:latest"
+    # This is enough to tell one file from another. Hashing the weights would take minutes.
+    digest = hashlib.sha256(repr((card.file, card.size_bytes, card.modified_at)).encode())
+    return {
+        "name": tagged_name,
+        "model": tagged_name,
+        "modified_at": iso_timestamp(card.modified_at),
+        "size": card.size_bytes,
+        "digest": digest.hexdigest(),
+        "details": _details(served_model),
+        "capabilities": _capabilities(served_model),
+    }
 
 
 def _details(served_model: ServedModel) -> Json:
@@ -53,163 +183,61 @@ def _capabilities(served_model: ServedModel) -> list[str]:
     codec = served_model.codec
     if codec.kind != "generates":
         return ["embedding" if codec.kind == "embeds" else "reranking"]
-    able = {
-        "thinking": codec.chat.supports_reasoning,
-        "insert": codec.fim,
-        "vision": codec.supports_images,
+    capabilities = ["completion", "tools"]
+    if codec.chat.supports_reasoning:
+        capabilities.append("thinking")
+    if codec.fim:
+        capabilities.append("insert")
+    if codec.supports_images:
+        capabilities.append("vision")
+    return capabilities
+
+
+def _modelfile_parameters(served_model: ServedModel) -> str:
+    """Return a model's context size and sampling defaults, one "name value" on each line."""
+    model_defaults = served_model.codec.default_sampling
+    global_defaults = SamplingParams()
+    values = {
+        "num_ctx": served_model.context_tokens,
+        "num_predict": served_model.codec.card.default_max_tokens,
     }
-    return ["completion", "tools", *filter(able.get, able)]
-
-
-def _tagged(name: str) -> str:
-    """Ollama lists every name with a tag, and its clients look a model up in that form."""
-    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-
-
-def _entry(served_model: ServedModel, name: str) -> Json:
-    card = served_model.codec.card
-    # It tells one file from another. A hash of the weights would take minutes.
-    digest = hashlib.sha256(repr((card.file, card.size_bytes, card.modified_at)).encode())
-    return {
-        **dict.fromkeys(("name", "model"), _tagged(name)),
-        "modified_at": timestamp(card.modified_at),
-        "size": card.size_bytes,
-        "digest": digest.hexdigest(),
-        "details": _details(served_model),
-        "capabilities": _capabilities(served_model),
-    }
-
-
-def _tags(asked: RequestContext) -> Response:
-    entries: dict[str, Json] = {}
-    for served_model in asked.service.catalog.models:
-        for name in (served_model.name, *served_model.terms.aliases):
-            if name != "*":
-                entries.setdefault(normalize_model_name(name), _entry(served_model, name))
-    return json_response({"models": list(entries.values())})
-
-
-def _running(asked: RequestContext) -> Response:
-    service = asked.service
-    entries = []
-    first = service.bus.header.model
-    now = service.bus.now()
-    loaded = {
-        instance.model: instance
-        for instance in service.model_instances()
-        if instance.state == "loaded"
-    }
-    for served_model in service.catalog.models:
-        if (instance := loaded.get(served_model.name)) is None:
-            continue
-        terms = instance.settings
-        taken = {"" if first.gpu_layers else HOST: terms.size_bytes}
-        if served_model.name == first.name:
-            taken = {m.place: m.weights_bytes + m.pool_bytes + m.buffer_bytes for m in first.memory}
-        on_gpus = sum(size for place, size in taken.items() if place != HOST)
-        expires_at = _NEVER
-        if terms.keep_alive_s is not None and not terms.pinned:
-            expires_at = timestamp(
-                time.time() + min(instance.last_used_s + terms.keep_alive_s - now, 1e9)
-            )
-        memory = {"size": sum(taken.values()), "size_vram": on_gpus}
-        about = {"expires_at": expires_at, "context_length": served_model.context_tokens}
-        entries.append(_entry(served_model, served_model.name) | memory | about)
-    return json_response({"models": entries})
-
-
-class _Named(Struct):
-    model: Any = ""
-    name: Any = ""
-    stream: bool = True
-
-
-def _pull(asked: RequestContext) -> Response:
-    """Clients pull a model to make sure that it is there."""
-    body = decode_body(asked.body, _Named)
-    if not asked.service.catalog.has_model(body.model or body.name):
-        message = f"This server fetches no model for a client. {_BY_THE_OPERATOR}"
-        raise ApiError(501, message, "not_offered")
-    kind = "application/x-ndjson" if body.stream else "application/json"
-    return Response(b'{"status":"success"}\n', media_type=kind)
-
-
-def _template(served_model: ServedModel) -> str:
-    """Clients such as Continue take `.Suffix` in it to mean that the model can infill."""
-    template = served_model.codec.card.template
-    return f"{template}{_INFILL_NOTE}" if "insert" in _capabilities(served_model) else template
-
-
-def _parameter_lines(served_model: ServedModel) -> list[str]:
-    card = served_model.codec.card
-    usual = served_model.codec.default_sampling
-    always = ("temperature", "top_k", "top_p", "min_p")
-    plain = SamplingParams()
-    values = {"num_ctx": served_model.context_tokens, "num_predict": card.default_max_tokens}
     for name in SamplingDefaults.__struct_fields__:
         field = "repeat_window" if name == "repeat_last_n" else name
-        if name in always or getattr(usual, field, None) != getattr(plain, field, None):
-            values[name] = getattr(usual, field)
-    pairs = [*values.items(), *(("stop", json.dumps(text)) for text in usual.stop)]
-    return [f"{name} {value}" for name, value in pairs if not isinstance(value, tuple | None)]
+        value = getattr(model_defaults, field, None)
+        if name in _ALWAYS_SHOWN_PARAMETERS or value != getattr(global_defaults, field, None):
+            values[name] = value
+    lines = [
+        f"{name} {value}" for name, value in values.items() if not isinstance(value, tuple | None)
+    ]
+    lines += [f"stop {json.dumps(stop)}" for stop in model_defaults.stop]
+    return "\n".join(lines)
 
 
-def _show(asked: RequestContext) -> Response:
-    body = decode_body(asked.body, _Named)
-    served_model = asked.service.catalog.find(body.model or body.name, None)
-    card = served_model.codec.card
-    return json_response(
-        {
-            "modelfile": f"FROM {card.file or served_model.name}\n",
-            "parameters": "\n".join(_parameter_lines(served_model)),
-            "template": _template(served_model),
-            "system": card.default_system_prompt,
-            "messages": card.preset_messages,
-            "details": _details(served_model),
-            "model_info": {
-                "general.architecture": card.architecture,
-                "general.basename": served_model.name,
-                f"{card.architecture}.context_length": served_model.context_tokens,
-                f"{card.architecture}.embedding_length": card.dimensions,
-            },
-            "capabilities": _capabilities(served_model),
-            "modified_at": timestamp(card.modified_at),
-        }
-    )
+def _unsupported_endpoint(route: str, advice: str) -> Endpoint:
+    def handler(ctx: RequestContext) -> Response:
+        raise ApiError(501, advice, "not_offered")
 
-
-def _version(asked: RequestContext) -> Response:
-    return json_response({"version": _API_VERSION, "inferqueue": version("inferqueue")})
-
-
-def _not_offered(path: str, instead: str) -> Endpoint:
-    def handle(asked: RequestContext) -> Response:
-        raise ApiError(501, instead, "not_offered")
-
-    return Endpoint("DELETE" if path == "delete" else "POST", f"/api/{path}", handle, light=True)
-
-
-def _refuse(error: ApiError, _: Headers) -> Response:
-    return json_response(
-        error_body(error), 503 if error.overloaded else error.status, error.headers
-    )
+    method = "DELETE" if route == "delete" else "POST"
+    return Endpoint(method, f"/api/{route}", handler, lightweight=True)
 
 
 OLLAMA = Dialect(
-    claims=lambda path, _: path.startswith("/api/"),
-    endpoints=lambda: [
-        Endpoint("POST", "/api/chat", with_keep_alive(chat_and_generate.chat)),
-        Endpoint("POST", "/api/generate", with_keep_alive(chat_and_generate.generate)),
-        Endpoint("POST", "/api/embed", with_keep_alive(embedding.embed)),
-        Endpoint("POST", "/api/embeddings", with_keep_alive(embedding.embed_one)),
-        Endpoint("POST", "/api/show", _show),
-        Endpoint("POST", "/api/pull", _pull),
-        Endpoint("GET", "/api/tags", _tags, light=True),
-        Endpoint("GET", "/api/ps", _running, light=True),
-        Endpoint("GET", "/api/version", _version, light=True),
-        *(_not_offered(path, instead) for path, instead in _INSTEAD.items()),
+    matches=lambda path, headers: path.startswith("/api/"),
+    make_endpoints=lambda: [
+        Endpoint("POST", "/api/chat", with_keep_alive(create_chat)),
+        Endpoint("POST", "/api/generate", with_keep_alive(create_generation)),
+        Endpoint("POST", "/api/embed", with_keep_alive(embed)),
+        Endpoint("POST", "/api/embeddings", with_keep_alive(legacy_embed)),
+        Endpoint("POST", "/api/show", _show_model),
+        Endpoint("POST", "/api/pull", _pull_model),
+        Endpoint("GET", "/api/tags", _list_models, lightweight=True),
+        Endpoint("GET", "/api/ps", _list_loaded_models, lightweight=True),
+        Endpoint("GET", "/api/version", _get_version, lightweight=True),
+        *(_unsupported_endpoint(route, advice) for route, advice in _UNSUPPORTED_ROUTES.items()),
     ],
-    credentials=(bearer, api_key, in_url),
-    refuse=_refuse,
-    unknown_route="Of Ollama's, there are chat, generate, embed, show, pull, tags, ps and version.",
+    credential_readers=(read_bearer_token, read_x_api_key, read_basic_auth),
+    error_response=error_response,
+    unknown_route_hint=(
+        "Of Ollama's, there are chat, generate, embed, show, pull, tags, ps and version."
+    ),
 )

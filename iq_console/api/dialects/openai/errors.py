@@ -1,45 +1,66 @@
-"""Errors in OpenAI's shape."""
+"""Formats errors as OpenAI's API does, and in the special form on which Codex retries."""
 
 from __future__ import annotations
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from iq_console.api.endpoint import EVENT_STREAM, Json, sse
-from iq_console.api.errors import ApiError, json_response
+from iq_console.api.errors import ApiError
+from iq_console.api.http.json_encoding import EVENT_STREAM, Json, json_response, sse_event
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def error_response(error: ApiError, request_headers: Headers) -> Response:
+    """Return an error as JSON, or as a failed stream if Codex could recover from it.
+
+    Some releases of Codex give up on any 400 or 429, but all of them act on a stream that fails.
+    """
+    is_recoverable = error.context_overflow or "retry-after" in error.headers
+    accepts_stream = "text/event-stream" in request_headers.get("accept", "")
+    if not (is_recoverable and accepts_stream and is_codex(request_headers)):
+        return json_response(error_body(error), error.status, error.headers)
+    response = {
+        "id": error.headers.get("x-request-id", ""),
+        "object": "response",
+        "output": [],
+        "status": "failed",
+        "error": failed_response_error(error),
+    }
+    event = {"type": "response.failed", "sequence_number": 0, "response": response}
+    return Response(sse_event(event, "response.failed"), 200, error.headers, EVENT_STREAM)
 
 
 def error_body(error: ApiError) -> Json:
-    usual = "server_error" if error.status >= 500 else "invalid_request_error"
-    fields: Json = {"message": str(error), "type": _TYPES.get(error.status, usual)}
-    fields |= {"param": error.param, "code": error.code}
-    if error.overflow:  # llama-server's
-        fields["n_prompt_tokens"], fields["n_ctx"] = error.overflow
+    default_type = "server_error" if error.status >= 500 else "invalid_request_error"
+    fields: Json = {
+        "message": str(error),
+        "type": _TYPE_BY_STATUS.get(error.status, default_type),
+        "param": error.param,
+        "code": error.code,
+    }
+    if error.context_overflow:  # llama-server's clients read these two fields.
+        fields["n_prompt_tokens"] = error.context_overflow.prompt_tokens
+        fields["n_ctx"] = error.context_overflow.context_tokens
     return {"error": fields}
 
 
-def is_codex(headers: Headers) -> bool:
-    return headers.get("originator", "").lower().startswith("codex")
+def failed_response_error(error: ApiError) -> Json:
+    """Return the `error` field of a failed response in the Responses API.
+
+    Codex retries a `rate_limit_exceeded` after the seconds in its message, so every error that is
+    worth retrying takes that form.
+    """
+    message = str(error)
+    if error.context_overflow:
+        return {"code": error.code, "message": message}
+    retry_after = error.headers.get("retry-after")
+    if retry_after is None:
+        return {"code": "server_error", "message": message}
+    if "Try again in" not in message:
+        message += f" Try again in {retry_after} s."
+    return {"code": "rate_limit_exceeded", "message": message}
 
 
-def failure(error: ApiError) -> Json:
-    """Of a response. Codex retries after the seconds that a `rate_limit_exceeded` names."""
-    if error.overflow:
-        return {"code": error.code, "message": str(error)}
-    if (seconds := error.headers.get("retry-after")) is None:
-        return {"code": "server_error", "message": str(error)}
-    advice = "" if "Try again in" in str(error) else f" Try again in {seconds} s."
-    return {"code": "rate_limit_exceeded", "message": f"{error}{advice}"}
-
-
-def refuse(error: ApiError, headers: Headers) -> Response:
-    """Some releases of Codex take any 400 or 429 as final, but all read a stream that fails."""
-    recovers = error.overflow or "retry-after" in error.headers
-    if not (recovers and is_codex(headers) and "text/event-stream" in headers.get("accept", "")):
-        return json_response(error_body(error), error.status, error.headers)
-    response = {"id": error.headers.get("x-request-id", ""), "object": "response", "output": []}
-    failed = response | {"status": "failed", "error": failure(error)}
-    event = {"type": "response.failed", "sequence_number": 0, "response": failed}
-    return Response(sse(event, "response.failed"), 200, error.headers, EVENT_STREAM)
+def is_codex(request_headers: Headers) -> bool:
+    return request_headers.get("originator", "").lower().startswith("codex")

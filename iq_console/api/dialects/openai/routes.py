@@ -1,51 +1,71 @@
-"""OpenAI's routes. llama-server answers them without the /v1 too."""
+"""Lists the routes of OpenAI's API, and handles GET /v1/models."""
 
 from __future__ import annotations
 
 from starlette.responses import Response
 
-from iq_console.api.access.credential_headers import api_key, bearer, in_url
-from iq_console.api.dialects.openai import chat_completions, embeddings, rerank, text_completions
-from iq_console.api.dialects.openai.errors import refuse
-from iq_console.api.dialects.openai.responses.routes import Responses
-from iq_console.api.endpoint import Dialect, Endpoint, Json, RequestContext
-from iq_console.api.errors import json_response
+from iq_console.api.access.credential_headers import (
+    read_basic_auth,
+    read_bearer_token,
+    read_x_api_key,
+)
+from iq_console.api.dialects.openai.chat_completions import (
+    count_input_tokens,
+    create_chat_completion,
+)
+from iq_console.api.dialects.openai.embeddings import create_embeddings
+from iq_console.api.dialects.openai.errors import error_response
+from iq_console.api.dialects.openai.rerank import rerank
+from iq_console.api.dialects.openai.responses.routes import ResponsesApi
+from iq_console.api.dialects.openai.text_completions import create_text_completion
+from iq_console.api.endpoint import Dialect, Endpoint, RequestContext
+from iq_console.api.http.json_encoding import Json, json_response
 from scheduler.serving.registry.catalog import ServedModel
 
 
-def _models(asked: RequestContext) -> Response:
-    def entry(served_model: ServedModel) -> Json:
-        about = {"created": int(asked.service.bus.header.started_at), "owned_by": "inferqueue"}
-        ours = {"context_length": served_model.context_tokens, "kind": served_model.terms.kind}
-        aliases = [alias for alias in served_model.terms.aliases if alias != "*"]
-        return {"id": served_model.name, "object": "model", **about, **ours, "aliases": aliases}
-
-    catalog = asked.service.catalog
-    if name := asked.request.path_params.get("name"):
-        return json_response(entry(catalog.find(name, None)))
-    return json_response({"object": "list", "data": list(map(entry, catalog.models))})
-
-
-def _endpoints() -> list[Endpoint]:
+def _make_endpoints() -> list[Endpoint]:
+    """Return every endpoint twice: under /v1, and without it, as llama-server serves them."""
     endpoints = [
-        Endpoint("POST", "/chat/completions", chat_completions.create),
-        Endpoint("POST", "/chat/completions/input_tokens", chat_completions.count),
-        Endpoint("POST", "/completions", text_completions.create),
-        Endpoint("POST", "/embeddings", embeddings.create),
-        Endpoint("POST", "/rerank", rerank.create),
-        Endpoint("POST", "/reranking", rerank.create),
-        *Responses().endpoints(),
-        Endpoint("GET", "/models", _models, light=True),
-        Endpoint("GET", "/models/{name:path}", _models, light=True),
+        Endpoint("POST", "/chat/completions", create_chat_completion),
+        Endpoint("POST", "/chat/completions/input_tokens", count_input_tokens),
+        Endpoint("POST", "/completions", create_text_completion),
+        Endpoint("POST", "/embeddings", create_embeddings),
+        Endpoint("POST", "/rerank", rerank),
+        Endpoint("POST", "/reranking", rerank),
+        *ResponsesApi().endpoints(),
+        Endpoint("GET", "/models", _get_models, lightweight=True),
+        Endpoint("GET", "/models/{name:path}", _get_models, lightweight=True),
     ]
-    openai = [one._replace(path=base + one.path) for base in ("/v1", "") for one in endpoints]
-    return [*openai, Endpoint("POST", "/v2/rerank", rerank.create)]  # Cohere's
+    under_v1 = [endpoint._replace(path=f"/v1{endpoint.path}") for endpoint in endpoints]
+    cohere_rerank = Endpoint("POST", "/v2/rerank", rerank)
+    return [*under_v1, *endpoints, cohere_rerank]
+
+
+def _get_models(ctx: RequestContext) -> Response:
+    """Describe the model that the path names, or list all models."""
+
+    def describe(served_model: ServedModel) -> Json:
+        return {
+            "id": served_model.name,
+            "object": "model",
+            "created": int(ctx.service.bus.header.started_at),
+            "owned_by": "inferqueue",
+            "context_length": served_model.context_tokens,
+            "kind": served_model.terms.kind,
+            "aliases": [alias for alias in served_model.terms.aliases if alias != "*"],
+        }
+
+    catalog = ctx.service.catalog
+    name = ctx.request.path_params.get("name")
+    if name:
+        return json_response(describe(catalog.find(name, None)))
+    return json_response({"object": "list", "data": [describe(model) for model in catalog.models]})
 
 
 OPENAI = Dialect(
-    claims=lambda *_: True,
-    endpoints=_endpoints,
-    credentials=(bearer, api_key, in_url),
-    refuse=refuse,
-    unknown_route="The API is under /v1, as in POST /v1/chat/completions.",
+    matches=lambda path, headers: True,
+    make_endpoints=_make_endpoints,
+    credential_readers=(read_bearer_token, read_x_api_key, read_basic_auth),
+    error_response=error_response,
+    unknown_route_hint="The API is under /v1, as in POST /v1/chat/completions.",
 )

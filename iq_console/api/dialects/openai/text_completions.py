@@ -1,16 +1,18 @@
-"""`/v1/completions`: a raw prompt, with no template."""
+"""Handles POST /v1/completions, which continues a raw prompt without applying a chat template."""
 
 from __future__ import annotations
 
 from functools import partial
 
-from iq_console.api.dialects.openai.choices import Choices, ChoicesBody
-from iq_console.api.dialects.openai.embeddings import TextsOrTokens, inputs_of
-from iq_console.api.endpoint import Json, PreparedRequest, RequestContext
-from iq_console.api.errors import invalid, unsupported
-from iq_console.api.generation import Delta, Generation
-from iq_console.api.http.chunked_json import raw_json
+from iq_console.api.dialects.openai.chat_completions import ChoicesFormatter
+from iq_console.api.dialects.openai.chat_request import CompletionFields
+from iq_console.api.dialects.openai.embeddings import TextsOrTokens, split_inputs
+from iq_console.api.dialects.response_fields import token_label
+from iq_console.api.endpoint import PreparedRequest, RequestContext
+from iq_console.api.errors import invalid_value, unsupported_parameter
+from iq_console.api.generation import AnswerDelta, Generation
 from iq_console.api.http.json_decoding import decode_body
+from iq_console.api.http.json_encoding import Json, pre_encoded
 from iq_console.api.output.answer_parser import join_text
 from iq_console.api.prompts.raw_prompt import (
     InfillInput,
@@ -22,83 +24,91 @@ from iq_console.api.prompts.sampling_params import TopLogprobs
 from iq_console.api.prompts.unsupported_params import UNSUPPORTED_WITH_RAW_PROMPT
 
 
-class _Body(ChoicesBody, kw_only=True):
-    refusals = ChoicesBody.refusals | UNSUPPORTED_WITH_RAW_PROMPT
+class _CompletionBody(CompletionFields, kw_only=True):
+    unsupported_fields = CompletionFields.unsupported_fields | UNSUPPORTED_WITH_RAW_PROMPT
 
     prompt: TextsOrTokens
-    suffix: str = ""
+    suffix: str = ""  # With a suffix, the model fills in between the prompt and the suffix.
     logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
 
-def create(asked: RequestContext) -> PreparedRequest:
-    body = decode_body(asked.body, _Body)
+def create_text_completion(ctx: RequestContext) -> PreparedRequest:
+    """Parse and tokenize a completion request, which may have several prompts."""
+    body = decode_body(ctx.body, _CompletionBody)
     body.json_schema = body.json_schema or None
     body.logprobs = body.n_probs or body.logprobs
-    served_model = asked.service.catalog.find(
-        body.model, supports=lambda one: one.fim or not body.suffix
+    served_model = ctx.service.catalog.find(
+        body.model, supports=lambda codec: codec.fim or not body.suffix
     )
-    given = inputs_of(body.prompt, "prompt")
+    inputs = split_inputs(body.prompt, "prompt")
     if body.echo and body.logprobs is not None:
-        raise unsupported("echo", "the prompt's own logprobs are not computed.")
-    if body.suffix and len(given) != 1:
-        raise invalid("suffix", "it goes with one prompt")
-    prompts = (
-        [build_infill_prompt(InfillInput(given[0], body.suffix), served_model, "suffix")]
-        if body.suffix
-        else tokenize_raw_prompts(given, body.n, served_model, body.add_special_tokens)
-    )
-    sampling = body.sampling(served_model.codec, body.logprobs)
-    wanted = build_raw_generation(prompts, body, sampling, served_model, asked.caller, "cmpl-")
-    texts = [prompt.text for prompt in prompts for _ in range(body.n)]
+        raise unsupported_parameter("echo", "the prompt's own logprobs are not computed.")
+
+    if not body.suffix:
+        prompts = tokenize_raw_prompts(inputs, body.n, served_model, body.add_special_tokens)
+    elif len(inputs) == 1:
+        prompts = [build_infill_prompt(InfillInput(inputs[0], body.suffix), served_model, "suffix")]
+    else:
+        raise invalid_value("suffix", "it goes with one prompt")
+    sampling = body.to_sampling_params(served_model.codec, body.logprobs)
+    request = build_raw_generation(prompts, body, sampling, served_model, ctx.caller, "cmpl-")
+
+    prompt_texts = [prompt.text for prompt in prompts for _ in range(body.n)]
+    is_llama_server_route = not ctx.request.url.path.startswith("/v1")
     return PreparedRequest(
-        wanted, partial(_Completions, body, texts, not asked.request.url.path.startswith("/v1"))
+        request, partial(_TextCompletionFormatter, body, prompt_texts, is_llama_server_route)
     )
 
 
-class _Completions(Choices):
-    whole_object = chunk_object = "text_completion"
+class _TextCompletionFormatter(ChoicesFormatter):
+    """Formats each choice as plain text, with log-probabilities in OpenAI's older format."""
+
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(
-        self, body: _Body, prompts: list[str], native_too: bool, generation: Generation
+        self,
+        body: _CompletionBody,
+        prompt_texts: list[str],
+        is_llama_server_route: bool,
+        generation: Generation,
     ) -> None:
         super().__init__(body, generation)
-        self._logprobs = body.logprobs is not None
-        self._native_too = native_too
-        self._echoes = dict(enumerate(prompts)) if body.echo else {}
-        self._offsets = [len(prompt) for prompt in prompts]
+        self._returns_logprobs = body.logprobs is not None
+        self._is_llama_server_route = is_llama_server_route
+        self._unsent_echoes = dict(enumerate(prompt_texts)) if body.echo else {}
+        self._text_offsets = [len(text) for text in prompt_texts]  # There is one for each answer.
 
-    def envelope(self, kind: str, choices: list[Json]) -> Json:
-        """Without /v1 it is llama-server's native route, so it has that one's main fields too."""
-        fields = super().envelope(kind, choices)
-        if self._native_too and choices:
-            fields |= {"content": choices[0]["text"], "stop": bool(choices[0]["finish_reason"])}
-        return fields
-
-    def choice(self, delta: Delta, streamed: bool) -> Json:
+    def _choice(self, delta: AnswerDelta, is_streamed: bool) -> Json:
         return {
             "index": delta.index,
-            "text": self._echoes.pop(delta.index, "") + join_text(delta.parts, "content"),
-            "logprobs": self._logprobs_of(delta) if self._logprobs else None,
-            "finish_reason": delta.finish,
-            **self.token_ids(delta.index),
+            "text": self._unsent_echoes.pop(delta.index, "") + join_text(delta.parts, "content"),
+            "logprobs": self._logprobs(delta) if self._returns_logprobs else None,
+            "finish_reason": delta.finish_reason,
+            **self._token_id_fields(delta.index),
         }
 
-    def _logprobs_of(self, delta: Delta) -> Json:
-        text = partial(self.generation.token_name, as_id=False)
-        name = partial(self.generation.token_name, as_id=self.names_by_id)
-        shown = [entry for entry in delta.logprobs if self.shows_every_token or text(entry.token)]
-        offsets = []
-        for entry in shown:
-            offsets.append(self._offsets[delta.index])
-            self._offsets[delta.index] += len(text(entry.token))
-        return {
-            "tokens": [name(entry.token) for entry in shown],
-            "token_logprobs": [entry.logprob for entry in shown],
-            "top_logprobs": [
-                raw_json({name(token): value for token, value in (*entry.top, entry[:2])})
-                for entry in shown
-            ],
-            "text_offset": offsets,
-        }
+    def _logprobs(self, delta: AnswerDelta) -> Json:
+        label = partial(token_label, self._generation, as_id=self._labels_tokens_by_id)
+        fields: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, logprob, top in delta.logprobs:
+            text = token_label(self._generation, token)
+            if not text and not self._includes_textless_tokens:
+                continue
+            candidates = {label(other): value for other, value in top} | {label(token): logprob}
+            fields["tokens"].append(label(token))
+            fields["token_logprobs"].append(logprob)
+            fields["top_logprobs"].append(pre_encoded(candidates))
+            fields["text_offset"].append(self._text_offsets[delta.index])
+            self._text_offsets[delta.index] += len(text)
+        return fields
+
+    def _envelope(self, object_type: str, choices: list[Json]) -> Json:
+        fields = super()._envelope(object_type, choices)
+        # In llama-server, /completions without /v1 is the native route, whose clients read these.
+        if self._is_llama_server_route and choices:
+            fields["content"] = choices[0]["text"]
+            fields["stop"] = bool(choices[0]["finish_reason"])
+        return fields

@@ -134,7 +134,7 @@ def test_a_cancelled_or_failed_request_is_freed_without_a_collection(seer, strea
         finally:
             seer.service.set_controls(held=False)
         with monkeypatch.context() as patch:
-            patch.setattr(Generation, "counts", None)
+            patch.setattr(Generation, "token_counts", None)
             with send(seer, CHAT, body | {"max_tokens": 1}) as connection:
                 assert connection.getresponse().status == (200 if stream else 500)
                 until(lambda: not live(seer))
@@ -155,7 +155,7 @@ def test_a_cancelled_or_failed_request_is_freed_without_a_collection(seer, strea
 )
 def test_a_large_response_is_written_off_the_event_loop(seer, monkeypatch, path, body):
     length = {"n_predict": 150, "num_predict": 150, "ignore_eos": True}
-    monkeypatch.setattr(reply, "_LARGE_BYTES", 20_000)
+    monkeypatch.setattr(reply, "_LARGE_RESPONSE_BYTES", 20_000)
     monkeypatch.setattr(chunked_json, "_CHUNK_BYTES", 1000)
     deltas = Generation.deltas
     threads = set()

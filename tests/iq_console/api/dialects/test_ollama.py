@@ -53,7 +53,7 @@ def test_a_chat_thinks_calls_and_goes_on(llamas):
 
 
 def test_results_go_with_their_tools_by_name():
-    from iq_console.api.dialects.ollama.chat_and_generate import _ChatBody, _messages
+    from iq_console.api.dialects.ollama.chat_and_generate import _ChatBody, _convert_messages
     from iq_console.api.http.json_decoding import convert_fields
     from iq_console.api.prompts.attachments import Attachments
     from scheduler.models.chat.family_spec import THINK_TAGS
@@ -64,7 +64,7 @@ def test_results_go_with_their_tools_by_name():
     body = convert_fields(
         {"messages": [{"role": "assistant", "tool_calls": calls}, *results]}, _ChatBody
     )
-    [turn] = normalize_messages(list(_messages(body.messages, Attachments("images"))), THINK_TAGS)
+    [turn] = normalize_messages(_convert_messages(body.messages, Attachments("images")), THINK_TAGS)
     assert [call.result for call in turn.calls] == ["a1", "b", "a2"]
 
 

@@ -35,7 +35,7 @@ def prompt_getter(server, monkeypatch):
             count = http(server, "POST", COUNTS[path], json=body).json()
             assert count["input_tokens"] == len(tasks[-1].tokens)
         spellings = server.service.catalog.find().codec.pieces_with_special
-        starts = {image.start for image in tasks[-1].pictures}
+        starts = {image.start for image in tasks[-1].images}
         return b"".join(
             (b"<seen>" if at in starts else b"") + (spellings[token] if token >= 0 else b"")
             for at, token in enumerate(tasks[-1].tokens)

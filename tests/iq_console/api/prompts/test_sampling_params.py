@@ -82,7 +82,7 @@ def test_the_ollama_packages_sampling_options_are_all_known():
 
     names = list(ollama.Options.model_fields)
     sampling = {*names[names.index("seed") :]} - {"num_predict"}
-    assert sampling <= {*SamplingFields.__struct_fields__, *SamplingFields.refusals}
+    assert sampling <= {*SamplingFields.__struct_fields__, *SamplingFields.unsupported_fields}
 
 
 def test_repetition_penalty_looks_at_the_whole_prompt(tiny):

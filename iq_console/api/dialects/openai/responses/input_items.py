@@ -1,4 +1,7 @@
-"""Reads the items of a Responses request as the chat that they stand for."""
+"""Converts the `input` items of a Responses request to chat messages.
+
+Items are kept as encoded JSON until they are converted, because that is how they are stored.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +12,32 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from iq_console.api.access.tenant_workers import MAX_BODY_BYTES, weight
-from iq_console.api.dialects.openai.chat_request import ContentPart, said, text_of, thought_of
+from iq_console.api.dialects.openai.chat_request import (
+    ContentPart,
+    content_reasoning,
+    content_text,
+    text_message,
+)
 from iq_console.api.dialects.openai.responses.response_store import StoredResponse
 from iq_console.api.dialects.openai.responses.tool_definitions import ToolSet
-from iq_console.api.endpoint import Json
-from iq_console.api.errors import ApiError, invalid, unsupported
+from iq_console.api.errors import ApiError, invalid_value, unsupported_parameter
 from iq_console.api.http.json_decoding import MAX_MESSAGES, convert_fields
+from iq_console.api.http.json_encoding import Json
+from iq_console.api.http.request_body import MAX_BODY_BYTES, discounted_size
 from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.chat_prompt import past_tool_call
 
+# References to stored items let a small body stand for a large conversation, up to this size.
+MAX_CONVERSATION_BYTES = 2 * MAX_BODY_BYTES
+# An output item's id is a prefix, the random part of its response's id, and its index.
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})(\d{1,6})", re.ASCII)
-MAX_CHAIN_BYTES = 2 * MAX_BODY_BYTES
+# These types of item add no message. The tools of the first are read by `ToolSet`.
+_IGNORED_TYPES = ("additional_tools", "web_search_call")
 
 
 class InputItem(Struct):
+    """One item of a conversation, such as a message or a call. Each `type` uses a few fields."""
+
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     status: str = ""
@@ -38,96 +52,124 @@ class InputItem(Struct):
     tools: list[dict[str, Any]] = []
 
 
-def not_stored(what: str, param: str | None, status: int = 404) -> ApiError:
+def not_stored_error(subject: str, param: str | None, status: int = 404) -> ApiError:
+    """Return the error for a request that refers to a response or an item that is not stored."""
     message = (
-        f"{what} not found. Responses are kept in memory, for a day at most and while there is "
+        f"{subject} not found. Responses are kept in memory, for a day at most and while there is "
         "room. Send the whole conversation in `input`."
     )
     code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
     return ApiError(status, message, code, param)
 
 
-def _size(item: bytes) -> int:
-    return weight(item) if b'"input_image"' in item or b'"input_file"' in item else len(item)
-
-
-def resolved(given: Sequence[Json], find: Callable[[str], StoredResponse | None]) -> list[bytes]:
-    """Each item as JSON, with a stored one in the place of each reference."""
-    items = []
-    size = 0
-    for fields in given:
-        untyped = fields.get("type") is None and "id" in fields and "content" not in fields
-        if untyped or fields.get("type") == "item_reference":
-            named = _ITEM_ID.fullmatch(id := str(fields.get("id")))
-            stored = find(f"resp_{named[1]}") if named else None
-            if not (named and stored and int(named[2]) < len(stored.outputs)):
-                raise not_stored(f"Item with id {id[:80]!r}", "input")
-            items.append(stored.outputs[int(named[2])])
+def resolve_references(
+    items: Sequence[Json], find_response: Callable[[str], StoredResponse | None]
+) -> list[bytes]:
+    """Encode a request's items as JSON, replacing each item reference by the stored item."""
+    encoded = []
+    total_bytes = 0
+    for item in items:
+        is_bare_id = item.get("type") is None and "id" in item and "content" not in item
+        if is_bare_id or item.get("type") == "item_reference":
+            encoded.append(_find_stored_item(str(item.get("id")), find_response))
         else:
-            items.append(msgspec.json.encode(fields))
-        if (size := size + _size(items[-1])) > MAX_CHAIN_BYTES:
-            raise invalid("input", f"its items come to over {MAX_CHAIN_BYTES >> 20} MiB")
+            encoded.append(msgspec.json.encode(item))
+        total_bytes += _counted_size(encoded[-1])
+        if total_bytes > MAX_CONVERSATION_BYTES:
+            problem = f"its items come to over {MAX_CONVERSATION_BYTES >> 20} MiB"
+            raise invalid_value("input", problem)
+    return encoded
+
+
+def _find_stored_item(item_id: str, find_response: Callable[[str], StoredResponse | None]) -> bytes:
+    match = _ITEM_ID.fullmatch(item_id)
+    if match:
+        stored = find_response(f"resp_{match[1]}")
+        index = int(match[2])
+        if stored and index < len(stored.output_items):
+            return stored.output_items[index]
+    raise not_stored_error(f"Item with id {item_id[:80]!r}", "input")
+
+
+def newest_items_within_limits(items: Sequence[bytes]) -> Sequence[bytes]:
+    """Return as many of a conversation's last items as the limits on bytes and messages allow."""
+    total_bytes = 0
+    for kept_count, item in enumerate(reversed(items)):
+        total_bytes += _counted_size(item)
+        if total_bytes > MAX_CONVERSATION_BYTES or kept_count == MAX_MESSAGES:
+            return items[-kept_count:]
     return items
 
 
-def latest(items: Sequence[bytes]) -> Sequence[bytes]:
-    """As many as a conversation may hold."""
-    size = 0
-    for count, item in enumerate(reversed(items)):
-        if (size := size + _size(item)) > MAX_CHAIN_BYTES or count == MAX_MESSAGES:
-            return items[-count:]
-    return items
+def _counted_size(item: bytes) -> int:
+    has_attachment = b'"input_image"' in item or b'"input_file"' in item
+    return discounted_size(item) if has_attachment else len(item)
 
 
-def read(items: Sequence[bytes]) -> list[InputItem]:
+def decode_items(items: Sequence[bytes]) -> list[InputItem]:
     return [convert_fields(msgspec.json.decode(item), InputItem, "input") for item in items]
 
 
-def messages_of(
-    instructions: str | None, items: Sequence[InputItem], toolbox: ToolSet, attachments: Attachments
+def items_to_messages(
+    instructions: str | None, items: Sequence[InputItem], tools: ToolSet, attachments: Attachments
 ) -> list[Json]:
-    messages = [said("system", instructions)] if instructions else []
+    """Convert a conversation's items to chat messages.
 
-    def assistant() -> Json:
-        """A turn's thought, text and calls come as separate items."""
+    An assistant's reasoning, text and tool calls are separate items, and are merged into one turn.
+    """
+    messages = [text_message("system", instructions)] if instructions else []
+
+    def assistant_turn() -> Json:
+        """Return the last message if it is the assistant's, and otherwise start a new one."""
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]
 
+    def add_call(item: InputItem, name: str, arguments: Any) -> None:
+        call = past_tool_call(item.call_id, name, arguments)
+        assistant_turn().setdefault("tool_calls", []).append(call)
+
+    def add_result(item: InputItem, text: str) -> None:
+        messages.append(text_message("tool", text) | {"tool_call_id": item.call_id})
+
     for item in items:
         if item.type == "message":
-            text = text_of(item.content, "input", attachments)
-            if item.role == "assistant" and "content" not in assistant():
-                assistant()["content"] = text
-                assistant().setdefault("reasoning_content", thought_of(item.content))
+            text = content_text(item.content, "input", attachments)
+            if item.role == "assistant" and "content" not in assistant_turn():
+                assistant_turn()["content"] = text
+                assistant_turn().setdefault("reasoning_content", content_reasoning(item.content))
             else:
-                messages.append(said(item.role, text))
-        elif item.type in ("function_call", "custom_tool_call"):
-            arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-            call = past_tool_call(
-                item.call_id, toolbox.name_of(item.name, item.namespace), arguments
-            )
-            assistant().setdefault("tool_calls", []).append(call)
-        elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append(said("tool", text_of(item.output, "input", attachments)))
-            messages[-1]["tool_call_id"] = item.call_id
+                messages.append(text_message(item.role, text))
+        elif item.type == "reasoning":
+            reasoning = item.content or item.summary
+            if reasoning:
+                turn = assistant_turn()
+                turn["reasoning_content"] = turn.get("reasoning_content", "") + _join(reasoning)
+        elif item.type == "function_call":
+            add_call(item, tools.function_name(item.name, item.namespace), item.arguments)
+        elif item.type == "custom_tool_call":
+            add_call(item, tools.function_name(item.name, item.namespace), {"input": item.input})
         elif item.type == "tool_search_call":
-            call = past_tool_call(item.call_id, "tool_search", item.arguments)
-            assistant().setdefault("tool_calls", []).append(call)
+            add_call(item, "tool_search", item.arguments)
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
+            add_result(item, content_text(item.output, "input", attachments))
         elif item.type == "tool_search_output":
-            found = ", ".join(tool.name for tool in ToolSet(item.tools).functions)
-            messages.append(said("tool", f"These tools can now be called: {found or 'none'}."))
-            messages[-1]["tool_call_id"] = item.call_id
+            names = ", ".join(tool.name for tool in ToolSet(item.tools).functions)
+            add_result(item, f"These tools can now be called: {names or 'none'}.")
         elif item.type == "image_generation_call":
-            messages.append(said("assistant", attachments.add_file(item.type)))
-        elif item.type not in ("reasoning", "additional_tools", "web_search_call"):
-            raise unsupported("input", f"an item of type {item.type[:40]!r}.")
-        elif item.type == "reasoning" and (thought := item.content or item.summary):
-            parts = [thought] if isinstance(thought, str) else thought
-            text = "\n".join(part if isinstance(part, str) else part.text or "" for part in parts)
-            assistant()["reasoning_content"] = assistant().get("reasoning_content", "") + text
-    # A thought that led to nothing, as when the cap cut it short, is no turn.
-    messages = [m for m in messages if "content" in m or "tool_calls" in m]
+            messages.append(text_message("assistant", attachments.add_file(item.type)))
+        elif item.type not in _IGNORED_TYPES:
+            raise unsupported_parameter("input", f"an item of type {item.type[:40]!r}.")
+
+    # A turn that has only reasoning, as when the output limit cut it short, is dropped.
+    messages = [message for message in messages if "content" in message or "tool_calls" in message]
     if not messages:
-        raise invalid("input", "it holds no message")
+        raise invalid_value("input", "it holds no message")
     return messages
+
+
+def _join(parts: str | Sequence[ContentPart | str]) -> str:
+    """Join the content or the summary of a reasoning item into one string."""
+    if isinstance(parts, str):
+        return parts
+    return "\n".join(part if isinstance(part, str) else part.text or "" for part in parts)

@@ -1,4 +1,4 @@
-"""Keeps responses for `previous_response_id`: in memory, and each for its own tenant alone."""
+"""Keeps finished responses in memory, so that `previous_response_id` can refer to them."""
 
 from __future__ import annotations
 
@@ -8,70 +8,88 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# All tenants' stored responses may take this much memory together.
 MAX_BYTES = 256 << 20
+# A response is deleted after one day, even if there is memory to spare.
 RETENTION_S = 24 * 3600
-_OVERHEAD = 128  # of an item, beside its JSON
+# This estimates the memory that Python needs for one item, besides its JSON.
+_ITEM_OVERHEAD_BYTES = 128
 
 
 class StoredResponse(NamedTuple):
+    """A response and the conversation that led to it, all as encoded JSON."""
+
     response: bytes
-    inputs: Sequence[bytes]  # the whole conversation before it, as items of JSON
-    outputs: Sequence[bytes]
+    input_items: Sequence[bytes]  # These include the items of all previous responses.
+    output_items: Sequence[bytes]
 
     @property
     def size(self) -> int:
-        """Counted whole, though a chain shares its items: so none depends on another."""
-        return sum(len(item) + _OVERHEAD for item in (self.response, *self.inputs, *self.outputs))
+        """The memory that the response keeps alive, including items that it shares with others."""
+        items = (self.response, *self.input_items, *self.output_items)
+        return sum(len(item) + _ITEM_OVERHEAD_BYTES for item in items)
 
 
 class ResponseStore:
-    """When it is full, whoever holds most loses their oldest. Any thread may call it."""
+    """Stores responses by caller and id, so that no caller can read another's. It is thread-safe.
+
+    When the store is full, it finds the tenant that holds the most bytes, and that tenant's person
+    who holds the most, and evicts that person's oldest response.
+    """
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._shelves: dict[
-            str, dict[str, tuple[StoredResponse, int]]
-        ] = {}  # by tenant, oldest first
-        self._expiries: dict[tuple[str, str], float] = {}  # soonest first
-        self._keys = Counter[str]()
-        self._people: dict[str, Counter[str]] = {}  # of each key
         self._lock = threading.Lock()
+        # A caller is a tenant, or "tenant/person". Its responses and their sizes are oldest first.
+        self._by_caller: dict[str, dict[str, tuple[StoredResponse, int]]] = {}
+        # These are keyed by caller and response id, and the one that expires soonest is first.
+        self._expiry_times: dict[tuple[str, str], float] = {}
+        self._bytes_by_tenant = Counter[str]()
+        self._caller_bytes_by_tenant: dict[str, Counter[str]] = {}
 
-    def put(self, tenant: str, id: str, stored: StoredResponse) -> None:
+    def put(self, caller: str, response_id: str, stored: StoredResponse) -> None:
         size = stored.size
         with self._lock:
-            self._expire()
-            self._shelves.setdefault(tenant, {})[id] = stored, size
-            self._expiries[tenant, id] = time.monotonic() + RETENTION_S
-            self._count(tenant, size)
-            while self._keys.total() > self._max_bytes:
-                [(key, _)] = self._keys.most_common(1)
-                [(heaviest, _)] = self._people[key].most_common(1)
-                self._remove(heaviest, next(iter(self._shelves[heaviest])))
+            self._remove_expired()
+            self._by_caller.setdefault(caller, {})[response_id] = (stored, size)
+            self._expiry_times[caller, response_id] = time.monotonic() + RETENTION_S
+            self._add_bytes(caller, size)
+            while self._bytes_by_tenant.total() > self._max_bytes:
+                [(largest_tenant, _)] = self._bytes_by_tenant.most_common(1)
+                [(largest_caller, _)] = self._caller_bytes_by_tenant[largest_tenant].most_common(1)
+                oldest_id = next(iter(self._by_caller[largest_caller]))
+                self._remove(largest_caller, oldest_id)
 
-    def get(self, tenant: str, id: str) -> StoredResponse | None:
+    def get(self, caller: str, response_id: str) -> StoredResponse | None:
         with self._lock:
-            self._expire()
-            found = self._shelves.get(tenant, {}).get(id)
-            return found[0] if found else None
+            self._remove_expired()
+            stored, _ = self._by_caller.get(caller, {}).get(response_id, (None, 0))
+            return stored
 
-    def delete(self, tenant: str, id: str) -> bool:
+    def delete(self, caller: str, response_id: str) -> bool:
+        """Delete one of a caller's responses, and return whether it existed."""
         with self._lock:
-            if found := (tenant, id) in self._expiries:
-                self._remove(tenant, id)
-            return found
+            if (caller, response_id) not in self._expiry_times:
+                return False
+            self._remove(caller, response_id)
+            return True
 
-    def _expire(self) -> None:
-        while self._expiries and next(iter(self._expiries.values())) < time.monotonic():
-            self._remove(*next(iter(self._expiries)))
+    def _remove_expired(self) -> None:
+        while self._expiry_times:
+            (caller, response_id), expires_at = next(iter(self._expiry_times.items()))
+            if expires_at >= time.monotonic():
+                return
+            self._remove(caller, response_id)
 
-    def _remove(self, tenant: str, id: str) -> None:
-        del self._expiries[tenant, id]
-        self._count(tenant, -self._shelves[tenant].pop(id)[1])
-        if not self._shelves[tenant]:
-            del self._shelves[tenant], self._people[tenant.partition("/")[0]][tenant]
+    def _remove(self, caller: str, response_id: str) -> None:
+        del self._expiry_times[caller, response_id]
+        _, size = self._by_caller[caller].pop(response_id)
+        self._add_bytes(caller, -size)
+        if not self._by_caller[caller]:
+            del self._by_caller[caller]
+            del self._caller_bytes_by_tenant[caller.partition("/")[0]][caller]
 
-    def _count(self, tenant: str, size: int) -> None:
-        key = tenant.partition("/")[0]
-        self._keys[key] += size
-        self._people.setdefault(key, Counter())[tenant] += size
+    def _add_bytes(self, caller: str, size: int) -> None:
+        tenant = caller.partition("/")[0]
+        self._bytes_by_tenant[tenant] += size
+        self._caller_bytes_by_tenant.setdefault(tenant, Counter())[caller] += size

@@ -1,4 +1,4 @@
-"""The routes of Responses, and what one server remembers between them."""
+"""Handles the routes of the Responses API: creating, retrieving, deleting and cancelling."""
 
 from __future__ import annotations
 
@@ -13,20 +13,27 @@ from starlette.responses import Response
 
 from iq_console.api.dialects.openai.chat_request import ResponseFormat
 from iq_console.api.dialects.openai.errors import is_codex
-from iq_console.api.dialects.openai.responses import input_items
+from iq_console.api.dialects.openai.responses.input_items import (
+    decode_items,
+    items_to_messages,
+    newest_items_within_limits,
+    not_stored_error,
+    resolve_references,
+)
 from iq_console.api.dialects.openai.responses.response_store import ResponseStore, StoredResponse
-from iq_console.api.dialects.openai.responses.stream_events import ResponseWording
+from iq_console.api.dialects.openai.responses.stream_events import ResponsesFormatter
 from iq_console.api.dialects.openai.responses.tool_definitions import ToolSet
-from iq_console.api.endpoint import Endpoint, Json, PreparedRequest, RequestContext
-from iq_console.api.errors import invalid, json_response, unsupported
+from iq_console.api.endpoint import Endpoint, PreparedRequest, RequestContext
+from iq_console.api.errors import invalid_value, unsupported_parameter
 from iq_console.api.generation import find_own_generation
 from iq_console.api.http.json_decoding import MAX_MESSAGES, convert_fields, decode_body
+from iq_console.api.http.json_encoding import Json, json_response
 from iq_console.api.prompts.attachments import Attachments
 from iq_console.api.prompts.chat_prompt import (
     ChatRequest,
     DialectNames,
     build_chat_generation,
-    count_tokens,
+    count_prompt_tokens,
     find_chat_model,
 )
 from iq_console.api.prompts.reasoning_params import ReasoningFields
@@ -34,20 +41,22 @@ from iq_console.api.prompts.sampling_params import TopLogprobs
 from scheduler.errors import ContextLengthError
 from scheduler.models.chat.chat_format import PromptEnding
 
-_NAMES = DialectNames("resp_", "input", "text.format")
-_REFUSED = {
+_NAMES = DialectNames("resp_", messages_param="input", schema_param="text.format")
+_UNSUPPORTED_FIELDS = {
     "conversation": "use `previous_response_id`, or send the whole conversation in `input`.",
     "prompt": "stored prompts do not exist here; use `instructions`.",
     "background": "hold the connection open, or stream.",
 }
-_NOTED = 256
+# These two limits keep clients from flooding the log with warnings about hosted tools.
+_MAX_WARNINGS = 256
+_MAX_WARNINGS_PER_REQUEST = 8
 
 
 class _TextOptions(Struct):
     format: dict[str, Any] | None = None
 
 
-class _Body(ReasoningFields, kw_only=True):
+class _ResponsesBody(ReasoningFields, kw_only=True):
     input: str | Annotated[list[dict[str, Any]], Meta(max_length=MAX_MESSAGES)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -62,174 +71,218 @@ class _Body(ReasoningFields, kw_only=True):
     metadata: Any = None
 
 
-class _Read(NamedTuple):
-    body: _Body
+class _ParsedRequest(NamedTuple):
+    body: _ResponsesBody
     chat: ChatRequest
-    toolbox: ToolSet
-    inputs: Sequence[bytes]
+    tools: ToolSet
+    input_items: Sequence[bytes]  # These include the items of the previous response.
 
 
-class Responses:
+class ResponsesApi:
+    """The endpoints of the Responses API on one server, with the responses that it has stored."""
+
     def __init__(self) -> None:
         self._store = ResponseStore()
-        self._noted: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()  # These are pairs of a tenant and a tool type.
 
     def endpoints(self) -> list[Endpoint]:
         return [
             Endpoint("POST", "/responses", self._create),
-            Endpoint("POST", "/responses/input_tokens", self._count),
+            Endpoint("POST", "/responses/input_tokens", self._count_input_tokens),
             Endpoint("POST", "/responses/compact", _compact),
             Endpoint("GET", "/responses/{id}", self._retrieve),
-            Endpoint("GET", "/responses/{id}/input_items", self._input_items),
-            Endpoint("DELETE", "/responses/{id}", self._delete, light=True),
-            Endpoint("POST", "/responses/{id}/cancel", _cancel, light=True),
+            Endpoint("GET", "/responses/{id}/input_items", self._list_input_items),
+            Endpoint("DELETE", "/responses/{id}", self._delete, lightweight=True),
+            Endpoint("POST", "/responses/{id}/cancel", _cancel, lightweight=True),
         ]
 
-    def _inputs(self, body: _Body, asked: RequestContext) -> Sequence[bytes]:
-        find = partial(self._store.get, asked.caller.tenant)
-        earlier = list[bytes]()
-        if id := body.previous_response_id:
-            if (previous := find(id)) is None:
-                what = f"Previous response with id {id[:80]!r}"
-                raise input_items.not_stored(what, "previous_response_id", 400)
-            earlier = [*previous.inputs, *previous.outputs]
-        given = body.input
-        given = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        kept = input_items.latest(whole := earlier + input_items.resolved(given, find))
-        if len(kept) < len(whole) and body.truncation != "auto":
-            context = asked.service.catalog.find(body.model).context_tokens
-            raise ContextLengthError(sum(map(len, whole)) // 4, context, "input", exact=False)
-        return kept
+    def _create(self, ctx: RequestContext) -> PreparedRequest:
+        body, chat, tools, input_items = self._parse(ctx)
+        served_model = find_chat_model(chat, body.model, ctx.service.catalog)
+        request = build_chat_generation(chat, body, served_model, ctx.caller)
+        self._warn_of_hosted_tools(tools, ctx)
+        # The closure takes these two values, so that it keeps neither `ctx` nor `body` in memory.
+        tenant = ctx.caller.tenant
+        is_stored = body.store
 
-    def _read(self, asked: RequestContext) -> _Read:
-        body = decode_body(asked.body, _Body, _REFUSED)
-        body.n, inputs = 1, self._inputs(body, asked)
-        read = input_items.read(inputs)
-        attachments = Attachments(_NAMES.messages)
-        toolbox = ToolSet([*body.tools, *(tool for item in read for tool in item.tools)])
-        allowed, forced, several = toolbox.choice(body.tool_choice, body.parallel_tool_calls)
-        form = convert_fields(body.text.format or {}, ResponseFormat, _NAMES.schema)
-        unfinished = read and read[-1].status in ("incomplete", "in_progress")
-        chat = ChatRequest(
-            names=_NAMES,
-            messages=input_items.messages_of(body.instructions, read, toolbox, attachments),
-            attachments=attachments,
-            tools=toolbox.functions,
-            allowed=allowed,
-            forced=forced,
-            several=several,
-            schema=form.answer_schema(_NAMES.schema),
-            strict_schema=form.is_strict,
-            effort=body.effort,
-            budget_tokens=body.budget_tokens,
-            variables=body.chat_template_kwargs,
-            ending=None if unfinished else PromptEnding.NEW_ANSWER,
-            truncates=body.truncation == "auto",
-            top_logprobs=body.top_logprobs
-            if body.top_logprobs or "message.output_text.logprobs" in body.include
-            else None,
-        )
-        return _Read(body, chat, toolbox, inputs)
-
-    def _create(self, asked: RequestContext) -> PreparedRequest:
-        body, chat, toolbox, inputs = self._read(asked)
-        wanted = build_chat_generation(
-            chat, body, find_chat_model(chat, body.model, asked.service.catalog), asked.caller
-        )
-        self._note(toolbox, asked)
-        settings = {
-            "instructions": body.instructions,
-            "max_output_tokens": body.cap,
-            "metadata": body.metadata if isinstance(body.metadata, dict) else {},
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "previous_response_id": body.previous_response_id,
-            "store": body.store,
-            "text": {"format": body.text.format or {"type": "text"}},
-            "tool_choice": body.tool_choice,
-            "tools": [
-                {"parameters": None, "strict": None} | tool if tool["type"] == "function" else tool
-                for tool in toolbox.offered
-            ],
-            "truncation": body.truncation,
-        }
-        tenant = asked.caller.tenant
-        codex = is_codex(asked.request.headers)
-
-        def keep(response: Json) -> None:
-            if settings["store"]:
-                outputs = list(map(msgspec.json.encode, response["output"]))
-                stored = StoredResponse(msgspec.json.encode(response), inputs, outputs)
+        def store(response: Json) -> None:
+            if is_stored:
+                output_items = [msgspec.json.encode(item) for item in response["output"]]
+                stored = StoredResponse(msgspec.json.encode(response), input_items, output_items)
                 self._store.put(tenant, response["id"], stored)
 
-        return PreparedRequest(
-            wanted, partial(ResponseWording, settings, toolbox.origins, keep, codex)
+        make_formatter = partial(
+            ResponsesFormatter,
+            echoed_fields=_echoed_fields(body, tools),
+            client_tools=tools.client_tools,
+            store=store,
+            is_for_codex=is_codex(ctx.request.headers),
         )
+        return PreparedRequest(request, make_formatter)
 
-    def _note(self, toolbox: ToolSet, asked: RequestContext) -> None:
-        """Once for each key and kind."""
-        key = asked.caller.tenant.partition("/")[0]
-        for kind in sorted(toolbox.left_out)[:8]:
-            shown = kind if re.fullmatch(r"[a-z0-9_]{1,40}", kind) else "unknown"
-            if (key, shown) not in self._noted and len(self._noted) < _NOTED:
-                self._noted.add((key, shown))
-                text = f"{key} offers a hosted tool, {shown}. It cannot run here, and is left out."
-                asked.service.bus.log("warning", text)
-
-    def _count(self, asked: RequestContext) -> Response:
-        body, chat, *_ = self._read(asked)
-        tokens = count_tokens(chat, body, asked.service.catalog, asked.caller)
+    def _count_input_tokens(self, ctx: RequestContext) -> Response:
+        parsed = self._parse(ctx)
+        tokens = count_prompt_tokens(parsed.chat, parsed.body, ctx.service.catalog, ctx.caller)
         return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
-    def _stored(self, asked: RequestContext) -> StoredResponse:
-        id = asked.request.path_params["id"]
-        if (stored := self._store.get(asked.caller.tenant, id)) is None:
-            raise input_items.not_stored(f"Response with id {id[:80]!r}", None)
+    def _parse(self, ctx: RequestContext) -> _ParsedRequest:
+        body = decode_body(ctx.body, _ResponsesBody, _UNSUPPORTED_FIELDS)
+        body.n = 1  # A response has room for only one answer.
+        input_items = self._conversation_items(body, ctx)
+        items = decode_items(input_items)
+        tools = ToolSet([*body.tools, *(tool for item in items for tool in item.tools)])
+        tool_choice = tools.convert_tool_choice(body.tool_choice, body.parallel_tool_calls)
+        text_format = convert_fields(body.text.format or {}, ResponseFormat, _NAMES.schema_param)
+        last_is_unfinished = items and items[-1].status in ("incomplete", "in_progress")
+        wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
+        attachments = Attachments(_NAMES.messages_param)
+        chat = ChatRequest(
+            names=_NAMES,
+            messages=items_to_messages(body.instructions, items, tools, attachments),
+            attachments=attachments,
+            tools=tools.functions,
+            tool_choice=tool_choice,
+            response_schema=text_format.to_schema(_NAMES.schema_param),
+            strict_schema=text_format.is_strict,
+            reasoning_effort=body.effort,
+            reasoning_budget=body.budget_for_effort,
+            template_variables=body.chat_template_kwargs,
+            ending=None if last_is_unfinished else PromptEnding.NEW_ANSWER,
+            truncate=body.truncation == "auto",
+            top_logprobs=body.top_logprobs if wants_logprobs else None,
+        )
+        return _ParsedRequest(body, chat, tools, input_items)
+
+    def _conversation_items(self, body: _ResponsesBody, ctx: RequestContext) -> Sequence[bytes]:
+        """Return the items of the previous response, if there is one, and then the request's."""
+        find_response = partial(self._store.get, ctx.caller.tenant)
+        items: list[bytes] = []
+        if body.previous_response_id:
+            previous = find_response(body.previous_response_id)
+            if previous is None:
+                subject = f"Previous response with id {body.previous_response_id[:80]!r}"
+                raise not_stored_error(subject, "previous_response_id", 400)
+            items = [*previous.input_items, *previous.output_items]
+        if isinstance(body.input, str):
+            items += resolve_references([{"role": "user", "content": body.input}], find_response)
+        else:
+            items += resolve_references(body.input, find_response)
+
+        kept = newest_items_within_limits(items)
+        if len(kept) < len(items) and body.truncation != "auto":
+            context = ctx.service.catalog.find(body.model).context_tokens
+            raise ContextLengthError(sum(map(len, items)) // 4, context, "input", exact=False)
+        return kept
+
+    def _warn_of_hosted_tools(self, tools: ToolSet, ctx: RequestContext) -> None:
+        """Log that a hosted tool was left out, once for each tenant and type of tool."""
+        tenant = ctx.caller.tenant.partition("/")[0]
+        for tool_type in sorted(tools.hosted_types)[:_MAX_WARNINGS_PER_REQUEST]:
+            # The type is a client's text, so only a plain identifier is written to the log.
+            name = tool_type if re.fullmatch(r"[a-z0-9_]{1,40}", tool_type) else "unknown"
+            if (tenant, name) not in self._warned and len(self._warned) < _MAX_WARNINGS:
+                self._warned.add((tenant, name))
+                text = (
+                    f"{tenant} offers a hosted tool, {name}. It cannot run here, and is left out."
+                )
+                ctx.service.bus.log("warning", text)
+
+    def _retrieve(self, ctx: RequestContext) -> Response:
+        if ctx.request.query_params.get("stream") == "true":
+            raise unsupported_parameter("stream", "a stored response is given whole.")
+        return Response(self._find_stored(ctx).response, media_type="application/json")
+
+    def _list_input_items(self, ctx: RequestContext) -> Response:
+        """Return one page of a stored response's input items, by default the newest first."""
+        query = ctx.request.query_params
+        id_suffix = ctx.request.path_params["id"].removeprefix(_NAMES.id_prefix)
+        items = [
+            _with_item_defaults(msgspec.json.decode(item), f"in_{id_suffix}i{index}")
+            for index, item in enumerate(self._find_stored(ctx).input_items)
+        ]
+        if query.get("order") != "asc":
+            items.reverse()
+        limit = query.get("limit", "20")
+        if not re.fullmatch(r"[1-9][0-9]?|100", limit):
+            raise invalid_value("limit", "it must be from 1 to 100")
+
+        start = 0
+        for index, item in enumerate(items):
+            if item["id"] == query.get("after"):
+                start = index + 1
+        end = start + int(limit)
+        page = items[start:end]
+        body = {"object": "list", "data": page, "has_more": end < len(items)}
+        if page:
+            body["first_id"] = page[0]["id"]
+            body["last_id"] = page[-1]["id"]
+        return json_response(body)
+
+    def _delete(self, ctx: RequestContext) -> Response:
+        response_id = ctx.request.path_params["id"]
+        if not self._store.delete(ctx.caller.tenant, response_id):
+            raise not_stored_error(f"Response with id {response_id[:80]!r}", None)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    def _find_stored(self, ctx: RequestContext) -> StoredResponse:
+        response_id = ctx.request.path_params["id"]
+        stored = self._store.get(ctx.caller.tenant, response_id)
+        if stored is None:
+            raise not_stored_error(f"Response with id {response_id[:80]!r}", None)
         return stored
 
-    def _retrieve(self, asked: RequestContext) -> Response:
-        if asked.request.query_params.get("stream") == "true":
-            raise unsupported("stream", "a stored response is given whole.")
-        return Response(self._stored(asked).response, media_type="application/json")
 
-    def _input_items(self, asked: RequestContext) -> Response:
-        query = asked.request.query_params
-        token = asked.request.path_params["id"].removeprefix(_NAMES.id_prefix)
-        inputs = enumerate(map(msgspec.json.decode, self._stored(asked).inputs))
-        listed = [_listed(item, f"in_{token}i{number}") for number, item in inputs]
-        listed = listed[:: 1 if query.get("order") == "asc" else -1]
-        if not re.fullmatch(r"[1-9][0-9]?|100", limit := query.get("limit", "20")):
-            raise invalid("limit", "it must be from 1 to 100")
-        after = (n + 1 for n, item in enumerate(listed) if item["id"] == query.get("after"))
-        page = (rest := listed[max(after, default=0) :])[: int(limit)]
-        ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {}
-        more = len(rest) > len(page)
-        return json_response({"object": "list", "data": page, "has_more": more, **ends})
-
-    def _delete(self, asked: RequestContext) -> Response:
-        if not self._store.delete(asked.caller.tenant, id := asked.request.path_params["id"]):
-            raise input_items.not_stored(f"Response with id {id[:80]!r}", None)
-        return json_response({"id": id, "object": "response", "deleted": True})
-
-
-def _listed(item: Json, id: str) -> Json:
-    """With what a client may leave out of its own."""
-    item = {"type": "message", "status": "completed"} | item | {"id": item.get("id") or id}
-    if isinstance(text := item.get("content"), str):
-        spoken = item.get("role") == "assistant"
-        part = {"type": "output_text", "annotations": []} if spoken else {"type": "input_text"}
-        item["content"] = [{**part, "text": text}]
-    return item
-
-
-def _cancel(asked: RequestContext) -> Response:
-    id = asked.request.path_params["id"]
-    (generation := find_own_generation(asked.active, id, asked.caller.tenant)).cancel("client")
-    about = {"id": id, "object": "response", "created_at": generation.created}
-    tools: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+def _cancel(ctx: RequestContext) -> Response:
+    response_id = ctx.request.path_params["id"]
+    generation = find_own_generation(ctx.active_generations, response_id, ctx.caller.tenant)
+    generation.cancel("client")
     return json_response(
-        {**about, "model": generation.model, "status": "cancelled", "output": [], **tools}
+        {
+            "id": response_id,
+            "object": "response",
+            "created_at": generation.created,
+            "model": generation.model,
+            "status": "cancelled",
+            "output": [],
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": True,
+        }
     )
 
 
-def _compact(asked: RequestContext) -> Response:
-    raise unsupported("compact", 'ask the model for a summary, or send `truncation: "auto"`.')
+def _compact(ctx: RequestContext) -> Response:
+    advice = 'ask the model for a summary, or send `truncation: "auto"`.'
+    raise unsupported_parameter("compact", advice)
+
+
+def _echoed_fields(body: _ResponsesBody, tools: ToolSet) -> Json:
+    """Return the request's settings that its response must repeat."""
+    function_defaults = {"parameters": None, "strict": None}
+    return {
+        "instructions": body.instructions,
+        "max_output_tokens": body.output_limit,
+        "metadata": body.metadata if isinstance(body.metadata, dict) else {},
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "previous_response_id": body.previous_response_id,
+        "store": body.store,
+        "text": {"format": body.text.format or {"type": "text"}},
+        "tool_choice": body.tool_choice,
+        "tools": [
+            function_defaults | tool if tool["type"] == "function" else tool
+            for tool in tools.definitions
+        ],
+        "truncation": body.truncation,
+    }
+
+
+def _with_item_defaults(item: Json, default_id: str) -> Json:
+    """Fill in the fields that a client may omit from an input item, but expects in a listing."""
+    item = {"type": "message", "status": "completed", **item, "id": item.get("id") or default_id}
+    text = item.get("content")
+    if isinstance(text, str):
+        if item.get("role") == "assistant":
+            item["content"] = [{"type": "output_text", "annotations": [], "text": text}]
+        else:
+            item["content"] = [{"type": "input_text", "text": text}]
+    return item

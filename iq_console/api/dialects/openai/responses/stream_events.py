@@ -1,15 +1,17 @@
-"""Builds a response event by event. The unstreamed form is where the events end up."""
+"""Formats the model's output for the Responses API, whole or as a stream of events."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
-from iq_console.api.dialects.openai.errors import failure
-from iq_console.api.dialects.openai.responses.tool_definitions import ToolOrigin
-from iq_console.api.endpoint import Json, ResponseFormatter, sse
+from iq_console.api.dialects.openai.errors import failed_response_error
+from iq_console.api.dialects.openai.responses.tool_definitions import ClientTool
+from iq_console.api.dialects.response_fields import format_logprobs, llama_server_timings
+from iq_console.api.endpoint import ResponseFormatter
 from iq_console.api.errors import ApiError
 from iq_console.api.generation import Generation
+from iq_console.api.http.json_encoding import Json, sse_event
 from iq_console.api.output.answer_parser import parse_arguments
 from scheduler.models.chat.parse.output_deltas import (
     ArgumentsDelta,
@@ -18,203 +20,242 @@ from scheduler.models.chat.parse.output_deltas import (
     ToolCallStart,
 )
 
-# For each kind of text: its item's type and id prefix, and its part's type.
-_KINDS = {
-    "content": ("message", "msg", "output_text"),
-    "reasoning": ("reasoning", "rs", "reasoning_text"),
-}
-_CALLS: dict[str, tuple[str, str, Json]] = {
+# An event is its type, without the leading "response.", and its fields.
+_Event = tuple[str, Json]
+
+# For each type of tool, these are its call's item type, its id prefix and its initial fields.
+_CALL_ITEMS: dict[str, tuple[str, str, Json]] = {
     "function": ("function_call", "fc", {"arguments": ""}),
     "custom": ("custom_tool_call", "ctc", {"input": ""}),
     "tool_search": ("tool_search_call", "tsc", {"arguments": {}, "execution": "client"}),
 }
 
 
-class ResponseWording(ResponseFormatter):
+class ResponsesFormatter(ResponseFormatter):
+    """Builds a response one output item at a time, and yields an event for each change.
+
+    A whole response is built by the same code, with the events discarded, so the two always agree.
+    `store` is called with the response once it is final.
+    """
+
     def __init__(
         self,
-        settings: Json,
-        origins: Mapping[str, ToolOrigin],
-        keep: Callable[[Json], None],
-        for_codex: bool,
         generation: Generation,
+        echoed_fields: Json,
+        client_tools: Mapping[str, ClientTool],
+        store: Callable[[Json], None],
+        is_for_codex: bool,
     ) -> None:
         self._generation = generation
-        self._origins = origins
-        self._keep = keep
-        self._for_codex = for_codex
-        self._output: list[Json] = []
-        self._open: str | None = None  # a kind of call or of text, while the last grows
-        self._arguments = ""  # of a call that is sent whole
-        self._logprobs: list[Json] = []
-        self._numbers = itertools.count()
+        self._client_tools = client_tools
+        self._store = store
+        self._is_for_codex = is_for_codex
+        self._items: list[Json] = []
+        # While the last item grows, this is "content", "reasoning" or the type of its tool.
+        self._open_kind: str | None = None
+        # A function's arguments are streamed. Those of the other tools are collected here.
+        self._buffered_arguments = ""
+        self._unsent_logprobs: list[Json] = []
+        self._sequence_numbers = itertools.count()
         self._response: Json = {
             "id": generation.id,
             "object": "response",
             "created_at": generation.created,
             "model": generation.model,
             "status": "in_progress",
-            "output": self._output,
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "output": self._items,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
             "temperature": generation.tasks[0].sampling.temperature,
             "top_p": generation.tasks[0].sampling.top_p,
-            **settings,
+            **echoed_fields,
         }
 
-    async def whole(self) -> Json:
+    async def full_response(self) -> Json:
         async for _ in self._events():
             pass
         return self._response
 
-    def _line(self, kind: str, fields: Json) -> bytes:
-        kind = f"response.{kind}"
-        return sse({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
-
-    def ping(self) -> bytes:
-        """Codex counts only events. An agent's instructions and tools are too long to repeat."""
-        brief: Json = {"instructions": None, "tools": [], "output": [], "metadata": {}, "text": {}}
-        return self._line("in_progress", {"response": self._response | brief})
-
     async def stream(self) -> AsyncIterator[bytes]:
         try:
-            async for kind, fields in self._events():
-                yield self._line(kind, fields)
+            async for event_type, fields in self._events():
+                yield self._encode(event_type, fields)
         except ApiError as error:
-            yield b"".join(self._line(*event) for event in self._broken_off(error))
+            yield self._encode(*self._error_event(error))
 
-    def _leave_incomplete(self) -> None:
-        """The last item is not said to be done, or an agent would act on half a call."""
-        if self._open is None:
-            return
-        item = self._output[-1]
-        item["status"] = "incomplete"
-        if self._open == "custom":
-            item["input"] = self._arguments
-        elif self._open == "tool_search":
-            item["arguments"] = parse_arguments(self._arguments)
-        self._open = None
+    def keep_alive_chunk(self) -> bytes:
+        """Return a response.in_progress event, because Codex times out on mere SSE comments.
 
-    def _broken_off(self, error: ApiError) -> Iterator[tuple[str, Json]]:
-        response = self._response
-        cancelled = error.code == "cancelled"
-        self._leave_incomplete()
-        if cancelled and not self._for_codex:
-            response["status"] = "cancelled"
-            self._keep(response)
-            yield "incomplete", {"response": response}
-            return
-        # Codex asks again after any ending but this one.
-        final = {"code": "invalid_prompt"} if cancelled else {}
-        yield (
-            "failed",
-            {"response": response | {"status": "failed", "error": failure(error) | final}},
-        )
+        An agent's instructions and tools are too long to repeat each second, so they are left out.
+        """
+        blanks: Json = {"instructions": None, "tools": [], "output": [], "metadata": {}, "text": {}}
+        return self._encode("in_progress", {"response": self._response | blanks})
 
-    async def _events(self) -> AsyncIterator[tuple[str, Json]]:
+    def _encode(self, event_type: str, fields: Json) -> bytes:
+        name = f"response.{event_type}"
+        event = {"type": name, "sequence_number": next(self._sequence_numbers), **fields}
+        return sse_event(event, name)
+
+    async def _events(self) -> AsyncIterator[_Event]:
+        """Yield every event of a response that does not fail, and build the response meanwhile."""
         generation = self._generation
         response = self._response
         yield "created", {"response": response}
         yield "in_progress", {"response": response}
+
         status = "completed"
         async for delta in generation.deltas():
-            self._logprobs += generation.token_logprobs(delta.logprobs)
-            status = "incomplete" if delta.finish == "length" else status
-            empty = delta.finish and not delta.parts and not self._output
-            for part in [TextDelta("content", "")] if empty else delta.parts:
-                for event in self._part(part):
+            self._unsent_logprobs += format_logprobs(generation, delta.logprobs)
+            if delta.finish_reason == "length":
+                status = "incomplete"
+            parts = delta.parts
+            if delta.finish_reason and not parts and not self._items:
+                parts = [TextDelta("content", "")]  # Clients expect at least one output item.
+            for part in parts:
+                for event in self._add_part(part):
                     yield event
-        if self._open in _CALLS:  # A whole call has been closed by now.
-            self._leave_incomplete()
-        for event in self._close(status):
+        if self._open_kind in _CALL_ITEMS:  # A whole call would have been closed by now.
+            self._leave_item_incomplete()
+        for event in self._close_item(status):
             yield event
-        prompt, cached, output = generation.counts()
-        response["usage"] = {
-            "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-            "output_tokens": output,
-            "output_tokens_details": {"reasoning_tokens": generation.thought_tokens},
-            "total_tokens": prompt + output,
-        }
-        response |= {"status": status, "inferqueue": generation.timing()}
+
+        response["usage"] = self._usage()
+        response["status"] = status
+        response["inferqueue"] = generation.queue_timing()
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-        self._keep(response)
-        yield status, {"response": response, "timings": generation.speeds()}
+        self._store(response)
+        yield status, {"response": response, "timings": llama_server_timings(generation)}
 
-    def _add(self, kind: str, prefix: str, fields: Json) -> Iterator[tuple[str, Json]]:
-        yield from self._close("completed")
-        id = f"{prefix}_{self._generation.token}{len(self._output)}"
-        self._output.append({"id": id, "type": kind, "status": "in_progress", **fields})
-        yield "output_item.added", self._item()
+    def _error_event(self, error: ApiError) -> _Event:
+        """Return the last event of a response that failed or was cancelled."""
+        self._leave_item_incomplete()
+        is_cancelled = error.code == "cancelled"
+        if is_cancelled and not self._is_for_codex:
+            self._response["status"] = "cancelled"
+            self._store(self._response)
+            return "incomplete", {"response": self._response}
+        error_field = failed_response_error(error)
+        if is_cancelled:
+            error_field["code"] = "invalid_prompt"  # Codex retries after any other ending.
+        return "failed", {"response": self._response | {"status": "failed", "error": error_field}}
 
-    def _item(self) -> Json:
-        return {"output_index": len(self._output) - 1, "item": self._output[-1]}
-
-    def _place(self) -> Json:
-        return {"output_index": len(self._output) - 1, "item_id": self._output[-1]["id"]}
-
-    def _part(self, part: OutputDelta) -> Iterator[tuple[str, Json]]:
+    def _add_part(self, part: OutputDelta) -> Iterator[_Event]:
         if isinstance(part, TextDelta):
-            yield from self._text(part)
+            yield from self._add_text(part)
         elif isinstance(part, ToolCallStart):
-            name, namespace, kind = self._origins.get(part.name) or ToolOrigin(part.name)
-            item_type, prefix, empty = _CALLS[kind]
-            fields = {"call_id": part.id, "name": name, **empty}
-            yield from self._add(
-                item_type, prefix, fields | ({"namespace": namespace} if namespace else {})
-            )
-            self._open = kind
-            self._arguments = ""
-        elif isinstance(part, ArgumentsDelta) and self._open != "function":
-            self._arguments += part.text
+            yield from self._open_call(part)
         elif isinstance(part, ArgumentsDelta):
-            self._output[-1]["arguments"] += part.text
-            yield "function_call_arguments.delta", self._place() | {"delta": part.text}
+            if self._open_kind == "function":
+                self._items[-1]["arguments"] += part.text
+                yield "function_call_arguments.delta", self._item_location() | {"delta": part.text}
+            else:
+                self._buffered_arguments += part.text
         else:
-            yield from self._close("completed")
+            yield from self._close_item("completed")
 
-    def _text(self, text: TextDelta) -> Iterator[tuple[str, Json]]:
-        item_type, prefix, part_type = _KINDS[text.kind]
-        spoken = text.kind == "content"
-        if self._open != text.kind:
-            fields: Json = {"role": "assistant"} if spoken else {"summary": []}
-            yield from self._add(item_type, prefix, fields | {"content": []})
-            self._open = text.kind
-            part: Json = {"type": part_type, "text": ""}
-            part |= {"annotations": [], "logprobs": []} if spoken else {}
-            self._output[-1]["content"].append(part)
-            yield "content_part.added", self._place() | {"content_index": 0, "part": part}
-        part = self._output[-1]["content"][0]
+    def _add_text(self, text: TextDelta) -> Iterator[_Event]:
+        """Append to the open message or reasoning item, and open a new one if the kind changes."""
+        is_content = text.kind == "content"
+        if self._open_kind != text.kind:
+            new_part: Json
+            if is_content:
+                yield from self._open_item("message", "msg", {"role": "assistant", "content": []})
+                new_part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+            else:
+                yield from self._open_item("reasoning", "rs", {"summary": [], "content": []})
+                new_part = {"type": "reasoning_text", "text": ""}
+            self._open_kind = text.kind
+            self._items[-1]["content"].append(new_part)
+            yield "content_part.added", self._part_location() | {"part": new_part}
+
+        part = self._items[-1]["content"][0]
         part["text"] += text.text
-        logprobs = self._logprobs
-        self._logprobs = []
-        part.get("logprobs", []).extend(logprobs)
-        delta = {"content_index": 0, "delta": text.text} | (
-            {"logprobs": logprobs} if spoken else {}
-        )
-        yield f"{part_type}.delta", self._place() | delta
+        fields = self._part_location() | {"delta": text.text}
+        if is_content:
+            part["logprobs"] += self._unsent_logprobs
+            fields["logprobs"] = self._unsent_logprobs
+        self._unsent_logprobs = []
+        yield f"{part['type']}.delta", fields
 
-    def _close(self, status: str) -> Iterator[tuple[str, Json]]:
-        if self._open is None:
+    def _open_call(self, call: ToolCallStart) -> Iterator[_Event]:
+        tool = self._client_tools.get(call.name) or ClientTool(call.name)
+        item_type, id_prefix, initial_fields = _CALL_ITEMS[tool.type]
+        fields = {"call_id": call.id, "name": tool.name, **initial_fields}
+        if tool.namespace:
+            fields["namespace"] = tool.namespace
+        yield from self._open_item(item_type, id_prefix, fields)
+        self._open_kind = tool.type
+        self._buffered_arguments = ""
+
+    def _open_item(self, item_type: str, id_prefix: str, fields: Json) -> Iterator[_Event]:
+        yield from self._close_item("completed")
+        index = len(self._items)
+        item_id = f"{id_prefix}_{self._generation.id_suffix}{index}"
+        item = {"id": item_id, "type": item_type, "status": "in_progress", **fields}
+        self._items.append(item)
+        yield "output_item.added", {"output_index": index, "item": item}
+
+    def _close_item(self, status: str) -> Iterator[_Event]:
+        """Finish the open item, if there is one, and yield its `done` events."""
+        if self._open_kind is None:
             return
-        item = self._output[-1]
-        if self._open == "function":
-            done = {name: item[name] for name in ("name", "arguments")}
-            yield "function_call_arguments.done", self._place() | done
-        elif self._open == "tool_search":
-            item["arguments"] = parse_arguments(self._arguments)
-        elif self._open == "custom":
-            values = list(parse_arguments(self._arguments).values())  # a model may misname the one
-            lone = len(values) == 1 and isinstance(values[0], str)
-            text = item["input"] = values[0] if lone else self._arguments
-            yield "custom_tool_call_input.delta", self._place() | {"delta": text}
-            yield "custom_tool_call_input.done", self._place() | {"input": text}
+        item = self._items[-1]
+        if self._open_kind == "function":
+            call = {"name": item["name"], "arguments": item["arguments"]}
+            yield "function_call_arguments.done", self._item_location() | call
+        elif self._open_kind == "tool_search":
+            item["arguments"] = parse_arguments(self._buffered_arguments)
+        elif self._open_kind == "custom":
+            item["input"] = _custom_tool_input(self._buffered_arguments)
+            yield "custom_tool_call_input.delta", self._item_location() | {"delta": item["input"]}
+            yield "custom_tool_call_input.done", self._item_location() | {"input": item["input"]}
         else:
             part = item["content"][0]
-            place = self._place() | {"content_index": 0}
-            done = {name: part[name] for name in ("text", "logprobs") if name in part}
-            yield f"{part['type']}.done", place | done
-            yield "content_part.done", place | {"part": part}
-        self._open = None
+            text_fields = {name: part[name] for name in ("text", "logprobs") if name in part}
+            yield f"{part['type']}.done", self._part_location() | text_fields
+            yield "content_part.done", self._part_location() | {"part": part}
+        self._open_kind = None
         item["status"] = status
-        yield "output_item.done", self._item()
+        yield "output_item.done", {"output_index": len(self._items) - 1, "item": item}
+
+    def _leave_item_incomplete(self) -> None:
+        """End the open item without a `done` event, on which an agent would run half a call."""
+        if self._open_kind is None:
+            return
+        item = self._items[-1]
+        item["status"] = "incomplete"
+        if self._open_kind == "custom":
+            item["input"] = self._buffered_arguments
+        elif self._open_kind == "tool_search":
+            item["arguments"] = parse_arguments(self._buffered_arguments)
+        self._open_kind = None
+
+    def _item_location(self) -> Json:
+        """Return the fields by which an event refers to the last item."""
+        return {"output_index": len(self._items) - 1, "item_id": self._items[-1]["id"]}
+
+    def _part_location(self) -> Json:
+        """Return the fields by which an event refers to the last item's only content part."""
+        location = self._item_location()
+        location["content_index"] = 0
+        return location
+
+    def _usage(self) -> Json:
+        counts = self._generation.token_counts()
+        return {
+            "input_tokens": counts.prompt,
+            "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
+            "output_tokens": counts.output,
+            "output_tokens_details": {"reasoning_tokens": self._generation.reasoning_tokens},
+            "total_tokens": counts.prompt + counts.output,
+        }
+
+
+def _custom_tool_input(arguments: str) -> str:
+    """Return a custom tool's text input: the call's only string argument, whatever its name."""
+    values = list(parse_arguments(arguments).values())
+    if len(values) == 1 and isinstance(values[0], str):
+        return values[0]
+    return arguments

@@ -1,4 +1,8 @@
-"""The tools of a Responses request, as the plain functions that a model knows."""
+"""Converts the tools of a Responses request to the plain functions that chat templates know.
+
+Namespaces are flattened, and a custom tool, which takes free text, becomes a function with one
+string argument. Hosted tools such as web search run only on OpenAI's servers, and are left out.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from iq_console.api.endpoint import Json
-from iq_console.api.errors import invalid, unsupported
+from iq_console.api.dialects.openai.chat_request import tool_choice_from_mode
+from iq_console.api.errors import invalid_value, unsupported_parameter
 from iq_console.api.http.json_decoding import MAX_TOOLS, JsonObject, convert_fields
-from iq_console.api.prompts.chat_prompt import Function
+from iq_console.api.http.json_encoding import Json
+from iq_console.api.prompts.chat_prompt import Function, ToolChoice
 
-_TEXT_INPUT = {
+_CUSTOM_TOOL_PARAMETERS = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as text"}},
     "required": ["input"],
@@ -21,7 +26,7 @@ _TEXT_INPUT = {
 }
 
 
-class _Format(Struct):
+class _InputGrammar(Struct):
     syntax: str = ""
     definition: str = ""
 
@@ -32,11 +37,11 @@ class _Tool(Struct):
     description: str = ""
     parameters: JsonObject | None = None
     strict: bool = False
-    format: _Format | None = None
-    tools: list[dict[str, Any]] = []
+    format: _InputGrammar | None = None  # Only a custom tool has this.
+    tools: list[dict[str, Any]] = []  # Only a namespace has these.
 
 
-class _Choice(Struct):
+class _ToolChoiceObject(Struct):
     type: str
     name: str = ""
     namespace: str = ""
@@ -44,75 +49,95 @@ class _Choice(Struct):
     tools: list[dict[str, Any]] = []
 
 
-class ToolOrigin(NamedTuple):
-    """A tool as its client knows it."""
+class ClientTool(NamedTuple):
+    """A tool as the client declared it, which is how its calls must be named in the response."""
 
     name: str
     namespace: str = ""
-    kind: str = "function"  # or custom, which takes text, or tool_search
+    type: str = "function"  # The other types are "custom" and "tool_search".
 
 
 class ToolSet:
-    def __init__(self, given: Sequence[Json]) -> None:
-        self.left_out: set[str] = set()  # kinds that only OpenAI's own servers or models run
-        flat = self._flat(given, _Tool(""))  # a search may find a tool that it has found before
-        found = list({(tool.name, space.name): (tool, space) for tool, space in flat}.values())
-        if len(found) > MAX_TOOLS:
-            raise invalid("tools", f"there are over {MAX_TOOLS}")
-        self.offered = [tool for tool in given if tool["type"] not in self.left_out]
+    """The tools of one request, and the mapping between the client's names and the model's.
+
+    A function is named "namespace__name" if several namespaces have a tool of that name.
+    """
+
+    def __init__(self, definitions: Sequence[Json]) -> None:
+        self.hosted_types: set[str] = set()  # The tools of these types were left out.
+        # A tool search may return a tool a second time, and then the later definition counts.
+        tools = {(tool.name, namespace): tool for tool, namespace in self._flatten(definitions, "")}
+        if len(tools) > MAX_TOOLS:
+            raise invalid_value("tools", f"there are over {MAX_TOOLS}")
+        self.definitions = [tool for tool in definitions if tool["type"] not in self.hosted_types]
+
         self.functions: list[Function] = []
-        self.origins: dict[str, ToolOrigin] = {}
-        uses = Counter(tool.name for tool, _ in found)
-        for tool, space in found:
-            shared = space.name and uses[tool.name] > 1
-            name = f"{space.name}__{tool.name}" if shared else tool.name
-            self.origins[name] = ToolOrigin(tool.name, space.name, tool.type)
-            self.functions.append(_function(name, tool, space))
-        self._names = {origin[:2]: name for name, origin in self.origins.items()}
+        self.client_tools: dict[str, ClientTool] = {}  # These are keyed by the function's name.
+        name_counts = Counter(name for name, _ in tools)
+        for (name, namespace), tool in tools.items():
+            is_ambiguous = namespace and name_counts[name] > 1
+            function_name = f"{namespace}__{name}" if is_ambiguous else name
+            self.client_tools[function_name] = ClientTool(name, namespace, tool.type)
+            self.functions.append(_to_function(tool, function_name, namespace))
+        self._function_names = {
+            (tool.name, tool.namespace): function_name
+            for function_name, tool in self.client_tools.items()
+        }
 
-    def _flat(self, given: Sequence[Json], space: _Tool) -> Iterator[tuple[_Tool, _Tool]]:
-        for fields in given:
-            if not isinstance(kind := fields.get("type"), str):
-                raise invalid("tools", "one has no `type`")
-            if kind == "tool_search" and fields.get("execution") == "client":
-                yield convert_fields({**fields, "name": kind}, _Tool, "tools"), space
-            elif kind not in ("function", "custom", "namespace"):
-                self.left_out.add(kind)
-            elif not (tool := convert_fields(fields, _Tool, "tools")).name:
-                raise invalid("tools", f"a {kind} has no `name`")
-            elif kind == "namespace":
-                yield from self._flat(tool.tools, tool)
-            else:
-                yield tool, space
+    def function_name(self, name: str, namespace: str) -> str:
+        """Return the name under which the model knows one of the client's tools."""
+        return self._function_names.get((name, namespace), name)
 
-    def name_of(self, name: str, namespace: str) -> str:
-        """As the model knows it."""
-        return self._names.get((name, namespace), name)
-
-    def choice(self, given: str | Json, several: bool) -> tuple[list[str] | None, bool, bool]:
-        """The tools that may be called, whether one must be, and whether several may."""
-        if isinstance(given, str):
-            return [] if given == "none" else None, given == "required", several
-        choice = convert_fields(given, _Choice, "tool_choice")
+    def convert_tool_choice(self, tool_choice: str | Json, parallel: bool) -> ToolChoice:
+        """Convert a request's `tool_choice`, which uses the client's names for the tools."""
+        if isinstance(tool_choice, str):
+            return tool_choice_from_mode(tool_choice, parallel)
+        choice = convert_fields(tool_choice, _ToolChoiceObject, "tool_choice")
         if choice.type in ("function", "custom"):
-            return [self.name_of(choice.name, choice.namespace)], True, False
+            name = self.function_name(choice.name, choice.namespace)
+            return ToolChoice([name], required=True, parallel=False)
         if choice.type != "allowed_tools":
-            raise unsupported("tool_choice", f"no tool of type {choice.type[:40]!r} runs here.")
+            why = f"no tool of type {choice.type[:40]!r} runs here."
+            raise unsupported_parameter("tool_choice", why)
+
         names = []
-        for one in (convert_fields(fields, _Choice, "tool_choice") for fields in choice.tools):
-            if one.type == "namespace":
-                names += [name for name, o in self.origins.items() if o.namespace == one.name]
-            elif one.type in ("function", "custom"):
-                names.append(self.name_of(one.name, one.namespace))
-        return names, choice.mode == "required", several
+        for fields in choice.tools:
+            allowed = convert_fields(fields, _ToolChoiceObject, "tool_choice")
+            if allowed.type == "namespace":
+                tools = self.client_tools.items()
+                names += [name for name, tool in tools if tool.namespace == allowed.name]
+            elif allowed.type in ("function", "custom"):
+                names.append(self.function_name(allowed.name, allowed.namespace))
+        return ToolChoice(names, required=choice.mode == "required", parallel=parallel)
+
+    def _flatten(self, definitions: Sequence[Json], namespace: str) -> Iterator[tuple[_Tool, str]]:
+        """Yield each tool that the client runs, with its namespace, and note the hosted ones."""
+        for fields in definitions:
+            tool_type = fields.get("type")
+            if not isinstance(tool_type, str):
+                raise invalid_value("tools", "one has no `type`")
+            if tool_type == "tool_search" and fields.get("execution") == "client":
+                yield convert_fields({**fields, "name": tool_type}, _Tool, "tools"), namespace
+                continue
+            if tool_type not in ("function", "custom", "namespace"):
+                self.hosted_types.add(tool_type)
+                continue
+            tool = convert_fields(fields, _Tool, "tools")
+            if not tool.name:
+                raise invalid_value("tools", f"a {tool_type} has no `name`")
+            if tool_type == "namespace":
+                yield from self._flatten(tool.tools, tool.name)
+            else:
+                yield tool, namespace
 
 
-def _function(name: str, tool: _Tool, space: _Tool) -> Function:
-    description = f"({space.name}) {tool.description}" if space.name else tool.description
+def _to_function(tool: _Tool, name: str, namespace: str) -> Function:
+    """Return a tool as a function. A custom tool's grammar is only described, and not enforced."""
+    description = f"({namespace}) {tool.description}" if namespace else tool.description
     if tool.type != "custom":
         return Function(name, description, tool.parameters, tool.strict)
     description += "\nHere it is called like any other tool, with that raw text as its `input`."
     if tool.format and tool.format.definition:
         description += f" That must match this {tool.format.syntax} grammar:\n"
         description += tool.format.definition
-    return Function(name, description, _TEXT_INPUT)
+    return Function(name, description, _CUSTOM_TOOL_PARAMETERS)

@@ -1,0 +1,49 @@
+"""Records the requests that the API rejects before the queue, for the console and the metrics."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+from iq_console.api.errors import ApiError
+from scheduler.core.events import Declined
+from scheduler.serving.service import Service
+from scheduler.task import Task
+
+# Anyone can send bad requests, so without this limit anyone could fill the recording.
+_MAX_DECLINED_EVENTS_PER_S = 20
+
+
+class RejectionRecorder:
+    """Counts a 429 as a rejected request, and publishes a `Declined` event for any other error."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._recent_event_times: deque[float] = deque(maxlen=_MAX_DECLINED_EVENTS_PER_S)
+
+    def record(self, error: ApiError, tasks: Sequence[Task]) -> None:
+        """Record why a request's tasks were rejected, and add its id to the error's headers.
+
+        The id is left out if too many errors came this second, since nothing is recorded under it.
+        """
+        first_task = tasks[0]
+        # The service counts a tokenized prompt that is over the context when it validates it.
+        is_counted = error.context_overflow and first_task.tokens
+        if error.status == 429:
+            for task in tasks:
+                self._service.record_rejection(task, "rate_limit")
+        elif not is_counted:
+            now = self._service.bus.now()
+            times = self._recent_event_times
+            if len(times) == times.maxlen and now - times[0] < 1:
+                return
+            times.append(now)
+            event = Declined(
+                t=now,
+                request_id=first_task.request_id,
+                status=error.status,
+                code=error.code or "",
+                tenant=first_task.caller.tenant,
+            )
+            self._service.bus.publish([event])
+        error.headers["x-request-id"] = first_task.request_id
