@@ -407,7 +407,7 @@ class SamplingFields(Struct, kw_only=True):
             ]
         else:
             pairs = self.logit_bias
-        biases = {}
+        biases: dict[int, float] = {}
         for id_or_text, bias in pairs:
             if isinstance(id_or_text, int):
                 tokens = [id_or_text]

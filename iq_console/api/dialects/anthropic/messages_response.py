@@ -67,7 +67,7 @@ class MessageFormatter(ResponseFormatter):
         if self._has_sent_start:
             return b""
         self._has_sent_start = True
-        message = self._message | {
+        message: Json = self._message | {
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
