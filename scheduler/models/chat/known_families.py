@@ -1,6 +1,7 @@
-"""Every family of models that is known: what its template needs, and how its output is read.
+"""The table of known model families, with each one's syntax for tool calls and reasoning.
 
-To add one, declare it in `FAMILIES`, and give it a line in tests/support/family_samples.py.
+To add a family, declare it in `FAMILIES`, and add a sample of its output to
+tests/support/family_samples.py. Its parser and its grammars follow from the declaration.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ import hashlib
 from dataclasses import replace
 
 from scheduler.models.chat.family_spec import (
-    JSON_ARGUMENTS,
     PYTHON_ARGUMENTS,
     Delimiters,
     LiteralArguments,
@@ -19,55 +19,80 @@ from scheduler.models.chat.family_spec import (
     Workaround,
 )
 
-_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 
 def _json_calls(
-    opener: str, between: str, closer: str = "", key: str = "arguments"
+    opener: str, separator: str, closer: str = "", arguments_key: str = "arguments"
 ) -> ToolCallSyntax:
+    """Returns a syntax in which each tool call is a JSON object with a name and arguments."""
+    head = f'{{"name": "$name", "{arguments_key}": '
+    return ToolCallSyntax(opener, head, tail="}", separator=separator, closer=closer)
+
+
+def _mistral_call_id(name: str, index: int) -> str:
+    """Returns a tool call id of exactly nine characters, which Mistral's templates insist on."""
+    return hashlib.sha256(f"{name}{index}".encode()).hexdigest()[:9]
+
+
+def _deepseek_dsml_calls(block_tag: str) -> ToolCallSyntax:
     return ToolCallSyntax(
-        opener, f'{{"name": "$name", "{key}": ', JSON_ARGUMENTS, "}", between, closer
+        opener=f"<｜DSML｜{block_tag}>\n",
+        head='<｜DSML｜invoke name="$name">\n',
+        arguments=TaggedArguments(
+            head='<｜DSML｜parameter name="$key" string="$type">',
+            tail="</｜DSML｜parameter>\n",
+            types=dict.fromkeys(_JSON_TYPES, "false") | {"string": "true"},
+        ),
+        tail="</｜DSML｜invoke>\n",
+        closer=f"</｜DSML｜{block_tag}>",
     )
 
 
-def _each(
-    opener: str, head: str, arguments: LiteralArguments | TaggedArguments, tail: str, closer: str
-) -> ToolCallSyntax:
-    """Every call has the opener and the closer to itself."""
-    return ToolCallSyntax(opener, head, arguments, tail, f"{closer}\n{opener}", closer)
+def _glm_calls(gap: str) -> ToolCallSyntax:
+    """Returns GLM's tool call syntax, whose versions differ in the `gap` between two tags."""
+    return ToolCallSyntax(
+        opener="<tool_call>",
+        head=f"$name{gap}",
+        arguments=TaggedArguments(f"<arg_key>$key</arg_key>{gap}<arg_value>", f"</arg_value>{gap}"),
+        separator=f"</tool_call>{gap}<tool_call>",
+        closer="</tool_call>",
+    )
 
 
-def _nine_characters(name: str, number: int) -> str:
-    return hashlib.sha256(f"{name}{number}".encode()).hexdigest()[:9]
-
-
-_BARE = _json_calls("", "\n")
+_BARE_JSON = _json_calls("", "\n")
 _HERMES = _json_calls("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-_LISTED = _json_calls("<tool_call>[", ", ", "]</tool_call>")
-_PARAMETERS = TaggedArguments("<parameter=$key>\n", "\n</parameter>\n")
-_XML = _each("<tool_call>\n", "<function=$name>\n", _PARAMETERS, "</function>\n", "</tool_call>")
-# Qwen Coder is known to leave out the opener.
-_LOOSE_XML = ToolCallSyntax(
-    "<function=", "$name>\n", _PARAMETERS, "</function>", closer="</tool_call>"
+_JSON_LIST = _json_calls("<tool_call>[", ", ", "]</tool_call>")
+_QWEN_XML = ToolCallSyntax(
+    opener="<tool_call>\n",
+    head="<function=$name>\n",
+    arguments=TaggedArguments("<parameter=$key>\n", "\n</parameter>\n"),
+    tail="</function>\n",
+    separator="</tool_call>\n<tool_call>\n",
+    closer="</tool_call>",
 )
-_COMMON = (_HERMES, _LISTED, _XML, _BARE)
+# Qwen Coder is known to leave out "<tool_call>".
+_QWEN_XML_WITHOUT_OPENER = replace(
+    _QWEN_XML, opener="<function=", head="$name>\n", tail="</function>", separator=""
+)
+_COMMON_SYNTAXES = (_HERMES, _JSON_LIST, _QWEN_XML, _BARE_JSON)
 
 _MISTRAL_LIST = _json_calls("[TOOL_CALLS][", ", ", "]")
 _MISTRAL_ARGS = ToolCallSyntax("[TOOL_CALLS]", "$name[ARGS]", separator="[TOOL_CALLS]")
-_MISTRAL_ID = replace(_MISTRAL_ARGS, head="$name[CALL_ID]$id[ARGS]")
-_MISTRAL = ModelFamily(
+_MISTRAL_WITH_ID = replace(_MISTRAL_ARGS, head="$name[CALL_ID]$id[ARGS]")
+_MISTRAL_FAMILY = ModelFamily(
     "Mistral",
     ("[TOOL_CALLS]", "[ARGS]"),
-    (_MISTRAL_ARGS, _MISTRAL_ID, _MISTRAL_LIST),
+    (_MISTRAL_ARGS, _MISTRAL_WITH_ID, _MISTRAL_LIST),
     reasoning_tags=Delimiters("[THINK]", "[/THINK]"),
-    make_call_id=_nine_characters,
-    preamble=Delimiters("$text", "[TOOL_CALLS]"),
+    make_call_id=_mistral_call_id,
+    preamble=("$text", "[TOOL_CALLS]"),
     inline_reasoning=True,
 )
 
 _DEEPSEEK = ToolCallSyntax(
-    "<｜tool▁calls▁begin｜>",
-    "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>",
+    opener="<｜tool▁calls▁begin｜>",
+    head="<｜tool▁call▁begin｜>$name<｜tool▁sep｜>",
     tail="<｜tool▁call▁end｜>",
     closer="<｜tool▁calls▁end｜>",
 )
@@ -78,30 +103,11 @@ _DEEPSEEK_FENCED = replace(
     separator="\n",
 )
 
-
-def _dsml(block: str) -> ToolCallSyntax:
-    parameters = TaggedArguments(
-        '<｜DSML｜parameter name="$key" string="$type">',
-        "</｜DSML｜parameter>\n",
-        dict.fromkeys(_TYPES, "false") | {"string": "true"},
-    )
-    head = '<｜DSML｜invoke name="$name">\n'
-    tail = "</｜DSML｜invoke>\n"
-    return ToolCallSyntax(
-        f"<｜DSML｜{block}>\n", head, parameters, tail, closer=f"</｜DSML｜{block}>"
-    )
-
-
-def _glm(gap: str) -> ToolCallSyntax:
-    pairs = TaggedArguments(f"<arg_key>$key</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
-    return ToolCallSyntax(
-        "<tool_call>", f"$name{gap}", pairs, "", f"</tool_call>{gap}<tool_call>", "</tool_call>"
-    )
-
-
+# MiniMax M3 writes this token before each tag of a tool call.
 _M3 = "]<]minimax[>["
 
-# The first whose signs are all in a template is its family.
+# The order matters: a chat template belongs to the first family whose markers it contains.
+# Each family begins with its name, its template markers, and its tool call syntaxes.
 FAMILIES = (
     ModelFamily(
         "gpt-oss",
@@ -118,11 +124,13 @@ FAMILIES = (
         has_channels=True,
         always_reasons=True,
         efforts=("low", "medium", "high"),
-        preamble=Delimiters(
-            "<|start|>assistant<|channel|>commentary<|message|>$text<|end|>", "<|start|>assistant"
+        preamble=(
+            "<|start|>assistant<|channel|>commentary<|message|>$text<|end|>",
+            "<|start|>assistant",
         ),
         schema_depth=0,
-        workarounds=Workaround.MOVE_PREAMBLE,  # the template would take the text for a thought
+        # The template would render any text beside a tool call as reasoning.
+        workarounds=Workaround.MOVE_PREAMBLE,
     ),
     ModelFamily(
         "Gemma 4",
@@ -138,31 +146,34 @@ FAMILIES = (
         ),
         reasoning_tags=Delimiters("<|channel>thought\n", "<channel|>"),
         reasons_anywhere=True,
-        preamble=Delimiters("$text", "<|tool_call>"),
+        preamble=("$text", "<|tool_call>"),
         schema_depth=8,
-        # It would hide from the model any parameter named "description" or "type".
+        # The template would hide from the model any parameter named "description" or "type".
         template_patches={r"if key not in standard_keys": r"\g<0> or value is mapping"},
     ),
     replace(
-        _MISTRAL,
+        _MISTRAL_FAMILY,
         name="Mistral Small 3.2",
         template_markers=("[TOOL_CALLS]", "[CALL_ID]"),
-        call_syntaxes=(_MISTRAL_ID, _MISTRAL_ARGS),
+        call_syntaxes=(_MISTRAL_WITH_ID, _MISTRAL_ARGS),
     ),
-    _MISTRAL,
+    _MISTRAL_FAMILY,
     replace(
-        _MISTRAL,
+        _MISTRAL_FAMILY,
         name="Mistral Nemo",
         template_markers=("[TOOL_CALLS]",),
         call_syntaxes=(_MISTRAL_LIST,),
     ),
-    ModelFamily("DeepSeek V3.2", ("｜DSML｜", "function_calls>"), (_dsml("function_calls"),)),
-    ModelFamily("DeepSeek V4", ("｜DSML｜", "tool_calls>"), (_dsml("tool_calls"),)),
+    ModelFamily(
+        "DeepSeek V3.2", ("｜DSML｜", "function_calls>"), (_deepseek_dsml_calls("function_calls"),)
+    ),
+    ModelFamily("DeepSeek V4", ("｜DSML｜", "tool_calls>"), (_deepseek_dsml_calls("tool_calls"),)),
     ModelFamily(
         "DeepSeek R1",
         ("<｜tool▁sep｜>", "```json"),
         (_DEEPSEEK_FENCED, _DEEPSEEK),
-        workarounds=Workaround.CALLS_AS_TEXT,  # its templates open only a chat's first run of calls
+        # The templates write the opener only for the first block of tool calls in a chat.
+        workarounds=Workaround.CALLS_AS_TEXT,
     ),
     ModelFamily("DeepSeek V3.1", ("<｜tool▁sep｜>",), (_DEEPSEEK, _DEEPSEEK_FENCED)),
     ModelFamily(
@@ -175,15 +186,16 @@ FAMILIES = (
                 tail="<|tool_call_end|>",
                 closer="<|tool_calls_section_end|>",
             ),
-            ToolCallSyntax(  # it is known to leave out the section
+            # Kimi K2 is known to leave out the start of the section.
+            ToolCallSyntax(
                 "<|tool_call_begin|>",
                 "functions.$name:$id<|tool_call_argument_begin|>",
                 tail="<|tool_call_end|>",
                 closer="<|tool_calls_section_end|>",
             ),
         ),
-        make_call_id=lambda name, number: f"functions.{name}:{number}",
-        # One template numbers calls within a turn, and their results within the chat.
+        make_call_id=lambda name, index: f"functions.{name}:{index}",
+        # One of Kimi's templates numbers calls within a turn, but their results within the chat.
         template_patches={r"(set formatted_id = )[^%]*loop\.index0\|string": r"\1tool_call.id"},
     ),
     ModelFamily(
@@ -196,7 +208,7 @@ FAMILIES = (
                 TaggedArguments(
                     '<|open|>argument key="$key" type="$type"<|sep|>',
                     "<|close|>argument<|sep|>",
-                    {kind: kind for kind in _TYPES} | {"integer": "number"},
+                    {kind: kind for kind in _JSON_TYPES} | {"integer": "number"},
                 ),
                 "<|close|>call<|sep|>",
                 closer="<|close|>tools<|sep|>",
@@ -243,23 +255,27 @@ FAMILIES = (
         (_json_calls("<tool_calls>\n", "\n", "\n</tool_calls>"),),
         always_reasons=True,
     ),
-    ModelFamily("GLM 4.5 and 4.6", ("<tool_call>", "</arg_key>\n<arg_value>"), (_glm("\n"),)),
-    ModelFamily("GLM 4.7", ("<tool_call>", "<arg_key>", "<arg_value>"), (_glm(""),)),
+    ModelFamily("GLM 4.5 and 4.6", ("<tool_call>", "</arg_key>\n<arg_value>"), (_glm_calls("\n"),)),
+    ModelFamily("GLM 4.7", ("<tool_call>", "<arg_key>", "<arg_value>"), (_glm_calls(""),)),
     ModelFamily(
         "Qwen Coder and 3.5, Nemotron 3, LFM 3",
         ("<tool_call>", "<function=", "<parameter="),
-        (_XML, _LOOSE_XML, _HERMES, _BARE),
+        (_QWEN_XML, _QWEN_XML_WITHOUT_OPENER, _HERMES, _BARE_JSON),
     ),
     ModelFamily(
         "Hermes, Qwen 2.5 and 3, Granite 4",
         ("<tool_call>", "arguments"),
-        _COMMON,
+        _COMMON_SYNTAXES,
         excluded_marker="<tool_calls>",
     ),
     ModelFamily(
         "Granite 3",
         ("<|start_of_role|>", "<|tool_call|>"),
-        (_json_calls("<|tool_call|>[", ", ", "]"), _json_calls("<tool_call>[", ", ", "]"), _BARE),
+        (
+            _json_calls("<|tool_call|>[", ", ", "]"),
+            _json_calls("<tool_call>[", ", ", "]"),
+            _BARE_JSON,
+        ),
         answer_tags=Delimiters("<response>", "</response>"),
         reasoning_switch=("thinking", False, True),
     ),
@@ -279,21 +295,33 @@ FAMILIES = (
     ModelFamily(
         "Llama 3",
         ("<|start_header_id|>", '"parameters": '),
-        (_json_calls("", "; ", key="parameters"), _json_calls("<|python_tag|>", "; "), _HERMES),
+        (
+            _json_calls("", "; ", arguments_key="parameters"),
+            _json_calls("<|python_tag|>", "; "),
+            _HERMES,
+        ),
         parallel_calls=False,
     ),
 )
 
-# A template that knows nothing of tools has them described, in the form that most models know.
-PLAIN = ModelFamily("plain chat", (), (_LISTED, _HERMES, _XML, _BARE), parallel_calls=False)
-_PLAIN_SIGNS = ("<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end|>", "[INST]")
-UNKNOWN = ModelFamily("unknown", (), _COMMON, parallel_calls=False)
+# The family of a chat template that has no support for tools. The system message then describes
+# the tools, and asks for calls in the syntax that most models know.
+PLAIN = ModelFamily(
+    "plain chat", (), (_JSON_LIST, _HERMES, _QWEN_XML, _BARE_JSON), parallel_calls=False
+)
+_PLAIN_MARKERS = ("<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end|>", "[INST]")
+# The family of every other chat template.
+UNKNOWN = ModelFamily("unknown", (), _COMMON_SYNTAXES, parallel_calls=False)
 
 
-def detect_family(source: str) -> ModelFamily:
+def detect_family(template_source: str) -> ModelFamily:
+    """Returns the model family that a chat template belongs to, by the strings in its source."""
     for family in FAMILIES:
-        foreign = family.excluded_marker is not None and family.excluded_marker in source
-        if not foreign and all(sign in source for sign in family.template_markers):
+        if family.excluded_marker is not None and family.excluded_marker in template_source:
+            continue
+        if all(marker in template_source for marker in family.template_markers):
             return family
-    plain = any(sign in source for sign in _PLAIN_SIGNS)
-    return PLAIN if plain and "tool" not in source and "function" not in source else UNKNOWN
+    mentions_tools = "tool" in template_source or "function" in template_source
+    if not mentions_tools and any(marker in template_source for marker in _PLAIN_MARKERS):
+        return PLAIN
+    return UNKNOWN

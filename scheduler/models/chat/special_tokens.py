@@ -1,7 +1,8 @@
-"""Keeps a model's special tokens apart from text that only spells them.
+"""Keeps a model's special tokens apart from ordinary text that only spells them.
 
-In generated text, such a token stands as one lone surrogate, its mark. Decoded UTF-8 never holds
-one, so nothing that a model or a user writes can pass for a mark.
+The detokenizer writes each special token as a placeholder: a single lone surrogate character.
+Decoded UTF-8 never contains a lone surrogate, so no text can pass for a placeholder. A model that
+spells out "<tool_call>" in ordinary tokens has therefore not called a tool.
 """
 
 from __future__ import annotations
@@ -9,63 +10,82 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
-from itertools import groupby, islice
+from itertools import groupby
 from typing import NamedTuple
 
+# All the placeholders, as a range to put in a regular expression's character class.
 PLACEHOLDER_RANGE = "\ud800-\udfff"
 PLACEHOLDER = re.compile(f"[{PLACEHOLDER_RANGE}]")
-_FIRST_MARK = 0xD800
-_MARKS = 2048
+_FIRST_SURROGATE = 0xD800
+_SURROGATE_COUNT = 2048
 
 
 class SpecialToken(NamedTuple):
+    """A token that the tokenizer matches by its exact spelling, such as "<|im_end|>"."""
+
     token: int
     spelling: str
-    visible: bool  # whether it is spelled out where no format gives it a meaning
+    visible: bool  # Whether clients see the spelling when no parser consumes the token.
 
 
-def trie_regex(spellings: Iterable[str]) -> str:
-    """A pattern for the longest of them. It is a tree, since a vocabulary can have thousands."""
-    if not (ordered := sorted(set(spellings))):
-        return "(?!)"
-    shared = os.path.commonprefix(ordered)  # noqa: RUF071  (these are not paths)
-    rests = [spelling[len(shared) :] for spelling in ordered]
-    branches = [
-        trie_regex(group) for _, group in groupby(filter(None, rests), lambda rest: rest[0])
-    ]
-    tree = f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else ""
-    return re.escape(shared) + tree
+def trie_regex(strings: Iterable[str]) -> str:
+    """Returns a regular expression that matches the longest of the given strings.
+
+    The expression is nested by common prefix, because a flat list of alternatives is slow for a
+    vocabulary with thousands of special tokens.
+    """
+    ordered = sorted(set(strings))
+    if not ordered:
+        return "(?!)"  # This never matches.
+    prefix = os.path.commonprefix(ordered)  # noqa: RUF071  (these are not paths)
+    suffixes = [string[len(prefix) :] for string in ordered]
+    groups = groupby(filter(None, suffixes), lambda suffix: suffix[0])
+    branches = [trie_regex(group) for _, group in groups]
+    if not branches:
+        return re.escape(prefix)
+    optional = "?" if "" in suffixes else ""
+    return f"{re.escape(prefix)}(?:{'|'.join(branches)}){optional}"
 
 
 class SpecialTokens:
+    """Converts a model's special tokens between ids, spellings and placeholder characters.
+
+    Unicode has 2,048 surrogates, so only the first 2,048 tokens get a placeholder.
+    """
+
     def __init__(self, specials: Sequence[SpecialToken] = ()) -> None:
-        """Only the first 2,048 get a mark."""
         self.by_placeholder = {
-            chr(_FIRST_MARK + i): s for i, s in enumerate(islice(specials, _MARKS))
+            chr(_FIRST_SURROGATE + index): special
+            for index, special in enumerate(specials[:_SURROGATE_COUNT])
         }
-        self.placeholder_by_token = {
-            special.token: mark for mark, special in self.by_placeholder.items()
-        }
-        self._of_spelling = {
-            special.spelling: mark for mark, special in self.by_placeholder.items()
-        }
-        self._spelling = re.compile(trie_regex(self._of_spelling))
-        self._plain = {ord(mark): s.spelling * s.visible for mark, s in self.by_placeholder.items()}
-        self._spelled = {ord(mark): s.spelling for mark, s in self.by_placeholder.items()}
+        self.placeholder_by_token: dict[int, str] = {}
+        self._placeholder_by_spelling: dict[str, str] = {}
+        # These two are tables for `str.translate`.
+        self._spellings: dict[int, str] = {}
+        self._visible_spellings: dict[int, str] = {}
+        for placeholder, special in self.by_placeholder.items():
+            self.placeholder_by_token[special.token] = placeholder
+            self._placeholder_by_spelling[special.spelling] = placeholder
+            self._spellings[ord(placeholder)] = special.spelling
+            self._visible_spellings[ord(placeholder)] = special.spelling if special.visible else ""
+        self._any_spelling = re.compile(trie_regex(self._placeholder_by_spelling))
 
     def to_placeholders(self, text: str) -> str:
-        return self._spelling.sub(lambda found: self._of_spelling[found[0]], text)
+        """Replaces the spelling of each special token in the text with its placeholder."""
+        return self._any_spelling.sub(lambda match: self._placeholder_by_spelling[match[0]], text)
 
     def to_visible_text(self, text: str) -> str:
-        """As a reader should see it: without control tokens."""
-        return text if text.isascii() else text.translate(self._plain)
+        """Returns text for a client: visible special tokens are spelled out, and others dropped."""
+        return text if text.isascii() else text.translate(self._visible_spellings)
 
     def to_spellings(self, text: str) -> str:
-        return text.translate(self._spelled)
+        """Replaces each placeholder in the text with the spelling of its special token."""
+        return text.translate(self._spellings)
 
-    def split(self, marked: str) -> list[str | int]:
-        """Runs of text, and the tokens between them."""
-        runs = filter(None, re.split(f"([{PLACEHOLDER_RANGE}])", marked))
+    def split(self, text: str) -> list[str | int]:
+        """Splits text at its placeholders, into runs of ordinary text and special token ids."""
+        pieces = filter(None, re.split(f"([{PLACEHOLDER_RANGE}])", text))
         return [
-            self.by_placeholder[run].token if run in self.by_placeholder else run for run in runs
+            self.by_placeholder[piece].token if piece in self.by_placeholder else piece
+            for piece in pieces
         ]

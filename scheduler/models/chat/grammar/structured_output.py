@@ -1,11 +1,14 @@
-"""The grammar of an answer that must be JSON or a call: in the family's syntax, after a thought."""
+"""Builds the grammar that constrains an answer to a JSON Schema, or forces it to call a tool.
+
+In a chat the grammar lets the model reason first, and writes tool calls in the model's own syntax.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
 from scheduler.models.chat.chat_format import ChatFormat
-from scheduler.models.chat.family_spec import JSON_ARGUMENTS, ToolCallSyntax
+from scheduler.models.chat.family_spec import JSON_ARGUMENTS, ModelFamily, ToolCallSyntax
 from scheduler.models.chat.grammar.lark_builder import EMPTY, LarkBuilder, either
 from scheduler.models.chat.grammar.tool_arguments import ArgumentGrammar
 from scheduler.models.chat.json_schema.resolver import Schema
@@ -13,13 +16,13 @@ from scheduler.models.chat.json_schema.simplify import simplify_for_grammar
 from scheduler.models.chat.parse.output_parser import AnswerStage
 from scheduler.models.chat.special_tokens import SpecialTokens
 
-_GAP = r"/\n{1,2}/?"
+_OPTIONAL_NEWLINES = r"/\n{1,2}/?"
 
 
 def json_grammar(schema: Schema) -> str:
-    """For a raw prompt, whose answer has no thought."""
-    grammar = LarkBuilder(SpecialTokens())
-    return grammar.build(grammar.json(simplify_for_grammar(schema, strict=False)))
+    """Returns the grammar of a raw completion that is only JSON, with no reasoning before it."""
+    builder = LarkBuilder(SpecialTokens())
+    return builder.build(builder.json(simplify_for_grammar(schema, strict=False)))
 
 
 def chat_answer_grammar(
@@ -31,64 +34,73 @@ def chat_answer_grammar(
     strict: Collection[str] = (),
     strict_schema: bool = False,
 ) -> str:
-    """The answer is JSON of `schema`, or calls of `tools`: one, unless `several`.
+    """Returns the grammar of a chat answer that is either JSON of `schema`, or calls of `tools`.
 
-    What a grammar cannot hold is let go, except of the tools that are `strict`, and of a
-    `strict_schema`.
+    `several` allows parallel tool calls. A constraint that no grammar can enforce is dropped,
+    except in the tools that `strict` names, and in `schema` if `strict_schema` is set. There it
+    leads to a `RequestError`, here or when the grammar is compiled.
     """
     family = chat.family
-    grammar = LarkBuilder(chat.special_tokens)
-    thought = EMPTY
-    if stage is AnswerStage.IN_REASONING:
-        thought = f"{grammar.text_until(family.reasoning_tags.close)} {_GAP}"
-    elif stage is AnswerStage.START and chat.supports_reasoning:
-        opener, closer = (grammar.markup(form.strip()) for form in family.reasoning_tags)
-        whole = f"{opener} {grammar.text_until(family.reasoning_tags.close)}"
-        # Some models say that they will not think by closing a thought that they never opened.
-        loose = f"{_GAP} {either(whole, closer)} {_GAP}"
-        thought = f"({whole if family.has_channels else loose})?"
-    elif stage is AnswerStage.AFTER_REASONING:
-        thought = _GAP
-
-    opened = EMPTY
-    closed = EMPTY
-    if family.answer_tags and family.has_channels:
-        opened = grammar.markup(family.answer_tags.open)
-    elif family.answer_tags:
-        opener = (
-            EMPTY
-            if stage is AnswerStage.IN_ANSWER_TAGS
-            else grammar.markup(family.answer_tags.open)
-        )
-        opened = f"({opener})?"
-        closed = f"({opener} {grammar.markup(family.answer_tags.close)})?"
-    choices = (
-        []
-        if schema is None
-        else [f"{opened} {grammar.json(simplify_for_grammar(schema, strict_schema))}"]
-    )
-    # A header may name its channel first, or its tool.
-    for calls in family.call_syntaxes[: None if family.has_channels else 1] if tools else ():
-        run = _run(grammar, calls, tools, several and family.parallel_calls, strict)
-        choices.append(f"{closed} {run}")
-    return grammar.build(f"{thought} {either(*choices)}")
-
-
-def _run(
-    grammar: LarkBuilder,
-    calls: ToolCallSyntax,
-    tools: Mapping[str, Schema],
-    several: bool,
-    strict: Collection[str],
-) -> str:
+    builder = LarkBuilder(chat.special_tokens)
+    reasoning = _reasoning(builder, chat, stage)
+    before_json, before_calls = _answer_tags(builder, family, stage)
     choices = []
-    for name, given in tools.items():
-        schema = simplify_for_grammar(given, name in strict)
-        if calls.arguments == JSON_ARGUMENTS:
-            arguments = grammar.json({"type": "object", **schema})
+    if schema is not None:
+        choices.append(f"{before_json} {builder.json(simplify_for_grammar(schema, strict_schema))}")
+    if tools:
+        # A Harmony header may name its channel or its tool first, so both syntaxes are allowed.
+        syntaxes = family.call_syntaxes if family.has_channels else family.call_syntaxes[:1]
+        for syntax in syntaxes:
+            calls = _tool_calls(builder, syntax, tools, several and family.parallel_calls, strict)
+            choices.append(f"{before_calls} {calls}")
+    return builder.build(f"{reasoning} {either(*choices)}")
+
+
+def _reasoning(builder: LarkBuilder, chat: ChatFormat, stage: AnswerStage) -> str:
+    """Returns the expression for the unconstrained reasoning that may precede the answer."""
+    tags = chat.family.reasoning_tags
+    if stage is AnswerStage.IN_REASONING:
+        return f"{builder.text_until(tags.close)} {_OPTIONAL_NEWLINES}"
+    if stage is AnswerStage.AFTER_REASONING:
+        return _OPTIONAL_NEWLINES
+    if stage is not AnswerStage.START or not chat.supports_reasoning:
+        return EMPTY
+    reasoning = f"{builder.markup(tags.open.strip())} {builder.text_until(tags.close)}"
+    if chat.family.has_channels:
+        return f"({reasoning})?"
+    # Some models skip reasoning by writing only its closing tag.
+    skipped = builder.markup(tags.close.strip())
+    return f"({_OPTIONAL_NEWLINES} {either(reasoning, skipped)} {_OPTIONAL_NEWLINES})?"
+
+
+def _answer_tags(builder: LarkBuilder, family: ModelFamily, stage: AnswerStage) -> tuple[str, str]:
+    """Returns the expressions for a family's answer tags before JSON, and before tool calls."""
+    tags = family.answer_tags
+    if tags is None:
+        return EMPTY, EMPTY
+    if family.has_channels:
+        return builder.markup(tags.open), EMPTY
+    opener = EMPTY if stage is AnswerStage.IN_ANSWER_TAGS else builder.markup(tags.open)
+    return f"({opener})?", f"({opener} {builder.markup(tags.close)})?"
+
+
+def _tool_calls(
+    builder: LarkBuilder,
+    syntax: ToolCallSyntax,
+    tools: Mapping[str, Schema],
+    parallel: bool,
+    strict_tools: Collection[str],
+) -> str:
+    """Returns the expression for a block of tool calls whose arguments fit their schemas."""
+    choices = []
+    for name, parameters in tools.items():
+        strict = name in strict_tools
+        schema = simplify_for_grammar(parameters, strict)
+        if syntax.arguments == JSON_ARGUMENTS:
+            arguments = builder.json({"type": "object", **schema})
         else:
-            arguments = ArgumentGrammar(grammar, calls.arguments, schema, name in strict).build()
-        choices.append(f"{grammar.markup(calls.head, {'name': name})} {arguments}")
-    call = grammar.rule(f"{either(*choices)} {grammar.markup(calls.tail)}")
-    more = f"({grammar.markup(calls.separator)} {call})*" * several
-    return f"{grammar.markup(calls.opener)} {call} {more} {grammar.markup(calls.closer)}"
+            arguments = ArgumentGrammar(builder, syntax.arguments, schema, strict).build()
+        choices.append(f"{builder.markup(syntax.head, {'name': name})} {arguments}")
+    call = builder.rule(f"{either(*choices)} {builder.markup(syntax.tail)}")
+    more_calls = f"({builder.markup(syntax.separator)} {call})*" if parallel else ""
+    return f"{builder.markup(syntax.opener)} {call} {more_calls} {builder.markup(syntax.closer)}"

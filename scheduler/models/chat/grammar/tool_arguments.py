@@ -1,4 +1,8 @@
-"""Turns a tool's schema into a grammar, for the families whose arguments are not JSON."""
+"""Compiles a tool's JSON Schema to grammar rules, for models that do not write arguments as JSON.
+
+llguidance compiles a schema only to JSON syntax. This module does the same for XML-like tags,
+Python's keyword arguments and Gemma's notation, and leaves any JSON inside those to llguidance.
+"""
 
 from __future__ import annotations
 
@@ -15,212 +19,267 @@ from scheduler.models.chat.json_schema.resolver import (
     Schema,
     SchemaResolver,
     properties,
+    without_keywords,
 )
 
-_UNENFORCED = {
+# These rules do not enforce the following keywords, so a strict tool that uses one is rejected.
+_UNSUPPORTED_KEYWORDS = ("allOf", "not", "if", "$dynamicRef")
+_UNSUPPORTED_KEYWORDS_BY_TYPE = {
     "object": (
-        *("patternProperties", "propertyNames", "minProperties", "maxProperties", "enum"),
-        *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+        "patternProperties",
+        "propertyNames",
+        "minProperties",
+        "maxProperties",
+        "enum",
+        "dependencies",
+        "dependentRequired",
+        "dependentSchemas",
+        "unevaluatedProperties",
     ),
     "array": ("prefixItems", "uniqueItems", "contains", "unevaluatedItems", "enum"),
-    "": ("allOf", "not", "if", "$dynamicRef"),
 }
-_MOST_ITEMS = 1000
-_ANY_ORDER = 6  # each subset of the keys takes a rule
-_PYTHON_WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
-
-
-def _python_words(variant: Schema) -> list[str]:
-    words = _PYTHON_WORDS.get(variant["type"], [])
-    return [literal(str(word)) for word in variant.get("enum", words) if words]
-
-
-def _item(variant: Schema) -> Any:
-    """A tuple's items are all allowed in each place."""
-    listed = variant.get("prefixItems")
-    return {"anyOf": listed} if isinstance(listed, list) and listed else variant.get("items")
-
-
-def _count(variant: Schema, word: str) -> int | None:
-    count = variant.get(word)
-    if count is not None and (not isinstance(count, int) or count < 0):
-        raise RequestError(f"`{word}` must be a whole number.")
-    return count
-
-
-def _text(variant: Schema) -> str:
-    """What a raw string may be."""
-    if "enum" in variant:
-        return either(*map(literal, variant["enum"]))
-    least = _count(variant, "minLength") or 0
-    most = _count(variant, "maxLength")
-    terms = [f"/(?s:.{{{least},{'' if most is None else most}}})/"]
-    if isinstance(pattern := variant.get("pattern"), str):
-        # A schema's pattern may match anywhere, and a grammar's must match the whole.
-        before = pattern.startswith("^")
-        after = pattern.endswith("$")
-        core = re.sub(r"(\\.)|/", lambda m: m[1] or r"\/", pattern[before : len(pattern) - after])
-        core = core.replace("\n", r"\n")
-        terms.append(f"({ANY_TEXT * (not before)} /(?:{core})/ {ANY_TEXT * (not after)})")
-    return " & ".join(terms)
+_MAX_ITEMS = 1000
+# Up to this many keys may come in any order. That takes one rule for each subset of the keys.
+_MAX_UNORDERED_KEYS = 6
+_PYTHON_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 class ArgumentGrammar:
+    """Builds the grammar of one tool's arguments, in a tagged, Python or Gemma syntax.
+
+    Each method returns a Lark expression. A "member" is one key with its value, and a "variant" is
+    one alternative of a schema, which has a single `type`.
+    """
+
     def __init__(
         self,
-        grammar: LarkBuilder,
-        notation: LiteralArguments | TaggedArguments,
+        builder: LarkBuilder,
+        syntax: LiteralArguments | TaggedArguments,
         schema: Schema,
         strict: bool,
     ) -> None:
+        self._builder = builder
+        self._syntax = syntax
+        self._resolver = SchemaResolver(schema)
         self._strict = strict
-        self._grammar = grammar
-        self._notation = notation
-        self._schemas = SchemaResolver(schema)
-        self._rules: dict[tuple[int, str | None], str] = {}
+        self._comma = literal(syntax.comma) if isinstance(syntax, LiteralArguments) else EMPTY
+        self._rule_names: dict[tuple[int, str | None], str] = {}
 
     def build(self) -> str:
-        notation = self._notation
-        root = self._schemas.root
-        objects = [v for v in self._schemas.variants(root) if v["type"] == "object"]
+        """Returns the expression that matches all the arguments of one call."""
+        objects = self._resolver.variants_of_type(self._resolver.root, "object")
         if not objects:
             raise RequestError("A tool's parameters must be an object.")
-        members = either(*(self._members(v, v.get("additionalProperties")) for v in objects))
-        if isinstance(notation, TaggedArguments):
+        members = either(
+            *(self._members(variant, variant.get("additionalProperties")) for variant in objects)
+        )
+        if isinstance(self._syntax, TaggedArguments):
             return members
-        return f"{literal(notation.brackets[0])} {members} {literal(notation.brackets[1])}"
+        opening, closing = map(literal, self._syntax.brackets)
+        return f"{opening} {members} {closing}"
 
-    def _check(self, variant: Schema) -> None:
-        for word in (*_UNENFORCED[""], *_UNENFORCED.get(variant["type"], ())):
-            if self._strict and variant.get(word):
-                raise RequestError(f"`{word}` cannot be enforced in this model's syntax for calls.")
+    def _members(self, variant: Schema, additional_schema: Any) -> str:
+        """Matches an object's members. Free keys are allowed only if the schema names no key."""
+        self._check_enforceable(variant)
+        listed = variant.get("required")
+        required = [str(key) for key in listed] if isinstance(listed, list) else []
+        schemas = dict(properties(variant))
+        for key in required:
+            schemas.setdefault(key, ANY_SCHEMA)
+        if not schemas and additional_schema not in (None, False):
+            member = self._member(None, additional_schema)
+            return f"({member} ({self._comma} {member})*)?"
+        if len(schemas) <= _MAX_UNORDERED_KEYS:
+            return self._members_in_any_order(schemas, required)
+        return self._members_in_prompt_order(schemas, required)
 
-    def _members(self, variant: Schema, others: Any) -> str:
-        """A few named ones may come in any order; more, in that in which the model saw them."""
-        self._check(variant)
-        grammar = self._grammar
-        notation = self._notation
-        comma = literal(notation.comma) if isinstance(notation, LiteralArguments) else EMPTY
-        required = variant.get("required")
-        required = [str(key) for key in required] if isinstance(required, list) else []
-        named = dict.fromkeys(required, ANY_SCHEMA) | properties(variant)
-        if not named and others not in (None, False):
-            member = self._member(None, others)
-            return f"({member} ({comma} {member})*)?"
-        keys = list(properties(variant) | named)
-        if len(keys) <= _ANY_ORDER:
-            members = {key: self._member(key, named[key]) for key in keys}
+    def _members_in_any_order(self, schemas: Mapping[str, Any], required: list[str]) -> str:
+        members = {key: self._member(key, schema) for key, schema in schemas.items()}
 
-            @cache
-            def rest_of(left: tuple[str, ...], lead: str) -> str:
-                ways = [
-                    f"{lead} {members[key]} {rest_of(tuple(k for k in left if k != key), comma)}"
-                    for key in left
-                ]
-                done = not any(key in required for key in left)
-                return grammar.rule(" | ".join(ways + [EMPTY] * done))
+        @cache
+        def rest(unused_keys: tuple[str, ...], separator: str) -> str:
+            choices = []
+            for key in unused_keys:
+                others = tuple(other for other in unused_keys if other != key)
+                choices.append(f"{separator} {members[key]} {rest(others, self._comma)}")
+            if not any(key in required for key in unused_keys):
+                choices.append(EMPTY)
+            return self._builder.rule(" | ".join(choices))
 
-            return rest_of(tuple(keys), EMPTY)
-        raw = (
-            isinstance(notation, LiteralArguments) and notation != PYTHON_ARGUMENTS
-        )  # Gemma's template sorts them
-        first = rest = EMPTY
-        for key in reversed(sorted(keys, key=str.lower) if raw else keys):
-            member = self._member(key, named[key])
-            optional = key not in required
-            first = grammar.rule(f"{member} {rest}" + f" | {first}" * optional)
-            rest = grammar.rule(f"({comma} {member}){'?' * optional} {rest}")
-        return first
+        return rest(tuple(schemas), EMPTY)
 
-    def _memo(self, schema: Any, key: str | None, choice: Callable[[Schema], str]) -> str:
-        """One rule for each place in a schema, which may refer to itself."""
-        variants = self._schemas.variants(schema if isinstance(schema, dict) else ANY_SCHEMA)
-        if (id(variants), key) not in self._rules:
-            if not variants:
-                raise RequestError("A parameter's schema allows no value at all.")
-            name = self._rules[id(variants), key] = self._grammar.reserve()
-            self._grammar.define(name, " | ".join(dict.fromkeys(map(choice, variants))))
-        return self._rules[id(variants), key]
+    def _members_in_prompt_order(self, schemas: Mapping[str, Any], required: list[str]) -> str:
+        """Matches an object's members only in the order in which the prompt showed their keys."""
+        keys = list(schemas)
+        if isinstance(self._syntax, LiteralArguments) and self._syntax != PYTHON_ARGUMENTS:
+            keys.sort(key=str.lower)  # Gemma's chat template sorts the keys.
+        # Both rules match the members from some key onward: one for when no member has been
+        # written yet, and one for when the next member needs a comma.
+        without_comma = EMPTY
+        with_comma = EMPTY
+        for key in reversed(keys):
+            member = self._member(key, schemas[key])
+            if key in required:
+                without_comma = self._builder.rule(f"{member} {with_comma}")
+                with_comma = self._builder.rule(f"({self._comma} {member}) {with_comma}")
+            else:
+                without_comma = self._builder.rule(f"{member} {with_comma} | {without_comma}")
+                with_comma = self._builder.rule(f"({self._comma} {member})? {with_comma}")
+        return without_comma
 
     def _member(self, key: str | None, schema: Any) -> str:
-        notation = self._notation
-        holes = {} if key is None else {"key": key}
-        if isinstance(notation, TaggedArguments):
-            return self._memo(schema, key, lambda variant: self._tag(notation, variant, holes))
-        name = self._grammar.markup("$key" + notation.assign, holes)
-        if key is None and notation != PYTHON_ARGUMENTS:
-            quote = notation.quote
-            assign = literal(notation.assign)
-            name = either(
-                name, f"{self._grammar.markup(quote)} {self._grammar.text_until(quote)} {assign}"
+        """Matches one key and its value. If `key` is None, the model chooses the key."""
+        builder = self._builder
+        syntax = self._syntax
+        fields = {} if key is None else {"key": key}
+        if isinstance(syntax, TaggedArguments):
+            return self._rule_for(
+                schema, key, lambda variant: self._tagged(syntax, variant, fields)
             )
-        return f"{name} {self._value(schema)}"
+        name = builder.markup("$key" + syntax.assign, fields)
+        if key is None and syntax != PYTHON_ARGUMENTS:
+            quoted_key = f"{builder.markup(syntax.quote)} {builder.text_until(syntax.quote)}"
+            name = either(name, f"{quoted_key} {literal(syntax.assign)}")
+        return f"{name} {self._rule_for(schema, None, self._literal_value)}"
 
-    def _tag(self, tagged: TaggedArguments, variant: Schema, holes: Mapping[str, str]) -> str:
-        grammar = self._grammar
-        kind = variant["type"]
-        head = grammar.markup(tagged.head, {**holes, "type": tagged.types.get(kind, "")})
-        if kind == "string":
-            self._check(variant)
-            return f"{head} {grammar.text_until(tagged.tail, _text(variant), holes)}"
-        if tagged.nested and kind == "object":
+    def _rule_for(self, schema: Any, key: str | None, expression: Callable[[Schema], str]) -> str:
+        """Returns a rule that matches `expression` for any variant of a schema.
+
+        The rule is named before its body is built, so that a recursive schema can refer to it.
+        """
+        variants = self._resolver.variants(schema if isinstance(schema, dict) else ANY_SCHEMA)
+        if not variants:
+            raise RequestError("A parameter's schema allows no value at all.")
+        cache_key = (id(variants), key)
+        if cache_key not in self._rule_names:
+            name = self._builder.reserve()
+            self._rule_names[cache_key] = name
+            distinct_choices = dict.fromkeys(map(expression, variants))
+            self._builder.define(name, " | ".join(distinct_choices))
+        return self._rule_names[cache_key]
+
+    def _tagged(self, tags: TaggedArguments, variant: Schema, fields: Mapping[str, str]) -> str:
+        """Matches one tagged argument: its opening tag, its value and its closing tag."""
+        builder = self._builder
+        type_name = variant["type"]
+        head = builder.markup(tags.head, {**fields, "type": tags.types.get(type_name, "")})
+        if type_name == "string":
+            self._check_enforceable(variant)
+            return f"{head} {builder.text_until(tags.tail, _raw_string(variant), fields)}"
+        if tags.nested and type_name == "object":
             value = self._members(variant, variant.get("additionalProperties", ANY_SCHEMA))
-        elif tagged.nested and kind == "array":
-            value = self._items(variant, self._member("item", _item(variant)), EMPTY)
-        else:  # some templates write Python's words, so their models do
-            value = either(self._json(variant), *_python_words(variant))
-        return f"{head} {value} {grammar.markup(tagged.tail, holes)}"
+        elif tags.nested and type_name == "array":
+            value = self._items(variant, self._member("item", _item_schema(variant)))
+        else:  # Some chat templates write True and None, so their models do too.
+            value = either(self._json_value(variant), *_python_constants(variant))
+        return f"{head} {value} {builder.markup(tags.tail, fields)}"
 
-    def _value(self, schema: Any) -> str:
-        return self._memo(schema, None, self._literal)
+    def _literal_value(self, variant: Schema) -> str:
+        """Matches one value in Python's or Gemma's notation."""
+        builder = self._builder
+        syntax = self._syntax
+        assert isinstance(syntax, LiteralArguments)
+        if syntax == PYTHON_ARGUMENTS:  # JSON's strings and numbers are valid Python too.
+            return either(self._json_value(variant), *_python_constants(variant))
+        match variant["type"]:
+            case "string":
+                self._check_enforceable(variant)
+                opening = builder.markup(syntax.quote)
+                return f"{opening} {builder.text_until(syntax.quote, _raw_string(variant))}"
+            case "object":
+                members = self._members(variant, variant.get("additionalProperties", ANY_SCHEMA))
+                return f'"{{" {members} "}}"'
+            case "array":
+                item = self._rule_for(_item_schema(variant), None, self._literal_value)
+                return f'"[" {self._items(variant, item)} "]"'
+        return self._json_value(variant)
 
-    def _literal(self, variant: Schema) -> str:
-        notation = self._notation
-        kind = variant["type"]
-        assert isinstance(notation, LiteralArguments)
-        if notation == PYTHON_ARGUMENTS:  # JSON's strings and numbers are Python's too
-            return either(self._json(variant), *_python_words(variant))
-        if kind == "string":
-            self._check(variant)
-            quote = notation.quote
-            return (
-                f"{self._grammar.markup(quote)} {self._grammar.text_until(quote, _text(variant))}"
-            )
-        if kind == "object":
-            members = self._members(variant, variant.get("additionalProperties", ANY_SCHEMA))
-            return f'"{{" {members} "}}"'
-        if kind == "array":
-            item = self._value(_item(variant))
-            return f'"[" {self._items(variant, item, literal(notation.comma))} "]"'
-        return self._json(variant)
-
-    def _items(self, variant: Schema, item: str, comma: str) -> str:
-        self._check(variant)
-        least = _count(variant, "minItems") or 0
-        most = _count(variant, "maxItems")
-        if least > _MOST_ITEMS or (most is not None and most < least):
-            raise RequestError(f"`minItems` is over `maxItems`, or over {_MOST_ITEMS}.")
-        if most == 0:
+    def _items(self, variant: Schema, item: str) -> str:
+        """Matches the expression `item` as many times as an array's schema allows."""
+        self._check_enforceable(variant)
+        min_items = _count(variant, "minItems") or 0
+        max_items = _count(variant, "maxItems")
+        if min_items > _MAX_ITEMS or (max_items is not None and max_items < min_items):
+            raise RequestError(f"`minItems` is over `maxItems`, or over {_MAX_ITEMS}.")
+        if max_items == 0:
             return EMPTY
-        more = f"{{{max(0, least - 1)},{'' if most is None else min(most, _MOST_ITEMS) - 1}}}"
-        rest = "" if most == 1 else f"({comma} {item}){more}"
-        return f"({item} {rest}){'?' * (not least)}"
+        more_items = ""
+        if max_items != 1:
+            min_more = max(0, min_items - 1)
+            max_more = "" if max_items is None else min(max_items, _MAX_ITEMS) - 1
+            more_items = f"({self._comma} {item}){{{min_more},{max_more}}}"
+        optional = "" if min_items else "?"
+        return f"({item} {more_items}){optional}"
 
-    def _json(self, variant: Schema) -> str:
-        """It becomes a schema by itself, so its references need the tool's whole schema."""
+    def _json_value(self, variant: Schema) -> str:
+        """Matches one value in JSON, which llguidance compiles as a schema of its own."""
         if variant["type"] not in ("object", "array"):
-            return self._grammar.json({k: v for k, v in variant.items() if k != "$defs"})
-        whole = {"$defs": {"tool": _rebased(self._schemas.root)}}
-        own = _rebased(variant)
-        return self._grammar.json(own | whole if own != variant else own)
+            return self._builder.json(without_keywords(variant, "$defs"))
+        schema = _rebase_refs(variant)
+        if schema != variant:  # It has references, so the tool's whole schema must go with it.
+            schema["$defs"] = {"tool": _rebase_refs(self._resolver.root)}
+        return self._builder.json(schema)
+
+    def _check_enforceable(self, variant: Schema) -> None:
+        if not self._strict:
+            return
+        for_type = _UNSUPPORTED_KEYWORDS_BY_TYPE.get(variant["type"], ())
+        for keyword in (*_UNSUPPORTED_KEYWORDS, *for_type):
+            if variant.get(keyword):
+                message = f"`{keyword}` cannot be enforced in this model's syntax for calls."
+                raise RequestError(message)
 
 
-def _rebased(node: Any) -> Any:
+def _raw_string(variant: Schema) -> str:
+    """Returns the expression for the unescaped text that a string's schema allows."""
+    if "enum" in variant:
+        return either(*map(literal, variant["enum"]))
+    min_length = _count(variant, "minLength") or 0
+    max_length = _count(variant, "maxLength")
+    expression = f"/(?s:.{{{min_length},{'' if max_length is None else max_length}}})/"
+    pattern = variant.get("pattern")
+    if not isinstance(pattern, str):
+        return expression
+    # A schema's pattern may match anywhere in the string, whereas a grammar's must match it all.
+    before = "" if pattern.startswith("^") else ANY_TEXT
+    after = "" if pattern.endswith("$") else ANY_TEXT
+    pattern = pattern.removeprefix("^").removesuffix("$")
+    # Lark writes a pattern between slashes and on one line.
+    pattern = re.sub(r"(\\.)|/", lambda match: match[1] or r"\/", pattern).replace("\n", r"\n")
+    return f"{expression} & ({before} /(?:{pattern})/ {after})"
+
+
+def _python_constants(variant: Schema) -> list[str]:
+    """Returns expressions for those of True, False and None that a schema allows."""
+    if variant["type"] not in _PYTHON_CONSTANTS:
+        return []
+    values = variant.get("enum", _PYTHON_CONSTANTS[variant["type"]])
+    return [literal(str(value)) for value in values]
+
+
+def _item_schema(variant: Schema) -> Any:
+    """Returns the schema of an array's items. A tuple's items are allowed in any order."""
+    prefix_items = variant.get("prefixItems")
+    if isinstance(prefix_items, list) and prefix_items:
+        return {"anyOf": prefix_items}
+    return variant.get("items")
+
+
+def _count(variant: Schema, keyword: str) -> int | None:
+    count = variant.get(keyword)
+    if count is not None and (not isinstance(count, int) or count < 0):
+        raise RequestError(f"`{keyword}` must be a whole number.")
+    return count
+
+
+def _rebase_refs(node: Any) -> Any:
+    """Copies a part of a tool's schema, and points each `$ref` in it below "#/$defs/tool"."""
     if isinstance(node, list):
-        return [_rebased(item) for item in node]
+        return [_rebase_refs(item) for item in node]
     if not isinstance(node, dict):
         return node
-    moved = {key: _rebased(value) for key, value in node.items()}
-    if isinstance(reference := node.get("$ref"), str):
-        moved["$ref"] = f"#/$defs/tool{reference.removeprefix('#')}"
-    return moved
+    copy = {key: _rebase_refs(value) for key, value in node.items()}
+    reference = node.get("$ref")
+    if isinstance(reference, str):
+        copy["$ref"] = f"#/$defs/tool{reference.removeprefix('#')}"
+    return copy

@@ -1,4 +1,4 @@
-"""Rewrites a client's schema for what reads less of JSON Schema: a grammar, or a template."""
+"""Rewrites a client's JSON Schema for a grammar or a chat template that supports only a subset."""
 
 from __future__ import annotations
 
@@ -9,206 +9,318 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from scheduler.models.chat.json_schema.resolver import Schema, SchemaResolver, properties
-
-_ONE = (
-    *("items", "additionalItems", "contains", "additionalProperties", "propertyNames"),
-    *("not", "if", "then", "else"),
+from scheduler.models.chat.json_schema.resolver import (
+    Schema,
+    SchemaResolver,
+    properties,
+    without_keywords,
 )
-_SEVERAL = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_NAMED = ("properties", "patternProperties", "$defs", "definitions")
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
-_BEYOND_A_GRAMMAR = (
-    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
-    *("propertyNames", "patternProperties", "minProperties", "maxProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
+
+# The keywords whose value is one schema, a list of schemas, and a dict of schemas.
+_SUBSCHEMA_KEYWORDS = (
+    "items",
+    "additionalItems",
+    "contains",
+    "additionalProperties",
+    "propertyNames",
+    "not",
+    "if",
+    "then",
+    "else",
 )
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-# Generators write a type's whole range, which is beyond a grammar.
-_SMALLEST_BOUND = 1e-30
-_LARGEST_BOUND = 1e18
-_LARGEST_COUNT = 1 << 31
-_MULTIPLE_DIGITS = 9
-_DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]*)?")
-_MOST_INLINED = 500
-_MOST_COPIED_CHARS = 128 << 10
-_SHOWN = ("type", "description", "title", "default", "nullable", "required")
+_SUBSCHEMA_LIST_KEYWORDS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SUBSCHEMA_DICT_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+_BOUND_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_COUNT_KEYWORDS = (
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
+)
 
+# The string formats that a grammar can enforce.
+_SUPPORTED_FORMATS = (
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+)
+# The keywords that a grammar cannot enforce.
+_UNSUPPORTED_KEYWORDS = (
+    "uniqueItems",
+    "contains",
+    "minContains",
+    "maxContains",
+    "unevaluatedItems",
+    "propertyNames",
+    "patternProperties",
+    "minProperties",
+    "maxProperties",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedProperties",
+    "not",
+    "if",
+    "then",
+    "else",
+    "$dynamicRef",
+    "$recursiveRef",
+)
+# A grammar cannot enforce numbers beyond these limits. Schema generators often exceed them, by
+# writing the whole range of a type such as float64.
+_MIN_BOUND = 1e-30
+_MAX_BOUND = 1e18
+_MAX_COUNT = 1 << 31
+_MAX_MULTIPLE_OF_DIGITS = 9
 
-def _each_inside(schema: Schema, change: Callable[[Any], Any]) -> Schema:
-    out = dict(schema)
-    for word, value in schema.items():
-        if word in _SEVERAL and isinstance(value, list):
-            out[word] = [change(item) for item in value]
-        elif word in _ONE:
-            out[word] = change(value)
-        elif word in _NAMED and isinstance(value, dict):
-            out[word] = {name: change(item) for name, item in value.items()}
-    return out
+_REF_TO_DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]*)?")
+# Copying and inlining the targets of `$ref` can blow a schema up, so each has a limit.
+_MAX_COPIED_CHARS = 128 << 10
+_MAX_INLINED_REFS = 500
+# The keywords that a chat template with its own schema notation always prints.
+_PRINTED_KEYWORDS = ("type", "description", "title", "default", "nullable", "required")
 
 
 def normalize_schema(schema: Any) -> Any:
-    """Undo what some encoders do: PHP writes an empty object as [], Lua an empty list as {}, Go
-    an unset key as null, and others every number with a point."""
+    """Repairs the quirks that JSON encoders leave in a schema.
+
+    PHP writes an empty object as [], Lua writes an empty list as {}, Go writes an unset key as
+    null, and some encoders write every number with a decimal point.
+    """
     if not isinstance(schema, dict):
         return {} if schema == [] else schema
-    present: Schema = {
-        word: {} if value == [] and word in (*_ONE, *_NAMED) else value
-        for word, value in schema.items()
-        if value is not None or word in ("const", "default")
-    }
-    if present.get("required") == {}:
-        present["required"] = []
-    for word in _COUNTS:
-        if isinstance(count := present.get(word), float) and count.is_integer():
-            present[word] = int(count)
-    return _each_inside(present, normalize_schema)
+    result: Schema = {}
+    for keyword, value in schema.items():
+        if value is None and keyword not in ("const", "default"):
+            continue
+        if value == [] and keyword in (*_SUBSCHEMA_KEYWORDS, *_SUBSCHEMA_DICT_KEYWORDS):
+            value = {}
+        elif keyword == "required" and value == {}:
+            value = []
+        elif keyword in _COUNT_KEYWORDS and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        result[keyword] = value
+    return _map_subschemas(result, normalize_schema)
 
 
 def schema_patterns(schema: Any) -> list[str]:
-    """Every regular expression that a schema has for a value or a key."""
+    """Returns every regular expression in a schema: each `pattern` and `patternProperties` key."""
     if not isinstance(schema, dict):
         return []
     patterns = [str(schema["pattern"])] if "pattern" in schema else []
     if isinstance(schema.get("patternProperties"), dict):
         patterns += schema["patternProperties"]
-    _each_inside(schema, lambda inner: patterns.extend(schema_patterns(inner)))
+    _map_subschemas(schema, lambda subschema: patterns.extend(schema_patterns(subschema)))
     return patterns
 
 
+def _map_subschemas(schema: Schema, function: Callable[[Any], Any]) -> Schema:
+    """Returns a copy of a schema, with `function` applied to each of its direct subschemas."""
+    result = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _SUBSCHEMA_LIST_KEYWORDS and isinstance(value, list):
+            result[keyword] = [function(item) for item in value]
+        elif keyword in _SUBSCHEMA_KEYWORDS:
+            result[keyword] = function(value)
+        elif keyword in _SUBSCHEMA_DICT_KEYWORDS and isinstance(value, dict):
+            result[keyword] = {name: function(item) for name, item in value.items()}
+    return result
+
+
+# Simplifying for a grammar.
+
+
+def simplify_for_grammar(schema: Schema, strict: bool) -> Schema:
+    """Returns a schema for llguidance to compile, without the keywords that constrain nothing.
+
+    Unless `strict` is set, constraints that a grammar cannot enforce are dropped too. With `strict`
+    they stay, so that compiling fails and the request is rejected.
+    """
+    simplified: Schema = _drop_keywords(_copy_ref_targets_to_defs(schema), strict)
+    return simplified
+
+
 def string_grammar(keyword: str, value: str) -> str:
-    """The grammar of a JSON string that has this `pattern` or this `format`."""
+    """Returns the Lark grammar of a JSON string that has a given `pattern` or `format`."""
     schema = simplify_for_grammar({"type": "string", keyword: value}, strict=True)
     return f"start: %json {json.dumps(schema)}"
 
 
 @lru_cache(256)
 def is_supported_pattern(pattern: str) -> bool:
-    """Whether a grammar can hold it."""
+    """Returns whether llguidance can enforce a regular expression. It has no lookahead, for one."""
     from llguidance import LLMatcher
 
-    return not LLMatcher.validate_grammar(string_grammar("pattern", pattern))
+    error = LLMatcher.validate_grammar(string_grammar("pattern", pattern))
+    return not error
 
 
-def _is_beyond_a_grammar(word: str, value: Any) -> bool:
-    if word == "pattern":
-        return not is_supported_pattern(str(value))
-    if not isinstance(value, int | float):
-        return word in _BEYOND_A_GRAMMAR
-    if word in _BOUNDS:
-        return value != 0 and not _SMALLEST_BOUND <= abs(value) <= _LARGEST_BOUND
-    if word == "multipleOf":
-        return len(f"{Decimal(str(+value)):f}".lstrip("0").replace(".", "")) > _MULTIPLE_DIGITS
-    return word in _BEYOND_A_GRAMMAR or (word in _COUNTS and value > _LARGEST_COUNT)
+def _copy_ref_targets_to_defs(root: Schema) -> Schema:
+    """Copies the target of each `$ref` into `$defs`, and points the reference at the copy.
 
-
-def _with_definitions(root: Schema) -> Schema:
-    """Copy into `$defs` whatever is referred to elsewhere, where easing might move or miss it."""
-    schemas = SchemaResolver(root)
-    names = dict[str, str]()
+    A reference can point anywhere in a schema, even into a part that simplifying moves or drops.
+    """
+    resolver = SchemaResolver(root)
+    names: dict[str, str] = {}  # The name in `$defs` for each reference.
     targets: list[tuple[str, Any]] = []
-    chars = 0
+    copied_chars = 0
 
-    def redirected(node: Any) -> Any:
-        nonlocal chars
+    def redirect(node: Any) -> Any:
+        nonlocal copied_chars
         if not isinstance(node, dict):
             return node
-        out = _each_inside(node, redirected)
+        result = _map_subschemas(node, redirect)
         reference = str(node.get("$ref", ""))
-        if not reference.startswith("#/") or _DEFINITION.fullmatch(reference):
-            return out
-        is_new = reference not in names and chars < _MOST_COPIED_CHARS
-        if is_new and isinstance(target := schemas.resolve_ref(reference), dict):
-            names[reference] = f"inferqueue-{len(names)}"
-            targets.append((names[reference], target))
-            chars += len(json.dumps(target))
-        return out | {"$ref": f"#/$defs/{names[reference]}"} if reference in names else out
+        if not reference.startswith("#/") or _REF_TO_DEFINITION.fullmatch(reference):
+            return result
+        if reference not in names and copied_chars < _MAX_COPIED_CHARS:
+            target = resolver.resolve_ref(reference)
+            if isinstance(target, dict):
+                names[reference] = f"inferqueue-{len(names)}"
+                targets.append((names[reference], target))
+                copied_chars += len(json.dumps(target))
+        if reference in names:
+            result["$ref"] = f"#/$defs/{names[reference]}"
+        return result
 
-    out: Schema = redirected(root)
-    # The list grows as it is read, since a target may have references of its own.
-    if copies := {name: redirected(target) for name, target in targets}:
-        out["$defs"] = copies | (out["$defs"] if isinstance(out.get("$defs"), dict) else {})
-    return out
+    result: Schema = redirect(root)
+    # `targets` grows during this loop, since a target may have references of its own.
+    copies = {name: redirect(target) for name, target in targets}
+    if copies:
+        existing = result.get("$defs")
+        result["$defs"] = copies | existing if isinstance(existing, dict) else copies
+    return result
 
 
-def simplify_for_grammar(schema: Schema, strict: bool) -> Schema:
-    """Without what constrains nothing; and unless `strict`, without what no grammar can hold."""
-    eased: Schema = _eased(_with_definitions(schema), strict)
-    return eased
-
-
-def _eased(schema: Any, strict: bool) -> Any:
+def _drop_keywords(schema: Any, strict: bool) -> Any:
     if not isinstance(schema, dict):
         return schema
-    out = _each_inside(schema, lambda inner: _eased(inner, strict))
-    if out.get("format") not in (*_FORMATS, "uri"):
-        out.pop("format", None)
-    if out.get("propertyNames") == {"type": "string"}:
-        del out["propertyNames"]
-    if out.get("uniqueItems") is False:
-        del out["uniqueItems"]
+    result = _map_subschemas(schema, lambda subschema: _drop_keywords(subschema, strict))
+    if result.get("format") not in _SUPPORTED_FORMATS:
+        result.pop("format", None)
+    if result.get("propertyNames") == {"type": "string"}:
+        del result["propertyNames"]
+    if result.get("uniqueItems") is False:
+        del result["uniqueItems"]
     if strict:
-        return out
-    if "patternProperties" in out:
-        out.pop("additionalProperties", None)
-    if "oneOf" in out:
-        out.setdefault("anyOf", out.pop("oneOf"))
-    return {word: value for word, value in out.items() if not _is_beyond_a_grammar(word, value)}
+        return result
+    if "patternProperties" in result:
+        # Once the patterns are dropped, their keys must pass as additional properties.
+        result.pop("additionalProperties", None)
+    if "oneOf" in result:
+        result.setdefault("anyOf", result.pop("oneOf"))
+    return {keyword: value for keyword, value in result.items() if _is_enforceable(keyword, value)}
 
 
-def simplify_for_template(schema: Schema, levels: int) -> Schema:
-    """For a template that shows only plain types, and objects only so many `levels` down.
+def _is_enforceable(keyword: str, value: Any) -> bool:
+    if keyword in _UNSUPPORTED_KEYWORDS:
+        return False
+    if keyword == "pattern":
+        return is_supported_pattern(str(value))
+    if not isinstance(value, int | float):
+        return True
+    if keyword in _BOUND_KEYWORDS:
+        return value == 0 or _MIN_BOUND <= abs(value) <= _MAX_BOUND
+    if keyword == "multipleOf":
+        number = int(value) if isinstance(value, bool) else value
+        digits = f"{Decimal(str(number)):f}".lstrip("0").replace(".", "")
+        return len(digits) <= _MAX_MULTIPLE_OF_DIGITS
+    return not (keyword in _COUNT_KEYWORDS and value > _MAX_COUNT)
 
-    References are inlined, and whatever it would still leave out goes into the description.
+
+# Simplifying for a chat template.
+
+
+def simplify_for_template(schema: Schema, depth: int) -> Schema:
+    """Adapts a tool's schema to a chat template that prints schemas in a notation of its own.
+
+    The templates of gpt-oss and Gemma 4 print only simple types, and nested objects only `depth`
+    levels down. So references are inlined, and a parameter that the template would still print
+    incompletely gets its whole JSON Schema appended to its description.
     """
-    schemas = SchemaResolver(schema)
-    budget = _MOST_INLINED
+    inlined = _inline_refs(schema)
+    parameters = {
+        name: _describe_unprinted(parameter, depth)
+        for name, parameter in properties(inlined).items()
+    }
+    return inlined | {"properties": parameters}
 
-    def inline(node: Any, within: tuple[str, ...] = ()) -> Any:
-        nonlocal budget
+
+def _inline_refs(root: Schema) -> Schema:
+    """Replaces each `$ref` with its target, except that a recursive one becomes a description."""
+    resolver = SchemaResolver(root)
+    ref_count = 0
+
+    def inline(node: Any, enclosing_refs: tuple[str, ...]) -> Any:
+        nonlocal ref_count
         if not isinstance(node, dict):
             return node
-        if (reference := node.get("$ref")) is not None:
-            budget -= 1
-            rest = {word: value for word, value in node.items() if word != "$ref"}
-            target = schemas.resolve_ref(reference)
-            if reference in within or budget < 0 or not isinstance(target, dict):
-                return {"type": "object", "description": f"As {reference}"} | rest
-            return inline(target | rest, (*within, reference))
-        kept = {word: value for word, value in node.items() if word not in ("$defs", "definitions")}
-        out = _each_inside(kept, lambda inner: inline(inner, within))
-        for word in ("anyOf", "oneOf", "allOf"):
-            branches = out[word] if isinstance(out.get(word), list) else []
-            real = [branch for branch in branches if branch != {"type": "null"}]
-            if len(real) == 1 and isinstance(real[0], dict):
-                del out[word]
-                out = real[0] | out | ({"nullable": True} if len(branches) > 1 else {})
-        return out
+        reference = node.get("$ref")
+        if reference is None:
+            node = without_keywords(node, "$defs", "definitions")
+            node = _map_subschemas(node, lambda subschema: inline(subschema, enclosing_refs))
+            return _collapse_nullable_unions(node)
+        ref_count += 1
+        siblings = without_keywords(node, "$ref")
+        target = resolver.resolve_ref(reference)
+        can_inline = reference not in enclosing_refs and ref_count <= _MAX_INLINED_REFS
+        if can_inline and isinstance(target, dict):
+            return inline(target | siblings, (*enclosing_refs, reference))
+        return {"type": "object", "description": f"As {reference}"} | siblings
 
-    whole: Schema = inline(schema)
-    named = {name: _described(one, levels) for name, one in properties(whole).items()}
-    return whole | {"properties": named}
+    inlined: Schema = inline(root, ())
+    return inlined
 
 
-def _described(schema: Any, levels: int) -> Any:
-    if not isinstance(schema, dict) or _is_shown(schema, levels):
+def _collapse_nullable_unions(schema: Schema) -> Schema:
+    """Replaces a union of a single schema, or of that and null, with that schema and `nullable`."""
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        branches = schema.get(keyword)
+        if not isinstance(branches, list):
+            continue
+        non_null = [branch for branch in branches if branch != {"type": "null"}]
+        if len(non_null) == 1 and isinstance(non_null[0], dict):
+            schema = non_null[0] | without_keywords(schema, keyword)
+            if len(branches) > 1:
+                schema["nullable"] = True
+    return schema
+
+
+def _describe_unprinted(schema: Any, depth: int) -> Any:
+    if not isinstance(schema, dict) or _is_fully_printed(schema, depth):
         return schema
-    rest = {word: value for word, value in schema.items() if word != "description"}
-    text = f"{schema.get('description', '')} JSON Schema: {json.dumps(rest, ensure_ascii=False)}"
-    return schema | {"description": text.strip()}
+    as_json = json.dumps(without_keywords(schema, "description"), ensure_ascii=False)
+    description = f"{schema.get('description', '')} JSON Schema: {as_json}"
+    return schema | {"description": description.strip()}
 
 
-def _is_shown(schema: Any, levels: int) -> bool:
+def _is_fully_printed(schema: Any, depth: int) -> bool:
+    """Returns whether a template that prints `depth` levels would show all of a schema."""
     if not isinstance(schema, dict) or not isinstance(schema.get("type"), str):
         return False
-    inner = {"items": [schema.get("items")], "properties": list(properties(schema).values())}
-    return all(
-        word in _SHOWN
-        or (word == "enum" and schema["type"] == "string")
-        or (word == "additionalProperties" and isinstance(value, bool))
-        or (word == "items" and value in ({"type": kind} for kind in ("string", "number")))
-        or (word in inner and levels > 0 and all(_is_shown(one, levels - 1) for one in inner[word]))
-        for word, value in schema.items()
-    )
+
+    def is_printed(keyword: str, value: Any) -> bool:
+        match keyword:
+            case "enum":
+                return bool(schema["type"] == "string")
+            case "additionalProperties":
+                return isinstance(value, bool)
+            case "items" if value in ({"type": "string"}, {"type": "number"}):
+                return True
+            case "items":
+                return depth > 0 and _is_fully_printed(value, depth - 1)
+            case "properties":
+                children = properties(schema).values()
+                return depth > 0 and all(_is_fully_printed(child, depth - 1) for child in children)
+        return keyword in _PRINTED_KEYWORDS
+
+    return all(is_printed(keyword, value) for keyword, value in schema.items())

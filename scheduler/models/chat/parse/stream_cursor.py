@@ -1,7 +1,8 @@
-"""A place in text that is still being written.
+"""A read position in a model's output, for parsers that run while the output still grows.
 
-Its methods are generators, which yield when they need more text. So a parser reads as if it had
-the whole answer, and gives the same result wherever the pieces were cut.
+The cursor's methods are generators, which yield whenever they need text that has not arrived yet.
+A parser calls them with `yield from`, and so is written as if it had the whole answer. Its result
+cannot depend on where the stream was cut into tokens. To backtrack, a parser resets `position`.
 """
 
 from __future__ import annotations
@@ -14,54 +15,75 @@ from typing import TypeAlias, TypeVar
 from scheduler.models.chat.special_tokens import PLACEHOLDER_RANGE, SpecialTokens
 
 T = TypeVar("T")
+# A parsing step that yields while it waits for more text, and then returns a `T`.
 Incremental: TypeAlias = Generator[None, None, T]
+# A callback that receives text as soon as it has been read.
 Emit = Callable[[str], object]
 
+# An atom of markup is a `$` field, a special token, or text up to a space or through a ">".
 _ATOM = re.compile(
-    rf"\$(?:name|key|type|id)|[{PLACEHOLDER_RANGE}]|[^\s$>{PLACEHOLDER_RANGE}]*>|[^\s$>{PLACEHOLDER_RANGE}]+"
+    r"\$(?:name|key|type|id)"
+    rf"|[{PLACEHOLDER_RANGE}]"
+    rf"|[^\s$>{PLACEHOLDER_RANGE}]*>"
+    rf"|[^\s$>{PLACEHOLDER_RANGE}]+"
 )
 _SPACES = re.compile(r"\s*")
-_LONGEST_HOLE = 256
+# Longer text is not a tool's name or an argument's key.
+_MAX_FIELD_CHARS = 256
 
 
 class ParseError(Exception):
-    """The text does not go on as its format says."""
+    """The model's output does not follow the syntax that the parser expected."""
 
 
 @lru_cache(4096)
-def _atoms(marks: SpecialTokens, form: str) -> list[str]:
-    """The pieces of a form between which whitespace is free."""
-    return _ATOM.findall(marks.to_placeholders(form))
+def _atoms(special_tokens: SpecialTokens, markup: str) -> list[str]:
+    """Splits markup into the pieces between which a model may write any whitespace."""
+    return _ATOM.findall(special_tokens.to_placeholders(markup))
 
 
 @lru_cache(4096)
-def _none_of(characters: str, marks_too: bool = False) -> re.Pattern[str]:
-    excluded = re.escape(characters) + PLACEHOLDER_RANGE * marks_too
-    return re.compile(f"[^{excluded}]*" if excluded else "(?s).*")
+def _run_without(characters: str) -> re.Pattern[str]:
+    """Returns a pattern that matches text up to the first of the given characters."""
+    return re.compile(f"[^{re.escape(characters)}]*" if characters else "(?s).*")
+
+
+@lru_cache(4096)
+def _field_pattern(next_atom: str) -> re.Pattern[str]:
+    """Returns the pattern of a `$` field's value, which ends where the next atom could begin.
+
+    A field that ends its markup runs up to the opening bracket of a tool call's arguments.
+    """
+    stops = re.escape(next_atom[:1] or "<({")
+    return re.compile(f"[^\n{stops}{PLACEHOLDER_RANGE}]*")
 
 
 class StreamCursor:
-    def __init__(self, marks: SpecialTokens) -> None:
-        self.special_tokens = marks
-        self.text = ""
-        self.position = 0
-        self.ended = False
-        self.hit_end = False  # a parser has asked for more than there will ever be
+    """The output that a model has generated so far, and how much of it has been parsed."""
 
-    def first_chars(self, *forms: str) -> str:
-        """The characters with which these forms begin."""
-        return "".join(
-            atoms[0][0] for form in forms if (atoms := _atoms(self.special_tokens, form))
-        )
+    def __init__(self, special_tokens: SpecialTokens) -> None:
+        self.special_tokens = special_tokens
+        self.text = ""  # Special tokens are placeholder characters here.
+        self.position = 0
+        self.ended = False  # Whether `text` is the whole answer.
+        self.hit_end = False  # Whether a parser has tried to read past the end of the answer.
+
+    def first_chars(self, *markups: str) -> str:
+        """Returns the first character of each markup, which is where `read_until` should stop."""
+        atom_lists = (_atoms(self.special_tokens, markup) for markup in markups)
+        return "".join(atoms[0][0] for atoms in atom_lists if atoms)
 
     def peek(self) -> Incremental[str]:
-        """The next character, or nothing at the end."""
-        while self.position == len(self.text) and not self.ended:
+        """Returns the next character without consuming it, or "" at the end of the answer."""
+        while self.position == len(self.text):
+            if self.ended:
+                self.hit_end = True
+                return ""
             yield
-        self.hit_end |= self.position == len(self.text)
-        return self.text[self.position : self.position + 1]
+        return self.text[self.position]
 
     def skip_literal(self, literal: str) -> Incremental[bool]:
+        """Consumes `literal` if exactly that text comes next, and returns whether it did."""
         while not self.text.startswith(literal, self.position):
             if not literal.startswith(self.text[self.position : self.position + len(literal)]):
                 return False
@@ -72,62 +94,69 @@ class StreamCursor:
         self.position += len(literal)
         return True
 
-    def read_while(self, characters: re.Pattern[str], emit: Emit | None = None) -> Incremental[str]:
-        """Passes over a run of one class of characters, and hands it to `emit` as it grows."""
+    def read_while(self, pattern: re.Pattern[str], emit: Emit | None = None) -> Incremental[str]:
+        """Consumes and returns a run of one character class, and emits each piece as it arrives."""
         start = self.position
         while (yield from self.peek()):
-            found = characters.match(self.text, self.position)
-            if not found or not found[0]:
+            match = pattern.match(self.text, self.position)
+            if not match or not match[0]:
                 break
-            self.position = found.end()
+            self.position = match.end()
             if emit:
-                emit(found[0])
+                emit(match[0])
         return self.text[start : self.position]
 
     def read_until(self, characters: str, emit: Emit) -> Incremental[str]:
-        """Stops before one of them, and returns it."""
-        yield from self.read_while(_none_of(characters), emit)
+        """Emits the text before any of `characters`, and returns the character that it stops at.
+
+        That character is not consumed. The result is "" at the end of the answer.
+        """
+        yield from self.read_while(_run_without(characters), emit)
         return (yield from self.peek())
 
     def skip_spaces(self) -> Incremental[str]:
-        """Passes over whitespace, and returns the next character."""
+        """Consumes whitespace, and returns the next character, or "" at the end of the answer."""
         yield from self.read_while(_SPACES)
         return (yield from self.peek())
 
-    def match_markup(self, form: str) -> Incremental[dict[str, str] | None]:
-        """Passes over a form and returns its holes, or stays where it is."""
+    def match_markup(self, markup: str) -> Incremental[dict[str, str] | None]:
+        """Consumes markup such as "<function=$name>", and returns the values of its `$` fields.
+
+        If the markup does not come next, nothing is consumed and the result is None.
+        """
         start = self.position
-        holes = {}
-        atoms = _atoms(self.special_tokens, form)
-        for atom, following in zip(atoms, [*atoms[1:], ""], strict=False):
+        fields = {}
+        atoms = _atoms(self.special_tokens, markup)
+        for atom, next_atom in zip(atoms, [*atoms[1:], ""], strict=False):
             yield from self.skip_spaces()
             if atom.startswith("$"):
-                text = yield from self.read_while(_none_of("\n" + (following[:1] or "<({"), True))
-                holes[atom[1:]] = text.strip()
-                fits = 0 < len(text) <= _LONGEST_HOLE
+                value = yield from self.read_while(_field_pattern(next_atom))
+                fields[atom[1:]] = value.strip()
+                matched = 0 < len(value) <= _MAX_FIELD_CHARS
             else:
-                fits = yield from self.skip_literal(atom)
-            if not fits:
+                matched = yield from self.skip_literal(atom)
+            if not matched:
                 self.position = start
                 return None
-        return holes
+        return fields
 
-    def skip_markup(self, form: str) -> Incremental[bool]:
-        return bool(form) and (yield from self.match_markup(form)) is not None
+    def skip_markup(self, markup: str) -> Incremental[bool]:
+        """Consumes markup if it comes next, and says whether it did. Empty markup never matches."""
+        return bool(markup) and (yield from self.match_markup(markup)) is not None
 
-    def looking_at(self, *forms: str) -> Incremental[bool]:
-        """Whether one of them comes next."""
+    def looking_at(self, *markups: str) -> Incremental[bool]:
+        """Returns whether any of the markups comes next, without consuming it."""
         start = self.position
-        for form in forms:
-            if (yield from self.skip_markup(form)):
+        for markup in markups:
+            if (yield from self.skip_markup(markup)):
                 self.position = start
                 return True
         return False
 
-    def read_through(self, form: str, emit: Emit) -> Incremental[bool]:
-        """Hands on the text before a form, and passes over the form if it ever comes."""
-        while character := (yield from self.read_until(self.first_chars(form), emit)):
-            if (yield from self.skip_markup(form)):
+    def read_through(self, markup: str, emit: Emit) -> Incremental[bool]:
+        """Emits the text before `markup` and consumes the markup. Returns False if none comes."""
+        while character := (yield from self.read_until(self.first_chars(markup), emit)):
+            if (yield from self.skip_markup(markup)):
                 return True
             self.position += 1
             emit(character)

@@ -1,4 +1,4 @@
-"""Reads arguments that stand between tags, and hands them on as JSON while they grow."""
+"""Parses tool call arguments that stand between XML-like tags, and streams them out as JSON."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from scheduler.models.chat.family_spec import TaggedArguments, ToolCallSyntax
-from scheduler.models.chat.json_schema.resolver import (
-    SchemaResolver,
+from scheduler.models.chat.json_schema.resolver import SchemaResolver
+from scheduler.models.chat.json_schema.value_coercion import (
     coerce_to_json,
     is_surely_string,
     json_string,
@@ -19,122 +19,150 @@ _BLANKS = re.compile(r"[ \t]*")
 
 
 class TaggedArgumentParser:
+    """A streaming parser of arguments such as "<parameter=days>3</parameter>", which emits JSON.
+
+    A tagged value has no quotes, so the tool's schema decides whether 3 is a number or a string.
+    """
+
     def __init__(
         self,
         cursor: StreamCursor,
-        schemas: SchemaResolver,
+        resolver: SchemaResolver,
         emit: Emit,
-        calls: ToolCallSyntax,
-        tagged: TaggedArguments,
+        syntax: ToolCallSyntax,
+        tags: TaggedArguments,
     ) -> None:
         self._cursor = cursor
-        self._schemas = schemas
+        self._resolver = resolver
         self._emit = emit
-        self._tagged = tagged
-        self._call_ends = (calls.tail, calls.closer)  # a model may leave out the first
-        self._run_end = calls.tail + calls.closer
+        self._tags = tags
+        # Either of these ends a call, because a model may leave out the tail.
+        self._call_ends = (syntax.tail, syntax.closer)
+        self._block_end = syntax.tail + syntax.closer
 
-    def parse_object(self, schema: Any, end: str = "", depth: int = 0) -> Incremental[None]:
+    def parse_object(self, schema: Any, depth: int = 0) -> Incremental[None]:
+        """Parses tagged arguments, and emits a JSON object. Depth 0 is the tool call itself."""
+        ends = (self._tags.tail,) if depth else self._call_ends
         self._emit("{")
         comma = ""
-        while holes := (yield from self._head(*([end] if end else self._call_ends))):
-            self._emit(f"{comma}{json_string(holes['key'])}: ")
-            yield from self._value(
-                self._schemas.property_schema(schema, holes["key"]), holes, depth
-            )
+        while fields := (yield from self._open_tag(*ends)):
+            key = fields["key"]
+            self._emit(f"{comma}{json_string(key)}: ")
+            yield from self._parse_value(self._resolver.property_schema(schema, key), fields, depth)
             comma = ", "
         self._emit("}")
 
-    def _head(self, *ends: str) -> Incremental[dict[str, str] | None]:
-        """The next argument's tag, or None once one of `ends` is next."""
-        cursor = self._cursor
-        if (yield from cursor.looking_at(*ends)):
+    def _open_tag(self, *ends: str) -> Incremental[dict[str, str] | None]:
+        """Consumes an argument's opening tag and returns its fields, or None at one of `ends`."""
+        if (yield from self._cursor.looking_at(*ends)):
             return None
-        holes = yield from cursor.match_markup(self._tagged.head)
-        if holes is None or holes["key"].startswith("/"):
+        fields = yield from self._cursor.match_markup(self._tags.head)
+        if fields is None or fields["key"].startswith("/"):
             raise ParseError
-        return holes
+        return fields
 
-    def _value(self, schema: Any, holes: dict[str, str], depth: int) -> Incremental[None]:
+    def _parse_value(self, schema: Any, fields: dict[str, str], depth: int) -> Incremental[None]:
+        """Parses the value after an opening tag that has these fields, and its closing tag."""
         cursor = self._cursor
-        tagged = self._tagged
-        kinds = self._schemas.allowed_types(schema)
-        declared = {kind for kind, word in tagged.types.items() if word == holes.get("type")}
-        kinds = kinds & declared or kinds
-        tail = tagged.tail
-        if tagged.head.endswith("\n"):
-            start = cursor.position
-            yield from cursor.read_while(_BLANKS)
-            if not (yield from cursor.skip_literal("\n")):
-                cursor.position = start
-        if tagged.nested and (yield from self._has_children(tail, kinds)):
-            yield from self._children(schema, kinds, tail, depth + 1)
-        elif "string" not in kinds and (yield from cursor.looking_at("[", "{")):
-            yield from JsonArgumentParser(cursor, self._schemas, self._emit).parse_value(
-                schema, depth
-            )
+        tags = self._tags
+        types = self._resolver.allowed_types(schema)
+        declared = {name for name, label in tags.types.items() if label == fields.get("type")}
+        if types & declared:
+            types &= declared
+        if tags.head.endswith("\n"):
+            yield from self._skip_line_end()
+        if tags.nested and (yield from self._has_nested_tags(types)):
+            yield from self._parse_nested_tags(schema, types, depth + 1)
+        elif "string" not in types and (yield from cursor.looking_at("[", "{")):
+            json_parser = JsonArgumentParser(cursor, self._resolver, self._emit)
+            yield from json_parser.parse_value(schema, depth)
         else:
-            yield from self._text(kinds, self._schemas.enum_strings(schema), tail)
-        yield from cursor.skip_markup(tail)
+            yield from self._parse_raw_text(types, self._resolver.enum_strings(schema))
+        yield from cursor.skip_markup(tags.tail)
 
-    def _has_children(self, tail: str, kinds: set[str]) -> Incremental[bool]:
-        if (yield from self._cursor.looking_at(tail)):
-            return "string" not in kinds and bool(kinds & {"array", "object"})
-        return (yield from self._cursor.looking_at(self._tagged.head))
+    def _skip_line_end(self) -> Incremental[None]:
+        """Consumes the rest of the line if it is blank. Indentation after it is part of a value."""
+        start = self._cursor.position
+        yield from self._cursor.read_while(_BLANKS)
+        if not (yield from self._cursor.skip_literal("\n")):
+            self._cursor.position = start
 
-    def _children(self, schema: Any, kinds: set[str], tail: str, depth: int) -> Incremental[None]:
+    def _has_nested_tags(self, types: set[str]) -> Incremental[bool]:
+        """Returns whether the next value is a list or an object that is itself written as tags."""
+        if (yield from self._cursor.looking_at(self._tags.tail)):  # The value is empty.
+            return "string" not in types and bool(types & {"array", "object"})
+        return (yield from self._cursor.looking_at(self._tags.head))
+
+    def _parse_nested_tags(self, schema: Any, types: set[str], depth: int) -> Incremental[None]:
         if depth > MAX_DEPTH:
             raise ParseError
-        listed = yield from self._cursor.looking_at(self._tagged.head.replace("$key", "item"), tail)
-        if "array" not in kinds or not listed:
-            yield from self.parse_object(schema, tail, depth)
+        item_tag = self._tags.head.replace("$key", "item")
+        looks_like_list = yield from self._cursor.looking_at(item_tag, self._tags.tail)
+        if "array" not in types or not looks_like_list:
+            yield from self.parse_object(schema, depth)
             return
         self._emit("[")
         comma = ""
-        while holes := (yield from self._head(tail)):
+        while fields := (yield from self._open_tag(self._tags.tail)):
             self._emit(comma)
-            yield from self._value(self._schemas.item_schema(schema), holes, depth)
+            yield from self._parse_value(self._resolver.item_schema(schema), fields, depth)
             comma = ", "
         self._emit("]")
 
-    def _text(self, kinds: set[str], choices: list[str], tail: str) -> Incremental[None]:
-        """It is held back only while it could still turn out not to be a string."""
+    def _parse_raw_text(self, types: set[str], enum_strings: list[str]) -> Incremental[None]:
+        """Parses an unquoted value up to its closing tag.
+
+        The value is buffered while it could still be a number or another type. Once it can only be
+        a string it is streamed, so that a client sees a long file while the model writes it.
+        """
         cursor = self._cursor
         emit = self._emit
-        newline = "\n" * self._tagged.tail.startswith("\n")
-        held = ""
-        flowing = False
+        tail = self._tags.tail
+        # A newline just before the closing tag may belong to the tag, and not to the value.
+        tag_newline = "\n" if tail.startswith("\n") else ""
+        buffer = ""
+        streaming = False
 
         def add(text: str) -> None:
-            nonlocal held, flowing
-            held += cursor.special_tokens.to_spellings(text)
-            if not flowing and is_surely_string(held, kinds):
-                flowing = True
+            nonlocal buffer, streaming
+            buffer += cursor.special_tokens.to_spellings(text)
+            if not streaming and is_surely_string(buffer, types):
+                streaming = True
                 emit('"')
-            if flowing:
-                safe = held.removesuffix(newline)
-                emit(json_string(safe)[1:-1])
-                held = held[len(safe) :]
+            if streaming:
+                ready = buffer.removesuffix(tag_newline)
+                emit(json_string(ready)[1:-1])
+                buffer = buffer[len(ready) :]
 
-        while character := (
-            yield from cursor.read_until(cursor.first_chars(tail, self._run_end), add)
-        ):
-            if (yield from self._ends_here(tail)):
-                emit('"' if flowing else coerce_to_json(held.removesuffix(newline), kinds, choices))
+        stops = cursor.first_chars(tail, self._block_end)
+        while character := (yield from cursor.read_until(stops, add)):
+            if (yield from self._value_ends_here()):
+                if streaming:
+                    emit('"')
+                else:
+                    emit(coerce_to_json(buffer.removesuffix(tag_newline), types, enum_strings))
                 return
             cursor.position += 1
             add(character)
-        emit(json_string(held)[flowing:-1])
+        # The answer has ended inside the value, so the client gets an unterminated string.
+        if not streaming:
+            emit('"')
+        emit(json_string(buffer)[1:-1])
         raise ParseError
 
-    def _ends_here(self, tail: str) -> Incremental[bool]:
-        """A file being written may itself hold the closing tag, so what follows it decides."""
+    def _value_ends_here(self) -> Incremental[bool]:
+        """Returns whether the cursor is at the real end of a tagged value.
+
+        A value, such as a source file, may itself contain the closing tag. So a closing tag counts
+        only if another argument, the end of the call or the end of the answer follows it.
+        """
         cursor = self._cursor
-        start = self._cursor.position
-        if not (yield from cursor.skip_markup(tail)):
-            return (yield from cursor.looking_at(self._run_end))  # the model left the tag out
-        ends = (yield from cursor.looking_at(self._tagged.head, *self._call_ends)) or not (
-            yield from cursor.skip_spaces()
-        )
+        start = cursor.position
+        if not (yield from cursor.skip_markup(self._tags.tail)):
+            return (yield from cursor.looking_at(self._block_end))  # The model left the tag out.
+        ends_here = yield from cursor.looking_at(self._tags.head, *self._call_ends)
+        if not ends_here:
+            next_character = yield from cursor.skip_spaces()
+            ends_here = not next_character
         cursor.position = start
-        return ends
+        return ends_here

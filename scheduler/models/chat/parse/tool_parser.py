@@ -1,18 +1,13 @@
-"""Reads a run of tool calls, in any family's syntax."""
+"""The tool parser: turns a block of tool calls, in any model family's syntax, into deltas."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 from scheduler.models.chat.family_spec import JSON_ARGUMENTS, TaggedArguments, ToolCallSyntax
-from scheduler.models.chat.json_schema.resolver import (
-    ANY_SCHEMA,
-    Schema,
-    SchemaResolver,
-    coerce_to_json,
-)
+from scheduler.models.chat.json_schema.resolver import ANY_SCHEMA, Schema, SchemaResolver
+from scheduler.models.chat.json_schema.value_coercion import coerce_to_json
 from scheduler.models.chat.parse.json_arguments import JsonArgumentParser
 from scheduler.models.chat.parse.output_deltas import (
     ArgumentsDelta,
@@ -24,200 +19,230 @@ from scheduler.models.chat.parse.stream_cursor import Incremental, ParseError, S
 from scheduler.models.chat.parse.tagged_arguments import TaggedArgumentParser
 from scheduler.models.chat.special_tokens import PLACEHOLDER
 
-_NAME = re.compile(r"[\w.:/-]+")
-_SEPARATORS = re.compile(r"[\s;,]*")
-_COULD_BE_TEXT = 2  # characters of an opener
+_TOOL_NAME = re.compile(r"[\w.:/-]+")
+_STRAY_SEPARATORS = re.compile(r"[\s;,]*")
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+# If an answer is truncated within this many characters of an opener, those are kept as text.
+_AMBIGUOUS_OPENER_CHARS = 2
 
 
 class ToolParser:
-    """Until a call has its name, nothing is handed on, and the text can still be read as text.
+    """Parses tool calls from a model's output, and emits their names and JSON arguments.
 
-    After that it is a call whatever follows. If its arguments make no sense, they are handed on
-    as they were written, so that the client can tell the model.
+    Nothing is emitted until a call has a valid name, so until then the parser can backtrack and
+    leave the text as content. After the name it is a tool call, whatever follows. Malformed
+    arguments are emitted as the model wrote them, so that the client can tell the model.
+
+    A name is valid if the request offers that tool. After an opener that is a special token, the
+    model surely means a call, so any well-formed name is valid (`any_name`).
     """
 
     def __init__(
         self, cursor: StreamCursor, tools: Mapping[str, Schema], emit: Callable[[OutputDelta], None]
     ) -> None:
-        self.truncated = False  # the cap ended the answer
+        self.truncated = False  # Whether `max_tokens` ended the answer.
         self._cursor = cursor
         self._tools = tools
         self._emit = emit
-        self._open = self._has_arguments = False
+        self._in_call = False
+        self._has_arguments = False  # Whether the current call has emitted any argument text.
 
-    def parse_calls(self, calls: ToolCallSyntax) -> Incremental[bool]:
-        """Passes over a run of calls, or stays where it is."""
+    def parse_calls(self, syntax: ToolCallSyntax) -> Incremental[bool]:
+        """Consumes a block of tool calls if one comes next, and returns whether it did."""
         cursor = self._cursor
-        start = self._cursor.position
-        opened = (yield from cursor.match_markup(calls.opener)) is not None
-        # After a special token the model surely means a call, even of a tool that is not there.
-        marked = bool(PLACEHOLDER.search(cursor.text, start, cursor.position))
-        if opened and (yield from self._call(calls, marked)):
-            yield from self._further(calls, marked)
-            if not (yield from cursor.skip_markup(calls.closer)) and calls.closer:
-                yield from cursor.skip_markup("} " + calls.closer)  # one brace too many
-        elif not (
-            opened and calls.opener.endswith("[") and (yield from cursor.skip_markup(calls.closer))
+        start = cursor.position
+        opened = (yield from cursor.match_markup(syntax.opener)) is not None
+        any_name = bool(PLACEHOLDER.search(cursor.text, start, cursor.position))
+        if opened and (yield from self._parse_call(syntax, any_name)):
+            yield from self._parse_rest_of_block(syntax, any_name)
+        elif (
+            opened
+            and syntax.opener.endswith("[")
+            and (yield from cursor.skip_markup(syntax.closer))
         ):
-            begun = calls.opener and (opened or len(cursor.text[start:]) > _COULD_BE_TEXT)
-            if not (begun and self._cut_short):
-                cursor.position = start
-                return False
-        if self._cut_short:
-            cursor.position = len(cursor.text)
-        return True
-
-    def _further(self, calls: ToolCallSyntax, marked: bool) -> Incremental[None]:
-        while True:
-            end = self._cursor.position
-            yield from self._cursor.skip_markup(calls.separator)
-            yield from self._cursor.read_while(_SEPARATORS)
-            if not (yield from self._call(calls, marked)):
-                self._cursor.position = end
-                return
-
-    @property
-    def _cut_short(self) -> bool:
-        """Whether the cap fell inside what is being read. Half of a marker is not text."""
-        return self.truncated and self._cursor.hit_end
-
-    def parse_named_call(self, name: str, calls: ToolCallSyntax) -> Incremental[bool]:
-        """The arguments of a call whose name has been read elsewhere."""
-        try:
-            self._begin(name, True)
-            yield from self._arguments(name, calls)
-        except ParseError:
-            if not self._open:
-                return False
-            yield from self._salvage(calls)
-        self._end()
-        return True
-
-    def _call(self, calls: ToolCallSyntax, marked: bool) -> Incremental[bool]:
-        cursor = self._cursor
-        start = self._cursor.position
-        try:
-            if calls.is_json_object:
-                yield from self._envelope(calls, marked)
-            elif holes := (yield from cursor.match_markup(calls.head)):
-                self._check(holes["name"], marked)
-                if (yield from self._arguments_follow(calls)):
-                    self._begin(holes["name"], marked)
-                    yield from self._arguments(holes["name"], calls)
-                    yield from cursor.skip_markup(calls.tail)
-        except ParseError:
-            if self._open:
-                yield from self._salvage(calls)
-        if not self._open:
+            pass  # The block is an empty list of calls.
+        elif not self._is_truncated_block(syntax, start, opened):
             cursor.position = start
             return False
-        self._end()
+        if self._truncated_here:
+            cursor.position = len(cursor.text)  # Half-written markup must not leak as text.
         return True
 
-    def _arguments_follow(self, calls: ToolCallSyntax) -> Incremental[bool]:
-        if isinstance(calls.arguments, TaggedArguments):
-            forms = (calls.arguments.head, calls.tail or calls.closer)
-            return (yield from self._cursor.looking_at(*forms))
-        return (yield from self._cursor.looking_at(calls.arguments.brackets[0], '"'))
+    def parse_named_call(self, name: str, syntax: ToolCallSyntax) -> Incremental[bool]:
+        """Parses the arguments of a tool call whose name was in a Harmony channel header.
 
-    def _envelope(self, calls: ToolCallSyntax, marked: bool) -> Incremental[None]:
+        Returns False, and consumes nothing, if the name is malformed.
+        """
+        try:
+            self._start_call(name, any_name=True)
+            yield from self._parse_arguments(name, syntax)
+        except ParseError:
+            if not self._in_call:
+                return False
+            yield from self._emit_malformed_arguments(syntax)
+        self._end_call()
+        return True
+
+    @property
+    def _truncated_here(self) -> bool:
+        """Whether `max_tokens` ended the answer in the middle of what is being parsed."""
+        return self.truncated and self._cursor.hit_end
+
+    def _is_truncated_block(self, syntax: ToolCallSyntax, start: int, opened: bool) -> bool:
+        """Returns whether a block of calls began at `start`, and was truncated before a name."""
+        if not syntax.opener or not self._truncated_here:
+            return False
+        return opened or len(self._cursor.text) - start > _AMBIGUOUS_OPENER_CHARS
+
+    def _parse_rest_of_block(self, syntax: ToolCallSyntax, any_name: bool) -> Incremental[None]:
+        """Parses the tool calls that follow a block's first call, and then the block's closer."""
         cursor = self._cursor
-        silent = JsonArgumentParser(cursor, SchemaResolver(ANY_SCHEMA), lambda _: None)
-        closer = yield from silent.open_bracket("{")
-        name = None
-        arguments_at = None
-        while (yield from silent.has_next_item(closer)):
-            key = yield from silent.parse_key()
+        while True:
+            end_of_call = cursor.position
+            yield from cursor.skip_markup(syntax.separator)
+            yield from cursor.read_while(_STRAY_SEPARATORS)
+            if not (yield from self._parse_call(syntax, any_name)):
+                break
+        cursor.position = end_of_call
+        if syntax.closer and not (yield from cursor.skip_markup(syntax.closer)):
+            yield from cursor.skip_markup("} " + syntax.closer)  # Models often add a brace.
+
+    def _parse_call(self, syntax: ToolCallSyntax, any_name: bool) -> Incremental[bool]:
+        """Consumes one tool call if one comes next, and returns whether it did."""
+        cursor = self._cursor
+        start = cursor.position
+        try:
+            if syntax.is_json_object:
+                yield from self._parse_json_object_call(syntax, any_name)
+            elif fields := (yield from cursor.match_markup(syntax.head)):
+                name = fields["name"]
+                self._check_name(name, any_name)
+                if (yield from self._arguments_follow(syntax)):
+                    self._start_call(name, any_name)
+                    yield from self._parse_arguments(name, syntax)
+                    yield from cursor.skip_markup(syntax.tail)
+        except ParseError:
+            if self._in_call:
+                yield from self._emit_malformed_arguments(syntax)
+        if not self._in_call:
+            cursor.position = start
+            return False
+        self._end_call()
+        return True
+
+    def _arguments_follow(self, syntax: ToolCallSyntax) -> Incremental[bool]:
+        if isinstance(syntax.arguments, TaggedArguments):
+            call_end = syntax.tail or syntax.closer
+            return (yield from self._cursor.looking_at(syntax.arguments.head, call_end))
+        return (yield from self._cursor.looking_at(syntax.arguments.brackets[0], '"'))
+
+    def _parse_json_object_call(self, syntax: ToolCallSyntax, any_name: bool) -> Incremental[None]:
+        """Parses a tool call of the form {"name": ..., "arguments": ...}, in any order of keys.
+
+        Arguments that follow the name are streamed. Arguments that precede it are skipped, and
+        parsed again once the name has identified their schema.
+        """
+        cursor = self._cursor
+        skipper = JsonArgumentParser(cursor, SchemaResolver(ANY_SCHEMA), emit=lambda _: None)
+        closer = yield from skipper.open_bracket("{")
+        name = ""
+        arguments_position = None
+        while (yield from skipper.has_next_item(closer)):
+            key = yield from skipper.parse_key()
             if key == "name":
-                name = (yield from silent.parse_string()) or ""
-                self._check(name, marked)
-            elif key in ("arguments", "parameters") and name:
-                self._begin(name, marked)
-                yield from self._arguments(name, calls)
-                yield from self._rest_of_envelope(silent)
+                name = (yield from skipper.parse_string()) or ""
+                self._check_name(name, any_name)
+            elif key in _ARGUMENTS_KEYS and name:
+                self._start_call(name, any_name)
+                yield from self._parse_arguments(name, syntax)
+                yield from self._skip_rest_of_object(skipper)
                 return
-            elif key in ("arguments", "parameters", "type", "id") or marked:
-                arguments_at = (
-                    cursor.position if key in ("arguments", "parameters") else arguments_at
-                )
-                yield from silent.parse_value(ANY_SCHEMA)
+            elif key in _ARGUMENTS_KEYS:
+                arguments_position = cursor.position
+                yield from skipper.parse_value(ANY_SCHEMA)
+            elif key in ("type", "id") or any_name:
+                yield from skipper.parse_value(ANY_SCHEMA)
             else:
-                raise ParseError
-        self._begin(name or "", marked)
-        if arguments_at is None:
-            self._write("{}")
-        else:
-            end = cursor.position
-            cursor.position = arguments_at
-            yield from self._arguments(name or "", calls)
-            cursor.position = end
-
-    def _rest_of_envelope(self, silent: JsonArgumentParser) -> Incremental[None]:
-        """The arguments are whole by now, so a missing brace is forgiven."""
-        end = self._cursor.position
-        with suppress(ParseError):
-            while (yield from silent.has_next_item("}")):
-                yield from silent.parse_key()
-                yield from silent.parse_value(ANY_SCHEMA)
-            end = self._cursor.position
-        self._cursor.position = end
-
-    def _arguments(self, name: str, calls: ToolCallSyntax) -> Incremental[None]:
-        schemas = SchemaResolver(self._tools.get(name, ANY_SCHEMA))
-        notation = calls.arguments
-        if isinstance(notation, TaggedArguments):
-            yield from TaggedArgumentParser(
-                self._cursor, schemas, self._write, calls, notation
-            ).parse_object(schemas.root)
+                raise ParseError  # This is ordinary JSON in the answer's text.
+        self._start_call(name, any_name)
+        if arguments_position is None:
+            self._emit_arguments("{}")
             return
-        literals = JsonArgumentParser(self._cursor, schemas, self._write, notation.quote)
-        if (
-            notation == JSON_ARGUMENTS
-            and (text := (yield from literals.parse_string())) is not None
-        ):
-            self._write(
-                coerce_to_json(text or "{}", {"object"})
-            )  # JSON inside a string, as in the API
-        elif (yield from self._cursor.skip_markup("null")):
-            self._write("{}")
-        else:
-            yield from literals.parse_object(schemas.root)
+        end = cursor.position
+        cursor.position = arguments_position
+        yield from self._parse_arguments(name, syntax)
+        cursor.position = end
 
-    def _salvage(self, calls: ToolCallSyntax) -> Incremental[None]:
+    def _skip_rest_of_object(self, skipper: JsonArgumentParser) -> Incremental[None]:
+        """Consumes the keys after a call's arguments. A missing closing brace is tolerated."""
+        start = self._cursor.position
+        try:
+            while (yield from skipper.has_next_item("}")):
+                yield from skipper.parse_key()
+                yield from skipper.parse_value(ANY_SCHEMA)
+        except ParseError:
+            self._cursor.position = start
+
+    def _parse_arguments(self, name: str, syntax: ToolCallSyntax) -> Incremental[None]:
         cursor = self._cursor
-        end = calls.closer.lstrip("]") if calls.is_json_object else calls.tail or calls.closer
-        end = end or calls.separator
-        if self._cut_short:
+        schema = self._tools.get(name, ANY_SCHEMA)
+        resolver = SchemaResolver(schema)
+        notation = syntax.arguments
+        if isinstance(notation, TaggedArguments):
+            tagged = TaggedArgumentParser(cursor, resolver, self._emit_arguments, syntax, notation)
+            yield from tagged.parse_object(schema)
+            return
+        parser = JsonArgumentParser(cursor, resolver, self._emit_arguments, notation.quote)
+        if notation == JSON_ARGUMENTS:
+            # Some models put the JSON inside a string, as OpenAI's API does.
+            text = yield from parser.parse_string()
+            if text is not None:
+                self._emit_arguments(coerce_to_json(text or "{}", {"object"}))
+                return
+        if (yield from cursor.skip_markup("null")):
+            self._emit_arguments("{}")
+        else:
+            yield from parser.parse_object(schema)
+
+    def _emit_malformed_arguments(self, syntax: ToolCallSyntax) -> Incremental[None]:
+        """Emits the rest of a tool call verbatim, after its arguments have failed to parse."""
+        cursor = self._cursor
+        if self._truncated_here:
             cursor.position = len(cursor.text)
             return
-        while character := (yield from cursor.read_until(cursor.first_chars(end), self._write_raw)):
+        end = syntax.closer.lstrip("]") if syntax.is_json_object else syntax.tail or syntax.closer
+        end = end or syntax.separator
+        while character := (yield from cursor.read_until(cursor.first_chars(end), self._emit_raw)):
             if (yield from cursor.looking_at(end)):
-                yield from cursor.skip_markup(end if end != calls.separator else "")
+                if end != syntax.separator:  # A separator is left for the next call to consume.
+                    yield from cursor.skip_markup(end)
                 return
             cursor.position += 1
-            self._write_raw(character)
+            self._emit_raw(character)
 
-    def _check(self, name: str, marked: bool) -> None:
-        if name not in self._tools and not (marked and _NAME.fullmatch(name)):
+    def _check_name(self, name: str, any_name: bool) -> None:
+        if name not in self._tools and not (any_name and _TOOL_NAME.fullmatch(name)):
             raise ParseError
 
-    def _begin(self, name: str, marked: bool) -> None:
-        self._check(name, marked)
-        self._open = True
+    def _start_call(self, name: str, any_name: bool) -> None:
+        self._check_name(name, any_name)
+        self._in_call = True
         self._has_arguments = False
         self._emit(ToolCallStart(name))
 
-    def _end(self) -> None:
-        self._open = False
-        if not self._has_arguments:  # Clients take no text at all for a whole, empty object.
-            self._write("{")
-        if not self._cut_short:
+    def _end_call(self) -> None:
+        self._in_call = False
+        if not self._has_arguments:
+            # The call broke off before its arguments. Clients would take an empty string for a
+            # valid call with no arguments, so they get invalid JSON instead.
+            self._emit_arguments("{")
+        if not self._truncated_here:
             self._emit(ToolCallEnd())
 
-    def _write(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         if text:
             self._has_arguments = True
             self._emit(ArgumentsDelta(text))
 
-    def _write_raw(self, text: str) -> None:
-        self._write(self._cursor.special_tokens.to_visible_text(text))
+    def _emit_raw(self, text: str) -> None:
+        self._emit_arguments(self._cursor.special_tokens.to_visible_text(text))

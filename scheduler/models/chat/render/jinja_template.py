@@ -1,4 +1,4 @@
-"""Runs a chat template, which is a stranger's program, in a sandbox."""
+"""Compiles and runs a Jinja chat template in a sandbox, since it comes from an untrusted file."""
 
 from __future__ import annotations
 
@@ -15,47 +15,59 @@ from jinja2.sandbox import SandboxedEnvironment
 from scheduler.errors import InferQueueError
 from scheduler.text_file_reader import open_text
 
-MAX_TEMPLATE_CHARS = 1 << 20
+_MAX_TEMPLATE_CHARS = 1 << 20
+_MAX_ERROR_CHARS = 300
+# Hugging Face's {% generation %} tag marks text for training, and is not part of Jinja.
 _GENERATION_TAG = re.compile(r"\{%(-?)\s*(end)?generation\s*(-?)%\}")
 
 
 class TemplateError(Exception):
-    pass
+    """A chat template failed to compile, raised an error, or would drop a part of the chat."""
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
+    """Replaces Jinja's `tojson` filter, whose HTML escapes no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 class _Sandbox(SandboxedEnvironment):
-    """Templates may change lists, so each gets its own copy of a chat."""
+    """Jinja's sandbox, with a more lenient `+`.
+
+    It is not the immutable sandbox, because templates modify lists. Each render is given its own
+    copy of the chat.
+    """
 
     intercepted_binops = frozenset("+")
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        """Many add a call's arguments, or a schema's default, to text without converting it."""
+        # Many templates add a call's arguments, or a schema's default, to a string as they are.
         if isinstance(left, str) and isinstance(right, dict | list | int | float | None):
             right = _to_json(right)
         return left + right
 
 
 class JinjaTemplate:
-    def __init__(self, source: str, repairs: Mapping[str, str]) -> None:
+    """A compiled chat template, with the functions and filters that Hugging Face provides.
+
+    `patches` are regular expressions and their replacements, which are applied to the source first.
+    """
+
+    def __init__(self, source: str, patches: Mapping[str, str]) -> None:
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters.update(tojson=_to_json, from_json=json.loads)
         environment.globals.update(
-            raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+            raise_exception=_raise_exception,
+            strftime_now=lambda format: datetime.now().strftime(format),
         )
-        # The tag marks text for training. A comment trims the same whitespace.
+        # A comment in place of the tag trims the same whitespace.
         source = _GENERATION_TAG.sub(r"{#\1 \3#}", source)
-        for pattern, replacement in repairs.items():
+        for pattern, replacement in patches.items():
             source = re.sub(pattern, replacement, source)
         try:
             self._template = environment.from_string(source)
@@ -67,19 +79,19 @@ class JinjaTemplate:
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
             return self._template.render(variables)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise TemplateError(str(error)[:300]) from None
+        except Exception as error:  # A template is a program, so it can raise anything.
+            raise TemplateError(str(error)[:_MAX_ERROR_CHARS]) from None
 
 
 def read_template_file(path: Path | None) -> str | None:
-    """The file that `--chat-template` names."""
+    """Reads the file that `--chat-template` names, and checks that it is a Jinja chat template."""
     if path is None:
         return None
     with open_text(path) as file:
-        source = file.read(MAX_TEMPLATE_CHARS + 1)
+        source = file.read(_MAX_TEMPLATE_CHARS + 1)
     fix = "Give --chat-template a Jinja file, such as a model's chat_template.jinja."
-    if len(source) > MAX_TEMPLATE_CHARS:
-        raise InferQueueError(f"{path} is over {MAX_TEMPLATE_CHARS:,} characters. {fix}")
+    if len(source) > _MAX_TEMPLATE_CHARS:
+        raise InferQueueError(f"{path} is over {_MAX_TEMPLATE_CHARS:,} characters. {fix}")
     if "messages" not in source:
         raise InferQueueError(f"{path} is not a chat template: it never reads `messages`. {fix}")
     if re.match(r'\s*\{\s*"', source):

@@ -1,4 +1,4 @@
-"""A conversation in one tidy form, whichever way its client wrote it."""
+"""Converts a request's chat messages to one canonical list of turns, whichever client sent them."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from typing import Any
 from scheduler.models.chat.family_spec import THINK_TAGS, Delimiters
 from scheduler.models.chat.parse.json_arguments import MAX_DEPTH
 
+# A chat message in OpenAI's format.
 Message = Mapping[str, Any]
 
 
 @dataclass
 class PastToolCall:
+    """A tool call from earlier in a conversation, together with its result if it has one."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -23,77 +26,98 @@ class PastToolCall:
 
 @dataclass
 class Turn:
-    role: str  # system, user or assistant
+    """One system, user or assistant message. A tool's result is stored with its call."""
+
+    role: str
     text: str = ""
     reasoning: str = ""
-    name: str = ""
+    name: str = ""  # The participant's name, which OpenAI's format allows on a message.
     calls: list[PastToolCall] = field(default_factory=list)
 
 
+def normalize_messages(messages: Sequence[Message], reasoning_tags: Delimiters) -> list[Turn]:
+    """Converts messages to turns, merges the leading system messages, and pairs results with calls.
+
+    A tool result whose call is not in the chat, as after truncation, becomes a user turn.
+    """
+    turns: list[Turn] = []
+    unanswered: list[PastToolCall] = []
+    for message in messages:
+        role = "system" if message["role"] == "developer" else message["role"]
+        text = message.get("content") or ""
+        if role == "tool":
+            last_calls = turns[-1].calls if turns else []
+            call = _find_call(message.get("tool_call_id"), last_calls, unanswered)
+            if call is None:
+                turns.append(Turn("user", wrap_tool_result(text)))
+            else:
+                call.result = text
+                unanswered = [call for call in unanswered if call.result is None]
+        elif role == "system" and len(turns) == 1 and turns[0].role == "system":
+            turns[0].text = join_paragraphs(turns[0].text, text)
+        else:
+            turn = Turn(role, text, name=message.get("name") or "")
+            if role == "assistant":
+                _add_reasoning_and_calls(turn, message, reasoning_tags)
+            turns.append(turn)
+            unanswered += turn.calls
+    return turns
+
+
 def wrap_tool_result(text: str) -> str:
+    """Wraps a tool's result in tags, so that it can be given to the model as a user message."""
     return f"<tool_response>\n{text}\n</tool_response>"
 
 
 def join_paragraphs(*texts: str) -> str:
+    """Joins the texts that are not empty, with a blank line between them."""
     return "\n\n".join(filter(None, texts))
 
 
-def _is_shallow(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        inner = (c for node in level for c in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in inner if isinstance(child, dict | list)]
-    return not level
+def _find_call(
+    call_id: str | None, last_calls: list[PastToolCall], unanswered: list[PastToolCall]
+) -> PastToolCall | None:
+    """Returns the call that a tool result answers: by its id, or else the next of the last turn."""
+    open_calls = [call for call in last_calls if call.result is None]
+    for call in (*open_calls, *unanswered):
+        if call.id == call_id:
+            return call
+    return open_calls[0] if open_calls else None
 
 
-def _arguments(given: Any) -> dict[str, Any]:
-    """Templates expect an object, where the API carries JSON that a model may have broken."""
-    try:
-        value = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError):
-        value = given.strip() or None
-    if isinstance(value, dict) and _is_shallow(value):
-        return value
-    return {} if value in (None, []) else {"unparsed_arguments": given}
-
-
-def _assistant(message: Message, text: str, thought: Delimiters) -> Turn:
-    turn = Turn("assistant", text, message.get("reasoning_content") or "")
-    for pair in (thought, THINK_TAGS):  # some clients keep a thought inside the text
-        inside, closed, after = text.lstrip().partition(pair.close)
-        if closed and inside.startswith(pair.open):
+def _add_reasoning_and_calls(turn: Turn, message: Message, reasoning_tags: Delimiters) -> None:
+    turn.reasoning = message.get("reasoning_content") or ""
+    content = turn.text.lstrip()
+    for tags in (reasoning_tags, THINK_TAGS):  # Some clients leave the reasoning in the content.
+        before, closing_tag, after = content.partition(tags.close)
+        if closing_tag and before.startswith(tags.open):
             turn.text = after.lstrip()
-            turn.reasoning = turn.reasoning or inside.removeprefix(pair.open).strip()
+            turn.reasoning = turn.reasoning or before.removeprefix(tags.open).strip()
     for call in message.get("tool_calls") or ():
         function = call["function"]
-        arguments = _arguments(function.get("arguments"))
+        arguments = _arguments_as_dict(function.get("arguments"))
         turn.calls.append(PastToolCall(call.get("id") or "", function["name"], arguments))
-    return turn
 
 
-def normalize_messages(messages: Sequence[Message], thought: Delimiters) -> list[Turn]:
-    """System messages at the start become one, and each result goes with its call."""
-    turns: list[Turn] = []
-    unanswered: list[PastToolCall] = []
-    for message in messages:
-        role = message["role"]
-        text = message.get("content") or ""
-        if role == "tool":
-            id = message.get("tool_call_id")
-            latest = [call for call in turns[-1].calls if call.result is None] if turns else []
-            candidates = [call for call in (*latest, *unanswered) if call.id == id] or latest
-            if candidates := [call for call in candidates if call.result is None]:
-                candidates[0].result = text
-            else:  # its call has been trimmed from the chat
-                turns.append(Turn("user", wrap_tool_result(text)))
-            unanswered = [call for call in unanswered if call.result is None]
-            continue
-        role = "system" if role == "developer" else role
-        if role == "system" and len(turns) == 1 and turns[0].role == role:
-            turns[0].text = join_paragraphs(turns[0].text, text)
-            continue
-        turn = _assistant(message, text, thought) if role == "assistant" else Turn(role, text)
-        turn.name = message.get("name") or ""
-        turns.append(turn)
-        unanswered += turn.calls
-    return turns
+def _arguments_as_dict(arguments: Any) -> dict[str, Any]:
+    """Returns a past call's arguments as the dict that chat templates expect.
+
+    The API carries them as JSON text, which the model may have written wrongly.
+    """
+    try:
+        value = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        value = arguments.strip() or None
+    if isinstance(value, dict) and _is_within_max_depth(value):
+        return value
+    return {} if value in (None, []) else {"unparsed_arguments": arguments}
+
+
+def _is_within_max_depth(value: dict[str, Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        children: list[Any] = []
+        for node in level:
+            children += node.values() if isinstance(node, dict) else node
+        level = [child for child in children if isinstance(child, dict | list)]
+    return not level

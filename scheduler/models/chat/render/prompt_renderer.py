@@ -1,7 +1,9 @@
-"""Writes a conversation through one template, and makes sure that all of it gets through.
+"""Renders a conversation with a chat template, and makes sure that the template drops none of it.
 
-What a template needs is found by trying it. It is given a skeleton of the conversation, with a
-unique word for each text, under more and more remedies, until every word comes out.
+Many templates reject or silently drop a system message, a tool's result or a second tool call. What
+a template supports is found by probing it. A probe is a conversation of the same shape as the real
+one, in which each text is a unique word. It is rendered with more and more workarounds, until every
+word appears in the prompt. The result is cached by the conversation's shape.
 """
 
 from __future__ import annotations
@@ -13,7 +15,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from scheduler.models.chat.family_spec import ModelFamily, Workaround
+from scheduler.models.chat.family_spec import (
+    ALL_WORKAROUNDS,
+    NO_WORKAROUNDS,
+    ModelFamily,
+    Workaround,
+)
 from scheduler.models.chat.render.jinja_template import JinjaTemplate, TemplateError
 from scheduler.models.chat.render.normalize_messages import PastToolCall, Turn
 from scheduler.models.chat.render.template_workarounds import (
@@ -22,192 +29,259 @@ from scheduler.models.chat.render.template_workarounds import (
     to_template_messages,
 )
 
-_WORD = re.compile(r"qz\d+zq")
-_FOR_ODD_CHATS = Workaround.MERGE_SYSTEM | Workaround.ALTERNATE_ROLES | Workaround.SYSTEM_AS_USER
-
-
-class TurnShape(NamedTuple):
-    """Of a turn."""
-
-    role: str
-    text: bool = True
-    thought: bool = False
-    results: tuple[bool, ...] = ()  # whether each call has one
-
-
-_SYSTEM = TurnShape("system")
-_USER = TurnShape("user")
-_ASSISTANT = TurnShape("assistant")
-_PLAIN_CHAT = (_SYSTEM, _USER, _ASSISTANT, _USER)
-_TOOL_CHAT = (
-    *(_SYSTEM, _USER, TurnShape("assistant", True, True, (True, True)), _ASSISTANT),
-    *(_USER, TurnShape("assistant", True, True, (True,))),
+_PROBE_WORD = re.compile(r"qz\d+zq")
+_MENTIONS_TOOLS = re.compile(r"""\btools\b|['"]tool['"]""")
+# A conversation whose roles come in an unusual order may need these as well.
+_ROLE_ORDER_WORKAROUNDS = (
+    Workaround.MERGE_SYSTEM | Workaround.ALTERNATE_ROLES | Workaround.SYSTEM_AS_USER
 )
 
 
-def _subsets(remedies: Workaround) -> Iterator[Workaround]:
-    """The mildest first."""
-    return (Workaround(bits) for bits in range(remedies.value + 1) if not bits & ~remedies.value)
+class _TurnShape(NamedTuple):
+    """The structure of a turn without its content, which is what a template's logic depends on."""
+
+    role: str
+    has_text: bool = True
+    has_reasoning: bool = False
+    call_has_result: tuple[bool, ...] = ()  # This has one item for each tool call.
+
+    @classmethod
+    def from_turn(cls, turn: Turn) -> _TurnShape:
+        call_has_result = tuple(call.result is not None for call in turn.calls)
+        return cls(turn.role, bool(turn.text), bool(turn.reasoning), call_has_result)
 
 
-def _without_repeats(shapes: Sequence[TurnShape]) -> tuple[TurnShape, ...]:
-    """Leaves out each loop that shows no new run of three turns, so a long chat is tried short."""
-    kept: list[TurnShape] = []
-    seen: set[tuple[TurnShape, ...]] = set()
-    fixed = 0
-    for shape in shapes:
-        kept.append(shape)
-        if (run := tuple(kept[-3:])) not in seen:
-            seen.add(run)
-            fixed = len(kept)
-        elif ends := [n for n in range(fixed, len(kept)) if tuple(kept[n - 3 : n]) == run]:
-            del kept[ends[0] :]
-    return tuple(kept)
+_TYPICAL_CHAT = (
+    _TurnShape("system"),
+    _TurnShape("user"),
+    _TurnShape("assistant"),
+    _TurnShape("user"),
+)
+_TYPICAL_TOOL_CHAT = (
+    _TurnShape("system"),
+    _TurnShape("user"),
+    _TurnShape("assistant", has_reasoning=True, call_has_result=(True, True)),
+    _TurnShape("assistant"),
+    _TurnShape("user"),
+    _TurnShape("assistant", has_reasoning=True, call_has_result=(True,)),
+)
 
 
 class PromptRenderer:
+    """Renders conversations with one chat template, applying the workarounds that it needs.
+
+    `constants` are the template variables that never change, such as `bos_token`.
+    """
+
     def __init__(self, source: str, family: ModelFamily, constants: Mapping[str, Any]) -> None:
         self._template = JinjaTemplate(source, family.template_patches)
         self._family = family
         self._constants = constants
-        self._inline_thoughts = family.inline_reasoning and family.reasoning_tags.close in source
-        self._tag = f"a{secrets.token_hex(8)}"
-        self._choose = lru_cache(256)(self._search)
-        self._in_parts = False  # some templates for images take text only as a list of parts
-        if self._loss(_PLAIN_CHAT, False, ~Workaround(0)):
-            self._in_parts = True
-            self._in_parts = not self._loss(_PLAIN_CHAT, False, ~Workaround(0))
-        # Learned once, so that a chat is written the same way from one turn to the next.
-        self.base_workarounds = {False: self._learn(_PLAIN_CHAT, False, Workaround(0))}
-        knows_tools = re.search(r"""\btools\b|['"]tool['"]""", source)
-        least = family.workarounds | (Workaround(0) if knows_tools else Workaround.RESULTS_AS_USER)
-        self.base_workarounds[True] = self._learn(_TOOL_CHAT, True, least)
+        self._inline_reasoning = family.inline_reasoning and family.reasoning_tags.close in source
+        self._preamble_marker = f"a{secrets.token_hex(8)}"
+        self._cached_workarounds = lru_cache(256)(self._find_workarounds)
+
+        # Some multimodal templates accept a message's content only as a list of parts.
+        self._content_as_parts = False
+        if self._probe(_TYPICAL_CHAT, False, ALL_WORKAROUNDS):
+            self._content_as_parts = True
+            if self._probe(_TYPICAL_CHAT, False, ALL_WORKAROUNDS):
+                self._content_as_parts = False
+
+        # Every chat gets the workarounds that a typical chat needs, even while it is still short.
+        # Its early turns are then rendered the same way as it grows, and hit the prefix cache.
+        self._plain_workarounds = self._mildest_workarounds(_TYPICAL_CHAT, False, NO_WORKAROUNDS)
+        required = family.workarounds
+        if not _MENTIONS_TOOLS.search(source):
+            required |= Workaround.RESULTS_AS_USER
+        self._tool_workarounds = self._mildest_workarounds(_TYPICAL_TOOL_CHAT, True, required)
 
     def render(
         self, turns: Sequence[Turn], tools: Sequence[ToolDefinition], variables: Mapping[str, Any]
     ) -> str:
-        shapes = tuple(
-            TurnShape(
-                t.role,
-                bool(t.text),
-                bool(t.reasoning),
-                tuple(c.result is not None for c in t.calls),
-            )
-            for t in turns
-        )
-        remedies = self._choose(_without_repeats(shapes), bool(tools))
-        if isinstance(remedies, str):
-            raise TemplateError(remedies)
+        """Returns the prompt, or raises `TemplateError` if no workaround keeps the whole chat."""
+        shapes = _remove_loops([_TurnShape.from_turn(turn) for turn in turns])
+        workarounds = self._cached_workarounds(shapes, bool(tools))
+        if isinstance(workarounds, str):
+            raise TemplateError(workarounds)
         try:
-            return self._render(turns, tools, variables, remedies)
+            return self._render_with(turns, tools, variables, workarounds)
         except TemplateError:
             if not tools:
                 raise
-        # Those that print a schema in a notation of their own fail on parts of JSON Schema.
-        return self._render(turns, tools, variables, remedies | Workaround.DESCRIBE_TOOLS)
+        # Templates that print a schema in their own notation fail on some parts of JSON Schema.
+        return self._render_with(turns, tools, variables, workarounds | Workaround.DESCRIBE_TOOLS)
 
-    def _learn(self, shapes: Sequence[TurnShape], tools: bool, least: Workaround) -> Workaround:
-        if self._loss(shapes, tools, least) and self._loss(shapes, tools, ~Workaround(0)):
-            return least
-        choices = (least | more for more in _subsets(~least))
-        return next(choice for choice in choices if not self._loss(shapes, tools, choice))
+    def _mildest_workarounds(
+        self, shapes: Sequence[_TurnShape], has_tools: bool, required: Workaround
+    ) -> Workaround:
+        """Returns `required` plus the mildest workarounds that pass a probe, if there are any."""
+        if not self._probe(shapes, has_tools, required):
+            return required
+        if self._probe(shapes, has_tools, ALL_WORKAROUNDS):
+            return required
+        candidates = (required | extra for extra in _subsets(~required))
+        return next(found for found in candidates if not self._probe(shapes, has_tools, found))
 
-    def _search(self, shapes: tuple[TurnShape, ...], tools: bool) -> Workaround | str:
-        """The remedies for a chat of this shape, or why none will do."""
-        habits = self.base_workarounds[tools or any(shape.results for shape in shapes)]
-        losses = []
-        for remedies in (
-            *(habits | more for more in _subsets(_FOR_ODD_CHATS & ~habits)),
-            ~Workaround(0),
-        ):
-            losses.append(self._loss(shapes, tools, remedies))
-            if not losses[-1]:
-                return remedies
-        return losses[0]
+    def _find_workarounds(
+        self, shapes: tuple[_TurnShape, ...], has_tools: bool
+    ) -> Workaround | str:
+        """Returns the workarounds for a chat of this shape, or an error message if none suffice."""
+        uses_tools = has_tools or any(shape.call_has_result for shape in shapes)
+        base = self._tool_workarounds if uses_tools else self._plain_workarounds
+        candidates = [base | extra for extra in _subsets(_ROLE_ORDER_WORKAROUNDS & ~base)]
+        first_problem = ""
+        for workarounds in (*candidates, ALL_WORKAROUNDS):
+            problem = self._probe(shapes, has_tools, workarounds)
+            if not problem:
+                return workarounds
+            first_problem = first_problem or problem
+        return first_problem
 
-    def _loss(self, shapes: Sequence[TurnShape], tools: bool, remedies: Workaround) -> str:
-        """What goes wrong with a chat of this shape, if anything."""
-        meanings: dict[str, str] = {}
-
-        def word(meaning: str) -> str:
-            meanings[new := f"qz{len(meanings)}zq"] = meaning
-            return new
-
-        turns = []
-        for shape in shapes:
-            turn = Turn(shape.role, reasoning="Hm." * shape.thought)
-            turn.text = word(f"the text of a message from the {shape.role}") if shape.text else ""
-            for answered in shape.results:
-                call = PastToolCall("", word("a past call"), {"a": word("a past call's arguments")})
-                call.result = word("a tool's result") if answered else None
-                turn.calls.append(call)
-            turns.append(turn)
-        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}}
-        offered = [
-            {"name": word("the tools"), "description": "A tool", "parameters": parameters}
-            for _ in range(tools)
-        ]
+    def _probe(self, shapes: Sequence[_TurnShape], has_tools: bool, workarounds: Workaround) -> str:
+        """Renders a probe chat of this shape, and returns what went wrong, or "" if nothing did."""
+        probe = _ProbeChat(shapes, has_tools)
         try:
-            found = _WORD.findall(self._render(turns, offered, {}, remedies))
+            prompt = self._render_with(probe.turns, probe.tools, {}, workarounds)
         except TemplateError as error:
             return str(error)
-        places = {word: place for place, word in enumerate(found)}
-        if lost := [meaning for word, meaning in meanings.items() if word not in places]:
-            return f"it would leave out {lost[0]}"
-        for turn in turns:
-            if (
-                turn.text
-                and turn.calls
-                and places[turn.text] > places[turn.calls[0].arguments["a"]]
-            ):
-                return "it would put the assistant's text after its calls"
-        return ""
+        return probe.find_problem(prompt)
 
-    def _render(
+    def _render_with(
         self,
         turns: Sequence[Turn],
         tools: Sequence[ToolDefinition],
         variables: Mapping[str, Any],
-        remedies: Workaround,
+        workarounds: Workaround,
     ) -> str:
         family = self._family
-        turns = apply_workarounds(turns, tools, family, remedies)
-        if self._inline_thoughts:
-            opener, closer = family.reasoning_tags
-            turns = [
-                replace(t, text=f"{opener}{t.reasoning}{closer}{t.text}") if t.reasoning else t
-                for t in turns
-            ]
-        asides: list[str] = []
+        turns = apply_workarounds(turns, tools, family, workarounds)
+        if self._inline_reasoning:
+            turns = [self._with_inline_reasoning(turn) for turn in turns]
+        preambles = []
         if (
             family.preamble
-            and Workaround.MOVE_PREAMBLE in remedies
-            and Workaround.CALLS_AS_TEXT not in remedies
+            and Workaround.MOVE_PREAMBLE in workarounds
+            and Workaround.CALLS_AS_TEXT not in workarounds
         ):
-            for turn in turns:
-                if turn.text and turn.calls:
-                    turn.calls[0].name += f"{self._tag}{len(asides)}x"
-                    asides.append(turn.text)
-                    turn.text = ""
-        given = {"messages": to_template_messages(turns, family, remedies)}
-        for message in given["messages"] if self._in_parts else ():
-            message["content"] = [{"type": "text", "text": message["content"]}]
-        if tools and Workaround.DESCRIBE_TOOLS not in remedies:
-            given["tools"] = [{"type": "function", "function": dict(tool)} for tool in tools]
-        text = self._template.render(
-            {"add_generation_prompt": True, **self._constants, **variables, **given}
-        )
-        return self._with_asides(text, asides) if asides else text
+            preambles = self._extract_preambles(turns)
+        messages = to_template_messages(turns, family, workarounds)
+        if self._content_as_parts:
+            for message in messages:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+        context = {"add_generation_prompt": True, **self._constants, **variables}
+        context["messages"] = messages
+        if tools and Workaround.DESCRIBE_TOOLS not in workarounds:
+            context["tools"] = [{"type": "function", "function": dict(tool)} for tool in tools]
+        prompt = self._template.render(context)
+        return self._insert_preambles(prompt, preambles) if preambles else prompt
 
-    def _with_asides(self, text: str, asides: list[str]) -> str:
-        """Each goes before the call whose name was tagged for it."""
+    def _with_inline_reasoning(self, turn: Turn) -> Turn:
+        if not turn.reasoning:
+            return turn
+        tags = self._family.reasoning_tags
+        return replace(turn, text=f"{tags.open}{turn.reasoning}{tags.close}{turn.text}")
+
+    def _extract_preambles(self, turns: Sequence[Turn]) -> list[str]:
+        """Removes and returns the text of each turn with tool calls, which the template mishandles.
+
+        A numbered marker is appended to the name of the turn's first call, to show where in the
+        rendered prompt that text belongs.
+        """
+        preambles: list[str] = []
+        for turn in turns:
+            if turn.text and turn.calls:
+                turn.calls[0].name += f"{self._preamble_marker}{len(preambles)}x"
+                preambles.append(turn.text)
+                turn.text = ""
+        return preambles
+
+    def _insert_preambles(self, prompt: str, preambles: list[str]) -> str:
+        """Puts each extracted text in front of the tool call with its marker, and drops markers."""
         assert self._family.preamble
-        form, anchor = self._family.preamble
-        pieces = re.split(rf"{self._tag}(\d+)x", text)
-        for at in range(1, len(pieces), 2):
-            number = int(pieces[at])
-            before, found, after = pieces[at - 1].rpartition(anchor)
-            if found and asides[number]:  # a result may repeat the name
-                pieces[at - 1] = before + form.replace("$text", asides[number]) + found + after
-                asides[number] = ""
-        return "".join(pieces[::2])
+        markup, anchor = self._family.preamble
+        pending = dict(enumerate(preambles))
+        pieces = re.split(rf"{self._preamble_marker}(\d+)x", prompt)
+        texts = pieces[::2]
+        for index, number in enumerate(map(int, pieces[1::2])):
+            before, found, after = texts[index].rpartition(anchor)
+            # A marker may appear twice, since a tool's result can repeat the name of the call.
+            if found and number in pending:
+                texts[index] = before + markup.replace("$text", pending.pop(number)) + found + after
+        return "".join(texts)
+
+
+class _ProbeChat:
+    """A conversation of a given shape, in which each text is a unique word to look for."""
+
+    def __init__(self, shapes: Sequence[_TurnShape], has_tools: bool) -> None:
+        self._descriptions: dict[str, str] = {}  # What each word stands for, for error messages.
+        self.turns = [self._make_turn(shape) for shape in shapes]
+        self.tools: list[ToolDefinition] = []
+        if has_tools:
+            properties = {"a": {"type": "string", "description": "A"}}
+            parameters = {"type": "object", "properties": properties}
+            name = self._new_word("the tools")
+            self.tools.append({"name": name, "description": "A tool", "parameters": parameters})
+
+    def find_problem(self, prompt: str) -> str:
+        """Says what a prompt of this chat lacks or has out of order, or returns "" if nothing."""
+        positions = {word: index for index, word in enumerate(_PROBE_WORD.findall(prompt))}
+        for word, description in self._descriptions.items():
+            if word not in positions:
+                return f"it would leave out {description}"
+        for turn in self.turns:
+            if turn.text and turn.calls:
+                first_argument = turn.calls[0].arguments["a"]
+                if positions[turn.text] > positions[first_argument]:
+                    return "it would put the assistant's text after its calls"
+        return ""
+
+    def _make_turn(self, shape: _TurnShape) -> Turn:
+        turn = Turn(shape.role)
+        if shape.has_reasoning:
+            turn.reasoning = "Hm."  # This is not a word to look for: templates may drop reasoning.
+        if shape.has_text:
+            turn.text = self._new_word(f"the text of a message from the {shape.role}")
+        for has_result in shape.call_has_result:
+            name = self._new_word("a past call")
+            call = PastToolCall("", name, {"a": self._new_word("a past call's arguments")})
+            if has_result:
+                call.result = self._new_word("a tool's result")
+            turn.calls.append(call)
+        return turn
+
+    def _new_word(self, description: str) -> str:
+        word = f"qz{len(self._descriptions)}zq"
+        self._descriptions[word] = description
+        return word
+
+
+def _subsets(workarounds: Workaround) -> Iterator[Workaround]:
+    """Yields every combination of the given workarounds, mildest first."""
+    for bits in range(workarounds.value + 1):
+        if not bits & ~workarounds.value:
+            yield Workaround(bits)
+
+
+def _remove_loops(shapes: Sequence[_TurnShape]) -> tuple[_TurnShape, ...]:
+    """Shortens a long chat for probing, while keeping every distinct sequence of three turns.
+
+    When the last three turns repeat an earlier three, and nothing between the two was new, the
+    turns since the earlier three are dropped.
+    """
+    kept: list[_TurnShape] = []
+    seen: set[tuple[_TurnShape, ...]] = set()
+    needed = 0  # This many of the kept turns lead up to a new sequence, so they must stay.
+    for shape in shapes:
+        kept.append(shape)
+        last_three = tuple(kept[-3:])
+        if last_three not in seen:
+            seen.add(last_three)
+            needed = len(kept)
+            continue
+        for end in range(needed, len(kept)):
+            if tuple(kept[end - 3 : end]) == last_three:
+                del kept[end:]
+                break
+    return tuple(kept)

@@ -1,4 +1,7 @@
-"""Turns a conversation into the messages that one template can take."""
+"""Rewrites a conversation for a chat template that lacks system messages, tools or the like.
+
+`Workaround` lists the rewrites, and `prompt_renderer` decides which of them a template needs.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from scheduler.models.chat.family_spec import (
-    LiteralArguments,
-    ModelFamily,
-    ToolCallSyntax,
-    Workaround,
-)
+from scheduler.models.chat.family_spec import LiteralArguments, ModelFamily, Workaround
 from scheduler.models.chat.known_families import UNKNOWN
 from scheduler.models.chat.render.normalize_messages import (
     PastToolCall,
@@ -21,8 +19,10 @@ from scheduler.models.chat.render.normalize_messages import (
     wrap_tool_result,
 )
 
-ToolDefinition = dict[str, Any]  # a name, a description and parameters
-_FILLER = " "  # some templates refuse a turn with no text at all
+# A tool's "name", "description" and "parameters".
+ToolDefinition = dict[str, Any]
+# Some templates reject a turn that has no text at all.
+_FILLER_TEXT = " "
 _TOOL_PROMPT = (
     "You have these tools:\n<tools>{tools}</tools>\n\n"
     "When one of them can help with the request, call it, by replying in this format and "
@@ -31,137 +31,48 @@ _TOOL_PROMPT = (
 )
 
 
-class _Arguments(dict[str, Any]):
-    """A template that prints them as they are gets JSON, and not Python."""
-
-    def __str__(self) -> str:
-        return json.dumps(self, ensure_ascii=False)
-
-
-def render_tool_calls(family: ModelFamily, calls: Sequence[PastToolCall]) -> str:
-    """As the model itself would write them."""
-    syntax: ToolCallSyntax = next(
-        s
-        for s in (*family.call_syntaxes, *UNKNOWN.call_syntaxes)
-        if isinstance(s.arguments, LiteralArguments)
-    )
-    assert isinstance(syntax.arguments, LiteralArguments)
-    each = (
-        syntax.head.replace("$id", call.id).replace("$name", call.name)
-        + syntax.arguments.render(call.arguments)
-        + syntax.tail
-        for call in calls
-    )
-    return syntax.opener + syntax.separator.join(each) + syntax.closer
-
-
 def apply_workarounds(
     turns: Sequence[Turn],
     tools: Sequence[ToolDefinition],
     family: ModelFamily,
-    remedies: Workaround,
+    workarounds: Workaround,
 ) -> list[Turn]:
-    """Changes nothing that it is given."""
-    turns = _with_ids(turns, family)
-    if Workaround.MERGE_SYSTEM in remedies:
-        turns = _with_one_system(turns)
-    if Workaround.DESCRIBE_TOOLS in remedies and tools:
-        turns = _with_tools_described(turns, tools, family)
-    turns = [new for turn in turns for new in _split(turn, family, remedies)]
-    if Workaround.SYSTEM_AS_USER in remedies and turns[0].role == "system":
-        system, *turns = turns
-        first = turns.pop(0) if turns and turns[0].role == "user" else Turn("user")
-        turns.insert(0, replace(first, text=join_paragraphs(system.text, first.text)))
-    return _alternating(turns) if Workaround.ALTERNATE_ROLES in remedies else turns
-
-
-def _with_one_system(turns: list[Turn]) -> list[Turn]:
-    """One that comes after an answer stays in its place, as the user's, so the prefix holds."""
-    answered = next((i for i, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
-    early = [turn for turn in turns[:answered] if turn.role != "system"]
-    if systems := [turn for turn in turns[:answered] if turn.role == "system"]:
-        early.insert(0, replace(systems[0], text=join_paragraphs(*(turn.text for turn in systems))))
-    return early + [replace(t, role="user") if t.role == "system" else t for t in turns[answered:]]
-
-
-def _with_ids(turns: Sequence[Turn], family: ModelFamily) -> list[Turn]:
-    copies = [replace(turn, calls=[replace(call) for call in turn.calls]) for turn in turns]
-    for number, call in enumerate(call for turn in copies for call in turn.calls):
-        call.id = (
-            family.make_call_id(call.name, number)
-            if family.make_call_id
-            else call.id or str(number)
-        )
-    return copies
-
-
-def _with_tools_described(
-    turns: list[Turn], tools: Sequence[ToolDefinition], family: ModelFamily
-) -> list[Turn]:
-    listed = [{"type": "function", "function": tool} for tool in tools]
-    example = render_tool_calls(
-        family, [PastToolCall("0", "tool_name", {"argument_name": "value"})]
-    )
-    lead = _TOOL_PROMPT.format(tools=json.dumps(listed, ensure_ascii=False), example=example)
-    system, *rest = turns if turns[0].role == "system" else [Turn("system"), *turns]
-    return [replace(system, text=join_paragraphs(system.text, lead)), *rest]
-
-
-def _split(turn: Turn, family: ModelFamily, remedies: Workaround) -> Iterator[Turn]:
-    if turn.calls and turn.text and Workaround.MOVE_PREAMBLE in remedies and not family.preamble:
-        yield replace(turn, calls=[])
-        turn = replace(turn, text="", reasoning="")
-    groups = [[call] for call in turn.calls] if Workaround.SPLIT_CALLS in remedies else []
-    for number, calls in enumerate(groups or [turn.calls]):
-        own = replace(turn, calls=calls) if number == 0 else Turn(turn.role, calls=calls)
-        results = [call.result for call in calls if call.result is not None]
-        if Workaround.RESULTS_AS_USER in remedies and results:
-            yield replace(own, calls=[replace(call, result=None) for call in calls])
-            yield Turn("user", "\n".join(map(wrap_tool_result, results)))
-        else:
-            yield own
-
-
-def _alternating(turns: list[Turn]) -> list[Turn]:
-    """Turns with calls that have results do not count, as in Mistral's templates."""
-    out: list[Turn] = []
-    due = "user"
-    for turn in turns:
-        if turn.role == "system":
-            out.append(turn)
-            continue
-        if turn.role != due and out and out[-1].role == turn.role and not out[-1].calls:
-            before = out.pop()
-            turn = replace(turn, text=join_paragraphs(before.text, turn.text))
-        elif turn.role != due:
-            out.append(Turn(due, _FILLER))
-        out.append(turn if turn.calls else replace(turn, text=turn.text or _FILLER))
-        answered = any(call.result is not None for call in turn.calls)
-        due = "assistant" if turn.role == "user" or answered else "user"
-    return out if any(turn.role == "user" for turn in out) else [*out, Turn("user", _FILLER)]
+    """Returns a copy of the turns, after the workarounds that add, merge or split turns."""
+    turns = _copy_with_call_ids(turns, family)
+    if Workaround.MERGE_SYSTEM in workarounds:
+        turns = _merge_system_turns(turns)
+    if Workaround.DESCRIBE_TOOLS in workarounds and tools:
+        turns = _describe_tools(turns, tools, family)
+    turns = [part for turn in turns for part in _split_turn(turn, family, workarounds)]
+    if Workaround.SYSTEM_AS_USER in workarounds and turns[0].role == "system":
+        turns = _system_as_user(turns)
+    if Workaround.ALTERNATE_ROLES in workarounds:
+        turns = _alternate_roles(turns)
+    return turns
 
 
 def to_template_messages(
-    turns: Sequence[Turn], family: ModelFamily, remedies: Workaround
+    turns: Sequence[Turn], family: ModelFamily, workarounds: Workaround
 ) -> list[dict[str, Any]]:
-    """In OpenAI's shape, which templates expect."""
+    """Converts turns back to messages in OpenAI's format, which chat templates expect."""
     messages: list[dict[str, Any]] = []
     for turn in turns:
         message: dict[str, Any] = {"role": turn.role, "content": turn.text}
         if turn.name:
             message["name"] = turn.name
-        if turn.reasoning:
-            message |= dict.fromkeys(("reasoning_content", "thinking"), turn.reasoning)
-        elif turn.role == "assistant" and Workaround.EMPTY_REASONING in remedies:
+        if turn.reasoning:  # Templates differ in which of these two keys they read.
+            message["reasoning_content"] = turn.reasoning
+            message["thinking"] = turn.reasoning
+        elif turn.role == "assistant" and Workaround.EMPTY_REASONING in workarounds:
             message["reasoning_content"] = ""
-        if turn.calls and Workaround.CALLS_AS_TEXT in remedies:
-            message["content"] = join_paragraphs(turn.text, render_tool_calls(family, turn.calls))
+        if turn.calls and Workaround.CALLS_AS_TEXT in workarounds:
+            message["content"] = join_paragraphs(turn.text, _render_tool_calls(family, turn.calls))
         elif turn.calls:
             message["tool_calls"] = [
                 {
                     "id": call.id,
                     "type": "function",
-                    "function": {"name": call.name, "arguments": _Arguments(call.arguments)},
+                    "function": {"name": call.name, "arguments": _JsonDict(call.arguments)},
                 }
                 for call in turn.calls
             ]
@@ -172,3 +83,123 @@ def to_template_messages(
             if call.result is not None
         ]
     return messages
+
+
+class _JsonDict(dict[str, Any]):
+    """A dict that prints as JSON, for templates that print a call's arguments without `tojson`."""
+
+    def __str__(self) -> str:
+        return json.dumps(self, ensure_ascii=False)
+
+
+def _render_tool_calls(family: ModelFamily, calls: Sequence[PastToolCall]) -> str:
+    """Writes tool calls as the model would, in its first syntax that has no tagged arguments."""
+    syntax, notation = next(
+        (syntax, syntax.arguments)
+        for syntax in (*family.call_syntaxes, *UNKNOWN.call_syntaxes)
+        if isinstance(syntax.arguments, LiteralArguments)
+    )
+    rendered = []
+    for call in calls:
+        head = syntax.head.replace("$id", call.id).replace("$name", call.name)
+        rendered.append(head + notation.render(call.arguments) + syntax.tail)
+    return syntax.opener + syntax.separator.join(rendered) + syntax.closer
+
+
+def _copy_with_call_ids(turns: Sequence[Turn], family: ModelFamily) -> list[Turn]:
+    """Copies the turns, and gives each tool call an id that the family's template accepts."""
+    copies = [replace(turn, calls=[replace(call) for call in turn.calls]) for turn in turns]
+    for index, call in enumerate(call for turn in copies for call in turn.calls):
+        if family.make_call_id:
+            call.id = family.make_call_id(call.name, index)
+        elif not call.id:
+            call.id = str(index)
+    return copies
+
+
+def _merge_system_turns(turns: list[Turn]) -> list[Turn]:
+    """Merges the system messages that precede the first answer into one, at the start.
+
+    A later system message stays in place as a user message. Moving it would change the start of
+    the prompt, and so miss the prefix cache.
+    """
+    roles = [turn.role for turn in turns]
+    first_answer = roles.index("assistant") if "assistant" in roles else len(turns)
+    system_turns = [turn for turn in turns[:first_answer] if turn.role == "system"]
+    merged = []
+    if system_turns:
+        text = join_paragraphs(*(turn.text for turn in system_turns))
+        merged.append(replace(system_turns[0], text=text))
+    merged += [turn for turn in turns[:first_answer] if turn.role != "system"]
+    for turn in turns[first_answer:]:
+        merged.append(replace(turn, role="user") if turn.role == "system" else turn)
+    return merged
+
+
+def _describe_tools(
+    turns: list[Turn], tools: Sequence[ToolDefinition], family: ModelFamily
+) -> list[Turn]:
+    """Adds the list of tools, and an example of a call, to the system message."""
+    listed = [{"type": "function", "function": tool} for tool in tools]
+    example_call = PastToolCall("0", "tool_name", {"argument_name": "value"})
+    instructions = _TOOL_PROMPT.format(
+        tools=json.dumps(listed, ensure_ascii=False),
+        example=_render_tool_calls(family, [example_call]),
+    )
+    if turns[0].role != "system":
+        turns = [Turn("system"), *turns]
+    system, *rest = turns
+    return [replace(system, text=join_paragraphs(system.text, instructions)), *rest]
+
+
+def _split_turn(turn: Turn, family: ModelFamily, workarounds: Workaround) -> Iterator[Turn]:
+    """Yields the turns that replace one, if its text, calls or results need turns of their own."""
+    # If the family has markup for a preamble, the renderer inserts that into the prompt instead.
+    if turn.calls and turn.text and Workaround.MOVE_PREAMBLE in workarounds and not family.preamble:
+        yield replace(turn, calls=[])
+        turn = replace(turn, text="", reasoning="")
+    parts = [turn]
+    if turn.calls and Workaround.SPLIT_CALLS in workarounds:
+        parts = [replace(turn, calls=turn.calls[:1])]
+        parts += [Turn(turn.role, calls=[call]) for call in turn.calls[1:]]
+    for part in parts:
+        results = [call.result for call in part.calls if call.result is not None]
+        if results and Workaround.RESULTS_AS_USER in workarounds:
+            yield replace(part, calls=[replace(call, result=None) for call in part.calls])
+            yield Turn("user", "\n".join(map(wrap_tool_result, results)))
+        else:
+            yield part
+
+
+def _system_as_user(turns: list[Turn]) -> list[Turn]:
+    system, *rest = turns
+    if not rest or rest[0].role != "user":
+        rest.insert(0, Turn("user"))
+    rest[0] = replace(rest[0], text=join_paragraphs(system.text, rest[0].text))
+    return rest
+
+
+def _alternate_roles(turns: list[Turn]) -> list[Turn]:
+    """Makes the user and the assistant alternate, by merging turns or inserting blank ones.
+
+    The assistant speaks again after a tool's result, which is how Mistral's templates count.
+    """
+    result: list[Turn] = []
+    expected_role = "user"
+    for turn in turns:
+        if turn.role == "system":
+            result.append(turn)
+            continue
+        if turn.role != expected_role:
+            if result and result[-1].role == turn.role and not result[-1].calls:
+                turn = replace(turn, text=join_paragraphs(result.pop().text, turn.text))
+            else:
+                result.append(Turn(expected_role, _FILLER_TEXT))
+        if not turn.calls and not turn.text:
+            turn = replace(turn, text=_FILLER_TEXT)
+        result.append(turn)
+        has_results = any(call.result is not None for call in turn.calls)
+        expected_role = "assistant" if turn.role == "user" or has_results else "user"
+    if not any(turn.role == "user" for turn in result):
+        result.append(Turn("user", _FILLER_TEXT))
+    return result

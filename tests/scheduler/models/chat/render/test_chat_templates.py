@@ -193,7 +193,7 @@ def test_effort_is_passed_on_in_each_familys_way(name, effort, sign):
 
 def test_the_prompt_says_where_the_answer_begins():
     stages = {
-        name: [format_of(name).write(user("Hi"), effort=effort).stage for effort in (None, "none")]
+        name: [format_of(name).render(user("Hi"), effort=effort).stage for effort in (None, "none")]
         for name in ("Qwen3.5-4B", "google-gemma-4-31B-it", "Kimi-K3")
     }
     assert list(stages.values()) == [
