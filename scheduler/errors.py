@@ -1,16 +1,22 @@
-"""Errors that a person can act on."""
+"""The exceptions whose messages are written for an operator or an API client to act on."""
+
+from __future__ import annotations
 
 
 class InferQueueError(Exception):
-    """Bad input or a bad environment. The message names the cause and the fix."""
+    """Bad input or a bad environment. The message gives the cause and the fix."""
 
 
 def describe_error(error: Exception) -> str:
+    """Returns an error's message, prefixed with its type unless it was written for users."""
     return str(error) if isinstance(error, InferQueueError) else f"{type(error).__name__}: {error}"
 
 
 class RequestError(InferQueueError):
-    """A request that cannot be served as it was sent."""
+    """A request cannot be served as it was sent.
+
+    `param` names the field at fault, and `code` is the error code, as in OpenAI's error responses.
+    """
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -19,12 +25,16 @@ class RequestError(InferQueueError):
 
 
 class ContextLengthError(RequestError):
-    """Clients know it by its wording, and then shorten their chat."""
+    """A prompt is longer than the model's context window.
+
+    Coding agents recognize this error by its wording, and respond by compacting their chat.
+    """
 
     def __init__(self, tokens: int, context: int, param: str, exact: bool = True) -> None:
+        count = str(tokens) if exact else f"about {tokens}"
         super().__init__(
-            f"The prompt has {'' if exact else 'about '}{tokens} tokens, which exceeds the context "
-            f"window. This model's maximum context length is {context} tokens. "
+            f"The prompt has {count} tokens, which exceeds the context window. "
+            f"This model's maximum context length is {context} tokens. "
             "Shorten the prompt, or raise --kv-tokens if the model allows more.",
             param,
             "context_length_exceeded",
@@ -34,14 +44,15 @@ class ContextLengthError(RequestError):
 
 
 class ModelError(RequestError):
-    """The model that a request names cannot serve it."""
+    """The model that a request names is unknown or unavailable. `status` is the HTTP status."""
 
     def __init__(self, message: str, status: int, code: str = "model_not_found") -> None:
         super().__init__(message, "model", code)
         self.status = status
 
     @classmethod
-    def not_ready(cls, name: str, failed: bool) -> "ModelError":
+    def not_ready(cls, name: str, failed: bool) -> ModelError:
+        """Returns the error for a known model that has failed to load, or is being replaced."""
         if failed:
             message = f"The model {name} cannot be loaded. The server's log has the cause."
             return cls(message, 500, "model_failed")

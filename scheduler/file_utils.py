@@ -1,4 +1,4 @@
-"""Where things are kept, and how a file is replaced whole."""
+"""File helpers: the default state and cache directories, atomic writes, and quick digests."""
 
 from __future__ import annotations
 
@@ -10,48 +10,54 @@ from pathlib import Path
 
 import platformdirs
 
-_SAMPLES = 1024
+# A sampled digest reads this many evenly spaced blocks of a file, each of this size.
+_SAMPLE_COUNT = 1024
 _SAMPLE_BYTES = 4096
 
 
 def default_state_dir() -> Path:
+    """Returns the default `--state-dir`, which holds recordings, usage and the learned state."""
     return platformdirs.user_state_path("inferqueue")
 
 
 def model_cache_dir() -> Path:
+    """Returns the directory that downloaded models are kept in."""
     return platformdirs.user_cache_path("inferqueue") / "models"
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Gives a path to write to. A reader of `path` sees the old file or the whole new one.
+    """Yields a temporary path to write to, which replaces `path` if the block raises nothing.
 
-    It keeps the old one's owner, as far as this user may give it away.
+    A reader sees either the old file or the complete new one. The new file keeps the old file's
+    owner and group, where this user is allowed to set them.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.part")
+    temporary = path.with_name(f".{path.name}.part")
     try:
-        yield draft
-        with draft.open("rb") as file:
+        yield temporary
+        with temporary.open("rb") as file:
             os.fsync(file.fileno())
         with suppress(FileNotFoundError, PermissionError):
-            os.chown(draft, -1, path.stat().st_gid)
-            os.chown(draft, path.stat().st_uid, -1)
-        draft.replace(path)
+            # The group goes first, since a user who may not set the owner may still set the group.
+            os.chown(temporary, -1, path.stat().st_gid)
+            os.chown(temporary, path.stat().st_uid, -1)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def sampled_digest(path: Path) -> str:
-    """Tells a model's file from another model's, without reading gigabytes."""
+    """Hashes about 4 MiB from across a file, to tell models apart without reading gigabytes."""
     size = path.stat().st_size
     digest = hashlib.blake2b(size.to_bytes(8), digest_size=16)
     with path.open("rb", buffering=0) as file:
-        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLE_COUNT)):
             file.seek(start)
             digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
 
 
 def describe_os_error(error: OSError) -> str:
+    """Returns the cause of an OS error, such as "Permission denied", without its number or path."""
     return error.strerror or str(error)

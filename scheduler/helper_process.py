@@ -1,4 +1,9 @@
-"""A helper process of this package, and the channel to it. It ends when its parent does."""
+"""Runs a Python module as a child process, and exchanges pickled messages with it over a socket.
+
+The length predictor, the what-if simulator and Ray's driver each run this way. The parent creates a
+`HelperProcess`, and the child calls `parent_channel`. When the parent dies its socket closes, which
+tells the child to exit.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +20,12 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+_MAX_STDERR_CHARS = 300
+
 
 class Channel:
+    """One end of the connection between a parent process and its helper process."""
+
     def __init__(self, descriptor: int) -> None:
         self._connection = Connection(descriptor)
 
@@ -27,17 +36,21 @@ class Channel:
         return self._connection.fileno()
 
     def __iter__(self) -> Iterator[Any]:
-        """Each as it comes, until the other side has finished."""
+        """Yields each message as it arrives, until the other process closes the connection."""
         with suppress(EOFError, OSError):
             while True:
                 yield self._connection.recv()
 
-    def receive(self, most: int, timeout_s: float | None = None) -> list[Any] | None:
-        """What has arrived, waiting only for the first. None once the other side has finished."""
+    def receive(self, max_messages: int, timeout_s: float | None = None) -> list[Any] | None:
+        """Returns the messages that have arrived, after waiting up to `timeout_s` for the first.
+
+        The result is None once the other process has closed the connection.
+        """
         messages: list[Any] = []
         try:
-            while len(messages) < most and self._connection.poll(0 if messages else timeout_s):
+            while len(messages) < max_messages and self._connection.poll(timeout_s):
                 messages.append(self._connection.recv())
+                timeout_s = 0
         except (EOFError, OSError):
             return messages or None
         return messages
@@ -45,24 +58,25 @@ class Channel:
 
 @contextmanager
 def parent_channel() -> Iterator[Channel]:
+    """Gives a helper process the channel to its parent. The block ends quietly if that has died."""
     with suppress(BrokenPipeError, ConnectionResetError):
         yield Channel(int(sys.argv[1]))
 
 
 class HelperProcess(Channel):
-    """`send` never blocks."""
+    """Starts `python -m module` as a child process, and is the parent's channel to it."""
 
     def __init__(self, module: str, environment: Mapping[str, str] = os.environ) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
+        self._socket, child_socket = socket.socketpair()
+        with child_socket:
             self._process = subprocess.Popen(
-                # -P keeps the operator's folder, with any `scheduler` of its own, off the path.
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                # -P keeps the working directory, which may have its own `scheduler`, off the path.
+                [sys.executable, "-P", "-m", module, str(child_socket.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # out of reach of the terminal's signals
+                pass_fds=[child_socket.fileno()],
+                start_new_session=True,  # Ctrl-C in the terminal must not reach the child.
                 env={**environment, "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
             )
         super().__init__(os.dup(self._socket.fileno()))
@@ -70,12 +84,30 @@ class HelperProcess(Channel):
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._last_stderr_line: deque[bytes] = deque(maxlen=1)
         self._closed = False
-        for work in (self._send_loop, self._read_stderr):
-            threading.Thread(target=work, name=module, daemon=True).start()
+        threading.Thread(target=self._send_loop, name=module, daemon=True).start()
+        threading.Thread(target=self._read_stderr, name=module, daemon=True).start()
 
     def send(self, message: object) -> None:
+        """Queues a message for the child process. This never blocks, even if the child is stuck."""
         if not self._closed:
             self._outbox.put(message)
+
+    def close(self, wait_s: float) -> str:
+        """Gives the child `wait_s` to exit, and then kills it and every process that it started.
+
+        Returns the child's exit status and its last line of standard error, for an error message.
+        """
+        was_closed = self._closed
+        self._closed = True
+        self._outbox.put(None)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(wait_s)
+        if not was_closed:  # By a second call, the id may belong to another process group.
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._process.kill()
+        stderr = b"".join(self._last_stderr_line).decode(errors="replace").strip()
+        return f"status {self._process.wait()}. {stderr[:_MAX_STDERR_CHARS]}".strip()
 
     def _send_loop(self) -> None:
         with self._socket, suppress(OSError):
@@ -87,17 +119,3 @@ class HelperProcess(Channel):
         assert self._process.stderr is not None
         with self._process.stderr as lines:
             self._last_stderr_line.extend(lines)
-
-    def close(self, wait_s: float) -> str:
-        """Let it finish for so long, then kill it and all that it started. Returns how it ended."""
-        first = not self._closed
-        self._closed = True
-        self._outbox.put(None)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(wait_s)
-        if first:  # later, its number may be another's
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-        self._process.kill()
-        words = b"".join(self._last_stderr_line).decode(errors="replace").strip()[:300]
-        return f"status {self._process.wait()}. {words}".strip()

@@ -1,4 +1,4 @@
-"""Opens a text file however it was saved: gzipped or not, in Unicode or a Windows code page."""
+"""Reads a user's text file, gzipped or not, in any Unicode encoding or a Windows code page."""
 
 from __future__ import annotations
 
@@ -14,56 +14,91 @@ from scheduler.errors import InferQueueError
 from scheduler.file_utils import describe_os_error
 
 MAX_BYTES = 2 << 30
+# To stop a gzip bomb, a file may expand by this factor, or to this size if that is more.
+_MAX_EXPANSION = 20
 _MIN_EXPANDED_BYTES = 256 << 20
-_EXPANSION = 20
-_BINARY = {b"PK\x03\x04": "a zip archive or a workbook", b"PAR1": "Parquet", b"GGUF": "a model"}
-# The Latin code pages other than Western Europe's are left out. With them, a file whose only accent
-# is in "naïve" reads as Polish or Lithuanian.
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1251", "cp932", "gb18030", "big5hkscs", "cp949"),
-)
+_GZIP_MAGIC = b"\x1f\x8b"
+_BINARY_FORMATS_BY_MAGIC = {
+    b"PK\x03\x04": "a zip archive or a workbook",
+    b"PAR1": "Parquet",
+    b"GGUF": "a model",
+}
+_UNICODE_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Western Europe's is the only Latin code page here. With the others, a file whose only accent is in
+# "naïve" would be detected as Polish or Lithuanian.
+_CODE_PAGES = ("cp1252", "cp1251", "cp932", "gb18030", "big5hkscs", "cp949")
 
 
 @contextmanager
 def open_binary(path: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file, and turns any read or gzip error inside the block into an `InferQueueError`."""
     try:
         with path.open("rb") as file:
             yield file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InferQueueError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
-        raise InferQueueError(
-            f"Cannot read {path}: {describe_os_error(error)}. Check the path."
-        ) from None
+        cause = describe_os_error(error)
+        raise InferQueueError(f"Cannot read {path}: {cause}. Check the path.") from None
 
 
 def open_text(path: Path, limit: int = MAX_BYTES) -> io.TextIOWrapper:
+    """Loads a text file of up to `limit` bytes into memory, and detects its encoding."""
     with open_binary(path) as file:
         return decode_file(file, path, limit)
 
 
 def decode_file(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> io.TextIOWrapper:
-    """It is held in memory. Every kind of line ending reads as a newline."""
+    """Loads an open binary file into memory, and returns a text stream of its content.
+
+    The file is unzipped if need be, its encoding is detected, and all line endings become newlines.
+    """
+    data = _read_and_unzip(file, path, limit)
+    return io.TextIOWrapper(io.BytesIO(data), _detect_encoding(data, path))
+
+
+def encoding_warning(file: io.TextIOWrapper, path: Path) -> str | None:
+    """Returns a warning if a file was read in a code page, whose detection can be wrong."""
+    if file.encoding.startswith(("ascii", "utf")):
+        return None
+    return f"{path} is not Unicode, and is read as {file.encoding}. To be sure, save it as UTF-8."
+
+
+def numbered_lines(file: IO[str], path: Path, limit: int) -> Iterator[tuple[int, str]]:
+    """Yields a file's lines with their numbers, and fails at a line of over `limit` characters."""
+    number = 0
+    while line := file.readline(limit + 1):
+        number += 1
+        if len(line) > limit:
+            raise InferQueueError(f"{path}, line {number}: over the limit of {limit:,} characters.")
+        yield number, line
+
+
+def _read_and_unzip(file: io.BufferedReader, path: Path, limit: int) -> bytes:
+    magic = file.peek(4)[:4]
+    size = path.stat().st_size
+    if binary_format := _BINARY_FORMATS_BY_MAGIC.get(magic):
+        raise InferQueueError(f"{path} is {binary_format}, not text. Save it as CSV or JSONL.")
+    limit = min(limit, max(_MIN_EXPANDED_BYTES, _MAX_EXPANSION * size))
+    is_gzip = magic.startswith(_GZIP_MAGIC)
+    if size <= limit:
+        with gzip.open(file) if is_gzip else file as source:
+            data = source.read(limit + 1)
+        if len(data) <= limit:
+            return data
+    over = f"over the limit of {limit >> 20:,} MiB"
+    if is_gzip:
+        raise InferQueueError(f"{path} expands to {over}. Use a part of it, or unpack it first.")
+    raise InferQueueError(f"{path} is {over}. Use a part of it.")
+
+
+def _detect_encoding(data: bytes, path: Path) -> str:
     import chardet  # It is slow to import, and `replay` does not need it.
 
-    head = file.peek(4)[:4]
-    size = path.stat().st_size
-    if kind := _BINARY.get(head):
-        raise InferQueueError(f"{path} is {kind}, not text. Save it as CSV or JSONL.")
-    limit = min(limit, max(_MIN_EXPANDED_BYTES, _EXPANSION * size))
-    packed = head[:2] == b"\x1f\x8b"
-    with gzip.open(file) if packed else file as source:
-        data = source.read(limit + 1) if size <= limit else b""
-    if max(size, len(data)) > limit:
-        raise InferQueueError(
-            f"{path} {'expands to' if packed else 'is'} over the limit of {limit >> 20:,} MiB. "
-            f"Use a part of it{', or unpack it first' * packed}."
-        )
     encoding = chardet.detect(
         data,
         max_bytes=max(1, len(data)),
-        include_encodings=_ENCODINGS,
+        include_encodings=(*_UNICODE_ENCODINGS, *_CODE_PAGES),
         no_match_encoding=None,
         compat_names=False,
     )["encoding"]
@@ -78,19 +113,4 @@ def decode_file(file: io.BufferedReader, path: Path, limit: int = MAX_BYTES) -> 
             f"{path} is cut short or damaged at byte {error.start:,}, as {encoding} text. "
             "Copy it again, or save it as UTF-8."
         ) from None
-    return io.TextIOWrapper(io.BytesIO(data), encoding)
-
-
-def encoding_warning(file: io.TextIOWrapper, path: Path) -> str | None:
-    """A file does not name its code page, so a few words of it can be taken for another's."""
-    if file.encoding.startswith(("ascii", "utf")):
-        return None
-    return f"{path} is not Unicode, and is read as {file.encoding}. To be sure, save it as UTF-8."
-
-
-def numbered_lines(file: IO[str], path: Path, limit: int) -> Iterator[tuple[int, str]]:
-    """Never holds more than `limit` characters of a line."""
-    for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), start=1):
-        if len(line) > limit:
-            raise InferQueueError(f"{path}, line {number}: over the limit of {limit:,} characters.")
-        yield number, line
+    return encoding

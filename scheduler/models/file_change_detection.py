@@ -1,7 +1,8 @@
-"""Tells whether a model's files still hold the content that was opened.
+"""Detects when the content of a model's files changes on disk, which invalidates its KV cache.
 
-Cached state is valid only for the weights and the projector that made it, and llama.cpp cannot
-tell. A file's times say that it may have changed, and its digest says whether it has.
+Cached state is valid only for the weights and the multimodal projector that computed it, and
+llama.cpp does not check that. A change of timestamp only shows that a file may have changed, so it
+is followed by a comparison of digests. Touching or copying a file then costs no cache.
 """
 
 from __future__ import annotations
@@ -20,57 +21,33 @@ from scheduler.file_utils import sampled_digest
 _SETTLED_S = 0.2
 # A file that is still being written after this long counts as changed, until the writing ends.
 _LONGEST_WRITE_S = 5.0
+# This much of a GGUF's start covers its metadata and vocabulary.
 _HEADER_BYTES = 16 << 20
-_Metadata = list[tuple[int, ...] | None]
+# A file's inode, size and timestamps, or None if the path is not a regular file.
+_FileStat = tuple[int, int, int, int] | None
 
 
 def gguf_shards(path: Path) -> list[Path]:
-    """Returns all the files of a GGUF that is split, given the first."""
-    if (found := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)) is None:
+    """Returns all the files of a split GGUF, given its first. Any other path is returned alone."""
+    match = re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)
+    if match is None:
         return [path]
-    stem, count = found.groups()
+    stem, count = match.groups()
     return [path.with_name(f"{stem}-{n:05}-of-{count}.gguf") for n in range(1, int(count) + 1)]
 
 
-def _metadata_of(paths: Sequence[Path]) -> _Metadata:
-    """A path that is not a regular file has None."""
-    found: _Metadata = []
-    for path in paths:
-        try:
-            one = path.stat()
-        except (OSError, ValueError):
-            found.append(None)
-            continue
-        is_file = stat.S_ISREG(one.st_mode)
-        found.append(
-            (one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) if is_file else None
-        )
-    return found
-
-
-def _quick_digest(path: Path) -> str:
-    """It covers a GGUF's metadata and vocabulary, and tells nearly any other weights apart."""
-    with path.open("rb") as file:
-        return hashlib.sha256(file.read(_HEADER_BYTES)).hexdigest() + sampled_digest(path)
-
-
-def _whole_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 class ModelFiles:
-    """The files of one model. Any thread may use it."""
+    """Watches one model's files for a change of content. It is safe to use from any thread."""
 
     def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:
         shards = (shard for path in paths if path for shard in gguf_shards(Path(path)))
         self._paths = list(dict.fromkeys(shards))
-        self._metadata = _metadata_of(self._paths)
-        self._quick = self._digests(_quick_digest)
-        self._whole: list[str] | None = None
+        self._checked_stats = self._read_stats()
+        self._quick_digests = self._read_digests(_quick_digest)
+        self._whole_digests: list[str] | None = None  # These are taken once the model is loaded.
         self._lock = threading.Lock()
         self.was_loaded = False
-        self.changed = False  # This is what `verify` last found.
+        self.changed = False  # This is the latest result of `check_for_change`.
 
     @property
     def paths(self) -> Sequence[Path]:
@@ -78,43 +55,75 @@ class ModelFiles:
 
     @property
     def may_have_changed(self) -> bool:
-        """Whether the content has changed, or may have. It reads no file."""
-        return _metadata_of(self._paths) != self._metadata or self.changed
+        """Whether the files have changed or were touched since the last check. This reads none."""
+        return self._read_stats() != self._checked_stats or self.changed
 
     def note_loaded(self) -> None:
-        """Takes the whole digests in the background, since from now on there is state to keep.
+        """Starts to hash the whole files in the background, since the model now has a KV cache.
 
-        Until then the quick ones are enough, which spares reading every listed model at the start.
+        Until a model is loaded its quick digests are enough, so startup need not read every model.
         """
         if not self.was_loaded:
             self.was_loaded = True
             threading.Thread(target=self._take_whole_digests, name="digest", daemon=True).start()
 
+    def check_for_change(self) -> bool:
+        """Returns whether the content of the files differs from when the model was opened.
+
+        This can be slow: it may wait for a write in progress to end, and then read the whole files.
+        """
+        if self._read_stats() == self._checked_stats:
+            return self.changed
+        with self._lock:
+            deadline_s = time.monotonic() + _LONGEST_WRITE_S
+            while (stats := self._read_stats()) != self._checked_stats:
+                time.sleep(_SETTLED_S)
+                if self._read_stats() == stats:
+                    self.changed = self._digests_differ()
+                    self._checked_stats = stats
+                elif self.changed or time.monotonic() > deadline_s:
+                    self.changed = True
+                    break
+        return self.changed
+
+    def _digests_differ(self) -> bool:
+        if self._read_digests(_quick_digest) != self._quick_digests:
+            return True
+        if self._whole_digests is None:
+            return False
+        return self._read_digests(_whole_digest) != self._whole_digests
+
     def _take_whole_digests(self) -> None:
         with self._lock:
             # Files that could not be read get no digests, so any later touch counts as a change.
-            self._whole = self._digests(_whole_digest) or []
+            self._whole_digests = self._read_digests(_whole_digest) or []
 
-    def _digests(self, digest: Callable[[Path], str]) -> list[str] | None:
+    def _read_stats(self) -> list[_FileStat]:
+        return [_file_stat(path) for path in self._paths]
+
+    def _read_digests(self, digest: Callable[[Path], str]) -> list[str] | None:
         try:
             return [digest(path) if path.is_file() else "" for path in self._paths]
         except OSError:
             return None
 
-    def check_for_change(self) -> bool:
-        """Updates `changed`, and returns it. It may wait for a write, and read all the files."""
-        if _metadata_of(self._paths) == self._metadata:
-            return self.changed
-        with self._lock:
-            until_s = time.monotonic() + _LONGEST_WRITE_S
-            while (metadata := _metadata_of(self._paths)) != self._metadata:
-                time.sleep(_SETTLED_S)
-                if _metadata_of(self._paths) == metadata:
-                    self.changed = self._digests(_quick_digest) != self._quick or (
-                        self._whole is not None and self._digests(_whole_digest) != self._whole
-                    )
-                    self._metadata = metadata
-                elif self.changed or time.monotonic() > until_s:
-                    self.changed = True
-                    break
-        return self.changed
+
+def _file_stat(path: Path) -> _FileStat:
+    try:
+        info = path.stat()
+    except (OSError, ValueError):
+        return None
+    if not stat.S_ISREG(info.st_mode):
+        return None
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def _quick_digest(path: Path) -> str:
+    """Hashes a GGUF's header and a sample of its weights, which tells nearly all models apart."""
+    with path.open("rb") as file:
+        return hashlib.sha256(file.read(_HEADER_BYTES)).hexdigest() + sampled_digest(path)
+
+
+def _whole_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

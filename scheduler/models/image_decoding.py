@@ -1,4 +1,4 @@
-"""Checks a client's image against the limits, and decodes it."""
+"""Validates and decodes the images in a request, and makes the tokens that stand for them."""
 
 from __future__ import annotations
 
@@ -15,76 +15,99 @@ from PIL import ImageOps
 
 from scheduler.errors import RequestError
 
-MAX_BYTES = 10 << 20
+MAX_BYTES = 10 << 20  # This limits each image's file.
 MAX_PIXELS = 25_000_000
-MAX_IMAGES = 64
-_MAX_ASPECT = 200
-_LONGEST_SIDE = 2048  # a larger image is scaled down to it
+MAX_IMAGES = 64  # This limits each request.
+_MAX_ASPECT_RATIO = 200
+# A larger image is scaled down until its longer side has this many pixels.
+_MAX_SIDE = 2048
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_SALT = secrets.token_bytes(16)  # so that nobody can make two images with the same tokens
-_REMEMBERED = 4096
-warnings.filterwarnings("ignore", module="PIL")  # they would be drawn over the screen
+# Digests have a secret key, so that nobody can craft two images with the same placeholder tokens.
+_DIGEST_KEY = secrets.token_bytes(16)
+_MAX_CACHED_RESULTS = 4096
+
+# The width and height of each recent image, or else the reason why it was rejected.
+_validation_cache: dict[bytes, tuple[int, int] | str] = {}
+
+# Pillow's warnings would be printed over the console's screen.
+warnings.filterwarnings("ignore", module="PIL")
 
 
 class Image(NamedTuple):
+    """An image file that has passed validation. Its size is the size after any scaling down."""
+
     data: bytes
     digest: bytes
-    width: int  # as it is decoded
+    width: int
     height: int
 
 
+def validate_image(data: bytes, scope: str) -> Image:
+    """Checks that an image file decodes within the limits, or raises a `RequestError`.
+
+    An agent resends its images on every turn, so results are cached. The cache is separate for
+    each prefix cache `scope`, so that timing does not show which images another tenant has sent.
+    """
+    digest = hashlib.blake2b(data, key=_DIGEST_KEY, digest_size=16).digest()
+    key = digest + scope.encode()
+    result = _validation_cache.get(key)
+    if result is None:
+        if len(_validation_cache) >= _MAX_CACHED_RESULTS:
+            _validation_cache.clear()
+        try:
+            result = decode_image(data).size
+        except RequestError as error:
+            result = str(error)
+        _validation_cache[key] = result
+    if isinstance(result, str):
+        raise RequestError(result)
+    return Image(data, digest, *result)
+
+
 def decode_image(data: bytes) -> Pillow.Image:
-    """Upright, on white, in RGB. Only its header is read until it is known to be within limits."""
+    """Decodes an image file to upright RGB pixels, with any transparency turned to white."""
     try:
-        picture: Pillow.Image
-        with Pillow.open(io.BytesIO(data), formats=_FORMATS) as picture:
-            (short, long), size = sorted(picture.size), "{} by {}".format(*picture.size)
-            if short * long > MAX_PIXELS:
-                raise Pillow.DecompressionBombError
-            if long > _MAX_ASPECT * short:
-                raise RequestError(
-                    f"An image of {size} is over {_MAX_ASPECT} times as long as wide."
-                )
-            ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip
-            picture = picture.convert("I").point(lambda value: value / 256)
-        mode = "RGBA" if picture.has_transparency_data else "RGB"
-        if picture.mode != mode:  # Each copy at full size may take 100 MB.
-            picture = picture.convert(mode)
+        image = _open_upright(data)
+        if image.mode.startswith("I"):  # This is 16-bit grey, which `convert` would clip.
+            image = image.convert("I").point(lambda value: value / 256)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        if image.mode != mode:  # `convert` always copies, and a copy can take 100 MB.
+            image = image.convert(mode)
     except RequestError:
         raise
     except Pillow.DecompressionBombError:
         raise RequestError(f"An image has over {MAX_PIXELS:,} pixels. Scale it down.") from None
-    except Exception:  # Pillow raises many kinds
+    except Exception:  # Pillow raises many kinds of error for a damaged file.
         raise RequestError(f"An image is damaged, or is none of {', '.join(_FORMATS)}.") from None
-    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    image.thumbnail((_MAX_SIDE, _MAX_SIDE))
     if mode == "RGBA":
-        picture = Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture)
-    return picture.convert("RGB")
+        image = Pillow.alpha_composite(Pillow.new("RGBA", image.size, "white"), image)
+    return image.convert("RGB")
 
 
-_sizes: dict[bytes, tuple[int, int] | str] = {}  # An image that was refused has the reason.
+def _open_upright(data: bytes) -> Pillow.Image:
+    """Checks an image's size from its header, and only then loads and rotates its pixels."""
+    with Pillow.open(io.BytesIO(data), formats=_FORMATS) as image:
+        width, height = image.size
+        if width * height > MAX_PIXELS:
+            raise Pillow.DecompressionBombError
+        if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
+            raise RequestError(
+                f"An image of {width} by {height} is over {_MAX_ASPECT_RATIO} times "
+                "as long as wide."
+            )
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
-def validate_image(data: bytes, scope: str) -> Image:
-    """An agent sends its images again at each turn, so each is decoded once in a scope."""
-    digest = hashlib.blake2b(data, key=_SALT, digest_size=16).digest()
-    if (size := _sizes.get(key := digest + scope.encode())) is None:
-        if len(_sizes) >= _REMEMBERED:
-            _sizes.clear()
-        try:
-            size = decode_image(data).size
-        except RequestError as error:
-            size = str(error)
-        _sizes[key] = size
-    if isinstance(size, str):
-        raise RequestError(size)
-    return Image(data, digest, *size)
+def placeholder_tokens(image: Image, offset: int, count: int) -> array[int]:
+    """Returns `count` pseudo token ids for the tile at `offset` in an image's tokens.
 
-
-def placeholder_tokens(image: Image, at: int, count: int) -> array[int]:
-    """Tokens for the cells of one of its tiles, as `is_mid_image` knows them."""
-    noise = hashlib.shake_128(image.digest + at.to_bytes(4)).digest(4 * count)
-    ids = np.frombuffer(noise, np.int32) | np.int32(-(2**31) + 1)
+    The ids are derived from the image's content, so the prefix cache matches them like text. They
+    are negative, and only the first is even, which is how `is_mid_image` finds a tile's start.
+    """
+    random_bytes = hashlib.shake_128(image.digest + offset.to_bytes(4)).digest(4 * count)
+    sign_and_lowest_bit = np.int32(-(2**31) + 1)
+    ids = np.frombuffer(random_bytes, np.int32) | sign_and_lowest_bit
     ids[0] -= 1
     return array("i", ids.tobytes())

@@ -1,6 +1,6 @@
-"""What llama.cpp cannot say: that a card is there though unused, and how busy one is.
+"""Reads an NVIDIA GPU's utilization, and warns of a GPU that llama.cpp is not using.
 
-Which devices are used, and their memory, are llama.cpp's to say.
+The list of devices in use, and their free memory, come from llama.cpp and not from here.
 """
 
 from __future__ import annotations
@@ -28,28 +28,30 @@ def _nvidia_gpu_count() -> int:
 
 
 def gpu_utilization_percent(bus_id: str) -> int:
-    """0 where the driver does not say, as for another maker's card or a partitioned one."""
+    """Returns the utilization of the GPU at a PCI address, or 0 if it is not NVIDIA's or is MIG."""
     if not bus_id or not _nvidia_gpu_count():
         return 0
     try:
-        card = pynvml.nvmlDeviceGetHandleByPciBusId(bus_id)
-        return int(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+        gpu = pynvml.nvmlDeviceGetHandleByPciBusId(bus_id)
+        return int(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu)
     except pynvml.NVMLError:
         return 0
 
 
 def unused_gpu_warning() -> str:
-    """For when llama.cpp sees no device."""
+    """Returns a warning if the machine has a GPU, or else "". Call it when llama.cpp sees none."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return ""
+        return ""  # The operator has hidden the GPUs on purpose.
     if _nvidia_gpu_count():
         return (
             "GPU NOT USED: an NVIDIA card is here, but llama.cpp sees none. If it was built "
-            f"without CUDA, run `make install BACKEND=cuda` in a clone, or else: {CUDA_REBUILD_COMMAND}"
+            "without CUDA, run `make install BACKEND=cuda` in a clone, or else: "
+            f"{CUDA_REBUILD_COMMAND}"
         )
-    if others := sorted(gpu_vendors() - {"NVIDIA"}):
+    if other_vendors := gpu_vendors() - {"NVIDIA"}:
         return (
-            f"GPU NOT USED: an {others[0]} GPU is here, but llama.cpp sees none. Run `make install "
-            "BACKEND=vulkan` in a clone, or give --gpu-layers 0 to use the CPU on purpose."
+            f"GPU NOT USED: an {min(other_vendors)} GPU is here, but llama.cpp sees none. Run "
+            "`make install BACKEND=vulkan` in a clone, or give --gpu-layers 0 to use the CPU on "
+            "purpose."
         )
     return ""

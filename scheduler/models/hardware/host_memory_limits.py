@@ -1,4 +1,4 @@
-"""The host's memory, within the limits of a container or a systemd unit, and the cache's part."""
+"""Measures host memory within cgroup limits, and divides it between models and the prefix cache."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import ctypes
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,23 +13,60 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
-# For cgroups v2 and v1: the controller's name, and then its limit, its use, and the part of that
-# which is page cache that the kernel would drop.
-_CGROUP_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
-_CACHE_SHARE = 0.5  # of what is free, by default
-_USABLE_SHARE = 0.8  # of the total, for models and the cache together
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # These are mallopt's parameters.
+# By default the prefix cache may use this share of the free memory.
+_DEFAULT_CACHE_SHARE = 0.5
+# The models and the prefix cache together may use this share of all memory.
+_USABLE_SHARE = 0.8
+# The models get at least this share of all memory, however large `--host-memory` is.
+_MIN_MODEL_SHARE = 0.25
+# These are the numbers of two of mallopt's parameters.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+class HostMemoryBudget(NamedTuple):
+    """The `--host-memory` setting: how much host memory one replica's prefix cache may use.
+
+    In its methods, `sharing` is the number of replicas that run on this machine.
+    """
+
+    limit_bytes: float | None = None  # If this is None, the limit follows the free memory.
+
+    def cache_bytes(self, sharing: int = 1, held_bytes: int = 0) -> float:
+        """Returns the limit for a prefix cache that now holds `held_bytes` of host memory.
+
+        Call this after loading the model, since the default depends on how much memory is free.
+        """
+        if self.limit_bytes is not None:
+            return self.limit_bytes
+        return _DEFAULT_CACHE_SHARE * (available_bytes() / sharing + held_bytes)
+
+    def model_bytes(self, sharing: int = 1) -> int:
+        """Returns how much memory one replica's models may use, on a machine that has no GPU."""
+        total = total_bytes() / sharing
+        if self.limit_bytes is None:
+            return int((1 - _DEFAULT_CACHE_SHARE) * total)
+        return int(max(_MIN_MODEL_SHARE * total, _USABLE_SHARE * total - self.limit_bytes))
+
+
+def total_bytes() -> int:
+    """Returns the machine's memory, or the limit of a container or systemd unit if that is less."""
+    limits = [cgroup.limit_bytes for cgroup in _cgroup_limits()]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def available_bytes() -> int:
+    """Returns how much more memory this process could use, within its machine and its cgroups."""
+    headroom = [max(0, cgroup.limit_bytes - cgroup.used_bytes) for cgroup in _cgroup_limits()]
+    return min([psutil.virtual_memory().available, *headroom])
 
 
 def tune_malloc_to_release_memory() -> None:
-    """Has malloc give large blocks back to the system as soon as they are freed.
+    """Makes malloc give large blocks back to the system as soon as they are freed.
 
-    By default glibc raises its threshold to the largest block freed so far, up to 32 MiB. Images
-    and swapped models then leave gigabytes of holes in the threads' heaps. A step's own buffers
-    stay under these thresholds, so they are reused without page faults.
+    By default glibc raises its mmap threshold to the largest block freed so far, up to 32 MiB.
+    Images and swapped models then leave gigabytes of holes in the threads' heaps. A step's own
+    buffers stay under the thresholds set here, so they are still reused without page faults.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -38,41 +74,41 @@ def tune_malloc_to_release_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
-def _limits() -> Iterator[tuple[int, int]]:
-    """The limit and the use of each cgroup that this process is in, from its own up."""
-    own = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
-    for controller, limit, usage, cache in _CGROUP_FILES:
-        for path in map(Path, re.findall(rf"(?m)^\d+:{controller}:/(.*)$", own)):
-            for folder in (CGROUPS / controller / part for part in (path, *path.parents)):
-                with suppress(OSError, ValueError):  # It has no such file, or its limit is "max".
-                    stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    used = int((folder / usage).read_text()) - int(stats.get(cache, 0))
-                    yield int((folder / limit).read_text()), used
+class _CgroupVersion(NamedTuple):
+    """The names under which one version of cgroups reports memory."""
+
+    controller: str
+    limit_file: str
+    usage_file: str
+    page_cache_stat: str  # The kernel would drop this part of the usage, so it counts as free.
 
 
-def total_bytes() -> int:
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits())])
+_CGROUP_V2 = _CgroupVersion("", "memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = _CgroupVersion(
+    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+)
 
 
-def available_bytes() -> int:
-    left = (max(0, limit - used) for limit, used in _limits())
-    return min([psutil.virtual_memory().available, *left])
+class _CgroupLimit(NamedTuple):
+    limit_bytes: int
+    used_bytes: int
 
 
-class HostMemoryBudget(NamedTuple):
-    """`--host-memory`, for each of the replicas that are `sharing` a box."""
+def _cgroup_limits() -> Iterator[_CgroupLimit]:
+    """Yields the memory limit of this process's cgroup and of each ancestor that has one."""
+    memberships = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
+    for version in (_CGROUP_V2, _CGROUP_V1):
+        for path in map(Path, re.findall(rf"(?m)^\d+:{version.controller}:/(.*)$", memberships)):
+            for cgroup in (path, *path.parents):
+                if limit := _read_cgroup_limit(CGROUPS / version.controller / cgroup, version):
+                    yield limit
 
-    limit_bytes: float | None = None  # With none, it follows the box.
 
-    def cache_bytes(self, sharing: int = 1, held_bytes: int = 0) -> float:
-        """Ask once the model is loaded. The cache holds `held_bytes` already."""
-        if self.limit_bytes is not None:
-            return self.limit_bytes
-        return _CACHE_SHARE * (available_bytes() / sharing + held_bytes)
-
-    def model_bytes(self, sharing: int = 1) -> int:
-        """Where there is no GPU, the models have what the cache leaves."""
-        total = total_bytes() / sharing
-        if self.limit_bytes is None:
-            return int((1 - _CACHE_SHARE) * total)
-        return int(max(total / 4, _USABLE_SHARE * total - self.limit_bytes))
+def _read_cgroup_limit(folder: Path, version: _CgroupVersion) -> _CgroupLimit | None:
+    try:
+        stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+        page_cache_bytes = int(stats.get(version.page_cache_stat, 0))
+        used_bytes = int((folder / version.usage_file).read_text()) - page_cache_bytes
+        return _CgroupLimit(int((folder / version.limit_file).read_text()), used_bytes)
+    except (OSError, ValueError):  # The cgroup has no such file, or its limit is "max".
+        return None

@@ -1,4 +1,8 @@
-"""Chooses a pool's size, and what of a model goes on which device. Every size is measured."""
+"""Fits one model into GPU memory: chooses its KV cache size, and which layers go on which GPU.
+
+No size is estimated from metadata. The caller passes a function that asks llama.cpp what a layout
+would take, and the choices here are binary searches over that function.
+"""
 
 from __future__ import annotations
 
@@ -7,155 +11,184 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-DEFAULT_KV_TOKENS = 16384  # a CPU's, and the least that a GPU is given
-KV_TOKENS_MULTIPLE = 256  # llama.cpp rounds a pool up to this
+# This is the KV cache's size on a CPU, and the least that is chosen on a GPU.
+DEFAULT_KV_TOKENS = 16384
+# llama.cpp rounds the KV cache's size up to a multiple of this.
+KV_TOKENS_MULTIPLE = 256
+# This much of a GPU's memory is left free, or an eighth of it on a small GPU.
 _MARGIN_BYTES = 1 << 30
-_AUTO_CONTEXTS = 16
-_LEAST_CAP = 4
-_LEAST_SLOTS_BYTES = 256 << 20
-_GPU_SLOTS_SHARE, _CPU_SLOTS_SHARE = 1 / 2, 1 / 8  # A CPU gains less from a wide batch.
+# With `--slots auto`, the KV cache is never made larger than this many full contexts.
+_MAX_AUTO_CONTEXTS = 16
+# With `--slots auto`, the slots' fixed state may take this share of the spare memory. A CPU's share
+# is smaller, because it gains less from a large batch.
+_GPU_SLOT_STATE_SHARE = 1 / 2
+_CPU_SLOT_STATE_SHARE = 1 / 8
+# However little memory is spare, `--slots auto` allows this many slots, and this much slot state.
+_MIN_AUTO_SLOTS = 4
+_MIN_SLOT_STATE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """What the operator asked for. `None` leaves the choice to `fit`."""
+    """The settings that decide how much memory a model takes. None means "choose what fits"."""
 
     slots: int = 4
-    auto_slots: bool = False  # `slots` is then the most that the scheduler may choose
+    # With `--slots auto` the scheduler chooses the batch size, and `slots` is its upper limit.
+    auto_slots: bool = False
     kv_tokens: int | None = None
     kv_type: str = "f16"
     gpu_layers: int | None = None
+    # The prefix cache needs extra llama.cpp sequences, and speculative decoding extra output rows.
     reuse_prefixes: bool = True
     speculates: bool = True
-    reserved_bytes: int = 0  # on the first device, for a projector and a draft model
-    kv_tokens_fitted: bool = (
-        False  # `kv_tokens` was fitted by us, so a margin has been left already
-    )
-    needs_full_rollback: bool = (
-        False  # A draft model goes back by any number of tokens, past any window.
-    )
+    # This much is kept free on the first device, for a multimodal projector and a draft model.
+    reserved_bytes: int = 0
+    # Whether `kv_tokens` comes from an earlier fit, which has already left the safety margin.
+    kv_tokens_fitted: bool = False
+    # Whether a sequence may be rolled back beyond its sliding window, as a draft model's is.
+    needs_full_rollback: bool = False
 
     @property
     def max_full_contexts(self) -> int:
-        """A pool is no larger than this many of the model's contexts."""
-        return min(self.slots, _AUTO_CONTEXTS) if self.auto_slots else self.slots
+        """The largest useful KV cache, as a multiple of the model's context length."""
+        return min(self.slots, _MAX_AUTO_CONTEXTS) if self.auto_slots else self.slots
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A model, as llama.cpp describes it."""
+    """The properties of a model's architecture that its memory use depends on."""
 
-    layers: int  # the output layer among them
+    layers: int  # This count includes the output layer.
     context_tokens: int
-    has_experts: bool
+    has_experts: bool  # Whether it is a mixture of experts.
     kv_bytes_per_token: int = 0
-    state_bytes: int = 0  # for each sequence, whatever its length
-    window_tokens: int = 0  # Its sliding-window layers keep so many cells of each sequence,
-    window_bytes: int = 0  # which take this much.
-    whole_sequences_only: bool = False  # a part of a sequence cannot be copied, or removed
+    state_bytes: int = 0  # The size of each sequence's recurrent state, whatever its length.
+    window_tokens: int = 0  # How many tokens of a sequence the sliding-window layers keep.
+    window_bytes: int = 0  # The size of each sequence's sliding window.
+    whole_sequences_only: bool = False  # Whether a part of a sequence cannot be copied or removed.
 
 
 @dataclass(frozen=True)
 class MemoryLayout:
+    """The size of a model's KV cache, and how its layers are divided among GPUs and the CPU."""
+
     kv_tokens: int
-    layers_per_device: tuple[int, ...] = ()  # how many on each device; none at all on a CPU
-    cpu_expert_layers: int = 0  # in this many layers, the experts stay in host memory
+    layers_per_device: tuple[int, ...] = ()  # This is empty if the model runs on the CPU alone.
+    cpu_expert_layers: int = 0  # This many layers keep their experts in host memory.
 
 
-MeasureLayout = Callable[[MemoryLayout], Sequence[int]]  # the bytes on each device
-
-
-def usable_bytes(free_bytes: int, total_bytes: int) -> int:
-    """A back end takes scratch memory as it runs, which it does not report beforehand."""
-    return max(0, free_bytes - min(_MARGIN_BYTES, total_bytes // 8))
-
-
-def max_auto_slots(outline: ModelShape, most: int, spare_bytes: int, on_gpu: bool) -> int:
-    """Each slot has a recurrent state or a sliding window set aside for it, used or not.
-
-    `spare_bytes` is what is left beside the weights and the least pool.
-    """
-    slot_bytes = outline.state_bytes + outline.window_bytes
-    share = _GPU_SLOTS_SHARE if on_gpu else _CPU_SLOTS_SHARE
-    return min(
-        most, max(_LEAST_CAP, int(max(share * spare_bytes, _LEAST_SLOTS_BYTES) / slot_bytes))
-    )
-
-
-def largest_kv_tokens(least: int, most: int, fits: Callable[[int], bool]) -> int:
-    """`least`, if nothing above it fits."""
-    sizes = range(
-        (least // KV_TOKENS_MULTIPLE + 1) * KV_TOKENS_MULTIPLE, most + 1, KV_TOKENS_MULTIPLE
-    )
-    if sizes and fits(sizes[-1]):
-        return sizes[-1]
-    fitting = bisect_left(sizes, True, key=lambda size: not fits(size))
-    return sizes[fitting - 1] if fitting else least
+# A function that returns the bytes that a layout would take on each GPU.
+MeasureLayout = Callable[[MemoryLayout], Sequence[int]]
 
 
 def fit_to_memory(
-    outline: ModelShape, wishes: LoadOptions, rooms: Sequence[int], measure: MeasureLayout
+    shape: ModelShape, options: LoadOptions, budgets: Sequence[int], measure: MeasureLayout
 ) -> MemoryLayout:
-    """The pool gives way first, down to the usual one; then experts; then whole layers."""
-    if not any(rooms) or wishes.gpu_layers == 0:
-        return MemoryLayout(wishes.kv_tokens or DEFAULT_KV_TOKENS)
-    usable = wishes.max_full_contexts * (outline.context_tokens or DEFAULT_KV_TOKENS)
-    pool = wishes.kv_tokens or min(DEFAULT_KV_TOKENS, usable)
-    layers = min(wishes.gpu_layers or outline.layers, outline.layers)
-    experts = outline.layers - 1 if outline.has_experts else 0
+    """Returns the best layout for a model, given the bytes that it may use on each GPU.
+
+    It starts with every layer on the GPUs and a KV cache of the default size. If that does not fit,
+    it moves as few experts as it can to the CPU, and if need be whole layers. If all the layers
+    fit, it grows the KV cache into the memory that is left. It never changes a value in `options`.
+    """
+    if not any(budgets) or options.gpu_layers == 0:
+        return MemoryLayout(options.kv_tokens or DEFAULT_KV_TOKENS)
+    max_kv_tokens = options.max_full_contexts * (shape.context_tokens or DEFAULT_KV_TOKENS)
+    kv_tokens = options.kv_tokens or min(DEFAULT_KV_TOKENS, max_kv_tokens)
+    gpu_layers = min(options.gpu_layers or shape.layers, shape.layers)
+    expert_layers = shape.layers - 1 if shape.has_experts else 0
 
     @cache
-    def spread(layers: int, host_experts: int) -> MemoryLayout | None:
-        return _balanced(MemoryLayout(pool, _divide(layers, rooms), host_experts), rooms, measure)
+    def place(gpu_layers: int, cpu_expert_layers: int) -> MemoryLayout | None:
+        layout = MemoryLayout(kv_tokens, _split_layers(gpu_layers, budgets), cpu_expert_layers)
+        return _rebalance(layout, budgets, measure)
 
-    if spread(layers, 0):
-        experts = 0
-    elif spread(layers, experts):
-        experts = bisect_left(range(experts), True, key=lambda n: bool(spread(layers, n)))
-    elif wishes.gpu_layers:
-        return MemoryLayout(pool, _divide(layers, rooms), experts)
+    if place(gpu_layers, 0):
+        cpu_expert_layers = 0
+    elif place(gpu_layers, expert_layers):
+        cpu_expert_layers = _count_until(range(expert_layers), lambda n: bool(place(gpu_layers, n)))
+    elif options.gpu_layers:  # The operator's number is tried even though it seems not to fit.
+        return MemoryLayout(kv_tokens, _split_layers(gpu_layers, budgets), expert_layers)
     else:
-        layers = bisect_left(range(1, layers), True, key=lambda n: not spread(n, experts))
-    if not layers or (layout := spread(layers, experts)) is None:
-        return MemoryLayout(pool)
-    if wishes.kv_tokens or layers < outline.layers:
+        cpu_expert_layers = expert_layers
+        gpu_layers = _count_until(range(1, gpu_layers), lambda n: not place(n, expert_layers))
+
+    layout = place(gpu_layers, cpu_expert_layers) if gpu_layers else None
+    if layout is None:
+        return MemoryLayout(kv_tokens)
+    if options.kv_tokens or gpu_layers < shape.layers:
         return layout
 
-    def holds(kv_tokens: int) -> bool:
-        needs = measure(replace(layout, kv_tokens=kv_tokens))
-        return all(need <= room for need, room in zip(needs, rooms, strict=True))
+    def fits(candidate_tokens: int) -> bool:
+        needs = measure(replace(layout, kv_tokens=candidate_tokens))
+        return all(need <= budget for need, budget in zip(needs, budgets, strict=True))
 
-    return replace(layout, kv_tokens=largest_kv_tokens(pool, usable, holds))
-
-
-def _divide(layers: int, rooms: Sequence[int]) -> tuple[int, ...]:
-    ends = [round(layers * sum(rooms[:i]) / sum(rooms)) for i in range(len(rooms) + 1)]
-    return tuple(ends[i + 1] - ends[i] for i in range(len(rooms)))
+    return replace(layout, kv_tokens=largest_kv_tokens(kv_tokens, max_kv_tokens, fits))
 
 
-def _balanced(
-    layout: MemoryLayout, rooms: Sequence[int], measure: MeasureLayout
+def usable_bytes(free_bytes: int, total_bytes: int) -> int:
+    """Returns a GPU's free memory, less a margin for the scratch memory that kernels allocate."""
+    return max(0, free_bytes - min(_MARGIN_BYTES, total_bytes // 8))
+
+
+def max_auto_slots(shape: ModelShape, limit: int, spare_bytes: int, on_gpu: bool) -> int:
+    """Returns how many slots `--slots auto` can afford, for a model with fixed state in each slot.
+
+    llama.cpp allocates a recurrent state or a sliding window for every slot, used or not.
+    `spare_bytes` is the memory that is left beside the weights and the smallest KV cache.
+    """
+    share = _GPU_SLOT_STATE_SHARE if on_gpu else _CPU_SLOT_STATE_SHARE
+    budget_bytes = max(share * spare_bytes, _MIN_SLOT_STATE_BYTES)
+    affordable = int(budget_bytes / (shape.state_bytes + shape.window_bytes))
+    return min(limit, max(_MIN_AUTO_SLOTS, affordable))
+
+
+def largest_kv_tokens(minimum: int, maximum: int, fits: Callable[[int], bool]) -> int:
+    """Returns the largest KV cache size up to `maximum` that fits, but at least `minimum`."""
+    first = (minimum // KV_TOKENS_MULTIPLE + 1) * KV_TOKENS_MULTIPLE
+    sizes = range(first, maximum + 1, KV_TOKENS_MULTIPLE)
+    if sizes and fits(sizes[-1]):
+        return sizes[-1]
+    fitting_count = _count_until(sizes, lambda size: not fits(size))
+    return sizes[fitting_count - 1] if fitting_count else minimum
+
+
+def cpu_expert_layer_indices(shape: ModelShape, layout: MemoryLayout) -> list[int]:
+    """Returns the layers whose experts stay on the CPU, evenly spaced to relieve every GPU."""
+    blocks = shape.layers - 1
+    count = layout.cpu_expert_layers
+    return [(index + 1) * blocks // count - 1 for index in range(count)]
+
+
+def _count_until(candidates: range, predicate: Callable[[int], bool]) -> int:
+    """Returns how many candidates precede the first for which a monotonic predicate is true."""
+    return bisect_left(candidates, True, key=predicate)
+
+
+def _split_layers(layers: int, budgets: Sequence[int]) -> tuple[int, ...]:
+    """Divides a number of layers among the GPUs, in proportion to their memory."""
+    ends = [round(layers * sum(budgets[:i]) / sum(budgets)) for i in range(len(budgets) + 1)]
+    return tuple(ends[i + 1] - ends[i] for i in range(len(budgets)))
+
+
+def _rebalance(
+    layout: MemoryLayout, budgets: Sequence[int], measure: MeasureLayout
 ) -> MemoryLayout | None:
-    """Layers differ in size, so they move from the fullest device to the emptiest until all fit."""
+    """Moves layers from the fullest GPU to the emptiest until a layout fits, or returns None.
+
+    A proportional split may not fit at first, because layers differ in size.
+    """
     tried = set()
     while layout not in tried:
         tried.add(layout)
-        spare = [room - need for need, room in zip(measure(layout), rooms, strict=True)]
+        spare = [budget - need for need, budget in zip(measure(layout), budgets, strict=True)]
         if min(spare) >= 0:
             return layout
         layers = list(layout.layers_per_device)
         fullest = spare.index(min(spare))
+        emptiest = spare.index(max(spare))
         if sum(spare) < 0 or not layers[fullest]:
             break
         layers[fullest] -= 1
-        layers[spare.index(max(spare))] += 1
+        layers[emptiest] += 1
         layout = replace(layout, layers_per_device=tuple(layers))
     return None
-
-
-def cpu_expert_layer_indices(outline: ModelShape, layout: MemoryLayout) -> list[int]:
-    """Evenly spaced, so that every device is relieved alike."""
-    blocks = outline.layers - 1
-    return [
-        (i + 1) * blocks // layout.cpu_expert_layers - 1 for i in range(layout.cpu_expert_layers)
-    ]

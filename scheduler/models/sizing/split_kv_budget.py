@@ -1,4 +1,4 @@
-"""Divides a device's room among several models' pools. Every size comes measured."""
+"""Chooses each model's KV cache size, when several models share one device's memory."""
 
 from __future__ import annotations
 
@@ -11,47 +11,80 @@ from scheduler.models.sizing.fit_to_memory import (
     largest_kv_tokens,
 )
 
-_SMALLEST_POOL = 4096  # to fit beside the others. Below that it is better to take turns
-_COMPANIONS = 0.25  # of the room, for small models that stay while large ones take turns
+# Models are swapped rather than loaded together with KV caches smaller than this.
+_MIN_KV_TOKENS = 4096
+# Small models may take this share of the memory, and stay loaded while the large ones are swapped.
+_RESIDENT_SHARE = 0.25
 
 
 class MemoryEstimate(NamedTuple):
-    base_bytes: int  # with no pool
+    """How much memory a model takes, as a linear function of the size of its KV cache."""
+
+    base_bytes: int  # The weights and buffers, without any KV cache.
     kv_bytes_per_token: int = 0
-    max_kv_tokens: int = 0  # that it could use
-    is_fixed: bool = True  # and it must have just so many
+    max_kv_tokens: int = 0  # The largest KV cache that the model could use.
+    is_fixed: bool = True  # Whether the KV cache must have exactly that size.
     pinned: bool = False
 
-    def kv_tokens(self, level: int) -> int:
-        return self.max_kv_tokens if self.is_fixed else min(level, self.max_kv_tokens)
+    def kv_tokens(self, offered_tokens: int) -> int:
+        """Returns the size of the model's KV cache, if it may have up to `offered_tokens`."""
+        return self.max_kv_tokens if self.is_fixed else min(offered_tokens, self.max_kv_tokens)
 
-    def size_bytes(self, level: int) -> int:
-        return self.base_bytes + self.kv_bytes_per_token * self.kv_tokens(level)
-
-
-def _level(models: Sequence[MemoryEstimate], room_bytes: int) -> int:
-    """The most tokens that each can have together; 0 if not even the smallest pool."""
-    most = max(_SMALLEST_POOL, *(model.max_kv_tokens + KV_TOKENS_MULTIPLE for model in models))
-    level = largest_kv_tokens(0, most, lambda n: sum(m.size_bytes(n) for m in models) <= room_bytes)
-    return level if level >= _SMALLEST_POOL else 0
+    def size_bytes(self, offered_tokens: int) -> int:
+        """Returns the model's total memory, if its KV cache may have up to `offered_tokens`."""
+        return self.base_bytes + self.kv_bytes_per_token * self.kv_tokens(offered_tokens)
 
 
 def split_kv_budget(
-    models: Sequence[MemoryEstimate], room_bytes: int, max_loaded: int | None
+    models: Sequence[MemoryEstimate], budget_bytes: int, max_loaded: int | None
 ) -> list[int]:
-    """Each model's pool: so that all fit together, or else each beside the pinned and the small."""
-    count = max_loaded or len(models)
-    if count >= len(models) and (level := _level(models, room_bytes)):
-        return [model.kv_tokens(level) for model in models]
-    by_size = sorted(range(len(models)), key=lambda n: models[n].size_bytes(DEFAULT_KV_TOKENS))
-    staying = [n for n in by_size if models[n].pinned]
-    for n in by_size:
-        small = sum(models[m].size_bytes(DEFAULT_KV_TOKENS) for m in {*staying, n})
-        if n not in staying and small <= _COMPANIONS * room_bytes and len(staying) < count - 1:
-            staying.append(n)
-    pools = []
-    for n, model in enumerate(models):
-        beside = sum(models[m].size_bytes(DEFAULT_KV_TOKENS) for m in staying if m != n)
-        level = DEFAULT_KV_TOKENS if n in staying else _level([model], room_bytes - beside)
-        pools.append(model.kv_tokens(level or _level([model], room_bytes) or DEFAULT_KV_TOKENS))
-    return pools
+    """Returns the size of each model's KV cache, in tokens.
+
+    If all the models can be loaded together, each is offered the same number of tokens. Otherwise
+    the pinned and the small models are taken to stay loaded, with KV caches of the default size.
+    Each other model then gets the largest KV cache that fits beside those.
+    """
+    max_loaded = max_loaded or len(models)
+    if max_loaded >= len(models):
+        offered_tokens = _largest_equal_offer(models, budget_bytes)
+        if offered_tokens:
+            return [model.kv_tokens(offered_tokens) for model in models]
+    residents = _resident_models(models, budget_bytes, max_loaded)
+    resident_bytes = sum(models[index].size_bytes(DEFAULT_KV_TOKENS) for index in residents)
+    sizes = []
+    for index, model in enumerate(models):
+        if index in residents:
+            offered_tokens = DEFAULT_KV_TOKENS
+        else:
+            offered_tokens = (
+                _largest_equal_offer([model], budget_bytes - resident_bytes)
+                or _largest_equal_offer([model], budget_bytes)
+                or DEFAULT_KV_TOKENS
+            )
+        sizes.append(model.kv_tokens(offered_tokens))
+    return sizes
+
+
+def _largest_equal_offer(models: Sequence[MemoryEstimate], budget_bytes: int) -> int:
+    """Returns the most KV tokens that every model can have at once, or 0 if that is too few."""
+
+    def fits(offered_tokens: int) -> bool:
+        return sum(model.size_bytes(offered_tokens) for model in models) <= budget_bytes
+
+    maximum = max(_MIN_KV_TOKENS, *(model.max_kv_tokens + KV_TOKENS_MULTIPLE for model in models))
+    offered_tokens = largest_kv_tokens(0, maximum, fits)
+    return offered_tokens if offered_tokens >= _MIN_KV_TOKENS else 0
+
+
+def _resident_models(
+    models: Sequence[MemoryEstimate], budget_bytes: int, max_loaded: int
+) -> set[int]:
+    """Returns the indices of the models that stay loaded: the pinned ones, then the smallest."""
+    sizes = [model.size_bytes(DEFAULT_KV_TOKENS) for model in models]
+    residents = {index for index, model in enumerate(models) if model.pinned}
+    for candidate in sorted(range(len(models)), key=lambda index: sizes[index]):
+        total_bytes = sum(sizes[index] for index in residents | {candidate})
+        leaves_a_place_to_swap = len(residents) < max_loaded - 1
+        if total_bytes <= _RESIDENT_SHARE * budget_bytes and leaves_a_place_to_swap:
+            residents.add(candidate)
+    return residents

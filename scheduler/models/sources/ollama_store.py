@@ -1,4 +1,8 @@
-"""Finds a model in Ollama's store, where a manifest names the blobs that it is made of."""
+"""Finds a model that Ollama has pulled, so that it can be served in place with its Modelfile.
+
+Ollama's store has a manifest for each model. The manifest names blobs: the GGUF weights, and the
+Modelfile's system prompt, parameters, messages and template.
+"""
 
 from __future__ import annotations
 
@@ -21,18 +25,26 @@ from scheduler.models.sampling_defaults import SamplingDefaults
 from scheduler.models.sources.go_template_to_jinja import UnsupportedTemplateError, to_jinja
 from scheduler.text_file_reader import open_text
 
-_INSTEAD = "Give --model the same model's GGUF from Hugging Face, as repo:quant."
+_USE_HUGGING_FACE = "Give --model the same model's GGUF from Hugging Face, as repo:quant."
 UNLOADABLE_HINT = (
-    f"Ollama writes some models in a layout that only its own engine reads. {_INSTEAD}"
+    f"Ollama writes some models in a layout that only its own engine reads. {_USE_HUGGING_FACE}"
 )
-_PREFIX = re.compile(r"^ollama:(//)?")
-_NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
-_SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
-_MAX_BYTES = 1 << 20
-_LISTED = 12
-_NO_TEMPLATE = re.compile(r"\s*\{\{-? *\.Prompt *-?\}\}\s*")  # Ollama writes this for none.
-_SET_ELSEWHERE = {
-    "num_ctx": "a request may use the whole KV pool, which --kv-tokens sets",
+_OLLAMA_PREFIX = re.compile(r"^ollama:(//)?")
+_MODEL_NAME = re.compile(
+    r"(?P<name>(?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(?P<tag>\w[\w.-]*))?", re.ASCII
+)
+# The user's own store is searched first, and then those of Ollama's system service.
+_DEFAULT_STORES = (
+    "~/.ollama/models",
+    "/usr/share/ollama/.ollama/models",
+    "/var/lib/ollama/.ollama/models",
+)
+_MAX_TEXT_BLOB_BYTES = 1 << 20
+_MAX_NAMES_IN_HINT = 12
+# Ollama writes this template for a model that has none.
+_PLACEHOLDER_TEMPLATE = re.compile(r"\s*\{\{-? *\.Prompt *-?\}\}\s*")
+_WHY_PARAMETER_IS_IGNORED = {
+    "num_ctx": "a request may use the whole KV cache, which --kv-tokens sets",
     "num_gpu": "--gpu-layers sets that",
     "num_thread": "--threads sets that",
     "num_keep": "a prompt that is too long is refused, and not shifted",
@@ -41,6 +53,7 @@ _SET_ELSEWHERE = {
 
 class _Layer(Struct):
     media_type: str = field(name="mediaType")
+    # The digest becomes a file name, so the pattern also keeps it from leaving the store.
     digest: Annotated[str, Meta(pattern=r"^sha256[:-][0-9a-f]{64}\Z")]
 
 
@@ -55,162 +68,159 @@ class _Message(Struct):
 
 @dataclass(frozen=True)
 class Modelfile:
+    """The defaults that an Ollama Modelfile sets for a model's chats."""
+
     system: str = ""
-    messages: tuple[dict[str, str], ...] = ()
+    messages: tuple[dict[str, str], ...] = ()  # These go at the start of each new conversation.
     parameters: SamplingDefaults = SamplingDefaults()  # noqa: RUF009  (it is frozen)
-    template: str | None = None  # Its Go template, translated to Jinja.
-    notices: tuple[str, ...] = ()  # What it asks for that is not done.
-
-
-def _text(path: Path | None) -> str:
-    return open_text(path, _MAX_BYTES).read() if path else ""
-
-
-def _json(path: Path | None, kind: Any, missing: str = "{}") -> Any:
-    try:
-        return msgspec.json.decode(_text(path) or missing, type=kind)
-    except (msgspec.MsgspecError, RecursionError) as error:
-        raise InferQueueError(f"{path} is damaged: {error}. Run `ollama pull` again.") from None
-
-
-def _parameters(written: dict[str, Any]) -> tuple[SamplingDefaults, list[str]]:
-    """Those that can be obeyed, and a notice for each of the others."""
-    usable: dict[str, Any] = {}
-    notices = []
-    for name, value in written.items():
-        try:
-            obeyed = msgspec.convert({name: value}, SamplingDefaults).as_dict()
-            why = _SET_ELSEWHERE.get(name, "it has no meaning here")
-        except msgspec.ValidationError:
-            obeyed = {}
-            why = "it is out of range"
-        usable |= obeyed
-        if not obeyed:
-            notices.append(f"The Modelfile's `{name[:40]} {str(value)[:40]}` is not used: {why}.")
-    return SamplingDefaults(**usable), notices
+    template: str | None = None  # The Go template, translated to Jinja.
+    notices: tuple[str, ...] = ()  # There is one for each setting that is not obeyed.
 
 
 @dataclass(frozen=True)
 class OllamaModel:
-    name: str
-    blobs: dict[str, Path]  # by their kind
+    """A model in Ollama's store."""
 
-    @property
-    def _go_template(self) -> str:
-        source = _text(self.blobs.get("template"))
-        return "" if _NO_TEMPLATE.fullmatch(source) else source
+    name: str
+    blobs: dict[str, Path]  # The keys are "model", "system", "params", "messages" and "template".
 
     def modelfile(self, with_template: bool = True) -> Modelfile:
-        """Leave its template out where the operator has given another."""
-        parameters, notices = _parameters(_json(self.blobs.get("params"), dict[str, Any]))
-        listed = _json(self.blobs.get("messages"), list[_Message] | None, "[]") or ()
-        source = self._go_template if with_template else ""
+        """Reads the model's Modelfile, without its template if `with_template` is False."""
+        parameters, notices = _parse_parameters(
+            _read_json(self.blobs.get("params"), dict[str, Any])
+        )
+        messages = _read_json(self.blobs.get("messages"), list[_Message] | None, default="[]")
+        go_template = self._read_go_template() if with_template else ""
         template = None
-        if source:
+        if go_template:
             try:
-                template = to_jinja(source)
+                template = to_jinja(go_template)
             except UnsupportedTemplateError as error:
                 notices.append(
                     f"The Modelfile's TEMPLATE has {error}, so the GGUF's own template is used. "
                     "Give --chat-template a Jinja file if you have changed it."
                 )
         return Modelfile(
-            _text(self.blobs.get("system")),
-            tuple(map(asdict, listed)),
-            parameters,
-            template,
-            tuple(notices),
+            system=_read_text(self.blobs.get("system")),
+            messages=tuple(map(asdict, messages or ())),
+            parameters=parameters,
+            template=template,
+            notices=tuple(notices),
         )
 
     def check_template(self, has_jinja: bool) -> None:
-        """Refuse a model that has no template but a Go one that could not be translated."""
-        if not has_jinja and self._go_template:
+        """Rejects a model whose only chat template is a Go template that cannot be translated."""
+        if not has_jinja and self._read_go_template():
             raise InferQueueError(
                 f"Ollama's {self.name} has only a Go template, which cannot be used here. "
-                f"Give its Jinja template with --chat-template. Or: {_INSTEAD}"
+                f"Give its Jinja template with --chat-template. Or: {_USE_HUGGING_FACE}"
             )
 
     def link_weights(self) -> Path:
-        """A name for its weights. They stay where they are."""
+        """Returns a symlink to the weights that is named after the model, so nothing is copied."""
         blob = self.blobs["model"].absolute()
-        folder = model_cache_dir() / "ollama" / hashlib.sha256(bytes(blob)).hexdigest()[:16]
+        folder = _links_dir() / hashlib.sha256(bytes(blob)).hexdigest()[:16]
         link = folder / f"{self.name.replace('/', '--')}.gguf"
-        draft = secrets.token_hex(8)
+        temporary = folder / secrets.token_hex(8)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / draft).symlink_to(blob)
-            return (folder / draft).replace(link)
+            temporary.symlink_to(blob)
+            return temporary.replace(link)
         except OSError as error:
             raise InferQueueError(
                 f"Cannot link to Ollama's {self.name} from {folder}: {describe_os_error(error)}. "
                 "Set XDG_CACHE_HOME to a folder that can be written."
             ) from None
 
-
-def is_weights_link(path: Path) -> bool:
-    return path.parent.parent == model_cache_dir() / "ollama"
-
-
-def _stores() -> list[Path]:
-    own = os.environ.get("OLLAMA_MODELS")
-    return [Path(store).expanduser() for store in ([own] if own else ["~/.ollama/models"])] + [
-        Path(store) for store in (() if own else _SERVICE_STORES)
-    ]
-
-
-def _manifests() -> dict[str, Path]:
-    """By name, as `ollama list` has it."""
-    found: dict[str, Path] = {}
-    for store in _stores():
-        for folder, _, tags in os.walk(store / "manifests"):
-            if len(parts := Path(folder).relative_to(store).parts[1:]) == 3:
-                host, owner, model = parts
-                own = [owner] * (owner != "library") if "ollama" in host else [host, owner]
-                for tag in tags:
-                    found.setdefault(f"{'/'.join([*own, model])}:{tag}", Path(folder, tag))
-    return found
-
-
-def installed_names_hint() -> str:
-    names = sorted(_manifests())
-    return f" ({', '.join(names[:_LISTED])}{', ...' * (len(names) > _LISTED)})" if names else ""
+    def _read_go_template(self) -> str:
+        source = _read_text(self.blobs.get("template"))
+        return "" if _PLACEHOLDER_TEMPLATE.fullmatch(source) else source
 
 
 def find_model(model: str) -> OllamaModel | None:
-    """A name that begins with `ollama:` must be there. Any other may be."""
-    wanted = _NAME.fullmatch(bare := _PREFIX.sub("", model))
-    tagged = f"{wanted[1].removeprefix('library/')}:{wanted[2] or 'latest'}" if wanted else ""
-    for name, path in _manifests().items() if wanted else ():
-        if name.lower() == tagged.lower():
-            return _read(name, path)
-    if bare == model:
+    """Returns the Ollama model that a `--model` argument names, or None if it names none.
+
+    If the argument begins with "ollama:", a missing model is an error instead.
+    """
+    unprefixed = _OLLAMA_PREFIX.sub("", model)
+    if match := _MODEL_NAME.fullmatch(unprefixed):
+        wanted = f"{match['name'].removeprefix('library/')}:{match['tag'] or 'latest'}"
+        for name, manifest in _manifests_by_name().items():
+            if name.lower() == wanted.lower():
+                return _read_model(name, manifest)
+    if unprefixed == model:
         return None
-    places = ", ".join(map(str, _stores()))
+    stores = ", ".join(map(str, _store_dirs()))
     raise InferQueueError(
-        f"{bare!r} is not among Ollama's models{installed_names_hint()} in {places}. Run `ollama pull`, or set "
-        "OLLAMA_MODELS to its store, which this user must be able to read."
+        f"{unprefixed!r} is not among Ollama's models{installed_names_hint()} in {stores}. Run "
+        "`ollama pull`, or set OLLAMA_MODELS to its store, which this user must be able to read."
     )
 
 
 def listed_name(model: str) -> str:
-    """The name that Ollama lists a model by, or an empty string if it is not one of Ollama's."""
-    with suppress(InferQueueError):  # Opening the model reports it.
-        if model != "mock" and not os.path.isfile(model) and (stored := find_model(model)):  # noqa: PTH113
-            return stored.name
+    """Returns the name that `ollama list` shows for a `--model` argument, or "" if it has none."""
+    if model == "mock" or os.path.isfile(model):  # noqa: PTH113  (`Path` raises for a long name)
+        return ""
+    with suppress(InferQueueError):  # The error is reported later, when the model is opened.
+        if found := find_model(model):
+            return found.name
     return ""
 
 
-def _read(name: str, manifest: Path) -> OllamaModel:
-    blobs = {
-        layer.media_type.rpartition(".")[2]: (
-            manifest.parents[4] / "blobs" / layer.digest.replace(":", "-")
-        )
-        for layer in _json(manifest, _Manifest).layers or ()
-    }
+def installed_names_hint() -> str:
+    """Returns the names of Ollama's models in brackets, to append to an error message, or ""."""
+    names = sorted(_manifests_by_name())
+    if len(names) > _MAX_NAMES_IN_HINT:
+        names[_MAX_NAMES_IN_HINT:] = ["..."]
+    return f" ({', '.join(names)})" if names else ""
+
+
+def is_weights_link(path: Path) -> bool:
+    """Returns whether a path is one of the symlinks that lead to weights in Ollama's store."""
+    return path.parent.parent == _links_dir()
+
+
+def _links_dir() -> Path:
+    return model_cache_dir() / "ollama"
+
+
+def _store_dirs() -> list[Path]:
+    if configured := os.environ.get("OLLAMA_MODELS"):
+        return [Path(configured).expanduser()]
+    return [Path(store).expanduser() for store in _DEFAULT_STORES]
+
+
+def _manifests_by_name() -> dict[str, Path]:
+    """Finds each manifest, at manifests/HOST/OWNER/MODEL/TAG, under its name in `ollama list`."""
+    manifests: dict[str, Path] = {}
+    for store in _store_dirs():
+        for folder, _, tags in os.walk(store / "manifests"):
+            parts = Path(folder).relative_to(store / "manifests").parts
+            if len(parts) != 3:
+                continue
+            host, owner, model = parts
+            if "ollama" not in host:
+                name = f"{host}/{owner}/{model}"
+            elif owner != "library":
+                name = f"{owner}/{model}"
+            else:
+                name = model
+            for tag in tags:
+                manifests.setdefault(f"{name}:{tag}", Path(folder, tag))
+    return manifests
+
+
+def _read_model(name: str, manifest: Path) -> OllamaModel:
+    """Reads a model's manifest, and rejects a model that cannot be served."""
+    store = manifest.parents[4]
+    blobs = {}
+    for layer in _read_json(manifest, _Manifest).layers or ():
+        kind = layer.media_type.rpartition(".")[2]
+        blobs[kind] = store / "blobs" / layer.digest.replace(":", "-")
     if "model" not in blobs:
         raise InferQueueError(
             f"Ollama's {name} has no GGUF: it runs in Ollama's cloud, or on another engine. "
-            + _INSTEAD
+            + _USE_HUGGING_FACE
         )
     if "adapter" in blobs:
         raise InferQueueError(
@@ -222,3 +232,32 @@ def _read(name: str, manifest: Path) -> OllamaModel:
             "Run `ollama pull` again, or add this user to the group `ollama`."
         )
     return OllamaModel(name, blobs)
+
+
+def _parse_parameters(parameters: dict[str, Any]) -> tuple[SamplingDefaults, list[str]]:
+    """Returns a Modelfile's usable parameters, and a notice for each one that is ignored."""
+    usable: dict[str, Any] = {}
+    notices = []
+    for name, value in parameters.items():
+        try:
+            accepted = msgspec.convert({name: value}, SamplingDefaults).as_dict()
+        except msgspec.ValidationError:
+            why = "it is out of range"
+        else:
+            if accepted:
+                usable |= accepted
+                continue
+            why = _WHY_PARAMETER_IS_IGNORED.get(name, "it has no meaning here")
+        notices.append(f"The Modelfile's `{name[:40]} {str(value)[:40]}` is not used: {why}.")
+    return SamplingDefaults(**usable), notices
+
+
+def _read_text(path: Path | None) -> str:
+    return open_text(path, _MAX_TEXT_BLOB_BYTES).read() if path else ""
+
+
+def _read_json(path: Path | None, expected_type: Any, default: str = "{}") -> Any:
+    try:
+        return msgspec.json.decode(_read_text(path) or default, type=expected_type)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise InferQueueError(f"{path} is damaged: {error}. Run `ollama pull` again.") from None

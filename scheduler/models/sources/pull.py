@@ -1,4 +1,8 @@
-"""Turns what `--model` names into the path of a GGUF file."""
+"""Resolves a `--model` argument to a local GGUF file, and downloads the model if need be.
+
+The argument is a file's path, a model in Ollama's store, a Hugging Face `repo:quant`, or a starter
+model. A starter model is fetched as safetensors from its maker's repository, and converted here.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import errno
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -13,100 +18,64 @@ from scheduler.errors import InferQueueError
 from scheduler.file_utils import atomic_write, describe_os_error, model_cache_dir
 from scheduler.models.sources import ollama_store
 
-STARTER_MODELS = tuple(
-    f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")
+STARTER_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 )
-EMBEDDER, RERANKER = _BERTS = (
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "cross-encoder/ms-marco-MiniLM-L6-v2",
-)
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_BERT_STARTERS = (EMBEDDER, RERANKER)
+_ALL_STARTERS = (*STARTER_MODELS, *_BERT_STARTERS)
+
 GPU_DEFAULT = "bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M"
-_GPU_DEFAULT_BYTES = 7_500_000_000  # 4.9 GB of weights, the default pool and buffers
+# That model needs 4.9 GB for its weights, and the rest for the default KV cache and buffers.
+_GPU_DEFAULT_BYTES = 7_500_000_000
+
 _REPO_QUANT = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w.-]*)")
-_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
-# Files that go with a model and are none: projectors, drafters and importance matrices.
-_COMPANION = re.compile(r"mmproj|(?:^|[-._])(?:mtp|dflash|eagle3|dspark)-|^imatrix")
+_SHARD_SUFFIX = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)")
+# These GGUFs only accompany a model: multimodal projectors, draft models and importance matrices.
+_COMPANION_FILE = re.compile(r"mmproj|(?:^|[-._])(?:mtp|dflash|eagle3|dspark)-|^imatrix")
 
 
-def default_model(free_gpu_bytes: int) -> str:
-    return GPU_DEFAULT if free_gpu_bytes >= _GPU_DEFAULT_BYTES else STARTER_MODELS[1]
+class _HubModel(NamedTuple):
+    """One quantization of a model on Hugging Face."""
 
+    repo: str
+    quant: str
 
-def check_gguf(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            magic = file.read(4)
-    except OSError as error:
-        raise InferQueueError(
-            f"Cannot read the model {path}: {describe_os_error(error)}."
-        ) from None
-    if magic != b"GGUF":
-        raise InferQueueError(
-            f"{path} is not a GGUF model: it is corrupt or of another format. "
-            "Download it again, or give --model a .gguf file."
-        )
+    @classmethod
+    def from_argument(cls, model: str) -> _HubModel:
+        starter = _starter_name(model)
+        if starter is None:
+            return cls(*model.split(":"))
+        return cls(starter, "F16" if starter in _BERT_STARTERS else "Q8_0")
 
+    @property
+    def cache_dir(self) -> Path:
+        return model_cache_dir() / self.repo.replace("/", "--")
 
-def _starter(model: str) -> str | None:
-    return next(
-        (name for name in (*STARTER_MODELS, *_BERTS) if name.lower() == model.lower()), None
-    )
-
-
-def check_name(model: str | None) -> None:
-    """What can be told without the network or llama.cpp."""
-    if model is None or model == "mock":
-        return
-    if (path := Path(model).expanduser()).is_file():
-        check_gguf(path)
-    elif not (_starter(model) or ollama_store.find_model(model) or _REPO_QUANT.fullmatch(model)):
-        raise InferQueueError(
-            f"No model file at {model!r}. Give the path of a .gguf file, a Hugging Face "
-            f"repo:quant such as {GPU_DEFAULT}, a starter ({', '.join((*STARTER_MODELS, *_BERTS))}), "
-            f"or ollama:NAME for one that Ollama has pulled{ollama_store.installed_names_hint()}."
-        )
-
-
-def _place(model: str) -> tuple[str, str, Path]:
-    """The repository, the quantization, and the folder in the cache."""
-    starter = _starter(model)
-    repo, quant = (starter, "F16" if starter in _BERTS else "Q8_0") if starter else model.split(":")
-    return repo, quant, model_cache_dir() / repo.replace("/", "--")
-
-
-def cached_path(model: str) -> Path | None:
-    if model == "mock":
-        raise InferQueueError("The mock model has no file. Name a real one.")
-    check_name(model)
-    if (path := Path(model).expanduser()).is_file():
-        return path.absolute()
-    if stored := ollama_store.find_model(model):
-        return stored.link_weights()
-    _, quant, folder = _place(model)
-    names = _shards((path.name for path in folder.glob("*.gguf")), quant)
-    # Unsloth's dynamic file ends as the plain one does, and stands for it only where there is none.
-    dynamic = names and f"-ud-{quant}".lower() in names[0].lower()
-    if not names or (dynamic and not _fetched_mark(folder, quant).exists()):
-        return None
-    return folder / names[0]
-
-
-def _fetched_mark(folder: Path, quant: str) -> Path:
-    return folder / f".fetched-{quant.lower()}"
+    @property
+    def download_marker(self) -> Path:
+        """A file whose existence shows that this quantization has been fetched by this name."""
+        return self.cache_dir / f".fetched-{self.quant.lower()}"
 
 
 def pull(model: str) -> Path:
-    """Nothing is fetched that is already in the cache. Progress goes to standard error."""
+    """Returns a model's GGUF, after downloading it if it is not cached. Progress goes to stderr."""
     if path := cached_path(model):
         return path
-    repo, quant, folder = _place(model)
+    hub_model = _HubModel.from_argument(model)
+    folder = hub_model.cache_dir
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
-            return _convert(repo, quant, folder) if _starter(model) else _fetch(repo, quant, folder)
+            if _starter_name(model):
+                return _convert_starter(hub_model)
+            return _download_gguf(hub_model)
     except InferQueueError:
         raise
-    except Exception as error:  # the hub's client raises many kinds
+    except Exception as error:  # Hugging Face's client raises many kinds of error.
         if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
             cause = describe_os_error(error)
             fix = f"Make room in {folder}, or set XDG_CACHE_HOME."
@@ -116,52 +85,127 @@ def pull(model: str) -> Path:
         raise InferQueueError(f"Cannot fetch {model}: {cause.rstrip('.')}. {fix}") from None
 
 
-def _convert(repo: str, quant: str, folder: Path) -> Path:
-    name = repo.split("/")[1]
-    target = folder / f"{name}-{quant}.gguf"
+def cached_path(model: str) -> Path | None:
+    """Returns a model's GGUF if it is already on this machine, or None if it must be downloaded."""
+    if model == "mock":
+        raise InferQueueError("The mock model has no file. Name a real one.")
+    check_name(model)
+    path = Path(model).expanduser()
+    if path.is_file():
+        return path.absolute()
+    if ollama_model := ollama_store.find_model(model):
+        return ollama_model.link_weights()
+    hub_model = _HubModel.from_argument(model)
+    cached_files = (file.name for file in hub_model.cache_dir.glob("*.gguf"))
+    names = _select_files(cached_files, hub_model.quant)
+    if not names:
+        return None
+    # Unsloth's "UD-Q4_K_M" also matches "Q4_K_M". A cached one stands in for the plain file only
+    # if an earlier download has shown that the repository has no plain file.
+    is_unsloth_dynamic = f"-ud-{hub_model.quant}".lower() in names[0].lower()
+    if is_unsloth_dynamic and not hub_model.download_marker.exists():
+        return None
+    return hub_model.cache_dir / names[0]
+
+
+def default_model(free_gpu_bytes: int) -> str:
+    """Returns the model to serve without `--model`: Llama 3.1 8B if it fits, or else SmolLM2."""
+    return GPU_DEFAULT if free_gpu_bytes >= _GPU_DEFAULT_BYTES else STARTER_MODELS[1]
+
+
+def check_name(model: str | None) -> None:
+    """Rejects a `--model` argument that cannot be a model, without using the network."""
+    if model is None or model == "mock":
+        return
+    path = Path(model).expanduser()
+    if path.is_file():
+        check_gguf(path)
+    elif not (
+        _starter_name(model) or ollama_store.find_model(model) or _REPO_QUANT.fullmatch(model)
+    ):
+        raise InferQueueError(
+            f"No model file at {model!r}. Give the path of a .gguf file, a Hugging Face "
+            f"repo:quant such as {GPU_DEFAULT}, a starter ({', '.join(_ALL_STARTERS)}), "
+            f"or ollama:NAME for one that Ollama has pulled{ollama_store.installed_names_hint()}."
+        )
+
+
+def check_gguf(path: Path) -> None:
+    """Raises an `InferQueueError` unless a file can be read and begins with GGUF's magic bytes."""
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        cause = describe_os_error(error)
+        raise InferQueueError(f"Cannot read the model {path}: {cause}.") from None
+    if magic != b"GGUF":
+        raise InferQueueError(
+            f"{path} is not a GGUF model: it is corrupt or of another format. "
+            "Download it again, or give --model a .gguf file."
+        )
+
+
+def _starter_name(model: str) -> str | None:
+    """Returns the exact name of the starter model that an argument names in any letter case."""
+    return next((name for name in _ALL_STARTERS if name.lower() == model.lower()), None)
+
+
+def _convert_starter(model: _HubModel) -> Path:
+    name = model.repo.split("/")[1]
+    target = model.cache_dir / f"{name}-{model.quant}.gguf"
     if not target.exists():
+        # These are slow to import, and most runs download nothing.
         from huggingface_hub import hf_hub_download
 
         from scheduler.models.sources import bert_to_gguf, smollm_to_gguf
 
-        converter = bert_to_gguf if repo in _BERTS else smollm_to_gguf
-        paths = [hf_hub_download(repo, file) for file in converter.SOURCE_FILES]
-        with atomic_write(target) as draft:
-            converter.convert(Path(paths[0]).parent, name, draft)
+        converter = bert_to_gguf if model.repo in _BERT_STARTERS else smollm_to_gguf
+        paths = [hf_hub_download(model.repo, file) for file in converter.SOURCE_FILES]
+        with atomic_write(target) as temporary:
+            converter.convert(Path(paths[0]).parent, name, temporary)
     return target
 
 
-def _shards(names: Iterable[str], quant: str) -> list[str]:
-    """The files of one quantization, or none unless they are all there.
-
-    Of several that end so, such as `m-Q4_K_M` and `m-UD-Q4_K_M`, the shortest name is the one.
-    """
-    ending = re.compile(rf"(?:^|[-._]){re.escape(quant)}\.gguf$", re.IGNORECASE)
-    models: dict[str, list[str]] = {}
-    for name in sorted(names):
-        whole = PurePosixPath(_SHARD.sub("", name)).name
-        if ending.search(whole) and not _COMPANION.search(whole):
-            models.setdefault(_SHARD.sub("-", name), []).append(name)
-    files = min(models.values(), key=lambda files: _plainness(files[0]), default=[])
-    split = _SHARD.search(files[0]) if files else None
-    return [] if split and int(split[1]) != len(files) else files
-
-
-def _plainness(name: str) -> tuple[int, int]:
-    return len(PurePosixPath(_SHARD.sub("", name)).name), len(name)
-
-
-def _fetch(repo: str, quant: str, folder: Path) -> Path:
+def _download_gguf(model: _HubModel) -> Path:
     from huggingface_hub import list_repo_files
 
     from scheduler.models.sources.resumable_download import download
 
-    files = [name for name in list_repo_files(repo) if name.endswith(".gguf")]
-    if not (names := _shards(files, quant)):
-        has = ", ".join(files) or "no GGUF files"
-        raise InferQueueError(f"{repo} has no {quant} file. It has: {has}.")
+    gguf_files = [name for name in list_repo_files(model.repo) if name.endswith(".gguf")]
+    names = _select_files(gguf_files, model.quant)
+    if not names:
+        available = ", ".join(gguf_files) or "no GGUF files"
+        raise InferQueueError(f"{model.repo} has no {model.quant} file. It has: {available}.")
     for name in names:
-        if not (target := folder / Path(name).name).exists():
-            download(repo, name, target)
-    _fetched_mark(folder, quant).touch()
-    return folder / Path(names[0]).name
+        target = model.cache_dir / Path(name).name
+        if not target.exists():
+            download(model.repo, name, target)
+    model.download_marker.touch()
+    return model.cache_dir / Path(names[0]).name
+
+
+def _select_files(names: Iterable[str], quant: str) -> list[str]:
+    """Returns the file or the shards of one quantization, or nothing if any shard is missing.
+
+    If several models match, such as `m-Q4_K_M` and `m-UD-Q4_K_M`, the shortest name is chosen.
+    """
+    quant_suffix = re.compile(rf"(?:^|[-._]){re.escape(quant)}\.gguf$", re.IGNORECASE)
+    files_by_model: dict[str, list[str]] = {}
+    for name in sorted(names):
+        base_name = _base_name(name)
+        if quant_suffix.search(base_name) and not _COMPANION_FILE.search(base_name):
+            files_by_model.setdefault(_SHARD_SUFFIX.sub("-", name), []).append(name)
+    if not files_by_model:
+        return []
+    files = min(
+        files_by_model.values(), key=lambda files: (len(_base_name(files[0])), len(files[0]))
+    )
+    shard = _SHARD_SUFFIX.search(files[0])
+    if shard and int(shard["count"]) != len(files):
+        return []
+    return files
+
+
+def _base_name(name: str) -> str:
+    """Returns the name of a repository's file without its folder and its shard number."""
+    return PurePosixPath(_SHARD_SUFFIX.sub("", name)).name

@@ -16,7 +16,10 @@ SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model
 
 
 def convert(folder: Path, name: str, target: Path) -> None:
-    config, tokenizer, chat = (json.loads((folder / f).read_bytes()) for f in SOURCE_FILES[:3])
+    """Writes the GGUF `target` from the `SOURCE_FILES` in a folder. `name` goes in its metadata."""
+    config = json.loads((folder / "config.json").read_bytes())
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    tokenizer_config = json.loads((folder / "tokenizer_config.json").read_bytes())
     heads = config["num_attention_heads"]
     kv_heads = config["num_key_value_heads"]
     writer = gguf.GGUFWriter(target, "llama")
@@ -31,15 +34,17 @@ def convert(folder: Path, name: str, target: Path) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     _add_tokenizer(writer, tokenizer, config)
-    writer.add_chat_template(chat["chat_template"])
+    writer.add_chat_template(tokenizer_config["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    weights = (folder / SOURCE_FILES[3]).read_bytes()
+    weights = (folder / "model.safetensors").read_bytes()
     tensors = sorted(safetensors.deserialize(weights))  # type: ignore[no-untyped-call]
     for key, tensor in tqdm(tensors, desc="Converting to GGUF", unit="tensor"):
-        values = _floats(tensor)
-        if key.endswith(("q_proj.weight", "k_proj.weight")):
-            values = _interleave(values, heads if "q_proj" in key else kv_heads)
+        values = _to_float32(tensor)
+        if key.endswith("q_proj.weight"):
+            values = _permute_for_rope(values, heads)
+        elif key.endswith("k_proj.weight"):
+            values = _permute_for_rope(values, kv_heads)
         kind = gguf.GGMLQuantizationType.Q8_0 if values.ndim == 2 else gguf.GGMLQuantizationType.F32
         gguf_name = str(names.get_name(key, try_suffixes=(".weight",)))
         writer.add_tensor(gguf_name, gguf.quantize(values, kind), raw_dtype=kind)
@@ -55,24 +60,24 @@ def write_and_close(writer: gguf.GGUFWriter) -> None:
 
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, config: Any) -> None:
     vocabulary = tokenizer["model"]["vocab"]
-    control = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
+    control_ids = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
     merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
     writer.add_token_types(
         [
-            gguf.TokenType.CONTROL if id in control else gguf.TokenType.NORMAL
+            gguf.TokenType.CONTROL if id in control_ids else gguf.TokenType.NORMAL
             for id in range(len(vocabulary))
         ]
     )
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
 
 
-def _floats(tensor: dict[str, Any]) -> NDArray[np.float32]:
+def _to_float32(tensor: dict[str, Any]) -> NDArray[np.float32]:
     if tensor["dtype"] != "BF16":
         raise ValueError(f"expected bfloat16 weights, found {tensor['dtype']}")
     # A bfloat16 is the upper half of a float32.
@@ -80,6 +85,6 @@ def _floats(tensor: dict[str, Any]) -> NDArray[np.float32]:
     return bits.view(np.float32).reshape(tensor["shape"])
 
 
-def _interleave(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
-    """llama.cpp rotates neighbouring rows of a head, where transformers rotates its two halves."""
+def _permute_for_rope(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """Reorders each head's rows for llama.cpp's RoPE, which pairs neighbours and not two halves."""
     return rows.reshape(heads, 2, -1, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
