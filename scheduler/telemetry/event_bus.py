@@ -1,4 +1,9 @@
-"""Numbers the events of a run and hands them to each reader."""
+"""The event bus, which numbers a run's events and queues them for every subscriber.
+
+Any thread may publish, and subscribers poll, so a slow subscriber never blocks the scheduler. The
+bus also publishes a periodic `Snapshot` of all the requests in flight. A subscriber that joins late
+or falls far behind starts again from a snapshot, and needs none of the earlier events.
+"""
 
 from __future__ import annotations
 
@@ -6,109 +11,138 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 from msgspec.structs import replace
 
 from scheduler.core import events as ev
 from scheduler.telemetry.request_log import RequestLog
 
-SNAPSHOT_EVERY_S = 60.0
+# A snapshot is published after this long, or after this many events.
+_SNAPSHOT_EVERY_S = 60.0
+_SNAPSHOT_EVERY_EVENTS = 10_000
+# A new subscriber is sent about this much of the past, so that a console can draw its charts.
 HISTORY_S = 600.0
-_HISTORY_EVENTS = 10_000
-_MAX_BEHIND = 50_000
-
-
-class Subscription:
-    """One reader's events. A reader that falls far behind skips ahead to a snapshot."""
-
-    def __init__(self, bus: EventBus, backlog: list[ev.AnyEvent], may_skip: bool) -> None:
-        self.events: list[ev.AnyEvent] | None = backlog
-        self.may_skip = may_skip
-        self._hub = bus
-
-    def take(self) -> list[ev.AnyEvent]:
-        with self._hub.lock:
-            if self.events is None:
-                self.events = [self._hub.header]
-                self._hub.publish_snapshot()
-            events = self.events
-            self.events = []
-        return events
-
-    def close(self) -> None:
-        with self._hub.lock:
-            self._hub.subscriptions.discard(self)
+_MAX_HISTORY_EVENTS = 20_000
+# A subscriber with more unread events than this skips ahead.
+_MAX_BACKLOG = 50_000
 
 
 class EventBus:
-    """Any thread may publish."""
+    """Publishes the events of one run, and keeps a request log that is up to date with them."""
 
     def __init__(self, header: ev.RunStarted) -> None:
         self.header = header
-        self.lock = threading.RLock()
-        self.subscriptions: set[Subscription] = set()
-        # The publisher of a completed request's end calls this, and only then tells the client.
-        self.after_answer: Callable[[], None] = lambda: None
+        self.lock = threading.RLock()  # Hold this to iterate over anything in `request_log`.
         self.request_log = RequestLog(keep=0)
         self.request_log.apply(header)
-        self._began = time.monotonic()
+        # `publish` calls this after a request completes, and so before its client is told. The
+        # usage record uses it to commit the request first.
+        self.after_answer: Callable[[], None] = lambda: None
+        self._subscriptions: set[Subscription] = set()
+        self._start_s = time.monotonic()
         self._seq = 0
-        # Stretches of events, each but the run's first beginning with a snapshot.
+        # The recent events, in segments. Each segment but the run's first begins with a snapshot.
         self._history: deque[list[ev.AnyEvent]] = deque([[]])
-        self._snapshot_s = 0.0
+        self._last_snapshot_s = 0.0
 
     def now(self) -> float:
-        """Seconds since the run began, on a clock that never jumps."""
-        return round(time.monotonic() - self._began, 6)
+        """Returns the seconds since the run began, which is the clock of every event's `t`."""
+        return round(time.monotonic() - self._start_s, 6)
 
     def subscribe(self, may_skip: bool = True) -> Subscription:
-        """Begins with the header and the last minutes."""
+        """Returns a subscription that begins with the run's header and its last few minutes.
+
+        Unless `may_skip` is False, the subscription drops events if it is not read in time.
+        """
         with self.lock:
-            backlog = [self.header, *(e for stretch in self._history for e in stretch)]
-            feed = Subscription(self, backlog, may_skip)
-            self.subscriptions.add(feed)
-        return feed
+            backlog = [self.header, *chain.from_iterable(self._history)]
+            subscription = Subscription(self, backlog, may_skip)
+            self._subscriptions.add(subscription)
+        return subscription
+
+    def unsubscribe(self, subscription: Subscription) -> None:
+        with self.lock:
+            self._subscriptions.discard(subscription)
 
     def publish(self, events: Iterable[ev.AnyEvent]) -> None:
-        answered = False
+        """Gives events the run's id and a sequence number, and queues them for subscribers."""
+        has_completion = False
         with self.lock:
             for event in events:
                 self._append(event)
-                answered |= isinstance(event, ev.Ended) and event.outcome == "completed"
-            due = self.request_log.now - self._snapshot_s >= SNAPSHOT_EVERY_S
-            if (due or len(self._history[-1]) > _HISTORY_EVENTS) and not self.request_log.run_ended:
+                if isinstance(event, ev.Ended) and event.outcome == "completed":
+                    has_completion = True
+            snapshot_is_due = (
+                self.request_log.now - self._last_snapshot_s >= _SNAPSHOT_EVERY_S
+                or len(self._history[-1]) > _SNAPSHOT_EVERY_EVENTS
+            )
+            if snapshot_is_due and not self.request_log.run_ended:
                 self.publish_snapshot()
-        if answered:
+        if has_completion:
             self.after_answer()
 
     def log(self, level: ev.Level, text: str) -> None:
+        """Publishes a line for the server's log."""
         self.publish([ev.Log(t=self.now(), level=level, text=text)])
 
     def set_status(self, part: str, ok: bool, text: str) -> None:
+        """Publishes the health of a part of the server, such as "predictor", if it has changed."""
         with self.lock:
-            known = self.request_log.statuses.get(part)
-            if known is None or (known.ok, known.text) != (ok, text):
+            current = self.request_log.statuses.get(part)
+            if current is None or (current.ok, current.text) != (ok, text):
                 self.publish([ev.Status(t=self.now(), part=part, ok=ok, text=text)])
 
-    def publish_snapshot(self) -> None:
+    def set_status_unless_ended(self, part: str, ok: bool, text: str) -> None:
+        """Publishes a part's health unless the run has ended, for threads that outlive the run."""
         with self.lock:
-            self._snapshot_s = self.request_log.now
+            if not self.request_log.run_ended:
+                self.set_status(part, ok, text)
+
+    def publish_snapshot(self) -> None:
+        """Publishes a snapshot of the current state, and forgets the history that is too old."""
+        with self.lock:
+            now = self.request_log.now
+            self._last_snapshot_s = now
             history = self._history
             while len(history) > 1 and (
-                history[1][0].t < self._snapshot_s - HISTORY_S
-                or sum(map(len, history)) > 2 * _HISTORY_EVENTS
+                history[1][0].t < now - HISTORY_S or sum(map(len, history)) > _MAX_HISTORY_EVENTS
             ):
                 history.popleft()
             history.append([])
-            self._append(self.request_log.snapshot(self._snapshot_s))
+            self._append(self.request_log.snapshot(now))
 
     def _append(self, event: ev.AnyEvent) -> None:
         self._seq += 1
         event = replace(event, run=self.header.run, seq=self._seq)
         self.request_log.apply(event)
         self._history[-1].append(event)
-        for feed in self.subscriptions:
-            if feed.events is not None:
-                feed.events.append(event)
-                if feed.may_skip and len(feed.events) > _MAX_BEHIND:
-                    feed.events = None
+        for subscription in self._subscriptions:
+            backlog = subscription.backlog
+            if backlog is not None:
+                backlog.append(event)
+                if subscription.may_skip and len(backlog) > _MAX_BACKLOG:
+                    subscription.backlog = None
+
+
+class Subscription:
+    """One subscriber's queue of the events that it has not read yet."""
+
+    def __init__(self, bus: EventBus, backlog: list[ev.AnyEvent], may_skip: bool) -> None:
+        # The bus appends to this list, and sets it to None if the subscriber falls too far behind.
+        self.backlog: list[ev.AnyEvent] | None = backlog
+        self.may_skip = may_skip
+        self._bus = bus
+
+    def take(self) -> list[ev.AnyEvent]:
+        """Returns the unread events, or the header and a new snapshot if events were dropped."""
+        with self._bus.lock:
+            if self.backlog is None:
+                self.backlog = [self._bus.header]
+                self._bus.publish_snapshot()
+            events = self.backlog
+            self.backlog = []
+        return events
+
+    def close(self) -> None:
+        self._bus.unsubscribe(self)

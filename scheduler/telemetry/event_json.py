@@ -1,4 +1,4 @@
-"""Events as lines of JSON, with private text left out on request."""
+"""Encodes and decodes events as JSON, and strips clients' prompts and answers out of them."""
 
 from __future__ import annotations
 
@@ -9,33 +9,45 @@ from scheduler.core import events as ev
 
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(ev.AnyEvent).decode
+# `decode` raises one of these for a damaged line.
 DECODE_ERRORS = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 
 
-def without_private_text(event: ev.AnyEvent, everyones: bool = False) -> ev.AnyEvent:
+def without_private_text(event: ev.AnyEvent) -> ev.AnyEvent:
+    """Returns an event without the prompts and answers of the requests that are marked private."""
+    return _strip_text(event, all_requests=False)
+
+
+def without_any_text(event: ev.AnyEvent) -> ev.AnyEvent:
+    """Returns an event without any prompt, answer or error message, which may quote a schema."""
+    if isinstance(event, ev.Ended) and event.outcome == "failed":
+        return replace(event, reason="error")
+    return _strip_text(event, all_requests=True)
+
+
+def _strip_text(event: ev.AnyEvent, all_requests: bool) -> ev.AnyEvent:
     match event:
-        case ev.Arrived() if event.private or everyones:
-            return replace(event, text="", private=True)
+        case ev.Arrived() if event.private or all_requests:
+            return _without_prompt(event)
         case ev.Progress():
-            rows = (
-                replace(row, text="") if row.private or everyones else row for row in event.rows
+            public_ids = {row.id for row in event.rows if not (row.private or all_requests)}
+            rows = tuple(
+                row if row.id in public_ids else replace(row, text="") for row in event.rows
             )
-            public = {row.id for row in event.rows if not (row.private or everyones)}
-            drafted = {id: stretches for id, stretches in event.drafted.items() if id in public}
-            return replace(event, rows=tuple(rows), drafted=drafted)
+            drafted = {id: spans for id, spans in event.drafted.items() if id in public_ids}
+            return replace(event, rows=rows, drafted=drafted)
         case ev.Snapshot():
             live = tuple(
-                replace(r, arrival=replace(r.arrival, text="", private=True), answer="", drafted=())
-                if r.arrival.private or everyones
-                else r
-                for r in event.live
+                _without_text(record) if record.arrival.private or all_requests else record
+                for record in event.live
             )
             return replace(event, live=live)
     return event
 
 
-def without_any_text(event: ev.AnyEvent) -> ev.AnyEvent:
-    """A failure's own words go too, since they may quote a schema."""
-    if isinstance(event, ev.Ended) and event.outcome == "failed":
-        return replace(event, reason="error")
-    return without_private_text(event, everyones=True)
+def _without_prompt(arrival: ev.Arrived) -> ev.Arrived:
+    return replace(arrival, text="", private=True)
+
+
+def _without_text(record: ev.RequestRecord) -> ev.RequestRecord:
+    return replace(record, arrival=_without_prompt(record.arrival), answer="", drafted=())

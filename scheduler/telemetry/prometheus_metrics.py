@@ -1,4 +1,4 @@
-"""Prometheus metrics, folded from the events."""
+"""Computes the Prometheus metrics of `GET /metrics` from the event stream."""
 
 from __future__ import annotations
 
@@ -13,160 +13,194 @@ from scheduler.telemetry.request_log import RequestLog, is_waiting
 from scheduler.telemetry.stats.bottleneck_diagnosis import busy_s
 from scheduler.telemetry.stats.request_summary import latency_s, ttft_s
 
-_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
-_SOURCES = ("computed", "pool", "host")
+_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 900)
 
 
 class PrometheusMetrics:
-    """No label holds anything that a client chose."""
+    """Subscribes to the event bus, and keeps the server's counters, gauges and histograms.
+
+    No label holds a value that a client chose, so a client cannot create new time series. In the
+    labels, "pool" is the KV cache and "host" is the prefix cache in host memory.
+    """
 
     def __init__(self, bus: EventBus) -> None:
-        self._feed = bus.subscribe()
-        self._ledger = RequestLog()
-        self._counted: dict[int, int] = {}  # output tokens, of those in flight
+        self._subscription = bus.subscribe()
+        self._request_log = RequestLog()
+        self._counted_output_tokens: dict[int, int] = {}  # For each request in flight, by its id.
         self._lock = threading.Lock()
-        self._registry = registry = CollectorRegistry()
+        self._registry = CollectorRegistry()
+        self._register_metrics()
+        # These series exist from the start, so that a query for a rate has a zero to begin from.
+        for outcome in ev.OUTCOMES:
+            self._outcomes.labels(outcome)
+        for source in ("computed", "pool", "host"):
+            self._prompt_tokens.labels(source)
+        # The first sample replaces these with the totals of all the models and replicas.
+        self._kv_capacity.labels("pool").set(bus.header.settings.displayed_kv_tokens)
+        self._kv_capacity.labels("host").set(bus.header.settings.host_tokens or 0)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"inferqueue_{name}", meaning, labels, registry=registry)
+    def _register_metrics(self) -> None:
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(f"inferqueue_{name}", help, labels, registry=self._registry)
 
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"inferqueue_{name}", meaning, labels, registry=registry)
+        def gauge(name: str, help: str, *labels: str) -> Gauge:
+            return Gauge(f"inferqueue_{name}", help, labels, registry=self._registry)
+
+        def histogram(name: str) -> Histogram:
+            help = f"The {name} time of completed requests."
+            full_name = f"inferqueue_{name}_seconds"
+            return Histogram(full_name, help, buckets=_BUCKETS_S, registry=self._registry)
 
         self._offered = counter("offered", "Requests that arrived.")
         self._outcomes = counter("requests", "Requests that ended.", "outcome")
-        self._prompt = counter("prompt_tokens", "Prompt tokens, as requests start.", "source")
-        self._output = counter("output_tokens", "Tokens generated, as they are.")
-        self._drafts = counter("draft_tokens", "Drafts that steps have checked.", "outcome")
-        self._capacity = gauge("kv_capacity_tokens", "The cells that there are.", "tier")
-        self._used = gauge("kv_used_tokens", "The cells in use.", "tier", "state")
+        self._prompt_tokens = counter(
+            "prompt_tokens", "Prompt tokens, as requests start.", "source"
+        )
+        self._output_tokens = counter("output_tokens", "Tokens generated, as they are.")
+        self._draft_tokens = counter("draft_tokens", "Drafts that steps have checked.", "outcome")
+        self._kv_capacity = gauge("kv_capacity_tokens", "The cells that there are.", "tier")
+        self._kv_used = gauge("kv_used_tokens", "The cells in use.", "tier", "state")
         self._host_bytes = gauge("host_cache_bytes", "Host memory that all models' caches take.")
         self._host_limit = gauge("host_cache_limit_bytes", "The most that those may take.")
-        self._pauses = counter("pauses", "Pauses.", "kept")
-        self._misses = counter("cache_misses", "Prompts that were not all cached.", "reason")
+        self._preemptions = counter("pauses", "Pauses.", "kept")
+        self._cache_misses = counter("cache_misses", "Prompts that were not all cached.", "reason")
         self._busy = counter("busy_seconds", "Time spent in steps and copies.")
         self._in_flight = gauge("in_flight", "Requests in the system.", "state")
         self._healthy = gauge("healthy", "Whether a part works.", "part")
         self._info = gauge(
             "info", "The first model and the policy.", "source", "model", "device", "policy"
         )
-        self._loaded = gauge("model_loaded", "The replicas that have a model loaded.", "model")
+        self._model_loaded = gauge(
+            "model_loaded", "The replicas that have a model loaded.", "model"
+        )
         self._replicas = gauge("replicas", "Replicas on a cluster.", "state")
-        self._up = gauge("replica_up", "Whether a replica works.", "replica")
-        self._running = gauge("replica_running", "Requests in a replica's slots.", "replica")
-        self._held = gauge("replica_kv_used_tokens", "The cells that those hold.", "replica")
-        self._own_output = counter("replica_output_tokens", "Tokens generated there.", "replica")
-        self._own_busy = counter("replica_busy_seconds", "Its time in steps and copies.", "replica")
-        self._times = {
-            name: Histogram(
-                f"inferqueue_{name}_seconds",
-                f"The {name} time of completed requests.",
-                buckets=_BUCKETS,
-                registry=registry,
-            )
-            for name in ("latency", "wait", "service", "first_token")
-        }
-        for outcome in ev.OUTCOMES:
-            self._outcomes.labels(outcome)
-        for source in _SOURCES:
-            self._prompt.labels(source)
-        # These hold until the first sample, which speaks for all the models and replicas.
-        self._capacity.labels("pool").set(bus.header.settings.displayed_kv_tokens)
-        self._capacity.labels("host").set(bus.header.settings.host_tokens or 0)
+        self._replica_up = gauge("replica_up", "Whether a replica works.", "replica")
+        self._replica_running = gauge(
+            "replica_running", "Requests in a replica's slots.", "replica"
+        )
+        self._replica_kv_used = gauge(
+            "replica_kv_used_tokens", "The cells that those hold.", "replica"
+        )
+        self._replica_output = counter(
+            "replica_output_tokens", "Tokens generated there.", "replica"
+        )
+        self._replica_busy = counter(
+            "replica_busy_seconds", "Its time in steps and copies.", "replica"
+        )
+        self._latency = histogram("latency")
+        self._wait = histogram("wait")
+        self._service = histogram("service")
+        self._ttft = histogram("first_token")
 
     def update(self) -> None:
+        """Counts the new events. Call this between scrapes, or the event bus may drop some."""
         with self._lock:
-            for event in self._feed.take():
-                self._count_tokens(event)
-                self._ledger.apply(event)
-                self._count(event)
-            while self._ledger.ended:
-                self._finish(self._ledger.ended.popleft())
+            for event in self._subscription.take():
+                self._count_event(event)
+                self._request_log.apply(event)
+            while self._request_log.ended:
+                self._count_finished(self._request_log.ended.popleft())
 
     def render(self) -> bytes:
+        """Returns the current metrics in Prometheus's text format."""
         self.update()
         with self._lock:
-            request_log = self._ledger
-            waiting = sum(map(is_waiting, request_log.live.values()))
-            self._in_flight.labels("waiting").set(waiting)
-            self._in_flight.labels("running").set(len(request_log.live) - waiting)
-            for status in request_log.statuses.values():
-                self._healthy.labels(status.part).set(status.ok)
-            self._count_replicas()
-            self._loaded.clear()
-            for moved in request_log.models.values():
-                self._loaded.labels(moved.model).inc(moved.state == "loaded")
-            if header := request_log.header:
-                self._info.clear()
-                model = header.model
-                self._info.labels(
-                    header.source, model.name, model.device, request_log.controls.policy
-                ).set(1)
+            self._set_server_gauges()
+            self._set_replica_gauges()
             return generate_latest(self._registry)
 
-    def _count_replicas(self) -> None:
-        replicas = self._ledger.replicas
-        for state in get_args(ev.ReplicaState) if replicas else ():
-            self._replicas.labels(state).set(sum(one.state == state for one in replicas.values()))
-        for name, one in replicas.items():
-            self._up.labels(name).set(one.is_working)
-            if not one.is_working:
-                self._running.labels(name).set(0)
-                self._held.labels(name).set(0)
-
-    def _count_tokens(self, event: ev.AnyEvent) -> None:
-        """What the event adds to the ledger, which has yet to see it."""
-        live = self._ledger.live
-        gains: list[tuple[int, int]] = []
-        match event:
-            case ev.Started(id=id) if id in live and live[id].started_s is None:
-                cached = event.cached_tokens
-                restored = event.restored_tokens
-                parts = (live[id].arrival.prompt_tokens - cached, cached - restored, restored)
-                for source, tokens in zip(_SOURCES, parts, strict=True):
-                    self._prompt.labels(source).inc(max(0, tokens))
-            case ev.Progress():
-                gains = [(row.id, row.generated) for row in event.rows]
-            case ev.Paused():
-                gains = [(event.id, event.generated)]
-            case ev.Ended():
-                gains = [(event.id, event.output_tokens)]
-        for id, generated in gains:
-            if id in live and (more := generated - self._counted.get(id, 0)) > 0:
-                self._counted[id] = generated
-                self._output.inc(more)
-
-    def _count(self, event: ev.AnyEvent) -> None:
+    def _count_event(self, event: ev.AnyEvent) -> None:
+        """Counts an event, which must not have been applied to the request log yet."""
         match event:
             case ev.Arrived():
                 self._offered.inc()
+            case ev.Started():
+                self._count_start(event)
+            case ev.Progress():
+                for row in event.rows:
+                    self._count_output(row.id, row.generated)
             case ev.Paused():
-                self._pauses.labels(event.kept).inc()
-            case ev.Started(miss=str(reason)):
-                self._misses.labels(reason).inc()
+                self._count_output(event.id, event.generated)
+                self._preemptions.labels(event.kept).inc()
+            case ev.Ended():
+                self._count_output(event.id, event.output_tokens)
             case ev.Sample():
-                self._busy.inc(busy_s([event]))
-                self._drafts.labels("accepted").inc(event.accepted)
-                self._drafts.labels("rejected").inc(max(0, event.drafted - event.accepted))
-                self._capacity.labels("pool").set(event.kv_tokens)
-                self._capacity.labels("host").set(event.host_limit_tokens)
-                self._used.labels("pool", "running").set(event.kv_running)
-                self._used.labels("pool", "idle").set(event.kv_idle)
-                self._used.labels("host", "idle").set(event.host_tokens)
-                self._host_bytes.set(event.host_bytes)
-                self._host_limit.set(event.host_limit_bytes)
-                if event.own is not None:
-                    self._running.labels(event.replica).set(event.own.running)
-                    self._held.labels(event.replica).set(event.own.kv_running)
-                    self._own_output.labels(event.replica).inc(event.generated)
-                    self._own_busy.labels(event.replica).inc(busy_s([event]))
+                self._count_sample(event)
 
-    def _finish(self, record: ev.RequestRecord) -> None:
+    def _count_start(self, event: ev.Started) -> None:
+        if event.miss is not None:
+            self._cache_misses.labels(event.miss).inc()
+        record = self._request_log.live.get(event.id)
+        if record is None or record.started_s is not None:
+            return  # A prompt is counted only once, and not again when its request resumes.
+        tokens_by_source = {
+            "computed": record.arrival.prompt_tokens - event.cached_tokens,
+            "pool": event.cached_tokens - event.restored_tokens,
+            "host": event.restored_tokens,
+        }
+        for source, tokens in tokens_by_source.items():
+            self._prompt_tokens.labels(source).inc(max(0, tokens))
+
+    def _count_output(self, request_id: int, generated: int) -> None:
+        """Counts those of a request's `generated` tokens that have not been counted before."""
+        new_tokens = generated - self._counted_output_tokens.get(request_id, 0)
+        if new_tokens > 0 and request_id in self._request_log.live:
+            self._counted_output_tokens[request_id] = generated
+            self._output_tokens.inc(new_tokens)
+
+    def _count_sample(self, sample: ev.Sample) -> None:
+        self._busy.inc(busy_s([sample]))
+        self._draft_tokens.labels("accepted").inc(sample.accepted)
+        self._draft_tokens.labels("rejected").inc(max(0, sample.drafted - sample.accepted))
+        self._kv_capacity.labels("pool").set(sample.kv_tokens)
+        self._kv_capacity.labels("host").set(sample.host_limit_tokens)
+        self._kv_used.labels("pool", "running").set(sample.kv_running)
+        self._kv_used.labels("pool", "idle").set(sample.kv_idle)
+        self._kv_used.labels("host", "idle").set(sample.host_tokens)
+        self._host_bytes.set(sample.host_bytes)
+        self._host_limit.set(sample.host_limit_bytes)
+        if sample.own is not None:  # Only a cluster's samples have gauges for one replica.
+            self._replica_running.labels(sample.replica).set(sample.own.running)
+            self._replica_kv_used.labels(sample.replica).set(sample.own.kv_running)
+            self._replica_output.labels(sample.replica).inc(sample.generated)
+            self._replica_busy.labels(sample.replica).inc(busy_s([sample]))
+
+    def _count_finished(self, record: ev.RequestRecord) -> None:
         assert record.end is not None
-        self._counted.pop(record.arrival.id, None)
+        self._counted_output_tokens.pop(record.arrival.id, None)
         self._outcomes.labels(record.end.outcome).inc()
         if record.end.outcome == "completed":
-            self._times["latency"].observe(latency_s(record))
-            self._times["wait"].observe(record.wait_s)
-            self._times["service"].observe(record.service_s)
-            self._times["first_token"].observe(ttft_s(record) or 0.0)
+            self._latency.observe(latency_s(record))
+            self._wait.observe(record.wait_s)
+            self._service.observe(record.service_s)
+            self._ttft.observe(ttft_s(record) or 0.0)
+
+    def _set_server_gauges(self) -> None:
+        log = self._request_log
+        waiting = sum(map(is_waiting, log.live.values()))
+        self._in_flight.labels("waiting").set(waiting)
+        self._in_flight.labels("running").set(len(log.live) - waiting)
+        for status in log.statuses.values():
+            self._healthy.labels(status.part).set(1 if status.ok else 0)
+        self._model_loaded.clear()
+        for event in log.models.values():
+            self._model_loaded.labels(event.model).inc(1 if event.state == "loaded" else 0)
+        if log.header:
+            model = log.header.model
+            self._info.clear()
+            self._info.labels(log.header.source, model.name, model.device, log.controls.policy).set(
+                1
+            )
+
+    def _set_replica_gauges(self) -> None:
+        replicas = self._request_log.replicas
+        if not replicas:
+            return
+        states = [replica.state for replica in replicas.values()]
+        for state in get_args(ev.ReplicaState):
+            self._replicas.labels(state).set(states.count(state))
+        for name, replica in replicas.items():
+            self._replica_up.labels(name).set(1 if replica.is_working else 0)
+            if not replica.is_working:
+                self._replica_running.labels(name).set(0)
+                self._replica_kv_used.labels(name).set(0)

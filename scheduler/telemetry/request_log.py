@@ -1,4 +1,8 @@
-"""Folds events into a record for each request."""
+"""Replays a run's events into one record for each request, and the server's current state.
+
+The console, the reports, the metrics and the usage record all build on this, so they agree with
+each other whether the events are live or come from a recording.
+"""
 
 from __future__ import annotations
 
@@ -10,80 +14,82 @@ from msgspec.structs import replace
 from scheduler.core import events as ev
 from scheduler.core.settings import DEFAULT_DIAL
 
-_ANSWER_CHARS = 600
-_WAITS = ("waiting", "paused")
+# A record keeps this much of the end of its answer, for the console to show.
+_ANSWER_TAIL_CHARS = 600
+_WAITING_PHASES = ("waiting", "paused")
 
 
-def _copy(record: ev.RequestRecord) -> ev.RequestRecord:
-    return replace(record, phases=list(record.phases))
-
-
-def _add_text(record: ev.RequestRecord, text: str, drafted: ev.TextSpans) -> None:
-    had = len(record.answer)
-    record.answer = (record.answer + text)[-_ANSWER_CHARS:]
-    if drafted or record.drafted:
-        cut = had + len(text) - len(record.answer)
-        every = (*record.drafted, *((had + a, had + min(b, len(text))) for a, b in drafted))
-        record.drafted = tuple((max(0, a - cut), b - cut) for a, b in every if b > max(a, cut))
+def is_waiting(record: ev.RequestRecord) -> bool:
+    """Returns whether a request is in the queue or preempted, rather than running or finished."""
+    return record.end is None and record.phases[-1][1] in _WAITING_PHASES
 
 
 def waited_s(record: ev.RequestRecord, now: float) -> float:
-    """Queued and paused, up to `now` or its end."""
-    since_s, phase = record.phases[-1]
-    open_ended = record.end is None and phase in _WAITS
-    return record.wait_s + (max(0.0, now - since_s) if open_ended else 0.0)
+    """Returns how long a request has spent queued or preempted, up to `now` or its end."""
+    phase_start_s, phase = record.phases[-1]
+    is_waiting_now = record.end is None and phase in _WAITING_PHASES
+    return record.wait_s + (max(0.0, now - phase_start_s) if is_waiting_now else 0.0)
 
 
 def served_s(record: ev.RequestRecord, now: float) -> float:
-    since_s, phase = record.phases[-1]
-    open_ended = record.end is None and phase not in _WAITS
-    return record.service_s + (max(0.0, now - since_s) if open_ended else 0.0)
+    """Returns how long a request has spent in prefill or decode, up to `now` or its end."""
+    phase_start_s, phase = record.phases[-1]
+    is_running_now = record.end is None and phase not in _WAITING_PHASES
+    return record.service_s + (max(0.0, now - phase_start_s) if is_running_now else 0.0)
 
 
 def draft_hits_and_misses(record: ev.RequestRecord) -> tuple[int, int]:
+    """Returns how many of a finished answer's tokens prompt lookup guessed rightly and wrongly."""
     drafts = record.end.drafts if record.end else None
     return (drafts.foreseen, drafts.missed) if drafts else (0, 0)
 
 
-def is_waiting(record: ev.RequestRecord) -> bool:
-    return record.end is None and record.phases[-1][1] in _WAITS
-
-
 class RequestLog:
-    """Keeps every request in flight, and the last `keep` that ended (all of them by default)."""
+    """The state of a run as of the last event applied: its requests, models, replicas and controls.
+
+    It keeps every request in flight, and the last `keep` finished requests, or all if that is None.
+    """
 
     def __init__(self, keep: int | None = None) -> None:
-        self.header: ev.RunStarted | None = None
+        self.header: ev.RunStarted | None = None  # Its settings follow each reload of the config.
+        self.now = 0.0  # The time of the latest event.
+        self.run_ended = False
+
+        self.live: dict[int, ev.RequestRecord] = {}  # The requests in flight, by id.
+        self.ended: deque[ev.RequestRecord] = deque(maxlen=keep)
+        self.totals: Counter[str] = Counter()  # The requests "offered", and those of each outcome.
+
+        # These hold the latest event of each kind.
         self.controls = ev.Controls(t=0.0, policy="", dial=DEFAULT_DIAL)
         self.configured: ev.Configured | None = None
-        self.policies: list[str] = []  # that have been in force
-        self.statuses: dict[str, ev.Status] = {}
-        self.models: dict[tuple[str, str], ev.ModelMoved] = {}  # the last, by model and replica
-        self.replicas: dict[str, ev.ReplicaChanged] = {}  # none, in one process
-        self.live: dict[int, ev.RequestRecord] = {}
-        self.ended: deque[ev.RequestRecord] = deque(maxlen=keep)
-        self.totals: Counter[str] = Counter()
-        self.now = 0.0
-        self.run_ended = False
-        self._in_step = True  # whether every event so far has been seen
+        self.statuses: dict[str, ev.Status] = {}  # By the part of the server.
+        self.models: dict[tuple[str, str], ev.ModelMoved] = {}  # By model and replica.
+        self.replicas: dict[str, ev.ReplicaChanged] = {}  # This is empty except on a cluster.
+
         self._seq = 0
-        self._starts: list[tuple[int, float]] = []  # of -id and time; later means an older request
+        self._missed_events = False  # If so, the next snapshot replaces the state.
+        # This finds the latest start of any request newer than a given one. It holds the negated id
+        # and the time of each start that no start of a newer request has followed, so it is sorted.
+        self._starts: list[tuple[int, float]] = []
 
     @property
     def serving_replicas(self) -> int:
-        """How many replicas work now, or 1 if none does."""
-        return sum(one.is_working for one in self.replicas.values()) or 1
+        """The number of replicas that are working, which is at least 1 so that it can divide."""
+        return sum(replica.is_working for replica in self.replicas.values()) or 1
 
     @property
     def all_replicas_down(self) -> bool:
-        return bool(self.replicas) and not any(one.is_working for one in self.replicas.values())
+        replicas = self.replicas.values()
+        return bool(replicas) and not any(replica.is_working for replica in replicas)
 
     def records(self) -> list[ev.RequestRecord]:
+        """Returns the finished requests that are kept, followed by the requests in flight."""
         for record in self.live.values():
-            self._note_passing(record)
+            self._note_if_overtaken(record)
         return [*self.ended, *self.live.values()]
 
     def snapshot(self, now: float) -> ev.Snapshot:
+        """Returns an event from which another `RequestLog` can rebuild the current state."""
         return ev.Snapshot(
             t=now,
             live=tuple(map(_copy, self.live.values())),
@@ -96,13 +102,15 @@ class RequestLog:
         )
 
     def apply(self, event: ev.AnyEvent) -> None:
+        """Updates the state with the next event. An event about an unknown request is ignored."""
         if isinstance(event, ev.RunStarted):
             if self.header is None:
                 self.header = event
                 settings = event.settings
-                self._steer(ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial))
+                self.controls = ev.Controls(t=0.0, policy=settings.policy, dial=settings.dial)
             return
-        self._in_step &= event.seq <= self._seq + 1
+        if event.seq > self._seq + 1:
+            self._missed_events = True
         self._seq = event.seq
         self.now = max(self.now, event.t)
         match event:
@@ -111,102 +119,138 @@ class RequestLog:
                 self.live[event.id] = ev.RequestRecord(
                     event, [(event.t, "waiting")], self.controls.policy, wait_s=event.before_s
                 )
-            case ev.Predicted() | ev.Started() | ev.Prefilled() | ev.Paused() | ev.Ended():
-                if (record := self.live.get(event.id)) is not None:
-                    self._update(record, event)
             case ev.Progress():
                 for row in event.rows:
-                    if (record := self.live.get(row.id)) is not None:
+                    if record := self.live.get(row.id):
                         record.computed = row.computed
                         record.generated = row.generated
-                        _add_text(record, row.text, event.drafted.get(row.id, ()))
+                        _append_answer_text(record, row.text, event.drafted.get(row.id, ()))
+            case ev.Started() | ev.Prefilled() | ev.Paused() | ev.Ended():
+                if record := self.live.get(event.id):
+                    self._change_phase(record, event)
+            case ev.Predicted() if event.id in self.live:
+                if event.by == "looping":
+                    self.live[event.id].looping = True
+                else:
+                    self.live[event.id].prediction = event
             case ev.Controls():
-                self._steer(event)
+                self.controls = event
             case ev.Configured():
-                self._configure(event)
+                self._apply_config(event)
             case ev.ModelMoved(why="unlisted"):
                 self.models.pop((event.model, event.replica), None)
             case ev.ModelMoved():
                 self.models[event.model, event.replica] = event
             case ev.ReplicaChanged():
-                self.replicas[event.replica] = event
-                if event.state in ("drained", "lost"):
-                    self.models = {k: m for k, m in self.models.items() if k[1] != event.replica}
+                self._apply_replica_change(event)
             case ev.Status():
                 self.statuses[event.part] = event
-            case ev.Snapshot() if not self._in_step:
-                self._in_step = True
-                self.live = {record.arrival.id: _copy(record) for record in event.live}
-                self.totals = Counter(event.totals)
-                self.statuses = {status.part: status for status in event.statuses}
-                self.models = {(moved.model, moved.replica): moved for moved in event.models}
-                self.replicas = {one.replica: one for one in event.replicas}
-                self._steer(event.controls)
-                self._configure(event.configured)
+            case ev.Snapshot() if self._missed_events:
+                self._restore(event)
             case ev.RunEnded():
                 self.run_ended = True
 
-    def _configure(self, configured: ev.Configured | None) -> None:
+    def _apply_config(self, configured: ev.Configured | None) -> None:
         if configured is not None and self.header is not None:
             self.configured = configured
             self.header = replace(self.header, settings=configured.settings)
 
-    def _steer(self, controls: ev.Controls) -> None:
-        self.controls = controls
-        if controls.policy not in self.policies:
-            self.policies.append(controls.policy)
+    def _apply_replica_change(self, event: ev.ReplicaChanged) -> None:
+        self.replicas[event.replica] = event
+        if event.state in ("drained", "lost"):
+            self.models = {
+                key: model for key, model in self.models.items() if model.replica != event.replica
+            }
 
-    def _update(
-        self,
-        record: ev.RequestRecord,
-        event: ev.Predicted | ev.Started | ev.Prefilled | ev.Paused | ev.Ended,
+    def _restore(self, snapshot: ev.Snapshot) -> None:
+        self._missed_events = False
+        self.live = {record.arrival.id: _copy(record) for record in snapshot.live}
+        self.totals = Counter(snapshot.totals)
+        self.statuses = {status.part: status for status in snapshot.statuses}
+        self.models = {(event.model, event.replica): event for event in snapshot.models}
+        self.replicas = {event.replica: event for event in snapshot.replicas}
+        self.controls = snapshot.controls
+        self._apply_config(snapshot.configured)
+
+    def _change_phase(
+        self, record: ev.RequestRecord, event: ev.Started | ev.Prefilled | ev.Paused | ev.Ended
     ) -> None:
-        if isinstance(event, ev.Predicted):
-            if event.by == "looping":
-                record.looping = True
-            else:
-                record.prediction = event
-            return
-        self._note_passing(record)
-        record.wait_s, record.service_s = waited_s(record, event.t), served_s(record, event.t)
+        """Adds the phase that has just ended to a request's times, and starts its next phase."""
+        self._note_if_overtaken(record)
+        record.wait_s = waited_s(record, event.t)
+        record.service_s = served_s(record, event.t)
         match event:
             case ev.Started():
-                record.phases.append((event.t, "decode" if event.decoding else "prefill"))
-                if record.started_s is None:
-                    record.started_s = event.t
-                    record.policy = self.controls.policy
-                    record.cached_tokens = record.computed = event.cached_tokens
-                    record.range_held = event.range_held
-                    record.miss = event.miss
-                    record.restored_tokens = event.restored_tokens
-                    record.changed_at = event.changed_at
-                if self.replicas and record.replicas[-1:] != (event.replica,):
-                    record.replicas += (event.replica,)
-                while self._starts and self._starts[-1][0] >= -event.id:
-                    self._starts.pop()
-                self._starts.append((-event.id, event.t))
+                self._apply_start(record, event)
             case ev.Prefilled():
                 record.phases.append((event.t, "decode"))
                 if record.first_token_s is None:
                     record.first_token_s = event.t
             case ev.Paused():
-                record.phases.append((event.t, "paused"))
-                record.generated = event.generated
-                other = None if event.gave_way_to is None else self.live.get(event.gave_way_to)
-                record.gave_way_to = other.arrival.id if other else None
-                record.paused_for = other.arrival.tenant if other else event.reason
-                record.pauses += 1
-                record.losses += event.reason == "replica"
-                record.pause_cost_s += event.cost_s
+                self._apply_preemption(record, event)
             case ev.Ended():
                 record.end = event
                 record.generated = event.output_tokens
                 self.totals[event.outcome] += 1
                 self.ended.append(self.live.pop(event.id))
 
-    def _note_passing(self, record: ev.RequestRecord) -> None:
-        """If a later arrival started during this wait, note how long it had waited by then."""
-        if is_waiting(record) and (later := bisect_left(self._starts, (-record.arrival.id, 0.0))):
-            passed_s = self._starts[later - 1][1]
-            if passed_s >= record.phases[-1][0]:
-                record.passed_after_s = waited_s(record, passed_s)
+    def _apply_start(self, record: ev.RequestRecord, event: ev.Started) -> None:
+        record.phases.append((event.t, "decode" if event.decoding else "prefill"))
+        if record.started_s is None:  # Otherwise the request is resuming.
+            record.started_s = event.t
+            record.policy = self.controls.policy
+            record.cached_tokens = event.cached_tokens
+            record.computed = event.cached_tokens
+            record.range_held = event.range_held
+            record.miss = event.miss
+            record.restored_tokens = event.restored_tokens
+            record.changed_at = event.changed_at
+        if self.replicas and record.replicas[-1:] != (event.replica,):
+            record.replicas += (event.replica,)
+        while self._starts and self._starts[-1][0] >= -event.id:
+            self._starts.pop()
+        self._starts.append((-event.id, event.t))
+
+    def _apply_preemption(self, record: ev.RequestRecord, event: ev.Paused) -> None:
+        record.phases.append((event.t, "paused"))
+        record.generated = event.generated
+        preemptor = None if event.gave_way_to is None else self.live.get(event.gave_way_to)
+        record.gave_way_to = preemptor.arrival.id if preemptor else None
+        record.paused_for = preemptor.arrival.tenant if preemptor else event.reason
+        record.pauses += 1
+        record.pause_cost_s += event.cost_s
+        if event.reason == "replica":
+            record.losses += 1
+
+    def _note_if_overtaken(self, record: ev.RequestRecord) -> None:
+        """Records how long a waiting request had waited when a newer request last started.
+
+        Summaries count a request as starved by that time, and not by its whole wait.
+        """
+        if not is_waiting(record):
+            return
+        newer_starts = bisect_left(self._starts, (-record.arrival.id, 0.0))
+        if newer_starts:
+            overtaken_s = self._starts[newer_starts - 1][1]
+            if overtaken_s >= record.phases[-1][0]:
+                record.passed_after_s = waited_s(record, overtaken_s)
+
+
+def _copy(record: ev.RequestRecord) -> ev.RequestRecord:
+    return replace(record, phases=list(record.phases))
+
+
+def _append_answer_text(record: ev.RequestRecord, text: str, drafted: ev.TextSpans) -> None:
+    """Appends text to a record's answer. `drafted` marks the spans from accepted drafts."""
+    old_length = len(record.answer)
+    record.answer = (record.answer + text)[-_ANSWER_TAIL_CHARS:]
+    if not drafted and not record.drafted:
+        return
+    spans = list(record.drafted)
+    spans += [(old_length + start, old_length + min(end, len(text))) for start, end in drafted]
+    dropped = old_length + len(text) - len(record.answer)
+    record.drafted = tuple(
+        (max(0, start - dropped), end - dropped)
+        for start, end in spans
+        if end > max(start, dropped)
+    )

@@ -1,4 +1,4 @@
-"""Connects and migrates, and keeps the password out of every message."""
+"""Connects to PostgreSQL and migrates its schema. No error message ever shows the password."""
 
 from __future__ import annotations
 
@@ -16,71 +16,68 @@ from scheduler.errors import InferQueueError
 
 Connection = psycopg.Connection[Any]
 _MIGRATIONS = sorted((Path(__file__).parent / "migrations").glob("*.sql"))
-_LOCK = 0x1F_E4_00_01  # any number that is ours
-_TIMED_TABLES = ("iq_events", "iq_requests", "iq_samples")
-_NO_RIGHTS = (
+# This arbitrary number names the advisory lock that keeps two servers from migrating at once.
+_MIGRATION_LOCK = 0x1F_E4_00_01
+_TIME_SERIES_TABLES = ("iq_events", "iq_requests", "iq_samples")
+# With these defaults, a server that stops answering causes an error and not an endless wait.
+_TIMEOUTS: dict[str, Any] = {"connect_timeout": 5, "tcp_user_timeout": 15000, "keepalives_idle": 15}
+_PYTHON_ENCODINGS = {"UTF8": "utf-8", "SQL_ASCII": "utf-8", "LATIN1": "latin-1"}
+_GRANT_ADVICE = (
     "Its user needs rights: as the database's owner, run `GRANT USAGE, CREATE ON SCHEMA public TO "
     "USER` and `GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA public TO USER`."
 )
-_ADVICE = {
-    "42501": _NO_RIGHTS,
-    "3F000": _NO_RIGHTS,  # it may use no schema on its search path
+_ADVICE_BY_SQLSTATE = {
+    "42501": _GRANT_ADVICE,
+    "3F000": _GRANT_ADVICE,  # The user has no rights to any schema on its search path.
     "25006": "That server is read-only. Give --db the primary.",
     "53100": "Its disk is full. Delete old runs, or give it room.",
 }
 
 
 def check_url(url: str) -> dict[str, Any]:
-    """The parser's own message may quote the password, so it is never passed on."""
+    """Parses the `--db` URL into parameters, or raises an error that does not quote it."""
+    credentials = url.partition("://")[2].partition("?")[0].rpartition("@")[0]
     try:
-        parts = conninfo_to_dict(url)
-        if not re.search("[@/]", _authority(url)):
-            return parts
+        parameters = conninfo_to_dict(url)
     except psycopg.Error:
-        pass
+        pass  # psycopg's own message may quote the password.
+    else:
+        # An unescaped @ or / would turn a part of the password into a host, which errors quote.
+        if not re.search("[@/]", credentials):
+            return parameters
     raise InferQueueError(
         "--db is not a PostgreSQL URL. Write postgresql://user:password@host:5432/database, "
         "with any @, / or % in the password percent-encoded."
     )
 
 
-def _authority(url: str) -> str:
-    """What stands before the last @: a raw @ or / there would make part of a password a host."""
-    return url.partition("://")[2].partition("?")[0].rpartition("@")[0]
-
-
 @contextmanager
 def connect(url: str) -> Iterator[Connection]:
-    parts = check_url(url)
-    # A peer that stops answering must become an error, not an endless wait.
-    patience: dict[str, Any] = {
-        "connect_timeout": 5,
-        "tcp_user_timeout": 15000,
-        "keepalives_idle": 15,
-    }
-    settings: dict[str, Any] = patience | parts | {"client_encoding": "UTF8"}
+    """Opens a connection, and turns any database error in the block into an `InferQueueError`."""
+    parameters: dict[str, Any] = _TIMEOUTS | check_url(url) | {"client_encoding": "UTF8"}
     try:
-        with psycopg.connect(**settings, autocommit=True) as connection:
+        with psycopg.connect(**parameters, autocommit=True) as connection:
             yield connection
     except psycopg.Error as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        for secret in (str(parts.get(key) or "") for key in ("password", "sslpassword")):
-            for form in {secret, unquote(secret)} - {""}:
-                cause = cause.replace(form, "***")
-        advice = _ADVICE.get(error.sqlstate or "", "Check --db, and that the server runs.")
+        first_line = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        cause = _hide_passwords(first_line, parameters)
+        advice = _ADVICE_BY_SQLSTATE.get(
+            error.sqlstate or "", "Check --db, and that the server runs."
+        )
         raise InferQueueError(f"PostgreSQL: {cause}. {advice}") from None
 
 
 def stored_encoding(connection: Connection) -> str:
-    """What is safe to store, by Python's name for it."""
-    own = connection.info.parameter_status("server_encoding") or ""
-    return {"UTF8": "utf-8", "SQL_ASCII": "utf-8", "LATIN1": "latin-1"}.get(own, "ascii")
+    """Returns Python's name for an encoding whose characters this database can all store."""
+    server_encoding = connection.info.parameter_status("server_encoding") or ""
+    return _PYTHON_ENCODINGS.get(server_encoding, "ascii")
 
 
 def schema_version(connection: Connection) -> int:
-    if connection.execute("SELECT to_regclass('iq_migrations')").fetchall()[0][0] is None:
+    """Returns how many migrations a database has had, and rejects one from a newer InferQueue."""
+    if _scalar(connection, "SELECT to_regclass('iq_migrations')") is None:
         return 0
-    version = int(connection.execute("SELECT count(*) FROM iq_migrations").fetchall()[0][0])
+    version = int(_scalar(connection, "SELECT count(*) FROM iq_migrations"))
     if version > len(_MIGRATIONS):
         raise InferQueueError(
             f"The database has schema {version}, and this InferQueue knows up to "
@@ -90,10 +87,10 @@ def schema_version(connection: Connection) -> int:
 
 
 def migrate(connection: Connection) -> bool:
-    """Bring the schema up to date. Returns whether the tables are hypertables."""
-    with connection.transaction():
-        connection.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
-        if not (version := schema_version(connection)):
+    """Brings the schema up to date, and returns whether its tables are TimescaleDB hypertables."""
+    with _migration_lock(connection):
+        version = schema_version(connection)
+        if version == 0:
             connection.execute(
                 "CREATE TABLE IF NOT EXISTS iq_migrations "
                 "(version integer PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now())"
@@ -101,20 +98,42 @@ def migrate(connection: Connection) -> bool:
         for number, path in enumerate(_MIGRATIONS[version:], start=version + 1):
             connection.execute(path.read_bytes())
             connection.execute("INSERT INTO iq_migrations (version) VALUES (%s)", [number])
-    # The functions, not the extension's name, say that hypertables can be made. TimescaleDB has
-    # had `by_range` since 2.13.
-    (functions,) = connection.execute(
-        "SELECT count(DISTINCT proname) FROM pg_proc "
-        "WHERE proname IN ('create_hypertable', 'by_range') AND pg_function_is_visible(oid)"
-    ).fetchall()[0]
-    if functions < 2:
+    if not _supports_hypertables(connection):
         return False
-    with connection.transaction():
-        connection.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK])
-        for table in _TIMED_TABLES:
+    with _migration_lock(connection):
+        for table in _TIME_SERIES_TABLES:
             connection.execute(
                 "SELECT create_hypertable(%s::regclass, by_range('at'), "
                 "if_not_exists => true, migrate_data => true)",
                 [table],
             )
     return True
+
+
+@contextmanager
+def _migration_lock(connection: Connection) -> Iterator[None]:
+    with connection.transaction():
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", [_MIGRATION_LOCK])
+        yield
+
+
+def _supports_hypertables(connection: Connection) -> bool:
+    """Looks for TimescaleDB's two functions, since its versions before 2.13 have no `by_range`."""
+    function_count = _scalar(
+        connection,
+        "SELECT count(DISTINCT proname) FROM pg_proc "
+        "WHERE proname IN ('create_hypertable', 'by_range') AND pg_function_is_visible(oid)",
+    )
+    return bool(function_count == 2)
+
+
+def _scalar(connection: Connection, query: Any) -> Any:
+    return connection.execute(query).fetchall()[0][0]
+
+
+def _hide_passwords(message: str, parameters: dict[str, Any]) -> str:
+    for key in ("password", "sslpassword"):
+        password = str(parameters.get(key) or "")
+        if password:
+            message = message.replace(password, "***").replace(unquote(password), "***")
+    return message

@@ -1,92 +1,100 @@
-"""Mirrors a live run into PostgreSQL from its own thread, catching up after an outage."""
+"""Copies a live run's events into PostgreSQL, and catches up from the recording after an outage."""
 
 from __future__ import annotations
 
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from scheduler.core import events as ev
 from scheduler.errors import InferQueueError
-from scheduler.telemetry.event_bus import EventBus
+from scheduler.telemetry.event_bus import EventBus, Subscription
 from scheduler.telemetry.event_json import without_private_text
 from scheduler.telemetry.postgres.connection import connect, migrate
 from scheduler.telemetry.postgres.run_writer import RunWriter
 from scheduler.telemetry.recordings.recorder import Recorder
 from scheduler.telemetry.recordings.sequential_reader import read_recording
 
-_BATCH_S = 1.0
-_LAST_BATCH_S = 15.0
-_SILENT_S = 5.0
+_WRITE_EVERY_S = 1.0
+_RECONNECT_AFTER_S = 2.0
+_CLOSE_TIMEOUT_S = 15.0
+# A write that takes longer than this marks the database as unhealthy.
+_UNRESPONSIVE_AFTER_S = 5.0
 
 
 class PostgresMirror:
+    """Writes a run's events to the database from its own thread, so serving never waits for it."""
+
     def __init__(self, url: str, bus: EventBus, recorder: Recorder, keep_text: bool) -> None:
+        # The thread replaces this as it ends, so it remains only if `close` times out.
         self.error = "the last batch took too long"
         self._url = url
-        self._hub = bus
+        self._bus = bus
         self._recorder = recorder
         self._keep_text = keep_text
         self._closing = threading.Event()
-        self._busy_since_s: float | None = None
+        self._writing_since_s: float | None = None
         self._thread = threading.Thread(target=self._run, name="database", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        """Write the last batch. `trouble` is empty afterwards if the whole run is stored."""
+        """Writes the last events. Afterwards `error` is empty if the whole run has been stored."""
         self._closing.set()
-        self._thread.join(_LAST_BATCH_S)
+        self._thread.join(_CLOSE_TIMEOUT_S)
 
     def check_responsive(self) -> None:
-        """A server that is frozen still takes what is sent to it, so only the silence shows it."""
-        since_s = self._busy_since_s
-        if since_s is not None and time.monotonic() - since_s > _SILENT_S:
-            self._tell(False, f"has not answered for {_SILENT_S:g} s; it will catch up.")
+        """Reports the database as unhealthy if a write hangs. Call this from another thread.
+
+        A frozen database server still accepts data on its socket, so the write raises no error.
+        """
+        since_s = self._writing_since_s
+        if since_s is not None and time.monotonic() - since_s > _UNRESPONSIVE_AFTER_S:
+            text = f"has not answered for {_UNRESPONSIVE_AFTER_S:g} s; it will catch up."
+            self._set_status(False, text)
 
     def _run(self) -> None:
         while True:
-            last_try = self._closing.is_set()
+            is_last_try = self._closing.is_set()
             try:
-                self._follow()
+                self._mirror_until_closed()
             except InferQueueError as error:
-                if last_try:
+                if is_last_try:
                     self.error = str(error)
                     return
-                self._tell(False, f"down; it will catch up. {error}")
-                self._closing.wait(2 * _BATCH_S)
+                self._set_status(False, f"down; it will catch up. {error}")
+                self._closing.wait(_RECONNECT_AFTER_S)
             else:
                 self.error = ""
                 return
 
-    def _tell(self, ok: bool, text: str) -> None:
-        with self._hub.lock:
-            if not self._hub.request_log.run_ended:
-                self._hub.set_status("database", ok, text)
-
-    def _follow(self) -> None:
+    def _mirror_until_closed(self) -> None:
         with connect(self._url) as connection:
-            tables = "hypertables" if migrate(connection) else "plain tables"
-            writer = RunWriter(connection, self._hub.header)
-            # Subscribe first, then read the file: between them they hold every event.
-            feed = self._hub.subscribe()
-            try:
-                self._recorder.flush()
-                if self._recorder.path.is_file():
-                    with suppress(InferQueueError):
-                        writer.write(read_recording(self._recorder.path, warn=lambda _: None))
-                self._tell(True, tables)
+            healthy_text = "hypertables" if migrate(connection) else "plain tables"
+            writer = RunWriter(connection, self._bus.header)
+            # Subscribing before the recording is read leaves no event between the two.
+            with closing(self._bus.subscribe()) as subscription:
+                self._catch_up(writer)
+                self._set_status(True, healthy_text)
                 while True:
-                    last = self._closing.is_set()
-                    self._busy_since_s = time.monotonic()
-                    writer.write(map(self._stored_form, feed.take()))
-                    self._busy_since_s = None
-                    self._tell(True, tables)
-                    if last:
+                    is_last_write = self._closing.is_set()
+                    self._write_new_events(writer, subscription)
+                    self._set_status(True, healthy_text)
+                    if is_last_write:
                         return
-                    self._closing.wait(_BATCH_S)
-            finally:
-                self._busy_since_s = None
-                feed.close()
+                    self._closing.wait(_WRITE_EVERY_S)
 
-    def _stored_form(self, event: ev.AnyEvent) -> ev.AnyEvent:
-        return event if self._keep_text else without_private_text(event)
+    def _catch_up(self, writer: RunWriter) -> None:
+        self._recorder.flush()
+        if self._recorder.path.is_file():
+            with suppress(InferQueueError):  # A recording that cannot be read only leaves a gap.
+                writer.write(read_recording(self._recorder.path, warn=lambda _: None))
+
+    def _write_new_events(self, writer: RunWriter, subscription: Subscription) -> None:
+        self._writing_since_s = time.monotonic()
+        try:
+            events = subscription.take()
+            writer.write(events if self._keep_text else map(without_private_text, events))
+        finally:
+            self._writing_since_s = None
+
+    def _set_status(self, ok: bool, text: str) -> None:
+        self._bus.set_status_unless_ended("database", ok, text)

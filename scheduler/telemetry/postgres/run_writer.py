@@ -1,4 +1,4 @@
-"""Writes events and the rows that follow from them."""
+"""Inserts a run's events into PostgreSQL, with a row for each finished request and each sample."""
 
 from __future__ import annotations
 
@@ -18,97 +18,140 @@ from scheduler.telemetry.request_log import RequestLog
 from scheduler.telemetry.stats.bottleneck_diagnosis import busy_s
 from scheduler.telemetry.stats.request_summary import ttft_s
 
-_BATCH = 2000
-Rows = list[tuple[Any, ...]]
+_EVENTS_PER_TRANSACTION = 2000
+# An event's time is clamped to this, so that a damaged one cannot overflow a timestamp.
+_MAX_RUN_S = 1e10
+# A row's values, in the order of its table's columns in `migrations`.
+_Row = tuple[Any, ...]
 
 
 class RunWriter:
-    """Takes one run's events in order. Writing one twice changes nothing."""
+    """Stores one run's events, which must come in order. Storing an event twice is harmless."""
 
     def __init__(self, connection: Connection, header: ev.RunStarted) -> None:
         self._connection = connection
         self._encoding = stored_encoding(connection)
-        self._ledger = RequestLog()
-        self._run = self._text(header.run)
-        self._began = datetime.fromtimestamp(header.started_at, UTC)
-        model = header.model
-        settings = header.settings
-        about = (header.source, self._text(model.name), self._text(model.device))
-        row = (self._run, self._began, None, *about, settings.slots, settings.displayed_kv_tokens)
-        self._insert("iq_runs", [row])
-        stored = connection.execute(
-            "SELECT count(*), coalesce(max(seq), -1) FROM iq_events WHERE run = %s", [self._run]
-        ).fetchall()[0]
-        # Only an unbroken stretch from the start can be skipped unseen.
-        self._stored_seq: int = stored[1] if stored[0] == stored[1] + 1 else -1
-        self._seq = -1
+        self._request_log = RequestLog()
+        self._run = self._storable(header.run)
+        self._started_at = datetime.fromtimestamp(header.started_at, UTC)
+        self._insert("iq_runs", [self._run_row(header)])
+        self._applied_seq = -1
+        # The events up to this one are already in the database, so they are not sent again.
+        self._stored_seq = self._find_stored_seq()
 
     def write(self, events: Iterable[ev.AnyEvent]) -> int:
-        """Returns how many events were new."""
-        new = 0
+        """Stores events, and returns how many of them the database did not already have."""
+        new_count = 0
         events = iter(events)
-        while batch := list(islice(events, _BATCH)):
+        while batch := list(islice(events, _EVENTS_PER_TRANSACTION)):
             with self._connection.transaction():
-                new += self._write_batch(batch)
-        return new
+                new_count += self._write_batch(batch)
+        return new_count
 
-    def _text(self, value: str) -> str:
-        """A text column holds no NUL, and only what its encoding has. The event's JSON has all."""
-        kept = value.replace("\0", "\ufffd").encode(self._encoding, "backslashreplace")
-        return kept.decode(self._encoding)
-
-    def _json(self, event: ev.AnyEvent) -> str:
-        body = encode(event).decode()
-        if self._encoding == "utf-8" or body.isascii():
-            return body
-        return json.dumps(json.loads(body), separators=(",", ":"))
-
-    def _at(self, t: float) -> datetime:
-        return self._began + timedelta(seconds=min(t, 1e10))
+    def _find_stored_seq(self) -> int:
+        """Returns the run's last stored sequence number, or -1 if an earlier event is missing."""
+        count, last_seq = self._connection.execute(
+            "SELECT count(*), coalesce(max(seq), -1) FROM iq_events WHERE run = %s", [self._run]
+        ).fetchall()[0]
+        return int(last_seq) if count == last_seq + 1 else -1
 
     def _write_batch(self, batch: list[ev.AnyEvent]) -> int:
-        events: Rows = []
-        samples: Rows = []
-        requests: Rows = []
+        event_rows = []
+        sample_rows = []
+        request_rows = []
         for event in batch:
-            if event.seq <= self._seq:
+            if event.seq <= self._applied_seq:
                 continue
-            self._seq = event.seq
-            self._ledger.apply(event)
-            ended = self._ledger.ended.pop() if self._ledger.ended else None
+            self._applied_seq = event.seq
+            self._request_log.apply(event)
+            finished = self._request_log.ended.pop() if self._request_log.ended else None
             if event.seq <= self._stored_seq:
                 continue
-            key = (self._run, event.seq, self._at(event.t))
-            kind = event.__struct_config__.tag
-            events.append((*key, kind, getattr(event, "id", None), self._json(event)))
-            if ended is not None:
-                requests.append(self._request_row(ended))
+            event_rows.append(self._event_row(event))
+            if finished is not None:
+                request_rows.append(self._request_row(finished))
             elif isinstance(event, ev.Sample):
-                gauges = (event.waiting, event.running, event.kv_running, event.kv_idle)
-                samples.append((*key, *gauges, event.kv_paused, event.generated, busy_s([event])))
+                sample_rows.append(self._sample_row(event))
             elif isinstance(event, ev.RunEnded):
                 self._connection.execute(
-                    "UPDATE iq_runs SET ended_at = %s WHERE run = %s", [key[2], self._run]
+                    "UPDATE iq_runs SET ended_at = %s WHERE run = %s",
+                    [self._timestamp(event.t), self._run],
                 )
-        self._insert("iq_requests", requests)
-        self._insert("iq_samples", samples)
-        return self._insert("iq_events", events)
+        self._insert("iq_requests", request_rows)
+        self._insert("iq_samples", sample_rows)
+        return self._insert("iq_events", event_rows)
 
-    def _request_row(self, record: ev.RequestRecord) -> tuple[Any, ...]:
-        arrival = record.arrival
-        end = record.end
-        guess = record.prediction
-        assert end is not None
-        names = (arrival.tenant, arrival.service_class, arrival.origin, record.policy)
+    def _run_row(self, header: ev.RunStarted) -> _Row:
         return (
-            *(self._run, arrival.id, self._at(arrival.t), *map(self._text, names)),
-            *(end.outcome, self._text(end.reason)),
-            *(arrival.prompt_tokens, record.cached_tokens, record.generated),
-            LengthDistribution(guess.survival, guess.cap).interval()[1] if guess else None,
-            *(record.wait_s, record.service_s, ttft_s(record), record.pauses),
+            self._run,
+            self._started_at,
+            None,  # `ended_at` is set by the run's last event.
+            header.source,
+            self._storable(header.model.name),
+            self._storable(header.model.device),
+            header.settings.slots,
+            header.settings.displayed_kv_tokens,
         )
 
-    def _insert(self, table: str, rows: Rows) -> int:
+    def _event_row(self, event: ev.AnyEvent) -> _Row:
+        body = encode(event).decode()
+        if self._encoding != "utf-8" and not body.isascii():
+            body = json.dumps(json.loads(body), separators=(",", ":"))  # This escapes non-ASCII.
+        event_type = event.__struct_config__.tag
+        request_id = getattr(event, "id", None)
+        return self._run, event.seq, self._timestamp(event.t), event_type, request_id, body
+
+    def _sample_row(self, sample: ev.Sample) -> _Row:
+        return (
+            self._run,
+            sample.seq,
+            self._timestamp(sample.t),
+            sample.waiting,
+            sample.running,
+            sample.kv_running,
+            sample.kv_idle,
+            sample.kv_paused,
+            sample.generated,
+            busy_s([sample]),
+        )
+
+    def _request_row(self, record: ev.RequestRecord) -> _Row:
+        assert record.end is not None
+        arrival = record.arrival
+        predicted_tokens = None
+        if record.prediction:
+            lengths = LengthDistribution(record.prediction.survival, record.prediction.cap)
+            _, predicted_tokens, _ = lengths.interval()
+        return (
+            self._run,
+            arrival.id,
+            self._timestamp(arrival.t),
+            self._storable(arrival.tenant),
+            self._storable(arrival.service_class),
+            self._storable(arrival.origin),
+            self._storable(record.policy),
+            record.end.outcome,
+            self._storable(record.end.reason),
+            arrival.prompt_tokens,
+            record.cached_tokens,
+            record.generated,
+            predicted_tokens,
+            record.wait_s,
+            record.service_s,
+            ttft_s(record),
+            record.pauses,
+        )
+
+    def _storable(self, text: str) -> str:
+        """Replaces what a text column cannot hold: NUL, and characters outside its encoding."""
+        encoded = text.replace("\0", "\ufffd").encode(self._encoding, "backslashreplace")
+        return encoded.decode(self._encoding)
+
+    def _timestamp(self, t: float) -> datetime:
+        return self._started_at + timedelta(seconds=min(t, _MAX_RUN_S))
+
+    def _insert(self, table: str, rows: list[_Row]) -> int:
+        """Inserts those of the rows that a table does not have yet, and returns their number."""
         if not rows:
             return 0
         statement = sql.SQL("INSERT INTO {} VALUES ({}) ON CONFLICT DO NOTHING").format(

@@ -1,7 +1,8 @@
-"""Writes a run's events to disk from its own thread, and keeps old recordings within bounds."""
+"""Writes a live run's events to a JSONL recording, and deletes old recordings to bound disk use."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -18,15 +19,20 @@ from scheduler.file_utils import describe_os_error
 from scheduler.telemetry.event_bus import EventBus
 from scheduler.telemetry.event_json import encode, without_private_text
 
-PART_NAME = re.compile(r"(\d{8}T\d{6}-[0-9a-f]{6})\.(\d{4,})\.jsonl")
+# The name of one part of a recording in the state directory: RUN.NUMBER.jsonl.
+PART_NAME = re.compile(r"(?P<run>\d{8}T\d{6}-[0-9a-f]{6})\.\d{4,}\.jsonl")
+# The state directory has a symlink named RUN.link to each recording that `--record` put elsewhere.
 LINK_SUFFIX = ".link"
-_FLUSH_S = 0.25
-_MAX_UNWRITTEN_BYTES = 16 << 20
+_FLUSH_EVERY_S = 0.25
+_PRUNE_EVERY_S = 3600.0
+_CLOSE_TIMEOUT_S = 10.0
+_MAX_BUFFER_BYTES = 16 << 20
+_SECONDS_PER_DAY = 86400
 
 
 @dataclass(frozen=True)
 class Retention:
-    """For the recordings that the operator did not name."""
+    """The limits on recordings in the state directory. They do not apply to a `--record` file."""
 
     part_bytes: int = 64 << 20
     total_bytes: int = 2 << 30
@@ -34,18 +40,22 @@ class Retention:
 
 
 def prune(folder: Path, retention: Retention, keep: Path) -> None:
-    """Delete the oldest parts. Only files that we named are ever touched."""
-    parts = [(path, path.stat()) for path in folder.iterdir() if PART_NAME.fullmatch(path.name)]
-    total = sum(stat.st_size for _, stat in parts)
-    for path, stat in sorted(parts, key=lambda part: part[1].st_mtime):
-        expired = time.time() - stat.st_mtime > retention.days * 86400
-        if path != keep and (expired or total + retention.part_bytes > retention.total_bytes):
+    """Deletes the parts of recordings that have expired, and then the oldest until a new one fits.
+
+    It never deletes `keep`, nor a file whose name the recorder did not choose.
+    """
+    stats = {path: path.stat() for path in folder.iterdir() if PART_NAME.fullmatch(path.name)}
+    total_bytes = sum(stat.st_size for stat in stats.values())
+    for path in sorted(stats, key=lambda path: stats[path].st_mtime):
+        expired = time.time() - stats[path].st_mtime > retention.days * _SECONDS_PER_DAY
+        over_limit = total_bytes + retention.part_bytes > retention.total_bytes
+        if path != keep and (expired or over_limit):
             path.unlink()
-            total -= stat.st_size
+            total_bytes -= stats[path].st_size
 
 
 def check_record_path(path: Path) -> None:
-    """Refuse a `--record` file before the model takes its time to load."""
+    """Rejects a `--record` file that exists or cannot be written, before the slow model load."""
     if PART_NAME.fullmatch(path.name):
         raise InferQueueError(f"{path.name} is named like the recordings that expire. Rename it.")
     try:
@@ -60,112 +70,133 @@ def check_record_path(path: Path) -> None:
             path.unlink()
     except OSError as error:
         raise InferQueueError(
-            f"Cannot record to {path}: {describe_os_error(error)}. Give --record a file that can be written."
+            f"Cannot record to {path}: {describe_os_error(error)}. "
+            "Give --record a file that can be written."
         ) from None
 
 
 class Recorder:
-    """While the disk refuses, events wait in memory; past a limit a snapshot bridges the gap."""
+    """Appends a run's events to its recording, from a thread of its own.
+
+    It writes to `record_path` if the operator gave one, or else to numbered parts in `folder`.
+    A write error never stops the server. Events wait in memory until the disk works again, and if
+    too many pile up, some are dropped and the recording resumes with a snapshot.
+    """
 
     def __init__(
         self,
         bus: EventBus,
-        named: Path | None,
+        record_path: Path | None,
         folder: Path,
         keep_text: bool,
         retention: Retention,
         may_prune: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.path = named or folder / f"{bus.header.run}.0001.jsonl"
-        self.error = ""
-        self._hub = bus
-        self._feed = bus.subscribe()
-        self._rotates = named is None
+        self.path = record_path or folder / f"{bus.header.run}.0001.jsonl"
+        self.error = ""  # Why the latest write failed, if it did.
+        self._bus = bus
+        self._subscription = bus.subscribe()
         self._keep_text = keep_text
         self._retention = retention
         self._may_prune = may_prune
-        self._part = 1
+        self._rotates = record_path is None
+        self._part_number = 1
         self._part_bytes = 0
+        self._last_prune_s = -math.inf
         self._descriptor: int | None = None
-        self._unwritten = bytearray()
-        self._pruned_s = -float("inf")
+        self._buffer = bytearray()
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self.flush()
-        if named is not None:  # so that the state directory knows every run
+        if record_path is not None:  # Reports find every run through the state directory.
             with suppress(OSError):
                 folder.mkdir(exist_ok=True)
-                (folder / f"{bus.header.run}{LINK_SUFFIX}").symlink_to(named.absolute())
+                (folder / f"{bus.header.run}{LINK_SUFFIX}").symlink_to(record_path.absolute())
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
+        """Writes the remaining events, and stops the recorder's thread."""
         self._closing.set()
-        self._thread.join(10)
-
-    def _run(self) -> None:
-        while not self._closing.wait(_FLUSH_S):
-            self.flush()
-        self.flush()
-        self._feed.close()
-        self._close_file()
+        self._thread.join(_CLOSE_TIMEOUT_S)
 
     def flush(self) -> None:
+        """Writes the events that have been published so far. Any thread may call this."""
         with self._lock:
-            if len(self._unwritten) < _MAX_UNWRITTEN_BYTES:
-                for event in self._feed.take():
-                    self._add(event)
-            self._write()
-            if not self._hub.request_log.run_ended:
-                self._hub.set_status("recording", not self.error, self.error or self.path.name)
+            if len(self._buffer) < _MAX_BUFFER_BYTES:
+                for event in self._subscription.take():
+                    self._buffer_event(event)
+            self._write_buffer()
+            text = self.error or self.path.name
+            self._bus.set_status_unless_ended("recording", not self.error, text)
 
-    def _add(self, event: ev.AnyEvent) -> None:
-        full = self._rotates and self._part_bytes >= self._retention.part_bytes
-        if full and isinstance(event, ev.Snapshot) and self._write():
-            # A part begins with the header and a snapshot, so it can be read without the others.
-            self._close_file()
-            self._part = self._part + 1
-            self._part_bytes = 0
-            self.path = self.path.with_name(f"{event.run}.{self._part:04}.jsonl")
-            self._pruned_s = -float("inf")
-            self._add(self._hub.header)
+    def _run(self) -> None:
+        while not self._closing.wait(_FLUSH_EVERY_S):
+            self.flush()
+        self.flush()
+        self._subscription.close()
+        self._close_file()
+
+    def _buffer_event(self, event: ev.AnyEvent) -> None:
+        part_is_full = self._rotates and self._part_bytes >= self._retention.part_bytes
+        # A part begins with the header and a snapshot, so that it can be read without the others.
+        if part_is_full and isinstance(event, ev.Snapshot) and self._write_buffer():
+            self._start_next_part()
         line = encode(event if self._keep_text else without_private_text(event)) + b"\n"
-        self._unwritten += line
+        self._buffer += line
         self._part_bytes += len(line)
 
-    def _write(self) -> bool:
+    def _start_next_part(self) -> None:
+        self._close_file()
+        self._part_number += 1
+        self._part_bytes = 0
+        self.path = self.path.with_name(f"{self._bus.header.run}.{self._part_number:04}.jsonl")
+        self._last_prune_s = -math.inf
+        self._buffer_event(self._bus.header)
+
+    def _write_buffer(self) -> bool:
+        """Writes as much of the buffer as the disk takes, and returns whether that was all."""
         try:
             if self._descriptor is None:
-                self._descriptor = self._open()
-            elif not os.fstat(self._descriptor).st_nlink:
-                self._write_again(self._descriptor)
-            if self._rotates and time.monotonic() - self._pruned_s > 3600 and self._may_prune():
-                self._pruned_s = time.monotonic()
-                with suppress(OSError):
-                    prune(self.path.parent, self._retention, self.path)
-            while self._unwritten:
-                del self._unwritten[: os.write(self._descriptor, self._unwritten)]
+                self._descriptor = self._open_file()
+            elif os.fstat(self._descriptor).st_nlink == 0:
+                self._restore_deleted_file(self._descriptor)
+            self._prune_if_due()
+            while self._buffer:
+                written = os.write(self._descriptor, self._buffer)
+                del self._buffer[:written]
         except OSError as error:
             self.error = f"{describe_os_error(error)}: cannot write {self.path}. Serving goes on."
             return False
         self.error = ""
         return True
 
-    def _open(self) -> int:
-        if self._rotates:  # its folder's own is the state directory, which is private
-            self.path.parents[1].mkdir(0o700, parents=True, exist_ok=True)
+    def _prune_if_due(self) -> None:
+        is_due = time.monotonic() - self._last_prune_s > _PRUNE_EVERY_S
+        if self._rotates and is_due and self._may_prune():
+            self._last_prune_s = time.monotonic()
+            with suppress(OSError):
+                prune(self.path.parent, self._retention, keep=self.path)
+
+    def _open_file(self) -> int:
+        if self._rotates:
+            state_dir = self.path.parents[1]
+            state_dir.mkdir(0o700, parents=True, exist_ok=True)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         return os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
 
-    def _write_again(self, removed: int) -> None:
-        """A file that was removed can still be read through its descriptor."""
-        with os.fdopen(removed, "rb", closefd=False) as old, os.fdopen(self._open(), "ab") as new:
+    def _restore_deleted_file(self, old_descriptor: int) -> None:
+        """Recreates a recording that was deleted mid-run, from its open descriptor."""
+        with (
+            os.fdopen(old_descriptor, "rb", closefd=False) as old,
+            os.fdopen(self._open_file(), "ab") as new,
+        ):
             new.truncate(0)
             old.seek(0)
             shutil.copyfileobj(old, new)
-        self._descriptor = self._open()
-        os.close(removed)
-        self._hub.log("warning", f"{self.path} was removed, and has been written again.")
+        self._descriptor = self._open_file()
+        os.close(old_descriptor)
+        self._bus.log("warning", f"{self.path} was removed, and has been written again.")
 
     def _close_file(self) -> None:
         if self._descriptor is not None:

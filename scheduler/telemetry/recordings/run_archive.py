@@ -1,10 +1,14 @@
-"""The past, over all the runs in a folder of recordings, read without being held."""
+"""Searches past runs by date or by request, for the `report`, `usage` and `explain` commands.
+
+`RunArchive` is the interface, which PostgreSQL implements too. `FolderArchive` implements it for a
+folder of recordings. Events are always streamed, so memory does not grow with the history.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -24,7 +28,7 @@ from scheduler.telemetry.request_log import RequestLog
 from scheduler.text_file_reader import open_binary
 
 Events = Iterator[ev.AnyEvent]
-# Each run gives its header first. `RunEnded` has its last time, and only the unfinished follow it.
+# What a report is computed from: whole requests, and the events that are not about one request.
 ReportInput = (
     ev.RunStarted
     | ev.Configured
@@ -34,83 +38,99 @@ ReportInput = (
     | ev.RequestRecord
     | ev.RunEnded
 )
+# A report needs no event of these types, and skipping them undecoded saves most of its time.
 BULK_EVENT_TYPES = frozenset(
     {"progress", "ranked", "predicted", "log", "mark", "status", "declined"}
 )
+# The history of one request needs no event of these types.
+SKIPPED_AROUND_A_REQUEST = frozenset({"progress", "sample"})
+
+# A search for a request reads a file in chunks, and keeps this many to go back to a snapshot.
 _CHUNK_CHARS = 1 << 20
-_MOST_LEAD_CHARS = 32 << 20
-_TIME = re.compile(r'"t": ?(\d+(?:\.\d+)?)[,}]')
-_SEQ = re.compile(r'"seq": ?(\d{1,15})[,}]')
-_NO_END = 2**53
+_MAX_CHUNKS_KEPT = 32
+# A recording's last time and sequence number are looked for in this much of its end.
+_TAIL_BYTES = 1 << 16
+_TIME_FIELD = re.compile(r'"t": ?(\d+(?:\.\d+)?)[,}]')
+_SEQ_FIELD = re.compile(r'"seq": ?(\d{1,15})[,}]')
+_UNKNOWN_LAST_SEQ = 2**53
 
 
 class Period(NamedTuple):
-    """In Unix time. A request belongs to the period in which it arrived."""
+    """A range of Unix time. A request belongs to the period in which it arrived."""
 
     since: float = -math.inf
     until: float = math.inf
 
 
 class RequestQuery(NamedTuple):
-    """A request: by the random part of its id, or by its number."""
+    """Identifies a past request, by the id that its client saw or by its number within a run."""
 
-    token: str = ""
+    token: str = ""  # The random part of an id such as "chatcmpl-...".
     number: int = 0
-    run: str | None = None
+    run: str | None = None  # If this is None, the latest run that has the request is used.
 
     @property
     def pattern(self) -> str:
-        """In its event's JSON. It means the same to Python and to PostgreSQL."""
+        """A regular expression, for Python or PostgreSQL, that finds the request's first event."""
         if self.token:
             return f'"request_id": ?"[a-z_-]*{self.token}"'
         return f'"id": ?{self.number}, ?"prompt_tokens"'
 
 
 class RunArchive(Protocol):
+    """A store of past runs. Each stream of events that it returns begins with the run's header."""
+
     def runs(self, period: Period, skipped: frozenset[str]) -> Iterator[Events]:
-        """Oldest first: the header, and then the events from a snapshot before the period."""
+        """Yields the events of each run in a period, oldest first, without the `skipped` types.
+
+        A run that began earlier is read from a snapshot before the period.
+        """
 
     def events_around(self, query: RequestQuery) -> Events | None:
-        """Likewise from before a request came, in the latest run that has it."""
+        """Returns a run's events from a snapshot before a request, or None if no run has it."""
 
     def data_since(self, period: Period) -> float:
-        """The time from which nothing is known to be missing, up to the period's end."""
+        """Returns the Unix time from which no data is known to be missing, up to a period's end."""
 
 
 def report_inputs(runs: Iterable[Events], period: Period) -> Iterator[ReportInput]:
+    """Reduces the events of some runs to the requests and samples that fall within a period.
+
+    Each run yields its header first. Its `RunEnded` gives the run's last time, and is followed only
+    by the requests that never finished.
+    """
     for events in runs:
-        request_log = RequestLog()
         header = next(events)
         assert isinstance(header, ev.RunStarted)
+        request_log = RequestLog()
         request_log.apply(header)
-        since_s, until_s = (limit - header.started_at for limit in period)
+        since_s = period.since - header.started_at
+        until_s = period.until - header.started_at
         yield header
         for event in events:
             request_log.apply(event)
             if request_log.ended:
-                if since_s <= (record := request_log.ended.pop()).arrival.t < until_s:
+                record = request_log.ended.pop()
+                if since_s <= record.arrival.t < until_s:
                     yield record
             elif isinstance(event, ev.Sample | ev.ModelMoved):
                 if since_s <= event.t < until_s:
                     yield event
             elif isinstance(event, ev.Configured | ev.Controls) and event.t < until_s:
                 yield event
+            # Reading goes on past the period, until the requests that arrived in it have ended.
             if event.t >= until_s and all(
-                r.arrival.t >= until_s for r in request_log.live.values()
+                record.arrival.t >= until_s for record in request_log.live.values()
             ):
                 break
         yield ev.RunEnded(t=request_log.now)
-        yield from (r for r in request_log.records() if since_s <= r.arrival.t < until_s)
-
-
-class _Part(NamedTuple):
-    path: Path
-    header: ev.RunStarted
-    begins_at: float
+        for record in request_log.records():
+            if since_s <= record.arrival.t < until_s:
+                yield record
 
 
 class RecordedSpan(NamedTuple):
-    """What remains of a run's recording. It begins after the run if its first parts are gone."""
+    """The Unix times that a run's recording covers. Its first parts may have been deleted."""
 
     header: ev.RunStarted
     begins_at: float
@@ -118,132 +138,175 @@ class RecordedSpan(NamedTuple):
     last_seq: int
 
 
-class FolderArchive:
-    """A state directory, a folder of recordings, or one recording. It may hold no run."""
+class _Part(NamedTuple):
+    """One file of a recording, and the Unix time at which its events begin."""
 
-    def __init__(self, path: Path, warn: Warn, ran: Mapping[str, Period] | None = None) -> None:
-        """`ran` says when each run was served, even one whose recording is gone."""
+    path: Path
+    header: ev.RunStarted
+    begins_at: float
+
+
+class FolderArchive:
+    """The runs in a state directory, in a folder of recordings, or in a single recording.
+
+    `known_runs` gives the period of each run in the usage record, which outlives the recordings. It
+    shows where there are gaps.
+    """
+
+    def __init__(
+        self, path: Path, warn: Warn, known_runs: Mapping[str, Period] | None = None
+    ) -> None:
         self._warn = warn
-        self._ran = ran or {}
-        folder = path / "recordings" if (path / "recordings").is_dir() else path
-        files = recording_parts(path) if path.is_file() else sorted(folder.glob("[!.]*"))
-        runs: defaultdict[str, dict[float, _Part]] = defaultdict(dict)
-        for file in files:
-            # A run may have been recorded to a pipe or a device, where reading could block.
-            # A link to a file that has been moved gets a warning, unless its run is a known gap.
-            wanted = file.is_file() or not (file.exists() or file.stem in self._ran)
-            if wanted and (path.is_file() or {".jsonl", LINK_SUFFIX} & set(file.suffixes)):
-                try:
-                    part = _part(file)
-                    runs[part.header.run].setdefault(part.begins_at, part)  # a copy counts once
-                except InferQueueError as error:
-                    if path.is_file():
-                        raise
-                    warn(f"{error} It is left out.")
-        ordered = ([parts[at] for at in sorted(parts)] for parts in runs.values())
-        oldest_first = sorted(ordered, key=lambda parts: parts[0].header.started_at)
-        self._runs = {parts[0].header.run: parts for parts in oldest_first}
+        self._known_runs = known_runs or {}
+        parts_by_start: defaultdict[str, dict[float, _Part]] = defaultdict(dict)
+        for part in self._find_parts(path):
+            # A copy of a part has the same start, and so is counted once.
+            parts_by_start[part.header.run].setdefault(part.begins_at, part)
+        runs = [[parts[start] for start in sorted(parts)] for parts in parts_by_start.values()]
+        runs.sort(key=lambda parts: parts[0].header.started_at)
+        self._parts_by_run = {parts[0].header.run: parts for parts in runs}
 
     @property
     def is_empty(self) -> bool:
-        return not self._runs
+        return not self._parts_by_run
 
     def exclude_run(self, run: str) -> None:
-        self._runs.pop(run, None)
+        self._parts_by_run.pop(run, None)
 
     def spans(self, period: Period) -> list[RecordedSpan]:
-        """The runs whose recordings reach into the period, oldest first."""
-        begun = (parts for parts in self._runs.values() if parts[0].begins_at < period.until)
-        return [span for span in map(_span, begun) if span.ends_at >= period.since]
+        """Returns the span of each recording that overlaps a period, oldest first."""
+        spans = (
+            _read_span(parts)
+            for parts in self._parts_by_run.values()
+            if parts[0].begins_at < period.until
+        )
+        return [span for span in spans if span.ends_at >= period.since]
 
     def gaps(self, period: Period) -> list[Period]:
-        """The stretches that reach into the period, and whose recordings are gone."""
-        gaps = [ran for run, ran in self._ran.items() if run not in self._runs]
-        firsts = (parts[0] for parts in self._runs.values())
-        gaps += [Period(first.header.started_at, first.begins_at) for first in firsts]
-        return [g for g in gaps if max(g.since, period.since) < min(g.until, period.until)]
+        """Returns the times in a period when a server was running, but whose recording is gone."""
+        gaps = [ran for run, ran in self._known_runs.items() if run not in self._parts_by_run]
+        for first_part, *_ in self._parts_by_run.values():
+            gaps.append(Period(first_part.header.started_at, first_part.begins_at))
+        return [gap for gap in gaps if max(gap.since, period.since) < min(gap.until, period.until)]
 
     def data_since(self, period: Period) -> float:
-        earliest = min((parts[0].begins_at for parts in self._runs.values()), default=0.0)
+        earliest = min((parts[0].begins_at for parts in self._parts_by_run.values()), default=0.0)
         return max([earliest, *(gap.until for gap in self.gaps(period))])
 
     def events(self, run: str, since: float, skipped: frozenset[str]) -> Events:
-        """The header, and all from the start of the part that holds that time."""
-        parts = self._runs[run]
-        first = max(0, sum(part.begins_at < since for part in parts) - 1)
-        return self._events(parts[0].header, _lines(parts[first:]), skipped)
+        """Yields a run's header, and its events from the start of the part that covers `since`."""
+        parts = self._parts_by_run[run]
+        earlier_parts = [part for part in parts if part.begins_at < since]
+        first = max(0, len(earlier_parts) - 1)
+        return self._decode_lines(parts[0].header, _read_lines(parts[first:]), skipped)
 
     def runs(self, period: Period, skipped: frozenset[str]) -> Iterator[Events]:
         return (self.events(span.header.run, period.since, skipped) for span in self.spans(period))
 
     def events_around(self, query: RequestQuery) -> Events | None:
-        pattern = re.compile(query.pattern)
-        for parts in reversed(self._runs.values()):
-            for i, part in enumerate(parts if query.run in (None, parts[0].header.run) else ()):
-                lines = _lines_around(part.path, pattern, query.token)
-                if (first := next(lines, None)) is not None:
-                    rest = chain([first], lines, _lines(parts[i + 1 :]))
-                    return self._events(part.header, rest, frozenset({"progress", "sample"}))
+        for run, parts in reversed(self._parts_by_run.items()):
+            if query.run not in (None, run):
+                continue
+            for index, part in enumerate(parts):
+                lines = _lines_from_snapshot_before(part.path, query)
+                first_line = next(lines, None)
+                if first_line is not None:
+                    lines = chain([first_line], lines, _read_lines(parts[index + 1 :]))
+                    return self._decode_lines(part.header, lines, SKIPPED_AROUND_A_REQUEST)
         return None
 
-    def _events(
+    def _find_parts(self, path: Path) -> Iterator[_Part]:
+        """Yields the recordings at a path. A bad file in a folder is skipped with a warning."""
+        if path.is_file():
+            yield from map(_read_part, filter(self._is_worth_opening, recording_parts(path)))
+            return
+        folder = path / "recordings" if (path / "recordings").is_dir() else path
+        for file in sorted(folder.glob("[!.]*")):
+            if {".jsonl", LINK_SUFFIX} & set(file.suffixes) and self._is_worth_opening(file):
+                try:
+                    yield _read_part(file)
+                except InferQueueError as error:
+                    self._warn(f"{error} It is left out.")
+
+    def _is_worth_opening(self, file: Path) -> bool:
+        if file.exists():
+            # A run may have been recorded to a pipe or a device, which could block a reader.
+            return file.is_file()
+        # Opening a broken link gives a warning, which is not needed if the run is a known gap.
+        return file.stem not in self._known_runs
+
+    def _decode_lines(
         self, header: ev.RunStarted, lines: Iterator[str], skipped: frozenset[str]
     ) -> Events:
         yield header
-        passed = tuple(f'{{"type":{gap}"{kind}"' for gap in ("", " ") for kind in sorted(skipped))
-        seq = 0
-        damaged = False
+        skipped_prefixes = tuple(
+            f'{{"type":{space}"{event_type}"'
+            for space in ("", " ")
+            for event_type in sorted(skipped)
+        )
+        last_seq = 0
+        has_warned = False
         for line in lines:
-            if line.startswith(passed) or line.isspace():
+            if line.startswith(skipped_prefixes) or line.isspace():
                 continue
             try:
                 event = decode(line)
             except DECODE_ERRORS:
-                if not damaged and line.endswith("\n"):  # or else it is still being written
+                # A last line without a newline is not damaged: it is still being written.
+                if not has_warned and line.endswith("\n"):
                     self._warn(f"The recording of run {header.run} is damaged; the rest is read.")
-                    damaged = True
+                    has_warned = True
                 continue
-            if event.run == header.run and event.seq not in (0, seq):
-                seq = event.seq
+            # Each part repeats the header, whose sequence number is 0.
+            if event.run == header.run and event.seq not in (0, last_seq):
+                last_seq = event.seq
                 yield event
 
 
-def _part(path: Path) -> _Part:
+def _read_part(path: Path) -> _Part:
     with open_recording(path) as file:
         header = parse_header(file.readline(_CHUNK_CHARS), path)
-        line = file.readline(256)
-    # Only a later part begins with a snapshot.
-    first = _TIME.search(line) if '"snapshot"' in line else None
-    return _Part(path, header, header.started_at + (float(first[1]) if first else 0.0))
+        start_of_first_event = file.readline(256)
+    # The first part begins when the run does, and each later part begins with a snapshot.
+    time = _TIME_FIELD.search(start_of_first_event)
+    if time and '"snapshot"' in start_of_first_event:
+        return _Part(path, header, header.started_at + float(time[1]))
+    return _Part(path, header, header.started_at)
 
 
-def _span(parts: list[_Part]) -> RecordedSpan:
-    """Where the last part's tail cannot be read, as when it is compressed, the span has no end."""
+def _read_span(parts: list[_Part]) -> RecordedSpan:
+    """Finds a recording's span from its last bytes. A gzipped recording's span has no end."""
     header = parts[0].header
-    last = parts[-1].path
-    with open_binary(last) as file:
-        file.seek(max(0, last.stat().st_size - (1 << 16)))
+    last_path = parts[-1].path
+    with open_binary(last_path) as file:
+        file.seek(max(0, last_path.stat().st_size - _TAIL_BYTES))
         tail = file.read().decode(errors="replace")
-    ends_at = header.started_at + max(map(float, _TIME.findall(tail)), default=math.inf)
-    last_seq = max(map(int, _SEQ.findall(tail)), default=_NO_END)
+    ends_at = header.started_at + max(map(float, _TIME_FIELD.findall(tail)), default=math.inf)
+    last_seq = max(map(int, _SEQ_FIELD.findall(tail)), default=_UNKNOWN_LAST_SEQ)
     return RecordedSpan(header, parts[0].begins_at, ends_at, last_seq)
 
 
-def _lines(parts: list[_Part]) -> Iterator[str]:
+def _read_lines(parts: list[_Part]) -> Iterator[str]:
     for part in parts:
         with open_recording(part.path) as file:
             yield from file
 
 
-def _lines_around(path: Path, pattern: re.Pattern[str], token: str) -> Iterator[str]:
-    """From the last snapshot before the first match, or nothing if there is none."""
-    lead: list[str] = []
+def _lines_from_snapshot_before(path: Path, query: RequestQuery) -> Iterator[str]:
+    """Yields a file's lines from the last snapshot before a request, if it has that request.
+
+    The file is searched in large chunks and nothing is decoded, which is much faster than by line.
+    """
+    pattern = re.compile(query.pattern)
+    chunks: deque[str] = deque(maxlen=_MAX_CHUNKS_KEPT)  # The text since the latest snapshot.
     with open_recording(path) as file:
         while chunk := file.read(_CHUNK_CHARS) + file.readline():
-            found = pattern.search(chunk) if token in chunk else None
-            at = chunk.rfind('{"type":"snapshot"', 0, found.end() if found else None)
-            lead = [chunk[at:]] if at >= 0 else [*lead, chunk][-_MOST_LEAD_CHARS // _CHUNK_CHARS :]
-            if found:
-                yield from (f"{line}\n" for text in lead for line in text.split("\n"))
+            match = pattern.search(chunk) if query.token in chunk else None
+            snapshot = chunk.rfind('{"type":"snapshot"', 0, match.end() if match else None)
+            if snapshot >= 0:
+                chunks.clear()
+            chunks.append(chunk[max(0, snapshot) :])
+            if match:
+                yield from (f"{line}\n" for text in chunks for line in text.split("\n"))
                 yield from file
                 return

@@ -1,7 +1,13 @@
-"""A recording that can be entered anywhere without reading what comes before."""
+"""Opens a recording for `replay`, which can jump to any time without reading what comes before.
+
+The file is memory-mapped, and a time is found by binary search over its bytes. Reading then starts
+at the previous snapshot. That relies on the recorder's exact layout, in which every line begins
+with its "type" and its "t".
+"""
 
 from __future__ import annotations
 
+import math
 import mmap
 import re
 import tempfile
@@ -20,112 +26,145 @@ from scheduler.telemetry.recordings.sequential_reader import (
     recording_parts,
 )
 
-_HEADER, _SNAPSHOT, _MARK, _ARRIVED = (
-    b'{"type":"%s"' % kind for kind in (b"run_started", b"snapshot", b"mark", b"arrived")
-)
-_PASSING = (b'{"type":"progress"', b'{"type":"ranked"')
-_TIME = re.compile(rb'\{"type":"\w+","t":(\d+(?:\.\d+)?(?:e-?\d\d?)?)[,}]')
-_DETAIL_S = 20.0
-
-
-def _map(path: Path) -> mmap.mmap | None:
-    """None unless the file is as the recorder wrote it."""
-    with suppress(OSError, ValueError), path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if (
-            data[: len(_HEADER)] == _HEADER
-            and data[:65536].partition(b"\n")[0].isascii()
-            and b"\r{" not in data[:65536]
-        ):
-            return data
-    return None
-
-
-def _line(data: mmap.mmap, at: int) -> bytes:
-    end = data.find(b"\n", at)
-    return data[at : len(data) if end < 0 else end + 1]
-
-
-def _time_after(data: mmap.mmap, at: int) -> float:
-    found = _TIME.search(data, at)
-    return float(found[1]) if found else float("inf")
+_HEADER_PREFIX = b'{"type":"run_started"'
+_SNAPSHOT_PREFIX = b'{"type":"snapshot"'
+_MARK_PREFIX = b'{"type":"mark"'
+_ARRIVED_PREFIX = b'{"type":"arrived"'
+# These events are most of a recording, and each is soon superseded by the next of its type.
+_TRANSIENT_PREFIXES = (b'{"type":"progress"', b'{"type":"ranked"')
+# After a jump, transient events are decoded only from this long before the time that is shown.
+_TRANSIENT_LEAD_S = 20.0
+_EVENT_TIME = re.compile(rb'\{"type":"\w+","t":(\d+(?:\.\d+)?(?:e-?\d\d?)?)[,}]')
+_LAYOUT_CHECK_BYTES = 1 << 16
+# The binary search stops at a range of about one line.
+_SEARCH_PRECISION_BYTES = 256
 
 
 class SeekableRecording:
+    """A recording whose events can be read from any time. Times are seconds since the run began."""
+
     def __init__(self, path: Path) -> None:
-        self.warning = ""  # the latest damage met
+        self.warning = ""  # This describes the latest damage that has been found.
         self._path = path
-        mapped = [_map(part) for part in recording_parts(path)]
+        mapped = [_map_if_original(part) for part in recording_parts(path)]
         self._parts = [data for data in mapped if data is not None]
         if len(self._parts) < len(mapped):
-            self._parts = [self._rewritten()]
-        self.header = parse_header(_line(self._parts[0], 0), path)
-        self._starts = [_time_after(data, 1) for data in self._parts]
-        self.end_s = self._last_time()
-        self.start_s = min(self._starts[0], self.end_s)
-        data = self._parts[0]
-        if _line(data, data.find(b"\n") + 1).startswith(_SNAPSHOT):
+            self._parts = [self._map_normalized_copy()]
+        first_part = self._parts[0]
+        self.header = parse_header(_line_at(first_part, 0), path)
+        # Searching from offset 1 skips the header.
+        self._part_starts_s = [_next_event_time(data, 1) for data in self._parts]
+        self.end_s = self._last_event_time()
+        self.start_s = min(self._part_starts_s[0], self.end_s)
+        first_arrival = max(1, first_part.find(_ARRIVED_PREFIX))
+        self.first_arrival_s = min(self.end_s, _next_event_time(first_part, first_arrival))
+        second_line = _line_at(first_part, first_part.find(b"\n") + 1)
+        if second_line.startswith(_SNAPSHOT_PREFIX):
             self.warning = pruned_warning(Path(path.name), self.header.started_at + self.start_s)
-        self.first_arrival_s = min(self.end_s, _time_after(data, max(1, data.find(_ARRIVED))))
 
-    def _rewritten(self) -> mmap.mmap:
-        """A file that was compressed or saved by an editor is read once, into the plain form."""
+    @cached_property
+    def marks(self) -> list[ev.Mark]:
+        """All the operator's actions and captions in the recording, which `replay` can jump to."""
+        marks = []
+        for data in self._parts:
+            offset = 0
+            while (offset := data.find(_MARK_PREFIX, offset + 1)) > 0:
+                event = self._decode(_line_at(data, offset))
+                if isinstance(event, ev.Mark):
+                    marks.append(event)
+        return marks
+
+    def events(self, from_s: float, detail_from_s: float) -> Iterator[ev.AnyEvent]:
+        """Yields the header, and then the events from the last snapshot before `from_s` onward.
+
+        To be quick, it skips `Progress` and `Ranked` events until shortly before `detail_from_s`.
+        """
+        yield self.header
+        first_part = max(0, bisect_right(self._part_starts_s, from_s) - 1)
+        offset = _snapshot_before(self._parts[first_part], from_s)
+        skipping = True
+        last_seq = -1
+        for data in self._parts[first_part:]:
+            while offset < len(data):
+                line_start = offset
+                line = _line_at(data, line_start)
+                offset += len(line)
+                if skipping and line.startswith(_TRANSIENT_PREFIXES):
+                    skipping = (
+                        _next_event_time(data, line_start) < detail_from_s - _TRANSIENT_LEAD_S
+                    )
+                    if skipping:
+                        continue
+                event = self._decode(line)
+                if event is not None and event.seq > last_seq:
+                    last_seq = event.seq
+                    yield event
+            offset = 0
+
+    def _map_normalized_copy(self) -> mmap.mmap:
+        """Rewrites a gzipped or edited recording to a temporary file in the recorder's layout."""
+
+        def note_warning(text: str) -> None:
+            self.warning = text
+
         with tempfile.TemporaryFile() as file:
-            for event in read_recording(self._path, lambda text: setattr(self, "warning", text)):
+            for event in read_recording(self._path, note_warning):
                 file.write(encode(event) + b"\n")
             file.flush()
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
-    def _last_time(self) -> float:
+    def _last_event_time(self) -> float:
         data = self._parts[-1]
         end = len(data)
         while end > 0:
             start = data.rfind(b"\n", 0, end - 1) + 1
-            if (event := self._decode(data[start:end])) is not None:
+            if event := self._decode(data[start:end]):
                 return event.t
             end = start
         return 0.0
 
     def _decode(self, line: bytes) -> ev.AnyEvent | None:
+        """Returns a line's event, or None if the line is blank, damaged or from another run."""
+        if not line.strip():
+            return None
         try:
-            event = decode(line) if line.strip() else None
+            event: ev.AnyEvent = decode(line)
         except DECODE_ERRORS:
             self.warning = f"{self._path.name} is torn or damaged; what can be read is shown."
             return None
-        return event if event is not None and event.run == self.header.run else None
+        return event if event.run == self.header.run else None
 
-    @cached_property
-    def marks(self) -> list[ev.Mark]:
-        marks = []
-        for data in self._parts:
-            at = 0
-            while (at := data.find(_MARK, at + 1)) > 0:
-                if isinstance(event := self._decode(_line(data, at)), ev.Mark):
-                    marks.append(event)
-        return marks
 
-    def events(self, from_s: float, detail_from_s: float) -> Iterator[ev.AnyEvent]:
-        """From the last snapshot before `from_s`, without progress long before `detail_from_s`."""
-        yield self.header
-        first = max(0, bisect_right(self._starts, from_s) - 1)
-        data = self._parts[first]
-        low = 0
-        high = len(data)
-        while high - low > 256:
-            middle = (low + high) // 2
-            low, high = (middle, high) if _time_after(data, middle) <= from_s else (low, middle)
-        at = max(0, data.rfind(_SNAPSHOT, 0, low))
-        skipping = True
-        seq = -1
-        for data in self._parts[first:]:
-            while at < len(data):
-                line = _line(data, at)
-                at += len(line)
-                if skipping and line.startswith(_PASSING):
-                    skipping = _time_after(data, at - len(line)) < detail_from_s - _DETAIL_S
-                    if skipping:
-                        continue
-                if (event := self._decode(line)) is not None and event.seq > seq:
-                    seq = event.seq
-                    yield event
-            at = 0
+def _map_if_original(path: Path) -> mmap.mmap | None:
+    """Memory-maps a file if it still has the recorder's encoding and line endings."""
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        start = data[:_LAYOUT_CHECK_BYTES]
+        header = start.partition(b"\n")[0]
+        if header.startswith(_HEADER_PREFIX) and header.isascii() and b"\r{" not in start:
+            return data
+    return None
+
+
+def _snapshot_before(data: mmap.mmap, time_s: float) -> int:
+    """Returns the offset of the last snapshot before a time, or 0 if there is none."""
+    low = 0
+    high = len(data)
+    while high - low > _SEARCH_PRECISION_BYTES:
+        middle = (low + high) // 2
+        if _next_event_time(data, middle) <= time_s:
+            low = middle
+        else:
+            high = middle
+    return max(0, data.rfind(_SNAPSHOT_PREFIX, 0, low))
+
+
+def _line_at(data: mmap.mmap, offset: int) -> bytes:
+    newline = data.find(b"\n", offset)
+    return data[offset:] if newline < 0 else data[offset : newline + 1]
+
+
+def _next_event_time(data: mmap.mmap, offset: int) -> float:
+    """Returns the time of the first event that starts at or after an offset, or infinity."""
+    match = _EVENT_TIME.search(data, offset)
+    return float(match[1]) if match else math.inf

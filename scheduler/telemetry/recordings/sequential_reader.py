@@ -1,4 +1,4 @@
-"""Reads a recording from its start, through every part that is still there."""
+"""Reads a recording from start to end, across its parts, and skips damaged lines with a warning."""
 
 from __future__ import annotations
 
@@ -19,39 +19,57 @@ from scheduler.telemetry.event_json import DECODE_ERRORS, decode
 from scheduler.telemetry.recordings.recorder import PART_NAME
 from scheduler.text_file_reader import decode_file, numbered_lines, open_binary
 
-_MAX_LINE = 256 << 20  # a snapshot holds the whole queue
+# A line can be very long, because a snapshot holds the whole queue.
+_MAX_LINE_CHARS = 256 << 20
 _MAX_WARNINGS = 5
+# Later times are clamped to this, which is within the range of `datetime`.
+_MAX_UNIX_TIME = 2e11
+_HEADER_PREFIXES = (b'{"type":"run_started"', b'{"type": "run_started"')
 
+# A callback that shows a warning to the user.
 Warn = Callable[[str], None]
 
 
-def iso_time(unix_s: float) -> str:
-    """The local date and time with its offset, as `--since` takes it."""
-    moment = datetime.fromtimestamp(min(max(0.0, unix_s), 2e11), UTC)
-    return moment.astimezone().isoformat(timespec="seconds")
+def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
+    """Yields a recording's header and its readable events, and reports any damage to `warn`."""
+    problem_count = 0
+
+    def warn_within_limit(problem: str) -> None:
+        nonlocal problem_count
+        problem_count += 1
+        if problem_count <= _MAX_WARNINGS:
+            warn(problem)
+
+    yield from _in_sequence(_decode_lines(path, warn_within_limit), path, warn_within_limit)
+    if problem_count > _MAX_WARNINGS:
+        warn(f"{path}: {problem_count - _MAX_WARNINGS} more such problems.")
 
 
-def pruned_warning(path: Path, begins_at: float) -> str:
-    return f"{path}: the run's first parts are missing, so it has data from {iso_time(begins_at)}."
+def recording_parts(path: Path) -> list[Path]:
+    """Returns all the remaining parts of a recording in order, given any one of them."""
+    match = PART_NAME.fullmatch(path.name)
+    if not match or not path.exists():
+        return [path]
+    siblings = path.parent.glob(f"{match['run']}.*.jsonl")
+    return sorted(part for part in siblings if PART_NAME.fullmatch(part.name))
 
 
 @contextmanager
 def open_recording(path: Path) -> Iterator[io.TextIOWrapper]:
-    """One that is as the recorder wrote it is streamed: it has any size, and may be torn."""
+    """Opens one file of a recording as text.
+
+    A file as the recorder wrote it is streamed, so it may be huge or end in mid-character. A file
+    that has been gzipped or re-encoded is loaded whole.
+    """
     with open_binary(path) as file:
-        own = file.peek().startswith((b'{"type":"run_started"', b'{"type": "run_started"'))
-        yield io.TextIOWrapper(file, "utf-8", "replace") if own else decode_file(file, path)
-
-
-def recording_parts(path: Path) -> list[Path]:
-    if (named := PART_NAME.fullmatch(path.name)) and path.exists():
-        return sorted(
-            p for p in path.parent.glob(f"{named[1]}.*.jsonl") if PART_NAME.fullmatch(p.name)
-        )
-    return [path]
+        if file.peek().startswith(_HEADER_PREFIXES):
+            yield io.TextIOWrapper(file, "utf-8", "replace")
+        else:
+            yield decode_file(file, path)
 
 
 def parse_header(line: str | bytes, path: Path) -> ev.RunStarted:
+    """Decodes a recording's first line, and rejects another kind of file or a newer format."""
     try:
         fields = json.loads(line)
         if fields["type"] == "run_started" and fields["format"] > ev.FORMAT:
@@ -59,7 +77,8 @@ def parse_header(line: str | bytes, path: Path) -> ev.RunStarted:
                 f"{path} has recording format {fields['format']}, and this InferQueue reads up to "
                 f"{ev.FORMAT}. Upgrade to open it."
             )
-        if isinstance(header := decode(line), ev.RunStarted):
+        header = decode(line)
+        if isinstance(header, ev.RunStarted):
             return header
     except (ValueError, KeyError, TypeError, *DECODE_ERRORS):
         pass
@@ -69,79 +88,88 @@ def parse_header(line: str | bytes, path: Path) -> ev.RunStarted:
     )
 
 
-def read_recording(path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
-    """The header once, then each event that can be read. What cannot is told to `warn`."""
-    warnings = 0
+def iso_time(unix_s: float) -> str:
+    """Formats a Unix time as a local date and time with its offset, in a form `--since` accepts."""
+    moment = datetime.fromtimestamp(min(max(0.0, unix_s), _MAX_UNIX_TIME), UTC)
+    return moment.astimezone().isoformat(timespec="seconds")
 
-    def note(problem: str) -> None:
-        nonlocal warnings
-        warnings += 1
-        if warnings <= _MAX_WARNINGS:
-            warn(problem)
 
-    seq = 0
-    lines = _lines(path, note)
-    header = next(lines).event
-    assert isinstance(header, ev.RunStarted)
-    yield header
-    for line, following in pairwise(chain(lines, [None])):
-        assert line is not None
-        event = line.event
-        # Its neighbours leave just one place, so that is its own, whatever it says.
-        if event.seq != seq + 1 and following and following.event.seq == seq + 2:
-            note(f"{line.where}: its seq is {event.seq}, and is read as {seq + 1}.")
-            event = replace(event, seq=seq + 1)
-        elif following and seq < following.event.seq < event.seq:
-            note(f"{line.where}: its seq, {event.seq}, is out of order; the rest is read.")
-            continue
-        if event.seq > seq:
-            if not seq and event.seq > 1 and isinstance(event, ev.Snapshot):
-                note(pruned_warning(path, header.started_at + event.t))
-            elif event.seq > seq + 1 and not line.after_damage:
-                note(f"{line.where}: {event.seq - seq - 1} events are missing.")
-            seq = event.seq
-            yield event
-    if warnings > _MAX_WARNINGS:
-        warn(f"{path}: {warnings - _MAX_WARNINGS} more such problems.")
+def pruned_warning(path: Path, begins_at: float) -> str:
+    """Returns the warning for a recording whose first parts have been deleted."""
+    return f"{path}: the run's first parts are missing, so it has data from {iso_time(begins_at)}."
 
 
 class _Line(NamedTuple):
     event: ev.AnyEvent
     part: Path
     number: int
-    after_damage: bool
+    follows_damage: bool  # Whether the line before it was skipped, with a warning.
 
     @property
-    def where(self) -> str:
+    def location(self) -> str:
         return f"{self.part}, line {self.number}"
 
 
-def _lines(path: Path, note: Warn) -> Iterator[_Line]:
-    """Those of the first run, its header once."""
+def _decode_lines(path: Path, warn: Warn) -> Iterator[_Line]:
+    """Yields the decodable lines of a recording's first run, with its header only once."""
     header = None
     for part in recording_parts(path):
         with open_recording(part) as file:
-            torn = False
-            for number, line in numbered_lines(file, part, _MAX_LINE):
+            follows_damage = False
+            for number, line in numbered_lines(file, part, _MAX_LINE_CHARS):
                 if not line.strip():
                     continue
                 if header is None:
-                    yield _Line(header := parse_header(line, part), part, number, torn)
+                    header = parse_header(line, part)
+                    yield _Line(header, part, number, follows_damage)
                     continue
                 try:
                     event = decode(line)
                 except DECODE_ERRORS as error:
-                    note(f"{part} is torn or damaged at line {number} ({error}); the rest is read.")
-                    torn = True
+                    warn(f"{part} is torn or damaged at line {number} ({error}); the rest is read.")
+                    follows_damage = True
                     continue
                 if isinstance(event, ev.RunStarted) and event.run != header.run:
-                    note(f"{part}, line {number}: another run begins; only the first is read.")
+                    warn(f"{part}, line {number}: another run begins; only the first is read.")
                     return
                 if event.run != header.run:
-                    note(f"{part}, line {number}: it is of another run; the rest is read.")
-                    torn = True
+                    warn(f"{part}, line {number}: it is of another run; the rest is read.")
+                    follows_damage = True
                 elif not isinstance(event, ev.RunStarted):
-                    yield _Line(event, part, number, torn)
-                    torn = False
+                    yield _Line(event, part, number, follows_damage)
+                    follows_damage = False
     if header is None:
         raise InferQueueError(f"{path} is empty. Give a file that --record wrote.")
+
+
+def _in_sequence(lines: Iterator[_Line], path: Path, warn: Warn) -> Iterator[ev.AnyEvent]:
+    """Yields the events of some lines with ascending sequence numbers, and warns of any gap.
+
+    Each number is checked against the next line's, so that one corrupted number does not make all
+    the later events look like duplicates.
+    """
+    header = next(lines).event
+    assert isinstance(header, ev.RunStarted)
+    yield header
+    last_seq = 0
+    for line, next_line in pairwise(chain(lines, [None])):
+        assert line is not None
+        event = line.event
+        if next_line is not None:
+            next_seq = next_line.event.seq
+            if next_seq == last_seq + 2 and event.seq != last_seq + 1:
+                # The event's two neighbours leave only one number for it.
+                warn(f"{line.location}: its seq is {event.seq}, and is read as {last_seq + 1}.")
+                event = replace(event, seq=last_seq + 1)
+            elif last_seq < next_seq < event.seq:
+                warn(f"{line.location}: its seq, {event.seq}, is out of order; the rest is read.")
+                continue
+        if event.seq <= last_seq:
+            continue
+        missing = event.seq - last_seq - 1
+        if missing and last_seq == 0 and isinstance(event, ev.Snapshot):
+            warn(pruned_warning(path, header.started_at + event.t))
+        elif missing and not line.follows_damage:
+            warn(f"{line.location}: {missing} events are missing.")
+        last_seq = event.seq
+        yield event

@@ -1,4 +1,4 @@
-"""Says in plain words what limits a run, on what evidence, and what to try."""
+"""Names the bottleneck of a run, such as KV cache memory or prefill, with evidence and advice."""
 
 from __future__ import annotations
 
@@ -13,175 +13,19 @@ from scheduler.core.settings import Settings
 from scheduler.telemetry.request_log import served_s, waited_s
 from scheduler.telemetry.stats.request_summary import ttft_s
 
-_SLOWED = 2.5
+# A slowdown is this many busy samples in a row, each this many times slower than usual.
+_SLOWDOWN_SAMPLES = 3
+_SLOWDOWN_FACTOR = 2.5
+# Those busy samples must be among this many of the latest samples.
+_SLOWDOWN_WINDOW = 20
 
 
 class Diagnosis(Struct, frozen=True):
+    """A run's bottleneck, such as "memory-bound", the figures that show it, and what to try."""
+
     name: str
     evidence: str
     advice: str = ""
-
-
-def busy_s(samples: Sequence[Sample]) -> float:
-    return sum(s.copy_s + s.drafting_s + sum(row.seconds for row in s.steps) for s in samples)
-
-
-def tokens_per_s(samples: Sequence[Sample]) -> float:
-    """Of one replica, while it was busy."""
-    return sum(sample.generated for sample in samples) / (busy_s(samples) or 1)
-
-
-def _prefill_s(sample: Sample) -> float:
-    """The part of its steps that the cost model puts down to prompts."""
-    seconds = 0.0
-    for row in sample.steps:
-        if row.work.prefill:
-            decodes = row.work.decodes
-            cost = sample.cost
-            alone_s = row.steps * cost.batch_s(decodes) if cost and decodes else 0.0
-            attending_s = cost.context_s * row.work.context if cost else 0.0
-            seconds += max(0.0, row.seconds - alone_s - attending_s)
-    return seconds
-
-
-def detect_slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
-    """Whether steps have lately run far slower than this run's own usual."""
-    recent = [sample for sample in samples[-20:] if sample.steps][-3:]
-    where = f" on replica {recent[-1].replica}" if recent and recent[-1].own else ""
-    for phase, factors in (
-        ("decode", [sample.decode_slowdown for sample in recent]),
-        ("prefill", [sample.prefill_slowdown for sample in recent]),
-    ):
-        if len(factors) == 3 and min(factors) > _SLOWED:
-            return Diagnosis(
-                f"{phase} slowed",
-                f"{phase} takes {factors[-1]:.1f} times its usual time{where}",
-                "Look for another process on the GPU or the cores, or for throttling.",
-            )
-    return None
-
-
-class Diagnoser:
-    """Gathers the evidence, a request and a sample at a time."""
-
-    def __init__(self) -> None:
-        self._recent = defaultdict[str, deque[Sample]](lambda: deque(maxlen=3))  # by replica
-        self._samples = self._cramped = self._requests = self._ended = self._pauses = 0
-        self._busy_s = self._prefill_s = self._copy_s = self._pause_cost_s = 0.0
-        self._wait_s = self._service_s = self._first_s = 0.0
-        self._evicted = self._boosted = self._reloads = self._interrupted = self._chosen = 0
-        self._loading_s = 0.0
-        self._tenants: defaultdict[str, float] = defaultdict(float)
-        self.held_until_s: dict[str, float] = {}
-
-    def add_controls(self, controls: Controls) -> None:
-        """A wait that the operator chose is no symptom."""
-        self.held_until_s = {name: min(t, controls.t) for name, t in self.held_until_s.items()}
-        self.held_until_s |= dict.fromkeys(controls.held_tenants, math.inf)
-
-    def add_sample(self, sample: Sample, settings: Settings) -> None:
-        """One in which steps ran."""
-        self._recent[sample.replica].append(sample)
-        self._samples += 1
-        self._busy_s += busy_s([sample])
-        self._prefill_s += _prefill_s(sample)
-        self._copy_s += sample.copy_s
-        own = sample.own or sample
-        if sample.width is not None:
-            self._cramped += sample.width.limited_by == "memory"
-            self._chosen += 1
-        elif sample.waiting and own.running < settings.slots:
-            self._cramped += own.kv_running > (own.kv_tokens or settings.kv_tokens) / 2
-
-    def add_model_change(self, move: ModelMoved) -> None:
-        if move.state == "loaded" and move.loads > 1:
-            self._reloads = self._reloads + 1
-            self._loading_s = self._loading_s + move.load_s
-
-    def add_record(self, record: RequestRecord, now: float) -> None:
-        tenant = record.arrival.tenant
-        came_s = record.arrival.t
-        held = any(
-            came_s < self.held_until_s.get(n, 0.0) for n in (tenant, tenant.partition("/")[0])
-        )
-        if held or (record.started_s is None and record.end):
-            return
-        self._requests += 1
-        self._wait_s += (wait_s := waited_s(record, now))
-        self._first_s += ttft_s(record) or wait_s
-        self._pauses += record.pauses - record.losses
-        self._interrupted += record.losses > 0
-        self._pause_cost_s += record.pause_cost_s * (not record.losses)
-        self._evicted += record.miss == "evicted"
-        self._boosted += record.policy in ("boost", "deadline")
-        self._tenants[record.arrival.tenant] += served_s(record, now)
-        if record.end:
-            self._ended += 1
-            self._service_s += record.service_s
-
-    def diagnosis(self) -> Diagnosis:
-        for recent in self._recent.values():
-            if slowed := detect_slowdown(list(recent)):
-                return slowed
-        if not self._samples or not self._requests:
-            return Diagnosis("idle", "no work was measured")
-        busy = self._busy_s or 1e-9
-        if self._interrupted > self._requests / 5:
-            return Diagnosis(
-                "interrupted",
-                f"{self._interrupted} of {self._requests} requests lost their replica",
-                "The server's log, and the Replicas view, say why it stopped.",
-            )
-        if (loading := self._loading_s / (self._loading_s + busy)) > 0.2 and self._reloads >= 3:
-            return Diagnosis(
-                "swap-bound",
-                f"{self._reloads} loads of models took {loading:.0%} of the busy time",
-                "Let them fit together: raise --max-loaded, or give them smaller pools or files.",
-            )
-        # The model's price for recomputing, or the measured copies, whichever is more.
-        if (lost := max(self._pause_cost_s, self._copy_s) / busy) > 0.15 and self._pauses >= 5:
-            return Diagnosis(
-                "thrashing",
-                f"{self._pauses} pauses cost {min(1.0, lost):.0%} of the busy time",
-                "Raise --kv-tokens and --host-memory"
-                + ("." if self._chosen else ", or lower --slots."),
-            )
-        if (share := self._cramped / self._samples) > 0.25:
-            return Diagnosis(
-                "memory-bound",
-                f"slots stood empty for want of KV cells {share:.0%} of the busy time",
-                "Raise --kv-tokens, or make room for it with a smaller quantization of the model.",
-            )
-        wait_s = self._wait_s / self._requests
-        service_s = self._service_s / self._ended if self._ended else busy
-        queueing = wait_s > 0.5 * service_s
-        prefill = self._prefill_s / busy
-        if prefill > 0.5 and (queueing or self._first_s > self._requests):
-            return Diagnosis(
-                "prefill-bound",
-                f"prompts took {prefill:.0%} of the busy time",
-                "Raise --host-memory: prompts are being evicted, and read again."
-                if self._evicted > self._requests / 20
-                else "Shorten prompts, or keep what they share at their start, to be reused.",
-            )
-        evidence = f"mean wait {wait_s:.1f}s against {service_s:.1f}s of service"
-        if queueing:
-            return Diagnosis("queue-bound", evidence, self._for_a_queue())
-        return Diagnosis("healthy", evidence)
-
-    def _for_a_queue(self) -> str:
-        options = ["the boost policy"] if self._boosted < self._requests / 2 else []
-        if not self._chosen:
-            options.append("--slots auto")
-        advice = "`iq-console plan` says what one more GPU buys."
-        if options:
-            advice = f"Try {', or '.join(options)}; {advice}"
-        tenant, most_s = max(self._tenants.items(), key=lambda pair: pair[1])
-        if len(self._tenants) > 1 and (share := most_s / (sum(self._tenants.values()) or 1)) > 0.6:
-            return (
-                f"{tenant[:64]} had {share:.0%} of the service, which a limit would curb. {advice}"
-            )
-        return advice
 
 
 def diagnose(
@@ -192,9 +36,10 @@ def diagnose(
     controls: Iterable[Controls] = (),
     moves: Iterable[ModelMoved] = (),
 ) -> Diagnosis:
+    """Returns the diagnosis of one run, from its requests and its periodic samples."""
     diagnoser = Diagnoser()
-    for one in controls:
-        diagnoser.add_controls(one)
+    for change in controls:
+        diagnoser.add_controls(change)
     for move in moves:
         diagnoser.add_model_change(move)
     for sample in samples:
@@ -203,3 +48,266 @@ def diagnose(
     for record in records:
         diagnoser.add_record(record, now)
     return diagnoser.diagnosis()
+
+
+def busy_s(samples: Sequence[Sample]) -> float:
+    """Returns the time that samples record for steps, KV cache copies and the draft model."""
+    return sum(
+        sample.copy_s + sample.drafting_s + sum(steps.seconds for steps in sample.steps)
+        for sample in samples
+    )
+
+
+def tokens_per_s(samples: Sequence[Sample]) -> float:
+    """Returns one replica's output tokens per second of busy time, from its samples."""
+    return sum(sample.generated for sample in samples) / (busy_s(samples) or 1)
+
+
+def detect_slowdown(samples: Sequence[Sample]) -> Diagnosis | None:
+    """Returns a diagnosis if the latest steps were far slower than is usual for this run."""
+    busy_samples = [sample for sample in samples[-_SLOWDOWN_WINDOW:] if sample.steps]
+    if len(busy_samples) < _SLOWDOWN_SAMPLES:
+        return None
+    recent = busy_samples[-_SLOWDOWN_SAMPLES:]
+    where = f" on replica {recent[-1].replica}" if recent[-1].own else ""
+    factors_by_phase = {
+        "decode": [sample.decode_slowdown for sample in recent],
+        "prefill": [sample.prefill_slowdown for sample in recent],
+    }
+    for phase, factors in factors_by_phase.items():
+        if min(factors) > _SLOWDOWN_FACTOR:
+            return Diagnosis(
+                f"{phase} slowed",
+                f"{phase} takes {factors[-1]:.1f} times its usual time{where}",
+                "Look for another process on the GPU or the cores, or for throttling.",
+            )
+    return None
+
+
+class Diagnoser:
+    """Accumulates requests and samples in bounded memory, and then names the main bottleneck."""
+
+    def __init__(self) -> None:
+        # These come from the samples.
+        self._recent_by_replica: defaultdict[str, deque[Sample]] = defaultdict(
+            lambda: deque(maxlen=_SLOWDOWN_SAMPLES)
+        )
+        self._samples = 0
+        self._memory_limited_samples = 0
+        self._has_auto_slots = False
+        self._busy_s = 0.0
+        self._prefill_s = 0.0
+        self._copy_s = 0.0
+
+        # These come from the models' loads, and leave out each model's first.
+        self._reloads = 0
+        self._reload_s = 0.0
+
+        # These come from the requests.
+        self._requests = 0
+        self._finished_requests = 0
+        self._interrupted_requests = 0  # These lost their replica.
+        self._evicted_requests = 0  # These missed the prefix cache because of an eviction.
+        self._boosted_requests = 0  # These ran under `boost`, or under `deadline`, which uses it.
+        self._preemptions = 0
+        self._preemption_cost_s = 0.0
+        self._wait_s = 0.0
+        self._service_s = 0.0
+        self._ttft_s = 0.0
+        self._service_s_by_tenant: defaultdict[str, float] = defaultdict(float)
+
+        # When each tenant's latest hold ended, or infinity while it lasts.
+        self.held_until_s: dict[str, float] = {}
+
+    def start_run(self) -> None:
+        """Forgets the previous run's holds, since each run's times are on its own clock."""
+        self.held_until_s = {}
+
+    def add_controls(self, controls: Controls) -> None:
+        """Tracks the tenants that the operator holds, whose waits are then left out as intended."""
+        self.held_until_s = {
+            tenant: min(until_s, controls.t) for tenant, until_s in self.held_until_s.items()
+        }
+        self.held_until_s |= dict.fromkeys(controls.held_tenants, math.inf)
+
+    def add_sample(self, sample: Sample, settings: Settings) -> None:
+        """Adds a sample, which must be one in which steps ran."""
+        self._recent_by_replica[sample.replica].append(sample)
+        self._samples += 1
+        self._busy_s += busy_s([sample])
+        self._prefill_s += _prefill_s(sample)
+        self._copy_s += sample.copy_s
+        if sample.width is not None:
+            self._has_auto_slots = True
+        if _is_memory_limited(sample, settings):
+            self._memory_limited_samples += 1
+
+    def add_model_change(self, event: ModelMoved) -> None:
+        if event.state == "loaded" and event.loads > 1:
+            self._reloads += 1
+            self._reload_s += event.load_s
+
+    def add_record(self, record: RequestRecord, now: float) -> None:
+        """Adds a request, unless the operator held it or it ended without ever starting."""
+        if self._was_held(record) or (record.end and record.started_s is None):
+            return
+        self._requests += 1
+        wait_s = waited_s(record, now)
+        self._wait_s += wait_s
+        self._ttft_s += ttft_s(record) or wait_s
+        self._preemptions += record.pauses - record.losses
+        if record.losses:
+            self._interrupted_requests += 1
+        else:
+            self._preemption_cost_s += record.pause_cost_s
+        if record.miss == "evicted":
+            self._evicted_requests += 1
+        if record.policy in ("boost", "deadline"):
+            self._boosted_requests += 1
+        self._service_s_by_tenant[record.arrival.tenant] += served_s(record, now)
+        if record.end:
+            self._finished_requests += 1
+            self._service_s += record.service_s
+
+    def diagnosis(self) -> Diagnosis:
+        """Returns the first diagnosis that applies, trying specific causes before mere queueing."""
+        for recent in self._recent_by_replica.values():
+            if slowdown := detect_slowdown(list(recent)):
+                return slowdown
+        if not self._samples or not self._requests:
+            return Diagnosis("idle", "no work was measured")
+        return (
+            self._check_interrupted()
+            or self._check_swap_bound()
+            or self._check_thrashing()
+            or self._check_memory_bound()
+            or self._check_prefill_bound()
+            or self._queue_bound_or_healthy()
+        )
+
+    def _was_held(self, record: RequestRecord) -> bool:
+        name = record.arrival.tenant
+        key_name = name.partition("/")[0]  # A person's name is "tenant/person".
+        until_s = max(self.held_until_s.get(name, 0.0), self.held_until_s.get(key_name, 0.0))
+        return record.arrival.t < until_s
+
+    @property
+    def _nonzero_busy_s(self) -> float:
+        return self._busy_s or 1e-9
+
+    @property
+    def _mean_wait_s(self) -> float:
+        return self._wait_s / self._requests
+
+    @property
+    def _mean_service_s(self) -> float:
+        if not self._finished_requests:
+            return self._nonzero_busy_s
+        return self._service_s / self._finished_requests
+
+    @property
+    def _is_queueing(self) -> bool:
+        return self._mean_wait_s > 0.5 * self._mean_service_s
+
+    def _check_interrupted(self) -> Diagnosis | None:
+        if self._interrupted_requests <= self._requests / 5:
+            return None
+        return Diagnosis(
+            "interrupted",
+            f"{self._interrupted_requests} of {self._requests} requests lost their replica",
+            "The server's log, and the Replicas view, say why it stopped.",
+        )
+
+    def _check_swap_bound(self) -> Diagnosis | None:
+        share = self._reload_s / (self._reload_s + self._nonzero_busy_s)
+        if share <= 0.2 or self._reloads < 3:
+            return None
+        return Diagnosis(
+            "swap-bound",
+            f"{self._reloads} model swaps took {share:.0%} of the busy time",
+            "Let the models fit together: raise --max-loaded, or use smaller KV caches or files.",
+        )
+
+    def _check_thrashing(self) -> Diagnosis | None:
+        # A preemption costs a recompute, which is estimated, or a copy, which is measured.
+        share = max(self._preemption_cost_s, self._copy_s) / self._nonzero_busy_s
+        if share <= 0.15 or self._preemptions < 5:
+            return None
+        advice = "Raise --kv-tokens and --host-memory"
+        if not self._has_auto_slots:
+            advice += ", or lower --slots"
+        return Diagnosis(
+            "thrashing",
+            f"{self._preemptions} preemptions cost {min(1.0, share):.0%} of the busy time",
+            f"{advice}.",
+        )
+
+    def _check_memory_bound(self) -> Diagnosis | None:
+        share = self._memory_limited_samples / self._samples
+        if share <= 0.25:
+            return None
+        return Diagnosis(
+            "memory-bound",
+            f"the KV cache limited the batch size {share:.0%} of the busy time",
+            "Raise --kv-tokens, or free memory for that with a smaller quantization of the model.",
+        )
+
+    def _check_prefill_bound(self) -> Diagnosis | None:
+        share = self._prefill_s / self._nonzero_busy_s
+        mean_ttft_s = self._ttft_s / self._requests
+        if share <= 0.5 or not (self._is_queueing or mean_ttft_s > 1.0):
+            return None
+        if self._evicted_requests > self._requests / 20:
+            advice = "Raise --host-memory: prompts are being evicted from the cache and recomputed."
+        else:
+            advice = "Shorten prompts, or put their shared text first, to hit the prefix cache."
+        return Diagnosis("prefill-bound", f"prefill took {share:.0%} of the busy time", advice)
+
+    def _queue_bound_or_healthy(self) -> Diagnosis:
+        evidence = (
+            f"mean wait {self._mean_wait_s:.1f}s against {self._mean_service_s:.1f}s of service"
+        )
+        if self._is_queueing:
+            return Diagnosis("queue-bound", evidence, self._queueing_advice())
+        return Diagnosis("healthy", evidence)
+
+    def _queueing_advice(self) -> str:
+        options = []
+        if self._boosted_requests < self._requests / 2:
+            options.append("the boost policy")
+        if not self._has_auto_slots:
+            options.append("--slots auto")
+        advice = "`iq-console plan` says what one more GPU buys."
+        if options:
+            advice = f"Try {', or '.join(options)}; {advice}"
+        by_tenant = self._service_s_by_tenant
+        heaviest = max(by_tenant, key=lambda tenant: by_tenant[tenant])
+        share = by_tenant[heaviest] / (sum(by_tenant.values()) or 1)
+        if len(by_tenant) > 1 and share > 0.6:
+            cause = f"{heaviest[:64]} had {share:.0%} of the service, which a limit would curb."
+            return f"{cause} {advice}"
+        return advice
+
+
+def _is_memory_limited(sample: Sample, settings: Settings) -> bool:
+    """Returns whether a lack of KV cache kept the batch smaller than it could have been."""
+    if sample.width is not None:  # With `--slots auto`, the sample says what limited the batch.
+        return sample.width.limited_by == "memory"
+    gauges = sample.own or sample
+    has_unused_slot = sample.waiting > 0 and gauges.running < settings.slots
+    return has_unused_slot and gauges.kv_running > (gauges.kv_tokens or settings.kv_tokens) / 2
+
+
+def _prefill_s(sample: Sample) -> float:
+    """Returns a sample's prefill time: its mixed steps, less what their decodes would take."""
+    seconds = 0.0
+    for steps in sample.steps:
+        if not steps.work.prefill:
+            continue
+        prefill_s = steps.seconds
+        if sample.cost:
+            if steps.work.decodes:
+                prefill_s -= steps.steps * sample.cost.batch_s(steps.work.decodes)
+            prefill_s -= sample.cost.context_s * steps.work.context
+        seconds += max(0.0, prefill_s)
+    return seconds

@@ -1,4 +1,7 @@
-"""The figures of a set of requests: the SUMMARY of `report --json` and `compare --json`."""
+"""Summarizes a set of requests: their outcomes, latency, TTFT, throughput and starvation.
+
+`Summary` is what `report --json` and `compare --json` print for each group of requests.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +17,16 @@ from msgspec import Struct
 from scheduler.core.events import OUTCOMES, RequestRecord
 from scheduler.telemetry.stats.percentiles import Percentiles, PercentileTable
 
+# A request is starved if a newer one overtakes it after it has waited this many mean service times.
 STARVATION_FACTOR = 20.0
-MAX_EXACT_REQUESTS = 4096  # requests, in a summary that must not grow
-_LATENCY, _SERVICE, _PASSED = 0, 2, 6  # among an entry's times
+# A summary with bounded memory has exact percentiles for up to this many requests.
+MAX_EXACT_REQUESTS = 4096
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """Times are in seconds, over the completed requests."""
+    """The statistics of a group of requests. Times are in seconds, and cover completed requests."""
 
-    offered: int
+    offered: int  # All the requests that arrived. The next six fields add up to it.
     completed: int
     rejected: int
     cancelled: int
@@ -30,170 +34,221 @@ class Summary(Struct, frozen=True, kw_only=True):
     failed: int
     unfinished: int
     latency: Percentiles
-    wait: Percentiles
-    service: Percentiles
+    wait: Percentiles  # The time queued or preempted.
+    service: Percentiles  # The time in prefill or decode.
     ttft: Percentiles
     wait_to_service: Percentiles
-    stall: Percentiles  # each answer's longest pause after its first token
+    stall: Percentiles  # Each answer's longest preemption after its first token.
     tokens_per_s: float
     starved: int
-    pauses: int
-    pause_cost_s: float
-    start_range_held: float | None
-    prompt_tokens: int  # of those that started
+    pauses: int  # The number of preemptions.
+    pause_cost_s: float  # The cost model's estimate of the time that preemptions wasted.
+    start_range_held: float | None  # The share of requests that started within their first ETA.
+    prompt_tokens: int  # This counts only the requests that started.
     cached_tokens: int
 
 
+def summarize(
+    records: Sequence[RequestRecord], now: float, starved_after: float = STARVATION_FACTOR
+) -> Summary:
+    """Returns the exact summary of one run's requests, as of the time `now`."""
+    builder = SummaryBuilder()
+    for record in records:
+        builder.add(summary_entry(record, now))
+    return builder.build(builder.starvation_limit_s(starved_after))
+
+
 def completed(records: Sequence[RequestRecord]) -> list[RequestRecord]:
-    return [r for r in records if r.end is not None and r.end.outcome == "completed"]
+    """Returns the requests that ended with a whole answer."""
+    return [record for record in records if record.end and record.end.outcome == "completed"]
 
 
 def latency_s(record: RequestRecord) -> float:
+    """Returns a finished request's end-to-end latency, from its first byte to its last token."""
     return record.wait_s + record.service_s
 
 
 def ttft_s(record: RequestRecord) -> float | None:
+    """Returns a request's time to first token, from its first byte, or None if it has no token."""
     if record.first_token_s is None:
         return None
     return record.first_token_s - record.arrival.t + record.arrival.before_s
 
 
 def longest_stall_s(record: RequestRecord) -> float:
-    """From leaving off decoding to taking it up again, at the longest."""
+    """Returns the longest time between a request's leaving decode and its returning to decode."""
     longest_s = 0.0
-    left_s = None
-    decoding = False
+    stalled_since_s = None
+    was_decoding = False
     for t, phase in record.phases:
-        if phase == "decode" and left_s is not None:
-            longest_s = max(longest_s, t - left_s)
-            left_s = None
-        elif phase != "decode" and decoding:
-            left_s = t
-        decoding = phase == "decode"
+        is_decoding = phase == "decode"
+        if is_decoding and stalled_since_s is not None:
+            longest_s = max(longest_s, t - stalled_since_s)
+            stalled_since_s = None
+        elif was_decoding and not is_decoding:
+            stalled_since_s = t
+        was_decoding = is_decoding
     return longest_s
 
 
 def span_s(records: Sequence[RequestRecord], now: float) -> float:
-    """From the first arrival to the last end."""
+    """Returns the time from the first arrival to the last end. Unfinished requests end at `now`."""
     ends = (now if record.end is None else record.end.t for record in records)
     return max(ends, default=0.0) - min((record.arrival.t for record in records), default=0.0)
 
 
-def starvation_limit_s(run: Sequence[RequestRecord]) -> float:
-    services = [record.service_s for record in completed(run)]
-    return STARVATION_FACTOR * fmean(services) if services else math.inf
+def starvation_limit_s(records: Sequence[RequestRecord]) -> float:
+    """Returns the wait after which a request of this run is starved if a newer one overtakes it."""
+    service_times = [record.service_s for record in completed(records)]
+    return STARVATION_FACTOR * fmean(service_times) if service_times else math.inf
 
 
 def meets_objective(record: RequestRecord, objective_s: float) -> bool:
+    """Returns whether a request's time to first token was within its class's objective."""
     seconds = ttft_s(record)
     return seconds is not None and seconds <= objective_s
 
 
+class _Times(NamedTuple):
+    """The values of one request that a summary gives percentiles of. NaN is a missing value."""
+
+    overtaken_after_s: float
+    latency_s: float = math.nan
+    wait_s: float = math.nan
+    service_s: float = math.nan
+    ttft_s: float = math.nan
+    wait_to_service: float = math.nan
+    stall_s: float = math.nan
+
+
+class _Counts(NamedTuple):
+    """The values that a summary adds up, for one request or for many."""
+
+    output_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+    preemption_cost_s: float = 0.0
+    had_eta: int = 0
+    started_within_eta: int = 0
+    met_objective: int = 0
+
+
 class SummaryEntry(NamedTuple):
-    """What a summary takes from one request."""
+    """One request's contribution to a summary, computed once so that it can go into several."""
 
     outcome: str
     arrived_s: float
     ended_s: float
-    times: tuple[float, ...]
-    counts: tuple[float, ...]
+    times: _Times
+    counts: _Counts
 
 
 def summary_entry(record: RequestRecord, now: float, objective_s: float = math.inf) -> SummaryEntry:
-    end = record.end
-    first_s = ttft_s(record)
-    times = (math.nan,) * 6
-    if end is not None and end.outcome == "completed":
-        wait_s = record.wait_s
-        service_s = record.service_s
-        times = (
-            *(wait_s + service_s, wait_s, service_s),
-            math.nan if first_s is None else first_s,
-            wait_s / service_s if service_s > 0 else math.nan,
-            longest_stall_s(record),
+    """Returns a request's entry for `SummaryBuilder`. `objective_s` is its TTFT objective."""
+    outcome = record.end.outcome if record.end else "unfinished"
+    if outcome == "completed":
+        first_token_s = ttft_s(record)
+        times = _Times(
+            overtaken_after_s=record.passed_after_s,
+            latency_s=latency_s(record),
+            wait_s=record.wait_s,
+            service_s=record.service_s,
+            ttft_s=math.nan if first_token_s is None else first_token_s,
+            wait_to_service=record.wait_s / record.service_s if record.service_s > 0 else math.nan,
+            stall_s=longest_stall_s(record),
         )
-    counts = (
-        *(record.generated, record.pauses, record.pause_cost_s),
-        *(record.range_held is not None, bool(record.range_held)),
-        record.arrival.prompt_tokens * (record.started_s is not None),
-        record.cached_tokens,
-        first_s is not None and first_s <= objective_s,
+    else:
+        times = _Times(overtaken_after_s=record.passed_after_s)
+    counts = _Counts(
+        output_tokens=record.generated,
+        prompt_tokens=0 if record.started_s is None else record.arrival.prompt_tokens,
+        cached_tokens=record.cached_tokens,
+        preemptions=record.pauses,
+        preemption_cost_s=record.pause_cost_s,
+        had_eta=0 if record.range_held is None else 1,
+        started_within_eta=1 if record.range_held else 0,
+        met_objective=1 if meets_objective(record, objective_s) else 0,
     )
-    outcome, ended_s = (end.outcome, end.t) if end else ("unfinished", now)
-    return SummaryEntry(outcome, record.arrival.t, ended_s, (*times, record.passed_after_s), counts)
+    ended_s = record.end.t if record.end else now
+    return SummaryEntry(outcome, record.arrival.t, ended_s, times, counts)
 
 
 class SummaryBuilder:
-    """Adds requests up, one at a time."""
+    """Builds a `Summary` one request at a time, from any number of consecutive runs.
 
-    def __init__(self, most_exact: float = math.inf) -> None:
+    Percentiles are exact for up to `max_exact` requests. Beyond that, memory stops growing.
+    """
+
+    def __init__(self, max_exact: float = math.inf) -> None:
         self._outcomes: Counter[str] = Counter()
-        self._times = PercentileTable(7, most_exact)
-        self._counts: list[float] = [0] * 8
+        self._times = PercentileTable(len(_Times._fields), max_exact)
+        self._counts = _Counts()
+        # Each run has its own clock, so throughput is over the sum of the runs' spans.
         self._run = 0
-        self._earlier_s = 0.0
-        self._first_s = math.inf
-        self._last_s = -math.inf
+        self._earlier_runs_s = 0.0
+        self._first_arrival_s = math.inf
+        self._last_end_s = -math.inf
 
     def add(self, entry: SummaryEntry, run: int = 0) -> None:
-        """Each run has a clock of its own."""
+        """Adds a request. `run` numbers its run, and a run's requests must be added together."""
         if run != self._run:
             self._run = run
-            self._earlier_s = self._span_s
-            self._first_s = math.inf
-            self._last_s = -math.inf
+            self._earlier_runs_s = self._span_s
+            self._first_arrival_s = math.inf
+            self._last_end_s = -math.inf
         self._outcomes[entry.outcome] += 1
-        self._first_s = min(self._first_s, entry.arrived_s)
-        self._last_s = max(self._last_s, entry.ended_s)
+        self._first_arrival_s = min(self._first_arrival_s, entry.arrived_s)
+        self._last_end_s = max(self._last_end_s, entry.ended_s)
         self._times.add(entry.times)
-        self._counts = list(map(add, self._counts, entry.counts))
+        self._counts = _Counts._make(map(add, self._counts, entry.counts))
 
     @property
-    def _span_s(self) -> float:
-        return self._earlier_s + max(0.0, self._last_s - self._first_s)
-
-    @property
-    def met_objective(self) -> float:
-        return self._counts[-1]
+    def met_objective(self) -> int:
+        """The number of requests whose time to first token was within their objective."""
+        return self._counts.met_objective
 
     @property
     def service_variation(self) -> float | None:
-        return self._times.squared_variation(_SERVICE)
+        """The squared coefficient of variation of service times, for queueing formulas."""
+        return self._times.squared_variation(_column("service_s"))
 
     def latency_percentiles(self, percents: Sequence[float]) -> list[float]:
-        return self._times.percentiles(_LATENCY, percents)
+        return self._times.percentiles(_column("latency_s"), percents)
 
-    def starvation_limit_s(self, starved_after: float) -> float:
-        mean_s = self._times.summarize(_SERVICE).mean
-        return math.inf if mean_s is None else starved_after * mean_s
+    def starvation_limit_s(self, factor: float) -> float:
+        """Returns `factor` times the mean service time, or infinity if nothing has completed."""
+        mean_s = self._summarize("service_s").mean
+        return math.inf if mean_s is None else factor * mean_s
 
-    def build(self, limit_s: float) -> Summary:
-        """`limit_s` is the whole's starvation limit, where these are only a part."""
-        generated, pauses, pause_cost_s, ranges, held, prompt, cached, _ = self._counts
-        latency, wait, service, ttft, ratio, stall = map(self._times.summarize, range(_PASSED))
+    def build(self, starvation_limit_s: float) -> Summary:
+        """Returns the summary. For one group of a run, pass the whole run's starvation limit."""
+        counts = self._counts
         return Summary(
             offered=self._outcomes.total(),
             **{name: self._outcomes[name] for name in (*OUTCOMES, "unfinished")},
-            latency=latency,
-            wait=wait,
-            service=service,
-            ttft=ttft,
-            wait_to_service=ratio,
-            stall=stall,
-            tokens_per_s=generated / self._span_s if self._span_s > 0 else 0.0,
-            starved=self._times.count_above(_PASSED, limit_s),
-            pauses=int(pauses),
-            pause_cost_s=float(pause_cost_s),
-            start_range_held=held / ranges if ranges else None,
-            prompt_tokens=int(prompt),
-            cached_tokens=int(cached),
+            latency=self._summarize("latency_s"),
+            wait=self._summarize("wait_s"),
+            service=self._summarize("service_s"),
+            ttft=self._summarize("ttft_s"),
+            wait_to_service=self._summarize("wait_to_service"),
+            stall=self._summarize("stall_s"),
+            tokens_per_s=counts.output_tokens / self._span_s if self._span_s > 0 else 0.0,
+            starved=self._times.count_above(_column("overtaken_after_s"), starvation_limit_s),
+            pauses=counts.preemptions,
+            pause_cost_s=counts.preemption_cost_s,
+            start_range_held=counts.started_within_eta / counts.had_eta if counts.had_eta else None,
+            prompt_tokens=counts.prompt_tokens,
+            cached_tokens=counts.cached_tokens,
         )
 
+    @property
+    def _span_s(self) -> float:
+        return self._earlier_runs_s + max(0.0, self._last_end_s - self._first_arrival_s)
 
-def summarize(
-    records: Sequence[RequestRecord], now: float, starved_after: float = STARVATION_FACTOR
-) -> Summary:
-    builder = SummaryBuilder()
-    for record in records:
-        builder.add(summary_entry(record, now))
-    return builder.build(builder.starvation_limit_s(starved_after))
+    def _summarize(self, field: str) -> Percentiles:
+        return self._times.summarize(_column(field))
+
+
+def _column(field: str) -> int:
+    return _Times._fields.index(field)

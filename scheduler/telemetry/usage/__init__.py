@@ -1,5 +1,5 @@
-"""The usage record: totals by quarter hour, tenant, person and model, which are kept for ever.
+"""The usage record: permanent totals of requests and tokens for each tenant, person and model.
 
-`counts` folds events into totals, `store` keeps those in SQLite, and `writer` does both for a
-running server.
+`totals` adds events up by quarter hour, `sqlite_store` keeps the sums in a file, and `live_writer`
+does both for a running server. The record outlives the recordings, which expire.
 """

@@ -1,7 +1,7 @@
-"""Keeps the usage totals in an SQLite file in the state directory.
+"""Stores the usage totals in an SQLite file in the state directory.
 
-Each transaction adds a stretch of one run's events to the totals, and notes the `seq` of the last
-of them. So an event counts once, whether it comes from the server or later from its recording.
+Each transaction adds some of one run's events to the totals, and stores the sequence number of the
+last. So every event is counted once, whether it comes from a live server or from a recording.
 """
 
 from __future__ import annotations
@@ -55,15 +55,18 @@ CREATE TABLE usage (
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_KEY_WIDTH = len(UsageKey._fields)
-_IRRELEVANT = (BULK_EVENT_TYPES - {"progress"}) | {"sample"}
+_KEY_COLUMNS = len(UsageKey._fields)
+# Counting skips these events. It does need "progress", for the tokens of unfinished requests.
+_SKIPPED_EVENT_TYPES = (BULK_EVENT_TYPES - {"progress"}) | {"sample"}
 
 
 class NewerUsageError(InferQueueError):
-    """A server that went on without its record would lose usage, so this stops it."""
+    """The usage record has a newer format. The server then stops, so as not to lose usage."""
 
 
 class CountedRun(NamedTuple):
+    """A row of the `runs` table, which says how much of a run the usage totals include."""
+
     run: str
     source: ev.Source
     counted_from: float
@@ -72,120 +75,121 @@ class CountedRun(NamedTuple):
 
 
 class UsageStore:
-    """Its methods raise `sqlite3.Error` if the file cannot be read or written."""
+    """An open usage record. Its methods raise `sqlite3.Error` if the file cannot be used."""
 
     def __init__(self, path: Path, writing: bool) -> None:
         self.path = path
         if writing:
-            path.touch(0o600)  # It holds people's names.
+            path.touch(0o600)  # The file is private, because it holds people's names.
         uri = f"{path.absolute().as_uri()}?mode={'rw' if writing else 'ro'}"
         self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
         try:
-            self._prepare(writing)
+            if writing:
+                self._prepare_to_write()
+            else:
+                self._prepare_to_read()
         except BaseException:
             self._db.close()
             raise
 
-    def _prepare(self, writing: bool) -> None:
-        if not writing:
-            self._db.execute("BEGIN")  # A reader sees one moment, however the server goes on.
+    def _prepare_to_write(self) -> None:
+        version = self._read_format_version()
+        (verdict,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok":
+            raise sqlite3.DatabaseError(verdict)
+        # With a write-ahead log, a commit survives SIGKILL without an fsync or a wait for readers.
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+        if version == 0:
+            self._db.executescript(_SCHEMA)
+
+    def _prepare_to_read(self) -> None:
+        self._db.execute("BEGIN")  # All reads then see one moment, while a server goes on writing.
+        if self._read_format_version() == 0:
+            # A server has only just created the file, so it reads as an empty record.
+            self._db.close()
+            self._db = sqlite3.connect(":memory:")
+            self._db.executescript(_SCHEMA)
+
+    def _read_format_version(self) -> int:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
             raise NewerUsageError(
                 f"{self.path} has usage format {version}, and this InferQueue reads up to "
                 f"{FORMAT}. Upgrade to open it."
             )
-        if writing:
-            (verdict,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
-            if verdict != "ok":
-                raise sqlite3.DatabaseError(verdict)
-            # A commit then survives SIGKILL without an fsync, and readers never block it.
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-        if not version:
-            if not writing:  # The server has only just made the file.
-                self._db.close()
-                self._db = sqlite3.connect(":memory:")
-            self._db.executescript(_SCHEMA)
+        return int(version)
 
     def runs(self) -> dict[str, CountedRun]:
+        """Returns every run that has been counted, by its id."""
         return {row[0]: CountedRun(*row) for row in self._db.execute("SELECT * FROM runs")}
 
     def periods(self) -> dict[str, Period]:
-        return {name: Period(r.counted_from, r.counted_until) for name, r in self.runs().items()}
+        """Returns the period of each run that has been counted, by the run's id."""
+        return {id: Period(run.counted_from, run.counted_until) for id, run in self.runs().items()}
 
     def rows(self, period: Period) -> Iterator[tuple[UsageKey, UsageCounts]]:
-        """The totals of the quarter hours that begin within the period."""
+        """Yields the usage totals of the quarter hours that begin within a period."""
         query = "SELECT * FROM usage WHERE quarter >= ? AND quarter < ?"
         for row in self._db.execute(query, period):
-            yield UsageKey(*row[:_KEY_WIDTH]), _counts_of(row)
+            yield UsageKey(*row[:_KEY_COLUMNS]), _counts_from_row(row)
 
-    def add(self, fold: UsageAccumulator, counted_from: float) -> None:
-        """If this fails, the fold keeps its changes for the next try."""
-        changes = fold.changes()
-        header = fold.header
-        db = self._db
-        with db:
-            db.execute("BEGIN IMMEDIATE")
+    def add(self, accumulator: UsageAccumulator, counted_from: float) -> None:
+        """Commits an accumulator's changes and clears them. If this fails, they stay for a retry.
+
+        `counted_from` is the Unix time from which the run's events are known.
+        """
+        changes = accumulator.changes()
+        header = accumulator.header
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
             for key, change in changes.items():
-                stored = db.execute(
-                    "SELECT * FROM usage "
-                    "WHERE (quarter, tenant, person, model, source) = (?, ?, ?, ?, ?)",
-                    key,
-                ).fetchone()
-                counts = _counts_of(stored) if stored else UsageCounts()
-                counts.add(change)
-                row = _row_of(key, counts)
-                db.execute(f"REPLACE INTO usage VALUES ({', '.join('?' * len(row))})", row)
-            db.execute(
+                self._add_to_row(key, change)
+            self._db.execute(
                 "INSERT INTO runs VALUES (?, ?, ?, ?, ?) ON CONFLICT (run) DO UPDATE "
                 "SET counted_until = max(counted_until, excluded.counted_until), "
                 "counted_seq = excluded.counted_seq",
-                (header.run, header.source, counted_from, fold.counted_until, fold.seq),
+                (
+                    header.run,
+                    header.source,
+                    counted_from,
+                    accumulator.counted_until,
+                    accumulator.seq,
+                ),
             )
         changes.clear()
 
+    def _add_to_row(self, key: UsageKey, change: UsageCounts) -> None:
+        stored = self._db.execute(
+            "SELECT * FROM usage WHERE (quarter, tenant, person, model, source) = (?, ?, ?, ?, ?)",
+            key,
+        ).fetchone()
+        counts = _counts_from_row(stored) if stored else UsageCounts()
+        counts.add(change)
+        row = _to_row(key, counts)
+        placeholders = ", ".join("?" for _ in row)
+        self._db.execute(f"REPLACE INTO usage VALUES ({placeholders})", row)
+
     def restore_deleted_file(self) -> UsageStore:
-        """Copy a file that was removed back to its path. This connection can still read it."""
-        draft = self.path.with_name(f".{USAGE_FILE_NAME}.part")
-        draft.touch(0o600)
-        with closing(sqlite3.connect(draft)) as copy:
+        """Recreates a usage file that was deleted while open, and returns its new store."""
+        temporary = self.path.with_name(f".{USAGE_FILE_NAME}.part")
+        temporary.touch(0o600)
+        with closing(sqlite3.connect(temporary)) as copy:
             self._db.backup(copy)
         self._db.close()
         for suffix in ("-wal", "-shm"):
             Path(f"{self.path}{suffix}").unlink(missing_ok=True)
-        draft.replace(self.path)
+        temporary.replace(self.path)
         return UsageStore(self.path, writing=True)
 
     def close(self) -> None:
-        # Without a write-ahead log the file stands alone, and opens on a read-only disk too.
+        # Without a write-ahead log the file stands alone, and can be opened on a read-only disk.
         with closing(self._db), suppress(sqlite3.Error):
             self._db.execute("PRAGMA journal_mode = DELETE")
 
 
-def _counts_of(row: tuple[Any, ...]) -> UsageCounts:
-    *totals, service_s, wait_s, max_wait_s, waits, refusals = row[_KEY_WIDTH:]
-    return UsageCounts(
-        Counter(dict(zip(COUNTER_NAMES, totals, strict=True))),
-        service_s,
-        wait_s,
-        max_wait_s,
-        Counter({float(seconds): count for seconds, count in json.loads(waits).items()}),
-        Counter(json.loads(refusals)),
-    )
-
-
-def _row_of(key: UsageKey, counts: UsageCounts) -> tuple[object, ...]:
-    return (
-        *key,
-        *(counts.totals[name] for name in COUNTER_NAMES),
-        *(counts.service_s, counts.wait_s, counts.max_wait_s),
-        *(json.dumps(tally, separators=(",", ":")) for tally in (counts.waits, counts.refusals)),
-    )
-
-
 @contextmanager
 def open_usage_for_reading(state_dir: Path) -> Iterator[UsageStore | None]:
-    """Gives None if the directory has no usage record."""
+    """Opens a state directory's usage record read-only, or yields None if it has no record."""
     path = state_dir / USAGE_FILE_NAME
     if not path.is_file():
         yield None
@@ -201,16 +205,45 @@ def open_usage_for_reading(state_dir: Path) -> Iterator[UsageStore | None]:
 
 
 def uncounted_usage(
-    folder: FolderArchive, counted: Mapping[str, CountedRun], period: Period
+    archive: FolderArchive, counted_runs: Mapping[str, CountedRun], period: Period
 ) -> Iterator[tuple[UsageAccumulator, float]]:
-    """A fold of what the recordings hold beyond the totals for each run, and when it begins."""
-    for span in folder.spans(period):
-        known = counted.get(span.header.run)
-        if known and known.counted_seq >= span.last_seq:
+    """Counts the recorded events that the usage record lacks, as after a crash or an upgrade.
+
+    For each run with such events, it yields their totals and the time when its recording begins.
+    """
+    for span in archive.spans(period):
+        counted = counted_runs.get(span.header.run)
+        if counted and counted.counted_seq >= span.last_seq:
             continue
-        fold = UsageAccumulator(span.header, known.counted_seq if known else 0)
-        since = max(period.since, known.counted_until) if known else period.since
-        for event in folder.events(span.header.run, since, _IRRELEVANT):
-            fold.apply(event)
-        fold.seq = max(fold.seq, span.last_seq)
-        yield fold, span.begins_at
+        accumulator = UsageAccumulator(span.header, counted.counted_seq if counted else 0)
+        since = max(period.since, counted.counted_until) if counted else period.since
+        for event in archive.events(span.header.run, since, _SKIPPED_EVENT_TYPES):
+            accumulator.apply(event)
+        accumulator.seq = max(
+            accumulator.seq, span.last_seq
+        )  # Its last events may be skipped ones.
+        yield accumulator, span.begins_at
+
+
+def _counts_from_row(row: tuple[Any, ...]) -> UsageCounts:
+    *totals, service_s, wait_s, max_wait_s, waits, refusals = row[_KEY_COLUMNS:]
+    return UsageCounts(
+        Counter(dict(zip(COUNTER_NAMES, totals, strict=True))),
+        service_s,
+        wait_s,
+        max_wait_s,
+        Counter({float(seconds): count for seconds, count in json.loads(waits).items()}),
+        Counter(json.loads(refusals)),
+    )
+
+
+def _to_row(key: UsageKey, counts: UsageCounts) -> tuple[object, ...]:
+    return (
+        *key,
+        *(counts.totals[name] for name in COUNTER_NAMES),
+        counts.service_s,
+        counts.wait_s,
+        counts.max_wait_s,
+        json.dumps(counts.waits, separators=(",", ":")),
+        json.dumps(counts.refusals, separators=(",", ":")),
+    )

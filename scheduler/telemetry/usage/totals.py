@@ -1,4 +1,4 @@
-"""Folds a run's events into totals by quarter hour, tenant, person and model."""
+"""Adds a run's events up into usage totals, by quarter hour, tenant, person and model."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from typing import NamedTuple
 from scheduler.core import events as ev
 from scheduler.telemetry.request_log import RequestLog
 
-# Every time zone's midnight falls on a quarter hour of UTC.
+# Totals are kept by quarter hour, because every time zone's midnight falls on a quarter of UTC.
 QUARTER_S = 900
 COUNTER_NAMES = (*ev.OUTCOMES, "unfinished", "prompt_tokens", "cached_tokens", "output_tokens")
 
 
 class UsageKey(NamedTuple):
-    quarter: int  # The Unix time at which the quarter hour of the arrival began.
+    """What usage is grouped by, and the primary key of a row in the usage record."""
+
+    quarter: int  # The Unix time at which the quarter hour of the request's arrival began.
     tenant: str
-    person: str  # This is empty unless a trusted key named someone.
+    person: str  # This is empty unless a trusted key named an end user.
     model: str
     source: ev.Source
 
@@ -30,101 +32,107 @@ class UsageKey(NamedTuple):
 
 @dataclass
 class UsageCounts:
-    """Tokens and service are those of requests that started, and waits of those that completed."""
+    """The usage totals of a group of requests.
 
-    totals: Counter[str] = field(default_factory=Counter)  # by the names in `COUNTED`
+    Tokens and service time count the requests that started. Waits count those that completed.
+    """
+
+    totals: Counter[str] = field(default_factory=Counter)  # The keys are `COUNTER_NAMES`.
     service_s: float = 0.0
     wait_s: float = 0.0
     max_wait_s: float = 0.0
-    waits: Counter[float] = field(default_factory=Counter)  # by seconds, to two digits
-    refusals: Counter[str] = field(default_factory=Counter)  # by reason
+    # A histogram for percentiles, whose keys are waits in seconds, to two significant digits.
+    waits: Counter[float] = field(default_factory=Counter)
+    refusals: Counter[str] = field(default_factory=Counter)  # The rejections for each reason.
 
-    def add_request(self, record: ev.RequestRecord, times: int = 1) -> None:
-        """With `times` of -1, this takes back an unfinished request that was added before."""
+    def add_request(self, record: ev.RequestRecord, sign: int = 1) -> None:
+        """Adds a request to the totals. A `sign` of -1 subtracts an unfinished request again."""
         end = record.end
-        self.totals[end.outcome if end else "unfinished"] += times
+        self.totals[end.outcome if end else "unfinished"] += sign
         if record.started_s is not None:
-            self.totals["prompt_tokens"] += times * record.arrival.prompt_tokens
-            self.totals["cached_tokens"] += times * record.cached_tokens
-            self.totals["output_tokens"] += times * record.generated
-            self.service_s = _plus(self.service_s, times * record.service_s)
+            self.totals["prompt_tokens"] += sign * record.arrival.prompt_tokens
+            self.totals["cached_tokens"] += sign * record.cached_tokens
+            self.totals["output_tokens"] += sign * record.generated
+            self.service_s = _add_seconds(self.service_s, sign * record.service_s)
         if end and end.outcome == "rejected":
             self.refusals[end.reason] += 1
         elif end and end.outcome == "completed":
-            self.wait_s = _plus(self.wait_s, record.wait_s)
+            self.wait_s = _add_seconds(self.wait_s, record.wait_s)
             self.max_wait_s = max(self.max_wait_s, round(record.wait_s, 6))
             self.waits[round(float(f"{record.wait_s:.2g}"), 3)] += 1
 
     def add(self, other: UsageCounts) -> None:
         self.totals.update(other.totals)
-        self.service_s = _plus(self.service_s, other.service_s)
-        self.wait_s = _plus(self.wait_s, other.wait_s)
+        self.service_s = _add_seconds(self.service_s, other.service_s)
+        self.wait_s = _add_seconds(self.wait_s, other.wait_s)
         self.max_wait_s = max(self.max_wait_s, other.max_wait_s)
         self.waits.update(other.waits)
         self.refusals.update(other.refusals)
 
 
-def _plus(a_s: float, b_s: float) -> float:
-    """Add in whole microseconds, so that a sum does not depend on the order of its terms."""
-    return round(a_s + round(b_s, 6), 6)
-
-
-UsageRows = defaultdict[UsageKey, UsageCounts]
+def _add_seconds(total_s: float, more_s: float) -> float:
+    """Adds times in whole microseconds, so that a sum does not depend on the order of its terms."""
+    return round(total_s + round(more_s, 6), 6)
 
 
 class UsageAccumulator:
-    """Says how one run's events change the totals.
+    """Turns one run's events into the changes to make to the stored usage totals.
 
-    A request counts from its arrival, as unfinished and with its tokens so far. So the totals are
-    right after any event, and a run that is killed leaves nothing to settle.
+    A request is counted from its arrival, as unfinished and with its tokens so far. When an event
+    changes it, its old values are subtracted and its new values added. The totals are thus right
+    after every event, and a server that is killed leaves nothing to settle.
+
+    The events up to `counted_seq` are already in the stored totals, so they only rebuild state.
     """
 
     def __init__(self, header: ev.RunStarted, counted_seq: int = 0) -> None:
-        """The events up to `counted_seq` are in the totals already."""
         self.header = header
-        self.seq = counted_seq
-        self._ledger = RequestLog()
-        self._resuming = counted_seq > 0
-        self._changes: UsageRows = defaultdict(UsageCounts)
-        # These requests are left out of the totals until they end or `changes` is called.
-        self._changing: dict[int, ev.RequestRecord] = {}
+        self.seq = counted_seq  # The last event that has been counted.
+        self._request_log = RequestLog()
+        self._is_catching_up = counted_seq > 0
+        self._changes: defaultdict[UsageKey, UsageCounts] = defaultdict(UsageCounts)
+        # These requests have been subtracted, and are added again when they end or at `changes`.
+        self._subtracted: dict[int, ev.RequestRecord] = {}
 
     @property
     def counted_until(self) -> float:
-        return self.header.started_at + self._ledger.now
+        """The Unix time of the latest event that has been applied."""
+        return self.header.started_at + self._request_log.now
 
     def apply(self, event: ev.AnyEvent) -> None:
-        request_log = self._ledger
-        # A snapshot at the resuming point may bridge a gap whose events were counted live.
-        if self._resuming and (event.seq <= self.seq or isinstance(event, ev.Snapshot)):
-            self._resuming = event.seq <= self.seq
-            request_log.apply(event)
-            request_log.ended.clear()
-            return
-        self._resuming = False
+        request_log = self._request_log
+        if self._is_catching_up:
+            self._is_catching_up = event.seq <= self.seq
+            # If the first new event is a snapshot, it may bridge a gap in the recording whose
+            # events were counted live. So it too only rebuilds state.
+            if self._is_catching_up or isinstance(event, ev.Snapshot):
+                request_log.apply(event)
+                request_log.ended.clear()
+                return
         self.seq = max(self.seq, event.seq)
-        ids = _requests_in(event)
+        ids = _affected_request_ids(event)
         for id in ids:
-            if id in request_log.live and id not in self._changing:
-                self._add(request_log.live[id], -1)
+            if id in request_log.live and id not in self._subtracted:
+                self._count(request_log.live[id], sign=-1)
         request_log.apply(event)
-        self._changing |= {id: request_log.live[id] for id in ids if id in request_log.live}
+        self._subtracted |= {id: request_log.live[id] for id in ids if id in request_log.live}
         while request_log.ended:
             record = request_log.ended.pop()
-            self._changing.pop(record.arrival.id, None)
-            self._add(record)
+            self._subtracted.pop(record.arrival.id, None)
+            self._count(record)
 
-    def changes(self) -> UsageRows:
-        """What to add to the stored totals. The caller clears it once that is done."""
-        while self._changing:
-            self._add(self._changing.popitem()[1])
+    def changes(self) -> defaultdict[UsageKey, UsageCounts]:
+        """Returns what to add to the stored totals. The caller clears it once that is committed."""
+        while self._subtracted:
+            _, record = self._subtracted.popitem()
+            self._count(record)
         return self._changes
 
-    def _add(self, record: ev.RequestRecord, times: int = 1) -> None:
-        self._changes[UsageKey.for_request(record.arrival, self.header)].add_request(record, times)
+    def _count(self, record: ev.RequestRecord, sign: int = 1) -> None:
+        self._changes[UsageKey.for_request(record.arrival, self.header)].add_request(record, sign)
 
 
-def _requests_in(event: ev.AnyEvent) -> list[int]:
+def _affected_request_ids(event: ev.AnyEvent) -> list[int]:
     match event:
         case ev.Progress():
             return [row.id for row in event.rows]

@@ -58,7 +58,7 @@ def test_importing_twice_adds_nothing_and_the_documented_queries_run(postgres):
     assert cli("import", V1, "full-pool", "--db", url, "--json").json["new_events"][run] == 0
     assert cli("report", "--db", url, "--run", run).out == cli("report", V1).out
     statements = re.findall(
-        r"```sql\n(.*?)```", (Path(__file__).parents[3] / "docs/telemetry.md").read_text(), re.S
+        r"```sql\n(.*?)```", (Path(__file__).parents[4] / "docs/telemetry.md").read_text(), re.S
     )
     assert len(statements) >= 3
     for statement in statements:
@@ -113,7 +113,7 @@ def test_passwords_are_never_shown(postgres, servers):
 
 
 def test_a_frozen_database_is_said_and_caught_up_with(servers, postgres, monkeypatch):
-    monkeypatch.setattr("scheduler.telemetry.postgres.live_mirror._SILENT_S", 0.5)
+    monkeypatch.setattr("scheduler.telemetry.postgres.live_mirror._UNRESPONSIVE_AFTER_S", 0.5)
     url = postgres.new_database()
     server = servers(db=url)
     statuses = server.service.bus.request_log.statuses

@@ -219,7 +219,7 @@ def test_nothing_is_lost_over_a_spell_of_full_disk(tmp_path, monkeypatch):
 
 
 def test_a_reader_that_falls_behind_skips_ahead_and_is_right_again(monkeypatch):
-    monkeypatch.setattr(hub_module, "_MAX_BEHIND", 50)
+    monkeypatch.setattr(hub_module, "_MAX_BACKLOG", 50)
     bus = EventBus(header())
     request_log = RequestLog()
     feed = bus.subscribe()
