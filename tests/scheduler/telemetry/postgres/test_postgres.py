@@ -58,7 +58,7 @@ def test_importing_twice_adds_nothing_and_the_documented_queries_run(postgres):
     assert cli("import", V1, "full-pool", "--db", url, "--json").json["new_events"][run] == 0
     assert cli("report", "--db", url, "--run", run).out == cli("report", V1).out
     statements = re.findall(
-        r"```sql\n(.*?)```", (Path(__file__).parents[4] / "docs/telemetry.md").read_text(), re.S
+        r"```sql\n(.*?)```", (Path(__file__).parents[4] / "docs/reference/telemetry.md").read_text(), re.S
     )
     assert len(statements) >= 3
     for statement in statements:
