@@ -15,25 +15,26 @@ _GAP = "  "
 
 def draw_footer(ui: UiState, width: int) -> PaneContent:
     """List as many of the available actions as fit. The help and the palette have all of them."""
-    actions = available_actions(ui)
-    entries = {action: _entry(action, ui) for action in actions}
-    while len(entries) > 1 and len(_GAP.join(entry.plain for entry in entries.values())) > width:
-        del entries[max(reversed(entries), key=lambda action: action.drop_order)]
+    labels = {action: _label(action, ui) for action in available_actions(ui)}
+    widths = {action: len(f"{action.key_hint} {label}{_GAP}") for action, label in labels.items()}
+    while len(widths) > 1 and sum(widths.values()) - len(_GAP) > width:
+        del widths[max(reversed(widths), key=lambda action: action.drop_order)]
 
     content = PaneContent()
-    left = 0
-    for action, entry in entries.items():
-        _add_click_targets(content, action, left, left + entry.cell_len)
-        left += entry.cell_len + len(_GAP)
-    content.lines.append(Text(_GAP).join(entries.values()))
+    line = Text()
+    for action in widths:
+        left = len(line)
+        line.append(action.key_hint, "bold cyan").append(f" {labels[action]}{_GAP}")
+        _add_click_targets(content, action, left, len(line) - len(_GAP))
+    line.rstrip()
+    content.lines.append(line)
     return content
 
 
-def _entry(action: Action, ui: UiState) -> Text:
-    label = action.label
+def _label(action: Action, ui: UiState) -> str:
     if action.key_hint == "q" and ui.replay is not None and ui.live is not None:
-        label = "back"  # Here `q` only leaves the replay.
-    return Text.assemble((action.key_hint, "bold cyan"), " ", label)
+        return "back"  # Here `q` only leaves the replay.
+    return action.label
 
 
 def _add_click_targets(content: PaneContent, action: Action, left: int, right: int) -> None:

@@ -337,8 +337,10 @@ def available_actions(ui: UiState) -> list[Action]:
     taken_keys: set[str] = set()
     available = []
     for action in ACTIONS:
+        if not action.is_available(ui):
+            continue
         keys = {key.name for key in action.keys}
-        if action.is_available(ui) and not keys & taken_keys:
+        if not keys & taken_keys:
             taken_keys |= keys
             available.append(action)
     return available

@@ -91,7 +91,9 @@ def test_a_prompt_and_two_enters_in_one_write_send_one_request(servers):
 
 
 @pytest.mark.slow
-def test_10000_random_keys_in_fast_runs_never_crash_the_console(servers):
+def test_10000_random_keys_in_fast_runs_never_crash_the_console(servers, monkeypatch):
+    # Every run of keys is followed by a repaint, so the ticks need not draw the same view again.
+    monkeypatch.setattr("iq_console.screen.app._MAX_CHARS_PER_S", 1)
     server = servers(settings={"max_queue": 60})
     ui = UiState("attached", LiveSource(server))
     generator = random.Random(0)
